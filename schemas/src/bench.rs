@@ -1,0 +1,310 @@
+//! What an endpoint asks of a bench, once it has checked the caller (CORE-060, steps 1 and 2).
+//!
+//! A control member sends these over a link; a bench's local endpoint hands them over directly.
+//! Each variant names the JSON that answers it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::access::Principal;
+use crate::events::{Event, Selector};
+use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Quality, ReadingSource};
+use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
+use crate::receipt::{Progress, Status};
+use crate::stop::StopOrder;
+use crate::{
+    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Object, OperationId, ResourceId,
+    SessionId, SubscriptionId, Timestamp,
+};
+
+/// How many commands a bench holds at once, checked or running.
+pub const MAX_OPEN_COMMANDS: usize = 512;
+/// How much of an artifact one call returns.
+pub const ARTIFACT_CHUNK_BYTES: usize = 512 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BenchCall {
+    /// A write or an action. Answer: a receipt.
+    Command(Box<Command>),
+    /// Answer: [`Reading`]. `revision` seeks in a replay device.
+    Read {
+        device_id: DeviceId,
+        resource: ResourceId,
+        revision: Option<u64>,
+    },
+    /// Answer: [`SafetyStatus`] for each device, in order.
+    SafetyStatus { device_ids: Vec<DeviceId> },
+    /// Stops one device. Answer: a receipt.
+    Stop {
+        device_id: DeviceId,
+        order: StopOrder,
+    },
+    /// Answer: a receipt.
+    Reset {
+        device_id: DeviceId,
+        by: Actor,
+        command_id: CommandId,
+    },
+    /// Answer: [`Snapshot`].
+    Snapshot { device_id: DeviceId },
+    /// Answer: a receipt.
+    Restore {
+        device_id: DeviceId,
+        by: Actor,
+        command_id: CommandId,
+        snapshot: Object,
+    },
+    /// Answer: the operation's current receipt.
+    GetOperation {
+        principal: Principal,
+        operation_id: OperationId,
+    },
+    /// Answer: the session's [`OperationSummary`]s, oldest first.
+    ListOperations { session_id: SessionId },
+    /// Answer: the operation's receipt.
+    CancelOperation {
+        principal: Principal,
+        operation_id: OperationId,
+    },
+    /// Answer: the command's current receipt.
+    GetCommand(CommandRef),
+    /// Reads the device to settle an unknown outcome. Answer: the command's current receipt.
+    Reconcile(CommandRef),
+    /// An operator settles an unknown outcome. Answer: the final receipt.
+    Resolve {
+        command: CommandRef,
+        applied: bool,
+        reason: String,
+    },
+    /// Answer: the `unknown` receipts that await a readback or an operator.
+    ListUnsettled,
+    /// Answer: null.
+    SessionRenewed {
+        session_id: SessionId,
+        remaining_ms: u64,
+    },
+    /// Cancels the session's work and waits for it until the deadline. Answer: [`SessionTally`].
+    SessionClosed { session_id: SessionId },
+    /// Starts to queue events for a subscription. Answer: null.
+    Watch(Watch),
+    /// Takes queued events, waiting for some until the deadline. Answer: [`EventBatch`].
+    /// Once a higher `attachment` has asked, lower ones get `MHS.TRANSPORT.CLOSED`.
+    TakeEvents { watch: Watch, attachment: u32 },
+    /// Answer: [`WatchTally`].
+    Unwatch { subscription_id: SubscriptionId },
+    /// Answer: [`ArtifactChunk`].
+    Artifact {
+        device_id: DeviceId,
+        digest: Digest,
+        offset: u64,
+    },
+}
+
+impl BenchCall {
+    /// Whether losing its answer leaves it unknown what an instrument did.
+    pub fn may_actuate(&self) -> bool {
+        matches!(
+            self,
+            Self::Command(_)
+                | Self::Stop { .. }
+                | Self::Reset { .. }
+                | Self::Restore { .. }
+                | Self::CancelOperation { .. }
+        )
+    }
+
+    /// Whether it travels on the lane that no command can block.
+    pub fn is_urgent(&self) -> bool {
+        matches!(
+            self,
+            Self::Stop { .. } | Self::CancelOperation { .. } | Self::SessionClosed { .. }
+        )
+    }
+}
+
+/// A principal in a live session. Expiry travels as time remaining: clocks need not agree.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Actor {
+    pub principal: Principal,
+    pub session_id: SessionId,
+    pub session_remaining_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub by: Actor,
+    pub device_id: DeviceId,
+    pub command_id: CommandId,
+    pub capability_id: CapabilityId,
+    pub resource: Option<ResourceId>,
+    pub input: Value,
+    pub expected_revision: Option<u64>,
+    pub permit_id: Option<String>,
+    pub lease: Option<String>,
+    pub trace_id: Option<String>,
+}
+
+/// A command, and who asks about it: its own principal, or an operator.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CommandRef {
+    pub principal: Principal,
+    pub device_id: DeviceId,
+    pub command_id: CommandId,
+}
+
+/// The result of `mhs.resource.read`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    pub revision: u64,
+    pub state: Object,
+    pub state_hash: Digest,
+    pub sampled_at: Timestamp,
+    #[serde(rename = "x-fabric", default)]
+    pub fabric: ReadingNotes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReadingNotes {
+    /// By state field.
+    pub readings: BTreeMap<String, FieldReading>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FieldReading {
+    pub sampled_at: Timestamp,
+    pub source: ReadingSource,
+    pub quality: Quality,
+}
+
+/// The result of `mhs.safety.status` for one device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SafetyStatus {
+    pub device_id: DeviceId,
+    pub mode: Mode,
+    pub risk_class: RiskClass,
+    pub armed: bool,
+    pub estop: EstopStatus,
+    pub interlocks: Vec<InterlockStatus>,
+    pub permits: Vec<Value>,
+    pub safe_state: SafeState,
+    pub cumulative: Vec<BudgetStatus>,
+    /// Commands whose outcome is unknown and still open.
+    pub unsettled: Vec<CommandId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EstopStatus {
+    pub engaged: bool,
+    pub latching: bool,
+    pub kind: EstopKind,
+    pub latency_ms: u64,
+    /// The stop path has succeeded since this latch was set or restored.
+    pub confirmed: bool,
+    pub persisted: bool,
+    /// The latch was set before the bench last started.
+    pub restored: bool,
+    pub terminated: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engaged_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engaged_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InterlockStatus {
+    pub id: String,
+    pub state: InterlockState,
+    pub description: String,
+    pub source: InterlockSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BudgetStatus {
+    pub capability_id: CapabilityId,
+    pub path: String,
+    pub window: Window,
+    pub used: f64,
+    pub limit: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+}
+
+/// The result of `mhs.snapshot`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub device_id: DeviceId,
+    pub instance_id: InstanceId,
+    pub revision: u64,
+    pub state_hash: Digest,
+    pub state: DeviceState,
+    pub snapshot: DeviceState,
+    pub mode: Mode,
+    pub fidelity_digest: Digest,
+    pub snapshot_digest: Digest,
+    pub created_at: Timestamp,
+}
+
+/// An entry of `mhs.operations.list`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OperationSummary {
+    pub operation_id: OperationId,
+    pub command_id: CommandId,
+    pub device_id: DeviceId,
+    pub capability_id: CapabilityId,
+    pub state: Status,
+    pub progress: Progress,
+    pub accepted_at: Timestamp,
+}
+
+/// What a session did on one bench.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SessionTally {
+    pub commands: u64,
+    pub completed: u64,
+    pub rejected: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+    pub unknown: u64,
+    /// The digest of the session's last receipt in this bench's chain.
+    pub receipts_head: Option<Digest>,
+    /// Operations that had not reached their safe state by the deadline.
+    pub pending: Vec<OperationId>,
+}
+
+/// The part of a subscription that one bench serves.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Watch {
+    pub subscription_id: SubscriptionId,
+    pub by: Actor,
+    pub selectors: Vec<Selector>,
+    pub rate_hz: Option<f64>,
+}
+
+/// Events leave the bench's queue when they are taken: a lost answer is a gap.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EventBatch {
+    /// How many events overflowed the queue before these.
+    pub dropped: u64,
+    /// The bench did not know the subscription, so it may have missed any number.
+    pub interrupted: bool,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WatchTally {
+    pub delivered: u64,
+    pub dropped: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArtifactChunk {
+    pub media_type: String,
+    pub size_bytes: u64,
+    /// Standard base64 of up to [`ARTIFACT_CHUNK_BYTES`] from the offset.
+    pub base64: String,
+}

@@ -1,0 +1,117 @@
+//! One page of exported evidence (`evidence-bundle.schema.json`).
+
+use serde::{Deserialize, Serialize};
+
+use super::{Genesis, Head, Seal, Signature};
+use crate::{DeviceId, Digest, EndpointId, MHS_VERSION, Name, RawJson, ReceiptId, Timestamp};
+
+pub const BUNDLE_VERSION: &str = "1.0.0";
+pub const DEFAULT_PAGE_RECEIPTS: usize = 1000;
+pub const MAX_PAGE_RECEIPTS: usize = 10_000;
+/// A page takes no further batch once it holds this many bytes.
+pub const MAX_PAGE_BYTES: usize = 8 * 1024 * 1024;
+
+/// The checked params of `mhs.evidence.export`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExportQuery {
+    /// Selects the whole chain of this device's bench, in place of the endpoint's own.
+    pub device_id: Option<DeviceId>,
+    pub since_receipt: Option<ReceiptId>,
+    pub limit: usize,
+    pub sign: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Bundle {
+    pub bundle_version: String,
+    pub mhs_version: String,
+    pub endpoint_info: EndpointInfo,
+    pub created_at: Timestamp,
+    pub genesis: GenesisRecord,
+    pub receipts: Vec<RawJson>,
+    pub count: usize,
+    pub head_digest: Digest,
+    pub truncation: Option<Truncation>,
+    pub signature: Option<BundleSignature>,
+    #[serde(rename = "x-fabric")]
+    pub fabric: PageNotes,
+}
+
+impl Bundle {
+    /// An unsigned page whose `receipts` lead from `start` to `head_digest`.
+    pub fn page(
+        genesis: &Genesis,
+        start: Head,
+        receipts: Vec<RawJson>,
+        head_digest: Digest,
+        fabric: PageNotes,
+        created_at: Timestamp,
+    ) -> Self {
+        let digest = genesis.digest();
+        let truncation = (start.seq > 0).then(|| Truncation {
+            first_retained_seq: start.seq + 1,
+            reason: "paged".to_owned(),
+        });
+        Self {
+            bundle_version: BUNDLE_VERSION.to_owned(),
+            mhs_version: MHS_VERSION.to_owned(),
+            endpoint_info: EndpointInfo {
+                endpoint_id: genesis.endpoint_id.clone(),
+                mhs_version: MHS_VERSION.to_owned(),
+                genesis_digest: digest,
+            },
+            created_at,
+            genesis: GenesisRecord {
+                kind: "genesis".to_owned(),
+                seq: 0,
+                genesis_document: genesis.clone(),
+                digest,
+            },
+            count: receipts.len(),
+            receipts,
+            head_digest,
+            truncation,
+            signature: None,
+            fabric,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EndpointInfo {
+    pub endpoint_id: EndpointId,
+    pub mhs_version: String,
+    pub genesis_digest: Digest,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GenesisRecord {
+    pub kind: String,
+    pub seq: u64,
+    pub genesis_document: Genesis,
+    pub digest: Digest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Truncation {
+    pub first_retained_seq: u64,
+    pub reason: String,
+}
+
+/// The serving process's signature over `head_digest`, with the certificate of its key.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BundleSignature {
+    #[serde(flatten)]
+    pub signature: Signature,
+    pub certificate: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PageNotes {
+    /// Another page follows.
+    pub more: bool,
+    /// Benches that could not be asked for their newest receipts.
+    pub pending: Vec<Name>,
+    /// One for each bench chain in the page.
+    pub seals: Vec<Seal>,
+}

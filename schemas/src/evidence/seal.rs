@@ -1,0 +1,99 @@
+//! A bench's signature over the head of its chain.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64URL;
+use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
+use serde::{Deserialize, Serialize};
+
+use super::Head;
+use crate::{Digest, Name};
+
+/// A batch holds at most this many receipts.
+pub const MAX_BATCH_RECEIPTS: usize = 256;
+/// A batch takes no further receipt once it holds this many bytes.
+pub const MAX_BATCH_BYTES: usize = 512 * 1024;
+
+/// `{"alg":"EdDSA"}`, encoded.
+const JWS_HEADER: &str = "eyJhbGciOiJFZERTQSJ9";
+
+/// A compact JWS whose detached payload is the text of a digest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature {
+    pub alg: String,
+    pub key_id: String,
+    pub jws: String,
+}
+
+/// Names a public key by its digest.
+pub fn key_id(key: &VerifyingKey) -> String {
+    Digest::of_bytes(key.as_bytes()).to_string()
+}
+
+impl Signature {
+    pub fn sign(key: &SigningKey, head: &Digest) -> Self {
+        let signature = key.sign(signing_input(head).as_bytes());
+        Self {
+            alg: "EdDSA".to_owned(),
+            key_id: key_id(&key.verifying_key()),
+            jws: format!("{JWS_HEADER}..{}", BASE64URL.encode(signature.to_bytes())),
+        }
+    }
+
+    pub fn verifies(&self, key: &VerifyingKey, head: &Digest) -> bool {
+        let Some((JWS_HEADER, encoded)) = self.jws.split_once("..") else {
+            return false;
+        };
+        let bytes = BASE64URL.decode(encoded).unwrap_or_default();
+        self.alg == "EdDSA"
+            && self.key_id == key_id(key)
+            && ed25519_dalek::Signature::from_slice(&bytes)
+                .and_then(|signature| key.verify_strict(signing_input(head).as_bytes(), &signature))
+                .is_ok()
+    }
+}
+
+fn signing_input(head: &Digest) -> String {
+    format!("{JWS_HEADER}.{}", BASE64URL.encode(head.to_string()))
+}
+
+/// Chaining a page's receipts of `chain` from `start_digest` gives the signed `head_digest`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seal {
+    pub bench: Name,
+    pub chain: Digest,
+    pub start_digest: Digest,
+    pub head_digest: Digest,
+    pub signature: Signature,
+    /// PEM. The facility's CA issued it to `bench`.
+    pub certificate: String,
+}
+
+/// Consecutive durable receipts of one bench, as it ships them to the cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedBatch {
+    pub chain: Digest,
+    /// The head that the first receipt follows.
+    pub after: Head,
+    /// Canonical bodies, exactly as the bench hashed them.
+    pub bodies: Vec<String>,
+    /// Over the digest of the last receipt.
+    pub signature: Signature,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_holds_for_one_key_and_one_head() {
+        let (key, other) = (
+            SigningKey::from_bytes(&[1; 32]),
+            SigningKey::from_bytes(&[2; 32]),
+        );
+        let head = Digest::of_bytes(b"head");
+        let signature = Signature::sign(&key, &head);
+        assert!(signature.verifies(&key.verifying_key(), &head));
+        assert!(!signature.verifies(&other.verifying_key(), &head));
+        assert!(!signature.verifies(&key.verifying_key(), &Digest::of_bytes(b"tail")));
+    }
+}

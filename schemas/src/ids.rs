@@ -1,0 +1,371 @@
+//! Identifiers. Each is checked once, where it is parsed.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use ulid::Ulid;
+
+use crate::{Digest, json};
+
+/// Text that is not the identifier it should be.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not {expected}")]
+pub struct InvalidId {
+    text: String,
+    expected: &'static str,
+}
+
+impl InvalidId {
+    fn new(text: &str, expected: &'static str) -> Self {
+        let text = json::abridge(text, 80);
+        Self { text, expected }
+    }
+}
+
+/// Display, Debug and serde for a type that parses from text.
+macro_rules! as_text {
+    ($name:ident) => {
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(&self.0, f)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?
+                    .parse()
+                    .map_err(de::Error::custom)
+            }
+        }
+    };
+}
+
+macro_rules! text_id {
+    ($(#[$doc:meta])* $name:ident, $valid:expr, $expected:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Arc<str>);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+
+            /// For an identifier written in the source. Panics if it is malformed.
+            pub fn literal(text: &'static str) -> Self {
+                text.parse().expect("a well-formed identifier")
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = InvalidId;
+
+            fn from_str(text: &str) -> Result<Self, InvalidId> {
+                let valid: fn(&str) -> bool = $valid;
+                if valid(text) {
+                    Ok(Self(text.into()))
+                } else {
+                    Err(InvalidId::new(text, $expected))
+                }
+            }
+        }
+
+        impl Borrow<str> for $name {
+            fn borrow(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl PartialEq<&str> for $name {
+            fn eq(&self, other: &&str) -> bool {
+                self.as_str() == *other
+            }
+        }
+
+        as_text!($name);
+    };
+}
+
+macro_rules! ulid_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(Ulid);
+
+        impl $name {
+            pub fn generate() -> Self {
+                Self(Ulid::generate())
+            }
+
+            pub fn from_u128(bits: u128) -> Self {
+                Self(Ulid(bits))
+            }
+
+            pub fn as_u128(self) -> u128 {
+                self.0.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = InvalidId;
+
+            fn from_str(text: &str) -> Result<Self, InvalidId> {
+                parse_ulid(text).map(Self).ok_or_else(|| {
+                    InvalidId::new(text, "a ULID (26 upper-case Crockford base-32 characters)")
+                })
+            }
+        }
+
+        as_text!($name);
+    };
+}
+
+/// Only the one canonical spelling, so that two texts never name one command.
+fn parse_ulid(text: &str) -> Option<Ulid> {
+    Ulid::from_string(text)
+        .ok()
+        .filter(|ulid| ulid.to_string() == text)
+}
+
+fn is_word(text: &str, max_len: usize, marks: &[u8]) -> bool {
+    let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+    text.len() <= max_len
+        && text.bytes().next().is_some_and(plain)
+        && text
+            .bytes()
+            .all(|byte| plain(byte) || marks.contains(&byte))
+}
+
+fn is_prefixed(text: &str, prefix: &str) -> bool {
+    text.strip_prefix(prefix).is_some_and(|rest| {
+        (1..=96).contains(&rest.len()) && rest.bytes().all(|byte| byte.is_ascii_alphanumeric())
+    })
+}
+
+/// The host and the path of an `mhs://` URI.
+fn split_uri(text: &str) -> Option<(&str, &str)> {
+    let rest = text.strip_prefix("mhs://")?;
+    let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+    let printable = !text.chars().any(|c| c.is_whitespace() || c.is_control());
+    (printable && !host.is_empty() && text.len() <= 256).then_some((host, path))
+}
+
+fn is_capability(text: &str) -> bool {
+    let class = text.strip_prefix("cap.").or(text.strip_prefix("x-cap."));
+    class
+        .and_then(|class| class.rsplit_once(".v"))
+        .is_some_and(|(name, major)| {
+            is_word(name, 160, b"_.-")
+                && (1..=9).contains(&major.len())
+                && major.bytes().all(|digit| digit.is_ascii_digit())
+        })
+}
+
+/// Bytes from the operating system's generator.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the operating system supplies randomness");
+    bytes
+}
+
+text_id!(
+    /// The name of a facility, a control member, a bench or a device.
+    Name,
+    |text| is_word(text, 63, b"-_"),
+    "a name (up to 63 lower-case letters, digits, `-` and `_`, starting with a letter or digit)"
+);
+text_id!(
+    /// `mhs://<facility>`.
+    EndpointId,
+    |text| split_uri(text).is_some(),
+    "an endpoint id such as mhs://demo"
+);
+text_id!(
+    /// `mhs://<facility>/<bench>/<device>`.
+    DeviceId,
+    |text| split_uri(text).is_some_and(|(_, path)| !path.is_empty()),
+    "a device id such as mhs://demo/b1/psu"
+);
+text_id!(
+    /// One state document of a device.
+    ResourceId,
+    |text| is_word(text, 64, b"_.-"),
+    "a resource id (up to 64 lower-case letters, digits, `_`, `.` and `-`)"
+);
+text_id!(
+    /// A capability class, from the catalogue (`cap.…`) or an extension (`x-cap.…`).
+    CapabilityId,
+    is_capability,
+    "a capability id such as cap.actuation.pump.v1"
+);
+text_id!(
+    SessionId,
+    |text| is_prefixed(text, "mhs_s_"),
+    "a session id (mhs_s_…)"
+);
+text_id!(
+    SubscriptionId,
+    |text| is_prefixed(text, "sub_"),
+    "a subscription id (sub_…)"
+);
+text_id!(
+    /// A command that may outlast its answer.
+    OperationId,
+    |text| is_prefixed(text, "op_"),
+    "an operation id (op_…)"
+);
+
+ulid_id!(
+    /// The caller's idempotency key.
+    CommandId
+);
+ulid_id!(ReceiptId);
+ulid_id!(
+    /// Changes whenever a device's description does.
+    InstanceId
+);
+ulid_id!(
+    /// Tells a stop that is offered again from a new one.
+    StopId
+);
+
+impl Name {
+    /// No bench may take this name: `mhs://<facility>/control` is the cluster's own device.
+    pub const CONTROL: &str = "control";
+}
+
+impl EndpointId {
+    pub fn of(facility: &Name) -> Self {
+        Self(format!("mhs://{facility}").into())
+    }
+
+    pub fn device(&self, bench: &Name, device: &Name) -> DeviceId {
+        DeviceId(format!("{self}/{bench}/{device}").into())
+    }
+
+    /// The device that the cluster's own acts are receipts of.
+    pub fn control_device(&self) -> DeviceId {
+        DeviceId(format!("{self}/{}", Name::CONTROL).into())
+    }
+}
+
+impl DeviceId {
+    /// `bench/device`: the id without its endpoint.
+    pub fn path(&self) -> &str {
+        split_uri(&self.0).map_or("", |(_, path)| path)
+    }
+
+    /// The bench that owns the device, if the id has a facility's shape.
+    pub fn bench(&self) -> Option<Name> {
+        self.path().split_once('/')?.0.parse().ok()
+    }
+}
+
+impl CapabilityId {
+    pub const CONFIGURE: &str = "cap.device.configure.v1";
+    pub const MOTION_ESTOP: &str = "cap.motion.estop.v1";
+    pub const MOTION_STOP: &str = "cap.motion.stop.v1";
+    pub const ESTOP: &str = "cap.internal.safety_estop.v1";
+    pub const RESET: &str = "cap.internal.safety_reset.v1";
+    pub const RESTORE: &str = "cap.internal.restore.v1";
+    /// A bench's record of a device's manifest and first state, written when the manifest changes.
+    pub const DESCRIBED: &str = "x-cap.labfabric.described.v1";
+    /// A bench's record of taking a device to its safe state unasked.
+    pub const SAFE_STATE: &str = "x-cap.labfabric.safe_state.v1";
+
+    /// Whether `pattern`, in which `*` stands for any text, names this class.
+    pub fn matches(&self, pattern: &str) -> bool {
+        crate::access::glob(pattern, &self.0)
+    }
+}
+
+impl SessionId {
+    pub fn generate() -> Self {
+        let secret = hex::encode(random_bytes::<10>());
+        Self(format!("mhs_s_{}{secret}", Ulid::generate()).into())
+    }
+
+    /// Stands in a receipt for an act that needs no session.
+    pub fn transient() -> Self {
+        Self(format!("mhs_s_{}", Ulid::generate()).into())
+    }
+}
+
+impl SubscriptionId {
+    pub fn generate() -> Self {
+        Self(format!("sub_{}", hex::encode(random_bytes::<16>())).into())
+    }
+}
+
+impl OperationId {
+    /// The ULID's last 24 bits come from the bench's name, so that any member
+    /// can route `mhs.operations.get` without a table of operations.
+    const BENCH_MASK: u128 = 0xff_ffff;
+
+    pub fn generate(bench: &Name) -> Self {
+        let bits = Ulid::generate().0 & !Self::BENCH_MASK | Self::tag(bench);
+        Self(format!("op_{}", Ulid(bits)).into())
+    }
+
+    /// False if `bench` cannot have minted this id. Two benches may share a tag.
+    pub fn may_belong_to(&self, bench: &Name) -> bool {
+        let ulid = self.0.strip_prefix("op_").and_then(parse_ulid);
+        ulid.is_some_and(|ulid| ulid.0 & Self::BENCH_MASK == Self::tag(bench))
+    }
+
+    fn tag(bench: &Name) -> u128 {
+        let [a, b, c, ..] = Digest::of_bytes(bench.as_str().as_bytes()).0;
+        u32::from_be_bytes([0, a, b, c]).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_id_has_one_spelling() {
+        assert!("01J8ZQ3V6Y7M2N4P6R8S0T2V4Y".parse::<CommandId>().is_ok());
+        for other in [
+            "01j8zq3v6y7m2n4p6r8s0t2v4y",
+            "81J8ZQ3V6Y7M2N4P6R8S0T2V4Y",
+            "",
+        ] {
+            assert!(other.parse::<CommandId>().is_err(), "{other}");
+        }
+    }
+
+    #[test]
+    fn a_device_id_names_its_bench() {
+        let endpoint = EndpointId::of(&Name::literal("demo"));
+        let id = endpoint.device(&Name::literal("b1"), &Name::literal("psu"));
+        assert_eq!(
+            (id.path(), id.bench()),
+            ("b1/psu", Some(Name::literal("b1")))
+        );
+        assert_eq!(endpoint.control_device().bench(), None);
+    }
+
+    #[test]
+    fn an_operation_id_leads_to_its_bench() {
+        let id = OperationId::generate(&Name::literal("b1"));
+        assert!(id.may_belong_to(&Name::literal("b1")));
+        assert!(!id.may_belong_to(&Name::literal("b2")));
+    }
+}

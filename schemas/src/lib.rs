@@ -1,0 +1,31 @@
+//! The OpenMHS contract as Labfabric speaks it. Nothing in this crate does I/O.
+
+pub mod access;
+pub mod bench;
+pub mod digest;
+pub mod error;
+pub mod events;
+pub mod evidence;
+pub mod ids;
+pub mod json;
+pub mod manifest;
+pub mod receipt;
+pub mod session;
+pub mod stop;
+pub mod time;
+
+pub use digest::Digest;
+pub use error::{Code, MhsError};
+pub use ids::{
+    CapabilityId, CommandId, DeviceId, EndpointId, InstanceId, Name, OperationId, ReceiptId,
+    ResourceId, SessionId, StopId, SubscriptionId,
+};
+pub use json::{Object, RawJson};
+pub use time::Timestamp;
+
+/// The wire revision of OpenMHS.
+pub const MHS_VERSION: &str = "1.0";
+/// The line of the OpenMHS specification.
+pub const SPEC_VERSION: &str = "0.9";
+/// The disclosure that stands wherever a person first meets the product.
+pub const NOT_CERTIFIED: &str = "MHS.SAFETY.NOT_CERTIFIED";

@@ -1,0 +1,308 @@
+//! The record of one act (`receipt.schema.json`).
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::access::{Principal, WirePrincipal};
+use crate::evidence::Link;
+use crate::manifest::{DeviceState, Mode, RiskClass};
+use crate::{
+    CapabilityId, CommandId, DeviceId, Digest, EndpointId, MhsError, Name, Object, OperationId,
+    ReceiptId, ResourceId, SessionId, StopId, Timestamp,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Accepted,
+    Running,
+    Completed,
+    Failed,
+    Rejected,
+    Cancelled,
+    Unknown,
+}
+
+impl Status {
+    pub fn is_in_progress(self) -> bool {
+        matches!(self, Self::Accepted | Self::Running)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub receipt_id: ReceiptId,
+    pub command_id: CommandId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub operation_id: Option<OperationId>,
+    pub session_id: SessionId,
+    pub endpoint_id: EndpointId,
+    pub device_id: DeviceId,
+    pub capability_id: CapabilityId,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resource_ids: Vec<ResourceId>,
+    pub input_digest: Digest,
+    pub status: Status,
+    pub mode: Mode,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub principal: Option<WirePrincipal>,
+    pub accepted_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_revision_before: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_revision_after: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_hash_after: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Value>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub effects: Vec<Effect>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub artifacts: Vec<ArtifactRef>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<MhsError>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancellation: Option<Cancellation>,
+    /// False in the chain. Only the copy that answers a retry says true.
+    #[serde(default)]
+    pub replayed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    /// Absent from the body that a chain hashes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Link>,
+    #[serde(rename = "x-vendor", default)]
+    pub vendor: Additions,
+}
+
+/// Who asked for what: the part of a receipt that is known before anything happens.
+#[derive(Clone, Debug)]
+pub struct Act {
+    pub endpoint_id: EndpointId,
+    pub device_id: DeviceId,
+    pub mode: Mode,
+    pub principal: Principal,
+    pub session_id: SessionId,
+    pub command_id: CommandId,
+    pub capability_id: CapabilityId,
+    pub resource: Option<ResourceId>,
+    pub input: Value,
+}
+
+impl Receipt {
+    /// An `accepted` receipt for `act`, for the writer to fill in.
+    pub fn begin(act: Act, accepted_at: Timestamp) -> Self {
+        Self {
+            receipt_id: ReceiptId::generate(),
+            command_id: act.command_id,
+            operation_id: None,
+            session_id: act.session_id,
+            endpoint_id: act.endpoint_id,
+            device_id: act.device_id,
+            input_digest: input_digest(&act.capability_id, act.resource.as_ref(), &act.input),
+            capability_id: act.capability_id,
+            resource_ids: act.resource.into_iter().collect(),
+            status: Status::Accepted,
+            mode: act.mode,
+            principal: Some((&act.principal).into()),
+            accepted_at,
+            started_at: None,
+            ended_at: None,
+            state_revision_before: None,
+            state_revision_after: None,
+            state_hash_after: None,
+            output: None,
+            effects: Vec::new(),
+            progress: None,
+            artifacts: Vec::new(),
+            error: None,
+            cancellation: None,
+            replayed: false,
+            seed: None,
+            evidence: None,
+            vendor: Additions {
+                fabric: Origin {
+                    input: act.input,
+                    ..Origin::default()
+                },
+                ..Additions::default()
+            },
+        }
+    }
+}
+
+/// What binds a retry or a permit to one exact command (PROTO-036).
+pub fn input_digest(
+    capability: &CapabilityId,
+    resource: Option<&ResourceId>,
+    input: &Value,
+) -> Digest {
+    #[derive(Serialize)]
+    struct Document<'a> {
+        capability_id: &'a CapabilityId,
+        resource: Option<&'a ResourceId>,
+        input: &'a Value,
+    }
+    Digest::of_json(&Document {
+        capability_id: capability,
+        resource,
+        input,
+    })
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Effect {
+    pub kind: String,
+    pub summary: String,
+    #[serde(default)]
+    pub reversible: bool,
+    #[serde(default)]
+    pub severity: RiskClass,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub irreversible_reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub percent: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ticks: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cancellation {
+    pub requested_at: Timestamp,
+    pub requested_by: String,
+    pub reason: String,
+    pub safe_state_achieved: bool,
+}
+
+/// An output that is stored beside its receipt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArtifactRef {
+    pub name: String,
+    pub digest: Digest,
+    pub media_type: String,
+    pub size_bytes: u64,
+}
+
+/// A receipt's `x-vendor`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Additions {
+    pub fabric: Origin,
+    /// The `unknown` receipt that this one settles.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reconciles: Option<Reconciles>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estop: Option<StopSummary>,
+    /// Members that the specification names for single cases, such as `max_duration_ms`.
+    #[serde(flatten)]
+    pub other: Object,
+}
+
+/// `x-vendor.fabric`: what lets the record be read without its caller.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    pub input: Value,
+    /// The bench that wrote the receipt. Absent from the cluster's own receipts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bench: Option<Name>,
+    /// The genesis digest of that bench's chain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chain: Option<Digest>,
+    /// The stop that this receipt records.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_id: Option<StopId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verification: Option<Verification>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
+    /// The device's state at `state_revision_after`, when the revision advanced and it was read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<DeviceState>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace_id: Option<String>,
+    /// The bench's clock disagreed with the facility's, so the receipt's times are not to be trusted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub clock_unsynchronised: bool,
+}
+
+/// How the bench knows what a command did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verification {
+    /// Every value that was sent was read back.
+    Verified,
+    /// The reading disagreed.
+    Mismatch,
+    /// There is only the instrument's acknowledgement.
+    Unverifiable,
+    /// An operator said so.
+    Attested,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub step: StepKind,
+    /// Since `accepted_at`, on a monotonic clock.
+    pub at_us: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepKind {
+    Checked,
+    Journalled,
+    Dispatched,
+    Answered,
+    ReadBack,
+    SafeState,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reconciles {
+    pub receipt_id: ReceiptId,
+    pub status: Status,
+    pub mhs_code: crate::Code,
+}
+
+/// `x-vendor.estop`: what a stop of several devices did to each.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StopSummary {
+    pub scope: String,
+    pub devices: Vec<DeviceStop>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceStop {
+    pub device_id: DeviceId,
+    pub status: Status,
+    /// Absent for a device whose bench could not be reached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub receipt_id: Option<ReceiptId>,
+    #[serde(default)]
+    pub safe_state_achieved: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<MhsError>,
+}

@@ -1,0 +1,253 @@
+//! Sessions and their subscriptions, as a state machine with no clock of its own.
+//!
+//! The control cluster runs it under raft; a bench runs one for its local endpoint.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::access::Principal;
+use crate::events::Selector;
+use crate::manifest::Mode;
+use crate::{
+    CapabilityId, Code, DeviceId, MhsError, ResourceId, SessionId, SubscriptionId, Timestamp,
+};
+
+pub const MAX_TTL_S: u64 = 86_400;
+pub const MAX_SUBSCRIPTIONS: usize = 64;
+/// Live and ended sessions together. Ended ones make way first.
+pub const MAX_SESSIONS: usize = 10_000;
+/// How long an ended session is still told apart from one that never existed.
+const REMEMBER_ENDED: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Session {
+    pub id: SessionId,
+    pub principal: Principal,
+    pub mode: Mode,
+    pub ttl_s: u64,
+    /// Set when the session is opened or renewed, from the time of that change.
+    pub expires_at: Timestamp,
+    pub closed_at: Option<Timestamp>,
+    /// The devices it covers, each with the bindings it may call. It never widens.
+    pub devices: BTreeMap<DeviceId, Vec<(CapabilityId, ResourceId)>>,
+    pub subscriptions: BTreeMap<SubscriptionId, Subscription>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub selectors: Vec<Selector>,
+    pub rate_hz: Option<f64>,
+    /// How many event streams have carried it. Each numbers its events in a range of its own.
+    pub attachments: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SessionChange {
+    Open(Box<Session>),
+    Renew(SessionId),
+    Close(SessionId),
+    Subscribe(SessionId, SubscriptionId, Subscription),
+    Unsubscribe(SessionId, SubscriptionId),
+    /// An event stream takes these subscriptions over from any earlier stream.
+    Attach(SessionId, Vec<SubscriptionId>),
+}
+
+impl Session {
+    /// The time it has left, or why it has none.
+    pub fn remaining(&self, now: Timestamp) -> Result<Duration, MhsError> {
+        if let Some(closed_at) = self.closed_at {
+            let message = format!("the session was closed at {closed_at}");
+            return Err(MhsError::new(Code::SessionClosed, message));
+        }
+        if now >= self.expires_at {
+            let message = format!("the session expired at {}", self.expires_at);
+            return Err(MhsError::new(Code::SessionExpired, message));
+        }
+        Ok(self.expires_at.since(now))
+    }
+
+    fn ends_at(&self) -> Timestamp {
+        self.closed_at.unwrap_or(self.expires_at)
+    }
+
+    fn renew(&mut self, now: Timestamp) {
+        self.expires_at = now.plus(Duration::from_secs(self.ttl_s));
+    }
+}
+
+/// The refusal for a session that does not exist or is another principal's.
+pub fn unknown_session() -> MhsError {
+    MhsError::new(Code::SessionUnknown, "this principal has no such session")
+}
+
+/// What a change did, so that a store can follow it.
+#[derive(Debug)]
+pub struct Changed {
+    pub session: Arc<Session>,
+    pub forgotten: Vec<SessionId>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Sessions(BTreeMap<SessionId, Arc<Session>>);
+
+impl Sessions {
+    pub fn get(&self, id: &SessionId) -> Option<&Arc<Session>> {
+        self.0.get(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Session>> {
+        self.0.values()
+    }
+
+    /// Applies a change at `now`. A refused change alters nothing.
+    pub fn apply(&mut self, change: SessionChange, now: Timestamp) -> Result<Changed, MhsError> {
+        match change {
+            SessionChange::Open(session) => self.open(*session, now),
+            SessionChange::Renew(id) => self.alter(&id, now, |session| {
+                session.renew(now);
+                Ok(())
+            }),
+            SessionChange::Close(id) => self.alter(&id, now, |session| {
+                session.closed_at = Some(now);
+                session.subscriptions.clear();
+                Ok(())
+            }),
+            SessionChange::Subscribe(id, subscription_id, subscription) => {
+                self.alter(&id, now, |session| {
+                    if session.subscriptions.len() >= MAX_SUBSCRIPTIONS {
+                        let message =
+                            format!("a session holds at most {MAX_SUBSCRIPTIONS} subscriptions");
+                        return Err(MhsError::new(Code::SubscriptionLimit, message));
+                    }
+                    session.subscriptions.insert(subscription_id, subscription);
+                    Ok(())
+                })
+            }
+            SessionChange::Unsubscribe(id, subscription_id) => self.alter(&id, now, |session| {
+                let removed = session.subscriptions.remove(&subscription_id);
+                removed.map(drop).ok_or_else(unknown_subscription)
+            }),
+            SessionChange::Attach(id, subscription_ids) => self.alter(&id, now, |session| {
+                for subscription_id in &subscription_ids {
+                    if let Some(subscription) = session.subscriptions.get_mut(subscription_id) {
+                        subscription.attachments = subscription.attachments.saturating_add(1);
+                    }
+                }
+                Ok(())
+            }),
+        }
+    }
+
+    fn open(&mut self, mut session: Session, now: Timestamp) -> Result<Changed, MhsError> {
+        let forgotten = self.to_forget(now);
+        if self.0.len() - forgotten.len() >= MAX_SESSIONS {
+            let message = format!("the endpoint already has {MAX_SESSIONS} live sessions");
+            return Err(MhsError::new(Code::ConnectionLimit, message).reason("session_limit"));
+        }
+        for id in &forgotten {
+            self.0.remove(id);
+        }
+        session.renew(now);
+        let session = Arc::new(session);
+        self.0.insert(session.id.clone(), session.clone());
+        Ok(Changed { session, forgotten })
+    }
+
+    fn to_forget(&self, now: Timestamp) -> Vec<SessionId> {
+        let grace = if self.0.len() < MAX_SESSIONS {
+            REMEMBER_ENDED
+        } else {
+            Duration::ZERO
+        };
+        self.iter()
+            .filter(|session| session.ends_at().plus(grace) <= now)
+            .map(|session| session.id.clone())
+            .collect()
+    }
+
+    fn alter(
+        &mut self,
+        id: &SessionId,
+        now: Timestamp,
+        change: impl FnOnce(&mut Session) -> Result<(), MhsError>,
+    ) -> Result<Changed, MhsError> {
+        let slot = self.0.get_mut(id).ok_or_else(unknown_session)?;
+        slot.remaining(now)?;
+        let mut session = Session::clone(slot);
+        change(&mut session)?;
+        *slot = Arc::new(session);
+        Ok(Changed {
+            session: slot.clone(),
+            forgotten: Vec::new(),
+        })
+    }
+}
+
+impl FromIterator<Session> for Sessions {
+    fn from_iter<I: IntoIterator<Item = Session>>(sessions: I) -> Self {
+        Self(
+            sessions
+                .into_iter()
+                .map(|session| (session.id.clone(), Arc::new(session)))
+                .collect(),
+        )
+    }
+}
+
+/// The refusal for a subscription that does not exist or is another session's.
+pub fn unknown_subscription() -> MhsError {
+    MhsError::new(Code::InvalidParams, "this session has no such subscription")
+        .reason("subscription_unknown")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::access::PrincipalKind;
+
+    fn at(seconds: u64) -> Timestamp {
+        Timestamp::from_ms(seconds * 1000)
+    }
+
+    fn open(sessions: &mut Sessions, now: Timestamp) -> Changed {
+        let session = Session {
+            id: SessionId::generate(),
+            principal: Principal::new("agent:a", PrincipalKind::Agent),
+            mode: Mode::Simulated,
+            ttl_s: 10,
+            expires_at: Timestamp::default(),
+            closed_at: None,
+            devices: BTreeMap::new(),
+            subscriptions: BTreeMap::new(),
+        };
+        sessions
+            .apply(SessionChange::Open(Box::new(session)), now)
+            .unwrap()
+    }
+
+    #[test]
+    fn only_a_live_session_can_be_renewed() {
+        let mut sessions = Sessions::default();
+        let id = open(&mut sessions, at(0)).session.id.clone();
+        let renewed = sessions
+            .apply(SessionChange::Renew(id.clone()), at(9))
+            .unwrap();
+        assert_eq!(renewed.session.expires_at, at(19));
+        let late = sessions.apply(SessionChange::Renew(id), at(19));
+        assert_eq!(late.unwrap_err().code, Code::SessionExpired);
+    }
+
+    #[test]
+    fn an_ended_session_is_remembered_for_an_hour() {
+        let mut sessions = Sessions::default();
+        let id = open(&mut sessions, at(0)).session.id.clone();
+        sessions
+            .apply(SessionChange::Close(id.clone()), at(1))
+            .unwrap();
+        assert_eq!(open(&mut sessions, at(3600)).forgotten, []);
+        assert_eq!(open(&mut sessions, at(3601)).forgotten, [id]);
+    }
+}
