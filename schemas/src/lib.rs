@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod bench;
+pub mod contract;
 pub mod digest;
 pub mod error;
 pub mod events;

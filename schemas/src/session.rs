@@ -247,7 +247,7 @@ mod tests {
         sessions
             .apply(SessionChange::Close(id.clone()), at(1))
             .unwrap();
-        assert_eq!(open(&mut sessions, at(3600)).forgotten, []);
+        assert!(open(&mut sessions, at(3600)).forgotten.is_empty());
         assert_eq!(open(&mut sessions, at(3601)).forgotten, [id]);
     }
 }
