@@ -2,8 +2,11 @@
 
 pub mod access;
 pub mod bench;
+pub mod catalogue;
 pub mod contract;
 pub mod digest;
+pub mod discovery;
+pub mod discovery;
 pub mod error;
 pub mod events;
 pub mod evidence;
@@ -12,6 +15,7 @@ pub mod json;
 pub mod manifest;
 pub mod receipt;
 pub mod session;
+pub mod source;
 pub mod stop;
 pub mod time;
 

@@ -1,0 +1,327 @@
+//! A file that a person wrote, and mistakes that point into it.
+
+use std::fmt;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::json;
+
+pub const MAX_SOURCE_BYTES: usize = 1 << 20;
+
+/// What is wrong with a file, where, and how to put it right.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mistake {
+    pub file: String,
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+impl Mistake {
+    /// A mistake about a file as a whole.
+    pub fn new(file: impl fmt::Display, message: impl fmt::Display) -> Self {
+        Self {
+            file: file.to_string(),
+            line: None,
+            message: message.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        // The message quotes the file, whose text must not drive the reader's terminal.
+        format!("{}{line}: {}", self.file, self.message)
+            .chars()
+            .try_for_each(|c| match c.is_control() {
+                true => write!(f, "{}", c.escape_default()),
+                false => write!(f, "{c}"),
+            })
+    }
+}
+
+impl std::error::Error for Mistake {}
+
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+impl Source {
+    pub fn new(name: impl fmt::Display, text: &str) -> Self {
+        Self {
+            name: name.to_string(),
+            text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
+        }
+    }
+
+    /// Takes in a file that the caller opened: `Source::read(path, File::open(path))`.
+    pub fn read(path: &Path, opened: io::Result<impl Read>) -> Result<Self, Mistake> {
+        let mistake = |message: String| Mistake::new(path.display(), message);
+        let mut bytes = Vec::new();
+        opened
+            .and_then(|file| (file.take(MAX_SOURCE_BYTES as u64 + 1)).read_to_end(&mut bytes))
+            .map_err(|error| mistake(format!("cannot read it: {error}")))?;
+        if bytes.len() > MAX_SOURCE_BYTES {
+            return Err(mistake("it is larger than the limit of 1 MiB".into()));
+        }
+        if bytes.contains(&0) {
+            let message = "it holds NUL bytes, as UTF-16 (\"Unicode\") text does; save it as UTF-8";
+            return Err(mistake(message.into()));
+        }
+        match str::from_utf8(&bytes) {
+            Ok(text) => Ok(Self::new(path.display(), text)),
+            Err(error) => Err(Mistake {
+                line: Some(line_of(&bytes, error.valid_up_to())),
+                ..mistake("this line is not UTF-8; save the file as UTF-8".into())
+            }),
+        }
+    }
+
+    /// Reads the text as TOML.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
+        self.interpret(self.table()?)
+    }
+
+    /// Reads TOML that must say `version = {version}`. `T` has no field for that key.
+    ///
+    /// The version is checked first, so that a newer file is not refused for its newer keys.
+    pub fn parse_versioned<T: DeserializeOwned>(&self, version: u32) -> Result<T, Mistake> {
+        let mut table = self.table()?;
+        let Some(stated) = table.get_mut().remove("version") else {
+            let message =
+                format!("the file states no version; begin it with `version = {version}`");
+            return Err(self.mistake_in(0..0, message));
+        };
+        let number = stated.get_ref().as_integer();
+        let message = match number.and_then(|n| u32::from_str_radix(n.as_str(), n.radix()).ok()) {
+            Some(found) if found == version => return self.interpret(table),
+            Some(found) if found > version => format!(
+                "the file is of version {found}, and this Labfabric reads version {version}; \
+                 upgrade Labfabric"
+            ),
+            _ => format!("this is no version of the format; write `version = {version}`"),
+        };
+        Err(self.mistake_in(stated.span(), message))
+    }
+
+    /// Reads the text as JSON.
+    pub fn parse_json<T: DeserializeOwned>(&self) -> Result<T, Mistake> {
+        let mut text = serde_json::Deserializer::from_str(&self.text);
+        let parsed = serde_path_to_error::deserialize(&mut text).map_err(|error| {
+            let (line, column) = (error.inner().line(), error.inner().column());
+            let message = error.inner().to_string();
+            let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
+            Mistake {
+                line: Some(line.max(1)),
+                ..self.mistake(explain(error.path(), message))
+            }
+        })?;
+        // Serde would keep the last of two equal keys, and a limit would silently be lost.
+        json::parse(self.text.as_bytes()).map_err(|error| self.mistake(error))?;
+        Ok(parsed)
+    }
+
+    /// A mistake about the file as a whole.
+    pub fn mistake(&self, message: impl fmt::Display) -> Mistake {
+        Mistake::new(&self.name, message)
+    }
+
+    /// A mistake on the line where a span of bytes starts.
+    pub fn mistake_in(&self, span: Range<usize>, message: impl fmt::Display) -> Mistake {
+        Mistake {
+            line: Some(line_of(self.text.as_bytes(), span.start)),
+            ..self.mistake(message)
+        }
+    }
+
+    /// A mistake at a TOML key, such as `["device", "2", "name"]`, in which a number indexes
+    /// an array. If the file lacks that key, it points at the nearest table that is there.
+    pub fn mistake_at(&self, keys: &[&str], message: impl fmt::Display) -> Mistake {
+        let Ok(table) = self.table() else {
+            return self.mistake(message);
+        };
+        let root = DeValue::Table(table.into_inner());
+        let (mut value, mut span) = (&root, None);
+        for key in keys {
+            let by_index = || value.get(key.parse::<usize>().ok()?);
+            let Some(inner) = value.get(*key).or_else(by_index) else {
+                break;
+            };
+            (value, span) = (inner.get_ref(), Some(inner.span()));
+        }
+        match span {
+            Some(span) => self.mistake_in(span, message),
+            None => self.mistake(message),
+        }
+    }
+
+    fn table(&self) -> Result<Spanned<DeTable<'_>>, Mistake> {
+        DeTable::parse(&self.text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            let line = line_of(self.text.as_bytes(), span.start);
+            let written = self.text.lines().nth(line - 1).unwrap_or_default();
+            let mut message = format!(
+                "{}, in `{}`",
+                error.message(),
+                json::abridge(written.trim_ascii(), 80)
+            );
+            // A word processor's quotes and spaces look like the plain ones.
+            let mut culprits = self.text.get(span.clone()).unwrap_or_default().chars();
+            if let Some(c) = culprits.find(|c| !c.is_ascii()) {
+                let code = u32::from(c);
+                message += &format!("; `{c}` (U+{code:04X}) may stand only inside plain quotes");
+            }
+            self.mistake_in(span, message)
+        })
+    }
+
+    fn interpret<T: DeserializeOwned>(&self, table: Spanned<DeTable<'_>>) -> Result<T, Mistake> {
+        serde_path_to_error::deserialize(toml::de::Deserializer::from(table)).map_err(|error| {
+            let message = explain(error.path(), error.inner().message());
+            self.mistake_in(error.inner().span().unwrap_or_default(), message)
+        })
+    }
+}
+
+fn line_of(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|b| **b == b'\n').count()
+}
+
+/// Serde's message in the words of someone who edits the file.
+fn explain(path: &serde_path_to_error::Path, message: &str) -> String {
+    let unknown = |prefix: &str| {
+        let (written, expected) = message.strip_prefix(prefix)?.rsplit_once("`, expected ")?;
+        let allowed = expected.split('`').skip(1).step_by(2);
+        Some((json::abridge(written, 80), suggest(written, allowed)))
+    };
+    if let Some((key, advice)) = unknown("unknown field `") {
+        return format!("unknown key `{key}`; {advice}");
+    }
+    let message = if let Some((value, advice)) = unknown("unknown variant `") {
+        format!("unknown value `{value}`; {advice}")
+    } else if let Some(key) = message.strip_prefix("missing field ") {
+        format!("the key {key} is missing; add it")
+    } else {
+        json::abridge(message, 400)
+    };
+    match path.iter().next() {
+        Some(_) => format!("{}: {message}", json::abridge(&path.to_string(), 200)),
+        None => message,
+    }
+}
+
+/// What to write instead of a word that is not allowed: "did you mean `x`? …".
+pub fn suggest<'a>(written: &str, allowed: impl IntoIterator<Item = &'a str>) -> String {
+    let allowed: Vec<&str> = allowed.into_iter().collect();
+    let written = json::abridge(written, 80).to_lowercase();
+    let likeness = |word: &str| strsim::jaro_winkler(&written, &word.to_lowercase());
+    let nearest = allowed
+        .iter()
+        .filter(|word| likeness(word) > 0.8)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let list = allowed.join(", ");
+    match nearest {
+        Some(word) => format!("did you mean `{word}`? (allowed: {list})"),
+        None => format!("allowed: {list}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::Deserialize;
+
+    use super::*;
+    use crate::manifest::Mode;
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct File {
+        device: Vec<Device>,
+    }
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Device {
+        mode: Mode,
+        note: Option<String>,
+    }
+
+    const CLEAN: &str = "version = 1\n[[device]]\nmode = \"hardware\"\nnote = '''a\nb'''\n\
+                         [[device]]\nmode = \"replay\"\n";
+
+    fn load(bytes: impl AsRef<[u8]>) -> Result<File, Mistake> {
+        Source::read(Path::new("f.toml"), Ok(bytes.as_ref()))?.parse_versioned(1)
+    }
+
+    fn refusal(bytes: impl AsRef<[u8]>) -> String {
+        load(bytes).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let saved = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
+        assert_eq!(load(saved).unwrap(), load(CLEAN).unwrap());
+    }
+
+    #[test]
+    fn a_mistake_names_the_line_and_the_fix() {
+        for (from, to, line, advice) in [
+            (
+                "note",
+                "nots",
+                4,
+                "unknown key `nots`; did you mean `note`?",
+            ),
+            ("replay", "Replay", 7, "did you mean `replay`?"),
+            ("mode = \"replay\"", "", 6, "the key `mode` is missing"),
+            ("\"replay\"", "“replay”", 7, "U+201C"),
+            ("version = 1", "", 1, "begin it with `version = 1`"),
+            ("version = 1", "new = 0\nversion = 2", 2, "of version 2"),
+            ("note", "\"\\u001b[2J\"", 4, "\\u{1b}[2J"),
+        ] {
+            let refusal = refusal(CLEAN.replace(from, to));
+            assert!(
+                refusal.starts_with(&format!("f.toml:{line}: ")),
+                "{refusal}"
+            );
+            assert!(refusal.contains(advice), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_small_utf8_text_is_refused_by_cause() {
+        let utf16: Vec<u8> = CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert!(refusal(utf16).contains("UTF-16"));
+        assert!(refusal(b"version = 1\n# 5 \xb5L").starts_with("f.toml:2: this line is not UTF-8"));
+        let endless = Source::read(Path::new("f.toml"), Ok(io::repeat(b'#')));
+        assert!(endless.unwrap_err().message.contains("1 MiB"));
+        assert!(refusal(format!("a = {}", "[".repeat(100_000))).starts_with("f.toml:1: "));
+    }
+
+    #[test]
+    fn a_key_path_leads_to_its_line_or_its_table() {
+        let source = Source::new("f.toml", CLEAN);
+        let line = |keys: &[&str]| source.mistake_at(keys, "").line;
+        assert_eq!(line(&["device", "1", "mode"]), Some(7));
+        assert_eq!(line(&["device", "1", "note"]), Some(6));
+        assert_eq!(line(&["other"]), None);
+    }
+
+    #[test]
+    fn json_gets_the_same_advice_and_may_not_repeat_a_key() {
+        let misspelt = Source::new("f.json", "{\n\"devcie\": []}").parse_json::<File>();
+        assert_eq!(
+            misspelt.unwrap_err().to_string(),
+            "f.json:2: unknown key `devcie`; did you mean `device`? (allowed: device)"
+        );
+        let repeated = Source::new("f.json", r#"{"a": 1, "a": 2}"#);
+        assert!(repeated.parse_json::<serde_json::Value>().is_err());
+    }
+}
