@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Object, ResourceId};
+use crate::{Object, ResourceId, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,9 +22,23 @@ pub struct Fidelity {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub authority: BTreeMap<ResourceId, Authority>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub validation: Option<Object>,
+    pub validation: Option<Validation>,
     #[serde(default)]
     pub gaps: Vec<String>,
+}
+
+/// How the model was compared with a real device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Validation {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against_device: Option<String>,
+    #[serde(skip_serializing_if = "Object::is_empty")]
+    pub metrics: Object,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence_ref: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub validated_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
