@@ -26,14 +26,17 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 11] = files![
+static FILES: [File; 14] = files![
+    "bench-config",
     "capability",
+    "control-config",
     "definitions",
     "device",
     "endpoint-descriptor",
     "error",
     "event",
     "evidence-bundle",
+    "profile",
     "receipt",
     "reference",
     "site-limits",

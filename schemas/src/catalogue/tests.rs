@@ -225,7 +225,9 @@ fn a_usual_misspelling_is_refused_with_the_ucum_for_it() {
 #[test]
 fn a_unit_with_no_certain_spelling_gets_no_suggestion() {
     let long = "(".repeat(100_000);
-    for unit in ["", "mw", "kmin", "m-", "m/", "(m", "{a", "0", "m s", &long] {
+    for unit in [
+        "", "mw", "pa", "M", "c", "kmin", "m-", "m/", "(m", "{a", "0", "m s", &long,
+    ] {
         let error = check_unit(unit).unwrap_err();
         assert!(!error.contains("mean") && error.len() < 300, "{error}");
     }
@@ -241,4 +243,31 @@ proptest! {
             prop_assert_eq!(check_unit(ucum.trim_matches(['"', '?'])), Ok(()));
         }
     }
+}
+
+#[test]
+fn the_manual_lists_every_class_as_it_is() {
+    let row = |class: &Class| {
+        let word = |value: Value| value.as_str().unwrap().to_owned();
+        let notes = [
+            class.requires_permit.then(|| "permit".to_owned()),
+            (class.status == Status::Experimental).then(|| "experimental".to_owned()),
+            (class.replaced_by.as_ref()).map(|method| format!("deprecated: use `{method}`")),
+        ];
+        let notes: Vec<_> = notes.into_iter().flatten().collect();
+        let (verb, risk) = (word(json!(class.verb)), word(json!(class.risk_floor)));
+        let Class { id, title, .. } = class;
+        format!(
+            "| `{id}` | {title} | {verb} | {risk} | {} |",
+            notes.join(", ")
+        )
+    };
+    let expected: Vec<_> = classes().iter().map(row).collect();
+    let page = include_str!("../../../docs/capabilities.md").lines();
+    let listed: Vec<_> = page.filter(|line| line.starts_with("| `cap.")).collect();
+    assert!(
+        listed == expected,
+        "the table should read:\n{}",
+        expected.join("\n")
+    );
 }

@@ -21,8 +21,8 @@ const PLAIN: &str = "10* 10^ [pi] % [ppth] [ppm] [ppb] [pptr] gon deg ' '' min h
     [diop] [drp] [pH] [S] [arb'U] [USP'U] [CFU] [PFU] [FFU] [TCID_50] [EU] [HPF] [LPF]";
 
 /// What people write, in lower case, and the UCUM for it.
-const SPELLINGS: [(&str, &str); 15] = [
-    ("Cel", "°c ℃ ºc degc celsius"),
+const SPELLINGS: [(&str, &str); 17] = [
+    ("Cel", "°c ℃ ºc degc cel celsius"),
     ("[degF]", "°f ℉ degf fahrenheit"),
     ("deg", "° degree degrees"),
     ("s", "sec secs second seconds"),
@@ -32,9 +32,11 @@ const SPELLINGS: [(&str, &str); 15] = [
     ("d", "day days"),
     ("/min", "rpm"),
     ("%", "percent pct"),
-    ("Ohm", "ohms"),
-    ("V", "volt volts vdc"),
+    ("Ohm", "ohm ohms"),
+    ("V", "v volt volts vdc"),
     ("A", "amp amps"),
+    ("W", "w watt watts"),
+    ("Hz", "hz hertz"),
     ("mm[Hg]", "mmhg"),
     ("N.m", "n-m"),
 ];
@@ -115,7 +117,7 @@ fn respell(unit: &str) -> Option<String> {
     let plain = unit
         .trim()
         .replace(['µ', 'μ'], "u")
-        .replace(['Ω', '\u{2126}'], "Ohm")
+        .replace(['\u{3a9}', '\u{2126}'], "Ohm")
         .replace(['·', '*'], ".")
         .replace('²', "2")
         .replace('³', "3")
@@ -125,16 +127,16 @@ fn respell(unit: &str) -> Option<String> {
     (ucum != unit && is_unit(&ucum)).then_some(ucum)
 }
 
-/// A prefix's case is never corrected: `MW` and `mW` differ by a factor of a thousand million.
+/// Case alone is corrected only from the list: `pa` may be `Pa` or `pA`, and `M` is no metre.
 fn respell_symbol(symbol: &str) -> String {
-    if is_unit(symbol) {
-        return symbol.to_owned();
-    }
     let lower = symbol.to_lowercase();
     let mut spellings = SPELLINGS.into_iter();
     let usual = spellings.find(|(_, usual)| usual.split(' ').any(|it| it == lower));
-    let mut atoms = METRIC.split(' ').chain(PLAIN.split(' '));
-    let atom = || atoms.find(|it| it.trim_matches(['[', ']']).eq_ignore_ascii_case(symbol));
-    let ucum = usual.map(|(ucum, _)| ucum).or_else(atom);
-    ucum.unwrap_or(symbol).to_owned()
+    let bracketed = format!("[{symbol}]");
+    match usual {
+        _ if is_unit(symbol) => symbol.to_owned(),
+        Some((ucum, _)) => ucum.to_owned(),
+        None if is_unit(&bracketed) => bracketed,
+        None => symbol.to_owned(),
+    }
 }

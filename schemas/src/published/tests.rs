@@ -203,3 +203,11 @@ fn a_refusal_names_the_place_briefly_and_in_plain_text() {
         "{error}"
     );
 }
+
+#[test]
+fn the_manual_lists_every_schema() {
+    let page = include_str!("../../../docs/capabilities.md");
+    for name in names() {
+        assert!(page.contains(&format!("\n| `{name}` |")), "{name}");
+    }
+}
