@@ -115,6 +115,9 @@ pub enum DriverError {
     /// Nothing was actuated: the instrument is occupied. `rejected`.
     #[error("{0}")]
     Busy(String),
+    /// Nothing was actuated: the input cannot be sent faithfully. `rejected`, `INPUT_INVALID`.
+    #[error("{0}")]
+    Invalid(String),
     /// The instrument said that it failed, or answered a query with nonsense. `failed`.
     #[error("{1}")]
     Failed(Code, String),

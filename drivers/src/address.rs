@@ -1,0 +1,74 @@
+//! Where an instrument is.
+
+use std::fmt;
+use std::str::FromStr;
+
+use fabric_schemas::json;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    /// `host:port`.
+    Tcp(String),
+    /// The port's absolute path.
+    Serial(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not an instrument's address; write tcp://host:port or serial:///dev/…")]
+pub struct InvalidAddress(String);
+
+impl FromStr for Address {
+    type Err = InvalidAddress;
+
+    fn from_str(text: &str) -> Result<Self, InvalidAddress> {
+        let printable = !text.contains(char::is_control);
+        match text.split_once("://") {
+            Some(("tcp", peer)) if is_host_and_port(peer) => Ok(Self::Tcp(peer.into())),
+            Some(("serial", path)) if printable && path.starts_with('/') && path.len() > 1 => {
+                Ok(Self::Serial(path.into()))
+            }
+            _ => Err(InvalidAddress(json::abridge(text, 120))),
+        }
+    }
+}
+
+fn is_host_and_port(peer: &str) -> bool {
+    peer.rsplit_once(':').is_some_and(|(host, port)| {
+        let plain = |c: char| c.is_ascii_alphanumeric() || ".-_:[]%".contains(c);
+        !host.is_empty() && host.chars().all(plain) && port.parse::<u16>().is_ok_and(|p| p > 0)
+    })
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(peer) => write!(f, "tcp://{peer}"),
+            Self::Serial(path) => write!(f, "serial://{path}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_reads_back_as_it_was_written() {
+        for text in ["tcp://psu.lab:5025", "tcp://[::1]:23", "serial:///dev/a b"] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn an_incomplete_address_is_refused() {
+        for text in [
+            "/dev/ttyUSB0",
+            "serial://dev/ttyUSB0",
+            "tcp://psu",
+            "tcp://:5025",
+            "tcp://psu:70000",
+        ] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+}

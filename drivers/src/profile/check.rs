@@ -1,0 +1,257 @@
+//! The mistakes in a profile that its types cannot rule out, each with its line and its fix.
+
+mod action;
+mod contract;
+mod text;
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use fabric_schemas::catalogue;
+use fabric_schemas::manifest::RiskClass;
+use fabric_schemas::source::{Mistake, Source, suggest};
+use serde_json::Value;
+
+use super::describe::describe;
+use super::file::{File, Kind, Property, Resource, Shape};
+
+/// How many entries any one list may have.
+const MAX_ENTRIES: usize = 64;
+
+type Checked = Result<(), Mistake>;
+
+/// A key of the file.
+#[derive(Clone)]
+struct Place<'a> {
+    source: &'a Source,
+    keys: Vec<String>,
+}
+
+impl Place<'_> {
+    fn at(&self, key: impl Display) -> Self {
+        let mut inner = self.clone();
+        inner.keys.push(key.to_string());
+        inner
+    }
+
+    fn mistake(&self, message: impl Display) -> Mistake {
+        let keys: Vec<_> = self.keys.iter().map(String::as_str).collect();
+        self.source.mistake_at(&keys, message)
+    }
+
+    fn require(&self, holds: bool, message: impl Display) -> Checked {
+        holds.then_some(()).ok_or_else(|| self.mistake(message))
+    }
+
+    /// Checks each entry of the list at `key`, and that no two share a name.
+    fn each<T>(
+        &self,
+        key: &str,
+        entries: &[T],
+        name: impl Fn(&T) -> &str,
+        check: impl Fn(&T, &Self) -> Checked,
+    ) -> Checked {
+        self.at(key).require(
+            entries.len() <= MAX_ENTRIES,
+            format!("at most {MAX_ENTRIES} of `{key}` fit here; split the profile"),
+        )?;
+        let mut names = BTreeSet::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let (place, name) = (self.at(key).at(index), name(entry));
+            let repeated = format!("the {key} `{name}` is declared twice; remove or rename one");
+            place.require(names.insert(name), repeated)?;
+            check(entry, &place)?;
+        }
+        Ok(())
+    }
+
+    /// `what` is as in "an input of this action".
+    fn unknown<'n>(&self, name: &str, what: &str, known: impl Iterator<Item = &'n str>) -> Mistake {
+        let known: Vec<_> = known.collect();
+        let advice = match known.is_empty() {
+            true => "there is none".into(),
+            false => suggest(name, known),
+        };
+        self.mistake(format!("`{name}` is not {what}; {advice}"))
+    }
+}
+
+pub fn check(file: &File, source: &Source) -> Checked {
+    let root = Place {
+        source,
+        keys: Vec::new(),
+    };
+    text::settings(&file.text, &root.at("text"))?;
+    serial(file, &root.at("serial"))?;
+    root.each(
+        "resource",
+        &file.resources,
+        |r| r.name.as_str(),
+        |entry, place| resource(file, entry, place),
+    )?;
+    root.each(
+        "interlock",
+        &file.interlocks,
+        |i| &i.name,
+        |entry, place| text::interlock(&file.text, &entry.text, &place.at("text")),
+    )?;
+    root.each("fact", &file.facts, |fact| &fact.text, |_, _| Ok(()))?;
+    let device = describe(file, file.physical_mode());
+    root.at("resource").require(
+        !device.capabilities.is_empty(),
+        "a device must offer something: give a property `text.set`, \
+         or add a `[[resource.action]]`, such as cap.measure.voltage.v1",
+    )?;
+    stop(file, device.safety.risk_class, &root)?;
+    if let Some(hook) = file.simulation.as_ref().and_then(|s| s.text.as_ref()) {
+        let place = root.at("simulation").at("text");
+        text::commands(&file.text, hook, &["fault", "enabled"], &place)?;
+    }
+    contract::compile(file, &root)
+}
+
+fn serial(file: &File, place: &Place) -> Checked {
+    let serial = &file.serial;
+    (place.at("baud")).require(serial.baud > 0, "write a baud rate, such as 9600")?;
+    (place.at("data_bits")).require((5..=8).contains(&serial.data_bits), "write 5, 6, 7 or 8")?;
+    (place.at("stop_bits")).require((1..=2).contains(&serial.stop_bits), "write 1 or 2")
+}
+
+fn resource(file: &File, resource: &Resource, place: &Place) -> Checked {
+    place.at("sample_hz").require(
+        (resource.sample_hz).is_none_or(|hz| (0.001..=100.0).contains(&hz)),
+        "write a rate from 0.001 to 100",
+    )?;
+    place.each(
+        "property",
+        &resource.properties,
+        |p| &p.name,
+        |entry, place| property(file, resource, entry, place),
+    )?;
+    place.at("action").require(
+        !resource.is_model() || resource.actions.is_empty(),
+        "a model resource only holds values; move this action to one of the instrument's",
+    )?;
+    let writes = resource.properties.iter().any(Property::is_writable);
+    place.require(
+        writes || resource.preconditions.is_empty() && !resource.requires_permit,
+        "`preconditions` and `requires_permit` here guard writes, and no property is writable; \
+         move them to the action that they should guard",
+    )?;
+    place.each(
+        "action",
+        &resource.actions,
+        |a| a.capability.as_str(),
+        |entry, place| action::check(file, resource, entry, place),
+    )
+}
+
+fn property(file: &File, resource: &Resource, property: &Property, place: &Place) -> Checked {
+    let own = property.shape();
+    shape(&own, place)?;
+    for (key, given) in [("safe", &property.safe), ("initial", &property.initial)] {
+        (given.iter()).try_for_each(|given| value(&own, given, &place.at(key)))?;
+    }
+    if resource.is_model() {
+        let message = "a model's property needs `initial`, its first value";
+        place.require(property.initial.is_some(), message)?;
+        text::unused(&property.text, "a model's property", &place.at("text"))?;
+    } else {
+        let message = "`initial` is for a resource with `authority = \"model\"`; remove it";
+        (place.at("initial")).require(property.initial.is_none(), message)?;
+        text::property(&file.text, &own, &place.at("text"))?;
+    }
+    let is_guarded = property.limit.is_some()
+        || property.slew.is_some()
+        || property.rate.is_some()
+        || property.readback.is_some()
+        || !property.preconditions.is_empty();
+    place.require(
+        property.is_writable() || !is_guarded,
+        "limits and guards apply to writes; add `text.set`, or remove them",
+    )?;
+    limited(
+        &own,
+        property.limit.is_some() || !property.is_writable(),
+        place,
+    )
+}
+
+/// DRV-022, whatever the mode: a profile that passes on a simulator works on the instrument.
+fn limited(shape: &Shape, has_limit: bool, place: &Place) -> Checked {
+    let message = format!(
+        "`{}` has no limit; add `limit = {{ min = …, max = … }}`, \
+         or `limit = \"operator_required\"` to leave it to the site's limits",
+        shape.name
+    );
+    place.require(has_limit || !shape.kind.is_numeric(), message)
+}
+
+fn shape(shape: &Shape, place: &Place) -> Checked {
+    let plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    place.at("name").require(
+        shape.name.starts_with(|c: char| c.is_ascii_alphabetic())
+            && shape.name.chars().all(plain)
+            && shape.name.len() <= 64,
+        "a name is up to 64 letters, digits and `_`, and starts with a letter",
+    )?;
+    match (shape.unit, shape.kind) {
+        (None, Kind::Number) => Err(place.mistake(format!(
+            "`{}` is a number and needs a UCUM `unit`, such as \"V\", or \"1\" for none; \
+             or give it another `type`",
+            shape.name
+        ))),
+        (None, _) => Ok(()),
+        (Some(unit), Kind::Number | Kind::Integer) => {
+            catalogue::check_unit(unit).map_err(|why| place.at("unit").mistake(why))
+        }
+        (Some(_), kind) => Err((place.at("unit")).mistake(format!("a {kind} has no unit"))),
+    }
+}
+
+/// A constant that stands for a value of `shape`.
+fn value(shape: &Shape, value: &Value, place: &Place) -> Checked {
+    let (name, words) = (shape.name, &shape.text.words);
+    let fits = match shape.kind {
+        Kind::Number => value.is_number(),
+        Kind::Integer => value.is_i64(),
+        Kind::Boolean => value.is_boolean(),
+        Kind::String => value.is_string(),
+    };
+    let message = format!(
+        "{value} does not fit `{name}`; write a value of type {}",
+        shape.kind
+    );
+    place.require(fits, message)?;
+    match value.as_str() {
+        Some(text) if !words.is_empty() && !words.contains_key(text) => {
+            let known = words.keys().map(String::as_str);
+            Err(place.unknown(text, &format!("a value of `{name}`"), known))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn stop(file: &File, risk: RiskClass, root: &Place) -> Checked {
+    let Some(stop) = &file.stop else {
+        let stops = (file.resources.iter().flat_map(|r| &r.actions)).any(|a| a.is_stop());
+        let needs_one = file.actuates() && risk > RiskClass::R0;
+        return root.at("risk").require(
+            !(needs_one || stops || file.safe_readings().next().is_some()),
+            "this instrument needs a `[stop]`, with its `safe_state` and its `text.send`",
+        );
+    };
+    let place = root.at("stop");
+    let message = "add `text.send`, the commands that stop the instrument";
+    place.require(!stop.text.send.is_empty(), message)?;
+    place.require(
+        risk < RiskClass::R2 || stop.physical.is_some(),
+        format!("the risk is {risk:?}; add `physical`, which says where the emergency switch is"),
+    )?;
+    text::commands(&file.text, &stop.text, &[], &place.at("text"))?;
+    let waits_ms = (file.text).stop_waits_ms(stop.text.send.len(), file.safe_readings().count());
+    place.at("latency_ms").require(
+        stop.latency_ms.is_none_or(|ms| u64::from(ms) > waits_ms),
+        format!("the profile's own gaps and waits take up to {waits_ms} ms; allow more"),
+    )
+}

@@ -1,0 +1,191 @@
+//! Mistakes in an action.
+
+use fabric_schemas::catalogue;
+use fabric_schemas::manifest::{Limit, Verb};
+use fabric_schemas::source::Mistake;
+use fabric_schemas::{CapabilityId, json};
+use serde_json::Value;
+
+use super::{Checked, Place, limited, shape, text, value};
+use crate::profile::driver::SAMPLED_AT;
+use crate::profile::file::{Action, File, Input, Output, Resource, Shape};
+
+pub fn check(file: &File, resource: &Resource, action: &Action, place: &Place) -> Checked {
+    let inputs: Vec<_> = action.inputs.iter().map(|i| i.name.as_str()).collect();
+    text::commands(&file.text, &action.text, &inputs, &place.at("text"))?;
+    place.each(
+        "input",
+        &action.inputs,
+        |i| &i.name,
+        |entry, place| input(action, entry, place),
+    )?;
+    place.each(
+        "output",
+        &action.outputs,
+        |o| &o.name,
+        |entry, place| output(file, action, entry, place),
+    )?;
+    class(resource, action, place)?;
+    course(resource, action, place)
+}
+
+fn input(action: &Action, input: &Input, place: &Place) -> Checked {
+    let (own, name) = (input.shape(), &input.name);
+    shape(&own, place)?;
+    text::input(&own, &place.at("text"))?;
+    limited(&own, input.limit.is_some(), place)?;
+    let is_sent = (action.text.send.iter()).any(|t| t.placeholders().any(|used| used == name));
+    let is_fixed = matches!(&input.limit, Some(Limit::Rule(rule))
+        if rule.allowed.as_ref().is_some_and(|allowed| allowed.len() == 1));
+    place.require(
+        is_sent || is_fixed,
+        format!(
+            "the instrument would never hear of `{name}`; put `{{{name}}}` in `text.send`, \
+             or allow one value only, with `limit = {{ allowed = […] }}`"
+        ),
+    )?;
+    place.at("budget").require(
+        (input.budget.as_ref()).is_none_or(|budget| budget.per.is_some()),
+        "a budget needs `per`: session, rolling_1h, rolling_24h or rolling_7d",
+    )
+}
+
+fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Checked {
+    let own = output.shape();
+    shape(&own, place)?;
+    match (&output.input, &output.value, &output.text.query) {
+        (None, None, Some(_)) => return text::reading(&file.text, &own, &place.at("text")),
+        (None, Some(constant), None) => value(&own, constant, &place.at("value"))?,
+        (Some(name), None, None) => {
+            let place = place.at("input");
+            let input = named_input(action, name, &place)?;
+            place.require(
+                (input.kind, &input.unit) == (output.kind, &output.unit),
+                format!("give this output the `type` and `unit` of the input `{name}`"),
+            )?;
+        }
+        _ => return Err(place.mistake("an output needs one of `text.query`, `input` and `value`")),
+    }
+    text::unused(
+        &output.text,
+        "an output that is not read",
+        &place.at("text"),
+    )
+}
+
+fn named_input<'a>(action: &'a Action, name: &str, place: &Place) -> Result<&'a Input, Mistake> {
+    let known = action.inputs.iter().map(|input| input.name.as_str());
+    (action.input(name)).ok_or_else(|| place.unknown(name, "an input of this action", known))
+}
+
+fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
+    let (id, sends) = (&action.capability, !action.text.send.is_empty());
+    let Some(class) = catalogue::class(id) else {
+        if id.as_str().starts_with("cap.") {
+            let suitable = catalogue::classes()
+                .iter()
+                .filter(|c| c.binds_to(&resource.kind));
+            let known = suitable.map(|class| class.id.as_str());
+            return Err((place.at("capability")).unknown(id.as_str(), "in the catalogue", known));
+        }
+        place.at("capability").require(
+            !id.matches("x-cap.mhs-test.*") && !id.matches("x-cap.labfabric.*"),
+            "this name is reserved; write `x-cap.<your lab>.<action>.v1`",
+        )?;
+        place.at("until").require(
+            action.until.is_none() || action.max_duration_ms.is_some(),
+            "add `max_duration_ms`, so that the action cannot run for ever",
+        )?;
+        let reads = action.outputs.iter().any(|o| o.text.query.is_some());
+        return place.require(sends || reads, "add `text.send`, the action's commands");
+    };
+    place.at("capability").require(
+        *id != CapabilityId::CONFIGURE,
+        "this class is made from the properties that have `text.set`; remove the action",
+    )?;
+    let (kind, kinds) = (&resource.kind, class.resource_kinds.join(", "));
+    place.at("capability").require(
+        class.binds_to(kind),
+        format!("{id} does not suit a resource of kind {kind}; write one of: {kinds}"),
+    )?;
+    // A read passes a latched stop, and so does a stop.
+    if class.verb == Verb::Read || action.is_stop() {
+        let does = if action.is_stop() {
+            "sends what `[stop]` says"
+        } else {
+            "may only query"
+        };
+        let message = format!("{id} {does}; remove `text.send`");
+        place.at("text").require(!sends, message)?;
+    } else {
+        place.require(sends, "add `text.send`, the action's commands")?;
+    }
+    let inputs: Vec<_> = action.inputs.iter().map(Input::shape).collect();
+    let outputs: Vec<_> = action.outputs.iter().map(Output::shape).collect();
+    fields(&class.input_schema, "input", &inputs, place)?;
+    fields(&class.output_schema, "output", &outputs, place)
+}
+
+/// The declared inputs or outputs must be the class's, in its types and units.
+fn fields(schema: &Value, key: &str, declared: &[Shape], action: &Place) -> Checked {
+    let known = || schema["properties"].as_object().into_iter().flatten();
+    for (index, shape) in declared.iter().enumerate() {
+        let (name, place) = (shape.name, action.at(key).at(index));
+        let Some(field) = schema["properties"].get(name) else {
+            let (what, names) = (
+                format!("an {key} of this class"),
+                known().map(|(n, _)| &**n),
+            );
+            return Err(place.at("name").unknown(name, &what, names));
+        };
+        let kind = &field["type"];
+        place.at("type").require(
+            *kind == json::to_value(&shape.kind),
+            format!("in this class `{name}` has `type = {kind}`"),
+        )?;
+        if let Some(unit) = field[catalogue::UNIT].as_str() {
+            place.at("unit").require(
+                shape.unit == Some(unit),
+                format!(
+                    "in this class `{name}` has `unit = \"{unit}\"`; \
+                     `text.scale` converts it to the instrument's"
+                ),
+            )?;
+        }
+    }
+    let required = schema["required"].as_array().into_iter().flatten();
+    for name in required.filter_map(Value::as_str) {
+        action.require(
+            name == SAMPLED_AT || declared.iter().any(|shape| shape.name == name),
+            format!("this class needs the {key} `{name}`; add a `[[resource.action.{key}]]`"),
+        )?;
+    }
+    Ok(())
+}
+
+fn course(resource: &Resource, action: &Action, place: &Place) -> Checked {
+    if let Some(until) = &action.until {
+        let place = place.at("until");
+        let message = "only an action with `text.send` has an end to wait for; remove `until`";
+        place.require(!action.text.send.is_empty(), message)?;
+        let Some(property) = resource.property(&until.property) else {
+            let known = resource.properties.iter().map(|p| p.name.as_str());
+            return Err(place.unknown(&until.property, "a property of this resource", known));
+        };
+        value(&property.shape(), &until.equals, &place.at("equals"))?;
+        let message = "write 10 to 60000 milliseconds";
+        (place.at("every_ms")).require((10..=60_000).contains(&until.every_ms), message)?;
+    }
+    let Some(progress) = &action.progress else {
+        return Ok(());
+    };
+    let place = place.at("progress");
+    let whole = named_input(action, &progress.of_input, &place)?;
+    let done = action.output(&progress.output);
+    place.require(
+        action.until.is_some()
+            && whole.kind.is_numeric()
+            && done.is_some_and(|o| o.text.query.is_some() && o.unit == whole.unit),
+        "`progress` needs `until`, and an output with `text.query` in the unit of a numeric input",
+    )
+}

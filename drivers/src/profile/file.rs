@@ -1,0 +1,306 @@
+//! A profile as it is written. All that depends on the protocol stands under a `text` key.
+
+use std::fmt;
+
+use fabric_schemas::manifest::{
+    Authority, Concurrency, Fact, Limit, LimitRule, LinkLoss, Mode, Precondition, Rate, Readback,
+    RiskClass, Slew,
+};
+use fabric_schemas::{CapabilityId, Name, ResourceId};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::port::SerialSettings;
+use crate::text;
+
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub name: Name,
+    pub title: String,
+    #[serde(default)]
+    pub summary: String,
+    pub vendor: Option<String>,
+    pub model: Option<String>,
+    /// Of writing to the device, and of any `x-cap` action that states none.
+    pub risk: RiskClass,
+    #[serde(default)]
+    pub tags: Vec<String>,
+    #[serde(default)]
+    pub notes: Vec<String>,
+    pub watchdog_ms: Option<u64>,
+    #[serde(default)]
+    pub link_loss: LinkLoss,
+    #[serde(default)]
+    pub serial: SerialSettings,
+    pub text: text::Settings,
+    #[serde(rename = "resource")]
+    pub resources: Vec<Resource>,
+    pub stop: Option<Stop>,
+    #[serde(default, rename = "interlock")]
+    pub interlocks: Vec<Interlock>,
+    #[serde(default, rename = "fact")]
+    pub facts: Vec<Fact>,
+    pub simulation: Option<Simulation>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resource {
+    pub name: ResourceId,
+    pub kind: String,
+    pub title: Option<String>,
+    pub authority: Option<Authority>,
+    /// How often it is read while someone subscribes.
+    pub sample_hz: Option<f64>,
+    /// Whether every sample is an event, and not only a changed one.
+    #[serde(default)]
+    pub telemetry: bool,
+    #[serde(default)]
+    pub requires_permit: bool,
+    /// For every write.
+    #[serde(default)]
+    pub preconditions: Vec<Precondition>,
+    #[serde(default, rename = "property")]
+    pub properties: Vec<Property>,
+    #[serde(default, rename = "action")]
+    pub actions: Vec<Action>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    #[default]
+    Number,
+    Integer,
+    Boolean,
+    String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Property {
+    pub name: String,
+    #[serde(default, rename = "type")]
+    pub kind: Kind,
+    pub unit: Option<String>,
+    pub summary: Option<String>,
+    /// It changes by itself, so it stays out of the state's hash.
+    #[serde(default)]
+    pub drifts: bool,
+    /// Its value in the safe state.
+    pub safe: Option<Value>,
+    /// Its first value, in a `model` resource.
+    pub initial: Option<Value>,
+    pub limit: Option<Limit>,
+    pub slew: Option<Slew>,
+    pub rate: Option<Rate>,
+    pub readback: Option<Readback>,
+    #[serde(default)]
+    pub preconditions: Vec<Precondition>,
+    #[serde(default)]
+    pub text: text::Field,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Action {
+    pub capability: CapabilityId,
+    pub summary: Option<String>,
+    pub risk: Option<RiskClass>,
+    pub idempotent: Option<bool>,
+    #[serde(default)]
+    pub requires_permit: bool,
+    pub concurrency: Option<Concurrency>,
+    pub max_duration_ms: Option<u64>,
+    pub rate: Option<Rate>,
+    #[serde(default)]
+    pub preconditions: Vec<Precondition>,
+    pub until: Option<Until>,
+    pub progress: Option<Progress>,
+    #[serde(default)]
+    pub text: text::Commands,
+    #[serde(default, rename = "input")]
+    pub inputs: Vec<Input>,
+    #[serde(default, rename = "output")]
+    pub outputs: Vec<Output>,
+}
+
+/// The action is over when a property of its resource has this value.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Until {
+    pub property: String,
+    pub equals: Value,
+    pub every_ms: u32,
+}
+
+/// How far a running action is: an output, as a share of an input.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    pub output: String,
+    pub of_input: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Input {
+    pub name: String,
+    #[serde(default, rename = "type")]
+    pub kind: Kind,
+    pub unit: Option<String>,
+    pub summary: Option<String>,
+    pub limit: Option<Limit>,
+    pub budget: Option<LimitRule>,
+    pub slew: Option<Slew>,
+    pub readback: Option<Readback>,
+    #[serde(default)]
+    pub text: text::Field,
+}
+
+/// It repeats an input, is a constant, or is read from the instrument.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Output {
+    pub name: String,
+    #[serde(default, rename = "type")]
+    pub kind: Kind,
+    pub unit: Option<String>,
+    pub summary: Option<String>,
+    pub input: Option<String>,
+    pub value: Option<Value>,
+    #[serde(default)]
+    pub text: text::Field,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stop {
+    pub safe_state: String,
+    pub latency_ms: Option<u32>,
+    /// Where the stop is that needs no software.
+    pub physical: Option<String>,
+    pub text: text::Commands,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Interlock {
+    pub name: String,
+    pub summary: String,
+    pub required_for: Vec<String>,
+    #[serde(default)]
+    pub reset_exempt: bool,
+    pub text: text::Field,
+}
+
+/// What stands in for the instrument in mode `simulated`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Simulation {
+    pub engine: String,
+    pub gaps: Vec<String>,
+    /// Tells the simulator to inject a fault.
+    pub text: Option<text::Commands>,
+}
+
+/// What properties, inputs and outputs have in common.
+pub struct Shape<'a> {
+    pub name: &'a str,
+    pub kind: Kind,
+    pub unit: Option<&'a str>,
+    pub summary: Option<&'a str>,
+    pub text: &'a text::Field,
+}
+
+macro_rules! shaped {
+    ($($entry:ty),*) => {$(
+        impl $entry {
+            pub fn shape(&self) -> Shape<'_> {
+                Shape {
+                    name: &self.name,
+                    kind: self.kind,
+                    unit: self.unit.as_deref(),
+                    summary: self.summary.as_deref(),
+                    text: &self.text,
+                }
+            }
+        }
+    )*};
+}
+
+shaped!(Property, Input, Output);
+
+impl Kind {
+    pub fn is_numeric(self) -> bool {
+        matches!(self, Self::Number | Self::Integer)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl File {
+    pub fn resource(&self, name: &ResourceId) -> Option<&Resource> {
+        self.resources.iter().find(|found| found.name == *name)
+    }
+
+    pub fn physical_mode(&self) -> Mode {
+        match self.resources.iter().any(Resource::is_model) {
+            true => Mode::Hybrid,
+            false => Mode::Hardware,
+        }
+    }
+
+    /// Whether anything but a query ever reaches the instrument.
+    pub fn actuates(&self) -> bool {
+        self.resources.iter().any(|resource| {
+            resource.properties.iter().any(|p| p.text.set.is_some())
+                || resource.actions.iter().any(|a| !a.text.send.is_empty())
+        })
+    }
+
+    /// The properties that the instrument must show after a stop, with their values.
+    pub fn safe_readings(&self) -> impl Iterator<Item = (&Property, &Value)> {
+        (self.resources.iter().filter(|r| !r.is_model()))
+            .flat_map(|resource| &resource.properties)
+            .filter_map(|property| Some((property, property.safe.as_ref()?)))
+    }
+}
+
+impl Resource {
+    pub fn is_model(&self) -> bool {
+        self.authority == Some(Authority::Model)
+    }
+
+    pub fn property(&self, name: &str) -> Option<&Property> {
+        self.properties.iter().find(|found| found.name == name)
+    }
+}
+
+impl Property {
+    pub fn is_writable(&self) -> bool {
+        self.text.set.is_some() || self.initial.is_some()
+    }
+}
+
+impl Action {
+    /// Such an action is the device's stop under another name.
+    pub fn is_stop(&self) -> bool {
+        [CapabilityId::MOTION_STOP, CapabilityId::MOTION_ESTOP].contains(&self.capability.as_str())
+    }
+
+    pub fn input(&self, name: &str) -> Option<&Input> {
+        self.inputs.iter().find(|found| found.name == name)
+    }
+
+    pub fn output(&self, name: &str) -> Option<&Output> {
+        self.outputs.iter().find(|found| found.name == name)
+    }
+}

@@ -1,0 +1,56 @@
+mod fake;
+mod field_cases;
+mod mistakes;
+mod outcomes;
+
+use fabric_schemas::source::Source;
+
+use crate::rig::Rig;
+use crate::{Address, DriverError, Profile};
+
+/// A writable `level`, and `OFF` to stop.
+const METER: &str = r#"
+[[resource]]
+name = "main"
+kind = "instrument.dmm"
+
+[[resource.property]]
+name = "level"
+unit = "V"
+limit = { min = 0, max = 500 }
+text.query = "LEVEL?"
+text.set = "LEVEL {value}"
+text.ack = "OK"
+text.decimals = 1
+
+[stop]
+safe_state = "Off."
+text.send = ["OFF"]
+text.ack = "OK"
+"#;
+
+const IDENTITY: &str = r#"identity = { query = "ID?", contains = "ACME" }"#;
+/// A test that passes with this has waited for no timeout.
+const NO_TIMEOUT: &str = "timeout_ms = 120000";
+
+/// `text` holds the keys of `[text]`, and `rest` all that follows it.
+fn profile_text(text: &[&str], rest: &str) -> String {
+    let text = text.join("\n");
+    format!("version = 1\nname = \"fake\"\ntitle = \"Fake\"\nrisk = \"R1\"\n[text]\n{text}\n{rest}")
+}
+
+fn rig(address: &Address, text: &[&str], rest: &str) -> Rig {
+    let profile = Profile::parse(&Source::new("fake.toml", &profile_text(text, rest))).unwrap();
+    let mode = profile.physical_mode();
+    Rig::new(profile.driver(address.clone(), mode).unwrap())
+}
+
+/// [`METER`] with more properties or actions.
+fn meter_with(entries: &str) -> String {
+    METER.replace("[stop]", &format!("{entries}\n[stop]"))
+}
+
+/// The error's variant, and its message.
+fn failure<T: std::fmt::Debug>(outcome: Result<T, DriverError>) -> String {
+    format!("{:?}", outcome.unwrap_err()).replace('\\', "")
+}

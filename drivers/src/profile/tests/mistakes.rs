@@ -1,0 +1,108 @@
+//! What someone who writes a profile is told.
+
+use std::path::Path;
+
+use fabric_schemas::manifest::Mode;
+use fabric_schemas::source::Source;
+
+use crate::Profile;
+use crate::profile::BUNDLED_TEXTS;
+
+const PSU: &str = BUNDLED_TEXTS[1];
+const PUMP: &str = BUNDLED_TEXTS[2];
+
+/// Each row: what to replace, by what, a piece of the line that is blamed, and of the advice.
+fn assert_refused(profile: &str, rows: &[[&str; 4]]) {
+    let mut wrong = Vec::new();
+    for [from, to, blamed, advice] in rows {
+        let text = profile.replacen(from, to, 1);
+        let mistake = Profile::parse(&Source::new("p.toml", &text)).err();
+        let line = mistake.as_ref().and_then(|m| text.lines().nth(m.line? - 1));
+        let advised = mistake.as_ref().is_some_and(|m| m.message.contains(advice));
+        if !advised || !line.is_some_and(|line| line.contains(blamed)) {
+            wrong.push(format!("{to}: {mistake:?} at {line:?}"));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_mistake_in_a_property_names_its_line_and_its_fix() {
+    #[rustfmt::skip]
+    assert_refused(PSU, &[
+        ["version = 1", "version = 2", "version", "upgrade"],
+        ["text.set", "text.sett", "text.sett", "did you mean `set`"],
+        ["max = 12", "maxx = 12", "maxx", "did you mean `max`"],
+        ["unit = \"V\"", "unit = \"volts\"", "volts", "UCUM"],
+        ["unit = \"V\"", "", "[[resource.property]]", "needs a UCUM `unit`"],
+        ["limit = {", "# {", "[[resource.property]]", "has no limit"],
+        ["VOLT {value}", "VOLT {valeu}", "valeu", "did you mean `value`"],
+        ["VOLT {value}", "VOLT {value", "VOLT {value", "brace"],
+        ["VOLT {value}", "VOLT\\n{value}", "VOLT\\n", "one command"],
+        ["name = \"enabled\"", "name = \"voltage\"", "[[resource.property]]", "twice"],
+        ["safe = false", "safe = 0", "safe = 0", "type boolean"],
+        ["safe = false", "text.decimals = 1", "decimals", "does not suit"],
+        ["[text]", "[text]\nsend_terminator = '\\r'", "send_terminator", "double quotes"],
+        ["Labfabric,SIM-PSU", "", "identity", "at least 3"],
+        ["latency_ms = 2000", "latency_ms = 0", "latency_ms", "allow more"],
+    ]);
+}
+
+#[test]
+fn a_mistake_in_an_action_names_its_line_and_its_fix() {
+    #[rustfmt::skip]
+    assert_refused(PUMP, &[
+        ["actuation.pump.v1", "actuation.pumps.v1", "pumps", "did you mean `cap.actuation.pump.v1`"],
+        ["kind = \"actuation.pump\"", "kind = \"pump\"", "capability", "actuation.pump"],
+        ["unit = \"uL/s\"", "unit = \"mL/min\"", "mL/min", "`text.scale` converts"],
+        [" {flow_rate}", "", "[[resource.action.input]]", "would never hear of `flow_rate`"],
+        ["property = \"running\"", "property = \"runing\"", "until", "did you mean `running`"],
+        [", per = \"rolling_1h\"", "", "budget", "needs `per`"],
+        ["reverse = \"REV\"", "reverse = \"FWD\"", "words", "share a word"],
+        ["[\"STOP\"]", "[]", "[stop]", "add `text.send`"],
+        ["[\"STOP\"]", "\"STOP\"", "\"STOP\"", "sequence"],
+    ]);
+}
+
+#[test]
+fn what_only_the_contract_objects_to_is_traced_to_its_line() {
+    #[rustfmt::skip]
+    assert_refused(PSU, &[
+        ["min = 0, max = 12", "min = 13, max = 12", "min = 13", "voltage"],
+        ["max = 12", "max = nan", "nan", "voltage"],
+        ["field = \"tripped\"", "field = \"triped\"", "[[resource.preconditions]]", "triped"],
+        ["max_change = 2", "max_change = -2", "slew", "slew"],
+        ["\"scpi\"", "\"SCPI!\"", "tags", "SCPI!"],
+        ["setpoint.\"\nsource = \"operator\"", "setpoint.\"\nsource = \"vendor_doc\"", "[[fact]]", "ref"],
+    ]);
+}
+
+#[test]
+fn a_file_saved_on_windows_describes_the_same_device() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in Profile::BUNDLED.into_iter().zip(BUNDLED_TEXTS) {
+        let saved = format!("\u{feff}{}", text.replace('\n', " \r\n"));
+        std::fs::write(folder.path().join("p.toml"), saved).unwrap();
+        let [file, bundled] = ["p.toml", name].map(|at| Profile::load(at, folder.path()).unwrap());
+        assert_eq!(*file.name(), name);
+        let mode = Mode::Hardware;
+        assert_eq!(file.description(mode), bundled.description(mode));
+    }
+}
+
+#[test]
+fn a_missing_profile_lists_the_bundled_ones() {
+    let mistake = Profile::load("julaboo", Path::new("")).unwrap_err();
+    assert!(mistake.to_string().ends_with("julabo, psu, pump"));
+}
+
+#[test]
+fn the_manual_s_profiles_load() {
+    let manual = include_str!("../../../../docs/profiles.md");
+    let blocks = manual.split("```toml\n").skip(1);
+    let blocks: Vec<_> = blocks.filter_map(|b| b.split("```").next()).collect();
+    for count in 1..=blocks.len() {
+        Profile::parse(&Source::new("profiles.md", &blocks[..count].concat())).unwrap();
+    }
+    assert!(blocks.len() > 1);
+}
