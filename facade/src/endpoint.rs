@@ -10,13 +10,18 @@ use fabric_schemas::evidence::{Bundle, ExportQuery};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{DeviceId, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp};
+use fabric_schemas::{
+    Code, DeviceId, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 /// Every device that an endpoint knows, whether or not its bench is reachable.
 pub type Directory = BTreeMap<DeviceId, Arc<Manifest>>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Role {
     Member(Name),
     Bench(Name),
@@ -75,4 +80,27 @@ pub trait Endpoint: Send + Sync + 'static {
         method: &str,
         params: Object,
     ) -> Option<Result<RawJson, MhsError>>;
+}
+
+/// [`Endpoint::ask`], for an answer that the facade looks into.
+pub(crate) async fn ask_for<T: DeserializeOwned>(
+    endpoint: &dyn Endpoint,
+    bench: &Name,
+    call: BenchCall,
+    deadline: Instant,
+) -> Result<T, MhsError> {
+    let answer = endpoint.ask(bench, call, deadline).await?;
+    serde_json::from_str(answer.get()).map_err(|error| {
+        let message = format!("the answer of bench {bench} cannot be read: {error}");
+        MhsError::new(Code::Internal, message)
+    })
+}
+
+/// The bench to ask about `device`.
+pub(crate) fn owner(device: &DeviceId) -> Result<Name, MhsError> {
+    device.bench().ok_or_else(|| unknown_device(device))
+}
+
+pub(crate) fn unknown_device(id: &DeviceId) -> MhsError {
+    MhsError::new(Code::DeviceUnknown, format!("there is no device {id}")).detail("device_id", id)
 }

@@ -1,5 +1,12 @@
 //! The OpenMHS endpoint: every method and transport, written once over the [`Endpoint`] trait.
 
+pub mod client;
 mod endpoint;
+mod feed;
+mod http;
+mod limits;
+mod methods;
+mod rpc;
 
 pub use endpoint::{Directory, Endpoint, Role};
+pub use http::{ServeError, ServeOptions, Tls, serve};

@@ -1,0 +1,127 @@
+//! The HTTP binding (TPT-010 to TPT-020).
+
+mod artifacts;
+mod events;
+mod gate;
+mod listener;
+mod refusal;
+mod routes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use self::events::Readers;
+use self::gate::Gate;
+use crate::Endpoint;
+use crate::rpc::Dispatcher;
+
+const RPC_PATH: &str = "/mhs/v1/rpc";
+const EVENTS_PATH: &str = "/mhs/v1/events";
+
+#[derive(Clone, Default)]
+pub struct ServeOptions {
+    /// Required unless the listener is on loopback.
+    pub tls: Option<Tls>,
+    /// Names that a request's `Host` may have, besides loopback and the listener's own address.
+    pub allowed_hosts: Vec<String>,
+    /// Web pages that may call the API, such as `https://console.example`.
+    pub allowed_origins: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    /// The server's certificate, then any intermediates.
+    pub certificate_pem: String,
+    pub key_pem: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServeError {
+    #[error(
+        "{0} is not a loopback address, so the API needs TLS there: \
+         give it a certificate and key, or listen on 127.0.0.1 (MHS.AUTH.TRANSPORT_INSECURE)"
+    )]
+    Insecure(SocketAddr),
+    #[error("the API's certificate and key cannot be used: {0}")]
+    Tls(String),
+    #[error("the API's socket failed: {0}")]
+    Socket(#[from] std::io::Error),
+}
+
+/// What every route shares.
+struct Site {
+    dispatcher: Dispatcher,
+    gate: Gate,
+    readers: Readers,
+    shutdown: CancellationToken,
+}
+
+/// Serves `endpoint` until `shutdown` is cancelled.
+pub async fn serve(
+    endpoint: Arc<dyn Endpoint>,
+    listener: TcpListener,
+    options: ServeOptions,
+    shutdown: CancellationToken,
+) -> Result<(), ServeError> {
+    let tls = options.acceptor(listener.local_addr()?)?;
+    let site = Arc::new(Site {
+        dispatcher: Dispatcher::new(endpoint, &["http", "sse"]),
+        gate: Gate {
+            scheme: if tls.is_some() { "https" } else { "http" },
+            allowed_hosts: options.allowed_hosts,
+            allowed_origins: options.allowed_origins,
+        },
+        readers: Readers::default(),
+        shutdown: shutdown.clone(),
+    });
+    let router = Router::new()
+        .route(RPC_PATH, post(routes::rpc))
+        .route(EVENTS_PATH, get(events::stream))
+        .route("/mhs/v1/schema/{*reference}", get(routes::schema))
+        .route("/mhs/v1/artifacts/{digest}", get(artifacts::fetch))
+        .route("/.well-known/mhs.json", get(routes::descriptor))
+        .route("/healthz", get("alive\n"))
+        .route("/readyz", get(routes::ready))
+        .method_not_allowed_fallback(routes::wrong_method)
+        .fallback(routes::unknown_path)
+        .layer(from_fn_with_state(site.clone(), gate::guard))
+        .with_state(site);
+    listener::run(listener, tls, router, shutdown).await;
+    Ok(())
+}
+
+impl ServeOptions {
+    fn acceptor(&self, address: SocketAddr) -> Result<Option<TlsAcceptor>, ServeError> {
+        match &self.tls {
+            Some(tls) => listener::acceptor(tls).map(Some),
+            None if address.ip().to_canonical().is_loopback() => Ok(None),
+            None => Err(ServeError::Insecure(address)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_is_served_without_tls() {
+        let plain = |address: &str| ServeOptions::default().acceptor(address.parse().unwrap());
+        for address in ["127.0.0.1:7400", "127.8.0.1:7400", "[::1]:7400"] {
+            assert!(plain(address).is_ok(), "{address}");
+        }
+        for address in ["0.0.0.0:7400", "[::]:7400", "192.0.2.1:7400"] {
+            assert!(
+                matches!(plain(address), Err(ServeError::Insecure(_))),
+                "{address}"
+            );
+        }
+    }
+}

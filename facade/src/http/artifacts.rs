@@ -1,0 +1,101 @@
+//! Large outputs, passed on from their bench a chunk at a time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
+use axum::http::header::{self, HeaderValue};
+use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use fabric_schemas::bench::{ArtifactChunk, BenchCall};
+use fabric_schemas::{Code, DeviceId, Digest, MhsError};
+use futures::{StreamExt, stream};
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::Site;
+use super::gate::Bearer;
+use super::refusal::Refusal;
+use crate::Endpoint;
+use crate::endpoint::{ask_for, owner};
+use crate::methods::readable_device;
+
+const CHUNK_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+pub struct Params {
+    device_id: DeviceId,
+}
+
+struct Download {
+    endpoint: Arc<dyn Endpoint>,
+    device_id: DeviceId,
+    digest: Digest,
+    offset: u64,
+}
+
+impl Download {
+    async fn next(&mut self) -> Result<(ArtifactChunk, Vec<u8>), MhsError> {
+        let question = BenchCall::Artifact {
+            device_id: self.device_id.clone(),
+            digest: self.digest,
+            offset: self.offset,
+        };
+        let (bench, deadline) = (owner(&self.device_id)?, Instant::now() + CHUNK_WAIT);
+        let chunk: ArtifactChunk = ask_for(&*self.endpoint, &bench, question, deadline).await?;
+        let bytes = BASE64.decode(&chunk.base64).unwrap_or_default();
+        if bytes.is_empty() && self.offset < chunk.size_bytes {
+            let message = format!("bench {bench} gave nothing at byte {}", self.offset);
+            return Err(MhsError::new(Code::Internal, message));
+        }
+        self.offset += bytes.len() as u64;
+        Ok((chunk, bytes))
+    }
+}
+
+/// If the bench fails after the first chunk, the body ends short of its `Content-Length`.
+pub async fn fetch(
+    State(site): State<Arc<Site>>,
+    bearer: Bearer,
+    digest: Result<Path<Digest>, PathRejection>,
+    query: Result<Query<Params>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let (Path(digest), Query(Params { device_id })) = (digest?, query?);
+    let endpoint = site.dispatcher.endpoint.clone();
+    readable_device(&*endpoint, &bearer.arrival.caller, &device_id)?;
+    let mut download = Download {
+        endpoint,
+        device_id,
+        digest,
+        offset: 0,
+    };
+    let (chunk, first) = download.next().await?;
+    let size = chunk.size_bytes;
+    let rest = stream::try_unfold(download, move |mut download| async move {
+        if download.offset >= size {
+            return Ok::<_, MhsError>(None);
+        }
+        Ok(Some((download.next().await?.1, download)))
+    });
+    let opaque = HeaderValue::from_static("application/octet-stream");
+    let headers = [
+        (
+            header::CONTENT_TYPE,
+            chunk.media_type.parse().unwrap_or(opaque),
+        ),
+        (header::CONTENT_LENGTH, size.into()),
+        // An instrument's output is never run as a page of this origin.
+        (
+            header::CONTENT_DISPOSITION,
+            HeaderValue::from_static("attachment"),
+        ),
+    ];
+    Ok((
+        headers,
+        Body::from_stream(stream::iter([Ok(first)]).chain(rest)),
+    )
+        .into_response())
+}

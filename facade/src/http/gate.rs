@@ -1,0 +1,148 @@
+//! What a request must pass before its route sees it: Host, Origin and token (CORE-180, CORE-181).
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use fabric_schemas::{Code, MhsError, json};
+use tokio::time::Instant;
+
+use super::listener::Connection;
+use super::refusal::Refusal;
+use super::{RPC_PATH, Site};
+use crate::rpc::{Arrival, too_busy};
+
+const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+
+/// The names under which the API may be reached. A web page cannot forge either header.
+pub struct Gate {
+    pub scheme: &'static str,
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+}
+
+impl Gate {
+    fn check(&self, headers: &HeaderMap, local: SocketAddr) -> Result<(), MhsError> {
+        let forbidden = |name: &str, value: &str, setting: &str| {
+            let message = format!("the {name} {:?} is not allowed", json::abridge(value, 100));
+            let remedy = format!("Use the endpoint's own address, or add this one to `{setting}`.");
+            Err(MhsError::new(Code::Forbidden, message).remedy(remedy))
+        };
+        let text = |name| {
+            headers
+                .get(name)
+                .map(|value| value.to_str().unwrap_or_default())
+        };
+        let host = text(header::HOST).unwrap_or_default();
+        if !self.admits_host(host, local.ip()) {
+            return forbidden("Host", host, "allowed_hosts");
+        }
+        match text(header::ORIGIN) {
+            Some(origin) if !self.admits_origin(origin, local.port()) => {
+                forbidden("Origin", origin, "allowed_origins")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn admits_host(&self, header: &str, local: IpAddr) -> bool {
+        let Some(host) = host_of(header) else {
+            return false;
+        };
+        LOOPBACK_HOSTS.contains(&host.as_str())
+            || host.trim_matches(['[', ']']).parse() == Ok(local.to_canonical())
+            || self
+                .allowed_hosts
+                .iter()
+                .any(|allowed| host_of(allowed).as_ref() == Some(&host))
+    }
+
+    fn admits_origin(&self, origin: &str, port: u16) -> bool {
+        let own = LOOPBACK_HOSTS.map(|host| format!("{}://{host}:{port}", self.scheme));
+        let mut allowed = own.iter().chain(&self.allowed_origins);
+        origin != "null"
+            && allowed.any(|allowed| allowed.trim_end_matches('/').eq_ignore_ascii_case(origin))
+    }
+}
+
+/// The host of `host[:port]`, in lower case.
+fn host_of(text: &str) -> Option<String> {
+    let authority: Authority = text.parse().ok()?;
+    (!text.contains('@')).then(|| authority.host().to_ascii_lowercase())
+}
+
+/// Guards every route, and lets the pages of allowed origins read the answers.
+pub async fn guard(
+    State(site): State<Arc<Site>>,
+    Extension(connection): Extension<Connection>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if let Err(error) = site.gate.check(request.headers(), connection.local) {
+        return Refusal::from(error).into_response();
+    }
+    let origin = request.headers().get(header::ORIGIN).cloned();
+    let mut response =
+        if connection.overflow && ![RPC_PATH, "/healthz"].contains(&request.uri().path()) {
+            Refusal::from(too_busy()).into_response()
+        } else if origin.is_some() && request.method() == Method::OPTIONS {
+            let allowed = "authorization, content-type, last-event-id";
+            (
+                StatusCode::NO_CONTENT,
+                [(header::ACCESS_CONTROL_ALLOW_HEADERS, allowed)],
+            )
+                .into_response()
+        } else {
+            next.run(request).await
+        };
+    let headers = response.headers_mut();
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
+    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    response
+}
+
+/// The sender of a request with a valid token.
+pub struct Bearer {
+    pub token: String,
+    pub arrival: Arrival,
+}
+
+impl FromRequestParts<Arc<Site>> for Bearer {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Refusal> {
+        let at = Instant::now();
+        let token = bearer_token(&parts.headers).ok_or_else(|| {
+            MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
+        })?;
+        let connection = parts.extensions.get::<Connection>();
+        Ok(Self {
+            arrival: Arrival {
+                caller: site.dispatcher.endpoint.authenticate(token).await?,
+                at,
+                overflow: connection.is_some_and(|connection| connection.overflow),
+            },
+            token: token.to_owned(),
+        })
+    }
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}

@@ -1,0 +1,206 @@
+//! The methods that act on a device. The bench checks the rest of CORE-060 and writes the receipt.
+
+use fabric_schemas::bench::{BenchCall, Command};
+use fabric_schemas::json::{self, MAX_INPUT_DEPTH};
+use fabric_schemas::manifest::{Binding, Manifest, Verb};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ResourceId};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::call::{invalid_param, resource};
+use super::{InSession, Outcome, grants};
+
+/// The longest `trace_id`, `permit_id` or `lease`.
+const MAX_LABEL_BYTES: usize = 256;
+const SHARED_PARAMS: &[&str] = &[
+    "session_id",
+    "device_id",
+    "command_id",
+    "deadline_ms",
+    "trace_id",
+];
+const GUARD_PARAMS: &[&str] = &["capability_id", "expected_revision", "permit_id", "lease"];
+
+/// What a write and an action have in common.
+#[derive(Deserialize)]
+struct Terms {
+    command_id: CommandId,
+    expected_revision: Option<u64>,
+    permit_id: Option<String>,
+    lease: Option<String>,
+    trace_id: Option<String>,
+}
+
+/// A restore or a reset gets an id if it brings none.
+#[derive(Deserialize)]
+struct Key {
+    #[serde(default = "CommandId::generate")]
+    command_id: CommandId,
+}
+
+pub async fn command(call: &InSession<'_>) -> Outcome {
+    #[derive(Deserialize)]
+    struct Params {
+        capability_id: CapabilityId,
+        resource: Option<ResourceId>,
+        input: Option<Value>,
+    }
+    refuse_other_params(call, &[GUARD_PARAMS, &["resource", "input"]])?;
+    let params: Params = call.params()?;
+    let input = params.input.unwrap_or_else(|| Object::new().into());
+    send(
+        call,
+        &*call.device()?,
+        params.capability_id,
+        params.resource,
+        input,
+    )
+    .await
+}
+
+pub async fn write(call: &InSession<'_>) -> Outcome {
+    #[derive(Deserialize)]
+    struct Params {
+        resource_id: ResourceId,
+        patch: Object,
+        capability_id: Option<CapabilityId>,
+    }
+    refuse_other_params(call, &[GUARD_PARAMS, &["resource_id", "patch"]])?;
+    let params: Params = call.params()?;
+    let (device, id) = (call.device()?, params.resource_id);
+    resource(&device, &id)?;
+    let configure = CapabilityId::literal(CapabilityId::CONFIGURE);
+    if let Some(other) = params.capability_id.filter(|named| *named != configure) {
+        let message = format!("a write is a command of {configure}; use `mhs.command` for {other}");
+        return Err(MhsError::new(Code::NotWritable, message).reason("write_class_not_configure"));
+    }
+    let mut bindings = device.description.capabilities.iter();
+    if !bindings.any(|binding| grants::is_binding(binding, &configure, Some(&id))) {
+        let message = format!(
+            "resource `{id}` of {} has no writable field",
+            device.device_id
+        );
+        return Err(MhsError::new(Code::NotWritable, message).reason("configure_unbound"));
+    }
+    send(call, &device, configure, Some(id), params.patch.into()).await
+}
+
+pub async fn restore(call: &InSession<'_>) -> Outcome {
+    #[derive(Deserialize)]
+    struct Params {
+        snapshot: Object,
+    }
+    refuse_other_params(call, &[&["snapshot"]])?;
+    let (Params { snapshot }, Key { command_id }) = (call.params()?, call.params()?);
+    snapshot
+        .values()
+        .try_for_each(|member| check_depth(member, 1))?;
+    let device_id = changeable_device(call)?;
+    let restore = BenchCall::Restore {
+        device_id: device_id.clone(),
+        by: call.actor()?,
+        command_id,
+        snapshot,
+    };
+    act(call, &device_id, command_id, restore).await
+}
+
+pub async fn reset(call: &InSession<'_>) -> Outcome {
+    refuse_other_params(call, &[])?;
+    let Key { command_id } = call.params()?;
+    let device_id = changeable_device(call)?;
+    let reset = BenchCall::Reset {
+        device_id: device_id.clone(),
+        by: call.actor()?,
+        command_id,
+    };
+    act(call, &device_id, command_id, reset).await
+}
+
+async fn send(
+    call: &InSession<'_>,
+    device: &Manifest,
+    capability_id: CapabilityId,
+    resource: Option<ResourceId>,
+    input: Value,
+) -> Outcome {
+    let terms: Terms = call.params()?;
+    check_depth(&input, 0)?;
+    let named = resource.as_ref();
+    let binding = grants::admit_command(call.caller, &call.session, device, &capability_id, named)?;
+    if !binding.is_some_and(|binding| is_harmless(device, binding)) {
+        call.endpoint.authority()?;
+    }
+    let command = Box::new(Command {
+        by: call.actor()?,
+        device_id: device.device_id.clone(),
+        command_id: terms.command_id,
+        capability_id,
+        resource,
+        input,
+        expected_revision: terms.expected_revision,
+        permit_id: label("permit_id", terms.permit_id)?,
+        lease: label("lease", terms.lease)?,
+        trace_id: label("trace_id", terms.trace_id)?,
+    });
+    act(
+        call,
+        &device.device_id,
+        terms.command_id,
+        BenchCall::Command(command),
+    )
+    .await
+}
+
+/// An error names the `command_id`, which is all that a caller has to learn the outcome by.
+async fn act(call: &InSession<'_>, device: &DeviceId, id: CommandId, act: BenchCall) -> Outcome {
+    let outcome = call.forward(device, act).await;
+    outcome.map_err(|error| error.detail("command_id", id))
+}
+
+fn changeable_device(call: &InSession<'_>) -> Result<DeviceId, MhsError> {
+    let id = call.device()?.device_id.clone();
+    grants::admit_act(call.caller, &id)?;
+    call.endpoint.authority()?;
+    Ok(id)
+}
+
+/// Whether it only reads or makes the device safe, as a member without a quorum still may.
+fn is_harmless(device: &Manifest, binding: &Binding) -> bool {
+    let safe_state = &device.description.safety.safe_state;
+    binding.required_right() == Verb::Read
+        || binding.capability_id == CapabilityId::MOTION_STOP
+        || safe_state.achieved_by.contains(&binding.capability_id)
+}
+
+/// A misspelt guard, or a `dry_run` that does not exist, must not let a command through.
+fn refuse_other_params(call: &InSession<'_>, own: &[&[&str]]) -> Result<(), MhsError> {
+    let known = || own.iter().copied().flatten().chain(SHARED_PARAMS).copied();
+    let is_other = |name: &&String| !name.starts_with("x-") && !known().any(|known| known == *name);
+    call.params.keys().find(is_other).map_or(Ok(()), |name| {
+        let known = known().collect::<Vec<_>>().join(", ");
+        let cause = format!("there is no such parameter; this method takes {known}");
+        Err(invalid_param(&json::abridge(name, 80), &cause))
+    })
+}
+
+fn check_depth(value: &Value, enclosing: usize) -> Result<(), MhsError> {
+    if enclosing + json::depth(value) <= MAX_INPUT_DEPTH {
+        return Ok(());
+    }
+    let message = format!("the input nests more than {MAX_INPUT_DEPTH} levels deep");
+    Err(MhsError::new(Code::InputInvalid, message).reason("too_deep"))
+}
+
+fn label(name: &str, text: Option<String>) -> Result<Option<String>, MhsError> {
+    if text
+        .as_ref()
+        .is_some_and(|text| text.len() > MAX_LABEL_BYTES)
+    {
+        return Err(invalid_param(
+            name,
+            &format!("at most {MAX_LABEL_BYTES} bytes"),
+        ));
+    }
+    Ok(text)
+}

@@ -1,0 +1,205 @@
+//! Exporting and verifying the record.
+
+use std::time::Duration;
+
+use fabric_schemas::evidence::{Bundle, ExportQuery, Verified, Verifier};
+use fabric_schemas::evidence::{DEFAULT_PAGE_RECEIPTS, MAX_PAGE_RECEIPTS};
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, ReceiptId, json};
+use serde::{Deserialize, Serialize};
+use tokio::sync::SemaphorePermit;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
+
+use super::call::invalid_param;
+use super::{Call, Outcome};
+
+/// How long the endpoint spends on verifying its own record for one call.
+const VERIFY_BUDGET: Duration = Duration::from_secs(45);
+
+#[derive(Serialize)]
+struct Report {
+    valid: bool,
+    checked: u64,
+    head_digest: Digest,
+    errors: Vec<Finding>,
+    #[serde(rename = "x-fabric", skip_serializing_if = "Option::is_none")]
+    verified: Option<Verified>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    seq: Option<u64>,
+    mhs_code: Code,
+    detail: String,
+}
+
+pub async fn export(call: &Call<'_>) -> Outcome {
+    #[derive(Deserialize)]
+    struct Params {
+        since_receipt: Option<ReceiptId>,
+        limit: Option<usize>,
+        #[serde(default)]
+        sign: bool,
+    }
+    let params: Params = call.params()?;
+    let limit = params.limit.unwrap_or(DEFAULT_PAGE_RECEIPTS);
+    if !(1..=MAX_PAGE_RECEIPTS).contains(&limit) {
+        return Err(invalid_param(
+            "limit",
+            &format!("from 1 to {MAX_PAGE_RECEIPTS} receipts"),
+        ));
+    }
+    let query = ExportQuery {
+        device_id: permitted_chain(call).await?,
+        since_receipt: params.since_receipt,
+        limit,
+        sign: params.sign,
+    };
+    let _turn = turn(call).await?;
+    Ok(json::to_raw(&call.endpoint.export(query).await?))
+}
+
+pub async fn verify(call: &Call<'_>) -> Outcome {
+    if call.params.contains_key("bundle_ref") {
+        let message = "this endpoint fetches no bundle by reference";
+        return Err(MhsError::new(Code::UnsupportedFeature, message)
+            .remedy("Send `bundle`, or run `labfabric evidence verify` on the file."));
+    }
+    let _turn = turn(call).await?;
+    let verifier = Verifier::new(call.endpoint.ca_pem())?;
+    let report = match call.params.get("bundle").map(Bundle::deserialize) {
+        None => verify_own(call, verifier).await?,
+        Some(Ok(bundle)) => {
+            let tally = Tally::starting_with(&bundle);
+            tally.report(check(verifier, bundle).await?.0.finish())
+        }
+        Some(Err(error)) => {
+            let cause = json::abridge(&error.to_string(), 300);
+            let message = format!("`bundle` is not a result of mhs.evidence.export: {cause}");
+            return Err(MhsError::new(Code::EvidenceSchemaInvalid, message));
+        }
+    };
+    Ok(json::to_raw(&report))
+}
+
+async fn verify_own(call: &Call<'_>, mut verifier: Verifier) -> Result<Report, MhsError> {
+    let give_up = Instant::now() + VERIFY_BUDGET;
+    let mut query = ExportQuery {
+        device_id: permitted_chain(call).await?,
+        since_receipt: None,
+        limit: DEFAULT_PAGE_RECEIPTS,
+        sign: false,
+    };
+    while Instant::now() < give_up {
+        let page = call.endpoint.export(query.clone()).await?;
+        let tally = Tally {
+            first_seq: 1,
+            head_digest: page.head_digest,
+        };
+        query.since_receipt = page.receipts.last().and_then(receipt_id);
+        let more = page.fabric.more && query.since_receipt.is_some();
+        let holds;
+        (verifier, holds) = check(verifier, page).await?;
+        if !(holds && more) {
+            return Ok(tally.report(verifier.finish()));
+        }
+    }
+    let message = "the record is too long to verify within one call";
+    Err(MhsError::new(Code::OutcomeTimeout, message)
+        .remedy("Run `labfabric evidence export`, then `labfabric evidence verify`."))
+}
+
+/// Hashing a page takes long enough to keep it off the threads that serve stops.
+async fn check(mut verifier: Verifier, page: Bundle) -> Result<(Verifier, bool), MhsError> {
+    let checked = spawn_blocking(move || {
+        let holds = verifier.page(&page).is_ok();
+        (verifier, holds)
+    });
+    let failed = |error| MhsError::new(Code::Internal, format!("the verifier failed: {error}"));
+    checked.await.map_err(failed)
+}
+
+/// What the pages claim, for a report that cannot vouch for them.
+struct Tally {
+    first_seq: u64,
+    head_digest: Digest,
+}
+
+impl Tally {
+    fn starting_with(page: &Bundle) -> Self {
+        Self {
+            first_seq: page
+                .truncation
+                .as_ref()
+                .map_or(1, |cut| cut.first_retained_seq),
+            head_digest: page.head_digest,
+        }
+    }
+
+    fn report(self, outcome: Result<Verified, MhsError>) -> Report {
+        let finding = outcome.as_ref().err().map(|error| Finding {
+            seq: error.details.get("seq").and_then(|seq| seq.as_u64()),
+            mhs_code: error.code.clone(),
+            detail: error.message.clone(),
+        });
+        let bad_seq = finding
+            .as_ref()
+            .and_then(|finding| finding.seq)
+            .unwrap_or(0);
+        let before_fault = bad_seq.saturating_sub(self.first_seq);
+        Report {
+            valid: outcome.is_ok(),
+            checked: outcome
+                .as_ref()
+                .map_or(before_fault, |verified| verified.receipts),
+            head_digest: self.head_digest,
+            errors: finding.into_iter().collect(),
+            verified: outcome.ok(),
+        }
+    }
+}
+
+/// The device whose bench's chain is meant, if any. A chain cannot be filtered and still be
+/// verified, so the caller must be allowed to read every device in it.
+async fn permitted_chain(call: &Call<'_>) -> Result<Option<DeviceId>, MhsError> {
+    call.named_session().await?;
+    let device = call.named_device()?;
+    let bench = match &device {
+        Some(id) => call.readable_device(id)?.device_id.bench(),
+        None => None,
+    };
+    let (directory, control) = (
+        call.endpoint.devices(),
+        call.endpoint.endpoint_id().control_device(),
+    );
+    let mut scope = directory
+        .keys()
+        .filter(|id| bench.is_none() || id.bench() == bench);
+    let permitted = match directory.is_empty() {
+        true => call.caller.may_read(&control),
+        false => scope.all(|id| call.caller.may_read(id)),
+    };
+    if permitted {
+        return Ok(device);
+    }
+    let whole = bench.map_or("the endpoint".to_owned(), |bench| format!("bench {bench}"));
+    let message = format!("this chain needs the right to read every device of {whole}");
+    Err(MhsError::new(Code::Forbidden, message))
+}
+
+async fn turn<'a>(call: &Call<'a>) -> Result<SemaphorePermit<'a>, MhsError> {
+    let turn = timeout_at(call.deadline, call.dispatcher.evidence_calls.acquire()).await;
+    let message = "the endpoint is busy with other exports and verifications";
+    turn.ok()
+        .and_then(Result::ok)
+        .ok_or_else(|| MhsError::new(Code::Overloaded, message))
+}
+
+fn receipt_id(receipt: &RawJson) -> Option<ReceiptId> {
+    #[derive(Deserialize)]
+    struct Identified {
+        receipt_id: ReceiptId,
+    }
+    let identified: Identified = serde_json::from_str(receipt.get()).ok()?;
+    Some(identified.receipt_id)
+}

@@ -1,0 +1,268 @@
+//! What a session is given, and what it may then do (CORE-024; CORE-060, step 2).
+//!
+//! A call needs both: the session's list, fixed when it opened, and the caller's present grants.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fabric_schemas::access::{Caller, PrincipalKind};
+use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass, Verb};
+use fabric_schemas::session::Session;
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
+use serde::Deserialize;
+
+use super::call::{invalid_param, only};
+use crate::Directory;
+use crate::endpoint::unknown_device;
+
+/// Entries of `capabilities`. Each is matched against every binding.
+const MAX_WISHES: usize = 256;
+
+/// The part of `mhs.session.open` that selects bindings. An empty list asks for everything.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Wanted {
+    device_ids: BTreeSet<DeviceId>,
+    capabilities: Vec<Wish>,
+    mode: Option<Mode>,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected a capability id, a pattern, or {capability_id, resource}"
+)]
+enum Wish {
+    Pattern(String),
+    Binding {
+        capability_id: CapabilityId,
+        resource: Option<ResourceId>,
+    },
+}
+
+pub struct Scope {
+    pub mode: Mode,
+    pub devices: BTreeMap<DeviceId, Vec<(CapabilityId, ResourceId)>>,
+}
+
+impl Wish {
+    fn covers(&self, binding: &Binding) -> bool {
+        match self {
+            Self::Pattern(pattern) => binding.capability_id.matches(pattern),
+            Self::Binding {
+                capability_id,
+                resource,
+            } => is_binding(binding, capability_id, resource.as_ref()),
+        }
+    }
+}
+
+impl Wanted {
+    pub fn scope(&self, caller: &Caller, directory: &Directory) -> Result<Scope, MhsError> {
+        if self.capabilities.len() > MAX_WISHES {
+            let cause = format!("at most {MAX_WISHES} entries; a pattern stands for many");
+            return Err(invalid_param("capabilities", &cause));
+        }
+        let candidates = self.candidates(caller, directory)?;
+        self.check_bound(&candidates)?;
+        let mut chosen: Vec<_> = candidates
+            .into_iter()
+            .map(|device| (device, self.bindings(caller, device)))
+            .collect();
+        let narrowed = !self.capabilities.is_empty();
+        if narrowed && self.device_ids.is_empty() {
+            chosen.retain(|(_, bindings)| !bindings.is_empty());
+        }
+        if chosen.is_empty() || narrowed && chosen.iter().all(|(_, given)| given.is_empty()) {
+            let who = &caller.principal.id;
+            let message = format!("nothing that was asked for is both bound and granted to {who}");
+            return Err(MhsError::new(Code::CapabilityNotGranted, message));
+        }
+        let mode = self.mode(
+            chosen
+                .iter()
+                .map(|(device, _)| device.description.mode)
+                .collect(),
+        )?;
+        chosen.retain(|(device, _)| device.description.mode == mode);
+        let mut devices = BTreeMap::new();
+        for (device, bindings) in chosen {
+            check_supervision(caller, device, &bindings)?;
+            let pair = |given: &Binding| (given.capability_id.clone(), given.resource.clone());
+            devices.insert(
+                device.device_id.clone(),
+                bindings.into_iter().map(pair).collect(),
+            );
+        }
+        Ok(Scope { mode, devices })
+    }
+
+    fn candidates<'a>(
+        &self,
+        caller: &Caller,
+        directory: &'a Directory,
+    ) -> Result<Vec<&'a Manifest>, MhsError> {
+        let granted = |id: &DeviceId| caller.may_read(id) || caller.may_act(id);
+        if self.device_ids.is_empty() {
+            let devices = directory.values().map(|device| &**device);
+            return Ok(devices
+                .filter(|device| granted(&device.device_id))
+                .collect());
+        }
+        let named = |id| match directory.get(id) {
+            _ if !granted(id) => Err(not_granted(caller, &format!("anything on {id}"))),
+            Some(device) => Ok(&**device),
+            None => Err(unknown_device(id)),
+        };
+        self.device_ids.iter().map(named).collect()
+    }
+
+    fn check_bound(&self, devices: &[&Manifest]) -> Result<(), MhsError> {
+        let bound = || {
+            devices
+                .iter()
+                .flat_map(|device| &device.description.capabilities)
+        };
+        for wish in &self.capabilities {
+            if let Wish::Binding {
+                capability_id,
+                resource: Some(resource),
+            } = wish
+                && !bound().any(|binding| wish.covers(binding))
+            {
+                let message = format!("{capability_id} is not bound to a resource `{resource}`");
+                return Err(MhsError::new(Code::NotBound, message));
+            }
+        }
+        Ok(())
+    }
+
+    fn bindings<'a>(&self, caller: &Caller, device: &'a Manifest) -> Vec<&'a Binding> {
+        let wished = |binding: &&Binding| {
+            self.capabilities.is_empty()
+                || self.capabilities.iter().any(|wish| wish.covers(binding))
+        };
+        let bindings = device.description.capabilities.iter().filter(wished);
+        bindings
+            .filter(|binding| may_call(caller, device, binding))
+            .collect()
+    }
+
+    /// Where no device is named, a mode selects the devices that have it.
+    fn mode(&self, modes: BTreeSet<Mode>) -> Result<Mode, MhsError> {
+        match (self.mode, only(&modes)) {
+            (None, Some(&mode)) => return Ok(mode),
+            (Some(asked), Some(&mode)) if asked == mode => return Ok(mode),
+            (Some(asked), None) if self.device_ids.is_empty() && modes.contains(&asked) => {
+                return Ok(asked);
+            }
+            _ => {}
+        }
+        let names: Vec<String> = modes.iter().map(Mode::to_string).collect();
+        let session = self
+            .mode
+            .map_or("has one mode".to_owned(), |asked| format!("is {asked}"));
+        let message = format!(
+            "the devices are {}, and the session {session}",
+            names.join(" and ")
+        );
+        Err(MhsError::new(Code::ModeMismatch, message).detail("modes", modes))
+    }
+}
+
+/// Only a person's own token shows that a person answers for R3 equipment (SESS-003, SAFE-032).
+fn check_supervision(
+    caller: &Caller,
+    device: &Manifest,
+    bindings: &[&Binding],
+) -> Result<(), MhsError> {
+    let description = &device.description;
+    let is_person = matches!(
+        caller.principal.kind,
+        PrincipalKind::Operator | PrincipalKind::Human
+    );
+    let acts = bindings
+        .iter()
+        .any(|binding| binding.required_right() != Verb::Read);
+    let hazardous =
+        description.mode.is_physical() && description.safety.risk_class == RiskClass::R3;
+    if hazardous && acts && !is_person {
+        let id = &device.device_id;
+        let message =
+            format!("{id} is R3 equipment: only a person opens a session that acts on it");
+        return Err(MhsError::new(Code::ApprovalRequired, message)
+            .remedy("Leave the device out, or open the session with a person's token."));
+    }
+    Ok(())
+}
+
+/// The binding that a command may call, or None if the bench is to record that there is none.
+pub fn admit_command<'a>(
+    caller: &Caller,
+    session: &Session,
+    device: &'a Manifest,
+    capability: &CapabilityId,
+    resource: Option<&ResourceId>,
+) -> Result<Option<&'a Binding>, MhsError> {
+    let id = &device.device_id;
+    let refusal = || not_granted(caller, &format!("{capability} on {id} in this session"));
+    let listed = session.devices.get(id).map_or(&[][..], Vec::as_slice);
+    let usable = |binding: &Binding| {
+        let is_it = |(class, resource): &_| is_binding(binding, class, Some(resource));
+        listed.iter().any(is_it) && may_call(caller, device, binding)
+    };
+    let of_class = |binding: &&Binding| binding.capability_id == *capability;
+    let class: Vec<_> = device
+        .description
+        .capabilities
+        .iter()
+        .filter(of_class)
+        .collect();
+    if class.is_empty() {
+        let may_act = [Verb::Invoke, Verb::Write].map(|op| caller.may(op, id, capability));
+        return may_act.contains(&true).then_some(None).ok_or_else(refusal);
+    }
+    if !class.iter().any(|binding| usable(binding)) {
+        return Err(refusal());
+    }
+    if resource.is_none() && class.len() > 1 {
+        let resources: Vec<_> = class.iter().map(|binding| &binding.resource).collect();
+        let cause = format!("{capability} is bound to several resources, so name one");
+        let error = invalid_param("resource", &cause).reason("resource_required");
+        return Err(error.detail("resources", resources));
+    }
+    match class
+        .into_iter()
+        .find(|binding| is_binding(binding, capability, resource))
+    {
+        Some(binding) if !usable(binding) => Err(refusal()),
+        binding => Ok(binding),
+    }
+}
+
+pub fn admit_read(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
+    let refusal = || not_granted(caller, &format!("reading {device}"));
+    caller.may_read(device).then_some(()).ok_or_else(refusal)
+}
+
+/// For a reset or a restore, which no binding stands for.
+pub fn admit_act(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
+    let refusal = || not_granted(caller, &format!("changing {device}"));
+    caller.may_act(device).then_some(()).ok_or_else(refusal)
+}
+
+pub fn is_binding(binding: &Binding, class: &CapabilityId, resource: Option<&ResourceId>) -> bool {
+    binding.capability_id == *class && resource.is_none_or(|named| *named == binding.resource)
+}
+
+fn may_call(caller: &Caller, device: &Manifest, binding: &Binding) -> bool {
+    caller.may(
+        binding.required_right(),
+        &device.device_id,
+        &binding.capability_id,
+    )
+}
+
+fn not_granted(caller: &Caller, what: &str) -> MhsError {
+    let message = format!("{} is not granted {what}", caller.principal.id);
+    MhsError::new(Code::CapabilityNotGranted, message)
+}

@@ -1,0 +1,191 @@
+//! Opening, renewing and closing a session.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
+use fabric_schemas::access::WirePrincipal;
+use fabric_schemas::bench::{BenchCall, MAX_OPEN_COMMANDS, SessionTally};
+use fabric_schemas::manifest::Mode;
+use fabric_schemas::session::{MAX_SUBSCRIPTIONS, MAX_TTL_S, Session, SessionChange};
+use fabric_schemas::{CapabilityId, DeviceId, Digest, Name, OperationId, ResourceId};
+use fabric_schemas::{SessionId, Timestamp, json};
+use serde::{Deserialize, Serialize};
+
+use super::call::{Answers, Coverage, benches, only};
+use super::grants::Wanted;
+use super::{Call, InSession, Outcome, actor, safety};
+use crate::limits::MAX_RATE_PER_S;
+
+const DEFAULT_TTL_S: u64 = 600;
+
+#[derive(Serialize)]
+struct Opened<'a> {
+    session_id: &'a SessionId,
+    principal: WirePrincipal,
+    mode: Mode,
+    device_ids: Vec<&'a DeviceId>,
+    granted: Vec<Granted<'a>>,
+    ttl_s: u64,
+    expires_at: Timestamp,
+    safety_context: safety::Context,
+    limits: Limits,
+}
+
+#[derive(Serialize)]
+struct Granted<'a> {
+    device_id: &'a DeviceId,
+    capability_id: &'a CapabilityId,
+    resource: &'a ResourceId,
+}
+
+#[derive(Serialize)]
+struct Limits {
+    max_open_operations: usize,
+    max_subscriptions: usize,
+    max_rate_per_s: u64,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    commands: u64,
+    completed: u64,
+    rejected: u64,
+    failed: u64,
+    cancelled: u64,
+    unknown: u64,
+    /// Null unless the session's receipts stand in exactly one bench's chain.
+    receipts_head: Option<Digest>,
+    receipts_heads: BTreeMap<Name, Digest>,
+    cancellation_pending: bool,
+    operation_ids: Vec<OperationId>,
+}
+
+pub async fn open(call: &Call<'_>) -> Outcome {
+    #[derive(Deserialize)]
+    struct Params {
+        ttl_s: Option<NonZeroU64>,
+    }
+    let Params { ttl_s } = call.params()?;
+    let scope = call
+        .params::<Wanted>()?
+        .scope(call.caller, &call.endpoint.devices())?;
+    let session = Box::new(Session {
+        id: SessionId::generate(),
+        principal: call.caller.principal.clone(),
+        mode: scope.mode,
+        ttl_s: ttl_s.map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_TTL_S)),
+        expires_at: Timestamp::default(),
+        closed_at: None,
+        devices: scope.devices,
+        subscriptions: BTreeMap::new(),
+    });
+    // Asked first, so that a slow bench uses up none of the session's time.
+    let safety_context = safety::context(call, &session).await;
+    let session = call
+        .endpoint
+        .change_session(SessionChange::Open(session))
+        .await?;
+    let granted = session.devices.iter().flat_map(|(device_id, bindings)| {
+        bindings
+            .iter()
+            .map(move |(capability_id, resource)| Granted {
+                device_id,
+                capability_id,
+                resource,
+            })
+    });
+    Ok(json::to_raw(&Opened {
+        session_id: &session.id,
+        principal: (&session.principal).into(),
+        mode: session.mode,
+        device_ids: session.devices.keys().collect(),
+        granted: granted.collect(),
+        ttl_s: session.ttl_s,
+        expires_at: session.expires_at,
+        safety_context,
+        limits: Limits {
+            max_open_operations: MAX_OPEN_COMMANDS,
+            max_subscriptions: MAX_SUBSCRIPTIONS,
+            max_rate_per_s: MAX_RATE_PER_S,
+        },
+    }))
+}
+
+pub async fn heartbeat(call: &InSession<'_>) -> Outcome {
+    #[derive(Serialize)]
+    struct Renewed {
+        expires_at: Timestamp,
+        safety_context: safety::Context,
+    }
+    let renew = SessionChange::Renew(call.session.id.clone());
+    let session = call.endpoint.change_session(renew).await?;
+    let remaining_ms = actor(&session, call.endpoint.now())?.session_remaining_ms;
+    let renewed = |_: &_| BenchCall::SessionRenewed {
+        session_id: session.id.clone(),
+        remaining_ms,
+    };
+    let told = call.ask_each::<()>(benches(session.devices.keys()), call.briefly(), renewed);
+    let (_, safety_context) = tokio::join!(told, safety::context(call, &session));
+    Ok(json::to_raw(&Renewed {
+        expires_at: session.expires_at,
+        safety_context,
+    }))
+}
+
+pub async fn close(call: &InSession<'_>) -> Outcome {
+    #[derive(Serialize)]
+    struct Closed {
+        closed_at: Option<Timestamp>,
+        summary: Summary,
+        #[serde(rename = "x-fabric")]
+        coverage: Coverage,
+    }
+    let close = SessionChange::Close(call.session.id.clone());
+    let session = call.endpoint.change_session(close).await?;
+    let closed = |_: &_| BenchCall::SessionClosed {
+        session_id: session.id.clone(),
+    };
+    let tallies = call
+        .ask_each(benches(session.devices.keys()), call.briefly(), closed)
+        .await;
+    Ok(json::to_raw(&Closed {
+        closed_at: session.closed_at,
+        summary: Summary::of(&tallies),
+        coverage: tallies.coverage(),
+    }))
+}
+
+impl Summary {
+    fn of(tallies: &Answers<SessionTally>) -> Self {
+        let sum = |count: fn(&SessionTally) -> u64| {
+            tallies
+                .given
+                .values()
+                .map(count)
+                .fold(0, u64::saturating_add)
+        };
+        let receipts_heads: BTreeMap<_, _> = tallies
+            .given
+            .iter()
+            .filter_map(|(bench, tally)| Some((bench.clone(), tally.receipts_head?)))
+            .collect();
+        let operation_ids: Vec<_> = tallies
+            .given
+            .values()
+            .flat_map(|tally| tally.pending.clone())
+            .collect();
+        Self {
+            commands: sum(|tally| tally.commands),
+            completed: sum(|tally| tally.completed),
+            rejected: sum(|tally| tally.rejected),
+            failed: sum(|tally| tally.failed),
+            cancelled: sum(|tally| tally.cancelled),
+            unknown: sum(|tally| tally.unknown),
+            receipts_head: only(receipts_heads.values().copied()),
+            receipts_heads,
+            // A bench that did not hear of the close may still be running the session's work.
+            cancellation_pending: !operation_ids.is_empty() || !tallies.missing.is_empty(),
+            operation_ids,
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! JSON-RPC, whatever carries it: one message in, at most one out.
+
+mod decode;
+
+use std::sync::Arc;
+
+use fabric_schemas::access::Caller;
+use fabric_schemas::manifest::{Manifest, Mode};
+use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, RawJson, Timestamp, json};
+use futures::future::join_all;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+pub use self::decode::STOP_METHOD;
+use self::decode::{Message, Request};
+use crate::Endpoint;
+use crate::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS, MAX_OPEN_CALLS};
+use crate::methods::{self, Call, Kind, Outcome, stop};
+
+pub struct Dispatcher {
+    pub endpoint: Arc<dyn Endpoint>,
+    pub started_at: Timestamp,
+    pub evidence_calls: Semaphore,
+    open_calls: Semaphore,
+    transports: &'static [&'static str],
+}
+
+/// Who sent a message, and when.
+pub struct Arrival {
+    pub caller: Caller,
+    /// Deadlines count from here.
+    pub at: Instant,
+    /// The transport is past its limit, so only what stops something is served.
+    pub overflow: bool,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Reply {
+    Single(Response),
+    Batch(Vec<Response>),
+}
+
+#[derive(Serialize)]
+pub struct Response {
+    jsonrpc: &'static str,
+    id: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result: Option<RawJson>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<ErrorObject>,
+}
+
+#[derive(Serialize)]
+struct ErrorObject {
+    code: i32,
+    message: String,
+    data: MhsError,
+}
+
+impl Response {
+    pub fn new(id: Value, outcome: Outcome) -> Self {
+        let (result, error) = match outcome {
+            Ok(result) => (Some(result), None),
+            Err(error) => (None, Some(error)),
+        };
+        Self {
+            jsonrpc: "2.0",
+            id,
+            result,
+            error: error.map(|data| ErrorObject {
+                code: data.code.jsonrpc_number(),
+                message: data.message.clone(),
+                data,
+            }),
+        }
+    }
+
+    pub fn error(&self) -> Option<&MhsError> {
+        self.error.as_ref().map(|error| &error.data)
+    }
+}
+
+impl Dispatcher {
+    pub fn new(endpoint: Arc<dyn Endpoint>, transports: &'static [&'static str]) -> Self {
+        Self {
+            started_at: endpoint.now(),
+            endpoint,
+            evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
+            open_calls: Semaphore::new(MAX_OPEN_CALLS),
+            transports,
+        }
+    }
+
+    pub fn features(&self) -> Vec<&'static str> {
+        let is_replay = |device: &Arc<Manifest>| device.description.mode == Mode::Replay;
+        let mut features = vec![NOT_CERTIFIED, "batch"];
+        features.extend(self.transports);
+        if self.endpoint.devices().values().any(is_replay) {
+            features.push("replay.seek");
+        }
+        features
+    }
+
+    /// Serves one message. Notifications get no reply.
+    ///
+    /// A transport runs this to its end even if the caller leaves: a stop, a command or a
+    /// session's close must not be dropped between two of its steps.
+    pub async fn answer(&self, arrival: &Arrival, bytes: &[u8]) -> Option<Reply> {
+        match decode::decode(bytes) {
+            Message::Single(request) => self.serve(arrival, request).await.map(Reply::Single),
+            Message::Batch(requests) => {
+                let responses = self.batch(arrival, requests).await;
+                (!responses.is_empty()).then_some(Reply::Batch(responses))
+            }
+            Message::Refused { fault, stops } => {
+                let error = self.rescue(arrival, fault, stops).await;
+                Some(Reply::Single(Response::new(Value::Null, Err(error))))
+            }
+        }
+    }
+
+    /// Stops go first and together. The rest run in order (PROTO-008).
+    async fn batch(&self, arrival: &Arrival, mut requests: Vec<Request>) -> Vec<Response> {
+        let last_stop = requests.iter().rposition(Request::is_stop).unwrap_or(0);
+        for request in &mut requests[..last_stop] {
+            // Run after the stop that overtook it, a reset would undo that stop.
+            if request.method == "mhs.safety.reset" {
+                let message = "a stop follows this reset in the same batch";
+                let refusal = MhsError::new(Code::ResetRefused, message);
+                request.fault = Some(refusal.reason("estop_during_reset"));
+            }
+        }
+        let (stops, rest): (Vec<_>, Vec<_>) = requests
+            .into_iter()
+            .enumerate()
+            .partition(|(_, request)| request.is_stop());
+        let stops = stops
+            .into_iter()
+            .map(|(place, stop)| async move { (place, self.serve(arrival, stop).await) });
+        let mut responses = join_all(stops).await;
+        let mut answered_bytes = 0;
+        for (place, mut request) in rest {
+            if answered_bytes >= MAX_BATCH_ANSWER_BYTES {
+                let message = "not run: the batch's earlier answers already fill its reply";
+                let refusal = MhsError::new(Code::PayloadTooLarge, message);
+                request.fault = Some(refusal.remedy("Send this call by itself."));
+            }
+            let response = self.serve(arrival, request).await;
+            let result = response.as_ref().and_then(|sent| sent.result.as_ref());
+            answered_bytes += result.map_or(0, |result| result.get().len());
+            responses.push((place, response));
+        }
+        responses.sort_by_key(|(place, _)| *place);
+        responses
+            .into_iter()
+            .filter_map(|(_, response)| response)
+            .collect()
+    }
+
+    /// Serves the stops in a message that is refused, and says so in the refusal.
+    async fn rescue(
+        &self,
+        arrival: &Arrival,
+        fault: MhsError,
+        mut stops: Vec<Request>,
+    ) -> MhsError {
+        if stops.is_empty() {
+            return fault;
+        }
+        if stops.len() > MAX_BATCH {
+            // One stop of every device does all that they could ask for.
+            stops = vec![Request::default()];
+        }
+        let served = stops.into_iter().map(|request| async {
+            let call = Call::new(self, arrival, request.params);
+            stop::in_spite_of(&call, &fault).await
+        });
+        let outcomes = join_all(served).await;
+        stop::report(fault, outcomes)
+    }
+
+    async fn serve(&self, arrival: &Arrival, request: Request) -> Option<Response> {
+        let method = if request.is_stop() {
+            STOP_METHOD
+        } else {
+            &request.method
+        };
+        let call = Call::new(self, arrival, request.params);
+        let outcome = match request.fault {
+            Some(fault) if method == STOP_METHOD => {
+                let outcome = stop::in_spite_of(&call, &fault).await;
+                Err(stop::report(fault, vec![outcome]))
+            }
+            Some(fault) => Err(fault),
+            None => match methods::kind(method) {
+                Kind::Effect if request.id.is_none() => {
+                    // Nobody would get its receipt (PROTO-005).
+                    let (method, by) = (json::abridge(method, 80), &arrival.caller.principal.id);
+                    tracing::warn!(?method, by, "dropped a call that was sent without an id");
+                    return None;
+                }
+                Kind::Urgent => methods::run(method, call).await,
+                Kind::Query | Kind::Effect => match self.open_calls.try_acquire() {
+                    Ok(_place) if !arrival.overflow => methods::run(method, call).await,
+                    _ => Err(too_busy()),
+                },
+            },
+        };
+        request.id.map(|id| Response::new(id, outcome))
+    }
+}
+
+pub fn too_busy() -> MhsError {
+    let message = "the endpoint has as many connections or calls open as it takes";
+    MhsError::new(Code::ConnectionLimit, message).detail("retry_after_ms", 1000)
+}
