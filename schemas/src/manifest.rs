@@ -15,7 +15,7 @@ pub use self::fidelity::*;
 pub use self::guards::*;
 pub use self::limits::*;
 pub use self::safety::*;
-use crate::{CapabilityId, DeviceId, InstanceId, Object, ResourceId};
+use crate::{CapabilityId, DeviceId, Digest, InstanceId, Object, ResourceId};
 
 /// Every resource's state document.
 pub type DeviceState = BTreeMap<ResourceId, Object>;
@@ -72,6 +72,13 @@ pub struct Manifest {
     pub mhs_version: String,
     pub device_id: DeviceId,
     pub instance_id: InstanceId,
+    /// It binds a class whose schemas may still change (CAP-005).
+    #[serde(
+        rename = "x-mhs-experimental",
+        default,
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub experimental: bool,
     #[serde(flatten)]
     pub description: Description,
     /// The reference file (CORE-030).
@@ -238,6 +245,13 @@ pub struct Binding {
         skip_serializing_if = "Option::is_none"
     )]
     pub effective_limits: Option<Value>,
+    /// Pins an extension's schemas (CAP-037). Present only in a served manifest.
+    #[serde(
+        rename = "x-mhs-schema-digest",
+        default,
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub schema_digest: Option<Digest>,
 }
 
 impl Binding {
@@ -256,6 +270,7 @@ impl Binding {
             requires_permit: false,
             guards: Guards::default(),
             effective_limits: None,
+            schema_digest: None,
         }
     }
 
