@@ -1,0 +1,92 @@
+//! Members announce themselves by multicast DNS, under their CA's fingerprint.
+
+use std::net::{IpAddr, SocketAddr};
+
+use fabric_schemas::Digest;
+use fabric_schemas::discovery::Mdns;
+use fabric_schemas::ids::random_bytes;
+use mdns_sd::{IfKind, Receiver, ResolvedService, ServiceDaemon, ServiceEvent, ServiceInfo};
+
+use crate::{Identity, LinkError};
+
+const SERVICE: &str = "_labfabric._tcp.local.";
+
+pub struct Responder {
+    daemon: ServiceDaemon,
+    events: Receiver<ServiceEvent>,
+    ca: String,
+}
+
+impl From<mdns_sd::Error> for LinkError {
+    fn from(error: mdns_sd::Error) -> Self {
+        Self::Mdns(error.to_string())
+    }
+}
+
+impl Responder {
+    pub fn start(mdns: Mdns, ca: Digest) -> Result<Option<Self>, LinkError> {
+        if mdns == Mdns::Off {
+            return Ok(None);
+        }
+        let daemon = ServiceDaemon::new()?;
+        if mdns == Mdns::Loopback {
+            daemon.disable_interface(IfKind::All)?;
+            daemon.enable_interface(IfKind::LoopbackV4)?;
+        }
+        let events = daemon.browse(SERVICE)?;
+        let ca = ca.to_string();
+        Ok(Some(Self { daemon, events, ca }))
+    }
+
+    pub fn announce(&self, member: &Identity, listen: SocketAddr) -> Result<(), LinkError> {
+        // A fresh name for each run meets no stale record, and needs no probing for conflicts.
+        let instance = format!("labfabric-{:016x}", u64::from_ne_bytes(random_bytes()));
+        let host = format!("{instance}.local.");
+        let text = [
+            ("ca", self.ca.as_str()),
+            ("facility", member.facility().as_str()),
+            ("member", member.name().as_str()),
+        ];
+        let (ip, port) = (listen.ip(), listen.port());
+        let mut service = if ip.is_unspecified() {
+            ServiceInfo::new(SERVICE, &instance, &host, (), port, &text[..])?.enable_addr_auto()
+        } else {
+            ServiceInfo::new(SERVICE, &instance, &host, ip, port, &text[..])?
+        };
+        service.set_requires_probe(false);
+        Ok(self.daemon.register(service)?)
+    }
+
+    /// Reports each instance of this facility with its addresses, or with none when it has gone.
+    pub async fn browse(&self, heard: impl Fn(String, Vec<String>)) {
+        while let Ok(event) = self.events.recv_async().await {
+            match event {
+                ServiceEvent::ServiceResolved(service)
+                    if service.get_property_val_str("ca") == Some(&self.ca) =>
+                {
+                    heard(service.fullname.clone(), addresses(&service));
+                }
+                ServiceEvent::ServiceRemoved(_, instance) => heard(instance, Vec::new()),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        // It fails only if the daemon has ended already.
+        self.daemon.shutdown().ok();
+    }
+}
+
+/// IPv4 first. A link-local IPv6 address cannot be dialled without its interface.
+fn addresses(service: &ResolvedService) -> Vec<String> {
+    let all = service.get_addresses().iter().map(|ip| ip.to_ip_addr());
+    let mut ips: Vec<IpAddr> = all
+        .filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+        .collect();
+    ips.sort();
+    let with_port = |ip| SocketAddr::new(ip, service.port).to_string();
+    ips.into_iter().map(with_port).collect()
+}

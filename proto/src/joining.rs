@@ -1,0 +1,150 @@
+//! Trading a join token for a certificate: the joiner's side, and the member's.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use fabric_schemas::{Code, Digest, MhsError};
+use tokio::sync::{Mutex, mpsc};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+use crate::find::{Finder, Found};
+use crate::token::Secret;
+use crate::trust::Certificate;
+use crate::wire::joining_client::JoiningClient;
+use crate::wire::joining_server::Joining;
+use crate::wire::{self, Admission, Application, JOIN_TIMEOUT};
+use crate::{
+    Authority, Discovery, Identity, JoinRequest, JoinToken, LinkError, MemberService, Role,
+};
+
+/// Waits for a member, spends the token and saves the identity in `dir`; for a control member,
+/// the [`Authority`] too. If it is interrupted, the same token works again with the same `dir`.
+pub async fn join(
+    dir: &Path,
+    token: &JoinToken,
+    discovery: &Discovery,
+    cancel: &CancellationToken,
+) -> Result<Identity, LinkError> {
+    let key = Identity::lasting_key(dir)?;
+    let finder = Arc::new(Finder::for_joiner(token, discovery)?);
+    let (verdicts, mut verdict) = mpsc::channel(1);
+    let applicant = Arc::new(Applicant {
+        application: Mutex::new(Application::signed(token, &key)),
+        verdicts,
+    });
+    let admission = tokio::select! {
+        Some(verdict) = verdict.recv() => verdict.map_err(LinkError::Refused)?,
+        () = finder.keep_linked(move |found| applicant.clone().apply(found)) => {
+            return Err(LinkError::Cancelled);
+        }
+        () = cancel.cancelled() => return Err(LinkError::Cancelled),
+    };
+    let (certificate_pem, ca_pem) = (&admission.certificate_pem, &admission.ca_pem);
+    let identity = Identity::assemble(key, certificate_pem, ca_pem, token.seeds.clone())?;
+    let given = (
+        identity.ca().fingerprint(),
+        identity.role(),
+        identity.name(),
+    );
+    if given != (token.ca, token.role, &token.name) {
+        return Err(LinkError::certificate(
+            "it is not the one that the token names",
+        ));
+    }
+    if token.role == Role::Control {
+        Authority::from_pem(ca_pem, admission.ca_key_pem())?.save(dir)?;
+    }
+    identity.save(dir)?;
+    Ok(identity)
+}
+
+struct Applicant {
+    /// Locked while a member is asked, so that they are asked in turn.
+    application: Mutex<Application>,
+    verdicts: mpsc::Sender<Result<Admission, MhsError>>,
+}
+
+impl Applicant {
+    /// Returns only if this member could not decide.
+    async fn apply(self: Arc<Self>, found: Found) -> String {
+        let application = self.application.lock().await;
+        let mut client = JoiningClient::new(found.channel);
+        let verdict = match timeout(JOIN_TIMEOUT, client.join(application.clone())).await {
+            Err(_) => return "it did not answer the join token in time".to_owned(),
+            Ok(Ok(admission)) => Ok(admission.into_inner()),
+            Ok(Err(status)) => match wire::refusal(&status) {
+                Some(error) if !error.retryable => Err(error),
+                _ => return wire::explain(&status),
+            },
+        };
+        self.verdicts.send(verdict).await.ok();
+        std::future::pending().await
+    }
+}
+
+impl Application {
+    pub(crate) fn signed(token: &JoinToken, key: &SigningKey) -> Self {
+        let mut application = Self {
+            role: token.role.to_string(),
+            name: token.name.to_string(),
+            secret: token.secret.0.clone(),
+            public_key: Bytes::copy_from_slice(key.verifying_key().as_bytes()),
+            proof: Bytes::new(),
+        };
+        let proof = key.sign(application.statement(token.ca).as_bytes());
+        application.proof = Bytes::copy_from_slice(&proof.to_bytes());
+        application
+    }
+
+    /// Its first line keeps it apart from seals and TLS transcripts, which the same key signs.
+    fn statement(&self, ca: Digest) -> String {
+        let (role, name, secret) = (&self.role, &self.name, &self.secret);
+        format!("labfabric join\n{ca}\n{role}\n{name}\n{secret}")
+    }
+
+    fn verified(self, ca: Digest) -> Option<JoinRequest> {
+        let key = VerifyingKey::try_from(&self.public_key[..]).ok()?;
+        let proof = Signature::from_slice(&self.proof).ok()?;
+        let statement = self.statement(ca);
+        key.verify_strict(statement.as_bytes(), &proof).ok()?;
+        Some(JoinRequest {
+            role: self.role.parse().ok()?,
+            name: self.name.parse().ok()?,
+            secret_digest: Secret(self.secret).digest(),
+            key,
+        })
+    }
+}
+
+/// What a member serves to a caller with no certificate.
+#[derive(Clone)]
+pub(crate) struct ForJoiner {
+    pub authority: Authority,
+    pub service: Arc<dyn MemberService>,
+}
+
+#[async_trait]
+impl Joining for ForJoiner {
+    async fn join(&self, request: Request<Application>) -> Result<Response<Admission>, Status> {
+        let request = request.into_inner().verified(self.authority.fingerprint());
+        let request = request.ok_or_else(|| {
+            let message = "the request to join is malformed or not signed by its own key";
+            wire::refuse(MhsError::new(Code::Unauthenticated, message))
+        })?;
+        let certificate_pem = self.service.join(request).await.map_err(wire::refuse)?;
+        // The CA's key follows the role that was certified, not the one that was claimed.
+        let holder = Certificate::from_pem(&certificate_pem)
+            .and_then(|certificate| certificate.holder())
+            .map_err(|error| Status::internal(error.to_string()))?;
+        Ok(Response::new(Admission {
+            certificate_pem,
+            ca_pem: self.authority.ca_pem().to_owned(),
+            ca_key_pem: (holder.role == Role::Control).then(|| self.authority.key_pem()),
+        }))
+    }
+}

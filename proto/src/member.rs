@@ -1,0 +1,144 @@
+//! A member's link port. The caller's certificate selects the one service that it can reach.
+
+mod benches;
+mod lane;
+mod link;
+mod offset;
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::server::TlsStream;
+use tonic::body::Body;
+
+use self::benches::{ForBench, HalfOpen};
+pub use self::link::BenchLink;
+use crate::joining::ForJoiner;
+use crate::peers::ForMember;
+use crate::trust::tls;
+use crate::wire::benches_server::BenchesServer;
+use crate::wire::joining_server::JoiningServer;
+use crate::wire::members_server::MembersServer;
+use crate::wire::{HANDSHAKE_TIMEOUT, JOIN_TIMEOUT, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT};
+use crate::{Authority, MemberService, Peers, Role};
+
+/// Connections that have proved no certificate yet. More wait in the listener's backlog.
+const MAX_STRANGERS: usize = 128;
+const MAX_APPLICATION_BYTES: usize = 4096;
+/// Calls in flight on one connection.
+const JOINER_STREAMS: u32 = 1;
+const BENCH_STREAMS: u32 = 64;
+const MEMBER_STREAMS: u32 = 4096;
+/// The usual reason why `accept` fails is a lack of file descriptors, which takes time to pass.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+struct Port {
+    peers: Peers,
+    authority: Authority,
+    service: Arc<dyn MemberService>,
+    half_open: Arc<HalfOpen>,
+}
+
+/// Serves joiners, benches and other members until the token that `peers` holds is cancelled.
+pub async fn serve_member(
+    listener: TcpListener,
+    peers: Peers,
+    authority: Authority,
+    service: Arc<dyn MemberService>,
+) {
+    let cancel = peers.0.cancel.clone();
+    let port = Arc::new(Port {
+        peers,
+        authority,
+        service,
+        half_open: Arc::default(),
+    });
+    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let accepting = async {
+        while let Ok(stranger) = strangers.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((tcp, from)) => {
+                    let port = port.clone();
+                    tokio::spawn(cancel.clone().run_until_cancelled_owned(async move {
+                        if let Err(error) = port.serve(tcp, stranger).await {
+                            tracing::debug!(%from, %error, "a connection to the link port failed");
+                        }
+                    }));
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a link");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    };
+    cancel.run_until_cancelled(accepting).await;
+}
+
+impl Port {
+    async fn serve(&self, tcp: TcpStream, stranger: OwnedSemaphorePermit) -> Result<(), Failure> {
+        tcp.set_nodelay(true)?;
+        let stream = timeout(HANDSHAKE_TIMEOUT, self.peers.0.acceptor.accept(tcp)).await??;
+        let (peers, service) = (self.peers.clone(), self.service.clone());
+        let Some(caller) = tls::peer(stream.get_ref().1)?.map(Arc::new) else {
+            let authority = self.authority.clone();
+            let server = JoiningServer::new(ForJoiner { authority, service })
+                .max_decoding_message_size(MAX_APPLICATION_BYTES);
+            return timeout(JOIN_TIMEOUT, speak(stream, server, JOINER_STREAMS)).await?;
+        };
+        drop(stranger);
+        match caller.role {
+            Role::Bench => {
+                let server = BenchesServer::new(ForBench {
+                    caller,
+                    peers,
+                    service,
+                    half_open: self.half_open.clone(),
+                });
+                let server = server.max_decoding_message_size(MAX_FRAME_BYTES);
+                speak(stream, server, BENCH_STREAMS).await
+            }
+            Role::Control => {
+                let server = MembersServer::new(ForMember {
+                    caller,
+                    peers,
+                    service,
+                });
+                let server = server.max_decoding_message_size(MAX_FRAME_BYTES);
+                speak(stream, server, MEMBER_STREAMS).await
+            }
+        }
+    }
+}
+
+async fn speak<S>(stream: TlsStream<TcpStream>, server: S, streams: u32) -> Result<(), Failure>
+where
+    S: tower::Service<
+            hyper::Request<Incoming>,
+            Response = hyper::Response<Body>,
+            Error = Infallible,
+        >,
+    S: Clone + Send + 'static,
+    S::Future: Send,
+{
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .max_concurrent_streams(streams)
+        // After a pause, every call in the socket may have been given up. That is no attack.
+        .max_pending_accept_reset_streams(streams as usize)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(server));
+    Ok(connection.await?)
+}

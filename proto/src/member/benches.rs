@@ -1,0 +1,142 @@
+//! What a member serves to a bench: its link, and its questions to the cluster.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::{Instant, timeout};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::link::{BenchLink, Frames, LaneKind, Unattached};
+use crate::wire::benches_server::Benches;
+use crate::wire::{self, BenchFrame, Json, Nothing, Tick};
+use crate::{Hello, MemberService, Peer, Peers};
+
+/// For each of the bench's hello, the member's answer and the bench's acting on it.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+const TICK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Links that have their stop lane and await their call lane: at most one for each bench.
+pub type HalfOpen = Mutex<HashMap<Name, (AsciiMetadataValue, Unattached)>>;
+
+#[derive(Clone)]
+pub struct ForBench {
+    pub caller: Arc<Peer>,
+    pub peers: Peers,
+    pub service: Arc<dyn MemberService>,
+    pub half_open: Arc<HalfOpen>,
+}
+
+type Opening = Request<Streaming<BenchFrame>>;
+
+#[async_trait]
+impl Benches for ForBench {
+    type StopLaneStream = Frames;
+    type CallLaneStream = Frames;
+
+    async fn stop_lane(&self, request: Opening) -> Result<Response<Frames>, Status> {
+        let id = link_id(&request)?;
+        let closed = self.peers.0.cancel.child_token();
+        let (calls, stops) = BenchLink::lanes(self.caller.clone(), closed);
+        let name = self.caller.name.clone();
+        if let Some((_, earlier)) = self.half_open.lock().insert(name, (id, calls)) {
+            earlier.link.close("the bench began another link");
+        }
+        Ok(Response::new(stops.attach(request.into_inner())))
+    }
+
+    async fn call_lane(&self, request: Opening) -> Result<Response<Frames>, Status> {
+        let id = link_id(&request)?;
+        let mut half_open = self.half_open.lock();
+        let mut matching =
+            half_open.extract_if(|name, (begun, _)| *name == self.caller.name && *begun == id);
+        let (_, (_, calls)) = matching
+            .next()
+            .ok_or_else(|| Status::failed_precondition("this link has no stop lane"))?;
+        tokio::spawn(self.clone().run(calls.link.clone()));
+        Ok(Response::new(calls.attach(request.into_inner())))
+    }
+
+    async fn recorded(&self, _: Request<Nothing>) -> Result<Response<Json>, Status> {
+        respond(self.service.recorded(&self.caller).await)
+    }
+
+    async fn append(&self, request: Request<Json>) -> Result<Response<Json>, Status> {
+        let batch = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
+        respond(self.service.append(&self.caller, batch).await)
+    }
+
+    async fn sessions(&self, request: Request<Json>) -> Result<Response<Json>, Status> {
+        let ids = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
+        respond(self.service.sessions(&self.caller, ids).await)
+    }
+}
+
+impl ForBench {
+    async fn run(self, link: BenchLink) {
+        // On the lane of the greeting, so that the bench has the time before its welcome.
+        link.tick(LaneKind::Calls, self.tick());
+        let greeting = async {
+            match self.greet(&link).await {
+                Ok(()) => tracing::info!(bench = %link.name(), "a bench linked"),
+                Err(error) => link.close(&format!("refused: {error}. {}", error.remediation)),
+            }
+        };
+        let ticking = async {
+            while timeout(TICK_INTERVAL, link.closed()).await.is_err() {
+                link.tick(LaneKind::Stops, self.tick());
+            }
+        };
+        tokio::join!(greeting, ticking);
+        tracing::debug!(bench = %link.name(), reason = link.reason(), "a bench's link ended");
+    }
+
+    async fn greet(&self, link: &BenchLink) -> Result<(), MhsError> {
+        let hello = link.hello(Instant::now() + GREETING_TIMEOUT).await?;
+        check_own(&hello, &self.peers.0.identity.endpoint_id(), link.name())?;
+        let welcome = timeout(GREETING_TIMEOUT, self.service.hello(link.clone(), hello))
+            .await
+            .map_err(|_| MhsError::new(Code::Unavailable, "the member is not ready"))??;
+        link.welcome(&welcome, Instant::now() + GREETING_TIMEOUT)
+            .await
+    }
+
+    fn tick(&self) -> Tick {
+        Tick {
+            facility_time_ms: self.peers.0.clock.known().map(Timestamp::as_ms),
+            member_addresses: self.peers.addresses(),
+        }
+    }
+}
+
+/// A bench speaks for itself only.
+fn check_own(hello: &Hello, facility: &EndpointId, bench: &Name) -> Result<(), MhsError> {
+    let forbidden = |what: String| {
+        let message = format!("bench {bench} of {facility} offered {what}");
+        Err(MhsError::new(Code::Forbidden, message)
+            .remedy("Give each bench its own data folder and its own join token."))
+    };
+    if hello.genesis.endpoint_id != *facility || hello.genesis.bench.as_ref() != Some(bench) {
+        return forbidden("a chain that is not its own".to_owned());
+    }
+    let prefix = format!("{facility}/{bench}/");
+    let mut devices = hello.manifests.iter().map(|manifest| &manifest.device_id);
+    match devices.find(|device| !device.as_str().starts_with(&prefix)) {
+        Some(device) => forbidden(format!("the device {device}, which is not its own")),
+        None => Ok(()),
+    }
+}
+
+fn link_id(request: &Opening) -> Result<AsciiMetadataValue, Status> {
+    let id = request.metadata().get(wire::LINK_ID).cloned();
+    id.ok_or_else(|| Status::invalid_argument("a lane needs a link id"))
+}
+
+fn respond(answer: Result<impl Serialize, MhsError>) -> Result<Response<Json>, Status> {
+    Ok(Response::new(Json::of(&answer.map_err(wire::refuse)?)))
+}

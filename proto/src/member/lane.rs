@@ -1,0 +1,131 @@
+//! Requests to a bench on one connection, and whether each has left this process.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::wire::bench_frame::Reply;
+use crate::wire::member_frame::Request;
+use crate::wire::{MemberFrame, QUEUED_FRAMES, Tick};
+
+const TICK_ID: u64 = 0;
+
+pub struct Lane {
+    queue: mpsc::Sender<MemberFrame>,
+    open: Mutex<HashMap<u64, Open>>,
+    next_id: AtomicU64,
+}
+
+struct Open {
+    reply: oneshot::Sender<Reply>,
+    sent: bool,
+}
+
+pub enum Outcome {
+    Answered(Reply),
+    /// The request has not left this process, and never will.
+    Unsent,
+    Unanswered,
+}
+
+impl Lane {
+    /// The receiver's frames go to the connection, each only if [`depart`](Self::depart) agrees.
+    pub fn new() -> (Self, mpsc::Receiver<MemberFrame>) {
+        let (queue, queued) = mpsc::channel(QUEUED_FRAMES);
+        let lane = Self {
+            queue,
+            open: Mutex::default(),
+            next_id: AtomicU64::new(TICK_ID + 1),
+        };
+        (lane, queued)
+    }
+
+    pub async fn ask(&self, request: Request, give_up: impl Future<Output = ()>) -> Outcome {
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let (reply, mut replied) = oneshot::channel();
+        self.open.lock().insert(id, Open { reply, sent: false });
+        let asking = Asking { lane: self, id };
+        let request = Some(request);
+        let exchange = async {
+            self.queue.send(MemberFrame { id, request }).await.ok()?;
+            (&mut replied).await.ok()
+        };
+        tokio::select! {
+            biased;
+            Some(reply) = exchange => return Outcome::Answered(reply),
+            () = give_up => {}
+        }
+        // Withdrawing and departing take the same lock, so exactly one of them comes first.
+        match asking.withdraw() {
+            Some(Open { sent: false, .. }) => Outcome::Unsent,
+            Some(_) => Outcome::Unanswered,
+            None => replied.await.map_or(Outcome::Unanswered, Outcome::Answered),
+        }
+    }
+
+    /// A lane that is too full for a tick does without it.
+    pub fn tick(&self, tick: Tick) {
+        let (id, request) = (TICK_ID, Some(Request::Tick(tick)));
+        self.queue.try_send(MemberFrame { id, request }).ok();
+    }
+
+    /// Marks a frame as sent. False if its caller has given up.
+    pub fn depart(&self, frame: &MemberFrame) -> bool {
+        match self.open.lock().get_mut(&frame.id) {
+            Some(open) => {
+                open.sent = true;
+                true
+            }
+            None => frame.id == TICK_ID,
+        }
+    }
+
+    pub fn deliver(&self, id: u64, reply: Reply) {
+        if let Some(open) = self.open.lock().remove(&id) {
+            open.reply.send(reply).ok();
+        }
+    }
+}
+
+/// Withdraws a request whose caller is dropped.
+struct Asking<'a> {
+    lane: &'a Lane,
+    id: u64,
+}
+
+impl Asking<'_> {
+    fn withdraw(&self) -> Option<Open> {
+        self.lane.open.lock().remove(&self.id)
+    }
+}
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::Nothing;
+
+    #[tokio::test]
+    async fn a_request_reported_as_unsent_never_departs() {
+        let (lane, mut queued) = Lane::new();
+        let outcome = lane.ask(Request::Head(Nothing {}), async {}).await;
+        assert!(matches!(outcome, Outcome::Unsent));
+        assert!(!lane.depart(&queued.recv().await.unwrap()));
+    }
+
+    #[tokio::test]
+    async fn a_request_that_departed_is_never_reported_as_unsent() {
+        let (lane, mut queued) = Lane::new();
+        let depart = async { assert!(lane.depart(&queued.recv().await.unwrap())) };
+        let outcome = lane.ask(Request::Head(Nothing {}), depart).await;
+        assert!(matches!(outcome, Outcome::Unanswered));
+        assert!(lane.open.lock().is_empty());
+    }
+}

@@ -1,0 +1,103 @@
+//! A lower bound on a bench's clock, from the readings that its frames carry.
+//!
+//! A reading was taken before it arrived, so the bench's clock has since run at least as long as
+//! ours, less drift. The reading that travelled fastest gives the best bound. One that arrives
+//! later can only raise it, so a call made after a reply is never stamped before that reply.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::wire::nanos;
+
+/// Two clocks differ in rate by less than one part in this. NTP slews each by up to 1 in 2,000.
+const DRIFT: u64 = 1000;
+/// A reading counts for one or two of these, so a bench's clock that stood still is soon followed.
+const GENERATION: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+struct Reading {
+    clock_ns: u64,
+    arrived: Instant,
+}
+
+impl Reading {
+    fn bound(self, at: Instant) -> u64 {
+        let (after, before) = (nanos(at - self.arrived), nanos(self.arrived - at));
+        self.clock_ns
+            .saturating_add(after - after.div_ceil(DRIFT))
+            .saturating_sub(before.saturating_add(before.div_ceil(DRIFT)))
+    }
+}
+
+#[derive(Default)]
+pub struct Offset {
+    /// When this generation began, and its best reading.
+    current: Option<(Instant, Reading)>,
+    previous: Option<Reading>,
+}
+
+impl Offset {
+    pub fn observe(&mut self, clock_ns: u64, arrived: Instant) {
+        let reading = Reading { clock_ns, arrived };
+        match &mut self.current {
+            Some((began, best)) if arrived - *began < GENERATION => {
+                if clock_ns > best.bound(arrived) {
+                    *best = reading;
+                }
+            }
+            current => self.previous = current.replace((arrived, reading)).map(|(_, best)| best),
+        }
+    }
+
+    /// What the bench's clock read at `at`, or less.
+    pub fn bench_ns(&self, at: Instant) -> u64 {
+        let current = self.current.map(|(_, best)| best);
+        let readings = current.into_iter().chain(self.previous);
+        readings.map(|reading| reading.bound(at)).max().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    #[test]
+    fn the_bound_follows_drift_closely_from_below() {
+        let start = Instant::now();
+        let at = |ns| start + Duration::from_nanos(ns);
+        for ppm in [999_100, 1_000_000, 1_000_900] {
+            let bench = |ns: u64| ns / 1000 * ppm / 1000;
+            let mut offset = Offset::default();
+            // An hour of ticks. Every fourth takes 1 ms; the others up to 400 ms.
+            for tick in 0..7200 {
+                let sent = tick * 500 * MS;
+                let delay = if tick % 4 == 0 { 1 } else { tick * 7919 % 400 };
+                let arrived = sent + delay * MS;
+                offset.observe(bench(sent), at(arrived));
+                assert!(offset.bench_ns(at(arrived)) >= bench(sent));
+                for asked in [sent, arrived, arrived + 100 * MS] {
+                    let error = bench(asked).checked_sub(offset.bench_ns(at(asked)));
+                    assert!(
+                        error.is_some_and(|ns| ns < 6 * MS),
+                        "{ppm} {tick} {error:?}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_clock_that_stood_still_is_followed_within_two_generations() {
+        let start = Instant::now();
+        let at = |s| start + Duration::from_secs(s);
+        let mut offset = Offset::default();
+        offset.observe(0, start);
+        for s in 3..=10 {
+            offset.observe((s - 3) * 1000 * MS, at(s));
+        }
+        assert_eq!(offset.bench_ns(at(10)), 7000 * MS);
+    }
+}

@@ -1,0 +1,109 @@
+//! What benches and members say to each other, and the traits through which they hear it.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use ed25519_dalek::VerifyingKey;
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::evidence::{Genesis, Head, SealedBatch};
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::receipt::DeviceStop;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Digest, MhsError, Name, RawJson, SessionId, StopId};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::{BenchLink, Peer, Role};
+
+/// A bench's first word on a link.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub genesis: Genesis,
+    pub manifests: Vec<Manifest>,
+    /// Facility stops that the bench has not seen committed.
+    pub stops: Vec<StopOrder>,
+}
+
+/// The member's answer to [`Hello`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// Facility stops that the bench owes.
+    pub stops: Vec<StopOrder>,
+    /// Those of [`Hello::stops`] that the bench need not offer again.
+    pub committed: Vec<StopId>,
+}
+
+/// What became of a batch. Each holds the end of the bench's chain in the facility's record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Appended {
+    Recorded(Head),
+    /// The batch does not start where the record ends.
+    Gap(Head),
+    /// The batch contradicts the record.
+    Fork(Head),
+}
+
+/// A call's times, on the bench's clock. Neither is later than the truth.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub sent: Instant,
+    pub deadline: Instant,
+}
+
+/// The joiner has proved that it holds `key`. Its role and name are only claims.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JoinRequest {
+    pub role: Role,
+    pub name: Name,
+    pub secret_digest: Digest,
+    pub key: VerifyingKey,
+}
+
+/// A bench, as its links see it. Each request has its own task, which outlives a lost link.
+#[async_trait]
+pub trait BenchService: Send + Sync + 'static {
+    fn hello(&self) -> Hello;
+
+    /// The link carries no call until this returns. It may carry `stop` and `head`.
+    async fn welcome(&self, welcome: Welcome);
+
+    async fn call(&self, call: BenchCall, timing: Timing) -> Result<RawJson, MhsError>;
+
+    /// A facility stop: every device.
+    async fn stop(&self, order: StopOrder) -> Vec<DeviceStop>;
+
+    /// The newest durable receipt.
+    async fn head(&self) -> Head;
+}
+
+/// A control member, as its links see it.
+///
+/// A `retryable` error sends a bench or a joiner to another member. A future is dropped when its
+/// caller gives up, unless it serves an urgent message.
+#[async_trait]
+pub trait MemberService: Send + Sync + 'static {
+    /// Checks the role and name against the secret's record, spends the secret and returns the
+    /// certificate as PEM. A repeat by the same key must succeed, and by another must not.
+    async fn join(&self, request: JoinRequest) -> Result<String, MhsError>;
+
+    /// `hello` names only the link's own bench. The link already carries stops: one that is
+    /// registered before the owed stops are listed misses none. An error closes it.
+    async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError>;
+
+    /// The end of the bench's chain in the facility's record.
+    async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError>;
+
+    async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError>;
+
+    /// The milliseconds that remain of each session; 0 for one that has ended.
+    async fn sessions(
+        &self,
+        bench: &Peer,
+        ids: Vec<SessionId>,
+    ) -> Result<BTreeMap<SessionId, u64>, MhsError>;
+
+    /// A message from another member's [`Peers`](crate::Peers).
+    async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError>;
+}

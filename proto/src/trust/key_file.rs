@@ -1,0 +1,85 @@
+//! Files that only their owner may read, replaced whole or not at all.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use fabric_schemas::json;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::LinkError;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+pub fn write(dir: &Path, name: &str, text: &str) -> Result<(), LinkError> {
+    replace(dir, name, text).map_err(|cause| LinkError::File {
+        path: dir.join(name),
+        cause,
+    })
+}
+
+fn replace(dir: &Path, name: &str, text: &str) -> io::Result<()> {
+    if !dir.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        File::open(dir.join(".."))?.sync_all()?;
+    }
+    let draft = dir.join(format!("{name}.new"));
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    let mut file = options.open(&draft)?;
+    file.write_all(text.as_bytes())?;
+    file.sync_all()?;
+    fs::rename(draft, dir.join(name))?;
+    File::open(dir)?.sync_all()
+}
+
+pub fn read(path: &Path) -> Result<Option<String>, LinkError> {
+    match fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text)),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(LinkError::File {
+            path: path.to_owned(),
+            cause,
+        }),
+    }
+}
+
+pub fn write_json(dir: &Path, name: &str, content: &impl Serialize) -> Result<(), LinkError> {
+    let version = VERSION;
+    write(
+        dir,
+        name,
+        json::to_raw(&Versioned { version, content }).get(),
+    )
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LinkError> {
+    let Some(text) = read(path)? else {
+        return Ok(None);
+    };
+    let Versioned { version, content } = serde_json::from_str(&text).map_err(damaged(path))?;
+    if version > VERSION {
+        return Err(LinkError::Newer {
+            what: path.display().to_string(),
+            found: version,
+            known: VERSION,
+        });
+    }
+    serde_json::from_value(content).map_err(damaged(path))
+}
+
+pub fn damaged<E: ToString>(path: &Path) -> impl Fn(E) -> LinkError {
+    move |cause| LinkError::Damaged {
+        path: path.to_owned(),
+        cause: cause.to_string(),
+    }
+}

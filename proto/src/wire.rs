@@ -1,0 +1,98 @@
+//! The generated gRPC types, how documents and errors ride in them, and what both ends agree on.
+
+use std::error::Error;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fabric_schemas::{Code, MhsError, RawJson, json};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tonic::Status;
+
+tonic::include_proto!("labfabric.v1");
+
+/// The largest call, reply or message between members.
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// Leaves room for the fields around a message.
+pub const MAX_FRAME_BYTES: usize = MAX_MESSAGE_BYTES + 1024;
+/// How many frames wait for one lane's socket before senders wait too.
+pub const QUEUED_FRAMES: usize = 256;
+/// The metadata key that pairs a bench's two lanes.
+pub const LINK_ID: &str = "link-id";
+
+pub const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// Long enough for a loaded host, short enough that a dead one is noticed.
+pub const PING_TIMEOUT: Duration = Duration::from_secs(5);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+pub const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub fn encode(document: &impl Serialize) -> Bytes {
+    raw_bytes(json::to_raw(document))
+}
+
+pub fn raw_bytes(document: RawJson) -> Bytes {
+    String::from(Box::<str>::from(document)).into()
+}
+
+pub fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, MhsError> {
+    serde_json::from_slice(text).map_err(|error| {
+        let cause = json::abridge(&error.to_string(), 200);
+        MhsError::new(
+            Code::TransportProtocol,
+            format!("unreadable message on a link: {cause}"),
+        )
+        .remedy("Run the same version of labfabric on every host.")
+    })
+}
+
+pub fn check_size(message: Bytes) -> Result<Bytes, MhsError> {
+    let size = message.len();
+    if size > MAX_MESSAGE_BYTES {
+        let text = format!("a message of {size} bytes is above a link's {MAX_MESSAGE_BYTES}");
+        return Err(MhsError::new(Code::PayloadTooLarge, text));
+    }
+    Ok(message)
+}
+
+pub fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}
+
+impl Json {
+    pub fn of(document: &impl Serialize) -> Self {
+        let text = encode(document);
+        Self { text }
+    }
+}
+
+/// A service's error as a status. It travels in a header, so a huge one is cut down.
+pub fn refuse(mut error: MhsError) -> Status {
+    error.message = json::abridge(&error.message, 500);
+    if encode(&error).len() > 4096 {
+        error.details.retain(|name, _| name == "reason");
+    }
+    let code = error.code.to_string();
+    Status::with_details(tonic::Code::FailedPrecondition, code, encode(&error))
+}
+
+/// The service's own error, if that is what `status` is, and not the transport's.
+pub fn refusal(status: &Status) -> Option<MhsError> {
+    serde_json::from_slice(status.details()).ok()
+}
+
+/// Why a call or a lane ended, for a log.
+pub fn explain(status: &Status) -> String {
+    match (refusal(status), status.source()) {
+        (Some(error), _) => format!("{error}. {}", error.remediation),
+        (None, Some(source)) => root_cause(source),
+        (None, None) if status.message().is_empty() => status.code().to_string(),
+        (None, None) => status.message().to_owned(),
+    }
+}
+
+pub fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
