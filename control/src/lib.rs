@@ -1,1 +1,22 @@
+//! A control member: one of the processes that agree, through raft, on who may do what and on
+//! the facility's record, and that pass callers' commands to the benches.
+//!
+//! `state` decides and `store` keeps. `cluster` gets decisions agreed and says how fresh this
+//! member's copy is. `member` serves callers and benches from that copy.
 
+mod acts;
+mod cluster;
+mod error;
+mod founding;
+mod member;
+mod peer;
+mod raft;
+mod start;
+mod state;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use error::ControlError;
+pub use founding::{Founded, Founding, init};
+pub use start::run;

@@ -1,0 +1,94 @@
+//! Receipts for the cluster's own acts, as the device `mhs://<facility>/control`.
+//!
+//! The record is exported whole, so no input here may hold a secret or its hash.
+
+use fabric_proto::Role;
+use fabric_schemas::access::{Grant, Principal, PrincipalKind};
+use fabric_schemas::manifest::Mode;
+use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{CapabilityId, CommandId, EndpointId, Name, SessionId, Timestamp, json};
+use serde::Serialize;
+
+use crate::state::State;
+
+/// An act, which is also the `input` of its receipt.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum OwnAct<'a> {
+    Founded {
+        member: &'a Name,
+        key_id: String,
+        principals: Vec<&'a Principal>,
+        grants: Vec<&'a Grant>,
+    },
+    Invited {
+        role: Role,
+        name: &'a Name,
+        expires_at: Timestamp,
+    },
+    Joined {
+        role: Role,
+        name: &'a Name,
+        key_id: String,
+    },
+    VotersChanged {
+        voters: Vec<&'a str>,
+    },
+    /// A bench told of a facility stop whose own member never got it committed.
+    StopRelayed {
+        order: &'a StopOrder,
+    },
+}
+
+impl OwnAct<'_> {
+    fn capability(&self) -> &'static str {
+        match self {
+            Self::Founded { .. } => "x-cap.labfabric.founded.v1",
+            Self::Invited { .. } => "x-cap.labfabric.join_token_created.v1",
+            Self::Joined { .. } => "x-cap.labfabric.joined.v1",
+            Self::VotersChanged { .. } => "x-cap.labfabric.voters_changed.v1",
+            Self::StopRelayed { .. } => "x-cap.labfabric.stop_relayed.v1",
+        }
+    }
+
+    pub fn receipt(
+        &self,
+        endpoint: &EndpointId,
+        state: &State,
+        by: Principal,
+        at: Timestamp,
+    ) -> Receipt {
+        let act = Act {
+            endpoint_id: endpoint.clone(),
+            device_id: endpoint.control_device(),
+            mode: facility_mode(state),
+            principal: by,
+            session_id: SessionId::transient(),
+            command_id: CommandId::generate(),
+            capability_id: CapabilityId::literal(self.capability()),
+            resource: None,
+            input: json::to_value(self),
+        };
+        Receipt {
+            status: Status::Completed,
+            ended_at: Some(at),
+            ..Receipt::begin(act, at)
+        }
+    }
+}
+
+/// A member or a bench, acting by itself.
+pub fn process(role: Role, name: &Name) -> Principal {
+    Principal::new(format!("{role}:{name}"), PrincipalKind::Service)
+}
+
+/// The control device counts as hardware once anything in the facility is.
+pub fn facility_mode(state: &State) -> Mode {
+    let mut devices = state.directory.values();
+    if devices.any(|device| device.description.mode.is_physical()) {
+        Mode::Hardware
+    } else {
+        Mode::Simulated
+    }
+}

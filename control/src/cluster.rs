@@ -1,0 +1,157 @@
+//! This member's part in raft: getting writes agreed, and knowing how fresh its own copy is.
+
+mod lease;
+mod membership;
+mod writes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_proto::{FacilityClock, Identity, Peers};
+use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::{Instant, timeout_at};
+
+use crate::ControlError;
+use crate::raft::{self, Metrics, Network, Raft};
+use crate::state::{NodeId, PublicKey, State};
+use crate::store::{Record, Store, StoreError, View, blocking};
+
+/// The pause before something that failed for want of a leader is tried again.
+pub const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+pub struct Cluster {
+    pub id: NodeId,
+    pub name: Name,
+    pub endpoint_id: EndpointId,
+    pub raft: Raft,
+    pub peers: Peers,
+    /// The later of the leader's time and this host's. Links and receipts use it.
+    pub clock: FacilityClock,
+    /// The leader's time alone, so that a fast clock here ends no session early.
+    leader_clock: FacilityClock,
+    record: Record,
+    views: watch::Receiver<View>,
+    /// When the latest successful catch-up began.
+    caught_up: watch::Sender<Option<Instant>>,
+    catch_up_wanted: Notify,
+    write_slots: Semaphore,
+}
+
+impl Cluster {
+    pub async fn start(
+        identity: &Identity,
+        store: Store,
+        peers: Peers,
+        clock: FacilityClock,
+    ) -> Result<Self, ControlError> {
+        let id = PublicKey::from(&identity.signing_key().verifying_key()).node_id();
+        let (views, record) = (store.machine.views(), store.machine.record());
+        let leader_clock = FacilityClock::new(views.borrow().state.time);
+        let network = Network {
+            peers: peers.clone(),
+            record: record.clone(),
+        };
+        let config = Arc::new(raft::config());
+        let raft = Raft::new(id, config, network, store.log, store.machine).await;
+        Ok(Self {
+            id,
+            name: identity.name().clone(),
+            endpoint_id: identity.endpoint_id(),
+            raft: raft.map_err(|error| ControlError::Raft(error.to_string()))?,
+            peers,
+            clock,
+            leader_clock,
+            record,
+            views,
+            caught_up: watch::Sender::new(None),
+            catch_up_wanted: Notify::new(),
+            write_slots: Semaphore::new(writes::MAX_OPEN_WRITES),
+        })
+    }
+
+    /// This member's copy, which may be behind the leader's.
+    pub fn state(&self) -> State {
+        self.views.borrow().state.clone()
+    }
+
+    pub fn views(&self) -> watch::Receiver<View> {
+        self.views.clone()
+    }
+
+    /// Whether the copy came to meet `condition` by `deadline`.
+    pub async fn until(&self, deadline: Instant, condition: impl FnMut(&View) -> bool) -> bool {
+        let mut views = self.views();
+        let met = timeout_at(deadline, views.wait_for(condition)).await;
+        met.is_ok_and(|view| view.is_ok())
+    }
+
+    pub async fn with_record<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Record) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, MhsError> {
+        let record = self.record.clone();
+        blocking(move || work(&record)).await.map_err(|error| {
+            tracing::error!(%error, "the record cannot be used");
+            MhsError::new(
+                Code::Internal,
+                "this member cannot use its copy of the record",
+            )
+        })
+    }
+
+    /// The leader's time, as far as this member has heard of it. It never falls.
+    pub fn now(&self) -> Timestamp {
+        self.leader_clock.now().max(self.views.borrow().state.time)
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        self.raft.metrics().borrow().clone()
+    }
+
+    /// The member that this one last knew to lead.
+    pub fn leader(&self) -> Option<Name> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow();
+        let membership = metrics.membership_config.membership();
+        membership.get_node(&metrics.current_leader?)?.parse().ok()
+    }
+
+    /// The time that a leader stamps on entries and hands to its followers.
+    fn lead_time(&self) -> Timestamp {
+        // If the host's clock is set back, the facility's runs on without it.
+        let at_least = Timestamp::now().max(self.views.borrow().state.time);
+        if at_least > self.leader_clock.now() {
+            self.observe(at_least);
+        }
+        self.leader_clock.now()
+    }
+
+    fn observe(&self, leader_time: Timestamp) {
+        self.leader_clock.observe(leader_time);
+        self.clock.observe(leader_time);
+    }
+
+    /// Runs `attempt` on the present leader, and gives it up as soon as that changes.
+    async fn with_leader<T, F>(&self, attempt: impl FnOnce(Name) -> F) -> Result<T, MhsError>
+    where
+        F: Future<Output = Result<T, MhsError>>,
+    {
+        let mut metrics = self.raft.server_metrics();
+        let vote = metrics.borrow().vote;
+        let leader = self.leader().ok_or_else(no_quorum)?;
+        let deposed = async { drop(metrics.wait_for(|now| now.vote != vote).await) };
+        tokio::select! {
+            biased;
+            answer = attempt(leader) => answer,
+            () = deposed => Err(no_quorum()),
+        }
+    }
+}
+
+fn no_quorum() -> MhsError {
+    let message = "this member is not in touch with a leader that a majority follows";
+    MhsError::new(Code::Unavailable, message)
+        .reason("no_quorum")
+        .remedy("Try another member. If that fails too, start the members that are down.")
+}

@@ -1,0 +1,111 @@
+//! Catching up with the leader, and the authority that doing so confers.
+//!
+//! To catch up, a member asks the leader, which has a quorum acknowledge it and names the end of
+//! its log; the member then applies up to there. Its lease counts from the moment that it *asked*,
+//! on its own monotonic clock, so no delay in a socket or a paused process can stretch it.
+
+use std::time::Duration;
+
+use fabric_schemas::{Code, MhsError, Timestamp};
+use openraft::LogIdOptionExt;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Cluster, RETRY_AFTER, no_quorum};
+use crate::peer::{self, Request};
+
+pub const AUTHORITY_LEASE: Duration = Duration::from_secs(10);
+const RENEW_EVERY: Duration = Duration::from_millis(500);
+const ROUND_WITHIN: Duration = Duration::from_secs(3);
+
+/// The leader's word that it still leads.
+#[derive(Serialize, Deserialize)]
+pub struct Confirmed {
+    /// Everything committed so far is at or before this index.
+    index: u64,
+    leader_time: Timestamp,
+}
+
+impl Cluster {
+    pub fn authority(&self) -> Result<(), MhsError> {
+        if self.caught_up_within(AUTHORITY_LEASE) {
+            return Ok(());
+        }
+        self.running()?;
+        Err(no_quorum())
+    }
+
+    pub(super) fn caught_up_within(&self, age: Duration) -> bool {
+        self.caught_up.borrow().is_some_and(|at| at.elapsed() < age)
+    }
+
+    /// Waits until this member's copy holds everything that was committed before the call.
+    /// Callers share one round with the leader, however many they are.
+    pub async fn catch_up(&self, within: Duration) -> Result<(), MhsError> {
+        let (asked, mut caught_up) = (Instant::now(), self.caught_up.subscribe());
+        self.catch_up_wanted.notify_one();
+        let waited = timeout(within, caught_up.wait_for(|at| *at >= Some(asked))).await;
+        waited.map(drop).map_err(|_| no_quorum())
+    }
+
+    /// Renews the lease for as long as raft runs. If a failed disk ends raft, the process stays
+    /// up without authority, because it can still stop instruments.
+    pub async fn keep_lease(&self) {
+        let mut had_authority = false;
+        let failure = loop {
+            if let Err(failure) = self.running() {
+                break failure;
+            }
+            let asked = Instant::now();
+            if self.round(asked + ROUND_WITHIN).await.is_ok() {
+                self.caught_up.send_replace(Some(asked));
+                let _ = timeout(RENEW_EVERY, self.catch_up_wanted.notified()).await;
+            } else {
+                sleep(RETRY_AFTER).await;
+            }
+            match (had_authority, self.authority().is_ok()) {
+                (false, true) => tracing::info!("in touch with a quorum; taking commands"),
+                (true, false) => tracing::warn!("no quorum; serving only reads and stops"),
+                _ => continue,
+            }
+            had_authority = !had_authority;
+        };
+        tracing::error!("{}", failure.message);
+    }
+
+    async fn round(&self, deadline: Instant) -> Result<(), MhsError> {
+        let asking = self.with_leader(async |leader| {
+            if leader == self.name {
+                return self.confirm().await;
+            }
+            peer::ask(&self.peers, &leader, &Request::Confirm, ROUND_WITHIN).await
+        });
+        let Confirmed { index, leader_time } = asking.await?;
+        self.observe(leader_time);
+        let applied = self.until(deadline, |view| view.applied >= index).await;
+        applied.then_some(()).ok_or_else(no_quorum)
+    }
+
+    /// The leader's side of a catch-up.
+    pub async fn confirm(&self) -> Result<Confirmed, MhsError> {
+        let acknowledged = timeout(ROUND_WITHIN, self.raft.get_read_log_id()).await;
+        let Ok(Ok((read, _))) = acknowledged else {
+            return Err(no_quorum());
+        };
+        // A leader that restarts within its term has forgotten how much of its log is committed.
+        let last = self.raft.metrics().borrow().last_log_index;
+        Ok(Confirmed {
+            index: read.index().max(last).unwrap_or_default(),
+            leader_time: self.lead_time(),
+        })
+    }
+
+    fn running(&self) -> Result<(), MhsError> {
+        let running = self.raft.metrics().borrow().running_state.clone();
+        running.map_err(|cause| {
+            let message = format!("this member has left the cluster until it restarts: {cause}");
+            let error = MhsError::new(Code::Unavailable, message).reason("raft_ended");
+            error.remedy("Use another member. Check this one's disk, and restart it.")
+        })
+    }
+}

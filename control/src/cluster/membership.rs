@@ -1,0 +1,134 @@
+//! Brings raft's membership into line with the roster, one step at a time.
+//!
+//! The next step follows from the present state alone, so any leader resumes where another died.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use fabric_proto::Role;
+use openraft::{ChangeMembers, Membership};
+use tokio::time::{sleep, timeout};
+
+use super::{Cluster, RETRY_AFTER};
+use crate::acts::{self, OwnAct};
+use crate::state::{Command, NodeId, Proposal, Roster};
+
+const STEP_WITHIN: Duration = Duration::from_secs(10);
+/// A learner may vote once it lacks no more than this many entries.
+const MAX_LEARNER_LAG: u64 = 64;
+
+#[derive(Debug, PartialEq)]
+enum Step {
+    Change(ChangeMembers<NodeId, String>),
+    NoteVoters(BTreeSet<NodeId>),
+}
+
+fn next_step(
+    roster: &Roster,
+    membership: &Membership<NodeId, String>,
+    is_close_behind: impl Fn(NodeId) -> bool,
+) -> Option<Step> {
+    let wanted = roster.members.iter();
+    let wanted: BTreeMap<_, _> = wanted.map(|(name, key)| (key.node_id(), name)).collect();
+    let voters: BTreeSet<_> = membership.voter_ids().collect();
+    let mut nodes = membership.nodes().map(|(id, _)| *id);
+    let mut absent = wanted
+        .iter()
+        .filter(|(id, _)| membership.get_node(id).is_none());
+    let mut learners = membership.learner_ids();
+
+    let change = if let [_, goal] = membership.get_joint_config().as_slice() {
+        ChangeMembers::ReplaceAllVoters(goal.clone())
+    } else if voters != roster.noted_voters {
+        return Some(Step::NoteVoters(voters));
+    } else if let Some(id) = nodes.find(|id| roster.replaced.contains(id)) {
+        if voters.contains(&id) {
+            ChangeMembers::RemoveVoters([id].into())
+        } else {
+            ChangeMembers::RemoveNodes([id].into())
+        }
+    } else if let Some((id, name)) = absent.next() {
+        ChangeMembers::AddNodes([(*id, name.to_string())].into())
+    } else {
+        ChangeMembers::AddVoterIds([learners.find(|id| is_close_behind(*id))?].into())
+    };
+    Some(Step::Change(change))
+}
+
+impl Cluster {
+    pub async fn tend_membership(&self) {
+        loop {
+            let is_leader = self.raft.metrics().borrow().state.is_leader();
+            let stepped = is_leader
+                && self.authority().is_ok()
+                && timeout(STEP_WITHIN, self.take_step()).await == Ok(true);
+            if !stepped {
+                sleep(RETRY_AFTER).await;
+            }
+        }
+    }
+
+    async fn take_step(&self) -> bool {
+        let (metrics, state) = (self.metrics(), self.state());
+        let membership = metrics.membership_config.membership();
+        if *metrics.membership_config.log_id() > metrics.last_applied {
+            return false;
+        }
+        let is_close_behind = |id| {
+            let matched = metrics.replication.as_ref().and_then(|all| *all.get(&id)?);
+            matched.is_some_and(|at| Some(at.index + MAX_LEARNER_LAG) >= metrics.last_log_index)
+        };
+        match next_step(&state.roster, membership, is_close_behind) {
+            None => false,
+            Some(Step::Change(change)) => self.raft.change_membership(change, false).await.is_ok(),
+            Some(Step::NoteVoters(ids)) => {
+                let names = ids.iter().filter_map(|id| membership.get_node(id));
+                let mut voters: Vec<&str> = names.map(String::as_str).collect();
+                voters.sort_unstable();
+                tracing::info!(?voters, "the cluster's voters have changed");
+                let by = acts::process(Role::Control, &self.name);
+                let act = OwnAct::VotersChanged { voters };
+                let receipt = act.receipt(&self.endpoint_id, &state, by, self.clock.now());
+                let proposal = Proposal::recorded(Command::NoteVoters(ids), &receipt);
+                self.write(&proposal).await.is_ok()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::tests::{key, name};
+
+    fn roster(members: &[(&str, u8)], voters: &[u8]) -> Roster {
+        let mut roster = Roster::default();
+        let members = members.iter();
+        roster.members = members
+            .map(|(text, seed)| (name(text), key(*seed)))
+            .collect();
+        roster.noted_voters = ids(voters);
+        roster
+    }
+
+    fn ids(seeds: &[u8]) -> BTreeSet<NodeId> {
+        seeds.iter().map(|seed| key(*seed).node_id()).collect()
+    }
+
+    #[test]
+    fn a_learner_votes_only_once_it_is_close_behind() {
+        let roster = roster(&[("c1", 1), ("c2", 2)], &[1]);
+        let membership = Membership::new(vec![ids(&[1])], ids(&[1, 2]));
+        assert_eq!(next_step(&roster, &membership, |_| false), None);
+        let promotion = Step::Change(ChangeMembers::AddVoterIds(ids(&[2])));
+        assert_eq!(next_step(&roster, &membership, |_| true), Some(promotion));
+    }
+
+    #[test]
+    fn a_new_leader_finishes_a_change_that_was_left_halfway() {
+        let roster = roster(&[("c1", 1), ("c2", 2)], &[1]);
+        let joint = Membership::new(vec![ids(&[1]), ids(&[1, 2])], ());
+        let finish = Step::Change(ChangeMembers::ReplaceAllVoters(ids(&[1, 2])));
+        assert_eq!(next_step(&roster, &joint, |_| false), Some(finish));
+    }
+}

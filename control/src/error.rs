@@ -1,0 +1,70 @@
+//! Why a member could not be founded or started.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use fabric_facade::ServeError;
+use fabric_proto::LinkError;
+use fabric_schemas::{MhsError, Name};
+
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    #[error("cannot use the data folder {}: {cause}", folder.display())]
+    Store { folder: PathBuf, cause: StoreError },
+    #[error(
+        "{} already holds a facility's data; start it with `labfabric control`, \
+         or choose an empty folder",
+        .0.display()
+    )]
+    Occupied(PathBuf),
+    #[error(
+        "{} belongs to no facility yet; found one with `labfabric init`, or join one with a \
+         token from `labfabric join-token`",
+        .0.display()
+    )]
+    NotJoined(PathBuf),
+    #[error(
+        "the member {name} has lost {}. Without it, it could break what it promised the others, \
+         so it will not vote. To rejoin it: move its data folder aside, issue a control token for \
+         {name} with `labfabric join-token` at another member, and start it with that token",
+        missing.display()
+    )]
+    LostData { name: Name, missing: PathBuf },
+    #[error(
+        "{} holds a member's log but not its identity or the facility's CA. To rejoin it: move \
+         the folder aside, and start it with a new token from `labfabric join-token`",
+        .0.display()
+    )]
+    LostIdentity(PathBuf),
+    #[error("the {what} is for the bench {name}; run it with `labfabric node`")]
+    NotAMember { what: &'static str, name: Name },
+    #[error("cannot listen on {address}: {cause}")]
+    Listen {
+        address: SocketAddr,
+        cause: io::Error,
+    },
+    #[error("raft cannot start: {0}")]
+    Raft(String),
+    #[error(transparent)]
+    Refused(#[from] MhsError),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    #[error(transparent)]
+    Serve(#[from] ServeError),
+}
+
+impl ControlError {
+    pub fn is_address_in_use(&self) -> bool {
+        matches!(self, Self::Listen { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse)
+    }
+
+    pub(crate) fn in_folder(folder: &Path) -> impl Fn(StoreError) -> Self + Copy + '_ {
+        move |cause| Self::Store {
+            folder: folder.to_owned(),
+            cause,
+        }
+    }
+}

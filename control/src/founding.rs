@@ -1,0 +1,102 @@
+//! Creates a facility: its CA, its first member, and a cluster of that member alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use fabric_proto::{Authority, Identity, Role};
+use fabric_schemas::access::{Grant, Principal, generate_token};
+use fabric_schemas::evidence::{Genesis, key_id};
+use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use openraft::{CommittedLeaderId, EntryPayload};
+
+use crate::ControlError;
+use crate::acts::{self, OwnAct};
+use crate::raft::{Entry, LogId, Stamped, Vote};
+use crate::state::{Access, Command, Foundation, NodeId, Proposal, PublicKey, State};
+use crate::store::{Store, StoreError};
+
+pub struct Founding {
+    pub facility: Name,
+    pub member: Name,
+    pub principals: Vec<(Principal, Vec<Grant>)>,
+}
+
+pub struct Founded {
+    pub ca_pem: String,
+    /// Each principal's bearer token. Only its hash is kept, so it cannot be shown again.
+    pub tokens: Vec<(Principal, String)>,
+}
+
+/// Founds a facility in an empty data folder, which [`run`](crate::run) then serves. It blocks.
+pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError> {
+    if founding.member == Name::CONTROL {
+        let message = "`control` names the cluster's own device; give the member another name";
+        return Err(MhsError::new(Code::InvalidParams, message).into());
+    }
+    let in_folder = ControlError::in_folder(data_dir);
+    if Identity::load(data_dir)?.is_some() {
+        return Err(ControlError::Occupied(data_dir.to_owned()));
+    }
+    let store = Store::open(data_dir).map_err(in_folder)?;
+    if store.log.vote().map_err(in_folder)?.is_some() {
+        return Err(ControlError::Occupied(data_dir.to_owned()));
+    }
+
+    let now = Timestamp::now();
+    let authority = Authority::create(&founding.facility, now)?;
+    let identity = authority.enrol(Role::Control, &founding.member, now)?;
+    let (endpoint, key) = (
+        identity.endpoint_id(),
+        identity.signing_key().verifying_key(),
+    );
+
+    let (mut access, mut tokens) = (Access::default(), Vec::new());
+    for (principal, grants) in &founding.principals {
+        let token = generate_token();
+        access.add(principal.clone(), &token, grants.clone());
+        tokens.push((principal.clone(), token));
+    }
+    let principals = founding.principals.iter();
+    let act = OwnAct::Founded {
+        member: &founding.member,
+        key_id: key_id(&key),
+        principals: principals.clone().map(|(principal, _)| principal).collect(),
+        grants: principals.flat_map(|(_, grants)| grants).collect(),
+    };
+    let founder = acts::process(Role::Control, &founding.member);
+    let receipt = act.receipt(&endpoint, &State::default(), founder, now);
+    let key = PublicKey::from(&key);
+    let command = Command::Found(Box::new(Foundation {
+        genesis: Genesis::of_facility(endpoint, now),
+        member: founding.member.clone(),
+        key,
+        access,
+    }));
+    let first = Stamped::new(&Proposal::recorded(command, &receipt))?.at(now);
+    begin_log(&store, key.node_id(), &founding.member, first).map_err(in_folder)?;
+
+    // The identity comes last: a folder that has one has everything.
+    authority.save(data_dir)?;
+    identity.save(data_dir)?;
+    let ca_pem = authority.ca_pem().to_owned();
+    Ok(Founded { ca_pem, tokens })
+}
+
+/// Leaves the store as a sole voter would after electing itself and committing `first`.
+fn begin_log(store: &Store, id: NodeId, name: &Name, first: Stamped) -> Result<(), StoreError> {
+    let nodes = BTreeMap::from([(id, name.to_string())]);
+    let membership = openraft::Membership::new(vec![BTreeSet::from([id])], nodes);
+    let entries = vec![
+        Entry {
+            log_id: LogId::default(),
+            payload: EntryPayload::Membership(membership),
+        },
+        Entry {
+            log_id: LogId::new(CommittedLeaderId::new(1, id), 1),
+            payload: EntryPayload::Normal(first),
+        },
+    ];
+    store.log.set_vote(&Vote::new_committed(1, id))?;
+    store.log.push(&entries)?;
+    store.machine.apply_now(entries).map(drop)
+}

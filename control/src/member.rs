@@ -1,0 +1,114 @@
+//! A running member: what it serves to callers, benches and other members.
+
+mod admin;
+mod endpoint;
+mod export;
+mod held;
+mod links;
+mod service;
+mod stops;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use fabric_proto::{Authority, Identity};
+use fabric_schemas::access::Principal;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{Code, MhsError, Name};
+use parking_lot::RwLock;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::held::HeldStop;
+use self::held::HeldStops;
+use self::links::Linked;
+use crate::acts::OwnAct;
+use crate::cluster::Cluster;
+use crate::store::{LogStore, StoreError};
+
+/// How long a request waits to catch up with the leader. It outlasts an election.
+const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
+
+pub struct Member {
+    me: Weak<Self>,
+    identity: Identity,
+    authority: Authority,
+    pub(crate) cluster: Cluster,
+    pub(crate) links: RwLock<BTreeMap<Name, Arc<Linked>>>,
+    stops: HeldStops,
+    tasks: TaskTracker,
+    shutdown: CancellationToken,
+}
+
+impl Member {
+    pub fn start(
+        identity: Identity,
+        authority: Authority,
+        cluster: Cluster,
+        log: LogStore,
+        shutdown: CancellationToken,
+    ) -> Result<Arc<Self>, StoreError> {
+        let stops = HeldStops::load(log)?;
+        let member = Arc::new_cyclic(|me| Self {
+            me: me.clone(),
+            identity,
+            authority,
+            cluster,
+            links: RwLock::default(),
+            stops,
+            tasks: TaskTracker::new(),
+            shutdown,
+        });
+        member.detach(|member| async move { member.cluster.keep_lease().await });
+        member.detach(|member| async move { member.cluster.tend_membership().await });
+        member.detach(|member| async move { member.stops.keep_stored().await });
+        member.detach(|member| async move { member.offer_stops().await });
+        member.detach(|member| async move { member.commit_stops().await });
+        Ok(member)
+    }
+
+    pub fn name(&self) -> &Name {
+        self.identity.name()
+    }
+
+    /// Runs a task that ends by itself at shutdown.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(task);
+    }
+
+    /// Runs work that outlives whoever asked for it. Shutdown cuts it short, and it yields None.
+    fn detach<F>(&self, work: impl FnOnce(Arc<Self>) -> F) -> JoinHandle<Option<F::Output>>
+    where
+        F: Future<Output: Send + 'static> + Send + 'static,
+    {
+        let member = self.me.upgrade().expect("a member lives in its Arc");
+        let shutdown = self.shutdown.clone();
+        self.tasks
+            .spawn(shutdown.run_until_cancelled_owned(work(member)))
+    }
+
+    /// Ends the member's tasks and raft, and waits for them.
+    pub async fn finish(&self) {
+        self.shutdown.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.links.write().clear();
+        if let Err(error) = self.cluster.raft.shutdown().await {
+            tracing::error!(%error, "raft did not end cleanly");
+        }
+    }
+
+    fn receipt(&self, act: OwnAct, by: Principal) -> Receipt {
+        let cluster = &self.cluster;
+        let now = cluster.clock.now();
+        act.receipt(&cluster.endpoint_id, &cluster.state(), by, now)
+    }
+}
+
+/// For an outcome that the state machine does not give to that kind of command.
+fn unexpected_outcome() -> MhsError {
+    let message = "the cluster answered a write with the outcome of another kind";
+    MhsError::new(Code::Internal, message)
+}

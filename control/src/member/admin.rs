@@ -1,0 +1,143 @@
+//! The `x-fabric.*` methods that only a member has.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fabric_proto::{JoinToken, Role};
+use fabric_schemas::access::Caller;
+use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, RawJson, Timestamp, json};
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+
+use super::{CATCH_UP_WITHIN, Member};
+use crate::acts::OwnAct;
+use crate::peer::{self, Request};
+use crate::state::{Command, Invitation, Proposal};
+
+const DEFAULT_JOIN_TTL_S: u64 = 3600;
+const MAX_JOIN_TTL_S: u64 = 7 * 86_400;
+/// How long `x-fabric.status` waits for another member's list of benches.
+const ASK_MEMBER_WITHIN: Duration = Duration::from_millis(500);
+
+#[derive(Serialize)]
+struct Status<'a> {
+    leader: Option<Name>,
+    controls: Vec<ControlStatus<'a>>,
+    benches: Vec<BenchStatus<'a>>,
+}
+
+#[derive(Serialize)]
+struct ControlStatus<'a> {
+    name: &'a Name,
+    online: bool,
+    voter: bool,
+}
+
+#[derive(Serialize)]
+struct BenchStatus<'a> {
+    name: &'a Name,
+    /// Linked to some member.
+    online: bool,
+    /// Linked to this one.
+    linked: bool,
+    devices: Vec<&'a DeviceId>,
+}
+
+#[derive(Deserialize)]
+struct JoinTokenParams {
+    role: Role,
+    name: Name,
+    ttl_s: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct CreatedJoinToken {
+    token: String,
+    expires_at: Timestamp,
+}
+
+impl Member {
+    pub(super) async fn status(&self) -> RawJson {
+        let (cluster, state) = (&self.cluster, self.cluster.state());
+        let members = cluster.peers.linked().borrow().clone();
+        let linked = self.linked_benches();
+        let mut online = linked.clone();
+        if linked.len() < state.benches.len() {
+            let asked = members.iter().map(|member| {
+                let (peers, request) = (&cluster.peers, &Request::Benches);
+                peer::ask::<BTreeSet<Name>>(peers, member, request, ASK_MEMBER_WITHIN)
+            });
+            online.extend(join_all(asked).await.into_iter().flatten().flatten());
+        }
+
+        let is_online = |name: &Name| name == self.name() || members.contains(name);
+        let controls = state
+            .roster
+            .members
+            .iter()
+            .map(|(name, key)| ControlStatus {
+                name,
+                online: is_online(name),
+                voter: state.roster.noted_voters.contains(&key.node_id()),
+            });
+        let benches = state.benches.keys().map(|name| BenchStatus {
+            name,
+            online: online.contains(name),
+            linked: linked.contains(name),
+            devices: state.devices_of(name).map(|held| &held.device_id).collect(),
+        });
+        let leader = cluster.leader();
+        json::to_raw(&Status {
+            leader: leader.filter(|leader| is_online(leader) && cluster.authority().is_ok()),
+            controls: controls.collect(),
+            benches: benches.collect(),
+        })
+    }
+
+    pub(super) async fn create_join_token(
+        &self,
+        caller: &Caller,
+        params: Object,
+    ) -> Result<RawJson, MhsError> {
+        if !caller.principal.is_operator() {
+            let message = "only an operator may issue a join token";
+            return Err(MhsError::new(Code::Forbidden, message));
+        }
+        let invalid = |problem: String| {
+            let remedy =
+                "Give `role` (\"bench\" or \"control\"), `name` and, if you like, `ttl_s`.";
+            MhsError::new(Code::InvalidParams, json::abridge(&problem, 300)).remedy(remedy)
+        };
+        let JoinTokenParams { role, name, ttl_s } =
+            serde_path_to_error::deserialize(params).map_err(|error| invalid(error.to_string()))?;
+        let ttl_s = ttl_s.unwrap_or(DEFAULT_JOIN_TTL_S);
+        if !(1..=MAX_JOIN_TTL_S).contains(&ttl_s) {
+            return Err(invalid(format!(
+                "`ttl_s` is {ttl_s}, not 1 to {MAX_JOIN_TTL_S}"
+            )));
+        }
+
+        // A member that has just started has yet to learn the leader's time.
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let (now, seeds) = (self.cluster.now(), self.cluster.peers.addresses());
+        let expires_at = now.plus(Duration::from_secs(ttl_s));
+        let token = JoinToken::new(&self.authority, role, name.clone(), now, seeds);
+        let act = OwnAct::Invited {
+            role,
+            name: &name,
+            expires_at,
+        };
+        let receipt = self.receipt(act, caller.principal.clone());
+        let invitation = Invitation {
+            role,
+            name,
+            expires_at,
+            used_by: None,
+        };
+        let command = Command::Invite(token.secret_digest(), invitation);
+        let proposal = Proposal::recorded(command, &receipt);
+        self.cluster.write_everywhere(&proposal).await?;
+        let token = token.to_string();
+        Ok(json::to_raw(&CreatedJoinToken { token, expires_at }))
+    }
+}

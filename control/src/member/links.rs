@@ -1,0 +1,202 @@
+//! The benches that are linked to this member, and what each link must hear before a command.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_proto::{BenchLink, Hello, Welcome};
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::evidence::key_id;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, StopId};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::Member;
+use super::service::registered;
+use crate::state::{Bench, Command, Description, Proposal, State};
+
+/// How long a new link waits for this member to catch up. Stops pass meanwhile.
+const WELCOME_WITHIN: Duration = Duration::from_secs(2);
+const STOP_WITHIN: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+
+pub struct Linked {
+    pub link: BenchLink,
+    /// The genesis digest of the chain that the bench keeps.
+    pub chain: Digest,
+    /// The stops, of those still due, that this link has carried.
+    told: Mutex<BTreeSet<StopId>>,
+}
+
+impl Linked {
+    /// Whether this is the bench whose chain the record holds.
+    pub fn is_recorded(&self, state: &State) -> bool {
+        let bench = state.benches.get(self.link.name());
+        let chain = bench.and_then(|bench| bench.chain.as_ref());
+        chain.is_some_and(|chain| chain.id == self.chain)
+    }
+}
+
+pub(super) fn offline(bench: &Name) -> MhsError {
+    let message = format!("the bench {bench} is not linked to this member");
+    MhsError::new(Code::DeviceOffline, message).reason("bench_unreachable")
+}
+
+impl Member {
+    pub(super) fn link_to(&self, bench: &Name) -> Option<Arc<Linked>> {
+        self.links.read().get(bench).cloned()
+    }
+
+    /// The benches that this member can pass commands to.
+    pub(super) fn linked_benches(&self) -> BTreeSet<Name> {
+        let (state, links) = (self.cluster.state(), self.links.read());
+        let links = links.iter();
+        let ready =
+            links.filter(|(_, linked)| linked.link.is_ready() && linked.is_recorded(&state));
+        ready.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(super) async fn call_bench(
+        &self,
+        bench: &Name,
+        call: &BenchCall,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        let linked = self.link_to(bench).ok_or_else(|| offline(bench))?;
+        if call.may_actuate() && !call.is_urgent() {
+            // A bench that lost its chain has forgotten which commands it carried out.
+            if !linked.is_recorded(&self.cluster.state()) {
+                let message = format!("{bench} does not continue its chain in the record");
+                return Err(MhsError::new(Code::DeviceOffline, message).reason("fork"));
+            }
+            let told = self.tell_stops(&linked, deadline).await;
+            told.map_err(|_| offline(bench))?;
+        }
+        linked.link.call(call, deadline).await
+    }
+
+    pub(super) async fn welcome(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
+        let (name, state) = (link.name().clone(), self.cluster.state());
+        // A member that is behind may not know the bench yet. Its stops must reach it all the same.
+        if state.benches.contains_key(&name) {
+            registered(&state, link.peer())?;
+        }
+        if hello.genesis.key_id != Some(key_id(&link.peer().key)) {
+            let message = format!("the chain of {name} was begun with another key");
+            return Err(MhsError::new(Code::ChainBroken, message));
+        }
+        let linked = Arc::new(Linked {
+            link,
+            chain: hello.genesis.digest(),
+            told: Mutex::default(),
+        });
+        if let Some(former) = self.links.write().insert(name.clone(), linked.clone()) {
+            former.link.close("the bench has linked again");
+        }
+        let manifests = hello.manifests.into_iter().map(Arc::new).collect();
+        let description = Description::new(name.clone(), hello.genesis, manifests);
+        let tended = linked.clone();
+        self.detach(|member| async move { member.tend(&tended, description).await });
+
+        if self.cluster.leader().is_some() {
+            // If it fails, the stops that this member learns of later still precede any command.
+            let _ = self.cluster.catch_up(WELCOME_WITHIN).await;
+        }
+        let committed = self.take_stops_of_bench(&name, hello.stops).await;
+        let stops = self.untold_stops(&linked);
+        linked.told.lock().extend(stops.iter().map(|stop| stop.id));
+        Ok(Welcome { stops, committed })
+    }
+
+    async fn tend(&self, linked: &Arc<Linked>, description: Description) {
+        let bench = linked.link.name();
+        tracing::info!(%bench, "bench linked");
+        let upkeep = async { tokio::join!(self.register(description), self.push_stops(linked)) };
+        tokio::select! {
+            () = linked.link.closed() => {}
+            _ = upkeep => {}
+        }
+        let mut links = self.links.write();
+        if links
+            .get(bench)
+            .is_some_and(|held| Arc::ptr_eq(held, linked))
+        {
+            links.remove(bench);
+            tracing::info!(%bench, "bench unlinked");
+        }
+    }
+
+    /// Keeps the cluster's device list equal to this link's. It writes only when they differ.
+    async fn register(&self, description: Description) {
+        let (cluster, mut views) = (&self.cluster, self.cluster.views());
+        loop {
+            let state = views.borrow_and_update().state.clone();
+            let bench = state.benches.get(&description.bench);
+            let is_current = |held: &Arc<Bench>| {
+                let genesis = held.chain.as_ref().map(|chain| &chain.genesis);
+                held.described == Some(description.digest) && genesis == Some(&description.genesis)
+            };
+            if bench.is_none_or(is_current) {
+                if views.changed().await.is_err() {
+                    return;
+                }
+                continue;
+            }
+            let written = match state.check_description(&description) {
+                Ok(_) => {
+                    let command = Command::Describe(Box::new(description.clone()));
+                    cluster.write(&Proposal::new(command)).await.map(drop)
+                }
+                Err(refusal) => Err(refusal),
+            };
+            if let Err(refusal) = written
+                && !refusal.retryable
+            {
+                let bench = &description.bench;
+                return tracing::error!(%bench, %refusal, "the bench's devices were not registered");
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn push_stops(&self, linked: &Linked) {
+        let (mut views, mut held) = (self.cluster.views(), self.stops.watch());
+        while linked.link.ready().await {
+            let deadline = Instant::now() + STOP_WITHIN;
+            if self.tell_stops(linked, deadline).await.is_err() {
+                sleep(RETRY_AFTER).await;
+                continue;
+            }
+            tokio::select! {
+                Ok(()) = views.changed() => {}
+                Ok(()) = held.changed() => {}
+                else => return,
+            }
+        }
+    }
+
+    async fn tell_stops(&self, linked: &Linked, deadline: Instant) -> Result<(), MhsError> {
+        for order in self.untold_stops(linked) {
+            linked.link.stop(&order, deadline).await?;
+            linked.told.lock().insert(order.id);
+        }
+        Ok(())
+    }
+
+    /// The stops, committed or not, that the bench may have missed and this link has not carried.
+    fn untold_stops(&self, linked: &Linked) -> Vec<StopOrder> {
+        let name = linked.link.name();
+        // In this order: a stop is held until the state has it, so it cannot fall between the two.
+        let mut due = self.stops.unconfirmed_by(name);
+        if let Some(bench) = self.cluster.state().benches.get(name) {
+            due.extend(bench.owed.iter().cloned());
+        }
+        due.sort_by_key(|order| (order.ordered_at, order.id));
+        due.dedup_by_key(|order| order.id);
+        let mut told = linked.told.lock();
+        told.retain(|id| due.iter().any(|order| order.id == *id));
+        due.retain(|order| !told.contains(&order.id));
+        due
+    }
+}

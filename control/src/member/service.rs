@@ -1,0 +1,171 @@
+//! What a member answers to benches, to other members, and to processes that want to join.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use fabric_proto::{Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Welcome};
+use fabric_schemas::evidence::{Head, SealedBatch, key_id};
+use fabric_schemas::time::millis;
+use fabric_schemas::{Code, MhsError, SessionId};
+use tokio::time::Instant;
+
+use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
+use crate::acts::{self, OwnAct};
+use crate::peer::{self, Request};
+use crate::state::{Admission, Bench, Command, Outcome, Proposal, PublicKey, State};
+
+/// A certificate outlives its holder's place: a later join may have taken the name.
+pub(super) fn registered<'a>(state: &'a State, peer: &Peer) -> Result<&'a Arc<Bench>, MhsError> {
+    let bench = state.bench(&peer.name)?;
+    if bench.key != PublicKey::from(&peer.key) {
+        return Err(replaced(peer));
+    }
+    Ok(bench)
+}
+
+fn replaced(peer: &Peer) -> MhsError {
+    let message = format!("another process has since joined as {}", peer.name);
+    MhsError::new(Code::Forbidden, message).remedy("Stop this one, or join it under another name.")
+}
+
+impl Member {
+    /// The end of a bench's chain in this member's copy. A new bench's hello may be under way.
+    async fn chain_head(&self, peer: &Peer) -> Result<Head, MhsError> {
+        let head = |state: &State| Some(state.benches.get(&peer.name)?.chain.as_ref()?.head);
+        let (cluster, deadline) = (&self.cluster, Instant::now() + CATCH_UP_WITHIN);
+        cluster
+            .until(deadline, |view| head(&view.state).is_some())
+            .await;
+        let state = cluster.state();
+        let head = head(&state).ok_or_else(|| {
+            let message = format!(
+                "the cluster has not yet registered the chain of {}",
+                peer.name
+            );
+            MhsError::new(Code::Unavailable, message)
+        })?;
+        registered(&state, peer).map(|_| head)
+    }
+}
+
+#[async_trait]
+impl MemberService for Member {
+    async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
+        let (role, name) = (request.role, &request.name);
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let mut admission = Admission {
+            token_hash: request.secret_digest,
+            role,
+            name: name.clone(),
+            key: PublicKey::from(&request.key),
+            certificate_pem: String::new(),
+        };
+        // Anyone can ask to join. Only a good token gets as far as the log.
+        self.cluster.state().check_admission(&admission)?;
+        let issued = self
+            .authority
+            .issue(role, name, &request.key, self.cluster.now());
+        let certificate =
+            issued.map_err(|error| MhsError::new(Code::Internal, error.to_string()))?;
+        admission.certificate_pem = certificate.clone();
+
+        let key_id = key_id(&request.key);
+        let receipt = self.receipt(
+            OwnAct::Joined { role, name, key_id },
+            acts::process(role, name),
+        );
+        let proposal = Proposal::recorded(Command::Admit(admission), &receipt);
+        self.cluster.write_everywhere(&proposal).await?;
+        tracing::info!(%role, %name, "joined the facility");
+        Ok(certificate)
+    }
+
+    async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
+        self.welcome(link, hello).await
+    }
+
+    async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError> {
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        self.chain_head(bench).await
+    }
+
+    async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
+        self.chain_head(bench).await?;
+        let (bench, chain) = (bench.name.clone(), batch.chain);
+        let proposal = Proposal::new(Command::Append { bench, batch });
+        Ok(match self.cluster.write(&proposal).await? {
+            Outcome::Recorded(head) => Appended::Recorded(head),
+            Outcome::Gap(head) => Appended::Gap(head),
+            Outcome::Fork(head) => Appended::Fork(head),
+            Outcome::Earlier { end, head } => {
+                self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+                let cluster = &self.cluster;
+                match cluster
+                    .with_record(move |record| record.passes(Some(chain), end))
+                    .await?
+                {
+                    true => Appended::Recorded(head),
+                    false => Appended::Fork(head),
+                }
+            }
+            _ => return Err(unexpected_outcome()),
+        })
+    }
+
+    async fn sessions(
+        &self,
+        bench: &Peer,
+        ids: Vec<SessionId>,
+    ) -> Result<BTreeMap<SessionId, u64>, MhsError> {
+        // From a stale copy a renewed session would look ended, and its work would be stopped.
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let (state, now) = (self.cluster.state(), self.cluster.now());
+        registered(&state, bench)?;
+        let remaining = ids.into_iter().map(|id| {
+            let left = state
+                .sessions
+                .get(&id)
+                .and_then(|held| held.remaining(now).ok());
+            (id, left.map_or(0, millis))
+        });
+        Ok(remaining.collect())
+    }
+
+    async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError> {
+        let (cluster, sender) = (&self.cluster, PublicKey::from(&from.key).node_id());
+        if cluster.state().roster.replaced.contains(&sender) {
+            return Err(replaced(from));
+        }
+        match peer::decode(&message)? {
+            Request::Raft { to, call } if to == cluster.id => call.answer(&cluster.raft).await,
+            Request::Raft { .. } => {
+                let message = format!("this is not the {} that raft addressed", self.name());
+                Err(MhsError::new(Code::Unavailable, message))
+            }
+            Request::Backfill(runs) => peer::encode(
+                &cluster
+                    .with_record(move |record| record.backfill(&runs))
+                    .await?,
+            ),
+            Request::Propose(entry) => peer::encode(&cluster.propose(entry).await?),
+            Request::Confirm => peer::encode(&cluster.confirm().await?),
+            Request::AwaitApplied(index) => {
+                // A member that is far behind takes no commands, so no write waits for it.
+                if cluster.authority().is_ok() {
+                    cluster.await_applied(index).await;
+                }
+                peer::encode(&())
+            }
+            Request::Offer(stop) => {
+                self.take_offer(*stop).await;
+                peer::encode(&())
+            }
+            Request::StopBench(bench, order) => {
+                peer::encode(&self.relay_stop(&bench, &order).await?)
+            }
+            Request::Benches => peer::encode(&self.linked_benches()),
+        }
+    }
+}

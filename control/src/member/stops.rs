@@ -1,0 +1,122 @@
+//! The facility stop. It goes straight to the benches; the disk and the cluster follow.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
+use fabric_schemas::stop::{StopOrder, summarise};
+use fabric_schemas::{Code, MhsError, Name, RawJson, json};
+use futures::future::join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout};
+
+use super::links::offline;
+use super::{HeldStop, Member};
+use crate::acts;
+use crate::peer::{self, Request, as_json};
+
+/// How long the answer to a stop waits for its receipt to be committed.
+const COMMIT_WAIT: Duration = Duration::from_secs(1);
+/// How long it waits for a bench that only another member can reach.
+const RELAY_WITHIN: Duration = Duration::from_secs(3);
+
+/// A bench's answer to a stop, as another member passes it back.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Relayed(#[serde(with = "as_json")] Vec<DeviceStop>);
+
+impl Member {
+    pub(super) async fn stop_facility(
+        &self,
+        mut order: StopOrder,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        let (began, now) = (Instant::now(), self.cluster.clock.now());
+        let state = self.cluster.state();
+        order.ordered_at = order.ordered_at.max(now);
+        let mut benches: BTreeSet<Name> = state.benches.keys().cloned().collect();
+        benches.extend(self.links.read().keys().cloned());
+        let answers = benches
+            .iter()
+            .map(|bench| self.stop_bench(bench, &order, deadline));
+        let answers = join_all(answers).await;
+
+        let (mut devices, mut confirmed) = (Vec::new(), BTreeSet::new());
+        for (bench, answer) in benches.into_iter().zip(answers) {
+            match answer {
+                Ok(mut stopped) => {
+                    stopped.retain(|device| device.device_id.bench().as_ref() == Some(&bench));
+                    if stopped.iter().all(|device| device.receipt_id.is_some()) {
+                        confirmed.insert(bench);
+                    }
+                    devices.extend(stopped);
+                }
+                Err(error) => devices.extend(state.devices_of(&bench).map(|device| DeviceStop {
+                    device_id: device.device_id.clone(),
+                    status: Status::Failed,
+                    receipt_id: None,
+                    safe_state_achieved: false,
+                    error: Some(error.clone()),
+                })),
+            }
+        }
+        let (endpoint, mode) = (&self.cluster.endpoint_id, acts::facility_mode(&state));
+        let act = order.act(endpoint.clone(), endpoint.control_device(), mode);
+        let mut receipt = Receipt::begin(act, now);
+        summarise(&mut receipt, order.id, devices, began.elapsed());
+        tracing::warn!(by = order.principal.id, status = %receipt.status, "facility stop");
+
+        let (id, body) = (receipt.receipt_id, json::canonical(&receipt));
+        let unlinked = json::to_raw(&receipt);
+        self.stops.hold(HeldStop {
+            order,
+            confirmed,
+            receipt,
+        });
+        match timeout(COMMIT_WAIT, self.settled(id)).await {
+            Ok(Some(link)) => link.attach(&body).map_err(|error| {
+                MhsError::new(
+                    Code::Internal,
+                    format!("the stop's receipt is malformed: {error}"),
+                )
+            }),
+            _ => Ok(unlinked),
+        }
+    }
+
+    /// On this member's own link, or else through whichever other member has one.
+    async fn stop_bench(
+        &self,
+        bench: &Name,
+        order: &StopOrder,
+        deadline: Instant,
+    ) -> Result<Vec<DeviceStop>, MhsError> {
+        if let Some(linked) = self.link_to(bench) {
+            return linked.link.stop(order, deadline).await;
+        }
+        let peers = &self.cluster.peers;
+        let members = peers.linked().borrow().clone();
+        let request = Request::StopBench(bench.clone(), order.clone());
+        let within = RELAY_WITHIN.min(deadline - Instant::now());
+        let mut relays: FuturesUnordered<_> = members
+            .iter()
+            .map(|member| peer::ask(peers, member, &request, within))
+            .collect();
+        while let Some(answer) = relays.next().await {
+            if let Ok(Relayed(devices)) = answer {
+                return Ok(devices);
+            }
+        }
+        Err(offline(bench))
+    }
+
+    pub(super) async fn relay_stop(
+        &self,
+        bench: &Name,
+        order: &StopOrder,
+    ) -> Result<Relayed, MhsError> {
+        let linked = self.link_to(bench).ok_or_else(|| offline(bench))?;
+        let deadline = Instant::now() + RELAY_WITHIN;
+        linked.link.stop(order, deadline).await.map(Relayed)
+    }
+}

@@ -1,0 +1,136 @@
+//! Opens a member's data folder, joining first if need be, and serves until told to stop.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use fabric_config::ControlConfig;
+use fabric_facade::{ServeOptions, Tls};
+use fabric_proto::{Authority, FacilityClock, Identity, JoinToken, LinkError, Peers, Role};
+use fabric_schemas::Timestamp;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::ControlError;
+use crate::cluster::Cluster;
+use crate::member::Member;
+use crate::store::{Store, blocking};
+
+/// Runs a member until `shutdown` is cancelled. Only a member that has not joined uses `token`.
+pub async fn run(
+    config: ControlConfig,
+    token: Option<JoinToken>,
+    shutdown: CancellationToken,
+) -> Result<(), ControlError> {
+    let shutdown = shutdown.child_token();
+    let _ends_with_us = shutdown.clone().drop_guard();
+    let (member, api) = match start(&config, token, &shutdown).await {
+        Err(ControlError::Link(LinkError::Cancelled)) => return Ok(()),
+        started => started?,
+    };
+    let options = ServeOptions {
+        tls: config.api.tls.map(|tls| Tls {
+            certificate_pem: tls.certificate_pem,
+            key_pem: tls.key_pem,
+        }),
+        allowed_hosts: config.api.allowed_hosts,
+        allowed_origins: config.api.allowed_origins,
+    };
+    let served = fabric_facade::serve(member.clone(), api, options, shutdown).await;
+    member.finish().await;
+    Ok(served?)
+}
+
+/// Starts everything but the API, whose socket it returns.
+pub(crate) async fn start(
+    config: &ControlConfig,
+    token: Option<JoinToken>,
+    shutdown: &CancellationToken,
+) -> Result<(Arc<Member>, TcpListener), ControlError> {
+    let folder = &config.data_dir;
+    let enrolment = Enrolment::of(config, token)?;
+    let store = {
+        let folder = folder.clone();
+        blocking(move || Store::open(&folder))
+    };
+    let store = store.await.map_err(ControlError::in_folder(folder))?;
+    // A port that is taken must not cost the join token.
+    let api = listen(config.api.listen).await?;
+    let links = listen(config.link_listen).await?;
+
+    let identity = match enrolment {
+        Enrolment::Joined(identity) => *identity,
+        Enrolment::Invited(token) => {
+            let vote = store.log.vote().map_err(ControlError::in_folder(folder))?;
+            if vote.is_some() {
+                return Err(ControlError::LostIdentity(folder.clone()));
+            }
+            fabric_proto::join(folder, &token, &config.discovery, shutdown).await?
+        }
+    };
+    let authority = Authority::load(folder)?;
+    let authority = authority.ok_or_else(|| ControlError::LostIdentity(folder.clone()))?;
+
+    let stored_time = store.machine.views().borrow().state.time;
+    let clock = FacilityClock::new(stored_time.max(identity.issued_at()));
+    clock.observe(Timestamp::now());
+    let address = links.local_addr().map_err(|cause| ControlError::Listen {
+        address: config.link_listen,
+        cause,
+    })?;
+    let peers = Peers::start(
+        identity.clone(),
+        clock.clone(),
+        config.discovery.clone(),
+        address,
+        config.advertise.clone(),
+        shutdown.clone(),
+    )?;
+    let log = store.log.clone();
+    let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
+    let member = Member::start(identity, authority.clone(), cluster, log, shutdown.clone());
+    let member = member.map_err(ControlError::in_folder(folder))?;
+    member.spawn(fabric_proto::serve_member(
+        links,
+        peers,
+        authority,
+        member.clone(),
+    ));
+    tracing::info!(member = %member.name(), links = %address, "the control member has started");
+    Ok((member, api))
+}
+
+enum Enrolment {
+    Joined(Box<Identity>),
+    Invited(Box<JoinToken>),
+}
+
+impl Enrolment {
+    /// The databases are made before the identity, so an identity without them means a loss.
+    fn of(config: &ControlConfig, token: Option<JoinToken>) -> Result<Self, ControlError> {
+        let folder = &config.data_dir;
+        match (Identity::load(folder)?, token) {
+            (Some(identity), _) if identity.role() != Role::Control => {
+                let (what, name) = ("data folder", identity.name().clone());
+                Err(ControlError::NotAMember { what, name })
+            }
+            (Some(identity), _) => match Store::missing_file(folder) {
+                None => Ok(Self::Joined(Box::new(identity))),
+                Some(missing) => {
+                    let name = identity.name().clone();
+                    Err(ControlError::LostData { name, missing })
+                }
+            },
+            (None, Some(token)) if token.role != Role::Control => {
+                let (what, name) = ("join token", token.name);
+                Err(ControlError::NotAMember { what, name })
+            }
+            (None, Some(token)) => Ok(Self::Invited(Box::new(token))),
+            (None, None) => Err(ControlError::NotJoined(folder.clone())),
+        }
+    }
+}
+
+async fn listen(address: SocketAddr) -> Result<TcpListener, ControlError> {
+    let bound = TcpListener::bind(address).await;
+    bound.map_err(|cause| ControlError::Listen { address, cause })
+}

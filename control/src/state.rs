@@ -1,0 +1,207 @@
+//! What the cluster agrees on, as a plain function of state, command and the leader's time.
+//!
+//! Nothing here reads a clock, a disk or a socket, and nothing here grows with history: the
+//! receipts themselves leave as [`Run`]s for the store to keep.
+
+mod access;
+mod benches;
+mod command;
+mod record;
+mod roster;
+mod rows;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_facade::Directory;
+use fabric_schemas::evidence::{Genesis, Head};
+use fabric_schemas::session::{SessionChange, Sessions};
+use fabric_schemas::{Code, MhsError, Name, SessionId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+pub use self::access::Access;
+pub use self::benches::{Bench, Description};
+pub use self::command::{Command, Foundation, Outcome, OwnReceipt, Proposal, RequestId};
+pub use self::record::Run;
+pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
+pub use self::rows::{Key, Row};
+
+/// How long a request id is remembered. A member repeats a request for seconds only.
+const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
+const MAX_REMEMBERED_REQUESTS: usize = 65_536;
+
+/// One consistent view. Cloning it shares every part, so readers never hold a lock.
+#[derive(Clone, Default)]
+pub struct State {
+    /// Absent until a joining member has been sent the log's first entries.
+    pub facility: Option<Arc<Facility>>,
+    /// The latest time that a leader stamped on an entry.
+    pub time: Timestamp,
+    pub roster: Arc<Roster>,
+    pub access: Arc<Access>,
+    pub sessions: Arc<Sessions>,
+    pub benches: Arc<BTreeMap<Name, Arc<Bench>>>,
+    pub directory: Arc<Directory>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Facility {
+    pub genesis: Genesis,
+    /// The end of the facility chain.
+    pub head: Head,
+}
+
+/// What one proposal did, for the store to make durable.
+pub struct Decision {
+    pub outcome: Outcome,
+    pub effects: Effects,
+}
+
+#[derive(Default)]
+pub struct Effects {
+    /// The rows to write again, or to remove if they are gone.
+    pub changed: BTreeSet<Key>,
+    /// Receipts that joined the facility chain.
+    pub runs: Vec<Run>,
+}
+
+/// A request that was applied, and may arrive again.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Answered {
+    at: Timestamp,
+    refusal: Option<MhsError>,
+    session: Option<SessionId>,
+}
+
+/// The state, with the memory of requests that only applying needs.
+#[derive(Default)]
+pub struct Machine {
+    pub state: State,
+    answered: BTreeMap<RequestId, Answered>,
+    answered_by_age: BTreeSet<(Timestamp, RequestId)>,
+}
+
+impl Machine {
+    /// Applies a proposal once, however often it is in the log. A refusal changes no fact.
+    pub fn apply(&mut self, proposal: Proposal, leader_time: Timestamp) -> Decision {
+        let mut effects = Effects::default();
+        self.state.time = self.state.time.max(leader_time);
+        effects.changed.insert(Key::Time);
+
+        let outcome = match self.answered.get(&proposal.id) {
+            Some(answered) => self.repeat(answered),
+            None => {
+                let (id, remember) = (proposal.id, !proposal.command.is_idempotent());
+                let outcome = self.state.apply(proposal, &mut effects);
+                let outcome = outcome.unwrap_or_else(Outcome::Refused);
+                if remember {
+                    self.remember(id, &outcome, &mut effects);
+                }
+                outcome
+            }
+        };
+        Decision { outcome, effects }
+    }
+
+    fn repeat(&self, answered: &Answered) -> Outcome {
+        let session = answered.session.as_ref();
+        let session = session.and_then(|id| self.state.sessions.get(id));
+        match (&answered.refusal, session) {
+            (Some(refusal), _) => Outcome::Refused(refusal.clone()),
+            (None, Some(session)) => Outcome::Session(session.clone()),
+            (None, None) => Outcome::Done,
+        }
+    }
+
+    fn remember(&mut self, id: RequestId, outcome: &Outcome, effects: &mut Effects) {
+        let at = self.state.time;
+        while let Some(&(then, oldest)) = self.answered_by_age.first()
+            && (at.since(then) > REMEMBER_REQUESTS
+                || self.answered.len() >= MAX_REMEMBERED_REQUESTS)
+        {
+            self.answered_by_age.pop_first();
+            self.answered.remove(&oldest);
+            effects.changed.insert(Key::Request(oldest));
+        }
+        let (refusal, session) = match outcome {
+            Outcome::Refused(refusal) => (Some(refusal.clone()), None),
+            Outcome::Session(session) => (None, Some(session.id.clone())),
+            _ => (None, None),
+        };
+        let answered = Answered {
+            at,
+            refusal,
+            session,
+        };
+        self.answered_by_age.insert((at, id));
+        self.answered.insert(id, answered);
+        effects.changed.insert(Key::Request(id));
+    }
+}
+
+impl State {
+    pub fn facility(&self) -> Result<&Facility, MhsError> {
+        self.facility.as_deref().ok_or_else(not_founded)
+    }
+
+    fn apply(&mut self, proposal: Proposal, effects: &mut Effects) -> Result<Outcome, MhsError> {
+        if !matches!(proposal.command, Command::Found(_)) {
+            self.facility()?;
+        }
+        let outcome = match proposal.command {
+            Command::Found(foundation) => self.found(*foundation, effects)?,
+            Command::Invite(hash, invitation) => self.invite(hash, invitation, effects)?,
+            Command::Admit(admission) => self.admit(admission, effects)?,
+            Command::NoteVoters(voters) => self.note_voters(voters, effects),
+            Command::Describe(description) => self.describe(*description, effects)?,
+            Command::Append { bench, batch } => self.append(&bench, batch, effects)?,
+            Command::Session(change) => self.change_session(change, effects)?,
+            Command::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
+        };
+        if let (Some(receipt), Outcome::Done) = (proposal.receipt, &outcome) {
+            self.record_own(receipt, effects)?;
+        }
+        Ok(outcome)
+    }
+
+    fn found(
+        &mut self,
+        foundation: Foundation,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        if self.facility.is_some() {
+            let message = "the facility has been founded already";
+            return Err(MhsError::new(Code::Internal, message));
+        }
+        self.facility = Some(Arc::new(Facility {
+            head: foundation.genesis.head(),
+            genesis: foundation.genesis,
+        }));
+        self.access = Arc::new(foundation.access);
+        self.roster = Arc::new(Roster::founded_by(foundation.member, foundation.key));
+        effects
+            .changed
+            .extend([Key::Facility, Key::Access, Key::Roster]);
+        Ok(Outcome::Done)
+    }
+
+    fn change_session(
+        &mut self,
+        change: SessionChange,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let changed = Arc::make_mut(&mut self.sessions).apply(change, self.time)?;
+        let touched = changed.forgotten.into_iter();
+        let touched = touched.chain([changed.session.id.clone()]);
+        effects.changed.extend(touched.map(Key::Session));
+        Ok(Outcome::Session(changed.session))
+    }
+}
+
+fn not_founded() -> MhsError {
+    let message = "this member has not yet received the facility's state";
+    MhsError::new(Code::Unavailable, message).reason("joining")
+}

@@ -1,0 +1,195 @@
+//! What the cluster knows of each bench: its key, its devices, its chain and the stops it owes.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use fabric_schemas::evidence::{Genesis, Head, key_id};
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId};
+use serde::{Deserialize, Serialize};
+
+use super::{Effects, Key, Outcome, PublicKey, State};
+
+/// Past this, the oldest owed stop makes way. Any one of them latches every device.
+pub const MAX_OWED_STOPS: usize = 16;
+const MAX_SERVED_STOPS: usize = 64;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Bench {
+    pub key: PublicKey,
+    pub certificate_pem: String,
+    /// Absent until the bench first links.
+    pub chain: Option<Chain>,
+    /// The [`Description::digest`] of its device list.
+    pub described: Option<Digest>,
+    /// Facility stops of which the record holds no receipt from this bench, oldest first.
+    pub owed: VecDeque<StopOrder>,
+    /// Its latest stops. A bench's receipt often reaches the record before the stop itself does.
+    served: VecDeque<StopId>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Chain {
+    pub genesis: Genesis,
+    /// The digest of `genesis`.
+    pub id: Digest,
+    pub head: Head,
+}
+
+/// What a bench says of itself when it links.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Description {
+    pub bench: Name,
+    pub genesis: Genesis,
+    pub manifests: Vec<Arc<Manifest>>,
+    /// Of `manifests`. It tells cheaply whether they changed.
+    pub digest: Digest,
+}
+
+impl Description {
+    pub fn new(bench: Name, genesis: Genesis, manifests: Vec<Arc<Manifest>>) -> Self {
+        Self {
+            digest: Digest::of_json(&manifests),
+            bench,
+            genesis,
+            manifests,
+        }
+    }
+}
+
+impl Bench {
+    pub(super) fn new(key: PublicKey, certificate_pem: String) -> Self {
+        Self {
+            key,
+            certificate_pem,
+            chain: None,
+            described: None,
+            owed: VecDeque::new(),
+            served: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn note_served(&mut self, stop: StopId) {
+        self.owed.retain(|order| order.id != stop);
+        if !self.served.contains(&stop) {
+            push_bounded(&mut self.served, stop, MAX_SERVED_STOPS);
+        }
+    }
+}
+
+fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, bound: usize) {
+    if queue.len() >= bound {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}
+
+pub(super) fn is_of_bench(device: &DeviceId, endpoint: &EndpointId, bench: &Name) -> bool {
+    let path = device.as_str().strip_prefix(endpoint.as_str());
+    path.is_some_and(|path| path.starts_with('/')) && device.bench().as_ref() == Some(bench)
+}
+
+impl State {
+    pub fn bench(&self, name: &Name) -> Result<&Arc<Bench>, MhsError> {
+        self.benches.get(name).ok_or_else(|| {
+            let message = format!("no bench named {name} has joined this facility");
+            MhsError::new(Code::DeviceUnknown, message)
+        })
+    }
+
+    pub fn devices_of<'a>(&'a self, bench: &'a Name) -> impl Iterator<Item = &'a Arc<Manifest>> {
+        let manifests = self.directory.values();
+        manifests.filter(move |manifest| manifest.device_id.bench().as_ref() == Some(bench))
+    }
+
+    /// Whether the description says something new, or why it cannot be taken.
+    pub fn check_description(&self, description: &Description) -> Result<bool, MhsError> {
+        let (name, genesis) = (&description.bench, &description.genesis);
+        let bench = self.bench(name)?;
+        let endpoint = &self.facility()?.genesis.endpoint_id;
+        let key = bench.key.verifying_key().map(|key| key_id(&key));
+        let named = (
+            &genesis.endpoint_id,
+            genesis.bench.as_ref(),
+            &genesis.key_id,
+        );
+        if named != (endpoint, Some(name), &key) {
+            let message = format!("the chain of {name} names another facility, bench or key");
+            return Err(MhsError::new(Code::ChainBroken, message).reason("foreign_genesis"));
+        }
+        if bench
+            .chain
+            .as_ref()
+            .is_some_and(|held| held.genesis != *genesis)
+        {
+            let message = format!("{name} keeps another chain than the one in the record");
+            return Err(MhsError::new(Code::ChainBroken, message).reason("fork"));
+        }
+        let mut ids = description.manifests.iter().map(|device| &device.device_id);
+        if let Some(id) = ids.find(|id| !is_of_bench(id, endpoint, name)) {
+            let message = format!("{name} may describe only its own devices, not {id}");
+            return Err(MhsError::new(Code::ManifestInvalid, message));
+        }
+        Ok(bench.described != Some(description.digest))
+    }
+
+    pub(super) fn describe(
+        &mut self,
+        description: Description,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        if !self.check_description(&description)? {
+            return Ok(Outcome::Unchanged);
+        }
+        let (name, head) = (description.bench, description.genesis.head());
+        self.alter_bench(&name, effects, |bench| {
+            bench.described = Some(description.digest);
+            bench.chain.get_or_insert(Chain {
+                genesis: description.genesis,
+                id: head.digest,
+                head,
+            });
+        });
+        self.set_devices(&name, description.manifests);
+        effects.changed.insert(Key::Devices(name));
+        Ok(Outcome::Done)
+    }
+
+    pub(super) fn set_devices(&mut self, bench: &Name, manifests: Vec<Arc<Manifest>>) {
+        let directory = Arc::make_mut(&mut self.directory);
+        directory.retain(|id, _| id.bench().as_ref() != Some(bench));
+        for manifest in manifests {
+            directory.insert(manifest.device_id.clone(), manifest);
+        }
+    }
+
+    pub(super) fn owe_stop(
+        &mut self,
+        order: &StopOrder,
+        confirmed: &BTreeSet<Name>,
+        effects: &mut Effects,
+    ) -> Outcome {
+        for (name, bench) in self.benches.clone().iter() {
+            let is_owed = bench.owed.iter().any(|owed| owed.id == order.id);
+            if !is_owed && !confirmed.contains(name) && !bench.served.contains(&order.id) {
+                self.alter_bench(name, effects, |bench| {
+                    push_bounded(&mut bench.owed, order.clone(), MAX_OWED_STOPS);
+                });
+            }
+        }
+        Outcome::Done
+    }
+
+    pub(super) fn alter_bench(
+        &mut self,
+        name: &Name,
+        effects: &mut Effects,
+        change: impl FnOnce(&mut Bench),
+    ) {
+        if let Some(bench) = Arc::make_mut(&mut self.benches).get_mut(name) {
+            change(Arc::make_mut(bench));
+            effects.changed.insert(Key::Bench(name.clone()));
+        }
+    }
+}

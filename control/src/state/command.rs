@@ -1,0 +1,115 @@
+//! What can be proposed to the cluster, and what it answers.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fabric_schemas::evidence::{Genesis, Head, SealedBatch};
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::session::{Session, SessionChange};
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{CommandId, Digest, MhsError, Name, ReceiptId, StopId, json};
+use serde::{Deserialize, Serialize};
+
+use super::{Access, Admission, Description, Invitation, NodeId, PublicKey};
+
+/// Stays the same when a write is sent again, so that it is applied once.
+pub type RequestId = CommandId;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Proposal {
+    pub id: RequestId,
+    pub command: Command,
+    /// Joins the facility chain if the outcome is [`Outcome::Done`].
+    pub receipt: Option<OwnReceipt>,
+}
+
+impl Proposal {
+    pub fn new(command: Command) -> Self {
+        Self {
+            id: RequestId::generate(),
+            command,
+            receipt: None,
+        }
+    }
+
+    /// A command with its receipt, whose id is the request's: offered twice, it is recorded once.
+    pub fn recorded(command: Command, receipt: &Receipt) -> Self {
+        Self {
+            id: RequestId::from_u128(receipt.receipt_id.as_u128()),
+            command,
+            receipt: Some(OwnReceipt {
+                id: receipt.receipt_id,
+                stop_id: receipt.vendor.fabric.stop_id,
+                body: json::canonical(receipt),
+            }),
+        }
+    }
+}
+
+/// A receipt of the cluster's own. Its proposer writes the body, so that members of different
+/// versions still hash the same bytes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OwnReceipt {
+    pub id: ReceiptId,
+    pub stop_id: Option<StopId>,
+    pub body: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    Found(Box<Foundation>),
+    /// Stores a join token under the hash of its secret.
+    Invite(Digest, Invitation),
+    Admit(Admission),
+    /// Records that raft's voters have become these.
+    NoteVoters(BTreeSet<NodeId>),
+    Describe(Box<Description>),
+    Append {
+        bench: Name,
+        batch: SealedBatch,
+    },
+    Session(SessionChange),
+    /// A facility stop. Every bench outside `confirmed` owes it from now on.
+    Stop {
+        order: StopOrder,
+        confirmed: BTreeSet<Name>,
+    },
+}
+
+impl Command {
+    /// Whether applying it again is harmless, so that its request id need not be kept.
+    pub(super) fn is_idempotent(&self) -> bool {
+        matches!(self, Self::Append { .. })
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Foundation {
+    pub genesis: Genesis,
+    pub member: Name,
+    pub key: PublicKey,
+    pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Done,
+    /// It was so already.
+    Unchanged,
+    Refused(MhsError),
+    Session(Arc<Session>),
+    /// The bench's chain in the record now ends here, with the batch.
+    Recorded(Head),
+    /// The batch starts after this end of the bench's chain.
+    Gap(Head),
+    /// The batch contradicts the chain that ends here.
+    Fork(Head),
+    /// The batch ends at `end`, before the chain's `head`. Only the record itself can say
+    /// whether it is a late copy or a fork.
+    Earlier {
+        end: Head,
+        head: Head,
+    },
+}

@@ -1,0 +1,193 @@
+//! The facility chain: what may join it, and in which form it is kept.
+
+use std::sync::Arc;
+
+use fabric_schemas::evidence::{Head, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, ReceiptId, StopId, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::benches::is_of_bench;
+use super::{Effects, Key, Outcome, OwnReceipt, State, not_founded};
+
+/// Consecutive receipts of the facility chain: a bench's batch, or one act of the cluster.
+/// A run never changes, and is the same on every member.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// The facility chain before and after it.
+    pub after: Head,
+    pub end: Head,
+    /// Each receipt's id and canonical body.
+    pub receipts: Vec<(ReceiptId, String)>,
+    pub bench: Option<BenchSpan>,
+    /// The facility stop that a run of the cluster's own records.
+    pub stop_id: Option<StopId>,
+}
+
+impl Run {
+    /// The head that it follows in the facility chain, or in its bench's `chain`.
+    pub fn start(&self, chain: Option<Digest>) -> Head {
+        let span = self.bench.as_ref().filter(|_| chain.is_some());
+        span.map_or(self.after, |span| span.after)
+    }
+}
+
+/// A run's place in its bench's chain.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BenchSpan {
+    pub name: Name,
+    pub chain: Digest,
+    pub after: Head,
+    pub end: Head,
+    /// Over `end`.
+    pub signature: Signature,
+}
+
+/// The members of a body that the cluster checks. The rest is the bench's word.
+#[derive(Deserialize)]
+struct Claims {
+    receipt_id: ReceiptId,
+    endpoint_id: EndpointId,
+    device_id: DeviceId,
+    #[serde(rename = "x-vendor")]
+    vendor: VendorClaims,
+}
+
+#[derive(Deserialize)]
+struct VendorClaims {
+    fabric: OriginClaims,
+}
+
+#[derive(Deserialize)]
+struct OriginClaims {
+    bench: Name,
+    chain: Digest,
+    stop_id: Option<StopId>,
+}
+
+impl Claims {
+    /// One body that verifiers would hash differently would break the chain for everyone.
+    fn of(body: &str, endpoint: &EndpointId, bench: &Name, chain: Digest) -> Result<Self, String> {
+        let value: Value = serde_json::from_str(body).map_err(|error| error.to_string())?;
+        if !value.is_object() || value.get("evidence").is_some() || json::canonical(&value) != body
+        {
+            return Err("it is not a receipt's canonical body".to_owned());
+        }
+        let claims = Self::deserialize(&value).map_err(|error| error.to_string())?;
+        let origin = &claims.vendor.fabric;
+        if (&claims.endpoint_id, &origin.bench, origin.chain) != (endpoint, bench, chain) {
+            return Err("it names another facility, bench or chain".to_owned());
+        }
+        if !is_of_bench(&claims.device_id, endpoint, bench) {
+            return Err(format!("{} is not its device", claims.device_id));
+        }
+        Ok(claims)
+    }
+}
+
+impl State {
+    pub(super) fn append(
+        &mut self,
+        name: &Name,
+        batch: SealedBatch,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let bench = self.bench(name)?;
+        let chain = bench.chain.as_ref().ok_or_else(|| {
+            let message = format!("the cluster has not yet registered the chain of {name}");
+            MhsError::new(Code::Unavailable, message)
+        })?;
+        let head = chain.head;
+        if !(1..=MAX_BATCH_RECEIPTS).contains(&batch.bodies.len()) {
+            let message = format!("a batch holds 1 to {MAX_BATCH_RECEIPTS} receipts");
+            return Err(MhsError::new(Code::EvidenceSchemaInvalid, message));
+        }
+        if batch.chain != chain.id {
+            return Ok(Outcome::Fork(head));
+        }
+        let Some(known) = head.seq.checked_sub(batch.after.seq) else {
+            return Ok(Outcome::Gap(head));
+        };
+
+        let mut end = batch.after;
+        let mut continues = end == head;
+        for body in &batch.bodies {
+            end.append(body);
+            continues |= end == head;
+        }
+        let key = bench.key.verifying_key();
+        if !key.is_some_and(|key| batch.signature.verifies(&key, &end.digest)) {
+            let message = format!("the seal of this batch is not {name}'s over these receipts");
+            return Err(MhsError::new(Code::SignatureInvalid, message));
+        }
+        if end.seq < head.seq {
+            return Ok(Outcome::Earlier { end, head });
+        }
+        if !continues {
+            return Ok(Outcome::Fork(head));
+        }
+        if end == head {
+            return Ok(Outcome::Recorded(head));
+        }
+
+        let endpoint = &self.facility()?.genesis.endpoint_id;
+        let (mut receipts, mut stops) = (Vec::new(), Vec::new());
+        for (seq, body) in (head.seq + 1..).zip(batch.bodies.into_iter().skip(known as usize)) {
+            let claims = Claims::of(&body, endpoint, name, batch.chain).map_err(|problem| {
+                let problem = json::abridge(&problem, 300);
+                let message = format!("receipt {seq} of {name} cannot be recorded: {problem}");
+                MhsError::new(Code::EvidenceSchemaInvalid, message)
+            })?;
+            stops.extend(claims.vendor.fabric.stop_id);
+            receipts.push((claims.receipt_id, body));
+        }
+
+        let span = BenchSpan {
+            name: name.clone(),
+            chain: batch.chain,
+            after: head,
+            end,
+            signature: batch.signature,
+        };
+        self.extend_chain(receipts, Some(span), None, effects)?;
+        self.alter_bench(name, effects, |bench| {
+            if let Some(chain) = &mut bench.chain {
+                chain.head = end;
+            }
+            stops.into_iter().for_each(|stop| bench.note_served(stop));
+        });
+        Ok(Outcome::Recorded(end))
+    }
+
+    pub(super) fn record_own(
+        &mut self,
+        receipt: OwnReceipt,
+        effects: &mut Effects,
+    ) -> Result<(), MhsError> {
+        let receipts = vec![(receipt.id, receipt.body)];
+        self.extend_chain(receipts, None, receipt.stop_id, effects)
+    }
+
+    fn extend_chain(
+        &mut self,
+        receipts: Vec<(ReceiptId, String)>,
+        bench: Option<BenchSpan>,
+        stop_id: Option<StopId>,
+        effects: &mut Effects,
+    ) -> Result<(), MhsError> {
+        let facility = Arc::make_mut(self.facility.as_mut().ok_or_else(not_founded)?);
+        let after = facility.head;
+        for (_, body) in &receipts {
+            facility.head.append(body);
+        }
+        effects.changed.insert(Key::Facility);
+        effects.runs.push(Run {
+            after,
+            end: facility.head,
+            receipts,
+            bench,
+            stop_id,
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! The state as rows, so that a change rewrites only its own part.
+
+use std::sync::Arc;
+
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::session::Session;
+use fabric_schemas::{Name, SessionId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Access, Answered, Bench, Facility, Machine, RequestId, Roster};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Key {
+    Facility,
+    Time,
+    Roster,
+    Access,
+    Bench(Name),
+    Devices(Name),
+    Session(SessionId),
+    Request(RequestId),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Row {
+    Facility(Arc<Facility>),
+    Time(Timestamp),
+    Roster(Arc<Roster>),
+    Access(Arc<Access>),
+    Bench(Name, Arc<Bench>),
+    Devices(Name, Vec<Arc<Manifest>>),
+    Session(Arc<Session>),
+    Request(RequestId, Answered),
+}
+
+impl Machine {
+    /// The row as it stands now, or None if it is gone.
+    pub fn row(&self, key: &Key) -> Option<Row> {
+        let state = &self.state;
+        Some(match key {
+            Key::Facility => Row::Facility(state.facility.clone()?),
+            Key::Time => Row::Time(state.time),
+            Key::Roster => Row::Roster(state.roster.clone()),
+            Key::Access => Row::Access(state.access.clone()),
+            Key::Bench(name) => Row::Bench(name.clone(), state.benches.get(name)?.clone()),
+            Key::Devices(name) => {
+                Row::Devices(name.clone(), state.devices_of(name).cloned().collect())
+            }
+            Key::Session(id) => Row::Session(state.sessions.get(id)?.clone()),
+            Key::Request(id) => Row::Request(*id, self.answered.get(id)?.clone()),
+        })
+    }
+}
+
+impl FromIterator<Row> for Machine {
+    fn from_iter<I: IntoIterator<Item = Row>>(rows: I) -> Self {
+        let mut machine = Self::default();
+        let state = &mut machine.state;
+        let mut sessions = Vec::new();
+        for row in rows {
+            match row {
+                Row::Facility(facility) => state.facility = Some(facility),
+                Row::Time(time) => state.time = time,
+                Row::Roster(roster) => state.roster = roster,
+                Row::Access(access) => state.access = access,
+                Row::Bench(name, bench) => {
+                    Arc::make_mut(&mut state.benches).insert(name, bench);
+                }
+                Row::Devices(name, manifests) => state.set_devices(&name, manifests),
+                Row::Session(session) => sessions.push(Arc::unwrap_or_clone(session)),
+                Row::Request(id, answered) => {
+                    machine.answered_by_age.insert((answered.at, id));
+                    machine.answered.insert(id, answered);
+                }
+            }
+        }
+        state.sessions = Arc::new(sessions.into_iter().collect());
+        machine
+    }
+}

@@ -1,0 +1,374 @@
+use ed25519_dalek::SigningKey;
+use fabric_proto::Role;
+use fabric_schemas::access::{Principal, PrincipalKind};
+use fabric_schemas::evidence::{SealedBatch, Signature, key_id};
+use fabric_schemas::manifest::{Manifest, Mode};
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::session::Session;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{CommandId, Digest, EndpointId, InstanceId, StopId, json};
+use serde_json::json;
+
+use super::benches::MAX_OWED_STOPS;
+use super::*;
+
+pub fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+fn signing_key(seed: u8) -> SigningKey {
+    SigningKey::from_bytes(&[seed; 32])
+}
+
+pub fn key(seed: u8) -> PublicKey {
+    PublicKey::from(&signing_key(seed).verifying_key())
+}
+
+fn endpoint() -> EndpointId {
+    EndpointId::of(&name("lab"))
+}
+
+pub fn stop_order() -> StopOrder {
+    StopOrder {
+        id: StopId::generate(),
+        command_id: CommandId::generate(),
+        principal: Principal::new("agent:a", PrincipalKind::Agent),
+        session_id: SessionId::transient(),
+        reason: "smoke".to_owned(),
+        ordered_at: Timestamp::now(),
+    }
+}
+
+pub fn open_session() -> SessionChange {
+    SessionChange::Open(Box::new(Session {
+        id: SessionId::generate(),
+        principal: Principal::new("agent:a", PrincipalKind::Agent),
+        mode: Mode::Simulated,
+        ttl_s: 600,
+        expires_at: Timestamp::default(),
+        closed_at: None,
+        devices: BTreeMap::new(),
+        subscriptions: BTreeMap::new(),
+    }))
+}
+
+/// A bench's side of its chain, with one device, `psu`.
+#[derive(Clone)]
+pub struct Journal {
+    pub bench: Name,
+    pub key: SigningKey,
+    pub genesis: Genesis,
+    pub manifest: Manifest,
+    pub bodies: Vec<String>,
+}
+
+impl Journal {
+    pub fn new(bench: Name, key: SigningKey) -> Self {
+        let id = key_id(&key.verifying_key());
+        let safety = json!({
+            "risk_class": "R0",
+            "estop": {"kind": "software", "latching": true},
+            "safe_state": {"description": "off", "achieved_by": []},
+        });
+        let manifest = json!({
+            "mhs_version": "1.0", "display_name": "Supply", "mode": "simulated",
+            "device_id": endpoint().device(&bench, &name("psu")),
+            "instance_id": InstanceId::generate(),
+            "resources": [], "capabilities": [], "safety": safety,
+        });
+        Self {
+            genesis: Genesis::of_bench(endpoint(), Timestamp::now(), bench.clone(), id),
+            manifest: serde_json::from_value(manifest).unwrap(),
+            bench,
+            key,
+            bodies: Vec::new(),
+        }
+    }
+
+    pub fn write(&mut self, edit: impl FnOnce(&mut Receipt)) -> Receipt {
+        let act = stop_order().act(endpoint(), self.manifest.device_id.clone(), Mode::Simulated);
+        let mut receipt = Receipt::begin(act, Timestamp::now());
+        receipt.status = Status::Completed;
+        receipt.vendor.fabric.bench = Some(self.bench.clone());
+        receipt.vendor.fabric.chain = Some(self.genesis.digest());
+        edit(&mut receipt);
+        self.bodies.push(json::canonical(&receipt));
+        receipt
+    }
+
+    pub fn grow(&mut self, count: usize) {
+        (0..count).for_each(|_| drop(self.write(|_| ())));
+    }
+
+    /// The same chain up to `seq`, and another from there to the same length.
+    pub fn forked_after(&self, seq: usize) -> Self {
+        let mut fork = self.clone();
+        fork.bodies.truncate(seq);
+        fork.grow(self.bodies.len() - seq);
+        fork
+    }
+
+    pub fn head(&self, seq: usize) -> Head {
+        let mut head = self.genesis.head();
+        self.bodies[..seq]
+            .iter()
+            .for_each(|body| _ = head.append(body));
+        head
+    }
+
+    pub fn batch(&self, after: usize, end: usize) -> SealedBatch {
+        SealedBatch {
+            chain: self.genesis.digest(),
+            after: self.head(after),
+            bodies: self.bodies[after..end].to_vec(),
+            signature: Signature::sign(&self.key, &self.head(end).digest),
+        }
+    }
+
+    fn describe(&self) -> Command {
+        let manifests = vec![Arc::new(self.manifest.clone())];
+        let description = Description::new(self.bench.clone(), self.genesis.clone(), manifests);
+        Command::Describe(Box::new(description))
+    }
+}
+
+/// A founded facility with the member `c1` and the bench `b1`, and the rows that a store would hold.
+struct Lab {
+    machine: Machine,
+    now: Timestamp,
+    rows: BTreeMap<Key, String>,
+    runs: Vec<Run>,
+    b1: Journal,
+}
+
+impl Lab {
+    fn new() -> Self {
+        let mut lab = Self {
+            machine: Machine::default(),
+            now: Timestamp::from_ms(1000),
+            rows: BTreeMap::new(),
+            runs: Vec::new(),
+            b1: Journal::new(name("b1"), signing_key(2)),
+        };
+        lab.run(Command::Found(Box::new(Foundation {
+            genesis: Genesis::of_facility(endpoint(), lab.now),
+            member: name("c1"),
+            key: key(1),
+            access: Access::default(),
+        })));
+        let token = lab.invite(Role::Bench, "b1");
+        assert_eq!(lab.admit(token, Role::Bench, "b1", 2), Outcome::Done);
+        assert_eq!(lab.run(lab.b1.describe()), Outcome::Done);
+        lab
+    }
+
+    fn propose(&mut self, proposal: Proposal) -> Outcome {
+        let Decision { outcome, effects } = self.machine.apply(proposal, self.now);
+        for key in effects.changed {
+            match self.machine.row(&key) {
+                Some(row) => self.rows.insert(key, serde_json::to_string(&row).unwrap()),
+                None => self.rows.remove(&key),
+            };
+        }
+        self.runs.extend(effects.runs);
+        outcome
+    }
+
+    /// Restarts first, so every test also shows that the rows hold the whole state.
+    fn run(&mut self, command: Command) -> Outcome {
+        self.restart();
+        self.propose(Proposal::new(command))
+    }
+
+    fn restart(&mut self) {
+        let rows = self.rows.values();
+        self.machine = rows.map(|row| serde_json::from_str(row).unwrap()).collect();
+    }
+
+    fn invite(&mut self, role: Role, who: &str) -> Digest {
+        let hash = Digest::of_json(&CommandId::generate());
+        let invitation = Invitation {
+            role,
+            name: name(who),
+            expires_at: self.now.plus(Duration::from_secs(60)),
+            used_by: None,
+        };
+        self.run(Command::Invite(hash, invitation));
+        hash
+    }
+
+    fn admit(&mut self, token_hash: Digest, role: Role, who: &str, seed: u8) -> Outcome {
+        self.run(Command::Admit(Admission {
+            token_hash,
+            role,
+            name: name(who),
+            key: key(seed),
+            certificate_pem: String::new(),
+        }))
+    }
+
+    fn append(&mut self, batch: SealedBatch) -> Outcome {
+        let bench = name("b1");
+        self.run(Command::Append { bench, batch })
+    }
+
+    fn stop(&mut self, order: &StopOrder) {
+        let (order, confirmed) = (order.clone(), BTreeSet::new());
+        self.run(Command::Stop { order, confirmed });
+    }
+
+    fn owed(&self) -> Vec<StopId> {
+        let owed = &self.machine.state.benches["b1"].owed;
+        owed.iter().map(|order| order.id).collect()
+    }
+
+    fn recorded(&self) -> Vec<String> {
+        let receipts = self.runs.iter().flat_map(|run| &run.receipts);
+        receipts.map(|(_, body)| body.clone()).collect()
+    }
+}
+
+fn refusal(outcome: Outcome) -> MhsError {
+    match outcome {
+        Outcome::Refused(refusal) => refusal,
+        other => panic!("not refused: {other:?}"),
+    }
+}
+
+#[test]
+fn an_overlapping_batch_adds_only_its_suffix() {
+    let mut lab = Lab::new();
+    lab.b1.grow(5);
+    for (after, end) in [(0, 3), (1, 5), (1, 5)] {
+        let outcome = lab.append(lab.b1.batch(after, end));
+        assert_eq!(outcome, Outcome::Recorded(lab.b1.head(end)));
+    }
+    assert_eq!(lab.recorded(), lab.b1.bodies);
+}
+
+#[test]
+fn a_gap_or_a_fork_overwrites_nothing() {
+    let mut lab = Lab::new();
+    lab.b1.grow(6);
+    lab.append(lab.b1.batch(0, 3));
+    let (head, fork) = (lab.b1.head(3), lab.b1.forked_after(2));
+    assert_eq!(lab.append(lab.b1.batch(4, 6)), Outcome::Gap(head));
+    for (after, end) in [(0, 6), (2, 3), (3, 6)] {
+        assert_eq!(lab.append(fork.batch(after, end)), Outcome::Fork(head));
+    }
+    let mut wiped = Journal::new(name("b1"), signing_key(2));
+    wiped.grow(1);
+    assert_eq!(lab.append(wiped.batch(0, 1)), Outcome::Fork(head));
+    assert!(refusal(lab.run(wiped.describe())).has_reason("fork"));
+    assert_eq!(lab.recorded(), lab.b1.bodies[..3]);
+}
+
+#[test]
+fn a_seal_of_another_key_or_over_other_bodies_is_refused() {
+    let mut lab = Lab::new();
+    lab.b1.grow(2);
+    let (mut other_key, mut reordered) = (lab.b1.batch(0, 2), lab.b1.batch(0, 2));
+    other_key.signature = Signature::sign(&signing_key(9), &lab.b1.head(2).digest);
+    reordered.bodies.reverse();
+    for batch in [other_key, reordered] {
+        assert_eq!(refusal(lab.append(batch)).code, Code::SignatureInvalid);
+    }
+    assert!(lab.runs.is_empty());
+}
+
+#[test]
+fn a_bench_speaks_only_for_itself_and_only_in_canonical_form() {
+    let edits = [
+        ("mhs://lab/b1/psu", "mhs://lab/b10/psu"),
+        ("mhs://lab/b1/psu", "mhs://lab2/b1/psu"),
+        ("mhs://lab/b1/psu", "mhs://lab/control"),
+        (r#""bench":"b1""#, r#""bench":"b2""#),
+        (r#""mhs://lab""#, r#""mhs://other""#),
+        (r#""input_digest""#, r#""evidence":{},"input_digest""#),
+        (r#""status":"#, r#""status": "#),
+    ];
+    for (from, to) in edits {
+        let mut lab = Lab::new();
+        lab.b1.grow(2);
+        lab.b1.bodies[1] = lab.b1.bodies[1].replace(from, to);
+        let code = refusal(lab.append(lab.b1.batch(0, 2))).code.clone();
+        assert_eq!(code, Code::EvidenceSchemaInvalid, "{to}");
+        assert!(lab.runs.is_empty());
+    }
+}
+
+#[test]
+fn a_join_token_admits_one_key_under_one_name_until_it_expires() {
+    let mut lab = Lab::new();
+    let (token, late) = (lab.invite(Role::Bench, "b2"), lab.invite(Role::Bench, "b3"));
+    for (role, who) in [(Role::Control, "b2"), (Role::Bench, "b3")] {
+        assert!(refusal(lab.admit(token, role, who, 3)).has_reason("join_token_unknown"));
+    }
+    assert_eq!(lab.admit(token, Role::Bench, "b2", 3), Outcome::Done);
+    assert_eq!(lab.admit(token, Role::Bench, "b2", 3), Outcome::Unchanged);
+    assert!(refusal(lab.admit(token, Role::Bench, "b2", 4)).has_reason("join_token_used"));
+    lab.now = lab.now.plus(Duration::from_secs(60));
+    assert!(refusal(lab.admit(late, Role::Bench, "b3", 5)).has_reason("join_token_expired"));
+}
+
+#[test]
+fn a_member_returns_under_its_name_only_with_a_new_id() {
+    let mut lab = Lab::new();
+    let token = lab.invite(Role::Control, "c1");
+    assert!(refusal(lab.admit(token, Role::Control, "c1", 1)).has_reason("key_reused"));
+    assert_eq!(lab.admit(token, Role::Control, "c1", 7), Outcome::Done);
+    assert_eq!(lab.machine.state.roster.replaced, [key(1).node_id()].into());
+}
+
+#[test]
+fn a_request_that_is_in_the_log_twice_is_applied_once() {
+    let mut lab = Lab::new();
+    let proposal = Proposal::new(Command::Session(open_session()));
+    let first = lab.propose(proposal.clone());
+    lab.now = lab.now.plus(Duration::from_secs(30));
+    lab.restart();
+    assert_eq!(lab.propose(proposal), first);
+}
+
+#[test]
+fn time_does_not_fall_when_a_leaders_clock_does() {
+    let mut lab = Lab::new();
+    lab.now = Timestamp::from_ms(0);
+    let Outcome::Session(session) = lab.run(Command::Session(open_session())) else {
+        panic!("no session");
+    };
+    assert_eq!(session.expires_at, Timestamp::from_ms(601_000));
+}
+
+#[test]
+fn old_request_ids_are_forgotten() {
+    let mut lab = Lab::new();
+    lab.now = lab.now.plus(REMEMBER_REQUESTS * 2);
+    assert_eq!(lab.run(lab.b1.describe()), Outcome::Unchanged);
+    let requests = lab.rows.keys().filter(|key| matches!(key, Key::Request(_)));
+    assert_eq!(requests.count(), 1);
+}
+
+#[test]
+fn a_bench_owes_a_stop_until_its_receipt_is_recorded_in_either_order() {
+    let mut lab = Lab::new();
+    let (first, second) = (stop_order(), stop_order());
+    lab.stop(&first);
+    assert_eq!(lab.owed(), [first.id]);
+    for order in [&first, &second] {
+        lab.b1
+            .write(|receipt| receipt.vendor.fabric.stop_id = Some(order.id));
+    }
+    lab.append(lab.b1.batch(0, 2));
+    lab.stop(&second);
+    assert_eq!(lab.owed(), []);
+}
+
+#[test]
+fn a_bench_that_stays_away_owes_the_newest_stops() {
+    let mut lab = Lab::new();
+    let orders: Vec<_> = (0..=MAX_OWED_STOPS).map(|_| stop_order()).collect();
+    orders.iter().for_each(|order| lab.stop(order));
+    let newest: Vec<_> = orders[1..].iter().map(|order| order.id).collect();
+    assert_eq!(lab.owed(), newest);
+}

@@ -1,0 +1,180 @@
+//! A member's disk: raft's log, the applied state with the facility's record, and snapshots.
+//!
+//! The log and the state are two redb files, so that applying never delays an append.
+
+mod log;
+mod machine;
+mod record;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use openraft::{AnyError, ErrorSubject, ErrorVerb, StorageIOError};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::log::LogStore;
+pub use self::machine::{MachineStore, View};
+pub use self::record::Record;
+use crate::raft::StorageError;
+use crate::state::NodeId;
+
+/// The version of both databases, of log entries and of snapshots.
+pub const FORMAT: u32 = 1;
+
+const LOG_FILE: &str = "raft-log.redb";
+const STATE_FILE: &str = "state.redb";
+const SNAPSHOT_FOLDER: &str = "snapshots";
+const CACHE_BYTES: usize = 16 * 1024 * 1024;
+
+/// Single values, by name. Both databases have this table.
+const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
+const FORMAT_KEY: &str = "format";
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("another process is using it; stop that one, or give this one its own data folder")]
+    InUse,
+    #[error("{what} has format {found}, and this labfabric reads format {FORMAT}; upgrade it")]
+    Newer { what: String, found: u32 },
+    #[error("stored data is damaged: {0}")]
+    Damaged(String),
+    #[error(transparent)]
+    Database(redb::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+macro_rules! convert {
+    ($convert:expr; $($source:ty),*) => {$(
+        impl From<$source> for StoreError {
+            fn from(error: $source) -> Self {
+                $convert(error)
+            }
+        }
+    )*};
+}
+
+convert!(StoreError::of_redb; redb::DatabaseError, redb::TransactionError, redb::TableError);
+convert!(StoreError::of_redb; redb::StorageError, redb::CommitError);
+convert!(StoreError::of_decoder; postcard::Error, serde_json::Error);
+
+impl StoreError {
+    fn of_redb(error: impl Into<redb::Error>) -> Self {
+        match error.into() {
+            redb::Error::DatabaseAlreadyOpen => Self::InUse,
+            error => Self::Database(error),
+        }
+    }
+
+    fn of_decoder(error: impl ToString) -> Self {
+        Self::Damaged(error.to_string())
+    }
+}
+
+impl From<StoreError> for StorageError {
+    fn from(error: StoreError) -> Self {
+        let subject = ErrorSubject::<NodeId>::Store;
+        StorageIOError::new(subject, ErrorVerb::Write, AnyError::error(error)).into()
+    }
+}
+
+pub fn check_format(what: &str, found: u32) -> Result<(), StoreError> {
+    if found > FORMAT {
+        let what = what.to_owned();
+        return Err(StoreError::Newer { what, found });
+    }
+    Ok(())
+}
+
+/// Runs disk work off the async threads.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
+) -> Result<T, StoreError> {
+    let finished = tokio::task::spawn_blocking(work).await;
+    finished.map_err(io::Error::other)?
+}
+
+pub struct Store {
+    pub log: LogStore,
+    pub machine: MachineStore,
+}
+
+impl Store {
+    /// A database of this folder that is absent or was emptied.
+    pub fn missing_file(folder: &Path) -> Option<PathBuf> {
+        let files = [LOG_FILE, STATE_FILE].map(|file| folder.join(file));
+        let has_data = |file: &PathBuf| file.metadata().is_ok_and(|file| file.len() > 0);
+        files.into_iter().find(|file| !has_data(file))
+    }
+
+    /// Opens the databases, creating what is absent. The folder is then this process's alone.
+    pub fn open(folder: &Path) -> Result<Self, StoreError> {
+        create_private(folder)?;
+        let log = LogStore::open(open_database(folder, LOG_FILE)?)?;
+        let state = open_database(folder, STATE_FILE)?;
+        let machine = MachineStore::open(state, folder.join(SNAPSHOT_FOLDER))?;
+        File::open(folder)?.sync_all()?;
+        Ok(Self { log, machine })
+    }
+}
+
+fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+fn open_database(folder: &Path, name: &str) -> Result<Arc<Database>, StoreError> {
+    let database = Database::builder()
+        .set_cache_size(CACHE_BYTES)
+        .create(folder.join(name))?;
+    write(&database, |transaction| {
+        let found = get_from(&transaction.open_table(META)?, FORMAT_KEY)?;
+        match found {
+            Some(found) => check_format(name, found),
+            None => put(transaction, FORMAT_KEY, &FORMAT),
+        }
+    })?;
+    Ok(Arc::new(database))
+}
+
+/// One transaction, durable on return. After a crash the file reopens without a full scan.
+fn write<T>(
+    database: &Database,
+    work: impl FnOnce(&WriteTransaction) -> Result<T, StoreError>,
+) -> Result<T, StoreError> {
+    let mut transaction = database.begin_write()?;
+    transaction.set_quick_repair(true);
+    let result = work(&transaction)?;
+    transaction.commit()?;
+    Ok(result)
+}
+
+fn put(
+    transaction: &WriteTransaction,
+    key: &str,
+    value: &impl Serialize,
+) -> Result<(), StoreError> {
+    let bytes = serde_json::to_vec(value)?;
+    transaction.open_table(META)?.insert(key, &*bytes)?;
+    Ok(())
+}
+
+fn get<T: DeserializeOwned>(database: &Database, key: &str) -> Result<Option<T>, StoreError> {
+    get_from(&database.begin_read()?.open_table(META)?, key)
+}
+
+fn get_from<T: DeserializeOwned>(
+    meta: &impl ReadableTable<&'static str, &'static [u8]>,
+    key: &str,
+) -> Result<Option<T>, StoreError> {
+    let stored = meta.get(key)?;
+    let value = stored.map(|bytes| serde_json::from_slice(bytes.value()));
+    Ok(value.transpose()?)
+}

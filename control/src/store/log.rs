@@ -1,0 +1,190 @@
+//! What a member has promised by itself: its vote, its log, and stops that await a quorum.
+
+use std::fmt::Debug;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use fabric_schemas::ReceiptId;
+use openraft::storage::{LogFlushed, RaftLogStorage};
+use openraft::{LogState, RaftLogReader};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{StoreError, blocking, get, put, write};
+use crate::raft::{Entry, LogId, StorageError, Types, Vote};
+
+const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
+const STOPS: TableDefinition<u128, &[u8]> = TableDefinition::new("uncommitted_stops");
+const VOTE: &str = "vote";
+const PURGED: &str = "purged";
+
+/// One append to a follower takes no further entry once it holds this many bytes.
+const MAX_APPEND_BYTES: usize = 256 * 1024;
+
+#[derive(Clone)]
+pub struct LogStore(Arc<Database>);
+
+impl LogStore {
+    pub(super) fn open(database: Arc<Database>) -> Result<Self, StoreError> {
+        write(&database, |transaction| {
+            transaction.open_table(ENTRIES)?;
+            transaction.open_table(STOPS)?;
+            Ok(())
+        })?;
+        Ok(Self(database))
+    }
+
+    pub fn vote(&self) -> Result<Option<Vote>, StoreError> {
+        get(&self.0, VOTE)
+    }
+
+    pub fn set_vote(&self, vote: &Vote) -> Result<(), StoreError> {
+        write(&self.0, |transaction| put(transaction, VOTE, vote))
+    }
+
+    pub fn push(&self, entries: &[Entry]) -> Result<(), StoreError> {
+        write(&self.0, |transaction| {
+            let mut table = transaction.open_table(ENTRIES)?;
+            for entry in entries {
+                table.insert(entry.log_id.index, &*postcard::to_stdvec(entry)?)?;
+            }
+            Ok(())
+        })
+    }
+
+    pub fn stops<T: DeserializeOwned>(&self) -> Result<Vec<T>, StoreError> {
+        let table = self.0.begin_read()?.open_table(STOPS)?;
+        let rows = table.iter()?;
+        rows.map(|row| Ok(serde_json::from_slice(row?.1.value())?))
+            .collect()
+    }
+
+    /// Stores a stop under the id of its receipt, or removes it.
+    pub fn set_stop(&self, id: ReceiptId, stop: Option<&impl Serialize>) -> Result<(), StoreError> {
+        write(&self.0, |transaction| {
+            let mut table = transaction.open_table(STOPS)?;
+            match stop {
+                Some(stop) => table.insert(id.as_u128(), &*serde_json::to_vec(stop)?)?,
+                None => table.remove(id.as_u128())?,
+            };
+            Ok(())
+        })
+    }
+
+    async fn read(
+        &self,
+        range: impl RangeBounds<u64>,
+        max_bytes: usize,
+    ) -> Result<Vec<Entry>, StorageError> {
+        let range: (Bound<u64>, Bound<u64>) =
+            (range.start_bound().cloned(), range.end_bound().cloned());
+        self.off_thread(move |log| {
+            let table = log.0.begin_read()?.open_table(ENTRIES)?;
+            let (mut entries, mut bytes) = (Vec::new(), 0);
+            for row in table.range(range)? {
+                let (_, entry) = row?;
+                entries.push(postcard::from_bytes(entry.value())?);
+                bytes += entry.value().len();
+                if bytes >= max_bytes {
+                    break;
+                }
+            }
+            Ok(entries)
+        })
+        .await
+    }
+
+    async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StorageError> {
+        let log = self.clone();
+        Ok(blocking(move || work(&log)).await?)
+    }
+}
+
+impl RaftLogReader<Types> for LogStore {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Result<Vec<Entry>, StorageError> {
+        self.read(range, usize::MAX).await
+    }
+
+    async fn limited_get_log_entries(
+        &mut self,
+        start: u64,
+        end: u64,
+    ) -> Result<Vec<Entry>, StorageError> {
+        self.read(start..end, MAX_APPEND_BYTES).await
+    }
+}
+
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> Result<LogState<Types>, StorageError> {
+        self.off_thread(|log| {
+            let last_purged_log_id = get(&log.0, PURGED)?;
+            let table = log.0.begin_read()?.open_table(ENTRIES)?;
+            let last_log_id = match table.last()? {
+                Some((_, entry)) => Some(postcard::from_bytes::<Entry>(entry.value())?.log_id),
+                None => last_purged_log_id,
+            };
+            Ok(LogState {
+                last_purged_log_id,
+                last_log_id,
+            })
+        })
+        .await
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> Result<(), StorageError> {
+        let vote = *vote;
+        self.off_thread(move |log| log.set_vote(&vote)).await
+    }
+
+    async fn read_vote(&mut self) -> Result<Option<Vote>, StorageError> {
+        self.off_thread(Self::vote).await
+    }
+
+    async fn append<I>(
+        &mut self,
+        entries: I,
+        flushed: LogFlushed<Types>,
+    ) -> Result<(), StorageError>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        let entries: Vec<Entry> = entries.into_iter().collect();
+        self.off_thread(move |log| log.push(&entries)).await?;
+        flushed.log_io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate(&mut self, since: LogId) -> Result<(), StorageError> {
+        self.off_thread(move |log| {
+            write(&log.0, |transaction| {
+                let mut table = transaction.open_table(ENTRIES)?;
+                Ok(table.retain_in(since.index.., |_, _| false)?)
+            })
+        })
+        .await
+    }
+
+    async fn purge(&mut self, upto: LogId) -> Result<(), StorageError> {
+        self.off_thread(move |log| {
+            write(&log.0, |transaction| {
+                put(transaction, PURGED, &upto)?;
+                let mut table = transaction.open_table(ENTRIES)?;
+                Ok(table.retain_in(..=upto.index, |_, _| false)?)
+            })
+        })
+        .await
+    }
+}

@@ -1,0 +1,205 @@
+//! Carries out the state machine's decisions: one durable transaction for each group of entries.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use openraft::storage::RaftStateMachine;
+use openraft::{EntryPayload, Snapshot};
+use parking_lot::Mutex;
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::snapshot::{Frozen, Snapshots, read_rows};
+use super::{Record, StoreError, blocking, get, put, record, write};
+use crate::raft::{Entry, LogId, Membership, SnapshotMeta, StorageError, Types};
+use crate::state::{Machine, Outcome, Row, State};
+
+/// Each [`Row`] under its key, both as JSON.
+pub(super) const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
+const PROGRESS: &str = "progress";
+
+/// How far the log has been applied.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Progress {
+    applied: Option<LogId>,
+    membership: Membership,
+}
+
+/// The state as it is on disk, after the entry with index `applied`.
+#[derive(Clone)]
+pub struct View {
+    pub applied: u64,
+    pub state: State,
+}
+
+#[derive(Clone)]
+pub struct MachineStore(Arc<Shared>);
+
+struct Shared {
+    database: Arc<Database>,
+    working: Mutex<(Machine, Progress)>,
+    views: watch::Sender<View>,
+    snapshots: Arc<Snapshots>,
+}
+
+fn view_of((machine, progress): &(Machine, Progress)) -> View {
+    View {
+        applied: progress.applied.map_or(0, |applied| applied.index),
+        state: machine.state.clone(),
+    }
+}
+
+fn load(rows: &impl ReadableTable<&'static str, &'static str>) -> Result<Machine, StoreError> {
+    rows.iter()?
+        .map(|row| Ok(serde_json::from_str::<Row>(row?.1.value())?))
+        .collect()
+}
+
+impl MachineStore {
+    pub(super) fn open(database: Arc<Database>, snapshots: PathBuf) -> Result<Self, StoreError> {
+        let machine = write(&database, |transaction| {
+            record::extend(transaction, &[])?;
+            load(&transaction.open_table(ROWS)?)
+        })?;
+        let working = (machine, get(&database, PROGRESS)?.unwrap_or_default());
+        Ok(Self(Arc::new(Shared {
+            database,
+            views: watch::Sender::new(view_of(&working)),
+            working: Mutex::new(working),
+            snapshots: Arc::new(Snapshots::in_folder(snapshots)?),
+        })))
+    }
+
+    pub fn views(&self) -> watch::Receiver<View> {
+        self.0.views.subscribe()
+    }
+
+    pub fn record(&self) -> Record {
+        Record(self.0.database.clone())
+    }
+
+    /// An error ends raft, so the state in memory is never used once it is ahead of the disk.
+    pub fn apply_now(&self, entries: Vec<Entry>) -> Result<Vec<Outcome>, StoreError> {
+        let mut working = self.0.working.lock();
+        let (machine, progress) = &mut *working;
+        let (mut outcomes, mut changed, mut runs) = (Vec::new(), BTreeSet::new(), Vec::new());
+        for entry in entries {
+            progress.applied = Some(entry.log_id);
+            outcomes.push(match entry.payload {
+                EntryPayload::Blank => Outcome::Done,
+                EntryPayload::Membership(membership) => {
+                    progress.membership = Membership::new(progress.applied, membership);
+                    Outcome::Done
+                }
+                EntryPayload::Normal(stamped) => {
+                    let (proposal, leader_time) = stamped.open()?;
+                    let decision = machine.apply(proposal, leader_time);
+                    changed.extend(decision.effects.changed);
+                    runs.extend(decision.effects.runs);
+                    decision.outcome
+                }
+            });
+        }
+        write(&self.0.database, |transaction| {
+            let mut rows = transaction.open_table(ROWS)?;
+            for key in &changed {
+                let name = serde_json::to_string(key)?;
+                match machine.row(key) {
+                    Some(row) => rows.insert(&*name, &*serde_json::to_string(&row)?)?,
+                    None => rows.remove(&*name)?,
+                };
+            }
+            let last = record::extend(transaction, &runs)?;
+            if runs.last().is_some_and(|run| run.end.seq > last) {
+                return Err(StoreError::Damaged(format!(
+                    "the record stops after receipt {last}"
+                )));
+            }
+            put(transaction, PROGRESS, progress)
+        })?;
+        self.0.views.send_replace(view_of(&working));
+        Ok(outcomes)
+    }
+
+    fn install(&self, meta: SnapshotMeta, file: std::fs::File) -> Result<(), StoreError> {
+        let mut working = self.0.working.lock();
+        let progress = Progress {
+            applied: meta.last_log_id,
+            membership: meta.last_membership.clone(),
+        };
+        let machine = write(&self.0.database, |transaction| {
+            transaction.delete_table(ROWS)?;
+            let mut rows = transaction.open_table(ROWS)?;
+            read_rows(file, |key, row| Ok(rows.insert(key, row).map(drop)?))?;
+            let machine = load(&rows)?;
+            if let Some(facility) = &machine.state.facility
+                && !self.record().passes(None, facility.head)?
+            {
+                let problem = "the record does not lead to the head that the snapshot names";
+                return Err(StoreError::Damaged(problem.to_owned()));
+            }
+            put(transaction, PROGRESS, &progress)?;
+            Ok(machine)
+        })?;
+        *working = (machine, progress);
+        self.0.views.send_replace(view_of(&working));
+        let frozen = self.0.database.begin_read()?;
+        self.0.snapshots.save(meta, &frozen).map(drop)
+    }
+
+    fn freeze(&self) -> Result<(SnapshotMeta, redb::ReadTransaction), StoreError> {
+        let working = self.0.working.lock();
+        let Progress {
+            applied,
+            membership,
+        } = working.1.clone();
+        let meta = SnapshotMeta {
+            last_log_id: applied,
+            last_membership: membership,
+            snapshot_id: fabric_schemas::InstanceId::generate().to_string(),
+        };
+        Ok((meta, self.0.database.begin_read()?))
+    }
+}
+
+impl RaftStateMachine<Types> for MachineStore {
+    type SnapshotBuilder = Frozen;
+
+    async fn applied_state(&mut self) -> Result<(Option<LogId>, Membership), StorageError> {
+        let progress = self.0.working.lock().1.clone();
+        Ok((progress.applied, progress.membership))
+    }
+
+    async fn apply<I>(&mut self, entries: I) -> Result<Vec<Outcome>, StorageError>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        let (store, entries) = (self.clone(), entries.into_iter().collect());
+        Ok(blocking(move || store.apply_now(entries)).await?)
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Frozen {
+        Frozen::new(self.0.snapshots.clone(), self.freeze())
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> Result<Box<tokio::fs::File>, StorageError> {
+        let snapshots = self.0.snapshots.clone();
+        Ok(Box::new(blocking(move || snapshots.blank()).await?.into()))
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        meta: &SnapshotMeta,
+        file: Box<tokio::fs::File>,
+    ) -> Result<(), StorageError> {
+        let (store, meta, file) = (self.clone(), meta.clone(), file.into_std().await);
+        Ok(blocking(move || store.install(meta, file)).await?)
+    }
+
+    async fn get_current_snapshot(&mut self) -> Result<Option<Snapshot<Types>>, StorageError> {
+        let snapshots = self.0.snapshots.clone();
+        Ok(blocking(move || snapshots.current()).await?)
+    }
+}

@@ -1,0 +1,305 @@
+//! Real members in this process, linked over TLS on loopback, and a bench that only keeps a chain.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fabric_config::{ApiConfig, ControlConfig};
+use fabric_facade::Endpoint;
+use fabric_proto::{
+    BenchService, Discovery, FacilityClock, Hello, Identity, JoinToken, LinkError, Mdns, Timing,
+    Uplink, Welcome,
+};
+use fabric_schemas::access::{Grant, Principal, PrincipalKind};
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::evidence::{Bundle, ExportQuery, Head, Verified, Verifier};
+use fabric_schemas::manifest::Verb;
+use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{MhsError, RawJson, json, published};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::member::Member;
+use crate::start::start;
+use crate::state::tests::{Journal, name};
+use crate::store::StoreError;
+use crate::{ControlError, Founded, Founding, init};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn deadline() -> Instant {
+    Instant::now() + PATIENCE
+}
+
+pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let polling = async {
+        loop {
+            if let Some(found) = probe().await {
+                return found;
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    timeout(PATIENCE, polling)
+        .await
+        .expect("the condition never held")
+}
+
+/// On a loaded machine any call may meet an election, and say that it can be repeated.
+pub async fn patiently<T>(
+    mut call: impl AsyncFnMut() -> Result<T, MhsError>,
+) -> Result<T, MhsError> {
+    eventually(async || {
+        Some(call().await).filter(|answer| !matches!(answer, Err(e) if e.retryable))
+    })
+    .await
+}
+
+pub struct Facility {
+    root: TempDir,
+    pub founded: Founded,
+    pub members: BTreeMap<&'static str, Arc<Member>>,
+    shutdown: CancellationToken,
+    _ends_with_the_test: DropGuard,
+}
+
+impl Facility {
+    /// The first name founds it; the others join, and all of them vote on return.
+    pub async fn of(names: &[&'static str]) -> Self {
+        let root = TempDir::new().unwrap();
+        let operator = Principal::new("operator:o", PrincipalKind::Operator);
+        let grants = vec![Grant::everywhere(&operator, &Verb::ALL)];
+        let founding = Founding {
+            facility: name("lab"),
+            member: name(names[0]),
+            principals: vec![(operator, grants)],
+        };
+        let shutdown = CancellationToken::new();
+        let mut facility = Self {
+            founded: init(&root.path().join(names[0]), founding).unwrap(),
+            root,
+            members: BTreeMap::new(),
+            _ends_with_the_test: shutdown.clone().drop_guard(),
+            shutdown,
+        };
+        facility.start(names[0], None).await.unwrap();
+        for name in &names[1..] {
+            facility.add_member(name).await;
+        }
+        facility
+    }
+
+    pub fn folder(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    pub fn any(&self) -> &Arc<Member> {
+        self.members.values().next().unwrap()
+    }
+
+    fn discovery(&self) -> Discovery {
+        let members = self.members.values();
+        Discovery {
+            mdns: Mdns::Off,
+            seeds: members
+                .map(|member| member.cluster.peers.addresses().remove(0))
+                .collect(),
+        }
+    }
+
+    /// Each start is on new ports.
+    pub async fn start(
+        &mut self,
+        name: &'static str,
+        token: Option<JoinToken>,
+    ) -> Result<(), ControlError> {
+        let any_port = "127.0.0.1:0".parse().unwrap();
+        let config = ControlConfig {
+            data_dir: self.folder(name),
+            api: ApiConfig {
+                listen: any_port,
+                tls: None,
+                allowed_hosts: Vec::new(),
+                allowed_origins: Vec::new(),
+            },
+            link_listen: any_port,
+            advertise: None,
+            discovery: self.discovery(),
+        };
+        // A stopped member's last connections may hold its files a moment longer.
+        let started = eventually(async || {
+            match start(&config, token.clone(), &self.shutdown.child_token()).await {
+                Err(ControlError::Store {
+                    cause: StoreError::InUse,
+                    ..
+                }) => None,
+                started => Some(started),
+            }
+        });
+        let (member, _) = started.await?;
+        self.members.insert(name, member);
+        Ok(())
+    }
+
+    pub async fn stop(&mut self, name: &str) {
+        self.members.remove(name).unwrap().finish().await;
+    }
+
+    pub async fn add_member(&mut self, name: &'static str) {
+        let token = self.join_token("control", name).await;
+        self.start(name, Some(token)).await.unwrap();
+        let cluster = &self.members[name].cluster;
+        let votes = cluster.until(deadline(), |view| {
+            view.state.roster.noted_voters.contains(&cluster.id)
+        });
+        assert!(votes.await);
+    }
+
+    pub async fn leader(&self) -> &'static str {
+        eventually(async || {
+            let leader = self.any().cluster.leader()?;
+            self.members.keys().copied().find(|name| leader == *name)
+        })
+        .await
+    }
+
+    pub async fn administer(&self, method: &str, params: Value) -> Result<Value, MhsError> {
+        let (member, params) = (self.any(), params.as_object().unwrap());
+        let answer = patiently(async || {
+            let caller = member.authenticate(&self.founded.tokens[0].1).await?;
+            member
+                .administer(&caller, method, params.clone())
+                .await
+                .unwrap()
+        });
+        Ok(serde_json::from_str(answer.await?.get()).unwrap())
+    }
+
+    pub async fn join_token(&self, role: &str, name: &str) -> JoinToken {
+        let params = json!({"role": role, "name": name});
+        let created = self.administer("x-fabric.join_tokens.create", params).await;
+        created.unwrap()["token"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub async fn join(&self, folder: &str, token: &JoinToken) -> Result<Identity, LinkError> {
+        let folder = self.folder(folder);
+        std::fs::create_dir_all(&folder).unwrap();
+        fabric_proto::join(&folder, token, &self.discovery(), &self.shutdown).await
+    }
+
+    pub async fn add_bench(&self, name: &str) -> Arc<Bench> {
+        let token = self.join_token("bench", name).await;
+        let identity = self.join(name, &token).await.unwrap();
+        let journal = Journal::new(identity.name().clone(), identity.signing_key().clone());
+        Arc::new(Bench {
+            identity,
+            journal: Mutex::new(journal),
+            stops: Mutex::default(),
+        })
+    }
+
+    /// Links the bench to every running member, until the guard is dropped.
+    pub async fn link(&self, bench: &Arc<Bench>) -> (Uplink, DropGuard) {
+        let (identity, cut) = (bench.identity.clone(), self.shutdown.child_token());
+        let clock = FacilityClock::new(identity.issued_at());
+        let uplink = Uplink::start(
+            identity,
+            clock,
+            self.discovery(),
+            bench.clone(),
+            cut.clone(),
+        );
+        let uplink = uplink.unwrap();
+        eventually(async || (uplink.members().borrow().len() == self.members.len()).then_some(()))
+            .await;
+        (uplink, cut.drop_guard())
+    }
+
+    /// Every page from one member, each held to the published schema and to the verifier.
+    pub async fn export(&self, member: &str, mut query: ExportQuery) -> (Vec<Bundle>, Verified) {
+        let mut verifier = Verifier::new(&self.founded.ca_pem).unwrap();
+        let mut pages = Vec::<Bundle>::new();
+        while pages.last().is_none_or(|page| page.fabric.more) {
+            let page = patiently(async || self.members[member].export(query.clone()).await);
+            let page = page.await.unwrap();
+            published::validate("evidence-bundle", &json::to_value(&page)).unwrap();
+            verifier.page(&page).unwrap();
+            query.since_receipt = page.receipts.last().map(|last| receipt(last).receipt_id);
+            pages.push(page);
+        }
+        (pages, verifier.finish().unwrap())
+    }
+
+    pub async fn history(&self, member: &str) -> Vec<Receipt> {
+        let (pages, _) = self.export(member, whole_chain(1000)).await;
+        pages
+            .iter()
+            .flat_map(|page| &page.receipts)
+            .map(receipt)
+            .collect()
+    }
+}
+
+pub fn whole_chain(limit: usize) -> ExportQuery {
+    ExportQuery {
+        device_id: None,
+        since_receipt: None,
+        limit,
+        sign: true,
+    }
+}
+
+pub fn receipt(raw: &RawJson) -> Receipt {
+    published::validate("receipt", &serde_json::from_str(raw.get()).unwrap()).unwrap();
+    serde_json::from_str(raw.get()).unwrap()
+}
+
+pub struct Bench {
+    identity: Identity,
+    pub journal: Mutex<Journal>,
+    pub stops: Mutex<Vec<StopOrder>>,
+}
+
+#[async_trait]
+impl BenchService for Bench {
+    fn hello(&self) -> Hello {
+        let journal = self.journal.lock();
+        Hello {
+            genesis: journal.genesis.clone(),
+            manifests: vec![journal.manifest.clone()],
+            stops: self.stops.lock().clone(),
+        }
+    }
+
+    async fn welcome(&self, welcome: Welcome) {
+        self.stops.lock().extend(welcome.stops);
+    }
+
+    /// Answers every call with the number of stops that it has heard.
+    async fn call(&self, _: BenchCall, _: Timing) -> Result<RawJson, MhsError> {
+        Ok(json::to_raw(&self.stops.lock().len()))
+    }
+
+    async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
+        let device_id = self.journal.lock().manifest.device_id.clone();
+        self.stops.lock().push(order);
+        vec![DeviceStop {
+            device_id,
+            status: Status::Completed,
+            receipt_id: Some(fabric_schemas::ReceiptId::generate()),
+            safe_state_achieved: true,
+            error: None,
+        }]
+    }
+
+    async fn head(&self) -> Head {
+        let journal = self.journal.lock();
+        journal.head(journal.bodies.len())
+    }
+}
