@@ -1,1 +1,21 @@
+//! The files that configure a bench and a control member.
+//!
+//! Loading checks everything that can be known from the files alone, before anything starts.
 
+mod bench;
+mod control;
+mod file;
+#[cfg(test)]
+mod schema_tests;
+#[cfg(test)]
+mod tests;
+
+pub use fabric_schemas::discovery::{Discovery, Mdns};
+pub use fabric_schemas::source::{Mistake, Source};
+
+pub use self::bench::{BenchConfig, DeviceConfig, DriverConfig, MAX_DEVICES};
+pub use self::control::{ApiConfig, ControlConfig, TlsConfig};
+pub use self::file::check_host_port;
+
+/// The `version` that a configuration file states.
+pub const VERSION: u32 = 1;

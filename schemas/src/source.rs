@@ -13,6 +13,19 @@ use crate::json;
 
 pub const MAX_SOURCE_BYTES: usize = 1 << 20;
 
+/// Serde's words for the shapes of values, and ours.
+const PLAIN_WORDS: [(&str, &str); 6] = [
+    ("invalid type: map", "found a table"),
+    ("invalid type: sequence", "found a list"),
+    ("invalid type:", "found the"),
+    (
+        "expected a sequence",
+        "expected a list: `[…]`, or tables headed `[[…]]`",
+    ),
+    ("expected u64", "expected a whole number, 0 or more"),
+    ("expected f64", "expected a number"),
+];
+
 /// What is wrong with a file, where, and how to put it right.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {
@@ -182,7 +195,32 @@ impl Source {
         })
     }
 
-    fn interpret<T: DeserializeOwned>(&self, table: Spanned<DeTable<'_>>) -> Result<T, Mistake> {
+    /// Keeps a value to what JSON can say, because that is how it will be served.
+    fn keep_to_json(&self, value: &mut Spanned<DeValue<'_>>) -> Result<(), Mistake> {
+        let span = value.span();
+        match value.get_mut() {
+            // A limit of `nan` would compare false with everything, and so limit nothing.
+            DeValue::Float(number) if !number.as_str().parse().is_ok_and(f64::is_finite) => {
+                let message = "this number is not finite; write one that is, or remove the key";
+                return Err(self.mistake_in(span, message));
+            }
+            DeValue::Datetime(time) => *value.get_mut() = DeValue::String(time.to_string().into()),
+            DeValue::Array(items) => items.iter_mut().try_for_each(|v| self.keep_to_json(v))?,
+            DeValue::Table(keys) => keys
+                .iter_mut()
+                .try_for_each(|(_, v)| self.keep_to_json(v))?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn interpret<T: DeserializeOwned>(
+        &self,
+        mut table: Spanned<DeTable<'_>>,
+    ) -> Result<T, Mistake> {
+        for (_, value) in table.get_mut().iter_mut() {
+            self.keep_to_json(value)?;
+        }
         serde_path_to_error::deserialize(toml::de::Deserializer::from(table)).map_err(|error| {
             let message = explain(error.path(), error.inner().message());
             self.mistake_in(error.inner().span().unwrap_or_default(), message)
@@ -209,7 +247,10 @@ fn explain(path: &serde_path_to_error::Path, message: &str) -> String {
     } else if let Some(key) = message.strip_prefix("missing field ") {
         format!("the key {key} is missing; add it")
     } else {
-        json::abridge(message, 400)
+        let plainly = |text: String, (serde, plain)| text.replace(serde, plain);
+        PLAIN_WORDS
+            .into_iter()
+            .fold(json::abridge(message, 400), plainly)
     };
     match path.iter().next() {
         Some(_) => format!("{}: {message}", json::abridge(&path.to_string(), 200)),
@@ -234,94 +275,4 @@ pub fn suggest<'a>(written: &str, allowed: impl IntoIterator<Item = &'a str>) ->
 }
 
 #[cfg(test)]
-mod tests {
-    use serde::Deserialize;
-
-    use super::*;
-    use crate::manifest::Mode;
-
-    #[derive(Debug, PartialEq, Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct File {
-        device: Vec<Device>,
-    }
-
-    #[derive(Debug, PartialEq, Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Device {
-        mode: Mode,
-        note: Option<String>,
-    }
-
-    const CLEAN: &str = "version = 1\n[[device]]\nmode = \"hardware\"\nnote = '''a\nb'''\n\
-                         [[device]]\nmode = \"replay\"\n";
-
-    fn load(bytes: impl AsRef<[u8]>) -> Result<File, Mistake> {
-        Source::read(Path::new("f.toml"), Ok(bytes.as_ref()))?.parse_versioned(1)
-    }
-
-    fn refusal(bytes: impl AsRef<[u8]>) -> String {
-        load(bytes).unwrap_err().to_string()
-    }
-
-    #[test]
-    fn a_file_saved_on_windows_reads_like_a_clean_one() {
-        let saved = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
-        assert_eq!(load(saved).unwrap(), load(CLEAN).unwrap());
-    }
-
-    #[test]
-    fn a_mistake_names_the_line_and_the_fix() {
-        for (from, to, line, advice) in [
-            (
-                "note",
-                "nots",
-                4,
-                "unknown key `nots`; did you mean `note`?",
-            ),
-            ("replay", "Replay", 7, "did you mean `replay`?"),
-            ("mode = \"replay\"", "", 6, "the key `mode` is missing"),
-            ("\"replay\"", "“replay”", 7, "U+201C"),
-            ("version = 1", "", 1, "begin it with `version = 1`"),
-            ("version = 1", "new = 0\nversion = 2", 2, "of version 2"),
-            ("note", "\"\\u001b[2J\"", 4, "\\u{1b}[2J"),
-        ] {
-            let refusal = refusal(CLEAN.replace(from, to));
-            assert!(
-                refusal.starts_with(&format!("f.toml:{line}: ")),
-                "{refusal}"
-            );
-            assert!(refusal.contains(advice), "{refusal}");
-        }
-    }
-
-    #[test]
-    fn what_is_not_small_utf8_text_is_refused_by_cause() {
-        let utf16: Vec<u8> = CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert!(refusal(utf16).contains("UTF-16"));
-        assert!(refusal(b"version = 1\n# 5 \xb5L").starts_with("f.toml:2: this line is not UTF-8"));
-        let endless = Source::read(Path::new("f.toml"), Ok(io::repeat(b'#')));
-        assert!(endless.unwrap_err().message.contains("1 MiB"));
-        assert!(refusal(format!("a = {}", "[".repeat(100_000))).starts_with("f.toml:1: "));
-    }
-
-    #[test]
-    fn a_key_path_leads_to_its_line_or_its_table() {
-        let source = Source::new("f.toml", CLEAN);
-        let line = |keys: &[&str]| source.mistake_at(keys, "").line;
-        assert_eq!(line(&["device", "1", "mode"]), Some(7));
-        assert_eq!(line(&["device", "1", "note"]), Some(6));
-        assert_eq!(line(&["other"]), None);
-    }
-
-    #[test]
-    fn json_gets_the_same_advice_and_may_not_repeat_a_key() {
-        let misspelt = Source::new("f.json", "{\n\"devcie\": []}").parse_json::<File>();
-        assert_eq!(
-            misspelt.unwrap_err().to_string(),
-            "f.json:2: unknown key `devcie`; did you mean `device`? (allowed: device)"
-        );
-        let repeated = Source::new("f.json", r#"{"a": 1, "a": 2}"#);
-        assert!(repeated.parse_json::<serde_json::Value>().is_err());
-    }
-}
+mod tests;

@@ -1,0 +1,178 @@
+//! A control member's file.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::file::ConfigFile;
+use crate::{Discovery, Mistake, Source, VERSION, check_host_port};
+
+#[derive(Clone, Debug)]
+pub struct ControlConfig {
+    pub data_dir: PathBuf,
+    pub api: ApiConfig,
+    /// Where benches and other members reach this one.
+    pub link_listen: SocketAddr,
+    /// The `host:port` that others dial. Always given if `link_listen` is every interface.
+    pub advertise: Option<String>,
+    pub discovery: Discovery,
+}
+
+#[derive(Clone, Debug)]
+pub struct ApiConfig {
+    /// On loopback, unless there is `tls`.
+    pub listen: SocketAddr,
+    pub tls: Option<TlsConfig>,
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct TlsConfig {
+    pub certificate_pem: String,
+    pub key_pem: String,
+}
+
+impl fmt::Debug for TlsConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TlsConfig").finish_non_exhaustive()
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    data_dir: String,
+    #[serde(default)]
+    api: WrittenApi,
+    #[serde(default)]
+    link: WrittenLink,
+    #[serde(default)]
+    discovery: Discovery,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[api]`")]
+struct WrittenApi {
+    listen: Option<String>,
+    tls: Option<WrittenTls>,
+    allowed_hosts: Vec<String>,
+    allowed_origins: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table with `certificate` and `key`"
+)]
+struct WrittenTls {
+    certificate: String,
+    key: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table, `[link]`")]
+struct WrittenLink {
+    listen: Option<String>,
+    advertise: Option<String>,
+}
+
+impl ControlConfig {
+    pub const DEFAULT_API: &str = "127.0.0.1:7400";
+    pub const DEFAULT_LINK: &str = "127.0.0.1:7401";
+
+    pub fn load(path: &Path) -> Result<Self, Mistake> {
+        let file = ConfigFile::open(path)?;
+        let written: Written = file.source.parse_versioned(VERSION)?;
+        let data_dir = file.path(&["data_dir"], &written.data_dir)?;
+        let api = written.api.check(&file)?;
+
+        let WrittenLink { listen, advertise } = written.link;
+        let at_link = |key, message: &str| file.source.mistake_at(&["link", key], message);
+        let link_listen =
+            file.listen(&["link", "listen"], listen.as_deref(), Self::DEFAULT_LINK)?;
+        if link_listen == api.listen {
+            let message = format!("the API already listens on {link_listen}; choose another port");
+            return Err(at_link("listen", &message));
+        }
+        match &advertise {
+            Some(address) => check_host_port(address).map_err(|why| at_link("advertise", &why))?,
+            None if link_listen.ip().is_unspecified() => {
+                let message = format!(
+                    "nobody can dial {link_listen}; add `advertise = \"THIS-HOST:{}\"`",
+                    link_listen.port()
+                );
+                return Err(at_link("listen", &message));
+            }
+            None => {}
+        }
+        file.check_discovery(&written.discovery)?;
+        Ok(Self {
+            data_dir,
+            api,
+            link_listen,
+            advertise,
+            discovery: written.discovery,
+        })
+    }
+}
+
+impl WrittenApi {
+    fn check(self, file: &ConfigFile) -> Result<ApiConfig, Mistake> {
+        let at = |key, message: String| file.source.mistake_at(&["api", key], message);
+        let default = ControlConfig::DEFAULT_API;
+        let listen = file.listen(&["api", "listen"], self.listen.as_deref(), default)?;
+        if self.tls.is_none() && !listen.ip().is_loopback() {
+            let message = format!(
+                "{listen} is off loopback, where tokens would travel in the clear; add `[api.tls]` \
+                 with `certificate` and `key`, or listen on {default:?}"
+            );
+            return Err(at("listen", message));
+        }
+        let is_host = |text: &str| {
+            let allowed = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
+            !text.is_empty() && text.chars().all(allowed)
+        };
+        if let Some(host) = self.allowed_hosts.iter().find(|host| !is_host(host)) {
+            let message = format!("{host:?} is no host name; write one such as \"c1.lab.example\"");
+            return Err(at("allowed_hosts", message));
+        }
+        let is_origin = |text: &str| {
+            let host = text.strip_prefix("https://");
+            host.or(text.strip_prefix("http://")).is_some_and(is_host)
+        };
+        if let Some(origin) = self.allowed_origins.iter().find(|text| !is_origin(text)) {
+            let message = format!(
+                "{origin:?} is no origin; write a scheme and a host with no path, such as \
+                 \"https://console.lab.example\""
+            );
+            return Err(at("allowed_origins", message));
+        }
+        Ok(ApiConfig {
+            listen,
+            tls: self.tls.map(|tls| tls.load(file)).transpose()?,
+            allowed_hosts: self.allowed_hosts,
+            allowed_origins: self.allowed_origins,
+        })
+    }
+}
+
+impl WrittenTls {
+    fn load(&self, file: &ConfigFile) -> Result<TlsConfig, Mistake> {
+        let pem = |key, written: &str, label: &str| {
+            let keys = ["api", "tls", key];
+            let Source { name, text } = file.named_file(&keys, written)?;
+            if text.contains(&format!("{label}-----")) {
+                return Ok(text);
+            }
+            let message = format!("{name} holds no `{label}` block; name the {key} in PEM form");
+            Err(file.source.mistake_at(&keys, message))
+        };
+        Ok(TlsConfig {
+            certificate_pem: pem("certificate", &self.certificate, "CERTIFICATE")?,
+            key_pem: pem("key", &self.key, "PRIVATE KEY")?,
+        })
+    }
+}
