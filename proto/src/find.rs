@@ -18,10 +18,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_rustls::TlsConnector;
 use tonic::transport::Channel;
 
-use self::dial::dial;
+pub use self::dial::dial;
 use self::directory::Directory;
 pub use self::directory::{MAX_ADDRESSES, Source};
-use self::mdns::Responder;
+pub use self::mdns::Responder;
 use crate::trust::tls;
 use crate::{FacilityClock, Identity, JoinToken, LinkError};
 
@@ -163,7 +163,7 @@ impl Finder {
             match dial(&self.connector, address).await {
                 Err(reason) => {
                     tracing::debug!(address, reason, "no control member here");
-                    *self.last_failure.lock() = Some(format!("{address:?}: {reason}"));
+                    *self.last_failure.lock() = Some(format!("{address}: {reason}"));
                 }
                 Ok(found) => match self.claim(&found.name) {
                     Some(claim) => {

@@ -12,6 +12,8 @@ mod linked;
 mod member;
 mod messages;
 mod peers;
+#[cfg(test)]
+mod tests;
 mod token;
 mod trust;
 mod uplink;
