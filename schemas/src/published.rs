@@ -85,6 +85,7 @@ impl File {
             let mut definitions = Object::new();
             gather(&mut schema, self.name, &mut definitions);
             schema["$schema"] = "https://json-schema.org/draft/2020-12/schema".into();
+            schema["$id"] = format!("urn:labfabric:schema:{}", self.name).into();
             schema["$defs"] = definitions.into();
             schema
         })

@@ -136,7 +136,8 @@ fn respell_symbol(symbol: &str) -> String {
     match usual {
         _ if is_unit(symbol) => symbol.to_owned(),
         Some((ucum, _)) => ucum.to_owned(),
-        None if is_unit(&bracketed) => bracketed,
+        // One letter in brackets is a physical constant, which nobody means.
+        None if symbol.len() > 1 && is_unit(&bracketed) => bracketed,
         None => symbol.to_owned(),
     }
 }

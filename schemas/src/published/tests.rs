@@ -24,11 +24,8 @@ fn written<T: Debug + Serialize + DeserializeOwned>(samples: &str) -> [Value; 2]
     let (bare, full) = (read("bare"), read("full"));
     // So a member that is added to the type cannot escape the schema.
     let members = format!("{full:#?}");
-    let unset = |line: &&str| {
-        [": None,", ": [],", ": {},"]
-            .iter()
-            .any(|it| line.ends_with(it))
-    };
+    let empty = [": None,", ": [],", ": {},", ": false,"];
+    let unset = |line: &&str| empty.iter().any(|it| line.ends_with(it));
     let unset: Vec<_> = members.lines().filter(unset).map(str::trim).collect();
     assert!(unset.is_empty(), "the full sample does not set {unset:?}");
     assert_eq!(json!(full), samples["full"]);
