@@ -2,12 +2,14 @@
 
 mod bundle;
 mod seal;
+mod verify;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use self::bundle::*;
 pub use self::seal::*;
+pub use self::verify::*;
 use crate::ids::random_bytes;
 use crate::{Digest, EndpointId, MHS_VERSION, Name, RawJson, Timestamp, json};
 

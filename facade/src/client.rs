@@ -1,0 +1,179 @@
+//! A client of one facility, through whichever of its members answers.
+
+mod events;
+mod export;
+mod failover;
+mod member;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use self::events::Events;
+pub use self::export::{Export, Page};
+use self::failover::{Attempt, Failover, Repeat};
+use self::member::Member;
+pub use self::member::{DEFAULT_PORT, base_url};
+
+/// How many addresses a client takes.
+pub const MAX_ENDPOINTS: usize = 64;
+/// The largest artifact that a client fetches.
+pub const MAX_ARTIFACT_BYTES: usize = 256 * 1024 * 1024;
+const MAX_DESCRIPTOR_BYTES: usize = 4 * 1024 * 1024;
+
+/// How long past its `deadline_ms` an answer may arrive.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long a call without a deadline may take. It covers an election.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// How long a page of evidence or an artifact may take.
+const BULK_PATIENCE: Duration = Duration::from_secs(120);
+
+/// Cheap to clone. Clones share connections, and remember which member answered last.
+#[derive(Clone)]
+pub struct Client {
+    members: Arc<[Member]>,
+    preferred: Arc<AtomicUsize>,
+}
+
+impl Client {
+    /// `urls` are `http://`, `https://` or `mhs://` addresses of one facility.
+    /// With `ca_pem`, HTTPS trusts that CA alone; without, the system's.
+    pub fn new(
+        urls: impl IntoIterator<Item = impl AsRef<str>>,
+        token: Option<&str>,
+        ca_pem: Option<&str>,
+    ) -> Result<Self, MhsError> {
+        let members = (urls.into_iter().take(MAX_ENDPOINTS + 1))
+            .map(|url| Member::new(url.as_ref(), token, ca_pem))
+            .collect::<Result<Arc<[Member]>, _>>()?;
+        if !(1..=MAX_ENDPOINTS).contains(&members.len()) {
+            let message = format!("a client needs from 1 to {MAX_ENDPOINTS} addresses");
+            return Err(MhsError::new(Code::InvalidParams, message));
+        }
+        let preferred = Arc::default();
+        Ok(Self { members, preferred })
+    }
+
+    /// Calls a method, on one member after another until one can serve it.
+    ///
+    /// A receipt of any status is `Ok`. A call that acts is sent again only if its `command_id`
+    /// makes that harmless. Once an attempt may have acted, a later failure is
+    /// `MHS.OUTCOME.UNKNOWN`, never an error that says that nothing happened.
+    pub async fn call(&self, method: &str, params: Value) -> Result<Value, MhsError> {
+        self.call_as(method, params).await
+    }
+
+    /// [`Self::call`], with the result read as a `T`.
+    pub async fn call_as<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: Value,
+    ) -> Result<T, MhsError> {
+        let patience = match params["deadline_ms"].as_u64() {
+            Some(ms) => Duration::from_millis(ms.min(u32::MAX.into())) + GRACE,
+            None => PATIENCE,
+        };
+        parse(&self.call_raw(method, params, patience).await?)
+    }
+
+    async fn call_raw(
+        &self,
+        method: &str,
+        params: Value,
+        patience: Duration,
+    ) -> Result<RawJson, MhsError> {
+        let failover = Failover::new(Repeat::of(method, &params), &params);
+        let request = member::request(method, params);
+        let attempt = |member| Member::call(member, request.clone(), patience);
+        self.fail_over(failover, attempt, failover::passing_refusal)
+            .await
+    }
+
+    /// `/.well-known/mhs.json`. No token is sent with it.
+    pub async fn descriptor(&self, patience: Duration) -> Result<Value, MhsError> {
+        let attempt = |member: &Member| {
+            let request = member.get_anonymously("/.well-known/mhs.json");
+            member::fetch(request.timeout(patience), MAX_DESCRIPTOR_BYTES)
+        };
+        let text = self.read(attempt).await?;
+        serde_json::from_slice(&text).map_err(unreadable)
+    }
+
+    /// Whether the first address answers `/readyz` with 200: it can take commands.
+    pub async fn is_ready(&self) -> bool {
+        let request = self.members[0].get_anonymously("/readyz").timeout(GRACE);
+        matches!(member::open(request).await, Attempt::Answered(_))
+    }
+
+    /// An artifact that a receipt of `device` names, checked against its digest.
+    pub async fn artifact(&self, device: &DeviceId, digest: Digest) -> Result<Vec<u8>, MhsError> {
+        let path = format!("/mhs/v1/artifacts/{digest}");
+        let attempt = |member: &Member| {
+            let request = member.get(&path, &[("device_id", device.as_str())]);
+            member::fetch(request.timeout(BULK_PATIENCE), MAX_ARTIFACT_BYTES)
+        };
+        let bytes = self.read(attempt).await?;
+        if Digest::of_bytes(&bytes) != digest {
+            let message = format!("the {} bytes that came are not {digest}", bytes.len());
+            return Err(MhsError::new(Code::ChainBroken, message)
+                .reason("artifact_digest_mismatch")
+                .remedy("Fetch it again. If that fails too, treat the stored copy as damaged."));
+        }
+        Ok(bytes)
+    }
+
+    /// Fails over a request that changes nothing.
+    async fn read<'a, T, F: Future<Output = Attempt<T>>>(
+        &'a self,
+        attempt: impl Fn(&'a Member) -> F,
+    ) -> Result<T, MhsError> {
+        let failover = Failover::new(Repeat::Harmless, &Value::Null);
+        self.fail_over(failover, attempt, |_| None).await
+    }
+
+    async fn fail_over<'a, T, F: Future<Output = Attempt<T>>>(
+        &'a self,
+        mut failover: Failover,
+        attempt: impl Fn(&'a Member) -> F,
+        passing_refusal: fn(&T) -> Option<MhsError>,
+    ) -> Result<T, MhsError> {
+        let count = self.members.len();
+        let first = self.preferred.load(Ordering::Relaxed);
+        let mut turns: VecDeque<_> = (0..count).map(|n| ((first + n) % count, true)).collect();
+        while let Some((index, is_first_turn)) = turns.pop_front() {
+            let member = &self.members[index];
+            let outcome = attempt(member).await;
+            // A pooled connection may have gone stale while its member stayed well.
+            if is_first_turn && matches!(outcome, Attempt::Dropped(_)) {
+                turns.push_back((index, false));
+            }
+            if let Some(result) = failover.record(member.address(), outcome, passing_refusal) {
+                self.preferred.store(index, Ordering::Relaxed);
+                return result;
+            }
+        }
+        Err(failover.give_up())
+    }
+}
+
+/// An answer, or a part of one, as one of the contract's types.
+pub fn decode<T: DeserializeOwned>(answer: &Value) -> Result<T, MhsError> {
+    T::deserialize(answer).map_err(unreadable)
+}
+
+fn parse<T: DeserializeOwned>(result: &RawJson) -> Result<T, MhsError> {
+    serde_json::from_str(result.get()).map_err(unreadable)
+}
+
+fn unreadable(error: serde_json::Error) -> MhsError {
+    let cause = json::abridge(&error.to_string(), 200);
+    let message = format!("the endpoint's answer is not what OpenMHS specifies: {cause}");
+    MhsError::new(Code::TransportProtocol, message)
+}

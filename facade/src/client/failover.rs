@@ -1,0 +1,188 @@
+//! When a call may go to another member, and what to report if none serves it.
+
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{Code, MhsError, RawJson};
+use serde::Deserialize;
+use serde_json::Value;
+
+/// What one request to one member came to. The texts say why, for a person.
+pub(super) enum Attempt<T> {
+    Answered(T),
+    Refused(MhsError),
+    /// No endpoint took the request.
+    Unsent(String),
+    /// The connection broke, or the answer was unreadable.
+    Dropped(String),
+    TimedOut,
+}
+
+impl<T> Attempt<T> {
+    pub fn answer<U>(self) -> Result<T, Attempt<U>> {
+        Err(match self {
+            Self::Answered(answer) => return Ok(answer),
+            Self::Refused(error) => Attempt::Refused(error),
+            Self::Unsent(why) => Attempt::Unsent(why),
+            Self::Dropped(why) => Attempt::Dropped(why),
+            Self::TimedOut => Attempt::TimedOut,
+        })
+    }
+}
+
+/// What sending a call twice would do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Repeat {
+    Harmless,
+    /// It acts, and a second copy replays or confirms the first.
+    Replays,
+    /// It acts, and might act again. A second reset, say, could release a newer stop.
+    Never,
+}
+
+impl Repeat {
+    pub fn of(method: &str, params: &Value) -> Self {
+        match method {
+            "mhs.command" | "mhs.resource.write" | "mhs.restore"
+                if params["command_id"].is_string() =>
+            {
+                Self::Replays
+            }
+            "mhs.safety.estop" | "mhs.operations.cancel" => Self::Replays,
+            // A session or a subscription that nobody learns of expires unused.
+            "mhs.hello"
+            | "mhs.devices.list"
+            | "mhs.devices.get"
+            | "mhs.schema.get"
+            | "mhs.session.open"
+            | "mhs.session.heartbeat"
+            | "mhs.session.close"
+            | "mhs.resource.read"
+            | "mhs.operations.get"
+            | "mhs.operations.list"
+            | "mhs.subscribe"
+            | "mhs.unsubscribe"
+            | "mhs.snapshot"
+            | "mhs.safety.status"
+            | "mhs.evidence.export"
+            | "mhs.evidence.verify"
+            | "x-fabric.status"
+            | "x-fabric.commands.list"
+            | "x-fabric.commands.get"
+            | "x-fabric.commands.reconcile" => Self::Harmless,
+            _ => Self::Never,
+        }
+    }
+}
+
+/// The error of a `rejected` receipt whose cause may pass, such as a busy device.
+pub(super) fn passing_refusal(result: &RawJson) -> Option<MhsError> {
+    #[derive(Deserialize)]
+    struct Outcome {
+        status: Status,
+        error: MhsError,
+    }
+    let outcome: Outcome = serde_json::from_str(result.get()).ok()?;
+    (outcome.status == Status::Rejected && outcome.error.retryable).then_some(outcome.error)
+}
+
+/// The attempts at one call so far.
+pub(super) struct Failover {
+    repeat: Repeat,
+    command_id: Option<String>,
+    /// An attempt may have acted.
+    in_doubt: bool,
+    /// An attempt's answer never came.
+    timed_out: bool,
+    /// A member's own word is worth more than the news that another is down.
+    refusal: Option<MhsError>,
+    failures: Vec<String>,
+}
+
+impl Failover {
+    pub fn new(repeat: Repeat, params: &Value) -> Self {
+        Self {
+            repeat,
+            command_id: params["command_id"].as_str().map(str::to_owned),
+            in_doubt: false,
+            timed_out: false,
+            refusal: None,
+            failures: Vec::new(),
+        }
+    }
+
+    /// The call's result, or None if the next member should be tried.
+    pub fn record<T>(
+        &mut self,
+        address: &str,
+        attempt: Attempt<T>,
+        passing_refusal: fn(&T) -> Option<MhsError>,
+    ) -> Option<Result<T, MhsError>> {
+        let (why, may_have_acted) = match attempt {
+            Attempt::Answered(answer) => {
+                // This copy was turned away for now, but the earlier one may yet arrive.
+                let Some(error) = self.in_doubt.then(|| passing_refusal(&answer)).flatten() else {
+                    return Some(Ok(answer));
+                };
+                return Some(Err(self.conclude(address, error)));
+            }
+            Attempt::Refused(error) => {
+                let may_have_acted = match error.code {
+                    Code::OutcomeUnknown => true,
+                    Code::Unavailable
+                    | Code::DeviceOffline
+                    | Code::DeviceNotReady
+                    | Code::Overloaded => false,
+                    _ => return Some(Err(self.conclude(address, error))),
+                };
+                (self.refusal.insert(error).to_string(), may_have_acted)
+            }
+            Attempt::Unsent(why) => (why, false),
+            Attempt::Dropped(why) => (why, true),
+            Attempt::TimedOut => {
+                self.timed_out = true;
+                ("no answer in time".to_owned(), true)
+            }
+        };
+        self.note(address, &why);
+        self.in_doubt |= may_have_acted && self.repeat != Repeat::Harmless;
+        (self.in_doubt && self.repeat == Repeat::Never).then(|| Err(self.unknown()))
+    }
+
+    /// The error once every member has been tried.
+    pub fn give_up(self) -> MhsError {
+        if self.in_doubt {
+            return self.unknown();
+        }
+        self.refusal.unwrap_or_else(|| {
+            let message = format!("no endpoint answered: {}", self.failures.join("; "));
+            let code = match self.timed_out {
+                true => Code::OutcomeTimeout,
+                false => Code::Unavailable,
+            };
+            MhsError::new(code, message)
+                .may_retry()
+                .remedy("Check the address, and that the facility is running.")
+        })
+    }
+
+    fn conclude(&mut self, address: &str, refusal: MhsError) -> MhsError {
+        if !self.in_doubt {
+            return refusal;
+        }
+        self.note(address, &refusal.to_string());
+        self.unknown()
+    }
+
+    fn note(&mut self, address: &str, why: &str) {
+        self.failures.push(format!("{address}: {why}"));
+    }
+
+    fn unknown(&self) -> MhsError {
+        let failures = self.failures.join("; ");
+        let message = format!("the call may have acted, but its answer was lost: {failures}");
+        let error = MhsError::new(Code::OutcomeUnknown, message).reason("answer_lost");
+        match &self.command_id {
+            Some(command_id) => error.detail("command_id", command_id),
+            None => error.remedy("Look at the present state before you repeat it."),
+        }
+    }
+}
