@@ -109,6 +109,10 @@ impl Cluster {
         self.raft.metrics().borrow().clone()
     }
 
+    pub fn is_online(&self, member: &Name) -> bool {
+        *member == self.name || self.peers.linked().borrow().contains(member)
+    }
+
     /// The member that this one last knew to lead.
     pub fn leader(&self) -> Option<Name> {
         let metrics = self.raft.metrics();

@@ -2,8 +2,10 @@
 
 mod facility;
 
+use std::sync::Arc;
+
 use fabric_facade::Endpoint;
-use fabric_proto::{Appended, LinkError};
+use fabric_proto::{Appended, LinkError, Role};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{ExportQuery, SealedBatch};
 use fabric_schemas::receipt::{Receipt, Status};
@@ -12,6 +14,7 @@ use serde_json::json;
 
 use self::facility::{Facility, deadline, eventually, patiently, receipt, whole_chain};
 use crate::ControlError;
+use crate::member::Member;
 use crate::state::tests::{name, open_session, stop_order};
 use crate::store::View;
 
@@ -125,6 +128,8 @@ async fn a_join_token_needs_a_free_name_and_a_sensible_life() {
 async fn a_member_that_lost_its_disk_refuses_to_start_and_can_rejoin() {
     let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
     let former = lab.members["c3"].cluster.id;
+    let refusal = lab.members["c3"].check_absent(Role::Control, &name("c3"));
+    assert!(refusal.unwrap_err().has_reason("member_running"));
     lab.stop("c3").await;
     std::fs::remove_file(lab.folder("c3").join("raft-log.redb")).unwrap();
     let refusal = lab.start("c3", None).await.unwrap_err();
@@ -132,6 +137,8 @@ async fn a_member_that_lost_its_disk_refuses_to_start_and_can_rejoin() {
     assert!(refusal.to_string().contains("labfabric join-token"));
 
     std::fs::rename(lab.folder("c3"), lab.folder("c3-aside")).unwrap();
+    let is_gone = |member: &Arc<Member>| !member.cluster.is_online(&name("c3"));
+    eventually(async || lab.members.values().all(is_gone).then_some(())).await;
     lab.add_member("c3").await;
     let voters = lab.members["c3"]
         .cluster
@@ -308,5 +315,5 @@ async fn a_stop_reaches_a_bench_through_another_member() {
     let summary = receipt(&c2.stop_all(order.clone(), deadline()).await.unwrap());
     assert_eq!(summary.status, Status::Completed);
     assert_eq!(summary.vendor.estop.unwrap().devices.len(), 1);
-    assert!(bench.stops.lock().contains(&order));
+    assert_eq!(bench.stops.lock()[0].id, order.id);
 }

@@ -74,9 +74,15 @@ impl Cluster {
         if *metrics.membership_config.log_id() > metrics.last_applied {
             return false;
         }
+        let linked = self.peers.linked().borrow().clone();
         let is_close_behind = |id| {
+            // A voter that is away from the start could cost a small cluster its quorum.
+            let name = membership.get_node(&id);
+            let is_online = name.is_some_and(|name| linked.contains(name.as_str()));
             let matched = metrics.replication.as_ref().and_then(|all| *all.get(&id)?);
-            matched.is_some_and(|at| Some(at.index + MAX_LEARNER_LAG) >= metrics.last_log_index)
+            is_online
+                && matched
+                    .is_some_and(|at| Some(at.index + MAX_LEARNER_LAG) >= metrics.last_log_index)
         };
         match next_step(&state.roster, membership, is_close_behind) {
             None => false,

@@ -70,14 +70,13 @@ impl Member {
             online.extend(join_all(asked).await.into_iter().flatten().flatten());
         }
 
-        let is_online = |name: &Name| name == self.name() || members.contains(name);
         let controls = state
             .roster
             .members
             .iter()
             .map(|(name, key)| ControlStatus {
                 name,
-                online: is_online(name),
+                online: cluster.is_online(name),
                 voter: state.roster.noted_voters.contains(&key.node_id()),
             });
         let benches = state.benches.keys().map(|name| BenchStatus {
@@ -88,10 +87,21 @@ impl Member {
         });
         let leader = cluster.leader();
         json::to_raw(&Status {
-            leader: leader.filter(|leader| is_online(leader) && cluster.authority().is_ok()),
+            leader: leader
+                .filter(|leader| cluster.is_online(leader) && cluster.authority().is_ok()),
             controls: controls.collect(),
             benches: benches.collect(),
         })
+    }
+
+    /// A join takes a member's name over. Done to a running one, it could cost the quorum.
+    pub(crate) fn check_absent(&self, role: Role, name: &Name) -> Result<(), MhsError> {
+        if role == Role::Control && self.cluster.is_online(name) {
+            let message = format!("the member {name} is running");
+            let error = MhsError::new(Code::InvalidParams, message).reason("member_running");
+            return Err(error.remedy("Choose another name, or stop that member to replace it."));
+        }
+        Ok(())
     }
 
     pub(super) async fn create_join_token(
@@ -117,6 +127,7 @@ impl Member {
             )));
         }
 
+        self.check_absent(role, &name)?;
         // A member that has just started has yet to learn the leader's time.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (now, seeds) = (self.cluster.now(), self.cluster.peers.addresses());

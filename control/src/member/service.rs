@@ -63,7 +63,9 @@ impl MemberService for Member {
             certificate_pem: String::new(),
         };
         // Anyone can ask to join. Only a good token gets as far as the log.
-        self.cluster.state().check_admission(&admission)?;
+        if self.cluster.state().check_admission(&admission)? {
+            self.check_absent(role, name)?;
+        }
         let issued = self
             .authority
             .issue(role, name, &request.key, self.cluster.now());
