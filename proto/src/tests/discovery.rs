@@ -132,3 +132,18 @@ async fn when_the_address_in_use_fails_another_takes_over() {
     assert!(c1.link(1).await.ready().await);
     c1.link(0).await.closed().await;
 }
+
+#[tokio::test]
+async fn a_member_that_listens_everywhere_names_its_interfaces() {
+    let lab = Facility::new();
+    let identity = lab.enrol(Role::Control, "c1");
+    let c1 = lab.serve(identity.clone(), seeds(&[]), None).await;
+    // Only the announcer is told of the wildcard: the listener itself stays on loopback.
+    let wildcard = c1.address.replace("127.0.0.1", "0.0.0.0").parse().unwrap();
+    let (clock, cancel) = (lab.clock.clone(), CancellationToken::new());
+    let _running = cancel.clone().drop_guard();
+    let announcer = Peers::start(identity, clock, multicast(), wildcard, None, cancel).unwrap();
+    assert!(announcer.addresses().contains(&c1.address));
+    let b1 = lab.bench("b1", multicast());
+    until_linked(b1.uplink.members(), &["c1"]).await;
+}

@@ -177,3 +177,30 @@ impl ClientCertVerifier for Verifier {
 
     handshake_signatures!();
 }
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::{Name, Timestamp};
+
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn showing_our_ca_beside_a_certificate_that_it_did_not_sign_proves_nothing() {
+        let (name, now) = (Name::literal("lab"), Timestamp::now());
+        let member = || {
+            let authority = Authority::create(&name, now).unwrap();
+            authority.enrol(Role::Control, &name, now).unwrap()
+        };
+        let (ours, theirs) = (member(), member());
+        let verifier = Verifier::new(ours.ca().fingerprint(), FacilityClock::new(now));
+        let chain = [theirs.ca().der.clone(), ours.ca().der.clone()];
+        let (host, host_time) = (ServerName::try_from("any").unwrap(), UnixTime::now());
+        for (identity, trusted) in [(&ours, true), (&theirs, false)] {
+            let shown = &identity.tls_chain()[0];
+            let as_server = verifier.verify_server_cert(shown, &chain, &host, &[], host_time);
+            let as_client = verifier.verify_client_cert(shown, &chain, host_time);
+            assert_eq!((as_server.is_ok(), as_client.is_ok()), (trusted, trusted));
+        }
+    }
+}
