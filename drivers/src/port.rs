@@ -91,13 +91,16 @@ fn open_serial(path: &str, settings: &SerialSettings) -> io::Result<SerialStream
     if let Some(dtr) = settings.dtr {
         builder = builder.dtr_on_open(dtr);
     }
-    let stream = SerialStream::open(&builder)?;
+    let taken = || io::Error::other("another device or program has locked the port");
+    let stream = SerialStream::open(&builder).map_err(|error| match error.kind() {
+        tokio_serial::ErrorKind::NoDevice => taken(),
+        _ => error.into(),
+    })?;
     #[expect(
         deprecated,
         reason = "`Flock` needs `AsFd`, which `SerialStream` lacks"
     )]
-    nix::fcntl::flock(stream.as_raw_fd(), FlockArg::LockExclusiveNonblock)
-        .map_err(|_| io::Error::other("another program has the port open"))?;
+    nix::fcntl::flock(stream.as_raw_fd(), FlockArg::LockExclusiveNonblock).map_err(|_| taken())?;
     stream.clear(ClearBuffer::Input)?;
     Ok(stream)
 }

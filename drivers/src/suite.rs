@@ -11,16 +11,18 @@ use fabric_schemas::{CapabilityId, ResourceId};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::faults::{FAULT_INJECT, Fault};
+use crate::faults::Fault;
 use crate::rig::{Outcome, Rig, eventually, patiently};
 use crate::simulated::{Psu, Pump};
-use crate::{Driver, DriverError, Execution, Profile};
+use crate::{Driver, DriverError, Execution, Profile, virtual_lab};
 
 struct Subject {
     rig: Rig,
     capability: &'static str,
     /// The input of a short command that changes the state, for 1, 2, 3 and so on in turn.
     nth: fn(u32) -> Value,
+    /// False for a command that only measures.
+    has_effect: bool,
     /// The input of one that takes longer than any test.
     endless: Option<Value>,
     /// The instrument, where that is apart from the driver.
@@ -33,6 +35,7 @@ impl Subject {
             rig: Rig::new(driver),
             capability,
             nth,
+            has_effect: true,
             endless: None,
             _instrument: None,
         }
@@ -48,7 +51,7 @@ impl Subject {
     async fn assert_works(&self, n: u32) {
         let (outcome, changed) = self.act(n).await;
         let output = outcome.unwrap();
-        assert!(changed);
+        assert_eq!(changed, self.has_effect);
         if self.capability != CapabilityId::CONFIGURE {
             let id = CapabilityId::literal(self.capability);
             let binding = self.rig.contract.resolve(&id, None).unwrap();
@@ -121,7 +124,7 @@ async fn each_fault_hits_once_and_is_never_taken_for_success(subject: Subject) {
     for (fault, n) in Fault::ALL.into_iter().zip((1..).step_by(2)) {
         subject.rig.inject(fault, true).await;
         let (outcome, changed) = subject.act(n).await;
-        assert_eq!(changed, fault.acts(), "{fault:?}");
+        assert_eq!(changed, fault.acts() && subject.has_effect, "{fault:?}");
         match fault {
             // Only a readback, which is the bench's, can tell.
             Fault::Stuck => assert!(outcome.is_ok(), "{outcome:?}"),
@@ -132,8 +135,6 @@ async fn each_fault_hits_once_and_is_never_taken_for_success(subject: Subject) {
 }
 
 async fn a_fault_spares_stops_and_can_be_withdrawn(subject: Subject) {
-    let id = CapabilityId::literal(FAULT_INJECT);
-    assert!(subject.rig.contract.resolve(&id, None).is_ok());
     subject.rig.inject(Fault::LostCommand, true).await;
     subject.rig.driver.stop().await.unwrap();
     subject.rig.inject(Fault::LostCommand, false).await;
@@ -167,6 +168,40 @@ async fn pump() -> Subject {
     }
 }
 
+fn in_process(kind: &str, capability: &'static str, nth: fn(u32) -> Value) -> Subject {
+    Subject::new(virtual_lab::build(kind).unwrap(), capability, nth)
+}
+
+async fn register() -> Subject {
+    in_process("register", CapabilityId::CONFIGURE, |n| json!({"value": n}))
+}
+
+async fn laser() -> Subject {
+    in_process("laser", "cap.optics.set_power.v1", |n| json!({"power": n}))
+}
+
+async fn stage() -> Subject {
+    Subject {
+        endless: Some(json!({"position": 100, "speed": 1})),
+        ..in_process(
+            "stage",
+            "x-cap.labfabric.move.v1",
+            |n| json!({"position": n}),
+        )
+    }
+}
+
+async fn thermo() -> Subject {
+    Subject {
+        has_effect: false,
+        ..in_process("thermo", "cap.measure.temperature.v1", |_| json!({}))
+    }
+}
+
+async fn world() -> Subject {
+    in_process("world", "cap.world.step.v1", |n| json!({"ticks": n}))
+}
+
 macro_rules! suite {
     ($subject:ident $(, $feature:ident)*) => {
         mod $subject {
@@ -196,3 +231,8 @@ macro_rules! suite {
 
 suite!(psu, faults);
 suite!(pump, long, faults);
+suite!(register);
+suite!(laser);
+suite!(stage, long, faults);
+suite!(thermo, faults);
+suite!(world);

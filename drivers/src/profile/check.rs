@@ -81,6 +81,11 @@ pub fn check(file: &File, source: &Source) -> Checked {
         source,
         keys: Vec::new(),
     };
+    let model = file.model.as_ref().unwrap_or(&file.title);
+    for (key, text) in [("title", &file.title), ("model", model)] {
+        let fits = (1..=200).contains(&text.trim().chars().count());
+        root.at(key).require(fits, "write 1 to 200 characters")?;
+    }
     text::settings(&file.text, &root.at("text"))?;
     serial(file, &root.at("serial"))?;
     root.each(
@@ -118,6 +123,12 @@ fn serial(file: &File, place: &Place) -> Checked {
 }
 
 fn resource(file: &File, resource: &Resource, place: &Place) -> Checked {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "_.".contains(c);
+    place.at("kind").require(
+        resource.kind.starts_with(|c: char| c.is_ascii_lowercase())
+            && resource.kind.chars().all(plain),
+        "write lower-case words joined by dots, such as \"thermal.zone\"",
+    )?;
     place.at("sample_hz").require(
         (resource.sample_hz).is_none_or(|hz| (0.001..=100.0).contains(&hz)),
         "write a rate from 0.001 to 100",

@@ -29,6 +29,8 @@ pub struct Exchange {
     heard_at: Instant,
     /// When something was last sent, or last waited for in vain.
     asked_at: Instant,
+    /// When the identity was first asked for with nothing heard since.
+    silent_since: Option<Instant>,
     /// The quiet that the instrument needs before the next command.
     gap: Duration,
     stage: Stage,
@@ -70,6 +72,7 @@ impl Exchange {
             inbox: Vec::new(),
             heard_at: Instant::now(),
             asked_at: Instant::now(),
+            silent_since: None,
             gap: millis(settings.startup_ms),
             stage: Stage::Starting,
             in_step: false,
@@ -198,8 +201,14 @@ impl Exchange {
 
     /// Gets in step. Returns the last thing that the instrument said before its identity.
     async fn identify(&mut self, identity: &Identity) -> Result<String, String> {
+        // Callers that each give up early must not keep a dead connection open between them.
+        let patience = millis(self.settings.timeout_ms);
+        if self.is_tcp() && self.silent_since.is_some_and(|at| at.elapsed() > patience) {
+            return Err(self.unidentified(identity, ""));
+        }
         if self.markers.settles_at.is_none() {
             self.pause().await;
+            self.silent_since.get_or_insert_with(Instant::now);
             self.markers.owed = self.markers.owed.saturating_add(1);
             self.write(&identity.query).await?;
         }
@@ -236,7 +245,7 @@ impl Exchange {
     fn unidentified(&mut self, identity: &Identity, said: &str) -> String {
         let is_stranger = self.stage != Stage::Identified && !said.is_empty();
         // A serial port stays open, because opening it resets some boards.
-        self.broken = is_stranger || matches!(self.port, Port::Left(_));
+        self.broken = is_stranger || self.is_tcp();
         port::discard_unsent(&self.port);
         if !is_stranger {
             return self.silence(&identity.query);
@@ -265,7 +274,7 @@ impl Exchange {
             }
         }
         // A new connection is rid of a reply that is later still, and of a peer that is gone.
-        if matches!(self.port, Port::Left(_)) {
+        if self.is_tcp() {
             self.broken = true;
             return Err("needs a new connection".into());
         }
@@ -332,12 +341,16 @@ impl Exchange {
             Ok(()) if self.inbox.len() >= MAX_REPLY_BYTES => "sent a reply of over 64 KiB".into(),
             Ok(()) => {
                 self.inbox.extend(chunk.filled());
-                self.heard_at = Instant::now();
+                (self.heard_at, self.silent_since) = (Instant::now(), None);
                 return Poll::Ready(Ok(()));
             }
         };
         self.broken = true;
         Poll::Ready(Err(trouble))
+    }
+
+    fn is_tcp(&self) -> bool {
+        matches!(self.port, Port::Left(_))
     }
 
     fn deadline(&self) -> Instant {

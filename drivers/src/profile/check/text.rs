@@ -58,6 +58,15 @@ pub fn settings(settings: &Settings, place: &Place) -> Checked {
 }
 
 fn one_command(settings: &Settings, command: &str, place: &Place) -> Checked {
+    if let Some(c) = command
+        .chars()
+        .find(|c| !c.is_ascii() && !c.is_alphanumeric() && *c != '°')
+    {
+        let code = u32::from(c);
+        let message =
+            format!("`{c}` (U+{code:04X}) only looks like a plain character; type it again");
+        return Err(place.mistake(message));
+    }
     place.require(
         !command.trim().is_empty() && !settings.splits(command),
         "write one command, without its terminator",

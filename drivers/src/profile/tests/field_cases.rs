@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use fabric_schemas::CapabilityId;
 use fabric_schemas::manifest::Quality;
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 
 use super::fake::{Fake, Script, healthy, healthy_but};
 use super::{IDENTITY, METER, NO_TIMEOUT, failure, meter_with, rig};
+use crate::Address;
 use crate::rig::{eventually, patiently};
 
 const CURRENT: &str = "[[resource.property]]\nname = 'curr'\nunit = 'A'\ntext.query = 'CURR?'";
@@ -247,4 +249,22 @@ async fn a_reply_without_end_is_cut_off() {
     let fake = Fake::on_socket(|_: &str| "1".repeat(200_000)).await;
     let rig = rig(&fake.address, &[NO_TIMEOUT], METER);
     assert!(failure(patiently(rig.read()).await).contains("64 KiB"));
+}
+
+#[tokio::test]
+async fn a_dead_connection_is_replaced_though_no_caller_waits_out_the_timeout() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = Address::Tcp(listener.local_addr().unwrap().to_string());
+    let rig = rig(&address, &[IDENTITY, "timeout_ms = 500"], METER);
+    let impatient = async {
+        loop {
+            let _ = tokio::time::timeout(Duration::from_millis(20), rig.read()).await;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    let twice = async { (listener.accept().await, listener.accept().await) };
+    tokio::select! {
+        () = impatient => {}
+        (dead, new) = patiently(twice) => assert!(dead.is_ok() && new.is_ok()),
+    }
 }

@@ -31,6 +31,10 @@ fn a_mistake_in_a_property_names_its_line_and_its_fix() {
     #[rustfmt::skip]
     assert_refused(PSU, &[
         ["version = 1", "version = 2", "version", "upgrade"],
+        ["\"Bench power supply\"", "\"\"", "title", "1 to 200"],
+        ["instrument.power_supply", "Power Supply", "kind", "lower-case"],
+        ["VOLT {value}", "VOLT\u{a0}{value}", "text.set", "U+00A0"],
+        ["risk = \"R1\"", "risk = \"R2\"", "[stop]", "add `physical`"],
         ["text.set", "text.sett", "text.sett", "did you mean `set`"],
         ["max = 12", "maxx = 12", "maxx", "did you mean `max`"],
         ["unit = \"V\"", "unit = \"volts\"", "volts", "UCUM"],
@@ -60,7 +64,7 @@ fn a_mistake_in_an_action_names_its_line_and_its_fix() {
         [", per = \"rolling_1h\"", "", "budget", "needs `per`"],
         ["reverse = \"REV\"", "reverse = \"FWD\"", "words", "share a word"],
         ["[\"STOP\"]", "[]", "[stop]", "add `text.send`"],
-        ["[\"STOP\"]", "\"STOP\"", "\"STOP\"", "sequence"],
+        ["[\"STOP\"]", "\"STOP\"", "\"STOP\"", "expected a list"],
     ]);
 }
 
@@ -69,7 +73,7 @@ fn what_only_the_contract_objects_to_is_traced_to_its_line() {
     #[rustfmt::skip]
     assert_refused(PSU, &[
         ["min = 0, max = 12", "min = 13, max = 12", "min = 13", "voltage"],
-        ["max = 12", "max = nan", "nan", "voltage"],
+        ["max = 12", "max = nan", "nan", "not finite"],
         ["field = \"tripped\"", "field = \"triped\"", "[[resource.preconditions]]", "triped"],
         ["max_change = 2", "max_change = -2", "slew", "slew"],
         ["\"scpi\"", "\"SCPI!\"", "tags", "SCPI!"],
