@@ -119,7 +119,9 @@ impl Source {
                 "the file is of version {found}, and this Labfabric reads version {version}; \
                  upgrade Labfabric"
             ),
-            _ => format!("this is no version of the format; write `version = {version}`"),
+            _ => format!(
+                "a version is a whole number from 1, with no quotes; write `version = {version}`"
+            ),
         };
         Err(self.mistake_in(stated.span(), message))
     }
@@ -131,9 +133,14 @@ impl Source {
             let (line, column) = (error.inner().line(), error.inner().column());
             let message = error.inner().to_string();
             let message = message.trim_end_matches(&format!(" at line {line} column {column}"));
+            let line = line.max(1);
+            let message = match error.inner().is_data() {
+                true => explain(error.path(), message),
+                false => format!("this is not JSON: {message}, in `{}`", self.excerpt(line)),
+            };
             Mistake {
-                line: Some(line.max(1)),
-                ..self.mistake(explain(error.path(), message))
+                line: Some(line),
+                ..self.mistake(message)
             }
         })?;
         // Serde would keep the last of two equal keys, and a limit would silently be lost.
@@ -175,15 +182,19 @@ impl Source {
         }
     }
 
+    fn excerpt(&self, line: usize) -> String {
+        let written = self.text.lines().nth(line - 1).unwrap_or_default();
+        json::abridge(written.trim_ascii(), 80)
+    }
+
     fn table(&self) -> Result<Spanned<DeTable<'_>>, Mistake> {
         DeTable::parse(&self.text).map_err(|error| {
             let span = error.span().unwrap_or_default();
             let line = line_of(self.text.as_bytes(), span.start);
-            let written = self.text.lines().nth(line - 1).unwrap_or_default();
             let mut message = format!(
-                "{}, in `{}`",
+                "this is not TOML: {}, in `{}`",
                 error.message(),
-                json::abridge(written.trim_ascii(), 80)
+                self.excerpt(line)
             );
             // A word processor's quotes and spaces look like the plain ones.
             let mut culprits = self.text.get(span.clone()).unwrap_or_default().chars();

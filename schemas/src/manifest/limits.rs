@@ -45,7 +45,7 @@ pub struct LimitRule {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(
     untagged,
-    expecting = "a number, or a list with one number for each element"
+    expecting = "expected a number, or a list with one number for each element"
 )]
 pub enum Bound {
     Scalar(f64),

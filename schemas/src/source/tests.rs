@@ -91,6 +91,11 @@ fn json_gets_the_same_advice_and_may_not_repeat_a_key() {
         misspelt.unwrap_err().to_string(),
         "f.json:2: unknown key `devcie`; did you mean `device`? (allowed: device)"
     );
+    let commented = Source::new("f.json", "// limits\n{}").parse_json::<File>();
+    assert_eq!(
+        commented.unwrap_err().to_string(),
+        "f.json:1: this is not JSON: expected value, in `// limits`"
+    );
     let repeated = Source::new("f.json", r#"{"a": 1, "a": 2}"#);
     assert!(repeated.parse_json::<serde_json::Value>().is_err());
 }
