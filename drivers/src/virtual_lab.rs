@@ -6,6 +6,8 @@
 mod laser;
 mod register;
 mod stage;
+#[cfg(test)]
+mod tests;
 mod thermo;
 mod world;
 

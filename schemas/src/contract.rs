@@ -13,6 +13,8 @@ mod limits;
 mod lint;
 pub(crate) mod path;
 pub(crate) mod schema;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
