@@ -1,1 +1,136 @@
-fn main() {}
+//! The `labfabric` binary: arguments, logging, signals and exit codes.
+
+mod client;
+mod demo;
+mod folder;
+mod init;
+mod join_token;
+mod serve;
+mod shell;
+mod up;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+/// What a person must know before trusting the product with an instrument.
+const NOTICE: &str = "\
+MHS.SAFETY.NOT_CERTIFIED: Labfabric is not a certified safety system. Its limits and stops are
+software. Keep the physical stops, guards and interlocks that your instruments need.";
+
+/// openraft reports every missed heartbeat as an error; a member says what matters itself.
+const DEFAULT_LOG: &str = "warn,fabric=info,labfabric=info,openraft=off,mdns_sd=off";
+/// Room for every connection that the API and the links admit.
+const OPEN_FILES: u64 = 8192;
+
+/// Beyond the exit codes of CORE-137, so that whoever chose the port can choose again.
+const EXIT_ADDRESS_IN_USE: u8 = 6;
+const EXIT_INTERRUPTED: u8 = 130;
+
+/// Every instrument of a lab facility behind one OpenMHS endpoint.
+#[derive(Parser)]
+#[command(name = "labfabric", version, after_help = NOTICE)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a facility in a temporary folder and show what it does
+    Demo,
+    /// Run a whole facility on this machine, with simulated instruments
+    Up(up::Options),
+    /// Create a facility: its certificate authority, first control member and tokens
+    Init(init::Options),
+    /// Run a control member
+    Control(serve::Options),
+    /// Run a bench
+    Node(serve::Options),
+    /// Issue a token with which one bench or control member joins, once
+    JoinToken(join_token::Options),
+    #[command(flatten)]
+    Client(client::Command),
+}
+
+/// A failure with an exit code of its own.
+#[derive(Debug, thiserror::Error)]
+enum Exit {
+    #[error("{0}")]
+    AddressInUse(String),
+    #[error("interrupted")]
+    Interrupted,
+}
+
+fn main() -> ExitCode {
+    let Arguments { command } = Arguments::parse();
+    run_to_end(command).unwrap_or_else(|error| {
+        shell::remark(format_args!("error: {error:#}"));
+        match error.downcast_ref() {
+            Some(Exit::AddressInUse(_)) => EXIT_ADDRESS_IN_USE.into(),
+            Some(Exit::Interrupted) => EXIT_INTERRUPTED.into(),
+            None => ExitCode::FAILURE,
+        }
+    })
+}
+
+fn run_to_end(command: Command) -> anyhow::Result<ExitCode> {
+    let filter = std::env::var("LABFABRIC_LOG").unwrap_or_else(|_| DEFAULT_LOG.to_owned());
+    let filter = EnvFilter::try_new(filter)
+        .context("LABFABRIC_LOG is not a filter such as `warn,fabric=debug`")?;
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        // A log that cannot be written must not take a bench down.
+        .log_internal_errors(false)
+        .init();
+
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.clamp(soft, hard), hard)?;
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(run(command));
+    // A name look-up or a read of the terminal may never return.
+    runtime.shutdown_timeout(Duration::from_secs(2));
+    outcome
+}
+
+async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Client(command) => return Ok(client::run(command).await),
+        Command::JoinToken(options) => return Ok(join_token::run(options).await),
+        Command::Demo => demo::run(on_signal()?).await?,
+        Command::Up(options) => up::run(options, on_signal()?).await?,
+        Command::Init(options) => init::run(options)?,
+        Command::Control(options) => serve::control(options, on_signal()?).await?,
+        Command::Node(options) => serve::node(options, on_signal()?).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Cancelled by SIGINT or SIGTERM.
+///
+/// A second signal hurries nothing: after Ctrl-C a bench of `up` gets both, and must still
+/// take its instruments to their safe state.
+fn on_signal() -> io::Result<CancellationToken> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let cancel = CancellationToken::new();
+    let guard = cancel.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        drop(guard);
+    });
+    Ok(cancel)
+}

@@ -1,0 +1,63 @@
+//! `labfabric control` and `labfabric node`: one process of a facility.
+
+use std::env;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use fabric_config::{BenchConfig, ControlConfig, Source};
+use fabric_proto::{Identity, JoinToken};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Exit, NOTICE, shell};
+
+/// A token never travels as an argument, which every user of the machine could read.
+pub const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The configuration file. `labfabric validate` checks one and starts nothing
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// For the first start: a file with a token from `join-token`. Or set LABFABRIC_JOIN_TOKEN
+    #[arg(long, value_name = "FILE")]
+    join_token_file: Option<PathBuf>,
+}
+
+pub async fn control(options: Options, cancel: CancellationToken) -> anyhow::Result<()> {
+    let config = ControlConfig::load(&options.config)?;
+    let token = options.join_token(&config.data_dir)?;
+    shell::remark(NOTICE);
+    let outcome = fabric_control::run(config, token, cancel).await;
+    outcome.map_err(|error| failure(error.is_address_in_use(), &error))
+}
+
+pub async fn node(options: Options, cancel: CancellationToken) -> anyhow::Result<()> {
+    let config = BenchConfig::load(&options.config)?;
+    let token = options.join_token(&config.data_dir)?;
+    shell::remark(NOTICE);
+    let outcome = fabric_node::run(config, token, cancel).await;
+    outcome.map_err(|error| failure(error.is_address_in_use(), &error))
+}
+
+fn failure(is_address_in_use: bool, error: &dyn std::error::Error) -> anyhow::Error {
+    match is_address_in_use {
+        true => Exit::AddressInUse(error.to_string()).into(),
+        false => anyhow::Error::msg(error.to_string()),
+    }
+}
+
+impl Options {
+    fn join_token(&self, data_dir: &Path) -> anyhow::Result<Option<JoinToken>> {
+        let source = match (&self.join_token_file, env::var(JOIN_TOKEN_VARIABLE)) {
+            // A spent token's file may be deleted while a service's command line still names it.
+            (Some(path), _) if !path.exists() && Identity::load(data_dir)?.is_some() => {
+                return Ok(None);
+            }
+            (Some(path), _) => Source::read(path, File::open(path))?,
+            (None, Ok(text)) if !text.is_empty() => Source::new(JOIN_TOKEN_VARIABLE, &text),
+            (None, _) => return Ok(None),
+        };
+        Ok(Some(source.text.trim().parse().context(source.name)?))
+    }
+}

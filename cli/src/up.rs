@@ -1,0 +1,89 @@
+//! `labfabric up`: a whole facility on loopback, as separate processes.
+
+mod attach;
+mod children;
+mod facility;
+mod layout;
+mod ports;
+mod readiness;
+
+use std::path::PathBuf;
+
+use clap::value_parser;
+use tokio_util::sync::CancellationToken;
+
+use self::attach::Attachment;
+pub use self::facility::{Facility, persist};
+pub use self::readiness::Status;
+use crate::{NOTICE, init, shell};
+
+const MAX_CONTROLS: u16 = 9;
+const MAX_BENCHES: u16 = 32;
+
+#[derive(Default, clap::Args)]
+pub struct Options {
+    /// The facility's folder. Run again on the same one, it reopens the same facility
+    #[arg(long)]
+    pub dir: PathBuf,
+    /// How many benches [default: 3, or as many as the folder has]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_BENCHES)))]
+    pub benches: Option<u16>,
+    /// How many control members [default: 3, or as many as the folder has]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_CONTROLS)))]
+    pub controls: Option<u16>,
+    /// The first member's port; the other processes use some of the next 60. 0 picks free ports
+    #[arg(long, default_value_t = 7400, value_parser = value_parser!(u16).range(..=i64::from(ports::MAX_FIRST)))]
+    pub port: u16,
+    /// Put a real instrument on b1, armed: a bundled profile's name or a file, and
+    /// tcp://HOST:PORT or serial:///dev/PORT. Repeatable
+    #[arg(long, value_name = "PROFILE=ADDRESS")]
+    pub attach: Vec<Attachment>,
+    /// Print one JSON line when the facility is ready, and nothing else
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<()> {
+    let mut facility = Facility::open(&options).await?;
+    let serve = async {
+        facility.start().await?;
+        announce(&facility, &options);
+        loop {
+            let ended = facility.next_exit().await;
+            shell::remark(format_args!(
+                "{ended}. Its log is {}; its `argv` in facility.json starts it again.",
+                ended.log
+            ));
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        () = cancel.cancelled() => Ok(()),
+        outcome = serve => outcome,
+    };
+    facility.stop().await;
+    outcome
+}
+
+fn announce(facility: &Facility, options: &Options) {
+    let url = facility.urls().next().unwrap_or_default();
+    if options.json {
+        return shell::say(format_args!(r#"{{"mhs_ready": true, "url": "{url}"}}"#));
+    }
+    let folder = facility.folder();
+    let mut text = format!("The facility is up at {url}, from {}.\n\n", folder.path());
+    for process in facility.processes() {
+        let (role, name) = (process.role.to_string(), process.name.as_str());
+        text += &format!("  {role:8}{name:5}{}\n", process.url());
+    }
+    text += "\nEach bench has simulated instruments.\n";
+    for attached in &options.attach {
+        let (name, address) = (&attached.name, &attached.address);
+        text += &format!("b1/{name} is a real instrument at {address}, and it is armed.\n");
+    }
+    let token = folder.at(init::OPERATOR_TOKEN);
+    let next = shell::command(&["devices", "--endpoint", &url, "--token-file", &token]);
+    shell::say(format_args!(
+        "{text}\n{NOTICE}\n\nNext, in another terminal:\n\n  {next}\n\nCtrl-C stops the facility."
+    ));
+}

@@ -1,0 +1,146 @@
+//! The processes that `up` started. They share its process group, and are never restarted.
+
+use std::fs::{self, File};
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+use std::{fmt, future, io};
+
+use anyhow::Context;
+use fabric_proto::{JoinToken, Role};
+use fabric_schemas::Name;
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::time::timeout;
+
+use super::layout::Process;
+use crate::serve::JOIN_TOKEN_VARIABLE;
+use crate::{EXIT_ADDRESS_IN_USE, Exit, NOTICE};
+
+/// How long a process may take to leave its instruments safe and close its store.
+const GRACE: Duration = Duration::from_secs(15);
+const QUOTED_LOG_LINES: usize = 5;
+
+#[derive(Default)]
+pub struct Children(Vec<Child>);
+
+struct Child {
+    name: Name,
+    role: Role,
+    log: String,
+    process: tokio::process::Child,
+}
+
+pub struct Ended {
+    name: Name,
+    pub log: String,
+    status: io::Result<ExitStatus>,
+}
+
+impl Children {
+    pub fn spawn(&mut self, process: &Process, token: Option<&JoinToken>) -> anyhow::Result<()> {
+        let log = format!("{}/log", process.dir);
+        // The last run's log is kept, and no older one.
+        let _ = fs::rename(&log, format!("{log}.previous"));
+        let output = File::create(&log).with_context(|| format!("cannot write {log}"))?;
+        let child = tokio::process::Command::new(&process.argv[0])
+            .args(&process.argv[1..])
+            .env_remove(JOIN_TOKEN_VARIABLE)
+            .envs(token.map(|token| (JOIN_TOKEN_VARIABLE, token.to_string())))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(output)
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot start {}", process.argv[0]))?;
+        self.0.push(Child {
+            name: process.name.clone(),
+            role: process.role,
+            log,
+            process: child,
+        });
+        Ok(())
+    }
+
+    pub fn pid(&self, name: &Name) -> Option<u32> {
+        self.0
+            .iter()
+            .find(|child| child.name == *name)?
+            .process
+            .id()
+    }
+
+    /// Reaps the next child that ends. With none left, it waits for ever.
+    pub async fn next_exit(&mut self) -> Ended {
+        let waits = self.0.iter_mut().enumerate();
+        let waits = waits.map(|(index, child)| async move { (index, child.process.wait().await) });
+        let first = waits.collect::<FuturesUnordered<_>>().next().await;
+        let Some((index, status)) = first else {
+            return future::pending().await;
+        };
+        let Child { name, log, .. } = self.0.remove(index);
+        Ended { name, log, status }
+    }
+
+    /// Ends one child as a power cut would.
+    pub async fn kill(&mut self, name: &Name) -> anyhow::Result<()> {
+        let index = self.0.iter().position(|child| child.name == *name);
+        let mut child = self
+            .0
+            .remove(index.with_context(|| format!("{name} is not running"))?);
+        Ok(child.process.kill().await?)
+    }
+
+    /// Benches go first, while there is a cluster to take their last receipts.
+    pub async fn stop(&mut self) {
+        for role in [Role::Bench, Role::Control] {
+            let leaving = self.0.extract_if(.., |child| child.role == role);
+            join_all(leaving.map(Child::stop)).await;
+        }
+    }
+}
+
+impl Child {
+    async fn stop(mut self) {
+        // There is an id only until the child is reaped, so it cannot be another process's.
+        if let Some(pid) = self.process.id() {
+            for signal in [Signal::SIGTERM, Signal::SIGCONT] {
+                let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
+            }
+        }
+        if timeout(GRACE, self.process.wait()).await.is_err() {
+            tracing::warn!("{} did not stop within {GRACE:?}, and is killed", self.name);
+            let _ = self.process.kill().await;
+        }
+    }
+}
+
+impl Ended {
+    /// The failure that this is during start-up, with the child's own last words.
+    pub fn into_error(self) -> anyhow::Error {
+        let log = fs::read_to_string(&self.log).unwrap_or_default();
+        let lines: Vec<&str> = log.lines().filter(|line| !NOTICE.contains(line)).collect();
+        let last = lines[lines.len().saturating_sub(QUOTED_LOG_LINES)..].join("\n  ");
+        let message = format!(
+            "{self} while starting. Its log, {}, ends:\n  {last}",
+            self.log
+        );
+        match self.status.ok().and_then(|status| status.code()) {
+            Some(code) if code == i32::from(EXIT_ADDRESS_IN_USE) => {
+                Exit::AddressInUse(message).into()
+            }
+            _ => anyhow::Error::msg(message),
+        }
+    }
+}
+
+impl fmt::Display for Ended {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.status {
+            Ok(status) => write!(f, "{} ended ({status})", self.name),
+            Err(error) => write!(f, "{} was lost ({error})", self.name),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Starts and stops the facility of `up`, by the steps of a real deployment.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use fabric_drivers::simulated::{Psu, Pump};
+use fabric_facade::client::Client;
+use fabric_proto::{Identity, JoinToken, Role};
+use fabric_schemas::Name;
+use tokio::time::sleep;
+
+use super::attach::Attachment;
+use super::children::{Children, Ended};
+use super::layout::{self, Process, Size};
+use super::ports::Ports;
+use super::{Options, readiness};
+use crate::folder::Folder;
+use crate::{Exit, init, join_token};
+
+/// How often free ports are picked before giving up.
+const MAX_ATTEMPTS: usize = 5;
+/// How long any one step of the start may take.
+const PATIENCE: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(50);
+
+pub struct Facility {
+    folder: Folder,
+    size: Size,
+    first_port: u16,
+    attached: Vec<Attachment>,
+    /// Each bench's. They live here, so that they outlive a killed bench as real ones would.
+    instruments: Vec<(Psu, Pump)>,
+    /// The members, then the benches.
+    processes: Vec<Process>,
+    children: Children,
+}
+
+impl Facility {
+    /// Creates or reopens the facility in `options.dir`. No process runs yet.
+    pub async fn open(options: &Options) -> anyhow::Result<Self> {
+        for (index, one) in options.attach.iter().enumerate() {
+            for earlier in &options.attach[..index] {
+                ensure!(
+                    earlier.name != one.name,
+                    "two attached instruments are named `{}`; \
+                     attach a copy of the profile with another `name`",
+                    one.name
+                );
+                ensure!(
+                    earlier.address != one.address,
+                    "{} is attached twice",
+                    one.address
+                );
+            }
+        }
+        let folder = Folder::claim(&options.dir)?;
+        let size = Size::settle(&folder, options)?;
+        layout::found(&folder)?;
+
+        let mut instruments = Vec::new();
+        for bench in (0..size.benches).map(layout::bench_name) {
+            let dir = folder.at(&bench);
+            fs::create_dir_all(&dir).with_context(|| format!("cannot create {dir}"))?;
+            let psu = Psu::start((Ipv4Addr::LOCALHOST, 0).into()).await;
+            let pump = Pump::start(format!("{dir}/pump.tty").as_ref()).await;
+            instruments.push((
+                psu.context("cannot start a simulated power supply")?,
+                pump.context("cannot start a simulated pump")?,
+            ));
+        }
+        Ok(Self {
+            folder,
+            size,
+            first_port: options.port,
+            attached: options.attach.clone(),
+            instruments,
+            processes: Vec::new(),
+            children: Children::default(),
+        })
+    }
+
+    /// Returns once the facility is ready. Whatever comes of it, call [`Self::stop`] in the end.
+    pub async fn start(&mut self) -> anyhow::Result<()> {
+        for _ in 1..MAX_ATTEMPTS {
+            let outcome = self.try_to_start().await;
+            match outcome.as_ref().map_err(anyhow::Error::downcast_ref) {
+                Err(Some(Exit::AddressInUse(_))) if self.first_port == 0 => self.stop().await,
+                _ => return outcome,
+            }
+        }
+        self.try_to_start().await
+    }
+
+    async fn try_to_start(&mut self) -> anyhow::Result<()> {
+        self.configure()?;
+        let operator = self.client(init::OPERATOR_TOKEN)?;
+        let (processes, children) = (&self.processes, &mut self.children);
+
+        // Those that have joined go first: it takes their quorum to invite the others.
+        let mut newcomers = Vec::new();
+        for process in processes {
+            match Identity::load(&process.data_dir())? {
+                Some(_) => children.spawn(process, None)?,
+                None => newcomers.push(process),
+            }
+        }
+        for process in newcomers {
+            let (role, name) = (process.role, &process.name);
+            let invite = async || {
+                let issued = join_token::issue(&operator, role, name, join_token::DEFAULT_TTL_S);
+                issued
+                    .await
+                    .with_context(|| format!("{name} got no join token"))
+            };
+            let mut token: JoinToken = wait(children, invite).await?.token.parse()?;
+            // A token's seeds are dialled for ever, and the ports may differ at the next start.
+            token.seeds.clear();
+            children.spawn(process, Some(&token))?;
+        }
+
+        let token = self.token(init::OPERATOR_TOKEN)?;
+        let probe = readiness::Probe::new(&self.processes, &token)?;
+        wait(&mut self.children, async || probe.check().await).await?;
+        layout::publish(&self.folder, &self.processes, &self.children)
+    }
+
+    fn configure(&mut self) -> anyhow::Result<()> {
+        let (folder, mut ports) = (&self.folder, Ports::starting_at(self.first_port));
+        self.processes = layout::configure_members(folder, self.size.controls, &mut ports)?;
+        for (index, (psu, pump)) in (0..).zip(&self.instruments) {
+            let instruments = [psu.address(), pump.address()];
+            let attached = if index == 0 { &self.attached[..] } else { &[] };
+            let bench = layout::configure_bench(folder, index, &mut ports, instruments, attached)?;
+            self.processes.push(bench);
+        }
+        Ok(())
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.folder
+    }
+
+    pub fn processes(&self) -> &[Process] {
+        &self.processes
+    }
+
+    /// The members' URLs.
+    pub fn urls(&self) -> impl Iterator<Item = String> {
+        let members = self.processes.iter().filter(|p| p.role == Role::Control);
+        members.map(Process::url)
+    }
+
+    /// A client of every member, with the token in one of the folder's files.
+    pub fn client(&self, token_file: &str) -> anyhow::Result<Client> {
+        Ok(Client::new(
+            self.urls(),
+            Some(&self.token(token_file)?),
+            None,
+        )?)
+    }
+
+    fn token(&self, file: &str) -> anyhow::Result<String> {
+        let path = self.folder.at(file);
+        let text = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+        Ok(text.trim().to_owned())
+    }
+
+    pub async fn next_exit(&mut self) -> Ended {
+        self.children.next_exit().await
+    }
+
+    pub async fn kill(&mut self, name: &Name) -> anyhow::Result<()> {
+        self.children.kill(name).await
+    }
+
+    pub async fn stop(&mut self) {
+        self.children.stop().await;
+    }
+}
+
+/// Repeats `attempt` until it succeeds, a child ends, or patience does.
+async fn wait<T>(
+    children: &mut Children,
+    attempt: impl AsyncFn() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    tokio::select! {
+        ended = children.next_exit() => Err(ended.into_error()),
+        outcome = persist(attempt) => outcome.context("the facility did not start; each process's folder has its `log`"),
+    }
+}
+
+/// Repeats `attempt` until it succeeds, and otherwise gives its last failure.
+pub async fn persist<T>(attempt: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let began = tokio::time::Instant::now();
+    loop {
+        match attempt().await {
+            Ok(value) => return Ok(value),
+            Err(error) if began.elapsed() > PATIENCE => bail!("after {PATIENCE:?}, {error:#}"),
+            Err(_) => sleep(POLL).await,
+        }
+    }
+}
