@@ -1,0 +1,103 @@
+//! The client commands: thin callers of an endpoint, with the exit codes of CORE-137.
+
+mod act;
+mod artifact;
+mod commands;
+mod connection;
+mod directory;
+mod discover;
+mod estop;
+mod evidence;
+mod failure;
+mod follow;
+mod input;
+mod interrupt;
+pub mod output;
+mod overview;
+mod read;
+mod receipt;
+mod reset;
+mod session;
+mod staged;
+mod status;
+mod validate;
+mod watch;
+
+use std::process::ExitCode;
+
+pub use self::connection::Connection;
+use self::failure::Exit;
+pub use self::failure::Failure;
+
+/// The `deadline_ms` of a call that only asks.
+const DEADLINE_MS: u64 = 10_000;
+/// How many devices are asked at once.
+const CONCURRENCY: usize = 16;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the facility's devices
+    Devices(Connection),
+    /// Show what a device measures and does, and the limits that hold for it
+    #[command(alias = "inspect")]
+    Describe(overview::Describe),
+    /// Read a device's state
+    Read(read::Read),
+    /// Set a device's writable fields
+    Write(act::Write),
+    /// Have a device act, and wait for the outcome; Ctrl-C cancels it
+    Call(act::Call),
+    /// Print a device's events as they happen
+    Watch(watch::Watch),
+    /// Show the cluster, and each device's stop latch and interlocks
+    Status(status::Status),
+    /// Stop every device, or those named; this does not replace a physical emergency stop
+    Estop(estop::Estop),
+    /// Release latched stops; needs a person at a terminal
+    Reset(reset::Reset),
+    /// Look up a command, and settle one whose outcome is unknown
+    #[command(subcommand)]
+    Commands(commands::Commands),
+    /// Export the facility's record, or verify an export offline
+    #[command(subcommand)]
+    Evidence(evidence::Evidence),
+    /// Fetch a large output that a receipt names
+    Artifact(artifact::Artifact),
+    /// Open, renew or close a session that outlives one command
+    Session(session::Manage),
+    /// Show an endpoint's identity, versions and limits
+    Hello(Connection),
+    /// List the endpoints of MHS_ENDPOINTS and the endpoints file, and probe them
+    Discover(discover::Discover),
+    /// Check configuration files, profiles, site limits and OpenMHS documents, offline
+    Validate(validate::Validate),
+}
+
+pub async fn run(command: Command) -> ExitCode {
+    let (json, outcome) = match command {
+        Command::Devices(to) => (to.json, overview::devices(&to).await),
+        Command::Hello(to) => (to.json, overview::hello(&to).await),
+        Command::Describe(it) => (it.connection.json, it.run().await),
+        Command::Read(it) => (it.connection.json, it.run().await),
+        Command::Write(it) => (it.how.connection.json, it.run().await),
+        Command::Call(it) => (it.how.connection.json, it.run().await),
+        Command::Watch(it) => (it.connection.json, it.run().await),
+        Command::Status(it) => (it.connection.json, it.run().await),
+        Command::Estop(it) => (it.connection.json, it.run().await),
+        Command::Reset(it) => (it.connection.json, it.run().await),
+        Command::Commands(it) => (it.connection().json, it.run().await),
+        Command::Evidence(it) => (it.json(), it.run().await),
+        Command::Artifact(it) => (it.connection.json, it.run().await),
+        Command::Session(it) => (it.connection.json, it.run().await),
+        Command::Discover(it) => (it.json, it.run().await),
+        Command::Validate(it) => (it.json, it.run()),
+    };
+    match (outcome, output::fault()) {
+        (Err(failure), _) => failure.report(json),
+        (Ok(exit), None) => exit.into(),
+        (Ok(_), Some(fault)) => {
+            output::note(format!("error: the output could not be written: {fault}"));
+            Exit::Refused.into()
+        }
+    }
+}

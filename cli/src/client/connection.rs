@@ -1,0 +1,79 @@
+//! Where the facility is, and who is calling.
+
+use std::env;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use fabric_facade::client::{Client, DEFAULT_PORT};
+use fabric_schemas::source::{Mistake, Source};
+
+use super::Failure;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
+    /// An address of the facility; with several, calls fail over [default: http://127.0.0.1:7400]
+    #[arg(
+        short = 'e',
+        long = "endpoint",
+        value_name = "URL",
+        env = "MHS_ENDPOINTS",
+        value_delimiter = ','
+    )]
+    endpoints: Vec<String>,
+    /// A file that holds your token [default: the token in MHS_TOKEN, or the file MHS_TOKEN_FILE]
+    #[arg(long, value_name = "FILE", alias = "operator-token-file")]
+    token_file: Option<PathBuf>,
+    /// Trust this CA for https:// addresses, in place of the system's
+    #[arg(long, value_name = "FILE", env = "MHS_CA_FILE")]
+    ca_file: Option<PathBuf>,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl Connection {
+    pub fn client(&self) -> Result<Client, Failure> {
+        self.client_of(&self.addresses())
+    }
+
+    pub(super) fn client_of(&self, addresses: &[String]) -> Result<Client, Failure> {
+        // A CA file that is missing must not hold up a call, least of all a stop, that needs none.
+        let needs_ca = addresses.iter().any(|url| !url.starts_with("http://"));
+        let ca_file = self.ca_file.as_deref().filter(|_| needs_ca);
+        let ca_pem = ca_file.map(read_text).transpose()?;
+        Client::new(addresses, self.token()?.as_deref(), ca_pem.as_deref())
+            .map_err(Failure::of_argument)
+    }
+
+    pub(super) fn addresses(&self) -> Vec<String> {
+        let named: Vec<&str> = (self.endpoints.iter().map(|address| address.trim()))
+            .filter(|address| !address.is_empty())
+            .collect();
+        if named.is_empty() {
+            return vec![format!("http://127.0.0.1:{DEFAULT_PORT}")];
+        }
+        // MHS_ENDPOINTS may also list `stdio:` commands, for other clients (CORE-121).
+        let only_stdio = named.iter().all(|address| address.starts_with("stdio:"));
+        (named.into_iter())
+            .filter(|address| only_stdio || !address.starts_with("stdio:"))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    fn token(&self) -> Result<Option<String>, Mistake> {
+        let set = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let text = match (&self.token_file, set("MHS_TOKEN"), set("MHS_TOKEN_FILE")) {
+            (Some(file), ..) => read_text(file)?,
+            (None, Some(token), _) => token.to_string_lossy().into_owned(),
+            (None, None, Some(file)) => read_text(Path::new(&file))?,
+            (None, None, None) => return Ok(None),
+        };
+        Ok(Some(text.trim().to_owned()))
+    }
+}
+
+/// A small file that the user named.
+pub(super) fn read_text(path: &Path) -> Result<String, Mistake> {
+    Source::read(path, File::open(path)).map(|source| source.text)
+}

@@ -1,0 +1,119 @@
+//! `hello`, `devices` and `describe`: what is there.
+
+use fabric_facade::client::decode;
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::{CapabilityId, MHS_VERSION, reference};
+use serde_json::{Value, json};
+
+use super::Connection;
+use super::directory::{self, Directory};
+use super::failure::{Exit, Outcome};
+use super::output::{self, word};
+
+pub async fn hello(connection: &Connection) -> Outcome {
+    let params = json!({
+        "client": {"name": "labfabric", "version": env!("CARGO_PKG_VERSION")},
+        "protocol_versions": [MHS_VERSION],
+    });
+    let hello = connection.client()?.call("mhs.hello", params).await?;
+    if connection.json {
+        output::json(&hello);
+        return Ok(Exit::Success);
+    }
+    let text = |path| word(&hello.pointer(path));
+    let devices = hello["devices"].as_array().map_or(0, Vec::len);
+    output::line(text("/endpoint_id"));
+    output::facts([
+        (
+            "server",
+            format!("{} {}", text("/server/name"), text("/server/version")),
+        ),
+        (
+            "OpenMHS",
+            format!("{}, wire {}", text("/spec_version"), text("/mhs_version")),
+        ),
+        ("time", text("/time/now")),
+        ("devices", devices.to_string()),
+        ("features", text("/features")),
+    ]);
+    output::line("limits");
+    let limits = hello["limits"].as_object().into_iter().flatten();
+    output::facts(limits.map(|(name, limit)| (name.as_str(), word(limit))));
+    output::not_certified();
+    Ok(Exit::Success)
+}
+
+pub async fn devices(connection: &Connection) -> Outcome {
+    let devices: Vec<Value> = directory::list(&connection.client()?, "full").await?;
+    if connection.json {
+        output::json(&devices);
+        return Ok(Exit::Success);
+    }
+    let manifests: Vec<Manifest> = decode(&devices.into())?;
+    if manifests.is_empty() {
+        output::line("No device: no bench has joined, or you have no grant on any.");
+    } else {
+        let header = ["DEVICE", "MODE", "RISK", "NAME", "WRITE", "CALL"];
+        output::table(header, manifests.iter().map(device_row));
+    }
+    output::not_certified();
+    Ok(Exit::Success)
+}
+
+fn device_row(manifest: &Manifest) -> [String; 6] {
+    let device = &manifest.description;
+    let (mut writable, mut callable) = (Vec::new(), Vec::new());
+    for binding in &device.capabilities {
+        let id = &binding.capability_id;
+        if *id == CapabilityId::CONFIGURE {
+            let schema = binding.input_schema.as_ref();
+            let fields = schema.and_then(|schema| schema["properties"].as_object());
+            writable.extend(fields.into_iter().flatten().map(|(name, _)| name.as_str()));
+        } else if !id.matches("x-cap.mhs-test.*") {
+            callable.push(directory::short_name(id));
+        }
+    }
+    [
+        manifest.device_id.path().to_owned(),
+        device.mode.to_string(),
+        word(&device.safety.risk_class),
+        device.display_name.clone(),
+        writable.join(" "),
+        callable.join(" "),
+    ]
+}
+
+#[derive(clap::Args)]
+pub struct Describe {
+    /// The device [default: all]
+    #[arg(value_name = "DEVICE")]
+    device: Option<String>,
+    #[arg(short = 'd', long = "device", hide = true, conflicts_with = "device")]
+    device_option: Option<String>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Describe {
+    pub async fn run(&self) -> Outcome {
+        let client = self.connection.client()?;
+        let name = self.device.as_ref().or(self.device_option.as_ref());
+        let manifests: Vec<Manifest> = match name {
+            Some(name) => {
+                let id = Directory::fetch(&client).await?.find(name)?;
+                vec![directory::manifest(&client, &id).await?]
+            }
+            None => directory::list(&client, "full").await?,
+        };
+        let references: Vec<_> = manifests.iter().map(|m| &m.reference).collect();
+        match (self.connection.json, name) {
+            (true, Some(_)) => output::json(&references[0]),
+            (true, None) => output::json(&references),
+            (false, _) => {
+                let pages: Vec<_> = manifests.iter().map(reference::markdown).collect();
+                pages.join("\n").lines().for_each(output::line);
+            }
+        }
+        Ok(Exit::Success)
+    }
+}

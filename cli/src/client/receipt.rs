@@ -1,0 +1,120 @@
+//! A receipt as a person reads it.
+
+use fabric_facade::client::decode;
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::receipt::{Receipt, Status, Verification};
+use fabric_schemas::{CapabilityId, Code, MhsError};
+use serde_json::Value;
+
+use super::failure::{Exit, Outcome};
+use super::output;
+
+/// Prints a receipt, and gives its exit code. The device's manifest supplies the units.
+pub fn show(answer: &Value, manifest: Option<&Manifest>, json: bool) -> Outcome {
+    let receipt: Receipt = decode(answer)?;
+    if json {
+        output::json(answer);
+    } else {
+        let (status, device) = (receipt.status, receipt.device_id.path());
+        let (capability, mode) = (&receipt.capability_id, receipt.mode);
+        output::line(format!("{status}: {capability} on {device} ({mode})"));
+        let facts = facts(&receipt, manifest).into_iter();
+        output::facts(facts.filter(|(_, fact)| !fact.is_empty()));
+    }
+    Ok(Exit::of_receipt(receipt.status, receipt.error.as_ref()))
+}
+
+fn facts(receipt: &Receipt, manifest: Option<&Manifest>) -> Vec<(&'static str, String)> {
+    let bindings = manifest
+        .into_iter()
+        .flat_map(|m| &m.description.capabilities);
+    let binding = { bindings }.find(|binding| {
+        binding.capability_id == receipt.capability_id
+            && receipt.resource_ids.contains(&binding.resource)
+    });
+    let input_schema = binding.and_then(|binding| binding.input_schema.as_ref());
+    let output_schema = binding.and_then(|binding| binding.output_schema.as_ref());
+    let fields = |object: Option<&Value>, schema: Option<&Value>| {
+        output::fields(
+            object.unwrap_or(&Value::Null),
+            schema.unwrap_or(&Value::Null),
+        )
+    };
+    let (origin, result) = (&receipt.vendor.fabric, receipt.output.as_ref());
+    let mut facts = vec![("input", fields(Some(&origin.input), input_schema))];
+    facts.push(match receipt.capability_id == CapabilityId::CONFIGURE {
+        true => (
+            "applied",
+            fields(result.map(|r| &r["applied"]), input_schema),
+        ),
+        false => ("output", fields(result, output_schema)),
+    });
+    if let Some(error) = &receipt.error {
+        facts.push(("reason", error.to_string()));
+        facts.push(("remedy", remedy(receipt, error)));
+    }
+    if let Some(cancellation) = &receipt.cancellation {
+        facts.push(("cancelled", cancellation.reason.clone()));
+        let reached = if cancellation.safe_state_achieved {
+            "reached"
+        } else {
+            "NOT confirmed"
+        };
+        facts.push(("safe state", reached.to_owned()));
+    }
+    if let Some(percent) = receipt
+        .progress
+        .as_ref()
+        .and_then(|progress| progress.percent)
+        && receipt.status != Status::Completed
+    {
+        facts.push(("progress", format!("{percent:.0}%")));
+    }
+    facts.extend(
+        origin
+            .verification
+            .map(|how| ("effect", in_words(how).to_owned())),
+    );
+    facts.extend(receipt.artifacts.iter().map(|artifact| {
+        let (name, size, digest) = (&artifact.name, artifact.size_bytes, artifact.digest);
+        ("artifact", format!("{name}, {size} bytes, {digest}"))
+    }));
+    if receipt.replayed {
+        facts.push((
+            "replayed",
+            "this is the earlier receipt; nothing acted again".to_owned(),
+        ));
+    }
+    facts.push(("revision", output::word(&receipt.state_revision_after)));
+    facts.push(("command", receipt.command_id.to_string()));
+    facts
+}
+
+fn in_words(verification: Verification) -> &'static str {
+    match verification {
+        Verification::Verified => "verified by reading it back",
+        Verification::Mismatch => "the reading disagrees",
+        Verification::Unverifiable => "acknowledged, but the device cannot confirm it",
+        Verification::Attested => "as an operator states it",
+    }
+}
+
+/// The error's remediation, or the command that carries it out where that names an RPC method.
+fn remedy(receipt: &Receipt, error: &MhsError) -> String {
+    let (device, id) = (receipt.device_id.path(), receipt.command_id);
+    let is_usual = error.remediation == error.code.remediation();
+    match error.code {
+        _ if error.has_reason("outcome_unresolved") => {
+            "Settle the earlier command first: `labfabric commands list` shows it.".to_owned()
+        }
+        Code::OutcomeUnknown => format!(
+            "Do not repeat it. Try `labfabric commands reconcile {device} {id}`, \
+             or look at the instrument and use `labfabric commands resolve`."
+        ),
+        Code::EstopEngaged => format!("When it is safe, run `labfabric reset {device}`."),
+        Code::EnvelopeViolation | Code::InputInvalid | Code::FieldUnknown if is_usual => {
+            format!("`labfabric describe {device}` shows the fields and their limits.")
+        }
+        _ => error.remediation.clone(),
+    }
+}

@@ -1,0 +1,123 @@
+//! `labfabric reset`: a person releases latched stops (CORE-083).
+
+use std::io::{self, BufRead, IsTerminal, Read};
+
+use fabric_facade::client::{Client, decode};
+use fabric_schemas::bench::SafetyStatus;
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::{Code, CommandId, MhsError};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::directory::Directory;
+use super::failure::{Exit, Outcome};
+use super::session::Session;
+use super::status::{self, Survey};
+use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt};
+
+#[derive(clap::Args)]
+pub struct Reset {
+    /// The devices [default: all that are latched]
+    #[arg(value_name = "DEVICE")]
+    devices: Vec<String>,
+    #[arg(short = 'd', long = "device", hide = true)]
+    more_devices: Vec<String>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Reset {
+    pub async fn run(&self) -> Outcome {
+        if !io::stdin().is_terminal() {
+            let message = "releasing a stop is a person's decision, and stdin is not a terminal";
+            let remedy = "Run it at a terminal, with an operator's token. Nothing was sent.";
+            return Err(MhsError::new(Code::Forbidden, message)
+                .remedy(remedy)
+                .into());
+        }
+        let client = self.connection.client()?;
+        let names = [&self.devices[..], &self.more_devices].concat();
+        let devices = Directory::fetch(&client).await?.select(&names)?;
+        let Survey { read, unread } = Survey::of(&client, devices).await;
+        let mut latched: Vec<SafetyStatus> = decode(&read.into())?;
+        latched.retain(|status| status.estop.engaged);
+        if latched.is_empty() && unread.is_empty() {
+            let error = MhsError::new(Code::ResetRefused, "no stop is latched there");
+            return Err(error.reason("not_latched").remedy("").into());
+        }
+        if !latched.is_empty() {
+            confirm(&latched)?;
+        }
+
+        let (mut receipts, mut errors, mut exits) = (Vec::new(), unread, Vec::new());
+        let resets = stream::iter(&latched).map(|shown| reset(&client, shown));
+        let answers: Vec<_> = resets.buffered(CONCURRENCY).collect().await;
+        for (shown, answer) in latched.iter().zip(answers) {
+            match answer {
+                Ok(answer) => {
+                    exits.push(self.show(&answer)?);
+                    receipts.push(answer);
+                }
+                Err(error) => errors.push((shown.device_id.path().to_owned(), error.into())),
+            }
+        }
+        match self.connection.json {
+            true => {
+                output::json(&json!({"receipts": receipts, "errors": status::errors_json(&errors)}))
+            }
+            false => status::explain(&errors),
+        }
+        exits.extend(errors.iter().map(|(_, failure)| failure.exit));
+        Ok(Exit::of_all(exits))
+    }
+
+    fn show(&self, answer: &Value) -> Outcome {
+        let receipt: Receipt = decode(answer)?;
+        if self.connection.json {
+            return Ok(Exit::of_receipt(receipt.status, receipt.error.as_ref()));
+        }
+        if receipt.status != Status::Completed {
+            return receipt::show(answer, None, false);
+        }
+        let next = match answer["output"]["reenable"].as_str() {
+            Some(capability) => format!("; {capability} enables it again"),
+            None => String::new(),
+        };
+        output::line(format!("released: {}{next}", receipt.device_id.path()));
+        Ok(Exit::Success)
+    }
+}
+
+fn confirm(latched: &[SafetyStatus]) -> Result<(), Failure> {
+    status::table(latched).into_iter().for_each(output::note);
+    let devices = output::count(latched.len(), "device");
+    output::note(format!(
+        "Type `reset` to release {devices}. Nothing resumes by itself."
+    ));
+    let mut answer = String::new();
+    let read = io::stdin().lock().take(80).read_line(&mut answer);
+    if read.is_ok() && answer.trim() == "reset" {
+        return Ok(());
+    }
+    let error = MhsError::new(Code::Forbidden, "the reset was not confirmed");
+    Err(error.remedy("Every stop is still latched.").into())
+}
+
+async fn reset(client: &Client, shown: &SafetyStatus) -> Result<Value, MhsError> {
+    let device = &shown.device_id;
+    let mut params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
+    // The prompt may have stood for long, and what was confirmed is the stop that it showed.
+    let now: SafetyStatus = client.call_as("mhs.safety.status", params.clone()).await?;
+    if now.estop.engaged && now.estop.engaged_at != shown.estop.engaged_at {
+        let error = MhsError::new(Code::ResetRefused, "it was stopped again meanwhile");
+        return Err(error
+            .reason("estop_during_reset")
+            .remedy("Run it again, and read why."));
+    }
+    let session = Session::enter(client, None, std::slice::from_ref(device), None).await?;
+    params["session_id"] = json!(session.id);
+    params["command_id"] = json!(CommandId::generate());
+    let answer = client.call("mhs.safety.reset", params).await;
+    session.leave().await;
+    answer
+}

@@ -1,0 +1,161 @@
+//! `labfabric status`.
+
+use fabric_facade::client::{Client, decode};
+use fabric_schemas::bench::{EstopStatus, SafetyStatus};
+use fabric_schemas::{Code, DeviceId, MhsError};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::directory::Directory;
+use super::failure::{Exit, Outcome};
+use super::output::{self, word};
+use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure};
+
+#[derive(clap::Args)]
+pub struct Status {
+    /// The devices [default: all]
+    #[arg(value_name = "DEVICE")]
+    devices: Vec<String>,
+    #[arg(short = 'd', long = "device", hide = true)]
+    more_devices: Vec<String>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Status {
+    pub async fn run(&self) -> Outcome {
+        let client = self.connection.client()?;
+        let names = [&self.devices[..], &self.more_devices].concat();
+        let devices = Directory::fetch(&client).await?.select(&names)?;
+        let (cluster, survey) = tokio::join!(cluster(&client), Survey::of(&client, devices));
+        let cluster = cluster?;
+        if self.connection.json {
+            let errors = errors_json(&survey.unread);
+            output::json(&json!({"cluster": cluster, "devices": survey.read, "errors": errors}));
+        } else {
+            if !cluster.is_null() {
+                show_cluster(&cluster);
+            }
+            let statuses: Vec<SafetyStatus> = decode(&survey.read.into())?;
+            table(&statuses).into_iter().for_each(output::line);
+            explain(&survey.unread);
+            output::not_certified();
+        }
+        Ok(Exit::of_all(survey.unread.iter().map(|(_, f)| f.exit)))
+    }
+}
+
+/// Null at a bench's own endpoint.
+async fn cluster(client: &Client) -> Result<Value, MhsError> {
+    match client.call("x-fabric.status", json!({})).await {
+        Err(error) if error.code == Code::MethodNotFound => Ok(Value::Null),
+        answer => answer,
+    }
+}
+
+fn show_cluster(cluster: &Value) {
+    let rows = [("controls", "control"), ("benches", "bench")].map(|(list, role)| {
+        let processes = cluster[list].as_array().into_iter().flatten();
+        processes.map(move |process| {
+            let state = match (&process["online"], process["name"] == cluster["leader"]) {
+                (Value::Bool(true), true) if role == "control" => "online, leader",
+                (Value::Bool(true), _) => "online",
+                _ => "OFFLINE",
+            };
+            [word(&process["name"]), role.to_owned(), state.to_owned()]
+        })
+    });
+    output::table(["NAME", "ROLE", "STATE"], rows.into_iter().flatten());
+    if cluster["leader"].is_null() {
+        output::line("This endpoint knows no leader.");
+    }
+    output::line("");
+}
+
+/// The safety status of each device that answered, and why each other did not.
+pub struct Survey {
+    pub read: Vec<Value>,
+    pub unread: Vec<(String, Failure)>,
+}
+
+impl Survey {
+    pub async fn of(client: &Client, devices: Vec<DeviceId>) -> Self {
+        let ask = |device: DeviceId| async move {
+            let params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
+            (client.call("mhs.safety.status", params).await, device)
+        };
+        let mut answers = stream::iter(devices).map(ask).buffered(CONCURRENCY);
+        let (mut read, mut unread) = (Vec::new(), Vec::new());
+        while let Some((answer, device)) = answers.next().await {
+            match answer {
+                Ok(status) => read.push(status),
+                Err(error) => unread.push((device.path().to_owned(), error.into())),
+            }
+        }
+        Self { read, unread }
+    }
+}
+
+pub fn errors_json(errors: &[(String, Failure)]) -> Vec<Value> {
+    let entry = |(device, error): &(String, Failure)| json!({"device": device, "error": error});
+    errors.iter().map(entry).collect()
+}
+
+/// Prints each error once, with all the devices that gave it.
+pub fn explain(errors: &[(String, Failure)]) {
+    for alike in errors.chunk_by(|(_, a), (_, b)| a.error == b.error) {
+        let devices: Vec<_> = alike.iter().map(|(device, _)| device.as_str()).collect();
+        alike[0].1.clone().about(devices.join(", ")).explain();
+    }
+}
+
+pub fn table(statuses: &[SafetyStatus]) -> Vec<String> {
+    let header = ["DEVICE", "MODE", "RISK", "STOP", "NOTES"].map(str::to_owned);
+    let rows = statuses.iter().map(|status| {
+        let stop = match (status.estop.engaged, status.estop.confirmed) {
+            (false, _) => "clear",
+            (true, true) => "LATCHED",
+            (true, false) => "LATCHED, safe state NOT confirmed",
+        };
+        [
+            status.device_id.path().to_owned(),
+            status.mode.to_string(),
+            word(&status.risk_class),
+            stop.to_owned(),
+            notes(status).join("; "),
+        ]
+    });
+    output::columns(std::iter::once(header).chain(rows))
+}
+
+fn notes(status: &SafetyStatus) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let EstopStatus {
+        engaged: true,
+        reason,
+        engaged_by,
+        engaged_at,
+        ..
+    } = &status.estop
+    {
+        let (reason, by, at) = (word(reason), word(engaged_by), word(engaged_at));
+        notes.push(format!("\"{reason}\" by {by} at {at}"));
+    }
+    if status.mode.is_physical() && !status.armed {
+        notes.push("not armed".to_owned());
+    }
+    for interlock in &status.interlocks {
+        notes.push(format!("{}: {}", interlock.id, word(&interlock.state)));
+    }
+    for budget in &status.cumulative {
+        let (used, limit, unit) = (budget.used, budget.limit, word(&budget.unit));
+        notes.push(format!(
+            "{} {used} of {limit} {unit} ({})",
+            budget.path, budget.window
+        ));
+    }
+    if !status.unsettled.is_empty() {
+        notes.push(output::count(status.unsettled.len(), "UNKNOWN outcome"));
+    }
+    notes
+}

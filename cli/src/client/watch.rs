@@ -1,0 +1,109 @@
+//! `labfabric watch`.
+
+use fabric_facade::client::Client;
+use fabric_schemas::MhsError;
+use fabric_schemas::manifest::Manifest;
+use serde_json::{Value, json};
+
+use super::failure::{Exit, Outcome};
+use super::interrupt::Interrupts;
+use super::output::{self, word};
+use super::session::Session;
+use super::{Connection, DEADLINE_MS, directory};
+
+const STREAMS: [&str; 5] = ["state", "telemetry", "events", "log", "progress"];
+
+#[derive(clap::Args)]
+pub struct Watch {
+    /// The devices, all of one mode
+    #[arg(value_name = "DEVICE", required = true)]
+    devices: Vec<String>,
+    /// What to watch; stops, resets and gaps are always shown
+    #[arg(short, long = "stream", value_name = "STREAM", value_delimiter = ',',
+          value_parser = STREAMS, default_value = "state,events,log")]
+    streams: Vec<String>,
+    /// At most this many samples a second
+    #[arg(long, value_name = "HZ")]
+    rate_hz: Option<f64>,
+    /// Exit after this many events
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Watch {
+    pub async fn run(&self) -> Outcome {
+        let client = self.connection.client()?;
+        let mut devices = directory::Directory::fetch(&client)
+            .await?
+            .select(&self.devices)?;
+        devices.sort();
+        devices.dedup();
+        let manifests = devices.iter().map(|id| directory::manifest(&client, id));
+        let manifests = futures::future::try_join_all(manifests).await?;
+        let session = Session::enter(&client, None, &devices, None).await?;
+        let mut interrupts = Interrupts::listen()?;
+        let ended = tokio::select! {
+            ended = self.print_events(&client, &session, &manifests) => ended.map(|()| Exit::Success),
+            () = interrupts.next() => Ok(Exit::Interrupted),
+        };
+        session.leave().await;
+        Ok(ended?)
+    }
+
+    async fn print_events(
+        &self,
+        client: &Client,
+        session: &Session,
+        manifests: &[Manifest],
+    ) -> Result<(), MhsError> {
+        let mut streams = Vec::new();
+        for manifest in manifests {
+            let selector = |stream| json!({"stream": stream, "device_id": manifest.device_id});
+            streams.extend(self.streams.iter().map(selector));
+        }
+        let mut params =
+            json!({"session_id": session.id, "streams": streams, "deadline_ms": DEADLINE_MS});
+        if let Some(rate_hz) = self.rate_hz {
+            params["rate_hz"] = rate_hz.into();
+        }
+        client.call("mhs.subscribe", params).await?;
+        let mut events = client.events(session.id.clone()).await?;
+        output::note(format!(
+            "Watching {}. Ctrl-C ends it.",
+            self.streams.join(", ")
+        ));
+        for _ in 0..self.count.unwrap_or(u64::MAX) {
+            let event = events.next().await?;
+            match self.connection.json {
+                true => output::json(&event),
+                false => output::line(in_words(&event, manifests)),
+            }
+            if output::is_closed() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn in_words(event: &Value, manifests: &[Manifest]) -> String {
+    let (time, payload) = (word(&event["ts"]), &event["payload"]);
+    if event["type"] == "gap" {
+        return format!("{time}  GAP: events were missed; read the device for its present state");
+    }
+    let manifest = (manifests.iter()).find(|m| event["device_id"] == m.device_id.as_str());
+    let is_state = event["stream"] == "state" || event["stream"] == "telemetry";
+    let schema = (manifest
+        .zip(event["resource_id"].as_str())
+        .filter(|_| is_state))
+    .and_then(|(manifest, name)| directory::resource(manifest, name).ok())
+    .map_or(&Value::Null, |resource| &resource.state_schema);
+    let device = manifest.map_or("", |manifest| manifest.device_id.path());
+    let kind = word(event.get("type").unwrap_or(&event["stream"]));
+    format!(
+        "{time}  {device}  {kind}  {}",
+        output::fields(payload, schema)
+    )
+}
