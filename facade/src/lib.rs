@@ -7,6 +7,8 @@ mod http;
 mod limits;
 mod methods;
 mod rpc;
+#[cfg(test)]
+mod tests;
 
 pub use endpoint::{Directory, Endpoint, Role};
 pub use http::{ServeError, ServeOptions, Tls, serve};

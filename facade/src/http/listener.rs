@@ -44,10 +44,10 @@ pub struct Connection {
 }
 
 pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, ServeError> {
-    let chain = CertificateDer::pem_slice_iter(tls.certificate_pem.as_bytes())
+    let chain = CertificateDer::pem_slice_iter(pem(&tls.certificate_pem))
         .collect::<Result<Vec<_>, _>>()
         .map_err(|error| ServeError::Tls(format!("the certificate is not PEM: {error}")))?;
-    let key = PrivateKeyDer::from_pem_slice(tls.key_pem.as_bytes())
+    let key = PrivateKeyDer::from_pem_slice(pem(&tls.key_pem))
         .map_err(|error| ServeError::Tls(format!("the key is not a PEM private key: {error}")))?;
     #[expect(deprecated, reason = "ring is the provider that builds without cmake")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -56,6 +56,10 @@ pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, ServeError> {
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
         .map_err(|error| ServeError::Tls(error.to_string()))?;
     Ok(TlsAcceptor::from(Arc::new(config)))
+}
+
+fn pem(text: &str) -> &[u8] {
+    text.trim_start_matches('\u{feff}').as_bytes()
 }
 
 pub async fn run(

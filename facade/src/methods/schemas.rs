@@ -1,6 +1,6 @@
 //! The schemas that the endpoint validates against (PROTO-022, CORE-185).
 
-use fabric_schemas::manifest::Binding;
+use fabric_schemas::manifest::{Binding, Semantics, Verb};
 use fabric_schemas::{CapabilityId, Digest, MhsError, ResourceId, catalogue, json, published};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,6 +18,16 @@ struct Params {
     #[serde(rename = "ref")]
     reference: String,
     resource: Option<ResourceId>,
+}
+
+#[derive(Serialize)]
+struct Extension<'a> {
+    capability_id: &'a CapabilityId,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    title: Option<&'a str>,
+    verb: Verb,
+    #[serde(flatten)]
+    semantics: &'a Semantics,
 }
 
 pub async fn get(call: &Call<'_>) -> Outcome {
@@ -98,7 +108,13 @@ fn class(
 fn effective(binding: &Binding) -> Value {
     let mut document = match catalogue::class(&binding.capability_id) {
         Some(class) => json::to_value(class),
-        None => serde_json::json!({ "id": binding.capability_id, "verb": binding.verb }),
+        // An extension has no class, so its binding says all that is known of it.
+        None => json::to_value(&Extension {
+            capability_id: &binding.capability_id,
+            title: binding.title.as_deref(),
+            verb: binding.required_right(),
+            semantics: &binding.semantics,
+        }),
     };
     for (name, schema) in [
         ("input_schema", &binding.input_schema),

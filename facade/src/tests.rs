@@ -1,0 +1,12 @@
+//! The API over real sockets, in front of an endpoint that is held in memory.
+
+mod commands;
+mod discovery;
+mod events;
+mod evidence;
+mod http;
+mod lab;
+mod messages;
+mod server;
+mod sessions;
+mod stops;
