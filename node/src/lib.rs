@@ -1,1 +1,25 @@
+//! A bench: it owns its instruments, enforces their envelope, and signs what happened.
+//!
+//! `envelope` decides, with no I/O. `command` and `device` carry its decisions out, `journal`
+//! makes them durable, and `uplink` and `local` are the two ways in.
 
+mod bench;
+mod command;
+mod context;
+mod device;
+mod envelope;
+mod error;
+mod events;
+mod fitting;
+mod journal;
+mod local;
+mod operation;
+mod recovery;
+mod sessions;
+mod start;
+#[cfg(test)]
+mod tests;
+mod uplink;
+
+pub use error::NodeError;
+pub use start::{LOCAL_TOKEN_FILE, check, run};

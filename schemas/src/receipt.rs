@@ -287,6 +287,17 @@ pub struct Reconciles {
     pub mhs_code: crate::Code,
 }
 
+impl Reconciles {
+    pub fn of(unknown: &Receipt) -> Self {
+        let code = unknown.error.as_ref().map(|error| error.code.clone());
+        Self {
+            receipt_id: unknown.receipt_id,
+            status: unknown.status,
+            mhs_code: code.unwrap_or(crate::Code::OutcomeUnknown),
+        }
+    }
+}
+
 /// `x-vendor.estop`: what a stop of several devices did to each.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StopSummary {

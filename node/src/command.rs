@@ -1,0 +1,365 @@
+//! A write or an action, from its arrival to its dispatch: the runtime around [`envelope`].
+
+mod execute;
+mod outcome;
+mod readback;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::bench::Command;
+use fabric_schemas::contract::{BindingContract, Checked, Purpose};
+use fabric_schemas::manifest::Concurrency;
+use fabric_schemas::receipt::{Act, StepKind};
+use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
+use fabric_schemas::{Code, MhsError, RawJson, StopId, json};
+use serde_json::Value;
+use tokio::sync::MutexGuard;
+use tokio::time::{Instant, sleep_until};
+
+pub use self::outcome::write_output;
+pub use self::readback::is_verifiable;
+use crate::context::Arrival;
+use crate::device::{Device, Driving, Live, Look, reject};
+use crate::envelope::{self, Interlocks, Moment, Request, Spent};
+use crate::journal::{Entry, Filing, Intent, Ticket};
+use crate::operation::{Interruption, Nature, Operation};
+use crate::sessions::Tenure;
+
+/// In canonical form, which can be longer than what was sent.
+const MAX_INPUT_BYTES: usize = 1024 * 1024;
+/// If writing the intent takes longer, the device is read again before dispatch.
+const STILL_FRESH: Duration = Duration::from_millis(100);
+
+impl Device {
+    pub async fn submit(
+        self: &Arc<Self>,
+        command: Command,
+        arrival: Arrival,
+    ) -> Result<RawJson, MhsError> {
+        let contract = &self.rules.contract;
+        let binding = contract.resolve(&command.capability_id, command.resource.as_ref());
+        let by = (command.by.principal.clone(), command.by.session_id.clone());
+        let act = Act {
+            command_id: command.command_id,
+            resource: (binding.as_ref()).map_or(command.resource, |b| Some(b.resource.clone())),
+            ..self.act(by, command.capability_id, command.input.clone())
+        };
+        let is_bound = |b: &Arc<BindingContract>| b.capability_id == act.capability_id;
+        if (contract.bindings()).any(|b| is_bound(b) && b.purpose == Purpose::EmergencyStop) {
+            return self.stop_by_command(act, arrival).await;
+        }
+        if json::canonical(&command.input).len() > MAX_INPUT_BYTES {
+            let message = format!("an input may take {MAX_INPUT_BYTES} bytes in canonical form");
+            return Err(MhsError::new(Code::PayloadTooLarge, message));
+        }
+        let binding = match binding {
+            Ok(binding) => binding.clone(),
+            Err(error) if error.code.area() == "PROTOCOL" => return Err(error),
+            Err(error) => return self.refuse(self.bench.begin(act), error).await,
+        };
+        let operation = Operation::new(&self.bench, act, nature(&binding));
+        operation.amend(|receipt| {
+            receipt.vendor.fabric.trace_id = command.trace_id;
+            if binding.long_running {
+                let notes = &mut receipt.vendor.other;
+                notes.insert("long_running".to_owned(), true.into());
+                notes.insert(
+                    "max_duration_ms".to_owned(),
+                    max_duration_ms(&binding).into(),
+                );
+            }
+        });
+        let job = Job {
+            device: self.clone(),
+            binding,
+            operation: operation.clone(),
+            expected_revision: command.expected_revision,
+            lease: command.lease,
+            session: self.bench.sessions.follow(&command.by, arrival),
+            arrival,
+        };
+        self.once(operation, arrival, job.run(command.input)).await
+    }
+
+    /// `cap.motion.estop.v1` is the emergency stop itself, whatever its input (CORE-074).
+    async fn stop_by_command(
+        self: &Arc<Self>,
+        act: Act,
+        arrival: Arrival,
+    ) -> Result<RawJson, MhsError> {
+        let reason = act.input["reason"].as_str().unwrap_or("no reason given");
+        let order = StopOrder {
+            id: StopId::generate(),
+            command_id: act.command_id,
+            principal: act.principal.clone(),
+            session_id: act.session_id.clone(),
+            reason: json::abridge(reason, MAX_REASON_CHARS),
+            ordered_at: self.bench.now(),
+        };
+        Ok(self.stop(&order, Some(act), arrival.deadline).await?.answer)
+    }
+}
+
+fn nature(binding: &BindingContract) -> Nature {
+    Nature {
+        effectful: binding.purpose == Purpose::Effect,
+        urgent: matches!(binding.purpose, Purpose::Stop | Purpose::SafeState),
+        long_running: binding.long_running,
+        cancellable: binding.cancellable,
+        gates: binding.interlocks.clone(),
+    }
+}
+
+/// CORE-100 gives the bound for a binding that declares none.
+fn max_duration_ms(binding: &BindingContract) -> u64 {
+    binding.max_duration_ms.unwrap_or(600_000)
+}
+
+struct Job {
+    device: Arc<Device>,
+    binding: Arc<BindingContract>,
+    operation: Arc<Operation>,
+    expected_revision: Option<u64>,
+    lease: Option<String>,
+    session: Tenure,
+    arrival: Arrival,
+}
+
+/// What a command holds until its receipt is filed.
+#[derive(Default)]
+struct Held<'a> {
+    lock: Option<MutexGuard<'a, ()>>,
+    turn: Option<MutexGuard<'a, ()>>,
+    spent: Spent,
+}
+
+/// The device as it was read for a decision.
+struct Seen {
+    look: Look,
+    interlocks: Interlocks,
+}
+
+/// A command that may go to its driver now.
+struct Cleared {
+    command: Checked,
+    before: Look,
+    /// The device's count of effectful dispatches, this one included.
+    dispatches: u64,
+}
+
+enum Halt {
+    /// A `rejected` receipt.
+    Refused(MhsError),
+    /// The disk failed, so there can be no receipt.
+    Unrecorded(MhsError),
+}
+
+impl From<MhsError> for Halt {
+    fn from(refusal: MhsError) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl Job {
+    async fn run(self, input: Value) -> Result<Ticket, MhsError> {
+        let mut held = Held::default();
+        let halt = match self.clear(input, &mut held).await {
+            Ok(cleared) => match self.execute(&cleared.command).await {
+                Ok(ending) => return Ok(self.record(ending, &cleared).await),
+                Err(refusal) => Halt::Refused(refusal),
+            },
+            Err(halt) => halt,
+        };
+        let (device, operation) = (&self.device, &self.operation);
+        let mut receipt = operation.end();
+        device.update(|live| {
+            live.dirty |= live.ledger.refund(operation.command_id, &held.spent);
+            match halt {
+                Halt::Refused(refusal) => {
+                    reject(&mut receipt, refusal, live.revision);
+                    Ok(device.conclude(live, operation, receipt, Filing::Withdrawn))
+                }
+                Halt::Unrecorded(error) => {
+                    device.file(live, Entry::checkpoint());
+                    Err(error)
+                }
+            }
+        })
+    }
+
+    /// Takes the command through the envelope and makes its intent durable.
+    async fn clear<'a>(&'a self, input: Value, held: &mut Held<'a>) -> Result<Cleared, Halt> {
+        let (device, operation, rules) = (&self.device, &self.operation, &self.device.rules);
+        let (latch, request) = {
+            let live = device.live();
+            (live.ledger.latch.clone(), self.request(&live))
+        };
+        let command = envelope::screen(rules, latch.as_ref(), request, input)?;
+
+        let has_lock = self.take_lock(held).await?;
+        let takes_turn = operation.nature.effectful
+            && !operation.nature.long_running
+            && self.binding.concurrency == Concurrency::Shared;
+        let mut seen = self.see(has_lock && !takes_turn).await?;
+        let intent = operation.nature.effectful.then(|| {
+            let (receipt, idempotent) = (operation.receipt(), self.binding.idempotent);
+            Entry::intent(&Intent {
+                receipt,
+                idempotent,
+            })
+        });
+        let ticket = self.decide(&mut seen, has_lock, |live, request, moment| {
+            held.spent = envelope::admit(rules, &mut live.ledger, request, &command, moment)?;
+            live.dirty |= held.spent.changed;
+            self.drive(live);
+            Ok(intent.map(|intent| device.file(live, intent)))
+        })?;
+        operation.step(StepKind::Checked);
+
+        let admitted = Instant::now();
+        if let Some(mut ticket) = ticket {
+            ticket.written().await.map_err(Halt::Unrecorded)?;
+            operation.step(StepKind::Journalled);
+        }
+        if takes_turn {
+            held.turn = Some(self.patiently(device.turn.lock()).await?);
+        }
+        if takes_turn || admitted.elapsed() > STILL_FRESH {
+            seen = self.see(true).await?;
+        }
+        let dispatches = self.decide(&mut seen, has_lock, |live, request, moment| {
+            envelope::confirm(rules, &live.ledger, request, &command, moment)?;
+            self.check_wanted()?;
+            self.dispatch(live);
+            Ok(live.dispatches)
+        })?;
+        let before = seen.look;
+        Ok(Cleared {
+            command,
+            before,
+            dispatches,
+        })
+    }
+
+    fn request(&self, live: &Live) -> Request<'_> {
+        Request {
+            binding: &self.binding,
+            command_id: self.operation.command_id,
+            session_id: &self.operation.session_id,
+            expected_revision: self.expected_revision,
+            lease: self.lease.as_deref(),
+            sent_before_stop: live.stopped_since(self.arrival),
+        }
+    }
+
+    fn decide<T>(
+        &self,
+        seen: &mut Seen,
+        has_lock: bool,
+        decision: impl FnOnce(&mut Live, Request, Moment) -> Result<T, MhsError>,
+    ) -> Result<T, MhsError> {
+        seen.look.age();
+        self.device.update(|live| {
+            let moment = Moment {
+                now_ms: self.device.bench.journal.running_ms(),
+                revision: live.revision,
+                readings: &seen.look.readings,
+                interlocks: &seen.interlocks,
+                occupancy: &live.occupancy(has_lock),
+                overdue: self.arrival.is_overdue(),
+            };
+            decision(live, self.request(live), moment)
+        })
+    }
+
+    /// False if the command needs the device lock and another has it. That refusal comes last
+    /// in the order of checks, but the lock comes first, so that what is read stays true.
+    async fn take_lock<'a>(&'a self, held: &mut Held<'a>) -> Result<bool, MhsError> {
+        held.lock = match self.binding.concurrency {
+            _ if self.operation.nature.urgent => return Ok(true),
+            Concurrency::Shared => return Ok(true),
+            Concurrency::Serialized => Some(self.patiently(self.device.lock.lock()).await?),
+            Concurrency::Exclusive => self.device.lock.try_lock().ok(),
+        };
+        Ok(held.lock.is_some())
+    }
+
+    /// Reads what the checks need and, if `for_revision`, what shows later whether it changed.
+    async fn see(&self, for_revision: bool) -> Result<Seen, MhsError> {
+        let (device, binding) = (&self.device, &self.binding);
+        let guarded = !binding.guards.slew.is_empty() || !binding.guards.preconditions.is_empty();
+        let compares =
+            for_revision && matches!(binding.purpose, Purpose::Effect | Purpose::TestHook);
+        let read = async {
+            let look = match guarded || compares {
+                true => device.look().await,
+                false => Look::blind(),
+            };
+            let interlocks = match binding.interlocks.is_empty() {
+                true => Interlocks::new(),
+                false => device.interlocks(self.arrival.deadline).await,
+            };
+            Seen { look, interlocks }
+        };
+        self.patiently(read).await
+    }
+
+    /// Waits for something before dispatch, unless the deadline or a stop comes first.
+    async fn patiently<T>(&self, wait: impl Future<Output = T>) -> Result<T, MhsError> {
+        tokio::select! {
+            biased;
+            done = wait => return Ok(done),
+            () = self.operation.cancel.cancelled() => {}
+            () = sleep_until(self.arrival.deadline) => {}
+        }
+        if self.operation.nature.effectful {
+            let live = self.device.live();
+            envelope::check_unlatched(
+                live.ledger.latch.as_ref(),
+                live.stopped_since(self.arrival),
+            )?;
+        }
+        self.check_wanted()?;
+        Err(envelope::overdue())
+    }
+
+    /// Nothing is dispatched for a session that ended, or after the device was made safe.
+    fn check_wanted(&self) -> Result<(), MhsError> {
+        if let Some(why) = self.operation.interruption() {
+            let message = format!("nothing was sent, because of this: {}", why.reason);
+            let aborted = MhsError::new(Code::OutcomeAborted, message);
+            return Err(why
+                .failure
+                .unwrap_or(aborted.reason("cancelled_before_dispatch")));
+        }
+        match self.operation.nature.urgent {
+            true => Ok(()),
+            false => self.session.check(),
+        }
+    }
+
+    fn drive(&self, live: &mut Live) {
+        if self.operation.nature.effectful {
+            live.driving = Some(Driving {
+                session: self.session.clone(),
+                route: self.arrival.route,
+                since: Instant::now(),
+            });
+        }
+    }
+
+    fn dispatch(&self, live: &mut Live) {
+        let nature = &self.operation.nature;
+        self.operation.dispatch();
+        if nature.effectful || nature.urgent {
+            live.dispatches += 1;
+            live.dirty |= live.ledger.overwrite(Some(&self.binding.resource));
+        }
+        if nature.urgent && live.acting().next().is_some() {
+            let reason = format!("stopped by {}", self.binding.capability_id);
+            let why = Interruption::new(&self.operation.principal, reason);
+            self.device.interrupt(live, &why);
+        }
+    }
+}

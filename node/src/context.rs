@@ -1,0 +1,101 @@
+//! What every device of a bench shares.
+
+use std::time::Duration;
+
+use fabric_proto::FacilityClock;
+use fabric_schemas::access::{Principal, PrincipalKind};
+use fabric_schemas::receipt::{Act, Receipt};
+use fabric_schemas::{EndpointId, Name, Timestamp};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::events::Events;
+use crate::journal::Journal;
+use crate::sessions::Sessions;
+
+/// How long past its deadline a call may take to be answered. A member waits a little longer.
+pub const GRACE: Duration = Duration::from_millis(700);
+
+/// Which way a call came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Cluster,
+    Local,
+}
+
+/// When a call was sent and is due, on this bench's clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub route: Route,
+    pub sent: Instant,
+    pub deadline: Instant,
+}
+
+impl Arrival {
+    pub fn is_overdue(&self) -> bool {
+        Instant::now() >= self.deadline
+    }
+}
+
+pub struct Context {
+    pub name: Name,
+    pub endpoint_id: EndpointId,
+    pub clock: FacilityClock,
+    pub journal: Journal,
+    pub sessions: Sessions,
+    pub events: Events,
+    /// One permit for each open command. Stops need none.
+    pub capacity: std::sync::Arc<Semaphore>,
+    /// Since when no control member has been linked.
+    pub alone_since: watch::Sender<Option<Instant>>,
+    pub shutdown: CancellationToken,
+    /// Work that a clean shutdown waits for.
+    pub tasks: TaskTracker,
+}
+
+impl Context {
+    pub fn new(
+        name: Name,
+        clock: FacilityClock,
+        journal: Journal,
+        shutdown: CancellationToken,
+    ) -> Self {
+        Self {
+            name,
+            endpoint_id: journal.genesis().endpoint_id.clone(),
+            clock,
+            journal,
+            sessions: Sessions::default(),
+            events: Events::default(),
+            capacity: Semaphore::new(fabric_schemas::bench::MAX_OPEN_COMMANDS).into(),
+            alone_since: watch::Sender::new(Some(Instant::now())),
+            shutdown,
+            tasks: TaskTracker::new(),
+        }
+    }
+
+    /// For the record only: nothing is decided by it.
+    pub fn now(&self) -> Timestamp {
+        Timestamp::now().max(self.clock.now())
+    }
+
+    /// Who acts when nobody asked.
+    pub fn principal(&self) -> Principal {
+        Principal::new(
+            format!("service:bench/{}", self.name),
+            PrincipalKind::Service,
+        )
+    }
+
+    /// A receipt of this bench's chain, for its writer to fill in.
+    pub fn begin(&self, act: Act) -> Receipt {
+        let mut receipt = Receipt::begin(act, self.now());
+        let origin = &mut receipt.vendor.fabric;
+        origin.bench = Some(self.name.clone());
+        origin.chain = Some(self.journal.chain());
+        origin.clock_unsynchronised = !self.clock.is_synchronised();
+        receipt
+    }
+}

@@ -1,0 +1,239 @@
+//! What a bench does for a device when nobody is asking.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::events::Stream;
+use fabric_schemas::manifest::{LinkLoss, Resource, SamplingMode};
+use fabric_schemas::{CapabilityId, json};
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
+
+use super::reading::recordable;
+use super::{Device, Live};
+use crate::context::Route;
+use crate::envelope::{interlock_error, not_closed};
+use crate::journal::Filing;
+use crate::operation::Interruption;
+
+/// How often interlocks, the watchdog and the link are looked at while they matter.
+const TICK: Duration = Duration::from_millis(50);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const SLOWEST_RETRY: Duration = Duration::from_secs(5);
+/// A missing instrument delays its bench's start by no more than this.
+const FIRST_LOOK: Duration = Duration::from_secs(1);
+
+impl Device {
+    /// Finishes what the last run left undone, before the device is served.
+    pub async fn wake(self: &Arc<Self>, is_new: bool) {
+        if self.live().ledger.owes_safe_state {
+            let reason = "the bench restarted before the device was known to be safe";
+            self.secure(self.unasked(reason)).await;
+        }
+        let look = tokio::time::timeout(FIRST_LOOK, self.refresh()).await;
+        // Every start is a receipt: it makes the new revision durable, and a replay starts from it.
+        let mut receipt = self.own_receipt(CapabilityId::DESCRIBED, serde_json::json!({}));
+        receipt.output = is_new.then(|| json::to_value(&self.manifest));
+        if let Ok(look) = &look {
+            receipt.state_hash_after = self.hash(look);
+            receipt.vendor.fabric.state = recordable(look);
+        }
+        let mut ticket = self.update(|live| {
+            self.advance(live, &mut receipt, false);
+            self.chain(live, &receipt, Filing::Note)
+        });
+        let _stops_are_served_even_if_not = ticket.written().await;
+    }
+
+    /// Runs until the bench shuts down.
+    pub async fn monitor(self: Arc<Self>) {
+        let resources = self.description().resources.iter();
+        let duties = async {
+            tokio::join!(
+                self.guard_interlocks(),
+                self.guard_silence(),
+                self.retry_stop_path(),
+                self.retry_readbacks(),
+                join_all(resources.map(|resource| self.keep_sampling(resource))),
+            )
+        };
+        self.bench.shutdown.run_until_cancelled(duties).await;
+        let needs_guarding = {
+            let live = self.live();
+            live.ledger.driven.is_some() && (self.minds_silence() || !gates(&live).is_empty())
+        };
+        if needs_guarding {
+            let reason = "the bench is shutting down, and can no longer guard the device";
+            self.secure(self.unasked(reason)).await;
+        }
+    }
+
+    pub fn unasked(&self, reason: impl Into<String>) -> Interruption {
+        Interruption::new(&self.bench.principal(), reason)
+    }
+
+    /// SAFE-013, extended to outputs that stay on after their command has ended.
+    async fn guard_interlocks(self: &Arc<Self>) {
+        loop {
+            let guarded = |live: &Live| Some(gates(live)).filter(|gates| !gates.is_empty());
+            let before = self.until(guarded).await;
+            let states = self.interlocks(Instant::now() + SLOWEST_RETRY).await;
+            let still = gates(&self.live());
+            let blocking = not_closed(&self.rules.contract, before.intersection(&still), &states);
+            if !blocking.is_empty() {
+                let error = interlock_error(blocking);
+                let why = self.unasked(error.message.clone());
+                self.secure(why.failing(error)).await;
+            }
+            sleep(TICK).await;
+        }
+    }
+
+    fn minds_silence(&self) -> bool {
+        let description = self.description();
+        description.watchdog_ms.is_some()
+            || matches!(description.fabric.link_loss, LinkLoss::StopAfterMs(_))
+    }
+
+    /// The watchdog and the link-loss policy.
+    async fn guard_silence(self: &Arc<Self>) {
+        let started = Instant::now();
+        while self.minds_silence() {
+            let driven = |live: &Live| live.ledger.driven.is_some() && !live.ledger.owes_safe_state;
+            self.until(|live| driven(live).then_some(())).await;
+            sleep(TICK).await;
+            let silence = {
+                let live = self.live();
+                self.silence(&live, started).filter(|_| driven(&live))
+            };
+            if let Some(reason) = silence {
+                self.secure(self.unasked(reason)).await;
+            }
+        }
+    }
+
+    /// A device that was driven before a restart counts its silence from `started`.
+    fn silence(&self, live: &Live, started: Instant) -> Option<String> {
+        let (route, heard) = live
+            .driving
+            .as_ref()
+            .map_or((Route::Cluster, started), |d| {
+                (
+                    d.route,
+                    d.session.renewed().map_or(d.since, |at| at.max(d.since)),
+                )
+            });
+        let longer = |since: Instant, ms| since.elapsed() >= Duration::from_millis(ms);
+        let description = self.description();
+        if let Some(ms) = description.watchdog_ms.filter(|ms| longer(heard, *ms)) {
+            return Some(format!("watchdog: no command or heartbeat for {ms} ms"));
+        }
+        match (
+            description.fabric.link_loss,
+            *self.bench.alone_since.borrow(),
+        ) {
+            (LinkLoss::StopAfterMs(ms), Some(since))
+                if route == Route::Cluster && longer(since, ms) =>
+            {
+                Some(format!("the control cluster has been away for {ms} ms"))
+            }
+            _ => None,
+        }
+    }
+
+    /// CORE-077: a failed stop is tried again until it succeeds or the device is reset.
+    async fn retry_stop_path(self: &Arc<Self>) {
+        let mut pause = FIRST_RETRY;
+        loop {
+            let owed = |live: &Live| live.ledger.owes_safe_state && live.running_attempts == 0;
+            let due = |live: &Live| {
+                owed(live) || live.unconfirmed.is_some() && !live.ledger.owes_safe_state
+            };
+            let attempts_ended = |live: &Live| (live.running_attempts == 0).then_some(());
+            if self.until(|live| due(live).then(|| owed(live))).await {
+                sleep(pause).await;
+                self.update(|live| owed(live).then(|| self.attempt(live)));
+                self.until(attempts_ended).await;
+                pause = (pause * 2).min(SLOWEST_RETRY);
+            }
+            self.update(|live| {
+                if !live.ledger.owes_safe_state {
+                    pause = FIRST_RETRY;
+                    self.confirm_safe_state(live);
+                }
+            });
+        }
+    }
+
+    /// Settles unknown outcomes by reading, as soon as the device answers again.
+    async fn retry_readbacks(&self) {
+        let mut inconclusive = BTreeSet::new();
+        let mut pause = FIRST_RETRY;
+        loop {
+            let untried = |live: &Live| {
+                let ids = live.ledger.unsettled.iter().map(|u| u.command_id);
+                let ids: Vec<_> = ids.filter(|id| !inconclusive.contains(id)).collect();
+                Some(ids).filter(|ids| !ids.is_empty())
+            };
+            let commands = self.until(untried).await;
+            sleep(pause).await;
+            let mut unanswered = false;
+            for command_id in commands {
+                match self.settle_by_reading(command_id).await {
+                    Ok(()) => drop(inconclusive.insert(command_id)),
+                    Err(_) => unanswered = true,
+                }
+            }
+            let live = self.live();
+            inconclusive.retain(|id| live.ledger.unsettled.iter().any(|u| u.command_id == *id));
+            pause = if unanswered {
+                (pause * 2).min(SLOWEST_RETRY)
+            } else {
+                FIRST_RETRY
+            };
+        }
+    }
+
+    async fn keep_sampling(&self, resource: &Resource) {
+        let Some(sampling) = resource
+            .sampling
+            .filter(|s| s.mode != SamplingMode::OnChange)
+        else {
+            return;
+        };
+        let (id, events) = (&resource.resource_id, &self.bench.events);
+        let rate_hz = sampling.rate_hz.unwrap_or(1.0).clamp(0.001, 100.0);
+        let mut ticks = tokio::time::interval(Duration::from_secs_f64(1.0 / rate_hz));
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        let mut was_readable = true;
+        loop {
+            ticks.tick().await;
+            if !events.wanted(self.id(), &[Stream::State, Stream::Telemetry]) {
+                continue;
+            }
+            let (began, revision) = (Instant::now(), self.live().revision);
+            let sample = self.sample(id).await;
+            match &sample {
+                Ok(sample) => {
+                    self.notice(id, &sample.state, began);
+                    let event = self.state_event(Stream::Telemetry, id, &sample.state, revision);
+                    events.publish(event, None);
+                }
+                Err(error) if was_readable => self.warn(&error.message),
+                Err(_) => {}
+            }
+            was_readable = sample.is_ok();
+        }
+    }
+}
+
+/// The interlocks that must stay closed for what the device is doing.
+fn gates(live: &Live) -> BTreeSet<String> {
+    if live.ledger.owes_safe_state {
+        return BTreeSet::new();
+    }
+    let running = live.acting().flat_map(|operation| &operation.nature.gates);
+    let left_on = live.ledger.driven.iter().flatten();
+    running.chain(left_on).cloned().collect()
+}

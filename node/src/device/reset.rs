@@ -1,0 +1,95 @@
+//! Releasing a latch. Nothing resumes: the device waits for a new command.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::bench::Actor;
+use fabric_schemas::manifest::InterlockState;
+use fabric_schemas::receipt::{Act, Effect, Status};
+use fabric_schemas::{CapabilityId, CommandId, MhsError, RawJson};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::{Device, Live, reject};
+use crate::context::Arrival;
+use crate::envelope::{Interlocks, Release, check_release};
+use crate::journal::{Filing, Ticket};
+use crate::operation::{Nature, Operation};
+
+/// A reset that follows its stop at once waits this long for cancelled work to end.
+const WIND_DOWN: Duration = Duration::from_secs(2);
+
+impl Device {
+    pub async fn reset(
+        self: &Arc<Self>,
+        by: Actor,
+        command_id: CommandId,
+        arrival: Arrival,
+    ) -> Result<RawJson, MhsError> {
+        let class = CapabilityId::literal(CapabilityId::RESET);
+        let act = Act {
+            command_id,
+            ..self.act((by.principal, by.session_id), class, json!({}))
+        };
+        let operation = Operation::new(&self.bench, act, Nature::default());
+        let (device, own) = (self.clone(), operation.clone());
+        let work = async move { Ok(device.release(&own, arrival).await) };
+        self.once(operation, arrival, work).await
+    }
+
+    async fn release(&self, operation: &Operation, arrival: Arrival) -> Ticket {
+        let quiet = |live: &Live| live.running_attempts == 0 && live.acting().next().is_none();
+        let ready = |live: &Live| (live.ledger.latch.is_none() || quiet(live)).then_some(());
+        let patience = WIND_DOWN.min((arrival.deadline - tokio::time::Instant::now()) / 2);
+        let _quiet_or_not = timeout(patience, self.until(ready)).await;
+        let interlocks = self.interlocks(arrival.deadline).await;
+        self.update(|live| {
+            let release = Release {
+                by: &operation.principal,
+                interlocks: &interlocks,
+                stop_path_started: live.latest_attempt.is_some(),
+                stop_path_running: live.running_attempts > 0,
+                operation_running: live.acting().next().is_some(),
+                sent_before_stop: live.stopped_since(arrival),
+                overdue: arrival.is_overdue(),
+            };
+            let verdict = check_release(&self.rules.contract, &live.ledger, release);
+            let mut receipt = operation.end();
+            if let Err(refusal) = verdict {
+                reject(&mut receipt, refusal, live.revision);
+                return self.conclude(live, operation, receipt, Filing::Withdrawn);
+            }
+            self.confirm_safe_state(live);
+            let ledger = live.ledger_mut();
+            ledger.latch = None;
+            ledger.owes_safe_state = false;
+            self.advance(live, &mut receipt, true);
+            receipt.status = Status::Completed;
+            receipt.output = Some(self.reset_output(&interlocks));
+            receipt.effects = vec![Effect {
+                kind: "safety.reset".to_owned(),
+                summary: "the latch was released; nothing resumed".to_owned(),
+                reversible: true,
+                severity: Default::default(),
+                irreversible_reason: None,
+            }];
+            self.announce_safety("reset", &format!("by {}", operation.principal.id));
+            self.conclude(live, operation, receipt, Filing::Outcome)
+        })
+    }
+
+    fn reset_output(&self, interlocks: &Interlocks) -> Value {
+        let closed = (interlocks.iter()).filter(|(_, state)| **state == InterlockState::Closed);
+        let mut output = json!({
+            "reset": true,
+            "estop": "released",
+            "latched": false,
+            "cleared_interlocks": closed.map(|(id, _)| id).collect::<Vec<_>>(),
+            "resumed": false,
+        });
+        if let Some(class) = &self.description().safety.estop.reenable {
+            output["reenable"] = class.as_str().into();
+        }
+        output
+    }
+}

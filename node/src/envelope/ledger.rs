@@ -1,0 +1,224 @@
+//! What a bench must remember about one device across a restart.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use fabric_schemas::contract::{BindingContract, Purpose};
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{CapabilityId, CommandId, Digest, InstanceId};
+use fabric_schemas::{ResourceId, StopId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::Request;
+use super::guards::Swing;
+use super::meter::{Draw, Meters};
+
+/// An older stop that is offered again latches again, which errs on the safe side.
+const MAX_RECORDED_STOPS: usize = 64;
+/// Of the unknown outcomes that hold nothing. Older ones can still be resolved by id.
+const MAX_UNSETTLED: usize = 64;
+const MAX_SWINGS: usize = 256;
+
+/// It is saved whole, in the same transaction as the intent or receipt that changed it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ledger {
+    /// The digest of the description that is served under this instance id.
+    pub instance: Option<(Digest, InstanceId)>,
+    pub latch: Option<Latch>,
+    /// The stop path must succeed before the device takes another command.
+    pub owes_safe_state: bool,
+    /// Present if a command has acted since the last safe state, with the interlocks that
+    /// gated the short ones: what those switched on may still be on.
+    pub driven: Option<BTreeSet<String>>,
+    pub unsettled: Vec<Unsettled>,
+    recorded_stops: VecDeque<StopId>,
+    pub(super) meters: Meters,
+    /// By resource and state field.
+    pub(super) swings: BTreeMap<String, Vec<Swing>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Latch {
+    pub reason: String,
+    pub engaged_by: String,
+    pub engaged_at: Timestamp,
+    /// A facility stop that the cluster is not known to have committed. It is offered on
+    /// every new link, so that it reaches the other benches even if its member is lost.
+    pub uncommitted: Option<StopOrder>,
+}
+
+/// A command whose outcome is unknown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unsettled {
+    pub command_id: CommandId,
+    pub capability_id: CapabilityId,
+    pub resource: Option<ResourceId>,
+    /// Its binding takes no further command until this one is settled.
+    pub holds: bool,
+    pub disturbance: Disturbance,
+}
+
+/// What has touched a resource since a command, and so what a reading can still prove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Disturbance {
+    /// A reading shows whether the command took effect.
+    None,
+    /// The stop path may have undone it, so a mismatch proves nothing.
+    Stopped,
+    /// A later command acted on the resource, so no reading proves anything.
+    Overwritten,
+}
+
+/// What an admitted command entered in the ledger.
+#[derive(Debug, Default)]
+pub struct Spent {
+    draws: Vec<(Draw, u64)>,
+    has_swings: bool,
+    /// The ledger differs from before.
+    pub changed: bool,
+}
+
+impl Ledger {
+    /// A later stop keeps the first one's reason: that is why the device is stopped.
+    pub fn engage(&mut self, order: &StopOrder, now: Timestamp) -> &mut Latch {
+        self.latch.get_or_insert_with(|| Latch {
+            reason: order.reason.clone(),
+            engaged_by: order.principal.id.clone(),
+            engaged_at: now,
+            uncommitted: None,
+        })
+    }
+
+    /// Call it with the stop's receipt: until that is durable, the stop may be offered again.
+    pub fn record_stop(&mut self, id: StopId) {
+        if self.recorded_stops.len() == MAX_RECORDED_STOPS {
+            self.recorded_stops.pop_front();
+        }
+        self.recorded_stops.push_back(id);
+    }
+
+    pub fn has_recorded(&self, id: StopId) -> bool {
+        self.recorded_stops.contains(&id)
+    }
+
+    pub fn demand_safe_state(&mut self) {
+        self.owes_safe_state = true;
+        for unsettled in &mut self.unsettled {
+            unsettled.disturbance = unsettled.disturbance.max(Disturbance::Stopped);
+        }
+    }
+
+    pub fn reached_safe_state(&mut self) {
+        self.owes_safe_state = false;
+        self.driven = None;
+    }
+
+    pub fn hold_on(&self, binding: &BindingContract) -> Option<&Unsettled> {
+        self.unsettled.iter().find(|unsettled| {
+            unsettled.holds
+                && unsettled.capability_id == binding.capability_id
+                && unsettled.resource.as_ref() == Some(&binding.resource)
+        })
+    }
+
+    pub fn unsettle(&mut self, command: Unsettled) {
+        self.settle(command.command_id);
+        self.unsettled.push(command);
+        if self.unsettled.len() > MAX_UNSETTLED
+            && let Some(oldest) = self.unsettled.iter().position(|other| !other.holds)
+        {
+            self.unsettled.remove(oldest);
+        }
+    }
+
+    pub fn settle(&mut self, command_id: CommandId) {
+        self.unsettled
+            .retain(|unsettled| unsettled.command_id != command_id);
+    }
+
+    /// Notes that something acted on `resource`, or on all of them. True if that is news.
+    pub fn overwrite(&mut self, resource: Option<&ResourceId>) -> bool {
+        let mut changed = false;
+        for unsettled in &mut self.unsettled {
+            if resource.is_none() || unsettled.resource.as_ref() == resource {
+                changed |= unsettled.disturbance != Disturbance::Overwritten;
+                unsettled.disturbance = Disturbance::Overwritten;
+            }
+        }
+        changed
+    }
+
+    pub(super) fn spend(
+        &mut self,
+        request: Request,
+        swings: Vec<(String, Swing)>,
+        draws: Vec<Draw>,
+        now_ms: u64,
+    ) -> Spent {
+        let mut spent = Spent {
+            has_swings: !swings.is_empty(),
+            changed: !swings.is_empty() || !draws.is_empty(),
+            draws: Vec::new(),
+        };
+        for draw in draws {
+            let expires_ms = self.meters.draw(&draw, now_ms);
+            spent.draws.push((draw, expires_ms));
+        }
+        for (field, mut swing) in swings {
+            let history = self.swings.entry(field).or_default();
+            history.retain(|earlier| earlier.counts_at(now_ms));
+            swing.command_id = Some(request.command_id);
+            history.push(swing);
+            Swing::merge_oldest(history, MAX_SWINGS);
+        }
+        if request.binding.purpose == Purpose::Effect {
+            let before = self.driven.clone();
+            let gates = self.driven.get_or_insert_default();
+            if !request.binding.long_running {
+                gates.extend(request.binding.interlocks.iter().cloned());
+            }
+            spent.changed |= self.driven != before;
+        }
+        spent
+    }
+
+    /// Gives back what a command drew, because nothing was actuated. True if that is a change.
+    pub fn refund(&mut self, command_id: CommandId, spent: &Spent) -> bool {
+        for (draw, expires_ms) in &spent.draws {
+            self.meters.refund(draw, *expires_ms);
+        }
+        for history in self.swings.values_mut() {
+            history.retain(|swing| swing.command_id != Some(command_id));
+        }
+        spent.has_swings || !spent.draws.is_empty()
+    }
+
+    /// Starts the slew window of a command that has ended, or of all. True if that is a change.
+    pub fn end_swings(&mut self, command_id: Option<CommandId>, now_ms: u64) -> bool {
+        let mut changed = false;
+        for swing in self.swings.values_mut().flatten() {
+            if swing.command_id.is_some()
+                && (command_id.is_none() || swing.command_id == command_id)
+            {
+                swing.command_id = None;
+                swing.ended_ms = now_ms;
+                changed = true;
+            }
+        }
+        changed
+    }
+}
+
+impl Unsettled {
+    pub fn of(unknown: &Receipt, idempotent: bool, disturbance: Disturbance) -> Self {
+        Self {
+            command_id: unknown.command_id,
+            capability_id: unknown.capability_id.clone(),
+            resource: unknown.resource_ids.first().cloned(),
+            holds: !idempotent,
+            disturbance,
+        }
+    }
+}

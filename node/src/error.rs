@@ -1,0 +1,53 @@
+//! Why a bench does not start.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use fabric_facade::ServeError;
+use fabric_proto::LinkError;
+use fabric_schemas::source::Mistake;
+
+use crate::journal::JournalError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error(transparent)]
+    Config(#[from] Mistake),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    #[error(transparent)]
+    Serve(#[from] ServeError),
+    #[error("another process is using the data folder {}; a bench runs once", .0.display())]
+    FolderInUse(PathBuf),
+    #[error("cannot use the data folder {}: {cause}", path.display())]
+    Folder { path: PathBuf, cause: io::Error },
+    #[error("cannot listen on {address}: {cause}")]
+    Listen {
+        address: SocketAddr,
+        cause: io::Error,
+    },
+    #[error(
+        "the bench in {} has not joined a facility; give it a token from `labfabric join-token`",
+        .0.display()
+    )]
+    NotJoined(PathBuf),
+    #[error("{0} is a control member's, not a bench's; run it with `labfabric control`")]
+    NotABench(String),
+    #[error("cannot open the journal {}: {cause}", path.display())]
+    Journal { path: PathBuf, cause: JournalError },
+    #[error(
+        "the journal {} was written under another name or key than the identity beside it; \
+         restore both from one backup",
+        .0.display()
+    )]
+    ForeignJournal(PathBuf),
+    #[error("{} holds no token; delete it, and the bench makes a new one", .0.display())]
+    EmptyToken(PathBuf),
+}
+
+impl NodeError {
+    pub fn is_address_in_use(&self) -> bool {
+        matches!(self, Self::Listen { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse)
+    }
+}

@@ -1,0 +1,197 @@
+//! One bounded queue for each subscription. Publishing never waits for a reader: a full queue
+//! drops its oldest events and counts them.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::bench::{EventBatch, Watch, WatchTally};
+use fabric_schemas::events::{Event, Selector, Stream};
+use fabric_schemas::{Code, DeviceId, MhsError, ResourceId, SubscriptionId, json};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+use crate::sessions::Tenure;
+
+const MAX_QUEUES: usize = 1024;
+pub const MAX_QUEUED_EVENTS: usize = 1024;
+const MAX_QUEUED_BYTES: usize = 1024 * 1024;
+const LONGEST_PACE: Duration = Duration::from_secs(86_400);
+
+/// An event and its size. Every queue that wants it shares one copy.
+type Shared = Arc<(Event, usize)>;
+type Topic = (Stream, DeviceId, Option<ResourceId>);
+
+struct Queue {
+    selectors: Vec<Selector>,
+    session: Tenure,
+    /// The least time between two samples of one topic.
+    pace: Option<Duration>,
+    /// When each topic may next be delivered, and its newest sample that is waiting for that.
+    paced: HashMap<Topic, (Instant, Option<Shared>)>,
+    events: VecDeque<Shared>,
+    bytes: usize,
+    /// Dropped since the last batch.
+    dropped: u64,
+    tally: WatchTally,
+    attachment: u32,
+    wake: watch::Sender<()>,
+}
+
+impl Queue {
+    fn offer(&mut self, shared: &Shared, now: Instant) {
+        let event = &shared.0;
+        if let (Some(pace), Stream::State | Stream::Telemetry) = (self.pace, event.stream) {
+            let topic = (
+                event.stream,
+                event.device_id.clone(),
+                event.resource_id.clone(),
+            );
+            let (due, waiting) = self.paced.entry(topic).or_insert((now, None));
+            if now < *due {
+                *waiting = Some(shared.clone());
+                self.wake.send_replace(());
+                return;
+            }
+            (*due, *waiting) = (now + pace, None);
+        }
+        self.push(shared.clone());
+    }
+
+    fn push(&mut self, shared: Shared) {
+        self.bytes += shared.1;
+        self.events.push_back(shared);
+        while (self.events.len() > MAX_QUEUED_EVENTS || self.bytes > MAX_QUEUED_BYTES)
+            && let Some(oldest) = self.events.pop_front()
+        {
+            self.bytes -= oldest.1;
+            self.dropped += 1;
+        }
+        self.wake.send_replace(());
+    }
+
+    /// Queues the paced samples that are due, and says when the next one is.
+    fn release(&mut self, now: Instant) -> Option<Instant> {
+        let slots = self.paced.values_mut();
+        let ready = slots.filter(|(due, _)| *due <= now);
+        let ready: Vec<Shared> = ready.filter_map(|(_, waiting)| waiting.take()).collect();
+        for shared in ready {
+            self.offer(&shared, now);
+        }
+        let waiting = self.paced.values().filter(|(_, waiting)| waiting.is_some());
+        waiting.map(|(due, _)| *due).min()
+    }
+
+    fn drain(&mut self) -> (u64, VecDeque<Shared>) {
+        self.bytes = 0;
+        self.tally.delivered += self.events.len() as u64;
+        self.tally.dropped += self.dropped;
+        (mem::take(&mut self.dropped), mem::take(&mut self.events))
+    }
+}
+
+#[derive(Default)]
+pub struct Events(Mutex<HashMap<SubscriptionId, Queue>>);
+
+impl Events {
+    /// Starts to queue for a subscription. False if it already did.
+    pub fn watch(&self, watch: &Watch, session: Tenure) -> Result<bool, MhsError> {
+        let mut queues = self.0.lock();
+        if queues.contains_key(&watch.subscription_id) {
+            return Ok(false);
+        }
+        if queues.len() >= MAX_QUEUES {
+            let message = format!("a bench serves at most {MAX_QUEUES} subscriptions");
+            return Err(MhsError::new(Code::SubscriptionLimit, message));
+        }
+        let pace = |hz: f64| Duration::try_from_secs_f64(1.0 / hz).unwrap_or(LONGEST_PACE);
+        let queue = Queue {
+            selectors: watch.selectors.clone(),
+            session,
+            pace: watch.rate_hz.map(|hz| pace(hz).min(LONGEST_PACE)),
+            paced: HashMap::new(),
+            events: VecDeque::new(),
+            bytes: 0,
+            dropped: 0,
+            tally: WatchTally::default(),
+            attachment: 0,
+            wake: watch::Sender::new(()),
+        };
+        queues.insert(watch.subscription_id.clone(), queue);
+        Ok(true)
+    }
+
+    pub fn unwatch(&self, id: &SubscriptionId) -> WatchTally {
+        let queue = self.0.lock().remove(id);
+        queue.map_or_else(WatchTally::default, |queue| WatchTally {
+            delivered: queue.tally.delivered,
+            dropped: queue.tally.dropped + queue.dropped + queue.events.len() as u64,
+        })
+    }
+
+    pub fn forget_ended(&self) {
+        (self.0.lock()).retain(|_, queue| queue.session.check().is_ok());
+    }
+
+    /// Whether anyone subscribes to one of these streams of the device.
+    pub fn wanted(&self, device: &DeviceId, streams: &[Stream]) -> bool {
+        let queues = self.0.lock();
+        let mut selectors = queues.values().flat_map(|queue| &queue.selectors);
+        selectors.any(|s| s.device_id == *device && streams.contains(&s.stream))
+    }
+
+    /// Offers an event to every subscription, or to one alone.
+    pub fn publish(&self, event: Event, only: Option<&SubscriptionId>) {
+        let mut queues = self.0.lock();
+        let selects = |queue: &Queue| queue.selectors.iter().any(|s| s.selects(&event));
+        let wanting = queues
+            .iter_mut()
+            .filter(|(id, queue)| only.is_none_or(|only| only == *id) && selects(queue));
+        let wanting: Vec<&mut Queue> = wanting.map(|(_, queue)| queue).collect();
+        if wanting.is_empty() {
+            return;
+        }
+        let size = json::to_raw(&event).get().len();
+        let (shared, now) = (Arc::new((event, size)), Instant::now());
+        for queue in wanting {
+            queue.offer(&shared, now);
+        }
+    }
+
+    /// Takes what is queued, waiting for something until `deadline`.
+    pub async fn take(
+        &self,
+        id: &SubscriptionId,
+        attachment: u32,
+        deadline: Instant,
+    ) -> Result<EventBatch, MhsError> {
+        let (dropped, events) = loop {
+            let (mut wake, until) = {
+                let mut queues = self.0.lock();
+                let queue = queues.get_mut(id).filter(|q| q.attachment <= attachment);
+                let queue = queue.ok_or_else(|| {
+                    let message = "the subscription has ended or moved to another stream";
+                    MhsError::new(Code::TransportClosed, message)
+                })?;
+                if mem::replace(&mut queue.attachment, attachment) != attachment {
+                    queue.wake.send_replace(());
+                }
+                let now = Instant::now();
+                let next_due = queue.release(now);
+                if !queue.events.is_empty() || queue.dropped > 0 || now >= deadline {
+                    break queue.drain();
+                }
+                let until = next_due.map_or(deadline, |due| due.min(deadline));
+                (queue.wake.subscribe(), until)
+            };
+            let _woken_or_due = timeout_at(until, wake.changed()).await;
+        };
+        Ok(EventBatch {
+            dropped,
+            interrupted: false,
+            events: events.iter().map(|shared| shared.0.clone()).collect(),
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! The bench's own endpoint (P9): one operator's token, sessions of its own, no cluster.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use fabric_facade::{Directory, Endpoint, Role};
+use fabric_proto::Identity;
+use fabric_schemas::access::{Caller, Grant, Principal, PrincipalKind, token_hash};
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::evidence::{Bundle, BundleSignature, ExportQuery, MAX_PAGE_BYTES};
+use fabric_schemas::evidence::{Head, PageNotes, Seal, Signature};
+use fabric_schemas::manifest::Verb;
+use fabric_schemas::session::{Session, SessionChange, Sessions};
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, Object, RawJson};
+use fabric_schemas::{SessionId, Timestamp, json};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
+
+use crate::bench::Bench;
+use crate::context::{Arrival, GRACE, Route};
+use crate::journal::{Chained, JournalError, View, write_failed};
+
+pub struct LocalEndpoint {
+    bench: Arc<Bench>,
+    identity: Identity,
+    token: Digest,
+    operator: Caller,
+    directory: Arc<Directory>,
+    sessions: Mutex<Sessions>,
+    /// Sessions expire on a clock that starts here and only counts, whatever the host's does.
+    started: (Timestamp, Instant),
+}
+
+impl LocalEndpoint {
+    pub fn new(bench: Arc<Bench>, identity: Identity, token: &str) -> Self {
+        let id = format!("operator:bench/{}", identity.name());
+        let operator = Principal::new(id, PrincipalKind::Operator);
+        let grant = Grant::everywhere(&operator, &Verb::ALL);
+        let manifests = bench.devices.iter();
+        let directory = manifests.map(|(id, device)| (id.clone(), device.manifest.clone()));
+        Self {
+            token: token_hash(token),
+            operator: Caller::new(operator, [&grant]),
+            directory: Arc::new(directory.collect()),
+            sessions: Mutex::default(),
+            started: (bench.context.now(), Instant::now()),
+            identity,
+            bench,
+        }
+    }
+}
+
+#[async_trait]
+impl Endpoint for LocalEndpoint {
+    fn endpoint_id(&self) -> &EndpointId {
+        &self.bench.context.endpoint_id
+    }
+
+    fn role(&self) -> Role {
+        Role::Bench(self.identity.name().clone())
+    }
+
+    fn ca_pem(&self) -> &str {
+        self.identity.ca_pem()
+    }
+
+    fn now(&self) -> Timestamp {
+        self.started.0.plus(self.started.1.elapsed())
+    }
+
+    fn authority(&self) -> Result<(), MhsError> {
+        Ok(())
+    }
+
+    fn readiness(&self) -> Result<(), MhsError> {
+        let healthy = self.bench.context.journal.is_healthy();
+        healthy.then_some(()).ok_or_else(write_failed)
+    }
+
+    fn devices(&self) -> Arc<Directory> {
+        self.directory.clone()
+    }
+
+    async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
+        if token_hash(token) == self.token {
+            return Ok(self.operator.clone());
+        }
+        let message = "a bench's own endpoint takes only the token in its data folder";
+        Err(MhsError::new(Code::Unauthenticated, message))
+    }
+
+    async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
+        Ok(self.sessions.lock().get(id).cloned())
+    }
+
+    async fn change_session(&self, change: SessionChange) -> Result<Arc<Session>, MhsError> {
+        Ok(self.sessions.lock().apply(change, self.now())?.session)
+    }
+
+    async fn ask(&self, _: &Name, call: BenchCall, deadline: Instant) -> Result<RawJson, MhsError> {
+        let arrival = Arrival {
+            route: Route::Local,
+            sent: Instant::now(),
+            deadline,
+        };
+        let code = match call.may_actuate() {
+            true => Code::OutcomeUnknown,
+            false => Code::OutcomeTimeout,
+        };
+        let answer = timeout_at(deadline + 2 * GRACE, self.bench.call(call, arrival)).await;
+        answer.unwrap_or_else(|_| Err(MhsError::new(code, "the bench did not answer in time")))
+    }
+
+    async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError> {
+        self.bench.stop_alone(&order, deadline).await
+    }
+
+    async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
+        let (context, sign) = (&self.bench.context, query.sign);
+        let durable = *context.journal.head().borrow();
+        let page = context
+            .journal
+            .read(move |view| page(view, &query, durable));
+        let (start, receipts, head) = page.await?.ok_or_else(|| {
+            MhsError::new(
+                Code::EvidenceUnknown,
+                "`since_receipt` is not in this bench's chain",
+            )
+        })?;
+        let signature = Signature::sign(self.identity.signing_key(), &head.digest);
+        let certificate = self.identity.certificate_pem();
+        let seal = (!receipts.is_empty()).then(|| Seal {
+            bench: context.name.clone(),
+            chain: context.journal.chain(),
+            start_digest: start.digest,
+            head_digest: head.digest,
+            signature: signature.clone(),
+            certificate: certificate.to_owned(),
+        });
+        let notes = PageNotes {
+            more: head.seq < durable.seq,
+            pending: Vec::new(),
+            seals: seal.into_iter().collect(),
+        };
+        let genesis = context.journal.genesis();
+        let mut bundle = Bundle::page(genesis, start, receipts, head.digest, notes, context.now());
+        bundle.signature = sign.then(|| BundleSignature {
+            signature,
+            certificate: certificate.to_owned(),
+        });
+        Ok(bundle)
+    }
+
+    /// A bench alone knows no leader and no members: only whether it is linked to any.
+    async fn administer(
+        &self,
+        _: &Caller,
+        method: &str,
+        _: Object,
+    ) -> Option<Result<RawJson, MhsError>> {
+        let context = &self.bench.context;
+        let linked = context.alone_since.borrow().is_none();
+        let own = serde_json::json!({ "name": context.name, "online": true, "linked": linked });
+        let status = serde_json::json!({ "leader": null, "controls": [], "benches": [own] });
+        (method == "x-fabric.status").then(|| Ok(json::to_raw(&status)))
+    }
+}
+
+/// The head before the page, its receipts, and the head after it.
+fn page(
+    view: &View,
+    query: &ExportQuery,
+    durable: Head,
+) -> Result<Option<(Head, Vec<RawJson>, Head)>, JournalError> {
+    let seq = query
+        .since_receipt
+        .map_or(Ok(Some(0)), |id| view.seq_of(id))?;
+    let Some(start) = seq.map(|seq| view.head_at(seq)).transpose()?.flatten() else {
+        return Ok(None);
+    };
+    let room = usize::try_from(durable.seq.saturating_sub(start.seq)).unwrap_or(usize::MAX);
+    let chained = view.after(start.seq, query.limit.min(room), MAX_PAGE_BYTES)?;
+    let head = chained.last().map_or(start, |last| Head {
+        seq: last.link.seq,
+        digest: last.link.digest,
+    });
+    let receipts: Result<_, _> = chained.iter().map(Chained::raw).collect();
+    Ok(Some((start, receipts?, head)))
+}

@@ -1,0 +1,182 @@
+//! Starting a bench: whatever can be refused is, before a join token is spent.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use fabric_config::BenchConfig;
+use fabric_facade::ServeOptions;
+use fabric_proto::{FacilityClock, Identity, JoinToken, LinkError, Role, Uplink, key_file};
+use fabric_schemas::access::generate_token;
+use fabric_schemas::evidence::{Genesis, key_id};
+use fabric_schemas::{DeviceId, EndpointId, Name, Timestamp};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::NodeError;
+use crate::bench::Bench;
+use crate::context::Context;
+use crate::fitting::fit;
+use crate::journal::{Journal, Recovered, file_disk};
+use crate::local::LocalEndpoint;
+use crate::uplink::keep_in_touch;
+
+/// In the data folder: the operator's token for the bench's own endpoint.
+pub const LOCAL_TOKEN_FILE: &str = "local.token";
+const JOURNAL_FILE: &str = "journal.redb";
+const LOCK_FILE: &str = "lock";
+
+/// Loads every profile and applies the site limits. It writes nothing and opens no port.
+pub fn check(config: &BenchConfig) -> Result<(), NodeError> {
+    let (endpoint, bench) = match Identity::load(&config.data_dir).ok().flatten() {
+        Some(identity) => (identity.endpoint_id(), identity.name().clone()),
+        None => presumed_identity(config),
+    };
+    Ok(fit(config, &endpoint, &bench).map(drop)?)
+}
+
+/// A bench that has not joined has no name yet, so its site limits are taken at their word.
+fn presumed_identity(config: &BenchConfig) -> (EndpointId, Name) {
+    let named = config.site_limits.devices().find_map(|key| {
+        let id: DeviceId = key.parse().ok()?;
+        let endpoint = key.strip_suffix(id.path())?.strip_suffix('/')?;
+        endpoint.parse().ok().zip(id.bench())
+    });
+    named.unwrap_or_else(|| {
+        (
+            EndpointId::literal("mhs://facility"),
+            Name::literal("bench"),
+        )
+    })
+}
+
+/// Runs a bench until `shutdown` is cancelled. Only a bench that has not joined uses `token`.
+pub async fn run(
+    config: BenchConfig,
+    token: Option<JoinToken>,
+    shutdown: CancellationToken,
+) -> Result<(), NodeError> {
+    let folder = &config.data_dir;
+    let _only_process = lock(folder)?;
+    let joined = Identity::load(folder)?;
+    let (role, facility, name) = match (&joined, &token) {
+        (Some(identity), _) => (identity.role(), identity.facility(), identity.name()),
+        (None, Some(token)) => (token.role, &token.facility, &token.name),
+        (None, None) => return Err(NodeError::NotJoined(folder.clone())),
+    };
+    if role != Role::Bench {
+        return Err(NodeError::NotABench(format!("the name `{name}`")));
+    }
+    let fittings = fit(&config, &EndpointId::of(facility), name)?;
+    let address = config.listen;
+    let listener = TcpListener::bind(address).await;
+    let listener = listener.map_err(|cause| NodeError::Listen { address, cause })?;
+    let local_token = local_token(folder)?;
+    let identity = match (joined, token) {
+        (Some(identity), _) => identity,
+        (None, token) => {
+            let token = token.ok_or_else(|| NodeError::NotJoined(folder.clone()))?;
+            match fabric_proto::join(folder, &token, &config.discovery, &shutdown).await {
+                Err(LinkError::Cancelled) => return Ok(()),
+                identity => identity?,
+            }
+        }
+    };
+
+    let (journal, recovered) = open_journal(folder, &identity)?;
+    let clock = FacilityClock::new(identity.issued_at());
+    let name = identity.name().clone();
+    let context = Context::new(name, clock.clone(), journal, shutdown.child_token());
+    let bench = Bench::start(context, recovered, fittings).await;
+    // The ways in outlast the devices' shutdown, so that cancelled commands are still answered.
+    let doors = CancellationToken::new();
+    let _close_with_us = doors.clone().drop_guard();
+    let serve = async {
+        let discovery = config.discovery.clone();
+        let uplink = Uplink::start(
+            identity.clone(),
+            clock,
+            discovery,
+            bench.clone(),
+            doors.clone(),
+        )?;
+        let key = identity.signing_key().clone();
+        tokio::spawn(keep_in_touch(bench.context.clone(), uplink, key));
+        tracing::info!(bench = %identity.name(), local = %address, "the bench has started");
+        let endpoint = Arc::new(LocalEndpoint::new(bench.clone(), identity, &local_token));
+        Ok(
+            fabric_facade::serve(endpoint, listener, ServeOptions::default(), doors.clone())
+                .await?,
+        )
+    };
+    let serve = async {
+        let served: Result<(), NodeError> = serve.await;
+        bench.context.shutdown.cancel();
+        served
+    };
+    let wind_down = async {
+        bench.context.shutdown.cancelled().await;
+        bench.shut_down().await;
+        doors.cancel();
+    };
+    tokio::join!(serve, wind_down).0
+}
+
+/// The journal's own lock will not do: it is released while the journal reopens.
+fn lock(folder: &Path) -> Result<File, NodeError> {
+    let unusable = |cause| NodeError::Folder {
+        path: folder.to_owned(),
+        cause,
+    };
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    let file = created.and_then(|()| File::create(folder.join(LOCK_FILE)));
+    let file = file.map_err(unusable)?;
+    match file.try_lock() {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(NodeError::FolderInUse(folder.to_owned())),
+        Err(TryLockError::Error(cause)) => Err(unusable(cause)),
+    }
+}
+
+fn local_token(folder: &Path) -> Result<String, NodeError> {
+    let path = folder.join(LOCAL_TOKEN_FILE);
+    match key_file::read(&path)? {
+        Some(text) if text.trim().is_empty() => Err(NodeError::EmptyToken(path)),
+        Some(text) => Ok(text.trim().to_owned()),
+        None => {
+            let token = generate_token();
+            key_file::write(folder, LOCAL_TOKEN_FILE, &format!("{token}\n"))?;
+            Ok(token)
+        }
+    }
+}
+
+fn open_journal(folder: &Path, identity: &Identity) -> Result<(Journal, Recovered), NodeError> {
+    let path = folder.join(JOURNAL_FILE);
+    let own = Genesis::of_bench(
+        identity.endpoint_id(),
+        Timestamp::now().max(identity.issued_at()),
+        identity.name().clone(),
+        key_id(&identity.signing_key().verifying_key()),
+    );
+    let (journal, recovered) = match Journal::open(file_disk(&path), own.clone()) {
+        Ok(opened) => opened,
+        Err(cause) => return Err(NodeError::Journal { path, cause }),
+    };
+    let found = journal.genesis();
+    if (&found.endpoint_id, &found.bench, &found.key_id)
+        != (&own.endpoint_id, &own.bench, &own.key_id)
+    {
+        return Err(NodeError::ForeignJournal(path));
+    }
+    // A new file outlives a power cut only once the folders that name it are synced.
+    for folder in [folder.to_owned(), folder.join("..")] {
+        let synced = File::open(&folder).and_then(|entries| entries.sync_all());
+        synced.map_err(|cause| NodeError::Folder {
+            path: folder,
+            cause,
+        })?;
+    }
+    Ok((journal, recovered))
+}

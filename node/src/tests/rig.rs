@@ -1,0 +1,297 @@
+//! A bench with one device, and short ways to talk to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_drivers::Driver;
+use fabric_proto::FacilityClock;
+use fabric_schemas::access::{Principal, PrincipalKind};
+use fabric_schemas::bench::{Actor, BenchCall, Command, CommandRef, SafetyStatus};
+use fabric_schemas::contract::Contract;
+use fabric_schemas::evidence::Genesis;
+use fabric_schemas::manifest::Description;
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::site_limits::Overlay;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::*;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::instrument::{Instrument, Next};
+use crate::bench::Bench;
+use crate::context::{Arrival, Context, Route};
+use crate::envelope::Rules;
+use crate::fitting::Fitting;
+use crate::journal::Journal;
+use crate::journal::test_disk::TestDisk;
+
+pub const DOSE: &str = "x-cap.test.dose.v1";
+/// Far longer than anything should take.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The test device, after `edit`. Its binding 0 writes `level`; its binding 1 doses.
+pub fn describe(edit: impl FnOnce(&mut Value)) -> Description {
+    let mut device: Value = serde_json::from_str(include_str!("device.json")).unwrap();
+    edit(&mut device);
+    serde_json::from_value(device).unwrap()
+}
+
+pub fn as_hardware(device: &mut Value) {
+    device["mode"] = "hardware".into();
+    device["fidelity"] = Value::Null;
+}
+
+pub fn rules(description: Description, armed: bool) -> Rules {
+    let contract = Contract::compile(description, &Overlay::default()).unwrap();
+    Rules { contract, armed }
+}
+
+pub fn agent() -> Principal {
+    Principal::new("agent:a", PrincipalKind::Agent)
+}
+
+pub fn operator() -> Principal {
+    Principal::new("operator:o", PrincipalKind::Operator)
+}
+
+pub fn within(wait: Duration) -> Arrival {
+    let sent = Instant::now();
+    Arrival {
+        route: Route::Cluster,
+        sent,
+        deadline: sent + wait,
+    }
+}
+
+pub fn order() -> StopOrder {
+    StopOrder {
+        id: StopId::generate(),
+        command_id: CommandId::generate(),
+        principal: agent(),
+        session_id: SessionId::transient(),
+        reason: "a test".into(),
+        ordered_at: Timestamp::now(),
+    }
+}
+
+pub async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds().await {
+        assert!(Instant::now() < deadline, "the condition never came true");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// The status, and `details.reason` if there is one, or else the code.
+pub fn verdict(receipt: &Receipt) -> (Status, &str) {
+    let cause = receipt.error.as_ref().map_or("", |error| {
+        let reason = error.details.get("reason").and_then(Value::as_str);
+        reason.unwrap_or(error.code.as_str())
+    });
+    (receipt.status, cause)
+}
+
+pub const COMPLETED: (Status, &str) = (Status::Completed, "");
+
+#[derive(Clone)]
+pub struct Rig {
+    pub bench: Arc<Bench>,
+    pub instrument: Arc<Instrument>,
+    pub disk: TestDisk,
+    pub session: SessionId,
+}
+
+impl Rig {
+    pub async fn new(edit: impl FnOnce(&mut Value)) -> Self {
+        Self::armed(true, edit).await
+    }
+
+    pub async fn armed(armed: bool, edit: impl FnOnce(&mut Value)) -> Self {
+        let instrument = Arc::new(Instrument::new(describe(edit)));
+        Self::boot(instrument.clone(), instrument, TestDisk::default(), armed).await
+    }
+
+    /// A bench whose device is `driver`. Its scripted instrument is then not connected.
+    pub async fn driving(driver: Arc<dyn Driver>) -> Self {
+        let unused = Arc::new(Instrument::new(describe(|_| {})));
+        Self::boot(driver, unused, TestDisk::default(), true).await
+    }
+
+    /// The same instrument under a bench that starts from what the disk had synced.
+    pub async fn after_power_cut(&self) -> Self {
+        let (disk, instrument) = (self.disk.after_power_cut(), &self.instrument);
+        Self::boot(instrument.clone(), instrument.clone(), disk, true).await
+    }
+
+    /// The same journal under a bench whose device has another description.
+    pub async fn redescribed(&self, edit: impl FnOnce(&mut Value)) -> Self {
+        let instrument = Arc::new(Instrument::new(describe(edit)));
+        Self::boot(
+            instrument.clone(),
+            instrument,
+            self.disk.after_power_cut(),
+            true,
+        )
+        .await
+    }
+
+    async fn boot(
+        driver: Arc<dyn Driver>,
+        instrument: Arc<Instrument>,
+        disk: TestDisk,
+        armed: bool,
+    ) -> Self {
+        let (name, now) = (Name::literal("b1"), Timestamp::now());
+        let key = Digest::of_bytes(b"key").to_string();
+        let genesis = Genesis::of_bench(EndpointId::literal("mhs://lab"), now, name.clone(), key);
+        let (journal, recovered) = Journal::open(disk.opener(), genesis).unwrap();
+        let context = Context::new(name, FacilityClock::new(now), journal, Default::default());
+        context.alone_since.send_replace(None);
+        let rules = rules(driver.description().clone(), armed);
+        let fitting = Fitting {
+            name: Name::literal("device"),
+            rules,
+            driver,
+        };
+        let bench = Bench::start(context, recovered, vec![fitting]).await;
+        Self {
+            bench,
+            instrument,
+            disk,
+            session: SessionId::generate(),
+        }
+    }
+
+    pub fn device_id(&self) -> DeviceId {
+        DeviceId::literal("mhs://lab/b1/device")
+    }
+
+    pub fn actor(&self, principal: Principal) -> Actor {
+        Actor {
+            principal,
+            session_id: self.session.clone(),
+            session_remaining_ms: 3_600_000,
+        }
+    }
+
+    pub fn command(&self, class: &'static str, input: Value) -> Command {
+        Command {
+            by: self.actor(agent()),
+            device_id: self.device_id(),
+            command_id: CommandId::generate(),
+            capability_id: CapabilityId::literal(class),
+            resource: None,
+            input,
+            expected_revision: None,
+            permit_id: None,
+            lease: None,
+            trace_id: None,
+        }
+    }
+
+    pub fn write(&self, level: f64) -> Command {
+        self.command(CapabilityId::CONFIGURE, json!({ "level": level }))
+    }
+
+    pub fn dose(&self, volume: f64) -> Command {
+        self.command(DOSE, json!({ "volume": volume }))
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, call: BenchCall) -> Result<T, MhsError> {
+        let answer = self.bench.call(call, within(PATIENCE)).await?;
+        Ok(serde_json::from_str(answer.get()).unwrap())
+    }
+
+    /// Every receipt that a test sees is held to the published schema.
+    pub async fn receipt(&self, call: BenchCall, arrival: Arrival) -> Result<Receipt, MhsError> {
+        let answer = self.bench.call(call, arrival).await?;
+        let value = json::parse(answer.get().as_bytes()).unwrap();
+        published::validate("receipt", &value).unwrap_or_else(|why| panic!("{why}: {value}"));
+        Ok(serde_json::from_value(value).unwrap())
+    }
+
+    pub async fn try_send(&self, command: &Command, arrival: Arrival) -> Result<Receipt, MhsError> {
+        self.receipt(BenchCall::Command(Box::new(command.clone())), arrival)
+            .await
+    }
+
+    pub async fn send(&self, command: &Command) -> Receipt {
+        self.try_send(command, within(PATIENCE)).await.unwrap()
+    }
+
+    /// Returns once the instrument is at work on the command. The task gives its final receipt.
+    pub async fn start(&self, command: &Command, next: Next) -> tokio::task::JoinHandle<Receipt> {
+        let (rig, command, before) = (self.clone(), command.clone(), self.instrument.actuations());
+        self.instrument.next(next);
+        let sent = tokio::spawn(async move { rig.send(&command).await });
+        eventually(async || self.instrument.actuations() > before).await;
+        sent
+    }
+
+    pub async fn stop(&self) -> Receipt {
+        let call = BenchCall::Stop {
+            device_id: self.device_id(),
+            order: order(),
+        };
+        self.receipt(call, within(PATIENCE)).await.unwrap()
+    }
+
+    pub async fn reset_by(&self, principal: Principal, arrival: Arrival) -> Receipt {
+        let (device_id, by) = (self.device_id(), self.actor(principal));
+        let call = BenchCall::Reset {
+            device_id,
+            by,
+            command_id: CommandId::generate(),
+        };
+        self.receipt(call, arrival).await.unwrap()
+    }
+
+    pub async fn reset(&self) -> Receipt {
+        self.reset_by(operator(), within(PATIENCE)).await
+    }
+
+    pub fn about(&self, command: &Command, principal: Principal) -> CommandRef {
+        CommandRef {
+            principal,
+            device_id: self.device_id(),
+            command_id: command.command_id,
+        }
+    }
+
+    pub async fn current(&self, command: &Command) -> Receipt {
+        let call = BenchCall::GetCommand(self.about(command, agent()));
+        self.receipt(call, within(PATIENCE)).await.unwrap()
+    }
+
+    pub async fn status(&self) -> SafetyStatus {
+        let call = BenchCall::SafetyStatus {
+            device_ids: vec![self.device_id()],
+        };
+        self.ask::<Vec<SafetyStatus>>(call).await.unwrap().remove(0)
+    }
+
+    /// The durable chain, with every link recomputed and every receipt held to the schema.
+    pub async fn chain(&self) -> Vec<Receipt> {
+        let journal = &self.bench.context.journal;
+        let stored = journal
+            .read(|view| view.after(0, usize::MAX, usize::MAX))
+            .await
+            .unwrap();
+        let mut head = journal.genesis().head();
+        let check = |chained: &crate::journal::Chained| {
+            assert_eq!(head.append(&chained.body), chained.link);
+            let value: Value = serde_json::from_str(chained.raw().unwrap().get()).unwrap();
+            published::validate("receipt", &value).unwrap_or_else(|why| panic!("{why}: {value}"));
+            serde_json::from_value(value).unwrap()
+        };
+        stored.iter().map(check).collect()
+    }
+
+    pub async fn recorded(&self, class: &str) -> Vec<Receipt> {
+        let chain = self.chain().await.into_iter();
+        chain
+            .filter(|receipt| receipt.capability_id == class)
+            .collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! P3: what the bench does not know, it says so, and it never finds out by sending again.
+
+use fabric_drivers::DriverError;
+use fabric_schemas::Code;
+use fabric_schemas::bench::{BenchCall, Command};
+use fabric_schemas::receipt::{Receipt, Status, Verification};
+
+use super::instrument::Next;
+use super::rig::*;
+
+async fn resolve(
+    rig: &Rig,
+    command: &Command,
+    applied: bool,
+) -> Result<Receipt, fabric_schemas::MhsError> {
+    let (command, reason) = (rig.about(command, operator()), "looked".to_owned());
+    rig.receipt(
+        BenchCall::Resolve {
+            command,
+            applied,
+            reason,
+        },
+        within(PATIENCE),
+    )
+    .await
+}
+
+async fn reconcile(rig: &Rig, command: &Command) -> Receipt {
+    let call = BenchCall::Reconcile(rig.about(command, agent()));
+    rig.receipt(call, within(PATIENCE)).await.unwrap()
+}
+
+#[tokio::test]
+async fn an_unknown_dose_holds_its_capability_until_an_operator_resolves_it() {
+    let rig = Rig::new(|_| {}).await;
+    let dose = rig.dose(1.0);
+    rig.instrument.next(Next::ActsUnheard);
+    let lost = rig.send(&dose).await;
+    assert_eq!(verdict(&lost), (Status::Unknown, "MHS.OUTCOME.UNKNOWN"));
+    assert_eq!(reconcile(&rig, &dose).await, lost);
+    assert_eq!(
+        verdict(&rig.send(&rig.dose(1.0)).await).1,
+        "outcome_unresolved"
+    );
+    assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), COMPLETED);
+    assert_eq!(
+        rig.ask::<Vec<Receipt>>(BenchCall::ListUnsettled)
+            .await
+            .unwrap(),
+        std::slice::from_ref(&lost)
+    );
+
+    let settled = resolve(&rig, &dose, true).await.unwrap();
+    assert_eq!(
+        settled.vendor.reconciles.as_ref().unwrap().receipt_id,
+        lost.receipt_id
+    );
+    assert_eq!(settled.vendor.other["resolution"]["by"], "operator:o");
+    assert_eq!(resolve(&rig, &dose, true).await.unwrap(), settled);
+    assert_eq!(
+        resolve(&rig, &dose, false).await.unwrap_err().code,
+        Code::InvalidParams
+    );
+
+    let rig = rig.after_power_cut().await;
+    assert_eq!(rig.send(&dose).await.receipt_id, settled.receipt_id);
+    assert_eq!(verdict(&rig.send(&rig.dose(1.0)).await), COMPLETED);
+}
+
+#[tokio::test]
+async fn an_unknown_write_is_settled_by_reading_when_the_device_answers_again() {
+    let rig = Rig::new(|_| {}).await;
+    let write = rig.write(7.0);
+    rig.instrument.next(Next::ActsAndVanishes);
+    assert_eq!(rig.send(&write).await.status, Status::Unknown);
+    assert_eq!(reconcile(&rig, &write).await.status, Status::Unknown);
+    rig.instrument.panel.lock().offline = false;
+    eventually(async || rig.current(&write).await.status == Status::Completed).await;
+    assert_eq!(
+        rig.current(&write).await.vendor.fabric.verification,
+        Some(Verification::Verified)
+    );
+    assert_eq!(
+        (
+            rig.instrument.actuations(),
+            rig.status().await.unsettled.len()
+        ),
+        (1, 0)
+    );
+}
+
+#[tokio::test]
+async fn a_write_that_was_lost_on_the_way_is_found_to_have_failed() {
+    let rig = Rig::new(|_| {}).await;
+    let write = rig.write(7.0);
+    rig.instrument
+        .next(Next::Errs(DriverError::Unknown("no reply".into())));
+    rig.send(&write).await;
+    assert_eq!(
+        verdict(&reconcile(&rig, &write).await),
+        (Status::Failed, "readback_mismatch")
+    );
+}
+
+#[tokio::test]
+async fn a_reading_settles_nothing_that_a_later_act_may_explain() {
+    for stops in [false, true] {
+        let rig = Rig::new(|_| {}).await;
+        let write = rig.write(7.0);
+        rig.instrument.panel.lock().age = PATIENCE;
+        rig.instrument
+            .next(Next::Errs(DriverError::Unknown("no reply".into())));
+        rig.send(&write).await;
+        match stops {
+            true => rig.stop().await,
+            false => rig.send(&rig.write(7.0)).await,
+        };
+        rig.instrument.panel.lock().age = Default::default();
+        assert_eq!(
+            reconcile(&rig, &write).await.status,
+            Status::Unknown,
+            "stops: {stops}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_driver_that_panics_leaves_an_unknown_outcome_and_a_working_bench() {
+    let rig = Rig::new(|_| {}).await;
+    rig.instrument.next(Next::Panics);
+    assert_eq!(rig.send(&rig.dose(1.0)).await.status, Status::Unknown);
+    assert_eq!(rig.instrument.stops(), 1);
+    assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), COMPLETED);
+}

@@ -1,0 +1,182 @@
+//! The bench's side of its links: serving the members, and shipping evidence to them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use ed25519_dalek::SigningKey;
+use fabric_proto::{Appended, BenchService, Hello, Timing, Uplink, Welcome};
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::evidence::{Head, MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_schemas::receipt::DeviceStop;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Code, MhsError, RawJson};
+use tokio::time::{Instant, sleep};
+
+use crate::bench::Bench;
+use crate::context::{Arrival, Context, Route};
+
+/// A facility stop has no caller's deadline here; each device's own budget bounds it.
+const STOP_DEADLINE: Duration = Duration::from_secs(20);
+const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+const FORK_REMINDER: Duration = Duration::from_secs(60);
+
+#[async_trait]
+impl BenchService for Bench {
+    fn hello(&self) -> Hello {
+        let devices = self.devices.values();
+        let stops = devices
+            .clone()
+            .filter_map(|device| device.uncommitted_stop());
+        let stops: BTreeMap<_, _> = stops.map(|order| (order.id, order)).collect();
+        Hello {
+            genesis: self.context.journal.genesis().clone(),
+            manifests: devices.map(|device| (*device.manifest).clone()).collect(),
+            stops: stops.into_values().collect(),
+        }
+    }
+
+    /// The link need only wait for the latches, which are set before anything is awaited.
+    async fn welcome(&self, welcome: Welcome) {
+        let deadline = Instant::now() + STOP_DEADLINE;
+        for device in self.devices.values() {
+            for order in &welcome.stops {
+                drop(device.stop_with_facility(order, deadline));
+            }
+            device.note_committed(&welcome.committed);
+        }
+    }
+
+    async fn call(&self, call: BenchCall, timing: Timing) -> Result<RawJson, MhsError> {
+        let arrival = Arrival {
+            route: Route::Cluster,
+            sent: timing.sent,
+            deadline: timing.deadline,
+        };
+        Bench::call(self, call, arrival).await
+    }
+
+    async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
+        self.stop_with_facility(&order, Instant::now() + STOP_DEADLINE)
+            .await
+    }
+
+    async fn head(&self) -> Head {
+        *self.context.journal.head().borrow()
+    }
+}
+
+/// Runs until the bench shuts down.
+pub async fn keep_in_touch(bench: Arc<Context>, uplink: Uplink, key: SigningKey) {
+    let duties = async {
+        tokio::join!(
+            follow_members(&bench, &uplink),
+            follow_sessions(&bench, &uplink),
+            ship_evidence(&bench, &uplink, &key),
+        )
+    };
+    bench.shutdown.run_until_cancelled(duties).await;
+}
+
+async fn follow_members(bench: &Context, uplink: &Uplink) {
+    let mut members = uplink.members();
+    loop {
+        let alone = members.borrow_and_update().is_empty();
+        bench.alone_since.send_modify(|since| {
+            *since = alone.then(|| since.unwrap_or_else(Instant::now));
+        });
+        if members.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Renewals and closes are pushed. Asking makes up for a push that found the bench away.
+async fn follow_sessions(bench: &Context, uplink: &Uplink) {
+    loop {
+        sleep(CHECK_SESSIONS_EVERY).await;
+        let (followed, asked) = (bench.sessions.followed(), Instant::now());
+        if followed.is_empty() {
+            continue;
+        }
+        for (id, remaining_ms) in uplink.sessions(followed).await.unwrap_or_default() {
+            bench.sessions.correct(&id, remaining_ms, asked);
+        }
+    }
+}
+
+async fn ship_evidence(bench: &Context, uplink: &Uplink, key: &SigningKey) {
+    let (mut recorded, mut pause) = (None, FIRST_RETRY);
+    let mut members = uplink.members();
+    while members.wait_for(|linked| !linked.is_empty()).await.is_ok() {
+        let shipped = match recorded {
+            Some(recorded) => ship_batch(bench, uplink, key, recorded).await,
+            None => uplink.recorded().await,
+        };
+        recorded = shipped.as_ref().ok().copied();
+        match shipped {
+            Ok(_) => pause = FIRST_RETRY,
+            Err(error) if error.code == Code::ChainBroken => {
+                tracing::error!("evidence is not being shipped: {}", error.message);
+                sleep(FORK_REMINDER).await;
+            }
+            Err(error) => {
+                if !error.retryable {
+                    tracing::warn!(%error, "the cluster did not take this bench's evidence");
+                }
+                sleep(pause).await;
+                pause = (pause * 2).min(SLOWEST_RETRY);
+            }
+        }
+    }
+}
+
+/// Waits for receipts beyond `recorded`, ships one batch, and returns the record's new end.
+async fn ship_batch(
+    bench: &Context,
+    uplink: &Uplink,
+    key: &SigningKey,
+    recorded: Head,
+) -> Result<Head, MhsError> {
+    let _moved_or_closed = bench
+        .journal
+        .head()
+        .wait_for(|head| *head != recorded)
+        .await
+        .is_ok();
+    let durable = *bench.journal.head().borrow();
+    let room = usize::try_from(durable.seq.saturating_sub(recorded.seq));
+    let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
+    let page = bench
+        .journal
+        .read(move |view| view.after(recorded.seq, limit, MAX_BATCH_BYTES));
+    let page = page.await?;
+    let (Some(first), Some(last)) = (page.first(), page.last()) else {
+        return Err(forked(recorded));
+    };
+    if first.link.prev_digest != recorded.digest {
+        return Err(forked(recorded));
+    }
+    let batch = SealedBatch {
+        chain: bench.journal.chain(),
+        after: recorded,
+        signature: Signature::sign(key, &last.link.digest),
+        bodies: page.into_iter().map(|chained| chained.body).collect(),
+    };
+    match uplink.append(batch).await? {
+        Appended::Recorded(head) | Appended::Gap(head) => Ok(head),
+        Appended::Fork(head) => Err(forked(head)),
+    }
+}
+
+fn forked(recorded: Head) -> MhsError {
+    let message = format!(
+        "the facility holds {} receipts of this bench that its journal does not continue; \
+         its disk was wiped, restored or cloned",
+        recorded.seq
+    );
+    MhsError::new(Code::ChainBroken, message)
+}
