@@ -12,6 +12,7 @@ mod guards;
 mod limits;
 mod lint;
 pub(crate) mod path;
+mod rule;
 pub(crate) mod schema;
 #[cfg(test)]
 mod tests;

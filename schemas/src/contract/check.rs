@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::allowance::{Allowance, Breach, BreachKind, quantity};
 use super::field::{Content, Field};
 use super::path::{Path, Step};
+use super::schema::Kind;
 use super::{BindingContract, Purpose, list};
 use crate::json::{self, MAX_INPUT_DEPTH, MAX_SAFE_INTEGER};
 use crate::manifest::LimitSource;
@@ -261,8 +262,11 @@ impl<'a> Inspection<'a> {
         }
         let declared = field.into_iter().flat_map(Field::members);
         let omitted = declared.filter(|(name, _)| value.get(name).is_none());
-        let defaults =
-            omitted.filter_map(|(name, field)| Some((Step::Member(name), field.default.as_ref()?)));
+        let defaults = omitted.filter_map(|(name, field)| {
+            // An omitted object with no default of its own still brings its fields' defaults.
+            let empty = (field.kind == Kind::Object).then_some(&Value::Null);
+            Some((Step::Member(name), field.default.as_ref().or(empty)?))
+        });
         for (step, value) in contents(value).chain(defaults) {
             self.path.0.push(step);
             self.visit(field.and_then(|field| field.child(step)), value);

@@ -1,7 +1,8 @@
 //! The part of JSON Schema that inputs and states are written in.
 //!
 //! Every field has one type and one place, so a limit path means exactly one thing. A keyword
-//! outside this part is refused: a validator would ignore a misspelt `maximun` in silence.
+//! outside this part is refused: a validator would ignore in silence a misspelt `maximun`, or a
+//! `maximum` on an array.
 
 use jsonschema::{Draft, Validator};
 use serde::{Deserialize, Serialize};
@@ -15,38 +16,8 @@ use crate::{Object, json};
 /// A schema spends two levels on each level of the document that it describes.
 const MAX_SCHEMA_DEPTH: usize = 24;
 
-const LOWER_BOUNDS: [&str; 5] = [
-    "minimum",
-    "exclusiveMinimum",
-    "minLength",
-    "minItems",
-    "minProperties",
-];
-const UPPER_BOUNDS: [&str; 5] = [
-    "maximum",
-    "exclusiveMaximum",
-    "maxLength",
-    "maxItems",
-    "maxProperties",
-];
-const SHAPES: [&str; 6] = [
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "items",
-    "enum",
-];
-const TESTS: [&str; 5] = ["const", "multipleOf", "pattern", "format", "uniqueItems"];
-const NOTES: [&str; 7] = [
-    "$schema",
-    "$comment",
-    "title",
-    "description",
-    "default",
-    "examples",
-    "readOnly",
-];
+/// Keywords that test nothing, so a binding may set them freely.
+const NOTES: &str = "title description default examples readOnly $schema $comment";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -75,6 +46,22 @@ impl Kind {
 
     pub fn is_numeric(self) -> bool {
         matches!(self, Self::Number | Self::Integer)
+    }
+
+    /// The keywords that mean something for a field of this kind.
+    fn keywords(self) -> impl Iterator<Item = &'static str> {
+        let own = match self {
+            Self::Number | Self::Integer => {
+                "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"
+            }
+            Self::String => "minLength maxLength pattern",
+            Self::Array => "items minItems maxItems uniqueItems",
+            Self::Object => "properties required additionalProperties minProperties maxProperties",
+            Self::Boolean | Self::Null => "",
+        };
+        ["type enum const", own, NOTES]
+            .into_iter()
+            .flat_map(str::split_whitespace)
     }
 
     /// Whether `value` is a scalar of this kind.
@@ -127,14 +114,12 @@ fn lint_field<'a>(schema: &'a Value, path: &Path<'a>, has_unit: bool) -> Result<
         let kinds = "number, integer, boolean, string, array or object";
         return mistake(format!("give it one `type`: {kinds}"));
     };
-    let keywords = [&LOWER_BOUNDS[..], &UPPER_BOUNDS, &SHAPES, &TESTS, &NOTES].concat();
+    let is_known = |key: &str| key.starts_with("x-") || kind.keywords().any(|known| known == key);
     let mut used = schema.as_object().into_iter().flat_map(Object::keys);
-    if let Some(other) =
-        used.find(|key| !key.starts_with("x-") && !keywords.contains(&key.as_str()))
-    {
-        let known = keywords.join(", ");
+    if let Some(other) = used.find(|key| !is_known(key)) {
+        let known = super::list(kind.keywords());
         return mistake(format!(
-            "the keyword {other:?} is not supported; use {known}"
+            "the keyword {other:?} is not for the type {kind}; use {known}"
         ));
     }
     if let Some(unit) = schema.get(UNIT) {
@@ -253,9 +238,13 @@ fn intersect_at<'a>(class: &Value, binding: &'a Value, path: &Path<'a>) -> Resul
 
 fn narrows(keyword: &str, value: &Value, wider: &Value) -> bool {
     match keyword {
-        _ if same(value, wider) || NOTES.contains(&keyword) => true,
-        _ if LOWER_BOUNDS.contains(&keyword) => value.as_f64() > wider.as_f64(),
-        _ if UPPER_BOUNDS.contains(&keyword) => value.as_f64() < wider.as_f64(),
+        _ if same(value, wider) || NOTES.split(' ').any(|note| note == keyword) => true,
+        "minimum" | "exclusiveMinimum" | "minLength" | "minItems" | "minProperties" => {
+            value.as_f64() > wider.as_f64()
+        }
+        "maximum" | "exclusiveMaximum" | "maxLength" | "maxItems" | "maxProperties" => {
+            value.as_f64() < wider.as_f64()
+        }
         "type" => value == "integer" && wider == "number",
         "additionalProperties" | OPEN => value == false,
         "enum" => value

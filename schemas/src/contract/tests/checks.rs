@@ -116,6 +116,18 @@ fn a_default_is_checked_and_drawn_but_never_filled_in() {
 }
 
 #[test]
+fn a_default_inside_an_omitted_object_is_checked_too() {
+    let contract = edited(json!({
+        "/capabilities/2/input_schema/properties/options/properties": {"passes": {"type": "integer", "default": 3}},
+        "/capabilities/2/limits/options.passes": {"max": 2},
+    }));
+    assert_eq!(
+        refusal(&contract, MOVE, json!({})).details["path"],
+        "options.passes"
+    );
+}
+
+#[test]
 fn site_limits_open_a_field_that_awaited_the_operator() {
     let unset = refusal(&plain(), MOVE, json!({"force": 1}));
     assert!(unset.has_reason("operator_required"));
