@@ -317,3 +317,16 @@ async fn a_stop_reaches_a_bench_through_another_member() {
     assert_eq!(summary.vendor.estop.unwrap().devices.len(), 1);
     assert_eq!(bench.stops.lock()[0].id, order.id);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_whose_raft_has_ended_takes_no_commands_but_still_stops() {
+    let lab = Facility::of(&["c1"]).await;
+    let (bench, member) = (lab.add_bench("b1").await, lab.any());
+    let _linked = lab.link(&bench).await;
+    member.cluster.raft.shutdown().await.unwrap();
+    let refusal = eventually(async || member.authority().err()).await;
+    assert!(refusal.has_reason("raft_ended"));
+    let summary = member.stop_all(stop_order(), deadline()).await.unwrap();
+    assert_eq!(receipt(&summary).status, Status::Completed);
+    assert_eq!(bench.stops.lock().len(), 1);
+}

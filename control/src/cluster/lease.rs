@@ -70,6 +70,8 @@ impl Cluster {
             }
             had_authority = !had_authority;
         };
+        // It still answers the others, so they take it to be in touch, yet it applies nothing.
+        self.caught_up.send_replace(None);
         tracing::error!("{}", failure.message);
     }
 

@@ -111,7 +111,6 @@ impl Member {
 
     async fn tend(&self, linked: &Arc<Linked>, description: Description) {
         let bench = linked.link.name();
-        tracing::info!(%bench, "bench linked");
         let upkeep = async { tokio::join!(self.register(description), self.push_stops(linked)) };
         tokio::select! {
             () = linked.link.closed() => {}
@@ -123,7 +122,7 @@ impl Member {
             .is_some_and(|held| Arc::ptr_eq(held, linked))
         {
             links.remove(bench);
-            tracing::info!(%bench, "bench unlinked");
+            tracing::info!(%bench, "a bench is no longer linked");
         }
     }
 
