@@ -53,7 +53,7 @@ pub enum Command {
     Status(status::Status),
     /// Stop every device, or those named; this does not replace a physical emergency stop
     Estop(estop::Estop),
-    /// Release latched stops; needs a person at a terminal
+    /// Release the latched stops of all devices, or of those named; needs a person at a terminal
     Reset(reset::Reset),
     /// Look up a command, and settle one whose outcome is unknown
     #[command(subcommand)]

@@ -26,6 +26,22 @@ pub async fn manifest(client: &Client, device: &DeviceId) -> Result<Manifest, Mh
     client.call_as("mhs.devices.get", params).await
 }
 
+/// Devices named as plain words or, as the specification has it, with `--device`.
+#[derive(clap::Args)]
+pub struct Named {
+    /// The devices [default: all]
+    #[arg(value_name = "DEVICE")]
+    devices: Vec<String>,
+    #[arg(short = 'd', long = "device", hide = true)]
+    more_devices: Vec<String>,
+}
+
+impl Named {
+    pub fn names(&self) -> Vec<String> {
+        [&self.devices[..], &self.more_devices].concat()
+    }
+}
+
 /// The ids of an endpoint's devices.
 pub struct Directory(pub Vec<DeviceId>);
 
@@ -122,7 +138,7 @@ pub async fn target<'a>(
         (0, _) => Err(directory.unknown(part.unwrap_or("anything")).into()),
         _ => {
             let ids: Vec<_> = found.iter().map(|manifest| &manifest.device_id).collect();
-            let what = part.map_or("are there".to_owned(), |part| format!("have {part}"));
+            let what = part.map_or("could be meant".to_owned(), |part| format!("have {part}"));
             Err(several(&what, &ids))
         }
     }

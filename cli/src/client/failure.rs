@@ -117,6 +117,10 @@ impl From<MhsError> for Failure {
         if error.code == Code::Unauthenticated {
             error = error.remedy("Give this facility's token with --token-file FILE or MHS_TOKEN.");
         }
+        if error.code == Code::Unavailable && error.message.contains("certificate") {
+            error = error
+                .remedy("Name the API's CA with --ca-file, and use a host name that it certified.");
+        }
         Self { exit, error }
     }
 }

@@ -1,10 +1,12 @@
-//! Ctrl-C, and the signals of a closed terminal or a service manager.
+//! Ctrl-C, and a service manager's SIGTERM.
+//!
+//! SIGHUP is left alone: a handler for it would undo `nohup`, and cancel an overnight run.
 
 use fabric_schemas::{Code, MhsError};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// From its creation on, these signals no longer end the process.
-pub struct Interrupts([Signal; 3]);
+pub struct Interrupts([Signal; 2]);
 
 impl Interrupts {
     pub fn listen() -> Result<Self, MhsError> {
@@ -16,16 +18,14 @@ impl Interrupts {
         Ok(Self([
             listen(SignalKind::interrupt())?,
             listen(SignalKind::terminate())?,
-            listen(SignalKind::hangup())?,
         ]))
     }
 
     pub async fn next(&mut self) {
-        let [interrupt, terminate, hangup] = &mut self.0;
+        let [interrupt, terminate] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
         }
     }
 }

@@ -9,7 +9,7 @@ use fabric_schemas::{Code, CommandId, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::directory::Directory;
+use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::session::Session;
 use super::status::{self, Survey};
@@ -17,11 +17,8 @@ use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt};
 
 #[derive(clap::Args)]
 pub struct Reset {
-    /// The devices [default: all that are latched]
-    #[arg(value_name = "DEVICE")]
-    devices: Vec<String>,
-    #[arg(short = 'd', long = "device", hide = true)]
-    more_devices: Vec<String>,
+    #[command(flatten)]
+    devices: Named,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -36,7 +33,7 @@ impl Reset {
                 .into());
         }
         let client = self.connection.client()?;
-        let names = [&self.devices[..], &self.more_devices].concat();
+        let names = self.devices.names();
         let devices = Directory::fetch(&client).await?.select(&names)?;
         let Survey { read, unread } = Survey::of(&client, devices).await;
         let mut latched: Vec<SafetyStatus> = decode(&read.into())?;
@@ -109,7 +106,10 @@ async fn reset(client: &Client, shown: &SafetyStatus) -> Result<Value, MhsError>
     // The prompt may have stood for long, and what was confirmed is the stop that it showed.
     let now: SafetyStatus = client.call_as("mhs.safety.status", params.clone()).await?;
     if now.estop.engaged && now.estop.engaged_at != shown.estop.engaged_at {
-        let error = MhsError::new(Code::ResetRefused, "it was stopped again meanwhile");
+        let error = MhsError::new(
+            Code::ResetRefused,
+            "it was released and stopped again meanwhile",
+        );
         return Err(error
             .reason("estop_during_reset")
             .remedy("Run it again, and read why."));

@@ -8,7 +8,7 @@ use fabric_schemas::{DeviceId, MhsError, SessionId};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::directory::Directory;
+use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::{Connection, output};
 
@@ -85,11 +85,8 @@ async fn keep_alive(client: Client, id: SessionId, period: Duration) {
 
 #[derive(clap::Args)]
 pub struct Manage {
-    /// The devices that it covers [default: all that you may use]
-    #[arg(value_name = "DEVICE")]
-    devices: Vec<String>,
-    #[arg(short = 'd', long = "device", hide = true)]
-    more_devices: Vec<String>,
+    #[command(flatten)]
+    devices: Named,
     /// Seconds until it expires, counted anew from each renewal
     #[arg(long, value_name = "SECONDS", default_value_t = 600,
           value_parser = clap::value_parser!(u64).range(1..=MAX_TTL_S))]
@@ -112,7 +109,7 @@ impl Manage {
             (Some(id), _) => (id.clone(), heartbeat(&client, id).await?),
             (_, Some(id)) => (id.clone(), close(&client, id).await?),
             _ => {
-                let devices = match &[&self.devices[..], &self.more_devices].concat()[..] {
+                let devices = match &self.devices.names()[..] {
                     [] => Vec::new(),
                     names => Directory::fetch(&client).await?.select(names)?,
                 };

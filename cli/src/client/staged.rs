@@ -38,7 +38,7 @@ impl Staged {
         let file = (builder
             .prefix(".labfabric-")
             .tempfile_in(folder(&destination)))
-        .map_err(|error| unusable(error.kind().to_string()))?;
+        .map_err(|error| unusable(error.to_string()))?;
         Ok(Self { file, destination })
     }
 
@@ -60,7 +60,7 @@ fn folder(file: &Path) -> &Path {
 }
 
 fn failed(destination: &Path, error: &io::Error) -> Failure {
-    let message = format!("cannot write {}: {}", destination.display(), error.kind());
+    let message = format!("cannot write {}: {error}", destination.display());
     let error = MhsError::new(Code::Internal, message);
     error.remedy("Check the disk and its free space.").into()
 }

@@ -6,18 +6,15 @@ use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::directory::Directory;
+use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
 use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure};
 
 #[derive(clap::Args)]
 pub struct Status {
-    /// The devices [default: all]
-    #[arg(value_name = "DEVICE")]
-    devices: Vec<String>,
-    #[arg(short = 'd', long = "device", hide = true)]
-    more_devices: Vec<String>,
+    #[command(flatten)]
+    devices: Named,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -25,7 +22,7 @@ pub struct Status {
 impl Status {
     pub async fn run(&self) -> Outcome {
         let client = self.connection.client()?;
-        let names = [&self.devices[..], &self.more_devices].concat();
+        let names = self.devices.names();
         let devices = Directory::fetch(&client).await?.select(&names)?;
         let (cluster, survey) = tokio::join!(cluster(&client), Survey::of(&client, devices));
         let cluster = cluster?;
@@ -104,7 +101,8 @@ pub fn errors_json(errors: &[(String, Failure)]) -> Vec<Value> {
 /// Prints each error once, with all the devices that gave it.
 pub fn explain(errors: &[(String, Failure)]) {
     for alike in errors.chunk_by(|(_, a), (_, b)| a.error == b.error) {
-        let devices: Vec<_> = alike.iter().map(|(device, _)| device.as_str()).collect();
+        let mut devices: Vec<_> = alike.iter().map(|(device, _)| device.as_str()).collect();
+        devices.dedup();
         alike[0].1.clone().about(devices.join(", ")).explain();
     }
 }

@@ -94,6 +94,9 @@ impl Validate {
             } in &verdicts
             {
                 match (error, kind) {
+                    (None, Some(Kind::EvidenceBundle)) => output::line(format!(
+                        "{file}: has the form of evidence; only `evidence verify` checks its content"
+                    )),
                     (None, _) => output::line(format!("{file}: a valid {}", word(kind))),
                     (Some(error), None) => output::line(error),
                     (Some(error), _) => output::line(format!("{error} [read as {}]", word(kind))),

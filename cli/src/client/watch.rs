@@ -89,7 +89,7 @@ impl Watch {
 }
 
 fn in_words(event: &Value, manifests: &[Manifest]) -> String {
-    let (time, payload) = (word(&event["ts"]), &event["payload"]);
+    let (time, mut payload) = (word(&event["ts"]), event["payload"].clone());
     if event["type"] == "gap" {
         return format!("{time}  GAP: events were missed; read the device for its present state");
     }
@@ -100,10 +100,14 @@ fn in_words(event: &Value, manifests: &[Manifest]) -> String {
         .filter(|_| is_state))
     .and_then(|(manifest, name)| directory::resource(manifest, name).ok())
     .map_or(&Value::Null, |resource| &resource.state_schema);
+    if let Some(fields) = payload.as_object_mut().filter(|_| !is_state) {
+        // The command's id is the one that a person can ask after.
+        fields.retain(|name, _| name != "operation_id" && name != "receipt_id");
+    }
     let device = manifest.map_or("", |manifest| manifest.device_id.path());
     let kind = word(event.get("type").unwrap_or(&event["stream"]));
     format!(
         "{time}  {device}  {kind}  {}",
-        output::fields(payload, schema)
+        output::fields(&payload, schema)
     )
 }

@@ -1,0 +1,54 @@
+//! The client commands, typed as a user would type them.
+
+mod acting;
+mod offline;
+mod record;
+mod stopping;
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::{Finished, Lab, eventually, run};
+
+const LONG_DOSE: &str = "call b1/pump pump volume=1000 flow_rate=1 direction=forward";
+
+fn typed(lab: &Lab, role: &str, line: &str) -> Command {
+    lab.command(role, &line.split(' ').collect::<Vec<_>>())
+}
+
+#[track_caller]
+fn agent(lab: &Lab, line: &str) -> Finished {
+    run(&mut typed(lab, "agent", line))
+}
+
+/// What a command printed with `--json`, given that it exited with `code`.
+#[track_caller]
+fn printed(finished: Finished, code: i32) -> Value {
+    assert_eq!(finished.code, Some(code), "{finished:#?}");
+    serde_json::from_str(&finished.stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_shows(finished: Finished, code: i32, texts: &[&str]) {
+    let shown = [&finished.stdout, &finished.stderr].map(|text| text.split_whitespace());
+    let shown = shown.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    let shows_all = texts.iter().all(|text| shown.contains(text));
+    assert!(
+        finished.code == Some(code) && shows_all,
+        "{texts:?} in {finished:#?}"
+    );
+}
+
+#[track_caller]
+fn state(lab: &Lab, device: &str) -> Value {
+    printed(agent(lab, &format!("read {device} --json")), 0)["state"].take()
+}
+
+#[track_caller]
+fn until_pumping(lab: &Lab, is_running: bool) {
+    eventually(|| match state(lab, "b1/pump") {
+        state if state["running"] == is_running => Ok(()),
+        state => Err(state),
+    });
+}

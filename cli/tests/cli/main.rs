@@ -1,0 +1,10 @@
+//! Tests of the built binary, with real processes on loopback.
+
+// The harness fails a test as the test itself would.
+#![allow(clippy::unwrap_used)]
+
+mod client;
+mod demo;
+mod deployment;
+mod harness;
+mod up;

@@ -1,0 +1,28 @@
+import contextlib
+import os
+import signal
+import subprocess
+
+import pytest
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a program with its output in a file, and ends its whole group after the test."""
+    started = []
+
+    def start(name, *argv):
+        log = tmp_path / f"{name}.log"
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            )
+        started.append((process, log))
+        return log
+
+    yield start
+    for process, log in reversed(started):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(f"--- {log.name}", *log.read_text().splitlines()[-20:], sep="\n")
