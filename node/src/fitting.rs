@@ -38,7 +38,8 @@ pub fn fit(
                 Some(file) => {
                     let mut keys = config.site_limits.devices();
                     let key = keys.find(|key| site_limits::names(key, &id(device)));
-                    file.mistake_at(&["devices", key.unwrap_or_default()], &error.message)
+                    let message = format!("device `{}`: {}", device.name, error.message);
+                    file.mistake_at(&["devices", key.unwrap_or_default()], message)
                 }
                 None => device.mistake(&error.message),
             }
