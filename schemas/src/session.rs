@@ -199,9 +199,12 @@ impl FromIterator<Session> for Sessions {
 
 /// The refusal for a subscription that does not exist or is another session's.
 pub fn unknown_subscription() -> MhsError {
-    MhsError::new(Code::SessionUnknown, "this session has no such subscription")
-        .reason("subscription_unknown")
-        .remedy("Use the id that `mhs.subscribe` returned in this session.")
+    MhsError::new(
+        Code::SessionUnknown,
+        "this session has no such subscription",
+    )
+    .reason("subscription_unknown")
+    .remedy("Use the id that `mhs.subscribe` returned in this session.")
 }
 
 #[cfg(test)]
