@@ -35,7 +35,7 @@ pub enum OwnAct<'a> {
     VotersChanged {
         voters: Vec<&'a str>,
     },
-    /// A bench told of a facility stop whose own member never got it committed.
+    /// A facility stop whose own member never got it committed.
     StopRelayed {
         order: &'a StopOrder,
     },

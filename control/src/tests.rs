@@ -110,6 +110,15 @@ async fn a_join_token_works_once_and_leaves_no_secret_in_the_record() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_member_that_never_saved_its_admission_joins_with_a_new_token() {
+    let mut lab = Facility::of(&["c1"]).await;
+    let token = lab.join_token("control", "c2").await;
+    lab.join("c2", &token).await.unwrap();
+    std::fs::remove_file(lab.folder("c2").join("identity.json")).unwrap();
+    lab.add_member("c2").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_join_token_needs_a_free_name_and_a_sensible_life() {
     let lab = Facility::of(&["c1"]).await;
     for params in [
@@ -262,6 +271,22 @@ async fn a_stop_that_only_a_bench_remembers_reaches_the_others() {
         (count > 0).then_some(count)
     });
     assert_eq!(recorded.await, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stop_outlives_a_member_that_dies_while_a_bench_is_slow() {
+    let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
+    let (slow, away) = (lab.add_bench("b1").await, lab.add_bench("b2").await);
+    let (_linked, _paused) = (lab.link(&slow).await, slow.pause.lock().await);
+    let (member, order) = (lab.members["c3"].clone(), stop_order());
+    let sent = order.clone();
+    let stopping = tokio::spawn(async move { member.stop_all(sent, deadline()).await });
+    // Each member tells the bench of a stop that it holds.
+    eventually(async || (slow.stops.lock().len() >= 3).then_some(())).await;
+    lab.stop("c3").await;
+    assert!(stopping.await.unwrap().is_err());
+    let _linked = lab.link(&away).await;
+    assert_eq!(away.stops.lock()[0].id, order.id);
 }
 
 #[tokio::test(flavor = "multi_thread")]

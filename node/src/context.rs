@@ -1,5 +1,6 @@
 //! What every device of a bench shares.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use fabric_proto::FacilityClock;
@@ -50,6 +51,8 @@ pub struct Context {
     pub capacity: std::sync::Arc<Semaphore>,
     /// Since when no control member has been linked.
     pub alone_since: watch::Sender<Option<Instant>>,
+    /// Set once the facility is found to hold receipts that the journal lacks.
+    pub forked: OnceLock<()>,
     pub shutdown: CancellationToken,
     /// Work that a clean shutdown waits for.
     pub tasks: TaskTracker,
@@ -71,6 +74,7 @@ impl Context {
             events: Events::default(),
             capacity: Semaphore::new(fabric_schemas::bench::MAX_OPEN_COMMANDS).into(),
             alone_since: watch::Sender::new(Some(Instant::now())),
+            forked: OnceLock::new(),
             shutdown,
             tasks: TaskTracker::new(),
         }

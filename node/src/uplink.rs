@@ -22,6 +22,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(20);
 const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+const FORK: &str = "fork";
 const FORK_REMINDER: Duration = Duration::from_secs(60);
 
 #[async_trait]
@@ -120,6 +121,9 @@ async fn ship_evidence(bench: &Context, uplink: &Uplink, key: &SigningKey) {
         match shipped {
             Ok(_) => pause = FIRST_RETRY,
             Err(error) if error.code == Code::ChainBroken => {
+                if error.has_reason(FORK) {
+                    bench.forked.get_or_init(|| ());
+                }
                 tracing::error!("evidence is not being shipped: {}", error.message);
                 sleep(FORK_REMINDER).await;
             }
@@ -178,5 +182,5 @@ fn forked(recorded: Head) -> MhsError {
          its disk was wiped, restored or cloned",
         recorded.seq
     );
-    MhsError::new(Code::ChainBroken, message)
+    MhsError::new(Code::ChainBroken, message).reason(FORK)
 }

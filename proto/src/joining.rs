@@ -23,14 +23,30 @@ use crate::{
 };
 
 /// Waits for a member, spends the token and saves the identity in `dir`; for a control member,
-/// the [`Authority`] too. If it is interrupted, the same token works again with the same `dir`.
+/// the [`Authority`] too. If it is interrupted, the same token or a new one works with the same `dir`.
 pub async fn join(
     dir: &Path,
     token: &JoinToken,
     discovery: &Discovery,
     cancel: &CancellationToken,
 ) -> Result<Identity, LinkError> {
-    let key = Identity::lasting_key(dir)?;
+    match join_as(Identity::lasting_key(dir)?, dir, token, discovery, cancel).await {
+        // An earlier token admitted this key, and the answer was never saved. A member's key is
+        // admitted once, so it takes its own name over with another.
+        Err(LinkError::Refused(why)) if why.has_reason("key_reused") => {
+            join_as(Identity::fresh_key(dir)?, dir, token, discovery, cancel).await
+        }
+        joined => joined,
+    }
+}
+
+async fn join_as(
+    key: SigningKey,
+    dir: &Path,
+    token: &JoinToken,
+    discovery: &Discovery,
+    cancel: &CancellationToken,
+) -> Result<Identity, LinkError> {
     let finder = Arc::new(Finder::for_joiner(token, discovery)?);
     let (verdicts, mut verdict) = mpsc::channel(1);
     let applicant = Arc::new(Applicant {

@@ -309,7 +309,7 @@ pub struct StopSummary {
 pub struct DeviceStop {
     pub device_id: DeviceId,
     pub status: Status,
-    /// Absent for a device whose bench could not be reached.
+    /// Absent if the bench could not be reached, or its disk has not taken the receipt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub receipt_id: Option<ReceiptId>,
     #[serde(default)]

@@ -90,9 +90,10 @@ pub fn summarise(receipt: &mut Receipt, stop_id: StopId, devices: Vec<DeviceStop
 }
 
 fn summary_output(devices: &[DeviceStop], all_safe: bool, took: Duration) -> Value {
+    let is_latched = |device: &DeviceStop| device.receipt_id.is_some() || device.error.is_none();
     json!({
         "estop": "engaged",
-        "latched": devices.iter().all(|device| device.receipt_id.is_some()),
+        "latched": devices.iter().all(is_latched),
         "latency_ms": millis(took),
         "safe_state_achieved": all_safe,
     })

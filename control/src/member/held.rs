@@ -8,14 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_proto::Role;
+use fabric_schemas::access::Principal;
 use fabric_schemas::evidence::Link;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{MhsError, Name, ReceiptId, StopId};
+use fabric_schemas::{MhsError, Name, ReceiptId, StopId, Timestamp};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{CATCH_UP_WITHIN, Member};
 use crate::acts::{self, OwnAct};
@@ -26,6 +27,7 @@ use crate::store::{LogStore, StoreError, blocking};
 /// Past this, the oldest held stop makes way. Its benches' own receipts still record it.
 const MAX_HELD_STOPS: usize = 256;
 const OFFER_WITHIN: Duration = Duration::from_secs(2);
+const SUMMARY_WITHIN: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +36,9 @@ pub struct HeldStop {
     /// The benches that answered with a receipt for every device.
     pub confirmed: BTreeSet<Name>,
     pub receipt: Receipt,
+    /// Its own member is still at work on it, and gets until then to commit the real summary.
+    #[serde(default)]
+    pub awaits_summary_until: Option<Timestamp>,
 }
 
 type Held = BTreeMap<ReceiptId, Arc<HeldStop>>;
@@ -158,19 +163,42 @@ impl Member {
             if self.is_committed(order.id).await {
                 committed.push(order.id);
             } else if !self.holds_summary_of(order.id) {
-                let by = acts::process(Role::Bench, bench);
-                let mut receipt = self.receipt(OwnAct::StopRelayed { order: &order }, by);
-                // Whichever members relay the stop, they propose one receipt.
-                receipt.receipt_id = relay_id(order.id);
-                receipt.vendor.fabric.stop_id = Some(order.id);
                 self.stops.hold(HeldStop {
-                    order,
                     confirmed: [bench.clone()].into(),
-                    receipt,
+                    ..self.relayed(order, acts::process(Role::Bench, bench))
                 });
             }
         }
         committed
+    }
+
+    /// Offers a stop to the other members before any bench has answered it, so that it is not
+    /// lost if this member dies while it waits for a slow one.
+    pub(super) fn forewarn(&self, order: &StopOrder) {
+        let stop = HeldStop {
+            awaits_summary_until: Some(self.cluster.clock.now().plus(SUMMARY_WITHIN)),
+            ..self.relayed(order.clone(), acts::process(Role::Control, self.name()))
+        };
+        self.detach(|member| async move {
+            let (peers, request) = (&member.cluster.peers, Request::Offer(Box::new(stop)));
+            let others = peers.linked().borrow().clone();
+            let offer = |other| peer::ask::<()>(peers, other, &request, OFFER_WITHIN);
+            join_all(others.iter().map(offer)).await;
+        });
+    }
+
+    /// A stop without its summary.
+    fn relayed(&self, order: StopOrder, by: Principal) -> HeldStop {
+        let mut receipt = self.receipt(OwnAct::StopRelayed { order: &order }, by);
+        // Whichever members relay the stop, they propose one receipt.
+        receipt.receipt_id = relay_id(order.id);
+        receipt.vendor.fabric.stop_id = Some(order.id);
+        HeldStop {
+            order,
+            confirmed: BTreeSet::new(),
+            receipt,
+            awaits_summary_until: None,
+        }
     }
 
     fn holds_summary_of(&self, stop: StopId) -> bool {
@@ -223,18 +251,21 @@ impl Member {
             for (id, stop) in stops {
                 if self.commit_stop(&stop).await == Ok(true) {
                     self.stops.held.send_modify(|held| drop(held.remove(&id)));
-                } else {
-                    sleep(RETRY_AFTER).await;
                 }
             }
+            let _changed_or_due = timeout(RETRY_AFTER, held.changed()).await;
         }
     }
 
     /// Whether this member's copy now has the stop. The record, unlike the memory of request ids,
     /// knows a stop that is offered again after any time.
     async fn commit_stop(&self, stop: &HeldStop) -> Result<bool, MhsError> {
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (id, order) = (stop.receipt.receipt_id, stop.order.clone());
+        let awaits_summary = stop.awaits_summary_until > Some(self.cluster.clock.now());
+        if awaits_summary && !self.is_committed(order.id).await {
+            return Ok(false);
+        }
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let is_known = self.is_committed(order.id).await;
         if is_known && (id == relay_id(order.id) || self.link_of(id).await.is_some()) {
             return Ok(true);

@@ -36,6 +36,7 @@ impl Member {
         order.ordered_at = order.ordered_at.max(now);
         let mut benches: BTreeSet<Name> = state.benches.keys().cloned().collect();
         benches.extend(self.links.read().keys().cloned());
+        self.forewarn(&order);
         let answers = benches
             .iter()
             .map(|bench| self.stop_bench(bench, &order, deadline));
@@ -72,6 +73,7 @@ impl Member {
             order,
             confirmed,
             receipt,
+            awaits_summary_until: None,
         });
         match timeout(COMMIT_WAIT, self.settled(id)).await {
             Ok(Some(link)) => link.attach(&body).map_err(|error| {

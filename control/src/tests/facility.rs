@@ -201,6 +201,7 @@ impl Facility {
             identity,
             journal: Mutex::new(journal),
             stops: Mutex::default(),
+            pause: tokio::sync::Mutex::default(),
         })
     }
 
@@ -264,6 +265,8 @@ pub struct Bench {
     identity: Identity,
     pub journal: Mutex<Journal>,
     pub stops: Mutex<Vec<StopOrder>>,
+    /// While a test holds it, the bench hears stops and does not answer them.
+    pub pause: tokio::sync::Mutex<()>,
 }
 
 #[async_trait]
@@ -289,6 +292,7 @@ impl BenchService for Bench {
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
         let device_id = self.journal.lock().manifest.device_id.clone();
         self.stops.lock().push(order);
+        drop(self.pause.lock().await);
         vec![DeviceStop {
             device_id,
             status: Status::Completed,

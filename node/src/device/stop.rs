@@ -27,14 +27,16 @@ pub struct Stopped {
     pub receipt: Receipt,
     /// Without `evidence` if the disk had not taken the receipt in time.
     pub answer: RawJson,
+    is_durable: bool,
 }
 
 impl Stopped {
+    /// It names the receipt only if that is on disk. Until then the bench still owes the stop.
     pub fn entry(&self) -> DeviceStop {
         DeviceStop {
             device_id: self.receipt.device_id.clone(),
             status: self.receipt.status,
-            receipt_id: Some(self.receipt.receipt_id),
+            receipt_id: self.is_durable.then_some(self.receipt.receipt_id),
             safe_state_achieved: self.receipt.status == Status::Completed,
             error: self.receipt.error.clone(),
         }
@@ -167,12 +169,14 @@ impl Device {
                 await_confirmation(live, &receipt, CapabilityId::ESTOP);
                 device.chain(live, &receipt, Filing::Stop)
             });
-            let answer = match timeout_at(disk_deadline, ticket.chained()).await {
-                Ok(Ok(chained)) => chained,
-                _ => json::to_raw(&receipt),
-            };
+            let chained = timeout_at(disk_deadline, ticket.chained()).await;
+            let chained = chained.ok().and_then(Result::ok);
             device.announce_outcome(&receipt);
-            Stopped { receipt, answer }
+            Stopped {
+                is_durable: chained.is_some(),
+                answer: chained.unwrap_or_else(|| json::to_raw(&receipt)),
+                receipt,
+            }
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use redb::{BackendError, Database, StorageBackend};
@@ -16,7 +17,12 @@ pub enum Health {
     /// A sync reaches the platter and reports an error all the same.
     Lying,
     Hanging,
+    /// Only commits hang. The sync that grows the file passes, since readers wait for that one.
+    HangingInCommits,
 }
+
+/// Past the patience of any test, so that one that fails can still end.
+const LONGEST_HANG: Duration = Duration::from_secs(90);
 
 #[derive(Debug, Default)]
 struct Platter {
@@ -82,7 +88,11 @@ impl StorageBackend for TestDisk {
 
     fn sync_data(&self) -> Result<(), BackendError> {
         let mut platter = self.0.0.lock();
-        (self.0.1).wait_while(&mut platter, |platter| platter.health == Health::Hanging);
+        let hangs = |platter: &mut Platter| match platter.health {
+            Health::HangingInCommits => platter.cached.len() == platter.synced.len(),
+            health => health == Health::Hanging,
+        };
+        (self.0.1).wait_while_for(&mut platter, hangs, LONGEST_HANG);
         platter.synced = platter.cached.clone();
         platter.syncs += 1;
         // redb syncs twice for one commit, and only the second makes it count.

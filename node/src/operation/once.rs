@@ -64,6 +64,11 @@ impl Device {
                 "the bench is shutting down",
             ));
         }
+        if operation.nature.effectful && self.bench.forked.get().is_some() {
+            // It has forgotten command ids, so a retry would act again.
+            let message = "the bench's journal does not continue its chain in the record";
+            return Err(MhsError::new(Code::DeviceOffline, message).reason("fork"));
+        }
         let room = self.bench.capacity.clone().try_acquire_owned();
         room.map(Some).map_err(|_| {
             let message = format!("the bench already has {MAX_OPEN_COMMANDS} open commands");

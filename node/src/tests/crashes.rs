@@ -166,7 +166,7 @@ async fn commands_that_wait_for_one_sync_share_the_next() {
     let writes: Vec<_> = (1..=64).map(|level| rig.write(level.into())).collect();
     let device = rig.bench.device(&rig.device_id()).unwrap();
     let before = rig.disk.syncs();
-    rig.disk.set(Health::Hanging);
+    rig.disk.set(Health::HangingInCommits);
     // With the turn held, nothing follows the intents, so their syncs can be counted.
     let turn = device.turn.lock().await;
     let count = async {
@@ -193,4 +193,28 @@ async fn commands_that_wait_for_one_sync_share_the_next() {
         .collect();
     revisions.sort_unstable();
     assert_eq!(revisions, Vec::from_iter(1..=64));
+}
+
+#[tokio::test]
+async fn a_facility_stop_that_the_disk_refused_is_not_reported_as_recorded() {
+    let rig = Rig::new(|_| {}).await;
+    let stop = async || {
+        let (order, deadline) = (super::rig::order(), within(PATIENCE).deadline);
+        let mut stopped = rig.bench.stop_with_facility(&order, deadline).await;
+        stopped.remove(0)
+    };
+    assert!(stop().await.receipt_id.is_some());
+    rig.disk.set(Health::Failing);
+    let unrecorded = stop().await;
+    assert!(unrecorded.safe_state_achieved && unrecorded.receipt_id.is_none());
+}
+
+#[tokio::test]
+async fn a_bench_whose_chain_has_forked_stops_but_does_not_act() {
+    let rig = Rig::new(|_| {}).await;
+    rig.bench.context.forked.set(()).unwrap();
+    let refused = rig.try_send(&rig.write(1.0), within(PATIENCE)).await;
+    assert!(refused.unwrap_err().has_reason("fork"));
+    assert_eq!(verdict(&rig.stop().await), COMPLETED);
+    assert_eq!(rig.instrument.actuations(), 0);
 }

@@ -85,9 +85,11 @@ impl Identity {
 
     /// The folder's key, made durable before anyone hears of it.
     pub(crate) fn lasting_key(dir: &Path) -> Result<SigningKey, LinkError> {
-        if let Some(key) = load_key(dir)? {
-            return Ok(key);
-        }
+        load_key(dir)?.map_or_else(|| Self::fresh_key(dir), Ok)
+    }
+
+    /// Replaces the key of a folder that has no identity.
+    pub(crate) fn fresh_key(dir: &Path) -> Result<SigningKey, LinkError> {
         let key = new_key();
         save_key(dir, &key)?;
         Ok(key)
