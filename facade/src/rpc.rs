@@ -101,6 +101,9 @@ impl Dispatcher {
         if self.endpoint.devices().values().any(is_replay) {
             features.push("replay.seek");
         }
+        if (self.endpoint.devices().values()).any(|device| device.experimental) {
+            features.push("MHS.CAPABILITY.EXPERIMENTAL_PRESENT");
+        }
         features
     }
 

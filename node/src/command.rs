@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fabric_schemas::bench::Command;
 use fabric_schemas::contract::{BindingContract, Checked, Purpose};
-use fabric_schemas::manifest::Concurrency;
+use fabric_schemas::manifest::{Concurrency, DEFAULT_MAX_DURATION_MS};
 use fabric_schemas::receipt::{Act, StepKind};
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
 use fabric_schemas::{Code, MhsError, RawJson, StopId, json};
@@ -111,9 +111,8 @@ fn nature(binding: &BindingContract) -> Nature {
     }
 }
 
-/// CORE-100 gives the bound for a binding that declares none.
 fn max_duration_ms(binding: &BindingContract) -> u64 {
-    binding.max_duration_ms.unwrap_or(600_000)
+    binding.max_duration_ms.unwrap_or(DEFAULT_MAX_DURATION_MS)
 }
 
 struct Job {

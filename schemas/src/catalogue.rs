@@ -15,6 +15,7 @@ use serde_json::Value;
 pub use self::effects::{effect, is_effect};
 pub use self::units::check_unit;
 use crate::CapabilityId;
+use crate::manifest::{Binding, DEFAULT_MAX_DURATION_MS, Description};
 use crate::manifest::{Concurrency, DeterminismKind, LimitMap, Mode, RiskClass, Verb};
 
 /// The schema keyword that gives a number's UCUM unit.
@@ -79,6 +80,42 @@ pub struct Class {
 }
 
 impl Class {
+    /// An extension has no class of its own, so its binding says all that is known (CAP-039).
+    pub fn of_extension(device: &Description, binding: &Binding) -> Self {
+        let (id, semantics) = (&binding.capability_id, &binding.semantics);
+        let title = binding.title.clone().unwrap_or_else(|| id.to_string());
+        let resource = device.resource(&binding.resource);
+        let determinism = device.fidelity.as_ref().map(|it| it.determinism.kind);
+        let constraints = binding.constraints;
+        Self {
+            id: id.clone(),
+            summary: semantics
+                .summary
+                .clone()
+                .unwrap_or_else(|| format!("The extension {id}.")),
+            title,
+            tags: semantics.tags.clone(),
+            status: Status::Experimental,
+            replaced_by: None,
+            verb: binding.required_right(),
+            risk_floor: semantics.risk_class.unwrap_or_default(),
+            requires_permit: binding.requires_permit,
+            resource_kinds: resource.map(|it| it.kind.clone()).into_iter().collect(),
+            modes: vec![device.mode],
+            effects: semantics.effects.clone(),
+            hazards: semantics.hazards.clone(),
+            determinism: determinism.unwrap_or(DeterminismKind::None),
+            concurrency: constraints.concurrency.unwrap_or(Concurrency::Exclusive),
+            cancellable: constraints.cancellable == Some(true),
+            typical_duration_ms: None,
+            max_duration_ms: (constraints.max_duration_ms).unwrap_or(DEFAULT_MAX_DURATION_MS),
+            rate_limit: None,
+            input_schema: fields::none(),
+            output_schema: fields::none(),
+            limits: binding.limits.clone(),
+        }
+    }
+
     /// Whether a resource of this kind may offer the class.
     pub fn binds_to(&self, kind: &str) -> bool {
         let mut kinds = self.resource_kinds.iter();

@@ -97,6 +97,7 @@ impl Contract {
             device_id,
             instance_id,
             experimental: classes.any(|class| class.status == Status::Experimental),
+            shared_state: true,
             description: self.description.clone(),
             reference: Some(json::to_value(&reference)),
         }

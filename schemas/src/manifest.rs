@@ -17,6 +17,9 @@ pub use self::limits::*;
 pub use self::safety::*;
 use crate::{CapabilityId, DeviceId, Digest, InstanceId, Object, ResourceId};
 
+/// How long a command may run if its binding declares no bound (CORE-100).
+pub const DEFAULT_MAX_DURATION_MS: u64 = 600_000;
+
 /// Every resource's state document.
 pub type DeviceState = BTreeMap<ResourceId, Object>;
 
@@ -79,6 +82,9 @@ pub struct Manifest {
         skip_serializing_if = "std::ops::Not::not"
     )]
     pub experimental: bool,
+    /// Every session meets the same device, simulated or not (SESS-009).
+    #[serde(rename = "x-mhs-shared-state", default)]
+    pub shared_state: bool,
     #[serde(flatten)]
     pub description: Description,
     /// The reference file (CORE-030).

@@ -97,6 +97,10 @@ impl Validate {
                     (None, Some(Kind::EvidenceBundle)) => output::line(format!(
                         "{file}: has the form of evidence; only `evidence verify` checks its content"
                     )),
+                    (None, Some(Kind::SiteLimits)) => output::line(format!(
+                        "{file}: has the form of site limits; validate the bench's file to check \
+                         them against its devices"
+                    )),
                     (None, _) => output::line(format!("{file}: a valid {}", word(kind))),
                     (Some(error), None) => output::line(error),
                     (Some(error), _) => output::line(format!("{error} [read as {}]", word(kind))),
@@ -139,6 +143,9 @@ fn recognise(source: &Source) -> Result<Kind, Mistake> {
     };
     if !is_json(source) {
         let table: toml::Table = source.parse()?;
+        if table.is_empty() {
+            return Err(source.mistake("it holds no keys"));
+        }
         return Ok(by_keys(TOML_MARKS, &|key| table.contains_key(key)).unwrap_or(Kind::Profile));
     }
     let document = document(source)?;

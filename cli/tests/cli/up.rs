@@ -203,3 +203,27 @@ fn files_that_are_not_its_own_are_never_overwritten() {
     }
     assert_eq!(fs::read_to_string(theirs).unwrap(), "theirs");
 }
+
+#[test]
+fn every_class_that_is_served_holds_to_the_published_schema() {
+    let lab = Lab::start(Lab::SMALL);
+    let ask = |method, params| rpc(&lab.client("viewer", "c1"), method, params).unwrap();
+    let hello = ask("mhs.hello", json!({}));
+    let features = hello["features"].as_array().unwrap();
+    assert!(features.contains(&json!("MHS.CAPABILITY.EXPERIMENTAL_PRESENT")));
+    assert!(hello["devices"][0]["fidelity"]["gap_count"].is_u64());
+
+    let devices = ask("mhs.devices.list", json!({"detail": "full"}));
+    let mut extensions = 0;
+    for device in devices["devices"].as_array().unwrap() {
+        assert_eq!(device["x-mhs-shared-state"], true);
+        for binding in device["capabilities"].as_array().unwrap() {
+            let (id, resource) = (&binding["capability_id"], &binding["resource"]);
+            let params = json!({"ref": id, "device_id": device["device_id"], "resource": resource});
+            let class = ask("mhs.schema.get", params);
+            fabric_schemas::published::validate("capability", &class["schema"]).unwrap();
+            extensions += usize::from(id.as_str().unwrap().starts_with("x-cap."));
+        }
+    }
+    assert!(extensions > 0);
+}

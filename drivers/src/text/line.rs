@@ -183,7 +183,7 @@ impl Line {
     }
 
     fn prepared(&mut self) -> Result<&mut Exchange, DriverError> {
-        let closed = || DriverError::Unreachable(format!("{} is not open", self.address));
+        let closed = || DriverError::Unreachable("the instrument is not connected".to_owned());
         self.exchange.as_mut().ok_or_else(closed)
     }
 
@@ -216,6 +216,8 @@ impl Line {
     }
 
     fn says(&self, what: &str) -> String {
-        format!("the instrument at {} {what}", self.address)
+        // The address is this host's affair, and errors go to callers and the record (PROTO-042).
+        tracing::debug!(address = %self.address, "the instrument {what}");
+        format!("the instrument {what}")
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use fabric_schemas::bench::{BenchCall, Reading};
+use fabric_schemas::manifest::{DeterminismKind, FidelityLevel};
 use fabric_schemas::manifest::{Manifest, Mode, Resource, RiskClass};
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, InstanceId, MhsError, Timestamp, json};
 use fabric_schemas::{MHS_VERSION, NOT_CERTIFIED, SPEC_VERSION};
@@ -64,6 +65,29 @@ struct Summary<'a> {
     mode: Mode,
     risk_class: RiskClass,
     profile: Profile<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fidelity: Option<FidelitySummary>,
+}
+
+/// What a host shows of a simulation before it is used (FID-005).
+#[derive(Serialize)]
+pub struct FidelitySummary {
+    fidelity_level: FidelityLevel,
+    engine: String,
+    determinism: DeterminismKind,
+    gap_count: usize,
+}
+
+impl FidelitySummary {
+    pub fn of(device: &Manifest) -> Option<Self> {
+        let fidelity = device.description.fidelity.as_ref()?;
+        Some(Self {
+            fidelity_level: fidelity.fidelity_level,
+            engine: fidelity.engine.clone(),
+            determinism: fidelity.determinism.kind,
+            gap_count: fidelity.gaps.len(),
+        })
+    }
 }
 
 #[derive(Serialize)]
@@ -219,6 +243,7 @@ fn summaries(devices: &[Arc<Manifest>]) -> Vec<Summary<'_>> {
             title: &device.description.profile.title,
             tags: &device.description.profile.tags,
         },
+        fidelity: FidelitySummary::of(device),
     });
     summaries.collect()
 }

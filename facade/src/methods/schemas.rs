@@ -1,6 +1,7 @@
 //! The schemas that the endpoint validates against (PROTO-022, CORE-185).
 
-use fabric_schemas::manifest::{Binding, Semantics, Verb};
+use fabric_schemas::catalogue::Class;
+use fabric_schemas::manifest::{Binding, Description};
 use fabric_schemas::{CapabilityId, Digest, MhsError, ResourceId, catalogue, json, published};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,16 +19,6 @@ struct Params {
     #[serde(rename = "ref")]
     reference: String,
     resource: Option<ResourceId>,
-}
-
-#[derive(Serialize)]
-struct Extension<'a> {
-    capability_id: &'a CapabilityId,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    title: Option<&'a str>,
-    verb: Verb,
-    #[serde(flatten)]
-    semantics: &'a Semantics,
 }
 
 pub async fn get(call: &Call<'_>) -> Outcome {
@@ -83,10 +74,10 @@ fn class(
         Some(device) => vec![call.readable_device(device)?],
         None => call.readable_devices(),
     };
-    let bindings = devices
-        .iter()
-        .flat_map(|device| &device.description.capabilities);
-    let mut bindings = bindings.filter(|binding| is_binding(binding, id, resource));
+    let descriptions = devices.iter().map(|device| &device.description);
+    let mut bindings = descriptions
+        .flat_map(|device| std::iter::repeat(device).zip(&device.capabilities))
+        .filter(|(_, binding)| is_binding(binding, id, resource));
     let Some(first) = bindings.next() else {
         return Ok(None);
     };
@@ -105,16 +96,10 @@ fn class(
     Ok(Some(document))
 }
 
-fn effective(binding: &Binding) -> Value {
+fn effective((device, binding): (&Description, &Binding)) -> Value {
     let mut document = match catalogue::class(&binding.capability_id) {
         Some(class) => json::to_value(class),
-        // An extension has no class, so its binding says all that is known of it.
-        None => json::to_value(&Extension {
-            capability_id: &binding.capability_id,
-            title: binding.title.as_deref(),
-            verb: binding.required_right(),
-            semantics: &binding.semantics,
-        }),
+        None => json::to_value(&Class::of_extension(device, binding)),
     };
     for (name, schema) in [
         ("input_schema", &binding.input_schema),

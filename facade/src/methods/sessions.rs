@@ -12,6 +12,7 @@ use fabric_schemas::{SessionId, Timestamp, json};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Answers, Coverage, benches, only};
+use super::discovery::FidelitySummary;
 use super::grants::Wanted;
 use super::{Call, InSession, Outcome, actor, safety};
 use crate::limits::MAX_RATE_PER_S;
@@ -28,6 +29,8 @@ struct Opened<'a> {
     ttl_s: u64,
     expires_at: Timestamp,
     safety_context: safety::Context,
+    /// By device, for those that are simulated.
+    fidelity_context: BTreeMap<&'a DeviceId, FidelitySummary>,
     limits: Limits,
 }
 
@@ -94,6 +97,8 @@ pub async fn open(call: &Call<'_>) -> Outcome {
                 resource,
             })
     });
+    let directory = call.endpoint.devices();
+    let fidelity = |id| Some((id, FidelitySummary::of(directory.get(id)?)?));
     Ok(json::to_raw(&Opened {
         session_id: &session.id,
         principal: (&session.principal).into(),
@@ -103,6 +108,7 @@ pub async fn open(call: &Call<'_>) -> Outcome {
         ttl_s: session.ttl_s,
         expires_at: session.expires_at,
         safety_context,
+        fidelity_context: session.devices.keys().filter_map(fidelity).collect(),
         limits: Limits {
             max_open_operations: MAX_OPEN_COMMANDS,
             max_subscriptions: MAX_SUBSCRIPTIONS,

@@ -22,10 +22,22 @@ const MAX_ARTIFACTS: usize = 64;
 type Artifacts = Vec<(Digest, Artifact)>;
 
 /// The output of a completed write (CORE-022). None for any other command.
-pub fn write_output(receipt: &Receipt) -> Option<Value> {
-    let (applied, revision) = (&receipt.vendor.fabric.input, receipt.state_revision_after);
-    (receipt.capability_id == CapabilityId::CONFIGURE)
-        .then(|| json!({ "applied": applied, "revision": revision }))
+///
+/// An instrument may round what it is sent, so `applied` has each field as it was read `after`.
+/// A field that was not read stands as it was sent.
+pub fn write_output(receipt: &Receipt, after: &Look) -> Option<Value> {
+    if receipt.capability_id != CapabilityId::CONFIGURE {
+        return None;
+    }
+    let mut applied = receipt.vendor.fabric.input.as_object()?.clone();
+    let reading = (receipt.resource_ids.first()).and_then(|id| after.readings.get(id));
+    if let Some(Ok(sample)) = reading {
+        for (field, value) in &mut applied {
+            let shown = sample.state.get(field).filter(|shown| !shown.is_null());
+            *value = shown.unwrap_or(value).clone();
+        }
+    }
+    Some(json!({ "applied": applied, "revision": receipt.state_revision_after }))
 }
 
 impl Job {
@@ -48,7 +60,7 @@ impl Job {
             device.record_state(live, &mut receipt, &after);
         });
         if receipt.status == Status::Completed {
-            receipt.output = write_output(&receipt).or(receipt.output.take());
+            receipt.output = write_output(&receipt, &after).or(receipt.output.take());
         }
         let entry = Entry::receipt(&receipt, Filing::Outcome, artifacts);
         device.update(|live| {

@@ -174,7 +174,8 @@ impl Device {
                 .contract
                 .resolve(&receipt.capability_id, resource);
             receipt.effects = binding.map(|b| b.effects.clone()).unwrap_or_default();
-            receipt.output = crate::command::write_output(&receipt).or(Some(Object::new().into()));
+            receipt.output =
+                crate::command::write_output(&receipt, after).or(Some(Object::new().into()));
         }
         receipt.error = error;
         live.ledger_mut().settle(receipt.command_id);

@@ -102,7 +102,7 @@ fn small_steps_add_up_within_a_slew_window() {
 fn a_step_of_exactly_the_slew_limit_survives_binary_rounding() {
     let mut model = slewed();
     assert!(model.write(2.0, 0).is_ok() && model.write(2.4, 2000).is_ok());
-    const { assert!(4.4 - 2.4 > 2.0) };
+    assert_ne!(4.4 - 2.4, 2.0, "the step is too large by a rounding error");
     assert!(model.write(4.4, 4000).is_ok());
 }
 

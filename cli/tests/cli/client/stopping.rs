@@ -110,3 +110,31 @@ fn commands_and_stops_go_through_whichever_member_is_left() {
     export.env("MHS_ENDPOINTS", &all).current_dir(&lab.scratch);
     assert_shows(run(&mut export), 0, &["b2 could not be asked"]);
 }
+
+#[test]
+fn with_no_cluster_a_bench_still_enforces_stops_and_records() {
+    let mut lab = Lab::start(Lab::SMALL);
+    lab.kill("c1");
+    let local = |line: &str| {
+        let mut command = typed(&lab, "operator", line);
+        command.env("MHS_ENDPOINTS", lab.url("b1"));
+        command.env(
+            "MHS_TOKEN_FILE",
+            lab.process("b1")["token_file"].as_str().unwrap(),
+        );
+        run(command.current_dir(&lab.scratch))
+    };
+    assert_shows(local("write psu voltage=1.23456"), 0, &["1.235"]);
+    assert_shows(local("write psu voltage=40"), 1, &["ENVELOPE_VIOLATION"]);
+    assert_shows(
+        local("call laser set_power power=1"),
+        1,
+        &["PERMIT_INVALID"],
+    );
+    assert_shows(local("estop smoke"), 0, &["stopped: b1/psu"]);
+    assert_shows(local("write psu voltage=1"), 1, &["ESTOP_ENGAGED"]);
+    local("evidence export --out record").success();
+    local("evidence verify record --trust lab/ca.pem").success();
+    let record = std::fs::read_to_string(lab.scratch.path().join("record")).unwrap();
+    assert!(record.contains("smoke") && record.contains("ENVELOPE_VIOLATION"));
+}
