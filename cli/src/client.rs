@@ -1,5 +1,6 @@
 //! The client commands: thin callers of an endpoint, with the exit codes of CORE-137.
 
+mod access;
 mod act;
 mod artifact;
 mod commands;
@@ -25,6 +26,7 @@ mod watch;
 
 use std::process::ExitCode;
 
+use self::access::{Desk, Verbs};
 pub use self::connection::Connection;
 use self::failure::Exit;
 pub use self::failure::Failure;
@@ -65,6 +67,24 @@ pub enum Command {
     Artifact(artifact::Artifact),
     /// Open, renew or close a session that outlives one command
     Session(session::Manage),
+    /// Issue, list and revoke tokens
+    Tokens(Verbs<access::Tokens>),
+    /// Say who may do what, and see which rule decides a call
+    Grants(Verbs<access::Grants>),
+    /// See what awaits an operator, and approve or deny it
+    Approvals(Verbs<access::Approvals>),
+    /// Reserve devices for one principal
+    Leases(Verbs<access::Leases>),
+    /// Show and set each principal's runaway controls
+    Limits(Verbs<access::Limits>),
+    /// Let one command past a runaway control
+    Overrides(Verbs<access::Overrides>),
+    /// Let commands move a device
+    Arm(access::Arm),
+    /// Take a device to its safe state, and refuse commands until it is armed
+    Disarm(access::Arm),
+    /// Put your lock on a device: nothing moves it until every lock is lifted
+    Lockout(access::Lockout),
     /// Show an endpoint's identity, versions and limits
     Hello(Connection),
     /// List the endpoints of MHS_ENDPOINTS and the endpoints file, and probe them
@@ -74,6 +94,12 @@ pub enum Command {
 }
 
 pub async fn run(command: Command) -> ExitCode {
+    macro_rules! verbs {
+        ($it:ident) => {{
+            let outcome = async { $it.verb.run(&Desk::at(&$it.connection)?).await };
+            ($it.connection.json, outcome.await)
+        }};
+    }
     let (json, outcome) = match command {
         Command::Devices(to) => (to.json, overview::devices(&to).await),
         Command::Hello(to) => (to.json, overview::hello(&to).await),
@@ -89,6 +115,15 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Evidence(it) => (it.json(), it.run().await),
         Command::Artifact(it) => (it.connection.json, it.run().await),
         Command::Session(it) => (it.connection.json, it.run().await),
+        Command::Tokens(it) => verbs!(it),
+        Command::Grants(it) => verbs!(it),
+        Command::Approvals(it) => verbs!(it),
+        Command::Leases(it) => verbs!(it),
+        Command::Limits(it) => verbs!(it),
+        Command::Overrides(it) => verbs!(it),
+        Command::Arm(it) => (it.connection.json, it.run(true).await),
+        Command::Disarm(it) => (it.connection.json, it.run(false).await),
+        Command::Lockout(it) => (it.of_device.connection.json, it.run().await),
         Command::Discover(it) => (it.json, it.run().await),
         Command::Validate(it) => (it.json, it.run()),
     };

@@ -9,6 +9,7 @@ use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, CommandId, EndpointId, Name, SessionId, Timestamp, json};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::state::State;
 
@@ -39,6 +40,13 @@ pub enum OwnAct<'a> {
     StopRelayed {
         order: &'a StopOrder,
     },
+    /// An act of someone's, under the class that its writer names.
+    Of {
+        #[serde(skip)]
+        class: &'static str,
+        #[serde(flatten)]
+        input: Value,
+    },
 }
 
 impl OwnAct<'_> {
@@ -49,6 +57,7 @@ impl OwnAct<'_> {
             Self::Joined { .. } => "x-cap.labfabric.joined.v1",
             Self::VotersChanged { .. } => "x-cap.labfabric.voters_changed.v1",
             Self::StopRelayed { .. } => "x-cap.labfabric.stop_relayed.v1",
+            Self::Of { class, .. } => class,
         }
     }
 

@@ -53,7 +53,7 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
     let (mut access, mut tokens) = (Access::default(), Vec::new());
     for (principal, grants) in &founding.principals {
         let token = generate_token();
-        access.add(principal.clone(), &token, grants.clone());
+        access.add(principal.clone(), &token, grants.clone(), now);
         tokens.push((principal.clone(), token));
     }
     let principals = founding.principals.iter();

@@ -1,10 +1,17 @@
 //! A running member: what it serves to callers, benches and other members.
 
+mod access;
 mod admin;
+mod approvals;
+mod custody;
 mod endpoint;
 mod export;
 mod held;
+mod leases;
 mod links;
+mod notices;
+mod orders;
+mod quotas;
 mod service;
 mod stops;
 
@@ -15,8 +22,9 @@ use std::time::Duration;
 use fabric_proto::{Authority, Identity};
 use fabric_schemas::access::Principal;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, MhsError, Name};
+use fabric_schemas::{Code, MhsError, Name, RawJson, json};
 use parking_lot::RwLock;
+use serde::Serialize;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -24,8 +32,10 @@ use tokio_util::task::TaskTracker;
 pub use self::held::HeldStop;
 use self::held::HeldStops;
 use self::links::Linked;
+use self::notices::Notices;
 use crate::acts::OwnAct;
 use crate::cluster::Cluster;
+use crate::state::{Command, Outcome, Proposal};
 use crate::store::{LogStore, StoreError};
 
 /// How long a request waits to catch up with the leader. It outlasts an election.
@@ -38,8 +48,12 @@ pub struct Member {
     pub(crate) cluster: Cluster,
     pub(crate) links: RwLock<BTreeMap<Name, Arc<Linked>>>,
     stops: HeldStops,
+    notices: Notices,
     tasks: TaskTracker,
     shutdown: CancellationToken,
+    /// The members whose messages a test drops.
+    #[cfg(test)]
+    pub(crate) deaf_to: RwLock<Vec<Name>>,
 }
 
 impl Member {
@@ -58,14 +72,18 @@ impl Member {
             cluster,
             links: RwLock::default(),
             stops,
+            notices: Notices::default(),
             tasks: TaskTracker::new(),
             shutdown,
+            #[cfg(test)]
+            deaf_to: RwLock::default(),
         });
         member.detach(|member| async move { member.cluster.keep_lease().await });
         member.detach(|member| async move { member.cluster.tend_membership().await });
         member.detach(|member| async move { member.stops.keep_stored().await });
         member.detach(|member| async move { member.offer_stops().await });
         member.detach(|member| async move { member.commit_stops().await });
+        member.detach(|member| async move { member.keep_recording().await });
         Ok(member)
     }
 
@@ -104,6 +122,36 @@ impl Member {
         let cluster = &self.cluster;
         let now = cluster.clock.now();
         act.receipt(&cluster.endpoint_id, &cluster.state(), by, now)
+    }
+
+    /// The receipt of something that `by` does, with `input` as its account.
+    fn account(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
+        let input = json::to_value(&input);
+        self.receipt(OwnAct::Of { class, input }, by.clone())
+    }
+
+    /// Applies a command at every member in touch, and records it if it changed anything.
+    async fn enact(&self, command: Command, receipt: &Receipt) -> Result<Outcome, MhsError> {
+        self.cluster
+            .write_everywhere(&Proposal::recorded(command, receipt))
+            .await
+    }
+}
+
+type Answer = Result<RawJson, MhsError>;
+
+fn answer(result: impl Serialize) -> Answer {
+    Ok(json::to_raw(&result))
+}
+
+/// A lifetime that a caller asked for.
+fn lifetime(ttl_s: u64, most_s: u64) -> Result<Duration, MhsError> {
+    match ttl_s {
+        1.. if ttl_s <= most_s => Ok(Duration::from_secs(ttl_s)),
+        _ => Err(fabric_facade::invalid_param(
+            "ttl_s",
+            &format!("it is {ttl_s}, not 1 to {most_s}"),
+        )),
     }
 }
 

@@ -4,8 +4,10 @@
 //! receipts themselves leave as [`Run`]s for the store to keep.
 
 mod access;
+mod approvals;
 mod benches;
 mod command;
+mod leases;
 mod record;
 mod roster;
 mod rows;
@@ -18,13 +20,18 @@ use std::time::Duration;
 
 use fabric_facade::Directory;
 use fabric_schemas::evidence::{Genesis, Head};
+use fabric_schemas::permit::Permit;
+use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{SessionChange, Sessions};
-use fabric_schemas::{Code, MhsError, Name, SessionId, Timestamp};
+use fabric_schemas::topology::Topology;
+use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-pub use self::access::Access;
+pub use self::access::{Access, AccessChange, Token};
+pub use self::approvals::{Approval, ApprovalChange, Assent, DECIDE_WITHIN};
 pub use self::benches::{Bench, Description};
 pub use self::command::{Command, Foundation, Outcome, OwnReceipt, Proposal, RequestId};
+pub use self::leases::{Lease, Leases, OrderChange};
 pub use self::record::Run;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Key, Row};
@@ -43,6 +50,11 @@ pub struct State {
     pub roster: Arc<Roster>,
     pub access: Arc<Access>,
     pub sessions: Arc<Sessions>,
+    pub approvals: Arc<BTreeMap<ApprovalId, Arc<Approval>>>,
+    /// Oldest first.
+    pub permits: Arc<Vec<Permit>>,
+    pub leases: Arc<Leases>,
+    pub topology: Arc<Topology>,
     pub benches: Arc<BTreeMap<Name, Arc<Bench>>>,
     pub directory: Arc<Directory>,
 }
@@ -147,6 +159,11 @@ impl State {
         self.facility.as_deref().ok_or_else(not_founded)
     }
 
+    /// The place in the facility chain of the receipt that comes with the command being applied.
+    fn next_seq(&self) -> Result<u64, MhsError> {
+        Ok(self.facility()?.head.seq + 1)
+    }
+
     fn apply(&mut self, proposal: Proposal, effects: &mut Effects) -> Result<Outcome, MhsError> {
         if !matches!(proposal.command, Command::Found(_)) {
             self.facility()?;
@@ -159,9 +176,13 @@ impl State {
             Command::Describe(description) => self.describe(*description, effects)?,
             Command::Append { bench, batch } => self.append(&bench, batch, effects)?,
             Command::Session(change) => self.change_session(change, effects)?,
+            Command::Access(change) => self.change_access(change, effects)?,
+            Command::Approval(change) => self.change_approval(change, effects)?,
+            Command::Orders(change) => self.change_orders(change, effects)?,
+            Command::Note => Outcome::Done,
             Command::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };
-        if let (Some(receipt), Outcome::Done) = (proposal.receipt, &outcome) {
+        if let (Some(receipt), Outcome::Done | Outcome::Session(_)) = (proposal.receipt, &outcome) {
             self.record_own(receipt, effects)?;
         }
         Ok(outcome)
@@ -193,11 +214,33 @@ impl State {
         change: SessionChange,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
+        let leased = match &change {
+            SessionChange::Open(session) => {
+                self.check_session_room(&session.principal.id)?;
+                BTreeSet::new()
+            }
+            SessionChange::Renew(id) | SessionChange::Close(id) => self.benches_leased_in(id),
+            _ => BTreeSet::new(),
+        };
         let changed = Arc::make_mut(&mut self.sessions).apply(change, self.time)?;
+        self.reissue_orders(leased, effects);
         let touched = changed.forgotten.into_iter();
         let touched = touched.chain([changed.session.id.clone()]);
         effects.changed.extend(touched.map(Key::Session));
         Ok(Outcome::Session(changed.session))
+    }
+
+    fn check_session_room(&self, principal: &str) -> Result<(), MhsError> {
+        let hard = self.access.quota(principal).threshold(Limit::Sessions).hard;
+        let ends = self
+            .sessions
+            .live_of(principal, self.time)
+            .map(|it| it.expires_at);
+        let ends: Vec<_> = ends.collect();
+        match ends.iter().min().filter(|_| ends.len() >= hard as usize) {
+            Some(first) => Err(Limit::Sessions.refusal(principal, hard, first.since(self.time))),
+            None => Ok(()),
+        }
     }
 }
 

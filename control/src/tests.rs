@@ -1,6 +1,7 @@
 //! Whole members, as benches and the API meet them.
 
 mod facility;
+mod partition;
 
 use std::sync::Arc;
 

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fabric_schemas::manifest::{LinkLoss, Mode};
+use fabric_schemas::manifest::{Calibration, LinkLoss, Mode};
 use fabric_schemas::site_limits::SiteLimits;
+use fabric_schemas::source::suggest;
 use fabric_schemas::{DeviceId, Name};
 use serde::Deserialize;
 
@@ -37,6 +38,9 @@ pub struct DeviceConfig {
     pub armed: bool,
     pub link_loss: Option<LinkLoss>,
     pub watchdog_ms: Option<u64>,
+    pub shares: Vec<Name>,
+    pub affects: Vec<Name>,
+    pub calibration: Option<Calibration>,
     source: Arc<Source>,
     index: usize,
 }
@@ -83,6 +87,11 @@ struct WrittenDevice {
     armed: Option<bool>,
     link_loss: Option<LinkLoss>,
     watchdog_ms: Option<u64>,
+    #[serde(default)]
+    shares: Vec<Name>,
+    #[serde(default)]
+    affects: Vec<Name>,
+    calibration: Option<Calibration>,
 }
 
 #[derive(Deserialize)]
@@ -167,7 +176,21 @@ fn check_devices(
         }
         devices.push(device);
     }
+    check_neighbours(&devices)?;
     Ok(devices)
+}
+
+/// A misspelt neighbour would be covered by no lease.
+fn check_neighbours(devices: &[DeviceConfig]) -> Result<(), Mistake> {
+    let names = || devices.iter().map(|device| device.name.as_str());
+    for device in devices {
+        if let Some(stray) = (device.affects.iter()).find(|it| !names().any(|name| **it == name)) {
+            let advice = suggest(stray.as_str(), names());
+            let message = format!("it `affects` `{stray}`, which this bench lacks; {advice}");
+            return Err(device.mistake(message));
+        }
+    }
+    Ok(())
 }
 
 impl DeviceConfig {
@@ -249,6 +272,9 @@ impl WrittenDevice {
             armed: self.armed.unwrap_or(!mode.is_physical()),
             link_loss: self.link_loss,
             watchdog_ms: self.watchdog_ms,
+            shares: self.shares,
+            affects: self.affects,
+            calibration: self.calibration,
             source: file.source.clone(),
             index,
         })

@@ -83,3 +83,16 @@ fn both_refuse_a_device_whose_driver_or_mode_is_in_doubt() {
         assert!(load_with("bench.toml", &text, bench).is_err(), "{to}");
     }
 }
+
+#[test]
+fn a_topology_file_and_its_schema_agree() {
+    use fabric_schemas::topology::{Topology, VERSION};
+    assert_agree(
+        "topology",
+        include_str!("../examples/topology.toml"),
+        |text| {
+            let source = crate::Source::new("topology.toml", text);
+            source.parse_versioned::<Topology>(VERSION).map(drop)
+        },
+    );
+}

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_schemas::access::Caller;
+use fabric_schemas::access::{Caller, Principal};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Bundle, ExportQuery};
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::permit::{Issued, Permit, Petition};
+use fabric_schemas::quota::Notice;
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
-    Code, DeviceId, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp,
+    Code, DeviceId, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -72,14 +75,59 @@ pub trait Endpoint: Send + Sync + 'static {
 
     async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError>;
 
-    /// Serves an `x-fabric.*` method that only this kind of endpoint has, such as
-    /// `x-fabric.status`. It checks the caller's rights itself. None: no such method.
-    async fn administer(
+    /// Issues a permit that lives for `ttl`, once the petition has its approvals. Until then it
+    /// puts the petition before the operators, and answers `MHS.SAFETY.APPROVAL_REQUIRED`.
+    async fn petition(
         &self,
         caller: &Caller,
-        method: &str,
-        params: Object,
-    ) -> Option<Result<RawJson, MhsError>>;
+        petition: Petition,
+        ttl: Duration,
+    ) -> Result<Issued, MhsError>;
+
+    /// The principal's permits that have not expired. Only a bench knows which are spent.
+    fn permits(&self, principal: &Principal) -> Vec<Permit>;
+
+    /// Takes something for the record. It does not wait.
+    fn note(&self, by: &Principal, notice: Notice);
+
+    /// Serves a method that belongs to this kind of endpoint. None: it has no such method.
+    async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>>;
+}
+
+/// A call of one of an endpoint's own methods, by a caller whom the table of methods admits.
+pub struct Errand<'a> {
+    pub method: &'a str,
+    pub caller: &'a Caller,
+    /// The caller's live session, if the method needs one.
+    pub session: Option<&'a Session>,
+    pub params: &'a Object,
+}
+
+impl Errand<'_> {
+    /// The params, without those that any call may carry. `T` should refuse all that it does not
+    /// know: a misspelt `scopes` must not give an unrestricted token.
+    pub fn params<T: DeserializeOwned>(&self) -> Result<T, MhsError> {
+        let mut own = self.params.clone();
+        own.retain(|name, _| !name.starts_with("x-") && !COMMON_PARAMS.contains(&name.as_str()));
+        parse_params(&own)
+    }
+}
+
+const COMMON_PARAMS: [&str; 3] = ["session_id", "deadline_ms", "trace_id"];
+
+pub(crate) fn parse_params<T: DeserializeOwned>(params: &Object) -> Result<T, MhsError> {
+    serde_path_to_error::deserialize(params).map_err(|error| {
+        let (path, cause) = (error.path().to_string(), error.inner().to_string());
+        let cause = json::abridge(&cause, 300);
+        match path.as_str() {
+            "." => MhsError::new(Code::InvalidParams, cause),
+            path => invalid_param(&json::abridge(path, 80), &cause),
+        }
+    })
+}
+
+pub fn invalid_param(name: &str, cause: &str) -> MhsError {
+    MhsError::new(Code::InvalidParams, format!("`{name}`: {cause}")).detail("param", name)
 }
 
 /// [`Endpoint::ask`], for an answer that the facade looks into.
@@ -101,6 +149,6 @@ pub(crate) fn owner(device: &DeviceId) -> Result<Name, MhsError> {
     device.bench().ok_or_else(|| unknown_device(device))
 }
 
-pub(crate) fn unknown_device(id: &DeviceId) -> MhsError {
+pub fn unknown_device(id: &DeviceId) -> MhsError {
     MhsError::new(Code::DeviceUnknown, format!("there is no device {id}")).detail("device_id", id)
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -24,6 +24,16 @@ use crate::rpc::Dispatcher;
 
 const RPC_PATH: &str = "/mhs/v1/rpc";
 const EVENTS_PATH: &str = "/mhs/v1/events";
+/// Every path that is served.
+pub const ROUTES: [&str; 7] = [
+    RPC_PATH,
+    EVENTS_PATH,
+    "/mhs/v1/schema/{*reference}",
+    "/mhs/v1/artifacts/{digest}",
+    "/.well-known/mhs.json",
+    "/healthz",
+    "/readyz",
+];
 
 #[derive(Clone, Default)]
 pub struct ServeOptions {
@@ -81,14 +91,21 @@ pub async fn serve(
         readers: Readers::default(),
         shutdown: shutdown.clone(),
     });
-    let router = Router::new()
-        .route(RPC_PATH, post(routes::rpc))
-        .route(EVENTS_PATH, get(events::stream))
-        .route("/mhs/v1/schema/{*reference}", get(routes::schema))
-        .route("/mhs/v1/artifacts/{digest}", get(artifacts::fetch))
-        .route("/.well-known/mhs.json", get(routes::descriptor))
-        .route("/healthz", get("alive\n"))
-        .route("/readyz", get(routes::ready))
+    let governed = from_fn_with_state(site.clone(), gate::govern);
+    // In the order of `ROUTES`.
+    let handlers: [MethodRouter<Arc<Site>>; ROUTES.len()] = [
+        post(routes::rpc),
+        get(events::stream).route_layer(governed.clone()),
+        get(routes::schema).route_layer(governed.clone()),
+        get(artifacts::fetch).route_layer(governed),
+        get(routes::descriptor),
+        get("alive\n"),
+        get(routes::ready),
+    ];
+    let router = (ROUTES.into_iter().zip(handlers))
+        .fold(Router::new(), |router, (path, handler)| {
+            router.route(path, handler)
+        })
         .method_not_allowed_fallback(routes::wrong_method)
         .fallback(routes::unknown_path)
         .layer(from_fn_with_state(site.clone(), gate::guard))

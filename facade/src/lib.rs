@@ -3,6 +3,7 @@
 pub mod client;
 mod endpoint;
 mod feed;
+mod governor;
 mod http;
 mod limits;
 mod methods;
@@ -10,5 +11,6 @@ mod rpc;
 #[cfg(test)]
 mod tests;
 
-pub use endpoint::{Directory, Endpoint, Role};
-pub use http::{ServeError, ServeOptions, Tls, serve};
+pub use endpoint::{Directory, Endpoint, Errand, Role, invalid_param, unknown_device};
+pub use http::{ROUTES, ServeError, ServeOptions, Tls, serve};
+pub use methods::names as method_names;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fabric_schemas::evidence::MAX_PAGE_RECEIPTS;
 use fabric_schemas::json::{MAX_DEPTH, MAX_INPUT_DEPTH};
+use fabric_schemas::quota::{Limit, Quota};
 use fabric_schemas::session::{MAX_SESSIONS, MAX_SUBSCRIPTIONS, MAX_TTL_S};
 use serde::Serialize;
 
@@ -24,8 +25,6 @@ pub const MAX_SELECTORS: usize = 1024;
 pub const MAX_HEADER_BYTES: usize = 32 * 1024;
 /// How long a handshake, a request's head, its body or an unread answer may take.
 pub const SOCKET_TIMEOUT: Duration = Duration::from_secs(30);
-/// The specification requires a figure. No request below this rate is refused for its rate.
-pub const MAX_RATE_PER_S: u64 = 100_000;
 /// The least time for which a receipt and its `command_id` are kept.
 const RETENTION_DAYS: u64 = 30;
 
@@ -35,7 +34,7 @@ pub struct Advertised {
     max_request_bytes: usize,
     max_batch: usize,
     max_subscriptions: usize,
-    max_rate_per_s: u64,
+    max_rate_per_s: u32,
     session_max_ttl_s: u64,
     receipt_retention_days: u64,
     max_receipt_retention_s: u64,
@@ -52,23 +51,25 @@ pub struct Advertised {
     max_export_receipts: usize,
 }
 
-pub const ADVERTISED: Advertised = Advertised {
-    max_request_bytes: MAX_REQUEST_BYTES,
-    max_batch: MAX_BATCH,
-    max_subscriptions: MAX_SUBSCRIPTIONS,
-    max_rate_per_s: MAX_RATE_PER_S,
-    session_max_ttl_s: MAX_TTL_S,
-    receipt_retention_days: RETENTION_DAYS,
-    max_receipt_retention_s: RETENTION_DAYS * 86_400,
-    receipt_store: "state_dir",
-    max_command_deadline_ms: MAX_DEADLINE_MS,
-    max_batch_answer_bytes: MAX_BATCH_ANSWER_BYTES,
-    max_depth: MAX_DEPTH,
-    max_input_depth: MAX_INPUT_DEPTH,
-    max_connections: MAX_CONNECTIONS,
-    max_open_calls: MAX_OPEN_CALLS,
-    max_sessions: MAX_SESSIONS,
-    max_streams: MAX_STREAMS,
-    max_selectors: MAX_SELECTORS,
-    max_export_receipts: MAX_PAGE_RECEIPTS,
-};
+pub fn advertised(quota: &Quota) -> Advertised {
+    Advertised {
+        max_request_bytes: MAX_REQUEST_BYTES,
+        max_batch: MAX_BATCH,
+        max_subscriptions: MAX_SUBSCRIPTIONS,
+        max_rate_per_s: quota.threshold(Limit::RequestRate).hard,
+        session_max_ttl_s: MAX_TTL_S,
+        receipt_retention_days: RETENTION_DAYS,
+        max_receipt_retention_s: RETENTION_DAYS * 86_400,
+        receipt_store: "state_dir",
+        max_command_deadline_ms: MAX_DEADLINE_MS,
+        max_batch_answer_bytes: MAX_BATCH_ANSWER_BYTES,
+        max_depth: MAX_DEPTH,
+        max_input_depth: MAX_INPUT_DEPTH,
+        max_connections: MAX_CONNECTIONS,
+        max_open_calls: MAX_OPEN_CALLS,
+        max_sessions: MAX_SESSIONS,
+        max_streams: MAX_STREAMS,
+        max_selectors: MAX_SELECTORS,
+        max_export_receipts: MAX_PAGE_RECEIPTS,
+    }
+}

@@ -2,11 +2,13 @@
 
 mod call;
 mod commands;
+mod delegated;
 mod discovery;
 mod evidence;
 mod grants;
 mod operations;
 mod outcomes;
+mod permits;
 mod readings;
 mod safety;
 pub mod schemas;
@@ -43,6 +45,8 @@ pub enum Kind {
     Query,
     /// Is dropped when sent as a notification, and is never abandoned at its deadline.
     Effect,
+    /// Keeps accepted work going or ends it, so no principal's limit refuses it.
+    Upkeep,
     /// Makes things safer, so it is never refused for load.
     Urgent,
 }
@@ -77,8 +81,8 @@ methods! {
     "mhs.devices.get"             Anyone   Query  Unused   discovery::get;
     "mhs.schema.get"              Anyone   Query  Unused   schemas::get;
     "mhs.session.open"            Anyone   Query  Unused   sessions::open;
-    "mhs.session.heartbeat"       Session  Query  Unused   sessions::heartbeat;
-    "mhs.session.close"           Session  Query  Unused   sessions::close;
+    "mhs.session.heartbeat"       Session  Upkeep Unused   sessions::heartbeat;
+    "mhs.session.close"           Session  Upkeep Unused   sessions::close;
     "mhs.resource.read"           Session  Query  Required readings::read;
     "mhs.resource.write"          Session  Effect Required commands::write;
     "mhs.command"                 Session  Effect Required commands::command;
@@ -92,27 +96,65 @@ methods! {
     "mhs.safety.status"           Anyone   Query  Required safety::status;
     "mhs.safety.estop"            Anyone   Urgent Unused   stop::estop;
     "mhs.safety.reset"            Session  Effect Required commands::reset;
+    "mhs.safety.permit"           Session  Effect Unused   permits::request;
     "mhs.evidence.export"         Anyone   Query  Unused   evidence::export;
     "mhs.evidence.verify"         Anyone   Query  Unused   evidence::verify;
     "x-fabric.commands.get"       Anyone   Query  Unused   outcomes::get;
     "x-fabric.commands.list"      Anyone   Query  Unused   outcomes::list;
     "x-fabric.commands.reconcile" Anyone   Effect Required outcomes::reconcile;
     "x-fabric.commands.resolve"   Operator Effect Unused   outcomes::resolve;
+    "x-fabric.status"             Anyone   Query  Unused   delegated::call;
+    "x-fabric.join_tokens.create" Operator Effect Unused   delegated::call;
+    "x-fabric.tokens.create"      Operator Effect Unused   delegated::call;
+    "x-fabric.tokens.list"        Operator Query  Unused   delegated::call;
+    "x-fabric.tokens.revoke"      Operator Effect Unused   delegated::call;
+    "x-fabric.grants.add"         Operator Effect Unused   delegated::call;
+    "x-fabric.grants.remove"      Operator Effect Unused   delegated::call;
+    "x-fabric.grants.list"        Anyone   Query  Unused   delegated::call;
+    "x-fabric.grants.explain"     Anyone   Query  Unused   delegated::call;
+    "x-fabric.approvals.list"     Anyone   Query  Unused   delegated::call;
+    "x-fabric.approvals.decide"   Operator Effect Unused   delegated::call;
+    "x-fabric.leases.acquire"     Session  Effect Unused   delegated::in_session;
+    "x-fabric.leases.renew"       Session  Upkeep Unused   delegated::in_session;
+    "x-fabric.leases.release"     Session  Upkeep Unused   delegated::in_session;
+    "x-fabric.leases.list"        Anyone   Query  Unused   delegated::call;
+    "x-fabric.leases.break"       Operator Effect Unused   delegated::call;
+    "x-fabric.topology.get"       Operator Query  Unused   delegated::call;
+    "x-fabric.topology.set"       Operator Effect Unused   delegated::call;
+    "x-fabric.devices.arm"        Operator Effect Unused   delegated::call;
+    "x-fabric.devices.lockout"    Operator Effect Unused   delegated::call;
+    "x-fabric.limits.list"        Anyone   Query  Unused   delegated::call;
+    "x-fabric.limits.set"         Operator Effect Unused   delegated::call;
+    "x-fabric.limits.clear"       Operator Effect Unused   delegated::call;
+    "x-fabric.overrides.issue"    Operator Effect Unused   delegated::call;
+    "x-fabric.overrides.list"     Anyone   Query  Unused   delegated::call;
 }
 
 fn find(name: &str) -> Option<&'static Method> {
     METHODS.iter().find(|method| method.name == name)
 }
 
-/// What is not in the table may be the endpoint's own, and may change something.
+/// The name of every method that is served.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    METHODS.iter().map(|method| method.name)
+}
+
+/// A method that is not in the table is only refused.
 pub fn kind(name: &str) -> Kind {
-    find(name).map_or(Kind::Effect, |method| method.kind)
+    find(name).map_or(Kind::Query, |method| method.kind)
+}
+
+/// Whether runaway controls let the call pass. An operator must be able to change them.
+pub fn is_exempt(name: &str, call: &Call<'_>) -> bool {
+    find(name).is_some_and(|method| match method.who {
+        Who::Operator(_) => call.caller.principal.is_operator(),
+        _ => method.kind == Kind::Upkeep || name == "mhs.command" && commands::makes_safe(call),
+    })
 }
 
 pub async fn run(name: &str, mut call: Call<'_>) -> Outcome {
-    let Some(method) = find(name) else {
-        return administer(name, call).await;
-    };
+    let method = find(name).ok_or_else(|| not_found(name))?;
+    call.method = method.name;
     if method.deadline == Deadline::Unused {
         return admit(method, &call).await;
     }
@@ -139,22 +181,14 @@ async fn admit(method: &Method, call: &Call<'_>) -> Outcome {
             Ok(call) => handler(&call).await,
             // A member that is cut off may not have heard of the session or of its renewal.
             Err(error) if method.kind == Kind::Effect && error.code.area() == "SESSION" => {
-                call.endpoint.authority().and(Err(error))
+                call.authority().and(Err(error))
             }
             Err(error) => Err(error),
         },
     }
 }
 
-async fn administer(name: &str, call: Call<'_>) -> Outcome {
-    if name.starts_with("x-fabric.")
-        && let Some(outcome) = call
-            .endpoint
-            .administer(call.caller, name, call.params)
-            .await
-    {
-        return outcome;
-    }
+fn not_found(name: &str) -> MhsError {
     let message = format!("this endpoint has no method {:?}", json::abridge(name, 80));
-    Err(MhsError::new(Code::MethodNotFound, message).detail("supported", false))
+    MhsError::new(Code::MethodNotFound, message).detail("supported", false)
 }

@@ -3,10 +3,11 @@
 mod decode;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_schemas::access::Caller;
 use fabric_schemas::manifest::{Manifest, Mode};
-use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, RawJson, Timestamp, json};
+use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, RawJson, Timestamp};
 use futures::future::join_all;
 use serde::Serialize;
 use serde_json::Value;
@@ -16,13 +17,18 @@ use tokio::time::Instant;
 pub use self::decode::STOP_METHOD;
 use self::decode::{Message, Request};
 use crate::Endpoint;
+use crate::governor::{Attempt, Governor};
 use crate::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS, MAX_OPEN_CALLS};
 use crate::methods::{self, Call, Kind, Outcome, stop};
+
+/// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
+pub const IDENTITY_LASTS: Duration = Duration::from_millis(100);
 
 pub struct Dispatcher {
     pub endpoint: Arc<dyn Endpoint>,
     pub started_at: Timestamp,
     pub evidence_calls: Semaphore,
+    pub governor: Governor,
     open_calls: Semaphore,
     transports: &'static [&'static str],
 }
@@ -30,6 +36,9 @@ pub struct Dispatcher {
 /// Who sent a message, and when.
 pub struct Arrival {
     pub caller: Caller,
+    pub token: String,
+    /// Why `caller` may be out of date, if the endpoint had no authority when it was looked up.
+    pub vouched: Result<(), MhsError>,
     /// Deadlines count from here.
     pub at: Instant,
     /// The transport is past its limit, so only what stops something is served.
@@ -64,7 +73,7 @@ impl Response {
     pub fn new(id: Value, outcome: Outcome) -> Self {
         let (result, error) = match outcome {
             Ok(result) => (Some(result), None),
-            Err(error) => (None, Some(error)),
+            Err(error) => (None, Some(error.redacted())),
         };
         Self {
             jsonrpc: "2.0",
@@ -87,6 +96,7 @@ impl Dispatcher {
     pub fn new(endpoint: Arc<dyn Endpoint>, transports: &'static [&'static str]) -> Self {
         Self {
             started_at: endpoint.now(),
+            governor: Governor::new(endpoint.clone()),
             endpoint,
             evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
             open_calls: Semaphore::new(MAX_OPEN_CALLS),
@@ -119,6 +129,8 @@ impl Dispatcher {
                 (!responses.is_empty()).then_some(Reply::Batch(responses))
             }
             Message::Refused { fault, stops } => {
+                let attempt = Attempt::of(&arrival.caller, "", &Object::new());
+                self.governor.record(&attempt, &fault);
                 let error = self.rescue(arrival, fault, stops).await;
                 Some(Reply::Single(Response::new(Value::Null, Err(error))))
             }
@@ -191,6 +203,7 @@ impl Dispatcher {
         } else {
             &request.method
         };
+        let attempt = Attempt::of(&arrival.caller, method, &request.params);
         let call = Call::new(self, arrival, request.params);
         let outcome = match request.fault {
             Some(fault) if method == STOP_METHOD => {
@@ -201,18 +214,71 @@ impl Dispatcher {
             None => match methods::kind(method) {
                 Kind::Effect if request.id.is_none() => {
                     // Nobody would get its receipt (PROTO-005).
-                    let (method, by) = (json::abridge(method, 80), &arrival.caller.principal.id);
-                    tracing::warn!(?method, by, "dropped a call that was sent without an id");
-                    return None;
+                    let message = "a call that changes something was sent without an id";
+                    Err(MhsError::new(Code::InvalidRequest, message))
                 }
                 Kind::Urgent => methods::run(method, call).await,
-                Kind::Query | Kind::Effect => match self.open_calls.try_acquire() {
-                    Ok(_place) if !arrival.overflow => methods::run(method, call).await,
+                Kind::Query | Kind::Effect | Kind::Upkeep => match self.open_calls.try_acquire() {
+                    Ok(_place) if !arrival.overflow => {
+                        self.govern(arrival, &attempt, method, call).await
+                    }
                     _ => Err(too_busy()),
                 },
             },
         };
+        if let Err(error) = &outcome {
+            self.governor.record(&attempt, error);
+        }
         request.id.map(|id| Response::new(id, outcome))
+    }
+
+    /// Runs a call within its principal's limits, and in its turn.
+    async fn govern(
+        &self,
+        arrival: &Arrival,
+        attempt: &Attempt<'_>,
+        method: &str,
+        call: Call<'_>,
+    ) -> Outcome {
+        let exempt = methods::is_exempt(method, &call);
+        if !exempt {
+            self.governor.admit(attempt)?;
+        }
+        let work = async {
+            if arrival.at.elapsed() < IDENTITY_LASTS {
+                return methods::run(method, call).await;
+            }
+            let again = self
+                .identify(&arrival.token, arrival.at, arrival.overflow)
+                .await?;
+            methods::run(method, Call::new(self, &again, call.params)).await
+        };
+        let outcome = self.governor.in_turn(&arrival.caller, exempt, work).await;
+        self.governor.observe(attempt, &outcome);
+        outcome
+    }
+
+    /// Finds out whose token it is, and whether this endpoint can vouch for that.
+    pub async fn identify(
+        &self,
+        token: &str,
+        at: Instant,
+        overflow: bool,
+    ) -> Result<Arrival, MhsError> {
+        let mut vouched = self.endpoint.authority();
+        let mut caller = self.endpoint.authenticate(token).await?;
+        if vouched.is_err() && self.endpoint.authority().is_ok() {
+            // It has caught up meanwhile, and may have learnt of a revocation.
+            (vouched, caller) = (Ok(()), self.endpoint.authenticate(token).await?);
+        }
+        let token = token.to_owned();
+        Ok(Arrival {
+            caller,
+            token,
+            vouched,
+            at,
+            overflow,
+        })
     }
 }
 

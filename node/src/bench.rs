@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
+use fabric_schemas::access::Principal;
 use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Watch};
 use fabric_schemas::receipt::{DeviceStop, Status};
 use fabric_schemas::stop::{StopOrder, summarise};
@@ -17,7 +18,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::context::{Arrival, Context, GRACE};
 use crate::device::Device;
 use crate::fitting::Fitting;
-use crate::journal::{Entry, Filing, Recovered};
+use crate::journal::{Entry, Filing, Recovered, write_failed};
 use crate::recovery::recover;
 
 const TIDY_EVERY: Duration = Duration::from_secs(1);
@@ -46,6 +47,7 @@ impl Bench {
                     tokio::time::sleep(TIDY_EVERY).await;
                     tidying.events.forget_ended();
                     tidying.sessions.forget_unused();
+                    tidying.workload.forget_idle();
                 }
             }));
         let by_id = |device: Arc<Device>| (device.id().clone(), device);
@@ -96,10 +98,40 @@ impl Bench {
                     .read(&resource, revision, deadline)
                     .await?,
             ),
-            BenchCall::SafetyStatus { device_ids } => {
+            BenchCall::Preview {
+                device_id,
+                capability_id,
+                resource,
+                input,
+            } => reply(
+                self.device(&device_id)?
+                    .preview(&capability_id, &resource, input)?,
+            ),
+            BenchCall::Orders { orders, durably } => {
+                let devices = self.devices.values();
+                let tickets: Vec<_> = devices
+                    .map(|device| device.obey(&orders, arrival))
+                    .collect();
+                for mut ticket in tickets.into_iter().filter(|_| durably) {
+                    let written = timeout_at(deadline, ticket.written()).await;
+                    written.unwrap_or_else(|_| Err(write_failed()))?;
+                }
+                reply(())
+            }
+            BenchCall::SafetyStatus {
+                device_ids,
+                permits,
+            } => {
                 let devices: Result<Vec<_>, _> =
                     device_ids.iter().map(|id| self.device(id)).collect();
-                reply(join_all(devices?.iter().map(|device| device.status(deadline))).await)
+                reply(
+                    join_all(
+                        devices?
+                            .iter()
+                            .map(|device| device.status(&permits, deadline)),
+                    )
+                    .await,
+                )
             }
             BenchCall::Stop { device_id, order } => Ok(self
                 .device(&device_id)?
@@ -182,10 +214,11 @@ impl Bench {
                 reply(context.events.unwatch(&subscription_id))
             }
             BenchCall::Artifact {
+                principal,
                 device_id,
                 digest,
                 offset,
-            } => reply(self.artifact(device_id, digest, offset).await?),
+            } => reply(self.artifact(principal, device_id, digest, offset).await?),
         }
     }
 
@@ -204,6 +237,7 @@ impl Bench {
 
     async fn artifact(
         &self,
+        by: Principal,
         device_id: DeviceId,
         digest: Digest,
         offset: u64,
@@ -218,9 +252,9 @@ impl Bench {
             }
         };
         let journal = &self.context.journal;
-        let found = journal.read(move |view| view.artifact(&device_id, digest, chunk));
+        let found = journal.read(move |view| view.artifact(&by, &device_id, digest, chunk));
         found.await?.ok_or_else(|| {
-            let message = format!("the device has no artifact {digest}");
+            let message = format!("this principal has no artifact {digest} on the device");
             MhsError::new(Code::EvidenceUnknown, message).reason("artifact_unknown")
         })
     }

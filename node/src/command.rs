@@ -10,10 +10,12 @@ use std::time::Duration;
 use fabric_schemas::bench::Command;
 use fabric_schemas::contract::{BindingContract, Checked, Purpose};
 use fabric_schemas::manifest::{Concurrency, DEFAULT_MAX_DURATION_MS};
-use fabric_schemas::receipt::{Act, StepKind};
+use fabric_schemas::orders::Tenant;
+use fabric_schemas::receipt::{Act, Receipt, StepKind};
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
+use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError, RawJson, StopId, json};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::MutexGuard;
 use tokio::time::{Instant, sleep_until};
 
@@ -25,6 +27,7 @@ use crate::envelope::{self, Interlocks, Moment, Request, Spent};
 use crate::journal::{Entry, Filing, Intent, Ticket};
 use crate::operation::{Interruption, Nature, Operation};
 use crate::sessions::Tenure;
+use crate::workload::Place;
 
 /// In canonical form, which can be longer than what was sent.
 const MAX_INPUT_BYTES: usize = 1024 * 1024;
@@ -34,7 +37,7 @@ const STILL_FRESH: Duration = Duration::from_millis(100);
 impl Device {
     pub async fn submit(
         self: &Arc<Self>,
-        command: Command,
+        mut command: Command,
         arrival: Arrival,
     ) -> Result<RawJson, MhsError> {
         let contract = &self.rules.contract;
@@ -42,8 +45,9 @@ impl Device {
         let by = (command.by.principal.clone(), command.by.session_id.clone());
         let act = Act {
             command_id: command.command_id,
-            resource: (binding.as_ref()).map_or(command.resource, |b| Some(b.resource.clone())),
-            ..self.act(by, command.capability_id, command.input.clone())
+            resource: (binding.as_ref())
+                .map_or(command.resource.clone(), |b| Some(b.resource.clone())),
+            ..self.act(by, command.capability_id.clone(), command.input.clone())
         };
         let is_bound = |b: &Arc<BindingContract>| b.capability_id == act.capability_id;
         if (contract.bindings()).any(|b| is_bound(b) && b.purpose == Purpose::EmergencyStop) {
@@ -60,7 +64,8 @@ impl Device {
         };
         let operation = Operation::new(&self.bench, act, nature(&binding));
         operation.amend(|receipt| {
-            receipt.vendor.fabric.trace_id = command.trace_id;
+            receipt.vendor.fabric.trace_id = command.trace_id.take();
+            self.note_terms(receipt, &command, &binding);
             if binding.long_running {
                 let notes = &mut receipt.vendor.other;
                 notes.insert("long_running".to_owned(), true.into());
@@ -70,16 +75,44 @@ impl Device {
                 );
             }
         });
+        let input = command.input.take();
         let job = Job {
             device: self.clone(),
             binding,
             operation: operation.clone(),
-            expected_revision: command.expected_revision,
-            lease: command.lease,
+            tenant: self
+                .tenant_of(&command)
+                .filter(|_| operation.nature.effectful),
             session: self.bench.sessions.follow(&command.by, arrival),
+            command,
             arrival,
         };
-        self.once(operation, arrival, job.run(command.input)).await
+        self.once(operation, arrival, job.run(input)).await
+    }
+
+    /// Enters in a receipt what its command was allowed by, and what its reader should be told.
+    fn note_terms(&self, receipt: &mut Receipt, command: &Command, binding: &BindingContract) {
+        let (clearance, notes) = (&command.clearance, &mut receipt.vendor.other);
+        if let Some((permit, _)) = &clearance.permit
+            && binding.purpose == Purpose::Effect
+        {
+            receipt.approvals.clone_from(&permit.approvals);
+        }
+        if let Some(overridden) = &clearance.overridden {
+            notes.insert("override".to_owned(), json::to_value(overridden));
+        }
+        if let Some(calibration) = self.rules.overdue_calibration(receipt.accepted_at) {
+            let due = calibration.due.to_string();
+            notes.insert("calibration_overdue".to_owned(), due.into());
+        }
+    }
+
+    /// The lease that the command arrives under.
+    fn tenant_of(&self, command: &Command) -> Option<Tenant> {
+        let (live, now_ms) = (self.live(), self.bench.journal.running_ms());
+        let held =
+            (live.ledger.standing).check_lease(&command.by, command.lease.as_deref(), now_ms);
+        held.ok().flatten().cloned()
     }
 
     /// `cap.motion.estop.v1` is the emergency stop itself, whatever its input (CORE-074).
@@ -119,8 +152,9 @@ struct Job {
     device: Arc<Device>,
     binding: Arc<BindingContract>,
     operation: Arc<Operation>,
-    expected_revision: Option<u64>,
-    lease: Option<String>,
+    command: Command,
+    /// If the lease ends, so does the command.
+    tenant: Option<Tenant>,
     session: Tenure,
     arrival: Arrival,
 }
@@ -131,6 +165,7 @@ struct Held<'a> {
     lock: Option<MutexGuard<'a, ()>>,
     turn: Option<MutexGuard<'a, ()>>,
     spent: Spent,
+    place: Option<Place>,
 }
 
 /// The device as it was read for a decision.
@@ -176,6 +211,7 @@ impl Job {
             live.dirty |= live.ledger.refund(operation.command_id, &held.spent);
             match halt {
                 Halt::Refused(refusal) => {
+                    receipt.approvals.clear();
                     reject(&mut receipt, refusal, live.revision);
                     Ok(device.conclude(live, operation, receipt, Filing::Withdrawn))
                 }
@@ -190,11 +226,18 @@ impl Job {
     /// Takes the command through the envelope and makes its intent durable.
     async fn clear<'a>(&'a self, input: Value, held: &mut Held<'a>) -> Result<Cleared, Halt> {
         let (device, operation, rules) = (&self.device, &self.operation, &self.device.rules);
-        let (latch, request) = {
-            let live = device.live();
-            (live.ledger.latch.clone(), self.request(&live))
-        };
-        let command = envelope::screen(rules, latch.as_ref(), request, input)?;
+        {
+            let (live, now_ms) = (device.live(), device.bench.journal.running_ms());
+            envelope::screen(rules, &live.ledger, self.request(&live), now_ms)?;
+        }
+        let command = self.binding.check(input)?;
+        if !operation.nature.urgent {
+            held.place = Some(device.take_place(&self.command)?);
+        }
+        if let Some(tenant) = &self.tenant {
+            let lease = json!({"lease": tenant.lease, "epoch": tenant.epoch});
+            operation.amend(|receipt| drop(receipt.vendor.other.insert("lease".to_owned(), lease)));
+        }
 
         let has_lock = self.take_lock(held).await?;
         let takes_turn = operation.nature.effectful
@@ -242,12 +285,14 @@ impl Job {
     }
 
     fn request(&self, live: &Live) -> Request<'_> {
+        let held = self.tenant.as_ref().map(|tenant| tenant.lease.as_str());
         Request {
             binding: &self.binding,
-            command_id: self.operation.command_id,
-            session_id: &self.operation.session_id,
-            expected_revision: self.expected_revision,
-            lease: self.lease.as_deref(),
+            command: &self.command,
+            input_digest: self.operation.input_digest,
+            lease: held.or(self.command.lease.as_deref()),
+            age_ms: millis(self.arrival.sent.elapsed()),
+            date: self.device.bench.now(),
             sent_before_stop: live.stopped_since(self.arrival),
         }
     }

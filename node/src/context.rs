@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 use crate::events::Events;
 use crate::journal::Journal;
 use crate::sessions::Sessions;
+use crate::workload::Workload;
 
 /// How long past its deadline a call may take to be answered. A member waits a little longer.
 pub const GRACE: Duration = Duration::from_millis(700);
@@ -47,6 +48,7 @@ pub struct Context {
     pub journal: Journal,
     pub sessions: Sessions,
     pub events: Events,
+    pub workload: Workload,
     /// One permit for each open command. Stops need none.
     pub capacity: std::sync::Arc<Semaphore>,
     /// Since when no control member has been linked.
@@ -72,6 +74,7 @@ impl Context {
             journal,
             sessions: Sessions::default(),
             events: Events::default(),
+            workload: Workload::default(),
             capacity: Semaphore::new(fabric_schemas::bench::MAX_OPEN_COMMANDS).into(),
             alone_since: watch::Sender::new(Some(Instant::now())),
             forked: OnceLock::new(),
@@ -80,7 +83,7 @@ impl Context {
         }
     }
 
-    /// For the record only: nothing is decided by it.
+    /// For the record, and for calibration dates. No window or expiry runs on it.
     pub fn now(&self) -> Timestamp {
         Timestamp::now().max(self.clock.now())
     }

@@ -1,6 +1,7 @@
 //! One device at run time: its driver, its ledger and its open commands.
 
 mod monitor;
+mod orders;
 mod reading;
 mod reset;
 mod safe_state;
@@ -14,9 +15,10 @@ use std::sync::Arc;
 
 use fabric_drivers::{Driver, DriverError};
 use fabric_schemas::access::Principal;
-use fabric_schemas::bench::{EstopStatus, InterlockStatus, SafetyStatus};
+use fabric_schemas::bench::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Manifest, Mode};
+use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::{Act, DeviceStop, Receipt, Status};
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, MhsError, Object, ReceiptId};
 use fabric_schemas::{ResourceId, SessionId, StopId};
@@ -256,7 +258,8 @@ impl Device {
         (self.bench.events).publish(self.event(Stream::Log, payload), None);
     }
 
-    pub async fn status(&self, deadline: Instant) -> SafetyStatus {
+    /// It lists those of `permits` that could still be used here.
+    pub async fn status(&self, permits: &[Permit], deadline: Instant) -> SafetyStatus {
         let states = self.interlocks(deadline).await;
         let (safety, live) = (&self.description().safety, self.live());
         let latch = live.ledger.latch.as_ref();
@@ -280,14 +283,26 @@ impl Device {
             engaged_at: latch.map(|latch| latch.engaged_at),
         };
         let now_ms = self.bench.journal.running_ms();
+        let usable = permits.iter().filter(|permit| {
+            permit.subject.device_id == *self.id() && live.ledger.check_unspent(permit).is_ok()
+        });
+        let permits = usable.map(|permit| PermitStatus {
+            permit_id: permit.id.clone(),
+            capability_id: permit.subject.capability_id.clone(),
+            expires_at: permit.expires_at,
+        });
+        let overdue = self.rules.overdue_calibration(self.bench.now());
         SafetyStatus {
             device_id: self.id().clone(),
             mode: self.description().mode,
             risk_class: safety.risk_class,
-            armed: self.rules.armed,
+            armed: live.ledger.is_armed(&self.rules),
+            custody: live.ledger.standing.custody.clone(),
+            lease: live.ledger.standing.lease_status(now_ms),
+            calibration_overdue: overdue.map(|calibration| calibration.due.to_string()),
             estop,
             interlocks: interlocks.collect(),
-            permits: Vec::new(),
+            permits: permits.collect(),
             safe_state: safety.safe_state.clone(),
             cumulative: live.ledger.budgets(&self.rules.contract, now_ms),
             unsettled: live.ledger.unsettled.iter().map(|u| u.command_id).collect(),

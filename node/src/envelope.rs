@@ -4,16 +4,20 @@
 mod guards;
 mod ledger;
 mod meter;
+mod permit;
 mod release;
+mod standing;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
+use fabric_schemas::bench::Command;
 use fabric_schemas::contract::{BindingContract, Checked, Contract, Purpose};
-use fabric_schemas::manifest::{Authority, InterlockReading, InterlockState, Mode};
-use fabric_schemas::{Code, CommandId, MhsError, OperationId, SessionId};
-use serde_json::Value;
+use fabric_schemas::manifest::{
+    Authority, Calibration, InterlockReading, InterlockState, Mode, WhenOverdue,
+};
+use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestamp};
 
 pub use self::guards::{Readings, Shown, read_back};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
@@ -25,19 +29,32 @@ pub type Interlocks = BTreeMap<String, InterlockState>;
 /// What never changes about a device while its bench runs.
 pub struct Rules {
     pub contract: Contract,
+    /// What the bench's file says. An operator's word stands in its place.
     pub armed: bool,
 }
 
-/// A command whose binding has been resolved, without its input.
+impl Rules {
+    pub fn overdue_calibration(&self, date: Timestamp) -> Option<Calibration> {
+        let calibration = self.contract.description().fabric.calibration;
+        calibration.filter(|calibration| calibration.is_overdue(date))
+    }
+}
+
+/// A command whose binding has been resolved.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub binding: &'a BindingContract,
-    pub command_id: CommandId,
-    pub session_id: &'a SessionId,
-    pub expected_revision: Option<u64>,
+    /// Its input has been taken out, to be checked.
+    pub command: &'a Command,
+    pub input_digest: Digest,
+    /// The lease that it names, or that its session held when it arrived.
     pub lease: Option<&'a str>,
+    /// Since it left its member.
+    pub age_ms: u64,
     /// It left its member before the device's latest stop.
     pub sent_before_stop: bool,
+    /// The later of the facility's date and this host's. Only a calibration is held to it.
+    pub date: Timestamp,
 }
 
 /// The device at the moment of decision.
@@ -62,16 +79,26 @@ pub enum Occupancy {
     Securing,
 }
 
-/// Steps 5 to 9: all that can be decided without asking the instrument.
+/// Steps 5 and 6: whether this caller may use the device at all now. The input's own checks
+/// (steps 7 to 9) follow, and need no instrument either.
 pub fn screen(
     rules: &Rules,
-    latch: Option<&Latch>,
+    ledger: &Ledger,
     request: Request,
-    input: Value,
-) -> Result<Checked, MhsError> {
-    check_latch(latch, request)?;
-    check_mode(rules, request.binding)?;
-    request.binding.check(input)
+    now_ms: u64,
+) -> Result<(), MhsError> {
+    check_latch(ledger.latch.as_ref(), request)?;
+    check_mode(rules, ledger, request.binding)?;
+    if !request.binding.purpose.is_stop() && request.binding.purpose != Purpose::Read {
+        (ledger.standing).check_lease(&request.command.by, request.lease, now_ms)?;
+    }
+    check_calibration(rules, request)
+}
+
+/// Whether a permit for this input could be used as things stand.
+pub fn preview(rules: &Rules, ledger: &Ledger, binding: &BindingContract) -> Result<(), MhsError> {
+    check_unlatched(ledger.latch.as_ref(), false)?;
+    check_mode(rules, ledger, binding)
 }
 
 /// The remaining steps. If they pass, the command's draws are entered in the ledger;
@@ -84,10 +111,10 @@ pub fn admit(
     moment: Moment,
 ) -> Result<Spent, MhsError> {
     let binding = request.binding;
-    check_latch(ledger.latch.as_ref(), request)?;
+    screen(rules, ledger, request, moment.now_ms)?;
     let swings = guards::check_slew(ledger, binding, command, moment)?;
     let mut draws = guards::check_rates(ledger, binding, command, moment.now_ms)?;
-    check_permit(request)?;
+    let permit = permit::check(ledger, request)?;
     draws.extend(meter::check_budgets(
         &rules.contract,
         ledger,
@@ -96,7 +123,7 @@ pub fn admit(
         moment.now_ms,
     )?);
     confirm(rules, ledger, request, command, moment)?;
-    Ok(ledger.spend(request, swings, draws, moment.now_ms))
+    Ok(ledger.spend(request, permit, swings, draws, moment.now_ms))
 }
 
 /// The checks that can go stale while an intent is written: repeated just before dispatch.
@@ -108,7 +135,8 @@ pub fn confirm(
     moment: Moment,
 ) -> Result<(), MhsError> {
     let binding = request.binding;
-    check_latch(ledger.latch.as_ref(), request)?;
+    screen(rules, ledger, request, moment.now_ms)?;
+    permit::check_current(request)?;
     let blocking = not_closed(&rules.contract, &binding.interlocks, moment.interlocks);
     if !blocking.is_empty() {
         return Err(interlock_error(blocking));
@@ -116,7 +144,7 @@ pub fn confirm(
     guards::check_preconditions(binding, command, moment.readings)?;
     check_hold(ledger, binding)?;
     check_occupancy(binding, moment.occupancy)?;
-    check_revision(request.expected_revision, moment.revision)?;
+    check_revision(request.command.expected_revision, moment.revision)?;
     if moment.overdue {
         return Err(overdue());
     }
@@ -157,7 +185,7 @@ pub fn check_unlatched(latch: Option<&Latch>, sent_before_stop: bool) -> Result<
     Ok(())
 }
 
-fn check_mode(rules: &Rules, binding: &BindingContract) -> Result<(), MhsError> {
+fn check_mode(rules: &Rules, ledger: &Ledger, binding: &BindingContract) -> Result<(), MhsError> {
     let description = rules.contract.description();
     if description.mode == Mode::Replay {
         return Err(read_only());
@@ -181,35 +209,30 @@ fn check_mode(rules: &Rules, binding: &BindingContract) -> Result<(), MhsError> 
             .detail("authority", Authority::Hardware)
             .remedy("Send the command to the hardware device itself."));
     }
-    if description.mode.is_physical() && !rules.armed {
-        let message = "the device is not armed, so nothing may move it";
-        return Err(MhsError::new(Code::HardwareDisabled, message).reason("not_armed"));
+    match binding.purpose {
+        Purpose::TestHook => Ok(()),
+        _ => ledger.check_custody(rules),
     }
-    Ok(())
 }
 
 pub fn read_only() -> MhsError {
     MhsError::new(Code::ReadOnly, "a replay device only plays its recording")
 }
 
-/// This version issues neither permits nor leases, so whatever needs or names one is refused.
-fn check_permit(request: Request) -> Result<(), MhsError> {
-    if request.binding.purpose != Purpose::Effect {
-        return Ok(());
+/// A device can always be calibrated, and made safe.
+fn check_calibration(rules: &Rules, request: Request) -> Result<(), MhsError> {
+    let binding = request.binding;
+    let relies_on_it = matches!(binding.purpose, Purpose::Effect | Purpose::Read)
+        && binding.capability_id != CapabilityId::CALIBRATE;
+    match rules.overdue_calibration(request.date) {
+        Some(calibration) if relies_on_it && calibration.overdue == WhenOverdue::Refuse => {
+            let message = format!("the device's calibration was due on {}", calibration.due);
+            Err(MhsError::new(Code::PreconditionUnmet, message)
+                .reason("calibration_overdue")
+                .remedy("Have it calibrated, and the new date entered in the bench's file."))
+        }
+        _ => Ok(()),
     }
-    if request.binding.requires_permit {
-        let message = format!(
-            "{} needs a permit, and the bench holds none for this command",
-            request.binding.capability_id
-        );
-        return Err(MhsError::new(Code::PermitInvalid, message).reason("permit_required"));
-    }
-    if request.lease.is_some() {
-        let mut error = MhsError::new(Code::LeaseConflict, "the bench knows no such lease");
-        error.retryable = false;
-        return Err(error.remedy("Send the command without `lease`."));
-    }
-    Ok(())
 }
 
 /// Those of the interlocks `ids` that do not read `closed`.

@@ -31,6 +31,9 @@ pub fn fit(
         let mut description = driver.description().clone();
         description.watchdog_ms = shorter_watchdog(device, description.watchdog_ms)?;
         description.fabric.link_loss = device.link_loss.unwrap_or(description.fabric.link_loss);
+        description.fabric.shares.clone_from(&device.shares);
+        description.fabric.affects.clone_from(&device.affects);
+        description.fabric.calibration = device.calibration;
         let overlay = config.site_limits.overlay(&id(device));
         let contract = Contract::compile(description.clone(), &overlay).map_err(|error| {
             let is_sites = Contract::compile(description, &Overlay::default()).is_ok();

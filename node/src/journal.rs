@@ -91,6 +91,8 @@ struct Filed {
     key: CommandKey,
     receipt_id: ReceiptId,
     session_id: SessionId,
+    /// Whose its artifacts are.
+    principal: String,
     operation_id: Option<OperationId>,
     status: Status,
     revision: Option<u64>,
@@ -110,6 +112,9 @@ impl Entry {
             key: (receipt.device_id.clone(), receipt.command_id),
             receipt_id: receipt.receipt_id,
             session_id: receipt.session_id.clone(),
+            principal: (receipt.principal.as_ref())
+                .map(|it| it.id.clone())
+                .unwrap_or_default(),
             operation_id: receipt.operation_id.clone(),
             status: receipt.status,
             revision: receipt.state_revision_after,

@@ -20,6 +20,7 @@ mod start;
 #[cfg(test)]
 mod tests;
 mod uplink;
+mod workload;
 
 pub use error::NodeError;
 pub use start::{LOCAL_TOKEN_FILE, check, run};

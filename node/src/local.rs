@@ -1,18 +1,21 @@
 //! The bench's own endpoint (P9): one operator's token, sessions of its own, no cluster.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_facade::{Directory, Endpoint, Role};
+use fabric_facade::{Directory, Endpoint, Errand, Role};
 use fabric_proto::Identity;
 use fabric_schemas::access::{Caller, Grant, Principal, PrincipalKind, token_hash};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Bundle, BundleSignature, ExportQuery, MAX_PAGE_BYTES};
 use fabric_schemas::evidence::{Head, PageNotes, Seal, Signature};
 use fabric_schemas::manifest::Verb;
+use fabric_schemas::permit::{Issued, Permit, Petition};
+use fabric_schemas::quota::Notice;
 use fabric_schemas::session::{Session, SessionChange, Sessions};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, Object, RawJson};
+use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, RawJson};
 use fabric_schemas::{SessionId, Timestamp, json};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
@@ -152,18 +155,30 @@ impl Endpoint for LocalEndpoint {
         Ok(bundle)
     }
 
+    /// What needs a permit fails closed.
+    async fn petition(&self, _: &Caller, _: Petition, _: Duration) -> Result<Issued, MhsError> {
+        let message = "a bench's own endpoint issues no permits";
+        Err(MhsError::new(Code::PermitInvalid, message)
+            .reason("no_cluster")
+            .remedy("Ask through a control member."))
+    }
+
+    fn permits(&self, _: &Principal) -> Vec<Permit> {
+        Vec::new()
+    }
+
+    /// Its one principal is an operator at the host itself, so the host's log is told.
+    fn note(&self, by: &Principal, notice: Notice) {
+        tracing::info!(by = by.id, ?notice, "at the bench's own endpoint");
+    }
+
     /// A bench alone knows no leader and no members: only whether it is linked to any.
-    async fn administer(
-        &self,
-        _: &Caller,
-        method: &str,
-        _: Object,
-    ) -> Option<Result<RawJson, MhsError>> {
+    async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>> {
         let context = &self.bench.context;
         let linked = context.alone_since.borrow().is_none();
         let own = serde_json::json!({ "name": context.name, "online": true, "linked": linked });
         let status = serde_json::json!({ "leader": null, "controls": [], "benches": [own] });
-        (method == "x-fabric.status").then(|| Ok(json::to_raw(&status)))
+        (errand.method == "x-fabric.status").then(|| Ok(json::to_raw(&status)))
     }
 }
 

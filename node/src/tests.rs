@@ -5,6 +5,8 @@ mod instrument;
 mod limits;
 mod operations;
 mod order;
+mod orders;
+mod permits;
 pub mod rig;
 mod stops;
 mod subscriptions;

@@ -1,15 +1,34 @@
 //! Who is calling, and what they were granted.
 
+mod caller;
+mod grant;
+#[cfg(test)]
+mod rights_tests;
+
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
+pub use self::caller::Caller;
+pub use self::grant::{Grant, GrantEffect, Scope, check_pattern};
+use crate::Digest;
 use crate::ids::random_bytes;
-use crate::manifest::Verb;
-use crate::{CapabilityId, DeviceId, Digest};
+use crate::stop::MAX_REASON_CHARS;
+
+const MAX_NAME_BYTES: usize = 200;
+/// The names under which members, benches and rules stand in the record.
+const OWN_NAMES: [&str; 5] = [
+    "control:",
+    "bench:",
+    "operator:bench/",
+    "service:bench/",
+    "grant:",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PrincipalKind {
-    /// A person who may also reset hardware and settle unknown outcomes.
+    /// A person who may also approve, grant, reset hardware and settle unknown outcomes.
     Operator,
     Human,
     Agent,
@@ -18,6 +37,7 @@ pub enum PrincipalKind {
 
 /// An authenticated caller. It always comes from a token, never from a request.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Principal {
     pub id: String,
     pub kind: PrincipalKind,
@@ -31,6 +51,24 @@ impl Principal {
 
     pub fn is_operator(&self) -> bool {
         self.kind == PrincipalKind::Operator
+    }
+
+    pub fn is_person(&self) -> bool {
+        matches!(self.kind, PrincipalKind::Operator | PrincipalKind::Human)
+    }
+
+    /// Whether a token may be issued under this name.
+    pub fn check(&self) -> Result<(), String> {
+        check_pattern(&self.id)?;
+        if self.id.contains('*') {
+            return Err("a principal's id holds no `*`".to_owned());
+        }
+        match OWN_NAMES.iter().find(|own| self.id.starts_with(**own)) {
+            Some(own) => Err(format!(
+                "ids that start with `{own}` are the facility's own"
+            )),
+            None => Ok(()),
+        }
     }
 }
 
@@ -68,66 +106,50 @@ impl From<&Principal> for WirePrincipal {
     }
 }
 
-/// Lets the principals that `principal` matches use `ops` on the matching capabilities.
-///
-/// In a pattern `*` stands for any text; `device` is matched against `bench/device`.
+/// Why someone did something, as it stands in the record.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
-    pub id: String,
-    pub principal: String,
-    pub device: String,
-    pub capability: String,
-    pub ops: Vec<Verb>,
-}
+#[serde(try_from = "String")]
+pub struct Reason(String);
 
-impl Grant {
-    /// `ops` on every capability of every device.
-    pub fn everywhere(principal: &Principal, ops: &[Verb]) -> Self {
-        Self {
-            id: principal.id.clone(),
-            principal: principal.id.clone(),
-            device: "*".to_owned(),
-            capability: "*".to_owned(),
-            ops: ops.to_vec(),
+impl TryFrom<String> for Reason {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().chars().count() {
+            1..=MAX_REASON_CHARS => Ok(Self(redact(text.trim()))),
+            _ => Err(format!(
+                "give a reason of 1 to {MAX_REASON_CHARS} characters"
+            )),
         }
     }
 }
 
-/// A principal with the grants that name it. What no grant allows is denied.
-#[derive(Clone, Debug)]
-pub struct Caller {
-    pub principal: Principal,
-    grants: Vec<Grant>,
+impl Default for Reason {
+    fn default() -> Self {
+        Self("no reason given".to_owned())
+    }
 }
 
-impl Caller {
-    pub fn new<'a>(principal: Principal, grants: impl IntoIterator<Item = &'a Grant>) -> Self {
-        let names_it = |grant: &&Grant| glob(&grant.principal, &principal.id);
-        let grants = grants.into_iter().filter(names_it).cloned().collect();
-        Self { principal, grants }
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
+}
 
-    pub fn may_read(&self, device: &DeviceId) -> bool {
-        self.grants_on(device, Verb::Read).next().is_some()
-    }
-
-    pub fn may(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> bool {
-        self.grants_on(device, op)
-            .any(|grant| capability.matches(&grant.capability))
-    }
-
-    /// Whether it may change anything on the device, as a reset or a restore does.
-    pub fn may_act(&self, device: &DeviceId) -> bool {
-        [Verb::Write, Verb::Invoke]
-            .into_iter()
-            .any(|op| self.grants_on(device, op).next().is_some())
-    }
-
-    fn grants_on(&self, device: &DeviceId, op: Verb) -> impl Iterator<Item = &Grant> {
-        self.grants
-            .iter()
-            .filter(move |grant| grant.ops.contains(&op) && glob(&grant.device, device.path()))
-    }
+/// `text` without the bearer and join tokens that someone may have pasted into it.
+pub fn redact(text: &str) -> String {
+    let is_secret = |word: &str| {
+        let secret = word.split_once("lf_").map(|(_, rest)| rest);
+        let digits = secret.map_or(0, |it| it.bytes().take_while(u8::is_ascii_hexdigit).count());
+        digits >= 16 || word.contains("lfjoin") && word.len() > 24
+    };
+    let ends_word = |c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c);
+    let pieces = text.split_inclusive(ends_word);
+    pieces.fold(String::new(), |shown, piece| {
+        let word = piece.trim_end_matches(ends_word);
+        let kept = if is_secret(word) { "[token]" } else { word };
+        shown + kept + &piece[word.len()..]
+    })
 }
 
 /// A new bearer token: 256 random bits. Only its [`token_hash`] is ever stored.
@@ -175,15 +197,29 @@ mod tests {
     }
 
     #[test]
-    fn a_caller_has_only_the_grants_that_name_it() {
-        let viewer = Principal::new("service:viewer", PrincipalKind::Service);
-        let agent = Principal::new("agent:demo", PrincipalKind::Agent);
-        let grants = [
-            Grant::everywhere(&viewer, &[Verb::Read]),
-            Grant::everywhere(&agent, &Verb::ALL),
-        ];
-        let device = DeviceId::literal("mhs://demo/b1/psu");
-        let caller = Caller::new(viewer, &grants);
-        assert!(caller.may_read(&device) && !caller.may_act(&device));
+    fn a_token_that_was_pasted_into_text_is_not_repeated() {
+        let token = generate_token();
+        let text = format!("no \"{token}\" nor x{}…; half_full stays", &token[..30]);
+        assert_eq!(
+            redact(&text),
+            "no \"[token]\" nor [token]…; half_full stays"
+        );
+        assert_eq!(redact("lfjoin1.eyJ2ZXJzaW9uIjoxLCJzZWNy!"), "[token]!");
+    }
+
+    #[test]
+    fn nobody_can_be_named_as_a_pattern_or_as_the_facility_itself() {
+        let check = |id: &str| Principal::new(id, PrincipalKind::Agent).check();
+        assert_eq!(check("agent:pipetting-2@lab"), Ok(()));
+        for id in [
+            "",
+            "agent:*",
+            "a b",
+            "оperator:a",
+            "operator:bench/b1",
+            "control:c1",
+        ] {
+            assert!(check(id).is_err(), "{id}");
+        }
     }
 }

@@ -12,11 +12,14 @@ use crate::access::Principal;
 use crate::events::{Event, Selector};
 use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Quality, ReadingSource};
 use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
+use crate::orders::{Custody, Orders};
+use crate::permit::Permit;
+use crate::quota::{Limit, Override, Threshold};
 use crate::receipt::{Progress, Status};
 use crate::stop::StopOrder;
 use crate::{
-    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Object, OperationId, ResourceId,
-    SessionId, SubscriptionId, Timestamp,
+    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Object, OperationId, PermitId,
+    ResourceId, SessionId, SubscriptionId, Timestamp,
 };
 
 /// How many commands a bench holds at once, checked or running.
@@ -35,8 +38,23 @@ pub enum BenchCall {
         resource: ResourceId,
         revision: Option<u64>,
     },
-    /// Answer: [`SafetyStatus`] for each device, in order.
-    SafetyStatus { device_ids: Vec<DeviceId> },
+    /// Answer: [`SafetyStatus`] for each device, in order, with those of `permits` that are
+    /// neither spent nor void.
+    SafetyStatus {
+        device_ids: Vec<DeviceId>,
+        permits: Vec<Permit>,
+    },
+    /// Checks an input against the latch, custody and limits, before anyone is asked to approve
+    /// it. Nothing is recorded. Answer: the device's stop epoch.
+    Preview {
+        device_id: DeviceId,
+        capability_id: CapabilityId,
+        resource: ResourceId,
+        input: Value,
+    },
+    /// Replaces the standing orders, unless the bench has newer ones. Answer: null, once they
+    /// hold; if `durably`, once they are on disk too.
+    Orders { orders: Orders, durably: bool },
     /// Stops one device. Answer: a receipt.
     Stop {
         device_id: DeviceId,
@@ -97,6 +115,7 @@ pub enum BenchCall {
     Unwatch { subscription_id: SubscriptionId },
     /// Answer: [`ArtifactChunk`].
     Artifact {
+        principal: Principal,
         device_id: DeviceId,
         digest: Digest,
         offset: u64,
@@ -145,6 +164,30 @@ pub struct Command {
     pub permit_id: Option<String>,
     pub lease: Option<String>,
     pub trace_id: Option<String>,
+    pub clearance: Clearance,
+}
+
+/// What the cluster's state says about a command. It can only add to the bench's own checks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Clearance {
+    /// How many operators the caller's grants want to have approved it.
+    pub approvers: u8,
+    /// The live permit that `permit_id` names, with the milliseconds that remain of it.
+    pub permit: Option<(Permit, u64)>,
+    /// How many commands the caller may have under way at the bench.
+    pub operations: Threshold,
+    pub overridden: Option<Override>,
+}
+
+impl Default for Clearance {
+    fn default() -> Self {
+        Self {
+            approvers: 0,
+            permit: None,
+            operations: Limit::Operations.default_threshold(),
+            overridden: None,
+        }
+    }
 }
 
 /// A command, and who asks about it: its own principal, or an operator.
@@ -188,11 +231,32 @@ pub struct SafetyStatus {
     pub armed: bool,
     pub estop: EstopStatus,
     pub interlocks: Vec<InterlockStatus>,
-    pub permits: Vec<Value>,
+    pub permits: Vec<PermitStatus>,
     pub safe_state: SafeState,
     pub cumulative: Vec<BudgetStatus>,
     /// Commands whose outcome is unknown and still open.
     pub unsettled: Vec<CommandId>,
+    #[serde(flatten)]
+    pub custody: Custody,
+    #[serde(default)]
+    pub lease: Option<LeaseStatus>,
+    /// The day on which its calibration ran out, if it has.
+    #[serde(default)]
+    pub calibration_overdue: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PermitStatus {
+    pub permit_id: PermitId,
+    pub capability_id: CapabilityId,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LeaseStatus {
+    pub principal: String,
+    pub epoch: u64,
+    pub remaining_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 pub use self::code::Code;
+use crate::access::redact;
 use crate::json::{self, Object};
 use crate::manifest::InterlockReading;
 
@@ -65,6 +66,17 @@ impl MhsError {
     /// Marks a refusal that acted on nothing as safe to repeat.
     pub fn may_retry(mut self) -> Self {
         self.retryable = true;
+        self
+    }
+
+    /// An error may quote its request, and someone may have put a token in the wrong place.
+    pub fn redacted(mut self) -> Self {
+        self.message = redact(&self.message);
+        for detail in self.details.values_mut() {
+            if let serde_json::Value::String(text) = detail {
+                *text = redact(text);
+            }
+        }
         self
     }
 

@@ -231,6 +231,29 @@ text_id!(
     "an operation id (op_…)"
 );
 
+/// An id that the facility makes up: a prefix and a ULID.
+macro_rules! prefixed_id {
+    ($(#[$doc:meta])* $name:ident, $prefix:literal, $expected:literal) => {
+        text_id!($(#[$doc])* $name, |text| is_prefixed(text, $prefix), $expected);
+
+        impl $name {
+            pub fn generate() -> Self {
+                Self(format!("{}{}", $prefix, Ulid::generate()).into())
+            }
+        }
+    };
+}
+
+prefixed_id!(
+    /// Names a token. It is not the secret.
+    TokenId,
+    "tok_",
+    "a token's id (tok_…)"
+);
+prefixed_id!(ApprovalId, "apr_", "an approval's id (apr_…)");
+prefixed_id!(PermitId, "permit_", "a permit's id (permit_…)");
+prefixed_id!(LeaseId, "lease_", "a lease's id (lease_…)");
+
 ulid_id!(
     /// The caller's idempotency key.
     CommandId
@@ -283,11 +306,17 @@ impl CapabilityId {
     pub const MOTION_STOP: &str = "cap.motion.stop.v1";
     pub const ESTOP: &str = "cap.internal.safety_estop.v1";
     pub const RESET: &str = "cap.internal.safety_reset.v1";
+    pub const CALIBRATE: &str = "cap.device.calibrate.v1";
+    pub const PERMIT: &str = "cap.internal.safety_permit.v1";
     pub const RESTORE: &str = "cap.internal.restore.v1";
     /// A bench's record of a device's manifest and first state, written when the manifest changes.
     pub const DESCRIBED: &str = "x-cap.labfabric.described.v1";
     /// A bench's record of taking a device to its safe state unasked.
     pub const SAFE_STATE: &str = "x-cap.labfabric.safe_state.v1";
+    /// The record of a principal that passed a soft threshold.
+    pub const ALERT: &str = "x-cap.labfabric.alert.v1";
+    /// What an operator approves by taking responsibility for a session on R3 equipment.
+    pub const SUPERVISE: &str = "x-cap.labfabric.supervise.v1";
 
     /// Whether `pattern`, in which `*` stands for any text, names this class.
     pub fn matches(&self, pattern: &str) -> bool {

@@ -12,7 +12,10 @@ pub mod evidence;
 pub mod ids;
 pub mod json;
 pub mod manifest;
+pub mod orders;
+pub mod permit;
 pub mod published;
+pub mod quota;
 pub mod receipt;
 pub mod reference;
 pub mod session;
@@ -20,12 +23,13 @@ pub mod site_limits;
 pub mod source;
 pub mod stop;
 pub mod time;
+pub mod topology;
 
 pub use digest::Digest;
 pub use error::{Code, MhsError};
 pub use ids::{
-    CapabilityId, CommandId, DeviceId, EndpointId, InstanceId, Name, OperationId, ReceiptId,
-    ResourceId, SessionId, StopId, SubscriptionId,
+    ApprovalId, CapabilityId, CommandId, DeviceId, EndpointId, InstanceId, LeaseId, Name,
+    OperationId, PermitId, ReceiptId, ResourceId, SessionId, StopId, SubscriptionId, TokenId,
 };
 pub use json::{Object, RawJson};
 pub use time::Timestamp;

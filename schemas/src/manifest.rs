@@ -1,5 +1,6 @@
 //! What a device is: the specification's device manifest, with our additions under `x-fabric`.
 
+mod calibration;
 mod fidelity;
 mod guards;
 mod limits;
@@ -11,11 +12,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::calibration::*;
 pub use self::fidelity::*;
 pub use self::guards::*;
 pub use self::limits::*;
 pub use self::safety::*;
-use crate::{CapabilityId, DeviceId, Digest, InstanceId, Object, ResourceId};
+use crate::{CapabilityId, DeviceId, Digest, InstanceId, Name, Object, ResourceId};
 
 /// How long a command may run if its binding declares no bound (CORE-100).
 pub const DEFAULT_MAX_DURATION_MS: u64 = 600_000;
@@ -135,6 +137,14 @@ pub struct DeviceAdditions {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub facts: Vec<Fact>,
     pub link_loss: LinkLoss,
+    /// Resources that it has in common with other devices, on any bench.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shares: Vec<Name>,
+    /// Devices of its own bench that it disturbs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub affects: Vec<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Calibration>,
 }
 
 /// Something true of the instrument that its schemas cannot say (CORE-032).

@@ -26,7 +26,7 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 14] = files![
+static FILES: [File; 16] = files![
     "bench-config",
     "capability",
     "control-config",
@@ -36,11 +36,13 @@ static FILES: [File; 14] = files![
     "error",
     "event",
     "evidence-bundle",
+    "permit",
     "profile",
     "receipt",
     "reference",
     "site-limits",
     "snapshot",
+    "topology",
 ];
 
 struct File {

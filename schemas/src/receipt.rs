@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::access::{Principal, WirePrincipal};
 use crate::evidence::Link;
 use crate::manifest::{DeviceState, Mode, RiskClass};
+use crate::permit::Consent;
 use crate::{
     CapabilityId, CommandId, DeviceId, Digest, EndpointId, MhsError, Name, Object, OperationId,
     ReceiptId, ResourceId, SessionId, StopId, Timestamp,
@@ -54,6 +55,9 @@ pub struct Receipt {
     pub mode: Mode,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub principal: Option<WirePrincipal>,
+    /// Who approved the permit that the command spent.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approvals: Vec<Consent>,
     pub accepted_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
@@ -119,6 +123,7 @@ impl Receipt {
             status: Status::Accepted,
             mode: act.mode,
             principal: Some((&act.principal).into()),
+            approvals: Vec::new(),
             accepted_at,
             started_at: None,
             ended_at: None,

@@ -26,6 +26,9 @@ const REMEMBER_ENDED: Duration = Duration::from_secs(3600);
 pub struct Session {
     pub id: SessionId,
     pub principal: Principal,
+    /// The person who answers for what it does on R3 equipment.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub responsible: Option<String>,
     pub mode: Mode,
     pub ttl_s: u64,
     /// Set when the session is opened or renewed, from the time of that change.
@@ -69,7 +72,7 @@ impl Session {
         Ok(self.expires_at.since(now))
     }
 
-    fn ends_at(&self) -> Timestamp {
+    pub fn ends_at(&self) -> Timestamp {
         self.closed_at.unwrap_or(self.expires_at)
     }
 
@@ -100,6 +103,11 @@ impl Sessions {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Session>> {
         self.0.values()
+    }
+
+    pub fn live_of(&self, principal: &str, now: Timestamp) -> impl Iterator<Item = &Arc<Session>> {
+        let own = self.iter().filter(move |it| it.principal.id == principal);
+        own.filter(move |it| it.closed_at.is_none() && it.expires_at > now)
     }
 
     /// Applies a change at `now`. A refused change alters nothing.
@@ -220,6 +228,7 @@ mod tests {
         let session = Session {
             id: SessionId::generate(),
             principal: Principal::new("agent:a", PrincipalKind::Agent),
+            responsible: None,
             mode: Mode::Simulated,
             ttl_s: 10,
             expires_at: Timestamp::default(),

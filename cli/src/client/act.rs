@@ -11,7 +11,7 @@ use super::follow::Following;
 use super::input::Typed;
 use super::interrupt::Interrupts;
 use super::session::Session;
-use super::{Connection, Failure, directory, receipt};
+use super::{Connection, Failure, access, directory, receipt};
 
 #[derive(clap::Args)]
 #[command(
@@ -70,6 +70,14 @@ pub struct How {
     #[arg(long, value_name = "ID")]
     #[serde(skip_serializing_if = "Option::is_none")]
     permit_id: Option<String>,
+    /// Ask an operator for a permit first, and wait for the decision
+    #[arg(long, conflicts_with = "permit_id")]
+    #[serde(skip)]
+    ask: bool,
+    /// Act under your lease
+    #[arg(long, value_name = "ID")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease: Option<String>,
     /// Act in this session, not in a new one
     #[arg(long, value_name = "ID")]
     #[serde(skip)]
@@ -188,10 +196,21 @@ impl How {
         params["device_id"] = json!(device);
         params["command_id"] = json!(command_id);
 
+        let mut interrupts = Interrupts::listen()?;
+        if self.ask {
+            match permit_for(client, &params, &mut interrupts).await {
+                Ok(permit_id) => params["permit_id"] = permit_id,
+                Err(failure) => {
+                    session.leave().await;
+                    return Err(failure);
+                }
+            }
+        }
+
         // A session of our own ends with this process, and would take the work with it.
         let waits = self.wait || session.is_own;
         let following = Following::new(client, &session.id, device, command_id, waits);
-        let answer = following.run(method, params, Interrupts::listen()?).await;
+        let answer = following.run(method, params, interrupts).await;
         let was_interrupted = following.was_interrupted();
         drop(following);
         let shown =
@@ -204,5 +223,22 @@ impl How {
                 exit
             }
         })
+    }
+}
+
+/// The id of a permit for the write or the call that has these params.
+async fn permit_for(
+    client: &Client,
+    params: &Value,
+    interrupts: &mut Interrupts,
+) -> Result<Value, Failure> {
+    let mut asked = params.clone();
+    if let Some(patch) = params.get("patch") {
+        asked["capability_id"] = CapabilityId::CONFIGURE.into();
+        (asked["resource"], asked["input"]) = (params["resource_id"].clone(), patch.clone());
+    }
+    tokio::select! {
+        permit_id = access::await_permit(client, asked) => Ok(permit_id?),
+        () = interrupts.next() => Err(Failure::interrupted("left before it was approved", "Nothing was sent.")),
     }
 }

@@ -18,17 +18,23 @@ pub struct Connection {
         long = "endpoint",
         value_name = "URL",
         env = "MHS_ENDPOINTS",
-        value_delimiter = ','
+        value_delimiter = ',',
+        global = true
     )]
     endpoints: Vec<String>,
     /// A file that holds your token [default: the token in MHS_TOKEN, or the file MHS_TOKEN_FILE]
-    #[arg(long, value_name = "FILE", alias = "operator-token-file")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        alias = "operator-token-file",
+        global = true
+    )]
     token_file: Option<PathBuf>,
     /// Trust this CA for https:// addresses, in place of the system's
-    #[arg(long, value_name = "FILE", env = "MHS_CA_FILE")]
+    #[arg(long, value_name = "FILE", env = "MHS_CA_FILE", global = true)]
     ca_file: Option<PathBuf>,
     /// Print JSON, for scripts
-    #[arg(long)]
+    #[arg(long, global = true)]
     pub json: bool,
 }
 

@@ -49,6 +49,14 @@ fn facts(receipt: &Receipt, manifest: Option<&Manifest>) -> Vec<(&'static str, S
         ),
         false => ("output", fields(result, output_schema)),
     });
+    let approvers: Vec<_> = receipt.approvals.iter().map(|it| &it.principal).collect();
+    facts.push(("approved by", output::word(&approvers)));
+    if let Some(due) = receipt.vendor.other.get("calibration_overdue") {
+        facts.push((
+            "warning",
+            format!("its calibration was due on {}", output::word(due)),
+        ));
+    }
     if let Some(error) = &receipt.error {
         facts.push(("reason", error.to_string()));
         facts.push(("remedy", remedy(receipt, error)));
@@ -111,6 +119,9 @@ fn remedy(receipt: &Receipt, error: &MhsError) -> String {
             "Do not repeat it. Try `labfabric commands reconcile {device} {id}`, \
              or look at the instrument and use `labfabric commands resolve`."
         ),
+        _ if error.has_reason("permit_required") => {
+            "Add --ask, to ask an operator and wait for the decision.".to_owned()
+        }
         Code::EstopEngaged => format!("When it is safe, run `labfabric reset {device}`."),
         Code::EnvelopeViolation | Code::InputInvalid | Code::FieldUnknown if is_usual => {
             format!("`labfabric describe {device}` shows the fields and their limits.")

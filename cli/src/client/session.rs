@@ -18,7 +18,7 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long closing may take. A session that stays open expires.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
-async fn open(client: &Client, devices: &[DeviceId], ttl_s: u64) -> Result<Value, MhsError> {
+pub async fn open(client: &Client, devices: &[DeviceId], ttl_s: u64) -> Result<Value, MhsError> {
     let params = json!({
         "device_ids": devices,
         "capabilities": [],
@@ -28,11 +28,11 @@ async fn open(client: &Client, devices: &[DeviceId], ttl_s: u64) -> Result<Value
     client.call("mhs.session.open", params).await
 }
 
-async fn heartbeat(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
+pub async fn heartbeat(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
     (client.call("mhs.session.heartbeat", json!({ "session_id": id }))).await
 }
 
-async fn close(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
+pub async fn close(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
     (client.call("mhs.session.close", json!({ "session_id": id }))).await
 }
 

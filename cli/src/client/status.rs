@@ -139,9 +139,25 @@ fn notes(status: &SafetyStatus) -> Vec<String> {
         let (reason, by, at) = (word(reason), word(engaged_by), word(engaged_at));
         notes.push(format!("\"{reason}\" by {by} at {at}"));
     }
-    if status.mode.is_physical() && !status.armed {
-        notes.push("not armed".to_owned());
+    notes.extend(
+        status
+            .custody
+            .lockouts
+            .iter()
+            .map(|tag| format!("LOCKED OUT {tag}")),
+    );
+    if !status.armed {
+        let disarming = status
+            .custody
+            .arming
+            .as_ref()
+            .filter(|arming| !arming.armed);
+        notes.push(disarming.map_or("not armed".to_owned(), |it| format!("disarmed {}", it.tag)));
     }
+    notes.extend((status.lease.as_ref()).map(|lease| format!("leased by {}", lease.principal)));
+    notes.extend(
+        (status.calibration_overdue.as_ref()).map(|due| format!("calibration was due on {due}")),
+    );
     for interlock in &status.interlocks {
         notes.push(format!("{}: {}", interlock.id, word(&interlock.state)));
     }

@@ -8,6 +8,7 @@ use fabric_drivers::Profile;
 use fabric_node::NodeError;
 use fabric_schemas::site_limits::SiteLimits;
 use fabric_schemas::source::{Mistake, Source};
+use fabric_schemas::topology::{self, Topology};
 use fabric_schemas::{json, published};
 use serde::Serialize;
 use serde_json::json;
@@ -36,7 +37,9 @@ enum Kind {
     ControlConfig,
     Profile,
     SiteLimits,
+    Topology,
     Endpoints,
+    Permit,
     Receipt,
     Device,
     Reference,
@@ -53,9 +56,11 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
     (&["api", "link"], Kind::ControlConfig),
     (&["data_dir", "device", "site_limits"], Kind::BenchConfig),
     (&["devices"], Kind::SiteLimits),
+    (&["shared", "affects"], Kind::Topology),
 ];
 const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["receipt_id"], Kind::Receipt),
+    (&["permit_id"], Kind::Permit),
     (&["bundle_version"], Kind::EvidenceBundle),
     (&["measures"], Kind::Reference),
     (&["snapshot_digest"], Kind::Snapshot),
@@ -170,6 +175,9 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
         Kind::SiteLimits if is_json(source) => source.parse_json::<SiteLimits>().map(drop),
         Kind::SiteLimits => source
             .parse_versioned::<SiteLimits>(fabric_config::VERSION)
+            .map(drop),
+        Kind::Topology => source
+            .parse_versioned::<Topology>(topology::VERSION)
             .map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {

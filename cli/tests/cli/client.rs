@@ -1,5 +1,6 @@
 //! The client commands, typed as a user would type them.
 
+mod access;
 mod acting;
 mod offline;
 mod record;

@@ -7,4 +7,5 @@ mod client;
 mod demo;
 mod deployment;
 mod harness;
+mod rights;
 mod up;

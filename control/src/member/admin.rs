@@ -1,15 +1,16 @@
-//! The `x-fabric.*` methods that only a member has.
+//! The cluster itself: who is in it, and inviting more.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_facade::Errand;
 use fabric_proto::{JoinToken, Role};
 use fabric_schemas::access::Caller;
-use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, RawJson, Timestamp, json};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, RawJson, Timestamp, json};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{CATCH_UP_WITHIN, Member};
+use super::{Answer, CATCH_UP_WITHIN, Member, lifetime};
 use crate::acts::OwnAct;
 use crate::peer::{self, Request};
 use crate::state::{Command, Invitation, Proposal};
@@ -44,6 +45,7 @@ struct BenchStatus<'a> {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct JoinTokenParams {
     role: Role,
     name: Name,
@@ -57,7 +59,7 @@ struct CreatedJoinToken {
 }
 
 impl Member {
-    pub(super) async fn status(&self) -> RawJson {
+    pub(super) async fn status(&self, caller: &Caller) -> RawJson {
         let (cluster, state) = (&self.cluster, self.cluster.state());
         let members = cluster.peers.linked().borrow().clone();
         let linked = self.linked_benches();
@@ -83,7 +85,9 @@ impl Member {
             name,
             online: online.contains(name),
             linked: linked.contains(name),
-            devices: state.devices_of(name).map(|held| &held.device_id).collect(),
+            devices: (state.devices_of(name).map(|held| &held.device_id))
+                .filter(|id| caller.may_read(id))
+                .collect(),
         });
         let leader = cluster.leader();
         json::to_raw(&Status {
@@ -104,41 +108,21 @@ impl Member {
         Ok(())
     }
 
-    pub(super) async fn create_join_token(
-        &self,
-        caller: &Caller,
-        params: Object,
-    ) -> Result<RawJson, MhsError> {
-        if !caller.principal.is_operator() {
-            let message = "only an operator may issue a join token";
-            return Err(MhsError::new(Code::Forbidden, message));
-        }
-        let invalid = |problem: String| {
-            let remedy =
-                "Give `role` (\"bench\" or \"control\"), `name` and, if you like, `ttl_s`.";
-            MhsError::new(Code::InvalidParams, json::abridge(&problem, 300)).remedy(remedy)
-        };
-        let JoinTokenParams { role, name, ttl_s } =
-            serde_path_to_error::deserialize(params).map_err(|error| invalid(error.to_string()))?;
-        let ttl_s = ttl_s.unwrap_or(DEFAULT_JOIN_TTL_S);
-        if !(1..=MAX_JOIN_TTL_S).contains(&ttl_s) {
-            return Err(invalid(format!(
-                "`ttl_s` is {ttl_s}, not 1 to {MAX_JOIN_TTL_S}"
-            )));
-        }
-
+    pub(super) async fn create_join_token(&self, errand: &Errand<'_>) -> Answer {
+        let JoinTokenParams { role, name, ttl_s } = errand.params()?;
+        let ttl = lifetime(ttl_s.unwrap_or(DEFAULT_JOIN_TTL_S), MAX_JOIN_TTL_S)?;
         self.check_absent(role, &name)?;
         // A member that has just started has yet to learn the leader's time.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (now, seeds) = (self.cluster.now(), self.cluster.peers.addresses());
-        let expires_at = now.plus(Duration::from_secs(ttl_s));
+        let expires_at = now.plus(ttl);
         let token = JoinToken::new(&self.authority, role, name.clone(), now, seeds);
         let act = OwnAct::Invited {
             role,
             name: &name,
             expires_at,
         };
-        let receipt = self.receipt(act, caller.principal.clone());
+        let receipt = self.receipt(act, errand.caller.principal.clone());
         let invitation = Invitation {
             role,
             name,

@@ -1,23 +1,29 @@
 //! What the API needs of a member. Commands pass on this member's own copy, without raft.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_facade::{Directory, Endpoint, Role};
-use fabric_schemas::access::{Caller, token_hash};
+use fabric_facade::{Directory, Endpoint, Errand, Role};
+use fabric_schemas::access::{Caller, Principal, token_hash};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Bundle, ExportQuery};
+use fabric_schemas::permit::{Issued, Permit, Petition};
+use fabric_schemas::quota::{Limit, Notice};
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp};
+use fabric_schemas::{Code, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp};
 use tokio::time::Instant;
 
-use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
+use super::{Answer, CATCH_UP_WITHIN, Member, answer, unexpected_outcome};
 use crate::state::{Command, Outcome, Proposal, State};
 
 impl Member {
     /// Looks in this member's copy, and on a miss once more after catching up.
-    async fn look_up<T>(&self, find: impl Fn(&State) -> Option<T>) -> Result<Option<T>, MhsError> {
+    pub(super) async fn look_up<T>(
+        &self,
+        find: impl Fn(&State) -> Option<T>,
+    ) -> Result<Option<T>, MhsError> {
         if let Some(found) = find(&self.cluster.state()) {
             return Ok(Some(found));
         }
@@ -58,9 +64,32 @@ impl Endpoint for Member {
 
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
         let hash = token_hash(token);
-        let caller = self.look_up(|state| state.access.caller(&hash)).await?;
-        caller
-            .ok_or_else(|| MhsError::new(Code::Unauthenticated, "this facility has no such token"))
+        let knows = |state: &State| {
+            state
+                .access
+                .tokens
+                .contains_key(&hash)
+                .then(|| state.access.clone())
+        };
+        let access = self.look_up(knows).await?;
+        let access = access.ok_or_else(|| {
+            MhsError::new(Code::Unauthenticated, "this facility has no such token")
+        })?;
+        let token = &access.tokens[&hash];
+        access
+            .caller(token, self.cluster.now())
+            .inspect_err(|error| {
+                let (method, error) = ("authenticate".to_owned(), error.clone());
+                let (device_id, error) = (None, error.detail("token_id", &token.token_id));
+                self.note(
+                    &token.principal,
+                    Notice::Refusal {
+                        method,
+                        device_id,
+                        error,
+                    },
+                );
+            })
     }
 
     async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
@@ -68,11 +97,27 @@ impl Endpoint for Member {
     }
 
     async fn change_session(&self, change: SessionChange) -> Result<Arc<Session>, MhsError> {
-        let proposal = Proposal::new(Command::Session(change));
-        match self.cluster.write_everywhere(&proposal).await? {
-            Outcome::Session(session) => Ok(session),
-            _ => Err(unexpected_outcome()),
+        let opens = matches!(change, SessionChange::Open(_));
+        let receipt = match &change {
+            SessionChange::Open(session) => self.supervision_receipt(session),
+            _ => None,
+        };
+        let proposal = match receipt {
+            Some(receipt) => Proposal::recorded(Command::Session(change), &receipt),
+            None => Proposal::new(Command::Session(change)),
+        };
+        let Outcome::Session(session) = self.cluster.write_everywhere(&proposal).await? else {
+            return Err(unexpected_outcome());
+        };
+        if opens {
+            let (state, by) = (self.cluster.state(), &session.principal);
+            self.watch_soft(
+                by,
+                Limit::Sessions,
+                state.sessions.live_of(&by.id, state.time).count(),
+            );
         }
+        Ok(session)
     }
 
     async fn ask(
@@ -97,15 +142,56 @@ impl Endpoint for Member {
         self.export_page(query).await
     }
 
-    async fn administer(
+    async fn petition(
         &self,
         caller: &Caller,
-        method: &str,
-        params: Object,
-    ) -> Option<Result<RawJson, MhsError>> {
-        Some(match method {
-            "x-fabric.status" => Ok(self.status().await),
-            "x-fabric.join_tokens.create" => self.create_join_token(caller, params).await,
+        petition: Petition,
+        ttl: Duration,
+    ) -> Result<Issued, MhsError> {
+        self.hear_petition(caller, petition, ttl).await
+    }
+
+    fn permits(&self, principal: &Principal) -> Vec<Permit> {
+        let (state, now) = (self.cluster.state(), self.cluster.now());
+        let own = (state.permits.iter()).filter(|it| it.subject.principal == principal.id);
+        let is_live = |id| (state.sessions.get(id)).is_some_and(|it| it.ends_at() > now);
+        own.filter(|it| it.expires_at > now && it.subject.session_id.as_ref().is_some_and(is_live))
+            .cloned()
+            .collect()
+    }
+
+    fn note(&self, by: &Principal, notice: Notice) {
+        self.notices.add(by, notice, self.cluster.clock.now());
+    }
+
+    async fn administer(&self, errand: Errand<'_>) -> Option<Answer> {
+        let it = &errand;
+        Some(match errand.method.strip_prefix("x-fabric.")? {
+            "status" => Ok(self.status(errand.caller).await),
+            "join_tokens.create" => self.create_join_token(it).await,
+            "tokens.create" => self.create_token(it).await,
+            "tokens.list" => self.list_tokens(),
+            "tokens.revoke" => self.revoke_token(it).await,
+            "grants.add" => self.add_grant(it).await,
+            "grants.remove" => self.remove_grant(it).await,
+            "grants.list" => self.list_grants(it),
+            "grants.explain" => self.explain_grants(it),
+            "approvals.list" => self.list_approvals(it),
+            "approvals.decide" => self.decide_approval(it).await,
+            "leases.acquire" => self.acquire_lease(it, errand.session?).await,
+            "leases.renew" => self.renew_lease(it).await,
+            "leases.release" => self.release_lease(it).await,
+            "leases.list" => self.list_leases(it),
+            "leases.break" => self.break_lease(it).await,
+            "topology.get" => answer(self.cluster.state().topology),
+            "topology.set" => self.set_topology(it).await,
+            "devices.arm" => self.arm(it).await,
+            "devices.lockout" => self.lock_out(it).await,
+            "limits.list" => self.list_limits(it),
+            "limits.set" => self.set_limits(it).await,
+            "limits.clear" => self.clear_limits(it).await,
+            "overrides.issue" => self.issue_override(it).await,
+            "overrides.list" => self.list_overrides(it),
             _ => return None,
         })
     }

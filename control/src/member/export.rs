@@ -20,6 +20,8 @@ const COLLECT_WITHIN: Duration = Duration::from_secs(5);
 
 impl Member {
     pub(super) async fn export_page(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
+        // The page then holds this member's refusals too. If that fails, so does catching up.
+        let _recorded = tokio::time::timeout(CATCH_UP_WITHIN, self.record_notices()).await;
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let state = self.cluster.state();
         let control = self.cluster.endpoint_id.control_device();

@@ -124,7 +124,7 @@ impl Member {
     }
 
     /// The link of one of the cluster's own receipts, if this member has applied it.
-    async fn link_of(&self, id: ReceiptId) -> Option<Link> {
+    pub(super) async fn link_of(&self, id: ReceiptId) -> Option<Link> {
         let applied = self.cluster.state().facility?.head.seq;
         let found = self
             .cluster

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use fabric_proto::{BenchLink, Hello, Welcome};
@@ -27,6 +28,8 @@ pub struct Linked {
     pub chain: Digest,
     /// The stops, of those still due, that this link has carried.
     told: Mutex<BTreeSet<StopId>>,
+    /// The newest version of the bench's standing orders that this link has carried.
+    pub(super) orders_version: AtomicU64,
 }
 
 impl Linked {
@@ -70,7 +73,7 @@ impl Member {
                 let message = format!("{bench} does not continue its chain in the record");
                 return Err(MhsError::new(Code::DeviceOffline, message).reason("fork"));
             }
-            let told = self.tell_stops(&linked, deadline).await;
+            let told = self.tell_all(&linked, deadline).await;
             told.map_err(|_| offline(bench))?;
         }
         linked.link.call(call, deadline).await
@@ -90,6 +93,7 @@ impl Member {
             link,
             chain: hello.genesis.digest(),
             told: Mutex::default(),
+            orders_version: AtomicU64::default(),
         });
         if let Some(former) = self.links.write().insert(name.clone(), linked.clone()) {
             former.link.close("the bench has linked again");
@@ -111,7 +115,7 @@ impl Member {
 
     async fn tend(&self, linked: &Arc<Linked>, description: Description) {
         let bench = linked.link.name();
-        let upkeep = async { tokio::join!(self.register(description), self.push_stops(linked)) };
+        let upkeep = async { tokio::join!(self.register(description), self.keep_told(linked)) };
         tokio::select! {
             () = linked.link.closed() => {}
             _ = upkeep => {}
@@ -159,11 +163,11 @@ impl Member {
         }
     }
 
-    async fn push_stops(&self, linked: &Linked) {
+    async fn keep_told(&self, linked: &Linked) {
         let (mut views, mut held) = (self.cluster.views(), self.stops.watch());
         while linked.link.ready().await {
             let deadline = Instant::now() + STOP_WITHIN;
-            if self.tell_stops(linked, deadline).await.is_err() {
+            if self.tell_all(linked, deadline).await.is_err() {
                 sleep(RETRY_AFTER).await;
                 continue;
             }
@@ -175,12 +179,13 @@ impl Member {
         }
     }
 
-    async fn tell_stops(&self, linked: &Linked, deadline: Instant) -> Result<(), MhsError> {
+    /// The stops and standing orders that this link has yet to carry.
+    async fn tell_all(&self, linked: &Linked, deadline: Instant) -> Result<(), MhsError> {
         for order in self.untold_stops(linked) {
             linked.link.stop(&order, deadline).await?;
             linked.told.lock().insert(order.id);
         }
-        Ok(())
+        self.tell_orders(linked, false, deadline).await
     }
 
     /// The stops, committed or not, that the bench may have missed and this link has not carried.

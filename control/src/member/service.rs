@@ -136,6 +136,10 @@ impl MemberService for Member {
     }
 
     async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError> {
+        #[cfg(test)]
+        if self.deaf_to.read().contains(&from.name) {
+            return std::future::pending().await;
+        }
         let (cluster, sender) = (&self.cluster, PublicKey::from(&from.key).node_id());
         if cluster.state().roster.replaced.contains(&sender) {
             return Err(replaced(from));

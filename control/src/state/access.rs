@@ -1,31 +1,280 @@
-//! Principals, their tokens and their grants.
+//! Principals: their tokens, grants, limits and overrides.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use fabric_schemas::Digest;
-use fabric_schemas::access::{Caller, Grant, Principal, token_hash};
+use fabric_schemas::access::{Caller, Grant, Principal, Scope, glob, token_hash};
+use fabric_schemas::quota::{Override, Quota};
+use fabric_schemas::session::SessionChange;
+use fabric_schemas::{Code, Digest, MhsError, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
+
+use super::{Effects, Key, Outcome, State};
+
+const MAX_TOKENS: usize = 4096;
+const MAX_GRANTS: usize = 4096;
+const MAX_QUOTAS: usize = 1024;
+const MAX_OVERRIDES: usize = 256;
+/// How long the use of an ended token is still recorded under its principal's name.
+const REMEMBER_ENDED: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Access {
     /// By the hash of the bearer token, which itself is stored nowhere.
-    tokens: BTreeMap<Digest, Token>,
-    grants: Vec<Grant>,
+    pub tokens: BTreeMap<Digest, Token>,
+    pub grants: Vec<Grant>,
+    /// By a pattern of principals.
+    pub quotas: BTreeMap<String, Quota>,
+    pub overrides: Vec<Override>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Token {
-    principal: Principal,
+pub struct Token {
+    pub token_id: TokenId,
+    pub principal: Principal,
+    pub scopes: Option<Vec<Scope>>,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    pub revoked_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AccessChange {
+    CreateToken(Digest, Token),
+    RevokeToken(TokenId),
+    AddGrant(Grant),
+    RemoveGrant(String),
+    /// Adds to what is set for this pattern.
+    SetQuota(String, Quota),
+    ClearQuota(String),
+    Override(Override),
+}
+
+impl Token {
+    pub fn check(&self, now: Timestamp) -> Result<(), MhsError> {
+        if let Some(at) = self.revoked_at {
+            let message = format!("the token was revoked at {at}");
+            return Err(MhsError::new(Code::Unauthenticated, message).reason("token_revoked"));
+        }
+        match self.expires_at.filter(|at| *at <= now) {
+            Some(at) => Err(MhsError::new(
+                Code::TokenExpired,
+                format!("the token expired at {at}"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn ends_at(&self) -> Option<Timestamp> {
+        self.revoked_at.or(self.expires_at)
+    }
+
+    fn is_lasting_operator(&self) -> bool {
+        self.principal.is_operator() && self.scopes.is_none() && self.ends_at().is_none()
+    }
+}
+
+fn invalid(reason: &str, message: String, remedy: &str) -> MhsError {
+    MhsError::new(Code::InvalidParams, message)
+        .reason(reason)
+        .remedy(remedy)
+}
+
+fn check_room(held: usize, most: usize, what: &str) -> Result<(), MhsError> {
+    if held < most {
+        return Ok(());
+    }
+    let message = format!("the facility already has {most} {what}");
+    Err(MhsError::new(Code::OperationLimit, message).remedy("Remove those that are not needed."))
 }
 
 impl Access {
-    pub fn add(&mut self, principal: Principal, token: &str, grants: Vec<Grant>) {
-        self.tokens.insert(token_hash(token), Token { principal });
+    /// A founding principal, whose token never expires.
+    pub fn add(&mut self, principal: Principal, secret: &str, grants: Vec<Grant>, now: Timestamp) {
+        let token = Token {
+            token_id: TokenId::generate(),
+            principal,
+            scopes: None,
+            created_at: now,
+            expires_at: None,
+            revoked_at: None,
+        };
+        self.tokens.insert(token_hash(secret), token);
         self.grants.extend(grants);
     }
 
-    pub fn caller(&self, token_hash: &Digest) -> Option<Caller> {
-        let token = self.tokens.get(token_hash)?;
-        Some(Caller::new(token.principal.clone(), &self.grants))
+    pub fn caller(&self, token: &Token, now: Timestamp) -> Result<Caller, MhsError> {
+        token.check(now)?;
+        let mut caller =
+            Caller::new(token.principal.clone(), &self.grants).within(token.scopes.clone());
+        let id = &token.principal.id;
+        caller.quota = self.quota(id);
+        let overrides = self.overrides.iter();
+        caller.overrides = (overrides.filter(|it| it.principal == *id && it.expires_at > now))
+            .cloned()
+            .collect();
+        Ok(caller)
+    }
+
+    /// Each setting comes from the most exact pattern that has it.
+    pub fn quota(&self, principal: &str) -> Quota {
+        let mut matching: Vec<_> = (self.quotas.iter())
+            .filter(|(it, _)| glob(it, principal))
+            .collect();
+        matching.sort_by_key(|(it, _)| (!it.contains('*'), it.len() - it.matches('*').count()));
+        let mut quota = Quota::default();
+        matching.into_iter().for_each(|(_, set)| quota.overlay(set));
+        quota
+    }
+
+    pub fn token(&self, id: &TokenId) -> Result<&Token, MhsError> {
+        let found = self.tokens.values().find(|token| token.token_id == *id);
+        found.ok_or_else(|| {
+            let message = format!("there is no token {id}");
+            invalid(
+                "token_unknown",
+                message,
+                "`labfabric tokens list` shows them.",
+            )
+        })
+    }
+
+    pub fn grant(&self, id: &str) -> Result<&Grant, MhsError> {
+        self.grants
+            .iter()
+            .find(|grant| grant.id == id)
+            .ok_or_else(|| {
+                let message = format!("there is no grant `{id}`");
+                invalid(
+                    "grant_unknown",
+                    message,
+                    "`labfabric grants list` shows them.",
+                )
+            })
+    }
+
+    fn live_tokens(&self, now: Timestamp) -> impl Iterator<Item = &Token> {
+        let tokens = self.tokens.values();
+        tokens.filter(move |token| {
+            token.ends_at().is_none_or(|at| at > now) && token.revoked_at.is_none()
+        })
+    }
+
+    fn create_token(&mut self, hash: Digest, token: Token, now: Timestamp) -> Result<(), MhsError> {
+        let Principal { id, kind } = &token.principal;
+        if (self.live_tokens(now)).any(|it| it.principal.id == *id && it.principal.kind != *kind) {
+            let message = format!("{id} has a token as another kind of principal");
+            return Err(invalid(
+                "kind_differs",
+                message,
+                "Choose another id, or revoke that token.",
+            ));
+        }
+        check_room(self.live_tokens(now).count(), MAX_TOKENS, "tokens")?;
+        let grace = if self.tokens.len() < MAX_TOKENS {
+            REMEMBER_ENDED
+        } else {
+            Duration::ZERO
+        };
+        (self.tokens).retain(|_, held| held.ends_at().is_none_or(|at| at.plus(grace) > now));
+        self.tokens.insert(hash, token);
+        Ok(())
+    }
+
+    fn revoke_token(&mut self, id: &TokenId, now: Timestamp) -> Result<Outcome, MhsError> {
+        let token = self.token(id)?;
+        if token.revoked_at.is_some() {
+            return Ok(Outcome::Unchanged);
+        }
+        let lasting = self.tokens.values().filter(|it| it.is_lasting_operator());
+        if token.is_lasting_operator() && lasting.count() == 1 {
+            let message =
+                "without this token, the facility could be left with no operator".to_owned();
+            let remedy = "First create another operator's token, with no expiry and no scopes.";
+            return Err(invalid("last_operator", message, remedy));
+        }
+        for token in self.tokens.values_mut().filter(|it| it.token_id == *id) {
+            token.revoked_at = Some(now);
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn apply(&mut self, change: AccessChange, now: Timestamp) -> Result<Outcome, MhsError> {
+        match change {
+            AccessChange::CreateToken(hash, token) => self.create_token(hash, token, now)?,
+            AccessChange::RevokeToken(id) => return self.revoke_token(&id, now),
+            AccessChange::AddGrant(grant) => match self.grant(&grant.id) {
+                Ok(held) if *held == grant => return Ok(Outcome::Unchanged),
+                Ok(_) => {
+                    let message = format!("another grant has the id `{}`", grant.id);
+                    return Err(invalid(
+                        "grant_exists",
+                        message,
+                        "Choose another id, or remove it.",
+                    ));
+                }
+                Err(_) => {
+                    check_room(self.grants.len(), MAX_GRANTS, "grants")?;
+                    self.grants.push(grant);
+                }
+            },
+            AccessChange::RemoveGrant(id) => {
+                self.grant(&id)?;
+                self.grants.retain(|grant| grant.id != id);
+            }
+            AccessChange::SetQuota(pattern, quota) => {
+                let others = self.quotas.keys().filter(|held| **held != pattern);
+                check_room(others.count(), MAX_QUOTAS, "sets of limits")?;
+                self.quotas.entry(pattern).or_default().overlay(&quota);
+            }
+            AccessChange::ClearQuota(pattern) => {
+                self.quotas.remove(&pattern).ok_or_else(|| {
+                    let message = format!("no limits are set for `{pattern}`");
+                    invalid(
+                        "limits_unknown",
+                        message,
+                        "`labfabric limits list` shows them.",
+                    )
+                })?;
+            }
+            AccessChange::Override(new) => {
+                let stands = |held: &Override| {
+                    held.expires_at > now
+                        && (&held.principal, &held.device_id, held.command_id)
+                            != (&new.principal, &new.device_id, new.command_id)
+                };
+                let standing = self.overrides.iter().filter(|held| stands(held));
+                check_room(standing.count(), MAX_OVERRIDES, "overrides")?;
+                self.overrides.retain(stands);
+                self.overrides.push(new);
+            }
+        }
+        Ok(Outcome::Done)
+    }
+}
+
+impl State {
+    pub(super) fn change_access(
+        &mut self,
+        change: AccessChange,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let revoked = match &change {
+            AccessChange::RevokeToken(id) => Some(self.access.token(id)?.principal.id.clone()),
+            _ => None,
+        };
+        let outcome = Arc::make_mut(&mut self.access).apply(change, self.time)?;
+        effects.changed.insert(Key::Access);
+        // With its last token go a principal's sessions, and so its work, leases and permits.
+        if let Some(id) = revoked
+            && !(self.access.live_tokens(self.time)).any(|token| token.principal.id == id)
+        {
+            for session in self.sessions.clone().live_of(&id, self.time) {
+                self.change_session(SessionChange::Close(session.id.clone()), effects)?;
+            }
+        }
+        Ok(outcome)
     }
 }

@@ -1,10 +1,11 @@
 //! What the cluster knows of each bench: its key, its devices, its chain and the stops it owes.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use fabric_schemas::evidence::{Genesis, Head, key_id};
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::orders::Custody;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId};
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,10 @@ pub struct Bench {
     pub owed: VecDeque<StopOrder>,
     /// Its latest stops. A bench's receipt often reaches the record before the stop itself does.
     served: VecDeque<StopId>,
+    /// Rises with every change to its leases or to `custody`.
+    pub orders_version: u64,
+    /// It outlasts a device's place in the bench's file, so taking one out lifts no lockout.
+    pub custody: BTreeMap<DeviceId, Custody>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,6 +72,8 @@ impl Bench {
             described: None,
             owed: VecDeque::new(),
             served: VecDeque::new(),
+            orders_version: 0,
+            custody: BTreeMap::new(),
         }
     }
 

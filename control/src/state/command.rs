@@ -10,7 +10,10 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CommandId, Digest, MhsError, Name, ReceiptId, StopId, json};
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Admission, Description, Invitation, NodeId, PublicKey};
+use super::{
+    Access, AccessChange, Admission, ApprovalChange, Description, Invitation, NodeId, OrderChange,
+    PublicKey,
+};
 
 /// Stays the same when a write is sent again, so that it is applied once.
 pub type RequestId = CommandId;
@@ -19,7 +22,7 @@ pub type RequestId = CommandId;
 pub struct Proposal {
     pub id: RequestId,
     pub command: Command,
-    /// Joins the facility chain if the outcome is [`Outcome::Done`].
+    /// Joins the facility chain if the command changed something.
     pub receipt: Option<OwnReceipt>,
 }
 
@@ -70,6 +73,11 @@ pub enum Command {
         batch: SealedBatch,
     },
     Session(SessionChange),
+    Access(AccessChange),
+    Approval(ApprovalChange),
+    Orders(OrderChange),
+    /// Changes nothing but the record.
+    Note,
     /// A facility stop. Every bench outside `confirmed` owes it from now on.
     Stop {
         order: StopOrder,

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::permit::Permit;
 use fabric_schemas::session::Session;
-use fabric_schemas::{Name, SessionId, Timestamp};
+use fabric_schemas::topology::Topology;
+use fabric_schemas::{ApprovalId, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Answered, Bench, Facility, Machine, RequestId, Roster};
+use super::{Access, Answered, Approval, Bench, Facility, Leases, Machine, RequestId, Roster};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,6 +21,10 @@ pub enum Key {
     Bench(Name),
     Devices(Name),
     Session(SessionId),
+    Approval(ApprovalId),
+    Permits,
+    Leases,
+    Topology,
     Request(RequestId),
 }
 
@@ -32,6 +38,10 @@ pub enum Row {
     Bench(Name, Arc<Bench>),
     Devices(Name, Vec<Arc<Manifest>>),
     Session(Arc<Session>),
+    Approval(Arc<Approval>),
+    Permits(Arc<Vec<Permit>>),
+    Leases(Arc<Leases>),
+    Topology(Arc<Topology>),
     Request(RequestId, Answered),
 }
 
@@ -49,6 +59,10 @@ impl Machine {
                 Row::Devices(name.clone(), state.devices_of(name).cloned().collect())
             }
             Key::Session(id) => Row::Session(state.sessions.get(id)?.clone()),
+            Key::Approval(id) => Row::Approval(state.approvals.get(id)?.clone()),
+            Key::Permits => Row::Permits(state.permits.clone()),
+            Key::Leases => Row::Leases(state.leases.clone()),
+            Key::Topology => Row::Topology(state.topology.clone()),
             Key::Request(id) => Row::Request(*id, self.answered.get(id)?.clone()),
         })
     }
@@ -70,6 +84,12 @@ impl FromIterator<Row> for Machine {
                 }
                 Row::Devices(name, manifests) => state.set_devices(&name, manifests),
                 Row::Session(session) => sessions.push(Arc::unwrap_or_clone(session)),
+                Row::Approval(it) => {
+                    Arc::make_mut(&mut state.approvals).insert(it.approval_id.clone(), it);
+                }
+                Row::Permits(permits) => state.permits = permits,
+                Row::Leases(leases) => state.leases = leases,
+                Row::Topology(topology) => state.topology = topology,
                 Row::Request(id, answered) => {
                     machine.answered_by_age.insert((answered.at, id));
                     machine.answered.insert(id, answered);

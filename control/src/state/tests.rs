@@ -1,3 +1,5 @@
+mod access;
+
 use ed25519_dalek::SigningKey;
 use fabric_proto::Role;
 use fabric_schemas::access::{Principal, PrincipalKind};
@@ -43,6 +45,7 @@ pub fn open_session() -> SessionChange {
     SessionChange::Open(Box::new(Session {
         id: SessionId::generate(),
         principal: Principal::new("agent:a", PrincipalKind::Agent),
+        responsible: None,
         mode: Mode::Simulated,
         ttl_s: 600,
         expires_at: Timestamp::default(),
@@ -74,7 +77,9 @@ impl Journal {
             "mhs_version": "1.0", "display_name": "Supply", "mode": "simulated",
             "device_id": endpoint().device(&bench, &name("psu")),
             "instance_id": InstanceId::generate(),
-            "resources": [], "capabilities": [], "safety": safety,
+            "resources": [{"resource_id": "main", "kind": "device.settings", "state_schema": {}}],
+            "capabilities": [{"capability_id": "cap.device.configure.v1", "resource": "main"}],
+            "safety": safety,
         });
         Self {
             genesis: Genesis::of_bench(endpoint(), Timestamp::now(), bench.clone(), id),

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_config::{ApiConfig, ControlConfig};
-use fabric_facade::Endpoint;
+use fabric_facade::client::Client;
+use fabric_facade::{Endpoint, Errand, ServeOptions};
 use fabric_proto::{
     BenchService, Discovery, FacilityClock, Hello, Identity, JoinToken, LinkError, Mdns, Timing,
     Uplink, Welcome,
@@ -65,6 +66,7 @@ pub struct Facility {
     root: TempDir,
     pub founded: Founded,
     pub members: BTreeMap<&'static str, Arc<Member>>,
+    urls: BTreeMap<&'static str, String>,
     shutdown: CancellationToken,
     _ends_with_the_test: DropGuard,
 }
@@ -85,6 +87,7 @@ impl Facility {
             founded: init(&root.path().join(names[0]), founding).unwrap(),
             root,
             members: BTreeMap::new(),
+            urls: BTreeMap::new(),
             _ends_with_the_test: shutdown.clone().drop_guard(),
             shutdown,
         };
@@ -101,6 +104,11 @@ impl Facility {
 
     pub fn any(&self) -> &Arc<Member> {
         self.members.values().next().unwrap()
+    }
+
+    /// The operator, calling one member over HTTP.
+    pub fn client(&self, member: &str) -> Client {
+        Client::new([&self.urls[member]], Some(&self.founded.tokens[0].1), None).unwrap()
     }
 
     fn discovery(&self) -> Discovery {
@@ -132,17 +140,21 @@ impl Facility {
             advertise: None,
             discovery: self.discovery(),
         };
+        let ends = self.shutdown.child_token();
         // A stopped member's last connections may hold its files a moment longer.
-        let started = eventually(async || {
-            match start(&config, token.clone(), &self.shutdown.child_token()).await {
-                Err(ControlError::Store {
-                    cause: StoreError::InUse,
-                    ..
-                }) => None,
-                started => Some(started),
-            }
+        let started = eventually(async || match start(&config, token.clone(), &ends).await {
+            Err(ControlError::Store {
+                cause: StoreError::InUse,
+                ..
+            }) => None,
+            started => Some(started),
         });
-        let (member, _) = started.await?;
+        let (member, api) = started.await?;
+        self.urls
+            .insert(name, format!("http://{}", api.local_addr().unwrap()));
+        let (endpoint, options) = (member.clone(), ServeOptions::default());
+        let serving = fabric_facade::serve(endpoint, api, options, ends.clone());
+        member.spawn(async move { serving.await.unwrap() });
         self.members.insert(name, member);
         Ok(())
     }
@@ -173,10 +185,13 @@ impl Facility {
         let (member, params) = (self.any(), params.as_object().unwrap());
         let answer = patiently(async || {
             let caller = member.authenticate(&self.founded.tokens[0].1).await?;
-            member
-                .administer(&caller, method, params.clone())
-                .await
-                .unwrap()
+            let errand = Errand {
+                method,
+                caller: &caller,
+                session: None,
+                params,
+            };
+            member.administer(errand).await.unwrap()
         });
         Ok(serde_json::from_str(answer.await?.get()).unwrap())
     }
@@ -201,6 +216,7 @@ impl Facility {
             identity,
             journal: Mutex::new(journal),
             stops: Mutex::default(),
+            commands: Mutex::default(),
             pause: tokio::sync::Mutex::default(),
         })
     }
@@ -265,6 +281,7 @@ pub struct Bench {
     identity: Identity,
     pub journal: Mutex<Journal>,
     pub stops: Mutex<Vec<StopOrder>>,
+    pub commands: Mutex<usize>,
     /// While a test holds it, the bench hears stops and does not answer them.
     pub pause: tokio::sync::Mutex<()>,
 }
@@ -285,7 +302,8 @@ impl BenchService for Bench {
     }
 
     /// Answers every call with the number of stops that it has heard.
-    async fn call(&self, _: BenchCall, _: Timing) -> Result<RawJson, MhsError> {
+    async fn call(&self, call: BenchCall, _: Timing) -> Result<RawJson, MhsError> {
+        *self.commands.lock() += usize::from(matches!(call, BenchCall::Command(_)));
         Ok(json::to_raw(&self.stops.lock().len()))
     }
 

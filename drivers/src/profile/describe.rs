@@ -50,6 +50,7 @@ pub fn describe(file: &File, mode: Mode) -> Description {
         fabric: m::DeviceAdditions {
             facts: file.facts.clone(),
             link_loss: file.link_loss,
+            ..m::DeviceAdditions::default()
         },
     }
 }

@@ -47,8 +47,9 @@ impl Repeat {
                 Self::Replays
             }
             "mhs.safety.estop" | "mhs.operations.cancel" => Self::Replays,
-            // A session or a subscription that nobody learns of expires unused.
+            // A session, a subscription or a permit that nobody learns of expires unused.
             "mhs.hello"
+            | "mhs.safety.permit"
             | "mhs.devices.list"
             | "mhs.devices.get"
             | "mhs.schema.get"
@@ -66,6 +67,15 @@ impl Repeat {
             | "mhs.evidence.verify"
             | "x-fabric.status"
             | "x-fabric.commands.list"
+            | "x-fabric.tokens.list"
+            | "x-fabric.grants.list"
+            | "x-fabric.grants.explain"
+            | "x-fabric.approvals.list"
+            | "x-fabric.leases.list"
+            | "x-fabric.leases.renew"
+            | "x-fabric.topology.get"
+            | "x-fabric.limits.list"
+            | "x-fabric.overrides.list"
             | "x-fabric.commands.get"
             | "x-fabric.commands.reconcile" => Self::Harmless,
             _ => Self::Never,

@@ -10,6 +10,7 @@ use axum::http::header::{self, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use fabric_schemas::access::Principal;
 use fabric_schemas::bench::{ArtifactChunk, BenchCall};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError};
 use futures::{StreamExt, stream};
@@ -32,6 +33,7 @@ pub struct Params {
 
 struct Download {
     endpoint: Arc<dyn Endpoint>,
+    principal: Principal,
     device_id: DeviceId,
     digest: Digest,
     offset: u64,
@@ -40,6 +42,7 @@ struct Download {
 impl Download {
     async fn next(&mut self) -> Result<(ArtifactChunk, Vec<u8>), MhsError> {
         let question = BenchCall::Artifact {
+            principal: self.principal.clone(),
             device_id: self.device_id.clone(),
             digest: self.digest,
             offset: self.offset,
@@ -68,6 +71,7 @@ pub async fn fetch(
     readable_device(&*endpoint, &bearer.arrival.caller, &device_id)?;
     let mut download = Download {
         endpoint,
+        principal: bearer.arrival.caller.principal,
         device_id,
         digest,
         offset: 0,

@@ -57,7 +57,7 @@ pub struct Params {
 
 pub async fn stream(
     State(site): State<Arc<Site>>,
-    Bearer { token, arrival }: Bearer,
+    Bearer { arrival }: Bearer,
     headers: HeaderMap,
     query: Result<Query<Params>, QueryRejection>,
 ) -> Result<Response, Refusal> {
@@ -70,7 +70,7 @@ pub async fn stream(
     };
     let only = params.subscription_id.map(own).transpose()?;
     let place = site.readers.admit(&arrival.caller.principal)?;
-    let feed = Feed::open(endpoint, token, session, only, last_seen(&headers)).await?;
+    let feed = Feed::open(endpoint, arrival.token, session, only, last_seen(&headers)).await?;
     let events = stream::unfold((feed, place), |(mut feed, place)| async {
         Some((frame(feed.next().await?), (feed, place)))
     });

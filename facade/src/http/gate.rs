@@ -11,12 +11,13 @@ use axum::http::uri::Authority;
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use fabric_schemas::{Code, MhsError, json};
+use fabric_schemas::{Code, MhsError, Object, json};
 use tokio::time::Instant;
 
 use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{RPC_PATH, Site};
+use crate::governor::Attempt;
 use crate::rpc::{Arrival, too_busy};
 
 const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
@@ -114,7 +115,6 @@ pub async fn guard(
 
 /// The sender of a request with a valid token.
 pub struct Bearer {
-    pub token: String,
     pub arrival: Arrival,
 }
 
@@ -122,20 +122,36 @@ impl FromRequestParts<Arc<Site>> for Bearer {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Refusal> {
-        let at = Instant::now();
         let token = bearer_token(&parts.headers).ok_or_else(|| {
             MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
         })?;
         let connection = parts.extensions.get::<Connection>();
-        Ok(Self {
-            arrival: Arrival {
-                caller: site.dispatcher.endpoint.authenticate(token).await?,
-                at,
-                overflow: connection.is_some_and(|connection| connection.overflow),
-            },
-            token: token.to_owned(),
-        })
+        let overflow = connection.is_some_and(|connection| connection.overflow);
+        let arrival = site
+            .dispatcher
+            .identify(token, Instant::now(), overflow)
+            .await?;
+        Ok(Self { arrival })
     }
+}
+
+/// Counts a request beside JSON-RPC against its principal's rate, and records its refusal.
+pub async fn govern(
+    State(site): State<Arc<Site>>,
+    bearer: Bearer,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (governor, path) = (&site.dispatcher.governor, request.uri().path().to_owned());
+    let attempt = Attempt::of(&bearer.arrival.caller, &path, &Object::new());
+    let response = match governor.admit(&attempt) {
+        Ok(()) => next.run(request).await,
+        Err(error) => Refusal::from(error).into_response(),
+    };
+    if let Some(error) = response.extensions().get() {
+        governor.record(&attempt, error);
+    }
+    response
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {

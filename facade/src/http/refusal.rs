@@ -1,10 +1,10 @@
 //! Refusals of a whole request: an HTTP status, with a JSON-RPC error as its body (TPT-012).
 
-use axum::Json;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::http::StatusCode;
 use axum::http::header::{self, HeaderValue};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use fabric_schemas::{Code, MhsError, json};
 use serde_json::Value;
 
@@ -72,7 +72,8 @@ fn bad_url(cause: &str) -> Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.response)).into_response();
+        let error = self.response.error().cloned();
+        let mut response = (self.status, error.map(Extension), Json(self.response)).into_response();
         let mut set = |name, value| {
             response
                 .headers_mut()

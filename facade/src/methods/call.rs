@@ -10,7 +10,7 @@ use fabric_schemas::bench::{Actor, BenchCall};
 use fabric_schemas::manifest::{Manifest, Resource};
 use fabric_schemas::session::{Session, unknown_session};
 use fabric_schemas::time::millis;
-use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, ResourceId, Timestamp, json};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, ResourceId, Timestamp};
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Outcome;
 use crate::Endpoint;
-use crate::endpoint::{ask_for, owner, unknown_device};
+pub use crate::endpoint::invalid_param;
+use crate::endpoint::{ask_for, owner, parse_params, unknown_device};
 use crate::limits::MAX_DEADLINE_MS;
 use crate::rpc::{Arrival, Dispatcher};
 
@@ -34,7 +35,8 @@ pub struct Call<'a> {
     pub caller: &'a Caller,
     pub params: Object,
     pub deadline: Instant,
-    arrived: Instant,
+    pub method: &'a str,
+    arrival: &'a Arrival,
 }
 
 /// A call whose caller owns the live `session`.
@@ -79,7 +81,8 @@ impl<'a> Call<'a> {
             caller: &arrival.caller,
             params,
             deadline: Instant::now() + DEFAULT_WAIT,
-            arrived: arrival.at,
+            method: "",
+            arrival,
         }
     }
 
@@ -92,8 +95,8 @@ impl<'a> Call<'a> {
     pub fn take_deadline(&mut self) -> Result<(), MhsError> {
         let message = "this method needs `deadline_ms`, a whole number of 1 or more";
         let patience = self.patience();
-        self.deadline =
-            self.arrived + patience.ok_or_else(|| MhsError::new(Code::DeadlineInvalid, message))?;
+        self.deadline = self.arrival.at
+            + patience.ok_or_else(|| MhsError::new(Code::DeadlineInvalid, message))?;
         Ok(())
     }
 
@@ -103,14 +106,12 @@ impl<'a> Call<'a> {
     }
 
     pub fn params<T: DeserializeOwned>(&self) -> Result<T, MhsError> {
-        serde_path_to_error::deserialize(&self.params).map_err(|error| {
-            let (path, cause) = (error.path().to_string(), error.inner().to_string());
-            let cause = json::abridge(&cause, 300);
-            match path.as_str() {
-                "." => MhsError::new(Code::InvalidParams, cause),
-                path => invalid_param(&json::abridge(path, 80), &cause),
-            }
-        })
+        parse_params(&self.params)
+    }
+
+    /// Whether the caller's token and grants are known to be current, as commands need.
+    pub fn authority(&self) -> Result<(), MhsError> {
+        self.arrival.vouched.clone().and(self.endpoint.authority())
     }
 
     /// The `device_id` parameter, which most methods let a caller leave out.
@@ -293,10 +294,6 @@ pub fn resource<'a>(device: &'a Manifest, id: &ResourceId) -> Result<&'a Resourc
 pub fn only<T>(items: impl IntoIterator<Item = T>) -> Option<T> {
     let mut items = items.into_iter();
     items.next().filter(|_| items.next().is_none())
-}
-
-pub fn invalid_param(name: &str, cause: &str) -> MhsError {
-    MhsError::new(Code::InvalidParams, format!("`{name}`: {cause}")).detail("param", name)
 }
 
 pub fn device_required() -> MhsError {

@@ -1,14 +1,19 @@
 //! The methods that act on a device. The bench checks the rest of CORE-060 and writes the receipt.
 
-use fabric_schemas::bench::{BenchCall, Command};
+use std::sync::Arc;
+
+use fabric_schemas::bench::{BenchCall, Clearance, Command};
+use fabric_schemas::contract::Purpose;
 use fabric_schemas::json::{self, MAX_INPUT_DEPTH};
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
+use fabric_schemas::quota::Limit;
+use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ResourceId};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::call::{invalid_param, resource};
-use super::{InSession, Outcome, grants};
+use super::{Call, InSession, Outcome, grants};
 
 /// The longest `trace_id`, `permit_id` or `lease`.
 const MAX_LABEL_BYTES: usize = 256;
@@ -95,7 +100,10 @@ pub async fn restore(call: &InSession<'_>) -> Outcome {
     snapshot
         .values()
         .try_for_each(|member| check_depth(member, 1))?;
-    let device_id = changeable_device(call)?;
+    let device = call.device()?;
+    grants::admit_restore(call.caller, &device)?;
+    call.authority()?;
+    let device_id = device.device_id.clone();
     let restore = BenchCall::Restore {
         device_id: device_id.clone(),
         by: call.actor()?,
@@ -108,7 +116,9 @@ pub async fn restore(call: &InSession<'_>) -> Outcome {
 pub async fn reset(call: &InSession<'_>) -> Outcome {
     refuse_other_params(call, &[])?;
     let Key { command_id } = call.params()?;
-    let device_id = changeable_device(call)?;
+    let device_id = call.device()?.device_id.clone();
+    grants::admit_reset(call.caller, &device_id)?;
+    call.authority()?;
     let reset = BenchCall::Reset {
         device_id: device_id.clone(),
         by: call.actor()?,
@@ -129,9 +139,10 @@ async fn send(
     let named = resource.as_ref();
     let binding = grants::admit_command(call.caller, &call.session, device, &capability_id, named)?;
     if !binding.is_some_and(|binding| is_harmless(device, binding)) {
-        call.endpoint.authority()?;
+        call.authority()?;
     }
     let command = Box::new(Command {
+        clearance: clearance(call, &device.device_id, binding, &terms),
         by: call.actor()?,
         device_id: device.device_id.clone(),
         command_id: terms.command_id,
@@ -158,19 +169,51 @@ async fn act(call: &InSession<'_>, device: &DeviceId, id: CommandId, act: BenchC
     outcome.map_err(|error| error.detail("command_id", id))
 }
 
-fn changeable_device(call: &InSession<'_>) -> Result<DeviceId, MhsError> {
-    let id = call.device()?.device_id.clone();
-    grants::admit_act(call.caller, &id)?;
-    call.endpoint.authority()?;
-    Ok(id)
+/// What this endpoint knows of the command's grants, permit and limits, for its bench to judge.
+fn clearance(
+    call: &Call<'_>,
+    device: &DeviceId,
+    binding: Option<&Binding>,
+    terms: &Terms,
+) -> Clearance {
+    let (caller, now) = (call.caller, call.endpoint.now());
+    let permit = terms.permit_id.as_deref().and_then(|named| {
+        let mut permits = call.endpoint.permits(&caller.principal).into_iter();
+        permits.find(|permit| permit.id == named)
+    });
+    let approvers = |it: &Binding| caller.approvers(it.required_right(), device, &it.capability_id);
+    Clearance {
+        approvers: binding.map_or(0, approvers),
+        permit: permit.map(|permit| {
+            let remaining_ms = millis(permit.expires_at.since(now));
+            (permit, remaining_ms)
+        }),
+        operations: caller.quota.threshold(Limit::Operations),
+        overridden: caller.override_for(device, terms.command_id).cloned(),
+    }
 }
 
 /// Whether it only reads or makes the device safe, as a member without a quorum still may.
 fn is_harmless(device: &Manifest, binding: &Binding) -> bool {
-    let safe_state = &device.description.safety.safe_state;
     binding.required_right() == Verb::Read
-        || binding.capability_id == CapabilityId::MOTION_STOP
-        || safe_state.achieved_by.contains(&binding.capability_id)
+        || Purpose::of(&device.description, &binding.capability_id).is_stop()
+}
+
+/// Whether a command, as yet unchecked, asks for a stop or a safe state.
+pub fn makes_safe(call: &Call<'_>) -> bool {
+    let text = |name| call.params.get(name).and_then(Value::as_str);
+    let (Some(class), named) = (text("capability_id"), text("device_id")) else {
+        return false;
+    };
+    let is_safe_on = |device: &Arc<Manifest>| {
+        (device.description.safety.safe_state.achieved_by.iter()).any(|it| *it == class)
+    };
+    let devices = call.endpoint.devices();
+    class == CapabilityId::MOTION_STOP
+        || named.map_or_else(
+            || devices.values().any(is_safe_on),
+            |id| devices.get(id).is_some_and(is_safe_on),
+        )
 }
 
 /// A misspelt guard, or a `dry_run` that does not exist, must not let a command through.
@@ -184,7 +227,7 @@ fn refuse_other_params(call: &InSession<'_>, own: &[&[&str]]) -> Result<(), MhsE
     })
 }
 
-fn check_depth(value: &Value, enclosing: usize) -> Result<(), MhsError> {
+pub fn check_depth(value: &Value, enclosing: usize) -> Result<(), MhsError> {
     if enclosing + json::depth(value) <= MAX_INPUT_DEPTH {
         return Ok(());
     }

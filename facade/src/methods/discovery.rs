@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::call::{device_required, only};
 use super::{Call, Outcome};
 use crate::Role;
-use crate::limits::{ADVERTISED, Advertised};
+use crate::limits::{Advertised, advertised};
 
 const PRODUCT: Product = Product {
     name: "labfabric",
@@ -127,7 +127,7 @@ pub async fn hello(call: &Call<'_>) -> Outcome {
         protocol_versions: [MHS_VERSION],
         endpoint_id: call.endpoint.endpoint_id(),
         devices: summaries(&call.readable_devices()),
-        limits: ADVERTISED,
+        limits: advertised(&call.caller.quota),
         time: Time {
             now: call.endpoint.now(),
         },

@@ -3,10 +3,11 @@
 //! A call needs both: the session's list, fixed when it opened, and the caller's present grants.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU64;
 
-use fabric_schemas::access::{Caller, PrincipalKind};
+use fabric_schemas::access::{Caller, GrantEffect};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass, Verb};
-use fabric_schemas::session::Session;
+use fabric_schemas::session::{MAX_TTL_S, Session};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
 use serde::Deserialize;
 
@@ -16,14 +17,16 @@ use crate::endpoint::unknown_device;
 
 /// Entries of `capabilities`. Each is matched against every binding.
 const MAX_WISHES: usize = 256;
+const DEFAULT_TTL_S: u64 = 600;
 
-/// The part of `mhs.session.open` that selects bindings. An empty list asks for everything.
+/// What `mhs.session.open` asks for. An empty list asks for everything.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Wanted {
     device_ids: BTreeSet<DeviceId>,
     capabilities: Vec<Wish>,
     mode: Option<Mode>,
+    ttl_s: Option<NonZeroU64>,
 }
 
 #[derive(Deserialize)]
@@ -42,6 +45,9 @@ enum Wish {
 pub struct Scope {
     pub mode: Mode,
     pub devices: BTreeMap<DeviceId, Vec<(CapabilityId, ResourceId)>>,
+    /// The R3 equipment that it may act on.
+    pub hazardous: Vec<DeviceId>,
+    pub ttl_s: u64,
 }
 
 impl Wish {
@@ -84,16 +90,22 @@ impl Wanted {
                 .collect(),
         )?;
         chosen.retain(|(device, _)| device.description.mode == mode);
-        let mut devices = BTreeMap::new();
+        let (mut devices, mut hazardous) = (BTreeMap::new(), Vec::new());
         for (device, bindings) in chosen {
-            check_supervision(caller, device, &bindings)?;
+            hazardous.extend(is_hazardous(device, &bindings).then(|| device.device_id.clone()));
             let pair = |given: &Binding| (given.capability_id.clone(), given.resource.clone());
             devices.insert(
                 device.device_id.clone(),
                 bindings.into_iter().map(pair).collect(),
             );
         }
-        Ok(Scope { mode, devices })
+        let ttl_s = (self.ttl_s).map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_TTL_S));
+        Ok(Scope {
+            mode,
+            devices,
+            hazardous,
+            ttl_s,
+        })
     }
 
     fn candidates<'a>(
@@ -101,17 +113,15 @@ impl Wanted {
         caller: &Caller,
         directory: &'a Directory,
     ) -> Result<Vec<&'a Manifest>, MhsError> {
-        let granted = |id: &DeviceId| caller.may_read(id) || caller.may_act(id);
         if self.device_ids.is_empty() {
             let devices = directory.values().map(|device| &**device);
             return Ok(devices
-                .filter(|device| granted(&device.device_id))
+                .filter(|device| caller.may_use(&device.device_id))
                 .collect());
         }
-        let named = |id| match directory.get(id) {
-            _ if !granted(id) => Err(not_granted(caller, &format!("anything on {id}"))),
-            Some(device) => Ok(&**device),
-            None => Err(unknown_device(id)),
+        let named = |id| {
+            admit(caller, || format!("anything on {id}"), |it| it.may_use(id))?;
+            (directory.get(id).map(|device| &**device)).ok_or_else(|| unknown_device(id))
         };
         self.device_ids.iter().map(named).collect()
     }
@@ -169,30 +179,11 @@ impl Wanted {
     }
 }
 
-/// Only a person's own token shows that a person answers for R3 equipment (SESS-003, SAFE-032).
-fn check_supervision(
-    caller: &Caller,
-    device: &Manifest,
-    bindings: &[&Binding],
-) -> Result<(), MhsError> {
+/// Whether a session with these bindings needs a responsible person (SESS-003).
+fn is_hazardous(device: &Manifest, bindings: &[&Binding]) -> bool {
     let description = &device.description;
-    let is_person = matches!(
-        caller.principal.kind,
-        PrincipalKind::Operator | PrincipalKind::Human
-    );
-    let acts = bindings
-        .iter()
-        .any(|binding| binding.required_right() != Verb::Read);
-    let hazardous =
-        description.mode.is_physical() && description.safety.risk_class == RiskClass::R3;
-    if hazardous && acts && !is_person {
-        let id = &device.device_id;
-        let message =
-            format!("{id} is R3 equipment: only a person opens a session that acts on it");
-        return Err(MhsError::new(Code::ApprovalRequired, message)
-            .remedy("Leave the device out, or open the session with a person's token."));
-    }
-    Ok(())
+    let acts = (bindings.iter()).any(|binding| binding.required_right() != Verb::Read);
+    acts && description.mode.is_physical() && description.safety.risk_class == RiskClass::R3
 }
 
 /// The binding that a command may call, or None if the bench is to record that there is none.
@@ -221,6 +212,8 @@ pub fn admit_command<'a>(
         let may_act = [Verb::Invoke, Verb::Write].map(|op| caller.may(op, id, capability));
         return may_act.contains(&true).then_some(None).ok_or_else(refusal);
     }
+    let is_granted = |it: &Caller| class.iter().any(|binding| may_call(it, device, binding));
+    admit(caller, || format!("{capability} on {id}"), is_granted)?;
     if !class.iter().any(|binding| usable(binding)) {
         return Err(refusal());
     }
@@ -240,14 +233,34 @@ pub fn admit_command<'a>(
 }
 
 pub fn admit_read(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
-    let refusal = || not_granted(caller, &format!("reading {device}"));
-    caller.may_read(device).then_some(()).ok_or_else(refusal)
+    admit(
+        caller,
+        || format!("reading {device}"),
+        |it| it.may_read(device),
+    )
 }
 
-/// For a reset or a restore, which no binding stands for.
-pub fn admit_act(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
-    let refusal = || not_granted(caller, &format!("changing {device}"));
-    caller.may_act(device).then_some(()).ok_or_else(refusal)
+/// No binding stands for a reset. Whoever may act on the device may reset it, unless a grant
+/// denies just that.
+pub fn admit_reset(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
+    let reset = CapabilityId::literal(CapabilityId::RESET);
+    let is_denied =
+        |op| (caller.rule(op, device, &reset)).is_some_and(|it| it.effect == GrantEffect::Deny);
+    let may = |it: &Caller| it.may_act(device) && !is_denied(Verb::Invoke);
+    admit(caller, || format!("resetting {device}"), may)
+}
+
+/// A restore can set any state, so it takes the free use of all that the device does.
+pub fn admit_restore(caller: &Caller, device: &Manifest) -> Result<(), MhsError> {
+    let id = &device.device_id;
+    let is_free = |it: &Caller, binding: &Binding| {
+        let op = binding.required_right();
+        op == Verb::Read
+            || may_call(it, device, binding) && it.approvers(op, id, &binding.capability_id) == 0
+    };
+    let bindings = &device.description.capabilities;
+    let may = |it: &Caller| it.may_act(id) && bindings.iter().all(|binding| is_free(it, binding));
+    admit(caller, || format!("restoring {id}"), may)
 }
 
 pub fn is_binding(binding: &Binding, class: &CapabilityId, resource: Option<&ResourceId>) -> bool {
@@ -260,6 +273,24 @@ fn may_call(caller: &Caller, device: &Manifest, binding: &Binding) -> bool {
         &device.device_id,
         &binding.capability_id,
     )
+}
+
+/// Tells a caller whose grants would do that it is the token that falls short.
+fn admit(
+    caller: &Caller,
+    what: impl FnOnce() -> String,
+    may: impl Fn(&Caller) -> bool,
+) -> Result<(), MhsError> {
+    if may(caller) {
+        return Ok(());
+    }
+    Err(match may(&caller.clone().within(None)) {
+        true => {
+            let message = format!("the scopes of this token leave out {}", what());
+            MhsError::new(Code::ScopeInsufficient, message)
+        }
+        false => not_granted(caller, &what()),
+    })
 }
 
 fn not_granted(caller: &Caller, what: &str) -> MhsError {

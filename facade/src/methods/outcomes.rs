@@ -1,11 +1,11 @@
 //! `x-fabric.commands.*`: finding out what a command did, and settling what nobody knows.
 
+use fabric_schemas::access::Reason;
 use fabric_schemas::bench::{BenchCall, CommandRef};
-use fabric_schemas::stop::MAX_REASON_CHARS;
 use fabric_schemas::{CommandId, DeviceId, MhsError, RawJson, json};
 use serde::{Deserialize, Serialize};
 
-use super::call::{Coverage, benches, invalid_param};
+use super::call::{Coverage, benches};
 use super::{Call, Outcome};
 
 pub async fn get(call: &Call<'_>) -> Outcome {
@@ -22,20 +22,16 @@ pub async fn resolve(call: &Call<'_>) -> Outcome {
     #[derive(Deserialize)]
     struct Params {
         applied: bool,
-        reason: String,
+        reason: Reason,
     }
     let (device, command) = named_command(call)?;
     let Params { applied, reason } = call.params()?;
-    if reason.trim().is_empty() || reason.chars().count() > MAX_REASON_CHARS {
-        let cause = format!("say how you know, in 1 to {MAX_REASON_CHARS} characters");
-        return Err(invalid_param("reason", &cause));
-    }
     // It lifts a hold, so it needs a token that is known to be still valid.
-    call.endpoint.authority()?;
+    call.authority()?;
     let resolve = BenchCall::Resolve {
         command,
         applied,
-        reason,
+        reason: reason.to_string(),
     };
     call.forward(&device, resolve).await
 }
@@ -77,7 +73,7 @@ fn named_command(call: &Call<'_>) -> Result<(DeviceId, CommandRef), MhsError> {
     let params: Params = call.params()?;
     // Whoever could send the command can ask what became of it.
     let known = call.endpoint.devices().contains_key(&params.device_id);
-    if !(known && call.caller.may_act(&params.device_id)) {
+    if !(known && call.caller.may_use(&params.device_id)) {
         call.readable_device(&params.device_id)?;
     }
     let command = CommandRef {

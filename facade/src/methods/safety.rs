@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::bench::{BenchCall, InterlockStatus, SafetyStatus};
+use fabric_schemas::bench::{BenchCall, InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::manifest::{EstopKind, InterlockState, Manifest, RiskClass, SafeState};
 use fabric_schemas::session::Session;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, json};
 use serde::Serialize;
-use serde_json::Value;
 use tokio::time::Instant;
 
 use super::call::{Answers, Coverage, benches, only};
@@ -19,7 +18,7 @@ pub struct Context {
     risk_class: RiskClass,
     estop: Latch,
     interlocks: Vec<Interlock>,
-    permits: Vec<Value>,
+    permits: Vec<PermitStatus>,
     #[serde(rename = "x-fabric")]
     coverage: Coverage,
 }
@@ -144,7 +143,12 @@ async fn ask(
     deadline: Instant,
 ) -> Answers<Vec<SafetyStatus>> {
     let ids = || devices.iter().map(|device| &device.device_id);
+    let permits = call.endpoint.permits(&call.caller.principal);
     let question = |bench: &Name| BenchCall::SafetyStatus {
+        permits: (permits.iter())
+            .filter(|permit| permit.subject.device_id.bench().as_ref() == Some(bench))
+            .cloned()
+            .collect(),
         device_ids: ids()
             .filter(|id| id.bench().as_ref() == Some(bench))
             .cloned()

@@ -1,28 +1,27 @@
 //! Opening, renewing and closing a session.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
 
 use fabric_schemas::access::WirePrincipal;
-use fabric_schemas::bench::{BenchCall, MAX_OPEN_COMMANDS, SessionTally};
+use fabric_schemas::bench::{BenchCall, SessionTally};
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::session::{MAX_SUBSCRIPTIONS, MAX_TTL_S, Session, SessionChange};
+use fabric_schemas::quota::Limit;
+use fabric_schemas::session::{MAX_SUBSCRIPTIONS, Session, SessionChange};
 use fabric_schemas::{CapabilityId, DeviceId, Digest, Name, OperationId, ResourceId};
 use fabric_schemas::{SessionId, Timestamp, json};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::call::{Answers, Coverage, benches, only};
 use super::discovery::FidelitySummary;
 use super::grants::Wanted;
-use super::{Call, InSession, Outcome, actor, safety};
-use crate::limits::MAX_RATE_PER_S;
-
-const DEFAULT_TTL_S: u64 = 600;
+use super::{Call, InSession, Outcome, actor, permits, safety};
 
 #[derive(Serialize)]
 struct Opened<'a> {
     session_id: &'a SessionId,
     principal: WirePrincipal,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    responsible: Option<&'a str>,
     mode: Mode,
     device_ids: Vec<&'a DeviceId>,
     granted: Vec<Granted<'a>>,
@@ -43,9 +42,9 @@ struct Granted<'a> {
 
 #[derive(Serialize)]
 struct Limits {
-    max_open_operations: usize,
+    max_open_operations: u32,
     max_subscriptions: usize,
-    max_rate_per_s: u64,
+    max_rate_per_s: u32,
 }
 
 #[derive(Serialize)]
@@ -64,19 +63,15 @@ struct Summary {
 }
 
 pub async fn open(call: &Call<'_>) -> Outcome {
-    #[derive(Deserialize)]
-    struct Params {
-        ttl_s: Option<NonZeroU64>,
-    }
-    let Params { ttl_s } = call.params()?;
     let scope = call
         .params::<Wanted>()?
         .scope(call.caller, &call.endpoint.devices())?;
     let session = Box::new(Session {
         id: SessionId::generate(),
         principal: call.caller.principal.clone(),
+        responsible: permits::responsible(call, &scope).await?,
         mode: scope.mode,
-        ttl_s: ttl_s.map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_TTL_S)),
+        ttl_s: scope.ttl_s,
         expires_at: Timestamp::default(),
         closed_at: None,
         devices: scope.devices,
@@ -102,6 +97,7 @@ pub async fn open(call: &Call<'_>) -> Outcome {
     Ok(json::to_raw(&Opened {
         session_id: &session.id,
         principal: (&session.principal).into(),
+        responsible: session.responsible.as_deref(),
         mode: session.mode,
         device_ids: session.devices.keys().collect(),
         granted: granted.collect(),
@@ -110,9 +106,9 @@ pub async fn open(call: &Call<'_>) -> Outcome {
         safety_context,
         fidelity_context: session.devices.keys().filter_map(fidelity).collect(),
         limits: Limits {
-            max_open_operations: MAX_OPEN_COMMANDS,
+            max_open_operations: call.caller.quota.threshold(Limit::Operations).hard,
             max_subscriptions: MAX_SUBSCRIPTIONS,
-            max_rate_per_s: MAX_RATE_PER_S,
+            max_rate_per_s: call.caller.quota.threshold(Limit::RequestRate).hard,
         },
     }))
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_schemas::access::redact;
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::session::Session;
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
@@ -76,7 +77,7 @@ async fn engage(
         command_id: command_id.unwrap_or_else(CommandId::generate),
         principal: call.caller.principal.clone(),
         session_id: session.map_or_else(SessionId::transient, |session| session.id.clone()),
-        reason: json::abridge(reason, MAX_REASON_CHARS - 1),
+        reason: json::abridge(&redact(reason), MAX_REASON_CHARS - 1),
         ordered_at: call.endpoint.now(),
     };
     let deadline = Instant::now() + wait(call, device);

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::Engine;
@@ -10,17 +11,19 @@ use fabric_schemas::access::{Caller, Grant, Principal, PrincipalKind};
 use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, BenchCall, EventBatch, SessionTally};
 use fabric_schemas::evidence::{Bundle, ExportQuery, Genesis, PageNotes};
 use fabric_schemas::manifest::{Manifest, Mode, Verb};
+use fabric_schemas::permit::{Issued, Permit, Petition};
+use fabric_schemas::quota::Notice;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::session::{Session, SessionChange, Sessions};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, DeviceId, Digest, EndpointId, InstanceId, MhsError, Name, Object};
+use fabric_schemas::{Code, DeviceId, Digest, EndpointId, InstanceId, MhsError, Name};
 use fabric_schemas::{RawJson, ReceiptId, SessionId, Timestamp, json};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Directory, Endpoint, Role};
+use crate::{Directory, Endpoint, Errand, Role};
 
 pub const PSU: &str = "mhs://demo/b1/psu";
 pub const METER: &str = "mhs://demo/b1/meter";
@@ -58,6 +61,7 @@ pub struct State {
     pub batches: BTreeMap<&'static str, VecDeque<EventBatch>>,
     pub artifact: Vec<u8>,
     pub record: Vec<Receipt>,
+    pub notices: Vec<Notice>,
 }
 
 pub fn device(id: &str, mode: &str, risk: &str, bindings: Value) -> (DeviceId, Arc<Manifest>) {
@@ -195,7 +199,7 @@ impl Lab {
                 "revision": revision.unwrap_or(7), "state": {"level": 1.5, "on": true},
                 "state_hash": hash, "sampled_at": state.now,
             }),
-            BenchCall::SafetyStatus { device_ids } => {
+            BenchCall::SafetyStatus { device_ids, .. } => {
                 device_ids.iter().map(|id| status(&state, id)).collect()
             }
             BenchCall::ListOperations { .. } => {
@@ -368,12 +372,23 @@ impl Endpoint for Lab {
         ))
     }
 
-    async fn administer(
-        &self,
-        _: &Caller,
-        name: &str,
-        _: Object,
-    ) -> Option<Result<RawJson, MhsError>> {
-        (name == "x-fabric.status").then(|| Ok(json::to_raw(&json!({"leader": "c1"}))))
+    /// No operator ever answers here.
+    async fn petition(&self, _: &Caller, _: Petition, _: Duration) -> Result<Issued, MhsError> {
+        Err(MhsError::new(
+            Code::ApprovalRequired,
+            "an operator must approve it",
+        ))
+    }
+
+    fn permits(&self, _: &Principal) -> Vec<Permit> {
+        Vec::new()
+    }
+
+    fn note(&self, _: &Principal, notice: Notice) {
+        self.arrange(|state| state.notices.push(notice));
+    }
+
+    async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>> {
+        (errand.method == "x-fabric.status").then(|| Ok(json::to_raw(&json!({"leader": "c1"}))))
     }
 }

@@ -137,7 +137,6 @@ async fn methods_that_are_not_served_say_so() {
     let server = Server::start().await;
     let agent = server.user("agent");
     for method in [
-        "mhs.safety.permit",
         "mhs.composition.run",
         "mhs.conformance.report",
         "x-fabric.no",
@@ -169,4 +168,25 @@ async fn a_command_goes_on_when_its_caller_hangs_up() {
     tokio::time::timeout(Duration::from_secs(60), answered)
         .await
         .unwrap();
+}
+
+#[tokio::test]
+async fn a_later_call_of_a_batch_meets_a_revocation_that_came_meanwhile() {
+    let server = Server::start().await;
+    let agent = server.session("agent").await;
+    server.lab.arrange(|state| state.stalled = vec!["b1"]);
+    let revoke = async {
+        server.lab.until(|state| !state.asked.is_empty()).await;
+        // What is under test is a call that has waited.
+        tokio::time::sleep(crate::rpc::IDENTITY_LASTS).await;
+        (server.lab).arrange(|state| (state.revoked, state.stalled) = (vec!["agent"], Vec::new()));
+    };
+    let batch = json!([write(&agent, 1), write(&agent, 2)]).to_string();
+    let (answers, ()) = tokio::join!(agent.post(batch).send(), revoke);
+    assert_eq!(
+        error_of(&super::server::body(answers.unwrap()).await[1]).code,
+        Code::Unauthenticated
+    );
+    assert_eq!(server.lab.take_asked().len(), 1);
+    assert_eq!(server.lab.state.borrow().notices.len(), 1);
 }

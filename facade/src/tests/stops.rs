@@ -4,9 +4,8 @@ use tokio::time::Instant;
 
 use super::lab::{ALL, Lab, PSU, PUMP};
 use super::server::{Server, error_of, request};
-use crate::Endpoint;
 use crate::limits::MAX_BATCH;
-use crate::rpc::{Arrival, Dispatcher};
+use crate::rpc::Dispatcher;
 
 const ESTOP: &str = "mhs.safety.estop";
 
@@ -194,11 +193,10 @@ async fn a_stop_latches_although_its_sender_hangs_up_at_once() {
 async fn past_the_connection_limit_only_what_stops_something_is_served() {
     let lab = Lab::new();
     let dispatcher = Dispatcher::new(lab.clone(), &[]);
-    let arrival = Arrival {
-        caller: lab.authenticate("agent").await.unwrap(),
-        at: Instant::now(),
-        overflow: true,
-    };
+    let arrival = dispatcher
+        .identify("agent", Instant::now(), true)
+        .await
+        .unwrap();
     let batch = json!([request("mhs.hello", json!({})), request(ESTOP, json!({}))]).to_string();
     let reply: Value = json!(dispatcher.answer(&arrival, batch.as_bytes()).await);
     assert_eq!(error_of(&reply[0]).code, Code::ConnectionLimit);

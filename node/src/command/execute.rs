@@ -104,6 +104,7 @@ impl Job {
             done = work => return Some(done).filter(|_| !self.operation.cancel.is_cancelled()),
             () = sleep(limit) => "max_duration_ms exceeded".to_owned(),
             ended = self.session_ends(), if yields => ended.message.clone(),
+            () = self.lease_ends() => "its lease ended".to_owned(),
             () = device.bench.shutdown.cancelled(), if self.binding.long_running => {
                 "the bench is shutting down".to_owned()
             }
@@ -123,6 +124,14 @@ impl Job {
             std::future::pending::<()>().await;
         }
         ended
+    }
+
+    /// P7: nothing goes on for a lease's former holder.
+    async fn lease_ends(&self) {
+        match &self.tenant {
+            Some(tenant) => self.device.lease_ends(&tenant.lease).await,
+            None => std::future::pending().await,
+        }
     }
 
     fn abandoned(&self) -> MhsError {

@@ -85,7 +85,11 @@ impl Device {
         let target = self.check_offer(&snapshot);
         let act = Act {
             command_id,
-            ..self.act((by.principal, by.session_id), class, snapshot.into())
+            ..self.act(
+                (by.principal.clone(), by.session_id.clone()),
+                class,
+                snapshot.into(),
+            )
         };
         let nature = Nature {
             effectful: true,
@@ -93,7 +97,7 @@ impl Device {
         };
         let operation = Operation::new(&self.bench, act, nature);
         let (device, own) = (self.clone(), operation.clone());
-        let work = async move { device.replace_state(&own, target, arrival).await };
+        let work = async move { device.replace_state(&own, &by, target, arrival).await };
         self.once(operation, arrival, work).await
     }
 
@@ -148,6 +152,7 @@ impl Device {
     async fn replace_state(
         self: &Arc<Self>,
         operation: &Operation,
+        by: &Actor,
         target: Result<DeviceState, MhsError>,
         arrival: Arrival,
     ) -> Result<Ticket, MhsError> {
@@ -155,6 +160,8 @@ impl Device {
         let admissible = |live: &super::Live| {
             check_unlatched(live.ledger.latch.as_ref(), live.stopped_since(arrival))?;
             let target = target.as_ref().map_err(Clone::clone)?;
+            live.ledger.check_custody(&self.rules)?;
+            (live.ledger.standing).check_lease(by, None, self.bench.journal.running_ms())?;
             live.occupancy(lock.is_ok()).check()?;
             if arrival.is_overdue() {
                 return Err(overdue());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fabric_schemas::contract::{BindingContract, Purpose};
+use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, CommandId, Digest, InstanceId};
@@ -12,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::Request;
 use super::guards::Swing;
 use super::meter::{Draw, Meters};
+use super::permit::SpentPermits;
+use super::standing::Standing;
 
 /// An older stop that is offered again latches again, which errs on the safe side.
 const MAX_RECORDED_STOPS: usize = 64;
@@ -32,6 +35,10 @@ pub struct Ledger {
     /// gated the short ones: what those switched on may still be on.
     pub driven: Option<BTreeSet<String>>,
     pub unsettled: Vec<Unsettled>,
+    /// How often the device has been stopped. A permit holds for one epoch.
+    pub stop_epoch: u64,
+    pub standing: Standing,
+    pub(super) permits: SpentPermits,
     recorded_stops: VecDeque<StopId>,
     pub(super) meters: Meters,
     /// By resource and state field.
@@ -76,6 +83,8 @@ pub enum Disturbance {
 pub struct Spent {
     draws: Vec<(Draw, u64)>,
     has_swings: bool,
+    /// The serial of its permit.
+    permit: Option<u64>,
     /// The ledger differs from before.
     pub changed: bool,
 }
@@ -83,6 +92,7 @@ pub struct Spent {
 impl Ledger {
     /// A later stop keeps the first one's reason: that is why the device is stopped.
     pub fn engage(&mut self, order: &StopOrder, now: Timestamp) -> &mut Latch {
+        self.stop_epoch += 1;
         self.latch.get_or_insert_with(|| Latch {
             reason: order.reason.clone(),
             engaged_by: order.principal.id.clone(),
@@ -153,15 +163,20 @@ impl Ledger {
     pub(super) fn spend(
         &mut self,
         request: Request,
+        permit: Option<&Permit>,
         swings: Vec<(String, Swing)>,
         draws: Vec<Draw>,
         now_ms: u64,
     ) -> Spent {
         let mut spent = Spent {
             has_swings: !swings.is_empty(),
-            changed: !swings.is_empty() || !draws.is_empty(),
+            changed: !swings.is_empty() || !draws.is_empty() || permit.is_some(),
             draws: Vec::new(),
+            permit: permit.map(|permit| permit.serial),
         };
+        if let Some(serial) = spent.permit {
+            self.permits.spend(serial);
+        }
         for draw in draws {
             let expires_ms = self.meters.draw(&draw, now_ms);
             spent.draws.push((draw, expires_ms));
@@ -169,7 +184,7 @@ impl Ledger {
         for (field, mut swing) in swings {
             let history = self.swings.entry(field).or_default();
             history.retain(|earlier| earlier.counts_at(now_ms));
-            swing.command_id = Some(request.command_id);
+            swing.command_id = Some(request.command.command_id);
             history.push(swing);
             Swing::merge_oldest(history, MAX_SWINGS);
         }
@@ -192,7 +207,10 @@ impl Ledger {
         for history in self.swings.values_mut() {
             history.retain(|swing| swing.command_id != Some(command_id));
         }
-        spent.has_swings || !spent.draws.is_empty()
+        if let Some(serial) = spent.permit {
+            self.permits.give_back(serial);
+        }
+        spent.has_swings || !spent.draws.is_empty() || spent.permit.is_some()
     }
 
     /// Starts the slew window of a command that has ended, or of all. True if that is a change.

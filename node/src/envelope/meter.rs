@@ -135,7 +135,7 @@ pub fn check_budgets(
     let wanted = binding.budgets.iter().zip(command.draws());
     let check = |(budget, amount): (&Budget, &f64)| {
         let draw = Draw {
-            meter: budget_meter(binding, budget, Some(request.session_id)),
+            meter: budget_meter(binding, budget, Some(&request.command.by.session_id)),
             amount: *amount,
             window_ms: budget.window.length_ms(),
         };

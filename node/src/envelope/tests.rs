@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use fabric_drivers::Sample;
+use fabric_schemas::bench::Actor;
 use fabric_schemas::manifest::Quality;
-use fabric_schemas::{CapabilityId, ResourceId};
+use fabric_schemas::{ResourceId, SessionId};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
-use crate::tests::rig::{DOSE, describe, operator, order, rules};
+use crate::tests::rig::{DOSE, command_of, describe, operator, order, rules};
 
 const HOUR_MS: u64 = 3_600_000;
 
@@ -49,12 +50,18 @@ impl Model {
             .rules
             .contract
             .resolve(&CapabilityId::literal(class), None)?;
+        let by = Actor {
+            principal: operator(),
+            session_id: self.session.clone(),
+            session_remaining_ms: HOUR_MS,
+        };
         let request = Request {
             binding,
-            command_id: CommandId::generate(),
-            session_id: &self.session,
-            expected_revision: None,
+            command: &command_of(by, class, Value::Null),
+            input_digest: Digest::of_json(&input),
             lease: None,
+            age_ms: 0,
+            date: Timestamp::default(),
             sent_before_stop: false,
         };
         let moment = Moment {
@@ -65,10 +72,7 @@ impl Model {
             occupancy: &Occupancy::Free,
             overdue: false,
         };
-        let (command, before) = (
-            screen(&self.rules, None, request, input)?,
-            self.ledger.clone(),
-        );
+        let (command, before) = (binding.check(input)?, self.ledger.clone());
         let admitted = admit(&self.rules, &mut self.ledger, request, &command, moment);
         admitted
             .inspect_err(|_| assert_eq!(self.ledger, before, "a refusal changed the ledger"))?;

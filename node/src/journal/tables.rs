@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use fabric_schemas::access::Principal;
 use fabric_schemas::bench::SessionTally;
 use fabric_schemas::evidence::{Genesis, Head, Link};
 use fabric_schemas::receipt::{Receipt, Status};
@@ -34,6 +35,9 @@ const LEDGERS: TableDefinition<&str, &str> = TableDefinition::new("ledgers");
 const REVISIONS: TableDefinition<&str, u64> = TableDefinition::new("revisions");
 /// By device and digest: the media type and the bytes.
 const ARTIFACTS: TableDefinition<(&str, Hash), (&str, &[u8])> = TableDefinition::new("artifacts");
+/// A device, a digest, and a principal whose command produced it.
+const ARTIFACT_OWNERS: TableDefinition<(&str, Hash, &str), ()> =
+    TableDefinition::new("artifact_owners");
 
 macro_rules! store_errors {
     ($($error:ident)*) => {$(
@@ -90,6 +94,7 @@ pub(super) fn prepare(database: &Database, genesis: &Genesis) -> Result<(), Jour
     drop(facts);
     drop(Tables::open(&transaction)?);
     transaction.open_table(ARTIFACTS)?;
+    transaction.open_table(ARTIFACT_OWNERS)?;
     Ok(transaction.commit()?)
 }
 
@@ -180,6 +185,8 @@ impl<'t> Tables<'t> {
         for (digest, artifact) in &filed.artifacts {
             let stored = (artifact.media_type.as_str(), artifact.bytes.as_slice());
             (transaction.open_table(ARTIFACTS)?).insert((device, digest.0), stored)?;
+            let owned = (device, digest.0, filed.principal.as_str());
+            (transaction.open_table(ARTIFACT_OWNERS)?).insert(owned, ())?;
         }
         Ok(link)
     }
@@ -384,13 +391,22 @@ impl View {
         Ok(page)
     }
 
-    /// Hands `read` the artifact's media type and bytes.
+    /// Hands `read` the artifact's media type and bytes, if it is `by`'s or `by` is an operator.
     pub fn artifact<T>(
         &self,
+        by: &Principal,
         device: &DeviceId,
         digest: Digest,
         read: impl FnOnce(&str, &[u8]) -> T,
     ) -> Result<Option<T>, JournalError> {
+        let owners = self.0.open_table(ARTIFACT_OWNERS)?;
+        if !by.is_operator()
+            && owners
+                .get((device.as_str(), digest.0, by.id.as_str()))?
+                .is_none()
+        {
+            return Ok(None);
+        }
         let artifacts = self.0.open_table(ARTIFACTS)?;
         let stored = artifacts.get((device.as_str(), digest.0))?;
         Ok(stored.map(|stored| read(stored.value().0, stored.value().1)))

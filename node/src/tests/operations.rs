@@ -157,12 +157,24 @@ async fn large_outputs_are_kept_by_digest_beside_the_receipt() {
     for (named, wanted) in receipt.artifacts.iter().zip(wanted) {
         let mut bytes = Vec::new();
         for _ in 0..2 {
-            let call = BenchCall::Artifact {
-                device_id: rig.device_id(),
-                digest: named.digest,
-                offset: bytes.len() as u64,
+            let fetch = |principal| {
+                rig.ask::<ArtifactChunk>(BenchCall::Artifact {
+                    principal,
+                    device_id: rig.device_id(),
+                    digest: named.digest,
+                    offset: bytes.len() as u64,
+                })
             };
-            let chunk: ArtifactChunk = rig.ask(call).await.unwrap();
+            let mut another = agent();
+            another.id = "agent:b".to_owned();
+            assert!(
+                fetch(another)
+                    .await
+                    .unwrap_err()
+                    .has_reason("artifact_unknown")
+            );
+            assert!(fetch(operator()).await.is_ok());
+            let chunk = fetch(agent()).await.unwrap();
             bytes.extend(
                 base64::engine::general_purpose::STANDARD
                     .decode(chunk.base64)

@@ -26,6 +26,7 @@ use crate::fitting::Fitting;
 use crate::journal::Journal;
 use crate::journal::test_disk::TestDisk;
 
+const DEVICE: &str = "mhs://lab/b1/device";
 pub const DOSE: &str = "x-cap.test.dose.v1";
 /// Far longer than anything should take.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -72,6 +73,22 @@ pub fn order() -> StopOrder {
         session_id: SessionId::transient(),
         reason: "a test".into(),
         ordered_at: Timestamp::now(),
+    }
+}
+
+pub fn command_of(by: Actor, class: &'static str, input: Value) -> Command {
+    Command {
+        by,
+        device_id: DeviceId::literal(DEVICE),
+        command_id: CommandId::generate(),
+        capability_id: CapabilityId::literal(class),
+        resource: None,
+        input,
+        expected_revision: None,
+        permit_id: None,
+        lease: None,
+        trace_id: None,
+        clearance: Default::default(),
     }
 }
 
@@ -164,7 +181,7 @@ impl Rig {
     }
 
     pub fn device_id(&self) -> DeviceId {
-        DeviceId::literal("mhs://lab/b1/device")
+        DeviceId::literal(DEVICE)
     }
 
     pub fn actor(&self, principal: Principal) -> Actor {
@@ -176,18 +193,7 @@ impl Rig {
     }
 
     pub fn command(&self, class: &'static str, input: Value) -> Command {
-        Command {
-            by: self.actor(agent()),
-            device_id: self.device_id(),
-            command_id: CommandId::generate(),
-            capability_id: CapabilityId::literal(class),
-            resource: None,
-            input,
-            expected_revision: None,
-            permit_id: None,
-            lease: None,
-            trace_id: None,
-        }
+        command_of(self.actor(agent()), class, input)
     }
 
     pub fn write(&self, level: f64) -> Command {
@@ -267,6 +273,7 @@ impl Rig {
     pub async fn status(&self) -> SafetyStatus {
         let call = BenchCall::SafetyStatus {
             device_ids: vec![self.device_id()],
+            permits: Vec::new(),
         };
         self.ask::<Vec<SafetyStatus>>(call).await.unwrap().remove(0)
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fabric_schemas::access::{Principal, PrincipalKind};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{SealedBatch, Signature};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, SessionId};
@@ -93,6 +94,7 @@ async fn concurrent_calls_each_get_their_own_answer() {
 async fn a_refusal_or_an_oversized_message_fails_its_own_call_only() {
     let pair = pair().await;
     let artifact = BenchCall::Artifact {
+        principal: Principal::new("agent:a", PrincipalKind::Agent),
         device_id: device(),
         digest: Digest::of_bytes(b""),
         offset: 0,

@@ -211,11 +211,17 @@ fn fill_extension(binding: &mut Binding) -> Result<(), MhsError> {
         );
         return Err(refuse(binding, "unknown_capability", why));
     }
-    if [CapabilityId::DESCRIBED, CapabilityId::SAFE_STATE].contains(&id) {
+    let reserved = [
+        CapabilityId::DESCRIBED,
+        CapabilityId::SAFE_STATE,
+        CapabilityId::ALERT,
+        CapabilityId::SUPERVISE,
+    ];
+    if reserved.contains(&id) {
         return Err(refuse(
             binding,
             "reserved_id",
-            "a bench's own records use this id; choose another",
+            "the facility's own records use this id; choose another",
         ));
     }
     let (Some(input), Some(output), Some(_)) = (

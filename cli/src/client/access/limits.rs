@@ -1,0 +1,189 @@
+//! `labfabric limits` and `labfabric overrides`.
+
+use std::collections::BTreeMap;
+
+use fabric_schemas::CommandId;
+use fabric_schemas::quota::{Limit, Threshold};
+use serde_json::{Value, json};
+
+use super::{Desk, Outcome, output, paths, seconds, wire_word, word};
+
+#[derive(clap::Subcommand)]
+pub enum Limits {
+    /// Show the soft and hard thresholds
+    List,
+    /// Set thresholds for the principals that a pattern matches
+    #[command(
+        after_help = "Example: labfabric limits set 'agent:*' request_rate=50/100 sessions=8"
+    )]
+    Set {
+        principal: String,
+        /// LIMIT=SOFT/HARD or LIMIT=HARD, of request_rate, operations, sessions, approvals, refusals
+        #[arg(value_name = "LIMIT=SOFT/HARD", value_parser = threshold)]
+        thresholds: Vec<(Limit, Threshold)>,
+        /// Their share of a busy member, 1 to 100
+        #[arg(long)]
+        weight: Option<u32>,
+        /// Why, for the record
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Forget what was set for a pattern
+    Clear {
+        principal: String,
+        /// Why, for the record
+        #[arg(long)]
+        reason: Option<String>,
+    },
+}
+
+#[derive(clap::Subcommand)]
+pub enum Overrides {
+    /// Let one command past one of its principal's limits. The envelope still holds
+    Issue {
+        principal: String,
+        /// request_rate, operations or refusals
+        #[arg(value_parser = wire_word::<Limit>)]
+        limit: Limit,
+        /// The device that the command is for
+        device: String,
+        /// The id that the command will carry [default: a new one, which is printed]
+        #[arg(long, value_name = "ULID")]
+        command_id: Option<CommandId>,
+        /// How long it may be used; at most 1h
+        #[arg(long, value_name = "TIME", default_value = "5m", value_parser = seconds)]
+        ttl: u64,
+        /// Why, for the record
+        #[arg(long)]
+        reason: String,
+    },
+    /// List the overrides that have not expired
+    List,
+}
+
+fn threshold(text: &str) -> Result<(Limit, Threshold), String> {
+    let example = || "write one such as request_rate=50/100".to_owned();
+    let (limit, numbers) = text.split_once('=').ok_or_else(example)?;
+    let (soft, hard) = numbers.split_once('/').unwrap_or((numbers, numbers));
+    let (soft, hard) = (soft.parse().ok().zip(hard.parse().ok())).ok_or_else(example)?;
+    Ok((wire_word(limit)?, Threshold { soft, hard }))
+}
+
+impl Limits {
+    pub async fn run(&self, desk: &Desk) -> Outcome {
+        let answer = match self {
+            Self::List => desk.ask("limits.list", json!({})).await?,
+            Self::Set {
+                principal,
+                thresholds,
+                weight,
+                reason,
+            } => {
+                let thresholds = BTreeMap::from_iter(thresholds.iter().copied());
+                let params = json!({"principal": principal, "thresholds": thresholds, "weight": weight, "reason": reason});
+                desk.ask("limits.set", params).await?
+            }
+            Self::Clear { principal, reason } => {
+                desk.ask(
+                    "limits.clear",
+                    json!({"principal": principal, "reason": reason}),
+                )
+                .await?
+            }
+        };
+        desk.show(&answer, show_limits)
+    }
+}
+
+fn show_limits(answer: &Value) {
+    let row = |whose: &str, thresholds: &Value, weight: &Value| {
+        let [rate, operations, sessions, approvals, refusals] = Limit::ALL.map(|limit| {
+            let set = thresholds.get(limit.to_string());
+            set.map(|it| format!("{}/{}", it["soft"], it["hard"]))
+                .unwrap_or_default()
+        });
+        [
+            whose.to_owned(),
+            rate,
+            operations,
+            sessions,
+            approvals,
+            refusals,
+            word(weight),
+        ]
+    };
+    let rules = answer["rules"].as_object().into_iter().flatten();
+    let rules = rules.map(|(pattern, rule)| row(pattern, &rule["thresholds"], &rule["weight"]));
+    let header = [
+        "PRINCIPAL",
+        "REQUEST_RATE",
+        "OPERATIONS",
+        "SESSIONS",
+        "APPROVALS",
+        "REFUSALS",
+        "WEIGHT",
+    ];
+    output::table(
+        header,
+        rules.chain([row("(default)", &answer["defaults"], &json!(1))]),
+    );
+}
+
+impl Overrides {
+    pub async fn run(&self, desk: &Desk) -> Outcome {
+        let Self::Issue {
+            principal,
+            limit,
+            device,
+            command_id,
+            ttl,
+            reason,
+        } = self
+        else {
+            let header = [
+                "PRINCIPAL",
+                "LIMIT",
+                "DEVICE",
+                "COMMAND",
+                "EXPIRES",
+                "REASON",
+            ];
+            let row = |it: &Value| {
+                [
+                    "principal",
+                    "limit",
+                    "device_id",
+                    "command_id",
+                    "expires_at",
+                    "reason",
+                ]
+                .map(|name| match name {
+                    "device_id" => paths(&it[name]),
+                    _ => word(&it[name]),
+                })
+            };
+            return desk.show_list(
+                &desk.ask("overrides.list", json!({})).await?,
+                "overrides",
+                header,
+                row,
+            );
+        };
+        let command_id = command_id.unwrap_or_else(CommandId::generate);
+        let params = json!({
+            "principal": principal,
+            "limit": limit,
+            "device_id": desk.device(device).await?,
+            "command_id": command_id,
+            "ttl_s": ttl,
+            "reason": reason,
+        });
+        desk.show(&desk.ask("overrides.issue", params).await?, |issued| {
+            output::line(command_id.to_string());
+            let until = word(&issued["expires_at"]);
+            output::note(format!(
+                "The command of {principal} with this id passes `{limit}` until {until}."
+            ));
+        })
+    }
+}

@@ -1,0 +1,235 @@
+//! From a petition, through operators' decisions, to a permit.
+
+use std::time::Duration;
+
+use fabric_facade::Errand;
+use fabric_schemas::access::{Caller, Reason};
+use fabric_schemas::permit::{Consent, ConsentMethod, Issued, Permit, Petition};
+use fabric_schemas::quota::Limit;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::session::Session;
+use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use crate::state::{Approval, ApprovalChange, Assent, Command, DECIDE_WITHIN, Outcome};
+
+const REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
+const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
+const SUPERVISED: &str = "x-cap.labfabric.session_supervised.v1";
+
+/// Each round that another call wins sends this one round again.
+const MAX_ROUNDS: usize = 4;
+
+/// Why the petitioner has no permit yet, or will get none.
+fn withheld(approval: &Approval) -> MhsError {
+    let id = &approval.approval_id;
+    let error = match &approval.denied {
+        Some(tag) => MhsError::new(Code::Forbidden, format!("it was denied {tag}"))
+            .reason("approval_denied")
+            .remedy("Do not ask for the same again; act on the operator's reason."),
+        None => {
+            let missing = usize::from(approval.petition.approvers) - approval.approved_by.len();
+            let whom = if missing == 1 {
+                "an operator"
+            } else {
+                "two operators"
+            };
+            let message =
+                format!("it awaits {whom}, who can run `labfabric approvals approve {id}`");
+            MhsError::new(Code::ApprovalRequired, message).detail("approvals_missing", missing)
+        }
+    };
+    error
+        .detail("approval_id", id)
+        .detail("expires_at", approval.expires_at)
+}
+
+fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<Consent> {
+    let consent = |assent: &Assent| Consent {
+        permit_id: permit_id.clone(),
+        principal: assent.by.clone(),
+        method: match approval.petition.approvers {
+            1 => ConsentMethod::HumanClick,
+            _ => ConsentMethod::DualControl,
+        },
+        approved_at: assent.at,
+        evidence_ref: Some(assent.receipt_id.to_string()),
+    };
+    approval.approved_by.iter().map(consent).collect()
+}
+
+/// For a call that needs nobody's approval, the grant that allows it stands in.
+fn consent_by_rule(petition: &Petition, permit_id: &PermitId, now: Timestamp) -> Consent {
+    Consent {
+        permit_id: permit_id.clone(),
+        principal: format!("grant:{}", petition.grant.as_deref().unwrap_or_default()),
+        method: ConsentMethod::PolicyRule,
+        approved_at: now,
+        evidence_ref: None,
+    }
+}
+
+impl Member {
+    pub(super) async fn hear_petition(
+        &self,
+        caller: &Caller,
+        petition: Petition,
+        ttl: Duration,
+    ) -> Result<Issued, MhsError> {
+        for _ in 0..MAX_ROUNDS {
+            let (state, now) = (self.cluster.state(), self.cluster.now());
+            let issued = match state.approval_for(&petition, now) {
+                _ if petition.approvers == 0 => self.issue(caller, &petition, None, ttl).await?,
+                Some(held) if held.is_granted() => {
+                    self.issue(caller, &petition, Some(held), ttl).await?
+                }
+                Some(held) => return Err(withheld(held)),
+                None => self
+                    .put_to_operators(caller, &petition)
+                    .await
+                    .map(|()| None)?,
+            };
+            if let Some(issued) = issued {
+                return Ok(issued);
+            }
+            self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        }
+        let message = "other calls keep collecting the approvals for this same request";
+        Err(MhsError::new(Code::Overloaded, message))
+    }
+
+    async fn put_to_operators(&self, caller: &Caller, petition: &Petition) -> Result<(), MhsError> {
+        let (by, now) = (&caller.principal, self.cluster.now());
+        let approval = Approval {
+            approval_id: ApprovalId::generate(),
+            petition: petition.clone(),
+            requested_at: now,
+            expires_at: now.plus(DECIDE_WITHIN),
+            approved_by: Vec::new(),
+            denied: None,
+        };
+        let receipt = self.account(by, REQUESTED, &approval);
+        self.enact(
+            Command::Approval(ApprovalChange::Ask(Box::new(approval))),
+            &receipt,
+        )
+        .await?;
+        self.watch_soft(
+            by,
+            Limit::Approvals,
+            self.cluster.state().pending_approvals_of(&by.id, now),
+        );
+        Ok(())
+    }
+
+    /// None if the approval was collected or withdrawn meanwhile.
+    async fn issue(
+        &self,
+        caller: &Caller,
+        petition: &Petition,
+        approval: Option<&Approval>,
+        ttl: Duration,
+    ) -> Result<Option<Issued>, MhsError> {
+        let (id, now) = (PermitId::generate(), self.cluster.now());
+        let permit = Permit {
+            approvals: match approval {
+                Some(approval) => consents(approval, &id),
+                None => vec![consent_by_rule(petition, &id, now)],
+            },
+            id,
+            serial: 0,
+            subject: petition.subject.clone(),
+            expires_at: now.plus(ttl),
+        };
+        let approval_id = approval.map(|it| it.approval_id.clone());
+        let input = json!({
+            "permit_id": permit.id,
+            "approval_id": approval_id,
+            "scope": permit.subject,
+            "expires_at": permit.expires_at,
+        });
+        let mut receipt = self.account(&caller.principal, CapabilityId::PERMIT, input);
+        receipt.approvals.clone_from(&permit.approvals);
+        receipt.session_id = permit
+            .subject
+            .session_id
+            .clone()
+            .unwrap_or(receipt.session_id);
+        let change = ApprovalChange::Issue(approval_id, Box::new(permit.clone()));
+        if self.enact(Command::Approval(change), &receipt).await? != Outcome::Done {
+            return Ok(None);
+        }
+        let evidence = self.link_of(receipt.receipt_id).await;
+        Ok(Some(Issued { permit, evidence }))
+    }
+
+    pub(super) fn list_approvals(&self, errand: &Errand<'_>) -> Answer {
+        let (state, by) = (self.cluster.state(), &errand.caller.principal);
+        let pending = state
+            .live_approvals(self.cluster.now())
+            .filter(|it| it.is_pending());
+        let shown = pending.filter(|it| by.is_operator() || it.petition.subject.principal == by.id);
+        answer(json!({"approvals": shown.collect::<Vec<_>>()}))
+    }
+
+    pub(super) async fn decide_approval(&self, errand: &Errand<'_>) -> Answer {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            approval_id: ApprovalId,
+            approve: bool,
+            reason: Option<Reason>,
+        }
+        let Params {
+            approval_id: id,
+            approve,
+            reason,
+        } = errand.params()?;
+        let (by, now) = (&errand.caller.principal, self.cluster.now());
+        self.look_up(|state| state.approvals.get(&id).map(drop))
+            .await?;
+        let asked = self.cluster.state().approval(&id, now)?.clone();
+        let input = json!({
+            "approval_id": id,
+            "approve": approve,
+            "reason": reason,
+            "scope": asked.petition.subject,
+            "summary": asked.petition.summary,
+        });
+        let receipt = self.account(by, DECIDED, input);
+        let change = if approve {
+            let (by, receipt_id) = (by.id.clone(), receipt.receipt_id);
+            ApprovalChange::Approve(
+                id.clone(),
+                Assent {
+                    by,
+                    at: now,
+                    receipt_id,
+                },
+            )
+        } else {
+            ApprovalChange::Deny(id.clone(), self.tag(errand, reason.unwrap_or_default()))
+        };
+        self.enact(Command::Approval(change), &receipt).await?;
+        let is_pending =
+            (self.cluster.state().approvals.get(&id)).is_some_and(|it| it.is_pending());
+        let state = match (approve, is_pending) {
+            (false, _) => "denied",
+            (true, true) => "pending",
+            (true, false) => "approved",
+        };
+        answer(json!({"approval_id": id, "state": state, "summary": asked.petition.summary}))
+    }
+
+    /// The record of who answers for a session on R3 equipment.
+    pub(super) fn supervision_receipt(&self, session: &Session) -> Option<Receipt> {
+        let devices: Vec<_> = session.devices.keys().collect();
+        let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
+        Some(Receipt {
+            session_id: session.id.clone(),
+            ..self.account(&session.principal, SUPERVISED, input)
+        })
+    }
+}

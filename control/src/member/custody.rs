@@ -1,0 +1,104 @@
+//! The methods that arm, disarm and lock out a device.
+
+use fabric_facade::{Errand, invalid_param, unknown_device};
+use fabric_schemas::access::{Reason, check_pattern};
+use fabric_schemas::orders::{Arming, Tag};
+use fabric_schemas::{DeviceId, InstanceId, MhsError};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Answer, Member, answer};
+use crate::state::OrderChange;
+
+const ARMED: &str = "x-cap.labfabric.armed.v1";
+const DISARMED: &str = "x-cap.labfabric.disarmed.v1";
+const LOCKED_OUT: &str = "x-cap.labfabric.locked_out.v1";
+const LOCKOUT_LIFTED: &str = "x-cap.labfabric.lockout_lifted.v1";
+
+impl Member {
+    pub(super) async fn arm(&self, errand: &Errand<'_>) -> Answer {
+        #[derive(Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            device_id: DeviceId,
+            armed: bool,
+            reason: Reason,
+        }
+        let params: Params = errand.params()?;
+        let arming = Arming {
+            armed: params.armed,
+            instance_id: self.instance_of(&params.device_id)?,
+            tag: self.tag(errand, params.reason.clone()),
+        };
+        let class = if params.armed { ARMED } else { DISARMED };
+        let change = OrderChange::Arm(params.device_id.clone(), arming);
+        self.change_custody(errand, &params.device_id, change, class, &params)
+            .await
+    }
+
+    pub(super) async fn lock_out(&self, errand: &Errand<'_>) -> Answer {
+        #[derive(Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            device_id: DeviceId,
+            locked: bool,
+            reason: Reason,
+            /// Whose lockout to lift, if not the caller's own.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            operator: Option<String>,
+        }
+        let params: Params = errand.params()?;
+        let device = params.device_id.clone();
+        self.instance_of(&device)?;
+        let (change, class) = match (params.locked, &params.operator) {
+            (true, None) => {
+                let tag = self.tag(errand, params.reason.clone());
+                (OrderChange::LockOut(device, tag), LOCKED_OUT)
+            }
+            (true, Some(_)) => {
+                return Err(invalid_param(
+                    "operator",
+                    "a lockout is in its own operator's name",
+                ));
+            }
+            (false, named) => {
+                let whose = named.as_ref().unwrap_or(&errand.caller.principal.id);
+                check_pattern(whose).map_err(|why| invalid_param("operator", &why))?;
+                (OrderChange::Unlock(device, whose.clone()), LOCKOUT_LIFTED)
+            }
+        };
+        self.change_custody(errand, &params.device_id, change, class, &params)
+            .await
+    }
+
+    pub(super) fn tag(&self, errand: &Errand<'_>, reason: Reason) -> Tag {
+        let (by, at) = (errand.caller.principal.id.clone(), self.cluster.now());
+        Tag { by, at, reason }
+    }
+
+    pub(super) fn instance_of(&self, device: &DeviceId) -> Result<InstanceId, MhsError> {
+        let directory = self.cluster.state().directory;
+        let known = directory.get(device).map(|manifest| manifest.instance_id);
+        known.ok_or_else(|| unknown_device(device))
+    }
+
+    async fn change_custody(
+        &self,
+        errand: &Errand<'_>,
+        device: &DeviceId,
+        change: OrderChange,
+        class: &'static str,
+        input: impl Serialize,
+    ) -> Answer {
+        let receipt = self.account(&errand.caller.principal, class, input);
+        let pending = self
+            .order(change, &receipt, device.bench().into_iter().collect())
+            .await?;
+        let state = self.cluster.state();
+        let custody = device
+            .bench()
+            .and_then(|name| state.benches.get(&name)?.custody.get(device));
+        let lockouts = custody.map_or(&[][..], |custody| &custody.lockouts);
+        answer(json!({"device_id": device, "lockouts": lockouts, "pending": pending}))
+    }
+}

@@ -1,0 +1,235 @@
+//! The methods for leases, and for the topology that widens them.
+
+use std::collections::BTreeSet;
+
+use fabric_facade::{Errand, invalid_param};
+use fabric_schemas::access::{Caller, Reason};
+use fabric_schemas::orders::{Tenant, lease_ended};
+use fabric_schemas::session::{MAX_TTL_S, Session};
+use fabric_schemas::topology::Topology;
+use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Answer, Member, answer, lifetime};
+use crate::state::{Command, Lease, OrderChange, State};
+
+const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
+const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
+const RELEASED: &str = "x-cap.labfabric.lease_released.v1";
+const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
+const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";
+
+/// A lease as one caller may see it.
+#[derive(Serialize)]
+struct Shown<'a> {
+    lease: &'a LeaseId,
+    epoch: u64,
+    principal: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    session_id: Option<&'a SessionId>,
+    device_ids: Vec<&'a DeviceId>,
+    ttl_s: u64,
+    expires_at: Timestamp,
+    /// Benches that may not have heard yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pending: Option<Vec<Name>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Which {
+    lease: LeaseId,
+}
+
+fn show<'a>(lease: &'a Lease, state: &State, caller: &Caller) -> Shown<'a> {
+    let (tenant, by) = (&lease.tenant, &caller.principal);
+    let devices = lease.device_ids.iter();
+    Shown {
+        lease: &tenant.lease,
+        epoch: tenant.epoch,
+        principal: &tenant.principal,
+        session_id: (tenant.principal == by.id).then_some(&tenant.session_id),
+        device_ids: devices
+            .filter(|id| by.is_operator() || caller.may_use(id))
+            .collect(),
+        ttl_s: lease.ttl_s,
+        expires_at: state.lease_end(lease),
+        pending: None,
+    }
+}
+
+fn unreachable(bench: &Name) -> MhsError {
+    let message = format!("the bench {bench} cannot store the lease, so nothing is leased");
+    MhsError::new(Code::LeaseConflict, message)
+        .reason("bench_unreachable")
+        .detail("bench", bench)
+        .remedy("Try again when the bench is online.")
+}
+
+fn check_leasable(caller: &Caller, session: &Session, device: &DeviceId) -> Result<(), MhsError> {
+    if !caller.may_write(device) {
+        let message = format!("a lease on {device} needs the right to write to it");
+        return Err(MhsError::new(Code::CapabilityNotGranted, message));
+    }
+    if !session.devices.contains_key(device) {
+        let message = format!("the session does not cover {device}");
+        return Err(MhsError::new(Code::DeviceNotGranted, message));
+    }
+    Ok(())
+}
+
+impl Member {
+    pub(super) async fn acquire_lease(&self, errand: &Errand<'_>, session: &Session) -> Answer {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            device_ids: BTreeSet<DeviceId>,
+            ttl_s: u64,
+            reason: Option<Reason>,
+        }
+        let (
+            Params {
+                device_ids,
+                ttl_s,
+                reason,
+            },
+            caller,
+        ) = (errand.params()?, errand.caller);
+        lifetime(ttl_s, MAX_TTL_S)?;
+        if device_ids.is_empty() {
+            return Err(invalid_param("device_ids", "name at least one device"));
+        }
+        (device_ids.iter()).try_for_each(|id| check_leasable(caller, session, id))?;
+        let (state, id) = (self.cluster.state(), LeaseId::generate());
+        let lease = Lease {
+            tenant: Tenant {
+                lease: id.clone(),
+                epoch: 0,
+                principal: caller.principal.id.clone(),
+                session_id: session.id.clone(),
+            },
+            device_ids: state.topology.cover(&device_ids, &state.directory),
+            ttl_s,
+            expires_at: Timestamp::default(),
+        };
+        // A caller that waits for a lease by asking again causes no writes.
+        state.check_unleased(&lease.device_ids, self.cluster.now())?;
+        let benches = lease.benches();
+        if let Some(away) = benches.difference(&self.linked_benches()).next() {
+            return Err(unreachable(away));
+        }
+        let input =
+            json!({"lease": id, "device_ids": lease.device_ids, "ttl_s": ttl_s, "reason": reason});
+        let mut receipt = self.account(&caller.principal, ACQUIRED, input);
+        receipt.session_id = session.id.clone();
+        let pending = self
+            .order(OrderChange::Acquire(lease), &receipt, benches.clone())
+            .await?;
+        if let Some(away) = pending.first() {
+            let refusal = unreachable(away);
+            let input = json!({"lease": id, "reason": refusal.message});
+            let receipt = self.account(&caller.principal, RELEASED, input);
+            // If this fails too, the lease is left to expire.
+            drop(self.order(OrderChange::End(id), &receipt, benches).await);
+            return Err(refusal);
+        }
+        self.show_lease(&id, caller, None)
+    }
+
+    pub(super) async fn renew_lease(&self, errand: &Errand<'_>) -> Answer {
+        let (lease, caller) = (self.own_lease(errand)?, errand.caller);
+        if !lease
+            .device_ids
+            .iter()
+            .any(|device| caller.may_write(device))
+        {
+            let message = "the right to write, which a lease needs, has been taken away";
+            return Err(MhsError::new(Code::CapabilityNotGranted, message));
+        }
+        let id = &lease.tenant.lease;
+        let receipt = self.account(
+            &caller.principal,
+            RENEWED,
+            json!({"lease": id, "ttl_s": lease.ttl_s}),
+        );
+        let pending = self.order(OrderChange::Renew(id.clone()), &receipt, lease.benches());
+        self.show_lease(id, caller, Some(pending.await?))
+    }
+
+    pub(super) async fn release_lease(&self, errand: &Errand<'_>) -> Answer {
+        let lease = self.own_lease(errand)?;
+        self.end_lease(errand, RELEASED, &lease, None).await
+    }
+
+    pub(super) async fn break_lease(&self, errand: &Errand<'_>) -> Answer {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            lease: LeaseId,
+            reason: Reason,
+        }
+        let Params { lease, reason } = errand.params()?;
+        let lease = self
+            .cluster
+            .state()
+            .lease(&lease, self.cluster.now())?
+            .clone();
+        self.end_lease(errand, BROKEN, &lease, Some(reason)).await
+    }
+
+    pub(super) fn list_leases(&self, errand: &Errand<'_>) -> Answer {
+        let state = self.cluster.state();
+        let leases = state.live_leases(self.cluster.now());
+        let shown = leases.map(|lease| show(lease, &state, errand.caller));
+        let leases: Vec<_> = shown.filter(|lease| !lease.device_ids.is_empty()).collect();
+        answer(json!({ "leases": leases }))
+    }
+
+    pub(super) async fn set_topology(&self, errand: &Errand<'_>) -> Answer {
+        let topology: Topology = errand.params()?;
+        let checked = topology.check(&self.cluster.state().directory);
+        checked.map_err(|why| MhsError::new(Code::InvalidParams, why))?;
+        let receipt = self.account(&errand.caller.principal, TOPOLOGY_SET, &topology);
+        let change = OrderChange::SetTopology(topology.clone());
+        self.enact(Command::Orders(change), &receipt).await?;
+        answer(topology)
+    }
+
+    fn own_lease(&self, errand: &Errand<'_>) -> Result<Lease, MhsError> {
+        let (Which { lease: id }, state) = (errand.params()?, self.cluster.state());
+        let lease = state.lease(&id, self.cluster.now())?;
+        let is_own = lease.tenant.principal == errand.caller.principal.id;
+        is_own
+            .then(|| lease.clone())
+            .ok_or_else(|| lease_ended(&id))
+    }
+
+    fn show_lease(&self, id: &LeaseId, caller: &Caller, pending: Option<Vec<Name>>) -> Answer {
+        let state = self.cluster.state();
+        let lease = state.leases.get(id).ok_or_else(|| lease_ended(id))?;
+        answer(Shown {
+            pending,
+            ..show(lease, &state, caller)
+        })
+    }
+
+    async fn end_lease(
+        &self,
+        errand: &Errand<'_>,
+        class: &'static str,
+        lease: &Lease,
+        reason: Option<Reason>,
+    ) -> Answer {
+        let Tenant {
+            lease: id,
+            epoch,
+            principal,
+            ..
+        } = &lease.tenant;
+        let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
+        let receipt = self.account(&errand.caller.principal, class, input);
+        let pending = self.order(OrderChange::End(id.clone()), &receipt, lease.benches());
+        answer(json!({"lease": id, "pending": pending.await?}))
+    }
+}

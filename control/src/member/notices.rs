@@ -1,0 +1,200 @@
+//! This member's own refusals and alerts, on their way into the facility chain.
+//!
+//! They are written behind the answer. The first goes at once, and those that follow it within a
+//! second are counted, so that a flood costs a few receipts a second for each principal.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fabric_schemas::access::{Principal, redact};
+use fabric_schemas::quota::Notice;
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{CapabilityId, MhsError, Timestamp, json};
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::Member;
+use crate::state::{Command, Proposal};
+
+const REFUSED: &str = "x-cap.labfabric.refused.v1";
+const PAUSE: Duration = Duration::from_secs(1);
+/// Kinds of refusal that are told apart for one principal. The rest are counted together.
+const MAX_KINDS: usize = 16;
+const WRITES_AT_ONCE: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Notices {
+    /// By the principal's id.
+    counted: Mutex<BTreeMap<String, Vec<Tally>>>,
+    /// Receipts that are not known to be committed. Whoever holds the lock is writing them.
+    unwritten: tokio::sync::Mutex<Vec<Proposal>>,
+    news: Notify,
+}
+
+#[derive(Serialize)]
+struct Tally {
+    #[serde(skip)]
+    by: Principal,
+    /// The first of its kind.
+    #[serde(flatten)]
+    notice: Notice,
+    count: u64,
+    /// How many of them were of other kinds, for which there was no room.
+    #[serde(skip_serializing_if = "is_zero")]
+    unlike: u64,
+    first_at: Timestamp,
+    last_at: Timestamp,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+fn are_alike(one: &Notice, other: &Notice) -> bool {
+    let kind = |error: &MhsError| (error.code.clone(), error.details.get("reason").cloned());
+    match (one, other) {
+        (
+            Notice::Refusal {
+                method,
+                device_id,
+                error,
+            },
+            Notice::Refusal {
+                method: other_method,
+                device_id: other_device,
+                error: other_error,
+            },
+        ) => {
+            method == other_method && device_id == other_device && kind(error) == kind(other_error)
+        }
+        _ => one == other,
+    }
+}
+
+impl Notices {
+    pub fn add(&self, by: &Principal, mut notice: Notice, now: Timestamp) {
+        if let Notice::Refusal {
+            method, device_id, ..
+        } = &mut notice
+        {
+            *method = redact(method);
+            device_id.take_if(|id| redact(id.as_str()) != id.as_str());
+        }
+        let mut counted = self.counted.lock();
+        let tallies = counted.entry(by.id.clone()).or_default();
+        let is_refusal = |notice: &Notice| matches!(notice, Notice::Refusal { .. });
+        let alike = tallies
+            .iter()
+            .position(|tally| are_alike(&tally.notice, &notice));
+        let overflow = (tallies.iter().rposition(|tally| is_refusal(&tally.notice)))
+            .filter(|_| tallies.len() >= MAX_KINDS && is_refusal(&notice));
+        match alike.or(overflow) {
+            Some(place) => {
+                let tally = &mut tallies[place];
+                tally.count += 1;
+                tally.unlike += u64::from(alike.is_none());
+                tally.last_at = now;
+            }
+            None => tallies.push(Tally {
+                by: by.clone(),
+                notice,
+                count: 1,
+                unlike: 0,
+                first_at: now,
+                last_at: now,
+            }),
+        }
+        self.news.notify_one();
+    }
+}
+
+impl Member {
+    pub(super) async fn keep_recording(&self) {
+        loop {
+            self.notices.news.notified().await;
+            self.record_notices().await;
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// With no quorum, what was taken waits, and later notices go on being counted.
+    pub(super) async fn record_notices(&self) {
+        let mut unwritten = self.notices.unwritten.lock().await;
+        if unwritten.is_empty() {
+            let counted = std::mem::take(&mut *self.notices.counted.lock());
+            unwritten.extend(
+                counted
+                    .into_values()
+                    .flatten()
+                    .map(|tally| self.proposal_of(tally)),
+            );
+        } else {
+            self.notices.news.notify_one();
+        }
+        let write =
+            async |proposal: Proposal| self.cluster.write(&proposal).await.err().map(|_| proposal);
+        let failed = stream::iter(unwritten.clone())
+            .map(write)
+            .buffered(WRITES_AT_ONCE);
+        *unwritten = failed
+            .collect::<Vec<_>>()
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
+        if !unwritten.is_empty() {
+            self.notices.news.notify_one();
+        }
+    }
+
+    fn proposal_of(&self, tally: Tally) -> Proposal {
+        let input = json::to_value(&tally);
+        let receipt = match tally.notice {
+            Notice::Alert { limit, soft } => {
+                tracing::warn!(principal = tally.by.id, %limit, soft, "past a soft threshold");
+                self.account(&tally.by, CapabilityId::ALERT, input)
+            }
+            Notice::Refusal { error, .. } => {
+                let mut receipt = self.account(&tally.by, REFUSED, input);
+                (receipt.status, receipt.error) = (Status::Rejected, Some(error.redacted()));
+                receipt
+            }
+        };
+        Proposal::recorded(Command::Note, &receipt)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::Code;
+    use fabric_schemas::access::PrincipalKind;
+
+    use super::*;
+
+    #[test]
+    fn a_flood_of_refusals_is_counted_in_bounded_room() {
+        let (notices, by) = (
+            Notices::default(),
+            Principal::new("agent:a", PrincipalKind::Agent),
+        );
+        for n in 0..10_000 {
+            let (method, error) = (
+                format!("m{}", n % 100),
+                MhsError::new(Code::Forbidden, "no"),
+            );
+            let notice = Notice::Refusal {
+                method,
+                device_id: None,
+                error,
+            };
+            notices.add(&by, notice, Timestamp::from_ms(n));
+        }
+        let tallies = &notices.counted.lock()["agent:a"];
+        assert_eq!((tallies.len(), tallies[0].count), (MAX_KINDS, 100));
+        assert_eq!(tallies.iter().map(|tally| tally.count).sum::<u64>(), 10_000);
+        assert_eq!(tallies[MAX_KINDS - 1].unlike, 8400);
+    }
+}

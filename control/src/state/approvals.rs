@@ -1,0 +1,231 @@
+//! Petitions that await operators, and the permits that they become.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::orders::Tag;
+use fabric_schemas::permit::{Permit, Petition};
+use fabric_schemas::quota::Limit;
+use fabric_schemas::session::unknown_session;
+use fabric_schemas::{ApprovalId, Code, MhsError, ReceiptId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Effects, Key, Outcome, State};
+
+/// How long operators have to decide.
+pub const DECIDE_WITHIN: Duration = Duration::from_secs(15 * 60);
+/// How long a decision stands: to be collected, or to refuse the same petition.
+const DECISION_STANDS: Duration = Duration::from_secs(5 * 60);
+const MAX_APPROVALS: usize = 1024;
+/// Of one principal. Its oldest makes way, and is most likely spent.
+const MAX_PERMITS: usize = 64;
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Approval {
+    pub approval_id: ApprovalId,
+    #[serde(flatten)]
+    pub petition: Petition,
+    pub requested_at: Timestamp,
+    pub expires_at: Timestamp,
+    pub approved_by: Vec<Assent>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub denied: Option<Tag>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Assent {
+    pub by: String,
+    pub at: Timestamp,
+    pub receipt_id: ReceiptId,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ApprovalChange {
+    Ask(Box<Approval>),
+    Approve(ApprovalId, Assent),
+    Deny(ApprovalId, Tag),
+    /// Uses the approval up, if the permit needs one.
+    Issue(Option<ApprovalId>, Box<Permit>),
+}
+
+impl Approval {
+    pub fn is_granted(&self) -> bool {
+        self.denied.is_none() && self.approved_by.len() >= self.petition.approvers.into()
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.denied.is_none() && !self.is_granted()
+    }
+}
+
+fn refuse(code: Code, reason: &str, message: String) -> MhsError {
+    let remedy = "`labfabric approvals list` shows what awaits whom.";
+    MhsError::new(code, message).reason(reason).remedy(remedy)
+}
+
+impl State {
+    /// Those that have not expired, and whose session has not ended.
+    pub fn live_approvals(&self, now: Timestamp) -> impl Iterator<Item = &Arc<Approval>> {
+        self.approvals.values().filter(move |approval| {
+            let session = approval.petition.subject.session_id.as_ref();
+            approval.expires_at > now && session.is_none_or(|id| self.session_end(id) > now)
+        })
+    }
+
+    pub fn approval(&self, id: &ApprovalId, now: Timestamp) -> Result<&Arc<Approval>, MhsError> {
+        let found = self.live_approvals(now).find(|it| it.approval_id == *id);
+        found.ok_or_else(|| {
+            let message = format!("{id} has expired, has been used, or was never asked for");
+            refuse(Code::InvalidParams, "approval_unknown", message)
+        })
+    }
+
+    /// The approval that was asked for with just this petition.
+    pub fn approval_for(&self, petition: &Petition, now: Timestamp) -> Option<&Arc<Approval>> {
+        self.live_approvals(now).find(|held| {
+            (&held.petition.subject, held.petition.approvers)
+                == (&petition.subject, petition.approvers)
+        })
+    }
+
+    pub fn pending_approvals_of(&self, principal: &str, now: Timestamp) -> usize {
+        let own = self
+            .live_approvals(now)
+            .filter(|it| it.petition.subject.principal == principal);
+        own.filter(|approval| approval.is_pending()).count()
+    }
+
+    pub(super) fn change_approval(
+        &mut self,
+        change: ApprovalChange,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let approval = match change {
+            ApprovalChange::Ask(approval) => return self.ask(*approval, effects),
+            ApprovalChange::Issue(id, permit) => return self.issue(id, *permit, effects),
+            ApprovalChange::Approve(id, assent) => {
+                let mut approval = self.undecided(&id, &assent.by)?;
+                approval.approved_by.push(assent);
+                approval
+            }
+            ApprovalChange::Deny(id, tag) => Approval {
+                denied: Some(tag),
+                // Until the permit is collected, any operator may think again.
+                ..Approval::clone(self.approval(&id, self.time)?)
+            },
+        };
+        let expires_at = match approval.is_pending() {
+            true => approval.expires_at,
+            false => self.time.plus(DECISION_STANDS),
+        };
+        self.put_approval(
+            Approval {
+                expires_at,
+                ..approval
+            },
+            effects,
+        );
+        Ok(Outcome::Done)
+    }
+
+    /// The approval, if the operator `by` may add to it.
+    fn undecided(&self, id: &ApprovalId, by: &str) -> Result<Approval, MhsError> {
+        let approval = self.approval(id, self.time)?;
+        if approval.petition.subject.principal == by {
+            let message = "nobody approves their own request".to_owned();
+            return Err(
+                refuse(Code::Forbidden, "own_request", message).remedy("Ask another operator.")
+            );
+        }
+        if !approval.is_pending() {
+            return Err(refuse(
+                Code::InvalidParams,
+                "already_decided",
+                format!("{id} has been decided"),
+            ));
+        }
+        if approval.approved_by.iter().any(|assent| assent.by == by) {
+            let message = format!("{by} has approved {id}, and it needs a different operator too");
+            return Err(refuse(Code::Forbidden, "second_operator_required", message));
+        }
+        Ok(Approval::clone(approval))
+    }
+
+    fn ask(&mut self, approval: Approval, effects: &mut Effects) -> Result<Outcome, MhsError> {
+        let (now, asked) = (self.time, &approval.petition.subject);
+        if self.approval_for(&approval.petition, now).is_some() {
+            return Ok(Outcome::Unchanged);
+        }
+        let hard = self
+            .access
+            .quota(&asked.principal)
+            .threshold(Limit::Approvals)
+            .hard;
+        if self.pending_approvals_of(&asked.principal, now) >= hard as usize {
+            return Err(Limit::Approvals.refusal(&asked.principal, hard, RETRY_AFTER));
+        }
+        // What was asked before the device's latest stop could only give a void permit.
+        let stands = |held: &&Arc<Approval>| {
+            let held = &held.petition.subject;
+            held.session_id.is_none()
+                || held.device_id != asked.device_id
+                || held.stop_epoch >= asked.stop_epoch
+        };
+        let standing: Vec<_> = self.live_approvals(now).filter(stands).cloned().collect();
+        if standing.len() >= MAX_APPROVALS {
+            let message = format!("the facility already has {MAX_APPROVALS} open approvals");
+            return Err(MhsError::new(Code::Overloaded, message));
+        }
+        let standing = standing
+            .into_iter()
+            .map(|it| (it.approval_id.clone(), it))
+            .collect();
+        let former = std::mem::replace(&mut self.approvals, Arc::new(standing));
+        let gone = former.keys().filter(|id| !self.approvals.contains_key(*id));
+        effects.changed.extend(gone.cloned().map(Key::Approval));
+        self.put_approval(approval, effects);
+        Ok(Outcome::Done)
+    }
+
+    fn put_approval(&mut self, approval: Approval, effects: &mut Effects) {
+        let id = approval.approval_id.clone();
+        effects.changed.insert(Key::Approval(id.clone()));
+        Arc::make_mut(&mut self.approvals).insert(id, Arc::new(approval));
+    }
+
+    fn issue(
+        &mut self,
+        approval: Option<ApprovalId>,
+        permit: Permit,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let (now, serial) = (self.time, self.next_seq()?);
+        if let Some(id) = &permit.subject.session_id {
+            self.sessions
+                .get(id)
+                .ok_or_else(unknown_session)?
+                .remaining(now)?;
+        }
+        if let Some(id) = approval {
+            // Of several calls that collect one approval, one gets the permit.
+            if !self.approval(&id, now).is_ok_and(|held| held.is_granted()) {
+                return Ok(Outcome::Unchanged);
+            }
+            Arc::make_mut(&mut self.approvals).remove(&id);
+            effects.changed.insert(Key::Approval(id));
+        }
+        let permits = Arc::make_mut(&mut self.permits);
+        permits.retain(|held| held.expires_at > now);
+        let is_own = |held: &Permit| held.subject.principal == permit.subject.principal;
+        if permits.iter().filter(|held| is_own(held)).count() >= MAX_PERMITS
+            && let Some(oldest) = permits.iter().position(is_own)
+        {
+            permits.remove(oldest);
+        }
+        permits.push(Permit { serial, ..permit });
+        effects.changed.insert(Key::Permits);
+        Ok(Outcome::Done)
+    }
+}

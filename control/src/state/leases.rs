@@ -1,0 +1,231 @@
+//! Leases and custody: the standing orders that each bench is given.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::orders::{Arming, Custody, Orders, Tag, Tenant, lease_ended};
+use fabric_schemas::session::unknown_session;
+use fabric_schemas::time::millis;
+use fabric_schemas::topology::Topology;
+use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Effects, Key, Outcome, State};
+
+const MAX_LOCKOUTS: usize = 16;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lease {
+    /// Its epoch is the place of its own receipt in the facility chain.
+    #[serde(flatten)]
+    pub tenant: Tenant,
+    /// Those that were asked for, and their neighbours.
+    pub device_ids: BTreeSet<DeviceId>,
+    pub ttl_s: u64,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OrderChange {
+    /// The epoch and the expiry are set when it is applied.
+    Acquire(Lease),
+    Renew(LeaseId),
+    End(LeaseId),
+    SetTopology(Topology),
+    Arm(DeviceId, Arming),
+    LockOut(DeviceId, Tag),
+    /// Lifts the lockout of the operator that is named.
+    Unlock(DeviceId, String),
+}
+
+pub type Leases = BTreeMap<LeaseId, Lease>;
+
+impl Lease {
+    pub fn benches(&self) -> BTreeSet<Name> {
+        self.device_ids.iter().filter_map(DeviceId::bench).collect()
+    }
+}
+
+impl State {
+    pub(super) fn session_end(&self, id: &SessionId) -> Timestamp {
+        self.sessions
+            .get(id)
+            .map(|it| it.ends_at())
+            .unwrap_or_default()
+    }
+
+    /// A lease ends with its session at the latest (SESS-010).
+    pub fn lease_end(&self, lease: &Lease) -> Timestamp {
+        lease
+            .expires_at
+            .min(self.session_end(&lease.tenant.session_id))
+    }
+
+    pub fn live_leases(&self, now: Timestamp) -> impl Iterator<Item = &Lease> {
+        (self.leases.values()).filter(move |lease| self.lease_end(lease) > now)
+    }
+
+    pub fn lease(&self, id: &LeaseId, now: Timestamp) -> Result<&Lease, MhsError> {
+        let found = self
+            .leases
+            .get(id)
+            .filter(|lease| self.lease_end(lease) > now);
+        found.ok_or_else(|| lease_ended(id))
+    }
+
+    /// The first live lease on any of `devices`, as the refusal to lease them again.
+    pub fn check_unleased(
+        &self,
+        devices: &BTreeSet<DeviceId>,
+        now: Timestamp,
+    ) -> Result<(), MhsError> {
+        for held in self.live_leases(now) {
+            if let Some(device) = held.device_ids.intersection(devices).next() {
+                let (holder, end) = (&held.tenant.principal, self.lease_end(held));
+                let message = format!("{holder} has leased {} until {end}", device.path());
+                return Err(MhsError::new(Code::LeaseConflict, message)
+                    .reason("leased")
+                    .detail("device_id", device)
+                    .detail("holder", holder)
+                    .detail("retry_after_ms", millis(end.since(now))));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn orders_for(&self, bench: &Name, now: Timestamp) -> Orders {
+        let is_here = |device: &DeviceId| device.bench().as_ref() == Some(bench);
+        let mut leases = BTreeMap::new();
+        for lease in self.live_leases(now) {
+            let terms = (
+                lease.tenant.clone(),
+                millis(self.lease_end(lease).since(now)),
+            );
+            let devices = lease.device_ids.iter().filter(|id| is_here(id));
+            leases.extend(devices.map(|id| (id.clone(), terms.clone())));
+        }
+        let held = self.benches.get(bench);
+        Orders {
+            version: held.map_or(0, |bench| bench.orders_version),
+            leases,
+            custody: held.map(|bench| bench.custody.clone()).unwrap_or_default(),
+        }
+    }
+
+    pub(super) fn change_orders(
+        &mut self,
+        change: OrderChange,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let now = self.time;
+        match change {
+            OrderChange::Acquire(mut lease) => {
+                let session = self.sessions.get(&lease.tenant.session_id);
+                session.ok_or_else(unknown_session)?.remaining(now)?;
+                self.check_unleased(&lease.device_ids, now)?;
+                lease.tenant.epoch = self.next_seq()?;
+                let live = self
+                    .live_leases(now)
+                    .map(|it| (it.tenant.lease.clone(), it.clone()));
+                self.leases = Arc::new(live.collect());
+                self.start_term(lease, effects);
+            }
+            OrderChange::Renew(id) => self.start_term(self.lease(&id, now)?.clone(), effects),
+            OrderChange::End(id) => {
+                let benches = self.lease(&id, now)?.benches();
+                Arc::make_mut(&mut self.leases).remove(&id);
+                effects.changed.insert(Key::Leases);
+                self.reissue_orders(benches, effects);
+            }
+            OrderChange::SetTopology(topology) => {
+                self.topology = Arc::new(topology);
+                effects.changed.insert(Key::Topology);
+            }
+            OrderChange::Arm(device, arming) => {
+                self.change_custody(&device, effects, |custody| {
+                    if let Some(tag) = custody.lockouts.first().filter(|_| arming.armed) {
+                        let message = format!("the device was locked out {tag}");
+                        let error =
+                            MhsError::new(Code::HardwareDisabled, message).reason("locked_out");
+                        return Err(error.remedy("Lift the lockout first."));
+                    }
+                    custody.arming = Some(arming);
+                    Ok(())
+                })?
+            }
+            OrderChange::LockOut(device, tag) => {
+                self.change_custody(&device, effects, |custody| {
+                    custody.lockouts.retain(|held| held.by != tag.by);
+                    if custody.lockouts.len() >= MAX_LOCKOUTS {
+                        let message = format!("the device already has {MAX_LOCKOUTS} lockouts");
+                        return Err(MhsError::new(Code::OperationLimit, message));
+                    }
+                    custody.lockouts.push(tag);
+                    Ok(())
+                })?
+            }
+            OrderChange::Unlock(device, by) => {
+                self.change_custody(&device, effects, |custody| {
+                    let place = custody.lockouts.iter().position(|held| held.by == by);
+                    let place = place.ok_or_else(|| {
+                        let message = format!("{by} has not locked {} out", device.path());
+                        let error =
+                            MhsError::new(Code::InvalidParams, message).reason("not_locked_out");
+                        error.remedy(
+                            "`labfabric status` shows who has. To lift another's, name them.",
+                        )
+                    })?;
+                    custody.lockouts.remove(place);
+                    Ok(())
+                })?
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn start_term(&mut self, mut lease: Lease, effects: &mut Effects) {
+        lease.expires_at = self.time.plus(Duration::from_secs(lease.ttl_s));
+        self.reissue_orders(lease.benches(), effects);
+        Arc::make_mut(&mut self.leases).insert(lease.tenant.lease.clone(), lease);
+        effects.changed.insert(Key::Leases);
+    }
+
+    /// The benches whose leases a renewal or a close of the session would move.
+    pub(super) fn benches_leased_in(&self, session: &SessionId) -> BTreeSet<Name> {
+        let own = self
+            .live_leases(self.time)
+            .filter(|it| it.tenant.session_id == *session);
+        own.flat_map(Lease::benches).collect()
+    }
+
+    pub(super) fn reissue_orders(&mut self, benches: BTreeSet<Name>, effects: &mut Effects) {
+        for name in benches {
+            self.alter_bench(&name, effects, |bench| bench.orders_version += 1);
+        }
+    }
+
+    fn change_custody(
+        &mut self,
+        device: &DeviceId,
+        effects: &mut Effects,
+        change: impl FnOnce(&mut Custody) -> Result<(), MhsError>,
+    ) -> Result<(), MhsError> {
+        let name = device
+            .bench()
+            .ok_or_else(|| fabric_facade::unknown_device(device))?;
+        let mut custody = self
+            .bench(&name)?
+            .custody
+            .get(device)
+            .cloned()
+            .unwrap_or_default();
+        change(&mut custody)?;
+        self.alter_bench(&name, effects, |bench| {
+            bench.orders_version += 1;
+            bench.custody.insert(device.clone(), custody);
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! A device under its standing orders, and asked about a permit.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_schemas::orders::Orders;
+use fabric_schemas::time::millis;
+use fabric_schemas::{CapabilityId, LeaseId, MhsError, ResourceId};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{Device, Live};
+use crate::context::Arrival;
+use crate::envelope;
+use crate::journal::{Entry, Ticket};
+
+impl Device {
+    /// The orders hold on return. The ticket says when they, or newer ones, are on disk.
+    pub fn obey(self: &Arc<Self>, orders: &Orders, arrival: Arrival) -> Ticket {
+        let now_ms = self.bench.journal.running_ms();
+        let sent_ms = now_ms.saturating_sub(millis(arrival.sent.elapsed()));
+        self.update(|live| {
+            let was_free = live.ledger.check_custody(&self.rules).is_ok();
+            live.dirty |= live.ledger.standing.obey(self.id(), orders, sent_ms);
+            // Whoever locks a device out may be about to reach into it.
+            if let Err(barred) = live.ledger.check_custody(&self.rules)
+                && was_free
+                && (live.ledger.driven.is_some() || live.acting().next().is_some())
+            {
+                let (device, why) = (self.clone(), self.unasked(&barred.message));
+                self.interrupt(live, &why);
+                self.bench
+                    .tasks
+                    .spawn(async move { device.secure(why).await });
+            }
+            self.file(live, Entry::checkpoint())
+        })
+    }
+
+    /// Waits until the lease runs out or is taken away.
+    pub async fn lease_ends(&self, lease: &LeaseId) {
+        let remaining_ms = |live: &Live| {
+            (live.ledger.standing).remaining_ms(lease, self.bench.journal.running_ms())
+        };
+        let mut changed = self.changed.subscribe();
+        loop {
+            let Some(remaining_ms) = remaining_ms(&self.live()) else {
+                return;
+            };
+            let _changed_or_due =
+                timeout(Duration::from_millis(remaining_ms), changed.changed()).await;
+        }
+    }
+
+    /// The stop epoch that a permit for this input would hold for, or why none could be used.
+    pub fn preview(
+        &self,
+        capability: &CapabilityId,
+        resource: &ResourceId,
+        input: Value,
+    ) -> Result<u64, MhsError> {
+        let binding = self.rules.contract.resolve(capability, Some(resource))?;
+        let epoch = {
+            let ledger = &self.live().ledger;
+            envelope::preview(&self.rules, ledger, binding)?;
+            ledger.stop_epoch
+        };
+        binding.check(input).map(|_| epoch)
+    }
+}

@@ -1,0 +1,115 @@
+//! Standing orders as one device keeps them: arming, lockouts and the lease.
+
+use fabric_schemas::bench::{Actor, LeaseStatus};
+use fabric_schemas::orders::{Custody, Orders, Tenant, lease_ended};
+use fabric_schemas::{Code, DeviceId, LeaseId, MhsError};
+use serde::{Deserialize, Serialize};
+
+use super::{Ledger, Rules};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    version: u64,
+    pub custody: Custody,
+    /// With its end, on the bench's running-time clock.
+    lease: Option<(Tenant, u64)>,
+}
+
+impl Standing {
+    /// Takes orders that were sent at `sent_ms`, unless they are older than those it has.
+    ///
+    /// The same version is taken again: the running-time clock stands still while the bench is
+    /// down, so only the cluster knows what remains of a lease after a restart.
+    pub fn obey(&mut self, device: &DeviceId, orders: &Orders, sent_ms: u64) -> bool {
+        let is_current = orders.version >= self.version;
+        if is_current {
+            let lease = orders.leases.get(device).cloned();
+            *self = Self {
+                version: orders.version,
+                custody: orders.custody.get(device).cloned().unwrap_or_default(),
+                lease: lease.map(|(tenant, left_ms)| (tenant, sent_ms.saturating_add(left_ms))),
+            };
+        }
+        is_current
+    }
+
+    /// The live lease, and the milliseconds that remain of it.
+    fn tenant(&self, now_ms: u64) -> Option<(&Tenant, u64)> {
+        let (tenant, ends_ms) = self.lease.as_ref()?;
+        (now_ms < *ends_ms).then(|| (tenant, ends_ms - now_ms))
+    }
+
+    pub fn remaining_ms(&self, lease: &LeaseId, now_ms: u64) -> Option<u64> {
+        let (tenant, remaining_ms) = self.tenant(now_ms)?;
+        (tenant.lease == *lease).then_some(remaining_ms)
+    }
+
+    pub fn lease_status(&self, now_ms: u64) -> Option<LeaseStatus> {
+        self.tenant(now_ms)
+            .map(|(tenant, remaining_ms)| LeaseStatus {
+                principal: tenant.principal.clone(),
+                epoch: tenant.epoch,
+                remaining_ms,
+            })
+    }
+
+    /// The lease that `by` acts under, if the device has one. The session that holds it need
+    /// not name it; another session of the same principal must.
+    pub fn check_lease(
+        &self,
+        by: &Actor,
+        named: Option<&str>,
+        now_ms: u64,
+    ) -> Result<Option<&Tenant>, MhsError> {
+        let held = self.tenant(now_ms);
+        if named.is_some_and(|named| held.is_none_or(|(tenant, _)| tenant.lease != named)) {
+            return Err(lease_ended("the lease"));
+        }
+        let Some((tenant, remaining_ms)) = held else {
+            return Ok(None);
+        };
+        let has_key = named.is_some() || tenant.session_id == by.session_id;
+        if has_key && tenant.principal == by.principal.id {
+            return Ok(Some(tenant));
+        }
+        let (holder, seconds) = (&tenant.principal, remaining_ms.div_ceil(1000));
+        let message = format!("{holder} has leased the device for another {seconds} s");
+        Err(MhsError::new(Code::LeaseConflict, message)
+            .reason("leased")
+            .detail("holder", holder)
+            .detail("epoch", tenant.epoch)
+            .detail("retry_after_ms", remaining_ms))
+    }
+}
+
+impl Ledger {
+    pub fn is_armed(&self, rules: &Rules) -> bool {
+        let served = self.instance.map(|(_, instance_id)| instance_id);
+        match &self.standing.custody.arming {
+            Some(arming) if !arming.armed || served == Some(arming.instance_id) => arming.armed,
+            _ => rules.armed,
+        }
+    }
+
+    /// Whether anything may move the device.
+    pub fn check_custody(&self, rules: &Rules) -> Result<(), MhsError> {
+        let custody = &self.standing.custody;
+        if let Some(first) = custody.lockouts.first() {
+            let message = format!("the device was locked out {first}");
+            return Err(MhsError::new(Code::HardwareDisabled, message)
+                .reason("locked_out")
+                .detail("lockouts", &custody.lockouts)
+                .remedy("Ask that operator. A reset does not lift a lockout."));
+        }
+        if self.is_armed(rules) {
+            return Ok(());
+        }
+        let message = match custody.arming.as_ref().filter(|arming| !arming.armed) {
+            Some(arming) => format!("the device was disarmed {}", arming.tag),
+            None => "the device is not armed, so nothing may move it".to_owned(),
+        };
+        Err(MhsError::new(Code::HardwareDisabled, message)
+            .reason("not_armed")
+            .remedy("Ask an operator to arm it with `labfabric arm`."))
+    }
+}

@@ -1,0 +1,139 @@
+//! Leases and lockouts, as the bench enforces them.
+
+use fabric_schemas::bench::{BenchCall, Command};
+use fabric_schemas::orders::{Custody, Orders, Tag, Tenant};
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{LeaseId, Timestamp};
+
+use super::instrument::Next;
+use super::rig::{COMPLETED, Rig, agent, eventually, operator, verdict};
+
+const HOUR_MS: u64 = 3_600_000;
+
+async fn tell(rig: &Rig, orders: Orders) {
+    let durably = true;
+    rig.ask::<()>(BenchCall::Orders { orders, durably })
+        .await
+        .unwrap();
+}
+
+/// The orders that lease the device to the rig's session, and the lease's id.
+fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>) {
+    let tenant = Tenant {
+        lease: LeaseId::generate(),
+        epoch: version,
+        principal: agent().id,
+        session_id: rig.session.clone(),
+    };
+    let lease = Some(tenant.lease.to_string());
+    let leases = [(rig.device_id(), (tenant, remaining_ms))].into();
+    (
+        Orders {
+            leases,
+            ..free(version)
+        },
+        lease,
+    )
+}
+
+fn free(version: u64) -> Orders {
+    Orders {
+        version,
+        ..Orders::default()
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lease_keeps_others_out_across_a_power_cut_and_lets_a_stop_in() {
+    let rig = Rig::new(|_| {}).await;
+    let (orders, lease) = leased(&rig, 1, HOUR_MS);
+    tell(&rig, orders).await;
+    let rig = rig.after_power_cut().await;
+    let intruder = Command {
+        by: rig.actor(operator()),
+        ..rig.write(1.0)
+    };
+    assert_eq!(
+        verdict(&rig.send(&intruder).await),
+        (Status::Rejected, "leased")
+    );
+    assert_eq!(
+        verdict(
+            &rig.send(&Command {
+                lease,
+                ..rig.write(2.0)
+            })
+            .await
+        ),
+        COMPLETED
+    );
+    assert_eq!(verdict(&rig.stop().await), COMPLETED);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn late_orders_do_not_bring_an_ended_lease_back() {
+    let rig = Rig::new(|_| {}).await;
+    let (orders, lease) = leased(&rig, 1, HOUR_MS);
+    for orders in [orders.clone(), free(2), orders] {
+        tell(&rig, orders).await;
+    }
+    let stale = rig
+        .send(&Command {
+            lease,
+            ..rig.write(1.0)
+        })
+        .await;
+    assert_eq!(verdict(&stale), (Status::Rejected, "lease_ended"));
+    assert_eq!(rig.instrument.actuations(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn work_ends_with_its_lease_whether_that_is_broken_or_runs_out() {
+    for is_broken in [true, false] {
+        let rig = Rig::new(|_| {}).await;
+        let (mut orders, lease) = leased(&rig, 1, HOUR_MS);
+        tell(&rig, orders.clone()).await;
+        let stops = rig.instrument.stops();
+        let running = rig
+            .start(
+                &Command {
+                    lease,
+                    ..rig.dose(5.0)
+                },
+                Next::Lingers,
+            )
+            .await;
+        orders
+            .leases
+            .values_mut()
+            .for_each(|(_, remaining_ms)| *remaining_ms = 20);
+        tell(&rig, if is_broken { free(2) } else { orders }).await;
+        assert_eq!(running.await.unwrap().status, Status::Cancelled);
+        eventually(async || rig.instrument.stops() > stops).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lockout_ends_work_names_its_reason_and_outlasts_a_reset_and_a_power_cut() {
+    let rig = Rig::new(|_| {}).await;
+    let running = rig.start(&rig.dose(5.0), Next::Lingers).await;
+    let tag = Tag {
+        by: operator().id,
+        at: Timestamp::now(),
+        reason: serde_json::from_value("a leak".into()).unwrap(),
+    };
+    let custody = Custody {
+        arming: None,
+        lockouts: vec![tag],
+    };
+    let custody = [(rig.device_id(), custody)].into();
+    tell(&rig, Orders { custody, ..free(1) }).await;
+    assert_eq!(running.await.unwrap().status, Status::Cancelled);
+    rig.stop().await;
+    rig.reset().await;
+
+    let rig = rig.after_power_cut().await;
+    let refusal = rig.send(&rig.write(1.0)).await.error.unwrap();
+    assert!(refusal.has_reason("locked_out"), "{refusal}");
+    assert!(refusal.message.contains("operator:o") && refusal.message.contains("a leak"));
+}

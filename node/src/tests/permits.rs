@@ -1,0 +1,133 @@
+//! A permit acts once (P7).
+
+use fabric_schemas::bench::Command;
+use fabric_schemas::manifest::InterlockState;
+use fabric_schemas::permit::{Consent, ConsentMethod, Permit, Subject};
+use fabric_schemas::receipt::{Status, input_digest};
+use fabric_schemas::{CommandId, PermitId, SessionId, Timestamp};
+use futures::future::join_all;
+use serde_json::json;
+
+use super::instrument::Next;
+use super::rig::{COMPLETED, Rig, operator, verdict};
+
+/// A dose that needs an approval, with the permit that an operator gave for it.
+fn permitted(rig: &Rig, serial: u64) -> Command {
+    let (mut dose, id) = (rig.dose(5.0), PermitId::generate());
+    let resource = "main".parse().unwrap();
+    let permit = Permit {
+        serial,
+        subject: Subject {
+            principal: dose.by.principal.id.clone(),
+            session_id: Some(dose.by.session_id.clone()),
+            device_id: dose.device_id.clone(),
+            capability_id: dose.capability_id.clone(),
+            input_digest: input_digest(&dose.capability_id, Some(&resource), &dose.input),
+            resource: Some(resource),
+            stop_epoch: 0,
+        },
+        expires_at: Timestamp::default(),
+        approvals: vec![Consent {
+            permit_id: id.clone(),
+            principal: operator().id,
+            method: ConsentMethod::HumanClick,
+            approved_at: Timestamp::now(),
+            evidence_ref: None,
+        }],
+        id,
+    };
+    dose.permit_id = Some(permit.id.to_string());
+    dose.clearance.approvers = 1;
+    dose.clearance.permit = Some((permit, 120_000));
+    dose
+}
+
+fn again(command: &Command) -> Command {
+    Command {
+        command_id: CommandId::generate(),
+        ..command.clone()
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn of_many_commands_with_one_permit_one_acts_and_names_the_approver() {
+    let rig = Rig::new(|_| {}).await;
+    let racers: Vec<_> = std::iter::repeat_n(permitted(&rig, 7), 8)
+        .map(|it| again(&it))
+        .collect();
+    let receipts = join_all(racers.iter().map(|racer| rig.send(racer))).await;
+    let (won, lost): (Vec<_>, Vec<_>) = receipts.iter().partition(|it| verdict(it) == COMPLETED);
+    assert_eq!((won.len(), rig.instrument.actuations()), (1, 1));
+    assert_eq!(won[0].approvals[0].principal, operator().id);
+    assert!(lost.iter().all(|receipt| receipt.approvals.is_empty()));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_permit_is_spent_with_the_intent_so_a_power_cut_does_not_return_it() {
+    let rig = Rig::new(|_| {}).await;
+    let dose = permitted(&rig, 7);
+    let _running = rig.start(&dose, Next::Lingers).await;
+    let rig = rig.after_power_cut().await;
+    let refused = rig
+        .send(&Command {
+            by: dose.by.clone(),
+            ..again(&dose)
+        })
+        .await;
+    assert_eq!(verdict(&refused), (Status::Rejected, "permit_spent"));
+    assert_eq!(rig.instrument.actuations(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_permit_holds_for_nothing_but_what_was_approved() {
+    let rig = Rig::new(|_| {}).await;
+    let edits: [(fn(&mut Command), &str); 7] = [
+        (|it| it.input = json!({"volume": 6}), "permit_mismatch"),
+        (
+            |it| it.by.principal.id = "agent:b".into(),
+            "permit_mismatch",
+        ),
+        (
+            |it| it.by.session_id = SessionId::generate(),
+            "permit_mismatch",
+        ),
+        (|it| it.clearance.approvers = 2, "permit_unapproved"),
+        (
+            |it| it.clearance.permit.as_mut().unwrap().1 = 0,
+            "permit_expired",
+        ),
+        (|it| it.clearance.permit = None, "permit_unknown"),
+        (|it| it.permit_id = None, "permit_required"),
+    ];
+    for (edit, reason) in edits {
+        let mut dose = permitted(&rig, 7);
+        edit(&mut dose);
+        assert_eq!(verdict(&rig.send(&dose).await), (Status::Rejected, reason));
+    }
+    assert_eq!(rig.instrument.actuations(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_refusal_gives_the_permit_back_and_a_stop_voids_it() {
+    let rig = Rig::new(|_| {}).await;
+    let (first, second) = (permitted(&rig, 7), permitted(&rig, 8));
+    rig.instrument.panel.lock().door = Some(InterlockState::Open);
+    assert_eq!(
+        verdict(&rig.send(&first).await).1,
+        "MHS.SAFETY.INTERLOCK_OPEN"
+    );
+    rig.instrument.panel.lock().door = Some(InterlockState::Closed);
+    rig.instrument
+        .next(Next::Errs(fabric_drivers::DriverError::Busy(
+            "warming up".into(),
+        )));
+    assert_eq!(
+        verdict(&rig.send(&again(&first)).await).1,
+        "MHS.DEVICE.BUSY"
+    );
+    assert_eq!(verdict(&rig.send(&again(&first)).await), COMPLETED);
+
+    rig.stop().await;
+    assert_eq!(verdict(&rig.reset().await), COMPLETED);
+    assert_eq!(verdict(&rig.send(&second).await).1, "permit_revoked");
+}
