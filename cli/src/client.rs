@@ -13,6 +13,7 @@ mod failure;
 mod follow;
 mod input;
 mod interrupt;
+mod labels;
 pub mod output;
 mod overview;
 mod read;

@@ -7,7 +7,9 @@ use fabric_schemas::access::{Grant, Principal, PrincipalKind};
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{CapabilityId, CommandId, EndpointId, Name, SessionId, Timestamp, json};
+use fabric_schemas::{
+    CapabilityId, CommandId, EndpointId, Labels, Name, SessionId, Timestamp, json,
+};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -74,6 +76,7 @@ impl OwnAct<'_> {
             mode: facility_mode(state),
             principal: by,
             session_id: SessionId::transient(),
+            labels: Labels::default(),
             command_id: CommandId::generate(),
             capability_id: CapabilityId::literal(self.capability()),
             resource: None,

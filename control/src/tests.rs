@@ -301,6 +301,7 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
             principal: stop_order().principal,
             session_id: stop_order().session_id,
             session_remaining_ms: 1000,
+            labels: Default::default(),
         },
         command_id: stop_order().command_id,
     };

@@ -12,7 +12,7 @@ use std::time::Duration;
 use fabric_schemas::access::Caller;
 use fabric_schemas::quota::{Limit, Notice, Override};
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, DeviceId, MhsError, Object, RawJson, json};
+use fabric_schemas::{Code, DeviceId, MhsError, Object, RawJson, SessionId, json};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
@@ -41,6 +41,7 @@ pub struct Attempt<'a> {
     pub caller: &'a Caller,
     method: &'a str,
     device_id: Option<DeviceId>,
+    session_id: Option<SessionId>,
     fingerprint: u64,
     overridden: Option<&'a Override>,
 }
@@ -64,6 +65,7 @@ impl<'a> Attempt<'a> {
             fingerprint: hasher.finish(),
             overridden: command.and_then(|(device, id)| caller.override_for(device, id)),
             device_id,
+            session_id: text("session_id").and_then(|id| id.parse().ok()),
         }
     }
 }
@@ -131,6 +133,7 @@ impl Governor {
             let notice = Notice::Refusal {
                 method: json::abridge(attempt.method, 80),
                 device_id: attempt.device_id.clone(),
+                session_id: attempt.session_id.clone(),
                 error: error.clone(),
             };
             self.endpoint.note(&attempt.caller.principal, notice);

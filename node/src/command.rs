@@ -42,7 +42,7 @@ impl Device {
     ) -> Result<RawJson, MhsError> {
         let contract = &self.rules.contract;
         let binding = contract.resolve(&command.capability_id, command.resource.as_ref());
-        let by = (command.by.principal.clone(), command.by.session_id.clone());
+        let by = command.by.clone();
         let act = Act {
             command_id: command.command_id,
             resource: (binding.as_ref())
@@ -127,6 +127,7 @@ impl Device {
             command_id: act.command_id,
             principal: act.principal.clone(),
             session_id: act.session_id.clone(),
+            labels: act.labels.clone(),
             reason: json::abridge(reason, MAX_REASON_CHARS),
             ordered_at: self.bench.now(),
         };

@@ -14,14 +14,14 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use fabric_drivers::{Driver, DriverError};
-use fabric_schemas::access::Principal;
+use fabric_schemas::bench::Actor;
 use fabric_schemas::bench::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Manifest, Mode};
 use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::{Act, DeviceStop, Receipt, Status};
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, MhsError, Object, ReceiptId};
-use fabric_schemas::{ResourceId, SessionId, StopId};
+use fabric_schemas::{Labels, ResourceId, SessionId, StopId};
 use futures::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
@@ -186,13 +186,14 @@ impl Device {
         receipt.state_revision_after = Some(live.revision);
     }
 
-    pub fn act(&self, by: (Principal, SessionId), class: CapabilityId, input: Value) -> Act {
+    pub fn act(&self, by: Actor, class: CapabilityId, input: Value) -> Act {
         Act {
             endpoint_id: self.bench.endpoint_id.clone(),
             device_id: self.id().clone(),
             mode: self.description().mode,
-            principal: by.0,
-            session_id: by.1,
+            principal: by.principal,
+            session_id: by.session_id,
+            labels: by.labels,
             command_id: CommandId::generate(),
             capability_id: class,
             resource: None,
@@ -202,7 +203,12 @@ impl Device {
 
     /// A `completed` receipt for something that the bench does unasked.
     pub fn own_receipt(&self, class: &'static str, input: Value) -> Receipt {
-        let by = (self.bench.principal(), SessionId::transient());
+        let by = Actor {
+            principal: self.bench.principal(),
+            session_id: SessionId::transient(),
+            session_remaining_ms: 0,
+            labels: Labels::default(),
+        };
         let mut receipt = (self.bench).begin(self.act(by, CapabilityId::literal(class), input));
         receipt.status = Status::Completed;
         receipt.ended_at = Some(receipt.accepted_at);

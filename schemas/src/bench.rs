@@ -18,7 +18,7 @@ use crate::quota::{Limit, Override, Threshold};
 use crate::receipt::{Progress, Status};
 use crate::stop::StopOrder;
 use crate::{
-    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Object, OperationId, PermitId,
+    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Labels, Object, OperationId, PermitId,
     ResourceId, SessionId, SubscriptionId, Timestamp,
 };
 
@@ -150,6 +150,8 @@ pub struct Actor {
     pub principal: Principal,
     pub session_id: SessionId,
     pub session_remaining_ms: u64,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

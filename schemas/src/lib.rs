@@ -11,6 +11,7 @@ pub mod events;
 pub mod evidence;
 pub mod ids;
 pub mod json;
+pub mod labels;
 pub mod manifest;
 pub mod orders;
 pub mod permit;
@@ -32,6 +33,7 @@ pub use ids::{
     OperationId, PermitId, ReceiptId, ResourceId, SessionId, StopId, SubscriptionId, TokenId,
 };
 pub use json::{Object, RawJson};
+pub use labels::Labels;
 pub use time::Timestamp;
 
 /// The wire revision of OpenMHS.

@@ -9,9 +9,10 @@ use crate::access::{Principal, WirePrincipal};
 use crate::evidence::Link;
 use crate::manifest::{DeviceState, Mode, RiskClass};
 use crate::permit::Consent;
+use crate::session::Session;
 use crate::{
-    CapabilityId, CommandId, DeviceId, Digest, EndpointId, MhsError, Name, Object, OperationId,
-    ReceiptId, ResourceId, SessionId, StopId, Timestamp,
+    CapabilityId, CommandId, DeviceId, Digest, EndpointId, Labels, MhsError, Name, Object,
+    OperationId, ReceiptId, ResourceId, SessionId, StopId, Timestamp,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -101,6 +102,7 @@ pub struct Act {
     pub mode: Mode,
     pub principal: Principal,
     pub session_id: SessionId,
+    pub labels: Labels,
     pub command_id: CommandId,
     pub capability_id: CapabilityId,
     pub resource: Option<ResourceId>,
@@ -142,11 +144,21 @@ impl Receipt {
             vendor: Additions {
                 fabric: Origin {
                     input: act.input,
+                    labels: act.labels,
                     ..Origin::default()
                 },
                 ..Additions::default()
             },
         }
+    }
+
+    /// The same receipt, as one of `session`'s.
+    pub fn made_in(mut self, session: Option<&Session>) -> Self {
+        if let Some(session) = session {
+            self.session_id = session.id.clone();
+            self.vendor.fabric.labels = session.labels.clone();
+        }
+        self
     }
 }
 
@@ -230,6 +242,9 @@ pub struct Additions {
 #[serde(default)]
 pub struct Origin {
     pub input: Value,
+    /// Those of the session in which it was made.
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     /// The bench that wrote the receipt. Absent from the cluster's own receipts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bench: Option<Name>,

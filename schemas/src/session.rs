@@ -12,7 +12,8 @@ use crate::access::Principal;
 use crate::events::Selector;
 use crate::manifest::Mode;
 use crate::{
-    CapabilityId, Code, DeviceId, MhsError, ResourceId, SessionId, SubscriptionId, Timestamp,
+    CapabilityId, Code, DeviceId, Labels, MhsError, ResourceId, SessionId, SubscriptionId,
+    Timestamp,
 };
 
 pub const MAX_TTL_S: u64 = 86_400;
@@ -29,6 +30,8 @@ pub struct Session {
     /// The person who answers for what it does on R3 equipment.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub responsible: Option<String>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     pub mode: Mode,
     pub ttl_s: u64,
     /// Set when the session is opened or renewed, from the time of that change.
@@ -229,6 +232,7 @@ mod tests {
             id: SessionId::generate(),
             principal: Principal::new("agent:a", PrincipalKind::Agent),
             responsible: None,
+            labels: Labels::default(),
             mode: Mode::Simulated,
             ttl_s: 10,
             expires_at: Timestamp::default(),

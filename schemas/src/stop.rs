@@ -10,7 +10,8 @@ use crate::manifest::Mode;
 use crate::receipt::{Act, DeviceStop, Effect, Receipt, Status, StopSummary};
 use crate::time::millis;
 use crate::{
-    CapabilityId, Code, CommandId, DeviceId, EndpointId, MhsError, SessionId, StopId, Timestamp,
+    CapabilityId, Code, CommandId, DeviceId, EndpointId, Labels, MhsError, SessionId, StopId,
+    Timestamp,
 };
 
 /// The longest reason that a stop keeps.
@@ -23,6 +24,8 @@ pub struct StopOrder {
     pub command_id: CommandId,
     pub principal: Principal,
     pub session_id: SessionId,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     pub reason: String,
     pub ordered_at: Timestamp,
 }
@@ -36,6 +39,7 @@ impl StopOrder {
             mode,
             principal: self.principal.clone(),
             session_id: self.session_id.clone(),
+            labels: self.labels.clone(),
             command_id: self.command_id,
             capability_id: CapabilityId::literal(CapabilityId::ESTOP),
             resource: None,

@@ -10,6 +10,7 @@ use super::failure::{Exit, Outcome};
 use super::follow::Following;
 use super::input::Typed;
 use super::interrupt::Interrupts;
+use super::labels::Labelled;
 use super::session::Session;
 use super::{Connection, Failure, access, directory, receipt};
 
@@ -79,9 +80,12 @@ pub struct How {
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<String>,
     /// Act in this session, not in a new one
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", conflicts_with = "labels")]
     #[serde(skip)]
     session_id: Option<SessionId>,
+    #[command(flatten)]
+    #[serde(skip)]
+    labelled: Labelled,
     /// With --session-id, wait past the deadline for work that still runs
     #[arg(long)]
     #[serde(skip)]
@@ -184,9 +188,15 @@ impl How {
         mut params: Value,
     ) -> Outcome {
         let (device, watchdog_ms) = (&manifest.device_id, manifest.description.watchdog_ms);
-        let given = self.session_id.as_ref();
-        let session =
-            Session::enter(client, given, std::slice::from_ref(device), watchdog_ms).await?;
+        let (given, labels) = (self.session_id.as_ref(), self.labelled.checked()?);
+        let session = Session::enter(
+            client,
+            given,
+            std::slice::from_ref(device),
+            &labels,
+            watchdog_ms,
+        )
+        .await?;
         let command_id = self.command_id.unwrap_or_else(CommandId::generate);
         let common: Object = fabric_facade::client::decode(&json::to_value(self))?;
         for (name, value) in common {

@@ -8,6 +8,7 @@ use futures::future::try_join_all;
 use serde_json::json;
 
 use super::failure::{Exit, Outcome};
+use super::labels::Labelled;
 use super::output::{self, word};
 use super::session::Session;
 use super::{Connection, DEADLINE_MS, directory};
@@ -25,8 +26,10 @@ pub struct Read {
     #[arg(short, long)]
     device: Option<String>,
     /// Read in this session, not in a new one
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", conflicts_with = "labels")]
     session_id: Option<SessionId>,
+    #[command(flatten)]
+    labelled: Labelled,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -41,7 +44,8 @@ impl Read {
             None => manifest.description.resources.iter().collect(),
         };
         let devices = [manifest.device_id.clone()];
-        let session = Session::enter(&client, self.session_id.as_ref(), &devices, None).await?;
+        let (given, labels) = (self.session_id.as_ref(), self.labelled.checked()?);
+        let session = Session::enter(&client, given, &devices, &labels, None).await?;
         let readings = try_join_all(resources.iter().map(|resource| {
             let params = json!({
                 "session_id": session.id,

@@ -5,12 +5,13 @@ use std::io::{self, BufRead, IsTerminal, Read};
 use fabric_facade::client::{Client, decode};
 use fabric_schemas::bench::SafetyStatus;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{Code, CommandId, MhsError};
+use fabric_schemas::{Code, CommandId, Labels, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
+use super::labels::Labelled;
 use super::session::Session;
 use super::status::{self, Survey};
 use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt};
@@ -19,6 +20,8 @@ use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt};
 pub struct Reset {
     #[command(flatten)]
     devices: Named,
+    #[command(flatten)]
+    labelled: Labelled,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -32,6 +35,7 @@ impl Reset {
                 .remedy(remedy)
                 .into());
         }
+        let labels = self.labelled.checked()?;
         let client = self.connection.client()?;
         let names = self.devices.names();
         let devices = Directory::fetch(&client).await?.select(&names)?;
@@ -47,7 +51,7 @@ impl Reset {
         }
 
         let (mut receipts, mut errors, mut exits) = (Vec::new(), unread, Vec::new());
-        let resets = stream::iter(&latched).map(|shown| reset(&client, shown));
+        let resets = stream::iter(&latched).map(|shown| reset(&client, shown, &labels));
         let answers: Vec<_> = resets.buffered(CONCURRENCY).collect().await;
         for (shown, answer) in latched.iter().zip(answers) {
             match answer {
@@ -100,7 +104,7 @@ fn confirm(latched: &[SafetyStatus]) -> Result<(), Failure> {
     Err(error.remedy("Every stop is still latched.").into())
 }
 
-async fn reset(client: &Client, shown: &SafetyStatus) -> Result<Value, MhsError> {
+async fn reset(client: &Client, shown: &SafetyStatus, labels: &Labels) -> Result<Value, MhsError> {
     let device = &shown.device_id;
     let mut params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
     // The prompt may have stood for long, and what was confirmed is the stop that it showed.
@@ -114,7 +118,7 @@ async fn reset(client: &Client, shown: &SafetyStatus) -> Result<Value, MhsError>
             .reason("estop_during_reset")
             .remedy("Run it again, and read why."));
     }
-    let session = Session::enter(client, None, std::slice::from_ref(device), None).await?;
+    let session = Session::enter(client, None, std::slice::from_ref(device), labels, None).await?;
     params["session_id"] = json!(session.id);
     params["command_id"] = json!(CommandId::generate());
     let answer = client.call("mhs.safety.reset", params).await;

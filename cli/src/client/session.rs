@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use fabric_facade::client::{Client, decode};
 use fabric_schemas::session::MAX_TTL_S;
-use fabric_schemas::{DeviceId, MhsError, SessionId};
+use fabric_schemas::{DeviceId, Labels, MhsError, SessionId};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
+use super::labels::Labelled;
 use super::{Connection, output};
 
 /// If this process dies, its work goes to the safe state within this time.
@@ -18,12 +19,18 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long closing may take. A session that stays open expires.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
-pub async fn open(client: &Client, devices: &[DeviceId], ttl_s: u64) -> Result<Value, MhsError> {
+pub async fn open(
+    client: &Client,
+    devices: &[DeviceId],
+    labels: &Labels,
+    ttl_s: u64,
+) -> Result<Value, MhsError> {
     let params = json!({
         "device_ids": devices,
         "capabilities": [],
         "ttl_s": ttl_s,
         "client_info": {"name": "labfabric", "version": env!("CARGO_PKG_VERSION")},
+        "x-fabric": {"labels": labels},
     });
     client.call("mhs.session.open", params).await
 }
@@ -46,16 +53,17 @@ pub struct Session {
 }
 
 impl Session {
-    /// Takes up the `given` session, or opens one on `devices`.
+    /// Takes up the `given` session, or opens one on `devices` with `labels`.
     pub async fn enter(
         client: &Client,
         given: Option<&SessionId>,
         devices: &[DeviceId],
+        labels: &Labels,
         watchdog_ms: Option<u64>,
     ) -> Result<Self, MhsError> {
         let id = match given {
             Some(id) => id.clone(),
-            None => decode(&open(client, devices, TTL_S).await?["session_id"])?,
+            None => decode(&open(client, devices, labels, TTL_S).await?["session_id"])?,
         };
         let period = watchdog_ms.map_or(HEARTBEAT, |ms| Duration::from_millis(ms / 3));
         let period = period.clamp(Duration::from_millis(10), HEARTBEAT);
@@ -91,12 +99,14 @@ pub struct Manage {
     #[arg(long, value_name = "SECONDS", default_value_t = 600,
           value_parser = clap::value_parser!(u64).range(1..=MAX_TTL_S))]
     ttl: u64,
+    #[command(flatten)]
+    labelled: Labelled,
     /// Renew this session
-    #[arg(long, value_name = "ID", conflicts_with_all = ["devices", "more_devices", "ttl"])]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["devices", "more_devices", "ttl", "labels"])]
     renew: Option<SessionId>,
     /// Close this session, and cancel what still runs in it
     #[arg(long, value_name = "ID",
-          conflicts_with_all = ["devices", "more_devices", "ttl", "renew"])]
+          conflicts_with_all = ["devices", "more_devices", "ttl", "labels", "renew"])]
     close: Option<SessionId>,
     #[command(flatten)]
     pub connection: Connection,
@@ -104,6 +114,7 @@ pub struct Manage {
 
 impl Manage {
     pub async fn run(&self) -> Outcome {
+        let labels = self.labelled.checked()?;
         let client = self.connection.client()?;
         let (id, result) = match (&self.renew, &self.close) {
             (Some(id), _) => (id.clone(), heartbeat(&client, id).await?),
@@ -113,7 +124,7 @@ impl Manage {
                     [] => Vec::new(),
                     names => Directory::fetch(&client).await?.select(names)?,
                 };
-                let opened = open(&client, &devices, self.ttl).await?;
+                let opened = open(&client, &devices, &labels, self.ttl).await?;
                 (decode(&opened["session_id"])?, opened)
             }
         };
@@ -129,6 +140,7 @@ impl Manage {
                 "grants",
                 granted.map_or_else(String::new, |g| output::count(g.len(), "binding")),
             ),
+            ("labels", labels.to_string()),
             ("expires", output::word(&result["expires_at"])),
             ("closed", output::word(&result["closed_at"])),
             ("summary", output::fields(&result["summary"], &Value::Null)),

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::failure::{Exit, Outcome};
 use super::interrupt::Interrupts;
+use super::labels::Labelled;
 use super::output::{self, word};
 use super::session::Session;
 use super::{Connection, DEADLINE_MS, directory};
@@ -29,6 +30,8 @@ pub struct Watch {
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
     #[command(flatten)]
+    labelled: Labelled,
+    #[command(flatten)]
     pub connection: Connection,
 }
 
@@ -42,7 +45,8 @@ impl Watch {
         devices.dedup();
         let manifests = devices.iter().map(|id| directory::manifest(&client, id));
         let manifests = futures::future::try_join_all(manifests).await?;
-        let session = Session::enter(&client, None, &devices, None).await?;
+        let labels = self.labelled.checked()?;
+        let session = Session::enter(&client, None, &devices, &labels, None).await?;
         let mut interrupts = Interrupts::listen()?;
         let ended = tokio::select! {
             ended = self.print_events(&client, &session, &manifests) => ended.map(|()| Exit::Success),

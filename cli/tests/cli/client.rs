@@ -2,6 +2,7 @@
 
 mod access;
 mod acting;
+mod labels;
 mod offline;
 mod record;
 mod stopping;

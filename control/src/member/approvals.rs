@@ -100,6 +100,12 @@ impl Member {
         Err(MhsError::new(Code::Overloaded, message))
     }
 
+    /// A petition's receipts belong to the session that asked.
+    fn on_petition(&self, petition: &Petition, receipt: Receipt) -> Receipt {
+        let (state, id) = (self.cluster.state(), petition.subject.session_id.as_ref());
+        receipt.made_in(id.and_then(|id| Some(&**state.sessions.get(id)?)))
+    }
+
     async fn put_to_operators(&self, caller: &Caller, petition: &Petition) -> Result<(), MhsError> {
         let (by, now) = (&caller.principal, self.cluster.now());
         let approval = Approval {
@@ -110,7 +116,7 @@ impl Member {
             approved_by: Vec::new(),
             denied: None,
         };
-        let receipt = self.account(by, REQUESTED, &approval);
+        let receipt = self.on_petition(petition, self.account(by, REQUESTED, &approval));
         self.enact(
             Command::Approval(ApprovalChange::Ask(Box::new(approval))),
             &receipt,
@@ -150,13 +156,9 @@ impl Member {
             "scope": permit.subject,
             "expires_at": permit.expires_at,
         });
-        let mut receipt = self.account(&caller.principal, CapabilityId::PERMIT, input);
+        let receipt = self.account(&caller.principal, CapabilityId::PERMIT, input);
+        let mut receipt = self.on_petition(petition, receipt);
         receipt.approvals.clone_from(&permit.approvals);
-        receipt.session_id = permit
-            .subject
-            .session_id
-            .clone()
-            .unwrap_or(receipt.session_id);
         let change = ApprovalChange::Issue(approval_id, Box::new(permit.clone()));
         if self.enact(Command::Approval(change), &receipt).await? != Outcome::Done {
             return Ok(None);
@@ -227,9 +229,7 @@ impl Member {
     pub(super) fn supervision_receipt(&self, session: &Session) -> Option<Receipt> {
         let devices: Vec<_> = session.devices.keys().collect();
         let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
-        Some(Receipt {
-            session_id: session.id.clone(),
-            ..self.account(&session.principal, SUPERVISED, input)
-        })
+        let receipt = self.account(&session.principal, SUPERVISED, input);
+        Some(receipt.made_in(Some(session)))
     }
 }

@@ -15,6 +15,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp};
 use tokio::time::Instant;
 
+use super::notices::labels_of;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer, unexpected_outcome};
 use crate::state::{Command, Outcome, Proposal, State};
 
@@ -86,6 +87,7 @@ impl Endpoint for Member {
                     Notice::Refusal {
                         method,
                         device_id,
+                        session_id: None,
                         error,
                     },
                 );
@@ -161,7 +163,8 @@ impl Endpoint for Member {
     }
 
     fn note(&self, by: &Principal, notice: Notice) {
-        self.notices.add(by, notice, self.cluster.clock.now());
+        let labels = labels_of(&notice, by, &self.cluster.state());
+        (self.notices).add(by, labels, notice, self.cluster.clock.now());
     }
 
     async fn administer(&self, errand: Errand<'_>) -> Option<Answer> {

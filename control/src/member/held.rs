@@ -193,6 +193,7 @@ impl Member {
         // Whichever members relay the stop, they propose one receipt.
         receipt.receipt_id = relay_id(order.id);
         receipt.vendor.fabric.stop_id = Some(order.id);
+        receipt.vendor.fabric.labels = order.labels.clone();
         HeldStop {
             order,
             confirmed: BTreeSet::new(),

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use fabric_facade::{Errand, invalid_param};
 use fabric_schemas::access::{Caller, Reason};
 use fabric_schemas::orders::{Tenant, lease_ended};
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::session::{MAX_TTL_S, Session};
 use fabric_schemas::topology::Topology;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Answer, Member, answer, lifetime};
 use crate::state::{Command, Lease, OrderChange, State};
@@ -121,15 +122,14 @@ impl Member {
         }
         let input =
             json!({"lease": id, "device_ids": lease.device_ids, "ttl_s": ttl_s, "reason": reason});
-        let mut receipt = self.account(&caller.principal, ACQUIRED, input);
-        receipt.session_id = session.id.clone();
+        let receipt = self.account_of(errand, ACQUIRED, input);
         let pending = self
             .order(OrderChange::Acquire(lease), &receipt, benches.clone())
             .await?;
         if let Some(away) = pending.first() {
             let refusal = unreachable(away);
             let input = json!({"lease": id, "reason": refusal.message});
-            let receipt = self.account(&caller.principal, RELEASED, input);
+            let receipt = self.account_of(errand, RELEASED, input);
             // If this fails too, the lease is left to expire.
             drop(self.order(OrderChange::End(id), &receipt, benches).await);
             return Err(refusal);
@@ -148,11 +148,7 @@ impl Member {
             return Err(MhsError::new(Code::CapabilityNotGranted, message));
         }
         let id = &lease.tenant.lease;
-        let receipt = self.account(
-            &caller.principal,
-            RENEWED,
-            json!({"lease": id, "ttl_s": lease.ttl_s}),
-        );
+        let receipt = self.account_of(errand, RENEWED, json!({"lease": id, "ttl_s": lease.ttl_s}));
         let pending = self.order(OrderChange::Renew(id.clone()), &receipt, lease.benches());
         self.show_lease(id, caller, Some(pending.await?))
     }
@@ -196,6 +192,11 @@ impl Member {
         answer(topology)
     }
 
+    fn account_of(&self, errand: &Errand<'_>, class: &'static str, input: Value) -> Receipt {
+        let receipt = self.account(&errand.caller.principal, class, input);
+        receipt.made_in(errand.session)
+    }
+
     fn own_lease(&self, errand: &Errand<'_>) -> Result<Lease, MhsError> {
         let (Which { lease: id }, state) = (errand.params()?, self.cluster.state());
         let lease = state.lease(&id, self.cluster.now())?;
@@ -228,7 +229,7 @@ impl Member {
             ..
         } = &lease.tenant;
         let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
-        let receipt = self.account(&errand.caller.principal, class, input);
+        let receipt = self.account_of(errand, class, input);
         let pending = self.order(OrderChange::End(id.clone()), &receipt, lease.benches());
         answer(json!({"lease": id, "pending": pending.await?}))
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use fabric_schemas::access::{Principal, redact};
 use fabric_schemas::quota::Notice;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CapabilityId, MhsError, Timestamp, json};
+use fabric_schemas::{CapabilityId, Labels, MhsError, Timestamp, json};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use super::Member;
-use crate::state::{Command, Proposal};
+use crate::state::{Command, Proposal, State};
 
 const REFUSED: &str = "x-cap.labfabric.refused.v1";
 const PAUSE: Duration = Duration::from_secs(1);
@@ -38,6 +38,8 @@ pub(super) struct Notices {
 struct Tally {
     #[serde(skip)]
     by: Principal,
+    #[serde(skip)]
+    labels: Labels,
     /// The first of its kind.
     #[serde(flatten)]
     notice: Notice,
@@ -61,11 +63,13 @@ fn are_alike(one: &Notice, other: &Notice) -> bool {
                 method,
                 device_id,
                 error,
+                ..
             },
             Notice::Refusal {
                 method: other_method,
                 device_id: other_device,
                 error: other_error,
+                ..
             },
         ) => {
             method == other_method && device_id == other_device && kind(error) == kind(other_error)
@@ -74,8 +78,18 @@ fn are_alike(one: &Notice, other: &Notice) -> bool {
     }
 }
 
+/// Those of the session in which a request was refused. Nobody gets to write under another's.
+pub(super) fn labels_of(notice: &Notice, by: &Principal, state: &State) -> Labels {
+    let session = match notice {
+        Notice::Refusal { session_id, .. } => session_id.as_ref(),
+        Notice::Alert { .. } => None,
+    };
+    let own = (session.and_then(|id| state.sessions.get(id))).filter(|it| it.principal == *by);
+    own.map(|it| it.labels.clone()).unwrap_or_default()
+}
+
 impl Notices {
-    pub fn add(&self, by: &Principal, mut notice: Notice, now: Timestamp) {
+    pub fn add(&self, by: &Principal, labels: Labels, mut notice: Notice, now: Timestamp) {
         if let Notice::Refusal {
             method, device_id, ..
         } = &mut notice
@@ -88,7 +102,7 @@ impl Notices {
         let is_refusal = |notice: &Notice| matches!(notice, Notice::Refusal { .. });
         let alike = tallies
             .iter()
-            .position(|tally| are_alike(&tally.notice, &notice));
+            .position(|tally| tally.labels == labels && are_alike(&tally.notice, &notice));
         let overflow = (tallies.iter().rposition(|tally| is_refusal(&tally.notice)))
             .filter(|_| tallies.len() >= MAX_KINDS && is_refusal(&notice));
         match alike.or(overflow) {
@@ -100,6 +114,7 @@ impl Notices {
             }
             None => tallies.push(Tally {
                 by: by.clone(),
+                labels,
                 notice,
                 count: 1,
                 unlike: 0,
@@ -160,6 +175,7 @@ impl Member {
             Notice::Refusal { error, .. } => {
                 let mut receipt = self.account(&tally.by, REFUSED, input);
                 (receipt.status, receipt.error) = (Status::Rejected, Some(error.redacted()));
+                receipt.vendor.fabric.labels = tally.labels;
                 receipt
             }
         };
@@ -188,9 +204,10 @@ mod tests {
             let notice = Notice::Refusal {
                 method,
                 device_id: None,
+                session_id: None,
                 error,
             };
-            notices.add(&by, notice, Timestamp::from_ms(n));
+            notices.add(&by, Labels::default(), notice, Timestamp::from_ms(n));
         }
         let tallies = &notices.counted.lock()["agent:a"];
         assert_eq!((tallies.len(), tallies[0].count), (MAX_KINDS, 100));

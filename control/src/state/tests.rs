@@ -36,6 +36,7 @@ pub fn stop_order() -> StopOrder {
         command_id: CommandId::generate(),
         principal: Principal::new("agent:a", PrincipalKind::Agent),
         session_id: SessionId::transient(),
+        labels: Default::default(),
         reason: "smoke".to_owned(),
         ordered_at: Timestamp::now(),
     }
@@ -46,6 +47,7 @@ pub fn open_session() -> SessionChange {
         id: SessionId::generate(),
         principal: Principal::new("agent:a", PrincipalKind::Agent),
         responsible: None,
+        labels: Default::default(),
         mode: Mode::Simulated,
         ttl_s: 600,
         expires_at: Timestamp::default(),

@@ -45,6 +45,7 @@ impl Recorder {
             principal: Principal::deserialize(json!({"id": "agent:demo", "kind": "agent"}))
                 .unwrap(),
             session_id: SessionId::transient(),
+            labels: Default::default(),
             command_id: CommandId::generate(),
             capability_id: CapabilityId::literal(capability),
             resource: None,

@@ -270,6 +270,7 @@ pub fn actor(session: &Session, now: Timestamp) -> Result<Actor, MhsError> {
         principal: session.principal.clone(),
         session_id: session.id.clone(),
         session_remaining_ms: millis(session.remaining(now)?),
+        labels: session.labels.clone(),
     })
 }
 

@@ -8,10 +8,10 @@ use fabric_schemas::manifest::Mode;
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{MAX_SUBSCRIPTIONS, Session, SessionChange};
 use fabric_schemas::{CapabilityId, DeviceId, Digest, Name, OperationId, ResourceId};
-use fabric_schemas::{SessionId, Timestamp, json};
-use serde::Serialize;
+use fabric_schemas::{Labels, MhsError, SessionId, Timestamp, json};
+use serde::{Deserialize, Serialize};
 
-use super::call::{Answers, Coverage, benches, only};
+use super::call::{Answers, Coverage, benches, invalid_param, only};
 use super::discovery::FidelitySummary;
 use super::grants::Wanted;
 use super::{Call, InSession, Outcome, actor, permits, safety};
@@ -31,6 +31,31 @@ struct Opened<'a> {
     /// By device, for those that are simulated.
     fidelity_context: BTreeMap<&'a DeviceId, FidelitySummary>,
     limits: Limits,
+    #[serde(rename = "x-fabric")]
+    additions: Additions,
+}
+
+/// The `x-fabric` member of the params and of the result. A misspelt member is refused, because
+/// a run whose labels were dropped cannot be labelled afterwards.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Additions {
+    labels: Labels,
+}
+
+impl Additions {
+    fn of(call: &Call<'_>) -> Result<Self, MhsError> {
+        #[derive(Deserialize)]
+        struct Params {
+            #[serde(default, rename = "x-fabric")]
+            additions: Additions,
+        }
+        if call.params.contains_key("labels") {
+            let cause = r#"a session's labels go in "x-fabric": {"labels": {…}}"#;
+            return Err(invalid_param("labels", cause));
+        }
+        Ok(call.params::<Params>()?.additions)
+    }
 }
 
 #[derive(Serialize)]
@@ -63,6 +88,7 @@ struct Summary {
 }
 
 pub async fn open(call: &Call<'_>) -> Outcome {
+    let additions = Additions::of(call)?;
     let scope = call
         .params::<Wanted>()?
         .scope(call.caller, &call.endpoint.devices())?;
@@ -70,6 +96,7 @@ pub async fn open(call: &Call<'_>) -> Outcome {
         id: SessionId::generate(),
         principal: call.caller.principal.clone(),
         responsible: permits::responsible(call, &scope).await?,
+        labels: additions.labels.clone(),
         mode: scope.mode,
         ttl_s: scope.ttl_s,
         expires_at: Timestamp::default(),
@@ -110,6 +137,7 @@ pub async fn open(call: &Call<'_>) -> Outcome {
             max_subscriptions: MAX_SUBSCRIPTIONS,
             max_rate_per_s: call.caller.quota.threshold(Limit::RequestRate).hard,
         },
+        additions,
     }))
 }
 

@@ -77,6 +77,7 @@ async fn engage(
         command_id: command_id.unwrap_or_else(CommandId::generate),
         principal: call.caller.principal.clone(),
         session_id: session.map_or_else(SessionId::transient, |session| session.id.clone()),
+        labels: session.map(|it| it.labels.clone()).unwrap_or_default(),
         reason: json::abridge(&redact(reason), MAX_REASON_CHARS - 1),
         ordered_at: call.endpoint.now(),
     };

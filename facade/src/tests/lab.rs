@@ -159,6 +159,7 @@ impl Lab {
             command_id: fabric_schemas::CommandId::generate(),
             principal: Principal::new("operator", PrincipalKind::Operator),
             session_id: SessionId::transient(),
+            labels: Default::default(),
             reason: reason.to_owned(),
             ordered_at: self.now(),
         };

@@ -29,7 +29,7 @@ impl Device {
         let class = CapabilityId::literal(CapabilityId::RESET);
         let act = Act {
             command_id,
-            ..self.act((by.principal, by.session_id), class, json!({}))
+            ..self.act(by, class, json!({}))
         };
         let operation = Operation::new(&self.bench, act, Nature::default());
         let (device, own) = (self.clone(), operation.clone());

@@ -85,11 +85,7 @@ impl Device {
         let target = self.check_offer(&snapshot);
         let act = Act {
             command_id,
-            ..self.act(
-                (by.principal.clone(), by.session_id.clone()),
-                class,
-                snapshot.into(),
-            )
+            ..self.act(by.clone(), class, snapshot.into())
         };
         let nature = Nature {
             effectful: true,

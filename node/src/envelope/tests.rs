@@ -54,6 +54,7 @@ impl Model {
             principal: operator(),
             session_id: self.session.clone(),
             session_remaining_ms: HOUR_MS,
+            labels: Default::default(),
         };
         let request = Request {
             binding,

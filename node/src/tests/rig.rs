@@ -71,6 +71,7 @@ pub fn order() -> StopOrder {
         command_id: CommandId::generate(),
         principal: agent(),
         session_id: SessionId::transient(),
+        labels: Default::default(),
         reason: "a test".into(),
         ordered_at: Timestamp::now(),
     }
@@ -189,6 +190,7 @@ impl Rig {
             principal,
             session_id: self.session.clone(),
             session_remaining_ms: 3_600_000,
+            labels: Default::default(),
         }
     }
 

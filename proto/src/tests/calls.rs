@@ -51,6 +51,7 @@ fn actuation(padding: usize) -> BenchCall {
             principal: order.principal,
             session_id: order.session_id,
             session_remaining_ms: 1000,
+            labels: Default::default(),
         },
         command_id: order.command_id,
         snapshot: [("padding".to_owned(), "x".repeat(padding).into())]

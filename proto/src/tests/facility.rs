@@ -54,6 +54,7 @@ pub fn stop_order() -> StopOrder {
         command_id: CommandId::generate(),
         principal: Principal::new("operator:local", PrincipalKind::Operator),
         session_id: SessionId::transient(),
+        labels: Default::default(),
         reason: "smoke".to_owned(),
         ordered_at: Timestamp::now(),
     }

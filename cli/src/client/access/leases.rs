@@ -10,6 +10,7 @@ use fabric_schemas::{LeaseId, SessionId};
 use serde_json::{Value, json};
 
 use super::{Desk, Directory, Failure, Outcome, items, output, paths, seconds, word};
+use crate::client::labels::Labelled;
 use crate::client::session;
 
 #[derive(clap::Subcommand)]
@@ -24,6 +25,8 @@ pub enum Leases {
         /// What for, for the record
         #[arg(long)]
         reason: Option<String>,
+        #[command(flatten)]
+        labelled: Labelled,
     },
     /// List the leases on devices that you may use
     List,
@@ -49,11 +52,13 @@ impl Leases {
                 devices,
                 ttl,
                 reason,
+                labelled,
             } => {
+                let labels = labelled.checked()?;
                 let devices = Directory::fetch(&desk.client).await?.select(devices)?;
                 // A lease ends with its session, so this one is left open, to expire with it.
-                let session_id =
-                    decode(&session::open(&desk.client, &devices, *ttl).await?["session_id"])?;
+                let opened = session::open(&desk.client, &devices, &labels, *ttl).await?;
+                let session_id = decode(&opened["session_id"])?;
                 let params = json!({"session_id": session_id, "device_ids": devices, "ttl_s": ttl, "reason": reason});
                 let acquired = desk.ask("leases.acquire", params).await;
                 if acquired.is_err() {

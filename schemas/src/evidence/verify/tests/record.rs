@@ -75,6 +75,7 @@ impl Record {
             mode: Mode::Simulated,
             principal: Principal::new("agent:a", PrincipalKind::Agent),
             session_id: SessionId::generate(),
+            labels: Default::default(),
             command_id: CommandId::generate(),
             capability_id: CapabilityId::literal(CapabilityId::CONFIGURE),
             resource: None,
