@@ -20,7 +20,7 @@ fn cut_off(lab: &Facility, alone: Option<&str>) {
 async fn write(client: &Client, session: &Value) -> Result<Value, MhsError> {
     let params = json!({
         "session_id": session["session_id"], "command_id": CommandId::generate(),
-        "device_id": "mhs://lab/b1/psu", "resource": "main", "value": {"level": 1},
+        "device_id": "mhs://lab/b1/psu", "resource_id": "main", "patch": {"level": 1},
         "deadline_ms": 60_000,
     });
     client.call("mhs.resource.write", params).await

@@ -62,7 +62,7 @@ fn a_new_agent_gets_what_is_granted_within_its_scope_and_the_record_holds_no_sec
 #[test]
 fn a_caller_waits_while_an_operator_reads_the_request_in_words_and_decides() {
     let lab = Lab::start(Lab::SMALL);
-    for (verb, code, said) in [("approve", 0, "completed"), ("deny", 1, "too-bright")] {
+    for (verb, code, said) in [("approve", 0, "completed"), ("deny", 4, "too-bright")] {
         let mut call = Running::start(&mut typed(
             &lab,
             "agent",
@@ -123,7 +123,7 @@ fn a_lockout_outlasts_a_restart_and_an_override_lets_one_command_past_a_limit() 
     lab.reopen(&[]);
     assert_shows(
         agent(&lab, "write b1/register value=1"),
-        1,
+        4,
         &["operator:local", "rewiring"],
     );
     operator(&lab, "lockout b1/register --lift --reason done").success();

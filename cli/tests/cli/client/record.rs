@@ -62,16 +62,16 @@ fn an_export_verifies_until_it_is_altered_or_cut() {
     assert!(load("late") == late && files() == before);
 }
 
-/// Refusals are receipts too, and the quickest to come by.
+/// Refusals are receipts too, and the quickest to come by. Like ones would meet a runaway control.
 fn write_past_one_page(lab: &Lab) {
     let client = lab.client("agent", "c1");
     let session = rpc(&client, "mhs.session.open", json!({})).unwrap();
-    for _ in 0..1300 {
+    for n in 0..1300 {
         let params = json!({
             "session_id": session["session_id"],
             "device_id": "mhs://demo/b1/register",
             "resource_id": "main",
-            "patch": {"value": 1e18},
+            "patch": {"value": 2_000_000_000 + n},
             "command_id": CommandId::generate(),
             "deadline_ms": 60_000,
         });
