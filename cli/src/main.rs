@@ -70,6 +70,7 @@ enum Exit {
 }
 
 fn main() -> ExitCode {
+    fabric_fault_points::listen();
     let Arguments { command } = Arguments::parse();
     run_to_end(command).unwrap_or_else(|error| {
         shell::remark(format_args!("error: {error:#}"));

@@ -15,6 +15,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fabric_fault_points::create_database;
 use openraft::{AnyError, ErrorSubject, ErrorVerb, StorageIOError};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 use serde::Serialize;
@@ -131,9 +132,8 @@ fn create_private(folder: &Path) -> io::Result<()> {
 }
 
 fn open_database(folder: &Path, name: &str) -> Result<Arc<Database>, StoreError> {
-    let database = Database::builder()
-        .set_cache_size(CACHE_BYTES)
-        .create(folder.join(name))?;
+    let path = folder.join(name);
+    let database = create_database(Database::builder().set_cache_size(CACHE_BYTES), &path)?;
     write(&database, |transaction| {
         let found = get_from(&transaction.open_table(META)?, FORMAT_KEY)?;
         match found {

@@ -8,7 +8,10 @@ mod pump;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -19,6 +22,40 @@ use crate::faults::{Fault, Injection};
 
 const MAX_COMMAND_BYTES: u64 = 1024;
 const GARBLED: &str = "#\u{7f}~?";
+const MAX_LOGGED: usize = 16_384;
+
+/// A command to act, as the instrument itself received it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Actuation {
+    pub at: Instant,
+    /// The volts that were set, or the microlitres of a dose. Switching an output is 0 or 1.
+    pub amount: f64,
+    pub fault: Option<Fault>,
+}
+
+impl Actuation {
+    pub fn took_effect(&self) -> bool {
+        self.fault.is_none_or(Fault::acts)
+    }
+}
+
+/// An instrument's newest actuations, until someone takes them.
+#[derive(Clone, Default)]
+pub struct Logbook(Arc<Mutex<VecDeque<Actuation>>>);
+
+impl Logbook {
+    pub fn take(&self) -> impl Iterator<Item = Actuation> + use<> {
+        std::mem::take(&mut *self.0.lock()).into_iter()
+    }
+
+    fn enter(&self, actuation: Actuation) {
+        let mut entries = self.0.lock();
+        if entries.len() == MAX_LOGGED {
+            entries.pop_front();
+        }
+        entries.push_back(actuation);
+    }
+}
 
 trait Instrument {
     const COMMAND_END: u8;
@@ -32,6 +69,7 @@ struct Faults {
     waiting: Option<Fault>,
     /// The one that hit the present command.
     struck: Option<Fault>,
+    logbook: Logbook,
 }
 
 impl Faults {
@@ -47,9 +85,12 @@ impl Faults {
     }
 
     /// Lets the waiting fault hit an actuation, and says whether that still takes effect.
-    fn let_act(&mut self) -> bool {
+    fn let_act(&mut self, amount: f64) -> bool {
         self.struck = self.struck.or_else(|| self.waiting.take());
-        self.struck.is_none_or(Fault::acts)
+        let (at, fault) = (Instant::now(), self.struck);
+        let actuation = Actuation { at, amount, fault };
+        self.logbook.enter(actuation);
+        actuation.took_effect()
     }
 }
 

@@ -7,6 +7,7 @@ mod readback;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_fault_points::{CrashPoint, reach};
 use fabric_schemas::bench::Command;
 use fabric_schemas::contract::{BindingContract, Checked, Purpose};
 use fabric_schemas::manifest::{Concurrency, DEFAULT_MAX_DURATION_MS};
@@ -262,7 +263,9 @@ impl Job {
 
         let admitted = Instant::now();
         if let Some(mut ticket) = ticket {
+            reach(CrashPoint::BeforeIntent);
             ticket.written().await.map_err(Halt::Unrecorded)?;
+            reach(CrashPoint::AfterIntent);
             operation.step(StepKind::Journalled);
         }
         if takes_turn {

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fabric_drivers::Artifact;
+use fabric_fault_points::create_database;
 use fabric_schemas::evidence::{Genesis, Head, Link};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, OperationId, RawJson};
@@ -44,11 +45,7 @@ pub type Disk = Box<dyn Fn() -> Result<Database, redb::DatabaseError> + Send + S
 
 pub fn file_disk(path: &Path) -> Disk {
     let path = path.to_owned();
-    Box::new(move || {
-        Database::builder()
-            .set_cache_size(CACHE_BYTES)
-            .create(&path)
-    })
+    Box::new(move || create_database(Database::builder().set_cache_size(CACHE_BYTES), &path))
 }
 
 /// A command that is about to actuate. Found at a restart, it becomes an `unknown` receipt.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
+use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::{Appended, BenchService, Hello, Timing, Uplink, Welcome};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Head, MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
@@ -170,7 +171,10 @@ async fn ship_batch(
         signature: Signature::sign(key, &last.link.digest),
         bodies: page.into_iter().map(|chained| chained.body).collect(),
     };
-    match uplink.append(batch).await? {
+    reach(CrashPoint::AfterSeal);
+    let appended = uplink.append(batch).await?;
+    reach(CrashPoint::AfterAppend);
+    match appended {
         Appended::Recorded(head) | Appended::Gap(head) => Ok(head),
         Appended::Fork(head) => Err(forked(head)),
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -16,7 +16,7 @@ impl Timestamp {
 
     /// This host's clock. A clock set before 1970 reads as 1970.
     pub fn now() -> Self {
-        let elapsed = SystemTime::now().duration_since(UNIX_EPOCH);
+        let elapsed = fabric_fault_points::wall_clock().duration_since(UNIX_EPOCH);
         Self::default().plus(elapsed.unwrap_or_default())
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::{Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Welcome};
 use fabric_schemas::evidence::{Head, SealedBatch, key_id};
 use fabric_schemas::time::millis;
@@ -97,7 +98,10 @@ impl MemberService for Member {
         self.chain_head(bench).await?;
         let (bench, chain) = (bench.name.clone(), batch.chain);
         let proposal = Proposal::new(Command::Append { bench, batch });
-        Ok(match self.cluster.write(&proposal).await? {
+        reach(CrashPoint::BeforeCommit);
+        let outcome = self.cluster.write(&proposal).await?;
+        reach(CrashPoint::AfterCommit);
+        Ok(match outcome {
             Outcome::Recorded(head) => Appended::Recorded(head),
             Outcome::Gap(head) => Appended::Gap(head),
             Outcome::Fork(head) => Appended::Fork(head),

@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Faults, Instrument, converse, switch};
+use super::{Faults, Instrument, Logbook, converse, switch};
 use crate::Address;
 
 const MAX_CONNECTIONS: usize = 16;
@@ -20,16 +20,23 @@ const MAX_VOLTS: f64 = 60.0;
 /// It stops when it is dropped.
 pub struct Psu {
     address: SocketAddr,
+    logbook: Logbook,
     _serving: AbortOnDropHandle<()>,
 }
 
 impl Psu {
     pub async fn start(listen: SocketAddr) -> io::Result<Self> {
         let listener = TcpListener::bind(listen).await?;
+        let faults = Faults::default();
         Ok(Self {
             address: listener.local_addr()?,
-            _serving: AbortOnDropHandle::new(tokio::spawn(serve(listener))),
+            logbook: faults.logbook.clone(),
+            _serving: AbortOnDropHandle::new(tokio::spawn(serve(listener, faults))),
         })
+    }
+
+    pub fn logbook(&self) -> Logbook {
+        self.logbook.clone()
     }
 
     pub fn address(&self) -> Address {
@@ -37,8 +44,8 @@ impl Psu {
     }
 }
 
-async fn serve(listener: TcpListener) {
-    let supply = Arc::new(Mutex::new((Supply::default(), Faults::default())));
+async fn serve(listener: TcpListener, faults: Faults) {
+    let supply = Arc::new(Mutex::new((Supply::default(), faults)));
     let mut connections = JoinSet::new();
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
@@ -108,7 +115,7 @@ impl Supply {
                 let volts = argument.parse().ok();
                 let volts = volts.filter(|volts| (0.0..=MAX_VOLTS).contains(volts));
                 let volts = volts.ok_or(OUT_OF_RANGE)?;
-                if faults.let_act() {
+                if faults.let_act(volts) {
                     self.volts = volts;
                 }
             }
@@ -117,7 +124,7 @@ impl Supply {
                 if on && self.is_tripped {
                     return Err("-221,\"Settings conflict\"");
                 }
-                if faults.let_act() {
+                if faults.let_act(on.into()) {
                     self.is_on = on;
                 }
             }

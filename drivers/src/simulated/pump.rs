@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::pty::{self, Link};
-use super::{Faults, Instrument, converse};
+use super::{Faults, Instrument, Logbook, converse};
 use crate::Address;
 
 /// It stops when it is dropped.
 pub struct Pump {
     link: Link,
+    logbook: Logbook,
     _serving: AbortOnDropHandle<()>,
 }
 
@@ -21,17 +22,24 @@ impl Pump {
     /// Makes `link` the name of its port, in place of any symbolic link that is there.
     pub async fn start(link: &Path) -> io::Result<Self> {
         let (link, cable) = pty::open(link)?;
+        let faults = Faults::default();
+        let logbook = faults.logbook.clone();
         let serving = tokio::spawn(async move {
             let mut cable = cable;
-            let pump = Mutex::new((Mechanism::default(), Faults::default()));
+            let pump = Mutex::new((Mechanism::default(), faults));
             if let Err(error) = converse(&pump, &mut cable.commands, &mut cable.replies).await {
                 tracing::error!(%error, "the simulated pump lost its port");
             }
         });
         Ok(Self {
             link,
+            logbook,
             _serving: AbortOnDropHandle::new(serving),
         })
+    }
+
+    pub fn logbook(&self) -> Logbook {
+        self.logbook.clone()
     }
 
     pub fn address(&self) -> Address {
@@ -93,7 +101,7 @@ impl Mechanism {
             volume_ul: amount(volume)?,
             flow_ul_per_s: amount(flow).filter(|flow| *flow > 0.0)?,
         };
-        self.latest = faults.let_act().then_some(dose);
+        self.latest = faults.let_act(dose.volume_ul).then_some(dose);
         self.doses += u64::from(self.latest.is_some());
         Some(())
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_drivers::{DriverError, Execution, Output};
+use fabric_fault_points::{CrashPoint, reach};
 use fabric_schemas::contract::{Checked, Purpose};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::LinkLoss;
@@ -48,6 +49,7 @@ impl Job {
                 Err(_) => return Ok(Ending::Unknown(self.abandoned())),
             },
         };
+        reach(CrashPoint::AfterActuation);
         self.operation.step(StepKind::Answered);
         match answer {
             Ok(output) => Ok(self.verify(command, output).await),

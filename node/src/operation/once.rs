@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_fault_points::{CrashPoint, reach};
 use fabric_schemas::bench::MAX_OPEN_COMMANDS;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::time::millis;
@@ -133,6 +134,7 @@ impl Device {
                 return Err(error);
             }
         }
+        reach(CrashPoint::AfterReceipt);
         self.announce_outcome(&receipt);
         ticket.chained().await
     }

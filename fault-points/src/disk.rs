@@ -1,0 +1,141 @@
+//! Real files on a disk that can fail and lose its power.
+//!
+//! Writes go straight to the file, so SIGKILL keeps them, as the kernel's cache would. What each
+//! replaced is remembered until the next sync, and a power cut puts that back. The host's own disk
+//! is never synced: the only power cuts are these.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use redb::{BackendError, StorageBackend};
+
+use crate::armed::{lock, reach, report};
+use crate::{CrashPoint, DiskState, Order};
+
+static DRIVE: Mutex<Drive> = Mutex::new(Drive {
+    state: DiskState::Sound,
+    has_struck: false,
+    unsynced: BTreeMap::new(),
+});
+
+struct Drive {
+    state: DiskState,
+    has_struck: bool,
+    /// By path, so that it outlasts a database that is reopened after an error. Oldest first.
+    unsynced: BTreeMap<PathBuf, Vec<Undo>>,
+}
+
+/// A file as it was before one change.
+struct Undo {
+    file: Arc<File>,
+    len: u64,
+    offset: u64,
+    bytes: Vec<u8>,
+}
+
+impl Drive {
+    fn fail_if(&mut self, states: &[DiskState]) -> io::Result<()> {
+        if !states.contains(&self.state) {
+            return Ok(());
+        }
+        if !std::mem::replace(&mut self.has_struck, true) {
+            report(Order::Disk(self.state));
+        }
+        Err(match self.state {
+            DiskState::Full => io::ErrorKind::StorageFull.into(),
+            _ => io::Error::other("input/output error"),
+        })
+    }
+}
+
+pub fn set(state: DiskState) {
+    let mut drive = lock(&DRIVE);
+    (drive.state, drive.has_struck) = (state, false);
+    if state == DiskState::Lying {
+        report(Order::Disk(state));
+    }
+}
+
+/// Takes every file back to its last sync. Nothing reaches the disk while the result is held.
+pub fn drop_unsynced() -> impl Sized {
+    let drive = lock(&DRIVE);
+    for undo in drive.unsynced.values().flat_map(|file| file.iter().rev()) {
+        let restored = undo.file.write_all_at(&undo.bytes, undo.offset);
+        if restored.and(undo.file.set_len(undo.len)).is_err() {
+            // The host's own disk has failed. The exit code must not pass for an orderly cut.
+            std::process::exit(1);
+        }
+    }
+    drive
+}
+
+#[derive(Debug)]
+pub struct Disk {
+    path: PathBuf,
+    file: Arc<File>,
+}
+
+impl Disk {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let mut options = File::options();
+        let file = options.read(true).write(true).create(true).open(path)?;
+        Ok(Self {
+            path: path.to_owned(),
+            file: Arc::new(file),
+        })
+    }
+
+    /// Makes a change that destroys what the file has from `offset` up to `end`.
+    fn change(&self, offset: u64, end: u64, act: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        let mut drive = lock(&DRIVE);
+        // On a sparse or copy-on-write file, any write may need space.
+        drive.fail_if(&[DiskState::Full, DiskState::WriteError])?;
+        let len = self.file.metadata()?.len();
+        let mut bytes = vec![0; end.min(len).saturating_sub(offset) as usize];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        let undo = Undo {
+            file: self.file.clone(),
+            len,
+            offset,
+            bytes,
+        };
+        let unsynced = drive.unsynced.entry(self.path.clone()).or_default();
+        unsynced.push(undo);
+        act()
+    }
+}
+
+impl StorageBackend for Disk {
+    fn len(&self) -> Result<u64, BackendError> {
+        let _powered = lock(&DRIVE);
+        Ok(self.file.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        let _powered = lock(&DRIVE);
+        Ok(self.file.read_exact_at(out, offset)?)
+    }
+
+    fn set_len(&self, len: u64) -> Result<(), BackendError> {
+        Ok(self.change(len, u64::MAX, || self.file.set_len(len))?)
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        let end = offset + data.len() as u64;
+        Ok(self.change(offset, end, || self.file.write_all_at(data, offset))?)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        reach(CrashPoint::BeforeSync);
+        let mut drive = lock(&DRIVE);
+        drive.fail_if(&[DiskState::SyncError])?;
+        if drive.state != DiskState::Lying {
+            drive.unsynced.remove(&self.path);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! Where `chaos-tests` may crash a process, fail its disk or move its clock.
+//!
+//! The machinery exists only in builds with debug assertions, and sleeps there unless
+//! [`VARIABLE`] is set. A cargo feature would not do: one member of the workspace that asked for
+//! it would put it into a release that was built with `--workspace`.
+
+#[cfg(debug_assertions)]
+mod armed;
+#[cfg(all(debug_assertions, feature = "database"))]
+mod disk;
+mod order;
+
+use std::time::SystemTime;
+
+pub use self::order::{CrashPoint, DiskState, Order};
+
+/// Holds the first [`Order`]. The process then takes more from stdin, one a line, and ends with it.
+pub const VARIABLE: &str = "LABFABRIC_FAULT_POINTS";
+/// On stderr, this and an [`Order`] say that the order has had its effect.
+pub const STRUCK: &str = "fault point struck: ";
+/// The exit code after a power cut or a crash that was ordered.
+pub const EXIT_POWER_CUT: i32 = 86;
+
+/// Starts to take orders, if the environment asks for that. It must come before any other call.
+pub fn listen() {
+    #[cfg(debug_assertions)]
+    armed::listen();
+}
+
+/// Marks a place at which the process can be told to lose its power.
+#[cfg_attr(not(debug_assertions), expect(unused_variables))]
+#[inline]
+pub fn reach(point: CrashPoint) {
+    #[cfg(debug_assertions)]
+    armed::reach(point);
+}
+
+/// This host's wall clock.
+#[inline]
+pub fn wall_clock() -> SystemTime {
+    let now = SystemTime::now();
+    #[cfg(debug_assertions)]
+    let now = armed::shift(now);
+    now
+}
+
+/// Opens or creates the database at `path`.
+#[cfg(feature = "database")]
+pub fn create_database(
+    builder: &redb::Builder,
+    path: &std::path::Path,
+) -> Result<redb::Database, redb::DatabaseError> {
+    #[cfg(debug_assertions)]
+    if armed::is_listening() {
+        return builder.create_with_backend(disk::Disk::open(path)?);
+    }
+    builder.create(path)
+}
