@@ -7,6 +7,7 @@ mod commands;
 mod connection;
 mod directory;
 mod discover;
+mod doctor;
 mod estop;
 mod evidence;
 mod failure;
@@ -90,6 +91,8 @@ pub enum Command {
     Hello(Connection),
     /// List the endpoints of MHS_ENDPOINTS and the endpoints file, and probe them
     Discover(discover::Discover),
+    /// Check ports, certificates, clocks, disks, multicast, serial ports and the quorum
+    Doctor(doctor::Doctor),
     /// Check configuration files, profiles, site limits and OpenMHS documents, offline
     Validate(validate::Validate),
 }
@@ -126,6 +129,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Disarm(it) => (it.connection.json, it.run(false).await),
         Command::Lockout(it) => (it.of_device.connection.json, it.run().await),
         Command::Discover(it) => (it.json, it.run().await),
+        Command::Doctor(it) => (it.connection.json, it.run().await),
         Command::Validate(it) => (it.json, it.run()),
     };
     match (outcome, output::fault()) {

@@ -22,7 +22,8 @@ pub enum ControlError {
     Occupied(PathBuf),
     #[error(
         "{} belongs to no facility yet; found one with `labfabric init`, or join one with a \
-         token from `labfabric join-token`",
+         token from `labfabric join-token`. A member that has lost its disk must not found \
+         another: issue a control token for its old name at another member, and start it with that",
         .0.display()
     )]
     NotJoined(PathBuf),

@@ -19,4 +19,4 @@ mod tests;
 
 pub use error::ControlError;
 pub use founding::{Founded, Founding, init};
-pub use start::run;
+pub use start::{check, run};

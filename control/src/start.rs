@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fabric_config::ControlConfig;
 use fabric_facade::{ServeOptions, Tls};
-use fabric_proto::{Authority, FacilityClock, Identity, JoinToken, LinkError, Peers, Role};
+use fabric_proto::{Authority, FacilityClock, Identity, JoinToken, Peers, Role};
 use fabric_schemas::Timestamp;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -15,17 +15,29 @@ use crate::cluster::Cluster;
 use crate::member::Member;
 use crate::store::{Store, blocking};
 
+/// Whether a member that has joined still has all its files. It opens no store and no port.
+pub fn check(config: &ControlConfig) -> Result<(), ControlError> {
+    let folder = &config.data_dir;
+    match Enrolment::of(config, None) {
+        Err(ControlError::NotJoined(_)) => Ok(()),
+        Err(error) => Err(error),
+        Ok(_) if Authority::load(folder)?.is_some() => Ok(()),
+        Ok(_) => Err(ControlError::LostIdentity(folder.clone())),
+    }
+}
+
 /// Runs a member until `shutdown` is cancelled. Only a member that has not joined uses `token`.
 pub async fn run(
     config: ControlConfig,
     token: Option<JoinToken>,
     shutdown: CancellationToken,
 ) -> Result<(), ControlError> {
-    let shutdown = shutdown.child_token();
-    let _ends_with_us = shutdown.clone().drop_guard();
-    let (member, api) = match start(&config, token, &shutdown).await {
-        Err(ControlError::Link(LinkError::Cancelled)) => return Ok(()),
-        started => started?,
+    // Links and raft outlast the API, whose last calls need them.
+    let running = CancellationToken::new();
+    let _ends_with_us = running.clone().drop_guard();
+    let starting = shutdown.run_until_cancelled(start(&config, token, &running));
+    let Some((member, api)) = starting.await.transpose()? else {
+        return Ok(());
     };
     let options = ServeOptions {
         tls: config.api.tls.map(|tls| Tls {
@@ -36,6 +48,7 @@ pub async fn run(
         allowed_origins: config.api.allowed_origins,
     };
     let served = fabric_facade::serve(member.clone(), api, options, shutdown).await;
+    member.record_last_notices().await;
     member.finish().await;
     Ok(served?)
 }

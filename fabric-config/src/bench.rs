@@ -201,7 +201,7 @@ impl DeviceConfig {
             .mistake_at(&["device", &self.index.to_string()], message)
     }
 
-    fn serial_port(&self) -> Option<&str> {
+    pub fn serial_port(&self) -> Option<&str> {
         match &self.driver {
             DriverConfig::Profile { address, .. } => address.strip_prefix("serial://"),
             _ => None,

@@ -1,6 +1,7 @@
 //! The HTTP binding (TPT-010 to TPT-020).
 
 mod artifacts;
+mod certificate;
 mod events;
 mod gate;
 mod listener;
@@ -17,6 +18,7 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
+pub use self::certificate::ApiCertificate;
 use self::events::Readers;
 use self::gate::Gate;
 use crate::Endpoint;
@@ -73,7 +75,7 @@ struct Site {
     shutdown: CancellationToken,
 }
 
-/// Serves `endpoint` until `shutdown` is cancelled.
+/// Serves `endpoint` until `shutdown` is cancelled and the calls in flight have been answered.
 pub async fn serve(
     endpoint: Arc<dyn Endpoint>,
     listener: TcpListener,
@@ -81,6 +83,7 @@ pub async fn serve(
     shutdown: CancellationToken,
 ) -> Result<(), ServeError> {
     let tls = options.acceptor(listener.local_addr()?)?;
+    let drained = CancellationToken::new();
     let site = Arc::new(Site {
         dispatcher: Dispatcher::new(endpoint, &["http", "sse"]),
         gate: Gate {
@@ -89,7 +92,7 @@ pub async fn serve(
             allowed_origins: options.allowed_origins,
         },
         readers: Readers::default(),
-        shutdown: shutdown.clone(),
+        shutdown: drained.clone(),
     });
     let governed = from_fn_with_state(site.clone(), gate::govern);
     // In the order of `ROUTES`.
@@ -109,8 +112,13 @@ pub async fn serve(
         .method_not_allowed_fallback(routes::wrong_method)
         .fallback(routes::unknown_path)
         .layer(from_fn_with_state(site.clone(), gate::guard))
-        .with_state(site);
-    listener::run(listener, tls, router, shutdown).await;
+        .with_state(site.clone());
+    let drain = async {
+        shutdown.cancelled().await;
+        site.dispatcher.drain.run().await;
+        drained.cancel();
+    };
+    tokio::join!(drain, listener::run(listener, tls, router, drained.clone()));
     Ok(())
 }
 

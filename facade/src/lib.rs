@@ -1,6 +1,7 @@
 //! The OpenMHS endpoint: every method and transport, written once over the [`Endpoint`] trait.
 
 pub mod client;
+mod drain;
 mod endpoint;
 mod feed;
 mod governor;
@@ -12,5 +13,6 @@ mod rpc;
 mod tests;
 
 pub use endpoint::{Directory, Endpoint, Errand, Role, invalid_param, unknown_device};
-pub use http::{ROUTES, ServeError, ServeOptions, Tls, serve};
+pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
 pub use methods::names as method_names;
+pub use rpc::decode;

@@ -1,6 +1,6 @@
 //! JSON-RPC, whatever carries it: one message in, at most one out.
 
-mod decode;
+pub mod decode;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +17,7 @@ use tokio::time::Instant;
 pub use self::decode::STOP_METHOD;
 use self::decode::{Message, Request};
 use crate::Endpoint;
+use crate::drain::Drain;
 use crate::governor::{Attempt, Governor};
 use crate::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS, MAX_OPEN_CALLS};
 use crate::methods::{self, Call, Kind, Outcome, stop};
@@ -29,6 +30,7 @@ pub struct Dispatcher {
     pub started_at: Timestamp,
     pub evidence_calls: Semaphore,
     pub governor: Governor,
+    pub drain: Drain,
     open_calls: Semaphore,
     transports: &'static [&'static str],
 }
@@ -98,6 +100,7 @@ impl Dispatcher {
             started_at: endpoint.now(),
             governor: Governor::new(endpoint.clone()),
             endpoint,
+            drain: Drain::default(),
             evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
             open_calls: Semaphore::new(MAX_OPEN_CALLS),
             transports,
@@ -122,6 +125,7 @@ impl Dispatcher {
     /// A transport runs this to its end even if the caller leaves: a stop, a command or a
     /// session's close must not be dropped between two of its steps.
     pub async fn answer(&self, arrival: &Arrival, bytes: &[u8]) -> Option<Reply> {
+        let _in_flight = self.drain.track(arrival.at);
         match decode::decode(bytes) {
             Message::Single(request) => self.serve(arrival, request).await.map(Reply::Single),
             Message::Batch(requests) => {
@@ -240,6 +244,7 @@ impl Dispatcher {
         method: &str,
         call: Call<'_>,
     ) -> Outcome {
+        self.drain.admit(arrival.at)?;
         let exempt = methods::is_exempt(method, &call);
         if !exempt {
             self.governor.admit(attempt)?;

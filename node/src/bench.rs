@@ -24,6 +24,8 @@ use crate::recovery::recover;
 const TIDY_EVERY: Duration = Duration::from_secs(1);
 /// How long a shutdown waits for commands to end and devices to reach their safe state.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(8);
+/// How long it then waits for the facility to take the last receipts. It outlasts an election.
+const SHIPPING_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Bench {
     pub context: Arc<Context>,
@@ -55,7 +57,7 @@ impl Bench {
         Arc::new(Self { context, devices })
     }
 
-    /// Cancels running work to its safe state, records that, and closes the journal.
+    /// Cancels running work to its safe state, records and ships that, and closes the journal.
     pub async fn shut_down(&self) {
         let context = &self.context;
         context.shutdown.cancel();
@@ -66,11 +68,33 @@ impl Bench {
         {
             tracing::warn!("some work has not ended; the next start will account for it");
         }
+        if timeout(SHIPPING_PATIENCE, self.shipped()).await != Ok(true) {
+            tracing::warn!("the facility's record lacks receipts; they follow at the next start");
+        }
+        context.parting.cancel();
         if timeout(SHUTDOWN_PATIENCE, context.journal.close())
             .await
             .is_err()
         {
             tracing::error!("the disk does not answer; the journal was not closed");
+        }
+    }
+
+    /// True once the facility holds all that this bench has recorded; false if no member is linked.
+    async fn shipped(&self) -> bool {
+        let context = &self.context;
+        // It follows every receipt that still waits for the disk.
+        let mut last = context.journal.submit(Entry::checkpoint(), None);
+        let is_written = last.written().await.is_ok();
+        let end = *context.journal.head().borrow();
+        let (mut recorded, mut alone) = (
+            context.recorded.subscribe(),
+            context.alone_since.subscribe(),
+        );
+        tokio::select! {
+            biased;
+            _ = recorded.wait_for(|head| head.seq >= end.seq) => is_written,
+            _ = alone.wait_for(Option::is_some) => false,
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fabric_proto::FacilityClock;
 use fabric_schemas::access::{Principal, PrincipalKind};
+use fabric_schemas::evidence::Head;
 use fabric_schemas::receipt::{Act, Receipt};
 use fabric_schemas::{EndpointId, Name, Timestamp};
 use tokio::sync::{Semaphore, watch};
@@ -55,7 +56,11 @@ pub struct Context {
     pub alone_since: watch::Sender<Option<Instant>>,
     /// Set once the facility is found to hold receipts that the journal lacks.
     pub forked: OnceLock<()>,
+    /// The end of this bench's chain in the facility's record, as last heard.
+    pub recorded: watch::Sender<Head>,
     pub shutdown: CancellationToken,
+    /// Cancelled late in a shutdown, once the last receipts have had their time to leave.
+    pub parting: CancellationToken,
     /// Work that a clean shutdown waits for.
     pub tasks: TaskTracker,
 }
@@ -70,6 +75,7 @@ impl Context {
         Self {
             name,
             endpoint_id: journal.genesis().endpoint_id.clone(),
+            recorded: watch::Sender::new(journal.genesis().head()),
             clock,
             journal,
             sessions: Sessions::default(),
@@ -79,6 +85,7 @@ impl Context {
             alone_since: watch::Sender::new(Some(Instant::now())),
             forked: OnceLock::new(),
             shutdown,
+            parting: CancellationToken::new(),
             tasks: TaskTracker::new(),
         }
     }

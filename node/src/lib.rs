@@ -23,4 +23,4 @@ mod uplink;
 mod workload;
 
 pub use error::NodeError;
-pub use start::{LOCAL_TOKEN_FILE, check, run};
+pub use start::{LOCAL_TOKEN_FILE, check, is_running, run};

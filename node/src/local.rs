@@ -77,6 +77,10 @@ impl Endpoint for LocalEndpoint {
     }
 
     fn readiness(&self) -> Result<(), MhsError> {
+        if self.bench.context.shutdown.is_cancelled() {
+            let error = MhsError::new(Code::Unavailable, "the bench is shutting down");
+            return Err(error.reason("shutting_down"));
+        }
         let healthy = self.bench.context.journal.is_healthy();
         healthy.then_some(()).ok_or_else(write_failed)
     }

@@ -139,6 +139,12 @@ fn lock(folder: &Path) -> Result<File, NodeError> {
     }
 }
 
+/// Whether a bench holds this data folder.
+pub fn is_running(folder: &Path) -> bool {
+    let lock = File::open(folder.join(LOCK_FILE));
+    lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
 fn local_token(folder: &Path) -> Result<String, NodeError> {
     let path = folder.join(LOCAL_TOKEN_FILE);
     match key_file::read(&path)? {

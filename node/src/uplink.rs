@@ -80,7 +80,7 @@ pub async fn keep_in_touch(bench: Arc<Context>, uplink: Uplink, key: SigningKey)
             ship_evidence(&bench, &uplink, &key),
         )
     };
-    bench.shutdown.run_until_cancelled(duties).await;
+    bench.parting.run_until_cancelled(duties).await;
 }
 
 async fn follow_members(bench: &Context, uplink: &Uplink) {
@@ -120,7 +120,10 @@ async fn ship_evidence(bench: &Context, uplink: &Uplink, key: &SigningKey) {
         };
         recorded = shipped.as_ref().ok().copied();
         match shipped {
-            Ok(_) => pause = FIRST_RETRY,
+            Ok(head) => {
+                bench.recorded.send_replace(head);
+                pause = FIRST_RETRY;
+            }
             Err(error) if error.code == Code::ChainBroken => {
                 if error.has_reason(FORK) {
                     bench.forked.get_or_init(|| ());

@@ -3,6 +3,7 @@
 mod dial;
 mod directory;
 mod mdns;
+pub mod probe;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;

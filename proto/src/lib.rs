@@ -23,6 +23,7 @@ pub use fabric_schemas::discovery::{Discovery, Mdns};
 
 pub use self::clock::FacilityClock;
 pub use self::error::{LinkError, PeerError};
+pub use self::find::probe;
 pub use self::joining::join;
 pub use self::member::{BenchLink, serve_member};
 pub use self::messages::{

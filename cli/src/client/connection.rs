@@ -52,6 +52,11 @@ impl Connection {
             .map_err(Failure::of_argument)
     }
 
+    /// Whether an address was given, rather than left at the default.
+    pub(super) fn is_named(&self) -> bool {
+        self.endpoints.iter().any(|it| !it.trim().is_empty())
+    }
+
     pub(super) fn addresses(&self) -> Vec<String> {
         let named: Vec<&str> = (self.endpoints.iter().map(|address| address.trim()))
             .filter(|address| !address.is_empty())

@@ -18,6 +18,8 @@ pub enum Exit {
     Usage = 2,
     Transport = 3,
     Denied = 4,
+    /// Beyond CORE-137: `doctor` found warnings, and no problem.
+    Warned = 5,
     Interrupted = 130,
 }
 
@@ -118,8 +120,11 @@ impl From<MhsError> for Failure {
             error = error.remedy("Give this facility's token with --token-file FILE or MHS_TOKEN.");
         }
         if error.code == Code::Unavailable && error.message.contains("certificate") {
-            error = error
-                .remedy("Name the API's CA with --ca-file, and use a host name that it certified.");
+            let is_untimely = ["expired", "not valid yet"].map(|it| error.message.contains(it));
+            error = error.remedy(match is_untimely.contains(&true) {
+                true => "Check this machine's clock. If it is right, renew the API's certificate.",
+                false => "Name the API's CA with --ca-file, and use a host name that it certified.",
+            });
         }
         Self { exit, error }
     }

@@ -19,8 +19,8 @@ use super::layout::Process;
 use crate::serve::JOIN_TOKEN_VARIABLE;
 use crate::{EXIT_ADDRESS_IN_USE, Exit, NOTICE};
 
-/// How long a process may take to leave its instruments safe and close its store.
-const GRACE: Duration = Duration::from_secs(15);
+/// How long a process may take to leave its instruments safe ship its receipts and close its store.
+const GRACE: Duration = Duration::from_secs(30);
 const QUOTED_LOG_LINES: usize = 5;
 
 #[derive(Default)]

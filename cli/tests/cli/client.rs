@@ -2,16 +2,19 @@
 
 mod access;
 mod acting;
+mod doctor;
+mod draining;
 mod labels;
+mod mishaps;
 mod offline;
 mod record;
 mod stopping;
 
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::harness::{Finished, Lab, eventually, run};
+use crate::harness::{Finished, Lab, eventually, rpc, run};
 
 const LONG_DOSE: &str = "call b1/pump pump volume=1000 flow_rate=1 direction=forward";
 
@@ -53,4 +56,21 @@ fn until_pumping(lab: &Lab, is_running: bool) {
         state if state["running"] == is_running => Ok(()),
         state => Err(state),
     });
+}
+
+#[track_caller]
+fn until_linked(lab: &Lab) {
+    eventually(|| match agent(lab, "read b1/register") {
+        read if read.code == Some(0) => Ok(()),
+        read => Err(read),
+    });
+}
+
+/// The facility's receipts, as `member` exports them.
+#[track_caller]
+fn record(lab: &Lab, member: &str) -> Vec<Value> {
+    let operator = lab.client("operator", member);
+    let mut page = eventually(|| rpc(&operator, "mhs.evidence.export", json!({})));
+    assert_eq!(page["x-fabric"]["more"], false);
+    serde_json::from_value(page["receipts"].take()).unwrap()
 }

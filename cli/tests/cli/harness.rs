@@ -292,11 +292,24 @@ impl Lab {
         Client::new([self.url(member)], Some(token.trim()), None).unwrap()
     }
 
+    fn pid(&self, name: &str) -> Pid {
+        let pid = self.process(name)["pid"].as_i64().unwrap();
+        Pid::from_raw(pid.try_into().unwrap())
+    }
+
+    /// Signals one of `up`'s children.
+    pub fn signal(&self, name: &str, signal: Signal) {
+        kill(self.pid(name), signal).unwrap();
+    }
+
     /// Kills one of `up`'s children, and waits until `up` has reaped it.
     pub fn kill(&mut self, name: &str) {
-        let pid = self.process(name)["pid"].as_i64().unwrap();
-        let pid = Pid::from_raw(pid.try_into().unwrap());
-        kill(pid, Signal::SIGKILL).unwrap();
+        self.signal(name, Signal::SIGKILL);
+        self.until_it_ends(name);
+    }
+
+    pub fn until_it_ends(&mut self, name: &str) {
+        let pid = self.pid(name);
         self.up
             .until(|_| kill(pid, None).err().ok_or("it is still there"));
     }

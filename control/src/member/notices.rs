@@ -14,9 +14,9 @@ use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::Member;
+use super::{CATCH_UP_WITHIN, Member};
 use crate::state::{Command, Proposal, State};
 
 const REFUSED: &str = "x-cap.labfabric.refused.v1";
@@ -132,6 +132,19 @@ impl Member {
             self.notices.news.notified().await;
             self.record_notices().await;
             sleep(PAUSE).await;
+        }
+    }
+
+    /// Before the member ends: nothing else holds what it has counted.
+    pub(crate) async fn record_last_notices(&self) {
+        let recording = async {
+            // The first round may only repeat what was taken earlier.
+            self.record_notices().await;
+            self.record_notices().await;
+            self.notices.unwritten.lock().await.is_empty()
+        };
+        if timeout(CATCH_UP_WITHIN, recording).await != Ok(true) {
+            tracing::warn!("with no quorum, this member's latest refusals may go unrecorded");
         }
     }
 

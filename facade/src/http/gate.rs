@@ -74,7 +74,7 @@ impl Gate {
 }
 
 /// The host of `host[:port]`, in lower case.
-fn host_of(text: &str) -> Option<String> {
+pub fn host_of(text: &str) -> Option<String> {
     let authority: Authority = text.parse().ok()?;
     (!text.contains('@')).then(|| authority.host().to_ascii_lowercase())
 }

@@ -58,7 +58,7 @@ pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, ServeError> {
     Ok(TlsAcceptor::from(Arc::new(config)))
 }
 
-fn pem(text: &str) -> &[u8] {
+pub fn pem(text: &str) -> &[u8] {
     text.trim_start_matches('\u{feff}').as_bytes()
 }
 

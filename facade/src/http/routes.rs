@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use fabric_schemas::{Code, DeviceId, EndpointId, MHS_VERSION, MhsError, Object};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::Serialize;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::gate::Bearer;
 use super::refusal::{Refusal, status_of};
@@ -144,7 +144,8 @@ pub async fn schema(
 }
 
 pub async fn ready(State(site): State<Arc<Site>>) -> Result<&'static str, Refusal> {
-    let readiness = site.dispatcher.endpoint.readiness();
+    let dispatcher = &site.dispatcher;
+    let readiness = (dispatcher.drain.admit(Instant::now())).and(dispatcher.endpoint.readiness());
     readiness.map_err(|error| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
     Ok("ready\n")
 }

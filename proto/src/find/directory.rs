@@ -7,8 +7,8 @@ use fabric_schemas::Name;
 /// How many addresses one source may give.
 pub const MAX_ADDRESSES: usize = 64;
 /// Anyone on the network can announce, so announcements get less room, and push out only each other.
-const MAX_ANNOUNCEMENTS: usize = 32;
-const MAX_ANNOUNCED_ADDRESSES: usize = 8;
+pub const MAX_ANNOUNCEMENTS: usize = 32;
+pub const MAX_ANNOUNCED_ADDRESSES: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {

@@ -1,12 +1,16 @@
 //! Members announce themselves by multicast DNS, under their CA's fingerprint.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use fabric_schemas::Digest;
 use fabric_schemas::discovery::Mdns;
 use fabric_schemas::ids::random_bytes;
+use fabric_schemas::{Digest, Name};
 use mdns_sd::{IfKind, Receiver, ResolvedService, ServiceDaemon, ServiceEvent, ServiceInfo};
+use tokio::time::timeout;
 
+use super::directory::{MAX_ANNOUNCED_ADDRESSES, MAX_ANNOUNCEMENTS};
 use crate::{Identity, LinkError};
 
 const SERVICE: &str = "_labfabric._tcp.local.";
@@ -25,6 +29,10 @@ impl From<mdns_sd::Error> for LinkError {
 
 impl Responder {
     pub fn start(mdns: Mdns, ca: Digest) -> Result<Option<Self>, LinkError> {
+        Self::open(mdns, ca.to_string())
+    }
+
+    fn open(mdns: Mdns, ca: String) -> Result<Option<Self>, LinkError> {
         if mdns == Mdns::Off {
             return Ok(None);
         }
@@ -34,7 +42,6 @@ impl Responder {
             daemon.enable_interface(IfKind::LoopbackV4)?;
         }
         let events = daemon.browse(SERVICE)?;
-        let ca = ca.to_string();
         Ok(Some(Self { daemon, events, ca }))
     }
 
@@ -78,6 +85,35 @@ impl Drop for Responder {
         // It fails only if the daemon has ended already.
         self.daemon.shutdown().ok();
     }
+}
+
+/// What members announce within `patience`: those under `ca`, or without one, all.
+pub async fn overhear(
+    mdns: Mdns,
+    ca: Option<Digest>,
+    patience: Duration,
+) -> Result<BTreeMap<Name, Vec<String>>, LinkError> {
+    let (ca, mut heard) = (ca.map(|ca| ca.to_string()), BTreeMap::<_, Vec<_>>::new());
+    let Some(responder) = Responder::open(mdns, ca.clone().unwrap_or_default())? else {
+        return Ok(heard);
+    };
+    let listen = async {
+        while let Ok(event) = responder.events.recv_async().await {
+            if let ServiceEvent::ServiceResolved(service) = event
+                && (ca.is_none() || service.get_property_val_str("ca") == ca.as_deref())
+                && let Some(Ok(name)) = service.get_property_val_str("member").map(str::parse)
+                && heard.len() < MAX_ANNOUNCEMENTS
+            {
+                let known = heard.entry(name).or_default();
+                known.extend(addresses(&service));
+                known.sort();
+                known.dedup();
+                known.truncate(MAX_ANNOUNCED_ADDRESSES);
+            }
+        }
+    };
+    timeout(patience, listen).await.ok();
+    Ok(heard)
 }
 
 /// IPv4 first. A link-local IPv6 address cannot be dialled without its interface.

@@ -11,7 +11,7 @@ use fabric_schemas::{Digest, Name, Timestamp};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
-use x509_parser::prelude::{AttributeTypeAndValue, X509Certificate};
+use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, X509Certificate};
 
 use crate::LinkError;
 
@@ -59,6 +59,7 @@ pub(crate) struct Certificate {
     pub pem: String,
     pub facility: Name,
     pub issued_at: Timestamp,
+    pub expires_at: Timestamp,
 }
 
 impl Certificate {
@@ -69,10 +70,14 @@ impl Certificate {
 
     pub fn from_der(der: &CertificateDer<'_>) -> Result<Self, LinkError> {
         let parsed = parse(der)?;
-        let seconds = u64::try_from(parsed.validity().not_before.timestamp()).unwrap_or(0);
+        let instant = |time: ASN1Time| {
+            let seconds = u64::try_from(time.timestamp()).unwrap_or(0);
+            Timestamp::from_ms(seconds.saturating_mul(1000))
+        };
         Ok(Self {
             facility: attribute(parsed.subject().iter_organization(), "facility")?,
-            issued_at: Timestamp::from_ms(seconds.saturating_mul(1000)),
+            issued_at: instant(parsed.validity().not_before),
+            expires_at: instant(parsed.validity().not_after),
             pem: to_pem(der),
             der: der.clone().into_owned(),
         })

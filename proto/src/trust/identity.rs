@@ -127,6 +127,10 @@ impl Identity {
         self.0.certificate.issued_at
     }
 
+    pub fn expires_at(&self) -> Timestamp {
+        self.0.certificate.expires_at
+    }
+
     pub(crate) fn ca(&self) -> &Certificate {
         &self.0.ca
     }

@@ -1,0 +1,248 @@
+//! What the facility's endpoints say of themselves and of the cluster.
+
+use std::fs;
+use std::time::Duration;
+
+use fabric_facade::client::Client;
+use fabric_schemas::{MhsError, Name, Timestamp};
+use futures::future::join_all;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::clocks::Reading;
+use super::finding::{Check, Finding, Level};
+use super::ports::from_here;
+use super::process::{Config, Process};
+use crate::client::output::{count, word};
+use crate::client::{Connection, Failure};
+
+const CHECK: Check = Check::Quorum;
+const PATIENCE: Duration = Duration::from_secs(5);
+const NAME_ONE: &str = "Name a member with --endpoint, and give a token.";
+
+/// What asking the endpoints brought.
+#[derive(Default)]
+pub struct Visit {
+    pub findings: Vec<Finding>,
+    pub time: Option<Reading>,
+    /// The members that are said to run.
+    pub online: Vec<Name>,
+}
+
+#[derive(Deserialize)]
+struct Status {
+    leader: Option<Name>,
+    controls: Vec<Member>,
+    benches: Vec<Bench>,
+}
+
+#[derive(Deserialize)]
+struct Member {
+    name: Name,
+    online: bool,
+    voter: bool,
+}
+
+#[derive(Deserialize)]
+struct Bench {
+    name: Name,
+    online: bool,
+    linked: bool,
+}
+
+impl Visit {
+    /// Asks the process itself, for want of a named endpoint.
+    pub async fn to_own(
+        connection: &Connection,
+        process: &Process,
+        is_running: bool,
+    ) -> Result<Self, Failure> {
+        if !is_running || process.identity().is_none() {
+            return Ok(Self::with(
+                CHECK.unchecked("the process is not serving", NAME_ONE),
+            ));
+        }
+        match &process.config {
+            Config::Member(member) => {
+                let (api, here) = (&member.api, from_here(member.api.listen));
+                let own_name = api.allowed_hosts.iter().find(|host| !host.contains(':'));
+                let url = match (&api.tls, own_name) {
+                    (None, _) => format!("http://{here}"),
+                    (Some(_), None) => format!("https://{here}"),
+                    (Some(_), Some(host)) => format!("https://{host}:{}", here.port()),
+                };
+                Self::to(connection, &[url], Some(process)).await
+            }
+            Config::Bench(bench) => {
+                let url = format!("http://{}", bench.listen);
+                let token = fs::read_to_string(bench.data_dir.join(fabric_node::LOCAL_TOKEN_FILE));
+                let client = Client::new([&url], token.as_deref().ok().map(str::trim), None)?;
+                Ok(Self::of(vec![(&url, client)], Some(process)).await)
+            }
+        }
+    }
+
+    pub async fn to(
+        connection: &Connection,
+        urls: &[String],
+        process: Option<&Process>,
+    ) -> Result<Self, Failure> {
+        let client = |url| Ok((url, connection.client_of(std::slice::from_ref(url))?));
+        let clients: Result<_, Failure> = urls.iter().map(client).collect();
+        Ok(Self::of(clients?, process).await)
+    }
+
+    fn with(finding: Finding) -> Self {
+        Self {
+            findings: vec![finding],
+            ..Self::default()
+        }
+    }
+
+    async fn of(clients: Vec<(&String, Client)>, process: Option<&Process>) -> Self {
+        let knocks = clients
+            .iter()
+            .map(|(url, client)| knock(url, client, process));
+        let knocks = join_all(knocks).await;
+        // One that is ready knows most. One that merely answers still knows who is missing.
+        let answering = (clients.iter().zip(&knocks)).filter(|(_, (answers, _))| *answers);
+        let best = answering.min_by_key(|(_, (_, finding))| finding.level);
+        let best = best.map(|((_, client), (_, finding))| (client, finding.level == Level::Ok));
+        let mut visit = Self::default();
+        for (_, mut finding) in knocks {
+            // Clients that are given these addresses fail over.
+            if best.is_some_and(|(_, is_ready)| is_ready) {
+                finding.level = finding.level.min(Level::Warning);
+            }
+            visit.findings.push(finding);
+        }
+        if let Some((client, is_ready)) = best
+            && let Err(error) = visit.ask(client, is_ready).await
+        {
+            let message = format!("the cluster's state could not be asked: {}", error.message);
+            let remedy = "Give a token of this facility with --token-file.";
+            visit.findings.push(CHECK.unchecked(message, remedy));
+        }
+        visit
+    }
+
+    async fn ask(&mut self, client: &Client, is_ready: bool) -> Result<(), MhsError> {
+        #[derive(Deserialize)]
+        struct Hello {
+            time: Time,
+        }
+        #[derive(Deserialize)]
+        struct Time {
+            now: Timestamp,
+        }
+        let status: Status = client.call_as("x-fabric.status", json!({})).await?;
+        if status.controls.is_empty() {
+            self.findings
+                .extend(status.benches.iter().map(judge_own_link));
+            return Ok(());
+        }
+        let online = status.controls.iter().filter(|member| member.online);
+        self.online = online.map(|member| member.name.clone()).collect();
+        self.findings.extend(judge_members(&status));
+        self.findings
+            .extend(status.benches.iter().filter_map(judge_bench));
+        // A member with no leader only reckons the time from what it last heard.
+        if is_ready {
+            let asked = Timestamp::now();
+            let hello: Hello = client.call_as("mhs.hello", json!({})).await?;
+            self.time = Some(Reading {
+                asked,
+                facility: hello.time.now,
+                answered: Timestamp::now(),
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Whether this facility answers at `url`, and how it is there. It needs no token.
+async fn knock(url: &str, client: &Client, process: Option<&Process>) -> (bool, Finding) {
+    let descriptor = match client.descriptor(PATIENCE).await {
+        Ok(descriptor) => descriptor,
+        Err(error) => {
+            let error = Failure::from(error).error;
+            return (false, CHECK.problem(&error.message, &error.remediation));
+        }
+    };
+    let serves = word(&descriptor["endpoint_id"]);
+    let own = process
+        .and_then(Process::identity)
+        .map(|it| it.endpoint_id());
+    if let Some(own) = own.filter(|own| own.as_str() != serves) {
+        let message = format!("{url} serves {serves}, and this process belongs to {own}");
+        return (
+            false,
+            CHECK.problem(message, "Name a member of its own facility."),
+        );
+    }
+    let finding = match client.is_ready().await {
+        true => CHECK.ok(format!("{url} takes commands")),
+        false => CHECK.problem(
+            format!("{url} answers, but takes no commands"),
+            format!("{url}/readyz says why. Stops still work there."),
+        ),
+    };
+    (true, finding)
+}
+
+fn judge_members(status: &Status) -> Vec<Finding> {
+    const START: &str = "Start them, or run `labfabric doctor --config` on their machines.";
+    let (voters, learners): (Vec<_>, Vec<_>) = status.controls.iter().partition(|it| it.voter);
+    let missing = voters.iter().filter(|it| !it.online).map(|it| &it.name);
+    let missing: Vec<_> = missing.collect();
+    let (all, needed) = (voters.len(), voters.len() / 2 + 1);
+    let present = all - missing.len();
+    let mut tally = format!("{present} of {} in touch", count(all, "voter"));
+    if !missing.is_empty() {
+        tally += &format!(", without {}", word(&missing));
+    }
+    let spare = present.saturating_sub(needed);
+    let margin = format!("{tally}; it can lose {spare} more");
+    let mut findings = vec![match &status.leader {
+        _ if present < needed => {
+            CHECK.problem(format!("no quorum: {tally}, and it takes {needed}"), START)
+        }
+        None => CHECK.problem(
+            format!("no leader is known; {tally}"),
+            "An election takes seconds. If this lasts, read the members' logs.",
+        ),
+        Some(_) if !missing.is_empty() => CHECK.warning(margin, START),
+        Some(_) if all == 2 => CHECK.warning(margin, "Two fail when either does. Add a third."),
+        Some(leader) => CHECK.ok(format!("{leader} leads; {margin}")),
+    }];
+    findings.extend(learners.iter().map(|Member { name, .. }| {
+        let remedy =
+            "It votes once it runs and has copied the record. If this lasts, read its log.";
+        CHECK.warning(format!("{name} has joined, and does not vote"), remedy)
+    }));
+    findings
+}
+
+fn judge_bench(bench: &Bench) -> Option<Finding> {
+    let state = match (bench.online, bench.linked) {
+        (true, true) => return None,
+        (true, false) => "is linked only to other members",
+        (false, _) => "is offline",
+    };
+    let remedy = "Run `labfabric doctor --config` on its machine.";
+    Some(CHECK.warning(format!("the bench {} {state}", bench.name), remedy))
+}
+
+/// A bench's own endpoint knows only this much of the cluster.
+fn judge_own_link(Bench { name, linked, .. }: &Bench) -> Finding {
+    match linked {
+        true => CHECK.unchecked(
+            format!("{name} is linked, and knows no more of the cluster"),
+            NAME_ONE,
+        ),
+        false => CHECK.problem(
+            format!("{name} is linked to no member"),
+            "Its log says why. Until it is, only its own endpoint serves its devices.",
+        ),
+    }
+}
