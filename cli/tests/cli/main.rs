@@ -6,6 +6,7 @@
 mod client;
 mod demo;
 mod deployment;
+mod fuzz_seeds;
 mod harness;
 mod rights;
 mod up;

@@ -1,0 +1,115 @@
+//! An instrument's answer to a query, through a real driver and a socket on loopback.
+//!
+//! The first byte chooses how the instrument talks and what it is asked. The rest is its answer.
+
+use std::sync::LazyLock;
+
+use fabric_drivers::{Address, Profile, Sample};
+use fabric_schemas::manifest::{Mode, Quality};
+use fabric_schemas::source::Source;
+use fabric_schemas::{ResourceId, json};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Runtime};
+
+use super::assert_brief;
+
+const MANNERS: [&str; 2] = [
+    r#"errors = ["ERR {*}"]
+       busy = ["BUSY"]"#,
+    r#"echo = true
+       prompt = "\r> ""#,
+];
+
+/// A property's keys, and what its value must be.
+type Property = (&'static str, fn(&Value) -> bool);
+
+const PROPERTIES: [Property; 5] = [
+    ("unit = 'V'", Value::is_number),
+    (
+        "unit = 'W'\ntext.scale = 1000\ntext.reply = 'P= {value} mW{*}'",
+        Value::is_number,
+    ),
+    (
+        "type = 'integer'\ntext.reply = '{*} doses={value} moved={*}'",
+        Value::is_i64,
+    ),
+    ("type = 'boolean'", Value::is_boolean),
+    ("type = 'string'", Value::is_string),
+];
+
+struct Rig {
+    runtime: Runtime,
+    listener: TcpListener,
+    profiles: Vec<(Profile, Property)>,
+}
+
+static RIG: LazyLock<Rig> = LazyLock::new(|| {
+    let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+    let pairs = MANNERS.map(|manner| PROPERTIES.map(|it| (profile(manner, it.0), it)));
+    Rig {
+        listener: runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap(),
+        profiles: pairs.into_iter().flatten().collect(),
+        runtime,
+    }
+});
+
+fn profile(manner: &str, property: &str) -> Profile {
+    let text = format!(
+        "version = 1\nname = 'meter'\ntitle = 'Meter'\nrisk = 'R1'\n\
+         [text]\ntimeout_ms = 120000\n{manner}\n\
+         [[resource]]\nname = 'main'\nkind = 'instrument.dmm'\n\
+         [[resource.property]]\nname = 'level'\ntext.query = 'L?'\n{property}\n\
+         [[resource]]\nname = 'lamp'\nkind = 'instrument.dmm'\n\
+         [[resource.property]]\nname = 'lit'\ntype = 'boolean'\n\
+         text.query = 'LIT?'\ntext.set = 'LIT {{value}}'\n\
+         [stop]\nsafe_state = 'Off.'\ntext.send = ['OFF']\n"
+    );
+    Profile::parse(&Source::new("meter.toml", &text)).unwrap()
+}
+
+pub fn accepts(input: &[u8]) -> bool {
+    let Some((choice, answer)) = input.split_first() else {
+        return false;
+    };
+    let choice = usize::from(choice.wrapping_sub(b'0')) % RIG.profiles.len();
+    let (profile, (_, has_its_type)) = &RIG.profiles[choice];
+    let address = Address::Tcp(RIG.listener.local_addr().unwrap().to_string());
+    let driver = profile.driver(address, Mode::Hardware).unwrap();
+    let main = ResourceId::literal("main");
+    let (read, connection) = RIG
+        .runtime
+        .block_on(async { tokio::join!(driver.read(&main), answer_once(answer)) });
+    drop(connection);
+    match read {
+        Ok(Sample { state, quality, .. }) => {
+            let (level, is_bad) = (&state["level"], quality.get("level") == Some(&Quality::Bad));
+            assert!(if is_bad {
+                level.is_null()
+            } else {
+                has_its_type(level)
+            });
+            let hashed = json::canonical(&state);
+            json::parse(json::respell_large_numbers(&hashed).as_bytes())
+                .expect("a verifier reads it");
+            true
+        }
+        Err(error) => {
+            assert_brief(&error.to_string());
+            false
+        }
+    }
+}
+
+/// It says no more after `answer`, so that no run waits for a timeout.
+async fn answer_once(answer: &[u8]) -> tokio::net::TcpStream {
+    let (mut connection, _) = RIG.listener.accept().await.unwrap();
+    // Otherwise closed connections would soon hold every port.
+    connection.set_zero_linger().unwrap();
+    connection.read_exact(&mut [0; 3]).await.unwrap();
+    // The driver hangs up on an answer that is too long.
+    let _ = connection.write_all(answer).await;
+    let _ = connection.shutdown().await;
+    connection
+}
