@@ -12,7 +12,7 @@ use super::rule::{Part, budget_of, narrowing, split};
 use super::{invalid, list};
 use crate::manifest::{Binding, Description, Limit, LimitMap, LimitRule, Window};
 use crate::site_limits::Overlay;
-use crate::{MhsError, catalogue};
+use crate::{MhsError, catalogue, json};
 
 const MAX_RULES: usize = 1024;
 
@@ -165,6 +165,7 @@ impl Declared<'_> {
 
     fn refuse(&self, why: &str) -> MhsError {
         let Origin { source, path, .. } = &*self.origin;
+        let (path, why) = (json::abridge(path, 120), json::abridge(why, 1000));
         let message = format!("{source} on {path:?} of {}: {why}", self.class);
         let error = invalid("limits_invalid", message).detail("source", source.code());
         if self.is_site_limit() {
