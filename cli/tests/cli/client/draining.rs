@@ -49,6 +49,8 @@ fn a_bench_stops_its_work_and_has_that_in_the_record_before_it_exits() {
     assert!(pump["running"] == false && pump["doses"] == 1, "{pump}");
     let unsettled = printed(agent(&lab, "commands list --json"), 0);
     assert_eq!(unsettled["commands"], json!([]));
+    let record = json!(record(&lab, "c1")).to_string();
+    assert!(!record.contains("before the device was known to be safe"));
     again.terminate().success();
 }
 
