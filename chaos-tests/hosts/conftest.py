@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 from facility import Facility
 from network import Host, Network
+
+# The first process of a namespace ignores any signal that it does not handle.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
