@@ -42,8 +42,9 @@ impl Job {
         let mut work = pin!(contained(self.device.driver.execute(command, &execution)));
         let limit = Duration::from_millis(max_duration_ms(&self.binding));
         let answer = match self.supervised(&mut work, limit).await {
-            Some(answer) => answer,
+            Some(answer) if !self.operation.cancel.is_cancelled() => answer,
             // What the driver reports now may be the stop's doing, so it is never a success.
+            Some(answer) => answer.and(Err(DriverError::Cancelled)),
             None => match timeout(WIND_DOWN, work).await {
                 Ok(answer) => answer.and(Err(DriverError::Cancelled)),
                 Err(_) => return Ok(Ending::Unknown(self.abandoned())),
@@ -78,7 +79,8 @@ impl Job {
             return Ending::Completed(output, Some(Verification::Unverifiable));
         }
         let readback = self.device.await_readback(binding, sent);
-        let Some(shown) = self.supervised(readback, Duration::MAX).await else {
+        let shown = self.supervised(readback, Duration::MAX).await;
+        let Some(shown) = shown.filter(|_| !self.operation.cancel.is_cancelled()) else {
             return Ending::Cancelled;
         };
         self.operation.step(StepKind::ReadBack);
@@ -96,14 +98,15 @@ impl Job {
         }
     }
 
-    /// None if the command was interrupted first. Its device is then on its way to safety.
+    /// None if the command was interrupted while `work` is unfinished. Its device is then on its
+    /// way to safety. An interruption can also come just as `work` ends.
     async fn supervised<T>(&self, work: impl Future<Output = T>, limit: Duration) -> Option<T> {
         let device = &self.device;
         let yields = !self.operation.nature.urgent;
         let reason = tokio::select! {
             biased;
             () = self.operation.cancel.cancelled() => return None,
-            done = work => return Some(done).filter(|_| !self.operation.cancel.is_cancelled()),
+            done = work => return Some(done),
             () = sleep(limit) => "max_duration_ms exceeded".to_owned(),
             ended = self.session_ends(), if yields => ended.message.clone(),
             () = self.lease_ends() => "its lease ended".to_owned(),

@@ -11,6 +11,7 @@ use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Object, ResourceId};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 /// What the next command meets.
@@ -20,6 +21,8 @@ pub enum Next {
     Lingers,
     /// Like that, but deaf to cancellation.
     Hangs,
+    /// It acts, and its answer comes in the same instant as its cancellation.
+    EndsAsItIsCancelled,
     /// It acts, and the answer is lost.
     ActsUnheard,
     /// It acts, and the instrument is then unplugged.
@@ -141,6 +144,10 @@ impl Driver for Instrument {
                 }
             }
             Some(Next::Hangs) => finished.await,
+            Some(Next::EndsAsItIsCancelled) => {
+                let cancelled = || Handle::current().block_on(execution.cancelled());
+                tokio::task::block_in_place(cancelled);
+            }
             Some(Next::ActsUnheard) => return Err(DriverError::Unknown("no reply".into())),
             Some(Next::Panics) => panic!("a bug in the driver"),
             Some(Next::Gives(output)) => return Ok(output),

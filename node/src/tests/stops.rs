@@ -39,6 +39,15 @@ async fn a_stop_cancels_running_work_and_stays_latched_until_it_is_reset() {
     assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), COMPLETED);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stop_in_the_instant_that_a_command_ends_leaves_a_receipt_and_can_be_reset() {
+    let rig = Rig::new(|_| {}).await;
+    let running = rig.start(&rig.dose(1.0), Next::EndsAsItIsCancelled).await;
+    assert_eq!(verdict(&rig.stop().await), COMPLETED);
+    assert_eq!(running.await.unwrap().status, Status::Cancelled);
+    assert_eq!(verdict(&rig.reset().await), COMPLETED);
+}
+
 #[tokio::test]
 async fn what_was_sent_before_a_stop_does_not_act_after_its_reset() {
     let rig = Rig::new(|_| {}).await;
