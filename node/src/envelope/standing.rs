@@ -19,15 +19,22 @@ impl Standing {
     /// Takes orders that were sent at `sent_ms`, unless they are older than those it has.
     ///
     /// The same version is taken again: the running-time clock stands still while the bench is
-    /// down, so only the cluster knows what remains of a lease after a restart.
+    /// down, so only the cluster knows what remains of a lease after a restart. But it can only
+    /// shorten a lease: a member that has just restarted is behind the time, and overstates the rest.
     pub fn obey(&mut self, device: &DeviceId, orders: &Orders, sent_ms: u64) -> bool {
         let is_current = orders.version >= self.version;
         if is_current {
+            let ends_by_ms = match &self.lease {
+                _ if orders.version > self.version => u64::MAX,
+                Some((_, ends_ms)) => *ends_ms,
+                None => 0,
+            };
+            let ends_ms = |left_ms| sent_ms.saturating_add(left_ms).min(ends_by_ms);
             let lease = orders.leases.get(device).cloned();
             *self = Self {
                 version: orders.version,
                 custody: orders.custody.get(device).cloned().unwrap_or_default(),
-                lease: lease.map(|(tenant, left_ms)| (tenant, sent_ms.saturating_add(left_ms))),
+                lease: lease.map(|(tenant, left_ms)| (tenant, ends_ms(left_ms))),
             };
         }
         is_current

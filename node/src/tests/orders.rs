@@ -88,6 +88,25 @@ async fn late_orders_do_not_bring_an_ended_lease_back() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_member_that_is_behind_the_time_does_not_revive_an_expired_lease() {
+    let rig = Rig::new(|_| {}).await;
+    let (overstated, lease) = leased(&rig, 1, HOUR_MS);
+    let mut expired = overstated.clone();
+    (expired.leases.values_mut()).for_each(|(_, remaining_ms)| *remaining_ms = 0);
+    for orders in [expired, overstated] {
+        tell(&rig, orders).await;
+    }
+    let stale = Command {
+        lease,
+        ..rig.write(1.0)
+    };
+    assert_eq!(
+        verdict(&rig.send(&stale).await),
+        (Status::Rejected, "lease_ended")
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn work_ends_with_its_lease_whether_that_is_broken_or_runs_out() {
     for is_broken in [true, false] {
         let rig = Rig::new(|_| {}).await;
