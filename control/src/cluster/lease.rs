@@ -4,15 +4,20 @@
 //! its log; the member then applies up to there. Its lease counts from the moment that it *asked*,
 //! on its own monotonic clock, so no delay in a socket or a paused process can stretch it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_schemas::{Code, MhsError, Timestamp};
-use openraft::LogIdOptionExt;
+use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use futures::stream::{FuturesUnordered, StreamExt};
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
+use openraft::{LogIdOptionExt, ServerState};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Cluster, RETRY_AFTER, no_quorum};
 use crate::peer::{self, Request};
+use crate::raft::{RaftCall, Vote};
+use crate::state::NodeId;
 
 pub const AUTHORITY_LEASE: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
@@ -90,16 +95,55 @@ impl Cluster {
 
     /// The leader's side of a catch-up.
     pub async fn confirm(&self) -> Result<Confirmed, MhsError> {
-        let acknowledged = timeout(ROUND_WITHIN, self.raft.get_read_log_id()).await;
-        let Ok(Ok((read, _))) = acknowledged else {
+        let acknowledged = timeout(ROUND_WITHIN, self.acknowledged_commit()).await;
+        let Ok(Some(committed)) = acknowledged else {
             return Err(no_quorum());
         };
         // A leader that restarts within its term has forgotten how much of its log is committed.
         let last = self.raft.metrics().borrow().last_log_index;
         Ok(Confirmed {
-            index: read.index().max(last).unwrap_or_default(),
+            index: committed.max(last.unwrap_or_default()),
             leader_time: self.lead_time(),
         })
+    }
+
+    /// The commit index, once a quorum has shown that this member still led when it was read.
+    ///
+    /// openraft's own check gives each voter one heartbeat interval, so over slow links or on a busy
+    /// host it never passes, and every member would lose its authority under a working leader.
+    async fn acknowledged_commit(&self) -> Option<u64> {
+        let read = self.raft.with_raft_state(|state| {
+            let membership = state.membership_state.effective().membership().clone();
+            let leads = state.server_state == ServerState::Leader;
+            leads.then(|| (*state.vote_ref(), state.committed, membership))
+        });
+        let (vote, committed, membership) = read.await.ok()??;
+        let others = membership.voter_ids().filter(|id| *id != self.id);
+        let mut answers: FuturesUnordered<_> = others
+            .filter_map(|id| Some((id, membership.get_node(&id)?.parse().ok()?)))
+            .map(|(id, name)| self.follows(id, name, vote))
+            .collect();
+        let mut followers = BTreeSet::from([self.id]);
+        // While the voters change, it takes a majority of the old ones and of the new.
+        for voters in membership.get_joint_config() {
+            while voters.intersection(&followers).count() * 2 <= voters.len() {
+                followers.extend(answers.next().await?);
+            }
+        }
+        Some(committed.index().unwrap_or_default())
+    }
+
+    /// Sends a heartbeat that touches no log. The answer is `id` if that member accepts `vote`.
+    async fn follows(&self, id: NodeId, name: Name, vote: Vote) -> Option<NodeId> {
+        let call = RaftCall::Append(AppendEntriesRequest {
+            vote,
+            prev_log_id: None,
+            entries: Vec::new(),
+            leader_commit: None,
+        });
+        let request = Request::Raft { to: id, call };
+        let answer = peer::ask(&self.peers, &name, &request, ROUND_WITHIN).await;
+        matches!(answer, Ok(AppendEntriesResponse::<NodeId>::Success)).then_some(id)
     }
 
     fn running(&self) -> Result<(), MhsError> {

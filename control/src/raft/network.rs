@@ -26,6 +26,7 @@ use crate::state::NodeId;
 use crate::store::{Record, blocking};
 
 const TRANSFER_WITHIN: Duration = Duration::from_secs(10);
+const HEARTBEAT_WITHIN: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// One message of a backfill takes no further run once it holds this many bytes.
 const BACKFILL_BYTES: usize = 512 * 1024;
@@ -142,11 +143,13 @@ impl RaftNetwork<Types> for Connection {
     async fn append_entries(
         &mut self,
         call: AppendEntriesRequest<Types>,
-        option: RPCOption,
+        _: RPCOption,
     ) -> Result<AppendEntriesResponse<NodeId>, CallError> {
         let Some(last) = call.entries.last().map(|entry| entry.log_id) else {
-            let heartbeat = self.target.call(RaftCall::Append(call), option.hard_ttl());
-            return Ok(heartbeat.await?);
+            // Hanging up on a busy follower would withdraw the heartbeat, and start an election.
+            let (target, call) = (self.target.clone(), RaftCall::Append(call));
+            let heartbeat = tokio::spawn(async move { target.call(call, HEARTBEAT_WITHIN).await });
+            return Ok(heartbeat.await.map_err(unreachable)??);
         };
         let after = call.prev_log_id;
         self.outstanding
