@@ -1,0 +1,246 @@
+//! The checker: one rule for each promise.
+//!
+//! It believes the instruments' logs and the order of events in this process. What the facility
+//! says of itself, in answers and in evidence, is what is judged. No rule fails a thing for being slow.
+
+mod envelope;
+mod evidence;
+mod leases;
+mod outcomes;
+mod permits;
+mod service;
+mod stops;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fabric_drivers::simulated::Actuation;
+use fabric_fault_points::Order;
+use fabric_schemas::CommandId;
+use fabric_schemas::evidence::Bundle;
+use fabric_schemas::receipt::Receipt;
+use porcupine_rs::{CheckResult, Model, Operation};
+
+use crate::facility::{Change, Device, Host};
+use crate::history::{Call, Event};
+use crate::recovery::Exports;
+
+const MAX_SHOWN_BREACHES: usize = 12;
+const LONGEST_SEARCH: Duration = Duration::from_secs(120);
+
+/// All that is known of one run.
+pub struct Observed {
+    pub began: Instant,
+    pub calls: Vec<Arc<Call>>,
+    pub events: Vec<(Instant, Event)>,
+    pub logs: BTreeMap<Device, Vec<Actuation>>,
+    /// With the CA's certificate; or why the healed facility did not get that far.
+    pub evidence: Result<(Exports, String), String>,
+    pub struck: Vec<Order>,
+    pub panics: Vec<(Host, String)>,
+}
+
+/// P1 to P9 are those of `docs/architecture.md`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Promise {
+    P1,
+    P2,
+    P3,
+    P4,
+    P5,
+    P6,
+    P7,
+    P8,
+    P9,
+    /// Once healed it works and converges, and no process ever fails by itself.
+    Recovery,
+}
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    pub breaches: Vec<(Promise, String)>,
+    /// How many observations could have shown each promise broken.
+    pub judged: BTreeMap<Promise, usize>,
+    /// Calls that had to be served, and whose failure a stall of this machine explains.
+    pub excused: usize,
+    pub receipts: usize,
+}
+
+impl Verdict {
+    fn expect(&mut self, promise: Promise, holds: bool, breach: impl FnOnce() -> String) {
+        *self.judged.entry(promise).or_default() += 1;
+        if !holds {
+            self.breaches.push((promise, breach()));
+        }
+    }
+
+    /// A search that does not end proves nothing, so it fails too.
+    fn expect_linearizable<M: Model>(&mut self, subject: &str, history: &[Operation<M>]) {
+        let found = porcupine_rs::check_operations_timeout(history, LONGEST_SEARCH);
+        self.expect(Promise::P7, found == CheckResult::Ok, || {
+            let show = |it: &Operation<M>| {
+                let [from, to] = [it.call_time, it.return_time].map(|ns| ns as f64 / 1e9);
+                format!("\n      {from:.3} to {to:.3}: {:?}", it.op)
+            };
+            let operations: String = history.iter().map(show).collect();
+            format!("the history of {subject} is not linearizable ({found:?}):{operations}")
+        });
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (promise, breach) in self.breaches.iter().take(MAX_SHOWN_BREACHES) {
+            writeln!(f, "  {promise:?}: {breach}")?;
+        }
+        match self.breaches.len().saturating_sub(MAX_SHOWN_BREACHES) {
+            0 => Ok(()),
+            more => writeln!(f, "  and {more} more"),
+        }
+    }
+}
+
+pub fn judge(observed: &Observed) -> Verdict {
+    let (case, mut verdict) = (Case::new(observed), Verdict::default());
+    check_recovery(observed, &mut verdict);
+    envelope::check(&case, &mut verdict);
+    outcomes::check_once(&case, &mut verdict);
+    leases::check(&case, &mut verdict);
+    service::check(&case, &mut verdict);
+    // The other rules read the record. Without one, the run has failed already.
+    if let Ok((exports, ca_pem)) = &observed.evidence {
+        verdict.receipts = case.record.len();
+        outcomes::check_truth(&case, &mut verdict);
+        evidence::check_kept(&case, exports, &mut verdict);
+        evidence::check_sealed(&case, exports, ca_pem, &mut verdict);
+        stops::check(&case, &mut verdict);
+        permits::check(&case, &mut verdict);
+    }
+    verdict.breaches.sort_by_key(|(promise, _)| *promise);
+    verdict
+}
+
+fn check_recovery(observed: &Observed, verdict: &mut Verdict) {
+    let failures = observed.events.iter().filter_map(|(_, event)| match event {
+        Event::Process(host, change @ Change::Failed(_)) => Some(format!("{host} {change}")),
+        _ => None,
+    });
+    let panics = (observed.panics.iter()).map(|(host, line)| format!("{host}: {line}"));
+    let setback = observed.evidence.as_ref().err().cloned();
+    for breach in setback.into_iter().chain(panics).chain(failures) {
+        verdict.breaches.push((Promise::Recovery, breach));
+    }
+}
+
+fn receipts(pages: &[Bundle]) -> Vec<Receipt> {
+    // P5's verifier reports one that cannot be read.
+    let texts = pages.iter().flat_map(|page| &page.receipts);
+    (texts.filter_map(|text| serde_json::from_str(text.get()).ok())).collect()
+}
+
+/// One amount for one device: every call that asked for it, and each time that it arrived.
+#[derive(Default)]
+struct Errand<'a> {
+    calls: Vec<&'a Call>,
+    arrivals: Vec<&'a Actuation>,
+}
+
+impl Errand<'_> {
+    fn first_sent(&self) -> Option<Instant> {
+        self.calls.first().map(|call| call.began)
+    }
+
+    fn command_ids(&self) -> Vec<CommandId> {
+        let commands = self.calls.iter().filter_map(|call| call.command());
+        let mut ids: Vec<_> = commands.map(|command| command.id).collect();
+        ids.sort();
+        ids.dedup();
+        ids
+    }
+}
+
+/// The observations, indexed.
+struct Case<'a> {
+    observed: &'a Observed,
+    /// By device, and the bits of the amount.
+    errands: BTreeMap<(Device, u64), Errand<'a>>,
+    /// The first member's copy. P5 compares it with the others'.
+    record: Vec<Receipt>,
+    /// Places in `record`.
+    by_command: HashMap<CommandId, Vec<usize>>,
+}
+
+impl<'a> Case<'a> {
+    fn new(observed: &'a Observed) -> Self {
+        let mut errands = BTreeMap::<_, Errand>::new();
+        for call in &observed.calls {
+            if let Some(command) = call.command() {
+                let key = (command.device, command.amount.to_bits());
+                errands.entry(key).or_default().calls.push(call);
+            }
+        }
+        for (device, log) in &observed.logs {
+            for arrival in log {
+                let key = (*device, arrival.amount.to_bits());
+                errands.entry(key).or_default().arrivals.push(arrival);
+            }
+        }
+        let exports = observed.evidence.as_ref().ok();
+        let first = exports.and_then(|(exports, _)| exports.get(&Host::Member(1)));
+        let record = first.map(|pages| receipts(pages)).unwrap_or_default();
+        let mut by_command = HashMap::<_, Vec<_>>::new();
+        for (place, receipt) in record.iter().enumerate() {
+            by_command
+                .entry(receipt.command_id)
+                .or_default()
+                .push(place);
+        }
+        Self {
+            observed,
+            errands,
+            record,
+            by_command,
+        }
+    }
+
+    fn errands(&self) -> impl Iterator<Item = (Device, f64, &Errand<'a>)> {
+        let all = self.errands.iter();
+        all.map(|((device, bits), errand)| (*device, f64::from_bits(*bits), errand))
+    }
+
+    /// When the command that arrived was first sent. None if nobody sent it, which P1 reports.
+    fn first_sent(&self, device: Device, arrival: &Actuation) -> Option<Instant> {
+        self.errands[&(device, arrival.amount.to_bits())].first_sent()
+    }
+
+    /// A command's receipts in the record, in order.
+    fn recorded(&self, id: CommandId) -> impl Iterator<Item = &Receipt> {
+        let places = self.by_command.get(&id).into_iter().flatten();
+        places.map(|place| &self.record[*place])
+    }
+
+    /// A moment as the timeline has it.
+    fn time(&self, at: Instant) -> String {
+        let since = at.saturating_duration_since(self.observed.began);
+        format!("{:.3}", since.as_secs_f64())
+    }
+
+    /// Something that took effect at one moment after `began`. With no end, it may never have.
+    fn operation<M: Model>(
+        &self,
+        op: M::Op,
+        began: Instant,
+        ended: Option<Instant>,
+    ) -> Operation<M> {
+        let ns = |at: Instant| at.saturating_duration_since(self.observed.began).as_nanos() as i64;
+        Operation {
+            client_id: None,
+            call_time: ns(began),
+            return_time: ended.map_or(i64::MAX, |ended| ns(ended.max(began))),
+            op,
+            metadata: None,
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! P1: no command outside the envelope reaches an instrument.
+
+use fabric_drivers::simulated::Actuation;
+
+use super::{Case, Promise, Verdict};
+use crate::facility::{Device, Kind, limits};
+
+pub fn check(case: &Case, verdict: &mut Verdict) {
+    for (&device, log) in &case.observed.logs {
+        for (place, arrival) in log.iter().enumerate() {
+            let flaw = flaw(case, device, arrival, &log[..place]);
+            verdict.expect(Promise::P1, flaw.is_none(), || {
+                let (amount, at) = (arrival.amount, case.time(arrival.at));
+                format!(
+                    "{device} got {amount} at {at}, {}",
+                    flaw.unwrap_or_default()
+                )
+            });
+        }
+    }
+}
+
+fn flaw(case: &Case, device: Device, arrival: &Actuation, before: &[Actuation]) -> Option<String> {
+    let calls = &case.errands[&(device, arrival.amount.to_bits())].calls;
+    let sent = calls.iter().filter(|call| call.began < arrival.at);
+    let commands: Vec<_> = sent.filter_map(|call| call.command()).collect();
+    let done = before.iter().filter(|earlier| earlier.took_effect());
+    let max = device.kind.max_amount();
+    if commands.is_empty() {
+        return Some("which nobody had sent".to_owned());
+    }
+    if !(0.0..=max).contains(&arrival.amount) {
+        return Some(format!("past its limit of {max}"));
+    }
+    match device.kind {
+        Kind::Laser if commands.iter().all(|command| command.permit.is_none()) => {
+            Some("with no permit".to_owned())
+        }
+        Kind::Reagent => {
+            let total = arrival.amount + done.map(|earlier| earlier.amount).sum::<f64>();
+            (total > limits::REAGENT_BUDGET_UL).then(|| format!("which makes {total} uL in all"))
+        }
+        Kind::Psu => {
+            let present = done.clone().next_back().map_or(0.0, |last| last.amount);
+            // From sending one to the arrival of the other is longer than between their dispatches,
+            // so a slow machine can only hide a step, and never make one up.
+            let is_recent = |earlier: &&Actuation| {
+                let sent = case.first_sent(device, earlier);
+                sent.is_some_and(|sent| arrival.at - sent < limits::SLEW_WINDOW)
+            };
+            let recent = done.filter(is_recent).map(|earlier| earlier.amount);
+            let steepest = limits::SLEW_VOLTS + limits::READING_ERROR_VOLTS;
+            let from = (recent.chain([present])).find(|v| (arrival.amount - v).abs() > steepest);
+            from.map(|volts| format!("too soon after {volts} V"))
+        }
+        _ => None,
+    }
+}

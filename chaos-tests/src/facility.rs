@@ -1,0 +1,222 @@
+//! A facility of real processes on loopback, set up as the manual says.
+
+mod dialler;
+mod files;
+mod instruments;
+mod network;
+mod process;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::{fmt, fs};
+
+use anyhow::{Context, ensure};
+use fabric_facade::client::Client;
+use futures::future::try_join_all;
+use serde::Deserialize;
+use serde_json::json;
+
+use self::files::Addresses;
+pub use self::instruments::{Device, Instruments, Kind, limits};
+pub use self::network::{Flow, Network};
+pub use self::process::{Change, Process};
+use crate::persist;
+
+const NAME: &str = "chaos";
+
+/// One process, numbered from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Host {
+    Member(u8),
+    Bench(u8),
+}
+
+impl Host {
+    pub fn is_member(self) -> bool {
+        matches!(self, Self::Member(_))
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Member(number) => write!(f, "c{number}"),
+            Self::Bench(number) => write!(f, "b{number}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub members: u8,
+    pub benches: u8,
+}
+
+impl Size {
+    pub fn members(self) -> Vec<Host> {
+        (1..=self.members).map(Host::Member).collect()
+    }
+
+    pub fn benches(self) -> Vec<Host> {
+        (1..=self.benches).map(Host::Bench).collect()
+    }
+
+    pub fn hosts(self) -> Vec<Host> {
+        [self.members(), self.benches()].concat()
+    }
+
+    pub fn devices(self) -> Vec<Device> {
+        let of_bench = |bench| Kind::ALL.map(|kind| Device { bench, kind });
+        (1..=self.benches).flat_map(of_bench).collect()
+    }
+}
+
+/// Dropping it kills every process.
+pub struct Facility {
+    pub size: Size,
+    processes: BTreeMap<Host, Process>,
+    pub network: Network,
+    pub instruments: Instruments,
+    addresses: Addresses,
+    binary: PathBuf,
+    folder: PathBuf,
+}
+
+/// One member's answer to `x-fabric.status`.
+#[derive(Deserialize)]
+struct Status {
+    leader: Option<String>,
+    controls: Vec<MemberStatus>,
+    benches: Vec<BenchStatus>,
+}
+
+#[derive(Deserialize)]
+struct MemberStatus {
+    online: bool,
+    voter: bool,
+}
+
+#[derive(Deserialize)]
+struct BenchStatus {
+    linked: bool,
+    devices: Vec<String>,
+}
+
+impl Facility {
+    /// Founds a facility in the empty `folder`, and returns once it is whole.
+    pub async fn start(binary: &Path, folder: &Path, size: Size) -> anyhow::Result<Self> {
+        let addresses = Addresses::claim()?;
+        let network = Network::start(&addresses, size).await?;
+        let process = |host| (host, Process::new(host, binary, folder, network.pids()));
+        let facility = Self {
+            size,
+            processes: size.hosts().into_iter().map(process).collect(),
+            instruments: Instruments::start(folder, size).await?,
+            network,
+            addresses,
+            binary: binary.to_owned(),
+            folder: folder.to_owned(),
+        };
+        let first = Host::Member(1);
+        let dir = facility.folder_of(first).display().to_string();
+        let founding = ["init", "--facility", NAME, "--dir", &dir];
+        facility.command(&founding).await?;
+        for host in size.hosts() {
+            files::configure(&facility, host)?;
+        }
+        facility.process(first).launch()?;
+        let others = size.hosts().into_iter().filter(|host| *host != first);
+        try_join_all(others.map(|host| facility.invite(host))).await?;
+        persist(|| facility.check_whole()).await?;
+        Ok(facility)
+    }
+
+    async fn invite(&self, host: Host) -> anyhow::Result<()> {
+        let first = Host::Member(1);
+        let client = &self.client(first, "operator")?;
+        persist(|| async move {
+            ensure!(client.is_ready().await, "{first} is not ready");
+            Ok(())
+        })
+        .await?;
+        let role = if host.is_member() { "control" } else { "bench" };
+        let (name, url) = (host.to_string(), self.addresses.url(first));
+        let token_file = self.token_file(first, "operator").display().to_string();
+        let connection = ["--endpoint", &url, "--token-file", &token_file];
+        let arguments = [&["join-token", role, &name][..], &connection].concat();
+        let token = persist(|| self.command(&arguments)).await?;
+        fs::write(self.folder_of(host).join(process::JOIN_TOKEN_FILE), token)?;
+        self.process(host).launch()
+    }
+
+    /// Runs the binary to its end, and returns its stdout.
+    async fn command(&self, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
+        let mut command = tokio::process::Command::new(&self.binary);
+        command.args(arguments).env_clear().stdin(Stdio::null());
+        let ended = command.kill_on_drop(true).output().await;
+        let ended = ended.with_context(|| format!("cannot run {}", self.binary.display()))?;
+        let complaint = String::from_utf8_lossy(&ended.stderr);
+        ensure!(ended.status.success(), "{arguments:?} failed: {complaint}");
+        Ok(ended.stdout)
+    }
+
+    /// Ok if every process is ready and every member is linked to all the others. Gives the leader.
+    pub async fn check_whole(&self) -> anyhow::Result<Host> {
+        let mut leader = None;
+        for host in self.size.hosts() {
+            let client = self.client(host, "operator")?;
+            ensure!(client.is_ready().await, "{host} is not ready");
+            if !host.is_member() {
+                continue;
+            }
+            let status: Status = client.call_as("x-fabric.status", json!({})).await?;
+            let voting = status.controls.iter().filter(|it| it.online && it.voter);
+            let is_known = |it: &&BenchStatus| it.linked && it.devices.len() == Kind::ALL.len();
+            let counts = (
+                voting.count(),
+                status.benches.iter().filter(is_known).count(),
+            );
+            ensure!(
+                counts == (self.size.members.into(), self.size.benches.into()),
+                "{host} is in touch with only {counts:?} members and benches"
+            );
+            let named = status.leader.context("there is no leader")?;
+            ensure!(
+                *leader.get_or_insert(named.clone()) == named,
+                "the members name different leaders"
+            );
+        }
+        let mut members = self.size.members().into_iter();
+        let leader = members.find(|member| Some(member.to_string()) == leader);
+        leader.context("the leader is no member")
+    }
+
+    pub fn process(&self, host: Host) -> &Process {
+        &self.processes[&host]
+    }
+
+    pub fn folder_of(&self, host: Host) -> PathBuf {
+        self.folder.join(host.to_string())
+    }
+
+    /// A client of one process. `holder` is `operator` or `agent`; a bench has just the one token.
+    pub fn client(&self, host: Host, holder: &str) -> anyhow::Result<Client> {
+        let token = fs::read_to_string(self.token_file(host, holder));
+        let token = token.with_context(|| format!("there is no token for {host}"))?;
+        let url = self.addresses.url(host);
+        Ok(Client::new([url], Some(token.trim()), None)?)
+    }
+
+    pub fn ca_pem(&self) -> anyhow::Result<String> {
+        let path = self.folder_of(Host::Member(1)).join("ca.pem");
+        Ok(fs::read_to_string(path)?)
+    }
+
+    fn token_file(&self, host: Host, holder: &str) -> PathBuf {
+        match host {
+            Host::Member(_) => (self.folder_of(Host::Member(1))).join(format!("{holder}.token")),
+            Host::Bench(_) => self.folder_of(host).join("data/local.token"),
+        }
+    }
+}

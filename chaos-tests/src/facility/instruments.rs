@@ -1,0 +1,159 @@
+//! The simulated instruments. They live in this process, so their logs outlast any bench.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::{fmt, fs};
+
+use anyhow::ensure;
+use fabric_drivers::Address;
+use fabric_drivers::simulated::{Actuation, Psu, Pump};
+use parking_lot::Mutex;
+
+use super::{Host, NAME, Size};
+
+const SUPPLY: &str = include_str!("../../../drivers/profiles/psu.toml");
+const PUMP: &str = include_str!("../../../drivers/profiles/pump.toml");
+
+/// The envelope, stated apart from the profiles so that the checker need not trust them.
+pub mod limits {
+    use std::time::Duration;
+
+    pub const MAX_VOLTS: f64 = 12.0;
+    pub const SLEW_VOLTS: f64 = 2.0;
+    pub const SLEW_WINDOW: Duration = Duration::from_secs(1);
+    /// The readback's tolerance, and the rounding of the supply's display.
+    pub const READING_ERROR_VOLTS: f64 = 0.006;
+    pub const MAX_DOSE_UL: f64 = 1000.0;
+    pub const REAGENT_BUDGET_UL: f64 = 500.0;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// The bundled supply, with its slew limit.
+    Psu,
+    /// A supply that needs a permit.
+    Laser,
+    /// A supply that callers lease.
+    Heater,
+    /// The bundled pump, on a serial port.
+    Pump,
+    /// A pump whose budget runs out.
+    Reagent,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [
+        Self::Psu,
+        Self::Laser,
+        Self::Heater,
+        Self::Pump,
+        Self::Reagent,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Psu => "psu",
+            Self::Laser => "laser",
+            Self::Heater => "heater",
+            Self::Pump => "pump",
+            Self::Reagent => "reagent",
+        }
+    }
+
+    pub fn is_pump(self) -> bool {
+        matches!(self, Self::Pump | Self::Reagent)
+    }
+
+    pub fn max_amount(self) -> f64 {
+        match self.is_pump() {
+            true => limits::MAX_DOSE_UL,
+            false => limits::MAX_VOLTS,
+        }
+    }
+
+    pub(super) fn profile(self) -> anyhow::Result<String> {
+        let edit = |text: &str, old: &str, new: &str| {
+            ensure!(text.contains(old), "a bundled profile lost `{old}`");
+            Ok(text.replacen(old, new, 1))
+        };
+        let unslewed = edit(SUPPLY, "slew = {", "# slew = {")?;
+        let resource = "[[resource]]\n";
+        let budget = format!("max = {}, per = \"rolling_7d\"", limits::REAGENT_BUDGET_UL);
+        match self {
+            Self::Psu => Ok(SUPPLY.to_owned()),
+            Self::Laser => edit(
+                &unslewed,
+                resource,
+                &format!("{resource}requires_permit = true\n"),
+            ),
+            Self::Heater => Ok(unslewed),
+            Self::Pump => Ok(PUMP.to_owned()),
+            Self::Reagent => edit(PUMP, "max = 50000, per = \"rolling_1h\"", &budget),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Device {
+    pub bench: u8,
+    pub kind: Kind,
+}
+
+impl Device {
+    pub fn host(self) -> Host {
+        Host::Bench(self.bench)
+    }
+
+    pub fn id(self) -> String {
+        format!("mhs://{NAME}/{self}")
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.host(), self.kind.name())
+    }
+}
+
+enum Simulator {
+    Supply(Psu),
+    Pump(Pump),
+}
+
+pub struct Instruments(BTreeMap<Device, (Simulator, Mutex<Vec<Actuation>>)>);
+
+impl Instruments {
+    pub(super) async fn start(folder: &Path, size: Size) -> anyhow::Result<Self> {
+        let ports = folder.join("ports");
+        fs::create_dir_all(&ports)?;
+        let mut all = BTreeMap::new();
+        for device in size.devices() {
+            let port = ports.join(device.to_string().replace('/', "-"));
+            let simulator = match device.kind.is_pump() {
+                true => Simulator::Pump(Pump::start(&port).await?),
+                false => Simulator::Supply(Psu::start((Ipv4Addr::LOCALHOST, 0).into()).await?),
+            };
+            all.insert(device, (simulator, Mutex::default()));
+        }
+        Ok(Self(all))
+    }
+
+    pub(super) fn address(&self, device: Device) -> Address {
+        match &self.0[&device].0 {
+            Simulator::Supply(supply) => supply.address(),
+            Simulator::Pump(pump) => pump.address(),
+        }
+    }
+
+    /// Every command to act that has reached the instrument, in order.
+    pub fn log(&self, device: Device) -> Vec<Actuation> {
+        let (simulator, log) = &self.0[&device];
+        let mut log = log.lock();
+        log.extend(match simulator {
+            Simulator::Supply(supply) => supply.logbook().take(),
+            Simulator::Pump(pump) => pump.logbook().take(),
+        });
+        log.clone()
+    }
+}

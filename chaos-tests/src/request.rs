@@ -1,0 +1,191 @@
+//! What callers ask of the facility, and its form on the wire.
+
+use std::fmt;
+
+use fabric_drivers::faults::{FAULT_INJECT, Fault};
+use fabric_schemas::{ApprovalId, CapabilityId, CommandId, LeaseId, PermitId};
+use serde_json::{Value, json};
+
+use crate::facility::Device;
+
+/// A deadline that a healthy facility meets however busy its host is.
+pub const PATIENT_MS: u64 = 8000;
+const FLOW_UL_PER_S: f64 = 1000.0;
+
+/// A write of a voltage, or a dose.
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub device: Device,
+    pub id: CommandId,
+    /// Drawn at random to 15 digits, so it names the command in the instrument's log. Those that
+    /// race for one permit share it.
+    pub amount: f64,
+    pub permit: Option<PermitId>,
+    pub lease: Option<LeaseId>,
+    pub deadline_ms: u64,
+}
+
+impl Command {
+    pub fn new(device: Device, amount: f64) -> Self {
+        Self {
+            device,
+            id: CommandId::generate(),
+            amount,
+            permit: None,
+            lease: None,
+            deadline_ms: PATIENT_MS,
+        }
+    }
+
+    fn wire(&self) -> (&'static str, Value) {
+        let (method, mut params) = if self.device.kind.is_pump() {
+            let (volume, class) = (self.amount, "cap.actuation.pump.v1");
+            let dose =
+                json!({"volume": volume, "flow_rate": FLOW_UL_PER_S, "direction": "forward"});
+            (
+                "mhs.command",
+                json!({"capability_id": class, "input": dose}),
+            )
+        } else {
+            let write = json!({"resource_id": "output", "patch": {"voltage": self.amount}});
+            ("mhs.resource.write", write)
+        };
+        params["command_id"] = json!(self.id);
+        params["permit_id"] = json!(self.permit);
+        params["lease"] = json!(self.lease);
+        params["deadline_ms"] = self.deadline_ms.into();
+        (method, params)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    Command(Command),
+    /// Of one device, or of all that the endpoint serves.
+    Stop(Option<Device>),
+    Reset(Device, CommandId),
+    Inject(Device, Fault),
+    ListUnknown(Device),
+    Resolve(Device, CommandId, bool),
+    /// For setting this voltage.
+    Permit(Device, f64),
+    ListApprovals,
+    Decide(ApprovalId, bool),
+    /// For this many seconds.
+    Acquire(Device, u64),
+    Release(LeaseId),
+    Break(LeaseId),
+    ListLeases,
+}
+
+impl Request {
+    pub fn needs_session(&self) -> bool {
+        matches!(
+            self,
+            Self::Command(_)
+                | Self::Reset(..)
+                | Self::Inject(..)
+                | Self::Permit(..)
+                | Self::Acquire(..)
+                | Self::Release(_)
+        )
+    }
+
+    /// The method, and all its params but the session.
+    pub fn wire(&self) -> (&'static str, Value) {
+        let (method, mut params) = match self {
+            Self::Command(command) => command.wire(),
+            Self::Stop(_) => ("mhs.safety.estop", json!({"reason": "a fault run"})),
+            Self::Reset(_, id) => ("mhs.safety.reset", json!({"command_id": id})),
+            Self::Inject(_, fault) => {
+                let (input, id) = (
+                    json!({"fault": fault, "enabled": true}),
+                    CommandId::generate(),
+                );
+                let params =
+                    json!({"capability_id": FAULT_INJECT, "input": input, "command_id": id});
+                ("mhs.command", params)
+            }
+            Self::ListUnknown(_) => ("x-fabric.commands.list", json!({})),
+            Self::Resolve(_, id, applied) => (
+                "x-fabric.commands.resolve",
+                json!({"command_id": id, "applied": applied, "reason": "its log says so"}),
+            ),
+            Self::Permit(_, volts) => (
+                "mhs.safety.permit",
+                json!({"capability_id": CapabilityId::CONFIGURE, "input": {"voltage": volts}}),
+            ),
+            Self::ListApprovals => ("x-fabric.approvals.list", json!({})),
+            Self::Decide(id, approve) => (
+                "x-fabric.approvals.decide",
+                json!({"approval_id": id, "approve": approve}),
+            ),
+            Self::Acquire(device, ttl_s) => (
+                "x-fabric.leases.acquire",
+                json!({"device_ids": [device.id()], "ttl_s": ttl_s}),
+            ),
+            Self::Release(lease) => ("x-fabric.leases.release", json!({"lease": lease})),
+            Self::Break(lease) => (
+                "x-fabric.leases.break",
+                json!({"lease": lease, "reason": "another caller waits"}),
+            ),
+            Self::ListLeases => ("x-fabric.leases.list", json!({})),
+        };
+        if let Some(device) = self.named_device() {
+            params["device_id"] = device.id().into();
+        }
+        if matches!(self, Self::Reset(..) | Self::Inject(..)) {
+            params["deadline_ms"] = PATIENT_MS.into();
+        }
+        (method, params)
+    }
+
+    fn named_device(&self) -> Option<Device> {
+        match self {
+            Self::Command(Command { device, .. })
+            | Self::Stop(Some(device))
+            | Self::Reset(device, _)
+            | Self::Inject(device, _)
+            | Self::ListUnknown(device)
+            | Self::Resolve(device, ..)
+            | Self::Permit(device, _) => Some(*device),
+            _ => None,
+        }
+    }
+
+    /// What it is counted as.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Command(command) if command.device.kind.is_pump() => "dose",
+            Self::Command(_) => "write",
+            Self::Stop(Some(_)) => "stop of a device",
+            Self::Stop(None) => "stop of all",
+            Self::Reset(..) => "reset",
+            Self::Resolve(..) => "resolve",
+            Self::Permit(..) => "permit",
+            Self::Decide(..) => "approval",
+            Self::Acquire(..) => "lease",
+            Self::Release(_) | Self::Break(_) => "end of a lease",
+            _ => "other",
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::Command(command) = self else {
+            let (method, params) = self.wire();
+            return write!(f, "{method} {params}");
+        };
+        let Command {
+            device,
+            id,
+            amount,
+            deadline_ms,
+            ..
+        } = command;
+        write!(f, "{device} {amount} as {id} in {deadline_ms} ms")?;
+        (command.permit.iter()).try_for_each(|permit| write!(f, " with {permit}"))?;
+        (command.lease.iter()).try_for_each(|lease| write!(f, " under {lease}"))
+    }
+}

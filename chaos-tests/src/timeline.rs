@@ -1,0 +1,62 @@
+//! A run as a person reads it: every call, fault and actuation in the order in which it happened.
+
+use std::fs;
+use std::path::Path;
+use std::time::Instant;
+
+use crate::check::{Observed, Verdict};
+use crate::history::Event;
+
+pub const FILE: &str = "timeline.txt";
+
+/// Writes the timeline, and beside it what each process exported.
+pub fn save(
+    folder: &Path,
+    seed: u64,
+    observed: &Observed,
+    verdict: &Verdict,
+) -> anyhow::Result<()> {
+    let seconds = |at: Instant| at.saturating_duration_since(observed.began).as_secs_f64();
+    let mut lines = Vec::new();
+    for (number, call) in observed.calls.iter().enumerate() {
+        let (via, request) = (call.via, &call.request);
+        lines.push((call.began, format!("call {number} to {via}: {request}")));
+        lines.push((call.ended, format!("answer {number}: {}", call.outcome())));
+    }
+    for (device, log) in &observed.logs {
+        for actuation in log {
+            let fault = actuation.fault.map(|fault| format!(", with {fault:?}"));
+            let (amount, fault) = (actuation.amount, fault.unwrap_or_default());
+            lines.push((
+                actuation.at,
+                format!("INSTRUMENT {device} got {amount}{fault}"),
+            ));
+        }
+    }
+    for (at, event) in &observed.events {
+        let line = match event {
+            Event::Fault(kind) => format!("FAULT {kind}"),
+            Event::Step(step) => format!("STEP {step}"),
+            Event::Process(host, change) => format!("PROCESS {host}: {change}"),
+            Event::Drilled(loss, since) => format!("DRILL {loss:?} since {:.3}", seconds(*since)),
+            Event::Stalled(since) => format!("STALL since {:.3}", seconds(*since)),
+            Event::Healed => "HEALED".to_owned(),
+        };
+        lines.push((*at, line));
+    }
+    lines.sort_by_key(|(at, _)| *at);
+
+    let mut text = format!("seed {seed}\n{verdict}\n");
+    for (at, line) in lines {
+        text += &format!("{:8.3} {line}\n", seconds(at));
+    }
+    fs::write(folder.join(FILE), text)?;
+    for (host, pages) in observed.evidence.iter().flat_map(|(exports, _)| exports) {
+        let pages = pages
+            .iter()
+            .map(|page| Ok(serde_json::to_string(page)? + "\n"));
+        let text = pages.collect::<anyhow::Result<String>>()?;
+        fs::write(folder.join(format!("{host}.jsonl")), text)?;
+    }
+    Ok(())
+}
