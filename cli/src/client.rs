@@ -10,6 +10,7 @@ mod discover;
 mod doctor;
 mod estop;
 mod evidence;
+mod export;
 mod failure;
 mod follow;
 mod input;
@@ -17,9 +18,12 @@ mod interrupt;
 mod labels;
 pub mod output;
 mod overview;
+mod progress;
 mod read;
 mod receipt;
+mod report;
 mod reset;
+mod search;
 mod session;
 mod staged;
 mod status;
@@ -62,7 +66,7 @@ pub enum Command {
     /// Look up a command, and settle one whose outcome is unknown
     #[command(subcommand)]
     Commands(commands::Commands),
-    /// Export the facility's record, or verify an export offline
+    /// Search or export the facility's record, or verify an export offline
     #[command(subcommand)]
     Evidence(evidence::Evidence),
     /// Fetch a large output that a receipt names

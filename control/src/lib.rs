@@ -11,6 +11,7 @@ mod founding;
 mod member;
 mod peer;
 mod raft;
+mod search;
 mod start;
 mod state;
 mod store;

@@ -12,6 +12,7 @@ mod links;
 mod notices;
 mod orders;
 mod quotas;
+mod search;
 mod service;
 mod stops;
 
@@ -33,6 +34,7 @@ pub use self::held::HeldStop;
 use self::held::HeldStops;
 use self::links::Linked;
 use self::notices::Notices;
+use self::search::Searches;
 use crate::acts::OwnAct;
 use crate::cluster::Cluster;
 use crate::state::{Command, Outcome, Proposal};
@@ -49,6 +51,7 @@ pub struct Member {
     pub(crate) links: RwLock<BTreeMap<Name, Arc<Linked>>>,
     stops: HeldStops,
     notices: Notices,
+    pub(crate) searches: Searches,
     tasks: TaskTracker,
     shutdown: CancellationToken,
     /// The members whose messages a test drops.
@@ -73,6 +76,7 @@ impl Member {
             links: RwLock::default(),
             stops,
             notices: Notices::default(),
+            searches: Searches::default(),
             tasks: TaskTracker::new(),
             shutdown,
             #[cfg(test)]

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::ControlError;
 use crate::cluster::Cluster;
 use crate::member::Member;
+use crate::search::Keeper;
 use crate::store::{Store, blocking};
 
 /// Whether a member that has joined still has all its files. It opens no store and no port.
@@ -98,10 +99,12 @@ pub(crate) async fn start(
         config.advertise.clone(),
         shutdown.clone(),
     )?;
-    let log = store.log.clone();
+    let (log, record) = (store.log.clone(), store.machine.record());
     let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
     let member = Member::start(identity, authority.clone(), cluster, log, shutdown.clone());
     let member = member.map_err(ControlError::in_folder(folder))?;
+    let keeper = Keeper::new(member.searches.search.clone(), record, folder);
+    member.spawn(keeper.run(shutdown.clone()));
     member.spawn(fabric_proto::serve_member(
         links,
         peers,

@@ -4,6 +4,7 @@ mod events;
 mod export;
 mod failover;
 mod member;
+mod search;
 #[cfg(test)]
 mod tests;
 

@@ -99,6 +99,7 @@ methods! {
     "mhs.safety.permit"           Session  Effect Unused   permits::request;
     "mhs.evidence.export"         Anyone   Query  Unused   evidence::export;
     "mhs.evidence.verify"         Anyone   Query  Unused   evidence::verify;
+    "x-fabric.evidence.search"    Anyone   Query  Unused   delegated::call;
     "x-fabric.commands.get"       Anyone   Query  Unused   outcomes::get;
     "x-fabric.commands.list"      Anyone   Query  Unused   outcomes::list;
     "x-fabric.commands.reconcile" Anyone   Effect Required outcomes::reconcile;

@@ -19,6 +19,7 @@ pub mod published;
 pub mod quota;
 pub mod receipt;
 pub mod reference;
+pub mod search;
 pub mod session;
 pub mod site_limits;
 pub mod source;

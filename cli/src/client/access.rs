@@ -114,7 +114,7 @@ fn wire_word<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 }
 
 /// Reads `90`, `90s`, `15m`, `8h` or `30d` as seconds.
-fn seconds(text: &str) -> Result<u64, String> {
+pub(super) fn seconds(text: &str) -> Result<u64, String> {
     let units = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400), ("", 1)];
     let read = |(unit, scale): (&str, u64)| {
         text.strip_suffix(unit)?

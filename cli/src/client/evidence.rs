@@ -1,4 +1,4 @@
-//! `labfabric evidence export` and `labfabric evidence verify`.
+//! The `labfabric evidence` commands, and `verify` itself.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -6,21 +6,21 @@ use std::path::{Path, PathBuf};
 
 use fabric_schemas::evidence::{Verified, Verifier, Witness, read_pages};
 use fabric_schemas::source::Mistake;
-use fabric_schemas::{Digest, MhsError, Name, json};
-use serde::Serialize;
+use fabric_schemas::{MhsError, Name, json};
 use serde_json::json;
 
 use super::connection::read_text;
-use super::directory::Directory;
+use super::export::Export;
 use super::failure::{Exit, Outcome};
-use super::interrupt::Interrupts;
 use super::output::{self, count, word};
-use super::staged::Staged;
-use super::{Connection, Failure};
+use super::search::Search;
+use super::{Failure, progress};
 
 #[derive(clap::Subcommand)]
 pub enum Evidence {
-    /// Save the whole history, signed, one page of JSON to a line
+    /// Find receipts by label, device, principal, status, command or time
+    Search(Box<Search>),
+    /// Save the whole history: signed, or as a spreadsheet or a report
     Export(Export),
     /// Check an export's chains and signatures, offline
     Verify(Verify),
@@ -30,6 +30,7 @@ impl Evidence {
     pub fn json(&self) -> bool {
         match self {
             Self::Export(export) => export.connection.json,
+            Self::Search(search) => search.connection.json,
             Self::Verify(verify) => verify.json,
         }
     }
@@ -37,80 +38,17 @@ impl Evidence {
     pub async fn run(&self) -> Outcome {
         match self {
             Self::Export(export) => export.run().await,
+            Self::Search(search) => search.run().await,
             Self::Verify(verify) => verify.run(),
         }
     }
 }
 
-#[derive(clap::Args)]
-pub struct Export {
-    /// Where to save it; a file that is there is replaced only by a complete export
-    #[arg(short, long, value_name = "FILE")]
-    out: PathBuf,
-    /// Export the chain that this device's bench keeps, in place of the facility's
-    #[arg(short, long)]
-    device: Option<String>,
-    #[command(flatten)]
-    connection: Connection,
+pub(super) fn archived(first_seq: u64) -> String {
+    format!("Receipts before {first_seq} have left the record for its archive")
 }
 
-#[derive(Default, Serialize)]
-struct Exported {
-    file: String,
-    pages: u64,
-    receipts: usize,
-    head_digest: Option<Digest>,
-    pending: Vec<Name>,
-}
-
-impl Export {
-    async fn run(&self) -> Outcome {
-        let mut interrupts = Interrupts::listen()?;
-        let exported = tokio::select! {
-            exported = self.save() => exported?,
-            () = interrupts.next() => {
-                return Err(Failure::interrupted("interrupted", "Nothing was saved."));
-            }
-        };
-        if self.connection.json {
-            output::json(&exported);
-        } else {
-            let receipts = count(exported.receipts, "receipt");
-            output::line(format!("Saved {receipts} to {}.", exported.file));
-            output::facts([("head", word(&exported.head_digest))]);
-        }
-        if !exported.pending.is_empty() {
-            output::note(format!("warning: {}", lacking(&exported.pending)));
-        }
-        Ok(Exit::Success)
-    }
-
-    async fn save(&self) -> Result<Exported, Failure> {
-        let client = self.connection.client()?;
-        let mut file = Staged::create(&self.out)?;
-        let device = match &self.device {
-            Some(name) => Some(Directory::fetch(&client).await?.find(name)?),
-            None => None,
-        };
-        let mut exported = Exported {
-            file: self.out.display().to_string(),
-            ..Exported::default()
-        };
-        let mut export = client.export(device);
-        while let Some(page) = export.next_page().await? {
-            // In JSON a bare line break is only layout.
-            file.write((page.text.get().replace(['\r', '\n'], " ") + "\n").as_bytes())?;
-            exported.pages += 1;
-            exported.receipts += page.bundle.receipts.len();
-            exported.head_digest = Some(page.bundle.head_digest);
-            exported.pending = page.bundle.fabric.pending;
-        }
-        file.commit()?;
-        Ok(exported)
-    }
-}
-
-fn lacking(pending: &[Name]) -> String {
+pub(super) fn lacking(pending: &[Name]) -> String {
     let benches = word(&pending);
     format!("{benches} could not be asked, so the newest receipts from there may be missing")
 }
@@ -169,7 +107,8 @@ fn open(path: &Path) -> Result<File, Mistake> {
 }
 
 fn verify(file: File, mut verifier: Verifier) -> Result<Verified, MhsError> {
-    for page in read_pages(BufReader::new(file)) {
+    let bar = progress::of_bytes("verifying", file.metadata().map_or(0, |it| it.len()));
+    for page in read_pages(BufReader::new(bar.wrap_read(file))) {
         verifier.page(&page?)?;
     }
     verifier.finish()

@@ -55,7 +55,7 @@ pub fn json(document: &impl Serialize) {
 }
 
 /// JSON leaves some unsafe characters bare. They occur only in strings, where `\u` means the same.
-fn json_text(document: &impl Serialize) -> String {
+pub(super) fn json_text(document: &impl Serialize) -> String {
     let mut text = String::new();
     for c in fabric_schemas::json::to_raw(document).get().chars() {
         match is_unsafe(c) {

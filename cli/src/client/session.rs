@@ -6,6 +6,8 @@ use fabric_facade::client::{Client, decode};
 use fabric_schemas::session::MAX_TTL_S;
 use fabric_schemas::{DeviceId, Labels, MhsError, SessionId};
 use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::directory::{Directory, Named};
@@ -18,6 +20,7 @@ const TTL_S: u64 = 30;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long closing may take. A session that stays open expires.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const LAST_HEARTBEAT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn open(
     client: &Client,
@@ -49,7 +52,8 @@ pub struct Session {
     /// Whether this command opened it, and so closes it.
     pub is_own: bool,
     client: Client,
-    _heartbeats: AbortOnDropHandle<()>,
+    heartbeats: AbortOnDropHandle<()>,
+    leaving: CancellationToken,
 }
 
 impl Session {
@@ -67,25 +71,29 @@ impl Session {
         };
         let period = watchdog_ms.map_or(HEARTBEAT, |ms| Duration::from_millis(ms / 3));
         let period = period.clamp(Duration::from_millis(10), HEARTBEAT);
-        let heartbeats = tokio::spawn(keep_alive(client.clone(), id.clone(), period));
+        let leaving = CancellationToken::new();
+        let heartbeats = keep_alive(client.clone(), id.clone(), period, leaving.clone());
         Ok(Self {
             id,
             is_own: given.is_none(),
             client: client.clone(),
-            _heartbeats: AbortOnDropHandle::new(heartbeats),
+            heartbeats: AbortOnDropHandle::new(tokio::spawn(heartbeats)),
+            leaving,
         })
     }
 
     pub async fn leave(self) {
+        // A heartbeat that was cut short, or came after the close, would be recorded as a refusal.
+        self.leaving.cancel();
+        let _ = timeout(LAST_HEARTBEAT_PATIENCE, self.heartbeats).await;
         if self.is_own {
-            let _ = tokio::time::timeout(CLOSE_PATIENCE, close(&self.client, &self.id)).await;
+            let _ = timeout(CLOSE_PATIENCE, close(&self.client, &self.id)).await;
         }
     }
 }
 
-async fn keep_alive(client: Client, id: SessionId, period: Duration) {
-    loop {
-        tokio::time::sleep(period).await;
+async fn keep_alive(client: Client, id: SessionId, period: Duration, leaving: CancellationToken) {
+    while leaving.run_until_cancelled(sleep(period)).await.is_some() {
         // If the session is lost, the work in it ends, and its receipt says why.
         let _ = heartbeat(&client, &id).await;
     }

@@ -43,7 +43,20 @@ impl Staged {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        (self.file.write_all(bytes)).map_err(|error| failed(&self.destination, &error))
+        self.write_with(|file| file.write_all(bytes))
+    }
+
+    pub fn write_with(
+        &mut self,
+        write: impl FnOnce(&mut File) -> io::Result<()>,
+    ) -> Result<(), Failure> {
+        write(self.file.as_file_mut()).map_err(|error| failed(&self.destination, &error))
+    }
+
+    /// A nameless file on the same disk. The system's temporary folder may be in memory.
+    pub fn scratch(&self) -> Result<File, Failure> {
+        let file = tempfile::tempfile_in(folder(&self.destination));
+        file.map_err(|error| failed(&self.destination, &error))
     }
 
     pub fn commit(self) -> Result<(), Failure> {

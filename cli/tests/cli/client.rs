@@ -8,6 +8,8 @@ mod labels;
 mod mishaps;
 mod offline;
 mod record;
+mod reports;
+mod searching;
 mod stopping;
 
 use std::process::Command;

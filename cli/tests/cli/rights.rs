@@ -78,6 +78,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value) -> Vec<(&'stati
         ("mhs.safety.reset", json!({"device_id": "mhs://demo/b1/stage"}), ACTORS),
         ("mhs.evidence.export", json!({}), WHOLE_READERS),
         ("mhs.evidence.verify", json!({}), WHOLE_READERS),
+        ("x-fabric.evidence.search", register.clone(), READERS),
         ("x-fabric.commands.get", about.clone(), own_command),
         ("x-fabric.commands.list", register.clone(), READERS),
         ("x-fabric.commands.reconcile", about.clone(), own_command),

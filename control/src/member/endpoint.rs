@@ -171,6 +171,7 @@ impl Endpoint for Member {
         let it = &errand;
         Some(match errand.method.strip_prefix("x-fabric.")? {
             "status" => Ok(self.status(errand.caller).await),
+            "evidence.search" => self.search_record(it).await,
             "join_tokens.create" => self.create_join_token(it).await,
             "tokens.create" => self.create_token(it).await,
             "tokens.list" => self.list_tokens(),

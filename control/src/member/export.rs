@@ -53,7 +53,7 @@ impl Member {
     }
 
     /// Whether this member's record came to hold every receipt that the bench has given.
-    async fn collect(&self, bench: &Name) -> bool {
+    pub(super) async fn collect(&self, bench: &Name) -> bool {
         let deadline = Instant::now() + COLLECT_WITHIN;
         let Some(linked) = self.link_to(bench) else {
             return false;

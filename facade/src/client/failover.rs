@@ -65,6 +65,7 @@ impl Repeat {
             | "mhs.safety.status"
             | "mhs.evidence.export"
             | "mhs.evidence.verify"
+            | "x-fabric.evidence.search"
             | "x-fabric.status"
             | "x-fabric.commands.list"
             | "x-fabric.tokens.list"

@@ -1,0 +1,157 @@
+//! `x-fabric.evidence.search`: who sees what, and how fresh the answer is.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_facade::{Errand, invalid_param, unknown_device};
+use fabric_schemas::access::Caller;
+use fabric_schemas::search::{Found, MAX_LIMIT, Query, Reach};
+use fabric_schemas::{Code, DeviceId, MhsError, Name};
+use futures::future::join_all;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use crate::search::Search;
+use crate::store::Record;
+
+const SEARCHES_AT_ONCE: usize = 4;
+const TURN_WITHIN: Duration = Duration::from_secs(10);
+const MAX_STATUSES: usize = 7;
+/// An index that is further behind than this is said to be indexing.
+const MAX_UNINDEXED: u64 = 2048;
+
+pub struct Searches {
+    pub search: Search,
+    turns: Arc<Semaphore>,
+}
+
+impl Default for Searches {
+    fn default() -> Self {
+        Self {
+            search: Search::default(),
+            turns: Arc::new(Semaphore::new(SEARCHES_AT_ONCE)),
+        }
+    }
+}
+
+/// Whose receipts a caller sees.
+struct Reader {
+    caller: Caller,
+    control: DeviceId,
+    /// The cluster's own receipts speak of every device, so they take what an export takes.
+    reads_all: bool,
+}
+
+impl Reader {
+    fn sees(&self, device: &DeviceId) -> bool {
+        match *device == self.control {
+            true => self.reads_all,
+            false => self.caller.may_read(device),
+        }
+    }
+}
+
+impl Member {
+    pub(super) async fn search_record(&self, errand: &Errand<'_>) -> Answer {
+        let query: Query = errand.params()?;
+        check(&query)?;
+        let reader = self.reader(errand.caller);
+        if let Some(hidden) = query.device_id.as_ref().filter(|id| !reader.sees(id)) {
+            return Err(unknown_device(hidden));
+        }
+        let (stale, pending) = match query.cursor {
+            None => self.freshen(&reader, query.device_id.as_ref()).await,
+            Some(_) => (false, Vec::new()),
+        };
+        let last_seq = self.cluster.state().facility()?.head.seq;
+        let top = query.cursor.unwrap_or(last_seq);
+        if top > last_seq {
+            let message = format!("the cursor is past this member's last receipt, {last_seq}");
+            let remedy = "Try again, or at the member that gave the cursor.";
+            return Err(MhsError::new(Code::Unavailable, message).remedy(remedy));
+        }
+
+        let turn = timeout(TURN_WITHIN, self.searches.turns.clone().acquire_owned()).await;
+        let busy = || MhsError::new(Code::Overloaded, "the member is busy with other searches");
+        let turn = turn.ok().and_then(Result::ok).ok_or_else(busy)?;
+        let (search, restricted) = (self.searches.search.clone(), !reader.reads_all);
+        let paging = move |record: &Record| {
+            // The turn lasts as long as the work, even if the caller has gone.
+            let _turn = turn;
+            search.page(record, &query, &|device| reader.sees(device), top)
+        };
+        let page = self.cluster.with_record(paging).await?;
+        tracing::debug!(steps = page.steps, found = page.receipts.len(), "searched");
+        answer(Found {
+            receipts: page.receipts,
+            cursor: page.cursor,
+            reach: Reach {
+                endpoint_id: self.cluster.endpoint_id.clone(),
+                member: self.name().clone(),
+                first_seq: page.first_seq.unwrap_or(last_seq + 1),
+                last_seq,
+                indexed_seq: page.indexed_seq.unwrap_or_default(),
+                indexing: (page.indexed_seq).is_none_or(|seq| seq + MAX_UNINDEXED < last_seq),
+                restricted,
+                stale,
+                pending,
+            },
+        })
+    }
+
+    fn reader(&self, caller: &Caller) -> Reader {
+        let directory = self.cluster.state().directory;
+        let control = self.cluster.endpoint_id.control_device();
+        let reads_all = match directory.is_empty() {
+            true => caller.may_read(&control),
+            false => directory.keys().all(|id| caller.may_read(id)),
+        };
+        Reader {
+            caller: caller.clone(),
+            control,
+            reads_all,
+        }
+    }
+
+    /// Gathers what was receipted before the call, so that callers find what they just did.
+    /// Returns whether this member may be behind, and the benches that could not be asked.
+    async fn freshen(&self, reader: &Reader, only: Option<&DeviceId>) -> (bool, Vec<Name>) {
+        let directory = self.cluster.state().directory;
+        let wanted = |id: &&DeviceId| only.is_none_or(|only| only == *id) && reader.sees(id);
+        let benches: BTreeSet<_> =
+            (directory.keys().filter(wanted).filter_map(DeviceId::bench)).collect();
+        if self.cluster.authority().is_err() {
+            return (true, benches.into_iter().collect());
+        }
+        let own = async {
+            self.record_notices().await;
+            self.cluster.catch_up(CATCH_UP_WITHIN).await
+        };
+        let theirs =
+            (benches.into_iter()).map(async |bench| (!self.collect(&bench).await).then_some(bench));
+        let (own, theirs) = tokio::join!(timeout(CATCH_UP_WITHIN, own), join_all(theirs));
+        let stale = !own.is_ok_and(|caught_up| caught_up.is_ok());
+        (stale, theirs.into_iter().flatten().collect())
+    }
+}
+
+fn check(query: &Query) -> Result<(), MhsError> {
+    if (query.limit).is_some_and(|limit| !(1..=MAX_LIMIT).contains(&limit)) {
+        let cause = format!("from 1 to {MAX_LIMIT} receipts");
+        return Err(invalid_param("limit", &cause));
+    }
+    if query.statuses.len() > MAX_STATUSES {
+        return Err(invalid_param("statuses", "name each status once"));
+    }
+    if let Some(status) = query.statuses.iter().find(|it| it.is_in_progress()) {
+        let cause = format!("the record holds only outcomes, and `{status}` is none");
+        return Err(invalid_param("statuses", &cause));
+    }
+    if let Some((since, until)) = (query.since.zip(query.until)).filter(|(a, b)| a >= b) {
+        let cause = format!("{until} is not after `since`, {since}");
+        return Err(invalid_param("until", &cause));
+    }
+    Ok(())
+}
