@@ -20,12 +20,14 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use fabric_facade::Errand;
 use fabric_proto::{Authority, Identity};
-use fabric_schemas::access::Principal;
+use fabric_schemas::access::{Principal, Reason};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};
 use parking_lot::RwLock;
-use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -146,6 +148,18 @@ type Answer = Result<RawJson, MhsError>;
 
 fn answer(result: impl Serialize) -> Answer {
     Ok(json::to_raw(&result))
+}
+
+/// Params that are a `T` with a `reason` beside its members.
+fn with_reason<T: DeserializeOwned>(errand: &Errand<'_>) -> Result<(T, Option<Reason>), MhsError> {
+    #[derive(Deserialize)]
+    struct Why {
+        reason: Option<Reason>,
+    }
+    let (Why { reason }, mut rest) = (errand.params()?, errand.params.clone());
+    rest.remove("reason");
+    let params = &rest;
+    Ok((Errand { params, ..*errand }.params()?, reason))
 }
 
 /// A lifetime that a caller asked for.

@@ -216,6 +216,10 @@ impl State {
     ) -> Result<Outcome, MhsError> {
         let leased = match &change {
             SessionChange::Open(session) => {
+                // Its token may have been revoked while the request was on its way.
+                if let Some(id) = &session.opened_with.token_id {
+                    self.access.token(id)?.check(self.time)?;
+                }
                 self.check_session_room(&session.principal.id)?;
                 BTreeSet::new()
             }

@@ -9,10 +9,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::Caller;
+use fabric_schemas::access::{Caller, redact};
 use fabric_schemas::quota::{Limit, Notice, Override};
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, DeviceId, MhsError, Object, RawJson, SessionId, json};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError};
+use fabric_schemas::{Object, RawJson, SessionId, json};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
@@ -41,6 +42,8 @@ pub struct Attempt<'a> {
     pub caller: &'a Caller,
     method: &'a str,
     device_id: Option<DeviceId>,
+    capability_id: Option<CapabilityId>,
+    command_id: Option<CommandId>,
     session_id: Option<SessionId>,
     fingerprint: u64,
     overridden: Option<&'a Override>,
@@ -65,6 +68,8 @@ impl<'a> Attempt<'a> {
             fingerprint: hasher.finish(),
             overridden: command.and_then(|(device, id)| caller.override_for(device, id)),
             device_id,
+            capability_id: text("capability_id").and_then(|id| id.parse().ok()),
+            command_id,
             session_id: text("session_id").and_then(|id| id.parse().ok()),
         }
     }
@@ -130,11 +135,14 @@ impl Governor {
     /// Has a refusal recorded. A `rejected` receipt is in its bench's chain already.
     pub fn record(&self, attempt: &Attempt, error: &MhsError) {
         if is_refusal(error) {
+            let is_clean = |id: &str| redact(id) == id;
             let notice = Notice::Refusal {
-                method: json::abridge(attempt.method, 80),
-                device_id: attempt.device_id.clone(),
+                method: redact(&json::abridge(attempt.method, 80)),
+                device_id: (attempt.device_id.clone()).filter(|id| is_clean(id.as_str())),
+                capability_id: (attempt.capability_id.clone()).filter(|id| is_clean(id.as_str())),
+                command_id: attempt.command_id,
                 session_id: attempt.session_id.clone(),
-                error: error.clone(),
+                error: error.clone().redacted(),
             };
             self.endpoint.note(&attempt.caller.principal, notice);
         }

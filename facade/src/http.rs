@@ -22,7 +22,9 @@ pub use self::certificate::ApiCertificate;
 use self::events::Readers;
 use self::gate::Gate;
 use crate::Endpoint;
+use crate::limits::CONNECTION_SHARING;
 use crate::rpc::Dispatcher;
+use crate::shares::Shares;
 
 const RPC_PATH: &str = "/mhs/v1/rpc";
 const EVENTS_PATH: &str = "/mhs/v1/events";
@@ -72,6 +74,7 @@ struct Site {
     dispatcher: Dispatcher,
     gate: Gate,
     readers: Readers,
+    connections: Shares,
     shutdown: CancellationToken,
 }
 
@@ -92,6 +95,7 @@ pub async fn serve(
             allowed_origins: options.allowed_origins,
         },
         readers: Readers::default(),
+        connections: Shares::new(CONNECTION_SHARING),
         shutdown: drained.clone(),
     });
     let governed = from_fn_with_state(site.clone(), gate::govern);

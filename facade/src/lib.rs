@@ -9,6 +9,7 @@ mod http;
 mod limits;
 mod methods;
 mod rpc;
+pub mod shares;
 #[cfg(test)]
 mod tests;
 

@@ -8,6 +8,8 @@ use fabric_schemas::quota::{Limit, Quota};
 use fabric_schemas::session::{MAX_SESSIONS, MAX_SUBSCRIPTIONS, MAX_TTL_S};
 use serde::Serialize;
 
+use crate::shares::Sharing;
+
 pub const MAX_REQUEST_BYTES: usize = 1024 * 1024;
 pub const MAX_BATCH: usize = 64;
 /// A batch runs no further call once its answers hold this many bytes.
@@ -16,6 +18,17 @@ pub const MAX_DEADLINE_MS: u64 = 600_000;
 pub const MAX_CONNECTIONS: usize = 1024;
 /// Calls outlive their connections, so they have a bound of their own.
 pub const MAX_OPEN_CALLS: usize = 2048;
+/// A connection counts for the first principal that uses it.
+pub const CONNECTION_SHARING: Sharing = Sharing {
+    places: MAX_CONNECTIONS,
+    reserved: 256,
+    few: 16,
+};
+pub const CALL_SHARING: Sharing = Sharing {
+    places: MAX_OPEN_CALLS,
+    reserved: 512,
+    few: 16,
+};
 /// Exports and verifications at once. Each holds a page in memory.
 pub const MAX_EVIDENCE_CALLS: usize = 4;
 /// Event streams of one principal at one member (CORE-184).

@@ -19,8 +19,9 @@ use self::decode::{Message, Request};
 use crate::Endpoint;
 use crate::drain::Drain;
 use crate::governor::{Attempt, Governor};
-use crate::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS, MAX_OPEN_CALLS};
+use crate::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
 use crate::methods::{self, Call, Kind, Outcome, stop};
+use crate::shares::Shares;
 
 /// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
 pub const IDENTITY_LASTS: Duration = Duration::from_millis(100);
@@ -31,7 +32,9 @@ pub struct Dispatcher {
     pub evidence_calls: Semaphore,
     pub governor: Governor,
     pub drain: Drain,
-    open_calls: Semaphore,
+    open_calls: Shares,
+    /// Apart from the others, so that a principal's flood leaves room for its own heartbeats.
+    exempt_calls: Shares,
     transports: &'static [&'static str],
 }
 
@@ -43,7 +46,7 @@ pub struct Arrival {
     pub vouched: Result<(), MhsError>,
     /// Deadlines count from here.
     pub at: Instant,
-    /// The transport is past its limit, so only what stops something is served.
+    /// The transport is past its limit, so only stops, exempt calls and operators are served.
     pub overflow: bool,
 }
 
@@ -102,7 +105,8 @@ impl Dispatcher {
             endpoint,
             drain: Drain::default(),
             evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
-            open_calls: Semaphore::new(MAX_OPEN_CALLS),
+            open_calls: Shares::new(CALL_SHARING),
+            exempt_calls: Shares::new(CALL_SHARING),
             transports,
         }
     }
@@ -222,12 +226,9 @@ impl Dispatcher {
                     Err(MhsError::new(Code::InvalidRequest, message))
                 }
                 Kind::Urgent => methods::run(method, call).await,
-                Kind::Query | Kind::Effect | Kind::Upkeep => match self.open_calls.try_acquire() {
-                    Ok(_place) if !arrival.overflow => {
-                        self.govern(arrival, &attempt, method, call).await
-                    }
-                    _ => Err(too_busy()),
-                },
+                Kind::Query | Kind::Effect | Kind::Upkeep => {
+                    self.govern(arrival, &attempt, method, call).await
+                }
             },
         };
         if let Err(error) = &outcome {
@@ -246,6 +247,14 @@ impl Dispatcher {
     ) -> Outcome {
         self.drain.admit(arrival.at)?;
         let exempt = methods::is_exempt(method, &call);
+        let principal = &arrival.caller.principal;
+        let place = match exempt {
+            true => self.exempt_calls.take(&principal.id),
+            // An operator must be able to look before it acts on a flood.
+            false if arrival.overflow && !principal.is_operator() => None,
+            false => self.open_calls.take(&principal.id),
+        };
+        let _place = place.ok_or_else(too_busy)?;
         if !exempt {
             self.governor.admit(attempt)?;
         }

@@ -1,5 +1,6 @@
 //! The API over real sockets, in front of an endpoint that is held in memory.
 
+mod access;
 mod commands;
 mod discovery;
 mod events;

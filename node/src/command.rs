@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_fault_points::{CrashPoint, reach};
+use fabric_schemas::access::redact_value;
 use fabric_schemas::bench::Command;
 use fabric_schemas::contract::{BindingContract, Checked, Purpose};
 use fabric_schemas::manifest::{Concurrency, DEFAULT_MAX_DURATION_MS};
@@ -119,9 +120,10 @@ impl Device {
     /// `cap.motion.estop.v1` is the emergency stop itself, whatever its input (CORE-074).
     async fn stop_by_command(
         self: &Arc<Self>,
-        act: Act,
+        mut act: Act,
         arrival: Arrival,
     ) -> Result<RawJson, MhsError> {
+        act.input = redact_value(act.input);
         let reason = act.input["reason"].as_str().unwrap_or("no reason given");
         let order = StopOrder {
             id: StopId::generate(),

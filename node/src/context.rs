@@ -3,12 +3,14 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use fabric_facade::shares::{Shares, Sharing};
 use fabric_proto::FacilityClock;
 use fabric_schemas::access::{Principal, PrincipalKind};
+use fabric_schemas::bench::MAX_OPEN_COMMANDS;
 use fabric_schemas::evidence::Head;
 use fabric_schemas::receipt::{Act, Receipt};
 use fabric_schemas::{EndpointId, Name, Timestamp};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -20,6 +22,12 @@ use crate::workload::Workload;
 
 /// How long past its deadline a call may take to be answered. A member waits a little longer.
 pub const GRACE: Duration = Duration::from_millis(700);
+
+const COMMAND_SHARING: Sharing = Sharing {
+    places: MAX_OPEN_COMMANDS,
+    reserved: 64,
+    few: 4,
+};
 
 /// Which way a call came.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +58,10 @@ pub struct Context {
     pub sessions: Sessions,
     pub events: Events,
     pub workload: Workload,
-    /// One permit for each open command. Stops need none.
-    pub capacity: std::sync::Arc<Semaphore>,
+    /// One place for each open command. Stops and retries need none.
+    pub capacity: Shares,
+    /// One for each retry that waits, or those would fill the link.
+    pub retries: Shares,
     /// Since when no control member has been linked.
     pub alone_since: watch::Sender<Option<Instant>>,
     /// Set once the facility is found to hold receipts that the journal lacks.
@@ -81,7 +91,8 @@ impl Context {
             sessions: Sessions::default(),
             events: Events::default(),
             workload: Workload::default(),
-            capacity: Semaphore::new(fabric_schemas::bench::MAX_OPEN_COMMANDS).into(),
+            capacity: Shares::new(COMMAND_SHARING),
+            retries: Shares::new(COMMAND_SHARING),
             alone_since: watch::Sender::new(Some(Instant::now())),
             forked: OnceLock::new(),
             shutdown,

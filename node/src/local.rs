@@ -42,10 +42,11 @@ impl LocalEndpoint {
         let grant = Grant::everywhere(&operator, &Verb::ALL);
         let manifests = bench.devices.iter();
         let directory = manifests.map(|(id, device)| (id.clone(), device.manifest.clone()));
+        let directory: Arc<Directory> = Arc::new(directory.collect());
         Self {
             token: token_hash(token),
-            operator: Caller::new(operator, [&grant]),
-            directory: Arc::new(directory.collect()),
+            operator: Caller::new(operator, [&grant], directory.clone()),
+            directory,
             sessions: Mutex::default(),
             started: (bench.context.now(), Instant::now()),
             identity,

@@ -7,6 +7,7 @@ mod operations;
 mod order;
 mod orders;
 mod permits;
+mod retries;
 pub mod rig;
 mod stops;
 mod subscriptions;

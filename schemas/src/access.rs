@@ -4,13 +4,15 @@ mod caller;
 mod grant;
 #[cfg(test)]
 mod rights_tests;
+mod secrets;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::caller::Caller;
+pub use self::caller::{Caller, Credential};
 pub use self::grant::{Grant, GrantEffect, Scope, check_pattern};
+pub use self::secrets::{holds_token, redact, redact_value};
 use crate::Digest;
 use crate::ids::random_bytes;
 use crate::stop::MAX_REASON_CHARS;
@@ -136,22 +138,6 @@ impl fmt::Display for Reason {
     }
 }
 
-/// `text` without the bearer and join tokens that someone may have pasted into it.
-pub fn redact(text: &str) -> String {
-    let is_secret = |word: &str| {
-        let secret = word.split_once("lf_").map(|(_, rest)| rest);
-        let digits = secret.map_or(0, |it| it.bytes().take_while(u8::is_ascii_hexdigit).count());
-        digits >= 16 || word.contains("lfjoin") && word.len() > 24
-    };
-    let ends_word = |c: char| !c.is_ascii_alphanumeric() && !"_-.".contains(c);
-    let pieces = text.split_inclusive(ends_word);
-    pieces.fold(String::new(), |shown, piece| {
-        let word = piece.trim_end_matches(ends_word);
-        let kept = if is_secret(word) { "[token]" } else { word };
-        shown + kept + &piece[word.len()..]
-    })
-}
-
 /// A new bearer token: 256 random bits. Only its [`token_hash`] is ever stored.
 pub fn generate_token() -> String {
     format!("lf_{}", hex::encode(random_bytes::<32>()))
@@ -194,17 +180,6 @@ mod tests {
         ] {
             assert_eq!(glob(pattern, text), matches, "{pattern} on {text}");
         }
-    }
-
-    #[test]
-    fn a_token_that_was_pasted_into_text_is_not_repeated() {
-        let token = generate_token();
-        let text = format!("no \"{token}\" nor x{}…; half_full stays", &token[..30]);
-        assert_eq!(
-            redact(&text),
-            "no \"[token]\" nor [token]…; half_full stays"
-        );
-        assert_eq!(redact("lfjoin1.eyJ2ZXJzaW9uIjoxLCJzZWNy!"), "[token]!");
     }
 
     #[test]

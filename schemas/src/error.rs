@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 pub use self::code::Code;
-use crate::access::redact;
+use crate::access::{redact, redact_value};
 use crate::json::{self, Object};
 use crate::manifest::InterlockReading;
 
@@ -72,10 +72,9 @@ impl MhsError {
     /// An error may quote its request, and someone may have put a token in the wrong place.
     pub fn redacted(mut self) -> Self {
         self.message = redact(&self.message);
+        self.remediation = redact(&self.remediation);
         for detail in self.details.values_mut() {
-            if let serde_json::Value::String(text) = detail {
-                *text = redact(text);
-            }
+            *detail = redact_value(detail.take());
         }
         self
     }

@@ -96,6 +96,7 @@ mod tests {
         let given = json!({"run": "=1+1 <b>\"µ\"", "Sample.id": "é".repeat(MAX_VALUE_CHARS)});
         assert_eq!(json!(Labels::deserialize(&given).unwrap()), given);
 
+        let token = crate::access::generate_token();
         let many = (0..=MAX_LABELS).map(|n| (n.to_string(), json!("x")));
         for (labels, cause) in [
             (Value::Object(many.collect()), "more than the 8"),
@@ -106,7 +107,8 @@ mod tests {
             (json!({"run": "x".repeat(201)}), "201 characters"),
             (json!({"run": "7\r"}), "control character '\\r'"),
             (json!({"run": 7}), "expected a string"),
-            (json!({"run": crate::access::generate_token()}), "token"),
+            (json!({"run": token}), "token"),
+            (json!({"run": format!("shelf_2-{token}")}), "token"),
         ] {
             let error = Labels::deserialize(&labels).unwrap_err().to_string();
             assert!(error.contains(cause), "{labels}: {error}");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::Reason;
 use crate::time::millis;
-use crate::{Code, CommandId, DeviceId, MhsError, SessionId, Timestamp};
+use crate::{CapabilityId, Code, CommandId, DeviceId, MhsError, SessionId, Timestamp};
 
 pub const MAX_WEIGHT: u32 = 100;
 
@@ -161,6 +161,10 @@ pub enum Notice {
         method: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         device_id: Option<DeviceId>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        capability_id: Option<CapabilityId>,
+        #[serde(skip)]
+        command_id: Option<CommandId>,
         /// The session that the request named, which may not be its principal's.
         #[serde(skip)]
         session_id: Option<SessionId>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::access::Principal;
+use crate::access::{Credential, Principal};
 use crate::events::Selector;
 use crate::manifest::Mode;
 use crate::{
@@ -27,6 +27,9 @@ const REMEMBER_ENDED: Duration = Duration::from_secs(3600);
 pub struct Session {
     pub id: SessionId,
     pub principal: Principal,
+    /// It ends with this token, and only one whose scopes are as wide may use it.
+    #[serde(default)]
+    pub opened_with: Credential,
     /// The person who answers for what it does on R3 equipment.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub responsible: Option<String>,
@@ -80,13 +83,20 @@ impl Session {
     }
 
     fn renew(&mut self, now: Timestamp) {
-        self.expires_at = now.plus(Duration::from_secs(self.ttl_s));
+        let end = now.plus(Duration::from_secs(self.ttl_s));
+        self.expires_at = end.min(self.opened_with.expires_at.unwrap_or(end));
     }
 }
 
 /// The refusal for a session that does not exist or is another principal's.
 pub fn unknown_session() -> MhsError {
     MhsError::new(Code::SessionUnknown, "this principal has no such session")
+}
+
+/// The refusal of a token that is narrower than the one that opened a session.
+pub fn out_of_scope() -> MhsError {
+    let message = "the session was opened with a token whose scopes are wider than this one's";
+    MhsError::new(Code::ScopeInsufficient, message)
 }
 
 /// What a change did, so that a store can follow it.
@@ -231,6 +241,10 @@ mod tests {
         let session = Session {
             id: SessionId::generate(),
             principal: Principal::new("agent:a", PrincipalKind::Agent),
+            opened_with: Credential {
+                expires_at: Some(now.plus(Duration::from_secs(25))),
+                ..Credential::default()
+            },
             responsible: None,
             labels: Labels::default(),
             mode: Mode::Simulated,
@@ -255,6 +269,17 @@ mod tests {
         assert_eq!(renewed.session.expires_at, at(19));
         let late = sessions.apply(SessionChange::Renew(id), at(19));
         assert_eq!(late.unwrap_err().code, Code::SessionExpired);
+    }
+
+    #[test]
+    fn no_heartbeat_carries_a_session_past_its_token() {
+        let mut sessions = Sessions::default();
+        let id = open(&mut sessions, at(0)).session.id.clone();
+        let ends = [9, 18, 24].map(|seconds| {
+            let renewed = sessions.apply(SessionChange::Renew(id.clone()), at(seconds));
+            renewed.unwrap().session.expires_at
+        });
+        assert_eq!(ends, [at(19), at(25), at(25)]);
     }
 
     #[test]

@@ -3,12 +3,12 @@
 use fabric_facade::{Errand, invalid_param, unknown_device};
 use fabric_schemas::access::{Caller, Grant, GrantEffect, Principal, Reason, Scope};
 use fabric_schemas::access::{check_pattern, generate_token, glob, token_hash};
-use fabric_schemas::manifest::{Binding, Verb};
+use fabric_schemas::manifest::{Binding, Manifest, Verb};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, TokenId};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Answer, Member, answer, lifetime};
+use super::{Answer, Member, answer, lifetime, with_reason};
 use crate::state::{AccessChange, Command, Token};
 
 const TOKEN_CREATED: &str = "x-cap.labfabric.token_created.v1";
@@ -32,10 +32,11 @@ struct Verdict<'a> {
 }
 
 impl<'a> Verdict<'a> {
-    fn of(caller: &'a Caller, device: &DeviceId, binding: &'a Binding) -> Self {
+    fn of(caller: &'a Caller, manifest: &Manifest, binding: &'a Binding) -> Self {
+        let device = &manifest.device_id;
         let (op, capability_id) = (binding.required_right(), &binding.capability_id);
         let rule = caller.rule(op, device, capability_id);
-        let by_grant = caller.approvers(op, device, capability_id);
+        let by_grant = caller.approvers(manifest, binding);
         let approvers = by_grant.max(binding.requires_permit.into());
         let decision = match (caller.may(op, device, capability_id), approvers) {
             (false, _) => GrantEffect::Deny,
@@ -137,15 +138,16 @@ impl Member {
             reason: Option<Reason>,
         }
         let Params { token_id, reason } = errand.params()?;
-        let principal = self
-            .cluster
-            .state()
-            .access
-            .token(&token_id)?
-            .principal
-            .id
-            .clone();
-        let input = json!({"token_id": token_id, "principal": principal, "reason": reason});
+        let (state, now) = (self.cluster.state(), self.cluster.now());
+        let token = state.access.token(&token_id)?;
+        let sessions = state.sessions_ending_with(token, now);
+        let input = json!({
+            "token_id": token_id,
+            "principal": token.principal.id,
+            "reason": reason,
+            "sessions_closed": sessions.len(),
+            "leases_ended": state.leases_in(&sessions, now),
+        });
         let change = AccessChange::RevokeToken(token_id);
         self.change_access(errand, change, TOKEN_REVOKED, &input)
             .await?;
@@ -153,17 +155,7 @@ impl Member {
     }
 
     pub(super) async fn add_grant(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        struct Why {
-            reason: Option<Reason>,
-        }
-        let (Why { reason }, mut rule) = (errand.params()?, errand.params.clone());
-        rule.remove("reason");
-        let grant: Grant = Errand {
-            params: &rule,
-            ..*errand
-        }
-        .params()?;
+        let (grant, reason): (Grant, _) = with_reason(errand)?;
         (grant.check()).map_err(|why| MhsError::new(Code::InvalidParams, why))?;
         let (change, input) = (
             AccessChange::AddGrant(grant.clone()),
@@ -178,7 +170,8 @@ impl Member {
             let reads_state = grant.ops.contains(&Verb::Read) && grant.capability == "*";
             reads_state && glob(&grant.device, id.path())
                 || (device.description.capabilities.iter()).any(|binding| {
-                    grant.covers(binding.required_right(), id, &binding.capability_id)
+                    let ops = [binding.required_right(), Verb::Read];
+                    (ops.into_iter()).any(|op| grant.covers(op, id, binding.capability_id.as_str()))
                 })
         });
         answer(json!({"grant": grant, "devices_matched": matches.count()}))
@@ -230,6 +223,7 @@ impl Member {
                 Caller::new(
                     Principal::new(named, asker.principal.kind),
                     &state.access.grants,
+                    state.directory.clone(),
                 )
             }
             Some(_) => {
@@ -247,7 +241,7 @@ impl Member {
                 .is_none_or(|id| it.capability_id == *id)
         });
         let mut verdicts: Vec<_> = asked
-            .map(|binding| Verdict::of(&caller, id, binding))
+            .map(|binding| Verdict::of(&caller, device, binding))
             .collect();
         verdicts.dedup_by_key(|verdict| verdict.capability_id);
         if let Some(class) = capability_id.as_ref().filter(|_| verdicts.is_empty()) {

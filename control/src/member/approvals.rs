@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fabric_facade::Errand;
 use fabric_schemas::access::{Caller, Reason};
+use fabric_schemas::bench::BenchCall;
 use fabric_schemas::permit::{Consent, ConsentMethod, Issued, Permit, Petition};
 use fabric_schemas::quota::Limit;
 use fabric_schemas::receipt::Receipt;
@@ -11,6 +12,7 @@ use fabric_schemas::session::Session;
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde::Deserialize;
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
 use crate::state::{Approval, ApprovalChange, Assent, Command, DECIDE_WITHIN, Outcome};
@@ -21,6 +23,8 @@ const SUPERVISED: &str = "x-cap.labfabric.session_supervised.v1";
 
 /// Each round that another call wins sends this one round again.
 const MAX_ROUNDS: usize = 4;
+/// A bench that is slower to say whether it was stopped holds up no decision.
+const BENCH_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Why the petitioner has no permit yet, or will get none.
 fn withheld(approval: &Approval) -> MhsError {
@@ -193,6 +197,12 @@ impl Member {
         self.look_up(|state| state.approvals.get(&id).map(drop))
             .await?;
         let asked = self.cluster.state().approval(&id, now)?.clone();
+        if approve && asked.is_pending() && self.was_stopped(&asked.petition).await {
+            let message = format!("the device has been stopped since {id} was asked for");
+            return Err(MhsError::new(Code::InvalidParams, message)
+                .reason("approval_unknown")
+                .remedy("After the reset, whoever still wants it must ask again."));
+        }
         let input = json!({
             "approval_id": id,
             "approve": approve,
@@ -223,6 +233,25 @@ impl Member {
             (true, false) => "approved",
         };
         answer(json!({"approval_id": id, "state": state, "summary": asked.petition.summary}))
+    }
+
+    /// Only the bench knows of a stop whose receipt is not yet in the record.
+    async fn was_stopped(&self, petition: &Petition) -> bool {
+        let subject = &petition.subject;
+        let (Some(bench), Some(resource)) = (subject.device_id.bench(), &subject.resource) else {
+            return false;
+        };
+        let preview = BenchCall::Preview {
+            device_id: subject.device_id.clone(),
+            capability_id: subject.capability_id.clone(),
+            resource: resource.clone(),
+            input: petition.input.clone(),
+        };
+        let deadline = Instant::now() + BENCH_PATIENCE;
+        match self.call_bench(&bench, &preview, deadline).await {
+            Ok(epoch) => (epoch.get().parse()).is_ok_and(|now: u64| now != subject.stop_epoch),
+            Err(error) => error.code == Code::EstopEngaged,
+        }
     }
 
     /// The record of who answers for a session on R3 equipment.

@@ -78,7 +78,7 @@ impl Endpoint for Member {
         })?;
         let token = &access.tokens[&hash];
         access
-            .caller(token, self.cluster.now())
+            .caller(token, self.devices(), self.cluster.now())
             .inspect_err(|error| {
                 let (method, error) = ("authenticate".to_owned(), error.clone());
                 let (device_id, error) = (None, error.detail("token_id", &token.token_id));
@@ -87,6 +87,8 @@ impl Endpoint for Member {
                     Notice::Refusal {
                         method,
                         device_id,
+                        capability_id: None,
+                        command_id: None,
                         session_id: None,
                         error,
                     },
@@ -102,6 +104,7 @@ impl Endpoint for Member {
         let opens = matches!(change, SessionChange::Open(_));
         let receipt = match &change {
             SessionChange::Open(session) => self.supervision_receipt(session),
+            SessionChange::Close(id) => self.closing_receipt(id),
             _ => None,
         };
         let proposal = match receipt {

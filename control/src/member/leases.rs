@@ -6,19 +6,20 @@ use fabric_facade::{Errand, invalid_param};
 use fabric_schemas::access::{Caller, Reason};
 use fabric_schemas::orders::{Tenant, lease_ended};
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::session::{MAX_TTL_S, Session};
+use fabric_schemas::session::{MAX_TTL_S, Session, out_of_scope};
 use fabric_schemas::topology::Topology;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Answer, Member, answer, lifetime};
+use super::{Answer, Member, answer, lifetime, with_reason};
 use crate::state::{Command, Lease, OrderChange, State};
 
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
 const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
 const RELEASED: &str = "x-cap.labfabric.lease_released.v1";
 const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
+const ENDED: &str = "x-cap.labfabric.leases_ended.v1";
 const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";
 
 /// A lease as one caller may see it.
@@ -43,6 +44,12 @@ struct Which {
     lease: LeaseId,
 }
 
+/// Whether the caller's token reaches as far as the one that the lease was taken with.
+fn is_in_scope(lease: &Lease, state: &State, caller: &Caller) -> bool {
+    let session = state.sessions.get(&lease.tenant.session_id);
+    session.is_some_and(|it| caller.credential().includes(&it.opened_with))
+}
+
 fn show<'a>(lease: &'a Lease, state: &State, caller: &Caller) -> Shown<'a> {
     let (tenant, by) = (&lease.tenant, &caller.principal);
     let devices = lease.device_ids.iter();
@@ -50,7 +57,8 @@ fn show<'a>(lease: &'a Lease, state: &State, caller: &Caller) -> Shown<'a> {
         lease: &tenant.lease,
         epoch: tenant.epoch,
         principal: &tenant.principal,
-        session_id: (tenant.principal == by.id).then_some(&tenant.session_id),
+        session_id: (tenant.principal == by.id && is_in_scope(lease, state, caller))
+            .then_some(&tenant.session_id),
         device_ids: devices
             .filter(|id| by.is_operator() || caller.may_use(id))
             .collect(),
@@ -111,8 +119,10 @@ impl Member {
                 session_id: session.id.clone(),
             },
             device_ids: state.topology.cover(&device_ids, &state.directory),
+            asked: device_ids,
             ttl_s,
             expires_at: Timestamp::default(),
+            renewed_at: None,
         };
         // A caller that waits for a lease by asking again causes no writes.
         state.check_unleased(&lease.device_ids, self.cluster.now())?;
@@ -139,12 +149,8 @@ impl Member {
 
     pub(super) async fn renew_lease(&self, errand: &Errand<'_>) -> Answer {
         let (lease, caller) = (self.own_lease(errand)?, errand.caller);
-        if !lease
-            .device_ids
-            .iter()
-            .any(|device| caller.may_write(device))
-        {
-            let message = "the right to write, which a lease needs, has been taken away";
+        if let Some(device) = lease.asked.iter().find(|id| !caller.may_write(id)) {
+            let message = format!("the right to write to {device}, which the lease needs, is gone");
             return Err(MhsError::new(Code::CapabilityNotGranted, message));
         }
         let id = &lease.tenant.lease;
@@ -183,13 +189,25 @@ impl Member {
     }
 
     pub(super) async fn set_topology(&self, errand: &Errand<'_>) -> Answer {
-        let topology: Topology = errand.params()?;
+        let (topology, reason): (Topology, _) = with_reason(errand)?;
         let checked = topology.check(&self.cluster.state().directory);
         checked.map_err(|why| MhsError::new(Code::InvalidParams, why))?;
-        let receipt = self.account(&errand.caller.principal, TOPOLOGY_SET, &topology);
+        let input =
+            json!({"shared": topology.shared, "affects": topology.affects, "reason": reason});
+        let receipt = self.account(&errand.caller.principal, TOPOLOGY_SET, input);
         let change = OrderChange::SetTopology(topology.clone());
         self.enact(Command::Orders(change), &receipt).await?;
         answer(topology)
+    }
+
+    /// The record of the leases that end because their session is closed, if it has any.
+    pub(super) fn closing_receipt(&self, id: &SessionId) -> Option<Receipt> {
+        let state = self.cluster.state();
+        let leases = state.leases_in(std::slice::from_ref(id), self.cluster.now());
+        let session = state.sessions.get(id).filter(|_| !leases.is_empty())?;
+        let input = json!({"leases": leases, "reason": "their session was closed"});
+        let receipt = self.account(&session.principal, ENDED, input);
+        Some(receipt.made_in(Some(session)))
     }
 
     fn account_of(&self, errand: &Errand<'_>, class: &'static str, input: Value) -> Receipt {
@@ -200,10 +218,10 @@ impl Member {
     fn own_lease(&self, errand: &Errand<'_>) -> Result<Lease, MhsError> {
         let (Which { lease: id }, state) = (errand.params()?, self.cluster.state());
         let lease = state.lease(&id, self.cluster.now())?;
-        let is_own = lease.tenant.principal == errand.caller.principal.id;
-        is_own
-            .then(|| lease.clone())
-            .ok_or_else(|| lease_ended(&id))
+        if lease.tenant.principal != errand.caller.principal.id {
+            return Err(lease_ended(&id));
+        }
+        (is_in_scope(lease, &state, errand.caller).then(|| lease.clone())).ok_or_else(out_of_scope)
     }
 
     fn show_lease(&self, id: &LeaseId, caller: &Caller, pending: Option<Vec<Name>>) -> Answer {

@@ -3,13 +3,13 @@
 //! They are written behind the answer. The first goes at once, and those that follow it within a
 //! second are counted, so that a flood costs a few receipts a second for each principal.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use fabric_schemas::access::{Principal, redact};
+use fabric_schemas::access::Principal;
 use fabric_schemas::quota::Notice;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CapabilityId, Labels, MhsError, Timestamp, json};
+use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, Timestamp, json};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -23,6 +23,7 @@ const REFUSED: &str = "x-cap.labfabric.refused.v1";
 const PAUSE: Duration = Duration::from_secs(1);
 /// Kinds of refusal that are told apart for one principal. The rest are counted together.
 const MAX_KINDS: usize = 16;
+const MAX_COMMAND_IDS: usize = 16;
 const WRITES_AT_ONCE: usize = 32;
 
 #[derive(Default)]
@@ -43,6 +44,9 @@ struct Tally {
     /// The first of its kind.
     #[serde(flatten)]
     notice: Notice,
+    /// Of the first few.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    command_ids: BTreeSet<CommandId>,
     count: u64,
     /// How many of them were of other kinds, for which there was no room.
     #[serde(skip_serializing_if = "is_zero")]
@@ -62,17 +66,20 @@ fn are_alike(one: &Notice, other: &Notice) -> bool {
             Notice::Refusal {
                 method,
                 device_id,
+                capability_id,
                 error,
                 ..
             },
             Notice::Refusal {
                 method: other_method,
                 device_id: other_device,
+                capability_id: other_capability,
                 error: other_error,
                 ..
             },
         ) => {
-            method == other_method && device_id == other_device && kind(error) == kind(other_error)
+            (method, device_id, capability_id) == (other_method, other_device, other_capability)
+                && kind(error) == kind(other_error)
         }
         _ => one == other,
     }
@@ -89,14 +96,11 @@ pub(super) fn labels_of(notice: &Notice, by: &Principal, state: &State) -> Label
 }
 
 impl Notices {
-    pub fn add(&self, by: &Principal, labels: Labels, mut notice: Notice, now: Timestamp) {
-        if let Notice::Refusal {
-            method, device_id, ..
-        } = &mut notice
-        {
-            *method = redact(method);
-            device_id.take_if(|id| redact(id.as_str()) != id.as_str());
-        }
+    pub fn add(&self, by: &Principal, labels: Labels, notice: Notice, now: Timestamp) {
+        let command_id = match &notice {
+            Notice::Refusal { command_id, .. } => *command_id,
+            Notice::Alert { .. } => None,
+        };
         let mut counted = self.counted.lock();
         let tallies = counted.entry(by.id.clone()).or_default();
         let is_refusal = |notice: &Notice| matches!(notice, Notice::Refusal { .. });
@@ -111,11 +115,15 @@ impl Notices {
                 tally.count += 1;
                 tally.unlike += u64::from(alike.is_none());
                 tally.last_at = now;
+                if alike.is_some() && tally.command_ids.len() < MAX_COMMAND_IDS {
+                    tally.command_ids.extend(command_id);
+                }
             }
             None => tallies.push(Tally {
                 by: by.clone(),
                 labels,
                 notice,
+                command_ids: command_id.into_iter().collect(),
                 count: 1,
                 unlike: 0,
                 first_at: now,
@@ -217,6 +225,8 @@ mod tests {
             let notice = Notice::Refusal {
                 method,
                 device_id: None,
+                capability_id: None,
+                command_id: Some(CommandId::generate()),
                 session_id: None,
                 error,
             };
@@ -226,5 +236,30 @@ mod tests {
         assert_eq!((tallies.len(), tallies[0].count), (MAX_KINDS, 100));
         assert_eq!(tallies.iter().map(|tally| tally.count).sum::<u64>(), 10_000);
         assert_eq!(tallies[MAX_KINDS - 1].unlike, 8400);
+        assert_eq!(tallies[0].command_ids.len(), MAX_COMMAND_IDS);
+    }
+
+    #[test]
+    fn refusals_of_different_capabilities_are_recorded_apart_with_their_command_ids() {
+        let notices = Notices::default();
+        let by = Principal::new("agent:a", PrincipalKind::Agent);
+        let refused = [CapabilityId::CONFIGURE, CapabilityId::CALIBRATE].map(|class| {
+            let id = CommandId::generate();
+            let notice = Notice::Refusal {
+                method: "mhs.command".to_owned(),
+                device_id: None,
+                capability_id: Some(CapabilityId::literal(class)),
+                command_id: Some(id),
+                session_id: None,
+                error: MhsError::new(Code::Forbidden, "no"),
+            };
+            notices.add(&by, Labels::default(), notice, Timestamp::default());
+            (class, id)
+        });
+        let recorded = json::to_value(&notices.counted.lock()["agent:a"]);
+        for (place, (class, id)) in refused.into_iter().enumerate() {
+            assert_eq!(recorded[place]["capability_id"], class);
+            assert_eq!(recorded[place]["command_ids"], json::to_value(&[id]));
+        }
     }
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::{Caller, Grant, Principal, Scope, glob, token_hash};
+use fabric_facade::Directory;
+use fabric_schemas::access::{Caller, Credential, Grant, Principal, Scope, glob, token_hash};
 use fabric_schemas::quota::{Override, Quota};
 use fabric_schemas::session::SessionChange;
-use fabric_schemas::{Code, Digest, MhsError, Timestamp, TokenId};
+use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, SessionId, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
 use super::{Effects, Key, Outcome, State};
@@ -71,8 +72,12 @@ impl Token {
         self.revoked_at.or(self.expires_at)
     }
 
+    fn is_operators(&self) -> bool {
+        self.principal.is_operator() && self.scopes.is_none()
+    }
+
     fn is_lasting_operator(&self) -> bool {
-        self.principal.is_operator() && self.scopes.is_none() && self.ends_at().is_none()
+        self.is_operators() && self.ends_at().is_none()
     }
 }
 
@@ -105,10 +110,19 @@ impl Access {
         self.grants.extend(grants);
     }
 
-    pub fn caller(&self, token: &Token, now: Timestamp) -> Result<Caller, MhsError> {
+    pub fn caller(
+        &self,
+        token: &Token,
+        devices: Arc<Directory>,
+        now: Timestamp,
+    ) -> Result<Caller, MhsError> {
         token.check(now)?;
-        let mut caller =
-            Caller::new(token.principal.clone(), &self.grants).within(token.scopes.clone());
+        let caller = Caller::new(token.principal.clone(), &self.grants, devices);
+        let mut caller = caller.within(Credential {
+            token_id: Some(token.token_id.clone()),
+            scopes: token.scopes.clone(),
+            expires_at: token.expires_at,
+        });
         let id = &token.principal.id;
         caller.quota = self.quota(id);
         let overrides = self.overrides.iter();
@@ -262,19 +276,46 @@ impl State {
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
         let revoked = match &change {
-            AccessChange::RevokeToken(id) => Some(self.access.token(id)?.principal.id.clone()),
+            AccessChange::RevokeToken(id) => Some(self.access.token(id)?.clone()),
             _ => None,
         };
         let outcome = Arc::make_mut(&mut self.access).apply(change, self.time)?;
         effects.changed.insert(Key::Access);
-        // With its last token go a principal's sessions, and so its work, leases and permits.
-        if let Some(id) = revoked
-            && !(self.access.live_tokens(self.time)).any(|token| token.principal.id == id)
-        {
-            for session in self.sessions.clone().live_of(&id, self.time) {
-                self.change_session(SessionChange::Close(session.id.clone()), effects)?;
+        if let Some(token) = revoked.filter(|_| outcome == Outcome::Done) {
+            for session in self.sessions_ending_with(&token, self.time) {
+                self.change_session(SessionChange::Close(session), effects)?;
+            }
+            if token.is_operators() {
+                self.withdraw_assents(&token.principal.id, effects);
             }
         }
         Ok(outcome)
+    }
+
+    /// Those that it opened, or all of its principal's if it is the last. With a session go its
+    /// work, leases and permits.
+    pub fn sessions_ending_with(&self, token: &Token, now: Timestamp) -> Vec<SessionId> {
+        let (id, principal) = (&token.token_id, &token.principal.id);
+        let is_last = (self.access.live_tokens(now))
+            .all(|it| it.token_id == *id || it.principal.id != *principal);
+        let live = self.sessions.live_of(principal, now);
+        live.filter(|it| is_last || it.opened_with.token_id.as_ref() == Some(id))
+            .map(|it| it.id.clone())
+            .collect()
+    }
+
+    /// A command id acts once, so an override is of no use after its command has.
+    pub(super) fn spend_override(
+        &mut self,
+        device: &DeviceId,
+        id: CommandId,
+        effects: &mut Effects,
+    ) {
+        let is_spent = |held: &Override| held.command_id == id && held.device_id == *device;
+        if self.access.overrides.iter().any(is_spent) {
+            let overrides = &mut Arc::make_mut(&mut self.access).overrides;
+            overrides.retain(|held| !is_spent(held));
+            effects.changed.insert(Key::Access);
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::orders::Tag;
-use fabric_schemas::permit::{Permit, Petition};
+use fabric_schemas::permit::{Permit, Petition, Subject};
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::unknown_session;
 use fabric_schemas::{ApprovalId, Code, MhsError, ReceiptId, Timestamp};
@@ -58,6 +58,19 @@ impl Approval {
     pub fn is_pending(&self) -> bool {
         self.denied.is_none() && !self.is_granted()
     }
+
+    /// Neither a new session nor a stop lets a principal ask again for what it was denied.
+    fn denies(&self, asked: &Subject) -> bool {
+        let own = &self.petition.subject;
+        self.denied.is_some()
+            && (&own.principal, &own.device_id, own.input_digest)
+                == (&asked.principal, &asked.device_id, asked.input_digest)
+    }
+
+    /// Whether a stop bears on it: it is for a command, and could still give a permit.
+    fn is_stoppable(&self) -> bool {
+        self.denied.is_none() && self.petition.subject.session_id.is_some()
+    }
 }
 
 fn refuse(code: Code, reason: &str, message: String) -> MhsError {
@@ -66,27 +79,33 @@ fn refuse(code: Code, reason: &str, message: String) -> MhsError {
 }
 
 impl State {
-    /// Those that have not expired, and whose session has not ended.
+    /// Those that have not expired, and whose session has not ended. A denial outlasts its session.
     pub fn live_approvals(&self, now: Timestamp) -> impl Iterator<Item = &Arc<Approval>> {
         self.approvals.values().filter(move |approval| {
             let session = approval.petition.subject.session_id.as_ref();
-            approval.expires_at > now && session.is_none_or(|id| self.session_end(id) > now)
+            approval.expires_at > now
+                && (approval.denied.is_some()
+                    || session.is_none_or(|id| self.session_end(id) > now))
         })
     }
 
     pub fn approval(&self, id: &ApprovalId, now: Timestamp) -> Result<&Arc<Approval>, MhsError> {
         let found = self.live_approvals(now).find(|it| it.approval_id == *id);
         found.ok_or_else(|| {
-            let message = format!("{id} has expired, has been used, or was never asked for");
+            let message =
+                format!("{id} has expired, was used or voided by a stop, or was never asked for");
             refuse(Code::InvalidParams, "approval_unknown", message)
         })
     }
 
-    /// The approval that was asked for with just this petition.
+    /// The denial of the same act, or else the approval that was asked for with just this petition.
     pub fn approval_for(&self, petition: &Petition, now: Timestamp) -> Option<&Arc<Approval>> {
-        self.live_approvals(now).find(|held| {
-            (&held.petition.subject, held.petition.approvers)
-                == (&petition.subject, petition.approvers)
+        let denial = (self.live_approvals(now)).find(|held| held.denies(&petition.subject));
+        denial.or_else(|| {
+            self.live_approvals(now).find(|held| {
+                (&held.petition.subject, held.petition.approvers)
+                    == (&petition.subject, petition.approvers)
+            })
         })
     }
 
@@ -168,10 +187,10 @@ impl State {
         }
         // What was asked before the device's latest stop could only give a void permit.
         let stands = |held: &&Arc<Approval>| {
-            let held = &held.petition.subject;
-            held.session_id.is_none()
-                || held.device_id != asked.device_id
-                || held.stop_epoch >= asked.stop_epoch
+            let subject = &held.petition.subject;
+            !held.is_stoppable()
+                || subject.device_id != asked.device_id
+                || subject.stop_epoch >= asked.stop_epoch
         };
         let standing: Vec<_> = self.live_approvals(now).filter(stands).cloned().collect();
         if standing.len() >= MAX_APPROVALS {
@@ -187,6 +206,34 @@ impl State {
         effects.changed.extend(gone.cloned().map(Key::Approval));
         self.put_approval(approval, effects);
         Ok(Outcome::Done)
+    }
+
+    /// Drops the approvals for commands that a stop has overtaken.
+    pub(super) fn void_approvals(
+        &mut self,
+        is_stopped: impl Fn(&Subject) -> bool,
+        effects: &mut Effects,
+    ) {
+        for (id, held) in self.approvals.clone().iter() {
+            if held.is_stoppable() && is_stopped(&held.petition.subject) {
+                Arc::make_mut(&mut self.approvals).remove(id);
+                effects.changed.insert(Key::Approval(id.clone()));
+            }
+        }
+    }
+
+    /// A thief may have given them, so they count neither toward a permit nor in one.
+    pub(super) fn withdraw_assents(&mut self, operator: &str, effects: &mut Effects) {
+        for held in self.approvals.clone().values() {
+            if held.approved_by.iter().any(|assent| assent.by == operator) {
+                let mut approval = Approval::clone(held);
+                approval.approved_by.retain(|assent| assent.by != operator);
+                self.put_approval(approval, effects);
+            }
+        }
+        let permits = Arc::make_mut(&mut self.permits);
+        permits.retain(|held| held.approvals.iter().all(|it| it.principal != operator));
+        effects.changed.insert(Key::Permits);
     }
 
     fn put_approval(&mut self, approval: Approval, effects: &mut Effects) {

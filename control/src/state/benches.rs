@@ -183,6 +183,7 @@ impl State {
                 self.alter_bench(name, effects, |bench| {
                     push_bounded(&mut bench.owed, order.clone(), MAX_OWED_STOPS);
                 });
+                self.void_approvals(|it| it.device_id.bench().as_ref() == Some(name), effects);
             }
         }
         Outcome::Done

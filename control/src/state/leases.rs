@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::{Effects, Key, Outcome, State};
 
 const MAX_LOCKOUTS: usize = 16;
+/// No limit refuses a renewal, so one that follows the last so closely is not written.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {
@@ -22,8 +24,13 @@ pub struct Lease {
     pub tenant: Tenant,
     /// Those that were asked for, and their neighbours.
     pub device_ids: BTreeSet<DeviceId>,
+    /// Those that were asked for. The holder needs its right to each for a renewal.
+    #[serde(default)]
+    pub asked: BTreeSet<DeviceId>,
     pub ttl_s: u64,
     pub expires_at: Timestamp,
+    #[serde(default)]
+    pub renewed_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,6 +53,11 @@ impl Lease {
     pub fn benches(&self) -> BTreeSet<Name> {
         self.device_ids.iter().filter_map(DeviceId::bench).collect()
     }
+
+    fn is_fresh(&self, now: Timestamp) -> bool {
+        let pause = RENEWAL_PAUSE.min(Duration::from_secs(self.ttl_s) / 4);
+        self.renewed_at.is_some_and(|at| now.since(at) < pause)
+    }
 }
 
 impl State {
@@ -65,6 +77,13 @@ impl State {
 
     pub fn live_leases(&self, now: Timestamp) -> impl Iterator<Item = &Lease> {
         (self.leases.values()).filter(move |lease| self.lease_end(lease) > now)
+    }
+
+    pub fn leases_in(&self, sessions: &[SessionId], now: Timestamp) -> Vec<&Tenant> {
+        let tenants = self.live_leases(now).map(|lease| &lease.tenant);
+        tenants
+            .filter(|it| sessions.contains(&it.session_id))
+            .collect()
     }
 
     pub fn lease(&self, id: &LeaseId, now: Timestamp) -> Result<&Lease, MhsError> {
@@ -132,7 +151,14 @@ impl State {
                 self.leases = Arc::new(live.collect());
                 self.start_term(lease, effects);
             }
-            OrderChange::Renew(id) => self.start_term(self.lease(&id, now)?.clone(), effects),
+            OrderChange::Renew(id) => {
+                let mut lease = self.lease(&id, now)?.clone();
+                if lease.is_fresh(now) {
+                    return Ok(Outcome::Unchanged);
+                }
+                lease.renewed_at = Some(now);
+                self.start_term(lease, effects);
+            }
             OrderChange::End(id) => {
                 let benches = self.lease(&id, now)?.benches();
                 Arc::make_mut(&mut self.leases).remove(&id);

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use fabric_schemas::evidence::{Head, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
-use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, ReceiptId, StopId, json};
+use fabric_schemas::permit::Subject;
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
+use fabric_schemas::{ReceiptId, StopId, json};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -49,6 +52,8 @@ struct Claims {
     receipt_id: ReceiptId,
     endpoint_id: EndpointId,
     device_id: DeviceId,
+    command_id: CommandId,
+    status: Status,
     #[serde(rename = "x-vendor")]
     vendor: VendorClaims,
 }
@@ -56,6 +61,8 @@ struct Claims {
 #[derive(Deserialize)]
 struct VendorClaims {
     fabric: OriginClaims,
+    /// That of the device after the stop which the receipt records.
+    stop_epoch: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -131,7 +138,7 @@ impl State {
         }
 
         let endpoint = &self.facility()?.genesis.endpoint_id;
-        let (mut receipts, mut stops) = (Vec::new(), Vec::new());
+        let (mut receipts, mut stops, mut claimed) = (Vec::new(), Vec::new(), Vec::new());
         for (seq, body) in (head.seq + 1..).zip(batch.bodies.into_iter().skip(known as usize)) {
             let claims = Claims::of(&body, endpoint, name, batch.chain).map_err(|problem| {
                 let problem = json::abridge(&problem, 300);
@@ -140,6 +147,7 @@ impl State {
             })?;
             stops.extend(claims.vendor.fabric.stop_id);
             receipts.push((claims.receipt_id, body));
+            claimed.push(claims);
         }
 
         let span = BenchSpan {
@@ -156,7 +164,22 @@ impl State {
             }
             stops.into_iter().for_each(|stop| bench.note_served(stop));
         });
+        for claims in &claimed {
+            self.follow(claims, effects);
+        }
         Ok(Outcome::Recorded(end))
+    }
+
+    /// Drops what a bench's receipt shows to be void or spent.
+    fn follow(&mut self, claims: &Claims, effects: &mut Effects) {
+        let device = &claims.device_id;
+        if let Some(epoch) = claims.vendor.stop_epoch {
+            let is_stopped = |it: &Subject| it.device_id == *device && it.stop_epoch < epoch;
+            self.void_approvals(is_stopped, effects);
+        }
+        if claims.status != Status::Rejected {
+            self.spend_override(device, claims.command_id, effects);
+        }
     }
 
     pub(super) fn record_own(

@@ -46,6 +46,7 @@ pub fn open_session() -> SessionChange {
     SessionChange::Open(Box::new(Session {
         id: SessionId::generate(),
         principal: Principal::new("agent:a", PrincipalKind::Agent),
+        opened_with: Default::default(),
         responsible: None,
         labels: Default::default(),
         mode: Mode::Simulated,

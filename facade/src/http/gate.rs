@@ -91,7 +91,7 @@ pub async fn guard(
     }
     let origin = request.headers().get(header::ORIGIN).cloned();
     let mut response =
-        if connection.overflow && ![RPC_PATH, "/healthz"].contains(&request.uri().path()) {
+        if connection.is_overflow() && ![RPC_PATH, "/healthz"].contains(&request.uri().path()) {
             Refusal::from(too_busy()).into_response()
         } else if origin.is_some() && request.method() == Method::OPTIONS {
             let allowed = "authorization, content-type, last-event-id";
@@ -109,6 +109,9 @@ pub async fn guard(
         header::X_CONTENT_TYPE_OPTIONS,
         HeaderValue::from_static("nosniff"),
     );
+    if connection.is_overflow() {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
     response
 }
@@ -125,12 +128,12 @@ impl FromRequestParts<Arc<Site>> for Bearer {
         let token = bearer_token(&parts.headers).ok_or_else(|| {
             MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
         })?;
-        let connection = parts.extensions.get::<Connection>();
-        let overflow = connection.is_some_and(|connection| connection.overflow);
-        let arrival = site
-            .dispatcher
-            .identify(token, Instant::now(), overflow)
-            .await?;
+        let identified = site.dispatcher.identify(token, Instant::now(), false);
+        let mut arrival = identified.await?;
+        if let Some(connection) = parts.extensions.get::<Connection>() {
+            connection.count_for(&arrival.caller.principal.id, &site.connections);
+            arrival.overflow = connection.is_overflow();
+        }
         Ok(Self { arrival })
     }
 }
@@ -144,7 +147,11 @@ pub async fn govern(
 ) -> Response {
     let (governor, path) = (&site.dispatcher.governor, request.uri().path().to_owned());
     let attempt = Attempt::of(&bearer.arrival.caller, &path, &Object::new());
-    let response = match governor.admit(&attempt) {
+    let admitted = match bearer.arrival.overflow {
+        true => Err(too_busy()),
+        false => governor.admit(&attempt),
+    };
+    let response = match admitted {
         Ok(()) => next.run(request).await,
         Err(error) => Refusal::from(error).into_response(),
     };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use axum::Router;
@@ -25,6 +25,7 @@ use tower::ServiceExt;
 
 use super::{ServeError, Tls};
 use crate::limits::{MAX_CONNECTIONS, MAX_HEADER_BYTES, SOCKET_TIMEOUT};
+use crate::shares::{Share, Shares};
 
 /// Connections past the limit that are held until their one request shows whether it is a stop.
 const MAX_OVERFLOW: usize = 128;
@@ -36,11 +37,26 @@ const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a request's handler knows about its connection.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Connection {
     pub local: SocketAddr,
-    /// It came past the connection limit, and may only stop something.
-    pub overflow: bool,
+    past_limit: bool,
+    /// What its first principal got. It ends with the connection, not with its calls.
+    share: Weak<OnceLock<Option<Share>>>,
+}
+
+impl Connection {
+    /// Whether it is past the limit or past its principal's share, and so serves one request.
+    pub fn is_overflow(&self) -> bool {
+        let share = self.share.upgrade();
+        self.past_limit || share.is_some_and(|share| matches!(share.get(), Some(None)))
+    }
+
+    pub fn count_for(&self, principal: &str, shares: &Shares) {
+        if let Some(share) = self.share.upgrade().filter(|_| !self.past_limit) {
+            share.get_or_init(|| shares.take(principal));
+        }
+    }
 }
 
 pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, ServeError> {
@@ -123,7 +139,7 @@ pub async fn run(
 
 async fn secure(
     socket: TcpStream,
-    overflow: bool,
+    past_limit: bool,
     tls: Option<TlsAcceptor>,
     router: Router,
     shutdown: CancellationToken,
@@ -132,8 +148,12 @@ async fn secure(
     // Ends a connection whose peer has vanished or has stopped reading.
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(SOCKET_TIMEOUT))?;
-    let local = socket.local_addr()?;
-    let connection = Connection { local, overflow };
+    let share = Arc::new(OnceLock::new());
+    let connection = Connection {
+        local: socket.local_addr()?,
+        past_limit,
+        share: Arc::downgrade(&share),
+    };
     match tls {
         None => converse(socket, connection, router, shutdown).await,
         Some(tls) => {
@@ -149,10 +169,11 @@ async fn converse(
     router: Router,
     shutdown: CancellationToken,
 ) -> io::Result<()> {
+    let keep_alive = !connection.past_limit;
     // Each request is its own task from the moment that it is parsed: a caller who sends
     // a stop and hangs up has still sent a stop.
     let service = service_fn(move |mut request: hyper::Request<Incoming>| {
-        request.extensions_mut().insert(connection);
+        request.extensions_mut().insert(connection.clone());
         let answered = tokio::spawn(router.clone().oneshot(request));
         async { answered.await.map(|Ok(response)| response) }
     });
@@ -160,7 +181,7 @@ async fn converse(
         .timer(TokioTimer::new())
         .header_read_timeout(SOCKET_TIMEOUT)
         .max_header_size(MAX_HEADER_BYTES)
-        .keep_alive(!connection.overflow)
+        .keep_alive(keep_alive)
         .serve_connection(TokioIo::new(&mut socket), service);
     let Some(outcome) = shutdown.run_until_cancelled(&mut served).await else {
         Pin::new(&mut served).graceful_shutdown();

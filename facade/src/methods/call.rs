@@ -8,9 +8,10 @@ use std::time::Duration;
 use fabric_schemas::access::Caller;
 use fabric_schemas::bench::{Actor, BenchCall};
 use fabric_schemas::manifest::{Manifest, Resource};
-use fabric_schemas::session::{Session, unknown_session};
+use fabric_schemas::session::{Session, out_of_scope, unknown_session};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, ResourceId, Timestamp};
+use futures::FutureExt;
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -151,6 +152,13 @@ impl<'a> Call<'a> {
         })?
     }
 
+    /// Only a session that is known here and now: a stop does not wait while the leader is asked.
+    pub fn known_session(&self) -> Option<Arc<Session>> {
+        let id = self.params.get("session_id")?.as_str()?;
+        let lookup = live_session(self.endpoint, self.caller, id);
+        lookup.now_or_never()?.ok()
+    }
+
     pub async fn in_session(&self) -> Result<InSession<'_>, MhsError> {
         let session = self.named_session().await?.ok_or_else(|| {
             invalid_param("session_id", "this method needs a session")
@@ -249,6 +257,9 @@ pub async fn live_session(
     let session = session
         .filter(|session| session.principal == caller.principal)
         .ok_or_else(unknown_session)?;
+    if !caller.credential().includes(&session.opened_with) {
+        return Err(out_of_scope());
+    }
     session.remaining(endpoint.now())?;
     Ok(session)
 }

@@ -1,7 +1,6 @@
 //! The methods that act on a device. The bench checks the rest of CORE-060 and writes the receipt.
 
-use std::sync::Arc;
-
+use fabric_schemas::access::{holds_token, redact, redact_value};
 use fabric_schemas::bench::{BenchCall, Clearance, Command};
 use fabric_schemas::contract::Purpose;
 use fabric_schemas::json::{self, MAX_INPUT_DEPTH};
@@ -12,7 +11,7 @@ use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::call::{invalid_param, resource};
+use super::call::{invalid_param, only, resource};
 use super::{Call, InSession, Outcome, grants};
 
 /// The longest `trace_id`, `permit_id` or `lease`.
@@ -101,7 +100,8 @@ pub async fn restore(call: &InSession<'_>) -> Outcome {
         .values()
         .try_for_each(|member| check_depth(member, 1))?;
     let device = call.device()?;
-    grants::admit_restore(call.caller, &device)?;
+    grants::admit_restore(call.caller, &call.session, &device)?;
+    refuse_tokens(call)?;
     call.authority()?;
     let device_id = device.device_id.clone();
     let restore = BenchCall::Restore {
@@ -141,8 +141,12 @@ async fn send(
     if !binding.is_some_and(|binding| is_harmless(device, binding)) {
         call.authority()?;
     }
+    let input = match binding.is_some_and(|binding| is_stop(device, binding)) {
+        true => redact_value(input),
+        false => refuse_tokens(call).map(|()| input)?,
+    };
     let command = Box::new(Command {
-        clearance: clearance(call, &device.device_id, binding, &terms),
+        clearance: clearance(call, device, binding, &terms),
         by: call.actor()?,
         device_id: device.device_id.clone(),
         command_id: terms.command_id,
@@ -172,7 +176,7 @@ async fn act(call: &InSession<'_>, device: &DeviceId, id: CommandId, act: BenchC
 /// What this endpoint knows of the command's grants, permit and limits, for its bench to judge.
 fn clearance(
     call: &Call<'_>,
-    device: &DeviceId,
+    device: &Manifest,
     binding: Option<&Binding>,
     terms: &Terms,
 ) -> Clearance {
@@ -181,39 +185,58 @@ fn clearance(
         let mut permits = call.endpoint.permits(&caller.principal).into_iter();
         permits.find(|permit| permit.id == named)
     });
-    let approvers = |it: &Binding| caller.approvers(it.required_right(), device, &it.capability_id);
     Clearance {
-        approvers: binding.map_or(0, approvers),
+        approvers: binding.map_or(0, |it| caller.approvers(device, it)),
         permit: permit.map(|permit| {
             let remaining_ms = millis(permit.expires_at.since(now));
             (permit, remaining_ms)
         }),
         operations: caller.quota.threshold(Limit::Operations),
-        overridden: caller.override_for(device, terms.command_id).cloned(),
+        overridden: caller
+            .override_for(&device.device_id, terms.command_id)
+            .cloned(),
     }
 }
 
 /// Whether it only reads or makes the device safe, as a member without a quorum still may.
 fn is_harmless(device: &Manifest, binding: &Binding) -> bool {
-    binding.required_right() == Verb::Read
-        || Purpose::of(&device.description, &binding.capability_id).is_stop()
+    binding.required_right() == Verb::Read || is_stop(device, binding)
 }
 
-/// Whether a command, as yet unchecked, asks for a stop or a safe state.
+fn is_stop(device: &Manifest, binding: &Binding) -> bool {
+    Purpose::of(&device.description, &binding.capability_id).is_stop()
+}
+
+/// Whether a command, as yet unchecked, names a stop or a safe state that its device binds.
 pub fn makes_safe(call: &Call<'_>) -> bool {
     let text = |name| call.params.get(name).and_then(Value::as_str);
-    let (Some(class), named) = (text("capability_id"), text("device_id")) else {
+    let (Some(class), resource) = (text("capability_id"), text("resource")) else {
         return false;
     };
-    let is_safe_on = |device: &Arc<Manifest>| {
-        (device.description.safety.safe_state.achieved_by.iter()).any(|it| *it == class)
-    };
     let devices = call.endpoint.devices();
-    class == CapabilityId::MOTION_STOP
-        || named.map_or_else(
-            || devices.values().any(is_safe_on),
-            |id| devices.get(id).is_some_and(is_safe_on),
-        )
+    let device = match text("device_id") {
+        Some(id) => devices.get(id),
+        None => (call.known_session()).and_then(|it| devices.get(only(it.devices.keys())?)),
+    };
+    device.is_some_and(|device| {
+        device.description.capabilities.iter().any(|binding| {
+            binding.capability_id == class
+                && resource.is_none_or(|named| binding.resource.as_str() == named)
+                && is_stop(device, binding)
+        })
+    })
+}
+
+/// What is asked for is recorded whole, and the record can never be edited.
+pub fn refuse_tokens(call: &Call<'_>) -> Result<(), MhsError> {
+    let mut recorded = (call.params.iter()).filter(|(name, _)| !name.starts_with("x-"));
+    match recorded.find(|(_, value)| holds_token(value)) {
+        Some((name, _)) => {
+            let cause = "it holds a token, which would stand in the record";
+            Err(invalid_param(&json::abridge(name, 80), cause).reason("holds_token"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// A misspelt guard, or a `dry_run` that does not exist, must not let a command through.
@@ -245,5 +268,5 @@ fn label(name: &str, text: Option<String>) -> Result<Option<String>, MhsError> {
             &format!("at most {MAX_LABEL_BYTES} bytes"),
         ));
     }
-    Ok(text)
+    Ok(text.as_deref().map(redact))
 }

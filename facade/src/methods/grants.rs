@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
-use fabric_schemas::access::{Caller, GrantEffect};
+use fabric_schemas::access::{Caller, Credential, GrantEffect};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass, Verb};
 use fabric_schemas::session::{MAX_TTL_S, Session};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
@@ -196,11 +196,8 @@ pub fn admit_command<'a>(
 ) -> Result<Option<&'a Binding>, MhsError> {
     let id = &device.device_id;
     let refusal = || not_granted(caller, &format!("{capability} on {id} in this session"));
-    let listed = session.devices.get(id).map_or(&[][..], Vec::as_slice);
-    let usable = |binding: &Binding| {
-        let is_it = |(class, resource): &_| is_binding(binding, class, Some(resource));
-        listed.iter().any(is_it) && may_call(caller, device, binding)
-    };
+    let usable =
+        |binding: &Binding| is_listed(session, id, binding) && may_call(caller, device, binding);
     let of_class = |binding: &&Binding| binding.capability_id == *capability;
     let class: Vec<_> = device
         .description
@@ -251,16 +248,40 @@ pub fn admit_reset(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
 }
 
 /// A restore can set any state, so it takes the free use of all that the device does.
-pub fn admit_restore(caller: &Caller, device: &Manifest) -> Result<(), MhsError> {
+pub fn admit_restore(
+    caller: &Caller,
+    session: &Session,
+    device: &Manifest,
+) -> Result<(), MhsError> {
     let id = &device.device_id;
-    let is_free = |it: &Caller, binding: &Binding| {
-        let op = binding.required_right();
-        op == Verb::Read
-            || may_call(it, device, binding) && it.approvers(op, id, &binding.capability_id) == 0
+    let acting = || {
+        let bindings = device.description.capabilities.iter();
+        bindings.filter(|binding| binding.required_right() != Verb::Read)
     };
-    let bindings = &device.description.capabilities;
-    let may = |it: &Caller| it.may_act(id) && bindings.iter().all(|binding| is_free(it, binding));
-    admit(caller, || format!("restoring {id}"), may)
+    let is_free = |it: &Caller, binding: &Binding| {
+        may_call(it, device, binding) && it.approvers(device, binding) == 0
+    };
+    let may = |it: &Caller| it.may_act(id) && acting().all(|binding| is_free(it, binding));
+    admit(caller, || format!("restoring {id}"), may)?;
+    if let Some(gated) = acting().find(|binding| binding.requires_permit) {
+        let class = &gated.capability_id;
+        let message = format!("{class} needs a permit, which a restore of {id} would go around");
+        return Err(MhsError::new(Code::CapabilityNotGranted, message)
+            .reason("permit_required")
+            .remedy("Reach that state with commands, and ask for the permits that they need."));
+    }
+    match acting().all(|binding| is_listed(session, id, binding)) {
+        true => Ok(()),
+        false => Err(not_granted(
+            caller,
+            &format!("restoring {id} in this session"),
+        )),
+    }
+}
+
+fn is_listed(session: &Session, device: &DeviceId, binding: &Binding) -> bool {
+    let mut listed = session.devices.get(device).into_iter().flatten();
+    listed.any(|(class, resource)| is_binding(binding, class, Some(resource)))
 }
 
 pub fn is_binding(binding: &Binding, class: &CapabilityId, resource: Option<&ResourceId>) -> bool {
@@ -284,7 +305,7 @@ fn admit(
     if may(caller) {
         return Ok(());
     }
-    Err(match may(&caller.clone().within(None)) {
+    Err(match may(&caller.clone().within(Credential::default())) {
         true => {
             let message = format!("the scopes of this token leave out {}", what());
             MhsError::new(Code::ScopeInsufficient, message)

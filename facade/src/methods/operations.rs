@@ -1,8 +1,9 @@
 //! Commands that outlast their answer.
 
 use fabric_schemas::bench::{BenchCall, OperationSummary};
+use fabric_schemas::manifest::Verb;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, MhsError, OperationId, json};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, OperationId, json};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Coverage, benches};
@@ -17,11 +18,35 @@ pub async fn get(call: &InSession<'_>) -> Outcome {
 }
 
 pub async fn cancel(call: &InSession<'_>) -> Outcome {
+    if call.caller.credential().scopes.is_some() {
+        check_scope(call).await?;
+    }
     route(call, |operation_id| BenchCall::CancelOperation {
         principal: call.caller.principal.clone(),
         operation_id,
     })
     .await
+}
+
+/// A token may end only such work as it could have begun.
+async fn check_scope(call: &InSession<'_>) -> Result<(), MhsError> {
+    #[derive(Deserialize)]
+    struct Work {
+        device_id: DeviceId,
+        capability_id: CapabilityId,
+    }
+    let receipt = get(call).await?;
+    let is_in_scope = serde_json::from_str(receipt.get()).is_ok_and(|work: Work| {
+        let (id, class) = (&work.device_id, &work.capability_id);
+        let devices = call.endpoint.devices();
+        let mut bindings =
+            (devices.get(id).into_iter()).flat_map(|it| &it.description.capabilities);
+        let binding = bindings.find(|it| it.capability_id == *class);
+        let op = binding.map_or(Verb::Invoke, |it| it.required_right());
+        call.caller.credential().allows(op, id, class.as_str())
+    });
+    let message = "the scopes of this token leave out what the operation does";
+    (is_in_scope.then_some(())).ok_or_else(|| MhsError::new(Code::ScopeInsufficient, message))
 }
 
 pub async fn list(call: &InSession<'_>) -> Outcome {

@@ -70,6 +70,7 @@ pub async fn request(call: &InSession<'_>) -> Outcome {
             format!("{device_id} has no such binding of {class}"),
         )
     })?;
+    commands::refuse_tokens(call)?;
     let (input, digest) = shown_input(&params, &binding.resource)?;
     call.authority()?;
 
@@ -97,7 +98,7 @@ pub async fn request(call: &InSession<'_>) -> Outcome {
         hazards: binding.semantics.hazards.clone(),
         mode: device.description.mode,
         risk_class: binding.semantics.risk_class.unwrap_or_default(),
-        approvers: (caller.approvers(op, device_id, class)).max(binding.requires_permit.into()),
+        approvers: (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
         grant: caller
             .rule(op, device_id, class)
             .map(|rule| rule.id.clone()),

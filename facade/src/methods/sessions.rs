@@ -95,6 +95,7 @@ pub async fn open(call: &Call<'_>) -> Outcome {
     let session = Box::new(Session {
         id: SessionId::generate(),
         principal: call.caller.principal.clone(),
+        opened_with: call.caller.credential().clone(),
         responsible: permits::responsible(call, &scope).await?,
         labels: additions.labels.clone(),
         mode: scope.mode,

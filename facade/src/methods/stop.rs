@@ -1,6 +1,5 @@
 //! The emergency stop. Nothing about its request can keep it from being served (CORE-076).
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::access::redact;
@@ -8,12 +7,11 @@ use fabric_schemas::bench::BenchCall;
 use fabric_schemas::session::Session;
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
 use fabric_schemas::{CommandId, DeviceId, MhsError, SessionId, StopId, json};
-use futures::FutureExt;
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::call::only;
-use super::{Call, Outcome, live_session};
+use super::{Call, Outcome};
 use crate::endpoint::unknown_device;
 use crate::limits::MAX_DEADLINE_MS;
 
@@ -26,7 +24,7 @@ pub async fn estop(call: &Call<'_>) -> Outcome {
     match call.named_device() {
         Ok(Some(id)) if !call.endpoint.devices().contains_key(&id) => Err(unknown_device(&id)),
         Ok(named) => {
-            let session = session(call);
+            let session = call.known_session();
             let implied = session.as_ref().and_then(|it| only(it.devices.keys()));
             engage(
                 call,
@@ -102,12 +100,6 @@ fn wait(call: &Call<'_>, device: Option<&DeviceId>) -> Duration {
     let longest = Duration::from_millis(budget_ms) + TRANSIT;
     call.patience()
         .map_or(longest, |asked| asked.clamp(MIN_WAIT, longest))
-}
-
-/// Only a session that is known here and now: a stop does not wait while the leader is asked.
-fn session(call: &Call<'_>) -> Option<Arc<Session>> {
-    let lookup = live_session(call.endpoint, call.caller, text(call, "session_id")?);
-    lookup.now_or_never()?.ok()
 }
 
 fn reason<'a>(call: &'a Call<'_>) -> &'a str {

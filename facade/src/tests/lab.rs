@@ -7,12 +7,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use fabric_schemas::access::{Caller, Grant, Principal, PrincipalKind};
+use fabric_schemas::access::{Caller, Credential, Grant, Principal, PrincipalKind};
 use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, BenchCall, EventBatch, SessionTally};
 use fabric_schemas::evidence::{Bundle, ExportQuery, Genesis, PageNotes};
 use fabric_schemas::manifest::{Manifest, Mode, Verb};
 use fabric_schemas::permit::{Issued, Permit, Petition};
-use fabric_schemas::quota::Notice;
+use fabric_schemas::quota::{Notice, Quota};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::session::{Session, SessionChange, Sessions};
 use fabric_schemas::stop::StopOrder;
@@ -55,6 +55,8 @@ pub struct State {
     pub stalled: Vec<&'static str>,
     /// Session lookups wait for a leader that never comes.
     pub leaderless: bool,
+    /// An operation that is asked for is a dose of the pump.
+    pub shows_operations: bool,
     pub asked: Vec<(String, BenchCall)>,
     pub answered: usize,
     pub stops: Vec<(String, StopOrder)>,
@@ -62,6 +64,7 @@ pub struct State {
     pub artifact: Vec<u8>,
     pub record: Vec<Receipt>,
     pub notices: Vec<Notice>,
+    pub quota: Quota,
 }
 
 pub fn device(id: &str, mode: &str, risk: &str, bindings: Value) -> (DeviceId, Arc<Manifest>) {
@@ -206,6 +209,9 @@ impl Lab {
             BenchCall::ListOperations { .. } => {
                 own.map(|id| operation(&state, bench, id)).collect()
             }
+            BenchCall::GetOperation { .. } if state.shows_operations => {
+                operation(&state, bench, &DeviceId::literal(PUMP))
+            }
             BenchCall::ListUnsettled => own.map(|id| json!({"device_id": id})).collect(),
             BenchCall::SessionClosed { .. } => json::to_value(&SessionTally {
                 commands: 2,
@@ -286,8 +292,12 @@ impl Endpoint for Lab {
         Arc::new(self.state.borrow().devices.clone())
     }
 
-    /// A token is its principal's name.
+    /// A token is its principal's name, then perhaps `+` and a scope.
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
+        let (token, scopes) = match token.split_once('+') {
+            Some((name, scope)) => (name, Some(vec![scope.parse().unwrap()])),
+            None => (token, None),
+        };
         let (kind, device, ops) = match token {
             _ if self.state.borrow().revoked.contains(&token) => None,
             "operator" => Some((PrincipalKind::Operator, "*", &Verb::ALL[..])),
@@ -301,7 +311,12 @@ impl Endpoint for Lab {
         let principal = Principal::new(token, kind);
         let mut grant = Grant::everywhere(&principal, ops);
         grant.device = device.to_owned();
-        Ok(Caller::new(principal, [&grant]))
+        let mut caller = Caller::new(principal, [&grant], self.devices()).within(Credential {
+            scopes,
+            ..Credential::default()
+        });
+        caller.quota = self.state.borrow().quota.clone();
+        Ok(caller)
     }
 
     async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {

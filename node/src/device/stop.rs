@@ -144,6 +144,9 @@ impl Device {
         receipt.vendor.fabric.stop_id = Some(order.id);
         self.advance(live, &mut receipt, true);
 
+        // From this the cluster learns which approvals the stop has voided.
+        (receipt.vendor.other).insert("stop_epoch".to_owned(), live.ledger.stop_epoch.into());
+
         let (device, stop_id) = (self.clone(), order.id);
         self.bench.tasks.spawn(async move {
             let result = attempt

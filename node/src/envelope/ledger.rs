@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Request;
 use super::guards::Swing;
 use super::meter::{Draw, Meters};
-use super::permit::SpentPermits;
+use super::permit::{SpentPermits, Stub};
 use super::standing::Standing;
 
 /// An older stop that is offered again latches again, which errs on the safe side.
@@ -38,7 +38,10 @@ pub struct Ledger {
     /// How often the device has been stopped. A permit holds for one epoch.
     pub stop_epoch: u64,
     pub standing: Standing,
+    /// Those that people approved.
     pub(super) permits: SpentPermits,
+    /// Anyone can have any number of these, so they must not crowd out the others.
+    pub(super) rule_permits: SpentPermits,
     recorded_stops: VecDeque<StopId>,
     pub(super) meters: Meters,
     /// By resource and state field.
@@ -83,8 +86,7 @@ pub enum Disturbance {
 pub struct Spent {
     draws: Vec<(Draw, u64)>,
     has_swings: bool,
-    /// The serial of its permit.
-    permit: Option<u64>,
+    permit: Option<Stub>,
     /// The ledger differs from before.
     pub changed: bool,
 }
@@ -172,10 +174,10 @@ impl Ledger {
             has_swings: !swings.is_empty(),
             changed: !swings.is_empty() || !draws.is_empty() || permit.is_some(),
             draws: Vec::new(),
-            permit: permit.map(|permit| permit.serial),
+            permit: permit.map(Stub::of),
         };
-        if let Some(serial) = spent.permit {
-            self.permits.spend(serial);
+        if let Some(stub) = spent.permit {
+            self.spend_permit(stub);
         }
         for draw in draws {
             let expires_ms = self.meters.draw(&draw, now_ms);
@@ -207,8 +209,8 @@ impl Ledger {
         for history in self.swings.values_mut() {
             history.retain(|swing| swing.command_id != Some(command_id));
         }
-        if let Some(serial) = spent.permit {
-            self.permits.give_back(serial);
+        if let Some(stub) = spent.permit {
+            self.give_permit_back(stub);
         }
         spent.has_swings || !spent.draws.is_empty() || spent.permit.is_some()
     }

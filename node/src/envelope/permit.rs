@@ -12,27 +12,49 @@ use super::{Ledger, Request};
 const MAX_REMEMBERED: usize = 256;
 
 /// The serials of spent permits. It needs no clock to stay small: when it forgets a serial, it
-/// counts every permit up to that one as spent.
+/// refuses every permit up to that one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SpentPermits {
     up_to: u64,
     above: BTreeSet<u64>,
 }
 
+/// What a permit is spent by.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stub {
+    serial: u64,
+    is_approved: bool,
+}
+
+impl Stub {
+    pub(super) fn of(permit: &Permit) -> Self {
+        Self {
+            serial: permit.serial,
+            is_approved: permit.approvers() > 0,
+        }
+    }
+}
+
 impl SpentPermits {
-    fn contains(&self, serial: u64) -> bool {
-        serial <= self.up_to || self.above.contains(&serial)
+    fn check(&self, serial: u64) -> Result<(), MhsError> {
+        if self.above.contains(&serial) {
+            return Err(invalid("permit_spent", "the permit has been used"));
+        }
+        if serial <= self.up_to {
+            let message = format!(
+                "{MAX_REMEMBERED} later permits have been used on the device, \
+                 so the bench can no longer tell whether this one was"
+            );
+            return Err(invalid("permit_superseded", message));
+        }
+        Ok(())
     }
 
-    pub(super) fn spend(&mut self, serial: u64) {
+    fn spend(&mut self, serial: u64) {
         self.above.insert(serial);
         if self.above.len() > MAX_REMEMBERED {
             self.up_to = self.above.pop_first().unwrap_or(self.up_to);
         }
-    }
-
-    pub(super) fn give_back(&mut self, serial: u64) {
-        self.above.remove(&serial);
     }
 }
 
@@ -46,10 +68,25 @@ impl Ledger {
             let message = "the device has been stopped since the permit was asked for";
             return Err(invalid("permit_revoked", message));
         }
-        if self.permits.contains(permit.serial) {
-            return Err(invalid("permit_spent", "the permit has been used"));
+        match Stub::of(permit).is_approved {
+            true => self.permits.check(permit.serial),
+            false => self.rule_permits.check(permit.serial),
         }
-        Ok(())
+    }
+
+    pub(super) fn spend_permit(&mut self, stub: Stub) {
+        self.spent_like(stub).spend(stub.serial);
+    }
+
+    pub(super) fn give_permit_back(&mut self, stub: Stub) {
+        self.spent_like(stub).above.remove(&stub.serial);
+    }
+
+    fn spent_like(&mut self, stub: Stub) -> &mut SpentPermits {
+        match stub.is_approved {
+            true => &mut self.permits,
+            false => &mut self.rule_permits,
+        }
     }
 }
 
@@ -119,11 +156,11 @@ mod tests {
         let mut spent = SpentPermits::default();
         let serials = (1..=1000).map(|n| n * 7 % 1009);
         for serial in serials.clone() {
-            if !spent.contains(serial) {
+            if spent.check(serial).is_ok() {
                 spent.spend(serial);
             }
         }
-        assert!(serials.clone().all(|serial| spent.contains(serial)));
-        assert!(spent.above.len() <= MAX_REMEMBERED && !spent.contains(1009));
+        assert!(serials.clone().all(|serial| spent.check(serial).is_err()));
+        assert!(spent.above.len() <= MAX_REMEMBERED && spent.check(1009).is_ok());
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_facade::shares::Share;
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_schemas::bench::MAX_OPEN_COMMANDS;
 use fabric_schemas::receipt::{Receipt, Status};
@@ -10,13 +11,20 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError, Object, RawJson, json};
 use tokio::time::{timeout, timeout_at};
 
-use super::Operation;
+use super::{Operation, belongs_to};
 use crate::context::{Arrival, GRACE};
 use crate::device::{Device, Live, reject};
 use crate::journal::{Filing, Recorded, Ticket};
 
 /// How long a stop command waits to learn from the disk whether it is a retry.
 const URGENT_LOOKUP: Duration = Duration::from_millis(100);
+
+enum Claim {
+    /// With its place at the bench, unless it is a stop.
+    Won(Option<Share>),
+    /// To the open command that has the id.
+    Lost(Arc<Operation>),
+}
 
 impl Device {
     /// Runs `work` unless the command id has been seen (CORE-060, step 4), and answers by the
@@ -27,17 +35,16 @@ impl Device {
         arrival: Arrival,
         work: impl Future<Output = Result<Ticket, MhsError>> + Send + 'static,
     ) -> Result<RawJson, MhsError> {
-        let room = self.room_for(&operation)?;
-        let claimant = self.update(|live| {
-            let claim = live.open.entry(operation.command_id);
-            claim.or_insert_with(|| operation.clone()).clone()
-        });
-        if claimant.input_digest != operation.input_digest {
-            return self.refuse(operation.end(), reuse()).await;
-        }
-        if !Arc::ptr_eq(&claimant, &operation) {
-            return self.rejoin(&claimant, arrival).await.map(replayed);
-        }
+        self.check_serving(&operation)?;
+        let room = match self.update(|live| self.claim(live, &operation))? {
+            Claim::Won(room) => room,
+            Claim::Lost(claimant) if is_retry(&operation, &claimant.receipt()) => {
+                let seat = self.bench.retries.take(&operation.principal.id);
+                let _seat = seat.ok_or_else(unrecorded)?;
+                return self.rejoin(&claimant, arrival).await.map(replayed);
+            }
+            Claim::Lost(_) => return self.refuse(operation.end(), reuse()).await,
+        };
         let (device, own) = (self.clone(), operation.clone());
         self.bench.tasks.spawn(async move {
             let answer = match device.retained(&own).await {
@@ -55,9 +62,21 @@ impl Device {
         self.answer_by(&operation, arrival).await
     }
 
-    fn room_for(&self, operation: &Operation) -> Result<Option<impl Send + use<>>, MhsError> {
+    fn claim(&self, live: &mut Live, operation: &Arc<Operation>) -> Result<Claim, MhsError> {
+        if let Some(claimant) = live.open.get(&operation.command_id) {
+            return Ok(Claim::Lost(claimant.clone()));
+        }
+        let room = match operation.nature.urgent {
+            true => None,
+            false => Some((self.bench.capacity.take(&operation.principal.id)).ok_or_else(full)?),
+        };
+        live.open.insert(operation.command_id, operation.clone());
+        Ok(Claim::Won(room))
+    }
+
+    fn check_serving(&self, operation: &Operation) -> Result<(), MhsError> {
         if operation.nature.urgent {
-            return Ok(None);
+            return Ok(());
         }
         if self.bench.shutdown.is_cancelled() {
             return Err(MhsError::new(
@@ -70,11 +89,7 @@ impl Device {
             let message = "the bench's journal does not continue its chain in the record";
             return Err(MhsError::new(Code::DeviceOffline, message).reason("fork"));
         }
-        let room = self.bench.capacity.clone().try_acquire_owned();
-        room.map(Some).map_err(|_| {
-            let message = format!("the bench already has {MAX_OPEN_COMMANDS} open commands");
-            MhsError::new(Code::Overloaded, message)
-        })
+        Ok(())
     }
 
     /// The answer that the journal already holds for this command id.
@@ -87,7 +102,7 @@ impl Device {
             lookup.await?
         };
         match found {
-            Some(Recorded { receipt, raw }) if receipt.input_digest == operation.input_digest => {
+            Some(Recorded { receipt, raw }) if is_retry(operation, &receipt) => {
                 Ok(Some(replayed(raw)))
             }
             Some(_) => self.refuse(operation.end(), reuse()).await.map(Some),
@@ -198,8 +213,19 @@ fn replayed(receipt: RawJson) -> RawJson {
     }
 }
 
+/// A retry is answered with the receipt, so it must come from someone who may see that.
+fn is_retry(operation: &Operation, first: &Receipt) -> bool {
+    first.input_digest == operation.input_digest && belongs_to(first, &operation.principal)
+}
+
+fn full() -> MhsError {
+    let message = format!("none of the bench's {MAX_OPEN_COMMANDS} places is free for this caller");
+    MhsError::new(Code::Overloaded, message)
+}
+
 fn reuse() -> MhsError {
-    let message = "this `command_id` belongs to a command with another capability or input";
+    let message =
+        "this `command_id` belongs to a command with another principal, capability or input";
     MhsError::new(Code::CommandIdReuse, message)
 }
 

@@ -127,7 +127,25 @@ async fn a_refusal_gives_the_permit_back_and_a_stop_voids_it() {
     );
     assert_eq!(verdict(&rig.send(&again(&first)).await), COMPLETED);
 
-    rig.stop().await;
+    assert_eq!(rig.stop().await.vendor.other["stop_epoch"], 1);
     assert_eq!(verdict(&rig.reset().await), COMPLETED);
     assert_eq!(verdict(&rig.send(&second).await).1, "permit_revoked");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn permits_that_nobody_approved_never_crowd_out_one_that_someone_did() {
+    let rig = Rig::new(|_| {}).await;
+    let by_rule = |serial| {
+        let mut dose = permitted(&rig, serial);
+        dose.clearance.approvers = 0;
+        dose.clearance.permit.as_mut().unwrap().0.approvals[0].method = ConsentMethod::PolicyRule;
+        dose
+    };
+    for serial in 10..270 {
+        assert_eq!(verdict(&rig.send(&by_rule(serial)).await), COMPLETED);
+    }
+    assert_eq!(verdict(&rig.send(&permitted(&rig, 7)).await), COMPLETED);
+    for (serial, reason) in [(8, "permit_superseded"), (269, "permit_spent")] {
+        assert_eq!(verdict(&rig.send(&by_rule(serial)).await).1, reason);
+    }
 }

@@ -1,9 +1,46 @@
 //! A principal with all that decides what its call may do.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
 use super::{Grant, GrantEffect, Principal, PrincipalKind, Scope, glob};
-use crate::manifest::Verb;
+use crate::contract::Purpose;
+use crate::manifest::{Binding, Manifest, Verb};
 use crate::quota::{Override, Quota};
-use crate::{CapabilityId, CommandId, DeviceId};
+use crate::{CapabilityId, CommandId, DeviceId, Timestamp, TokenId};
+
+/// Stands for the capabilities of a device that binds none or is not known. Only `*` matches it.
+const ANY_CAPABILITY: &str = "";
+
+type Devices = BTreeMap<DeviceId, Arc<Manifest>>;
+
+/// What is known of the token that a call came with, or that a session was opened with.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credential {
+    /// Absent at a bench's own endpoint.
+    pub token_id: Option<TokenId>,
+    pub scopes: Option<Vec<Scope>>,
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Credential {
+    /// Whether its scopes allow all that `other`'s do.
+    pub fn includes(&self, other: &Self) -> bool {
+        let Some(own) = &self.scopes else {
+            return true;
+        };
+        let everything = Verb::ALL.map(Scope::everywhere);
+        let mut theirs = other.scopes.as_deref().unwrap_or(&everything).iter();
+        theirs.all(|scope| own.iter().any(|wider| wider.includes(scope)))
+    }
+
+    pub fn allows(&self, op: Verb, device: &DeviceId, capability: &str) -> bool {
+        let fits = |scope: &Scope| scope.covers(op, device, capability);
+        (self.scopes.as_ref()).is_none_or(|scopes| scopes.iter().any(fits))
+    }
+}
 
 /// What no grant allows is denied, and so is what the token's scopes leave out.
 #[derive(Clone, Debug)]
@@ -13,27 +50,38 @@ pub struct Caller {
     /// Those that name the principal and have not expired.
     pub overrides: Vec<Override>,
     grants: Vec<Grant>,
-    scopes: Option<Vec<Scope>>,
+    credential: Credential,
+    /// A right to a whole device comes from the capabilities that it binds.
+    devices: Arc<Devices>,
 }
 
 impl Caller {
-    pub fn new<'a>(principal: Principal, grants: impl IntoIterator<Item = &'a Grant>) -> Self {
+    pub fn new<'a>(
+        principal: Principal,
+        grants: impl IntoIterator<Item = &'a Grant>,
+        devices: Arc<Devices>,
+    ) -> Self {
         let names_it = |grant: &&Grant| glob(&grant.principal, &principal.id);
         Self {
             grants: grants.into_iter().filter(names_it).cloned().collect(),
             principal,
             quota: Quota::default(),
             overrides: Vec::new(),
-            scopes: None,
+            credential: Credential::default(),
+            devices,
         }
     }
 
     /// An operator can grant itself anything, so under a ceiling it is only a person.
-    pub fn within(mut self, scopes: Option<Vec<Scope>>) -> Self {
-        if scopes.is_some() && self.principal.is_operator() {
+    pub fn within(mut self, credential: Credential) -> Self {
+        if credential.scopes.is_some() && self.principal.is_operator() {
             self.principal.kind = PrincipalKind::Human;
         }
-        Self { scopes, ..self }
+        Self { credential, ..self }
+    }
+
+    pub fn credential(&self) -> &Credential {
+        &self.credential
     }
 
     pub fn grants(&self) -> &[Grant] {
@@ -42,42 +90,53 @@ impl Caller {
 
     /// The strictest grant that matches.
     pub fn rule(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> Option<&Grant> {
-        let matching = (self.grants.iter()).filter(|grant| grant.covers(op, device, capability));
-        matching.max_by_key(|grant| (grant.effect, grant.approvers()))
+        self.strictest(op, device, capability.as_str())
     }
 
     pub fn may(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> bool {
-        let rule = self.rule(op, device, capability);
-        rule.is_some_and(|grant| grant.effect != GrantEffect::Deny)
-            && self.in_scope(|scope| scope.covers(op, device, capability))
+        self.has(
+            op,
+            device,
+            capability.as_str(),
+            GrantEffect::RequireApproval,
+        )
     }
 
     /// How many operators must approve the call, as far as the grants say.
-    pub fn approvers(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> u8 {
-        let rule = self.rule(op, device, capability);
-        rule.filter(|_| op != Verb::Read)
-            .map_or(0, Grant::approvers)
+    pub fn approvers(&self, device: &Manifest, binding: &Binding) -> u8 {
+        let class = &binding.capability_id;
+        let waits = Purpose::of(&device.description, class) == Purpose::Effect;
+        let rule = self.rule(binding.required_right(), &device.device_id, class);
+        rule.filter(|_| waits).map_or(0, Grant::approvers)
     }
 
-    /// A device's state is one document, so any capability that may be read opens all of it.
+    /// A device's state is one document. A capability that may be read opens all of it, and a
+    /// measurement that is denied closes all of it.
     pub fn may_read(&self, device: &DeviceId) -> bool {
-        self.has_any(Verb::Read, device, GrantEffect::RequireApproval)
+        let bindings = self.main_bindings(device);
+        let is_withheld =
+            |it: &&Binding| it.required_right() == Verb::Read && self.is_denied(device, it);
+        !bindings.iter().any(is_withheld)
+            && classes(&bindings)
+                .any(|class| self.has(Verb::Read, device, class, GrantEffect::RequireApproval))
     }
 
     /// Whether it may write something on the device without asking, which allows a lease.
     pub fn may_write(&self, device: &DeviceId) -> bool {
-        self.has_any(Verb::Write, device, GrantEffect::Allow)
+        self.may_freely(Verb::Write, device)
     }
 
     /// Whether it may change something on the device without asking, which allows a reset.
     pub fn may_act(&self, device: &DeviceId) -> bool {
-        self.may_write(device) || self.has_any(Verb::Invoke, device, GrantEffect::Allow)
+        self.may_write(device) || self.may_freely(Verb::Invoke, device)
     }
 
     /// Whether it may use the device in any way, with approval or without.
     pub fn may_use(&self, device: &DeviceId) -> bool {
-        let mut ops = Verb::ALL.into_iter();
-        ops.any(|op| self.has_any(op, device, GrantEffect::RequireApproval))
+        let may_call = |it: &Binding| self.may(it.required_right(), device, &it.capability_id);
+        let mut bindings = (self.devices.get(device).into_iter())
+            .flat_map(|known| &known.description.capabilities);
+        bindings.any(may_call) || self.may_read(device) || self.may_act(device)
     }
 
     pub fn override_for(&self, device: &DeviceId, command: CommandId) -> Option<&Override> {
@@ -85,18 +144,46 @@ impl Caller {
         overrides.find(|it| it.command_id == command && it.device_id == *device)
     }
 
-    /// Whether some grant no stricter than `tolerated` is not wholly shadowed by one that is.
-    fn has_any(&self, op: Verb, device: &DeviceId, tolerated: GrantEffect) -> bool {
-        let rules = || self.grants.iter().filter(|grant| grant.is_for(op, device));
-        let is_shadowed = |lax: &Grant| {
-            rules()
-                .any(|other| other.effect > tolerated && glob(&other.capability, &lax.capability))
-        };
-        rules().any(|grant| grant.effect <= tolerated && !is_shadowed(grant))
-            && self.in_scope(|scope| scope.is_for(op, device))
+    fn may_freely(&self, op: Verb, device: &DeviceId) -> bool {
+        let has = |class: &str| self.has(op, device, class, GrantEffect::Allow);
+        match &self.main_bindings(device)[..] {
+            [] => has(ANY_CAPABILITY),
+            bindings => (bindings.iter())
+                .any(|it| has(it.capability_id.as_str()) && !self.is_denied(device, it)),
+        }
     }
 
-    fn in_scope(&self, fits: impl Fn(&Scope) -> bool) -> bool {
-        (self.scopes.as_ref()).is_none_or(|scopes| scopes.iter().any(fits))
+    /// What the device is for. A right to stop it, or to a test hook, is no right to the device.
+    fn main_bindings(&self, device: &DeviceId) -> Vec<&Binding> {
+        let Some(description) = self.devices.get(device).map(|it| &it.description) else {
+            return Vec::new();
+        };
+        let is_main = |binding: &&Binding| {
+            let purpose = Purpose::of(description, &binding.capability_id);
+            matches!(purpose, Purpose::Read | Purpose::Effect)
+        };
+        description.capabilities.iter().filter(is_main).collect()
     }
+
+    fn is_denied(&self, device: &DeviceId, binding: &Binding) -> bool {
+        let rule = self.rule(binding.required_right(), device, &binding.capability_id);
+        rule.is_some_and(|grant| grant.effect == GrantEffect::Deny)
+    }
+
+    /// Whether it is in scope, and granted by a rule no stricter than `tolerated`.
+    fn has(&self, op: Verb, device: &DeviceId, class: &str, tolerated: GrantEffect) -> bool {
+        let rule = self.strictest(op, device, class);
+        rule.is_some_and(|grant| grant.effect <= tolerated)
+            && self.credential.allows(op, device, class)
+    }
+
+    fn strictest(&self, op: Verb, device: &DeviceId, class: &str) -> Option<&Grant> {
+        let matching = (self.grants.iter()).filter(|grant| grant.covers(op, device, class));
+        matching.max_by_key(|grant| (grant.effect, grant.approvers()))
+    }
+}
+
+fn classes<'a>(bindings: &'a [&'a Binding]) -> impl Iterator<Item = &'a str> {
+    let bound = bindings.iter().map(|it| it.capability_id.as_str());
+    bound.chain(bindings.is_empty().then_some(ANY_CAPABILITY))
 }

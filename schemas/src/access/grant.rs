@@ -74,12 +74,10 @@ impl Grant {
         }
     }
 
-    pub(super) fn is_for(&self, op: Verb, device: &DeviceId) -> bool {
-        self.ops.contains(&op) && glob(&self.device, device.path())
-    }
-
-    pub fn covers(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> bool {
-        self.is_for(op, device) && capability.matches(&self.capability)
+    pub fn covers(&self, op: Verb, device: &DeviceId, capability: &str) -> bool {
+        self.ops.contains(&op)
+            && glob(&self.device, device.path())
+            && glob(&self.capability, capability)
     }
 }
 
@@ -130,12 +128,23 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub(super) fn is_for(&self, op: Verb, device: &DeviceId) -> bool {
-        self.op == op && glob(&self.device, device.path())
+    pub(super) fn everywhere(op: Verb) -> Self {
+        Self {
+            op,
+            device: "*".to_owned(),
+            capability: "*".to_owned(),
+        }
     }
 
-    pub(super) fn covers(&self, op: Verb, device: &DeviceId, capability: &CapabilityId) -> bool {
-        self.is_for(op, device) && capability.matches(&self.capability)
+    pub(super) fn covers(&self, op: Verb, device: &DeviceId, capability: &str) -> bool {
+        self.op == op && glob(&self.device, device.path()) && glob(&self.capability, capability)
+    }
+
+    /// Only a `*` matches the other's `*`, so whatever that matches, this matches too.
+    pub(super) fn includes(&self, other: &Self) -> bool {
+        self.op == other.op
+            && glob(&self.device, &other.device)
+            && glob(&self.capability, &other.capability)
     }
 }
 

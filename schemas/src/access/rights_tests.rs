@@ -1,10 +1,52 @@
+use std::sync::Arc;
+
+use serde_json::json;
+
 use super::GrantEffect::{Allow, Deny, RequireApproval};
 use super::*;
+use crate::manifest::Manifest;
 use crate::manifest::Verb::{self, Invoke, Read, Write};
-use crate::{CapabilityId, DeviceId};
+use crate::{CapabilityId, DeviceId, InstanceId};
 
 const LASER: &str = "mhs://demo/b1/laser";
 const POWER: &str = "cap.optics.set_power.v1";
+const MEASURE: &str = "cap.measure.temperature.v1";
+const HOOK: &str = "x-cap.mhs-test.set_door.v1";
+
+/// The laser, with a test hook and a stop beside these capabilities.
+fn laser(main: &[(&str, Verb)]) -> Arc<Manifest> {
+    let others = [(HOOK, Invoke), (CapabilityId::MOTION_STOP, Invoke)];
+    let bindings: Vec<_> = (main.iter().chain(&others))
+        .map(|(id, verb)| json!({"capability_id": id, "resource": "main", "verb": verb}))
+        .collect();
+    let manifest = json!({
+        "mhs_version": "1.0", "device_id": LASER, "instance_id": InstanceId::generate(),
+        "display_name": "Laser", "mode": "simulated", "resources": [], "capabilities": bindings,
+        "safety": {
+            "risk_class": "R1",
+            "estop": {"kind": "software", "latching": true},
+            "safe_state": {"description": "off", "achieved_by": []},
+        },
+    });
+    Arc::new(serde_json::from_value(manifest).unwrap())
+}
+
+/// One that can be configured too.
+fn tunable_laser() -> Arc<Manifest> {
+    laser(&[(POWER, Write), (CapabilityId::CONFIGURE, Write)])
+}
+
+fn caller<'a>(device: &Arc<Manifest>, grants: impl IntoIterator<Item = &'a Grant>) -> Caller {
+    let devices = [(device.device_id.clone(), device.clone())];
+    Caller::new(agent(), grants, Arc::new(devices.into()))
+}
+
+fn token(scopes: &[&str]) -> Credential {
+    Credential {
+        scopes: Some(scopes.iter().map(|scope| scope.parse().unwrap()).collect()),
+        ..Credential::default()
+    }
+}
 
 fn agent() -> Principal {
     Principal::new("agent:a", PrincipalKind::Agent)
@@ -23,9 +65,10 @@ fn rule(effect: GrantEffect, device: &str, capability: &str, ops: &[Verb]) -> Gr
 /// Whether it may set the power, with how many approvers, and whether it may read and lease.
 fn rights(caller: &Caller) -> (bool, u8, bool, bool) {
     let (laser, power) = (DeviceId::literal(LASER), CapabilityId::literal(POWER));
+    let device = tunable_laser();
     (
         caller.may(Write, &laser, &power),
-        caller.approvers(Write, &laser, &power),
+        caller.approvers(&device, &device.description.capabilities[0]),
         caller.may_read(&laser),
         caller.may_write(&laser),
     )
@@ -65,20 +108,16 @@ fn the_strictest_matching_grant_decides_in_any_order() {
         ),
         (vec![all, deny("*", &[Invoke])], (true, 0, true, true)),
     ] {
-        assert_eq!(
-            rights(&Caller::new(agent(), &grants)),
-            expected,
-            "{grants:?}"
-        );
-        assert_eq!(rights(&Caller::new(agent(), grants.iter().rev())), expected);
+        let device = tunable_laser();
+        assert_eq!(rights(&caller(&device, &grants)), expected, "{grants:?}");
+        assert_eq!(rights(&caller(&device, grants.iter().rev())), expected);
     }
 }
 
 #[test]
 fn a_scope_only_takes_away() {
     let scoped = |ops: &[Verb], scopes: &[&str]| {
-        let scopes = scopes.iter().map(|scope| scope.parse().unwrap()).collect();
-        rights(&Caller::new(agent(), [&rule(Allow, "*", "*", ops)]).within(Some(scopes)))
+        rights(&caller(&tunable_laser(), [&rule(Allow, "*", "*", ops)]).within(token(scopes)))
     };
     assert_eq!(scoped(&Verb::ALL, &[]), (false, 0, false, false));
     assert_eq!(scoped(&Verb::ALL, &["read"]), (false, 0, true, false));
@@ -93,7 +132,7 @@ fn a_scope_only_takes_away() {
     assert_eq!(scoped(&[Read], &["read", "write"]), (false, 0, true, false));
 
     let operator = Principal::new("operator:o", PrincipalKind::Operator);
-    let caller = Caller::new(operator, []).within(Some(Vec::new()));
+    let caller = Caller::new(operator, [], Arc::default()).within(token(&[]));
     assert!(caller.principal.is_person() && !caller.principal.is_operator());
 }
 
@@ -122,4 +161,71 @@ fn a_rule_that_could_never_match_is_refused() {
         assert!(grant.check().unwrap_err().starts_with(blames), "{grant:?}");
     }
     assert!("admin".parse::<Scope>().is_err() && "read:laser".parse::<Scope>().is_err());
+}
+
+/// Whether it may see, lease, reset and open a session on the laser.
+fn device_rights(caller: &Caller) -> [bool; 4] {
+    let rights = [
+        Caller::may_read,
+        Caller::may_write,
+        Caller::may_act,
+        Caller::may_use,
+    ];
+    rights.map(|may| may(caller, &DeviceId::literal(LASER)))
+}
+
+#[test]
+fn a_capability_pattern_opens_only_a_device_that_binds_a_match() {
+    let (device, all) = (laser(&[(POWER, Write)]), rule(Allow, "*", "*", &Verb::ALL));
+    for (pattern, expected) in [
+        ("cap.optics.*", [true; 4]),
+        ("cap.measure.*", [false; 4]),
+        (CapabilityId::MOTION_STOP, [false, false, false, true]),
+    ] {
+        let granted = caller(&device, [&rule(Allow, "*", pattern, &Verb::ALL)]);
+        assert_eq!(device_rights(&granted), expected, "{pattern}");
+        let scopes = ["read", "write", "invoke"].map(|op| format!("{op}:*:{pattern}"));
+        let scoped = caller(&device, [&all]).within(token(&scopes.each_ref().map(String::as_str)));
+        assert_eq!(device_rights(&scoped), expected, "{pattern}");
+    }
+    for (pattern, expected) in [("*", true), ("cap.*", false)] {
+        let grant = rule(Allow, "*", pattern, &Verb::ALL);
+        let of_unknown = Caller::new(agent(), [&grant], Arc::default());
+        assert_eq!(device_rights(&of_unknown), [expected; 4]);
+    }
+}
+
+#[test]
+fn what_is_denied_cannot_be_had_through_the_whole_device() {
+    let all = rule(Allow, "*", "*", &Verb::ALL);
+    let but = |device, pattern, ops: &[Verb]| {
+        device_rights(&caller(&device, [&all, &rule(Deny, "*", pattern, ops)]))
+    };
+    assert_eq!(
+        but(laser(&[(POWER, Invoke)]), "cap.optics.*", &[Invoke]),
+        [true, false, false, true]
+    );
+    let measuring = laser(&[(POWER, Write), (MEASURE, Read)]);
+    assert_eq!(
+        but(measuring, "cap.measure.*", &[Read]),
+        [false, true, true, true]
+    );
+}
+
+#[test]
+fn only_what_has_an_effect_waits_for_approval() {
+    let device = laser(&[(POWER, Write), (MEASURE, Read)]);
+    let caller = caller(&device, [&rule(RequireApproval, "*", "*", &Verb::ALL)]);
+    let bindings = device.description.capabilities.iter();
+    let approvers: Vec<_> = bindings.map(|it| caller.approvers(&device, it)).collect();
+    assert_eq!(approvers, [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_token_includes_another_only_if_each_of_its_scopes_does() {
+    let (whole, narrow) = (Credential::default(), token(&["read", "write:b1/*"]));
+    assert!(whole.includes(&narrow) && narrow.includes(&narrow) && !narrow.includes(&whole));
+    assert!(token(&["read", "write", "invoke"]).includes(&whole));
+    assert!(narrow.includes(&token(&["write:b1/psu"])));
+    assert!(!token(&["read", "write:b1/psu"]).includes(&narrow));
 }

@@ -42,7 +42,12 @@ pub enum Leases {
         reason: String,
     },
     /// Show which devices are leased together, or replace that with a file's
-    Topology { file: Option<PathBuf> },
+    Topology {
+        file: Option<PathBuf>,
+        /// Why it is replaced, for the record
+        #[arg(long, requires = "file")]
+        reason: Option<String>,
+    },
 }
 
 impl Leases {
@@ -97,13 +102,18 @@ impl Leases {
                     .await?;
                 desk.show(&broken, |_| output::line(format!("broken: {lease}")))
             }
-            Self::Topology { file: None } => {
+            Self::Topology { file: None, .. } => {
                 desk.show(&desk.ask("topology.get", json!({})).await?, show_topology)
             }
-            Self::Topology { file: Some(file) } => {
+            Self::Topology {
+                file: Some(file),
+                reason,
+            } => {
                 let topology: Topology =
                     Source::read(file, File::open(file))?.parse_versioned(topology::VERSION)?;
-                let set = desk.ask("topology.set", topology).await;
+                let mut params = json!(topology);
+                params["reason"] = json!(reason);
+                let set = desk.ask("topology.set", params).await;
                 desk.show(
                     &set.map_err(|failure| failure.about(file.display()))?,
                     show_topology,

@@ -2,8 +2,10 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use super::{LONG_DOSE, agent, assert_shows, printed, typed, until_pumping};
-use crate::harness::{Finished, Lab, Running, eventually, run};
+use crate::harness::{Finished, Lab, Running, eventually, rpc, run};
 
 #[track_caller]
 fn operator(lab: &Lab, line: &str) -> Finished {
@@ -94,7 +96,11 @@ fn a_lease_covers_neighbours_and_an_operator_breaks_it_with_a_reason() {
         "version = 1\n[shared]\nmains = ['b1/pump', 'b1/register']\n",
     )
     .unwrap();
-    operator(&lab, &format!("leases topology {}", file.display())).success();
+    operator(
+        &lab,
+        &format!("leases topology {} --reason one-socket", file.display()),
+    )
+    .success();
     let lease = printed(agent(&lab, "leases acquire b1/pump --json"), 0);
     let lease = lease["lease"].as_str().unwrap();
     assert_shows(
@@ -151,4 +157,72 @@ fn a_lockout_outlasts_a_restart_and_an_override_lets_one_command_past_a_limit() 
         1,
         &["OPERATION_LIMIT"],
     );
+}
+
+#[test]
+fn a_lease_needs_every_right_behind_it_and_its_end_is_recorded() {
+    let lab = Lab::start(Lab::SMALL);
+    let reader = newcomer(&lab, " --scope read");
+    let file = lab.scratch.path().join("whole.token");
+    fs::write(&file, operator(&lab, "tokens create agent:new").success()).unwrap();
+    let whole = format!("--token-file {}", file.display());
+    for device in ["psu", "register"] {
+        let rule = format!("--principal agent:new --device b1/{device} --ops read,write");
+        operator(&lab, &format!("grants add {device} {rule}")).success();
+    }
+    let acquire = format!("leases acquire b1/psu b1/register --json {whole}");
+    let held = printed(agent(&lab, &acquire), 0);
+    let lease = held["lease"].as_str().unwrap();
+    let client_of = |option: &str| {
+        let token = fs::read_to_string(option.split_once(' ').unwrap().1).unwrap();
+        fabric_facade::client::Client::new([lab.url("c1")], Some(token.trim()), None).unwrap()
+    };
+
+    let reader = client_of(&reader);
+    let own = rpc(&reader, "mhs.session.open", json!({})).unwrap();
+    let release = json!({"session_id": own["session_id"], "lease": lease});
+    let refused = rpc(&reader, "x-fabric.leases.release", release).unwrap_err();
+    assert_eq!(refused.code.as_str(), "MHS.AUTH.SCOPE_INSUFFICIENT");
+
+    let renew = format!("leases renew {lease} {whole}");
+    agent(&lab, &renew).success();
+    operator(&lab, "grants remove psu").success();
+    let refused = agent(&lab, &renew);
+    assert!(refused.stderr.contains("NOT_GRANTED"), "{refused:#?}");
+
+    let close = json!({"session_id": held["session_id"]});
+    rpc(&client_of(&whole), "mhs.session.close", close).unwrap();
+    let record = rpc(
+        &lab.client("operator", "c1"),
+        "mhs.evidence.export",
+        json!({}),
+    )
+    .unwrap();
+    let mut receipts = record["receipts"].as_array().unwrap().iter();
+    let ended = receipts.find(|it| it["capability_id"] == "x-cap.labfabric.leases_ended.v1");
+    let input = &ended.unwrap()["x-vendor"]["fabric"]["input"];
+    assert_eq!(input["leases"][0]["lease"], lease);
+}
+
+#[test]
+fn after_a_stop_its_devices_approvals_cannot_be_given_and_leave_the_list() {
+    let lab = Lab::start(Lab::SMALL);
+    let (asker, decider) = (lab.client("agent", "c1"), lab.client("operator", "c1"));
+    let session = rpc(&asker, "mhs.session.open", json!({})).unwrap();
+    let laser = "mhs://demo/b1/laser";
+    let ask = json!({
+        "session_id": session["session_id"], "device_id": laser,
+        "capability_id": "cap.optics.set_power.v1", "input": {"power": 5},
+    });
+    let asked = rpc(&asker, "mhs.safety.permit", ask).unwrap_err();
+    rpc(&asker, "mhs.safety.estop", json!({"device_id": laser})).unwrap();
+    let decision = json!({"approval_id": asked.details["approval_id"], "approve": true});
+    let refused = rpc(&decider, "x-fabric.approvals.decide", decision).unwrap_err();
+    assert!(refused.has_reason("approval_unknown"), "{refused}");
+    eventually(|| {
+        let listed = rpc(&decider, "x-fabric.approvals.list", json!({})).unwrap();
+        (listed["approvals"] == json!([]))
+            .then_some(())
+            .ok_or(listed)
+    });
 }

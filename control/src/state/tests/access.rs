@@ -1,8 +1,9 @@
 //! Approvals, permits, leases and tokens, as the cluster decides them.
 
 use fabric_schemas::access::token_hash;
-use fabric_schemas::orders::Tenant;
-use fabric_schemas::permit::{Petition, Subject};
+use fabric_schemas::orders::{Tag, Tenant};
+use fabric_schemas::permit::{Consent, ConsentMethod, Petition, Subject};
+use fabric_schemas::quota::Override;
 use fabric_schemas::{CapabilityId, DeviceId, LeaseId, PermitId, ReceiptId, TokenId};
 
 use super::*;
@@ -26,6 +27,47 @@ impl Lab {
         self.propose(Proposal::recorded(command, &receipt))
     }
 
+    fn token(&mut self, principal: &str, kind: PrincipalKind) -> TokenId {
+        let token_id = TokenId::generate();
+        let token = Token {
+            token_id: token_id.clone(),
+            principal: Principal::new(principal, kind),
+            scopes: None,
+            created_at: self.now,
+            expires_at: None,
+            revoked_at: None,
+        };
+        let create = AccessChange::CreateToken(token_hash(token_id.as_str()), token);
+        assert_eq!(self.enact(Command::Access(create)), Outcome::Done);
+        token_id
+    }
+
+    fn revoke(&mut self, token: TokenId) {
+        let revoke = Command::Access(AccessChange::RevokeToken(token));
+        assert_eq!(self.enact(revoke), Outcome::Done);
+    }
+
+    fn session_with(&mut self, token: &TokenId) -> Outcome {
+        let mut open = open_session();
+        if let SessionChange::Open(session) = &mut open {
+            session.opened_with.token_id = Some(token.clone());
+        }
+        self.run(Command::Session(open))
+    }
+
+    /// Has `b1` write one receipt for `b1/psu`, and ship it.
+    fn ship(&mut self, edit: impl FnOnce(&mut Receipt)) {
+        self.b1.write(edit);
+        let end = self.b1.bodies.len();
+        let outcome = self.append(self.b1.batch(0, end));
+        assert_eq!(outcome, Outcome::Recorded(self.b1.head(end)));
+        self.restart();
+    }
+
+    fn pending(&self) -> usize {
+        (self.machine.state).pending_approvals_of("agent:a", self.now)
+    }
+
     fn acquire(&mut self, session: &SessionId, paths: &[&str]) -> Result<Lease, MhsError> {
         let id = LeaseId::generate();
         let lease = Lease {
@@ -36,8 +78,10 @@ impl Lab {
                 session_id: session.clone(),
             },
             device_ids: paths.iter().map(|path| device(path)).collect(),
+            asked: BTreeSet::new(),
             ttl_s: 60,
             expires_at: Timestamp::default(),
+            renewed_at: None,
         };
         match self.enact(Command::Orders(OrderChange::Acquire(lease))) {
             Outcome::Refused(refusal) => Err(refusal),
@@ -88,12 +132,22 @@ impl Lab {
     }
 
     fn collect(&mut self, approval: &Approval) -> bool {
+        let id = PermitId::generate();
+        let consent = |assent: &Assent| Consent {
+            permit_id: id.clone(),
+            principal: assent.by.clone(),
+            method: ConsentMethod::HumanClick,
+            approved_at: assent.at,
+            evidence_ref: None,
+        };
+        let held = self.machine.state.approvals.get(&approval.approval_id);
+        let assents = held.into_iter().flat_map(|it| &it.approved_by);
         let permit = Permit {
-            id: PermitId::generate(),
+            approvals: assents.map(consent).collect(),
+            id,
             serial: 0,
             subject: approval.petition.subject.clone(),
             expires_at: self.now.plus(Duration::from_secs(60)),
-            approvals: Vec::new(),
         };
         let issue = ApprovalChange::Issue(Some(approval.approval_id.clone()), Box::new(permit));
         self.enact(Command::Approval(issue)) == Outcome::Done
@@ -146,23 +200,119 @@ fn a_lease_is_whole_or_nothing_and_its_successor_has_a_higher_epoch() {
 #[test]
 fn a_principals_last_token_takes_its_leases_with_it() {
     let mut lab = Lab::new();
-    let token = Token {
-        token_id: TokenId::generate(),
-        principal: Principal::new("agent:a", PrincipalKind::Agent),
-        scopes: None,
-        created_at: lab.now,
-        expires_at: None,
-        revoked_at: None,
-    };
-    lab.enact(Command::Access(AccessChange::CreateToken(
-        token_hash("t"),
-        token.clone(),
-    )));
+    let token = lab.token("agent:a", PrincipalKind::Agent);
     let session = lab.session();
     lab.acquire(&session, &["b1/psu"]).unwrap();
     let before = lab.machine.state.orders_for(&name("b1"), lab.now);
-    lab.enact(Command::Access(AccessChange::RevokeToken(token.token_id)));
+    lab.revoke(token);
     let after = lab.machine.state.orders_for(&name("b1"), lab.now);
     assert!(before.leases.len() == 1 && after.leases.is_empty());
     assert!(after.version > before.version);
+}
+
+#[test]
+fn a_revoked_token_takes_the_sessions_that_it_opened_and_opens_no_more() {
+    let mut lab = Lab::new();
+    let [stolen, successor] = [(); 2].map(|()| lab.token("agent:a", PrincipalKind::Agent));
+    for (token, path) in [(&stolen, "b1/psu"), (&successor, "b1/pump")] {
+        let Outcome::Session(session) = lab.session_with(token) else {
+            panic!("no session");
+        };
+        lab.acquire(&session.id, &[path]).unwrap();
+    }
+    lab.revoke(stolen.clone());
+    let orders = lab.machine.state.orders_for(&name("b1"), lab.now);
+    assert_eq!(
+        Vec::from_iter(orders.leases.into_keys()),
+        [device("b1/pump")]
+    );
+    assert!(refusal(lab.session_with(&stolen)).has_reason("token_revoked"));
+}
+
+#[test]
+fn a_flood_of_renewals_adds_one_receipt_a_second() {
+    let mut lab = Lab::new();
+    let session = lab.session();
+    let id = lab.acquire(&session, &["b1/psu"]).unwrap().tenant.lease;
+    let before = lab.recorded().len();
+    for _ in 0..21 {
+        lab.now = lab.now.plus(Duration::from_millis(100));
+        lab.enact(Command::Orders(OrderChange::Renew(id.clone())));
+    }
+    assert_eq!(lab.recorded().len() - before, 3);
+    let remaining = lab.machine.state.leases[&id].expires_at.since(lab.now);
+    assert_eq!(remaining, Duration::from_secs(60));
+}
+
+#[test]
+fn a_stop_voids_the_approvals_that_were_asked_for_before_it() {
+    let mut lab = Lab::new();
+    let approval = lab.ask(1);
+    for (epoch, pending) in [(0, 1), (1, 0)] {
+        lab.ship(|receipt| {
+            drop(
+                receipt
+                    .vendor
+                    .other
+                    .insert("stop_epoch".into(), epoch.into()),
+            )
+        });
+        assert_eq!(lab.pending(), pending);
+    }
+    assert!(refusal(lab.approve(&approval, "operator:day")).has_reason("approval_unknown"));
+    lab.ask(1);
+    lab.stop(&stop_order());
+    assert_eq!(lab.pending(), 0);
+}
+
+#[test]
+fn a_denial_outlasts_its_session_and_a_stop() {
+    let mut lab = Lab::new();
+    let mut approval = lab.ask(1);
+    let tag = Tag {
+        by: "operator:day".to_owned(),
+        at: lab.now,
+        reason: Default::default(),
+    };
+    let deny = ApprovalChange::Deny(approval.approval_id.clone(), tag);
+    lab.enact(Command::Approval(deny));
+    let subject = &mut approval.petition.subject;
+    let first = subject.session_id.replace(lab.session()).unwrap();
+    lab.run(Command::Session(SessionChange::Close(first)));
+    lab.stop(&stop_order());
+    subject.stop_epoch += 1;
+    let held = lab.machine.state.approval_for(&approval.petition, lab.now);
+    assert!(held.unwrap().denied.is_some());
+}
+
+#[test]
+fn what_a_revoked_operator_approved_no_longer_counts() {
+    let mut lab = Lab::new();
+    let [day, _] =
+        ["operator:day", "operator:night"].map(|id| lab.token(id, PrincipalKind::Operator));
+    let (dual, single) = (lab.ask(2), lab.ask(1));
+    lab.approve(&dual, "operator:day");
+    lab.approve(&single, "operator:day");
+    assert!(lab.collect(&single));
+    lab.revoke(day);
+    assert_eq!(lab.approve(&dual, "operator:night"), Outcome::Done);
+    assert!(!lab.collect(&dual) && lab.machine.state.permits.is_empty());
+}
+
+#[test]
+fn an_override_is_gone_once_its_command_has_acted() {
+    let (mut lab, command_id) = (Lab::new(), CommandId::generate());
+    lab.enact(Command::Access(AccessChange::Override(Override {
+        principal: "agent:a".to_owned(),
+        limit: Limit::Operations,
+        device_id: device("b1/psu"),
+        command_id,
+        reason: Default::default(),
+        issued_by: "operator:day".to_owned(),
+        expires_at: lab.now.plus(Duration::from_secs(60)),
+    })));
+    for (status, left) in [(Status::Rejected, 1), (Status::Completed, 0)] {
+        lab.ship(|receipt| (receipt.command_id, receipt.status) = (command_id, status));
+        assert_eq!(lab.machine.state.access.overrides.len(), left);
+    }
 }
