@@ -3,6 +3,8 @@
 mod access;
 mod act;
 mod artifact;
+mod backup;
+mod checkpoint;
 mod commands;
 mod connection;
 mod directory;
@@ -91,6 +93,14 @@ pub enum Command {
     Disarm(access::Arm),
     /// Put your lock on a device: nothing moves it until every lock is lifted
     Lockout(access::Lockout),
+    /// Take a control member out of the cluster
+    Member(Verbs<access::Member>),
+    /// Retire a bench, or give its name a new computer, key and chain
+    Bench(Verbs<access::Bench>),
+    /// Show the facility's settings, or replace them with a file's
+    Settings(access::Settings),
+    /// Save all that `restore` needs, secrets included
+    Backup(backup::Backup),
     /// Show an endpoint's identity, versions and limits
     Hello(Connection),
     /// List the endpoints of MHS_ENDPOINTS and the endpoints file, and probe them
@@ -129,6 +139,10 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Leases(it) => verbs!(it),
         Command::Limits(it) => verbs!(it),
         Command::Overrides(it) => verbs!(it),
+        Command::Member(it) => verbs!(it),
+        Command::Bench(it) => verbs!(it),
+        Command::Settings(it) => (it.connection.json, it.run().await),
+        Command::Backup(it) => (it.connection.json, it.run().await),
         Command::Arm(it) => (it.connection.json, it.run(true).await),
         Command::Disarm(it) => (it.connection.json, it.run(false).await),
         Command::Lockout(it) => (it.of_device.connection.json, it.run().await),

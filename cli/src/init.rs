@@ -24,19 +24,25 @@ pub const CONTROL_FILE: &str = "control.toml";
 /// A process's data folder, beside its configuration file.
 pub const DATA: &str = "data";
 /// The first member's data until all else is written. Renaming it is what founds the facility.
-const DRAFT: &str = "data.unfinished";
+pub const DRAFT: &str = "data.unfinished";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The folder for the first control member's configuration, data and tokens
-    #[arg(long)]
-    dir: PathBuf,
     /// The facility's name, as in mhs://NAME/bench/device. It cannot be changed later
     #[arg(long, value_name = "NAME")]
     facility: Name,
+    #[command(flatten)]
+    first: FirstMember,
+}
+
+#[derive(clap::Args)]
+pub struct FirstMember {
+    /// The folder for the first control member's configuration, data and tokens
+    #[arg(long)]
+    dir: PathBuf,
     /// The first control member's name
     #[arg(long, default_value = "c1")]
-    name: Name,
+    pub name: Name,
     /// Where other machines reach this member. Without it, the facility stays on loopback
     #[arg(long, value_name = "HOST:PORT", value_parser = advertised)]
     advertise: Option<(String, SocketAddr)>,
@@ -54,26 +60,34 @@ fn advertised(text: &str) -> anyhow::Result<(String, SocketAddr)> {
     Ok((text.to_owned(), format!("{everywhere}:{port}").parse()?))
 }
 
+impl FirstMember {
+    /// Claims its folder, and writes its configuration.
+    pub fn prepare(&self) -> anyhow::Result<Folder> {
+        let api: SocketAddr = ControlConfig::DEFAULT_API.parse()?;
+        let (advertise, link, mdns) = match self.advertise.clone() {
+            Some((advertise, link)) => (Some(advertise), link, Mdns::All),
+            None => (None, ControlConfig::DEFAULT_LINK.parse()?, Mdns::Loopback),
+        };
+        ensure!(
+            link.port() != api.port(),
+            "port {} is the API's; advertise another, such as 7401",
+            api.port()
+        );
+        let folder = Folder::claim(&self.dir)?;
+        begin(&folder, DATA, &[CONTROL_FILE])?;
+        let discovery = Discovery {
+            mdns,
+            seeds: Vec::new(),
+        };
+        let config = control_file(api, link, advertise.as_deref(), &discovery)?;
+        folder.write(CONTROL_FILE, &config, Readers::Anyone)?;
+        Ok(folder)
+    }
+}
+
 pub fn run(options: Options) -> anyhow::Result<()> {
-    let api: SocketAddr = ControlConfig::DEFAULT_API.parse()?;
-    let (advertise, link, mdns) = match options.advertise {
-        Some((advertise, link)) => (Some(advertise), link, Mdns::All),
-        None => (None, ControlConfig::DEFAULT_LINK.parse()?, Mdns::Loopback),
-    };
-    ensure!(
-        link.port() != api.port(),
-        "port {} is the API's; advertise another, such as 7401",
-        api.port()
-    );
-    let folder = Folder::claim(&options.dir)?;
-    begin(&folder, DATA, &[CONTROL_FILE])?;
-    let discovery = Discovery {
-        mdns,
-        seeds: Vec::new(),
-    };
-    let config = control_file(api, link, advertise.as_deref(), &discovery)?;
-    folder.write(CONTROL_FILE, &config, Readers::Anyone)?;
-    found(&folder, DATA, &options.facility, &options.name)?;
+    let folder = options.first.prepare()?;
+    found(&folder, DATA, &options.facility, &options.first.name)?;
 
     let start = shell::command(&["control", "--config", &folder.at(CONTROL_FILE)]);
     let invite = [
@@ -108,10 +122,14 @@ On the bench's machine, with that file and a bench.toml (see docs/deployment.md)
 
   labfabric node --config bench.toml --join-token-file b1.join",
         facility = options.facility,
-        member = options.name,
+        member = options.first.name,
         dir = folder.path(),
     ));
     Ok(())
+}
+
+pub fn operator() -> Principal {
+    Principal::new("operator:local", PrincipalKind::Operator)
 }
 
 /// Whether [`found`] has run to its end in this folder.
@@ -145,11 +163,7 @@ pub fn begin(folder: &Folder, data: &str, other_files: &[&str]) -> anyhow::Resul
 pub fn found(folder: &Folder, data: &str, facility: &Name, member: &Name) -> anyhow::Result<()> {
     let agent = format!("agent:{facility}");
     let holders = [
-        (
-            OPERATOR_TOKEN,
-            Principal::new("operator:local", PrincipalKind::Operator),
-            &Verb::ALL[..],
-        ),
+        (OPERATOR_TOKEN, operator(), &Verb::ALL[..]),
         (
             AGENT_TOKEN,
             Principal::new(agent, PrincipalKind::Agent),

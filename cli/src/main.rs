@@ -5,6 +5,7 @@ mod demo;
 mod folder;
 mod init;
 mod join_token;
+mod restore;
 mod serve;
 mod shell;
 mod up;
@@ -50,6 +51,8 @@ enum Command {
     Up(up::Options),
     /// Create a facility: its certificate authority, first control member and tokens
     Init(init::Options),
+    /// Start a facility again from a backup, after its members or their quorum are lost
+    Restore(restore::Options),
     /// Run a control member
     Control(serve::Options),
     /// Run a bench
@@ -111,6 +114,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Demo => demo::run(on_signal()?).await?,
         Command::Up(options) => up::run(options, on_signal()?).await?,
         Command::Init(options) => init::run(options)?,
+        Command::Restore(options) => restore::run(options)?,
         Command::Control(options) => serve::control(options, on_signal()?).await?,
         Command::Node(options) => serve::node(options, on_signal()?).await?,
     }

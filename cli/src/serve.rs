@@ -19,7 +19,7 @@ pub struct Options {
     /// The configuration file. `labfabric validate` checks one and starts nothing
     #[arg(long, value_name = "FILE")]
     config: PathBuf,
-    /// For the first start: a file with a token from `join-token`. Or set LABFABRIC_JOIN_TOKEN
+    /// To join: a file with a token from `join-token` or `bench replace`. Or set LABFABRIC_JOIN_TOKEN
     #[arg(long, value_name = "FILE")]
     join_token_file: Option<PathBuf>,
 }

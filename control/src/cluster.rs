@@ -26,11 +26,11 @@ pub struct Cluster {
     pub endpoint_id: EndpointId,
     pub raft: Raft,
     pub peers: Peers,
-    /// The later of the leader's time and this host's. Links and receipts use it.
+    /// The later of the leader's time and this host's at the start. Receipts use it.
     pub clock: FacilityClock,
-    /// The leader's time alone, so that a fast clock here ends no session early.
+    /// The leader's time alone, so that a fast clock here ends no session or certificate early.
     leader_clock: FacilityClock,
-    record: Record,
+    pub record: Record,
     views: watch::Receiver<View>,
     /// When the latest successful catch-up began.
     caught_up: watch::Sender<Option<Instant>>,
@@ -43,11 +43,11 @@ impl Cluster {
         identity: &Identity,
         store: Store,
         peers: Peers,
-        clock: FacilityClock,
+        leader_clock: FacilityClock,
     ) -> Result<Self, ControlError> {
         let id = PublicKey::from(&identity.signing_key().verifying_key()).node_id();
         let (views, record) = (store.machine.views(), store.machine.record());
-        let leader_clock = FacilityClock::new(views.borrow().state.time);
+        let clock = FacilityClock::new(leader_clock.now().max(Timestamp::now()));
         let network = Network {
             peers: peers.clone(),
             record: record.clone(),

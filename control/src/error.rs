@@ -47,6 +47,13 @@ pub enum ControlError {
         address: SocketAddr,
         cause: io::Error,
     },
+    #[error("the backup cannot be used: {0}")]
+    Backup(StoreError),
+    #[error(
+        "this member no longer belongs to the facility: {0}. Its data folder holds the CA's key, \
+         so destroy it. To use this machine again, join it from an empty folder"
+    )]
+    Dismissed(String),
     #[error("raft cannot start: {0}")]
     Raft(String),
     #[error(transparent)]

@@ -12,7 +12,7 @@ use openraft::{CommittedLeaderId, EntryPayload};
 use crate::ControlError;
 use crate::acts::{self, OwnAct};
 use crate::raft::{Entry, LogId, Stamped, Vote};
-use crate::state::{Access, Command, Foundation, NodeId, Proposal, PublicKey, State};
+use crate::state::{Access, Command, Foundation, NodeId, Outcome, Proposal, PublicKey, State};
 use crate::store::{Store, StoreError};
 
 pub struct Founding {
@@ -29,19 +29,7 @@ pub struct Founded {
 
 /// Founds a facility in an empty data folder, which [`run`](crate::run) then serves. It blocks.
 pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError> {
-    if founding.member == Name::CONTROL {
-        let message = "`control` names the cluster's own device; give the member another name";
-        return Err(MhsError::new(Code::InvalidParams, message).into());
-    }
-    let in_folder = ControlError::in_folder(data_dir);
-    if Identity::load(data_dir)?.is_some() {
-        return Err(ControlError::Occupied(data_dir.to_owned()));
-    }
-    let store = Store::open(data_dir).map_err(in_folder)?;
-    if store.log.vote().map_err(in_folder)?.is_some() {
-        return Err(ControlError::Occupied(data_dir.to_owned()));
-    }
-
+    let store = empty_store(data_dir, &founding.member)?;
     let now = Timestamp::now();
     let authority = Authority::create(&founding.facility, now)?;
     let identity = authority.enrol(Role::Control, &founding.member, now)?;
@@ -73,7 +61,8 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
         access,
     }));
     let first = Stamped::new(&Proposal::recorded(command, &receipt))?.at(now);
-    begin_log(&store, key.node_id(), &founding.member, first).map_err(in_folder)?;
+    begin_log(&store, key.node_id(), &founding.member, first)
+        .map_err(ControlError::in_folder(data_dir))?;
 
     // The identity comes last: a folder that has one has everything.
     authority.save(data_dir)?;
@@ -82,8 +71,30 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
     Ok(Founded { ca_pem, tokens })
 }
 
+pub(crate) fn empty_store(data_dir: &Path, member: &Name) -> Result<Store, ControlError> {
+    if *member == Name::CONTROL {
+        let message = "`control` names the cluster's own device; give the member another name";
+        return Err(MhsError::new(Code::InvalidParams, message).into());
+    }
+    let in_folder = ControlError::in_folder(data_dir);
+    if Identity::load(data_dir)?.is_some() {
+        return Err(ControlError::Occupied(data_dir.to_owned()));
+    }
+    let store = Store::open(data_dir).map_err(in_folder)?;
+    if store.log.vote().map_err(in_folder)?.is_some() {
+        return Err(ControlError::Occupied(data_dir.to_owned()));
+    }
+    Ok(store)
+}
+
 /// Leaves the store as a sole voter would after electing itself and committing `first`.
-fn begin_log(store: &Store, id: NodeId, name: &Name, first: Stamped) -> Result<(), StoreError> {
+pub(crate) fn begin_log(
+    store: &Store,
+    id: NodeId,
+    name: &Name,
+    first: Stamped,
+) -> Result<LogId, StoreError> {
+    let last = LogId::new(CommittedLeaderId::new(1, id), 1);
     let nodes = BTreeMap::from([(id, name.to_string())]);
     let membership = openraft::Membership::new(vec![BTreeSet::from([id])], nodes);
     let entries = vec![
@@ -92,11 +103,14 @@ fn begin_log(store: &Store, id: NodeId, name: &Name, first: Stamped) -> Result<(
             payload: EntryPayload::Membership(membership),
         },
         Entry {
-            log_id: LogId::new(CommittedLeaderId::new(1, id), 1),
+            log_id: last,
             payload: EntryPayload::Normal(first),
         },
     ];
     store.log.set_vote(&Vote::new_committed(1, id))?;
     store.log.push(&entries)?;
-    store.machine.apply_now(entries).map(drop)
+    match store.machine.apply_now(entries)?.pop() {
+        Some(Outcome::Refused(refusal)) => Err(StoreError::Damaged(refusal.message.clone())),
+        _ => Ok(last),
+    }
 }

@@ -11,6 +11,7 @@ mod founding;
 mod member;
 mod peer;
 mod raft;
+mod restoring;
 mod search;
 mod start;
 mod state;
@@ -20,4 +21,6 @@ mod tests;
 
 pub use error::ControlError;
 pub use founding::{Founded, Founding, init};
+pub use restoring::{Restored, back_up, check_backup, restore};
 pub use start::{check, run};
+pub use store::backup::Contents;

@@ -3,15 +3,20 @@
 mod access;
 mod admin;
 mod approvals;
+mod archive;
+mod artifacts;
+mod backup;
 mod custody;
 mod endpoint;
 mod export;
 mod held;
 mod leases;
+mod lineage;
 mod links;
 mod notices;
 mod orders;
 mod quotas;
+mod roster;
 mod search;
 mod service;
 mod stops;
@@ -21,26 +26,28 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fabric_facade::Errand;
-use fabric_proto::{Authority, Identity};
+use fabric_proto::{Authority, Identity, Role};
 use fabric_schemas::access::{Principal, Reason};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::held::HeldStop;
 use self::held::HeldStops;
+use self::lineage::Runs;
 use self::links::Linked;
 use self::notices::Notices;
 use self::search::Searches;
-use crate::acts::OwnAct;
+use crate::acts::{self, OwnAct};
 use crate::cluster::Cluster;
 use crate::state::{Command, Outcome, Proposal};
-use crate::store::{LogStore, StoreError};
+use crate::store::{LogStore, Shelf, StoreError};
 
 /// How long a request waits to catch up with the leader. It outlasts an election.
 const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
@@ -53,6 +60,11 @@ pub struct Member {
     pub(crate) links: RwLock<BTreeMap<Name, Arc<Linked>>>,
     stops: HeldStops,
     notices: Notices,
+    shelf: Shelf,
+    backups: Arc<Semaphore>,
+    /// Held by whoever is copying artifacts.
+    copying: tokio::sync::Mutex<()>,
+    runs: Runs,
     pub(crate) searches: Searches,
     tasks: TaskTracker,
     shutdown: CancellationToken,
@@ -67,6 +79,7 @@ impl Member {
         authority: Authority,
         cluster: Cluster,
         log: LogStore,
+        shelf: Shelf,
         shutdown: CancellationToken,
     ) -> Result<Arc<Self>, StoreError> {
         let stops = HeldStops::load(log)?;
@@ -78,6 +91,10 @@ impl Member {
             links: RwLock::default(),
             stops,
             notices: Notices::default(),
+            shelf,
+            backups: Arc::new(Semaphore::new(1)),
+            copying: tokio::sync::Mutex::default(),
+            runs: Runs::default(),
             searches: Searches::default(),
             tasks: TaskTracker::new(),
             shutdown,
@@ -90,6 +107,9 @@ impl Member {
         member.detach(|member| async move { member.offer_stops().await });
         member.detach(|member| async move { member.commit_stops().await });
         member.detach(|member| async move { member.keep_recording().await });
+        member.detach(|member| async move { member.keep_certified().await });
+        member.detach(|member| async move { member.keep_archive().await });
+        member.detach(|member| async move { member.keep_artifacts().await });
         Ok(member)
     }
 
@@ -103,7 +123,7 @@ impl Member {
     }
 
     /// Runs work that outlives whoever asked for it. Shutdown cuts it short, and it yields None.
-    fn detach<F>(&self, work: impl FnOnce(Arc<Self>) -> F) -> JoinHandle<Option<F::Output>>
+    pub fn detach<F>(&self, work: impl FnOnce(Arc<Self>) -> F) -> JoinHandle<Option<F::Output>>
     where
         F: Future<Output: Send + 'static> + Send + 'static,
     {
@@ -134,6 +154,11 @@ impl Member {
     fn account(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
         let input = json::to_value(&input);
         self.receipt(OwnAct::Of { class, input }, by.clone())
+    }
+
+    /// Who acts when nobody asked.
+    fn principal(&self) -> Principal {
+        acts::process(Role::Control, self.name())
     }
 
     /// Applies a command at every member in touch, and records it if it changed anything.

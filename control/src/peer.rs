@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_proto::{PeerError, Peers};
+use fabric_schemas::evidence::Head;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};
 use serde::de::DeserializeOwned;
@@ -12,14 +13,15 @@ use serde::{Deserialize, Serialize};
 use crate::member::HeldStop;
 use crate::raft::{RaftCall, Stamped};
 use crate::state::{NodeId, Run};
-use crate::store::{FORMAT, check_format};
+use crate::store::{FORMAT, Shelved, check_format};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// `to` keeps a member that took over a name from answering for its former holder.
     Raft { to: NodeId, call: RaftCall },
-    /// Committed runs, ahead of a snapshot. Answer: the `seq` at which the record now ends.
-    Backfill(Vec<Run>),
+    /// Where the sender's record starts, and committed runs, ahead of a snapshot.
+    /// Answer: the `seq` at which the record now ends.
+    Backfill(Head, Vec<Run>),
     /// To the leader. Answer: `Committed`.
     Propose(Stamped),
     /// To the leader. Answer: `Confirmed`.
@@ -32,6 +34,10 @@ pub enum Request {
     StopBench(Name, #[serde(with = "as_json")] StopOrder),
     /// Answer: the set of benches that are linked there.
     Benches,
+    /// Answer: the list of the archive files that are there.
+    Archives,
+    /// Answer: the file's size and its next bytes from this offset, or None.
+    Read(Shelved, u64),
 }
 
 pub async fn ask<T: DeserializeOwned>(

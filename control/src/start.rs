@@ -6,7 +6,6 @@ use std::sync::Arc;
 use fabric_config::ControlConfig;
 use fabric_facade::{ServeOptions, Tls};
 use fabric_proto::{Authority, FacilityClock, Identity, JoinToken, Peers, Role};
-use fabric_schemas::Timestamp;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -48,10 +47,20 @@ pub async fn run(
         allowed_hosts: config.api.allowed_hosts,
         allowed_origins: config.api.allowed_origins,
     };
-    let served = fabric_facade::serve(member.clone(), api, options, shutdown).await;
+    let closing = shutdown.child_token();
+    let serving = async {
+        let _closes = closing.clone().drop_guard();
+        fabric_facade::serve(member.clone(), api, options, closing.clone()).await
+    };
+    let dismissal = async {
+        let _closes = closing.clone().drop_guard();
+        closing.run_until_cancelled(member.dismissal()).await
+    };
+    let (served, dismissal) = tokio::join!(serving, dismissal);
     member.record_last_notices().await;
     member.finish().await;
-    Ok(served?)
+    served?;
+    dismissal.map_or(Ok(()), |why| Err(ControlError::Dismissed(why)))
 }
 
 /// Starts everything but the API, whose socket it returns.
@@ -86,7 +95,8 @@ pub(crate) async fn start(
 
     let stored_time = store.machine.views().borrow().state.time;
     let clock = FacilityClock::new(stored_time.max(identity.issued_at()));
-    clock.observe(Timestamp::now());
+    let authority = authority.in_generation(identity.generation());
+    let saving = identity.keep_saved(folder);
     let address = links.local_addr().map_err(|cause| ControlError::Listen {
         address: config.link_listen,
         cause,
@@ -99,10 +109,19 @@ pub(crate) async fn start(
         config.advertise.clone(),
         shutdown.clone(),
     )?;
-    let (log, record) = (store.log.clone(), store.machine.record());
+    let (log, shelf) = (store.log.clone(), store.shelf.clone());
+    let record = store.machine.record();
     let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
-    let member = Member::start(identity, authority.clone(), cluster, log, shutdown.clone());
+    let member = Member::start(
+        identity,
+        authority.clone(),
+        cluster,
+        log,
+        shelf,
+        shutdown.clone(),
+    );
     let member = member.map_err(ControlError::in_folder(folder))?;
+    member.detach(|_| saving);
     let keeper = Keeper::new(member.searches.search.clone(), record, folder);
     member.spawn(keeper.run(shutdown.clone()));
     member.spawn(fabric_proto::serve_member(

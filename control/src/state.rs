@@ -9,10 +9,12 @@ mod benches;
 mod command;
 mod leases;
 mod record;
+mod restoration;
 mod roster;
 mod rows;
 #[cfg(test)]
 pub mod tests;
+mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,18 +25,21 @@ use fabric_schemas::evidence::{Genesis, Head};
 use fabric_schemas::permit::Permit;
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{SessionChange, Sessions};
+use fabric_schemas::settings::Settings;
 use fabric_schemas::topology::Topology;
 use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Access, AccessChange, Token};
 pub use self::approvals::{Approval, ApprovalChange, Assent, DECIDE_WITHIN};
-pub use self::benches::{Bench, Description};
+pub use self::benches::{Bench, Chain, Description, Fork};
 pub use self::command::{Command, Foundation, Outcome, OwnReceipt, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
-pub use self::record::Run;
+pub use self::record::{Attachment, Run};
+pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Key, Row};
+pub use self::upkeep::Upkeep;
 
 /// How long a request id is remembered. A member repeats a request for seconds only.
 const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
@@ -56,6 +61,8 @@ pub struct State {
     pub leases: Arc<Leases>,
     pub topology: Arc<Topology>,
     pub benches: Arc<BTreeMap<Name, Arc<Bench>>>,
+    /// The earlier holders of each bench's name, oldest first. Their keys are revoked.
+    pub retired: Arc<BTreeMap<Name, Vec<Arc<Bench>>>>,
     pub directory: Arc<Directory>,
 }
 
@@ -64,6 +71,13 @@ pub struct Facility {
     pub genesis: Genesis,
     /// The end of the facility chain.
     pub head: Head,
+    /// The receipts up to here belong in the archive.
+    pub archived: Head,
+    pub settings: Settings,
+    /// When the cluster was last restored from a backup.
+    pub restored_at: Option<Timestamp>,
+    /// What lifts an epoch above those of every earlier generation.
+    epoch_offset: u64,
 }
 
 /// What one proposal did, for the store to make durable.
@@ -159,9 +173,18 @@ impl State {
         self.facility.as_deref().ok_or_else(not_founded)
     }
 
-    /// The place in the facility chain of the receipt that comes with the command being applied.
-    fn next_seq(&self) -> Result<u64, MhsError> {
-        Ok(self.facility()?.head.seq + 1)
+    fn alter_facility(&mut self, effects: &mut Effects) -> Result<&mut Facility, MhsError> {
+        effects.changed.insert(Key::Facility);
+        Ok(Arc::make_mut(
+            self.facility.as_mut().ok_or_else(not_founded)?,
+        ))
+    }
+
+    /// A number above all that the facility has given out. Until it is first restored, this is
+    /// the `seq` of the receipt that comes with the command being applied.
+    fn next_epoch(&self) -> Result<u64, MhsError> {
+        let facility = self.facility()?;
+        Ok(facility.epoch_offset + facility.head.seq + 1)
     }
 
     fn apply(&mut self, proposal: Proposal, effects: &mut Effects) -> Result<Outcome, MhsError> {
@@ -179,6 +202,8 @@ impl State {
             Command::Access(change) => self.change_access(change, effects)?,
             Command::Approval(change) => self.change_approval(change, effects)?,
             Command::Orders(change) => self.change_orders(change, effects)?,
+            Command::Upkeep(upkeep) => self.keep_up(upkeep, effects)?,
+            Command::Restore(restoration) => self.restore(*restoration, effects)?,
             Command::Note => Outcome::Done,
             Command::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };
@@ -199,7 +224,11 @@ impl State {
         }
         self.facility = Some(Arc::new(Facility {
             head: foundation.genesis.head(),
+            archived: foundation.genesis.head(),
             genesis: foundation.genesis,
+            settings: Settings::default(),
+            restored_at: None,
+            epoch_offset: 0,
         }));
         self.access = Arc::new(foundation.access);
         self.roster = Arc::new(Roster::founded_by(foundation.member, foundation.key));

@@ -2,9 +2,11 @@
 //!
 //! The log and the state are two redb files, so that applying never delays an append.
 
+pub mod backup;
 mod log;
 mod machine;
 mod record;
+mod shelf;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -24,6 +26,7 @@ use serde::de::DeserializeOwned;
 pub use self::log::LogStore;
 pub use self::machine::{MachineStore, View};
 pub use self::record::Record;
+pub use self::shelf::{Shelf, Shelved};
 use crate::raft::StorageError;
 use crate::state::NodeId;
 
@@ -106,6 +109,7 @@ pub async fn blocking<T: Send + 'static>(
 pub struct Store {
     pub log: LogStore,
     pub machine: MachineStore,
+    pub shelf: Shelf,
 }
 
 impl Store {
@@ -122,8 +126,13 @@ impl Store {
         let log = LogStore::open(open_database(folder, LOG_FILE)?)?;
         let state = open_database(folder, STATE_FILE)?;
         let machine = MachineStore::open(state, folder.join(SNAPSHOT_FOLDER))?;
+        let shelf = Shelf::open(folder)?;
         File::open(folder)?.sync_all()?;
-        Ok(Self { log, machine })
+        Ok(Self {
+            log,
+            machine,
+            shelf,
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Whole members, as benches and the API meet them.
 
+mod artifacts;
 mod facility;
 mod partition;
 

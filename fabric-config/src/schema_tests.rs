@@ -96,3 +96,16 @@ fn a_topology_file_and_its_schema_agree() {
         },
     );
 }
+
+#[test]
+fn a_settings_file_and_its_schema_agree() {
+    use fabric_schemas::settings::{Settings, VERSION};
+    assert_agree(
+        "settings",
+        include_str!("../examples/facility.toml"),
+        |text| {
+            let source = crate::Source::new("facility.toml", text);
+            source.parse_versioned::<Settings>(VERSION).map(drop)
+        },
+    );
+}

@@ -1,5 +1,6 @@
 //! A client of one facility, through whichever of its members answers.
 
+mod backup;
 mod events;
 mod export;
 mod failover;
@@ -17,6 +18,7 @@ use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::backup::Backup;
 pub use self::events::Events;
 pub use self::export::{Export, Page};
 use self::failover::{Attempt, Failover, Repeat};

@@ -1,10 +1,12 @@
 //! What stands behind the API: a control member, or a bench by itself.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use fabric_schemas::access::{Caller, Principal};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Bundle, ExportQuery};
@@ -16,6 +18,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
     Code, DeviceId, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,
 };
+use futures::stream::BoxStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -74,6 +77,18 @@ pub trait Endpoint: Send + Sync + 'static {
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError>;
 
     async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError>;
+
+    /// All that the facility needs to start again, secrets included. `by` is an operator.
+    async fn backup(
+        &self,
+        _by: &Principal,
+    ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
+        let error = MhsError::new(
+            Code::UnsupportedFeature,
+            "only a control member serves a backup",
+        );
+        Err(error.remedy("Use a member's address."))
+    }
 
     /// Issues a permit that lives for `ttl`, once the petition has its approvals. Until then it
     /// puts the petition before the operators, and answers `MHS.SAFETY.APPROVAL_REQUIRED`.

@@ -28,12 +28,14 @@ use crate::shares::Shares;
 
 const RPC_PATH: &str = "/mhs/v1/rpc";
 const EVENTS_PATH: &str = "/mhs/v1/events";
+pub(crate) const BACKUP_PATH: &str = "/x-fabric/v1/backup";
 /// Every path that is served.
-pub const ROUTES: [&str; 7] = [
+pub const ROUTES: [&str; 8] = [
     RPC_PATH,
     EVENTS_PATH,
     "/mhs/v1/schema/{*reference}",
     "/mhs/v1/artifacts/{digest}",
+    BACKUP_PATH,
     "/.well-known/mhs.json",
     "/healthz",
     "/readyz",
@@ -104,7 +106,8 @@ pub async fn serve(
         post(routes::rpc),
         get(events::stream).route_layer(governed.clone()),
         get(routes::schema).route_layer(governed.clone()),
-        get(artifacts::fetch).route_layer(governed),
+        get(artifacts::fetch).route_layer(governed.clone()),
+        get(routes::backup).route_layer(governed),
         get(routes::descriptor),
         get("alive\n"),
         get(routes::ready),

@@ -106,6 +106,11 @@ methods! {
     "x-fabric.commands.resolve"   Operator Effect Unused   outcomes::resolve;
     "x-fabric.status"             Anyone   Query  Unused   delegated::call;
     "x-fabric.join_tokens.create" Operator Effect Unused   delegated::call;
+    "x-fabric.members.remove"     Operator Effect Unused   delegated::call;
+    "x-fabric.benches.retire"     Operator Effect Unused   delegated::call;
+    "x-fabric.settings.get"       Anyone   Query  Unused   delegated::call;
+    "x-fabric.settings.set"       Operator Effect Unused   delegated::call;
+    "x-fabric.evidence.checkpoint" Anyone  Query  Unused   delegated::call;
     "x-fabric.tokens.create"      Operator Effect Unused   delegated::call;
     "x-fabric.tokens.list"        Operator Query  Unused   delegated::call;
     "x-fabric.tokens.revoke"      Operator Effect Unused   delegated::call;

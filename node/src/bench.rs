@@ -1,5 +1,6 @@
 //! A bench's devices together, and the one door that every call comes through.
 
+mod lineage;
 mod operations;
 
 use std::collections::BTreeMap;
@@ -142,6 +143,7 @@ impl Bench {
                 }
                 reply(())
             }
+            BenchCall::Compare(lineage) => reply(self.compare(lineage).await?),
             BenchCall::SafetyStatus {
                 device_ids,
                 permits,

@@ -1,6 +1,5 @@
 //! What every device of a bench shares.
 
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use fabric_facade::shares::{Shares, Sharing};
@@ -9,14 +8,14 @@ use fabric_schemas::access::{Principal, PrincipalKind};
 use fabric_schemas::bench::MAX_OPEN_COMMANDS;
 use fabric_schemas::evidence::Head;
 use fabric_schemas::receipt::{Act, Receipt};
-use fabric_schemas::{EndpointId, Name, Timestamp};
+use fabric_schemas::{EndpointId, InstanceId, Name, Timestamp};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::events::Events;
-use crate::journal::Journal;
+use crate::journal::{Continuity, Journal};
 use crate::sessions::Sessions;
 use crate::workload::Workload;
 
@@ -64,8 +63,9 @@ pub struct Context {
     pub retries: Shares,
     /// Since when no control member has been linked.
     pub alone_since: watch::Sender<Option<Instant>>,
-    /// Set once the facility is found to hold receipts that the journal lacks.
-    pub forked: OnceLock<()>,
+    pub continuity: watch::Sender<Continuity>,
+    /// Tells this start of the process from every other.
+    pub run: InstanceId,
     /// The end of this bench's chain in the facility's record, as last heard.
     pub recorded: watch::Sender<Head>,
     pub shutdown: CancellationToken,
@@ -94,7 +94,8 @@ impl Context {
             capacity: Shares::new(COMMAND_SHARING),
             retries: Shares::new(COMMAND_SHARING),
             alone_since: watch::Sender::new(Some(Instant::now())),
-            forked: OnceLock::new(),
+            continuity: watch::Sender::new(Continuity::Whole),
+            run: InstanceId::generate(),
             shutdown,
             parting: CancellationToken::new(),
             tasks: TaskTracker::new(),

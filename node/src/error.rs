@@ -14,6 +14,8 @@ use crate::journal::JournalError;
 pub enum NodeError {
     #[error(transparent)]
     Config(#[from] Mistake),
+    #[error("{1:?} belongs to the bench {0}, and the join token is for another bench or facility")]
+    OthersToken(fabric_schemas::Name, PathBuf),
     #[error(transparent)]
     Link(#[from] LinkError),
     #[error(transparent)]

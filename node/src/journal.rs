@@ -1,6 +1,7 @@
 //! The bench's durable memory: intents, receipts and ledgers, behind one writer that
 //! groups concurrent commits into one sync.
 
+mod history;
 mod tables;
 #[cfg(test)]
 pub mod test_disk;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+pub use self::history::Continuity;
 pub use self::tables::{Chained, Recorded, View};
 use self::writer::Writer;
 use crate::envelope::Ledger;
@@ -76,6 +78,10 @@ pub struct Entry(Record);
 enum Record {
     Intent(CommandKey, String),
     Receipt(Box<Filed>),
+    /// With the receipts, by command, that it takes over from earlier chains.
+    Continuity(Continuity, Vec<(CommandKey, RawJson)>),
+    /// Drops some of the receipts up to this `seq`.
+    Forget(u64),
     /// Nothing but the ledgers and the clock, which every commit carries.
     Checkpoint,
 }
@@ -117,6 +123,14 @@ impl Entry {
             revision: receipt.state_revision_after,
             artifacts,
         })))
+    }
+
+    pub fn continuity(continuity: Continuity, inherited: Vec<(CommandKey, RawJson)>) -> Self {
+        Self(Record::Continuity(continuity, inherited))
+    }
+
+    pub fn forget(through: u64) -> Self {
+        Self(Record::Forget(through))
     }
 
     pub fn checkpoint() -> Self {
@@ -174,6 +188,7 @@ pub fn write_failed() -> MhsError {
 
 /// What the journal held when it was opened.
 pub struct Recovered {
+    pub continuity: Continuity,
     pub ledgers: BTreeMap<DeviceId, Ledger>,
     pub revisions: BTreeMap<DeviceId, u64>,
     pub intents: Vec<Intent>,

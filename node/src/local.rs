@@ -82,6 +82,7 @@ impl Endpoint for LocalEndpoint {
             let error = MhsError::new(Code::Unavailable, "the bench is shutting down");
             return Err(error.reason("shutting_down"));
         }
+        self.bench.context.continuity.borrow().check()?;
         let healthy = self.bench.context.journal.is_healthy();
         healthy.then_some(()).ok_or_else(write_failed)
     }
@@ -126,6 +127,7 @@ impl Endpoint for LocalEndpoint {
 
     async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
         let (context, sign) = (&self.bench.context, query.sign);
+        let is_first = query.since_receipt.is_none();
         let durable = *context.journal.head().borrow();
         let page = context
             .journal
@@ -144,7 +146,7 @@ impl Endpoint for LocalEndpoint {
             start_digest: start.digest,
             head_digest: head.digest,
             signature: signature.clone(),
-            certificate: certificate.to_owned(),
+            certificate: certificate.clone(),
         });
         let notes = PageNotes {
             more: head.seq < durable.seq,
@@ -153,9 +155,12 @@ impl Endpoint for LocalEndpoint {
         };
         let genesis = context.journal.genesis();
         let mut bundle = Bundle::page(genesis, start, receipts, head.digest, notes, context.now());
+        if is_first {
+            bundle.follow_archive();
+        }
         bundle.signature = sign.then(|| BundleSignature {
             signature,
-            certificate: certificate.to_owned(),
+            certificate,
         });
         Ok(bundle)
     }
@@ -195,7 +200,7 @@ fn page(
 ) -> Result<Option<(Head, Vec<RawJson>, Head)>, JournalError> {
     let seq = query
         .since_receipt
-        .map_or(Ok(Some(0)), |id| view.seq_of(id))?;
+        .map_or_else(|| view.floor().map(|it| Some(it.seq)), |id| view.seq_of(id))?;
     let Some(start) = seq.map(|seq| view.head_at(seq)).transpose()?.flatten() else {
         return Ok(None);
     };

@@ -18,13 +18,14 @@ use crate::NodeError;
 use crate::bench::Bench;
 use crate::context::Context;
 use crate::fitting::fit;
+use crate::joining;
 use crate::journal::{Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
 use crate::uplink::keep_in_touch;
 
 /// In the data folder: the operator's token for the bench's own endpoint.
 pub const LOCAL_TOKEN_FILE: &str = "local.token";
-const JOURNAL_FILE: &str = "journal.redb";
+pub(crate) const JOURNAL_FILE: &str = "journal.redb";
 const LOCK_FILE: &str = "lock";
 
 /// Loads every profile and applies the site limits. It writes nothing and opens no port.
@@ -51,7 +52,7 @@ fn presumed_identity(config: &BenchConfig) -> (EndpointId, Name) {
     })
 }
 
-/// Runs a bench until `shutdown` is cancelled. Only a bench that has not joined uses `token`.
+/// Runs a bench until `shutdown` is cancelled. It uses `token` unless it has joined since.
 pub async fn run(
     config: BenchConfig,
     token: Option<JoinToken>,
@@ -59,6 +60,7 @@ pub async fn run(
 ) -> Result<(), NodeError> {
     let folder = &config.data_dir;
     let _only_process = lock(folder)?;
+    joining::finish_succession(folder)?;
     let joined = Identity::load(folder)?;
     let (role, facility, name) = match (&joined, &token) {
         (Some(identity), _) => (identity.role(), identity.facility(), identity.name()),
@@ -73,26 +75,26 @@ pub async fn run(
     let listener = TcpListener::bind(address).await;
     let listener = listener.map_err(|cause| NodeError::Listen { address, cause })?;
     let local_token = local_token(folder)?;
-    let identity = match (joined, token) {
-        (Some(identity), _) => identity,
-        (None, token) => {
-            let token = token.ok_or_else(|| NodeError::NotJoined(folder.clone()))?;
-            match fabric_proto::join(folder, &token, &config.discovery, &shutdown).await {
-                Err(LinkError::Cancelled) => return Ok(()),
-                identity => identity?,
-            }
-        }
+    let identity = match joining::enrol(folder, joined, token, &config.discovery, &shutdown).await {
+        Err(NodeError::Link(LinkError::Cancelled)) => return Ok(()),
+        identity => identity?,
     };
 
     let (journal, recovered) = open_journal(folder, &identity)?;
     let clock = FacilityClock::new(identity.issued_at());
     let name = identity.name().clone();
     let context = Context::new(name, clock.clone(), journal, shutdown.child_token());
+    context.continuity.send_replace(recovered.continuity);
     let bench = Bench::start(context, recovered, fittings).await;
     // The ways in outlast the devices' shutdown, so that cancelled commands are still answered.
     let doors = CancellationToken::new();
     let _close_with_us = doors.clone().drop_guard();
     let serve = async {
+        tokio::spawn(
+            doors
+                .clone()
+                .run_until_cancelled_owned(identity.keep_saved(folder)),
+        );
         let discovery = config.discovery.clone();
         let uplink = Uplink::start(
             identity.clone(),
@@ -102,7 +104,7 @@ pub async fn run(
             doors.clone(),
         )?;
         let key = identity.signing_key().clone();
-        tokio::spawn(keep_in_touch(bench.context.clone(), uplink, key));
+        tokio::spawn(keep_in_touch(bench.clone(), uplink, key));
         tracing::info!(bench = %identity.name(), local = %address, "the bench has started");
         let endpoint = Arc::new(LocalEndpoint::new(bench.clone(), identity, &local_token));
         Ok(

@@ -36,6 +36,11 @@ impl BenchService for Bench {
         let stops: BTreeMap<_, _> = stops.map(|order| (order.id, order)).collect();
         Hello {
             genesis: self.context.journal.genesis().clone(),
+            custody: devices
+                .clone()
+                .map(|it| (it.id().clone(), it.live().ledger.standing.custody.clone()))
+                .collect(),
+            run: self.context.run,
             manifests: devices.map(|device| (*device.manifest).clone()).collect(),
             stops: stops.into_values().collect(),
         }
@@ -72,12 +77,14 @@ impl BenchService for Bench {
 }
 
 /// Runs until the bench shuts down.
-pub async fn keep_in_touch(bench: Arc<Context>, uplink: Uplink, key: SigningKey) {
+pub async fn keep_in_touch(whole: Arc<Bench>, uplink: Uplink, key: SigningKey) {
+    let bench = &whole.context;
     let duties = async {
         tokio::join!(
-            follow_members(&bench, &uplink),
-            follow_sessions(&bench, &uplink),
-            ship_evidence(&bench, &uplink, &key),
+            follow_members(bench, &uplink),
+            follow_sessions(bench, &uplink),
+            ship_evidence(&whole, &uplink, &key),
+            whole.tend_lineage(&uplink),
         )
     };
     bench.parting.run_until_cancelled(duties).await;
@@ -110,7 +117,8 @@ async fn follow_sessions(bench: &Context, uplink: &Uplink) {
     }
 }
 
-async fn ship_evidence(bench: &Context, uplink: &Uplink, key: &SigningKey) {
+async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
+    let bench = &whole.context;
     let (mut recorded, mut pause) = (None, FIRST_RETRY);
     let mut members = uplink.members();
     while members.wait_for(|linked| !linked.is_empty()).await.is_ok() {
@@ -126,14 +134,15 @@ async fn ship_evidence(bench: &Context, uplink: &Uplink, key: &SigningKey) {
             }
             Err(error) if error.code == Code::ChainBroken => {
                 if error.has_reason(FORK) {
-                    bench.forked.get_or_init(|| ());
+                    whole.fork();
                 }
                 tracing::error!("evidence is not being shipped: {}", error.message);
                 sleep(FORK_REMINDER).await;
             }
             Err(error) => {
                 if !error.retryable {
-                    tracing::warn!(%error, "the cluster did not take this bench's evidence");
+                    let remedy = &error.remediation;
+                    tracing::warn!(%error, remedy, "the cluster did not take this bench's evidence");
                 }
                 sleep(pause).await;
                 pause = (pause * 2).min(SLOWEST_RETRY);

@@ -32,6 +32,14 @@ impl FacilityClock {
         self.0.lock().observe(facility_time, Instant::now());
     }
 
+    /// Takes a time that is known to have passed, such as another certificate's time of issue.
+    pub(crate) fn pass(&self, time: Timestamp) {
+        let (mut reckoning, now) = (self.0.lock(), Instant::now());
+        if time > reckoning.read(now) {
+            (reckoning.latest, reckoning.latest_at) = (time, now);
+        }
+    }
+
     /// Whether the host's clock agrees; before the first observation, whether it is not behind.
     pub fn is_synchronised(&self) -> bool {
         self.0.lock().agrees(Timestamp::now(), Instant::now())

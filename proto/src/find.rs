@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::discovery::Discovery;
-use fabric_schemas::{Digest, Name};
+use fabric_schemas::{Digest, Name, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -46,6 +46,7 @@ pub struct Finder {
 /// A connection to a member that has proved its name.
 pub struct Found {
     pub name: Name,
+    pub generation: Timestamp,
     pub address: String,
     pub channel: Channel,
 }
@@ -100,6 +101,10 @@ impl Finder {
         self.directory.send_if_modified(set);
     }
 
+    pub fn addresses(&self) -> BTreeSet<String> {
+        self.directory.borrow().addresses()
+    }
+
     /// Cuts short the pause of every address that is waiting to be dialled again.
     pub fn redial_now(&self) {
         self.directory.send_modify(|_| ());
@@ -108,7 +113,7 @@ impl Finder {
     /// A second connection to the same member.
     pub async fn dial_again(&self, found: &Found) -> Result<Channel, String> {
         let again = dial(&self.connector, &found.address).await?;
-        if again.name != found.name {
+        if (&again.name, again.generation) != (&found.name, found.generation) {
             return Err(format!("{} and {} share it", found.name, again.name));
         }
         Ok(again.channel)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
-use fabric_schemas::{Code, Digest, MhsError};
+use fabric_schemas::{Code, Digest, MhsError, Name};
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -14,7 +14,7 @@ use tonic::{Request, Response, Status};
 
 use crate::find::{Finder, Found};
 use crate::token::Secret;
-use crate::trust::Certificate;
+use crate::trust::{Admitted, Certificate};
 use crate::wire::joining_client::JoiningClient;
 use crate::wire::joining_server::Joining;
 use crate::wire::{self, Admission, Application, JOIN_TIMEOUT};
@@ -40,7 +40,8 @@ pub async fn join(
     }
 }
 
-async fn join_as(
+/// Spends the token on a key that `dir` has already. A bench then keeps its chain.
+pub async fn join_as(
     key: SigningKey,
     dir: &Path,
     token: &JoinToken,
@@ -61,13 +62,12 @@ async fn join_as(
         () = cancel.cancelled() => return Err(LinkError::Cancelled),
     };
     let (certificate_pem, ca_pem) = (&admission.certificate_pem, &admission.ca_pem);
-    let identity = Identity::assemble(key, certificate_pem, ca_pem, token.seeds.clone())?;
-    let given = (
-        identity.ca().fingerprint(),
-        identity.role(),
-        identity.name(),
-    );
-    if given != (token.ca, token.role, &token.name) {
+    let admitted = Admitted {
+        seeds: token.seeds.clone(),
+        invited_at: token.issued_at,
+    };
+    let identity = Identity::assemble(key, certificate_pem, ca_pem, admitted)?;
+    if !identity.is_named_by(token) {
         return Err(LinkError::certificate(
             "it is not the one that the token names",
         ));
@@ -105,14 +105,28 @@ impl Applicant {
 
 impl Application {
     pub(crate) fn signed(token: &JoinToken, key: &SigningKey) -> Self {
+        Self::of(token.role, &token.name, &token.secret.0, token.ca, key)
+    }
+
+    pub(crate) fn for_renewal(own: &Identity) -> Self {
+        Self::of(
+            own.role(),
+            own.name(),
+            "",
+            own.ca().fingerprint(),
+            own.signing_key(),
+        )
+    }
+
+    fn of(role: Role, name: &Name, secret: &str, ca: Digest, key: &SigningKey) -> Self {
         let mut application = Self {
-            role: token.role.to_string(),
-            name: token.name.to_string(),
-            secret: token.secret.0.clone(),
+            role: role.to_string(),
+            name: name.to_string(),
+            secret: secret.to_owned(),
             public_key: Bytes::copy_from_slice(key.verifying_key().as_bytes()),
             proof: Bytes::new(),
         };
-        let proof = key.sign(application.statement(token.ca).as_bytes());
+        let proof = key.sign(application.statement(ca).as_bytes());
         application.proof = Bytes::copy_from_slice(&proof.to_bytes());
         application
     }
@@ -144,14 +158,32 @@ pub(crate) struct ForJoiner {
     pub service: Arc<dyn MemberService>,
 }
 
+impl ForJoiner {
+    fn verify(&self, request: Request<Application>) -> Result<JoinRequest, Status> {
+        let request = request.into_inner().verified(self.authority.fingerprint());
+        request.ok_or_else(|| {
+            let message = "the application is malformed or not signed by its own key";
+            wire::refuse(MhsError::new(Code::Unauthenticated, message))
+        })
+    }
+}
+
 #[async_trait]
 impl Joining for ForJoiner {
+    async fn renew(&self, request: Request<Application>) -> Result<Response<Admission>, Status> {
+        let JoinRequest { name, key, .. } = self.verify(request)?;
+        Ok(Response::new(Admission {
+            certificate_pem: self
+                .service
+                .renew(&name, &key)
+                .await
+                .map_err(wire::refuse)?,
+            ..Admission::default()
+        }))
+    }
+
     async fn join(&self, request: Request<Application>) -> Result<Response<Admission>, Status> {
-        let request = request.into_inner().verified(self.authority.fingerprint());
-        let request = request.ok_or_else(|| {
-            let message = "the request to join is malformed or not signed by its own key";
-            wire::refuse(MhsError::new(Code::Unauthenticated, message))
-        })?;
+        let request = self.verify(request)?;
         let certificate_pem = self.service.join(request).await.map_err(wire::refuse)?;
         // The CA's key follows the role that was certified, not the one that was claimed.
         let holder = Certificate::from_pem(&certificate_pem)

@@ -24,10 +24,11 @@ pub use fabric_schemas::discovery::{Discovery, Mdns};
 pub use self::clock::FacilityClock;
 pub use self::error::{LinkError, PeerError};
 pub use self::find::probe;
-pub use self::joining::join;
+pub use self::joining::{join, join_as};
 pub use self::member::{BenchLink, serve_member};
 pub use self::messages::{
-    Appended, BenchService, Hello, JoinRequest, MemberService, Timing, Welcome,
+    Appended, BenchService, Bookmark, Hello, Inheritance, JoinRequest, MemberService, Question,
+    Timing, Welcome,
 };
 pub use self::peers::Peers;
 pub use self::token::JoinToken;

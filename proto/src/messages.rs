@@ -8,9 +8,11 @@ use ed25519_dalek::VerifyingKey;
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Genesis, Head, SealedBatch};
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::orders::Custody;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Digest, MhsError, Name, RawJson, SessionId, StopId};
+use fabric_schemas::{DeviceId, Digest, InstanceId, MhsError, Name, RawJson, SessionId};
+use fabric_schemas::{StopId, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -23,6 +25,10 @@ pub struct Hello {
     pub manifests: Vec<Manifest>,
     /// Facility stops that the bench has not seen committed.
     pub stops: Vec<StopOrder>,
+    /// What operators have said of its devices. A cluster that was restored has forgotten some.
+    pub custody: BTreeMap<DeviceId, Custody>,
+    /// Random for each start of the process. Two that answer at once are clones.
+    pub run: InstanceId,
 }
 
 /// The member's answer to [`Hello`].
@@ -43,6 +49,35 @@ pub enum Appended {
     Gap(Head),
     /// The batch contradicts the record.
     Fork(Head),
+}
+
+/// What a bench seldom asks of the cluster. Each variant names the JSON that answers it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Question {
+    /// Answer: [`Inheritance`], or null if there is no more.
+    Inherit(Bookmark),
+    /// Answer: how many receipts of the bench's chain have moved to the archive.
+    Archived,
+    /// The bench does not continue its chain, for this reason. Answer: null, once that is recorded.
+    Forked(String),
+}
+
+/// A place in the chains that earlier holders of a bench's name have left.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bookmark {
+    /// Counted from the first holder.
+    pub holder: usize,
+    pub seq: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inheritance {
+    /// As their callers were given them.
+    pub receipts: Vec<RawJson>,
+    /// When the last holder was last heard of. No budget's window has run since.
+    pub ended_at: Timestamp,
+    pub next: Bookmark,
 }
 
 /// A call's times, on the bench's clock. Neither is later than the truth.
@@ -87,6 +122,11 @@ pub trait MemberService: Send + Sync + 'static {
     /// Checks the role and name against the secret's record, spends the secret and returns the
     /// certificate as PEM. A repeat by the same key must succeed, and by another must not.
     async fn join(&self, request: JoinRequest) -> Result<String, MhsError>;
+
+    /// The certificate of the bench that is registered with this key: a new one, if that is due.
+    async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError>;
+
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError>;
 
     /// `hello` names only the link's own bench. The link already carries stops: one that is
     /// registered before the owed stops are listed misses none. An error closes it.

@@ -9,4 +9,5 @@ pub(crate) mod tls;
 pub use self::authority::Authority;
 pub(crate) use self::certificate::Certificate;
 pub use self::certificate::{Peer, Role};
+pub(crate) use self::identity::Admitted;
 pub use self::identity::Identity;

@@ -1,6 +1,7 @@
 //! A bench's links to the control members, and what it asks of them.
 
 mod answering;
+mod renewal;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,9 +20,10 @@ use tonic::{Response, Status};
 
 use crate::find::Finder;
 use crate::linked::Linked;
+use crate::trust::tls;
 use crate::wire::benches_client::BenchesClient;
 use crate::wire::{self, Json, Nothing};
-use crate::{Appended, BenchService, Discovery, FacilityClock, Identity, LinkError};
+use crate::{Appended, BenchService, Discovery, FacilityClock, Identity, LinkError, Question};
 
 /// How many calls a bench runs at once, from all members. Urgent ones are not counted.
 pub const MAX_OPEN_CALLS: usize = 4096;
@@ -34,6 +36,7 @@ type Client = BenchesClient<Channel>;
 pub struct Uplink(Arc<Bench>);
 
 struct Bench {
+    identity: Identity,
     service: Arc<dyn BenchService>,
     clock: FacilityClock,
     finder: Arc<Finder>,
@@ -53,7 +56,9 @@ impl Uplink {
         cancel: CancellationToken,
     ) -> Result<Self, LinkError> {
         let finder = Arc::new(Finder::for_holder(&identity, clock.clone(), &discovery)?);
+        let anonymous = tls::connector(identity.ca().fingerprint(), None, clock.clone())?;
         let bench = Arc::new(Bench {
+            identity,
             service,
             clock,
             finder: finder.clone(),
@@ -62,6 +67,8 @@ impl Uplink {
             favourite: Mutex::default(),
         });
         let uplink = Self(bench.clone());
+        let renewing = renewal::keep_certified(bench.clone(), anonymous);
+        tokio::spawn(cancel.clone().run_until_cancelled_owned(renewing));
         let link = move |found| answering::link(bench.clone(), found);
         tokio::spawn(
             cancel.run_until_cancelled_owned(async move { finder.keep_linked(link).await }),
@@ -94,6 +101,12 @@ impl Uplink {
     ) -> Result<BTreeMap<SessionId, u64>, MhsError> {
         let ids = &request(&ids)?;
         self.ask(|mut member| async move { member.sessions(ids.clone()).await })
+            .await
+    }
+
+    pub async fn consult<T: DeserializeOwned>(&self, question: &Question) -> Result<T, MhsError> {
+        let question = &request(question)?;
+        self.ask(|mut member| async move { member.consult(question.clone()).await })
             .await
     }
 

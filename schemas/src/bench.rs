@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::access::Principal;
 use crate::events::{Event, Selector};
+use crate::evidence::Head;
 use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Quality, ReadingSource};
 use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
 use crate::orders::{Custody, Orders};
@@ -55,6 +56,8 @@ pub enum BenchCall {
     /// Replaces the standing orders, unless the bench has newer ones. Answer: null, once they
     /// hold; if `durably`, once they are on disk too.
     Orders { orders: Orders, durably: bool },
+    /// Has the bench hold its journal against the record. Answer: whether it continues that.
+    Compare(Lineage),
     /// Stops one device. Answer: a receipt.
     Stop {
         device_id: DeviceId,
@@ -135,6 +138,17 @@ impl BenchCall {
         )
     }
 
+    pub fn gives_receipt(&self) -> bool {
+        self.may_actuate()
+            || matches!(
+                self,
+                Self::GetOperation { .. }
+                    | Self::GetCommand(_)
+                    | Self::Reconcile(_)
+                    | Self::Resolve { .. }
+            )
+    }
+
     /// Whether it travels on the lane that no command can block.
     pub fn is_urgent(&self) -> bool {
         matches!(
@@ -142,6 +156,15 @@ impl BenchCall {
             Self::Stop { .. } | Self::CancelOperation { .. } | Self::SessionClosed { .. }
         )
     }
+}
+
+/// A bench's chain, as the facility's record has it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lineage {
+    pub chain: Digest,
+    pub head: Head,
+    /// A fork has been found, perhaps at a clone of this bench.
+    pub is_forked: bool,
 }
 
 /// A principal in a live session. Expiry travels as time remaining: clocks need not agree.

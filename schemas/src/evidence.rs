@@ -1,6 +1,7 @@
 //! Hash chains of receipts, the seals that sign them, and the bundles that carry them.
 
 mod bundle;
+mod checkpoint;
 mod seal;
 mod verify;
 
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use self::bundle::*;
+pub use self::checkpoint::*;
 pub use self::seal::*;
 pub use self::verify::*;
 use crate::ids::random_bytes;

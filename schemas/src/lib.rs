@@ -21,6 +21,7 @@ pub mod receipt;
 pub mod reference;
 pub mod search;
 pub mod session;
+pub mod settings;
 pub mod site_limits;
 pub mod source;
 pub mod stop;

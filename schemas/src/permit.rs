@@ -48,7 +48,7 @@ pub struct Petition {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Permit {
     pub id: PermitId,
-    /// The place of its own receipt in the facility chain. A bench spends it by this number.
+    /// Rises across the facility. A bench spends it by this number.
     pub serial: u64,
     pub subject: Subject,
     pub expires_at: Timestamp,

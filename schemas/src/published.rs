@@ -26,7 +26,7 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 16] = files![
+static FILES: [File; 17] = files![
     "bench-config",
     "capability",
     "control-config",
@@ -40,6 +40,7 @@ static FILES: [File; 16] = files![
     "profile",
     "receipt",
     "reference",
+    "settings",
     "site-limits",
     "snapshot",
     "topology",

@@ -118,6 +118,10 @@ impl Sessions {
         self.0.values()
     }
 
+    pub fn ids(&self) -> impl Iterator<Item = &SessionId> {
+        self.0.keys()
+    }
+
     pub fn live_of(&self, principal: &str, now: Timestamp) -> impl Iterator<Item = &Arc<Session>> {
         let own = self.iter().filter(move |it| it.principal.id == principal);
         own.filter(move |it| it.closed_at.is_none() && it.expires_at > now)

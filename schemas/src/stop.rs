@@ -31,6 +31,19 @@ pub struct StopOrder {
 }
 
 impl StopOrder {
+    /// One that no caller's session stands behind.
+    pub fn new(principal: Principal, reason: &str, ordered_at: Timestamp) -> Self {
+        Self {
+            id: StopId::generate(),
+            command_id: CommandId::generate(),
+            principal,
+            session_id: SessionId::transient(),
+            reason: reason.to_owned(),
+            ordered_at,
+            labels: Labels::default(),
+        }
+    }
+
     /// The act that this order is on one device.
     pub fn act(&self, endpoint_id: EndpointId, device_id: DeviceId, mode: Mode) -> Act {
         Act {

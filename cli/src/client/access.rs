@@ -1,10 +1,12 @@
-//! The commands that say who may do what. Each is a call or two, and a way to show the answer.
+//! The commands that say who belongs and who may do what. Each is a call or two, and a way to show the answer.
 
 mod approvals;
 mod custody;
 mod grants;
 mod leases;
 mod limits;
+mod roster;
+mod settings;
 mod tokens;
 
 use fabric_facade::client::Client;
@@ -18,6 +20,8 @@ pub use self::custody::{Arm, Lockout};
 pub use self::grants::Grants;
 pub use self::leases::Leases;
 pub use self::limits::{Limits, Overrides};
+pub use self::roster::{Bench, Member};
+pub use self::settings::Settings;
 pub use self::tokens::Tokens;
 use super::directory::Directory;
 use super::failure::{Exit, Outcome};

@@ -1,14 +1,16 @@
 //! The `labfabric evidence` commands, and `verify` itself.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::evidence::{Verified, Verifier, Witness, read_pages};
+use fabric_schemas::evidence::{Verified, Verifier, Witness, archive_span, read_pages};
 use fabric_schemas::source::Mistake;
 use fabric_schemas::{MhsError, Name, json};
 use serde_json::json;
 
+use super::checkpoint::Take;
 use super::connection::read_text;
 use super::export::Export;
 use super::failure::{Exit, Outcome};
@@ -22,6 +24,8 @@ pub enum Evidence {
     Search(Box<Search>),
     /// Save the whole history: signed, or as a spreadsheet or a report
     Export(Export),
+    /// Save a signed note of where the record stands, for `verify --witness`
+    Checkpoint(Take),
     /// Check an export's chains and signatures, offline
     Verify(Verify),
 }
@@ -30,6 +34,7 @@ impl Evidence {
     pub fn json(&self) -> bool {
         match self {
             Self::Export(export) => export.connection.json,
+            Self::Checkpoint(take) => take.connection.json,
             Self::Search(search) => search.connection.json,
             Self::Verify(verify) => verify.json,
         }
@@ -38,6 +43,7 @@ impl Evidence {
     pub async fn run(&self) -> Outcome {
         match self {
             Self::Export(export) => export.run().await,
+            Self::Checkpoint(take) => take.run().await,
             Self::Search(search) => search.run().await,
             Self::Verify(verify) => verify.run(),
         }
@@ -60,7 +66,10 @@ pub struct Verify {
     /// The facility's CA certificate, from a place that you trust
     #[arg(long, value_name = "CA_FILE")]
     trust: PathBuf,
-    /// A receipt or an earlier export that the file must contain; may be repeated
+    /// A member's archive folder. The files in it that come before the export are verified with it
+    #[arg(long, value_name = "DIR")]
+    archive: Option<PathBuf>,
+    /// A checkpoint, a receipt or an earlier export that the file must contain; may be repeated
     #[arg(long = "witness", value_name = "FILE")]
     witnesses: Vec<PathBuf>,
     /// Print JSON, for scripts
@@ -71,12 +80,16 @@ pub struct Verify {
 impl Verify {
     fn run(&self) -> Outcome {
         let ca_pem = read_text(&self.trust)?;
-        let verifier = || {
-            Verifier::new(&ca_pem).map_err(|e| Failure::of_argument(e).about(self.trust.display()))
-        };
-        let mut main = verifier()?;
+        let main = Verifier::new(&ca_pem);
+        let mut main = main.map_err(|e| Failure::of_argument(e).about(self.trust.display()))?;
         for path in &self.witnesses {
-            main.witness(witness(path, verifier()?)?);
+            main.witness(witness(path, &ca_pem)?);
+        }
+        for path in self.archived_files()? {
+            let mut pages = read_pages(BufReader::new(open(&path)?));
+            // The verifier remembers a fault in a page, and names it below.
+            let read = pages.try_for_each(|page| page.map(|page| drop(main.page(&page))));
+            read.map_err(|error| Failure::from(error).about(path.display()))?;
         }
         match (verify(open(&self.file)?, main), self.json) {
             (Ok(verified), true) => {
@@ -97,6 +110,27 @@ impl Verify {
         }
         Ok(Exit::Success)
     }
+
+    /// Those that end before the export starts, oldest first.
+    fn archived_files(&self) -> Result<Vec<PathBuf>, Failure> {
+        let Some(folder) = &self.archive else {
+            return Ok(Vec::new());
+        };
+        let first_page = read_pages(BufReader::new(open(&self.file)?)).next();
+        let cut = first_page.and_then(|page| page.ok()?.truncation);
+        let start = cut.map_or(1, |cut| cut.first_retained_seq);
+        let unreadable = |error| Mistake::new(folder.display(), format!("cannot list it: {error}"));
+        let mut files = BTreeMap::new();
+        for entry in folder.read_dir().map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            let span = entry.file_name().to_str().and_then(archive_span);
+            files.extend(
+                span.filter(|(_, last)| *last < start)
+                    .map(|span| (span, entry.path())),
+            );
+        }
+        Ok(files.into_values().collect())
+    }
 }
 
 fn open(path: &Path) -> Result<File, Mistake> {
@@ -114,10 +148,19 @@ fn verify(file: File, mut verifier: Verifier) -> Result<Verified, MhsError> {
     verifier.finish()
 }
 
-fn witness(path: &Path, verifier: Verifier) -> Result<Witness, Failure> {
+fn witness(path: &Path, ca_pem: &str) -> Result<Witness, Failure> {
     let subject = format!("the witness {}", path.display());
-    // A receipt is one small document. Anything else must be an export, of any size.
+    // A checkpoint or a receipt is one small document. Anything else must be an export, of any size.
     let document = (read_text(path).ok()).and_then(|text| json::parse(text.as_bytes()).ok());
+    if let Some(document) = document
+        .as_ref()
+        .filter(|it| it.get("checkpoint_version").is_some())
+    {
+        let checkpoint = serde_json::from_value(document.clone());
+        let checkpoint = checkpoint.map_err(|error| Mistake::new(&subject, error))?;
+        return Witness::checkpoint(&checkpoint, ca_pem)
+            .map_err(|error| Failure::from(error).about(subject));
+    }
     let receipt = document.and_then(|document| {
         let places = ["", "/result", "/receipts/0"].into_iter();
         let mut found = places.filter_map(|place| document.pointer(place));
@@ -128,7 +171,9 @@ fn witness(path: &Path, verifier: Verifier) -> Result<Witness, Failure> {
     });
     let witness = match receipt {
         Some(receipt) => Witness::receipt(receipt),
-        None => verify(open(path)?, verifier).map(|earlier| Witness::export(&earlier)),
+        None => {
+            verify(open(path)?, Verifier::new(ca_pem)?).map(|earlier| Witness::export(&earlier))
+        }
     };
     witness.map_err(|error| Failure::from(error).about(subject))
 }
@@ -141,7 +186,15 @@ fn show(verified: &Verified) {
     let receipts = count(verified.receipts, "receipt");
     output::line(format!("Verified {receipts} of {chain}."));
     let mut facts = Vec::new();
-    if verified.partial {
+    if verified.archived && !verified.more {
+        facts.push((
+            "ARCHIVED",
+            format!(
+                "receipts 1 to {} are in archive files; --archive verifies them too",
+                verified.start.seq
+            ),
+        ));
+    } else if verified.partial {
         let (first, last) = (verified.start.seq + 1, verified.head.seq);
         let rest = if verified.more {
             ", and more followed"

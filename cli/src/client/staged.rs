@@ -1,7 +1,8 @@
 //! A file that appears whole, or not at all.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fabric_schemas::{Code, MhsError};
@@ -40,6 +41,23 @@ impl Staged {
             .tempfile_in(folder(&destination)))
         .map_err(|error| unusable(error.to_string()))?;
         Ok(Self { file, destination })
+    }
+
+    /// For its owner alone, whoever could read the file that it replaces.
+    pub fn create_secret(path: &Path) -> Result<Self, Failure> {
+        let staged = Self::create(path)?;
+        let closed = staged
+            .file
+            .as_file()
+            .set_permissions(Permissions::from_mode(0o600));
+        closed.map_err(|error| failed(&staged.destination, &error))?;
+        Ok(staged)
+    }
+
+    pub fn read_back(&self) -> Result<File, Failure> {
+        self.file
+            .reopen()
+            .map_err(|error| failed(&self.destination, &error))
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {

@@ -55,6 +55,8 @@ fn show_cluster(cluster: &Value) {
         let processes = cluster[list].as_array().into_iter().flatten();
         processes.map(move |process| {
             let state = match (&process["online"], process["name"] == cluster["leader"]) {
+                _ if !process["fork"].is_null() => "FORKED; see `labfabric bench replace`",
+                (Value::Bool(true), _) if process["voter"] == false => "online, catching up",
                 (Value::Bool(true), true) if role == "control" => "online, leader",
                 (Value::Bool(true), _) => "online",
                 _ => "OFFLINE",

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use fabric_config::{BenchConfig, ControlConfig};
 use fabric_drivers::Profile;
 use fabric_node::NodeError;
+use fabric_schemas::settings::{self, Settings};
 use fabric_schemas::site_limits::SiteLimits;
 use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::topology::{self, Topology};
@@ -38,6 +39,7 @@ enum Kind {
     Profile,
     SiteLimits,
     Topology,
+    Settings,
     Endpoints,
     Permit,
     Receipt,
@@ -57,6 +59,7 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
     (&["data_dir", "device", "site_limits"], Kind::BenchConfig),
     (&["devices"], Kind::SiteLimits),
     (&["shared", "affects"], Kind::Topology),
+    (&["durability", "retention_days"], Kind::Settings),
 ];
 const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["receipt_id"], Kind::Receipt),
@@ -178,6 +181,9 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
             .map(drop),
         Kind::Topology => source
             .parse_versioned::<Topology>(topology::VERSION)
+            .map(drop),
+        Kind::Settings => source
+            .parse_versioned::<Settings>(settings::VERSION)
             .map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {

@@ -6,7 +6,9 @@
 mod client;
 mod demo;
 mod deployment;
+mod formats;
 mod fuzz_seeds;
 mod harness;
 mod rights;
+mod runbook;
 mod up;

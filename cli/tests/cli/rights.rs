@@ -85,6 +85,11 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value) -> Vec<(&'stati
         ("x-fabric.commands.resolve", json!({"device_id": REGISTER, "applied": true, "reason": "seen"}), operators(NO_COMMAND)),
         ("x-fabric.status", json!({}), ANYONE),
         ("x-fabric.join_tokens.create", json!({"role": "bench", "name": "b9"}), OPERATORS),
+        ("x-fabric.members.remove", json!({"name": "c9", "reason": "a test"}), operators(NO_SUCH)),
+        ("x-fabric.benches.retire", json!({"name": "b8", "reason": "a test"}), operators(NO_DEVICE)),
+        ("x-fabric.settings.get", json!({}), ANYONE),
+        ("x-fabric.settings.set", json!({}), OPERATORS),
+        ("x-fabric.evidence.checkpoint", json!({}), ANYONE),
         ("x-fabric.tokens.create", json!({"principal": {"id": "agent:third", "kind": "agent"}}), OPERATORS),
         ("x-fabric.tokens.list", json!({}), OPERATORS),
         ("x-fabric.tokens.revoke", json!({"token_id": fabric_schemas::TokenId::generate()}), operators(NO_SUCH)),
@@ -113,7 +118,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value) -> Vec<(&'stati
 
 /// The status that nobody, the viewer, the agent, another agent and the operator get.
 /// The session in a path is the agent's.
-fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 7] {
+fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 8] {
     let digest = Digest::of_bytes(b"none");
     let route = |pattern: &'static str, rest: &str, statuses| {
         let fixed = pattern.split('{').next().unwrap();
@@ -136,6 +141,7 @@ fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 7] {
             &format!("{digest}?device_id={REGISTER}"),
             [401, 404, 404, 404, 404],
         ),
+        route("/x-fabric/v1/backup", "", [401, 403, 403, 403, 200]),
         route("/.well-known/mhs.json", "", [200; 5]),
         route("/healthz", "", [200; 5]),
         route("/readyz", "", [200; 5]),

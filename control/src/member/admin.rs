@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Answer, CATCH_UP_WITHIN, Member, lifetime};
 use crate::acts::OwnAct;
 use crate::peer::{self, Request};
-use crate::state::{Command, Invitation, Proposal};
+use crate::state::{Command, Fork, Invitation, Proposal};
 
 const DEFAULT_JOIN_TTL_S: u64 = 3600;
 const MAX_JOIN_TTL_S: u64 = 7 * 86_400;
@@ -23,6 +23,8 @@ const ASK_MEMBER_WITHIN: Duration = Duration::from_millis(500);
 #[derive(Serialize)]
 struct Status<'a> {
     leader: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restored_at: Option<Timestamp>,
     controls: Vec<ControlStatus<'a>>,
     benches: Vec<BenchStatus<'a>>,
 }
@@ -42,6 +44,8 @@ struct BenchStatus<'a> {
     /// Linked to this one.
     linked: bool,
     devices: Vec<&'a DeviceId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fork: Option<&'a Fork>,
 }
 
 #[derive(Deserialize)]
@@ -81,8 +85,9 @@ impl Member {
                 online: cluster.is_online(name),
                 voter: state.roster.noted_voters.contains(&key.node_id()),
             });
-        let benches = state.benches.keys().map(|name| BenchStatus {
+        let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
             name,
+            fork: bench.fork.as_ref(),
             online: online.contains(name),
             linked: linked.contains(name),
             devices: (state.devices_of(name).map(|held| &held.device_id))
@@ -93,6 +98,7 @@ impl Member {
         json::to_raw(&Status {
             leader: leader
                 .filter(|leader| cluster.is_online(leader) && cluster.authority().is_ok()),
+            restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
             controls: controls.collect(),
             benches: benches.collect(),
         })

@@ -1,9 +1,11 @@
 //! What the API needs of a member. Commands pass on this member's own copy, without raft.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use fabric_facade::{Directory, Endpoint, Errand, Role};
 use fabric_schemas::access::{Caller, Principal, token_hash};
 use fabric_schemas::bench::BenchCall;
@@ -13,6 +15,7 @@ use fabric_schemas::quota::{Limit, Notice};
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp};
+use futures::stream::BoxStream;
 use tokio::time::Instant;
 
 use super::notices::labels_of;
@@ -131,7 +134,21 @@ impl Endpoint for Member {
         call: BenchCall,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
-        self.call_bench(bench, &call, deadline).await
+        if let Some(chunk) = self.serve_copy(&call).await {
+            return Ok(chunk);
+        }
+        let given = self.call_bench(bench, &call, deadline).await?;
+        match call.gives_receipt() && !call.is_urgent() {
+            true => self.await_quorum(bench, given, deadline).await,
+            false => Ok(given),
+        }
+    }
+
+    async fn backup(
+        &self,
+        by: &Principal,
+    ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
+        self.stream_backup(by).await
     }
 
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError> {
@@ -176,6 +193,15 @@ impl Endpoint for Member {
             "status" => Ok(self.status(errand.caller).await),
             "evidence.search" => self.search_record(it).await,
             "join_tokens.create" => self.create_join_token(it).await,
+            "members.remove" => self.remove_member(it).await,
+            "benches.retire" => self.retire_bench(it).await,
+            "settings.get" => self
+                .cluster
+                .state()
+                .facility()
+                .and_then(|it| answer(it.settings)),
+            "settings.set" => self.set_settings(it).await,
+            "evidence.checkpoint" => self.checkpoint().await,
             "tokens.create" => self.create_token(it).await,
             "tokens.list" => self.list_tokens(),
             "tokens.revoke" => self.revoke_token(it).await,

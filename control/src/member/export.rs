@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use fabric_schemas::evidence::Head;
+use fabric_proto::Identity;
 use fabric_schemas::evidence::{
     Bundle, BundleSignature, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal, Signature,
 };
+use fabric_schemas::evidence::{Head, Statement};
 use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, Timestamp};
 use futures::future::join_all;
+use serde_json::json;
 use tokio::time::Instant;
 
-use super::{CATCH_UP_WITHIN, Member};
+use super::{Answer, CATCH_UP_WITHIN, Member, answer};
 use crate::state::{Run, State};
 use crate::store::{Record, StoreError};
 
@@ -20,10 +22,6 @@ const COLLECT_WITHIN: Duration = Duration::from_secs(5);
 
 impl Member {
     pub(super) async fn export_page(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
-        // The page then holds this member's refusals too. If that fails, so does catching up.
-        let _recorded = tokio::time::timeout(CATCH_UP_WITHIN, self.record_notices()).await;
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        let state = self.cluster.state();
         let control = self.cluster.endpoint_id.control_device();
         let bench = match query.device_id.as_ref().filter(|id| **id != control) {
             None => None,
@@ -31,11 +29,7 @@ impl Member {
                 MhsError::new(Code::DeviceUnknown, format!("{id} is no bench's device"))
             })?),
         };
-        let benches = state.benches.keys();
-        let asked = benches.filter(|name| bench.as_ref().is_none_or(|only| only == *name));
-        let collected = asked.map(async |name| (!self.collect(name).await).then(|| name.clone()));
-        let pending = join_all(collected).await.into_iter().flatten().collect();
-
+        let pending = self.collect_from(bench.as_ref()).await?;
         let (state, now) = (self.cluster.state(), self.cluster.clock.now());
         let source = Source::of(state, bench.as_ref())?;
         let paging =
@@ -45,11 +39,37 @@ impl Member {
             MhsError::new(Code::EvidenceUnknown, message)
         })?;
         page.fabric.pending = pending;
-        page.signature = query.sign.then(|| BundleSignature {
-            signature: Signature::sign(self.identity.signing_key(), &page.head_digest),
-            certificate: self.identity.certificate_pem().to_owned(),
-        });
+        if query.sign {
+            sign(&mut page, &self.identity);
+        }
         Ok(page)
+    }
+
+    pub(super) async fn checkpoint(&self) -> Answer {
+        let pending = self.collect_from(None).await?;
+        let (state, own) = (self.cluster.state(), &self.identity);
+        let facility = state.facility()?;
+        let (endpoint, chain) = (
+            facility.genesis.endpoint_id.clone(),
+            facility.genesis.digest(),
+        );
+        let statement = Statement::new(endpoint, chain, facility.head, self.cluster.now());
+        let checkpoint = statement.sign(own.signing_key(), own.certificate_pem());
+        answer(json!({"checkpoint": checkpoint, "pending": pending}))
+    }
+
+    /// Brings this member's record up to every receipt that has been given, by one bench or by
+    /// all. The result is the benches for which that failed.
+    pub(super) async fn collect_from(&self, only: Option<&Name>) -> Result<Vec<Name>, MhsError> {
+        // It then holds this member's refusals too. If that fails, so does catching up.
+        let _recorded = tokio::time::timeout(CATCH_UP_WITHIN, self.record_notices()).await;
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let benches = self.cluster.state().benches;
+        let asked = benches
+            .keys()
+            .filter(|name| only.is_none_or(|only| only == *name));
+        let collected = asked.map(async |name| (!self.collect(name).await).then(|| name.clone()));
+        Ok(join_all(collected).await.into_iter().flatten().collect())
     }
 
     /// Whether this member's record came to hold every receipt that the bench has given.
@@ -67,26 +87,36 @@ impl Member {
             let held = held.and_then(|held| held.chain.as_ref());
             held.is_some_and(|held| held.id != chain || held.head.seq >= newest.seq)
         });
-        if !reached.await || !linked.is_recorded(&self.cluster.state()) {
+        let (is_reached, state) = (reached.await, self.cluster.state());
+        let Some(recorded) = linked.recorded(&state).filter(|_| is_reached) else {
             return false;
-        }
+        };
         // A bench that forked has receipts with these numbers, but not the recorded ones.
         let passes = move |record: &Record| record.passes(Some(chain), newest);
-        newest.seq == 0 || self.cluster.with_record(passes).await == Ok(true)
+        newest.seq == 0
+            || newest == recorded.head
+            || self.cluster.with_record(passes).await == Ok(true)
     }
 }
 
+pub(super) fn sign(page: &mut Bundle, own: &Identity) {
+    page.signature = Some(BundleSignature {
+        signature: Signature::sign(own.signing_key(), &page.head_digest),
+        certificate: own.certificate_pem(),
+    });
+}
+
 /// The chain to page through, as far as this member has applied it.
-struct Source {
+pub(super) struct Source {
     state: State,
     genesis: Genesis,
     /// None for the facility's.
     chain: Option<Digest>,
-    end: Head,
+    pub end: Head,
 }
 
 impl Source {
-    fn of(state: State, bench: Option<&Name>) -> Result<Self, MhsError> {
+    pub fn of(state: State, bench: Option<&Name>) -> Result<Self, MhsError> {
         let (genesis, chain, end) = match bench {
             None => {
                 let facility = state.facility()?;
@@ -120,15 +150,17 @@ impl Source {
     }
 
     /// A page ends only where a run does, because only there is a bench's chain signed.
-    fn page(
+    pub fn page(
         &self,
         record: &Record,
         since: Option<ReceiptId>,
         limit: usize,
         now: Timestamp,
     ) -> Result<Option<Bundle>, StoreError> {
+        let first = record.run_after(self.chain, 0)?;
+        let first = first.map_or(self.end, |run| run.start(self.chain));
         let start = match since {
-            None => Some(self.genesis.head()),
+            None => Some(first),
             Some(id) => self.after(record, id)?,
         };
         let Some(start) = start else {
@@ -150,7 +182,9 @@ impl Source {
                 return Err(damaged_after(run.start(self.chain)));
             }
             if let Some(span) = &run.bench {
-                let bench = self.state.benches.get(&span.name);
+                let mut holders = self.state.holders(&span.name);
+                let bench =
+                    holders.find(|it| it.chain.as_ref().is_some_and(|it| it.id == span.chain));
                 let earlier: Option<Seal> = seals.remove(&span.chain);
                 let seal = Seal {
                     bench: span.name.clone(),
@@ -174,7 +208,10 @@ impl Source {
             pending: Vec::new(),
             seals: seals.into_values().collect(),
         };
-        let page = Bundle::page(&self.genesis, start, receipts, head.digest, notes, now);
+        let mut page = Bundle::page(&self.genesis, start, receipts, head.digest, notes, now);
+        if since.is_none() {
+            page.follow_archive();
+        }
         Ok(Some(page))
     }
 }

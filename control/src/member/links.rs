@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Member;
 use super::service::registered;
-use crate::state::{Bench, Command, Description, Proposal, State};
+use crate::state::{Bench, Chain, Command, Description, Proposal, PublicKey, State};
 
 /// How long a new link waits for this member to catch up. Stops pass meanwhile.
 const WELCOME_WITHIN: Duration = Duration::from_secs(2);
@@ -30,14 +30,15 @@ pub struct Linked {
     told: Mutex<BTreeSet<StopId>>,
     /// The newest version of the bench's standing orders that this link has carried.
     pub(super) orders_version: AtomicU64,
+    /// Whether the bench continues its chain in the record, once that is certain.
+    pub(super) continues: Mutex<Option<bool>>,
 }
 
 impl Linked {
-    /// Whether this is the bench whose chain the record holds.
-    pub fn is_recorded(&self, state: &State) -> bool {
-        let bench = state.benches.get(self.link.name());
-        let chain = bench.and_then(|bench| bench.chain.as_ref());
-        chain.is_some_and(|chain| chain.id == self.chain)
+    /// The record's side of the chain that this bench keeps.
+    pub fn recorded<'a>(&self, state: &'a State) -> Option<&'a Chain> {
+        let chain = state.benches.get(self.link.name())?.chain.as_ref();
+        chain.filter(|chain| chain.id == self.chain)
     }
 }
 
@@ -56,7 +57,7 @@ impl Member {
         let (state, links) = (self.cluster.state(), self.links.read());
         let links = links.iter();
         let ready =
-            links.filter(|(_, linked)| linked.link.is_ready() && linked.is_recorded(&state));
+            links.filter(|(_, linked)| linked.link.is_ready() && linked.recorded(&state).is_some());
         ready.map(|(name, _)| name.clone()).collect()
     }
 
@@ -68,13 +69,14 @@ impl Member {
     ) -> Result<RawJson, MhsError> {
         let linked = self.link_to(bench).ok_or_else(|| offline(bench))?;
         if call.may_actuate() && !call.is_urgent() {
-            // A bench that lost its chain has forgotten which commands it carried out.
-            if !linked.is_recorded(&self.cluster.state()) {
-                let message = format!("{bench} does not continue its chain in the record");
-                return Err(MhsError::new(Code::DeviceOffline, message).reason("fork"));
-            }
             let told = self.tell_all(&linked, deadline).await;
-            told.map_err(|_| offline(bench))?;
+            told.map_err(|error| {
+                if error.has_reason("fork") {
+                    error
+                } else {
+                    offline(bench)
+                }
+            })?;
         }
         linked.link.call(call, deadline).await
     }
@@ -82,8 +84,9 @@ impl Member {
     pub(super) async fn welcome(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
         let (name, state) = (link.name().clone(), self.cluster.state());
         // A member that is behind may not know the bench yet. Its stops must reach it all the same.
-        if state.benches.contains_key(&name) {
-            registered(&state, link.peer())?;
+        let key = PublicKey::from(&link.peer().key);
+        if state.benches.contains_key(&name) || state.is_revoked(&name, key) {
+            registered(&state, &name, &link.peer().key)?;
         }
         if hello.genesis.key_id != Some(key_id(&link.peer().key)) {
             let message = format!("the chain of {name} was begun with another key");
@@ -94,12 +97,19 @@ impl Member {
             chain: hello.genesis.digest(),
             told: Mutex::default(),
             orders_version: AtomicU64::default(),
+            continues: Mutex::default(),
         });
+        if self.runs.returns(&name, hello.run) {
+            self.expose_clone(&linked).await;
+        }
         if let Some(former) = self.links.write().insert(name.clone(), linked.clone()) {
             former.link.close("the bench has linked again");
         }
         let manifests = hello.manifests.into_iter().map(Arc::new).collect();
-        let description = Description::new(name.clone(), hello.genesis, manifests);
+        let description = Description {
+            custody: hello.custody,
+            ..Description::new(name.clone(), hello.genesis, manifests)
+        };
         let tended = linked.clone();
         self.detach(|member| async move { member.tend(&tended, description).await });
 
@@ -116,8 +126,19 @@ impl Member {
     async fn tend(&self, linked: &Arc<Linked>, description: Description) {
         let bench = linked.link.name();
         let upkeep = async { tokio::join!(self.register(description), self.keep_told(linked)) };
+        let (key, mut views) = (
+            PublicKey::from(&linked.link.peer().key),
+            self.cluster.views(),
+        );
+        let revoked = async {
+            views
+                .wait_for(|view| view.state.is_revoked(bench, key))
+                .await
+                .is_ok()
+        };
         tokio::select! {
             () = linked.link.closed() => {}
+            true = revoked => linked.link.close("the bench has been retired"),
             _ = upkeep => {}
         }
         let mut links = self.links.write();
@@ -179,12 +200,13 @@ impl Member {
         }
     }
 
-    /// The stops and standing orders that this link has yet to carry.
+    /// The stops, the comparison of chains and the standing orders that this link has yet to carry.
     async fn tell_all(&self, linked: &Linked, deadline: Instant) -> Result<(), MhsError> {
         for order in self.untold_stops(linked) {
             linked.link.stop(&order, deadline).await?;
             linked.told.lock().insert(order.id);
         }
+        self.compare(linked, deadline).await?;
         self.tell_orders(linked, false, deadline).await
     }
 

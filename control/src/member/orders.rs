@@ -13,7 +13,7 @@ use fabric_schemas::{MhsError, Name};
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::links::Linked;
+use super::links::{Linked, offline};
 use super::{CATCH_UP_WITHIN, Member};
 use crate::state::{Command, OrderChange};
 
@@ -28,10 +28,12 @@ impl Member {
         deadline: Instant,
     ) -> Result<(), MhsError> {
         let (state, name) = (self.cluster.state(), linked.link.name());
-        let version = state
+        // Until the bench has said which locks it knows of, orders could lift one.
+        let bench = state
             .benches
             .get(name)
-            .map_or(0, |bench| bench.orders_version);
+            .filter(|bench| bench.described.is_some());
+        let version = bench.ok_or_else(|| offline(name))?.orders_version;
         if durably || version > linked.orders_version.load(Ordering::Acquire) {
             let orders = state.orders_for(name, self.cluster.now());
             linked

@@ -5,30 +5,38 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use ed25519_dalek::VerifyingKey;
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_proto::{Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Welcome};
+use fabric_proto::{
+    Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Question, Welcome,
+};
 use fabric_schemas::evidence::{Head, SealedBatch, key_id};
 use fabric_schemas::time::millis;
-use fabric_schemas::{Code, MhsError, SessionId};
+use fabric_schemas::{Code, MhsError, Name, RawJson, SessionId};
 use tokio::time::Instant;
 
+use super::roster::uncertified;
 use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
 use crate::acts::{self, OwnAct};
 use crate::peer::{self, Request};
 use crate::state::{Admission, Bench, Command, Outcome, Proposal, PublicKey, State};
 
-/// A certificate outlives its holder's place: a later join may have taken the name.
-pub(super) fn registered<'a>(state: &'a State, peer: &Peer) -> Result<&'a Arc<Bench>, MhsError> {
-    let bench = state.bench(&peer.name)?;
-    if bench.key != PublicKey::from(&peer.key) {
-        return Err(replaced(peer));
-    }
-    Ok(bench)
-}
-
-fn replaced(peer: &Peer) -> MhsError {
-    let message = format!("another process has since joined as {}", peer.name);
-    MhsError::new(Code::Forbidden, message).remedy("Stop this one, or join it under another name.")
+/// A certificate outlives its holder's place. It counts only while the roster has its key.
+pub(super) fn registered<'a>(
+    state: &'a State,
+    name: &Name,
+    key: &VerifyingKey,
+) -> Result<&'a Arc<Bench>, MhsError> {
+    let key = PublicKey::from(key);
+    let message = match state.bench(name) {
+        _ if state.is_revoked(name, key) => {
+            format!("{name} was retired, which revoked its certificate")
+        }
+        Ok(bench) if bench.key != key => format!("another process has joined as {name}"),
+        bench => return bench,
+    };
+    Err(MhsError::new(Code::Forbidden, message)
+        .remedy("Stop this one, or start it with a token from `labfabric bench replace`."))
 }
 
 impl Member {
@@ -47,7 +55,7 @@ impl Member {
             );
             MhsError::new(Code::Unavailable, message)
         })?;
-        registered(&state, peer).map(|_| head)
+        registered(&state, &peer.name, &peer.key).map(|_| head)
     }
 }
 
@@ -70,8 +78,7 @@ impl MemberService for Member {
         let issued = self
             .authority
             .issue(role, name, &request.key, self.cluster.now());
-        let certificate =
-            issued.map_err(|error| MhsError::new(Code::Internal, error.to_string()))?;
+        let certificate = issued.map_err(uncertified)?;
         admission.certificate_pem = certificate.clone();
 
         let key_id = key_id(&request.key);
@@ -85,12 +92,21 @@ impl MemberService for Member {
         Ok(certificate)
     }
 
+    async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
+        self.certify_bench(bench, key).await
+    }
+
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError> {
+        self.answer_bench(bench, question).await
+    }
+
     async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
         self.welcome(link, hello).await
     }
 
     async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        registered(&self.cluster.state(), &bench.name, &bench.key)?;
         self.chain_head(bench).await
     }
 
@@ -128,7 +144,7 @@ impl MemberService for Member {
         // From a stale copy a renewed session would look ended, and its work would be stopped.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (state, now) = (self.cluster.state(), self.cluster.now());
-        registered(&state, bench)?;
+        registered(&state, &bench.name, &bench.key)?;
         let remaining = ids.into_iter().map(|id| {
             let left = state
                 .sessions
@@ -144,19 +160,17 @@ impl MemberService for Member {
         if self.deaf_to.read().contains(&from.name) {
             return std::future::pending().await;
         }
-        let (cluster, sender) = (&self.cluster, PublicKey::from(&from.key).node_id());
-        if cluster.state().roster.replaced.contains(&sender) {
-            return Err(replaced(from));
-        }
+        let cluster = &self.cluster;
+        self.check_colleague(&from.name, PublicKey::from(&from.key).node_id())?;
         match peer::decode(&message)? {
             Request::Raft { to, call } if to == cluster.id => call.answer(&cluster.raft).await,
             Request::Raft { .. } => {
                 let message = format!("this is not the {} that raft addressed", self.name());
                 Err(MhsError::new(Code::Unavailable, message))
             }
-            Request::Backfill(runs) => peer::encode(
+            Request::Backfill(floor, runs) => peer::encode(
                 &cluster
-                    .with_record(move |record| record.backfill(&runs))
+                    .with_record(move |record| record.backfill(floor, &runs))
                     .await?,
             ),
             Request::Propose(entry) => peer::encode(&cluster.propose(entry).await?),
@@ -175,6 +189,12 @@ impl MemberService for Member {
             Request::StopBench(bench, order) => {
                 peer::encode(&self.relay_stop(&bench, &order).await?)
             }
+            Request::Archives => {
+                let shelf = self.shelf.clone();
+                let list = move |_: &_| Ok(shelf.archives()?.collect::<Result<Vec<_>, _>>()?);
+                peer::encode(&cluster.with_record(list).await?)
+            }
+            Request::Read(file, offset) => peer::encode(&self.read_shelved(file, offset).await?),
             Request::Benches => peer::encode(&self.linked_benches()),
         }
     }

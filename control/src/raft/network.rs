@@ -104,10 +104,13 @@ impl Target {
     /// Sends the runs that the member lacks. Any attempt resumes where the last one ended.
     async fn backfill(&self) -> Result<(), Unreachable> {
         let record = self.network.record.clone();
-        let upto = blocking(move || record.len()).await.map_err(unreachable)?;
+        let extent = blocking(move || Ok((record.floor()?, record.len()?)));
+        let (floor, upto) = extent.await.map_err(unreachable)?;
         let mut runs = Vec::new();
         loop {
-            let held: u64 = self.ask(Request::Backfill(runs), TRANSFER_WITHIN).await?;
+            let held: u64 = self
+                .ask(Request::Backfill(floor, runs), TRANSFER_WITHIN)
+                .await?;
             if held >= upto {
                 return Ok(());
             }

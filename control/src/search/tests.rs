@@ -77,6 +77,8 @@ impl History {
                 receipts,
                 bench,
                 stop_id,
+                at: Default::default(),
+                attachments: Vec::new(),
             };
             history.0.lock().insert(end.seq, run);
         }
@@ -283,4 +285,85 @@ fn the_index_follows_the_record_as_its_oldest_runs_leave() {
     assert_eq!(late_joiner.settle(), "");
     assert_eq!(late_joiner.newest().indexed_seq, Some(2048));
     late_joiner.assert_finds_exactly();
+}
+
+// MEASURE
+struct Endless(u64);
+impl Runs for Endless {
+    fn after(&self, seq: u64) -> Result<Option<Run>, StoreError> {
+        if seq >= self.0 {
+            return Ok(None);
+        }
+        let a = seq / 32 * 32;
+        let digest = Digest([0; 32]);
+        let receipts = (a + 1..=a + 32).map(|n| {
+            let t = 1_800_000_000_000 + n * 10;
+            (ReceiptId::from_u128(n.into()), format!(r#"{{"device_id":"mhs://f/b{}/d{}","command_id":"{}","accepted_at":"{}","capability_id":"cap.c{}.v1","status":"completed","principal":{{"id":"agent:{}"}},"x-vendor":{{"fabric":{{"labels":{{"run":"{}"}}}}}}}}"#, n % 3, n % 7, CommandId::from_u128(u128::from(t) << 80 | u128::from(n)), Timestamp::from_ms(t), n % 3, n % 5, n / 100))
+        }).collect();
+        Ok(Some(Run {
+            after: Head { seq: a, digest },
+            end: Head {
+                seq: a + 32,
+                digest,
+            },
+            receipts,
+            bench: None,
+            stop_id: None,
+            at: Default::default(),
+            attachments: Vec::new(),
+        }))
+    }
+    fn last_seq(&self) -> Result<u64, StoreError> {
+        Ok(self.0)
+    }
+}
+#[test]
+#[ignore]
+fn measure() {
+    let folder = TempDir::new().unwrap();
+    let rss = || {
+        fs::read_to_string("/proc/self/status")
+            .unwrap()
+            .lines()
+            .find(|l| l.starts_with("VmRSS"))
+            .unwrap()
+            .to_owned()
+    };
+    println!("{}", rss());
+    for n in [391 * 256, 3907 * 256] {
+        let search = Search::default();
+        let mut keeper = Keeper::new(search.clone(), Endless(n), folder.path());
+        while keeper.step().unwrap() {}
+        let du = std::process::Command::new("du")
+            .arg("-sk")
+            .arg(folder.path())
+            .output()
+            .unwrap()
+            .stdout;
+        println!("n={n} {} disk {}", rss(), String::from_utf8_lossy(&du));
+        let t = 1_800_000_000_000u64 + 5000 * 10;
+        for q in [
+            json!({"labels": {"run": "50"}}),
+            json!({"command_id": CommandId::from_u128(u128::from(t) << 80 | 5000)}),
+            json!({"since": Timestamp::from_ms(t), "until": Timestamp::from_ms(t + 1000)}),
+            json!({"device_id": "mhs://f/b1/d1"}),
+            json!({"statuses": ["failed"]}),
+        ] {
+            let query = Query::deserialize(&q).unwrap();
+            let (mut best, mut steps, mut found) = (std::time::Duration::MAX, 0, 0);
+            for _ in 0..9 {
+                let began = std::time::Instant::now();
+                let page = search.page(&Endless(n), &query, &|_| true, n).unwrap();
+                (best, steps, found) = (best.min(began.elapsed()), page.steps, page.receipts.len());
+            }
+            println!("  {q}: {best:?} steps {steps} found {found}");
+        }
+        keeper.close();
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        let began = std::time::Instant::now();
+        keeper.step().unwrap();
+        println!("  reopen {:?} {}", began.elapsed(), rss());
+        keeper.close();
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
 }

@@ -54,6 +54,17 @@ pub enum AccessChange {
 }
 
 impl Token {
+    pub fn lasting(principal: Principal, now: Timestamp) -> Self {
+        Self {
+            token_id: TokenId::generate(),
+            principal,
+            scopes: None,
+            created_at: now,
+            expires_at: None,
+            revoked_at: None,
+        }
+    }
+
     pub fn check(&self, now: Timestamp) -> Result<(), MhsError> {
         if let Some(at) = self.revoked_at {
             let message = format!("the token was revoked at {at}");
@@ -98,15 +109,8 @@ fn check_room(held: usize, most: usize, what: &str) -> Result<(), MhsError> {
 impl Access {
     /// A founding principal, whose token never expires.
     pub fn add(&mut self, principal: Principal, secret: &str, grants: Vec<Grant>, now: Timestamp) {
-        let token = Token {
-            token_id: TokenId::generate(),
-            principal,
-            scopes: None,
-            created_at: now,
-            expires_at: None,
-            revoked_at: None,
-        };
-        self.tokens.insert(token_hash(secret), token);
+        self.tokens
+            .insert(token_hash(secret), Token::lasting(principal, now));
         self.grants.extend(grants);
     }
 

@@ -248,7 +248,7 @@ impl State {
         permit: Permit,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
-        let (now, serial) = (self.time, self.next_seq()?);
+        let (now, serial) = (self.time, self.next_epoch()?);
         if let Some(id) = &permit.subject.session_id {
             self.sessions
                 .get(id)

@@ -7,9 +7,10 @@ use fabric_schemas::evidence::{Genesis, Head, key_id};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::orders::Custody;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId};
+use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::leases::MAX_LOCKOUTS;
 use super::{Effects, Key, Outcome, PublicKey, State};
 
 /// Past this, the oldest owed stop makes way. Any one of them latches every device.
@@ -22,7 +23,9 @@ pub struct Bench {
     pub certificate_pem: String,
     /// Absent until the bench first links.
     pub chain: Option<Chain>,
-    /// The [`Description::digest`] of its device list.
+    /// Set for good once it is found not to continue that chain.
+    pub fork: Option<Fork>,
+    /// The [`Description::digest`] of its device list. Absent until this generation has heard it.
     pub described: Option<Digest>,
     /// Facility stops of which the record holds no receipt from this bench, oldest first.
     pub owed: VecDeque<StopOrder>,
@@ -40,6 +43,14 @@ pub struct Chain {
     /// The digest of `genesis`.
     pub id: Digest,
     pub head: Head,
+    /// When the latest batch was recorded.
+    pub heard_at: Timestamp,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Fork {
+    pub found_at: Timestamp,
+    pub reason: String,
 }
 
 /// What a bench says of itself when it links.
@@ -50,6 +61,7 @@ pub struct Description {
     pub manifests: Vec<Arc<Manifest>>,
     /// Of `manifests`. It tells cheaply whether they changed.
     pub digest: Digest,
+    pub custody: BTreeMap<DeviceId, Custody>,
 }
 
 impl Description {
@@ -59,6 +71,7 @@ impl Description {
             bench,
             genesis,
             manifests,
+            custody: BTreeMap::new(),
         }
     }
 }
@@ -69,12 +82,29 @@ impl Bench {
             key,
             certificate_pem,
             chain: None,
+            fork: None,
             described: None,
             owed: VecDeque::new(),
             served: VecDeque::new(),
             orders_version: 0,
             custody: BTreeMap::new(),
         }
+    }
+
+    /// Takes the bench's word on what was said of a device in a generation that has been lost.
+    /// A lock that either side knows of stays on.
+    fn recall(&mut self, device: &DeviceId, recalled: &Custody) {
+        let custody = self.custody.entry(device.clone()).or_default();
+        for tag in recalled.lockouts.iter().take(MAX_LOCKOUTS) {
+            if !custody.lockouts.iter().any(|held| held.by == tag.by) {
+                custody.lockouts.push(tag.clone());
+            }
+        }
+        let said_at = |custody: &Custody| custody.arming.as_ref().map(|arming| arming.tag.at);
+        if said_at(recalled) > said_at(custody) {
+            custody.arming.clone_from(&recalled.arming);
+        }
+        self.orders_version += 1;
     }
 
     pub(super) fn note_served(&mut self, stop: StopId) {
@@ -101,8 +131,23 @@ impl State {
     pub fn bench(&self, name: &Name) -> Result<&Arc<Bench>, MhsError> {
         self.benches.get(name).ok_or_else(|| {
             let message = format!("no bench named {name} has joined this facility");
-            MhsError::new(Code::DeviceUnknown, message)
+            MhsError::new(Code::DeviceUnknown, message).remedy(
+                "`labfabric status` lists the benches, and `labfabric join-token` admits one.",
+            )
         })
+    }
+
+    /// Every holder of the name, oldest first.
+    pub fn holders(&self, name: &Name) -> impl Iterator<Item = &Arc<Bench>> {
+        self.retired
+            .get(name)
+            .into_iter()
+            .flatten()
+            .chain(self.benches.get(name))
+    }
+
+    pub fn is_revoked(&self, name: &Name, key: PublicKey) -> bool {
+        (self.retired.get(name).into_iter().flatten()).any(|former| former.key == key)
     }
 
     pub fn devices_of<'a>(&'a self, bench: &'a Name) -> impl Iterator<Item = &'a Arc<Manifest>> {
@@ -150,12 +195,20 @@ impl State {
             return Ok(Outcome::Unchanged);
         }
         let (name, head) = (description.bench, description.genesis.head());
+        let heard_at = self.time;
         self.alter_bench(&name, effects, |bench| {
-            bench.described = Some(description.digest);
+            if bench.described.replace(description.digest).is_none() {
+                for id in description.manifests.iter().map(|device| &device.device_id) {
+                    if let Some(recalled) = description.custody.get(id) {
+                        bench.recall(id, recalled);
+                    }
+                }
+            }
             bench.chain.get_or_insert(Chain {
                 genesis: description.genesis,
                 id: head.digest,
                 head,
+                heard_at,
             });
         });
         self.set_devices(&name, description.manifests);

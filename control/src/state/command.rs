@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, AccessChange, Admission, ApprovalChange, Description, Invitation, NodeId, OrderChange,
-    PublicKey,
+    PublicKey, Restoration, Upkeep,
 };
 
 /// Stays the same when a write is sent again, so that it is applied once.
@@ -76,6 +76,8 @@ pub enum Command {
     Access(AccessChange),
     Approval(ApprovalChange),
     Orders(OrderChange),
+    Upkeep(Upkeep),
+    Restore(Box<Restoration>),
     /// Changes nothing but the record.
     Note,
     /// A facility stop. Every bench outside `confirmed` owes it from now on.

@@ -13,13 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Effects, Key, Outcome, State};
 
-const MAX_LOCKOUTS: usize = 16;
+pub(super) const MAX_LOCKOUTS: usize = 16;
 /// No limit refuses a renewal, so one that follows the last so closely is not written.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {
-    /// Its epoch is the place of its own receipt in the facility chain.
     #[serde(flatten)]
     pub tenant: Tenant,
     /// Those that were asked for, and their neighbours.
@@ -144,7 +143,7 @@ impl State {
                 let session = self.sessions.get(&lease.tenant.session_id);
                 session.ok_or_else(unknown_session)?.remaining(now)?;
                 self.check_unleased(&lease.device_ids, now)?;
-                lease.tenant.epoch = self.next_seq()?;
+                lease.tenant.epoch = self.next_epoch()?;
                 let live = self
                     .live_leases(now)
                     .map(|it| (it.tenant.lease.clone(), it.clone()));

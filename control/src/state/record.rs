@@ -1,17 +1,16 @@
 //! The facility chain: what may join it, and in which form it is kept.
 
-use std::sync::Arc;
-
+use fabric_schemas::access::WirePrincipal;
 use fabric_schemas::evidence::{Head, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_schemas::permit::Subject;
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{ArtifactRef, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
-use fabric_schemas::{ReceiptId, StopId, json};
+use fabric_schemas::{RawJson, ReceiptId, StopId, Timestamp, json};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::benches::is_of_bench;
-use super::{Effects, Key, Outcome, OwnReceipt, State, not_founded};
+use super::{Effects, Outcome, OwnReceipt, State};
 
 /// Consecutive receipts of the facility chain: a bench's batch, or one act of the cluster.
 /// A run never changes, and is the same on every member.
@@ -20,11 +19,31 @@ pub struct Run {
     /// The facility chain before and after it.
     pub after: Head,
     pub end: Head,
+    /// The leader's time when it was recorded.
+    pub at: Timestamp,
     /// Each receipt's id and canonical body.
     pub receipts: Vec<(ReceiptId, String)>,
     pub bench: Option<BenchSpan>,
     /// The facility stop that a run of the cluster's own records.
     pub stop_id: Option<StopId>,
+    pub attachments: Vec<Attachment>,
+}
+
+/// An artifact that a receipt names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub digest: Digest,
+    pub device_id: DeviceId,
+    /// The id of the principal whose command produced it.
+    pub owner: String,
+    pub media_type: String,
+}
+
+impl Attachment {
+    /// Those of a receipt that has been in the record.
+    pub fn all_of(receipt: &RawJson) -> Vec<Self> {
+        serde_json::from_str::<Claims>(receipt.get()).map_or(Vec::new(), |it| it.attachments())
+    }
 }
 
 impl Run {
@@ -54,6 +73,9 @@ struct Claims {
     device_id: DeviceId,
     command_id: CommandId,
     status: Status,
+    principal: Option<WirePrincipal>,
+    #[serde(default)]
+    artifacts: Vec<ArtifactRef>,
     #[serde(rename = "x-vendor")]
     vendor: VendorClaims,
 }
@@ -73,6 +95,20 @@ struct OriginClaims {
 }
 
 impl Claims {
+    fn attachments(&self) -> Vec<Attachment> {
+        let attachment = |artifact: &ArtifactRef| Attachment {
+            digest: artifact.digest,
+            device_id: self.device_id.clone(),
+            owner: self
+                .principal
+                .as_ref()
+                .map(|it| it.id.clone())
+                .unwrap_or_default(),
+            media_type: artifact.media_type.clone(),
+        };
+        self.artifacts.iter().map(attachment).collect()
+    }
+
     /// One body that verifiers would hash differently would break the chain for everyone.
     fn of(body: &str, endpoint: &EndpointId, bench: &Name, chain: Digest) -> Result<Self, String> {
         let value: Value = serde_json::from_str(body).map_err(|error| error.to_string())?;
@@ -139,6 +175,7 @@ impl State {
 
         let endpoint = &self.facility()?.genesis.endpoint_id;
         let (mut receipts, mut stops, mut claimed) = (Vec::new(), Vec::new(), Vec::new());
+        let mut attachments = Vec::new();
         for (seq, body) in (head.seq + 1..).zip(batch.bodies.into_iter().skip(known as usize)) {
             let claims = Claims::of(&body, endpoint, name, batch.chain).map_err(|problem| {
                 let problem = json::abridge(&problem, 300);
@@ -146,6 +183,7 @@ impl State {
                 MhsError::new(Code::EvidenceSchemaInvalid, message)
             })?;
             stops.extend(claims.vendor.fabric.stop_id);
+            attachments.extend(claims.attachments());
             receipts.push((claims.receipt_id, body));
             claimed.push(claims);
         }
@@ -157,10 +195,15 @@ impl State {
             end,
             signature: batch.signature,
         };
-        self.extend_chain(receipts, Some(span), None, effects)?;
+        let (run, now) = (self.extend_chain(receipts, effects)?, self.time);
+        effects.runs.push(Run {
+            bench: Some(span),
+            attachments,
+            ..run
+        });
         self.alter_bench(name, effects, |bench| {
             if let Some(chain) = &mut bench.chain {
-                chain.head = end;
+                (chain.head, chain.heard_at) = (end, now);
             }
             stops.into_iter().for_each(|stop| bench.note_served(stop));
         });
@@ -187,30 +230,31 @@ impl State {
         receipt: OwnReceipt,
         effects: &mut Effects,
     ) -> Result<(), MhsError> {
-        let receipts = vec![(receipt.id, receipt.body)];
-        self.extend_chain(receipts, None, receipt.stop_id, effects)
+        let run = self.extend_chain(vec![(receipt.id, receipt.body)], effects)?;
+        let stop_id = receipt.stop_id;
+        effects.runs.push(Run { stop_id, ..run });
+        Ok(())
     }
 
     fn extend_chain(
         &mut self,
         receipts: Vec<(ReceiptId, String)>,
-        bench: Option<BenchSpan>,
-        stop_id: Option<StopId>,
         effects: &mut Effects,
-    ) -> Result<(), MhsError> {
-        let facility = Arc::make_mut(self.facility.as_mut().ok_or_else(not_founded)?);
+    ) -> Result<Run, MhsError> {
+        let at = self.time;
+        let facility = self.alter_facility(effects)?;
         let after = facility.head;
         for (_, body) in &receipts {
             facility.head.append(body);
         }
-        effects.changed.insert(Key::Facility);
-        effects.runs.push(Run {
+        Ok(Run {
             after,
             end: facility.head,
+            at,
             receipts,
-            bench,
-            stop_id,
-        });
-        Ok(())
+            bench: None,
+            stop_id: None,
+            attachments: Vec::new(),
+        })
     }
 }

@@ -43,7 +43,7 @@ impl From<&VerifyingKey> for PublicKey {
 pub struct Roster {
     /// The members that should vote. The leader brings raft's membership into line with them.
     pub members: BTreeMap<Name, PublicKey>,
-    /// The ids of members whose name a later join took over.
+    /// The ids of members that were removed, or whose name a later join took over.
     pub replaced: BTreeSet<NodeId>,
     /// Raft's voters, as the facility chain last recorded them.
     pub noted_voters: BTreeSet<NodeId>,
@@ -51,6 +51,15 @@ pub struct Roster {
 }
 
 impl Roster {
+    /// The roster of a new generation, in which no former member or join token counts.
+    pub(super) fn succeeded_by(&self, member: Name, key: PublicKey) -> Self {
+        let former = self.members.values().map(PublicKey::node_id);
+        Self {
+            replaced: former.chain(self.replaced.iter().copied()).collect(),
+            ..Self::founded_by(member, key)
+        }
+    }
+
     pub(super) fn founded_by(member: Name, key: PublicKey) -> Self {
         Self {
             members: [(member, key)].into(),
@@ -130,8 +139,10 @@ impl State {
             }
             None => {
                 self.check_vacancy(admission.role, &admission.name)?;
-                if self.roster.has_had(&admission.key) {
-                    let message = "this key has been a member's; join from an empty data folder";
+                if self.roster.has_had(&admission.key)
+                    || self.is_revoked(&admission.name, admission.key)
+                {
+                    let message = "this key has had its place; join from an empty data folder";
                     return refuse("key_reused", message.to_owned());
                 }
                 Ok(true)
@@ -148,6 +159,7 @@ impl State {
             return Ok(Outcome::Unchanged);
         }
         let Admission { name, key, .. } = admission;
+        let epoch = self.next_epoch()?;
         let roster = Arc::make_mut(&mut self.roster);
         if let Some(invitation) = roster.invitations.get_mut(&admission.token_hash) {
             invitation.used_by = Some(key);
@@ -159,7 +171,11 @@ impl State {
                 roster.replaced.extend(former.map(|key| key.node_id()));
             }
             Role::Bench => {
-                let bench = Bench::new(key, admission.certificate_pem);
+                let mut bench = Bench::new(key, admission.certificate_pem);
+                // Locks stay on the devices, whichever computer drives them.
+                let former = self.holders(&name).last();
+                bench.custody = former.map(|it| it.custody.clone()).unwrap_or_default();
+                bench.orders_version = epoch;
                 Arc::make_mut(&mut self.benches).insert(name.clone(), Arc::new(bench));
                 effects.changed.insert(Key::Bench(name));
             }
@@ -181,7 +197,7 @@ impl State {
     }
 
     /// A member's name may be taken over, which is how one that lost its disk returns.
-    /// A bench's may not once it has a chain, because only its key can continue that chain.
+    /// A bench that has a chain must be retired first, because only its key can continue that.
     fn check_vacancy(&self, role: Role, name: &Name) -> Result<(), MhsError> {
         let (members, bench) = (&self.roster.members, self.benches.get(name));
         let is_member = members.contains_key(name);
@@ -195,7 +211,9 @@ impl State {
             }
             Role::Bench if is_member => format!("{name} is the name of a control member"),
             Role::Bench if bench.is_some_and(|bench| bench.chain.is_some()) => {
-                format!("the bench {name} has joined already and has a chain in the record")
+                format!(
+                    "the bench {name} has joined already; `labfabric bench replace` succeeds it"
+                )
             }
             Role::Bench if bench.is_none() && self.benches.len() >= MAX_BENCHES => {
                 format!("a facility has at most {MAX_BENCHES} benches")

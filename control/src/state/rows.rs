@@ -19,6 +19,7 @@ pub enum Key {
     Roster,
     Access,
     Bench(Name),
+    Retired(Name),
     Devices(Name),
     Session(SessionId),
     Approval(ApprovalId),
@@ -36,6 +37,7 @@ pub enum Row {
     Roster(Arc<Roster>),
     Access(Arc<Access>),
     Bench(Name, Arc<Bench>),
+    Retired(Name, Vec<Arc<Bench>>),
     Devices(Name, Vec<Arc<Manifest>>),
     Session(Arc<Session>),
     Approval(Arc<Approval>),
@@ -55,6 +57,7 @@ impl Machine {
             Key::Roster => Row::Roster(state.roster.clone()),
             Key::Access => Row::Access(state.access.clone()),
             Key::Bench(name) => Row::Bench(name.clone(), state.benches.get(name)?.clone()),
+            Key::Retired(name) => Row::Retired(name.clone(), state.retired.get(name)?.clone()),
             Key::Devices(name) => {
                 Row::Devices(name.clone(), state.devices_of(name).cloned().collect())
             }
@@ -81,6 +84,9 @@ impl FromIterator<Row> for Machine {
                 Row::Access(access) => state.access = access,
                 Row::Bench(name, bench) => {
                     Arc::make_mut(&mut state.benches).insert(name, bench);
+                }
+                Row::Retired(name, holders) => {
+                    Arc::make_mut(&mut state.retired).insert(name, holders);
                 }
                 Row::Devices(name, manifests) => state.set_devices(&name, manifests),
                 Row::Session(session) => sessions.push(Arc::unwrap_or_clone(session)),

@@ -53,6 +53,14 @@ impl LogStore {
         })
     }
 
+    pub fn drop_through(&self, upto: LogId) -> Result<(), StoreError> {
+        write(&self.0, |transaction| {
+            put(transaction, PURGED, &upto)?;
+            let mut table = transaction.open_table(ENTRIES)?;
+            Ok(table.retain_in(..=upto.index, |_, _| false)?)
+        })
+    }
+
     pub fn stops<T: DeserializeOwned>(&self) -> Result<Vec<T>, StoreError> {
         let table = self.0.begin_read()?.open_table(STOPS)?;
         let rows = table.iter()?;
@@ -178,13 +186,6 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn purge(&mut self, upto: LogId) -> Result<(), StorageError> {
-        self.off_thread(move |log| {
-            write(&log.0, |transaction| {
-                put(transaction, PURGED, &upto)?;
-                let mut table = transaction.open_table(ENTRIES)?;
-                Ok(table.retain_in(..=upto.index, |_, _| false)?)
-            })
-        })
-        .await
+        self.off_thread(move |log| log.drop_through(upto)).await
     }
 }

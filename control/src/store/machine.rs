@@ -51,7 +51,9 @@ fn view_of((machine, progress): &(Machine, Progress)) -> View {
     }
 }
 
-fn load(rows: &impl ReadableTable<&'static str, &'static str>) -> Result<Machine, StoreError> {
+pub(super) fn load(
+    rows: &impl ReadableTable<&'static str, &'static str>,
+) -> Result<Machine, StoreError> {
     rows.iter()?
         .map(|row| Ok(serde_json::from_str::<Row>(row?.1.value())?))
         .collect()
@@ -123,6 +125,20 @@ impl MachineStore {
         Ok(outcomes)
     }
 
+    /// Gives a new store the rows of a backup.
+    pub(super) fn adopt(&self, backed_up: &[(String, String)]) -> Result<(), StoreError> {
+        let mut working = self.0.working.lock();
+        working.0 = write(&self.0.database, |transaction| {
+            let mut rows = transaction.open_table(ROWS)?;
+            for (key, row) in backed_up {
+                rows.insert(key.as_str(), row.as_str())?;
+            }
+            load(&rows)
+        })?;
+        self.0.views.send_replace(view_of(&working));
+        Ok(())
+    }
+
     fn install(&self, meta: SnapshotMeta, file: std::fs::File) -> Result<(), StoreError> {
         let mut working = self.0.working.lock();
         let progress = Progress {
@@ -135,6 +151,7 @@ impl MachineStore {
             read_rows(file, |key, row| Ok(rows.insert(key, row).map(drop)?))?;
             let machine = load(&rows)?;
             if let Some(facility) = &machine.state.facility
+                && facility.head.seq > self.record().floor()?.seq
                 && !self.record().passes(None, facility.head)?
             {
                 let problem = "the record does not lead to the head that the snapshot names";

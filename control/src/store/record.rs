@@ -1,7 +1,10 @@
-//! The facility's record on disk: runs of receipts that are only ever added to.
+//! The facility's record on disk: runs of receipts, from the end of the archive on.
 //!
 //! It may reach past the applied state while a member is being sent a snapshot. Everything in
 //! it is committed, so applying those entries later finds the same runs in place.
+
+mod attachments;
+mod retention;
 
 use std::sync::Arc;
 
@@ -9,11 +12,12 @@ use fabric_schemas::evidence::Head;
 use fabric_schemas::{Digest, ReceiptId, StopId};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
-use super::{StoreError, write};
+pub(super) use self::retention::floor_in;
+use super::{META, StoreError, write};
 use crate::state::Run;
 
 /// By the facility `seq` of the run's last receipt, to which the other tables point.
-const RUNS: TableDefinition<u64, &[u8]> = TableDefinition::new("runs");
+pub(super) const RUNS: TableDefinition<u64, &[u8]> = TableDefinition::new("runs");
 /// By a bench's chain, and the `seq` there of the run's last receipt.
 const BY_CHAIN: TableDefinition<([u8; 32], u64), u64> = TableDefinition::new("runs_by_chain");
 const BY_RECEIPT: TableDefinition<u128, u64> = TableDefinition::new("runs_by_receipt");
@@ -26,7 +30,9 @@ pub(super) fn extend(transaction: &WriteTransaction, runs: &[Run]) -> Result<u64
     let mut by_chain = transaction.open_table(BY_CHAIN)?;
     let mut by_receipt = transaction.open_table(BY_RECEIPT)?;
     let mut by_stop = transaction.open_table(BY_STOP)?;
-    let mut last = table.last()?.map_or(0, |(seq, _)| seq.value());
+    let floor = floor_in(&transaction.open_table(META)?)?;
+    let mut last = table.last()?.map_or(floor.seq, |(seq, _)| seq.value());
+    attachments::note(transaction, runs.iter().flat_map(|run| &run.attachments))?;
     for run in runs {
         if run.after.seq != last {
             continue;
@@ -53,12 +59,19 @@ pub(super) fn extend(transaction: &WriteTransaction, runs: &[Run]) -> Result<u64
 pub struct Record(pub(super) Arc<Database>);
 
 impl Record {
-    /// Takes committed runs from the leader. Returns the `seq` of the record's last receipt.
-    pub fn backfill(&self, runs: &[Run]) -> Result<u64, StoreError> {
-        write(&self.0, |transaction| extend(transaction, runs))
+    /// Takes committed runs from a record that starts at `floor`. Returns the `seq` of this
+    /// record's last receipt.
+    pub fn backfill(&self, floor: Head, runs: &[Run]) -> Result<u64, StoreError> {
+        write(&self.0, |transaction| {
+            if extend(transaction, &[])? < floor.seq {
+                retention::skip_to(transaction, floor)?;
+            }
+            extend(transaction, runs)
+        })
     }
 
     /// The run with the receipt that follows `seq` in the facility chain, or in a bench's `chain`.
+    /// If that receipt has been archived, the first run that has not.
     pub fn run_after(&self, chain: Option<Digest>, seq: u64) -> Result<Option<Run>, StoreError> {
         let transaction = self.0.begin_read()?;
         let next = seq.saturating_add(1);
@@ -81,9 +94,13 @@ impl Record {
 
     /// The `seq` of its last receipt.
     pub fn len(&self) -> Result<u64, StoreError> {
-        let table = self.0.begin_read()?.open_table(RUNS)?;
+        let transaction = self.0.begin_read()?;
+        let (table, floor) = (
+            transaction.open_table(RUNS)?,
+            floor_in(&transaction.open_table(META)?)?,
+        );
         let last = table.last()?;
-        Ok(last.map_or(0, |(seq, _)| seq.value()))
+        Ok(last.map_or(floor.seq, |(seq, _)| seq.value()))
     }
 
     /// The runs that follow `seq`, until they fill `max_bytes`.

@@ -9,7 +9,7 @@ struct OnDisk;
 impl StoreBuilder<Types, LogStore, MachineStore, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, LogStore, MachineStore), StorageError> {
         let folder = TempDir::new().unwrap();
-        let Store { log, machine } = Store::open(folder.path())?;
+        let Store { log, machine, .. } = Store::open(folder.path())?;
         Ok((folder, log, machine))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use base64::Engine;
 use fabric_config::{ApiConfig, ControlConfig};
 use fabric_facade::client::Client;
 use fabric_facade::{Endpoint, Errand, ServeOptions};
@@ -14,7 +15,7 @@ use fabric_proto::{
     Uplink, Welcome,
 };
 use fabric_schemas::access::{Grant, Principal, PrincipalKind};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
 use fabric_schemas::evidence::{Bundle, ExportQuery, Head, Verified, Verifier};
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
@@ -217,6 +218,7 @@ impl Facility {
             journal: Mutex::new(journal),
             stops: Mutex::default(),
             commands: Mutex::default(),
+            artifact: Mutex::default(),
             pause: tokio::sync::Mutex::default(),
         })
     }
@@ -282,6 +284,8 @@ pub struct Bench {
     pub journal: Mutex<Journal>,
     pub stops: Mutex<Vec<StopOrder>>,
     pub commands: Mutex<usize>,
+    /// The one artifact that it serves.
+    pub artifact: Mutex<Vec<u8>>,
     /// While a test holds it, the bench hears stops and does not answer them.
     pub pause: tokio::sync::Mutex<()>,
 }
@@ -294,6 +298,8 @@ impl BenchService for Bench {
             genesis: journal.genesis.clone(),
             manifests: vec![journal.manifest.clone()],
             stops: self.stops.lock().clone(),
+            custody: BTreeMap::new(),
+            run: journal.manifest.instance_id,
         }
     }
 
@@ -303,6 +309,22 @@ impl BenchService for Bench {
 
     /// Answers every call with the number of stops that it has heard.
     async fn call(&self, call: BenchCall, _: Timing) -> Result<RawJson, MhsError> {
+        if let BenchCall::Compare(lineage) = call {
+            return Ok(json::to_raw(
+                &(lineage.chain == self.journal.lock().genesis.digest()),
+            ));
+        }
+        if let BenchCall::Artifact { offset, .. } = call {
+            let artifact = self.artifact.lock();
+            let chunk = artifact[offset as usize..]
+                .chunks(ARTIFACT_CHUNK_BYTES)
+                .next();
+            return Ok(json::to_raw(&ArtifactChunk {
+                media_type: "image/png".to_owned(),
+                size_bytes: artifact.len() as u64,
+                base64: base64::engine::general_purpose::STANDARD.encode(chunk.unwrap()),
+            }));
+        }
         *self.commands.lock() += usize::from(matches!(call, BenchCall::Command(_)));
         Ok(json::to_raw(&self.stops.lock().len()))
     }

@@ -143,6 +143,17 @@ pub async fn schema(
         .into_response())
 }
 
+pub async fn backup(State(site): State<Arc<Site>>, bearer: Bearer) -> Result<Response, Refusal> {
+    let by = &bearer.arrival.caller.principal;
+    if !by.is_operator() {
+        let error = MhsError::new(Code::Forbidden, "only an operator may take a backup");
+        return Err(error.reason("operator_required").into());
+    }
+    let parts = site.dispatcher.endpoint.backup(by).await?;
+    let headers = [(header::CONTENT_TYPE, "application/octet-stream")];
+    Ok((headers, Body::from_stream(parts)).into_response())
+}
+
 pub async fn ready(State(site): State<Arc<Site>>) -> Result<&'static str, Refusal> {
     let dispatcher = &site.dispatcher;
     let readiness = (dispatcher.drain.admit(Instant::now())).and(dispatcher.endpoint.readiness());

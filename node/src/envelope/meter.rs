@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use fabric_schemas::bench::BudgetStatus;
 use fabric_schemas::contract::{BindingContract, Budget, Checked, Contract, Purpose};
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, MhsError, SessionId};
 use serde::{Deserialize, Serialize};
 
 use super::guards::{exceeds, quantity};
-use super::{Ledger, Request};
+use super::{Disturbance, Ledger, Request, Unsettled};
 
 /// Use is kept in this many slices of its window, so a meter's size is bounded.
 /// It leaves the window up to one slice late, never early.
@@ -76,6 +77,24 @@ impl Meters {
             _ => meter.slices.push((expires_ms, draw.amount)),
         }
         expires_ms
+    }
+
+    /// Enters an amount that was drawn `age_ms` ago, in whatever order such amounts come.
+    fn backdate(&mut self, draw: &Draw, age_ms: u64, now_ms: u64) {
+        let Some(window_ms) = draw.window_ms else {
+            self.draw(draw, now_ms);
+            return;
+        };
+        if age_ms < window_ms {
+            let slice_ms = (window_ms / SLICES).max(1);
+            let left_ms = window_ms - age_ms / slice_ms * slice_ms;
+            let expires_ms = now_ms.next_multiple_of(slice_ms).saturating_add(left_ms);
+            let slices = &mut self.0.entry(draw.meter.clone()).or_default().slices;
+            match slices.binary_search_by_key(&expires_ms, |(expires_ms, _)| *expires_ms) {
+                Ok(place) => slices[place].1 += draw.amount,
+                Err(place) => slices.insert(place, (expires_ms, draw.amount)),
+            }
+        }
     }
 
     pub fn refund(&mut self, draw: &Draw, expires_ms: u64) {
@@ -183,6 +202,37 @@ fn over_budget(
 }
 
 impl Ledger {
+    /// Takes over a receipt of an earlier chain, for a command that was not refused.
+    pub fn inherit(&mut self, contract: &Contract, receipt: &Receipt, age_ms: u64, now_ms: u64) {
+        let Ok(binding) = contract.resolve(&receipt.capability_id, receipt.resource_ids.first())
+        else {
+            return;
+        };
+        match receipt.status {
+            Status::Unknown => self.unsettle(Unsettled::of(
+                receipt,
+                binding.idempotent,
+                Disturbance::Overwritten,
+            )),
+            _ => self.settle(receipt.command_id),
+        }
+        // The receipt that it settles has been counted.
+        if receipt.vendor.reconciles.is_some()
+            || matches!(binding.purpose, Purpose::Stop | Purpose::SafeState)
+        {
+            return;
+        }
+        let amounts = binding.draws_of(&receipt.vendor.fabric.input);
+        for (budget, amount) in binding.budgets.iter().zip(amounts) {
+            let draw = Draw {
+                meter: budget_meter(binding, budget, Some(&receipt.session_id)),
+                amount,
+                window_ms: budget.window.length_ms(),
+            };
+            self.meters.backdate(&draw, age_ms, now_ms);
+        }
+    }
+
     /// Every budget with its use. A session's own use is shown only in its refusals.
     pub fn budgets(&self, contract: &Contract, now_ms: u64) -> Vec<BudgetStatus> {
         let mut by_meter = BTreeMap::new();

@@ -10,19 +10,20 @@ use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, RawJson, ReceiptI
 use redb::{Database, ReadTransaction, ReadableTable, Table, TableDefinition, WriteTransaction};
 use serde::de::DeserializeOwned;
 
+use super::history::{self, ARTIFACT_USES, KEPT};
 use super::{Filed, Filing, JournalError, Record, Recovered};
 use crate::envelope::Ledger;
 
 const FORMAT_VERSION: u64 = 1;
 
-type Hash = [u8; 32];
+pub(super) type Hash = [u8; 32];
 /// The previous digest, the receipt's own, and its canonical body.
 type Stored = (Hash, Hash, &'static str);
 /// A device id and a command id.
-type Command = (&'static str, u128);
+pub(super) type Command = (&'static str, u128);
 
-/// JSON values under `format`, `genesis` and `running_ms`.
-const FACTS: TableDefinition<&str, &str> = TableDefinition::new("facts");
+/// JSON values under `format`, `genesis`, `running_ms`, `continuity` and `floor`.
+pub(super) const FACTS: TableDefinition<&str, &str> = TableDefinition::new("facts");
 const RECEIPTS: TableDefinition<u64, Stored> = TableDefinition::new("receipts");
 const RECEIPT_IDS: TableDefinition<u128, u64> = TableDefinition::new("receipt_ids");
 const OUTCOMES: TableDefinition<Command, u64> = TableDefinition::new("outcomes");
@@ -34,9 +35,10 @@ const TALLIES: TableDefinition<&str, &str> = TableDefinition::new("tallies");
 const LEDGERS: TableDefinition<&str, &str> = TableDefinition::new("ledgers");
 const REVISIONS: TableDefinition<&str, u64> = TableDefinition::new("revisions");
 /// By device and digest: the media type and the bytes.
-const ARTIFACTS: TableDefinition<(&str, Hash), (&str, &[u8])> = TableDefinition::new("artifacts");
+pub(super) const ARTIFACTS: TableDefinition<(&str, Hash), (&str, &[u8])> =
+    TableDefinition::new("artifacts");
 /// A device, a digest, and a principal whose command produced it.
-const ARTIFACT_OWNERS: TableDefinition<(&str, Hash, &str), ()> =
+pub(super) const ARTIFACT_OWNERS: TableDefinition<(&str, Hash, &str), ()> =
     TableDefinition::new("artifact_owners");
 
 macro_rules! store_errors {
@@ -50,7 +52,7 @@ macro_rules! store_errors {
 }
 store_errors!(DatabaseError TransactionError TableError StorageError CommitError);
 
-fn parse<T: DeserializeOwned>(
+pub(super) fn parse<T: DeserializeOwned>(
     table: &impl ReadableTable<&'static str, &'static str>,
     key: &str,
 ) -> Result<Option<T>, JournalError> {
@@ -75,8 +77,18 @@ fn head(
             seq: seq.value(),
             digest: Digest(stored.value().1),
         },
-        None => fact::<Genesis>(facts, "genesis")?.head(),
+        None => floor(facts)?,
     })
+}
+
+/// The head that the oldest receipt follows.
+pub(super) fn floor(
+    facts: &impl ReadableTable<&'static str, &'static str>,
+) -> Result<Head, JournalError> {
+    match parse(facts, "floor")? {
+        Some(floor) => Ok(floor),
+        None => Ok(fact::<Genesis>(facts, "genesis")?.head()),
+    }
 }
 
 /// Checks the format of an existing journal, or lays out a new one.
@@ -95,6 +107,7 @@ pub(super) fn prepare(database: &Database, genesis: &Genesis) -> Result<(), Jour
     drop(Tables::open(&transaction)?);
     transaction.open_table(ARTIFACTS)?;
     transaction.open_table(ARTIFACT_OWNERS)?;
+    transaction.open_table(KEPT)?;
     Ok(transaction.commit()?)
 }
 
@@ -119,6 +132,14 @@ pub(super) fn commit<'a>(
                 tables.intents.insert(key, intent.as_str())?;
                 None
             }
+            Record::Continuity(continuity, inherited) => {
+                tables.go_on(&transaction, *continuity, inherited)?;
+                None
+            }
+            Record::Forget(through) => {
+                tables.forget(&transaction, *through)?;
+                None
+            }
             Record::Checkpoint => None,
         });
     }
@@ -132,15 +153,15 @@ pub(super) fn commit<'a>(
     Ok((head, links))
 }
 
-struct Tables<'t> {
-    facts: Table<'t, &'static str, &'static str>,
-    receipts: Table<'t, u64, Stored>,
-    receipt_ids: Table<'t, u128, u64>,
-    outcomes: Table<'t, Command, u64>,
+pub(super) struct Tables<'t> {
+    pub facts: Table<'t, &'static str, &'static str>,
+    pub receipts: Table<'t, u64, Stored>,
+    pub receipt_ids: Table<'t, u128, u64>,
+    pub outcomes: Table<'t, Command, u64>,
     intents: Table<'t, Command, &'static str>,
-    operations: Table<'t, &'static str, u64>,
-    session_operations: Table<'t, (&'static str, &'static str), u64>,
-    tallies: Table<'t, &'static str, &'static str>,
+    pub operations: Table<'t, &'static str, u64>,
+    pub session_operations: Table<'t, (&'static str, &'static str), u64>,
+    pub tallies: Table<'t, &'static str, &'static str>,
     ledgers: Table<'t, &'static str, &'static str>,
     revisions: Table<'t, &'static str, u64>,
 }
@@ -187,6 +208,7 @@ impl<'t> Tables<'t> {
             (transaction.open_table(ARTIFACTS)?).insert((device, digest.0), stored)?;
             let owned = (device, digest.0, filed.principal.as_str());
             (transaction.open_table(ARTIFACT_OWNERS)?).insert(owned, ())?;
+            (transaction.open_table(ARTIFACT_USES)?).insert((device, digest.0), link.seq)?;
         }
         Ok(link)
     }
@@ -239,7 +261,7 @@ pub struct Chained {
 }
 
 impl Chained {
-    fn new(seq: u64, (previous, digest, body): (Hash, Hash, &str)) -> Self {
+    pub(super) fn new(seq: u64, (previous, digest, body): (Hash, Hash, &str)) -> Self {
         let link = Link {
             seq,
             prev_digest: Digest(previous),
@@ -269,7 +291,7 @@ fn chained(
 }
 
 /// One consistent view of the journal.
-pub struct View(ReadTransaction);
+pub struct View(pub(super) ReadTransaction);
 
 impl View {
     pub(super) fn new(transaction: ReadTransaction) -> Self {
@@ -291,6 +313,7 @@ impl View {
     pub(super) fn recover(&self) -> Result<Recovered, JournalError> {
         let device = |id: &str| serde_json::from_value::<DeviceId>(id.into());
         let mut recovered = Recovered {
+            continuity: history::continuity(&self.0.open_table(FACTS)?)?,
             ledgers: BTreeMap::new(),
             revisions: BTreeMap::new(),
             intents: Vec::new(),
@@ -326,8 +349,11 @@ impl View {
         command: CommandId,
     ) -> Result<Option<Recorded>, JournalError> {
         let outcomes = self.0.open_table(OUTCOMES)?;
-        let seq = outcomes.get((device.as_str(), command.as_u128()))?;
-        self.receipt_at(seq.map(|seq| seq.value()))
+        let key = (device.as_str(), command.as_u128());
+        match outcomes.get(key)? {
+            Some(seq) => self.receipt_at(Some(seq.value())),
+            None => self.kept(key),
+        }
     }
 
     pub fn operation(&self, id: &OperationId) -> Result<Option<Recorded>, JournalError> {
@@ -362,10 +388,11 @@ impl View {
         Ok(ids.get(id.as_u128())?.map(|seq| seq.value()))
     }
 
-    /// The chain's head when it had `seq` receipts, if it has had that many.
+    /// The chain's head when it had `seq` receipts, if the journal reaches that far either way.
     pub fn head_at(&self, seq: u64) -> Result<Option<Head>, JournalError> {
-        if seq == 0 {
-            return Ok(Some(self.genesis()?.head()));
+        let floor = self.floor()?;
+        if seq == floor.seq {
+            return Ok(Some(floor));
         }
         let receipts = self.0.open_table(RECEIPTS)?;
         let digest = receipts.get(seq)?.map(|stored| Digest(stored.value().1));

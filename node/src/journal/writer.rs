@@ -109,7 +109,7 @@ fn belongs_to_open_command(record: &Record) -> bool {
     match record {
         Record::Intent(..) => true,
         Record::Receipt(filed) => matches!(filed.filing, Filing::Outcome | Filing::Withdrawn),
-        Record::Checkpoint => false,
+        Record::Continuity(..) | Record::Forget(_) | Record::Checkpoint => false,
     }
 }
 

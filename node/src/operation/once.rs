@@ -35,6 +35,9 @@ impl Device {
         arrival: Arrival,
         work: impl Future<Output = Result<Ticket, MhsError>> + Send + 'static,
     ) -> Result<RawJson, MhsError> {
+        if !operation.nature.urgent {
+            self.bench.check_continuity(arrival.deadline).await?;
+        }
         self.check_serving(&operation)?;
         let room = match self.update(|live| self.claim(live, &operation))? {
             Claim::Won(room) => room,
@@ -83,11 +86,6 @@ impl Device {
                 Code::DeviceOffline,
                 "the bench is shutting down",
             ));
-        }
-        if operation.nature.effectful && self.bench.forked.get().is_some() {
-            // It has forgotten command ids, so a retry would act again.
-            let message = "the bench's journal does not continue its chain in the record";
-            return Err(MhsError::new(Code::DeviceOffline, message).reason("fork"));
         }
         Ok(())
     }

@@ -1,5 +1,8 @@
 //! P2 and P4 under power cuts and a failing disk.
 
+use fabric_schemas::Digest;
+use fabric_schemas::bench::{BenchCall, Lineage};
+use fabric_schemas::evidence::Head;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, Code};
 use futures::future::join_all;
@@ -212,7 +215,16 @@ async fn a_facility_stop_that_the_disk_refused_is_not_reported_as_recorded() {
 #[tokio::test]
 async fn a_bench_whose_chain_has_forked_stops_but_does_not_act() {
     let rig = Rig::new(|_| {}).await;
-    rig.bench.context.forked.set(()).unwrap();
+    let elsewhere = Lineage {
+        chain: rig.bench.context.journal.chain(),
+        head: Head {
+            seq: 7,
+            digest: Digest::of_bytes(b"a receipt that it lacks"),
+        },
+        is_forked: false,
+    };
+    assert_eq!(rig.ask(BenchCall::Compare(elsewhere)).await, Ok(false));
+    assert!(rig.status().await.estop.engaged);
     let refused = rig.try_send(&rig.write(1.0), within(PATIENCE)).await;
     assert!(refused.unwrap_err().has_reason("fork"));
     assert_eq!(verdict(&rig.stop().await), COMPLETED);

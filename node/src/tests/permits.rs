@@ -11,6 +11,8 @@ use serde_json::json;
 use super::instrument::Next;
 use super::rig::{COMPLETED, Rig, operator, verdict};
 
+type Edit = fn(&mut Command);
+
 /// A dose that needs an approval, with the permit that an operator gave for it.
 fn permitted(rig: &Rig, serial: u64) -> Command {
     let (mut dose, id) = (rig.dose(5.0), PermitId::generate());
@@ -81,7 +83,7 @@ async fn a_permit_is_spent_with_the_intent_so_a_power_cut_does_not_return_it() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_permit_holds_for_nothing_but_what_was_approved() {
     let rig = Rig::new(|_| {}).await;
-    let edits: [(fn(&mut Command), &str); 7] = [
+    let edits: [(Edit, &str); 7] = [
         (|it| it.input = json!({"volume": 6}), "permit_mismatch"),
         (
             |it| it.by.principal.id = "agent:b".into(),

@@ -47,6 +47,7 @@ async fn shake_hands(connector: &TlsConnector, address: &str, tcp: TcpStream) ->
     let stream = connector.connect(host, tcp).await?;
     let member = tls::peer(stream.get_ref().1).map_err(io::Error::other)?;
     let member = member.ok_or(io::ErrorKind::PermissionDenied)?;
+    let generation = tls::generation(stream.get_ref().1);
     // The channel gets this one stream. If it could reconnect, it might reach another member.
     let mut stream = Some(TokioIo::new(stream));
     let only_once = tower::service_fn(move |_| {
@@ -65,6 +66,7 @@ async fn shake_hands(connector: &TlsConnector, address: &str, tcp: TcpStream) ->
         .map_err(io::Error::other)?;
     Ok(Found {
         name: member.name,
+        generation,
         address: address.to_owned(),
         channel,
     })
@@ -74,6 +76,9 @@ fn explain(error: &io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
             "it belongs to another facility".to_owned()
+        }
+        Some(rustls::Error::InvalidCertificate(CertificateError::Revoked)) => {
+            "it is from before the facility was restored from a backup".to_owned()
         }
         _ => wire::root_cause(error),
     }

@@ -75,6 +75,11 @@ impl Benches for ForBench {
         let ids = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
         respond(self.service.sessions(&self.caller, ids).await)
     }
+
+    async fn consult(&self, request: Request<Json>) -> Result<Response<Json>, Status> {
+        let question = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
+        respond(self.service.consult(&self.caller, question).await)
+    }
 }
 
 impl ForBench {

@@ -31,6 +31,8 @@ impl ScriptedBench {
         let (facility, name) = (identity.endpoint_id(), identity.name().clone());
         Self {
             hello: Hello {
+                custody: BTreeMap::new(),
+                run: fabric_schemas::InstanceId::generate(),
                 genesis: Genesis::of_bench(facility, identity.issued_at(), name, String::new()),
                 manifests: Vec::new(),
                 stops: Vec::new(),
@@ -125,6 +127,19 @@ impl MemberService for ScriptedMember {
         drop(self.gate.read().await);
         let (role, name, now) = (request.role, &request.name, self.clock.now());
         Ok(self.authority.issue(role, name, &request.key, now).unwrap())
+    }
+
+    async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
+        Ok(self
+            .authority
+            .issue(Role::Bench, bench, key, self.clock.now())
+            .unwrap())
+    }
+
+    /// Echoes the question.
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError> {
+        self.hear(bench)
+            .map(|()| fabric_schemas::json::to_raw(&question))
     }
 
     async fn hello(&self, link: BenchLink, _: Hello) -> Result<Welcome, MhsError> {

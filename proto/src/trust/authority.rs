@@ -14,13 +14,14 @@ use rcgen::{
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use super::{Certificate, Identity, Role, identity, key_file};
+use super::{Admitted, Certificate, Identity, Role, identity, key_file};
 use crate::LinkError;
 
 const FILE: &str = "authority.json";
 const YEAR_S: u64 = 31_557_600;
 const CA_LIFE: Duration = Duration::from_secs(50 * YEAR_S);
-const CERTIFICATE_LIFE: Duration = Duration::from_secs(20 * YEAR_S);
+const CERTIFICATE_LIFE: Duration = Duration::from_secs(YEAR_S);
+const DN_QUALIFIER: [u64; 4] = [2, 5, 4, 46];
 /// The start of 2025. A facility founded on an unset clock would expire when the clock is set.
 const EARLIEST_FOUNDING_MS: u64 = 1_735_689_600_000;
 
@@ -29,6 +30,7 @@ const EARLIEST_FOUNDING_MS: u64 = 1_735_689_600_000;
 pub struct Authority {
     certificate: Arc<Certificate>,
     issuer: Arc<Issuer<'static, KeyPair>>,
+    generation: Timestamp,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,14 +53,20 @@ impl Authority {
         Self::from_pem(&certificate.pem(), &key.serialize_pem())
     }
 
-    pub(crate) fn from_pem(certificate_pem: &str, key_pem: &str) -> Result<Self, LinkError> {
+    pub fn from_pem(certificate_pem: &str, key_pem: &str) -> Result<Self, LinkError> {
         let issuer = KeyPair::from_pem(key_pem)
             .and_then(|key| Issuer::from_ca_cert_pem(certificate_pem, key))
             .map_err(LinkError::certificate)?;
         Ok(Self {
             certificate: Arc::new(Certificate::from_pem(certificate_pem)?),
             issuer: Arc::new(issuer),
+            generation: Timestamp::default(),
         })
+    }
+
+    /// The same authority, certifying members of this generation.
+    pub fn in_generation(self, generation: Timestamp) -> Self {
+        Self { generation, ..self }
     }
 
     pub fn load(dir: &Path) -> Result<Option<Self>, LinkError> {
@@ -81,7 +89,7 @@ impl Authority {
         &self.certificate.pem
     }
 
-    pub(crate) fn key_pem(&self) -> String {
+    pub fn key_pem(&self) -> String {
         self.issuer.key().serialize_pem()
     }
 
@@ -105,6 +113,9 @@ impl Authority {
         let mut params = params(self.facility(), name.as_str(), now, CERTIFICATE_LIFE)?;
         let subject = &mut params.distinguished_name;
         subject.push(DnType::OrganizationalUnitName, role.to_string());
+        if role == Role::Control && self.generation != Timestamp::default() {
+            subject.push(DnType::from_oid(&DN_QUALIFIER), self.generation.to_string());
+        }
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ClientAuth);
@@ -115,11 +126,26 @@ impl Authority {
         Ok(issued.map_err(LinkError::certificate)?.pem())
     }
 
+    /// A successor of this certificate, if it is due for one.
+    pub fn renew(
+        &self,
+        certificate_pem: &str,
+        now: Timestamp,
+    ) -> Result<Option<String>, LinkError> {
+        let certificate = Certificate::from_pem(certificate_pem)?;
+        if !certificate.is_due(now) {
+            return Ok(None);
+        }
+        let holder = certificate.holder()?;
+        self.issue(holder.role, &holder.name, &holder.key, now)
+            .map(Some)
+    }
+
     /// A new key and its certificate, for a holder on the CA's own host.
     pub fn enrol(&self, role: Role, name: &Name, now: Timestamp) -> Result<Identity, LinkError> {
         let key = identity::new_key();
         let certificate_pem = self.issue(role, name, &key.verifying_key(), now)?;
-        Identity::assemble(key, &certificate_pem, self.ca_pem(), Vec::new())
+        Identity::assemble(key, &certificate_pem, self.ca_pem(), Admitted::default())
     }
 }
 

@@ -1,4 +1,5 @@
 //! What a certificate says. The subject's O is the facility, OU the role and CN the name.
+//! A member's dnQualifier is its generation.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,6 +12,7 @@ use fabric_schemas::{Digest, Name, Timestamp};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
+use x509_parser::oid_registry::OID_X509_DN_QUALIFIER;
 use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, X509Certificate};
 
 use crate::LinkError;
@@ -60,6 +62,8 @@ pub(crate) struct Certificate {
     pub facility: Name,
     pub issued_at: Timestamp,
     pub expires_at: Timestamp,
+    /// Of a member: when its cluster was restored from a backup. Zero if it never was.
+    pub generation: Timestamp,
 }
 
 impl Certificate {
@@ -70,14 +74,16 @@ impl Certificate {
 
     pub fn from_der(der: &CertificateDer<'_>) -> Result<Self, LinkError> {
         let parsed = parse(der)?;
-        let instant = |time: ASN1Time| {
+        let time = |time: ASN1Time| {
             let seconds = u64::try_from(time.timestamp()).unwrap_or(0);
             Timestamp::from_ms(seconds.saturating_mul(1000))
         };
+        let generation = parsed.subject().iter_by_oid(&OID_X509_DN_QUALIFIER);
         Ok(Self {
             facility: attribute(parsed.subject().iter_organization(), "facility")?,
-            issued_at: instant(parsed.validity().not_before),
-            expires_at: instant(parsed.validity().not_after),
+            issued_at: time(parsed.validity().not_before),
+            expires_at: time(parsed.validity().not_after),
+            generation: attribute(generation, "generation").unwrap_or_default(),
             pem: to_pem(der),
             der: der.clone().into_owned(),
         })
@@ -85,6 +91,13 @@ impl Certificate {
 
     pub fn fingerprint(&self) -> Digest {
         Digest::of_bytes(&self.der)
+    }
+
+    /// A third of its life has passed, which leaves the rest for whatever goes wrong.
+    pub fn is_due(&self, now: Timestamp) -> bool {
+        now >= self
+            .issued_at
+            .plus(self.expires_at.since(self.issued_at) / 3)
     }
 
     pub fn holder(&self) -> Result<Peer, LinkError> {

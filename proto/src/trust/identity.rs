@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ed25519_dalek::SigningKey;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey};
@@ -10,13 +11,17 @@ use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{EndpointId, Name, Timestamp};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 use super::{Certificate, Peer, Role, key_file};
-use crate::LinkError;
+use crate::{JoinToken, LinkError};
 
 const KEY_FILE: &str = "identity.key";
 /// Written last: a folder that has it has joined.
 const FILE: &str = "identity.json";
+const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// One Ed25519 key opens links and seals evidence. It never leaves its holder.
 #[derive(Clone)]
@@ -25,16 +30,32 @@ pub struct Identity(Arc<Parts>);
 struct Parts {
     key: SigningKey,
     holder: Peer,
-    certificate: Certificate,
     ca: Certificate,
-    seeds: Vec<String>,
+    admitted: Admitted,
+    standing: watch::Sender<Standing>,
+}
+
+/// What it keeps of its join token.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Admitted {
+    pub seeds: Vec<String>,
+    pub invited_at: Timestamp,
+}
+
+/// The part that changes while the process runs.
+struct Standing {
+    certificate: Certificate,
+    /// The newest that any member's certificate has shown. Members of older ones are shut out.
+    generation: Timestamp,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
     certificate_pem: String,
     ca_pem: String,
-    seeds: Vec<String>,
+    generation: Timestamp,
+    #[serde(flatten)]
+    admitted: Admitted,
 }
 
 impl Identity {
@@ -42,21 +63,19 @@ impl Identity {
         key: SigningKey,
         certificate_pem: &str,
         ca_pem: &str,
-        seeds: Vec<String>,
+        admitted: Admitted,
     ) -> Result<Self, LinkError> {
-        let certificate = Certificate::from_pem(certificate_pem)?;
         let ca = Certificate::from_pem(ca_pem)?;
-        certificate.check_issued_by(&ca)?;
-        let holder = certificate.holder()?;
-        if holder.key != key.verifying_key() {
-            return Err(LinkError::certificate("it certifies another key"));
-        }
+        let certificate = certifying(&key, certificate_pem, &ca)?;
         Ok(Self(Arc::new(Parts {
+            holder: certificate.holder()?,
+            standing: watch::Sender::new(Standing {
+                generation: certificate.generation,
+                certificate,
+            }),
             key,
-            holder,
-            certificate,
             ca,
-            seeds,
+            admitted,
         })))
     }
 
@@ -68,19 +87,78 @@ impl Identity {
         };
         let key = load_key(dir)?.ok_or("it is missing");
         let key = key.map_err(key_file::damaged(&dir.join(KEY_FILE)))?;
-        Self::assemble(key, &stored.certificate_pem, &stored.ca_pem, stored.seeds)
-            .map(Some)
-            .map_err(key_file::damaged(&path))
+        let identity = Self::assemble(
+            key,
+            &stored.certificate_pem,
+            &stored.ca_pem,
+            stored.admitted,
+        );
+        let identity = identity.map_err(key_file::damaged(&path))?;
+        identity.meet(stored.generation);
+        Ok(Some(identity))
     }
 
     pub fn save(&self, dir: &Path) -> Result<(), LinkError> {
         save_key(dir, &self.0.key)?;
+        self.save_standing(dir)
+    }
+
+    fn save_standing(&self, dir: &Path) -> Result<(), LinkError> {
+        let generation = self.0.standing.borrow().generation;
         let stored = Stored {
-            certificate_pem: self.certificate_pem().to_owned(),
+            certificate_pem: self.certificate_pem(),
             ca_pem: self.ca_pem().to_owned(),
-            seeds: self.0.seeds.clone(),
+            generation,
+            admitted: self.0.admitted.clone(),
         };
         key_file::write_json(dir, FILE, &stored)
+    }
+
+    /// Saves each new certificate and generation from the moment of this call. It never ends.
+    pub fn keep_saved(&self, dir: &Path) -> impl Future<Output = ()> + use<> {
+        let (identity, dir, mut changes) =
+            (self.clone(), dir.to_owned(), self.0.standing.subscribe());
+        async move {
+            while changes.changed().await.is_ok() {
+                let (identity, dir) = (identity.clone(), dir.clone());
+                if let Ok(Err(error)) = spawn_blocking(move || identity.save_standing(&dir)).await {
+                    tracing::error!(%error, "a new certificate or generation could not be saved");
+                    sleep(SAVE_AGAIN_AFTER).await;
+                    changes.mark_changed();
+                }
+            }
+        }
+    }
+
+    /// Shows this certificate from now on, if it is newer. The key stays, and so does its chain.
+    pub fn adopt(&self, certificate_pem: &str) -> Result<(), LinkError> {
+        let certificate = certifying(&self.0.key, certificate_pem, &self.0.ca)?;
+        if certificate.issued_at > self.issued_at() {
+            tracing::info!(until = %certificate.expires_at, "the certificate has been renewed");
+            self.0
+                .standing
+                .send_modify(|standing| standing.certificate = certificate);
+        }
+        Ok(())
+    }
+
+    /// Takes note of a member's generation. False if that member is shut out.
+    pub(crate) fn meet(&self, generation: Timestamp) -> bool {
+        self.0.standing.send_if_modified(|standing| {
+            let is_newer = generation > standing.generation;
+            standing.generation = standing.generation.max(generation);
+            is_newer
+        });
+        generation >= self.0.standing.borrow().generation
+    }
+
+    /// Waits until a member shows a later generation than this one, and gives that.
+    pub async fn outranked(&self, generation: Timestamp) -> Timestamp {
+        let mut changes = self.0.standing.subscribe();
+        let later = changes
+            .wait_for(|standing| standing.generation > generation)
+            .await;
+        later.map_or(generation, |standing| standing.generation)
     }
 
     /// The folder's key, made durable before anyone hears of it.
@@ -115,8 +193,8 @@ impl Identity {
         &self.0.key
     }
 
-    pub fn certificate_pem(&self) -> &str {
-        &self.0.certificate.pem
+    pub fn certificate_pem(&self) -> String {
+        self.certificate().pem
     }
 
     pub fn ca_pem(&self) -> &str {
@@ -124,11 +202,34 @@ impl Identity {
     }
 
     pub fn issued_at(&self) -> Timestamp {
-        self.0.certificate.issued_at
+        self.certificate().issued_at
     }
 
     pub fn expires_at(&self) -> Timestamp {
-        self.0.certificate.expires_at
+        self.certificate().expires_at
+    }
+
+    pub fn is_due(&self, now: Timestamp) -> bool {
+        self.certificate().is_due(now)
+    }
+
+    /// A member's own.
+    pub fn generation(&self) -> Timestamp {
+        self.certificate().generation
+    }
+
+    /// Whether the token names this facility, role and name.
+    pub fn is_named_by(&self, token: &JoinToken) -> bool {
+        (token.ca, token.role, &token.name) == (self.ca().fingerprint(), self.role(), self.name())
+    }
+
+    /// When the token that it joined with was issued.
+    pub fn invited_at(&self) -> Timestamp {
+        self.0.admitted.invited_at
+    }
+
+    fn certificate(&self) -> Certificate {
+        self.0.standing.borrow().certificate.clone()
     }
 
     pub(crate) fn ca(&self) -> &Certificate {
@@ -137,12 +238,12 @@ impl Identity {
 
     /// The addresses that its join token named.
     pub(crate) fn seeds(&self) -> &[String] {
-        &self.0.seeds
+        &self.0.admitted.seeds
     }
 
     /// The chain includes the CA, of which a joiner has only the fingerprint.
     pub(super) fn tls_chain(&self) -> Vec<CertificateDer<'static>> {
-        vec![self.0.certificate.der.clone(), self.0.ca.der.clone()]
+        vec![self.certificate().der, self.0.ca.der.clone()]
     }
 
     pub(super) fn tls_key(&self) -> Result<PrivateKeyDer<'static>, LinkError> {
@@ -155,6 +256,15 @@ impl fmt::Debug for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} of {}", self.role(), self.name(), self.facility())
     }
+}
+
+fn certifying(key: &SigningKey, pem: &str, ca: &Certificate) -> Result<Certificate, LinkError> {
+    let certificate = Certificate::from_pem(pem)?;
+    certificate.check_issued_by(ca)?;
+    if certificate.holder()?.key != key.verifying_key() {
+        return Err(LinkError::certificate("it certifies another key"));
+    }
+    Ok(certificate)
 }
 
 pub(super) fn new_key() -> SigningKey {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::Digest;
+use fabric_schemas::{Digest, Timestamp};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor};
+use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{CryptoProvider, ring, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SigningKey};
 use rustls::version::TLS13;
 use rustls::{
     CertificateError, ClientConfig, CommonState, DigitallySignedStruct, DistinguishedName, Error,
@@ -26,16 +27,15 @@ pub fn connector(
     identity: Option<&Identity>,
     clock: FacilityClock,
 ) -> Result<TlsConnector, LinkError> {
-    let verifier = Verifier::new(ca, clock);
+    let verifier = Verifier::new(ca, identity.cloned(), clock);
+    let shown = identity.map(|identity| Shown::of(identity, &verifier.provider));
     let builder = ClientConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
         .map_err(LinkError::certificate)?
         .dangerous()
         .with_custom_certificate_verifier(verifier);
-    let mut config = match identity {
-        Some(identity) => builder
-            .with_client_auth_cert(identity.tls_chain(), identity.tls_key()?)
-            .map_err(LinkError::certificate)?,
+    let mut config = match shown.transpose()? {
+        Some(shown) => builder.with_client_cert_resolver(shown),
         None => builder.with_no_client_auth(),
     };
     config.alpn_protocols = vec![b"h2".to_vec()];
@@ -46,13 +46,13 @@ pub fn connector(
 
 /// Accepts the facility's certificates, and callers with none, who may only join.
 pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor, LinkError> {
-    let verifier = Verifier::new(identity.ca().fingerprint(), clock);
+    let verifier = Verifier::new(identity.ca().fingerprint(), Some(identity.clone()), clock);
+    let shown = Shown::of(identity, &verifier.provider)?;
     let mut config = ServerConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
         .map_err(LinkError::certificate)?
         .with_client_cert_verifier(verifier)
-        .with_single_cert(identity.tls_chain(), identity.tls_key()?)
-        .map_err(LinkError::certificate)?;
+        .with_cert_resolver(shown);
     config.alpn_protocols = vec![b"h2".to_vec()];
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
@@ -66,19 +66,68 @@ pub fn peer(session: &CommonState) -> Result<Option<Peer>, LinkError> {
         .transpose()
 }
 
+/// The generation that the member at the other end has proved.
+pub fn generation(session: &CommonState) -> Timestamp {
+    let shown = session.peer_certificates().and_then(<[_]>::first);
+    let shown = shown.and_then(|der| Certificate::from_der(der).ok());
+    shown
+        .map(|certificate| certificate.generation)
+        .unwrap_or_default()
+}
+
+/// Whichever certificate the identity has at the time of a handshake.
+#[derive(Debug)]
+struct Shown(Identity, Arc<dyn SigningKey>);
+
+impl Shown {
+    fn of(identity: &Identity, provider: &CryptoProvider) -> Result<Arc<Self>, LinkError> {
+        let key = provider.key_provider.load_private_key(identity.tls_key()?);
+        Ok(Arc::new(Self(
+            identity.clone(),
+            key.map_err(LinkError::certificate)?,
+        )))
+    }
+
+    fn now(&self) -> Option<Arc<CertifiedKey>> {
+        Some(Arc::new(CertifiedKey::new(
+            self.0.tls_chain(),
+            self.1.clone(),
+        )))
+    }
+}
+
+impl ResolvesServerCert for Shown {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.now()
+    }
+}
+
+impl ResolvesClientCert for Shown {
+    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.now()
+    }
+
+    fn has_certs(&self) -> bool {
+        true
+    }
+}
+
 #[derive(Debug)]
 struct Verifier {
     ca: Digest,
+    /// Whose links it guards. A joiner is nobody yet.
+    own: Option<Identity>,
     clock: FacilityClock,
     provider: Arc<CryptoProvider>,
 }
 
 impl Verifier {
-    fn new(ca: Digest, clock: FacilityClock) -> Arc<Self> {
+    fn new(ca: Digest, own: Option<Identity>, clock: FacilityClock) -> Arc<Self> {
         #[allow(deprecated, reason = "ring is the one provider of the whole tree")]
         let provider = Arc::new(ring::default_provider());
         Arc::new(Self {
             ca,
+            own,
             clock,
             provider,
         })
@@ -99,6 +148,18 @@ impl Verifier {
         let role = holder.map_err(|_| CertificateError::BadEncoding)?.role;
         let now = Duration::from_millis(self.clock.now().max(certificate.issued_at).as_ms());
         Ok((role, UnixTime::since_unix_epoch(now)))
+    }
+
+    /// Learns from a certificate that holds. Its date tells a process that was long switched off
+    /// that its own is due, and a member's generation shuts out the members before it.
+    fn heed(&self, der: &CertificateDer<'_>, role: Role) -> Result<(), Error> {
+        let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
+        let own = self.own.as_ref().filter(|_| role == Role::Control);
+        if own.is_some_and(|own| !own.meet(certificate.generation)) {
+            return Err(CertificateError::Revoked.into());
+        }
+        self.clock.pass(certificate.issued_at);
+        Ok(())
     }
 }
 
@@ -146,6 +207,7 @@ impl ServerCertVerifier for Verifier {
         let algorithms = self.provider.signature_verification_algorithms.all;
         let parsed = ParsedCertificate::try_from(certificate)?;
         verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &[], now, algorithms)?;
+        self.heed(certificate, Role::Control)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -168,11 +230,13 @@ impl ClientCertVerifier for Verifier {
         _host_time: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
         let roots = self.roots(chain)?;
-        let (_, now) = self.claims(certificate)?;
-        WebPkiClientVerifier::builder_with_provider(roots.into(), self.provider.clone())
-            .build()
-            .map_err(|error| Error::General(error.to_string()))?
-            .verify_client_cert(certificate, &[], now)
+        let (role, now) = self.claims(certificate)?;
+        let verified =
+            WebPkiClientVerifier::builder_with_provider(roots.into(), self.provider.clone())
+                .build()
+                .map_err(|error| Error::General(error.to_string()))?
+                .verify_client_cert(certificate, &[], now)?;
+        self.heed(certificate, role).map(|()| verified)
     }
 
     handshake_signatures!();
@@ -180,7 +244,7 @@ impl ClientCertVerifier for Verifier {
 
 #[cfg(test)]
 mod tests {
-    use fabric_schemas::{Name, Timestamp};
+    use fabric_schemas::Name;
 
     use super::*;
     use crate::Authority;
@@ -193,7 +257,7 @@ mod tests {
             authority.enrol(Role::Control, &name, now).unwrap()
         };
         let (ours, theirs) = (member(), member());
-        let verifier = Verifier::new(ours.ca().fingerprint(), FacilityClock::new(now));
+        let verifier = Verifier::new(ours.ca().fingerprint(), None, FacilityClock::new(now));
         let chain = [theirs.ca().der.clone(), ours.ca().der.clone()];
         let (host, host_time) = (ServerName::try_from("any").unwrap(), UnixTime::now());
         for (identity, trusted) in [(&ours, true), (&theirs, false)] {

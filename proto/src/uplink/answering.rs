@@ -62,6 +62,9 @@ impl Link {
             let ended = tokio::select! {
                 ended = &mut stop_lane => ended,
                 ended = &mut call_lane => ended,
+                since = self.bench.identity.outranked(found.generation) => {
+                    Ok(format!("the facility was restored at {since} without this member"))
+                }
                 () = self.welcomed.cancelled(), if listing.is_none() => {
                     tracing::info!(member = %self.member, address = found.address, "linked");
                     listing = Some(self.bench.linked.list(&self.member, calls.clone()));

@@ -96,6 +96,16 @@ impl BindingContract {
         })
     }
 
+    /// What an input that has acted took from each budget, whatever the limits are today.
+    pub fn draws_of(&self, input: &Value) -> Vec<f64> {
+        let mut inspection = Inspection {
+            draws: vec![0.0; self.envelope.budgets.len()],
+            ..Inspection::default()
+        };
+        inspection.visit(Some(&self.envelope.input), input);
+        inspection.draws
+    }
+
     pub fn check_output(&self, output: &Value) -> Result<(), MhsError> {
         if self.output_schema.is_valid(output) {
             return Ok(());

@@ -11,6 +11,29 @@ pub const MAX_PAGE_RECEIPTS: usize = 10_000;
 /// A page takes no further batch once it holds this many bytes.
 pub const MAX_PAGE_BYTES: usize = 8 * 1024 * 1024;
 
+/// The `reason` of a page that starts where the retained receipts do.
+pub const RETENTION: &str = "retention";
+/// The class of the receipt that marks a move to the archive. Its input is a [`Marker`].
+pub const ARCHIVED: &str = "x-cap.labfabric.archived.v1";
+
+/// The facility chain's receipts from `first` to the head `through` move to archive files.
+#[derive(Serialize, Deserialize)]
+pub struct Marker {
+    pub first: u64,
+    pub through: Head,
+}
+
+/// The name of the archive file that holds these receipts of the facility chain.
+pub fn archive_name(first: u64, last: u64) -> String {
+    format!("{first:012}-{last:012}.json")
+}
+
+/// The first and the last receipt of the archive file with this name.
+pub fn archive_span(name: &str) -> Option<(u64, u64)> {
+    let (first, last) = name.strip_suffix(".json")?.split_once('-')?;
+    first.parse().ok().zip(last.parse().ok())
+}
+
 /// The checked params of `mhs.evidence.export`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ExportQuery {
@@ -73,6 +96,13 @@ impl Bundle {
             truncation,
             signature: None,
             fabric,
+        }
+    }
+
+    /// Says that whatever comes before this page has moved to the archive.
+    pub fn follow_archive(&mut self) {
+        if let Some(truncation) = &mut self.truncation {
+            RETENTION.clone_into(&mut truncation.reason);
         }
     }
 }

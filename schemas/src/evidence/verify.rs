@@ -18,7 +18,7 @@ pub use self::certificate::{BENCH_ROLE, CONTROL_ROLE, certified_key};
 pub use self::pages::{MAX_PAGE_TEXT_BYTES, read_pages};
 use self::seals::{BenchHeads, PageSeals};
 pub use self::witness::Witness;
-use super::{BUNDLE_VERSION, Bundle, Genesis, Head, Link};
+use super::{ARCHIVED, BUNDLE_VERSION, Bundle, Genesis, Head, Link, Marker, RETENTION};
 use crate::receipt::Receipt;
 use crate::{Code, Digest, EndpointId, MhsError, Name, ReceiptId, json, published};
 
@@ -43,6 +43,9 @@ pub struct Verified {
     pub signed_by: Option<Name>,
     /// The pages are a stretch of the chain: they start after its genesis, or `more` is true.
     pub partial: bool,
+    /// The receipts before `start` have moved to archive files. In the facility's chain, a
+    /// marker among the pages has said so.
+    pub archived: bool,
     /// The endpoint had receipts beyond the last page.
     pub more: bool,
     /// Benches whose newest receipts may be missing from the last page.
@@ -99,7 +102,7 @@ impl Verifier {
             );
             return Err(truncated(message, verified.head.seq + 1));
         }
-        if verified.pages > 1 && verified.start.seq > 0 {
+        if verified.pages > 1 && verified.start.seq > 0 && !verified.archived {
             let message = format!("the export lacks receipts 1 to {}", verified.start.seq);
             return Err(truncated(message, 1));
         }
@@ -134,6 +137,7 @@ impl Verifier {
                 }
                 None => {
                     verified.unsealed += 1;
+                    verified.archived |= marks_archive(&entry.receipt, verified.start);
                     None
                 }
             };
@@ -313,10 +317,20 @@ fn begin(page: &Bundle, start: Head) -> Verified {
         unsealed: 0,
         signed_by: None,
         partial: false,
+        archived: genesis.bench.is_some()
+            && (page.truncation.as_ref()).is_some_and(|cut| cut.reason == RETENTION),
         more: false,
         pending: Vec::new(),
         witnesses: 0,
     }
+}
+
+/// Whether one of the cluster's receipts accounts for all that comes before `start`.
+fn marks_archive(receipt: &Receipt, start: Head) -> bool {
+    start.seq > 0
+        && receipt.capability_id == ARCHIVED
+        && Marker::deserialize(&receipt.vendor.fabric.input)
+            .is_ok_and(|marker| marker.through.seq > start.seq || marker.through == start)
 }
 
 fn check_continuity(before: Verified, page: &Bundle, start: Head) -> Result<Verified, MhsError> {

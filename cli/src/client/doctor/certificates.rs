@@ -42,11 +42,11 @@ pub fn check(process: &Process, now: Timestamp) -> Vec<Finding> {
 fn check_life(identity: &Identity, now: Timestamp) -> Finding {
     let (issued, expires) = (identity.issued_at(), identity.expires_at());
     let renewal = issued.plus(expires.since(issued) / 3);
-    let (role, name) = (identity.role(), identity.name());
+    let name = identity.name();
     if now >= expires {
         CHECK.problem(
             format!("the certificate of {name} expired at {expires}, so no member links to it"),
-            format!("Join it again with a token from `labfabric join-token {role} {name}`."),
+            "Start it where it can reach a member. It renews by itself, unless it was retired or removed.",
         )
     } else if now > renewal.plus(RENEWAL_SLACK) {
         CHECK.warning(

@@ -48,6 +48,7 @@ struct Bench {
     name: Name,
     online: bool,
     linked: bool,
+    fork: Option<serde::de::IgnoredAny>,
 }
 
 impl Visit {
@@ -224,6 +225,13 @@ fn judge_members(status: &Status) -> Vec<Finding> {
 }
 
 fn judge_bench(bench: &Bench) -> Option<Finding> {
+    if bench.fork.is_some() {
+        let message = format!(
+            "the bench {} does not continue its chain in the record",
+            bench.name
+        );
+        return Some(CHECK.problem(message, "Start a new chain with `labfabric bench replace`."));
+    }
     let state = match (bench.online, bench.linked) {
         (true, true) => return None,
         (true, false) => "is linked only to other members",

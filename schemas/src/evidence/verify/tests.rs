@@ -60,6 +60,26 @@ fn an_honest_record_verifies_at_any_page_size() {
 }
 
 #[test]
+fn an_export_may_start_late_only_where_a_marker_says_that_the_archive_ends() {
+    let mut record = Record::new();
+    let (seq, digest) = (2, record.pages(2)[0].head_digest);
+    let mut marker = record.receipt(None);
+    marker["capability_id"] = ARCHIVED.into();
+    marker["x-vendor"]["fabric"]["input"] = json!({"first": 1, "through": Head { seq, digest }});
+    record.bodies.push(marker);
+    let mut pages = record.pages(2);
+    pages.iter_mut().for_each(Bundle::follow_archive);
+    let verified = verify(&record, &pages[1..]).unwrap();
+    assert!(verified.archived && verified.partial);
+    assert_fault(
+        verify(&record, &pages[2..]),
+        Code::EvidenceTruncated,
+        1,
+        "lacks receipts 1 to 4",
+    );
+}
+
+#[test]
 fn an_edit_is_pinned_to_its_receipt() {
     let record = Record::new();
     let mut page = record.page();

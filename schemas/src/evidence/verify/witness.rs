@@ -6,7 +6,7 @@
 use serde_json::Value;
 
 use super::{Entry, Place, Verified, broken, read_receipt, truncated};
-use crate::evidence::Head;
+use crate::evidence::{Checkpoint, Head, Statement};
 use crate::{Code, Digest, MhsError, ReceiptId, json};
 
 #[derive(Clone, Debug)]
@@ -63,6 +63,11 @@ impl Witness {
         })
     }
 
+    pub fn checkpoint(checkpoint: &Checkpoint, ca_pem: &str) -> Result<Self, MhsError> {
+        let Statement { chain, head, .. } = *checkpoint.verify(ca_pem)?;
+        Ok(Self(Kept::Checkpoint { chain, head }))
+    }
+
     /// Whether a chain that passes through `digest` bears this checkpoint out.
     pub(super) fn is_at(&self, digest: Digest) -> bool {
         matches!(self.0, Kept::Checkpoint { head, .. } if head.digest == digest)
@@ -113,7 +118,7 @@ impl Witness {
             }
             Kept::Checkpoint { head, .. } if head.seq < start => {
                 let message = format!("the witness ends at receipt {}, before this page", head.seq);
-                truncated(message, head.seq + 1)
+                truncated(message, head.seq + 1).remedy("Add the archive files with --archive.")
             }
             Kept::Checkpoint { head, .. } => Place {
                 seq: head.seq,

@@ -1,0 +1,35 @@
+//! `labfabric settings`.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use fabric_schemas::settings;
+use fabric_schemas::source::Source;
+use serde_json::json;
+
+use super::{Connection, Desk, Outcome, output, word};
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// A TOML file with `durability` and `retention_days`. What it leaves out returns to its default
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Settings {
+    pub async fn run(&self) -> Outcome {
+        let desk = Desk::at(&self.connection)?;
+        let held = match &self.file {
+            None => desk.ask("settings.get", json!({})).await?,
+            Some(file) => {
+                let source = Source::read(file, File::open(file))?;
+                let written: settings::Settings = source.parse_versioned(settings::VERSION)?;
+                desk.ask("settings.set", written).await?
+            }
+        };
+        desk.show(&held, |held| {
+            output::facts(["durability", "retention_days"].map(|name| (name, word(&held[name]))));
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! `labfabric restore`: a new generation of a facility, from a backup.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+use crate::folder::Readers;
+use crate::init::{self, CA_FILE, CONTROL_FILE, DATA, DRAFT, FirstMember, OPERATOR_TOKEN};
+use crate::shell;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A file from `labfabric backup`
+    #[arg(long, value_name = "FILE")]
+    from: PathBuf,
+    #[command(flatten)]
+    first: FirstMember,
+}
+
+pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
+    let backup = File::open(&from).with_context(|| format!("cannot read {}", from.display()))?;
+    let folder = first.prepare()?;
+    let restored = fabric_control::restore(
+        folder.at(DRAFT).as_ref(),
+        BufReader::new(backup),
+        &first.name,
+        init::operator(),
+    );
+    let restored =
+        restored.with_context(|| format!("nothing was restored from {}", from.display()))?;
+    folder.write(CA_FILE, &restored.ca_pem, Readers::Anyone)?;
+    folder.write(
+        OPERATOR_TOKEN,
+        &format!("{}\n", restored.token),
+        Readers::Owner,
+    )?;
+    folder.rename(DRAFT, DATA)?;
+
+    let (contents, start) = (
+        restored.contents,
+        shell::command(&["control", "--config", &folder.at(CONTROL_FILE)]),
+    );
+    shell::say(format_args!(
+        "Restored {facility} in {dir}, as it was at {as_of}, after receipt {seq}.
+
+Every token, session, approval, permit and lease is void. {OPERATOR_TOKEN} holds a new operator's token.
+
+Starting this member shuts out the old members for good, at every bench and member that it meets.
+For a drill, start it only where it cannot reach them.
+
+  {start}
+
+Benches return by themselves and send the receipts that the backup lacked.",
+        facility = contents.endpoint_id,
+        dir = folder.path(),
+        as_of = contents.as_of,
+        seq = contents.head.seq,
+    ));
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! What earlier versions stored opens, whole, in this one.
+//!
+//! Each archive in `tests/formats` was written by `make` there, with the first version of its
+//! format. Its keys and tokens belong to that facility alone.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::harness::{Finished, Running, Turn, labfabric, run, up};
+
+#[test]
+fn the_data_folders_evidence_and_backup_of_format_1_open_and_verify() {
+    let (_turn, scratch) = (Turn::take(), TempDir::new().unwrap());
+    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/1.tar.gz");
+    run(Command::new("tar")
+        .arg("-xzf")
+        .arg(archive)
+        .current_dir(&scratch))
+    .success();
+    let parse = |text: String| serde_json::from_str::<Value>(&text).unwrap();
+    let mut facility = Running::start(&mut up(&scratch.path().join("lab"), &["--json"]));
+    let ready = parse(facility.until_it_says("\n"));
+    let types = |line: &str| -> Finished {
+        let mut command = labfabric(&line.split(' ').collect::<Vec<_>>());
+        command.env("MHS_ENDPOINTS", ready["url"].as_str().unwrap());
+        run(command
+            .env("MHS_TOKEN_FILE", "kept.token")
+            .current_dir(&scratch))
+    };
+
+    let witnesses = "--trust lab/ca.pem --witness checkpoint.json --witness dose.json";
+    let kept = parse(types(&format!("evidence verify record.jsonl {witnesses} --json")).success());
+    assert!(
+        kept["partial"] == false && kept["sealed"]["b1"].as_u64() >= Some(2),
+        "{kept}"
+    );
+
+    let dose = parse(fs::read_to_string(scratch.path().join("dose.json")).unwrap());
+    let id = dose["command_id"].as_str().unwrap();
+    let again = format!(
+        "call b1/pump pump volume=70 flow_rate=1000 direction=forward --command-id {id} --json"
+    );
+    assert_eq!(
+        parse(types(&again).success())["receipt_id"],
+        dose["receipt_id"]
+    );
+    let status = |device: &str| {
+        parse(types(&format!("status b1/{device} --json")).success())["devices"][0].take()
+    };
+    assert_eq!(status("pump")["cumulative"][0]["used"], 70.0);
+    assert_eq!(status("psu")["lockouts"][0]["reason"], "rewiring");
+    assert_eq!(status("stage")["estop"]["engaged"], true);
+    assert!(types("limits list").success().contains("5/10"));
+    assert!(
+        types("evidence search --label run=1 --json")
+            .success()
+            .contains(id)
+    );
+
+    types("write b1/register value=1").success();
+    types("evidence export --out now.jsonl").success();
+    types(&format!(
+        "evidence verify now.jsonl {witnesses} --witness record.jsonl"
+    ))
+    .success();
+    facility.terminate().success();
+    assert!(
+        types("restore --from facility.backup --dir restored")
+            .success()
+            .contains("Restored mhs://demo")
+    );
+}

@@ -1,0 +1,197 @@
+//! Backups, restores, and the checkpoints that notice them.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use fabric_schemas::Code;
+use serde_json::{Value, json};
+
+use super::{Operator, acts, count, write};
+use crate::harness::{Running, eventually, rpc};
+
+const VERIFY: &str = "evidence verify record.jsonl --trust ca.pem --witness monday.checkpoint";
+
+impl Operator {
+    /// Restores on `machine`, and turns to the new member with the new token.
+    pub(super) fn restore(&mut self, machine: &str) -> Running {
+        self.types(
+            machine,
+            "restore --from facility.backup --dir new --advertise c1.lab.example:7401",
+        )
+        .success();
+        let new = self.folder(machine).join("new");
+        self.urls = vec![self.configure_member(&new.join("control.toml"))];
+        self.token_file = new.join("operator.token");
+        self.starts(machine, "control --config new/control.toml")
+    }
+
+    fn lease(&self, device: &str) -> Value {
+        let params = json!({"session_id": self.session(), "device_ids": [format!("mhs://demo/b1/{device}")], "ttl_s": 3600});
+        eventually(|| self.ask("x-fabric.leases.acquire", params.clone()))
+    }
+}
+
+#[test]
+fn a_restore_after_losing_every_member_regains_the_benches_receipts_and_voids_the_rest() {
+    let mut operator = Operator::at(&["--controls", "2", "--benches", "1"]);
+    operator.until_voters(&["c1", "c2"]);
+    let (folder, early, old_client) = (
+        operator.folder("spare"),
+        operator.until_b1_writes(),
+        operator.client(),
+    );
+    operator
+        .types("spare", "evidence checkpoint --out monday.checkpoint")
+        .success();
+    operator
+        .types("spare", "backup --out facility.backup")
+        .success();
+    assert_eq!(
+        fs::metadata(folder.join("facility.backup"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o77,
+        0
+    );
+
+    // All of this is lost with the members, but for what the benches know.
+    let late = operator.until_b1_writes();
+    operator
+        .types("spare", "lockout b1/psu --reason rewiring")
+        .success();
+    let b2 = format!(
+        "version = 1\ndata_dir = 'data'\nlisten = '127.0.0.1:{}'\n[discovery]\nmdns = 'loopback'\n[[device]]\nname = 'register'\nvirtual = 'register'\n",
+        crate::harness::free_ports(1)
+    );
+    fs::write(operator.folder("b2").join("bench.toml"), b2).unwrap();
+    let join_b2 = |operator: &Operator| {
+        operator
+            .types("b2", "join-token bench b2 > b2.join")
+            .success();
+        operator.starts("b2", "node --config bench.toml --join-token-file b2.join")
+    };
+    let mut b2 = join_b2(&operator);
+    let of_b2 = eventually(|| {
+        serde_json::from_str::<Value>(
+            &operator
+                .types("b2", "write b2/register value=2 --json")
+                .stdout,
+        )
+        .ok()
+        .filter(|it| it["status"] == "completed")
+        .ok_or("not yet")
+    });
+    let (old_lease, old_session) = (operator.lease("register"), operator.session());
+    operator
+        .types("spare", "evidence checkpoint --out tuesday.checkpoint")
+        .success();
+    b2.terminate().success();
+    operator.lab.kill("c1");
+    operator.lab.kill("c2");
+
+    let _new = operator.restore("spare");
+    let after = operator.until_b1_writes();
+    assert!(operator.lease("pump")["epoch"].as_u64() > old_lease["epoch"].as_u64());
+    let refusal = operator
+        .ask("mhs.resource.write", write(&old_session, 1))
+        .unwrap_err();
+    assert_eq!(refusal.code, Code::SessionUnknown);
+    let old_token = format!("devices --token-file {}", operator.lab.token_file("agent"));
+    operator
+        .types("spare", &old_token)
+        .assert_failed(4, "revoked");
+    assert!(
+        operator
+            .types("spare", "write b1/psu voltage=1")
+            .stdout
+            .contains("rewiring")
+    );
+    let _b2 = join_b2(&operator);
+    operator.until_status(|status| status["benches"][1]["linked"] == true);
+
+    let _c3 = operator.add_member("c3");
+    operator.until_voters(&["c1", "c3"]);
+    operator.urls.remove(0);
+    let record = operator.record("spare");
+    for receipt in [early, late, of_b2, after] {
+        assert_eq!(
+            count(&record, "receipt_id", &receipt["receipt_id"]),
+            1,
+            "{receipt}"
+        );
+    }
+    assert_eq!(
+        (acts(&record, "backup_taken"), acts(&record, "restored")),
+        (1, 1)
+    );
+    // To a witness, this is a history that the holder of the CA has rewritten.
+    operator.types("spare", VERIFY).success();
+    operator
+        .types("spare", &VERIFY.replace("monday", "tuesday"))
+        .assert_failed(1, "witness");
+
+    for mut old in ["c1", "c2"].map(|name| operator.lab.restart(name)) {
+        old.finish().assert_failed(1, "restored from a backup");
+    }
+    assert!(rpc(&old_client, "mhs.resource.write", write(&old_session, 1)).is_err());
+    operator.until_b1_writes();
+}
+
+#[test]
+fn the_last_member_of_a_lost_quorum_gives_a_backup_and_a_damaged_one_restores_nothing() {
+    let mut operator = Operator::at(&["--controls", "2", "--benches", "1"]);
+    let receipt = operator.until_b1_writes();
+    let line = "backup --config control.toml --out facility.backup";
+    operator
+        .types("c2", line)
+        .assert_failed(1, "another process is using it");
+    operator.lab.kill("c1");
+    operator.lab.kill("c2");
+    operator.types("c2", line).success();
+
+    let folder = operator.folder("c2");
+    let whole = fs::read(folder.join("facility.backup")).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    let newer = [b"labfabric backup 9", &whole[18..]].concat();
+    let damages: [(&[u8], _); 4] = [
+        (&whole[..whole.len() - 1], "cut short"),
+        (&flipped, "damaged"),
+        (&newer, "format 9"),
+        (b"notes\n", "did not write this"),
+    ];
+    for (bytes, cause) in damages {
+        fs::write(folder.join("damaged"), bytes).unwrap();
+        operator
+            .types("c2", "restore --from damaged --dir new")
+            .assert_failed(1, cause);
+        assert!(!folder.join("new/data").exists());
+    }
+    let _new = operator.restore("c2");
+    assert_eq!(
+        count(&operator.record("c2"), "receipt_id", &receipt["receipt_id"]),
+        1
+    );
+}
+
+#[test]
+fn a_checkpoint_exposes_a_cut_and_cannot_be_moved() {
+    let operator = Operator::at(crate::harness::Lab::SMALL);
+    operator.record("c1");
+    operator.until_b1_writes();
+    operator
+        .types("c1", "evidence checkpoint --out monday.checkpoint")
+        .success();
+    operator.types("c1", VERIFY).assert_failed(1, "cut off");
+    operator.record("c1");
+    operator.types("c1", VERIFY).success();
+
+    let file = operator.folder("c1").join("monday.checkpoint");
+    let mut checkpoint: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    checkpoint["head"]["seq"] = 1.into();
+    fs::write(file, checkpoint.to_string()).unwrap();
+    operator
+        .types("c1", VERIFY)
+        .assert_failed(1, "not a checkpoint that the control member c1 signed");
+}

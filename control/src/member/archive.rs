@@ -1,0 +1,178 @@
+//! Retention. The leader marks which receipts are old, and each member then moves its own copy
+//! of them into archive files: a signed page of evidence each, none spanning two days.
+//!
+//! Where a file ends follows from the record alone, so all members have the same files, and one
+//! that joins late copies them.
+
+use std::time::Duration;
+
+use fabric_facade::Errand;
+use fabric_schemas::evidence::{ARCHIVED, Head, MAX_PAGE_RECEIPTS, Marker, Verifier, read_pages};
+use fabric_schemas::settings::Settings;
+use fabric_schemas::time::millis;
+use fabric_schemas::{Code, MhsError, Timestamp, json};
+use tokio::time::{Instant, sleep};
+
+use super::export::Source;
+use super::{Answer, Member, answer};
+use crate::peer::{self, Request};
+use crate::state::{Command, Proposal, Upkeep};
+use crate::store::backup::shelve;
+use crate::store::{Record, Shelved, StoreError};
+
+const SETTINGS_SET: &str = "x-cap.labfabric.settings_set.v1";
+
+const DAY_MS: u64 = 86_400_000;
+const CHECK_EVERY: Duration = Duration::from_secs(2);
+const AFTER_FAILURE: Duration = Duration::from_secs(60);
+const COMPARE_EVERY: Duration = Duration::from_secs(3600);
+const LIST_WITHIN: Duration = Duration::from_secs(10);
+
+fn midnight_before(ms: u64) -> Timestamp {
+    Timestamp::from_ms(ms - ms % DAY_MS)
+}
+
+impl Member {
+    pub(super) async fn set_settings(&self, errand: &Errand<'_>) -> Answer {
+        let settings: Settings = errand.params()?;
+        let receipt = self.account(&errand.caller.principal, SETTINGS_SET, settings);
+        self.enact(Command::Upkeep(Upkeep::Set(settings)), &receipt)
+            .await?;
+        answer(settings)
+    }
+
+    pub(super) async fn keep_archive(&self) {
+        let mut compared = None;
+        loop {
+            sleep(CHECK_EVERY).await;
+            if self.cluster.authority().is_ok()
+                && let Err(error) = self.tend_archive(&mut compared).await
+                && !error.retryable
+            {
+                tracing::error!(%error, "old receipts stay in the record for now");
+                sleep(AFTER_FAILURE).await;
+            }
+        }
+    }
+
+    /// `compared` is when this member last held its files against the others', and its floor then.
+    async fn tend_archive(&self, compared: &mut Option<(Instant, Head)>) -> Result<(), MhsError> {
+        if self.cluster.leader().as_ref() == Some(self.name()) {
+            self.mark_old_receipts().await?;
+        }
+        while self.archive_one_page().await? {}
+        let floor = self.cluster.with_record(Record::floor).await?;
+        if floor.seq > 0
+            && compared.is_none_or(|(at, then)| then != floor || at.elapsed() > COMPARE_EVERY)
+        {
+            self.copy_archives(floor).await?;
+            *compared = Some((Instant::now(), floor));
+        }
+        Ok(())
+    }
+
+    async fn mark_old_receipts(&self) -> Result<(), MhsError> {
+        let state = self.cluster.state();
+        let facility = state.facility()?;
+        let (archived, kept_ms) = (
+            facility.archived,
+            millis(facility.settings.retention_days.length()),
+        );
+        let limit = midnight_before(self.cluster.now().as_ms().saturating_sub(kept_ms));
+        let old =
+            self.cluster
+                .with_record(move |record| match record.run_after(None, archived.seq)? {
+                    Some(oldest) if oldest.at < limit => record.head_before(limit),
+                    _ => Ok(None),
+                });
+        if let Some(through) = old.await? {
+            let receipt = self.account(
+                &self.principal(),
+                ARCHIVED,
+                Marker {
+                    first: archived.seq + 1,
+                    through,
+                },
+            );
+            let command = Command::Upkeep(Upkeep::Archive(through));
+            self.cluster
+                .write(&Proposal::recorded(command, &receipt))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// False if nothing is left to move. Runs are dropped only once their file reads back and verifies.
+    async fn archive_one_page(&self) -> Result<bool, MhsError> {
+        let (state, now) = (self.cluster.state(), self.cluster.clock.now());
+        let (archived, mut source) = (state.facility()?.archived, Source::of(state, None)?);
+        let (identity, shelf) = (self.identity.clone(), self.shelf.clone());
+        let moving = move |record: &Record| {
+            let oldest = record.run_after(None, 0)?;
+            let Some(oldest) = oldest.filter(|run| run.end.seq <= archived.seq) else {
+                return Ok(false);
+            };
+            source.end = record
+                .head_before(midnight_before(oldest.at.as_ms() + DAY_MS))?
+                .unwrap_or(oldest.end);
+            let Some(mut page) = source.page(record, None, MAX_PAGE_RECEIPTS, now)? else {
+                return Ok(false);
+            };
+            page.fabric.more = true;
+            super::export::sign(&mut page, &identity);
+            let end = Head {
+                seq: oldest.after.seq + page.count as u64,
+                digest: page.head_digest,
+            };
+            let file = Shelved::Archive {
+                first: oldest.after.seq + 1,
+                last: end.seq,
+            };
+            shelf.put(file, format!("{}\n", json::to_raw(&page)).as_bytes())?;
+            let (_, stored) = shelf.read(file, 0, u64::MAX)?.unwrap_or_default();
+            check(file, &stored, identity.ca_pem())
+                .map_err(|error| StoreError::Damaged(error.to_string()))?;
+            tracing::info!(
+                first = oldest.after.seq + 1,
+                last = end.seq,
+                "receipts have moved to the archive"
+            );
+            record.drop_through(end).map(|()| true)
+        };
+        self.cluster.with_record(moving).await
+    }
+
+    async fn copy_archives(&self, floor: Head) -> Result<(), MhsError> {
+        let (peers, mut outcome) = (&self.cluster.peers, Ok(()));
+        let others = peers.linked().borrow().clone();
+        for other in &others {
+            let mut files: Vec<Shelved> =
+                peer::ask(peers, other, &Request::Archives, LIST_WITHIN).await?;
+            files
+                .retain(|file| matches!(file, Shelved::Archive { last, .. } if *last <= floor.seq));
+            for file in files.into_iter().filter(|file| !self.shelf.has(*file)) {
+                let bytes = self.download(other, file).await?;
+                let (shelf, ca_pem) = (self.shelf.clone(), self.identity.ca_pem().to_owned());
+                let keeping = move |record: &Record| match check(file, &bytes, &ca_pem) {
+                    Ok(()) => shelve(record, &shelf, file, &bytes).map(Ok),
+                    Err(fault) => Ok(Err(fault)),
+                };
+                // Another member's copy may be sound.
+                outcome = outcome.and(self.cluster.with_record(keeping).await?);
+            }
+        }
+        outcome
+    }
+}
+
+fn check(file: Shelved, bytes: &[u8], ca_pem: &str) -> Result<(), MhsError> {
+    let mut verifier = Verifier::new(ca_pem)?;
+    read_pages(bytes).try_for_each(|page| verifier.page(&page?))?;
+    let verified = verifier.finish()?;
+    let (first, last) = (verified.start.seq + 1, verified.head.seq);
+    if verified.signed_by.is_none() || file != (Shelved::Archive { first, last }) {
+        let message = format!("{file:?} is not a signed page of those receipts");
+        return Err(MhsError::new(Code::ChainBroken, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! Every member copies the artifacts that the record names, and serves them when a bench cannot.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use bytes::Bytes;
+use fabric_schemas::access::{Principal, PrincipalKind};
+use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson, json};
+use tokio::time::{Instant, sleep};
+
+use super::Member;
+use super::links::offline;
+use crate::peer::{self, Request};
+use crate::store::{Record, Shelved};
+
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const AFTER_FAILURE: Duration = Duration::from_secs(5);
+const CHUNK_WITHIN: Duration = Duration::from_secs(10);
+/// A command's artifacts take no more, and neither does an archive file.
+const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
+
+/// A file from its chunks. Each comes with the file's size.
+async fn gather<F>(chunk_at: impl Fn(u64) -> F) -> Result<Vec<u8>, MhsError>
+where
+    F: Future<Output = Result<(u64, Bytes), MhsError>>,
+{
+    let mut bytes = Vec::new();
+    loop {
+        let (size, chunk) = chunk_at(bytes.len() as u64).await?;
+        bytes.extend_from_slice(&chunk);
+        if bytes.len() as u64 >= size {
+            return Ok(bytes);
+        }
+        if chunk.is_empty() || size > MAX_FILE_BYTES {
+            return Err(MhsError::new(
+                Code::TransportProtocol,
+                "the file is cut short, or too large",
+            ));
+        }
+    }
+}
+
+impl Member {
+    pub(super) async fn keep_artifacts(&self) {
+        loop {
+            let is_complete = self.copy_artifacts().await == Ok(true);
+            sleep(if is_complete {
+                CHECK_EVERY
+            } else {
+                AFTER_FAILURE
+            })
+            .await;
+        }
+    }
+
+    /// One pass over those that this member lacks. False if some could not be had.
+    pub(super) async fn copy_artifacts(&self) -> Result<bool, MhsError> {
+        let _one_pass = self.copying.lock().await;
+        let (cluster, mut after, mut is_complete) = (&self.cluster, None, true);
+        while let Some((digest, device)) = cluster
+            .with_record(move |record| record.next_wanted(after))
+            .await?
+        {
+            let (file, shelf) = (Shelved::Artifact(digest), self.shelf.clone());
+            after = Some(digest);
+            let fetched = match shelf.has(file) {
+                true => None,
+                false => self.fetch(digest, &device).await,
+            };
+            let keeping = move |record: &Record| {
+                fetched.map_or(Ok(()), |bytes| shelf.put(file, &bytes))?;
+                let is_here = shelf.has(file);
+                is_here
+                    .then(|| record.note_copied(digest))
+                    .transpose()
+                    .map(|_| is_here)
+            };
+            is_complete &= cluster.with_record(keeping).await?;
+        }
+        Ok(is_complete)
+    }
+
+    /// From its bench, or else from another member.
+    async fn fetch(&self, digest: Digest, device: &DeviceId) -> Option<Vec<u8>> {
+        let is_it = |bytes: &Vec<u8>| Digest::of_bytes(bytes) == digest;
+        let from_bench = gather(|offset| self.chunk_from_bench(digest, device, offset)).await;
+        if let Some(bytes) = from_bench.ok().filter(is_it) {
+            return Some(bytes);
+        }
+        let others = self.cluster.peers.linked().borrow().clone();
+        for other in &others {
+            if let Some(bytes) = self
+                .download(other, Shelved::Artifact(digest))
+                .await
+                .ok()
+                .filter(is_it)
+            {
+                return Some(bytes);
+            }
+        }
+        None
+    }
+
+    async fn chunk_from_bench(
+        &self,
+        digest: Digest,
+        device: &DeviceId,
+        offset: u64,
+    ) -> Result<(u64, Bytes), MhsError> {
+        let bench = device
+            .bench()
+            .ok_or_else(|| fabric_facade::unknown_device(device))?;
+        let call = BenchCall::Artifact {
+            principal: Principal::new(self.principal().id, PrincipalKind::Operator),
+            device_id: device.clone(),
+            digest,
+            offset,
+        };
+        let answer = self
+            .call_bench(&bench, &call, Instant::now() + CHUNK_WITHIN)
+            .await?;
+        let chunk: ArtifactChunk =
+            serde_json::from_str(answer.get()).map_err(|_| offline(&bench))?;
+        Ok((
+            chunk.size_bytes,
+            BASE64.decode(chunk.base64).unwrap_or_default().into(),
+        ))
+    }
+
+    pub(super) async fn download(&self, from: &Name, file: Shelved) -> Result<Vec<u8>, MhsError> {
+        let chunk_at = |offset| async move {
+            let request = Request::Read(file, offset);
+            let chunk: Option<_> =
+                peer::ask(&self.cluster.peers, from, &request, CHUNK_WITHIN).await?;
+            chunk.ok_or_else(|| {
+                MhsError::new(Code::EvidenceUnknown, format!("{from} lacks {file:?}"))
+            })
+        };
+        gather(chunk_at).await
+    }
+
+    pub(super) async fn read_shelved(
+        &self,
+        file: Shelved,
+        offset: u64,
+    ) -> Result<Option<(u64, Bytes)>, MhsError> {
+        let shelf = self.shelf.clone();
+        let chunk = self
+            .cluster
+            .with_record(move |_| shelf.read(file, offset, ARTIFACT_CHUNK_BYTES as u64));
+        Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
+    }
+
+    /// This member's own answer to a call for an artifact, if it has one.
+    pub(super) async fn serve_copy(&self, call: &BenchCall) -> Option<RawJson> {
+        let BenchCall::Artifact {
+            principal,
+            device_id,
+            digest,
+            offset,
+        } = call
+        else {
+            return None;
+        };
+        let (by, device, digest) = (principal.clone(), device_id.clone(), *digest);
+        let named = self
+            .cluster
+            .with_record(move |record| record.artifact(&by, &device, digest));
+        let media_type = named.await.ok()??;
+        let (size_bytes, bytes) = self
+            .read_shelved(Shelved::Artifact(digest), *offset)
+            .await
+            .ok()??;
+        let base64 = BASE64.encode(bytes);
+        Some(json::to_raw(&ArtifactChunk {
+            media_type,
+            size_bytes,
+            base64,
+        }))
+    }
+}

@@ -1,0 +1,105 @@
+//! Backups outside a running member: taking one from a data folder, checking one, restoring one.
+//! All of these block.
+
+use std::io::{self, BufRead};
+use std::path::Path;
+use std::time::Duration;
+
+use fabric_proto::{Authority, Role};
+use fabric_schemas::access::{Grant, Principal, generate_token, token_hash};
+use fabric_schemas::evidence::key_id;
+use fabric_schemas::manifest::Verb;
+use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use serde_json::json;
+
+use crate::ControlError;
+use crate::acts::{self, OwnAct};
+use crate::founding::{begin_log, empty_store};
+use crate::raft::Stamped;
+use crate::state::{Command, Proposal, PublicKey, Restoration, Token};
+use crate::store::Store;
+use crate::store::backup::{self, Contents};
+
+const RESTORED: &str = "x-cap.labfabric.restored.v1";
+
+pub struct Restored {
+    pub contents: Contents,
+    pub ca_pem: String,
+    /// The operator's bearer token. Every other has been revoked.
+    pub token: String,
+}
+
+/// For a member that is not running, such as the last one of a cluster that has lost its quorum.
+pub fn back_up(
+    data_dir: &Path,
+    send: impl FnMut(Vec<u8>) -> io::Result<()>,
+) -> Result<(), ControlError> {
+    let authority =
+        Authority::load(data_dir)?.ok_or_else(|| ControlError::NotJoined(data_dir.to_owned()))?;
+    let written = Store::open(data_dir)
+        .and_then(|store| backup::write(&store.machine.record(), &store.shelf, &authority, send));
+    written.map_err(ControlError::in_folder(data_dir))
+}
+
+pub fn check_backup(file: impl BufRead) -> Result<Contents, ControlError> {
+    backup::check(file).map_err(ControlError::Backup)
+}
+
+/// Starts a new generation in an empty data folder, as a cluster of `member` alone.
+pub fn restore(
+    data_dir: &Path,
+    file: impl BufRead,
+    member: &Name,
+    operator: Principal,
+) -> Result<Restored, ControlError> {
+    let store = empty_store(data_dir, member)?;
+    let (contents, authority) = backup::load_into(&store, file).map_err(ControlError::Backup)?;
+    let state = store.machine.views().borrow().state.clone();
+    if state.benches.contains_key(member) {
+        return Err(MhsError::new(
+            Code::InvalidParams,
+            format!("{member} is the name of a bench"),
+        )
+        .into());
+    }
+    let generation = Timestamp::now().max(state.time.plus(Duration::from_millis(1)));
+    let authority = authority.in_generation(generation);
+    let identity = authority.enrol(Role::Control, member, generation)?;
+    let (key, token) = (identity.signing_key().verifying_key(), generate_token());
+
+    let input = json!({
+        "cut_after": contents.head,
+        "backup_as_of": contents.as_of,
+        "member": member,
+        "key_id": key_id(&key),
+        "former_members": state.roster.members.keys().collect::<Vec<_>>(),
+        "operator": operator,
+    });
+    let by = acts::process(Role::Control, member);
+    let receipt = OwnAct::Of {
+        class: RESTORED,
+        input,
+    }
+    .receipt(&contents.endpoint_id, &state, by, generation);
+    let key = PublicKey::from(&key);
+    let command = Command::Restore(Box::new(Restoration {
+        generation,
+        member: member.clone(),
+        key,
+        grant: Grant::everywhere(&operator, &Verb::ALL),
+        operator: (token_hash(&token), Token::lasting(operator, generation)),
+    }));
+    let first = Stamped::new(&Proposal::recorded(command, &receipt))?.at(generation);
+    // The log does not hold the history, so a member that joins must be sent a snapshot.
+    begin_log(&store, key.node_id(), member, first)
+        .and_then(|last| store.log.drop_through(last))
+        .map_err(ControlError::in_folder(data_dir))?;
+    authority.save(data_dir)?;
+    identity.save(data_dir)?;
+    let ca_pem = authority.ca_pem().to_owned();
+    Ok(Restored {
+        contents,
+        ca_pem,
+        token,
+    })
+}

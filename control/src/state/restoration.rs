@@ -1,0 +1,67 @@
+//! From a backup's state to a new generation, in which nothing that let a caller act still does.
+
+use std::sync::Arc;
+
+use fabric_schemas::access::Grant;
+use fabric_schemas::{Digest, MhsError, Name, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{Effects, Key, Outcome, PublicKey, State, Token};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Restoration {
+    pub generation: Timestamp,
+    pub member: Name,
+    pub key: PublicKey,
+    /// The one token that works afterwards, under its hash.
+    pub operator: (Digest, Token),
+    pub grant: Grant,
+}
+
+impl State {
+    pub(super) fn restore(
+        &mut self,
+        restoration: Restoration,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let Restoration {
+            generation,
+            member,
+            key,
+            operator,
+            grant,
+        } = restoration;
+        // Nobody knows how far the lost generation counted. It began earlier, and did not count
+        // as fast as microseconds pass.
+        let epoch = (generation.as_ms() * 1000).max(self.next_epoch()?);
+        let facility = self.alter_facility(effects)?;
+        facility.epoch_offset = epoch - facility.head.seq;
+        facility.restored_at = Some(generation);
+        self.roster = Arc::new(self.roster.succeeded_by(member, key));
+
+        let access = Arc::make_mut(&mut self.access);
+        for token in access.tokens.values_mut() {
+            token.revoked_at.get_or_insert(generation);
+        }
+        access.tokens.extend([operator]);
+        access.overrides.clear();
+        access.grants.retain(|held| held.id != grant.id);
+        access.grants.push(grant);
+
+        let sessions = std::mem::take(&mut self.sessions);
+        effects
+            .changed
+            .extend(sessions.ids().cloned().map(Key::Session));
+        self.void_permits(|_| true, effects);
+        self.leases = Arc::default();
+        for name in self.benches.clone().keys() {
+            self.alter_bench(name, effects, |bench| {
+                (bench.orders_version, bench.described) = (epoch, None);
+            });
+        }
+        effects
+            .changed
+            .extend([Key::Roster, Key::Access, Key::Leases]);
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,129 @@
+//! The facility over the years: members and benches that leave, certificates, forks, the archive.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fabric_schemas::evidence::Head;
+use fabric_schemas::permit::Subject;
+use fabric_schemas::settings::Settings;
+use fabric_schemas::{Code, DeviceId, MhsError, Name};
+use serde::{Deserialize, Serialize};
+
+use super::{Effects, Fork, Key, Outcome, PublicKey, State};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Upkeep {
+    RemoveMember(Name),
+    /// Each of these three names a key, so that a late copy cannot touch the bench's successor.
+    Retire(Name, PublicKey),
+    Certify(Name, PublicKey, String),
+    Fork(Name, PublicKey, String),
+    Set(Settings),
+    Archive(Head),
+}
+
+impl State {
+    pub(super) fn keep_up(
+        &mut self,
+        upkeep: Upkeep,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        if let Upkeep::Retire(name, key)
+        | Upkeep::Certify(name, key, _)
+        | Upkeep::Fork(name, key, _) = &upkeep
+            && self.benches.get(name).is_none_or(|bench| bench.key != *key)
+        {
+            return Ok(Outcome::Unchanged);
+        }
+        match upkeep {
+            Upkeep::RemoveMember(name) => {
+                let id = self.check_removable(&name)?.node_id();
+                let roster = Arc::make_mut(&mut self.roster);
+                roster.members.remove(&name);
+                roster.replaced.insert(id);
+                effects.changed.insert(Key::Roster);
+            }
+            Upkeep::Retire(name, _) => self.retire(name, effects),
+            Upkeep::Certify(name, _, pem) => {
+                self.alter_bench(&name, effects, |bench| bench.certificate_pem = pem);
+            }
+            Upkeep::Fork(name, ..) if self.bench(&name)?.fork.is_some() => {
+                return Ok(Outcome::Unchanged);
+            }
+            Upkeep::Fork(name, _, reason) => {
+                let found_at = self.time;
+                self.alter_bench(&name, effects, |bench| {
+                    bench.fork = Some(Fork { found_at, reason })
+                });
+            }
+            Upkeep::Set(settings) => self.alter_facility(effects)?.settings = settings,
+            Upkeep::Archive(head) if head.seq <= self.facility()?.archived.seq => {
+                return Ok(Outcome::Unchanged);
+            }
+            Upkeep::Archive(head) => self.alter_facility(effects)?.archived = head,
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// The members that would vote without this one.
+    pub fn voters_without<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
+        let votes = |key: &PublicKey| self.roster.noted_voters.contains(&key.node_id());
+        let members = self.roster.members.iter();
+        members.filter_map(move |(other, key)| (other != name && votes(key)).then_some(other))
+    }
+
+    pub fn check_removable(&self, name: &Name) -> Result<PublicKey, MhsError> {
+        let refuse = |reason, message| MhsError::new(Code::InvalidParams, message).reason(reason);
+        let key = self.roster.members.get(name).ok_or_else(|| {
+            refuse("member_unknown", format!("there is no member named {name}"))
+                .remedy("`labfabric status` lists the members.")
+        })?;
+        if self.voters_without(name).next().is_none() {
+            let error = refuse(
+                "last_member",
+                format!("{name} is the only member that votes"),
+            );
+            return Err(error.remedy("Add another member first."));
+        }
+        Ok(*key)
+    }
+
+    /// Its chain stays in the record. Whatever let a caller use its devices ends.
+    fn retire(&mut self, name: Name, effects: &mut Effects) {
+        let is_here = |device: &DeviceId| device.bench().as_ref() == Some(&name);
+        let mut neighbours = BTreeSet::new();
+        Arc::make_mut(&mut self.leases).retain(|_, lease| {
+            let ends = lease.device_ids.iter().any(is_here);
+            neighbours.extend(lease.benches().into_iter().filter(|_| ends));
+            !ends
+        });
+        self.reissue_orders(neighbours, effects);
+        self.void_permits(|subject| is_here(&subject.device_id), effects);
+
+        let bench = Arc::make_mut(&mut self.benches).remove(&name);
+        Arc::make_mut(&mut self.retired)
+            .entry(name.clone())
+            .or_default()
+            .extend(bench);
+        self.set_devices(&name, Vec::new());
+        let rows = [Key::Bench, Key::Retired, Key::Devices].map(|key| key(name.clone()));
+        effects
+            .changed
+            .extend(rows.into_iter().chain([Key::Leases]));
+    }
+
+    /// And the approvals that would become such permits.
+    pub(super) fn void_permits(
+        &mut self,
+        is_void: impl Fn(&Subject) -> bool,
+        effects: &mut Effects,
+    ) {
+        Arc::make_mut(&mut self.permits).retain(|permit| !is_void(&permit.subject));
+        let approvals = Arc::make_mut(&mut self.approvals);
+        let void = approvals.extract_if(.., |_, approval| is_void(&approval.petition.subject));
+        effects
+            .changed
+            .extend(void.map(|(id, _)| Key::Approval(id)).chain([Key::Permits]));
+    }
+}

@@ -1,0 +1,249 @@
+//! A backup: all that a member holds of the facility, from one frozen view, as one stream.
+//!
+//! After a line that names the format come parts, each a little-endian `u32` length and that many
+//! bytes of postcard. The last holds a digest of all before it. One part is in memory at a time.
+
+use std::io::{self, BufRead, Read};
+
+use fabric_proto::Authority;
+use fabric_schemas::evidence::{Head, read_pages};
+use fabric_schemas::{Digest, EndpointId, Timestamp};
+use redb::{ReadableDatabase, ReadableTable};
+use serde::{Deserialize, Serialize};
+
+use super::machine::{ROWS, load};
+use super::record::{RUNS, floor_in};
+use super::{FORMAT, META, Record, Shelf, Shelved, Store, StoreError, check_format};
+use crate::state::{Attachment, Run};
+
+const TITLE: &str = "labfabric backup ";
+/// Room for the largest artifact.
+const MAX_PART_BYTES: u64 = 80 * 1024 * 1024;
+/// A restore commits runs in groups of about this size.
+const GROUP_BYTES: usize = 4 * 1024 * 1024;
+
+/// What a backup holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Contents {
+    pub endpoint_id: EndpointId,
+    /// The facility's time at its last change.
+    pub as_of: Timestamp,
+    /// The end of the facility chain.
+    pub head: Head,
+    /// The receipts up to here are in archive files.
+    pub floor: Head,
+    /// Artifacts that the member had not yet copied from their benches.
+    pub artifacts_missing: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Part {
+    Contents(Contents),
+    Authority {
+        certificate_pem: String,
+        key_pem: String,
+    },
+    Row(String, String),
+    Run(Run),
+    File(Shelved, bytes::Bytes),
+    End(Digest),
+}
+
+fn digest_with(earlier: Digest, part: &[u8]) -> Digest {
+    Digest::of_bytes(&[earlier.0, Digest::of_bytes(part).0].concat())
+}
+
+fn damaged(why: impl Into<String>) -> StoreError {
+    StoreError::Damaged(why.into())
+}
+
+pub fn write(
+    record: &Record,
+    shelf: &Shelf,
+    authority: &Authority,
+    mut send: impl FnMut(Vec<u8>) -> io::Result<()>,
+) -> Result<(), StoreError> {
+    let view = record.0.begin_read()?;
+    let (rows, floor) = (view.open_table(ROWS)?, floor_in(&view.open_table(META)?)?);
+    let state = load(&rows)?.state;
+    let facility = state
+        .facility
+        .filter(|facility| facility.head.seq > floor.seq);
+    let facility =
+        facility.ok_or_else(|| io::Error::other("the member has not finished joining"))?;
+
+    let title = format!("{TITLE}{FORMAT}\n").into_bytes();
+    let mut digest = Digest::of_bytes(&title);
+    send(title)?;
+    // It gives the digest of all that has been sent.
+    let mut put = |part: Part| -> Result<Digest, StoreError> {
+        let bytes = postcard::to_stdvec(&part)?;
+        digest = digest_with(digest, &bytes);
+        let length = u32::try_from(bytes.len()).map_err(StoreError::of_decoder)?;
+        send([&length.to_le_bytes(), &bytes[..]].concat())?;
+        Ok(digest)
+    };
+    let contents = Contents {
+        endpoint_id: facility.genesis.endpoint_id.clone(),
+        as_of: state.time,
+        head: facility.head,
+        floor,
+        artifacts_missing: record.count_wanted()?,
+    };
+    put(Part::Contents(contents))?;
+    let mut sent = put(Part::Authority {
+        certificate_pem: authority.ca_pem().to_owned(),
+        key_pem: authority.key_pem(),
+    })?;
+    for row in rows.iter()? {
+        let (key, row) = row?;
+        sent = put(Part::Row(key.value().to_owned(), row.value().to_owned()))?;
+    }
+    for row in view.open_table(RUNS)?.range(..=facility.head.seq)? {
+        sent = put(Part::Run(postcard::from_bytes(row?.1.value())?))?;
+    }
+    // A file is written before its runs are dropped, so this later look misses none.
+    for file in shelf.archives()?.chain(shelf.artifacts()?) {
+        let file = file?;
+        if !matches!(file, Shelved::Archive { last, .. } if last > floor.seq)
+            && let Some((_, bytes)) = shelf.read(file, 0, MAX_PART_BYTES)?
+        {
+            sent = put(Part::File(file, bytes.into()))?;
+        }
+    }
+    put(Part::End(sent)).map(drop)
+}
+
+/// Reads a backup to its end, and checks its digest, its chain and its artifacts.
+pub fn check(file: impl BufRead) -> Result<Contents, StoreError> {
+    read(file, |_, _| Ok(()))
+}
+
+/// Fills an empty store. After an error it holds a part, and must be thrown away.
+pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authority), StoreError> {
+    let (record, mut authority) = (store.machine.record(), None);
+    let (mut rows, mut runs, mut held_bytes) = (Vec::new(), Vec::new(), 0);
+    let contents = read(file, |contents, part| {
+        match part {
+            Part::Authority {
+                certificate_pem,
+                key_pem,
+            } => {
+                authority = Some(
+                    Authority::from_pem(&certificate_pem, &key_pem)
+                        .map_err(StoreError::of_decoder)?,
+                );
+            }
+            Part::Row(key, row) => rows.push((key, row)),
+            Part::Run(run) => {
+                held_bytes += run
+                    .receipts
+                    .iter()
+                    .map(|(_, body)| body.len())
+                    .sum::<usize>();
+                runs.push(run);
+                if held_bytes >= GROUP_BYTES {
+                    record.backfill(contents.floor, &std::mem::take(&mut runs))?;
+                    held_bytes = 0;
+                }
+            }
+            Part::File(file, bytes) => shelve(&record, &store.shelf, file, &bytes)?,
+            Part::Contents(_) | Part::End(_) => {}
+        }
+        Ok(())
+    })?;
+    record.backfill(contents.floor, &runs)?;
+    store.machine.adopt(&rows)?;
+    Ok((
+        contents,
+        authority.ok_or_else(|| damaged("it lacks the facility's CA"))?,
+    ))
+}
+
+/// Keeps a file from elsewhere. An archive's receipts may name artifacts that this member lacks.
+pub fn shelve(
+    record: &Record,
+    shelf: &Shelf,
+    file: Shelved,
+    bytes: &[u8],
+) -> Result<(), StoreError> {
+    if matches!(file, Shelved::Archive { .. }) {
+        for page in read_pages(bytes) {
+            let receipts = page.map_err(StoreError::of_decoder)?.receipts;
+            record.want(
+                &receipts
+                    .iter()
+                    .flat_map(Attachment::all_of)
+                    .collect::<Vec<_>>(),
+            )?;
+        }
+    }
+    shelf.put(file, bytes)
+}
+
+fn read(
+    mut file: impl BufRead,
+    mut take: impl FnMut(&Contents, Part) -> Result<(), StoreError>,
+) -> Result<Contents, StoreError> {
+    let mut title = Vec::new();
+    file.by_ref().take(32).read_until(b'\n', &mut title)?;
+    let format = str::from_utf8(&title).ok();
+    let format = format.and_then(|line| line.strip_prefix(TITLE)?.trim_end().parse().ok());
+    check_format(
+        "the backup",
+        format.ok_or_else(|| damaged("`labfabric backup` did not write this"))?,
+    )?;
+
+    let mut digest = Digest::of_bytes(&title);
+    let Part::Contents(contents) = next_part(&mut file, &mut digest)? else {
+        return Err(damaged("it does not begin with its contents"));
+    };
+    let mut head = (contents.floor.seq > 0).then_some(contents.floor);
+    loop {
+        let before = digest;
+        let part = next_part(&mut file, &mut digest)?;
+        match &part {
+            Part::End(stated) if *stated == before && head == Some(contents.head) => {
+                return Ok(contents);
+            }
+            Part::End(_) => return Err(damaged("its content does not match its digest")),
+            Part::Run(run) => {
+                let head = head.get_or_insert(run.after);
+                run.receipts
+                    .iter()
+                    .for_each(|(_, body)| _ = head.append(body));
+                if *head != run.end {
+                    return Err(damaged(format!(
+                        "the record is broken after receipt {}",
+                        run.after.seq
+                    )));
+                }
+            }
+            Part::File(Shelved::Artifact(stated), bytes) if Digest::of_bytes(bytes) != *stated => {
+                return Err(damaged(format!(
+                    "the artifact {stated} does not match its digest"
+                )));
+            }
+            _ => {}
+        }
+        take(&contents, part)?;
+    }
+}
+
+fn next_part(file: &mut impl Read, digest: &mut Digest) -> Result<Part, StoreError> {
+    let mut exactly = |length: u64| {
+        let mut bytes = Vec::new();
+        file.by_ref()
+            .take(length.min(MAX_PART_BYTES))
+            .read_to_end(&mut bytes)?;
+        (bytes.len() as u64 == length)
+            .then_some(bytes)
+            .ok_or_else(|| damaged("it is cut short"))
+    };
+    let length = exactly(4)?
+        .into_iter()
+        .rfold(0, |length, byte| length << 8 | u64::from(byte));
+    let bytes = exactly(length)?;
+    *digest = digest_with(*digest, &bytes);
+    Ok(postcard::from_bytes(&bytes)?)
+}

@@ -1,0 +1,102 @@
+//! Files that never change: archived pages of the record, and copies of artifacts.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use fabric_schemas::Digest;
+use fabric_schemas::evidence::{archive_name, archive_span};
+use serde::{Deserialize, Serialize};
+
+use super::{StoreError, create_private};
+
+const ARCHIVE: &str = "archive";
+const ARTIFACTS: &str = "artifacts";
+const DRAFT: &str = ".draft";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Shelved {
+    /// These receipts of the facility chain, as one signed page of evidence.
+    Archive {
+        first: u64,
+        last: u64,
+    },
+    Artifact(Digest),
+}
+
+impl Shelved {
+    fn of_archive(name: &str) -> Option<Self> {
+        archive_span(name).map(|(first, last)| Self::Archive { first, last })
+    }
+
+    fn of_artifact(name: &str) -> Option<Self> {
+        format!("sha256:{name}").parse().ok().map(Self::Artifact)
+    }
+}
+
+#[derive(Clone)]
+pub struct Shelf(PathBuf);
+
+impl Shelf {
+    pub(super) fn open(folder: &Path) -> io::Result<Self> {
+        create_private(&folder.join(ARCHIVE))?;
+        create_private(&folder.join(ARTIFACTS))?;
+        Ok(Self(folder.to_owned()))
+    }
+
+    fn path(&self, file: Shelved) -> PathBuf {
+        self.0.join(match file {
+            Shelved::Archive { first, last } => format!("{ARCHIVE}/{}", archive_name(first, last)),
+            Shelved::Artifact(digest) => format!("{ARTIFACTS}/{digest}").replace("sha256:", ""),
+        })
+    }
+
+    /// Whole and durable on return. Each folder has one writer, and so needs one draft.
+    pub fn put(&self, file: Shelved, bytes: &[u8]) -> Result<(), StoreError> {
+        let path = self.path(file);
+        let mut draft = File::create(path.with_file_name(DRAFT))?;
+        draft.write_all(bytes)?;
+        draft.sync_all()?;
+        fs::rename(path.with_file_name(DRAFT), &path)?;
+        Ok(File::open(path.with_file_name("."))?.sync_all()?)
+    }
+
+    pub fn has(&self, file: Shelved) -> bool {
+        self.path(file).exists()
+    }
+
+    /// The file's size, and up to `most` bytes from `offset`. None if it is not here.
+    pub fn read(
+        &self,
+        file: Shelved,
+        offset: u64,
+        most: u64,
+    ) -> Result<Option<(u64, Vec<u8>)>, StoreError> {
+        let mut file = match File::open(self.path(file)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened?,
+        };
+        let (size, mut bytes) = (file.metadata()?.len(), Vec::new());
+        file.seek(SeekFrom::Start(offset.min(size)))?;
+        file.take(most).read_to_end(&mut bytes)?;
+        Ok(Some((size, bytes)))
+    }
+
+    pub fn archives(&self) -> io::Result<impl Iterator<Item = io::Result<Shelved>> + use<>> {
+        self.list(ARCHIVE, Shelved::of_archive)
+    }
+
+    pub fn artifacts(&self) -> io::Result<impl Iterator<Item = io::Result<Shelved>> + use<>> {
+        self.list(ARTIFACTS, Shelved::of_artifact)
+    }
+
+    fn list(
+        &self,
+        folder: &str,
+        named: fn(&str) -> Option<Shelved>,
+    ) -> io::Result<impl Iterator<Item = io::Result<Shelved>> + use<>> {
+        let entries = fs::read_dir(self.0.join(folder))?;
+        Ok(entries
+            .filter_map(move |entry| entry.map(|it| named(it.file_name().to_str()?)).transpose()))
+    }
+}

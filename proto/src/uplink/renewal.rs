@@ -1,0 +1,54 @@
+//! A bench renews its certificate by itself.
+//!
+//! It asks as a stranger and proves its key, so an expired certificate is no obstacle. What shuts
+//! a bench out is the cluster's roster.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+
+use super::Bench;
+use crate::find::dial;
+use crate::wire::joining_client::JoiningClient;
+use crate::wire::{self, Application, JOIN_TIMEOUT};
+
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+pub async fn keep_certified(bench: Arc<Bench>, anonymous: TlsConnector) {
+    let mut pause = CHECK_EVERY;
+    loop {
+        sleep(pause).await;
+        if !bench.identity.is_due(bench.clock.now()) {
+            pause = CHECK_EVERY;
+            continue;
+        }
+        let mut outcome = Err("no member's address is known".to_owned());
+        for address in bench.finder.addresses() {
+            outcome = renew_at(&bench, &anonymous, &address).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        if let Err(reason) = outcome {
+            let expires_at = bench.identity.expires_at();
+            tracing::warn!(%expires_at, reason, "the certificate is due, and was not renewed");
+        }
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+async fn renew_at(bench: &Bench, anonymous: &TlsConnector, address: &str) -> Result<(), String> {
+    let mut member = JoiningClient::new(dial(anonymous, address).await?.channel);
+    let answer = timeout(
+        JOIN_TIMEOUT,
+        member.renew(Application::for_renewal(&bench.identity)),
+    )
+    .await
+    .map_err(|_| format!("{address} did not answer in time"))?
+    .map_err(|status| wire::explain(&status))?;
+    let adopted = bench.identity.adopt(&answer.into_inner().certificate_pem);
+    adopted.map_err(|error| error.to_string())
+}
