@@ -38,6 +38,9 @@ pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
     )?;
     folder.rename(DRAFT, DATA)?;
 
+    if let Some(gaps) = restored.contents.gaps() {
+        shell::remark(format_args!("warning: {gaps}"));
+    }
     let (contents, start) = (
         restored.contents,
         shell::command(&["control", "--config", &folder.at(CONTROL_FILE)]),

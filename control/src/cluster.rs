@@ -125,7 +125,11 @@ impl Cluster {
     fn lead_time(&self) -> Timestamp {
         // If the host's clock is set back, the facility's runs on without it.
         let at_least = Timestamp::now().max(self.views.borrow().state.time);
-        if at_least > self.leader_clock.now() {
+        let step = at_least.since(self.leader_clock.now());
+        if step > Duration::from_secs(86_400) {
+            tracing::warn!(to = %at_least, "the facility's time jumps ahead by this host's clock, and never falls");
+        }
+        if !step.is_zero() {
             self.observe(at_least);
         }
         self.leader_clock.now()

@@ -34,8 +34,8 @@ pub enum Request {
     StopBench(Name, #[serde(with = "as_json")] StopOrder),
     /// Answer: the set of benches that are linked there.
     Benches,
-    /// Answer: the list of the archive files that are there.
-    Archives,
+    /// Answer: `Holdings`.
+    Holdings,
     /// Answer: the file's size and its next bytes from this offset, or None.
     Read(Shelved, u64),
 }

@@ -48,6 +48,9 @@ impl BenchService for Bench {
 
     /// The link need only wait for the latches, which are set before anything is awaited.
     async fn welcome(&self, welcome: Welcome) {
+        if welcome.is_retired {
+            self.fork();
+        }
         let deadline = Instant::now() + STOP_DEADLINE;
         for device in self.devices.values() {
             for order in &welcome.stops {

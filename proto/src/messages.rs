@@ -38,6 +38,8 @@ pub struct Welcome {
     pub stops: Vec<StopOrder>,
     /// Those of [`Hello::stops`] that the bench need not offer again.
     pub committed: Vec<StopId>,
+    /// Its key has been revoked. It must latch for good, and the link then closes.
+    pub is_retired: bool,
 }
 
 /// What became of a batch. Each holds the end of the bench's chain in the facility's record.

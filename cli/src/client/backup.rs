@@ -52,11 +52,8 @@ impl Backup {
                 "It holds the key of the facility's CA. Keep it secret, and off the members' machines.",
             );
         }
-        if contents.artifacts_missing > 0 {
-            let artifacts = count(contents.artifacts_missing, "artifact");
-            output::note(format!(
-                "warning: it lacks {artifacts} that the member could not copy from a bench"
-            ));
+        if let Some(gaps) = contents.gaps() {
+            output::note(format!("warning: {gaps}"));
         }
         Ok(Exit::Success)
     }
@@ -75,6 +72,15 @@ impl Backup {
         }
         let written = BufReader::new(file.read_back()?);
         let contents = block_in_place(|| fabric_control::check_backup(written)).map_err(failed)?;
+        if let Some(gaps) = contents
+            .gaps()
+            .filter(|_| contents.archived_missing > 0 && self.out.exists())
+        {
+            let remedy = "The older file may hold them, so it stays. Ask another member, or name a new file.";
+            return Err(MhsError::new(Code::EvidenceTruncated, gaps)
+                .remedy(remedy)
+                .into());
+        }
         file.commit().map(|()| contents)
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use fabric_schemas::evidence::{Verified, Verifier, Witness, archive_span, read_pages};
 use fabric_schemas::source::Mistake;
-use fabric_schemas::{MhsError, Name, json};
+use fabric_schemas::{Code, MhsError, Name, json};
 use serde_json::json;
 
 use super::checkpoint::Take;
@@ -91,7 +91,16 @@ impl Verify {
             let read = pages.try_for_each(|page| page.map(|page| drop(main.page(&page))));
             read.map_err(|error| Failure::from(error).about(path.display()))?;
         }
-        match (verify(open(&self.file)?, main), self.json) {
+        let outcome =
+            verify(open(&self.file)?, main).and_then(|verified| match verified.start.seq {
+                last @ 1.. if self.archive.is_some() => {
+                    let message = format!("the archive lacks receipts 1 to {last}");
+                    Err(MhsError::new(Code::EvidenceTruncated, message)
+                        .remedy("Name another member's archive folder."))
+                }
+                _ => Ok(verified),
+            });
+        match (outcome, self.json) {
             (Ok(verified), true) => {
                 let mut result = json::to_value(&verified);
                 result["valid"] = true.into();
@@ -190,7 +199,7 @@ fn show(verified: &Verified) {
         facts.push((
             "ARCHIVED",
             format!(
-                "receipts 1 to {} are in archive files; --archive verifies them too",
+                "receipts 1 to {} are in the facility's archive files",
                 verified.start.seq
             ),
         ));

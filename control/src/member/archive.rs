@@ -4,13 +4,15 @@
 //! Where a file ends follows from the record alone, so all members have the same files, and one
 //! that joins late copies them.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fabric_facade::Errand;
-use fabric_schemas::evidence::{ARCHIVED, Head, MAX_PAGE_RECEIPTS, Marker, Verifier, read_pages};
+use fabric_schemas::evidence::{ARCHIVED, Head, MAX_PAGE_RECEIPTS, Marker};
 use fabric_schemas::settings::Settings;
 use fabric_schemas::time::millis;
-use fabric_schemas::{Code, MhsError, Timestamp, json};
+use fabric_schemas::{MhsError, Name, Timestamp, json};
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::export::Source;
@@ -27,6 +29,13 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(60);
 const COMPARE_EVERY: Duration = Duration::from_secs(3600);
 const LIST_WITHIN: Duration = Duration::from_secs(10);
+
+/// What one member has on its shelf.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Holdings {
+    pub archives: BTreeSet<Shelved>,
+    pub artifacts_wanted: u64,
+}
 
 fn midnight_before(ms: u64) -> Timestamp {
     Timestamp::from_ms(ms - ms % DAY_MS)
@@ -130,7 +139,7 @@ impl Member {
             };
             shelf.put(file, format!("{}\n", json::to_raw(&page)).as_bytes())?;
             let (_, stored) = shelf.read(file, 0, u64::MAX)?.unwrap_or_default();
-            check(file, &stored, identity.ca_pem())
+            file.check(&stored, identity.ca_pem())
                 .map_err(|error| StoreError::Damaged(error.to_string()))?;
             tracing::info!(
                 first = oldest.after.seq + 1,
@@ -140,6 +149,20 @@ impl Member {
             record.drop_through(end).map(|()| true)
         };
         self.cluster.with_record(moving).await
+    }
+
+    pub(super) async fn holdings_of(&self, member: &Name) -> Result<Holdings, MhsError> {
+        if member != self.name() {
+            return peer::ask(&self.cluster.peers, member, &Request::Holdings, LIST_WITHIN).await;
+        }
+        let shelf = self.shelf.clone();
+        let list = move |record: &Record| {
+            Ok(Holdings {
+                archives: shelf.archives()?.collect::<Result<_, _>>()?,
+                artifacts_wanted: record.count_wanted()?,
+            })
+        };
+        self.cluster.with_record(list).await
     }
 
     async fn copy_archives(&self, floor: Head) -> Result<(), MhsError> {
@@ -153,7 +176,7 @@ impl Member {
             for file in files.into_iter().filter(|file| !self.shelf.has(*file)) {
                 let bytes = self.download(other, file).await?;
                 let (shelf, ca_pem) = (self.shelf.clone(), self.identity.ca_pem().to_owned());
-                let keeping = move |record: &Record| match check(file, &bytes, &ca_pem) {
+                let keeping = move |record: &Record| match file.check(&bytes, &ca_pem) {
                     Ok(()) => shelve(record, &shelf, file, &bytes).map(Ok),
                     Err(fault) => Ok(Err(fault)),
                 };
@@ -163,16 +186,4 @@ impl Member {
         }
         outcome
     }
-}
-
-fn check(file: Shelved, bytes: &[u8], ca_pem: &str) -> Result<(), MhsError> {
-    let mut verifier = Verifier::new(ca_pem)?;
-    read_pages(bytes).try_for_each(|page| verifier.page(&page?))?;
-    let verified = verifier.finish()?;
-    let (first, last) = (verified.start.seq + 1, verified.head.seq);
-    if verified.signed_by.is_none() || file != (Shelved::Archive { first, last }) {
-        let message = format!("{file:?} is not a signed page of those receipts");
-        return Err(MhsError::new(Code::ChainBroken, message));
-    }
-    Ok(())
 }

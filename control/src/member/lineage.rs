@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use fabric_proto::{Bookmark, Inheritance, Peer, Question, Role};
 use fabric_schemas::bench::{BenchCall, Lineage};
-use fabric_schemas::evidence::{Link, MAX_BATCH_BYTES};
+use fabric_schemas::evidence::{Head, Link, MAX_BATCH_BYTES};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::settings::Durability;
 use fabric_schemas::{Code, Digest, InstanceId, MhsError, Name, RawJson, json};
@@ -18,7 +18,7 @@ use super::links::{Linked, offline};
 use super::service::registered;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
 use crate::acts;
-use crate::state::{Chain, Command, Proposal, PublicKey, Upkeep};
+use crate::state::{Chain, Command, Proposal, PublicKey, State, Upkeep};
 use crate::store::{Record, StoreError};
 
 const FORK_FOUND: &str = "x-cap.labfabric.fork_found.v1";
@@ -167,16 +167,43 @@ impl Member {
         let Ok(Placed { evidence, vendor }) = serde_json::from_str(given.get()) else {
             return Ok(given);
         };
-        let recorded = self.cluster.until(deadline, |view| {
-            let sound = view
-                .state
-                .benches
-                .get(bench)
-                .is_none_or(|it| it.fork.is_none());
-            let mut chains = view.state.holders(bench).filter_map(|it| it.chain.as_ref());
-            sound && chains.any(|it| it.id == vendor.fabric.chain && it.head.seq >= evidence.seq)
-        });
-        recorded.await.then_some(given).ok_or_else(|| {
+        let (chain, head) = (
+            vendor.fabric.chain,
+            Head {
+                seq: evidence.seq,
+                digest: evidence.digest,
+            },
+        );
+        // An inherited receipt came from the record in the first place.
+        if self
+            .link_to(bench)
+            .is_some_and(|linked| linked.chain != chain)
+        {
+            return Ok(given);
+        }
+        let reaching = |state: &State| {
+            let mut chains = state.holders(bench).filter_map(|it| it.chain.as_ref());
+            chains
+                .find(|it| it.id == chain && it.head.seq >= head.seq)
+                .cloned()
+        };
+        self.cluster
+            .until(deadline, |view| reaching(&view.state).is_some())
+            .await;
+        // A clone may have had another receipt recorded under this number.
+        let is_recorded = match reaching(&self.cluster.state()) {
+            None => false,
+            Some(held) if held.head == head => true,
+            Some(held) => {
+                let holds =
+                    move |record: &Record| {
+                        Ok(record.passes(Some(chain), head)?
+                            || head.seq <= record.start_of(&held)?.seq)
+                    };
+                self.cluster.with_record(holds).await == Ok(true)
+            }
+        };
+        is_recorded.then_some(given).ok_or_else(|| {
             let message = "the bench has a receipt, but no quorum had it by the deadline";
             MhsError::new(Code::OutcomeUnknown, message)
                 .reason("not_replicated")

@@ -83,9 +83,21 @@ impl Member {
 
     pub(super) async fn welcome(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
         let (name, state) = (link.name().clone(), self.cluster.state());
+        if state.is_revoked(&name, PublicKey::from(&link.peer().key)) {
+            // It may share its instruments with its successor, so it is told, and not just refused.
+            self.detach(|_| async move {
+                link.ready().await;
+                link.close(&format!(
+                    "{name} was retired, which revoked its certificate"
+                ));
+            });
+            return Ok(Welcome {
+                is_retired: true,
+                ..Welcome::default()
+            });
+        }
         // A member that is behind may not know the bench yet. Its stops must reach it all the same.
-        let key = PublicKey::from(&link.peer().key);
-        if state.benches.contains_key(&name) || state.is_revoked(&name, key) {
+        if state.benches.contains_key(&name) {
             registered(&state, &name, &link.peer().key)?;
         }
         if hello.genesis.key_id != Some(key_id(&link.peer().key)) {
@@ -120,7 +132,11 @@ impl Member {
         let committed = self.take_stops_of_bench(&name, hello.stops).await;
         let stops = self.untold_stops(&linked);
         linked.told.lock().extend(stops.iter().map(|stop| stop.id));
-        Ok(Welcome { stops, committed })
+        Ok(Welcome {
+            stops,
+            committed,
+            is_retired: false,
+        })
     }
 
     async fn tend(&self, linked: &Arc<Linked>, description: Description) {

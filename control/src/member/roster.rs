@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
+use super::archive::Holdings;
 use super::service::registered;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
 use crate::acts;
@@ -60,6 +61,7 @@ impl Member {
             let error = MhsError::new(Code::InvalidParams, message).reason("would_lose_quorum");
             return Err(error.remedy("Start or remove the members that are down first."));
         }
+        self.check_handed_over(&leaver.name, &staying).await?;
         let receipt = self.account(&errand.caller.principal, MEMBER_REMOVED, &leaver);
         self.enact(
             Command::Upkeep(Upkeep::RemoveMember(leaver.name.clone())),
@@ -67,6 +69,30 @@ impl Member {
         )
         .await?;
         answer(json!({"name": leaver.name, "voters": staying}))
+    }
+
+    /// A new member votes before it has copied every file, so a leaver may hold the only copy.
+    async fn check_handed_over(&self, leaver: &Name, staying: &[&Name]) -> Result<(), MhsError> {
+        if !self.cluster.is_online(leaver) {
+            return Ok(());
+        }
+        let own = self.holdings_of(leaver).await?;
+        let others = join_all(staying.iter().map(|name| self.holdings_of(name))).await;
+        let has_all = |other: &Holdings| {
+            other.archives.is_superset(&own.archives)
+                && other.artifacts_wanted <= own.artifacts_wanted
+        };
+        if others.iter().flatten().any(has_all) {
+            return Ok(());
+        }
+        let message = format!(
+            "no other member has yet copied all of the archive files and artifacts of {leaver}"
+        );
+        Err(MhsError::new(Code::InvalidParams, message)
+            .reason("files_not_copied")
+            .remedy(
+                "Try again later. Restarting a member makes it look for missing files at once.",
+            ))
     }
 
     /// A member that was removed is heard until raft has let it go, since it may be the leader.

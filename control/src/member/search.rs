@@ -104,10 +104,10 @@ impl Member {
     fn reader(&self, caller: &Caller) -> Reader {
         let directory = self.cluster.state().directory;
         let control = self.cluster.endpoint_id.control_device();
-        let reads_all = match directory.is_empty() {
-            true => caller.may_read(&control),
-            false => directory.keys().all(|id| caller.may_read(id)),
-        };
+        let reads_all = directory
+            .keys()
+            .chain([&control])
+            .all(|id| caller.may_read(id));
         Reader {
             caller: caller.clone(),
             control,

@@ -189,11 +189,7 @@ impl MemberService for Member {
             Request::StopBench(bench, order) => {
                 peer::encode(&self.relay_stop(&bench, &order).await?)
             }
-            Request::Archives => {
-                let shelf = self.shelf.clone();
-                let list = move |_: &_| Ok(shelf.archives()?.collect::<Result<Vec<_>, _>>()?);
-                peer::encode(&cluster.with_record(list).await?)
-            }
+            Request::Holdings => peer::encode(&self.holdings_of(self.name()).await?),
             Request::Read(file, offset) => peer::encode(&self.read_shelved(file, offset).await?),
             Request::Benches => peer::encode(&self.linked_benches()),
         }

@@ -32,8 +32,18 @@ pub struct Contents {
     pub head: Head,
     /// The receipts up to here are in archive files.
     pub floor: Head,
-    /// Artifacts that the member had not yet copied from their benches.
+    /// Archived receipts whose files the member lacked. It is known only at the backup's end.
+    pub archived_missing: u64,
+    /// Likewise, artifacts that the member had not copied, or had found damaged.
     pub artifacts_missing: u64,
+}
+
+impl Contents {
+    /// What it should hold and does not, in words.
+    pub fn gaps(&self) -> Option<String> {
+        let (receipts, artifacts) = (self.archived_missing, self.artifacts_missing);
+        (receipts + artifacts > 0).then(|| format!("the backup lacks {receipts} archived receipts and {artifacts} artifacts, which its member did not have"))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +56,7 @@ enum Part {
     Row(String, String),
     Run(Run),
     File(Shelved, bytes::Bytes),
+    ArtifactsMissing(u64),
     End(Digest),
 }
 
@@ -88,19 +99,20 @@ pub fn write(
         as_of: state.time,
         head: facility.head,
         floor,
-        artifacts_missing: record.count_wanted()?,
+        archived_missing: floor.seq,
+        artifacts_missing: 0,
     };
     put(Part::Contents(contents))?;
-    let mut sent = put(Part::Authority {
+    put(Part::Authority {
         certificate_pem: authority.ca_pem().to_owned(),
         key_pem: authority.key_pem(),
     })?;
     for row in rows.iter()? {
         let (key, row) = row?;
-        sent = put(Part::Row(key.value().to_owned(), row.value().to_owned()))?;
+        put(Part::Row(key.value().to_owned(), row.value().to_owned()))?;
     }
     for row in view.open_table(RUNS)?.range(..=facility.head.seq)? {
-        sent = put(Part::Run(postcard::from_bytes(row?.1.value())?))?;
+        put(Part::Run(postcard::from_bytes(row?.1.value())?))?;
     }
     // A file is written before its runs are dropped, so this later look misses none.
     for file in shelf.archives()?.chain(shelf.artifacts()?) {
@@ -108,13 +120,22 @@ pub fn write(
         if !matches!(file, Shelved::Archive { last, .. } if last > floor.seq)
             && let Some((_, bytes)) = shelf.read(file, 0, MAX_PART_BYTES)?
         {
-            sent = put(Part::File(file, bytes.into()))?;
+            let Err(fault) = file.check(&bytes, authority.ca_pem()) else {
+                put(Part::File(file, bytes.into()))?;
+                continue;
+            };
+            tracing::error!(?file, %fault, "a file is damaged; another member's copy will replace it");
+            shelf.set_aside(file)?;
+            if let Shelved::Artifact(digest) = file {
+                record.want_again(digest)?;
+            }
         }
     }
+    let sent = put(Part::ArtifactsMissing(record.count_wanted()?))?;
     put(Part::End(sent)).map(drop)
 }
 
-/// Reads a backup to its end, and checks its digest, its chain and its artifacts.
+/// Reads a backup to its end, and checks its digest and its chain.
 pub fn check(file: impl BufRead) -> Result<Contents, StoreError> {
     read(file, |_, _| Ok(()))
 }
@@ -148,7 +169,7 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
                 }
             }
             Part::File(file, bytes) => shelve(&record, &store.shelf, file, &bytes)?,
-            Part::Contents(_) | Part::End(_) => {}
+            Part::Contents(_) | Part::ArtifactsMissing(_) | Part::End(_) => {}
         }
         Ok(())
     })?;
@@ -195,7 +216,7 @@ fn read(
     )?;
 
     let mut digest = Digest::of_bytes(&title);
-    let Part::Contents(contents) = next_part(&mut file, &mut digest)? else {
+    let Part::Contents(mut contents) = next_part(&mut file, &mut digest)? else {
         return Err(damaged("it does not begin with its contents"));
     };
     let mut head = (contents.floor.seq > 0).then_some(contents.floor);
@@ -219,11 +240,11 @@ fn read(
                     )));
                 }
             }
-            Part::File(Shelved::Artifact(stated), bytes) if Digest::of_bytes(bytes) != *stated => {
-                return Err(damaged(format!(
-                    "the artifact {stated} does not match its digest"
-                )));
+            Part::File(Shelved::Archive { first, last }, _) => {
+                let held = last.saturating_add(1).saturating_sub(*first);
+                contents.archived_missing = contents.archived_missing.saturating_sub(held);
             }
+            Part::ArtifactsMissing(count) => contents.artifacts_missing = *count,
             _ => {}
         }
         take(&contents, part)?;

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::Digest;
-use fabric_schemas::evidence::{archive_name, archive_span};
+use fabric_schemas::evidence::{Verifier, archive_name, archive_span, read_pages};
+use fabric_schemas::{Code, Digest, MhsError};
 use serde::{Deserialize, Serialize};
 
 use super::{StoreError, create_private};
@@ -25,6 +25,26 @@ pub enum Shelved {
 }
 
 impl Shelved {
+    /// Whether these bytes are the file that its name promises.
+    pub fn check(self, bytes: &[u8], ca_pem: &str) -> Result<(), MhsError> {
+        let is_sound = match self {
+            Self::Artifact(digest) => Digest::of_bytes(bytes) == digest,
+            Self::Archive { first, last } => {
+                let mut verifier = Verifier::new(ca_pem)?;
+                read_pages(bytes).try_for_each(|page| verifier.page(&page?))?;
+                let page = verifier.finish()?;
+                page.signed_by.is_some() && (page.start.seq + 1, page.head.seq) == (first, last)
+            }
+        };
+        let unsound = || {
+            MhsError::new(
+                Code::ChainBroken,
+                format!("{self:?} does not hold what its name says"),
+            )
+        };
+        is_sound.then_some(()).ok_or_else(unsound)
+    }
+
     fn of_archive(name: &str) -> Option<Self> {
         archive_span(name).map(|(first, last)| Self::Archive { first, last })
     }
@@ -59,6 +79,11 @@ impl Shelf {
         draft.sync_all()?;
         fs::rename(path.with_file_name(DRAFT), &path)?;
         Ok(File::open(path.with_file_name("."))?.sync_all()?)
+    }
+
+    /// Makes way for a sound copy, and keeps what is left of this one.
+    pub fn set_aside(&self, file: Shelved) -> io::Result<()> {
+        fs::rename(self.path(file), self.path(file).with_extension("damaged"))
     }
 
     pub fn has(&self, file: Shelved) -> bool {

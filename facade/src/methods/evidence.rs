@@ -175,10 +175,9 @@ async fn permitted_chain(call: &Call<'_>) -> Result<Option<DeviceId>, MhsError> 
     let mut scope = directory
         .keys()
         .filter(|id| bench.is_none() || id.bench() == bench);
-    let permitted = match directory.is_empty() {
-        true => call.caller.may_read(&control),
-        false => scope.all(|id| call.caller.may_read(id)),
-    };
+    // Retired benches are in the facility's chain too, so a grant on today's benches will not do.
+    let permitted = scope.all(|id| call.caller.may_read(id))
+        && (bench.is_some() || call.caller.may_read(&control));
     if permitted {
         return Ok(device);
     }

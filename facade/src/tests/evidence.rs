@@ -20,6 +20,10 @@ async fn a_chain_is_given_only_to_who_may_read_every_device_in_it() {
             Code::DeviceUnknown
         );
     }
+    server
+        .lab
+        .arrange(|state| state.devices.retain(|id, _| id.path().starts_with("b2/")));
+    assert_eq!(confined.err(EXPORT, json!({})).await.code, Code::Forbidden);
     server.lab.arrange(|state| state.devices.clear());
     assert_eq!(
         server.user("stranger").err(EXPORT, json!({})).await.code,

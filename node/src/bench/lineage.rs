@@ -21,8 +21,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// A fork is reported again, because a restored cluster may have forgotten it.
 const REMIND_EVERY: Duration = Duration::from_secs(60);
 const FORGET_EVERY: Duration = Duration::from_secs(3600);
-const WHY_FORKED: &str =
-    "its journal lacks receipts that the facility holds, so its disk was wiped, restored or cloned";
+const WHY_FORKED: &str = "it was retired, or its disk was wiped, restored or cloned, so its journal does not continue the record";
 
 impl Continuity {
     /// A journal that has forgotten command ids would let a retry act again.
@@ -107,9 +106,15 @@ impl Bench {
     async fn report_fork(&self, uplink: &Uplink) -> Result<(), MhsError> {
         let entry = Entry::continuity(Continuity::Forked, Vec::new());
         let mut kept = self.context.journal.submit(entry, None);
-        uplink
+        // A retired bench is never heard. Its retries must not each write to the journal.
+        let mut members = uplink.members();
+        while uplink
             .consult::<()>(&Question::Forked(WHY_FORKED.to_owned()))
-            .await?;
+            .await
+            .is_err()
+        {
+            drop(timeout(RETRY_AFTER * 4, members.changed()).await);
+        }
         tracing::error!(
             "ALARM: this bench stays latched until `labfabric bench replace`: {WHY_FORKED}"
         );
@@ -177,12 +182,16 @@ impl Bench {
         if archived > recorded.seq || !self.passes(recorded).await? {
             return Ok(());
         }
-        while journal.read(|view| view.floor()).await?.seq < archived {
+        let mut floor = None;
+        loop {
             journal
                 .submit(Entry::forget(archived), None)
                 .written()
                 .await?;
+            let reached = journal.read(|view| view.floor()).await?;
+            if floor.replace(reached) == Some(reached) {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 }

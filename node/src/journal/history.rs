@@ -14,6 +14,8 @@ use super::{Chained, CommandKey, JournalError, Recorded, View};
 
 /// One commit forgets no more, so that no command waits long behind it.
 const FORGET_AT_ONCE: usize = 256;
+/// Whatever the facility's clock says, a command id is remembered for this much running time.
+const REMEMBER_MS: u64 = 30 * 86_400_000;
 
 /// Receipts that answer a retry and are not in the chain: those of earlier chains, and unknown
 /// outcomes that are older than the chain's oldest receipt.
@@ -31,6 +33,16 @@ pub enum Continuity {
     Whole,
     /// The facility holds receipts that it lacks. This never ends.
     Forked,
+}
+
+/// How far the chain had come, by the bench's own running time.
+#[derive(Default, Serialize, Deserialize)]
+struct Ageing {
+    /// The receipts up to here are older than [`REMEMBER_MS`].
+    aged_seq: u64,
+    /// The chain's length at `noted_ms`, which will be the next `aged_seq`.
+    noted_seq: u64,
+    noted_ms: u64,
 }
 
 pub(super) fn continuity(
@@ -57,11 +69,27 @@ impl Tables<'_> {
         Ok(())
     }
 
+    fn aged_seq(&mut self, now_ms: u64) -> Result<u64, JournalError> {
+        let mut ageing: Ageing = parse(&self.facts, "ageing")?.unwrap_or_default();
+        if ageing.noted_seq == 0 || now_ms.saturating_sub(ageing.noted_ms) >= REMEMBER_MS {
+            ageing = Ageing {
+                aged_seq: ageing.noted_seq,
+                noted_seq: self.receipts.last()?.map_or(0, |(seq, _)| seq.value()),
+                noted_ms: now_ms,
+            };
+            self.facts
+                .insert("ageing", serde_json::to_string(&ageing)?.as_str())?;
+        }
+        Ok(ageing.aged_seq)
+    }
+
     pub(super) fn forget(
         &mut self,
         transaction: &WriteTransaction,
-        through: u64,
+        archived: u64,
+        now_ms: u64,
     ) -> Result<(), JournalError> {
+        let through = archived.min(self.aged_seq(now_ms)?);
         for _ in 0..FORGET_AT_ONCE {
             if floor(&self.facts)?.seq >= through {
                 break;
@@ -149,5 +177,68 @@ impl View {
             serde_json::from_str(text.value())?,
         );
         Ok(Some(Recorded { receipt, raw }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use redb::ReadableDatabase;
+
+    use super::super::tables::commit;
+    use super::super::{Entry, Filing};
+    use super::*;
+    use crate::tests::rig::Rig;
+
+    #[tokio::test]
+    async fn a_receipt_is_forgotten_once_it_is_both_archived_and_old_unless_it_is_unknown() {
+        let rig = Rig::new(|_| {}).await;
+        let (old, archived_late) = (
+            rig.send(&rig.write(1.0)).await,
+            rig.send(&rig.write(2.0)).await,
+        );
+        let mut unknown = Receipt {
+            status: Status::Unknown,
+            evidence: None,
+            ..old.clone()
+        };
+        (unknown.receipt_id, unknown.command_id) = (
+            fabric_schemas::ReceiptId::generate(),
+            fabric_schemas::CommandId::generate(),
+        );
+        let database = rig.disk.after_power_cut().opener()().unwrap();
+        let remembered_after = |entry: Entry, now_ms| {
+            commit(&database, [&entry.0].into_iter(), &BTreeMap::new(), now_ms).unwrap();
+            let view = View::new(database.begin_read().unwrap());
+            [&old, &archived_late, &unknown].map(|it| {
+                view.outcome(&it.device_id, it.command_id)
+                    .unwrap()
+                    .is_some()
+            })
+        };
+        remembered_after(Entry::receipt(&unknown, Filing::Outcome, Vec::new()), 0);
+        assert_eq!(remembered_after(Entry::forget(u64::MAX), 5), [true; 3]);
+        assert_eq!(
+            remembered_after(Entry::forget(u64::MAX), REMEMBER_MS),
+            [true; 3]
+        );
+        let archived = old.evidence.unwrap().seq;
+        assert_eq!(
+            remembered_after(Entry::forget(archived), REMEMBER_MS + 5),
+            [false, true, true]
+        );
+        assert_eq!(
+            remembered_after(Entry::forget(u64::MAX), REMEMBER_MS + 6),
+            [false, false, true]
+        );
+
+        let view = View::new(database.begin_read().unwrap());
+        let head = view.head().unwrap();
+        assert_eq!(
+            (view.floor().unwrap(), view.head_at(head.seq).unwrap()),
+            (head, Some(head))
+        );
+        assert_eq!(head.seq, archived + 2);
     }
 }

@@ -22,7 +22,7 @@ type Stored = (Hash, Hash, &'static str);
 /// A device id and a command id.
 pub(super) type Command = (&'static str, u128);
 
-/// JSON values under `format`, `genesis`, `running_ms`, `continuity` and `floor`.
+/// JSON values under `format`, `genesis`, `running_ms`, `continuity`, `ageing` and `floor`.
 pub(super) const FACTS: TableDefinition<&str, &str> = TableDefinition::new("facts");
 const RECEIPTS: TableDefinition<u64, Stored> = TableDefinition::new("receipts");
 const RECEIPT_IDS: TableDefinition<u128, u64> = TableDefinition::new("receipt_ids");
@@ -137,7 +137,7 @@ pub(super) fn commit<'a>(
                 None
             }
             Record::Forget(through) => {
-                tables.forget(&transaction, *through)?;
+                tables.forget(&transaction, *through, running_ms)?;
                 None
             }
             Record::Checkpoint => None,

@@ -158,6 +158,7 @@ async fn a_facility_stop_that_was_reset_does_not_latch_again() {
     let rig = rig.after_power_cut().await;
     rig.bench
         .welcome(Welcome {
+            is_retired: false,
             stops: vec![order],
             committed: Vec::new(),
         })

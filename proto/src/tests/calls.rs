@@ -120,6 +120,7 @@ async fn until_the_bench_has_acted_on_its_welcome_only_stops_pass() {
     let lab = Facility::new();
     let c1 = lab.member("c1", seeds(&[])).await;
     let welcome = Welcome {
+        is_retired: false,
         stops: vec![stop_order()],
         committed: vec![stop_order().id],
     };

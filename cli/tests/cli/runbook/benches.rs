@@ -278,9 +278,13 @@ fn with_quorum_durability_a_receipt_outlives_its_benchs_computer() {
     let dose = dose(&session);
     let receipt = operator.ask("mhs.command", dose.clone()).unwrap();
     operator.lab.kill("b1");
-    fs::remove_dir_all(operator.folder("b1").join("data")).unwrap();
+    let (data, dead) = (
+        operator.folder("b1").join("data"),
+        operator.folder("b1").join("dead"),
+    );
+    fs::rename(&data, &dead).unwrap();
 
-    let _bench = operator.replace_b1();
+    let mut bench = operator.replace_b1();
     operator.assert_inherited(&dose, &receipt);
     assert_eq!(
         safety(&operator.client(), "psu")["lockouts"][0]["reason"],
@@ -288,4 +292,26 @@ fn with_quorum_durability_a_receipt_outlives_its_benchs_computer() {
     );
     let refused = rpc(&agent, "mhs.command", power).unwrap();
     assert_eq!(refused["error"]["mhs_code"], Code::PermitInvalid.as_str());
+
+    // The dead computer boots again after all.
+    bench.terminate().success();
+    fs::remove_dir_all(&data).unwrap();
+    fs::rename(&dead, &data).unwrap();
+    let _former = operator.lab.restart("b1");
+    let local = operator.local();
+    eventually(|| {
+        Some(safety(&local, "register"))
+            .filter(|it| it["estop"]["engaged"] == true)
+            .ok_or("not latched")
+    });
+    let session = rpc(&local, "mhs.session.open", json!({})).unwrap()["session_id"].take();
+    assert!(
+        rpc(
+            &local,
+            "mhs.safety.reset",
+            on("register", &session, json!({}))
+        )
+        .unwrap_err()
+        .has_reason("fork")
+    );
 }

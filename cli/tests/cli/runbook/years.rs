@@ -7,7 +7,7 @@ use std::process::Stdio;
 use fabric_proto::Identity;
 use fabric_schemas::Timestamp;
 
-use super::{Operator, acts, count, receipts_in};
+use super::{Operator, acts, count, receipts_in, write};
 use crate::harness::{Lab, Running, eventually};
 
 const DAY_MS: u64 = 86_400_000;
@@ -44,7 +44,9 @@ impl Operator {
 fn archive_files(data: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(data.join("archive")).into_iter().flatten();
     let files = entries.map(|entry| entry.unwrap().path());
-    files.filter(|file| file.extension().is_some()).collect()
+    files
+        .filter(|file| file.extension().is_some_and(|it| it == "json"))
+        .collect()
 }
 
 #[test]
@@ -151,36 +153,23 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
         .types("c1", &one.replace("000000000001-*.json", name))
         .success();
 
-    // The bench forgets what has been archived, and its chain goes on.
+    // Only the facility's clock says that the command is old, so the bench still knows its id.
     operator.lab.kill("b1");
     let _b1 = operator.lab.restart("b1");
-    let own = format!(
-        "evidence export -e {} --token-file data/local.token --out own",
-        operator.lab.url("b1")
+    operator.until_b1_writes();
+    let mut again = write(&operator.session(), 1);
+    again["command_id"] = old["command_id"].clone();
+    assert_eq!(
+        operator.ask("mhs.resource.write", again).unwrap()["receipt_id"],
+        old["receipt_id"]
     );
-    eventually(|| {
-        let is_saved = operator.types("b1", &own).code == Some(0);
-        let held = |receipt: &serde_json::Value| {
-            count(
-                &receipts_in(&operator.folder("b1").join("own")),
-                "receipt_id",
-                &receipt["receipt_id"],
-            )
-        };
-        (is_saved && (held(&old), held(&young)) == (0, 1))
-            .then_some(())
-            .ok_or("not forgotten")
-    });
-    operator
-        .types("b1", "evidence verify own --trust ca.pem")
-        .success();
 
     operator
         .types("c1", "backup --out facility.backup")
         .success();
     c1.cut_power();
     let _restored = operator.restore("c1");
-    let _c2 = operator.add_member("c2");
+    let mut member = operator.add_member("c2");
     operator.until_voters(&["c1", "c2"]);
     let c2 = operator.folder("c2");
     eventually(|| {
@@ -197,6 +186,26 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
     )
     .unwrap();
     operator.types("c2", whole).success();
-    fs::remove_file(archive_files(&c2.join("data")).remove(0)).unwrap();
-    assert_eq!(operator.types("c2", whole).code, Some(1));
+
+    // With a damaged archive, c2 neither verifies the history, nor lets c1 go, nor spoils a backup.
+    operator
+        .types("c2", "backup --out facility.backup")
+        .success();
+    let first = archive_files(&c2.join("data")).into_iter().min().unwrap();
+    fs::write(&first, "{").unwrap();
+    operator
+        .types("c2", "backup --out facility.backup")
+        .assert_failed(1, "archived receipts");
+    assert!(first.with_extension("damaged").exists());
+    let unwitnessed = whole.strip_suffix(" --witness monday.checkpoint").unwrap();
+    operator
+        .types("c2", unwitnessed)
+        .assert_failed(1, "lacks receipts 1 to");
+    operator
+        .types("c2", "member remove c1 --reason decommissioned")
+        .assert_failed(1, "no other member has yet copied");
+    member.terminate().success();
+    let _c2 = operator.starts("c2", "control --config control.toml");
+    eventually(|| first.exists().then_some(()).ok_or("not copied again"));
+    operator.types("c2", whole).success();
 }

@@ -41,6 +41,19 @@ impl Record {
         write(&self.0, |transaction| note(transaction, attachments))
     }
 
+    pub fn want_again(&self, digest: Digest) -> Result<(), StoreError> {
+        write(&self.0, |transaction| {
+            let named = transaction.open_table(NAMED)?;
+            let first = named.range((digest.0, "", "")..)?.next().transpose()?;
+            if let Some((key, _)) = first.filter(|(key, _)| key.value().0 == digest.0) {
+                transaction
+                    .open_table(WANTED)?
+                    .insert(digest.0, key.value().1)?;
+            }
+            Ok(())
+        })
+    }
+
     pub fn next_wanted(
         &self,
         after: Option<Digest>,
