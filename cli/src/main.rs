@@ -44,6 +44,7 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "a process has one")]
 enum Command {
     /// Start a facility in a temporary folder and show what it does
     Demo,

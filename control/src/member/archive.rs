@@ -169,8 +169,7 @@ impl Member {
         let (peers, mut outcome) = (&self.cluster.peers, Ok(()));
         let others = peers.linked().borrow().clone();
         for other in &others {
-            let mut files: Vec<Shelved> =
-                peer::ask(peers, other, &Request::Archives, LIST_WITHIN).await?;
+            let mut files = self.holdings_of(other).await?.archives;
             files
                 .retain(|file| matches!(file, Shelved::Archive { last, .. } if *last <= floor.seq));
             for file in files.into_iter().filter(|file| !self.shelf.has(*file)) {

@@ -11,9 +11,12 @@ use mdns_sd::{IfKind, Receiver, ResolvedService, ServiceDaemon, ServiceEvent, Se
 use tokio::time::timeout;
 
 use super::directory::{MAX_ANNOUNCED_ADDRESSES, MAX_ANNOUNCEMENTS};
+
 use crate::{Identity, LinkError};
 
 const SERVICE: &str = "_labfabric._tcp.local.";
+/// The pauses of one browse double up to an hour, which is too long to wait after a lost answer.
+const ASK_AGAIN_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Responder {
     daemon: ServiceDaemon,
@@ -66,7 +69,18 @@ impl Responder {
 
     /// Reports each instance of this facility with its addresses, or with none when it has gone.
     pub async fn browse(&self, heard: impl Fn(String, Vec<String>)) {
-        while let Ok(event) = self.events.recv_async().await {
+        let mut events = self.events.clone();
+        while timeout(ASK_AGAIN_EVERY, self.report(&events, &heard))
+            .await
+            .is_err()
+            && let Ok(anew) = self.daemon.browse(SERVICE)
+        {
+            events = anew;
+        }
+    }
+
+    async fn report(&self, events: &Receiver<ServiceEvent>, heard: &impl Fn(String, Vec<String>)) {
+        while let Ok(event) = events.recv_async().await {
             match event {
                 ServiceEvent::ServiceResolved(service)
                     if service.get_property_val_str("ca") == Some(&self.ca) =>
