@@ -158,7 +158,7 @@ impl Endpoint for LocalEndpoint {
         if is_first {
             bundle.follow_archive();
         }
-        bundle.signature = sign.then(|| BundleSignature {
+        bundle.signature = sign.then_some(BundleSignature {
             signature,
             certificate,
         });

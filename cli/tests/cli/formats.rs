@@ -62,7 +62,7 @@ fn the_data_folders_evidence_and_backup_of_format_1_open_and_verify() {
     );
 
     types("write b1/register value=1").success();
-    types("evidence export --out now.jsonl").success();
+    types("evidence export --out now.jsonl --token-file lab/viewer.token").success();
     types(&format!(
         "evidence verify now.jsonl {witnesses} --witness record.jsonl"
     ))

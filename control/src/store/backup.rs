@@ -54,7 +54,7 @@ enum Part {
         key_pem: String,
     },
     Row(String, String),
-    Run(Run),
+    Run(Box<Run>),
     File(Shelved, bytes::Bytes),
     ArtifactsMissing(u64),
     End(Digest),
@@ -162,7 +162,7 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
                     .iter()
                     .map(|(_, body)| body.len())
                     .sum::<usize>();
-                runs.push(run);
+                runs.push(*run);
                 if held_bytes >= GROUP_BYTES {
                     record.backfill(contents.floor, &std::mem::take(&mut runs))?;
                     held_bytes = 0;
