@@ -100,6 +100,9 @@ pub struct Answered {
     at: Timestamp,
     refusal: Option<MhsError>,
     session: Option<SessionId>,
+    /// It lost a race, or found its work done. Its repeat must not claim that it took effect.
+    #[serde(default)]
+    changed_nothing: bool,
 }
 
 /// The state, with the memory of requests that only applying needs.
@@ -138,6 +141,7 @@ impl Machine {
         match (&answered.refusal, session) {
             (Some(refusal), _) => Outcome::Refused(refusal.clone()),
             (None, Some(session)) => Outcome::Session(session.clone()),
+            (None, None) if answered.changed_nothing => Outcome::Unchanged,
             (None, None) => Outcome::Done,
         }
     }
@@ -161,6 +165,7 @@ impl Machine {
             at,
             refusal,
             session,
+            changed_nothing: *outcome == Outcome::Unchanged,
         };
         self.answered_by_age.insert((at, id));
         self.answered.insert(id, answered);

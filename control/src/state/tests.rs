@@ -339,6 +339,15 @@ fn a_request_that_is_in_the_log_twice_is_applied_once() {
 }
 
 #[test]
+fn a_request_that_changed_nothing_says_so_again_when_it_is_repeated() {
+    let mut lab = Lab::new();
+    let proposal = Proposal::new(lab.b1.describe());
+    assert_eq!(lab.propose(proposal.clone()), Outcome::Unchanged);
+    lab.restart();
+    assert_eq!(lab.propose(proposal), Outcome::Unchanged);
+}
+
+#[test]
 fn time_does_not_fall_when_a_leaders_clock_does() {
     let mut lab = Lab::new();
     lab.now = Timestamp::from_ms(0);
