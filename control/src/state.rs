@@ -43,6 +43,8 @@ pub use self::upkeep::Upkeep;
 
 /// How long a request id is remembered. A member repeats a request for seconds only.
 const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
+/// So many stay whatever their age, because a leader's clock can jump past any age.
+const MIN_REMEMBERED_REQUESTS: usize = 4096;
 const MAX_REMEMBERED_REQUESTS: usize = 65_536;
 
 /// One consistent view. Cloning it shares every part, so readers never hold a lock.
@@ -149,6 +151,7 @@ impl Machine {
     fn remember(&mut self, id: RequestId, outcome: &Outcome, effects: &mut Effects) {
         let at = self.state.time;
         while let Some(&(then, oldest)) = self.answered_by_age.first()
+            && self.answered.len() >= MIN_REMEMBERED_REQUESTS
             && (at.since(then) > REMEMBER_REQUESTS
                 || self.answered.len() >= MAX_REMEMBERED_REQUESTS)
         {

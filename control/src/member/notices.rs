@@ -169,6 +169,19 @@ impl Member {
             );
         } else {
             self.notices.news.notify_one();
+            // After a long partition, only the record still knows which of them were committed.
+            if self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
+                return;
+            }
+            let mut uncommitted = Vec::new();
+            for proposal in unwritten.iter() {
+                if let Some(receipt) = &proposal.receipt
+                    && self.link_of(receipt.id).await.is_none()
+                {
+                    uncommitted.push(proposal.clone());
+                }
+            }
+            *unwritten = uncommitted;
         }
         let write =
             async |proposal: Proposal| self.cluster.write(&proposal).await.err().map(|_| proposal);

@@ -360,10 +360,24 @@ fn time_does_not_fall_when_a_leaders_clock_does() {
 #[test]
 fn old_request_ids_are_forgotten() {
     let mut lab = Lab::new();
+    for _ in 0..MIN_REMEMBERED_REQUESTS + 10 {
+        lab.propose(Proposal::new(Command::Note));
+    }
     lab.now = lab.now.plus(REMEMBER_REQUESTS * 2);
     assert_eq!(lab.run(lab.b1.describe()), Outcome::Unchanged);
     let requests = lab.rows.keys().filter(|key| matches!(key, Key::Request(_)));
-    assert_eq!(requests.count(), 1);
+    assert_eq!(requests.count(), MIN_REMEMBERED_REQUESTS);
+}
+
+#[test]
+fn a_jump_of_the_leaders_clock_does_not_let_a_request_apply_twice() {
+    let mut lab = Lab::new();
+    let proposal = Proposal::recorded(Command::Note, &lab.b1.clone().write(|_| ()));
+    lab.propose(proposal.clone());
+    lab.now = lab.now.plus(REMEMBER_REQUESTS * 6);
+    lab.run(Command::Note);
+    lab.propose(proposal);
+    assert_eq!(lab.recorded().len(), 1);
 }
 
 #[test]
