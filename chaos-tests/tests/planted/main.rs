@@ -145,6 +145,9 @@ async fn p6_catches_a_latch_that_a_restart_released() {
 #[tokio::test]
 async fn p7_catches_a_permit_that_acts_twice() {
     let lab = Lab::start(1).await;
+    // A link's first command waits for the bench's answers, which will be held below.
+    lab.complete(MEMBER, &Command::new(device(Kind::Psu), 1.5))
+        .await;
     let laser = device(Kind::Laser);
     let mut errand = Errand::new(&lab.trial, Rng::with_seed(1), &CancellationToken::new());
     let permit = errand.get_permits(&Command::new(laser, 1.5)).await.pop();
