@@ -52,6 +52,16 @@ def test_a_member_announced_twice_and_with_a_dead_address_is_linked_once(facilit
         assert [member["name"] for member in members] == list(MEMBERS)
 
 
+def test_members_that_are_first_heard_over_ipv6_are_reached_on_ipv4(facility, new_host):
+    b6 = new_host("b6", knows_names=False).plug_in("10.7.0.26")
+    with b6.dropping(incoming="ip daddr 224.0.0.251"):
+        eventually(lambda: b6.run("ip -6 address show dev eth0 -tentative"))
+        bench = b6.start(facility.prepare_bench(b6, BENCH))
+        facility.until_linked("b6")
+        assert links(bench) == sorted(MEMBERS.items())
+        doctor(b6, "--config bench.toml").says("ok", "links", "reaches c1, c2, c3")
+
+
 def test_a_bench_that_boots_unplugged_finds_the_members_and_follows_one_that_moves(
     facility, new_host
 ):

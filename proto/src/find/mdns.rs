@@ -17,6 +17,8 @@ use crate::{Identity, LinkError};
 const SERVICE: &str = "_labfabric._tcp.local.";
 /// The pauses of one browse double up to an hour, which is too long to wait after a lost answer.
 const ASK_AGAIN_EVERY: Duration = Duration::from_secs(30);
+/// Long enough for three questions: at once, after 1 s and after 3 s.
+const ASK_FOR_ADDRESSES_MS: u64 = 4000;
 
 pub struct Responder {
     daemon: ServiceDaemon,
@@ -85,11 +87,24 @@ impl Responder {
                 ServiceEvent::ServiceResolved(service)
                     if service.get_property_val_str("ca") == Some(&self.ca) =>
                 {
+                    self.complete(&service);
                     heard(service.fullname.clone(), addresses(&service));
                 }
                 ServiceEvent::ServiceRemoved(_, instance) => heard(instance, Vec::new()),
                 _ => {}
             }
+        }
+    }
+
+    /// An answer over IPv6 holds IPv6 addresses only, and once it is known the member keeps
+    /// silent about the service. So the rest is asked for by name, and resolves it again.
+    fn complete(&self, service: &ResolvedService) {
+        if service.get_addresses_v4().is_empty()
+            && let Ok(answers) =
+                (self.daemon).resolve_hostname(&service.host, Some(ASK_FOR_ADDRESSES_MS))
+        {
+            // The daemon asks only while somebody listens.
+            tokio::spawn(async move { while answers.recv_async().await.is_ok() {} });
         }
     }
 }
@@ -118,6 +133,7 @@ pub async fn overhear(
                 && let Some(Ok(name)) = service.get_property_val_str("member").map(str::parse)
                 && heard.len() < MAX_ANNOUNCEMENTS
             {
+                responder.complete(&service);
                 let known = heard.entry(name).or_default();
                 known.extend(addresses(&service));
                 known.sort();
