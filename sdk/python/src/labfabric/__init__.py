@@ -1,0 +1,1 @@
+"""Drive the instruments of a Labfabric facility from Python."""
