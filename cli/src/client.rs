@@ -18,6 +18,7 @@ mod follow;
 mod input;
 mod interrupt;
 mod labels;
+mod ledger;
 pub mod output;
 mod overview;
 mod progress;
@@ -25,6 +26,7 @@ mod read;
 mod receipt;
 mod report;
 mod reset;
+mod script;
 mod search;
 mod session;
 mod staged;
@@ -57,6 +59,8 @@ pub enum Command {
     Write(act::Write),
     /// Have a device act, and wait for the outcome; Ctrl-C cancels it
     Call(act::Call),
+    /// Run a Python script that uses the SDK, and write its ledger
+    Run(script::Run),
     /// Print a device's events as they happen
     Watch(watch::Watch),
     /// Show the cluster, and each device's stop latch and interlocks
@@ -125,6 +129,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Read(it) => (it.connection.json, it.run().await),
         Command::Write(it) => (it.how.connection.json, it.run().await),
         Command::Call(it) => (it.how.connection.json, it.run().await),
+        Command::Run(it) => (it.connection.json, it.run()),
         Command::Watch(it) => (it.connection.json, it.run().await),
         Command::Status(it) => (it.connection.json, it.run().await),
         Command::Estop(it) => (it.connection.json, it.run().await),

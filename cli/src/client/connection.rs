@@ -2,7 +2,8 @@
 
 use std::env;
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
 
 use fabric_facade::client::{Client, DEFAULT_PORT};
 use fabric_schemas::source::{Mistake, Source};
@@ -50,6 +51,26 @@ impl Connection {
         let ca_pem = ca_file.map(read_text).transpose()?;
         Client::new(addresses, self.token()?.as_deref(), ca_pem.as_deref())
             .map_err(Failure::of_argument)
+    }
+
+    /// Puts these settings into the environment of a program that may change its folder.
+    pub(super) fn hand_to(&self, program: &mut Command) -> Result<(), Failure> {
+        program.env("MHS_ENDPOINTS", self.addresses().join(","));
+        let mut token_file = env::var_os("MHS_TOKEN_FILE").map(PathBuf::from);
+        if let Some(file) = &self.token_file {
+            read_text(file)?;
+            program.env_remove("MHS_TOKEN");
+            token_file = Some(file.clone());
+        }
+        for (name, file) in [
+            ("MHS_TOKEN_FILE", &token_file),
+            ("MHS_CA_FILE", &self.ca_file),
+        ] {
+            if let Some(file) = file.as_ref().and_then(|file| path::absolute(file).ok()) {
+                program.env(name, file);
+            }
+        }
+        Ok(())
     }
 
     /// Whether an address was given, rather than left at the default.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::evidence::{Verified, Verifier, Witness, archive_span, read_pages};
+use fabric_schemas::evidence::{Bundle, Verified, Verifier, Witness, archive_span, read_pages};
 use fabric_schemas::source::Mistake;
 use fabric_schemas::{Code, MhsError, Name, json};
 use serde_json::json;
@@ -14,6 +14,7 @@ use super::checkpoint::Take;
 use super::connection::read_text;
 use super::export::Export;
 use super::failure::{Exit, Outcome};
+use super::ledger::{Agreed, Audit};
 use super::output::{self, count, word};
 use super::search::Search;
 use super::{Failure, progress};
@@ -72,6 +73,9 @@ pub struct Verify {
     /// A checkpoint, a receipt or an earlier export that the file must contain; may be repeated
     #[arg(long = "witness", value_name = "FILE")]
     witnesses: Vec<PathBuf>,
+    /// The ledger of a `labfabric run`, whose receipts the file must contain
+    #[arg(long, value_name = "FILE")]
+    ledger: Option<PathBuf>,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
@@ -85,14 +89,18 @@ impl Verify {
         for path in &self.witnesses {
             main.witness(witness(path, &ca_pem)?);
         }
+        let read_ledger = |path| Audit::read(path, open(path)?);
+        let mut audit = self.ledger.as_deref().map(read_ledger).transpose()?;
+        let mut note = |page: &Bundle| audit.iter_mut().for_each(|audit| audit.page(page));
         for path in self.archived_files()? {
             let mut pages = read_pages(BufReader::new(open(&path)?));
             // The verifier remembers a fault in a page, and names it below.
-            let read = pages.try_for_each(|page| page.map(|page| drop(main.page(&page))));
+            let read = pages
+                .try_for_each(|page| page.inspect(&mut note).map(|page| drop(main.page(&page))));
             read.map_err(|error| Failure::from(error).about(path.display()))?;
         }
         let outcome =
-            verify(open(&self.file)?, main).and_then(|verified| match verified.start.seq {
+            verify(open(&self.file)?, main, note).and_then(|verified| match verified.start.seq {
                 last @ 1.. if self.archive.is_some() => {
                     let message = format!("the archive lacks receipts 1 to {last}");
                     Err(MhsError::new(Code::EvidenceTruncated, message)
@@ -100,13 +108,23 @@ impl Verify {
                 }
                 _ => Ok(verified),
             });
+        let outcome = match (outcome, &audit) {
+            (Ok(verified), Some(audit)) => {
+                (audit.finish(&verified.endpoint_id)).map(|agreed| (verified, Some(agreed)))
+            }
+            (Err(error), Some(_)) => Err(error.detail("reasons", ["chain_invalid"])),
+            (outcome, None) => outcome.map(|verified| (verified, None)),
+        };
         match (outcome, self.json) {
-            (Ok(verified), true) => {
+            (Ok((verified, agreed)), true) => {
                 let mut result = json::to_value(&verified);
                 result["valid"] = true.into();
+                if let Some(agreed) = agreed {
+                    result["ledger"] = json::to_value(&agreed);
+                }
                 output::json(&result);
             }
-            (Ok(verified), false) => show(&verified),
+            (Ok((verified, agreed)), false) => show(&verified, agreed),
             (Err(error), true) => {
                 output::json(&json!({"valid": false, "error": Failure::from(error)}));
                 return Ok(Exit::Refused);
@@ -149,10 +167,14 @@ fn open(path: &Path) -> Result<File, Mistake> {
     File::open(path).map_err(|e| Mistake::new(path.display(), format!("cannot read it: {e}")))
 }
 
-fn verify(file: File, mut verifier: Verifier) -> Result<Verified, MhsError> {
+fn verify(
+    file: File,
+    mut verifier: Verifier,
+    mut note: impl FnMut(&Bundle),
+) -> Result<Verified, MhsError> {
     let bar = progress::of_bytes("verifying", file.metadata().map_or(0, |it| it.len()));
     for page in read_pages(BufReader::new(bar.wrap_read(file))) {
-        verifier.page(&page?)?;
+        verifier.page(&page.inspect(&mut note)?)?;
     }
     verifier.finish()
 }
@@ -180,14 +202,13 @@ fn witness(path: &Path, ca_pem: &str) -> Result<Witness, Failure> {
     });
     let witness = match receipt {
         Some(receipt) => Witness::receipt(receipt),
-        None => {
-            verify(open(path)?, Verifier::new(ca_pem)?).map(|earlier| Witness::export(&earlier))
-        }
+        None => verify(open(path)?, Verifier::new(ca_pem)?, |_| {})
+            .map(|earlier| Witness::export(&earlier)),
     };
     witness.map_err(|error| Failure::from(error).about(subject))
 }
 
-fn show(verified: &Verified) {
+fn show(verified: &Verified, ledger: Option<Agreed>) {
     let chain = match &verified.bench {
         Some(bench) => format!("{bench}'s chain at {}", verified.endpoint_id),
         None => verified.endpoint_id.to_string(),
@@ -240,6 +261,20 @@ fn show(verified: &Verified) {
             found => format!("{found} found unchanged"),
         },
     ));
+    if let Some(ledger) = ledger {
+        let (checked, outcome) = (count(ledger.checked, "receipt"), ledger.outcome);
+        facts.push((
+            "ledger",
+            format!("{checked} found alike; its outcome is {outcome}"),
+        ));
+        if ledger.pending > 0 {
+            let commands = count(ledger.pending, "command");
+            facts.push((
+                "UNSEEN",
+                format!("the run did not see the end of {commands}"),
+            ));
+        }
+    }
     facts.push(("head", verified.head.digest.to_string()));
     output::facts(facts);
 }

@@ -78,3 +78,12 @@ fn discover_lists_only_what_was_named_and_launches_nothing() {
     fs::write(&file, r#"{"endpoints": [{"transport": "http"}]}"#).unwrap();
     in_folder(&folder, "discover").assert_failed(2, "needs a `url`");
 }
+
+#[test]
+fn run_names_an_interpreter_that_cannot_run_the_sdk() {
+    let folder = TempDir::new().unwrap();
+    for python in ["./missing", "/bin/false"] {
+        let finished = in_folder(&folder, &format!("run --python {python} script.py"));
+        assert_shows(finished, 2, &[python, "cannot run the SDK", "pip install"]);
+    }
+}
