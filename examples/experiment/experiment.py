@@ -1,0 +1,49 @@
+"""A small experiment on the three benches of `labfabric up`.
+
+    labfabric run --token-file lab/agent.token examples/experiment/experiment.py
+
+It waits twice, to switch the laser on and off, until an operator runs
+`labfabric approvals approve ID`.
+"""
+
+import labfabric
+
+DEVICES = ["b1/stage", "b2/psu", "b3/pump", "b1/laser", "b3/thermo"]
+
+
+def main() -> None:
+    with (
+        labfabric.connect() as lab,
+        lab.session(*DEVICES, labels={"sample": "A7"}) as session,
+        session.lease(reason="the example experiment"),
+    ):
+        stage, psu, pump, laser, thermo = (session[name] for name in DEVICES)
+
+        stage.call("home")
+        print(f"The stage is at {stage.read()['position']} mm.")
+
+        try:
+            psu.write({"voltage": 1.5, "enabled": True})
+            print(f"The supply gives {psu.read()['voltage']} V.")
+
+            dose = pump.call("pump", {"volume": 100, "flow_rate": 200, "direction": "forward"})
+            print(f"The pump gave {dose.output['dispensed_volume']} uL.")
+
+            light = laser.call("set_power", {"power": 5}, ask=True)
+            print(f"The laser is on, approved by {light.raw['approvals'][0]['principal']}.")
+
+            measured = thermo.call("temperature")
+            print(f"The sample is at {measured.output['temperature']} Cel.")
+
+            laser.call("set_power", {"power": 0}, ask=True)
+        finally:
+            try:
+                psu.write({"enabled": False})
+            finally:
+                # Every change of the laser's power needs an approval. A stop needs none.
+                if laser.read()["power"] != 0:
+                    lab.estop("the experiment ended with the laser on", device=laser.id)
+
+
+if __name__ == "__main__":
+    main()

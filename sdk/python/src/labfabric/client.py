@@ -1,0 +1,153 @@
+"""A client of one facility, through whichever of its members answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Self
+
+from . import evidence, ledger, names, settings, stop
+from .member import Member
+from .records import Json, Receipt, Status
+from .session import TTL_S, Session
+from .transport import Transport
+
+_MAX_LABELS = 8
+
+
+def connect(
+    *urls: str | Iterable[str],
+    token: str | None = None,
+    token_file: settings.File | None = None,
+    ca_file: settings.File | None = None,
+) -> Client:
+    """A client that fails over between `urls`. Nothing is sent until it is used.
+
+    What is left out comes from `MHS_ENDPOINTS`, `MHS_TOKEN`, `MHS_TOKEN_FILE` and `MHS_CA_FILE`.
+    """
+    addresses = settings.addresses(urls)
+    token = settings.token(token, token_file)
+    tls = settings.tls(ca_file) if any(it.scheme == "https" for it in addresses) else None
+    return Client(Transport([Member(address, token, tls) for address in addresses]))
+
+
+class Client:
+    """`connect` makes one. Threads may share it."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._sessions: set[Session] = set()
+
+    def call(
+        self,
+        method: str,
+        params: Mapping[str, Any] | None = None,
+        *,
+        patience_s: float | None = None,
+    ) -> Json:
+        """The result of any method of the API. A receipt of any status is a result.
+
+        `patience_s` is how long each member may take: by default 15 s, or `deadline_ms` and 5 s.
+        """
+        return self._transport.call(method, dict(params or {}), patience_s)
+
+    def hello(self) -> Json:
+        """The endpoint's identity, versions, features and limits."""
+        return self.call("mhs.hello")
+
+    def devices(self, **conditions: str) -> list[Json]:
+        """Summaries of the devices, by `mode`, `risk_class`, `tag` or `capability` if given."""
+        return list(self.call("mhs.devices.list", {"filter": conditions or None})["devices"])
+
+    def describe(self, device: str) -> Json:
+        """A device's manifest, with the limits that its bench enforces."""
+        return self.call("mhs.devices.get", {"device_id": self._id(device), "include_state": False})
+
+    def session(
+        self,
+        *devices: str,
+        labels: Mapping[str, str] | None = None,
+        mode: str | None = None,
+        ttl_s: int = TTL_S,
+    ) -> Session:
+        """Opens a session on the devices, or on all that the token is granted."""
+        labels = dict(labels or {})
+        if ledger.current and len(labels) < _MAX_LABELS:
+            labels.setdefault(ledger.RUN_LABEL, ledger.current.run_id)
+        params = {
+            "device_ids": self._ids(devices),
+            "mode": mode,
+            "ttl_s": ttl_s,
+            "x-fabric": {"labels": labels},
+        }
+        session = Session(self, self.call("mhs.session.open", params))
+        self._sessions.difference_update([it for it in list(self._sessions) if it._is_closed])
+        self._sessions.add(session)
+        return session
+
+    def estop(self, reason: str, *, device: str | None = None) -> Receipt:
+        """Stops every device, or one. It raises unless each confirmed its safe state."""
+        return stop.estop(self._transport, str(reason), device)
+
+    def evidence(
+        self, *, device: str | None = None, after: str | None = None, page_size: int = 1000
+    ) -> Iterator[Receipt]:
+        """The facility's record, oldest first, from the receipt `after` if that id is given.
+
+        With `device`, it is the chain of that device's whole bench.
+        """
+        query = {"device_id": device and self._id(device), "since_receipt": after}
+        return evidence.export(self._transport, query | {"limit": page_size})
+
+    def search(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        device: str | None = None,
+        principal: str | None = None,
+        statuses: Status | Iterable[Status] | None = None,
+        command_id: str | None = None,
+        capability_id: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        page_size: int = 100,
+    ) -> Iterator[Receipt]:
+        """The receipts that meet every condition, newest first. A time with no zone is local."""
+        query = {
+            "labels": dict(labels) if labels else None,
+            "device_id": device and self._id(device),
+            "principal": principal,
+            "statuses": [statuses] if isinstance(statuses, str) else statuses and list(statuses),
+            "command_id": command_id,
+            "capability_id": capability_id,
+            "since": since and since.astimezone().isoformat(),
+            "until": until and until.astimezone().isoformat(),
+            "limit": page_size,
+        }
+        return evidence.search(self._transport, query)
+
+    def artifact(self, device: str, digest: str) -> bytes:
+        """A large output that a receipt names, checked against its digest."""
+        return evidence.artifact(self._transport, self._id(device), digest)
+
+    def close(self) -> None:
+        """Closes its sessions and connections."""
+        while self._sessions:
+            self._sessions.pop().close()
+        for member in self._transport.members:
+            member.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _id(self, device: str) -> str:
+        return self._ids([device])[0]
+
+    def _ids(self, devices: Sequence[str]) -> list[str]:
+        short = [name for name in devices if not names.is_device_id(name)]
+        known = [it["device_id"] for it in self.devices()] if short else []
+        found = {name: names.find_device(name, known, "the facility") for name in short}
+        return [found.get(name, name) for name in devices]

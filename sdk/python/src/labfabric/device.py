@@ -1,0 +1,155 @@
+"""One device, as a session uses it."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from . import names
+from .background import log
+from .errors import ApprovalRequired, RequestError, mistake
+from .operation import Operation
+from .records import Json, Reading, Receipt
+from .transport import DEADLINE_MS, encode
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_CONFIGURE = "cap.device.configure.v1"
+_ASK_EVERY_S = 0.5
+
+
+class Options(TypedDict, total=False):
+    """What a write or a call may say beside its values."""
+
+    #: Needed if the capability is bound to several resources.
+    resource: str | None
+    #: Asks an operator for a permit first, and waits for the decision.
+    ask: bool
+    permit_id: str | None
+    #: Repeats an earlier command: it gives that one's receipt, and nothing acts again.
+    command_id: str | None
+    #: Refused unless the device is still at this revision.
+    expected_revision: int | None
+    #: How long one member may take to answer. It never cuts work short.
+    deadline_ms: int
+    #: With False, a receipt that was rejected, failed or cancelled is returned and not raised.
+    check: bool
+
+
+class Device:
+    """`session["b1/psu"]` gives one."""
+
+    def __init__(self, session: Session, manifest: Json) -> None:
+        self.id: str = manifest["device_id"]
+        #: Its mode, risk class, capabilities, effective limits and fidelity.
+        self.manifest = manifest
+        self._session = session
+
+    def __repr__(self) -> str:
+        return f"<Device {self.id}>"
+
+    def read(self, resource: str | None = None) -> Reading:
+        """The state of a resource, or of the device's only one."""
+        resource_id = names.find_resource(self.manifest, resource)
+        return Reading.of(self._ask("mhs.resource.read", {"resource_id": resource_id}))
+
+    def status(self) -> Json:
+        """Its stop latch, interlocks, budgets, lease and unsettled commands."""
+        return self._ask("mhs.safety.status", {})
+
+    def write(self, values: Mapping[str, Any], **options: Unpack[Options]) -> Receipt:
+        """Sets writable fields, and waits for the outcome."""
+        if not any(it["capability_id"] == _CONFIGURE for it in self.manifest["capabilities"]):
+            message = f"{names.path_of(self.id)} has no writable field"
+            raise RequestError("MHS.RESOURCE.NOT_WRITABLE", message, "Use `call`.")
+        return self._send(_CONFIGURE, values, options).wait()
+
+    def call(
+        self,
+        capability: str,
+        values: Mapping[str, Any] | None = None,
+        *,
+        on_progress: Callable[[Receipt], object] | None = None,
+        **options: Unpack[Options],
+    ) -> Receipt:
+        """Has it act, and waits for the outcome however long the work takes. Ctrl-C cancels."""
+        return self._send(capability, values, options).wait(on_progress=on_progress)
+
+    def start(
+        self, capability: str, values: Mapping[str, Any] | None = None, **options: Unpack[Options]
+    ) -> Operation:
+        """As `call`, but returns once the bench has taken the command."""
+        operation = self._send(capability, values, options)
+        operation._await_start()
+        return operation
+
+    def outcome(self, command_id: str) -> Receipt:
+        """The present receipt of an earlier command, whatever its status. Nothing acts."""
+        params = {"device_id": self.id, "command_id": command_id}
+        return Receipt.of(self._session.client.call("x-fabric.commands.get", params))
+
+    def reconcile(self, command_id: str) -> Receipt:
+        """Reads the device to settle an unknown outcome. It stays `unknown` if that cannot tell."""
+        params = {"device_id": self.id, "command_id": command_id, "deadline_ms": DEADLINE_MS}
+        return Receipt.of(self._session.client.call("x-fabric.commands.reconcile", params))
+
+    def _ask(self, method: str, params: Json) -> Json:
+        return self._session.call(
+            method, params | {"device_id": self.id, "deadline_ms": DEADLINE_MS}
+        )
+
+    def _send(
+        self, capability: str, values: Mapping[str, Any] | None, options: Options
+    ) -> Operation:
+        # A misspelt `expected_revision` must not let a command through.
+        if strays := sorted(options.keys() - Options.__annotations__.keys()):
+            known = ", ".join(Options.__annotations__)
+            remediation = f"The device's own values go in a dict. The options are: {known}."
+            raise mistake(f"there is no option {strays[0]!r}", remediation)
+        if not isinstance(values, Mapping | None):
+            raise mistake(f"the values are a {type(values).__name__}", "Give a dict of fields.")
+        binding = names.find_binding(self.manifest, capability, options.get("resource"))
+        action = {
+            "capability_id": binding["capability_id"],
+            "resource": binding["resource"],
+            # A copy, so that what is sent is what was approved.
+            "input": json.loads(encode(dict(values or {}))),
+        }
+        params = {
+            "session_id": self._session.id,
+            "device_id": self.id,
+            "command_id": options.get("command_id") or names.new_ulid(),
+            "deadline_ms": options.get("deadline_ms", DEADLINE_MS),
+            "expected_revision": options.get("expected_revision"),
+            "permit_id": self._await_permit(action)
+            if options.get("ask")
+            else options.get("permit_id"),
+            "lease": self._session._lease_on(self.id),
+        }
+        method = "mhs.command"
+        if action["capability_id"] == _CONFIGURE:
+            method = "mhs.resource.write"
+            action = {"resource_id": action["resource"], "patch": action["input"]}
+        return self._session._operate(method, params | action, options.get("check", True))
+
+    def _await_permit(self, action: Json) -> str:
+        """Waits until operators decide, or the facility lets the request expire."""
+        asked = None
+        while True:
+            try:
+                permit = self._session.call("mhs.safety.permit", action | {"device_id": self.id})
+                return str(permit["permit_id"])
+            except ApprovalRequired as waiting:
+                approval_id = waiting.details.get("approval_id")
+                if approval_id is None:
+                    raise
+                if asked is None:
+                    log.warning("Waiting: %s", waiting.message)
+                elif asked != approval_id:
+                    message = "the request expired, or the device was stopped, before an approval"
+                    raise ApprovalRequired(waiting.code, message, waiting.remediation) from None
+                asked = approval_id
+            time.sleep(_ASK_EVERY_S)

@@ -1,0 +1,157 @@
+"""A session that renews itself, and what lives in it: devices, leases and subscriptions."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from . import names
+from .background import Renewal, log
+from .device import Device
+from .errors import MhsError
+from .events import Events
+from .lease import Lease
+from .operation import Operation
+from .records import Json
+from .transport import DEADLINE_MS
+
+if TYPE_CHECKING:
+    from .client import Client
+
+#: If the process dies, its work goes to the safe state and its devices are free within this time.
+TTL_S = 30
+#: How long closing waits for the receipts of the work that it has cancelled.
+_LAST_RECEIPTS_S = 5.0
+
+
+class Session:
+    """`Client.session` makes one. Closing it takes its running work to the safe state."""
+
+    # Without this, `for` and `in` would ask `__getitem__` for the devices 0, 1, 2.
+    __iter__ = None
+
+    def __init__(self, client: Client, opened: Json) -> None:
+        self.client = client
+        self.id: str = opened["session_id"]
+        self.mode: str = opened["mode"]
+        self.device_ids: list[str] = opened["device_ids"]
+        self._lock = threading.Lock()
+        self._devices: dict[str, Device] = {}
+        self._leases: list[Lease] = []
+        self._subscriptions: list[Events] = []
+        self._operations: list[Operation] = []
+        self._is_closed = False
+        self._pid = os.getpid()
+        self._renewal = Renewal("The session", opened["ttl_s"], self._heartbeat)
+        atexit.register(self.close)
+
+    @property
+    def lost(self) -> MhsError | None:
+        """Why it ended before it was closed, once a renewal has found that out."""
+        return self._renewal.lost
+
+    def __getitem__(self, name: str) -> Device:
+        """One of its devices, by its id, as `bench/device`, or by a name that no other has."""
+        device_id = names.find_device(name, self.device_ids, "the session")
+        if device_id not in self._devices:
+            manifest = self.client.describe(device_id)
+            if watchdog_ms := manifest.get("watchdog_ms"):
+                self._renewal.at_least_every(watchdog_ms / 3000)
+            self._devices[device_id] = Device(self, manifest)
+        return self._devices[device_id]
+
+    def lease(self, *devices: str, ttl_s: int = TTL_S, reason: str | None = None) -> Lease:
+        """Reserves the devices, or all of the session's. It takes all of them or none."""
+        params = {"device_ids": self._select(devices), "ttl_s": ttl_s, "reason": reason}
+        lease = Lease(self, self.call("x-fabric.leases.acquire", params), ttl_s)
+        with self._lock:
+            self._leases = [it for it in self._leases if not it._is_released] + [lease]
+        return lease
+
+    def events(
+        self,
+        *devices: str,
+        streams: str | Iterable[str] = "state",
+        rate_hz: float | None = None,
+        timeout_s: float | None = None,
+    ) -> Events:
+        """The events of the devices from now on, or those of all of the session's.
+
+        If none comes for `timeout_s`, the iterator raises `TimeoutError`, and can be used again.
+        """
+        wanted = [streams] if isinstance(streams, str) else list(streams)
+        entries: list[Any] = wanted
+        if devices:
+            selected = self._select(devices)
+            entries = [{"stream": name, "device_id": it} for it in selected for name in wanted]
+        params = {"streams": entries, "rate_hz": rate_hz, "deadline_ms": DEADLINE_MS}
+        events = Events(self, self.call("mhs.subscribe", params)["subscription_id"], timeout_s)
+        with self._lock:
+            self._subscriptions = [it for it in self._subscriptions if not it._closed.is_set()]
+            self._subscriptions.append(events)
+        return events
+
+    def call(
+        self,
+        method: str,
+        params: Mapping[str, Any] | None = None,
+        *,
+        patience_s: float | None = None,
+    ) -> Json:
+        """`Client.call`, with this session's id."""
+        params = {**(params or {}), "session_id": self.id}
+        return self.client.call(method, params, patience_s=patience_s)
+
+    def close(self) -> None:
+        """Ends it. If the facility cannot be told, that is logged and the session expires."""
+        with self._lock:
+            # A forked child has a copy of the session, which is still its parent's.
+            if self._is_closed or self._pid != os.getpid():
+                return
+            self._is_closed = True
+        atexit.unregister(self.close)
+        # The leases end with the session.
+        for lease in self._leases:
+            lease._is_released = True
+            lease._renewal.stop()
+        self._renewal.stop()
+        for events in self._subscriptions:
+            events.close()
+        try:
+            if not self.lost and self.call("mhs.session.close").get("cancellation_pending"):
+                log.warning("The session is closed, but not all of its work has confirmed a stop.")
+        except MhsError as error:
+            log.warning("The session was not closed, and will expire: %s", error)
+            return
+        deadline = time.monotonic() + _LAST_RECEIPTS_S
+        for operation in self._operations:
+            if (left_s := deadline - time.monotonic()) > 0:
+                operation._settle(left_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _select(self, devices: Iterable[str]) -> list[str]:
+        named = [names.find_device(name, self.device_ids, "the session") for name in devices]
+        return named or self.device_ids
+
+    def _heartbeat(self, patience_s: float) -> None:
+        self.call("mhs.session.heartbeat", patience_s=patience_s)
+
+    def _lease_on(self, device_id: str) -> str | None:
+        """A lost lease counts too: the bench must refuse what was meant to run under it."""
+        held = (it for it in reversed(self._leases) if not it._is_released)
+        return next((it.id for it in held if device_id in it.device_ids), None)
+
+    def _operate(self, method: str, params: Json, check: bool) -> Operation:
+        with self._lock:
+            operation = Operation(self.client._transport, method, params, check)
+            self._operations = [it for it in self._operations if not it._is_over()] + [operation]
+        return operation
