@@ -21,6 +21,7 @@ mod labels;
 mod ledger;
 pub mod output;
 mod overview;
+mod plan;
 mod progress;
 mod read;
 mod receipt;
@@ -69,6 +70,8 @@ pub enum Command {
     Estop(estop::Estop),
     /// Release the latched stops of all devices, or of those named; needs a person at a terminal
     Reset(reset::Reset),
+    /// Check, run and steer a plan: steps across benches that the cluster runs for you
+    Plan(Verbs<plan::Plans>),
     /// Look up a command, and settle one whose outcome is unknown
     #[command(subcommand)]
     Commands(commands::Commands),
@@ -138,6 +141,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Evidence(it) => (it.json(), it.run().await),
         Command::Artifact(it) => (it.connection.json, it.run().await),
         Command::Session(it) => (it.connection.json, it.run().await),
+        Command::Plan(it) => verbs!(it),
         Command::Tokens(it) => verbs!(it),
         Command::Grants(it) => verbs!(it),
         Command::Approvals(it) => verbs!(it),

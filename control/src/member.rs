@@ -15,6 +15,7 @@ mod lineage;
 mod links;
 mod notices;
 mod orders;
+mod plans;
 mod quotas;
 mod roster;
 mod search;
@@ -110,6 +111,7 @@ impl Member {
         member.detach(|member| async move { member.keep_certified().await });
         member.detach(|member| async move { member.keep_archive().await });
         member.detach(|member| async move { member.keep_artifacts().await });
+        member.detach(Self::keep_plans);
         Ok(member)
     }
 

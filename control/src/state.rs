@@ -8,6 +8,7 @@ mod approvals;
 mod benches;
 mod command;
 mod leases;
+mod plans;
 mod record;
 mod restoration;
 mod roster;
@@ -35,6 +36,8 @@ pub use self::approvals::{Approval, ApprovalChange, Assent, DECIDE_WITHIN};
 pub use self::benches::{Bench, Chain, Description, Fork};
 pub use self::command::{Command, Foundation, Outcome, OwnReceipt, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
+pub use self::plans::{Charter, Course, Decided, Doubt, Ending, HeldPlan, Move, Pause, PlanChange};
+pub use self::plans::{Plans, Ruling, Turn, Verdict, derive, unknown_plan};
 pub use self::record::{Attachment, Run};
 pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
@@ -62,6 +65,7 @@ pub struct State {
     pub permits: Arc<Vec<Permit>>,
     pub leases: Arc<Leases>,
     pub topology: Arc<Topology>,
+    pub plans: Arc<Plans>,
     pub benches: Arc<BTreeMap<Name, Arc<Bench>>>,
     /// The earlier holders of each bench's name, oldest first. Their keys are revoked.
     pub retired: Arc<BTreeMap<Name, Vec<Arc<Bench>>>>,
@@ -212,6 +216,7 @@ impl State {
             Command::Orders(change) => self.change_orders(change, effects)?,
             Command::Upkeep(upkeep) => self.keep_up(upkeep, effects)?,
             Command::Restore(restoration) => self.restore(*restoration, effects)?,
+            Command::Plan(change) => self.change_plan(change, effects)?,
             Command::Note => Outcome::Done,
             Command::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };

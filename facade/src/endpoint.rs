@@ -116,6 +116,7 @@ pub struct Errand<'a> {
     /// The caller's live session, if the method needs one.
     pub session: Option<&'a Session>,
     pub params: &'a Object,
+    pub deadline: Instant,
 }
 
 impl Errand<'_> {
@@ -152,9 +153,12 @@ pub(crate) async fn ask_for<T: DeserializeOwned>(
     call: BenchCall,
     deadline: Instant,
 ) -> Result<T, MhsError> {
-    let answer = endpoint.ask(bench, call, deadline).await?;
+    read_answer(&endpoint.ask(bench, call, deadline).await?)
+}
+
+pub fn read_answer<T: DeserializeOwned>(answer: &RawJson) -> Result<T, MhsError> {
     serde_json::from_str(answer.get()).map_err(|error| {
-        let message = format!("the answer of bench {bench} cannot be read: {error}");
+        let message = format!("a bench's answer cannot be read: {error}");
         MhsError::new(Code::Internal, message)
     })
 }

@@ -1,6 +1,7 @@
 //! The OpenMHS endpoint: every method and transport, written once over the [`Endpoint`] trait.
 
 pub mod client;
+mod deputy;
 mod drain;
 mod endpoint;
 mod feed;
@@ -13,7 +14,9 @@ pub mod shares;
 #[cfg(test)]
 mod tests;
 
-pub use endpoint::{Directory, Endpoint, Errand, Role, invalid_param, unknown_device};
+pub use deputy::Deputy;
+pub use endpoint::{Directory, Endpoint, Errand, Role, invalid_param, read_answer, unknown_device};
 pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
 pub use methods::names as method_names;
+pub use methods::{actor, admit_command, admit_read};
 pub use rpc::decode;

@@ -23,6 +23,7 @@ use futures::future::BoxFuture;
 use tokio::time::timeout_at;
 
 pub use self::call::{Call, InSession, actor, live_session, readable_device};
+pub use self::grants::{admit_command, admit_read};
 pub use self::subscriptions::{benches_of, watch};
 
 pub type Outcome = Result<RawJson, MhsError>;
@@ -99,6 +100,14 @@ methods! {
     "mhs.safety.permit"           Session  Effect Unused   permits::request;
     "mhs.evidence.export"         Anyone   Query  Unused   evidence::export;
     "mhs.evidence.verify"         Anyone   Query  Unused   evidence::verify;
+    "mhs.composition.run"         Session  Effect Required delegated::in_session;
+    "x-fabric.plans.preflight"    Session  Query  Unused   delegated::in_session;
+    "x-fabric.plans.get"          Anyone   Query  Unused   delegated::call;
+    "x-fabric.plans.list"         Anyone   Query  Unused   delegated::call;
+    "x-fabric.plans.pause"        Anyone   Upkeep Unused   delegated::call;
+    "x-fabric.plans.resume"       Anyone   Effect Unused   delegated::call;
+    "x-fabric.plans.cancel"       Anyone   Upkeep Unused   delegated::call;
+    "x-fabric.plans.decide"       Operator Effect Unused   delegated::call;
     "x-fabric.evidence.search"    Anyone   Query  Unused   delegated::call;
     "x-fabric.commands.get"       Anyone   Query  Unused   outcomes::get;
     "x-fabric.commands.list"      Anyone   Query  Unused   outcomes::list;

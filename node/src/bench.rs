@@ -132,6 +132,9 @@ impl Bench {
                 self.device(&device_id)?
                     .preview(&capability_id, &resource, input)?,
             ),
+            BenchCall::Rehearse(it) => {
+                reply(self.device(&it.device_id)?.rehearse(*it, deadline).await)
+            }
             BenchCall::Orders { orders, durably } => {
                 let devices = self.devices.values();
                 let tickets: Vec<_> = devices

@@ -64,6 +64,9 @@ impl Device {
             Err(error) if error.code.area() == "PROTOCOL" => return Err(error),
             Err(error) => return self.refuse(self.bench.begin(act), error).await,
         };
+        if command.clearance.term.is_some() {
+            self.update(|live| live.dirty |= live.ledger.standing.note_term(&command));
+        }
         let operation = Operation::new(&self.bench, act, nature(&binding));
         operation.amend(|receipt| {
             receipt.vendor.fabric.trace_id = command.trace_id.take();

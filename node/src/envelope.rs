@@ -9,6 +9,7 @@ mod release;
 mod standing;
 #[cfg(test)]
 mod tests;
+mod twin;
 
 use std::collections::BTreeMap;
 
@@ -22,6 +23,7 @@ use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestam
 pub use self::guards::{Readings, Shown, read_back};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
 pub use self::release::{Release, check_release};
+pub use self::twin::Twin;
 
 /// Interlock states by id. One that is missing is unknown.
 pub type Interlocks = BTreeMap<String, InterlockState>;
@@ -91,6 +93,7 @@ pub fn screen(
     check_mode(rules, ledger, request.binding)?;
     if !request.binding.purpose.is_stop() && request.binding.purpose != Purpose::Read {
         (ledger.standing).check_lease(&request.command.by, request.lease, now_ms)?;
+        (ledger.standing).check_term(request.command)?;
     }
     check_calibration(rules, request)
 }

@@ -15,6 +15,7 @@ use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Qualit
 use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
 use crate::orders::{Custody, Orders};
 use crate::permit::Permit;
+use crate::plan::rehearsal::Rehearsal;
 use crate::quota::{Limit, Override, Threshold};
 use crate::receipt::{Progress, Status};
 use crate::stop::StopOrder;
@@ -53,6 +54,9 @@ pub enum BenchCall {
         resource: ResourceId,
         input: Value,
     },
+    /// Takes a twin of a device through a plan's steps. Nothing acts, and nothing is recorded.
+    /// Answer: pairs of a step's place and a [`crate::plan::rehearsal::Finding`].
+    Rehearse(Box<Rehearsal>),
     /// Replaces the standing orders, unless the bench has newer ones. Answer: null, once they
     /// hold; if `durably`, once they are on disk too.
     Orders { orders: Orders, durably: bool },
@@ -202,6 +206,9 @@ pub struct Clearance {
     /// How many commands the caller may have under way at the bench.
     pub operations: Threshold,
     pub overridden: Option<Override>,
+    /// For a step of a plan: the raft term of the leader that sent it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub term: Option<u64>,
 }
 
 impl Default for Clearance {
@@ -211,6 +218,7 @@ impl Default for Clearance {
             permit: None,
             operations: Limit::Operations.default_threshold(),
             overridden: None,
+            term: None,
         }
     }
 }

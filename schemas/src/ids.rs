@@ -352,6 +352,16 @@ impl OperationId {
         Self(format!("op_{}", Ulid(bits)).into())
     }
 
+    /// A plan's own operation.
+    pub fn of_plan(plan: CommandId) -> Self {
+        Self(format!("op_{plan}").into())
+    }
+
+    /// The plan whose operation it would be.
+    pub fn plan(&self) -> Option<CommandId> {
+        self.0.strip_prefix("op_")?.parse().ok()
+    }
+
     /// False if `bench` cannot have minted this id. Two benches may share a tag.
     pub fn may_belong_to(&self, bench: &Name) -> bool {
         let ulid = self.0.strip_prefix("op_").and_then(parse_ulid);

@@ -15,6 +15,7 @@ pub mod labels;
 pub mod manifest;
 pub mod orders;
 pub mod permit;
+pub mod plan;
 pub mod published;
 pub mod quota;
 pub mod receipt;

@@ -26,7 +26,7 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 17] = files![
+static FILES: [File; 18] = files![
     "bench-config",
     "capability",
     "control-config",
@@ -37,6 +37,7 @@ static FILES: [File; 17] = files![
     "event",
     "evidence-bundle",
     "permit",
+    "plan",
     "profile",
     "receipt",
     "reference",

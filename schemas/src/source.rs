@@ -244,7 +244,7 @@ fn line_of(text: &[u8], offset: usize) -> usize {
 }
 
 /// Serde's message in the words of someone who edits the file.
-fn explain(path: &serde_path_to_error::Path, message: &str) -> String {
+pub(crate) fn explain(path: &serde_path_to_error::Path, message: &str) -> String {
     let unknown = |prefix: &str| {
         let (written, expected) = message.strip_prefix(prefix)?.rsplit_once("`, expected ")?;
         let allowed = expected.split('`').skip(1).step_by(2);

@@ -39,8 +39,8 @@ pub struct Verbs<V: clap::Subcommand> {
 
 /// A facility, and how its answers are printed.
 pub struct Desk {
-    client: Client,
-    json: bool,
+    pub(super) client: Client,
+    pub(super) json: bool,
 }
 
 impl Desk {
@@ -52,7 +52,7 @@ impl Desk {
     }
 
     /// Calls `x-fabric.<method>`.
-    async fn ask(&self, method: &str, params: impl Serialize) -> Result<Value, Failure> {
+    pub(super) async fn ask(&self, method: &str, params: impl Serialize) -> Result<Value, Failure> {
         let params = fabric_schemas::json::to_value(&params);
         Ok(self
             .client
@@ -81,7 +81,7 @@ impl Desk {
     }
 
     /// Prints the answer's list `name` as a table.
-    fn show_list<const N: usize>(
+    pub(super) fn show_list<const N: usize>(
         &self,
         answer: &Value,
         name: &str,
@@ -95,12 +95,12 @@ impl Desk {
     }
 }
 
-fn items(list: &Value) -> &[Value] {
+pub(super) fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// One device id, or a list of them, as `bench/device`.
-fn paths(ids: &Value) -> String {
+pub(super) fn paths(ids: &Value) -> String {
     let path = |id: &Value| {
         word(id)
             .parse()

@@ -10,7 +10,7 @@ use fabric_schemas::settings::{self, Settings};
 use fabric_schemas::site_limits::SiteLimits;
 use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::topology::{self, Topology};
-use fabric_schemas::{json, published};
+use fabric_schemas::{json, plan, published};
 use serde::Serialize;
 use serde_json::json;
 
@@ -39,6 +39,7 @@ enum Kind {
     Profile,
     SiteLimits,
     Topology,
+    Plan,
     Settings,
     Endpoints,
     Permit,
@@ -53,11 +54,13 @@ enum Kind {
     Error,
 }
 
+const PLAN_MARKS: &[&str] = &["step", "steps", "routine", "on_failure"];
 /// Keys that give a kind away. The first row that has one of a file's keys decides.
 const TOML_MARKS: &[(&[&str], Kind)] = &[
     (&["api", "link"], Kind::ControlConfig),
     (&["data_dir", "device", "site_limits"], Kind::BenchConfig),
     (&["devices"], Kind::SiteLimits),
+    (PLAN_MARKS, Kind::Plan),
     (&["shared", "affects"], Kind::Topology),
     (&["durability", "retention_days"], Kind::Settings),
 ];
@@ -72,6 +75,7 @@ const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["input_schema"], Kind::Capability),
     (&["subscription_id"], Kind::Event),
     (&["mhs_code"], Kind::Error),
+    (PLAN_MARKS, Kind::Plan),
     (&["endpoints"], Kind::Endpoints),
     (&["devices"], Kind::SiteLimits),
 ];
@@ -185,6 +189,7 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
         Kind::Settings => source
             .parse_versioned::<Settings>(settings::VERSION)
             .map(drop),
+        Kind::Plan => plan::read(source).map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {
             published::validate(&word(&kind), &document(source)?).map_err(|why| source.mistake(why))

@@ -9,6 +9,7 @@ mod deployment;
 mod formats;
 mod fuzz_seeds;
 mod harness;
+mod plans;
 mod rights;
 mod runbook;
 mod up;

@@ -44,14 +44,16 @@ const fn owners(get: &'static str) -> Answers {
     [get, get, NO_SESSION, get]
 }
 
-/// `operation` and `command` are the agent's.
+/// `operation`, `command` and the plan `waiting` are the agent's.
 #[rustfmt::skip]
-fn methods(operation: &Value, command: &Value, snapshot: &Value) -> Vec<(&'static str, Value, Answers)> {
+fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value) -> Vec<(&'static str, Value, Answers)> {
     let register = json!({"device_id": REGISTER});
     let about = json!({"device_id": "mhs://demo/b1/pump", "command_id": command});
     let grant = json!({"id": "g", "principal": "x", "device": "*", "capability": "*", "ops": ["read"], "effect": "allow"});
     let configure = json!({"device_id": REGISTER, "capability_id": "cap.device.configure.v1", "input": {"value": 1}});
     let lease = json!({"lease": fabric_schemas::LeaseId::generate()});
+    let plan = json!({"plan": {"version": 1, "name": "p", "revision": "1", "step": [{"name": "s", "device": "b1/world", "call": "cap.world.reset.v1", "input": {"seed": 1}}]}});
+    let own_plan = [NO_OPERATION, OK, NO_OPERATION, OK];
     let own_command = [NO_COMMAND, OK, NO_DEVICE, OK];
     let own_operation = [NO_OPERATION, OK, NO_SESSION, OK];
     vec![
@@ -78,6 +80,14 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value) -> Vec<(&'stati
         ("mhs.safety.reset", json!({"device_id": "mhs://demo/b1/stage"}), ACTORS),
         ("mhs.evidence.export", json!({}), WHOLE_READERS),
         ("mhs.evidence.verify", json!({}), WHOLE_READERS),
+        ("mhs.composition.run", plan.clone(), ACTORS),
+        ("x-fabric.plans.preflight", plan, OWNERS),
+        ("x-fabric.plans.get", json!({"plan_id": waiting}), own_plan),
+        ("x-fabric.plans.list", json!({}), ANYONE),
+        ("x-fabric.plans.resume", json!({"plan_id": waiting}), own_plan),
+        ("x-fabric.plans.pause", json!({"plan_id": waiting}), own_plan),
+        ("x-fabric.plans.decide", json!({"plan_id": waiting, "question": 1, "decision": "halt", "reason": "a test"}), operators(NO_SUCH)),
+        ("x-fabric.plans.cancel", json!({"plan_id": waiting}), own_plan),
         ("x-fabric.evidence.search", register.clone(), READERS),
         ("x-fabric.commands.get", about.clone(), own_command),
         ("x-fabric.commands.list", register.clone(), READERS),
@@ -195,6 +205,8 @@ impl Callers {
             "mhs.command",
             "operations",
             "subscribe",
+            "composition",
+            "preflight",
         ]
         .into_iter()
         .chain([
@@ -255,10 +267,14 @@ fn each_method_and_route_answers_each_caller_as_the_table_says() {
     });
     let dose = callers.call(Some(1), "mhs.command", &dose).unwrap();
     let snapshot = callers.call(Some(1), "mhs.snapshot", &json!({"device_id": WORLD}));
+    let wait = json!({"version": 1, "name": "p", "revision": "1", "step": [{"name": "s", "delay_ms": 86_400_000}]});
+    let wait = json!({"plan": wait, "deadline_ms": 1});
+    let waiting = callers.call(Some(1), "mhs.composition.run", &wait).unwrap();
     let methods = methods(
         &dose["operation_id"],
         &dose["command_id"],
         &snapshot.unwrap(),
+        &waiting["command_id"],
     );
     let listed: BTreeSet<_> = methods.iter().map(|(method, ..)| *method).collect();
     assert_eq!(

@@ -189,6 +189,13 @@ impl Endpoint for Member {
 
     async fn administer(&self, errand: Errand<'_>) -> Option<Answer> {
         let it = &errand;
+        match errand.method {
+            "mhs.composition.run" => return Some(self.run_plan(it, errand.session?).await),
+            "mhs.operations.get" | "mhs.operations.cancel" => {
+                return self.plan_as_operation(it).await;
+            }
+            _ => {}
+        }
         Some(match errand.method.strip_prefix("x-fabric.")? {
             "status" => Ok(self.status(errand.caller).await),
             "evidence.search" => self.search_record(it).await,
@@ -216,6 +223,11 @@ impl Endpoint for Member {
             "leases.release" => self.release_lease(it).await,
             "leases.list" => self.list_leases(it),
             "leases.break" => self.break_lease(it).await,
+            "plans.preflight" => self.preflight(it, errand.session?).await,
+            "plans.get" => self.get_plan(it).await,
+            "plans.list" => self.list_plans(it),
+            "plans.pause" | "plans.resume" | "plans.cancel" => self.steer_plan(it).await,
+            "plans.decide" => self.decide_plan(it).await,
             "topology.get" => answer(self.cluster.state().topology),
             "topology.set" => self.set_topology(it).await,
             "devices.arm" => self.arm(it).await,

@@ -11,6 +11,7 @@ use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId,
 use serde::{Deserialize, Serialize};
 
 use super::leases::MAX_LOCKOUTS;
+use super::plans::stopped;
 use super::{Effects, Key, Outcome, PublicKey, State};
 
 /// Past this, the oldest owed stop makes way. Any one of them latches every device.
@@ -230,6 +231,8 @@ impl State {
         confirmed: &BTreeSet<Name>,
         effects: &mut Effects,
     ) -> Outcome {
+        let cause = stopped("the facility");
+        self.halt_plans(|_| true, Some(order.ordered_at), &cause, effects);
         for (name, bench) in self.benches.clone().iter() {
             let is_owed = bench.owed.iter().any(|owed| owed.id == order.id);
             if !is_owed && !confirmed.contains(name) && !bench.served.contains(&order.id) {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, AccessChange, Admission, ApprovalChange, Description, Invitation, NodeId, OrderChange,
-    PublicKey, Restoration, Upkeep,
+    PlanChange, PublicKey, Restoration, Upkeep,
 };
 
 /// Stays the same when a write is sent again, so that it is applied once.
@@ -85,6 +85,7 @@ pub enum Command {
         order: StopOrder,
         confirmed: BTreeSet<Name>,
     },
+    Plan(PlanChange),
 }
 
 impl Command {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::benches::is_of_bench;
+use super::plans::stopped;
 use super::{Effects, Outcome, OwnReceipt, State};
 
 /// Consecutive receipts of the facility chain: a bench's batch, or one act of the cluster.
@@ -73,6 +74,7 @@ struct Claims {
     device_id: DeviceId,
     command_id: CommandId,
     status: Status,
+    accepted_at: Option<Timestamp>,
     principal: Option<WirePrincipal>,
     #[serde(default)]
     artifacts: Vec<ArtifactRef>,
@@ -219,6 +221,8 @@ impl State {
         if let Some(epoch) = claims.vendor.stop_epoch {
             let is_stopped = |it: &Subject| it.device_id == *device && it.stop_epoch < epoch;
             self.void_approvals(is_stopped, effects);
+            let cause = stopped(device.path());
+            self.halt_plans(|id| id == device, claims.accepted_at, &cause, effects);
         }
         if claims.status != Status::Rejected {
             self.spend_override(device, claims.command_id, effects);

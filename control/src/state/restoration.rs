@@ -54,6 +54,7 @@ impl State {
             .extend(sessions.ids().cloned().map(Key::Session));
         self.void_permits(|_| true, effects);
         self.leases = Arc::default();
+        self.halt_restored_plans(effects);
         for name in self.benches.clone().keys() {
             self.alter_bench(name, effects, |bench| {
                 (bench.orders_version, bench.described) = (epoch, None);

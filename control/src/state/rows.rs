@@ -1,15 +1,18 @@
 //! The state as rows, so that a change rewrites only its own part.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::permit::Permit;
+use fabric_schemas::plan::PlanId;
 use fabric_schemas::session::Session;
 use fabric_schemas::topology::Topology;
 use fabric_schemas::{ApprovalId, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Access, Answered, Approval, Bench, Facility, Leases, Machine, RequestId, Roster};
+use super::{Charter, Course, HeldPlan};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,6 +30,8 @@ pub enum Key {
     Leases,
     Topology,
     Request(RequestId),
+    Plan(PlanId),
+    Course(PlanId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,6 +50,8 @@ pub enum Row {
     Leases(Arc<Leases>),
     Topology(Arc<Topology>),
     Request(RequestId, Answered),
+    Plan(Arc<Charter>),
+    Course(PlanId, Arc<Course>),
 }
 
 impl Machine {
@@ -67,6 +74,8 @@ impl Machine {
             Key::Leases => Row::Leases(state.leases.clone()),
             Key::Topology => Row::Topology(state.topology.clone()),
             Key::Request(id) => Row::Request(*id, self.answered.get(id)?.clone()),
+            Key::Plan(id) => Row::Plan(state.plans.get(id)?.charter.clone()),
+            Key::Course(id) => Row::Course(*id, state.plans.get(id)?.course.clone()),
         })
     }
 }
@@ -76,6 +85,7 @@ impl FromIterator<Row> for Machine {
         let mut machine = Self::default();
         let state = &mut machine.state;
         let mut sessions = Vec::new();
+        let (mut charters, mut courses) = (Vec::new(), BTreeMap::new());
         for row in rows {
             match row {
                 Row::Facility(facility) => state.facility = Some(facility),
@@ -96,6 +106,8 @@ impl FromIterator<Row> for Machine {
                 Row::Permits(permits) => state.permits = permits,
                 Row::Leases(leases) => state.leases = leases,
                 Row::Topology(topology) => state.topology = topology,
+                Row::Plan(charter) => charters.push(charter),
+                Row::Course(id, course) => drop(courses.insert(id, course)),
                 Row::Request(id, answered) => {
                     machine.answered_by_age.insert((answered.at, id));
                     machine.answered.insert(id, answered);
@@ -103,6 +115,11 @@ impl FromIterator<Row> for Machine {
             }
         }
         state.sessions = Arc::new(sessions.into_iter().collect());
+        let plans = charters.into_iter().filter_map(|charter| {
+            let course = courses.remove(&charter.id)?;
+            Some((charter.id, HeldPlan { charter, course }))
+        });
+        state.plans = Arc::new(plans.collect());
         machine
     }
 }

@@ -1,4 +1,5 @@
 mod access;
+mod plans;
 
 use ed25519_dalek::SigningKey;
 use fabric_proto::Role;

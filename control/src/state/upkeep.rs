@@ -9,6 +9,7 @@ use fabric_schemas::settings::Settings;
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use serde::{Deserialize, Serialize};
 
+use super::plans::halted;
 use super::{Effects, Fork, Key, Outcome, PublicKey, State};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -56,6 +57,7 @@ impl State {
                 self.alter_bench(&name, effects, |bench| {
                     bench.fork = Some(Fork { found_at, reason })
                 });
+                self.halt_plans_on(&name, "no longer continues its chain", effects);
             }
             Upkeep::Set(settings) => self.alter_facility(effects)?.settings = settings,
             Upkeep::Archive(head) if head.seq <= self.facility()?.archived.seq => {
@@ -92,6 +94,7 @@ impl State {
     /// Its chain stays in the record. Whatever let a caller use its devices ends.
     fn retire(&mut self, name: Name, effects: &mut Effects) {
         let is_here = |device: &DeviceId| device.bench().as_ref() == Some(&name);
+        self.halt_plans_on(&name, "was retired", effects);
         let mut neighbours = BTreeSet::new();
         Arc::make_mut(&mut self.leases).retain(|_, lease| {
             let ends = lease.device_ids.iter().any(is_here);
@@ -111,6 +114,16 @@ impl State {
         effects
             .changed
             .extend(rows.into_iter().chain([Key::Leases]));
+    }
+
+    fn halt_plans_on(&mut self, bench: &Name, what: &str, effects: &mut Effects) {
+        let cause = halted("bench_lost", format!("the bench {bench} {what}"));
+        self.halt_plans(
+            |id| id.bench().as_ref() == Some(bench),
+            None,
+            &cause,
+            effects,
+        );
     }
 
     /// And the approvals that would become such permits.

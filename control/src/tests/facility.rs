@@ -191,6 +191,7 @@ impl Facility {
                 caller: &caller,
                 session: None,
                 params,
+                deadline: tokio::time::Instant::now(),
             };
             member.administer(errand).await.unwrap()
         });

@@ -41,12 +41,16 @@ pub(super) enum Repeat {
 impl Repeat {
     pub fn of(method: &str, params: &Value) -> Self {
         match method {
-            "mhs.command" | "mhs.resource.write" | "mhs.restore"
+            "mhs.command" | "mhs.resource.write" | "mhs.restore" | "mhs.composition.run"
                 if params["command_id"].is_string() =>
             {
                 Self::Replays
             }
             "mhs.safety.estop" | "mhs.operations.cancel" => Self::Replays,
+            "x-fabric.plans.pause" | "x-fabric.plans.cancel" => Self::Replays,
+            "x-fabric.plans.preflight" | "x-fabric.plans.get" | "x-fabric.plans.list" => {
+                Self::Harmless
+            }
             // A session, a subscription or a permit that nobody learns of expires unused.
             "mhs.hello"
             | "mhs.safety.permit"

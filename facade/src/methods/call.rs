@@ -37,6 +37,8 @@ pub struct Call<'a> {
     pub params: Object,
     pub deadline: Instant,
     pub method: &'a str,
+    /// Set for a step of a plan: the raft term of the leader that runs it.
+    pub term: Option<u64>,
     arrival: &'a Arrival,
 }
 
@@ -83,6 +85,7 @@ impl<'a> Call<'a> {
             params,
             deadline: Instant::now() + DEFAULT_WAIT,
             method: "",
+            term: None,
             arrival,
         }
     }

@@ -195,6 +195,7 @@ fn clearance(
         overridden: caller
             .override_for(&device.device_id, terms.command_id)
             .cloned(),
+        term: call.term,
     }
 }
 

@@ -17,11 +17,17 @@ async fn pass_on(call: &Call<'_>, session: Option<&Session>) -> Outcome {
     if kind(call.method) == Kind::Effect {
         call.authority()?;
     }
+    (offer(call, session).await).unwrap_or_else(|| Err(not_found(call.method)))
+}
+
+/// None if it is not the endpoint's own to serve.
+pub async fn offer(call: &Call<'_>, session: Option<&Session>) -> Option<Outcome> {
     let errand = Errand {
         method: call.method,
         caller: call.caller,
         session,
         params: &call.params,
+        deadline: call.deadline,
     };
-    (call.endpoint.administer(errand).await).unwrap_or_else(|| Err(not_found(call.method)))
+    call.endpoint.administer(errand).await
 }

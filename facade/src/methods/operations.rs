@@ -7,9 +7,12 @@ use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, OperationId, json};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Coverage, benches};
-use super::{InSession, Outcome};
+use super::{InSession, Outcome, delegated};
 
 pub async fn get(call: &InSession<'_>) -> Outcome {
+    if let Some(of_plan) = delegated::offer(call, None).await {
+        return of_plan;
+    }
     route(call, |operation_id| BenchCall::GetOperation {
         principal: call.caller.principal.clone(),
         operation_id,
@@ -18,6 +21,9 @@ pub async fn get(call: &InSession<'_>) -> Outcome {
 }
 
 pub async fn cancel(call: &InSession<'_>) -> Outcome {
+    if let Some(of_plan) = delegated::offer(call, None).await {
+        return of_plan;
+    }
     if call.caller.credential().scopes.is_some() {
         check_scope(call).await?;
     }

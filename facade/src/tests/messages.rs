@@ -137,7 +137,7 @@ async fn methods_that_are_not_served_say_so() {
     let server = Server::start().await;
     let agent = server.user("agent");
     for method in [
-        "mhs.composition.run",
+        "mhs.registry.search",
         "mhs.conformance.report",
         "x-fabric.no",
     ] {

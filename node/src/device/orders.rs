@@ -1,17 +1,18 @@
-//! A device under its standing orders, and asked about a permit.
+//! A device under its standing orders, and asked ahead about a permit or a plan.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::orders::Orders;
+use fabric_schemas::plan::rehearsal::{Finding, Rehearsal};
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, LeaseId, MhsError, ResourceId};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{Device, Live};
 use crate::context::Arrival;
-use crate::envelope;
+use crate::envelope::{self, Twin};
 use crate::journal::{Entry, Ticket};
 
 impl Device {
@@ -66,5 +67,12 @@ impl Device {
             ledger.stop_epoch
         };
         binding.check(input).map(|_| epoch)
+    }
+
+    pub async fn rehearse(&self, rehearsal: Rehearsal, deadline: Instant) -> Vec<(usize, Finding)> {
+        let (look, interlocks) = tokio::join!(self.look(), self.interlocks(deadline));
+        let ledger = self.live().ledger.clone();
+        let (now_ms, date) = (self.bench.journal.running_ms(), self.bench.now());
+        Twin::new(&self.rules, ledger, look.readings, interlocks, now_ms, date).rehearse(rehearsal)
     }
 }

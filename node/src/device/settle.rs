@@ -32,13 +32,19 @@ impl Device {
     pub async fn command(&self, asked: &CommandRef) -> Result<Recorded, MhsError> {
         // Looked up first: a command leaves `open` only once the journal has it.
         let open = self.live().open.get(&asked.command_id).cloned();
-        let running = open.and_then(|operation| operation.snapshot(&self.bench));
+        let running = open.as_ref().and_then(|it| it.snapshot(&self.bench));
         let found = self.outcome(asked.command_id).await?.or_else(|| {
             let raw = json::to_raw(running.as_ref()?);
             running.map(|receipt| Recorded { receipt, raw })
         });
         let found = found.filter(|found| belongs_to(&found.receipt, &asked.principal));
         found.ok_or_else(|| {
+            // It has acted, and its receipt is on the way to the disk.
+            let has_acted =
+                |it: Receipt| it.started_at.is_some() && belongs_to(&it, &asked.principal);
+            if open.is_some_and(|operation| has_acted(operation.receipt())) {
+                return still_open();
+            }
             let message = format!("{} has run no command {}", self.id(), asked.command_id);
             MhsError::new(Code::EvidenceUnknown, message)
                 .reason("command_unknown")

@@ -30,14 +30,17 @@ pub(super) fn quantity(amount: f64, unit: Option<&str>) -> String {
     }
 }
 
-fn good<'a>(sample: &'a Sample, field: &str) -> Option<&'a Value> {
+pub(super) fn good<'a>(sample: &'a Sample, field: &str) -> Option<&'a Value> {
     let quality = sample.quality.get(field).copied().unwrap_or_default();
     let value = sample.state.get(field);
     value.filter(|value| quality == Quality::Good && !value.is_null())
 }
 
 /// The sample of `resource`. A check that needs it cannot pass without it.
-fn sample<'a>(readings: &'a Readings, resource: &ResourceId) -> Result<&'a Sample, MhsError> {
+pub(super) fn sample<'a>(
+    readings: &'a Readings,
+    resource: &ResourceId,
+) -> Result<&'a Sample, MhsError> {
     match readings.get(resource) {
         Some(Ok(sample)) => Ok(sample),
         Some(Err(error)) => Err(error.clone()),

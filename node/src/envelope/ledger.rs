@@ -95,6 +95,7 @@ impl Ledger {
     /// A later stop keeps the first one's reason: that is why the device is stopped.
     pub fn engage(&mut self, order: &StopOrder, now: Timestamp) -> &mut Latch {
         self.stop_epoch += 1;
+        self.standing.bar_plan();
         self.latch.get_or_insert_with(|| Latch {
             reason: order.reason.clone(),
             engaged_by: order.principal.id.clone(),

@@ -1,6 +1,6 @@
 //! Standing orders as one device keeps them: arming, lockouts and the lease.
 
-use fabric_schemas::bench::{Actor, LeaseStatus};
+use fabric_schemas::bench::{Actor, Command, LeaseStatus};
 use fabric_schemas::orders::{Custody, Orders, Tenant, lease_ended};
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError};
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,18 @@ pub struct Standing {
     pub custody: Custody,
     /// With its end, on the bench's running-time clock.
     lease: Option<(Tenant, u64)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    fence: Option<Fence>,
+}
+
+/// Which steps of a plan that holds `lease` are still taken.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Fence {
+    lease: LeaseId,
+    /// The latest in which a leader sent one.
+    term: u64,
+    /// The device has been stopped. A reset resumes nothing, however soon it comes.
+    is_barred: bool,
 }
 
 impl Standing {
@@ -35,9 +47,54 @@ impl Standing {
                 version: orders.version,
                 custody: orders.custody.get(device).cloned().unwrap_or_default(),
                 lease: lease.map(|(tenant, left_ms)| (tenant, ends_ms(left_ms))),
+                fence: self.fence.take(),
             };
         }
         is_current
+    }
+
+    /// The fence of the lease that it holds.
+    fn fence(&mut self) -> Option<&mut Fence> {
+        let (Tenant { lease, .. }, _) = self.lease.as_ref()?;
+        self.fence.take_if(|fence| fence.lease != *lease);
+        Some(self.fence.get_or_insert_with(|| Fence {
+            lease: lease.clone(),
+            term: 0,
+            is_barred: false,
+        }))
+    }
+
+    /// Once a leader has sent a step, whatever came of it, an earlier leader's copy must not act.
+    /// True if that is a change.
+    pub fn note_term(&mut self, command: &Command) -> bool {
+        let (Some(term), Some(lease)) = (command.clearance.term, command.lease.as_deref()) else {
+            return false;
+        };
+        let behind = self
+            .fence()
+            .filter(|it| it.lease == lease && it.term < term);
+        behind.map(|fence| fence.term = term).is_some()
+    }
+
+    pub fn bar_plan(&mut self) {
+        if let Some(fence) = self.fence() {
+            fence.is_barred = true;
+        }
+    }
+
+    pub fn check_term(&self, command: &Command) -> Result<(), MhsError> {
+        let is_its = |fence: &&Fence| command.lease.as_deref() == Some(fence.lease.as_str());
+        match (command.clearance.term, self.fence.as_ref().filter(is_its)) {
+            (Some(_), Some(fence)) if fence.is_barred => {
+                let message = "the device has been stopped since the plan began";
+                Err(MhsError::new(Code::EstopEngaged, message).reason("stopped_during_plan"))
+            }
+            (Some(term), Some(fence)) if term < fence.term => {
+                let message = "a later leader has taken this plan over";
+                Err(MhsError::new(Code::LeaseConflict, message).reason("term_superseded"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The live lease, and the milliseconds that remain of it.

@@ -156,3 +156,43 @@ async fn a_lockout_ends_work_names_its_reason_and_outlasts_a_reset_and_a_power_c
     assert!(refusal.has_reason("locked_out"), "{refusal}");
     assert!(refusal.message.contains("operator:o") && refusal.message.contains("a leak"));
 }
+
+/// A write that the leader of `term` sends as a step of a plan.
+fn step(rig: &Rig, lease: &Option<String>, term: u64) -> Command {
+    let mut command = rig.write(1.0);
+    (command.lease, command.clearance.term) = (lease.clone(), Some(term));
+    command
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_former_leaders_step_does_not_act_even_if_its_successors_was_refused() {
+    let rig = Rig::new(|_| {}).await;
+    let (orders, lease) = leased(&rig, 1, HOUR_MS);
+    tell(&rig, orders).await;
+    let refused = Command {
+        expected_revision: Some(1 << 40),
+        ..step(&rig, &lease, 6)
+    };
+    assert_eq!(rig.send(&refused).await.status, Status::Rejected);
+    let rig = rig.after_power_cut().await;
+    let late = rig.send(&step(&rig, &lease, 5)).await;
+    assert_eq!(verdict(&late), (Status::Rejected, "term_superseded"));
+    assert_eq!(rig.instrument.actuations(), 0);
+
+    // A restored cluster counts its terms afresh, under other leases.
+    let (orders, lease) = leased(&rig, 2, HOUR_MS);
+    tell(&rig, orders).await;
+    assert_eq!(verdict(&rig.send(&step(&rig, &lease, 1)).await), COMPLETED);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reset_lets_a_leases_holder_go_on_but_not_its_plan() {
+    let rig = Rig::new(|_| {}).await;
+    let (orders, lease) = leased(&rig, 1, HOUR_MS);
+    tell(&rig, orders).await;
+    rig.stop().await;
+    assert_eq!(verdict(&rig.reset().await), COMPLETED);
+    let resumed = rig.send(&step(&rig, &lease, 5)).await;
+    assert_eq!(verdict(&resumed), (Status::Rejected, "stopped_during_plan"));
+    assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), COMPLETED);
+}

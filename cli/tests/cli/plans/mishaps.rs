@@ -1,0 +1,196 @@
+//! Steps that fail, outcomes that nobody knows, and what ends a plan from outside.
+
+use fabric_facade::client::Client;
+use fabric_schemas::{CommandId, published};
+use serde_json::{Value, json};
+
+use super::{AN_HOUR_MS, Desk, course, dose, gate, plan, write};
+use crate::harness::{Lab, rpc, run};
+
+fn undoable(name: &str, device: &str, field: &str, on: Value, off: Value) -> Value {
+    let mut step = write(name, device, json!({field: on}));
+    step["undo"] = json!({"write": {field: off}});
+    step
+}
+
+fn supply_on() -> Value {
+    undoable("on", "b1/psu", "enabled", json!(true), json!(false))
+}
+
+#[test]
+fn a_failed_step_halts_compensates_or_asks_as_the_plan_declares() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let steps = [
+        supply_on(),
+        undoable("mark", "b1/register", "value", json!(7), json!(-7)),
+        undoable("surge", "b1/psu", "voltage", json!(48), json!(0)),
+        write("after", "b1/register", json!({"label": "went on"})),
+    ];
+    let failed = ["on completed", "mark completed", "surge rejected"];
+    let is_on = || desk.read("b1/psu", "output")["enabled"].take();
+
+    let call = json!({"plan": plan("halt", &steps), "command_id": CommandId::generate()});
+    let halted = desk.call("mhs.composition.run", call).unwrap();
+    assert_eq!(published::validate("receipt", &halted), Ok(()));
+    assert_eq!(halted["status"], "failed");
+    assert_eq!(halted["error"]["details"]["step"], "surge");
+    let child = &halted["output"]["failed_receipt"];
+    assert_eq!(child["error"]["mhs_code"], "MHS.SAFETY.ENVELOPE_VIOLATION");
+    assert_eq!(is_on(), true);
+
+    let undone = desk.until_state(&desk.submit(plan("compensate", &steps), 0), "failed");
+    let undos = ["undo mark completed", "undo on completed", "after pending"];
+    assert_eq!(course(&undone), [failed, undos].concat());
+    assert_eq!(is_on(), false);
+    assert_eq!(
+        desk.read("b1/register", "main")["value"].as_f64(),
+        Some(-7.0)
+    );
+
+    let id = desk.submit(plan("ask", &steps), 0);
+    desk.decide(&id, 1, "retry").unwrap();
+    desk.until(&id, |plan| plan["question"]["number"] == 2);
+    let decide = |more: &[&str]| {
+        let typed = [
+            "plan",
+            "decide",
+            id.as_str().unwrap(),
+            "continue",
+            "--reason",
+            "no need",
+        ];
+        run(lab.command("operator", &typed).args(more))
+    };
+    decide(&["--question", "1"]).assert_failed(1, "question 1 is not open");
+    decide(&[]).success();
+    let skipped = desk.until_state(&id, "failed");
+    assert_eq!(course(&skipped)[3..], ["surge rejected", "after completed"]);
+
+    let mut never = gate(9);
+    never["until"]["timeout_ms"] = 50.into();
+    let timed_out = desk.until_state(&desk.submit(plan("halt", &[never]), 0), "failed");
+    let message = timed_out["error"]["message"].as_str().unwrap();
+    assert!(
+        message.contains("until position is at least 9, and it reads 0"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_person_decides_every_unknown_outcome() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let doses = || desk.read("b1/pump", "pump")["doses"].take();
+    let suffer = |fault: &str| {
+        let fault = json!({"fault": fault, "enabled": true});
+        let armed = desk.command("b1/pump", "x-cap.mhs-test.fault_inject.v1", fault);
+        assert_eq!(armed["status"], "completed");
+        let steps = [dose("a", "b1", 1.0, 1000.0), dose("b", "b1", 2.0, 1000.0)];
+        let id = desk.submit(plan("compensate", &steps), 0);
+        let asking = desk.until_state(&id, "awaiting_decision");
+        assert_eq!(
+            asking["question"],
+            json!({"number": 1, "step": "a", "kind": "unknown"})
+        );
+        id
+    };
+
+    let id = suffer("lost_receipt");
+    desk.decide(&id, 1, "continue").unwrap();
+    let ended = desk.until_state(&id, "completed");
+    assert_eq!(course(&ended), ["a completed", "b completed"]);
+    assert_eq!(doses(), 2);
+
+    let id = suffer("lost_command");
+    desk.decide(&id, 1, "retry").unwrap();
+    let ended = desk.until_state(&id, "completed");
+    assert_eq!(course(&ended), ["a failed", "a completed", "b completed"]);
+    assert_eq!(doses(), 4);
+
+    let id = suffer("lost_receipt");
+    desk.decide(&id, 1, "halt").unwrap();
+    let ended = desk.until_state(&id, "unknown");
+    assert_eq!(course(&ended), ["a unknown", "b pending"]);
+    assert_eq!(doses(), 5);
+}
+
+#[test]
+fn what_takes_a_plans_authority_away_ends_it_with_no_undo() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let operator = |method: &str, params| rpc(&desk.operator, method, params).unwrap();
+    let principal = json!({"principal": {"id": "agent:demo", "kind": "agent"}});
+    let token = operator("x-fabric.tokens.create", principal);
+    let second = Client::new([lab.url("c1")], token["token"].as_str(), None).unwrap();
+    let second = Desk::of(second, desk.operator.clone());
+    let psu = json!({"device_id": "mhs://demo/b1/psu"});
+
+    let expect_halt = |by: &Desk, reason: &str, cause: &dyn Fn()| {
+        let wait = json!({"name": "wait", "delay_ms": AN_HOUR_MS});
+        let id = by.submit(plan("compensate", &[supply_on(), wait]), 0);
+        desk.until_step(&id, "wait running");
+        cause();
+        let ended = desk.until_state(&id, "failed");
+        assert_eq!(ended["error"]["details"]["reason"], reason);
+        assert_eq!(course(&ended), ["on completed", "wait cancelled"]);
+    };
+    expect_halt(&desk, "stopped_during_plan", &|| {
+        operator("mhs.safety.estop", psu.clone());
+        let reset = desk.call("mhs.safety.reset", psu.clone()).unwrap();
+        assert_eq!(reset["status"], "completed");
+    });
+    expect_halt(&desk, "lease_ended", &|| {
+        let lease = operator("x-fabric.leases.list", json!({}))["leases"][0]["lease"].take();
+        operator(
+            "x-fabric.leases.break",
+            json!({"lease": lease, "reason": "mine"}),
+        );
+    });
+    expect_halt(&second, "token_ended", &|| {
+        operator(
+            "x-fabric.tokens.revoke",
+            json!({"token_id": token["token_id"]}),
+        );
+    });
+}
+
+#[test]
+fn each_step_meets_the_grants_and_approvals_of_its_moment() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let operator = |method: &str, params| rpc(&desk.operator, method, params).unwrap();
+    let id = desk.submit(plan("halt", &[gate(1), dose("d", "b1", 1.0, 1000.0)]), 0);
+    desk.until_step(&id, "gate-1 running");
+    let deny = json!({
+        "id": "no-doses", "principal": "agent:demo", "device": "b1/pump",
+        "capability": "*", "ops": ["invoke"], "effect": "deny",
+    });
+    operator("x-fabric.grants.add", deny);
+    desk.open_gate(1);
+    let refused = desk.until_state(&id, "failed");
+    assert_eq!(
+        refused["error"]["mhs_code"],
+        "MHS.SESSION.CAPABILITY_NOT_GRANTED"
+    );
+    assert_eq!(desk.read("b1/pump", "pump")["doses"], 0);
+
+    let light = json!({
+        "name": "light", "device": "b1/laser",
+        "call": "cap.optics.set_power.v1", "input": {"power": 5},
+    });
+    let id = desk.submit(plan("compensate", &[supply_on(), light]), 0);
+    let asked = desk.until_state(&id, "awaiting_approval")["approval_id"].take();
+    let denial = json!({"approval_id": asked, "approve": false, "reason": "no goggles"});
+    operator("x-fabric.approvals.decide", denial);
+    let denied = desk.until_state(&id, "failed");
+    assert!(
+        denied["error"]["message"]
+            .to_string()
+            .contains("no goggles")
+    );
+    assert_eq!(
+        course(&denied),
+        ["on completed", "light rejected", "undo on completed"]
+    );
+}

@@ -1,0 +1,243 @@
+//! A document held against the facility's devices and its caller's rights.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fabric_facade::{admit_command, admit_read, invalid_param, unknown_device};
+use fabric_schemas::access::Caller;
+use fabric_schemas::contract::Purpose;
+use fabric_schemas::manifest::{Binding, Manifest, Mode, Verb};
+use fabric_schemas::plan::{Action, Condition, Plan, PlanId, Step, Work};
+use fabric_schemas::session::Session;
+use fabric_schemas::source::suggest;
+use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, Labels, LeaseId, MhsError};
+use fabric_schemas::{Object, ResourceId, SessionId, Timestamp, json};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::state::{Charter, State};
+
+/// Without a leader to renew its session, a plan's work goes to its safe state after this long.
+const SESSION_TTL_S: u64 = 120;
+
+#[derive(Serialize)]
+pub struct Problem {
+    pub step: Option<String>,
+    pub error: MhsError,
+}
+
+/// A plan whose sound steps each name their resource.
+pub struct Casting<'a> {
+    pub plan: Plan,
+    /// By the step's place.
+    pub problems: BTreeMap<usize, MhsError>,
+    pub acted_on: BTreeSet<DeviceId>,
+    bindings: BTreeMap<DeviceId, BTreeSet<(CapabilityId, ResourceId)>>,
+    session: &'a Session,
+}
+
+/// The first problem, with all of them in its details.
+pub fn refusal(problems: Vec<Problem>) -> MhsError {
+    let Some(Problem { step, error }) = problems.first() else {
+        return invalid_param("plan", "it cannot be run");
+    };
+    let mut error = error.clone();
+    if let Some(step) = step {
+        error.message = format!("step `{step}`: {}", error.message);
+    }
+    error.detail("problems", problems)
+}
+
+/// How many operators must approve a command.
+pub fn approvers(caller: &Caller, device: &Manifest, binding: &Binding) -> u8 {
+    let waits = Purpose::of(&device.description, &binding.capability_id) == Purpose::Effect;
+    (caller.approvers(device, binding)).max((waits && binding.requires_permit).into())
+}
+
+pub fn binding<'a>(device: &'a Manifest, action: &Action) -> Option<&'a Binding> {
+    device.description.capabilities.iter().find(|it| {
+        it.capability_id == action.capability_id && Some(&it.resource) == action.resource.as_ref()
+    })
+}
+
+impl<'a> Casting<'a> {
+    /// Fails if the document has mistakes by itself.
+    pub fn of(
+        document: &Value,
+        inputs: &Object,
+        caller: &Caller,
+        session: &'a Session,
+        state: &State,
+    ) -> Result<Self, Vec<Problem>> {
+        let whole = |error| vec![Problem { step: None, error }];
+        let endpoint = &state.facility().map_err(whole)?.genesis.endpoint_id;
+        let plan = Plan::compile(document, inputs, endpoint).map_err(|flaws| {
+            let problems = flaws.into_iter().map(|flaw| Problem {
+                step: flaw.step.map(|name| name.to_string()),
+                error: MhsError::new(Code::InvalidParams, flaw.message)
+                    .reason("plan_invalid")
+                    .remedy("Correct the plan. `mhs.schema.get` has its schema, as `plan`."),
+            });
+            problems.collect::<Vec<_>>()
+        })?;
+        if session.mode == Mode::Replay {
+            let message = "a replay serves a plan's recorded receipts, and runs no plan";
+            return Err(whole(MhsError::new(Code::ReadOnly, message)));
+        }
+        let mut casting = Self {
+            plan,
+            problems: BTreeMap::new(),
+            acted_on: BTreeSet::new(),
+            bindings: BTreeMap::new(),
+            session,
+        };
+        let mut steps = std::mem::take(&mut casting.plan.steps);
+        for (place, step) in steps.iter_mut().enumerate() {
+            if let Err(error) = casting.cast(step, caller, state) {
+                casting.problems.insert(place, error);
+            }
+        }
+        casting.plan.steps = steps;
+        Ok(casting)
+    }
+
+    pub fn sound(self) -> Result<Self, Vec<Problem>> {
+        if self.problems.is_empty() {
+            return Ok(self);
+        }
+        let problems = self.problems.into_iter().map(|(place, error)| Problem {
+            step: Some(self.plan.steps[place].name.clone()),
+            error,
+        });
+        Err(problems.collect())
+    }
+
+    fn cast(&mut self, step: &mut Step, caller: &Caller, state: &State) -> Result<(), MhsError> {
+        let Some(id) = step.device() else {
+            return Ok(());
+        };
+        let device = state.directory.get(id).filter(|_| caller.may_use(id));
+        let device = device.ok_or_else(|| unknown_device(id))?;
+        if !self.session.devices.contains_key(id) {
+            let message = format!("the session does not cover {id}");
+            return Err(MhsError::new(Code::DeviceNotGranted, message));
+        }
+        self.bindings.entry(id.clone()).or_default();
+        match &mut step.work {
+            Work::Command { action, undo, .. } => {
+                let mut actions = [action].into_iter().chain(undo);
+                actions.try_for_each(|action| self.cast_action(action, device, caller))
+            }
+            Work::Until {
+                resource,
+                condition,
+                ..
+            } => {
+                admit_read(caller, &device.device_id)?;
+                *resource = Some(showing(device, resource.as_ref(), condition)?);
+                Ok(())
+            }
+            Work::DelayMs(_) => Ok(()),
+        }
+    }
+
+    fn cast_action(
+        &mut self,
+        action: &mut Action,
+        device: &Manifest,
+        caller: &Caller,
+    ) -> Result<(), MhsError> {
+        let (id, class) = (&device.device_id, &action.capability_id);
+        let named = action.resource.as_ref();
+        let binding = admit_command(caller, self.session, device, class, named)?;
+        let binding = binding.ok_or_else(|| {
+            let bound = device.description.capabilities.iter();
+            let bound: Vec<_> = bound
+                .map(|it| format!("{} on `{}`", it.capability_id, it.resource))
+                .collect();
+            let on = named.map(|it| format!(" on `{it}`")).unwrap_or_default();
+            let (device, bound) = (id.path(), json::abridge(&bound.join(", "), 600));
+            let message = format!("{device} does not bind {class}{on}; it binds {bound}");
+            MhsError::new(Code::NotBound, message)
+        })?;
+        if binding.required_right() != Verb::Read {
+            if !caller.may_write(id) {
+                let message = format!("the plan's lease on {id} needs the right to write to it");
+                return Err(MhsError::new(Code::CapabilityNotGranted, message));
+            }
+            self.acted_on.insert(id.clone());
+        }
+        let used = self.bindings.entry(id.clone()).or_default();
+        used.insert((class.clone(), binding.resource.clone()));
+        action.resource = Some(binding.resource.clone());
+        Ok(())
+    }
+
+    /// The plan's session has no more than its caller's (COMP-001).
+    pub fn charter(self, id: PlanId, document: &Value, caller: &Caller, now: Timestamp) -> Charter {
+        let bindings = self.bindings.into_iter();
+        let session = Session {
+            id: SessionId::generate(),
+            opened_with: caller.credential().clone(),
+            labels: labelled(&self.session.labels, id),
+            ttl_s: SESSION_TTL_S,
+            devices: (bindings.map(|(id, used)| (id, Vec::from_iter(used)))).collect(),
+            subscriptions: BTreeMap::new(),
+            ..self.session.clone()
+        };
+        Charter {
+            id,
+            document: document.clone(),
+            digest: Digest::of_json(document),
+            plan: self.plan,
+            priority: 0,
+            session,
+            lease: LeaseId::generate(),
+            acted_on: self.acted_on,
+            submitted_at: now,
+            serial: 0,
+        }
+    }
+}
+
+/// The caller's labels and, if there is room, the plan's id.
+fn labelled(own: &Labels, id: PlanId) -> Labels {
+    let mut pairs = BTreeMap::from([("plan".to_owned(), id.to_string())]);
+    pairs.extend(own.iter().map(|(key, value)| (key.into(), value.into())));
+    pairs.try_into().unwrap_or_else(|_| own.clone())
+}
+
+/// The resource that has the condition's field.
+fn showing(
+    device: &Manifest,
+    named: Option<&ResourceId>,
+    condition: &Condition,
+) -> Result<ResourceId, MhsError> {
+    let (path, field) = (device.device_id.path(), &condition.field);
+    let resources = device.description.resources.iter();
+    let resources = resources.filter(|it| named.is_none_or(|id| *id == it.resource_id));
+    let fields: Vec<_> = resources
+        .flat_map(|resource| {
+            let fields = resource.state_schema["properties"].as_object();
+            let names = fields.into_iter().flat_map(Object::keys);
+            names.map(|name| (name.as_str(), &resource.resource_id))
+        })
+        .collect();
+    let mut having = fields.iter().filter(|(name, _)| name == field);
+    match (having.next(), having.next(), named) {
+        (Some((_, only)), None, _) => Ok(ResourceId::clone(only)),
+        (Some(_), Some(_), _) => {
+            let cause = format!("several resources of {path} have `{field}`, so name one");
+            Err(invalid_param("resource", &cause).reason("resource_required"))
+        }
+        (None, _, Some(id)) if device.description.resource(id).is_none() => {
+            let message = format!("{path} has no resource `{id}`");
+            Err(MhsError::new(Code::ResourceUnknown, message))
+        }
+        (None, ..) => {
+            let advice = suggest(field, fields.iter().map(|(name, _)| *name));
+            let field = json::abridge(field, 80);
+            let message = format!("{path} has no field `{field}`; {advice}");
+            Err(MhsError::new(Code::FieldUnknown, message))
+        }
+    }
+}

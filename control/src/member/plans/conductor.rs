@@ -1,0 +1,270 @@
+//! The leader's work on plans. What to do next follows from the state alone, so any leader
+//! resumes where another died.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_facade::{Deputy, Endpoint};
+use fabric_schemas::access::Caller;
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::time::millis;
+use fabric_schemas::{DeviceId, MhsError, Name};
+use futures::future::join_all;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::{CATCH_UP_WITHIN, Member, after};
+use crate::cluster::RETRY_AFTER;
+use crate::state::{Charter, Command, HeldPlan, Move, Outcome, PlanChange, Proposal, RequestId};
+
+const STARTED: &str = "x-cap.labfabric.plan_started.v1";
+
+/// How often it looks for what no change to the plan announces, such as a lease that runs out.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const RENEW_EVERY: Duration = Duration::from_secs(10);
+const MIN_FEED_EVERY: Duration = Duration::from_millis(10);
+const FEED_WITHIN: Duration = Duration::from_secs(1);
+
+/// Runs one plan, for one term.
+pub struct Conductor {
+    pub member: Arc<Member>,
+    pub charter: Arc<Charter>,
+    deputy: Arc<Deputy>,
+}
+
+impl Member {
+    pub(in crate::member) async fn keep_plans(self: Arc<Self>) {
+        let mut metrics = self.cluster.raft.server_metrics();
+        loop {
+            let (vote, role) = {
+                let now = metrics.borrow_and_update();
+                (now.vote, now.state)
+            };
+            let changed = metrics.wait_for(|now| (now.vote, now.state) != (vote, role));
+            let raft_runs = async { changed.await.is_ok() };
+            tokio::select! {
+                raft_runs = raft_runs => if !raft_runs { return },
+                () = self.lead_plans(vote.leader_id().term), if role.is_leader() => {}
+            }
+        }
+    }
+
+    /// Dropping it drops every conductor. Commands that they have sent go on.
+    async fn lead_plans(self: &Arc<Self>, term: u64) {
+        while self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {}
+        let deputy = Arc::new(Deputy::new(self.clone(), term));
+        let (mut conductors, mut known) = (JoinSet::new(), BTreeSet::new());
+        let mut views = self.cluster.views();
+        loop {
+            let plans = self.cluster.state().plans;
+            known.retain(|id| plans.contains_key(id));
+            for held in plans.values().filter(|held| held.is_live()) {
+                if known.insert(held.charter.id) {
+                    let conductor = Conductor {
+                        member: self.clone(),
+                        charter: held.charter.clone(),
+                        deputy: deputy.clone(),
+                    };
+                    conductors.spawn(conductor.run());
+                }
+            }
+            while conductors.try_join_next().is_some() {}
+            let changed = views.wait_for(|view| !Arc::ptr_eq(&view.state.plans, &plans));
+            if changed.await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+}
+
+impl Conductor {
+    fn held(&self) -> Option<HeldPlan> {
+        let plans = self.member.cluster.state().plans;
+        plans.get(&self.charter.id).cloned()
+    }
+
+    async fn run(self) {
+        while let Some(held) = self.held().filter(HeldPlan::is_live) {
+            if held.course.started_at.is_some() && held.course.term < self.deputy.term() {
+                self.make(Move::Adopt, None).await;
+            } else if held.course.verdict.is_some() {
+                self.wind_up(&held).await;
+            } else if let Err(cause) = self.check_standing(&held) {
+                self.make(Move::Halt(cause), None).await;
+            } else if held.is_queued() {
+                self.start(&held).await;
+            } else {
+                tokio::select! {
+                    () = self.until_it_must_end() => {}
+                    () = self.proceed() => {}
+                    never = self.renew_session() => match never {},
+                    never = self.feed_watchdogs() => match never {},
+                }
+            }
+        }
+    }
+
+    fn check_standing(&self, held: &HeldPlan) -> Result<(), MhsError> {
+        let cluster = &self.member.cluster;
+        cluster.state().check_standing(held, cluster.now())
+    }
+
+    /// Waits until the plan is not as it was `seen`, or it is time to look again.
+    async fn news(&self, seen: &HeldPlan) {
+        let is_same = |now: &HeldPlan| Arc::ptr_eq(&now.course, &seen.course);
+        let (cluster, id) = (&self.member.cluster, self.charter.id);
+        let changed = cluster.until(after(LOOK_EVERY), |view| {
+            !view.state.plan(id).is_ok_and(is_same)
+        });
+        changed.await;
+    }
+
+    /// Offers a move until the cluster has taken or declined it, so that no outcome is lost.
+    async fn make(&self, next: Move, receipt: Option<Receipt>) {
+        let (plan, term) = (self.charter.id, self.deputy.term());
+        let command = Command::Plan(PlanChange::Conduct { plan, term, next });
+        let proposal = match receipt {
+            // A move that was declined may be made again with the same receipt.
+            Some(receipt) => Proposal {
+                id: RequestId::generate(),
+                ..Proposal::recorded(command, &receipt)
+            },
+            None => Proposal::new(command),
+        };
+        loop {
+            match self.member.cluster.write(&proposal).await {
+                Ok(Outcome::Done) => return,
+                Err(error) if matches!(error.code.area(), "TRANSPORT" | "INTERNAL") => {
+                    sleep(RETRY_AFTER).await;
+                }
+                Ok(_) => return sleep(RETRY_AFTER).await,
+                Err(_) => return sleep(10 * RETRY_AFTER).await,
+            }
+        }
+    }
+
+    /// A call of the plan's principal, in the plan's session.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        mut params: Value,
+    ) -> Result<T, MhsError> {
+        params["session_id"] = json!(self.charter.session.id);
+        self.deputy.call(self.caller()?, method, params).await
+    }
+
+    /// The plan's principal, with the grants that it has now.
+    pub fn caller(&self) -> Result<Caller, MhsError> {
+        let (state, now) = (self.member.cluster.state(), self.member.cluster.now());
+        let token = state.token_of(&self.charter, now)?;
+        state.access.caller(token, state.directory.clone(), now)
+    }
+
+    async fn start(&self, held: &HeldPlan) {
+        let (member, session) = (&self.member, &self.charter.session);
+        let opening = (member.cluster.state()).opening_for(held, member.cluster.now());
+        let is_linked = |cover: &BTreeSet<DeviceId>| {
+            let devices = cover.iter().chain(session.devices.keys());
+            let benches: BTreeSet<_> = devices.filter_map(DeviceId::bench).collect();
+            benches.is_subset(&member.linked_benches())
+        };
+        let Some(cover) = opening.filter(is_linked) else {
+            return self.news(held).await;
+        };
+        let input = json!({
+            "lease": self.charter.lease,
+            "device_ids": cover,
+            "responsible": session.responsible,
+        });
+        let receipt = member.on_plan(&self.charter, &session.principal, STARTED, input);
+        self.make(Move::Start, Some(receipt.made_in(Some(session))))
+            .await;
+    }
+
+    async fn until_it_must_end(&self) {
+        let may_go_on =
+            |held: &HeldPlan| held.course.verdict.is_none() && self.check_standing(held).is_ok();
+        while let Some(held) = self.held().filter(may_go_on) {
+            self.news(&held).await;
+        }
+    }
+
+    /// A step is committed as begun before it is sent, and as ended before the next begins.
+    async fn proceed(&self) {
+        let inherited = self.held().map_or(0, |held| held.course.turns.len());
+        while let Some(held) = self.held() {
+            let (course, turns) = (&held.course, held.course.turns.len());
+            if let Some(turn) = course.running() {
+                let ending = self.perform(course, turn, turns <= inherited).await;
+                self.make(Move::End(turns - 1, Box::new(ending)), None)
+                    .await;
+                self.until_ended(turns - 1).await;
+            } else if course.due(&self.charter.plan).is_some() {
+                self.make(Move::Begin(turns), None).await;
+            } else {
+                self.news(&held).await;
+            }
+        }
+    }
+
+    /// Whether its own word on a turn was taken or a later leader's will be, it is done with it.
+    async fn until_ended(&self, turn: usize) {
+        let runs = |held: &HeldPlan| held.course.turns[turn].status == Status::Running;
+        while let Some(held) = self.held().filter(runs) {
+            self.news(&held).await;
+        }
+    }
+
+    async fn renew_session(&self) -> Infallible {
+        loop {
+            let renewed = self.call::<Value>("mhs.session.heartbeat", json!({})).await;
+            sleep(renewed.map_or(RENEW_EVERY / 10, |_| RENEW_EVERY)).await;
+        }
+    }
+
+    /// A watchdog cannot wait for raft, so it hears from the leader directly.
+    async fn feed_watchdogs(&self) -> Infallible {
+        let (cluster, session) = (&self.member.cluster, &self.charter.session);
+        let feed = async |bench: Name, watchdog_ms: u64| loop {
+            let sessions = cluster.state().sessions;
+            let remaining = sessions
+                .get(&session.id)
+                .map(|it| it.remaining(cluster.now()));
+            if let (Some(Ok(remaining)), Ok(())) = (remaining, cluster.authority()) {
+                let renewed = BenchCall::SessionRenewed {
+                    session_id: session.id.clone(),
+                    remaining_ms: millis(remaining),
+                };
+                // If it is lost, the watchdog does what it is for.
+                drop(self.member.ask(&bench, renewed, after(FEED_WITHIN)).await);
+            }
+            sleep(Duration::from_millis(watchdog_ms / 3).max(MIN_FEED_EVERY)).await;
+        };
+        let directory = cluster.state().directory;
+        let watched = (self.charter.acted_on.iter()).filter_map(|id| {
+            Some(feed(
+                id.bench()?,
+                directory.get(id)?.description.watchdog_ms?,
+            ))
+        });
+        let _: Vec<()> = join_all(watched).await;
+        std::future::pending().await
+    }
+
+    /// Finds out what became of a step that was cut short, and then records the plan's receipt.
+    async fn wind_up(&self, held: &HeldPlan) {
+        if let Some(turn) = held.course.running() {
+            let (ending, turn) = (self.abandon(turn).await, held.course.turns.len() - 1);
+            self.make(Move::End(turn, Box::new(ending)), None).await;
+            return self.until_ended(turn).await;
+        }
+        let at = self.member.cluster.now();
+        let receipt = self.member.closing_of(held, at);
+        self.make(Move::Finish(at), Some(receipt)).await;
+    }
+}

@@ -1,0 +1,200 @@
+//! `x-fabric.plans.preflight`: each bench's findings about its own twins, put together.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fabric_facade::{Errand, actor, read_answer};
+use fabric_schemas::access::Caller;
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::plan::Work;
+use fabric_schemas::plan::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use fabric_schemas::session::Session;
+use fabric_schemas::{DeviceId, Digest, MhsError, Object, SessionId};
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::casting::{Casting, Problem, approvers, binding};
+use super::{Answer, Member, after, answer};
+use crate::state::State;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(12);
+const DISCLAIMER: &str = "Preflight models no physics. It applies each device's declared limits \
+    and guards to its present readings; passing does not show that the plan is safe or will work.";
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    composition_digest: Digest,
+    steps_total: usize,
+    problems: Vec<Problem>,
+    notes: Vec<Note>,
+    disclaimer: &'static str,
+}
+
+#[derive(Serialize)]
+struct Note {
+    step: Option<String>,
+    kind: NoteKind,
+    message: String,
+}
+
+/// What the benches are asked, and what is known without them.
+#[derive(Default)]
+struct Script {
+    cues: BTreeMap<DeviceId, Vec<Cue>>,
+    findings: Vec<(usize, Finding)>,
+}
+
+impl Script {
+    fn of(casting: &Casting, caller: &Caller, state: &State) -> Self {
+        let (mut script, mut at_ms) = (Self::default(), 0);
+        for (place, step) in casting.plan.steps.iter().enumerate() {
+            at_ms += 1;
+            if let Some(error) = casting.problems.get(&place) {
+                (script.findings).push((place, Finding::Problem(error.clone())));
+                continue;
+            }
+            let (device_id, deeds) = match &step.work {
+                Work::DelayMs(delay_ms) => {
+                    at_ms += delay_ms;
+                    continue;
+                }
+                Work::Until {
+                    device_id,
+                    resource,
+                    condition,
+                } => (device_id, vec![(resource, Deed::Until(condition.clone()))]),
+                Work::Command {
+                    device_id,
+                    action,
+                    undo,
+                } => {
+                    let device = &state.directory[device_id];
+                    if binding(device, action).is_some_and(|it| approvers(caller, device, it) > 0) {
+                        script.note(place, NoteKind::Approval, "it will wait for approval");
+                    }
+                    let input = script.input(casting, place, false);
+                    let deed = Deed::Command(action.capability_id.clone(), input);
+                    let mut deeds = vec![(&action.resource, deed)];
+                    if let Some(undo) = undo
+                        && let Some(input) = script.input(casting, place, true)
+                    {
+                        let deed = Deed::Undo(undo.capability_id.clone(), input);
+                        deeds.push((&undo.resource, deed));
+                    }
+                    (device_id, deeds)
+                }
+            };
+            let cues = deeds.into_iter().filter_map(|(resource, deed)| {
+                Some(Cue {
+                    step: place,
+                    at_ms,
+                    resource: resource.clone()?,
+                    deed,
+                })
+            });
+            let own = script.cues.entry(device_id.clone()).or_default();
+            own.extend(cues);
+        }
+        script
+    }
+
+    fn note(&mut self, step: usize, kind: NoteKind, message: impl Into<String>) {
+        let note = Finding::Note(kind, message.into());
+        self.findings.push((step, note));
+    }
+
+    fn input(&mut self, casting: &Casting, step: usize, is_undo: bool) -> Option<Value> {
+        let input = casting.plan.input_of(step, is_undo, |_| None);
+        let whose = if is_undo { "its undo's" } else { "its" };
+        let unchecked = |error: MhsError| {
+            let message = format!("{whose} input is not checked: {} yet", error.message);
+            self.note(step, NoteKind::Unchecked, message);
+        };
+        input.map_err(unchecked).ok()
+    }
+}
+
+impl Member {
+    pub(in crate::member) async fn preflight(
+        &self,
+        errand: &Errand<'_>,
+        session: &Session,
+    ) -> Answer {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            plan: Value,
+            #[serde(default)]
+            inputs: Object,
+        }
+        let (Params { plan, inputs }, state) = (errand.params()?, self.cluster.state());
+        let mut report = Report {
+            ok: false,
+            composition_digest: Digest::of_json(&plan),
+            steps_total: 0,
+            problems: Vec::new(),
+            notes: Vec::new(),
+            disclaimer: DISCLAIMER,
+        };
+        let casting = match Casting::of(&plan, &inputs, errand.caller, session, &state) {
+            Ok(casting) => casting,
+            Err(problems) => return answer(Report { problems, ..report }),
+        };
+        let cover = state.topology.cover(&casting.acted_on, &state.directory);
+        if let Err(leased) = state.check_unleased(&cover, self.cluster.now()) {
+            report.notes.push(Note {
+                step: None,
+                kind: NoteKind::Queued,
+                message: leased.message.clone(),
+            });
+        }
+        let script = Script::of(&casting, errand.caller, &state);
+        for (place, finding) in self.rehearse(script, errand.caller, session).await? {
+            let step = casting.plan.steps.get(place).map(|it| it.name.clone());
+            match finding {
+                Finding::Problem(error) => report.problems.push(Problem { step, error }),
+                Finding::Note(kind, message) => report.notes.push(Note {
+                    step,
+                    kind,
+                    message,
+                }),
+            }
+        }
+        (report.ok, report.steps_total) = (report.problems.is_empty(), casting.plan.steps.len());
+        answer(report)
+    }
+
+    /// All findings, in the order of their steps.
+    async fn rehearse(
+        &self,
+        script: Script,
+        caller: &Caller,
+        session: &Session,
+    ) -> Result<Vec<(usize, Finding)>, MhsError> {
+        let mut by = actor(session, self.cluster.now())?;
+        // The plan will have a session, and so session budgets, of its own.
+        by.session_id = SessionId::transient();
+        let ask = async |device_id: DeviceId, cues: Vec<Cue>| {
+            let first = cues.first().map_or(0, |cue| cue.step);
+            let Some(bench) = device_id.bench().filter(|_| caller.may_read(&device_id)) else {
+                let message = format!("a twin of {} needs the right to read it", device_id.path());
+                return vec![(first, Finding::Note(NoteKind::Unchecked, message))];
+            };
+            let call = BenchCall::Rehearse(Box::new(Rehearsal {
+                by: by.clone(),
+                device_id,
+                cues,
+            }));
+            let answer = self.call_bench(&bench, &call, after(ANSWER_WITHIN)).await;
+            (answer.and_then(|found| read_answer(&found)))
+                .unwrap_or_else(|error| vec![(first, Finding::Problem(error))])
+        };
+        let asked = script.cues.into_iter().map(|(id, cues)| ask(id, cues));
+        let mut findings = script.findings;
+        findings.extend(join_all(asked).await.into_iter().flatten());
+        findings.sort_by_key(|(step, _)| *step);
+        Ok(findings)
+    }
+}

@@ -1,0 +1,364 @@
+//! One step, from its beginning to what the cluster keeps of its end.
+
+use std::time::Duration;
+
+use fabric_facade::{Endpoint, read_answer, unknown_device};
+use fabric_schemas::bench::{BenchCall, CommandRef, Reading, SafetyStatus, SessionTally};
+use fabric_schemas::manifest::Quality;
+use fabric_schemas::permit::Permit;
+use fabric_schemas::plan::{Action, Condition, Work};
+use fabric_schemas::receipt::{Receipt, Status, input_digest};
+use fabric_schemas::time::millis;
+use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId, ResourceId, Timestamp, json};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::casting::{approvers, binding};
+use super::conductor::Conductor;
+use super::ending::goes_on;
+use super::{Member, after};
+use crate::state::{Charter, Course, Ending, Turn};
+
+/// No copy of a command acts later than this after it was sent.
+const COMMAND_DEADLINE: Duration = Duration::from_secs(20);
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// How long a refusal that may pass, or a bench that is away, is waited out.
+const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+const READ_EVERY_MS: u64 = 200;
+const LAPSED: &str = "approval_lapsed";
+
+/// Pauses that grow, until they add up to [`PATIENCE`].
+#[derive(Default)]
+struct Patience(Duration);
+
+impl Patience {
+    /// False once it has run out.
+    async fn wait(&mut self) -> bool {
+        if self.0 >= PATIENCE {
+            return false;
+        }
+        let pause = self.0.clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.0 += pause;
+        sleep(pause).await;
+        true
+    }
+}
+
+/// A step's command, with its input filled in.
+struct Order<'a> {
+    command: CommandRef,
+    action: &'a Action,
+    input: Value,
+}
+
+/// What one try at a command came to.
+enum Try {
+    Receipt(Box<Receipt>),
+    /// Nothing was sent.
+    Refused(MhsError),
+    /// The bench's word is missing.
+    Lost(MhsError),
+}
+
+pub fn command_of(charter: &Charter, turn: &Turn) -> Option<CommandRef> {
+    Some(CommandRef {
+        principal: charter.session.principal.clone(),
+        device_id: charter.plan.steps[turn.step].device()?.clone(),
+        command_id: turn.command_id?,
+    })
+}
+
+fn unknown(cause: &MhsError) -> Ending {
+    let message = format!("the command may have acted, and {}", cause.message);
+    let error = MhsError::new(Code::OutcomeUnknown, message).reason("bench_unreachable");
+    Ending::by_error(Status::Unknown, error)
+}
+
+impl Member {
+    pub(super) async fn ask_about<T: DeserializeOwned>(
+        &self,
+        device: &DeviceId,
+        call: BenchCall,
+    ) -> Result<T, MhsError> {
+        let bench = device.bench().ok_or_else(|| unknown_device(device))?;
+        read_answer(&self.ask(&bench, call, after(ANSWER_WITHIN)).await?)
+    }
+
+    /// It asks the bench directly: a grant that has since been removed must not hide an outcome.
+    pub(super) async fn find_command(
+        &self,
+        command: &CommandRef,
+    ) -> Result<Option<Receipt>, MhsError> {
+        let call = BenchCall::GetCommand(command.clone());
+        match self.ask_about(&command.device_id, call).await {
+            Err(error) if error.has_reason("command_unknown") => Ok(None),
+            found => found.map(Some),
+        }
+    }
+}
+
+impl Conductor {
+    /// If `is_resumed`, an earlier leader may have sent the command.
+    pub(super) async fn perform(&self, course: &Course, turn: &Turn, is_resumed: bool) -> Ending {
+        let plan = &self.charter.plan;
+        let step = &plan.steps[turn.step];
+        if let Some((command, action)) =
+            command_of(&self.charter, turn).zip(step.action(turn.is_undo))
+        {
+            let output = |step| course.completed(step)?.output.as_ref();
+            let order = plan.input_of(turn.step, turn.is_undo, output);
+            return match order.map(|input| Order {
+                command,
+                action,
+                input,
+            }) {
+                Ok(order) => self.carry_out(&order, is_resumed).await,
+                Err(error) => Ending::by_error(Status::Rejected, error),
+            };
+        }
+        match &step.work {
+            Work::Until {
+                device_id,
+                resource,
+                condition,
+            } => {
+                let resource = resource.as_ref();
+                self.watch(device_id, resource, condition, turn.started_at)
+                    .await
+            }
+            Work::DelayMs(delay_ms) => {
+                sleep(self.left_of(*delay_ms, turn.started_at)).await;
+                Ending::completed(None)
+            }
+            Work::Command { .. } => Ending::never_ran(),
+        }
+    }
+
+    /// A wait counts from its step's beginning, whoever led then.
+    fn left_of(&self, wait_ms: u64, began: Timestamp) -> Duration {
+        Duration::from_millis(wait_ms).saturating_sub(self.member.cluster.now().since(began))
+    }
+
+    async fn watch(
+        &self,
+        device: &DeviceId,
+        resource: Option<&ResourceId>,
+        condition: &Condition,
+        began: Timestamp,
+    ) -> Ending {
+        let every = Duration::from_millis(condition.every_ms.unwrap_or(READ_EVERY_MS));
+        let deadline_ms = millis(ANSWER_WITHIN);
+        let read =
+            json!({"device_id": device, "resource_id": resource, "deadline_ms": deadline_ms});
+        loop {
+            let finding = match self
+                .call::<Reading>("mhs.resource.read", read.clone())
+                .await
+            {
+                Ok(Reading { state, fabric, .. }) => {
+                    let quality = fabric.readings.get(&condition.field).map(|it| it.quality);
+                    let value = state.get(&condition.field).unwrap_or(&Value::Null);
+                    match quality.unwrap_or_default() {
+                        Quality::Good if condition.holds(value) => {
+                            return Ending::completed(Some(state));
+                        }
+                        Quality::Good => format!("it reads {value}"),
+                        _ => format!("its reading is {}", json::to_value(&quality)),
+                    }
+                }
+                Err(error) if error.retryable || error.code.area() == "OUTCOME" => {
+                    error.message.clone()
+                }
+                Err(error) => return Ending::by_error(Status::Failed, error),
+            };
+            let left = self.left_of(condition.timeout_ms, began);
+            if left.is_zero() {
+                let waited = condition.timeout_ms;
+                let message = format!("it waited {waited} ms until {condition}, and {finding}");
+                let error = MhsError::new(Code::PreconditionUnmet, message);
+                return Ending::by_error(Status::Failed, error.reason("until_timed_out"));
+            }
+            sleep(every.min(left)).await;
+        }
+    }
+
+    /// Every try has the same command id, so however many there are, it acts at most once.
+    async fn carry_out(&self, order: &Order<'_>, mut in_doubt: bool) -> Ending {
+        let mut patience = Patience::default();
+        loop {
+            let (ending, may_pass) = match self.try_once(order, in_doubt).await {
+                Try::Receipt(receipt) if goes_on(&receipt) => {
+                    (in_doubt, patience) = (true, Patience::default());
+                    sleep(FOLLOW_EVERY).await;
+                    continue;
+                }
+                Try::Receipt(receipt) => {
+                    let is_retryable = receipt.error.as_ref().is_some_and(|it| it.retryable);
+                    let may_pass = receipt.status == Status::Rejected && is_retryable;
+                    (Ending::of(&receipt), may_pass)
+                }
+                // An earlier copy may still be on its way, and only waiting rules that out.
+                Try::Refused(error) => {
+                    let is_final = error.has_reason("approval_denied") || error.has_reason(LAPSED);
+                    let may_pass = error.retryable || in_doubt && !is_final;
+                    (Ending::by_error(Status::Rejected, error), may_pass)
+                }
+                Try::Lost(error) => {
+                    in_doubt = true;
+                    (unknown(&error), true)
+                }
+            };
+            if !may_pass || !patience.wait().await {
+                return ending;
+            }
+        }
+    }
+
+    async fn try_once(&self, order: &Order<'_>, in_doubt: bool) -> Try {
+        let CommandRef {
+            device_id,
+            command_id,
+            ..
+        } = &order.command;
+        if in_doubt {
+            match self.member.find_command(&order.command).await {
+                Ok(Some(receipt)) => return Try::Receipt(Box::new(receipt)),
+                Ok(None) => {}
+                Err(error) => return Try::Lost(error),
+            }
+        }
+        let mut params = json!({
+            "device_id": device_id,
+            "capability_id": order.action.capability_id,
+            "resource": order.action.resource,
+            "input": order.input,
+        });
+        match self.permit(order, &params).await {
+            Ok(permit) => params["permit_id"] = json!(permit),
+            Err(error) if error.code.area() == "OUTCOME" && error.code != Code::OutcomeAborted => {
+                return Try::Refused(error.may_retry());
+            }
+            Err(error) => return Try::Refused(error),
+        }
+        let charter = &self.charter;
+        params["lease"] = json!(
+            charter
+                .acted_on
+                .contains(device_id)
+                .then_some(&charter.lease)
+        );
+        params["command_id"] = json!(command_id);
+        params["trace_id"] = json!(charter.id);
+        params["deadline_ms"] = millis(COMMAND_DEADLINE).into();
+        match self.call("mhs.command", params).await {
+            Ok(receipt) => Try::Receipt(receipt),
+            Err(error) => match error.code {
+                Code::OutcomeUnknown | Code::OutcomeTimeout | Code::Internal => Try::Lost(error),
+                _ => Try::Refused(error),
+            },
+        }
+    }
+
+    /// The permit for a command that needs one, once operators have approved it.
+    async fn permit(
+        &self,
+        order: &Order<'_>,
+        params: &Value,
+    ) -> Result<Option<PermitId>, MhsError> {
+        #[derive(Deserialize)]
+        struct Issued {
+            permit_id: PermitId,
+        }
+        let (caller, directory) = (self.caller()?, self.member.devices());
+        let device = directory.get(&order.command.device_id);
+        let needed = device.and_then(|it| Some(approvers(&caller, it, binding(it, order.action)?)));
+        if needed.unwrap_or(0) == 0 {
+            return Ok(None);
+        }
+        if let Some(held) = self.unspent_permit(order).await? {
+            return Ok(Some(held));
+        }
+        loop {
+            let waiting = match self
+                .call::<Issued>("mhs.safety.permit", params.clone())
+                .await
+            {
+                Err(error) if error.code == Code::ApprovalRequired => error,
+                issued => return issued.map(|it| Some(it.permit_id)),
+            };
+            let id = waiting.details.get("approval_id");
+            let id = id.and_then(|id| ApprovalId::deserialize(id).ok());
+            self.await_approval(&id.ok_or(waiting)?).await?;
+        }
+    }
+
+    /// One that an earlier try or an earlier leader collected, so that nobody is asked twice.
+    async fn unspent_permit(&self, order: &Order<'_>) -> Result<Option<PermitId>, MhsError> {
+        let (session, device) = (&self.charter.session, &order.command.device_id);
+        let (class, resource) = (&order.action.capability_id, &order.action.resource);
+        let digest = input_digest(class, resource.as_ref(), &order.input);
+        let mut permits = self.member.permits(&session.principal);
+        permits.retain(|Permit { subject, .. }| {
+            subject.session_id.as_ref() == Some(&session.id)
+                && (&subject.device_id, subject.input_digest) == (device, digest)
+        });
+        if permits.is_empty() {
+            return Ok(None);
+        }
+        let call = BenchCall::SafetyStatus {
+            device_ids: vec![device.clone()],
+            permits,
+        };
+        let statuses: Vec<SafetyStatus> = self.member.ask_about(device, call).await?;
+        let mut unspent = statuses.into_iter().flat_map(|status| status.permits);
+        Ok(unspent.next().map(|permit| permit.permit_id))
+    }
+
+    async fn await_approval(&self, id: &ApprovalId) -> Result<(), MhsError> {
+        let cluster = &self.member.cluster;
+        let lapsed = |_| {
+            let message = format!("nobody approved {id} before it lapsed");
+            MhsError::new(Code::ApprovalRequired, message).reason(LAPSED)
+        };
+        loop {
+            let is_pending =
+                (cluster.state().approval(id, cluster.now())).map(|it| it.is_pending());
+            if !is_pending.map_err(lapsed)? {
+                return Ok(());
+            }
+            sleep(FOLLOW_EVERY).await;
+        }
+    }
+
+    /// What became of the turn that was running when the plan lost its session.
+    pub(super) async fn abandon(&self, turn: &Turn) -> Ending {
+        let Some(command) = command_of(&self.charter, turn) else {
+            let error = MhsError::new(Code::OutcomeAborted, "the plan ended during this step");
+            return Ending::by_error(Status::Cancelled, error);
+        };
+        let mut patience = Patience::default();
+        loop {
+            // Once the bench has heard this, no copy of the command that has yet to act will.
+            let session_id = self.charter.session.id.clone();
+            let closed = BenchCall::SessionClosed { session_id };
+            let found = async {
+                let _: SessionTally = self.member.ask_about(&command.device_id, closed).await?;
+                self.member.find_command(&command).await
+            };
+            let cause = match found.await {
+                Ok(None) => return Ending::never_ran(),
+                Ok(Some(receipt)) if !goes_on(&receipt) => return Ending::of(&receipt),
+                Ok(Some(_)) => MhsError::new(Code::DeviceBusy, "it has not stopped"),
+                Err(error) => error,
+            };
+            if !patience.wait().await {
+                return unknown(&cause);
+            }
+        }
+    }
+}
