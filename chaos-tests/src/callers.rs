@@ -32,7 +32,9 @@ impl Caller {
             Request::Command(Command { lease: Some(_), .. })
             | Request::Acquire(..)
             | Request::Release(_) => Self::Tenant,
-            Request::Command(_) | Request::Stop(_) | Request::Permit(..) => Self::Agent,
+            Request::Command(_) | Request::Stop(_) | Request::Permit(..) | Request::Plan(_) => {
+                Self::Agent
+            }
             _ => Self::Operator,
         }
     }

@@ -8,6 +8,7 @@ mod evidence;
 mod leases;
 mod outcomes;
 mod permits;
+mod plans;
 mod service;
 mod stops;
 
@@ -54,6 +55,8 @@ pub enum Promise {
     P7,
     P8,
     P9,
+    /// A plan repeats no step, whatever becomes of its leader.
+    Plans,
     /// Once healed it works and converges, and no process ever fails by itself.
     Recovery,
 }
@@ -107,6 +110,7 @@ pub fn judge(observed: &Observed) -> Verdict {
     check_recovery(observed, &mut verdict);
     envelope::check(&case, &mut verdict);
     outcomes::check_once(&case, &mut verdict);
+    plans::check_steps(&case, &mut verdict);
     leases::check(&case, &mut verdict);
     service::check(&case, &mut verdict);
     // The other rules read the record. Without one, the run has failed already.
@@ -117,6 +121,7 @@ pub fn judge(observed: &Observed) -> Verdict {
         evidence::check_sealed(&case, exports, ca_pem, &mut verdict);
         stops::check(&case, &mut verdict);
         permits::check(&case, &mut verdict);
+        plans::check_receipts(&case, &mut verdict);
     }
     verdict.breaches.sort_by_key(|(promise, _)| *promise);
     verdict
@@ -176,8 +181,10 @@ impl<'a> Case<'a> {
     fn new(observed: &'a Observed) -> Self {
         let mut errands = BTreeMap::<_, Errand>::new();
         for call in &observed.calls {
-            if let Some(command) = call.command() {
-                let key = (command.device, command.amount.to_bits());
+            let command = call.command().map(|it| (it.device, it.amount));
+            let doses = call.plan().into_iter().flat_map(|plan| plan.doses.clone());
+            for (device, amount) in doses.chain(command) {
+                let key = (device, amount.to_bits());
                 errands.entry(key).or_default().calls.push(call);
             }
         }
@@ -205,8 +212,10 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// All but the steps of plans, which have a rule of their own.
     fn errands(&self) -> impl Iterator<Item = (Device, f64, &Errand<'a>)> {
-        let all = self.errands.iter();
+        let is_step = |errand: &Errand| errand.calls.iter().any(|call| call.plan().is_some());
+        let all = self.errands.iter().filter(move |(_, it)| !is_step(it));
         all.map(|((device, bits), errand)| (*device, f64::from_bits(*bits), errand))
     }
 

@@ -160,13 +160,7 @@ impl Errand {
         if error.code == Code::EstopEngaged {
             call(Request::Reset(device, CommandId::generate())).await;
         } else if error.has_reason("outcome_unresolved") {
-            for unknown in listed::<Receipt>(&*call(Request::ListUnknown(device)).await, "commands")
-            {
-                let sent = unknown.vendor.fabric.input["volume"].as_f64();
-                let log = trial.facility.instruments.log(device);
-                let applied = (log.iter()).any(|it| Some(it.amount) == sent && it.took_effect());
-                call(Request::Resolve(device, unknown.command_id, applied)).await;
-            }
+            self.settle_unknowns(via, device).await;
         } else if error.has_reason("leased") && via.is_member() {
             for held in listed::<Leased>(&*call(Request::ListLeases).await, "leases") {
                 if held.device_ids.contains(&device.id()) {
@@ -177,6 +171,18 @@ impl Errand {
             for pending in listed::<Pending>(&*call(Request::ListApprovals).await, "approvals") {
                 call(Request::Decide(pending.approval_id, false)).await;
             }
+        }
+    }
+
+    /// Resolves a pump's unknown outcomes by its log.
+    pub async fn settle_unknowns(&self, via: Host, device: Device) {
+        let trial = &self.trial;
+        let call = |request| trial.callers.call(via, request);
+        for unknown in listed::<Receipt>(&*call(Request::ListUnknown(device)).await, "commands") {
+            let sent = unknown.vendor.fabric.input["volume"].as_f64();
+            let log = trial.facility.instruments.log(device);
+            let applied = (log.iter()).any(|it| Some(it.amount) == sent && it.took_effect());
+            call(Request::Resolve(device, unknown.command_id, applied)).await;
         }
     }
 

@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::facility::{Change, Host};
 use crate::faults::Step;
+use crate::plans::Plan;
 use crate::request::{Command, Request};
 
 #[derive(Debug)]
@@ -30,6 +31,13 @@ impl Call {
     pub fn command(&self) -> Option<&Command> {
         match &self.request {
             Request::Command(command) => Some(command),
+            _ => None,
+        }
+    }
+
+    pub fn plan(&self) -> Option<&Plan> {
+        match &self.request {
+            Request::Plan(plan) => Some(plan),
             _ => None,
         }
     }

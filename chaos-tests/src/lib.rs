@@ -11,6 +11,7 @@ pub mod errands;
 pub mod facility;
 pub mod faults;
 pub mod history;
+pub mod plans;
 pub mod recovery;
 pub mod request;
 pub mod schedule;

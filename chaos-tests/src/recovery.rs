@@ -15,9 +15,9 @@ use tokio_util::sync::CancellationToken;
 use crate::errands::{Errand, LONG_LEASE_S, Leased};
 use crate::facility::{Device, Facility, Host, Kind};
 use crate::history::Call;
-use crate::persist;
 use crate::request::{Command, Request};
 use crate::trial::Trial;
+use crate::{persist, plans};
 
 /// Each member's copy of the record, and each bench's own chain.
 pub type Exports = BTreeMap<Host, Vec<Bundle>>;
@@ -37,8 +37,10 @@ pub async fn await_whole(trial: &Trial) -> anyhow::Result<Host> {
     whole.await.context("the facility did not become whole")
 }
 
-/// Has every device act again. Between them they use every member, on every bench.
+/// Sees every plan to its end, and has every device act again.
+/// Between them they use every member, on every bench.
 pub async fn await_progress(trial: &Arc<Trial>) -> anyhow::Result<()> {
+    plans::finish_all(trial).await?;
     let size = trial.facility.size;
     let turns = size
         .devices()

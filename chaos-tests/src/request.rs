@@ -3,14 +3,22 @@
 use std::fmt;
 
 use fabric_drivers::faults::{FAULT_INJECT, Fault};
+use fabric_schemas::plan::PlanId;
 use fabric_schemas::{ApprovalId, CapabilityId, CommandId, LeaseId, PermitId};
 use serde_json::{Value, json};
 
 use crate::facility::Device;
+use crate::plans::Plan;
 
 /// A deadline that a healthy facility meets however busy its host is.
 pub const PATIENT_MS: u64 = 8000;
-const FLOW_UL_PER_S: f64 = 1000.0;
+pub(crate) const FLOW_UL_PER_S: f64 = 1000.0;
+
+/// A dose's class and input.
+pub(crate) fn dose(volume: f64, flow_rate: f64) -> (&'static str, Value) {
+    let input = json!({"volume": volume, "flow_rate": flow_rate, "direction": "forward"});
+    ("cap.actuation.pump.v1", input)
+}
 
 /// A write of a voltage, or a dose.
 #[derive(Clone, Debug)]
@@ -39,9 +47,7 @@ impl Command {
 
     fn wire(&self) -> (&'static str, Value) {
         let (method, mut params) = if self.device.kind.is_pump() {
-            let (volume, class) = (self.amount, "cap.actuation.pump.v1");
-            let dose =
-                json!({"volume": volume, "flow_rate": FLOW_UL_PER_S, "direction": "forward"});
+            let (class, dose) = dose(self.amount, FLOW_UL_PER_S);
             (
                 "mhs.command",
                 json!({"capability_id": class, "input": dose}),
@@ -76,6 +82,15 @@ pub enum Request {
     Release(LeaseId),
     Break(LeaseId),
     ListLeases,
+    Plan(Plan),
+    GetPlan(PlanId),
+    /// About the dose at `place`: the plan sends it again, or goes on.
+    DecidePlan {
+        plan: PlanId,
+        question: u32,
+        place: usize,
+        repeats: bool,
+    },
 }
 
 impl Request {
@@ -88,6 +103,7 @@ impl Request {
                 | Self::Permit(..)
                 | Self::Acquire(..)
                 | Self::Release(_)
+                | Self::Plan(_)
         )
     }
 
@@ -130,6 +146,23 @@ impl Request {
                 json!({"lease": lease, "reason": "another caller waits"}),
             ),
             Self::ListLeases => ("x-fabric.leases.list", json!({})),
+            Self::Plan(plan) => (
+                "mhs.composition.run",
+                json!({"plan": plan.document(), "command_id": plan.id, "deadline_ms": 1}),
+            ),
+            Self::GetPlan(id) => ("x-fabric.plans.get", json!({"plan_id": id})),
+            Self::DecidePlan {
+                plan,
+                question,
+                repeats,
+                ..
+            } => {
+                let decision = if *repeats { "retry" } else { "continue" };
+                let mut params =
+                    json!({"plan_id": plan, "question": question, "decision": decision});
+                params["reason"] = "its log says so".into();
+                ("x-fabric.plans.decide", params)
+            }
         };
         if let Some(device) = self.named_device() {
             params["device_id"] = device.id().into();
@@ -166,6 +199,8 @@ impl Request {
             Self::Decide(..) => "approval",
             Self::Acquire(..) => "lease",
             Self::Release(_) | Self::Break(_) => "end of a lease",
+            Self::Plan(_) => "run of a plan, or its repeat",
+            Self::DecidePlan { .. } => "decision in a plan",
             _ => "other",
         }
     }
@@ -173,6 +208,10 @@ impl Request {
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Self::Plan(Plan { id, doses, .. }) = self {
+            write!(f, "plan {id}:")?;
+            return (doses.iter()).try_for_each(|(device, amount)| write!(f, " {device} {amount}"));
+        }
         let Self::Command(command) = self else {
             let (method, params) = self.wire();
             return write!(f, "{method} {params}");

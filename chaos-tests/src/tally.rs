@@ -6,12 +6,15 @@ use std::fmt;
 use fabric_schemas::receipt::Receipt;
 
 use crate::check::{Observed, Verdict};
-use crate::history::Event;
+use crate::history::{Event, Loss};
+use crate::plans::{Shown, submitted};
+use crate::request::Request;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Heading {
     Calls,
     Answers,
+    Plans,
     Totals,
     Faults,
     Struck,
@@ -47,6 +50,7 @@ impl Tally {
                 _ => {}
             }
         }
+        self.add_plans(observed);
         for order in &observed.struck {
             self.count(Heading::Struck, order, 1);
         }
@@ -62,6 +66,27 @@ impl Tally {
             self.count(Heading::Judged, format!("{promise:?}"), *count);
         }
     }
+
+    fn add_plans(&mut self, observed: &Observed) {
+        for (plan, _) in submitted(&observed.calls) {
+            let mut calls = observed.calls.iter().rev();
+            let last = calls.find(|it| matches!(it.request, Request::GetPlan(id) if id == plan.id));
+            if let Some(Shown { state, .. }) = last.and_then(|call| call.result()) {
+                self.count(Heading::Plans, state, 1);
+            }
+            let arrivals = plan.doses.iter().flat_map(|(device, amount)| {
+                (observed.logs[device].iter()).filter(|it| it.amount == *amount)
+            });
+            let times: Vec<_> = arrivals.map(|it| it.at).collect();
+            self.count(Heading::Plans, "doses that reached a pump", times.len());
+            let spans_loss = observed.events.iter().any(|(at, event)| {
+                matches!(event, Event::Drilled(Loss::Cluster, _))
+                    && (times.first() < Some(at) && Some(at) < times.last())
+            });
+            let name = "went on after every member was lost";
+            self.count(Heading::Plans, name, spans_loss.into());
+        }
+    }
 }
 
 impl fmt::Display for Tally {
@@ -70,6 +95,7 @@ impl fmt::Display for Tally {
             let title = match heading {
                 Heading::Calls => "Calls",
                 Heading::Answers => "Answers to writes and doses",
+                Heading::Plans => "Plans",
                 Heading::Totals => "Totals",
                 Heading::Faults => "Faults begun",
                 Heading::Struck => "Faults that a process or an instrument says it suffered",

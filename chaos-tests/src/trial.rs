@@ -14,7 +14,7 @@ use crate::drill::Drill;
 use crate::facility::{Facility, Size};
 use crate::history::History;
 use crate::recovery::{await_convergence, await_progress, await_whole};
-use crate::{errands, faults, schedule, stalls};
+use crate::{errands, faults, plans, schedule, stalls};
 
 pub const SIZE: Size = Size {
     members: 3,
@@ -81,7 +81,7 @@ impl Trial {
     async fn work_through(
         self: &Arc<Self>,
         faults: impl Future<Output = ()>,
-        rng: Rng,
+        mut rng: Rng,
     ) -> Duration {
         let (began, over) = (Instant::now(), CancellationToken::new());
         let suffer = async {
@@ -90,7 +90,8 @@ impl Trial {
             over.cancel();
             began.elapsed()
         };
-        tokio::join!(errands::keep_busy(self, rng, &over), suffer).1
+        let planning = plans::keep_planning(self, rng.fork(), &over);
+        tokio::join!(errands::keep_busy(self, rng, &over), planning, suffer).2
     }
 
     /// Heals everything, demands progress and convergence, and ends the processes.

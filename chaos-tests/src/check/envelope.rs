@@ -23,10 +23,10 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
 fn flaw(case: &Case, device: Device, arrival: &Actuation, before: &[Actuation]) -> Option<String> {
     let calls = &case.errands[&(device, arrival.amount.to_bits())].calls;
     let sent = calls.iter().filter(|call| call.began < arrival.at);
-    let commands: Vec<_> = sent.filter_map(|call| call.command()).collect();
+    let commands: Vec<_> = sent.clone().filter_map(|call| call.command()).collect();
     let done = before.iter().filter(|earlier| earlier.took_effect());
     let max = device.kind.max_amount();
-    if commands.is_empty() {
+    if sent.count() == 0 {
         return Some("which nobody had sent".to_owned());
     }
     if !(0.0..=max).contains(&arrival.amount) {

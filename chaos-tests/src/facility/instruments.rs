@@ -40,15 +40,18 @@ pub enum Kind {
     Pump,
     /// A pump whose budget runs out.
     Reagent,
+    /// A pump that plans use.
+    Doser,
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Psu,
         Self::Laser,
         Self::Heater,
         Self::Pump,
         Self::Reagent,
+        Self::Doser,
     ];
 
     pub fn name(self) -> &'static str {
@@ -58,11 +61,12 @@ impl Kind {
             Self::Heater => "heater",
             Self::Pump => "pump",
             Self::Reagent => "reagent",
+            Self::Doser => "doser",
         }
     }
 
     pub fn is_pump(self) -> bool {
-        matches!(self, Self::Pump | Self::Reagent)
+        matches!(self, Self::Pump | Self::Reagent | Self::Doser)
     }
 
     pub fn max_amount(self) -> f64 {
@@ -88,7 +92,7 @@ impl Kind {
                 &format!("{resource}requires_permit = true\n"),
             ),
             Self::Heater => Ok(unslewed),
-            Self::Pump => Ok(PUMP.to_owned()),
+            Self::Pump | Self::Doser => Ok(PUMP.to_owned()),
             Self::Reagent => edit(PUMP, "max = 50000, per = \"rolling_1h\"", &budget),
         }
     }

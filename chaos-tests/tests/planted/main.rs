@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod lab;
+mod plans;
 mod regressions;
 
 use std::fs;
