@@ -4,6 +4,7 @@ mod client;
 mod demo;
 mod folder;
 mod init;
+mod instruments;
 mod join_token;
 mod restore;
 mod serve;
@@ -27,7 +28,8 @@ MHS.SAFETY.NOT_CERTIFIED: Labfabric is not a certified safety system. Its limits
 software. Keep the physical stops, guards and interlocks that your instruments need.";
 
 /// openraft reports every missed heartbeat as an error; a member says what matters itself.
-const DEFAULT_LOG: &str = "warn,fabric=info,labfabric=info,openraft=off,mdns_sd=off";
+const DEFAULT_LOG: &str = "warn,fabric=info,labfabric=info,openraft=off,mdns_sd=off,\
+     opcua=off,rumqttc=off,tokio_modbus=off";
 /// Room for every connection that the API and the links admit.
 const OPEN_FILES: u64 = 8192;
 
@@ -60,6 +62,8 @@ enum Command {
     Node(serve::Options),
     /// Issue a token with which one bench or control member joins, once
     JoinToken(join_token::Options),
+    #[command(flatten)]
+    Instruments(instruments::Command),
     #[command(flatten)]
     Client(client::Command),
 }
@@ -112,6 +116,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Client(command) => return Ok(client::run(command).await),
         Command::JoinToken(options) => return Ok(join_token::run(options).await),
+        Command::Instruments(command) => instruments::run(command).await?,
         Command::Demo => demo::run(on_signal()?).await?,
         Command::Up(options) => up::run(options, on_signal()?).await?,
         Command::Init(options) => init::run(options)?,

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use fabric_config::{BenchConfig, ControlConfig, Source};
 use fabric_proto::{Identity, JoinToken};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Exit, NOTICE, shell};
@@ -36,7 +38,12 @@ pub async fn node(options: Options, cancel: CancellationToken) -> anyhow::Result
     let config = BenchConfig::load(&options.config)?;
     let token = options.join_token(&config.data_dir)?;
     shell::remark(NOTICE);
-    let outcome = fabric_node::run(config, token, cancel).await;
+    let (reload, reloads) = mpsc::channel(1);
+    let mut hangup = signal(SignalKind::hangup())?;
+    tokio::spawn(
+        async move { while hangup.recv().await.is_some() && reload.send(()).await.is_ok() {} },
+    );
+    let outcome = fabric_node::run(config, token, reloads, cancel).await;
     outcome.map_err(|error| failure(error.is_address_in_use(), &error))
 }
 

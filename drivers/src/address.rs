@@ -4,6 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use fabric_schemas::json;
+use reqwest::Url;
+
+const URL_SCHEMES: [&str; 5] = ["http", "https", "mqtt", "mqtts", "opc.tcp"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -11,10 +14,15 @@ pub enum Address {
     Tcp(String),
     /// The port's absolute path.
     Serial(String),
+    /// It has a host, and no credentials, query or fragment.
+    Url(Url),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is not an instrument's address; write tcp://host:port or serial:///dev/…")]
+#[error(
+    "{0:?} is not an instrument's address; write tcp://host:port or serial:///dev/…, or a URL of \
+     http, https, mqtt, mqtts or opc.tcp with no password or query"
+)]
 pub struct InvalidAddress(String);
 
 impl FromStr for Address {
@@ -27,7 +35,15 @@ impl FromStr for Address {
             Some(("serial", path)) if printable && path.starts_with('/') && path.len() > 1 => {
                 Ok(Self::Serial(path.into()))
             }
-            _ => Err(InvalidAddress(json::abridge(text, 120))),
+            _ => {
+                let is_bare = printable && !text.contains(['@', '?', '#']);
+                let fits = |url: &Url| URL_SCHEMES.contains(&url.scheme()) && url.has_host();
+                let url = Url::parse(text).ok().filter(|url| is_bare && fits(url));
+                // What stands before an `@` may be a password, and so may a query.
+                let shown = text.rsplit('@').next().and_then(|it| it.split('?').next());
+                let shown = json::abridge(shown.unwrap_or_default(), 120);
+                url.map(Self::Url).ok_or(InvalidAddress(shown))
+            }
         }
     }
 }
@@ -44,6 +60,7 @@ impl fmt::Display for Address {
         match self {
             Self::Tcp(peer) => write!(f, "tcp://{peer}"),
             Self::Serial(path) => write!(f, "serial://{path}"),
+            Self::Url(url) => url.fmt(f),
         }
     }
 }
@@ -54,7 +71,12 @@ mod tests {
 
     #[test]
     fn an_address_reads_back_as_it_was_written() {
-        for text in ["tcp://psu.lab:5025", "tcp://[::1]:23", "serial:///dev/a b"] {
+        for text in [
+            "tcp://psu.lab:5025",
+            "tcp://[::1]:23",
+            "serial:///dev/a b",
+            "mqtt://hub:1883",
+        ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
         }
     }
@@ -67,8 +89,12 @@ mod tests {
             "tcp://psu",
             "tcp://:5025",
             "tcp://psu:70000",
+            "ftp://psu",
+            "http://lab:hunter2@psu",
+            "http://psu/?key=hunter2",
         ] {
-            assert!(text.parse::<Address>().is_err(), "{text}");
+            let refusal = text.parse::<Address>().unwrap_err().to_string();
+            assert!(!refusal.contains("hunter2"), "{refusal}");
         }
     }
 }

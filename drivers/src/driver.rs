@@ -39,6 +39,17 @@ pub trait Driver: Send + Sync + 'static {
     /// It goes ahead of everything else that wants the instrument, and may be repeated.
     async fn stop(&self) -> Result<(), DriverError>;
 
+    /// Undoes a latch that `stop` set in the instrument. It resumes nothing. The bench calls it
+    /// after its own latch is reset, and after a safe state that did not latch.
+    async fn release(&self) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    /// Whether it has given up on its process, so that only a new driver will do.
+    fn is_quarantined(&self) -> bool {
+        false
+    }
+
     /// The declared interlocks, by id. One that is missing counts as unknown.
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {
         BTreeMap::new()

@@ -1,8 +1,15 @@
 //! Instruments: the [`Driver`] trait, the drivers that implement it, and simulated instruments.
 
+mod adapter;
 mod address;
+pub mod bridge;
+mod child;
 mod driver;
 pub mod faults;
+mod http;
+mod modbus;
+mod mqtt;
+mod opc_ua;
 mod port;
 mod profile;
 pub mod replay;
@@ -11,12 +18,19 @@ mod rig;
 #[cfg(test)]
 mod schema_tests;
 pub mod simulated;
+mod site;
 #[cfg(test)]
 mod suite;
 mod text;
 mod turns;
 pub mod virtual_lab;
+mod web;
+mod wire;
 
+pub use adapter::Permissions;
+pub use adapter::signature::generate_key;
 pub use address::{Address, InvalidAddress};
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};
-pub use profile::Profile;
+pub use port::{SerialPortEntry, serial_ports};
+pub use profile::{Profile, STARTERS};
+pub use site::{Credentials, Direction, Site, Tap, Vouching};

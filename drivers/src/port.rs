@@ -15,7 +15,7 @@ use crate::Address;
 pub type Port = Either<TcpStream, SerialStream>;
 
 /// A profile's `[serial]`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SerialSettings {
     pub baud: u32,
@@ -27,7 +27,7 @@ pub struct SerialSettings {
     pub dtr: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Parity {
     None,
@@ -35,7 +35,7 @@ pub enum Parity {
     Odd,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FlowControl {
     None,
@@ -68,6 +68,7 @@ pub async fn open(
             Ok(Either::Left(stream))
         }
         Address::Serial(path) => open_serial(path, serial).map(Either::Right),
+        Address::Url(_) => Err(io::ErrorKind::InvalidInput.into()),
     }
 }
 
@@ -113,4 +114,38 @@ pub fn discard_unsent(port: &Port) {
         Either::Left(stream) => stream.set_zero_linger(),
         Either::Right(stream) => stream.clear(ClearBuffer::Output).map_err(io::Error::from),
     };
+}
+
+/// A serial port of this machine.
+#[derive(Debug, serde::Serialize)]
+pub struct SerialPortEntry {
+    pub path: String,
+    /// Names that stay the same when the machine restarts.
+    pub stable_paths: Vec<String>,
+    /// What a USB adapter says of itself.
+    pub adapter: Option<String>,
+}
+
+/// It opens none, because that resets some boards.
+pub fn serial_ports() -> io::Result<Vec<SerialPortEntry>> {
+    let folders = ["/dev/serial/by-path", "/dev/serial/by-id"].map(std::fs::read_dir);
+    let links = folders.into_iter().flatten().flatten().flatten();
+    let links: Vec<_> = links.map(|entry| entry.path()).collect();
+    let mut ports = tokio_serial::available_ports()?;
+    ports.sort_by(|a, b| a.port_name.cmp(&b.port_name));
+    let entry = |port: tokio_serial::SerialPortInfo| SerialPortEntry {
+        stable_paths: (links.iter())
+            .filter(|link| link.canonicalize().is_ok_and(|it| it == *port.port_name))
+            .map(|link| link.display().to_string())
+            .collect(),
+        adapter: match port.port_type {
+            tokio_serial::SerialPortType::UsbPort(usb) => {
+                let words = [usb.manufacturer, usb.product, usb.serial_number];
+                Some(Vec::from_iter(words.into_iter().flatten()).join(" "))
+            }
+            _ => None,
+        },
+        path: port.port_name,
+    };
+    Ok(ports.into_iter().map(entry).collect())
 }

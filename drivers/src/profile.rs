@@ -8,7 +8,7 @@ mod run;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{Description, Mode};
@@ -18,22 +18,58 @@ use fabric_schemas::{Code, MhsError, Name};
 use self::driver::ProfileDriver;
 use self::file::File;
 pub(crate) use self::file::Kind;
-use crate::{Address, Driver};
+use crate::adapter::signature;
+use crate::wire::{Line, Needs};
+use crate::{Address, Driver, Permissions, Site};
 
-const BUNDLED_TEXTS: [&str; 3] = [
+const BUNDLED_TEXTS: [&str; 6] = [
     include_str!("../profiles/julabo.toml"),
     include_str!("../profiles/psu.toml"),
     include_str!("../profiles/pump.toml"),
+    include_str!("../profiles/cryocon.toml"),
+    include_str!("../profiles/linkam-t95.toml"),
+    include_str!("../profiles/pace.toml"),
+];
+
+/// A commented profile to start from, for each kind of instrument.
+pub const STARTERS: [(&str, &str); 7] = [
+    ("scpi", include_str!("../starters/scpi.toml")),
+    ("line", include_str!("../starters/line.toml")),
+    ("modbus", include_str!("../starters/modbus.toml")),
+    ("mqtt", include_str!("../starters/mqtt.toml")),
+    ("http", include_str!("../starters/http.toml")),
+    ("opcua", include_str!("../starters/opcua.toml")),
+    ("adapter", include_str!("../starters/adapter.toml")),
 ];
 
 /// A profile that has passed every check.
 #[derive(Clone, Debug)]
 pub struct Profile {
     file: Arc<File>,
+    origin: Origin,
+}
+
+#[derive(Clone, Debug)]
+pub struct Origin {
+    /// With plain line ends and no byte-order mark, however it was saved.
+    pub text: Arc<str>,
+    path: Option<PathBuf>,
+}
+
+impl Origin {
+    pub fn file(&self) -> Result<&Path, String> {
+        self.path
+            .as_deref()
+            .ok_or("an adapter's manifest must be a file".into())
+    }
+
+    pub fn folder(&self) -> Result<&Path, String> {
+        self.file().map(|file| file.parent().unwrap_or(file))
+    }
 }
 
 impl Profile {
-    pub const BUNDLED: [&str; 3] = ["julabo", "psu", "pump"];
+    pub const BUNDLED: [&str; 6] = ["julabo", "psu", "pump", "cryocon", "linkam-t95", "pace"];
 
     /// Loads a bundled profile by its name, or else a file. `base` resolves a relative path.
     pub fn load(name_or_path: &str, base: &Path) -> Result<Self, Mistake> {
@@ -46,19 +82,78 @@ impl Profile {
             let message = format!("no such profile; name a file, or one of: {bundled}");
             return Err(Mistake::new(path.display(), message));
         }
-        Self::parse(&Source::read(&path, std::fs::File::open(&path))?)
+        let mut profile = Self::parse(&Source::read(&path, std::fs::File::open(&path))?)?;
+        profile.origin.path = std::path::absolute(path).ok();
+        Ok(profile)
     }
 
     pub fn parse(source: &Source) -> Result<Self, Mistake> {
-        let file = source.parse_versioned(file::VERSION)?;
+        let mut file: File = source.parse_versioned(file::VERSION)?;
+        file.complete_sets();
         check::check(&file, source)?;
         Ok(Self {
             file: Arc::new(file),
+            origin: Origin {
+                text: source.text.as_str().into(),
+                path: None,
+            },
         })
     }
 
     pub fn name(&self) -> &Name {
         &self.file.name
+    }
+
+    pub fn text(&self) -> &str {
+        &self.origin.text
+    }
+
+    /// The key of its protocol's table.
+    pub fn protocol(&self) -> &'static str {
+        self.file.protocol().name()
+    }
+
+    /// What its adapter says that it needs, if it has one.
+    pub fn permissions(&self) -> Option<&Permissions> {
+        self.file
+            .adapter
+            .as_ref()
+            .map(|adapter| &adapter.permissions)
+    }
+
+    /// Signs an adapter's manifest and files, and returns the public key.
+    pub fn sign(&self, key_pem: &str) -> Result<String, String> {
+        let adapter = self.file.adapter.as_ref();
+        signature::sign(
+            &self.origin,
+            adapter.ok_or("it has no `[adapter]`")?,
+            key_pem,
+        )
+    }
+
+    /// The text of its adapter's signature, which names the digests of its files.
+    pub fn signature(&self) -> Option<String> {
+        self.file.adapter.as_ref()?;
+        let path = signature::path_of(&self.origin).ok()?;
+        Some(Source::read(&path, std::fs::File::open(&path)).ok()?.text)
+    }
+
+    /// Why it cannot be at the same address as `other`, if it cannot.
+    pub fn clash(&self, other: &Self, address: &Address) -> Option<&'static str> {
+        let is_serial = matches!(address, Address::Serial(_));
+        let units = (self.file.modbus.as_ref()).zip(other.file.modbus.as_ref());
+        match units {
+            Some((ours, theirs)) if is_serial && ours.unit == theirs.unit => {
+                Some("is the same Modbus `unit` on this bus; give each its own")
+            }
+            Some(_) if is_serial && self.file.serial != other.file.serial => {
+                Some("is on this bus with other `[serial]` settings; give all units the same")
+            }
+            None if is_serial => {
+                Some("uses this serial port already; only Modbus units can share one")
+            }
+            _ => None,
+        }
     }
 
     /// The mode in which it drives the real instrument.
@@ -82,9 +177,21 @@ impl Profile {
     }
 
     /// A driver that connects when it is first used.
-    pub fn driver(&self, address: Address, mode: Mode) -> Result<Arc<dyn Driver>, MhsError> {
-        let description = self.description(mode)?;
-        let driver = ProfileDriver::new(self.file.clone(), description, address);
-        Ok(Arc::new(driver))
+    pub fn driver(&self, site: impl Into<Site>, mode: Mode) -> Result<Arc<dyn Driver>, MhsError> {
+        let (description, site, protocol) =
+            (self.description(mode)?, site.into(), self.file.protocol());
+        let needs = Needs {
+            serial: self.file.serial,
+            queries: self.file.queries(),
+            origin: &self.origin,
+        };
+        let transport = protocol.transport(&site, &needs);
+        let transport = transport.map_err(|why| MhsError::new(Code::ManifestInvalid, why))?;
+        let line = Line::new(transport, site.address, protocol.identity().cloned());
+        Ok(Arc::new(ProfileDriver::new(
+            self.file.clone(),
+            description,
+            line,
+        )))
     }
 }

@@ -27,6 +27,13 @@ fn every_bundled_profile_and_the_schema_agree() {
 }
 
 #[test]
+fn every_starter_and_the_schema_agree() {
+    crate::STARTERS
+        .iter()
+        .for_each(|(_, text)| assert_agree(text));
+}
+
+#[test]
 fn the_manuals_extension_can_be_added_to_a_profile() {
     let page = read("../docs/capabilities.md");
     let (_, rest) = page.split_once("```toml\n").unwrap();

@@ -1,11 +1,7 @@
 //! Instruments that speak lines of text, SCPI among them.
 
 mod exchange;
-mod line;
-mod notation;
 mod settings;
-mod values;
+mod terminal;
 
-pub use self::line::{Line, Order};
-pub use self::notation::{Pattern, Template, VALUE};
-pub use self::settings::{Commands, Field, Settings};
+pub use self::settings::Settings;

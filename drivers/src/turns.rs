@@ -53,6 +53,11 @@ impl<T> Turns<T> {
         self.connection.lock().await
     }
 
+    /// The connection, unless somebody is using it.
+    pub fn peek(&self) -> Option<MutexGuard<'_, T>> {
+        self.connection.try_lock().ok()
+    }
+
     /// Takes the connection for a stop, from whoever has it or waits for it.
     pub async fn seize(&self) -> (MutexGuard<'_, T>, Precedence<'_>) {
         self.stops.send_modify(|stops| {

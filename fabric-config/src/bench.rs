@@ -1,25 +1,23 @@
 //! A bench's file, and the site limits that it names.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use fabric_schemas::manifest::{Calibration, LinkLoss, Mode};
 use fabric_schemas::site_limits::SiteLimits;
 use fabric_schemas::source::suggest;
-use fabric_schemas::{DeviceId, Name};
 use serde::Deserialize;
 
+use crate::device::{DeviceConfig, WrittenDevice};
 use crate::file::ConfigFile;
 use crate::{Discovery, Mistake, Source, VERSION};
 
 pub const MAX_DEVICES: usize = 256;
-const MAX_WATCHDOG_MS: u64 = 86_400_000;
 
 /// The bench's name is not here: it comes from its join token, and then from its certificate.
 #[derive(Clone, Debug)]
 pub struct BenchConfig {
+    /// The file that it was read from.
+    pub path: PathBuf,
     pub data_dir: PathBuf,
     /// The local endpoint, always on loopback.
     pub listen: SocketAddr,
@@ -28,39 +26,6 @@ pub struct BenchConfig {
     /// The file that `site_limits` came from, for mistakes that only the devices reveal.
     pub site_limits_source: Option<Source>,
     pub devices: Vec<DeviceConfig>,
-}
-
-#[derive(Clone, Debug)]
-pub struct DeviceConfig {
-    pub name: Name,
-    pub driver: DriverConfig,
-    /// Unless the file says otherwise, false for whatever can reach physical equipment.
-    pub armed: bool,
-    pub link_loss: Option<LinkLoss>,
-    pub watchdog_ms: Option<u64>,
-    pub shares: Vec<Name>,
-    pub affects: Vec<Name>,
-    pub calibration: Option<Calibration>,
-    source: Arc<Source>,
-    index: usize,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum DriverConfig {
-    Virtual {
-        kind: String,
-    },
-    Profile {
-        /// A bundled profile's name, or a path from `base`.
-        profile: String,
-        base: PathBuf,
-        address: String,
-        mode: Mode,
-    },
-    Replay {
-        evidence: PathBuf,
-        device: DeviceId,
-    },
 }
 
 #[derive(Deserialize)]
@@ -73,35 +38,6 @@ struct Written {
     discovery: Discovery,
     #[serde(default)]
     device: Vec<WrittenDevice>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table, `[[device]]`")]
-struct WrittenDevice {
-    name: Name,
-    r#virtual: Option<String>,
-    profile: Option<String>,
-    replay: Option<WrittenReplay>,
-    address: Option<String>,
-    mode: Option<Mode>,
-    armed: Option<bool>,
-    link_loss: Option<LinkLoss>,
-    watchdog_ms: Option<u64>,
-    #[serde(default)]
-    shares: Vec<Name>,
-    #[serde(default)]
-    affects: Vec<Name>,
-    calibration: Option<Calibration>,
-}
-
-#[derive(Deserialize)]
-#[serde(
-    deny_unknown_fields,
-    expecting = "a table with `evidence` and `device`"
-)]
-struct WrittenReplay {
-    evidence: String,
-    device: DeviceId,
 }
 
 impl BenchConfig {
@@ -131,6 +67,7 @@ impl BenchConfig {
             None => Default::default(),
         };
         Ok(Self {
+            path: file.folder.join(path.file_name().unwrap_or_default()),
             data_dir,
             listen,
             discovery: written.discovery,
@@ -160,19 +97,15 @@ fn check_devices(
         return Err(file.source.mistake_at(&["device"], message));
     }
     let mut devices: Vec<DeviceConfig> = Vec::new();
-    for (index, device) in written.into_iter().enumerate() {
-        let device = device.check(file, index)?;
-        for earlier in &devices {
-            let port = device.serial_port();
-            let clash = if earlier.name == device.name {
-                "has this name already; rename one of them"
-            } else if port.is_some() && earlier.serial_port() == port {
-                "uses this serial port already; give each its own"
-            } else {
-                continue;
-            };
-            let line = earlier.mistake("").line.unwrap_or_default();
-            return Err(device.mistake(format!("the device on line {line} {clash}")));
+    let mut document: toml::Table = file.source.parse()?;
+    let tables = document
+        .remove("device")
+        .and_then(|it| it.try_into::<Vec<toml::Table>>().ok());
+    let entries = written.into_iter().zip(tables.unwrap_or_default());
+    for (index, (device, table)) in entries.enumerate() {
+        let device = device.check(file, index, table.to_string())?;
+        if let Some(earlier) = devices.iter().find(|earlier| earlier.name == device.name) {
+            return Err(device.clash(earlier, "has this name already; rename one of them"));
         }
         devices.push(device);
     }
@@ -191,92 +124,4 @@ fn check_neighbours(devices: &[DeviceConfig]) -> Result<(), Mistake> {
         }
     }
     Ok(())
-}
-
-impl DeviceConfig {
-    /// A mistake that points at this device's table, and names the device.
-    pub fn mistake(&self, message: impl fmt::Display) -> Mistake {
-        let message = format!("device `{}`: {message}", self.name);
-        self.source
-            .mistake_at(&["device", &self.index.to_string()], message)
-    }
-
-    pub fn serial_port(&self) -> Option<&str> {
-        match &self.driver {
-            DriverConfig::Profile { address, .. } => address.strip_prefix("serial://"),
-            _ => None,
-        }
-    }
-}
-
-impl WrittenDevice {
-    fn check(self, file: &ConfigFile, index: usize) -> Result<DeviceConfig, Mistake> {
-        let table = index.to_string();
-        let at = |key: &str, message: &str| {
-            let message = format!("device `{}`: {message}", self.name);
-            file.source.mistake_at(&["device", &table, key], message)
-        };
-        let (driver, mode) = match (self.r#virtual, self.profile, self.replay) {
-            (Some(kind), None, None) => (DriverConfig::Virtual { kind }, Mode::Simulated),
-            (None, None, Some(WrittenReplay { evidence, device })) => {
-                let evidence = file.path(&["device", &table, "replay", "evidence"], &evidence)?;
-                (DriverConfig::Replay { evidence, device }, Mode::Replay)
-            }
-            (None, Some(profile), None) => {
-                let address = self.address.clone().ok_or_else(|| {
-                    let fix = "add `address = \"tcp://HOST:PORT\"` or `\"serial:///dev/PORT\"`";
-                    at("address", &format!("where is the instrument? {fix}"))
-                })?;
-                let mode = self
-                    .mode
-                    .filter(|mode| *mode != Mode::Replay)
-                    .ok_or_else(|| {
-                        let fix = "write `mode = \"hardware\"`, `\"simulated\"` or `\"hybrid\"`";
-                        at("mode", &format!("is the instrument real? {fix}"))
-                    })?;
-                let base = file.folder.clone();
-                let driver = DriverConfig::Profile {
-                    profile,
-                    base,
-                    address,
-                    mode,
-                };
-                (driver, mode)
-            }
-            _ => {
-                return Err(at(
-                    "",
-                    "give it exactly one of `profile`, `virtual` and `replay`",
-                ));
-            }
-        };
-        if self.mode.is_some_and(|stated| stated != mode) {
-            let message = format!("its mode is always `{mode}`; remove this key");
-            return Err(at("mode", &message));
-        }
-        if self.address.is_some() && !matches!(driver, DriverConfig::Profile { .. }) {
-            let message = "only a device with a `profile` has an address; remove this key";
-            return Err(at("address", message));
-        }
-        if self
-            .watchdog_ms
-            .is_some_and(|ms| !(1..=MAX_WATCHDOG_MS).contains(&ms))
-        {
-            let message =
-                format!("write 1 to {MAX_WATCHDOG_MS}, or remove the key for no watchdog");
-            return Err(at("watchdog_ms", &message));
-        }
-        Ok(DeviceConfig {
-            name: self.name,
-            driver,
-            armed: self.armed.unwrap_or(!mode.is_physical()),
-            link_loss: self.link_loss,
-            watchdog_ms: self.watchdog_ms,
-            shares: self.shares,
-            affects: self.affects,
-            calibration: self.calibration,
-            source: file.source.clone(),
-            index,
-        })
-    }
 }

@@ -4,6 +4,7 @@
 
 mod bench;
 mod control;
+mod device;
 mod file;
 #[cfg(test)]
 mod schema_tests;
@@ -13,8 +14,9 @@ mod tests;
 pub use fabric_schemas::discovery::{Discovery, Mdns};
 pub use fabric_schemas::source::{Mistake, Source};
 
-pub use self::bench::{BenchConfig, DeviceConfig, DriverConfig, MAX_DEVICES};
+pub use self::bench::{BenchConfig, MAX_DEVICES};
 pub use self::control::{ApiConfig, ControlConfig, TlsConfig};
+pub use self::device::{Credentials, DeviceConfig, DriverConfig, Reach};
 pub use self::file::check_host_port;
 
 /// The `version` that a configuration file states.

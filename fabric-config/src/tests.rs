@@ -69,9 +69,13 @@ fn paths_are_relative_to_the_file() {
     assert_eq!(config.data_dir, folder.path().join("data"));
     let expected = DriverConfig::Profile {
         profile: "julabo".into(),
-        base: folder.path().into(),
-        address: "serial:///dev/ttyUSB0".into(),
-        mode: Mode::Hardware,
+        signed_by: None,
+        reach: crate::Reach {
+            base: folder.path().into(),
+            address: Some("serial:///dev/ttyUSB0".into()),
+            credentials: crate::Credentials::default(),
+            mode: Mode::Hardware,
+        },
     };
     assert_eq!(config.devices[0].driver, expected);
     assert_eq!(
@@ -102,7 +106,6 @@ fn a_later_mistake_points_at_its_device() {
 
 #[test]
 fn a_mistake_in_a_bench_file_names_its_line_and_fix() {
-    let same_port = "profile = 'psu'\nmode = 'hardware'\naddress = 'serial:///dev/ttyUSB0'";
     for (from, to, line, advice) in [
         ("\"data\"", "\"~/data\"", 2, "absolute path"),
         ("127.0.0.1:7410", "0.0.0.0:7410", 3, "off loopback"),
@@ -138,10 +141,10 @@ fn a_mistake_in_a_bench_file_names_its_line_and_fix() {
         ("link_loss", "watchdog_ms = 0\nlink_loss", 14, "no watchdog"),
         ("scratch", "bath", 16, "on line 9 has this name"),
         (
-            "virtual = \"register\"",
-            same_port,
-            16,
-            "uses this serial port",
+            "link_loss",
+            "credentials.password = 'x'\nlink_loss",
+            14,
+            "secret_file",
         ),
         ("virtual", "profile = 'psu'\nvirtual", 16, "exactly one of"),
         (
@@ -154,7 +157,7 @@ fn a_mistake_in_a_bench_file_names_its_line_and_fix() {
             "virtual",
             "address = 'tcp://a:1'\nvirtual",
             18,
-            "remove this key",
+            "remove `address`",
         ),
     ] {
         assert_points(&bench(&BENCH.replace(from, to)).unwrap_err(), line, advice);

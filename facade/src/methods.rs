@@ -117,6 +117,7 @@ methods! {
     "x-fabric.join_tokens.create" Operator Effect Unused   delegated::call;
     "x-fabric.members.remove"     Operator Effect Unused   delegated::call;
     "x-fabric.benches.retire"     Operator Effect Unused   delegated::call;
+    "x-fabric.bench.reload"       Operator Effect Unused   delegated::call;
     "x-fabric.settings.get"       Anyone   Query  Unused   delegated::call;
     "x-fabric.settings.set"       Operator Effect Unused   delegated::call;
     "x-fabric.evidence.checkpoint" Anyone  Query  Unused   delegated::call;

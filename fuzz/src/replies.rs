@@ -28,11 +28,11 @@ type Property = (&'static str, fn(&Value) -> bool);
 const PROPERTIES: [Property; 5] = [
     ("unit = 'V'", Value::is_number),
     (
-        "unit = 'W'\ntext.scale = 1000\ntext.reply = 'P= {value} mW{*}'",
+        "unit = 'W'\nwire.scale = 1000\nwire.reply = 'P= {value} mW{*}'",
         Value::is_number,
     ),
     (
-        "type = 'integer'\ntext.reply = '{*} doses={value} moved={*}'",
+        "type = 'integer'\nwire.reply = '{*} doses={value} moved={*}'",
         Value::is_i64,
     ),
     ("type = 'boolean'", Value::is_boolean),
@@ -60,11 +60,11 @@ fn profile(manner: &str, property: &str) -> Profile {
         "version = 1\nname = 'meter'\ntitle = 'Meter'\nrisk = 'R1'\n\
          [text]\ntimeout_ms = 120000\n{manner}\n\
          [[resource]]\nname = 'main'\nkind = 'instrument.dmm'\n\
-         [[resource.property]]\nname = 'level'\ntext.query = 'L?'\n{property}\n\
+         [[resource.property]]\nname = 'level'\nwire.query = 'L?'\n{property}\n\
          [[resource]]\nname = 'lamp'\nkind = 'instrument.dmm'\n\
          [[resource.property]]\nname = 'lit'\ntype = 'boolean'\n\
-         text.query = 'LIT?'\ntext.set = 'LIT {{value}}'\n\
-         [stop]\nsafe_state = 'Off.'\ntext.send = ['OFF']\n"
+         wire.query = 'LIT?'\nwire.set = 'LIT {{value}}'\n\
+         [stop]\nsafe_state = 'Off.'\nwire.send = ['OFF']\n"
     );
     Profile::parse(&Source::new("meter.toml", &text)).unwrap()
 }

@@ -2,22 +2,26 @@
 
 mod lineage;
 mod operations;
+mod refit;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
+use fabric_facade::Directory;
 use fabric_schemas::access::Principal;
 use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Watch};
 use fabric_schemas::receipt::{DeviceStop, Status};
 use fabric_schemas::stop::{StopOrder, summarise};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};
 use futures::future::join_all;
+use parking_lot::RwLock;
 use tokio::time::{Instant, timeout, timeout_at};
 
+pub use self::refit::Changes;
 use crate::context::{Arrival, Context, GRACE};
-use crate::device::Device;
+use crate::device::{Device, Seat};
 use crate::fitting::Fitting;
 use crate::journal::{Entry, Filing, Recovered, write_failed};
 use crate::recovery::recover;
@@ -30,7 +34,16 @@ const SHIPPING_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Bench {
     pub context: Arc<Context>,
-    pub devices: BTreeMap<DeviceId, Arc<Device>>,
+    fitted: RwLock<Arc<Fitted>>,
+    /// Of every device that the bench has or had. Whoever changes `fitted` holds it.
+    seats: tokio::sync::Mutex<BTreeMap<DeviceId, Arc<Seat>>>,
+}
+
+/// The devices that are in service.
+#[derive(Default)]
+struct Fitted {
+    devices: BTreeMap<DeviceId, Arc<Device>>,
+    directory: Arc<Directory>,
 }
 
 impl Bench {
@@ -40,7 +53,6 @@ impl Bench {
         fittings: Vec<Fitting>,
     ) -> Arc<Self> {
         let context = Arc::new(context);
-        let devices = recover(&context, recovered, fittings).await;
         let tidying = context.clone();
         let shutdown = context.shutdown.clone();
         context
@@ -53,9 +65,21 @@ impl Bench {
                     tidying.workload.forget_idle();
                 }
             }));
-        let by_id = |device: Arc<Device>| (device.id().clone(), device);
-        let devices = devices.into_iter().map(by_id).collect();
-        Arc::new(Self { context, devices })
+        let bench = Self {
+            fitted: RwLock::default(),
+            seats: recover(&context, recovered).into(),
+            context,
+        };
+        bench.fit_first(fittings).await;
+        Arc::new(bench)
+    }
+
+    pub fn devices(&self) -> Vec<Arc<Device>> {
+        self.fitted.read().devices.values().cloned().collect()
+    }
+
+    pub fn directory(&self) -> Arc<Directory> {
+        self.fitted.read().directory.clone()
     }
 
     /// Cancels running work to its safe state, records and ships that, and closes the journal.
@@ -99,8 +123,8 @@ impl Bench {
         }
     }
 
-    pub fn device(&self, id: &DeviceId) -> Result<&Arc<Device>, MhsError> {
-        self.devices.get(id).ok_or_else(|| {
+    pub fn device(&self, id: &DeviceId) -> Result<Arc<Device>, MhsError> {
+        self.fitted.read().devices.get(id).cloned().ok_or_else(|| {
             let message = format!("the bench {} has no device {id}", self.context.name);
             MhsError::new(Code::DeviceUnknown, message)
         })
@@ -136,8 +160,7 @@ impl Bench {
                 reply(self.device(&it.device_id)?.rehearse(*it, deadline).await)
             }
             BenchCall::Orders { orders, durably } => {
-                let devices = self.devices.values();
-                let tickets: Vec<_> = devices
+                let tickets: Vec<_> = (self.devices().iter())
                     .map(|device| device.obey(&orders, arrival))
                     .collect();
                 for mut ticket in tickets.into_iter().filter(|_| durably) {
@@ -257,7 +280,7 @@ impl Bench {
         let is_new = self.context.events.watch(watch, session)?;
         if is_new {
             let selected = |id: &DeviceId| watch.selectors.iter().any(|s| s.device_id == *id);
-            for device in self.devices.values().filter(|device| selected(device.id())) {
+            for device in self.devices().iter().filter(|device| selected(device.id())) {
                 device.play(watch);
             }
         }
@@ -294,8 +317,13 @@ impl Bench {
         order: &StopOrder,
         deadline: Instant,
     ) -> Vec<DeviceStop> {
-        let devices = self.devices.values();
-        join_all(devices.map(|device| device.stop_with_facility(order, deadline))).await
+        let devices = self.devices();
+        join_all(
+            devices
+                .iter()
+                .map(|device| device.stop_with_facility(order, deadline)),
+        )
+        .await
     }
 
     /// A stop of this bench alone. Its summary stands under the first device that did not
@@ -306,7 +334,8 @@ impl Bench {
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
         let began = Instant::now();
-        let stopping = self.devices.values().map(|device| {
+        let devices = self.devices();
+        let stopping = devices.iter().map(|device| {
             let stopped = device.stop(order, None, deadline);
             async {
                 stopped

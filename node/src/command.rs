@@ -233,6 +233,9 @@ impl Job {
     /// Takes the command through the envelope and makes its intent durable.
     async fn clear<'a>(&'a self, input: Value, held: &mut Held<'a>) -> Result<Cleared, Halt> {
         let (device, operation, rules) = (&self.device, &self.operation, &self.device.rules);
+        if !operation.nature.urgent {
+            device.check_current()?;
+        }
         {
             let (live, now_ms) = (device.live(), device.bench.journal.running_ms());
             envelope::screen(rules, &live.ledger, self.request(&live), now_ms)?;
@@ -274,7 +277,7 @@ impl Job {
             operation.step(StepKind::Journalled);
         }
         if takes_turn {
-            held.turn = Some(self.patiently(device.turn.lock()).await?);
+            held.turn = Some(self.patiently(device.seat.turn.lock()).await?);
         }
         if takes_turn || admitted.elapsed() > STILL_FRESH {
             seen = self.see(true).await?;
@@ -332,8 +335,8 @@ impl Job {
         held.lock = match self.binding.concurrency {
             _ if self.operation.nature.urgent => return Ok(true),
             Concurrency::Shared => return Ok(true),
-            Concurrency::Serialized => Some(self.patiently(self.device.lock.lock()).await?),
-            Concurrency::Exclusive => self.device.lock.try_lock().ok(),
+            Concurrency::Serialized => Some(self.patiently(self.device.seat.lock.lock()).await?),
+            Concurrency::Exclusive => self.device.seat.lock.try_lock().ok(),
         };
         Ok(held.lock.is_some())
     }

@@ -1,5 +1,6 @@
 //! What every device of a bench shares.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fabric_facade::shares::{Shares, Sharing};
@@ -7,8 +8,12 @@ use fabric_proto::FacilityClock;
 use fabric_schemas::access::{Principal, PrincipalKind};
 use fabric_schemas::bench::MAX_OPEN_COMMANDS;
 use fabric_schemas::evidence::Head;
-use fabric_schemas::receipt::{Act, Receipt};
-use fabric_schemas::{EndpointId, InstanceId, Name, Timestamp};
+use fabric_schemas::manifest::Mode;
+use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, EndpointId, InstanceId};
+use fabric_schemas::{Labels, Name, SessionId, Timestamp};
+use parking_lot::RwLock;
+use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -64,6 +69,10 @@ pub struct Context {
     /// Since when no control member has been linked.
     pub alone_since: watch::Sender<Option<Instant>>,
     pub continuity: watch::Sender<Continuity>,
+    /// The digest of each device's configuration, which its receipts name.
+    pub configurations: RwLock<BTreeMap<DeviceId, Digest>>,
+    /// A reload has changed the devices, and the cluster has yet to say that it knows.
+    pub untold: watch::Sender<bool>,
     /// Tells this start of the process from every other.
     pub run: InstanceId,
     /// The end of this bench's chain in the facility's record, as last heard.
@@ -95,6 +104,8 @@ impl Context {
             retries: Shares::new(COMMAND_SHARING),
             alone_since: watch::Sender::new(Some(Instant::now())),
             continuity: watch::Sender::new(Continuity::Whole),
+            configurations: RwLock::default(),
+            untold: watch::Sender::new(false),
             run: InstanceId::generate(),
             shutdown,
             parting: CancellationToken::new(),
@@ -121,7 +132,33 @@ impl Context {
         let origin = &mut receipt.vendor.fabric;
         origin.bench = Some(self.name.clone());
         origin.chain = Some(self.journal.chain());
+        origin.configuration = self.configurations.read().get(&receipt.device_id).copied();
         origin.clock_unsynchronised = !self.clock.is_synchronised();
+        receipt
+    }
+
+    /// A `completed` receipt for something that the bench does unasked.
+    pub fn own_receipt(
+        &self,
+        device: &DeviceId,
+        mode: Mode,
+        class: &'static str,
+        input: Value,
+    ) -> Receipt {
+        let mut receipt = self.begin(Act {
+            endpoint_id: self.endpoint_id.clone(),
+            device_id: device.clone(),
+            mode,
+            principal: self.principal(),
+            session_id: SessionId::transient(),
+            labels: Labels::default(),
+            command_id: CommandId::generate(),
+            capability_id: CapabilityId::literal(class),
+            resource: None,
+            input,
+        });
+        receipt.status = Status::Completed;
+        receipt.ended_at = Some(receipt.accepted_at);
         receipt
     }
 }

@@ -1,5 +1,6 @@
 //! One device at run time: its driver, its ledger and its open commands.
 
+mod introduction;
 mod monitor;
 mod orders;
 mod reading;
@@ -20,27 +21,40 @@ use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Manifest, Mode};
 use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::{Act, DeviceStop, Receipt, Status};
-use fabric_schemas::{CapabilityId, CommandId, DeviceId, MhsError, Object, ReceiptId};
-use fabric_schemas::{Labels, ResourceId, SessionId, StopId};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ReceiptId};
+use fabric_schemas::{ResourceId, StopId};
 use futures::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
+pub use self::introduction::record_removal;
 pub use self::reading::Look;
 pub use self::safe_state::Attempt;
 use crate::context::{Arrival, Context, Route};
 use crate::envelope::{Ledger, Occupancy, Rules};
+use crate::fitting::Configuration;
 use crate::journal::{Entry, Filing, Ticket};
 use crate::operation::Operation;
 use crate::sessions::Tenure;
 
+/// A device under one configuration. A reload makes another, with the same [`Seat`].
 pub struct Device {
     pub bench: Arc<Context>,
     pub manifest: Arc<Manifest>,
     pub rules: Rules,
     pub driver: Arc<dyn Driver>,
+    pub configuration: Configuration,
+    pub seat: Arc<Seat>,
+    /// Cancelled, with the seat's `live` locked, when a reload replaces or removes it.
+    pub retired: CancellationToken,
+}
+
+/// What outlasts a device's configurations. So a stop that meets a reload is never lost.
+#[derive(Default)]
+pub struct Seat {
     /// The device lock of CORE-061.
     pub lock: tokio::sync::Mutex<()>,
     /// Short `shared` commands write their intents together, then actuate one at a time,
@@ -52,6 +66,27 @@ pub struct Device {
     changed: watch::Sender<()>,
 }
 
+impl Seat {
+    pub fn new(ledger: Ledger, revision: u64) -> Self {
+        let live = Live {
+            ledger,
+            dirty: true,
+            revision,
+            ..Live::default()
+        };
+        Self {
+            live: Mutex::new(live),
+            ..Self::default()
+        }
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut Live) -> T) -> T {
+        let result = change(&mut self.live.lock());
+        self.changed.send_replace(());
+        result
+    }
+}
+
 #[derive(Default)]
 pub struct Live {
     pub ledger: Ledger,
@@ -60,6 +95,8 @@ pub struct Live {
     pub revision: u64,
     /// A command is here from its arrival until its receipt is durable.
     pub open: HashMap<CommandId, Arc<Operation>>,
+    /// A reload is about to replace or remove the device.
+    pub is_refitting: bool,
     /// How many effectful commands have been dispatched.
     pub dispatches: u64,
     pub driving: Option<Driving>,
@@ -110,33 +147,6 @@ impl Live {
 }
 
 impl Device {
-    pub fn new(
-        bench: Arc<Context>,
-        manifest: Manifest,
-        rules: Rules,
-        driver: Arc<dyn Driver>,
-        ledger: Ledger,
-        revision: u64,
-    ) -> Self {
-        let live = Live {
-            ledger,
-            dirty: true,
-            revision,
-            ..Live::default()
-        };
-        Self {
-            bench,
-            manifest: Arc::new(manifest),
-            rules,
-            driver,
-            lock: tokio::sync::Mutex::default(),
-            turn: tokio::sync::Mutex::default(),
-            settling: tokio::sync::Mutex::default(),
-            live: Mutex::new(live),
-            changed: watch::Sender::new(()),
-        }
-    }
-
     pub fn id(&self) -> &DeviceId {
         &self.manifest.device_id
     }
@@ -147,20 +157,18 @@ impl Device {
 
     /// To look. Changes go through [`Self::update`], which tells those who wait.
     pub fn live(&self) -> impl std::ops::Deref<Target = Live> {
-        MutexGuard::map(self.live.lock(), |live| live)
+        MutexGuard::map(self.seat.live.lock(), |live| live)
     }
 
     pub fn update<T>(&self, change: impl FnOnce(&mut Live) -> T) -> T {
-        let result = change(&mut self.live.lock());
-        self.changed.send_replace(());
-        result
+        self.seat.update(change)
     }
 
     /// Waits until `probe` finds something.
     pub async fn until<T>(&self, probe: impl Fn(&Live) -> Option<T>) -> T {
-        let mut changed = self.changed.subscribe();
+        let mut changed = self.seat.changed.subscribe();
         loop {
-            if let Some(found) = probe(&self.live.lock()) {
+            if let Some(found) = probe(&self.seat.live.lock()) {
                 return found;
             }
             let _sender_outlives_this_call = changed.changed().await;
@@ -203,16 +211,17 @@ impl Device {
 
     /// A `completed` receipt for something that the bench does unasked.
     pub fn own_receipt(&self, class: &'static str, input: Value) -> Receipt {
-        let by = Actor {
-            principal: self.bench.principal(),
-            session_id: SessionId::transient(),
-            session_remaining_ms: 0,
-            labels: Labels::default(),
-        };
-        let mut receipt = (self.bench).begin(self.act(by, CapabilityId::literal(class), input));
-        receipt.status = Status::Completed;
-        receipt.ended_at = Some(receipt.accepted_at);
-        receipt
+        (self.bench).own_receipt(self.id(), self.description().mode, class, input)
+    }
+
+    /// Refuses work that was addressed to a configuration which is being replaced, or has been.
+    /// The work is open by now, so a reload that comes later finds the device busy.
+    pub fn check_current(&self) -> Result<(), MhsError> {
+        if !self.live().is_refitting && !self.retired.is_cancelled() {
+            return Ok(());
+        }
+        let message = "the device's configuration is being reloaded; nothing was sent";
+        Err(MhsError::new(Code::DeviceNotReady, message).reason("reconfigured"))
     }
 
     pub fn event(&self, stream: Stream, payload: Value) -> Event {

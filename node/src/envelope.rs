@@ -28,7 +28,7 @@ pub use self::twin::Twin;
 /// Interlock states by id. One that is missing is unknown.
 pub type Interlocks = BTreeMap<String, InterlockState>;
 
-/// What never changes about a device while its bench runs.
+/// What only a reload changes about a device.
 pub struct Rules {
     pub contract: Contract,
     /// What the bench's file says. An operator's word stands in its place.

@@ -1,22 +1,59 @@
 //! From a bench's configuration to drivers and their rules. No instrument is contacted.
 
+use std::fs::File;
 use std::sync::Arc;
 
-use fabric_config::{BenchConfig, DeviceConfig, DriverConfig};
+use fabric_config::{BenchConfig, DeviceConfig, DriverConfig, Reach};
+use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
-use fabric_drivers::{Address, Driver, Profile, virtual_lab};
+use fabric_drivers::{Address, Credentials, Driver, Profile, Site, Vouching, virtual_lab};
+use fabric_schemas::access::redact_value;
 use fabric_schemas::contract::Contract;
 use fabric_schemas::site_limits::{self, Overlay};
-use fabric_schemas::source::{Mistake, suggest};
-use fabric_schemas::{DeviceId, EndpointId, MhsError, Name};
+use fabric_schemas::source::{Mistake, Source, suggest};
+use fabric_schemas::{DeviceId, Digest, EndpointId, Name, Object, json};
+use serde_json::Value;
 
 use crate::envelope::Rules;
+
+/// In the data folder.
+const OPC_UA_FOLDER: &str = "opcua";
 
 /// A device before it has a bench.
 pub struct Fitting {
     pub name: Name,
     pub rules: Rules,
     pub driver: Arc<dyn Driver>,
+    pub configuration: Configuration,
+}
+
+/// All that the bench's files say of one device.
+#[derive(Clone)]
+pub struct Configuration {
+    /// Their texts, without secrets.
+    pub files: Value,
+    /// Of `files`.
+    pub digest: Digest,
+    /// Of what the driver is made from. While that stays the same, so can the driver.
+    pub wiring: Digest,
+}
+
+impl Configuration {
+    pub fn new(files: Object, wiring: Digest) -> Self {
+        let files = redact_value(files.into());
+        Self {
+            digest: Digest::of_json(&files),
+            files,
+            wiring,
+        }
+    }
+}
+
+/// A driver, and the files that it was made from.
+struct Wiring {
+    driver: Arc<dyn Driver>,
+    files: Object,
+    profile: Option<(Profile, Option<Address>)>,
 }
 
 pub fn fit(
@@ -26,8 +63,16 @@ pub fn fit(
 ) -> Result<Vec<Fitting>, Mistake> {
     let id = |device: &DeviceConfig| endpoint.device(bench, &device.name);
     check_site_devices(config, &config.devices.iter().map(id).collect::<Vec<_>>())?;
-    let fit = |device: &DeviceConfig| {
-        let driver = driver(device)?;
+    let wirings = config.devices.iter().map(|device| wire(config, device));
+    let wirings: Vec<_> = wirings.collect::<Result<_, _>>()?;
+    check_addresses(&config.devices, &wirings)?;
+    let fit = |(
+        device,
+        Wiring {
+            driver, mut files, ..
+        },
+    ): (&DeviceConfig, Wiring)| {
+        let wiring = Digest::of_json(&(format!("{:?}", device.driver), &files));
         let mut description = driver.description().clone();
         description.watchdog_ms = shorter_watchdog(device, description.watchdog_ms)?;
         description.fabric.link_loss = device.link_loss.unwrap_or(description.fabric.link_loss);
@@ -48,13 +93,33 @@ pub fn fit(
             }
         })?;
         let (name, armed) = (device.name.clone(), device.armed);
+        files.insert("device".into(), device.entry.as_str().into());
+        if overlay != Overlay::default() {
+            files.insert("site_limits".into(), json::to_value(&overlay));
+        }
         Ok(Fitting {
+            configuration: Configuration::new(files, wiring),
             name,
             rules: Rules { contract, armed },
             driver,
         })
     };
-    config.devices.iter().map(fit).collect()
+    config.devices.iter().zip(wirings).map(fit).collect()
+}
+
+fn check_addresses(devices: &[DeviceConfig], wirings: &[Wiring]) -> Result<(), Mistake> {
+    let placed = devices.iter().zip(wirings).filter_map(|(device, wiring)| {
+        let (profile, address) = wiring.profile.as_ref()?;
+        Some((device, profile, address.as_ref()?))
+    });
+    for (index, (device, profile, address)) in placed.clone().enumerate() {
+        for (earlier, theirs, _) in placed.clone().take(index).filter(|it| it.2 == address) {
+            if let Some(what) = profile.clash(theirs, address) {
+                return Err(device.clash(earlier, what));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A limit under a misspelt device would protect nothing.
@@ -83,29 +148,79 @@ fn shorter_watchdog(device: &DeviceConfig, declared: Option<u64>) -> Result<Opti
     }
 }
 
-fn driver(device: &DeviceConfig) -> Result<Arc<dyn Driver>, Mistake> {
-    let refused = |error: MhsError| device.mistake(&error.message);
-    match &device.driver {
+fn site(config: &BenchConfig, device: &DeviceConfig, reach: &Reach) -> Result<Site, Mistake> {
+    let address = reach.address.as_deref().map(str::parse).transpose();
+    let fabric_config::Credentials {
+        user,
+        secret_file,
+        secret_env,
+        ca_file,
+    } = reach.credentials.clone();
+    Ok(Site {
+        address: address.map_err(|why| device.mistake(why))?,
+        credentials: Credentials {
+            user,
+            secret_file,
+            secret_env,
+            ca_file,
+        },
+        pki_dir: config.data_dir.join(OPC_UA_FOLDER),
+        ..Site::default()
+    })
+}
+
+fn wire(config: &BenchConfig, device: &DeviceConfig) -> Result<Wiring, Mistake> {
+    let (mut files, mut placed) = (Object::new(), None);
+    let driver: Arc<dyn Driver> = match &device.driver {
         DriverConfig::Virtual { kind } => virtual_lab::build(kind).ok_or_else(|| {
             let advice = suggest(kind, virtual_lab::KINDS.iter().copied());
             device.mistake(format!("there is no virtual device `{kind}`; {advice}"))
-        }),
+        })?,
         DriverConfig::Profile {
             profile,
-            base,
-            address,
-            mode,
+            signed_by,
+            reach,
         } => {
-            let address: Address = address.parse().map_err(|why| device.mistake(why))?;
-            let profile = Profile::load(profile, base).map_err(|why| device.mistake(why))?;
-            profile.driver(address, *mode).map_err(refused)
+            let mut site = site(config, device, reach)?;
+            let profile = Profile::load(profile, &reach.base).map_err(|why| device.mistake(why))?;
+            if signed_by.is_some() && profile.permissions().is_none() {
+                return Err(device.mistake("its profile has no `[adapter]`; remove `signed_by`"));
+            }
+            site.vouching = signed_by.clone().map_or(Vouching::Nobody, Vouching::Signer);
+            files.insert("profile".into(), profile.text().into());
+            files.extend(
+                profile
+                    .signature()
+                    .map(|text| ("signature".into(), text.into())),
+            );
+            let (profile, _) = placed.insert((profile, site.address.clone()));
+            (profile.driver(site, reach.mode)).map_err(|error| device.mistake(&error.message))?
+        }
+        DriverConfig::Bridge {
+            manifest,
+            command,
+            reach,
+        } => {
+            let remote = Remote::new(&site(config, device, reach)?, command, reach.base.clone());
+            let remote = remote.map_err(|why| device.mistake(why))?;
+            let pinned =
+                Source::read(manifest, File::open(manifest)).map_err(|why| device.mistake(why))?;
+            let bridge = Bridge::new(&pinned, remote).map_err(|why| device.mistake(why))?;
+            let mode = bridge.description().mode;
+            if mode != reach.mode {
+                return Err(device.mistake(format!("its manifest says `mode = \"{mode}\"`")));
+            }
+            files.insert("manifest".into(), pinned.text.into());
+            Arc::new(bridge)
         }
         DriverConfig::Replay {
             evidence,
             device: recorded,
-        } => match Replay::load(evidence, recorded) {
-            Ok(replay) => Ok(Arc::new(replay)),
-            Err(why) => Err(device.mistake(why)),
-        },
-    }
+        } => Arc::new(Replay::load(evidence, recorded).map_err(|why| device.mistake(why))?),
+    };
+    Ok(Wiring {
+        driver,
+        files,
+        profile: placed,
+    })
 }

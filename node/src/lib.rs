@@ -16,6 +16,7 @@ mod journal;
 mod local;
 mod operation;
 mod recovery;
+mod reload;
 mod sessions;
 mod start;
 #[cfg(test)]

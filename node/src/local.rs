@@ -23,13 +23,15 @@ use tokio::time::{Instant, timeout_at};
 use crate::bench::Bench;
 use crate::context::{Arrival, GRACE, Route};
 use crate::journal::{Chained, JournalError, View, write_failed};
+use crate::reload::Reloader;
 
 pub struct LocalEndpoint {
     bench: Arc<Bench>,
     identity: Identity,
     token: Digest,
-    operator: Caller,
-    directory: Arc<Directory>,
+    /// Absent from a bench that was not started from a file.
+    pub reloader: Option<Arc<Reloader>>,
+    operator: Principal,
     sessions: Mutex<Sessions>,
     /// Sessions expire on a clock that starts here and only counts, whatever the host's does.
     started: (Timestamp, Instant),
@@ -38,15 +40,10 @@ pub struct LocalEndpoint {
 impl LocalEndpoint {
     pub fn new(bench: Arc<Bench>, identity: Identity, token: &str) -> Self {
         let id = format!("operator:bench/{}", identity.name());
-        let operator = Principal::new(id, PrincipalKind::Operator);
-        let grant = Grant::everywhere(&operator, &Verb::ALL);
-        let manifests = bench.devices.iter();
-        let directory = manifests.map(|(id, device)| (id.clone(), device.manifest.clone()));
-        let directory: Arc<Directory> = Arc::new(directory.collect());
         Self {
             token: token_hash(token),
-            operator: Caller::new(operator, [&grant], directory.clone()),
-            directory,
+            operator: Principal::new(id, PrincipalKind::Operator),
+            reloader: None,
             sessions: Mutex::default(),
             started: (bench.context.now(), Instant::now()),
             identity,
@@ -88,12 +85,13 @@ impl Endpoint for LocalEndpoint {
     }
 
     fn devices(&self) -> Arc<Directory> {
-        self.directory.clone()
+        self.bench.directory()
     }
 
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
         if token_hash(token) == self.token {
-            return Ok(self.operator.clone());
+            let grant = Grant::everywhere(&self.operator, &Verb::ALL);
+            return Ok(Caller::new(self.operator.clone(), [&grant], self.devices()));
         }
         let message = "a bench's own endpoint takes only the token in its data folder";
         Err(MhsError::new(Code::Unauthenticated, message))
@@ -184,6 +182,15 @@ impl Endpoint for LocalEndpoint {
 
     /// A bench alone knows no leader and no members: only whether it is linked to any.
     async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>> {
+        if errand.method == "x-fabric.bench.reload" {
+            return Some(
+                self.reloader
+                    .as_ref()?
+                    .reload()
+                    .await
+                    .map(|it| json::to_raw(&it)),
+            );
+        }
         let context = &self.bench.context;
         let linked = context.alone_since.borrow().is_none();
         let own = serde_json::json!({ "name": context.name, "online": true, "linked": linked });

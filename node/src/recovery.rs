@@ -1,62 +1,32 @@
-//! From what the journal holds to devices that can be served.
+//! From what the journal holds to where each device stood.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, InstanceId, MhsError};
+use fabric_schemas::{Code, DeviceId, MhsError};
 
 use crate::context::Context;
-use crate::device::Device;
+use crate::device::Seat;
 use crate::envelope::{Disturbance, Unsettled};
-use crate::fitting::Fitting;
 use crate::journal::{Entry, Filing, Intent, Recovered};
 
 /// A crash loses the revisions of commands whose receipts were not durable yet. No more
 /// than this many can be open, so no earlier revision is ever current again (CORE-173).
 const REVISION_STRIDE: u64 = 1000;
 
-/// Closes the last run's open intents, and takes each device to where it can take commands.
-pub async fn recover(
-    bench: &Arc<Context>,
-    mut recovered: Recovered,
-    fittings: Vec<Fitting>,
-) -> Vec<Arc<Device>> {
+/// Closes the last run's open intents. Each device that the bench ever had gets its seat.
+pub fn recover(bench: &Context, mut recovered: Recovered) -> BTreeMap<DeviceId, Arc<Seat>> {
     close_intents(bench, &mut recovered);
-    let waking = fittings.into_iter().map(
-        |Fitting {
-             name,
-             rules,
-             driver,
-         }| {
-            let id = bench.endpoint_id.device(&bench.name, &name);
-            let mut ledger = recovered.ledgers.remove(&id).unwrap_or_default();
-            ledger.end_swings(None, bench.journal.running_ms());
-            let digest = rules.contract.digest();
-            let known = ledger.instance.filter(|(served, _)| *served == digest);
-            let (_, instance_id) = *(ledger.instance)
-                .insert(known.unwrap_or_else(|| (digest, InstanceId::generate())));
-            let revision = match driver.recording() {
-                Some(recording) => recording.keys().next_back().copied(),
-                None => recovered.revisions.get(&id).map(|r| r + REVISION_STRIDE),
-            };
-            let manifest = rules.contract.manifest(id, instance_id);
-            let revision = revision.unwrap_or_default();
-            let device = Arc::new(Device::new(
-                bench.clone(),
-                manifest,
-                rules,
-                driver,
-                ledger,
-                revision,
-            ));
-            async move {
-                device.wake(known.is_none()).await;
-                bench.tasks.spawn(device.clone().monitor());
-                device
-            }
-        },
-    );
-    futures::future::join_all(waking).await
+    let seats = recovered.ledgers.into_iter().map(|(id, mut ledger)| {
+        ledger.end_swings(None, bench.journal.running_ms());
+        let revision = recovered
+            .revisions
+            .get(&id)
+            .map_or(0, |r| r + REVISION_STRIDE);
+        (id, Arc::new(Seat::new(ledger, revision)))
+    });
+    seats.collect()
 }
 
 /// An intent with no receipt is `unknown` (P3), and its device owes its safe state.

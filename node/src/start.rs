@@ -12,6 +12,7 @@ use fabric_schemas::access::generate_token;
 use fabric_schemas::evidence::{Genesis, key_id};
 use fabric_schemas::{DeviceId, EndpointId, Name, Timestamp};
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::NodeError;
@@ -21,6 +22,7 @@ use crate::fitting::fit;
 use crate::joining;
 use crate::journal::{Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
+use crate::reload::Reloader;
 use crate::uplink::keep_in_touch;
 
 /// In the data folder: the operator's token for the bench's own endpoint.
@@ -53,9 +55,11 @@ fn presumed_identity(config: &BenchConfig) -> (EndpointId, Name) {
 }
 
 /// Runs a bench until `shutdown` is cancelled. It uses `token` unless it has joined since.
+/// Each of `reloads` has it read its files again.
 pub async fn run(
     config: BenchConfig,
     token: Option<JoinToken>,
+    mut reloads: mpsc::Receiver<()>,
     shutdown: CancellationToken,
 ) -> Result<(), NodeError> {
     let folder = &config.data_dir;
@@ -106,11 +110,30 @@ pub async fn run(
         let key = identity.signing_key().clone();
         tokio::spawn(keep_in_touch(bench.clone(), uplink, key));
         tracing::info!(bench = %identity.name(), local = %address, "the bench has started");
-        let endpoint = Arc::new(LocalEndpoint::new(bench.clone(), identity, &local_token));
-        Ok(
-            fabric_facade::serve(endpoint, listener, ServeOptions::default(), doors.clone())
-                .await?,
+        let reloader = Arc::new(Reloader {
+            bench: bench.clone(),
+            config: config.clone(),
+        });
+        let mut endpoint = LocalEndpoint::new(bench.clone(), identity, &local_token);
+        endpoint.reloader = Some(reloader.clone());
+        tokio::spawn(
+            bench
+                .context
+                .shutdown
+                .clone()
+                .run_until_cancelled_owned(async move {
+                    while reloads.recv().await.is_some() {
+                        let _logged = reloader.reload().await;
+                    }
+                }),
+        );
+        Ok(fabric_facade::serve(
+            Arc::new(endpoint),
+            listener,
+            ServeOptions::default(),
+            doors.clone(),
         )
+        .await?)
     };
     let serve = async {
         let served: Result<(), NodeError> = serve.await;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_proto::{Appended, BenchService, Hello, Timing, Uplink, Welcome};
+use fabric_proto::{Appended, BenchService, Hello, Question, Timing, Uplink, Welcome};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Head, MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_schemas::receipt::DeviceStop;
@@ -29,7 +29,8 @@ const FORK_REMINDER: Duration = Duration::from_secs(60);
 #[async_trait]
 impl BenchService for Bench {
     fn hello(&self) -> Hello {
-        let devices = self.devices.values();
+        let devices = self.devices();
+        let devices = devices.iter();
         let stops = devices
             .clone()
             .filter_map(|device| device.uncommitted_stop());
@@ -41,6 +42,7 @@ impl BenchService for Bench {
                 .map(|it| (it.id().clone(), it.live().ledger.standing.custody.clone()))
                 .collect(),
             run: self.context.run,
+            is_untold: *self.context.untold.borrow(),
             manifests: devices.map(|device| (*device.manifest).clone()).collect(),
             stops: stops.into_values().collect(),
         }
@@ -52,7 +54,7 @@ impl BenchService for Bench {
             self.fork();
         }
         let deadline = Instant::now() + STOP_DEADLINE;
-        for device in self.devices.values() {
+        for device in self.devices() {
             for order in &welcome.stops {
                 drop(device.stop_with_facility(order, deadline));
             }
@@ -86,6 +88,7 @@ pub async fn keep_in_touch(whole: Arc<Bench>, uplink: Uplink, key: SigningKey) {
         tokio::join!(
             follow_members(bench, &uplink),
             follow_sessions(bench, &uplink),
+            tell_of_reloads(bench, &uplink),
             ship_evidence(&whole, &uplink, &key),
             whole.tend_lineage(&uplink),
         )
@@ -117,6 +120,21 @@ async fn follow_sessions(bench: &Context, uplink: &Uplink) {
         for (id, remaining_ms) in uplink.sessions(followed).await.unwrap_or_default() {
             bench.sessions.correct(&id, remaining_ms, asked);
         }
+    }
+}
+
+/// The links stay as they are, so that no other device's command loses its answer.
+async fn tell_of_reloads(bench: &Context, uplink: &Uplink) {
+    let mut untold = bench.untold.subscribe();
+    while untold.wait_for(|untold| *untold).await.is_ok() {
+        if uplink.consult::<()>(&Question::Redescribe).await.is_err() {
+            sleep(SLOWEST_RETRY).await;
+            continue;
+        }
+        // Another reload may have come meanwhile.
+        bench
+            .untold
+            .send_modify(|still| *still = untold.has_changed().unwrap_or(false));
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Hello {
     pub custody: BTreeMap<DeviceId, Custody>,
     /// Random for each start of the process. Two that answer at once are clones.
     pub run: InstanceId,
+    /// A reload has changed `manifests`, and the bench is about to ask [`Question::Redescribe`].
+    pub is_untold: bool,
 }
 
 /// The member's answer to [`Hello`].
@@ -63,6 +65,8 @@ pub enum Question {
     Archived,
     /// The bench does not continue its chain, for this reason. Answer: null, once that is recorded.
     Forked(String),
+    /// The bench's devices have changed. Answer: null, once the cluster holds its new [`Hello`].
+    Redescribe,
 }
 
 /// A place in the chains that earlier holders of a bench's name have left.

@@ -311,6 +311,8 @@ impl CapabilityId {
     pub const RESTORE: &str = "cap.internal.restore.v1";
     /// A bench's record of a device's manifest and first state, written when the manifest changes.
     pub const DESCRIBED: &str = "x-cap.labfabric.described.v1";
+    /// A device was taken out of its bench's configuration.
+    pub const REMOVED: &str = "x-cap.labfabric.removed.v1";
     /// A bench's record of taking a device to its safe state unasked.
     pub const SAFE_STATE: &str = "x-cap.labfabric.safe_state.v1";
     /// The record of a principal that passed a soft threshold.

@@ -251,6 +251,9 @@ pub struct Origin {
     /// The genesis digest of that bench's chain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chain: Option<Digest>,
+    /// Of the device's configuration, whose files an earlier receipt holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub configuration: Option<Digest>,
     /// The stop that this receipt records.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop_id: Option<StopId>,

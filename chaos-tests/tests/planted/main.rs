@@ -94,7 +94,7 @@ async fn p2_catches_a_bench_that_forgot_a_command_id() {
 #[tokio::test]
 async fn p3_catches_a_driver_that_takes_silence_for_success() {
     let lab = Lab::start(1).await;
-    let acknowledged = "{flow_rate}\"]\ntext.ack = \"OK\"";
+    let acknowledged = "{flow_rate}\"]\nwire.ack = \"OK\"";
     lab.misdescribe("pump.toml", acknowledged, "{flow_rate}\"]")
         .await;
     let fault = Request::Inject(device(Kind::Pump), Fault::LostCommand);

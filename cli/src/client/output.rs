@@ -72,7 +72,7 @@ pub(super) fn is_closed() -> bool {
 }
 
 /// Why output was lost, unless its reader merely had enough.
-pub(super) fn fault() -> Option<&'static io::Error> {
+pub fn fault() -> Option<&'static io::Error> {
     (STDOUT_ERROR.get()).filter(|error| error.kind() != ErrorKind::BrokenPipe)
 }
 

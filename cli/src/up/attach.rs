@@ -33,11 +33,17 @@ impl FromStr for Attachment {
             .map_err(anyhow::Error::msg)?;
         let here = env::current_dir()?;
         let loaded = Profile::load(profile, &here)?;
+        ensure!(
+            loaded.permissions().is_none(),
+            "an adapter needs `signed_by`; add it to b1's file, and run `labfabric reload`"
+        );
         let (name, mode) = (loaded.name().clone(), loaded.physical_mode());
         ensure!(
             !simulated_devices().any(|taken| name == taken),
             "b1 already has a simulated `{name}`; attach a copy of the profile with another `name`"
         );
+        (loaded.driver(Address::clone(&address), mode))
+            .map_err(|error| anyhow::Error::msg(error.message.clone()))?;
         let profile = match Profile::BUNDLED.contains(&profile) {
             true => profile.to_owned(),
             false => here.join(profile).display().to_string(),

@@ -117,6 +117,7 @@ impl Member {
         let own = registered(&state, &bench.name, &bench.key)?.chain.clone();
         match question {
             Question::Forked(reason) => answer(self.raise_fork(bench, &reason).await?),
+            Question::Redescribe => answer(self.redescribe(&bench.name).await?),
             Question::Archived => {
                 let start =
                     move |record: &Record| own.map(|chain| record.start_of(&chain)).transpose();

@@ -47,6 +47,20 @@ pub(super) fn offline(bench: &Name) -> MhsError {
     MhsError::new(Code::DeviceOffline, message).reason("bench_unreachable")
 }
 
+fn described(bench: &Name, hello: Hello) -> Description {
+    let manifests = hello.manifests.into_iter().map(Arc::new).collect();
+    Description {
+        custody: hello.custody,
+        ..Description::new(bench.clone(), hello.genesis, manifests)
+    }
+}
+
+impl Linked {
+    async fn hello(&self) -> Result<Hello, MhsError> {
+        self.link.hello(Instant::now() + WELCOME_WITHIN).await
+    }
+}
+
 impl Member {
     pub(super) fn link_to(&self, bench: &Name) -> Option<Arc<Linked>> {
         self.links.read().get(bench).cloned()
@@ -117,11 +131,7 @@ impl Member {
         if let Some(former) = self.links.write().insert(name.clone(), linked.clone()) {
             former.link.close("the bench has linked again");
         }
-        let manifests = hello.manifests.into_iter().map(Arc::new).collect();
-        let description = Description {
-            custody: hello.custody,
-            ..Description::new(name.clone(), hello.genesis, manifests)
-        };
+        let (offered, description) = (hello.stops.clone(), described(&name, hello));
         let tended = linked.clone();
         self.detach(|member| async move { member.tend(&tended, description).await });
 
@@ -129,7 +139,7 @@ impl Member {
             // If it fails, the stops that this member learns of later still precede any command.
             let _ = self.cluster.catch_up(WELCOME_WITHIN).await;
         }
-        let committed = self.take_stops_of_bench(&name, hello.stops).await;
+        let committed = self.take_stops_of_bench(&name, offered).await;
         let stops = self.untold_stops(&linked);
         linked.told.lock().extend(stops.iter().map(|stop| stop.id));
         Ok(Welcome {
@@ -141,7 +151,8 @@ impl Member {
 
     async fn tend(&self, linked: &Arc<Linked>, description: Description) {
         let bench = linked.link.name();
-        let upkeep = async { tokio::join!(self.register(description), self.keep_told(linked)) };
+        let upkeep =
+            async { tokio::join!(self.register(linked, description), self.keep_told(linked)) };
         let (key, mut views) = (
             PublicKey::from(&linked.link.peer().key),
             self.cluster.views(),
@@ -168,8 +179,8 @@ impl Member {
     }
 
     /// Keeps the cluster's device list equal to this link's. It writes only when they differ.
-    async fn register(&self, description: Description) {
-        let (cluster, mut views) = (&self.cluster, self.cluster.views());
+    async fn register(&self, linked: &Linked, mut description: Description) {
+        let (name, mut views, mut is_fresh) = (linked.link.name(), self.cluster.views(), true);
         loop {
             let state = views.borrow_and_update().state.clone();
             let bench = state.benches.get(&description.bench);
@@ -181,15 +192,23 @@ impl Member {
                 if views.changed().await.is_err() {
                     return;
                 }
+                is_fresh = false;
                 continue;
             }
-            let written = match state.check_description(&description) {
-                Ok(_) => {
-                    let command = Command::Describe(Box::new(description.clone()));
-                    cluster.write(&Proposal::new(command)).await.map(drop)
+            // The bench may have been reloaded since. It tells of that itself, through one member,
+            // and a write from here could then bring an older list back.
+            if !std::mem::take(&mut is_fresh) {
+                let held = |state: &State| state.benches.get(name).map(|it| it.described);
+                match linked.hello().await {
+                    Ok(hello) if !hello.is_untold => {
+                        description = described(name, hello);
+                        is_fresh = held(&state) == held(&self.cluster.state());
+                    }
+                    _ => sleep(RETRY_AFTER).await,
                 }
-                Err(refusal) => Err(refusal),
-            };
+                continue;
+            }
+            let written = self.describe(&description).await;
             if let Err(refusal) = written
                 && !refusal.retryable
             {
@@ -198,6 +217,18 @@ impl Member {
             }
             sleep(RETRY_AFTER).await;
         }
+    }
+
+    async fn describe(&self, description: &Description) -> Result<(), MhsError> {
+        self.cluster.state().check_description(description)?;
+        let command = Command::Describe(Box::new(description.clone()));
+        self.cluster.write(&Proposal::new(command)).await.map(drop)
+    }
+
+    pub(super) async fn redescribe(&self, bench: &Name) -> Result<(), MhsError> {
+        let linked = self.link_to(bench).ok_or_else(|| offline(bench))?;
+        self.describe(&described(bench, linked.hello().await?))
+            .await
     }
 
     async fn keep_told(&self, linked: &Linked) {

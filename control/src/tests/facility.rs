@@ -301,6 +301,7 @@ impl BenchService for Bench {
             stops: self.stops.lock().clone(),
             custody: BTreeMap::new(),
             run: journal.manifest.instance_id,
+            is_untold: false,
         }
     }
 

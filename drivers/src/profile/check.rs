@@ -2,7 +2,7 @@
 
 mod action;
 mod contract;
-mod text;
+mod wire;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -86,7 +86,7 @@ pub fn check(file: &File, source: &Source) -> Checked {
         let fits = (1..=200).contains(&text.trim().chars().count());
         root.at(key).require(fits, "write 1 to 200 characters")?;
     }
-    text::settings(&file.text, &root.at("text"))?;
+    wire::protocol(file, &root)?;
     serial(file, &root.at("serial"))?;
     root.each(
         "resource",
@@ -98,19 +98,19 @@ pub fn check(file: &File, source: &Source) -> Checked {
         "interlock",
         &file.interlocks,
         |i| &i.name,
-        |entry, place| text::interlock(&file.text, &entry.text, &place.at("text")),
+        |entry, place| wire::interlock(file.protocol(), &entry.wire, &place.at("wire")),
     )?;
     root.each("fact", &file.facts, |fact| &fact.text, |_, _| Ok(()))?;
     let device = describe(file, file.physical_mode());
     root.at("resource").require(
         !device.capabilities.is_empty(),
-        "a device must offer something: give a property `text.set`, \
+        "a device must offer something: give a property `wire.set`, \
          or add a `[[resource.action]]`, such as cap.measure.voltage.v1",
     )?;
     stop(file, device.safety.risk_class, &root)?;
-    if let Some(hook) = file.simulation.as_ref().and_then(|s| s.text.as_ref()) {
-        let place = root.at("simulation").at("text");
-        text::commands(&file.text, hook, &["fault", "enabled"], &place)?;
+    if let Some(hook) = file.simulation.as_ref().and_then(|s| s.wire.as_ref()) {
+        let place = root.at("simulation").at("wire");
+        wire::commands(file.protocol(), hook, &["fault", "enabled"], &place)?;
     }
     contract::compile(file, &root)
 }
@@ -166,11 +166,18 @@ fn property(file: &File, resource: &Resource, property: &Property, place: &Place
     if resource.is_model() {
         let message = "a model's property needs `initial`, its first value";
         place.require(property.initial.is_some(), message)?;
-        text::unused(&property.text, "a model's property", &place.at("text"))?;
+        wire::unused(&property.wire, "a model's property", &place.at("wire"))?;
     } else {
         let message = "`initial` is for a resource with `authority = \"model\"`; remove it";
         (place.at("initial")).require(property.initial.is_none(), message)?;
-        text::property(&file.text, &own, &place.at("text"))?;
+        wire::property(file.protocol(), &own, &place.at("wire"))?;
+        let is_confirmed = property.wire.ack.is_some() || property.readback.is_some();
+        wire::heard(
+            file,
+            is_confirmed || !property.is_writable(),
+            "`readback`",
+            place,
+        )?;
     }
     let is_guarded = property.limit.is_some()
         || property.slew.is_some()
@@ -179,7 +186,7 @@ fn property(file: &File, resource: &Resource, property: &Property, place: &Place
         || !property.preconditions.is_empty();
     place.require(
         property.is_writable() || !is_guarded,
-        "limits and guards apply to writes; add `text.set`, or remove them",
+        "limits and guards apply to writes; add `wire.set`, or remove them",
     )?;
     limited(
         &own,
@@ -222,7 +229,7 @@ fn shape(shape: &Shape, place: &Place) -> Checked {
 
 /// A constant that stands for a value of `shape`.
 fn value(shape: &Shape, value: &Value, place: &Place) -> Checked {
-    let (name, words) = (shape.name, &shape.text.words);
+    let (name, words) = (shape.name, &shape.wire.words);
     let fits = match shape.kind {
         Kind::Number => value.is_number(),
         Kind::Integer => value.is_i64(),
@@ -249,18 +256,22 @@ fn stop(file: &File, risk: RiskClass, root: &Place) -> Checked {
         let needs_one = file.actuates() && risk > RiskClass::R0;
         return root.at("risk").require(
             !(needs_one || stops || file.safe_readings().next().is_some()),
-            "this instrument needs a `[stop]`, with its `safe_state` and its `text.send`",
+            "this instrument needs a `[stop]`, with its `safe_state` and its `wire.send`",
         );
     };
     let place = root.at("stop");
-    let message = "add `text.send`, the commands that stop the instrument";
-    place.require(!stop.text.send.is_empty(), message)?;
+    let message = "add `wire.send`, the commands that stop the instrument";
+    place.require(!stop.wire.send.is_empty(), message)?;
     place.require(
         risk < RiskClass::R2 || stop.physical.is_some(),
         format!("the risk is {risk:?}; add `physical`, which says where the emergency switch is"),
     )?;
-    text::commands(&file.text, &stop.text, &[], &place.at("text"))?;
-    let waits_ms = (file.text).stop_waits_ms(stop.text.send.len(), file.safe_readings().count());
+    wire::commands(file.protocol(), &stop.wire, &[], &place.at("wire"))?;
+    let is_confirmed = stop.wire.ack.is_some() || file.safe_readings().next().is_some();
+    wire::heard(file, is_confirmed, "a property with a `safe` value", &place)?;
+    let waits_ms = file
+        .protocol()
+        .stop_waits_ms(stop.wire.send.len(), file.safe_readings().count());
     place.at("latency_ms").require(
         stop.latency_ms.is_none_or(|ms| u64::from(ms) > waits_ms),
         format!("the profile's own gaps and waits take up to {waits_ms} ms; allow more"),

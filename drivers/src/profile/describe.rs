@@ -19,7 +19,7 @@ pub fn describe(file: &File, mode: Mode) -> Description {
         capabilities.extend(configure(file, resource));
         capabilities.extend(resource.actions.iter().map(|a| action(file, resource, a)));
     }
-    let takes_faults = file.simulation.as_ref().is_some_and(|s| s.text.is_some());
+    let takes_faults = file.simulation.as_ref().is_some_and(|s| s.wire.is_some());
     if let Some(resource) = file.resources.first()
         && takes_faults
         && mode == Mode::Simulated
@@ -93,8 +93,8 @@ fn field_schema(shape: &Shape) -> Value {
     if let Some(summary) = shape.summary {
         schema["description"] = summary.into();
     }
-    if shape.kind == Kind::String && !shape.text.words.is_empty() {
-        schema["enum"] = shape.text.words.keys().cloned().collect();
+    if shape.kind == Kind::String && !shape.wire.words.is_empty() {
+        schema["enum"] = shape.wire.words.keys().cloned().collect();
     }
     schema
 }
@@ -225,8 +225,15 @@ fn estop(file: &File) -> m::Estop {
         let native = "nothing to stop: the instrument is only read";
         return m::Estop::software((!file.actuates()).then_some(native));
     };
-    let commands: Vec<_> = stop.text.send.iter().map(|c| c.written.as_str()).collect();
-    let waits_ms = (file.text).stop_waits_ms(commands.len(), file.safe_readings().count());
+    let commands: Vec<_> = stop
+        .wire
+        .send
+        .iter()
+        .map(|c| c.to.written.as_str())
+        .collect();
+    let waits_ms = file
+        .protocol()
+        .stop_waits_ms(commands.len(), file.safe_readings().count());
     m::Estop {
         latency_ms: (stop.latency_ms).map_or(STOP_MARGIN_MS + waits_ms, u64::from),
         kind: match stop.physical {

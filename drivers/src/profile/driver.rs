@@ -15,9 +15,9 @@ use tokio::time::{Instant, sleep};
 use super::file::{Action, File, Kind, Resource};
 use super::run::{Run, same};
 use crate::faults::{FAULT_INJECT, Injection};
-use crate::text::{Commands, Field, Line, Order, Pattern, Template};
 use crate::turns::Turns;
-use crate::{Address, Driver, DriverError, Execution, Output, Sample};
+use crate::wire::{Commands, Field, Line, Message, Order, Pattern, Reply, Spelled, Values, quote};
+use crate::{Artifact, Driver, DriverError, Execution, Output, Sample};
 
 /// The output that the driver adds when a class has it.
 pub const SAMPLED_AT: &str = "sampled_at";
@@ -31,14 +31,14 @@ pub struct ProfileDriver {
 }
 
 impl ProfileDriver {
-    pub fn new(file: Arc<File>, description: Description, address: Address) -> Self {
+    pub fn new(file: Arc<File>, description: Description, line: Line) -> Self {
         let models = file.resources.iter().filter(|r| r.is_model()).map(|model| {
             let properties = model.properties.iter();
             let state = properties.filter_map(|p| Some((p.name.clone(), p.initial.clone()?)));
             (model.name.clone(), state.collect())
         });
         Self {
-            line: Turns::new(Line::new(address, file.serial, file.text.clone())),
+            line: Turns::new(line),
             models: Mutex::new(models.collect()),
             description,
             file,
@@ -51,7 +51,7 @@ impl ProfileDriver {
     }
 
     /// Gives way to each stop, and starts again after it.
-    async fn query(&self, fields: &[(Kind, &Field)]) -> Result<Vec<Value>, DriverError> {
+    async fn query(&self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
         loop {
             let read = async { self.line.take().await.read(fields).await };
             if let Some(values) = self.line.until_stop(self.line.epoch(), read).await {
@@ -62,16 +62,13 @@ impl ProfileDriver {
 
     fn order<'a>(
         &self,
-        template: &Template,
+        message: &'a Message,
         ack: Option<&'a Pattern>,
-        spell: impl Fn(&str) -> Result<String, DriverError>,
+        spell: &dyn Fn(&str) -> Result<Spelled, String>,
     ) -> Result<Order<'a>, DriverError> {
-        let command = template.fill(spell)?;
-        if self.file.text.splits(&command) {
-            let message = "the input would put the instrument's terminator inside a command";
-            return Err(DriverError::Invalid(message.into()));
-        }
-        Ok(Order { command, ack })
+        let order = message.order(ack, spell).map_err(DriverError::Invalid)?;
+        (self.file.protocol().check_order(&order)).map_err(DriverError::Invalid)?;
+        Ok(order)
     }
 
     /// Every command is spelled before the first is sent, so a bad input sends nothing.
@@ -86,7 +83,7 @@ impl ProfileDriver {
             let value = input.get(name).unwrap_or(&Value::Null);
             spelled(name, field(name).unwrap_or(&plain), value)
         };
-        let order = |template| self.order(template, commands.ack.as_ref(), spell);
+        let order = |message| self.order(message, commands.ack.as_ref(), &spell);
         commands.send.iter().map(order).collect()
     }
 
@@ -103,12 +100,12 @@ impl ProfileDriver {
         }
         let mut orders = Vec::new();
         for property in &resource.properties {
-            let (name, text) = (&property.name, &property.text);
-            if let (Some(value), Some(set)) = (patch.get(name), &text.set) {
-                orders.push(self.order(set, text.ack.as_ref(), |_| spelled(name, text, value))?);
+            let (name, wire) = (&property.name, &property.wire);
+            if let (Some(value), Some(set)) = (patch.get(name), &wire.set) {
+                orders.push(self.order(set, wire.ack.as_ref(), &|_| spelled(name, wire, value))?);
             }
         }
-        run.actuate(&orders).await
+        run.actuate(&orders).await.map(drop)
     }
 
     async fn act(
@@ -117,24 +114,25 @@ impl ProfileDriver {
         action: &Action,
         input: &Object,
         mut run: Run<'_>,
-    ) -> Result<Object, DriverError> {
-        let orders = self.orders(&action.text, input, |name| Some(&action.input(name)?.text))?;
-        let measured = || action.outputs.iter().filter(|o| o.text.query.is_some());
-        let fields: Vec<_> = measured().map(|o| (o.kind, &o.text)).collect();
-        let values = if action.is_stop() {
+    ) -> Result<Output, DriverError> {
+        let orders = self.orders(&action.wire, input, |name| Some(&action.input(name)?.wire))?;
+        let measured = || action.outputs.iter().filter(|o| o.wire.query.is_some());
+        let fields: Vec<_> = measured().map(|o| (o.kind, &o.wire)).collect();
+        let mut output = Object::new();
+        let read = if action.is_stop() {
             self.stop().await?;
             self.query(&fields).await?
         } else if orders.is_empty() {
             self.query(&fields).await?
         } else {
-            run.actuate(&orders).await?;
+            output = replied(action, run.actuate(&orders).await?)?;
             if let Some(until) = &action.until {
                 run.follow(resource, action, until, input).await?;
             }
             run.observe(&fields).await?
         };
 
-        let mut output: Object = measured().map(|o| o.name.clone()).zip(values).collect();
+        output.extend(measured().map(|o| o.name.clone()).zip(read.values));
         if let Some((name, _)) = output.iter().find(|(_, value)| value.is_null()) {
             let message = format!("the instrument has no value for {name}: it is out of range");
             return Err(DriverError::Failed(Code::DeviceFailed, message));
@@ -150,16 +148,28 @@ impl ProfileDriver {
         {
             output.insert(SAMPLED_AT.into(), Timestamp::now().to_string().into());
         }
-        Ok(output)
+        let blocks = measured()
+            .filter(|o| o.wire.block.is_some())
+            .zip(read.blocks);
+        let artifacts = blocks.map(|(o, block)| Artifact {
+            name: o.name.clone(),
+            ..block
+        });
+        Ok(Output {
+            artifacts: artifacts.collect(),
+            ..Value::from(output).into()
+        })
     }
 
     /// An acknowledged stop is not yet a stopped instrument.
     async fn await_safe_state(&self, line: &mut Line, give_up: Instant) -> Result<(), DriverError> {
         let safe: Vec<_> = self.file.safe_readings().collect();
-        let fields: Vec<_> = safe.iter().map(|(p, _)| (p.kind, &p.text)).collect();
+        let fields: Vec<_> = safe.iter().map(|(p, _)| (p.kind, &p.wire)).collect();
         loop {
-            let read = line.read(&fields).await;
-            let values = read.map_err(|error| DriverError::Unknown(error.to_string()))?;
+            let read = line.confirm(&fields).await;
+            let values = read
+                .map_err(|error| DriverError::Unknown(error.to_string()))?
+                .values;
             let mut readings = safe.iter().zip(values);
             let Some(((property, safe), value)) = readings.find(|((_, a), b)| !same(a, b)) else {
                 return Ok(());
@@ -173,8 +183,30 @@ impl ProfileDriver {
     }
 }
 
-fn spelled(name: &str, field: &Field, value: &Value) -> Result<String, DriverError> {
-    (field.spell(value)).map_err(|why| DriverError::Invalid(format!("{name} {why}")))
+fn spelled(name: &str, field: &Field, value: &Value) -> Result<Spelled, String> {
+    (field.spell(value)).map_err(|why| format!("{name} {why}"))
+}
+
+/// The outputs that stand in the reply to the action's last command.
+fn replied(action: &Action, reply: Reply) -> Result<Object, DriverError> {
+    let text = reply.text.unwrap_or_default();
+    let read = action
+        .outputs
+        .iter()
+        .filter(|o| o.is_replied())
+        .map(|output| {
+            let value = output
+                .wire
+                .interpret(output.kind, &text)
+                .map_err(|expected| {
+                    let text = quote(&text);
+                    DriverError::Unknown(format!(
+                        "the instrument answered with {text}, which is not {expected}"
+                    ))
+                });
+            Ok((output.name.clone(), value?))
+        });
+    read.collect()
 }
 
 #[async_trait]
@@ -188,9 +220,13 @@ impl Driver for ProfileDriver {
             return Ok(state.clone().into());
         }
         let properties = &self.resource(resource)?.properties;
-        let fields: Vec<_> = properties.iter().map(|p| (p.kind, &p.text)).collect();
-        let mut sample = Sample::default();
-        for (property, value) in properties.iter().zip(self.query(&fields).await?) {
+        let fields: Vec<_> = properties.iter().map(|p| (p.kind, &p.wire)).collect();
+        let Values { values, age, .. } = self.query(&fields).await?;
+        let mut sample = Sample {
+            age,
+            ..Sample::default()
+        };
+        for (property, value) in properties.iter().zip(values) {
             if value.is_null() {
                 sample.quality.insert(property.name.clone(), Quality::Bad);
             }
@@ -212,11 +248,10 @@ impl Driver for ProfileDriver {
             return Ok(Output::default());
         }
         if let Some(action) = resource.actions.iter().find(|a| a.capability == *id) {
-            let output = self.act(resource, action, input, run).await?;
-            return Ok(Value::from(output).into());
+            return self.act(resource, action, input, run).await;
         }
         let is_bound = (self.description.capabilities.iter()).any(|b| b.capability_id == *id);
-        match self.file.simulation.as_ref().and_then(|s| s.text.as_ref()) {
+        match self.file.simulation.as_ref().and_then(|s| s.wire.as_ref()) {
             Some(hook) if *id == FAULT_INJECT && is_bound => {
                 let injection = Injection::parse(command.input())?;
                 run.actuate(&self.orders(hook, input, |_| None)?).await?;
@@ -239,20 +274,22 @@ impl Driver for ProfileDriver {
             }
         }
         if let Some(stop) = &self.file.stop {
-            line.stop(&stop.text).await?;
+            line.stop(&self.orders(&stop.wire, &Object::new(), |_| None)?)
+                .await?;
             self.await_safe_state(&mut line, give_up).await?;
         }
         Ok(())
     }
 
+    fn is_quarantined(&self) -> bool {
+        self.line.peek().is_some_and(|line| line.is_quarantined())
+    }
+
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {
         let mut states = BTreeMap::new();
         for interlock in &self.file.interlocks {
-            let state = match self
-                .query(&[(Kind::String, &interlock.text)])
-                .await
-                .as_deref()
-            {
+            let read = self.query(&[(Kind::String, &interlock.wire)]).await;
+            let state = match read.map(|read| read.values).as_deref() {
                 Ok([word]) if word == "closed" => InterlockState::Closed,
                 Ok([word]) if word == "open" => InterlockState::Open,
                 _ => InterlockState::Unknown,

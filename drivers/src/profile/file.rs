@@ -1,4 +1,5 @@
-//! A profile as it is written. All that depends on the protocol stands under a `text` key.
+//! A profile as it is written. All that depends on the protocol stands in the protocol's
+//! table, or under a `wire` key.
 
 use std::fmt;
 
@@ -11,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::port::SerialSettings;
-use crate::text;
+use crate::wire::{self, Protocol};
+use crate::{adapter, http, modbus, mqtt, opc_ua, text};
 
 pub const VERSION: u32 = 1;
 
@@ -35,7 +37,12 @@ pub struct File {
     pub link_loss: LinkLoss,
     #[serde(default)]
     pub serial: SerialSettings,
-    pub text: text::Settings,
+    pub text: Option<text::Settings>,
+    pub modbus: Option<modbus::Settings>,
+    pub mqtt: Option<mqtt::Settings>,
+    pub http: Option<http::Settings>,
+    pub opcua: Option<opc_ua::Settings>,
+    pub adapter: Option<adapter::Settings>,
     #[serde(rename = "resource")]
     pub resources: Vec<Resource>,
     pub stop: Option<Stop>,
@@ -101,7 +108,7 @@ pub struct Property {
     #[serde(default)]
     pub preconditions: Vec<Precondition>,
     #[serde(default)]
-    pub text: text::Field,
+    pub wire: wire::Field,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -121,7 +128,7 @@ pub struct Action {
     pub until: Option<Until>,
     pub progress: Option<Progress>,
     #[serde(default)]
-    pub text: text::Commands,
+    pub wire: wire::Commands,
     #[serde(default, rename = "input")]
     pub inputs: Vec<Input>,
     #[serde(default, rename = "output")]
@@ -158,10 +165,10 @@ pub struct Input {
     pub slew: Option<Slew>,
     pub readback: Option<Readback>,
     #[serde(default)]
-    pub text: text::Field,
+    pub wire: wire::Field,
 }
 
-/// It repeats an input, is a constant, or is read from the instrument.
+/// It repeats an input, is a constant, is in the reply to the action, or is read afterwards.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Output {
@@ -173,7 +180,7 @@ pub struct Output {
     pub input: Option<String>,
     pub value: Option<Value>,
     #[serde(default)]
-    pub text: text::Field,
+    pub wire: wire::Field,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -183,7 +190,7 @@ pub struct Stop {
     pub latency_ms: Option<u32>,
     /// Where the stop is that needs no software.
     pub physical: Option<String>,
-    pub text: text::Commands,
+    pub wire: wire::Commands,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -194,7 +201,7 @@ pub struct Interlock {
     pub required_for: Vec<String>,
     #[serde(default)]
     pub reset_exempt: bool,
-    pub text: text::Field,
+    pub wire: wire::Field,
 }
 
 /// What stands in for the instrument in mode `simulated`.
@@ -204,7 +211,7 @@ pub struct Simulation {
     pub engine: String,
     pub gaps: Vec<String>,
     /// Tells the simulator to inject a fault.
-    pub text: Option<text::Commands>,
+    pub wire: Option<wire::Commands>,
 }
 
 /// What properties, inputs and outputs have in common.
@@ -213,7 +220,7 @@ pub struct Shape<'a> {
     pub kind: Kind,
     pub unit: Option<&'a str>,
     pub summary: Option<&'a str>,
-    pub text: &'a text::Field,
+    pub wire: &'a wire::Field,
 }
 
 macro_rules! shaped {
@@ -225,7 +232,7 @@ macro_rules! shaped {
                     kind: self.kind,
                     unit: self.unit.as_deref(),
                     summary: self.summary.as_deref(),
-                    text: &self.text,
+                    wire: &self.wire,
                 }
             }
         }
@@ -247,6 +254,52 @@ impl fmt::Display for Kind {
 }
 
 impl File {
+    /// A checked profile has exactly one.
+    pub fn protocols(&self) -> impl Iterator<Item = &dyn Protocol> {
+        fn erased<P: Protocol>(table: &Option<P>) -> Option<&dyn Protocol> {
+            table.as_ref().map(|protocol| protocol as _)
+        }
+        let tables = [
+            erased(&self.text),
+            erased(&self.modbus),
+            erased(&self.mqtt),
+            erased(&self.http),
+            erased(&self.opcua),
+            erased(&self.adapter),
+        ];
+        tables.into_iter().flatten()
+    }
+
+    pub fn protocol(&self) -> &dyn Protocol {
+        self.protocols()
+            .next()
+            .expect("the first check is for a protocol")
+    }
+
+    /// Outside text, a property's `set` may name only where its value goes.
+    pub fn complete_sets(&mut self) {
+        let properties = self.resources.iter_mut().flat_map(|r| &mut r.properties);
+        for field in properties
+            .map(|p| &mut p.wire)
+            .filter(|_| self.text.is_none())
+        {
+            field
+                .set
+                .iter_mut()
+                .for_each(|set| set.carry_value(field.format));
+        }
+    }
+
+    /// Every query that it can make, but for its identity.
+    pub fn queries(&self) -> Vec<&str> {
+        let of_resources = self.resources.iter().flat_map(|resource| {
+            let outputs = resource.actions.iter().flat_map(|a| &a.outputs);
+            (resource.properties.iter().map(|p| &p.wire)).chain(outputs.map(|o| &o.wire))
+        });
+        let fields = of_resources.chain(self.interlocks.iter().map(|i| &i.wire));
+        fields.filter_map(|field| field.query.as_deref()).collect()
+    }
+
     pub fn resource(&self, name: &ResourceId) -> Option<&Resource> {
         self.resources.iter().find(|found| found.name == *name)
     }
@@ -261,8 +314,8 @@ impl File {
     /// Whether anything but a query ever reaches the instrument.
     pub fn actuates(&self) -> bool {
         self.resources.iter().any(|resource| {
-            resource.properties.iter().any(|p| p.text.set.is_some())
-                || resource.actions.iter().any(|a| !a.text.send.is_empty())
+            resource.properties.iter().any(|p| p.wire.set.is_some())
+                || resource.actions.iter().any(|a| !a.wire.send.is_empty())
         })
     }
 
@@ -286,7 +339,14 @@ impl Resource {
 
 impl Property {
     pub fn is_writable(&self) -> bool {
-        self.text.set.is_some() || self.initial.is_some()
+        self.wire.set.is_some() || self.initial.is_some()
+    }
+}
+
+impl Output {
+    /// Whether it stands in the reply to the action's last command.
+    pub fn is_replied(&self) -> bool {
+        self.wire.query.is_none() && (self.wire.reply.is_some() || self.wire.pointer.is_some())
     }
 }
 

@@ -8,8 +8,8 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::file::{Action, Kind, Resource, Until};
-use crate::text::{Field, Line, Order};
 use crate::turns::{Epoch, Turns};
+use crate::wire::{Field, Line, Order, Reply, Values};
 use crate::{DriverError, Execution};
 
 /// A running action is given up as unknown after this many failed polls in a row.
@@ -59,8 +59,9 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub async fn actuate(&mut self, orders: &[Order<'_>]) -> Result<(), DriverError> {
-        let (mut sent, mut taken) = (0, 0);
+    /// Returns the reply to the last command.
+    pub async fn actuate(&mut self, orders: &[Order<'_>]) -> Result<Reply, DriverError> {
+        let (mut sent, mut taken, mut reply) = (0, 0, Reply::default());
         let work = async {
             let mut line = self.line.take().await;
             for order in orders {
@@ -68,7 +69,7 @@ impl<'a> Run<'a> {
                 // Checked while the line is held, so that no actuation can follow a stop.
                 self.check()?;
                 sent += 1;
-                line.send(order).await?;
+                reply = line.send(order).await?;
                 taken += 1;
             }
             Ok(line.connection())
@@ -89,13 +90,13 @@ impl<'a> Run<'a> {
             }
             other => other,
         })?;
-        Ok(())
+        Ok(reply)
     }
 
     /// Reads what came of a command that the instrument took. The line is free in between.
-    pub async fn observe(&self, fields: &[(Kind, &Field)]) -> Result<Vec<Value>, DriverError> {
+    pub async fn observe(&self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
         if fields.is_empty() {
-            return Ok(Vec::new());
+            return Ok(Values::default());
         }
         let work = async {
             let mut failures = 0;
@@ -132,8 +133,8 @@ impl<'a> Run<'a> {
         let whole = progress.and_then(|progress| input.get(&progress.of_input)?.as_f64());
         let done = progress.and_then(|progress| action.output(&progress.output));
         let watched = resource.property(&until.property);
-        let fields: Vec<_> = (watched.map(|p| (p.kind, &p.text)).into_iter())
-            .chain(done.map(|o| (o.kind, &o.text)))
+        let fields: Vec<_> = (watched.map(|p| (p.kind, &p.wire)).into_iter())
+            .chain(done.map(|o| (o.kind, &o.wire)))
             .collect();
         let mut reported = None;
         loop {
@@ -142,7 +143,7 @@ impl<'a> Run<'a> {
                 Ok(())
             };
             self.interruptibly(pause).await?;
-            let values = self.observe(&fields).await?;
+            let values = self.observe(&fields).await?.values;
             if values
                 .first()
                 .is_some_and(|value| same(value, &until.equals))

@@ -18,15 +18,15 @@ kind = "instrument.dmm"
 name = "level"
 unit = "V"
 limit = { min = 0, max = 500 }
-text.query = "LEVEL?"
-text.set = "LEVEL {value}"
-text.ack = "OK"
-text.decimals = 1
+wire.query = "LEVEL?"
+wire.set = "LEVEL {value}"
+wire.ack = "OK"
+wire.decimals = 1
 
 [stop]
 safe_state = "Off."
-text.send = ["OFF"]
-text.ack = "OK"
+wire.send = ["OFF"]
+wire.ack = "OK"
 "#;
 
 const IDENTITY: &str = r#"identity = { query = "ID?", contains = "ACME" }"#;

@@ -6,25 +6,27 @@
 //! Any future here may be dropped: the state says "out of step" from the moment of sending
 //! until the reply has been taken.
 
+mod block;
+
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use fabric_schemas::json;
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::settings::{Identity, Settings, millis};
+use super::settings::{Identity, Settings};
+use crate::Tap;
 use crate::port::{self, Port};
-
-const MAX_REPLY_BYTES: usize = 64 * 1024;
+use crate::wire::{MAX_REPLY_BYTES, millis, quote};
 
 /// Errors are sentences whose subject is the instrument.
 pub struct Exchange {
     settings: Arc<Settings>,
     port: Port,
+    tap: Tap,
     inbox: Vec<u8>,
     heard_at: Instant,
     /// When something was last sent, or last waited for in vain.
@@ -57,18 +59,15 @@ struct Markers {
     settles_at: Option<Instant>,
 }
 
-pub fn quote(reply: &str) -> String {
-    format!("{:?}", json::abridge(reply, 120))
-}
-
 fn trimmed(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\0')
 }
 
 impl Exchange {
-    pub fn new(port: Port, settings: Arc<Settings>) -> Self {
+    pub fn new(port: Port, settings: Arc<Settings>, tap: Tap) -> Self {
         Self {
             port,
+            tap,
             inbox: Vec::new(),
             heard_at: Instant::now(),
             asked_at: Instant::now(),
@@ -156,8 +155,13 @@ impl Exchange {
     }
 
     /// The reply to what was just sent.
-    pub async fn reply(&mut self, sent: &str) -> Result<String, String> {
-        self.next_reply(sent, false).await
+    pub async fn reply(&mut self, sent: &str, patience_ms: u32) -> Result<String, String> {
+        self.next_reply(sent, false, patience_ms).await
+    }
+
+    /// Takes the echo or the prompt that follows a command.
+    pub async fn skip_echo(&mut self, sent: &str) -> Result<String, String> {
+        self.next_reply(sent, true, self.settings.timeout_ms).await
     }
 
     /// Follows up a command that has no acknowledgement with the best sign of its arrival
@@ -172,12 +176,17 @@ impl Exchange {
                 self.in_step = true;
                 Ok(String::new())
             }
-            _ => self.next_reply(sent, true).await,
+            _ => self.skip_echo(sent).await,
         }
     }
 
-    async fn next_reply(&mut self, sent: &str, may_be_blank: bool) -> Result<String, String> {
-        let deadline = self.deadline();
+    async fn next_reply(
+        &mut self,
+        sent: &str,
+        may_be_blank: bool,
+        patience_ms: u32,
+    ) -> Result<String, String> {
+        let deadline = Instant::now() + millis(patience_ms);
         let mut echo_due = self.settings.echo;
         while let Some(frame) = self.frame(deadline).await? {
             let mut reply = frame.as_str();
@@ -196,7 +205,7 @@ impl Exchange {
             }
         }
         self.asked_at = Instant::now();
-        Err(self.silence(sent))
+        Err(self.silence(sent, patience_ms))
     }
 
     /// Gets in step. Returns the last thing that the instrument said before its identity.
@@ -248,7 +257,7 @@ impl Exchange {
         self.broken = is_stranger || self.is_tcp();
         port::discard_unsent(&self.port);
         if !is_stranger {
-            return self.silence(&identity.query);
+            return self.silence(&identity.query, self.settings.timeout_ms);
         }
         format!(
             "answered {} with {}, which lacks {}: it is not the instrument of this profile",
@@ -287,6 +296,7 @@ impl Exchange {
         self.in_step = false;
         // Half a command must never be completed by the next one.
         self.broken = true;
+        self.tap.sent(&line);
         let patience = millis(self.settings.timeout_ms);
         match timeout(patience, self.port.write_all(line.as_bytes())).await {
             Ok(Ok(())) => self.broken = false,
@@ -340,6 +350,7 @@ impl Exchange {
             Ok(()) if chunk.filled().is_empty() => "was disconnected".into(),
             Ok(()) if self.inbox.len() >= MAX_REPLY_BYTES => "sent a reply of over 64 KiB".into(),
             Ok(()) => {
+                self.tap.received(chunk.filled());
                 self.inbox.extend(chunk.filled());
                 (self.heard_at, self.silent_since) = (Instant::now(), None);
                 return Poll::Ready(Ok(()));
@@ -357,8 +368,8 @@ impl Exchange {
         Instant::now() + millis(self.settings.timeout_ms)
     }
 
-    fn silence(&self, sent: &str) -> String {
-        let (sent, waited) = (quote(sent), self.settings.timeout_ms);
+    fn silence(&self, sent: &str, waited: u32) -> String {
+        let sent = quote(sent);
         let heard = String::from_utf8_lossy(&self.inbox);
         if trimmed(&heard).is_empty() {
             return format!("did not answer {sent} within {waited} ms");

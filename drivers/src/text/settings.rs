@@ -1,11 +1,15 @@
-//! The `text` keys of a profile.
+//! A profile's `[text]`, and the mistakes that can be made in it.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::{Pattern, Template};
+use super::terminal::Terminal;
+use crate::Site;
+use crate::wire::{self, Format, Message, Needs, Order, Pattern, Protocol, Transport, Verdict};
+use crate::wire::{MAX_WAIT_MS, require, require_ms};
+
+const MAX_END_BYTES: usize = 32;
 
 /// A profile's `[text]`: how the instrument talks.
 #[derive(Clone, Debug, Deserialize)]
@@ -25,6 +29,20 @@ pub struct Settings {
     pub errors: Vec<Pattern>,
     /// Replies by which it says that it is occupied, and did nothing.
     pub busy: Vec<Pattern>,
+    /// Replies by which it says that it has no value.
+    pub no_value: Vec<Pattern>,
+    /// The query that takes one entry from SCPI's error queue.
+    pub error_queue: Option<String>,
+    pub complete: Option<Completion>,
+}
+
+/// A query that is answered with 1 once the commands before it have been carried out.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Completion {
+    pub query: String,
+    #[serde(default = "wire::default_timeout_ms")]
+    pub timeout_ms: u32,
 }
 
 /// A query whose answer names the instrument, and looks like no other answer.
@@ -43,19 +61,18 @@ impl Default for Settings {
             prompt: None,
             idle_gap_ms: None,
             echo: false,
-            timeout_ms: 2000,
+            timeout_ms: wire::default_timeout_ms(),
             min_gap_ms: 0,
             gap_after_set_ms: 0,
             startup_ms: 0,
             identity: None,
             errors: Vec::new(),
             busy: Vec::new(),
+            no_value: Vec::new(),
+            error_queue: None,
+            complete: None,
         }
     }
-}
-
-pub(super) fn millis(ms: u32) -> Duration {
-    Duration::from_millis(ms.into())
 }
 
 impl Settings {
@@ -68,49 +85,154 @@ impl Settings {
     }
 
     /// Whether the instrument could take `command` for more than one.
-    pub fn splits(&self, command: &str) -> bool {
+    fn splits(&self, command: &str) -> bool {
         let end = &self.send_terminator;
         command.contains(['\r', '\n']) || !end.is_empty() && command.contains(end)
     }
 
-    /// How long a stop of so many commands and queries waits by design, at the worst:
-    /// it may have to send its commands twice, and get back in step between.
-    pub fn stop_waits_ms(&self, commands: usize, queries: usize) -> u64 {
+    fn one_command(&self, command: &str) -> Result<(), String> {
+        let is_foreign = |c: &char| !c.is_ascii() && !c.is_alphanumeric() && *c != '°';
+        if let Some(c) = command.chars().find(is_foreign) {
+            let code = u32::from(c);
+            return Err(format!(
+                "`{c}` (U+{code:04X}) only looks like a plain character; type it again"
+            ));
+        }
+        if command.trim().is_empty() || self.splits(command) {
+            return Err("write one command, without its terminator".into());
+        }
+        Ok(())
+    }
+
+    fn check_ends(&self) -> Verdict {
+        for (key, end, least) in [
+            ("send_terminator", Some(&self.send_terminator), 0),
+            ("reply_terminator", self.reply_terminator.as_ref(), 1),
+            ("prompt", self.prompt.as_ref(), 1),
+        ] {
+            let Some(end) = end else { continue };
+            let message = format!("write {least} to {MAX_END_BYTES} characters");
+            require(
+                (least..=MAX_END_BYTES).contains(&end.len()),
+                &[key],
+                message,
+            )?;
+            require(
+                !end.contains("\\r") && !end.contains("\\n"),
+                &[key],
+                "this is a backslash and a letter; write \"\\r\" or \"\\n\" in double quotes",
+            )?;
+        }
+        let Some(gap) = self.idle_gap_ms else {
+            return Ok(());
+        };
+        require(
+            self.prompt.is_none() && self.reply_terminator.is_none(),
+            &["idle_gap_ms"],
+            "a reply ends either in a pause, or in `reply_terminator` or `prompt`; remove one",
+        )?;
+        require(
+            gap < self.timeout_ms,
+            &["idle_gap_ms"],
+            "write less than `timeout_ms`",
+        )
+    }
+}
+
+impl Protocol for Settings {
+    fn name(&self) -> &'static str {
+        "text"
+    }
+
+    fn keys(&self) -> &'static [&'static str] {
+        &["reply", "pointer", "ack", "block", "as"]
+    }
+
+    fn check(&self) -> Verdict {
+        for (key, ms, least) in [
+            ("timeout_ms", self.timeout_ms, 1),
+            ("idle_gap_ms", self.idle_gap_ms.unwrap_or(1), 1),
+            ("min_gap_ms", self.min_gap_ms, 0),
+            ("gap_after_set_ms", self.gap_after_set_ms, 0),
+            ("startup_ms", self.startup_ms, 0),
+            (
+                "complete",
+                self.complete.as_ref().map_or(1, |it| it.timeout_ms),
+                1,
+            ),
+        ] {
+            require_ms(ms, key, least..=MAX_WAIT_MS)?;
+        }
+        self.check_ends()?;
+        for (key, query) in [
+            ("identity", self.identity.as_ref().map(|it| &it.query)),
+            ("error_queue", self.error_queue.as_ref()),
+            ("complete", self.complete.as_ref().map(|it| &it.query)),
+        ] {
+            let checked = query.map_or(Ok(()), |query| self.one_command(query));
+            checked.map_err(|why| (vec![key, "query"], why))?;
+        }
+        let marks_its_place = |Identity { query, contains }: &Identity| {
+            contains.trim().len() >= 3 && contains.trim() == contains && !query.contains(contains)
+        };
+        require(
+            self.identity.iter().all(marks_its_place),
+            &["identity", "contains"],
+            "write at least 3 characters, without spaces around them, that are in the \
+             instrument's answer to this query, in no other answer, and not in the query itself",
+        )
+    }
+
+    fn check_query(&self, query: &str, format: Option<Format>) -> Result<(), String> {
+        if format.is_some_and(|format| format != Format::Hex16) {
+            return Err("text has no types; remove `wire.as`, unless it is \"hex16\"".into());
+        }
+        self.one_command(query)
+    }
+
+    fn check_message(&self, message: &Message) -> Result<(), String> {
+        if message.value.is_some() || message.on.is_some() || !message.formats.is_empty() {
+            return Err(
+                "write the command as one text, with `{value}` where the value goes".into(),
+            );
+        }
+        self.one_command(&message.to.written)
+    }
+
+    fn check_order(&self, order: &Order) -> Result<(), String> {
+        let message = "the input would put the instrument's terminator inside a command";
+        (!self.splits(&order.to))
+            .then_some(())
+            .ok_or(message.into())
+    }
+
+    /// The exchange asks for it itself, to get in step.
+    fn identity(&self) -> Option<&wire::Identity> {
+        None
+    }
+
+    /// A stop may have to send its commands twice, and get back in step between.
+    fn stop_waits_ms(&self, commands: usize, queries: usize) -> u64 {
         let after_set = u64::from(self.gap_after_set_ms.max(self.min_gap_ms));
         let for_quiet = match self.identity {
             Some(_) => 0,
             None => u64::from(self.timeout_ms),
         };
         let per_query = u64::from(self.min_gap_ms) + u64::from(self.idle_gap_ms.unwrap_or(0));
+        let per_command = 1 + 2 * usize::from(self.error_queue.is_some());
         (2 * commands as u64 + 1) * after_set
-            + (queries + commands + 1) as u64 * per_query
+            + (queries + commands * per_command + 1) as u64 * per_query
             + for_quiet
     }
-}
 
-/// How one value is asked for, set and spelled.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Field {
-    pub query: Option<String>,
-    /// The whole reply is the value, if absent.
-    pub reply: Option<Pattern>,
-    pub set: Option<Template>,
-    pub ack: Option<Pattern>,
-    /// The instrument's word for each value.
-    pub words: BTreeMap<String, String>,
-    pub decimals: Option<u8>,
-    /// How many of the instrument's units make one of the declared unit.
-    pub scale: Option<f64>,
-    /// Characters that a caller's text may hold besides the harmless ones.
-    pub also_allow: String,
-}
-
-/// What an action or the stop sends.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Commands {
-    pub send: Vec<Template>,
-    /// The reply to each. The instrument gives none, if absent.
-    pub ack: Option<Pattern>,
+    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+        Ok(Box::new(Terminal {
+            address: site.stream()?,
+            serial: needs.serial,
+            settings: Arc::new(self.clone()),
+            tap: site.tap.clone(),
+            exchange: None,
+            openings: 0,
+        }))
+    }
 }

@@ -80,7 +80,7 @@ impl Bench {
 
     fn stop_unasked(&self, reason: &str) {
         let order = StopOrder::new(self.context.principal(), reason, self.context.now());
-        for device in self.devices.values() {
+        for device in self.devices() {
             drop(device.stop(&order, None, Instant::now() + STOP_WITHIN));
         }
     }
@@ -140,7 +140,7 @@ impl Bench {
                 let Some(receipt) = receipt.filter(|it| it.status != Status::Rejected) else {
                     continue;
                 };
-                if let Some(device) = self.devices.get(&receipt.device_id) {
+                if let Ok(device) = self.device(&receipt.device_id) {
                     let is_dated = !receipt.vendor.fabric.clock_unsynchronised;
                     let age_ms = if is_dated {
                         millis(page.ended_at.since(receipt.accepted_at))
@@ -157,7 +157,7 @@ impl Bench {
             }
         }
         // Ledgers go first. A crash between the two counts a page's use twice, never not at all.
-        for device in self.devices.values() {
+        for device in self.devices() {
             device.update(|live| device.file(live, Entry::checkpoint()));
         }
         while journal

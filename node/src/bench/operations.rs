@@ -19,17 +19,17 @@ const MAX_LISTED: usize = 1000;
 const MAX_UNSETTLED_BYTES: usize = 4 * 1024 * 1024;
 
 impl Bench {
-    fn open(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<(&Arc<Device>, Arc<Operation>)> {
+    fn open(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<(Arc<Device>, Arc<Operation>)> {
         let mut found = Vec::new();
-        for device in self.devices.values() {
+        for device in self.devices() {
             let live = device.live();
             let open = live.open.values().filter(|operation| wanted(operation));
-            found.extend(open.map(|operation| (device, operation.clone())));
+            found.extend(open.map(|operation| (device.clone(), operation.clone())));
         }
         found
     }
 
-    fn find(&self, by: &Principal, id: &OperationId) -> Option<(&Arc<Device>, Arc<Operation>)> {
+    fn find(&self, by: &Principal, id: &OperationId) -> Option<(Arc<Device>, Arc<Operation>)> {
         let is_it = |operation: &Operation| {
             operation.id().as_ref() == Some(id) && (by.is_operator() || operation.principal == *by)
         };
@@ -130,7 +130,7 @@ impl Bench {
     /// As many as fit in one answer.
     pub(super) async fn unsettled(&self) -> Result<Vec<RawJson>, MhsError> {
         let (mut receipts, mut bytes) = (Vec::new(), 0);
-        for device in self.devices.values() {
+        for device in self.devices() {
             let unsettled = device.live().ledger.unsettled.clone();
             for command in unsettled {
                 if let Some(found) = device.outcome(command.command_id).await? {

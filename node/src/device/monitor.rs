@@ -6,47 +6,21 @@ use std::time::Duration;
 
 use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::{LinkLoss, Resource, SamplingMode};
-use fabric_schemas::{CapabilityId, json};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::reading::recordable;
 use super::{Device, Live};
 use crate::context::Route;
 use crate::envelope::{interlock_error, not_closed};
-use crate::journal::Filing;
 use crate::operation::Interruption;
 
 /// How often interlocks, the watchdog and the link are looked at while they matter.
 const TICK: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
-/// A missing instrument delays its bench's start by no more than this.
-const FIRST_LOOK: Duration = Duration::from_secs(1);
 
 impl Device {
-    /// Finishes what the last run left undone, before the device is served.
-    pub async fn wake(self: &Arc<Self>, is_new: bool) {
-        if self.live().ledger.owes_safe_state {
-            let reason = "the bench restarted before the device was known to be safe";
-            self.secure(self.unasked(reason)).await;
-        }
-        let look = tokio::time::timeout(FIRST_LOOK, self.refresh()).await;
-        // Every start is a receipt: it makes the new revision durable, and a replay starts from it.
-        let mut receipt = self.own_receipt(CapabilityId::DESCRIBED, serde_json::json!({}));
-        receipt.output = is_new.then(|| json::to_value(&self.manifest));
-        if let Ok(look) = &look {
-            receipt.state_hash_after = self.hash(look);
-            receipt.vendor.fabric.state = recordable(look);
-        }
-        let mut ticket = self.update(|live| {
-            self.advance(live, &mut receipt, false);
-            self.chain(live, &receipt, Filing::Note)
-        });
-        let _stops_are_served_even_if_not = ticket.written().await;
-    }
-
-    /// Runs until the bench shuts down.
+    /// Runs until the bench shuts down, or the device is retired.
     pub async fn monitor(self: Arc<Self>) {
         let resources = self.description().resources.iter();
         let duties = async {
@@ -58,7 +32,16 @@ impl Device {
                 join_all(resources.map(|resource| self.keep_sampling(resource))),
             )
         };
-        self.bench.shutdown.run_until_cancelled(duties).await;
+        let in_office = self.retired.run_until_cancelled(duties);
+        if self
+            .bench
+            .shutdown
+            .run_until_cancelled(in_office)
+            .await
+            .is_some()
+        {
+            return;
+        }
         let needs_guarding = {
             let live = self.live();
             live.ledger.driven.is_some() && (self.minds_silence() || !gates(&live).is_empty())

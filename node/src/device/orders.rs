@@ -43,7 +43,7 @@ impl Device {
         let remaining_ms = |live: &Live| {
             (live.ledger.standing).remaining_ms(lease, self.bench.journal.running_ms())
         };
-        let mut changed = self.changed.subscribe();
+        let mut changed = self.seat.changed.subscribe();
         loop {
             let Some(remaining_ms) = remaining_ms(&self.live()) else {
                 return;

@@ -141,7 +141,7 @@ impl Device {
     /// Announces a change that no command accounts for. While a short command acts, that
     /// command announces it, with the revision that it makes.
     pub(super) fn notice(&self, resource: &ResourceId, state: &Object, began: Instant) {
-        let mut live = self.live.lock();
+        let mut live = self.seat.live.lock();
         if live.acting().all(|operation| operation.nature.long_running) {
             self.announce_state(&mut live, resource, state, began);
         }

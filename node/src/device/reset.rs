@@ -10,7 +10,7 @@ use fabric_schemas::{CapabilityId, CommandId, MhsError, RawJson};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Device, Live, reject};
+use super::{Device, Live, contained, reject};
 use crate::context::Arrival;
 use crate::envelope::{Interlocks, Release, check_release};
 use crate::journal::{Filing, Ticket};
@@ -33,8 +33,23 @@ impl Device {
         };
         let operation = Operation::new(&self.bench, act, Nature::default());
         let (device, own) = (self.clone(), operation.clone());
-        let work = async move { Ok(device.release(&own, arrival).await) };
+        let work = async move {
+            let ticket = device.release(&own, arrival).await;
+            device.release_instrument().await;
+            Ok(ticket)
+        };
         self.once(operation, arrival, work).await
+    }
+
+    /// An instrument with a latch of its own stays latched for as long as the device does.
+    pub(super) async fn release_instrument(&self) {
+        if self.live().ledger.latch.is_none()
+            && let Ok(Err(error)) = timeout(WIND_DOWN, contained(self.driver.release())).await
+        {
+            self.warn(&format!(
+                "the instrument's own latch stays engaged: {error}"
+            ));
+        }
     }
 
     async fn release(&self, operation: &Operation, arrival: Arrival) -> Ticket {
@@ -43,6 +58,7 @@ impl Device {
         let patience = WIND_DOWN.min((arrival.deadline - tokio::time::Instant::now()) / 2);
         let _quiet_or_not = timeout(patience, self.until(ready)).await;
         let interlocks = self.interlocks(arrival.deadline).await;
+        let current = self.check_current();
         self.update(|live| {
             let release = Release {
                 by: &operation.principal,
@@ -53,7 +69,8 @@ impl Device {
                 sent_before_stop: live.stopped_since(arrival),
                 overdue: arrival.is_overdue(),
             };
-            let verdict = check_release(&self.rules.contract, &live.ledger, release);
+            let verdict =
+                current.and_then(|()| check_release(&self.rules.contract, &live.ledger, release));
             let mut receipt = operation.end();
             if let Err(refusal) = verdict {
                 reject(&mut receipt, refusal, live.revision);

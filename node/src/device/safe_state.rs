@@ -78,6 +78,9 @@ impl Device {
         let device = self.clone();
         self.bench.tasks.spawn(async move {
             let result = device.stop_path().await;
+            if result.is_ok() {
+                device.release_instrument().await;
+            }
             device.update(|live| {
                 device.end_attempt(live, &result);
                 tell.send_replace(Some(result));

@@ -87,7 +87,7 @@ impl Device {
         let shown = self.await_readback(binding, sent).await?;
         let after = self.look().await;
 
-        let _settling = self.settling.lock().await;
+        let _settling = self.seat.settling.lock().await;
         let ticket = self.update(|live| {
             let error = match (shown, disturbance(live, command_id)) {
                 (Shown::Sent, Disturbance::None | Disturbance::Stopped) => None,
@@ -115,7 +115,7 @@ impl Device {
             let message = "only an operator may resolve an unknown outcome";
             return Err(MhsError::new(Code::Forbidden, message).reason("operator_required"));
         }
-        let _settling = self.settling.lock().await;
+        let _settling = self.seat.settling.lock().await;
         // Whatever an earlier settlement queued is read back below, or this call fails.
         let mut queued = self.update(|live| self.file(live, crate::journal::Entry::checkpoint()));
         queued.written().await?;

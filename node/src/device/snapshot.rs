@@ -53,7 +53,7 @@ impl Device {
             return Err(MhsError::new(Code::SnapshotUnsupported, message));
         }
         let between_commands = async {
-            let _still = (self.lock.lock().await, self.turn.lock().await);
+            let _still = (self.seat.lock.lock().await, self.seat.turn.lock().await);
             let revision = self.live().revision;
             (revision, self.look().await)
         };
@@ -152,7 +152,7 @@ impl Device {
         target: Result<DeviceState, MhsError>,
         arrival: Arrival,
     ) -> Result<Ticket, MhsError> {
-        let (lock, _turn) = (self.lock.try_lock(), self.turn.lock().await);
+        let (lock, _turn) = (self.seat.lock.try_lock(), self.seat.turn.lock().await);
         let admissible = |live: &super::Live| {
             check_unlatched(live.ledger.latch.as_ref(), live.stopped_since(arrival))?;
             let target = target.as_ref().map_err(Clone::clone)?;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fabric_schemas::contract::{BindingContract, Purpose};
+use fabric_schemas::manifest::Mode;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
@@ -28,6 +29,8 @@ const MAX_SWINGS: usize = 256;
 pub struct Ledger {
     /// The digest of the description that is served under this instance id.
     pub instance: Option<(Digest, InstanceId)>,
+    /// The configuration that the record last got, and its mode. None once it is removed.
+    pub configuration: Option<(Digest, Mode)>,
     pub latch: Option<Latch>,
     /// The stop path must succeed before the device takes another command.
     pub owes_safe_state: bool,

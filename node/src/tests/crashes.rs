@@ -90,7 +90,13 @@ async fn a_restart_refills_no_budget_and_forgets_no_slew() {
 #[tokio::test]
 async fn an_instance_id_lasts_as_long_as_its_description() {
     let rig = Rig::new(|_| {}).await;
-    let instance = |rig: &Rig| rig.bench.devices[&rig.device_id()].manifest.instance_id;
+    let instance = |rig: &Rig| {
+        rig.bench
+            .device(&rig.device_id())
+            .unwrap()
+            .manifest
+            .instance_id
+    };
     assert_eq!(instance(&rig), instance(&rig.after_power_cut().await));
     let renamed = rig
         .redescribed(|device| device["display_name"] = "Other".into())
@@ -171,7 +177,7 @@ async fn commands_that_wait_for_one_sync_share_the_next() {
     let before = rig.disk.syncs();
     rig.disk.set(Health::HangingInCommits);
     // With the turn held, nothing follows the intents, so their syncs can be counted.
-    let turn = device.turn.lock().await;
+    let turn = device.seat.turn.lock().await;
     let count = async {
         let at_step = |step: usize| {
             let live = device.live();

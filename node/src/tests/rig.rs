@@ -22,7 +22,7 @@ use super::instrument::{Instrument, Next};
 use crate::bench::Bench;
 use crate::context::{Arrival, Context, Route};
 use crate::envelope::Rules;
-use crate::fitting::Fitting;
+use crate::fitting::{Configuration, Fitting};
 use crate::journal::Journal;
 use crate::journal::test_disk::TestDisk;
 
@@ -169,6 +169,7 @@ impl Rig {
         let rules = rules(driver.description().clone(), armed);
         let fitting = Fitting {
             name: Name::literal("device"),
+            configuration: Configuration::new(Default::default(), rules.contract.digest()),
             rules,
             driver,
         };

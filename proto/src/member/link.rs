@@ -159,7 +159,8 @@ impl BenchLink {
             .map_or("the member is shutting down", String::as_str)
     }
 
-    pub(super) async fn hello(&self, deadline: Instant) -> Result<Hello, MhsError> {
+    /// What the bench says of itself now. It may be asked again while the link lasts.
+    pub async fn hello(&self, deadline: Instant) -> Result<Hello, MhsError> {
         let request = Request::Hello(Nothing {});
         self.ask(LaneKind::Calls, request, false, deadline).await
     }

@@ -32,6 +32,7 @@ impl ScriptedBench {
         Self {
             hello: Hello {
                 custody: BTreeMap::new(),
+                is_untold: false,
                 run: fabric_schemas::InstanceId::generate(),
                 genesis: Genesis::of_bench(facility, identity.issued_at(), name, String::new()),
                 manifests: Vec::new(),

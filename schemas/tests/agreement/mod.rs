@@ -15,10 +15,22 @@ pub fn assert_agree(schema: &str, text: &str, parse: impl Fn(&str) -> Result<(),
     assert_eq!(validate(schema, &document), Ok(()));
 
     let mut offers = 0;
-    for table in tables(&document, "") {
+    // What an instrument is sent has the instrument's own keys.
+    let is_payload = |table: &String| table.contains("/wire/") && table.contains("/value");
+    let is_words = |table: &String| table.ends_with("/words");
+    for table in tables(&document, "")
+        .into_iter()
+        .filter(|it| !is_payload(it))
+    {
         let with = |key: &str| {
             let mut document = document.clone();
-            document.pointer_mut(&table).unwrap()[key] = 1.into();
+            // A number is a word, and a list is not.
+            let value = if is_words(&table) {
+                vec![1].into()
+            } else {
+                1.into()
+            };
+            document.pointer_mut(&table).unwrap()[key] = value;
             document
         };
         let is_foreign = |key: &str| {

@@ -22,9 +22,12 @@ pub fn check(bench: &BenchConfig) -> Vec<Finding> {
 }
 
 /// `owners` holds the devices seen so far, by their port's device number.
-fn check_port<'a>(device: &'a Name, path: &str, owners: &mut BTreeMap<u64, &'a Name>) -> Finding {
-    const FIND_IT: &str =
-        "Plug it in, and correct `address`; `ls -l /dev/serial/by-path` lists ports.";
+fn check_port<'a>(
+    device: &'a Name,
+    path: &'a str,
+    owners: &mut BTreeMap<u64, (&'a Name, &'a str)>,
+) -> Finding {
+    const FIND_IT: &str = "Plug it in, and correct `address`; `labfabric ports` lists ports.";
     let says = |what: &str| format!("{device}: {path} {what}");
     let port = match fs::metadata(path) {
         Ok(port) if port.file_type().is_char_device() => port,
@@ -33,9 +36,16 @@ fn check_port<'a>(device: &'a Name, path: &str, owners: &mut BTreeMap<u64, &'a N
             return Check::Serial.problem(says(&format!("cannot be found: {error}")), FIND_IT);
         }
     };
-    if let Some(other) = owners.insert(port.rdev(), device) {
+    // Units of one bus name it alike, which the bench's own check of its file allows.
+    if let Some((other, _)) = owners
+        .insert(port.rdev(), (device, path))
+        .filter(|it| it.1 != path)
+    {
         let message = says(&format!("is also the port of {other}"));
-        return Check::Serial.problem(message, "Give each device its own `address`.");
+        return Check::Serial.problem(
+            message,
+            "Give each device its own `address`, or Modbus units the same one.",
+        );
     }
     if access(path, AccessFlags::R_OK | AccessFlags::W_OK).is_err() {
         let remedy = format!(

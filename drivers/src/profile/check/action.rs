@@ -6,18 +6,26 @@ use fabric_schemas::source::Mistake;
 use fabric_schemas::{CapabilityId, json};
 use serde_json::Value;
 
-use super::{Checked, Place, limited, shape, text, value};
+use super::{Checked, Place, limited, shape, value, wire};
 use crate::profile::driver::SAMPLED_AT;
 use crate::profile::file::{Action, File, Input, Output, Resource, Shape};
 
 pub fn check(file: &File, resource: &Resource, action: &Action, place: &Place) -> Checked {
     let inputs: Vec<_> = action.inputs.iter().map(|i| i.name.as_str()).collect();
-    text::commands(&file.text, &action.text, &inputs, &place.at("text"))?;
+    wire::commands(file.protocol(), &action.wire, &inputs, &place.at("wire"))?;
+    let is_confirmed = action.wire.ack.is_some()
+        || !action.inputs.is_empty() && action.inputs.iter().all(|i| i.readback.is_some());
+    wire::heard(
+        file,
+        is_confirmed || action.wire.send.is_empty(),
+        "`readback` on each input",
+        place,
+    )?;
     place.each(
         "input",
         &action.inputs,
         |i| &i.name,
-        |entry, place| input(action, entry, place),
+        |entry, place| input(file, action, entry, place),
     )?;
     place.each(
         "output",
@@ -29,18 +37,18 @@ pub fn check(file: &File, resource: &Resource, action: &Action, place: &Place) -
     course(resource, action, place)
 }
 
-fn input(action: &Action, input: &Input, place: &Place) -> Checked {
+fn input(file: &File, action: &Action, input: &Input, place: &Place) -> Checked {
     let (own, name) = (input.shape(), &input.name);
     shape(&own, place)?;
-    text::input(&own, &place.at("text"))?;
+    wire::input(file.protocol(), &own, &action.wire.send, &place.at("wire"))?;
     limited(&own, input.limit.is_some(), place)?;
-    let is_sent = (action.text.send.iter()).any(|t| t.placeholders().any(|used| used == name));
+    let is_sent = (action.wire.send.iter()).any(|t| t.placeholders().any(|used| used == name));
     let is_fixed = matches!(&input.limit, Some(Limit::Rule(rule))
         if rule.allowed.as_ref().is_some_and(|allowed| allowed.len() == 1));
     place.require(
         is_sent || is_fixed,
         format!(
-            "the instrument would never hear of `{name}`; put `{{{name}}}` in `text.send`, \
+            "the instrument would never hear of `{name}`; put `{{{name}}}` in `wire.send`, \
              or allow one value only, with `limit = {{ allowed = […] }}`"
         ),
     )?;
@@ -53,8 +61,14 @@ fn input(action: &Action, input: &Input, place: &Place) -> Checked {
 fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Checked {
     let own = output.shape();
     shape(&own, place)?;
-    match (&output.input, &output.value, &output.text.query) {
-        (None, None, Some(_)) => return text::reading(&file.text, &own, &place.at("text")),
+    match (&output.input, &output.value, &output.wire.query) {
+        (None, None, _) if output.wire.query.is_some() || output.is_replied() => {
+            place.require(
+                !output.is_replied() || !action.wire.send.is_empty(),
+                "this action sends nothing that could be replied to; add `wire.query`",
+            )?;
+            return wire::output(file.protocol(), &own, &place.at("wire"));
+        }
         (None, Some(constant), None) => value(&own, constant, &place.at("value"))?,
         (Some(name), None, None) => {
             let place = place.at("input");
@@ -64,12 +78,17 @@ fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Check
                 format!("give this output the `type` and `unit` of the input `{name}`"),
             )?;
         }
-        _ => return Err(place.mistake("an output needs one of `text.query`, `input` and `value`")),
+        _ => {
+            return Err(place.mistake(
+                "an output needs one of `wire.query`, `input` and `value`; \
+                 or `wire.reply` or `wire.pointer` alone, to be read from the action's reply",
+            ));
+        }
     }
-    text::unused(
-        &output.text,
+    wire::unused(
+        &output.wire,
         "an output that is not read",
-        &place.at("text"),
+        &place.at("wire"),
     )
 }
 
@@ -79,7 +98,7 @@ fn named_input<'a>(action: &'a Action, name: &str, place: &Place) -> Result<&'a 
 }
 
 fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
-    let (id, sends) = (&action.capability, !action.text.send.is_empty());
+    let (id, sends) = (&action.capability, !action.wire.send.is_empty());
     let Some(class) = catalogue::class(id) else {
         if id.as_str().starts_with("cap.") {
             let suitable = catalogue::classes()
@@ -96,12 +115,12 @@ fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
             action.until.is_none() || action.max_duration_ms.is_some(),
             "add `max_duration_ms`, so that the action cannot run for ever",
         )?;
-        let reads = action.outputs.iter().any(|o| o.text.query.is_some());
-        return place.require(sends || reads, "add `text.send`, the action's commands");
+        let reads = action.outputs.iter().any(|o| o.wire.query.is_some());
+        return place.require(sends || reads, "add `wire.send`, the action's commands");
     };
     place.at("capability").require(
         *id != CapabilityId::CONFIGURE,
-        "this class is made from the properties that have `text.set`; remove the action",
+        "this class is made from the properties that have `wire.set`; remove the action",
     )?;
     let (kind, kinds) = (&resource.kind, class.resource_kinds.join(", "));
     place.at("capability").require(
@@ -115,10 +134,10 @@ fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
         } else {
             "may only query"
         };
-        let message = format!("{id} {does}; remove `text.send`");
-        place.at("text").require(!sends, message)?;
+        let message = format!("{id} {does}; remove `wire.send`");
+        place.at("wire").require(!sends, message)?;
     } else {
-        place.require(sends, "add `text.send`, the action's commands")?;
+        place.require(sends, "add `wire.send`, the action's commands")?;
     }
     let inputs: Vec<_> = action.inputs.iter().map(Input::shape).collect();
     let outputs: Vec<_> = action.outputs.iter().map(Output::shape).collect();
@@ -148,7 +167,7 @@ fn fields(schema: &Value, key: &str, declared: &[Shape], action: &Place) -> Chec
                 shape.unit == Some(unit),
                 format!(
                     "in this class `{name}` has `unit = \"{unit}\"`; \
-                     `text.scale` converts it to the instrument's"
+                     `wire.scale` converts it to the instrument's"
                 ),
             )?;
         }
@@ -166,8 +185,8 @@ fn fields(schema: &Value, key: &str, declared: &[Shape], action: &Place) -> Chec
 fn course(resource: &Resource, action: &Action, place: &Place) -> Checked {
     if let Some(until) = &action.until {
         let place = place.at("until");
-        let message = "only an action with `text.send` has an end to wait for; remove `until`";
-        place.require(!action.text.send.is_empty(), message)?;
+        let message = "only an action with `wire.send` has an end to wait for; remove `until`";
+        place.require(!action.wire.send.is_empty(), message)?;
         let Some(property) = resource.property(&until.property) else {
             let known = resource.properties.iter().map(|p| p.name.as_str());
             return Err(place.unknown(&until.property, "a property of this resource", known));
@@ -185,7 +204,7 @@ fn course(resource: &Resource, action: &Action, place: &Place) -> Checked {
     place.require(
         action.until.is_some()
             && whole.kind.is_numeric()
-            && done.is_some_and(|o| o.text.query.is_some() && o.unit == whole.unit),
-        "`progress` needs `until`, and an output with `text.query` in the unit of a numeric input",
+            && done.is_some_and(|o| o.wire.query.is_some() && o.unit == whole.unit),
+        "`progress` needs `until`, and an output with `wire.query` in the unit of a numeric input",
     )
 }

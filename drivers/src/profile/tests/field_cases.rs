@@ -13,7 +13,7 @@ use super::{IDENTITY, METER, NO_TIMEOUT, failure, meter_with, rig};
 use crate::Address;
 use crate::rig::{eventually, patiently};
 
-const CURRENT: &str = "[[resource.property]]\nname = 'curr'\nunit = 'A'\ntext.query = 'CURR?'";
+const CURRENT: &str = "[[resource.property]]\nname = 'curr'\nunit = 'A'\nwire.query = 'CURR?'";
 
 /// Holds back its replies to the first `count` commands after the first identity query,
 /// and then sends them all, in order. `LEVEL?` counts up.
@@ -83,7 +83,7 @@ async fn an_echo_and_a_prompt_are_not_the_answer() {
         other => format!("{other}\r> "),
     });
     let fake = fake.await;
-    let unacknowledged = METER.replace("text.ack = \"OK\"", "");
+    let unacknowledged = METER.replace("wire.ack = \"OK\"", "");
     for identity in [IDENTITY, ""] {
         let text = [identity, NO_TIMEOUT, "echo = true", "prompt = '> '"];
         let rig = rig(&fake.address, &text, &unacknowledged);
@@ -101,7 +101,7 @@ async fn a_reply_of_several_lines_leaves_the_next_query_in_step() {
     ]));
     let fake = fake.await;
     let power = "[[resource.property]]\nname = 'power'\nunit = 'mW'\n\
-                 text = { query = '?P', reply = 'P={value} mW' }";
+                 wire = { query = '?P', reply = 'P={value} mW' }";
     let text = [NO_TIMEOUT, r#"reply_terminator = "[OK]\r\n""#];
     let rig = rig(&fake.address, &text, &meter_with(power));
     for _ in 0..2 {

@@ -33,9 +33,9 @@ fn a_mistake_in_a_property_names_its_line_and_its_fix() {
         ["version = 1", "version = 2", "version", "upgrade"],
         ["\"Bench power supply\"", "\"\"", "title", "1 to 200"],
         ["instrument.power_supply", "Power Supply", "kind", "lower-case"],
-        ["VOLT {value}", "VOLT\u{a0}{value}", "text.set", "U+00A0"],
+        ["VOLT {value}", "VOLT\u{a0}{value}", "wire.set", "U+00A0"],
         ["risk = \"R1\"", "risk = \"R2\"", "[stop]", "add `physical`"],
-        ["text.set", "text.sett", "text.sett", "did you mean `set`"],
+        ["wire.set", "wire.sett", "wire.sett", "did you mean `set`"],
         ["max = 12", "maxx = 12", "maxx", "did you mean `max`"],
         ["unit = \"V\"", "unit = \"volts\"", "volts", "UCUM"],
         ["unit = \"V\"", "", "[[resource.property]]", "needs a UCUM `unit`"],
@@ -45,7 +45,7 @@ fn a_mistake_in_a_property_names_its_line_and_its_fix() {
         ["VOLT {value}", "VOLT\\n{value}", "VOLT\\n", "one command"],
         ["name = \"enabled\"", "name = \"voltage\"", "[[resource.property]]", "twice"],
         ["safe = false", "safe = 0", "safe = 0", "type boolean"],
-        ["safe = false", "text.decimals = 1", "decimals", "does not suit"],
+        ["safe = false", "wire.decimals = 1", "decimals", "does not suit"],
         ["[text]", "[text]\nsend_terminator = '\\r'", "send_terminator", "double quotes"],
         ["Labfabric,SIM-PSU", "", "identity", "at least 3"],
         ["latency_ms = 2000", "latency_ms = 0", "latency_ms", "allow more"],
@@ -58,12 +58,12 @@ fn a_mistake_in_an_action_names_its_line_and_its_fix() {
     assert_refused(PUMP, &[
         ["actuation.pump.v1", "actuation.pumps.v1", "pumps", "did you mean `cap.actuation.pump.v1`"],
         ["kind = \"actuation.pump\"", "kind = \"pump\"", "capability", "actuation.pump"],
-        ["unit = \"uL/s\"", "unit = \"mL/min\"", "mL/min", "`text.scale` converts"],
+        ["unit = \"uL/s\"", "unit = \"mL/min\"", "mL/min", "`wire.scale` converts"],
         [" {flow_rate}", "", "[[resource.action.input]]", "would never hear of `flow_rate`"],
         ["property = \"running\"", "property = \"runing\"", "until", "did you mean `running`"],
         [", per = \"rolling_1h\"", "", "budget", "needs `per`"],
         ["reverse = \"REV\"", "reverse = \"FWD\"", "words", "share a word"],
-        ["[\"STOP\"]", "[]", "[stop]", "add `text.send`"],
+        ["[\"STOP\"]", "[]", "[stop]", "add `wire.send`"],
         ["[\"STOP\"]", "\"STOP\"", "\"STOP\"", "expected a list"],
     ]);
 }
@@ -97,7 +97,11 @@ fn a_file_saved_on_windows_describes_the_same_device() {
 #[test]
 fn a_missing_profile_lists_the_bundled_ones() {
     let mistake = Profile::load("julaboo", Path::new("")).unwrap_err();
-    assert!(mistake.to_string().ends_with("julabo, psu, pump"));
+    assert!(
+        mistake
+            .to_string()
+            .ends_with("julabo, psu, pump, cryocon, linkam-t95, pace")
+    );
 }
 
 #[test]

@@ -16,7 +16,7 @@ use crate::rig::{eventually, patiently};
 use crate::{Address, DriverError, Execution, Profile};
 
 const LABEL: &str = "[[resource.property]]\nname = 'label'\ntype = 'string'\n\
-                     text = { query = 'LABEL?', set = 'LABEL {value}', ack = 'OK' }";
+                     wire = { query = 'LABEL?', set = 'LABEL {value}', ack = 'OK' }";
 const REFUSALS: &str = "errors = ['ERR {*}']\nbusy = ['WAIT']";
 const FILL: &str = "x-cap.lab.fill.v1";
 /// Over when `level` is 0.
@@ -26,9 +26,9 @@ capability = "x-cap.lab.fill.v1"
 max_duration_ms = 60000
 until = { property = "level", equals = 0, every_ms = 10 }
 progress = { output = "filled", of_input = "volume" }
-text = { send = ["FILL {volume}"], ack = "OK" }
-input = [{ name = "volume", unit = "mL", limit = { min = 0, max = 9 }, text.scale = 1000 }]
-output = [{ name = "filled", unit = "mL", text = { query = "FILLED?", scale = 1000 } }]
+wire = { send = ["FILL {volume}"], ack = "OK" }
+input = [{ name = "volume", unit = "mL", limit = { min = 0, max = 9 }, wire.scale = 1000 }]
+output = [{ name = "filled", unit = "mL", wire = { query = "FILLED?", scale = 1000 } }]
 "#;
 
 #[tokio::test]
@@ -64,7 +64,7 @@ async fn a_command_without_acknowledgement_counts_only_if_the_instrument_answers
         }
     });
     let fake = fake.await;
-    let unacknowledged = METER.replace("text.ack = \"OK\"", "");
+    let unacknowledged = METER.replace("wire.ack = \"OK\"", "");
     let rig = rig(&fake.address, &[IDENTITY, REFUSALS], &unacknowledged);
     rig.write(json!({"level": 1})).await.unwrap();
     assert!(failure(rig.write(json!({"level": 2})).await).starts_with("Failed"));
@@ -184,7 +184,7 @@ async fn an_action_cut_short_by_a_stop_or_a_reset_is_not_complete() {
 async fn a_measurement_is_stamped_and_only_queries() {
     let fake = Fake::on_socket(healthy).await;
     let measure = "[[resource.action]]\ncapability = 'cap.measure.voltage.v1'\n\
-                   output = [{ name = 'voltage', unit = 'V', text.query = 'LEVEL?' }]";
+                   output = [{ name = 'voltage', unit = 'V', wire.query = 'LEVEL?' }]";
     let rig = rig(&fake.address, &[NO_TIMEOUT], &meter_with(measure));
     let output = rig.call("cap.measure.voltage.v1", json!({})).await.unwrap();
     assert_eq!(output.value["voltage"], 7.0);
@@ -196,7 +196,7 @@ async fn a_measurement_is_stamped_and_only_queries() {
 async fn an_interlock_is_closed_only_on_its_exact_word() {
     let door = "[[interlock]]\nname = 'door'\nsummary = 'The door is shut.'\n\
                 required_for = ['cap.device.configure.v1']\n\
-                text = { query = 'DOOR?', words = { closed = '1', open = '0' } }";
+                wire = { query = 'DOOR?', words = { closed = '1', open = '0' } }";
     for (reply, state) in [
         ("1\n", InterlockState::Closed),
         ("0\n", InterlockState::Open),

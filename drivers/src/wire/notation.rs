@@ -5,6 +5,8 @@ use serde::Deserialize;
 
 /// The placeholder for a property's own value.
 pub const VALUE: &str = "value";
+/// The placeholder for a text that no other command has.
+pub const SERIAL: &str = "#";
 const ANYTHING: &str = "*";
 const MAX_CHARS: usize = 512;
 
@@ -62,6 +64,12 @@ impl Template {
         })
     }
 
+    /// The placeholder that is the whole of it.
+    pub fn sole_placeholder(&self) -> Option<&str> {
+        let first = self.placeholders().next();
+        first.filter(|name| name.len() + 2 == self.written.len())
+    }
+
     pub fn fill<E>(&self, spell: impl Fn(&str) -> Result<String, E>) -> Result<String, E> {
         let spelled = self.pieces.iter().map(|piece| match piece {
             Piece::Text(text) => Ok(text.clone()),
@@ -99,9 +107,13 @@ impl TryFrom<String> for Pattern {
                 Piece::Placeholder(name) if name == VALUE => expression += "(.*?)",
                 Piece::Placeholder(name) if name == ANYTHING => expression += ".*?",
                 Piece::Placeholder(name) => {
-                    return Err(format!(
-                        "a reply knows `{{value}}` and `{{*}}`, not `{{{name}}}`"
-                    ));
+                    let width = name
+                        .strip_prefix("value:")
+                        .and_then(|n| n.parse::<u8>().ok());
+                    let width = width.ok_or(format!(
+                        "a reply knows `{{value}}`, `{{value:WIDTH}}` and `{{*}}`, not `{{{name}}}`"
+                    ))?;
+                    expression += &format!("(.{{{width}}})");
                 }
             }
         }
@@ -138,6 +150,7 @@ mod tests {
             ("P={value} mW", "P=12.5 mW overload", None),
             ("{*};{value};{*}", "1.5;0;1", Some("0")),
             ("*{{{value}}}", "*{7}", Some("7")),
+            ("{*}{value:4}", "\u{1}\u{fffd}00f0", Some("00f0")),
             ("T.{value}", "Tx1", None),
         ] {
             let pattern = Pattern::try_from(pattern.to_owned()).unwrap();

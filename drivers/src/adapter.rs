@@ -1,0 +1,290 @@
+//! Adapters: programs in any language that talk to an instrument for the bench.
+//!
+//! An adapter's manifest is a profile, so it has no say in limits, and no part in the record.
+
+pub mod signature;
+
+use std::env;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use crate::child::{Child, Keeper};
+use crate::profile::Origin;
+use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
+use crate::wire::{MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
+use crate::wire::{millis, plain, quote, require, require_ms};
+use crate::{Site, Vouching};
+
+/// Of the conversation on stdio.
+const PROTOCOL: u32 = 1;
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// What any program needs of the bench's environment.
+const ALWAYS_PASSED: [&str; 3] = ["PATH", "LANG", "TZ"];
+
+/// The codes of the errors that say what became of a command. After any other it is unknown.
+const FAILED: i64 = 1;
+const BUSY: i64 = 2;
+const OFFLINE: i64 = 3;
+const NOT_FOUND: i64 = -32601;
+
+/// A profile's `[adapter]`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// It runs in the manifest's folder.
+    pub command: Vec<String>,
+    /// The code that the signature covers.
+    pub files: Vec<String>,
+    pub permissions: Permissions,
+    #[serde(default = "wire::default_timeout_ms")]
+    pub timeout_ms: u32,
+    /// For how long it may take to start, or leave a heartbeat unanswered.
+    #[serde(default = "default_patience_ms")]
+    pub patience_ms: u32,
+    pub identity: Option<Identity>,
+}
+
+fn default_patience_ms() -> u32 {
+    10_000
+}
+
+/// Only `environment` is enforced. The others are there for whoever signs or trusts it to read.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Permissions {
+    pub environment: Vec<String>,
+    pub network: Vec<String>,
+    pub devices: Vec<String>,
+    pub paths: Vec<String>,
+}
+
+fn check_function(name: &str) -> Result<(), String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
+    let message = "write the name of one of the adapter's functions; values go in `value`";
+    (!name.is_empty() && name.chars().all(is_plain))
+        .then_some(())
+        .ok_or(message.into())
+}
+
+impl Protocol for Settings {
+    fn name(&self) -> &'static str {
+        "adapter"
+    }
+
+    fn keys(&self) -> &'static [&'static str] {
+        &["reply", "pointer", "ack", "block"]
+    }
+
+    fn check(&self) -> Verdict {
+        let message = "write the program and its arguments, such as [\"python3\", \"oven.py\"]";
+        require(!self.command.is_empty(), &["command"], message)?;
+        let message = "list the adapter's 1 to 256 files, so that its signature covers them";
+        require((1..=256).contains(&self.files.len()), &["files"], message)?;
+        require_ms(self.patience_ms, "patience_ms", 100..=MAX_WAIT_MS)?;
+        require_ms(self.timeout_ms, "timeout_ms", 1..=MAX_WAIT_MS)
+    }
+
+    fn check_query(&self, query: &str, _: Option<Format>) -> Result<(), String> {
+        check_function(query)
+    }
+
+    fn check_message(&self, message: &Message) -> Result<(), String> {
+        message.check_untyped()?;
+        check_function(&message.to.written)
+    }
+
+    fn identity(&self) -> Option<&Identity> {
+        self.identity.as_ref()
+    }
+
+    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+        site.credentials.login()?;
+        let host = Host {
+            settings: self.clone(),
+            site: site.clone(),
+            origin: needs.origin.clone(),
+            keeper: Keeper::default(),
+            greeted: None,
+            is_stop: false,
+        };
+        host.verify()?;
+        Ok(Box::new(host))
+    }
+}
+
+struct Host {
+    settings: Settings,
+    site: Site,
+    origin: Origin,
+    keeper: Keeper,
+    /// The start that has answered `hello`.
+    greeted: Option<u64>,
+    is_stop: bool,
+}
+
+impl Host {
+    fn verify(&self) -> Result<(), String> {
+        match &self.site.vouching {
+            Vouching::Caller => Ok(()),
+            Vouching::Signer(key) => signature::verify(&self.origin, &self.settings, key),
+            Vouching::Nobody => Err("an adapter is code, and runs only if signed by a key that \
+                 the bench's file names in `signed_by`; `labfabric adapter sign` prints it"
+                .into()),
+        }
+    }
+
+    fn start(&self) -> Result<Child, String> {
+        // Its files may have changed since the bench read them.
+        self.verify()?;
+        let (program, arguments) = self.settings.command.split_first().ok_or("no command")?;
+        let folder = self.origin.folder()?;
+        let mut command = match program.contains('/') {
+            true => Command::new(folder.join(program)),
+            false => Command::new(program),
+        };
+        let permitted = self
+            .settings
+            .permissions
+            .environment
+            .iter()
+            .map(String::as_str);
+        let passed = permitted.chain(ALWAYS_PASSED);
+        command.args(arguments).current_dir(folder).env_clear();
+        command.envs(passed.filter_map(|name| Some((name, env::var_os(name)?))));
+        if let Some((user, secret)) = self.site.credentials.login()? {
+            command.envs([("LABFABRIC_USER", user), ("LABFABRIC_SECRET", secret)]);
+        }
+        command.envs(
+            self.site
+                .address
+                .iter()
+                .map(|it| ("LABFABRIC_ADDRESS", it.to_string())),
+        );
+        let child = Child::spawn(
+            command,
+            self.settings.command.join(" "),
+            self.site.tap.clone(),
+        );
+        child.map_err(|error| format!("its adapter's command cannot be run: {error}"))
+    }
+
+    async fn call(&mut self, method: &str, name: &str, mut params: Value) -> Result<Value, Fault> {
+        let (child, _) = self
+            .keeper
+            .running()
+            .ok_or(Fault::Unsent("lost its adapter".into()))?;
+        let child = child.clone();
+        params["name"] = name.into();
+        params["stop"] = self.is_stop.into();
+        let answer = child
+            .call(method, params, millis(self.settings.timeout_ms))
+            .await;
+        let answer = answer.inspect_err(|_| self.keeper.give_up_on(&child))?;
+        answer.map_err(|refusal| {
+            let words = format!("refused {}: {}", quote(name), quote(&refusal.message));
+            match refusal.code {
+                FAILED | NOT_FOUND => Fault::Refused(words),
+                BUSY => Fault::Busy(words),
+                OFFLINE => Fault::Unsent(words),
+                _ => {
+                    Fault::Unanswered(format!("has an adapter that broke down in {}", quote(name)))
+                }
+            }
+        })
+    }
+}
+
+async fn beat(child: Weak<Child>, patience: Duration) {
+    loop {
+        tokio::time::sleep(HEARTBEAT).await;
+        let Some(child) = child.upgrade() else { return };
+        if let Err(fault) = child.call("ping", json!({}), patience).await {
+            tracing::warn!("an adapter's instrument {}", fault.into_words());
+            return child.end("was killed for missing its heartbeat");
+        }
+    }
+}
+
+fn reply(value: &Value) -> Result<Reply, Fault> {
+    let text = (!value.is_null()).then(|| plain(value).into_owned());
+    if text
+        .as_ref()
+        .is_some_and(|text| text.len() > MAX_REPLY_BYTES)
+    {
+        return Err(Fault::Unanswered("sent a reply of over 64 KiB".into()));
+    }
+    Ok(Reply {
+        text,
+        ..Reply::default()
+    })
+}
+
+#[async_trait]
+impl Transport for Host {
+    fn connection(&self) -> Option<u64> {
+        (self.keeper.running().map(|(_, start)| start)).filter(|start| self.greeted == Some(*start))
+    }
+
+    async fn reach(&mut self) -> Result<(), String> {
+        if self.connection().is_some() && (self.is_stop || !self.is_quarantined()) {
+            return Ok(());
+        }
+        let mut keeper = std::mem::take(&mut self.keeper);
+        let child = keeper.revive(self.is_stop, || self.start());
+        self.keeper = keeper;
+        let (child, patience) = (child?, millis(self.settings.patience_ms));
+        let why = match child
+            .call("hello", json!({"protocol": PROTOCOL}), patience)
+            .await
+        {
+            Ok(Ok(answer)) if answer["protocol"] == PROTOCOL => {
+                self.greeted = self.keeper.running().map(|(_, start)| start);
+                tokio::spawn(beat(Arc::downgrade(&child), patience));
+                return Ok(());
+            }
+            Ok(_) => format!("has an adapter that does not speak protocol {PROTOCOL}"),
+            Err(fault) => fault.into_words(),
+        };
+        child.end("failed to start");
+        Err(why)
+    }
+
+    async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
+        let value = self.call("read", query, json!({})).await?;
+        if field.block.is_none() {
+            return reply(&value);
+        }
+        let block = value.as_str().and_then(|text| STANDARD.decode(text).ok());
+        let block = block.filter(|bytes| bytes.len() <= MAX_BLOCK_BYTES);
+        let block = block.ok_or(Fault::Refused(
+            "gave no block of up to 32 MiB in base64".into(),
+        ))?;
+        Ok(Reply {
+            block,
+            ..Reply::default()
+        })
+    }
+
+    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+        let mut params = json!({});
+        if let Some(value) = &order.value {
+            params["value"] = value.clone();
+        }
+        reply(&self.call("command", &order.to, params).await?)
+    }
+
+    fn hurry(&mut self, is_stop: bool) {
+        self.is_stop = is_stop;
+    }
+
+    fn is_quarantined(&self) -> bool {
+        self.keeper.is_quarantined()
+    }
+}

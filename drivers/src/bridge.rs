@@ -1,0 +1,367 @@
+//! A device of another OpenMHS endpoint, under this bench's envelope and in its record.
+//!
+//! Its manifest is pinned in a file, so that the bench starts without it, and so that the
+//! other endpoint cannot change what is enforced here.
+
+mod remote;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use fabric_schemas::contract::Checked;
+use fabric_schemas::manifest::{
+    Binding, Description, InterlockReading, InterlockState, Manifest, Mode, Quality,
+};
+use fabric_schemas::receipt::{Progress, Status, input_digest};
+use fabric_schemas::source::{Mistake, Source};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, ResourceId, json};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::remote::Remote;
+use crate::{Driver, DriverError, Execution, Output, Sample};
+
+/// Marks the latches that are the bridge's own to release.
+const STOP_REASON: &str = "stopped by the Labfabric bench that bridges this device";
+/// What the way there and back adds to the device's own stop latency.
+const STOP_MARGIN_MS: u64 = 1000;
+/// If the bench dies, the other endpoint ends its work after this long.
+const SESSION_TTL_S: u64 = 30;
+/// For one that declares no `max_duration_ms`.
+const SHORT_COMMAND_MS: u64 = 10_000;
+const MAX_DEADLINE_MS: u64 = 120_000;
+const POLL: Duration = Duration::from_millis(100);
+
+pub struct Bridge {
+    remote: Arc<Remote>,
+    device_id: DeviceId,
+    pinned: Description,
+    description: Description,
+    session: tokio::sync::Mutex<Option<Session>>,
+    /// Read-locked by each command while it is under way.
+    acting: tokio::sync::RwLock<()>,
+    /// Commands that were sent and may yet arrive.
+    astray: AtomicUsize,
+}
+
+struct Session {
+    id: Value,
+    /// It ends at the first heartbeat that fails.
+    renewing: AbortOnDropHandle<()>,
+}
+
+/// What matters of another endpoint's receipt.
+#[derive(Deserialize)]
+struct Receipt {
+    status: Status,
+    operation_id: Option<String>,
+    #[serde(default)]
+    output: Value,
+    progress: Option<Progress>,
+    seed: Option<u64>,
+    #[serde(default)]
+    error: Value,
+}
+
+/// The device's manifest as a file to pin: without its state.
+pub async fn pin(remote: &Remote, device_id: &DeviceId) -> Result<Manifest, DriverError> {
+    let params = json!({"device_id": device_id, "include_state": false});
+    let served = remote.ask("mhs.devices.get", params).await?;
+    let mut manifest = Manifest::deserialize(&served).map_err(|error| {
+        DriverError::Unreachable(format!(
+            "the other endpoint's manifest cannot be read: {error}"
+        ))
+    })?;
+    manifest.reference = None;
+    for resource in &mut manifest.description.resources {
+        (resource.state, resource.revision) = (None, None);
+    }
+    Ok(manifest)
+}
+
+impl Bridge {
+    pub fn new(pinned: &Source, remote: Remote) -> Result<Self, Mistake> {
+        let manifest: Manifest = pinned.parse_json()?;
+        let mut description = manifest.description.clone();
+        if description.mode == Mode::Replay {
+            return Err(pinned.mistake("a replay cannot be bridged; replay its evidence here"));
+        }
+        // The other endpoint's stop runs these itself.
+        description.safety.safe_state.achieved_by.clear();
+        description.safety.estop.native = Some("mhs.safety.estop at the other endpoint".into());
+        description.safety.estop.latency_ms += STOP_MARGIN_MS;
+        description
+            .fidelity
+            .iter_mut()
+            .for_each(|it| it.snapshot_restore = false);
+        Ok(Self {
+            remote: Arc::new(remote),
+            device_id: manifest.device_id,
+            pinned: manifest.description,
+            description,
+            session: tokio::sync::Mutex::default(),
+            acting: tokio::sync::RwLock::default(),
+            astray: AtomicUsize::default(),
+        })
+    }
+
+    /// The params of a call in a live session, to which `own` are added.
+    async fn in_session(&self, mut own: Value) -> Result<Value, DriverError> {
+        let mut session = self.session.lock().await;
+        own["session_id"] = match session.as_ref().filter(|it| !it.renewing.is_finished()) {
+            Some(live) => live.id.clone(),
+            None => session.insert(self.open().await?).id.clone(),
+        };
+        own["device_id"] = self.device_id.as_str().into();
+        Ok(own)
+    }
+
+    async fn open(&self) -> Result<Session, DriverError> {
+        if pin(&self.remote, &self.device_id).await?.description != self.pinned {
+            let message = "the other endpoint's device is no longer as it was pinned; \
+                           run `labfabric bridge` again, review the change, and reload";
+            return Err(DriverError::Unreachable(message.into()));
+        }
+        let params = json!({
+            "principal": {"id": "service:labfabric", "kind": "service"},
+            "device_ids": [self.device_id],
+            "capabilities": [],
+            "mode": self.pinned.mode,
+            "ttl_s": SESSION_TTL_S,
+        });
+        let id = self.remote.ask("mhs.session.open", params).await?["session_id"].take();
+        let (remote, params) = (self.remote.clone(), json!({"session_id": id}));
+        // The device's watchdog is kept here, against the real caller.
+        let every_ms = self
+            .pinned
+            .watchdog_ms
+            .map_or(1000, |ms| (ms / 3).clamp(10, 1000));
+        let renewing = tokio::spawn(async move {
+            while remote
+                .ask("mhs.session.heartbeat", params.clone())
+                .await
+                .is_ok()
+            {
+                sleep(Duration::from_millis(every_ms)).await;
+            }
+        });
+        Ok(Session {
+            id,
+            renewing: AbortOnDropHandle::new(renewing),
+        })
+    }
+
+    async fn status(&self) -> Result<Value, DriverError> {
+        self.remote
+            .ask("mhs.safety.status", json!({"device_id": self.device_id}))
+            .await
+    }
+
+    /// The method and params that carry `command` there.
+    async fn request(&self, command: &Checked) -> Result<(&'static str, Value), DriverError> {
+        let (id, resource, input) = (command.capability_id(), command.resource(), command.input());
+        let call = json!({"capability_id": id, "resource": resource, "input": input});
+        let (method, own) = match *id == CapabilityId::CONFIGURE {
+            true => (
+                "mhs.resource.write",
+                json!({"resource_id": resource, "patch": input}),
+            ),
+            false => ("mhs.command", call.clone()),
+        };
+        let mut params = self.in_session(own).await?;
+        let mut bindings = self.description.capabilities.iter();
+        let binding = bindings.find(|it| it.capability_id == *id && it.resource == *resource);
+        if let Some(ms) = binding.and_then(deadline_ms) {
+            params["deadline_ms"] = ms.into();
+        }
+        if binding.is_some_and(|it| it.requires_permit) {
+            let mut petition = self.in_session(call).await?;
+            petition["input_digest"] = json!(input_digest(id, Some(resource), input));
+            params["permit_id"] =
+                self.remote.ask("mhs.safety.permit", petition).await?["permit_id"].take();
+        }
+        params["command_id"] = json!(CommandId::generate());
+        Ok((method, params))
+    }
+
+    async fn follow(
+        &self,
+        method: &str,
+        params: Value,
+        execution: &Execution,
+    ) -> Result<Output, DriverError> {
+        let mut asked = json!({"session_id": params["session_id"]});
+        let mut answer = self.remote.act(method, params).await?;
+        loop {
+            let receipt = read_receipt(&answer)?;
+            if !receipt.status.is_in_progress() {
+                return receipt.outcome();
+            }
+            receipt
+                .progress
+                .into_iter()
+                .for_each(|progress| execution.report(progress));
+            sleep(POLL).await;
+            if let Some(id) = receipt.operation_id {
+                asked["operation_id"] = id.into();
+            }
+            let polled = self.remote.ask("mhs.operations.get", asked.clone()).await;
+            answer = polled.map_err(|error| DriverError::Unknown(error.to_string()))?;
+        }
+    }
+}
+
+/// For a short command, whose outcome is unknown if it outlasts this. A long one is followed.
+fn deadline_ms(binding: &Binding) -> Option<u64> {
+    let readbacks = binding.guards.readback.values();
+    let readback_ms = readbacks.map(|it| it.settle_ms + it.timeout_ms).max();
+    let own_ms = binding
+        .constraints
+        .max_duration_ms
+        .unwrap_or(SHORT_COMMAND_MS);
+    let is_short = binding.constraints.long_running != Some(true);
+    is_short.then(|| (own_ms + readback_ms.unwrap_or(0)).min(MAX_DEADLINE_MS))
+}
+
+fn read_receipt(answer: &Value) -> Result<Receipt, DriverError> {
+    Receipt::deserialize(answer).map_err(|error| {
+        DriverError::Unknown(format!(
+            "the other endpoint's receipt cannot be read: {error}"
+        ))
+    })
+}
+
+impl Receipt {
+    fn outcome(self) -> Result<Output, DriverError> {
+        let said = |key: &str| json::abridge(self.error[key].as_str().unwrap_or_default(), 300);
+        let (code, status) = (said("mhs_code"), self.status);
+        let words = format!(
+            "the other endpoint's receipt is `{status}`: {code} {}",
+            said("message")
+        );
+        Err(match status {
+            Status::Completed => {
+                return Ok(Output {
+                    seed: self.seed,
+                    ..self.output.into()
+                });
+            }
+            Status::Rejected if code == Code::DeviceBusy.as_str() => DriverError::Busy(words),
+            Status::Rejected if code == Code::InputInvalid.as_str() => DriverError::Invalid(words),
+            Status::Rejected => DriverError::Unreachable(words),
+            Status::Failed => DriverError::Failed(Code::DeviceFailed, words),
+            Status::Cancelled => DriverError::Cancelled,
+            _ => DriverError::Unknown(words),
+        })
+    }
+}
+
+#[async_trait]
+impl Driver for Bridge {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    async fn read(&self, resource: &ResourceId) -> Result<Sample, DriverError> {
+        let params = self.in_session(json!({"resource_id": resource})).await?;
+        let reading = self.remote.ask("mhs.resource.read", params).await?;
+        let stateless =
+            || DriverError::Failed(Code::StateInvalid, "the reading has no state".into());
+        let state = reading["state"].as_object().ok_or_else(stateless)?.clone();
+        let doubted = state.iter().filter_map(|(field, value)| {
+            let told = Quality::deserialize(&reading["x-fabric"]["readings"][field]["quality"]);
+            let quality = if value.is_null() {
+                Quality::Bad
+            } else {
+                told.ok()?
+            };
+            (quality != Quality::Good).then(|| (field.clone(), quality))
+        });
+        Ok(Sample {
+            quality: doubted.collect(),
+            ..state.clone().into()
+        })
+    }
+
+    async fn execute(
+        &self,
+        command: &Checked,
+        execution: &Execution,
+    ) -> Result<Output, DriverError> {
+        let _acting = self.acting.read().await;
+        let (method, params) = tokio::select! {
+            biased;
+            () = execution.cancelled() => return Err(DriverError::Cancelled),
+            request = self.request(command) => request?,
+        };
+        // The stop that follows latches the other endpoint, which then refuses what is on its way.
+        self.astray.fetch_add(1, Ordering::Relaxed);
+        let following = self.follow(method, params, execution);
+        tokio::pin!(following);
+        let outcome = tokio::select! {
+            outcome = &mut following => outcome,
+            () = execution.cancelled() => {
+                let patience = Duration::from_millis(self.description.safety.estop.latency_ms);
+                let unheard = "the command was interrupted, and the other endpoint has not said how it ended";
+                let outcome = timeout(patience, following).await;
+                outcome.unwrap_or(Err(DriverError::Unknown(unheard.into())))
+            }
+        };
+        let is_accounted_for = !matches!(outcome, Err(DriverError::Unknown(_)));
+        self.astray
+            .fetch_sub(is_accounted_for.into(), Ordering::Relaxed);
+        outcome
+    }
+
+    /// It needs no session, and holds whatever the device has become.
+    async fn stop(&self) -> Result<(), DriverError> {
+        let deadline_ms = self.description.safety.estop.latency_ms;
+        let params =
+            json!({"device_id": self.device_id, "reason": STOP_REASON, "deadline_ms": deadline_ms});
+        read_receipt(&self.remote.act(remote::STOP, params).await?)?
+            .outcome()
+            .map(drop)
+    }
+
+    async fn release(&self) -> Result<(), DriverError> {
+        let latch = &self.status().await?["estop"];
+        if latch["engaged"] != true || latch["reason"] != STOP_REASON {
+            return Ok(());
+        }
+        let _idle = self.acting.write().await;
+        // What is still on its way must find its session closed, or it would act after all.
+        if self.astray.load(Ordering::Relaxed) > 0 {
+            let mut session = self.session.lock().await;
+            if let Some(former) = session.as_ref().filter(|it| !it.renewing.is_finished()) {
+                self.remote
+                    .ask("mhs.session.close", json!({"session_id": former.id}))
+                    .await?;
+            }
+            *session = None;
+            self.astray.store(0, Ordering::Relaxed);
+        }
+        let params = self.in_session(json!({})).await?;
+        read_receipt(&self.remote.ask("mhs.safety.reset", params).await?)?
+            .outcome()
+            .map(drop)
+    }
+
+    async fn interlocks(&self) -> BTreeMap<String, InterlockState> {
+        let status = self.status().await.unwrap_or_default();
+        let readings = Vec::<InterlockReading>::deserialize(&status["interlocks"]);
+        readings
+            .into_iter()
+            .flatten()
+            .map(|it| (it.id, it.state))
+            .collect()
+    }
+
+    fn is_quarantined(&self) -> bool {
+        self.remote.is_quarantined()
+    }
+}

@@ -1,0 +1,126 @@
+//! Calls of another endpoint, over HTTP or on a child's stdio. None is ever sent twice.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use fabric_schemas::{Code, json};
+use parking_lot::Mutex;
+use reqwest::Method;
+use serde_json::Value;
+use tokio::process::Command;
+
+use crate::child::{self, Answer, Child, Keeper, Response};
+use crate::web::{Request, Web};
+use crate::wire::Fault;
+use crate::{DriverError, Site, Tap};
+
+/// Longer work is followed by its operation's id.
+const DEADLINE_MS: u64 = 2000;
+/// For an answer to travel, or for a child to start.
+const GRACE: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
+pub const STOP: &str = "mhs.safety.estop";
+const RPC_PATH: &str = "/mhs/v1/rpc";
+
+pub struct Remote(Way);
+
+enum Way {
+    Http(Box<Web>),
+    Stdio {
+        command: Vec<String>,
+        folder: PathBuf,
+        keeper: Mutex<Keeper>,
+    },
+}
+
+impl Remote {
+    /// With a `command`, which runs in `folder`, the site has no address.
+    pub fn new(site: &Site, command: &[String], folder: PathBuf) -> Result<Self, String> {
+        if command.is_empty() {
+            return Web::new(site, None).map(|web| Self(Way::Http(web.into())));
+        }
+        if site.address.is_some() {
+            return Err("a bridge has an address or a command, not both".into());
+        }
+        site.credentials.expect_none()?;
+        Ok(Self(Way::Stdio {
+            command: command.to_vec(),
+            keeper: Mutex::default(),
+            folder,
+        }))
+    }
+
+    pub(super) fn is_quarantined(&self) -> bool {
+        matches!(&self.0, Way::Stdio { keeper, .. } if keeper.lock().is_quarantined())
+    }
+
+    async fn call(&self, method: &str, mut params: Value) -> Result<Answer, Fault> {
+        let deadline_ms = params["deadline_ms"].as_u64().unwrap_or(DEADLINE_MS);
+        params["deadline_ms"] = deadline_ms.into();
+        let patience = Duration::from_millis(deadline_ms) + GRACE;
+        match &self.0 {
+            Way::Stdio {
+                command,
+                folder,
+                keeper,
+            } => {
+                let child = keeper.lock().revive(method == STOP, || {
+                    let mut start = Command::new(&command[0]);
+                    start.args(&command[1..]).current_dir(folder);
+                    let child = Child::spawn(start, command[0].clone(), Tap::default());
+                    child.map_err(|error| format!("its command cannot be run: {error}"))
+                });
+                let child = child.map_err(Fault::Unsent)?;
+                let answer = child.call(method, params, patience).await;
+                answer.inspect_err(|_| keeper.lock().give_up_on(&child))
+            }
+            Way::Http(web) => {
+                let request = Request {
+                    method: Method::POST,
+                    path: if web.base.path().ends_with(RPC_PATH) {
+                        ""
+                    } else {
+                        RPC_PATH
+                    },
+                    body: Some(&child::request(1, method, params)),
+                    max_reply_bytes: MAX_ANSWER_BYTES,
+                    patience,
+                };
+                let (status, body) = web.fetch(request).await?;
+                let garbled = |_| Fault::Unanswered(format!("answered {status} with no JSON-RPC"));
+                serde_json::from_slice(&body)
+                    .map(Response::answer)
+                    .map_err(garbled)
+            }
+        }
+    }
+
+    /// For a call that may actuate.
+    pub(super) async fn act(&self, method: &str, params: Value) -> Result<Value, DriverError> {
+        let says = |why: String| format!("the other endpoint {why}");
+        match self.call(method, params).await {
+            Ok(Ok(result)) => Ok(result),
+            Ok(Err(refusal)) => {
+                let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
+                let message = json::abridge(&format!("{code} {}", refusal.message), 300);
+                let words = says(format!("refused {method}: {message}"));
+                // An error says that nothing acted, unless it is about the outcome or the endpoint.
+                let is_doubtful =
+                    |area: Code| code.split('.').nth(1).is_none_or(|it| it == area.area());
+                let doubtful = [Code::OutcomeUnknown, Code::Internal, Code::TransportClosed];
+                Err(match doubtful.into_iter().any(is_doubtful) {
+                    true => DriverError::Unknown(words),
+                    false => DriverError::Unreachable(words),
+                })
+            }
+            Err(Fault::Unsent(why)) => Err(DriverError::Unreachable(says(why))),
+            Err(fault) => Err(DriverError::Unknown(says(fault.into_words()))),
+        }
+    }
+
+    /// For one that does not.
+    pub(super) async fn ask(&self, method: &str, params: Value) -> Result<Value, DriverError> {
+        let answer = self.act(method, params).await;
+        answer.map_err(|error| DriverError::Unreachable(error.to_string()))
+    }
+}

@@ -1,0 +1,225 @@
+//! A child process that speaks JSON-RPC, one message to a line, and how often it is restarted.
+
+mod keeper;
+
+use std::collections::HashMap;
+use std::io;
+use std::process::Stdio;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use fabric_schemas::json;
+use futures::StreamExt;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
+use tokio_util::sync::CancellationToken;
+
+pub use self::keeper::Keeper;
+use crate::Tap;
+use crate::wire::{Fault, quote};
+
+const MAX_LINE_BYTES: usize = 48 * 1024 * 1024;
+const MAX_LOG_LINE_BYTES: usize = 64 * 1024;
+const MAX_QUEUED: usize = 64;
+
+/// Dropping it kills the process, and all that it started.
+pub struct Child {
+    requests: mpsc::Sender<String>,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    group: Option<Pid>,
+    calls: Mutex<Calls>,
+    ended: CancellationToken,
+    why: OnceLock<String>,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    open: HashMap<u64, oneshot::Sender<Answer>>,
+}
+
+pub type Answer = Result<Value, Refusal>;
+
+/// A JSON-RPC error.
+#[derive(Debug, Deserialize)]
+pub struct Refusal {
+    pub code: i64,
+    pub message: String,
+    #[serde(default)]
+    pub data: Value,
+}
+
+#[derive(Deserialize)]
+pub struct Response {
+    id: Option<u64>,
+    #[serde(default)]
+    result: Value,
+    error: Option<Refusal>,
+}
+
+impl Response {
+    pub fn answer(self) -> Answer {
+        self.error.map_or(Ok(self.result), Err)
+    }
+}
+
+pub fn request(id: u64, method: &str, params: Value) -> Value {
+    json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+}
+
+impl Child {
+    /// `name` marks what it logs.
+    pub fn spawn(mut command: Command, name: String, tap: Tap) -> io::Result<Self> {
+        let piped = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        // In a group of its own it outlasts a Ctrl-C, and can still be told to stop.
+        let mut process = piped.process_group(0).spawn()?;
+        let pipes = process
+            .stdin
+            .take()
+            .zip(process.stdout.take())
+            .zip(process.stderr.take());
+        let ((stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+        let (requests, queued) = mpsc::channel(MAX_QUEUED);
+        let shared = Arc::new(Shared {
+            group: process.id().map(|id| Pid::from_raw(id.cast_signed())),
+            calls: Mutex::default(),
+            ended: CancellationToken::new(),
+            why: OnceLock::new(),
+        });
+        tokio::spawn(log(stderr, name));
+        let own = shared.clone();
+        tokio::spawn(async move {
+            let why = tokio::select! {
+                why = own.listen(stdout, &tap) => why,
+                why = feed(stdin, queued, &tap) => why,
+                () = own.ended.cancelled() => String::new(),
+            };
+            own.end(why);
+            // Only now may its id be used again, so no kill can hit a stranger.
+            drop(process.wait().await);
+        });
+        Ok(Self { requests, shared })
+    }
+
+    pub async fn call(
+        &self,
+        method: &str,
+        params: Value,
+        patience: Duration,
+    ) -> Result<Answer, Fault> {
+        let (tell, answer) = oneshot::channel();
+        {
+            let mut calls = self.shared.calls.lock();
+            calls.open.retain(|_, caller| !caller.is_closed());
+            calls.last_id += 1;
+            let line = format!("{}\n", request(calls.last_id, method, params));
+            if self.has_ended() || self.requests.try_send(line).is_err() {
+                return Err(Fault::Unsent(self.why()));
+            }
+            let id = calls.last_id;
+            calls.open.insert(id, tell);
+        }
+        match timeout(patience, answer).await {
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(_)) => Err(Fault::Unanswered(self.why())),
+            Err(_) => Err(Fault::silence(method, patience.as_millis() as u32)),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.shared.ended.is_cancelled()
+    }
+
+    /// `why` follows "its process".
+    pub fn end(&self, why: &str) {
+        self.shared.end(why.to_owned());
+    }
+
+    fn why(&self) -> String {
+        let why = self
+            .shared
+            .why
+            .get()
+            .map_or("takes no more requests", String::as_str);
+        format!("is out of reach: its process {why}")
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.end("is no longer wanted");
+    }
+}
+
+impl Shared {
+    fn end(&self, why: String) {
+        let mut calls = self.calls.lock();
+        if self.why.set(why).is_ok() {
+            let _already_gone = self.group.map(|group| killpg(group, Signal::SIGKILL));
+            self.ended.cancel();
+            calls.open.clear();
+        }
+    }
+
+    async fn listen(&self, stdout: ChildStdout, tap: &Tap) -> String {
+        let mut lines = FramedRead::new(stdout, by_line(MAX_LINE_BYTES));
+        while let Some(line) = lines.next().await {
+            let Ok(line) = line else {
+                return "wrote a line of over 48 MiB".into();
+            };
+            tap.received(&line);
+            if line.trim_ascii().is_empty() {
+                continue;
+            }
+            let Ok(response) = serde_json::from_slice::<Response>(&line) else {
+                let line = quote(&String::from_utf8_lossy(&line));
+                return format!("wrote {line} on stdout, which is not JSON-RPC; log on stderr");
+            };
+            if let Some(caller) = response
+                .id
+                .and_then(|id| self.calls.lock().open.remove(&id))
+            {
+                let _gave_up = caller.send(response.answer());
+            }
+        }
+        "ended".into()
+    }
+}
+
+fn by_line(max_bytes: usize) -> AnyDelimiterCodec {
+    AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), max_bytes)
+}
+
+async fn feed(mut stdin: ChildStdin, mut queued: mpsc::Receiver<String>, tap: &Tap) -> String {
+    while let Some(line) = queued.recv().await {
+        tap.sent(line.trim_end());
+        if stdin.write_all(line.as_bytes()).await.is_err() {
+            break;
+        }
+    }
+    "ended".into()
+}
+
+async fn log(stderr: ChildStderr, name: String) {
+    let mut lines = FramedRead::new(stderr, by_line(MAX_LOG_LINE_BYTES));
+    while let Some(Ok(line)) = lines.next().await {
+        let line = json::abridge(String::from_utf8_lossy(&line).trim_end(), 500);
+        tracing::info!(process = name, line);
+    }
+    // After an endless line it must still never block on its log.
+    drop(tokio::io::copy(lines.get_mut(), &mut tokio::io::sink()).await);
+}

@@ -1,0 +1,163 @@
+//! Instruments with an HTTP interface.
+
+use async_trait::async_trait;
+use reqwest::header::HeaderName;
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Site;
+use crate::web::{Request, Web};
+use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
+use crate::wire::{MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
+use crate::wire::{millis, quote, require, require_ms};
+
+const METHODS: [Method; 5] = [
+    Method::POST,
+    Method::PUT,
+    Method::PATCH,
+    Method::DELETE,
+    Method::GET,
+];
+
+/// A profile's `[http]`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    #[serde(default = "wire::default_timeout_ms")]
+    pub timeout_ms: u32,
+    pub identity: Option<Identity>,
+    pub secret_header: Option<String>,
+}
+
+fn check_path(path: &str) -> Result<(), String> {
+    let is_plain = |c: char| c.is_ascii_graphic() && !"#\\".contains(c);
+    let message = "write a path such as \"/status\", with %20 for a space";
+    (path.starts_with('/') && path.chars().all(is_plain))
+        .then_some(())
+        .ok_or(message.into())
+}
+
+fn method_and_path(to: &str) -> Result<(Method, &str), String> {
+    let (method, path) = to.split_once(' ').unwrap_or_default();
+    let method = METHODS.into_iter().find(|known| known == method);
+    let method = method.ok_or("write a method and a path, such as \"PUT /setpoint\"")?;
+    check_path(path).map(|()| (method, path))
+}
+
+impl Protocol for Settings {
+    fn name(&self) -> &'static str {
+        "http"
+    }
+
+    fn keys(&self) -> &'static [&'static str] {
+        &["reply", "pointer", "ack", "block"]
+    }
+
+    fn check(&self) -> Verdict {
+        let is_name = |name: &String| name.parse::<HeaderName>().is_ok();
+        let message = "write the header's name alone, such as \"X-Api-Key\"";
+        require(
+            self.secret_header.iter().all(is_name),
+            &["secret_header"],
+            message,
+        )?;
+        require_ms(self.timeout_ms, "timeout_ms", 1..=MAX_WAIT_MS)
+    }
+
+    fn check_query(&self, query: &str, _: Option<Format>) -> Result<(), String> {
+        check_path(query)
+    }
+
+    fn check_message(&self, message: &Message) -> Result<(), String> {
+        message.check_untyped()?;
+        method_and_path(&message.to.written.replace("{#}", "0")).map(drop)
+    }
+
+    fn check_order(&self, order: &Order) -> Result<(), String> {
+        method_and_path(&order.to).map(drop)
+    }
+
+    fn identity(&self) -> Option<&Identity> {
+        self.identity.as_ref()
+    }
+
+    fn transport(&self, site: &Site, _: &Needs) -> Result<Box<dyn Transport>, String> {
+        let secret_header = self
+            .secret_header
+            .as_ref()
+            .and_then(|name| name.parse().ok());
+        Ok(Box::new(Server {
+            web: Web::new(site, secret_header)?,
+            timeout_ms: self.timeout_ms,
+            absences: 0,
+        }))
+    }
+}
+
+struct Server {
+    web: Web,
+    timeout_ms: u32,
+    /// Each request has its own connection, so only a refused one shows that the instrument left.
+    absences: u64,
+}
+
+impl Server {
+    async fn fetch(
+        &mut self,
+        to: &str,
+        body: Option<&Value>,
+        is_block: bool,
+    ) -> Result<Reply, Fault> {
+        let (method, path) = method_and_path(to).map_err(Fault::Unsent)?;
+        let request = Request {
+            method,
+            path,
+            body,
+            patience: millis(self.timeout_ms),
+            max_reply_bytes: if is_block {
+                MAX_BLOCK_BYTES
+            } else {
+                MAX_REPLY_BYTES
+            },
+        };
+        let fetched = self.web.fetch(request).await;
+        self.absences += u64::from(matches!(fetched, Err(Fault::Unsent(_))));
+        let (status, body) = fetched?;
+        if status.is_success() && is_block {
+            return Ok(Reply {
+                block: body,
+                ..Reply::default()
+            });
+        }
+        let text = String::from_utf8_lossy(&body).trim().to_owned();
+        let words = || format!("answered {} with {status}: {}", quote(to), quote(&text));
+        match status {
+            _ if status.is_success() => Ok(text.into()),
+            StatusCode::LOCKED | StatusCode::TOO_MANY_REQUESTS => Err(Fault::Busy(words())),
+            _ if status.is_client_error() => Err(Fault::Refused(words())),
+            // A redirect may follow the act, and a server's or a proxy's error may interrupt it.
+            _ => Err(Fault::Unanswered(words())),
+        }
+    }
+}
+
+#[async_trait]
+impl Transport for Server {
+    fn connection(&self) -> Option<u64> {
+        Some(self.absences)
+    }
+
+    async fn reach(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
+        self.fetch(&format!("GET {query}"), None, field.block.is_some())
+            .await
+    }
+
+    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+        self.fetch(&order.to, order.value.as_ref(), false).await
+    }
+}

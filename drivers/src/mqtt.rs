@@ -1,0 +1,256 @@
+//! Instruments behind an MQTT broker.
+
+mod session;
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+use fabric_schemas::CommandId;
+use reqwest::Url;
+use rumqttc::{MqttOptions, TlsConfiguration};
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use self::session::{Inbox, Session};
+use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
+use crate::wire::{MAX_WAIT_MS, Transport, Verdict, millis, plain, quote, require, require_ms};
+use crate::{Site, web};
+
+/// A profile's `[mqtt]`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    #[serde(default = "wire::default_timeout_ms")]
+    pub timeout_ms: u32,
+    /// For how long a message is a reading, of an instrument that publishes by itself.
+    pub max_age_ms: Option<u32>,
+    /// What makes the instrument publish its state.
+    pub refresh: Option<Message>,
+    /// The topic on which it acknowledges commands.
+    pub acks: Option<String>,
+    pub identity: Option<Identity>,
+}
+
+fn check_topic(topic: &str) -> Result<(), String> {
+    let is_plain = !topic.contains(['+', '#']) && !topic.contains(char::is_control);
+    let message = "write one topic, with no wildcard and no space around it";
+    let fits = (1..=512).contains(&topic.len()) && topic.trim() == topic;
+    (is_plain && fits).then_some(()).ok_or(message.into())
+}
+
+impl Protocol for Settings {
+    fn name(&self) -> &'static str {
+        "mqtt"
+    }
+
+    fn keys(&self) -> &'static [&'static str] {
+        match self.acks {
+            Some(_) => &["reply", "pointer", "ack"],
+            None => &["reply", "pointer"],
+        }
+    }
+
+    fn check(&self) -> Verdict {
+        require(
+            self.max_age_ms.is_some() != self.refresh.is_some(),
+            &[],
+            "say how readings stay fresh: `max_age_ms` if the instrument publishes regularly, \
+             or else `refresh`, the message that makes it publish",
+        )?;
+        require_ms(self.max_age_ms.unwrap_or(1), "max_age_ms", 1..=3_600_000)?;
+        if let Some(refresh) = &self.refresh {
+            let order = refresh.order(None, &|name| Err(format!("`{{{name}}}` has no value here")));
+            (order.and_then(|_| self.check_message(refresh)))
+                .map_err(|why| (vec!["refresh"], why))?;
+        }
+        (self.acks.as_deref().map_or(Ok(()), check_topic)).map_err(|why| (vec!["acks"], why))?;
+        require_ms(self.timeout_ms, "timeout_ms", 1..=MAX_WAIT_MS)
+    }
+
+    fn check_query(&self, query: &str, _: Option<Format>) -> Result<(), String> {
+        check_topic(query)
+    }
+
+    fn check_message(&self, message: &Message) -> Result<(), String> {
+        message.check_untyped()?;
+        check_topic(&message.to.written)
+    }
+
+    fn check_order(&self, order: &Order) -> Result<(), String> {
+        check_topic(&order.to)
+    }
+
+    fn identity(&self) -> Option<&Identity> {
+        self.identity.as_ref()
+    }
+
+    fn hears_the_instrument(&self) -> bool {
+        false
+    }
+
+    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+        let identity = self.identity.as_ref().map(|it| it.query.as_str());
+        let topics = needs
+            .queries
+            .iter()
+            .copied()
+            .chain(identity)
+            .chain(self.acks.as_deref());
+        let subscriber = Subscriber {
+            url: site.url(&["mqtt", "mqtts"])?,
+            site: site.clone(),
+            settings: self.clone(),
+            topics: topics.map(str::to_owned).collect(),
+            session: None,
+            openings: 0,
+            commanded_at: Instant::now(),
+        };
+        subscriber.options()?;
+        Ok(Box::new(subscriber))
+    }
+}
+
+struct Subscriber {
+    url: Url,
+    site: Site,
+    settings: Settings,
+    topics: BTreeSet<String>,
+    session: Option<Session>,
+    openings: u64,
+    /// What was heard before the latest command says nothing of the instrument now.
+    commanded_at: Instant,
+}
+
+impl Subscriber {
+    fn options(&self) -> Result<MqttOptions, String> {
+        let is_secure = self.url.scheme() == "mqtts";
+        let host = self.url.host_str().unwrap_or_default();
+        let port = self
+            .url
+            .port()
+            .unwrap_or(if is_secure { 8883 } else { 1883 });
+        // Brokers need only take 23 characters. The end of an id is its random part.
+        let id = format!("labfabric{}", &CommandId::generate().to_string()[12..]);
+        let mut options = MqttOptions::new(id, host, port);
+        if let Some((user, password)) = self.site.credentials.login()? {
+            options.set_credentials(user, password);
+        }
+        match (is_secure, self.site.credentials.ca_pem()?) {
+            (false, None) => {}
+            (true, Some(pem)) => {
+                web::provide_cryptography();
+                let tls = TlsConfiguration::Simple {
+                    ca: pem.into_bytes(),
+                    alpn: None,
+                    client_auth: None,
+                };
+                options.set_transport(rumqttc::Transport::Tls(tls));
+            }
+            _ => return Err("an mqtts address and `credentials.ca_file` go together".into()),
+        }
+        Ok(options)
+    }
+
+    fn session(&self) -> Result<&Session, Fault> {
+        (self.session.as_ref()).ok_or(Fault::Unsent("is not connected".into()))
+    }
+
+    fn publish(&self, order: &Order) -> Result<(), Fault> {
+        let payload = order.value.as_ref().map(plain).unwrap_or_default();
+        self.session()?.publish(&order.to, &payload)
+    }
+
+    async fn hear<T>(&self, find: impl Fn(&Inbox) -> Option<T>) -> Result<Option<T>, Fault> {
+        let heard = self
+            .session()?
+            .hear(millis(self.settings.timeout_ms), find)
+            .await;
+        heard.map_err(Fault::Unanswered)
+    }
+}
+
+#[async_trait]
+impl Transport for Subscriber {
+    fn connection(&self) -> Option<u64> {
+        (self.session.as_ref().is_some_and(Session::is_open)).then_some(self.openings)
+    }
+
+    async fn reach(&mut self) -> Result<(), String> {
+        if self.connection().is_none() {
+            self.session = None;
+            let options = self
+                .options()
+                .map_err(|why| format!("cannot be logged in to: {why}"))?;
+            let (acks, tap) = (self.settings.acks.clone(), self.site.tap.clone());
+            let patience = millis(self.settings.timeout_ms);
+            self.session = Some(Session::open(options, &self.topics, acks, tap, patience).await?);
+            self.openings += 1;
+        }
+        Ok(())
+    }
+
+    async fn ask(&mut self, topic: &str, field: &Field) -> Result<Reply, Fault> {
+        let asked = Instant::now();
+        if let Some(refresh) = &self.settings.refresh {
+            self.publish(
+                &refresh
+                    .order(None, &|_| Err(String::new()))
+                    .map_err(Fault::Unsent)?,
+            )?;
+        }
+        let oldest = asked.checked_sub(millis(self.settings.max_age_ms.unwrap_or(0)));
+        let since = oldest.map_or(self.commanded_at, |oldest| oldest.max(self.commanded_at));
+        let fresh = |inbox: &Inbox| {
+            // What an instrument is does not go stale.
+            let heard = (inbox.latest.get(topic))
+                .filter(|heard| field.is_identity || !heard.is_retained && heard.at >= since)?;
+            Some(Reply {
+                age: asked.saturating_duration_since(heard.at),
+                ..heard.text.clone().into()
+            })
+        };
+        let heard = self.hear(fresh).await?;
+        // An answer that is held up on this connection would pass for the next one.
+        (self.session).take_if(|_| heard.is_none() && self.settings.refresh.is_some());
+        heard.ok_or_else(|| {
+            let (topic, waited) = (quote(topic), self.settings.timeout_ms);
+            Fault::Unanswered(format!(
+                "published nothing fresh on {topic} within {waited} ms; a retained message is no reading"
+            ))
+        })
+    }
+
+    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+        let sent = Instant::now();
+        self.commanded_at = sent;
+        self.publish(order)?;
+        let heard = if order.ack.is_some() {
+            let is_ours = |text: &str| order.serial.iter().all(|serial| text.contains(serial));
+            let ack = |inbox: &Inbox| {
+                let mut acks = inbox.acks.iter();
+                Some(
+                    acks.find(|ack| ack.at >= sent && is_ours(&ack.text))?
+                        .text
+                        .clone(),
+                )
+            };
+            self.hear(ack).await?
+        } else {
+            let receipt = self
+                .session()?
+                .ask_for_receipt()
+                .map_err(Fault::Unanswered)?;
+            self.hear(|inbox| (inbox.receipts >= receipt).then(String::new))
+                .await?
+        };
+        self.session.take_if(|_| heard.is_none());
+        let silence = || Fault::silence(&order.to, self.settings.timeout_ms);
+        heard.map(Reply::from).ok_or_else(silence)
+    }
+
+    async fn hasten(&mut self, orders: &[Order<'_>]) {
+        if orders.len() > 1 {
+            orders.iter().for_each(|order| drop(self.publish(order)));
+        }
+    }
+}

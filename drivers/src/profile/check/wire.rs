@@ -1,0 +1,281 @@
+//! Mistakes under the `wire` keys. What only one protocol minds, that protocol says.
+
+use std::collections::BTreeSet;
+
+use super::{Checked, MAX_ENTRIES, Place};
+use crate::profile::file::{File, Kind, Shape};
+use crate::wire::{Commands, Field, Message, Protocol, SERIAL, Spelled, VALUE, plain};
+
+const MAX_DECIMALS: u8 = 15;
+/// The keys that not every protocol has.
+const PARTICULAR: [&str; 5] = ["reply", "pointer", "ack", "as", "block"];
+const READING: [&str; 7] = [
+    "query", "reply", "pointer", "as", "words", "scale", "offset",
+];
+
+pub fn protocol(file: &File, root: &Place) -> Checked {
+    let mut tables = file.protocols();
+    let (Some(protocol), None) = (tables.next(), tables.next()) else {
+        let second = file.protocols().nth(1).map_or("resource", |it| it.name());
+        return Err(root.at(second).mistake(
+            "a profile has one of the tables [text], [modbus], [mqtt], [http], [opcua] and [adapter]",
+        ));
+    };
+    let place = root.at(protocol.name());
+    protocol.check().map_err(|(keys, why)| {
+        (keys.iter().fold(place.clone(), |place, key| place.at(key))).mistake(why)
+    })?;
+    let Some(identity) = protocol.identity() else {
+        return Ok(());
+    };
+    let place = place.at("identity");
+    query(protocol, &identity.field(), &place)?;
+    place.require(
+        identity.equals.is_some() != identity.contains.as_ref().is_some_and(|it| !it.is_empty()),
+        "write what the right instrument's answer `equals`, or else what it `contains`",
+    )
+}
+
+/// Where only a broker says that it has a command, the instrument itself must confirm it.
+pub fn heard(file: &File, is_confirmed: bool, otherwise: &str, place: &Place) -> Checked {
+    let message = format!(
+        "nothing would show that the instrument got this, and not only its broker; \
+         add {otherwise}, or `wire.ack` and the topic in `acks`"
+    );
+    place.require(
+        is_confirmed || file.protocol().hears_the_instrument(),
+        message,
+    )
+}
+
+fn message(protocol: &dyn Protocol, message: &Message, known: &[&str], place: &Place) -> Checked {
+    let mut names = message.placeholders();
+    if let Some(name) = names.find(|name| *name != SERIAL && !known.contains(name)) {
+        return Err(place.unknown(name, "a placeholder here", known.iter().copied()));
+    }
+    protocol
+        .check_message(message)
+        .map_err(|why| place.mistake(why))?;
+    // A command of constants that cannot be sent must not wait for a stop to show it.
+    let unspelled = |_: &str| Err::<Spelled, _>(String::new());
+    let order = message.order(None, &unspelled).ok();
+    (order.map_or(Ok(()), |order| protocol.check_order(&order))).map_err(|why| place.mistake(why))
+}
+
+pub fn commands(
+    protocol: &dyn Protocol,
+    commands: &Commands,
+    known: &[&str],
+    place: &Place,
+) -> Checked {
+    offered(protocol, "ack", commands.ack.is_some(), place)?;
+    let place = place.at("send");
+    let too_many = format!("write at most {MAX_ENTRIES} commands");
+    place.require(commands.send.len() <= MAX_ENTRIES, too_many)?;
+    (commands.send.iter().enumerate())
+        .try_for_each(|(index, each)| message(protocol, each, known, &place.at(index)))
+}
+
+fn given(field: &Field) -> impl Iterator<Item = &'static str> {
+    let keys = [
+        ("query", field.query.is_some()),
+        ("reply", field.reply.is_some()),
+        ("pointer", field.pointer.is_some()),
+        ("set", field.set.is_some()),
+        ("ack", field.ack.is_some()),
+        ("as", field.format.is_some()),
+        ("words", !field.words.is_empty()),
+        ("decimals", field.decimals.is_some()),
+        ("scale", field.scale.is_some()),
+        ("offset", field.offset.is_some()),
+        ("also_allow", !field.also_allow.is_empty()),
+        ("block", field.block.is_some()),
+    ];
+    keys.into_iter()
+        .filter_map(|(key, is_given)| is_given.then_some(key))
+}
+
+fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &Place) -> Checked {
+    let message = format!(
+        "`wire.{key}` has no meaning with this `[{}]`; remove it",
+        protocol.name()
+    );
+    let is_offered = !PARTICULAR.contains(&key) || protocol.keys().contains(&key);
+    place.at(key).require(!is_given || is_offered, message)
+}
+
+/// Refuses a key that would silently do nothing on `what`.
+fn only(field: &Field, allowed: impl Fn(&str) -> bool, what: &str, place: &Place) -> Checked {
+    given(field).try_for_each(|key| {
+        let message = format!("`wire.{key}` has no meaning on {what}; remove it");
+        place.at(key).require(allowed(key), message)
+    })
+}
+
+pub fn unused(field: &Field, what: &str, place: &Place) -> Checked {
+    only(field, |_| false, what, place)
+}
+
+pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &Place) -> Checked {
+    let field = shape.wire;
+    match &field.set {
+        Some(set) => {
+            only(field, |key| key != "block", "a property", place)?;
+            message(protocol, set, &[VALUE], &place.at("set"))?;
+            let has_value = set.placeholders().any(|name| name == VALUE);
+            (place.at("set")).require(has_value, "write `{value}` where the value goes")?;
+            no_free_text_in_target(protocol, shape, VALUE, set, &place.at("set"))?;
+        }
+        None => only(
+            field,
+            |key| READING.contains(&key),
+            "a value that is only read",
+            place,
+        )?,
+    }
+    query(protocol, field, place)?;
+    spelling(shape, place)
+}
+
+pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &Place) -> Checked {
+    let field = shape.wire;
+    if let Some(media_type) = &field.block {
+        only(
+            field,
+            |key| ["query", "block"].contains(&key),
+            "a block",
+            place,
+        )?;
+        place.at("block").require(
+            shape.kind == Kind::String && media_type.split_once('/').is_some(),
+            "write a media type, such as \"application/octet-stream\", and `type = \"string\"`: \
+             the output is the digest of the block's artifact",
+        )?;
+    } else {
+        only(
+            field,
+            |key| READING.contains(&key),
+            "a value that is only read",
+            place,
+        )?;
+    }
+    match field.query {
+        Some(_) => query(protocol, field, place)?,
+        None => reply(protocol, field, place)?,
+    }
+    spelling(shape, place)
+}
+
+pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &Place) -> Checked {
+    let allowed = ["words", "decimals", "scale", "offset", "also_allow"];
+    only(shape.wire, |key| allowed.contains(&key), "an input", place)?;
+    (sent.iter())
+        .try_for_each(|it| no_free_text_in_target(protocol, shape, shape.name, it, place))?;
+    spelling(shape, place)
+}
+
+/// In a topic or a path, even letters would let a caller choose where a command goes.
+fn no_free_text_in_target(
+    protocol: &dyn Protocol,
+    shape: &Shape,
+    placeholder: &str,
+    message: &Message,
+    place: &Place,
+) -> Checked {
+    let is_free_text = shape.kind == Kind::String && shape.wire.words.is_empty();
+    let is_in_target =
+        protocol.name() != "text" && message.to.placeholders().any(|it| it == placeholder);
+    let message = format!(
+        "a caller's text may not choose a topic or a path; give `{}` its `wire.words`, \
+         or send it in `value`",
+        shape.name
+    );
+    place.require(!(is_free_text && is_in_target), message)
+}
+
+pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
+    let allowed = ["query", "reply", "pointer", "as", "words"];
+    only(field, |key| allowed.contains(&key), "an interlock", place)?;
+    query(protocol, field, place)?;
+    let words = &field.words;
+    place.at("words").require(
+        words.keys().eq(["closed", "open"]) && plain(&words["closed"]) != plain(&words["open"]),
+        "write `wire.words = { closed = …, open = … }` with the instrument's two answers",
+    )
+}
+
+fn query(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
+    let query = field.query.as_ref();
+    let query =
+        query.ok_or_else(|| place.mistake("add `wire.query`, which says how to read it"))?;
+    reply(protocol, field, place)?;
+    (protocol.check_query(query, field.format)).map_err(|why| place.at("query").mistake(why))
+}
+
+fn reply(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
+    given(field).try_for_each(|key| offered(protocol, key, true, place))?;
+    place.at("pointer").require(
+        field
+            .pointer
+            .iter()
+            .all(|it| it.is_empty() || it.starts_with('/')),
+        "write a JSON pointer, such as \"/sensors/0/celsius\"",
+    )?;
+    place.at("reply").require(
+        field.reply.as_ref().is_none_or(|reply| reply.has_value()),
+        "write `{value}` where the reply has the value",
+    )
+}
+
+fn spelling(shape: &Shape, place: &Place) -> Checked {
+    let field = shape.wire;
+    let misfit = |key: &str, fits: bool| {
+        let message = format!(
+            "`wire.{key}` does not suit `{}`; remove it, or change `type`",
+            shape.name
+        );
+        place.at(key).require(fits, message)
+    };
+    let (is_numeric, has_words) = (shape.kind.is_numeric(), !field.words.is_empty());
+    misfit("decimals", is_numeric || field.decimals.is_none())?;
+    misfit("scale", is_numeric || field.scale.is_none())?;
+    misfit("offset", is_numeric || field.offset.is_none())?;
+    misfit("words", !is_numeric || !has_words)?;
+    let is_free_text = shape.kind == Kind::String && !has_words;
+    misfit("also_allow", is_free_text || field.also_allow.is_empty())?;
+
+    place.at("decimals").require(
+        field
+            .decimals
+            .is_none_or(|decimals| decimals <= MAX_DECIMALS),
+        format!("write 0 to {MAX_DECIMALS}"),
+    )?;
+    place.at("scale").require(
+        field
+            .scale
+            .is_none_or(|scale| (1e-15..=1e15).contains(&scale)),
+        "write a factor from 1e-15 to 1e15",
+    )?;
+    place.at("also_allow").require(
+        !field
+            .also_allow
+            .contains(|c: char| c.is_control() || c == ';'),
+        "`;` and control characters would let a caller add a command; remove them",
+    )?;
+    let place = place.at("words");
+    place.require(
+        shape.kind != Kind::Boolean || !has_words || field.words.keys().eq(["false", "true"]),
+        "write `wire.words = { true = \"…\", false = \"…\" }`",
+    )?;
+    place.require(
+        field
+            .words
+            .values()
+            .all(|word| !word.is_array() && !word.is_object()),
+        "a word is a text, a number, true or false",
+    )?;
+    place.require(
+        BTreeSet::from_iter(field.words.values().map(plain)).len() == field.words.len(),
+        "two values share a word, so a reading would be a guess; give each its own",
+    )
+}

@@ -1,0 +1,214 @@
+//! A command as a profile writes it, and as it is sent.
+
+use std::fmt;
+
+use fabric_schemas::CommandId;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::{Format, Pattern, SERIAL, Template, VALUE, plain};
+
+/// A table, or a string that stands for its `to`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(remote = "Self", deny_unknown_fields)]
+pub struct Message {
+    pub to: Template,
+    /// The object whose method `to` is.
+    pub on: Option<String>,
+    pub value: Option<Payload>,
+    #[serde(default, rename = "as", deserialize_with = "one_or_more")]
+    pub formats: Vec<Format>,
+}
+
+/// A value in which each text is a template.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Payload {
+    Text(Template),
+    List(Vec<Payload>),
+    Table(Vec<(String, Payload)>),
+    Constant(Value),
+}
+
+/// A caller's value in the instrument's terms.
+#[derive(Clone, Debug)]
+pub struct Spelled {
+    /// For a place inside a text.
+    pub text: String,
+    /// For a place of its own.
+    pub value: Value,
+}
+
+/// One command, ready to be sent.
+pub struct Order<'a> {
+    pub message: &'a Message,
+    pub to: String,
+    pub value: Option<Value>,
+    pub ack: Option<&'a Pattern>,
+    /// What `{#}` stood for, if the command has it. Its acknowledgement repeats this.
+    pub serial: Option<String>,
+}
+
+impl<'de> Deserialize<'de> for Message {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+        impl<'de> Visitor<'de> for Either {
+            type Value = Message;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a command in quotes, or a table with `to`")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Message, E> {
+                Ok(Message {
+                    to: text.to_owned().try_into().map_err(E::custom)?,
+                    on: None,
+                    value: None,
+                    formats: Vec::new(),
+                })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, keys: A) -> Result<Message, A::Error> {
+                Message::deserialize(MapAccessDeserializer::new(keys))
+            }
+        }
+        deserializer.deserialize_any(Either)
+    }
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Format>, D::Error> {
+    let listed = match Value::deserialize(deserializer)? {
+        list @ Value::Array(_) => list,
+        one => Value::Array(vec![one]),
+    };
+    Vec::deserialize(listed).map_err(de::Error::custom)
+}
+
+impl TryFrom<Value> for Payload {
+    type Error = String;
+
+    fn try_from(written: Value) -> Result<Self, String> {
+        Ok(match written {
+            Value::String(text) if !text.is_empty() => Self::Text(text.try_into()?),
+            Value::Array(items) => Self::List(
+                items
+                    .into_iter()
+                    .map(Self::try_from)
+                    .collect::<Result<_, _>>()?,
+            ),
+            Value::Object(keys) => {
+                let keys = keys
+                    .into_iter()
+                    .map(|(key, item)| Ok((key, item.try_into()?)));
+                Self::Table(keys.collect::<Result<_, String>>()?)
+            }
+            constant => Self::Constant(constant),
+        })
+    }
+}
+
+impl Payload {
+    fn placeholders(&self) -> Vec<&str> {
+        match self {
+            Self::Text(template) => template.placeholders().collect(),
+            Self::List(items) => items.iter().flat_map(Self::placeholders).collect(),
+            Self::Table(keys) => keys
+                .iter()
+                .flat_map(|(_, item)| item.placeholders())
+                .collect(),
+            Self::Constant(_) => Vec::new(),
+        }
+    }
+
+    fn fill(&self, spell: &dyn Fn(&str) -> Result<Spelled, String>) -> Result<Value, String> {
+        match self {
+            Self::Text(template) => match template.sole_placeholder() {
+                Some(name) => Ok(spell(name)?.value),
+                None => Ok(template.fill(|name| spell(name).map(|it| it.text))?.into()),
+            },
+            Self::List(items) => items.iter().map(|item| item.fill(spell)).collect(),
+            Self::Table(keys) => (keys.iter())
+                .map(|(key, item)| Ok((key.clone(), item.fill(spell)?)))
+                .collect(),
+            Self::Constant(value) => Ok(value.clone()),
+        }
+    }
+
+    /// Whether it is one value, and not a list or a table.
+    pub fn is_single(&self) -> bool {
+        matches!(self, Self::Text(_) | Self::Constant(_))
+    }
+
+    /// How many arguments it is.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::List(items) => items.len(),
+            _ => 1,
+        }
+    }
+}
+
+impl Message {
+    pub fn placeholders(&self) -> impl Iterator<Item = &str> {
+        (self.to.placeholders()).chain(self.value.iter().flat_map(Payload::placeholders))
+    }
+
+    /// For a protocol that sends text or JSON.
+    pub fn check_untyped(&self) -> Result<(), String> {
+        let message = "a command of this protocol has `to` and `value`; remove `on` and `as`";
+        (self.on.is_none() && self.formats.is_empty())
+            .then_some(())
+            .ok_or(message.into())
+    }
+
+    /// Completes a property's `set`, which may name no more than where the value goes.
+    pub fn carry_value(&mut self, format: Option<Format>) {
+        if self.value.is_none() && self.placeholders().next().is_none() {
+            self.value = Payload::try_from(Value::from(format!("{{{VALUE}}}"))).ok();
+        }
+        if self.formats.is_empty() {
+            self.formats.extend(format);
+        }
+    }
+
+    pub fn order<'a>(
+        &'a self,
+        ack: Option<&'a Pattern>,
+        spell: &dyn Fn(&str) -> Result<Spelled, String>,
+    ) -> Result<Order<'a>, String> {
+        let is_numbered = self.placeholders().any(|name| name == SERIAL);
+        let serial = is_numbered.then(|| CommandId::generate().to_string());
+        let spell = |name: &str| match serial.as_ref().filter(|_| name == SERIAL) {
+            Some(serial) => Ok(Spelled {
+                text: serial.clone(),
+                value: serial.as_str().into(),
+            }),
+            None => spell(name),
+        };
+        Ok(Order {
+            message: self,
+            to: self.to.fill(|name| spell(name).map(|it| it.text))?,
+            value: self.value.as_ref().map(|it| it.fill(&spell)).transpose()?,
+            ack,
+            serial,
+        })
+    }
+}
+
+impl Order<'_> {
+    pub fn arguments(&self) -> &[Value] {
+        match &self.value {
+            Some(Value::Array(items)) => items,
+            other => other.as_slice(),
+        }
+    }
+}
+
+impl fmt::Display for Order<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.to)?;
+        (self.value.iter()).try_for_each(|value| write!(f, " {}", plain(value)))
+    }
+}

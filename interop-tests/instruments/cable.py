@@ -1,0 +1,81 @@
+"""A cable between a bench and an instrument, on which a test makes things go wrong."""
+
+import contextlib
+import socket
+import subprocess
+import threading
+
+from facility import eventually, free_port
+
+
+class Cable:
+    """Requests always pass. Replies can be held back or garbled, and the plug can be pulled."""
+
+    def __init__(self, target_port, pty=None):
+        self.target_port, self.pty, self.port = target_port, pty, free_port()
+        self.flowing = threading.Event()
+        self.sockets, self.socat = [], None
+        self.garbling = self.late = False
+        self.mend()
+
+    def hold(self):
+        self.flowing.clear()
+
+    def deliver_with_the_next_request(self):
+        self.late = True
+
+    def garble(self):
+        self.garbling = True
+
+    def unplug(self):
+        plugged, self.sockets = self.sockets, []
+        for each in plugged:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+        if socat := self.socat:
+            self.socat = None
+            socat.kill()
+            socat.wait()
+            self.pty.unlink(missing_ok=True)
+        self.flowing.set()
+
+    def mend(self):
+        self.garbling = self.late = False
+        self.flowing.set()
+        if self.sockets:
+            return
+        listener = socket.create_server(("127.0.0.1", self.port))
+        self.sockets.append(listener)
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        if self.pty:
+            ends = [f"pty,link={self.pty},raw,echo=0", f"tcp:127.0.0.1:{self.port},nodelay"]
+            self.socat = subprocess.Popen(["socat", *ends])
+            eventually(self.pty.exists)
+
+    def _accept(self, listener):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = listener.accept()
+                far = socket.create_connection(("127.0.0.1", self.target_port))
+                self.sockets += [near, far]
+                for ends in [(near, far, self._request), (far, near, self._reply)]:
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, sink, treat):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(treat(data))
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def _request(self, data):
+        if self.late:
+            self.late = False
+            self.flowing.set()
+        return data
+
+    def _reply(self, data):
+        self.flowing.wait()
+        return b"\xf7\x00?\xfe garbage\r\n" if self.garbling else data

@@ -1,0 +1,67 @@
+"""The bundled profiles, against the simulators that others wrote of their instruments."""
+
+import json
+import socket
+import sys
+
+import pytest
+from facility import eventually, free_port, listens, verdict
+
+COMPLETED = ("completed", None)
+
+
+def ask(port, request, end=b"\n"):
+    """Speaks to the instrument directly, as its front panel would."""
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as line:
+        line.sendall(request + end)
+        return line.recv(1024).strip(end)
+
+
+@pytest.fixture(params=["tcp", "serial"])
+def simulate(request, start, facility, name, tmp_path):
+    def simulate(profile, kind, package):
+        port, pty = free_port(), tmp_path / "tty"
+        ways = {"tcp": f"127.0.0.1:{port}", "serial": str(pty)}
+        transports = [{"type": way, "url": url} for way, url in ways.items()]
+        device = {"name": profile, "class": kind, "package": package, "transports": transports}
+        (tmp_path / "server.json").write_text(json.dumps({"devices": [device]}))
+        start("sinstruments", sys.executable, "-m", "sinstruments", "-c", tmp_path / "server.json")
+        eventually(lambda: listens(port) and pty.exists())
+        address = f"{request.param}://{ways[request.param]}"
+        return port, facility.add(name, f'profile = "{profile}"\naddress = "{address}"')
+
+    return simulate
+
+
+def test_the_pressure_controller(simulate):
+    port, pace = simulate("pace", "Pace", "gepace.simulator")
+    assert 34.5 < pace.read()["pressure"] < 35.6
+    assert verdict(pace.write(setpoint=1.25, controlling=True)) == COMPLETED
+    assert ask(port, b"SOUR1:PRES?;OUTP1:STAT?") == b"SOUR1:PRES 1.25;OUTP1:STAT 1"
+    assert verdict(pace.stop()) == COMPLETED
+    assert ask(port, b"OUTP1:STAT?") == b"OUTP1:STAT 0"
+
+
+def test_the_cryostat_controller(simulate):
+    port, cryocon = simulate("cryocon", "CryoCon", "cryocon.simulator")
+    assert verdict(cryocon.write(setpoint=77.35)) == COMPLETED
+    assert verdict(cryocon.call("x-cap.cryocon.engage.v1")) == COMPLETED
+    assert ask(port, b"LOOP? 1:SETP;:CONT?") == b"77.350;ON"
+    # The simulator's sensor is faulty in one reading of three.
+    eventually(lambda: cryocon.read()["temperature"] is None)
+    assert 11 < eventually(lambda: cryocon.read()["temperature"]) < 15
+    assert verdict(cryocon.stop()) == COMPLETED
+    assert ask(port, b"CONT?") == b"OFF"
+
+
+def test_the_heating_stage(start, facility, name):
+    port = free_port()
+    adapter = f"stream: {{bind_address: 127.0.0.1, port: {port}}}"
+    log = start("lewis", sys.executable, "-m", "lewis", "linkam_t95", "-p", adapter)
+    eventually(lambda: "Listening on" in log.read_text())
+    stage = facility.add(name, f'profile = "linkam-t95"\naddress = "tcp://127.0.0.1:{port}"')
+    assert stage.read() == {"temperature": 24}
+    assert verdict(stage.call("x-cap.linkam.ramp.v1", rate=150, target=26.5)) == COMPLETED
+    eventually(lambda: stage.read() == {"temperature": 26.5})
+    assert verdict(stage.stop()) == COMPLETED
+    eventually(lambda: ask(port, b"T", b"\r")[0] == 0x01)

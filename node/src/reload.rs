@@ -1,0 +1,86 @@
+//! Reading the bench's files again while it runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_config::BenchConfig;
+use fabric_schemas::source::Mistake;
+use fabric_schemas::{Code, MhsError};
+use serde::Serialize;
+use tokio::time::timeout;
+
+use crate::bench::{Bench, Changes};
+use crate::fitting::{Fitting, fit};
+
+/// It outlasts an election.
+const TELL_WITHIN: Duration = Duration::from_secs(10);
+
+pub struct Reloader {
+    pub bench: Arc<Bench>,
+    /// As it was at the start.
+    pub config: BenchConfig,
+}
+
+#[derive(Serialize)]
+pub struct Reloaded {
+    #[serde(flatten)]
+    changes: Changes,
+    /// If not, it will as soon as it is in touch and has a quorum.
+    cluster_knows: bool,
+}
+
+impl Reloader {
+    /// It runs to its end even if its caller leaves.
+    pub async fn reload(self: &Arc<Self>) -> Result<Reloaded, MhsError> {
+        let (context, reloader) = (&self.bench.context, self.clone());
+        let work = context.tasks.spawn(async move {
+            let reading = reloader.clone();
+            let fittings = tokio::task::spawn_blocking(move || reading.read()).await;
+            let fittings = fittings.map_err(crashed)?.map_err(|mistake| {
+                MhsError::new(Code::ManifestInvalid, mistake.to_string())
+                    .remedy("Nothing was changed. Correct the file, and reload again.")
+            })?;
+            reloader.bench.refit(fittings).await
+        });
+        let changes = work.await.map_err(crashed)?;
+        let changes =
+            changes.inspect_err(|error| tracing::error!("not reloaded: {}", error.message))?;
+        tracing::info!(?changes, "the configuration was reloaded");
+        let (mut untold, is_alone) = (
+            context.untold.subscribe(),
+            context.alone_since.borrow().is_some(),
+        );
+        let patience = if is_alone {
+            Duration::ZERO
+        } else {
+            TELL_WITHIN
+        };
+        let cluster_knows = timeout(patience, untold.wait_for(|untold| !untold))
+            .await
+            .is_ok();
+        Ok(Reloaded {
+            changes,
+            cluster_knows,
+        })
+    }
+
+    fn read(&self) -> Result<Vec<Fitting>, Mistake> {
+        let (running, context) = (&self.config, &self.bench.context);
+        let config = BenchConfig::load(&running.path)?;
+        for (key, is_same) in [
+            ("data_dir", config.data_dir == running.data_dir),
+            ("listen", config.listen == running.listen),
+            ("discovery", config.discovery == running.discovery),
+        ] {
+            if !is_same {
+                let message = format!("`{key}` has changed, and that takes a restart of the bench");
+                return Err(Mistake::new(running.path.display(), message));
+            }
+        }
+        fit(&config, &context.endpoint_id, &context.name)
+    }
+}
+
+fn crashed(error: tokio::task::JoinError) -> MhsError {
+    MhsError::new(Code::Internal, format!("the reload broke off: {error}"))
+}
