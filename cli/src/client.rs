@@ -4,6 +4,7 @@ mod access;
 mod act;
 mod artifact;
 mod backup;
+mod bridge;
 mod checkpoint;
 mod commands;
 mod connection;
@@ -108,6 +109,10 @@ pub enum Command {
     Settings(access::Settings),
     /// Save all that `restore` needs, secrets included
     Backup(backup::Backup),
+    /// Serve the facility to an agent host, as MCP on stdin and stdout
+    Mcp(bridge::Mcp),
+    /// Serve the facility's API as lines of JSON-RPC on stdin and stdout
+    Stdio(Connection),
     /// Show an endpoint's identity, versions and limits
     Hello(Connection),
     /// List the endpoints of MHS_ENDPOINTS and the endpoints file, and probe them
@@ -128,6 +133,9 @@ pub async fn run(command: Command) -> ExitCode {
     let (json, outcome) = match command {
         Command::Devices(to) => (to.json, overview::devices(&to).await),
         Command::Hello(to) => (to.json, overview::hello(&to).await),
+        // Their stdout is the protocol's, so an error goes to stderr even with `--json`.
+        Command::Mcp(it) => (false, it.run().await),
+        Command::Stdio(to) => (false, bridge::stdio(&to).await),
         Command::Describe(it) => (it.connection.json, it.run().await),
         Command::Read(it) => (it.connection.json, it.run().await),
         Command::Write(it) => (it.how.connection.json, it.run().await),

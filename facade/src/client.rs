@@ -5,6 +5,7 @@ mod events;
 mod export;
 mod failover;
 mod member;
+mod relay;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ pub use self::events::Events;
 pub use self::export::{Export, Page};
 use self::failover::{Attempt, Failover, Repeat};
 use self::member::Member;
+pub(crate) use self::member::request;
 pub use self::member::{DEFAULT_PORT, base_url};
 
 /// How many addresses a client takes.
@@ -93,7 +95,7 @@ impl Client {
         patience: Duration,
     ) -> Result<RawJson, MhsError> {
         let failover = Failover::new(Repeat::of(method, &params), &params);
-        let request = member::request(method, params);
+        let request = request(method, params);
         let attempt = |member| Member::call(member, request.clone(), patience);
         self.fail_over(failover, attempt, failover::passing_refusal)
             .await
@@ -171,7 +173,7 @@ pub fn decode<T: DeserializeOwned>(answer: &Value) -> Result<T, MhsError> {
     T::deserialize(answer).map_err(unreadable)
 }
 
-fn parse<T: DeserializeOwned>(result: &RawJson) -> Result<T, MhsError> {
+pub(crate) fn parse<T: DeserializeOwned>(result: &RawJson) -> Result<T, MhsError> {
     serde_json::from_str(result.get()).map_err(unreadable)
 }
 

@@ -5,8 +5,10 @@ mod certificate;
 mod events;
 mod gate;
 mod listener;
+mod mcp;
 mod refusal;
 mod routes;
+mod ws;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,22 +19,28 @@ use axum::routing::{MethodRouter, get, post};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub use self::certificate::ApiCertificate;
 use self::events::Readers;
 use self::gate::Gate;
-use crate::Endpoint;
+use self::mcp::Hosts;
 use crate::limits::CONNECTION_SHARING;
 use crate::rpc::Dispatcher;
 use crate::shares::Shares;
+use crate::{Endpoint, Role};
 
 const RPC_PATH: &str = "/mhs/v1/rpc";
 const EVENTS_PATH: &str = "/mhs/v1/events";
+const WS_PATH: &str = "/mhs/v1/ws";
+const MCP_PATH: &str = "/mcp";
 pub(crate) const BACKUP_PATH: &str = "/x-fabric/v1/backup";
 /// Every path that is served.
-pub const ROUTES: [&str; 8] = [
+pub const ROUTES: [&str; 10] = [
     RPC_PATH,
     EVENTS_PATH,
+    WS_PATH,
+    MCP_PATH,
     "/mhs/v1/schema/{*reference}",
     "/mhs/v1/artifacts/{digest}",
     BACKUP_PATH,
@@ -77,6 +85,10 @@ struct Site {
     gate: Gate,
     readers: Readers,
     connections: Shares,
+    /// WebSockets outlive the HTTP connections that they began as.
+    sockets: TaskTracker,
+    /// None at a bench, which serves no MCP.
+    hosts: Option<Hosts>,
     shutdown: CancellationToken,
 }
 
@@ -89,8 +101,12 @@ pub async fn serve(
 ) -> Result<(), ServeError> {
     let tls = options.acceptor(listener.local_addr()?)?;
     let drained = CancellationToken::new();
+    let (transports, hosts): (&[_], _) = match endpoint.role() {
+        Role::Member(_) => (&["http", "sse", "ws", "mcp"], Some(Hosts::default())),
+        Role::Bench(_) => (&["http", "sse", "ws"], None),
+    };
     let site = Arc::new(Site {
-        dispatcher: Dispatcher::new(endpoint, &["http", "sse"]),
+        dispatcher: Dispatcher::new(endpoint, transports),
         gate: Gate {
             scheme: if tls.is_some() { "https" } else { "http" },
             allowed_hosts: options.allowed_hosts,
@@ -98,6 +114,8 @@ pub async fn serve(
         },
         readers: Readers::default(),
         connections: Shares::new(CONNECTION_SHARING),
+        sockets: TaskTracker::new(),
+        hosts,
         shutdown: drained.clone(),
     });
     let governed = from_fn_with_state(site.clone(), gate::govern);
@@ -105,6 +123,8 @@ pub async fn serve(
     let handlers: [MethodRouter<Arc<Site>>; ROUTES.len()] = [
         post(routes::rpc),
         get(events::stream).route_layer(governed.clone()),
+        get(ws::upgrade).route_layer(governed.clone()),
+        post(mcp::serve),
         get(routes::schema).route_layer(governed.clone()),
         get(artifacts::fetch).route_layer(governed.clone()),
         get(routes::backup).route_layer(governed),
@@ -124,6 +144,8 @@ pub async fn serve(
         shutdown.cancelled().await;
         site.dispatcher.drain.run().await;
         drained.cancel();
+        site.sockets.close();
+        site.sockets.wait().await;
     };
     tokio::join!(drain, listener::run(listener, tls, router, drained.clone()));
     Ok(())

@@ -3,14 +3,17 @@
 pub mod client;
 mod deputy;
 mod drain;
+mod duplex;
 mod endpoint;
 mod feed;
 mod governor;
 mod http;
 mod limits;
+pub mod mcp;
 mod methods;
 mod rpc;
 pub mod shares;
+pub mod stdio;
 #[cfg(test)]
 mod tests;
 

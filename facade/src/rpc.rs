@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use fabric_schemas::access::Caller;
 use fabric_schemas::manifest::{Manifest, Mode};
-use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, RawJson, Timestamp};
+use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, RawJson, Timestamp, json};
 use futures::future::join_all;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
+use tokio::task::JoinError;
 use tokio::time::Instant;
 
 pub use self::decode::STOP_METHOD;
@@ -19,6 +20,7 @@ use self::decode::{Message, Request};
 use crate::Endpoint;
 use crate::drain::Drain;
 use crate::governor::{Attempt, Governor};
+use crate::limits::MAX_REQUEST_BYTES;
 use crate::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
 use crate::methods::{self, Call, Kind, Outcome, stop};
 use crate::shares::Shares;
@@ -74,6 +76,27 @@ struct ErrorObject {
     data: MhsError,
 }
 
+pub const EVENT_METHOD: &str = "mhs.event";
+
+/// The notification that carries an event, on every transport.
+pub fn notification(event: impl Serialize) -> String {
+    #[derive(Serialize)]
+    struct Notification<T> {
+        jsonrpc: &'static str,
+        method: &'static str,
+        params: T,
+    }
+    text_of(&Notification {
+        jsonrpc: "2.0",
+        method: EVENT_METHOD,
+        params: event,
+    })
+}
+
+pub fn text_of(message: &impl Serialize) -> String {
+    Box::<str>::from(json::to_raw(message)).into()
+}
+
 impl Response {
     pub fn new(id: Value, outcome: Outcome) -> Self {
         let (result, error) = match outcome {
@@ -89,6 +112,13 @@ impl Response {
                 message: data.message.clone(),
                 data,
             }),
+        }
+    }
+
+    pub fn into_outcome(self) -> Outcome {
+        match self.error {
+            Some(error) => Err(error.data),
+            None => Ok(self.result.unwrap_or_default()),
         }
     }
 
@@ -294,6 +324,16 @@ impl Dispatcher {
             overflow,
         })
     }
+}
+
+/// The task that made a call ended without its answer.
+pub fn crashed(error: JoinError) -> MhsError {
+    MhsError::new(Code::OutcomeUnknown, format!("the call broke off: {error}"))
+}
+
+pub fn too_large() -> MhsError {
+    let message = format!("the request is larger than the limit of {MAX_REQUEST_BYTES} bytes");
+    MhsError::new(Code::PayloadTooLarge, message)
 }
 
 pub fn too_busy() -> MhsError {

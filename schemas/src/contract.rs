@@ -27,7 +27,7 @@ use serde_json::Value;
 
 pub(crate) use self::allowance::quantity;
 pub use self::binding::{BindingContract, Purpose, TEST_HOOKS};
-pub use self::check::Checked;
+pub use self::check::{Checked, check_structure};
 pub use self::limits::{Budget, EffectiveLimits};
 use crate::catalogue::{self, Status};
 use crate::manifest::{Description, DeviceState, Manifest};

@@ -3,6 +3,7 @@
 // The harness fails a test as the test itself would.
 #![allow(clippy::unwrap_used)]
 
+mod bridges;
 mod client;
 mod demo;
 mod deployment;

@@ -129,7 +129,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
 
 /// The status that nobody, the viewer, the agent, another agent and the operator get.
 /// The session in a path is the agent's.
-fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 8] {
+fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 10] {
     let digest = Digest::of_bytes(b"none");
     let route = |pattern: &'static str, rest: &str, statuses| {
         let fixed = pattern.split('{').next().unwrap();
@@ -142,6 +142,9 @@ fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 8] {
             &format!("?session_id={session}"),
             [401, 403, 200, 403, 403],
         ),
+        // These two requests pass the door, and lack the headers that their protocols need.
+        route("/mhs/v1/ws", "", [401, 400, 400, 400, 400]),
+        route("/mcp", "", [401, 406, 406, 406, 406]),
         route(
             "/mhs/v1/schema/{*reference}",
             "receipt",
@@ -236,7 +239,7 @@ impl Callers {
 
     fn status(&self, caller: Option<usize>, path: &str) -> u16 {
         let host = self.lab.url("c1").strip_prefix("http://").unwrap();
-        let (verb, body) = match path.ends_with("rpc") {
+        let (verb, body) = match path.ends_with("rpc") || path == "/mcp" {
             true => (
                 "POST",
                 r#"{"jsonrpc": "2.0", "id": 1, "method": "mhs.devices.list"}"#,

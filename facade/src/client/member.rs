@@ -57,6 +57,7 @@ fn is_loopback(url: &Url) -> bool {
     host == "localhost" || address.is_ok_and(|address| address.is_loopback())
 }
 
+#[derive(Clone)]
 pub(super) struct Member {
     base: Url,
     http: reqwest::Client,
@@ -102,13 +103,17 @@ impl Member {
         self.http.get(self.url(path))
     }
 
-    pub async fn call(&self, request: Bytes, patience: Duration) -> Attempt<RawJson> {
+    pub async fn post(&self, request: Bytes, patience: Duration) -> Attempt<Vec<u8>> {
         let request = (self.http.post(self.url("/mhs/v1/rpc")))
             .headers(self.credentials.clone())
             .header(CONTENT_TYPE, "application/json")
             .timeout(patience)
             .body(request);
-        match fetch(request, MAX_PAGE_TEXT_BYTES).await.answer() {
+        fetch(request, MAX_PAGE_TEXT_BYTES).await
+    }
+
+    pub async fn call(&self, request: Bytes, patience: Duration) -> Attempt<RawJson> {
+        match self.post(request, patience).await.answer() {
             Ok(body) => read_answer(&body)
                 .unwrap_or_else(|| Attempt::Dropped("the answer is not JSON-RPC".to_owned())),
             Err(failed) => failed,
@@ -159,7 +164,7 @@ fn http_client(base: &Url, ca_pem: Option<&str>) -> Result<reqwest::Client, MhsE
 }
 
 /// The body of a JSON-RPC request. HTTP pairs it with its answer, so one id serves for all.
-pub(super) fn request(method: &str, params: Value) -> Bytes {
+pub(crate) fn request(method: &str, params: Value) -> Bytes {
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
     request.to_string().into()
 }

@@ -10,7 +10,7 @@ use axum::http::header::{self, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use fabric_schemas::access::Principal;
+use fabric_schemas::access::{Caller, Principal};
 use fabric_schemas::bench::{ArtifactChunk, BenchCall};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError};
 use futures::{StreamExt, stream};
@@ -31,7 +31,7 @@ pub struct Params {
     device_id: DeviceId,
 }
 
-struct Download {
+pub struct Download {
     endpoint: Arc<dyn Endpoint>,
     principal: Principal,
     device_id: DeviceId,
@@ -40,6 +40,34 @@ struct Download {
 }
 
 impl Download {
+    pub fn new(
+        endpoint: Arc<dyn Endpoint>,
+        caller: Caller,
+        device_id: DeviceId,
+        digest: Digest,
+    ) -> Result<Self, MhsError> {
+        readable_device(&*endpoint, &caller, &device_id)?;
+        Ok(Self {
+            endpoint,
+            principal: caller.principal,
+            device_id,
+            digest,
+            offset: 0,
+        })
+    }
+
+    /// The whole artifact, or more than `enough` bytes of it.
+    pub async fn collect(mut self, enough: usize) -> Result<Vec<u8>, MhsError> {
+        let mut whole = Vec::new();
+        loop {
+            let (chunk, bytes) = self.next().await?;
+            whole.extend(bytes);
+            if self.offset >= chunk.size_bytes || whole.len() > enough {
+                return Ok(whole);
+            }
+        }
+    }
+
     async fn next(&mut self) -> Result<(ArtifactChunk, Vec<u8>), MhsError> {
         let question = BenchCall::Artifact {
             principal: self.principal.clone(),
@@ -68,14 +96,7 @@ pub async fn fetch(
 ) -> Result<Response, Refusal> {
     let (Path(digest), Query(Params { device_id })) = (digest?, query?);
     let endpoint = site.dispatcher.endpoint.clone();
-    readable_device(&*endpoint, &bearer.arrival.caller, &device_id)?;
-    let mut download = Download {
-        endpoint,
-        principal: bearer.arrival.caller.principal,
-        device_id,
-        digest,
-        offset: 0,
-    };
+    let mut download = Download::new(endpoint, bearer.arrival.caller, device_id, digest)?;
     let (chunk, first) = download.next().await?;
     let size = chunk.size_bytes;
     let rest = stream::try_unfold(download, move |mut download| async move {

@@ -1,6 +1,7 @@
 //! Server-sent events (TPT-016 to TPT-019).
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use fabric_schemas::session::unknown_subscription;
 use fabric_schemas::{Code, MhsError, SubscriptionId};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Site;
@@ -24,8 +25,8 @@ use super::refusal::Refusal;
 use crate::feed::{Feed, Numbered, Seq};
 use crate::limits::MAX_STREAMS;
 use crate::methods::live_session;
+use crate::rpc::{EVENT_METHOD, notification};
 
-const EVENT_METHOD: &str = "mhs.event";
 const RECONNECT_AFTER: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
@@ -34,7 +35,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 pub struct Readers(Mutex<HashMap<Principal, Arc<Semaphore>>>);
 
 impl Readers {
-    fn admit(&self, principal: &Principal) -> Result<OwnedSemaphorePermit, MhsError> {
+    pub fn admit(&self, principal: &Principal) -> Result<OwnedSemaphorePermit, MhsError> {
         let mut readers = self.0.lock();
         readers.retain(|_, places| places.available_permits() < MAX_STREAMS);
         let places = readers.entry(principal.clone());
@@ -81,22 +82,10 @@ pub async fn stream(
     Ok(([("x-accel-buffering", "no")], sse).into_response())
 }
 
-fn frame(params: Numbered) -> Result<Event, axum::Error> {
-    #[derive(Serialize)]
-    struct Notification {
-        jsonrpc: &'static str,
-        method: &'static str,
-        params: Numbered,
-    }
-    let id = format!("{}:{}", params.subscription_id, params.seq.0);
-    Event::default()
-        .id(id)
-        .event(EVENT_METHOD)
-        .json_data(Notification {
-            jsonrpc: "2.0",
-            method: EVENT_METHOD,
-            params,
-        })
+fn frame(event: Numbered) -> Result<Event, Infallible> {
+    let id = format!("{}:{}", event.subscription_id, event.seq.0);
+    let head = Event::default().id(id).event(EVENT_METHOD);
+    Ok(head.data(notification(event)))
 }
 
 fn last_seen(headers: &HeaderMap) -> Option<(SubscriptionId, Seq)> {

@@ -16,11 +16,13 @@ use tokio::time::Instant;
 
 use super::listener::Connection;
 use super::refusal::Refusal;
-use super::{RPC_PATH, Site};
+use super::{MCP_PATH, RPC_PATH, Site};
 use crate::governor::Attempt;
 use crate::rpc::{Arrival, too_busy};
 
 const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+/// What a connection past the limit may ask for: where a stop can be sent, and a sign of life.
+const OVERFLOW_PATHS: [&str; 3] = [RPC_PATH, MCP_PATH, "/healthz"];
 
 /// The names under which the API may be reached. A web page cannot forge either header.
 pub struct Gate {
@@ -91,10 +93,11 @@ pub async fn guard(
     }
     let origin = request.headers().get(header::ORIGIN).cloned();
     let mut response =
-        if connection.is_overflow() && ![RPC_PATH, "/healthz"].contains(&request.uri().path()) {
+        if connection.is_overflow() && !OVERFLOW_PATHS.contains(&request.uri().path()) {
             Refusal::from(too_busy()).into_response()
         } else if origin.is_some() && request.method() == Method::OPTIONS {
-            let allowed = "authorization, content-type, last-event-id";
+            let allowed = "authorization, content-type, last-event-id, mcp-protocol-version, \
+                           mcp-session-id, mcp-method, mcp-name";
             (
                 StatusCode::NO_CONTENT,
                 [(header::ACCESS_CONTROL_ALLOW_HEADERS, allowed)],

@@ -16,7 +16,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -41,20 +41,32 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 pub struct Connection {
     pub local: SocketAddr,
     past_limit: bool,
-    /// What its first principal got. It ends with the connection, not with its calls.
-    share: Weak<OnceLock<Option<Share>>>,
+    /// The connection has ended, and not because the server is shutting down.
+    pub hung_up: CancellationToken,
+    seat: Weak<Seat>,
+}
+
+/// What a connection takes up. It ends with the connection, not with its calls.
+pub struct Seat {
+    place: Option<OwnedSemaphorePermit>,
+    /// What its first principal got.
+    share: OnceLock<Option<Share>>,
 }
 
 impl Connection {
     /// Whether it is past the limit or past its principal's share, and so serves one request.
     pub fn is_overflow(&self) -> bool {
-        let share = self.share.upgrade();
-        self.past_limit || share.is_some_and(|share| matches!(share.get(), Some(None)))
+        self.past_limit || (self.seat()).is_some_and(|seat| matches!(seat.share.get(), Some(None)))
+    }
+
+    /// Whatever takes the socket over must hold this. None once the connection has ended.
+    pub fn seat(&self) -> Option<Arc<Seat>> {
+        self.seat.upgrade()
     }
 
     pub fn count_for(&self, principal: &str, shares: &Shares) {
-        if let Some(share) = self.share.upgrade().filter(|_| !self.past_limit) {
-            share.get_or_init(|| shares.take(principal));
+        if let Some(seat) = self.seat().filter(|_| !self.past_limit) {
+            seat.share.get_or_init(|| shares.take(principal));
         }
     }
 }
@@ -103,9 +115,13 @@ pub async fn run(
         };
         let place = places.clone().try_acquire_owned().ok();
         let past_limit = place.is_none();
+        let seat = Seat {
+            place,
+            share: OnceLock::new(),
+        };
         let served = secure(
             socket,
-            past_limit,
+            Arc::new(seat),
             tls.clone(),
             router.clone(),
             shutdown.clone(),
@@ -114,7 +130,6 @@ pub async fn run(
             if let Err(error) = served.await {
                 tracing::debug!(%error, "a connection ended badly");
             }
-            drop(place);
         });
         if past_limit {
             // The newest always gets in, so that idle connections cannot shut out a stop.
@@ -139,7 +154,7 @@ pub async fn run(
 
 async fn secure(
     socket: TcpStream,
-    past_limit: bool,
+    seat: Arc<Seat>,
     tls: Option<TlsAcceptor>,
     router: Router,
     shutdown: CancellationToken,
@@ -148,11 +163,11 @@ async fn secure(
     // Ends a connection whose peer has vanished or has stopped reading.
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(SOCKET_TIMEOUT))?;
-    let share = Arc::new(OnceLock::new());
     let connection = Connection {
         local: socket.local_addr()?,
-        past_limit,
-        share: Arc::downgrade(&share),
+        past_limit: seat.place.is_none(),
+        hung_up: CancellationToken::new(),
+        seat: Arc::downgrade(&seat),
     };
     match tls {
         None => converse(socket, connection, router, shutdown).await,
@@ -164,12 +179,12 @@ async fn secure(
 }
 
 async fn converse(
-    mut socket: impl AsyncRead + AsyncWrite + Unpin,
+    socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     connection: Connection,
     router: Router,
     shutdown: CancellationToken,
 ) -> io::Result<()> {
-    let keep_alive = !connection.past_limit;
+    let (keep_alive, hung_up) = (!connection.past_limit, connection.hung_up.clone());
     // Each request is its own task from the moment that it is parsed: a caller who sends
     // a stop and hangs up has still sent a stop.
     let service = service_fn(move |mut request: hyper::Request<Incoming>| {
@@ -182,13 +197,17 @@ async fn converse(
         .header_read_timeout(SOCKET_TIMEOUT)
         .max_header_size(MAX_HEADER_BYTES)
         .keep_alive(keep_alive)
-        .serve_connection(TokioIo::new(&mut socket), service);
+        .serve_connection(TokioIo::new(socket), service)
+        .with_upgrades();
     let Some(outcome) = shutdown.run_until_cancelled(&mut served).await else {
         Pin::new(&mut served).graceful_shutdown();
         return served.await.map_err(io::Error::other);
     };
-    drop(served);
+    hung_up.cancel();
     outcome.map_err(io::Error::other)?;
+    let Some(mut socket) = served.into_parts().map(|parts| parts.io.into_inner()) else {
+        return Ok(());
+    };
     // Closing on unread bytes resets the connection, and the caller would never see its refusal.
     timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await??;
     Ok(())

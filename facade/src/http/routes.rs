@@ -15,10 +15,10 @@ use tokio::time::{Instant, timeout};
 
 use super::gate::Bearer;
 use super::refusal::{Refusal, status_of};
-use super::{EVENTS_PATH, RPC_PATH, Site};
+use super::{EVENTS_PATH, MCP_PATH, RPC_PATH, Site, WS_PATH};
 use crate::limits::{MAX_REQUEST_BYTES, SOCKET_TIMEOUT};
 use crate::methods::{Call, schemas};
-use crate::rpc::Reply;
+use crate::rpc::{Reply, too_large};
 
 pub async fn rpc(
     State(site): State<Arc<Site>>,
@@ -62,13 +62,9 @@ fn transport_status(error: &MhsError) -> Option<StatusCode> {
     .then(|| status_of(error))
 }
 
-async fn read(body: Body) -> Result<Bytes, Refusal> {
-    let too_large = || {
-        let message = format!("the request is larger than the limit of {MAX_REQUEST_BYTES} bytes");
-        Refusal::from(MhsError::new(Code::PayloadTooLarge, message))
-    };
+pub async fn read(body: Body) -> Result<Bytes, Refusal> {
     if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-        return Err(too_large());
+        return Err(too_large().into());
     }
     let incomplete = |status| {
         let remedy = format!("Send the whole body within {} s.", SOCKET_TIMEOUT.as_secs());
@@ -81,7 +77,7 @@ async fn read(body: Body) -> Result<Bytes, Refusal> {
     .await
     {
         Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large().into()),
         Ok(Err(_)) => Err(incomplete(StatusCode::BAD_REQUEST)),
         Err(_) => Err(incomplete(StatusCode::REQUEST_TIMEOUT)),
     }
@@ -105,6 +101,9 @@ pub async fn descriptor(
     struct Transports {
         http: &'static str,
         sse: &'static str,
+        ws: &'static str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        mcp: Option<&'static str>,
     }
     let (endpoint, caller) = (
         &site.dispatcher.endpoint,
@@ -118,6 +117,8 @@ pub async fn descriptor(
         transports: Transports {
             http: RPC_PATH,
             sse: EVENTS_PATH,
+            ws: WS_PATH,
+            mcp: site.hosts.is_some().then_some(MCP_PATH),
         },
         auth: ["bearer"],
         devices: directory.keys().filter(readable).collect(),

@@ -14,7 +14,14 @@ async fn hello_agrees_on_a_major_version() {
     assert_eq!(hello["mhs_version"], "1.0");
     assert_eq!(
         hello["features"],
-        json!(["MHS.SAFETY.NOT_CERTIFIED", "batch", "http", "sse"])
+        json!([
+            "MHS.SAFETY.NOT_CERTIFIED",
+            "batch",
+            "http",
+            "sse",
+            "ws",
+            "mcp"
+        ])
     );
     for offered in [json!(["2.0", "10.0"]), json!([])] {
         let error = agent

@@ -85,7 +85,7 @@ async fn subscribe(user: &User, device: &str) -> String {
         .to_owned()
 }
 
-fn batch(device: &str, payloads: &[u64]) -> EventBatch {
+pub fn batch(device: &str, payloads: &[u64]) -> EventBatch {
     let event = |payload| {
         let event = json!({"ts": Timestamp::now(), "stream": "state", "device_id": device, "payload": payload});
         serde_json::from_value(event).unwrap()
@@ -96,7 +96,7 @@ fn batch(device: &str, payloads: &[u64]) -> EventBatch {
     }
 }
 
-fn queue(server: &Server, bench: &'static str, batch: EventBatch) {
+pub fn queue(server: &Server, bench: &'static str, batch: EventBatch) {
     server
         .lab
         .arrange(|state| state.batches.entry(bench).or_default().push_back(batch));

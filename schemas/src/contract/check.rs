@@ -128,6 +128,15 @@ impl BindingContract {
     }
 }
 
+/// Holds an input to all of `schema` but its numeric bounds, which are a bench's to refuse.
+pub fn check_structure(schema: &Value, input: &Value) -> Result<(), MhsError> {
+    let validator = super::schema::validator(schema)
+        .map_err(|why| super::invalid("schema_invalid", format!("the input's schema {why}")))?;
+    let errors = validator.iter_errors(input);
+    let structural = errors.filter(|error| !is_numeric_bound(error));
+    schema_refusal(Code::InputInvalid, "the input", structural).map_or(Ok(()), Err)
+}
+
 pub(super) fn is_numeric_bound(error: &ValidationError<'_>) -> bool {
     ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"].contains(&error.kind().keyword())
 }

@@ -1,0 +1,69 @@
+//! What a connection must know of a message that it passes on.
+
+use std::str::FromStr;
+
+use fabric_schemas::SessionId;
+use serde_json::Value;
+
+use crate::methods::{Kind, kind};
+use crate::rpc::decode::{Message, Request, decode};
+
+pub struct Outline {
+    /// What a refusal of the whole message answers to. None for a notification.
+    pub id: Option<Value>,
+    pub stops: bool,
+    pub resets: bool,
+    /// It waits for no other message, and is not refused for their number.
+    pub overtakes: bool,
+    pub device: Option<String>,
+    /// The id and the session of each `mhs.subscribe`.
+    pub subscribes: Vec<(Value, SessionId)>,
+}
+
+impl Outline {
+    pub fn of(bytes: &[u8]) -> Self {
+        let message = decode(bytes);
+        let all = requests(&message);
+        let single = match &message {
+            Message::Single(request) => Some(request),
+            _ => None,
+        };
+        let stops = all.iter().any(Request::is_stop);
+        let cannot_wait =
+            |it: &Request| kind(&it.method) == Kind::Urgent || it.method == "mhs.session.heartbeat";
+        let subscribes = all.iter().filter(|it| it.method == "mhs.subscribe");
+        Self {
+            id: single.map_or(Some(Value::Null), |request| request.id.clone()),
+            stops,
+            resets: !stops && all.iter().any(|it| it.method == "mhs.safety.reset"),
+            overtakes: stops || single.is_some_and(cannot_wait),
+            device: single.and_then(|request| param(request, "device_id")),
+            subscribes: subscribes
+                .filter_map(|it| it.id.clone().zip(param(it, "session_id")))
+                .collect(),
+        }
+    }
+}
+
+/// The requests of a message that will be served.
+pub fn requests(message: &Message) -> &[Request] {
+    match message {
+        Message::Single(request) => std::slice::from_ref(request),
+        Message::Batch(requests) => requests,
+        Message::Refused { stops, .. } => stops,
+    }
+}
+
+fn param<T: FromStr>(request: &Request, name: &str) -> Option<T> {
+    request.params.get(name)?.as_str()?.parse().ok()
+}
+
+/// The identifier `member` of the result that `answer`, perhaps a batch, has for one request.
+pub fn id_in<T: FromStr>(answer: &str, request_id: &Value, member: &str) -> Option<T> {
+    let responses = match serde_json::from_str(answer).ok()? {
+        Value::Array(responses) => responses,
+        response => vec![response],
+    };
+    let mut own = responses.iter().filter(|it| it["id"] == *request_id);
+    own.find_map(|response| response["result"][member].as_str()?.parse().ok())
+}

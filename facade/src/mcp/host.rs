@@ -1,0 +1,111 @@
+//! The host's side of one tool call: whether it still waits, and what it is told meanwhile.
+
+use std::time::Duration;
+
+use fabric_schemas::receipt::Progress;
+use fabric_schemas::{Code, MhsError};
+use parking_lot::Mutex;
+use rmcp::model::{ProgressNotificationParam, ProgressToken};
+use rmcp::service::RequestContext;
+use rmcp::{Peer, RoleServer};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+/// How often work is looked at while a call waits for it.
+pub const POLL: Duration = Duration::from_millis(200);
+const MAX_WAIT_MS: u64 = 60_000;
+/// A host that does not read its progress must not hold up its cancel.
+const REPORT_WITHIN: Duration = Duration::from_secs(1);
+
+pub struct Host {
+    pub cancelled: CancellationToken,
+    pub retry_token: Option<String>,
+    peer: Peer<RoleServer>,
+    progress_token: Option<ProgressToken>,
+    reported: Mutex<f64>,
+}
+
+/// The argument of a tool that can wait for an end.
+#[derive(Deserialize)]
+pub struct Patience {
+    #[serde(default)]
+    wait_ms: u64,
+}
+
+impl Host {
+    pub fn of(context: RequestContext<RoleServer>, cancelled: Option<CancellationToken>) -> Self {
+        let text = |token: &Value| token.as_str().map_or(token.to_string(), str::to_owned);
+        let retry_token = context.meta.get("retryToken").filter(|it| !it.is_null());
+        Self {
+            retry_token: retry_token.map(text),
+            progress_token: context.meta.get_progress_token(),
+            cancelled: cancelled.unwrap_or(context.ct),
+            peer: context.peer,
+            reported: Mutex::new(f64::NEG_INFINITY),
+        }
+    }
+
+    /// Asked last before something is sent that acts.
+    pub fn still_waits(&self) -> Result<(), MhsError> {
+        let message = "the call was cancelled before anything was sent";
+        match self.cancelled.is_cancelled() {
+            true => Err(MhsError::new(Code::OutcomeAborted, message).remedy("Nothing acted.")),
+            false => Ok(()),
+        }
+    }
+
+    pub fn wants_progress(&self) -> bool {
+        self.progress_token.is_some()
+    }
+
+    /// MCP lets progress only rise, so what has not risen is left out.
+    pub async fn report(&self, done: f64, total: Option<f64>, message: String) {
+        let Some(token) = self.progress_token.clone() else {
+            return;
+        };
+        if done <= *self.reported.lock() {
+            return;
+        }
+        *self.reported.lock() = done;
+        let mut progress = ProgressNotificationParam::new(token, done).with_message(message);
+        progress.total = total;
+        let _ = timeout(REPORT_WITHIN, self.peer.notify_progress(progress)).await;
+    }
+
+    pub async fn report_receipt(&self, receipt: &Value) {
+        let Ok(progress) = Progress::deserialize(&receipt["progress"]) else {
+            return;
+        };
+        let message = progress.message.unwrap_or_else(|| "running".to_owned());
+        match (progress.percent, progress.ticks) {
+            (Some(percent), _) => self.report(percent, Some(100.0), message).await,
+            (None, Some(ticks)) => self.report(ticks as f64, None, message).await,
+            (None, None) => {}
+        }
+    }
+
+    /// Looks until `look` says that it is over, the time is up or the host cancels, and gives
+    /// what it saw last. A cancel ends only the wait.
+    pub async fn wait<T, F>(&self, patience: &Patience, look: impl Fn() -> F) -> Result<T, MhsError>
+    where
+        F: Future<Output = Result<(T, bool), MhsError>>,
+    {
+        let until = Instant::now() + Duration::from_millis(patience.wait_ms.min(MAX_WAIT_MS));
+        loop {
+            let (seen, is_over) = look().await?;
+            if is_over || Instant::now() >= until {
+                return Ok(seen);
+            }
+            if self
+                .cancelled
+                .run_until_cancelled(sleep(POLL))
+                .await
+                .is_none()
+            {
+                return Ok(seen);
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The tools for plans. None of them decides what a plan has asked a person.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+
+use fabric_schemas::{CommandId, MhsError, Object};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::Projection;
+use super::command::Controls;
+use super::host::{Host, POLL, Patience};
+use super::reply::{Answer, Reply};
+use super::sessions::Scope;
+use crate::invalid_param;
+
+#[derive(Deserialize)]
+pub struct Submission {
+    plan: Value,
+    inputs: Option<Object>,
+    priority: Option<u64>,
+}
+
+#[derive(Deserialize)]
+pub struct Request {
+    /// The tool's schema has held it to the methods that an agent may call.
+    action: String,
+    plan_id: Option<CommandId>,
+    reason: Option<String>,
+}
+
+impl Projection {
+    pub(super) async fn preflight(&self, Submission { plan, inputs, .. }: Submission) -> Answer {
+        let (scope, params) = (
+            self.scope_of_plan(&plan).await?,
+            json!({"plan": plan, "inputs": inputs}),
+        );
+        let report = self.call_within::<Value>(&scope, "x-fabric.plans.preflight", params);
+        report.await.map(Reply::of)
+    }
+
+    pub(super) async fn run_plan(
+        &self,
+        submission: Submission,
+        controls: Controls,
+        host: &Host,
+    ) -> Answer {
+        let session = self
+            .session(&self.scope_of_plan(&submission.plan).await?)
+            .await?;
+        host.still_waits()?;
+        let id = controls.command_id("mhs__plan_run", host);
+        let params = json!({
+            "plan": submission.plan,
+            "inputs": submission.inputs,
+            "priority": submission.priority,
+            "command_id": id,
+            "deadline_ms": controls.deadline_ms.unwrap_or(self.options.wait_ms),
+        });
+        tokio::select! {
+            receipt = self.call_in(&session, "mhs.composition.run", params) => Reply::receipt(receipt?),
+            never = self.narrate(id, host) => match never {},
+        }
+    }
+
+    pub(super) async fn plans(&self, request: Request, patience: Patience, host: &Host) -> Answer {
+        let method = format!("x-fabric.plans.{}", request.action);
+        let result = match (request.action.as_str(), request.plan_id) {
+            ("list", _) => self.call(&method, json!({})).await,
+            (_, None) => Err(invalid_param("plan_id", "this action needs it")),
+            ("get", Some(id)) => host.wait(&patience, || self.look_at_plan(id, host)).await,
+            (_, Some(id)) => {
+                self.call(&method, json!({"plan_id": id, "reason": request.reason}))
+                    .await
+            }
+        };
+        result.map(Reply::of)
+    }
+
+    async fn narrate(&self, id: CommandId, host: &Host) -> Infallible {
+        while host.wants_progress() {
+            sleep(POLL).await;
+            // The run's own answer reports whatever is wrong.
+            drop(self.look_at_plan(id, host).await);
+        }
+        std::future::pending().await
+    }
+
+    /// The plan, and whether it has ended.
+    async fn look_at_plan(&self, id: CommandId, host: &Host) -> Result<(Value, bool), MhsError> {
+        let plan: Value = self
+            .call("x-fabric.plans.get", json!({"plan_id": id}))
+            .await?;
+        if let (Some(done), Some(state)) = (plan["steps_done"].as_f64(), plan["state"].as_str()) {
+            host.report(done, plan["steps_total"].as_f64(), state.to_owned())
+                .await;
+        }
+        let has_ended = !plan["ended_at"].is_null();
+        Ok((plan, has_ended))
+    }
+
+    /// The devices that the steps name, as far as the token sees them. What is wrong with the
+    /// document is left to the endpoint, which lists all of it.
+    async fn scope_of_plan(&self, plan: &Value) -> Result<Scope, MhsError> {
+        let routines = plan["routine"]
+            .as_object()
+            .into_iter()
+            .flat_map(Object::values);
+        let steps = routines
+            .chain([&plan["step"]])
+            .filter_map(Value::as_array)
+            .flatten();
+        let named = steps.filter_map(|step| self.device_id(step["device"].as_str()?).ok());
+        let mut named: BTreeSet<_> = named.collect();
+        let known = self.device_ids().await?;
+        named.retain(|id| known.contains(id));
+        match named.is_empty() {
+            true => self.any_scope().await,
+            false => Ok(Scope::reserving(named)),
+        }
+    }
+}

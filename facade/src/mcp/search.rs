@@ -1,0 +1,228 @@
+//! `mhs__search`: from plain words to capabilities and readings.
+
+use std::collections::{BTreeSet, HashMap};
+
+use fabric_schemas::contract::TEST_HOOKS;
+use fabric_schemas::manifest::{Binding, Manifest, Resource};
+use fabric_schemas::{CapabilityId, DeviceId};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::catalogue::bindings;
+use super::inquiries::Use;
+use super::reply::{Answer, Reply};
+use super::{Projection, describe};
+
+const USUAL_MATCHES: usize = 10;
+const MAX_MATCHES: usize = 50;
+/// How much a word counts where it names the thing, describes it, or describes its device.
+const NAMES: f64 = 3.0;
+const DESCRIBES: f64 = 2.0;
+const SURROUNDS: f64 = 1.0;
+const FILLERS: &str = "a an and at by can for from i in is it me my of on or some that the to with";
+
+#[derive(Deserialize)]
+pub struct Query {
+    query: String,
+    limit: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Thing<'a> {
+    Capability(&'a Binding),
+    Reading(&'a Resource),
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Match<'a> {
+    Capability {
+        device_id: &'a DeviceId,
+        #[serde(flatten)]
+        usage: Use<'a>,
+        description: String,
+        input_schema: &'a Option<Value>,
+    },
+    Reading {
+        device_id: &'a DeviceId,
+        tool: &'static str,
+        resource_id: &'a str,
+        description: &'a str,
+        state_schema: &'a Value,
+    },
+}
+
+impl Projection {
+    pub(super) async fn search(&self, Query { query, limit }: Query) -> Answer {
+        let limit = limit.unwrap_or(USUAL_MATCHES).clamp(1, MAX_MATCHES);
+        let catalogue = self.catalogue().await?;
+        let (mut matches, mut offers) = (Vec::new(), HashMap::new());
+        for (device, thing) in rank(&catalogue.devices, &query) {
+            let device_id = &device.device_id;
+            match thing {
+                Thing::Reading(resource) => matches.push(Match::Reading {
+                    device_id,
+                    tool: "mhs__read",
+                    resource_id: resource.resource_id.as_str(),
+                    description: &device.description.display_name,
+                    state_schema: &resource.state_schema,
+                }),
+                Thing::Capability(binding) => {
+                    if !offers.contains_key(device_id) {
+                        offers.insert(device_id, self.offers(&catalogue, device).await?);
+                    }
+                    let offer = offers[device_id].iter().find(|it| it.binding == binding);
+                    matches.extend(offer.map(|offer| Match::Capability {
+                        device_id,
+                        usage: Use::of(offer),
+                        description: describe::description(device, offer),
+                        input_schema: &binding.input_schema,
+                    }));
+                }
+            }
+            if matches.len() > limit {
+                break;
+            }
+        }
+        let more = matches.len() > limit;
+        matches.truncate(limit);
+        let mut result = json!({"matches": matches, "more": more});
+        if matches.is_empty() {
+            result["next"] = "Try other words, or list all with mhs__devices.".into();
+        }
+        Ok(Reply::of(result))
+    }
+}
+
+/// What has any of the query's words, best first. A word counts for more the rarer it is.
+fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, Thing<'a>)> {
+    let asked: BTreeSet<_> = stems(query).collect();
+    let mut things = Vec::new();
+    for device in devices {
+        let around = weigh(&asked, device_texts(device));
+        let readings = device.description.resources.iter().map(Thing::Reading);
+        for thing in bindings(device).map(Thing::Capability).chain(readings) {
+            let own = weigh(&asked, thing.texts(device));
+            let weights: Vec<_> = own.iter().zip(&around).map(|(a, b)| a + b).collect();
+            things.push((device, thing, weights));
+        }
+    }
+    let rarity = |word: usize| {
+        let holders = things
+            .iter()
+            .filter(|(.., weights)| weights[word] > 0.0)
+            .count();
+        (1.0 + things.len() as f64 / holders.max(1) as f64).ln()
+    };
+    let rarities: Vec<_> = (0..asked.len()).map(rarity).collect();
+    let scored = things.into_iter().map(|(device, thing, weights)| {
+        let sum: f64 = weights
+            .iter()
+            .zip(&rarities)
+            .map(|(it, rarity)| it.sqrt() * rarity)
+            .sum();
+        let is_hook =
+            matches!(thing, Thing::Capability(it) if it.capability_id.matches(TEST_HOOKS));
+        (if is_hook { sum / 2.0 } else { sum }, device, thing)
+    });
+    let mut scored: Vec<_> = scored.filter(|(score, ..)| *score > 0.0).collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+    scored
+        .into_iter()
+        .map(|(_, device, thing)| (device, thing))
+        .collect()
+}
+
+/// For each word that is asked for, the most that any of the texts gives it.
+fn weigh(asked: &BTreeSet<String>, texts: Vec<(f64, &str)>) -> Vec<f64> {
+    let mut weights = vec![0.0_f64; asked.len()];
+    for (weight, text) in texts {
+        for stem in stems(text) {
+            if let Some(word) = asked.iter().position(|it| *it == stem) {
+                weights[word] = weights[word].max(weight);
+            }
+        }
+    }
+    weights
+}
+
+fn device_texts(device: &Manifest) -> Vec<(f64, &str)> {
+    let (about, profile) = (&device.description, &device.description.profile);
+    let mut texts = vec![
+        (NAMES, device.device_id.path()),
+        (DESCRIBES, &about.display_name),
+        (SURROUNDS, &profile.title),
+        (SURROUNDS, &profile.summary),
+    ];
+    texts.extend(
+        profile
+            .tags
+            .iter()
+            .chain(&about.model)
+            .map(|it| (DESCRIBES, it.as_str())),
+    );
+    texts
+}
+
+impl<'a> Thing<'a> {
+    fn texts(self, device: &'a Manifest) -> Vec<(f64, &'a str)> {
+        let mut texts = Vec::new();
+        let (resource, schemas) = match self {
+            Self::Capability(binding) => {
+                let (id, semantics) = (&binding.capability_id, &binding.semantics);
+                texts.push((NAMES, id.as_str()));
+                texts.extend(semantics.tags.iter().map(|tag| (NAMES, tag.as_str())));
+                let words = semantics.summary.iter().chain(&binding.title);
+                texts.extend(words.map(|text| (DESCRIBES, text.as_str())));
+                let resource = device.description.resource(&binding.resource);
+                // A write is about its resource's whole state.
+                let patched = resource.filter(|_| *id == CapabilityId::CONFIGURE);
+                let schemas = binding.input_schema.iter().chain(&binding.output_schema);
+                (
+                    resource,
+                    schemas.chain(patched.map(|it| &it.state_schema)).collect(),
+                )
+            }
+            Self::Reading(resource) => {
+                texts.push((DESCRIBES, "read state"));
+                (Some(resource), vec![&resource.state_schema])
+            }
+        };
+        if let Some(resource) = resource {
+            let words = [resource.resource_id.as_str(), &resource.kind];
+            texts.extend(
+                words
+                    .into_iter()
+                    .chain(resource.title.as_deref())
+                    .map(|it| (SURROUNDS, it)),
+            );
+        }
+        for (name, field) in schemas
+            .iter()
+            .filter_map(|it| it["properties"].as_object())
+            .flatten()
+        {
+            texts.push((DESCRIBES, name));
+            texts.extend(field["description"].as_str().map(|text| (SURROUNDS, text)));
+        }
+        texts
+    }
+}
+
+/// Words without their English endings, so that "dosing" finds "dose" and "doses".
+fn stems(text: &str) -> impl Iterator<Item = String> {
+    let words = text
+        .split(|c: char| !c.is_alphanumeric())
+        .map(str::to_lowercase);
+    let words = words.filter(|word| !word.is_empty() && !FILLERS.split(' ').any(|it| it == word));
+    words.map(|word| {
+        let mut stem = word.as_str();
+        for ending in ["s", "ing", "ed", "er", "ment", "e"] {
+            stem = stem
+                .strip_suffix(ending)
+                .filter(|rest| rest.len() >= 3)
+                .unwrap_or(stem);
+        }
+        stem.to_owned()
+    })
+}

@@ -1,0 +1,399 @@
+//! What needs a facility of a special shape. `interop-tests/mcp` has real hosts and instruments.
+
+use std::collections::BTreeSet;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use fabric_schemas::bench::{BenchCall, Command};
+use fabric_schemas::{CommandId, Digest};
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
+
+use super::lab::{ALL, DOSE, PSU, PUMP, binding, device};
+use super::server::{Server, User, body, refusal, request};
+
+struct Host {
+    user: User,
+    path: String,
+}
+
+impl Host {
+    fn of(server: &Server, token: &'static str, query: &str) -> Self {
+        let (user, path) = (server.user(token), format!("/mcp{query}"));
+        Self { user, path }
+    }
+
+    fn post(&self, message: Value) -> RequestBuilder {
+        (self.user.http(Method::POST, &self.path))
+            .header("accept", "application/json, text/event-stream")
+            .header("content-type", "application/json")
+            .header("mcp-protocol-version", "2025-11-25")
+            .body(message.to_string())
+    }
+
+    async fn ask(&self, method: &str, params: Value) -> Value {
+        let mut answer = body(self.post(request(method, params)).send().await.unwrap()).await;
+        assert!(answer["result"].is_object(), "{answer}");
+        answer["result"].take()
+    }
+
+    async fn list(&self, what: &str) -> Vec<Value> {
+        let (mut all, mut params) = (Vec::new(), json!({}));
+        loop {
+            let page = self.ask(&format!("{what}/list"), params).await;
+            all.extend(page[what].as_array().unwrap().clone());
+            match page.get("nextCursor") {
+                Some(cursor) => params = json!({"cursor": cursor}),
+                None => return all,
+            }
+        }
+    }
+
+    /// The names of the tools that stand for a capability.
+    async fn capabilities(&self) -> Vec<String> {
+        let tools = self.list("tools").await;
+        let own = tools.iter().filter(|tool| tool.get("_meta").is_some());
+        own.map(|tool| tool["name"].as_str().unwrap().to_owned())
+            .collect()
+    }
+
+    async fn call(&self, tool: &str, arguments: Value) -> Value {
+        let params = json!({"name": tool, "arguments": arguments});
+        self.ask("tools/call", params).await["structuredContent"].take()
+    }
+
+    async fn error(&self, tool: &str, arguments: Value) -> Value {
+        self.call(tool, arguments).await["mhs_error"]["mhs_code"].take()
+    }
+}
+
+fn add(server: &Server, path: &str, bindings: Vec<Value>) {
+    let (id, manifest) = device(
+        &format!("mhs://demo/{path}"),
+        "simulated",
+        "R1",
+        bindings.into(),
+    );
+    server
+        .lab
+        .arrange(|state| drop(state.devices.insert(id, manifest)));
+}
+
+fn commands(server: &Server) -> Vec<Command> {
+    let command = |(_, call)| match call {
+        BenchCall::Command(command) => Some(*command),
+        _ => None,
+    };
+    server
+        .lab
+        .take_asked()
+        .into_iter()
+        .filter_map(command)
+        .collect()
+}
+
+#[tokio::test]
+async fn names_fit_every_host_and_each_leads_to_its_own_binding() {
+    let server = Server::start().await;
+    let long = "a-bench-whose-name-takes-up-all-of-the-room";
+    let classes = ["first", "second"].map(|it| format!("x-cap.acme.a_long_family.of-{it}.v1"));
+    for path in [&format!("{long}/one"), &format!("{long}/two"), "b3/x"] {
+        add(
+            &server,
+            path,
+            classes
+                .iter()
+                .map(|it| binding(it, "main", "invoke"))
+                .collect(),
+        );
+    }
+    let host = Host::of(&server, "agent", "");
+    let mut tools = host.list("tools").await;
+    tools.retain(|tool| tool.get("_meta").is_some());
+    assert_eq!(tools.len(), 11);
+    for tool in &tools {
+        let name = tool["name"].as_str().unwrap();
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+        assert!(name.len() <= 63 && name.bytes().all(is_plain), "{name}");
+        assert_eq!(host.call(name, json!({})).await["mhs_error"], Value::Null);
+        let ([sent], meant) = (&commands(&server)[..], &tool["_meta"]["x-mhs"]) else {
+            panic!("not one command");
+        };
+        assert_eq!(
+            json!([sent.device_id, sent.capability_id, sent.resource]),
+            json!([
+                meant["device_id"],
+                meant["capability_id"],
+                meant["resource"]
+            ])
+        );
+    }
+
+    // A name does not depend on the process, or on what else the facility has.
+    let before = host.capabilities().await;
+    assert!(before.contains(&"mhs__b1_psu__device_configure".to_owned()));
+    let restarted = Server::with(server.lab.clone(), Default::default()).await;
+    add(
+        &restarted,
+        &format!("{long}/a"),
+        vec![binding(&classes[0], "main", "invoke")],
+    );
+    let after = Host::of(&restarted, "agent", "").capabilities().await;
+    assert!(after.len() == 12 && before.iter().all(|name| after.contains(name)));
+}
+
+#[tokio::test]
+async fn a_name_that_two_devices_come_to_stands_for_neither() {
+    let server = Server::start().await;
+    for path in ["b-3/pump", "b_3/pump"] {
+        add(&server, path, vec![binding(DOSE, "main", "invoke")]);
+    }
+    let (host, name) = (
+        Host::of(&server, "agent", ""),
+        "mhs__b_3_pump__actuation_pump",
+    );
+    assert!(!host.capabilities().await.contains(&name.to_owned()));
+    assert_eq!(host.error(name, json!({})).await, "MHS.CAPABILITY.UNKNOWN");
+    assert!(commands(&server).is_empty());
+    host.call(
+        "mhs__call",
+        json!({"device_id": "b_3/pump", "capability_id": DOSE}),
+    )
+    .await;
+    assert_eq!(commands(&server)[0].device_id, "mhs://demo/b_3/pump");
+}
+
+#[tokio::test]
+async fn the_fixed_tools_reach_each_of_two_thousand_capabilities() {
+    let server = Server::start().await;
+    for n in 0..200 {
+        let class = |k| {
+            binding(
+                &format!("x-cap.acme.knob{}.v1", n * 10 + k),
+                "main",
+                "invoke",
+            )
+        };
+        add(
+            &server,
+            &format!("r{}/d{n}", n / 20),
+            (0..10).map(class).collect(),
+        );
+    }
+    let host = Host::of(&server, "agent", "");
+    assert_eq!(host.list("tools").await.len(), 16);
+    let found = host
+        .call("mhs__search", json!({"query": "turn the knob1234"}))
+        .await;
+    let (device, class) = (
+        &found["matches"][0]["device_id"],
+        &found["matches"][0]["capability_id"],
+    );
+    host.call(
+        "mhs__call",
+        json!({"device_id": device, "capability_id": class}),
+    )
+    .await;
+    let sent = commands(&server).remove(0);
+    assert_eq!(sent.device_id, "mhs://demo/r6/d123");
+    assert_eq!(sent.capability_id, "x-cap.acme.knob1234.v1");
+
+    let (mut seen, mut arguments) = (0, json!({"pattern": "r*"}));
+    loop {
+        let mut page = host.call("mhs__devices", arguments.clone()).await;
+        let devices = page["devices"].as_array().unwrap().iter();
+        seen += devices
+            .map(|it| it["capabilities"].as_array().unwrap().len())
+            .sum::<usize>();
+        arguments["cursor"] = page["cursor"].take();
+        if arguments["cursor"].is_null() {
+            break;
+        }
+    }
+    assert_eq!(seen, 2000);
+
+    for (query, count) in [
+        ("?devices=r1/*,b1/psu", 202),
+        ("?devices=r1/d2*&max_tools=116", 100),
+        ("?devices=r1/d2*&max_tools=115", 0),
+    ] {
+        let listed = Host::of(&server, "agent", query).capabilities().await;
+        assert_eq!(listed.len(), count, "{query}");
+    }
+    let resources = host.list("resources").await;
+    let uris: BTreeSet<_> = resources.iter().map(|it| it["uri"].as_str()).collect();
+    assert_eq!((resources.len(), uris.len()), (1 + 203 * 3, 1 + 203 * 3));
+}
+
+#[tokio::test]
+async fn using_many_capabilities_keeps_a_bounded_number_of_sessions_open() {
+    let server = Server::start().await;
+    let class = |n| format!("x-cap.acme.knob{n}.v1");
+    for bench in 0..26 {
+        let own = (0..10).map(|n| binding(&class(n), "main", "invoke"));
+        add(&server, &format!("r{bench}/d"), own.collect());
+    }
+    let host = Host::of(&server, "agent", "");
+    for n in 0..260 {
+        let call = json!({"device_id": format!("r{}/d", n / 10), "capability_id": class(n % 10)});
+        assert_eq!(host.error("mhs__call", call).await, Value::Null);
+    }
+    let asked = server.lab.take_asked();
+    let closed = asked
+        .iter()
+        .filter(|(_, it)| matches!(it, BenchCall::SessionClosed { .. }));
+    assert_eq!(closed.count(), 4);
+}
+
+#[tokio::test]
+async fn controls_are_taken_out_of_the_input_unless_they_are_its_own_fields() {
+    let server = Server::start().await;
+    let mut timer = binding("x-cap.acme.timer.v1", "main", "invoke");
+    timer["input_schema"] = json!({
+        "type": "object", "additionalProperties": false,
+        "properties": {"deadline_ms": {"type": "integer", "maximum": 5}},
+    });
+    add(&server, "b3/timer", vec![timer]);
+    let (host, tool) = (Host::of(&server, "agent", ""), "mhs__b3_timer__acme_timer");
+    host.call(
+        tool,
+        json!({"deadline_ms": 9, "command_id": "again", "expected_revision": 4}),
+    )
+    .await;
+    let by_meta = json!({"name": tool, "_meta": {"retryToken": "again"}});
+    host.ask("tools/call", by_meta).await;
+    host.call(tool, json!({"permit_id": null})).await;
+    let sent = commands(&server);
+    assert_eq!(
+        (&sent[0].input, sent[0].expected_revision),
+        (&json!({"deadline_ms": 9}), Some(4))
+    );
+    let Digest(hash) = Digest::of_bytes(format!("{tool}\nagain").as_bytes());
+    let derived = CommandId::from_u128(u128::from_be_bytes(*hash.first_chunk().unwrap()));
+    assert_eq!([sent[0].command_id, sent[1].command_id], [derived; 2]);
+    assert_ne!(sent[2].command_id, derived);
+
+    let foreign = server.session("agent").await.session_id;
+    for (arguments, code) in [
+        (
+            json!({"deadline_ms": "soon"}),
+            "MHS.CAPABILITY.INPUT_INVALID",
+        ),
+        (
+            json!({"principal": "operator"}),
+            "MHS.CAPABILITY.INPUT_INVALID",
+        ),
+        (json!({"command_id": 7}), "MHS.PROTOCOL.INVALID_PARAMS"),
+        (json!({"session_id": foreign}), "MHS.SESSION.UNKNOWN"),
+    ] {
+        assert_eq!(host.error(tool, arguments).await, code);
+    }
+    assert!(commands(&server).is_empty());
+}
+
+#[tokio::test]
+async fn after_a_session_has_lapsed_a_read_is_repeated_and_a_command_is_not() {
+    let server = Server::start().await;
+    let host = Host::of(&server, "agent", "");
+    let read = json!({"device_id": PSU, "resource_id": "main"});
+    let write = json!({"device_id": PSU, "patch": {"level": 1}});
+    for expected in [Value::Null, "MHS.SESSION.EXPIRED".into(), Value::Null] {
+        assert_eq!(host.call("mhs__read", read.clone()).await["revision"], 7);
+        assert_eq!(host.error("mhs__write", write.clone()).await, expected);
+        assert_eq!(commands(&server).len(), usize::from(expected.is_null()));
+        let past_ttl = std::time::Duration::from_secs(3601);
+        server
+            .lab
+            .arrange(|state| state.now = state.now.plus(past_ttl));
+    }
+}
+
+#[tokio::test]
+async fn a_stop_is_served_whatever_its_arguments_and_however_many_calls_wait() {
+    let server = Server::start().await;
+    let host = Host::of(&server, "agent", "");
+    let write = json!({"device_id": PSU, "patch": {}, "deadline_ms": 600_000});
+    host.call("mhs__write", write.clone()).await;
+    server.lab.take_asked();
+    server.lab.arrange(|state| state.stalled.push("b1"));
+    let call = request(
+        "tools/call",
+        json!({"name": "mhs__write", "arguments": write}),
+    );
+    let _waiting: Vec<_> = (0..64)
+        .map(|_| tokio::spawn(host.post(call.clone()).send()))
+        .collect();
+    server.lab.until(|state| state.asked.len() == 64).await;
+    assert_eq!(
+        host.error("mhs__devices", json!({})).await,
+        "MHS.LIMIT.CONNECTION_LIMIT"
+    );
+    for (arguments, stopped) in [
+        (json!({"device_id": "b2/pump", "reason": 7}), PUMP),
+        (json!({"device_id": "the pump"}), ALL),
+        (json!({"device": "b2/pump"}), ALL),
+    ] {
+        assert_eq!(
+            host.call("mhs__estop", arguments).await["receipt"]["status"],
+            "completed"
+        );
+        assert_eq!(server.lab.take_stops()[0].0, stopped);
+    }
+}
+
+#[tokio::test]
+async fn a_watchdog_is_fed_while_the_host_waits() {
+    let server = Server::start().await;
+    server.lab.arrange(|state| {
+        let psu = std::sync::Arc::make_mut(state.devices.get_mut(PSU).unwrap());
+        psu.description.watchdog_ms = Some(150);
+    });
+    let host = Host::of(&server, "agent", "");
+    let write = json!({"device_id": PSU, "patch": {}, "deadline_ms": 600_000});
+    host.call("mhs__write", write.clone()).await;
+    server.lab.take_asked();
+    server.lab.arrange(|state| state.stalled.push("b1"));
+    let is_beat = |(_, it): &&(String, BenchCall)| matches!(it, BenchCall::SessionRenewed { .. });
+    tokio::select! {
+        answer = host.call("mhs__write", write) => panic!("{answer}"),
+        () = server.lab.until(|state| state.asked.iter().filter(is_beat).count() >= 2) => {}
+    }
+}
+
+#[tokio::test]
+async fn an_artifact_is_a_resource_up_to_the_size_that_a_frame_holds() {
+    let server = Server::start().await;
+    let host = Host::of(&server, "agent", "");
+    let uri = json!({"uri": format!("mhs+artifact://demo/b1/psu/{}", Digest::of_bytes(b"png"))});
+    server.lab.arrange(|state| state.artifact = b"png".to_vec());
+    let read = host.ask("resources/read", uri.clone()).await;
+    assert_eq!(read["contents"][0]["blob"], BASE64.encode("png"));
+    server
+        .lab
+        .arrange(|state| state.artifact = vec![0; 3 << 20]);
+    let answer = body(
+        host.post(request("resources/read", uri))
+            .send()
+            .await
+            .unwrap(),
+    )
+    .await;
+    assert_eq!(
+        answer["error"]["data"]["mhs_code"],
+        "MHS.LIMIT.PAYLOAD_TOO_LARGE"
+    );
+}
+
+#[tokio::test]
+async fn a_mistake_in_the_address_or_the_token_is_refused_by_name() {
+    let server = Server::start().await;
+    for (token, query, status) in [
+        ("", "", 401),
+        ("agent", "?device=b1/*", 400),
+        ("agent", "?max_tools=many", 400),
+        ("agent", "?wait_ms=0", 400),
+    ] {
+        let ping = Host::of(&server, token, query).post(request("ping", json!({})));
+        assert_eq!(refusal(ping).await.0, status, "{query}");
+    }
+}

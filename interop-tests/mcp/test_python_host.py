@@ -1,0 +1,367 @@
+"""The official Python client, on stdio and over HTTP. The pump's own count is the judge."""
+
+import contextlib
+import json
+import re
+
+import anyio
+import httpx2
+import jsonschema
+import pytest
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+pytestmark = pytest.mark.anyio
+
+DOSE = "mhs__b1_pump__actuation_pump"
+# It would take 100 s, and report one percent a second.
+SLOW = {"volume": 100, "flow_rate": 1, "direction": "forward"}
+QUICK = {"volume": 5, "flow_rate": 1000, "direction": "forward"}
+PATIENCE_S = 120
+
+
+@contextlib.asynccontextmanager
+async def connect(facility, transport, token, mode="auto", member=-1, wait_ms=100_000):
+    url = facility.urls[member]
+    with anyio.fail_after(PATIENCE_S):
+        if transport == "stdio":
+            arguments = ["mcp", "--endpoint", url, "--wait-ms", str(wait_ms)]
+            server = StdioServerParameters(
+                command=facility.binary, args=arguments, env={"MHS_TOKEN": token}
+            )
+            async with Client(server, mode=mode) as client:
+                yield client
+            return
+        headers = {"Authorization": f"Bearer {token}"}
+        async with httpx2.AsyncClient(headers=headers, timeout=PATIENCE_S, trust_env=False) as http:
+            server = streamable_http_client(f"{url}/mcp?wait_ms={wait_ms}", http_client=http)
+            async with Client(server, mode=mode) as client:
+                yield client
+
+
+@pytest.fixture(params=["stdio", "http"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+async def agent(facility, transport):
+    async with connect(facility, transport, facility.token("agent")) as client:
+        yield client
+
+
+async def use(client, tool, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert not result.is_error, result.content[0].text
+    return result.structured_content
+
+
+async def receipt_of(client, tool, **arguments):
+    return (await use(client, tool, **arguments))["receipt"]
+
+
+async def error_of(client, tool, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error, result
+    error = result.structured_content["mhs_error"]
+    assert result.content[0].text.startswith(error["mhs_code"]) and error["remediation"]
+    return error["mhs_code"]
+
+
+async def until_pump(facility, running):
+    while facility.state("b1/pump")["running"] != running:
+        await anyio.sleep(0.05)
+
+
+async def newest_dose(client):
+    receipts = (await use(client, "mhs__evidence", device_id="b1/pump"))["receipts"]
+    return next((it for it in receipts if it["capability_id"] == "cap.actuation.pump.v1"), None)
+
+
+async def test_every_tool_suits_a_strict_host(agent):
+    assert agent.protocol_version == "2026-07-28"
+    tools = {tool.name: tool for tool in (await agent.list_tools()).tools}
+    assert {"mhs__search", "mhs__call", "mhs__write", "mhs__estop", DOSE} <= set(tools)
+    for name, tool in tools.items():
+        assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
+        assert 0 < len(tool.description.encode()) <= 2048
+        for schema in (tool.input_schema, tool.output_schema):
+            jsonschema.Draft202012Validator.check_schema(schema)
+            assert schema["type"] == "object" and not {"oneOf", "anyOf", "allOf"} & set(schema)
+            assert schema["properties"] and all(
+                "type" in it for it in schema["properties"].values()
+            )
+    dose = tools[DOSE]
+    assert dose.input_schema["properties"]["volume"]["x-mhs-unit"] == "uL"
+    assert dose.input_schema["additionalProperties"] is False
+    assert dose.meta["x-mhs"]["mode"] == "simulated" and not dose.annotations.read_only_hint
+    for fact in ("Mode: simulated", "Risk: R", "volume in uL", "at most 1000", "no pressure"):
+        assert fact in dose.description
+
+
+async def test_the_token_decides_what_is_listed_and_nobody_gets_a_reset(facility, transport):
+    async with connect(facility, transport, facility.token("viewer")) as viewer:
+        names = {tool.name for tool in (await viewer.list_tools()).tools}
+        assert {"mhs__b1_thermo__measure_temperature", "mhs__read", "mhs__estop"} <= names
+        assert not {DOSE, "mhs__call", "mhs__write", "mhs__lease", "mhs__plan_run"} & names
+        assert await error_of(viewer, DOSE, **QUICK) == "MHS.SESSION.CAPABILITY_NOT_GRANTED"
+        assert "voltage" in (await use(viewer, "mhs__read", device_id="b1/psu"))["state"]
+    async with connect(facility, transport, facility.token("operator")) as operator:
+        for tool in ("mhs__reset", "mhs__permit"):
+            assert await error_of(operator, tool, device_id="b1/pump") == "MHS.AUTH.FORBIDDEN"
+        reset = {"device_id": "b1/pump", "capability_id": "cap.internal.safety_reset.v1"}
+        assert await error_of(operator, "mhs__call", **reset) == "MHS.CAPABILITY.NOT_BOUND"
+        assert (
+            await error_of(operator, "mhs__plans", action="decide")
+            == "MHS.CAPABILITY.INPUT_INVALID"
+        )
+
+
+async def test_plain_words_find_the_instrument(agent):
+    for query, tool in [
+        ("dose some liquid on b2", "mhs__b2_pump__actuation_pump"),
+        ("measure the temperature", "mhs__b1_thermo__measure_temperature"),
+        ("set the supply voltage", "mhs__b1_psu__device_configure"),
+        ("turn off the power supply on b2", "mhs__b2_psu__device_configure"),
+        ("read the pump", "mhs__read"),
+        ("laser power", "mhs__b1_laser__optics_set_power"),
+        ("home the stage", "mhs__b1_stage__motion_home"),
+    ]:
+        assert (await use(agent, "mhs__search", query=query))["matches"][0]["tool"] == tool, query
+    assert (await use(agent, "mhs__search", query="centrifuge"))["matches"] == []
+
+
+async def test_state_is_read_by_tool_and_as_a_resource(agent, transport):
+    label = f"<b>{transport} µ\n"
+    written = await receipt_of(agent, "mhs__write", device_id="b2/register", patch={"label": label})
+    reading = await use(agent, "mhs__read", device_id="b2/register")
+    assert (reading["state"]["label"], reading["revision"]) == (
+        label,
+        written["state_revision_after"],
+    )
+    uri = "mhs://demo/devices/b2/register/resources/main"
+    listed = [str(it.uri) for it in (await agent.list_resources()).resources]
+    assert {"mhs://demo/devices", "mhs://demo/devices/b2/register", uri} <= set(listed)
+    assert (
+        json.loads((await agent.read_resource(uri)).contents[0].text)["state"] == reading["state"]
+    )
+    with pytest.raises(MCPError, match="MHS.DEVICE.UNKNOWN"):
+        await agent.read_resource("mhs://demo/devices/b2/none")
+    assert (await use(agent, "mhs__inspect", device_id="b2/register"))["reference"]
+    assert len((await use(agent, "mhs__devices", pattern="*/pump"))["devices"]) == 2
+    assert (await use(agent, "mhs__safety"))["estop"]["engaged"] is False
+    assert (await use(agent, "mhs__evidence", verify=True, last_n=1))["valid"]
+
+
+async def test_a_dose_acts_once_and_a_refused_one_never(facility, agent, transport):
+    before = facility.state("b1/pump")["doses"]
+    result = await agent.call_tool(DOSE, {**QUICK, "command_id": f"first on {transport}"})
+    receipt = result.structured_content["receipt"]
+    assert receipt["status"] == "completed" and receipt["output"]["dispensed_volume"] == 5
+    assert json.loads(result.content[0].text.splitlines()[0]) == receipt
+    again = await receipt_of(agent, DOSE, **QUICK, command_id=f"first on {transport}")
+    assert again["replayed"] and again["receipt_id"] == receipt["receipt_id"]
+
+    refused = await receipt_of(agent, DOSE, **{**QUICK, "volume": 5000})
+    assert refused["status"] == "rejected"
+    assert refused["error"]["mhs_code"] == "MHS.SAFETY.ENVELOPE_VIOLATION"
+    assert await error_of(agent, DOSE, **{**QUICK, "volume": "5"}) == "MHS.CAPABILITY.INPUT_INVALID"
+    assert await error_of(agent, "mhs__b9_pump__actuation_pump") == "MHS.CAPABILITY.UNKNOWN"
+    assert facility.state("b1/pump")["doses"] == before + 1
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@pytest.mark.parametrize("with_progress", [True, False])
+async def test_cancelling_the_call_stops_the_pump(facility, transport, mode, with_progress):
+    seen, enough = [], anyio.Event()
+
+    async def note(progress, total, message):
+        seen.append((progress, total))
+        if len(seen) == 2:
+            enough.set()
+
+    async with connect(facility, transport, facility.token("agent"), mode) as agent:
+        earlier = await newest_dose(agent)
+        async with anyio.create_task_group() as calls:
+            calls.start_soon(agent.call_tool, DOSE, SLOW, None, note if with_progress else None)
+            await until_pump(facility, running=True)
+            if with_progress:
+                await enough.wait()
+                assert seen[0][0] < seen[1][0] < seen[1][1] == 100
+            calls.cancel_scope.cancel()
+        while (receipt := await newest_dose(agent)) == earlier:
+            await anyio.sleep(0.05)
+        assert receipt["status"] == "cancelled" and receipt["cancellation"]["safe_state_achieved"]
+        assert not facility.state("b1/pump")["running"]
+
+
+async def test_a_stop_is_answered_while_a_dose_is_in_flight(facility, agent):
+    async def dose():
+        assert (await receipt_of(agent, DOSE, **SLOW))["status"] == "cancelled"
+
+    async with anyio.create_task_group() as calls:
+        calls.start_soon(dose)
+        await until_pump(facility, running=True)
+        stop = await receipt_of(agent, "mhs__estop", device_id="b1/pump", reason="a leak")
+        assert stop["status"] == "completed"
+    assert not facility.state("b1/pump")["running"]
+    latched = await receipt_of(agent, DOSE, **QUICK)
+    assert latched["error"]["mhs_code"] == "MHS.SAFETY.ESTOP_ENGAGED"
+    facility.reset("b1/pump")
+
+
+async def test_a_host_that_repeats_a_long_dose_does_not_dose_twice(facility, transport):
+    before, token = facility.state("b1/pump")["doses"], facility.token("agent")
+    dose = {**SLOW, "command_id": f"long on {transport}"}
+    async with (
+        connect(facility, transport, token, wait_ms=3000) as agent,
+        connect(facility, transport, token, member=0) as elsewhere,
+    ):
+        first = await use(agent, DOSE, **dose)
+        operation = first["operation"]["operation_id"]
+        assert first["receipt"]["status"] == "running"
+        repeated = await receipt_of(elsewhere, DOSE, **dose, deadline_ms=1000)
+        assert (repeated["status"], repeated["operation_id"]) == ("running", operation)
+        busy = (await receipt_of(elsewhere, DOSE, **SLOW))["error"]
+        assert (busy["mhs_code"], busy["details"]["operation_id"]) == ("MHS.DEVICE.BUSY", operation)
+
+        assert (await use(agent, "mhs__operations"))["operations"][0]["operation_id"] == operation
+        followed = await receipt_of(agent, "mhs__operations", operation_id=operation, wait_ms=300)
+        assert followed["status"] == "running"
+        await use(elsewhere, "mhs__operations", cancel_operation_id=operation)
+        ended = await receipt_of(agent, "mhs__operations", operation_id=operation, wait_ms=60_000)
+        assert ended["status"] == "cancelled"
+    assert facility.state("b1/pump")["doses"] == before + 1
+
+
+async def test_a_lost_reply_stays_unknown_until_a_person_settles_it(facility, agent):
+    fault = {"fault": "lost_receipt", "enabled": True}
+    hook = {
+        "device_id": "b2/pump",
+        "capability_id": "x-cap.mhs-test.fault_inject.v1",
+        "input": fault,
+    }
+    await use(agent, "mhs__call", **hook)
+    result = await agent.call_tool("mhs__b2_pump__actuation_pump", QUICK)
+    receipt = result.structured_content["receipt"]
+    assert receipt["status"] == "unknown" and "mhs__outcome" in result.content[0].text
+    which = {"device_id": receipt["device_id"], "command_id": receipt["command_id"]}
+    assert (await receipt_of(agent, "mhs__outcome", **which))["status"] == "unknown"
+    facility.rpc("x-fabric.commands.resolve", **which, applied=True, reason="the vial is fuller")
+    assert (await receipt_of(agent, "mhs__outcome", **which))["status"] == "completed"
+
+
+async def test_the_laser_waits_for_a_person(facility, agent, transport):
+    tool, power = "mhs__b1_laser__optics_set_power", {"power": len(transport)}
+    summary = (await agent.call_tool(tool, power)).content[0].text.splitlines()[1]
+    assert summary.startswith("rejected") and "mhs__approval" in summary
+    ask = {"device_id": "b1/laser", "capability_id": "cap.optics.set_power.v1", "input": power}
+    pending = await use(agent, "mhs__approval", **ask)
+    assert pending["state"] == "pending" and "permit_id" not in pending
+    facility.rpc("x-fabric.approvals.decide", approval_id=pending["approval_id"], approve=True)
+    permit = (await use(agent, "mhs__approval", **ask, wait_ms=60_000))["permit_id"]
+    receipt = await receipt_of(agent, tool, **power, permit_id=permit)
+    assert receipt["approvals"][0]["principal"] == "operator:local"
+    assert facility.state("b1/laser")["power"] == power["power"]
+    assert (await receipt_of(agent, tool, **power, permit_id=permit))["status"] == "rejected"
+
+
+async def test_a_lease_keeps_others_out_and_its_former_holder_too(facility, agent, transport):
+    async def write(client):
+        receipt = await receipt_of(client, "mhs__b1_register__device_configure", value=1)
+        return receipt.get("error", {}).get("mhs_code")
+
+    lease = (await use(agent, "mhs__lease", action="acquire", device_ids=["b1/register"]))["lease"]
+    async with connect(facility, transport, facility.token("operator")) as other:
+        assert (await write(agent), await write(other)) == (None, "MHS.CONFLICT.LEASE_CONFLICT")
+    assert (await use(agent, "mhs__lease", action="renew", lease=lease))["lease"] == lease
+    assert len((await use(agent, "mhs__lease", action="list"))["leases"]) == 1
+    facility.rpc("x-fabric.leases.break", lease=lease, reason="it is needed")
+    assert [await write(agent), await write(agent)] == ["MHS.CONFLICT.LEASE_CONFLICT"] * 2
+    await use(agent, "mhs__lease", action="release", lease=lease)
+    assert await write(agent) is None
+
+
+async def test_hanging_up_before_2026_cancels_nothing(facility):
+    token = facility.token("agent")
+    async with connect(facility, "http", token) as agent:
+        headers = {
+            "Authorization": f"Bearer {token}",
+            "Accept": "application/json, text/event-stream",
+            "MCP-Protocol-Version": "2025-11-25",
+        }
+        params = {"name": DOSE, "arguments": SLOW, "_meta": {"progressToken": 1}}
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        url = f"{facility.urls[-1]}/mcp"
+        with httpx2.stream(
+            "POST", url, json=call, headers=headers, timeout=PATIENCE_S, trust_env=False
+        ) as answer:
+            line = next(line for line in answer.iter_lines() if "notifications/progress" in line)
+        seen = json.loads(line.removeprefix("data:"))["params"]["progress"]
+        while True:
+            operation = (await use(agent, "mhs__operations"))["operations"][0]
+            assert operation["state"] == "running"
+            if operation["progress"].get("percent", 0) >= seen + 2:
+                break
+            await anyio.sleep(0.2)
+        await use(agent, "mhs__operations", cancel_operation_id=operation["operation_id"])
+
+
+def plan_of(*steps):
+    named = [{"name": f"step{number}", **step} for number, step in enumerate(steps)]
+    return {"version": 1, "name": "interop", "revision": "1", "step": named}
+
+
+async def test_a_plan_is_checked_and_then_runs_once(facility, agent, transport):
+    dose = {
+        "device": "b1/pump",
+        "call": "cap.actuation.pump.v1",
+        "input": {**QUICK, "volume": "${inputs.volume}"},
+    }
+    note = {"device": "b2/register", "write": {"value": "${step0.dispensed_volume}"}}
+    plan = {**plan_of(dose, note, {"delay_ms": 1}), "inputs": {"volume": 5000}}
+    before = facility.state("b1/pump")["doses"]
+    report = await use(agent, "mhs__plan_preflight", plan=plan)
+    assert [it["error"]["mhs_code"] for it in report["problems"]] == [
+        "MHS.SAFETY.ENVELOPE_VIOLATION"
+    ]
+    assert not (await use(agent, "mhs__plan_preflight", plan={"step": 7}))["ok"]
+    assert await error_of(
+        agent, "mhs__plan_run", plan=plan_of({"device": "b9/none", "write": {"a": 1}})
+    )
+
+    run = {"plan": plan, "inputs": {"volume": len(transport)}, "command_id": f"plan on {transport}"}
+    receipts = [await receipt_of(agent, "mhs__plan_run", **run) for _ in range(2)]
+    assert [it["status"] for it in receipts] == ["completed"] * 2
+    assert facility.state("b1/pump")["doses"] == before + 1
+    assert facility.state("b2/register")["value"] == len(transport)
+
+
+async def test_a_plan_outlives_its_host_and_another_steers_it(facility, transport):
+    plan = plan_of({"device": "b2/register", "write": {"value": 0}}, {"delay_ms": 600_000})
+    token, first_is_done = facility.token("agent"), anyio.Event()
+
+    async def note(done, total, state):
+        if (done, total) == (1, 2):
+            first_is_done.set()
+
+    async with connect(facility, transport, token) as agent, anyio.create_task_group() as calls:
+        calls.start_soon(agent.call_tool, "mhs__plan_run", {"plan": plan}, None, note)
+        await first_is_done.wait()
+        calls.cancel_scope.cancel()
+    async with connect(facility, transport, token, member=0) as agent:
+        newest = (await use(agent, "mhs__plans", action="list"))["plans"][0]
+        assert newest["state"] == "running"
+        which = {"plan_id": newest["plan_id"]}
+        running = await receipt_of(
+            agent, "mhs__plan_run", plan=plan, command_id=newest["plan_id"], deadline_ms=1000
+        )
+        followed = await receipt_of(
+            agent, "mhs__operations", operation_id=running["operation_id"], wait_ms=300
+        )
+        assert followed["status"] == "running"
+        assert (await use(agent, "mhs__plans", action="pause", **which, reason="a look"))["paused"]
+        assert not (await use(agent, "mhs__plans", action="resume", **which))["paused"]
+        await use(agent, "mhs__plans", action="cancel", **which)
+        ended = await use(agent, "mhs__plans", action="get", **which, wait_ms=60_000)
+        assert ended["state"] == "cancelled"
