@@ -104,7 +104,7 @@ methods! {
     "x-fabric.plans.preflight"    Session  Query  Unused   delegated::in_session;
     "x-fabric.plans.get"          Anyone   Query  Unused   delegated::call;
     "x-fabric.plans.list"         Anyone   Query  Unused   delegated::call;
-    "x-fabric.plans.pause"        Anyone   Upkeep Unused   delegated::call;
+    "x-fabric.plans.pause"        Anyone   Effect Unused   delegated::call;
     "x-fabric.plans.resume"       Anyone   Effect Unused   delegated::call;
     "x-fabric.plans.cancel"       Anyone   Upkeep Unused   delegated::call;
     "x-fabric.plans.decide"       Operator Effect Unused   delegated::call;

@@ -6,6 +6,7 @@ mod placeholder;
 pub mod rehearsal;
 #[cfg(test)]
 mod tests;
+mod written;
 
 use std::collections::BTreeSet;
 use std::fmt;

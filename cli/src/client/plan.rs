@@ -198,6 +198,11 @@ impl Run {
             Ok(receipt) => receipt,
             Err(report) => return Ok(shown::report(&report, desk.json)),
         };
+        // Only the record remembers a plan that ended long ago.
+        let is_forgotten = |error: MhsError| error.has_reason("plan_unknown");
+        if receipt["replayed"] == true && get(desk, id).await.is_err_and(is_forgotten) {
+            return super::receipt::show(&receipt, None, desk.json);
+        }
         match (self.detach, desk.json) {
             (true, true) => output::json(&receipt["output"]),
             (true, false) => output::line(id.to_string()),

@@ -195,3 +195,26 @@ fn a_checkpoint_exposes_a_cut_and_cannot_be_moved() {
         .types("c1", VERIFY)
         .assert_failed(1, "not a checkpoint that the control member c1 signed");
 }
+
+#[test]
+fn a_restore_ends_a_plan_and_finds_out_what_became_of_its_step() {
+    let mut operator = Operator::at(crate::harness::Lab::SMALL);
+    let text = "version = 1\nname = 'p'\nrevision = '1'\n[[step]]\nname = 'dose'\n\
+                device = 'b1/pump'\ncall = 'cap.actuation.pump.v1'\n\
+                input = { volume = 1000, flow_rate = 1, direction = 'forward' }\n";
+    fs::write(operator.folder("spare").join("plan.toml"), text).unwrap();
+    let id = operator.types("spare", "plan run plan.toml --detach");
+    let follow = format!("plan follow {} --json", id.success().trim());
+    let pump = |operator: &Operator| operator.types("spare", "read b1/pump --json").stdout;
+    eventually(|| pump(&operator).find(r#""running":true"#).ok_or("no dose"));
+    let backup = operator.types("spare", "backup --out facility.backup");
+    backup.success();
+    operator.lab.kill("c1");
+
+    let _new = operator.restore("spare");
+    operator.until_b1_writes();
+    let plan: Value = serde_json::from_str(&operator.types("spare", &follow).stdout).unwrap();
+    assert_eq!(plan["error"]["details"]["reason"], "restored", "{plan:#}");
+    assert_eq!(plan["steps"][0]["state"], "cancelled");
+    assert!(pump(&operator).contains(r#""doses":1,"running":false"#));
+}
