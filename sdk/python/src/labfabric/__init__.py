@@ -27,6 +27,7 @@ from .events import Events
 from .lease import Lease
 from .names import new_ulid
 from .operation import Operation
+from .plan import Plan
 from .records import Event, Json, Reading, Receipt
 from .session import Session
 
@@ -51,6 +52,7 @@ __all__ = [
     "Operation",
     "Options",
     "OutcomeUnknown",
+    "Plan",
     "Reading",
     "Receipt",
     "RequestError",

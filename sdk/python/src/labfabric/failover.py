@@ -35,8 +35,12 @@ class Repeat(Enum):
     NEVER = auto()
 
 
-REPLAYS_BY_COMMAND_ID = frozenset({"mhs.command", "mhs.resource.write", "mhs.restore"})
-REPLAYS = frozenset({"mhs.safety.estop", "mhs.operations.cancel"})
+REPLAYS_BY_COMMAND_ID = frozenset(
+    {"mhs.command", "mhs.composition.run", "mhs.resource.write", "mhs.restore"}
+)
+REPLAYS = frozenset(
+    {"mhs.safety.estop", "mhs.operations.cancel", "x-fabric.plans.cancel", "x-fabric.plans.pause"}
+)
 #: A session, a subscription or a permit that nobody learns of expires unused.
 HARMLESS = frozenset(
     {
@@ -68,6 +72,9 @@ HARMLESS = frozenset(
         "x-fabric.leases.renew",
         "x-fabric.limits.list",
         "x-fabric.overrides.list",
+        "x-fabric.plans.get",
+        "x-fabric.plans.list",
+        "x-fabric.plans.preflight",
         "x-fabric.status",
         "x-fabric.tokens.list",
         "x-fabric.topology.get",

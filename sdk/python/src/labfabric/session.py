@@ -16,8 +16,9 @@ from .errors import MhsError
 from .events import Events
 from .lease import Lease
 from .operation import Operation
-from .records import Json
-from .transport import DEADLINE_MS
+from .plan import Plan, Source, document
+from .records import Json, Receipt
+from .transport import DEADLINE_MS, PATIENCE_S
 
 if TYPE_CHECKING:
     from .client import Client
@@ -94,6 +95,32 @@ class Session:
             self._subscriptions = [it for it in self._subscriptions if not it._closed.is_set()]
             self._subscriptions.append(events)
         return events
+
+    def preflight(self, plan: Source, inputs: Mapping[str, Any] | None = None) -> Json:
+        """Checks a plan against twins of its devices: `ok`, `problems` and `notes`. Nothing acts."""
+        params = {"plan": document(plan), "inputs": dict(inputs or {})}
+        return self.call("x-fabric.plans.preflight", params)
+
+    def submit(
+        self,
+        plan: Source,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        priority: int = 0,
+        command_id: str | None = None,
+    ) -> Plan:
+        """Hands a plan to the cluster. With an earlier plan's id, it finds that plan again."""
+        params = {
+            "plan": document(plan),
+            "inputs": dict(inputs or {}),
+            "priority": priority,
+            "command_id": command_id or names.new_ulid(),
+            "deadline_ms": 1,
+        }
+        # Submitting may have to wait out an election, however short the wait for the plan's end.
+        return Plan(
+            self, Receipt.of(self.call("mhs.composition.run", params, patience_s=PATIENCE_S))
+        )
 
     def call(
         self,

@@ -1,0 +1,69 @@
+import json
+
+import labfabric
+import pytest
+from facility import PATIENCE_S, REPOSITORY, dose, eventually
+
+DOSE = {"name": "dose", "device": "b2/pump", "call": "cap.actuation.pump.v1"}
+NOTE = {"name": "note", "device": "b2/register"}
+
+
+def plan_of(*steps):
+    return {"version": 1, "name": "test", "revision": "1", "step": list(steps)}
+
+
+def test_preflight_reads_a_file_and_lists_its_problems(agent, tmp_path):
+    text = (REPOSITORY / "examples/experiment/plan.toml").read_text()
+    file = tmp_path / "my plan.toml"
+    file.write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
+    session = agent.session()
+    assert session.preflight(file)["ok"]
+    assert [it["step"] for it in session.preflight(file, {"volume": 5000})["problems"]] == ["dose"]
+    file.write_text("version = ")
+    with pytest.raises(labfabric.RequestError, match="my plan.toml"):
+        session.submit(file)
+
+
+def test_a_plan_outlives_its_session_and_is_found_again_by_its_id(agent):
+    plan = plan_of(
+        DOSE | {"input": dose(1)}, NOTE | {"write": {"value": "${dose.dispensed_volume}"}}
+    )
+    with agent.session("b2/pump", "b2/register") as session, session.lease():
+        before = session["pump"].read()["doses"]
+        first = session.submit(plan)
+        assert first.state()["state"] == "queued"
+    with pytest.raises(labfabric.OutcomeUnknown, match="out of sight"):
+        first.wait()
+    session = agent.session("b2/pump", "b2/register")
+    receipt = session.submit(plan, command_id=first.id).wait(PATIENCE_S)
+    assert [it["step"] for it in receipt.output["child_receipts"]] == ["dose", "note"]
+    assert (session["pump"].read()["doses"], session["register"].read()["value"]) == (
+        before + 1,
+        10,
+    )
+
+
+def test_a_plan_is_paused_resumed_and_cancelled(agent):
+    session = agent.session("b2/pump")
+    plan = session.submit(plan_of(DOSE | {"input": dose(100)}))
+    eventually(lambda: session["pump"].read()["running"])
+    assert plan.pause("lunch")["paused"]
+    assert not plan.resume()["paused"]
+    with pytest.raises(TimeoutError):
+        plan.wait(0.1)
+    plan.cancel("the wrong vial")
+    with pytest.raises(labfabric.Cancelled, match="the wrong vial"):
+        plan.wait(PATIENCE_S)
+    assert session["pump"].read()["running"] is False
+
+
+def test_a_plan_that_fails_ends_its_script_and_is_in_the_ledger(facility, operator, tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps(plan_of(NOTE | {"write": {"value": 1e12}})))
+    script = "import labfabric\nlabfabric.connect().session().submit('plan.json').wait()"
+    (tmp_path / "script.py").write_text(script)
+    done = facility.command("agent", "run", "--json", "script.py", cwd=tmp_path)
+    ledger = json.loads(done.stdout)
+    assert (done.returncode, ledger["outcome"]) == (1, "failed"), done.stderr
+    [entry] = ledger["receipts"]
+    recorded = operator.search(command_id=entry["command_id"])
+    assert [(it.receipt_id, it.status) for it in recorded] == [(entry["receipt_id"], "failed")]
