@@ -1,0 +1,19 @@
+import { call } from "../api.js";
+import { useAnswer } from "../asking.js";
+
+const EVERY_MS = 5000;
+
+/**
+ * A hook: one of the cluster's lists, and a way to change it.
+ * @param {"leases" | "grants" | "tokens"} name
+ */
+export function useList(name) {
+  const { answer, error, reload } = useAnswer(() => call(`x-fabric.${name}.list`), [], EVERY_MS);
+  return {
+    /** @type {any[] | undefined} */
+    entries: answer?.[name],
+    error,
+    /** @type {(verb: string, params: Fields) => Promise<any>} */
+    change: (verb, params) => call(`x-fabric.${name}.${verb}`, params).finally(reload),
+  };
+}

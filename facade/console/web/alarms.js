@@ -1,0 +1,72 @@
+// What a person on duty must know of a device, and of the facility.
+
+import { inboxCount } from "./facility.js";
+import { deviceLink } from "./route.js";
+import { clock, counted, listed, pathOf, quantity, tagged } from "./text.js";
+
+/** @typedef {import("./widgets.js").Tone} Tone */
+/** @typedef {{tone: Tone, word: string, detail: string, kind?: "stop" | "outcome"}} Alarm */
+/** @typedef {{tone: Tone, subject: string, detail: string, href?: string}} Concern */
+
+export const stopInWords = (/** @type {Safety} */ { estop }) =>
+  `by ${estop.engaged_by} at ${clock(estop.engaged_at ?? 0)}: ${quantity(estop.reason ?? "")}`;
+
+/**
+ * The gravest first. Without a status, the device's bench did not answer.
+ * @param {Safety | undefined} status
+ * @returns {Alarm[]}
+ */
+export function alarmsOf(status) {
+  if (!status) return [{ tone: "unknown", word: "No contact", detail: "Its bench does not answer, so its state is not known." }];
+  const { estop, arming, lease, unsettled, calibration_overdue: due } = status;
+  /** @type {Alarm[]} */
+  const alarms = [];
+  /** @type {(tone: Tone, word: string, detail: string, kind?: Alarm["kind"]) => void} */
+  const raise = (tone, word, detail, kind) => void alarms.push({ tone, word, detail, kind });
+
+  if (estop.engaged && !estop.confirmed) raise("bad", "Stop unconfirmed", "It is stopped, but has not confirmed its safe state.");
+  if (estop.engaged) raise("bad", "Stopped", `Stopped ${stopInWords(status)}`, "stop");
+  if (unsettled.length) raise("warn", "Unknown outcome", `${counted(unsettled.length, "command")} may or may not have acted.`, "outcome");
+  for (const { id, state } of status.interlocks) {
+    if (state !== "closed") raise("warn", `Interlock ${state}`, `The interlock ${id} is ${state}.`);
+  }
+  for (const lockout of status.lockouts ?? []) raise("warn", "Locked out", `Locked out ${tagged(lockout)}`);
+  if (due) raise("warn", "Calibration due", `Its calibration was due on ${due}.`);
+  if (!status.armed) raise("note", "Not armed", arming?.armed === false ? `Disarmed ${tagged(arming)}` : "It refuses commands until it is armed.");
+  if (lease) raise("note", "Leased", `Leased by ${lease.principal}.`);
+  return alarms;
+}
+
+/**
+ * All that needs a person, but for plain stops, which are shown with their reset.
+ * @param {import("./facility.js").View} view
+ * @returns {Concern[]}
+ */
+export function concernsOf(view) {
+  const { leader, controls, benches } = view.cluster;
+  /** @type {Concern[]} */
+  const concerns = [];
+  /** @type {(tone: Tone, found: {name: string}[], detail: string) => void} */
+  const group = (tone, found, detail) => {
+    if (found.length) concerns.push({ tone, subject: listed(found.map((it) => it.name)), detail });
+  };
+
+  if (!leader) concerns.push({ tone: "bad", subject: "Cluster", detail: "This member knows no leader. Stops still work." });
+  for (const bench of benches) if (bench.fork) group("bad", [bench], `Its chain has forked: ${bench.fork.reason}`);
+  const sound = benches.filter((bench) => !bench.fork);
+  group("bad", sound.filter((bench) => !bench.online), "Offline. Instruments there may still be running.");
+  group("warn", sound.filter((bench) => bench.online && isSilent(bench, view)), "Online, but not answering this member.");
+  group("warn", controls.filter((member) => !member.online), "Control member offline.");
+  for (const [id, status] of view.safety) {
+    for (const { tone, detail, kind } of alarmsOf(status)) {
+      if (!kind && tone !== "note") concerns.push({ tone, subject: pathOf(id), detail, href: deviceLink(id) });
+    }
+  }
+  const waiting = inboxCount(view);
+  if (waiting) concerns.push({ tone: "warn", subject: "Inbox", detail: `${counted(waiting, "item waits", "items wait")} for a person.`, href: "#/inbox" });
+  if (view.inboxError) concerns.push({ tone: "warn", subject: "Inbox", detail: `It cannot be read: ${view.inboxError.message}` });
+  return concerns.sort((a, b) => Number(b.tone === "bad") - Number(a.tone === "bad"));
+}
+
+/** @type {(bench: Bench, view: import("./facility.js").View) => boolean} */
+export const isSilent = (bench, view) => !bench.linked || bench.devices.some((id) => !view.safety.has(id));

@@ -1,0 +1,133 @@
+// JSON-RPC to the member that served the page.
+
+import { Store } from "./store.js";
+
+/** How long the member may wait for a bench. */
+export const DEADLINE_MS = 10_000;
+const PATIENCE_MS = 20_000;
+/** A browser opens six connections to a host. The rest stay free for the poll and the stop. */
+const LANES = 3;
+/** The console's own code for a call that got no answer. It may have acted. */
+export const NO_ANSWER = "NO_ANSWER";
+
+/** @typedef {{urgent?: boolean, patienceMs?: number}} Options An urgent call waits for no other. */
+
+export class Failure extends Error {
+  /** @param {WireError} error */
+  constructor(error) {
+    super(error.message);
+    this.error = error;
+  }
+}
+
+/**
+ * A fault that the console itself finds.
+ * @param {string} message
+ * @param {string} [remediation]
+ */
+export const failure = (message, remediation) => new Failure({ mhs_code: "", message, remediation });
+
+/** @type {(thrown: unknown) => WireError} */
+export const errorOf = (thrown) =>
+  thrown instanceof Failure ? thrown.error : { mhs_code: "", message: String(thrown) };
+
+/** Why the member no longer takes the token. */
+export const refusedToken = new Store(/** @type {WireError | null} */ (null));
+
+let token = "";
+
+/** @param {string} secret */
+export function setToken(secret) {
+  token = secret;
+  refusedToken.set(null);
+}
+
+let busy = 0;
+/** @type {((nothing: void) => void)[]} */
+const queue = [];
+
+/** @param {() => Promise<string>} send */
+async function inLane(send) {
+  if (busy < LANES) busy += 1;
+  else await new Promise((enter) => queue.push(enter));
+  try {
+    return await send();
+  } finally {
+    const next = queue.shift();
+    if (next) next();
+    else busy -= 1;
+  }
+}
+
+/** @type {(method: string, params: Fields) => object} */
+const request = (method, params) => ({ jsonrpc: "2.0", id: method, method, params });
+
+/** @type {(body: object, init: RequestInit) => Promise<Response>} */
+const post = (body, init) =>
+  fetch("/mhs/v1/rpc", {
+    method: "POST",
+    headers: { Authorization: `Bearer ${token}`, "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+    ...init,
+  });
+
+/** @type {(body: object, options: Options) => Promise<{text: string, answer: any}>} */
+async function exchange(body, { urgent = false, patienceMs = PATIENCE_MS }) {
+  let status = 0;
+  const send = async () => {
+    const response = await post(body, { signal: AbortSignal.timeout(patienceMs) });
+    status = response.status;
+    return response.text();
+  };
+  let text, answer;
+  try {
+    text = await (urgent ? send() : inLane(send));
+    answer = JSON.parse(text);
+  } catch {
+    throw new Failure({ mhs_code: NO_ANSWER, message: "the member did not answer" });
+  }
+  if (status === 401) refusedToken.set(answer.error.data);
+  if (answer.error) throw new Failure(answer.error.data);
+  return { text, answer };
+}
+
+/** @type {(method: string, params?: Fields, options?: Options) => Promise<any>} */
+export async function call(method, params = {}, options = {}) {
+  return (await exchange(request(method, params), options)).answer.result;
+}
+
+/**
+ * A result, and its text as the member wrote it: JavaScript would respell its numbers.
+ * @type {(method: string, params: Fields, options: Options) => Promise<{result: any, text: string}>}
+ */
+export async function callVerbatim(method, params, options) {
+  const { text, answer } = await exchange(request(method, params), options);
+  const key = '"result":';
+  return { result: answer.result, text: text.slice(text.indexOf(key) + key.length, text.lastIndexOf("}")) };
+}
+
+/**
+ * Different methods in one request. Each has its own answer, under its name.
+ * @type {(calls: Record<string, Fields>, options: Options) =>
+ *   Promise<Record<string, {result?: any, error?: {data: WireError}}>>}
+ */
+export async function batch(calls, options) {
+  const requests = Object.entries(calls).map(([method, params]) => request(method, params));
+  const { answer } = await exchange(requests, options);
+  return Object.fromEntries(answer.map((/** @type {{id: string}} */ entry) => [entry.id, entry]));
+}
+
+/**
+ * A call whose answer does not matter, and which is sent even if the page is closing.
+ * @type {(method: string, params: Fields) => void}
+ */
+export function tell(method, params) {
+  post(request(method, params), { keepalive: true }).catch(() => {});
+}
+
+/** A new ULID. */
+export function commandId() {
+  const digits = "0123456789ABCDEFGHJKMNPQRSTVWXYZ";
+  const time = [...Date.now().toString(32).padStart(10, "0")].map((digit) => parseInt(digit, 32));
+  return [...time, ...crypto.getRandomValues(new Uint8Array(16))].map((value) => digits[value % 32]).join("");
+}

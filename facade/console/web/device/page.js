@@ -1,0 +1,66 @@
+import { me } from "../account.js";
+import { alarmsOf } from "../alarms.js";
+import { call } from "../api.js";
+import { useAnswer } from "../asking.js";
+import { Receipts } from "../evidence/table.js";
+import { useFacility } from "../facility.js";
+import { html } from "../html.js";
+import { Stops } from "../reset.js";
+import { evidenceLink } from "../route.js";
+import { pathOf } from "../text.js";
+import { Card, ModeTag, Notice, Problem } from "../widgets.js";
+import { commands, isUnderWay } from "./commands.js";
+import { Controls } from "./controls.js";
+import { Fidelity, Limits, Safeguards } from "./envelope.js";
+import { Readings } from "./readings.js";
+
+const RECENT_RECEIPTS = 10;
+const RECEIPTS_EVERY_MS = 5000;
+/** A bench can be reloaded with other limits. */
+const MANIFEST_EVERY_MS = 10_000;
+
+/** @param {{device: Manifest, isLatched?: boolean}} props */
+function Recent({ device, isLatched }) {
+  const { device_id } = device;
+  const ended = Object.values(commands.use()).flatMap((command) => (isUnderWay(command) ? [] : [command?.id]));
+  const search = () => call("x-fabric.evidence.search", { device_id, limit: RECENT_RECEIPTS });
+  /** @type {{answer?: Found, error?: WireError}} */
+  const { answer, error } = useAnswer(search, [ended.join(), isLatched], RECEIPTS_EVERY_MS);
+  return html`
+    <${Card} title="Recent receipts" aside=${html`<a href=${evidenceLink({ device: pathOf(device_id) })}>Search all</a>`}>
+      <${Problem} error=${error} />
+      <${Receipts} receipts=${answer?.receipts} device=${device} />
+    <//>`;
+}
+
+/** @param {{rest: string}} props `rest` is the device's path. */
+export function Device({ rest }) {
+  const device_id = `mhs://${me().facility}/${rest}`;
+  const status = useFacility().safety.get(device_id);
+  const describe = () => call("mhs.devices.get", { device_id, include_state: false });
+  /** @type {{answer?: Manifest, error?: WireError}} */
+  const { answer: device, error } = useAnswer(describe, [status?.mode], MANIFEST_EVERY_MS);
+  if (!device) return html`<h1>${rest}</h1>${error ? html`<${Problem} error=${error} />` : html`<p class="aside">Loading…</p>`}`;
+
+  const alarms = alarmsOf(status).filter((alarm) => alarm.kind !== "stop");
+  return html`
+    <div class="heading">
+      <h1>${rest}</h1>
+      <${ModeTag} mode=${device.mode} />
+      <span class="tag">risk ${device.safety.risk_class}</span>
+      <p class="aside"><strong>${device.display_name}.</strong> ${device.profile.summary}</p>
+    </div>
+    ${error?.mhs_code === "MHS.DEVICE.UNKNOWN" && html`<${Problem} error=${error} />`}
+    ${alarms.map(({ tone, word, detail, kind }) => html`
+      <${Notice} tone=${tone}><strong>${word}.</strong> ${detail} ${kind === "outcome" && html`<a href="#/inbox">Resolve it in the inbox</a>`}<//>`)}
+    <${Stops} stops=${status?.estop.engaged ? [status] : []} />
+    <div class="columns" key=${device.instance_id}>
+      <div>${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}</div>
+      <div><${Controls} device=${device} /></div>
+    </div>
+    <div class="columns">
+      <div><${Limits} device=${device} status=${status} /></div>
+      <div><${Safeguards} device=${device} status=${status} /><${Fidelity} device=${device} /></div>
+    </div>
+    <${Recent} device=${device} isLatched=${status?.estop.engaged} />`;
+}

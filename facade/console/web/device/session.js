@@ -1,0 +1,82 @@
+// One session for each device, for as long as its page shows or a command from it runs.
+
+import { call, errorOf, tell } from "../api.js";
+
+/** A browser may run a hidden tab's timers only once a minute. */
+const TTL_S = 150;
+const HEARTBEAT_MS = 30_000;
+const MIN_HEARTBEAT_MS = 250;
+
+/** @type {Map<string, Session>} */
+const held = new Map();
+
+export class Session {
+  #holders = 0;
+  #timer = 0;
+  /** @type {Promise<string> | null} */
+  #opening = null;
+  /** @type {string | null} */
+  #id = null;
+
+  /** @param {Manifest} device */
+  constructor(device) {
+    this.device = device;
+  }
+
+  /**
+   * The device's session, which opens with its first call. Each hold needs a release.
+   * @param {Manifest} device
+   */
+  static hold(device) {
+    const session = held.get(device.instance_id + device.device_id) ?? new Session(device);
+    held.set(device.instance_id + device.device_id, session);
+    session.#holders += 1;
+    return session;
+  }
+
+  release() {
+    this.#holders -= 1;
+    if (this.#holders > 0) return;
+    held.delete(this.device.instance_id + this.device.device_id);
+    this.#opening?.then(() => this.close(), () => {});
+  }
+
+  /** Takes the session's running work to its safe state. The next call opens another. */
+  close() {
+    if (this.#id) tell("mhs.session.close", { session_id: this.#id });
+    clearInterval(this.#timer);
+    this.#opening = this.#id = null;
+  }
+
+  async #open() {
+    const { device_id, watchdog_ms = Infinity } = this.device;
+    const { session_id } = await call("mhs.session.open", { device_ids: [device_id], ttl_s: TTL_S });
+    let isBeating = false;
+    const beat = async () => {
+      if (isBeating) return;
+      isBeating = true;
+      // If the session is lost, the next call says so.
+      await call("mhs.session.heartbeat", { session_id }).catch(() => {});
+      isBeating = false;
+    };
+    this.#timer = setInterval(beat, Math.max(MIN_HEARTBEAT_MS, Math.min(HEARTBEAT_MS, watchdog_ms / 3)));
+    return (this.#id = session_id);
+  }
+
+  /** @type {(method: string, params: Fields) => Promise<any>} */
+  async call(method, params) {
+    const opening = (this.#opening ??= this.#open());
+    let isOpen = false;
+    try {
+      const session_id = await opening;
+      isOpen = true;
+      return await call(method, { session_id, ...params });
+    } catch (thrown) {
+      const isLost = !isOpen || /^MHS\.SESSION\.(UNKNOWN|EXPIRED|MODE_MISMATCH)$/.test(errorOf(thrown).mhs_code);
+      if (isLost && this.#opening === opening) this.close();
+      throw thrown;
+    }
+  }
+}
+
+addEventListener("pagehide", () => held.forEach((session) => session.close()));

@@ -1,0 +1,73 @@
+// Whether the facility is well, at a glance.
+
+import { concernsOf } from "../alarms.js";
+import { inboxCount, link, useFacility } from "../facility.js";
+import { html } from "../html.js";
+import { Stops } from "../reset.js";
+import { counted } from "../text.js";
+import { useState } from "../vendor/hooks.js";
+import { Badge, Card, Icon } from "../widgets.js";
+import { Benches } from "./benches.js";
+
+/** @typedef {import("../alarms.js").Concern} Concern */
+
+const FIRST_CONCERNS = 6;
+
+/** @type {(isLive: boolean, stopped: number, concerns: Concern[]) => [import("../widgets.js").Tone, string]} */
+function verdict(isLive, stopped, concerns) {
+  if (!isLive) return ["unknown", "The facility's state is not known"];
+  if (stopped) return ["bad", `${counted(stopped, "device is", "devices are")} stopped`];
+  if (concerns.length) return [concerns[0].tone, `${counted(concerns.length, "thing needs", "things need")} attention`];
+  return ["good", "No alarms"];
+}
+
+/** @param {{concerns: Concern[]}} props */
+function Concerns({ concerns }) {
+  const [showsAll, setShowsAll] = useState(false);
+  const toggle = concerns.length > FIRST_CONCERNS && html`
+    <button class="small" onClick=${() => setShowsAll(!showsAll)}>${showsAll ? "Show fewer" : `Show all ${concerns.length}`}</button>`;
+  return html`
+    <${Card} title="Needs attention" aside=${toggle}>
+      <ul class="concerns">
+        ${concerns.slice(0, showsAll ? undefined : FIRST_CONCERNS).map(({ tone, subject, detail, href }) => html`
+          <li><${Icon} tone=${tone} /><div><strong>${href ? html`<a href=${href}>${subject}</a>` : subject}</strong> ${detail}</div></li>`)}
+      </ul>
+    <//>`;
+}
+
+/** @param {{cluster: Cluster}} props */
+const Members = ({ cluster }) => html`
+  <ul class="members" aria-label="Members">
+    ${cluster.controls.map(({ name, online, voter }) => {
+      const role = !online ? "offline" : name === cluster.leader ? "leader" : voter ? "follower" : "catching up";
+      return html`<li><${Badge} tone=${!online ? "bad" : voter ? "good" : "warn"}>${name} ${role}<//></li>`;
+    })}
+  </ul>`;
+
+export function Overview() {
+  const view = useFacility();
+  const { controls, benches } = view.cluster;
+  const [concerns, stops] = [concernsOf(view), [...view.safety.values()].filter((status) => status.estop.engaged)];
+  const [tone, headline] = verdict(link.use().state === "live", stops.length, concerns);
+  const online = (/** @type {{online: boolean}[]} */ all) => all.filter((it) => it.online).length;
+  const figures = [
+    ["Members online", online(controls), controls.length],
+    ["Benches online", online(benches), benches.length],
+    ["Devices reported", view.safety.size, view.devices.size],
+    ["In the inbox", inboxCount(view)],
+  ];
+  return html`
+    <div class="verdict ${tone}">
+      <div>
+        <h1 aria-live="polite"><${Icon} tone=${tone} />${headline}</h1>
+        <${Members} cluster=${view.cluster} />
+      </div>
+      <dl>
+        ${figures.map(([name, count, of]) => html`
+          <div><dt>${name}</dt><dd>${count}${of !== undefined && html`<small> of ${of}</small>`}</dd></div>`)}
+      </dl>
+    </div>
+    <${Stops} stops=${stops} />
+    ${concerns.length > 0 && html`<${Concerns} concerns=${concerns} />`}
+    <${Benches} view=${view} />`;
+}

@@ -1,0 +1,105 @@
+// Releasing stops. A person sees each stop first, and releases only the ones that were shown.
+
+import { me } from "./account.js";
+import { stopInWords } from "./alarms.js";
+import { DEADLINE_MS, Failure, call, commandId, errorOf, failure } from "./api.js";
+import { refresh } from "./facility.js";
+import { Form } from "./forms.js";
+import { html } from "./html.js";
+import { dismissStopReport, stopPresses } from "./stop.js";
+import { counted, listed, naturally, pathOf } from "./text.js";
+import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
+import { Card, Icon, Notice } from "./widgets.js";
+
+const AT_ONCE = 2;
+const SESSION_TTL_S = 60;
+
+/** @param {Safety} shown */
+async function release(shown) {
+  const params = { device_id: shown.device_id, deadline_ms: DEADLINE_MS };
+  const { session_id } = await call("mhs.session.open", { device_ids: [shown.device_id], ttl_s: SESSION_TTL_S });
+  try {
+    /** @type {Safety} */
+    const { estop } = await call("mhs.safety.status", params);
+    if (!estop.engaged) return;
+    if (estop.engaged_at !== shown.estop.engaged_at) throw failure("it was stopped again after this list was shown");
+    /** @type {Receipt} */
+    const receipt = await call("mhs.safety.reset", { ...params, session_id, command_id: commandId() });
+    if (receipt.error) throw new Failure(receipt.error);
+  } finally {
+    // One that stays open expires.
+    await call("mhs.session.close", { session_id }).catch(() => {});
+  }
+}
+
+/**
+ * @param {[string, string][]} entries Each is a device's id, and what there is to say of it.
+ * @returns Each thing once, with its devices.
+ */
+function grouped(entries) {
+  /** @type {Map<string, string[]>} */
+  const groups = new Map();
+  for (const [id, text] of entries) groups.set(text, [...(groups.get(text) ?? []), pathOf(id)]);
+  return [...groups].map(([text, paths]) => ({ text, paths: paths.sort(naturally) }));
+}
+
+/** @param {{stops: Safety[]}} props */
+const StopList = ({ stops }) => html`
+  <ul class="concerns">
+    ${grouped(stops.map((status) => [status.device_id, stopInWords(status)])).map(
+      ({ text, paths }) => html`<li><${Icon} tone="bad" /><div>Stopped ${text}<p class="aside">${listed(paths, 21)}</p></div></li>`,
+    )}
+  </ul>`;
+
+/** @param {{stops: Safety[]}} props The statuses of the latched devices. */
+export function Stops({ stops }) {
+  const [shown, setShown] = useState(/** @type {Safety[] | null} */ (null));
+  const [done, setDone] = useState(/** @type {number | null} */ (null));
+  const [refusals, setRefusals] = useState(/** @type {[string, string][]} */ ([]));
+  const [isHalted, back] = [useRef(false), useRef(/** @type {HTMLElement | null} */ (null))];
+  useLayoutEffect(() => back.current?.focus(), [shown]);
+
+  async function releaseShown() {
+    const [waiting, refused] = [[...(shown ?? [])], /** @type {[string, string][]} */ ([])];
+    const presses = stopPresses();
+    isHalted.current = false;
+    setDone(0);
+    const work = async () => {
+      for (let next; !isHalted.current && presses === stopPresses() && (next = waiting.shift()); ) {
+        const id = next.device_id;
+        await release(next).catch((thrown) => refused.push([id, errorOf(thrown).message]));
+        setDone((done) => (done ?? 0) + 1);
+      }
+    };
+    await Promise.all(Array.from({ length: AT_ONCE }, work));
+    if (presses === stopPresses() && !refused.length) dismissStopReport();
+    await refresh();
+    setRefusals(refused);
+    setDone(null);
+    setShown(null);
+  }
+
+  function leave() {
+    isHalted.current = true;
+    if (done === null) setShown(null);
+  }
+
+  if (!stops.length && !shown) return null;
+  const open = html`<button onClick=${() => setShown(stops)}>Reset…</button>`;
+  return html`
+    <${Card} title="Stops" aside=${!shown && open}>
+      <${StopList} stops=${shown ?? stops} />
+      ${!shown && grouped(refusals).map(
+        ({ text, paths }) => html`<${Notice} tone="bad"><strong>Not reset: ${listed(paths)}.</strong> ${text}<//>`,
+      )}
+      ${shown && html`
+        <${Form} label="Reset" onSend=${releaseShown}>
+          <p>Check that the cause is gone. Nothing resumes by itself, but commands will be taken again. The record will name ${me().id}.</p>
+          <div class="buttons">
+            <button class="primary">Reset ${counted(shown.length, "device")}</button>
+            <button type="button" ref=${back} onClick=${leave}>Leave stopped</button>
+            ${done !== null && html`<progress max=${shown.length} value=${done} aria-label="Devices done" /> ${done} of ${shown.length}`}
+          </div>
+        <//>`}
+    <//>`;
+}

@@ -1,0 +1,108 @@
+// What every page has around it: the stop, the way to other pages, and the state of the link.
+
+import { Access } from "./access/page.js";
+import { me, signOut } from "./account.js";
+import { useNow } from "./asking.js";
+import { Device } from "./device/page.js";
+import { Evidence } from "./evidence/page.js";
+import { ReceiptPage } from "./evidence/receipt.js";
+import { facility, inboxCount, link, watchFacility } from "./facility.js";
+import { html } from "./html.js";
+import { Inbox } from "./inbox/page.js";
+import { Overview } from "./overview/page.js";
+import { route } from "./route.js";
+import { NotCertified } from "./sign-in.js";
+import { StopButton, StopReport, stopOnShortcut } from "./stop.js";
+import { capitalised, clock, duration } from "./text.js";
+import { useEffect, useErrorBoundary, useLayoutEffect, useRef } from "./vendor/hooks.js";
+import { Badge, Notice } from "./widgets.js";
+
+/** Each page, and the tab that it stands under. */
+const PAGES = new Map([
+  ["overview", { Page: Overview, tab: "overview" }],
+  ["device", { Page: Device, tab: "overview" }],
+  ["inbox", { Page: Inbox, tab: "inbox" }],
+  ["evidence", { Page: Evidence, tab: "evidence" }],
+  ["receipt", { Page: ReceiptPage, tab: "evidence" }],
+  ["access", { Page: Access, tab: "access" }],
+]);
+const TABS = ["overview", "inbox", "evidence", "access"];
+
+/** @type {Record<import("./facility.js").LinkState["state"], [import("./widgets.js").Tone, string]>} */
+const LINK_STATES = {
+  connecting: ["note", "Connecting"],
+  live: ["good", "Live"],
+  stale: ["warn", "Stale"],
+  down: ["bad", "Link down"],
+};
+
+function LinkBanner() {
+  const [{ state, error }, view, now] = [link.use(), facility.use(), useNow()];
+  const isCutOff = state === "live" && !view?.cluster.leader;
+  if (state === "connecting" || (state === "live" && !isCutOff)) return null;
+  const { member } = me();
+  // The age is kept from screen readers, which would read the alert again every second.
+  const age = view && html`This page shows the facility as it was at ${clock(view.at)}<span aria-hidden="true">, ${duration(now - view.at)} ago</span>.`;
+  const text = isCutOff
+    ? html`<strong>No quorum.</strong> ${member} knows no leader, so its inbox and record may be behind. Reads and stops still work.`
+    : html`<strong>${error ? `Link to ${member} down: ${error.message}.` : `Stale: ${member} is not answering.`}</strong> ${age}
+        ${" "}The stop button may not get through: use another member's console, or the physical stops.`;
+  return html`<section class="banner" aria-label="Link"><${Notice} tone=${state === "down" ? "bad" : "warn"}>${text}<//></section>`;
+}
+
+/** A page that fails must not take the stop button with it. */
+function CurrentPage() {
+  const [fault] = useErrorBoundary();
+  const { page, rest, query } = route.value;
+  const Page = PAGES.get(page)?.Page;
+  if (fault) return html`<${Notice} tone="bad">This page could not be shown: ${String(fault)}<//>`;
+  if (!Page) return html`<h1>No such page</h1><p><a href="#/">Go to the overview</a></p>`;
+  return html`<${Page} rest=${rest} query=${query} />`;
+}
+
+export function Shell() {
+  const [{ page, rest }, view, { state }] = [route.use(), facility.use(), link.use()];
+  const [main, isFirst] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(true)];
+  const [waiting, [tone, word]] = [view ? inboxCount(view) : 0, LINK_STATES[state]];
+  const isOutdated = state === "stale" || state === "down";
+
+  useLayoutEffect(() => {
+    watchFacility();
+    addEventListener("keydown", stopOnShortcut);
+  }, []);
+  useLayoutEffect(() => {
+    if (!isFirst.current) main.current?.focus({ preventScroll: true });
+    isFirst.current = false;
+    scrollTo(0, 0);
+  }, [page, rest]);
+  useEffect(() => {
+    const flag = isOutdated ? `${word} · ` : waiting ? `(${waiting}) ` : "";
+    document.title = `${flag}${page === "device" ? rest : capitalised(page)} · ${me().facility} · Labfabric`;
+  });
+
+  return html`
+    <div class="top">
+      <header class="bar">
+        <${StopButton} />
+        <span class="brand"><img src="/console/icon.svg" alt="Labfabric" />${me().facility}</span>
+        <nav aria-label="Pages">
+          ${TABS.map((tab) => html`
+            <a href="#/${tab}" aria-current=${PAGES.get(page)?.tab === tab ? "page" : null}>
+              ${capitalised(tab)}${tab === "inbox" && waiting > 0 && html` <span class="count">${waiting}</span>`}
+            </a>`)}
+        </nav>
+        <${Badge} tone=${tone}>${word}<//>
+        <span class="who" title=${me().id}>${me().id}</span>
+        <button class="small" onClick=${() => signOut()}>Sign out</button>
+      </header>
+      <${LinkBanner} />
+      <${StopReport} />
+    </div>
+    <main ref=${main} tabindex="-1" class=${isOutdated ? "outdated" : ""}>
+      ${view ? html`<${CurrentPage} key="${page}/${rest}" hash=${route.value.hash} />` : html`<p class="aside">Loading…</p>`}
+    </main>
+    <footer>
+      <${NotCertified} />
+      <p class="aside">${me().id} at ${me().member} · <a href="/console/vendor/licences.txt" target="_blank">Licences</a></p>
+    </footer>`;
+}

@@ -1,0 +1,65 @@
+// Values and names, in the words that the console shows.
+
+/** `mhs://demo/b1/psu` is `b1/psu`. */
+export const pathOf = (/** @type {string} */ deviceId) => deviceId.split("/").slice(3).join("/");
+
+/** @type {(count: number, one: string, many?: string) => string} */
+export const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
+
+export const capitalised = (/** @type {string} */ text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+/** `awaiting_decision` is `Awaiting decision`. */
+export const words = (/** @type {string} */ name) => capitalised(name.replaceAll("_", " "));
+
+/** `cap.optics.set_power.v1` is `Set power`. */
+export const actionOf = (/** @type {string} */ capabilityId) => words(capabilityId.split(".").at(-2) ?? capabilityId);
+
+/** @type {(names: string[], most?: number) => string} */
+export function listed(names, most = 8) {
+  const rest = names.length - most;
+  return names.slice(0, most).join(", ") + (rest > 0 ? ` and ${rest} more` : "");
+}
+
+/** @type {Record<string, string>} */
+const UNIT_SIGNS = { Cel: "°C", deg: "°", 1: "" };
+
+/** A UCUM code as it is printed. */
+export const unitSign = (code = "") =>
+  Object.hasOwn(UNIT_SIGNS, code) ? UNIT_SIGNS[code] : code.replace(/^u(?=[LlmsAVWg])/, "µ");
+
+/**
+ * A value exactly, with its unit. Text is quoted, so that it cannot pass for a number or a field.
+ * @type {(value: unknown, unit?: string) => string}
+ */
+export const quantity = (value, unit) => `${JSON.stringify(value)} ${unitSign(unit)}`.trim();
+
+/** @type {(fields: unknown, schema?: Schema) => string} */
+export function inBrief(fields, schema) {
+  if (typeof fields !== "object" || fields === null) return fields == null ? "" : quantity(fields);
+  const set = Object.entries(fields).filter(([, value]) => value !== null);
+  return set.map(([name, value]) => `${name} ${quantity(value, schema?.properties?.[name]?.["x-mhs-unit"])}`).join(", ");
+}
+
+/** @param {number} ms */
+export function duration(ms) {
+  const seconds = Math.max(0, Math.round(ms / 1000));
+  if (seconds < 120) return `${seconds} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
+
+/**
+ * In the browser's time zone, with the day unless it is today.
+ * @param {string | number} time
+ */
+export function clock(time) {
+  const [date, today] = [new Date(time), new Date()];
+  // This locale writes dates as ISO 8601 does.
+  const [day, hour] = [date.toLocaleDateString("sv"), date.toLocaleTimeString("sv")];
+  return date.toDateString() === today.toDateString() ? hour : `${day} ${hour}`;
+}
+
+export const tagged = (/** @type {Tag} */ tag) =>
+  `by ${tag.by} at ${clock(tag.at)}${tag.reason ? `: ${quantity(tag.reason)}` : ""}`;
+
+/** Puts `b2` before `b10`. */
+export const naturally = new Intl.Collator("en", { numeric: true }).compare;
