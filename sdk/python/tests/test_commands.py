@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import labfabric
 import pytest
 from facility import PATIENCE_S, dose, eventually
+from labfabric.background import in_background
 
 
 def test_a_write_acts_once_and_only_at_the_expected_revision(agent):
@@ -124,3 +125,23 @@ def test_a_stop_cancels_work_and_latches(agent, resetting):
 def test_a_stop_that_nobody_confirms_says_so(dead_url):
     with pytest.raises(labfabric.TransportError, match="physical emergency stop"):
         labfabric.connect(dead_url).estop("a leak")
+
+
+def test_a_repeat_of_an_approved_command_asks_nobody_again(agent, operator):
+    laser, command_id = agent.session("b3/laser")["laser"], labfabric.new_ulid()
+
+    def light():
+        return laser.call("set_power", {"power": 4}, ask=True, command_id=command_id)
+
+    def pending():
+        approvals = operator.call("x-fabric.approvals.list")["approvals"]
+        return [it["approval_id"] for it in approvals if it["device_id"] == laser.id]
+
+    first = in_background(light)
+    [approval_id] = eventually(pending)
+    operator.call("x-fabric.approvals.decide", {"approval_id": approval_id, "approve": True})
+    receipt_id = first.result(PATIENCE_S).receipt_id
+    repeat = in_background(light)
+    eventually(lambda: repeat.done() or pending())
+    assert not pending()
+    assert (repeat.result().receipt_id, repeat.result().replayed) == (receipt_id, True)

@@ -67,3 +67,35 @@ def test_a_plan_that_fails_ends_its_script_and_is_in_the_ledger(facility, operat
     [entry] = ledger["receipts"]
     recorded = operator.search(command_id=entry["command_id"])
     assert [(it.receipt_id, it.status) for it in recorded] == [(entry["receipt_id"], "failed")]
+
+
+def test_a_plan_is_found_by_its_id_alone_and_a_wrong_id_starts_nothing(agent):
+    with agent.session("b2/register") as session:
+        plan_id = session.submit(plan_of(NOTE | {"write": {"value": 17}})).id
+    session = agent.session("b2/register")
+    receipt = session.plan(plan_id).wait(PATIENCE_S)
+    assert (receipt.command_id, session["register"].read()["value"]) == (plan_id, 17)
+    with pytest.raises(labfabric.MhsError) as refused:
+        session.plan(labfabric.new_ulid())
+    assert refused.value.reason == "plan_unknown"
+
+
+def test_waiting_says_once_that_the_plan_needs_an_operator(agent, caplog):
+    asking = plan_of(NOTE | {"write": {"value": 1e12}}) | {"on_failure": "ask"}
+    plan, states = agent.session("b2/register").submit(asking), []
+
+    def cancel_at_the_third_look(receipt):
+        states.append(receipt.output["state"])
+        if states.count("awaiting_decision") == 3:
+            plan.cancel()
+
+    with pytest.raises(labfabric.Cancelled):
+        plan.wait(PATIENCE_S, cancel_at_the_third_look)
+    assert caplog.text.count(f"operator's decision: `labfabric plan show {plan.id}`") == 1
+
+
+def test_a_number_is_not_taken_for_a_file_descriptor(agent):
+    with (REPOSITORY / "examples/experiment/plan.toml").open() as file:
+        with pytest.raises(labfabric.RequestError, match="cannot read the plan"):
+            agent.session().preflight(file.fileno())
+        assert "version = 1" in file.read()

@@ -114,7 +114,7 @@ class Adapter:
             return {"result": json.loads(json.dumps(result), parse_constant=lambda _: None)}
         except Failed as error:
             return {"error": {"code": error.code, "message": str(error)}}
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - any of them makes the outcome unknown
             traceback.print_exc()
             return {"error": {"code": _CRASHED, "message": type(error).__name__}}
 

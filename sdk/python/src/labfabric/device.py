@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from . import names
 from .background import log
-from .errors import ApprovalRequired, RequestError, mistake
+from .errors import ApprovalRequired, MhsError, RequestError, mistake
 from .operation import Operation
 from .records import Json, Reading, Receipt
 from .transport import DEADLINE_MS, encode
@@ -118,15 +118,14 @@ class Device:
             # A copy, so that what is sent is what was approved.
             "input": json.loads(encode(dict(values or {}))),
         }
+        must_ask = options.get("ask") and not self._has_taken(options.get("command_id"))
         params = {
             "session_id": self._session.id,
             "device_id": self.id,
             "command_id": options.get("command_id") or names.new_ulid(),
             "deadline_ms": options.get("deadline_ms", DEADLINE_MS),
             "expected_revision": options.get("expected_revision"),
-            "permit_id": self._await_permit(action)
-            if options.get("ask")
-            else options.get("permit_id"),
+            "permit_id": self._await_permit(action) if must_ask else options.get("permit_id"),
             "lease": self._session._lease_on(self.id),
         }
         method = "mhs.command"
@@ -134,6 +133,13 @@ class Device:
             method = "mhs.resource.write"
             action = {"resource_id": action["resource"], "patch": action["input"]}
         return self._session._operate(method, params | action, options.get("check", True))
+
+    def _has_taken(self, command_id: str | None) -> bool:
+        """Whether the bench would replay this id, for which it needs no permit."""
+        try:
+            return bool(command_id and self.outcome(command_id).status != "rejected")
+        except MhsError:
+            return False
 
     def _await_permit(self, action: Json) -> str:
         """Waits until operators decide, or the facility lets the request expire."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import time
 import tomllib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from .background import log
 from .errors import AuthError, MhsError, SessionError, mistake
 from .failover import unknown_outcome
 from .records import Json, Receipt
@@ -25,6 +27,7 @@ _MAX_FILE_BYTES = 1 << 20
 _POLL_S = 0.2
 #: How long a plan may be out of sight. The cluster ends one after as long without a leader.
 _MAX_BLIND_S = 120.0
+_AWAITED = {"awaiting_approval": "approval", "awaiting_decision": "decision"}
 
 
 def document(source: Source) -> Json:
@@ -32,18 +35,19 @@ def document(source: Source) -> Json:
     if isinstance(source, Mapping):
         return dict(source)
     try:
-        with open(source, "rb") as file:
+        # `open` would take a number for a file descriptor, and close it.
+        with open(os.fspath(source), "rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
         if len(content) > _MAX_FILE_BYTES:
             raise ValueError(f"it is over {_MAX_FILE_BYTES >> 20} MiB")
         text = content.decode("utf-8-sig")
         return dict(json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text))
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         raise mistake(f"cannot read the plan {source}: {error}") from None
 
 
 class Plan:
-    """`Session.submit` makes one."""
+    """`Session.submit` makes one, and `Session.plan` finds one again."""
 
     def __init__(self, session: Session, submitted: Receipt) -> None:
         self.id = submitted.command_id
@@ -78,7 +82,13 @@ class Plan:
         seen_at = time.monotonic()
         deadline = seen_at + (math.inf if timeout_s is None else timeout_s)
         params = {"operation_id": self._receipt.raw["operation_id"], "deadline_ms": DEADLINE_MS}
+        awaited = None
         while self._receipt.in_progress:
+            before, awaited = awaited, _AWAITED.get(self._receipt.output["state"])
+            if awaited and awaited != before:
+                log.warning(
+                    "Waiting for an operator's %s: `labfabric plan show %s`", awaited, self.id
+                )
             if on_progress:
                 on_progress(self._receipt)
             if time.monotonic() >= deadline:

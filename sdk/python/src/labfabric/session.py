@@ -122,6 +122,12 @@ class Session:
             self, Receipt.of(self.call("mhs.composition.run", params, patience_s=PATIENCE_S))
         )
 
+    def plan(self, plan_id: str) -> Plan:
+        """A plan that was submitted earlier and is still listed. This never starts one."""
+        plan_id = self.client.call("x-fabric.plans.get", {"plan_id": plan_id})["plan_id"]
+        params = {"operation_id": f"op_{plan_id}", "deadline_ms": DEADLINE_MS}
+        return Plan(self, Receipt.of(self.call("mhs.operations.get", params)))
+
     def call(
         self,
         method: str,
