@@ -38,7 +38,7 @@ pub async fn run(cancel: CancellationToken) -> anyhow::Result<()> {
     outcome?;
     let next = shell::command(&["up", "--dir", "lab"]);
     say(format_args!(
-        "\nEvery step did what it said. For a facility that stays up:\n\n  {next}"
+        "\nEvery step did what it said. For a facility that stays up, and a link to its console:\n\n  {next}"
     ));
     Ok(())
 }

@@ -11,7 +11,7 @@ mod serve;
 mod shell;
 mod up;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -94,13 +94,7 @@ fn run_to_end(command: Command) -> anyhow::Result<ExitCode> {
     let filter = std::env::var("LABFABRIC_LOG").unwrap_or_else(|_| DEFAULT_LOG.to_owned());
     let filter = EnvFilter::try_new(filter)
         .context("LABFABRIC_LOG is not a filter such as `warn,fabric=debug`")?;
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        // A log that cannot be written must not take a bench down.
-        .log_internal_errors(false)
-        .init();
+    fabric_telemetry::log::start(filter);
 
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.clamp(soft, hard), hard)?;

@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use fabric_config::{BenchConfig, ControlConfig, Source};
 use fabric_proto::{Identity, JoinToken};
+use fabric_telemetry::{Process, Telemetry};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Exit, NOTICE, shell};
@@ -30,7 +32,9 @@ pub async fn control(options: Options, cancel: CancellationToken) -> anyhow::Res
     let config = ControlConfig::load(&options.config)?;
     let token = options.join_token(&config.data_dir)?;
     shell::remark(NOTICE);
+    let telemetry = observe("labfabric-control", &config.data_dir, token.as_ref())?;
     let outcome = fabric_control::run(config, token, cancel).await;
+    block_in_place(|| telemetry.finish());
     outcome.map_err(|error| failure(error.is_address_in_use(), &error))
 }
 
@@ -43,8 +47,29 @@ pub async fn node(options: Options, cancel: CancellationToken) -> anyhow::Result
     tokio::spawn(
         async move { while hangup.recv().await.is_some() && reload.send(()).await.is_ok() {} },
     );
+    let telemetry = observe("labfabric-node", &config.data_dir, token.as_ref())?;
     let outcome = fabric_node::run(config, token, reloads, cancel).await;
+    block_in_place(|| telemetry.finish());
     outcome.map_err(|error| failure(error.is_address_in_use(), &error))
+}
+
+/// A process that has no name is about to say why it cannot start.
+fn observe(
+    service: &'static str,
+    data_dir: &Path,
+    token: Option<&JoinToken>,
+) -> anyhow::Result<Telemetry> {
+    let joined = Identity::load(data_dir).ok().flatten();
+    let (facility, name) = match (&joined, token) {
+        (Some(identity), _) => (identity.facility().as_str(), identity.name().as_str()),
+        (None, Some(token)) => (token.facility.as_str(), token.name.as_str()),
+        (None, None) => ("", ""),
+    };
+    Ok(Telemetry::start(&Process {
+        service,
+        facility,
+        name,
+    })?)
 }
 
 fn failure(is_address_in_use: bool, error: &dyn std::error::Error) -> anyhow::Error {

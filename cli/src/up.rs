@@ -2,6 +2,7 @@
 
 mod attach;
 mod children;
+mod console;
 mod facility;
 mod layout;
 mod ports;
@@ -47,7 +48,7 @@ pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<
     let mut facility = Facility::open(&options).await?;
     let serve = async {
         facility.start().await?;
-        announce(&facility, &options);
+        announce(&facility, &options).await;
         loop {
             let ended = facility.next_exit().await;
             shell::remark(format_args!(
@@ -65,7 +66,7 @@ pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<
     outcome
 }
 
-fn announce(facility: &Facility, options: &Options) {
+async fn announce(facility: &Facility, options: &Options) {
     let url = facility.urls().next().unwrap_or_default();
     if options.json {
         return shell::say(format_args!(r#"{{"mhs_ready": true, "url": "{url}"}}"#));
@@ -83,7 +84,9 @@ fn announce(facility: &Facility, options: &Options) {
     }
     let token = folder.at(init::OPERATOR_TOKEN);
     let next = shell::command(&["devices", "--endpoint", &url, "--token-file", &token]);
+    let console = console::invitation(facility, &url).await;
     shell::say(format_args!(
-        "{text}\n{NOTICE}\n\nNext, in another terminal:\n\n  {next}\n\nCtrl-C stops the facility."
+        "{text}\n{NOTICE}\n\n{console}\n\n\
+         Next, in another terminal:\n\n  {next}\n\nCtrl-C stops the facility."
     ));
 }

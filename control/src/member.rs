@@ -9,6 +9,7 @@ mod backup;
 mod custody;
 mod endpoint;
 mod export;
+mod gauges;
 mod held;
 mod leases;
 mod lineage;
@@ -39,6 +40,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::gauges::MemberGauges;
 pub use self::held::HeldStop;
 use self::held::HeldStops;
 use self::lineage::Runs;

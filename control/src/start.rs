@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::ControlError;
 use crate::cluster::Cluster;
-use crate::member::Member;
+use crate::member::{Member, MemberGauges};
 use crate::search::Keeper;
 use crate::store::{Store, blocking};
 
@@ -47,6 +47,13 @@ pub async fn run(
         allowed_hosts: config.api.allowed_hosts,
         allowed_origins: config.api.allowed_origins,
     };
+    let certificate = options.tls.as_ref().and_then(|tls| tls.certificate().ok());
+    let gauges = Arc::new(MemberGauges {
+        member: member.clone(),
+        folder: config.data_dir,
+        api_expires_at: certificate.map(|it| it.expires_at),
+    });
+    fabric_telemetry::metrics::watch(Arc::<MemberGauges>::downgrade(&gauges));
     let closing = shutdown.child_token();
     let serving = async {
         let _closes = closing.clone().drop_guard();

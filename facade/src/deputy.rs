@@ -12,6 +12,7 @@ use crate::Endpoint;
 use crate::endpoint::read_answer;
 use crate::governor::Attempt;
 use crate::methods::{self, Call};
+use crate::observe::Observed;
 use crate::rpc::{Arrival, Dispatcher};
 
 /// Its calls meet the same checks as any that arrive on a socket.
@@ -45,10 +46,12 @@ impl Deputy {
             vouched: self.dispatcher.endpoint.authority(),
             at: Instant::now(),
             overflow: false,
+            traceparent: None,
         };
         let attempt = Attempt::of(&arrival.caller, method, &params);
         let mut call = Call::new(&self.dispatcher, &arrival, params);
         call.term = Some(self.term);
+        let observed = Observed::begin(method, &arrival, &mut call);
         let governor = &self.dispatcher.governor;
         let outcome = async {
             if !methods::is_exempt(method, &call) {
@@ -57,6 +60,7 @@ impl Deputy {
             methods::run(method, call).await
         };
         let answer = outcome.await;
+        observed.end(answer.as_ref().err());
         read_answer(&answer.inspect_err(|error| governor.record(&attempt, error))?)
     }
 }

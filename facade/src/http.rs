@@ -2,10 +2,12 @@
 
 mod artifacts;
 mod certificate;
+mod console;
 mod events;
 mod gate;
 mod listener;
 mod mcp;
+mod metrics;
 mod refusal;
 mod routes;
 mod ws;
@@ -36,17 +38,21 @@ const WS_PATH: &str = "/mhs/v1/ws";
 const MCP_PATH: &str = "/mcp";
 pub(crate) const BACKUP_PATH: &str = "/x-fabric/v1/backup";
 /// Every path that is served.
-pub const ROUTES: [&str; 10] = [
+pub const ROUTES: [&str; 14] = [
     RPC_PATH,
     EVENTS_PATH,
     WS_PATH,
     MCP_PATH,
     "/mhs/v1/schema/{*reference}",
     "/mhs/v1/artifacts/{digest}",
+    "/metrics",
+    "/metrics/targets",
     BACKUP_PATH,
     "/.well-known/mhs.json",
     "/healthz",
     "/readyz",
+    "/",
+    "/console/{*file}",
 ];
 
 #[derive(Clone, Default)]
@@ -127,10 +133,14 @@ pub async fn serve(
         post(mcp::serve),
         get(routes::schema).route_layer(governed.clone()),
         get(artifacts::fetch).route_layer(governed.clone()),
+        get(metrics::text).route_layer(governed.clone()),
+        get(metrics::targets).route_layer(governed.clone()),
         get(routes::backup).route_layer(governed),
         get(routes::descriptor),
         get("alive\n"),
         get(routes::ready),
+        get(console::page),
+        get(console::file),
     ];
     let router = (ROUTES.into_iter().zip(handlers))
         .fold(Router::new(), |router, (path, handler)| {

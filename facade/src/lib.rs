@@ -11,6 +11,7 @@ mod http;
 mod limits;
 pub mod mcp;
 mod methods;
+mod observe;
 mod rpc;
 pub mod shares;
 pub mod stdio;

@@ -23,6 +23,7 @@ use crate::governor::{Attempt, Governor};
 use crate::limits::MAX_REQUEST_BYTES;
 use crate::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
 use crate::methods::{self, Call, Kind, Outcome, stop};
+use crate::observe::Observed;
 use crate::shares::Shares;
 
 /// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
@@ -50,6 +51,7 @@ pub struct Arrival {
     pub at: Instant,
     /// The transport is past its limit, so only stops, exempt calls and operators are served.
     pub overflow: bool,
+    pub traceparent: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -242,7 +244,8 @@ impl Dispatcher {
             &request.method
         };
         let attempt = Attempt::of(&arrival.caller, method, &request.params);
-        let call = Call::new(self, arrival, request.params);
+        let mut call = Call::new(self, arrival, request.params);
+        let observed = Observed::begin(method, arrival, &mut call);
         let outcome = match request.fault {
             Some(fault) if method == STOP_METHOD => {
                 let outcome = stop::in_spite_of(&call, &fault).await;
@@ -261,6 +264,7 @@ impl Dispatcher {
                 }
             },
         };
+        observed.end(outcome.as_ref().err());
         if let Err(error) = &outcome {
             self.governor.record(&attempt, error);
         }
@@ -295,7 +299,9 @@ impl Dispatcher {
             let again = self
                 .identify(&arrival.token, arrival.at, arrival.overflow)
                 .await?;
-            methods::run(method, Call::new(self, &again, call.params)).await
+            let mut renewed = Call::new(self, &again, call.params);
+            renewed.span = call.span;
+            methods::run(method, renewed).await
         };
         let outcome = self.governor.in_turn(&arrival.caller, exempt, work).await;
         self.governor.observe(attempt, &outcome);
@@ -322,6 +328,7 @@ impl Dispatcher {
             vouched,
             at,
             overflow,
+            traceparent: None,
         })
     }
 }

@@ -33,7 +33,9 @@ def listens(port):
 
 def labfabric(*arguments, **options):
     command = [os.environ["LABFABRIC"], *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=120, check=False, **options
+    )
 
 
 def succeed(*arguments, **options):

@@ -265,6 +265,7 @@ impl Bench {
             BenchCall::Unwatch { subscription_id } => {
                 reply(context.events.unwatch(&subscription_id))
             }
+            BenchCall::Metrics => reply(fabric_telemetry::metrics::scrape()?),
             BenchCall::Artifact {
                 principal,
                 device_id,

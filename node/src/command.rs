@@ -68,8 +68,8 @@ impl Device {
             self.update(|live| live.dirty |= live.ledger.standing.note_term(&command));
         }
         let operation = Operation::new(&self.bench, act, nature(&binding));
+        operation.trace(command.traceparent.as_deref(), command.trace_id.take());
         operation.amend(|receipt| {
-            receipt.vendor.fabric.trace_id = command.trace_id.take();
             self.note_terms(receipt, &command, &binding);
             if binding.long_running {
                 let notes = &mut receipt.vendor.other;

@@ -11,7 +11,7 @@ use fabric_schemas::evidence::Head;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, EndpointId, InstanceId};
-use fabric_schemas::{Labels, Name, SessionId, Timestamp};
+use fabric_schemas::{Code, Labels, MhsError, Name, SessionId, Timestamp};
 use parking_lot::RwLock;
 use serde_json::Value;
 use tokio::sync::watch;
@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::events::Events;
-use crate::journal::{Continuity, Journal};
+use crate::journal::{Continuity, Journal, write_failed};
 use crate::sessions::Sessions;
 use crate::workload::Workload;
 
@@ -116,6 +116,17 @@ impl Context {
     /// For the record, and for calibration dates. No window or expiry runs on it.
     pub fn now(&self) -> Timestamp {
         Timestamp::now().max(self.clock.now())
+    }
+
+    /// Whether it can take commands, and if not, why.
+    pub fn readiness(&self) -> Result<(), MhsError> {
+        if self.shutdown.is_cancelled() {
+            let error = MhsError::new(Code::Unavailable, "the bench is shutting down");
+            return Err(error.reason("shutting_down"));
+        }
+        self.continuity.borrow().check()?;
+        let healthy = self.journal.is_healthy();
+        healthy.then_some(()).ok_or_else(write_failed)
     }
 
     /// Who acts when nobody asked.

@@ -246,8 +246,9 @@ impl Device {
         self.bench.events.publish(event, None);
     }
 
-    /// Tells the `events` stream how a command ended. The input stays with its caller.
+    /// Tells the metrics and the `events` stream how a command ended. The input stays with its caller.
     pub fn announce_outcome(&self, receipt: &Receipt) {
+        fabric_telemetry::metrics::outcome(receipt);
         let mut payload = json!({
             "command_id": receipt.command_id,
             "receipt_id": receipt.receipt_id,

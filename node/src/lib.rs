@@ -11,6 +11,7 @@ mod envelope;
 mod error;
 mod events;
 mod fitting;
+mod gauges;
 mod joining;
 mod journal;
 mod local;

@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::bench::Bench;
 use crate::context::{Arrival, GRACE, Route};
-use crate::journal::{Chained, JournalError, View, write_failed};
+use crate::journal::{Chained, JournalError, View};
 use crate::reload::Reloader;
 
 pub struct LocalEndpoint {
@@ -75,13 +75,7 @@ impl Endpoint for LocalEndpoint {
     }
 
     fn readiness(&self) -> Result<(), MhsError> {
-        if self.bench.context.shutdown.is_cancelled() {
-            let error = MhsError::new(Code::Unavailable, "the bench is shutting down");
-            return Err(error.reason("shutting_down"));
-        }
-        self.bench.context.continuity.borrow().check()?;
-        let healthy = self.bench.context.journal.is_healthy();
-        healthy.then_some(()).ok_or_else(write_failed)
+        self.bench.context.readiness()
     }
 
     fn devices(&self) -> Arc<Directory> {

@@ -1,14 +1,17 @@
 //! A command while it is open: what its caller, a retry and a canceller all see.
 
+mod observe;
 mod once;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use fabric_schemas::access::{Principal, WirePrincipal};
 use fabric_schemas::bench::OperationSummary;
 use fabric_schemas::receipt::{Act, Cancellation, Progress, Receipt, Reconciles, Status};
 use fabric_schemas::receipt::{Step, StepKind};
 use fabric_schemas::{CommandId, Digest, MhsError, OperationId, RawJson, ReceiptId, SessionId};
+use fabric_telemetry::Span;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -62,6 +65,7 @@ pub struct Operation {
     pub nature: Nature,
     pub cancel: CancellationToken,
     began: Instant,
+    span: OnceLock<Span>,
     state: Mutex<State>,
     answer: watch::Sender<Option<Result<RawJson, MhsError>>>,
 }
@@ -69,8 +73,8 @@ pub struct Operation {
 struct State {
     /// `accepted` until dispatch, then `running`, then final once that is filed.
     receipt: Receipt,
-    /// Its final receipt is being written.
-    ending: bool,
+    /// When its final receipt began to be written.
+    ending: Option<Duration>,
     interruption: Option<Interruption>,
 }
 
@@ -87,9 +91,10 @@ impl Operation {
             nature,
             cancel: CancellationToken::new(),
             began: Instant::now(),
+            span: OnceLock::new(),
             state: Mutex::new(State {
                 receipt,
-                ending: false,
+                ending: None,
                 interruption: None,
             }),
             answer: watch::Sender::new(None),
@@ -133,7 +138,7 @@ impl Operation {
         if state.receipt.status != Status::Running {
             return None;
         }
-        if !state.ending {
+        if state.ending.is_none() {
             let id = &mut state.receipt.operation_id;
             id.get_or_insert_with(|| OperationId::generate(&bench.name));
         }
@@ -150,7 +155,7 @@ impl Operation {
     /// None if it has not begun, or is ending anyway.
     fn interim(&self, bench: &Context, error: MhsError) -> Option<Receipt> {
         let mut state = self.state.lock();
-        if state.ending || state.receipt.status != Status::Running {
+        if state.ending.is_some() || state.receipt.status != Status::Running {
             return None;
         }
         let running = &mut state.receipt;
@@ -168,7 +173,7 @@ impl Operation {
     /// Asks the command to end. The first reason stands. Returns its id if this was the first.
     pub fn interrupt(&self, why: &Interruption) -> Option<OperationId> {
         let mut state = self.state.lock();
-        if state.ending || state.interruption.is_some() {
+        if state.ending.is_some() || state.interruption.is_some() {
             return None;
         }
         state.interruption = Some(why.clone());
@@ -194,7 +199,7 @@ impl Operation {
     /// The receipt to complete as the final one. No interim receipt can follow this call.
     pub fn end(&self) -> Receipt {
         let mut state = self.state.lock();
-        state.ending = true;
+        state.ending = Some(self.began.elapsed());
         let mut receipt = state.receipt.clone();
         receipt.ended_at = Some(receipt.accepted_at.plus(self.began.elapsed()));
         if receipt.started_at.is_none() {

@@ -19,6 +19,7 @@ use crate::NodeError;
 use crate::bench::Bench;
 use crate::context::Context;
 use crate::fitting::fit;
+use crate::gauges::BenchGauges;
 use crate::joining;
 use crate::journal::{Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
@@ -107,6 +108,13 @@ pub async fn run(
             bench.clone(),
             doors.clone(),
         )?;
+        let gauges = BenchGauges::keep(
+            bench.clone(),
+            uplink.clone(),
+            identity.clone(),
+            folder.clone(),
+        );
+        tokio::spawn(doors.clone().run_until_cancelled_owned(gauges));
         let key = identity.signing_key().clone();
         tokio::spawn(keep_in_touch(bench.clone(), uplink, key));
         tracing::info!(bench = %identity.name(), local = %address, "the bench has started");

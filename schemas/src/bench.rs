@@ -120,6 +120,8 @@ pub enum BenchCall {
     TakeEvents { watch: Watch, attachment: u32 },
     /// Answer: [`WatchTally`].
     Unwatch { subscription_id: SubscriptionId },
+    /// Answer: a string, which is the bench's `/metrics`.
+    Metrics,
     /// Answer: [`ArtifactChunk`].
     Artifact {
         principal: Principal,
@@ -193,6 +195,9 @@ pub struct Command {
     pub permit_id: Option<String>,
     pub lease: Option<String>,
     pub trace_id: Option<String>,
+    /// The W3C context of the span that sent it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
     pub clearance: Clearance,
 }
 

@@ -145,6 +145,9 @@ pub struct DeviceAdditions {
     pub affects: Vec<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<Calibration>,
+    /// The fields of each resource that its bench reports as metrics.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metrics: BTreeMap<ResourceId, Vec<String>>,
 }
 
 /// Something true of the instrument that its schemas cannot say (CORE-032).

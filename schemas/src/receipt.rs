@@ -264,8 +264,12 @@ pub struct Origin {
     /// The device's state at `state_revision_after`, when the revision advanced and it was read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<DeviceState>,
+    /// The caller's, or else that of the command's trace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace_id: Option<String>,
+    /// That of the command's trace, where the caller's `trace_id` is another text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub w3c_trace_id: Option<String>,
     /// The bench's clock disagreed with the facility's, so the receipt's times are not to be trusted.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub clock_unsynchronised: bool,

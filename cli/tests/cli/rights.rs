@@ -129,7 +129,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
 
 /// The status that nobody, the viewer, the agent, another agent and the operator get.
 /// The session in a path is the agent's.
-fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 10] {
+fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 14] {
     let digest = Digest::of_bytes(b"none");
     let route = |pattern: &'static str, rest: &str, statuses| {
         let fixed = pattern.split('{').next().unwrap();
@@ -155,10 +155,14 @@ fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 10] {
             &format!("{digest}?device_id={REGISTER}"),
             [401, 404, 404, 404, 404],
         ),
+        route("/metrics", "", [401, 200, 200, 200, 200]),
+        route("/metrics/targets", "", [401, 200, 200, 200, 200]),
         route("/x-fabric/v1/backup", "", [401, 403, 403, 403, 200]),
         route("/.well-known/mhs.json", "", [200; 5]),
         route("/healthz", "", [200; 5]),
         route("/readyz", "", [200; 5]),
+        route("/", "", [200; 5]),
+        route("/console/{*file}", "main.js", [200; 5]),
     ]
 }
 

@@ -5,6 +5,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use fabric_schemas::ReceiptId;
+use fabric_telemetry::metrics;
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
@@ -170,7 +171,8 @@ impl RaftLogStorage<Types> for LogStore {
         I: IntoIterator<Item = Entry> + Send,
     {
         let entries: Vec<Entry> = entries.into_iter().collect();
-        self.off_thread(move |log| log.push(&entries)).await?;
+        self.off_thread(move |log| metrics::sync("raft_log", || log.push(&entries)))
+            .await?;
         flushed.log_io_completed(Ok(()));
         Ok(())
     }

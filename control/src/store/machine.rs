@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fabric_telemetry::metrics;
 use openraft::storage::RaftStateMachine;
 use openraft::{EntryPayload, Snapshot};
 use parking_lot::Mutex;
@@ -194,7 +195,7 @@ impl RaftStateMachine<Types> for MachineStore {
         I: IntoIterator<Item = Entry> + Send,
     {
         let (store, entries) = (self.clone(), entries.into_iter().collect());
-        Ok(blocking(move || store.apply_now(entries)).await?)
+        Ok(blocking(move || metrics::sync("state", || store.apply_now(entries))).await?)
     }
 
     async fn get_snapshot_builder(&mut self) -> Frozen {

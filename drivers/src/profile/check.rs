@@ -160,6 +160,8 @@ fn resource(file: &File, resource: &Resource, place: &Place) -> Checked {
 fn property(file: &File, resource: &Resource, property: &Property, place: &Place) -> Checked {
     let own = property.shape();
     shape(&own, place)?;
+    let is_text = property.metric && property.kind == Kind::String;
+    (place.at("metric")).require(!is_text, "a metric is a number or a boolean, not a string")?;
     for (key, given) in [("safe", &property.safe), ("initial", &property.initial)] {
         (given.iter()).try_for_each(|given| value(&own, given, &place.at(key)))?;
     }

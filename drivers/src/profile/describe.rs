@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fabric_schemas::manifest::{self as m, Binding, Description, Limit, LimitMap, Mode};
-use fabric_schemas::{CapabilityId, Object, catalogue, json};
+use fabric_schemas::{CapabilityId, Object, ResourceId, catalogue, json};
 use serde_json::{Value, json};
 
 use super::file::{Action, File, Interlock, Kind, Resource, Shape};
@@ -50,9 +50,16 @@ pub fn describe(file: &File, mode: Mode) -> Description {
         fabric: m::DeviceAdditions {
             facts: file.facts.clone(),
             link_loss: file.link_loss,
+            metrics: file.resources.iter().filter_map(metrics).collect(),
             ..m::DeviceAdditions::default()
         },
     }
+}
+
+fn metrics(resource: &Resource) -> Option<(ResourceId, Vec<String>)> {
+    let opted_in = resource.properties.iter().filter(|p| p.metric);
+    let fields: Vec<_> = opted_in.map(|p| p.name.clone()).collect();
+    (!fields.is_empty()).then(|| (resource.name.clone(), fields))
 }
 
 fn resource(resource: &Resource) -> m::Resource {

@@ -97,6 +97,9 @@ pub struct Property {
     /// It changes by itself, so it stays out of the state's hash.
     #[serde(default)]
     pub drifts: bool,
+    /// Its bench reports it as a metric.
+    #[serde(default)]
+    pub metric: bool,
     /// Its value in the safe state.
     pub safe: Option<Value>,
     /// Its first value, in a `model` resource.

@@ -97,7 +97,7 @@ pub async fn guard(
             Refusal::from(too_busy()).into_response()
         } else if origin.is_some() && request.method() == Method::OPTIONS {
             let allowed = "authorization, content-type, last-event-id, mcp-protocol-version, \
-                           mcp-session-id, mcp-method, mcp-name";
+                           mcp-session-id, mcp-method, mcp-name, traceparent, tracestate";
             (
                 StatusCode::NO_CONTENT,
                 [(header::ACCESS_CONTROL_ALLOW_HEADERS, allowed)],
@@ -133,6 +133,8 @@ impl FromRequestParts<Arc<Site>> for Bearer {
         })?;
         let identified = site.dispatcher.identify(token, Instant::now(), false);
         let mut arrival = identified.await?;
+        let traceparent = parts.headers.get("traceparent");
+        arrival.traceparent = traceparent.and_then(|it| Some(it.to_str().ok()?.to_owned()));
         if let Some(connection) = parts.extensions.get::<Connection>() {
             connection.count_for(&arrival.caller.principal.id, &site.connections);
             arrival.overflow = connection.is_overflow();

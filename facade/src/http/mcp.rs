@@ -150,6 +150,7 @@ pub async fn serve(
             site,
             token: arrival.token,
             overflow: arrival.overflow,
+            traceparent: arrival.traceparent,
             _request: notified,
         }),
         memory,
@@ -184,6 +185,7 @@ struct Inside {
     site: Arc<Site>,
     token: String,
     overflow: bool,
+    traceparent: Option<String>,
     /// Keeps the request known to `Visits` for as long as it is served.
     _request: Arc<CancellationToken>,
 }
@@ -193,7 +195,8 @@ impl Upstream for Inside {
     async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
         let identified =
             (self.site.dispatcher).identify(&self.token, Instant::now(), self.overflow);
-        let (arrival, site) = (identified.await?, self.site.clone());
+        let (mut arrival, site) = (identified.await?, self.site.clone());
+        arrival.traceparent.clone_from(&self.traceparent);
         let request = crate::client::request(method, params.into());
         // Its own task, because a call must run to its end even if nobody waits for it.
         let answered =

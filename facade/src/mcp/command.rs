@@ -237,6 +237,7 @@ impl Projection {
         params["deadline_ms"] = controls.deadline_ms.unwrap_or(self.options.wait_ms).into();
         params["expected_revision"] = controls.expected_revision.into();
         params["permit_id"] = controls.permit_id.into();
+        params["trace_id"] = json!(host.traceparent);
         params["lease"] = json!(self.memory.leases.on(&order.device.device_id));
         let receipt = tokio::select! {
             receipt = self.call_in(&session, "mhs.command", params) => receipt?,

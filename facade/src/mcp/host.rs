@@ -22,6 +22,7 @@ const REPORT_WITHIN: Duration = Duration::from_secs(1);
 pub struct Host {
     pub cancelled: CancellationToken,
     pub retry_token: Option<String>,
+    pub traceparent: Option<String>,
     peer: Peer<RoleServer>,
     progress_token: Option<ProgressToken>,
     reported: Mutex<f64>,
@@ -38,8 +39,10 @@ impl Host {
     pub fn of(context: RequestContext<RoleServer>, cancelled: Option<CancellationToken>) -> Self {
         let text = |token: &Value| token.as_str().map_or(token.to_string(), str::to_owned);
         let retry_token = context.meta.get("retryToken").filter(|it| !it.is_null());
+        let traceparent = context.meta.get("traceparent");
         Self {
             retry_token: retry_token.map(text),
+            traceparent: traceparent.and_then(Value::as_str).map(str::to_owned),
             progress_token: context.meta.get_progress_token(),
             cancelled: cancelled.unwrap_or(context.ct),
             peer: context.peer,

@@ -11,6 +11,7 @@ use fabric_schemas::manifest::{Manifest, Resource};
 use fabric_schemas::session::{Session, out_of_scope, unknown_session};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, ResourceId, Timestamp};
+use fabric_telemetry::Span;
 use futures::FutureExt;
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
@@ -39,6 +40,7 @@ pub struct Call<'a> {
     pub method: &'a str,
     /// Set for a step of a plan: the raft term of the leader that runs it.
     pub term: Option<u64>,
+    pub span: Span,
     arrival: &'a Arrival,
 }
 
@@ -86,6 +88,7 @@ impl<'a> Call<'a> {
             deadline: Instant::now() + DEFAULT_WAIT,
             method: "",
             term: None,
+            span: Span::default(),
             arrival,
         }
     }

@@ -157,6 +157,7 @@ async fn send(
         permit_id: label("permit_id", terms.permit_id)?,
         lease: label("lease", terms.lease)?,
         trace_id: label("trace_id", terms.trace_id)?,
+        traceparent: call.span.traceparent(),
     });
     act(
         call,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use fabric_schemas::access::Principal;
 use fabric_schemas::bench::{BenchCall, Reading};
 use fabric_schemas::manifest::{DeterminismKind, FidelityLevel};
 use fabric_schemas::manifest::{Manifest, Mode, Resource, RiskClass};
@@ -35,9 +36,16 @@ struct Hello<'a> {
     conformance: [(); 0],
     features: Vec<&'static str>,
     safety: Disclosure,
-    /// Which process answered.
     #[serde(rename = "x-fabric")]
+    parties: Parties<'a>,
+}
+
+/// Which process answered, and whose token it was shown.
+#[derive(Serialize)]
+struct Parties<'a> {
+    #[serde(flatten)]
     role: Role,
+    principal: &'a Principal,
 }
 
 #[derive(Serialize)]
@@ -138,7 +146,10 @@ pub async fn hello(call: &Call<'_>) -> Outcome {
             certified: false,
             notice: NOT_CERTIFIED,
         },
-        role: call.endpoint.role(),
+        parties: Parties {
+            role: call.endpoint.role(),
+            principal: &call.caller.principal,
+        },
     }))
 }
 

@@ -153,6 +153,7 @@ impl Device {
                 .result_by(deadline.min(began + device.stop_budget()))
                 .await;
             let took = began.elapsed();
+            fabric_telemetry::metrics::stop(device.id(), took);
             let disk_deadline = (Instant::now() + DISK_PATIENCE).min(deadline + GRACE);
             let persisted = timeout_at(disk_deadline, latch_ticket.written()).await;
             device.report_stop(&mut receipt, result, &cancelled);

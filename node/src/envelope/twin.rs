@@ -211,6 +211,7 @@ fn blank(by: &Actor, device_id: &DeviceId, binding: &BindingContract) -> Command
         permit_id: None,
         lease: None,
         trace_id: None,
+        traceparent: None,
         clearance: Clearance::default(),
     }
 }

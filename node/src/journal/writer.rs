@@ -165,7 +165,9 @@ impl Shared {
         let database = store.database.read();
         let database = database.as_ref().ok_or(JournalError::Closed)?;
         let records = group.records.iter().map(|(record, _)| record);
-        tables::commit(database, records, &group.ledgers, store.running_ms())
+        fabric_telemetry::metrics::sync("journal", || {
+            tables::commit(database, records, &group.ledgers, store.running_ms())
+        })
     }
 
     /// Receipts and ledgers keep their place ahead of newer ones, so that no later ledger

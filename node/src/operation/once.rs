@@ -148,6 +148,7 @@ impl Device {
             }
         }
         reach(CrashPoint::AfterReceipt);
+        operation.observe(&receipt);
         self.announce_outcome(&receipt);
         ticket.chained().await
     }

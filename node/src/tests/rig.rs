@@ -89,6 +89,7 @@ pub fn command_of(by: Actor, class: &'static str, input: Value) -> Command {
         permit_id: None,
         lease: None,
         trace_id: None,
+        traceparent: None,
         clearance: Default::default(),
     }
 }

@@ -44,6 +44,7 @@ fn a_mistake_in_a_property_names_its_line_and_its_fix() {
         ["VOLT {value}", "VOLT {value", "VOLT {value", "brace"],
         ["VOLT {value}", "VOLT\\n{value}", "VOLT\\n", "one command"],
         ["name = \"enabled\"", "name = \"voltage\"", "[[resource.property]]", "twice"],
+        ["unit = \"V\"", "type = \"string\"", "metric", "not a string"],
         ["safe = false", "safe = 0", "safe = 0", "type boolean"],
         ["safe = false", "wire.decimals = 1", "decimals", "does not suit"],
         ["[text]", "[text]\nsend_terminator = '\\r'", "send_terminator", "double quotes"],

@@ -1,0 +1,97 @@
+//! A member's gauges. Each is what this member sees, so a partition shows as disagreement.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fabric_schemas::Timestamp;
+use fabric_telemetry::key;
+use fabric_telemetry::metrics::{Gauge, Gauges, Report};
+use openraft::ServerState;
+
+use super::Member;
+use crate::state::HeldPlan;
+
+const ROLES: [(ServerState, &str); 4] = [
+    (ServerState::Leader, "leader"),
+    (ServerState::Follower, "follower"),
+    (ServerState::Candidate, "candidate"),
+    (ServerState::Learner, "learner"),
+];
+
+pub struct MemberGauges {
+    pub member: Arc<Member>,
+    pub folder: PathBuf,
+    /// None without TLS.
+    pub api_expires_at: Option<Timestamp>,
+}
+
+impl Gauges for MemberGauges {
+    fn report(&self, gauge: Gauge, to: &Report<'_>) {
+        let (cluster, state) = (&self.member.cluster, self.member.cluster.state());
+        let benches = state.benches.iter();
+        let benches = benches.map(|(name, bench)| (name, bench, [(key::BENCH, name.as_str())]));
+        match gauge {
+            Gauge::Ready => to.flag(cluster.authority().is_ok(), &[]),
+            Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
+            Gauge::CertificateExpiry => {
+                to.expiry("link", self.member.identity.expires_at());
+                (self.api_expires_at.iter()).for_each(|at| to.expiry("api", *at));
+            }
+            Gauge::RaftRole => {
+                let own = cluster.metrics().state;
+                for (role, name) in ROLES {
+                    to.flag(role == own, &[(key::STATE, name)]);
+                }
+            }
+            Gauge::RaftTerm => to.value(cluster.metrics().current_term as f64, &[]),
+            Gauge::RaftLag => {
+                let raft = cluster.metrics();
+                for (id, matched) in raft.replication.iter().flatten() {
+                    let held = matched.map_or(0, |entry| entry.index);
+                    let lag = raft.last_log_index.unwrap_or(0).saturating_sub(held);
+                    if let Some(name) = raft.membership_config.membership().get_node(id) {
+                        to.value(lag as f64, &[(key::MEMBER, name)]);
+                    }
+                }
+            }
+            Gauge::MemberOnline => {
+                for name in state.roster.members.keys() {
+                    to.flag(cluster.is_online(name), &[(key::MEMBER, name.as_str())]);
+                }
+            }
+            Gauge::BenchOnline => {
+                let linked = self.member.linked_benches();
+                benches.for_each(|(name, _, named)| to.flag(linked.contains(name), &named));
+            }
+            Gauge::BenchForked => {
+                benches.for_each(|(_, bench, named)| to.flag(bench.fork.is_some(), &named));
+            }
+            Gauge::BenchDevices => benches.for_each(|(name, _, named)| {
+                to.value(state.devices_of(name).count() as f64, &named);
+            }),
+            Gauge::ApprovalsPending => {
+                let live = state.live_approvals(cluster.now());
+                to.value(live.filter(|it| it.is_pending()).count() as f64, &[]);
+            }
+            Gauge::Plans => {
+                for phase in ["queued", "running", "awaiting_decision"] {
+                    let live = state.plans.values().filter(|it| it.is_live());
+                    let count = live.filter(|it| phase_of(it) == phase).count();
+                    to.value(count as f64, &[(key::STATE, phase)]);
+                }
+            }
+            Gauge::RecordLength => {
+                (state.facility.iter()).for_each(|it| to.value(it.head.seq as f64, &[]));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn phase_of(plan: &HeldPlan) -> &'static str {
+    match plan.course.question {
+        Some(_) => "awaiting_decision",
+        None if plan.is_queued() => "queued",
+        None => "running",
+    }
+}
