@@ -17,7 +17,7 @@ use futures::future::try_join_all;
 use serde::Deserialize;
 use serde_json::json;
 
-use self::files::Addresses;
+pub(crate) use self::files::Addresses;
 pub use self::instruments::{Device, Instruments, Kind, limits};
 pub use self::network::{Flow, Network};
 pub use self::process::{Change, Process};

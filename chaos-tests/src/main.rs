@@ -1,4 +1,4 @@
-//! The command line of fault runs.
+//! The command line of fault runs and of the benchmark.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,15 +9,18 @@ use anyhow::Context;
 use chaos_tests::check::{Observed, Verdict, judge};
 use chaos_tests::tally::Tally;
 use chaos_tests::trial::{SIZE, Trial};
-use chaos_tests::{binary, timeline};
+use chaos_tests::{binary, speed, timeline};
 use clap::{Parser, value_parser};
 use futures::StreamExt;
+use tokio::runtime::Builder;
 
 /// Runs a real facility under seeded faults, and checks its promises.
 #[derive(Parser)]
 enum Command {
     /// Run one seed or several. Exit 1 if a promise was broken
     Run(Options),
+    /// Measure a release build beside etcd, and print a table
+    Speed(speed::Options),
 }
 
 #[derive(clap::Args)]
@@ -55,14 +58,26 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     (seconds.map(Duration::from_secs)).ok_or("expected from 1s to 60m, such as 30s")
 }
 
-#[tokio::main]
-async fn main() -> anyhow::Result<ExitCode> {
-    let Command::Run(options) = Command::parse();
-    // Returning drops every facility, which kills even the processes that are stopped.
-    tokio::select! {
-        passed = run_all(&options) => Ok(ExitCode::from(u8::from(!passed?))),
-        _ = tokio::signal::ctrl_c() => Ok(ExitCode::from(130)),
-    }
+fn main() -> anyhow::Result<ExitCode> {
+    let command = Command::parse();
+    let mut runtime = match command {
+        Command::Run(_) => Builder::new_multi_thread(),
+        // The load generator takes one core at most from what it measures.
+        Command::Speed(_) => Builder::new_current_thread(),
+    };
+    let work = async {
+        match &command {
+            Command::Run(options) => run_all(options).await,
+            Command::Speed(options) => speed::run(options).await.map(|()| true),
+        }
+    };
+    runtime.enable_all().build()?.block_on(async {
+        // Returning drops every facility, which kills even the processes that are stopped.
+        tokio::select! {
+            passed = work => Ok(ExitCode::from(u8::from(!passed?))),
+            _ = tokio::signal::ctrl_c() => Ok(ExitCode::from(130)),
+        }
+    })
 }
 
 async fn run_all(options: &Options) -> anyhow::Result<bool> {

@@ -37,6 +37,10 @@ const OPEN_FILES: u64 = 8192;
 const EXIT_ADDRESS_IN_USE: u8 = 6;
 const EXIT_INTERRUPTED: u8 = 130;
 
+/// A command is mostly small allocations, many of them freed on another thread.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Every instrument of a lab facility behind one OpenMHS endpoint.
 #[derive(Parser)]
 #[command(name = "labfabric", version, after_help = NOTICE)]

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::ControlError;
 use crate::raft::{self, Metrics, Network, Raft};
 use crate::state::{NodeId, PublicKey, State};
-use crate::store::{Record, Store, StoreError, View, blocking};
+use crate::store::{Recent, Record, Store, StoreError, View, blocking};
 
 /// The pause before something that failed for want of a leader is tried again.
 pub const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -31,6 +31,7 @@ pub struct Cluster {
     /// The leader's time alone, so that a fast clock here ends no session or certificate early.
     leader_clock: FacilityClock,
     pub record: Record,
+    pub recent: Arc<Recent>,
     views: watch::Receiver<View>,
     /// When the latest successful catch-up began.
     caught_up: watch::Sender<Option<Instant>>,
@@ -47,6 +48,7 @@ impl Cluster {
     ) -> Result<Self, ControlError> {
         let id = PublicKey::from(&identity.signing_key().verifying_key()).node_id();
         let (views, record) = (store.machine.views(), store.machine.record());
+        let recent = store.machine.recent();
         let clock = FacilityClock::new(leader_clock.now().max(Timestamp::now()));
         let network = Network {
             peers: peers.clone(),
@@ -63,6 +65,7 @@ impl Cluster {
             clock,
             leader_clock,
             record,
+            recent,
             views,
             caught_up: watch::Sender::new(None),
             catch_up_wanted: Notify::new(),

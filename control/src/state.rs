@@ -26,7 +26,7 @@ use fabric_schemas::evidence::{Genesis, Head};
 use fabric_schemas::permit::Permit;
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{SessionChange, Sessions};
-use fabric_schemas::settings::Settings;
+use fabric_schemas::settings::{Durability, Settings};
 use fabric_schemas::topology::Topology;
 use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -183,6 +183,10 @@ impl Machine {
 impl State {
     pub fn facility(&self) -> Result<&Facility, MhsError> {
         self.facility.as_deref().ok_or_else(not_founded)
+    }
+
+    pub fn awaits_quorum(&self) -> bool {
+        (self.facility.as_ref()).is_none_or(|it| it.settings.durability == Durability::Quorum)
     }
 
     fn alter_facility(&mut self, effects: &mut Effects) -> Result<&mut Facility, MhsError> {

@@ -5,6 +5,7 @@
 pub mod backup;
 mod log;
 mod machine;
+mod recent;
 mod record;
 mod shelf;
 mod snapshot;
@@ -25,6 +26,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::log::LogStore;
 pub use self::machine::{MachineStore, View};
+pub use self::recent::Recent;
 pub use self::record::Record;
 pub use self::shelf::{Shelf, Shelved};
 use crate::raft::StorageError;

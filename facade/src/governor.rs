@@ -1,6 +1,7 @@
 //! Runaway controls at the door: each principal's rate, its repeated refusals, and its turn.
 
 mod conduct;
+mod pace;
 mod turns;
 
 use std::collections::HashMap;
@@ -20,7 +21,8 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
 use self::conduct::Conduct;
-use self::turns::Turns;
+use self::pace::{LONGEST_SLOT, Pace};
+use self::turns::{LaneId, Turns};
 use crate::Endpoint;
 use crate::methods::Outcome;
 
@@ -34,6 +36,7 @@ const INCIDENTAL_PARAMS: [&str; 4] = ["command_id", "deadline_ms", "trace_id", "
 pub struct Governor {
     endpoint: Arc<dyn Endpoint>,
     conduct: Mutex<HashMap<String, Conduct>>,
+    pace: Pace,
     turns: Arc<Turns>,
 }
 
@@ -80,6 +83,7 @@ impl Governor {
         Self {
             endpoint,
             conduct: Mutex::default(),
+            pace: Pace::default(),
             turns: Arc::default(),
         }
     }
@@ -109,8 +113,27 @@ impl Governor {
         exempt: bool,
         work: impl Future<Output = Outcome>,
     ) -> Outcome {
-        let lane = (caller.principal.id.clone(), exempt);
-        let turn = self.turns.take(lane, caller.quota.weight()).await?;
+        let (principal, weight) = (&caller.principal.id, caller.quota.weight());
+        let slot = match exempt {
+            true => None,
+            false => self.pace.take(principal, weight).await,
+        };
+        let mut work = pin!(self.with_turn((principal.clone(), exempt), weight, work));
+        if let Some(_held) = slot
+            && let Ok(outcome) = timeout(LONGEST_SLOT, &mut work).await
+        {
+            return outcome;
+        }
+        work.await
+    }
+
+    async fn with_turn(
+        &self,
+        lane: LaneId,
+        weight: u32,
+        work: impl Future<Output = Outcome>,
+    ) -> Outcome {
+        let turn = self.turns.take(lane, weight).await?;
         let mut work = pin!(work);
         if let Ok(outcome) = timeout(LONGEST_TURN, &mut work).await {
             return outcome;

@@ -56,3 +56,15 @@ pub fn create_database(
     }
     builder.create(path)
 }
+
+/// Opens or creates a plain file, on the disk that [`create_database`] uses.
+#[cfg(feature = "database")]
+pub fn create_file(path: &std::path::Path) -> std::io::Result<Box<dyn redb::StorageBackend>> {
+    #[cfg(debug_assertions)]
+    if armed::is_listening() {
+        return Ok(Box::new(disk::Disk::open(path)?));
+    }
+    let mut options = std::fs::File::options();
+    let file = options.read(true).write(true).create(true).open(path)?;
+    Ok(Box::new(redb::backends::FileBackend::new(file)))
+}

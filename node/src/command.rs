@@ -55,7 +55,7 @@ impl Device {
         if (contract.bindings()).any(|b| is_bound(b) && b.purpose == Purpose::EmergencyStop) {
             return self.stop_by_command(act, arrival).await;
         }
-        if json::canonical(&command.input).len() > MAX_INPUT_BYTES {
+        if json::canonical_value(&command.input).len() > MAX_INPUT_BYTES {
             let message = format!("an input may take {MAX_INPUT_BYTES} bytes in canonical form");
             return Err(MhsError::new(Code::PayloadTooLarge, message));
         }

@@ -14,7 +14,7 @@ use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, EndpointId, Inst
 use fabric_schemas::{Code, Labels, MhsError, Name, SessionId, Timestamp};
 use parking_lot::RwLock;
 use serde_json::Value;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -77,6 +77,8 @@ pub struct Context {
     pub run: InstanceId,
     /// The end of this bench's chain in the facility's record, as last heard.
     pub recorded: watch::Sender<Head>,
+    /// Somebody waits for the newest receipts to reach the record.
+    pub ship_now: Notify,
     pub shutdown: CancellationToken,
     /// Cancelled late in a shutdown, once the last receipts have had their time to leave.
     pub parting: CancellationToken,
@@ -107,6 +109,7 @@ impl Context {
             configurations: RwLock::default(),
             untold: watch::Sender::new(false),
             run: InstanceId::generate(),
+            ship_now: Notify::new(),
             shutdown,
             parting: CancellationToken::new(),
             tasks: TaskTracker::new(),

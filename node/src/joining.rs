@@ -11,7 +11,7 @@ use fabric_proto::{Discovery, Identity, JoinToken, LinkError, join, join_as};
 use tokio_util::sync::CancellationToken;
 
 use crate::NodeError;
-use crate::start::JOURNAL_FILE;
+use crate::journal;
 
 /// The new identity waits here until the facility has admitted it.
 const SUCCESSOR: &str = "successor";
@@ -62,9 +62,8 @@ pub fn finish_succession(folder: &Path) -> Result<(), NodeError> {
     if Identity::load(&former)?.is_none() {
         Identity::load(folder)?.map_or(Ok(()), |own| own.save(&former))?;
     }
-    let journal = folder.join(JOURNAL_FILE);
-    if journal.exists() {
-        rename(&journal, &former.join(JOURNAL_FILE)).map_err(unusable)?;
+    for file in journal::FILES.iter().filter(|it| folder.join(it).exists()) {
+        rename(&folder.join(file), &former.join(file)).map_err(unusable)?;
     }
     successor.save(folder)?;
     // In one step, or a second pass would move the new journal aside too.

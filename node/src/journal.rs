@@ -1,34 +1,48 @@
 //! The bench's durable memory: intents, receipts and ledgers, behind one writer that
 //! groups concurrent commits into one sync.
+//!
+//! An entry is durable once it is in the [`log`]. The [`index`] moves entries into redb, many at a
+//! time, and until then the [`backlog`] answers for them.
 
+mod backlog;
+mod entry;
 mod history;
+mod index;
+mod log;
 mod tables;
 #[cfg(test)]
 pub mod test_disk;
+#[cfg(test)]
+mod tests;
+mod view;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use fabric_drivers::Artifact;
-use fabric_fault_points::create_database;
+use fabric_fault_points::{create_database, create_file};
 use fabric_schemas::evidence::{Genesis, Head, Link};
-use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, OperationId, RawJson};
-use fabric_schemas::{ReceiptId, SessionId, json};
-use parking_lot::RwLock;
+use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, RawJson};
 use redb::{Database, ReadableDatabase};
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use self::backlog::{Backlog, Known};
+use self::entry::{CommandKey, Filed, Record, text_of};
+pub use self::entry::{Entry, Filing, Intent};
 pub use self::history::Continuity;
-pub use self::tables::{Chained, Recorded, View};
+use self::index::Index;
+use self::log::{Group, Log, Segments};
+pub use self::view::{Chained, Recorded, View};
 use self::writer::Writer;
 use crate::envelope::Ledger;
 
-const CACHE_BYTES: usize = 16 * 1024 * 1024;
+/// In the data folder: the log's two files, and the database.
+pub const FILES: [&str; 3] = ["journal.wal0", "journal.wal1", "journal.redb"];
+const CACHE_BYTES: usize = 8 * 1024 * 1024;
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
@@ -40,102 +54,30 @@ pub enum JournalError {
     Newer(u64),
     #[error("it is closed after a disk error")]
     Closed,
+    #[error(transparent)]
+    Log(#[from] redb::BackendError),
+    #[error("its log cannot be read: {0}")]
+    Frame(#[from] postcard::Error),
+    #[error("more is waiting for its database than it can hold")]
+    Behind,
 }
 
 /// Opens the database, at the start and again after an I/O error.
-pub type Disk = Box<dyn Fn() -> Result<Database, redb::DatabaseError> + Send + Sync>;
+type OpenDatabase = Box<dyn Fn() -> Result<Database, redb::DatabaseError> + Send + Sync>;
 
-pub fn file_disk(path: &Path) -> Disk {
-    let path = path.to_owned();
-    Box::new(move || create_database(Database::builder().set_cache_size(CACHE_BYTES), &path))
+pub struct Disk {
+    database: OpenDatabase,
+    segments: Segments,
 }
 
-/// A command that is about to actuate. Found at a restart, it becomes an `unknown` receipt.
-#[derive(Serialize, Deserialize)]
-pub struct Intent {
-    pub receipt: Receipt,
-    pub idempotent: bool,
-}
-
-/// What a receipt means for its command id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filing {
-    /// What a retry is answered with. It closes the intent.
-    Outcome,
-    /// A refusal of the id's own claimant. It closes any intent and leaves the id free.
-    Withdrawn,
-    /// A refusal that never claimed the id.
-    Refusal,
-    /// A stop: it is never a retry, so it takes the id only if that is free.
-    Stop,
-    /// Only part of the chain: an interim `unknown`, or the bench's own act.
-    Note,
-}
-
-/// One record on its way to the disk, already serialised.
-pub struct Entry(Record);
-
-enum Record {
-    Intent(CommandKey, String),
-    Receipt(Box<Filed>),
-    /// With the receipts, by command, that it takes over from earlier chains.
-    Continuity(Continuity, Vec<(CommandKey, RawJson)>),
-    /// Drops some of the receipts up to this `seq`.
-    Forget(u64),
-    /// Nothing but the ledgers and the clock, which every commit carries.
-    Checkpoint,
-}
-
-type CommandKey = (DeviceId, CommandId);
-
-struct Filed {
-    filing: Filing,
-    body: Arc<str>,
-    key: CommandKey,
-    receipt_id: ReceiptId,
-    session_id: SessionId,
-    /// Whose its artifacts are.
-    principal: String,
-    operation_id: Option<OperationId>,
-    status: Status,
-    revision: Option<u64>,
-    artifacts: Vec<(Digest, Artifact)>,
-}
-
-impl Entry {
-    pub fn intent(intent: &Intent) -> Self {
-        let key = (intent.receipt.device_id.clone(), intent.receipt.command_id);
-        Self(Record::Intent(key, json::to_raw(intent).get().to_owned()))
-    }
-
-    pub fn receipt(receipt: &Receipt, filing: Filing, artifacts: Vec<(Digest, Artifact)>) -> Self {
-        Self(Record::Receipt(Box::new(Filed {
-            filing,
-            body: json::canonical(receipt).into(),
-            key: (receipt.device_id.clone(), receipt.command_id),
-            receipt_id: receipt.receipt_id,
-            session_id: receipt.session_id.clone(),
-            principal: (receipt.principal.as_ref())
-                .map(|it| it.id.clone())
-                .unwrap_or_default(),
-            operation_id: receipt.operation_id.clone(),
-            status: receipt.status,
-            revision: receipt.state_revision_after,
-            artifacts,
-        })))
-    }
-
-    pub fn continuity(continuity: Continuity, inherited: Vec<(CommandKey, RawJson)>) -> Self {
-        Self(Record::Continuity(continuity, inherited))
-    }
-
-    pub fn forget(through: u64) -> Self {
-        Self(Record::Forget(through))
-    }
-
-    pub fn checkpoint() -> Self {
-        Self(Record::Checkpoint)
-    }
+pub fn file_disk(folder: &Path) -> Result<Disk, JournalError> {
+    let [first, second, path] = FILES.map(|name| folder.join(name));
+    let segment = |path| create_file(path).map_err(redb::BackendError::from);
+    let open = move || create_database(Database::builder().set_cache_size(CACHE_BYTES), &path);
+    Ok(Disk {
+        database: Box::new(open),
+        segments: [segment(&first)?, segment(&second)?],
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -194,56 +136,72 @@ pub struct Recovered {
     pub intents: Vec<Intent>,
 }
 
-struct Store {
-    disk: Disk,
-    /// None between an I/O error and the next successful reopening.
-    database: RwLock<Option<Database>>,
+#[derive(Clone, Copy)]
+struct RunningTime {
     opened: Instant,
-    /// The running time of all earlier runs.
+    /// That of all earlier runs.
     earlier_ms: u64,
 }
 
-impl Store {
-    fn running_ms(&self) -> u64 {
+impl RunningTime {
+    fn ms(self) -> u64 {
         self.earlier_ms + fabric_schemas::time::millis(self.opened.elapsed())
-    }
-
-    fn view<T>(
-        &self,
-        read: impl FnOnce(&View) -> Result<T, JournalError>,
-    ) -> Result<T, JournalError> {
-        let database = self.database.read();
-        let database = database.as_ref().ok_or(JournalError::Closed)?;
-        read(&View::new(database.begin_read()?))
     }
 }
 
 pub struct Journal {
-    store: Arc<Store>,
+    index: Arc<Index>,
     writer: Writer,
+    clock: RunningTime,
     genesis: Genesis,
     chain: Digest,
+}
+
+/// Gives the database what the last run had only logged.
+fn replay(log: &Log, database: &Database) -> Result<(), JournalError> {
+    let view = View::new(database.begin_read()?);
+    let indexed = view.indexed()?;
+    let mut groups = log.after(indexed)?;
+    let numbers = (indexed + 1..).zip(&groups);
+    let whole = numbers.take_while(|(next, it)| it.number == *next).count();
+    if whole < groups.len() {
+        tracing::error!("the journal's log has a gap, or is newer than its database");
+        groups.truncate(whole);
+        groups.push(Group {
+            number: indexed + 1 + whole as u64,
+            running_ms: (groups.last()).map_or(view.running_ms(), |it| Ok(it.running_ms))?,
+            records: vec![Record::Continuity(Continuity::Forked, Vec::new())],
+            ledgers: Vec::new(),
+        });
+    }
+    drop(view);
+    tables::commit(database, groups.iter())?;
+    log.wipe()
 }
 
 impl Journal {
     /// Opens the journal. An empty one starts its chain from `genesis`.
     pub fn open(disk: Disk, genesis: Genesis) -> Result<(Self, Recovered), JournalError> {
-        let database = disk()?;
+        let database = (disk.database)()?;
         tables::prepare(&database, &genesis)?;
+        let genesis = View::new(database.begin_read()?).genesis()?;
+        let log = Log::new(disk.segments, genesis.digest());
+        replay(&log, &database)?;
+
         let view = View::new(database.begin_read()?);
-        let (genesis, head, recovered) = (view.genesis()?, view.head()?, view.recover()?);
-        let earlier_ms = view.running_ms()?;
-        drop(view);
-        let store = Arc::new(Store {
-            disk,
-            database: RwLock::new(Some(database)),
+        let (head, recovered, indexed) = (view.head()?, view.recover()?, view.indexed()?);
+        let clock = RunningTime {
             opened: Instant::now(),
-            earlier_ms,
-        });
+            earlier_ms: view.running_ms()?,
+        };
+        let backlog = Backlog::new(view.gaps()?);
+        drop(view);
+        let index = Arc::new(Index::new(disk.database, database, indexed, backlog));
         let journal = Self {
-            writer: Writer::start(store.clone(), head),
+            writer: Writer::start(log, index.clone(), clock, head),
             chain: genesis.digest(),
-            store,
+            index,
+            clock,
             genesis,
         };
         Ok((journal, recovered))
@@ -260,7 +218,7 @@ impl Journal {
     /// Milliseconds that this bench has run, over all its runs. Windows are measured on it,
     /// so neither downtime nor a wrong wall clock drains them.
     pub fn running_ms(&self) -> u64 {
-        self.store.running_ms()
+        self.clock.ms()
     }
 
     /// Follows the newest durable receipt.
@@ -269,7 +227,7 @@ impl Journal {
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.writer.is_healthy()
+        self.writer.is_healthy() && !self.index.is_failing()
     }
 
     /// Queues an entry and never blocks. Entries become durable in the order of these calls,
@@ -284,21 +242,87 @@ impl Journal {
         Ticket { fate, body }
     }
 
-    /// Reads from one consistent view, on a thread that may wait for the disk.
+    /// The receipt that a retry of this command is answered with. An id that was made at about the
+    /// present time needs no disk.
+    pub async fn outcome(
+        &self,
+        device: &DeviceId,
+        command: CommandId,
+    ) -> Result<Option<Recorded>, MhsError> {
+        let key = (device.clone(), command);
+        let known = self.index.backlog(|it| it.outcome(&key));
+        let stored = move |view: &View| view.outcome(&key.0, key.1);
+        let logged = match known {
+            Known::Unseen => None,
+            Known::Outcome(receipt) => Some(receipt),
+            Known::Unless(stop) => match self.read_database(stored).await? {
+                None => stop,
+                found => return Ok(found),
+            },
+            Known::Nothing => return self.read(stored).await,
+        };
+        let recorded = logged.map(|it| it.recorded()).transpose();
+        recorded.map_err(|error| self.unreadable(error))
+    }
+
+    /// Some of the durable receipts after `seq`, as [`View::after`] bounds them.
+    pub async fn after(
+        &self,
+        seq: u64,
+        limit: usize,
+        max_bytes: usize,
+    ) -> Result<Vec<Chained>, MhsError> {
+        let logged = self.index.backlog(|backlog| {
+            let mut bytes = 0;
+            let has_room = |it: &Chained| {
+                let before = bytes;
+                bytes += it.body.len();
+                before < max_bytes
+            };
+            Some(
+                backlog
+                    .after(seq)?
+                    .take(limit)
+                    .take_while(has_room)
+                    .collect(),
+            )
+        });
+        match logged {
+            Some(page) => Ok(page),
+            None => {
+                self.read_database(move |view| view.after(seq, limit, max_bytes))
+                    .await
+            }
+        }
+    }
+
+    /// Reads from one consistent view, which holds all that was durable at the call.
     pub async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&View) -> Result<T, JournalError> + Send + 'static,
     ) -> Result<T, MhsError> {
-        let store = self.store.clone();
-        let cause = match tokio::task::spawn_blocking(move || store.view(read)).await {
-            Ok(Ok(found)) => return Ok(found),
-            Ok(Err(error)) => error.to_string(),
-            Err(error) => error.to_string(),
-        };
-        // The writer finds out whether the database must be reopened.
+        let caught_up = self.index.catch_up().await;
+        caught_up.map_err(|error| self.unreadable(error))?;
+        self.read_database(read).await
+    }
+
+    /// On a thread that may wait for the disk.
+    async fn read_database<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&View) -> Result<T, JournalError> + Send + 'static,
+    ) -> Result<T, MhsError> {
+        let index = self.index.clone();
+        let found = tokio::task::spawn_blocking(move || index.view(read)).await;
+        let found = found.map_err(|error| self.unreadable(error))?;
+        found.map_err(|error| self.unreadable(error))
+    }
+
+    fn unreadable(&self, cause: impl std::fmt::Display) -> MhsError {
+        // Writing shows whether the database must be reopened.
+        self.index.hurry(1);
         self.submit(Entry::checkpoint(), None);
         let message = format!("the bench cannot read its journal: {cause}");
-        Err(MhsError::new(Code::Internal, message).reason("journal_read_failed"))
+        MhsError::new(Code::Internal, message).reason("journal_read_failed")
     }
 
     /// Writes what is queued, if the disk allows, and closes the database.

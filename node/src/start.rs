@@ -21,14 +21,13 @@ use crate::context::Context;
 use crate::fitting::fit;
 use crate::gauges::BenchGauges;
 use crate::joining;
-use crate::journal::{Journal, Recovered, file_disk};
+use crate::journal::{self, Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
 use crate::reload::Reloader;
 use crate::uplink::keep_in_touch;
 
 /// In the data folder: the operator's token for the bench's own endpoint.
 pub const LOCAL_TOKEN_FILE: &str = "local.token";
-pub(crate) const JOURNAL_FILE: &str = "journal.redb";
 const LOCK_FILE: &str = "lock";
 
 /// Loads every profile and applies the site limits. It writes nothing and opens no port.
@@ -192,14 +191,15 @@ fn local_token(folder: &Path) -> Result<String, NodeError> {
 }
 
 fn open_journal(folder: &Path, identity: &Identity) -> Result<(Journal, Recovered), NodeError> {
-    let path = folder.join(JOURNAL_FILE);
+    let [.., path] = journal::FILES.map(|name| folder.join(name));
     let own = Genesis::of_bench(
         identity.endpoint_id(),
         Timestamp::now().max(identity.issued_at()),
         identity.name().clone(),
         key_id(&identity.signing_key().verifying_key()),
     );
-    let (journal, recovered) = match Journal::open(file_disk(&path), own.clone()) {
+    let opened = file_disk(folder).and_then(|disk| Journal::open(disk, own.clone()));
+    let (journal, recovered) = match opened {
         Ok(opened) => opened,
         Err(cause) => return Err(NodeError::Journal { path, cause }),
     };

@@ -13,7 +13,7 @@ use fabric_schemas::evidence::{Head, MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, Sealed
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, RawJson};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::bench::Bench;
 use crate::context::{Arrival, Context, Route};
@@ -23,6 +23,9 @@ const STOP_DEADLINE: Duration = Duration::from_secs(20);
 const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+/// The least time between two batches, unless many receipts or somebody waits. A batch costs
+/// every member two commits, however few receipts it holds.
+const GATHER_FOR: Duration = Duration::from_millis(100);
 const FORK: &str = "fork";
 const FORK_REMINDER: Duration = Duration::from_secs(60);
 
@@ -68,15 +71,26 @@ impl BenchService for Bench {
             sent: timing.sent,
             deadline: timing.deadline,
         };
-        Bench::call(self, call, arrival).await
+        let is_awaited = match &call {
+            BenchCall::Command(command) => command.clearance.awaits_quorum,
+            other => other.gives_receipt(),
+        };
+        let answer = Bench::call(self, call, arrival).await;
+        if is_awaited {
+            self.context.ship_now.notify_one();
+        }
+        answer
     }
 
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
-        self.stop_with_facility(&order, Instant::now() + STOP_DEADLINE)
-            .await
+        let deadline = Instant::now() + STOP_DEADLINE;
+        let stopped = self.stop_with_facility(&order, deadline).await;
+        self.context.ship_now.notify_one();
+        stopped
     }
 
     async fn head(&self) -> Head {
+        self.context.ship_now.notify_one();
         *self.context.journal.head().borrow()
     }
 }
@@ -152,6 +166,7 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
             Ok(head) => {
                 bench.recorded.send_replace(head);
                 pause = FIRST_RETRY;
+                gather(bench, head).await;
             }
             Err(error) if error.code == Code::ChainBroken => {
                 if error.has_reason(FORK) {
@@ -172,6 +187,18 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
     }
 }
 
+async fn gather(bench: &Context, recorded: Head) {
+    let waiting = bench
+        .journal
+        .head()
+        .borrow()
+        .seq
+        .saturating_sub(recorded.seq);
+    if waiting < MAX_BATCH_RECEIPTS as u64 / 2 {
+        let _either_way = timeout(GATHER_FOR, bench.ship_now.notified()).await;
+    }
+}
+
 /// Waits for receipts beyond `recorded`, ships one batch, and returns the record's new end.
 async fn ship_batch(
     bench: &Context,
@@ -188,10 +215,7 @@ async fn ship_batch(
     let durable = *bench.journal.head().borrow();
     let room = usize::try_from(durable.seq.saturating_sub(recorded.seq));
     let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
-    let page = bench
-        .journal
-        .read(move |view| view.after(recorded.seq, limit, MAX_BATCH_BYTES));
-    let page = page.await?;
+    let page = (bench.journal.after(recorded.seq, limit, MAX_BATCH_BYTES)).await?;
     let (Some(first), Some(last)) = (page.first(), page.last()) else {
         return Err(forked(recorded));
     };

@@ -214,6 +214,9 @@ pub struct Clearance {
     /// For a step of a plan: the raft term of the leader that sent it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub term: Option<u64>,
+    /// The member holds the answer until the record has the receipt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_quorum: bool,
 }
 
 impl Default for Clearance {
@@ -224,6 +227,7 @@ impl Default for Clearance {
             operations: Limit::Operations.default_threshold(),
             overridden: None,
             term: None,
+            awaits_quorum: false,
         }
     }
 }

@@ -8,6 +8,8 @@ use sha2::{Digest as _, Sha256};
 
 use crate::json;
 
+const PREFIX: &str = "sha256:";
+
 /// Written as `sha256:` and 64 lower-case hex digits.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Digest(pub [u8; 32]);
@@ -25,13 +27,21 @@ impl Digest {
     /// The next digest of a chain whose head is `self` (EVID-010).
     pub fn chained(&self, canonical_body: &str) -> Self {
         let hash = Sha256::new().chain_update(canonical_body);
-        Self(hash.chain_update(self.to_string()).finalize().into())
+        Self(hash.chain_update(self.spelling()).finalize().into())
+    }
+
+    fn spelling(&self) -> [u8; PREFIX.len() + 64] {
+        let mut text = [0; PREFIX.len() + 64];
+        let (prefix, digits) = text.split_at_mut(PREFIX.len());
+        prefix.copy_from_slice(PREFIX.as_bytes());
+        hex::encode_to_slice(self.0, digits).expect("two digits for each byte");
+        text
     }
 }
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sha256:{}", hex::encode(self.0))
+        f.write_str(str::from_utf8(&self.spelling()).map_err(|_| fmt::Error)?)
     }
 }
 
@@ -46,7 +56,7 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut bytes = [0; 32];
-        text.strip_prefix("sha256:")
+        text.strip_prefix(PREFIX)
             .filter(|digits| !digits.bytes().any(|digit| digit.is_ascii_uppercase()))
             .and_then(|digits| hex::decode_to_slice(digits, &mut bytes).ok())
             .map(|()| Self(bytes))

@@ -162,7 +162,8 @@ fn is_prefixed(text: &str, prefix: &str) -> bool {
 fn split_uri(text: &str) -> Option<(&str, &str)> {
     let rest = text.strip_prefix("mhs://")?;
     let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
-    let printable = !text.chars().any(|c| c.is_whitespace() || c.is_control());
+    let printable = text.bytes().all(|byte| byte.is_ascii_graphic())
+        || !text.chars().any(|c| c.is_whitespace() || c.is_control());
     (printable && !host.is_empty() && text.len() <= 256).then_some((host, path))
 }
 

@@ -3,6 +3,8 @@
 //! The canonical form holds every number as a double and every key once. Text that would
 //! change on the way there is refused here, before anything acts on it.
 
+mod canonical;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
@@ -11,6 +13,7 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+pub use self::canonical::canonical_value;
 use crate::{Code, MhsError};
 
 pub type Object = serde_json::Map<String, Value>;
@@ -68,10 +71,10 @@ pub fn parse(text: &[u8]) -> Result<Value, JsonError> {
     unfaithful.map_or(Ok(value), |number| Err(JsonError::Unfaithful(number)))
 }
 
-/// The canonical form of one of our own types or of a parsed value.
+/// The canonical form of one of our own types.
 pub fn canonical(document: &impl Serialize) -> String {
-    // `Value` turns non-finite numbers into null, which the canonicaliser would refuse.
-    serde_json_canonicalizer::to_string(&to_value(document)).expect("a JSON value is canonical")
+    // `Value` turns non-finite numbers into null, which have no canonical form.
+    canonical_value(&to_value(document))
 }
 
 /// One of our own types as a JSON value.

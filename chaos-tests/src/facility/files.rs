@@ -36,11 +36,11 @@ impl Addresses {
             Host::Member(number) => number,
             Host::Bench(number) => 100 + number,
         };
-        (
-            Ipv4Addr::new(127, self.subnet[0], self.subnet[1], last),
-            port,
-        )
-            .into()
+        self.address(last, port)
+    }
+
+    pub fn address(&self, last: u8, port: u16) -> SocketAddr {
+        ([127, self.subnet[0], self.subnet[1], last], port).into()
     }
 
     pub fn url(&self, host: Host) -> String {

@@ -131,9 +131,12 @@ impl Endpoint for Member {
     async fn ask(
         &self,
         bench: &Name,
-        call: BenchCall,
+        mut call: BenchCall,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
+        if let BenchCall::Command(command) = &mut call {
+            command.clearance.awaits_quorum = self.cluster.state().awaits_quorum();
+        }
         if let Some(chunk) = self.serve_copy(&call).await {
             return Ok(chunk);
         }

@@ -7,7 +7,6 @@ use fabric_proto::{Bookmark, Inheritance, Peer, Question, Role};
 use fabric_schemas::bench::{BenchCall, Lineage};
 use fabric_schemas::evidence::{Head, Link, MAX_BATCH_BYTES};
 use fabric_schemas::receipt::Status;
-use fabric_schemas::settings::Durability;
 use fabric_schemas::{Code, Digest, InstanceId, MhsError, Name, RawJson, json};
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -161,7 +160,7 @@ impl Member {
         struct Origin {
             chain: Digest,
         }
-        if self.cluster.state().facility()?.settings.durability == Durability::Bench {
+        if !self.cluster.state().awaits_quorum() {
             return Ok(given);
         }
         // A receipt that is still `running` has no link, and promises nothing.
@@ -194,7 +193,7 @@ impl Member {
         // A clone may have had another receipt recorded under this number.
         let is_recorded = match reaching(&self.cluster.state()) {
             None => false,
-            Some(held) if held.head == head => true,
+            Some(held) if held.head == head || self.cluster.recent.holds(head.digest) => true,
             Some(held) => {
                 let holds =
                     move |record: &Record| {

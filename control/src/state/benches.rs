@@ -1,6 +1,7 @@
 //! What the cluster knows of each bench: its key, its devices, its chain and the stops it owes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound;
 use std::sync::Arc;
 
 use fabric_schemas::evidence::{Genesis, Head, key_id};
@@ -152,8 +153,15 @@ impl State {
     }
 
     pub fn devices_of<'a>(&'a self, bench: &'a Name) -> impl Iterator<Item = &'a Arc<Manifest>> {
-        let manifests = self.directory.values();
-        manifests.filter(move |manifest| manifest.device_id.bench().as_ref() == Some(bench))
+        let endpoint = self
+            .facility
+            .as_ref()
+            .map(|it| it.genesis.endpoint_id.as_str());
+        let prefix = format!("{}/{bench}/", endpoint.unwrap_or_default());
+        let from = (Bound::Included(prefix.as_str()), Bound::Unbounded);
+        let own = self.directory.range::<str, _>(from);
+        own.take_while(move |(id, _)| id.as_str().starts_with(&prefix))
+            .map(|(_, manifest)| manifest)
     }
 
     /// Whether the description says something new, or why it cannot be taken.

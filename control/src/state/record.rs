@@ -114,7 +114,9 @@ impl Claims {
     /// One body that verifiers would hash differently would break the chain for everyone.
     fn of(body: &str, endpoint: &EndpointId, bench: &Name, chain: Digest) -> Result<Self, String> {
         let value: Value = serde_json::from_str(body).map_err(|error| error.to_string())?;
-        if !value.is_object() || value.get("evidence").is_some() || json::canonical(&value) != body
+        if !value.is_object()
+            || value.get("evidence").is_some()
+            || json::canonical_value(&value) != body
         {
             return Err("it is not a receipt's canonical body".to_owned());
         }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::snapshot::{Frozen, Snapshots, read_rows};
-use super::{Record, StoreError, blocking, get, put, record, write};
+use super::{Recent, Record, StoreError, blocking, get, put, record, write};
 use crate::raft::{Entry, LogId, Membership, SnapshotMeta, StorageError, Types};
 use crate::state::{Machine, Outcome, Row, State};
 
@@ -43,6 +43,7 @@ struct Shared {
     working: Mutex<(Machine, Progress)>,
     views: watch::Sender<View>,
     snapshots: Arc<Snapshots>,
+    recent: Arc<Recent>,
 }
 
 fn view_of((machine, progress): &(Machine, Progress)) -> View {
@@ -72,11 +73,16 @@ impl MachineStore {
             views: watch::Sender::new(view_of(&working)),
             working: Mutex::new(working),
             snapshots: Arc::new(Snapshots::in_folder(snapshots)?),
+            recent: Arc::default(),
         })))
     }
 
     pub fn views(&self) -> watch::Receiver<View> {
         self.0.views.subscribe()
+    }
+
+    pub fn recent(&self) -> Arc<Recent> {
+        self.0.recent.clone()
     }
 
     pub fn record(&self) -> Record {
@@ -122,6 +128,9 @@ impl MachineStore {
             }
             put(transaction, PROGRESS, progress)
         })?;
+        if machine.state.awaits_quorum() {
+            runs.iter().for_each(|run| self.0.recent.note(run));
+        }
         self.0.views.send_replace(view_of(&working));
         Ok(outcomes)
     }

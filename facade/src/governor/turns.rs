@@ -13,7 +13,7 @@ const TURNS: usize = 128;
 const MAX_WAITING: usize = 512;
 
 /// A principal, and whether these are its calls that no limit refuses.
-type LaneId = (String, bool);
+pub type LaneId = (String, bool);
 
 #[derive(Default)]
 pub struct Turns(Mutex<Queue>);

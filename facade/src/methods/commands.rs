@@ -197,6 +197,7 @@ fn clearance(
             .override_for(&device.device_id, terms.command_id)
             .cloned(),
         term: call.term,
+        awaits_quorum: false,
     }
 }
 

@@ -21,11 +21,7 @@ struct Resolution<'a> {
 
 impl Device {
     pub async fn outcome(&self, command_id: CommandId) -> Result<Option<Recorded>, MhsError> {
-        let id = self.id().clone();
-        let journal = &self.bench.journal;
-        journal
-            .read(move |view| view.outcome(&id, command_id))
-            .await
+        self.bench.journal.outcome(self.id(), command_id).await
     }
 
     /// The command's current receipt, for its own principal or an operator.

@@ -2,10 +2,10 @@
 //! once the facility has archived it.
 
 use fabric_proto::Bookmark;
+use fabric_schemas::Digest;
 use fabric_schemas::bench::SessionTally;
 use fabric_schemas::evidence::Head;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{Digest, RawJson};
 use redb::{ReadableTable, TableDefinition, WriteTransaction};
 use serde::{Deserialize, Serialize};
 
@@ -56,11 +56,11 @@ impl Tables<'_> {
         &mut self,
         transaction: &WriteTransaction,
         next: Continuity,
-        inherited: &[(CommandKey, RawJson)],
+        inherited: &[(CommandKey, String)],
     ) -> Result<(), JournalError> {
         let mut kept = transaction.open_table(KEPT)?;
         for ((device, command), receipt) in inherited {
-            kept.insert((device.as_str(), command.as_u128()), receipt.get())?;
+            kept.insert((device.as_str(), command.as_u128()), receipt.as_str())?;
         }
         if continuity(&self.facts)? != Continuity::Forked {
             self.facts
@@ -182,10 +182,9 @@ impl View {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use redb::ReadableDatabase;
 
+    use super::super::log::Group;
     use super::super::tables::commit;
     use super::super::{Entry, Filing};
     use super::*;
@@ -207,9 +206,16 @@ mod tests {
             fabric_schemas::ReceiptId::generate(),
             fabric_schemas::CommandId::generate(),
         );
-        let database = rig.disk.after_power_cut().opener()().unwrap();
+        rig.bench.context.journal.read(|_| Ok(())).await.unwrap();
+        let database = (rig.disk.after_power_cut().opener().database)().unwrap();
         let remembered_after = |entry: Entry, now_ms| {
-            commit(&database, [&entry.0].into_iter(), &BTreeMap::new(), now_ms).unwrap();
+            let group = Group {
+                number: View::new(database.begin_read().unwrap()).indexed().unwrap() + 1,
+                running_ms: now_ms,
+                records: vec![entry.0],
+                ledgers: Vec::new(),
+            };
+            commit(&database, [&group].into_iter()).unwrap();
             let view = View::new(database.begin_read().unwrap());
             [&old, &archived_late, &unknown].map(|it| {
                 view.outcome(&it.device_id, it.command_id)

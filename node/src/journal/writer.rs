@@ -1,4 +1,4 @@
-//! The one thread that writes. Whatever queued up during a sync goes into the next one.
+//! The one thread that writes the log. Whatever queued up during a sync goes into the next one.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -11,30 +11,32 @@ use fabric_schemas::evidence::{Head, Link};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
-use super::{Fate, Filing, JournalError, Record, Store, tables};
+use super::index::Index;
+use super::log::{Group, Log};
+use super::{Fate, Filing, JournalError, RETRY_AFTER, Record, RunningTime, text_of};
 use crate::envelope::Ledger;
 
 /// While the disk is stuck, records that no open command waits for are dropped past this.
 /// Commands are bounded before they get here, and a ledger is never dropped.
-const MAX_BACKLOG: usize = 4096;
-const RETRY_AFTER: Duration = Duration::from_millis(250);
+const MAX_QUEUED: usize = 4096;
 /// How much running time a crash can lose. Losing some only makes windows last longer.
 const SAVE_CLOCK_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-struct Group {
+struct Queued {
     records: Vec<(Record, watch::Sender<Fate>)>,
     ledgers: BTreeMap<DeviceId, Ledger>,
 }
 
 #[derive(Default)]
 struct Queue {
-    next: Group,
+    next: Queued,
     closing: bool,
 }
 
 struct Shared {
-    store: Arc<Store>,
+    index: Arc<Index>,
+    clock: RunningTime,
     queue: Mutex<Queue>,
     wake: Condvar,
     healthy: AtomicBool,
@@ -42,21 +44,28 @@ struct Shared {
 
 pub struct Writer {
     shared: Arc<Shared>,
-    /// Its sender ends with the thread.
+    /// Its sender ends with the threads.
     head: watch::Receiver<Head>,
 }
 
 impl Writer {
-    pub fn start(store: Arc<Store>, head: Head) -> Self {
+    pub fn start(log: Log, index: Arc<Index>, clock: RunningTime, head: Head) -> Self {
         let shared = Arc::new(Shared {
-            store,
+            index,
+            clock,
             queue: Mutex::default(),
             wake: Condvar::new(),
             healthy: AtomicBool::new(true),
         });
         let (announce, head) = watch::channel(head);
         let thread = shared.clone();
-        std::thread::spawn(move || thread.run(&announce));
+        std::thread::spawn(move || {
+            std::thread::scope(|scope| {
+                scope.spawn(|| thread.index.run());
+                thread.run(log, &announce);
+                thread.index.close();
+            });
+        });
         Self { shared, head }
     }
 
@@ -79,11 +88,12 @@ impl Writer {
             return fate;
         }
         queue.next.ledgers.extend(ledger);
-        if queue.next.records.len() < MAX_BACKLOG || belongs_to_open_command(&record) {
+        if queue.next.records.len() < MAX_QUEUED || belongs_to_open_command(&record) {
             queue.next.records.push((record, tell));
         } else if let Record::Receipt(filed) = record {
             tracing::error!(receipt = %filed.body, "the journal is stuck; this receipt is lost");
         }
+        drop(queue);
         self.shared.wake.notify_one();
         fate
     }
@@ -114,40 +124,58 @@ fn belongs_to_open_command(record: &Record) -> bool {
 }
 
 impl Shared {
-    fn run(&self, announce: &watch::Sender<Head>) {
-        let mut closing = false;
+    fn run(&self, mut log: Log, announce: &watch::Sender<Head>) {
+        let (mut closing, mut number) = (false, self.index.indexed() + 1);
         while !closing {
-            let group;
-            (group, closing) = self.take();
-            match self.write(&group) {
-                Ok((head, links)) => {
+            let queued;
+            (queued, closing) = self.take();
+            let (records, tells): (Vec<_>, Vec<_>) = queued.records.into_iter().unzip();
+            let ledgers = queued.ledgers.iter();
+            let group = Group {
+                number,
+                running_ms: self.clock.ms(),
+                records,
+                ledgers: ledgers
+                    .map(|(device, ledger)| (device.clone(), text_of(ledger)))
+                    .collect(),
+            };
+            match self.write(&mut log, &group) {
+                Ok(bytes) => {
                     if !self.healthy.swap(true, Ordering::Relaxed) {
                         tracing::info!("the journal can be written again");
                     }
+                    let mut head = *announce.borrow();
+                    let links = group.records.iter().map(|record| match record {
+                        Record::Receipt(filed) => Some(head.append(&filed.body)),
+                        _ => None,
+                    });
+                    let links: Vec<Option<Link>> = links.collect();
+                    self.index.push(group, &links, bytes);
                     announce.send_if_modified(|known| mem::replace(known, head) != head);
-                    for ((_, tell), link) in group.records.into_iter().zip(links) {
+                    for (tell, link) in tells.into_iter().zip(links) {
                         tell.send_replace(Fate::Durable(link));
+                    }
+                    number += 1;
+                    if log.turn_over(self.index.indexed()) {
+                        self.index.hurry(0);
                     }
                 }
                 Err(error) => {
                     if self.healthy.swap(false, Ordering::Relaxed) {
                         tracing::error!(%error, "the journal cannot be written; refusing commands");
                     }
-                    self.database_off();
-                    self.put_back(group);
+                    self.put_back(Queued {
+                        records: group.records.into_iter().zip(tells).collect(),
+                        ledgers: queued.ledgers,
+                    });
                     std::thread::sleep(RETRY_AFTER);
                 }
             }
         }
-        self.queue.lock().next = Group::default();
-        self.database_off();
+        self.queue.lock().next = Queued::default();
     }
 
-    fn database_off(&self) {
-        self.store.database.write().take();
-    }
-
-    fn take(&self) -> (Group, bool) {
+    fn take(&self) -> (Queued, bool) {
         let mut queue = self.queue.lock();
         if self.healthy.load(Ordering::Relaxed) {
             let idle = |queue: &mut Queue| queue.next.records.is_empty() && !queue.closing;
@@ -156,23 +184,14 @@ impl Shared {
         (mem::take(&mut queue.next), queue.closing)
     }
 
-    fn write(&self, group: &Group) -> Result<(Head, Vec<Option<Link>>), JournalError> {
-        let store = &self.store;
-        if store.database.read().is_none() {
-            let reopened = (store.disk)()?;
-            *store.database.write() = Some(reopened);
-        }
-        let database = store.database.read();
-        let database = database.as_ref().ok_or(JournalError::Closed)?;
-        let records = group.records.iter().map(|(record, _)| record);
-        fabric_telemetry::metrics::sync("journal", || {
-            tables::commit(database, records, &group.ledgers, store.running_ms())
-        })
+    fn write(&self, log: &mut Log, group: &Group) -> Result<usize, JournalError> {
+        self.index.await_room()?;
+        fabric_telemetry::metrics::sync("journal", || log.append(group))
     }
 
     /// Receipts and ledgers keep their place ahead of newer ones, so that no later ledger
     /// is ever durable without the receipts that explain it.
-    fn put_back(&self, mut failed: Group) {
+    fn put_back(&self, mut failed: Queued) {
         failed.records.retain(|(record, tell)| {
             tell.send_replace(Fate::Failed);
             matches!(record, Record::Receipt(_))

@@ -175,7 +175,7 @@ async fn commands_that_wait_for_one_sync_share_the_next() {
     let writes: Vec<_> = (1..=64).map(|level| rig.write(level.into())).collect();
     let device = rig.bench.device(&rig.device_id()).unwrap();
     let before = rig.disk.syncs();
-    rig.disk.set(Health::HangingInCommits);
+    rig.disk.set(Health::Hanging);
     // With the turn held, nothing follows the intents, so their syncs can be counted.
     let turn = device.seat.turn.lock().await;
     let count = async {

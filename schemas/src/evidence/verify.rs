@@ -201,7 +201,7 @@ impl Entry {
             .and_then(|members| members.remove("evidence"))
             .and_then(|link| Link::deserialize(link).ok())
             .ok_or_else(|| place.broken("it has no `evidence` link"))?;
-        let body = json::canonical(&document);
+        let body = json::canonical_value(&document);
         let link = head.append(&body);
         if stated.seq != link.seq {
             return Err(place.broken(format!(

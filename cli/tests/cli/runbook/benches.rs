@@ -156,7 +156,9 @@ fn a_wiped_or_restored_disk_is_latched_until_it_gets_a_new_chain() {
         bench.cut_power();
         fs::remove_file(data.join("journal.redb")).unwrap();
         if !is_wiped {
-            fs::rename(copy.join("journal.redb"), data.join("journal.redb")).unwrap();
+            for file in ["journal.redb", "journal.wal0", "journal.wal1"] {
+                fs::rename(copy.join(file), data.join(file)).unwrap();
+            }
         }
 
         // From its first moment, a retry must not find the forgetful bench willing.

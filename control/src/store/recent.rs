@@ -1,0 +1,37 @@
+//! The digests of the receipts that benches shipped last. A digest names its whole chain up to
+//! there, so finding it here saves reading the record.
+
+use std::collections::HashSet;
+use std::mem;
+
+use fabric_schemas::Digest;
+use parking_lot::Mutex;
+
+use crate::state::Run;
+
+/// It holds from this many to twice as many.
+const GENERATION: usize = 4096;
+
+#[derive(Default)]
+pub struct Recent(Mutex<[HashSet<Digest>; 2]>);
+
+impl Recent {
+    pub fn holds(&self, digest: Digest) -> bool {
+        self.0.lock().iter().any(|set| set.contains(&digest))
+    }
+
+    pub(super) fn note(&self, run: &Run) {
+        let Some(span) = &run.bench else { return };
+        let mut head = span.after;
+        let digests = run
+            .receipts
+            .iter()
+            .map(|(_, body)| head.append(body).digest);
+        let digests: Vec<_> = digests.collect();
+        let [newer, older] = &mut *self.0.lock();
+        if newer.len() >= GENERATION {
+            *older = mem::take(newer);
+        }
+        newer.extend(digests);
+    }
+}

@@ -1,0 +1,160 @@
+//! The log and the database together: wherever an entry is, it is found, and it survives.
+
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{ReceiptId, Timestamp};
+
+use super::test_disk::{DATABASE, Health, TestDisk};
+use super::*;
+use crate::tests::rig::{Rig, eventually};
+
+struct Desk {
+    disk: TestDisk,
+    journal: Journal,
+    recovered: Recovered,
+    model: Receipt,
+}
+
+impl Desk {
+    async fn new() -> Self {
+        let rig = Rig::new(|_| {}).await;
+        let mut model = rig.send(&rig.write(1.0)).await;
+        model.evidence = None;
+        let genesis = rig.bench.context.journal.genesis();
+        Self::on(TestDisk::default(), genesis, model)
+    }
+
+    fn on(disk: TestDisk, genesis: &Genesis, model: Receipt) -> Self {
+        let (journal, recovered) = Journal::open(disk.opener(), genesis.clone()).unwrap();
+        Self {
+            disk,
+            journal,
+            recovered,
+            model,
+        }
+    }
+
+    fn after_power_cut(&self, damage: impl FnOnce(&TestDisk)) -> Self {
+        let disk = self.disk.after_power_cut();
+        damage(&disk);
+        Self::on(disk, self.journal.genesis(), self.model.clone())
+    }
+
+    async fn try_file(&self, id: CommandId, kilobytes: usize) -> Result<(), MhsError> {
+        let receipt = Receipt {
+            receipt_id: ReceiptId::generate(),
+            command_id: id,
+            output: Some("x".repeat(kilobytes * 1024).into()),
+            ..self.model.clone()
+        };
+        let entry = Entry::receipt(&receipt, Filing::Outcome, Vec::new());
+        let ledger = Some((&receipt.device_id, &Ledger::default()));
+        self.journal.submit(entry, ledger).written().await
+    }
+
+    async fn file(&self, kilobytes: usize) -> CommandId {
+        let id = CommandId::generate();
+        self.try_file(id, kilobytes).await.unwrap();
+        id
+    }
+
+    async fn knows(&self, id: CommandId) -> bool {
+        let found = self.journal.outcome(&self.model.device_id, id).await;
+        found.unwrap().is_some_and(|it| it.receipt.command_id == id)
+    }
+
+    fn head(&self) -> Head {
+        *self.journal.head().borrow()
+    }
+}
+
+#[tokio::test]
+async fn every_receipt_is_found_and_survives_as_the_files_take_turns() {
+    let (desk, mut ids) = (Desk::new().await, Vec::new());
+    for kilobytes in [300, 1, 300, 300, 300, 1, 2000, 1, 300, 700, 300, 1] {
+        ids.push(desk.file(kilobytes).await);
+        let restarted = desk.after_power_cut(|_| {});
+        assert_eq!(restarted.head(), desk.head());
+        assert!(restarted.knows(ids[ids.len() - 1]).await && desk.knows(ids[ids.len() / 2]).await);
+    }
+    let mut head = desk.journal.genesis().head();
+    while head != desk.head() {
+        let page = desk.journal.after(head.seq, 5, usize::MAX).await.unwrap();
+        assert!(!page.is_empty());
+        (page.iter()).for_each(|it| assert_eq!(head.append(&it.body), it.link));
+    }
+}
+
+#[tokio::test]
+async fn an_id_is_remembered_whatever_time_it_claims() {
+    let desk = Desk::new().await;
+    let now = i128::from(Timestamp::now().as_ms());
+    let ids = [-now, -1000, 0, 30_000, 61_000, 1 << 40]
+        .map(|ms| CommandId::from_u128((now + ms).cast_unsigned() << 80));
+    for id in ids.into_iter().chain([CommandId::from_u128(u128::MAX)]) {
+        assert!(!desk.knows(id).await);
+        desk.try_file(id, 0).await.unwrap();
+        assert!(desk.knows(id).await);
+        desk.journal.read(|_| Ok(())).await.unwrap();
+        assert!(desk.knows(id).await);
+    }
+    let restarted = desk.after_power_cut(|_| {});
+    for id in ids {
+        assert!(desk.knows(id).await && restarted.knows(id).await);
+    }
+}
+
+#[tokio::test]
+async fn a_frame_that_was_torn_is_dropped_and_the_journal_goes_on() {
+    let desk = Desk::new().await;
+    let (whole, before, torn) = (desk.file(1).await, desk.head(), desk.file(8).await);
+    let restarted = desk.after_power_cut(|disk| disk.edit(0, |log| log[8192..].fill(0)));
+    assert_eq!(restarted.head(), before);
+    assert_ne!(restarted.recovered.continuity, Continuity::Forked);
+    let next = restarted.file(1).await;
+    let again = restarted.after_power_cut(|_| {});
+    assert!(again.knows(whole).await && again.knows(next).await && !again.knows(torn).await);
+}
+
+#[tokio::test]
+async fn a_database_that_is_older_than_its_log_reaches_back_is_a_fork() {
+    let desk = Desk::new().await;
+    let old = desk.disk.after_power_cut().edit(DATABASE, std::mem::take);
+    for _ in 0..3 {
+        desk.file(1100).await;
+        desk.journal.read(|_| Ok(())).await.unwrap();
+    }
+    let restored = desk.after_power_cut(|disk| disk.edit(DATABASE, |file| *file = old));
+    assert_eq!(restored.recovered.continuity, Continuity::Forked);
+}
+
+#[tokio::test]
+async fn the_log_of_another_chain_is_not_replayed() {
+    let desk = Desk::new().await;
+    desk.file(1).await;
+    let disk = desk.disk.after_power_cut();
+    disk.edit(DATABASE, Vec::clear);
+    let mut genesis = desk.journal.genesis().clone();
+    genesis.instance_salt.push('0');
+    assert_eq!(Desk::on(disk, &genesis, desk.model).head(), genesis.head());
+}
+
+#[tokio::test]
+async fn a_database_that_fails_loses_nothing_and_ends_up_refusing_entries() {
+    for health in [Health::Failing, Health::Lying] {
+        let desk = Desk::new().await;
+        desk.disk.set_file(DATABASE, health);
+        let first = desk.file(1100).await;
+        eventually(async || !desk.journal.is_healthy()).await;
+        assert!(desk.knows(first).await);
+        if health == Health::Failing {
+            desk.file(16 * 1024).await;
+            assert!(desk.try_file(CommandId::generate(), 0).await.is_err());
+        }
+        assert_eq!(desk.after_power_cut(|_| {}).head(), desk.head());
+
+        desk.disk.set(Health::Sound);
+        eventually(async || desk.journal.is_healthy()).await;
+        desk.file(0).await;
+        assert_eq!(desk.journal.read(View::head).await, Ok(desk.head()));
+    }
+}
