@@ -24,15 +24,15 @@ export function alarmsOf(status) {
   /** @type {(tone: Tone, word: string, detail: string, kind?: Alarm["kind"]) => void} */
   const raise = (tone, word, detail, kind) => void alarms.push({ tone, word, detail, kind });
 
-  if (estop.engaged && !estop.confirmed) raise("bad", "Stop unconfirmed", "It is stopped, but has not confirmed its safe state.");
+  if (estop.engaged && !estop.confirmed) raise("bad", "Unconfirmed", "It is latched, but has NOT confirmed its safe state.");
   if (estop.engaged) raise("bad", "Stopped", `Stopped ${stopInWords(status)}`, "stop");
-  if (unsettled.length) raise("warn", "Unknown outcome", `${counted(unsettled.length, "command")} may or may not have acted.`, "outcome");
+  if (unsettled.length) raise("warn", "Unsettled", `The outcome of ${counted(unsettled.length, "command")} is unknown.`, "outcome");
   for (const { id, state } of status.interlocks) {
     if (state !== "closed") raise("warn", `Interlock ${state}`, `The interlock ${id} is ${state}.`);
   }
   for (const lockout of status.lockouts ?? []) raise("warn", "Locked out", `Locked out ${tagged(lockout)}`);
   if (due) raise("warn", "Calibration due", `Its calibration was due on ${due}.`);
-  if (!status.armed) raise("note", "Not armed", arming?.armed === false ? `Disarmed ${tagged(arming)}` : "It refuses commands until it is armed.");
+  if (!status.armed) raise("note", "Not armed", arming?.armed === false ? `Disarmed ${tagged(arming)}` : "It is not armed, so it refuses commands.");
   if (lease) raise("note", "Leased", `Leased by ${lease.principal}.`);
   return alarms;
 }

@@ -5,7 +5,7 @@ import { Store } from "./store.js";
 /** How long the member may wait for a bench. */
 export const DEADLINE_MS = 10_000;
 const PATIENCE_MS = 20_000;
-/** A browser opens six connections to a host. The rest stay free for the poll and the stop. */
+/** A browser opens six connections to a host. The rest are for the poll, a reset and the stop. */
 const LANES = 3;
 /** The console's own code for a call that got no answer. It may have acted. */
 export const NO_ANSWER = "NO_ANSWER";
@@ -84,7 +84,7 @@ async function exchange(body, { urgent = false, patienceMs = PATIENCE_MS }) {
     text = await (urgent ? send() : inLane(send));
     answer = JSON.parse(text);
   } catch {
-    throw new Failure({ mhs_code: NO_ANSWER, message: "the member did not answer" });
+    throw new Failure({ mhs_code: NO_ANSWER, message: `${location.host} did not answer` });
   }
   if (status === 401) refusedToken.set(answer.error.data);
   if (answer.error) throw new Failure(answer.error.data);

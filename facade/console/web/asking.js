@@ -6,7 +6,8 @@ import { useEffect, useRef, useState } from "./vendor/hooks.js";
 
 /**
  * The latest answer to `ask`, which is asked again when `inputs` change and, while the tab
- * shows, every `everyMs`. After a failure the last answer stays, beside the error.
+ * shows, every `everyMs`. After a failure the last answer stays, beside the error. A lasting
+ * refusal ends the repeats, because each would add a receipt to the record.
  * @template T
  * @param {() => Promise<T>} ask
  * @param {unknown[]} inputs
@@ -16,15 +17,17 @@ export function useAnswer(ask, inputs, everyMs) {
   const [state, setState] = useState(/** @type {{answer?: T, error?: WireError}} */ ({}));
   const [round, setRound] = useState(0);
   useEffect(() => {
-    let [isWanted, isFirst] = [true, true];
+    let [isWanted, isFirst, isRefused] = [true, true, false];
     const load = async () => {
-      if (document.hidden && !isFirst) return;
+      if (isRefused || (document.hidden && !isFirst)) return;
       isFirst = false;
       try {
         const answer = await ask();
         if (isWanted) setState({ answer });
       } catch (thrown) {
-        if (isWanted) setState(({ answer }) => ({ answer, error: errorOf(thrown) }));
+        const error = errorOf(thrown);
+        isRefused = !error.retryable && /^MHS\.(AUTH|PROTOCOL|DEVICE)\./.test(error.mhs_code);
+        if (isWanted) setState(({ answer }) => ({ answer, error }));
       }
     };
     const end = everyMs ? repeat(load, everyMs) : void load();

@@ -11,20 +11,20 @@ import { counted, listed, naturally, pathOf } from "./text.js";
 import { useLayoutEffect, useRef, useState } from "./vendor/hooks.js";
 import { Card, Icon, Notice } from "./widgets.js";
 
-const AT_ONCE = 2;
 const SESSION_TTL_S = 60;
 
-/** @param {Safety} shown */
-async function release(shown) {
+/** @type {(shown: Safety, isWanted: () => boolean) => Promise<void>} */
+async function release(shown, isWanted) {
   const params = { device_id: shown.device_id, deadline_ms: DEADLINE_MS };
   const { session_id } = await call("mhs.session.open", { device_ids: [shown.device_id], ttl_s: SESSION_TTL_S });
   try {
     /** @type {Safety} */
     const { estop } = await call("mhs.safety.status", params);
-    if (!estop.engaged) return;
+    if (!estop.engaged || !isWanted()) return;
     if (estop.engaged_at !== shown.estop.engaged_at) throw failure("it was stopped again after this list was shown");
+    // If it waited in a queue, it could undo a stop that was pressed meanwhile.
     /** @type {Receipt} */
-    const receipt = await call("mhs.safety.reset", { ...params, session_id, command_id: commandId() });
+    const receipt = await call("mhs.safety.reset", { ...params, session_id, command_id: commandId() }, { urgent: true });
     if (receipt.error) throw new Failure(receipt.error);
   } finally {
     // One that stays open expires.
@@ -58,21 +58,21 @@ export function Stops({ stops }) {
   const [refusals, setRefusals] = useState(/** @type {[string, string][]} */ ([]));
   const [isHalted, back] = [useRef(false), useRef(/** @type {HTMLElement | null} */ (null))];
   useLayoutEffect(() => back.current?.focus(), [shown]);
+  // Nothing is released behind a page that the person has left.
+  useLayoutEffect(() => () => void (isHalted.current = true), []);
 
   async function releaseShown() {
-    const [waiting, refused] = [[...(shown ?? [])], /** @type {[string, string][]} */ ([])];
+    const refused = /** @type {[string, string][]} */ ([]);
     const presses = stopPresses();
     isHalted.current = false;
     setDone(0);
-    const work = async () => {
-      for (let next; !isHalted.current && presses === stopPresses() && (next = waiting.shift()); ) {
-        const id = next.device_id;
-        await release(next).catch((thrown) => refused.push([id, errorOf(thrown).message]));
-        setDone((done) => (done ?? 0) + 1);
-      }
-    };
-    await Promise.all(Array.from({ length: AT_ONCE }, work));
-    if (presses === stopPresses() && !refused.length) dismissStopReport();
+    const isWanted = () => !isHalted.current && presses === stopPresses();
+    for (const [index, status] of (shown ?? []).entries()) {
+      if (!isWanted()) break;
+      await release(status, isWanted).catch((thrown) => refused.push([status.device_id, errorOf(thrown).message]));
+      setDone(index + 1);
+    }
+    if (isWanted() && !refused.length) dismissStopReport();
     await refresh();
     setRefusals(refused);
     setDone(null);

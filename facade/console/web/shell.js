@@ -45,14 +45,14 @@ function LinkBanner() {
   const age = view && html`This page shows the facility as it was at ${clock(view.at)}<span aria-hidden="true">, ${duration(now - view.at)} ago</span>.`;
   const text = isCutOff
     ? html`<strong>No quorum.</strong> ${member} knows no leader, so its inbox and record may be behind. Reads and stops still work.`
-    : html`<strong>${error ? `Link to ${member} down: ${error.message}.` : `Stale: ${member} is not answering.`}</strong> ${age}
+    : html`<strong>${error ? `Link down: ${error.message}.` : `Stale: ${member} is not answering.`}</strong> ${age}
         ${" "}The stop button may not get through: use another member's console, or the physical stops.`;
   return html`<section class="banner" aria-label="Link"><${Notice} tone=${state === "down" ? "bad" : "warn"}>${text}<//></section>`;
 }
 
 /** A page that fails must not take the stop button with it. */
 function CurrentPage() {
-  const [fault] = useErrorBoundary();
+  const [fault] = useErrorBoundary((thrown) => reportError(thrown));
   const { page, rest, query } = route.value;
   const Page = PAGES.get(page)?.Page;
   if (fault) return html`<${Notice} tone="bad">This page could not be shown: ${String(fault)}<//>`;
@@ -84,7 +84,7 @@ export function Shell() {
     <div class="top">
       <header class="bar">
         <${StopButton} />
-        <span class="brand"><img src="/console/icon.svg" alt="Labfabric" />${me().facility}</span>
+        <span class="brand"><img src="/console/icon.svg" alt="Labfabric" /><span>${me().facility}</span></span>
         <nav aria-label="Pages">
           ${TABS.map((tab) => html`
             <a href="#/${tab}" aria-current=${PAGES.get(page)?.tab === tab ? "page" : null}>
@@ -103,6 +103,6 @@ export function Shell() {
     </main>
     <footer>
       <${NotCertified} />
-      <p class="aside">${me().id} at ${me().member} · <a href="/console/vendor/licences.txt" target="_blank">Licences</a></p>
+      <p class="aside">Served by ${me().member} · <a href="/console/vendor/licences.txt" target="_blank">Licences</a></p>
     </footer>`;
 }

@@ -45,13 +45,20 @@ export const Notice = ({ tone, children }) => html`
     <div>${children}</div>
   </div>`;
 
+/** The API's messages put names between backticks. */
+const withCode = (text = "") => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
+
 /** @param {{error: WireError}} props */
 export const Explanation = ({ error }) => html`
-  <p>${capitalised(error.message)}</p>
-  <p class="aside">${error.remediation} ${error.mhs_code !== NO_ANSWER && html`<code>${error.mhs_code}</code>`}</p>`;
+  <p>${withCode(capitalised(error.message))}</p>
+  <p class="aside">${withCode(error.remediation)} ${error.mhs_code !== NO_ANSWER && html`<code>${error.mhs_code}</code>`}</p>`;
 
 /** @param {{error?: WireError | null}} props */
 export const Problem = ({ error }) => error && html`<${Notice} tone="bad"><${Explanation} error=${error} /><//>`;
+
+/** @param {{title: string, error?: WireError}} props A page whose subject has not arrived, or will not. */
+export const Unloaded = ({ title, error }) =>
+  html`<h1>${title}</h1>${error ? html`<${Problem} error=${error} />` : html`<p class="aside">Loading…</p>`}`;
 
 /** @param {{title: string, aside?: Content, children: Content}} props */
 export const Card = ({ title, aside, children }) => html`

@@ -5,7 +5,7 @@ type Mode = "hardware" | "simulated" | "hybrid" | "replay";
 type Principal = { id: string; kind: string };
 type Tag = { by: string; at: string; reason: string };
 
-interface WireError { mhs_code: string; message: string; remediation?: string; details?: Fields }
+interface WireError { mhs_code: string; message: string; retryable?: boolean; remediation?: string; details?: Fields }
 
 interface Hello {
   endpoint_id: string;
@@ -140,18 +140,16 @@ interface Approval {
   requested_at: string;
   expires_at: string;
   approved_by: { by: string }[];
-  petition: {
-    principal: string;
-    device_id: string;
-    capability_id: string;
-    resource: string | null;
-    input: Fields;
-    summary: string;
-    hazards: string[];
-    mode: Mode;
-    risk_class: string;
-    approvers: number;
-  };
+  principal: string;
+  device_id: string;
+  capability_id: string;
+  resource: string | null;
+  input: Fields;
+  summary: string;
+  hazards: string[];
+  mode: Mode;
+  risk_class: string;
+  approvers: number;
 }
 
 interface Plan {

@@ -6,7 +6,7 @@ import { Field, Form } from "../forms.js";
 import { html } from "../html.js";
 import { receiptLink } from "../route.js";
 import { actionOf, inBrief, words } from "../text.js";
-import { Card, Explanation, Notice, Problem, isPhysical, toneOf } from "../widgets.js";
+import { Card, Explanation, Icon, Notice, Problem, isPhysical, toneOf } from "../widgets.js";
 import { WRITE, commands, inquire, isUnderWay, keyOf, send } from "./commands.js";
 import { fieldsOf, inputOf } from "./fields.js";
 
@@ -81,13 +81,14 @@ function Control({ device, binding, verdict, isOpen }) {
     return html`<${Field} name="field-${index}" label=${name} unit=${unit} hint=${hint} options=${options}
       required=${isRequired && !isWrite} placeholder=${blank} />`;
   });
+  const hazards = binding.semantics?.hazards?.join(", ").replaceAll("_", " ");
   const verb = needsPermit ? "Ask for approval" : isWrite ? "Apply" : "Run";
   return html`
     <details class="action" open=${isOpen || command !== undefined}>
       <summary>${title}</summary>
       <${Form} label=${title} onSend=${submit}>
         ${!isWrite && html`<p class="aside">${binding.semantics?.summary}</p>`}
-        ${binding.semantics?.hazards?.map((hazard) => html`<${Notice} tone="warn">Hazard: ${hazard}<//>`)}
+        ${hazards && html`<p class="hazards"><${Icon} tone="warn" />Hazards: ${hazards}</p>`}
         ${inputs.length > 0 && html`<div class="fields">${inputs}</div>`}
         <div class="buttons">
           <button class="primary" aria-disabled=${isUnderWay(command)}>${verb}</button>

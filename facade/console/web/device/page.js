@@ -8,7 +8,7 @@ import { html } from "../html.js";
 import { Stops } from "../reset.js";
 import { evidenceLink } from "../route.js";
 import { pathOf } from "../text.js";
-import { Card, ModeTag, Notice, Problem } from "../widgets.js";
+import { Card, ModeTag, Notice, Problem, Unloaded } from "../widgets.js";
 import { commands, isUnderWay } from "./commands.js";
 import { Controls } from "./controls.js";
 import { Fidelity, Limits, Safeguards } from "./envelope.js";
@@ -40,7 +40,7 @@ export function Device({ rest }) {
   const describe = () => call("mhs.devices.get", { device_id, include_state: false });
   /** @type {{answer?: Manifest, error?: WireError}} */
   const { answer: device, error } = useAnswer(describe, [status?.mode], MANIFEST_EVERY_MS);
-  if (!device) return html`<h1>${rest}</h1>${error ? html`<${Problem} error=${error} />` : html`<p class="aside">Loading…</p>`}`;
+  if (!device || error?.mhs_code === "MHS.DEVICE.UNKNOWN") return html`<${Unloaded} title=${rest} error=${error} />`;
 
   const alarms = alarmsOf(status).filter((alarm) => alarm.kind !== "stop");
   return html`
@@ -50,17 +50,19 @@ export function Device({ rest }) {
       <span class="tag">risk ${device.safety.risk_class}</span>
       <p class="aside"><strong>${device.display_name}.</strong> ${device.profile.summary}</p>
     </div>
-    ${error?.mhs_code === "MHS.DEVICE.UNKNOWN" && html`<${Problem} error=${error} />`}
-    ${alarms.map(({ tone, word, detail, kind }) => html`
-      <${Notice} tone=${tone}><strong>${word}.</strong> ${detail} ${kind === "outcome" && html`<a href="#/inbox">Resolve it in the inbox</a>`}<//>`)}
+    ${alarms.map(({ tone, detail, kind }) => html`
+      <${Notice} tone=${tone}>${detail} ${kind === "outcome" && html`<a href="#/inbox">Resolve it in the inbox</a>`}<//>`)}
     <${Stops} stops=${status?.estop.engaged ? [status] : []} />
-    <div class="columns" key=${device.instance_id}>
-      <div>${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}</div>
-      <div><${Controls} device=${device} /></div>
-    </div>
-    <div class="columns">
-      <div><${Limits} device=${device} status=${status} /></div>
-      <div><${Safeguards} device=${device} status=${status} /><${Fidelity} device=${device} /></div>
+    <div class="columns device" key=${device.instance_id}>
+      <div>
+        ${device.resources.map((resource) => html`<${Readings} key=${resource.resource_id} device=${device} resource=${resource} />`)}
+        <${Limits} device=${device} status=${status} />
+      </div>
+      <div>
+        <${Controls} device=${device} />
+        <${Safeguards} device=${device} status=${status} />
+        <${Fidelity} device=${device} />
+      </div>
     </div>
     <${Recent} device=${device} isLatched=${status?.estop.engaged} />`;
 }

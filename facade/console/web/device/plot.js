@@ -4,7 +4,7 @@ import { html } from "../html.js";
 import { useLayoutEffect, useRef } from "../vendor/hooks.js";
 import uPlot from "../vendor/uplot.js";
 
-const HEIGHT_PX = 130;
+const HEIGHT_PX = 170;
 const MIN_SPAN_S = 60;
 
 const colour = (/** @type {string} */ name) => () => getComputedStyle(document.documentElement).getPropertyValue(name);
@@ -29,7 +29,7 @@ function options(width, onPoint) {
     },
     axes: [
       { ...axis, size: 24, space: 80, values: each((time) => new Date(time * 1000).toLocaleTimeString("sv")) },
-      { ...axis, size: 58, space: 28, values: each((value) => (Math.abs(value) >= 1e6 ? value.toExponential(1) : String(value))) },
+      { ...axis, size: 52, space: 28, values: each((value) => (Math.abs(value) >= 1e6 ? value.toExponential(1) : String(value))) },
     ],
     series: [{}, { stroke: colour("--accent"), width: 2, points: { show: false }, paths: uPlot.paths.stepped?.({ align: 1 }) }],
   };

@@ -3,7 +3,7 @@
 import { call, errorOf, failure } from "../api.js";
 import { useNow } from "../asking.js";
 import { html } from "../html.js";
-import { repeat } from "../repeat.js";
+import { pause, repeat } from "../repeat.js";
 import { clock, unitSign } from "../text.js";
 import { useEffect, useState } from "../vendor/hooks.js";
 import { Badge, Card, Problem, isPhysical } from "../widgets.js";
@@ -12,6 +12,7 @@ import { Plot } from "./plot.js";
 import { Session } from "./session.js";
 
 const EVERY_MS = 1000;
+const AFTER_FAILURE_MS = 3000;
 const READ_DEADLINE_MS = 4000;
 const STALE_MS = 6000;
 const KEPT_SAMPLES = 300;
@@ -46,6 +47,7 @@ function useSamples(device, resourceId) {
         const gap = at - (earlier.at(-1)?.at ?? at) > STALE_MS ? [{ at: at - 1 }] : [];
         return [...earlier, ...gap, { at, ...news }].slice(-KEPT_SAMPLES);
       });
+      if ("error" in news) await pause(AFTER_FAILURE_MS);
     }, EVERY_MS);
     return () => {
       end();

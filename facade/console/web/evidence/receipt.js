@@ -5,7 +5,7 @@ import { useAnswer } from "../asking.js";
 import { html } from "../html.js";
 import { evidenceLink, receiptLink } from "../route.js";
 import { actionOf, inBrief, words } from "../text.js";
-import { Card, DeviceName, Explanation, Facts, ModeTag, Notice, Problem, Status, Time, toneOf } from "../widgets.js";
+import { Card, DeviceName, Explanation, Facts, ModeTag, Notice, Status, Time, Unloaded, toneOf } from "../widgets.js";
 import { search } from "./search.js";
 import { Receipts } from "./table.js";
 
@@ -71,7 +71,7 @@ export function ReceiptPage({ rest }) {
     if (receipt) return { receipt, others: receipts.filter((it) => it !== receipt) };
     throw failure("the record has no such receipt that you may read", "It may be archived, or its bench may not have shipped it yet.");
   }, []);
-  if (!answer) return html`<h1>Receipt</h1>${error ? html`<${Problem} error=${error} />` : html`<p class="aside">Loading…</p>`}`;
+  if (!answer) return html`<${Unloaded} title="Receipt" error=${error} />`;
 
   const { receipt, others } = answer;
   const [link, bench] = [receipt.evidence, receipt["x-vendor"]?.fabric?.bench];

@@ -1,0 +1,296 @@
+"""What a person on duty does: signing in, using devices, stopping, and noticing failures."""
+
+import re
+from pathlib import Path
+
+import pytest
+from console_lab import Caller, Lab, device_id, eventually
+from console_pages import button, card, field, form, go, group, headline
+from playwright.sync_api import expect
+
+DEVICES = 14
+
+
+@pytest.fixture(autouse=True)
+def released(lab):
+    yield
+    lab.operator.reset_all()
+
+
+def test_signing_in_and_out(lab, open_page):
+    page = open_page(f"{lab.url}/")
+    expect(page.get_by_text("MHS.SAFETY.NOT_CERTIFIED")).to_be_visible()
+    for token, complaint in [("ключ 1", "not a token"), ("lf_0123", "MHS.AUTH.UNAUTHENTICATED")]:
+        field(page, "Token").fill(token)
+        button(page, "Sign in").click()
+        expect(page.get_by_role("alert")).to_contain_text(complaint)
+
+    field(page, "Token").fill(f" {lab.operator.token} ")
+    field(page, "Token").press("Enter")
+    expect(headline(page)).to_have_text("No alarms")
+    expect(page.get_by_role("list", name="Members")).to_have_text("c1 leader")
+    expect(card(page, "Benches").get_by_role("link")).to_have_count(DEVICES)
+    page.reload()
+    expect(page.get_by_role("banner")).to_contain_text("operator:local")
+
+    button(page, "Sign out").click()
+    expect(field(page, "Token")).to_be_visible()
+    assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+
+
+def test_a_setpoint_is_changed_and_one_past_the_limit_is_refused(lab, visit):
+    page = visit()
+    group(page, "b1").get_by_role("link", name="psu").click()
+    expect(card(page, "Effective limits")).to_contain_text("0 to 12 V")
+    expect(card(page, "Fidelity gaps").get_by_role("listitem")).not_to_have_count(0)
+    settings = form(page, "Settings")
+
+    def apply(text):
+        field(settings, "voltage").fill(text)
+        button(settings, "Apply").click()
+
+    apply("1.5")
+    expect(settings).to_contain_text("Completed voltage 1.5 V")
+    expect(group(page, "voltage")).to_contain_text("1.5 V")
+    expect(group(page, "voltage").locator("canvas")).to_be_visible()
+
+    apply("40")
+    expect(settings.get_by_role("alert")).to_contain_text("above the limit of 12 V")
+    expect(settings.get_by_role("alert")).to_contain_text("MHS.SAFETY.ENVELOPE_VIOLATION")
+    expect(card(page, "Recent receipts").get_by_role("row").nth(1)).to_contain_text("Rejected")
+
+    recorded = len(lab.operator.receipts("b1/psu"))
+    for text in ["1,5", "0x2", " ", "1e999"]:
+        apply(text)
+        expect(settings).to_contain_text(f'"{text}" is none')
+    assert len(lab.operator.receipts("b1/psu")) == recorded
+    assert lab.operator.state("b1/psu")["voltage"] == 1.5
+
+
+def test_a_dose_goes_on_behind_another_page_and_can_be_cancelled(lab, visit):
+    page = visit("device/b2/pump")
+    dose = form(page, "Pump fluid")
+    field(dose, "volume").fill("1000")
+    field(dose, "flow_rate").fill("5")
+    field(dose, "direction").select_option(label="forward")
+    button(dose, "Run").click()
+    expect(dose).to_contain_text("Running")
+    go(page, "Evidence")
+    expect(card(page, "Receipts").get_by_role("table")).to_be_visible()
+    page.go_back()
+    expect(group(page, "running")).to_contain_text("true")
+    button(dose, "Cancel").click()
+    expect(dose).to_contain_text("Cancelled")
+    assert lab.operator.state("b2/pump")["running"] is False
+
+
+def test_looking_at_r3_hardware_takes_no_responsibility_and_leaving_starves_its_watchdog(
+    lab, tmp_path, open_page
+):
+    # The other facility's simulated supply stands in for a real one.
+    address = re.search('"(tcp://.*)"', Path(lab.processes["b2"]["dir"], "bench.toml").read_text())
+    profile = (Path(__file__).parents[2] / "drivers/profiles/psu.toml").read_text()
+    profile = profile.replace('name = "psu"', 'name = "mains"\nwatchdog_ms = 3000')
+    profile = profile.replace('"R1"', '"R3"').replace("[stop]", '[stop]\nphysical = "by the door"')
+    (tmp_path / "mains.toml").write_text(profile)
+    with Lab.up(tmp_path / "lab", f"--attach={tmp_path}/mains.toml={address[1]}", benches=1) as own:
+
+        def supervisions():
+            return [
+                it for it in own.operator.receipts("control") if "superv" in it["capability_id"]
+            ]
+
+        page = open_page(f"{own.url}/#token={own.operator.token}")
+        page.get_by_role("link", name="mains hardware").click()
+        expect(group(page, "enabled")).to_contain_text("false")
+        expect(card(page, "Safeguards")).to_contain_text("by the door")
+        expect(card(page, "Controls")).to_contain_text("This is a real instrument")
+        assert supervisions() == []
+
+        field(form(page, "Settings"), "enabled").select_option(label="true")
+        button(page, "Ask for approval").click()
+        (asked,) = eventually(lambda: own.operator.call("x-fabric.approvals.list")["approvals"])
+        second = {"id": "operator:second", "kind": "operator"}
+        second = Caller(
+            own.url, own.operator.call("x-fabric.tokens.create", principal=second)["token"]
+        )
+        second.call("x-fabric.approvals.decide", approval_id=asked["approval_id"], approve=True)
+        expect(form(page, "Settings")).to_contain_text("Completed enabled true")
+        assert len(supervisions()) == 1
+        go(page, "Overview")
+        eventually(lambda: own.operator.state("b1/mains")["enabled"] is False)
+
+
+def test_a_lost_answer_is_shown_as_unknown_and_can_be_asked_for(lab, visit):
+    def lose_the_answer(route):
+        if "resource.write" not in route.request.post_data:
+            return route.fallback()
+        route.fetch()
+        route.abort()
+
+    page = visit("device/b2/register")
+    page.route("**/mhs/v1/rpc", lose_the_answer)
+    settings = form(page, "Settings")
+    field(settings, "value").fill("7")
+    button(settings, "Apply").click()
+    expect(settings).to_contain_text("The outcome is not known")
+    button(settings, "Ask what happened").click()
+    expect(settings).to_contain_text("Completed value 7")
+    page.unroute_all(behavior="wait")
+    receipts = lab.operator.receipts("b2/register")
+    assert [it["capability_id"] for it in receipts].count("cap.device.configure.v1") == 1
+
+
+def test_the_facility_is_stopped_and_reset(lab, visit):
+    page = visit("inbox")
+    button(page, "Stop facility").click()
+    expect(card(page, "Stop report")).to_contain_text(f"{DEVICES} devices reached the safe state")
+    assert len(lab.operator.latched()) == DEVICES
+    card(page, "Stop report").get_by_role("link", name="Receipt").click()
+    expect(card(page, "What happened")).to_contain_text("operator:local")
+
+    go(page, "Overview")
+    expect(headline(page)).to_have_text(f"{DEVICES} devices are stopped")
+    button(page, "Reset…").click()
+    expect(card(page, "Stops")).to_contain_text("Stopped by operator:local")
+    button(page, f"Reset {DEVICES} devices").click()
+    expect(headline(page)).to_have_text("No alarms")
+    assert lab.operator.latched() == set()
+
+
+def test_the_stop_waits_behind_no_other_call(lab, visit):
+    page, held = visit(), []
+
+    def hold_all_but_the_stop(route):
+        if "mhs.safety.estop" in route.request.post_data:
+            route.fallback()
+        else:
+            held.append(route)
+
+    page.route("**/mhs/v1/rpc", hold_all_but_the_stop)
+    go(page, "Access")
+    # The page's three lists take every lane, and the poll hangs too.
+    eventually(lambda: page.title() and len(held) == 4)
+    button(page, "Stop facility").click()
+    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
+    expect(card(page, "Leases")).to_have_text("LeasesLoading…")
+    assert len(lab.operator.latched()) == DEVICES
+
+
+def test_a_reset_releases_only_the_stops_that_it_showed(lab, visit):
+    def stop(path, reason):
+        lab.agent.call("mhs.safety.estop", device_id=device_id(path), reason=reason)
+
+    stop("b1/stage", "first")
+    page = visit()
+    button(page, "Reset…").click()
+    lab.operator.reset_all()
+    stop("b1/stage", "second")
+    stop("b2/stage", "third")
+    button(page, "Reset 1 device").click()
+    expect(card(page, "Stops")).to_contain_text("Not reset: b1/stage")
+    assert lab.operator.latched() == {device_id("b1/stage"), device_id("b2/stage")}
+
+
+def test_the_keyboard_alone_stops_and_resets(lab, visit):
+    page = visit()
+    page.reload()
+    expect(headline(page)).to_have_text("No alarms")
+    page.keyboard.press("Tab")
+    expect(button(page, "Stop facility")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(headline(page)).to_have_text(f"{DEVICES} devices are stopped")
+
+    for _ in range(12):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.textContent") == "Reset…":
+            break
+    page.keyboard.press("Enter")
+    expect(button(page, "Leave stopped")).to_be_focused()
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Enter")
+    expect(headline(page)).to_have_text("No alarms")
+
+    page.get_by_role("searchbox").focus()
+    page.keyboard.press("Alt+Shift+S")
+    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
+    assert len(lab.operator.latched()) == DEVICES
+
+
+@pytest.mark.parametrize("width", [390, 768])
+def test_every_page_fits_a_narrow_screen_and_keeps_the_stop_in_view(visit, lab, width):
+    page = visit()
+    page.set_viewport_size({"width": width, "height": 600})
+    for path, last in [
+        ("device/b1/psu", "Recent receipts"),
+        ("inbox", "Plans"),
+        ("evidence", "Receipts"),
+        ("access", "Tokens"),
+        ("overview", "Benches"),
+    ]:
+        page.goto(f"{lab.url}/#/{path}")
+        expect(card(page, last)).to_be_visible()
+        expect(page.get_by_text("Loading…")).to_have_count(0)
+        page.get_by_role("contentinfo").scroll_into_view_if_needed()
+        expect(button(page, "Stop facility")).to_be_in_viewport(ratio=1)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+
+
+def test_an_open_interlock_and_a_lockout_are_alarms(lab, visit):
+    page = visit()
+    lock = {"device_id": device_id("b2/psu"), "reason": "rewiring"}
+    lab.operator.call("x-fabric.devices.lockout", locked=True, **lock)
+    lab.agent.command("b1/laser", "x-cap.mhs-test.set_door.v1", state="open")
+    expect(headline(page)).to_have_text("2 things need attention")
+    expect(group(page, "b1").get_by_role("link", name="laser")).to_contain_text("Interlock open")
+    expect(card(page, "Needs attention")).to_contain_text(re.compile("Locked out .*rewiring"))
+    page.get_by_label("Only alarms").check()
+    expect(card(page, "Benches").get_by_role("link")).to_have_count(2)
+
+    lab.operator.call("x-fabric.devices.lockout", locked=False, **lock)
+    lab.agent.command("b1/laser", "x-cap.mhs-test.set_door.v1", state="closed")
+    expect(headline(page)).to_have_text("No alarms")
+
+
+def test_a_killed_bench_goes_offline_and_a_stop_says_that_it_missed_it(lab, visit):
+    page, probe = visit(), visit("device/b2/thermo")
+    expect(card(probe, "Readings")).to_contain_text("Read at")
+    with lab.killed("b2"):
+        expect(group(page, "b2")).to_contain_text("Offline")
+        expect(group(page, "b2").get_by_role("link", name="No contact")).to_have_count(DEVICES // 2)
+        expect(group(page, "b1")).to_contain_text("Online")
+        expect(card(probe, "Readings")).to_contain_text("Stale: last read at")
+
+        button(page, "Stop facility").click()
+        expect(card(page, "Stop report")).to_contain_text("Use the physical stops")
+        expect(card(page, "Stop report")).to_contain_text("No safe state from b2/")
+    expect(group(page, "b2")).to_contain_text("Online")
+    expect(card(probe, "Readings")).to_contain_text("Read at")
+    eventually(lambda: len(lab.operator.latched()) == DEVICES)
+
+
+def test_a_frozen_member_makes_the_page_stale_and_a_dead_one_takes_the_link_down(lab, visit):
+    page = visit()
+    expect(headline(page)).to_have_text("No alarms")
+    with lab.frozen("c1"):
+        expect(card(page, "Link")).to_contain_text("Stale: c1 is not answering")
+        expect(headline(page)).to_have_text("The facility's state is not known")
+    expect(card(page, "Link")).to_be_hidden()
+
+    with lab.killed("c1"):
+        expect(card(page, "Link")).to_contain_text("Link down")
+        expect(page).to_have_title(re.compile("^Link down"))
+        button(page, "Stop facility").click()
+        expect(card(page, "Stop report")).to_contain_text("The stop is not confirmed")
+    expect(headline(page)).to_have_text("No alarms")
+
+
+def test_a_member_without_a_quorum_says_so_and_still_stops(tmp_path, open_page):
+    with Lab.up(tmp_path / "lab", controls=2, benches=1) as lab:
+        page = open_page(f"{lab.url}/#token={lab.operator.token}")
+        expect(headline(page)).to_have_text("No alarms")
+        with lab.killed("c2"):
+            expect(page.get_by_role("list", name="Members")).to_contain_text("c2 offline")
+            expect(card(page, "Link")).to_contain_text("No quorum")
+            button(page, "Stop facility").click()
+            expect(headline(page)).to_have_text("7 devices are stopped")
