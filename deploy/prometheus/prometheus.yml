@@ -1,4 +1,4 @@
-# Scrapes the facility of `labfabric up`. Copy its viewer.token beside this file.
+# Scrapes the facility of `labfabric up`. Copy its viewer.token beside this file, and start Prometheus here.
 # For a real facility, change the addresses, and add `scheme: https` and `tls_config`.
 global:
   scrape_interval: 15s
@@ -8,7 +8,7 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: labfabric-control
-    authorization: &viewer {credentials_file: viewer.token}
+    authorization: &viewer {type: Bearer, credentials_file: viewer.token}
     static_configs:
       - {targets: ["127.0.0.1:7400"], labels: {instance: c1}}
       - {targets: ["127.0.0.1:7401"], labels: {instance: c2}}

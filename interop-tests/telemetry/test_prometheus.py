@@ -55,7 +55,7 @@ def test_prometheus_finds_every_process_and_answers_every_dashboard(start, tmp_p
         config.write_text(re.sub(r"127.0.0.1:740(\d)", lambda it: lab.members[int(it[1])], text))
         address = unused_address()
         flags = [f"--web.listen-address={address}", f"--storage.tsdb.path={folder / 'data'}"]
-        start("prometheus", "prometheus", f"--config.file={config}", *flags)
+        start("prometheus", "env", "-C", folder, "prometheus", f"--config.file={config}", *flags)
 
         def values(query, by="instance"):
             status, text = fetch(address, "/api/v1/query?" + urlencode({"query": query}))
