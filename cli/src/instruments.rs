@@ -89,6 +89,7 @@ impl Login {
             secret_file: self.secret_file,
             secret_env: self.secret_env,
             ca_file: self.ca_file,
+            ..Credentials::default()
         };
         Site {
             address,

@@ -21,6 +21,7 @@ mod quotas;
 mod roster;
 mod search;
 mod service;
+mod sessions;
 mod stops;
 
 use std::collections::BTreeMap;

@@ -3,6 +3,8 @@
 //! An adapter's manifest is a profile, so it has no say in limits, and no part in the record.
 
 pub mod signature;
+#[cfg(test)]
+mod tests;
 
 use std::env;
 use std::sync::{Arc, Weak};
@@ -11,15 +13,18 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Command;
+use tokio::task::{JoinHandle, spawn_blocking};
 
+use self::signature::Files;
 use crate::child::{Child, Keeper};
 use crate::profile::Origin;
 use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
 use crate::wire::{MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
-use crate::wire::{millis, plain, quote, require, require_ms};
+use crate::wire::{Volley, millis, plain, quote, require, require_ms};
 use crate::{Site, Vouching};
 
 /// Of the conversation on stdio.
@@ -104,18 +109,30 @@ impl Protocol for Settings {
         self.identity.as_ref()
     }
 
+    fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
+        Volley::waits_ms(commands)
+    }
+
     fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
         site.credentials.login()?;
-        let host = Host {
+        let signed = match &site.vouching {
+            Vouching::Caller => Ok(Files::new()),
+            Vouching::Signer(key) => signature::verify(needs.origin, self, key),
+            Vouching::Nobody => Err("an adapter is code, and runs only if signed by a key that \
+                 the bench's file names in `signed_by`; `labfabric adapter sign` prints it"
+                .into()),
+        };
+        Ok(Box::new(Host {
             settings: self.clone(),
             site: site.clone(),
             origin: needs.origin.clone(),
+            signed: signed?,
+            checking: None,
             keeper: Keeper::default(),
+            volley: Volley::default(),
             greeted: None,
             is_stop: false,
-        };
-        host.verify()?;
-        Ok(Box::new(host))
+        }))
     }
 }
 
@@ -123,26 +140,29 @@ struct Host {
     settings: Settings,
     site: Site,
     origin: Origin,
+    /// As the signature vouched for them when the bench read it.
+    signed: Files,
+    /// It outlasts a caller that gives up, so that there is one at a time.
+    checking: Option<JoinHandle<Result<(), String>>>,
     keeper: Keeper,
+    volley: Volley,
     /// The start that has answered `hello`.
     greeted: Option<u64>,
     is_stop: bool,
 }
 
 impl Host {
-    fn verify(&self) -> Result<(), String> {
-        match &self.site.vouching {
-            Vouching::Caller => Ok(()),
-            Vouching::Signer(key) => signature::verify(&self.origin, &self.settings, key),
-            Vouching::Nobody => Err("an adapter is code, and runs only if signed by a key that \
-                 the bench's file names in `signed_by`; `labfabric adapter sign` prints it"
-                .into()),
-        }
+    /// Its files may have changed since the bench read them.
+    async fn check_files(&mut self) -> Result<(), String> {
+        self.checking.take_if(|former| former.is_finished());
+        let (origin, signed) = (self.origin.clone(), self.signed.clone());
+        let check = || spawn_blocking(move || signature::check_files(&origin, &signed));
+        let checked = self.checking.get_or_insert_with(check).await;
+        self.checking = None;
+        checked.map_err(|error| error.to_string())?
     }
 
     fn start(&self) -> Result<Child, String> {
-        // Its files may have changed since the bench read them.
-        self.verify()?;
         let (program, arguments) = self.settings.command.split_first().ok_or("no command")?;
         let folder = self.origin.folder()?;
         let mut command = match program.contains('/') {
@@ -167,28 +187,36 @@ impl Host {
                 .iter()
                 .map(|it| ("LABFABRIC_ADDRESS", it.to_string())),
         );
-        let child = Child::spawn(
-            command,
-            self.settings.command.join(" "),
-            self.site.tap.clone(),
-        );
+        let child = Child::spawn(command, self.settings.command.join(" "), &self.site);
         child.map_err(|error| format!("its adapter's command cannot be run: {error}"))
     }
 
-    async fn call(&mut self, method: &str, name: &str, mut params: Value) -> Result<Value, Fault> {
+    fn params(&self, name: &str, value: Option<&Value>) -> Value {
+        let mut params = json!({"name": name, "stop": self.is_stop});
+        if let Some(value) = value {
+            params["value"] = value.clone();
+        }
+        params
+    }
+
+    async fn call(
+        &mut self,
+        method: &str,
+        name: &str,
+        value: Option<&Value>,
+    ) -> Result<Value, Fault> {
         let (child, _) = self
             .keeper
             .running()
             .ok_or(Fault::Unsent("lost its adapter".into()))?;
-        let child = child.clone();
-        params["name"] = name.into();
-        params["stop"] = self.is_stop.into();
+        let (child, params) = (child.clone(), self.params(name, value));
         let answer = child
             .call(method, params, millis(self.settings.timeout_ms))
             .await;
         let answer = answer.inspect_err(|_| self.keeper.give_up_on(&child))?;
         answer.map_err(|refusal| {
-            let words = format!("refused {}: {}", quote(name), quote(&refusal.message));
+            let said = self.site.credentials.quote(&refusal.message);
+            let words = format!("refused {}: {said}", quote(name));
             match refusal.code {
                 FAILED | NOT_FOUND => Fault::Refused(words),
                 BUSY => Fault::Busy(words),
@@ -236,8 +264,13 @@ impl Transport for Host {
         if self.connection().is_some() && (self.is_stop || !self.is_quarantined()) {
             return Ok(());
         }
+        let may_start = self.keeper.running().is_none() && (self.is_stop || !self.is_quarantined());
+        let checked = match may_start {
+            true => self.check_files().await,
+            false => Err("its adapter has just ended".into()),
+        };
         let mut keeper = std::mem::take(&mut self.keeper);
-        let child = keeper.revive(self.is_stop, || self.start());
+        let child = keeper.revive(self.is_stop, || checked.and_then(|()| self.start()));
         self.keeper = keeper;
         let (child, patience) = (child?, millis(self.settings.patience_ms));
         let why = match child
@@ -257,7 +290,7 @@ impl Transport for Host {
     }
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
-        let value = self.call("read", query, json!({})).await?;
+        let value = self.call("read", query, None).await?;
         if field.block.is_none() {
             return reply(&value);
         }
@@ -273,15 +306,27 @@ impl Transport for Host {
     }
 
     async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
-        let mut params = json!({});
-        if let Some(value) = &order.value {
-            params["value"] = value.clone();
-        }
-        reply(&self.call("command", &order.to, params).await?)
+        reply(
+            &self
+                .call("command", &order.to, order.value.as_ref())
+                .await?,
+        )
+    }
+
+    async fn hasten(&mut self, orders: &[Order<'_>]) {
+        let patience = millis(self.settings.timeout_ms);
+        let requests = orders.iter().filter_map(|order| {
+            let child = self.keeper.running()?.0.clone();
+            let params = self.params(&order.to, order.value.as_ref());
+            Some(async move { drop(child.call("command", params, patience).await) }.boxed())
+        });
+        let requests = requests.collect();
+        self.volley.fire(requests).await;
     }
 
     fn hurry(&mut self, is_stop: bool) {
         self.is_stop = is_stop;
+        self.volley.keep_if(is_stop);
     }
 
     fn is_quarantined(&self) -> bool {

@@ -31,11 +31,13 @@ const STOP_REASON: &str = "stopped by the Labfabric bench that bridges this devi
 /// What the way there and back adds to the device's own stop latency.
 const STOP_MARGIN_MS: u64 = 1000;
 /// If the bench dies, the other endpoint ends its work after this long.
-const SESSION_TTL_S: u64 = 30;
+const SESSION_TTL: Duration = Duration::from_secs(30);
 /// For one that declares no `max_duration_ms`.
 const SHORT_COMMAND_MS: u64 = 10_000;
 const MAX_DEADLINE_MS: u64 = 120_000;
 const POLL: Duration = Duration::from_millis(100);
+/// After a poll that failed.
+const POLL_AGAIN: Duration = Duration::from_secs(1);
 
 pub struct Bridge {
     remote: Arc<Remote>,
@@ -51,7 +53,7 @@ pub struct Bridge {
 
 struct Session {
     id: Value,
-    /// It ends at the first heartbeat that fails.
+    /// It ends when the session has.
     renewing: AbortOnDropHandle<()>,
 }
 
@@ -73,6 +75,7 @@ pub async fn pin(remote: &Remote, device_id: &DeviceId) -> Result<Manifest, Driv
     let params = json!({"device_id": device_id, "include_state": false});
     let served = remote.ask("mhs.devices.get", params).await?;
     let mut manifest = Manifest::deserialize(&served).map_err(|error| {
+        let error = remote.redact(&error.to_string());
         DriverError::Unreachable(format!(
             "the other endpoint's manifest cannot be read: {error}"
         ))
@@ -132,7 +135,7 @@ impl Bridge {
             "device_ids": [self.device_id],
             "capabilities": [],
             "mode": self.pinned.mode,
-            "ttl_s": SESSION_TTL_S,
+            "ttl_s": SESSION_TTL.as_secs(),
         });
         let id = self.remote.ask("mhs.session.open", params).await?["session_id"].take();
         let (remote, params) = (self.remote.clone(), json!({"session_id": id}));
@@ -141,13 +144,11 @@ impl Bridge {
             .pinned
             .watchdog_ms
             .map_or(1000, |ms| (ms / 3).clamp(10, 1000));
+        let every = Duration::from_millis(every_ms);
         let renewing = tokio::spawn(async move {
-            while remote
-                .ask("mhs.session.heartbeat", params.clone())
-                .await
-                .is_ok()
-            {
-                sleep(Duration::from_millis(every_ms)).await;
+            let beat = || remote.insist("mhs.session.heartbeat", &params, every, SESSION_TTL);
+            while beat().await.is_ok() {
+                sleep(every).await;
             }
         });
         Ok(Session {
@@ -198,9 +199,9 @@ impl Bridge {
         let mut asked = json!({"session_id": params["session_id"]});
         let mut answer = self.remote.act(method, params).await?;
         loop {
-            let receipt = read_receipt(&answer)?;
+            let receipt = read_receipt(&answer, &self.remote)?;
             if !receipt.status.is_in_progress() {
-                return receipt.outcome();
+                return receipt.outcome(&self.remote);
             }
             receipt
                 .progress
@@ -210,8 +211,9 @@ impl Bridge {
             if let Some(id) = receipt.operation_id {
                 asked["operation_id"] = id.into();
             }
-            let polled = self.remote.ask("mhs.operations.get", asked.clone()).await;
-            answer = polled.map_err(|error| DriverError::Unknown(error.to_string()))?;
+            let polled =
+                (self.remote).insist("mhs.operations.get", &asked, POLL_AGAIN, SESSION_TTL);
+            answer = (polled.await).map_err(|error| DriverError::Unknown(error.to_string()))?;
         }
     }
 }
@@ -228,8 +230,9 @@ fn deadline_ms(binding: &Binding) -> Option<u64> {
     is_short.then(|| (own_ms + readback_ms.unwrap_or(0)).min(MAX_DEADLINE_MS))
 }
 
-fn read_receipt(answer: &Value) -> Result<Receipt, DriverError> {
+fn read_receipt(answer: &Value, remote: &Remote) -> Result<Receipt, DriverError> {
     Receipt::deserialize(answer).map_err(|error| {
+        let error = remote.redact(&error.to_string());
         DriverError::Unknown(format!(
             "the other endpoint's receipt cannot be read: {error}"
         ))
@@ -237,8 +240,13 @@ fn read_receipt(answer: &Value) -> Result<Receipt, DriverError> {
 }
 
 impl Receipt {
-    fn outcome(self) -> Result<Output, DriverError> {
-        let said = |key: &str| json::abridge(self.error[key].as_str().unwrap_or_default(), 300);
+    fn outcome(self, remote: &Remote) -> Result<Output, DriverError> {
+        let said = |key: &str| {
+            json::abridge(
+                &remote.redact(self.error[key].as_str().unwrap_or_default()),
+                300,
+            )
+        };
         let (code, status) = (said("mhs_code"), self.status);
         let words = format!(
             "the other endpoint's receipt is `{status}`: {code} {}",
@@ -323,8 +331,8 @@ impl Driver for Bridge {
         let deadline_ms = self.description.safety.estop.latency_ms;
         let params =
             json!({"device_id": self.device_id, "reason": STOP_REASON, "deadline_ms": deadline_ms});
-        read_receipt(&self.remote.act(remote::STOP, params).await?)?
-            .outcome()
+        read_receipt(&self.remote.act(remote::STOP, params).await?, &self.remote)?
+            .outcome(&self.remote)
             .map(drop)
     }
 
@@ -346,9 +354,12 @@ impl Driver for Bridge {
             self.astray.store(0, Ordering::Relaxed);
         }
         let params = self.in_session(json!({})).await?;
-        read_receipt(&self.remote.ask("mhs.safety.reset", params).await?)?
-            .outcome()
-            .map(drop)
+        read_receipt(
+            &self.remote.ask("mhs.safety.reset", params).await?,
+            &self.remote,
+        )?
+        .outcome(&self.remote)
+        .map(drop)
     }
 
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {

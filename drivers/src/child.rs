@@ -23,8 +23,8 @@ use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 use tokio_util::sync::CancellationToken;
 
 pub use self::keeper::Keeper;
-use crate::Tap;
-use crate::wire::{Fault, quote};
+use crate::wire::Fault;
+use crate::{Credentials, Site, Tap};
 
 const MAX_LINE_BYTES: usize = 48 * 1024 * 1024;
 const MAX_LOG_LINE_BYTES: usize = 64 * 1024;
@@ -80,7 +80,8 @@ pub fn request(id: u64, method: &str, params: Value) -> Value {
 
 impl Child {
     /// `name` marks what it logs.
-    pub fn spawn(mut command: Command, name: String, tap: Tap) -> io::Result<Self> {
+    pub fn spawn(mut command: Command, name: String, site: &Site) -> io::Result<Self> {
+        let (tap, credentials) = (site.tap.clone(), site.credentials.clone());
         let piped = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -100,11 +101,11 @@ impl Child {
             ended: CancellationToken::new(),
             why: OnceLock::new(),
         });
-        tokio::spawn(log(stderr, name));
+        tokio::spawn(log(stderr, name, credentials.clone()));
         let own = shared.clone();
         tokio::spawn(async move {
             let why = tokio::select! {
-                why = own.listen(stdout, &tap) => why,
+                why = own.listen(stdout, &tap, &credentials) => why,
                 why = feed(stdin, queued, &tap) => why,
                 () = own.ended.cancelled() => String::new(),
             };
@@ -175,7 +176,7 @@ impl Shared {
         }
     }
 
-    async fn listen(&self, stdout: ChildStdout, tap: &Tap) -> String {
+    async fn listen(&self, stdout: ChildStdout, tap: &Tap, credentials: &Credentials) -> String {
         let mut lines = FramedRead::new(stdout, by_line(MAX_LINE_BYTES));
         while let Some(line) = lines.next().await {
             let Ok(line) = line else {
@@ -186,7 +187,7 @@ impl Shared {
                 continue;
             }
             let Ok(response) = serde_json::from_slice::<Response>(&line) else {
-                let line = quote(&String::from_utf8_lossy(&line));
+                let line = credentials.quote(&String::from_utf8_lossy(&line));
                 return format!("wrote {line} on stdout, which is not JSON-RPC; log on stderr");
             };
             if let Some(caller) = response
@@ -214,10 +215,11 @@ async fn feed(mut stdin: ChildStdin, mut queued: mpsc::Receiver<String>, tap: &T
     "ended".into()
 }
 
-async fn log(stderr: ChildStderr, name: String) {
+async fn log(stderr: ChildStderr, name: String, credentials: Credentials) {
     let mut lines = FramedRead::new(stderr, by_line(MAX_LOG_LINE_BYTES));
     while let Some(Ok(line)) = lines.next().await {
-        let line = json::abridge(String::from_utf8_lossy(&line).trim_end(), 500);
+        let line = credentials.redact(&String::from_utf8_lossy(&line));
+        let line = json::abridge(line.trim_end(), 500);
         tracing::info!(process = name, line);
     }
     // After an endless line it must still never block on its log.

@@ -1,6 +1,9 @@
 //! Instruments with an HTTP interface.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
+use futures::FutureExt;
 use reqwest::header::HeaderName;
 use reqwest::{Method, StatusCode};
 use serde::Deserialize;
@@ -9,8 +12,8 @@ use serde_json::Value;
 use crate::Site;
 use crate::web::{Request, Web};
 use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
+use crate::wire::{GLANCE_MS, Recognition, Volley, millis, quote, require, require_ms};
 use crate::wire::{MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
-use crate::wire::{millis, quote, require, require_ms};
 
 const METHODS: [Method; 5] = [
     Method::POST,
@@ -82,13 +85,19 @@ impl Protocol for Settings {
         self.identity.as_ref()
     }
 
+    fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
+        let glance_ms = self.identity.as_ref().map_or(0, |_| GLANCE_MS);
+        u64::from(glance_ms) + Volley::waits_ms(commands)
+    }
+
     fn transport(&self, site: &Site, _: &Needs) -> Result<Box<dyn Transport>, String> {
         let secret_header = self
             .secret_header
             .as_ref()
             .and_then(|name| name.parse().ok());
         Ok(Box::new(Server {
-            web: Web::new(site, secret_header)?,
+            web: Arc::new(Web::new(site, secret_header, millis(self.timeout_ms))?),
+            volley: Volley::default(),
             timeout_ms: self.timeout_ms,
             absences: 0,
         }))
@@ -96,7 +105,8 @@ impl Protocol for Settings {
 }
 
 struct Server {
-    web: Web,
+    web: Arc<Web>,
+    volley: Volley,
     timeout_ms: u32,
     /// Each request has its own connection, so only a refused one shows that the instrument left.
     absences: u64,
@@ -131,7 +141,8 @@ impl Server {
             });
         }
         let text = String::from_utf8_lossy(&body).trim().to_owned();
-        let words = || format!("answered {} with {status}: {}", quote(to), quote(&text));
+        let said = || self.web.credentials.quote(&text);
+        let words = || format!("answered {} with {status}: {}", quote(to), said());
         match status {
             _ if status.is_success() => Ok(text.into()),
             StatusCode::LOCKED | StatusCode::TOO_MANY_REQUESTS => Err(Fault::Busy(words())),
@@ -159,5 +170,34 @@ impl Transport for Server {
 
     async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
         self.fetch(&order.to, order.value.as_ref(), false).await
+    }
+
+    async fn hasten(&mut self, orders: &[Order<'_>]) {
+        let patience = millis(self.timeout_ms);
+        let requests = orders.iter().filter_map(|order| {
+            let (method, path) = method_and_path(&order.to).ok()?;
+            let (web, path, body) = (self.web.clone(), path.to_owned(), order.value.clone());
+            let request = async move {
+                let request = Request {
+                    method,
+                    path: &path,
+                    body: body.as_ref(),
+                    patience,
+                    max_reply_bytes: MAX_REPLY_BYTES,
+                };
+                drop(web.fetch(request).await);
+            };
+            Some(request.boxed())
+        });
+        let requests = requests.collect();
+        self.volley.fire(requests).await;
+    }
+
+    fn recognition(&self) -> Recognition {
+        Recognition::PerRequest
+    }
+
+    fn hurry(&mut self, is_stop: bool) {
+        self.volley.keep_if(is_stop);
     }
 }

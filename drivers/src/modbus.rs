@@ -1,6 +1,7 @@
 //! Modbus, over TCP and as RTU.
 
 mod bus;
+mod marker;
 mod point;
 mod unit;
 

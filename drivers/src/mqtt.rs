@@ -5,7 +5,7 @@ mod session;
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use fabric_schemas::CommandId;
+use fabric_schemas::{CommandId, Digest};
 use reqwest::Url;
 use rumqttc::{MqttOptions, TlsConfiguration};
 use serde::Deserialize;
@@ -13,7 +13,8 @@ use tokio::time::Instant;
 
 use self::session::{Inbox, Session};
 use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{MAX_WAIT_MS, Transport, Verdict, millis, plain, quote, require, require_ms};
+use crate::wire::{MAX_WAIT_MS, Recognition, Transport, Verdict};
+use crate::wire::{millis, plain, quote, require, require_ms};
 use crate::{Site, web};
 
 /// A profile's `[mqtt]`.
@@ -98,6 +99,7 @@ impl Protocol for Settings {
             .chain(self.acks.as_deref());
         let subscriber = Subscriber {
             url: site.url(&["mqtt", "mqtts"])?,
+            client_id: client_id(site),
             site: site.clone(),
             settings: self.clone(),
             topics: topics.map(str::to_owned).collect(),
@@ -110,8 +112,21 @@ impl Protocol for Settings {
     }
 }
 
+/// A broker closes the connection that had the same id, and with it any command that is
+/// held up there. So none can act after a stop that took a new connection.
+fn client_id(site: &Site) -> String {
+    let name = (site.client_name.clone()).unwrap_or_else(|| CommandId::generate().to_string());
+    // Brokers need only take 23 letters and digits.
+    let [a, b, c, d, e, f, g, ..] = Digest::of_bytes(name.as_bytes()).0;
+    format!(
+        "labfabric{:014x}",
+        u64::from_be_bytes([0, a, b, c, d, e, f, g])
+    )
+}
+
 struct Subscriber {
     url: Url,
+    client_id: String,
     site: Site,
     settings: Settings,
     topics: BTreeSet<String>,
@@ -129,9 +144,7 @@ impl Subscriber {
             .url
             .port()
             .unwrap_or(if is_secure { 8883 } else { 1883 });
-        // Brokers need only take 23 characters. The end of an id is its random part.
-        let id = format!("labfabric{}", &CommandId::generate().to_string()[12..]);
-        let mut options = MqttOptions::new(id, host, port);
+        let mut options = MqttOptions::new(&self.client_id, host, port);
         if let Some((user, password)) = self.site.credentials.login()? {
             options.set_credentials(user, password);
         }
@@ -246,6 +259,10 @@ impl Transport for Subscriber {
         self.session.take_if(|_| heard.is_none());
         let silence = || Fault::silence(&order.to, self.settings.timeout_ms);
         heard.map(Reply::from).ok_or_else(silence)
+    }
+
+    fn recognition(&self) -> Recognition {
+        Recognition::PerTopic
     }
 
     async fn hasten(&mut self, orders: &[Order<'_>]) {

@@ -7,6 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use opcua::client::{Client, ClientBuilder, IdentityToken, Session};
 use opcua::crypto::SecurityPolicy;
 use opcua::types::{CallMethodRequest, MessageSecurityMode, NodeId, StatusCode};
@@ -20,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::Site;
 use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
 use crate::wire::{MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
-use crate::wire::{millis, plain, quote, require_ms};
+use crate::wire::{Volley, millis, plain, quote, require_ms};
 
 /// Short, because a server has few sessions, and one that is given up is not closed.
 const SESSION_TIMEOUT_MS: u32 = 30_000;
@@ -94,6 +95,10 @@ impl Protocol for Settings {
         self.identity.as_ref()
     }
 
+    fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
+        Volley::waits_ms(commands)
+    }
+
     fn transport(&self, site: &Site, _: &Needs) -> Result<Box<dyn Transport>, String> {
         site.credentials.login()?;
         if site.credentials.ca_file.is_some() {
@@ -104,6 +109,7 @@ impl Protocol for Settings {
             site: site.clone(),
             settings: self.clone(),
             link: None,
+            volley: Volley::default(),
             openings: 0,
         }))
     }
@@ -114,12 +120,34 @@ struct Server {
     site: Site,
     settings: Settings,
     link: Option<Link>,
+    volley: Volley,
     openings: u64,
 }
 
 struct Link {
     session: Arc<Session>,
     running: AbortOnDropHandle<StatusCode>,
+}
+
+/// What a command is to a server.
+enum Act {
+    Write(Box<WriteValue>),
+    Call(Box<CallMethodRequest>),
+}
+
+impl Act {
+    fn of(order: &Order) -> Result<Self, String> {
+        let (target, mut arguments) = (node(&order.to)?, variant::arguments(order)?);
+        let Some(object) = &order.message.on else {
+            let value = WriteValue::value_attr(target, arguments.pop().unwrap_or_default());
+            return Ok(Self::Write(Box::new(value)));
+        };
+        Ok(Self::Call(Box::new(CallMethodRequest {
+            object_id: node(object)?,
+            method_id: target,
+            input_arguments: Some(arguments),
+        })))
+    }
 }
 
 /// The first secure client makes its key, which takes a while.
@@ -270,21 +298,13 @@ impl Transport for Server {
     }
 
     async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
-        let target = node(&order.to).map_err(Fault::Unsent)?;
-        let mut arguments = variant::arguments(order).map_err(Fault::Unsent)?;
-        let Some(object) = &order.message.on else {
-            let values = [WriteValue::value_attr(
-                target,
-                arguments.pop().unwrap_or_default(),
-            )];
-            let write = |it: Arc<Session>| async move { it.write(&values).await };
-            return judge(&order.to, self.request(&order.to, write).await?)
-                .map(|()| Reply::default());
-        };
-        let method = CallMethodRequest {
-            object_id: node(object).map_err(Fault::Unsent)?,
-            method_id: target,
-            input_arguments: Some(arguments),
+        let method = match Act::of(order).map_err(Fault::Unsent)? {
+            Act::Call(method) => *method,
+            Act::Write(value) => {
+                let write = |it: Arc<Session>| async move { it.write(&[*value]).await };
+                let status = self.request(&order.to, write).await?;
+                return judge(&order.to, status).map(|()| Reply::default());
+            }
         };
         let call = |it: Arc<Session>| async move { it.call(vec![method]).await };
         let result = self.request(&order.to, call).await?;
@@ -296,5 +316,24 @@ impl Transport for Server {
             .map(variant::to_json)
             .collect();
         Ok(outputs.to_string().into())
+    }
+
+    async fn hasten(&mut self, orders: &[Order<'_>]) {
+        let requests = orders.iter().filter_map(|order| {
+            let (session, act) = (self.link.as_ref()?.session.clone(), Act::of(order).ok()?);
+            let request = async move {
+                match act {
+                    Act::Write(value) => drop(session.write(&[*value]).await),
+                    Act::Call(method) => drop(session.call(vec![*method]).await),
+                }
+            };
+            Some(request.boxed())
+        });
+        let requests = requests.collect();
+        self.volley.fire(requests).await;
+    }
+
+    fn hurry(&mut self, is_stop: bool) {
+        self.volley.keep_if(is_stop);
     }
 }

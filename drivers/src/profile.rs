@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use fabric_schemas::manifest::{Description, Mode};
 use fabric_schemas::source::{Mistake, Source};
-use fabric_schemas::{Code, MhsError, Name};
+use fabric_schemas::{Code, Digest, MhsError, Name};
 
 use self::driver::ProfileDriver;
 use self::file::File;
@@ -108,6 +108,13 @@ impl Profile {
         &self.origin.text
     }
 
+    /// Of what it says and of its adapter's signed code, whatever its comments and layout.
+    pub fn meaning(&self) -> Digest {
+        let parsed = self.text().parse::<toml::Table>();
+        let code = (self.file.adapter.as_ref()).map(|_| signature::claimed_files(&self.origin));
+        Digest::of_bytes(format!("{parsed:?} {code:?}").as_bytes())
+    }
+
     /// The key of its protocol's table.
     pub fn protocol(&self) -> &'static str {
         self.file.protocol().name()
@@ -178,8 +185,9 @@ impl Profile {
 
     /// A driver that connects when it is first used.
     pub fn driver(&self, site: impl Into<Site>, mode: Mode) -> Result<Arc<dyn Driver>, MhsError> {
-        let (description, site, protocol) =
-            (self.description(mode)?, site.into(), self.file.protocol());
+        let (description, protocol) = (self.description(mode)?, self.file.protocol());
+        let mut site: Site = site.into();
+        site.tap = site.tap.hiding(site.credentials.clone());
         let needs = Needs {
             serial: self.file.serial,
             queries: self.file.queries(),
@@ -187,7 +195,7 @@ impl Profile {
         };
         let transport = protocol.transport(&site, &needs);
         let transport = transport.map_err(|why| MhsError::new(Code::ManifestInvalid, why))?;
-        let line = Line::new(transport, site.address, protocol.identity().cloned());
+        let line = Line::new(transport, site, protocol.identity().cloned());
         Ok(Arc::new(ProfileDriver::new(
             self.file.clone(),
             description,

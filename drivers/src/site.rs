@@ -1,12 +1,9 @@
 //! What a bench adds to a profile: where the instrument is, and how to get in.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fabric_schemas::source::Source;
-
-use crate::Address;
+use crate::{Address, Credentials};
 
 #[derive(Clone, Default)]
 pub struct Site {
@@ -14,6 +11,8 @@ pub struct Site {
     pub credentials: Credentials,
     /// Where an OPC UA client keeps its own certificate, and those of the servers that it trusts.
     pub pki_dir: PathBuf,
+    /// Names the device to a broker: the same after a restart, and no other's. A probe has none.
+    pub client_name: Option<String>,
     pub vouching: Vouching,
     pub tap: Tap,
 }
@@ -38,64 +37,6 @@ pub enum Vouching {
     Caller,
 }
 
-/// Only where they are kept. They are read for each new connection, so a change needs no reload.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Credentials {
-    pub user: Option<String>,
-    pub secret_file: Option<PathBuf>,
-    pub secret_env: Option<String>,
-    pub ca_file: Option<PathBuf>,
-}
-
-impl Credentials {
-    /// The password or token. An error names the key, and neither the secret nor its place.
-    pub(crate) fn secret(&self) -> Result<Option<String>, String> {
-        let (key, text) = match (&self.secret_file, &self.secret_env) {
-            (Some(path), _) => ("secret_file", read(path)),
-            (None, Some(name)) => (
-                "secret_env",
-                std::env::var(name).map_err(|e| match e {
-                    std::env::VarError::NotPresent => "the variable is not set".to_owned(),
-                    std::env::VarError::NotUnicode(_) => "the variable is not UTF-8".to_owned(),
-                }),
-            ),
-            (None, None) => return Ok(None),
-        };
-        let text = text.map_err(|why| format!("`{key}`: {why}"))?;
-        let secret = text.trim();
-        if secret.is_empty() || secret.contains(char::is_control) {
-            return Err(format!("`{key}` must hold the secret alone, on one line"));
-        }
-        Ok(Some(secret.to_owned()))
-    }
-
-    pub(crate) fn ca_pem(&self) -> Result<Option<String>, String> {
-        let pem = self.ca_file.as_ref().map(read).transpose();
-        pem.map_err(|why| format!("`ca_file`: {why}"))
-    }
-
-    /// For a protocol that logs in with a name and a password, or not at all.
-    pub(crate) fn login(&self) -> Result<Option<(String, String)>, String> {
-        match (self.user.clone(), self.secret()?) {
-            (Some(user), Some(password)) => Ok(Some((user, password))),
-            (None, None) => Ok(None),
-            _ => Err("`credentials` needs both `user` and a secret here".into()),
-        }
-    }
-
-    pub(crate) fn expect_none(&self) -> Result<(), String> {
-        let message = "this protocol has no log-in; remove `credentials`";
-        (*self == Self::default())
-            .then_some(())
-            .ok_or(message.into())
-    }
-}
-
-fn read(path: &PathBuf) -> Result<String, String> {
-    let source = Source::read(path, File::open(path));
-    source.map(|it| it.text).map_err(|mistake| mistake.message)
-}
-
 /// Shows someone what passes on the line. Credentials never do.
 #[derive(Clone, Default)]
 pub struct Tap(Option<Arc<Listener>>);
@@ -111,6 +52,20 @@ pub enum Direction {
 impl Tap {
     pub fn new(listener: impl Fn(Direction, &[u8]) + Send + Sync + 'static) -> Self {
         Self(Some(Arc::new(listener)))
+    }
+
+    /// The same tap, from which these credentials are kept.
+    pub(crate) fn hiding(self, credentials: Credentials) -> Self {
+        let Some(listener) = self.0 else {
+            return Self::default();
+        };
+        Self::new(move |direction, bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            match credentials.redact(&text) {
+                same if same == text => listener(direction, bytes),
+                redacted => listener(direction, redacted.as_bytes()),
+            }
+        })
     }
 
     pub(crate) fn sent(&self, bytes: impl AsRef<[u8]>) {

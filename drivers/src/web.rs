@@ -13,7 +13,7 @@ use crate::{Credentials, Site, Tap};
 pub struct Web {
     client: Client,
     pub base: Url,
-    credentials: Credentials,
+    pub credentials: Credentials,
     /// The header that carries the secret, if that is no bearer token.
     secret_header: Option<HeaderName>,
     tap: Tap,
@@ -35,17 +35,37 @@ pub fn provide_cryptography() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
+/// With the fix, where the TLS library's words give none. It has no types for these.
 pub fn root_cause(error: &dyn Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
+    match (error.source(), error.to_string()) {
+        (Some(cause), _) => root_cause(cause),
+        (_, words) if words.contains("CaUsedAsEndEntity") => {
+            "its certificate is marked as a CA's, which a server may not present; make it again \
+             with `basicConstraints=critical,CA:FALSE`, and name it or its issuer in `ca_file`"
+                .into()
+        }
+        (_, words) if words.contains("UnknownIssuer") => {
+            "its certificate's issuer is not trusted; name the issuer's certificate in `ca_file`"
+                .into()
+        }
+        (_, words) => words,
+    }
 }
 
 impl Web {
-    pub fn new(site: &Site, secret_header: Option<HeaderName>) -> Result<Self, String> {
+    /// No request has less patience than `least_patience`.
+    pub fn new(
+        site: &Site,
+        secret_header: Option<HeaderName>,
+        least_patience: Duration,
+    ) -> Result<Self, String> {
         let base = site.url(&["http", "https"])?;
         provide_cryptography();
         // A kept connection can fail just as a request goes out, which leaves its fate unknown.
         let mut builder = Client::builder()
             .pool_max_idle_per_host(0)
+            // Only a timeout of its own shows that nothing was sent.
+            .connect_timeout(least_patience * 3 / 4)
             .retry(retry::never())
             .redirect(redirect::Policy::none())
             .no_proxy();
@@ -116,12 +136,6 @@ impl Web {
                 )));
             }
         }
-        // A refusal may repeat the secret, and is quoted in the record.
-        if let Some(secret) = secret.filter(|_| !response.status().is_success()) {
-            body = String::from_utf8_lossy(&body)
-                .replace(&secret, "[secret]")
-                .into();
-        }
         self.tap
             .received([response.status().as_str().as_bytes(), b" ", &body].concat());
         Ok((response.status(), body))
@@ -135,6 +149,11 @@ fn fault(error: reqwest::Error) -> Fault {
     match (is_unsent, is_late) {
         (true, _) => Fault::Unsent(format!("cannot be reached: {cause}")),
         (_, true) => Fault::Unanswered("did not answer in time".into()),
+        _ if cause.contains("close_notify") => Fault::Unanswered(
+            "closed the connection with no TLS close_notify, so its answer may be cut short; \
+             have it send `Content-Length`, or put a proxy that does in front of it"
+                .into(),
+        ),
         _ => Fault::Unanswered(format!("broke off its answer, or garbled it: {cause}")),
     }
 }

@@ -8,6 +8,7 @@ mod line;
 mod message;
 mod notation;
 mod values;
+mod volley;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -20,10 +21,13 @@ pub use self::line::{Line, Values};
 pub use self::message::{Message, Order, Spelled};
 pub use self::notation::{Pattern, SERIAL, Template, VALUE};
 pub use self::values::plain;
+pub use self::volley::Volley;
 use crate::Site;
 use crate::port::SerialSettings;
 
 pub const MAX_WAIT_MS: u32 = 120_000;
+/// For how long a stop waits for an answer that it can do without.
+pub const GLANCE_MS: u32 = 250;
 pub const MAX_REPLY_BYTES: usize = 64 * 1024;
 pub const MAX_BLOCK_BYTES: usize = 32 * 1024 * 1024;
 
@@ -105,7 +109,11 @@ pub trait Transport: Send {
     async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault>;
 
     /// Gets a stop's commands out ahead of any wait for a reply. They will be sent again.
-    async fn hasten(&mut self, _orders: &[Order<'_>]) {}
+    async fn hasten(&mut self, orders: &[Order<'_>]);
+
+    fn recognition(&self) -> Recognition {
+        Recognition::PerConnection
+    }
 
     /// Says whether what follows is part of a stop.
     fn hurry(&mut self, _is_stop: bool) {}
@@ -116,6 +124,17 @@ pub trait Transport: Send {
     fn is_quarantined(&self) -> bool {
         false
     }
+}
+
+/// How far a right answer to the identity query holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recognition {
+    PerConnection,
+    /// Any request may reach another instrument. So it is asked before each command, and after
+    /// each request that went unanswered.
+    PerRequest,
+    /// A topic is no cable. It is asked on each connection, but a stop does not ask again.
+    PerTopic,
 }
 
 #[derive(Debug, Default)]

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fabric_schemas::{Code, MhsError, SessionId, SubscriptionId};
+use fabric_schemas::{CapabilityId, Code, MhsError, SessionId, SubscriptionId};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use serde_json::Value;
@@ -21,11 +21,13 @@ use tokio_util::task::TaskTracker;
 
 use self::lanes::Lanes;
 use self::outline::Outline;
-pub use self::outline::{id_in, requests};
+pub use self::outline::{id_in, requests, stops_device};
 use crate::rpc::{Response, text_of, too_busy};
 
 /// Stops, cancels, heartbeats and refusals under way. Past it, reading waits.
 const MAX_OVERTAKING: usize = 256;
+/// Instruments' own stops under way. Past it, one is a call like any other.
+const MAX_STOPPING: usize = 64;
 /// Subscriptions that one connection carries.
 const MAX_CARRIED: usize = 256;
 /// Messages that wait to be written. Past it, answers wait here and events at their bench.
@@ -41,6 +43,9 @@ pub trait Backend: Send + Sync + 'static {
 
     async fn answer(&self, message: Bytes, arrived: Instant) -> Option<String>;
 
+    /// Whether such a command stops an instrument or makes it safe, as far as is known at once.
+    fn makes_safe(&self, device: Option<&str>, class: &CapabilityId) -> bool;
+
     /// The notifications of a subscription, unless an earlier stream already has them.
     fn events(&self, of: SessionId, id: SubscriptionId) -> Option<BoxStream<'static, String>>;
 }
@@ -50,6 +55,7 @@ pub struct Duplex<B> {
     lanes: Lanes,
     open: Arc<Semaphore>,
     overtaking: Arc<Semaphore>,
+    stopping: Arc<Semaphore>,
     calls: TaskTracker,
 }
 
@@ -80,6 +86,7 @@ impl<B: Backend> Duplex<B> {
             lanes: Lanes::default(),
             open: Arc::new(Semaphore::new(B::MAX_OPEN)),
             overtaking: Arc::new(Semaphore::new(MAX_OVERTAKING)),
+            stopping: Arc::new(Semaphore::new(MAX_STOPPING)),
             calls: TaskTracker::new(),
         };
         (duplex, unsent)
@@ -89,14 +96,20 @@ impl<B: Backend> Duplex<B> {
         let (arrived, outline, line) = (Instant::now(), Outline::of(&message), self.line.clone());
         let stops = u64::from(outline.stops);
         let stops_seen = line.stops_seen.fetch_add(stops, Ordering::SeqCst) + stops;
-        let place = match outline.overtakes {
-            true => self.overtaking.clone().acquire_owned().await.ok(),
-            false => self.open.clone().try_acquire_owned().ok(),
+        let stopping = self.place_for_stop(&outline);
+        let overtakes = outline.overtakes || stopping.is_some();
+        let place = match stopping {
+            Some(place) => {
+                self.lanes.overtake(&outline.device);
+                Some(place)
+            }
+            None if overtakes => self.overtaking.clone().acquire_owned().await.ok(),
+            None => self.open.clone().try_acquire_owned().ok(),
         };
         if place.is_none() {
             return self.refuse(outline.id, too_busy()).await;
         }
-        let turn = (B::IN_ORDER && !outline.overtakes).then(|| self.lanes.join(&outline.device));
+        let turn = (B::IN_ORDER && !overtakes).then(|| self.lanes.join(&outline.device));
         self.calls.spawn(async move {
             let _place = place;
             if let Some(turn) = &turn {
@@ -104,6 +117,13 @@ impl<B: Backend> Duplex<B> {
                 if waited.is_none() {
                     let message = "not run: the connection ended before this call's turn";
                     let error = MhsError::new(Code::TransportClosed, message);
+                    return line.refuse(outline.id, error).await;
+                }
+                if outline.acts && turn.is_overtaken() {
+                    let message = "not run: a later command has stopped the device, and this one would undo that";
+                    let error = MhsError::new(Code::OutcomeAborted, message)
+                        .reason("overtaken_by_stop")
+                        .remedy("Nothing acted. Send it again if it is still wanted.");
                     return line.refuse(outline.id, error).await;
                 }
             }
@@ -114,6 +134,14 @@ impl<B: Backend> Duplex<B> {
             }
             line.serve(message, arrived, outline).await;
         });
+    }
+
+    /// None unless the message is an instrument's own stop, and there is room for it.
+    fn place_for_stop(&self, outline: &Outline) -> Option<OwnedSemaphorePermit> {
+        let class = outline.class.as_ref().filter(|_| !outline.overtakes)?;
+        let is_stop = *class == CapabilityId::MOTION_STOP
+            || (self.line.backend).makes_safe(outline.device.as_deref(), class);
+        is_stop.then(|| self.stopping.clone().try_acquire_owned().ok())?
     }
 
     /// Answers a message that is not served. None: it was a notification.

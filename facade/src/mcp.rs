@@ -1,5 +1,6 @@
 //! The MCP projection (TPT-030 to TPT-048). It is a caller like any other: the endpoint decides.
 
+mod advice;
 mod catalogue;
 mod command;
 mod describe;
@@ -43,6 +44,8 @@ const DEFAULT_MAX_TOOLS: usize = 100;
 const MAX_PATTERNS: usize = 64;
 /// Requests of one token under way, beside stops and cancels.
 const MAX_OPEN_REQUESTS: usize = 64;
+/// Instruments' own stops under way, beside those.
+const MAX_OPEN_STOPS: usize = 64;
 /// The `deadline_ms` of a call that only asks.
 const ASK_MS: u64 = 10_000;
 
@@ -115,6 +118,7 @@ pub(crate) struct Memory {
     sessions: Sessions,
     leases: Leases,
     requests: Semaphore,
+    stops: Semaphore,
 }
 
 impl Default for Memory {
@@ -123,6 +127,7 @@ impl Default for Memory {
             sessions: Sessions::default(),
             leases: Leases::default(),
             requests: Semaphore::new(MAX_OPEN_REQUESTS),
+            stops: Semaphore::new(MAX_OPEN_STOPS),
         }
     }
 }

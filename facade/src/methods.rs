@@ -130,6 +130,7 @@ methods! {
     "x-fabric.grants.explain"     Anyone   Query  Unused   delegated::call;
     "x-fabric.approvals.list"     Anyone   Query  Unused   delegated::call;
     "x-fabric.approvals.decide"   Operator Effect Unused   delegated::call;
+    "x-fabric.sessions.find"      Anyone   Upkeep Unused   delegated::call;
     "x-fabric.leases.acquire"     Session  Effect Unused   delegated::in_session;
     "x-fabric.leases.renew"       Session  Upkeep Unused   delegated::in_session;
     "x-fabric.leases.release"     Session  Upkeep Unused   delegated::in_session;

@@ -2,6 +2,7 @@
 
 mod relay;
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,7 +48,13 @@ pub async fn serve(
         }
         let _ = timeout(GRACE, duplex.settled()).await;
     };
+    // A session may have been opened elsewhere.
+    let learning = async {
+        relay.learn_stops().await;
+        std::future::pending::<Infallible>().await
+    };
     tokio::select! {
+        never = learning => match never {},
         () = served => {}
         () = interrupted => {}
         () = unheard.cancelled() => {}

@@ -9,14 +9,31 @@ from facility import eventually, free_port
 
 
 class Cable:
-    """Requests always pass. Replies can be held back or garbled, and the plug can be pulled."""
+    """Replies can be held back or garbled, one request stalled or lost, and the plug pulled."""
 
     def __init__(self, target_port, pty=None):
         self.target_port, self.pty, self.port = target_port, pty, free_port()
         self.flowing = threading.Event()
         self.sockets, self.socat = [], None
         self.garbling = self.late = False
+        self.requests, self.caught, self.trap = [], [], None
+        self.ignores = lambda _request: False
+        self.unstalled = threading.Event()
         self.mend()
+
+    def stall(self, part):
+        """The next request that has `part` waits for `mend`, with all behind it on its connection."""
+        self.unstalled.clear()
+        self.trap = part, lambda data: self.unstalled.wait() and data
+
+    def lose(self, part):
+        self.trap = part, lambda _data: b""
+
+    def break_at(self, part):
+        def fail(_data):
+            raise ConnectionResetError
+
+        self.trap = part, fail
 
     def hold(self):
         self.flowing.clear()
@@ -43,6 +60,7 @@ class Cable:
     def mend(self):
         self.garbling = self.late = False
         self.flowing.set()
+        self.unstalled.set()
         if self.sockets:
             return
         listener = socket.create_server(("127.0.0.1", self.port))
@@ -74,7 +92,12 @@ class Cable:
         if self.late:
             self.late = False
             self.flowing.set()
-        return data
+        self.requests.append(data)
+        if (trap := self.trap) and trap[0] in data:
+            self.trap = None
+            self.caught.append(data)
+            return trap[1](data)
+        return b"" if self.ignores(data) else data
 
     def _reply(self, data):
         self.flowing.wait()

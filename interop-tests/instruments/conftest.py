@@ -26,3 +26,9 @@ def facility(running_facility):
 def name():
     """A device's latch and history outlast it, so each test has a name of its own."""
     return f"oven{next(NUMBERS)}"
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack

@@ -31,6 +31,8 @@ class Oven:
         self.model, self.door, self.is_stuck = MODEL, "shut", False
         self.temperature, self.setpoint, self.heating = 21.5, 25.0, False
         self.log = []
+        # Over MQTT: it obeys, and publishes no state.
+        self.is_mute = False
         # It runs when the oven has purged, and has yet to say so.
         self.after_purge = lambda: None
 
@@ -119,9 +121,9 @@ def modbus_unit(unit, oven):
         return list(struct.unpack("<HH", struct.pack("<f", number)))
 
     async def access(function, _start, address, _count, registers, written):
-        if written and function == 5:
+        if written and function in (5, 15):
             oven.set("heating", written[0])
-        elif written and function == 6:
+        elif written and function in (6, 16) and address == 0:
             oven.set("setpoint", written[0] / 10)
         elif written and function == 16 and address == 2:
             volume = struct.unpack("<f", struct.pack("<HH", *written))[0]
@@ -156,7 +158,7 @@ def serve_modbus(*ovens, rtu=False):
     return in_background(lambda: asyncio.run(serve()), port)
 
 
-def serve_http(oven, authorization=None):
+def serve_http(oven, authorization=None, tls=None, tells_length=False):
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
@@ -171,10 +173,13 @@ def serve_http(oven, authorization=None):
             else:
                 for field, value in body.items():
                     oven.set(field, value)
+            reply = json.dumps(reply or oven.state()).encode()
             with contextlib.suppress(OSError):
                 self.send_response(status)
+                if tells_length:
+                    self.send_header("Content-Length", len(reply))
                 self.end_headers()
-                self.wfile.write(json.dumps(reply or oven.state()).encode())
+                self.wfile.write(reply)
 
         do_GET = do_PATCH = do_POST = answer
 
@@ -182,6 +187,8 @@ def serve_http(oven, authorization=None):
             pass
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
     return in_background(server.serve_forever, server.server_port)
 
 
@@ -190,7 +197,7 @@ def join_broker(oven, port, login=None):
 
     def on_message(_client, _data, message):
         what = message.topic.removeprefix("lab/oven/")
-        if what == "get":
+        if what == "get" and not oven.is_mute:
             client.publish("lab/oven/state", json.dumps(oven.state()))
         elif what.startswith("set/"):
             oven.set(what.removeprefix("set/"), json.loads(message.payload))

@@ -30,6 +30,9 @@ def state():
 
 @adapter.command
 def set_setpoint(celsius):
+    if secret := os.environ.get("LABFABRIC_SECRET"):
+        print(f"logging in with {secret}")
+        raise Failed(f"{secret} is wrong")
     ask("PATCH", "state", setpoint=celsius)
 
 

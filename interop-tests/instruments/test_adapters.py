@@ -76,6 +76,38 @@ def test_it_sees_only_the_variables_that_its_manifest_names(wiring, name):
     assert seen.isdisjoint({"OVEN_SECRET", "HOME", "LABFABRIC"})
 
 
+def test_what_it_prints_is_logged_and_its_secret_is_not(wiring, facility, name):
+    keys = sign_adapter(wiring.folder, starter("adapter", 120_000))
+    login = 'credentials = { user = "lab", secret_env = "OVEN_SECRET" }'
+    device = facility.add(name, f'address = "{wiring.address}"\n{keys}\n{login}')
+    eventually(device.try_to_read)
+    assert "[secret] is wrong" in device.write(setpoint=30)["error"]["message"]
+
+    def logs():
+        return "".join(it.read_text() for it in facility.folder.parent.rglob("*.log"))
+
+    eventually(lambda: "logging in with [secret]" in logs())
+    assert "s3same" not in logs() + str(facility.receipts(name))
+
+
+def test_a_new_comment_keeps_its_process_and_new_code_does_not(wiring, facility, name):
+    device, folder = wiring.plug_in(name), wiring.folder
+    pid = process(device)["pid"]
+
+    def sign_with_a_comment(file):
+        (folder / file).write_text((folder / file).read_text() + "# new\n")
+        succeed("adapter", "sign", folder / "oven.toml", "--key", folder / "key")
+        facility.reload()
+
+    sign_with_a_comment("oven.toml")
+    assert process(device)["pid"] == pid
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: has_ended(pid))
+    pid = process(device)["pid"]
+    sign_with_a_comment("oven.py")
+    assert process(device)["pid"] != pid
+
+
 def test_only_what_the_named_key_signed_is_run(wiring, facility, name):
     device, folder = wiring.plug_in(name), wiring.folder
 

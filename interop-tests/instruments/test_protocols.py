@@ -1,6 +1,5 @@
 """What only some protocols have."""
 
-import contextlib
 import hashlib
 import json
 import subprocess
@@ -17,12 +16,6 @@ from facility import Refused, eventually, labfabric, succeed, verdict
 from wiring import Wiring, mosquitto, starter
 
 COMPLETED = ("completed", None)
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as stack:
-        yield stack
 
 
 @pytest.mark.parametrize(

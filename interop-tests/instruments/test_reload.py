@@ -9,7 +9,7 @@ import socket
 import oven as ovens
 import pytest
 from facility import Device, Refused, eventually, labfabric, verdict
-from wiring import starter
+from wiring import Wiring, starter
 
 COMPLETED = ("completed", None)
 
@@ -47,7 +47,7 @@ def test_a_device_comes_changes_and_goes_while_another_works(facility, name, ove
     narrower = text.replace("max = 120", "max = 90")
     (facility.file.parent / f"{name}.toml").write_text(narrower)
     expected = {"added": [], "changed": [device.id], "removed": [], "cluster_knows": True}
-    assert facility.reload() == expected
+    assert facility.reload() == expected | {"sent_to_safe_state": [device.id]}
     after = device.write(setpoint=100)
     assert verdict(after) == ("rejected", "MHS.SAFETY.ENVELOPE_VIOLATION")
 
@@ -85,6 +85,44 @@ def test_a_site_limit_takes_effect_on_sighup_and_leaves_the_instrument_alone(fac
     eventually(lambda: any("site_limits" in it for it in configurations(facility, name).values()))
     assert device.write(setpoint=60)["error"]["details"]["bound"] == 50
     assert oven.heating
+
+
+def test_a_new_comment_is_recorded_and_leaves_the_instrument_alone(facility, name, oven):
+    text = starter("line")
+    device = facility.add_profile(name, text, oven.address)
+    assert verdict(device.write(heating=True)) == COMPLETED
+    edited = text.replace("risk = ", "# Agreed with the safety officer.\nrisk   = ")
+    (facility.file.parent / f"{name}.toml").write_text(edited)
+    reloaded = facility.reload()
+    assert oven.log == [("heating", True)]
+    assert (reloaded["changed"], reloaded["sent_to_safe_state"]) == ([device.id], [])
+    assert [it["profile"] for it in configurations(facility, name).values()] == [text, edited]
+
+    facility.entries.clear()
+    facility.save()
+    assert (
+        f"sent to safe state: {device.id}" in labfabric("reload", "--config", facility.file).stdout
+    )
+
+
+@pytest.mark.parametrize("state", ["is latched", "unknown outcome"])
+def test_a_new_name_sheds_no_latch_and_no_unknown_outcome(facility, name, tmp_path, stack, state):
+    wiring = Wiring("http", facility, tmp_path, stack)
+    device = wiring.plug_in(name)
+    if state == "is latched":
+        device.stop()
+    else:
+        wiring.cable.break_at(b"POST")
+        assert device.purge(10)["status"] == "unknown"
+    facility.entries = {f"{name}-new": facility.entries[name]}
+    facility.save()
+    assert state in labfabric("reload", "--config", facility.file).stderr
+    assert facility.receipts(f"{name}-new") == []
+
+    if state == "is latched":
+        device.reset()
+    device.settle()
+    assert facility.reload()["added"] == [f"{device.id}-new"]
 
 
 def test_every_member_knows_each_of_many_quick_reloads(facility, name):

@@ -13,6 +13,7 @@ KINDS = [
     "line-serial",
     "modbus-tcp",
     "modbus-serial",
+    "modbus-rtu-over-tcp",
     "mqtt",
     "http",
     "opcua",
@@ -123,3 +124,19 @@ def test_a_stop_does_not_wait_for_a_command_s_reply(wiring, name):
         stopping.result()
     device.reset()
     assert (device.read()["heating"], oven.purges()) == (False, [10])
+
+
+def test_a_stop_s_second_command_does_not_wait_for_the_reply_to_its_first(wiring, name):
+    oven, device = wiring.oven, wiring.plug_in(name, timeout_ms=120_000, stop_commands=2)
+    eventually(device.try_to_read)
+    oven.heating, oven.setpoint = True, 80
+    wiring.cable.hold()
+    with ThreadPoolExecutor() as calls:
+        stopping = calls.submit(device.stop)
+        try:
+            eventually(lambda: (oven.heating, oven.setpoint) == (False, 25), within_s=30)
+        finally:
+            wiring.cable.mend()
+        stopping.result()
+    device.reset()
+    assert device.read()["setpoint"] == 25

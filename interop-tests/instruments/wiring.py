@@ -24,8 +24,23 @@ property = [
 """
 
 
-def starter(protocol, timeout_ms=1500):
+# A second command for the stop: it puts the setpoint back to where the oven starts.
+SETPOINT_25 = {
+    "scpi": '"SOUR:TEMP 25"',
+    "line": '"SET 25"',
+    "modbus": '{ to = "holding 40001", as = "int16", value = 250 }',
+    "mqtt": '{ to = "lab/oven/set/setpoint", value = 25 }',
+    "http": '{ to = "PATCH /state", value = { setpoint = 25 } }',
+    "opcua": '{ to = "ns=2;s=Oven.Setpoint", value = 25, as = "float64" }',
+    "adapter": '{ to = "set_setpoint", value = 25 }',
+}
+
+
+def starter(protocol, timeout_ms=1500, stop_commands=1):
     text = re.sub(r"(?m)^timeout_ms.*\n", "", succeed("profile", "new", protocol))
+    if stop_commands == 2:
+        stop = r"(?s)(\[stop\]\n.*wire\.send = \[[^\n]*)\]"
+        text = re.sub(stop, rf"\1, {SETPOINT_25[protocol]}]", text)
     text = text.replace("timeout_ms = 2000 }", f"timeout_ms = {timeout_ms} }}")
     table = r"(?m)^\[(text|modbus|mqtt|http|opcua|adapter)\]\n"
     text = re.sub(table, rf"\g<0>timeout_ms = {timeout_ms}\n", text)
@@ -84,7 +99,7 @@ class Wiring:
             case "line":
                 return ovens.serve_text(ovens.LineOven, self.oven)
             case "modbus":
-                return ovens.serve_modbus(self.oven, rtu=self.kind.endswith("serial"))
+                return ovens.serve_modbus(self.oven, rtu=self.kind != "modbus-tcp")
             case "opcua":
                 return ovens.serve_opcua(self.oven)
             case "http" | "adapter":
@@ -95,11 +110,13 @@ class Wiring:
                 return port
         self.other = stack.enter_context(contextlib.closing(Facility(self.folder)))
         self.other.add_profile(
-            "oven", starter("http"), f"http://127.0.0.1:{ovens.serve_http(self.oven)}"
+            "oven",
+            starter("http", stop_commands=2),
+            f"http://127.0.0.1:{ovens.serve_http(self.oven)}",
         )
         return urlsplit(self.other.url).port
 
-    def plug_in(self, name, timeout_ms=1500):
+    def plug_in(self, name, timeout_ms=1500, stop_commands=1):
         if self.protocol == "bridge":
             token = self.other.token_file
             manifest = succeed("bridge", "mhs://demo/b1/oven", self.address, "--secret-file", token)
@@ -108,10 +125,12 @@ class Wiring:
                 f'bridge.manifest = "{self.folder}/oven.json"\ncredentials.secret_file = "{token}"'
             )
         elif self.protocol == "adapter":
-            keys = sign_adapter(self.folder, starter("adapter", timeout_ms))
+            keys = sign_adapter(self.folder, starter("adapter", timeout_ms, stop_commands))
         else:
-            text = starter(self.protocol, timeout_ms)
+            text = starter(self.protocol, timeout_ms, stop_commands)
             if self.protocol == "modbus":
                 text = text.replace("latency_ms = 5000", "")
+            if self.kind == "modbus-rtu-over-tcp":
+                text = text.replace("[modbus]\n", "[modbus]\nrtu_over_tcp = true\n")
             return self.facility.add_profile(name, text, self.address)
         return self.facility.add(name, f'address = "{self.address}"\n{keys}')

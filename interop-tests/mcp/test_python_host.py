@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
 
 import anyio
 import httpx2
@@ -128,6 +130,8 @@ async def test_plain_words_find_the_instrument(agent):
         ("home the stage", "mhs__b1_stage__motion_home"),
     ]:
         assert (await use(agent, "mhs__search", query=query))["matches"][0]["tool"] == tool, query
+    found = await use(agent, "mhs__search", query="stop the pump")
+    assert found["matches"][0]["device_id"].endswith("/pump") and "mhs__estop" in found["next"]
     assert (await use(agent, "mhs__search", query="centrifuge"))["matches"] == []
 
 
@@ -365,3 +369,84 @@ async def test_a_plan_outlives_its_host_and_another_steers_it(facility, transpor
         await use(agent, "mhs__plans", action="cancel", **which)
         ended = await use(agent, "mhs__plans", action="get", **which, wait_ms=60_000)
         assert ended["state"] == "cancelled"
+
+
+async def test_an_id_in_words_holds_for_every_tool(facility, agent, transport):
+    before, chosen = facility.state("b1/pump")["doses"], {"command_id": f"dose-1 on {transport}"}
+    first = (await receipt_of(agent, DOSE, **QUICK, **chosen))["receipt_id"]
+    call = {"device_id": "b1/pump", "capability_id": "cap.actuation.pump.v1", "input": QUICK}
+    assert (await receipt_of(agent, "mhs__call", **call, **chosen))["receipt_id"] == first
+    assert facility.state("b1/pump")["doses"] == before + 1
+    outcome = await receipt_of(agent, "mhs__outcome", device_id="b1/pump", **chosen)
+    assert outcome["receipt_id"] == first
+    while not (found := (await use(agent, "mhs__evidence", **chosen))["receipts"]):
+        await anyio.sleep(0.05)
+    assert [it["receipt_id"] for it in found] == [first]
+
+    write = {"device_id": "b1/register", "patch": {"value": 3}}
+    assert (await receipt_of(agent, "mhs__write", **write, **chosen))["status"] == "completed"
+    ran = await receipt_of(agent, "mhs__plan_run", plan=plan_of({"delay_ms": 1}), **chosen)
+    shown = await use(agent, "mhs__plans", action="get", plan_id=chosen["command_id"])
+    assert shown["plan_id"] == ran["command_id"]
+
+
+async def test_a_plan_says_whom_it_waits_for_and_which_step_is_unknown(facility, agent, transport):
+    async def summary_once(state, name, step):
+        run = {"plan": plan_of(step), "command_id": f"{name} on {transport}", "deadline_ms": 100}
+        while True:
+            result = await agent.call_tool("mhs__plan_run", run)
+            if result.structured_content["receipt"]["output"]["state"] == state:
+                summary = result.content[0].text.splitlines()[1]
+                assert summary.startswith(state)
+                return summary
+            await anyio.sleep(0.05)
+
+    async def cancel(name):
+        which = {"plan_id": f"{name} on {transport}"}
+        await use(agent, "mhs__plans", action="cancel", **which)
+        return await use(agent, "mhs__plans", action="get", **which, wait_ms=60_000)
+
+    lease = (await use(agent, "mhs__lease", action="acquire", device_ids=["b1/laser"]))["lease"]
+    light = {"device": "b1/laser", "call": "cap.optics.set_power.v1", "input": {"power": 1}}
+    assert "agent:demo has leased b1/laser" in await summary_once("queued", "light", light)
+    await use(agent, "mhs__lease", action="release", lease=lease)
+    assert "A person must approve" in await summary_once("awaiting_approval", "light", light)
+    await cancel("light")
+
+    hook = {"device_id": "b2/pump", "capability_id": "x-cap.mhs-test.fault_inject.v1"}
+    await use(agent, "mhs__call", **hook, input={"fault": "lost_receipt", "enabled": True})
+    dose = {"device": "b2/pump", "call": "cap.actuation.pump.v1", "input": QUICK}
+    assert "A person must decide" in await summary_once("awaiting_decision", "dose", dose)
+    step = (await cancel("dose"))["steps"][0]
+    advice = f"device_id b2/pump and the command_id {step['command_id']}"
+    assert advice in await summary_once("unknown", "dose", dose)
+    which = {"device_id": step["device_id"], "command_id": step["command_id"]}
+    facility.rpc("x-fabric.commands.resolve", **which, applied=True, reason="the vial is fuller")
+
+
+async def test_a_member_without_a_quorum_cancels_and_reads_for_a_new_host(facility, transport):
+    principal = {"id": "agent:demo", "kind": "agent"}
+    token = facility.rpc("x-fabric.tokens.create", principal=principal)["token"]
+    others = [member["pid"] for member in facility.layout["controls"][:-1]]
+
+    async def until_ready(url, is_ready):
+        async with httpx2.AsyncClient(timeout=PATIENCE_S, trust_env=False) as http:
+            while (await http.get(f"{url}/readyz")).is_success != is_ready:
+                await anyio.sleep(0.1)
+
+    async with connect(facility, "http", token, member=0) as first:
+        operation = (await receipt_of(first, DOSE, **SLOW, deadline_ms=1000))["operation_id"]
+    try:
+        for pid in others:
+            os.kill(pid, signal.SIGSTOP)
+        async with connect(facility, transport, token) as agent:
+            await until_ready(facility.urls[-1], False)
+            ended = await receipt_of(agent, "mhs__operations", cancel_operation_id=operation)
+            assert ended["status"] == "cancelled"
+            assert not (await use(agent, "mhs__read", device_id="b1/pump"))["state"]["running"]
+    finally:
+        for pid in others:
+            os.kill(pid, signal.SIGCONT)
+    with anyio.fail_after(PATIENCE_S):
+        for url in facility.urls:
+            await until_ready(url, True)

@@ -115,8 +115,8 @@ impl Device {
     /// The lease that the command arrives under.
     fn tenant_of(&self, command: &Command) -> Option<Tenant> {
         let (live, now_ms) = (self.live(), self.bench.journal.running_ms());
-        let held =
-            (live.ledger.standing).check_lease(&command.by, command.lease.as_deref(), now_ms);
+        let (named, is_step) = (command.lease.as_deref(), command.clearance.term.is_some());
+        let held = (live.ledger.standing).check_lease(&command.by, named, is_step, now_ms);
         held.ok().flatten().cloned()
     }
 

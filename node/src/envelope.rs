@@ -92,7 +92,8 @@ pub fn screen(
     check_latch(ledger.latch.as_ref(), request)?;
     check_mode(rules, ledger, request.binding)?;
     if !request.binding.purpose.is_stop() && request.binding.purpose != Purpose::Read {
-        (ledger.standing).check_lease(&request.command.by, request.lease, now_ms)?;
+        let is_step = request.command.clearance.term.is_some();
+        (ledger.standing).check_lease(&request.command.by, request.lease, is_step, now_ms)?;
         (ledger.standing).check_term(request.command)?;
     }
     check_calibration(rules, request)

@@ -1,6 +1,6 @@
 //! From a bench's configuration to drivers and their rules. No instrument is contacted.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::sync::Arc;
 
 use fabric_config::{BenchConfig, DeviceConfig, DriverConfig, Reach};
@@ -18,6 +18,7 @@ use crate::envelope::Rules;
 
 /// In the data folder.
 const OPC_UA_FOLDER: &str = "opcua";
+const MACHINE_ID_FILE: &str = "/etc/machine-id";
 
 /// A device before it has a bench.
 pub struct Fitting {
@@ -36,6 +37,8 @@ pub struct Configuration {
     pub digest: Digest,
     /// Of what the driver is made from. While that stays the same, so can the driver.
     pub wiring: Digest,
+    /// What leads to its instrument, whatever the device is called.
+    pub place: Option<String>,
 }
 
 impl Configuration {
@@ -45,6 +48,7 @@ impl Configuration {
             digest: Digest::of_json(&files),
             files,
             wiring,
+            place: None,
         }
     }
 }
@@ -53,6 +57,8 @@ impl Configuration {
 struct Wiring {
     driver: Arc<dyn Driver>,
     files: Object,
+    /// Of what the files say, whatever their comments and layout.
+    meaning: Option<Digest>,
     profile: Option<(Profile, Option<Address>)>,
 }
 
@@ -63,16 +69,26 @@ pub fn fit(
 ) -> Result<Vec<Fitting>, Mistake> {
     let id = |device: &DeviceConfig| endpoint.device(bench, &device.name);
     check_site_devices(config, &config.devices.iter().map(id).collect::<Vec<_>>())?;
-    let wirings = config.devices.iter().map(|device| wire(config, device));
+    let wirings = config
+        .devices
+        .iter()
+        .map(|device| wire(config, device, &id(device)));
     let wirings: Vec<_> = wirings.collect::<Result<_, _>>()?;
     check_addresses(&config.devices, &wirings)?;
     let fit = |(
         device,
         Wiring {
-            driver, mut files, ..
+            driver,
+            mut files,
+            meaning,
+            ..
         },
     ): (&DeviceConfig, Wiring)| {
-        let wiring = Digest::of_json(&(format!("{:?}", device.driver), &files));
+        let wiring = Digest::of_json(&(
+            format!("{:?}", device.driver),
+            meaning,
+            files.get("ca_file"),
+        ));
         let mut description = driver.description().clone();
         description.watchdog_ms = shorter_watchdog(device, description.watchdog_ms)?;
         description.fabric.link_loss = device.link_loss.unwrap_or(description.fabric.link_loss);
@@ -98,13 +114,33 @@ pub fn fit(
             files.insert("site_limits".into(), json::to_value(&overlay));
         }
         Ok(Fitting {
-            configuration: Configuration::new(files, wiring),
+            configuration: Configuration {
+                place: place(&device.driver),
+                ..Configuration::new(files, wiring)
+            },
             name,
             rules: Rules { contract, armed },
             driver,
         })
     };
     config.devices.iter().zip(wirings).map(fit).collect()
+}
+
+/// Its address; or with none, the file of the adapter or the bridge that knows the way.
+fn place(driver: &DriverConfig) -> Option<String> {
+    let (reach, file) = match driver {
+        DriverConfig::Profile { profile, reach, .. } => (reach, reach.base.join(profile)),
+        DriverConfig::Bridge {
+            manifest, reach, ..
+        } => (reach, manifest.clone()),
+        DriverConfig::Virtual { .. } | DriverConfig::Replay { .. } => return None,
+    };
+    let path = match reach.address.as_deref().and_then(|it| it.parse().ok()) {
+        Some(Address::Serial(port)) => port.into(),
+        Some(address) => return Some(address.to_string()),
+        None => file,
+    };
+    Some(path.canonicalize().unwrap_or(path).display().to_string())
 }
 
 fn check_addresses(devices: &[DeviceConfig], wirings: &[Wiring]) -> Result<(), Mistake> {
@@ -148,6 +184,13 @@ fn shorter_watchdog(device: &DeviceConfig, declared: Option<u64>) -> Result<Opti
     }
 }
 
+/// Two facilities can have one name, as every demo has, and share a broker.
+fn client_name(config: &BenchConfig, id: &DeviceId) -> String {
+    let machine = fs::read_to_string(MACHINE_ID_FILE).unwrap_or_default();
+    let folder = std::path::absolute(&config.data_dir).unwrap_or_default();
+    format!("{id} {} {}", machine.trim(), folder.display())
+}
+
 fn site(config: &BenchConfig, device: &DeviceConfig, reach: &Reach) -> Result<Site, Mistake> {
     let address = reach.address.as_deref().map(str::parse).transpose();
     let fabric_config::Credentials {
@@ -163,14 +206,19 @@ fn site(config: &BenchConfig, device: &DeviceConfig, reach: &Reach) -> Result<Si
             secret_file,
             secret_env,
             ca_file,
+            ..Credentials::default()
         },
         pki_dir: config.data_dir.join(OPC_UA_FOLDER),
         ..Site::default()
     })
 }
 
-fn wire(config: &BenchConfig, device: &DeviceConfig) -> Result<Wiring, Mistake> {
-    let (mut files, mut placed) = (Object::new(), None);
+fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wiring, Mistake> {
+    let (mut files, mut placed, mut meaning) = (Object::new(), None, None);
+    let trusted = |site: &Site| {
+        let digest = site.credentials.ca_digest()?;
+        Some(("ca_file".to_owned(), Value::from(digest.to_string())))
+    };
     let driver: Arc<dyn Driver> = match &device.driver {
         DriverConfig::Virtual { kind } => virtual_lab::build(kind).ok_or_else(|| {
             let advice = suggest(kind, virtual_lab::KINDS.iter().copied());
@@ -187,6 +235,9 @@ fn wire(config: &BenchConfig, device: &DeviceConfig) -> Result<Wiring, Mistake> 
                 return Err(device.mistake("its profile has no `[adapter]`; remove `signed_by`"));
             }
             site.vouching = signed_by.clone().map_or(Vouching::Nobody, Vouching::Signer);
+            site.client_name = Some(client_name(config, id));
+            meaning = Some(profile.meaning());
+            files.extend(trusted(&site));
             files.insert("profile".into(), profile.text().into());
             files.extend(
                 profile
@@ -201,7 +252,9 @@ fn wire(config: &BenchConfig, device: &DeviceConfig) -> Result<Wiring, Mistake> 
             command,
             reach,
         } => {
-            let remote = Remote::new(&site(config, device, reach)?, command, reach.base.clone());
+            let site = site(config, device, reach)?;
+            files.extend(trusted(&site));
+            let remote = Remote::new(&site, command, reach.base.clone());
             let remote = remote.map_err(|why| device.mistake(why))?;
             let pinned =
                 Source::read(manifest, File::open(manifest)).map_err(|why| device.mistake(why))?;
@@ -210,6 +263,7 @@ fn wire(config: &BenchConfig, device: &DeviceConfig) -> Result<Wiring, Mistake> 
             if mode != reach.mode {
                 return Err(device.mistake(format!("its manifest says `mode = \"{mode}\"`")));
             }
+            meaning = Some(Digest::of_json(&pinned.parse_json::<Value>()?));
             files.insert("manifest".into(), pinned.text.into());
             Arc::new(bridge)
         }
@@ -221,6 +275,7 @@ fn wire(config: &BenchConfig, device: &DeviceConfig) -> Result<Wiring, Mistake> 
     Ok(Wiring {
         driver,
         files,
+        meaning,
         profile: placed,
     })
 }

@@ -26,6 +26,9 @@ pub struct Tenant {
     pub epoch: u64,
     pub principal: String,
     pub session_id: SessionId,
+    /// Only the plan's own steps act under it, and not its principal's other commands.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_plan: bool,
 }
 
 /// What operators have said of a device.

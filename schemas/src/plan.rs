@@ -84,6 +84,16 @@ pub struct Action {
     pub capability_id: CapabilityId,
     pub resource: Option<ResourceId>,
     pub input: Value,
+    /// Its binding says that it may be repeated, so it does not count on what came before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_idempotent: bool,
+}
+
+/// A placeholder that stands for a part of a step's output.
+pub struct OutputUse<'a> {
+    pub text: &'a str,
+    pub of: &'a Step,
+    pub path: Vec<&'a str>,
 }
 
 /// A reading to wait for.
@@ -151,6 +161,27 @@ impl Plan {
         self.steps.iter().filter_map(Step::device).collect()
     }
 
+    /// The place of the step that a placeholder in a step's command or undo means by `name`.
+    fn source(&self, step: usize, is_undo: bool, name: &str) -> Option<usize> {
+        let earlier = self.steps.get(..step + usize::from(is_undo))?;
+        earlier.iter().rposition(|it| it.own_name() == name)
+    }
+
+    /// What a step's command or undo takes from outputs.
+    pub fn uses(&self, step: usize, is_undo: bool) -> Vec<OutputUse<'_>> {
+        let action = self.steps.get(step).and_then(|it| it.action(is_undo));
+        let all = action
+            .into_iter()
+            .flat_map(|it| placeholder::all(&it.input));
+        let uses = all.filter_map(|(text, parsed)| {
+            let parsed = parsed.ok()?;
+            let of = &self.steps[self.source(step, is_undo, parsed.source)?];
+            let path = parsed.path();
+            Some(OutputUse { text, of, path })
+        });
+        uses.collect()
+    }
+
     /// The input of a step's command or undo. `output` gives that of a step that has completed.
     pub fn input_of<'a>(
         &'a self,
@@ -160,13 +191,11 @@ impl Plan {
     ) -> Result<Value, MhsError> {
         let action = self.steps.get(step).and_then(|it| it.action(is_undo));
         let template = action.map_or(&Value::Null, |action| &action.input);
-        let earlier = self.steps.get(..step + usize::from(is_undo));
         let look_up = |source: &str, member: &str| {
             if source == INPUTS {
                 return self.inputs.get(member);
             }
-            let latest = earlier?.iter().rposition(|it| it.own_name() == source)?;
-            output(latest)?.get(member)
+            output(self.source(step, is_undo, source)?)?.get(member)
         };
         placeholder::fill(template, look_up)
             .map_err(|why| MhsError::new(Code::InputInvalid, why).reason("placeholder_unfilled"))

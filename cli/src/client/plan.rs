@@ -111,7 +111,7 @@ enum Decision {
     Continue,
     /// Run the step again: an unknown one did not take effect
     Retry,
-    /// Undo the completed steps
+    /// Undo the steps that acted, wholly or in part
     Compensate,
     /// End the plan
     Halt,

@@ -44,10 +44,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         output::json(&reloaded);
         return Ok(());
     }
-    let changes = ["added", "changed", "removed"]
+    let changes = ["added", "changed", "removed", "sent_to_safe_state"]
         .into_iter()
         .flat_map(|verb| {
             let devices = reloaded[verb].as_array().into_iter().flatten();
+            let verb = verb.replace('_', " ");
             devices.map(move |device| format!("{verb}: {}", device.as_str().unwrap_or_default()))
         });
     let changes: Vec<_> = changes.collect();

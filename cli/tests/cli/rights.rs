@@ -110,6 +110,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.grants.explain", json!({"device_id": REGISTER, "principal": "agent:demo"}), [FORBIDDEN, OK, FORBIDDEN, OK]),
         ("x-fabric.approvals.list", json!({}), ANYONE),
         ("x-fabric.approvals.decide", json!({"approval_id": fabric_schemas::ApprovalId::generate(), "approve": true}), operators(NO_SUCH)),
+        ("x-fabric.sessions.find", json!({}), ANYONE),
         ("x-fabric.leases.acquire", json!({"device_ids": [REGISTER], "ttl_s": 60}), ACTORS),
         ("x-fabric.leases.renew", lease.clone(), owners(NO_LEASE)),
         ("x-fabric.leases.release", lease.clone(), owners(NO_LEASE)),

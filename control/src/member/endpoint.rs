@@ -218,6 +218,7 @@ impl Endpoint for Member {
             "grants.explain" => self.explain_grants(it),
             "approvals.list" => self.list_approvals(it),
             "approvals.decide" => self.decide_approval(it).await,
+            "sessions.find" => self.find_session(it),
             "leases.acquire" => self.acquire_lease(it, errand.session?).await,
             "leases.renew" => self.renew_lease(it).await,
             "leases.release" => self.release_lease(it).await,

@@ -76,6 +76,13 @@ fn unreachable(bench: &Name) -> MhsError {
         .remedy("Try again when the bench is online.")
 }
 
+fn held_by_plan(id: &LeaseId) -> MhsError {
+    let message = format!("{id} is a plan's lease, and lasts as long as the plan");
+    let mut error = MhsError::new(Code::LeaseConflict, message).reason("held_by_plan");
+    error.retryable = false;
+    error.remedy("Wait until the plan ends, or cancel it.")
+}
+
 fn check_leasable(caller: &Caller, session: &Session, device: &DeviceId) -> Result<(), MhsError> {
     if !caller.may_write(device) {
         let message = format!("a lease on {device} needs the right to write to it");
@@ -117,6 +124,7 @@ impl Member {
                 epoch: 0,
                 principal: caller.principal.id.clone(),
                 session_id: session.id.clone(),
+                is_plan: false,
             },
             device_ids: state.topology.cover(&device_ids, &state.directory),
             asked: device_ids,
@@ -220,6 +228,9 @@ impl Member {
         let lease = state.lease(&id, self.cluster.now())?;
         if lease.tenant.principal != errand.caller.principal.id {
             return Err(lease_ended(&id));
+        }
+        if lease.tenant.is_plan {
+            return Err(held_by_plan(&id));
         }
         (is_in_scope(lease, &state, errand.caller).then(|| lease.clone())).ok_or_else(out_of_scope)
     }

@@ -4,9 +4,11 @@ mod casting;
 mod conductor;
 mod decide;
 mod ending;
+mod outputs;
 mod preflight;
 mod receipt;
 mod step;
+mod tries;
 mod view;
 
 use std::time::Duration;

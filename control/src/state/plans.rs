@@ -137,7 +137,7 @@ impl State {
             return Err(halted("session_ended", message));
         }
         (self.lease(&charter.lease, now).map(drop))
-            .map_err(|_| halted("lease_ended", "the plan's lease was broken or released"))
+            .map_err(|_| halted("lease_ended", "the plan's lease was broken"))
     }
 
     /// The devices to lease, if it is the plan's turn to have them.
@@ -146,16 +146,30 @@ impl State {
             return None;
         }
         let cover = (self.topology).cover(&held.charter.acted_on, &self.directory);
-        let is_in_the_way = |other: &HeldPlan| {
+        self.obstacle(held, &cover, now).is_none().then_some(cover)
+    }
+
+    /// What keeps a queued plan from the devices that its lease would `cover`.
+    pub fn obstacle(
+        &self,
+        held: &HeldPlan,
+        cover: &BTreeSet<DeviceId>,
+        now: Timestamp,
+    ) -> Option<String> {
+        let is_in_the_way = |other: &&HeldPlan| {
             let goes_first = match other.is_queued() {
                 true => other.course.paused.is_none() && other.rank() < held.rank(),
                 // One that is ending has no lease, but its last step may still be stopping.
                 false => other.is_live() && other.course.started_at.is_some(),
             };
-            goes_first && !other.charter.acted_on.is_disjoint(&cover)
+            goes_first && !other.charter.acted_on.is_disjoint(cover)
         };
-        let is_free = self.check_unleased(&cover, now).is_ok();
-        (is_free && !self.plans.values().any(is_in_the_way)).then_some(cover)
+        if let Some(other) = self.plans.values().find(is_in_the_way) {
+            let owner = &other.charter.session.principal.id;
+            return Some(format!("a plan of {owner} has one of its devices first"));
+        }
+        let leased = self.check_unleased(cover, now).err();
+        leased.map(|error| error.message.clone())
     }
 
     pub(super) fn change_plan(
@@ -252,6 +266,7 @@ impl State {
                 epoch: 0,
                 principal: session.principal.id.clone(),
                 session_id: session.id.clone(),
+                is_plan: true,
             },
             device_ids,
             asked: charter.acted_on.clone(),

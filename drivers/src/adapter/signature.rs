@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
@@ -14,22 +14,27 @@ use fabric_schemas::ids::random_bytes;
 use fabric_schemas::source::Source;
 use fabric_schemas::{Digest, json};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
 
 use super::Settings;
 use crate::profile::Origin;
 
+const VERSION: u32 = 1;
 const KEY_PREFIX: &str = "ed25519:";
 const MAX_FILE_BYTES: u64 = 256 * 1024 * 1024;
-const SIGN_AGAIN: &str = "if that is meant, run `labfabric adapter sign` on it again";
+const SIGN_AGAIN: &str = "if that is meant, run `labfabric adapter sign` on it again, and reload";
+
+/// The digests of an adapter's code, by the names in its manifest.
+pub type Files = BTreeMap<String, Digest>;
 
 /// What is signed, in canonical form.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Claim {
     /// The format's version. Its name keeps the signature from meaning anything elsewhere.
     labfabric_adapter: u32,
     manifest: Digest,
-    files: BTreeMap<String, Digest>,
+    files: Files,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,34 +56,39 @@ pub(crate) fn path_of(origin: &Origin) -> Result<PathBuf, String> {
     Ok(origin.file()?.with_added_extension("sig"))
 }
 
-fn digest(path: &Path) -> std::io::Result<Digest> {
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(std::io::Error::other(
-            "it is larger than the limit of 256 MiB",
-        ));
+struct Hashing(Sha256);
+
+impl Write for Hashing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
     }
-    Ok(Digest::of_bytes(&bytes))
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn digest(path: &Path) -> io::Result<Digest> {
+    let mut hashing = Hashing(Sha256::new());
+    let mut file = File::open(path)?.take(MAX_FILE_BYTES + 1);
+    if io::copy(&mut file, &mut hashing)? > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than the limit of 256 MiB"));
+    }
+    Ok(Digest(hashing.0.finalize().into()))
+}
+
+fn digest_of(origin: &Origin, name: &str) -> Result<Digest, String> {
+    digest(&origin.folder()?.join(name))
+        .map_err(|error| format!("the adapter's file {name:?} cannot be read: {error}"))
 }
 
 fn claim(origin: &Origin, settings: &Settings) -> Result<Claim, String> {
-    let folder = origin.folder()?;
-    let files = settings
-        .files
-        .iter()
-        .map(|name| match digest(&folder.join(name)) {
-            Ok(digest) => Ok((name.clone(), digest)),
-            Err(error) => Err(format!(
-                "the adapter's file {name:?} cannot be read: {error}"
-            )),
-        });
+    let files = (settings.files.iter()).map(|name| Ok((name.clone(), digest_of(origin, name)?)));
     Ok(Claim {
-        labfabric_adapter: 1,
+        labfabric_adapter: VERSION,
         manifest: Digest::of_bytes(origin.text.as_bytes()),
-        files: files.collect::<Result<_, _>>()?,
+        files: files.collect::<Result<_, String>>()?,
     })
 }
 
@@ -100,33 +110,56 @@ pub(crate) fn sign(origin: &Origin, settings: &Settings, key_pem: &str) -> Resul
     Ok(signed.signed_by)
 }
 
-pub(crate) fn verify(origin: &Origin, settings: &Settings, signed_by: &str) -> Result<(), String> {
+fn read(origin: &Origin) -> Result<Signed, String> {
+    let path = path_of(origin)?;
+    let signed = Source::read(&path, File::open(&path)).and_then(|it| it.parse_json());
+    signed.map_err(|why| {
+        let why = why.message;
+        format!("the adapter's signature: {why}; run `labfabric adapter sign`")
+    })
+}
+
+/// As the signature names them, unverified.
+pub(crate) fn claimed_files(origin: &Origin) -> Option<Files> {
+    read(origin).ok().map(|signed| signed.claim.files)
+}
+
+fn changed(what: &str) -> String {
+    format!("the adapter's {what} has changed since it was signed; {SIGN_AGAIN}")
+}
+
+/// Whether they still are what [`verify`] found. Like that, it blocks.
+pub(crate) fn check_files(origin: &Origin, files: &Files) -> Result<(), String> {
+    for (name, signed) in files {
+        if digest_of(origin, name)? != *signed {
+            return Err(changed(&format!("file {name:?}")));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn verify(
+    origin: &Origin,
+    settings: &Settings,
+    signed_by: &str,
+) -> Result<Files, String> {
     let key = signed_by
         .strip_prefix(KEY_PREFIX)
         .and_then(|text| VerifyingKey::try_from(&*URL_SAFE_NO_PAD.decode(text).ok()?).ok());
     let key = key.ok_or("`signed_by` is no public key; `labfabric adapter sign` prints one")?;
-    let path = path_of(origin)?;
-    let signed: Signed = (Source::read(&path, File::open(&path)).and_then(|it| it.parse_json()))
-        .map_err(|why| {
-            format!(
-                "the adapter's signature: {}; run `labfabric adapter sign`",
-                why.message
-            )
-        })?;
+    let signed = read(origin)?;
     let signature = URL_SAFE_NO_PAD.decode(&signed.signature).ok();
     let signature = signature.and_then(|bytes| Signature::from_slice(&bytes).ok());
     let message = json::canonical(&signed.claim);
     if signature.is_none_or(|it| key.verify_strict(message.as_bytes(), &it).is_err()) {
         return Err("the adapter was not signed by the key in `signed_by`".into());
     }
-    let present = claim(origin, settings)?;
-    if present == signed.claim {
-        return Ok(());
+    let claim = signed.claim;
+    let is_same = claim.labfabric_adapter == VERSION
+        && claim.manifest == Digest::of_bytes(origin.text.as_bytes())
+        && (settings.files.iter()).all(|name| claim.files.contains_key(name));
+    if !is_same {
+        return Err(changed("manifest"));
     }
-    let mut files = present.files.iter();
-    let changed = files.find(|(name, digest)| signed.claim.files.get(*name) != Some(digest));
-    let what = changed.map_or("manifest".into(), |(name, _)| format!("file {name:?}"));
-    Err(format!(
-        "the adapter's {what} has changed since it was signed; {SIGN_AGAIN}"
-    ))
+    check_files(origin, &claim.files).map(|()| claim.files)
 }

@@ -1,4 +1,4 @@
-//! Calls of another endpoint, over HTTP or on a child's stdio. None is ever sent twice.
+//! Calls of another endpoint, over HTTP or on a child's stdio. None that acts is sent twice.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,11 +8,12 @@ use parking_lot::Mutex;
 use reqwest::Method;
 use serde_json::Value;
 use tokio::process::Command;
+use tokio::time::{Instant, sleep};
 
 use crate::child::{self, Answer, Child, Keeper, Response};
 use crate::web::{Request, Web};
 use crate::wire::Fault;
-use crate::{DriverError, Site, Tap};
+use crate::{DriverError, Site};
 
 /// Longer work is followed by its operation's id.
 const DEADLINE_MS: u64 = 2000;
@@ -37,7 +38,7 @@ impl Remote {
     /// With a `command`, which runs in `folder`, the site has no address.
     pub fn new(site: &Site, command: &[String], folder: PathBuf) -> Result<Self, String> {
         if command.is_empty() {
-            return Web::new(site, None).map(|web| Self(Way::Http(web.into())));
+            return Web::new(site, None, GRACE).map(|web| Self(Way::Http(web.into())));
         }
         if site.address.is_some() {
             return Err("a bridge has an address or a command, not both".into());
@@ -54,6 +55,14 @@ impl Remote {
         matches!(&self.0, Way::Stdio { keeper, .. } if keeper.lock().is_quarantined())
     }
 
+    /// For the other endpoint's own words, which may repeat the token.
+    pub(super) fn redact(&self, said: &str) -> String {
+        match &self.0 {
+            Way::Http(web) => web.credentials.redact(said),
+            Way::Stdio { .. } => said.to_owned(),
+        }
+    }
+
     async fn call(&self, method: &str, mut params: Value) -> Result<Answer, Fault> {
         let deadline_ms = params["deadline_ms"].as_u64().unwrap_or(DEADLINE_MS);
         params["deadline_ms"] = deadline_ms.into();
@@ -67,7 +76,7 @@ impl Remote {
                 let child = keeper.lock().revive(method == STOP, || {
                     let mut start = Command::new(&command[0]);
                     start.args(&command[1..]).current_dir(folder);
-                    let child = Child::spawn(start, command[0].clone(), Tap::default());
+                    let child = Child::spawn(start, command[0].clone(), &Site::default());
                     child.map_err(|error| format!("its command cannot be run: {error}"))
                 });
                 let child = child.map_err(Fault::Unsent)?;
@@ -97,12 +106,17 @@ impl Remote {
 
     /// For a call that may actuate.
     pub(super) async fn act(&self, method: &str, params: Value) -> Result<Value, DriverError> {
+        self.judge(method, self.call(method, params).await)
+    }
+
+    fn judge(&self, method: &str, answer: Result<Answer, Fault>) -> Result<Value, DriverError> {
         let says = |why: String| format!("the other endpoint {why}");
-        match self.call(method, params).await {
+        match answer {
             Ok(Ok(result)) => Ok(result),
             Ok(Err(refusal)) => {
                 let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
-                let message = json::abridge(&format!("{code} {}", refusal.message), 300);
+                let message = self.redact(&format!("{code} {}", refusal.message));
+                let message = json::abridge(&message, 300);
                 let words = says(format!("refused {method}: {message}"));
                 // An error says that nothing acted, unless it is about the outcome or the endpoint.
                 let is_doubtful =
@@ -122,5 +136,32 @@ impl Remote {
     pub(super) async fn ask(&self, method: &str, params: Value) -> Result<Value, DriverError> {
         let answer = self.act(method, params).await;
         answer.map_err(|error| DriverError::Unreachable(error.to_string()))
+    }
+
+    /// Asks again after each `pause`, until it is answered or the session is over: by the other
+    /// endpoint's word, or because `ttl` has passed.
+    pub(super) async fn insist(
+        &self,
+        method: &str,
+        params: &Value,
+        pause: Duration,
+        ttl: Duration,
+    ) -> Result<Value, DriverError> {
+        let give_up = Instant::now() + ttl;
+        loop {
+            let answer = self.call(method, params.clone()).await;
+            let is_final = match &answer {
+                Ok(Ok(_)) => true,
+                Ok(Err(refusal)) => {
+                    let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
+                    code.split('.').nth(1) == Some(Code::SessionExpired.area())
+                }
+                Err(_) => self.is_quarantined(),
+            };
+            if is_final || Instant::now() >= give_up {
+                return self.judge(method, answer);
+            }
+            sleep(pause).await;
+        }
     }
 }

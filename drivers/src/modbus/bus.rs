@@ -21,6 +21,8 @@ use crate::{Address, Tap};
 /// For this long a unit may keep the bus from another's stop.
 pub const GRACE_MS: u64 = 250;
 const GRACE: Duration = Duration::from_millis(GRACE_MS);
+/// For this long one unit's answer shows that another's silence is not the connection's fault.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(60);
 /// More than this, unasked, is not a late reply.
 const MAX_STRAY_BYTES: usize = 4096;
 
@@ -46,6 +48,8 @@ struct Wire {
     openings: u64,
     /// Until then a unit may be talking, or the silence between frames lasts.
     free_at: Instant,
+    /// When any unit last answered.
+    heard_at: Option<Instant>,
 }
 
 pub type Answer = Result<Response, ExceptionCode>;
@@ -53,6 +57,8 @@ pub type Answer = Result<Response, ExceptionCode>;
 pub enum Trouble {
     Closed,
     Silence,
+    /// A stop needed the bus before any answer came.
+    Displaced,
     Nonsense,
     Disconnected,
 }
@@ -91,6 +97,7 @@ impl Bus {
                 client: None,
                 openings: 0,
                 free_at: Instant::now(),
+                heard_at: None,
             }),
             stops: watch::Sender::new(0),
             open: AtomicU64::new(0),
@@ -131,7 +138,32 @@ impl Bus {
         if !afresh && (wire.port.as_mut()).is_some_and(|port| port.drain().is_some_and(is_well)) {
             return Ok(());
         }
-        self.close(&mut wire);
+        self.reopen(&mut wire, patience).await
+    }
+
+    /// For a unit that has been silent `since`. A TCP connection on which no other was heard
+    /// either is replaced, and then it returns true. A serial port stays open.
+    pub async fn renew_if_dead(
+        &self,
+        since: Instant,
+        patience: Duration,
+        is_stop: bool,
+    ) -> io::Result<bool> {
+        let mut wire = self.turn(is_stop).await;
+        if (wire.heard_at).is_some_and(|at| at > since && at.elapsed() < SIGN_OF_LIFE) {
+            return Ok(false);
+        }
+        if matches!(self.address, Address::Tcp(_)) {
+            return self.reopen(&mut wire, patience).await.map(|()| true);
+        }
+        if let Some(cable) = &wire.port {
+            port::discard_unsent(&cable.0.lock());
+        }
+        Ok(false)
+    }
+
+    async fn reopen(&self, wire: &mut Wire, patience: Duration) -> io::Result<()> {
+        self.close(wire);
         let port = port::open(&self.address, &self.serial, patience).await?;
         wire.port = Some(Cable(Arc::new(Mutex::new(port)), self.tap.clone()));
         wire.openings += 1;
@@ -169,11 +201,14 @@ impl Bus {
             biased;
             answer = client.call(errand.request) => answer,
             () = sleep(errand.patience) => return Err(Trouble::Silence),
-            () = displaced => return Err(Trouble::Silence),
+            () = displaced => return Err(Trouble::Displaced),
         };
         // Three and a half characters of 11 bits, and never under 1.75 ms.
         let gap = Duration::from_secs_f64((38.5 / f64::from(self.serial.baud)).max(0.00175));
         wire.free_at = Instant::now() + gap;
+        if answer.is_ok() {
+            wire.heard_at = Some(Instant::now());
+        }
         answer.map_err(|error| match error {
             tokio_modbus::Error::Transport(error) if error.kind() != io::ErrorKind::InvalidData => {
                 self.close(wire);

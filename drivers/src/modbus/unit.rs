@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::time::Instant;
 use tokio_modbus::{ExceptionCode, Request, Response};
 
 use super::Settings;
 use super::bus::{Answer, Bus, Errand, GRACE_MS, Trouble};
+use super::marker::{self, Markers};
 use super::point::Point;
 use crate::wire::{Fault, Field, Order, Reply, Transport, millis, quote};
 
-/// Its answer has three bytes of inputs, or is an exception to this function.
-const MARKER: Request = Request::ReadDiscreteInputs(0, 17);
 const MAX_STALE_REPLIES: usize = 4;
 
 pub struct Unit {
@@ -23,6 +23,9 @@ pub struct Unit {
     bus: Arc<Bus>,
     /// A reply may be outstanding.
     in_doubt: bool,
+    /// When the first request was made that nothing has followed from this unit.
+    silent_since: Option<Instant>,
+    markers: Markers,
     is_stop: bool,
 }
 
@@ -32,6 +35,8 @@ impl Unit {
             settings,
             bus,
             in_doubt: false,
+            silent_since: None,
+            markers: Markers::default(),
             is_stop: false,
         }
     }
@@ -49,7 +54,12 @@ impl Unit {
             request,
             patience,
         };
-        self.bus.call(errand).await
+        self.silent_since.get_or_insert_with(Instant::now);
+        let answer = self.bus.call(errand).await;
+        if matches!(answer, Ok(_) | Err(Trouble::Nonsense)) {
+            self.silent_since = None;
+        }
+        answer
     }
 
     async fn request<T>(
@@ -58,7 +68,8 @@ impl Unit {
         request: Request<'static>,
         accept: impl FnOnce(Response) -> Option<T>,
     ) -> Result<T, Fault> {
-        let looks_like_marker = matches!(request, Request::ReadDiscreteInputs(..));
+        let looks_like_marker = self.markers.resembles(&request);
+        self.markers.note_request(&request);
         let answer = self.call(request, millis(self.settings.timeout_ms)).await;
         match answer.map_err(|trouble| self.fault(what, trouble))? {
             Ok(response) => {
@@ -77,7 +88,7 @@ impl Unit {
     fn fault(&self, what: &str, trouble: Trouble) -> Fault {
         match trouble {
             Trouble::Closed => Fault::Unsent("is not connected".into()),
-            Trouble::Silence => Fault::silence(what, self.settings.timeout_ms),
+            Trouble::Silence | Trouble::Displaced => Fault::silence(what, self.settings.timeout_ms),
             Trouble::Disconnected => Fault::Unanswered("was disconnected".into()),
             Trouble::Nonsense => Fault::Unanswered(format!(
                 "answered {} with a frame that is garbled, or not for this request",
@@ -86,24 +97,40 @@ impl Unit {
         }
     }
 
-    async fn get_in_step(&mut self) -> Result<(), String> {
-        let mut trouble = Trouble::Nonsense;
+    async fn await_marker(&mut self) -> Result<(), Trouble> {
+        let patience = millis(self.settings.timeout_ms);
         for _ in 0..MAX_STALE_REPLIES {
-            match self.call(MARKER, millis(self.settings.timeout_ms)).await {
-                Ok(Ok(Response::ReadDiscreteInputs(bits))) if bits.len() <= 8 => {}
-                Ok(_) => {
+            match self.call(self.markers.current(), patience).await {
+                Ok(answer) if answer.iter().all(marker::answers_one) => {
+                    self.markers.note_answer();
                     self.in_doubt = false;
                     return Ok(());
                 }
                 // The marker's own answer is still to come, and must not meet the next request.
-                Err(Trouble::Nonsense) => tokio::time::sleep(Duration::from_millis(GRACE_MS)).await,
-                Err(other) => {
-                    trouble = other;
-                    break;
+                Ok(_) | Err(Trouble::Nonsense) => {
+                    tokio::time::sleep(Duration::from_millis(GRACE_MS)).await;
                 }
+                Err(Trouble::Silence) => {
+                    self.markers.note_silence();
+                    return Err(Trouble::Silence);
+                }
+                Err(other) => return Err(other),
             }
         }
-        Err(self.fault("discrete 0", trouble).into_words())
+        Err(Trouble::Nonsense)
+    }
+
+    async fn get_in_step(&mut self) -> Result<(), String> {
+        let mut marked = self.await_marker().await;
+        if let (Err(Trouble::Silence), Some(since)) = (&marked, self.silent_since) {
+            let patience = millis(self.settings.timeout_ms);
+            let renewed = self.bus.renew_if_dead(since, patience, self.is_stop).await;
+            // A serial server may pass a late reply on to the new connection.
+            if renewed.map_err(|error| format!("cannot be reached: {error}"))? {
+                marked = self.await_marker().await;
+            }
+        }
+        marked.map_err(|trouble| self.fault("a test read", trouble).into_words())
     }
 }
 

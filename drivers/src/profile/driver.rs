@@ -16,8 +16,8 @@ use super::file::{Action, File, Kind, Resource};
 use super::run::{Run, same};
 use crate::faults::{FAULT_INJECT, Injection};
 use crate::turns::Turns;
-use crate::wire::{Commands, Field, Line, Message, Order, Pattern, Reply, Spelled, Values, quote};
-use crate::{Artifact, Driver, DriverError, Execution, Output, Sample};
+use crate::wire::{Commands, Field, Line, Message, Order, Pattern, Reply, Spelled, Values};
+use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample};
 
 /// The output that the driver adds when a class has it.
 pub const SAMPLED_AT: &str = "sampled_at";
@@ -27,6 +27,7 @@ pub struct ProfileDriver {
     file: Arc<File>,
     description: Description,
     line: Turns<Line>,
+    credentials: Credentials,
     models: Mutex<DeviceState>,
 }
 
@@ -38,6 +39,7 @@ impl ProfileDriver {
             (model.name.clone(), state.collect())
         });
         Self {
+            credentials: line.credentials().clone(),
             line: Turns::new(line),
             models: Mutex::new(models.collect()),
             description,
@@ -125,7 +127,7 @@ impl ProfileDriver {
         } else if orders.is_empty() {
             self.query(&fields).await?
         } else {
-            output = replied(action, run.actuate(&orders).await?)?;
+            output = replied(action, run.actuate(&orders).await?, &self.credentials)?;
             if let Some(until) = &action.until {
                 run.follow(resource, action, until, input).await?;
             }
@@ -188,7 +190,11 @@ fn spelled(name: &str, field: &Field, value: &Value) -> Result<Spelled, String> 
 }
 
 /// The outputs that stand in the reply to the action's last command.
-fn replied(action: &Action, reply: Reply) -> Result<Object, DriverError> {
+fn replied(
+    action: &Action,
+    reply: Reply,
+    credentials: &Credentials,
+) -> Result<Object, DriverError> {
     let text = reply.text.unwrap_or_default();
     let read = action
         .outputs
@@ -199,7 +205,7 @@ fn replied(action: &Action, reply: Reply) -> Result<Object, DriverError> {
                 .wire
                 .interpret(output.kind, &text)
                 .map_err(|expected| {
-                    let text = quote(&text);
+                    let text = credentials.quote(&text);
                     DriverError::Unknown(format!(
                         "the instrument answered with {text}, which is not {expected}"
                     ))

@@ -106,13 +106,18 @@ impl<'a> Run<'a> {
                 self.check()?;
                 let read = line.read(fields).await;
                 let was_lost = line.connection() != self.connection;
+                let pause = line.pause_left();
                 drop(line);
                 failures += 1;
                 let why = match read {
                     _ if was_lost => "the connection was lost".into(),
                     Ok(values) => return Ok(values),
                     Err(error) if failures == MAX_FAILED_POLLS => error.to_string(),
-                    Err(_) => continue,
+                    // A poll that the back-off refuses would be no attempt.
+                    Err(_) => {
+                        sleep(pause).await;
+                        continue;
+                    }
                 };
                 let message = format!("the instrument took the command, and then {why}");
                 return Err(DriverError::Unknown(message));

@@ -71,6 +71,7 @@ impl Repeat {
             | "mhs.evidence.verify"
             | "x-fabric.evidence.search"
             | "x-fabric.status"
+            | "x-fabric.sessions.find"
             | "x-fabric.commands.list"
             | "x-fabric.tokens.list"
             | "x-fabric.grants.list"

@@ -6,27 +6,46 @@ use std::collections::HashMap;
 
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-/// The end of each lane's last message.
 #[derive(Default)]
-pub struct Lanes(HashMap<Option<String>, CancellationToken>);
+pub struct Lanes(HashMap<Option<String>, Lane>);
+
+#[derive(Default)]
+struct Lane {
+    /// Of its last message.
+    end: CancellationToken,
+    /// Shared by the messages that have joined since it was last overtaken.
+    overtaken: CancellationToken,
+}
 
 /// Later messages wait until it is dropped.
 pub struct Turn {
     after: Vec<CancellationToken>,
+    overtaken: CancellationToken,
     _end: DropGuard,
+}
+
+fn concerns(lane: &Option<String>, device: &Option<String>) -> bool {
+    device.is_none() || lane.is_none() || lane == device
 }
 
 impl Lanes {
     pub fn join(&mut self, device: &Option<String>) -> Turn {
-        self.0.retain(|_, end| !end.is_cancelled());
-        let ahead = (self.0.iter())
-            .filter(|(lane, _)| device.is_none() || lane.is_none() || *lane == device);
-        let after = ahead.map(|(_, end)| end.clone()).collect();
-        let end = CancellationToken::new();
-        self.0.insert(device.clone(), end.clone());
+        self.0.retain(|_, lane| !lane.end.is_cancelled());
+        let ahead = self.0.iter().filter(|(of, _)| concerns(of, device));
+        let after = ahead.map(|(_, lane)| lane.end.clone()).collect();
+        let lane = self.0.entry(device.clone()).or_default();
+        lane.end = CancellationToken::new();
         Turn {
             after,
-            _end: end.drop_guard(),
+            overtaken: lane.overtaken.clone(),
+            _end: lane.end.clone().drop_guard(),
+        }
+    }
+
+    /// Tells the messages that could concern `device` that its stop has passed them.
+    pub fn overtake(&mut self, device: &Option<String>) {
+        for (_, lane) in self.0.iter_mut().filter(|(of, _)| concerns(of, device)) {
+            std::mem::take(&mut lane.overtaken).cancel();
         }
     }
 }
@@ -36,6 +55,10 @@ impl Turn {
         for end in &self.after {
             end.cancelled().await;
         }
+    }
+
+    pub fn is_overtaken(&self) -> bool {
+        self.overtaken.is_cancelled()
     }
 }
 

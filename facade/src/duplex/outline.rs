@@ -2,11 +2,15 @@
 
 use std::str::FromStr;
 
-use fabric_schemas::SessionId;
+use fabric_schemas::contract::Purpose;
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::{CapabilityId, SessionId};
 use serde_json::Value;
 
 use crate::methods::{Kind, kind};
 use crate::rpc::decode::{Message, Request, decode};
+
+const ACTING: [&str; 3] = ["mhs.command", "mhs.resource.write", "mhs.restore"];
 
 pub struct Outline {
     /// What a refusal of the whole message answers to. None for a notification.
@@ -15,7 +19,11 @@ pub struct Outline {
     pub resets: bool,
     /// It waits for no other message, and is not refused for their number.
     pub overtakes: bool,
+    /// It could set a device going.
+    pub acts: bool,
     pub device: Option<String>,
+    /// The capability of a single `mhs.command`.
+    pub class: Option<CapabilityId>,
     /// The id and the session of each `mhs.subscribe`.
     pub subscribes: Vec<(Value, SessionId)>,
 }
@@ -37,12 +45,27 @@ impl Outline {
             stops,
             resets: !stops && all.iter().any(|it| it.method == "mhs.safety.reset"),
             overtakes: stops || single.is_some_and(cannot_wait),
+            acts: all.iter().any(|it| ACTING.contains(&it.method.as_str())),
             device: single.and_then(|request| param(request, "device_id")),
+            class: single
+                .filter(|it| it.method == "mhs.command")
+                .and_then(|it| param(it, "capability_id")),
             subscribes: subscribes
                 .filter_map(|it| it.id.clone().zip(param(it, "session_id")))
                 .collect(),
         }
     }
+}
+
+/// Whether `class` stops `device` or makes it safe. A command need not name its device.
+pub fn stops_device(device: &Manifest, named: Option<&str>, class: &CapabilityId) -> bool {
+    let about = &device.description;
+    named.is_none_or(|id| device.device_id == id)
+        && about
+            .capabilities
+            .iter()
+            .any(|it| it.capability_id == *class)
+        && Purpose::of(about, class).is_stop()
 }
 
 /// The requests of a message that will be served.

@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use bytes::Bytes;
 use fabric_schemas::session::Session;
-use fabric_schemas::{MhsError, SessionId, SubscriptionId};
+use fabric_schemas::{CapabilityId, MhsError, SessionId, SubscriptionId};
 use futures::stream::{self, BoxStream, SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use serde::Deserialize;
@@ -26,7 +26,7 @@ use super::Site;
 use super::gate::Bearer;
 use super::listener::Connection;
 use super::refusal::Refusal;
-use crate::duplex::{Backend, Duplex};
+use crate::duplex::{Backend, Duplex, stops_device};
 use crate::feed::Feed;
 use crate::limits::{MAX_REQUEST_BYTES, SOCKET_TIMEOUT};
 use crate::methods::live_session;
@@ -143,6 +143,11 @@ impl Backend for Caller {
             _ => serde_json::Value::Null,
         };
         Some(text_of(&rpc::Response::new(id, Err(error))))
+    }
+
+    fn makes_safe(&self, device: Option<&str>, class: &CapabilityId) -> bool {
+        let devices = self.site.dispatcher.endpoint.devices();
+        devices.values().any(|it| stops_device(it, device, class))
     }
 
     fn events(&self, of: SessionId, id: SubscriptionId) -> Option<BoxStream<'static, String>> {

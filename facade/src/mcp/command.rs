@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::catalogue::bindings;
+use super::describe::stops;
 use super::host::{Host, POLL, Patience};
 use super::reply::{Answer, Gist, Reply};
 use super::sessions::Scope;
@@ -55,18 +56,20 @@ struct Order {
     input: Value,
 }
 
+/// A command's or a plan's id as a model writes it. Text that is no ULID stands for one, whatever
+/// tool carries it: a repeat through another tool must not act again.
+pub fn chosen_id(text: &str) -> CommandId {
+    text.parse().unwrap_or_else(|_| {
+        let Digest(hash) = Digest::of_bytes(text.as_bytes());
+        CommandId::from_u128(u128::from_be_bytes(std::array::from_fn(|at| hash[at])))
+    })
+}
+
 impl Controls {
-    /// Text that is no ULID stands for one, the same each time with the same tool.
-    pub fn command_id(&self, tool: &str, host: &Host) -> CommandId {
+    pub fn command_id(&self, host: &Host) -> CommandId {
         let given = self.command_id.as_ref().filter(|text| !text.is_empty());
-        if let Some(id) = given.and_then(|text| text.parse().ok()) {
-            return id;
-        }
-        let token = given.or(host.retry_token.as_ref());
-        token.map_or_else(CommandId::generate, |token| {
-            let Digest(hash) = Digest::of_bytes(format!("{tool}\n{token}").as_bytes());
-            CommandId::from_u128(u128::from_be_bytes(std::array::from_fn(|at| hash[at])))
-        })
+        let text = given.or(host.retry_token.as_ref());
+        text.map_or_else(CommandId::generate, |text| chosen_id(text))
     }
 }
 
@@ -126,17 +129,27 @@ impl Projection {
             .filter_map(|name| input.remove_entry(name))
             .collect();
         let (controls, input) = (parse_params(&controls)?, input.into());
-        self.command(
-            tool,
-            Order {
-                device,
-                binding,
-                input,
-            },
-            controls,
-            host,
-        )
-        .await
+        let order = Order {
+            device,
+            binding,
+            input,
+        };
+        self.command(order, controls, host).await
+    }
+
+    /// Whether the call is of an instrument's own stop, or of its way to the safe state.
+    pub(super) async fn makes_safe(&self, tool: &str, arguments: &Object) -> bool {
+        let meant = async {
+            if tool != "mhs__call" {
+                return self.resolve(tool).await;
+            }
+            let mut arguments = arguments.clone();
+            arguments.retain(|_, value| !value.is_null());
+            let order = self.order(parse_params(&arguments)?).await?;
+            Ok((order.device, order.binding))
+        };
+        (tool == "mhs__call" || !fixed::tools(true).any(|it| it.name == tool))
+            && (meant.await).is_ok_and(|(device, binding)| stops(&device, &binding))
     }
 
     pub(super) async fn call_capability(
@@ -145,8 +158,7 @@ impl Projection {
         controls: Controls,
         host: &Host,
     ) -> Answer {
-        self.command("mhs__call", self.order(act).await?, controls, host)
-            .await
+        self.command(self.order(act).await?, controls, host).await
     }
 
     pub(super) async fn write(&self, write: Write, controls: Controls, host: &Host) -> Answer {
@@ -156,8 +168,7 @@ impl Projection {
             resource: write.resource_id,
             input: write.patch,
         };
-        self.command("mhs__write", self.order(act).await?, controls, host)
-            .await
+        self.command(self.order(act).await?, controls, host).await
     }
 
     /// It asks in the session that the command will be sent in, which a permit is bound to.
@@ -221,9 +232,9 @@ impl Projection {
         })
     }
 
-    async fn command(&self, tool: &str, order: Order, controls: Controls, host: &Host) -> Answer {
+    async fn command(&self, order: Order, controls: Controls, host: &Host) -> Answer {
         let mut params = order.params();
-        params["command_id"] = json!(controls.command_id(tool, host));
+        params["command_id"] = json!(controls.command_id(host));
         if order.binding.capability_id == CapabilityId::MOTION_ESTOP {
             return Reply::receipt(self.call(STOP_METHOD, params).await?);
         }

@@ -55,7 +55,7 @@ impl ServerHandler for Projection {
         let answer = async {
             let _place = match ends_work(&name, &arguments) {
                 true => None,
-                false => Some(self.admit()?),
+                false => Some(self.admit_call(&name, &arguments).await?),
             };
             Box::pin(self.use_tool(&name, arguments, &host)).await
         };
@@ -89,6 +89,21 @@ impl ServerHandler for Projection {
 impl Projection {
     fn admit(&self) -> Result<SemaphorePermit<'_>, MhsError> {
         self.memory.requests.try_acquire().map_err(|_| too_busy())
+    }
+
+    /// Past the limit, a call has a place while it is looked up, and keeps it if it is a stop.
+    async fn admit_call(
+        &self,
+        tool: &str,
+        arguments: &Object,
+    ) -> Result<SemaphorePermit<'_>, MhsError> {
+        if let Ok(place) = self.admit() {
+            return Ok(place);
+        }
+        match self.memory.stops.try_acquire() {
+            Ok(place) if self.makes_safe(tool, arguments).await => Ok(place),
+            _ => Err(too_busy()),
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! The tools that only look: at devices, their state, their safety and the record.
 
 use fabric_schemas::manifest::{Manifest, Mode, RiskClass};
-use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, ResourceId};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::catalogue::{Offer, is_among};
+use super::command::chosen_id;
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
 use super::{ASK_MS, Projection};
@@ -32,7 +33,7 @@ pub struct Subject {
 #[derive(Deserialize)]
 pub struct Evidence {
     device_id: Option<String>,
-    command_id: Option<CommandId>,
+    command_id: Option<String>,
     last_n: Option<usize>,
     #[serde(default)]
     verify: bool,
@@ -170,13 +171,14 @@ impl Projection {
             pending: Vec<Value>,
         }
         let device = self.named(asked.device_id)?;
+        let command = asked.command_id.as_deref().map(chosen_id);
         let wanted = asked
             .last_n
             .unwrap_or(USUAL_RECEIPTS)
             .clamp(1, MAX_RECEIPTS);
         let (mut receipts, mut pending, mut cursor) = (Vec::new(), Vec::new(), None);
         for _ in 0..MAX_SEARCH_PAGES {
-            let params = json!({"device_id": device, "command_id": asked.command_id, "limit": wanted, "cursor": cursor});
+            let params = json!({"device_id": device, "command_id": command, "limit": wanted, "cursor": cursor});
             let page: Page = self.call("x-fabric.evidence.search", params).await?;
             receipts.extend(page.receipts);
             pending.extend(page.pending);

@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 
 use fabric_schemas::bench::OperationSummary;
-use fabric_schemas::{CommandId, MhsError, SessionId};
+use fabric_schemas::{MhsError, OperationId, SessionId};
 use futures::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::command::chosen_id;
 use super::host::{Host, Patience};
 use super::reply::{Answer, Gist, Reply};
 use super::sessions::has_lapsed;
@@ -28,7 +29,7 @@ pub struct Which {
 #[derive(Deserialize)]
 pub struct Command {
     device_id: String,
-    command_id: CommandId,
+    command_id: String,
 }
 
 #[derive(Deserialize)]
@@ -56,14 +57,29 @@ impl Projection {
     }
 
     pub(super) async fn outcome(&self, command: Command) -> Answer {
-        let (device, id) = (self.device_id(&command.device_id)?, command.command_id);
+        let (device, id) = (
+            self.device_id(&command.device_id)?,
+            chosen_id(&command.command_id),
+        );
+        if device == self.endpoint_id.control_device() {
+            let of_plan = OperationId::of_plan(id).to_string();
+            return Reply::receipt(self.about("mhs.operations.get", &of_plan).await?);
+        }
         let params = json!({"device_id": device, "command_id": id, "deadline_ms": ASK_MS});
         Reply::receipt(self.call("x-fabric.commands.reconcile", params).await?)
     }
 
-    /// An operation is its principal's, so any session will do.
+    /// An operation is its principal's, so any session will do. One that is open already needs no quorum.
     async fn about(&self, method: &str, operation: &str) -> Result<Value, MhsError> {
         let params = json!({"operation_id": operation, "deadline_ms": ASK_MS});
+        if self.memory.sessions.is_empty()
+            && let Some(session) = self.session_elsewhere(None, None).await
+        {
+            match self.call_in(&session, method, params.clone()).await {
+                Err(error) if has_lapsed(&error) => {}
+                outcome => return outcome,
+            }
+        }
         self.call_within(&self.any_scope().await?, method, params)
             .await
     }

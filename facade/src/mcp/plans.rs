@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
-use fabric_schemas::{CommandId, MhsError, Object};
+use fabric_schemas::plan::Plan;
+use fabric_schemas::{Code, CommandId, MhsError, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::Projection;
-use super::command::Controls;
+use super::command::{Controls, chosen_id};
 use super::host::{Host, POLL, Patience};
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
@@ -26,16 +27,14 @@ pub struct Submission {
 pub struct Request {
     /// The tool's schema has held it to the methods that an agent may call.
     action: String,
-    plan_id: Option<CommandId>,
+    plan_id: Option<String>,
     reason: Option<String>,
 }
 
 impl Projection {
-    pub(super) async fn preflight(&self, Submission { plan, inputs, .. }: Submission) -> Answer {
-        let (scope, params) = (
-            self.scope_of_plan(&plan).await?,
-            json!({"plan": plan, "inputs": inputs}),
-        );
+    pub(super) async fn preflight(&self, submission: Submission) -> Answer {
+        let scope = self.scope_of_plan(&submission).await?;
+        let params = json!({"plan": submission.plan, "inputs": submission.inputs});
         let report = self.call_within::<Value>(&scope, "x-fabric.plans.preflight", params);
         report.await.map(Reply::of)
     }
@@ -47,10 +46,10 @@ impl Projection {
         host: &Host,
     ) -> Answer {
         let session = self
-            .session(&self.scope_of_plan(&submission.plan).await?)
+            .session(&self.scope_of_plan(&submission).await?)
             .await?;
         host.still_waits()?;
-        let id = controls.command_id("mhs__plan_run", host);
+        let id = controls.command_id(host);
         let params = json!({
             "plan": submission.plan,
             "inputs": submission.inputs,
@@ -58,15 +57,22 @@ impl Projection {
             "command_id": id,
             "deadline_ms": controls.deadline_ms.unwrap_or(self.options.wait_ms),
         });
-        tokio::select! {
-            receipt = self.call_in(&session, "mhs.composition.run", params) => Reply::receipt(receipt?),
+        let receipt = tokio::select! {
+            receipt = self.call_in(&session, "mhs.composition.run", params) => receipt,
             never = self.narrate(id, host) => match never {},
-        }
+        };
+        Reply::receipt(receipt.map_err(|error| match error.code {
+            Code::OutcomeUnknown => error.detail("plan_id", id),
+            _ => error,
+        })?)
     }
 
     pub(super) async fn plans(&self, request: Request, patience: Patience, host: &Host) -> Answer {
         let method = format!("x-fabric.plans.{}", request.action);
-        let result = match (request.action.as_str(), request.plan_id) {
+        let result = match (
+            request.action.as_str(),
+            request.plan_id.as_deref().map(chosen_id),
+        ) {
             ("list", _) => self.call(&method, json!({})).await,
             (_, None) => Err(invalid_param("plan_id", "this action needs it")),
             ("get", Some(id)) => host.wait(&patience, || self.look_at_plan(id, host)).await,
@@ -102,17 +108,10 @@ impl Projection {
 
     /// The devices that the steps name, as far as the token sees them. What is wrong with the
     /// document is left to the endpoint, which lists all of it.
-    async fn scope_of_plan(&self, plan: &Value) -> Result<Scope, MhsError> {
-        let routines = plan["routine"]
-            .as_object()
-            .into_iter()
-            .flat_map(Object::values);
-        let steps = routines
-            .chain([&plan["step"]])
-            .filter_map(Value::as_array)
-            .flatten();
-        let named = steps.filter_map(|step| self.device_id(step["device"].as_str()?).ok());
-        let mut named: BTreeSet<_> = named.collect();
+    async fn scope_of_plan(&self, submission: &Submission) -> Result<Scope, MhsError> {
+        let inputs = submission.inputs.clone().unwrap_or_default();
+        let plan = Plan::compile(&submission.plan, &inputs, &self.endpoint_id);
+        let mut named: BTreeSet<_> = plan.iter().flat_map(Plan::devices).cloned().collect();
         let known = self.device_ids().await?;
         named.retain(|id| known.contains(id));
         match named.is_empty() {

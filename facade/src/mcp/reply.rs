@@ -1,5 +1,6 @@
 //! Results and errors as a host gets them (TPT-037 to TPT-039, TPT-047).
 
+use fabric_schemas::plan::CLASS;
 use fabric_schemas::receipt::{ArtifactRef, Status};
 use fabric_schemas::{Code, DeviceId, MhsError, json};
 use rmcp::ErrorData;
@@ -7,24 +8,11 @@ use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::advice::{Plan, in_words};
 use super::resources::artifact_uri;
 
 /// 4 MiB, less room for what surrounds a result.
 const MAX_RESULT_BYTES: usize = 4 * 1024 * 1024 - 4096;
-
-/// A remediation names methods, which a model cannot call.
-const TOOLS_FOR_METHODS: [(&str, &str); 10] = [
-    ("mhs.devices.list", "mhs__devices"),
-    ("mhs.devices.get", "mhs__inspect"),
-    ("mhs.schema.get", "mhs__inspect"),
-    ("mhs.resource.read", "mhs__read"),
-    ("mhs.safety.status", "mhs__safety"),
-    ("mhs.safety.permit", "mhs__approval"),
-    ("mhs.operations.get", "mhs__operations"),
-    ("mhs.operations.list", "mhs__operations"),
-    ("x-fabric.commands.get", "mhs__outcome"),
-    ("x-fabric.commands.reconcile", "mhs__outcome"),
-];
 
 pub type Answer = Result<Reply, MhsError>;
 
@@ -59,7 +47,8 @@ impl Reply {
 
     pub fn receipt(receipt: Value) -> Answer {
         let gist: Gist = crate::client::decode(&receipt)?;
-        let mut text = format!("{receipt}\n{}", gist.summary());
+        let plan = (gist.capability_id == CLASS).then(|| Plan::deserialize(&receipt["output"]));
+        let mut text = format!("{receipt}\n{}", gist.summary(plan.and_then(Result::ok)));
         let mut structured = json!({"receipt": receipt, "mhs_error": null});
         if let Some(id) = &gist.operation_id {
             structured["operation"] = json!({"operation_id": id, "status": gist.status});
@@ -80,45 +69,34 @@ impl Reply {
 }
 
 impl Gist {
-    fn summary(&self) -> String {
+    fn summary(&self, plan: Option<Plan>) -> String {
         let device = self.device_id.as_ref().map_or("", DeviceId::path);
-        let mut line = format!("{}: {} on {device}.", self.status, self.capability_id);
+        let mut line = match &plan {
+            Some(plan) => plan.heading(),
+            None => format!("{}: {} on {device}.", self.status, self.capability_id),
+        };
         if self.replayed {
             line +=
                 " This is the receipt of an earlier call with this command_id; nothing acted now.";
         }
-        if let Some(error) = &self.error {
-            line += &format!(" {}", in_words(error));
+        match (plan.as_ref().and_then(Plan::next), &self.error) {
+            (Some(next), _) => line += &format!(" {next}"),
+            (None, Some(error)) => line += &format!(" {}", in_words(error)),
+            (None, None) => {}
         }
-        if self.status.is_in_progress() {
-            line += match self.capability_id.starts_with("cap.internal.composition") {
-                true => " Follow it with mhs__plans and its plan_id. Do not send it again.",
-                false => {
-                    " Follow it with mhs__operations and its operation_id. Do not send it again."
-                }
-            };
-        }
+        let is_overdue = |error: &MhsError| error.code == Code::OutcomeTimeout;
+        line += match (self.status.is_in_progress(), plan) {
+            (true, Some(_)) => " Follow it with mhs__plans and its plan_id. Do not send it again.",
+            (true, None) => {
+                " Follow it with mhs__operations and its operation_id. Do not send it again."
+            }
+            _ if self.status == Status::Unknown && self.error.as_ref().is_some_and(is_overdue) => {
+                " mhs__outcome gives its end, by the command_id."
+            }
+            _ => "",
+        };
         line.replace(char::is_control, " ")
     }
-}
-
-/// The code first (TPT-039), and last the way forward in terms of tools.
-fn in_words(error: &MhsError) -> String {
-    let next = match error.code {
-        Code::OutcomeUnknown => " mhs__outcome finds out, by the command_id.",
-        Code::EstopEngaged => " Only a person can reset the stop.",
-        Code::DeviceBusy => " If the work is yours, mhs__operations follows it.",
-        Code::LeaseConflict if error.has_reason("lease_ended") => {
-            " Commands carry the old lease until mhs__lease acquires another or releases it."
-        }
-        _ => "",
-    };
-    let message = error.message.trim_end_matches('.');
-    let mut remedy = error.remediation.clone();
-    for (method, tool) in TOOLS_FOR_METHODS {
-        remedy = remedy.replace(method, tool);
-    }
-    format!("{}: {message}. {remedy}{next}", error.code)
 }
 
 pub fn tool_result(answer: Answer) -> CallToolResult {

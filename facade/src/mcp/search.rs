@@ -19,6 +19,8 @@ const MAX_MATCHES: usize = 50;
 const NAMES: f64 = 3.0;
 const DESCRIBES: f64 = 2.0;
 const SURROUNDS: f64 = 1.0;
+/// How much more a thing counts if the query names its device.
+const OF_NAMED_DEVICE: f64 = 2.0;
 const FILLERS: &str = "a an and at by can for from i in is it me my of on or some that the to with";
 
 #[derive(Deserialize)]
@@ -87,7 +89,10 @@ impl Projection {
         let more = matches.len() > limit;
         matches.truncate(limit);
         let mut result = json!({"matches": matches, "more": more});
-        if matches.is_empty() {
+        if stems(&query).any(|word| ["stop", "halt", "abort"].contains(&word.as_str())) {
+            result["next"] =
+                "mhs__estop stops any device. mhs__operations cancels your own work.".into();
+        } else if matches.is_empty() {
             result["next"] = "Try other words, or list all with mhs__devices.".into();
         }
         Ok(Reply::of(result))
@@ -123,6 +128,11 @@ fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, Thing<'a
             .sum();
         let is_hook =
             matches!(thing, Thing::Capability(it) if it.capability_id.matches(TEST_HOOKS));
+        let sum = if is_named(device, &asked) {
+            sum * OF_NAMED_DEVICE
+        } else {
+            sum
+        };
         (if is_hook { sum / 2.0 } else { sum }, device, thing)
     });
     let mut scored: Vec<_> = scored.filter(|(score, ..)| *score > 0.0).collect();
@@ -131,6 +141,12 @@ fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, Thing<'a
         .into_iter()
         .map(|(_, device, thing)| (device, thing))
         .collect()
+}
+
+fn is_named(device: &Manifest, asked: &BTreeSet<String>) -> bool {
+    let name = device.device_id.path().rsplit('/').next();
+    let words: BTreeSet<_> = name.into_iter().flat_map(stems).collect();
+    !words.is_empty() && words.is_subset(asked)
 }
 
 /// For each word that is asked for, the most that any of the texts gives it.

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Projection;
-use super::describe::acts;
+use super::describe::{acts, stops};
 
 const TTL_S: u64 = 3600;
 /// Of one token. The one that was used longest ago makes way.
@@ -26,6 +26,8 @@ pub struct Scope {
     capabilities: Vec<CapabilityId>,
     ttl_s: u64,
     purpose: Purpose,
+    /// A member without a quorum still serves what it is for.
+    is_harmless: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +49,7 @@ impl Scope {
             capabilities: measures.map(|it| it.capability_id.clone()).collect(),
             ttl_s: TTL_S,
             purpose: Purpose::Reading,
+            is_harmless: true,
         }
     }
 
@@ -62,6 +65,7 @@ impl Scope {
             capabilities: vec![binding.capability_id.clone()],
             ttl_s: (3 * longest_s).clamp(TTL_S, MAX_TTL_S),
             purpose: Purpose::Commanding,
+            is_harmless: !acts(binding) || stops(device, binding),
         }
     }
 
@@ -72,6 +76,7 @@ impl Scope {
             capabilities: Vec::new(),
             ttl_s: MAX_TTL_S,
             purpose: Purpose::Reserving,
+            is_harmless: false,
         }
     }
 }
@@ -81,6 +86,12 @@ struct Held {
     id: SessionId,
     scope: Scope,
     renewed: Instant,
+}
+
+impl Held {
+    fn has_time_left(&self) -> bool {
+        self.renewed.elapsed().as_secs() < self.scope.ttl_s
+    }
 }
 
 #[derive(Default)]
@@ -99,6 +110,10 @@ impl Sessions {
         let mut pool = self.0.lock();
         pool.has_ended = true;
         pool.held.drain(..).map(|held| held.id).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.0.lock().held.iter().any(Held::has_time_left)
     }
 
     pub fn commanding(&self) -> Vec<SessionId> {
@@ -125,8 +140,7 @@ impl Sessions {
 
     fn find(&self, scope: &Scope) -> Option<Held> {
         let mut pool = self.0.lock();
-        pool.held
-            .retain(|it| it.renewed.elapsed().as_secs() < it.scope.ttl_s);
+        pool.held.retain(Held::has_time_left);
         let place = pool.held.iter().position(|it| it.scope == *scope)?;
         pool.held[place..].rotate_left(1);
         pool.held.last().cloned()
@@ -174,13 +188,44 @@ impl Projection {
                 .await
             {
                 Ok(_) => sessions.mark_renewed(&id, now),
-                Err(error) if has_lapsed(&error) => return self.open(scope).await,
+                Err(error) if has_lapsed(&error) => return self.open_or_borrow(scope).await,
                 // It still has time left, and a read needs no quorum.
                 Err(_) => {}
             }
             return Ok(id);
         }
-        self.open(scope).await
+        self.open_or_borrow(scope).await
+    }
+
+    async fn open_or_borrow(&self, scope: &Scope) -> Result<SessionId, MhsError> {
+        match self.open(scope).await {
+            Err(error) if scope.is_harmless && error.code == Code::Unavailable => {
+                let class = scope
+                    .capabilities
+                    .first()
+                    .filter(|_| scope.purpose == Purpose::Commanding);
+                self.session_elsewhere(scope.device_ids.first(), class)
+                    .await
+                    .ok_or(error)
+            }
+            opened => opened,
+        }
+    }
+
+    /// A live session that the token opened elsewhere. It serves one call: it is never held,
+    /// renewed or closed from here.
+    pub(super) async fn session_elsewhere(
+        &self,
+        device: Option<&DeviceId>,
+        class: Option<&CapabilityId>,
+    ) -> Option<SessionId> {
+        #[derive(Deserialize)]
+        struct Found {
+            session_id: Option<SessionId>,
+        }
+        let params = json!({"device_id": device, "capability_id": class});
+        let found = self.call::<Found>("x-fabric.sessions.find", params).await;
+        found.ok()?.session_id
     }
 
     async fn open(&self, scope: &Scope) -> Result<SessionId, MhsError> {
@@ -274,7 +319,8 @@ impl Projection {
             .0
             .lock()
             .held
-            .last()
+            .iter()
+            .rfind(|it| it.has_time_left())
             .map(|it| it.scope.clone());
         if let Some(scope) = latest {
             return Ok(scope);

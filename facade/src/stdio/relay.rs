@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use fabric_schemas::manifest::Manifest;
 use fabric_schemas::session::MAX_SESSIONS;
 use fabric_schemas::time::millis;
-use fabric_schemas::{Code, MhsError, SessionId, SubscriptionId, json};
+use fabric_schemas::{CapabilityId, Code, MhsError, SessionId, SubscriptionId};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::client::{Client, Events};
-use crate::duplex::{Backend, id_in, requests};
+use crate::duplex::{Backend, id_in, requests, stops_device};
 use crate::limits::MAX_DEADLINE_MS;
 use crate::methods::{Kind, Outcome, kind};
 use crate::rpc::decode::{Message, Request, decode};
@@ -31,6 +33,8 @@ pub struct Relay {
     opened: Mutex<VecDeque<SessionId>>,
     /// One stream has the events of all of a session's subscriptions.
     streaming: Arc<Mutex<HashSet<SessionId>>>,
+    /// Those that have a command for their safe state.
+    stoppable: Mutex<Vec<Manifest>>,
 }
 
 impl Relay {
@@ -39,6 +43,26 @@ impl Relay {
             client,
             opened: Mutex::default(),
             streaming: Arc::default(),
+            stoppable: Mutex::default(),
+        }
+    }
+
+    /// Done ahead of time, so that a stop is known for one as soon as it is read.
+    pub async fn learn_stops(&self) {
+        #[derive(Deserialize)]
+        struct Listed {
+            devices: Vec<Manifest>,
+        }
+        match self
+            .client
+            .call_as("mhs.devices.list", json!({"detail": "full"}))
+            .await
+        {
+            Ok(Listed { mut devices }) => {
+                devices.retain(|it| !it.description.safety.safe_state.achieved_by.is_empty());
+                *self.stoppable.lock() = devices;
+            }
+            Err(error) => tracing::debug!(%error, "the devices' safe-state commands are not known"),
         }
     }
 
@@ -71,7 +95,7 @@ impl Relay {
             && let Some(Value::Array(features)) = hello.get_mut("features")
         {
             features.push("stdio".into());
-            return Ok(json::to_raw(&hello));
+            return Ok(fabric_schemas::json::to_raw(&hello));
         }
         Ok(result)
     }
@@ -120,7 +144,17 @@ impl Backend for Relay {
             }
         };
         self.track_sessions(requests(&message), &answer);
+        let all = requests(&message);
+        if all.iter().any(|it| it.method == "mhs.session.open") && !all.iter().any(Request::is_stop)
+        {
+            self.learn_stops().await;
+        }
         Some(answer)
+    }
+
+    fn makes_safe(&self, device: Option<&str>, class: &CapabilityId) -> bool {
+        let devices = self.stoppable.lock();
+        devices.iter().any(|it| stops_device(it, device, class))
     }
 
     fn events(&self, of: SessionId, _: SubscriptionId) -> Option<BoxStream<'static, String>> {

@@ -9,8 +9,10 @@ use fabric_schemas::{CommandId, Digest};
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
-use super::lab::{ALL, DOSE, PSU, PUMP, binding, device};
+use super::lab::{ALL, DOSE, HALT, PSU, PUMP, binding, device};
 use super::server::{Server, User, body, refusal, request};
+
+const MOTION_STOP: &str = "cap.motion.stop.v1";
 
 struct Host {
     user: User,
@@ -268,7 +270,7 @@ async fn controls_are_taken_out_of_the_input_unless_they_are_its_own_fields() {
         (&sent[0].input, sent[0].expected_revision),
         (&json!({"deadline_ms": 9}), Some(4))
     );
-    let Digest(hash) = Digest::of_bytes(format!("{tool}\nagain").as_bytes());
+    let Digest(hash) = Digest::of_bytes(b"again");
     let derived = CommandId::from_u128(u128::from_be_bytes(*hash.first_chunk().unwrap()));
     assert_eq!([sent[0].command_id, sent[1].command_id], [derived; 2]);
     assert_ne!(sent[2].command_id, derived);
@@ -339,6 +341,21 @@ async fn a_stop_is_served_whatever_its_arguments_and_however_many_calls_wait() {
         );
         assert_eq!(server.lab.take_stops()[0].0, stopped);
     }
+
+    let own_stops = [MOTION_STOP, HALT, DOSE].map(|class| binding(class, "main", "invoke"));
+    add(&server, "b3/stage", own_stops.into());
+    let by_call = |class| json!({"device_id": "b3/stage", "capability_id": class});
+    for (tool, arguments, code) in [
+        ("mhs__b3_stage__motion_stop", json!({}), Value::Null),
+        ("mhs__call", by_call(HALT), Value::Null),
+        (
+            "mhs__call",
+            by_call(DOSE),
+            "MHS.LIMIT.CONNECTION_LIMIT".into(),
+        ),
+    ] {
+        assert_eq!(host.error(tool, arguments).await, code);
+    }
 }
 
 #[tokio::test]
@@ -396,4 +413,51 @@ async fn a_mistake_in_the_address_or_the_token_is_refused_by_name() {
         let ping = Host::of(&server, token, query).post(request("ping", json!({})));
         assert_eq!(refusal(ping).await.0, status, "{query}");
     }
+}
+
+#[tokio::test]
+async fn text_stands_for_one_command_id_whichever_tool_carries_it() {
+    let server = Server::start().await;
+    let host = Host::of(&server, "agent", "");
+    let (patch, class) = (json!({"level": 1}), "cap.device.configure.v1");
+    for (tool, mut arguments) in [
+        ("mhs__b1_psu__device_configure", patch.clone()),
+        ("mhs__write", json!({"device_id": PSU, "patch": patch})),
+        (
+            "mhs__call",
+            json!({"device_id": PSU, "capability_id": class, "input": patch}),
+        ),
+        ("mhs__outcome", json!({"device_id": PSU})),
+    ] {
+        arguments["command_id"] = "set-1".into();
+        assert_eq!(host.error(tool, arguments).await, Value::Null, "{tool}");
+    }
+    let ids: Vec<_> = (server.lab.take_asked().into_iter())
+        .filter_map(|(_, call)| match call {
+            BenchCall::Command(command) => Some(command.command_id),
+            BenchCall::Reconcile(command) => Some(command.command_id),
+            _ => None,
+        })
+        .collect();
+    assert_eq!(ids, [ids[0]; 4]);
+}
+
+#[tokio::test]
+async fn a_device_that_a_query_names_counts_for_more_than_its_verb() {
+    let server = Server::start().await;
+    add(
+        &server,
+        "b3/stage",
+        vec![binding(MOTION_STOP, "main", "invoke")],
+    );
+    let host = Host::of(&server, "agent", "");
+    let found = host
+        .call("mhs__search", json!({"query": "stop the pump"}))
+        .await;
+    assert_eq!(found["matches"][0]["device_id"], PUMP);
+    assert!(found["next"].as_str().unwrap().contains("mhs__estop"));
+    let found = host
+        .call("mhs__search", json!({"query": "stop the stage"}))
+        .await;
+    assert_eq!(found["matches"][0]["capability_id"], MOTION_STOP);
 }

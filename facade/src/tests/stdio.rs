@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, Lines, duplex};
 use tokio::net::TcpListener;
 
-use super::lab::{PSU, PUMP};
+use super::lab::{HALT, PSU, PUMP};
 use super::server::{Server, error_of, request};
 use crate::client::Client;
 use crate::limits::MAX_REQUEST_BYTES;
@@ -120,4 +120,37 @@ async fn a_stop_does_not_wait_for_a_member_that_has_fallen_silent() {
     let stop = json!({"device_id": PUMP, "deadline_ms": 600_000});
     pipes.send(request("mhs.safety.estop", stop)).await;
     assert_eq!(pipes.next().await["result"]["status"], "completed");
+}
+
+#[tokio::test]
+async fn a_devices_own_stop_overtakes_its_queue_and_nothing_that_it_passed_acts() {
+    let server = Server::start().await;
+    let mut pipes = Pipes::to(&[server.address]);
+    pipes.send(request("mhs.session.open", json!({}))).await;
+    let mut agent = server.user("agent");
+    agent.session_id = pipes.next().await["result"]["session_id"].take();
+    server.lab.take_asked();
+    server.lab.arrange(|state| state.stalled.push("b1"));
+    let write = json!({"device_id": PSU, "resource_id": "main", "patch": {"level": 1}});
+    let write = || agent.request("mhs.resource.write", write.clone());
+    pipes.send_as("first", write()).await;
+    server.lab.until(|state| state.asked.len() == 1).await;
+    pipes.send_as("passed", write()).await;
+    let halt = json!({"device_id": PSU, "capability_id": HALT});
+    pipes
+        .send_as("halt", agent.request("mhs.command", halt))
+        .await;
+    pipes.send_as("later", write()).await;
+    server.lab.until(|state| state.asked.len() == 2).await;
+
+    server.lab.arrange(|state| state.stalled.clear());
+    for _ in 0..4 {
+        let answer = pipes.next().await;
+        match answer["id"] == "passed" {
+            true => assert!(error_of(&answer).has_reason("overtaken_by_stop")),
+            false => assert_eq!(answer["result"]["status"], "completed"),
+        }
+    }
+    let asked = server.lab.take_asked();
+    assert!(matches!(&asked[..], [_, (_, BenchCall::Command(it)), _] if it.capability_id == HALT));
 }

@@ -8,7 +8,7 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async};
 
 use super::events::{batch, queue};
-use super::lab::{PSU, PUMP};
+use super::lab::{HALT, PSU, PUMP};
 use super::server::{Server, User, error_of, request};
 use crate::limits::{MAX_REQUEST_BYTES, MAX_STREAMS};
 
@@ -120,11 +120,19 @@ async fn a_stop_is_served_on_a_socket_that_is_full_of_waiting_calls() {
     assert_eq!(socket.next().await["result"]["status"], "completed");
     assert_eq!(server.lab.take_stops()[0].0, PUMP);
 
+    let halt = json!({"device_id": PSU, "capability_id": HALT});
+    socket.send(agent.request("mhs.command", halt)).await;
+    let is_halt = |(_, call): &(String, BenchCall)| matches!(call, BenchCall::Command(it) if it.capability_id == HALT);
+    tokio::select! {
+        refusal = socket.next() => panic!("{refusal}"),
+        () = server.lab.until(|state| state.asked.iter().any(is_halt)) => {}
+    }
+
     drop(socket);
     let is_command = |(_, call): &&(String, BenchCall)| matches!(call, BenchCall::Command(_));
     (server
         .lab
-        .until(|state| state.asked.iter().filter(is_command).count() == 64))
+        .until(|state| state.asked.iter().filter(is_command).count() == 65))
     .await;
 }
 

@@ -17,6 +17,8 @@ pub struct Changes {
     pub added: Vec<DeviceId>,
     pub changed: Vec<DeviceId>,
     pub removed: Vec<DeviceId>,
+    /// Of the changed and the removed. The record says whether each reached it.
+    pub sent_to_safe_state: Vec<DeviceId>,
 }
 
 impl Changes {
@@ -89,13 +91,20 @@ impl Bench {
         }
 
         let held = Held::all(&leaving)?;
+        check_successors(&leaving, &coming)?;
         let keeps_driver = |device: &Device| {
             (coming.get(device.id())).is_some_and(|it| Arc::ptr_eq(&it.driver, &device.driver))
         };
         let abandoned = leaving.values().filter(|device| !keeps_driver(device));
-        join_all(abandoned.map(make_safe)).await;
+        let secured = join_all(abandoned.map(make_safe)).await;
+        // A stop may have come meanwhile.
+        check_successors(&leaving, &coming)?;
 
-        let (mut changes, mut fresh, mut tickets) = (Changes::default(), Vec::new(), Vec::new());
+        let mut changes = Changes {
+            sent_to_safe_state: secured.into_iter().flatten().collect(),
+            ..Changes::default()
+        };
+        let (mut fresh, mut tickets) = (Vec::new(), Vec::new());
         for (id, former) in leaving.iter().filter(|(id, _)| !coming.contains_key(*id)) {
             former.update(|live| {
                 former.retired.cancel();
@@ -135,12 +144,49 @@ impl Bench {
     }
 }
 
-/// Nobody would guard what its driver has switched on. If this fails, the safe state stays owed.
-async fn make_safe(device: &Arc<Device>) {
-    if device.live().ledger.driven.is_some() {
-        let reason = "the device is being removed, or given another profile or address";
-        device.secure(device.unasked(reason)).await;
+/// A latch and unknown outcomes stay with a device's name, so its instrument must not pass
+/// to another name while it has any.
+fn check_successors(
+    leaving: &Devices,
+    coming: &BTreeMap<DeviceId, Fitting>,
+) -> Result<(), MhsError> {
+    for (id, former) in leaving {
+        let place = &former.configuration.place;
+        let will_be_there = |it: &Fitting| it.configuration.place == *place;
+        if place.is_none() || coming.get(id).is_some_and(will_be_there) {
+            continue;
+        }
+        let was_there = |id| (leaving.get(id)).is_some_and(|it| it.configuration.place == *place);
+        let Some((successor, _)) =
+            (coming.iter()).find(|(id, it)| will_be_there(it) && !was_there(*id))
+        else {
+            continue;
+        };
+        let live = former.live();
+        let (code, state, remedy) = if live.ledger.latch.is_some() {
+            (Code::EstopEngaged, "is latched", "Reset it")
+        } else if !live.ledger.unsettled.is_empty() {
+            (
+                Code::DeviceNotReady,
+                "has commands of unknown outcome",
+                "Resolve them",
+            )
+        } else {
+            continue;
+        };
+        let message = format!("{successor} would take the address of {id}, which {state}");
+        return Err(MhsError::new(code, message).remedy(format!("{remedy}, and reload again.")));
     }
+    Ok(())
+}
+
+/// Nobody would guard what its driver has switched on. If this fails, the safe state stays owed.
+/// It returns the device's id if there was cause.
+async fn make_safe(device: &Arc<Device>) -> Option<DeviceId> {
+    device.live().ledger.driven.as_ref()?;
+    let reason = "the device is being removed, or given another profile or address";
+    device.secure(device.unasked(reason)).await;
+    Some(device.id().clone())
 }
 
 /// Keeps new commands away from some devices, while it lives.

@@ -157,7 +157,7 @@ impl Device {
             check_unlatched(live.ledger.latch.as_ref(), live.stopped_since(arrival))?;
             let target = target.as_ref().map_err(Clone::clone)?;
             live.ledger.check_custody(&self.rules)?;
-            (live.ledger.standing).check_lease(by, None, self.bench.journal.running_ms())?;
+            (live.ledger.standing).check_lease(by, None, false, self.bench.journal.running_ms())?;
             live.occupancy(lock.is_ok()).check()?;
             if arrival.is_overdue() {
                 return Err(overdue());

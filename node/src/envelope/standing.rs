@@ -118,11 +118,12 @@ impl Standing {
     }
 
     /// The lease that `by` acts under, if the device has one. The session that holds it need
-    /// not name it; another session of the same principal must.
+    /// not name it; another session of the same principal must. A plan's lease admits only its steps.
     pub fn check_lease(
         &self,
         by: &Actor,
         named: Option<&str>,
+        is_step: bool,
         now_ms: u64,
     ) -> Result<Option<&Tenant>, MhsError> {
         let held = self.tenant(now_ms);
@@ -132,12 +133,19 @@ impl Standing {
         let Some((tenant, remaining_ms)) = held else {
             return Ok(None);
         };
-        let has_key = named.is_some() || tenant.session_id == by.session_id;
+        let is_its_session = tenant.session_id == by.session_id;
+        let has_key = match tenant.is_plan {
+            true => is_step && is_its_session,
+            false => named.is_some() || is_its_session,
+        };
         if has_key && tenant.principal == by.principal.id {
             return Ok(Some(tenant));
         }
         let (holder, seconds) = (&tenant.principal, remaining_ms.div_ceil(1000));
-        let message = format!("{holder} has leased the device for another {seconds} s");
+        let message = match tenant.is_plan {
+            true => format!("a plan of {holder} has the device until it ends"),
+            false => format!("{holder} has leased the device for another {seconds} s"),
+        };
         Err(MhsError::new(Code::LeaseConflict, message)
             .reason("leased")
             .detail("holder", holder)

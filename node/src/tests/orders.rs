@@ -24,6 +24,7 @@ fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>
         epoch: version,
         principal: agent().id,
         session_id: rig.session.clone(),
+        is_plan: false,
     };
     let lease = Some(tenant.lease.to_string());
     let leases = [(rig.device_id(), (tenant, remaining_ms))].into();

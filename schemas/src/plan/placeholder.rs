@@ -35,6 +35,10 @@ impl<'a> Placeholder<'a> {
         }
     }
 
+    pub fn path(&self) -> Vec<&'a str> {
+        [&[self.member], &self.deeper[..]].concat()
+    }
+
     /// What it stands for, if `look_up` knows that member of that source.
     pub fn value<'v>(
         &self,

@@ -118,6 +118,7 @@ impl Order {
             capability_id,
             resource: self.resource,
             input: input.into(),
+            is_idempotent: false,
         })
     }
 }

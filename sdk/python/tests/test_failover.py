@@ -26,11 +26,13 @@ def call(urls, method, params=None, **options):
 def test_the_methods_that_may_be_repeated_are_those_of_the_rust_client():
     source = (REPOSITORY / "facade/src/client/failover.rs").read_text()
     arms = source.partition("impl Repeat {")[2].partition("_ => Self::Never")[0]
-    found = {"Replays": set(), "Harmless": set()}
+    found = {"Replays": set(), "Harmless": set(), "by id": set()}
     for patterns, kind in re.findall(r"(.*?)Self::(Replays|Harmless)", arms, re.DOTALL):
-        found[kind] |= set(re.findall(r'"((?:mhs|x-fabric)\.[a-z_.]+)"', patterns))
+        table = "by id" if 'params["command_id"]' in patterns else kind
+        found[table] |= set(re.findall(r'"((?:mhs|x-fabric)\.[a-z_.]+)"', patterns))
     assert found["Harmless"] == failover.HARMLESS
-    assert found["Replays"] == failover.REPLAYS | failover.REPLAYS_BY_COMMAND_ID
+    assert found["Replays"] == failover.REPLAYS
+    assert found["by id"] == failover.REPLAYS_BY_COMMAND_ID
 
 
 @pytest.mark.parametrize(

@@ -118,3 +118,48 @@ fn validate_recognises_a_plan_and_points_at_its_mistake() {
     let is_explained = says(&format!("p.toml:{line}: step `note`")) && says("mean `measure`");
     assert!(said.code == Some(1) && is_explained, "{said:#?}");
 }
+
+#[test]
+fn preflight_allows_for_steps_that_take_time_and_knows_what_each_step_gives() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let preflight = |steps: &[Value]| {
+        let params = json!({"plan": plan("halt", steps)});
+        desk.call("x-fabric.plans.preflight", params).unwrap()
+    };
+    let volts = |name, volts: f64| write(name, "b1/psu", json!({"voltage": volts}));
+    for between in [dose("dose", "b1", 30.0, 10.0), gate(0)] {
+        let report = preflight(&[volts("a", 2.0), between, volts("b", 4.0), volts("c", 6.0)]);
+        assert_eq!(
+            listed(&report, "problems", "/error/details/kind"),
+            ["c slew"]
+        );
+        assert_eq!(listed(&report, "notes", "/kind"), ["b unchecked"]);
+    }
+
+    let copy = |name, path: &str| {
+        write(
+            name,
+            "b1/register",
+            json!({"value": format!("${{{path}}}")}),
+        )
+    };
+    let report = preflight(&[
+        dose("dose", "b1", 1.0, 1000.0),
+        volts("set", 1.0),
+        gate(0),
+        copy("of-call", "dose.dispensed_volume"),
+        copy("of-write", "set.applied.voltage"),
+        copy("of-until", "gate-0.position"),
+        copy("call", "dose.dispensed_volum"),
+        copy("write", "set.voltage"),
+        copy("until", "gate-0.place"),
+    ]);
+    let problems = ["call", "write", "until"].map(|step| format!("{step} output_unknown"));
+    assert_eq!(
+        listed(&report, "problems", "/error/details/reason"),
+        problems
+    );
+    let message = report["problems"][0]["error"]["message"].as_str().unwrap();
+    assert!(message.contains("mean `dispensed_volume`"), "{message}");
+}

@@ -224,3 +224,69 @@ fn a_plan_waits_for_its_bench_and_feeds_a_watchdog_until_it_ends() {
     let is_off = |state: Value| (state["enabled"] == false).then_some(()).ok_or(state);
     eventually(|| is_off(desk.read("b1/psu", "output")));
 }
+
+#[test]
+fn a_step_that_failed_at_its_instrument_is_undone_too() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let fail_with = |undo: Value| {
+        let fault = json!({"fault": "stuck", "enabled": true});
+        let armed = desk.command("b1/psu", "x-cap.mhs-test.fault_inject.v1", fault);
+        assert_eq!(armed["status"], "completed");
+        let mut on = write("on", "b1/psu", json!({"voltage": 1.5, "enabled": true}));
+        on["undo"] = json!({"write": undo});
+        let mark = undoable("mark", "b1/register", "value", json!(7), json!(-7));
+        desk.submit(plan("compensate", &[mark, on]), 0)
+    };
+    let ended = desk.until_state(&fail_with(json!({"enabled": false})), "failed");
+    let undos = ["undo on completed", "undo mark completed"];
+    assert_eq!(
+        course(&ended),
+        [["mark completed", "on failed"], undos].concat()
+    );
+    assert_eq!(desk.read("b1/psu", "output")["enabled"], false);
+
+    // A step that failed has no output for its undo to use.
+    let id = fail_with(json!({"voltage": "${on.applied.voltage}"}));
+    desk.decide(&id, 1, "continue").unwrap();
+    let ended = desk.until_state(&id, "failed");
+    assert_eq!(
+        course(&ended)[2..],
+        ["undo on rejected", "undo mark completed"]
+    );
+}
+
+#[test]
+fn a_person_agrees_before_a_part_of_a_dose_is_undone_by_a_whole_one() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let mut step = dose("dose", "b1", 1000.0, 1.0);
+    let back = json!({"volume": 1, "flow_rate": 1000, "direction": "reverse"});
+    step["undo"] = json!({"call": super::PUMP, "input": back});
+    let id = desk.submit(plan("compensate", &[step]), 0);
+    desk.until_pumping("b1/pump");
+    let running = desk.until_step(&id, "dose running");
+    let which =
+        json!({"device_id": "mhs://demo/b1/pump", "command_id": running["steps"][0]["command_id"]});
+    let receipt = rpc(&desk.agent, "x-fabric.commands.get", which).unwrap();
+    let operation = json!({"operation_id": receipt["operation_id"]});
+    desk.call("mhs.operations.cancel", operation).unwrap();
+    desk.decide(&id, 1, "compensate").unwrap();
+
+    let asking = desk.until(&id, |plan| plan["question"]["number"] == 2);
+    assert_eq!(
+        asking["steps"][1]["error"]["details"]["reason"],
+        "step_incomplete"
+    );
+    assert_eq!(desk.read("b1/pump", "pump")["doses"], 1);
+    desk.decide(&id, 2, "retry").unwrap();
+    let ended = desk.until_state(&id, "failed");
+    assert_eq!(
+        course(&ended),
+        [
+            "dose cancelled",
+            "undo dose rejected",
+            "undo dose completed"
+        ]
+    );
+}

@@ -95,3 +95,29 @@ fn a_cancel_stops_the_running_step_and_a_repeated_run_starts_nothing() {
     let listed = rpc(&desk.agent, "x-fabric.plans.list", json!({})).unwrap();
     assert_eq!(listed["plans"].as_array().unwrap().len(), 64);
 }
+
+#[test]
+fn a_plans_lease_keeps_its_own_principal_out() {
+    let lab = Lab::start(Lab::SMALL);
+    let desk = Desk::at(&lab);
+    let id = desk.submit(plan("halt", &[label("first"), gate(1), label("last")]), 0);
+    desk.until_step(&id, "gate-1 running");
+    let held = rpc(&desk.agent, "x-fabric.leases.list", json!({})).unwrap()["leases"][0].take();
+    for session in [&desk.session, &held["session_id"]] {
+        let mut params = json!({"session_id": session, "lease": held["lease"]});
+        for method in ["x-fabric.leases.renew", "x-fabric.leases.release"] {
+            let refusal = rpc(&desk.agent, method, params.clone()).unwrap_err();
+            assert!(refusal.has_reason("held_by_plan"), "{refusal}");
+        }
+        params["device_id"] = "mhs://demo/b1/register".into();
+        params["capability_id"] = "cap.device.configure.v1".into();
+        params["input"] = json!({"label": "intruder"});
+        params["command_id"] = json!(CommandId::generate());
+        params["deadline_ms"] = 60_000.into();
+        let receipt = rpc(&desk.agent, "mhs.command", params).unwrap();
+        assert_eq!(receipt["error"]["details"]["reason"], "leased", "{receipt}");
+    }
+    assert_eq!(desk.read("b1/register", "main")["label"], "first");
+    desk.open_gate(1);
+    desk.until_state(&id, "completed");
+}

@@ -14,6 +14,7 @@ use fabric_schemas::{Object, ResourceId, SessionId, Timestamp, json};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::outputs;
 use crate::state::{Charter, State};
 
 /// Without a leader to renew its session, a plan's work goes to its safe state after this long.
@@ -97,6 +98,11 @@ impl<'a> Casting<'a> {
             }
         }
         casting.plan.steps = steps;
+        for place in 0..casting.plan.steps.len() {
+            if let Err(error) = outputs::check_uses(&casting.plan, place, &state.directory) {
+                casting.problems.entry(place).or_insert(error);
+            }
+        }
         Ok(casting)
     }
 
@@ -169,6 +175,7 @@ impl<'a> Casting<'a> {
         let used = self.bindings.entry(id.clone()).or_default();
         used.insert((class.clone(), binding.resource.clone()));
         action.resource = Some(binding.resource.clone());
+        action.is_idempotent = binding.guards.idempotent == Some(true);
         Ok(())
     }
 

@@ -9,6 +9,7 @@ use fabric_schemas::bench::BenchCall;
 use fabric_schemas::plan::Work;
 use fabric_schemas::plan::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
 use fabric_schemas::session::Session;
+use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, Digest, MhsError, Object, SessionId};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -16,9 +17,11 @@ use serde_json::Value;
 
 use super::casting::{Casting, Problem, approvers, binding};
 use super::{Answer, Member, after, answer};
-use crate::state::State;
+use crate::state::{DECIDE_WITHIN, State};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(12);
+/// As long as a plan may last.
+const LONGEST_STEP_MS: u64 = 7 * 86_400_000;
 const DISCLAIMER: &str = "Preflight models no physics. It applies each device's declared limits \
     and guards to its present readings; passing does not show that the plan is safe or will work.";
 
@@ -46,16 +49,62 @@ struct Script {
     findings: Vec<(usize, Finding)>,
 }
 
+/// How long the steps are taken to last whose length nobody knows beforehand.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    Fastest,
+    Slowest,
+}
+
+/// Whether a longer pause before the step could put it right.
+fn is_too_soon(finding: &Finding) -> bool {
+    let Finding::Problem(error) = finding else {
+        return false;
+    };
+    let kind = error.details.get("kind").and_then(Value::as_str);
+    matches!(kind, Some("slew" | "rate"))
+}
+
+/// A slew or a rate is a problem only if it is one at the slowest pace too.
+fn allow_for_pace(
+    fastest: Vec<(usize, Finding)>,
+    mut slowest: Vec<(usize, Finding)>,
+) -> Vec<(usize, Finding)> {
+    slowest.retain(|(_, finding)| is_too_soon(finding));
+    let soften = |(step, finding): (usize, Finding)| match &finding {
+        Finding::Problem(error) if is_too_soon(&finding) => {
+            let message = format!("if the steps before it end quickly, {}", error.message);
+            let note = (step, Finding::Note(NoteKind::Unchecked, message));
+            slowest
+                .iter()
+                .all(|(certain, _)| *certain != step)
+                .then_some(note)
+        }
+        _ => Some((step, finding)),
+    };
+    let mut findings: Vec<_> = fastest.into_iter().filter_map(soften).collect();
+    findings.extend(slowest);
+    findings.sort_by_key(|(step, _)| *step);
+    findings
+}
+
 impl Script {
-    fn of(casting: &Casting, caller: &Caller, state: &State) -> Self {
-        let (mut script, mut at_ms) = (Self::default(), 0);
+    fn of(casting: &Casting, caller: &Caller, state: &State, pace: Pace) -> Self {
+        let (mut script, mut at_ms) = (Self::default(), 0_u64);
+        let up_to = |longest_ms: u64| {
+            if pace == Pace::Slowest {
+                longest_ms.min(LONGEST_STEP_MS)
+            } else {
+                0
+            }
+        };
         for (place, step) in casting.plan.steps.iter().enumerate() {
             at_ms += 1;
             if let Some(error) = casting.problems.get(&place) {
                 (script.findings).push((place, Finding::Problem(error.clone())));
                 continue;
             }
-            let (device_id, deeds) = match &step.work {
+            let (device_id, deeds, longest_ms) = match &step.work {
                 Work::DelayMs(delay_ms) => {
                     at_ms += delay_ms;
                     continue;
@@ -64,14 +113,20 @@ impl Script {
                     device_id,
                     resource,
                     condition,
-                } => (device_id, vec![(resource, Deed::Until(condition.clone()))]),
+                } => (
+                    device_id,
+                    vec![(resource, Deed::Until(condition.clone()))],
+                    condition.timeout_ms,
+                ),
                 Work::Command {
                     device_id,
                     action,
                     undo,
                 } => {
                     let device = &state.directory[device_id];
-                    if binding(device, action).is_some_and(|it| approvers(caller, device, it) > 0) {
+                    let bound = binding(device, action);
+                    if bound.is_some_and(|it| approvers(caller, device, it) > 0) {
+                        at_ms += up_to(millis(DECIDE_WITHIN));
                         script.note(place, NoteKind::Approval, "it will wait for approval");
                     }
                     let input = script.input(casting, place, false);
@@ -83,7 +138,9 @@ impl Script {
                         let deed = Deed::Undo(undo.capability_id.clone(), input);
                         deeds.push((&undo.resource, deed));
                     }
-                    (device_id, deeds)
+                    let long = bound.filter(|it| it.constraints.long_running == Some(true));
+                    let longest_ms = long.and_then(|it| it.constraints.max_duration_ms);
+                    (device_id, deeds, longest_ms.unwrap_or(0))
                 }
             };
             let cues = deeds.into_iter().filter_map(|(resource, deed)| {
@@ -96,6 +153,7 @@ impl Script {
             });
             let own = script.cues.entry(device_id.clone()).or_default();
             own.extend(cues);
+            at_ms += up_to(longest_ms);
         }
         script
     }
@@ -150,8 +208,15 @@ impl Member {
                 message: leased.message.clone(),
             });
         }
-        let script = Script::of(&casting, errand.caller, &state);
-        for (place, finding) in self.rehearse(script, errand.caller, session).await? {
+        let rehearse = |pace| {
+            let script = Script::of(&casting, errand.caller, &state, pace);
+            self.rehearse(script, errand.caller, session)
+        };
+        let mut findings = rehearse(Pace::Fastest).await?;
+        if findings.iter().any(|(_, finding)| is_too_soon(finding)) {
+            findings = allow_for_pace(findings, rehearse(Pace::Slowest).await?);
+        }
+        for (place, finding) in findings {
             let step = casting.plan.steps.get(place).map(|it| it.name.clone());
             match finding {
                 Finding::Problem(error) => report.problems.push(Problem { step, error }),

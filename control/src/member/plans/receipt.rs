@@ -105,6 +105,9 @@ impl Member {
             "state": shown.state,
             "child_receipts": children(held),
         });
+        if let Some(cause) = &shown.waits_for {
+            output["waits_for"] = cause.as_str().into();
+        }
         if let Some(failed) = &course.failed_receipt {
             output["failed_receipt"] = failed.clone();
         }

@@ -13,56 +13,23 @@ use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId, ResourceId,
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::casting::{approvers, binding};
 use super::conductor::Conductor;
 use super::ending::goes_on;
+use super::tries::{COMMAND_DEADLINE, FOLLOW_EVERY, LAPSED, Next, Patience, Tries, Try, unknown};
 use super::{Member, after};
 use crate::state::{Charter, Course, Ending, Turn};
 
-/// No copy of a command acts later than this after it was sent.
-const COMMAND_DEADLINE: Duration = Duration::from_secs(20);
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-/// How long a refusal that may pass, or a bench that is away, is waited out.
-const PATIENCE: Duration = Duration::from_secs(60);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 const READ_EVERY_MS: u64 = 200;
-const LAPSED: &str = "approval_lapsed";
-
-/// Pauses that grow, until they add up to [`PATIENCE`].
-#[derive(Default)]
-struct Patience(Duration);
-
-impl Patience {
-    /// False once it has run out.
-    async fn wait(&mut self) -> bool {
-        if self.0 >= PATIENCE {
-            return false;
-        }
-        let pause = self.0.clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        self.0 += pause;
-        sleep(pause).await;
-        true
-    }
-}
 
 /// A step's command, with its input filled in.
 struct Order<'a> {
     command: CommandRef,
     action: &'a Action,
     input: Value,
-}
-
-/// What one try at a command came to.
-enum Try {
-    Receipt(Box<Receipt>),
-    /// Nothing was sent.
-    Refused(MhsError),
-    /// The bench's word is missing.
-    Lost(MhsError),
 }
 
 pub fn command_of(charter: &Charter, turn: &Turn) -> Option<CommandRef> {
@@ -73,10 +40,12 @@ pub fn command_of(charter: &Charter, turn: &Turn) -> Option<CommandRef> {
     })
 }
 
-fn unknown(cause: &MhsError) -> Ending {
-    let message = format!("the command may have acted, and {}", cause.message);
-    let error = MhsError::new(Code::OutcomeUnknown, message).reason("bench_unreachable");
-    Ending::by_error(Status::Unknown, error)
+fn unconsented() -> Ending {
+    let message = "it was not sent, because its step may have acted only in part";
+    let error = MhsError::new(Code::OutcomeAborted, message)
+        .reason("step_incomplete")
+        .remedy("Look at the device. Then `retry` sends this undo, and `continue` passes over it.");
+    Ending::by_error(Status::Rejected, error)
 }
 
 impl Member {
@@ -106,6 +75,9 @@ impl Conductor {
     /// If `is_resumed`, an earlier leader may have sent the command.
     pub(super) async fn perform(&self, course: &Course, turn: &Turn, is_resumed: bool) -> Ending {
         let plan = &self.charter.plan;
+        if course.needs_consent(plan) {
+            return unconsented();
+        }
         let step = &plan.steps[turn.step];
         if let Some((command, action)) =
             command_of(&self.charter, turn).zip(step.action(turn.is_undo))
@@ -188,33 +160,25 @@ impl Conductor {
     }
 
     /// Every try has the same command id, so however many there are, it acts at most once.
-    async fn carry_out(&self, order: &Order<'_>, mut in_doubt: bool) -> Ending {
-        let mut patience = Patience::default();
+    async fn carry_out(&self, order: &Order<'_>, is_resumed: bool) -> Ending {
+        let mut tries = Tries::default();
+        if is_resumed {
+            tries.note_stray(Instant::now());
+        }
         loop {
-            let (ending, may_pass) = match self.try_once(order, in_doubt).await {
-                Try::Receipt(receipt) if goes_on(&receipt) => {
-                    (in_doubt, patience) = (true, Patience::default());
-                    sleep(FOLLOW_EVERY).await;
-                    continue;
+            let tried = self.try_once(order, tries.in_doubt).await;
+            match tries.after(tried, Instant::now()) {
+                Next::Again(pause) => sleep(pause).await,
+                Next::End(ending) => return ending,
+                Next::Confirm(at, refusal) => {
+                    sleep_until(at).await;
+                    match self.member.find_command(&order.command).await {
+                        // The next try follows it.
+                        Ok(Some(receipt)) if receipt.status != Status::Rejected => {}
+                        Ok(_) => return refusal,
+                        Err(error) => return unknown(&error),
+                    }
                 }
-                Try::Receipt(receipt) => {
-                    let is_retryable = receipt.error.as_ref().is_some_and(|it| it.retryable);
-                    let may_pass = receipt.status == Status::Rejected && is_retryable;
-                    (Ending::of(&receipt), may_pass)
-                }
-                // An earlier copy may still be on its way, and only waiting rules that out.
-                Try::Refused(error) => {
-                    let is_final = error.has_reason("approval_denied") || error.has_reason(LAPSED);
-                    let may_pass = error.retryable || in_doubt && !is_final;
-                    (Ending::by_error(Status::Rejected, error), may_pass)
-                }
-                Try::Lost(error) => {
-                    in_doubt = true;
-                    (unknown(&error), true)
-                }
-            };
-            if !may_pass || !patience.wait().await {
-                return ending;
             }
         }
     }
@@ -229,7 +193,7 @@ impl Conductor {
             match self.member.find_command(&order.command).await {
                 Ok(Some(receipt)) => return Try::Receipt(Box::new(receipt)),
                 Ok(None) => {}
-                Err(error) => return Try::Lost(error),
+                Err(error) => return Try::Unheard(error),
             }
         }
         let mut params = json!({
@@ -356,8 +320,9 @@ impl Conductor {
                 Ok(Some(_)) => MhsError::new(Code::DeviceBusy, "it has not stopped"),
                 Err(error) => error,
             };
-            if !patience.wait().await {
-                return unknown(&cause);
+            match patience.pause() {
+                Some(pause) => sleep(pause).await,
+                None => return unknown(&cause),
             }
         }
     }

@@ -27,6 +27,8 @@ pub struct View<'a> {
     ended_at: Option<Timestamp>,
     pub steps_done: usize,
     pub steps_total: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waits_for: Option<String>,
     approval_id: Option<&'a ApprovalId>,
     paused: Option<&'a Tag>,
     question: Option<Question<'a>>,
@@ -126,6 +128,11 @@ pub fn of<'a>(held: &'a HeldPlan, state: &'a State, now: Timestamp) -> View<'a> 
         _ if course.is_compensating => "compensating",
         _ => "running",
     };
+    let waits_for = (phase == "queued" && held.is_live()).then(|| {
+        let cover = state.topology.cover(&charter.acted_on, &state.directory);
+        let otherwise = || "it starts as soon as the leader reaches all of its benches".to_owned();
+        state.obstacle(held, &cover, now).unwrap_or_else(otherwise)
+    });
     let is_done = |turn: &&Turn| !turn.is_undo && turn.status == Status::Completed;
     View {
         held,
@@ -142,6 +149,7 @@ pub fn of<'a>(held: &'a HeldPlan, state: &'a State, now: Timestamp) -> View<'a> 
         ended_at: course.ended_at,
         steps_done: course.turns.iter().filter(is_done).count(),
         steps_total: plan.steps.len(),
+        waits_for,
         approval_id: approval.map(|it| &it.approval_id),
         paused: course.paused.as_ref().map(|pause| &pause.tag),
         question: question.map(|(kind, turn)| Question {

@@ -119,6 +119,35 @@ impl Course {
         turns.rfind(|it| (it.step, it.is_undo, it.status) == (step, false, Status::Completed))
     }
 
+    /// A command that failed or was cut short at its instrument may have acted in part.
+    fn has_acted(&self, step: usize) -> bool {
+        let mut own = self
+            .turns
+            .iter()
+            .filter(|it| (it.step, it.is_undo) == (step, false));
+        own.any(|it| {
+            matches!(
+                it.status,
+                Status::Completed | Status::Failed | Status::Cancelled
+            )
+        })
+    }
+
+    /// Whether a person must first agree to the undo that is running. One that counts on its
+    /// step's whole effect, such as a dose in reverse, could overshoot a step that did not complete.
+    pub fn needs_consent(&self, plan: &Plan) -> bool {
+        self.running().is_some_and(|turn| {
+            let undos = self
+                .turns
+                .iter()
+                .filter(|it| it.is_undo && it.step == turn.step);
+            let undo = plan.steps[turn.step].action(true).filter(|_| turn.is_undo);
+            undo.is_some_and(|it| !it.is_idempotent)
+                && self.completed(turn.step).is_none()
+                && undos.count() == 1
+        })
+    }
+
     /// The step whose turn it is, if one may begin now.
     pub fn due(&self, plan: &Plan) -> Option<usize> {
         let is_held = self.paused.is_some() || self.question.is_some() || self.verdict.is_some();
@@ -130,9 +159,8 @@ impl Course {
         if !self.is_compensating {
             return Some(self.cursor).filter(|step| *step < plan.steps.len());
         }
-        (0..self.cursor).rfind(|step| {
-            plan.steps[*step].action(true).is_some() && self.completed(*step).is_some()
-        })
+        (0..self.cursor)
+            .rfind(|step| plan.steps[*step].action(true).is_some() && self.has_acted(*step))
     }
 
     fn with(&self, change: impl FnOnce(&mut Self)) -> Option<Self> {

@@ -76,6 +76,7 @@ impl Lab {
                 epoch: 0,
                 principal: "agent:a".to_owned(),
                 session_id: session.clone(),
+                is_plan: false,
             },
             device_ids: paths.iter().map(|path| device(path)).collect(),
             asked: BTreeSet::new(),

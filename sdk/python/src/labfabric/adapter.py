@@ -4,6 +4,7 @@ An adapter only talks to its instrument. Limits, interlocks and the record are t
 """
 
 import base64
+import io
 import json
 import os
 import queue
@@ -60,6 +61,9 @@ class Adapter:
         # Whatever a library prints must not reach the bench as a message.
         self._out = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        # The process ends by a kill, which would lose what waits in a buffer.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
 
     def query(self, function: _Function) -> _Function:
         """Offers a function that only reads. It returns JSON values, or bytes for a block."""

@@ -75,6 +75,7 @@ HARMLESS = frozenset(
         "x-fabric.plans.get",
         "x-fabric.plans.list",
         "x-fabric.plans.preflight",
+        "x-fabric.sessions.find",
         "x-fabric.status",
         "x-fabric.tokens.list",
         "x-fabric.topology.get",

@@ -1,0 +1,101 @@
+//! Placeholders, held against the schemas of the outputs that they take from.
+
+use fabric_facade::Directory;
+use fabric_schemas::plan::{OutputUse, Plan, Step, Work};
+use fabric_schemas::source::suggest;
+use fabric_schemas::{CapabilityId, Code, MhsError, Object, json};
+use serde_json::{Value, json};
+
+use super::casting::binding;
+
+/// What stands in place of an output that is too large for its receipt.
+const SPILLED: &str = "x-fabric";
+
+/// Refuses only a path that no output of the earlier step can have.
+pub fn check_uses(plan: &Plan, step: usize, directory: &Directory) -> Result<(), MhsError> {
+    for is_undo in [false, true] {
+        for OutputUse { text, of, path } in plan.uses(step, is_undo) {
+            let schema = output_schema(of, directory).filter(|_| !path.starts_with(&[SPILLED]));
+            if let Some(why) = schema.and_then(|schema| dead_end(&schema, &path)) {
+                let (text, why) = (json::abridge(text, 80), json::abridge(&why, 300));
+                let message = format!("{text} is not in the output of `{}`: {why}", of.name);
+                let error = MhsError::new(Code::FieldUnknown, message)
+                    .reason("output_unknown")
+                    .remedy("Name a part of that step's output.");
+                return Err(if is_undo {
+                    error.detail("undo", true)
+                } else {
+                    error
+                });
+            }
+        }
+    }
+    Ok(())
+}
+
+fn output_schema(step: &Step, directory: &Directory) -> Option<Value> {
+    let device = directory.get(step.device()?)?;
+    let state = |id| Some(&device.description.resource(id)?.state_schema);
+    match &step.work {
+        Work::Until { resource, .. } => state(resource.as_ref()?).cloned(),
+        Work::Command { action, .. } if action.capability_id == CapabilityId::CONFIGURE => {
+            let fields = &state(action.resource.as_ref()?)?["properties"];
+            let written = action.input.as_object()?.keys();
+            let applied: Object = written
+                .map(|name| (name.clone(), fields[name].clone()))
+                .collect();
+            let members =
+                json!({"applied": closed(applied.into()), "revision": {"type": "integer"}});
+            Some(closed(members))
+        }
+        Work::Command { action, .. } => binding(device, action)?.output_schema.clone(),
+        Work::DelayMs(_) => None,
+    }
+}
+
+fn closed(properties: Value) -> Value {
+    json!({"properties": properties, "additionalProperties": false})
+}
+
+/// Why `path` leads nowhere. None if it does lead somewhere, or the schema leaves that open.
+fn dead_end(mut schema: &Value, path: &[&str]) -> Option<String> {
+    for key in path {
+        schema = match (schema["properties"].get(key), schema["type"].as_str()) {
+            (Some(member), _) => member,
+            (None, Some("array")) if key.parse::<usize>().is_ok() => &schema["items"],
+            (None, Some("array")) => return Some(format!("`{key}` is no place in a list")),
+            (None, Some(kind)) if kind != "object" => {
+                return Some(format!("a value of type {kind} has no `{key}`"));
+            }
+            (None, _) if schema["additionalProperties"] == false => {
+                let names = schema["properties"]
+                    .as_object()
+                    .into_iter()
+                    .flat_map(Object::keys);
+                let advice = suggest(key, names.map(String::as_str));
+                return Some(format!("there is no `{key}`; {advice}"));
+            }
+            (None, _) => return None,
+        };
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_path_that_the_schema_rules_out_is_a_dead_end() {
+        let schema = closed(json!({
+            "peaks": {"type": "array", "items": {"type": "number"}},
+            "extra": {"type": "object"},
+        }));
+        let leads_on = |path: &str| dead_end(&schema, &Vec::from_iter(path.split('.'))).is_none();
+        assert_eq!(["peaks", "peaks.3", "extra.a.b"].map(leads_on), [true; 3]);
+        assert_eq!(
+            ["peak", "peaks.first", "peaks.3.x"].map(leads_on),
+            [false; 3]
+        );
+    }
+}

@@ -1,0 +1,40 @@
+use async_trait::async_trait;
+
+use super::*;
+
+/// Like HTTP, it learns only from a request that nothing is there.
+struct Absent;
+
+#[async_trait]
+impl Transport for Absent {
+    fn connection(&self) -> Option<u64> {
+        Some(1)
+    }
+
+    async fn reach(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn ask(&mut self, _: &str, _: &Field) -> Result<Reply, Fault> {
+        Err(Fault::Unsent("is away".into()))
+    }
+
+    async fn send(&mut self, _: &Order<'_>) -> Result<Reply, Fault> {
+        Err(Fault::Unsent("is away".into()))
+    }
+
+    async fn hasten(&mut self, _: &[Order<'_>]) {}
+}
+
+#[tokio::test]
+async fn requests_that_cannot_be_sent_are_tried_less_and_less_often() {
+    let (mut line, field) = (
+        Line::new(Box::new(Absent), Site::default(), None),
+        Field::default(),
+    );
+    for pause in [FIRST_RETRY, 2 * FIRST_RETRY] {
+        tokio::time::sleep(line.pause_left()).await;
+        assert!(line.read(&[(Kind::String, &field)]).await.is_err());
+        assert_eq!(line.failure.as_ref().map(|it| it.pause), Some(pause));
+    }
+}

@@ -1,0 +1,125 @@
+//! What a model is told to do next. It names only tools, since a model can call nothing else.
+
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{Code, DeviceId, MhsError};
+use serde::Deserialize;
+
+use crate::methods;
+
+const TOOLS_FOR_METHODS: [(&str, &str); 13] = [
+    ("mhs.devices.list", "mhs__devices"),
+    ("mhs.devices.get", "mhs__inspect"),
+    ("mhs.schema.get", "mhs__inspect"),
+    ("mhs.resource.read", "mhs__read"),
+    ("mhs.safety.status", "mhs__safety"),
+    ("mhs.safety.permit", "mhs__approval"),
+    ("mhs.safety.estop", "mhs__estop"),
+    ("mhs.operations.get", "mhs__operations"),
+    ("mhs.operations.list", "mhs__operations"),
+    ("x-fabric.commands.get", "mhs__outcome"),
+    ("x-fabric.commands.reconcile", "mhs__outcome"),
+    ("labfabric plan list", "mhs__plans"),
+    ("labfabric plan show", "mhs__plans"),
+];
+
+/// The `output` of a plan's receipt.
+#[derive(Deserialize)]
+pub struct Plan {
+    name: String,
+    state: String,
+    waits_for: Option<String>,
+    child_receipts: Vec<Child>,
+}
+
+#[derive(Deserialize)]
+struct Child {
+    step: String,
+    device_id: DeviceId,
+    command_id: String,
+    status: Status,
+}
+
+impl Plan {
+    pub fn heading(&self) -> String {
+        format!("{}: the plan {}.", self.state, self.name)
+    }
+
+    /// None if there is no more to say than the plan's error does.
+    pub fn next(&self) -> Option<String> {
+        Some(match self.state.as_str() {
+            "queued" => format!(
+                "It has not begun: {}. It waits for a lease of your own too, until mhs__lease releases that.",
+                self.waits_for.as_ref()?
+            ),
+            "awaiting_approval" => "A person must approve its next command, so tell one.".into(),
+            "awaiting_decision" => "A person must decide how it goes on, so tell one.".into(),
+            "paused" => "It goes on once it is resumed.".into(),
+            "unknown" => {
+                let step = (self.child_receipts.iter()).find(|it| it.status == Status::Unknown)?;
+                format!(
+                    "{}: it has ended, and step `{}` may have acted. mhs__outcome finds out, \
+                     with the device_id {} and the command_id {}.",
+                    Code::OutcomeUnknown,
+                    step.step,
+                    step.device_id.path(),
+                    step.command_id
+                )
+            }
+            _ => return None,
+        })
+    }
+}
+
+/// The code first (TPT-039), and last the way forward.
+pub fn in_words(error: &MhsError) -> String {
+    let next = match error.code {
+        Code::OutcomeUnknown if error.details.contains_key("plan_id") => {
+            "mhs__plans shows whether it was submitted, by the plan_id."
+        }
+        Code::OutcomeUnknown => "mhs__outcome finds out, by the command_id.",
+        Code::EstopEngaged => "Only a person can reset a stop; mhs__safety shows if one holds.",
+        Code::DeviceBusy => "If the work is yours, mhs__operations follows it.",
+        Code::LeaseConflict if error.has_reason("lease_ended") => {
+            "Commands carry the old lease until mhs__lease acquires another or releases it."
+        }
+        _ => "",
+    };
+    let message = format!("{}: {}.", error.code, error.message.trim_end_matches('.'));
+    let remedy = remedy(error);
+    let parts = [message.as_str(), &remedy, next].into_iter();
+    Vec::from_iter(parts.filter(|part| !part.is_empty())).join(" ")
+}
+
+/// Empty if it asks for a method that no tool stands for.
+fn remedy(error: &MhsError) -> String {
+    if error.has_reason("plan_invalid") {
+        return "Correct the plan. The description of mhs__plan_run has its format.".into();
+    }
+    if error.code == Code::OutcomeUnknown && error.details.contains_key("plan_id") {
+        return "A repeat with the same command_id never starts a second plan.".into();
+    }
+    let mut remedy = error.remediation.clone();
+    for (method, tool) in TOOLS_FOR_METHODS {
+        remedy = remedy.replace(method, tool);
+    }
+    if methods::names().any(|method| remedy.contains(method)) {
+        remedy.clear();
+    }
+    remedy
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_remedy_asks_a_model_to_call_a_method() {
+        for code in Code::KNOWN {
+            let said = in_words(&MhsError::new(code.clone(), "no"));
+            assert!(
+                !said.contains("`mhs.") && !said.contains("`x-fabric."),
+                "{said}"
+            );
+        }
+    }
+}

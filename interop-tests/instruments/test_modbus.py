@@ -1,0 +1,55 @@
+"""Modbus units and serial servers that are not as the textbook has them."""
+
+import oven as ovens
+import pytest
+from cable import Cable
+from facility import Refused, eventually, verdict
+from wiring import Wiring, starter
+
+COMPLETED = ("completed", None)
+
+
+def test_a_dead_connection_to_a_serial_server_is_replaced(facility, name, tmp_path, stack):
+    wiring = Wiring("modbus-rtu-over-tcp", facility, tmp_path, stack)
+    device = wiring.plug_in(name)
+    eventually(device.try_to_read)
+    wiring.oven.heating = True
+    wiring.cable.stall(b"")
+    with pytest.raises(Refused):
+        device.read()
+    device.stop()
+    eventually(lambda: device.rpc("mhs.safety.status")["estop"]["confirmed"], within_s=30)
+    assert not wiring.oven.heating
+
+
+@pytest.mark.parametrize("fault", ["lost", "late"])
+def test_a_unit_that_ignores_function_2_gets_back_in_step(facility, name, tmp_path, stack, fault):
+    oven = ovens.Oven()
+    cable = Cable(ovens.serve_modbus(oven, rtu=True), tmp_path / "tty")
+    stack.callback(cable.unplug)
+    cable.ignores = lambda frame: frame[1] == 2
+    device = facility.add_profile(name, starter("modbus"), f"serial://{cable.pty}")
+    eventually(device.try_to_read)
+
+    if fault == "lost":
+        cable.lose(b"\x01\x04")
+    else:
+        cable.hold()
+    with pytest.raises(Refused):
+        device.read()
+    oven.temperature = 99.5
+    if fault == "late":
+        # The reply stays away until the marker of function 2 has been given up.
+        with pytest.raises(Refused):
+            device.read()
+        cable.deliver_with_the_next_request()
+    assert eventually(device.try_to_read) == {"temperature": 99.5, "setpoint": 25, "heating": False}
+
+
+def test_write_multiple_uses_functions_15_and_16_alone(facility, name, tmp_path, stack):
+    wiring = Wiring("modbus-tcp", facility, tmp_path, stack)
+    text = starter("modbus").replace("[modbus]\n", "[modbus]\nwrite_multiple = true\n")
+    device = facility.add_profile(name, text, wiring.address)
+    assert verdict(device.write(setpoint=55, heating=True)) == verdict(device.stop()) == COMPLETED
+    assert wiring.oven.log == [("setpoint", 55), ("heating", True), ("heating", False)]
+    assert [it[7] for it in wiring.cable.requests if it[7] > 4] == [16, 15, 15]
