@@ -73,7 +73,7 @@ fn unreadable(error: impl ToString) -> MhsError {
         "members cannot understand each other: {}",
         error.to_string()
     );
-    MhsError::new(Code::TransportProtocol, message).remedy("Run one version on every member.")
+    MhsError::new(Code::TransportProtocol, message).remedy("Upgrade the older of the two.")
 }
 
 /// For the contract's types, whose optional and open members only JSON can carry.

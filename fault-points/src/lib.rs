@@ -10,6 +10,7 @@ mod armed;
 mod disk;
 mod order;
 
+use std::ops::RangeInclusive;
 use std::time::SystemTime;
 
 pub use self::order::{CrashPoint, DiskState, Order};
@@ -42,6 +43,14 @@ pub fn wall_clock() -> SystemTime {
     #[cfg(debug_assertions)]
     let now = armed::shift(now);
     now
+}
+
+/// The versions that stand in for another release's: `LABFABRIC_LINK_VERSIONS=1-2`.
+pub fn link_versions() -> Option<RangeInclusive<u32>> {
+    let named = cfg!(debug_assertions).then(|| std::env::var("LABFABRIC_LINK_VERSIONS"));
+    let named = named?.ok()?;
+    let (oldest, newest) = named.split_once('-')?;
+    Some(oldest.parse().ok()?..=newest.parse().ok()?)
 }
 
 /// Opens or creates the database at `path`.

@@ -24,7 +24,7 @@ use self::directory::Directory;
 pub use self::directory::{MAX_ADDRESSES, Source};
 pub use self::mdns::Responder;
 use crate::trust::tls;
-use crate::{FacilityClock, Identity, JoinToken, LinkError};
+use crate::{FacilityClock, Identity, JoinToken, LinkError, version};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -47,6 +47,8 @@ pub struct Finder {
 pub struct Found {
     pub name: Name,
     pub generation: Timestamp,
+    /// Of the messages on this connection.
+    pub version: u32,
     pub address: String,
     pub channel: Channel,
 }
@@ -168,8 +170,12 @@ impl Finder {
             let began = Instant::now();
             match dial(&self.connector, address).await {
                 Err(reason) => {
-                    tracing::debug!(address, reason, "no control member here");
+                    match reason == version::mismatch() && reason != last_reason {
+                        true => tracing::warn!(address, reason, "cannot link to a member"),
+                        false => tracing::debug!(address, reason, "no control member here"),
+                    }
                     *self.last_failure.lock() = Some(format!("{address}: {reason}"));
+                    last_reason = reason;
                 }
                 Ok(found) => match self.claim(&found.name) {
                     Some(claim) => {

@@ -17,6 +17,7 @@ mod tests;
 mod token;
 mod trust;
 mod uplink;
+mod version;
 mod wire;
 
 pub use fabric_schemas::discovery::{Discovery, Mdns};

@@ -29,7 +29,7 @@ use crate::wire::benches_server::BenchesServer;
 use crate::wire::joining_server::JoiningServer;
 use crate::wire::members_server::MembersServer;
 use crate::wire::{HANDSHAKE_TIMEOUT, JOIN_TIMEOUT, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT};
-use crate::{Authority, MemberService, Peers, Role};
+use crate::{Authority, MemberService, Peers, Role, version};
 
 /// Connections that have proved no certificate yet. More wait in the listener's backlog.
 const MAX_STRANGERS: usize = 128;
@@ -90,6 +90,7 @@ impl Port {
     async fn serve(&self, tcp: TcpStream, stranger: OwnedSemaphorePermit) -> Result<(), Failure> {
         tcp.set_nodelay(true)?;
         let stream = timeout(HANDSHAKE_TIMEOUT, self.peers.0.acceptor.accept(tcp)).await??;
+        version::agreed(stream.get_ref().1).ok_or("the caller named no link version")?;
         let (peers, service) = (self.peers.clone(), self.service.clone());
         let Some(caller) = tls::peer(stream.get_ref().1)?.map(Arc::new) else {
             let authority = self.authority.clone();

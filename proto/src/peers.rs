@@ -138,7 +138,7 @@ impl Peers {
         let (calls, on_calls) = self.meet(found.channel).await?;
         let (stops, on_stops) = self.meet(second).await?;
         let _listed = self.0.linked.list(&found.name, Lanes { calls, stops });
-        tracing::info!(member = %found.name, address = found.address, "linked to a member");
+        tracing::info!(member = %found.name, address = found.address, version = found.version, "linked to a member");
         let mut rosters = select(on_calls, on_stops);
         while let Some(roster) = rosters.next().await {
             let roster = roster.map_err(|status| wire::explain(&status))?;

@@ -41,7 +41,7 @@ pub fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, MhsError> {
             Code::TransportProtocol,
             format!("unreadable message on a link: {cause}"),
         )
-        .remedy("Run the same version of labfabric on every host.")
+        .remedy("Upgrade the older of the two processes.")
     })
 }
 

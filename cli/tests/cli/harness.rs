@@ -316,12 +316,17 @@ impl Lab {
 
     /// Starts a process by its `argv`, from another folder and with no environment.
     pub fn restart(&self, name: &str) -> Running {
+        self.restart_with(name, &[])
+    }
+
+    pub fn restart_with(&self, name: &str, environment: &[(&str, &str)]) -> Running {
         let argv: Vec<String> = serde_json::from_value(self.process(name)["argv"].clone()).unwrap();
         let mut command = Command::new(&argv[0]);
         Running::start(
             command
                 .args(&argv[1..])
                 .env_clear()
+                .envs(environment.iter().copied())
                 .current_dir("/")
                 .stdin(Stdio::null()),
         )

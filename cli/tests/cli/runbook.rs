@@ -3,6 +3,7 @@
 mod backups;
 mod benches;
 mod members;
+mod upgrades;
 mod years;
 
 use std::fs;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::future::select_ok;
 use hyper_util::rt::TokioIo;
-use rustls::CertificateError;
+use rustls::{AlertDescription, CertificateError};
 use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
@@ -15,6 +15,7 @@ use tonic::transport::Endpoint;
 
 use super::Found;
 use crate::trust::tls;
+use crate::version;
 use crate::wire::{self, HANDSHAKE_TIMEOUT, PING_INTERVAL, PING_TIMEOUT};
 
 /// An address that swallows packets is still tried this often.
@@ -48,6 +49,8 @@ async fn shake_hands(connector: &TlsConnector, address: &str, tcp: TcpStream) ->
     let member = tls::peer(stream.get_ref().1).map_err(io::Error::other)?;
     let member = member.ok_or(io::ErrorKind::PermissionDenied)?;
     let generation = tls::generation(stream.get_ref().1);
+    let version = version::agreed(stream.get_ref().1);
+    let version = version.ok_or_else(|| io::Error::other(version::mismatch()))?;
     // The channel gets this one stream. If it could reconnect, it might reach another member.
     let mut stream = Some(TokioIo::new(stream));
     let only_once = tower::service_fn(move |_| {
@@ -67,6 +70,7 @@ async fn shake_hands(connector: &TlsConnector, address: &str, tcp: TcpStream) ->
     Ok(Found {
         name: member.name,
         generation,
+        version,
         address: address.to_owned(),
         channel,
     })
@@ -79,6 +83,9 @@ fn explain(error: &io::Error) -> String {
         }
         Some(rustls::Error::InvalidCertificate(CertificateError::Revoked)) => {
             "it is from before the facility was restored from a backup".to_owned()
+        }
+        Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
+            version::mismatch()
         }
         _ => wire::root_cause(error),
     }

@@ -19,7 +19,7 @@ use rustls::{
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::{Certificate, Identity, Peer, Role};
-use crate::{FacilityClock, LinkError};
+use crate::{FacilityClock, LinkError, version};
 
 /// Trusts control members under the CA with this fingerprint. A joiner has no `identity`.
 pub fn connector(
@@ -38,7 +38,7 @@ pub fn connector(
         Some(shown) => builder.with_client_cert_resolver(shown),
         None => builder.with_no_client_auth(),
     };
-    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.alpn_protocols = version::offers();
     // A resumed session would skip the check of the certificate.
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config).into())
@@ -53,7 +53,7 @@ pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor
         .map_err(LinkError::certificate)?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(shown);
-    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.alpn_protocols = version::offers();
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
 }

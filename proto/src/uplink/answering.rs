@@ -66,7 +66,7 @@ impl Link {
                     Ok(format!("the facility was restored at {since} without this member"))
                 }
                 () = self.welcomed.cancelled(), if listing.is_none() => {
-                    tracing::info!(member = %self.member, address = found.address, "linked");
+                    tracing::info!(member = %self.member, address = found.address, version = found.version, "linked");
                     listing = Some(self.bench.linked.list(&self.member, calls.clone()));
                     continue;
                 }
