@@ -14,10 +14,12 @@ mod doctor;
 mod estop;
 mod evidence;
 mod export;
+mod extensions;
 mod failure;
 mod follow;
 mod input;
 mod interrupt;
+mod keys;
 mod labels;
 mod ledger;
 pub mod output;
@@ -107,6 +109,10 @@ pub enum Command {
     Bench(Verbs<access::Bench>),
     /// Show the facility's settings, or replace them with a file's
     Settings(access::Settings),
+    /// Sign and pin an organisation's own classes, events and data
+    Extensions(Verbs<extensions::Extensions>),
+    /// Make a key that signs extension profiles and registry records
+    Keygen(keys::Keygen),
     /// Save all that `restore` needs, secrets included
     Backup(backup::Backup),
     /// Serve the facility to an agent host, as MCP on stdin and stdout
@@ -159,6 +165,8 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Member(it) => verbs!(it),
         Command::Bench(it) => verbs!(it),
         Command::Settings(it) => (it.connection.json, it.run().await),
+        Command::Extensions(it) => (it.connection.json, it.verb.run(&it.connection).await),
+        Command::Keygen(it) => (false, it.run()),
         Command::Backup(it) => (it.connection.json, it.run().await),
         Command::Arm(it) => (it.connection.json, it.run(true).await),
         Command::Disarm(it) => (it.connection.json, it.run(false).await),

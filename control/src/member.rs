@@ -9,6 +9,7 @@ mod backup;
 mod custody;
 mod endpoint;
 mod export;
+mod extensions;
 mod gauges;
 mod held;
 mod leases;

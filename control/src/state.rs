@@ -23,6 +23,7 @@ use std::time::Duration;
 
 use fabric_facade::Directory;
 use fabric_schemas::evidence::{Genesis, Head};
+use fabric_schemas::extension::Pins;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{SessionChange, Sessions};
@@ -65,6 +66,7 @@ pub struct State {
     pub permits: Arc<Vec<Permit>>,
     pub leases: Arc<Leases>,
     pub topology: Arc<Topology>,
+    pub extensions: Arc<Pins>,
     pub plans: Arc<Plans>,
     pub benches: Arc<BTreeMap<Name, Arc<Bench>>>,
     /// The earlier holders of each bench's name, oldest first. Their keys are revoked.

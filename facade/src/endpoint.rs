@@ -10,6 +10,7 @@ use bytes::Bytes;
 use fabric_schemas::access::{Caller, Principal};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Bundle, ExportQuery};
+use fabric_schemas::extension::Pins;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::permit::{Issued, Permit, Petition};
 use fabric_schemas::quota::Notice;
@@ -53,6 +54,11 @@ pub trait Endpoint: Send + Sync + 'static {
     fn readiness(&self) -> Result<(), MhsError>;
 
     fn devices(&self) -> Arc<Directory>;
+
+    /// A bench by itself knows no extension profile.
+    fn extensions(&self) -> Arc<Pins> {
+        Arc::default()
+    }
 
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError>;
 

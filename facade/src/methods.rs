@@ -5,6 +5,7 @@ mod commands;
 mod delegated;
 mod discovery;
 mod evidence;
+mod extensions;
 mod grants;
 mod operations;
 mod outcomes;
@@ -121,6 +122,10 @@ methods! {
     "x-fabric.settings.get"       Anyone   Query  Unused   delegated::call;
     "x-fabric.settings.set"       Operator Effect Unused   delegated::call;
     "x-fabric.evidence.checkpoint" Anyone  Query  Unused   delegated::call;
+    "x-fabric.extensions.list"    Anyone   Query  Unused   extensions::list;
+    "x-fabric.extensions.pin"     Operator Effect Unused   extensions::pin;
+    "x-fabric.extensions.unpin"   Operator Effect Unused   delegated::call;
+    "x-fabric.extensions.publish" Session  Effect Required extensions::publish;
     "x-fabric.tokens.create"      Operator Effect Unused   delegated::call;
     "x-fabric.tokens.list"        Operator Query  Unused   delegated::call;
     "x-fabric.tokens.revoke"      Operator Effect Unused   delegated::call;

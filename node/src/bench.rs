@@ -169,6 +169,15 @@ impl Bench {
                 }
                 reply(())
             }
+            BenchCall::Publish {
+                device_id,
+                by,
+                event,
+                extension,
+            } => {
+                let device = self.device(&device_id)?;
+                device.publish(by, &event, extension, deadline).await
+            }
             BenchCall::Compare(lineage) => reply(self.compare(lineage).await?),
             BenchCall::SafetyStatus {
                 device_ids,

@@ -97,6 +97,7 @@ impl Device {
 
     /// Enters in a receipt what its command was allowed by, and what its reader should be told.
     fn note_terms(&self, receipt: &mut Receipt, command: &Command, binding: &BindingContract) {
+        (receipt.vendor.fabric.extensions).clone_from(&command.extensions);
         let (clearance, notes) = (&command.clearance, &mut receipt.vendor.other);
         if let Some((permit, _)) = &clearance.permit
             && binding.purpose == Purpose::Effect
@@ -241,6 +242,11 @@ impl Job {
             envelope::screen(rules, &live.ledger, self.request(&live), now_ms)?;
         }
         let command = self.binding.check(input)?;
+        if let Some(objection) = &self.command.clearance.objection
+            && !operation.nature.urgent
+        {
+            return Err(objection.clone().into());
+        }
         if !operation.nature.urgent {
             held.place = Some(device.take_place(&self.command)?);
         }

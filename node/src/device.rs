@@ -3,6 +3,7 @@
 mod introduction;
 mod monitor;
 mod orders;
+mod publish;
 mod reading;
 mod reset;
 mod safe_state;

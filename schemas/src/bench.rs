@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::access::Principal;
 use crate::events::{Event, Selector};
 use crate::evidence::Head;
+use crate::extension::Use;
 use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Quality, ReadingSource};
 use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
 use crate::orders::{Custody, Orders};
@@ -20,7 +21,7 @@ use crate::quota::{Limit, Override, Threshold};
 use crate::receipt::{Progress, Status};
 use crate::stop::StopOrder;
 use crate::{
-    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Labels, Object, OperationId, PermitId,
+    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Labels, MhsError, Object, OperationId, PermitId,
     ResourceId, SessionId, SubscriptionId, Timestamp,
 };
 
@@ -72,6 +73,13 @@ pub enum BenchCall {
         device_id: DeviceId,
         by: Actor,
         command_id: CommandId,
+    },
+    /// Records an extension profile's event, and tells the device's subscribers. Answer: a receipt.
+    Publish {
+        device_id: DeviceId,
+        by: Actor,
+        event: String,
+        extension: Use,
     },
     /// Answer: [`Snapshot`].
     Snapshot { device_id: DeviceId },
@@ -152,6 +160,7 @@ impl BenchCall {
                     | Self::GetCommand(_)
                     | Self::Reconcile(_)
                     | Self::Resolve { .. }
+                    | Self::Publish { .. }
             )
     }
 
@@ -198,6 +207,8 @@ pub struct Command {
     /// The W3C context of the span that sent it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extensions: Vec<Use>,
     pub clearance: Clearance,
 }
 
@@ -217,6 +228,9 @@ pub struct Clearance {
     /// The member holds the answer until the record has the receipt.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_quorum: bool,
+    /// Why an extension profile refuses it. Only the bench can tell a retry, which gets its receipt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub objection: Option<MhsError>,
 }
 
 impl Default for Clearance {
@@ -228,6 +242,7 @@ impl Default for Clearance {
             overridden: None,
             term: None,
             awaits_quorum: false,
+            objection: None,
         }
     }
 }

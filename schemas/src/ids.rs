@@ -318,6 +318,8 @@ impl CapabilityId {
     pub const SAFE_STATE: &str = "x-cap.labfabric.safe_state.v1";
     /// The record of a principal that passed a soft threshold.
     pub const ALERT: &str = "x-cap.labfabric.alert.v1";
+    /// An event of an extension profile.
+    pub const EVENT: &str = "x-cap.labfabric.event.v1";
     /// What an operator approves by taking responsibility for a session on R3 equipment.
     pub const SUPERVISE: &str = "x-cap.labfabric.supervise.v1";
 

@@ -26,7 +26,7 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 18] = files![
+static FILES: [File; 19] = files![
     "bench-config",
     "capability",
     "control-config",
@@ -36,6 +36,7 @@ static FILES: [File; 18] = files![
     "error",
     "event",
     "evidence-bundle",
+    "extension",
     "permit",
     "plan",
     "profile",

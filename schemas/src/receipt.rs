@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::access::{Principal, WirePrincipal};
 use crate::evidence::Link;
+use crate::extension::Use;
 use crate::manifest::{DeviceState, Mode, RiskClass};
 use crate::permit::Consent;
 use crate::session::Session;
@@ -245,6 +246,9 @@ pub struct Origin {
     /// Those of the session in which it was made.
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// The command's `x-extensions`, as they were sent.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub extensions: Vec<Use>,
     /// The bench that wrote the receipt. Absent from the cluster's own receipts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bench: Option<Name>,

@@ -60,12 +60,12 @@ impl Desk {
             .await?)
     }
 
-    async fn device(&self, name: &str) -> Result<DeviceId, Failure> {
+    pub(super) async fn device(&self, name: &str) -> Result<DeviceId, Failure> {
         Directory::fetch(&self.client).await?.find(name)
     }
 
     /// Prints an answer. One that a bench has yet to hear of is not a success.
-    fn show(&self, answer: &Value, for_people: impl FnOnce(&Value)) -> Outcome {
+    pub(super) fn show(&self, answer: &Value, for_people: impl FnOnce(&Value)) -> Outcome {
         match self.json {
             true => output::json(answer),
             false => for_people(answer),

@@ -12,7 +12,7 @@ use super::input::Typed;
 use super::interrupt::Interrupts;
 use super::labels::Labelled;
 use super::session::Session;
-use super::{Connection, Failure, access, directory, receipt};
+use super::{Connection, Failure, access, directory, extensions, receipt};
 
 #[derive(clap::Args)]
 #[command(
@@ -79,6 +79,10 @@ pub struct How {
     #[arg(long, value_name = "ID")]
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<String>,
+    /// An extension profile that the command depends on, and its data, as JSON or @FILE
+    #[arg(long = "extension", value_name = "JSON", value_parser = extensions::read_use)]
+    #[serde(rename = "x-extensions", skip_serializing_if = "Vec::is_empty")]
+    extensions: Vec<Value>,
     /// Act in this session, not in a new one
     #[arg(long, value_name = "ID", conflicts_with = "labels")]
     #[serde(skip)]

@@ -46,7 +46,7 @@ impl<'a> Typed<'a> {
     }
 }
 
-fn read_object(argument: &str) -> Result<Object, Failure> {
+pub fn read_object(argument: &str) -> Result<Object, Failure> {
     let text = match argument.strip_prefix('@') {
         Some(file) => read_text(Path::new(file))?,
         None => argument.to_owned(),

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
-use super::{Failure, discover};
+use super::{Failure, discover, extensions};
 
 #[derive(clap::Args)]
 pub struct Validate {
@@ -42,6 +42,7 @@ enum Kind {
     Plan,
     Settings,
     Endpoints,
+    Extension,
     Permit,
     Receipt,
     Device,
@@ -66,6 +67,7 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
 ];
 const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["receipt_id"], Kind::Receipt),
+    (&["approved_by", "critical"], Kind::Extension),
     (&["permit_id"], Kind::Permit),
     (&["bundle_version"], Kind::EvidenceBundle),
     (&["measures"], Kind::Reference),
@@ -189,6 +191,7 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
         Kind::Settings => source
             .parse_versioned::<Settings>(settings::VERSION)
             .map(drop),
+        Kind::Extension => extensions::read(path).map(drop),
         Kind::Plan => plan::read(source).map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {

@@ -4,6 +4,7 @@ mod access;
 mod acting;
 mod doctor;
 mod draining;
+mod extensions;
 mod labels;
 mod mishaps;
 mod offline;

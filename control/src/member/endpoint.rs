@@ -10,6 +10,7 @@ use fabric_facade::{Directory, Endpoint, Errand, Role};
 use fabric_schemas::access::{Caller, Principal, token_hash};
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::evidence::{Bundle, ExportQuery};
+use fabric_schemas::extension::Pins;
 use fabric_schemas::permit::{Issued, Permit, Petition};
 use fabric_schemas::quota::{Limit, Notice};
 use fabric_schemas::session::{Session, SessionChange};
@@ -64,6 +65,10 @@ impl Endpoint for Member {
 
     fn devices(&self) -> Arc<Directory> {
         self.cluster.state().directory
+    }
+
+    fn extensions(&self) -> Arc<Pins> {
+        self.cluster.state().extensions
     }
 
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
@@ -212,6 +217,8 @@ impl Endpoint for Member {
                 .and_then(|it| answer(it.settings)),
             "settings.set" => self.set_settings(it).await,
             "evidence.checkpoint" => self.checkpoint().await,
+            "extensions.pin" => self.pin_extension(it).await,
+            "extensions.unpin" => self.unpin_extension(it).await,
             "tokens.create" => self.create_token(it).await,
             "tokens.list" => self.list_tokens(),
             "tokens.revoke" => self.revoke_token(it).await,

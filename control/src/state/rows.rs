@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fabric_schemas::extension::Pins;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::plan::PlanId;
@@ -32,6 +33,7 @@ pub enum Key {
     Request(RequestId),
     Plan(PlanId),
     Course(PlanId),
+    Extensions,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +54,7 @@ pub enum Row {
     Request(RequestId, Answered),
     Plan(Arc<Charter>),
     Course(PlanId, Arc<Course>),
+    Extensions(Arc<Pins>),
 }
 
 impl Machine {
@@ -73,6 +76,7 @@ impl Machine {
             Key::Permits => Row::Permits(state.permits.clone()),
             Key::Leases => Row::Leases(state.leases.clone()),
             Key::Topology => Row::Topology(state.topology.clone()),
+            Key::Extensions => Row::Extensions(state.extensions.clone()),
             Key::Request(id) => Row::Request(*id, self.answered.get(id)?.clone()),
             Key::Plan(id) => Row::Plan(state.plans.get(id)?.charter.clone()),
             Key::Course(id) => Row::Course(*id, state.plans.get(id)?.course.clone()),
@@ -106,6 +110,7 @@ impl FromIterator<Row> for Machine {
                 Row::Permits(permits) => state.permits = permits,
                 Row::Leases(leases) => state.leases = leases,
                 Row::Topology(topology) => state.topology = topology,
+                Row::Extensions(pins) => state.extensions = pins,
                 Row::Plan(charter) => charters.push(charter),
                 Row::Course(id, course) => drop(courses.insert(id, course)),
                 Row::Request(id, answered) => {

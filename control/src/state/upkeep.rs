@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fabric_schemas::evidence::Head;
+use fabric_schemas::extension::{Pin, Uri};
 use fabric_schemas::permit::Subject;
 use fabric_schemas::settings::Settings;
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
@@ -22,6 +23,8 @@ pub enum Upkeep {
     Fork(Name, PublicKey, String),
     Set(Settings),
     Archive(Head),
+    Pin(Box<Pin>),
+    Unpin(Uri, u64),
 }
 
 impl State {
@@ -64,6 +67,16 @@ impl State {
                 return Ok(Outcome::Unchanged);
             }
             Upkeep::Archive(head) => self.alter_facility(effects)?.archived = head,
+            Upkeep::Pin(pin) => {
+                if !Arc::make_mut(&mut self.extensions).pin(*pin)? {
+                    return Ok(Outcome::Unchanged);
+                }
+                effects.changed.insert(Key::Extensions);
+            }
+            Upkeep::Unpin(uri, major) => {
+                Arc::make_mut(&mut self.extensions).unpin(&uri, major)?;
+                effects.changed.insert(Key::Extensions);
+            }
         }
         Ok(Outcome::Done)
     }

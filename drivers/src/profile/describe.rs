@@ -163,6 +163,7 @@ fn action(file: &File, resource: &Resource, action: &Action) -> Binding {
         binding.constraints.cancellable = Some(action.until.is_some());
     }
     binding.guards.idempotent = action.idempotent;
+    binding.guards.extension = action.extension.clone();
     binding.guards.rates.extend(action.rate.clone());
     binding.guards.preconditions = action.preconditions.clone();
     for input in &action.inputs {

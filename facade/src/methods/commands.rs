@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::call::{invalid_param, only, resource};
-use super::{Call, InSession, Outcome, grants};
+use super::{Call, InSession, Outcome, extensions, grants};
 
 /// The longest `trace_id`, `permit_id` or `lease`.
 const MAX_LABEL_BYTES: usize = 256;
@@ -141,12 +141,19 @@ async fn send(
     if !binding.is_some_and(|binding| is_harmless(device, binding)) {
         call.authority()?;
     }
-    let input = match binding.is_some_and(|binding| is_stop(device, binding)) {
-        true => redact_value(input),
-        false => refuse_tokens(call).map(|()| input)?,
+    let mut clearance = clearance(call, device, binding, &terms);
+    let uses = extensions::used_by(call);
+    let (input, extensions) = match binding.is_some_and(|binding| is_stop(device, binding)) {
+        true => (redact_value(input), uses.unwrap_or_default()),
+        false => {
+            let (uses, pins) = (refuse_tokens(call).and(uses)?, call.endpoint.extensions());
+            clearance.objection = pins.admit_command(&uses, binding, &input).err();
+            (input, uses)
+        }
     };
     let command = Box::new(Command {
-        clearance: clearance(call, device, binding, &terms),
+        clearance,
+        extensions,
         by: call.actor()?,
         device_id: device.device_id.clone(),
         command_id: terms.command_id,
@@ -198,6 +205,7 @@ fn clearance(
             .cloned(),
         term: call.term,
         awaits_quorum: false,
+        objection: None,
     }
 }
 

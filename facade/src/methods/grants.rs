@@ -240,11 +240,24 @@ pub fn admit_read(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
 /// No binding stands for a reset. Whoever may act on the device may reset it, unless a grant
 /// denies just that.
 pub fn admit_reset(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
-    let reset = CapabilityId::literal(CapabilityId::RESET);
-    let is_denied =
-        |op| (caller.rule(op, device, &reset)).is_some_and(|it| it.effect == GrantEffect::Deny);
-    let may = |it: &Caller| it.may_act(device) && !is_denied(Verb::Invoke);
-    admit(caller, || format!("resetting {device}"), may)
+    admit_actor(caller, device, CapabilityId::RESET, "resetting")
+}
+
+pub fn admit_event(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
+    admit_actor(caller, device, CapabilityId::EVENT, "publishing events of")
+}
+
+/// For whoever may act on the device at all, unless a grant denies `class` by name.
+fn admit_actor(
+    caller: &Caller,
+    device: &DeviceId,
+    class: &'static str,
+    doing: &str,
+) -> Result<(), MhsError> {
+    let rule = caller.rule(Verb::Invoke, device, &CapabilityId::literal(class));
+    let is_denied = rule.is_some_and(|it| it.effect == GrantEffect::Deny);
+    let may = |it: &Caller| it.may_act(device) && !is_denied;
+    admit(caller, || format!("{doing} {device}"), may)
 }
 
 /// A restore can set any state, so it takes the free use of all that the device does.

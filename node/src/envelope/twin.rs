@@ -212,6 +212,7 @@ fn blank(by: &Actor, device_id: &DeviceId, binding: &BindingContract) -> Command
         lease: None,
         trace_id: None,
         traceparent: None,
+        extensions: Vec::new(),
         clearance: Clearance::default(),
     }
 }

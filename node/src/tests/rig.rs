@@ -90,6 +90,7 @@ pub fn command_of(by: Actor, class: &'static str, input: Value) -> Command {
         lease: None,
         trace_id: None,
         traceparent: None,
+        extensions: Vec::new(),
         clearance: Default::default(),
     }
 }

@@ -215,6 +215,7 @@ fn fill_extension(binding: &mut Binding) -> Result<(), MhsError> {
         CapabilityId::DESCRIBED,
         CapabilityId::SAFE_STATE,
         CapabilityId::ALERT,
+        CapabilityId::EVENT,
         CapabilityId::SUPERVISE,
     ];
     if reserved.contains(&id) {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::ResourceId;
+use crate::extension::Use;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,6 +24,9 @@ pub struct Guards {
     /// By input field.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub readback: BTreeMap<String, Readback>,
+    /// The extension profile that gives the command its meaning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extension: Option<Use>,
 }
 
 /// Within any `per_ms`, no two values of the field lie more than `max_change` apart.

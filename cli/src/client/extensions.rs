@@ -1,0 +1,121 @@
+//! `labfabric extensions`.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use fabric_schemas::extension::{Pin, Profile};
+use fabric_schemas::signer::Signer;
+use fabric_schemas::source::{Mistake, Source};
+use serde_json::{Value, json};
+
+use super::access::Desk;
+use super::failure::{Exit, Outcome};
+use super::input::read_object;
+use super::output::{self, word};
+use super::session::Session;
+use super::staged::Staged;
+use super::{Connection, DEADLINE_MS, keys};
+
+#[derive(clap::Subcommand)]
+pub enum Extensions {
+    /// Approve a profile: write its schema's digest and your signature into its file
+    Sign {
+        file: PathBuf,
+        /// The organisation's secret key, from `labfabric keygen`
+        #[arg(long, value_name = "FILE")]
+        key_file: PathBuf,
+    },
+    /// Have the facility know a signed profile, or a later version of it
+    Pin {
+        file: PathBuf,
+        /// The organisation's public key
+        #[arg(long)]
+        key: Signer,
+    },
+    /// Forget one major version of a profile
+    Unpin { uri: String, major: u64 },
+    /// List the pinned profiles
+    List,
+    /// Record one of a profile's events, and tell the device's subscribers
+    Publish {
+        device: String,
+        event: String,
+        /// The profile and the event's data, as JSON or @FILE
+        #[arg(long, value_name = "JSON", value_parser = read_use)]
+        extension: Value,
+    },
+}
+
+impl Extensions {
+    pub async fn run(&self, connection: &Connection) -> Outcome {
+        let desk = || Desk::at(connection);
+        match self {
+            Self::Sign { file, key_file } => sign(file, key_file),
+            Self::Pin { file, key } => {
+                let (profile, key, desk) = (read(file)?, *key, desk()?);
+                let pinned = desk.ask("extensions.pin", Pin { profile, key }).await?;
+                desk.show(&pinned, |it| {
+                    output::line(format!("pinned: {} {}", word(&it["uri"]), word(&it["version"])));
+                })
+            }
+            Self::Unpin { uri, major } => {
+                let (named, desk) = (json!({"uri": uri, "major": major}), desk()?);
+                let unpinned = desk.ask("extensions.unpin", named).await?;
+                desk.show(&unpinned, |_| output::line(format!("unpinned: {uri} {major}")))
+            }
+            Self::List => list(&desk()?).await,
+            Self::Publish {
+                device,
+                event,
+                extension,
+            } => publish(&desk()?, device, event, extension).await,
+        }
+    }
+}
+
+/// One entry of `x-extensions`. The facility says what is wrong with its members.
+pub fn read_use(argument: &str) -> Result<Value, String> {
+    let object = read_object(argument).map_err(|failure| failure.error.message.clone())?;
+    Ok(object.into())
+}
+
+pub fn read(file: &Path) -> Result<Profile, Mistake> {
+    let source = Source::read(file, File::open(file))?;
+    let profile: Profile = source.parse_json()?;
+    profile.check().map_err(|why| source.mistake(why))?;
+    Ok(profile)
+}
+
+fn sign(file: &Path, key_file: &Path) -> Outcome {
+    let (mut profile, key) = (read(file)?, keys::read(key_file)?);
+    profile.sign(&key);
+    let mut staged = Staged::create(file)?;
+    staged.write(format!("{:#}\n", json!(profile)).as_bytes())?;
+    staged.commit()?;
+    let signer = Signer(key.verifying_key());
+    output::line(format!("{} {} is signed by {signer}", profile.uri, profile.version));
+    Ok(Exit::Success)
+}
+
+async fn list(desk: &Desk) -> Outcome {
+    let pinned = desk.ask("extensions.list", json!({})).await?;
+    let header = ["URI", "VERSION", "CRITICAL", "APPROVED BY", "KEY"];
+    desk.show_list(&pinned, "extensions", header, |pin| {
+        let it = &pin["profile"];
+        [&it["uri"], &it["version"], &it["critical"], &it["approved_by"], &pin["key"]].map(word)
+    })
+}
+
+async fn publish(desk: &Desk, device: &str, event: &str, extension: &Value) -> Outcome {
+    let (devices, labels) = ([desk.device(device).await?], Default::default());
+    let session = Session::enter(&desk.client, None, &devices, &labels, None).await?;
+    let params = json!({
+        "session_id": session.id, "device_id": devices[0], "deadline_ms": DEADLINE_MS,
+        "event": event, "extension": extension,
+    });
+    let published = desk.ask("extensions.publish", params).await;
+    session.leave().await;
+    desk.show(&published?, |receipt| {
+        output::line(format!("recorded: {}", word(&receipt["receipt_id"])));
+    })
+}
