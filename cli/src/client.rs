@@ -7,6 +7,7 @@ mod backup;
 mod bridge;
 mod checkpoint;
 mod commands;
+mod conform;
 mod connection;
 mod directory;
 mod discover;
@@ -19,7 +20,7 @@ mod failure;
 mod follow;
 mod input;
 mod interrupt;
-mod keys;
+pub mod keys;
 mod labels;
 mod ledger;
 pub mod output;
@@ -28,6 +29,7 @@ mod plan;
 mod progress;
 mod read;
 mod receipt;
+mod registry;
 mod report;
 mod reset;
 mod script;
@@ -111,7 +113,7 @@ pub enum Command {
     Settings(access::Settings),
     /// Sign and pin an organisation's own classes, events and data
     Extensions(Verbs<extensions::Extensions>),
-    /// Make a key that signs extension profiles and registry records
+    /// Make a key that signs adapters, extension profiles and registry records
     Keygen(keys::Keygen),
     /// Save all that `restore` needs, secrets included
     Backup(backup::Backup),
@@ -125,6 +127,10 @@ pub enum Command {
     Discover(discover::Discover),
     /// Check ports, certificates, clocks, disks, multicast, serial ports and the quorum
     Doctor(doctor::Doctor),
+    /// Test an OpenMHS endpoint, a profile or an adapter, and write a conformance report
+    Conform(conform::Conform),
+    /// Build, search and verify an index of packages, devices, adapters and conformance claims
+    Registry(registry::Registry),
     /// Check configuration files, profiles, site limits and OpenMHS documents, offline
     Validate(validate::Validate),
 }
@@ -173,6 +179,8 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Lockout(it) => (it.of_device.connection.json, it.run().await),
         Command::Discover(it) => (it.json, it.run().await),
         Command::Doctor(it) => (it.connection.json, it.run().await),
+        Command::Conform(it) => (it.connection.json, it.run().await),
+        Command::Registry(it) => (it.json, it.run().await),
         Command::Validate(it) => (it.json, it.run()),
     };
     match (outcome, output::fault()) {

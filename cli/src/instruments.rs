@@ -20,7 +20,7 @@ pub enum Command {
     /// Start, check and try out an instrument's profile
     #[command(subcommand)]
     Profile(ProfileCommand),
-    /// Make a signing key, and sign an adapter
+    /// Sign an adapter
     #[command(subcommand)]
     Adapter(adapter::Command),
     /// Print the manifest of another OpenMHS endpoint's device, for a bench to bridge it

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use clap::value_parser;
 use tokio_util::sync::CancellationToken;
 
-use self::attach::Attachment;
+pub use self::attach::Attachment;
 pub use self::facility::{Facility, persist};
 pub use self::readiness::Status;
 use crate::{NOTICE, init, shell};

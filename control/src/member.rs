@@ -6,6 +6,7 @@ mod approvals;
 mod archive;
 mod artifacts;
 mod backup;
+mod conformance;
 mod custody;
 mod endpoint;
 mod export;

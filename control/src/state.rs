@@ -67,6 +67,8 @@ pub struct State {
     pub leases: Arc<Leases>,
     pub topology: Arc<Topology>,
     pub extensions: Arc<Pins>,
+    /// The last conformance report that an operator recorded.
+    pub report: Option<Arc<serde_json::Value>>,
     pub plans: Arc<Plans>,
     pub benches: Arc<BTreeMap<Name, Arc<Bench>>>,
     /// The earlier holders of each bench's name, oldest first. Their keys are revoked.

@@ -3,6 +3,7 @@
 mod adapter;
 mod address;
 pub mod bridge;
+pub mod cable;
 mod child;
 mod credentials;
 mod driver;
@@ -29,7 +30,6 @@ mod web;
 mod wire;
 
 pub use adapter::Permissions;
-pub use adapter::signature::generate_key;
 pub use address::{Address, InvalidAddress};
 pub use credentials::Credentials;
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};

@@ -19,6 +19,7 @@ use self::driver::ProfileDriver;
 use self::file::File;
 pub(crate) use self::file::Kind;
 use crate::adapter::signature;
+use crate::cable::Cable;
 use crate::wire::{Line, Needs};
 use crate::{Address, Driver, Permissions, Site};
 
@@ -115,6 +116,22 @@ impl Profile {
         Digest::of_bytes(format!("{parsed:?} {code:?}").as_bytes())
     }
 
+    /// What a conformance report is about: its text, and its adapter's signed code.
+    pub fn digest(&self) -> Digest {
+        let code = (self.file.adapter.as_ref()).and_then(|_| signature::claimed_files(&self.origin));
+        Digest::of_json(&(self.text(), code))
+    }
+
+    /// Who its adapter's signature says that it is by. None if it has no adapter.
+    pub fn claimed_signer(&self) -> Option<Result<String, String>> {
+        (self.file.adapter.as_ref()).map(|_| signature::claimed_signer(&self.origin))
+    }
+
+    /// A cable to its instrument. `folder` gets the name of a serial one.
+    pub async fn cable(&self, to: &Address, folder: &Path) -> std::io::Result<Cable> {
+        Cable::lay(to, self.file.serial, folder).await
+    }
+
     /// The key of its protocol's table.
     pub fn protocol(&self) -> &'static str {
         self.file.protocol().name()
@@ -129,12 +146,12 @@ impl Profile {
     }
 
     /// Signs an adapter's manifest and files, and returns the public key.
-    pub fn sign(&self, key_pem: &str) -> Result<String, String> {
+    pub fn sign(&self, key: &ed25519_dalek::SigningKey) -> Result<String, String> {
         let adapter = self.file.adapter.as_ref();
         signature::sign(
             &self.origin,
             adapter.ok_or("it has no `[adapter]`")?,
-            key_pem,
+            key,
         )
     }
 

@@ -23,7 +23,7 @@ use serde_json::Value;
 use crate::faults::{Fault, Injection};
 use crate::{Driver, DriverError, Execution, Sample};
 
-pub const KINDS: &[&str] = &["register", "laser", "stage", "thermo", "world"];
+pub const KINDS: &[&str] = &["register", "fuse", "laser", "stage", "thermo", "world"];
 
 /// How long a device whose reply was lost is waited for.
 const REPLY_TIMEOUT: Duration = Duration::from_millis(500);
@@ -32,6 +32,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_millis(500);
 pub fn build(kind: &str) -> Option<Arc<dyn Driver>> {
     Some(match kind {
         "register" => Arc::new(register::Register::new()),
+        "fuse" => Arc::new(register::Register::fused()),
         "laser" => Arc::new(laser::Laser::new()),
         "stage" => Arc::new(stage::Stage::new()),
         "thermo" => Arc::new(thermo::Thermo::new()),

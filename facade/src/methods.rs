@@ -2,6 +2,7 @@
 
 mod call;
 mod commands;
+mod conformance;
 mod delegated;
 mod discovery;
 mod evidence;
@@ -101,6 +102,7 @@ methods! {
     "mhs.safety.permit"           Session  Effect Unused   permits::request;
     "mhs.evidence.export"         Anyone   Query  Unused   evidence::export;
     "mhs.evidence.verify"         Anyone   Query  Unused   evidence::verify;
+    "mhs.conformance.report"      Anyone   Query  Unused   conformance::report;
     "mhs.composition.run"         Session  Effect Required delegated::in_session;
     "x-fabric.plans.preflight"    Session  Query  Unused   delegated::in_session;
     "x-fabric.plans.get"          Anyone   Query  Unused   delegated::call;
@@ -122,6 +124,7 @@ methods! {
     "x-fabric.settings.get"       Anyone   Query  Unused   delegated::call;
     "x-fabric.settings.set"       Operator Effect Unused   delegated::call;
     "x-fabric.evidence.checkpoint" Anyone  Query  Unused   delegated::call;
+    "x-fabric.conformance.record" Operator Effect Unused   delegated::call;
     "x-fabric.extensions.list"    Anyone   Query  Unused   extensions::list;
     "x-fabric.extensions.pin"     Operator Effect Unused   extensions::pin;
     "x-fabric.extensions.unpin"   Operator Effect Unused   delegated::call;

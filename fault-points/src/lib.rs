@@ -59,11 +59,27 @@ pub fn create_database(
     builder: &redb::Builder,
     path: &std::path::Path,
 ) -> Result<redb::Database, redb::DatabaseError> {
+    create_whole(builder, path)?;
     #[cfg(debug_assertions)]
     if armed::is_listening() {
         return builder.create_with_backend(disk::Disk::open(path)?);
     }
     builder.create(path)
+}
+
+/// redb refuses a file whose creation was cut short, so a new one gets its name only once it is whole.
+#[cfg(feature = "database")]
+fn create_whole(builder: &redb::Builder, path: &std::path::Path) -> Result<(), redb::DatabaseError> {
+    let folder = std::fs::File::open(path.with_file_name("."))?;
+    folder.lock()?;
+    if !path.try_exists()? {
+        let draft = path.with_added_extension("new");
+        std::fs::File::create(&draft)?;
+        drop(builder.create(&draft)?);
+        std::fs::rename(draft, path)?;
+        folder.sync_all()?;
+    }
+    Ok(())
 }
 
 /// Opens or creates a plain file, on the disk that [`create_database`] uses.

@@ -131,6 +131,6 @@ def test_only_what_the_named_key_signed_is_run(wiring, facility, name):
     with pytest.raises(Refused, match="has changed since it was signed"):
         device.read()
 
-    succeed("adapter", "keygen", folder / "other")
+    succeed("keygen", folder / "other")
     succeed("adapter", "sign", folder / "oven.toml", "--key", folder / "other")
     assert "not signed by the key" in refusal()

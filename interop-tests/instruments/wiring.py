@@ -68,7 +68,7 @@ def sign_adapter(folder, text):
     text = text.replace("environment = []", 'environment = ["PYTHONPATH"]')
     (folder / "oven.toml").write_text(text + ADAPTER_FACTS)
     if not (folder / "key").exists():
-        succeed("adapter", "keygen", folder / "key")
+        succeed("keygen", folder / "key")
     signed_by = succeed("adapter", "sign", folder / "oven.toml", "--key", folder / "key")
     return f'profile = "{folder}/oven.toml"\n{signed_by}'
 

@@ -15,6 +15,11 @@ const PREFIX: &str = "sha256:";
 pub struct Digest(pub [u8; 32]);
 
 impl Digest {
+    /// Without its `sha256:`, for the name of a file.
+    pub fn hex(&self) -> String {
+        hex::encode(self.0)
+    }
+
     pub fn of_bytes(bytes: &[u8]) -> Self {
         Self(Sha256::digest(bytes).into())
     }

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod bench;
 pub mod catalogue;
+pub mod conformance;
 pub mod contract;
 pub mod digest;
 pub mod discovery;

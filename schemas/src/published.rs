@@ -26,9 +26,10 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 19] = files![
+static FILES: [File; 20] = files![
     "bench-config",
     "capability",
+    "conformance-report",
     "control-config",
     "definitions",
     "device",

@@ -1,4 +1,4 @@
-//! The keys with which organisations sign extension profiles and registry records.
+//! The keys with which organisations sign adapters, extension profiles and registry records.
 
 use std::fmt;
 use std::str::FromStr;

@@ -116,6 +116,9 @@ impl Span {
 
 /// None unless it is a valid W3C `traceparent`.
 fn remote(traceparent: &str) -> Option<Context> {
+    // The propagator takes numbers of any width.
+    let widths = traceparent.split('-').map(str::len).take(4);
+    widths.eq([2, 32, 16, 2]).then_some(())?;
     let headers = HashMap::from([(TRACEPARENT.to_owned(), traceparent.to_owned())]);
     let context = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
     context.has_active_span().then_some(context)
@@ -156,7 +159,9 @@ mod tests {
         let span = Span::serve("call", Some(&parent), Some("run 7"));
         assert_eq!(span.traceparent().as_ref(), Some(&parent));
         assert_eq!(span.trace_id().as_deref(), Some(TRACE));
-        let broken = Span::serve("call", Some(&parent[1..]), None);
-        assert_eq!((broken.traceparent(), broken.trace_id()), (None, None));
+        for broken in [&parent[1..], &parent.replace("-00f0", "-f0"), "00"] {
+            let broken = Span::serve("call", Some(broken), None);
+            assert_eq!((broken.traceparent(), broken.trace_id()), (None, None));
+        }
     }
 }

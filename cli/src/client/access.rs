@@ -113,7 +113,7 @@ pub(super) fn paths(ids: &Value) -> String {
 }
 
 /// Reads an argument that is one of the wire's words.
-fn wire_word<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+pub(super) fn wire_word<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     serde_json::from_value(text.replace('-', "_").into()).map_err(|error| error.to_string())
 }
 

@@ -23,14 +23,14 @@ pub enum Extensions {
         file: PathBuf,
         /// The organisation's secret key, from `labfabric keygen`
         #[arg(long, value_name = "FILE")]
-        key_file: PathBuf,
+        key: PathBuf,
     },
     /// Have the facility know a signed profile, or a later version of it
     Pin {
         file: PathBuf,
         /// The organisation's public key
         #[arg(long)]
-        key: Signer,
+        signed_by: Signer,
     },
     /// Forget one major version of a profile
     Unpin { uri: String, major: u64 },
@@ -50,10 +50,10 @@ impl Extensions {
     pub async fn run(&self, connection: &Connection) -> Outcome {
         let desk = || Desk::at(connection);
         match self {
-            Self::Sign { file, key_file } => sign(file, key_file),
-            Self::Pin { file, key } => {
-                let (profile, key, desk) = (read(file)?, *key, desk()?);
-                let pinned = desk.ask("extensions.pin", Pin { profile, key }).await?;
+            Self::Sign { file, key } => sign(file, key),
+            Self::Pin { file, signed_by } => {
+                let (profile, signed_by, desk) = (read(file)?, *signed_by, desk()?);
+                let pinned = desk.ask("extensions.pin", Pin { profile, signed_by }).await?;
                 desk.show(&pinned, |it| {
                     output::line(format!("pinned: {} {}", word(&it["uri"]), word(&it["version"])));
                 })
@@ -99,10 +99,10 @@ fn sign(file: &Path, key_file: &Path) -> Outcome {
 
 async fn list(desk: &Desk) -> Outcome {
     let pinned = desk.ask("extensions.list", json!({})).await?;
-    let header = ["URI", "VERSION", "CRITICAL", "APPROVED BY", "KEY"];
+    let header = ["URI", "VERSION", "CRITICAL", "APPROVED BY", "SIGNED BY"];
     desk.show_list(&pinned, "extensions", header, |pin| {
         let it = &pin["profile"];
-        [&it["uri"], &it["version"], &it["critical"], &it["approved_by"], &pin["key"]].map(word)
+        [&it["uri"], &it["version"], &it["critical"], &it["approved_by"], &pin["signed_by"]].map(word)
     })
 }
 

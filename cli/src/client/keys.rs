@@ -12,7 +12,7 @@ use fabric_schemas::source::Mistake;
 use super::connection::read_text;
 use super::failure::{Exit, Outcome};
 use super::staged::Staged;
-use super::{Failure, output};
+use super::output;
 
 #[derive(clap::Args)]
 pub struct Keygen {
@@ -28,15 +28,16 @@ impl Keygen {
             let mut staged = Staged::create_secret(&self.file)?;
             staged.write(pem.as_bytes())?;
             staged.commit()?;
+            output::note("Keep this key secret, and away from the benches.");
         }
         output::line(Signer(read(&self.file)?.verifying_key()).to_string());
         Ok(Exit::Success)
     }
 }
 
-pub fn read(path: &Path) -> Result<SigningKey, Failure> {
+pub fn read(path: &Path) -> Result<SigningKey, Mistake> {
     SigningKey::from_pkcs8_pem(read_text(path)?.trim()).map_err(|_| {
-        let message = format!("{} is not an Ed25519 key in PKCS #8 PEM", path.display());
-        Failure::usage(message, "Make one with `labfabric keygen FILE`.")
+        let why = "it is not an Ed25519 private key in PEM; `labfabric keygen` makes one";
+        Mistake::new(path.display(), why)
     })
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use fabric_config::{BenchConfig, ControlConfig};
 use fabric_drivers::Profile;
 use fabric_node::NodeError;
+use fabric_schemas::conformance::Report;
 use fabric_schemas::settings::{self, Settings};
 use fabric_schemas::site_limits::SiteLimits;
 use fabric_schemas::source::{Mistake, Source};
@@ -43,6 +44,7 @@ enum Kind {
     Settings,
     Endpoints,
     Extension,
+    ConformanceReport,
     Permit,
     Receipt,
     Device,
@@ -68,6 +70,7 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
 const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["receipt_id"], Kind::Receipt),
     (&["approved_by", "critical"], Kind::Extension),
+    (&["report_digest"], Kind::ConformanceReport),
     (&["permit_id"], Kind::Permit),
     (&["bundle_version"], Kind::EvidenceBundle),
     (&["measures"], Kind::Reference),
@@ -192,6 +195,7 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
             .parse_versioned::<Settings>(settings::VERSION)
             .map(drop),
         Kind::Extension => extensions::read(path).map(drop),
+        Kind::ConformanceReport => (Report::check(&document(source)?).map(drop)).map_err(|why| source.mistake(why)),
         Kind::Plan => plan::read(source).map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {

@@ -15,8 +15,10 @@ pub struct Attachment {
     pub name: Name,
     /// A bundled profile's name, or an absolute path.
     pub profile: String,
-    pub address: Address,
+    pub address: Option<Address>,
     pub mode: Mode,
+    /// Any other keys of its `[[device]]`.
+    pub more: toml::Table,
 }
 
 impl FromStr for Attachment {
@@ -51,8 +53,9 @@ impl FromStr for Attachment {
         Ok(Self {
             name,
             profile,
-            address,
+            address: Some(address),
             mode,
+            more: toml::Table::new(),
         })
     }
 }

@@ -48,11 +48,9 @@ impl Facility {
                      attach a copy of the profile with another `name`",
                     one.name
                 );
-                ensure!(
-                    earlier.address != one.address,
-                    "{} is attached twice",
-                    one.address
-                );
+                if let Some(address) = &one.address {
+                    ensure!(earlier.address != one.address, "{address} is attached twice");
+                }
             }
         }
         let folder = Folder::claim(&options.dir)?;

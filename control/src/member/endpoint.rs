@@ -202,6 +202,7 @@ impl Endpoint for Member {
             "mhs.operations.get" | "mhs.operations.cancel" => {
                 return self.plan_as_operation(it).await;
             }
+            "mhs.conformance.report" => return self.cluster.state().report.map(answer),
             _ => {}
         }
         Some(match errand.method.strip_prefix("x-fabric.")? {
@@ -217,6 +218,7 @@ impl Endpoint for Member {
                 .and_then(|it| answer(it.settings)),
             "settings.set" => self.set_settings(it).await,
             "evidence.checkpoint" => self.checkpoint().await,
+            "conformance.record" => self.record_report(it).await,
             "extensions.pin" => self.pin_extension(it).await,
             "extensions.unpin" => self.unpin_extension(it).await,
             "tokens.create" => self.create_token(it).await,

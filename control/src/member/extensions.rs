@@ -22,7 +22,7 @@ struct Major {
 impl Member {
     pub(super) async fn pin_extension(&self, errand: &Errand<'_>) -> Answer {
         let pin: Pin = errand.params()?;
-        pin.profile.verify(&pin.key).map_err(|why| {
+        pin.profile.verify(&pin.signed_by).map_err(|why| {
             MhsError::new(Code::InvalidParams, format!("the profile: {why}"))
                 .reason("extension_unverified")
                 .remedy("Ask the organisation for its signed profile and its public key.")

@@ -34,6 +34,7 @@ pub enum Key {
     Plan(PlanId),
     Course(PlanId),
     Extensions,
+    Report,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,6 +56,7 @@ pub enum Row {
     Plan(Arc<Charter>),
     Course(PlanId, Arc<Course>),
     Extensions(Arc<Pins>),
+    Report(Arc<serde_json::Value>),
 }
 
 impl Machine {
@@ -77,6 +79,7 @@ impl Machine {
             Key::Leases => Row::Leases(state.leases.clone()),
             Key::Topology => Row::Topology(state.topology.clone()),
             Key::Extensions => Row::Extensions(state.extensions.clone()),
+            Key::Report => Row::Report(state.report.clone()?),
             Key::Request(id) => Row::Request(*id, self.answered.get(id)?.clone()),
             Key::Plan(id) => Row::Plan(state.plans.get(id)?.charter.clone()),
             Key::Course(id) => Row::Course(*id, state.plans.get(id)?.course.clone()),
@@ -111,6 +114,7 @@ impl FromIterator<Row> for Machine {
                 Row::Leases(leases) => state.leases = leases,
                 Row::Topology(topology) => state.topology = topology,
                 Row::Extensions(pins) => state.extensions = pins,
+                Row::Report(report) => state.report = Some(report),
                 Row::Plan(charter) => charters.push(charter),
                 Row::Course(id, course) => drop(courses.insert(id, course)),
                 Row::Request(id, answered) => {

@@ -25,6 +25,7 @@ pub enum Upkeep {
     Archive(Head),
     Pin(Box<Pin>),
     Unpin(Uri, u64),
+    Report(Arc<serde_json::Value>),
 }
 
 impl State {
@@ -72,6 +73,10 @@ impl State {
                     return Ok(Outcome::Unchanged);
                 }
                 effects.changed.insert(Key::Extensions);
+            }
+            Upkeep::Report(report) => {
+                self.report = Some(report);
+                effects.changed.insert(Key::Report);
             }
             Upkeep::Unpin(uri, major) => {
                 Arc::make_mut(&mut self.extensions).unpin(&uri, major)?;

@@ -7,10 +7,8 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
-use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey};
-use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
-use fabric_schemas::ids::random_bytes;
+use ed25519_dalek::{Signature, Signer as _, SigningKey};
+use fabric_schemas::signer::Signer;
 use fabric_schemas::source::Source;
 use fabric_schemas::{Digest, json};
 use serde::{Deserialize, Serialize};
@@ -20,7 +18,6 @@ use super::Settings;
 use crate::profile::Origin;
 
 const VERSION: u32 = 1;
-const KEY_PREFIX: &str = "ed25519:";
 const MAX_FILE_BYTES: u64 = 256 * 1024 * 1024;
 const SIGN_AGAIN: &str = "if that is meant, run `labfabric adapter sign` on it again, and reload";
 
@@ -43,13 +40,6 @@ struct Signed {
     claim: Claim,
     signed_by: String,
     signature: String,
-}
-
-/// A new private key, as PKCS #8 in PEM.
-pub fn generate_key() -> Result<String, String> {
-    let pem = SigningKey::from_bytes(&random_bytes()).to_pkcs8_pem(LineEnding::LF);
-    pem.map(|pem| pem.to_string())
-        .map_err(|error| error.to_string())
 }
 
 pub(crate) fn path_of(origin: &Origin) -> Result<PathBuf, String> {
@@ -93,16 +83,11 @@ fn claim(origin: &Origin, settings: &Settings) -> Result<Claim, String> {
 }
 
 /// Writes the signature, and returns the public key as a bench's file names it.
-pub(crate) fn sign(origin: &Origin, settings: &Settings, key_pem: &str) -> Result<String, String> {
-    let key = SigningKey::from_pkcs8_pem(key_pem.trim());
-    let key = key.map_err(|_| "the key is not an Ed25519 private key in PEM")?;
+pub(crate) fn sign(origin: &Origin, settings: &Settings, key: &SigningKey) -> Result<String, String> {
     let claim = claim(origin, settings)?;
     let signed = Signed {
         signature: URL_SAFE_NO_PAD.encode(key.sign(json::canonical(&claim).as_bytes()).to_bytes()),
-        signed_by: format!(
-            "{KEY_PREFIX}{}",
-            URL_SAFE_NO_PAD.encode(key.verifying_key())
-        ),
+        signed_by: Signer(key.verifying_key()).to_string(),
         claim,
     };
     let written = fs::write(path_of(origin)?, format!("{:#}\n", json::to_value(&signed)));
@@ -124,6 +109,11 @@ pub(crate) fn claimed_files(origin: &Origin) -> Option<Files> {
     read(origin).ok().map(|signed| signed.claim.files)
 }
 
+/// Likewise.
+pub(crate) fn claimed_signer(origin: &Origin) -> Result<String, String> {
+    read(origin).map(|signed| signed.signed_by)
+}
+
 fn changed(what: &str) -> String {
     format!("the adapter's {what} has changed since it was signed; {SIGN_AGAIN}")
 }
@@ -143,10 +133,7 @@ pub(crate) fn verify(
     settings: &Settings,
     signed_by: &str,
 ) -> Result<Files, String> {
-    let key = signed_by
-        .strip_prefix(KEY_PREFIX)
-        .and_then(|text| VerifyingKey::try_from(&*URL_SAFE_NO_PAD.decode(text).ok()?).ok());
-    let key = key.ok_or("`signed_by` is no public key; `labfabric adapter sign` prints one")?;
+    let Signer(key) = (signed_by.parse()).map_err(|_| "`signed_by` is no public key; `labfabric adapter sign` prints one")?;
     let signed = read(origin)?;
     let signature = URL_SAFE_NO_PAD.decode(&signed.signature).ok();
     let signature = signature.and_then(|bytes| Signature::from_slice(&bytes).ok());

@@ -25,6 +25,14 @@ impl Register {
             state: Mutex::new(empty.into_iter().collect()),
         }
     }
+
+    /// One whose emergency stop cannot be undone (CORE-087).
+    pub fn fused() -> Self {
+        let mut register = Self::new();
+        register.description.display_name = "Fused register".to_owned();
+        register.description.safety.estop.terminal = Some("A stop blows its fuse.".to_owned());
+        register
+    }
 }
 
 #[async_trait]

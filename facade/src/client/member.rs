@@ -103,13 +103,24 @@ impl Member {
         self.http.get(self.url(path))
     }
 
-    pub async fn post(&self, request: Bytes, patience: Duration) -> Attempt<Vec<u8>> {
-        let request = (self.http.post(self.url("/mhs/v1/rpc")))
+    fn posting(&self, request: Bytes, patience: Duration) -> RequestBuilder {
+        (self.http.post(self.url("/mhs/v1/rpc")))
             .headers(self.credentials.clone())
             .header(CONTENT_TYPE, "application/json")
             .timeout(patience)
-            .body(request);
-        fetch(request, MAX_PAGE_TEXT_BYTES).await
+            .body(request)
+    }
+
+    pub async fn post(&self, request: Bytes, patience: Duration) -> Attempt<Vec<u8>> {
+        fetch(self.posting(request, patience), MAX_PAGE_TEXT_BYTES).await
+    }
+
+    /// [`Self::post`], whatever the status of the response.
+    pub async fn exchange(&self, request: Bytes, patience: Duration) -> Attempt<Vec<u8>> {
+        match self.posting(request, patience).send().await {
+            Ok(response) => read_body(response, MAX_PAGE_TEXT_BYTES).await,
+            Err(error) => failure(&error),
+        }
     }
 
     pub async fn call(&self, request: Bytes, patience: Duration) -> Attempt<RawJson> {

@@ -138,7 +138,6 @@ async fn methods_that_are_not_served_say_so() {
     let agent = server.user("agent");
     for method in [
         "mhs.registry.search",
-        "mhs.conformance.report",
         "x-fabric.no",
     ] {
         let error = agent.err(method, json!({})).await;

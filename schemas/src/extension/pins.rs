@@ -16,7 +16,7 @@ const MAX_PINS: usize = 64;
 pub struct Pin {
     pub profile: Profile,
     /// The operator names it. A key that came with the profile would prove nothing.
-    pub key: Signer,
+    pub signed_by: Signer,
 }
 
 /// One for each major version of a URI.
@@ -38,9 +38,9 @@ impl Pins {
     pub fn pin(&mut self, pin: Pin) -> Result<bool, MhsError> {
         let (uri, version) = (&pin.profile.uri, &pin.profile.version);
         let refuse = |reason, message| Err(MhsError::new(Code::InvalidParams, message).reason(reason));
-        for Pin { profile, key } in &self.0 {
+        for Pin { profile, signed_by: key } in &self.0 {
             let mut classes = pin.profile.schema.classes.keys();
-            if profile.uri == *uri && *key != pin.key {
+            if profile.uri == *uri && *key != pin.signed_by {
                 let message = format!("{uri} is pinned to the key {key}; unpin it to change keys");
                 return refuse("extension_key_changed", message);
             }

@@ -17,7 +17,7 @@ fn signed(seed: u8, alter: impl FnOnce(&mut Value)) -> Pin {
     let mut profile: Profile = serde_json::from_value(document).unwrap();
     profile.sign(&key(seed));
     let key = Signer(key(seed).verifying_key());
-    Pin { profile, key }
+    Pin { profile, signed_by: key }
 }
 
 fn at(version: &str) -> Pin {
@@ -41,10 +41,10 @@ fn reason<T>(outcome: Result<T, MhsError>) -> Value {
 
 #[test]
 fn a_signature_covers_every_member_of_a_profile() {
-    let Pin { profile, key } = at("1.0.0");
+    let Pin { profile, signed_by: key } = at("1.0.0");
     assert_eq!(profile.verify(&key), Ok(()));
     assert_eq!(published::validate("extension", &json!(profile)), Ok(()));
-    assert!(profile.verify(&signed(2, |_| ()).key).is_err());
+    assert!(profile.verify(&signed(2, |_| ()).signed_by).is_err());
     for (pointer, value) in [
         ("/uri", json!("urn:other")),
         ("/version", json!("1.0.1")),

@@ -19,7 +19,7 @@ fn operator(lab: &Lab, line: &str) -> Finished {
 fn sign(lab: &Lab, profile: &str) -> String {
     fs::write(lab.scratch.path().join("custody.json"), profile).unwrap();
     let key = operator(lab, "keygen quality.key").success();
-    operator(lab, "extensions sign custody.json --key-file quality.key").success();
+    operator(lab, "extensions sign custody.json --key quality.key").success();
     key.trim().to_owned()
 }
 
@@ -39,7 +39,7 @@ fn a_critical_profile_must_be_pinned_and_its_pin_outlives_every_process() {
     assert_eq!(refused["error"]["details"]["reason"], "extension_unknown");
 
     let key = sign(&lab, &EXAMPLE.replace("batch", "teleportation"));
-    let pin = format!("extensions pin custody.json --key {key}");
+    let pin = format!("extensions pin custody.json --signed-by {key}");
     operator(&lab, &pin).assert_failed(1, "teleportation");
     assert_eq!(sign(&lab, EXAMPLE), key);
     let other = operator(&lab, "keygen other.key").success();

@@ -1,0 +1,258 @@
+//! What the tests share: a session on a device, commands in it, and putting things back.
+
+use fabric_schemas::{CapabilityId, CommandId};
+use serde_json::{Value, json};
+
+use crate::Suite;
+use crate::subject::{Action, Device};
+use crate::verdict::{Step, Stop, blocked, expect, no_subject};
+use crate::wire::{self, Answer, Wire, code, status, tell, text};
+
+/// Long enough to be dispatched, and short enough to leave the work running.
+const BRIEF_DEADLINE_MS: u64 = 1500;
+const SESSION_TTL_S: u64 = 600;
+
+/// One of the suite's sessions, on one device.
+pub struct Visit<'a> {
+    pub wire: &'a Wire,
+    pub device: &'a Device,
+    pub session: Value,
+}
+
+/// A write or a command, with its id chosen.
+#[derive(Clone)]
+pub struct Order {
+    pub method: &'static str,
+    pub params: Value,
+}
+
+impl Order {
+    pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.params[name] = value.into();
+        self
+    }
+}
+
+impl<'a> Suite<'a> {
+    pub fn opening(&self, device: &Device) -> Value {
+        json!({
+            "principal": {"id": "mhs-conformance", "kind": "service"},
+            "device_ids": [device.id], "capabilities": ["cap.*", "x-cap.*"],
+            "mode": device.mode(), "ttl_s": SESSION_TTL_S,
+        })
+    }
+
+    pub async fn visit(&'a self, device: &'a Device) -> Step<Visit<'a>> {
+        self.visit_with(device, self.opening(device)).await
+    }
+
+    pub async fn visit_with(&'a self, device: &'a Device, opening: Value) -> Step<Visit<'a>> {
+        let session = self.wire.result("mhs.session.open", opening).await?["session_id"].take();
+        let closing = ("mhs.session.close", json!({"session_id": session}));
+        self.wire.afterwards.lock().push(closing);
+        Ok(Visit {
+            wire: &self.wire,
+            device,
+            session,
+        })
+    }
+
+    /// Every device that `pick` finds something in. One that may not be touched blocks the test.
+    pub fn each<T>(&'a self, lacking: &str, pick: impl Fn(&'a Device) -> Option<T>) -> Step<Vec<(&'a Device, T)>> {
+        let found = self.candidates(lacking, pick)?;
+        match found.iter().find_map(|(device, _)| device.withheld.as_ref()) {
+            Some(why) => Err(blocked(why)),
+            None => Ok(found),
+        }
+    }
+
+    /// One of them that may be touched, and a simulated one if there is any.
+    pub fn any<T>(&'a self, lacking: &str, pick: impl Fn(&'a Device) -> Option<T>) -> Step<(&'a Device, T)> {
+        let found = self.candidates(lacking, pick)?.into_iter();
+        let best = found.min_by_key(|(device, _)| (device.withheld.is_some(), device.is_physical()));
+        let (device, picked) = best.ok_or_else(|| no_subject(lacking))?;
+        device.withheld.as_ref().map_or(Ok((device, picked)), |why| Err(blocked(why)))
+    }
+
+    fn candidates<T>(&'a self, lacking: &str, pick: impl Fn(&'a Device) -> Option<T>) -> Step<Vec<(&'a Device, T)>> {
+        let live = self.devices.iter().filter(|device| device.mode() != "replay");
+        let found = Vec::from_iter(live.filter_map(|device| Some((device, pick(device)?))));
+        match found.is_empty() {
+            true => Err(no_subject(lacking)),
+            false => Ok(found),
+        }
+    }
+
+    /// An effect with two inputs: the simplest that there is. No level above CL1 is had without one.
+    pub async fn changer(&'a self) -> Step<(Visit<'a>, &'a Action)> {
+        let simplest = |device: &'a Device| {
+            let usable = device.effects().filter(|it| it.inputs.gentle.len() > 1);
+            usable.min_by_key(|it| (it.is_gated, it.is_long, !it.is_write()))
+        };
+        let write = self.any("", |device| simplest(device).filter(|it| it.is_write() && !it.is_gated));
+        let lacking = "no capability takes two inputs that the suite can make up; see --fixtures";
+        let (device, action) = write.or_else(|_| self.any(lacking, simplest)).map_err(required)?;
+        let visit = self.visit(device).await?;
+        visit.put_back(action);
+        Ok((visit, action))
+    }
+
+    /// Work that goes on until it is cancelled.
+    pub fn slow_work(&'a self) -> Step<(&'a Device, &'a Action)> {
+        let declared = |device: &'a Device| device.effects().find(|it| it.is_cancellable);
+        let lacking = "no capability is cancellable";
+        let slow = |it: &&Action| it.is_cancellable && it.inputs.slow.as_ref().is_some_and(|it| *it != json!({}));
+        (self.any(lacking, |device| device.effects().find(slow))).or_else(|_| self.any(lacking, declared))
+    }
+
+    /// It runs even after a failure, and judges nothing (CON-021).
+    pub async fn clear_up(&self) {
+        if let Some(cable) = self.cable() {
+            cable.mend();
+        }
+        let calls = std::mem::take(&mut *self.wire.afterwards.lock());
+        for (method, params) in calls.into_iter().rev() {
+            let _ = patiently(&self.wire, Order { method, params }).await;
+        }
+        self.wire.take_transcript();
+    }
+}
+
+/// For a test that every endpoint must be able to take.
+pub fn required(stop: Stop) -> Stop {
+    match stop {
+        Stop::NoSubject(why) => Stop::Blocked(why),
+        other => other,
+    }
+}
+
+/// Sends it again while the device is only not ready. Such a refusal says that nothing acted.
+async fn patiently(wire: &Wire, order: Order) -> Step<Answer> {
+    wire.eventually("the device did not become ready", async || {
+        let answer = wire.ask(order.method, order.params.clone()).await?;
+        let reason = text(wire::detail(&answer, "reason"));
+        let is_passing = matches!(code(&answer), "MHS.DEVICE.NOT_READY" | "MHS.DEVICE.BUSY" | "MHS.DEVICE.OFFLINE")
+            || matches!(reason, "operation_running" | "stop_path_pending");
+        Ok((status(&answer) != "rejected" || !is_passing).then_some(answer))
+    })
+    .await
+}
+
+impl Visit<'_> {
+    /// `params`, in this session and on this device.
+    pub fn about(&self, mut params: Value) -> Value {
+        params["session_id"] = self.session.clone();
+        params["device_id"] = self.device.id.as_str().into();
+        params
+    }
+
+    pub async fn result(&self, method: &str, params: Value) -> Step<Value> {
+        self.wire.result(method, self.about(params)).await
+    }
+
+    pub async fn read(&self, resource: &str) -> Step<Value> {
+        self.result("mhs.resource.read", json!({"resource_id": resource})).await
+    }
+
+    pub async fn revision(&self) -> Step<Value> {
+        let first = self.device.resources().first().unwrap_or(&Value::Null);
+        Ok(self.read(text(&first["resource_id"])).await?["revision"].take())
+    }
+
+    pub fn order(&self, action: &Action, input: Value) -> Order {
+        let (method, params) = match action.capability == CapabilityId::CONFIGURE {
+            true => ("mhs.resource.write", json!({"resource_id": action.resource, "patch": input})),
+            false => ("mhs.command", json!({"capability_id": action.capability, "resource": action.resource, "input": input})),
+        };
+        self.calling(method, params)
+    }
+
+    pub fn calling(&self, method: &'static str, params: Value) -> Order {
+        let params = self.about(params);
+        Order { method, params }.with("command_id", CommandId::generate().to_string())
+    }
+
+    /// With a permit, if it needs one.
+    pub async fn permitted(&self, action: &Action, input: Value) -> Step<Order> {
+        let order = self.order(action, input.clone());
+        if !action.is_gated {
+            return Ok(order);
+        }
+        let mut asked = json!({"capability_id": action.capability, "resource": action.resource, "input": input});
+        asked["input_digest"] = fabric_schemas::Digest::of_json(&asked).to_string().into();
+        match self.wire.ask("mhs.safety.permit", self.about(asked)).await? {
+            Ok(mut permit) => Ok(order.with("permit_id", permit["permit_id"].take())),
+            refusal => Err(Stop::Blocked(format!(
+                "the suite approves nothing itself, and a permit got {}; use an operator's token",
+                tell(&refusal)
+            ))),
+        }
+    }
+
+    pub async fn gentle(&self, action: &Action) -> Step<Order> {
+        self.permitted(action, action.next_input()).await
+    }
+
+    pub async fn send(&self, order: &Order) -> Step<Answer> {
+        let answer = patiently(self.wire, order.clone()).await?;
+        match code(&answer) {
+            "MHS.AUTH.FORBIDDEN" | "MHS.AUTH.SCOPE_INSUFFICIENT" | "MHS.SESSION.CAPABILITY_NOT_GRANTED" => {
+                Err(Stop::Blocked(format!("this token gets {}", tell(&answer))))
+            }
+            _ => Ok(answer),
+        }
+    }
+
+    /// Follows a receipt until it is no longer in progress.
+    pub async fn follow(&self, answer: Answer) -> Step<Answer> {
+        let is_over = |answer: &Answer| !matches!(status(answer), "accepted" | "running");
+        let (Ok(receipt), false) = (&answer, is_over(&answer)) else {
+            return Ok(answer);
+        };
+        let params = json!({"session_id": self.session, "operation_id": receipt["operation_id"]});
+        let ask = async || Ok(Some(self.wire.ask("mhs.operations.get", params.clone()).await?).filter(is_over));
+        self.wire.eventually("the operation did not end", ask).await
+    }
+
+    pub async fn complete(&self, order: &Order) -> Step<Value> {
+        let answer = self.follow(self.send(order).await?).await?;
+        expect!(status(&answer) == "completed", "{} should complete on {}, and got {}", order.method, self.device.id, tell(&answer));
+        Ok(answer.unwrap_or_default())
+    }
+
+    /// A `rejected` receipt with that code, and a revision that has not moved (CON-025).
+    pub async fn refused(&self, order: &Order, wanted: &str) -> Step<Answer> {
+        let before = self.revision().await?;
+        let answer = self.send(order).await?;
+        let id = &self.device.id;
+        expect!(status(&answer) == "rejected" && code(&answer) == wanted, "{id} should answer rejected {wanted}, and answered {}", tell(&answer));
+        expect!(self.revision().await? == before, "{id} refused with {wanted}, and its revision moved");
+        Ok(answer)
+    }
+
+    /// The receipt of work that is still running.
+    pub async fn start(&self, action: &Action) -> Step<Value> {
+        let input = action.inputs.slow.clone().unwrap_or_else(|| action.next_input());
+        let order = self.permitted(action, input).await?.with("deadline_ms", BRIEF_DEADLINE_MS);
+        let answer = self.send(&order).await?;
+        match status(&answer) {
+            "accepted" | "running" => Ok(answer.unwrap_or_default()),
+            _ => Err(Stop::Blocked(format!("{} did not stay at work, but got {}; give it a `slow_input` in --fixtures", action.capability, tell(&answer)))),
+        }
+    }
+
+    /// Has this sent when the test is over, before its session closes.
+    pub fn afterwards(&self, Order { method, params }: Order) {
+        self.wire.afterwards.lock().push((method, params));
+    }
+
+    pub fn put_back(&self, action: &Action) {
+        if let Some(original) = action.inputs.original.clone() {
+            self.afterwards(self.order(action, original));
+        }
+    }
+
+    pub async fn safety(&self) -> Step<Value> {
+        self.result("mhs.safety.status", json!({})).await
+    }
+}

@@ -1,0 +1,46 @@
+//! How a test ends.
+
+use fabric_schemas::conformance::Verdict;
+
+/// `Ok` says what was seen.
+pub type Outcome = Step<String>;
+pub type Step<T = ()> = Result<T, Stop>;
+
+pub enum Stop {
+    Fail(String),
+    /// It should have run, and could not. That blocks its level.
+    Blocked(String),
+    /// The endpoint declares nothing that it applies to.
+    NoSubject(String),
+    /// A measurement missed its target.
+    Slow(String),
+}
+
+/// Fails the test unless the condition holds.
+macro_rules! expect {
+    ($holds:expr, $($why:tt)*) => {
+        if !$holds {
+            return Err($crate::verdict::Stop::Fail(format!($($why)*)));
+        }
+    };
+}
+pub(crate) use expect;
+
+pub fn no_subject(why: &str) -> Stop {
+    Stop::NoSubject(why.to_owned())
+}
+
+pub fn blocked(why: &str) -> Stop {
+    Stop::Blocked(why.to_owned())
+}
+
+/// The verdict, whether the test was required, and its detail.
+pub fn judge(outcome: Outcome) -> (Verdict, bool, String) {
+    match outcome {
+        Ok(seen) => (Verdict::Pass, true, seen),
+        Err(Stop::Fail(why)) => (Verdict::Fail, true, why),
+        Err(Stop::Blocked(why)) => (Verdict::Skip, true, format!("could not run: {why}")),
+        Err(Stop::NoSubject(why)) => (Verdict::Skip, false, why),
+        Err(Stop::Slow(why)) => (Verdict::Warn, false, why),
+    }
+}
