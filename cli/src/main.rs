@@ -6,6 +6,7 @@ mod folder;
 mod init;
 mod instruments;
 mod join_token;
+mod manual;
 mod restore;
 mod serve;
 mod shell;
@@ -70,6 +71,8 @@ enum Command {
     Instruments(instruments::Command),
     #[command(flatten)]
     Client(client::Command),
+    #[command(flatten)]
+    Manual(manual::Command),
 }
 
 /// A failure with an exit code of its own.
@@ -115,6 +118,7 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Client(command) => return Ok(client::run(command).await),
         Command::JoinToken(options) => return Ok(join_token::run(options).await),
         Command::Instruments(command) => instruments::run(command).await?,
+        Command::Manual(command) => manual::run(command)?,
         Command::Demo => demo::run(on_signal()?).await?,
         Command::Up(options) => up::run(options, on_signal()?).await?,
         Command::Init(options) => init::run(options)?,

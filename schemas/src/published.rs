@@ -26,7 +26,7 @@ macro_rules! files {
 /// Only other schemas refer to it, so it is not published by itself.
 const DEFINITIONS: &str = "definitions";
 
-static FILES: [File; 20] = files![
+static FILES: [File; 21] = files![
     "bench-config",
     "capability",
     "conformance-report",
@@ -43,6 +43,7 @@ static FILES: [File; 20] = files![
     "profile",
     "receipt",
     "reference",
+    "registry-record",
     "settings",
     "site-limits",
     "snapshot",

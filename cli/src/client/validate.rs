@@ -45,6 +45,7 @@ enum Kind {
     Endpoints,
     Extension,
     ConformanceReport,
+    RegistryRecord,
     Permit,
     Receipt,
     Device,
@@ -70,6 +71,7 @@ const TOML_MARKS: &[(&[&str], Kind)] = &[
 const JSON_MARKS: &[(&[&str], Kind)] = &[
     (&["receipt_id"], Kind::Receipt),
     (&["approved_by", "critical"], Kind::Extension),
+    (&["record_type"], Kind::RegistryRecord),
     (&["report_digest"], Kind::ConformanceReport),
     (&["permit_id"], Kind::Permit),
     (&["bundle_version"], Kind::EvidenceBundle),
@@ -196,6 +198,7 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
             .map(drop),
         Kind::Extension => extensions::read(path).map(drop),
         Kind::ConformanceReport => (Report::check(&document(source)?).map(drop)).map_err(|why| source.mistake(why)),
+        Kind::RegistryRecord => fabric_registry::Record::read(path).map(drop),
         Kind::Plan => plan::read(source).map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {

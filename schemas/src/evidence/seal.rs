@@ -40,15 +40,17 @@ impl Signature {
     }
 
     pub fn verifies(&self, key: &VerifyingKey, head: &Digest) -> bool {
-        let Some((JWS_HEADER, encoded)) = self.jws.split_once("..") else {
+        self.alg == "EdDSA" && self.key_id == key_id(key) && Self::is_by(&self.jws, key, head)
+    }
+
+    pub fn is_by(jws: &str, key: &VerifyingKey, head: &Digest) -> bool {
+        let Some((JWS_HEADER, encoded)) = jws.split_once("..") else {
             return false;
         };
         let bytes = BASE64URL.decode(encoded).unwrap_or_default();
-        self.alg == "EdDSA"
-            && self.key_id == key_id(key)
-            && ed25519_dalek::Signature::from_slice(&bytes)
-                .and_then(|signature| key.verify_strict(signing_input(head).as_bytes(), &signature))
-                .is_ok()
+        ed25519_dalek::Signature::from_slice(&bytes)
+            .and_then(|signature| key.verify_strict(signing_input(head).as_bytes(), &signature))
+            .is_ok()
     }
 }
 
