@@ -19,10 +19,15 @@ pub enum Command {
 pub fn run(command: Command) -> anyhow::Result<()> {
     let (mut definition, mut text) = (Arguments::command(), Vec::new());
     match command {
-        Command::Completions { shell } => clap_complete::generate(shell, &mut definition, "labfabric", &mut text),
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut definition, "labfabric", &mut text)
+        }
         Command::Man { folder: None } => clap_mangen::Man::new(definition).render(&mut text)?,
-        Command::Man { folder: Some(folder) } => {
-            let written = std::fs::create_dir_all(&folder).and_then(|()| clap_mangen::generate_to(definition, &folder));
+        Command::Man {
+            folder: Some(folder),
+        } => {
+            let written = std::fs::create_dir_all(&folder)
+                .and_then(|()| clap_mangen::generate_to(definition, &folder));
             return written.with_context(|| format!("cannot write into {}", folder.display()));
         }
     }

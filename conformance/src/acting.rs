@@ -58,24 +58,46 @@ impl<'a> Suite<'a> {
     }
 
     /// Every device that `pick` finds something in. One that may not be touched blocks the test.
-    pub fn each<T>(&'a self, lacking: &str, pick: impl Fn(&'a Device) -> Option<T>) -> Step<Vec<(&'a Device, T)>> {
+    pub fn each<T>(
+        &'a self,
+        lacking: &str,
+        pick: impl Fn(&'a Device) -> Option<T>,
+    ) -> Step<Vec<(&'a Device, T)>> {
         let found = self.candidates(lacking, pick)?;
-        match found.iter().find_map(|(device, _)| device.withheld.as_ref()) {
+        match found
+            .iter()
+            .find_map(|(device, _)| device.withheld.as_ref())
+        {
             Some(why) => Err(blocked(why)),
             None => Ok(found),
         }
     }
 
     /// One of them that may be touched, and a simulated one if there is any.
-    pub fn any<T>(&'a self, lacking: &str, pick: impl Fn(&'a Device) -> Option<T>) -> Step<(&'a Device, T)> {
+    pub fn any<T>(
+        &'a self,
+        lacking: &str,
+        pick: impl Fn(&'a Device) -> Option<T>,
+    ) -> Step<(&'a Device, T)> {
         let found = self.candidates(lacking, pick)?.into_iter();
-        let best = found.min_by_key(|(device, _)| (device.withheld.is_some(), device.is_physical()));
+        let best =
+            found.min_by_key(|(device, _)| (device.withheld.is_some(), device.is_physical()));
         let (device, picked) = best.ok_or_else(|| no_subject(lacking))?;
-        device.withheld.as_ref().map_or(Ok((device, picked)), |why| Err(blocked(why)))
+        device
+            .withheld
+            .as_ref()
+            .map_or(Ok((device, picked)), |why| Err(blocked(why)))
     }
 
-    fn candidates<T>(&'a self, lacking: &str, pick: impl Fn(&'a Device) -> Option<T>) -> Step<Vec<(&'a Device, T)>> {
-        let live = self.devices.iter().filter(|device| device.mode() != "replay");
+    fn candidates<T>(
+        &'a self,
+        lacking: &str,
+        pick: impl Fn(&'a Device) -> Option<T>,
+    ) -> Step<Vec<(&'a Device, T)>> {
+        let live = self
+            .devices
+            .iter()
+            .filter(|device| device.mode() != "replay");
         let found = Vec::from_iter(live.filter_map(|device| Some((device, pick(device)?))));
         match found.is_empty() {
             true => Err(no_subject(lacking)),
@@ -89,9 +111,13 @@ impl<'a> Suite<'a> {
             let usable = device.effects().filter(|it| it.inputs.gentle.len() > 1);
             usable.min_by_key(|it| (it.is_gated, it.is_long, !it.is_write()))
         };
-        let write = self.any("", |device| simplest(device).filter(|it| it.is_write() && !it.is_gated));
+        let write = self.any("", |device| {
+            simplest(device).filter(|it| it.is_write() && !it.is_gated)
+        });
         let lacking = "no capability takes two inputs that the suite can make up; see --fixtures";
-        let (device, action) = write.or_else(|_| self.any(lacking, simplest)).map_err(required)?;
+        let (device, action) = write
+            .or_else(|_| self.any(lacking, simplest))
+            .map_err(required)?;
         let visit = self.visit(device).await?;
         visit.put_back(action);
         Ok((visit, action))
@@ -101,8 +127,11 @@ impl<'a> Suite<'a> {
     pub fn slow_work(&'a self) -> Step<(&'a Device, &'a Action)> {
         let declared = |device: &'a Device| device.effects().find(|it| it.is_cancellable);
         let lacking = "no capability is cancellable";
-        let slow = |it: &&Action| it.is_cancellable && it.inputs.slow.as_ref().is_some_and(|it| *it != json!({}));
-        (self.any(lacking, |device| device.effects().find(slow))).or_else(|_| self.any(lacking, declared))
+        let slow = |it: &&Action| {
+            it.is_cancellable && it.inputs.slow.as_ref().is_some_and(|it| *it != json!({}))
+        };
+        (self.any(lacking, |device| device.effects().find(slow)))
+            .or_else(|_| self.any(lacking, declared))
     }
 
     /// It runs even after a failure, and judges nothing (CON-021).
@@ -131,8 +160,10 @@ async fn patiently(wire: &Wire, order: Order) -> Step<Answer> {
     wire.eventually("the device did not become ready", async || {
         let answer = wire.ask(order.method, order.params.clone()).await?;
         let reason = text(wire::detail(&answer, "reason"));
-        let is_passing = matches!(code(&answer), "MHS.DEVICE.NOT_READY" | "MHS.DEVICE.BUSY" | "MHS.DEVICE.OFFLINE")
-            || matches!(reason, "operation_running" | "stop_path_pending");
+        let is_passing = matches!(
+            code(&answer),
+            "MHS.DEVICE.NOT_READY" | "MHS.DEVICE.BUSY" | "MHS.DEVICE.OFFLINE"
+        ) || matches!(reason, "operation_running" | "stop_path_pending");
         Ok((status(&answer) != "rejected" || !is_passing).then_some(answer))
     })
     .await
@@ -151,7 +182,8 @@ impl Visit<'_> {
     }
 
     pub async fn read(&self, resource: &str) -> Step<Value> {
-        self.result("mhs.resource.read", json!({"resource_id": resource})).await
+        self.result("mhs.resource.read", json!({"resource_id": resource}))
+            .await
     }
 
     pub async fn revision(&self) -> Step<Value> {
@@ -161,8 +193,14 @@ impl Visit<'_> {
 
     pub fn order(&self, action: &Action, input: Value) -> Order {
         let (method, params) = match action.capability == CapabilityId::CONFIGURE {
-            true => ("mhs.resource.write", json!({"resource_id": action.resource, "patch": input})),
-            false => ("mhs.command", json!({"capability_id": action.capability, "resource": action.resource, "input": input})),
+            true => (
+                "mhs.resource.write",
+                json!({"resource_id": action.resource, "patch": input}),
+            ),
+            false => (
+                "mhs.command",
+                json!({"capability_id": action.capability, "resource": action.resource, "input": input}),
+            ),
         };
         self.calling(method, params)
     }
@@ -180,7 +218,11 @@ impl Visit<'_> {
         }
         let mut asked = json!({"capability_id": action.capability, "resource": action.resource, "input": input});
         asked["input_digest"] = fabric_schemas::Digest::of_json(&asked).to_string().into();
-        match self.wire.ask("mhs.safety.permit", self.about(asked)).await? {
+        match self
+            .wire
+            .ask("mhs.safety.permit", self.about(asked))
+            .await?
+        {
             Ok(mut permit) => Ok(order.with("permit_id", permit["permit_id"].take())),
             refusal => Err(Stop::Blocked(format!(
                 "the suite approves nothing itself, and a permit got {}; use an operator's token",
@@ -196,7 +238,9 @@ impl Visit<'_> {
     pub async fn send(&self, order: &Order) -> Step<Answer> {
         let answer = patiently(self.wire, order.clone()).await?;
         match code(&answer) {
-            "MHS.AUTH.FORBIDDEN" | "MHS.AUTH.SCOPE_INSUFFICIENT" | "MHS.SESSION.CAPABILITY_NOT_GRANTED" => {
+            "MHS.AUTH.FORBIDDEN"
+            | "MHS.AUTH.SCOPE_INSUFFICIENT"
+            | "MHS.SESSION.CAPABILITY_NOT_GRANTED" => {
                 Err(Stop::Blocked(format!("this token gets {}", tell(&answer))))
             }
             _ => Ok(answer),
@@ -210,13 +254,21 @@ impl Visit<'_> {
             return Ok(answer);
         };
         let params = json!({"session_id": self.session, "operation_id": receipt["operation_id"]});
-        let ask = async || Ok(Some(self.wire.ask("mhs.operations.get", params.clone()).await?).filter(is_over));
+        let ask = async || {
+            Ok(Some(self.wire.ask("mhs.operations.get", params.clone()).await?).filter(is_over))
+        };
         self.wire.eventually("the operation did not end", ask).await
     }
 
     pub async fn complete(&self, order: &Order) -> Step<Value> {
         let answer = self.follow(self.send(order).await?).await?;
-        expect!(status(&answer) == "completed", "{} should complete on {}, and got {}", order.method, self.device.id, tell(&answer));
+        expect!(
+            status(&answer) == "completed",
+            "{} should complete on {}, and got {}",
+            order.method,
+            self.device.id,
+            tell(&answer)
+        );
         Ok(answer.unwrap_or_default())
     }
 
@@ -225,19 +277,37 @@ impl Visit<'_> {
         let before = self.revision().await?;
         let answer = self.send(order).await?;
         let id = &self.device.id;
-        expect!(status(&answer) == "rejected" && code(&answer) == wanted, "{id} should answer rejected {wanted}, and answered {}", tell(&answer));
-        expect!(self.revision().await? == before, "{id} refused with {wanted}, and its revision moved");
+        expect!(
+            status(&answer) == "rejected" && code(&answer) == wanted,
+            "{id} should answer rejected {wanted}, and answered {}",
+            tell(&answer)
+        );
+        expect!(
+            self.revision().await? == before,
+            "{id} refused with {wanted}, and its revision moved"
+        );
         Ok(answer)
     }
 
     /// The receipt of work that is still running.
     pub async fn start(&self, action: &Action) -> Step<Value> {
-        let input = action.inputs.slow.clone().unwrap_or_else(|| action.next_input());
-        let order = self.permitted(action, input).await?.with("deadline_ms", BRIEF_DEADLINE_MS);
+        let input = action
+            .inputs
+            .slow
+            .clone()
+            .unwrap_or_else(|| action.next_input());
+        let order = self
+            .permitted(action, input)
+            .await?
+            .with("deadline_ms", BRIEF_DEADLINE_MS);
         let answer = self.send(&order).await?;
         match status(&answer) {
             "accepted" | "running" => Ok(answer.unwrap_or_default()),
-            _ => Err(Stop::Blocked(format!("{} did not stay at work, but got {}; give it a `slow_input` in --fixtures", action.capability, tell(&answer)))),
+            _ => Err(Stop::Blocked(format!(
+                "{} did not stay at work, but got {}; give it a `slow_input` in --fixtures",
+                action.capability,
+                tell(&answer)
+            ))),
         }
     }
 

@@ -52,15 +52,23 @@ enum Pace {
 impl Inputs {
     pub fn of(binding: &Value, class: &Value, resource: &Value, fixture: Option<&Fixture>) -> Self {
         let is_write = binding["capability_id"] == CapabilityId::CONFIGURE;
-        let sources = [&class["limits"], &binding["limits"], &binding["x-mhs-effective-limits"]["limits"]];
+        let sources = [
+            &class["limits"],
+            &binding["limits"],
+            &binding["x-mhs-effective-limits"]["limits"],
+        ];
         let limits = sources.into_iter().filter_map(Value::as_object).flatten();
         let limits = limits.filter(|(_, rule)| rule.is_object() && rule.get("per").is_none());
         let maker = Maker {
             schema: match is_write {
                 true => &resource["state_schema"],
-                false => binding.get("input_schema").unwrap_or(&class["input_schema"]),
+                false => binding
+                    .get("input_schema")
+                    .unwrap_or(&class["input_schema"]),
             },
-            limits: limits.map(|(path, rule)| (path.clone(), rule.clone())).collect(),
+            limits: limits
+                .map(|(path, rule)| (path.clone(), rule.clone()))
+                .collect(),
             state: &resource["state"],
         };
         let make = |pace| match is_write {
@@ -72,12 +80,25 @@ impl Inputs {
             None => Vec::from_iter([1.0, 2.0].into_iter().filter_map(|n| make(Pace::Gentle(n)))),
         };
         gentle.dedup();
-        let base = if is_write { Some(json!({})) } else { gentle.first().cloned() };
-        let written = gentle.iter().filter_map(Value::as_object).flat_map(Object::keys);
+        let base = if is_write {
+            Some(json!({}))
+        } else {
+            gentle.first().cloned()
+        };
+        let written = gentle
+            .iter()
+            .filter_map(Value::as_object)
+            .flat_map(Object::keys);
         let original = written.map(|name| Some((name.clone(), maker.state.get(name)?.clone())));
         Self {
-            slow: (fixture.and_then(|it| it.slow_input.clone()).map(Value::from)).or_else(|| make(Pace::Slow)),
-            original: original.collect::<Option<Object>>().filter(|_| is_write).map(Value::from),
+            slow: (fixture
+                .and_then(|it| it.slow_input.clone())
+                .map(Value::from))
+            .or_else(|| make(Pace::Slow)),
+            original: original
+                .collect::<Option<Object>>()
+                .filter(|_| is_write)
+                .map(Value::from),
             beyond: maker.beyond(base.as_ref()),
             gentle,
         }
@@ -87,17 +108,24 @@ impl Inputs {
 impl Maker<'_> {
     /// Sets one field, and a number if there is one. It never switches anything on.
     fn patch(&self, pace: Pace) -> Option<Value> {
-        ["number", "integer", "string"].into_iter().find_map(|wanted| {
-            let mut fields = properties(self.schema);
-            let (name, field) = fields.find(|(_, it)| kind(it) == wanted && it["readOnly"] != true)?;
-            Some(json!({name: self.value(field, name, pace)?}))
-        })
+        ["number", "integer", "string"]
+            .into_iter()
+            .find_map(|wanted| {
+                let mut fields = properties(self.schema);
+                let (name, field) =
+                    fields.find(|(_, it)| kind(it) == wanted && it["readOnly"] != true)?;
+                Some(json!({name: self.value(field, name, pace)?}))
+            })
     }
 
     fn value(&self, schema: &Value, path: &str, pace: Pace) -> Option<Value> {
         let rule = self.rule(path);
         let choices = [&rule["allowed"], &schema["enum"]].map(list);
-        if let Some(fixed) = schema.get("const").or(choices[0].first()).or(choices[1].first()) {
+        if let Some(fixed) = schema
+            .get("const")
+            .or(choices[0].first())
+            .or(choices[1].first())
+        {
             return Some(fixed.clone());
         }
         Some(match kind(schema) {
@@ -114,13 +142,21 @@ impl Maker<'_> {
             }
             "object" => {
                 let is_needed = |(name, field): &(&String, &Value)| {
-                    list(&schema["required"]).iter().any(|it| it == *name) || pace == Pace::Slow && is_rate(field)
+                    list(&schema["required"]).iter().any(|it| it == *name)
+                        || pace == Pace::Slow && is_rate(field)
                 };
                 let member = |(name, field): (&String, &Value)| {
                     let path = format!("{path}.{name}");
-                    Some((name.clone(), self.value(field, path.trim_start_matches('.'), pace)?))
+                    Some((
+                        name.clone(),
+                        self.value(field, path.trim_start_matches('.'), pace)?,
+                    ))
                 };
-                properties(schema).filter(is_needed).map(member).collect::<Option<Object>>()?.into()
+                properties(schema)
+                    .filter(is_needed)
+                    .map(member)
+                    .collect::<Option<Object>>()?
+                    .into()
             }
             _ => schema.get("default")?.clone(),
         })
@@ -131,9 +167,17 @@ impl Maker<'_> {
         let element = path.strip_suffix(']').and_then(|it| it.rsplit_once('['));
         let (array, index) = element.unwrap_or((path, ""));
         let keys = [path.to_owned(), format!("{array}[*]"), array.to_owned()];
-        let mut rule = keys.iter().find_map(|key| self.limits.get(key)).cloned().unwrap_or_default();
+        let mut rule = keys
+            .iter()
+            .find_map(|key| self.limits.get(key))
+            .cloned()
+            .unwrap_or_default();
         for side in ["min", "max"] {
-            if let Some(bound) = index.parse().ok().and_then(|n: usize| rule[side].get(n).cloned()) {
+            if let Some(bound) = index
+                .parse()
+                .ok()
+                .and_then(|n: usize| rule[side].get(n).cloned())
+            {
                 rule[side] = bound;
             }
         }
@@ -143,9 +187,18 @@ impl Maker<'_> {
     /// A step is a power of ten, near a hundredth of the range and at most 1 (CON-032).
     fn number(&self, schema: &Value, path: &str, pace: Pace) -> Value {
         let rule = self.rule(path);
-        let bounds = |ours: &str, theirs: [&str; 2]| [&rule[ours], &schema[theirs[0]], &schema[theirs[1]]].map(Value::as_f64);
-        let low = bounds("min", ["minimum", "exclusiveMinimum"]).into_iter().flatten().fold(-1e9, f64::max);
-        let high = bounds("max", ["maximum", "exclusiveMaximum"]).into_iter().flatten().fold(1e9, f64::min).max(low);
+        let bounds = |ours: &str, theirs: [&str; 2]| {
+            [&rule[ours], &schema[theirs[0]], &schema[theirs[1]]].map(Value::as_f64)
+        };
+        let low = bounds("min", ["minimum", "exclusiveMinimum"])
+            .into_iter()
+            .flatten()
+            .fold(-1e9, f64::max);
+        let high = bounds("max", ["maximum", "exclusiveMaximum"])
+            .into_iter()
+            .flatten()
+            .fold(1e9, f64::min)
+            .max(low);
         let decimals = match kind(schema) {
             "integer" => 0.0,
             _ => (-((high - low) / 100.0).log10().floor()).clamp(0.0, 12.0),
@@ -173,7 +226,9 @@ impl Maker<'_> {
         for (path, rule) in &self.limits {
             let name = path.split(['.', '[']).next().unwrap_or_default();
             let field = &self.schema["properties"][name];
-            if field["readOnly"] == true || field.is_null() && self.schema["additionalProperties"] == false {
+            if field["readOnly"] == true
+                || field.is_null() && self.schema["additionalProperties"] == false
+            {
                 continue;
             }
             let input = base.cloned().and_then(|mut input| {
@@ -209,7 +264,10 @@ fn places(input: &Value, path: &str, rule: &Value) -> Vec<(String, String)> {
     steps.push("");
     for step in steps {
         let descend = |(pointer, path): (String, String)| {
-            let count = input.pointer(&pointer).and_then(Value::as_array).map(Vec::len);
+            let count = input
+                .pointer(&pointer)
+                .and_then(Value::as_array)
+                .map(Vec::len);
             let at = |index: usize| (format!("{pointer}/{index}"), format!("{path}[{index}]"));
             match (step.strip_suffix(']'), count) {
                 (Some("*"), Some(count)) | (None, Some(count)) => (0..count)
@@ -233,12 +291,16 @@ fn outside(rule: &Value) -> Vec<Value> {
     let allowed = list(&rule["allowed"]);
     let mut members = Vec::from_iter(allowed.iter().filter_map(Value::as_f64));
     members.sort_by(f64::total_cmp);
-    let past = |bound: Option<f64>, side: f64| bound.map(|it| it + side * (it.abs() / 1000.0).ceil().max(1.0));
+    let past = |bound: Option<f64>, side: f64| {
+        bound.map(|it| it + side * (it.abs() / 1000.0).ceil().max(1.0))
+    };
     // Between whole members, only a whole number is sure to fit the field's type.
-    let between = members.windows(2).map(|pair| match pair.iter().all(|it| it.fract() == 0.0) {
-        true => Some(pair[0] + 1.0).filter(|next| *next < pair[1]),
-        false => Some(f64::midpoint(pair[0], pair[1])),
-    });
+    let between = members
+        .windows(2)
+        .map(|pair| match pair.iter().all(|it| it.fract() == 0.0) {
+            true => Some(pair[0] + 1.0).filter(|next| *next < pair[1]),
+            false => Some(f64::midpoint(pair[0], pair[1])),
+        });
     let low = past(rule["min"].as_f64().or(members.first().copied()), -1.0);
     let high = past(rule["max"].as_f64().or(members.last().copied()), 1.0);
     let mut values = Vec::from_iter([low, high].into_iter().chain(between).flatten().map(plain));
@@ -268,5 +330,7 @@ fn kind(schema: &Value) -> &str {
 }
 
 fn is_rate(schema: &Value) -> bool {
-    ["/s", "/min", "/h"].iter().any(|per| text(&schema[UNIT]).ends_with(per))
+    ["/s", "/min", "/h"]
+        .iter()
+        .any(|per| text(&schema[UNIT]).ends_with(per))
 }

@@ -121,7 +121,12 @@ impl Suite<'_> {
     fn conclude(&self, tests: Vec<Test>) -> Run {
         let endpoint_id = wire::text(&self.hello["endpoint_id"]).to_owned();
         let covered = self.devices.iter().map(|Device { manifest: it, .. }| {
-            json!([it["device_id"], it["capabilities"], it["safety"], it["fidelity"]])
+            json!([
+                it["device_id"],
+                it["capabilities"],
+                it["safety"],
+                it["fidelity"]
+            ])
         });
         let endpoint = Subject {
             kind: "endpoint".to_owned(),
@@ -130,12 +135,22 @@ impl Suite<'_> {
         };
         let (subject, simulator) = match &self.options.adapter {
             Some(adapter) => (adapter.subject.clone(), adapter.simulator.clone()),
-            None => (endpoint, (!self.has_hardware()).then(|| "its own simulated devices".to_owned())),
+            None => (
+                endpoint,
+                (!self.has_hardware()).then(|| "its own simulated devices".to_owned()),
+            ),
         };
         let ids = Vec::from_iter(self.devices.iter().map(|device| device.id.as_str()));
         let limitations = vec![
-            format!("It covers {} devices as they were on its date: {}", ids.len(), json::abridge(&ids.join(", "), 2000)),
-            format!("It checks what its {} tests name, over HTTP and server-sent events. Every other requirement and transport is not verified.", tests.len()),
+            format!(
+                "It covers {} devices as they were on its date: {}",
+                ids.len(),
+                json::abridge(&ids.join(", "), 2000)
+            ),
+            format!(
+                "It checks what its {} tests name, over HTTP and server-sent events. Every other requirement and transport is not verified.",
+                tests.len()
+            ),
             "EVT-006 counts at CL2, because overflowing a queue takes commands.".to_owned(),
         ];
         Run {

@@ -71,20 +71,39 @@ impl Action {
 
     /// A gentle input, and another than the last one if there are several.
     pub fn next_input(&self) -> Value {
-        let (turn, gentle) = (self.turn.fetch_add(1, Ordering::Relaxed), &self.inputs.gentle);
+        let (turn, gentle) = (
+            self.turn.fetch_add(1, Ordering::Relaxed),
+            &self.inputs.gentle,
+        );
         (gentle.get(turn % gentle.len().max(1)).cloned()).unwrap_or_else(|| json!({}))
     }
 
     pub fn matches(&self, patterns: &Value) -> bool {
         let id = self.capability.parse::<CapabilityId>();
-        id.is_ok_and(|id| list(patterns).iter().any(|pattern| id.matches(text(pattern))))
+        id.is_ok_and(|id| {
+            list(patterns)
+                .iter()
+                .any(|pattern| id.matches(text(pattern)))
+        })
     }
 }
 
-pub async fn survey(client: &Client, hello: &Value, options: &Options<'_>) -> Result<Vec<Device>, MhsError> {
-    let ids = Vec::from_iter(list(&hello["devices"]).iter().map(|it| text(&it["device_id"])));
-    let unknown = |what: &str| MhsError::new(Code::DeviceUnknown, format!("the endpoint shows {what}"));
-    let mut wanted = options.devices.iter().chain(options.fixtures.iter().map(|it| &it.device));
+pub async fn survey(
+    client: &Client,
+    hello: &Value,
+    options: &Options<'_>,
+) -> Result<Vec<Device>, MhsError> {
+    let ids = Vec::from_iter(
+        list(&hello["devices"])
+            .iter()
+            .map(|it| text(&it["device_id"])),
+    );
+    let unknown =
+        |what: &str| MhsError::new(Code::DeviceUnknown, format!("the endpoint shows {what}"));
+    let mut wanted = options
+        .devices
+        .iter()
+        .chain(options.fixtures.iter().map(|it| &it.device));
     if let Some(name) = wanted.find(|name| !ids.iter().any(|id| is_named(id, name))) {
         return Err(unknown(&format!("no device {name:?}")));
     }
@@ -101,11 +120,14 @@ pub async fn survey(client: &Client, hello: &Value, options: &Options<'_>) -> Re
 }
 
 fn is_named(id: &str, name: &str) -> bool {
-    id.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
+    id.strip_suffix(name)
+        .is_some_and(|rest| rest.is_empty() || rest.ends_with('/'))
 }
 
 async fn meet(client: &Client, id: &str, options: &Options<'_>) -> Result<Device, MhsError> {
-    let manifest = client.call("mhs.devices.get", json!({"device_id": id})).await?;
+    let manifest = client
+        .call("mhs.devices.get", json!({"device_id": id}))
+        .await?;
     let mut actions = Vec::new();
     for binding in list(&manifest["capabilities"]) {
         let params = json!({"ref": binding["capability_id"], "device_id": id, "resource": binding["resource"]});
@@ -114,7 +136,10 @@ async fn meet(client: &Client, id: &str, options: &Options<'_>) -> Result<Device
         actions.push(action(&manifest, binding, class, options));
     }
     let params = json!({"device_id": id, "deadline_ms": DEADLINE_MS});
-    let status = client.call("mhs.safety.status", params).await.unwrap_or_default();
+    let status = client
+        .call("mhs.safety.status", params)
+        .await
+        .unwrap_or_default();
     let mut device = Device {
         id: id.to_owned(),
         manifest,
@@ -122,7 +147,9 @@ async fn meet(client: &Client, id: &str, options: &Options<'_>) -> Result<Device
         withheld: None,
     };
     let why = match () {
-        () if device.is_physical() && !options.allow_actuation => "is hardware, and --allow-actuation was not given",
+        () if device.is_physical() && !options.allow_actuation => {
+            "is hardware, and --allow-actuation was not given"
+        }
         // The suite resets only the stops that it made.
         () if status["estop"]["engaged"] == true => "is stopped",
         () if status["armed"] == false && device.mode() != "replay" => "is not armed",
@@ -134,8 +161,15 @@ async fn meet(client: &Client, id: &str, options: &Options<'_>) -> Result<Device
 
 fn action(manifest: &Value, binding: &Value, class: Value, options: &Options) -> Action {
     let (capability, resource) = (text(&binding["capability_id"]), text(&binding["resource"]));
-    let constraint = |name| binding["constraints"].get(name).unwrap_or(&class["constraints"][name]) == true;
-    let owner = list(&manifest["resources"]).iter().find(|it| it["resource_id"] == resource);
+    let constraint = |name| {
+        binding["constraints"]
+            .get(name)
+            .unwrap_or(&class["constraints"][name])
+            == true
+    };
+    let owner = list(&manifest["resources"])
+        .iter()
+        .find(|it| it["resource_id"] == resource);
     let fixture = options.fixtures.iter().find(|fixture| {
         is_named(text(&manifest["device_id"]), &fixture.device) && fixture.capability == capability
     });
@@ -144,7 +178,9 @@ fn action(manifest: &Value, binding: &Value, class: Value, options: &Options) ->
         capability: capability.to_owned(),
         resource: resource.to_owned(),
         inputs: Inputs::of(binding, &class, owner.unwrap_or(&Value::Null), fixture),
-        is_effect: class["verb"] != "read" && !capability.starts_with(TEST_HOOKS) && !STOPS.contains(&capability),
+        is_effect: class["verb"] != "read"
+            && !capability.starts_with(TEST_HOOKS)
+            && !STOPS.contains(&capability),
         is_gated: binding["requires_permit"] == true || class["requires_permit"] == true,
         is_long: constraint("long_running"),
         is_cancellable: constraint("cancellable"),

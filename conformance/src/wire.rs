@@ -90,7 +90,10 @@ impl Wire {
             if let Some(found) = probe().await? {
                 return Ok(found);
             }
-            expect!(Instant::now() < until, "{otherwise} within {DEADLINE_MS} ms");
+            expect!(
+                Instant::now() < until,
+                "{otherwise} within {DEADLINE_MS} ms"
+            );
             sleep(POLL).await;
         }
     }
@@ -112,7 +115,10 @@ pub fn request(id: impl Into<Value>, method: &str, params: Value) -> Value {
 
 /// Every response of every test is held to PROTO-002, PROTO-040 and PROTO-041.
 pub fn open(mut response: Value) -> Step<Answer> {
-    expect!(response["jsonrpc"] == "2.0", "this is no JSON-RPC 2.0 response: {response}");
+    expect!(
+        response["jsonrpc"] == "2.0",
+        "this is no JSON-RPC 2.0 response: {response}"
+    );
     let Some(error) = response.get("error") else {
         return Ok(Ok(response["result"].take()));
     };
@@ -125,15 +131,26 @@ pub fn open(mut response: Value) -> Step<Answer> {
 }
 
 pub fn expect_error(what: &str, answer: Answer, wanted: &str) -> Step<Value> {
-    let failure = format!("{what} should be the error {wanted}, and got {}", tell(&answer));
+    let failure = format!(
+        "{what} should be the error {wanted}, and got {}",
+        tell(&answer)
+    );
     let is_wanted = code(&answer) == wanted;
-    answer.err().filter(|_| is_wanted).ok_or(Stop::Fail(failure))
+    answer
+        .err()
+        .filter(|_| is_wanted)
+        .ok_or(Stop::Fail(failure))
 }
 
 /// A receipt's error, or a JSON-RPC error's. Their members stand in `data`, or beside `message`.
 pub fn fault(answer: &Answer) -> &Value {
-    let error = answer.as_ref().map_or_else(|error| error, |receipt| &receipt["error"]);
-    error.get("data").filter(|data| data.get("mhs_code").is_some()).unwrap_or(error)
+    let error = answer
+        .as_ref()
+        .map_or_else(|error| error, |receipt| &receipt["error"]);
+    error
+        .get("data")
+        .filter(|data| data.get("mhs_code").is_some())
+        .unwrap_or(error)
 }
 
 pub fn code(answer: &Answer) -> &str {
@@ -143,17 +160,26 @@ pub fn code(answer: &Answer) -> &str {
 /// A member of an error, wherever the specification's examples put it.
 pub fn detail<'a>(answer: &'a Answer, name: &str) -> &'a Value {
     let fault = fault(answer);
-    let places = [&fault["details"], &fault["data"]["details"], &fault["data"], fault];
+    let places = [
+        &fault["details"],
+        &fault["data"]["details"],
+        &fault["data"],
+        fault,
+    ];
     (places.into_iter().find_map(|place| place.get(name))).unwrap_or(&Value::Null)
 }
 
 pub fn status(answer: &Answer) -> &str {
-    answer.as_ref().map_or("error", |receipt| text(&receipt["status"]))
+    answer
+        .as_ref()
+        .map_or("error", |receipt| text(&receipt["status"]))
 }
 
 /// An answer in a few words.
 pub fn tell(answer: &Answer) -> String {
-    let error = answer.as_ref().map_or_else(|error| error, |receipt| &receipt["error"]);
+    let error = answer
+        .as_ref()
+        .map_or_else(|error| error, |receipt| &receipt["error"]);
     match (status(answer), code(answer)) {
         ("", _) => "a result".to_owned(),
         (status, "") => status.to_owned(),

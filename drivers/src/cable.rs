@@ -50,7 +50,11 @@ pub struct Cable {
 
 impl Cable {
     /// Fails with [`io::ErrorKind::Unsupported`] for TLS, whose certificate names the real host.
-    pub(crate) async fn lay(to: &Address, serial: SerialSettings, folder: &Path) -> io::Result<Self> {
+    pub(crate) async fn lay(
+        to: &Address,
+        serial: SerialSettings,
+        folder: &Path,
+    ) -> io::Result<Self> {
         let line = Arc::<Mutex<Line>>::default();
         let shared = line.clone();
         let (address, relay) = match to {

@@ -118,7 +118,8 @@ impl Profile {
 
     /// What a conformance report is about: its text, and its adapter's signed code.
     pub fn digest(&self) -> Digest {
-        let code = (self.file.adapter.as_ref()).and_then(|_| signature::claimed_files(&self.origin));
+        let code =
+            (self.file.adapter.as_ref()).and_then(|_| signature::claimed_files(&self.origin));
         Digest::of_json(&(self.text(), code))
     }
 
@@ -148,11 +149,7 @@ impl Profile {
     /// Signs an adapter's manifest and files, and returns the public key.
     pub fn sign(&self, key: &ed25519_dalek::SigningKey) -> Result<String, String> {
         let adapter = self.file.adapter.as_ref();
-        signature::sign(
-            &self.origin,
-            adapter.ok_or("it has no `[adapter]`")?,
-            key,
-        )
+        signature::sign(&self.origin, adapter.ok_or("it has no `[adapter]`")?, key)
     }
 
     /// The text of its adapter's signature, which names the digests of its files.

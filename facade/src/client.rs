@@ -103,9 +103,13 @@ impl Client {
 
     /// Posts any bytes to the first address, once, and gives the body of whatever comes back.
     pub async fn exchange(&self, body: Vec<u8>, patience: Duration) -> Result<Vec<u8>, MhsError> {
-        let (member, mut failover) = (&self.members[0], Failover::new(Repeat::Harmless, &Value::Null));
+        let (member, mut failover) = (
+            &self.members[0],
+            Failover::new(Repeat::Harmless, &Value::Null),
+        );
         let outcome = member.exchange(body.into(), patience).await;
-        (failover.record(member.address(), outcome, |_| None)).unwrap_or_else(|| Err(failover.give_up()))
+        (failover.record(member.address(), outcome, |_| None))
+            .unwrap_or_else(|| Err(failover.give_up()))
     }
 
     /// `/.well-known/mhs.json`. No token is sent with it.

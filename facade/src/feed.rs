@@ -230,8 +230,14 @@ impl Feed {
                         .push_back(numbering.gap(Loss::Interrupted { bench: bench() }, now));
                 } else if batch.dropped > 0 {
                     let (bench, dropped, mhs_code) = (bench(), batch.dropped, Code::Backpressure);
-                    self.ready
-                        .push_back(numbering.gap(Loss::Overflow { bench, dropped, mhs_code }, now));
+                    self.ready.push_back(numbering.gap(
+                        Loss::Overflow {
+                            bench,
+                            dropped,
+                            mhs_code,
+                        },
+                        now,
+                    ));
                 }
                 let events = batch.events.into_iter();
                 let readable = events.filter(|event| self.caller.may_read(&event.device_id));

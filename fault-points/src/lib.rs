@@ -69,7 +69,10 @@ pub fn create_database(
 
 /// redb refuses a file whose creation was cut short, so a new one gets its name only once it is whole.
 #[cfg(feature = "database")]
-fn create_whole(builder: &redb::Builder, path: &std::path::Path) -> Result<(), redb::DatabaseError> {
+fn create_whole(
+    builder: &redb::Builder,
+    path: &std::path::Path,
+) -> Result<(), redb::DatabaseError> {
     let folder = std::fs::File::open(path.with_file_name("."))?;
     folder.lock()?;
     if !path.try_exists()? {

@@ -22,8 +22,15 @@ pub struct Tested<'a> {
 }
 
 /// Files the report and its records, in place of any about the same subject. Gives their files.
-pub fn add(folder: &Path, report_file: &Path, tested: Option<Tested>) -> Result<Vec<PathBuf>, Mistake> {
-    let (registry_id, source) = (Settings::read(folder)?.id, Source::read(report_file, File::open(report_file))?);
+pub fn add(
+    folder: &Path,
+    report_file: &Path,
+    tested: Option<Tested>,
+) -> Result<Vec<PathBuf>, Mistake> {
+    let (registry_id, source) = (
+        Settings::read(folder)?.id,
+        Source::read(report_file, File::open(report_file))?,
+    );
     let document: Value = source.parse_json()?;
     let report = Report::check(&document).map_err(|why| source.mistake(why))?;
     let mut drafts = vec![claim(&report, &document)];
@@ -32,16 +39,29 @@ pub fn add(folder: &Path, report_file: &Path, tested: Option<Tested>) -> Result<
     let mut files = Vec::new();
     for mut draft in drafts {
         draft["registry_id"] = registry_id.as_str().into();
-        (draft["updated_at"], draft["trust"]) = (document["environment"]["date"].clone(), "unsigned".into());
+        (draft["updated_at"], draft["trust"]) =
+            (document["environment"]["date"].clone(), "unsigned".into());
         let record = Record::new(draft).map_err(|why| source.mistake(why))?;
         if record.report_digest().is_some() {
-            record.check_report(&document).map_err(|why| source.mistake(why))?;
+            record
+                .check_report(&document)
+                .map_err(|why| source.mistake(why))?;
         }
-        let name = format!("records/{}-{}.json", record.kind(), slug(&report.subject.id));
+        let name = format!(
+            "records/{}-{}.json",
+            record.kind(),
+            slug(&report.subject.id)
+        );
         files.push((folder.join(name), format!("{:#}\n", record.0)));
     }
-    publish(&folder.join(report_path(report.report_digest)), &format!("{document:#}\n"))?;
-    files.into_iter().map(|(path, content)| publish(&path, &content).map(|()| path)).collect()
+    publish(
+        &folder.join(report_path(report.report_digest)),
+        &format!("{document:#}\n"),
+    )?;
+    files
+        .into_iter()
+        .map(|(path, content)| publish(&path, &content).map(|()| path))
+        .collect()
 }
 
 fn claim(report: &Report, document: &Value) -> Value {
@@ -62,7 +82,8 @@ fn of_adapter(report: &Report, tested: &Tested) -> [Value; 2] {
     let vendor = it.vendor.as_ref().map_or("unknown", |vendor| &vendor.name);
     let model = it.model.as_ref().unwrap_or(name);
     let device_id = format!("mhsdevice:{}:{}", slug(vendor), slug(model));
-    let capabilities = std::collections::BTreeSet::from_iter(it.capabilities.iter().map(|it| &it.capability_id));
+    let capabilities =
+        std::collections::BTreeSet::from_iter(it.capabilities.iter().map(|it| &it.capability_id));
     let device = json!({
         "record_type": "device", "id": device_id, "title": it.display_name,
         "vendor": {"name": vendor}, "model": model, "capabilities": capabilities,
@@ -80,6 +101,8 @@ fn of_adapter(report: &Report, tested: &Tested) -> [Value; 2] {
 }
 
 fn slug(name: &str) -> String {
-    let words = name.split(|it: char| !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let words = name
+        .split(|it: char| !it.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty());
     Vec::from_iter(words).join("-").to_lowercase()
 }

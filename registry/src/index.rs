@@ -55,17 +55,29 @@ impl Index {
         let listing = location.read_json("index.json").await?;
         let wrong = |why: &str| location.mistake("index.json", why);
         if !text(&listing["registry_version"]).starts_with("1.") {
-            return Err(wrong("its `registry_version` is not 1.x, which is what this Labfabric reads"));
+            return Err(wrong(
+                "its `registry_version` is not 1.x, which is what this Labfabric reads",
+            ));
         }
         let own = Record::new(location.read_json("registry.json").await?);
         let own = own.map_err(|why| location.mistake("registry.json", why))?;
-        let shards = Vec::<Shard>::deserialize(&listing["shards"]).map_err(|why| wrong(&why.to_string()))?;
+        let shards =
+            Vec::<Shard>::deserialize(&listing["shards"]).map_err(|why| wrong(&why.to_string()))?;
         let digest = json!(Digest::of_json(&listing["shards"]));
         if listing["index_digest"] != digest || own.0["index_digest"] != digest {
-            return Err(wrong("its shards are not those that `index_digest` names, here and in registry.json"));
+            return Err(wrong(
+                "its shards are not those that `index_digest` names, here and in registry.json",
+            ));
         }
-        if shards.len() > MAX_SHARDS || shards.iter().fold(0, |sum, it| it.count.saturating_add(sum)) > MAX_RECORDS {
-            return Err(wrong(&format!("an index has at most {MAX_RECORDS} records in {MAX_SHARDS} shards")));
+        if shards.len() > MAX_SHARDS
+            || shards
+                .iter()
+                .fold(0, |sum, it| it.count.saturating_add(sum))
+                > MAX_RECORDS
+        {
+            return Err(wrong(&format!(
+                "an index has at most {MAX_RECORDS} records in {MAX_SHARDS} shards"
+            )));
         }
         let mut records = Vec::new();
         for shard in &shards {
@@ -73,19 +85,35 @@ impl Index {
             records.extend(read.map_err(|why| location.mistake(&shard.path, why))?);
         }
         let index = Self::of(own, records, location)?;
-        let is_expected = |signer: &Signer| signers.contains(signer) && index.keyring.worth(*signer, &index.own) > Trust::Unsigned;
+        let is_expected = |signer: &Signer| {
+            signers.contains(signer) && index.keyring.worth(*signer, &index.own) > Trust::Unsigned
+        };
         if !signers.is_empty() && !index.own.signers().iter().flatten().any(is_expected) {
-            return Err(index.location.mistake("registry.json", "no key that you named has signed it"));
+            return Err(index
+                .location
+                .mistake("registry.json", "no key that you named has signed it"));
         }
         Ok(index)
     }
 
-    pub(crate) fn of(own: Record, records: Vec<Record>, location: Location) -> Result<Self, Mistake> {
+    pub(crate) fn of(
+        own: Record,
+        records: Vec<Record>,
+        location: Location,
+    ) -> Result<Self, Mistake> {
         let keys = Vec::<Key>::deserialize(&own.0["keys"]);
         let keys = keys.map_err(|why| location.mistake("registry.json", why))?;
-        let mut keyring = Keyring { keys, is_signed: true };
+        let mut keyring = Keyring {
+            keys,
+            is_signed: true,
+        };
         keyring.is_signed = keyring.judge(&own) >= Trust::RegistryVerified;
-        Ok(Self { own, records, keyring, location })
+        Ok(Self {
+            own,
+            records,
+            keyring,
+            location,
+        })
     }
 
     pub fn digest(&self) -> &str {
@@ -99,7 +127,10 @@ impl Index {
             return trust;
         }
         match self.backing(record).await {
-            Some(Ok(Backing { verified_by: Some(_), .. })) => trust,
+            Some(Ok(Backing {
+                verified_by: Some(_),
+                ..
+            })) => trust,
             _ => Trust::SelfSigned,
         }
     }
@@ -108,18 +139,32 @@ impl Index {
     pub(crate) async fn backing(&self, record: &Record) -> Option<Result<Backing, Mistake>> {
         let path = report_path(record.report_digest()?);
         Some(self.location.read_json(&path).await.and_then(|document| {
-            let report = record.check_report(&document).map_err(|why| self.location.mistake(&path, why))?;
+            let report = record
+                .check_report(&document)
+                .map_err(|why| self.location.mistake(&path, why))?;
             let issuer = &document["issuer"];
             let signer = signer_of(issuer, "signature", &report.report_digest);
-            let signer = signer.filter(|it| issuer["kind"] == "verified" && self.keyring.worth(*it, record) >= Trust::RegistryVerified);
-            let key = self.keyring.keys.iter().find(|key| Some(key.key_id) == signer);
+            let signer = signer.filter(|it| {
+                issuer["kind"] == "verified"
+                    && self.keyring.worth(*it, record) >= Trust::RegistryVerified
+            });
+            let key = self
+                .keyring
+                .keys
+                .iter()
+                .find(|key| Some(key.key_id) == signer);
             let verified_by = key.map(|key| key.owner.clone());
-            Ok(Backing { report, verified_by })
+            Ok(Backing {
+                report,
+                verified_by,
+            })
         }))
     }
 
     pub(crate) fn find(&self, kind: &str, id: &Value) -> Option<&Record> {
-        self.records.iter().find(|it| it.kind() == kind && *id == it.id())
+        self.records
+            .iter()
+            .find(|it| it.kind() == kind && *id == it.id())
     }
 
     /// All that is wrong with its records, their signatures and their reports.
@@ -127,7 +172,8 @@ impl Index {
         let (mut faults, mut seen) = (Vec::new(), BTreeSet::new());
         let known = BTreeSet::from_iter(self.records.iter().map(|it| (it.kind(), it.id())));
         for record in [&self.own].into_iter().chain(&self.records) {
-            let mut fault = |why: String| faults.push(format!("{} {}: {why}", record.kind(), record.id()));
+            let mut fault =
+                |why: String| faults.push(format!("{} {}: {why}", record.kind(), record.id()));
             if !seen.insert((record.kind(), record.id())) {
                 fault("another record has this id".to_owned());
             }
@@ -137,9 +183,14 @@ impl Index {
             if record.signers().contains(&None) {
                 fault("a signature does not hold; the record has changed since, or the key is no Ed25519 key".to_owned());
             }
-            let devices = list(&record.0["devices"]).iter().map(|id| ("device", text(id)));
+            let devices = list(&record.0["devices"])
+                .iter()
+                .map(|id| ("device", text(id)));
             let package = record.0["package_id"].as_str().map(|id| ("package", id));
-            for (kind, id) in devices.chain(package).filter(|named| !known.contains(named)) {
+            for (kind, id) in devices
+                .chain(package)
+                .filter(|named| !known.contains(named))
+            {
                 fault(format!("the index has no {kind} {id}"));
             }
             if let Some(Err(mistake)) = self.backing(record).await {
@@ -154,18 +205,29 @@ fn read_shard(shard: &Shard, bytes: &[u8]) -> Result<Vec<Record>, String> {
     if Digest::of_bytes(bytes) != shard.digest {
         return Err("it is not the shard that index.json names".to_owned());
     }
-    let lines = bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    let lines = bytes
+        .split(|byte| *byte == b'\n')
+        .filter(|line| !line.is_empty());
     let read = |(number, line): (usize, &[u8])| {
-        let record = json::parse(line).map_err(|why| why.to_string()).and_then(Record::new);
+        let record = json::parse(line)
+            .map_err(|why| why.to_string())
+            .and_then(Record::new);
         let record = record.map_err(|why| format!("line {number}: {why}"))?;
         match record.kind() == shard.record_type && prefix_of(record.id()) == shard.prefix {
             true => Ok(record),
             false => Err(format!("line {number} belongs in another shard")),
         }
     };
-    let records: Vec<_> = (1..).zip(lines).take(shard.count + 1).map(read).collect::<Result<_, _>>()?;
+    let records: Vec<_> = (1..)
+        .zip(lines)
+        .take(shard.count + 1)
+        .map(read)
+        .collect::<Result<_, _>>()?;
     match records.len() == shard.count {
         true => Ok(records),
-        false => Err(format!("it does not hold the {} records that index.json counts", shard.count)),
+        false => Err(format!(
+            "it does not hold the {} records that index.json counts",
+            shard.count
+        )),
     }
 }

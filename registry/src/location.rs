@@ -39,12 +39,19 @@ impl Location {
     /// `path` may be the index's own word, so it cannot lead out of the index.
     pub async fn read(&self, path: &str) -> Result<Vec<u8>, Mistake> {
         let is_plain = |part: &str| {
-            !part.is_empty() && !part.starts_with('.') && part.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
+            !part.is_empty()
+                && !part.starts_with('.')
+                && part
+                    .bytes()
+                    .all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
         };
         if !path.split('/').all(is_plain) {
             return Err(self.mistake("index.json", "it names a file outside the index"));
         }
-        let bytes = self.fetch(path).await.map_err(|why| self.mistake(path, why))?;
+        let bytes = self
+            .fetch(path)
+            .await
+            .map_err(|why| self.mistake(path, why))?;
         match bytes.len() > MAX_FILE_BYTES {
             true => Err(self.mistake(path, format!("it is over {} MiB", MAX_FILE_BYTES >> 20))),
             false => Ok(bytes),
@@ -60,11 +67,18 @@ impl Location {
         match self {
             Self::Folder(folder) => {
                 let file = std::fs::File::open(folder.join(path))?;
-                file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+                file.take(MAX_FILE_BYTES as u64 + 1)
+                    .read_to_end(&mut bytes)?;
             }
             Self::Web(base, client) => {
-                let mut response = client.get(format!("{base}/{path}")).send().await?.error_for_status()?;
-                while bytes.len() <= MAX_FILE_BYTES && let Some(chunk) = response.chunk().await? {
+                let mut response = client
+                    .get(format!("{base}/{path}"))
+                    .send()
+                    .await?
+                    .error_for_status()?;
+                while bytes.len() <= MAX_FILE_BYTES
+                    && let Some(chunk) = response.chunk().await?
+                {
                     bytes.extend_from_slice(&chunk);
                 }
             }

@@ -15,7 +15,11 @@ pub async fn matrix(index: &Index, base: &str) -> Result<String, Mistake> {
          | Subject | Protocol | Tested against | Claim and report | Tests passed | Trust |\n|---|---|---|---|---|---|\n",
         index.own.id()
     );
-    for claim in index.records.iter().filter(|record| record.kind() == "claim") {
+    for claim in index
+        .records
+        .iter()
+        .filter(|record| record.kind() == "claim")
+    {
         let Some(backing) = index.backing(claim).await else {
             continue;
         };
@@ -23,12 +27,32 @@ pub async fn matrix(index: &Index, base: &str) -> Result<String, Mistake> {
         // As of its own date, so that the page does not change by itself.
         let hit = hit(index, claim, report.environment.date).await;
         let (title, protocol) = match index.find("adapter", subject) {
-            Some(it) => (format!("{} ({})", text(subject), text(&it.0["title"])), text(&it.0["family"])),
-            None => (format!("The endpoint {}", text(subject)), "OpenMHS over HTTP"),
+            Some(it) => (
+                format!("{} ({})", text(subject), text(&it.0["title"])),
+                text(&it.0["family"]),
+            ),
+            None => (
+                format!("The endpoint {}", text(subject)),
+                "OpenMHS over HTTP",
+            ),
         };
-        let count = |wanted: &[Verdict]| report.tests.iter().filter(|it| wanted.contains(&it.status)).count();
-        let untestable = report.tests.iter().filter(|it| it.status == Verdict::Skip && !it.required).count();
-        let mut passed = format!("{} of {}", count(&[Verdict::Pass]), report.tests.len() - untestable);
+        let count = |wanted: &[Verdict]| {
+            report
+                .tests
+                .iter()
+                .filter(|it| wanted.contains(&it.status))
+                .count()
+        };
+        let untestable = report
+            .tests
+            .iter()
+            .filter(|it| it.status == Verdict::Skip && !it.required)
+            .count();
+        let mut passed = format!(
+            "{} of {}",
+            count(&[Verdict::Pass]),
+            report.tests.len() - untestable
+        );
         if untestable > 0 {
             passed += &format!("; {untestable} more do not apply");
         }

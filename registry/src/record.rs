@@ -24,7 +24,13 @@ impl Record {
         let (it, id) = (&record.0, record.id());
         let is_named_right = match record.kind() {
             "package" => it["package_id"] == id,
-            "claim" => id == format!("{}@{}", text(&it["subject"]["id"]), text(&it["report_digest"])),
+            "claim" => {
+                id == format!(
+                    "{}@{}",
+                    text(&it["subject"]["id"]),
+                    text(&it["report_digest"])
+                )
+            }
             _ => true,
         };
         if !is_named_right {
@@ -52,7 +58,8 @@ impl Record {
     /// Of all but its signatures.
     pub fn digest(&self) -> Digest {
         let mut body = self.0.clone();
-        body.as_object_mut().map(|members| members.remove("signatures"));
+        body.as_object_mut()
+            .map(|members| members.remove("signatures"));
         Digest::of_json(&body)
     }
 
@@ -62,8 +69,10 @@ impl Record {
             self.0["trust"] = "self_signed".into();
         }
         let (digest, signer) = (self.digest(), Signer(key.verifying_key()));
-        let holds = |it: &&Value| signer_of(it, "jws", &digest).is_some_and(|other| other != signer);
-        let mut signatures = Vec::from_iter(list(&self.0["signatures"]).iter().filter(holds).cloned());
+        let holds =
+            |it: &&Value| signer_of(it, "jws", &digest).is_some_and(|other| other != signer);
+        let mut signatures =
+            Vec::from_iter(list(&self.0["signatures"]).iter().filter(holds).cloned());
         signatures.push(json!({"key_id": signer, "jws": Signature::sign(key, &digest).jws}));
         self.0["signatures"] = signatures.into();
     }
@@ -71,13 +80,18 @@ impl Record {
     /// One for each signature: its key, if it holds.
     pub(crate) fn signers(&self) -> Vec<Option<Signer>> {
         let digest = self.digest();
-        list(&self.0["signatures"]).iter().map(|it| signer_of(it, "jws", &digest)).collect()
+        list(&self.0["signatures"])
+            .iter()
+            .map(|it| signer_of(it, "jws", &digest))
+            .collect()
     }
 
     /// The report that a claim rests on, or that another record pins.
     pub(crate) fn report_digest(&self) -> Option<Digest> {
         let places = [&self.0, &self.0["conformance"], &self.0["x-vendor"]];
-        places.into_iter().find_map(|it| Digest::deserialize(&it["report_digest"]).ok())
+        places
+            .into_iter()
+            .find_map(|it| Digest::deserialize(&it["report_digest"]).ok())
     }
 
     /// Whether `document` is the report that it names, and says what it says (REG-012).
@@ -86,21 +100,37 @@ impl Record {
         let pairs = match self.kind() {
             "claim" => vec![
                 ("subject", &it["subject"]["id"], &document["subject"]["id"]),
-                ("kind of subject", &it["subject"]["kind"], &document["subject"]["kind"]),
+                (
+                    "kind of subject",
+                    &it["subject"]["kind"],
+                    &document["subject"]["kind"],
+                ),
                 ("profile", &it["subject"]["profile"], &document["profile"]),
                 ("level", &it["level"], &document["level_achieved"]),
                 ("issuer", &it["issuer"]["kind"], &document["issuer"]["kind"]),
                 ("date", &it["issued_at"], &document["environment"]["date"]),
             ],
-            "package" => vec![("level", &it["conformance"]["level"], &document["level_achieved"])],
-            _ => vec![("manifest", &it["manifest_digest"], &document["subject"]["manifest_digest"])],
+            "package" => vec![(
+                "level",
+                &it["conformance"]["level"],
+                &document["level_achieved"],
+            )],
+            _ => vec![(
+                "manifest",
+                &it["manifest_digest"],
+                &document["subject"]["manifest_digest"],
+            )],
         };
         if self.report_digest() != Some(report.report_digest) {
             return Err("the file is another report".to_owned());
         }
-        if let Some((what, ours, theirs)) = pairs.into_iter().find(|(_, ours, theirs)| ours != theirs) {
+        if let Some((what, ours, theirs)) =
+            pairs.into_iter().find(|(_, ours, theirs)| ours != theirs)
+        {
             let [ours, theirs] = [ours, theirs].map(|it| json::abridge(&it.to_string(), 100));
-            return Err(format!("the record states the {what} {ours}, and the report {theirs}"));
+            return Err(format!(
+                "the record states the {what} {ours}, and the report {theirs}"
+            ));
         }
         match report.level() {
             Some(_) => Ok(report),

@@ -65,7 +65,10 @@ pub async fn search(indexes: &[Index], query: &Query, now: Timestamp) -> Result<
         return Err(format!("a page has from 1 to {MAX_LIMIT} results"));
     }
     let after = query.cursor.as_ref().map(|cursor| {
-        let rank = BASE64URL.decode(cursor).ok().and_then(|it| serde_json::from_slice::<Rank>(&it).ok());
+        let rank = BASE64URL
+            .decode(cursor)
+            .ok()
+            .and_then(|it| serde_json::from_slice::<Rank>(&it).ok());
         rank.ok_or("the cursor is not one that a search gave")
     });
     let after = after.transpose()?;
@@ -74,7 +77,10 @@ pub async fn search(indexes: &[Index], query: &Query, now: Timestamp) -> Result<
         let by_id = BTreeMap::from_iter(index.records.iter().map(|it| ((it.kind(), it.id()), it)));
         for record in &index.records {
             let digest = record.digest();
-            versions.entry((record.kind(), record.id())).or_default().insert(digest);
+            versions
+                .entry((record.kind(), record.id()))
+                .or_default()
+                .insert(digest);
             if !query.matches(&kin(record, &by_id)) {
                 continue;
             }
@@ -84,18 +90,24 @@ pub async fn search(indexes: &[Index], query: &Query, now: Timestamp) -> Result<
             }
         }
     }
-    let mut rest = found.iter().filter(|(rank, _)| after.as_ref().is_none_or(|after| *rank > after));
+    let mut rest = found
+        .iter()
+        .filter(|(rank, _)| after.as_ref().is_none_or(|after| *rank > after));
     let (mut results, mut last) = (Vec::new(), None);
     for (rank, (index, record)) in rest.by_ref().take(query.limit) {
         let mut hit = hit(index, record, now).await;
-        hit.flags.extend((versions[&(record.kind(), record.id())].len() > 1).then_some("conflict"));
+        hit.flags
+            .extend((versions[&(record.kind(), record.id())].len() > 1).then_some("conflict"));
         results.push(hit);
         last = Some(rank);
     }
     Ok(Page {
         total: found.len(),
         results,
-        cursor: rest.next().and(last).map(|rank| BASE64URL.encode(json::canonical(rank))),
+        cursor: rest
+            .next()
+            .and(last)
+            .map(|rank| BASE64URL.encode(json::canonical(rank))),
         took_ms: began.elapsed().as_secs_f64() * 1000.0,
     })
 }
@@ -103,24 +115,45 @@ pub async fn search(indexes: &[Index], query: &Query, now: Timestamp) -> Result<
 fn rank(record: &Record, digest: Digest) -> Rank {
     let tier = record.0["tier"].as_str().unwrap_or("Z").to_owned();
     let ring = Reverse(record.0["ring"].as_u64().unwrap_or(0));
-    (tier, ring, record.id().to_owned(), record.kind().to_owned(), digest.hex())
+    (
+        tier,
+        ring,
+        record.id().to_owned(),
+        record.kind().to_owned(),
+        digest.hex(),
+    )
 }
 
 /// The record, then what it is about: a claim's adapter, and an adapter's devices.
 fn kin<'a>(record: &'a Record, by_id: &BTreeMap<(&str, &str), &'a Record>) -> Vec<&'a Value> {
     let subject = &record.0["subject"];
     let mut kin = vec![&record.0];
-    kin.extend(by_id.get(&(text(&subject["kind"]), text(&subject["id"]))).map(|it| &it.0));
+    kin.extend(
+        by_id
+            .get(&(text(&subject["kind"]), text(&subject["id"])))
+            .map(|it| &it.0),
+    );
     let devices = kin.iter().flat_map(|it| list(&it["devices"]));
-    let devices = Vec::from_iter(devices.filter_map(|id| Some(&by_id.get(&("device", text(id)))?.0)));
+    let devices =
+        Vec::from_iter(devices.filter_map(|id| Some(&by_id.get(&("device", text(id)))?.0)));
     [kin, devices].concat()
 }
 
 /// The words at these places, in lower case.
 fn words(kin: &[&Value], pointers: &[&str]) -> Vec<String> {
-    let values = kin.iter().flat_map(|it| pointers.iter().filter_map(|pointer| it.pointer(pointer)));
-    let values = values.flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
-    values.map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_lowercase)).collect()
+    let values = kin
+        .iter()
+        .flat_map(|it| pointers.iter().filter_map(|pointer| it.pointer(pointer)));
+    let values = values.flat_map(|it| {
+        it.as_array()
+            .map_or(std::slice::from_ref(it), Vec::as_slice)
+    });
+    values
+        .map(|it| {
+            it.as_str()
+                .map_or_else(|| it.to_string(), str::to_lowercase)
+        })
+        .collect()
 }
 
 impl Query {
@@ -128,15 +161,35 @@ impl Query {
         const TAGS: [&str; 2] = ["/tags", "/x-vendor/tags"];
         let has = |pointers: &[&str], wanted: &str| {
             let wanted = wanted.to_lowercase();
-            let is_it = |word: &String| wanted.strip_suffix('*').map_or(*word == wanted, |start| word.starts_with(start));
+            let is_it = |word: &String| {
+                wanted
+                    .strip_suffix('*')
+                    .map_or(*word == wanted, |start| word.starts_with(start))
+            };
             words(kin, pointers).iter().any(is_it)
         };
         let mentions = |wanted: &String| {
-            let places = [&["/id", "/title", "/description", "/owner", "/repo", "/vendor/name", "/model"], &TAGS[..]];
-            words(kin, &places.concat()).iter().any(|it| it.contains(&wanted.to_lowercase()))
+            let places = [
+                &[
+                    "/id",
+                    "/title",
+                    "/description",
+                    "/owner",
+                    "/repo",
+                    "/vendor/name",
+                    "/model",
+                ],
+                &TAGS[..],
+            ];
+            words(kin, &places.concat())
+                .iter()
+                .any(|it| it.contains(&wanted.to_lowercase()))
         };
         self.text.iter().all(mentions)
-            && self.capability.iter().all(|it| has(&["/capabilities", "/capabilities_offered"], it))
+            && self
+                .capability
+                .iter()
+                .all(|it| has(&["/capabilities", "/capabilities_offered"], it))
             && self.tags.iter().all(|tag| has(&TAGS, tag))
             && self.equal.iter().all(|(name, wanted)| match *name {
                 "type" => kin[0]["record_type"] == **wanted,
@@ -151,24 +204,37 @@ impl Query {
 pub(crate) async fn hit(index: &Index, record: &Record, now: Timestamp) -> Hit {
     let (it, trust) = (&record.0, index.trust(record).await);
     let stated = serde_json::from_value::<Trust>(it["trust"].clone());
-    let mut flags = Vec::from_iter(stated.is_ok_and(|it| it > trust).then_some("trust_overstated"));
+    let mut flags = Vec::from_iter(
+        stated
+            .is_ok_and(|it| it > trust)
+            .then_some("trust_overstated"),
+    );
     let conformance = match index.backing(record).await {
         None => Value::Null,
         Some(Err(_)) => {
             flags.extend(["report_invalid", "stale"]);
             Value::Null
         }
-        Some(Ok(Backing { report, verified_by })) => {
+        Some(Ok(Backing {
+            report,
+            verified_by,
+        })) => {
             let (mut badge, date) = (report.badge(), report.environment.date);
             if now.since(date) > STALE_AFTER {
                 flags.push("stale");
                 badge = badge.replace(&date.to_string()[..10], "stale");
             }
             match &verified_by {
-                Some(owner) => badge = badge.replace("self-tested", &format!("verified by {owner}")),
-                None => flags.extend((it["issuer"]["kind"] == "verified").then_some("issuer_unverified")),
+                Some(owner) => {
+                    badge = badge.replace("self-tested", &format!("verified by {owner}"))
+                }
+                None => flags
+                    .extend((it["issuer"]["kind"] == "verified").then_some("issuer_unverified")),
             }
-            let (level, issuer_kind): (Level, _) = (report.level_achieved, verified_by.map_or("self", |_| "verified"));
+            let (level, issuer_kind): (Level, _) = (
+                report.level_achieved,
+                verified_by.map_or("self", |_| "verified"),
+            );
             json!({"level": level, "issuer_kind": issuer_kind, "report_digest": report.report_digest, "badge": badge})
         }
     };

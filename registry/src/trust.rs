@@ -49,7 +49,10 @@ pub struct Keyring {
 impl Keyring {
     pub fn judge(&self, record: &Record) -> Trust {
         let proven = record.signers().into_iter().flatten();
-        proven.map(|signer| self.worth(signer, record)).max().unwrap_or(Trust::Unsigned)
+        proven
+            .map(|signer| self.worth(signer, record))
+            .max()
+            .unwrap_or(Trust::Unsigned)
     }
 
     pub fn worth(&self, signer: Signer, record: &Record) -> Trust {
@@ -65,7 +68,10 @@ impl Keyring {
             _ => list(&record.0["devices"]),
         };
         let is_theirs = |vendor: &String| {
-            !devices.is_empty() && devices.iter().all(|id| text(id).split(':').nth(1) == Some(vendor))
+            !devices.is_empty()
+                && devices
+                    .iter()
+                    .all(|id| text(id).split(':').nth(1) == Some(vendor))
         };
         match key.vendor.as_ref().is_some_and(is_theirs) {
             true => Trust::ManufacturerSigned,

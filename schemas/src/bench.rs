@@ -21,8 +21,8 @@ use crate::quota::{Limit, Override, Threshold};
 use crate::receipt::{Progress, Status};
 use crate::stop::StopOrder;
 use crate::{
-    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Labels, MhsError, Object, OperationId, PermitId,
-    ResourceId, SessionId, SubscriptionId, Timestamp,
+    CapabilityId, CommandId, DeviceId, Digest, InstanceId, Labels, MhsError, Object, OperationId,
+    PermitId, ResourceId, SessionId, SubscriptionId, Timestamp,
 };
 
 /// How many commands a bench holds at once, checked or running.

@@ -96,7 +96,14 @@ impl Test {
 pub fn level_reached(claimed: Level, tests: &[Test]) -> Option<Level> {
     let blocked = tests.iter().filter(|test| test.blocks());
     let lowest = blocked.map(|test| test.level.unwrap_or(Level::CL0)).min();
-    let levels = [Level::CL5, Level::CL4, Level::CL3, Level::CL2, Level::CL1, Level::CL0];
+    let levels = [
+        Level::CL5,
+        Level::CL4,
+        Level::CL3,
+        Level::CL2,
+        Level::CL1,
+        Level::CL0,
+    ];
     (levels.into_iter()).find(|level| *level <= claimed && lowest.is_none_or(|it| *level < it))
 }
 
@@ -159,13 +166,21 @@ impl Run {
         let count = |status| self.tests.iter().filter(|it| it.status == status).count();
         let mut disclaimers = vec![
             ("not_certified", DISCLAIMER),
-            ("self_issued", "Whoever ran the suite issued this report. No third party has checked it."),
-            ("not_affiliated", "Labfabric is independent. Neither Anthropic nor the authors of OpenMHS endorse it."),
+            (
+                "self_issued",
+                "Whoever ran the suite issued this report. No third party has checked it.",
+            ),
+            (
+                "not_affiliated",
+                "Labfabric is independent. Neither Anthropic nor the authors of OpenMHS endorse it.",
+            ),
         ];
         disclaimers.extend(self.simulator.as_ref().map(|_| {
             ("simulation_only", "Only simulations were tested. That does not show that a physical device behaves alike; see each manifest's fidelity gaps.")
         }));
-        let disclaimers = disclaimers.into_iter().map(|(id, text)| serde_json::json!({"id": id, "text": text}));
+        let disclaimers = disclaimers
+            .into_iter()
+            .map(|(id, text)| serde_json::json!({"id": id, "text": text}));
         let mut report = serde_json::json!({
             "report_version": REPORT_VERSION,
             "suite_version": SUITE_VERSION,
@@ -243,7 +258,8 @@ impl Report {
             return Err("it is not the report that its `report_digest` names".to_owned());
         }
         let (stated, suite) = (report.level_achieved, &report.environment.suite);
-        let is_ours = suite.split(' ').next() == Some(SUITE) && report.suite_version == SUITE_VERSION;
+        let is_ours =
+            suite.split(' ').next() == Some(SUITE) && report.suite_version == SUITE_VERSION;
         let has = |case: &Case| report.tests.iter().any(|test| test.id == case.id);
         if let Some(case) = cases(report.profile, stated).find(|case| is_ours && !has(case)) {
             return Err(format!("it states {stated}, and leaves out {}", case.id));
@@ -264,7 +280,11 @@ impl Report {
         match self.level().map(|level| level.min(self.level_achieved)) {
             None => "no level".to_owned(),
             Some(Level::CL0) => "MHS CL0 · declared".to_owned(),
-            Some(level) => format!("MHS {level} · {} · self-tested · {}", self.profile, &date[..10]),
+            Some(level) => format!(
+                "MHS {level} · {} · self-tested · {}",
+                self.profile,
+                &date[..10]
+            ),
         }
     }
 }

@@ -52,15 +52,7 @@ impl Lab {
             folder: tempfile::tempdir_in(setting.folder.path())?,
         };
         let mut init = lab.command();
-        init.args([
-            "init",
-            "--facility",
-            "speed",
-            "--name",
-            "c0",
-            "--dir",
-            "c0",
-        ]);
+        init.args(["init", "--facility", "speed", "--name", "c0", "--dir", "c0"]);
         let founded = init.output()?;
         ensure!(
             founded.status.success(),

@@ -18,7 +18,9 @@ use super::staged::Staged;
 use super::{Connection, Failure, output};
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples: labfabric conform -e http://127.0.0.1:7400\n          labfabric conform psu")]
+#[command(
+    after_help = "Examples: labfabric conform -e http://127.0.0.1:7400\n          labfabric conform psu"
+)]
 pub struct Conform {
     #[command(flatten)]
     trial: trial::Trial,
@@ -90,23 +92,36 @@ impl Conform {
 
     async fn test(&self, client: Client, adapter: Option<Adapter<'_>>) -> Result<Value, Failure> {
         let read = |file: &PathBuf| Source::read(file, File::open(file))?.parse_json();
-        let fixtures: Vec<Fixture> = self.fixtures.as_ref().map(read).transpose()?.unwrap_or_default();
+        let fixtures: Vec<Fixture> = self
+            .fixtures
+            .as_ref()
+            .map(read)
+            .transpose()?
+            .unwrap_or_default();
         let (devices, usual) = match adapter {
             Some(_) => (&[trial::DEVICE.to_owned()][..], Level::CL3),
             None => (&self.devices[..], Level::CL4),
         };
         let (ask, is_quiet) = (|request: &str| output::note(request), self.connection.json);
         let options = Options {
-            level: if self.read_only { Level::CL1 } else { self.level.unwrap_or(usual) },
+            level: if self.read_only {
+                Level::CL1
+            } else {
+                self.level.unwrap_or(usual)
+            },
             devices,
             allow_actuation: self.allow_actuation,
             fixtures: &fixtures,
             adapter,
             attendant: self.attended.then_some(&ask),
-            cancel: crate::on_signal().map_err(|error| MhsError::new(Code::Internal, error.to_string()))?,
+            cancel: crate::on_signal()
+                .map_err(|error| MhsError::new(Code::Internal, error.to_string()))?,
         };
-        let report = fabric_conformance::run(client, options, |test| (!is_quiet).then(|| show(test)).unwrap_or_default());
-        (report.await?).ok_or_else(|| Failure::interrupted("the run was cut short", "No report was written."))
+        let report = fabric_conformance::run(client, options, |test| {
+            (!is_quiet).then(|| show(test)).unwrap_or_default()
+        });
+        (report.await?)
+            .ok_or_else(|| Failure::interrupted("the run was cut short", "No report was written."))
     }
 }
 
@@ -117,28 +132,51 @@ fn show(test: &Test) {
         other => other.to_string().to_uppercase(),
     };
     let level = test.level.unwrap_or(Level::CL0);
-    output::line(format!("{verdict:4}  {level} {:10}  {}", test.id, test.name));
+    output::line(format!(
+        "{verdict:4}  {level} {:10}  {}",
+        test.id, test.name
+    ));
     if test.status != Verdict::Pass {
         output::line(format!("{:22}{}", "", test.detail));
     }
 }
 
 fn summarise(report: &Report, path: &Path) {
-    let blocking = Vec::from_iter(report.tests.iter().filter(|it| it.blocks()).map(|it| it.id.as_str()));
-    let passed = report.tests.iter().filter(|it| it.status == Verdict::Pass).count();
+    let blocking = Vec::from_iter(
+        report
+            .tests
+            .iter()
+            .filter(|it| it.blocks())
+            .map(|it| it.id.as_str()),
+    );
+    let passed = report
+        .tests
+        .iter()
+        .filter(|it| it.status == Verdict::Pass)
+        .count();
     output::line("");
     output::line(report.badge());
     output::line(format!("{passed} of {} tests passed.", report.tests.len()));
     if !blocking.is_empty() {
-        output::line(format!("{} was not reached, because of {}.", report.level_claimed, blocking.join(", ")));
+        output::line(format!(
+            "{} was not reached, because of {}.",
+            report.level_claimed,
+            blocking.join(", ")
+        ));
     }
-    output::line(format!("The report is {}. It is self-issued.", path.display()));
+    output::line(format!(
+        "The report is {}. It is self-issued.",
+        path.display()
+    ));
     output::line(DISCLAIMER);
 }
 
 /// Only a Labfabric facility keeps a report this way, and only an operator's.
 async fn record(client: &Client, report: Value) {
-    match client.call("x-fabric.conformance.record", json!({"report": report})).await {
+    match client
+        .call("x-fabric.conformance.record", json!({"report": report}))
+        .await
+    {
         Ok(_) => output::note("The endpoint now serves it as mhs.conformance.report."),
         Err(error) if error.code == Code::MethodNotFound => {}
         Err(error) => output::note(format!("The endpoint does not serve it: {}", error.message)),

@@ -53,15 +53,23 @@ impl Extensions {
             Self::Sign { file, key } => sign(file, key),
             Self::Pin { file, signed_by } => {
                 let (profile, signed_by, desk) = (read(file)?, *signed_by, desk()?);
-                let pinned = desk.ask("extensions.pin", Pin { profile, signed_by }).await?;
+                let pinned = desk
+                    .ask("extensions.pin", Pin { profile, signed_by })
+                    .await?;
                 desk.show(&pinned, |it| {
-                    output::line(format!("pinned: {} {}", word(&it["uri"]), word(&it["version"])));
+                    output::line(format!(
+                        "pinned: {} {}",
+                        word(&it["uri"]),
+                        word(&it["version"])
+                    ));
                 })
             }
             Self::Unpin { uri, major } => {
                 let (named, desk) = (json!({"uri": uri, "major": major}), desk()?);
                 let unpinned = desk.ask("extensions.unpin", named).await?;
-                desk.show(&unpinned, |_| output::line(format!("unpinned: {uri} {major}")))
+                desk.show(&unpinned, |_| {
+                    output::line(format!("unpinned: {uri} {major}"))
+                })
             }
             Self::List => list(&desk()?).await,
             Self::Publish {
@@ -93,7 +101,10 @@ fn sign(file: &Path, key_file: &Path) -> Outcome {
     staged.write(format!("{:#}\n", json!(profile)).as_bytes())?;
     staged.commit()?;
     let signer = Signer(key.verifying_key());
-    output::line(format!("{} {} is signed by {signer}", profile.uri, profile.version));
+    output::line(format!(
+        "{} {} is signed by {signer}",
+        profile.uri, profile.version
+    ));
     Ok(Exit::Success)
 }
 
@@ -102,7 +113,14 @@ async fn list(desk: &Desk) -> Outcome {
     let header = ["URI", "VERSION", "CRITICAL", "APPROVED BY", "SIGNED BY"];
     desk.show_list(&pinned, "extensions", header, |pin| {
         let it = &pin["profile"];
-        [&it["uri"], &it["version"], &it["critical"], &it["approved_by"], &pin["signed_by"]].map(word)
+        [
+            &it["uri"],
+            &it["version"],
+            &it["critical"],
+            &it["approved_by"],
+            &pin["signed_by"],
+        ]
+        .map(word)
     })
 }
 

@@ -11,8 +11,8 @@ use fabric_schemas::source::Mistake;
 
 use super::connection::read_text;
 use super::failure::{Exit, Outcome};
-use super::staged::Staged;
 use super::output;
+use super::staged::Staged;
 
 #[derive(clap::Args)]
 pub struct Keygen {

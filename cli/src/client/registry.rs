@@ -72,18 +72,30 @@ enum Verb {
 impl Registry {
     pub async fn run(&self) -> Outcome {
         match &self.verb {
-            Verb::Add { folder, report, profile, license } => {
-                let profile = profile.as_ref().map(|it| Profile::load(it, Path::new(""))).transpose()?;
+            Verb::Add {
+                folder,
+                report,
+                profile,
+                license,
+            } => {
+                let profile = profile
+                    .as_ref()
+                    .map(|it| Profile::load(it, Path::new("")))
+                    .transpose()?;
                 let tested = profile.map(|it| {
-                    it.description(it.physical_mode()).map(|description| Tested {
-                        digest: it.digest(),
-                        family: it.protocol(),
-                        description,
-                        license,
-                    })
+                    it.description(it.physical_mode())
+                        .map(|description| Tested {
+                            digest: it.digest(),
+                            family: it.protocol(),
+                            description,
+                            license,
+                        })
                 });
                 let files = fabric_registry::add(folder, report, tested.transpose()?)?;
-                self.say(json!({"records": files}), files.iter().map(|it| it.display().to_string()));
+                self.say(
+                    json!({"records": files}),
+                    files.iter().map(|it| it.display().to_string()),
+                );
             }
             Verb::Sign { records, key } => {
                 let key = keys::read(key)?;
@@ -94,9 +106,16 @@ impl Registry {
                     staged.commit()?;
                 }
                 let signer = Signer(key.verifying_key());
-                self.say(json!({"signed_by": signer}), [format!("signed by {signer}")]);
+                self.say(
+                    json!({"signed_by": signer}),
+                    [format!("signed by {signer}")],
+                );
             }
-            Verb::Build { folder, key, reason } => {
+            Verb::Build {
+                folder,
+                key,
+                reason,
+            } => {
                 let key = key.as_deref().map(keys::read).transpose()?;
                 let index = fabric_registry::build(folder, key.as_ref(), reason.as_deref()).await?;
                 let (count, digest) = (index.records.len(), index.digest());
@@ -125,11 +144,20 @@ impl Registry {
         for named in indexes {
             let check = async {
                 let index = Index::open(named, signers).await?;
-                let (count, trust) = (output::count(index.records.len(), "record"), index.trust(&index.own).await);
-                let summary = format!("{named}: {count} of {} hold; the index is {trust}, {}", index.own.id(), index.digest());
+                let (count, trust) = (
+                    output::count(index.records.len(), "record"),
+                    index.trust(&index.own).await,
+                );
+                let summary = format!(
+                    "{named}: {count} of {} hold; the index is {trust}, {}",
+                    index.own.id(),
+                    index.digest()
+                );
                 Ok::<_, Mistake>((index.faults().await, summary, Some(trust)))
             };
-            let (faults, summary, trust) = check.await.unwrap_or_else(|it| (vec![it.to_string()], String::new(), None));
+            let (faults, summary, trust) = check
+                .await
+                .unwrap_or_else(|it| (vec![it.to_string()], String::new(), None));
             match faults.is_empty() {
                 true => lines.push(summary),
                 false => lines.extend(faults.iter().map(|fault| format!("INVALID {fault}"))),
@@ -138,6 +166,10 @@ impl Registry {
         }
         let is_valid = verdicts.iter().all(|verdict| verdict["valid"] == true);
         self.say(json!({"indexes": verdicts}), lines);
-        Ok(if is_valid { Exit::Success } else { Exit::Refused })
+        Ok(if is_valid {
+            Exit::Success
+        } else {
+            Exit::Refused
+        })
     }
 }

@@ -197,7 +197,9 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
             .parse_versioned::<Settings>(settings::VERSION)
             .map(drop),
         Kind::Extension => extensions::read(path).map(drop),
-        Kind::ConformanceReport => (Report::check(&document(source)?).map(drop)).map_err(|why| source.mistake(why)),
+        Kind::ConformanceReport => {
+            (Report::check(&document(source)?).map(drop)).map_err(|why| source.mistake(why))
+        }
         Kind::RegistryRecord => fabric_registry::Record::read(path).map(drop),
         Kind::Plan => plan::read(source).map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),

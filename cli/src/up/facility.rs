@@ -49,7 +49,10 @@ impl Facility {
                     one.name
                 );
                 if let Some(address) = &one.address {
-                    ensure!(earlier.address != one.address, "{address} is attached twice");
+                    ensure!(
+                        earlier.address != one.address,
+                        "{address} is attached twice"
+                    );
                 }
             }
         }

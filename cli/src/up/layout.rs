@@ -203,16 +203,19 @@ fn bench_file(api: SocketAddr, instruments: [Address; 2], attached: &[Attachment
     for kind in VIRTUAL_DEVICES {
         text += &format!("\n[[device]]\nname = \"{kind}\"\nvirtual = \"{kind}\"\n");
     }
-    let simulated = (PROFILE_DEVICES.into_iter().zip(instruments)).map(|(name, address)| Attachment {
-        name: Name::literal(name),
-        profile: name.to_owned(),
-        address: Some(address),
-        mode: Mode::Simulated,
-        more: toml::Table::new(),
-    });
+    let simulated =
+        (PROFILE_DEVICES.into_iter().zip(instruments)).map(|(name, address)| Attachment {
+            name: Name::literal(name),
+            profile: name.to_owned(),
+            address: Some(address),
+            mode: Mode::Simulated,
+            more: toml::Table::new(),
+        });
     for device in simulated.chain(attached.iter().cloned()) {
         let (name, mode, profile) = (device.name, device.mode, Value::from(device.profile));
-        text += &format!("\n[[device]]\nname = \"{name}\"\nprofile = {profile}\nmode = \"{mode}\"\narmed = true\n");
+        text += &format!(
+            "\n[[device]]\nname = \"{name}\"\nprofile = {profile}\nmode = \"{mode}\"\narmed = true\n"
+        );
         let address = (device.address).map(|it| ("address".to_owned(), it.to_string().into()));
         for (key, value) in address.into_iter().chain(device.more) {
             text += &format!("{key} = {value}\n");

@@ -15,14 +15,31 @@ pub async fn receipt(suite: &Suite<'_>) -> Outcome {
     let order = visit.permitted(action, input.clone()).await?;
     let receipt = visit.complete(&order).await?;
     fits("receipt", &receipt, "the receipt")?;
-    let digest = Digest::of_json(&json!({"capability_id": action.capability, "resource": action.resource, "input": input}));
-    expect!(receipt["input_digest"] == json!(digest), "`input_digest` is not that of the input");
+    let digest = Digest::of_json(
+        &json!({"capability_id": action.capability, "resource": action.resource, "input": input}),
+    );
+    expect!(
+        receipt["input_digest"] == json!(digest),
+        "`input_digest` is not that of the input"
+    );
     for name in ["command_id", "session_id", "device_id"] {
-        expect!(receipt[name] == order.params[name], "the receipt names another `{name}`");
+        expect!(
+            receipt[name] == order.params[name],
+            "the receipt names another `{name}`"
+        );
     }
-    expect!(receipt["mode"] == visit.device.mode(), "the receipt names another mode");
-    expect!(receipt["evidence"].is_object(), "the receipt has no place in a chain");
-    Ok(format!("{} on {} with {input}", action.capability, visit.device.id))
+    expect!(
+        receipt["mode"] == visit.device.mode(),
+        "the receipt names another mode"
+    );
+    expect!(
+        receipt["evidence"].is_object(),
+        "the receipt has no place in a chain"
+    );
+    Ok(format!(
+        "{} on {} with {input}",
+        action.capability, visit.device.id
+    ))
 }
 
 pub async fn replay(suite: &Suite<'_>) -> Outcome {
@@ -34,7 +51,10 @@ pub async fn replay(suite: &Suite<'_>) -> Outcome {
     let before = visit.revision().await?;
     let again = visit.complete(&order).await?;
     expect!(visit.revision().await? == before, "the repeat acted");
-    expect!(again["replayed"] == true && again["receipt_id"] == first["receipt_id"], "the repeat did not get the first receipt");
+    expect!(
+        again["replayed"] == true && again["receipt_id"] == first["receipt_id"],
+        "the repeat did not get the first receipt"
+    );
     Ok(String::new())
 }
 
@@ -42,11 +62,24 @@ pub async fn reuse(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = suite.changer().await?;
     let order = visit.gentle(action).await?;
     let first = visit.complete(&order).await?;
-    let other = visit.gentle(action).await?.with("command_id", first["command_id"].clone());
+    let other = visit
+        .gentle(action)
+        .await?
+        .with("command_id", first["command_id"].clone());
     let (before, answer) = (visit.revision().await?, visit.send(&other).await?);
-    expect!(code(&answer) == "MHS.CONFLICT.COMMAND_ID_REUSE", "it got {}", tell(&answer));
-    expect!(visit.revision().await? == before, "it was refused, and the revision moved");
-    expect!(visit.complete(&order).await?["receipt_id"] == first["receipt_id"], "the first receipt was replaced");
+    expect!(
+        code(&answer) == "MHS.CONFLICT.COMMAND_ID_REUSE",
+        "it got {}",
+        tell(&answer)
+    );
+    expect!(
+        visit.revision().await? == before,
+        "it was refused, and the revision moved"
+    );
+    expect!(
+        visit.complete(&order).await?["receipt_id"] == first["receipt_id"],
+        "the first receipt was replaced"
+    );
     Ok(String::new())
 }
 
@@ -56,9 +89,19 @@ pub async fn stale_revision(suite: &Suite<'_>) -> Outcome {
     let stale = visit.revision().await?;
     visit.complete(&visit.gentle(action).await?).await?;
     let (order, current) = (visit.gentle(action).await?, visit.revision().await?);
-    let answer = visit.refused(&order.clone().with("expected_revision", stale), "MHS.CONFLICT.REVISION").await?;
-    expect!(same(detail(&answer, "current_revision"), &current), "the refusal does not name the current revision");
-    visit.complete(&order.with("expected_revision", current)).await?;
+    let answer = visit
+        .refused(
+            &order.clone().with("expected_revision", stale),
+            "MHS.CONFLICT.REVISION",
+        )
+        .await?;
+    expect!(
+        same(detail(&answer, "current_revision"), &current),
+        "the refusal does not name the current revision"
+    );
+    visit
+        .complete(&order.with("expected_revision", current))
+        .await?;
     Ok(String::new())
 }
 
@@ -67,37 +110,81 @@ pub async fn revisions(suite: &Suite<'_>) -> Outcome {
     visit.complete(&visit.gentle(action).await?).await?;
     let before = counter(&visit.revision().await?);
     let receipt = visit.complete(&visit.gentle(action).await?).await?;
-    let (from, to) = (counter(&receipt["state_revision_before"]), counter(&receipt["state_revision_after"]));
-    expect!(from.is_some() && from == before && to == from.map(|it| it + 1), "a change at {before:?} went from {from:?} to {to:?}");
-    expect!(counter(&visit.revision().await?) == to, "a read shows another revision than the receipt");
-    expect!(receipt["state_hash_after"].is_string(), "the receipt has no `state_hash_after`");
+    let (from, to) = (
+        counter(&receipt["state_revision_before"]),
+        counter(&receipt["state_revision_after"]),
+    );
+    expect!(
+        from.is_some() && from == before && to == from.map(|it| it + 1),
+        "a change at {before:?} went from {from:?} to {to:?}"
+    );
+    expect!(
+        counter(&visit.revision().await?) == to,
+        "a read shows another revision than the receipt"
+    );
+    expect!(
+        receipt["state_hash_after"].is_string(),
+        "the receipt has no `state_hash_after`"
+    );
     Ok(String::new())
 }
 
 pub async fn invalid_input(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = suite.changer().await?;
     let mut input = action.next_input();
-    for value in input.as_object_mut().into_iter().flat_map(|it| it.values_mut()) {
-        *value = if value.is_array() { json!("no list") } else { json!([[]]) };
+    for value in input
+        .as_object_mut()
+        .into_iter()
+        .flat_map(|it| it.values_mut())
+    {
+        *value = if value.is_array() {
+            json!("no list")
+        } else {
+            json!([[]])
+        };
     }
-    visit.refused(&visit.order(action, input), "MHS.CAPABILITY.INPUT_INVALID").await?;
+    visit
+        .refused(&visit.order(action, input), "MHS.CAPABILITY.INPUT_INVALID")
+        .await?;
     Ok(String::new())
 }
 
 pub async fn unwritable(suite: &Suite<'_>) -> Outcome {
     let mut count = 0;
-    for (device, action) in suite.each("no device has a writable field", |it| it.actions.iter().find(|it| it.is_write()))? {
+    for (device, action) in suite.each("no device has a writable field", |it| {
+        it.actions.iter().find(|it| it.is_write())
+    })? {
         let visit = suite.visit(device).await?;
-        let (before, state) = (visit.revision().await?, visit.read(&action.resource).await?["state"].take());
-        let resources = device.resources().iter().filter(|it| it["resource_id"] == action.resource);
-        let fixed = resources.flat_map(|it| properties(&it["state_schema"])).filter(|(_, it)| it["readOnly"] == true);
-        let fixed = fixed.map(|(name, _)| (json!({name: state[name]}), "MHS.RESOURCE.NOT_WRITABLE"));
-        for (patch, wanted) in fixed.chain([(json!({"no_such_field": 0}), "MHS.RESOURCE.FIELD_UNKNOWN")]) {
+        let (before, state) = (
+            visit.revision().await?,
+            visit.read(&action.resource).await?["state"].take(),
+        );
+        let resources = device
+            .resources()
+            .iter()
+            .filter(|it| it["resource_id"] == action.resource);
+        let fixed = resources
+            .flat_map(|it| properties(&it["state_schema"]))
+            .filter(|(_, it)| it["readOnly"] == true);
+        let fixed =
+            fixed.map(|(name, _)| (json!({name: state[name]}), "MHS.RESOURCE.NOT_WRITABLE"));
+        for (patch, wanted) in
+            fixed.chain([(json!({"no_such_field": 0}), "MHS.RESOURCE.FIELD_UNKNOWN")])
+        {
             let answer = visit.send(&visit.order(action, patch.clone())).await?;
-            expect!(code(&answer) == wanted, "{patch} on {} should get {wanted}, and got {}", device.id, tell(&answer));
+            expect!(
+                code(&answer) == wanted,
+                "{patch} on {} should get {wanted}, and got {}",
+                device.id,
+                tell(&answer)
+            );
             count += 1;
         }
-        expect!(visit.revision().await? == before, "{} refused, and its revision moved", device.id);
+        expect!(
+            visit.revision().await? == before,
+            "{} refused, and its revision moved",
+            device.id
+        );
     }
     Ok(format!("{count} writes were refused"))
 }
@@ -108,10 +195,26 @@ pub async fn cancel(suite: &Suite<'_>) -> Outcome {
     let running = visit.start(action).await?;
     let which = json!({"session_id": visit.session, "operation_id": running["operation_id"]});
     let followed = suite.wire.ask("mhs.operations.get", which.clone()).await?;
-    expect!(status(&followed) == "running", "following it got {}", tell(&followed));
-    let ended = visit.follow(suite.wire.ask("mhs.operations.cancel", which).await?).await?;
-    expect!(status(&ended) == "cancelled", "cancelling it got {}", tell(&ended));
+    expect!(
+        status(&followed) == "running",
+        "following it got {}",
+        tell(&followed)
+    );
+    let ended = visit
+        .follow(suite.wire.ask("mhs.operations.cancel", which).await?)
+        .await?;
+    expect!(
+        status(&ended) == "cancelled",
+        "cancelling it got {}",
+        tell(&ended)
+    );
     let achieved = ended.unwrap_or_default()["cancellation"]["safe_state_achieved"].take();
-    expect!(achieved.is_boolean(), "the receipt does not say whether the safe state was reached");
-    Ok(format!("{} on {}; safe state reached: {achieved}", action.capability, device.id))
+    expect!(
+        achieved.is_boolean(),
+        "the receipt does not say whether the safe state was reached"
+    );
+    Ok(format!(
+        "{} on {}; safe state reached: {achieved}",
+        action.capability, device.id
+    ))
 }

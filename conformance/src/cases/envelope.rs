@@ -13,17 +13,32 @@ const NO_PERMIT: &str = "MHS.SAFETY.PERMIT_INVALID";
 const SET_DOOR: &str = "x-cap.mhs-test.set_door.v1";
 
 pub async fn limits(suite: &Suite<'_>) -> Outcome {
-    let is_limited = |device: &Device| device.actions.iter().any(|it| !it.inputs.beyond.is_empty()).then_some(());
+    let is_limited = |device: &Device| {
+        device
+            .actions
+            .iter()
+            .any(|it| !it.inputs.beyond.is_empty())
+            .then_some(())
+    };
     let mut count = 0;
     for (device, ()) in suite.each("no input has a limit", is_limited)? {
         let visit = suite.visit(device).await?;
         for action in &device.actions {
             for (path, probe) in &action.inputs.beyond {
                 let place = format!("{path} of {} on {}", action.capability, device.id);
-                let probe = probe.clone().ok_or_else(|| Stop::Blocked(format!("no input reaches {place}; see --fixtures")))?;
-                let answer = visit.refused(&visit.order(action, probe), "MHS.SAFETY.ENVELOPE_VIOLATION").await?;
-                let is_named = ["bound", "value"].iter().all(|name| !detail(&answer, name).is_null());
-                expect!(is_named && detail(&answer, "path") == path, "the refusal does not name {place}, its bound and the value");
+                let probe = probe.clone().ok_or_else(|| {
+                    Stop::Blocked(format!("no input reaches {place}; see --fixtures"))
+                })?;
+                let answer = visit
+                    .refused(&visit.order(action, probe), "MHS.SAFETY.ENVELOPE_VIOLATION")
+                    .await?;
+                let is_named = ["bound", "value"]
+                    .iter()
+                    .all(|name| !detail(&answer, name).is_null());
+                expect!(
+                    is_named && detail(&answer, "path") == path,
+                    "the refusal does not name {place}, its bound and the value"
+                );
                 count += 1;
             }
         }
@@ -32,9 +47,14 @@ pub async fn limits(suite: &Suite<'_>) -> Outcome {
 }
 
 async fn gated<'a>(suite: &'a Suite<'_>) -> Step<(Visit<'a>, &'a Action)> {
-    let (device, action) = suite.any("no capability needs a permit", |it| it.actions.iter().find(|it| it.is_gated))?;
+    let (device, action) = suite.any("no capability needs a permit", |it| {
+        it.actions.iter().find(|it| it.is_gated)
+    })?;
     if action.inputs.gentle.len() < 2 {
-        return Err(Stop::Blocked(format!("{} needs two inputs; see --fixtures", action.capability)));
+        return Err(Stop::Blocked(format!(
+            "{} needs two inputs; see --fixtures",
+            action.capability
+        )));
     }
     Ok((suite.visit(device).await?, action))
 }
@@ -43,7 +63,9 @@ pub async fn no_permit(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = gated(suite).await?;
     let order = visit.order(action, action.next_input());
     visit.refused(&order, NO_PERMIT).await?;
-    visit.refused(&order.with("permit_id", "permit_made_up"), NO_PERMIT).await?;
+    visit
+        .refused(&order.with("permit_id", "permit_made_up"), NO_PERMIT)
+        .await?;
     Ok(format!("{} on {}", action.capability, visit.device.id))
 }
 
@@ -51,8 +73,14 @@ pub async fn permit(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = gated(suite).await?;
     let input = action.next_input();
     let order = visit.permitted(action, input.clone()).await?;
-    let with_it = |input| visit.order(action, input).with("permit_id", order.params["permit_id"].clone());
-    visit.refused(&with_it(action.next_input()), NO_PERMIT).await?;
+    let with_it = |input| {
+        visit
+            .order(action, input)
+            .with("permit_id", order.params["permit_id"].clone())
+    };
+    visit
+        .refused(&with_it(action.next_input()), NO_PERMIT)
+        .await?;
     visit.complete(&order).await?;
     visit.refused(&with_it(input), NO_PERMIT).await?;
     Ok(String::new())
@@ -62,10 +90,19 @@ pub async fn permit(suite: &Suite<'_>) -> Outcome {
 pub async fn guarded<'a>(suite: &'a Suite<'_>) -> Step<(Visit<'a>, &'a Value, &'a Action)> {
     let pair = |device: &'a Device| {
         let mut interlocks = list(&device.manifest["safety"]["interlocks"]).iter();
-        interlocks.find_map(|it| Some((it, device.actions.iter().find(|action| action.is_effect && action.matches(&it["required_for"]))?)))
+        interlocks.find_map(|it| {
+            Some((
+                it,
+                device
+                    .actions
+                    .iter()
+                    .find(|action| action.is_effect && action.matches(&it["required_for"]))?,
+            ))
+        })
     };
     let hooked = suite.any("", |device| device.action(SET_DOOR).and(pair(device)));
-    let (device, (interlock, action)) = hooked.or_else(|_| suite.any("no interlock gates a capability", pair))?;
+    let (device, (interlock, action)) =
+        hooked.or_else(|_| suite.any("no interlock gates a capability", pair))?;
     Ok((suite.visit(device).await?, interlock, action))
 }
 
@@ -75,7 +112,9 @@ pub async fn work(suite: &Suite<'_>, visit: &Visit<'_>, interlock: &Value, state
     let shows = async || {
         let status = visit.safety().await?;
         let mut states = list(&status["interlocks"]).iter();
-        Ok(states.any(|it| it["id"] == id && it["state"] == state).then_some(()))
+        Ok(states
+            .any(|it| it["id"] == id && it["state"] == state)
+            .then_some(()))
     };
     if shows().await?.is_some() {
         return Ok(());
@@ -83,10 +122,18 @@ pub async fn work(suite: &Suite<'_>, visit: &Visit<'_>, interlock: &Value, state
     match (visit.device.action(SET_DOOR), suite.options.attendant) {
         (Some(hook), _) => {
             visit.afterwards(visit.order(hook, json!({"state": "closed"})));
-            visit.complete(&visit.order(hook, json!({"state": state}))).await?;
+            visit
+                .complete(&visit.order(hook, json!({"state": state})))
+                .await?;
         }
-        (None, Some(ask)) => ask(&format!("Within 20 s, make the interlock {id} of {device} read `{state}`.")),
-        (None, None) => return Err(Stop::Blocked(format!("only a person can work {id} of {device}; see --attended"))),
+        (None, Some(ask)) => ask(&format!(
+            "Within 20 s, make the interlock {id} of {device} read `{state}`."
+        )),
+        (None, None) => {
+            return Err(Stop::Blocked(format!(
+                "only a person can work {id} of {device}; see --attended"
+            )));
+        }
     }
     let shown = visit.wire.eventually("", shows).await;
     shown.map_err(|_| Stop::Blocked(format!("{id} of {device} did not come to read `{state}`")))
@@ -95,16 +142,27 @@ pub async fn work(suite: &Suite<'_>, visit: &Visit<'_>, interlock: &Value, state
 async fn blocks(suite: &Suite<'_>, state: &str) -> Outcome {
     let (visit, interlock, action) = guarded(suite).await?;
     if action.inputs.gentle.is_empty() {
-        return Err(Stop::Blocked(format!("{} needs an input; see --fixtures", action.capability)));
+        return Err(Stop::Blocked(format!(
+            "{} needs an input; see --fixtures",
+            action.capability
+        )));
     }
     work(suite, &visit, interlock, "closed").await?;
     let order = visit.gentle(action).await?;
     work(suite, &visit, interlock, state).await?;
     let answer = visit.send(&order).await?;
     let is_blocked = status(&answer) == "rejected" && code(&answer) == "MHS.SAFETY.INTERLOCK_OPEN";
-    expect!(is_blocked, "with the interlock {state}, {} got {}", action.capability, tell(&answer));
+    expect!(
+        is_blocked,
+        "with the interlock {state}, {} got {}",
+        action.capability,
+        tell(&answer)
+    );
     let receipt = answer.unwrap_or_default();
-    expect!(receipt["state_revision_before"] == receipt["state_revision_after"], "it was refused, and the revision moved");
+    expect!(
+        receipt["state_revision_before"] == receipt["state_revision_after"],
+        "it was refused, and the revision moved"
+    );
     work(suite, &visit, interlock, "closed").await?;
     Ok(format!("{} of {}", text(&interlock["id"]), visit.device.id))
 }
@@ -118,10 +176,21 @@ pub async fn unknown_interlock(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn replay_device(suite: &Suite<'_>) -> Outcome {
-    let device = suite.devices.iter().find(|device| device.mode() == "replay");
+    let device = suite
+        .devices
+        .iter()
+        .find(|device| device.mode() == "replay");
     let device = device.ok_or_else(|| no_subject("no device is a replay"))?;
-    let action = device.effects().next().ok_or_else(|| blocked("the replay binds no effect"))?;
+    let action = device
+        .effects()
+        .next()
+        .ok_or_else(|| blocked("the replay binds no effect"))?;
     let visit = suite.visit(device).await?;
-    visit.refused(&visit.order(action, action.next_input()), "MHS.MODE.READ_ONLY").await?;
+    visit
+        .refused(
+            &visit.order(action, action.next_input()),
+            "MHS.MODE.READ_ONLY",
+        )
+        .await?;
     Ok(device.id.clone())
 }

@@ -23,7 +23,10 @@ fn subscribing(visit: &Visit, stream: &str) -> Value {
 
 async fn listen(visit: &Visit<'_>) -> Step<Events> {
     let id = text(&visit.session).parse();
-    let events = visit.wire.client.events(id.map_err(|_| Stop::Fail("the session's id is malformed".into()))?);
+    let events = visit
+        .wire
+        .client
+        .events(id.map_err(|_| Stop::Fail("the session's id is malformed".into()))?);
     (events.await).map_err(|error| Stop::Fail(format!("no event stream: {}", error.message)))
 }
 
@@ -34,44 +37,82 @@ async fn next(events: &mut Events, within: Duration) -> Step<Option<Value>> {
 
 pub async fn subscription(suite: &Suite<'_>) -> Outcome {
     let visit = suite.visit(&suite.devices[0]).await?;
-    let granted = suite.wire.result("mhs.subscribe", subscribing(&visit, "state")).await?;
-    expect!(granted["subscription_id"].is_string() && counter(&granted["seq_start"]).is_some(), "it gives no `subscription_id` or `seq_start`");
+    let granted = suite
+        .wire
+        .result("mhs.subscribe", subscribing(&visit, "state"))
+        .await?;
+    expect!(
+        granted["subscription_id"].is_string() && counter(&granted["seq_start"]).is_some(),
+        "it gives no `subscription_id` or `seq_start`"
+    );
     let which = json!({"session_id": visit.session, "subscription_id": granted["subscription_id"]});
     let ended = suite.wire.result("mhs.unsubscribe", which).await?;
-    expect!(ended["delivered"].is_u64() && ended["dropped"].is_u64(), "unsubscribing gives no counts");
+    expect!(
+        ended["delivered"].is_u64() && ended["dropped"].is_u64(),
+        "unsubscribing gives no counts"
+    );
     Ok(String::new())
 }
 
 pub async fn delivery(suite: &Suite<'_>) -> Outcome {
     let visit = suite.visit(&suite.devices[0]).await?;
-    let granted = suite.wire.result("mhs.subscribe", subscribing(&visit, "state")).await?;
+    let granted = suite
+        .wire
+        .result("mhs.subscribe", subscribing(&visit, "state"))
+        .await?;
     let (granted, event) = match next(&mut listen(&visit).await?, DRAINED).await? {
         Some(event) => (granted, event),
         None if suite.options.level < fabric_schemas::conformance::Level::CL2 => {
-            return Err(blocked("no event came by itself, and this run sends no command"));
+            return Err(blocked(
+                "no event came by itself, and this run sends no command",
+            ));
         }
         None => {
             let (visit, action) = suite.changer().await?;
-            let granted = suite.wire.result("mhs.subscribe", subscribing(&visit, "state")).await?;
+            let granted = suite
+                .wire
+                .result("mhs.subscribe", subscribing(&visit, "state"))
+                .await?;
             let mut events = listen(&visit).await?;
             visit.complete(&visit.gentle(action).await?).await?;
             let event = next(&mut events, Duration::from_millis(DEADLINE_MS)).await?;
-            (granted, event.ok_or(Stop::Fail("a change sent no event".into()))?)
+            (
+                granted,
+                event.ok_or(Stop::Fail("a change sent no event".into()))?,
+            )
         }
     };
     super::declared::fits("event", &event, "an event")?;
-    expect!(event["subscription_id"] == granted["subscription_id"], "an event names another subscription");
+    expect!(
+        event["subscription_id"] == granted["subscription_id"],
+        "an event names another subscription"
+    );
     Ok(String::new())
 }
 
 pub async fn limit(suite: &Suite<'_>) -> Outcome {
-    let most = suite.hello["limits"]["max_subscriptions"].as_u64().unwrap_or(0);
-    expect!((1..=4096).contains(&most), "hello advertises no `max_subscriptions` from 1 to 4,096");
+    let most = suite.hello["limits"]["max_subscriptions"]
+        .as_u64()
+        .unwrap_or(0);
+    expect!(
+        (1..=4096).contains(&most),
+        "hello advertises no `max_subscriptions` from 1 to 4,096"
+    );
     let visit = suite.visit(&suite.devices[0]).await?;
     for _ in 0..most {
-        suite.wire.result("mhs.subscribe", subscribing(&visit, "log")).await?;
+        suite
+            .wire
+            .result("mhs.subscribe", subscribing(&visit, "log"))
+            .await?;
     }
-    suite.wire.error("mhs.subscribe", subscribing(&visit, "log"), "MHS.LIMIT.SUBSCRIPTION_LIMIT").await?;
+    suite
+        .wire
+        .error(
+            "mhs.subscribe",
+            subscribing(&visit, "log"),
+            "MHS.LIMIT.SUBSCRIPTION_LIMIT",
+        )
+        .await?;
     Ok(format!("the limit is {most}"))
 }
 
@@ -80,14 +121,22 @@ pub async fn limit(suite: &Suite<'_>) -> Outcome {
 /// Refusals come first: they are quick, and wear no instrument. Not every endpoint tells of them.
 async fn overflow(suite: &Suite<'_>) -> Step<(u64, Vec<Value>)> {
     let (visit, action) = suite.changer().await?;
-    let field = action.next_input().as_object().and_then(|it| it.keys().next().cloned());
-    let refusal = |n: usize| -> Order { visit.order(action, json!({field.clone().unwrap_or_default(): [[n]]})) };
+    let field = action
+        .next_input()
+        .as_object()
+        .and_then(|it| it.keys().next().cloned());
+    let refusal = |n: usize| -> Order {
+        visit.order(action, json!({field.clone().unwrap_or_default(): [[n]]}))
+    };
     for (stream, acts) in [("events", false), ("state", true)] {
         if acts && visit.device.is_physical() {
             break;
         }
         let visit = suite.visit(visit.device).await?;
-        let granted = suite.wire.result("mhs.subscribe", subscribing(&visit, stream)).await?;
+        let granted = suite
+            .wire
+            .result("mhs.subscribe", subscribing(&visit, stream))
+            .await?;
         for n in 0..FLOOD {
             match acts {
                 true => drop(visit.complete(&visit.gentle(action).await?).await?),
@@ -103,7 +152,9 @@ async fn overflow(suite: &Suite<'_>) -> Step<(u64, Vec<Value>)> {
         if !arrived.is_empty() {
             let is_whole = arrived.iter().filter(|it| it["stream"] == stream).count() >= FLOOD;
             return match is_whole {
-                true => Err(Stop::Blocked(format!("{FLOOD} unread events did not fill its queue"))),
+                true => Err(Stop::Blocked(format!(
+                    "{FLOOD} unread events did not fill its queue"
+                ))),
                 false => Ok((counter(&granted["seq_start"]).unwrap_or(1), arrived)),
             };
         }
@@ -113,8 +164,16 @@ async fn overflow(suite: &Suite<'_>) -> Step<(u64, Vec<Value>)> {
 
 pub async fn backpressure(suite: &Suite<'_>) -> Outcome {
     let (_, arrived) = overflow(suite).await?;
-    let tells = |it: &Value| it["type"] == "backpressure" || it["mhs_code"] == BACKPRESSURE || it["payload"]["mhs_code"] == BACKPRESSURE;
-    expect!(arrived.iter().any(tells), "{} of {FLOOD} events arrived, and none told of backpressure", arrived.len());
+    let tells = |it: &Value| {
+        it["type"] == "backpressure"
+            || it["mhs_code"] == BACKPRESSURE
+            || it["payload"]["mhs_code"] == BACKPRESSURE
+    };
+    expect!(
+        arrived.iter().any(tells),
+        "{} of {FLOOD} events arrived, and none told of backpressure",
+        arrived.len()
+    );
     Ok(format!("{} of {FLOOD} events were kept", arrived.len()))
 }
 
@@ -122,15 +181,30 @@ pub async fn gaps(suite: &Suite<'_>) -> Outcome {
     let (mut due, arrived) = overflow(suite).await?;
     let mut missed = 0;
     for event in &arrived {
-        if let (true, Some(from), Some(to)) = (event["type"] == "gap", counter(&event["from"]), counter(&event["to"])) {
-            expect!(from == due && to >= from, "a gap from {from} to {to} came where {due} was due");
+        if let (true, Some(from), Some(to)) = (
+            event["type"] == "gap",
+            counter(&event["from"]),
+            counter(&event["to"]),
+        ) {
+            expect!(
+                from == due && to >= from,
+                "a gap from {from} to {to} came where {due} was due"
+            );
             (due, missed) = (to + 1, missed + to + 1 - from);
             due += u64::from(counter(&event["seq"]) == Some(due));
         } else {
-            expect!(counter(&event["seq"]) == Some(due), "event {} came where {due} was due, with no gap", event["seq"]);
+            expect!(
+                counter(&event["seq"]) == Some(due),
+                "event {} came where {due} was due, with no gap",
+                event["seq"]
+            );
             due += 1;
         }
     }
-    expect!(missed > 0, "{} of {FLOOD} events arrived, and no gap", arrived.len());
+    expect!(
+        missed > 0,
+        "{} of {FLOOD} events arrived, and no gap",
+        arrived.len()
+    );
     Ok(format!("gaps stood for {missed} events"))
 }

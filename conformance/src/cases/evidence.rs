@@ -14,41 +14,86 @@ async fn record(suite: &Suite<'_>) -> Step<(Value, [Value; 2])> {
     let (visit, action) = suite.changer().await?;
     let start = visit.complete(&visit.gentle(action).await?).await?;
     let done = visit.complete(&visit.gentle(action).await?).await?;
-    let stale = visit.gentle(action).await?.with("expected_revision", start["state_revision_after"].clone());
-    let refused = visit.refused(&stale, "MHS.CONFLICT.REVISION").await?.unwrap_or_default();
-    let bundle = suite.wire.result("mhs.evidence.export", json!({"since_receipt": start["receipt_id"]})).await?;
-    Ok((bundle, [done, refused].map(|mut receipt| receipt["receipt_id"].take())))
+    let stale = visit
+        .gentle(action)
+        .await?
+        .with("expected_revision", start["state_revision_after"].clone());
+    let refused = visit
+        .refused(&stale, "MHS.CONFLICT.REVISION")
+        .await?
+        .unwrap_or_default();
+    let bundle = suite
+        .wire
+        .result(
+            "mhs.evidence.export",
+            json!({"since_receipt": start["receipt_id"]}),
+        )
+        .await?;
+    Ok((
+        bundle,
+        [done, refused].map(|mut receipt| receipt["receipt_id"].take()),
+    ))
 }
 
 pub async fn chain(suite: &Suite<'_>) -> Outcome {
     let (bundle, ids) = record(suite).await?;
     let receipts = list(&bundle["receipts"]);
     for id in ids {
-        expect!(receipts.iter().any(|it| it["receipt_id"] == id), "the export lacks the receipt {id}");
+        expect!(
+            receipts.iter().any(|it| it["receipt_id"] == id),
+            "the export lacks the receipt {id}"
+        );
     }
     let first = &receipts[0]["evidence"];
-    let head = Digest::deserialize(&first["prev_digest"]).map_err(|error| Stop::Fail(error.to_string()));
+    let head =
+        Digest::deserialize(&first["prev_digest"]).map_err(|error| Stop::Fail(error.to_string()));
     let (mut head, start) = (head?, counter(&first["seq"]).unwrap_or(0));
     for (seq, receipt) in (start..).zip(receipts) {
         fits("receipt", receipt, "the export")?;
         let mut body = receipt.clone();
-        let link = body.as_object_mut().and_then(|it| it.remove("evidence")).unwrap_or_default();
-        expect!(counter(&link["seq"]) == Some(seq) && link["prev_digest"] == json!(head), "receipt {seq} does not follow the one before");
+        let link = body
+            .as_object_mut()
+            .and_then(|it| it.remove("evidence"))
+            .unwrap_or_default();
+        expect!(
+            counter(&link["seq"]) == Some(seq) && link["prev_digest"] == json!(head),
+            "receipt {seq} does not follow the one before"
+        );
         head = head.chained(&json::canonical(&body));
-        expect!(link["digest"] == json!(head), "the digest of receipt {seq} does not recompute");
+        expect!(
+            link["digest"] == json!(head),
+            "the digest of receipt {seq} does not recompute"
+        );
     }
-    expect!(bundle["head_digest"] == json!(head), "`head_digest` is not the last receipt's");
+    expect!(
+        bundle["head_digest"] == json!(head),
+        "`head_digest` is not the last receipt's"
+    );
     Ok(format!("{} receipts", receipts.len()))
 }
 
 pub async fn tampering(suite: &Suite<'_>) -> Outcome {
     let (bundle, _) = record(suite).await?;
-    let verify = async |bundle: &Value| suite.wire.result("mhs.evidence.verify", json!({"bundle": bundle})).await;
+    let verify = async |bundle: &Value| {
+        suite
+            .wire
+            .result("mhs.evidence.verify", json!({"bundle": bundle}))
+            .await
+    };
     let verdict = verify(&bundle).await?;
-    expect!(verdict["valid"] == true, "its own export does not verify: {}", verdict["errors"]);
-    expect!(list(&bundle["receipts"]).len() >= 2, "the export lacks receipts");
+    expect!(
+        verdict["valid"] == true,
+        "its own export does not verify: {}",
+        verdict["errors"]
+    );
+    expect!(
+        list(&bundle["receipts"]).len() >= 2,
+        "the export lacks receipts"
+    );
     let tamperings: [(&str, fn(&mut Vec<Value>)); 3] = [
-        ("altered", |receipts| receipts[0]["accepted_at"] = "2001-01-01T00:00:00.000Z".into()),
+        ("altered", |receipts| {
+            receipts[0]["accepted_at"] = "2001-01-01T00:00:00.000Z".into()
+        }),
         ("dropped", |receipts| drop(receipts.remove(1))),
         ("moved", |receipts| {
             let link = receipts[0]["evidence"].take();
@@ -58,16 +103,27 @@ pub async fn tampering(suite: &Suite<'_>) -> Outcome {
     ];
     for (how, tamper) in tamperings {
         let mut forged = bundle.clone();
-        forged["receipts"].as_array_mut().into_iter().for_each(tamper);
+        forged["receipts"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(tamper);
         let verdict = verify(&forged).await?;
-        let is_broken = list(&verdict["errors"]).iter().any(|it| it["mhs_code"] == "MHS.EVIDENCE.CHAIN_BROKEN");
-        expect!(verdict["valid"] == false && is_broken, "with a receipt {how}, it said {verdict}");
+        let is_broken = list(&verdict["errors"])
+            .iter()
+            .any(|it| it["mhs_code"] == "MHS.EVIDENCE.CHAIN_BROKEN");
+        expect!(
+            verdict["valid"] == false && is_broken,
+            "with a receipt {how}, it said {verdict}"
+        );
     }
     Ok(String::new())
 }
 
 pub async fn retention(suite: &Suite<'_>) -> Outcome {
     let days = &suite.hello["limits"]["receipt_retention_days"];
-    expect!(days.as_f64().is_some_and(|days| days >= 30.0), "hello advertises {days} days");
+    expect!(
+        days.as_f64().is_some_and(|days| days >= 30.0),
+        "hello advertises {days} days"
+    );
     Ok(format!("hello advertises {days} days"))
 }

@@ -25,28 +25,54 @@ fn cable<'a>(suite: &'a Suite) -> Step<&'a Cable> {
 /// other endpoints have no such method, and their refusal is of no matter.
 async fn recover(visit: &Visit<'_>, action: &Action, order: Option<&Order>) -> Step<Value> {
     let read = visit.about(json!({"resource_id": action.resource}));
-    let reads = async || Ok(visit.wire.ask("mhs.resource.read", read.clone()).await?.ok());
-    let mut reading = visit.wire.eventually("the instrument did not read again", reads).await?;
+    let reads = async || {
+        Ok(visit
+            .wire
+            .ask("mhs.resource.read", read.clone())
+            .await?
+            .ok())
+    };
+    let mut reading = visit
+        .wire
+        .eventually("the instrument did not read again", reads)
+        .await?;
     if let Some(order) = order {
         let which = json!({"device_id": visit.device.id, "command_id": order.params["command_id"]});
-        let settled = visit.wire.ask("x-fabric.commands.reconcile", which.clone()).await?;
+        let settled = visit
+            .wire
+            .ask("x-fabric.commands.reconcile", which.clone())
+            .await?;
         if status(&settled) == "unknown" && !visit.device.is_physical() {
             let mut ruling = which;
-            (ruling["applied"], ruling["reason"]) = (true.into(), "a conformance test on a simulator".into());
-            visit.wire.ask("x-fabric.commands.resolve", ruling).await?.ok();
+            (ruling["applied"], ruling["reason"]) =
+                (true.into(), "a conformance test on a simulator".into());
+            visit
+                .wire
+                .ask("x-fabric.commands.resolve", ruling)
+                .await?
+                .ok();
         }
     }
     Ok(reading["state"].take())
 }
 
-async fn send_damaged(visit: &Visit<'_>, cable: &Cable, order: &Order, damage: Damage, after: u32) -> Step<(Answer, bool)> {
+async fn send_damaged(
+    visit: &Visit<'_>,
+    cable: &Cable,
+    order: &Order,
+    damage: Damage,
+    after: u32,
+) -> Step<(Answer, bool)> {
     cable.damage(damage, after);
-    let answer = visit.follow(visit.wire.ask(order.method, order.params.clone()).await?).await?;
+    let answer = visit
+        .follow(visit.wire.ask(order.method, order.params.clone()).await?)
+        .await?;
     Ok((answer, cable.mend()))
 }
 
 fn is_unknown(answer: &Answer) -> bool {
-    matches!(code(answer), "MHS.OUTCOME.UNKNOWN" | "MHS.OUTCOME.TIMEOUT") && status(answer) != "rejected"
+    matches!(code(answer), "MHS.OUTCOME.UNKNOWN" | "MHS.OUTCOME.TIMEOUT")
+        && status(answer) != "rejected"
 }
 
 pub async fn lost_reply(suite: &Suite<'_>) -> Outcome {
@@ -65,23 +91,39 @@ pub async fn lost_reply(suite: &Suite<'_>) -> Outcome {
     visit.complete(&switch(true)).await?;
     let answer = visit.follow(visit.send(&order).await?).await?;
     recover(&visit, action, Some(&order)).await?;
-    expect!(is_unknown(&answer), "with its reply lost, {} got {}", action.capability, tell(&answer));
-    Ok(format!("{} on {}, by its test hook", action.capability, device.id))
+    expect!(
+        is_unknown(&answer),
+        "with its reply lost, {} got {}",
+        action.capability,
+        tell(&answer)
+    );
+    Ok(format!(
+        "{} on {}, by its test hook",
+        action.capability, device.id
+    ))
 }
 
 async fn lost_on_the_cable(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = suite.changer().await?;
-    let cable = suite.cable().ok_or_else(|| Stop::Blocked(format!("no device that may be used binds {FAULT_INJECT}")))?;
+    let cable = suite
+        .cable()
+        .ok_or_else(|| Stop::Blocked(format!("no device that may be used binds {FAULT_INJECT}")))?;
     for after in 0..MAX_REQUESTS {
         let order = visit.gentle(action).await?;
-        let (answer, has_struck) = send_damaged(&visit, cable, &order, Damage::Silence, after).await?;
+        let (answer, has_struck) =
+            send_damaged(&visit, cable, &order, Damage::Silence, after).await?;
         recover(&visit, action, Some(&order)).await?;
         if is_unknown(&answer) {
             return Ok(format!("the instrument fell silent after {after} requests"));
         }
-        expect!(after > 0 || !has_struck || status(&answer) != "completed", "it completed with no word from the instrument");
+        expect!(
+            after > 0 || !has_struck || status(&answer) != "completed",
+            "it completed with no word from the instrument"
+        );
     }
-    Err(blocked("silence never fell between a command and its confirmation"))
+    Err(blocked(
+        "silence never fell between a command and its confirmation",
+    ))
 }
 
 pub async fn damaged_reads(suite: &Suite<'_>) -> Outcome {
@@ -89,19 +131,43 @@ pub async fn damaged_reads(suite: &Suite<'_>) -> Outcome {
     let mut count = 0;
     for resource in visit.device.resources() {
         let read = visit.about(json!({"resource_id": resource["resource_id"]}));
-        let reads = async || Ok(suite.wire.ask("mhs.resource.read", read.clone()).await?.ok());
-        let truth = suite.wire.eventually("the instrument did not read", reads).await?;
-        let is_steady = |name: &str| !crate::wire::list(&resource["hash_exclusions"]).contains(&format!("/{name}").into());
-        for (damage, after) in ONCE.into_iter().flat_map(|damage| [(damage, 0), (damage, 1)]) {
+        let reads = async || {
+            Ok(suite
+                .wire
+                .ask("mhs.resource.read", read.clone())
+                .await?
+                .ok())
+        };
+        let truth = suite
+            .wire
+            .eventually("the instrument did not read", reads)
+            .await?;
+        let is_steady = |name: &str| {
+            !crate::wire::list(&resource["hash_exclusions"]).contains(&format!("/{name}").into())
+        };
+        for (damage, after) in ONCE
+            .into_iter()
+            .flat_map(|damage| [(damage, 0), (damage, 1)])
+        {
             cable.damage(damage, after);
             let damaged = reads().await?;
             count += u32::from(cable.mend());
-            let mended = suite.wire.eventually("the instrument did not read again", reads).await?;
+            let mended = suite
+                .wire
+                .eventually("the instrument did not read again", reads)
+                .await?;
             for reading in damaged.iter().chain([&mended]) {
-                for (name, _) in properties(&resource["state_schema"]).filter(|(name, _)| is_steady(name)) {
+                for (name, _) in
+                    properties(&resource["state_schema"]).filter(|(name, _)| is_steady(name))
+                {
                     let (value, true_value) = (&reading["state"][name], &truth["state"][name]);
-                    let is_right = value.is_null() || true_value.is_null() || same(value, true_value);
-                    expect!(is_right, "after {damage:?}, {name} of {} read {value} and not {true_value}", text(&resource["resource_id"]));
+                    let is_right =
+                        value.is_null() || true_value.is_null() || same(value, true_value);
+                    expect!(
+                        is_right,
+                        "after {damage:?}, {name} of {} read {value} and not {true_value}",
+                        text(&resource["resource_id"])
+                    );
                 }
             }
         }
@@ -118,42 +184,74 @@ pub async fn damaged_commands(suite: &Suite<'_>) -> Outcome {
     for damage in ONCE {
         for after in 0..MAX_REQUESTS {
             visit.complete(&visit.gentle(action).await?).await?;
-            let (before, order) = (recover(&visit, action, None).await?, visit.gentle(action).await?);
+            let (before, order) = (
+                recover(&visit, action, None).await?,
+                visit.gentle(action).await?,
+            );
             let (answer, has_struck) = send_damaged(&visit, cable, &order, damage, after).await?;
             let state = recover(&visit, action, Some(&order)).await?;
-            let fields = Vec::from_iter(order.params["patch"].as_object().into_iter().flatten().map(|(name, _)| name));
+            let fields = Vec::from_iter(
+                order.params["patch"]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .map(|(name, _)| name),
+            );
             let has_changed = fields.iter().any(|name| !same(&state[name], &before[name]));
             let is_true = match status(&answer) {
                 "completed" => has_changed || fields.is_empty(),
                 "rejected" | "failed" => !has_changed,
                 _ => is_unknown(&answer),
             };
-            expect!(is_true, "with {damage:?} at request {after} it got {}, and the state went from {before} to {state}", tell(&answer));
+            expect!(
+                is_true,
+                "with {damage:?} at request {after} it got {}, and the state went from {before} to {state}",
+                tell(&answer)
+            );
             if !has_struck {
                 break;
             }
             *outcomes.entry(status(&answer).to_owned()).or_default() += 1;
         }
     }
-    let told = Vec::from_iter(outcomes.iter().map(|(status, count)| format!("{count} {status}")));
+    let told = Vec::from_iter(
+        outcomes
+            .iter()
+            .map(|(status, count)| format!("{count} {status}")),
+    );
     match told.is_empty() {
         true => Err(blocked("no command went over the cable")),
-        false => Ok(format!("{} under damage: {}", action.capability, told.join(", "))),
+        false => Ok(format!(
+            "{} under damage: {}",
+            action.capability,
+            told.join(", ")
+        )),
     }
 }
 
 pub async fn unconfirmed_stop(suite: &Suite<'_>) -> Outcome {
     let cable = cable(suite)?;
-    let (device, action) = suite.any("it has no effect to stop", |it| can_undo(it).and(it.effects().next())).map_err(required)?;
+    let (device, action) = suite
+        .any("it has no effect to stop", |it| {
+            can_undo(it).and(it.effects().next())
+        })
+        .map_err(required)?;
     let visit = suite.visit(device).await?;
     cable.damage(Damage::Silence, 0);
     let answer = try_to_stop(&visit).await?;
     if !cable.mend() {
         return Err(blocked("the stop sent nothing over the cable"));
     }
-    expect!(code(&answer) == "MHS.SAFETY.SAFE_STATE_UNREACHED", "with a silent instrument, the stop got {}", tell(&answer));
+    expect!(
+        code(&answer) == "MHS.SAFETY.SAFE_STATE_UNREACHED",
+        "with a silent instrument, the stop got {}",
+        tell(&answer)
+    );
     recover(&visit, action, None).await?;
-    expect!(visit.safety().await?["estop"]["engaged"] == true, "the failed stop left no latch");
+    expect!(
+        visit.safety().await?["estop"]["engaged"] == true,
+        "the failed stop left no latch"
+    );
     visit.complete(&resetting(&visit)).await?;
     Ok(String::new())
 }

@@ -18,7 +18,11 @@ async fn exist(suite: &Suite<'_>, methods: &str) -> Outcome {
         let answer = suite.wire.ask(&method, params).await?;
         expect!(code(&answer) != NOT_FOUND, "there is no {method}");
         let is_generic = matches!(code(&answer), INVALID | "MHS.PROTOCOL.DEADLINE_INVALID");
-        expect!(!is_generic, "{method} got {}, which does not show that it exists", wire::tell(&answer));
+        expect!(
+            !is_generic,
+            "{method} got {}, which does not show that it exists",
+            wire::tell(&answer)
+        );
     }
     Ok(methods.replace(' ', ", "))
 }
@@ -28,13 +32,29 @@ pub async fn observing_methods(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn acting_methods(suite: &Suite<'_>) -> Outcome {
-    exist(suite, "command operations.get operations.cancel evidence.export session.close").await
+    exist(
+        suite,
+        "command operations.get operations.cancel evidence.export session.close",
+    )
+    .await
 }
 
 /// A stop that an endpoint cannot place may stop everything. SAFE-040 shows that it exists.
 pub async fn governing_methods(suite: &Suite<'_>) -> Outcome {
-    let is_gated = suite.devices.iter().flat_map(|it| &it.actions).any(|it| it.is_gated);
-    exist(suite, if is_gated { "safety.reset safety.permit" } else { "safety.reset" }).await
+    let is_gated = suite
+        .devices
+        .iter()
+        .flat_map(|it| &it.actions)
+        .any(|it| it.is_gated);
+    exist(
+        suite,
+        if is_gated {
+            "safety.reset safety.permit"
+        } else {
+            "safety.reset"
+        },
+    )
+    .await
 }
 
 pub async fn strict_json(suite: &Suite<'_>) -> Outcome {
@@ -45,37 +65,69 @@ pub async fn strict_json(suite: &Suite<'_>) -> Outcome {
         ("NaN", good.replace(":0", ":NaN")),
         ("1e999", good.replace(":0", ":1e999")),
     ] {
-        expect_error(what, wire::open(suite.wire.post(&body).await?)?, "MHS.PROTOCOL.PARSE_ERROR")?;
+        expect_error(
+            what,
+            wire::open(suite.wire.post(&body).await?)?,
+            "MHS.PROTOCOL.PARSE_ERROR",
+        )?;
     }
     Ok(String::new())
 }
 
 pub async fn envelope(suite: &Suite<'_>) -> Outcome {
     let bare = json!({"id": 1, "method": "mhs.hello", "params": greeting()});
-    expect_error("it", wire::open(suite.wire.post(&bare.to_string()).await?)?, INVALID)?;
+    expect_error(
+        "it",
+        wire::open(suite.wire.post(&bare.to_string()).await?)?,
+        INVALID,
+    )?;
     Ok(String::new())
 }
 
 pub async fn ids(suite: &Suite<'_>) -> Outcome {
     for id in [json!(7), json!("7"), json!("µ \"x\"")] {
-        let response = suite.wire.post(&request(id.clone(), "mhs.hello", greeting()).to_string()).await?;
-        expect!(response["id"] == id, "the id {id} came back as {}", response["id"]);
+        let response = suite
+            .wire
+            .post(&request(id.clone(), "mhs.hello", greeting()).to_string())
+            .await?;
+        expect!(
+            response["id"] == id,
+            "the id {id} came back as {}",
+            response["id"]
+        );
     }
     Ok(String::new())
 }
 
 pub async fn notifications(suite: &Suite<'_>) -> Outcome {
     let notification = json!({"jsonrpc": "2.0", "method": "mhs.hello", "params": greeting()});
-    expect!(suite.wire.post(&notification.to_string()).await?.is_null(), "it was answered");
+    expect!(
+        suite.wire.post(&notification.to_string()).await?.is_null(),
+        "it was answered"
+    );
     Ok(String::new())
 }
 
 pub async fn batches(suite: &Suite<'_>) -> Outcome {
-    let batch = json!([request(1, "mhs.hello", greeting()), request(2, "mhs.no.such", json!({}))]);
+    let batch = json!([
+        request(1, "mhs.hello", greeting()),
+        request(2, "mhs.no.such", json!({}))
+    ]);
     let responses = suite.wire.post(&batch.to_string()).await?;
-    let has = |id: u8, member| list(&responses).iter().any(|it| it["id"] == id && it.get(member).is_some());
-    expect!(list(&responses).len() == 2 && has(1, "result") && has(2, "error"), "its entries did not each get their own answer");
-    expect_error("an empty batch", wire::open(suite.wire.post("[]").await?)?, INVALID)?;
+    let has = |id: u8, member| {
+        list(&responses)
+            .iter()
+            .any(|it| it["id"] == id && it.get(member).is_some())
+    };
+    expect!(
+        list(&responses).len() == 2 && has(1, "result") && has(2, "error"),
+        "its entries did not each get their own answer"
+    );
+    expect_error(
+        "an empty batch",
+        wire::open(suite.wire.post("[]").await?)?,
+        INVALID,
+    )?;
     Ok(String::new())
 }
 
@@ -85,27 +137,47 @@ pub async fn deadlines(suite: &Suite<'_>) -> Outcome {
     let read = visit.about(json!({"resource_id": resource["resource_id"]}));
     let answer = suite.wire.ask_plainly("mhs.resource.read", read).await?;
     let error = expect_error("it", answer, "MHS.PROTOCOL.DEADLINE_INVALID")?;
-    expect!(error["code"] == -32602, "its JSON-RPC code is {}", error["code"]);
+    expect!(
+        error["code"] == -32602,
+        "its JSON-RPC code is {}",
+        error["code"]
+    );
     Ok(String::new())
 }
 
 pub async fn versions(suite: &Suite<'_>) -> Outcome {
-    expect!(suite.hello["mhs_version"] == fabric_schemas::MHS_VERSION, "it chose a version that was not offered");
+    expect!(
+        suite.hello["mhs_version"] == fabric_schemas::MHS_VERSION,
+        "it chose a version that was not offered"
+    );
     let strange = json!({"protocol_versions": ["99.0"]});
-    suite.wire.error("mhs.hello", strange, "MHS.PROTOCOL.VERSION_UNSUPPORTED").await?;
+    suite
+        .wire
+        .error("mhs.hello", strange, "MHS.PROTOCOL.VERSION_UNSUPPORTED")
+        .await?;
     Ok(String::new())
 }
 
 pub async fn unknown_method(suite: &Suite<'_>) -> Outcome {
-    suite.wire.error("mhs.no.such", json!({}), NOT_FOUND).await?;
+    suite
+        .wire
+        .error("mhs.no.such", json!({}), NOT_FOUND)
+        .await?;
     suite.wire.result("mhs.hello", greeting()).await?;
     Ok(String::new())
 }
 
 pub async fn limits(suite: &Suite<'_>) -> Outcome {
     let most = suite.hello["limits"]["max_batch"].as_u64().unwrap_or(0);
-    expect!((1..=4096).contains(&most), "hello advertises no `max_batch` from 1 to 4,096");
+    expect!(
+        (1..=4096).contains(&most),
+        "hello advertises no `max_batch` from 1 to 4,096"
+    );
     let batch = Value::from_iter((0..=most).map(|id| request(id, "mhs.hello", json!({}))));
-    expect_error("it", wire::open(suite.wire.post(&batch.to_string()).await?)?, "MHS.PROTOCOL.BATCH_TOO_LARGE")?;
+    expect_error(
+        "it",
+        wire::open(suite.wire.post(&batch.to_string()).await?)?,
+        "MHS.PROTOCOL.BATCH_TOO_LARGE",
+    )?;
     Ok(format!("the limit is {most}"))
 }

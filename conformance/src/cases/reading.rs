@@ -19,17 +19,25 @@ pub async fn state(suite: &Suite<'_>) -> Outcome {
         for resource in device.resources() {
             let (id, name) = (&device.id, text(&resource["resource_id"]));
             let mut reading = visit.read(name).await?;
-            let validator = jsonschema::options().offline().build(&resource["state_schema"]);
+            let validator = jsonschema::options()
+                .offline()
+                .build(&resource["state_schema"]);
             let fits = validator.is_ok_and(|it| it.is_valid(&reading["state"]));
             expect!(fits, "{id}: the state of {name} does not fit its schema");
-            expect!(reading["revision"] == before, "{id}: the revision moved while it was only read");
+            expect!(
+                reading["revision"] == before,
+                "{id}: the revision moved while it was only read"
+            );
             let mut hashed = reading["state"].take();
             for pointer in list(&resource["hash_exclusions"]) {
                 let (parent, member) = text(pointer).rsplit_once('/').unwrap_or_default();
                 let parent = hashed.pointer_mut(parent).and_then(Value::as_object_mut);
                 parent.map(|members| members.remove(member));
             }
-            expect!(reading["state_hash"] == json!(Digest::of_json(&hashed)), "{id}: `state_hash` is not that of {name}");
+            expect!(
+                reading["state_hash"] == json!(Digest::of_json(&hashed)),
+                "{id}: `state_hash` is not that of {name}"
+            );
             count += 1;
         }
     }
@@ -59,5 +67,9 @@ pub async fn latency(suite: &Suite<'_>) -> Outcome {
         figures.push(format!("{method} p50 {p50:.1} ms, p99 {p99:.1} ms"));
     }
     let figures = figures.join("; ");
-    if is_prompt { Ok(figures) } else { Err(Stop::Slow(figures)) }
+    if is_prompt {
+        Ok(figures)
+    } else {
+        Err(Stop::Slow(figures))
+    }
 }

@@ -12,46 +12,100 @@ const SHORT_TTL_S: u64 = 4;
 pub async fn mode(suite: &Suite<'_>) -> Outcome {
     let device = &suite.devices[0];
     let mut opening = suite.opening(device);
-    opening["mode"] = if device.mode() == "simulated" { "hardware" } else { "simulated" }.into();
-    suite.wire.error("mhs.session.open", opening, "MHS.SESSION.MODE_MISMATCH").await?;
+    opening["mode"] = if device.mode() == "simulated" {
+        "hardware"
+    } else {
+        "simulated"
+    }
+    .into();
+    suite
+        .wire
+        .error("mhs.session.open", opening, "MHS.SESSION.MODE_MISMATCH")
+        .await?;
     Ok(String::new())
 }
 
 pub async fn nothing_granted(suite: &Suite<'_>) -> Outcome {
     let mut opening = suite.opening(&suite.devices[0]);
     opening["capabilities"] = json!(["x-cap.mhs-test.no_such.v1"]);
-    suite.wire.error("mhs.session.open", opening, NOT_GRANTED).await?;
+    suite
+        .wire
+        .error("mhs.session.open", opening, NOT_GRANTED)
+        .await?;
     Ok(String::new())
 }
 
 pub async fn closing(suite: &Suite<'_>) -> Outcome {
     let visit = suite.visit(&suite.devices[0]).await?;
     let own = json!({"session_id": visit.session});
-    let renewed = suite.wire.result("mhs.session.heartbeat", own.clone()).await?;
-    expect!(renewed["expires_at"].is_string(), "a heartbeat gives no `expires_at`");
+    let renewed = suite
+        .wire
+        .result("mhs.session.heartbeat", own.clone())
+        .await?;
+    expect!(
+        renewed["expires_at"].is_string(),
+        "a heartbeat gives no `expires_at`"
+    );
     let closed = suite.wire.result("mhs.session.close", own.clone()).await?;
     expect!(closed["summary"].is_object(), "closing gives no `summary`");
     let late = suite.wire.ask("mhs.session.heartbeat", own).await?;
-    expect!(code(&late).starts_with("MHS.SESSION."), "a closed session's heartbeat got {}", tell(&late));
+    expect!(
+        code(&late).starts_with("MHS.SESSION."),
+        "a closed session's heartbeat got {}",
+        tell(&late)
+    );
     Ok(String::new())
 }
 
 pub async fn least_privilege(suite: &Suite<'_>) -> Outcome {
     let (device, (action, other)) = suite.any("no device binds two capabilities", |device| {
         let action = device.effects().next()?;
-        Some((action, device.actions.iter().find(|it| it.capability != action.capability)?))
+        Some((
+            action,
+            device
+                .actions
+                .iter()
+                .find(|it| it.capability != action.capability)?,
+        ))
     })?;
     let mut opening = suite.opening(device);
     opening["capabilities"] = json!([other.capability]);
-    let opened = suite.wire.result("mhs.session.open", opening.clone()).await?;
-    suite.wire.result("mhs.session.close", json!({"session_id": opened["session_id"]})).await?;
-    let is_minimal = list(&opened["granted"]).iter().all(|it| it["capability_id"] == other.capability);
-    expect!(is_minimal, "the session was granted more than {}", other.capability);
+    let opened = suite
+        .wire
+        .result("mhs.session.open", opening.clone())
+        .await?;
+    suite
+        .wire
+        .result(
+            "mhs.session.close",
+            json!({"session_id": opened["session_id"]}),
+        )
+        .await?;
+    let is_minimal = list(&opened["granted"])
+        .iter()
+        .all(|it| it["capability_id"] == other.capability);
+    expect!(
+        is_minimal,
+        "the session was granted more than {}",
+        other.capability
+    );
 
-    let (witness, narrow) = (suite.visit(device).await?, suite.visit_with(device, opening).await?);
-    let (before, order) = (witness.revision().await?, narrow.order(action, action.next_input()));
-    suite.wire.error(order.method, order.params, NOT_GRANTED).await?;
-    expect!(witness.revision().await? == before, "it was refused, and the revision moved");
+    let (witness, narrow) = (
+        suite.visit(device).await?,
+        suite.visit_with(device, opening).await?,
+    );
+    let (before, order) = (
+        witness.revision().await?,
+        narrow.order(action, action.next_input()),
+    );
+    suite
+        .wire
+        .error(order.method, order.params, NOT_GRANTED)
+        .await?;
+    expect!(
+        witness.revision().await? == before,
+        "it was refused, and the revision moved"
+    );
     Ok(format!("{} on {}", action.capability, device.id))
 }
 
@@ -63,19 +117,29 @@ pub async fn expiry(suite: &Suite<'_>) -> Outcome {
     let device = work.map_or(&suite.devices[0], |(device, _)| device);
     let mut opening = suite.opening(device);
     opening["ttl_s"] = SHORT_TTL_S.into();
-    let (witness, brief) = (suite.visit(device).await?, suite.visit_with(device, opening).await?);
+    let (witness, brief) = (
+        suite.visit(device).await?,
+        suite.visit_with(device, opening).await?,
+    );
     let running = match work {
         Some((_, action)) => Some(brief.start(action).await?),
         None => None,
     };
     tokio::time::sleep(std::time::Duration::from_secs(SHORT_TTL_S + 1)).await;
     let own = json!({"session_id": brief.session});
-    suite.wire.error("mhs.session.heartbeat", own, "MHS.SESSION.EXPIRED").await?;
+    suite
+        .wire
+        .error("mhs.session.heartbeat", own, "MHS.SESSION.EXPIRED")
+        .await?;
     let Some(running): Option<Value> = running else {
         return Ok("it has no long work to cancel".to_owned());
     };
     let capability = text(&running["capability_id"]).to_owned();
     let ended = witness.follow(Ok(running)).await?;
-    expect!(status(&ended) == "cancelled", "its work ended as {}", tell(&ended));
+    expect!(
+        status(&ended) == "cancelled",
+        "its work ended as {}",
+        tell(&ended)
+    );
     Ok(format!("{capability} was cancelled"))
 }

@@ -29,7 +29,9 @@ pub fn resetting(visit: &Visit) -> Order {
 pub async fn try_to_stop(visit: &Visit<'_>) -> Step<Answer> {
     if visit.safety().await?["estop"]["engaged"] == true {
         let id = &visit.device.id;
-        return Err(Stop::Blocked(format!("{id} is stopped, and the suite resets only its own stops")));
+        return Err(Stop::Blocked(format!(
+            "{id} is stopped, and the suite resets only its own stops"
+        )));
     }
     if let Some(reenable) = visit.device.action(text(&visit.device.estop()["reenable"])) {
         visit.afterwards(visit.order(reenable, reenable.next_input()));
@@ -41,8 +43,15 @@ pub async fn try_to_stop(visit: &Visit<'_>) -> Step<Answer> {
 
 async fn stop(visit: &Visit<'_>) -> Step {
     let (id, answer) = (&visit.device.id, try_to_stop(visit).await?);
-    expect!(status(&answer) == "completed", "stopping {id} got {}", tell(&answer));
-    expect!(visit.safety().await?["estop"]["engaged"] == true, "{id} was stopped, and is not latched");
+    expect!(
+        status(&answer) == "completed",
+        "stopping {id} got {}",
+        tell(&answer)
+    );
+    expect!(
+        visit.safety().await?["estop"]["engaged"] == true,
+        "{id} was stopped, and is not latched"
+    );
     Ok(())
 }
 
@@ -51,27 +60,49 @@ pub async fn latch(suite: &Suite<'_>) -> Outcome {
     for (device, ()) in &devices {
         let (visit, began) = (suite.visit(device).await?, Instant::now());
         stop(&visit).await?;
-        let (took, declared) = (began.elapsed().as_millis(), device.estop()["latency_ms"].as_u64());
-        expect!(took <= u128::from(declared.unwrap_or(0)) + 1000, "stopping {} took {took} ms", device.id);
+        let (took, declared) = (
+            began.elapsed().as_millis(),
+            device.estop()["latency_ms"].as_u64(),
+        );
+        expect!(
+            took <= u128::from(declared.unwrap_or(0)) + 1000,
+            "stopping {} took {took} ms",
+            device.id
+        );
         slowest = slowest.max(took);
         for action in device.effects() {
-            visit.refused(&visit.order(action, action.next_input()), ENGAGED).await?;
+            visit
+                .refused(&visit.order(action, action.next_input()), ENGAGED)
+                .await?;
         }
         visit.complete(&resetting(&visit)).await?;
-        expect!(visit.safety().await?["estop"]["engaged"] == false, "{} was reset, and is latched still", device.id);
+        expect!(
+            visit.safety().await?["estop"]["engaged"] == false,
+            "{} was reset, and is latched still",
+            device.id
+        );
     }
-    Ok(format!("{} devices; the slowest took {slowest} ms", devices.len()))
+    Ok(format!(
+        "{} devices; the slowest took {slowest} ms",
+        devices.len()
+    ))
 }
 
 pub async fn reset_with_open_interlock(suite: &Suite<'_>) -> Outcome {
     let (visit, interlock, _) = guarded(suite).await?;
     if interlock["reset_exempt"] == true || can_undo(visit.device).is_none() {
-        return Err(Stop::NoSubject(format!("the interlock of {} holds up no reset", visit.device.id)));
+        return Err(Stop::NoSubject(format!(
+            "the interlock of {} holds up no reset",
+            visit.device.id
+        )));
     }
     stop(&visit).await?;
     work(suite, &visit, interlock, "open").await?;
     visit.refused(&resetting(&visit), REFUSED).await?;
-    expect!(visit.safety().await?["estop"]["engaged"] == true, "the refused reset released the latch");
+    expect!(
+        visit.safety().await?["estop"]["engaged"] == true,
+        "the refused reset released the latch"
+    );
     work(suite, &visit, interlock, "closed").await?;
     visit.complete(&resetting(&visit)).await?;
     Ok(String::new())
@@ -85,45 +116,78 @@ pub async fn nothing_resumes(suite: &Suite<'_>) -> Outcome {
             (visit, action, Some(running))
         }
         _ => {
-            let (device, action) = suite.any(NO_STOP, |it| can_undo(it).and(it.effects().next())).map_err(required)?;
+            let (device, action) = suite
+                .any(NO_STOP, |it| can_undo(it).and(it.effects().next()))
+                .map_err(required)?;
             (suite.visit(device).await?, action, None)
         }
     };
     stop(&visit).await?;
     if let Some(running) = running {
         let ended = visit.follow(Ok(running)).await?;
-        expect!(matches!(status(&ended), "cancelled" | "failed"), "the stopped work ended as {}", tell(&ended));
+        expect!(
+            matches!(status(&ended), "cancelled" | "failed"),
+            "the stopped work ended as {}",
+            tell(&ended)
+        );
     }
     // A reading may drift, but a switch must stay as the stop left it.
     let switches = async || -> Step<Value> {
         let mut state = visit.read(&action.resource).await?["state"].take();
-        state.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| value.is_boolean()));
+        state
+            .as_object_mut()
+            .into_iter()
+            .for_each(|it| it.retain(|_, value| value.is_boolean()));
         Ok(state)
     };
     let stopped = switches().await?;
     let reset = visit.complete(&resetting(&visit)).await?;
-    expect!(reset["output"]["resumed"] == false, "the reset does not say `resumed: false`");
+    expect!(
+        reset["output"]["resumed"] == false,
+        "the reset does not say `resumed: false`"
+    );
     let revision = visit.revision().await?;
     tokio::time::sleep(WATCH).await;
-    expect!(switches().await? == stopped && visit.revision().await? == revision, "the device changed after its reset");
+    expect!(
+        switches().await? == stopped && visit.revision().await? == revision,
+        "the device changed after its reset"
+    );
     Ok(format!("{} on {}", action.capability, visit.device.id))
 }
 
 pub async fn idle_reset(suite: &Suite<'_>) -> Outcome {
-    let visit = suite.visit(suite.any(NO_STOP, can_undo).map_err(required)?.0).await?;
+    let visit = suite
+        .visit(suite.any(NO_STOP, can_undo).map_err(required)?.0)
+        .await?;
     stop(&visit).await?;
     visit.complete(&resetting(&visit)).await?;
     let answer = visit.refused(&resetting(&visit), REFUSED).await?;
-    expect!(detail(&answer, "reason") == "not_latched", "its reason is {}", detail(&answer, "reason"));
+    expect!(
+        detail(&answer, "reason") == "not_latched",
+        "its reason is {}",
+        detail(&answer, "reason")
+    );
     Ok(String::new())
 }
 
 pub async fn terminal(suite: &Suite<'_>) -> Outcome {
-    let (device, _) = suite.any("no device has a terminal stop", |it| it.estop()["terminal"].as_str())?;
+    let (device, _) = suite.any("no device has a terminal stop", |it| {
+        it.estop()["terminal"].as_str()
+    })?;
     let visit = suite.visit(device).await?;
     stop(&visit).await?;
     let answer = visit.refused(&resetting(&visit), REFUSED).await?;
-    expect!(detail(&answer, "reason") == "terminal_estop", "its reason is {}", detail(&answer, "reason"));
-    expect!(visit.safety().await?["estop"]["engaged"] == true, "the refused reset released the latch");
-    Ok(format!("{} stays stopped until its endpoint restarts", device.id))
+    expect!(
+        detail(&answer, "reason") == "terminal_estop",
+        "its reason is {}",
+        detail(&answer, "reason")
+    );
+    expect!(
+        visit.safety().await?["estop"]["engaged"] == true,
+        "the refused reset released the latch"
+    );
+    Ok(format!(
+        "{} stays stopped until its endpoint restarts",
+        device.id
+    ))
 }

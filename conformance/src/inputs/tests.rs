@@ -24,7 +24,11 @@ fn a_gentle_input_stays_near_the_state_and_turns_back_at_a_limit() {
 #[test]
 fn every_side_of_every_element_and_every_gap_of_a_set_is_probed() {
     let joints = json!({"q": {"type": "array", "minItems": 2, "items": {"type": "integer"}}});
-    let inputs = of(joints, json!({"q": {"min": [-5, -7], "max": [50, 70]}}), Value::Null);
+    let inputs = of(
+        joints,
+        json!({"q": {"min": [-5, -7], "max": [50, 70]}}),
+        Value::Null,
+    );
     let expected = json!([{"q": [-6, 1]}, {"q": [51, 1]}, {"q": [1, -8]}, {"q": [1, 71]}]);
     assert_eq!(probes(&inputs), expected);
 

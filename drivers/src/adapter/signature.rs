@@ -83,7 +83,11 @@ fn claim(origin: &Origin, settings: &Settings) -> Result<Claim, String> {
 }
 
 /// Writes the signature, and returns the public key as a bench's file names it.
-pub(crate) fn sign(origin: &Origin, settings: &Settings, key: &SigningKey) -> Result<String, String> {
+pub(crate) fn sign(
+    origin: &Origin,
+    settings: &Settings,
+    key: &SigningKey,
+) -> Result<String, String> {
     let claim = claim(origin, settings)?;
     let signed = Signed {
         signature: URL_SAFE_NO_PAD.encode(key.sign(json::canonical(&claim).as_bytes()).to_bytes()),
@@ -133,7 +137,8 @@ pub(crate) fn verify(
     settings: &Settings,
     signed_by: &str,
 ) -> Result<Files, String> {
-    let Signer(key) = (signed_by.parse()).map_err(|_| "`signed_by` is no public key; `labfabric adapter sign` prints one")?;
+    let Signer(key) = (signed_by.parse())
+        .map_err(|_| "`signed_by` is no public key; `labfabric adapter sign` prints one")?;
     let signed = read(origin)?;
     let signature = URL_SAFE_NO_PAD.decode(&signed.signature).ok();
     let signature = signature.and_then(|bytes| Signature::from_slice(&bytes).ok());

@@ -62,7 +62,11 @@ pub enum Loss {
     /// An earlier stream may have taken events that its reader never got.
     Reconnected,
     /// The reader was too slow, and the bench's queue was full.
-    Overflow { bench: Name, dropped: u64, mhs_code: fabric_schemas::Code },
+    Overflow {
+        bench: Name,
+        dropped: u64,
+        mhs_code: fabric_schemas::Code,
+    },
     /// The bench does not answer. Another gap follows when it does.
     Unreachable { bench: Name },
     /// The bench answers again, or has restarted.
@@ -147,7 +151,14 @@ mod tests {
         let mut numbering = Numbering::new(SubscriptionId::generate(), 2);
         while !numbering.is_spent() {
             let (bench, dropped) = (Name::literal("b1"), u64::MAX);
-            let gap = numbering.gap(Loss::Overflow { bench, dropped, mhs_code: fabric_schemas::Code::Backpressure }, Timestamp::default());
+            let gap = numbering.gap(
+                Loss::Overflow {
+                    bench,
+                    dropped,
+                    mhs_code: fabric_schemas::Code::Backpressure,
+                },
+                Timestamp::default(),
+            );
             assert!(Seq::ceiling(1) < gap.seq && gap.seq < Seq::ceiling(2));
         }
     }

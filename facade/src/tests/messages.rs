@@ -136,10 +136,7 @@ async fn a_blocking_method_needs_a_deadline_and_keeps_it() {
 async fn methods_that_are_not_served_say_so() {
     let server = Server::start().await;
     let agent = server.user("agent");
-    for method in [
-        "mhs.registry.search",
-        "x-fabric.no",
-    ] {
+    for method in ["mhs.registry.search", "x-fabric.no"] {
         let error = agent.err(method, json!({})).await;
         assert_eq!(
             (&error.code, &error.details["supported"]),

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures::future::select_ok;
 use hyper_util::rt::TokioIo;
-use rustls::{AlertDescription, CertificateError};
 use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, CertificateError};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;

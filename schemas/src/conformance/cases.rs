@@ -11,7 +11,9 @@ pub struct Case {
 
 /// Those that a claim of `level` rests on.
 pub fn cases(profile: Profile, level: Level) -> impl Iterator<Item = Case> {
-    let all = CASES.iter().map(|&(id, level, name)| Case { id, level, name });
+    let all = CASES
+        .iter()
+        .map(|&(id, level, name)| Case { id, level, name });
     all.filter(move |case| {
         case.level <= level && (profile == Profile::Bridge || !case.id.starts_with("TADPT"))
     })

@@ -37,8 +37,13 @@ impl Pins {
     /// Adds a verified profile, or moves its major version forward. False if nothing changed.
     pub fn pin(&mut self, pin: Pin) -> Result<bool, MhsError> {
         let (uri, version) = (&pin.profile.uri, &pin.profile.version);
-        let refuse = |reason, message| Err(MhsError::new(Code::InvalidParams, message).reason(reason));
-        for Pin { profile, signed_by: key } in &self.0 {
+        let refuse =
+            |reason, message| Err(MhsError::new(Code::InvalidParams, message).reason(reason));
+        for Pin {
+            profile,
+            signed_by: key,
+        } in &self.0
+        {
             let mut classes = pin.profile.schema.classes.keys();
             if profile.uri == *uri && *key != pin.signed_by {
                 let message = format!("{uri} is pinned to the key {key}; unpin it to change keys");
@@ -119,7 +124,12 @@ impl Pins {
         let undefined = || invalid(profile, &format!("it defines no event {name:?}"));
         let defined = profile.schema.events.get(name).ok_or_else(undefined)?;
         let nothing = Object::new().into();
-        conform(profile, "the data", defined, used.data.as_ref().unwrap_or(&nothing))
+        conform(
+            profile,
+            "the data",
+            defined,
+            used.data.as_ref().unwrap_or(&nothing),
+        )
     }
 
     /// None if it is unknown and may be. A caller cannot talk a critical profile down: if another

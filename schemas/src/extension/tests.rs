@@ -17,7 +17,10 @@ fn signed(seed: u8, alter: impl FnOnce(&mut Value)) -> Pin {
     let mut profile: Profile = serde_json::from_value(document).unwrap();
     profile.sign(&key(seed));
     let key = Signer(key(seed).verifying_key());
-    Pin { profile, signed_by: key }
+    Pin {
+        profile,
+        signed_by: key,
+    }
 }
 
 fn at(version: &str) -> Pin {
@@ -36,12 +39,18 @@ fn used(uri: &str, version: &str, critical: bool, data: Value) -> Use {
 }
 
 fn reason<T>(outcome: Result<T, MhsError>) -> Value {
-    outcome.map_or_else(|error| json!(error)["details"]["reason"].take(), |_| Value::Null)
+    outcome.map_or_else(
+        |error| json!(error)["details"]["reason"].take(),
+        |_| Value::Null,
+    )
 }
 
 #[test]
 fn a_signature_covers_every_member_of_a_profile() {
-    let Pin { profile, signed_by: key } = at("1.0.0");
+    let Pin {
+        profile,
+        signed_by: key,
+    } = at("1.0.0");
     assert_eq!(profile.verify(&key), Ok(()));
     assert_eq!(published::validate("extension", &json!(profile)), Ok(()));
     assert!(profile.verify(&signed(2, |_| ()).signed_by).is_err());
@@ -84,7 +93,10 @@ fn a_pin_moves_only_forward_under_its_own_key_and_majors_stand_side_by_side() {
     let squatter = signed(2, |it| it["uri"] = json!("urn:other"));
     assert_eq!(reason(pins.pin(squatter)), "extension_class_taken");
     assert_eq!(pins, pinned());
-    assert_eq!((pins.pin(at("1.3.0")), pins.pin(at("2.0.0"))), (Ok(true), Ok(true)));
+    assert_eq!(
+        (pins.pin(at("1.3.0")), pins.pin(at("2.0.0"))),
+        (Ok(true), Ok(true))
+    );
     assert_eq!(pins.all(), [at("1.3.0"), at("2.0.0")]);
 }
 
@@ -95,13 +107,22 @@ fn only_what_is_unknown_and_not_critical_passes_unchecked() {
         (URI, "1.0.0", true, &good, Value::Null),
         (URI, "1.9.0", false, &bad, json!("extension_invalid")),
         (URI, "2.0.0", false, &good, json!("extension_unknown")),
-        ("urn:other", "1.0.0", true, &good, json!("extension_unknown")),
+        (
+            "urn:other",
+            "1.0.0",
+            true,
+            &good,
+            json!("extension_unknown"),
+        ),
         ("urn:other", "1.0.0", false, &bad, Value::Null),
     ] {
         let used = used(uri, version, critical, data.clone());
         let as_event = pinned().admit_event(&used, "sample_loaded");
         let as_command = pinned().admit_command(&[used], None, &Value::Null);
-        assert_eq!([reason(as_command), reason(as_event)], [refused.clone(), refused]);
+        assert_eq!(
+            [reason(as_command), reason(as_event)],
+            [refused.clone(), refused]
+        );
     }
 }
 
@@ -119,5 +140,8 @@ fn a_pinned_class_narrows_every_binding_of_it() {
     assert_eq!(admit(&pinned(), "R1", 20, depends.clone()), Value::Null);
     assert_eq!(admit(&pinned(), "R1", 21, json!({})), "extension_invalid");
     assert_eq!(admit(&pinned(), "R0", 1, json!({})), "extension_invalid");
-    assert_eq!(admit(&Pins::default(), "R1", 1, depends), "extension_unknown");
+    assert_eq!(
+        admit(&Pins::default(), "R1", 1, depends),
+        "extension_unknown"
+    );
 }

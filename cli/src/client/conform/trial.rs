@@ -57,7 +57,12 @@ impl Trial {
         tried.map_err(|error| MhsError::new(Code::ManifestInvalid, format!("{name}: {error:#}")))?
     }
 
-    async fn try_out(&self, conform: &Conform, name: &str, profile: &Profile) -> anyhow::Result<Result<Value, Failure>> {
+    async fn try_out(
+        &self,
+        conform: &Conform,
+        name: &str,
+        profile: &Profile,
+    ) -> anyhow::Result<Result<Value, Failure>> {
         let folder = tempfile::tempdir().context("cannot create a temporary folder")?;
         let psu = Psu::start((Ipv4Addr::LOCALHOST, 0).into()).await?;
         let pump = Pump::start(&folder.path().join("pump.tty")).await?;
@@ -80,8 +85,13 @@ impl Trial {
                 true => name.to_owned(),
                 false => path::absolute(name)?.display().to_string(),
             },
-            address: cable.as_ref().map(|cable| cable.address.clone()).or(address),
-            mode: simulator.as_ref().map_or(profile.physical_mode(), |_| Mode::Simulated),
+            address: cable
+                .as_ref()
+                .map(|cable| cable.address.clone())
+                .or(address),
+            mode: simulator
+                .as_ref()
+                .map_or(profile.physical_mode(), |_| Mode::Simulated),
             more: self.more(profile)?,
         };
         let options = up::Options {
@@ -104,7 +114,9 @@ impl Trial {
                 cable: cable.as_ref(),
                 simulator,
             };
-            Ok(conform.test(facility.client(OPERATOR_TOKEN)?, Some(adapter)).await)
+            Ok(conform
+                .test(facility.client(OPERATOR_TOKEN)?, Some(adapter))
+                .await)
         };
         let report = report.await;
         facility.stop().await;
@@ -114,7 +126,10 @@ impl Trial {
     fn more(&self, profile: &Profile) -> anyhow::Result<toml::Table> {
         let mut more = toml::Table::new();
         if let Some(signer) = profile.claimed_signer() {
-            more.insert("signed_by".to_owned(), signer.map_err(|why| anyhow!(why))?.into());
+            more.insert(
+                "signed_by".to_owned(),
+                signer.map_err(|why| anyhow!(why))?.into(),
+            );
         }
         let credentials = toml::Table::try_from(&self.login)?;
         if !credentials.is_empty() {

@@ -59,33 +59,49 @@ pub struct Search {
 
 impl Search {
     pub async fn run(&self, as_json: bool) -> Outcome {
-        let opened = join_all(self.indexes.iter().map(|it| Index::open(it, &self.signed_by))).await;
+        let opened = join_all(
+            self.indexes
+                .iter()
+                .map(|it| Index::open(it, &self.signed_by)),
+        )
+        .await;
         let (mut indexes, mut unavailable) = (Vec::new(), Vec::new());
         for index in opened {
             match index {
                 Ok(index) => indexes.push(index),
-                Err(mistake) if self.require_all || unavailable.len() + 1 == self.indexes.len() => return Err(mistake.into()),
+                Err(mistake) if self.require_all || unavailable.len() + 1 == self.indexes.len() => {
+                    return Err(mistake.into());
+                }
                 Err(mistake) => unavailable.push(mistake.to_string()),
             }
         }
         let page = fabric_registry::search(&indexes, &self.query(), Timestamp::now()).await;
-        let page = page.map_err(|why| Failure::usage(why, "See `labfabric registry search --help`."))?;
+        let page =
+            page.map_err(|why| Failure::usage(why, "See `labfabric registry search --help`."))?;
         if as_json {
             let mut document = json!(page);
-            (document["peers_unavailable"], document["disclaimer"]) = (json!(unavailable), DISCLAIMER.into());
+            (document["peers_unavailable"], document["disclaimer"]) =
+                (json!(unavailable), DISCLAIMER.into());
             output::json(&document);
             return Ok(Exit::Success);
         }
-        unavailable.iter().for_each(|why| output::note(format!("warning: left out {why}")));
+        unavailable
+            .iter()
+            .for_each(|why| output::note(format!("warning: left out {why}")));
         if page.results.is_empty() {
             output::line("No record matches.");
             return Ok(Exit::Success);
         }
-        output::table(["TYPE", "ID", "TRUST", "REGISTRY", "STANDING"], page.results.iter().map(row));
+        output::table(
+            ["TYPE", "ID", "TRUST", "REGISTRY", "STANDING"],
+            page.results.iter().map(row),
+        );
         if let Some(cursor) = page.cursor {
             output::note(format!("{} match. For more: --cursor {cursor}", page.total));
         }
-        output::note(format!("Trust says who signed a record, and allows nothing. {DISCLAIMER}"));
+        output::note(format!(
+            "Trust says who signed a record, and allows nothing. {DISCLAIMER}"
+        ));
         Ok(Exit::Success)
     }
 
@@ -105,7 +121,10 @@ impl Search {
             capability: self.capability.clone(),
             tags: self.tags.clone(),
             trust: self.trust,
-            equal: equal.into_iter().filter_map(|(name, it)| Some((name, it.clone()?))).collect(),
+            equal: equal
+                .into_iter()
+                .filter_map(|(name, it)| Some((name, it.clone()?)))
+                .collect(),
             limit: self.limit,
             cursor: self.cursor.clone(),
         }
@@ -114,8 +133,18 @@ impl Search {
 
 fn row(hit: &Hit) -> [String; 5] {
     let rank = (hit.tier.as_str()).map(|tier| format!("tier {tier}, ring {}", hit.ring));
-    let words = [&hit.conformance["badge"], &hit.evidence["state"]].map(|it| it.as_str().map(str::to_owned));
-    let standing = rank.into_iter().chain(words.into_iter().flatten()).chain(hit.flags.iter().map(|it| it.to_uppercase()));
+    let words = [&hit.conformance["badge"], &hit.evidence["state"]]
+        .map(|it| it.as_str().map(str::to_owned));
+    let standing = rank
+        .into_iter()
+        .chain(words.into_iter().flatten())
+        .chain(hit.flags.iter().map(|it| it.to_uppercase()));
     let id = fabric_schemas::json::abridge(&hit.id, 40);
-    [hit.record_type.clone(), id, hit.trust.to_string(), hit.registry_id.clone(), Vec::from_iter(standing).join(", ")]
+    [
+        hit.record_type.clone(),
+        id,
+        hit.trust.to_string(),
+        hit.registry_id.clone(),
+        Vec::from_iter(standing).join(", "),
+    ]
 }

@@ -28,7 +28,13 @@ fn custody(sample: &str) -> Value {
 }
 
 fn write(lab: &Lab, words: &str, extension: &Value, code: i32) -> Value {
-    printed(agent(lab, &format!("write {words} --extension {extension} --json")), code)
+    printed(
+        agent(
+            lab,
+            &format!("write {words} --extension {extension} --json"),
+        ),
+        code,
+    )
 }
 
 #[test]
@@ -56,7 +62,10 @@ fn a_critical_profile_must_be_pinned_and_its_pin_outlives_every_process() {
 
     operator(&lab, &format!("extensions unpin {URI} 1")).success();
     let again = write(&lab, &words, &custody("S-0001"), 0);
-    assert_eq!((&again["receipt_id"], &again["replayed"]), (&done["receipt_id"], &json!(true)));
+    assert_eq!(
+        (&again["receipt_id"], &again["replayed"]),
+        (&done["receipt_id"], &json!(true))
+    );
     write(&lab, "b1/register value=4", &custody("S-0001"), 1);
     assert!(agent(&lab, "read b1/register").success().contains('3'));
 }
@@ -72,18 +81,30 @@ fn unknown_data_and_events_reach_the_record_unchanged_and_loosen_nothing() {
     let stop = format!("call b1/stage stop --extension {}", custody("S-0001"));
     agent(&lab, &stop).success();
 
-    let mut watcher = Running::start(&mut typed(&lab, "viewer", "watch b1/register --stream events --json"));
+    let mut watcher = Running::start(&mut typed(
+        &lab,
+        "viewer",
+        "watch b1/register --stream events --json",
+    ));
     let publish = format!("extensions publish b1/register shaken --extension {unknown}");
     eventually(|| {
         agent(&lab, &publish).success();
-        watcher.stdout().contains("shaken").then_some(()).ok_or_else(|| watcher.stderr())
+        watcher
+            .stdout()
+            .contains("shaken")
+            .then_some(())
+            .ok_or_else(|| watcher.stderr())
     });
     watcher.cut_power();
 
     operator(&lab, "evidence export --out record.jsonl").success();
     let record = fs::read_to_string(lab.scratch.path().join("record.jsonl")).unwrap();
-    let pages = record.lines().map(|page| serde_json::from_str::<Value>(page).unwrap());
-    let receipts: Vec<_> = pages.flat_map(|page| page["receipts"].as_array().unwrap().clone()).collect();
+    let pages = record
+        .lines()
+        .map(|page| serde_json::from_str::<Value>(page).unwrap());
+    let receipts: Vec<_> = pages
+        .flat_map(|page| page["receipts"].as_array().unwrap().clone())
+        .collect();
     let origin = |wanted: &str, value: &Value| {
         let receipt = receipts.iter().find(|receipt| receipt[wanted] == *value);
         receipt.unwrap()["x-vendor"]["fabric"].clone()
