@@ -15,7 +15,9 @@ from pathlib import Path
 SUBNETS = {"lab": "10.7.0", "annex": "10.8.0"}
 MEMBERS = {"c1": "10.7.0.11", "c2": "10.7.0.12", "c3": "10.7.0.13"}
 LOCAL_NAMES = "127.0.0.1 localhost\n"
-NAMES = LOCAL_NAMES + "".join(f"{ip} {name}.lab.example\n" for name, ip in MEMBERS.items())
+BALANCER = "10.7.0.10"
+NAMED = MEMBERS | {"mhs": BALANCER}
+NAMES = LOCAL_NAMES + "".join(f"{ip} {name}.lab.example\n" for name, ip in NAMED.items())
 
 
 def shell(script):

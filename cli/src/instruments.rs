@@ -49,7 +49,7 @@ pub enum ProfileCommand {
         profile: String,
     },
     /// Read each value once, and show what was sent and received. It sends no command
-    Probe(probe::Options),
+    Probe(Box<probe::Options>),
 }
 
 #[derive(clap::Args)]

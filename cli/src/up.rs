@@ -79,8 +79,9 @@ async fn announce(facility: &Facility, options: &Options) {
     }
     text += "\nEach bench has simulated instruments.\n";
     for attached in &options.attach {
-        let (name, address) = (&attached.name, &attached.address);
-        text += &format!("b1/{name} is a real instrument at {address}, and it is armed.\n");
+        let place = attached.address.as_ref().map(|it| format!(" at {it}"));
+        let (name, place) = (&attached.name, place.unwrap_or_default());
+        text += &format!("b1/{name} is a real instrument{place}, and it is armed.\n");
     }
     let token = folder.at(init::OPERATOR_TOKEN);
     let next = shell::command(&["devices", "--endpoint", &url, "--token-file", &token]);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::Suite;
 use crate::subject::{Action, Device};
-use crate::verdict::{Step, Stop, blocked, expect, no_subject};
+use crate::verdict::{Step, Stop, blocked, ensure, no_subject};
 use crate::wire::{self, Answer, Wire, code, status, tell, text};
 
 /// Long enough to be dispatched, and short enough to leave the work running.
@@ -262,7 +262,7 @@ impl Visit<'_> {
 
     pub async fn complete(&self, order: &Order) -> Step<Value> {
         let answer = self.follow(self.send(order).await?).await?;
-        expect!(
+        ensure!(
             status(&answer) == "completed",
             "{} should complete on {}, and got {}",
             order.method,
@@ -273,20 +273,20 @@ impl Visit<'_> {
     }
 
     /// A `rejected` receipt with that code, and a revision that has not moved (CON-025).
-    pub async fn refused(&self, order: &Order, wanted: &str) -> Step<Answer> {
+    pub async fn refused(&self, order: &Order, wanted: &str) -> Step<Value> {
         let before = self.revision().await?;
         let answer = self.send(order).await?;
         let id = &self.device.id;
-        expect!(
+        ensure!(
             status(&answer) == "rejected" && code(&answer) == wanted,
             "{id} should answer rejected {wanted}, and answered {}",
             tell(&answer)
         );
-        expect!(
+        ensure!(
             self.revision().await? == before,
             "{id} refused with {wanted}, and its revision moved"
         );
-        Ok(answer)
+        Ok(answer.unwrap_or_default())
     }
 
     /// The receipt of work that is still running.

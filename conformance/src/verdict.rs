@@ -17,14 +17,14 @@ pub enum Stop {
 }
 
 /// Fails the test unless the condition holds.
-macro_rules! expect {
+macro_rules! ensure {
     ($holds:expr, $($why:tt)*) => {
         if !$holds {
             return Err($crate::verdict::Stop::Fail(format!($($why)*)));
         }
     };
 }
-pub(crate) use expect;
+pub(crate) use ensure;
 
 pub fn no_subject(why: &str) -> Stop {
     Stop::NoSubject(why.to_owned())

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::verdict::{Step, Stop, expect};
+use crate::verdict::{Step, Stop, ensure};
 
 pub const DEADLINE_MS: u64 = 20_000;
 /// CON-023.
@@ -90,7 +90,7 @@ impl Wire {
             if let Some(found) = probe().await? {
                 return Ok(found);
             }
-            expect!(
+            ensure!(
                 Instant::now() < until,
                 "{otherwise} within {DEADLINE_MS} ms"
             );
@@ -115,7 +115,7 @@ pub fn request(id: impl Into<Value>, method: &str, params: Value) -> Value {
 
 /// Every response of every test is held to PROTO-002, PROTO-040 and PROTO-041.
 pub fn open(mut response: Value) -> Step<Answer> {
-    expect!(
+    ensure!(
         response["jsonrpc"] == "2.0",
         "this is no JSON-RPC 2.0 response: {response}"
     );
@@ -123,7 +123,7 @@ pub fn open(mut response: Value) -> Step<Answer> {
         return Ok(Ok(response["result"].take()));
     };
     let data = &error["data"];
-    expect!(
+    ensure!(
         text(&data["mhs_code"]).starts_with("MHS.") && data["retryable"].is_boolean(),
         "an error lacks `mhs_code` or `retryable`: {error}"
     );

@@ -194,7 +194,7 @@ impl Transport for Server {
     }
 
     fn recognition(&self) -> Recognition {
-        Recognition::PerRequest
+        Recognition::Request
     }
 
     fn hurry(&mut self, is_stop: bool) {

@@ -262,7 +262,7 @@ impl Transport for Subscriber {
     }
 
     fn recognition(&self) -> Recognition {
-        Recognition::PerTopic
+        Recognition::Topic
     }
 
     async fn hasten(&mut self, orders: &[Order<'_>]) {

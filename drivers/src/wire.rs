@@ -112,7 +112,7 @@ pub trait Transport: Send {
     async fn hasten(&mut self, orders: &[Order<'_>]);
 
     fn recognition(&self) -> Recognition {
-        Recognition::PerConnection
+        Recognition::Connection
     }
 
     /// Says whether what follows is part of a stop.
@@ -129,12 +129,12 @@ pub trait Transport: Send {
 /// How far a right answer to the identity query holds.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Recognition {
-    PerConnection,
+    Connection,
     /// Any request may reach another instrument. So it is asked before each command, and after
     /// each request that went unanswered.
-    PerRequest,
+    Request,
     /// A topic is no cable. It is asked on each connection, but a stop does not ask again.
-    PerTopic,
+    Topic,
 }
 
 #[derive(Debug, Default)]

@@ -12,7 +12,7 @@ use std::time::Duration;
 use fabric_schemas::access::Caller;
 use fabric_schemas::bench::{BenchCall, EventBatch};
 use fabric_schemas::session::{Session, SessionChange};
-use fabric_schemas::{MhsError, Name, SubscriptionId};
+use fabric_schemas::{Code, MhsError, Name, SubscriptionId};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 

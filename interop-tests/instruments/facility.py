@@ -31,10 +31,10 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def labfabric(*arguments, **options):
+def labfabric(*arguments, timeout=120, **options):
     command = [os.environ["LABFABRIC"], *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, check=False, **options
+        command, capture_output=True, text=True, timeout=timeout, check=False, **options
     )
 
 

@@ -1,11 +1,10 @@
 """The bundled profiles, against the simulators that others wrote of their instruments."""
 
-import json
 import socket
-import sys
 
 import pytest
-from facility import eventually, free_port, listens, verdict
+from facility import eventually, verdict
+from simulators import Sinstrument, linkam
 
 COMPLETED = ("completed", None)
 
@@ -20,21 +19,15 @@ def ask(port, request, end=b"\n"):
 @pytest.fixture(params=["tcp", "serial"])
 def simulate(request, start, facility, name, tmp_path):
     def simulate(profile, kind, package):
-        port, pty = free_port(), tmp_path / "tty"
-        ways = {"tcp": f"127.0.0.1:{port}", "serial": str(pty)}
-        transports = [{"type": way, "url": url} for way, url in ways.items()]
-        device = {"name": profile, "class": kind, "package": package, "transports": transports}
-        (tmp_path / "server.json").write_text(json.dumps({"devices": [device]}))
-        start("sinstruments", sys.executable, "-m", "sinstruments", "-c", tmp_path / "server.json")
-        eventually(lambda: listens(port) and pty.exists())
-        address = f"{request.param}://{ways[request.param]}"
-        return port, facility.add(name, f'profile = "{profile}"\naddress = "{address}"')
+        it = Sinstrument(start, tmp_path, kind, package)
+        address = it.address if request.param == "tcp" else f"serial://{it.pty}"
+        return it.port, facility.add(name, f'profile = "{profile}"\naddress = "{address}"')
 
     return simulate
 
 
 def test_the_pressure_controller(simulate):
-    port, pace = simulate("pace", "Pace", "gepace.simulator")
+    port, pace = simulate("pace", "Pace", "gepace")
     assert 34.5 < pace.read()["pressure"] < 35.6
     assert verdict(pace.write(setpoint=1.25, controlling=True)) == COMPLETED
     assert ask(port, b"SOUR1:PRES?;OUTP1:STAT?") == b"SOUR1:PRES 1.25;OUTP1:STAT 1"
@@ -43,7 +36,7 @@ def test_the_pressure_controller(simulate):
 
 
 def test_the_cryostat_controller(simulate):
-    port, cryocon = simulate("cryocon", "CryoCon", "cryocon.simulator")
+    port, cryocon = simulate("cryocon", "CryoCon", "cryocon")
     assert verdict(cryocon.write(setpoint=77.35)) == COMPLETED
     assert verdict(cryocon.call("x-cap.cryocon.engage.v1")) == COMPLETED
     assert ask(port, b"LOOP? 1:SETP;:CONT?") == b"77.350;ON"
@@ -55,10 +48,7 @@ def test_the_cryostat_controller(simulate):
 
 
 def test_the_heating_stage(start, facility, name):
-    port = free_port()
-    adapter = f"stream: {{bind_address: 127.0.0.1, port: {port}}}"
-    log = start("lewis", sys.executable, "-m", "lewis", "linkam_t95", "-p", adapter)
-    eventually(lambda: "Listening on" in log.read_text())
+    port = linkam(start).port
     stage = facility.add(name, f'profile = "linkam-t95"\naddress = "tcp://127.0.0.1:{port}"')
     assert stage.read() == {"temperature": 24}
     assert verdict(stage.call("x-cap.linkam.ramp.v1", rate=150, target=26.5)) == COMPLETED

@@ -118,7 +118,9 @@ impl Conform {
                 .map_err(|error| MhsError::new(Code::Internal, error.to_string()))?,
         };
         let report = fabric_conformance::run(client, options, |test| {
-            (!is_quiet).then(|| show(test)).unwrap_or_default()
+            if !is_quiet {
+                show(test);
+            }
         });
         (report.await?)
             .ok_or_else(|| Failure::interrupted("the run was cut short", "No report was written."))

@@ -11,6 +11,7 @@ mod formats;
 mod fuzz_seeds;
 mod harness;
 mod plans;
+mod registry;
 mod rights;
 mod runbook;
 mod up;

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::declared::fits;
 use crate::Suite;
 use crate::inputs::properties;
-use crate::verdict::{Outcome, expect};
+use crate::verdict::{Outcome, ensure};
 use crate::wire::{code, counter, detail, same, status, tell};
 
 pub async fn receipt(suite: &Suite<'_>) -> Outcome {
@@ -18,21 +18,21 @@ pub async fn receipt(suite: &Suite<'_>) -> Outcome {
     let digest = Digest::of_json(
         &json!({"capability_id": action.capability, "resource": action.resource, "input": input}),
     );
-    expect!(
+    ensure!(
         receipt["input_digest"] == json!(digest),
         "`input_digest` is not that of the input"
     );
     for name in ["command_id", "session_id", "device_id"] {
-        expect!(
+        ensure!(
             receipt[name] == order.params[name],
             "the receipt names another `{name}`"
         );
     }
-    expect!(
+    ensure!(
         receipt["mode"] == visit.device.mode(),
         "the receipt names another mode"
     );
-    expect!(
+    ensure!(
         receipt["evidence"].is_object(),
         "the receipt has no place in a chain"
     );
@@ -50,8 +50,8 @@ pub async fn replay(suite: &Suite<'_>) -> Outcome {
     visit.complete(&visit.gentle(action).await?).await?;
     let before = visit.revision().await?;
     let again = visit.complete(&order).await?;
-    expect!(visit.revision().await? == before, "the repeat acted");
-    expect!(
+    ensure!(visit.revision().await? == before, "the repeat acted");
+    ensure!(
         again["replayed"] == true && again["receipt_id"] == first["receipt_id"],
         "the repeat did not get the first receipt"
     );
@@ -67,16 +67,16 @@ pub async fn reuse(suite: &Suite<'_>) -> Outcome {
         .await?
         .with("command_id", first["command_id"].clone());
     let (before, answer) = (visit.revision().await?, visit.send(&other).await?);
-    expect!(
+    ensure!(
         code(&answer) == "MHS.CONFLICT.COMMAND_ID_REUSE",
         "it got {}",
         tell(&answer)
     );
-    expect!(
+    ensure!(
         visit.revision().await? == before,
         "it was refused, and the revision moved"
     );
-    expect!(
+    ensure!(
         visit.complete(&order).await?["receipt_id"] == first["receipt_id"],
         "the first receipt was replaced"
     );
@@ -94,8 +94,9 @@ pub async fn stale_revision(suite: &Suite<'_>) -> Outcome {
             &order.clone().with("expected_revision", stale),
             "MHS.CONFLICT.REVISION",
         )
-        .await?;
-    expect!(
+        .await
+        .map(Ok)?;
+    ensure!(
         same(detail(&answer, "current_revision"), &current),
         "the refusal does not name the current revision"
     );
@@ -114,15 +115,15 @@ pub async fn revisions(suite: &Suite<'_>) -> Outcome {
         counter(&receipt["state_revision_before"]),
         counter(&receipt["state_revision_after"]),
     );
-    expect!(
+    ensure!(
         from.is_some() && from == before && to == from.map(|it| it + 1),
         "a change at {before:?} went from {from:?} to {to:?}"
     );
-    expect!(
+    ensure!(
         counter(&visit.revision().await?) == to,
         "a read shows another revision than the receipt"
     );
-    expect!(
+    ensure!(
         receipt["state_hash_after"].is_string(),
         "the receipt has no `state_hash_after`"
     );
@@ -172,7 +173,7 @@ pub async fn unwritable(suite: &Suite<'_>) -> Outcome {
             fixed.chain([(json!({"no_such_field": 0}), "MHS.RESOURCE.FIELD_UNKNOWN")])
         {
             let answer = visit.send(&visit.order(action, patch.clone())).await?;
-            expect!(
+            ensure!(
                 code(&answer) == wanted,
                 "{patch} on {} should get {wanted}, and got {}",
                 device.id,
@@ -180,7 +181,7 @@ pub async fn unwritable(suite: &Suite<'_>) -> Outcome {
             );
             count += 1;
         }
-        expect!(
+        ensure!(
             visit.revision().await? == before,
             "{} refused, and its revision moved",
             device.id
@@ -195,7 +196,7 @@ pub async fn cancel(suite: &Suite<'_>) -> Outcome {
     let running = visit.start(action).await?;
     let which = json!({"session_id": visit.session, "operation_id": running["operation_id"]});
     let followed = suite.wire.ask("mhs.operations.get", which.clone()).await?;
-    expect!(
+    ensure!(
         status(&followed) == "running",
         "following it got {}",
         tell(&followed)
@@ -203,13 +204,13 @@ pub async fn cancel(suite: &Suite<'_>) -> Outcome {
     let ended = visit
         .follow(suite.wire.ask("mhs.operations.cancel", which).await?)
         .await?;
-    expect!(
+    ensure!(
         status(&ended) == "cancelled",
         "cancelling it got {}",
         tell(&ended)
     );
     let achieved = ended.unwrap_or_default()["cancellation"]["safe_state_achieved"].take();
-    expect!(
+    ensure!(
         achieved.is_boolean(),
         "the receipt does not say whether the safe state was reached"
     );

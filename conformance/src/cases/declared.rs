@@ -8,7 +8,7 @@ use fabric_schemas::{Digest, NOT_CERTIFIED, published};
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, Step, Stop, expect, no_subject};
+use crate::verdict::{Outcome, Step, Stop, ensure, no_subject};
 use crate::wire::{DEADLINE_MS, code, list, text};
 
 pub fn fits(schema: &str, document: &Value, whose: &str) -> Step {
@@ -25,7 +25,7 @@ pub async fn manifests(suite: &Suite<'_>) -> Outcome {
 pub async fn classes(suite: &Suite<'_>) -> Outcome {
     let actions = Vec::from_iter(suite.devices.iter().flat_map(|device| &device.actions));
     for action in &actions {
-        expect!(
+        ensure!(
             !action.class.is_null(),
             "{} is not served",
             action.capability
@@ -39,12 +39,12 @@ pub async fn fidelity(suite: &Suite<'_>) -> Outcome {
     for device in &suite.devices {
         let (id, fidelity) = (&device.id, &device.manifest["fidelity"]);
         match device.mode() {
-            "hardware" => expect!(
+            "hardware" => ensure!(
                 fidelity.is_null(),
                 "{id} is hardware, and states a fidelity"
             ),
             "replay" => {}
-            _ => expect!(
+            _ => ensure!(
                 fidelity["determinism"]["kind"].is_string(),
                 "{id} states no determinism"
             ),
@@ -65,12 +65,12 @@ pub async fn directory(suite: &Suite<'_>) -> Outcome {
         suite.wire.result("mhs.devices.list", json!({})).await?,
         &suite.hello["endpoint_id"],
     );
-    expect!(
+    ensure!(
         ids(&listed) == ids(&suite.hello),
         "hello and the list name different devices"
     );
     let below = format!("{}/", text(ours));
-    expect!(
+    ensure!(
         ids(&listed).iter().all(|id| id.starts_with(&below)),
         "a device's id is not below {ours}"
     );
@@ -82,7 +82,7 @@ pub async fn directory(suite: &Suite<'_>) -> Outcome {
     let descriptor =
         descriptor.map_err(|error| Stop::Fail(format!("no descriptor: {}", error.message)))?;
     fits("endpoint-descriptor", &descriptor, "the descriptor")?;
-    expect!(
+    ensure!(
         descriptor["endpoint_id"] == *ours,
         "the descriptor names another endpoint"
     );
@@ -94,7 +94,7 @@ pub async fn schemas(suite: &Suite<'_>) -> Outcome {
         .wire
         .result("mhs.schema.get", json!({"ref": "receipt.schema.json"}))
         .await?;
-    expect!(
+    ensure!(
         served["digest"] == json!(Digest::of_json(&served["schema"])),
         "the digest is not the schema's"
     );
@@ -115,7 +115,7 @@ pub async fn modes(suite: &Suite<'_>) -> Outcome {
         let mut summaries = list(&suite.hello["devices"]).iter();
         let agrees =
             summaries.any(|it| it["device_id"] == device.id && it["mode"] == device.mode());
-        expect!(
+        ensure!(
             agrees && status["mode"] == device.mode(),
             "{} shows more than one mode",
             device.id
@@ -135,7 +135,7 @@ pub async fn report(suite: &Suite<'_>) -> Outcome {
 
 pub async fn disclosure(suite: &Suite<'_>) -> Outcome {
     let says_so = list(&suite.hello["features"]).contains(&NOT_CERTIFIED.into());
-    expect!(
+    ensure!(
         says_so && suite.hello["safety"]["certified"] != true,
         "hello does not say {NOT_CERTIFIED}"
     );
@@ -156,15 +156,15 @@ pub async fn safety_status(suite: &Suite<'_>) -> Outcome {
             .wire
             .result("mhs.safety.status", json!({"device_id": id}))
             .await?;
-        expect!(
+        ensure!(
             ids(&status) == ids(declared),
             "{id}: the status and the manifest list different interlocks"
         );
-        expect!(
+        ensure!(
             status["risk_class"] == declared["risk_class"],
             "{id}: the status shows another risk class"
         );
-        expect!(
+        ensure!(
             status["estop"]["engaged"].is_boolean(),
             "{id}: the status does not say whether it is stopped"
         );
@@ -179,7 +179,7 @@ pub async fn independent_stop(suite: &Suite<'_>) -> Outcome {
         if matches!(text(&safety["risk_class"]), "R2" | "R3") {
             let is_wired = estop["kind"] != "software" && estop["physical_ref"].is_string();
             let has_actions = !list(&safety["safe_state"]["achieved_by"]).is_empty();
-            expect!(
+            ensure!(
                 is_wired || has_actions,
                 "{} declares only a software stop",
                 device.id

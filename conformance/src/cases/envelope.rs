@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::Suite;
 use crate::acting::Visit;
 use crate::subject::{Action, Device};
-use crate::verdict::{Outcome, Step, Stop, blocked, expect, no_subject};
+use crate::verdict::{Outcome, Step, Stop, blocked, ensure, no_subject};
 use crate::wire::{code, detail, list, status, tell, text};
 
 const NO_PERMIT: &str = "MHS.SAFETY.PERMIT_INVALID";
@@ -31,11 +31,12 @@ pub async fn limits(suite: &Suite<'_>) -> Outcome {
                 })?;
                 let answer = visit
                     .refused(&visit.order(action, probe), "MHS.SAFETY.ENVELOPE_VIOLATION")
-                    .await?;
+                    .await
+                    .map(Ok)?;
                 let is_named = ["bound", "value"]
                     .iter()
                     .all(|name| !detail(&answer, name).is_null());
-                expect!(
+                ensure!(
                     is_named && detail(&answer, "path") == path,
                     "the refusal does not name {place}, its bound and the value"
                 );
@@ -152,14 +153,14 @@ async fn blocks(suite: &Suite<'_>, state: &str) -> Outcome {
     work(suite, &visit, interlock, state).await?;
     let answer = visit.send(&order).await?;
     let is_blocked = status(&answer) == "rejected" && code(&answer) == "MHS.SAFETY.INTERLOCK_OPEN";
-    expect!(
+    ensure!(
         is_blocked,
         "with the interlock {state}, {} got {}",
         action.capability,
         tell(&answer)
     );
     let receipt = answer.unwrap_or_default();
-    expect!(
+    ensure!(
         receipt["state_revision_before"] == receipt["state_revision_after"],
         "it was refused, and the revision moved"
     );

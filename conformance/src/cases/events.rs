@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use crate::Suite;
 use crate::acting::{Order, Visit};
-use crate::verdict::{Outcome, Step, Stop, blocked, expect};
+use crate::verdict::{Outcome, Step, Stop, blocked, ensure};
 use crate::wire::{DEADLINE_MS, counter, text};
 
 const BACKPRESSURE: &str = "MHS.LIMIT.BACKPRESSURE";
@@ -41,13 +41,13 @@ pub async fn subscription(suite: &Suite<'_>) -> Outcome {
         .wire
         .result("mhs.subscribe", subscribing(&visit, "state"))
         .await?;
-    expect!(
+    ensure!(
         granted["subscription_id"].is_string() && counter(&granted["seq_start"]).is_some(),
         "it gives no `subscription_id` or `seq_start`"
     );
     let which = json!({"session_id": visit.session, "subscription_id": granted["subscription_id"]});
     let ended = suite.wire.result("mhs.unsubscribe", which).await?;
-    expect!(
+    ensure!(
         ended["delivered"].is_u64() && ended["dropped"].is_u64(),
         "unsubscribing gives no counts"
     );
@@ -83,7 +83,7 @@ pub async fn delivery(suite: &Suite<'_>) -> Outcome {
         }
     };
     super::declared::fits("event", &event, "an event")?;
-    expect!(
+    ensure!(
         event["subscription_id"] == granted["subscription_id"],
         "an event names another subscription"
     );
@@ -94,7 +94,7 @@ pub async fn limit(suite: &Suite<'_>) -> Outcome {
     let most = suite.hello["limits"]["max_subscriptions"]
         .as_u64()
         .unwrap_or(0);
-    expect!(
+    ensure!(
         (1..=4096).contains(&most),
         "hello advertises no `max_subscriptions` from 1 to 4,096"
     );
@@ -169,7 +169,7 @@ pub async fn backpressure(suite: &Suite<'_>) -> Outcome {
             || it["mhs_code"] == BACKPRESSURE
             || it["payload"]["mhs_code"] == BACKPRESSURE
     };
-    expect!(
+    ensure!(
         arrived.iter().any(tells),
         "{} of {FLOOD} events arrived, and none told of backpressure",
         arrived.len()
@@ -186,14 +186,14 @@ pub async fn gaps(suite: &Suite<'_>) -> Outcome {
             counter(&event["from"]),
             counter(&event["to"]),
         ) {
-            expect!(
+            ensure!(
                 from == due && to >= from,
                 "a gap from {from} to {to} came where {due} was due"
             );
             (due, missed) = (to + 1, missed + to + 1 - from);
             due += u64::from(counter(&event["seq"]) == Some(due));
         } else {
-            expect!(
+            ensure!(
                 counter(&event["seq"]) == Some(due),
                 "event {} came where {due} was due, with no gap",
                 event["seq"]
@@ -201,7 +201,7 @@ pub async fn gaps(suite: &Suite<'_>) -> Outcome {
             due += 1;
         }
     }
-    expect!(
+    ensure!(
         missed > 0,
         "{} of {FLOOD} events arrived, and no gap",
         arrived.len()

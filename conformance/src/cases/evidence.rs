@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::declared::fits;
 use crate::Suite;
-use crate::verdict::{Outcome, Step, Stop, expect};
+use crate::verdict::{Outcome, Step, Stop, ensure};
 use crate::wire::{counter, list};
 
 /// An export that holds a completed and a rejected command, and their receipts' ids.
@@ -18,10 +18,7 @@ async fn record(suite: &Suite<'_>) -> Step<(Value, [Value; 2])> {
         .gentle(action)
         .await?
         .with("expected_revision", start["state_revision_after"].clone());
-    let refused = visit
-        .refused(&stale, "MHS.CONFLICT.REVISION")
-        .await?
-        .unwrap_or_default();
+    let refused = visit.refused(&stale, "MHS.CONFLICT.REVISION").await?;
     let bundle = suite
         .wire
         .result(
@@ -39,7 +36,7 @@ pub async fn chain(suite: &Suite<'_>) -> Outcome {
     let (bundle, ids) = record(suite).await?;
     let receipts = list(&bundle["receipts"]);
     for id in ids {
-        expect!(
+        ensure!(
             receipts.iter().any(|it| it["receipt_id"] == id),
             "the export lacks the receipt {id}"
         );
@@ -55,17 +52,17 @@ pub async fn chain(suite: &Suite<'_>) -> Outcome {
             .as_object_mut()
             .and_then(|it| it.remove("evidence"))
             .unwrap_or_default();
-        expect!(
+        ensure!(
             counter(&link["seq"]) == Some(seq) && link["prev_digest"] == json!(head),
             "receipt {seq} does not follow the one before"
         );
         head = head.chained(&json::canonical(&body));
-        expect!(
+        ensure!(
             link["digest"] == json!(head),
             "the digest of receipt {seq} does not recompute"
         );
     }
-    expect!(
+    ensure!(
         bundle["head_digest"] == json!(head),
         "`head_digest` is not the last receipt's"
     );
@@ -81,16 +78,17 @@ pub async fn tampering(suite: &Suite<'_>) -> Outcome {
             .await
     };
     let verdict = verify(&bundle).await?;
-    expect!(
+    ensure!(
         verdict["valid"] == true,
         "its own export does not verify: {}",
         verdict["errors"]
     );
-    expect!(
+    ensure!(
         list(&bundle["receipts"]).len() >= 2,
         "the export lacks receipts"
     );
-    let tamperings: [(&str, fn(&mut Vec<Value>)); 3] = [
+    type Tamper = fn(&mut Vec<Value>);
+    let tamperings: [(&str, Tamper); 3] = [
         ("altered", |receipts| {
             receipts[0]["accepted_at"] = "2001-01-01T00:00:00.000Z".into()
         }),
@@ -111,7 +109,7 @@ pub async fn tampering(suite: &Suite<'_>) -> Outcome {
         let is_broken = list(&verdict["errors"])
             .iter()
             .any(|it| it["mhs_code"] == "MHS.EVIDENCE.CHAIN_BROKEN");
-        expect!(
+        ensure!(
             verdict["valid"] == false && is_broken,
             "with a receipt {how}, it said {verdict}"
         );
@@ -121,7 +119,7 @@ pub async fn tampering(suite: &Suite<'_>) -> Outcome {
 
 pub async fn retention(suite: &Suite<'_>) -> Outcome {
     let days = &suite.hello["limits"]["receipt_retention_days"];
-    expect!(
+    ensure!(
         days.as_f64().is_some_and(|days| days >= 30.0),
         "hello advertises {days} days"
     );

@@ -9,7 +9,7 @@ use crate::Suite;
 use crate::acting::{Order, Visit, required};
 use crate::inputs::properties;
 use crate::subject::Action;
-use crate::verdict::{Outcome, Step, Stop, blocked, expect};
+use crate::verdict::{Outcome, Step, Stop, blocked, ensure};
 use crate::wire::{Answer, code, same, status, tell, text};
 
 const NO_CABLE: &str = "no cable can be laid to an instrument that has no address, or speaks TLS";
@@ -91,7 +91,7 @@ pub async fn lost_reply(suite: &Suite<'_>) -> Outcome {
     visit.complete(&switch(true)).await?;
     let answer = visit.follow(visit.send(&order).await?).await?;
     recover(&visit, action, Some(&order)).await?;
-    expect!(
+    ensure!(
         is_unknown(&answer),
         "with its reply lost, {} got {}",
         action.capability,
@@ -116,7 +116,7 @@ async fn lost_on_the_cable(suite: &Suite<'_>) -> Outcome {
         if is_unknown(&answer) {
             return Ok(format!("the instrument fell silent after {after} requests"));
         }
-        expect!(
+        ensure!(
             after > 0 || !has_struck || status(&answer) != "completed",
             "it completed with no word from the instrument"
         );
@@ -163,7 +163,7 @@ pub async fn damaged_reads(suite: &Suite<'_>) -> Outcome {
                     let (value, true_value) = (&reading["state"][name], &truth["state"][name]);
                     let is_right =
                         value.is_null() || true_value.is_null() || same(value, true_value);
-                    expect!(
+                    ensure!(
                         is_right,
                         "after {damage:?}, {name} of {} read {value} and not {true_value}",
                         text(&resource["resource_id"])
@@ -203,7 +203,7 @@ pub async fn damaged_commands(suite: &Suite<'_>) -> Outcome {
                 "rejected" | "failed" => !has_changed,
                 _ => is_unknown(&answer),
             };
-            expect!(
+            ensure!(
                 is_true,
                 "with {damage:?} at request {after} it got {}, and the state went from {before} to {state}",
                 tell(&answer)
@@ -242,13 +242,13 @@ pub async fn unconfirmed_stop(suite: &Suite<'_>) -> Outcome {
     if !cable.mend() {
         return Err(blocked("the stop sent nothing over the cable"));
     }
-    expect!(
+    ensure!(
         code(&answer) == "MHS.SAFETY.SAFE_STATE_UNREACHED",
         "with a silent instrument, the stop got {}",
         tell(&answer)
     );
     recover(&visit, action, None).await?;
-    expect!(
+    ensure!(
         visit.safety().await?["estop"]["engaged"] == true,
         "the failed stop left no latch"
     );

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, expect};
+use crate::verdict::{Outcome, ensure};
 use crate::wire::{self, code, expect_error, greeting, list, request};
 
 const NOT_FOUND: &str = "MHS.PROTOCOL.METHOD_NOT_FOUND";
@@ -16,9 +16,9 @@ async fn exist(suite: &Suite<'_>, methods: &str) -> Outcome {
         let mut params = visit.about(json!({}));
         params["device_id"] = format!("{}-no-such-device", visit.device.id).into();
         let answer = suite.wire.ask(&method, params).await?;
-        expect!(code(&answer) != NOT_FOUND, "there is no {method}");
+        ensure!(code(&answer) != NOT_FOUND, "there is no {method}");
         let is_generic = matches!(code(&answer), INVALID | "MHS.PROTOCOL.DEADLINE_INVALID");
-        expect!(
+        ensure!(
             !is_generic,
             "{method} got {}, which does not show that it exists",
             wire::tell(&answer)
@@ -90,7 +90,7 @@ pub async fn ids(suite: &Suite<'_>) -> Outcome {
             .wire
             .post(&request(id.clone(), "mhs.hello", greeting()).to_string())
             .await?;
-        expect!(
+        ensure!(
             response["id"] == id,
             "the id {id} came back as {}",
             response["id"]
@@ -101,7 +101,7 @@ pub async fn ids(suite: &Suite<'_>) -> Outcome {
 
 pub async fn notifications(suite: &Suite<'_>) -> Outcome {
     let notification = json!({"jsonrpc": "2.0", "method": "mhs.hello", "params": greeting()});
-    expect!(
+    ensure!(
         suite.wire.post(&notification.to_string()).await?.is_null(),
         "it was answered"
     );
@@ -119,7 +119,7 @@ pub async fn batches(suite: &Suite<'_>) -> Outcome {
             .iter()
             .any(|it| it["id"] == id && it.get(member).is_some())
     };
-    expect!(
+    ensure!(
         list(&responses).len() == 2 && has(1, "result") && has(2, "error"),
         "its entries did not each get their own answer"
     );
@@ -137,7 +137,7 @@ pub async fn deadlines(suite: &Suite<'_>) -> Outcome {
     let read = visit.about(json!({"resource_id": resource["resource_id"]}));
     let answer = suite.wire.ask_plainly("mhs.resource.read", read).await?;
     let error = expect_error("it", answer, "MHS.PROTOCOL.DEADLINE_INVALID")?;
-    expect!(
+    ensure!(
         error["code"] == -32602,
         "its JSON-RPC code is {}",
         error["code"]
@@ -146,7 +146,7 @@ pub async fn deadlines(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn versions(suite: &Suite<'_>) -> Outcome {
-    expect!(
+    ensure!(
         suite.hello["mhs_version"] == fabric_schemas::MHS_VERSION,
         "it chose a version that was not offered"
     );
@@ -169,7 +169,7 @@ pub async fn unknown_method(suite: &Suite<'_>) -> Outcome {
 
 pub async fn limits(suite: &Suite<'_>) -> Outcome {
     let most = suite.hello["limits"]["max_batch"].as_u64().unwrap_or(0);
-    expect!(
+    ensure!(
         (1..=4096).contains(&most),
         "hello advertises no `max_batch` from 1 to 4,096"
     );

@@ -6,7 +6,7 @@ use fabric_schemas::Digest;
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, Stop, expect};
+use crate::verdict::{Outcome, Stop, ensure};
 use crate::wire::{greeting, list, text};
 
 const SAMPLES: usize = 100;
@@ -23,8 +23,8 @@ pub async fn state(suite: &Suite<'_>) -> Outcome {
                 .offline()
                 .build(&resource["state_schema"]);
             let fits = validator.is_ok_and(|it| it.is_valid(&reading["state"]));
-            expect!(fits, "{id}: the state of {name} does not fit its schema");
-            expect!(
+            ensure!(fits, "{id}: the state of {name} does not fit its schema");
+            ensure!(
                 reading["revision"] == before,
                 "{id}: the revision moved while it was only read"
             );
@@ -34,7 +34,7 @@ pub async fn state(suite: &Suite<'_>) -> Outcome {
                 let parent = hashed.pointer_mut(parent).and_then(Value::as_object_mut);
                 parent.map(|members| members.remove(member));
             }
-            expect!(
+            ensure!(
                 reading["state_hash"] == json!(Digest::of_json(&hashed)),
                 "{id}: `state_hash` is not that of {name}"
             );

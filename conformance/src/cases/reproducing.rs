@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::Suite;
 use crate::acting::required;
 use crate::subject::{Action, Device};
-use crate::verdict::{Outcome, expect, no_subject};
+use crate::verdict::{Outcome, ensure, no_subject};
 use crate::wire::{code, same, tell};
 
 const RESET: &str = "cap.world.reset.v1";
@@ -57,7 +57,7 @@ pub async fn snapshots(suite: &Suite<'_>) -> Outcome {
     let answer = visit
         .send(&visit.calling("mhs.restore", json!({"snapshot": altered})))
         .await?;
-    expect!(
+    ensure!(
         code(&answer).starts_with("MHS.CONFLICT.") && visit.revision().await? == before,
         "an altered snapshot got {}",
         tell(&answer)
@@ -65,7 +65,7 @@ pub async fn snapshots(suite: &Suite<'_>) -> Outcome {
     visit
         .complete(&visit.calling("mhs.restore", json!({"snapshot": snapshot})))
         .await?;
-    expect!(
+    ensure!(
         same(
             &visit.read(&action.resource).await?["state"],
             &then["state"]
@@ -101,7 +101,7 @@ pub async fn determinism(suite: &Suite<'_>) -> Outcome {
                 let receipt = visit
                     .complete(&visit.permitted(reset, json!({"seed": SEED})).await?)
                     .await?;
-                expect!(
+                ensure!(
                     receipt["seed"] == SEED,
                     "{}: a reset's receipt lacks its seed",
                     device.id
@@ -116,7 +116,7 @@ pub async fn determinism(suite: &Suite<'_>) -> Outcome {
         }
         let divergence =
             (0..inputs.len()).find(|n| passes[0][*n] != passes[1][*n] || passes[0][*n].is_null());
-        expect!(
+        ensure!(
             divergence.is_none(),
             "MHS.FIDELITY.REPLAY_DIVERGENCE: {} differs at command {}",
             device.id,

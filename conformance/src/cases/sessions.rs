@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, Stop, expect};
+use crate::verdict::{Outcome, Stop, ensure};
 use crate::wire::{code, list, status, tell, text};
 
 const NOT_GRANTED: &str = "MHS.SESSION.CAPABILITY_NOT_GRANTED";
@@ -42,14 +42,14 @@ pub async fn closing(suite: &Suite<'_>) -> Outcome {
         .wire
         .result("mhs.session.heartbeat", own.clone())
         .await?;
-    expect!(
+    ensure!(
         renewed["expires_at"].is_string(),
         "a heartbeat gives no `expires_at`"
     );
     let closed = suite.wire.result("mhs.session.close", own.clone()).await?;
-    expect!(closed["summary"].is_object(), "closing gives no `summary`");
+    ensure!(closed["summary"].is_object(), "closing gives no `summary`");
     let late = suite.wire.ask("mhs.session.heartbeat", own).await?;
-    expect!(
+    ensure!(
         code(&late).starts_with("MHS.SESSION."),
         "a closed session's heartbeat got {}",
         tell(&late)
@@ -84,7 +84,7 @@ pub async fn least_privilege(suite: &Suite<'_>) -> Outcome {
     let is_minimal = list(&opened["granted"])
         .iter()
         .all(|it| it["capability_id"] == other.capability);
-    expect!(
+    ensure!(
         is_minimal,
         "the session was granted more than {}",
         other.capability
@@ -102,7 +102,7 @@ pub async fn least_privilege(suite: &Suite<'_>) -> Outcome {
         .wire
         .error(order.method, order.params, NOT_GRANTED)
         .await?;
-    expect!(
+    ensure!(
         witness.revision().await? == before,
         "it was refused, and the revision moved"
     );
@@ -136,7 +136,7 @@ pub async fn expiry(suite: &Suite<'_>) -> Outcome {
     };
     let capability = text(&running["capability_id"]).to_owned();
     let ended = witness.follow(Ok(running)).await?;
-    expect!(
+    ensure!(
         status(&ended) == "cancelled",
         "its work ended as {}",
         tell(&ended)

@@ -8,7 +8,7 @@ use super::envelope::{guarded, work};
 use crate::Suite;
 use crate::acting::{Order, Visit, required};
 use crate::subject::Device;
-use crate::verdict::{Outcome, Step, Stop, expect};
+use crate::verdict::{Outcome, Step, Stop, ensure};
 use crate::wire::{Answer, detail, status, tell, text};
 
 const ENGAGED: &str = "MHS.SAFETY.ESTOP_ENGAGED";
@@ -43,12 +43,12 @@ pub async fn try_to_stop(visit: &Visit<'_>) -> Step<Answer> {
 
 async fn stop(visit: &Visit<'_>) -> Step {
     let (id, answer) = (&visit.device.id, try_to_stop(visit).await?);
-    expect!(
+    ensure!(
         status(&answer) == "completed",
         "stopping {id} got {}",
         tell(&answer)
     );
-    expect!(
+    ensure!(
         visit.safety().await?["estop"]["engaged"] == true,
         "{id} was stopped, and is not latched"
     );
@@ -64,7 +64,7 @@ pub async fn latch(suite: &Suite<'_>) -> Outcome {
             began.elapsed().as_millis(),
             device.estop()["latency_ms"].as_u64(),
         );
-        expect!(
+        ensure!(
             took <= u128::from(declared.unwrap_or(0)) + 1000,
             "stopping {} took {took} ms",
             device.id
@@ -76,7 +76,7 @@ pub async fn latch(suite: &Suite<'_>) -> Outcome {
                 .await?;
         }
         visit.complete(&resetting(&visit)).await?;
-        expect!(
+        ensure!(
             visit.safety().await?["estop"]["engaged"] == false,
             "{} was reset, and is latched still",
             device.id
@@ -99,7 +99,7 @@ pub async fn reset_with_open_interlock(suite: &Suite<'_>) -> Outcome {
     stop(&visit).await?;
     work(suite, &visit, interlock, "open").await?;
     visit.refused(&resetting(&visit), REFUSED).await?;
-    expect!(
+    ensure!(
         visit.safety().await?["estop"]["engaged"] == true,
         "the refused reset released the latch"
     );
@@ -125,7 +125,7 @@ pub async fn nothing_resumes(suite: &Suite<'_>) -> Outcome {
     stop(&visit).await?;
     if let Some(running) = running {
         let ended = visit.follow(Ok(running)).await?;
-        expect!(
+        ensure!(
             matches!(status(&ended), "cancelled" | "failed"),
             "the stopped work ended as {}",
             tell(&ended)
@@ -142,13 +142,13 @@ pub async fn nothing_resumes(suite: &Suite<'_>) -> Outcome {
     };
     let stopped = switches().await?;
     let reset = visit.complete(&resetting(&visit)).await?;
-    expect!(
+    ensure!(
         reset["output"]["resumed"] == false,
         "the reset does not say `resumed: false`"
     );
     let revision = visit.revision().await?;
     tokio::time::sleep(WATCH).await;
-    expect!(
+    ensure!(
         switches().await? == stopped && visit.revision().await? == revision,
         "the device changed after its reset"
     );
@@ -161,8 +161,8 @@ pub async fn idle_reset(suite: &Suite<'_>) -> Outcome {
         .await?;
     stop(&visit).await?;
     visit.complete(&resetting(&visit)).await?;
-    let answer = visit.refused(&resetting(&visit), REFUSED).await?;
-    expect!(
+    let answer = Ok(visit.refused(&resetting(&visit), REFUSED).await?);
+    ensure!(
         detail(&answer, "reason") == "not_latched",
         "its reason is {}",
         detail(&answer, "reason")
@@ -176,13 +176,13 @@ pub async fn terminal(suite: &Suite<'_>) -> Outcome {
     })?;
     let visit = suite.visit(device).await?;
     stop(&visit).await?;
-    let answer = visit.refused(&resetting(&visit), REFUSED).await?;
-    expect!(
+    let answer = Ok(visit.refused(&resetting(&visit), REFUSED).await?);
+    ensure!(
         detail(&answer, "reason") == "terminal_estop",
         "its reason is {}",
         detail(&answer, "reason")
     );
-    expect!(
+    ensure!(
         visit.safety().await?["estop"]["engaged"] == true,
         "the refused reset released the latch"
     );

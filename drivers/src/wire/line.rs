@@ -94,7 +94,7 @@ impl Line {
 
     /// Returns whether it was unsure already.
     fn grow_unsure(&mut self) -> bool {
-        let is_unsure = self.transport.recognition() == Recognition::PerRequest;
+        let is_unsure = self.transport.recognition() == Recognition::Request;
         std::mem::replace(&mut self.is_unsure, is_unsure)
     }
 
@@ -157,8 +157,8 @@ impl Line {
     /// Whether a stop may go out with no further question. Silence must not hold it back.
     async fn is_known_to_a_stop(&mut self) -> bool {
         match self.transport.recognition() {
-            Recognition::PerTopic => self.identified.is_some(),
-            Recognition::PerRequest if self.connection().is_some() => {
+            Recognition::Topic => self.identified.is_some(),
+            Recognition::Request if self.connection().is_some() => {
                 self.grow_unsure();
                 let _only_a_wrong_answer_counts = timeout(millis(GLANCE_MS), self.identify()).await;
                 self.connection().is_some()

@@ -50,7 +50,7 @@ impl Pins {
                 return refuse("extension_key_changed", message);
             }
             if profile.uri != *uri
-                && let Some(id) = classes.find(|id| profile.schema.classes.contains_key(id))
+                && let Some(id) = classes.find(|id| profile.schema.classes.contains_key(*id))
             {
                 let message = format!("{} defines {id} already", profile.uri);
                 return refuse("extension_class_taken", message);

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Labfabric, options: {path: /dashboards}}
