@@ -106,7 +106,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             shell::say(starter.context("no such protocol")?.1);
         }
         Command::Profile(ProfileCommand::Check { profile }) => check(&profile)?,
-        Command::Profile(ProfileCommand::Probe(options)) => probe::run(options).await?,
+        Command::Profile(ProfileCommand::Probe(options)) => probe::run(*options).await?,
         Command::Adapter(command) => adapter::run(command)?,
         Command::Bridge(pin) => {
             let remote = Remote::new(&pin.login.at(pin.address), &pin.command, ".".into());
