@@ -16,7 +16,7 @@ def test_the_tutorial_does_what_it_says(new_host):
     eventually(lambda: facility.has_said("labfabric devices"))
 
     script = "".join(text for kind, text in blocks if kind == "sh")
-    script = re.sub(r"^(.*?) +# refused.*", r"\1 && exit 99", script, flags=re.MULTILINE)
+    script = re.sub(r"^(.*?) +# refused.*", r"if \1; then exit 99; fi", script, flags=re.MULTILINE)
     keyboard, terminal = os.openpty()
     screen = host.folder / "screen"
     with screen.open("w") as output:

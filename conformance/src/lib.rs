@@ -16,6 +16,7 @@ use fabric_facade::client::Client;
 use fabric_schemas::conformance::{self, Case, Level, Profile, Run, Subject, Test};
 use fabric_schemas::{Digest, MhsError, Timestamp, json};
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 pub use self::inputs::Fixture;
@@ -53,6 +54,8 @@ struct Suite<'a> {
     options: Options<'a>,
     hello: Value,
     devices: Vec<Device>,
+    /// The first `seq` and the events of a subscription that overflowed, which two tests read.
+    overflow: OnceCell<(u64, Vec<Value>)>,
 }
 
 /// The sealed report, or None if the run was cancelled. `observe` gets each result as it comes.
@@ -68,6 +71,7 @@ pub async fn run(
         options,
         hello,
         devices,
+        overflow: OnceCell::new(),
     };
     let mut tests = Vec::new();
     for case in conformance::cases(suite.profile(), suite.options.level) {

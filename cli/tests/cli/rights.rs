@@ -106,7 +106,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.extensions.list", json!({}), ANYONE),
         ("x-fabric.extensions.pin", json!({}), operators(NO_SUCH)),
         ("x-fabric.extensions.unpin", json!({"uri": "urn:none", "major": 1}), operators(NO_SUCH)),
-        ("x-fabric.extensions.publish", json!({"device_id": REGISTER, "event": "seen", "extension": {"uri": "urn:none", "version": "1.0.0", "critical": false}}), ACTORS),
+        ("x-fabric.extensions.publish", json!({"device_id": REGISTER, "event": "seen", "deadline_ms": 60_000, "extension": {"uri": "urn:none", "version": "1.0.0", "critical": false}}), ACTORS),
         ("x-fabric.tokens.create", json!({"principal": {"id": "agent:third", "kind": "agent"}}), OPERATORS),
         ("x-fabric.tokens.list", json!({}), OPERATORS),
         ("x-fabric.tokens.revoke", json!({"token_id": fabric_schemas::TokenId::generate()}), operators(NO_SUCH)),

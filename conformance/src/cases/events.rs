@@ -163,7 +163,7 @@ async fn overflow(suite: &Suite<'_>) -> Step<(u64, Vec<Value>)> {
 }
 
 pub async fn backpressure(suite: &Suite<'_>) -> Outcome {
-    let (_, arrived) = overflow(suite).await?;
+    let (_, arrived) = suite.overflow.get_or_try_init(|| overflow(suite)).await?;
     let tells = |it: &Value| {
         it["type"] == "backpressure"
             || it["mhs_code"] == BACKPRESSURE
@@ -178,9 +178,9 @@ pub async fn backpressure(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn gaps(suite: &Suite<'_>) -> Outcome {
-    let (mut due, arrived) = overflow(suite).await?;
-    let mut missed = 0;
-    for event in &arrived {
+    let (first, arrived) = suite.overflow.get_or_try_init(|| overflow(suite)).await?;
+    let (mut due, mut missed) = (*first, 0);
+    for event in arrived {
         if let (true, Some(from), Some(to)) = (
             event["type"] == "gap",
             counter(&event["from"]),

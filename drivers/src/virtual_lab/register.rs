@@ -30,7 +30,9 @@ impl Register {
     pub fn fused() -> Self {
         let mut register = Self::new();
         register.description.display_name = "Fused register".to_owned();
-        register.description.safety.estop.terminal = Some("A stop blows its fuse.".to_owned());
+        let estop = &mut register.description.safety.estop;
+        estop.native = Some("blow the fuse".to_owned());
+        estop.terminal = Some("A stop blows its fuse.".to_owned());
         register
     }
 }
