@@ -3,18 +3,20 @@
 use fabric_schemas::{CapabilityId, CommandId};
 use serde_json::{Value, json};
 
-use crate::Suite;
 use crate::subject::{Action, Device};
 use crate::verdict::{Step, Stop, blocked, ensure, no_subject};
 use crate::wire::{self, Answer, Wire, code, status, tell, text};
+use crate::{Options, Suite};
 
 /// Long enough to be dispatched, and short enough to leave the work running.
 const BRIEF_DEADLINE_MS: u64 = 1500;
 const SESSION_TTL_S: u64 = 600;
+const AWAITS_APPROVAL: &str = "MHS.SAFETY.APPROVAL_REQUIRED";
 
 /// One of the suite's sessions, on one device.
 pub struct Visit<'a> {
     pub wire: &'a Wire,
+    options: &'a Options<'a>,
     pub device: &'a Device,
     pub session: Value,
 }
@@ -52,6 +54,7 @@ impl<'a> Suite<'a> {
         self.wire.afterwards.lock().push(closing);
         Ok(Visit {
             wire: &self.wire,
+            options: &self.options,
             device,
             session,
         })
@@ -218,17 +221,47 @@ impl Visit<'_> {
         }
         let mut asked = json!({"capability_id": action.capability, "resource": action.resource, "input": input});
         asked["input_digest"] = fabric_schemas::Digest::of_json(&asked).to_string().into();
-        match self
-            .wire
-            .ask("mhs.safety.permit", self.about(asked))
-            .await?
-        {
-            Ok(mut permit) => Ok(order.with("permit_id", permit["permit_id"].take())),
-            refusal => Err(Stop::Blocked(format!(
-                "the suite approves nothing itself, and a permit got {}; use an operator's token",
-                tell(&refusal)
-            ))),
+        let ask = async || {
+            self.wire
+                .ask("mhs.safety.permit", self.about(asked.clone()))
+                .await
+        };
+        let mut answer = ask().await?;
+        if code(&answer) == AWAITS_APPROVAL {
+            self.have_approved(&answer).await?;
+            let decided = async || Ok(Some(ask().await?).filter(|it| code(it) != AWAITS_APPROVAL));
+            let decided = self.wire.eventually("", decided).await;
+            answer = decided.map_err(|_| blocked("nobody approved a permit in time"))?;
         }
+        let refusal = Stop::Blocked(format!("a permit got {}", tell(&answer)));
+        Ok(order.with(
+            "permit_id",
+            answer.map_err(|_| refusal)?["permit_id"].take(),
+        ))
+    }
+
+    /// On hardware, only a person approves (CON-031).
+    async fn have_approved(&self, request: &Answer) -> Step {
+        let (id, device) = (wire::detail(request, "approval_id"), &self.device.id);
+        let approver = self.options.approver.filter(|_| !self.device.is_physical());
+        match (approver, self.options.attendant) {
+            (Some(approver), _) => {
+                let yes =
+                    json!({"approval_id": id, "approve": true, "reason": "a conformance test"});
+                let decided = approver.call("x-fabric.approvals.decide", yes).await;
+                decided.map_err(|it| {
+                    Stop::Blocked(format!("the approver was refused: {}", it.message))
+                })?;
+            }
+            (None, Some(ask)) => ask(&format!("Within 20 s, approve {id} for {device}.")),
+            (None, None) => {
+                let advice = "see --approver-token-file and --attended";
+                return Err(Stop::Blocked(format!(
+                    "a permit for {device} awaits approval; {advice}"
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub async fn gentle(&self, action: &Action) -> Step<Order> {

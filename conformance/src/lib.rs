@@ -36,7 +36,9 @@ pub struct Options<'a> {
     pub fixtures: &'a [Fixture],
     /// Set when the endpoint was started to test one profile or adapter.
     pub adapter: Option<Adapter<'a>>,
-    /// Asks a person to work an interlock. None if nobody is there.
+    /// An operator of a Labfabric facility, who approves permits on simulated devices.
+    pub approver: Option<&'a Client>,
+    /// Asks a person to work an interlock, or to approve a permit. None if nobody is there.
     pub attendant: Option<&'a (dyn Fn(&str) + Sync)>,
     /// Ends the run, once the present test has been cleared up.
     pub cancel: CancellationToken,

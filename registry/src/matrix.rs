@@ -43,11 +43,7 @@ pub async fn matrix(index: &Index, base: &str) -> Result<String, Mistake> {
                 .filter(|it| wanted.contains(&it.status))
                 .count()
         };
-        let untestable = report
-            .tests
-            .iter()
-            .filter(|it| it.status == Verdict::Skip && !it.required)
-            .count();
+        let untestable = report.tests.iter().filter(|it| !it.applies()).count();
         let mut passed = format!(
             "{} of {}",
             count(&[Verdict::Pass]),

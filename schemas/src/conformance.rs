@@ -86,6 +86,10 @@ impl Test {
         true
     }
 
+    pub fn applies(&self) -> bool {
+        self.required || self.status != Verdict::Skip
+    }
+
     /// A failure counts even where the test was optional (CON-007).
     pub fn blocks(&self) -> bool {
         self.status == Verdict::Fail || self.required && self.status != Verdict::Pass

@@ -33,9 +33,12 @@ pub struct Conform {
     /// Let the tests move, stop and reset hardware, and send it commands that it must refuse
     #[arg(long)]
     allow_actuation: bool,
-    /// Somebody is at the bench, and will open and close an interlock when asked
+    /// Somebody is at the bench, and will work an interlock or approve a permit when asked
     #[arg(long)]
     attended: bool,
+    /// Another operator's token, which approves the tests' permits on simulated devices
+    #[arg(long, value_name = "FILE", conflicts_with = "profile")]
+    approver_token_file: Option<PathBuf>,
     /// Test only this device. Repeatable
     #[arg(long = "device", value_name = "DEVICE", conflicts_with = "profile")]
     devices: Vec<String>,
@@ -61,9 +64,16 @@ impl Conform {
     pub async fn run(&self) -> Outcome {
         // A run is too long to end in finding that its report has nowhere to go.
         Staged::create(&self.destination("draft"))?;
+        let approver = self.approver_token_file.as_ref();
+        let approver = approver
+            .map(|file| self.connection.client_as(file))
+            .transpose()?;
         let document = match self.trial.is_asked() {
             true => self.trial.run(self).await?,
-            false => self.test(self.connection.client()?, None).await?,
+            false => {
+                self.test(self.connection.client()?, approver.as_ref(), None)
+                    .await?
+            }
         };
         let report = Report::check(&document).map_err(|why| MhsError::new(Code::Internal, why))?;
         let path = self.destination(&report.report_digest.hex());
@@ -75,7 +85,11 @@ impl Conform {
             false => summarise(&report, &path),
         }
         if !(self.no_record || self.trial.is_asked() || self.read_only) && self.devices.is_empty() {
-            record(&self.connection.client()?, document).await;
+            record(
+                &approver.map_or_else(|| self.connection.client(), Ok)?,
+                document,
+            )
+            .await;
         }
         Ok(match report.level() == Some(report.level_claimed) {
             true => Exit::Success,
@@ -90,7 +104,12 @@ impl Conform {
         }
     }
 
-    async fn test(&self, client: Client, adapter: Option<Adapter<'_>>) -> Result<Value, Failure> {
+    async fn test(
+        &self,
+        client: Client,
+        approver: Option<&Client>,
+        adapter: Option<Adapter<'_>>,
+    ) -> Result<Value, Failure> {
         let read = |file: &PathBuf| Source::read(file, File::open(file))?.parse_json();
         let fixtures: Vec<Fixture> = self
             .fixtures
@@ -113,6 +132,7 @@ impl Conform {
             allow_actuation: self.allow_actuation,
             fixtures: &fixtures,
             adapter,
+            approver,
             attendant: self.attended.then_some(&ask),
             cancel: crate::on_signal()
                 .map_err(|error| MhsError::new(Code::Internal, error.to_string()))?,
@@ -129,7 +149,7 @@ impl Conform {
 
 fn show(test: &Test) {
     let verdict = match test.status {
-        Verdict::Skip if !test.required => "n/a".to_owned(),
+        _ if !test.applies() => "n/a".to_owned(),
         Verdict::Pass => "pass".to_owned(),
         other => other.to_string().to_uppercase(),
     };
@@ -158,7 +178,10 @@ fn summarise(report: &Report, path: &Path) {
         .count();
     output::line("");
     output::line(report.badge());
-    output::line(format!("{passed} of {} tests passed.", report.tests.len()));
+    let applied = report.tests.iter().filter(|it| it.applies()).count();
+    output::line(format!(
+        "{passed} of the {applied} tests that apply passed."
+    ));
     if !blocking.is_empty() {
         output::line(format!(
             "{} was not reached, because of {}.",

@@ -45,12 +45,23 @@ impl Connection {
     }
 
     pub(super) fn client_of(&self, addresses: &[String]) -> Result<Client, Failure> {
+        self.connect(addresses, self.token()?)
+    }
+
+    /// The same facility, as the holder of another token.
+    pub(super) fn client_as(&self, token_file: &Path) -> Result<Client, Failure> {
+        self.connect(
+            &self.addresses(),
+            Some(read_text(token_file)?.trim().to_owned()),
+        )
+    }
+
+    fn connect(&self, addresses: &[String], token: Option<String>) -> Result<Client, Failure> {
         // A CA file that is missing must not hold up a call, least of all a stop, that needs none.
         let needs_ca = addresses.iter().any(|url| !url.starts_with("http://"));
         let ca_file = self.ca_file.as_deref().filter(|_| needs_ca);
         let ca_pem = ca_file.map(read_text).transpose()?;
-        Client::new(addresses, self.token()?.as_deref(), ca_pem.as_deref())
-            .map_err(Failure::of_argument)
+        Client::new(addresses, token.as_deref(), ca_pem.as_deref()).map_err(Failure::of_argument)
     }
 
     /// Puts these settings into the environment of a program that may change its folder.

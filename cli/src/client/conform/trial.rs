@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Conform, Failure};
-use crate::init::OPERATOR_TOKEN;
+use crate::init::{AGENT_TOKEN, OPERATOR_TOKEN};
 use crate::up::{self, Attachment, Facility};
 
 /// Its name in that facility, and so in a fixture.
@@ -109,14 +109,15 @@ impl Trial {
         let mut facility = Facility::open(&options).await?;
         let report = async {
             facility.start().await?;
+            // Only an operator resets hardware, and nobody approves their own request.
+            let caller = simulator.as_ref().map_or(OPERATOR_TOKEN, |_| AGENT_TOKEN);
+            let (caller, approver) = (facility.client(caller)?, facility.client(OPERATOR_TOKEN)?);
             let adapter = Adapter {
                 subject,
                 cable: cable.as_ref(),
                 simulator,
             };
-            Ok(conform
-                .test(facility.client(OPERATOR_TOKEN)?, Some(adapter))
-                .await)
+            Ok(conform.test(caller, Some(&approver), Some(adapter)).await)
         };
         let report = report.await;
         facility.stop().await;
