@@ -5,6 +5,7 @@
 mod acting;
 mod cases;
 mod inputs;
+mod own_stops;
 mod subject;
 mod verdict;
 mod wire;
@@ -157,7 +158,7 @@ impl Suite<'_> {
                 "It checks what its {} tests name, over HTTP and server-sent events. Every other requirement and transport is not verified.",
                 tests.len()
             ),
-            "EVT-006 counts at CL2, because overflowing a queue takes commands.".to_owned(),
+            "EVT-005 and EVT-006 count at CL2, because an idle device sends events only for commands.".to_owned(),
         ];
         Run {
             profile: self.profile(),

@@ -6,9 +6,9 @@ use fabric_facade::client::Client;
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use serde_json::{Value, json};
 
-use crate::Options;
 use crate::inputs::Inputs;
 use crate::wire::{DEADLINE_MS, list, text};
+use crate::{Fixture, Options};
 
 const TEST_HOOKS: &str = "x-cap.mhs-test.";
 const STOPS: [&str; 2] = ["cap.motion.stop.v1", "cap.motion.estop.v1"];
@@ -111,6 +111,16 @@ pub async fn survey(
     for id in ids {
         if options.devices.is_empty() || options.devices.iter().any(|name| is_named(id, name)) {
             devices.push(meet(client, id, options).await?);
+        }
+    }
+    for Fixture {
+        device, capability, ..
+    } in options.fixtures
+    {
+        let mut named = devices.iter().filter(|it| is_named(&it.id, device));
+        if let Some(Device { id, .. }) = named.find(|it| it.action(capability).is_none()) {
+            let message = format!("a fixture names {capability:?}, which {id} does not have");
+            return Err(MhsError::new(Code::InvalidParams, message));
         }
     }
     match devices.is_empty() {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use crate::own_stops::OwnStops;
 use crate::verdict::{Step, Stop, ensure};
 
 pub const DEADLINE_MS: u64 = 20_000;
@@ -24,6 +25,7 @@ pub struct Wire {
     transcript: Mutex<Option<(Digest, Digest)>>,
     /// Calls that put things back after the present test, last first.
     pub afterwards: Mutex<Vec<(&'static str, Value)>>,
+    pub own_stops: OwnStops,
 }
 
 impl Wire {
@@ -32,6 +34,7 @@ impl Wire {
             client,
             transcript: Mutex::default(),
             afterwards: Mutex::default(),
+            own_stops: OwnStops::default(),
         }
     }
 
@@ -62,6 +65,11 @@ impl Wire {
             params["deadline_ms"] = DEADLINE_MS.into();
         }
         self.eventually("the rate limit did not lift", async || {
+            if method == "mhs.safety.reset" {
+                self.own_stops
+                    .allow_reset(self, &params["device_id"])
+                    .await?;
+            }
             let answer = self.ask_plainly(method, params.clone()).await?;
             Ok(Some(answer).filter(|answer| code(answer) != "MHS.LIMIT.RATE_EXCEEDED"))
         })

@@ -177,6 +177,32 @@ def test_the_stop_waits_behind_no_other_call(lab, visit):
     assert len(lab.operator.latched()) == DEVICES
 
 
+def test_the_stop_waits_behind_no_call_of_another_window(lab, visit):
+    page, held = visit(), []
+    windows = [page.context.new_page() for _ in range(3)]
+    for window in windows:
+        window.goto(f"{lab.url}/#token={lab.operator.token}")
+        expect(card(window, "Benches")).to_be_visible()
+    page.context.route(
+        "**/mhs/v1/rpc",
+        lambda it: it.fallback() if "safety.estop" in it.request.post_data else held.append(it),
+    )
+    for window in windows:
+        go(window, "Access")
+    eventually(lambda: page.title() and len(held) >= 4)
+    button(page, "Stop facility").click()
+    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
+    assert len(held) == 4, "of the browser's six connections"
+
+
+def test_the_stop_report_says_when_somebody_else_has_reset(lab, visit):
+    page = visit()
+    button(page, "Stop facility").click()
+    expect(card(page, "Stop report")).to_contain_text("Stop confirmed")
+    lab.operator.reset_all()
+    expect(card(page, "Stop report")).to_contain_text(f"{DEVICES} devices can act again")
+
+
 def test_a_reset_releases_only_the_stops_that_it_showed(lab, visit):
     def stop(path, reason):
         lab.agent.call("mhs.safety.estop", device_id=device_id(path), reason=reason)
@@ -293,4 +319,4 @@ def test_a_member_without_a_quorum_says_so_and_still_stops(tmp_path, open_page):
             expect(page.get_by_role("list", name="Members")).to_contain_text("c2 offline")
             expect(card(page, "Link")).to_contain_text("No quorum")
             button(page, "Stop facility").click()
-            expect(headline(page)).to_have_text("7 devices are stopped")
+            expect(headline(page)).to_have_text(re.compile("^7 devices are stopped; . things need"))

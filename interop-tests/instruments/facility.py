@@ -143,11 +143,14 @@ class Device:
     def purge(self, volume):
         return self.call("x-cap.ourlab.purge.v1", volume=volume)
 
+    def status(self):
+        return self.rpc("mhs.safety.status")
+
     def stop(self):
         return self.rpc("mhs.safety.estop", reason="a test")
 
     def reset(self):
-        eventually(lambda: self.rpc("mhs.safety.status")["estop"]["confirmed"])
+        eventually(lambda: self.status()["estop"]["confirmed"])
         eventually(lambda: self.act("mhs.safety.reset")["status"] == "completed")
 
     def settle(self):

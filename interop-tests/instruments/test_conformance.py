@@ -50,3 +50,30 @@ def test_hardware_gets_no_command_unless_that_is_allowed(facility, name, start, 
     assert "--allow-actuation was not given" in json.dumps(report["tests"])
     assert "IN_SP_00" in bath.log.read_text()
     assert "OUT_" not in bath.log.read_text()
+
+
+def test_a_stop_that_somebody_repeats_is_not_reset(facility, name, tmp_path):
+    facility.entries[name] = 'virtual = "register"'
+    facility.reload()
+    device = {"device_id": f"mhs://demo/b1/{name}", "deadline_ms": 30_000}
+
+    def interfere(request, pass_on):
+        answer = pass_on(request)
+        if "ESTOP_ENGAGED" in json.dumps(answer):
+            facility.rpc("mhs.safety.estop", reason="a hand in the machine", **device)
+        return answer
+
+    with crooked.crooked(facility.url, interfere) as url:
+        report = conform(facility, url, tmp_path, "--device", name, "--level", "CL3")
+    assert not failures(report)
+    assert "somebody else has stopped" in json.dumps(report["tests"])
+    assert facility.rpc("mhs.safety.status", **device)["estop"]["engaged"]
+    assert "safety_reset" not in json.dumps([it["capability_id"] for it in facility.receipts(name)])
+
+
+def test_reading_alone_reaches_cl1_and_a_misspelt_fixture_is_refused(facility, tmp_path):
+    assert conform(facility, facility.url, tmp_path, "--read-only")["level_achieved"] == "CL1"
+    (tmp_path / "f.json").write_text('[{"device": "pump", "capability": "cap.actuation.pmup.v1"}]')
+    where = ["-e", facility.url, "--token-file", facility.token_file]
+    ended = labfabric("conform", "--fixtures", "f.json", *where, cwd=tmp_path)
+    assert ended.returncode != 0 and "b1/pump does not have" in ended.stderr

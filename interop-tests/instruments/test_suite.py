@@ -88,11 +88,13 @@ def test_a_command_whose_reply_goes_wrong_is_unknown_and_never_sent_again(wiring
     assert verdict(receipt) == UNKNOWN, receipt
     with pytest.raises(Refused):
         device.read()
+    assert device.status()["unreachable"]
     assert device.write(setpoint=70)["status"] == "rejected"
 
     oven.after_purge = lambda: None
     cable.mend()
     assert eventually(device.try_to_read)["setpoint"] == 25
+    assert not device.status()["unreachable"]
     device.settle()
     assert verdict(device.purge(20)) == COMPLETED
     assert oven.purges() == [10, 20]

@@ -14,6 +14,7 @@ mod stop;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_drivers::{Driver, DriverError};
 use fabric_schemas::bench::Actor;
@@ -65,6 +66,7 @@ pub struct Seat {
     /// Never held across an `await`, and taken before an operation's own lock.
     live: Mutex<Live>,
     changed: watch::Sender<()>,
+    is_unreachable: AtomicBool,
 }
 
 impl Seat {
@@ -295,6 +297,7 @@ impl Device {
             persisted: self.bench.journal.is_healthy(),
             restored: latch.is_some() && live.latest_stop.is_none(),
             terminated: safety.estop.terminal.is_some() && live.latest_attempt.is_some(),
+            epoch: live.ledger.stop_epoch,
             reason: latch.map(|latch| latch.reason.clone()),
             engaged_by: latch.map(|latch| latch.engaged_by.clone()),
             engaged_at: latch.map(|latch| latch.engaged_at),
@@ -310,6 +313,7 @@ impl Device {
         });
         let overdue = self.rules.overdue_calibration(self.bench.now());
         SafetyStatus {
+            unreachable: self.seat.is_unreachable.load(Ordering::Relaxed),
             device_id: self.id().clone(),
             mode: self.description().mode,
             risk_class: safety.risk_class,

@@ -47,10 +47,15 @@ impl BenchGauges {
         loop {
             sleep(POLL_EVERY).await;
             let devices = gauges.bench.devices();
-            let wanted = devices.iter().filter(|_| metrics::is_watched());
-            let polled = join_all(wanted.map(|device| poll(device))).await;
-            *gauges.polled.lock() = polled.into_iter().collect();
+            let wanted = Vec::from_iter(devices.iter().filter(|_| metrics::is_watched()));
+            (gauges.polled.lock()).retain(|id, _| wanted.iter().any(|it| it.id() == id));
+            join_all(wanted.into_iter().map(|device| gauges.refresh(device))).await;
         }
+    }
+
+    async fn refresh(&self, device: &Device) {
+        let polled = poll(device).await;
+        self.polled.lock().insert(device.id().clone(), polled);
     }
 
     fn report_device(&self, gauge: Gauge, device: &Device, to: &Report<'_>) {
@@ -80,7 +85,7 @@ impl BenchGauges {
 }
 
 /// Reads the resources that have metrics, or else the first, to see whether the instrument answers.
-async fn poll(device: &Device) -> (DeviceId, Polled) {
+async fn poll(device: &Device) -> Polled {
     let description = device.description();
     let mut resources: Vec<_> = description.fabric.metrics.keys().collect();
     if resources.is_empty() {
@@ -91,11 +96,10 @@ async fn poll(device: &Device) -> (DeviceId, Polled) {
         readings.insert(id.clone(), device.sample(id).await);
     }
     let interlocks = device.interlocks(Instant::now() + POLL_EVERY).await;
-    let polled = Polled {
+    Polled {
         readings,
         interlocks,
-    };
-    (device.id().clone(), polled)
+    }
 }
 
 fn report_readings(device: &Device, readings: &Readings, to: &Report<'_>) {

@@ -127,7 +127,9 @@ pub async fn build(
 
 fn read_records(folder: &Path) -> Result<Vec<Record>, Mistake> {
     let folder = folder.join("records");
-    let listed = fs::read_dir(&folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+    let listed = fs::create_dir_all(&folder)
+        .and_then(|()| fs::read_dir(&folder))
+        .and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<_> = listed.map_err(|error| Mistake::new(folder.display(), error))?;
     paths.retain(|path| {
         !path

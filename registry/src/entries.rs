@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::conformance::{DISCLAIMER, Report};
+use fabric_schemas::conformance::{DISCLAIMER, Level, Report};
 use fabric_schemas::manifest::Description;
 use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::{Digest, MHS_VERSION};
@@ -90,11 +90,12 @@ fn of_adapter(report: &Report, tested: &Tested) -> [Value; 2] {
         "safety": {"risk_class": it.safety.risk_class, "estop": it.safety.estop.kind},
         "x-vendor": {"tags": it.profile.tags, "note": "At run time, only the manifest that an endpoint serves counts."},
     });
+    let moved_hardware = report.environment.notes.is_none() && report.level() >= Some(Level::CL2);
     let adapter = json!({
         "record_type": "adapter", "id": name, "title": it.display_name, "family": tested.family,
         "manifest_digest": tested.digest, "devices": [device_id], "license": tested.license,
         "states_supported": [it.mode, "simulated"],
-        "evidence_state": if report.environment.notes.is_some() { "contract_checked" } else { "hardware_checked" },
+        "evidence_state": if moved_hardware { "hardware_checked" } else { "contract_checked" },
         "x-vendor": {"report_digest": report.report_digest},
     });
     [device, adapter]

@@ -286,6 +286,9 @@ pub struct SafetyStatus {
     pub mode: Mode,
     pub risk_class: RiskClass,
     pub armed: bool,
+    /// The latest read, by anybody, did not reach the instrument.
+    #[serde(default)]
+    pub unreachable: bool,
     pub estop: EstopStatus,
     pub interlocks: Vec<InterlockStatus>,
     pub permits: Vec<PermitStatus>,
@@ -328,6 +331,9 @@ pub struct EstopStatus {
     /// The latch was set before the bench last started.
     pub restored: bool,
     pub terminated: bool,
+    /// It rises with every stop, also with one that finds the device latched.
+    #[serde(default)]
+    pub epoch: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -268,7 +268,15 @@ impl Report {
         if let Some(case) = cases(report.profile, stated).find(|case| is_ours && !has(case)) {
             return Err(format!("it states {stated}, and leaves out {}", case.id));
         }
-        match stated <= report.level().unwrap_or(Level::CL0) {
+        if stated == Level::CL5 && document["issuer"]["kind"] == "self" {
+            return Err("it states CL5, which only a third party can issue".to_owned());
+        }
+        let is_shown = |test: &Test| {
+            test.status == Verdict::Pass && test.level >= Some(stated.min(Level::CL4))
+        };
+        match stated == Level::CL0
+            || Some(stated) <= report.level() && report.tests.iter().any(is_shown)
+        {
             true => Ok(report),
             false => Err(format!("its tests do not bear out {stated}")),
         }
@@ -337,5 +345,12 @@ mod tests {
         assert!(refusal(fail, true).contains("do not bear out CL4"));
         let omit: fn(&mut Value) = |it| drop(it["tests"].as_array_mut().unwrap().remove(5));
         assert!(refusal(omit, true).contains("leaves out"));
+        let hollow: fn(&mut Value) = |it| {
+            it["suite_version"] = "1.0.1".into();
+            it["tests"].as_array_mut().unwrap().truncate(1);
+        };
+        assert!(refusal(hollow, true).contains("do not bear out CL4"));
+        let boast: fn(&mut Value) = |it| it["level_achieved"] = "CL5".into();
+        assert!(refusal(boast, true).contains("third party"));
     }
 }

@@ -62,11 +62,6 @@ pub async fn delivery(suite: &Suite<'_>) -> Outcome {
         .await?;
     let (granted, event) = match next(&mut listen(&visit).await?, DRAINED).await? {
         Some(event) => (granted, event),
-        None if suite.options.level < fabric_schemas::conformance::Level::CL2 => {
-            return Err(blocked(
-                "no event came by itself, and this run sends no command",
-            ));
-        }
         None => {
             let (visit, action) = suite.changer().await?;
             let granted = suite

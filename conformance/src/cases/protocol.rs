@@ -39,22 +39,17 @@ pub async fn acting_methods(suite: &Suite<'_>) -> Outcome {
     .await
 }
 
-/// A stop that an endpoint cannot place may stop everything. SAFE-040 shows that it exists.
+/// An endpoint might apply a stop or a reset that it cannot place to everything, so neither is probed.
 pub async fn governing_methods(suite: &Suite<'_>) -> Outcome {
     let is_gated = suite
         .devices
         .iter()
         .flat_map(|it| &it.actions)
         .any(|it| it.is_gated);
-    exist(
-        suite,
-        if is_gated {
-            "safety.reset safety.permit"
-        } else {
-            "safety.reset"
-        },
-    )
-    .await
+    match is_gated {
+        true => exist(suite, "safety.permit").await,
+        false => Ok("SAFE-040 calls the stop and the reset".to_owned()),
+    }
 }
 
 pub async fn strict_json(suite: &Suite<'_>) -> Outcome {

@@ -27,18 +27,12 @@ pub fn resetting(visit: &Visit) -> Order {
 }
 
 pub async fn try_to_stop(visit: &Visit<'_>) -> Step<Answer> {
-    if visit.safety().await?["estop"]["engaged"] == true {
-        let id = &visit.device.id;
-        return Err(Stop::Blocked(format!(
-            "{id} is stopped, and the suite resets only its own stops"
-        )));
-    }
     if let Some(reenable) = visit.device.action(text(&visit.device.estop()["reenable"])) {
         visit.afterwards(visit.order(reenable, reenable.next_input()));
     }
     visit.afterwards(resetting(visit));
     let params = visit.about(json!({"reason": "a conformance test"}));
-    visit.wire.ask_plainly("mhs.safety.estop", params).await
+    visit.wire.own_stops.stop(visit.wire, params).await
 }
 
 async fn stop(visit: &Visit<'_>) -> Step {

@@ -26,6 +26,7 @@ export function alarmsOf(status) {
 
   if (estop.engaged && !estop.confirmed) raise("bad", "Unconfirmed", "It is latched, but has NOT confirmed its safe state.");
   if (estop.engaged) raise("bad", "Stopped", `Stopped ${stopInWords(status)}`, "stop");
+  if (status.unreachable) raise("bad", "Not answering", "The latest read did not reach the instrument.");
   if (unsettled.length) raise("warn", "Unsettled", `The outcome of ${counted(unsettled.length, "command")} is unknown.`, "outcome");
   for (const { id, state } of status.interlocks) {
     if (state !== "closed") raise("warn", `Interlock ${state}`, `The interlock ${id} is ${state}.`);

@@ -5,12 +5,12 @@ import { Store } from "./store.js";
 /** How long the member may wait for a bench. */
 export const DEADLINE_MS = 10_000;
 const PATIENCE_MS = 20_000;
-/** A browser opens six connections to a host. The rest are for the poll, a reset and the stop. */
-const LANES = 3;
+/** A browser opens six connections to a host, for all its windows. Two are left for a reset and the stop. */
+const LANES = { usual: 3, poll: 1 };
 /** The console's own code for a call that got no answer. It may have acted. */
 export const NO_ANSWER = "NO_ANSWER";
 
-/** @typedef {{urgent?: boolean, patienceMs?: number}} Options An urgent call waits for no other. */
+/** @typedef {{lane?: "usual" | "poll" | "urgent", patienceMs?: number}} Options An urgent call waits for no other. */
 
 export class Failure extends Error {
   /** @param {WireError} error */
@@ -42,21 +42,19 @@ export function setToken(secret) {
   refusedToken.set(null);
 }
 
-let busy = 0;
-/** @type {((nothing: void) => void)[]} */
-const queue = [];
-
-/** @param {() => Promise<string>} send */
-async function inLane(send) {
-  if (busy < LANES) busy += 1;
-  else await new Promise((enter) => queue.push(enter));
-  try {
-    return await send();
-  } finally {
-    const next = queue.shift();
-    if (next) next();
-    else busy -= 1;
-  }
+/**
+ * Sends in the first lane of its kind that no window of this browser is using.
+ * @type {(kind: keyof typeof LANES, send: () => Promise<string>) => Promise<string>}
+ */
+function inLane(kind, send) {
+  const taken = new AbortController();
+  const enter = () => {
+    taken.signal.throwIfAborted();
+    taken.abort();
+    return send();
+  };
+  const lanes = Array.from({ length: LANES[kind] }, (_, lane) => `${kind} ${lane}`);
+  return Promise.any(lanes.map((lane) => navigator.locks.request(lane, { signal: taken.signal }, enter)));
 }
 
 /** @type {(method: string, params: Fields) => object} */
@@ -72,7 +70,7 @@ const post = (body, init) =>
   });
 
 /** @type {(body: object, options: Options) => Promise<{text: string, answer: any}>} */
-async function exchange(body, { urgent = false, patienceMs = PATIENCE_MS }) {
+async function exchange(body, { lane = "usual", patienceMs = PATIENCE_MS }) {
   let status = 0;
   const send = async () => {
     const response = await post(body, { signal: AbortSignal.timeout(patienceMs) });
@@ -81,7 +79,7 @@ async function exchange(body, { urgent = false, patienceMs = PATIENCE_MS }) {
   };
   let text, answer;
   try {
-    text = await (urgent ? send() : inLane(send));
+    text = await (lane === "urgent" ? send() : inLane(lane, send));
     answer = JSON.parse(text);
   } catch {
     throw new Failure({ mhs_code: NO_ANSWER, message: `${location.host} did not answer` });

@@ -19,6 +19,7 @@ const SUMMARIES_EVERY_MS = 60_000;
  * @property {Approval[]} approvals
  * @property {Plan[]} plans
  * @property {WireError | null} inboxError Why approvals or plans may be missing.
+ * @property {number} askedAt
  * @property {number} at When it arrived, on the browser's clock.
  */
 
@@ -38,7 +39,7 @@ async function devicesOf(cluster) {
   const { devices, at } = summaries;
   if (ids.length !== devices.size || !ids.every((id) => devices.has(id)) || Date.now() - at > SUMMARIES_EVERY_MS) {
     /** @type {{devices: Summary[]}} */
-    const listed = await call("mhs.devices.list", {}, { urgent: true });
+    const listed = await call("mhs.devices.list", {}, { lane: "poll" });
     summaries = { devices: new Map(listed.devices.map((device) => [device.device_id, device])), at: Date.now() };
   }
   return summaries.devices;
@@ -52,7 +53,8 @@ async function look() {
     "x-fabric.approvals.list": {},
     "x-fabric.plans.list": {},
   };
-  const answers = await batch(calls, { urgent: true, patienceMs: PATIENCE_MS });
+  const askedAt = Date.now();
+  const answers = await batch(calls, { lane: "poll", patienceMs: PATIENCE_MS });
   const [status, safety, approvals, plans] = Object.keys(calls).map((method) => answers[method]);
   if (status.error) throw new Failure(status.error.data);
   /** @type {Cluster} */
@@ -67,6 +69,7 @@ async function look() {
     approvals: approvals.result?.approvals ?? [],
     plans: plans.result?.plans ?? [],
     inboxError: (approvals.error ?? plans.error)?.data ?? null,
+    askedAt,
     at: Date.now(),
   };
 }

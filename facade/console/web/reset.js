@@ -24,7 +24,7 @@ async function release(shown, isWanted) {
     if (estop.engaged_at !== shown.estop.engaged_at) throw failure("it was stopped again after this list was shown");
     // If it waited in a queue, it could undo a stop that was pressed meanwhile.
     /** @type {Receipt} */
-    const receipt = await call("mhs.safety.reset", { ...params, session_id, command_id: commandId() }, { urgent: true });
+    const receipt = await call("mhs.safety.reset", { ...params, session_id, command_id: commandId() }, { lane: "urgent" });
     if (receipt.error) throw new Failure(receipt.error);
   } finally {
     // One that stays open expires.

@@ -2,7 +2,7 @@
 
 import { me } from "./account.js";
 import { NO_ANSWER, call, errorOf } from "./api.js";
-import { refresh } from "./facility.js";
+import { facility, refresh } from "./facility.js";
 import { html } from "./html.js";
 import { receiptLink } from "./route.js";
 import { Store } from "./store.js";
@@ -13,7 +13,7 @@ import { Explanation, Notice } from "./widgets.js";
 const SLOW_MS = 3000;
 const PATIENCE_MS = 60_000;
 
-/** @typedef {{at: number, isSlow?: boolean, receipt?: Receipt, error?: WireError}} Attempt */
+/** @typedef {{at: number, isSlow?: boolean, answeredAt?: number, receipt?: Receipt, error?: WireError}} Attempt */
 const attempt = new Store(/** @type {Attempt | null} */ (null));
 
 let presses = 0;
@@ -29,7 +29,8 @@ export async function stopFacility() {
   const slow = setTimeout(() => report({ isSlow: true }), SLOW_MS);
   const params = { reason: "the console's stop button" };
   try {
-    report({ receipt: await call("mhs.safety.estop", params, { urgent: true, patienceMs: PATIENCE_MS }) });
+    const receipt = await call("mhs.safety.estop", params, { lane: "urgent", patienceMs: PATIENCE_MS });
+    report({ receipt, answeredAt: Date.now() });
   } catch (thrown) {
     report({ error: errorOf(thrown) });
   }
@@ -54,8 +55,8 @@ export const StopButton = () => html`
     Stop facility
   </button>`;
 
-/** @type {(attempt: Attempt) => [import("./widgets.js").Tone, import("./html.js").Content]} */
-function account({ at, isSlow, receipt, error }) {
+/** @type {(attempt: Attempt, view: import("./facility.js").View | null) => [import("./widgets.js").Tone, import("./html.js").Content]} */
+function account({ at, isSlow, answeredAt = Infinity, receipt, error }, view) {
   const urge = html`<strong>The stop is not confirmed. Use the physical stops.</strong>`;
   if (error?.mhs_code === NO_ANSWER || isSlow) return ["bad", html`${urge} ${me().member} has not answered.`];
   if (error) return ["bad", html`${urge}<${Explanation} error=${error} />`];
@@ -63,6 +64,10 @@ function account({ at, isSlow, receipt, error }) {
   const devices = receipt["x-vendor"]?.estop?.devices ?? [];
   const doubtful = devices.filter((device) => !device.safe_state_achieved).map((device) => pathOf(device.device_id));
   const record = html`<a href=${receiptLink(receipt)}>Receipt</a>`;
+  const released = view && view.askedAt > answeredAt ? devices.filter((it) => view.safety.get(it.device_id)?.estop.engaged === false) : [];
+  if (released.length && !doubtful.length) {
+    return ["warn", html`<strong>Reset since the stop at ${clock(at)}:</strong> ${counted(released.length, "device")} can act again. ${record}`];
+  }
   if (receipt.status === "completed" && !doubtful.length) {
     return ["note", html`<strong>Stop confirmed at ${clock(at)}.</strong> ${counted(devices.length, "device")} reached the safe state. ${record}`];
   }
@@ -71,9 +76,9 @@ function account({ at, isSlow, receipt, error }) {
 }
 
 export function StopReport() {
-  const latest = attempt.use();
+  const [latest, view] = [attempt.use(), facility.use()];
   if (!latest) return null;
-  const [tone, content] = account(latest);
+  const [tone, content] = account(latest, view);
   return html`
     <section class="banner" aria-label="Stop report">
       <${Notice} tone=${tone}>${content}<//>

@@ -34,6 +34,7 @@ interface Safety {
   arming?: (Tag & { armed: boolean }) | null;
   lockouts?: Tag[];
   lease: { principal: string } | null;
+  unreachable: boolean;
   calibration_overdue: string | null;
 }
 

@@ -1,6 +1,7 @@
 //! Reading a device, and announcing what changed.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use fabric_drivers::{DriverError, Sample};
@@ -63,6 +64,17 @@ impl Look {
 
 impl Device {
     pub async fn sample(&self, resource: &ResourceId) -> Result<Sample, MhsError> {
+        let sample = self.try_to_sample(resource).await;
+        let is_offline = sample
+            .as_ref()
+            .is_err_and(|it| it.code == Code::DeviceOffline);
+        self.seat
+            .is_unreachable
+            .store(is_offline, Ordering::Relaxed);
+        sample
+    }
+
+    async fn try_to_sample(&self, resource: &ResourceId) -> Result<Sample, MhsError> {
         let failure = match timeout(READ_LIMIT, contained(self.driver.read(resource))).await {
             Ok(Ok(sample)) => {
                 self.rules.contract.check_state(resource, &sample.state)?;

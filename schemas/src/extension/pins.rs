@@ -90,11 +90,21 @@ impl Pins {
         input: &Value,
     ) -> Result<(), MhsError> {
         let needed = binding.and_then(|binding| binding.guards.extension.as_ref());
-        for used in uses.iter().chain(needed) {
-            if let (Some(profile), Some(data)) = (self.resolve(used)?, &used.data) {
-                let defined = profile.schema.data.as_ref();
-                let defined = defined.ok_or_else(|| invalid(profile, "it defines no data"))?;
-                conform(profile, "the data", defined, data)?;
+        needed.map(|needed| self.resolve(needed)).transpose()?;
+        let nothing = Object::new().into();
+        for used in uses {
+            let Some(profile) = self.resolve(used)? else {
+                continue;
+            };
+            match (&profile.schema.data, &used.data) {
+                (Some(defined), data) => conform(
+                    profile,
+                    "the data",
+                    defined,
+                    data.as_ref().unwrap_or(&nothing),
+                )?,
+                (None, Some(_)) => return Err(invalid(profile, "it defines no data")),
+                (None, None) => {}
             }
         }
         binding.map_or(Ok(()), |binding| self.admit_class(binding, input))

@@ -106,6 +106,7 @@ fn only_what_is_unknown_and_not_critical_passes_unchecked() {
     for (uri, version, critical, data, refused) in [
         (URI, "1.0.0", true, &good, Value::Null),
         (URI, "1.9.0", false, &bad, json!("extension_invalid")),
+        (URI, "1.0.0", true, &Value::Null, json!("extension_invalid")),
         (URI, "2.0.0", false, &good, json!("extension_unknown")),
         (
             "urn:other",

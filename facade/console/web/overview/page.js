@@ -13,11 +13,14 @@ import { Benches } from "./benches.js";
 
 const FIRST_CONCERNS = 6;
 
-/** @type {(isLive: boolean, stopped: number, concerns: Concern[]) => [import("../widgets.js").Tone, string]} */
-function verdict(isLive, stopped, concerns) {
+/** @type {(isLive: boolean, stops: Safety[], concerns: Concern[]) => [import("../widgets.js").Tone, string]} */
+function verdict(isLive, stops, concerns) {
   if (!isLive) return ["unknown", "The facility's state is not known"];
-  if (stopped) return ["bad", `${counted(stopped, "device is", "devices are")} stopped`];
-  if (concerns.length) return [concerns[0].tone, `${counted(concerns.length, "thing needs", "things need")} attention`];
+  const unconfirmed = stops.filter((status) => !status.estop.confirmed).length;
+  if (unconfirmed) return ["bad", `${counted(unconfirmed, "device has", "devices have")} not confirmed a stop`];
+  const attention = `${counted(concerns.length, "thing needs", "things need")} attention`;
+  if (stops.length) return ["bad", `${counted(stops.length, "device is", "devices are")} stopped${concerns.length ? `; ${attention}` : ""}`];
+  if (concerns.length) return [concerns[0].tone, attention];
   return ["good", "No alarms"];
 }
 
@@ -48,13 +51,13 @@ export function Overview() {
   const view = useFacility();
   const { controls, benches } = view.cluster;
   const [concerns, stops] = [concernsOf(view), [...view.safety.values()].filter((status) => status.estop.engaged)];
-  const [tone, headline] = verdict(link.use().state === "live", stops.length, concerns);
+  const [tone, headline] = verdict(link.use().state === "live", stops, concerns);
   const online = (/** @type {{online: boolean}[]} */ all) => all.filter((it) => it.online).length;
   const figures = [
     ["Members online", online(controls), controls.length],
     ["Benches online", online(benches), benches.length],
     ["Devices reported", view.safety.size, view.devices.size],
-    ["In the inbox", inboxCount(view)],
+    ["In the inbox", `${inboxCount(view)}${view.safety.size < view.devices.size ? "+" : ""}`],
   ];
   return html`
     <div class="verdict ${tone}">
