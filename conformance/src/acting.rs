@@ -16,7 +16,7 @@ const AWAITS_APPROVAL: &str = "MHS.SAFETY.APPROVAL_REQUIRED";
 /// One of the suite's sessions, on one device.
 pub struct Visit<'a> {
     pub wire: &'a Wire,
-    options: &'a Options<'a>,
+    pub options: &'a Options<'a>,
     pub device: &'a Device,
     pub session: Value,
 }

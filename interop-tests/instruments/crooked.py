@@ -60,7 +60,9 @@ def loses_ids(request, pass_on):
 
 
 def claims_to_be_certified(request, pass_on):
-    return json.loads(json.dumps(pass_on(request)).replace("NOT_CERTIFIED", "CERTIFIED"))
+    answer = json.dumps(pass_on(request))
+    is_hello = request.get("method") == "mhs.hello"
+    return json.loads(answer.replace("NOT_CERTIFIED", "CERTIFIED") if is_hello else answer)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -46,10 +46,10 @@ async fn recover(visit: &Visit<'_>, action: &Action, order: Option<&Order>) -> S
             let mut ruling = which;
             (ruling["applied"], ruling["reason"]) =
                 (true.into(), "a conformance test on a simulator".into());
-            visit
-                .wire
-                .ask("x-fabric.commands.resolve", ruling)
-                .await?
+            let operator = visit.options.approver.unwrap_or(&visit.wire.client);
+            operator
+                .call("x-fabric.commands.resolve", ruling)
+                .await
                 .ok();
         }
     }
