@@ -20,9 +20,9 @@ pub const QUEUED_FRAMES: usize = 256;
 /// The metadata key that pairs a bench's two lanes.
 pub const LINK_ID: &str = "link-id";
 
-pub const PING_INTERVAL: Duration = Duration::from_secs(1);
+pub const PING_INTERVAL: Duration = Duration::from_secs(2);
 /// Long enough for a loaded host, short enough that a dead one is noticed.
-pub const PING_TIMEOUT: Duration = Duration::from_secs(5);
+pub const PING_TIMEOUT: Duration = Duration::from_secs(4);
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 

@@ -1,12 +1,14 @@
 //! Commands: receipts, idempotency, revisions and cancelling.
 
 use fabric_schemas::Digest;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::declared::fits;
 use crate::Suite;
+use crate::acting::Visit;
 use crate::inputs::properties;
-use crate::verdict::{Outcome, ensure};
+use crate::subject::Action;
+use crate::verdict::{Outcome, Step, Stop, ensure};
 use crate::wire::{code, counter, detail, same, status, tell};
 
 pub async fn receipt(suite: &Suite<'_>) -> Outcome {
@@ -83,11 +85,24 @@ pub async fn reuse(suite: &Suite<'_>) -> Outcome {
     Ok(String::new())
 }
 
+/// A command that changes the state: the revision before it, and its receipt.
+async fn change(visit: &Visit<'_>, action: &Action) -> Step<(Value, Value)> {
+    let first = visit.complete(&visit.gentle(action).await?).await?;
+    let before = visit.revision().await?;
+    let second = visit.complete(&visit.gentle(action).await?).await?;
+    let hash = &second["state_hash_after"];
+    match hash.is_string() && *hash == first["state_hash_after"] {
+        true => Err(Stop::Blocked(format!(
+            "{} changes nothing that can be read",
+            action.capability
+        ))),
+        false => Ok((before, second)),
+    }
+}
+
 pub async fn stale_revision(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = suite.changer().await?;
-    visit.complete(&visit.gentle(action).await?).await?;
-    let stale = visit.revision().await?;
-    visit.complete(&visit.gentle(action).await?).await?;
+    let (stale, _) = change(&visit, action).await?;
     let (order, current) = (visit.gentle(action).await?, visit.revision().await?);
     let answer = visit
         .refused(
@@ -108,9 +123,8 @@ pub async fn stale_revision(suite: &Suite<'_>) -> Outcome {
 
 pub async fn revisions(suite: &Suite<'_>) -> Outcome {
     let (visit, action) = suite.changer().await?;
-    visit.complete(&visit.gentle(action).await?).await?;
-    let before = counter(&visit.revision().await?);
-    let receipt = visit.complete(&visit.gentle(action).await?).await?;
+    let (before, receipt) = change(&visit, action).await?;
+    let before = counter(&before);
     let (from, to) = (
         counter(&receipt["state_revision_before"]),
         counter(&receipt["state_revision_after"]),

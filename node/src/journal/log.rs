@@ -18,6 +18,7 @@ const FULL_BYTES: u64 = 1024 * 1024;
 /// A frame that goes beyond it makes the file grow, until its next turn.
 const FILE_BYTES: u64 = FULL_BYTES + 256 * 1024;
 const HEADER_BYTES: usize = 8;
+const PAGE_BYTES: usize = 4096;
 
 pub type Segments = [Box<dyn StorageBackend>; 2];
 
@@ -84,10 +85,12 @@ impl Log {
 
     /// Fills both files with zeros, so that no later sync has to allocate their blocks.
     pub fn wipe(&self) -> Result<(), JournalError> {
-        let zeros = vec![0; FILE_BYTES as usize];
         for segment in &self.segments {
             segment.set_len(FILE_BYTES)?;
-            segment.write(0, &zeros)?;
+            // Linux caches one large write as large folios, and every later sync walks a whole one.
+            for offset in (0..FILE_BYTES).step_by(PAGE_BYTES) {
+                segment.write(offset, &[0; PAGE_BYTES])?;
+            }
             segment.sync_data()?;
         }
         Ok(())
