@@ -84,7 +84,7 @@ def test_what_it_prints_is_logged_and_its_secret_is_not(wiring, facility, name):
     assert "[secret] is wrong" in device.write(setpoint=30)["error"]["message"]
 
     def logs():
-        return "".join(it.read_text() for it in facility.folder.parent.rglob("*.log"))
+        return "".join(it.read_text() for it in facility.folder.parent.rglob("*log"))
 
     eventually(lambda: "logging in with [secret]" in logs())
     assert "s3same" not in logs() + str(facility.receipts(name))

@@ -49,8 +49,8 @@ def test_a_facility_reaches_cl4_and_passes_the_optional_tests(earn, tmp_path):
         agent = ["--token-file", facility.layout["token_files"]["agent"]]
         report = earn("-e", facility.url, *agent, "--approver-token-file", facility.token_file)
         assert (report["profile"], report["level_achieved"]) == ("MHS-Sim", "CL4")
-        # SAFE-045 is about hardware, which this facility has none of.
-        assert [it["id"] for it in report["tests"] if it["status"] != "pass"] in ([], ["SAFE-045"])
+        # TPT-020 only measures speed, and warns on a busy machine.
+        assert {it["id"] for it in report["tests"] if it["status"] != "pass"} <= {"TPT-020"}
         for member in facility.layout["controls"]:
             assert facility.rpc("mhs.conformance.report", url=member["url"]) == report
 

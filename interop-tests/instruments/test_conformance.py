@@ -10,7 +10,7 @@ from simulators import julabo
 
 def conform(facility, url, folder, *options):
     where = ["-e", url, "--token-file", facility.token_file, "--out", folder]
-    ended = labfabric("conform", "--json", *where, *options)
+    ended = labfabric("conform", "--json", *where, *options, timeout=600)
     report = json.loads(ended.stdout)
     assert (ended.returncode == 0) == (report["level_achieved"] == report["level_claimed"])
     return report

@@ -66,7 +66,13 @@ def test_it_is_read_written_and_read_back(wiring, device):
     assert verdict(device.write(setpoint=30)) == COMPLETED
     oven.door = "open"
     assert verdict(device.write(setpoint=50)) == ("rejected", "MHS.SAFETY.INTERLOCK_OPEN")
-    assert oven.setpoint == 30
+    # The open door may also have sent the oven to its safe state.
+    assert ("setpoint", 30) in oven.log and ("setpoint", 50) not in oven.log
+
+    oven.door = "shut"
+    device.stop()
+    device.reset()
+    assert verdict(device.write(setpoint=50)) == COMPLETED
 
 
 def test_what_it_refuses_or_ignores_has_failed(wiring, device):

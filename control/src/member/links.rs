@@ -222,7 +222,8 @@ impl Member {
     async fn describe(&self, description: &Description) -> Result<(), MhsError> {
         self.cluster.state().check_description(description)?;
         let command = Command::Describe(Box::new(description.clone()));
-        self.cluster.write(&Proposal::new(command)).await.map(drop)
+        let proposal = Proposal::new(command);
+        self.cluster.write_everywhere(&proposal).await.map(drop)
     }
 
     pub(super) async fn redescribe(&self, bench: &Name) -> Result<(), MhsError> {
