@@ -65,7 +65,8 @@ def test_a_stop_that_somebody_repeats_is_not_reset(facility, name, tmp_path):
 
     with crooked.crooked(facility.url, interfere) as url:
         report = conform(facility, url, tmp_path, "--device", name, "--level", "CL3")
-    assert not failures(report)
+    (latch,) = (it for it in report["tests"] if it["id"] == "SAFE-040")
+    assert "its revision moved" in latch["detail"], "which the other stop did"
     assert "somebody else has stopped" in json.dumps(report["tests"])
     assert facility.rpc("mhs.safety.status", **device)["estop"]["engaged"]
     assert "safety_reset" not in json.dumps([it["capability_id"] for it in facility.receipts(name)])

@@ -222,6 +222,7 @@ impl Callers {
             "subscribe",
             "composition",
             "preflight",
+            "publish",
         ]
         .into_iter()
         .chain([
