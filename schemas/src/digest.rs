@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest as _, Sha256};
 
 use crate::json;
@@ -39,7 +39,7 @@ impl Digest {
         let mut text = [0; PREFIX.len() + 64];
         let (prefix, digits) = text.split_at_mut(PREFIX.len());
         prefix.copy_from_slice(PREFIX.as_bytes());
-        hex::encode_to_slice(self.0, digits).expect("two digits for each byte");
+        base16ct::lower::encode(&self.0, digits).expect("two digits for each byte");
         text
     }
 }
@@ -62,9 +62,13 @@ impl FromStr for Digest {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut bytes = [0; 32];
         text.strip_prefix(PREFIX)
-            .filter(|digits| !digits.bytes().any(|digit| digit.is_ascii_uppercase()))
-            .and_then(|digits| hex::decode_to_slice(digits, &mut bytes).ok())
-            .map(|()| Self(bytes))
+            .and_then(|digits| {
+                base16ct::lower::decode(digits, &mut bytes)
+                    .ok()?
+                    .try_into()
+                    .ok()
+            })
+            .map(Self)
             .ok_or_else(|| "expected `sha256:` and 64 lower-case hex digits".to_owned())
     }
 }
@@ -77,8 +81,6 @@ impl Serialize for Digest {
 
 impl<'de> Deserialize<'de> for Digest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(de::Error::custom)
+        crate::spelled::deserialize(deserializer)
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use ulid::Ulid;
 
 use crate::{Digest, json};
@@ -48,9 +48,7 @@ macro_rules! as_text {
 
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?
-                    .parse()
-                    .map_err(de::Error::custom)
+                crate::spelled::deserialize(deserializer)
             }
         }
     };
@@ -140,7 +138,7 @@ macro_rules! ulid_id {
 fn parse_ulid(text: &str) -> Option<Ulid> {
     Ulid::from_string(text)
         .ok()
-        .filter(|ulid| ulid.to_string() == text)
+        .filter(|ulid| ulid.array_to_str(&mut [0; ulid::ULID_LEN]) == text)
 }
 
 fn is_word(text: &str, max_len: usize, marks: &[u8]) -> bool {

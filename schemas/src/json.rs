@@ -12,8 +12,9 @@ use std::ops::Range;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
+use serde_json::map::Entry;
 
-pub use self::canonical::canonical_value;
+pub use self::canonical::{canonical, canonical_value, canonical_without, is_canonical};
 use crate::{Code, MhsError};
 
 pub type Object = serde_json::Map<String, Value>;
@@ -26,6 +27,9 @@ pub const MAX_DEPTH: usize = 64;
 pub const MAX_INPUT_DEPTH: usize = 32;
 /// The largest integer that a double holds together with all below it.
 pub const MAX_SAFE_INTEGER: u64 = (1 << 53) - 1;
+/// serde_json replaces an object with such a key by the document in its value wherever it reads a
+/// `Value`, so the object would not survive a link.
+const RESERVED_KEYS: &str = "$serde_json::private::";
 
 #[derive(Debug, thiserror::Error)]
 pub enum JsonError {
@@ -69,12 +73,6 @@ pub fn parse(text: &[u8]) -> Result<Value, JsonError> {
     }
     let UniqueKeys(value) = serde_json::from_slice(text)?;
     unfaithful.map_or(Ok(value), |number| Err(JsonError::Unfaithful(number)))
-}
-
-/// The canonical form of one of our own types.
-pub fn canonical(document: &impl Serialize) -> String {
-    // `Value` turns non-finite numbers into null, which have no canonical form.
-    canonical_value(&to_value(document))
 }
 
 /// One of our own types as a JSON value.
@@ -132,12 +130,15 @@ fn is_unsafe_integer(number: &str) -> bool {
 }
 
 fn is_faithful(number: &str) -> bool {
+    if !number.contains(['.', 'e', 'E']) && !is_unsafe_integer(number) {
+        return true;
+    }
     // What does not parse, or overflows, is a syntax error that serde reports with its place.
     let Ok(double) = number.parse::<f64>() else {
         return true;
     };
     if !number.contains(['.', 'e', 'E']) {
-        return !is_unsafe_integer(number);
+        return false;
     }
     let digits = significant_digits(number);
     if double == 0.0 {
@@ -176,12 +177,15 @@ impl<'a> Tokens<'a> {
     }
 
     fn skip_string(&mut self) {
-        while let Some(&byte) = self.text.get(self.at) {
-            self.at += if byte == b'\\' { 2 } else { 1 };
-            if byte == b'"' {
+        let mark = |rest| memchr::memchr2(b'"', b'\\', rest);
+        while let Some(skipped) = self.text.get(self.at..).and_then(mark) {
+            self.at += skipped + 1;
+            if self.text[self.at - 1] == b'"' {
                 return;
             }
+            self.at += 1;
         }
+        self.at = self.text.len();
     }
 }
 
@@ -263,19 +267,18 @@ impl<'de> Visitor<'de> for UniqueKeysVisitor {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let mut members = Object::new();
         while let Some(key) = map.next_key::<String>()? {
-            // serde_json replaces an object with this key by the document in its value
-            // wherever it reads a `Value`, so the object would not survive a link.
-            if key.starts_with("$serde_json::private::") {
+            if key.starts_with(RESERVED_KEYS) {
                 return Err(de::Error::custom(
                     "keys starting with `$serde_json::` are reserved",
                 ));
             }
-            if members.contains_key(&key) {
-                let key = abridge(&key, 80);
-                return Err(de::Error::custom(format!("the key {key:?} appears twice")));
-            }
-            let UniqueKeys(value) = map.next_value()?;
-            members.insert(key, value);
+            match members.entry(key) {
+                Entry::Vacant(place) => place.insert(map.next_value::<UniqueKeys>()?.0),
+                Entry::Occupied(first) => {
+                    let key = abridge(first.key(), 80);
+                    return Err(de::Error::custom(format!("the key {key:?} appears twice")));
+                }
+            };
         }
         Ok(members.into())
     }

@@ -73,6 +73,10 @@ pub fn validate(name: &str, document: &Value) -> Result<(), String> {
         let name = json::abridge(name, 80);
         return Err(format!("no schema is named {name:?}; there are {known}"));
     };
+    // Only saying why keeps track of the place, which costs.
+    if file.validator().is_valid(document) {
+        return Ok(());
+    }
     file.validator().validate(document).map_err(|error| {
         let place = json::abridge(error.instance_path().as_str(), MAX_MESSAGE_CHARS);
         let value = json::abridge(&error.instance().to_string(), 60);

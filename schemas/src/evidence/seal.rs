@@ -77,6 +77,7 @@ pub struct SealedBatch {
     /// The head that the first receipt follows.
     pub after: Head,
     /// Canonical bodies, exactly as the bench hashed them.
+    #[serde(with = "crate::packed::bodies")]
     pub bodies: Vec<String>,
     /// Over the digest of the last receipt.
     pub signature: Signature,

@@ -192,16 +192,13 @@ impl Entry {
             seq: head.seq + 1,
             receipt_id: None,
         };
-        let mut document = json::parse(text.as_bytes())
+        let document = json::parse(text.as_bytes())
             .map_err(|error| place.fault(Code::EvidenceSchemaInvalid, error.to_string()))?;
         place.receipt_id = ReceiptId::deserialize(&document["receipt_id"]).ok();
         let receipt = read_receipt(&document);
-        let stated = document
-            .as_object_mut()
-            .and_then(|members| members.remove("evidence"))
-            .and_then(|link| Link::deserialize(link).ok())
+        let (stated, body) = (Link::deserialize(&document["evidence"]).ok())
+            .zip(json::canonical_without(text, "evidence"))
             .ok_or_else(|| place.broken("it has no `evidence` link"))?;
-        let body = json::canonical_value(&document);
         let link = head.append(&body);
         if stated.seq != link.seq {
             return Err(place.broken(format!(
@@ -371,7 +368,8 @@ fn check_origin<'a>(
         }
     };
     // A bench sums up a stop of all its devices under its own name.
-    if !format!("{device}/").starts_with(&format!("{endpoint}/{bench}/")) {
+    let own = [endpoint.as_str(), "/", bench.as_str(), "/"].concat();
+    if ![device.as_str(), "/"].concat().starts_with(&own) {
         return Err(place.broken(format!("{bench} wrote it, but does not own {device}")));
     }
     if (genesis.bench.as_ref()).is_some_and(|keeper| keeper != bench || chain != genesis_digest) {
