@@ -104,9 +104,13 @@ class Facility:
         self.reload()
 
     def receipts(self, name):
-        page = self.rpc("mhs.evidence.export", limit=10_000)
-        assert not page["x-fabric"]["more"]
-        return [it for it in page["receipts"] if it["device_id"] == f"mhs://demo/b1/{name}"]
+        """Every one of a device. The record is shared, and its length depends on earlier tests."""
+        pages = [self.rpc("mhs.evidence.export", limit=10_000)]
+        while pages[-1]["x-fabric"]["more"]:
+            last = pages[-1]["receipts"][-1]["receipt_id"]
+            pages.append(self.rpc("mhs.evidence.export", since_receipt=last, limit=10_000))
+        receipts = (it for page in pages for it in page["receipts"])
+        return [it for it in receipts if it["device_id"] == f"mhs://demo/b1/{name}"]
 
 
 class Device:
