@@ -1,5 +1,6 @@
 //! This member's part in raft: getting writes agreed, and knowing how fresh its own copy is.
 
+pub mod compaction;
 mod lease;
 mod membership;
 mod writes;
@@ -15,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::ControlError;
 use crate::raft::{self, Metrics, Network, Raft};
 use crate::state::{NodeId, PublicKey, State};
-use crate::store::{Recent, Record, Store, StoreError, View, blocking};
+use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking};
 
 /// The pause before something that failed for want of a leader is tried again.
 pub const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -32,6 +33,8 @@ pub struct Cluster {
     leader_clock: FacilityClock,
     pub record: Record,
     pub recent: Arc<Recent>,
+    log: LogStore,
+    machine: MachineStore,
     views: watch::Receiver<View>,
     /// When the latest successful catch-up began.
     caught_up: watch::Sender<Option<Instant>>,
@@ -55,6 +58,7 @@ impl Cluster {
             record: record.clone(),
         };
         let config = Arc::new(raft::config());
+        let (log, machine) = (store.log.clone(), store.machine.clone());
         let raft = Raft::new(id, config, network, store.log, store.machine).await;
         Ok(Self {
             id,
@@ -66,6 +70,8 @@ impl Cluster {
             leader_clock,
             record,
             recent,
+            log,
+            machine,
             views,
             caught_up: watch::Sender::new(None),
             catch_up_wanted: Notify::new(),
@@ -80,6 +86,11 @@ impl Cluster {
 
     pub fn views(&self) -> watch::Receiver<View> {
         self.views.clone()
+    }
+
+    /// Evidence moves these only twice a second, so they suit a task that each link has.
+    pub fn settled_views(&self) -> watch::Receiver<View> {
+        self.machine.settled_views()
     }
 
     /// Whether the copy came to meet `condition` by `deadline`.

@@ -108,6 +108,8 @@ impl Member {
             deaf_to: RwLock::default(),
         });
         member.detach(|member| async move { member.cluster.keep_lease().await });
+        member.detach(|member| async move { member.cluster.keep_settled().await });
+        member.detach(|member| async move { member.cluster.keep_compact().await });
         member.detach(|member| async move { member.cluster.tend_membership().await });
         member.detach(|member| async move { member.stops.keep_stored().await });
         member.detach(|member| async move { member.offer_stops().await });

@@ -24,7 +24,7 @@ use self::index::Index;
 pub use self::keeper::Keeper;
 pub use self::walk::{Page, Sight};
 use crate::state::Run;
-use crate::store::{Record, StoreError};
+use crate::store::{MachineStore, Record, StoreError};
 
 /// What searching needs of the record.
 pub trait Runs {
@@ -32,6 +32,11 @@ pub trait Runs {
     fn after(&self, seq: u64) -> Result<Option<Run>, StoreError>;
 
     fn last_seq(&self) -> Result<u64, StoreError>;
+
+    /// The last that a crash would leave. An index that went further would have to be rebuilt.
+    fn settled_seq(&self) -> Result<u64, StoreError> {
+        self.last_seq()
+    }
 
     /// None if it holds no receipt.
     fn first_seq(&self) -> Result<Option<u64>, StoreError> {
@@ -46,6 +51,21 @@ impl Runs for Record {
 
     fn last_seq(&self) -> Result<u64, StoreError> {
         self.len()
+    }
+}
+
+impl Runs for MachineStore {
+    fn after(&self, seq: u64) -> Result<Option<Run>, StoreError> {
+        self.record().after(seq)
+    }
+
+    fn last_seq(&self) -> Result<u64, StoreError> {
+        self.record().last_seq()
+    }
+
+    fn settled_seq(&self) -> Result<u64, StoreError> {
+        let facility = self.settled_views().borrow().state.facility.clone();
+        Ok(facility.map_or(0, |it| it.head.seq))
     }
 }
 

@@ -117,7 +117,7 @@ pub(crate) async fn start(
         shutdown.clone(),
     )?;
     let (log, shelf) = (store.log.clone(), store.shelf.clone());
-    let record = store.machine.record();
+    let machine = store.machine.clone();
     let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
     let member = Member::start(
         identity,
@@ -129,7 +129,7 @@ pub(crate) async fn start(
     );
     let member = member.map_err(ControlError::in_folder(folder))?;
     member.detach(|_| saving);
-    let keeper = Keeper::new(member.searches.search.clone(), record, folder);
+    let keeper = Keeper::new(member.searches.search.clone(), machine, folder);
     member.spawn(keeper.run(shutdown.clone()));
     member.spawn(fabric_proto::serve_member(
         links,

@@ -20,7 +20,9 @@ use std::sync::Arc;
 
 use fabric_fault_points::create_database;
 use openraft::{AnyError, ErrorSubject, ErrorVerb, StorageIOError};
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use redb::{
+    Database, Durability, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -32,13 +34,14 @@ pub use self::shelf::{Shelf, Shelved};
 use crate::raft::StorageError;
 use crate::state::NodeId;
 
-/// The version of both databases, of log entries and of snapshots.
-pub const FORMAT: u32 = 1;
+/// The version of both databases, of log entries, of snapshots and of backups.
+/// Version 1 did not pack runs or batches. What it wrote is read as it stands.
+pub const FORMAT: u32 = 2;
 
 const LOG_FILE: &str = "raft-log.redb";
 const STATE_FILE: &str = "state.redb";
 const SNAPSHOT_FOLDER: &str = "snapshots";
-const CACHE_BYTES: usize = 16 * 1024 * 1024;
+const CACHE_BYTES: usize = 8 * 1024 * 1024;
 
 /// Single values, by name. Both databases have this table.
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
@@ -69,7 +72,7 @@ macro_rules! convert {
 }
 
 convert!(StoreError::of_redb; redb::DatabaseError, redb::TransactionError, redb::TableError);
-convert!(StoreError::of_redb; redb::StorageError, redb::CommitError);
+convert!(StoreError::of_redb; redb::StorageError, redb::CommitError, redb::SetDurabilityError);
 convert!(StoreError::of_decoder; postcard::Error, serde_json::Error);
 
 impl StoreError {
@@ -147,21 +150,41 @@ fn open_database(folder: &Path, name: &str) -> Result<Arc<Database>, StoreError>
     let database = create_database(Database::builder().set_cache_size(CACHE_BYTES), &path)?;
     write(&database, |transaction| {
         let found = get_from(&transaction.open_table(META)?, FORMAT_KEY)?;
-        match found {
-            Some(found) => check_format(name, found),
-            None => put(transaction, FORMAT_KEY, &FORMAT),
-        }
+        check_format(name, found.unwrap_or(FORMAT))?;
+        put(transaction, FORMAT_KEY, &FORMAT)
     })?;
     Ok(Arc::new(database))
 }
 
-/// One transaction, durable on return. After a crash the file reopens without a full scan.
+/// What a crash does to a transaction that has returned.
+#[derive(Clone, Copy, PartialEq)]
+enum Commit {
+    /// Nothing, and the file reopens at once. It takes two syncs, and saves the map of free pages.
+    Settled,
+    /// Nothing, but reopening walks the whole file. It takes one sync.
+    Synced,
+    /// It is undone, unless a transaction of another kind has followed.
+    Deferred,
+}
+
 fn write<T>(
     database: &Database,
     work: impl FnOnce(&WriteTransaction) -> Result<T, StoreError>,
 ) -> Result<T, StoreError> {
+    write_as(Commit::Settled, database, work)
+}
+
+fn write_as<T>(
+    commit: Commit,
+    database: &Database,
+    work: impl FnOnce(&WriteTransaction) -> Result<T, StoreError>,
+) -> Result<T, StoreError> {
     let mut transaction = database.begin_write()?;
-    transaction.set_quick_repair(true);
+    match commit {
+        Commit::Settled => transaction.set_quick_repair(true),
+        Commit::Synced => {}
+        Commit::Deferred => transaction.set_durability(Durability::None)?,
+    }
     let result = work(&transaction)?;
     transaction.commit()?;
     Ok(result)

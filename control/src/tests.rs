@@ -16,6 +16,7 @@ use serde_json::json;
 
 use self::facility::{Facility, deadline, eventually, patiently, receipt, whole_chain};
 use crate::ControlError;
+use crate::cluster::compaction::COMPACT_EVERY_BYTES;
 use crate::member::Member;
 use crate::state::tests::{name, open_session, stop_order};
 use crate::store::View;
@@ -84,6 +85,38 @@ async fn a_late_joiner_gets_a_snapshot_and_the_whole_record() {
     let (_, verified) = lab.export("c2", whole_chain(1000)).await;
     assert_eq!(verified.sealed["b1"], 6);
     assert_eq!(lab.history("c2").await, lab.history("c1").await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_few_large_entries_compact_the_log_and_the_record_keeps_them() {
+    const EACH_BYTES: usize = 512 * 1024;
+    let mut lab = Facility::of(&["c1"]).await;
+    let bench = lab.add_bench("b1").await;
+    let (uplink, _linked) = lab.link(&bench).await;
+    let (mut random, count) = (
+        fastrand::Rng::with_seed(1),
+        3 * COMPACT_EVERY_BYTES / EACH_BYTES as u64,
+    );
+    for end in 1..=count {
+        let noise = String::from_iter((0..EACH_BYTES).map(|_| random.alphanumeric()));
+        let batch = {
+            let mut journal = bench.journal.lock();
+            journal.write(|receipt| receipt.output = Some(json!({ "noise": noise })));
+            journal.batch(end as usize - 1, end as usize)
+        };
+        let appended = patiently(async || uplink.append(batch.clone()).await).await;
+        assert!(matches!(appended, Ok(Appended::Recorded(head)) if head.seq == end));
+    }
+    let raft = lab.any().cluster.raft.clone();
+    eventually(async || {
+        let metrics = raft.metrics().borrow().clone();
+        let kept = metrics.last_log_index? - metrics.purged?.index;
+        (kept * EACH_BYTES as u64 <= 2 * COMPACT_EVERY_BYTES).then_some(())
+    })
+    .await;
+    lab.add_member("c2").await;
+    let (_, verified) = lab.export("c2", whole_chain(1000)).await;
+    assert_eq!(verified.sealed["b1"], count);
 }
 
 #[tokio::test(flavor = "multi_thread")]

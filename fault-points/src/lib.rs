@@ -45,6 +45,15 @@ pub fn wall_clock() -> SystemTime {
     now
 }
 
+/// A limit on a store's size. Where faults are ordered it is tiny, so that a short run passes it often.
+pub fn size_limit(bytes: u64) -> u64 {
+    #[cfg(debug_assertions)]
+    if armed::is_listening() {
+        return bytes / 256;
+    }
+    bytes
+}
+
 /// The versions that stand in for another release's: `LABFABRIC_LINK_VERSIONS=1-2`.
 pub fn link_versions() -> Option<RangeInclusive<u32>> {
     let named = cfg!(debug_assertions).then(|| std::env::var("LABFABRIC_LINK_VERSIONS"));

@@ -155,7 +155,7 @@ impl Member {
             async { tokio::join!(self.register(linked, description), self.keep_told(linked)) };
         let (key, mut views) = (
             PublicKey::from(&linked.link.peer().key),
-            self.cluster.views(),
+            self.cluster.settled_views(),
         );
         let revoked = async {
             views
@@ -180,7 +180,8 @@ impl Member {
 
     /// Keeps the cluster's device list equal to this link's. It writes only when they differ.
     async fn register(&self, linked: &Linked, mut description: Description) {
-        let (name, mut views, mut is_fresh) = (linked.link.name(), self.cluster.views(), true);
+        let (name, mut views, mut is_fresh) =
+            (linked.link.name(), self.cluster.settled_views(), true);
         loop {
             let state = views.borrow_and_update().state.clone();
             let bench = state.benches.get(&description.bench);
@@ -233,7 +234,7 @@ impl Member {
     }
 
     async fn keep_told(&self, linked: &Linked) {
-        let (mut views, mut held) = (self.cluster.views(), self.stops.watch());
+        let (mut views, mut held) = (self.cluster.settled_views(), self.stops.watch());
         while linked.link.ready().await {
             let deadline = Instant::now() + STOP_WITHIN;
             if self.tell_all(linked, deadline).await.is_err() {

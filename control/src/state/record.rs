@@ -6,8 +6,8 @@ use fabric_schemas::permit::Subject;
 use fabric_schemas::receipt::{ArtifactRef, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
 use fabric_schemas::{RawJson, ReceiptId, StopId, Timestamp, json};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::benches::is_of_bench;
 use super::plans::stopped;
@@ -80,6 +80,12 @@ struct Claims {
     artifacts: Vec<ArtifactRef>,
     #[serde(rename = "x-vendor")]
     vendor: VendorClaims,
+    #[serde(rename = "evidence", default, deserialize_with = "is_present")]
+    has_link: bool,
+}
+
+fn is_present<'de, D: Deserializer<'de>>(member: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(member).map(|_| true)
 }
 
 #[derive(Deserialize)]
@@ -113,14 +119,13 @@ impl Claims {
 
     /// One body that verifiers would hash differently would break the chain for everyone.
     fn of(body: &str, endpoint: &EndpointId, bench: &Name, chain: Digest) -> Result<Self, String> {
-        let value: Value = serde_json::from_str(body).map_err(|error| error.to_string())?;
-        if !value.is_object()
-            || value.get("evidence").is_some()
-            || json::canonical_value(&value) != body
-        {
+        if !body.starts_with('{') || !json::is_canonical(body) {
             return Err("it is not a receipt's canonical body".to_owned());
         }
-        let claims = Self::deserialize(&value).map_err(|error| error.to_string())?;
+        let claims: Self = serde_json::from_str(body).map_err(|error| error.to_string())?;
+        if claims.has_link {
+            return Err("it is not a receipt's canonical body".to_owned());
+        }
         let origin = &claims.vendor.fabric;
         if (&claims.endpoint_id, &origin.bench, origin.chain) != (endpoint, bench, chain) {
             return Err("it names another facility, bench or chain".to_owned());

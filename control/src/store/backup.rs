@@ -12,7 +12,7 @@ use redb::{ReadableDatabase, ReadableTable};
 use serde::{Deserialize, Serialize};
 
 use super::machine::{ROWS, load};
-use super::record::{RUNS, floor_in};
+use super::record::{RUNS, floor_in, read_run};
 use super::{FORMAT, META, Record, Shelf, Shelved, Store, StoreError, check_format};
 use crate::state::{Attachment, Run};
 
@@ -112,7 +112,7 @@ pub fn write(
         put(Part::Row(key.value().to_owned(), row.value().to_owned()))?;
     }
     for row in view.open_table(RUNS)?.range(..=facility.head.seq)? {
-        put(Part::Run(postcard::from_bytes(row?.1.value())?))?;
+        put(Part::Run(Box::new(read_run(row?.1.value())?)))?;
     }
     // A file is written before its runs are dropped, so this later look misses none.
     for file in shelf.archives()?.chain(shelf.artifacts()?) {

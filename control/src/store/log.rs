@@ -8,11 +8,12 @@ use fabric_schemas::ReceiptId;
 use fabric_telemetry::metrics;
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
-use super::{StoreError, blocking, get, put, write};
+use super::{Commit, StoreError, blocking, get, put, write, write_as};
 use crate::raft::{Entry, LogId, StorageError, Types, Vote};
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
@@ -24,38 +25,49 @@ const PURGED: &str = "purged";
 const MAX_APPEND_BYTES: usize = 256 * 1024;
 
 #[derive(Clone)]
-pub struct LogStore(Arc<Database>);
+pub struct LogStore {
+    database: Arc<Database>,
+    /// The bytes of the entries that it opened with, and of those appended since.
+    written: watch::Sender<u64>,
+}
 
 impl LogStore {
     pub(super) fn open(database: Arc<Database>) -> Result<Self, StoreError> {
-        write(&database, |transaction| {
-            transaction.open_table(ENTRIES)?;
+        let held = write(&database, |transaction| {
             transaction.open_table(STOPS)?;
-            Ok(())
+            Ok(transaction.open_table(ENTRIES)?.stats()?.stored_bytes())
         })?;
-        Ok(Self(database))
+        let written = watch::Sender::new(held);
+        Ok(Self { database, written })
+    }
+
+    pub fn written(&self) -> watch::Receiver<u64> {
+        self.written.subscribe()
     }
 
     pub fn vote(&self) -> Result<Option<Vote>, StoreError> {
-        get(&self.0, VOTE)
+        get(&self.database, VOTE)
     }
 
     pub fn set_vote(&self, vote: &Vote) -> Result<(), StoreError> {
-        write(&self.0, |transaction| put(transaction, VOTE, vote))
+        write(&self.database, |transaction| put(transaction, VOTE, vote))
     }
 
+    /// Compaction keeps the file small, so the walk after a crash is short.
     pub fn push(&self, entries: &[Entry]) -> Result<(), StoreError> {
-        write(&self.0, |transaction| {
+        write_as(Commit::Synced, &self.database, |transaction| {
             let mut table = transaction.open_table(ENTRIES)?;
             for entry in entries {
-                table.insert(entry.log_id.index, &*postcard::to_stdvec(entry)?)?;
+                let bytes = postcard::to_stdvec(entry)?;
+                table.insert(entry.log_id.index, &*bytes)?;
+                self.written.send_modify(|sum| *sum += bytes.len() as u64);
             }
             Ok(())
         })
     }
 
     pub fn drop_through(&self, upto: LogId) -> Result<(), StoreError> {
-        write(&self.0, |transaction| {
+        write(&self.database, |transaction| {
             put(transaction, PURGED, &upto)?;
             let mut table = transaction.open_table(ENTRIES)?;
             Ok(table.retain_in(..=upto.index, |_, _| false)?)
@@ -63,7 +75,7 @@ impl LogStore {
     }
 
     pub fn stops<T: DeserializeOwned>(&self) -> Result<Vec<T>, StoreError> {
-        let table = self.0.begin_read()?.open_table(STOPS)?;
+        let table = self.database.begin_read()?.open_table(STOPS)?;
         let rows = table.iter()?;
         rows.map(|row| Ok(serde_json::from_slice(row?.1.value())?))
             .collect()
@@ -71,7 +83,7 @@ impl LogStore {
 
     /// Stores a stop under the id of its receipt, or removes it.
     pub fn set_stop(&self, id: ReceiptId, stop: Option<&impl Serialize>) -> Result<(), StoreError> {
-        write(&self.0, |transaction| {
+        write(&self.database, |transaction| {
             let mut table = transaction.open_table(STOPS)?;
             match stop {
                 Some(stop) => table.insert(id.as_u128(), &*serde_json::to_vec(stop)?)?,
@@ -89,7 +101,7 @@ impl LogStore {
         let range: (Bound<u64>, Bound<u64>) =
             (range.start_bound().cloned(), range.end_bound().cloned());
         self.off_thread(move |log| {
-            let table = log.0.begin_read()?.open_table(ENTRIES)?;
+            let table = log.database.begin_read()?.open_table(ENTRIES)?;
             let (mut entries, mut bytes) = (Vec::new(), 0);
             for row in table.range(range)? {
                 let (_, entry) = row?;
@@ -135,8 +147,8 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn get_log_state(&mut self) -> Result<LogState<Types>, StorageError> {
         self.off_thread(|log| {
-            let last_purged_log_id = get(&log.0, PURGED)?;
-            let table = log.0.begin_read()?.open_table(ENTRIES)?;
+            let last_purged_log_id = get(&log.database, PURGED)?;
+            let table = log.database.begin_read()?.open_table(ENTRIES)?;
             let last_log_id = match table.last()? {
                 Some((_, entry)) => Some(postcard::from_bytes::<Entry>(entry.value())?.log_id),
                 None => last_purged_log_id,
@@ -179,7 +191,7 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn truncate(&mut self, since: LogId) -> Result<(), StorageError> {
         self.off_thread(move |log| {
-            write(&log.0, |transaction| {
+            write(&log.database, |transaction| {
                 let mut table = transaction.open_table(ENTRIES)?;
                 Ok(table.retain_in(since.index.., |_, _| false)?)
             })

@@ -1,4 +1,8 @@
-//! Carries out the state machine's decisions: one durable transaction for each group of entries.
+//! Carries out the state machine's decisions: one transaction for each group of entries.
+//!
+//! A group of nothing but evidence shares a later sync. Until then it is the raft log that keeps
+//! it: a crash undoes the transaction whole, and the entries are applied again. Only a snapshot
+//! lets the log go, and a snapshot settles first.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -13,9 +17,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::snapshot::{Frozen, Snapshots, read_rows};
-use super::{Recent, Record, StoreError, blocking, get, put, record, write};
+use super::{Commit, Recent, Record, StoreError, blocking, get, put, record, write, write_as};
 use crate::raft::{Entry, LogId, Membership, SnapshotMeta, StorageError, Types};
-use crate::state::{Machine, Outcome, Row, State};
+use crate::state::{Command, Machine, Outcome, Row, State};
 
 /// Each [`Row`] under its key, both as JSON.
 pub(super) const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
@@ -28,7 +32,7 @@ struct Progress {
     membership: Membership,
 }
 
-/// The state as it is on disk, after the entry with index `applied`.
+/// The state as it is in the database, after the entry with index `applied`.
 #[derive(Clone)]
 pub struct View {
     pub applied: u64,
@@ -42,6 +46,8 @@ struct Shared {
     database: Arc<Database>,
     working: Mutex<(Machine, Progress)>,
     views: watch::Sender<View>,
+    /// The latest view that would outlast a crash.
+    settled: watch::Sender<View>,
     snapshots: Arc<Snapshots>,
     recent: Arc<Recent>,
 }
@@ -71,6 +77,7 @@ impl MachineStore {
         Ok(Self(Arc::new(Shared {
             database,
             views: watch::Sender::new(view_of(&working)),
+            settled: watch::Sender::new(view_of(&working)),
             working: Mutex::new(working),
             snapshots: Arc::new(Snapshots::in_folder(snapshots)?),
             recent: Arc::default(),
@@ -79,6 +86,32 @@ impl MachineStore {
 
     pub fn views(&self) -> watch::Receiver<View> {
         self.0.views.subscribe()
+    }
+
+    /// As [`Self::views`], but evidence shows only once it has been [settled](Self::settle).
+    pub fn settled_views(&self) -> watch::Receiver<View> {
+        self.0.settled.subscribe()
+    }
+
+    fn publish(&self, view: View, commit: Commit) {
+        self.0.views.send_replace(view.clone());
+        if commit == Commit::Settled {
+            self.0.settled.send_replace(view);
+        }
+    }
+
+    /// Syncs what was deferred.
+    pub fn settle(&self) -> Result<(), StoreError> {
+        self.settle_at(&self.0.working.lock())
+    }
+
+    fn settle_at(&self, working: &(Machine, Progress)) -> Result<(), StoreError> {
+        let view = view_of(working);
+        if view.applied != self.0.settled.borrow().applied {
+            metrics::sync("state", || write(&self.0.database, |_| Ok(())))?;
+            self.0.settled.send_replace(view);
+        }
+        Ok(())
     }
 
     pub fn recent(&self) -> Arc<Recent> {
@@ -94,6 +127,7 @@ impl MachineStore {
         let mut working = self.0.working.lock();
         let (machine, progress) = &mut *working;
         let (mut outcomes, mut changed, mut runs) = (Vec::new(), BTreeSet::new(), Vec::new());
+        let (count, mut batches) = (entries.len(), 0);
         for entry in entries {
             progress.applied = Some(entry.log_id);
             outcomes.push(match entry.payload {
@@ -104,6 +138,7 @@ impl MachineStore {
                 }
                 EntryPayload::Normal(stamped) => {
                     let (proposal, leader_time) = stamped.open()?;
+                    batches += usize::from(matches!(proposal.command, Command::Append { .. }));
                     let decision = machine.apply(proposal, leader_time);
                     changed.extend(decision.effects.changed);
                     runs.extend(decision.effects.runs);
@@ -111,7 +146,12 @@ impl MachineStore {
                 }
             });
         }
-        write(&self.0.database, |transaction| {
+        let commit = if batches == count {
+            Commit::Deferred
+        } else {
+            Commit::Settled
+        };
+        write_as(commit, &self.0.database, |transaction| {
             let mut rows = transaction.open_table(ROWS)?;
             for key in &changed {
                 let name = serde_json::to_string(key)?;
@@ -131,7 +171,7 @@ impl MachineStore {
         if machine.state.awaits_quorum() {
             runs.iter().for_each(|run| self.0.recent.note(run));
         }
-        self.0.views.send_replace(view_of(&working));
+        self.publish(view_of(&working), commit);
         Ok(outcomes)
     }
 
@@ -145,7 +185,7 @@ impl MachineStore {
             }
             load(&rows)
         })?;
-        self.0.views.send_replace(view_of(&working));
+        self.publish(view_of(&working), Commit::Settled);
         Ok(())
     }
 
@@ -171,13 +211,14 @@ impl MachineStore {
             Ok(machine)
         })?;
         *working = (machine, progress);
-        self.0.views.send_replace(view_of(&working));
+        self.publish(view_of(&working), Commit::Settled);
         let frozen = self.0.database.begin_read()?;
         self.0.snapshots.save(meta, &frozen).map(drop)
     }
 
     fn freeze(&self) -> Result<(SnapshotMeta, redb::ReadTransaction), StoreError> {
         let working = self.0.working.lock();
+        self.settle_at(&working)?;
         let Progress {
             applied,
             membership,
@@ -208,7 +249,11 @@ impl RaftStateMachine<Types> for MachineStore {
     }
 
     async fn get_snapshot_builder(&mut self) -> Frozen {
-        Frozen::new(self.0.snapshots.clone(), self.freeze())
+        let store = self.clone();
+        Frozen::new(
+            self.0.snapshots.clone(),
+            blocking(move || store.freeze()).await,
+        )
     }
 
     async fn begin_receiving_snapshot(&mut self) -> Result<Box<tokio::fs::File>, StorageError> {

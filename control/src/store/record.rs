@@ -9,7 +9,7 @@ mod retention;
 use std::sync::Arc;
 
 use fabric_schemas::evidence::Head;
-use fabric_schemas::{Digest, ReceiptId, StopId};
+use fabric_schemas::{Digest, ReceiptId, StopId, packed};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 pub(super) use self::retention::floor_in;
@@ -22,6 +22,19 @@ pub(super) const RUNS: TableDefinition<u64, &[u8]> = TableDefinition::new("runs"
 const BY_CHAIN: TableDefinition<([u8; 32], u64), u64> = TableDefinition::new("runs_by_chain");
 const BY_RECEIPT: TableDefinition<u128, u64> = TableDefinition::new("runs_by_receipt");
 const BY_STOP: TableDefinition<u128, u64> = TableDefinition::new("runs_by_stop");
+
+/// Stands before a packed run. Format 1 kept runs in plain postcard, which never starts so.
+const PACKED: &[u8] = &[0, 0];
+/// Far above any run, so only damage meets it.
+const MAX_RUN_BYTES: usize = 64 * 1024 * 1024;
+
+/// From a row of [`RUNS`].
+pub(super) fn read_run(stored: &[u8]) -> Result<Run, StoreError> {
+    match stored.strip_prefix(PACKED) {
+        Some(run) => packed::unpack(run, MAX_RUN_BYTES).map_err(StoreError::Damaged),
+        None => Ok(postcard::from_bytes(stored)?),
+    }
+}
 
 /// Adds the runs that continue the record, and passes over those that it has.
 /// Returns the `seq` of its last receipt.
@@ -38,7 +51,7 @@ pub(super) fn extend(transaction: &WriteTransaction, runs: &[Run]) -> Result<u64
             continue;
         }
         last = run.end.seq;
-        table.insert(last, &*postcard::to_stdvec(run)?)?;
+        table.insert(last, &*[PACKED, &packed::pack(run)].concat())?;
         if let Some(span) = &run.bench {
             by_chain.insert((span.chain.0, span.end.seq), last)?;
         }
@@ -88,8 +101,7 @@ impl Record {
         };
         let table = transaction.open_table(RUNS)?;
         let first = table.range(key..)?.next().transpose()?;
-        let run = first.map(|(_, run)| postcard::from_bytes(run.value()));
-        Ok(run.transpose()?)
+        first.map(|(_, run)| read_run(run.value())).transpose()
     }
 
     /// The `seq` of its last receipt.

@@ -1,8 +1,14 @@
+use ed25519_dalek::SigningKey;
+use fabric_schemas::Digest;
+use fabric_schemas::evidence::{Head, SealedBatch, Signature};
+use openraft::EntryPayload;
+use openraft::storage::RaftStateMachine;
 use openraft::testing::{StoreBuilder, Suite};
 use tempfile::TempDir;
 
 use super::*;
-use crate::raft::Types;
+use crate::raft::{Entry, Stamped, Types};
+use crate::state::{Command, Proposal};
 
 struct OnDisk;
 
@@ -38,5 +44,50 @@ fn a_newer_format_is_refused_by_name() {
     .unwrap();
     drop(database);
     let refusal = Store::open(folder.path()).err().unwrap().to_string();
-    assert!(refusal.starts_with("state.redb has format 2"), "{refusal}");
+    assert!(refusal.starts_with("state.redb has format 3"), "{refusal}");
+}
+
+#[tokio::test]
+async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_change() {
+    let folder = TempDir::new().unwrap();
+    let mut machine = Store::open(folder.path()).unwrap().machine;
+    let head = Head {
+        seq: 0,
+        digest: Digest([0; 32]),
+    };
+    let evidence = || Command::Append {
+        bench: "b1".parse().unwrap(),
+        batch: SealedBatch {
+            chain: head.digest,
+            after: head,
+            bodies: Vec::new(),
+            signature: Signature::sign(&SigningKey::from_bytes(&[1; 32]), &head.digest),
+        },
+    };
+    let store = machine.clone();
+    let apply = |index, command| {
+        let payload = EntryPayload::Normal(Stamped::new(&Proposal::new(command)).unwrap());
+        let log_id = openraft::testing::log_id(1, 1, index);
+        store.apply_now(vec![Entry { log_id, payload }]).unwrap();
+    };
+    // How far a copy of the open file has applied, and how far the store says that is.
+    let after_a_crash = || {
+        let copy = TempDir::new().unwrap();
+        std::fs::copy(folder.path().join(STATE_FILE), copy.path().join(STATE_FILE)).unwrap();
+        let reopened = Store::open(copy.path()).unwrap().machine.views();
+        [reopened, store.settled_views()].map(|views| views.borrow().applied)
+    };
+
+    apply(1, Command::Note);
+    apply(2, evidence());
+    assert_eq!(store.views().borrow().applied, 2);
+    assert_eq!(after_a_crash(), [1, 1]);
+    apply(3, Command::Note);
+    assert_eq!(after_a_crash(), [3, 3]);
+    apply(4, evidence());
+    store.settle().unwrap();
+    assert_eq!(after_a_crash(), [4, 4]);
+    apply(5, evidence());
+    drop(machine.get_snapshot_builder().await);
+    assert_eq!(after_a_crash(), [5, 5]);
 }

@@ -4,8 +4,8 @@ use fabric_schemas::evidence::Head;
 use fabric_schemas::{Digest, Timestamp};
 use redb::{ReadableDatabase, ReadableTable, WriteTransaction};
 
-use super::{BY_CHAIN, BY_RECEIPT, RUNS, Record};
-use crate::state::{Chain, Run};
+use super::{BY_CHAIN, BY_RECEIPT, RUNS, Record, read_run};
+use crate::state::Chain;
 use crate::store::{META, StoreError, get_from, put, write};
 
 const FLOOR: &str = "record_floor";
@@ -62,7 +62,7 @@ impl Record {
             let mut by_chain = transaction.open_table(BY_CHAIN)?;
             let mut by_receipt = transaction.open_table(BY_RECEIPT)?;
             for row in runs.extract_if(..=head.seq, |_, _| true)? {
-                let run: Run = postcard::from_bytes(row?.1.value())?;
+                let run = read_run(row?.1.value())?;
                 if let Some(span) = run.bench {
                     by_chain.remove((span.chain.0, span.end.seq))?;
                 }
