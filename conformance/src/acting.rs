@@ -189,6 +189,12 @@ impl Visit<'_> {
             .await
     }
 
+    /// None if the endpoint answers with an error.
+    pub async fn try_to_read(&self, resource: &str) -> Step<Option<Value>> {
+        let params = self.about(json!({"resource_id": resource}));
+        Ok(self.wire.ask("mhs.resource.read", params).await?.ok())
+    }
+
     pub async fn revision(&self) -> Step<Value> {
         let first = self.device.resources().first().unwrap_or(&Value::Null);
         Ok(self.read(text(&first["resource_id"])).await?["revision"].take())

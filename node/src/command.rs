@@ -92,7 +92,8 @@ impl Device {
             command,
             arrival,
         };
-        self.once(operation, arrival, job.run(input)).await
+        self.once(operation, arrival, Box::pin(job.run(input)))
+            .await
     }
 
     /// Enters in a receipt what its command was allowed by, and what its reader should be told.

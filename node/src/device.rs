@@ -252,6 +252,9 @@ impl Device {
     /// Tells the metrics and the `events` stream how a command ended. The input stays with its caller.
     pub fn announce_outcome(&self, receipt: &Receipt) {
         fabric_telemetry::metrics::outcome(receipt);
+        if !self.bench.events.wanted(self.id(), &[Stream::Events]) {
+            return;
+        }
         let mut payload = json!({
             "command_id": receipt.command_id,
             "receipt_id": receipt.receipt_id,

@@ -24,7 +24,7 @@ const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 /// The least time between two batches, unless many receipts or somebody waits. A batch costs
-/// every member two commits, however few receipts it holds.
+/// every member a sync and a signature's check, however few receipts it holds.
 const GATHER_FOR: Duration = Duration::from_millis(100);
 const FORK: &str = "fork";
 const FORK_REMINDER: Duration = Duration::from_secs(60);

@@ -40,8 +40,17 @@ impl Program {
 
     /// What is in memory, its share of the executable included.
     pub fn resident_mb(&self) -> anyhow::Result<f64> {
+        self.megabytes("VmRSS:")
+    }
+
+    /// Without the pages of files, which processes share and the kernel can drop.
+    pub fn own_mb(&self) -> anyhow::Result<f64> {
+        self.megabytes("RssAnon:")
+    }
+
+    fn megabytes(&self, field: &str) -> anyhow::Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let line = status.lines().find_map(|it| it.strip_prefix("VmRSS:"));
+        let line = status.lines().find_map(|it| it.strip_prefix(field));
         let kilobytes = line.and_then(|it| it.trim().strip_suffix(" kB"));
         Ok(kilobytes.context("it has ended")?.parse::<f64>()? * 1024.0 / 1e6)
     }

@@ -30,6 +30,13 @@ pub async fn run(setting: &Setting) -> anyhow::Result<()> {
         let sizes = programs.iter().map(Program::resident_mb);
         let sizes = Series(sizes.collect::<anyhow::Result<_>>()?);
         figure(&format!("An idle {kind}, MB"), &sizes, Target::AtMost(most));
+        let own = programs.iter().map(Program::own_mb);
+        let own = Series(own.collect::<anyhow::Result<_>>()?);
+        figure(
+            "Of that, not pages of the executable, MB",
+            &own,
+            Target::None,
+        );
     }
     let mut etcd = Etcd::start(setting.folder.path()).await?;
     latency(setting, &lab, &etcd).await?;

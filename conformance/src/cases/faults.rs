@@ -24,14 +24,7 @@ fn cable<'a>(suite: &'a Suite) -> Step<&'a Cable> {
 /// Waits until the instrument reads again. Labfabric then wants an unknown outcome settled;
 /// other endpoints have no such method, and their refusal is of no matter.
 async fn recover(visit: &Visit<'_>, action: &Action, order: Option<&Order>) -> Step<Value> {
-    let read = visit.about(json!({"resource_id": action.resource}));
-    let reads = async || {
-        Ok(visit
-            .wire
-            .ask("mhs.resource.read", read.clone())
-            .await?
-            .ok())
-    };
+    let reads = async || visit.try_to_read(&action.resource).await;
     let mut reading = visit
         .wire
         .eventually("the instrument did not read again", reads)
@@ -130,13 +123,10 @@ pub async fn damaged_reads(suite: &Suite<'_>) -> Outcome {
     let (cable, visit) = (cable(suite)?, suite.visit(&suite.devices[0]).await?);
     let mut count = 0;
     for resource in visit.device.resources() {
-        let read = visit.about(json!({"resource_id": resource["resource_id"]}));
         let reads = async || {
-            Ok(suite
-                .wire
-                .ask("mhs.resource.read", read.clone())
-                .await?
-                .ok())
+            visit
+                .try_to_read(crate::wire::text(&resource["resource_id"]))
+                .await
         };
         let truth = suite
             .wire

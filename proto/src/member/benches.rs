@@ -19,7 +19,8 @@ use crate::{Hello, MemberService, Peer, Peers};
 
 /// For each of the bench's hello, the member's answer and the bench's acting on it.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
-const TICK_INTERVAL: Duration = Duration::from_millis(500);
+/// A little less than the quiet after which each end would ping the other.
+const TICK_INTERVAL: Duration = wire::PING_INTERVAL.saturating_sub(Duration::from_millis(200));
 
 /// Links that have their stop lane and await their call lane: at most one for each bench.
 pub type HalfOpen = Mutex<HashMap<Name, (AsciiMetadataValue, Unattached)>>;
@@ -95,6 +96,7 @@ impl ForBench {
         let ticking = async {
             while timeout(TICK_INTERVAL, link.closed()).await.is_err() {
                 link.tick(LaneKind::Stops, self.tick());
+                link.tick(LaneKind::Calls, self.tick());
             }
         };
         tokio::join!(greeting, ticking);
