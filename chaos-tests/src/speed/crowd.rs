@@ -12,7 +12,7 @@ use super::Setting;
 use super::lab::{LOADED, Lab, register};
 use super::load::{Caller, drive, drive_for};
 use super::race::{CONNECTIONS, EVERY_MEMBER};
-use super::table::{Series, Target, quantile, ratio};
+use super::table::{Series, Target, figure, quantile, ratio};
 use crate::PATIENCE;
 
 const FLOOD: usize = 256;
@@ -26,9 +26,11 @@ pub async fn run(setting: &Setting) -> anyhow::Result<()> {
     dead_collector(setting, &lab).await
 }
 
-/// Does `work` while `callers` keep the facility busy.
+/// Does `work` while `callers` keep the facility busy, and notes how many of their commands it
+/// completed in a second. Others may be refused.
 async fn beside<T>(
     callers: &mut [Caller],
+    rates: &mut Series,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
     let is_over = Cell::new(false);
@@ -39,13 +41,16 @@ async fn beside<T>(
         result
     };
     let (load, result) = tokio::join!(drive(callers, || !is_over.get(), Some(PATIENCE)), work);
-    load.and(result)
+    let rate = load?.per_second();
+    ensure!(rate > 0.0, "no command of the load was completed");
+    rates.push(rate);
+    result
 }
 
 async fn modest_client(setting: &Setting, lab: &Lab) -> anyhow::Result<()> {
     let mut modest = lab.callers("operator", 1, &[0]).await?;
     let mut flood = lab.callers("agent", FLOOD, &[0]).await?;
-    let (mut alone, mut crowded) = (Series::default(), Series::default());
+    let [mut alone, mut crowded, mut rates] = <[Series; 3]>::default();
     for _ in 0..setting.rounds {
         alone.push(
             drive_for(&mut modest, setting.round)
@@ -57,11 +62,16 @@ async fn modest_client(setting: &Setting, lab: &Lab) -> anyhow::Result<()> {
             drive_for(&mut modest, Duration::from_millis(100)).await?;
             drive_for(&mut modest, setting.round).await
         };
-        crowded.push(beside(&mut flood, work).await?.latency_ms(0.99));
+        crowded.push(beside(&mut flood, &mut rates, work).await?.latency_ms(0.99));
         lab.replicated().await?;
     }
     let measure = "One client beside a flood of 256 connections, p99, ms";
     ratio(measure, &crowded, ("alone", &alone), Target::AtMost(5.0));
+    figure(
+        "The flood's completed commands a second",
+        &rates,
+        Target::None,
+    );
     Ok(())
 }
 
@@ -85,14 +95,19 @@ async fn stops(setting: &Setting, lab: &Lab) -> anyhow::Result<()> {
         Ok(quantile(&times, 0.99))
     };
     let mut load = lab.callers("agent", CONNECTIONS, &EVERY_MEMBER).await?;
-    let (mut idle, mut loaded) = (Series::default(), Series::default());
+    let [mut idle, mut loaded, mut rates] = <[Series; 3]>::default();
     for _ in 0..setting.rounds {
         idle.push(p99().await?);
-        loaded.push(beside(&mut load, p99()).await?);
+        loaded.push(beside(&mut load, &mut rates, p99()).await?);
         lab.replicated().await?;
     }
     let measure = "A facility stop under 64 busy connections, p99, ms";
     ratio(measure, &loaded, ("idle", &idle), Target::AtMost(5.0));
+    figure(
+        "Commands completed a second, between those stops",
+        &rates,
+        Target::None,
+    );
     Ok(())
 }
 

@@ -23,6 +23,7 @@ use crate::{PATIENCE, persist};
 const SEARCH: &str = "x-fabric.evidence.search";
 /// The record grows in this many parts. The last commands of each are looked up.
 const FILLS: u64 = 10;
+const BURST: u64 = 500;
 
 /// Each with the ratio that it may reach.
 const MEASURES: [(&str, f64); 8] = [
@@ -70,12 +71,10 @@ async fn grow_and_measure(
     let start = lab.replicated().await? as u64;
     let each = receipts.saturating_sub(start).div_ceil(FILLS);
     for _ in 0..FILLS {
-        let mut callers = lab.callers("agent", CONNECTIONS, &EVERY_MEMBER).await?;
-        let sent = Cell::new(0);
-        drive(&mut callers, || sent.replace(sent.get() + 1) < each, None).await?;
+        write(lab, each).await?;
         fills.push(Timestamp::now());
     }
-    let length = lab.replicated().await?;
+    lab.replicated().await?;
     persist(|| async {
         for member in 0..MEMBERS {
             let page = lab.rpc(member, SEARCH, &json!({"limit": 1})).await?;
@@ -92,12 +91,21 @@ async fn grow_and_measure(
     let found = look_ups(lab, fills).await?;
     series.extend(restarts(setting, lab).await?);
     series.extend(found);
+    let length = lab.replicated().await?;
     let (seconds, memory) = verify(lab).await?;
     series.push(Series::of(memory));
     Ok((series, length / seconds))
 }
 
-/// From the kill until `/readyz` answers 200. The member is a follower.
+async fn write(lab: &Lab, commands: u64) -> anyhow::Result<()> {
+    let mut callers = lab.callers("agent", CONNECTIONS, &EVERY_MEMBER).await?;
+    let sent = Cell::new(0);
+    let goes_on = || sent.replace(sent.get() + 1) < commands;
+    drive(&mut callers, goes_on, None).await.map(drop)
+}
+
+/// From the kill until `/readyz` answers 200. The member is a follower. Each kill follows a burst
+/// of commands at once, so that there is a log to replay.
 async fn restarts(setting: &Setting, lab: &mut Lab) -> anyhow::Result<[Series; 2]> {
     async fn restart(program: &mut Program, address: SocketAddr) -> anyhow::Result<f64> {
         let began = Instant::now();
@@ -112,7 +120,10 @@ async fn restarts(setting: &Setting, lab: &mut Lab) -> anyhow::Result<[Series; 2
     for round in 0..usize::from(setting.rounds) {
         let (bench, member) = (round % LOADED, (lab.leader().await? + 1) % MEMBERS);
         let (local, api) = (lab.local(bench), lab.api(member));
+        write(lab, BURST).await?;
         benches.push(restart(&mut lab.benches[bench], local).await?);
+        lab.leader().await?;
+        write(lab, BURST).await?;
         members.push(restart(&mut lab.members[member], api).await?);
     }
     lab.leader().await?;
@@ -144,7 +155,11 @@ async fn look_ups(lab: &Lab, fills: &[Timestamp]) -> anyhow::Result<[Series; 3]>
             times.push(ms(began.elapsed()));
         }
     }
-    Ok(times.map(|times| Series::of(quantile(&times, 0.5))))
+    let fifths = |times: Vec<f64>| {
+        let parts = times.chunks(times.len().div_ceil(5));
+        Series(parts.map(|part| quantile(part, 0.5)).collect())
+    };
+    Ok(times.map(fifths))
 }
 
 /// The first page that holds anything.
