@@ -58,8 +58,11 @@ impl Cluster {
             record: record.clone(),
         };
         let config = Arc::new(raft::config());
-        let (log, machine) = (store.log.clone(), store.machine.clone());
-        let raft = Raft::new(id, config, network, store.log, store.machine).await;
+        let (log, machine) = (
+            store.log.behind(store.machine.settled_views()),
+            store.machine,
+        );
+        let raft = Raft::new(id, config, network, log.clone(), machine.clone()).await;
         Ok(Self {
             id,
             name: identity.name().clone(),

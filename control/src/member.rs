@@ -151,6 +151,7 @@ impl Member {
         if let Err(error) = self.cluster.raft.shutdown().await {
             tracing::error!(%error, "raft did not end cleanly");
         }
+        self.cluster.settle().await;
     }
 
     fn receipt(&self, act: OwnAct, by: Principal) -> Receipt {

@@ -36,8 +36,17 @@ pub fn back_up(
 ) -> Result<(), ControlError> {
     let authority =
         Authority::load(data_dir)?.ok_or_else(|| ControlError::NotJoined(data_dir.to_owned()))?;
-    let written = Store::open(data_dir)
-        .and_then(|store| backup::write(&store.machine.record(), &store.shelf, &authority, send));
+    let written = Store::open(data_dir).and_then(
+        |Store {
+             log,
+             machine,
+             shelf,
+         }| {
+            // After a crash, only the log has the last receipts that the member had answered for.
+            let logged = log.evidence_after(machine.views().borrow().applied)?;
+            backup::write(&machine.record(), logged, &shelf, &authority, send)
+        },
+    );
     written.map_err(ControlError::in_folder(data_dir))
 }
 

@@ -4,6 +4,7 @@ mod artifacts;
 mod facility;
 mod partition;
 
+use std::io::Write;
 use std::sync::Arc;
 
 use fabric_facade::Endpoint;
@@ -117,6 +118,39 @@ async fn a_few_large_entries_compact_the_log_and_the_record_keeps_them() {
     lab.add_member("c2").await;
     let (_, verified) = lab.export("c2", whole_chain(1000)).await;
     assert_eq!(verified.sealed["b1"], count);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_backup_of_a_crashed_member_has_the_evidence_that_only_its_log_kept() {
+    let mut lab = Facility::of(&["c1"]).await;
+    let bench = lab.add_bench("b1").await;
+    let (uplink, _linked) = lab.link(&bench).await;
+    let ship = async |end: usize| {
+        bench.journal.lock().write(|_| ());
+        let batch = bench.journal.lock().batch(end - 1, end);
+        patiently(async || uplink.append(batch.clone()).await)
+            .await
+            .unwrap();
+    };
+    ship(1).await;
+    assert!(lab.any().cluster.settle().await);
+    let (folder, scratch) = (lab.folder("c1"), tempfile::tempdir().unwrap());
+    let (state, earlier) = (folder.join("state.redb"), scratch.path().join("state.redb"));
+    std::fs::copy(&state, &earlier).unwrap();
+    ship(2).await;
+    let head = lab.any().cluster.state().facility().unwrap().head;
+    lab.stop("c1").await;
+    std::fs::rename(earlier, state).unwrap();
+
+    let mut backup = Vec::new();
+    // The last tasks of the member may still hold its files.
+    eventually(async || crate::back_up(&folder, |part| backup.write_all(&part)).ok()).await;
+    let (restored, by) = (
+        scratch.path().join("restored"),
+        crate::acts::process(Role::Control, &name("c1")),
+    );
+    let restored = crate::restore(&restored, &backup[..], &name("c1"), by).unwrap();
+    assert_eq!(restored.contents.head, head);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -27,7 +27,7 @@ pub(crate) mod bodies {
     use super::*;
 
     /// What members can still pass on in one message, unpacked.
-    const MAX_BYTES: usize = 7 * 1024 * 1024;
+    pub(super) const MAX_BYTES: usize = 7 * 1024 * 1024;
 
     pub fn serialize<S: Serializer>(bodies: &[String], to: S) -> Result<S::Ok, S::Error> {
         to.serialize_str(&BASE64.encode(pack(&bodies)))
@@ -41,13 +41,12 @@ pub(crate) mod bodies {
             /// In a raft log of format 1.
             Plain(Vec<String>),
         }
-        match Form::deserialize(from)? {
-            Form::Packed(text) => {
-                let packed = BASE64.decode(text).map_err(D::Error::custom)?;
-                unpack(&packed, MAX_BYTES).map_err(D::Error::custom)
-            }
-            Form::Plain(bodies) => Ok(bodies),
-        }
+        // One limit for both, or a member could take a batch that it cannot read again from its log.
+        let packed = match Form::deserialize(from)? {
+            Form::Packed(text) => BASE64.decode(text).map_err(D::Error::custom)?,
+            Form::Plain(bodies) => pack(&bodies),
+        };
+        unpack(&packed, MAX_BYTES).map_err(D::Error::custom)
     }
 }
 
@@ -64,6 +63,21 @@ mod tests {
         assert!(packed.as_str().unwrap().len() < 200);
         assert_eq!(bodies::deserialize(packed).unwrap(), texts);
         assert_eq!(bodies::deserialize(json!(texts)).unwrap(), texts);
+    }
+
+    #[test]
+    fn both_forms_have_the_same_limit() {
+        // Their count and the length of the one take five bytes.
+        for (length, fits) in [
+            (bodies::MAX_BYTES - 5, true),
+            (bodies::MAX_BYTES - 4, false),
+        ] {
+            let texts = ["a".repeat(length)];
+            let packed = bodies::serialize(&texts, serde_json::value::Serializer).unwrap();
+            for form in [packed, json!(texts)] {
+                assert_eq!(bodies::deserialize(form).is_ok(), fits);
+            }
+        }
     }
 
     #[test]

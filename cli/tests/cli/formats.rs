@@ -14,8 +14,17 @@ use crate::harness::{Finished, Running, Turn, labfabric, run, up};
 
 #[test]
 fn the_data_folders_evidence_and_backup_of_format_1_open_and_verify() {
+    open_and_verify("tests/formats/1.tar.gz");
+}
+
+#[test]
+fn those_of_format_2_do() {
+    open_and_verify("tests/formats/2.tar.gz");
+}
+
+fn open_and_verify(archive: &str) {
     let (_turn, scratch) = (Turn::take(), TempDir::new().unwrap());
-    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/1.tar.gz");
+    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join(archive);
     run(Command::new("tar")
         .arg("-xzf")
         .arg(archive)

@@ -18,12 +18,17 @@ impl Cluster {
         while views.changed().await.is_ok() {
             sleep(SETTLE_AFTER).await;
             views.mark_unchanged();
-            let machine = self.machine.clone();
-            if let Err(error) = blocking(move || machine.settle()).await {
-                // The database takes no further write, so the next entry ends raft.
-                return tracing::error!(%error, "the state cannot be synced");
+            if !self.settle().await {
+                return;
             }
         }
+    }
+
+    /// After a failure the database takes no further write, so the next entry ends raft.
+    pub async fn settle(&self) -> bool {
+        let machine = self.machine.clone();
+        let settled = blocking(move || machine.settle()).await;
+        (settled.inspect_err(|error| tracing::error!(%error, "the state cannot be synced"))).is_ok()
     }
 
     /// openraft counts only entries, which may be of any size. It also sends no heartbeat while it
@@ -31,19 +36,20 @@ impl Cluster {
     pub async fn keep_compact(&self) {
         let (mut written, raft) = (self.log.written(), self.raft.trigger());
         let every = fabric_fault_points::size_limit(COMPACT_EVERY_BYTES);
-        let (mut due, mut covered) = (every, self.views.borrow().applied);
+        let (mut due, mut covered) = (every, None);
         while let Ok(bytes) = written.wait_for(|bytes| *bytes >= due).await.map(|it| *it) {
             // What came since the last round stays, for a follower that is a little behind.
-            let applied = self.views.borrow().applied;
-            if raft
-                .purge_log(covered)
-                .await
-                .and(raft.snapshot().await)
-                .is_err()
-            {
+            let earlier = covered.replace(self.views.borrow().applied);
+            let round = async {
+                if let Some(index) = earlier {
+                    raft.purge_log(index).await?;
+                }
+                raft.snapshot().await
+            };
+            if round.await.is_err() {
                 return;
             }
-            (due, covered) = (bytes + every, applied);
+            due = bytes + every;
         }
     }
 }

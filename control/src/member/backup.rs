@@ -54,9 +54,9 @@ impl Member {
                     .blocking_send(part)
                     .map_err(|_| io::Error::other("the caller has left"))
             };
-            if let Err(error) =
-                backup::write(&record, &shelf, &authority, |part| send(Ok(part.into())))
-            {
+            if let Err(error) = backup::write(&record, Vec::new(), &shelf, &authority, |part| {
+                send(Ok(part.into()))
+            }) {
                 tracing::warn!(%error, "a backup was not finished");
                 drop(send(Err(io::Error::other(error))));
             }

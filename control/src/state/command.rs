@@ -89,9 +89,13 @@ pub enum Command {
 }
 
 impl Command {
+    pub fn is_evidence(&self) -> bool {
+        matches!(self, Self::Append { .. })
+    }
+
     /// Whether applying it again is harmless, so that its request id need not be kept.
     pub(super) fn is_idempotent(&self) -> bool {
-        matches!(self, Self::Append { .. })
+        self.is_evidence()
     }
 }
 

@@ -3,6 +3,7 @@
 //! After a line that names the format come parts, each a little-endian `u32` length and that many
 //! bytes of postcard. The last holds a digest of all before it. One part is in memory at a time.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
 use fabric_proto::Authority;
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::machine::{ROWS, load};
 use super::record::{RUNS, floor_in, read_run};
 use super::{FORMAT, META, Record, Shelf, Shelved, Store, StoreError, check_format};
-use crate::state::{Attachment, Run};
+use crate::state::{Attachment, Proposal, Run};
 
 const TITLE: &str = "labfabric backup ";
 /// Room for the largest artifact.
@@ -68,17 +69,29 @@ fn damaged(why: impl Into<String>) -> StoreError {
     StoreError::Damaged(why.into())
 }
 
+/// `logged` is evidence that follows the applied state. It is applied to the backup alone.
 pub fn write(
     record: &Record,
+    logged: Vec<(Proposal, Timestamp)>,
     shelf: &Shelf,
     authority: &Authority,
     mut send: impl FnMut(Vec<u8>) -> io::Result<()>,
 ) -> Result<(), StoreError> {
     let view = record.0.begin_read()?;
     let (rows, floor) = (view.open_table(ROWS)?, floor_in(&view.open_table(META)?)?);
-    let state = load(&rows)?.state;
+    let (mut machine, mut changed, mut runs) = (load(&rows)?, BTreeMap::new(), Vec::new());
+    let stored = machine.state.facility.as_ref().map_or(0, |it| it.head.seq);
+    for (batch, at) in logged {
+        let effects = machine.apply(batch, at).effects;
+        for key in effects.changed {
+            changed.insert(serde_json::to_string(&key)?, key);
+        }
+        runs.extend(effects.runs);
+    }
+    let state = &machine.state;
     let facility = state
         .facility
+        .as_ref()
         .filter(|facility| facility.head.seq > floor.seq);
     let facility =
         facility.ok_or_else(|| io::Error::other("the member has not finished joining"))?;
@@ -109,10 +122,20 @@ pub fn write(
     })?;
     for row in rows.iter()? {
         let (key, row) = row?;
-        put(Part::Row(key.value().to_owned(), row.value().to_owned()))?;
+        if !changed.contains_key(key.value()) {
+            put(Part::Row(key.value().to_owned(), row.value().to_owned()))?;
+        }
     }
-    for row in view.open_table(RUNS)?.range(..=facility.head.seq)? {
+    for (name, key) in changed {
+        if let Some(row) = machine.row(&key) {
+            put(Part::Row(name, serde_json::to_string(&row)?))?;
+        }
+    }
+    for row in view.open_table(RUNS)?.range(..=stored)? {
         put(Part::Run(Box::new(read_run(row?.1.value())?)))?;
+    }
+    for run in runs {
+        put(Part::Run(Box::new(run)))?;
     }
     // A file is written before its runs are dropped, so this later look misses none.
     for file in shelf.archives()?.chain(shelf.artifacts()?) {

@@ -1,20 +1,24 @@
 //! What a member has promised by itself: its vote, its log, and stops that await a quorum.
 
 use std::fmt::Debug;
+use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
+use std::time::Duration;
 
-use fabric_schemas::ReceiptId;
+use fabric_schemas::{ReceiptId, Timestamp};
 use fabric_telemetry::metrics;
 use openraft::storage::{LogFlushed, RaftLogStorage};
-use openraft::{LogState, RaftLogReader};
+use openraft::{EntryPayload, LogState, RaftLogReader};
 use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
-use super::{Commit, StoreError, blocking, get, put, write, write_as};
+use super::{Commit, StoreError, View, blocking, get, put, write, write_as};
 use crate::raft::{Entry, LogId, StorageError, Types, Vote};
+use crate::state::Proposal;
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 const STOPS: TableDefinition<u128, &[u8]> = TableDefinition::new("uncommitted_stops");
@@ -23,12 +27,14 @@ const PURGED: &str = "purged";
 
 /// One append to a follower takes no further entry once it holds this many bytes.
 const MAX_APPEND_BYTES: usize = 256 * 1024;
+const INSTALL_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct LogStore {
     database: Arc<Database>,
     /// The bytes of the entries that it opened with, and of those appended since.
     written: watch::Sender<u64>,
+    settled: Option<watch::Receiver<View>>,
 }
 
 impl LogStore {
@@ -38,7 +44,18 @@ impl LogStore {
             Ok(transaction.open_table(ENTRIES)?.stats()?.stored_bytes())
         })?;
         let written = watch::Sender::new(held);
-        Ok(Self { database, written })
+        Ok(Self {
+            database,
+            written,
+            settled: None,
+        })
+    }
+
+    /// Has it drop only entries that the state has settled. openraft drops those that a leader's
+    /// snapshot covers while that is still being installed, and a crash then would leave a hole.
+    pub fn behind(self, settled: watch::Receiver<View>) -> Self {
+        let settled = Some(settled);
+        Self { settled, ..self }
     }
 
     pub fn written(&self) -> watch::Receiver<u64> {
@@ -64,6 +81,22 @@ impl LogStore {
             }
             Ok(())
         })
+    }
+
+    /// The batches of evidence that follow the entry `applied`, up to an entry of another kind.
+    pub fn evidence_after(&self, applied: u64) -> Result<Vec<(Proposal, Timestamp)>, StoreError> {
+        let (table, mut batches) = (self.database.begin_read()?.open_table(ENTRIES)?, Vec::new());
+        for row in table.range(applied + 1..)? {
+            let entry: Entry = postcard::from_bytes(row?.1.value())?;
+            let EntryPayload::Normal(stamped) = entry.payload else {
+                break;
+            };
+            match stamped.open()? {
+                (proposal, at) if proposal.command.is_evidence() => batches.push((proposal, at)),
+                _ => break,
+            }
+        }
+        Ok(batches)
     }
 
     pub fn drop_through(&self, upto: LogId) -> Result<(), StoreError> {
@@ -200,6 +233,16 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn purge(&mut self, upto: LogId) -> Result<(), StorageError> {
+        if let Some(settled) = &mut self.settled {
+            let covered = timeout(
+                INSTALL_WITHIN,
+                settled.wait_for(|it| it.applied >= upto.index),
+            );
+            if !covered.await.is_ok_and(|view| view.is_ok()) {
+                let cause = io::Error::other("the leader's snapshot was not installed");
+                return Err(StoreError::Io(cause).into());
+            }
+        }
         self.off_thread(move |log| log.drop_through(upto)).await
     }
 }

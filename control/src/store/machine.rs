@@ -12,14 +12,14 @@ use fabric_telemetry::metrics;
 use openraft::storage::RaftStateMachine;
 use openraft::{EntryPayload, Snapshot};
 use parking_lot::Mutex;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::snapshot::{Frozen, Snapshots, read_rows};
 use super::{Commit, Recent, Record, StoreError, blocking, get, put, record, write, write_as};
 use crate::raft::{Entry, LogId, Membership, SnapshotMeta, StorageError, Types};
-use crate::state::{Command, Machine, Outcome, Row, State};
+use crate::state::{Machine, Outcome, Row, State};
 
 /// Each [`Row`] under its key, both as JSON.
 pub(super) const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
@@ -93,6 +93,18 @@ impl MachineStore {
         self.0.settled.subscribe()
     }
 
+    fn commit(
+        &self,
+        commit: Commit,
+        work: impl FnOnce(&WriteTransaction) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let write = || write_as(commit, &self.0.database, work);
+        match commit {
+            Commit::Deferred => write(),
+            _ => metrics::sync("state", write),
+        }
+    }
+
     fn publish(&self, view: View, commit: Commit) {
         self.0.views.send_replace(view.clone());
         if commit == Commit::Settled {
@@ -108,7 +120,7 @@ impl MachineStore {
     fn settle_at(&self, working: &(Machine, Progress)) -> Result<(), StoreError> {
         let view = view_of(working);
         if view.applied != self.0.settled.borrow().applied {
-            metrics::sync("state", || write(&self.0.database, |_| Ok(())))?;
+            self.commit(Commit::Settled, |_| Ok(()))?;
             self.0.settled.send_replace(view);
         }
         Ok(())
@@ -138,7 +150,7 @@ impl MachineStore {
                 }
                 EntryPayload::Normal(stamped) => {
                     let (proposal, leader_time) = stamped.open()?;
-                    batches += usize::from(matches!(proposal.command, Command::Append { .. }));
+                    batches += usize::from(proposal.command.is_evidence());
                     let decision = machine.apply(proposal, leader_time);
                     changed.extend(decision.effects.changed);
                     runs.extend(decision.effects.runs);
@@ -151,7 +163,7 @@ impl MachineStore {
         } else {
             Commit::Settled
         };
-        write_as(commit, &self.0.database, |transaction| {
+        self.commit(commit, |transaction| {
             let mut rows = transaction.open_table(ROWS)?;
             for key in &changed {
                 let name = serde_json::to_string(key)?;
@@ -245,7 +257,7 @@ impl RaftStateMachine<Types> for MachineStore {
         I: IntoIterator<Item = Entry> + Send,
     {
         let (store, entries) = (self.clone(), entries.into_iter().collect());
-        Ok(blocking(move || metrics::sync("state", || store.apply_now(entries))).await?)
+        Ok(blocking(move || store.apply_now(entries)).await?)
     }
 
     async fn get_snapshot_builder(&mut self) -> Frozen {

@@ -2,7 +2,7 @@ use ed25519_dalek::SigningKey;
 use fabric_schemas::Digest;
 use fabric_schemas::evidence::{Head, SealedBatch, Signature};
 use openraft::EntryPayload;
-use openraft::storage::RaftStateMachine;
+use openraft::storage::{RaftLogStorage, RaftStateMachine};
 use openraft::testing::{StoreBuilder, Suite};
 use tempfile::TempDir;
 
@@ -90,4 +90,20 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
     apply(5, evidence());
     drop(machine.get_snapshot_builder().await);
     assert_eq!(after_a_crash(), [5, 5]);
+}
+
+#[tokio::test]
+async fn the_log_keeps_entries_until_the_state_has_them() {
+    let folder = TempDir::new().unwrap();
+    let Store { log, machine, .. } = Store::open(folder.path()).unwrap();
+    let (mut log, log_id) = (
+        log.behind(machine.settled_views()),
+        openraft::testing::log_id(1, 1, 7),
+    );
+    let mut purging = std::pin::pin!(log.purge(log_id));
+    let early = tokio::time::timeout(std::time::Duration::from_millis(100), &mut purging);
+    assert!(early.await.is_err());
+    let payload = EntryPayload::Blank;
+    machine.apply_now(vec![Entry { log_id, payload }]).unwrap();
+    purging.await.unwrap();
 }
