@@ -224,6 +224,7 @@ impl MachineStore {
         })?;
         *working = (machine, progress);
         self.publish(view_of(&working), Commit::Settled);
+        tracing::info!("caught up from the leader's snapshot");
         let frozen = self.0.database.begin_read()?;
         self.0.snapshots.save(meta, &frozen).map(drop)
     }
