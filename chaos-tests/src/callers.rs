@@ -35,6 +35,8 @@ impl Caller {
             Request::Command(_) | Request::Stop(_) | Request::Permit(..) | Request::Plan(_) => {
                 Self::Agent
             }
+            Request::Open(..) | Request::Close { .. } => Self::Agent,
+            Request::SwitchOn(..) | Request::Bake(..) => Self::Agent,
             _ => Self::Operator,
         }
     }
@@ -81,19 +83,30 @@ impl Callers {
 
     /// It must be awaited to its end, or the history would lack a call that may have acted.
     pub async fn call(&self, via: Host, request: Request) -> Arc<Call> {
+        self.call_in(None, via, request).await
+    }
+
+    /// [`Self::call`], in a session of the agent's that is not one of the standing ones.
+    pub async fn call_in(
+        &self,
+        session: Option<&SessionId>,
+        via: Host,
+        request: Request,
+    ) -> Arc<Call> {
         let began = Instant::now();
-        let mut answer = self.send(via, &request).await;
+        let mut answer = self.send(session, via, &request).await;
         if (answer.as_ref()).is_err_and(|error| error.code == Code::SessionUnknown)
             && !via.is_member()
         {
             self.local_sessions.lock().remove(&via);
-            answer = self.send(via, &request).await;
+            answer = self.send(session, via, &request).await;
         }
         let ended = Instant::now();
         self.history.add(Call {
             receipt: answer.as_ref().ok().and_then(|result| decode(result).ok()),
             via,
             request,
+            session: session.cloned(),
             began,
             ended,
             answer,
@@ -104,9 +117,16 @@ impl Callers {
         self.call(via, Request::Command(command.clone())).await
     }
 
-    async fn send(&self, via: Host, request: &Request) -> Result<Value, MhsError> {
+    async fn send(
+        &self,
+        session: Option<&SessionId>,
+        via: Host,
+        request: &Request,
+    ) -> Result<Value, MhsError> {
         let (caller, (method, mut params)) = (Caller::of(request), request.wire());
-        if request.needs_session() {
+        if let Some(session) = session {
+            params["session_id"] = json!(session);
+        } else if request.needs_session() {
             params["session_id"] = json!(self.session(via, caller).await?);
         }
         self.clients[&(via, caller)].call(method, params).await

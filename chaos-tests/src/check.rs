@@ -3,10 +3,12 @@
 //! It believes the instruments' logs and the order of events in this process. What the facility
 //! says of itself, in answers and in evidence, is what is judged. No rule fails a thing for being slow.
 
+mod confirmations;
 mod envelope;
 mod evidence;
 mod leases;
 mod outcomes;
+mod outputs;
 mod permits;
 mod plans;
 mod service;
@@ -17,7 +19,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_drivers::simulated::Actuation;
+use fabric_drivers::simulated::{Actuation, Switching};
 use fabric_fault_points::Order;
 use fabric_schemas::CommandId;
 use fabric_schemas::evidence::Bundle;
@@ -37,13 +39,15 @@ pub struct Observed {
     pub calls: Vec<Arc<Call>>,
     pub events: Vec<(Instant, Event)>,
     pub logs: BTreeMap<Device, Vec<Actuation>>,
+    /// Of the ovens.
+    pub switchings: BTreeMap<Device, Vec<Switching>>,
     /// With the CA's certificate; or why the healed facility did not get that far.
     pub evidence: Result<(Exports, String), String>,
     pub struck: Vec<Order>,
     pub panics: Vec<(Host, String)>,
 }
 
-/// P1 to P9 are those of `docs/architecture.md`.
+/// P1 to P12 are those of `docs/architecture.md`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
     P1,
@@ -55,6 +59,9 @@ pub enum Promise {
     P7,
     P8,
     P9,
+    P10,
+    P11,
+    P12,
     /// A plan repeats no step, whatever becomes of its leader.
     Plans,
     /// Once healed it works and converges, and no process ever fails by itself.
@@ -120,6 +127,8 @@ pub fn judge(observed: &Observed) -> Verdict {
         evidence::check_kept(&case, exports, &mut verdict);
         evidence::check_sealed(&case, exports, ca_pem, &mut verdict);
         stops::check(&case, &mut verdict);
+        outputs::check(&case, &mut verdict);
+        confirmations::check(&case, &mut verdict);
         permits::check(&case, &mut verdict);
         plans::check_receipts(&case, &mut verdict);
     }
@@ -222,6 +231,12 @@ impl<'a> Case<'a> {
     /// When the command that arrived was first sent. None if nobody sent it, which P1 reports.
     fn first_sent(&self, device: Device, arrival: &Actuation) -> Option<Instant> {
         self.errands[&(device, arrival.amount.to_bits())].first_sent()
+    }
+
+    /// By the oven's own log.
+    fn is_on(&self, oven: Device, at: Instant) -> bool {
+        let mut log = self.observed.switchings[&oven].iter();
+        log.rfind(|it| it.at <= at).is_some_and(|it| it.is_on)
     }
 
     /// A command's receipts in the record, in order.

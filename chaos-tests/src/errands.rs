@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::facility::{Device, Host, Kind};
 use crate::history::Call;
 use crate::request::{Command, Request};
+use crate::schedule::pick;
 use crate::trial::Trial;
 
 /// Few enough that several facilities can share two cores.
@@ -67,7 +68,7 @@ impl Errand {
     async fn run(mut self) {
         let bench = self.rng.u8(1..=self.trial.facility.size.benches);
         let device = |kind| Device { bench, kind };
-        let any = device(Kind::ALL[self.rng.usize(..Kind::ALL.len())]);
+        let any = device(pick(&mut self.rng, Kind::SHARED));
         let (member, local) = (self.member(), Host::Bench(bench));
         match self.rng.u8(..100) {
             0..22 => self.insist(member, device(Kind::Psu)).await,

@@ -70,6 +70,11 @@ impl Size {
         let of_bench = |bench| Kind::ALL.map(|kind| Device { bench, kind });
         (1..=self.benches).flat_map(of_bench).collect()
     }
+
+    pub fn ovens(self) -> Vec<Device> {
+        let kind = Kind::Oven;
+        Vec::from_iter((1..=self.benches).map(|bench| Device { bench, kind }))
+    }
 }
 
 /// Dropping it kills every process.

@@ -6,20 +6,23 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{Code, MhsError};
+use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::facility::{Change, Host};
+use crate::facility::{Change, Device, Host};
 use crate::faults::Step;
 use crate::plans::Plan;
 use crate::request::{Command, Request};
+use crate::shifts::Shift;
 
 #[derive(Debug)]
 pub struct Call {
     pub via: Host,
     pub request: Request,
+    /// Unless it was one of those that last for the whole run.
+    pub session: Option<SessionId>,
     pub began: Instant,
     pub ended: Instant,
     pub answer: Result<Value, MhsError>,
@@ -102,6 +105,10 @@ pub enum Event {
     Drilled(Loss, Instant),
     /// Since then, this machine has kept the test or the facility waiting for a core.
     Stalled(Instant),
+    /// It is over, and so is the wait for what becomes of its output.
+    Shift(Shift),
+    /// A latched oven was switched on by hand at that moment. The wait for it to go off is over.
+    Tampered(Device, Instant),
     Healed,
 }
 

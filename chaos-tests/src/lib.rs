@@ -15,6 +15,7 @@ pub mod plans;
 pub mod recovery;
 pub mod request;
 pub mod schedule;
+pub mod shifts;
 pub mod speed;
 pub mod stalls;
 pub mod tally;

@@ -46,6 +46,13 @@ struct Question {
     step: String,
 }
 
+impl Shown {
+    /// Whether it waits for an operator's decision.
+    pub fn asks(&self) -> bool {
+        self.question.is_some()
+    }
+}
+
 pub fn step_name(place: usize) -> String {
     format!("dose-{place}")
 }

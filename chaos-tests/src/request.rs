@@ -3,7 +3,7 @@
 use std::fmt;
 
 use fabric_drivers::faults::{FAULT_INJECT, Fault};
-use fabric_schemas::plan::PlanId;
+use fabric_schemas::plan::{PlanId, VERSION};
 use fabric_schemas::{ApprovalId, CapabilityId, CommandId, LeaseId, PermitId};
 use serde_json::{Value, json};
 
@@ -18,6 +18,12 @@ pub(crate) const FLOW_UL_PER_S: f64 = 1000.0;
 pub(crate) fn dose(volume: f64, flow_rate: f64) -> (&'static str, Value) {
     let input = json!({"volume": volume, "flow_rate": flow_rate, "direction": "forward"});
     ("cap.actuation.pump.v1", input)
+}
+
+fn baking(oven: Device, soak_ms: u64) -> Value {
+    let on = |name| json!({"name": name, "device": oven.to_string(), "write": {"enabled": true}});
+    let steps = json!([on("heat"), {"name": "soak", "delay_ms": soak_ms}, on("go-on")]);
+    json!({"version": VERSION, "name": "baking", "revision": "1", "step": steps})
 }
 
 /// A write of a voltage, or a dose.
@@ -91,6 +97,16 @@ pub enum Request {
         place: usize,
         repeats: bool,
     },
+    /// A session for an oven, for this many seconds.
+    Open(Device, u64),
+    Close {
+        abandons: bool,
+    },
+    SwitchOn(Device, CommandId, Option<LeaseId>),
+    /// A plan that switches an oven on, before and after a soak of this many milliseconds.
+    Bake(Device, PlanId, u64),
+    CancelPlan(PlanId),
+    Safe(Device),
 }
 
 impl Request {
@@ -104,6 +120,7 @@ impl Request {
                 | Self::Acquire(..)
                 | Self::Release(_)
                 | Self::Plan(_)
+                | Self::Safe(_)
         )
     }
 
@@ -163,11 +180,35 @@ impl Request {
                 params["reason"] = "its log says so".into();
                 ("x-fabric.plans.decide", params)
             }
+            Self::Open(oven, ttl_s) => (
+                "mhs.session.open",
+                json!({"device_ids": [oven.id()], "ttl_s": ttl_s}),
+            ),
+            Self::Close { abandons } => {
+                let abandon = abandons.then_some("its program has failed");
+                (
+                    "mhs.session.close",
+                    json!({"x-fabric": {"abandon": abandon}}),
+                )
+            }
+            Self::SwitchOn(_, id, lease) => (
+                "mhs.resource.write",
+                json!({"patch": {"enabled": true}, "resource_id": "output", "command_id": id, "lease": lease}),
+            ),
+            Self::Bake(oven, id, soak_ms) => (
+                "mhs.composition.run",
+                json!({"plan": baking(*oven, *soak_ms), "command_id": id, "deadline_ms": 1}),
+            ),
+            Self::CancelPlan(id) => ("x-fabric.plans.cancel", json!({"plan_id": id})),
+            Self::Safe(_) => ("x-fabric.devices.safe", json!({})),
         };
         if let Some(device) = self.named_device() {
             params["device_id"] = device.id().into();
         }
-        if matches!(self, Self::Reset(..) | Self::Inject(..)) {
+        if matches!(
+            self,
+            Self::Reset(..) | Self::Inject(..) | Self::SwitchOn(..) | Self::Safe(_)
+        ) {
             params["deadline_ms"] = PATIENT_MS.into();
         }
         (method, params)
@@ -181,6 +222,8 @@ impl Request {
             | Self::Inject(device, _)
             | Self::ListUnknown(device)
             | Self::Resolve(device, ..)
+            | Self::SwitchOn(device, ..)
+            | Self::Safe(device)
             | Self::Permit(device, _) => Some(*device),
             _ => None,
         }
@@ -201,6 +244,8 @@ impl Request {
             Self::Release(_) | Self::Break(_) => "end of a lease",
             Self::Plan(_) => "run of a plan, or its repeat",
             Self::DecidePlan { .. } => "decision in a plan",
+            Self::SwitchOn(..) => "switch-on",
+            Self::Safe(_) => "safe state",
             _ => "other",
         }
     }

@@ -15,6 +15,7 @@ enum Heading {
     Calls,
     Answers,
     Plans,
+    Shifts,
     Totals,
     Faults,
     Struck,
@@ -46,6 +47,10 @@ impl Tally {
         for (_, event) in &observed.events {
             match event {
                 Event::Fault(kind) => self.count(Heading::Faults, kind, 1),
+                Event::Shift(shift) => {
+                    self.count(Heading::Shifts, format!("{:?}", shift.ending), 1);
+                    self.count(Heading::Shifts, "with a cut", shift.cut.is_some().into());
+                }
                 Event::Stalled(_) => self.count(Heading::Totals, "seconds with a stall", 1),
                 _ => {}
             }
@@ -96,6 +101,7 @@ impl fmt::Display for Tally {
                 Heading::Calls => "Calls",
                 Heading::Answers => "Answers to writes and doses",
                 Heading::Plans => "Plans",
+                Heading::Shifts => "Owners of ovens, by how they were to end",
                 Heading::Totals => "Totals",
                 Heading::Faults => "Faults begun",
                 Heading::Struck => "Faults that a process or an instrument says it suffered",

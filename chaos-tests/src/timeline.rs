@@ -4,6 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
+use fabric_drivers::simulated::Switching;
+
 use crate::check::{Observed, Verdict};
 use crate::history::Event;
 
@@ -33,6 +35,12 @@ pub fn save(
             ));
         }
     }
+    for (oven, log) in &observed.switchings {
+        for Switching { at, is_on, by } in log {
+            let state = if *is_on { "on" } else { "off" };
+            lines.push((*at, format!("INSTRUMENT {oven} {state}, by {by:?}")));
+        }
+    }
     for (at, event) in &observed.events {
         let line = match event {
             Event::Fault(kind) => format!("FAULT {kind}"),
@@ -40,6 +48,12 @@ pub fn save(
             Event::Process(host, change) => format!("PROCESS {host}: {change}"),
             Event::Drilled(loss, since) => format!("DRILL {loss:?} since {:.3}", seconds(*since)),
             Event::Stalled(since) => format!("STALL since {:.3}", seconds(*since)),
+            Event::Shift(it) => {
+                let (oven, since, ending, cut) = (it.oven, seconds(it.began), it.ending, it.cut);
+                let session = &it.session;
+                format!("SHIFT {oven} in {session} since {since:.3}: {ending:?}, cut by {cut:?}")
+            }
+            Event::Tampered(oven, at) => format!("WATCHED {oven} since {:.3}", seconds(*at)),
             Event::Healed => "HEALED".to_owned(),
         };
         lines.push((*at, line));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -14,7 +15,7 @@ use crate::drill::Drill;
 use crate::facility::{Facility, Size};
 use crate::history::History;
 use crate::recovery::{await_convergence, await_progress, await_whole};
-use crate::{errands, faults, plans, schedule, stalls};
+use crate::{errands, faults, plans, schedule, shifts, stalls};
 
 pub const SIZE: Size = Size {
     members: 3,
@@ -30,6 +31,9 @@ pub struct Trial {
     pub callers: Callers,
     pub history: Arc<History>,
     pub(crate) injections: TaskTracker,
+    shifts: TaskTracker,
+    /// Since when the facility has been whole, with no fault to come.
+    pub(crate) calm_since: Mutex<Option<Instant>>,
     began: Instant,
     _tending: AbortOnDropHandle<()>,
     _watching: AbortOnDropHandle<()>,
@@ -46,6 +50,8 @@ impl Trial {
             _watching: AbortOnDropHandle::new(tokio::spawn(watching)),
             callers: Callers::open(&facility, history.clone()).await?,
             injections: TaskTracker::new(),
+            shifts: TaskTracker::new(),
+            calm_since: Mutex::default(),
             began: Instant::now(),
             facility,
             history,
@@ -56,10 +62,22 @@ impl Trial {
     pub async fn run(self: &Arc<Self>, seed: u64, duration: Duration) -> Observed {
         let mut rng = Rng::with_seed(seed);
         let count = duration.div_duration_f64(LONGEST_ROUND).ceil() as u32;
+        let over = CancellationToken::new();
+        for oven in self.facility.size.ovens() {
+            let working = shifts::keep_working(self.clone(), oven, rng.fork(), over.clone());
+            self.shifts.spawn(working);
+        }
+        let mut setback = None;
         for _ in 0..count {
-            if let Err(setback) = self.round(&mut rng, duration / count).await {
-                return self.observe(Err(setback)).await;
+            setback = self.round(&mut rng, duration / count).await.err();
+            if setback.is_some() {
+                break;
             }
+        }
+        over.cancel();
+        if let Some(setback) = setback {
+            self.finish_shifts().await;
+            return self.observe(Err(setback)).await;
         }
         self.conclude().await
     }
@@ -99,17 +117,32 @@ impl Trial {
         self.heal();
         self.injections.close();
         self.injections.wait().await;
-        let recovered = match await_whole(self).await {
+        let whole = await_whole(self).await;
+        self.finish_shifts().await;
+        let recovered = match whole {
             Ok(_) => await_progress(self).await,
             Err(setback) => Err(setback),
         };
         self.observe(recovered).await
     }
 
+    /// From now on, a shift waits only so long for what the facility owes it.
+    pub fn declare_calm(&self) {
+        *self.calm_since.lock() = Some(Instant::now());
+    }
+
+    async fn finish_shifts(&self) {
+        self.declare_calm();
+        self.shifts.close();
+        self.shifts.wait().await;
+    }
+
     async fn observe(&self, recovered: anyhow::Result<()>) -> Observed {
         let (facility, size) = (&self.facility, self.facility.size);
         let log = |device| (device, facility.instruments.log(device));
         let logs = size.devices().into_iter().map(log).collect();
+        let switchings = |oven| (oven, facility.instruments.switchings(oven));
+        let switchings = size.ovens().into_iter().map(switchings).collect();
         let gather = async {
             recovered?;
             anyhow::Ok((await_convergence(facility).await?, facility.ca_pem()?))
@@ -130,6 +163,7 @@ impl Trial {
             calls: self.history.calls(),
             events: self.history.events(),
             logs,
+            switchings,
             evidence,
             struck,
             panics,

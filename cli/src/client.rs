@@ -18,12 +18,14 @@ mod export;
 mod extensions;
 mod failure;
 mod follow;
+mod handover;
 mod input;
 mod interrupt;
 pub mod keys;
 mod labels;
 mod ledger;
 pub mod output;
+mod outputs;
 mod overview;
 mod plan;
 mod progress;
@@ -32,6 +34,7 @@ mod receipt;
 mod registry;
 mod report;
 mod reset;
+mod safe;
 mod script;
 mod search;
 mod session;
@@ -54,22 +57,24 @@ const CONCURRENCY: usize = 16;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List the facility's devices
+    /// List the facility's devices, and which are on
     Devices(Connection),
     /// Show what a device measures and does, and the limits that hold for it
     #[command(alias = "inspect")]
     Describe(overview::Describe),
     /// Read a device's state
     Read(read::Read),
-    /// Set a device's writable fields
+    /// Set a device's writable fields, and leave them so
     Write(act::Write),
     /// Have a device act, and wait for the outcome; Ctrl-C cancels it
     Call(act::Call),
+    /// Take devices to their safe state, with no latch to reset
+    Safe(safe::Safe),
     /// Run a Python script that uses the SDK, and write its ledger
     Run(script::Run),
     /// Print a device's events as they happen
     Watch(watch::Watch),
-    /// Show the cluster, and each device's stop latch and interlocks
+    /// Show the cluster, what is on, and each device's stops and interlocks
     Status(status::Status),
     /// Stop every device, or those named; this does not replace a physical emergency stop
     Estop(estop::Estop),
@@ -152,6 +157,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Read(it) => (it.connection.json, it.run().await),
         Command::Write(it) => (it.how.connection.json, it.run().await),
         Command::Call(it) => (it.how.connection.json, it.run().await),
+        Command::Safe(it) => (it.connection.json, it.run().await),
         Command::Run(it) => (it.connection.json, it.run()),
         Command::Watch(it) => (it.connection.json, it.run().await),
         Command::Status(it) => (it.connection.json, it.run().await),

@@ -38,7 +38,8 @@ pub enum OwnAct<'a> {
     VotersChanged {
         voters: Vec<&'a str>,
     },
-    /// A facility stop whose own member never got it committed.
+    /// A facility stop whose own member never got it committed, or a device's that its bench could
+    /// not store.
     StopRelayed {
         order: &'a StopOrder,
     },

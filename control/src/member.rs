@@ -8,6 +8,7 @@ mod artifacts;
 mod backup;
 mod conformance;
 mod custody;
+mod cuts;
 mod endpoint;
 mod export;
 mod extensions;
@@ -20,11 +21,13 @@ mod notices;
 mod orders;
 mod plans;
 mod quotas;
+mod revocations;
 mod roster;
 mod search;
 mod service;
 mod sessions;
 mod stops;
+mod withdrawal;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -43,6 +46,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::cuts::ToldCuts;
 pub use self::gauges::MemberGauges;
 pub use self::held::HeldStop;
 use self::held::HeldStops;
@@ -66,6 +70,7 @@ pub struct Member {
     pub(crate) links: RwLock<BTreeMap<Name, Arc<Linked>>>,
     stops: HeldStops,
     notices: Notices,
+    told_cuts: ToldCuts,
     shelf: Shelf,
     backups: Arc<Semaphore>,
     /// Held by whoever is copying artifacts.
@@ -89,6 +94,10 @@ impl Member {
         shutdown: CancellationToken,
     ) -> Result<Arc<Self>, StoreError> {
         let stops = HeldStops::load(log)?;
+        let notices = shelf.notices().unwrap_or_else(|error| {
+            tracing::error!(%error, "the refusals that were not yet committed cannot be read");
+            Vec::new()
+        });
         let member = Arc::new_cyclic(|me| Self {
             me: me.clone(),
             identity,
@@ -96,7 +105,8 @@ impl Member {
             cluster,
             links: RwLock::default(),
             stops,
-            notices: Notices::default(),
+            notices: Notices::resume(notices),
+            told_cuts: ToldCuts::default(),
             shelf,
             backups: Arc::new(Semaphore::new(1)),
             copying: tokio::sync::Mutex::default(),
@@ -115,6 +125,7 @@ impl Member {
         member.detach(|member| async move { member.offer_stops().await });
         member.detach(|member| async move { member.commit_stops().await });
         member.detach(|member| async move { member.keep_recording().await });
+        member.detach(|member| async move { member.keep_notices_stored().await });
         member.detach(|member| async move { member.keep_certified().await });
         member.detach(|member| async move { member.keep_archive().await });
         member.detach(|member| async move { member.keep_artifacts().await });

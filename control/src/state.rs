@@ -17,13 +17,14 @@ mod rows;
 pub mod tests;
 mod upkeep;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_facade::Directory;
 use fabric_schemas::evidence::{Genesis, Head};
 use fabric_schemas::extension::Pins;
+use fabric_schemas::owner::Cut;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{SessionChange, Sessions};
@@ -38,7 +39,7 @@ pub use self::benches::{Bench, Chain, Description, Fork};
 pub use self::command::{Command, Foundation, Outcome, OwnReceipt, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
 pub use self::plans::{Charter, Course, Decided, Doubt, Ending, HeldPlan, Move, Pause, PlanChange};
-pub use self::plans::{Plans, Ruling, Turn, Verdict, derive, unknown_plan};
+pub use self::plans::{Plans, Ruling, Turn, Verdict, derive, stopped, unknown_plan};
 pub use self::record::{Attachment, Run};
 pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
@@ -65,6 +66,9 @@ pub struct State {
     /// Oldest first.
     pub permits: Arc<Vec<Permit>>,
     pub leases: Arc<Leases>,
+    /// The latest outputs that were cut under their owners, oldest first. Only a cut's bench
+    /// knows whether its owner has been told: this says which bench to ask.
+    pub cuts: Arc<VecDeque<Cut>>,
     pub topology: Arc<Topology>,
     pub extensions: Arc<Pins>,
     /// The last conformance report that an operator recorded.
@@ -264,6 +268,7 @@ impl State {
         change: SessionChange,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
+        let change = self.as_its_plan_ends(change);
         let leased = match &change {
             SessionChange::Open(session) => {
                 // Its token may have been revoked while the request was on its way.
@@ -271,13 +276,20 @@ impl State {
                     self.access.token(id)?.check(self.time)?;
                 }
                 self.check_session_room(&session.principal.id)?;
-                BTreeSet::new()
+                Vec::new()
             }
-            SessionChange::Renew(id) | SessionChange::Close(id) => self.benches_leased_in(id),
-            _ => BTreeSet::new(),
+            SessionChange::Renew(id) | SessionChange::Close(id) | SessionChange::Abandon(id, _) => {
+                self.leases_of(id)
+            }
+            _ => Vec::new(),
         };
         let changed = Arc::make_mut(&mut self.sessions).apply(change, self.time)?;
-        self.reissue_orders(leased, effects);
+        for lease in leased {
+            match changed.session.closed_at {
+                Some(_) => self.tell_of_end(&lease, &changed.session.end(), effects),
+                None => self.reissue_orders(lease.benches(), effects),
+            }
+        }
         let touched = changed.forgotten.into_iter();
         let touched = touched.chain([changed.session.id.clone()]);
         effects.changed.extend(touched.map(Key::Session));

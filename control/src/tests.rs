@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod facility;
+mod owed;
 mod partition;
 
 use std::io::Write;
@@ -364,16 +365,22 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
     let (bench, member) = (lab.add_bench("b1").await, lab.any());
     let device_id = bench.journal.lock().manifest.device_id.clone();
     let reset = BenchCall::Reset {
+        epoch: None,
         device_id,
         by: fabric_schemas::bench::Actor {
             principal: stop_order().principal,
             session_id: stop_order().session_id,
             session_remaining_ms: 1000,
+            client: None,
             labels: Default::default(),
         },
         command_id: stop_order().command_id,
     };
-    let ask = async || member.ask(&name("b1"), reset.clone(), deadline()).await;
+    let ask = async || {
+        member
+            .ask(&name("b1"), reset.clone(), facility::origin(), deadline())
+            .await
+    };
     assert_eq!(ask().await.unwrap_err().code, Code::DeviceOffline);
     let linked = lab.link(&bench).await;
     patiently(ask).await.unwrap();
@@ -421,7 +428,9 @@ async fn a_member_whose_raft_has_ended_takes_no_commands_but_still_stops() {
     member.cluster.raft.shutdown().await.unwrap();
     let refusal = eventually(async || member.authority().err()).await;
     assert!(refusal.has_reason("raft_ended"));
-    let summary = member.stop_all(stop_order(), deadline()).await.unwrap();
+    let order = stop_order();
+    let summary = member.stop_all(order.clone(), deadline()).await.unwrap();
     assert_eq!(receipt(&summary).status, Status::Completed);
-    assert_eq!(bench.stops.lock().len(), 1);
+    let heard = bench.stops.lock().clone();
+    assert!(!heard.is_empty() && heard.iter().all(|it| *it == order));
 }

@@ -16,6 +16,21 @@ tests:
               runbook_url: docs/runbook-alerts.md#a-safe-state-is-not-confirmed
   - interval: 1m
     input_series:
+      - {series: 'labfabric_stop_escapes_total{instance="b1",labfabric_device="b1/psu"}', values: 0+0x59 1+0x60}
+      # This one escaped long ago, and its bench restarts.
+      - {series: 'labfabric_stop_escapes_total{instance="b2",labfabric_device="b2/psu"}', values: 2+0x59 0+0x60}
+    alert_rule_test:
+      - {alertname: LabfabricStopEscaped, eval_time: 59m}
+      - alertname: LabfabricStopEscaped
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: page, instance: b1, labfabric_device: b1/psu}
+            exp_annotations:
+              summary: b1/psu left its safe state while it was stopped
+              runbook_url: docs/runbook-alerts.md#a-stopped-instrument-came-on
+      - {alertname: LabfabricStopEscaped, eval_time: 90m}
+  - interval: 1m
+    input_series:
       - {series: 'labfabric_ready{instance="c1"}', values: 1+0x59 0+0x60}
       - {series: 'labfabric_raft_term{instance="c1"}', values: 3+0x120}
       - {series: 'labfabric_ready{instance="b1"}', values: 1+0x120}

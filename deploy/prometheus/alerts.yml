@@ -9,6 +9,12 @@ groups:
         annotations:
           summary: "{{ $labels.labfabric_device }} was told to stop and has not confirmed it"
           runbook_url: docs/runbook-alerts.md#a-safe-state-is-not-confirmed
+      - alert: LabfabricStopEscaped
+        expr: increase(labfabric_stop_escapes_total[15m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.labfabric_device }} left its safe state while it was stopped"
+          runbook_url: docs/runbook-alerts.md#a-stopped-instrument-came-on
       - alert: LabfabricNoMemberReady
         expr: (sum(labfabric_ready and on (instance) labfabric_raft_term) or vector(0)) == 0
         for: 1m

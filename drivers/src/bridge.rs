@@ -3,7 +3,10 @@
 //! Its manifest is pinned in a file, so that the bench starts without it, and so that the
 //! other endpoint cannot change what is enforced here.
 
+mod latch;
 mod remote;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,17 +20,18 @@ use fabric_schemas::manifest::{
 };
 use fabric_schemas::receipt::{Progress, Status, input_digest};
 use fabric_schemas::source::{Mistake, Source};
-use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, ResourceId, json};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Object, ResourceId, json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::latch::Latch;
 pub use self::remote::Remote;
+use crate::latest::Latest;
+use crate::turns::Turns;
 use crate::{Driver, DriverError, Execution, Output, Sample};
 
-/// Marks the latches that are the bridge's own to release.
-const STOP_REASON: &str = "stopped by the Labfabric bench that bridges this device";
 /// What the way there and back adds to the device's own stop latency.
 const STOP_MARGIN_MS: u64 = 1000;
 /// If the bench dies, the other endpoint ends its work after this long.
@@ -49,6 +53,10 @@ pub struct Bridge {
     acting: tokio::sync::RwLock<()>,
     /// Commands that were sent and may yet arrive.
     astray: AtomicUsize,
+    /// A stop takes this from a release that is under way.
+    latch: Turns<Latch>,
+    /// The output in the other endpoint's last receipt.
+    outputs: Latest<Object>,
 }
 
 struct Session {
@@ -110,7 +118,14 @@ impl Bridge {
             session: tokio::sync::Mutex::default(),
             acting: tokio::sync::RwLock::default(),
             astray: AtomicUsize::default(),
+            latch: Turns::new(Latch::default()),
+            outputs: Latest::default(),
         })
+    }
+
+    /// Its id at the other endpoint.
+    pub fn device_id(&self) -> &DeviceId {
+        &self.device_id
     }
 
     /// The params of a call in a live session, to which `own` are added.
@@ -125,7 +140,12 @@ impl Bridge {
     }
 
     async fn open(&self) -> Result<Session, DriverError> {
-        if pin(&self.remote, &self.device_id).await?.description != self.pinned {
+        let mut served = pin(&self.remote, &self.device_id).await?.description;
+        // A manifest that was pinned before endpoints declared safe values is still that device's.
+        if self.pinned.fabric.safe_values.is_empty() {
+            served.fabric.safe_values.clear();
+        }
+        if served != self.pinned {
             let message = "the other endpoint's device is no longer as it was pinned; \
                            run `labfabric bridge` again, review the change, and reload";
             return Err(DriverError::Unreachable(message.into()));
@@ -192,8 +212,8 @@ impl Bridge {
 
     async fn follow(
         &self,
-        method: &str,
-        params: Value,
+        command: &Checked,
+        (method, params): (&str, Value),
         execution: &Execution,
     ) -> Result<Output, DriverError> {
         let mut asked = json!({"session_id": params["session_id"]});
@@ -201,6 +221,8 @@ impl Bridge {
         loop {
             let receipt = read_receipt(&answer, &self.remote)?;
             if !receipt.status.is_in_progress() {
+                let output = receipt.output.as_object().cloned();
+                self.outputs.remember(command, output.unwrap_or_default());
                 return receipt.outcome(&self.remote);
             }
             receipt
@@ -301,15 +323,20 @@ impl Driver for Bridge {
         command: &Checked,
         execution: &Execution,
     ) -> Result<Output, DriverError> {
-        let _acting = self.acting.read().await;
-        let (method, params) = tokio::select! {
+        self.outputs.forget(command.resource());
+        let ready = async {
+            self.finish_release().await;
+            (self.acting.read().await, self.request(command).await)
+        };
+        let (_acting, request) = tokio::select! {
             biased;
             () = execution.cancelled() => return Err(DriverError::Cancelled),
-            request = self.request(command) => request?,
+            ready = ready => ready,
         };
+        let request = request?;
         // The stop that follows latches the other endpoint, which then refuses what is on its way.
         self.astray.fetch_add(1, Ordering::Relaxed);
-        let following = self.follow(method, params, execution);
+        let following = self.follow(command, request, execution);
         tokio::pin!(following);
         let outcome = tokio::select! {
             outcome = &mut following => outcome,
@@ -326,40 +353,16 @@ impl Driver for Bridge {
         outcome
     }
 
-    /// It needs no session, and holds whatever the device has become.
     async fn stop(&self) -> Result<(), DriverError> {
-        let deadline_ms = self.description.safety.estop.latency_ms;
-        let params =
-            json!({"device_id": self.device_id, "reason": STOP_REASON, "deadline_ms": deadline_ms});
-        read_receipt(&self.remote.act(remote::STOP, params).await?, &self.remote)?
-            .outcome(&self.remote)
-            .map(drop)
+        self.engage_latch().await
     }
 
     async fn release(&self) -> Result<(), DriverError> {
-        let latch = &self.status().await?["estop"];
-        if latch["engaged"] != true || latch["reason"] != STOP_REASON {
-            return Ok(());
-        }
-        let _idle = self.acting.write().await;
-        // What is still on its way must find its session closed, or it would act after all.
-        if self.astray.load(Ordering::Relaxed) > 0 {
-            let mut session = self.session.lock().await;
-            if let Some(former) = session.as_ref().filter(|it| !it.renewing.is_finished()) {
-                self.remote
-                    .ask("mhs.session.close", json!({"session_id": former.id}))
-                    .await?;
-            }
-            *session = None;
-            self.astray.store(0, Ordering::Relaxed);
-        }
-        let params = self.in_session(json!({})).await?;
-        read_receipt(
-            &self.remote.ask("mhs.safety.reset", params).await?,
-            &self.remote,
-        )?
-        .outcome(&self.remote)
-        .map(drop)
+        self.release_latch().await
+    }
+
+    async fn outputs_so_far(&self, command: &Checked) -> Object {
+        self.outputs.recall(command).unwrap_or_default()
     }
 
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {

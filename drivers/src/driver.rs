@@ -35,6 +35,12 @@ pub trait Driver: Send + Sync + 'static {
         execution: &Execution,
     ) -> Result<Output, DriverError>;
 
+    /// What can be read of a command's outputs after it was cancelled or failed, such as how much
+    /// of a dose went in. The bench asks once it has made the device safe.
+    async fn outputs_so_far(&self, _command: &Checked) -> Object {
+        Object::new()
+    }
+
     /// The native stop: halts the instrument and leaves it in its declared safe state.
     /// It goes ahead of everything else that wants the instrument, and may be repeated.
     async fn stop(&self) -> Result<(), DriverError>;

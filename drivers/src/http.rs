@@ -1,5 +1,8 @@
 //! Instruments with an HTTP interface.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;

@@ -9,9 +9,11 @@ mod credentials;
 mod driver;
 pub mod faults;
 mod http;
+mod latest;
 mod modbus;
 mod mqtt;
 mod opc_ua;
+mod place;
 mod port;
 mod profile;
 pub mod replay;
@@ -27,12 +29,15 @@ mod text;
 mod turns;
 pub mod virtual_lab;
 mod web;
+#[cfg(test)]
+mod web_fake;
 mod wire;
 
 pub use adapter::Permissions;
 pub use address::{Address, InvalidAddress};
 pub use credentials::Credentials;
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};
+pub use place::Place;
 pub use port::{SerialPortEntry, serial_ports};
 pub use profile::{Profile, STARTERS};
 pub use site::{Direction, Site, Tap, Vouching};

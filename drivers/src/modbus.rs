@@ -1,8 +1,11 @@
 //! Modbus, over TCP and as RTU.
 
 mod bus;
+mod echo;
 mod marker;
 mod point;
+#[cfg(test)]
+mod tests;
 mod unit;
 
 use serde::Deserialize;
@@ -99,6 +102,12 @@ impl Protocol for Settings {
 
     fn identity(&self) -> Option<&Identity> {
         self.identity.as_ref()
+    }
+
+    /// The answer to a write is a copy of it, which a gateway may have taken from its own echo.
+    /// So a stop is followed by a read.
+    fn can_read_targets(&self) -> bool {
+        true
     }
 
     /// It may wait for the bus, and go out once before it can be acknowledged.

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use self::session::{Inbox, Session};
 use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{MAX_WAIT_MS, Recognition, Transport, Verdict};
+use crate::wire::{MAX_WAIT_MS, Pattern, Recognition, Transport, Verdict};
 use crate::wire::{millis, plain, quote, require, require_ms};
 use crate::{Site, web};
 
@@ -37,6 +37,24 @@ fn check_topic(topic: &str) -> Result<(), String> {
     let message = "write one topic, with no wildcard and no space around it";
     let fits = (1..=512).contains(&topic.len()) && topic.trim() == topic;
     (is_plain && fits).then_some(()).ok_or(message.into())
+}
+
+/// A broker hands a message to every subscriber, the sender included.
+fn own_topic(topic: &str) -> String {
+    format!(
+        "the profile also reads {}, so the broker would return this command as the instrument's \
+         word; read a topic on which only the instrument publishes",
+        quote(topic)
+    )
+}
+
+impl Settings {
+    /// Those that it subscribes to.
+    fn topics(&self, queries: &[&str]) -> BTreeSet<String> {
+        let identity = self.identity.as_ref().map(|it| it.query.as_str());
+        let topics = queries.iter().copied().chain(identity);
+        (topics.chain(self.acks.as_deref()).map(str::to_owned)).collect()
+    }
 }
 
 impl Protocol for Settings {
@@ -81,6 +99,23 @@ impl Protocol for Settings {
         check_topic(&order.to)
     }
 
+    fn check_loop(&self, message: &Message, queries: &[&str]) -> Result<(), String> {
+        match message.to.fill(|_| Err(())) {
+            Ok(topic) if self.topics(queries).contains(&topic) => Err(own_topic(&topic)),
+            // A topic with a placeholder is checked when it is published to.
+            _ => Ok(()),
+        }
+    }
+
+    fn own_message(&self) -> Option<(&'static str, &Message)> {
+        Some(("refresh", self.refresh.as_ref()?))
+    }
+
+    /// Only the instrument publishes on the topic of `acks`.
+    fn is_answered(&self, _: &str, ack: Option<&Pattern>) -> bool {
+        ack.is_some()
+    }
+
     fn identity(&self) -> Option<&Identity> {
         self.identity.as_ref()
     }
@@ -90,19 +125,12 @@ impl Protocol for Settings {
     }
 
     fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
-        let identity = self.identity.as_ref().map(|it| it.query.as_str());
-        let topics = needs
-            .queries
-            .iter()
-            .copied()
-            .chain(identity)
-            .chain(self.acks.as_deref());
         let subscriber = Subscriber {
             url: site.url(&["mqtt", "mqtts"])?,
             client_id: client_id(site),
             site: site.clone(),
             settings: self.clone(),
-            topics: topics.map(str::to_owned).collect(),
+            topics: self.topics(&needs.queries),
             session: None,
             openings: 0,
             commanded_at: Instant::now(),
@@ -169,6 +197,10 @@ impl Subscriber {
     }
 
     fn publish(&self, order: &Order) -> Result<(), Fault> {
+        if self.topics.contains(&order.to) {
+            let why = own_topic(&order.to);
+            return Err(Fault::Unsent(format!("was sent nothing: {why}")));
+        }
         let payload = order.value.as_ref().map(plain).unwrap_or_default();
         self.session()?.publish(&order.to, &payload)
     }

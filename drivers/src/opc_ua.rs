@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::Site;
 use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
+use crate::wire::{MAX_REPLY_BYTES, MAX_WAIT_MS, Pattern, Transport, Verdict};
 use crate::wire::{Volley, millis, plain, quote, require_ms};
 
 /// Short, because a server has few sessions, and one that is given up is not closed.
@@ -93,6 +93,11 @@ impl Protocol for Settings {
 
     fn identity(&self) -> Option<&Identity> {
         self.identity.as_ref()
+    }
+
+    /// The server gives a status for each write and call, and says so if it is in doubt.
+    fn is_answered(&self, _: &str, _: Option<&Pattern>) -> bool {
+        true
     }
 
     fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {

@@ -4,7 +4,9 @@ mod check;
 mod describe;
 mod driver;
 mod file;
+mod outputs;
 mod run;
+mod stop;
 #[cfg(test)]
 mod tests;
 
@@ -21,7 +23,7 @@ pub(crate) use self::file::Kind;
 use crate::adapter::signature;
 use crate::cable::Cable;
 use crate::wire::{Line, Needs};
-use crate::{Address, Driver, Permissions, Site};
+use crate::{Address, Driver, Permissions, Place, Site};
 
 const BUNDLED_TEXTS: [&str; 6] = [
     include_str!("../profiles/julabo.toml"),
@@ -177,6 +179,21 @@ impl Profile {
         }
     }
 
+    /// Where its instrument is. An adapter with no address knows the way itself.
+    pub fn place(&self, address: Option<&Address>) -> Option<Place> {
+        let Some(address) = address else {
+            let file = self.origin.file().ok()?;
+            let file = file.canonicalize().unwrap_or(file.into());
+            return Some(Place::new(file.display(), []));
+        };
+        let parts = match (&self.file.text, &self.file.modbus) {
+            (Some(_), _) => Vec::new(),
+            (_, Some(modbus)) => vec![format!("unit {}", modbus.unit)],
+            _ => self.file.targets(),
+        };
+        Some(Place::new(address, parts))
+    }
+
     /// The mode in which it drives the real instrument.
     pub fn physical_mode(&self) -> Mode {
         self.file.physical_mode()
@@ -205,6 +222,7 @@ impl Profile {
         let needs = Needs {
             serial: self.file.serial,
             queries: self.file.queries(),
+            has_safe_values: self.file.safe_readings().next().is_some(),
             origin: &self.origin,
         };
         let transport = protocol.transport(&site, &needs);

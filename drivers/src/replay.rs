@@ -161,6 +161,7 @@ fn as_replay(mut device: Description, source: &DeviceId, end: Head) -> Descripti
     device.mode = Mode::Replay;
     device.models = vec![source.clone()];
     device.watchdog_ms = None;
+    device.fabric.safe_values.clear();
     device
         .capabilities
         .retain(|binding| !binding.capability_id.matches(TEST_HOOKS));

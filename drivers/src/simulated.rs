@@ -16,7 +16,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-pub use self::psu::Psu;
+pub use self::psu::{Psu, Switcher, Switching};
 pub use self::pump::Pump;
 use crate::faults::{Fault, Injection};
 
@@ -39,21 +39,27 @@ impl Actuation {
     }
 }
 
-/// An instrument's newest actuations, until someone takes them.
-#[derive(Clone, Default)]
-pub struct Logbook(Arc<Mutex<VecDeque<Actuation>>>);
+/// An instrument's newest actuations or switchings, until someone takes them.
+#[derive(Clone)]
+pub struct Logbook<T = Actuation>(Arc<Mutex<VecDeque<T>>>);
 
-impl Logbook {
-    pub fn take(&self) -> impl Iterator<Item = Actuation> + use<> {
+impl<T> Default for Logbook<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<T> Logbook<T> {
+    pub fn take(&self) -> impl Iterator<Item = T> + use<T> {
         std::mem::take(&mut *self.0.lock()).into_iter()
     }
 
-    fn enter(&self, actuation: Actuation) {
+    fn enter(&self, entry: T) {
         let mut entries = self.0.lock();
         if entries.len() == MAX_LOGGED {
             entries.pop_front();
         }
-        entries.push_back(actuation);
+        entries.push_back(entry);
     }
 }
 

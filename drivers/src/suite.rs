@@ -23,6 +23,8 @@ struct Subject {
     nth: fn(u32) -> Value,
     /// False for a command that only measures.
     has_effect: bool,
+    /// Whether the instrument says how much it did.
+    reports_its_work: bool,
     /// The input of one that takes longer than any test.
     endless: Option<Value>,
     /// The instrument, where that is apart from the driver.
@@ -36,6 +38,7 @@ impl Subject {
             capability,
             nth,
             has_effect: true,
+            reports_its_work: false,
             endless: None,
             _instrument: None,
         }
@@ -126,6 +129,12 @@ async fn each_fault_hits_once_and_is_never_taken_for_success(subject: Subject) {
         let (outcome, changed) = subject.act(n).await;
         assert_eq!(changed, fault.acts() && subject.has_effect, "{fault:?}");
         match fault {
+            Fault::Stuck if subject.reports_its_work => {
+                assert!(
+                    matches!(outcome, Err(DriverError::Failed(..))),
+                    "{outcome:?}"
+                );
+            }
             // Only a readback, which is the bench's, can tell.
             Fault::Stuck => assert!(outcome.is_ok(), "{outcome:?}"),
             _ => assert!(matches!(outcome, Err(DriverError::Unknown(_))), "{fault:?}"),
@@ -163,6 +172,7 @@ async fn pump() -> Subject {
     let dose = |_| json!({"volume": 1e-9, "flow_rate": 1000, "direction": "forward"});
     Subject {
         endless: Some(json!({"volume": 1000, "flow_rate": 1, "direction": "reverse"})),
+        reports_its_work: true,
         _instrument: Some(Box::new((pump, folder))),
         ..Subject::new(driver, "cap.actuation.pump.v1", dose)
     }

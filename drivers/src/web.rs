@@ -3,7 +3,9 @@
 use std::error::Error;
 use std::time::Duration;
 
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue};
+use reqwest::header::{
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue,
+};
 use reqwest::{Certificate, Client, Method, StatusCode, Url, redirect, retry};
 use serde_json::Value;
 
@@ -95,7 +97,15 @@ impl Web {
             request.path
         );
         let mut shown = format!("{} {}", request.method, request.path);
+        let is_get = request.method == Method::GET;
         let mut building = self.client.request(request.method, url);
+        if is_get {
+            // A proxy's stored copy says nothing of the instrument now.
+            building = building.header(CACHE_CONTROL, "no-cache");
+        } else if request.body.is_none_or(|body| body == "") {
+            // The client would leave it out, and lighttpd refuses such a POST with 411.
+            building = building.header(CONTENT_LENGTH, 0);
+        }
         if let Some(body) = request.body {
             let media_type = if body.is_string() {
                 "text/plain"

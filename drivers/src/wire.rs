@@ -50,12 +50,32 @@ pub trait Protocol: Send + Sync {
         Ok(())
     }
 
+    /// Why the driver would read its own command back, in a profile with these queries.
+    fn check_loop(&self, _message: &Message, _queries: &[&str]) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// A command in the protocol's own table, and its key.
+    fn own_message(&self) -> Option<(&'static str, &Message)> {
+        None
+    }
+
     /// One that the line is to ask for on each new connection.
     fn identity(&self) -> Option<&Identity>;
 
     /// False if a command that went through has only reached something on its way.
     fn hears_the_instrument(&self) -> bool {
         true
+    }
+
+    /// Whether this command is taken only on an answer that the instrument itself must give.
+    fn is_answered(&self, command: &str, ack: Option<&Pattern>) -> bool {
+        ack.is_some_and(|ack| ack.is_more_than_an_echo_of(command))
+    }
+
+    /// Whether a command's `to` is also a query.
+    fn can_read_targets(&self) -> bool {
+        false
     }
 
     /// How long a stop of so many commands and queries waits by design, at the worst.
@@ -71,6 +91,7 @@ pub trait Protocol: Send + Sync {
 pub struct Needs<'a> {
     pub serial: SerialSettings,
     pub queries: Vec<&'a str>,
+    pub has_safe_values: bool,
     pub origin: &'a crate::profile::Origin,
 }
 

@@ -2,8 +2,8 @@
 
     labfabric run --token-file lab/agent.token examples/experiment/experiment.py
 
-It waits twice, to switch the laser on and off, until an operator runs
-`labfabric approvals approve ID`.
+It waits to switch the laser on until an operator runs `labfabric approvals approve ID`.
+If it fails or is killed, the benches switch off whatever it had on.
 """
 
 import labfabric
@@ -22,27 +22,21 @@ def main() -> None:
         stage.call("home")
         print(f"The stage is at {stage.read()['position']} mm.")
 
-        try:
-            psu.write({"voltage": 1.5, "enabled": True})
-            print(f"The supply gives {psu.read()['voltage']} V.")
+        psu.write({"voltage": 1.5, "enabled": True})
+        print(f"The supply gives {psu.read()['voltage']} V.")
 
-            dose = pump.call("pump", {"volume": 100, "flow_rate": 200, "direction": "forward"})
-            print(f"The pump gave {dose.output['dispensed_volume']} uL.")
+        dose = pump.call("pump", {"volume": 100, "flow_rate": 200, "direction": "forward"})
+        print(f"The pump gave {dose.output['dispensed_volume']} uL.")
 
-            light = laser.call("set_power", {"power": 5}, ask=True)
-            print(f"The laser is on, approved by {light.raw['approvals'][0]['principal']}.")
+        light = laser.call("set_power", {"power": 5}, ask=True)
+        print(f"The laser is on, approved by {light.raw['approvals'][0]['principal']}.")
 
-            measured = thermo.call("temperature")
-            print(f"The sample is at {measured.output['temperature']} Cel.")
+        measured = thermo.call("temperature")
+        print(f"The sample is at {measured.output['temperature']} Cel.")
 
-            laser.call("set_power", {"power": 0}, ask=True)
-        finally:
-            try:
-                psu.write({"enabled": False})
-            finally:
-                # Every change of the laser's power needs an approval. A stop needs none.
-                if laser.read()["power"] != 0:
-                    lab.estop("the experiment ended with the laser on", device=laser.id)
+        # A script that ends well leaves its outputs as they are. Switching off needs no approval.
+        laser.safe()
+        psu.write({"enabled": False})
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fabric_schemas::manifest::{Calibration, LinkLoss, Mode};
+use fabric_schemas::manifest::{Calibration, LinkLoss, Mode, WhenAbandoned};
 use fabric_schemas::{DeviceId, Name};
 use serde::Deserialize;
 
@@ -20,6 +20,7 @@ pub struct DeviceConfig {
     /// Unless the file says otherwise, false for whatever can reach physical equipment.
     pub armed: bool,
     pub link_loss: Option<LinkLoss>,
+    pub when_abandoned: Option<WhenAbandoned>,
     pub watchdog_ms: Option<u64>,
     pub shares: Vec<Name>,
     pub affects: Vec<Name>,
@@ -86,6 +87,7 @@ pub(crate) struct WrittenDevice {
     mode: Option<Mode>,
     armed: Option<bool>,
     link_loss: Option<LinkLoss>,
+    when_abandoned: Option<WhenAbandoned>,
     watchdog_ms: Option<u64>,
     #[serde(default)]
     shares: Vec<Name>,
@@ -202,6 +204,7 @@ impl WrittenDevice {
             driver,
             armed: self.armed.unwrap_or(!mode.is_physical()),
             link_loss: self.link_loss,
+            when_abandoned: self.when_abandoned,
             watchdog_ms: self.watchdog_ms,
             shares: self.shares,
             affects: self.affects,

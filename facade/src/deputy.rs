@@ -45,6 +45,7 @@ impl Deputy {
             token: String::new(),
             vouched: self.dispatcher.endpoint.authority(),
             at: Instant::now(),
+            first_seen: Instant::now(),
             overflow: false,
             traceparent: None,
         };
@@ -61,6 +62,9 @@ impl Deputy {
         };
         let answer = outcome.await;
         observed.end(answer.as_ref().err());
-        read_answer(&answer.inspect_err(|error| governor.record(&attempt, error))?)
+        if let Err(error) = &answer {
+            governor.record(&attempt, error).await;
+        }
+        read_answer(&answer?)
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_schemas::access::{Caller, Principal};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::{Bundle, ExportQuery};
 use fabric_schemas::extension::Pins;
 use fabric_schemas::manifest::Manifest;
@@ -17,7 +17,7 @@ use fabric_schemas::quota::Notice;
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
-    Code, DeviceId, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,
+    Code, DeviceId, Digest, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,
 };
 use futures::stream::BoxStream;
 use serde::Serialize;
@@ -76,6 +76,7 @@ pub trait Endpoint: Send + Sync + 'static {
         &self,
         bench: &Name,
         call: BenchCall,
+        origin: Origin,
         deadline: Instant,
     ) -> Result<RawJson, MhsError>;
 
@@ -110,6 +111,9 @@ pub trait Endpoint: Send + Sync + 'static {
 
     /// Takes something for the record. It does not wait.
     fn note(&self, by: &Principal, notice: Notice);
+
+    /// Waits, briefly, until what was noted would survive a crash.
+    async fn notes_stored(&self) {}
 
     /// Serves a method that belongs to this kind of endpoint. None: it has no such method.
     async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>>;
@@ -157,9 +161,10 @@ pub(crate) async fn ask_for<T: DeserializeOwned>(
     endpoint: &dyn Endpoint,
     bench: &Name,
     call: BenchCall,
+    origin: Origin,
     deadline: Instant,
 ) -> Result<T, MhsError> {
-    read_answer(&endpoint.ask(bench, call, deadline).await?)
+    read_answer(&endpoint.ask(bench, call, origin, deadline).await?)
 }
 
 pub fn read_answer<T: DeserializeOwned>(answer: &RawJson) -> Result<T, MhsError> {
@@ -172,6 +177,11 @@ pub fn read_answer<T: DeserializeOwned>(answer: &RawJson) -> Result<T, MhsError>
 /// The bench to ask about `device`.
 pub(crate) fn owner(device: &DeviceId) -> Result<Name, MhsError> {
     device.bench().ok_or_else(|| unknown_device(device))
+}
+
+pub fn unknown_artifact(digest: Digest) -> MhsError {
+    let message = format!("no receipt of the device that you may read names an artifact {digest}");
+    MhsError::new(Code::EvidenceUnknown, message).reason("artifact_unknown")
 }
 
 pub fn unknown_device(id: &DeviceId) -> MhsError {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::access::Caller;
-use fabric_schemas::bench::{BenchCall, EventBatch};
+use fabric_schemas::bench::{BenchCall, EventBatch, Origin};
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::{Code, MhsError, Name, SubscriptionId};
 use tokio::task::JoinSet;
@@ -99,6 +99,10 @@ impl Feed {
                 () = sleep_until(self.refresh_at) => {}
                 Some(polled) = self.polls.join_next() => {
                     let (source, answer) = polled.ok()?;
+                    // The bench knows of a revocation that this member has missed.
+                    if answer.as_ref().is_err_and(|it| it.code == Code::Unauthenticated) {
+                        return None;
+                    }
                     // Nothing is delivered for a subscription that has ended meanwhile (EVT-004).
                     self.refresh().await?;
                     self.receive(source, answer);
@@ -200,12 +204,13 @@ impl Feed {
             attachment: numbering.attachment,
         };
         let endpoint = self.endpoint.clone();
+        let origin = Origin::of(&self.caller, Instant::now());
         self.polls.spawn(async move {
             if source.failed {
                 sleep(RETRY).await;
             }
             let deadline = Instant::now() + if source.failed { RETRY } else { POLL_WAIT };
-            let answer = ask_for(&*endpoint, &source.bench, take, deadline).await;
+            let answer = ask_for(&*endpoint, &source.bench, take, origin, deadline).await;
             (source, answer)
         });
     }

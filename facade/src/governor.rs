@@ -1,5 +1,6 @@
 //! Runaway controls at the door: each principal's rate, its repeated refusals, and its turn.
 
+mod aside;
 mod conduct;
 mod pace;
 mod turns;
@@ -20,6 +21,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
+pub use self::aside::Aside;
 use self::conduct::Conduct;
 use self::pace::{LONGEST_SLOT, Pace};
 use self::turns::{LaneId, Turns};
@@ -32,6 +34,13 @@ const LONGEST_TURN: Duration = Duration::from_millis(250);
 const MAX_WATCHED: usize = 4096;
 /// What differs between two sendings of what is the same request.
 const INCIDENTAL_PARAMS: [&str; 4] = ["command_id", "deadline_ms", "trace_id", "session_id"];
+/// They concern one device even where they leave it unnamed.
+const ONE_DEVICE_METHODS: [&str; 4] = [
+    "mhs.command",
+    "mhs.resource.write",
+    "mhs.resource.read",
+    "mhs.operations.get",
+];
 
 pub struct Governor {
     endpoint: Arc<dyn Endpoint>,
@@ -75,6 +84,11 @@ impl<'a> Attempt<'a> {
             command_id,
             session_id: text("session_id").and_then(|id| id.parse().ok()),
         }
+    }
+
+    /// Whether its work may grow with the facility, as that of a call to one device does not.
+    pub fn is_broad(&self) -> bool {
+        self.device_id.is_none() && !ONE_DEVICE_METHODS.contains(&self.method)
     }
 }
 
@@ -156,7 +170,7 @@ impl Governor {
     }
 
     /// Has a refusal recorded. A `rejected` receipt is in its bench's chain already.
-    pub fn record(&self, attempt: &Attempt, error: &MhsError) {
+    pub async fn record(&self, attempt: &Attempt<'_>, error: &MhsError) {
         if is_refusal(error) {
             let is_clean = |id: &str| redact(id) == id;
             let notice = Notice::Refusal {
@@ -168,6 +182,7 @@ impl Governor {
                 error: error.clone().redacted(),
             };
             self.endpoint.note(&attempt.caller.principal, notice);
+            self.endpoint.notes_stored().await;
         }
     }
 

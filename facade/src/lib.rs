@@ -19,7 +19,9 @@ pub mod stdio;
 mod tests;
 
 pub use deputy::Deputy;
-pub use endpoint::{Directory, Endpoint, Errand, Role, invalid_param, read_answer, unknown_device};
+pub use endpoint::{
+    Directory, Endpoint, Errand, Role, invalid_param, read_answer, unknown_artifact, unknown_device,
+};
 pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
 pub use methods::names as method_names;
 pub use methods::{actor, admit_command, admit_read};

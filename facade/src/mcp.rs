@@ -11,27 +11,36 @@ mod inquiries;
 mod leases;
 mod names;
 mod operations;
+mod outputs;
 mod plans;
+mod repeats;
+mod replays;
 mod reply;
 mod resources;
 mod search;
 mod sessions;
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use async_trait::async_trait;
-use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Object, RawJson, json};
+use fabric_schemas::{
+    Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Object, RawJson, json,
+};
 use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::host::Channel;
 use self::leases::Leases;
+use self::repeats::Answers;
 use self::sessions::Sessions;
 use crate::client::{Client, parse};
 use crate::invalid_param;
@@ -44,7 +53,7 @@ const DEFAULT_MAX_TOOLS: usize = 100;
 const MAX_PATTERNS: usize = 64;
 /// Requests of one token under way, beside stops and cancels.
 const MAX_OPEN_REQUESTS: usize = 64;
-/// Instruments' own stops under way, beside those.
+/// Calls that make a device safe, beside those.
 const MAX_OPEN_STOPS: usize = 64;
 /// The `deadline_ms` of a call that only asks.
 const ASK_MS: u64 = 10_000;
@@ -113,19 +122,36 @@ impl Upstream for Client {
     }
 }
 
+/// What the server can know of whether its host is still there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Presence {
+    /// On stdio it is there until the input ends, so its outputs hold until then.
+    Connected,
+    /// Over HTTP nothing says that it has gone, so its outputs hold for a stated time.
+    Visiting,
+}
+
 /// What is kept between one token's requests.
 pub(crate) struct Memory {
+    presence: Presence,
+    /// All of the host's sessions carry it, which makes them one owner to a bench.
+    client: String,
     sessions: Sessions,
     leases: Leases,
+    answers: Answers,
     requests: Semaphore,
     stops: Semaphore,
 }
 
-impl Default for Memory {
-    fn default() -> Self {
+impl Memory {
+    /// `identity` tells the host from others. It may be secret: only a digest of it is sent.
+    pub fn new(presence: Presence, identity: &str) -> Self {
         Self {
+            presence,
+            client: format!("mcp:{}", command::chosen_id(&format!("host {identity}"))),
             sessions: Sessions::default(),
             leases: Leases::default(),
+            answers: Answers::default(),
             requests: Semaphore::new(MAX_OPEN_REQUESTS),
             stops: Semaphore::new(MAX_OPEN_STOPS),
         }
@@ -138,8 +164,7 @@ pub(crate) struct Projection {
     pub endpoint_id: EndpointId,
     pub memory: Arc<Memory>,
     pub options: Options,
-    /// Set by a transport that tells for itself whether its one request was cancelled.
-    pub cancelled: Option<CancellationToken>,
+    pub channel: Channel,
 }
 
 impl Projection {
@@ -152,8 +177,29 @@ impl Projection {
     }
 }
 
-/// Serves one host until `input` ends or `interrupted` returns. It then closes its sessions,
-/// which ends their leases and takes their work to its safe state.
+/// The host's input. `rmcp` goes on answering for a while after its end, and nobody may be listening.
+struct Input<R> {
+    reader: R,
+    ended: CancellationToken,
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for Input<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<std::io::Result<()>> {
+        let room = buffer.remaining();
+        let read = ready!(Pin::new(&mut self.reader).poll_read(context, buffer));
+        if room > 0 && buffer.remaining() == room {
+            self.ended.cancel();
+        }
+        Poll::Ready(read)
+    }
+}
+
+/// Serves one host until `input` ends or `interrupted` returns. It then abandons its sessions,
+/// which ends their leases and takes their work and their outputs to the safe state.
 pub async fn serve(
     client: Client,
     options: Options,
@@ -165,7 +211,9 @@ pub async fn serve(
     struct Hello {
         endpoint_id: EndpointId,
     }
-    let memory = Arc::<Memory>::default();
+    let identity = CommandId::generate().to_string();
+    let memory = Arc::new(Memory::new(Presence::Connected, &identity));
+    let channel = Channel::default();
     let served = async {
         let Hello { endpoint_id } = client.call_as("mhs.hello", json!({})).await?;
         let projection = Projection {
@@ -173,7 +221,11 @@ pub async fn serve(
             endpoint_id,
             memory: memory.clone(),
             options,
-            cancelled: None,
+            channel: channel.clone(),
+        };
+        let input = Input {
+            reader: input,
+            ended: channel.closed.clone(),
         };
         let transport = AsyncRwTransport::new_server(input, output);
         let cause =
@@ -192,6 +244,7 @@ pub async fn serve(
         outcome = served => outcome,
         () = interrupted => Ok(()),
     };
+    channel.closed.cancel();
     client.close_sessions(memory.sessions.end()).await;
     outcome
 }

@@ -17,6 +17,7 @@ pub mod schemas;
 mod sessions;
 pub mod stop;
 mod subscriptions;
+mod unanswered;
 
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ use fabric_schemas::{Code, MhsError, RawJson, json};
 use futures::future::BoxFuture;
 use tokio::time::timeout_at;
 
-pub use self::call::{Call, InSession, actor, live_session, readable_device};
+pub use self::call::{Call, InSession, actor, live_session};
 pub use self::grants::{admit_command, admit_read};
 pub use self::subscriptions::{benches_of, watch};
 
@@ -138,6 +139,7 @@ methods! {
     "x-fabric.grants.explain"     Anyone   Query  Unused   delegated::call;
     "x-fabric.approvals.list"     Anyone   Query  Unused   delegated::call;
     "x-fabric.approvals.decide"   Operator Effect Unused   delegated::call;
+    "x-fabric.sessions.note"      Session  Effect Unused   unanswered::note;
     "x-fabric.sessions.find"      Anyone   Upkeep Unused   delegated::call;
     "x-fabric.leases.acquire"     Session  Effect Unused   delegated::in_session;
     "x-fabric.leases.renew"       Session  Upkeep Unused   delegated::in_session;
@@ -146,6 +148,7 @@ methods! {
     "x-fabric.leases.break"       Operator Effect Unused   delegated::call;
     "x-fabric.topology.get"       Operator Query  Unused   delegated::call;
     "x-fabric.topology.set"       Operator Effect Unused   delegated::call;
+    "x-fabric.devices.safe"       Session  Urgent Required commands::safe;
     "x-fabric.devices.arm"        Operator Effect Unused   delegated::call;
     "x-fabric.devices.lockout"    Operator Effect Unused   delegated::call;
     "x-fabric.limits.list"        Anyone   Query  Unused   delegated::call;
@@ -173,7 +176,7 @@ pub fn kind(name: &str) -> Kind {
 pub fn is_exempt(name: &str, call: &Call<'_>) -> bool {
     find(name).is_some_and(|method| match method.who {
         Who::Operator(_) => call.caller.principal.is_operator(),
-        _ => method.kind == Kind::Upkeep || name == "mhs.command" && commands::makes_safe(call),
+        _ => method.kind == Kind::Upkeep || commands::makes_safe(name, call),
     })
 }
 

@@ -2,24 +2,25 @@
 
 pub mod decode;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::access::Caller;
 use fabric_schemas::manifest::{Manifest, Mode};
 use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, RawJson, Timestamp, json};
-use futures::future::join_all;
+use futures::future::{Either, join_all};
 use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::Semaphore;
-use tokio::task::JoinError;
+use tokio::task::{JoinError, yield_now};
 use tokio::time::Instant;
 
 pub use self::decode::STOP_METHOD;
 use self::decode::{Message, Request};
 use crate::Endpoint;
 use crate::drain::Drain;
-use crate::governor::{Attempt, Governor};
+use crate::governor::{Aside, Attempt, Governor};
 use crate::limits::MAX_REQUEST_BYTES;
 use crate::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
 use crate::methods::{self, Call, Kind, Outcome, stop};
@@ -28,6 +29,11 @@ use crate::shares::Shares;
 
 /// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
 pub const IDENTITY_LASTS: Duration = Duration::from_millis(100);
+
+/// The HTTP header in which a relay says for how many milliseconds it has had a message.
+pub const WAITED_HEADER: &str = "labfabric-waited-ms";
+/// Reading a longer message counts as a long computation.
+const SHORT_MESSAGE_BYTES: usize = 32 * 1024;
 
 pub struct Dispatcher {
     pub endpoint: Arc<dyn Endpoint>,
@@ -38,10 +44,14 @@ pub struct Dispatcher {
     open_calls: Shares,
     /// Apart from the others, so that a principal's flood leaves room for its own heartbeats.
     exempt_calls: Shares,
+    broad_calls: Aside,
+    /// Apart from the calls, because a long message may hold a stop.
+    long_messages: Aside,
     transports: &'static [&'static str],
 }
 
 /// Who sent a message, and when.
+#[derive(Clone)]
 pub struct Arrival {
     pub caller: Caller,
     pub token: String,
@@ -49,6 +59,9 @@ pub struct Arrival {
     pub vouched: Result<(), MhsError>,
     /// Deadlines count from here.
     pub at: Instant,
+    /// A stop since then has overtaken it. It is before `at` for a call that a relay or a tool
+    /// makes for an earlier message.
+    pub first_seen: Instant,
     /// The transport is past its limit, so only stops, exempt calls and operators are served.
     pub overflow: bool,
     pub traceparent: Option<String>,
@@ -139,6 +152,8 @@ impl Dispatcher {
             evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
             open_calls: Shares::new(CALL_SHARING),
             exempt_calls: Shares::new(CALL_SHARING),
+            broad_calls: Aside::default(),
+            long_messages: Aside::default(),
             transports,
         }
     }
@@ -162,7 +177,11 @@ impl Dispatcher {
     /// session's close must not be dropped between two of its steps.
     pub async fn answer(&self, arrival: &Arrival, bytes: &[u8]) -> Option<Reply> {
         let _in_flight = self.drain.track(arrival.at);
-        match decode::decode(bytes) {
+        let message = match bytes.len() > SHORT_MESSAGE_BYTES {
+            true => self.long_messages.compute(|| decode::decode(bytes)).await,
+            false => decode::decode(bytes),
+        };
+        match message {
             Message::Single(request) => self.serve(arrival, request).await.map(Reply::Single),
             Message::Batch(requests) => {
                 let responses = self.batch(arrival, requests).await;
@@ -170,8 +189,8 @@ impl Dispatcher {
             }
             Message::Refused { fault, stops } => {
                 let attempt = Attempt::of(&arrival.caller, "", &Object::new());
-                self.governor.record(&attempt, &fault);
-                let error = self.rescue(arrival, fault, stops).await;
+                let error = self.rescue(arrival, fault.clone(), stops).await;
+                self.governor.record(&attempt, &fault).await;
                 Some(Reply::Single(Response::new(Value::Null, Err(error))))
             }
         }
@@ -196,17 +215,24 @@ impl Dispatcher {
             .into_iter()
             .map(|(place, stop)| async move { (place, self.serve(arrival, stop).await) });
         let mut responses = join_all(stops).await;
-        let mut answered_bytes = 0;
+        let (mut answered_bytes, stopped_at) = (0, Instant::now());
+        let (has_stopped, mut arrival) = (!responses.is_empty(), Cow::Borrowed(arrival));
         for (place, mut request) in rest {
+            // A reset that stands after the batch's own stops is meant to follow them.
+            if has_stopped && place > last_stop && request.method == "mhs.safety.reset" {
+                arrival.to_mut().first_seen = stopped_at;
+            }
             if answered_bytes >= MAX_BATCH_ANSWER_BYTES {
                 let message = "not run: the batch's earlier answers already fill its reply";
                 let refusal = MhsError::new(Code::PayloadTooLarge, message);
                 request.fault = Some(refusal.remedy("Send this call by itself."));
             }
-            let response = self.serve(arrival, request).await;
+            let response = self.serve(&arrival, request).await;
             let result = response.as_ref().and_then(|sent| sent.result.as_ref());
             answered_bytes += result.map_or(0, |result| result.get().len());
             responses.push((place, response));
+            // Calls that wait for nothing would keep this thread until the batch ends.
+            yield_now().await;
         }
         responses.sort_by_key(|(place, _)| *place);
         responses
@@ -266,7 +292,7 @@ impl Dispatcher {
         };
         observed.end(outcome.as_ref().err());
         if let Err(error) = &outcome {
-            self.governor.record(&attempt, error);
+            self.governor.record(&attempt, error).await;
         }
         request.id.map(|id| Response::new(id, outcome))
     }
@@ -296,12 +322,17 @@ impl Dispatcher {
             if arrival.at.elapsed() < IDENTITY_LASTS {
                 return methods::run(method, call).await;
             }
-            let again = self
+            let mut again = self
                 .identify(&arrival.token, arrival.at, arrival.overflow)
                 .await?;
+            again.first_seen = arrival.first_seen;
             let mut renewed = Call::new(self, &again, call.params);
             renewed.span = call.span;
             methods::run(method, renewed).await
+        };
+        let work = match !exempt && attempt.is_broad() {
+            true => Either::Left(self.broad_calls.run(work)),
+            false => Either::Right(work),
         };
         let outcome = self.governor.in_turn(&arrival.caller, exempt, work).await;
         self.governor.observe(attempt, &outcome);
@@ -327,6 +358,7 @@ impl Dispatcher {
             token,
             vouched,
             at,
+            first_seen: at,
             overflow,
             traceparent: None,
         })

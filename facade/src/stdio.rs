@@ -24,8 +24,8 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How long cancelled calls have to answer.
 const LAST_ANSWERS: Duration = Duration::from_secs(10);
 
-/// Serves until `input` ends, `output` breaks or `interrupted` returns. It then closes the
-/// sessions that were opened through it, which takes their work to its safe state.
+/// Serves until `input` ends, `output` breaks or `interrupted` returns. It then abandons the
+/// sessions that were left open through it, which takes their work and outputs to the safe state.
 pub async fn serve(
     client: Client,
     input: impl AsyncRead + Unpin,

@@ -1,6 +1,7 @@
 //! The API over real sockets, in front of an endpoint that is held in memory.
 
 mod access;
+mod busy;
 mod commands;
 mod discovery;
 mod events;

@@ -77,24 +77,31 @@ pub fn drop_unsynced() -> impl Sized {
 pub struct Disk {
     path: PathBuf,
     file: Arc<File>,
+    /// It may have holes, so any write may need space. Otherwise only growing does.
+    is_sparse: bool,
 }
 
 impl Disk {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path, is_sparse: bool) -> io::Result<Self> {
         let mut options = File::options();
         let file = options.read(true).write(true).create(true).open(path)?;
         Ok(Self {
             path: path.to_owned(),
             file: Arc::new(file),
+            is_sparse,
         })
     }
 
     /// Makes a change that destroys what the file has from `offset` up to `end`.
     fn change(&self, offset: u64, end: u64, act: impl Fn() -> io::Result<()>) -> io::Result<()> {
         let mut drive = lock(&DRIVE);
-        // On a sparse or copy-on-write file, any write may need space.
-        drive.fail_if(&[DiskState::Full, DiskState::WriteError])?;
+        drive.fail_if(&[DiskState::WriteError])?;
         let len = self.file.metadata()?.len();
+        // A new length destroys all that follows it.
+        let reaches = if end == u64::MAX { offset } else { end };
+        if self.is_sparse || reaches > len {
+            drive.fail_if(&[DiskState::Full])?;
+        }
         let mut bytes = vec![0; end.min(len).saturating_sub(offset) as usize];
         self.file.read_exact_at(&mut bytes, offset)?;
         let undo = Undo {

@@ -71,7 +71,7 @@ pub fn create_database(
     create_whole(builder, path)?;
     #[cfg(debug_assertions)]
     if armed::is_listening() {
-        return builder.create_with_backend(disk::Disk::open(path)?);
+        return builder.create_with_backend(disk::Disk::open(path, true)?);
     }
     builder.create(path)
 }
@@ -94,12 +94,13 @@ fn create_whole(
     Ok(())
 }
 
-/// Opens or creates a plain file, on the disk that [`create_database`] uses.
+/// Opens or creates a plain file, on the disk that [`create_database`] uses. Its user writes every
+/// block of it in advance.
 #[cfg(feature = "database")]
 pub fn create_file(path: &std::path::Path) -> std::io::Result<Box<dyn redb::StorageBackend>> {
     #[cfg(debug_assertions)]
     if armed::is_listening() {
-        return Ok(Box::new(disk::Disk::open(path)?));
+        return Ok(Box::new(disk::Disk::open(path, false)?));
     }
     let mut options = std::fs::File::options();
     let file = options.read(true).write(true).create(true).open(path)?;

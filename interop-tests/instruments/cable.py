@@ -11,7 +11,9 @@ from facility import eventually, free_port
 class Cable:
     """Replies can be held back or garbled, one request stalled or lost, and the plug pulled."""
 
-    def __init__(self, target_port, pty=None):
+    def __init__(self, target_port, pty=None, echoes=False):
+        """With `echoes`, it returns what the bench sends, as many RS-485 adapters do."""
+        self.echoes = echoes
         self.target_port, self.pty, self.port = target_port, pty, free_port()
         self.flowing = threading.Event()
         self.sockets, self.socat = [], None
@@ -77,13 +79,15 @@ class Cable:
                 near, _ = listener.accept()
                 far = socket.create_connection(("127.0.0.1", self.target_port))
                 self.sockets += [near, far]
-                for ends in [(near, far, self._request), (far, near, self._reply)]:
+                for ends in [(near, far, self._request, self.echoes), (far, near, self._reply)]:
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
-    def _carry(self, source, sink, treat):
+    def _carry(self, source, sink, treat, echoes=False):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
+                if echoes:
+                    source.sendall(data)
                 sink.sendall(treat(data))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)

@@ -2,13 +2,16 @@
 
 import json
 import os
+import time
 
 import oven as ovens
 import pytest
-from facility import Device, eventually, succeed, verdict
+from facility import Device, eventually, labfabric, succeed, verdict
 from wiring import Wiring, starter
 
 COMPLETED = ("completed", None)
+# For how long the other endpoint keeps the bridge's session with no heartbeat.
+SESSION_S = 30
 BAKE = """
 [[resource.action]]
 capability = "x-cap.ourlab.bake.v1"
@@ -30,7 +33,11 @@ def test_it_drives_an_endpoint_on_stdio(wiring, facility, name):
     oven, other, pinned = wiring.oven, wiring.other, wiring.folder / "oven.json"
     command = [os.environ["LABFABRIC"], "stdio", "-e", other.url, "--token-file", other.token_file]
     pinned.write_text(succeed("bridge", "mhs://demo/b1/oven", "--", *command))
+    seen = wiring.folder / "environment"
+    command = ["sh", "-c", 'env > "$0"; exec "$@"', str(seen), *command]
     keys = f'bridge = {{ manifest = "{pinned}", command = {json.dumps(command)} }}'
+    login = 'credentials.secret_env = "OVEN_SECRET"'
+    facility.add_profile(f"{name}-neighbour", starter("http"), wiring.address, login)
     device = facility.add(name, keys)
 
     assert verdict(device.write(setpoint=50, heating=True)) == COMPLETED
@@ -41,6 +48,52 @@ def test_it_drives_an_endpoint_on_stdio(wiring, facility, name):
     assert Device(other, "oven").rpc("mhs.safety.status")["estop"]["engaged"]
     device.reset()
     assert (verdict(device.write(setpoint=51)), oven.setpoint) == (COMPLETED, 51)
+    variables = {line.partition("=")[0] for line in seen.read_text().splitlines()}
+    assert "PYTHONPATH" in variables
+    assert not variables & {"OVEN_SECRET", "LABFABRIC_JOIN_TOKEN"}
+
+
+def test_an_output_stays_on_for_as_long_as_the_bridge_is_there(wiring, facility, name) -> None:
+    oven, device = wiring.oven, wiring.plug_in(name)
+    eventually(device.try_to_read)
+    assert verdict(device.write(heating=True)) == COMPLETED
+    facility.rpc("mhs.session.close", session_id=device.session_id)
+    time.sleep(SESSION_S + 5)
+    assert oven.log == [("heating", True)]
+
+    wiring.cable.unplug()
+    eventually(lambda: not oven.heating, within_s=SESSION_S + 30)
+    wiring.cable.mend()
+    device = Device(facility, name)
+    eventually(device.try_to_read)
+    assert device.write(heating=True)["error"]["details"]["reason"] == "interrupted"
+    assert verdict(device.write(heating=True)) == COMPLETED
+
+
+def test_an_owner_is_told_once_of_a_cut_that_both_endpoints_made(wiring, name) -> None:
+    oven, device = wiring.oven, wiring.plug_in(name)
+    eventually(device.try_to_read)
+    assert verdict(device.write(heating=True)) == COMPLETED
+    oven.door = "open"
+    eventually(lambda: not oven.heating and device.status()["last_cut"])
+    oven.door = "shut"
+    eventually(lambda: device.status()["output"] is None)
+    assert device.write(heating=True)["error"]["details"]["reason"] == "interrupted"
+    receipt = device.write(heating=True)
+    assert verdict(receipt) == COMPLETED, receipt
+
+
+def test_a_hold_that_the_other_endpoint_would_not_keep_is_refused(wiring, facility, name) -> None:
+    wiring.plug_in(name)
+    facility.entries[name] += '\nwhen_abandoned = "hold"'
+    facility.save()
+    assert "set it there" in labfabric("validate", facility.file).stderr
+
+    wiring.other.entries["oven"] += '\nwhen_abandoned = "hold"'
+    wiring.other.reload()
+    device = wiring.plug_in(name)
+    manifest = facility.rpc("mhs.devices.get", device_id=device.id, include_state=False)
+    assert manifest["x-fabric"]["when_abandoned"] == "hold"
 
 
 @pytest.mark.parametrize("method", [b"mhs.operations.get", b"mhs.session.heartbeat"])

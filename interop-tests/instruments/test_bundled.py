@@ -50,8 +50,15 @@ def test_the_cryostat_controller(simulate):
 def test_the_heating_stage(start, facility, name):
     port = linkam(start).port
     stage = facility.add(name, f'profile = "linkam-t95"\naddress = "tcp://127.0.0.1:{port}"')
-    assert stage.read() == {"temperature": 24}
+    assert stage.read() == {"temperature": 24, "status": "stopped"}
     assert verdict(stage.call("x-cap.linkam.ramp.v1", rate=150, target=26.5)) == COMPLETED
-    eventually(lambda: stage.read() == {"temperature": 26.5})
+    eventually(lambda: stage.read() == {"temperature": 26.5, "status": "at_target"})
     assert verdict(stage.stop()) == COMPLETED
-    eventually(lambda: ask(port, b"T", b"\r")[0] == 0x01)
+    assert ask(port, b"T", b"\r")[0] == 0x01
+
+    stage.reset()
+    assert verdict(stage.call("x-cap.linkam.ramp.v1", rate=0.5, target=5)) == COMPLETED
+    eventually(lambda: stage.read()["status"] == "cooling")
+    assert stage.status()["output"]["state"] == "owned"
+    assert verdict(stage.stop()) == COMPLETED
+    assert ask(port, b"T", b"\r")[0] == 0x01

@@ -65,6 +65,43 @@ def test_a_command_that_got_no_connection_was_not_sent(facility, name, stack):
     assert verdict(device.purge(10)) == OFFLINE
 
 
+@pytest.mark.parametrize("latches", [True, False])
+def test_a_command_that_arrives_after_the_safe_state_is_undone_with_an_alarm(
+    facility, name, tmp_path, stack, latches: bool
+) -> None:
+    wiring = Wiring("http", facility, tmp_path, stack)
+    oven, device = wiring.oven, wiring.plug_in(name)
+    eventually(device.try_to_read)
+    wiring.cable.stall(b'"heating":true')
+    assert device.write(heating=True)["status"] == "unknown"
+    stopped = device.stop() if latches else device.act("x-fabric.devices.safe")
+    assert verdict(stopped) == ("completed", None)
+
+    oven.log.clear()
+    wiring.cable.mend()
+    eventually(lambda: oven.log[:2] == [("heating", True), ("heating", False)])
+    [alarm] = eventually(
+        lambda: [it for it in facility.receipts(name) if "stop_escaped" in json.dumps(it)]
+    )
+    assert "heating reads true" in alarm["input"]["reason"]
+    if latches:
+        assert device.status()["estop"]["escapes"] == 1
+
+
+def test_a_secret_that_is_read_as_a_value_never_enters_the_record(facility, name, tmp_path) -> None:
+    oven, token = ovens.Oven(), tmp_path / "token"
+    token.write_text("open-s3same")
+    oven.model += " for open-s3same"
+    model = 'name = "model"\ntype = "string"\nwire = { query = "/state", pointer = "/model" }\n'
+    table = "[[resource.property]]\n"
+    text = starter("http").replace(table, table + model + table, 1)
+    address = f"http://127.0.0.1:{ovens.serve_http(oven, 'Bearer open-s3same')}"
+    device = facility.add_profile(name, text, address, f'credentials.secret_file = "{token}"')
+    assert eventually(device.try_to_read)["model"] == f"{ovens.MODEL} for [secret]"
+    assert verdict(device.write(setpoint=30)) == ("completed", None)
+    assert "s3same" not in json.dumps(facility.receipts(name))
+
+
 def test_a_password_in_its_basic_form_never_enters_the_record(facility, name):
     address = f"http://127.0.0.1:{ovens.serve_http(ovens.Oven(), 'something else')}"
     login = 'credentials = { user = "lab", secret_env = "OVEN_SECRET" }'

@@ -11,8 +11,10 @@ from wiring import Wiring
 KINDS = [
     "scpi-tcp",
     "line-serial",
+    "line-echoing-serial",
     "modbus-tcp",
     "modbus-serial",
+    "modbus-echoing-serial",
     "modbus-rtu-over-tcp",
     "mqtt",
     "http",
@@ -104,6 +106,18 @@ def test_a_command_whose_reply_goes_wrong_is_unknown_and_never_sent_again(wiring
     device.settle()
     assert verdict(device.purge(20)) == COMPLETED
     assert oven.purges() == [10, 20]
+
+
+def test_a_stop_that_does_not_reach_the_instrument_is_not_confirmed(wiring, device) -> None:
+    wiring.oven.heating = True
+    wiring.cable.ignores = lambda _request: True
+    try:
+        assert device.stop()["status"] == "failed"
+        assert not device.status()["estop"]["confirmed"]
+    finally:
+        wiring.cable.ignores = lambda _request: False
+    device.reset()
+    assert not wiring.oven.heating
 
 
 def test_a_late_reply_is_never_taken_for_the_next(wiring, device):

@@ -80,7 +80,7 @@ class Wiring:
         self.kind, self.facility, self.folder = kind, facility, folder
         self.protocol, self.oven = kind.split("-")[0], ovens.Oven()
         pty = folder / "tty" if kind.endswith("serial") else None
-        self.cable = Cable(self._serve(stack), pty)
+        self.cable = Cable(self._serve(stack), pty, echoes="echoing" in kind)
         stack.callback(self.cable.unplug)
         schemes = {
             "mqtt": "mqtt",

@@ -10,7 +10,8 @@ const [transport, url] = process.argv.slice(2);
 const { LABFABRIC, MHS_TOKEN } = process.env;
 const DOSE = "mhs__b1_pump__actuation_pump";
 const QUICK = { volume: 5, flow_rate: 1000, direction: "forward" };
-const SLOW = { volume: 100, flow_rate: 1, direction: "forward", deadline_ms: 600_000 };
+// It differs by transport, so that one run does not repeat the call that the other cancelled.
+const SLOW = { volume: 100 + transport.length, flow_rate: 1, direction: "forward", deadline_ms: 600_000 };
 
 async function connect() {
   const client = new Client({ name: "interop", version: "1" });
@@ -38,7 +39,7 @@ async function startDose(client, name, signal) {
   let outcome;
   await new Promise((enough, failed) => {
     const onprogress = (update) => seen.push(update) === 2 && enough();
-    outcome = use(client, name, SLOW, { onprogress, signal });
+    outcome = call(client, name, SLOW, { onprogress, signal });
     outcome.then((early) => failed(new Error(JSON.stringify(early))), failed);
   });
   assert.ok(seen[0].progress < seen[1].progress && seen[1].total === 100);
@@ -56,7 +57,9 @@ const { contents } = await host.readResource({ uri: "mhs://demo/devices/b1/pump/
 assert.deepEqual(JSON.parse(contents[0].text).state, await pump("b1/pump"));
 
 assert.equal((await use(host, DOSE, QUICK)).receipt.status, "completed");
-const refused = (await use(host, DOSE, { ...QUICK, volume: 5000 })).receipt;
+const refusal = await call(host, DOSE, { ...QUICK, volume: 5000 });
+assert.ok(refusal.isError && refusal.content[0].text.startsWith("Nothing was done."));
+const refused = refusal.structuredContent.receipt;
 assert.deepEqual([refused.status, refused.error.mhs_code], ["rejected", "MHS.SAFETY.ENVELOPE_VIOLATION"]);
 const malformed = await call(host, DOSE, { volume: "much" });
 assert.ok(malformed.isError && malformed.content[0].text.startsWith("MHS.CAPABILITY.INPUT_INVALID"));
@@ -69,9 +72,11 @@ abort.abort();
 await assert.rejects(cancelled.outcome);
 while ((await pump("b1/pump")).running) await sleep(50);
 assert.equal((await pump("b2/pump")).running, true);
+const repeated = await call(quitter, DOSE, SLOW);
+assert.ok(repeated.isError && repeated.content[0].text.startsWith("Nothing was done now."));
 
 const stop = await use(other, "mhs__estop", { device_id: "b2/pump", reason: "a leak" });
 assert.equal(stop.receipt.status, "completed");
-assert.equal((await stopped.outcome).receipt.status, "cancelled");
+assert.equal((await stopped.outcome).structuredContent.receipt.status, "cancelled");
 
 await Promise.all([host, other, quitter].map((client) => client.close()));

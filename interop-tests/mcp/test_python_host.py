@@ -1,10 +1,12 @@
 """The official Python client, on stdio and over HTTP. The pump's own count is the judge."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import signal
+from typing import Any
 
 import anyio
 import httpx2
@@ -16,10 +18,14 @@ from mcp.client.streamable_http import streamable_http_client
 pytestmark = pytest.mark.anyio
 
 DOSE = "mhs__b1_pump__actuation_pump"
-# It would take 100 s, and report one percent a second.
-SLOW = {"volume": 100, "flow_rate": 1, "direction": "forward"}
 QUICK = {"volume": 5, "flow_rate": 1000, "direction": "forward"}
 PATIENCE_S = 120
+SLOW_VOLUMES = itertools.count(100)
+
+
+def slow() -> dict[str, Any]:
+    """It would take about 100 s. Each differs, so that none repeats another test's lost call."""
+    return {"volume": next(SLOW_VOLUMES), "flow_rate": 1, "direction": "forward"}
 
 
 @contextlib.asynccontextmanager
@@ -59,7 +65,12 @@ async def use(client, tool, **arguments):
 
 
 async def receipt_of(client, tool, **arguments):
-    return (await use(client, tool, **arguments))["receipt"]
+    """A receipt is an error to the host unless the command completed or still runs."""
+    result = await client.call_tool(tool, arguments)
+    receipt = result.structured_content["receipt"]
+    assert receipt, result.content[0].text
+    assert result.is_error == (receipt["status"] not in ("completed", "accepted", "running"))
+    return receipt
 
 
 async def error_of(client, tool, **arguments):
@@ -187,7 +198,7 @@ async def test_cancelling_the_call_stops_the_pump(facility, transport, mode, wit
     async with connect(facility, transport, facility.token("agent"), mode) as agent:
         earlier = await newest_dose(agent)
         async with anyio.create_task_group() as calls:
-            calls.start_soon(agent.call_tool, DOSE, SLOW, None, note if with_progress else None)
+            calls.start_soon(agent.call_tool, DOSE, slow(), None, note if with_progress else None)
             await until_pump(facility, running=True)
             if with_progress:
                 await enough.wait()
@@ -199,9 +210,25 @@ async def test_cancelling_the_call_stops_the_pump(facility, transport, mode, wit
         assert not facility.state("b1/pump")["running"]
 
 
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_host_that_times_out_and_repeats_is_told_how_much_went_in(
+    facility: Any, transport: str, mode: str
+) -> None:
+    before, dose = facility.state("b1/pump")["doses"], slow()
+    async with connect(facility, transport, facility.token("agent"), mode) as agent:
+        with pytest.raises(MCPError):
+            await agent.call_tool(DOSE, dose, read_timeout_seconds=5)
+        await until_pump(facility, running=False)
+        repeat = await agent.call_tool(DOSE, dose)
+    words = repeat.content[0].text.splitlines()[0]
+    assert repeat.is_error and words.startswith("Nothing was done now.")
+    assert "dispensed_volume" in words and "a new command_id" in words
+    assert facility.state("b1/pump") == {"doses": before + 1, "running": False}
+
+
 async def test_a_stop_is_answered_while_a_dose_is_in_flight(facility, agent):
     async def dose():
-        assert (await receipt_of(agent, DOSE, **SLOW))["status"] == "cancelled"
+        assert (await receipt_of(agent, DOSE, **slow()))["status"] == "cancelled"
 
     async with anyio.create_task_group() as calls:
         calls.start_soon(dose)
@@ -216,7 +243,8 @@ async def test_a_stop_is_answered_while_a_dose_is_in_flight(facility, agent):
 
 async def test_a_host_that_repeats_a_long_dose_does_not_dose_twice(facility, transport):
     before, token = facility.state("b1/pump")["doses"], facility.token("agent")
-    dose = {**SLOW, "command_id": f"long on {transport}"}
+    same = slow()
+    dose = {**same, "command_id": f"long on {transport}"}
     async with (
         connect(facility, transport, token, wait_ms=3000) as agent,
         connect(facility, transport, token, member=0) as elsewhere,
@@ -226,7 +254,7 @@ async def test_a_host_that_repeats_a_long_dose_does_not_dose_twice(facility, tra
         assert first["receipt"]["status"] == "running"
         repeated = await receipt_of(elsewhere, DOSE, **dose, deadline_ms=1000)
         assert (repeated["status"], repeated["operation_id"]) == ("running", operation)
-        busy = (await receipt_of(elsewhere, DOSE, **SLOW))["error"]
+        busy = (await receipt_of(elsewhere, DOSE, **same))["error"]
         assert (busy["mhs_code"], busy["details"]["operation_id"]) == ("MHS.DEVICE.BUSY", operation)
 
         assert (await use(agent, "mhs__operations"))["operations"][0]["operation_id"] == operation
@@ -257,8 +285,8 @@ async def test_a_lost_reply_stays_unknown_until_a_person_settles_it(facility, ag
 
 async def test_the_laser_waits_for_a_person(facility, agent, transport):
     tool, power = "mhs__b1_laser__optics_set_power", {"power": len(transport)}
-    summary = (await agent.call_tool(tool, power)).content[0].text.splitlines()[1]
-    assert summary.startswith("rejected") and "mhs__approval" in summary
+    summary = (await agent.call_tool(tool, power)).content[0].text.splitlines()[0]
+    assert summary.startswith("Nothing was done. rejected") and "mhs__approval" in summary
     ask = {"device_id": "b1/laser", "capability_id": "cap.optics.set_power.v1", "input": power}
     pending = await use(agent, "mhs__approval", **ask)
     assert pending["state"] == "pending" and "permit_id" not in pending
@@ -294,7 +322,7 @@ async def test_hanging_up_before_2026_cancels_nothing(facility):
             "Accept": "application/json, text/event-stream",
             "MCP-Protocol-Version": "2025-11-25",
         }
-        params = {"name": DOSE, "arguments": SLOW, "_meta": {"progressToken": 1}}
+        params = {"name": DOSE, "arguments": slow(), "_meta": {"progressToken": 1}}
         call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
         url = f"{facility.urls[-1]}/mcp"
         with httpx2.stream(
@@ -342,7 +370,9 @@ async def test_a_plan_is_checked_and_then_runs_once(facility, agent, transport):
 
 
 async def test_a_plan_outlives_its_host_and_another_steers_it(facility, transport):
-    plan = plan_of({"device": "b2/register", "write": {"value": 0}}, {"delay_ms": 600_000})
+    plan = plan_of(
+        {"device": "b2/register", "write": {"value": len(transport)}}, {"delay_ms": 600_000}
+    )
     token, first_is_done = facility.token("agent"), anyio.Event()
 
     async def note(done, total, state):
@@ -367,8 +397,8 @@ async def test_a_plan_outlives_its_host_and_another_steers_it(facility, transpor
         assert (await use(agent, "mhs__plans", action="pause", **which, reason="a look"))["paused"]
         assert not (await use(agent, "mhs__plans", action="resume", **which))["paused"]
         await use(agent, "mhs__plans", action="cancel", **which)
-        ended = await use(agent, "mhs__plans", action="get", **which, wait_ms=60_000)
-        assert ended["state"] == "cancelled"
+        ended = await agent.call_tool("mhs__plans", {"action": "get", **which, "wait_ms": 60_000})
+        assert ended.is_error and ended.structured_content["state"] == "cancelled"
 
 
 async def test_an_id_in_words_holds_for_every_tool(facility, agent, transport):
@@ -396,15 +426,16 @@ async def test_a_plan_says_whom_it_waits_for_and_which_step_is_unknown(facility,
         while True:
             result = await agent.call_tool("mhs__plan_run", run)
             if result.structured_content["receipt"]["output"]["state"] == state:
-                summary = result.content[0].text.splitlines()[1]
-                assert summary.startswith(state)
+                summary = result.content[0].text.splitlines()[0 if result.is_error else 1]
+                assert f"{state}: the plan" in summary and result.is_error == (state == "unknown")
                 return summary
             await anyio.sleep(0.05)
 
     async def cancel(name):
         which = {"plan_id": f"{name} on {transport}"}
         await use(agent, "mhs__plans", action="cancel", **which)
-        return await use(agent, "mhs__plans", action="get", **which, wait_ms=60_000)
+        ended = await agent.call_tool("mhs__plans", {"action": "get", **which, "wait_ms": 60_000})
+        return ended.structured_content
 
     lease = (await use(agent, "mhs__lease", action="acquire", device_ids=["b1/laser"]))["lease"]
     light = {"device": "b1/laser", "call": "cap.optics.set_power.v1", "input": {"power": 1}}
@@ -435,14 +466,14 @@ async def test_a_member_without_a_quorum_cancels_and_reads_for_a_new_host(facili
                 await anyio.sleep(0.1)
 
     async with connect(facility, "http", token, member=0) as first:
-        operation = (await receipt_of(first, DOSE, **SLOW, deadline_ms=1000))["operation_id"]
+        operation = (await receipt_of(first, DOSE, **slow(), deadline_ms=1000))["operation_id"]
     try:
         for pid in others:
             os.kill(pid, signal.SIGSTOP)
         async with connect(facility, transport, token) as agent:
             await until_ready(facility.urls[-1], False)
-            ended = await receipt_of(agent, "mhs__operations", cancel_operation_id=operation)
-            assert ended["status"] == "cancelled"
+            ended = await use(agent, "mhs__operations", cancel_operation_id=operation)
+            assert ended["receipt"]["status"] == "cancelled"
             assert not (await use(agent, "mhs__read", device_id="b1/pump"))["state"]["running"]
     finally:
         for pid in others:

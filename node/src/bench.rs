@@ -1,8 +1,10 @@
 //! A bench's devices together, and the one door that every call comes through.
 
+mod cuts;
 mod lineage;
 mod operations;
 mod refit;
+mod renaming;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,9 +12,8 @@ use std::time::Duration;
 
 use base64::Engine;
 use fabric_facade::Directory;
-use fabric_schemas::access::Principal;
 use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Watch};
-use fabric_schemas::receipt::{DeviceStop, Status};
+use fabric_schemas::receipt::Status;
 use fabric_schemas::stop::{StopOrder, summarise};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};
 use futures::future::join_all;
@@ -133,10 +134,11 @@ impl Bench {
     pub async fn call(&self, call: BenchCall, arrival: Arrival) -> Result<RawJson, MhsError> {
         let (context, deadline) = (&self.context, arrival.deadline);
         match call {
-            BenchCall::Command(command) => {
-                self.device(&command.device_id)?
-                    .submit(*command, arrival)
-                    .await
+            BenchCall::Command(command) => self.command(*command, arrival).await,
+            BenchCall::UntoldCuts(owner) => reply(self.untold_cuts(&owner)),
+            BenchCall::CutsTold(owner, cuts) => {
+                self.mark_told(&owner, &cuts);
+                reply(())
             }
             BenchCall::Read {
                 device_id,
@@ -178,6 +180,7 @@ impl Bench {
                 let device = self.device(&device_id)?;
                 device.publish(by, &event, extension, deadline).await
             }
+            BenchCall::Revoke(tokens) => reply(context.journal.revoke(tokens).await?),
             BenchCall::Compare(lineage) => reply(self.compare(lineage).await?),
             BenchCall::SafetyStatus {
                 device_ids,
@@ -198,14 +201,25 @@ impl Bench {
                 .device(&device_id)?
                 .stop(&order, None, deadline)
                 .await?
-                .answer),
+                .answer
+                .clone()),
             BenchCall::Reset {
+                device_id,
+                by,
+                command_id,
+                epoch,
+            } => {
+                self.device(&device_id)?
+                    .reset(by, command_id, epoch, arrival)
+                    .await
+            }
+            BenchCall::Safe {
                 device_id,
                 by,
                 command_id,
             } => {
                 self.device(&device_id)?
-                    .reset(by, command_id, arrival)
+                    .switch_off(by, command_id, arrival)
                     .await
             }
             BenchCall::Snapshot { device_id } => {
@@ -229,7 +243,11 @@ impl Bench {
             BenchCall::CancelOperation {
                 principal,
                 operation_id,
-            } => self.cancel(&principal, &operation_id, deadline).await,
+                reason,
+            } => {
+                self.cancel(&principal, &operation_id, reason, deadline)
+                    .await
+            }
             BenchCall::GetCommand(asked) => {
                 Ok(self.device(&asked.device_id)?.command(&asked).await?.raw)
             }
@@ -255,8 +273,8 @@ impl Bench {
                 context.sessions.renew(&session_id, remaining_ms, arrival);
                 reply(())
             }
-            BenchCall::SessionClosed { session_id } => {
-                reply(self.close_session(session_id, arrival).await?)
+            BenchCall::SessionClosed { session_id, end } => {
+                reply(self.close_session(session_id, end, arrival).await?)
             }
             BenchCall::Watch(watch) => reply(self.watch(&watch, arrival).map(drop)?),
             BenchCall::TakeEvents { watch, attachment } => match self.watch(&watch, arrival)? {
@@ -276,11 +294,11 @@ impl Bench {
             }
             BenchCall::Metrics => reply(fabric_telemetry::metrics::scrape()?),
             BenchCall::Artifact {
-                principal,
+                owner,
                 device_id,
                 digest,
                 offset,
-            } => reply(self.artifact(principal, device_id, digest, offset).await?),
+            } => reply(self.artifact(owner, device_id, digest, offset).await?),
         }
     }
 
@@ -299,7 +317,7 @@ impl Bench {
 
     async fn artifact(
         &self,
-        by: Principal,
+        owner: Option<String>,
         device_id: DeviceId,
         digest: Digest,
         offset: u64,
@@ -314,26 +332,8 @@ impl Bench {
             }
         };
         let journal = &self.context.journal;
-        let found = journal.read(move |view| view.artifact(&by, &device_id, digest, chunk));
-        found.await?.ok_or_else(|| {
-            let message = format!("this principal has no artifact {digest} on the device");
-            MhsError::new(Code::EvidenceUnknown, message).reason("artifact_unknown")
-        })
-    }
-
-    /// Every device is latched before any is waited for.
-    pub async fn stop_with_facility(
-        &self,
-        order: &StopOrder,
-        deadline: Instant,
-    ) -> Vec<DeviceStop> {
-        let devices = self.devices();
-        join_all(
-            devices
-                .iter()
-                .map(|device| device.stop_with_facility(order, deadline)),
-        )
-        .await
+        let found = journal.read(move |view| view.artifact(owner, &device_id, digest, chunk));
+        (found.await?).ok_or_else(|| fabric_facade::unknown_artifact(digest))
     }
 
     /// A stop of this bench alone. Its summary stands under the first device that did not

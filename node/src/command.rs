@@ -2,6 +2,7 @@
 
 mod execute;
 mod outcome;
+mod ownership;
 mod readback;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use tokio::sync::MutexGuard;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::outcome::write_output;
+use self::ownership::Former;
 pub use self::readback::is_verifiable;
 use crate::context::Arrival;
 use crate::device::{Device, Driving, Live, Look, reject};
@@ -67,7 +69,14 @@ impl Device {
         if command.clearance.term.is_some() {
             self.update(|live| live.dirty |= live.ledger.standing.note_term(&command));
         }
-        let operation = Operation::new(&self.bench, act, nature(&binding));
+        let (safe, sent) = (&binding.safe_inputs, &command.input);
+        let switches_off = binding.purpose == Purpose::Effect && safe.switches_off(sent);
+        let sets_safe_value =
+            (sent.as_object()).is_some_and(|it| safe.made_safe(it).next().is_some());
+        if switches_off {
+            command.clearance.permit = None;
+        }
+        let operation = Operation::new(&self.bench, act, nature(&binding, switches_off));
         operation.trace(command.traceparent.as_deref(), command.trace_id.take());
         operation.amend(|receipt| {
             self.note_terms(receipt, &command, &binding);
@@ -91,6 +100,8 @@ impl Device {
             session: self.bench.sessions.follow(&command.by, arrival),
             command,
             arrival,
+            switches_off,
+            sets_safe_value,
         };
         self.once(operation, arrival, Box::pin(job.run(input)))
             .await
@@ -138,18 +149,26 @@ impl Device {
             labels: act.labels.clone(),
             reason: json::abridge(reason, MAX_REASON_CHARS),
             ordered_at: self.bench.now(),
+            only: None,
         };
-        Ok(self.stop(&order, Some(act), arrival.deadline).await?.answer)
+        Ok(self
+            .stop(&order, Some(act), arrival.deadline)
+            .await?
+            .answer
+            .clone())
     }
 }
 
-fn nature(binding: &BindingContract) -> Nature {
+fn nature(binding: &BindingContract, switches_off: bool) -> Nature {
     Nature {
         effectful: binding.purpose == Purpose::Effect,
         urgent: matches!(binding.purpose, Purpose::Stop | Purpose::SafeState),
         long_running: binding.long_running,
         cancellable: binding.cancellable,
-        gates: binding.interlocks.clone(),
+        gates: match switches_off {
+            true => Vec::new(),
+            false => binding.interlocks.clone(),
+        },
     }
 }
 
@@ -166,6 +185,10 @@ struct Job {
     tenant: Option<Tenant>,
     session: Tenure,
     arrival: Arrival,
+    /// Every field of its input is a safe value.
+    switches_off: bool,
+    /// At least one is.
+    sets_safe_value: bool,
 }
 
 /// What a command holds until its receipt is filed.
@@ -189,6 +212,7 @@ struct Cleared {
     before: Look,
     /// The device's count of effectful dispatches, this one included.
     dispatches: u64,
+    former: Option<Former>,
 }
 
 enum Halt {
@@ -210,7 +234,10 @@ impl Job {
         let halt = match self.clear(input, &mut held).await {
             Ok(cleared) => match self.execute(&cleared.command).await {
                 Ok(ending) => return Ok(self.record(ending, &cleared).await),
-                Err(refusal) => Halt::Refused(refusal),
+                Err(refusal) => {
+                    self.device.update(|live| self.give_back(live, cleared));
+                    Halt::Refused(refusal)
+                }
             },
             Err(halt) => halt,
         };
@@ -219,12 +246,14 @@ impl Job {
         device.update(|live| {
             live.dirty |= live.ledger.refund(operation.command_id, &held.spent);
             match halt {
-                Halt::Refused(refusal) => {
+                Halt::Refused(mut refusal) => {
+                    self.note_refusal(live, &mut refusal);
                     receipt.approvals.clear();
                     reject(&mut receipt, refusal, live.revision);
                     Ok(device.conclude(live, operation, receipt, Filing::Withdrawn))
                 }
-                Halt::Unrecorded(error) => {
+                Halt::Unrecorded(mut error) => {
+                    self.note_refusal(live, &mut error);
                     device.file(live, Entry::checkpoint());
                     Err(error)
                 }
@@ -248,7 +277,7 @@ impl Job {
         {
             return Err(objection.clone().into());
         }
-        if !operation.nature.urgent {
+        if !operation.nature.urgent && !self.switches_off {
             held.place = Some(device.take_place(&self.command)?);
         }
         if let Some(tenant) = &self.tenant {
@@ -289,17 +318,18 @@ impl Job {
         if takes_turn || admitted.elapsed() > STILL_FRESH {
             seen = self.see(true).await?;
         }
-        let dispatches = self.decide(&mut seen, has_lock, |live, request, moment| {
+        let (dispatches, former) = self.decide(&mut seen, has_lock, |live, request, moment| {
             envelope::confirm(rules, &live.ledger, request, &command, moment)?;
             self.check_wanted()?;
             self.dispatch(live);
-            Ok(live.dispatches)
+            Ok((live.dispatches, self.take_over(live)))
         })?;
         let before = seen.look;
         Ok(Cleared {
             command,
             before,
             dispatches,
+            former,
         })
     }
 
@@ -313,6 +343,7 @@ impl Job {
             age_ms: millis(self.arrival.sent.elapsed()),
             date: self.device.bench.now(),
             sent_before_stop: live.stopped_since(self.arrival),
+            switches_off: self.switches_off,
         }
     }
 
@@ -356,10 +387,10 @@ impl Job {
             for_revision && matches!(binding.purpose, Purpose::Effect | Purpose::TestHook);
         let read = async {
             let look = match guarded || compares {
-                true => device.look().await,
+                true => device.refresh().await,
                 false => Look::blind(),
             };
-            let interlocks = match binding.interlocks.is_empty() {
+            let interlocks = match self.operation.nature.gates.is_empty() {
                 true => Interlocks::new(),
                 false => device.interlocks(self.arrival.deadline).await,
             };
@@ -422,7 +453,9 @@ impl Job {
         if nature.urgent && live.acting().next().is_some() {
             let reason = format!("stopped by {}", self.binding.capability_id);
             let why = Interruption::new(&self.operation.principal, reason);
-            self.device.interrupt(live, &why);
+            let why = why.asked_by(Some(self.command.by.recipient()));
+            let loss = self.device.interrupt(live, &why).loss;
+            self.operation.amend(|receipt| loss.enter_if_cut(receipt));
         }
     }
 }

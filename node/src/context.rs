@@ -40,10 +40,13 @@ pub enum Route {
     Local,
 }
 
-/// When a call was sent and is due, on this bench's clock.
+/// A call's times, on this bench's clock.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrival {
     pub route: Route,
+    /// When the facility first had the request. A stop since then has overtaken it.
+    pub at_facility: Instant,
+    /// When it was passed on to this bench. The remaining times in it count from here.
     pub sent: Instant,
     pub deadline: Instant,
 }

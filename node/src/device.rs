@@ -3,13 +3,16 @@
 mod introduction;
 mod monitor;
 mod orders;
+mod ownership;
 mod publish;
 mod reading;
 mod reset;
 mod safe_state;
+mod safe_values;
 mod settle;
 mod snapshot;
 mod stop;
+mod switch_off;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::AssertUnwindSafe;
@@ -21,8 +24,9 @@ use fabric_schemas::bench::Actor;
 use fabric_schemas::bench::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Manifest, Mode};
+use fabric_schemas::orders::Custody;
 use fabric_schemas::permit::Permit;
-use fabric_schemas::receipt::{Act, DeviceStop, Receipt, Status};
+use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ReceiptId};
 use fabric_schemas::{ResourceId, StopId};
 use futures::FutureExt;
@@ -36,7 +40,7 @@ pub use self::introduction::record_removal;
 pub use self::reading::Look;
 pub use self::safe_state::Attempt;
 use crate::context::{Arrival, Context, Route};
-use crate::envelope::{Ledger, Occupancy, Rules};
+use crate::envelope::{Latch, Ledger, Occupancy, Rules};
 use crate::fitting::Configuration;
 use crate::journal::{Entry, Filing, Ticket};
 use crate::operation::Operation;
@@ -72,6 +76,7 @@ pub struct Seat {
 impl Seat {
     pub fn new(ledger: Ledger, revision: u64) -> Self {
         let live = Live {
+            stopped_before: (ledger.stop_epoch > 0).then(Instant::now),
             ledger,
             dirty: true,
             revision,
@@ -103,14 +108,23 @@ pub struct Live {
     /// How many effectful commands have been dispatched.
     pub dispatches: u64,
     pub driving: Option<Driving>,
+    /// That of the ledger's owner, until it ends.
+    pub owner_session: Option<Tenure>,
+    /// When a command or the stop path last ended. Earlier readings say nothing of the present.
+    pub touched: Option<Instant>,
     /// The receipt that reported a safe state as unreached, and the class to confirm it under.
     pub unconfirmed: Option<(ReceiptId, &'static str)>,
     latest_stop: Option<Instant>,
+    /// The bench's start, if an earlier run stopped the device. Nothing says how long before.
+    stopped_before: Option<Instant>,
     latest_attempt: Option<Attempt>,
     running_attempts: usize,
+    /// Calls of the driver's `release` that are under way.
+    releases: usize,
     /// The stop path has succeeded since it was last demanded.
     is_safe: bool,
-    facility_stops: VecDeque<(StopId, watch::Receiver<Option<DeviceStop>>)>,
+    /// The latest stops of this run, each with its result once that is known.
+    stops: VecDeque<(StopId, watch::Receiver<Option<Arc<stop::Stopped>>>)>,
     /// Each resource's last announced state, and when its read began.
     announced: BTreeMap<ResourceId, (Instant, Object)>,
 }
@@ -122,6 +136,15 @@ pub struct Driving {
     pub since: Instant,
 }
 
+impl Driving {
+    /// When its session last sent a command or a heartbeat.
+    fn heard(&self) -> Instant {
+        self.session
+            .renewed()
+            .map_or(self.since, |at| at.max(self.since))
+    }
+}
+
 impl Live {
     pub fn ledger_mut(&mut self) -> &mut Ledger {
         self.dirty = true;
@@ -129,7 +152,8 @@ impl Live {
     }
 
     pub fn stopped_since(&self, arrival: Arrival) -> bool {
-        self.latest_stop.is_some_and(|stop| arrival.sent <= stop)
+        let latest = self.latest_stop.or(self.stopped_before);
+        latest.is_some_and(|stop| arrival.at_facility <= stop)
     }
 
     /// Effectful commands that have been dispatched and have not ended.
@@ -301,9 +325,11 @@ impl Device {
             restored: latch.is_some() && live.latest_stop.is_none(),
             terminated: safety.estop.terminal.is_some() && live.latest_attempt.is_some(),
             epoch: live.ledger.stop_epoch,
-            reason: latch.map(|latch| latch.reason.clone()),
-            engaged_by: latch.map(|latch| latch.engaged_by.clone()),
-            engaged_at: latch.map(|latch| latch.engaged_at),
+            reason: latch.map(|latch| latch.first.reason.clone()),
+            engaged_by: latch.map(|latch| latch.first.engaged_by.clone()),
+            engaged_at: latch.map(|latch| latch.first.engaged_at),
+            stops: latch.map(Latch::stops).unwrap_or_default(),
+            escapes: latch.map_or(0, |latch| latch.escapes),
         };
         let now_ms = self.bench.journal.running_ms();
         let usable = permits.iter().filter(|permit| {
@@ -321,7 +347,12 @@ impl Device {
             mode: self.description().mode,
             risk_class: safety.risk_class,
             armed: live.ledger.is_armed(&self.rules),
-            custody: live.ledger.standing.custody.clone(),
+            custody: Custody {
+                handover: None,
+                ..live.ledger.standing.custody.clone()
+            },
+            output: self.output_status(&live),
+            last_cut: live.ledger.last_cut.clone(),
             lease: live.ledger.standing.lease_status(now_ms),
             calibration_overdue: overdue.map(|calibration| calibration.due.to_string()),
             estop,

@@ -4,8 +4,10 @@
 mod guards;
 mod ledger;
 mod meter;
+mod output;
 mod permit;
 mod release;
+mod settings;
 mod standing;
 #[cfg(test)]
 mod tests;
@@ -13,16 +15,19 @@ mod twin;
 
 use std::collections::BTreeMap;
 
-use fabric_schemas::bench::Command;
+use fabric_schemas::bench::{Command, Engagement};
 use fabric_schemas::contract::{BindingContract, Checked, Contract, Purpose};
 use fabric_schemas::manifest::{
     Authority, Calibration, InterlockReading, InterlockState, Mode, WhenOverdue,
 };
+use fabric_schemas::owner::check_uninterrupted;
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestamp};
 
 pub use self::guards::{Readings, Shown, read_back};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
+pub use self::output::{Aim, Left, Output, Owner, Showing};
 pub use self::release::{Release, check_release};
+pub use self::settings::excess;
 pub use self::twin::Twin;
 
 /// Interlock states by id. One that is missing is unknown.
@@ -55,6 +60,8 @@ pub struct Request<'a> {
     pub age_ms: u64,
     /// It left its member before the device's latest stop.
     pub sent_before_stop: bool,
+    /// It sets only safe values, so none of the guards against doing harm applies to it.
+    pub switches_off: bool,
     /// The later of the facility's date and this host's. Only a calibration is held to it.
     pub date: Timestamp,
 }
@@ -115,6 +122,9 @@ pub fn admit(
     moment: Moment,
 ) -> Result<Spent, MhsError> {
     let binding = request.binding;
+    if request.switches_off {
+        return confirm(rules, ledger, request, command, moment).map(|()| Spent::default());
+    }
     screen(rules, ledger, request, moment.now_ms)?;
     let swings = guards::check_slew(ledger, binding, command, moment)?;
     let mut draws = guards::check_rates(ledger, binding, command, moment.now_ms)?;
@@ -140,14 +150,15 @@ pub fn confirm(
 ) -> Result<(), MhsError> {
     let binding = request.binding;
     screen(rules, ledger, request, moment.now_ms)?;
-    permit::check_current(request)?;
-    let blocking = not_closed(&rules.contract, &binding.interlocks, moment.interlocks);
-    if !blocking.is_empty() {
-        return Err(interlock_error(blocking));
+    if !request.switches_off {
+        permit::check_current(request)?;
+        check_interlocks(rules, binding, moment.interlocks)?;
+        guards::check_preconditions(binding, command, moment.readings)?;
+        settings::check(&rules.contract, binding, command, moment.readings)?;
+        check_hold(ledger, binding)?;
+        check_cuts(ledger, request)?;
     }
-    guards::check_preconditions(binding, command, moment.readings)?;
-    check_hold(ledger, binding)?;
-    check_occupancy(binding, moment.occupancy)?;
+    check_occupancy(request, moment.occupancy)?;
     check_revision(request.command.expected_revision, moment.revision)?;
     if moment.overdue {
         return Err(overdue());
@@ -174,10 +185,12 @@ fn check_latch(latch: Option<&Latch>, request: Request) -> Result<(), MhsError> 
 
 pub fn check_unlatched(latch: Option<&Latch>, sent_before_stop: bool) -> Result<(), MhsError> {
     if let Some(latch) = latch {
-        let message = format!(
-            "{} stopped the device at {}: {}",
-            latch.engaged_by, latch.engaged_at, latch.reason
-        );
+        let describe = |stop: &Engagement| {
+            let (by, at) = (&stop.engaged_by, stop.engaged_at);
+            format!("{by} stopped the device at {at}: {}", stop.reason)
+        };
+        let shown = [&latch.first].into_iter().chain(latch.later.last());
+        let message = Vec::from_iter(shown.map(describe)).join("; and ");
         return Err(MhsError::new(Code::EstopEngaged, message));
     }
     if sent_before_stop {
@@ -227,7 +240,8 @@ pub fn read_only() -> MhsError {
 fn check_calibration(rules: &Rules, request: Request) -> Result<(), MhsError> {
     let binding = request.binding;
     let relies_on_it = matches!(binding.purpose, Purpose::Effect | Purpose::Read)
-        && binding.capability_id != CapabilityId::CALIBRATE;
+        && binding.capability_id != CapabilityId::CALIBRATE
+        && !request.switches_off;
     match rules.overdue_calibration(request.date) {
         Some(calibration) if relies_on_it && calibration.overdue == WhenOverdue::Refuse => {
             let message = format!("the device's calibration was due on {}", calibration.due);
@@ -259,6 +273,18 @@ pub fn not_closed<'a>(
         .collect()
 }
 
+fn check_interlocks(
+    rules: &Rules,
+    binding: &BindingContract,
+    states: &Interlocks,
+) -> Result<(), MhsError> {
+    let blocking = not_closed(&rules.contract, &binding.interlocks, states);
+    match blocking.is_empty() {
+        true => Ok(()),
+        false => Err(interlock_error(blocking)),
+    }
+}
+
 pub fn interlock_error(blocking: Vec<InterlockReading>) -> MhsError {
     let mut error = MhsError::new(Code::InterlockOpen, describe_interlocks(&blocking));
     error.interlocks = blocking;
@@ -288,9 +314,22 @@ fn check_hold(ledger: &Ledger, binding: &BindingContract) -> Result<(), MhsError
         .remedy("Call `x-fabric.commands.reconcile`, or have an operator look and resolve it."))
 }
 
-fn check_occupancy(binding: &BindingContract, occupancy: &Occupancy) -> Result<(), MhsError> {
+/// Neither acts nor measures for a caller who believes that an output is still on (P11).
+fn check_cuts(ledger: &Ledger, request: Request) -> Result<(), MhsError> {
+    let command = request.command;
+    let is_due = !ledger.cuts.is_empty() || !command.clearance.cuts.is_empty();
+    if !is_due || !matches!(request.binding.purpose, Purpose::Effect | Purpose::Read) {
+        return Ok(());
+    }
+    let caller = command.by.recipient();
+    let own = (ledger.cuts.iter()).filter(|cut| cut.is_news_to(&caller, Some(&command.device_id)));
+    check_uninterrupted(own.chain(&command.clearance.cuts))
+}
+
+fn check_occupancy(request: Request, occupancy: &Occupancy) -> Result<(), MhsError> {
+    let may_switch_on = request.binding.purpose == Purpose::Effect && !request.switches_off;
     match occupancy {
-        Occupancy::Securing if binding.purpose != Purpose::Effect => Ok(()),
+        Occupancy::Securing if !may_switch_on => Ok(()),
         other => other.check(),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fabric_config::{BenchConfig, DeviceConfig, DriverConfig, Reach};
 use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
-use fabric_drivers::{Address, Credentials, Driver, Profile, Site, Vouching, virtual_lab};
+use fabric_drivers::{Address, Credentials, Driver, Place, Profile, Site, Vouching, virtual_lab};
 use fabric_schemas::access::redact_value;
 use fabric_schemas::contract::Contract;
 use fabric_schemas::site_limits::{self, Overlay};
@@ -37,8 +37,9 @@ pub struct Configuration {
     pub digest: Digest,
     /// Of what the driver is made from. While that stays the same, so can the driver.
     pub wiring: Digest,
-    /// What leads to its instrument, whatever the device is called.
-    pub place: Option<String>,
+    /// Where its instrument is, whatever the device is called. Compare with `Place::is_same_as`.
+    /// None for a device that lives in the bench's process.
+    pub place: Option<Place>,
 }
 
 impl Configuration {
@@ -60,6 +61,7 @@ struct Wiring {
     /// Of what the files say, whatever their comments and layout.
     meaning: Option<Digest>,
     profile: Option<(Profile, Option<Address>)>,
+    place: Option<Place>,
 }
 
 pub fn fit(
@@ -81,6 +83,7 @@ pub fn fit(
             driver,
             mut files,
             meaning,
+            place,
             ..
         },
     ): (&DeviceConfig, Wiring)| {
@@ -92,6 +95,9 @@ pub fn fit(
         let mut description = driver.description().clone();
         description.watchdog_ms = shorter_watchdog(device, description.watchdog_ms)?;
         description.fabric.link_loss = device.link_loss.unwrap_or(description.fabric.link_loss);
+        if let Some(when_abandoned) = device.when_abandoned {
+            description.fabric.when_abandoned = when_abandoned;
+        }
         description.fabric.shares.clone_from(&device.shares);
         description.fabric.affects.clone_from(&device.affects);
         description.fabric.calibration = device.calibration;
@@ -115,7 +121,7 @@ pub fn fit(
         }
         Ok(Fitting {
             configuration: Configuration {
-                place: place(&device.driver),
+                place,
                 ..Configuration::new(files, wiring)
             },
             name,
@@ -124,23 +130,6 @@ pub fn fit(
         })
     };
     config.devices.iter().zip(wirings).map(fit).collect()
-}
-
-/// Its address; or with none, the file of the adapter or the bridge that knows the way.
-fn place(driver: &DriverConfig) -> Option<String> {
-    let (reach, file) = match driver {
-        DriverConfig::Profile { profile, reach, .. } => (reach, reach.base.join(profile)),
-        DriverConfig::Bridge {
-            manifest, reach, ..
-        } => (reach, manifest.clone()),
-        DriverConfig::Virtual { .. } | DriverConfig::Replay { .. } => return None,
-    };
-    let path = match reach.address.as_deref().and_then(|it| it.parse().ok()) {
-        Some(Address::Serial(port)) => port.into(),
-        Some(address) => return Some(address.to_string()),
-        None => file,
-    };
-    Some(path.canonicalize().unwrap_or(path).display().to_string())
 }
 
 fn check_addresses(devices: &[DeviceConfig], wirings: &[Wiring]) -> Result<(), Mistake> {
@@ -215,6 +204,7 @@ fn site(config: &BenchConfig, device: &DeviceConfig, reach: &Reach) -> Result<Si
 
 fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wiring, Mistake> {
     let (mut files, mut placed, mut meaning) = (Object::new(), None, None);
+    let mut place = None;
     let trusted = |site: &Site| {
         let digest = site.credentials.ca_digest()?;
         Some(("ca_file".to_owned(), Value::from(digest.to_string())))
@@ -244,6 +234,7 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
                     .signature()
                     .map(|text| ("signature".into(), text.into())),
             );
+            place = profile.place(site.address.as_ref());
             let (profile, _) = placed.insert((profile, site.address.clone()));
             (profile.driver(site, reach.mode)).map_err(|error| device.mistake(&error.message))?
         }
@@ -265,6 +256,11 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
             }
             meaning = Some(Digest::of_json(&pinned.parse_json::<Value>()?));
             files.insert("manifest".into(), pinned.text.into());
+            let address = match &site.address {
+                Some(address) => address.to_string(),
+                None => Digest::of_json(command).to_string(),
+            };
+            place = Some(Place::new(address, [bridge.device_id().to_string()]));
             Arc::new(bridge)
         }
         DriverConfig::Replay {
@@ -277,5 +273,6 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
         files,
         meaning,
         profile: placed,
+        place,
     })
 }

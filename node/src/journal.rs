@@ -9,6 +9,8 @@ mod entry;
 mod history;
 mod index;
 mod log;
+mod replay;
+mod revoked;
 mod tables;
 #[cfg(test)]
 pub mod test_disk;
@@ -25,16 +27,18 @@ use std::time::Duration;
 use fabric_fault_points::{create_database, create_file};
 use fabric_schemas::evidence::{Genesis, Head, Link};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, RawJson};
+use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use self::backlog::{Backlog, Known};
+use self::backlog::Known;
 use self::entry::{CommandKey, Filed, Record, text_of};
 pub use self::entry::{Entry, Filing, Intent};
 pub use self::history::Continuity;
 use self::index::Index;
-use self::log::{Group, Log, Segments};
+use self::log::{Log, Segments};
+use self::revoked::Revoked;
 pub use self::view::{Chained, Recorded, View};
 use self::writer::Writer;
 use crate::envelope::Ledger;
@@ -155,28 +159,7 @@ pub struct Journal {
     clock: RunningTime,
     genesis: Genesis,
     chain: Digest,
-}
-
-/// Gives the database what the last run had only logged.
-fn replay(log: &Log, database: &Database) -> Result<(), JournalError> {
-    let view = View::new(database.begin_read()?);
-    let indexed = view.indexed()?;
-    let mut groups = log.after(indexed)?;
-    let numbers = (indexed + 1..).zip(&groups);
-    let whole = numbers.take_while(|(next, it)| it.number == *next).count();
-    if whole < groups.len() {
-        tracing::error!("the journal's log has a gap, or is newer than its database");
-        groups.truncate(whole);
-        groups.push(Group {
-            number: indexed + 1 + whole as u64,
-            running_ms: (groups.last()).map_or(view.running_ms(), |it| Ok(it.running_ms))?,
-            records: vec![Record::Continuity(Continuity::Forked, Vec::new())],
-            ledgers: Vec::new(),
-        });
-    }
-    drop(view);
-    tables::commit(database, groups.iter())?;
-    log.wipe()
+    revoked: Mutex<Revoked>,
 }
 
 impl Journal {
@@ -185,26 +168,24 @@ impl Journal {
         let database = (disk.database)()?;
         tables::prepare(&database, &genesis)?;
         let genesis = View::new(database.begin_read()?).genesis()?;
-        let log = Log::new(disk.segments, genesis.digest());
-        replay(&log, &database)?;
+        let mut log = Log::new(disk.segments, genesis.digest());
+        let start = replay::replay(&mut log, &database)?;
 
-        let view = View::new(database.begin_read()?);
-        let (head, recovered, indexed) = (view.head()?, view.recover()?, view.indexed()?);
         let clock = RunningTime {
             opened: Instant::now(),
-            earlier_ms: view.running_ms()?,
+            earlier_ms: start.running_ms,
         };
-        let backlog = Backlog::new(view.gaps()?);
-        drop(view);
-        let index = Arc::new(Index::new(disk.database, database, indexed, backlog));
+        let index = Index::new(disk.database, database, start.indexed, start.backlog);
+        let index = Arc::new(index);
         let journal = Self {
-            writer: Writer::start(log, index.clone(), clock, head),
+            writer: Writer::start(log, index.clone(), clock, start.head),
             chain: genesis.digest(),
+            revoked: Mutex::new(Revoked::new(start.revoked)),
             index,
             clock,
             genesis,
         };
-        Ok((journal, recovered))
+        Ok((journal, start.recovered))
     }
 
     pub fn genesis(&self) -> &Genesis {

@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use fabric_facade::{Directory, Endpoint, Errand, Role};
 use fabric_proto::Identity;
 use fabric_schemas::access::{Caller, Grant, Principal, PrincipalKind, token_hash};
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::evidence::{Bundle, BundleSignature, ExportQuery, MAX_PAGE_BYTES};
+use fabric_schemas::bench::{BenchCall, Origin};
+use fabric_schemas::evidence::{Bundle, ExportQuery, MAX_PAGE_BYTES};
 use fabric_schemas::evidence::{Head, PageNotes, Seal, Signature};
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::permit::{Issued, Permit, Petition};
@@ -99,9 +99,16 @@ impl Endpoint for LocalEndpoint {
         Ok(self.sessions.lock().apply(change, self.now())?.session)
     }
 
-    async fn ask(&self, _: &Name, call: BenchCall, deadline: Instant) -> Result<RawJson, MhsError> {
+    async fn ask(
+        &self,
+        _: &Name,
+        call: BenchCall,
+        origin: Origin,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
         let arrival = Arrival {
             route: Route::Local,
+            at_facility: origin.arrived.into(),
             sent: Instant::now(),
             deadline,
         };
@@ -130,30 +137,26 @@ impl Endpoint for LocalEndpoint {
                 "`since_receipt` is not in this bench's chain",
             )
         })?;
-        let signature = Signature::sign(self.identity.signing_key(), &head.digest);
-        let certificate = self.identity.certificate_pem();
+        let (key, certificate) = (self.identity.signing_key(), self.identity.certificate_pem());
         let seal = (!receipts.is_empty()).then(|| Seal {
             bench: context.name.clone(),
             chain: context.journal.chain(),
             start_digest: start.digest,
             head_digest: head.digest,
-            signature: signature.clone(),
+            signature: Signature::sign(key, &head.digest),
             certificate: certificate.clone(),
         });
         let notes = PageNotes {
             more: head.seq < durable.seq,
-            pending: Vec::new(),
             seals: seal.into_iter().collect(),
+            ..PageNotes::default()
         };
         let genesis = context.journal.genesis();
         let mut bundle = Bundle::page(genesis, start, receipts, head.digest, notes, context.now());
         if is_first {
             bundle.follow_archive();
         }
-        bundle.signature = sign.then_some(BundleSignature {
-            signature,
-            certificate,
-        });
+        bundle.sign(key, &certificate, sign);
         Ok(bundle)
     }
 

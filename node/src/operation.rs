@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fabric_schemas::access::{Principal, WirePrincipal};
 use fabric_schemas::bench::OperationSummary;
+use fabric_schemas::owner::Recipient;
 use fabric_schemas::receipt::{Act, Cancellation, Progress, Receipt, Reconciles, Status};
 use fabric_schemas::receipt::{Step, StepKind};
 use fabric_schemas::{CommandId, Digest, MhsError, OperationId, RawJson, ReceiptId, SessionId};
@@ -40,6 +41,9 @@ pub struct Interruption {
     pub reason: String,
     /// Makes the outcome `failed` in place of `cancelled`.
     pub failure: Option<MhsError>,
+    /// Who wanted the device off, and so need not be told that it is.
+    pub asker: Option<Recipient>,
+    pub is_stop: bool,
 }
 
 impl Interruption {
@@ -48,7 +52,13 @@ impl Interruption {
             by: by.id.clone(),
             reason: reason.into(),
             failure: None,
+            asker: None,
+            is_stop: false,
         }
+    }
+
+    pub fn asked_by(self, asker: Option<Recipient>) -> Self {
+        Self { asker, ..self }
     }
 
     pub fn failing(self, error: MhsError) -> Self {
@@ -109,6 +119,11 @@ impl Operation {
 
     pub fn is_acting(&self) -> bool {
         self.state.lock().receipt.status == Status::Running
+    }
+
+    /// It has been dispatched, and is not a measurement or a test hook.
+    pub fn may_be_changing(&self) -> bool {
+        (self.nature.effectful || self.nature.urgent) && self.is_acting()
     }
 
     pub fn receipt(&self) -> Receipt {

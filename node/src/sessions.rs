@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use fabric_schemas::bench::Actor;
+use fabric_schemas::owner::{Cause, End, SessionState};
 use fabric_schemas::session::{MAX_SESSIONS, MAX_TTL_S};
 use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
@@ -16,13 +17,12 @@ use crate::context::{Arrival, Route};
 /// An unused entry only guards against calls that overtook each other, so it goes soon.
 const REMEMBER_UNUSED: Duration = Duration::from_secs(600);
 
-#[derive(Clone, Copy)]
 struct Standing {
     route: Route,
     ends: Instant,
     /// The latest heartbeat.
     renewed: Option<Instant>,
-    closed: bool,
+    closed: Option<End>,
     touched: Instant,
 }
 
@@ -32,8 +32,8 @@ pub struct Tenure(watch::Receiver<Standing>);
 
 impl Tenure {
     pub fn check(&self) -> Result<(), MhsError> {
-        let standing = *self.0.borrow();
-        if standing.closed {
+        let standing = self.0.borrow();
+        if standing.closed.is_some() {
             Err(MhsError::new(Code::SessionClosed, "the session was closed"))
         } else if Instant::now() >= standing.ends {
             Err(MhsError::new(Code::SessionExpired, "the session expired"))
@@ -42,17 +42,38 @@ impl Tenure {
         }
     }
 
+    /// How it has ended, if it has.
+    pub fn end(&self) -> Option<End> {
+        let expired = || End::Abandoned(Cause::new("its session expired"));
+        let closed = self.0.borrow().closed.clone();
+        closed.or_else(|| self.remaining().is_zero().then(expired))
+    }
+
+    pub fn remaining(&self) -> Duration {
+        self.0
+            .borrow()
+            .ends
+            .saturating_duration_since(Instant::now())
+    }
+
+    /// It was a session of the cluster, and ran out.
+    pub fn has_lapsed(&self) -> bool {
+        let is_open = self.0.borrow().closed.is_none();
+        let route = self.0.borrow().route;
+        is_open && route == Route::Cluster && self.remaining().is_zero()
+    }
+
     pub fn renewed(&self) -> Option<Instant> {
         self.0.borrow().renewed
     }
 
     /// Waits for the session to end, and says how it did.
-    pub async fn ended(&self) -> MhsError {
+    pub async fn ended(&self) -> End {
         let mut standing = self.0.clone();
         loop {
             let ends = standing.borrow_and_update().ends;
-            if let Err(how) = self.check() {
-                return how;
+            if let Some(end) = self.end() {
+                return end;
             }
             if let Ok(Err(_bench_is_gone)) = timeout_at(ends, standing.changed()).await {
                 tokio::time::sleep_until(ends).await;
@@ -83,23 +104,38 @@ impl Sessions {
         });
     }
 
-    pub fn close(&self, id: &SessionId, arrival: Arrival) {
-        self.change(id, arrival, |standing| standing.closed = true);
+    /// Follows a session that owned an output when the bench last ran.
+    pub fn resume(&self, id: &SessionId, remaining_ms: u64) -> Tenure {
+        let now = Instant::now();
+        let arrival = Arrival {
+            route: Route::Cluster,
+            at_facility: now,
+            sent: now,
+            deadline: now,
+        };
+        self.change(id, arrival, |standing| {
+            standing.ends = standing.ends.max(after(now, remaining_ms));
+        })
+    }
+
+    pub fn close(&self, id: &SessionId, end: End, arrival: Arrival) {
+        self.change(id, arrival, |standing| standing.closed = Some(end));
     }
 
     /// Takes the cluster's answer to a question put at `asked`. It makes up for a lost push.
-    pub fn correct(&self, id: &SessionId, remaining_ms: u64, asked: Instant) {
+    pub fn correct(&self, id: &SessionId, state: SessionState, asked: Instant) {
         if let Some(standing) = self.0.lock().get(id) {
-            standing.send_modify(|standing| {
-                standing.ends = match remaining_ms {
-                    0 => standing.ends.min(asked),
-                    _ => standing.ends.max(after(asked, remaining_ms)),
-                };
+            standing.send_modify(|standing| match state {
+                SessionState::RemainingMs(ms) => {
+                    standing.ends = standing.ends.max(after(asked, ms))
+                }
+                SessionState::Closed(end) => standing.closed = Some(end),
+                SessionState::Expired => standing.ends = standing.ends.min(asked),
             });
         }
     }
 
-    /// The cluster's live sessions that work or a subscription depends on.
+    /// The cluster's live sessions that work, an output or a subscription depends on.
     pub fn followed(&self) -> Vec<SessionId> {
         let sessions = self.0.lock();
         let followed = sessions.iter().filter(|(_, standing)| {
@@ -108,6 +144,11 @@ impl Sessions {
                 && Tenure(standing.subscribe()).check().is_ok()
         });
         followed.map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn has_ended(&self, id: &SessionId) -> bool {
+        let sessions = self.0.lock();
+        (sessions.get(id)).is_none_or(|standing| Tenure(standing.subscribe()).check().is_err())
     }
 
     pub fn forget_unused(&self) {
@@ -131,7 +172,7 @@ impl Sessions {
                 route: arrival.route,
                 ends: arrival.sent,
                 renewed: None,
-                closed: false,
+                closed: None,
                 touched: arrival.sent,
             })
         });

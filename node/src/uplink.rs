@@ -8,11 +8,12 @@ use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::{Appended, BenchService, Hello, Question, Timing, Uplink, Welcome};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::{Head, MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, RawJson};
+use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::bench::Bench;
@@ -57,17 +58,27 @@ impl BenchService for Bench {
             self.fork();
         }
         let deadline = Instant::now() + STOP_DEADLINE;
+        for order in &welcome.stops {
+            drop(self.obey_stop(order, deadline));
+        }
         for device in self.devices() {
-            for order in &welcome.stops {
-                drop(device.stop_with_facility(order, deadline));
-            }
             device.note_committed(&welcome.committed);
         }
     }
 
-    async fn call(&self, call: BenchCall, timing: Timing) -> Result<RawJson, MhsError> {
+    async fn call(
+        &self,
+        call: BenchCall,
+        origin: Origin,
+        timing: Timing,
+    ) -> Result<RawJson, MhsError> {
+        let token = origin.token_id.filter(|_| !call.is_stop());
+        let check_token = || (token.iter()).try_for_each(|it| self.context.journal.check_token(it));
+        check_token()?;
+        let may_actuate = call.may_actuate();
         let arrival = Arrival {
             route: Route::Cluster,
+            at_facility: origin.arrived.into(),
             sent: timing.sent,
             deadline: timing.deadline,
         };
@@ -79,12 +90,16 @@ impl BenchService for Bench {
         if is_awaited {
             self.context.ship_now.notify_one();
         }
+        // A poll for events can outlast its token. What has acted is answered all the same.
+        if !may_actuate {
+            check_token()?;
+        }
         answer
     }
 
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
         let deadline = Instant::now() + STOP_DEADLINE;
-        let stopped = self.stop_with_facility(&order, deadline).await;
+        let stopped = self.obey_stop(&order, deadline).await;
         self.context.ship_now.notify_one();
         stopped
     }
@@ -92,6 +107,24 @@ impl BenchService for Bench {
     async fn head(&self) -> Head {
         self.context.ship_now.notify_one();
         *self.context.journal.head().borrow()
+    }
+}
+
+impl Bench {
+    /// Latches before it returns. A device that the order names and the bench no longer has may
+    /// be here under another name, so then every device is stopped.
+    fn obey_stop(
+        &self,
+        order: &StopOrder,
+        deadline: Instant,
+    ) -> impl Future<Output = Vec<DeviceStop>> + use<> {
+        let named = order.only.as_ref().and_then(|id| self.device(id).ok());
+        let devices = named.map_or_else(|| self.devices(), |device| vec![device]);
+        join_all(
+            devices
+                .iter()
+                .map(|it| it.stop_with_facility(order, deadline)),
+        )
     }
 }
 
@@ -131,8 +164,8 @@ async fn follow_sessions(bench: &Context, uplink: &Uplink) {
         if followed.is_empty() {
             continue;
         }
-        for (id, remaining_ms) in uplink.sessions(followed).await.unwrap_or_default() {
-            bench.sessions.correct(&id, remaining_ms, asked);
+        for (id, state) in uplink.sessions(followed).await.unwrap_or_default() {
+            bench.sessions.correct(&id, state, asked);
         }
     }
 }

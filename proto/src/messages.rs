@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::{Genesis, Head, SealedBatch};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::orders::Custody;
+use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{DeviceId, Digest, InstanceId, MhsError, Name, RawJson, SessionId};
@@ -36,7 +37,7 @@ pub struct Hello {
 /// The member's answer to [`Hello`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Welcome {
-    /// Facility stops that the bench owes.
+    /// The stops that the bench owes.
     pub stops: Vec<StopOrder>,
     /// Those of [`Hello::stops`] that the bench need not offer again.
     pub committed: Vec<StopId>,
@@ -86,9 +87,10 @@ pub struct Inheritance {
     pub next: Bookmark,
 }
 
-/// A call's times, on the bench's clock. Neither is later than the truth.
+/// A call's times, on the bench's clock. None is later than the truth.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
+    /// When the member sent it. The remaining times in it count from here.
     pub sent: Instant,
     pub deadline: Instant,
 }
@@ -110,9 +112,15 @@ pub trait BenchService: Send + Sync + 'static {
     /// The link carries no call until this returns. It may carry `stop` and `head`.
     async fn welcome(&self, welcome: Welcome);
 
-    async fn call(&self, call: BenchCall, timing: Timing) -> Result<RawJson, MhsError>;
+    /// `origin` is on the bench's clock too, and no later than the truth.
+    async fn call(
+        &self,
+        call: BenchCall,
+        origin: Origin,
+        timing: Timing,
+    ) -> Result<RawJson, MhsError>;
 
-    /// A facility stop: every device.
+    /// A stop that the cluster keeps: of every device, unless it names its `only` one.
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop>;
 
     /// The newest durable receipt.
@@ -143,12 +151,12 @@ pub trait MemberService: Send + Sync + 'static {
 
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError>;
 
-    /// The milliseconds that remain of each session; 0 for one that has ended.
+    /// How long each session has left, or how it ended.
     async fn sessions(
         &self,
         bench: &Peer,
         ids: Vec<SessionId>,
-    ) -> Result<BTreeMap<SessionId, u64>, MhsError>;
+    ) -> Result<BTreeMap<SessionId, SessionState>, MhsError>;
 
     /// A message from another member's [`Peers`](crate::Peers).
     async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError>;

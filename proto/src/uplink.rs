@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::evidence::{Head, SealedBatch};
+use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, SessionId};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -94,11 +95,11 @@ impl Uplink {
             .await
     }
 
-    /// The milliseconds that remain of each session; 0 for one that has ended.
+    /// How long each session has left, or how it ended.
     pub async fn sessions(
         &self,
         ids: Vec<SessionId>,
-    ) -> Result<BTreeMap<SessionId, u64>, MhsError> {
+    ) -> Result<BTreeMap<SessionId, SessionState>, MhsError> {
         let ids = &request(&ids)?;
         self.ask(|mut member| async move { member.sessions(ids.clone()).await })
             .await

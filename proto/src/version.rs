@@ -7,8 +7,9 @@ use std::ops::RangeInclusive;
 
 use rustls::CommonState;
 
-/// A release that changes a message raises the end, and goes on speaking the version before.
-const SPOKEN: RangeInclusive<u32> = 1..=1;
+/// A release that changes a message raises the end. It goes on speaking the version before, unless
+/// a promise would fail there: a process of version 1 ignores revocations and a command's age.
+const SPOKEN: RangeInclusive<u32> = 2..=2;
 const PREFIX: &str = "labfabric/";
 
 fn spoken() -> RangeInclusive<u32> {

@@ -2,6 +2,8 @@
 
 mod caller;
 mod grant;
+mod grants;
+mod patterns;
 #[cfg(test)]
 mod rights_tests;
 mod secrets;
@@ -12,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::caller::{Caller, Credential};
 pub use self::grant::{Grant, GrantEffect, Scope, check_pattern};
+pub use self::grants::Grants;
 pub use self::secrets::{holds_token, redact, redact_value};
 use crate::Digest;
 use crate::ids::random_bytes;

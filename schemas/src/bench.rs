@@ -4,17 +4,19 @@
 //! Each variant names the JSON that answers it.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::access::Principal;
+use crate::access::{Caller, Principal};
 use crate::events::{Event, Selector};
 use crate::evidence::Head;
 use crate::extension::Use;
 use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Quality, ReadingSource};
 use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
 use crate::orders::{Custody, Orders};
+use crate::owner::{Cut, End, OutputStatus, Recipient};
 use crate::permit::Permit;
 use crate::plan::rehearsal::Rehearsal;
 use crate::quota::{Limit, Override, Threshold};
@@ -22,7 +24,7 @@ use crate::receipt::{Progress, Status};
 use crate::stop::StopOrder;
 use crate::{
     CapabilityId, CommandId, DeviceId, Digest, InstanceId, Labels, MhsError, Object, OperationId,
-    PermitId, ResourceId, SessionId, SubscriptionId, Timestamp,
+    PermitId, ResourceId, SessionId, SubscriptionId, Timestamp, TokenId,
 };
 
 /// How many commands a bench holds at once, checked or running.
@@ -61,6 +63,8 @@ pub enum BenchCall {
     /// Replaces the standing orders, unless the bench has newer ones. Answer: null, once they
     /// hold; if `durably`, once they are on disk too.
     Orders { orders: Orders, durably: bool },
+    /// Adds to the tokens whose calls the bench refuses. Answer: null, once that is on disk.
+    Revoke(Revocations),
     /// Has the bench hold its journal against the record. Answer: whether it continues that.
     Compare(Lineage),
     /// Stops one device. Answer: a receipt.
@@ -73,7 +77,19 @@ pub enum BenchCall {
         device_id: DeviceId,
         by: Actor,
         command_id: CommandId,
+        /// The stop epoch that the caller was shown. It is refused if a stop has come since.
+        epoch: Option<u64>,
     },
+    /// Takes a device to its safe state, and does not latch it. Answer: a receipt.
+    Safe {
+        device_id: DeviceId,
+        by: Actor,
+        command_id: CommandId,
+    },
+    /// Answer: the [`Cut`]s at this bench that the recipient has not been told of.
+    UntoldCuts(Recipient),
+    /// The recipient has been told of these. Answer: null.
+    CutsTold(Recipient, Vec<Cut>),
     /// Records an extension profile's event, and tells the device's subscribers. Answer: a receipt.
     Publish {
         device_id: DeviceId,
@@ -101,6 +117,7 @@ pub enum BenchCall {
     CancelOperation {
         principal: Principal,
         operation_id: OperationId,
+        reason: Option<String>,
     },
     /// Answer: the command's current receipt.
     GetCommand(CommandRef),
@@ -119,8 +136,9 @@ pub enum BenchCall {
         session_id: SessionId,
         remaining_ms: u64,
     },
-    /// Cancels the session's work and waits for it until the deadline. Answer: [`SessionTally`].
-    SessionClosed { session_id: SessionId },
+    /// Cancels the session's work, sees to its outputs, and waits for both until the deadline.
+    /// Answer: [`SessionTally`].
+    SessionClosed { session_id: SessionId, end: End },
     /// Starts to queue events for a subscription. Answer: null.
     Watch(Watch),
     /// Takes queued events, waiting for some until the deadline. Answer: [`EventBatch`].
@@ -132,7 +150,8 @@ pub enum BenchCall {
     Metrics,
     /// Answer: [`ArtifactChunk`].
     Artifact {
-        principal: Principal,
+        /// If set, only an artifact of this principal's own commands is given.
+        owner: Option<String>,
         device_id: DeviceId,
         digest: Digest,
         offset: u64,
@@ -147,9 +166,18 @@ impl BenchCall {
             Self::Command(_)
                 | Self::Stop { .. }
                 | Self::Reset { .. }
+                | Self::Safe { .. }
                 | Self::Restore { .. }
                 | Self::CancelOperation { .. }
         )
+    }
+
+    /// Whether it is an emergency stop, which nothing refuses.
+    pub fn is_stop(&self) -> bool {
+        match self {
+            Self::Command(command) => command.capability_id == CapabilityId::MOTION_ESTOP,
+            other => matches!(other, Self::Stop { .. }),
+        }
     }
 
     pub fn gives_receipt(&self) -> bool {
@@ -168,10 +196,43 @@ impl BenchCall {
     pub fn is_urgent(&self) -> bool {
         matches!(
             self,
-            Self::Stop { .. } | Self::CancelOperation { .. } | Self::SessionClosed { .. }
+            Self::Stop { .. }
+                | Self::Safe { .. }
+                | Self::CancelOperation { .. }
+                | Self::SessionClosed { .. }
         )
     }
 }
+
+/// What travels with every call: the request at the facility that it was made for.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    /// When the facility first had that request. A stop since then has overtaken it, however long
+    /// it has waited, and wherever.
+    pub arrived: Instant,
+    /// None for what a member asks unasked, and at a bench's own endpoint.
+    pub token_id: Option<TokenId>,
+}
+
+impl Origin {
+    /// Of a call that no token stands behind.
+    pub fn unasked(at: impl Into<Instant>) -> Self {
+        Self {
+            arrived: at.into(),
+            token_id: None,
+        }
+    }
+
+    pub fn of(caller: &Caller, arrived: impl Into<Instant>) -> Self {
+        Self {
+            arrived: arrived.into(),
+            token_id: caller.credential().token_id.clone(),
+        }
+    }
+}
+
+/// Tokens, each with the time at which it was revoked.
+pub type Revocations = BTreeMap<TokenId, Timestamp>;
 
 /// A bench's chain, as the facility's record has it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -190,6 +251,19 @@ pub struct Actor {
     pub session_remaining_ms: u64,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// That of its session.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client: Option<String>,
+}
+
+impl Actor {
+    pub fn recipient(&self) -> Recipient {
+        let session = || self.session_id.to_string();
+        Recipient {
+            principal: self.principal.id.clone(),
+            client: Some(self.client.clone().unwrap_or_else(session)),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -231,6 +305,9 @@ pub struct Clearance {
     /// Why an extension profile refuses it. Only the bench can tell a retry, which gets its receipt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub objection: Option<MhsError>,
+    /// The caller's outputs on other devices that were cut. The command is refused, to tell it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cuts: Vec<Cut>,
 }
 
 impl Default for Clearance {
@@ -243,6 +320,7 @@ impl Default for Clearance {
             term: None,
             awaits_quorum: false,
             objection: None,
+            cuts: Vec::new(),
         }
     }
 }
@@ -290,6 +368,12 @@ pub struct SafetyStatus {
     #[serde(default)]
     pub unreachable: bool,
     pub estop: EstopStatus,
+    /// Null while the device is in its safe state.
+    #[serde(default)]
+    pub output: Option<OutputStatus>,
+    /// It is shown until the next command acts.
+    #[serde(default)]
+    pub last_cut: Option<Cut>,
     pub interlocks: Vec<InterlockStatus>,
     pub permits: Vec<PermitStatus>,
     pub safe_state: SafeState,
@@ -340,6 +424,20 @@ pub struct EstopStatus {
     pub engaged_by: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engaged_at: Option<Timestamp>,
+    /// Each stop since the last reset, oldest first. The three members above are the first one's.
+    #[serde(default)]
+    pub stops: Vec<Engagement>,
+    /// How often the instrument has been found out of its safe state under this latch.
+    #[serde(default)]
+    pub escapes: u64,
+}
+
+/// One of the stops that hold a device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Engagement {
+    pub reason: String,
+    pub engaged_by: String,
+    pub engaged_at: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -401,6 +499,9 @@ pub struct SessionTally {
     pub receipts_head: Option<Digest>,
     /// Operations that had not reached their safe state by the deadline.
     pub pending: Vec<OperationId>,
+    /// Devices that it abandoned, and that had not confirmed their safe state by then.
+    #[serde(default)]
+    pub unconfirmed: Vec<DeviceId>,
 }
 
 /// The part of a subscription that one bench serves.

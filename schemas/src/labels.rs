@@ -23,6 +23,17 @@ impl Labels {
         self.0.is_none()
     }
 
+    /// With those of `more` whose keys it lacks, as far as there is room.
+    pub fn and(&self, more: &Self) -> Self {
+        let mut pairs = BTreeMap::new();
+        for (key, value) in self.iter().chain(more.iter()) {
+            if pairs.len() < MAX_LABELS {
+                pairs.entry(key.to_owned()).or_insert(value.to_owned());
+            }
+        }
+        Self((!pairs.is_empty()).then(|| Arc::new(pairs)))
+    }
+
     /// Keys and values, in the order of the keys.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         let pairs = self.0.iter().flat_map(|pairs| pairs.iter());

@@ -16,6 +16,7 @@ pub mod json;
 pub mod labels;
 pub mod manifest;
 pub mod orders;
+pub mod owner;
 pub mod packed;
 pub mod permit;
 pub mod plan;
@@ -33,6 +34,7 @@ mod spelled;
 pub mod stop;
 pub mod time;
 pub mod topology;
+pub mod unanswered;
 
 pub use digest::Digest;
 pub use error::{Code, MhsError};

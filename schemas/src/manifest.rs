@@ -4,6 +4,7 @@ mod calibration;
 mod fidelity;
 mod guards;
 mod limits;
+mod outputs;
 mod safety;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ pub use self::calibration::*;
 pub use self::fidelity::*;
 pub use self::guards::*;
 pub use self::limits::*;
+pub use self::outputs::*;
 pub use self::safety::*;
 use crate::{CapabilityId, DeviceId, Digest, InstanceId, Name, Object, ResourceId};
 
@@ -137,6 +139,11 @@ pub struct DeviceAdditions {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub facts: Vec<Fact>,
     pub link_loss: LinkLoss,
+    /// What the state shows once the device is in its safe state, by resource and field.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub safe_values: DeviceState,
+    #[serde(skip_serializing_if = "WhenAbandoned::is_safe")]
+    pub when_abandoned: WhenAbandoned,
     /// Resources that it has in common with other devices, on any bench.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<Name>,

@@ -6,7 +6,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Reason;
+use crate::owner::EndedLease;
 use crate::{Code, DeviceId, InstanceId, LeaseId, MhsError, SessionId, Timestamp};
+
+pub const MAX_LOCKOUTS: usize = 16;
 
 /// All of them at once, so that any member can repeat them, in any order, and the bench ends
 /// with the newest. A device that is not listed has none.
@@ -16,6 +19,8 @@ pub struct Orders {
     pub version: u64,
     /// Each with the milliseconds that remain of it.
     pub leases: BTreeMap<DeviceId, (Tenant, u64)>,
+    /// A lease that is gone and is not here has run out.
+    pub ended: BTreeMap<DeviceId, EndedLease>,
     pub custody: BTreeMap<DeviceId, Custody>,
 }
 
@@ -38,6 +43,31 @@ pub struct Custody {
     pub arming: Option<Arming>,
     /// One for each operator who has locked it out.
     pub lockouts: Vec<Tag>,
+    /// Set by a bench that has carried locks over from the instrument's former name. The bench
+    /// keeps those locks until its orders repeat this id, which shows that the cluster has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handover: Option<InstanceId>,
+}
+
+impl Custody {
+    /// Keeps every lock that either knows of, and the later word on arming.
+    pub fn merge(&mut self, other: &Self) {
+        for tag in other.lockouts.iter().take(MAX_LOCKOUTS) {
+            if !self.lockouts.iter().any(|held| held.by == tag.by) {
+                self.lockouts.push(tag.clone());
+            }
+        }
+        let said_at = |custody: &Self| custody.arming.as_ref().map(|arming| arming.tag.at);
+        if said_at(other) > said_at(self) {
+            self.arming.clone_from(&other.arming);
+        }
+        self.handover = other.handover.or(self.handover);
+    }
+
+    /// Whether it holds locks from a former name that `known` has not taken over.
+    pub fn is_news_to(&self, known: Option<&Self>) -> bool {
+        self.handover.is_some() && self.handover != known.and_then(|it| it.handover)
+    }
 }
 
 /// It stands in place of the `armed` of the bench's file.

@@ -7,10 +7,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Reason;
+use crate::plan::MAX_PRIORITY;
 use crate::time::millis;
 use crate::{CapabilityId, Code, CommandId, DeviceId, MhsError, SessionId, Timestamp};
 
 pub const MAX_WEIGHT: u32 = 100;
+/// Nobody's plans pass another's in the queue until an operator says so.
+pub const DEFAULT_MAX_PRIORITY: u8 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -107,6 +110,9 @@ pub struct Quota {
     /// Its share of a busy member, against the others' weights.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<u32>,
+    /// The highest `priority` that it may give a plan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_priority: Option<u8>,
 }
 
 impl Quota {
@@ -119,15 +125,35 @@ impl Quota {
         self.weight.unwrap_or(1)
     }
 
+    /// Refuses a plan's `priority` that is above the cap of `principal`, whose quota this is.
+    pub fn admit_priority(&self, principal: &str, priority: u8) -> Result<(), MhsError> {
+        let cap = self.max_priority.unwrap_or(DEFAULT_MAX_PRIORITY);
+        if priority <= cap {
+            return Ok(());
+        }
+        let message = format!("{principal} may give a plan a priority of at most {cap}");
+        Err(MhsError::new(Code::Forbidden, message)
+            .reason("max_priority")
+            .detail("limit", cap)
+            .remedy(format!(
+                "Submit it with priority {cap}, or ask an operator to run \
+                 `labfabric limits set {principal} --max-priority {priority}`."
+            )))
+    }
+
     /// Takes over whatever `other` sets.
     pub fn overlay(&mut self, other: &Self) {
         self.thresholds.extend(&other.thresholds);
         self.weight = other.weight.or(self.weight);
+        self.max_priority = other.max_priority.or(self.max_priority);
     }
 
     pub fn check(&self) -> Result<(), String> {
         if !(1..=MAX_WEIGHT).contains(&self.weight()) {
             return Err(format!("`weight` is 1 to {MAX_WEIGHT}"));
+        }
+        if self.max_priority > Some(MAX_PRIORITY) {
+            return Err(format!("`max_priority` is 0 to {MAX_PRIORITY}"));
         }
         for (limit, Threshold { soft, hard }) in &self.thresholds {
             if *hard == 0 || soft > hard {

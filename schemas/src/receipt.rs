@@ -9,6 +9,7 @@ use crate::access::{Principal, WirePrincipal};
 use crate::evidence::Link;
 use crate::extension::Use;
 use crate::manifest::{DeviceState, Mode, RiskClass};
+use crate::owner::Cut;
 use crate::permit::Consent;
 use crate::session::Session;
 use crate::{
@@ -233,6 +234,9 @@ pub struct Additions {
     pub reconciles: Option<Reconciles>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estop: Option<StopSummary>,
+    /// The act switched off an output that somebody owned, or had left on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cut: Option<Cut>,
     /// Members that the specification names for single cases, such as `max_duration_ms`.
     #[serde(flatten)]
     pub other: Object,

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::access::{Credential, Principal};
 use crate::events::Selector;
 use crate::manifest::Mode;
+use crate::owner::{Cause, End, SessionState};
+use crate::time::millis;
+use crate::unanswered::{CallEvent, Unanswered};
 use crate::{
     CapabilityId, Code, DeviceId, Labels, MhsError, ResourceId, SessionId, SubscriptionId,
     Timestamp,
@@ -35,14 +38,23 @@ pub struct Session {
     pub responsible: Option<String>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// Sessions of one principal with the same client hear of each other's cut outputs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client: Option<String>,
     pub mode: Mode,
     pub ttl_s: u64,
     /// Set when the session is opened or renewed, from the time of that change.
     pub expires_at: Timestamp,
     pub closed_at: Option<Timestamp>,
+    /// Present if it was closed, and not in order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub abandoned: Option<Cause>,
     /// The devices it covers, each with the bindings it may call. It never widens.
     pub devices: BTreeMap<DeviceId, Vec<(CapabilityId, ResourceId)>>,
     pub subscriptions: BTreeMap<SubscriptionId, Subscription>,
+    /// They outlast the session, for as long as it is remembered.
+    #[serde(default, skip_serializing_if = "Unanswered::is_empty")]
+    pub unanswered: Unanswered,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +74,10 @@ pub enum SessionChange {
     Unsubscribe(SessionId, SubscriptionId),
     /// An event stream takes these subscriptions over from any earlier stream.
     Attach(SessionId, Vec<SubscriptionId>),
+    /// Closes it, and its outputs go to their safe state.
+    Abandon(SessionId, Cause),
+    /// Changes the principal's note of a call, in whichever of its sessions has that.
+    Note(SessionId, CallEvent),
 }
 
 impl Session {
@@ -76,6 +92,19 @@ impl Session {
             return Err(MhsError::new(Code::SessionExpired, message));
         }
         Ok(self.expires_at.since(now))
+    }
+
+    /// How it was closed. It means nothing until it has been.
+    pub fn end(&self) -> End {
+        self.abandoned.clone().map_or(End::InOrder, End::Abandoned)
+    }
+
+    pub fn state(&self, now: Timestamp) -> SessionState {
+        match self.remaining(now) {
+            Ok(remaining) => SessionState::RemainingMs(millis(remaining)),
+            Err(_) if self.closed_at.is_some() => SessionState::Closed(self.end()),
+            Err(_) => SessionState::Expired,
+        }
     }
 
     pub fn ends_at(&self) -> Timestamp {
@@ -135,11 +164,8 @@ impl Sessions {
                 session.renew(now);
                 Ok(())
             }),
-            SessionChange::Close(id) => self.alter(&id, now, |session| {
-                session.closed_at = Some(now);
-                session.subscriptions.clear();
-                Ok(())
-            }),
+            SessionChange::Close(id) => self.close(&id, None, now),
+            SessionChange::Abandon(id, cause) => self.close(&id, Some(cause), now),
             SessionChange::Subscribe(id, subscription_id, subscription) => {
                 self.alter(&id, now, |session| {
                     if session.subscriptions.len() >= MAX_SUBSCRIPTIONS {
@@ -155,6 +181,7 @@ impl Sessions {
                 let removed = session.subscriptions.remove(&subscription_id);
                 removed.map(drop).ok_or_else(unknown_subscription)
             }),
+            SessionChange::Note(id, event) => self.note(&id, event, now),
             SessionChange::Attach(id, subscription_ids) => self.alter(&id, now, |session| {
                 for subscription_id in &subscription_ids {
                     if let Some(subscription) = session.subscriptions.get_mut(subscription_id) {
@@ -179,6 +206,40 @@ impl Sessions {
         let session = Arc::new(session);
         self.0.insert(session.id.clone(), session.clone());
         Ok(Changed { session, forgotten })
+    }
+
+    fn note(
+        &mut self,
+        id: &SessionId,
+        event: CallEvent,
+        now: Timestamp,
+    ) -> Result<Changed, MhsError> {
+        let own = self.0.get(id).ok_or_else(unknown_session)?;
+        let has_note = |it: &&Arc<Session>| {
+            it.unanswered.command_id(&event.digest, now).is_some()
+                && it.principal.id == own.principal.id
+        };
+        let mut session = Session::clone(self.iter().find(has_note).unwrap_or(own));
+        session.unanswered.apply(event, now);
+        let session = Arc::new(session);
+        self.0.insert(session.id.clone(), session.clone());
+        Ok(Changed {
+            session,
+            forgotten: Vec::new(),
+        })
+    }
+
+    fn close(
+        &mut self,
+        id: &SessionId,
+        abandoned: Option<Cause>,
+        now: Timestamp,
+    ) -> Result<Changed, MhsError> {
+        self.alter(id, now, |session| {
+            (session.closed_at, session.abandoned) = (Some(now), abandoned);
+            session.subscriptions.clear();
+            Ok(())
+        })
     }
 
     fn to_forget(&self, now: Timestamp) -> Vec<SessionId> {
@@ -255,8 +316,11 @@ mod tests {
             ttl_s: 10,
             expires_at: Timestamp::default(),
             closed_at: None,
+            abandoned: None,
+            client: None,
             devices: BTreeMap::new(),
             subscriptions: BTreeMap::new(),
+            unanswered: Default::default(),
         };
         sessions
             .apply(SessionChange::Open(Box::new(session)), now)

@@ -5,17 +5,22 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::access::Principal;
+use crate::access::{Principal, redact};
 use crate::manifest::Mode;
 use crate::receipt::{Act, DeviceStop, Effect, Receipt, Status, StopSummary};
 use crate::time::millis;
 use crate::{
-    CapabilityId, Code, CommandId, DeviceId, EndpointId, Labels, MhsError, SessionId, StopId,
+    CapabilityId, Code, CommandId, DeviceId, EndpointId, Labels, MhsError, Name, SessionId, StopId,
     Timestamp,
 };
 
 /// The longest reason that a stop keeps.
 pub const MAX_REASON_CHARS: usize = 500;
+
+/// A caller's reason as the record keeps it. What makes things safer is not refused for its words.
+pub fn recordable_reason(given: &str) -> String {
+    crate::json::abridge(&redact(given), MAX_REASON_CHARS - 1)
+}
 
 /// One stop. A bench latches once for each `id`, however often the order arrives.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +33,9 @@ pub struct StopOrder {
     pub labels: Labels,
     pub reason: String,
     pub ordered_at: Timestamp,
+    /// Set on a stop of one device that the cluster keeps, because its bench's disk did not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only: Option<DeviceId>,
 }
 
 impl StopOrder {
@@ -41,7 +49,12 @@ impl StopOrder {
             reason: reason.to_owned(),
             ordered_at,
             labels: Labels::default(),
+            only: None,
         }
+    }
+
+    pub fn concerns(&self, bench: &Name) -> bool {
+        (self.only.as_ref()).is_none_or(|device| device.bench().as_ref() == Some(bench))
     }
 
     /// The act that this order is on one device.

@@ -102,6 +102,7 @@ struct Instruments {
     commands: Counter<u64>,
     command_durations: Histogram<f64>,
     stops: Histogram<f64>,
+    escapes: Counter<u64>,
     syncs: Histogram<f64>,
 }
 
@@ -148,6 +149,9 @@ pub(crate) fn install(meter: &Meter, registry: Registry) {
             "labfabric.stop.duration",
             "From the latch until the safe state is confirmed, or given up on.",
         ),
+        escapes: (meter.u64_counter("labfabric.stop.escapes"))
+            .with_description("Times that a stopped instrument was found out of its safe state.")
+            .build(),
         syncs: seconds("labfabric.sync.duration", "One durable write to a store."),
     });
 }
@@ -214,6 +218,13 @@ pub fn command(of: &DeviceId, took: Duration) {
 pub fn stop(of: &DeviceId, took: Duration) {
     if let Some(instruments) = INSTRUMENTS.get() {
         instruments.stops.record(took.as_secs_f64(), &[device(of)]);
+    }
+}
+
+/// A count of 0 starts the series, so that its first rise can be seen.
+pub fn escapes(of: &DeviceId, count: u64) {
+    if let Some(instruments) = INSTRUMENTS.get() {
+        instruments.escapes.add(count, &[device(of)]);
     }
 }
 

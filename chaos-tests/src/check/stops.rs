@@ -12,7 +12,7 @@ use crate::request::Request;
 /// A caller's knowledge that a device was latched.
 pub struct Latch<'a> {
     pub call: &'a Call,
-    receipt: &'a Receipt,
+    pub receipt: &'a Receipt,
     /// If not, the caller was told that a restart could lose it.
     pub is_durable: bool,
 }
@@ -59,12 +59,12 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
                 format!("{device} was stopped by {stopped}, and acted at {acted} with no reset")
             });
         }
-        check_facility_stops(case, device, verdict);
+        check_kept_stops(case, device, verdict);
     }
 }
 
 /// The first moment at which the latch may rightly have been gone.
-fn held_until(case: &Case, device: Device, latch: &Latch) -> Option<Instant> {
+pub fn held_until(case: &Case, device: Device, latch: &Latch) -> Option<Instant> {
     let resets = case
         .observed
         .calls
@@ -90,13 +90,18 @@ fn held_until(case: &Case, device: Device, latch: &Latch) -> Option<Instant> {
     resets.map(|call| call.began).chain(restarts).min()
 }
 
-/// A committed stop of the facility reaches every device in the end, even one that was away.
-fn check_facility_stops(case: &Case, device: Device, verdict: &mut Verdict) {
+/// A stop that the cluster has committed reaches its devices in the end: one of the facility, even
+/// a device that was away, and one of a device whose disk did not take it.
+fn check_kept_stops(case: &Case, device: Device, verdict: &mut Verdict) {
     let id = device.id();
     for call in &case.observed.calls {
-        let is_facility_stop = matches!(call.request, Request::Stop(None)) && call.via.is_member();
-        let committed =
-            (call.receipt.as_ref()).filter(|it| is_facility_stop && it.evidence.is_some());
+        let is_hit =
+            matches!(call.request, Request::Stop(scope) if scope.is_none_or(|it| it == device));
+        let given = (call.receipt.as_ref()).filter(|_| is_hit && call.via.is_member());
+        let committed = given.filter(|given| {
+            let is_of_it = |it: &Receipt| it.vendor.fabric.stop_id == given.vendor.fabric.stop_id;
+            given.evidence.is_some() || case.record.iter().any(is_of_it)
+        });
         let Some(stop) = committed.and_then(|it| it.vendor.fabric.stop_id) else {
             continue;
         };
@@ -104,7 +109,7 @@ fn check_facility_stops(case: &Case, device: Device, verdict: &mut Verdict) {
             |it: &Receipt| it.vendor.fabric.stop_id == Some(stop) && it.device_id.as_str() == id;
         verdict.expect(Promise::P6, case.record.iter().any(is_own), || {
             let at = case.time(call.began);
-            format!("{device} never recorded the facility's stop of {at}")
+            format!("{device} never recorded the stop of {at}")
         });
     }
 }

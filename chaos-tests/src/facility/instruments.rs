@@ -7,7 +7,7 @@ use std::{fmt, fs};
 
 use anyhow::ensure;
 use fabric_drivers::Address;
-use fabric_drivers::simulated::{Actuation, Psu, Pump};
+use fabric_drivers::simulated::{Actuation, Psu, Pump, Switching};
 use parking_lot::Mutex;
 
 use super::{Host, NAME, Size};
@@ -42,17 +42,22 @@ pub enum Kind {
     Reagent,
     /// A pump that plans use.
     Doser,
+    /// A supply whose output has one owner after another.
+    Oven,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Psu,
         Self::Laser,
         Self::Heater,
         Self::Pump,
         Self::Reagent,
         Self::Doser,
+        Self::Oven,
     ];
+    /// All but the oven, which any command would take from its owner.
+    pub const SHARED: &[Self] = Self::ALL.split_at(6).0;
 
     pub fn name(self) -> &'static str {
         match self {
@@ -62,6 +67,7 @@ impl Kind {
             Self::Pump => "pump",
             Self::Reagent => "reagent",
             Self::Doser => "doser",
+            Self::Oven => "oven",
         }
     }
 
@@ -91,7 +97,7 @@ impl Kind {
                 resource,
                 &format!("{resource}requires_permit = true\n"),
             ),
-            Self::Heater => Ok(unslewed),
+            Self::Heater | Self::Oven => Ok(unslewed),
             Self::Pump | Self::Doser => Ok(PUMP.to_owned()),
             Self::Reagent => edit(PUMP, "max = 50000, per = \"rolling_1h\"", &budget),
         }
@@ -125,7 +131,14 @@ enum Simulator {
     Pump(Pump),
 }
 
-pub struct Instruments(BTreeMap<Device, (Simulator, Mutex<Vec<Actuation>>)>);
+/// All that has been taken from a simulator's logbooks.
+#[derive(Default)]
+struct Logs {
+    actuations: Vec<Actuation>,
+    switchings: Vec<Switching>,
+}
+
+pub struct Instruments(BTreeMap<Device, (Simulator, Mutex<Logs>)>);
 
 impl Instruments {
     pub(super) async fn start(folder: &Path, size: Size) -> anyhow::Result<Self> {
@@ -150,14 +163,33 @@ impl Instruments {
         }
     }
 
-    /// Every command to act that has reached the instrument, in order.
+    /// Every command to act that has reached the instrument, in order, but for an oven's
+    /// [switchings](Self::switchings).
     pub fn log(&self, device: Device) -> Vec<Actuation> {
-        let (simulator, log) = &self.0[&device];
-        let mut log = log.lock();
+        let (simulator, logs) = &self.0[&device];
+        let log = &mut logs.lock().actuations;
         log.extend(match simulator {
             Simulator::Supply(supply) => supply.logbook().take(),
             Simulator::Pump(pump) => pump.logbook().take(),
         });
+        // Switching on is logged as 1, which no voltage that was drawn at random is.
+        log.retain(|it| device.kind != Kind::Oven || it.amount != 1.0);
         log.clone()
+    }
+
+    /// Every time that a supply's output was set, in order.
+    pub fn switchings(&self, device: Device) -> Vec<Switching> {
+        let (simulator, logs) = &self.0[&device];
+        let log = &mut logs.lock().switchings;
+        if let Simulator::Supply(supply) = simulator {
+            log.extend(supply.switchings().take());
+        }
+        log.clone()
+    }
+
+    pub fn switch_on_by_hand(&self, device: Device) {
+        if let Simulator::Supply(supply) = &self.0[&device].0 {
+            supply.switch_on_by_hand();
+        }
     }
 }

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod lab;
+mod outputs;
 mod plans;
 mod regressions;
 

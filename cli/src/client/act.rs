@@ -7,7 +7,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::failure::{Exit, Outcome};
-use super::follow::Following;
+use super::follow::{Following, INTERRUPTED};
+use super::handover::hand_over;
 use super::input::Typed;
 use super::interrupt::Interrupts;
 use super::labels::Labelled;
@@ -227,16 +228,23 @@ impl How {
         let answer = following.run(method, params, interrupts).await;
         let was_interrupted = following.was_interrupted();
         drop(following);
-        let shown =
-            answer.and_then(|answer| receipt::show(&answer, Some(manifest), self.connection.json));
-        session.leave().await;
-        shown.map(|exit| {
-            if was_interrupted {
-                Exit::Interrupted
-            } else {
-                exit
-            }
-        })
+        let is_refused = (answer.as_ref()).is_ok_and(|receipt| receipt["status"] == "rejected");
+        let json = self.connection.json;
+        let shown = answer.and_then(|answer| receipt::show(&answer, Some(manifest), json));
+        if was_interrupted {
+            session.abandon(INTERRUPTED).await;
+            return shown.map(|_| Exit::Interrupted);
+        }
+        let has_no_effect = match &shown {
+            Ok(_) => is_refused,
+            Err(failure) => failure.error.code.area() != "OUTCOME",
+        };
+        if has_no_effect {
+            session.leave().await;
+            return shown;
+        }
+        let left = hand_over(client, session, manifest, json).await;
+        shown.map(|exit| if exit == Exit::Success { left } else { exit })
     }
 }
 

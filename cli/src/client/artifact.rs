@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use fabric_schemas::Digest;
+use fabric_facade::client::Client;
+use fabric_schemas::{DeviceId, Digest};
 use serde_json::json;
 
 use super::directory::Directory;
 use super::failure::{Exit, Outcome};
 use super::staged::Staged;
-use super::{Connection, output};
+use super::{Connection, Failure, output};
 
 #[derive(clap::Args)]
 pub struct Artifact {
-    /// The device whose receipt names it
+    /// The device whose receipt names it. One that has left is named as BENCH/DEVICE or by its id
     device: String,
     /// Its digest, sha256:…
     digest: Digest,
@@ -26,7 +27,7 @@ pub struct Artifact {
 impl Artifact {
     pub async fn run(&self) -> Outcome {
         let client = self.connection.client()?;
-        let device = Directory::fetch(&client).await?.find(&self.device)?;
+        let device = self.device(&client).await?;
         let bytes = client.artifact(&device, self.digest).await?;
         let mut file = Staged::create(&self.out)?;
         file.write(&bytes)?;
@@ -37,5 +38,18 @@ impl Artifact {
             false => output::line(format!("Saved {} to {file}.", output::count(size, "byte"))),
         }
         Ok(Exit::Success)
+    }
+
+    /// An artifact outlasts its device, so only a bare name needs the device to be there.
+    async fn device(&self, client: &Client) -> Result<DeviceId, Failure> {
+        if let Ok(id) = self.device.parse() {
+            return Ok(id);
+        }
+        let hello = client.call("mhs.hello", json!({})).await?;
+        let endpoint = hello["endpoint_id"].as_str().unwrap_or_default();
+        match format!("{endpoint}/{}", self.device).parse::<DeviceId>() {
+            Ok(id) if self.device.contains('/') => Ok(id),
+            _ => Directory::fetch(client).await?.find(&self.device),
+        }
     }
 }

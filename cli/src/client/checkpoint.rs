@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use fabric_schemas::evidence::Checkpoint;
+use fabric_schemas::evidence::{Checkpoint, lacking};
 use fabric_schemas::{Name, json};
 use serde::{Deserialize, Serialize};
 
 use super::Connection;
-use super::evidence::lacking;
 use super::failure::{Exit, Outcome};
 use super::output::{self, count};
 use super::staged::Staged;

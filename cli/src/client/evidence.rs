@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::evidence::{Bundle, Verified, Verifier, Witness, archive_span, read_pages};
+use fabric_schemas::evidence::{Bundle, End, Verified, Verifier, Witness};
+use fabric_schemas::evidence::{archive_span, read_pages};
 use fabric_schemas::source::Mistake;
-use fabric_schemas::{Code, MhsError, Name, json};
+use fabric_schemas::{Code, MhsError, json};
 use serde_json::json;
 
 use super::checkpoint::Take;
@@ -15,7 +16,7 @@ use super::connection::read_text;
 use super::export::Export;
 use super::failure::{Exit, Outcome};
 use super::ledger::{Agreed, Audit};
-use super::output::{self, count, word};
+use super::output::{self, count};
 use super::search::Search;
 use super::{Failure, progress};
 
@@ -55,9 +56,21 @@ pub(super) fn archived(first_seq: u64) -> String {
     format!("Receipts before {first_seq} have left the record for its archive")
 }
 
-pub(super) fn lacking(pending: &[Name]) -> String {
-    let benches = word(&pending);
-    format!("{benches} could not be asked, so the newest receipts from there may be missing")
+#[derive(clap::Args)]
+pub struct Partial {
+    /// Exit 0, and not 5, when it is sound but only a part of the record
+    #[arg(long)]
+    partial: bool,
+}
+
+impl Partial {
+    pub(super) fn exit(&self, is_partial: bool) -> Exit {
+        if self.partial || !is_partial {
+            return Exit::Success;
+        }
+        output::note("This is NOT the whole record. If a part will do, add --partial.");
+        Exit::Warned
+    }
 }
 
 #[derive(clap::Args)]
@@ -76,6 +89,8 @@ pub struct Verify {
     /// The ledger of a `labfabric run`, whose receipts the file must contain
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
+    #[command(flatten)]
+    partial: Partial,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
@@ -115,6 +130,7 @@ impl Verify {
             (Err(error), Some(_)) => Err(error.detail("reasons", ["chain_invalid"])),
             (outcome, None) => outcome.map(|verified| (verified, None)),
         };
+        let is_partial = outcome.as_ref().is_ok_and(|(verified, _)| verified.partial);
         match (outcome, self.json) {
             (Ok((verified, agreed)), true) => {
                 let mut result = json::to_value(&verified);
@@ -135,7 +151,7 @@ impl Verify {
                 );
             }
         }
-        Ok(Exit::Success)
+        Ok(self.partial.exit(is_partial))
     }
 
     /// Those that end before the export starts, oldest first.
@@ -214,30 +230,14 @@ fn show(verified: &Verified, ledger: Option<Agreed>) {
         None => verified.endpoint_id.to_string(),
     };
     let receipts = count(verified.receipts, "receipt");
-    output::line(format!("Verified {receipts} of {chain}."));
-    let mut facts = Vec::new();
-    if verified.archived && !verified.more {
-        facts.push((
-            "ARCHIVED",
-            format!(
-                "receipts 1 to {} are in the facility's archive files",
-                verified.start.seq
-            ),
-        ));
-    } else if verified.partial {
-        let (first, last) = (verified.start.seq + 1, verified.head.seq);
-        let rest = if verified.more {
-            ", and more followed"
-        } else {
-            ""
-        };
-        facts.push((
-            "PARTIAL",
-            format!("it holds only receipts {first} to {last}{rest}"),
-        ));
-    }
-    if !verified.pending.is_empty() {
-        facts.push(("PENDING", lacking(&verified.pending)));
+    output::line(match verified.partial {
+        true => format!("Verified only a part of {chain}: {receipts}."),
+        false => format!("Verified {receipts} of {chain}."),
+    });
+    let mut facts = Vec::from_iter(verified.gaps.iter().map(|gap| ("PARTIAL", gap.clone())));
+    if verified.archived && verified.bench.is_none() {
+        let remedy = "to verify those files too, name their folder with --archive";
+        facts.push(("ARCHIVED", remedy.to_owned()));
     }
     if !verified.sealed.is_empty() {
         let by_bench = (verified.sealed.iter()).map(|(bench, n)| format!("{n} by {bench}"));
@@ -256,9 +256,10 @@ fn show(verified: &Verified, ledger: Option<Agreed>) {
     ));
     facts.push((
         "witness",
-        match verified.witnesses {
-            0 => "none; only --witness can show that the end was not cut off".to_owned(),
-            found => format!("{found} found unchanged"),
+        match (verified.witnesses, verified.end) {
+            (0, End::Signed) => "none; only --witness holds against a member's own key".to_owned(),
+            (0, _) => "none; only --witness can show that the end was not cut off".to_owned(),
+            (found, _) => format!("{found} found unchanged"),
         },
     ));
     if let Some(ledger) = ledger {

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use std::slice;
 
 use fabric_facade::client::Client;
-use fabric_schemas::evidence::{Bundle, Verified, Verifier};
+use fabric_schemas::evidence::{Bundle, Verified, Verifier, lacking};
 use fabric_schemas::search::Query;
 use fabric_schemas::{Digest, MhsError, Name};
 use serde::Serialize;
 
 use super::connection::read_text;
 use super::directory::Directory;
-use super::evidence::{archived, lacking};
-use super::failure::{Exit, Outcome};
+use super::evidence::{Partial, archived};
+use super::failure::Outcome;
 use super::interrupt::Interrupts;
 use super::output::{self, count, word};
 use super::report::{Account, Format, Report};
@@ -21,7 +21,7 @@ use super::{Connection, Failure, progress};
 
 #[derive(clap::Args)]
 pub struct Export {
-    /// Where to save it; a file that is there is replaced only by a complete export
+    /// Where to save it; a file that is there is replaced only once the last page has come
     #[arg(short, long, value_name = "FILE")]
     out: PathBuf,
     /// Only jsonl can be verified later [default: by the file's ending, else jsonl]
@@ -34,6 +34,8 @@ pub struct Export {
     #[arg(short, long)]
     device: Option<String>,
     #[command(flatten)]
+    partial: Partial,
+    #[command(flatten)]
     pub connection: Connection,
 }
 
@@ -43,9 +45,21 @@ struct Exported {
     pages: u64,
     receipts: usize,
     head_digest: Option<Digest>,
+    /// Those before it have been archived.
+    first_seq: u64,
     pending: Vec<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     verified: Option<Verified>,
+}
+
+impl Exported {
+    fn gaps(&self) -> Vec<String> {
+        let gaps = [
+            (self.first_seq > 1).then(|| archived(self.first_seq)),
+            (!self.pending.is_empty()).then(|| lacking(&self.pending)),
+        ];
+        gaps.into_iter().flatten().collect()
+    }
 }
 
 impl Export {
@@ -65,10 +79,11 @@ impl Export {
             output::line(format!("{done} {receipts} to {}.", exported.file));
             output::facts([("head", word(&exported.head_digest))]);
         }
-        if !exported.pending.is_empty() {
-            output::note(format!("warning: {}", lacking(&exported.pending)));
+        for gap in exported.gaps() {
+            output::note(format!("note: {gap}."));
         }
-        Ok(Exit::Success)
+        // What has been archived is no longer the record's to give.
+        Ok(self.partial.exit(!exported.pending.is_empty()))
     }
 
     async fn save(&self) -> Result<Exported, Failure> {
@@ -99,6 +114,7 @@ impl Export {
         }
         exported.verified = (verifier.map(Verifier::finish).transpose()).map_err(unverified)?;
         let first = first.expect("an export has a first page");
+        exported.first_seq = (first.truncation.as_ref()).map_or(1, |cut| cut.first_retained_seq);
         finish(report, &first, &exported)?;
         Ok(exported)
     }
@@ -135,14 +151,10 @@ fn finish(report: Report, first: &Bundle, exported: &Exported) -> Result<(), Fai
         Some(bench) => format!("An export of the chain of the bench {bench}"),
         None => "An export of the facility chain".to_owned(),
     };
-    let gaps = [
-        (first.truncation.as_ref()).map(|cut| archived(cut.first_retained_seq)),
-        (!exported.pending.is_empty()).then(|| lacking(&exported.pending)),
-    ];
     report.finish(&Account {
         endpoint_id: &genesis.endpoint_id,
         selection: vec![("Source", source), ("Order", "Oldest first".to_owned())],
-        gaps: &gaps.into_iter().flatten().collect::<Vec<_>>(),
+        gaps: &exported.gaps(),
         verified: exported.verified.as_ref(),
     })
 }

@@ -18,7 +18,7 @@ pub enum Exit {
     Usage = 2,
     Transport = 3,
     Denied = 4,
-    /// Beyond CORE-137: `doctor` found warnings, and no problem.
+    /// Beyond CORE-137: `doctor` found only warnings, or evidence is sound but not whole.
     Warned = 5,
     Interrupted = 130,
 }

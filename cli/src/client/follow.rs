@@ -17,6 +17,8 @@ use tokio_util::sync::CancellationToken;
 use super::interrupt::Interrupts;
 use super::{DEADLINE_MS, Failure, output};
 
+/// Why work is cancelled, and outputs are abandoned, at Ctrl-C.
+pub const INTERRUPTED: &str = "the command line was interrupted";
 const POLL: Duration = Duration::from_millis(200);
 /// How long running work may be out of sight before its outcome is reported as unknown.
 const MAX_BLIND: Duration = Duration::from_secs(60);
@@ -135,6 +137,7 @@ impl<'a> Following<'a> {
             "session_id": self.session,
             "operation_id": receipt.operation_id,
             "deadline_ms": DEADLINE_MS,
+            "x-fabric": {"reason": INTERRUPTED},
         });
         let Err(error) = self.client.call("mhs.operations.cancel", params).await else {
             return true;

@@ -5,10 +5,10 @@ use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{CapabilityId, MHS_VERSION, reference};
 use serde_json::{Value, json};
 
-use super::Connection;
 use super::directory::{self, Directory};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
+use super::{Connection, outputs};
 
 pub async fn hello(connection: &Connection) -> Outcome {
     let params = json!({
@@ -44,7 +44,8 @@ pub async fn hello(connection: &Connection) -> Outcome {
 }
 
 pub async fn devices(connection: &Connection) -> Outcome {
-    let devices: Vec<Value> = directory::list(&connection.client()?, "full").await?;
+    let client = connection.client()?;
+    let devices: Vec<Value> = directory::list(&client, "full").await?;
     if connection.json {
         output::json(&devices);
         return Ok(Exit::Success);
@@ -53,14 +54,32 @@ pub async fn devices(connection: &Connection) -> Outcome {
     if manifests.is_empty() {
         output::line("No device: no bench has joined, or you have no grant on any.");
     } else {
-        let header = ["DEVICE", "MODE", "RISK", "NAME", "WRITE", "CALL"];
-        output::table(header, manifests.iter().map(device_row));
+        let found = outputs::survey(&client).await;
+        let row = |manifest: &Manifest| {
+            let state = match found.get(&manifest.device_id) {
+                Some(Some(_)) => "ON",
+                Some(None) if manifest.description.has_stop_path() => "off",
+                Some(None) => "",
+                None => "UNKNOWN",
+            };
+            device_row(manifest, state)
+        };
+        let header = ["DEVICE", "MODE", "RISK", "OUTPUT", "NAME", "WRITE", "CALL"];
+        output::table(header, manifests.iter().map(row));
+        if found.values().any(Option::is_some) {
+            output::line("");
+        }
+        for (device, on) in &found {
+            if let Some(on) = on {
+                output::line(format!("{} is {}.", device.path(), outputs::in_words(on)));
+            }
+        }
     }
     output::not_certified();
     Ok(Exit::Success)
 }
 
-fn device_row(manifest: &Manifest) -> [String; 6] {
+fn device_row(manifest: &Manifest, output: &str) -> [String; 7] {
     let device = &manifest.description;
     let (mut writable, mut callable) = (Vec::new(), Vec::new());
     for binding in &device.capabilities {
@@ -77,6 +96,7 @@ fn device_row(manifest: &Manifest) -> [String; 6] {
         manifest.device_id.path().to_owned(),
         device.mode.to_string(),
         word(&device.safety.risk_class),
+        output.to_owned(),
         device.display_name.clone(),
         writable.join(" "),
         callable.join(" "),

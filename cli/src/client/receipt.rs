@@ -2,6 +2,7 @@
 
 use fabric_facade::client::decode;
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Receipt, Status, Verification};
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use serde_json::Value;
@@ -62,7 +63,8 @@ fn facts(receipt: &Receipt, manifest: Option<&Manifest>) -> Vec<(&'static str, S
         facts.push(("remedy", remedy(receipt, error)));
     }
     if let Some(cancellation) = &receipt.cancellation {
-        facts.push(("cancelled", cancellation.reason.clone()));
+        let (by, reason) = (&cancellation.requested_by, &cancellation.reason);
+        facts.push(("cancelled", format!("by {by}: {reason}")));
         let reached = if cancellation.safe_state_achieved {
             "reached"
         } else {
@@ -119,6 +121,10 @@ fn remedy(receipt: &Receipt, error: &MhsError) -> String {
             "Do not repeat it. Try `labfabric commands reconcile {device} {id}`, \
              or look at the instrument and use `labfabric commands resolve`."
         ),
+        _ if error.has_reason(INTERRUPTED) => {
+            "Nothing was sent. Look at `labfabric status`, and repeat it if the work can go on."
+                .to_owned()
+        }
         _ if error.has_reason("permit_required") => {
             "Add --ask, to ask an operator and wait for the decision.".to_owned()
         }

@@ -106,21 +106,15 @@ fn confirm(latched: &[SafetyStatus]) -> Result<(), Failure> {
 
 async fn reset(client: &Client, shown: &SafetyStatus, labels: &Labels) -> Result<Value, MhsError> {
     let device = &shown.device_id;
-    let mut params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
-    // The prompt may have stood for long, and what was confirmed is the stop that it showed.
-    let now: SafetyStatus = client.call_as("mhs.safety.status", params.clone()).await?;
-    if now.estop.engaged && now.estop.engaged_at != shown.estop.engaged_at {
-        let error = MhsError::new(
-            Code::ResetRefused,
-            "it was released and stopped again meanwhile",
-        );
-        return Err(error
-            .reason("estop_during_reset")
-            .remedy("Run it again, and read why."));
-    }
     let session = Session::enter(client, None, std::slice::from_ref(device), labels, None).await?;
-    params["session_id"] = json!(session.id);
-    params["command_id"] = json!(CommandId::generate());
+    let params = json!({
+        "session_id": session.id,
+        "device_id": device,
+        "command_id": CommandId::generate(),
+        "deadline_ms": DEADLINE_MS,
+        // The prompt may have stood for long, and what was confirmed is the stops that it showed.
+        "x-fabric": {"epoch": shown.estop.epoch},
+    });
     let answer = client.call("mhs.safety.reset", params).await;
     session.leave().await;
     answer

@@ -5,13 +5,14 @@ mod conditions;
 use std::path::{Path, PathBuf};
 
 use fabric_facade::client::Client;
+use fabric_schemas::evidence::lacking;
 use fabric_schemas::search::{MAX_LIMIT, Query, Reach};
 use fabric_schemas::{RawJson, json};
 use serde::Serialize;
 
 use self::conditions::{Conditions, in_words};
-use super::evidence::{archived, lacking};
-use super::failure::{Exit, Outcome};
+use super::evidence::{Partial, archived};
+use super::failure::Outcome;
 use super::interrupt::Interrupts;
 use super::output::{self, count, word};
 use super::report::{Account, Format, Report, Row};
@@ -35,6 +36,8 @@ pub struct Search {
     /// [default: by the file's ending, else jsonl]
     #[arg(long, requires = "out")]
     format: Option<Format>,
+    #[command(flatten)]
+    partial: Partial,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -99,7 +102,9 @@ impl Search {
         if searched.reach.indexing {
             output::note("note: The member is still indexing. Searches are slower, but complete.");
         }
-        Ok(Exit::Success)
+        // A saved file is read later, and without these notes.
+        let may_lack = searched.reach.stale || !searched.reach.pending.is_empty();
+        Ok(self.partial.exit(may_lack && searched.file.is_some()))
     }
 
     async fn gather(&self, client: &Client, query: &Query) -> Result<Searched, Failure> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabric_facade::client::{Client, decode};
 use fabric_schemas::session::MAX_TTL_S;
-use fabric_schemas::{DeviceId, Labels, MhsError, SessionId};
+use fabric_schemas::{Code, DeviceId, Labels, MhsError, SessionId};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -13,13 +13,15 @@ use tokio_util::task::AbortOnDropHandle;
 use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::labels::Labelled;
-use super::{Connection, output};
+use super::{Connection, Failure, output};
 
-/// If this process dies, its work goes to the safe state within this time.
-const TTL_S: u64 = 30;
+/// If this process dies, its work and its outputs go to the safe state within this time.
+pub const TTL_S: u64 = 30;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long closing may take. A session that stays open expires.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a close that leaves an output on is tried. It covers an election.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(20);
 const LAST_HEARTBEAT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn open(
@@ -44,6 +46,17 @@ pub async fn heartbeat(client: &Client, id: &SessionId) -> Result<Value, MhsErro
 
 pub async fn close(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
     (client.call("mhs.session.close", json!({ "session_id": id }))).await
+}
+
+/// The error if a bench did not hear of a close. There, the session's outputs go off at its expiry.
+fn check_heard(closed: &Value) -> Result<(), MhsError> {
+    let silent = output::word(&closed["x-fabric"]["unreachable"]);
+    if silent.is_empty() {
+        return Ok(());
+    }
+    let message = format!("the bench {silent} did not hear of the close");
+    Err(MhsError::new(Code::Unavailable, message)
+        .remedy("What the session switched on there goes off when it would have expired."))
 }
 
 /// A session that is kept alive while this value is.
@@ -82,13 +95,47 @@ impl Session {
         })
     }
 
+    /// Ends a session that has switched nothing on.
     pub async fn leave(self) {
+        if let Some((client, id)) = self.stop_renewing().await {
+            let _ = timeout(CLOSE_PATIENCE, close(&client, &id)).await;
+        }
+    }
+
+    /// Ends it in order, so that its outputs stay on. After an error they may not.
+    pub async fn leave_on(self) -> Result<(), MhsError> {
+        let Some((client, id)) = self.stop_renewing().await else {
+            return Ok(());
+        };
+        let mut failure = MhsError::new(Code::Unavailable, "no member answered in time");
+        let attempts = async {
+            loop {
+                match close(&client, &id).await {
+                    Ok(closed) => return check_heard(&closed),
+                    Err(error) if error.retryable => failure = error,
+                    Err(error) => return Err(error),
+                }
+                sleep(HEARTBEAT).await;
+            }
+        };
+        let outcome = timeout(HANDOVER_PATIENCE, attempts).await;
+        outcome.unwrap_or(Err(failure))
+    }
+
+    /// Ends it, and takes its outputs to their safe state. If this fails, its expiry does that.
+    pub async fn abandon(self, reason: &str) {
+        if let Some((client, id)) = self.stop_renewing().await {
+            let params = json!({"session_id": id, "x-fabric": {"abandon": reason}});
+            let _ = timeout(CLOSE_PATIENCE, client.call("mhs.session.close", params)).await;
+        }
+    }
+
+    /// Gives what it takes to close the session, if that is this command's to do.
+    async fn stop_renewing(self) -> Option<(Client, SessionId)> {
         // A heartbeat that was cut short, or came after the close, would be recorded as a refusal.
         self.leaving.cancel();
         let _ = timeout(LAST_HEARTBEAT_PATIENCE, self.heartbeats).await;
-        if self.is_own {
-            let _ = timeout(CLOSE_PATIENCE, close(&self.client, &self.id)).await;
-        }
+        self.is_own.then_some((self.client, self.id))
     }
 }
 
@@ -112,7 +159,7 @@ pub struct Manage {
     /// Renew this session
     #[arg(long, value_name = "ID", conflicts_with_all = ["devices", "more_devices", "ttl", "labels"])]
     renew: Option<SessionId>,
-    /// Close this session, and cancel what still runs in it
+    /// Close this session: what still runs in it is cancelled, and what it set stays on
     #[arg(long, value_name = "ID",
           conflicts_with_all = ["devices", "more_devices", "ttl", "labels", "renew"])]
     close: Option<SessionId>,
@@ -136,9 +183,17 @@ impl Manage {
                 (decode(&opened["session_id"])?, opened)
             }
         };
+        let exit = check_heard(&result).map_or_else(
+            |error| {
+                let failure = Failure::from(error);
+                failure.explain();
+                failure.exit
+            },
+            |()| Exit::Success,
+        );
         if self.connection.json {
             output::json(&result);
-            return Ok(Exit::Success);
+            return Ok(exit);
         }
         output::line(id.as_str());
         let granted = result["granted"].as_array();
@@ -154,6 +209,6 @@ impl Manage {
             ("summary", output::fields(&result["summary"], &Value::Null)),
         ];
         output::facts(facts.into_iter().filter(|(_, fact)| !fact.is_empty()));
-        Ok(Exit::Success)
+        Ok(exit)
     }
 }

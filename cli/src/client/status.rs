@@ -1,7 +1,7 @@
 //! `labfabric status`.
 
 use fabric_facade::client::{Client, decode};
-use fabric_schemas::bench::{EstopStatus, SafetyStatus};
+use fabric_schemas::bench::{Engagement, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
-use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure};
+use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, outputs};
 
 #[derive(clap::Args)]
 pub struct Status {
@@ -110,9 +110,10 @@ pub fn explain(errors: &[(String, Failure)]) {
 }
 
 pub fn table(statuses: &[SafetyStatus]) -> Vec<String> {
-    let header = ["DEVICE", "MODE", "RISK", "STOP", "NOTES"].map(str::to_owned);
+    let header = ["DEVICE", "MODE", "RISK", "STATE", "NOTES"].map(str::to_owned);
     let rows = statuses.iter().map(|status| {
-        let stop = match (status.estop.engaged, status.estop.confirmed) {
+        let state = match (status.estop.engaged, status.estop.confirmed) {
+            (false, _) if status.output.is_some() => "ON",
             (false, _) => "clear",
             (true, true) => "LATCHED",
             (true, false) => "LATCHED, safe state NOT confirmed",
@@ -121,7 +122,7 @@ pub fn table(statuses: &[SafetyStatus]) -> Vec<String> {
             status.device_id.path().to_owned(),
             status.mode.to_string(),
             word(&status.risk_class),
-            stop.to_owned(),
+            state.to_owned(),
             notes(status).join("; "),
         ]
     });
@@ -129,17 +130,26 @@ pub fn table(statuses: &[SafetyStatus]) -> Vec<String> {
 }
 
 fn notes(status: &SafetyStatus) -> Vec<String> {
-    let mut notes = Vec::new();
-    if let EstopStatus {
-        engaged: true,
-        reason,
-        engaged_by,
-        engaged_at,
-        ..
-    } = &status.estop
+    let stop = |it: &Engagement| {
+        let (reason, by, at) = (&it.reason, &it.engaged_by, it.engaged_at);
+        format!("\"{reason}\" by {by} at {at}")
+    };
+    let mut notes: Vec<_> = status.estop.stops.iter().map(stop).collect();
+    if status.estop.escapes > 0 {
+        let times = output::count(status.estop.escapes, "time");
+        notes.push(format!("LEFT its safe state {times} while stopped"));
+    }
+    if let Some(on) = &status.output {
+        notes.push(outputs::in_words(on));
+        notes.extend((!on.labels.is_empty()).then(|| format!("labels {}", on.labels)));
+        notes.extend(outputs::time_left(on));
+    }
+    // The stops above tell of a cut that one of them made.
+    if let Some(cut) = &status.last_cut
+        && !(cut.by_stop && status.estop.engaged)
     {
-        let (reason, by, at) = (word(reason), word(engaged_by), word(engaged_at));
-        notes.push(format!("\"{reason}\" by {by} at {at}"));
+        let (whose, at, cause) = (&cut.principal, cut.at, &cut.cause);
+        notes.push(format!("the output of {whose} was cut at {at}: {cause}"));
     }
     notes.extend(
         status

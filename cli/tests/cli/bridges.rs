@@ -7,26 +7,27 @@ use serde_json::{Value, json};
 
 use crate::harness::{Lab, Running, eventually, free_ports, labfabric, rpc, run};
 
+const PSU: &str = "mhs://demo/b1/psu";
 const PUMP: &str = "mhs://demo/b1/pump";
 
-struct Child {
-    process: Running,
-    stdin: PipeWriter,
+pub struct Child {
+    pub process: Running,
+    pub stdin: PipeWriter,
 }
 
 impl Child {
-    fn start(lab: &Lab, command: &str) -> Self {
+    pub fn start(lab: &Lab, command: &str) -> Self {
         let (reader, stdin) = pipe().unwrap();
         let process = Running::start(lab.command("agent", &[command]).stdin(reader));
         Self { process, stdin }
     }
 
-    fn send(&mut self, id: &str, method: &str, params: Value) {
+    pub fn send(&mut self, id: &str, method: &str, params: Value) {
         let request = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
         writeln!(self.stdin, "{request}").unwrap();
     }
 
-    fn until(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
+    pub fn until(&mut self, is_wanted: impl Fn(&Value) -> bool) -> Value {
         self.process.until(|process| {
             let said = process.stdout();
             let lines = said
@@ -37,7 +38,7 @@ impl Child {
         })
     }
 
-    fn call(&mut self, method: &str, params: Value) -> Value {
+    pub fn call(&mut self, method: &str, params: Value) -> Value {
         self.send(method, method, params);
         let mut answer = self.until(|message| message["id"] == method);
         assert!(answer["result"].is_object(), "{answer}");
@@ -82,6 +83,34 @@ fn stdio_carries_events_and_its_end_takes_its_work_to_the_safe_state() {
     drop(child.stdin);
     child.process.finish().success();
     await_status(&lab, command_id, "cancelled");
+}
+
+#[test]
+fn the_end_of_stdio_leaves_on_only_what_a_closed_session_set() {
+    let lab = Lab::start(Lab::SMALL);
+    let operator = lab.client("operator", "c1");
+    for (closes, state) in [(false, Value::Null), (true, json!("left_on"))] {
+        let mut child = Child::start(&lab, "stdio");
+        let mut opened = child.call("mhs.session.open", json!({"device_ids": [PSU]}));
+        let session = opened["session_id"].take();
+        let on = json!({
+            "session_id": session, "resource_id": "output", "deadline_ms": 60_000,
+            "patch": {"voltage": 1, "enabled": true}, "command_id": CommandId::generate(),
+        });
+        assert_eq!(child.call("mhs.resource.write", on)["status"], "completed");
+        if closes {
+            child.call("mhs.session.close", json!({"session_id": session}));
+        }
+        drop(child.stdin);
+        child.process.finish().success();
+        let which = json!({"device_id": PSU, "deadline_ms": 60_000});
+        eventually(
+            || match rpc(&operator, "mhs.safety.status", which.clone()) {
+                Ok(status) if status["output"]["state"] == state => Ok(()),
+                other => Err(other),
+            },
+        );
+    }
 }
 
 #[test]

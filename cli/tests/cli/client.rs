@@ -2,16 +2,21 @@
 
 mod access;
 mod acting;
+mod artifacts;
 mod doctor;
 mod draining;
 mod extensions;
 mod labels;
 mod mishaps;
 mod offline;
+mod outputs;
+mod partial;
 mod record;
+mod refusals;
 mod reports;
 mod searching;
 mod stopping;
+mod withdrawal;
 
 use std::process::Command;
 

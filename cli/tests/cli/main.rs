@@ -3,6 +3,7 @@
 // The harness fails a test as the test itself would.
 #![allow(clippy::unwrap_used)]
 
+mod agents;
 mod bridges;
 mod client;
 mod demo;
@@ -10,8 +11,10 @@ mod deployment;
 mod formats;
 mod fuzz_seeds;
 mod harness;
+mod overtaken;
 mod plans;
 mod registry;
+mod revoked;
 mod rights;
 mod runbook;
 mod up;

@@ -2,6 +2,8 @@
 
 mod checking;
 mod mishaps;
+mod outputs;
+mod priority;
 mod steering;
 
 use std::fs;

@@ -117,6 +117,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.approvals.list", json!({}), ANYONE),
         ("x-fabric.approvals.decide", json!({"approval_id": fabric_schemas::ApprovalId::generate(), "approve": true}), operators(NO_SUCH)),
         ("x-fabric.sessions.find", json!({}), ANYONE),
+        ("x-fabric.sessions.note", json!({"digest": fabric_schemas::Digest::of_bytes(b"a call"), "command_id": command, "step": "answered"}), OWNERS),
         ("x-fabric.leases.acquire", json!({"device_ids": [REGISTER], "ttl_s": 60}), ACTORS),
         ("x-fabric.leases.renew", lease.clone(), owners(NO_LEASE)),
         ("x-fabric.leases.release", lease.clone(), owners(NO_LEASE)),
@@ -216,6 +217,7 @@ impl Callers {
         let names_session = [
             "session.h",
             "session.c",
+            "sessions.note",
             "resource",
             "mhs.command",
             "operations",

@@ -182,8 +182,13 @@ impl Operator {
                 .then_some(())
                 .ok_or(exported)
         });
-        self.types(machine, "evidence verify record.jsonl --trust ca.pem")
-            .success();
+        let verified = self.types(machine, "evidence verify record.jsonl --trust ca.pem");
+        let is_archived = verified.stdout.contains("ARCHIVED");
+        assert_eq!(
+            verified.code,
+            Some(if is_archived { 5 } else { 0 }),
+            "{verified:#?}"
+        );
         receipts_in(&self.folder(machine).join("record.jsonl"))
     }
 }

@@ -141,16 +141,18 @@ impl Member {
         let (state, now) = (self.cluster.state(), self.cluster.now());
         let token = state.access.token(&token_id)?;
         let sessions = state.sessions_ending_with(token, now);
-        let input = json!({
+        let mut input = json!({
             "token_id": token_id,
             "principal": token.principal.id,
             "reason": reason,
             "sessions_closed": sessions.len(),
             "leases_ended": state.leases_in(&sessions, now),
         });
-        let change = AccessChange::RevokeToken(token_id);
+        let change = AccessChange::RevokeToken(token_id.clone());
         self.change_access(errand, change, TOKEN_REVOKED, &input)
             .await?;
+        let at = token.revoked_at.unwrap_or(now);
+        input["pending"] = json!(self.spread_revocation(&token_id, at).await);
         answer(input)
     }
 
@@ -174,7 +176,12 @@ impl Member {
                     (ops.into_iter()).any(|op| grant.covers(op, id, binding.capability_id.as_str()))
                 })
         });
-        answer(json!({"grant": grant, "devices_matched": matches.count()}))
+        let matched = matches.count();
+        let pending = match grant.effect {
+            GrantEffect::Deny => self.withdraw(&errand.caller.principal).await,
+            _ => Vec::new(),
+        };
+        answer(json!({"grant": grant, "devices_matched": matched, "pending": pending}))
     }
 
     pub(super) async fn remove_grant(&self, errand: &Errand<'_>) -> Answer {
@@ -186,9 +193,10 @@ impl Member {
         }
         let Params { id, reason } = errand.params()?;
         check_pattern(&id).map_err(|why| invalid_param("id", &why))?;
-        let input = json!({"grant": self.cluster.state().access.grant(&id)?, "reason": reason});
+        let mut input = json!({"grant": self.cluster.state().access.grant(&id)?, "reason": reason});
         self.change_access(errand, AccessChange::RemoveGrant(id), GRANT_REMOVED, &input)
             .await?;
+        input["pending"] = json!(self.withdraw(&errand.caller.principal).await);
         answer(input)
     }
 
@@ -222,7 +230,7 @@ impl Member {
                 check_pattern(&named).map_err(|why| invalid_param("principal", &why))?;
                 Caller::new(
                     Principal::new(named, asker.principal.kind),
-                    &state.access.grants,
+                    state.access.grants.clone(),
                     state.directory.clone(),
                 )
             }

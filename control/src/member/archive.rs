@@ -128,7 +128,7 @@ impl Member {
                 return Ok(false);
             };
             page.fabric.more = true;
-            super::export::sign(&mut page, &identity);
+            page.sign(identity.signing_key(), &identity.certificate_pem(), true);
             let end = Head {
                 seq: oldest.after.seq + page.count as u64,
                 digest: page.head_digest,

@@ -5,7 +5,6 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
-use fabric_schemas::access::{Principal, PrincipalKind};
 use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson, json};
 use tokio::time::{Instant, sleep};
@@ -113,7 +112,7 @@ impl Member {
             .bench()
             .ok_or_else(|| fabric_facade::unknown_device(device))?;
         let call = BenchCall::Artifact {
-            principal: Principal::new(self.principal().id, PrincipalKind::Operator),
+            owner: None,
             device_id: device.clone(),
             digest,
             offset,
@@ -153,10 +152,10 @@ impl Member {
         Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
     }
 
-    /// This member's own answer to a call for an artifact, if it has one.
-    pub(super) async fn serve_copy(&self, call: &BenchCall) -> Option<RawJson> {
+    /// This member's own answer to a call for an artifact. None leaves the call to the bench.
+    pub(super) async fn serve_copy(&self, call: &BenchCall) -> Option<Result<RawJson, MhsError>> {
         let BenchCall::Artifact {
-            principal,
+            owner,
             device_id,
             digest,
             offset,
@@ -164,20 +163,30 @@ impl Member {
         else {
             return None;
         };
-        let (by, device, digest) = (principal.clone(), device_id.clone(), *digest);
-        let named = self
-            .cluster
-            .with_record(move |record| record.artifact(&by, &device, digest));
-        let media_type = named.await.ok()??;
-        let (size_bytes, bytes) = self
-            .read_shelved(Shelved::Artifact(digest), *offset)
-            .await
-            .ok()??;
-        let base64 = BASE64.encode(bytes);
-        Some(json::to_raw(&ArtifactChunk {
+        let copy = self.chunk_of_copy(owner.clone(), device_id.clone(), *digest, *offset);
+        if let Some(chunk) = copy.await {
+            return Some(Ok(json::to_raw(&chunk)));
+        }
+        // A retired bench is not away: trying again would never help.
+        let is_gone = !(self.cluster.state().benches).contains_key(&device_id.bench()?);
+        is_gone.then(|| Err(fabric_facade::unknown_artifact(*digest)))
+    }
+
+    async fn chunk_of_copy(
+        &self,
+        owner: Option<String>,
+        device: DeviceId,
+        digest: Digest,
+        offset: u64,
+    ) -> Option<ArtifactChunk> {
+        let named = move |record: &Record| record.artifact(owner.as_deref(), &device, digest);
+        let media_type = self.cluster.with_record(named).await.ok()??;
+        let read = self.read_shelved(Shelved::Artifact(digest), offset);
+        let (size_bytes, bytes) = read.await.ok()??;
+        Some(ArtifactChunk {
             media_type,
             size_bytes,
-            base64,
-        }))
+            base64: BASE64.encode(bytes),
+        })
     }
 }

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_facade::{Directory, Endpoint, Errand, Role};
 use fabric_schemas::access::{Caller, Principal, token_hash};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::{Bundle, ExportQuery};
 use fabric_schemas::extension::Pins;
 use fabric_schemas::permit::{Issued, Permit, Petition};
@@ -85,23 +85,20 @@ impl Endpoint for Member {
             MhsError::new(Code::Unauthenticated, "this facility has no such token")
         })?;
         let token = &access.tokens[&hash];
-        access
-            .caller(token, self.devices(), self.cluster.now())
-            .inspect_err(|error| {
-                let (method, error) = ("authenticate".to_owned(), error.clone());
-                let (device_id, error) = (None, error.detail("token_id", &token.token_id));
-                self.note(
-                    &token.principal,
-                    Notice::Refusal {
-                        method,
-                        device_id,
-                        capability_id: None,
-                        command_id: None,
-                        session_id: None,
-                        error,
-                    },
-                );
-            })
+        let caller = access.caller(token, self.devices(), self.cluster.now());
+        if let Err(error) = &caller {
+            let notice = Notice::Refusal {
+                method: "authenticate".to_owned(),
+                device_id: None,
+                capability_id: None,
+                command_id: None,
+                session_id: None,
+                error: error.clone().detail("token_id", &token.token_id),
+            };
+            self.note(&token.principal, notice);
+            self.notes_stored().await;
+        }
+        caller
     }
 
     async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
@@ -110,16 +107,22 @@ impl Endpoint for Member {
 
     async fn change_session(&self, change: SessionChange) -> Result<Arc<Session>, MhsError> {
         let opens = matches!(change, SessionChange::Open(_));
+        // Only later writes read a note, so no other member need have applied it.
+        let is_note = matches!(change, SessionChange::Note(..));
         let receipt = match &change {
             SessionChange::Open(session) => self.supervision_receipt(session),
-            SessionChange::Close(id) => self.closing_receipt(id),
+            SessionChange::Close(id) | SessionChange::Abandon(id, _) => self.closing_receipt(id),
             _ => None,
         };
         let proposal = match receipt {
             Some(receipt) => Proposal::recorded(Command::Session(change), &receipt),
             None => Proposal::new(Command::Session(change)),
         };
-        let Outcome::Session(session) = self.cluster.write_everywhere(&proposal).await? else {
+        let outcome = match is_note {
+            true => self.cluster.write(&proposal).await?,
+            false => self.cluster.write_everywhere(&proposal).await?,
+        };
+        let Outcome::Session(session) = outcome else {
             return Err(unexpected_outcome());
         };
         if opens {
@@ -137,15 +140,31 @@ impl Endpoint for Member {
         &self,
         bench: &Name,
         mut call: BenchCall,
+        origin: Origin,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
         if let BenchCall::Command(command) = &mut call {
             command.clearance.awaits_quorum = self.cluster.state().awaits_quorum();
         }
-        if let Some(chunk) = self.serve_copy(&call).await {
+        if let Some(chunk) = self.serve_copy(&call).await.transpose()? {
+            // With no authority it may have missed a revocation, which the bench would know of.
+            if self.cluster.authority().is_err()
+                && let Err(error) = self.call_bench_for(origin, bench, &call, deadline).await
+                && error.code == Code::Unauthenticated
+            {
+                return Err(error);
+            }
             return Ok(chunk);
         }
-        let given = self.call_bench(bench, &call, deadline).await?;
+        let cuts = self.attach_cuts(bench, &mut call, deadline).await;
+        let given = self.call_bench_for(origin, bench, &call, deadline).await;
+        if call.is_stop() {
+            self.keep_unless_stored(&call, &given).await;
+        }
+        let given = given?;
+        if let Some(cuts) = cuts {
+            self.note_refusal_for_cuts(cuts, &given).await;
+        }
         match call.gives_receipt() && !call.is_urgent() {
             true => self.await_quorum(bench, given, deadline).await,
             false => Ok(given),
@@ -193,6 +212,10 @@ impl Endpoint for Member {
     fn note(&self, by: &Principal, notice: Notice) {
         let labels = labels_of(&notice, by, &self.cluster.state());
         (self.notices).add(by, labels, notice, self.cluster.clock.now());
+    }
+
+    async fn notes_stored(&self) {
+        self.notices.stored().await;
     }
 
     async fn administer(&self, errand: Errand<'_>) -> Option<Answer> {

@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use fabric_proto::Identity;
-use fabric_schemas::evidence::{
-    Bundle, BundleSignature, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal, Signature,
-};
+use fabric_schemas::evidence::{Bundle, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal};
 use fabric_schemas::evidence::{Head, Statement};
 use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, Timestamp};
 use futures::future::join_all;
@@ -39,9 +36,8 @@ impl Member {
             MhsError::new(Code::EvidenceUnknown, message)
         })?;
         page.fabric.pending = pending;
-        if query.sign {
-            sign(&mut page, &self.identity);
-        }
+        let own = &self.identity;
+        page.sign(own.signing_key(), &own.certificate_pem(), query.sign);
         Ok(page)
     }
 
@@ -97,13 +93,6 @@ impl Member {
             || newest == recorded.head
             || self.cluster.with_record(passes).await == Ok(true)
     }
-}
-
-pub(super) fn sign(page: &mut Bundle, own: &Identity) {
-    page.signature = Some(BundleSignature {
-        signature: Signature::sign(own.signing_key(), &page.head_digest),
-        certificate: own.certificate_pem(),
-    });
 }
 
 /// The chain to page through, as far as this member has applied it.
@@ -205,8 +194,8 @@ impl Source {
         }
         let notes = PageNotes {
             more: head.seq < self.end.seq,
-            pending: Vec::new(),
             seals: seals.into_values().collect(),
+            ..PageNotes::default()
         };
         let mut page = Bundle::page(&self.genesis, start, receipts, head.digest, notes, now);
         if since.is_none() {

@@ -1,4 +1,5 @@
-//! Facility stops that are not yet committed.
+//! Stops that the cluster keeps, and that are not yet committed: those of the facility, and those
+//! of one device whose bench could not store them.
 //!
 //! Such a stop is *held*: stored here, offered to the other members, and told to every bench
 //! that links. Once it is committed, the state says which benches still owe it.
@@ -24,7 +25,8 @@ use crate::peer::{self, Request};
 use crate::state::{Command, Proposal};
 use crate::store::{LogStore, StoreError, blocking};
 
-/// Past this, the oldest held stop makes way. Its benches' own receipts still record it.
+/// Past this, the oldest held stop makes way, one of a single device first. Its benches' own
+/// receipts still record it.
 const MAX_HELD_STOPS: usize = 256;
 const OFFER_WITHIN: Duration = Duration::from_secs(2);
 const SUMMARY_WITHIN: Duration = Duration::from_secs(30);
@@ -67,19 +69,27 @@ impl HeldStops {
 
     pub fn unconfirmed_by(&self, bench: &Name) -> Vec<StopOrder> {
         let held = self.held.borrow();
-        let unconfirmed = held.values().filter(|stop| !stop.confirmed.contains(bench));
+        let unconfirmed = held
+            .values()
+            .filter(|it| it.order.concerns(bench) && !it.confirmed.contains(bench));
         unconfirmed.map(|stop| stop.order.clone()).collect()
     }
 
     pub fn hold(&self, stop: HeldStop) {
         self.held.send_if_modified(|held| {
             let id = stop.receipt.receipt_id;
-            if held.contains_key(&id) {
+            let is_relay = id == relay_id(stop.order.id);
+            if held.contains_key(&id)
+                || is_relay && held.values().any(|it| it.order.id == stop.order.id)
+            {
                 return false;
             }
-            if held.len() >= MAX_HELD_STOPS
-                && let Some((dropped, _)) = held.pop_first()
-            {
+            // A summary takes the place of its bare order.
+            held.remove(&relay_id(stop.order.id));
+            let of_device = held.iter().find(|(_, it)| it.order.only.is_some());
+            let oldest = of_device.or(held.first_key_value()).map(|(id, _)| *id);
+            if let Some(dropped) = oldest.filter(|_| held.len() >= MAX_HELD_STOPS) {
+                held.remove(&dropped);
                 tracing::warn!(%dropped, "too many stops await a quorum; one summary is dropped");
             }
             held.insert(id, Arc::new(stop));
@@ -162,7 +172,7 @@ impl Member {
         for order in orders.into_iter().rev().take(MAX_HELD_STOPS) {
             if self.is_committed(order.id).await {
                 committed.push(order.id);
-            } else if !self.holds_summary_of(order.id) {
+            } else {
                 self.stops.hold(HeldStop {
                     confirmed: [bench.clone()].into(),
                     ..self.relayed(order, acts::process(Role::Bench, bench))
@@ -172,19 +182,28 @@ impl Member {
         committed
     }
 
-    /// Offers a stop to the other members before any bench has answered it, so that it is not
-    /// lost if this member dies while it waits for a slow one.
+    /// Holds a stop and offers it to the other members before any bench has answered it. So a bench
+    /// that links meanwhile gets it, and it is not lost if this member dies while it waits.
     pub(super) fn forewarn(&self, order: &StopOrder) {
         let stop = HeldStop {
             awaits_summary_until: Some(self.cluster.clock.now().plus(SUMMARY_WITHIN)),
             ..self.relayed(order.clone(), acts::process(Role::Control, self.name()))
         };
+        self.stops.hold(stop.clone());
+        // `offer_stops` may be waiting for a silent member.
         self.detach(|member| async move {
             let (peers, request) = (&member.cluster.peers, Request::Offer(Box::new(stop)));
             let others = peers.linked().borrow().clone();
             let offer = |other| peer::ask::<()>(peers, other, &request, OFFER_WITHIN);
             join_all(others.iter().map(offer)).await;
         });
+    }
+
+    /// Holds the stop of one device. The result is the id of the receipt that will record that.
+    pub(super) fn hold_for_bench(&self, order: StopOrder) -> ReceiptId {
+        let id = relay_id(order.id);
+        (self.stops).hold(self.relayed(order, acts::process(Role::Control, self.name())));
+        id
     }
 
     /// A stop without its summary.
@@ -200,12 +219,6 @@ impl Member {
             receipt,
             awaits_summary_until: None,
         }
-    }
-
-    fn holds_summary_of(&self, stop: StopId) -> bool {
-        let held = self.stops.held.borrow();
-        let mut held = held.iter();
-        held.any(|(id, held)| held.order.id == stop && *id != relay_id(stop))
     }
 
     /// Offers each held stop to each member, until that member has taken it.

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use fabric_facade::{Errand, invalid_param};
-use fabric_schemas::access::{Caller, Reason};
+use fabric_schemas::access::{Caller, Principal, Reason};
 use fabric_schemas::orders::{Tenant, lease_ended};
+use fabric_schemas::owner::Cause;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::session::{MAX_TTL_S, Session, out_of_scope};
 use fabric_schemas::topology::Topology;
@@ -18,7 +19,7 @@ use crate::state::{Command, Lease, OrderChange, State};
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
 const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
 const RELEASED: &str = "x-cap.labfabric.lease_released.v1";
-const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
+pub(super) const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
 const ENDED: &str = "x-cap.labfabric.leases_ended.v1";
 const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";
 
@@ -156,7 +157,8 @@ impl Member {
     }
 
     pub(super) async fn renew_lease(&self, errand: &Errand<'_>) -> Answer {
-        let (lease, caller) = (self.own_lease(errand)?, errand.caller);
+        let Which { lease } = errand.params()?;
+        let (lease, caller) = (self.own_lease(errand, lease)?, errand.caller);
         if let Some(device) = lease.asked.iter().find(|id| !caller.may_write(id)) {
             let message = format!("the right to write to {device}, which the lease needs, is gone");
             return Err(MhsError::new(Code::CapabilityNotGranted, message));
@@ -168,8 +170,28 @@ impl Member {
     }
 
     pub(super) async fn release_lease(&self, errand: &Errand<'_>) -> Answer {
-        let lease = self.own_lease(errand)?;
-        self.end_lease(errand, RELEASED, &lease, None).await
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Params {
+            lease: LeaseId,
+            #[serde(default, rename = "x-fabric")]
+            additions: Additions,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Additions {
+            abandon: Option<Reason>,
+        }
+        let Params { lease, additions } = errand.params()?;
+        let lease = self.own_lease(errand, lease)?;
+        self.end_lease(
+            &errand.caller.principal,
+            errand.session,
+            RELEASED,
+            &lease,
+            additions.abandon,
+        )
+        .await
     }
 
     pub(super) async fn break_lease(&self, errand: &Errand<'_>) -> Answer {
@@ -185,7 +207,14 @@ impl Member {
             .state()
             .lease(&lease, self.cluster.now())?
             .clone();
-        self.end_lease(errand, BROKEN, &lease, Some(reason)).await
+        self.end_lease(
+            &errand.caller.principal,
+            errand.session,
+            BROKEN,
+            &lease,
+            Some(reason),
+        )
+        .await
     }
 
     pub(super) fn list_leases(&self, errand: &Errand<'_>) -> Answer {
@@ -223,8 +252,8 @@ impl Member {
         receipt.made_in(errand.session)
     }
 
-    fn own_lease(&self, errand: &Errand<'_>) -> Result<Lease, MhsError> {
-        let (Which { lease: id }, state) = (errand.params()?, self.cluster.state());
+    fn own_lease(&self, errand: &Errand<'_>, id: LeaseId) -> Result<Lease, MhsError> {
+        let state = self.cluster.state();
         let lease = state.lease(&id, self.cluster.now())?;
         if lease.tenant.principal != errand.caller.principal.id {
             return Err(lease_ended(&id));
@@ -244,9 +273,11 @@ impl Member {
         })
     }
 
-    async fn end_lease(
+    /// With a `reason`, its outputs are abandoned: an operator breaks it, or its holder gives up.
+    pub(super) async fn end_lease(
         &self,
-        errand: &Errand<'_>,
+        by: &Principal,
+        session: Option<&Session>,
         class: &'static str,
         lease: &Lease,
         reason: Option<Reason>,
@@ -258,8 +289,18 @@ impl Member {
             ..
         } = &lease.tenant;
         let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
-        let receipt = self.account_of(errand, class, input);
-        let pending = self.order(OrderChange::End(id.clone()), &receipt, lease.benches());
+        let receipt = self.account(by, class, input).made_in(session);
+        let change = match reason {
+            Some(reason) => {
+                let cause = Cause::new(match class {
+                    BROKEN => format!("its lease was broken: {reason}"),
+                    _ => reason.to_string(),
+                });
+                OrderChange::Break(id.clone(), cause.by(&by.id))
+            }
+            None => OrderChange::End(id.clone()),
+        };
+        let pending = self.order(change, &receipt, lease.benches());
         answer(json!({"lease": id, "pending": pending.await?}))
     }
 }

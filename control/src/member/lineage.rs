@@ -60,10 +60,7 @@ impl Member {
                     head: chain.head,
                     is_forked,
                 };
-                let answer = linked
-                    .link
-                    .call(&BenchCall::Compare(lineage), deadline)
-                    .await?;
+                let answer = linked.tell(&BenchCall::Compare(lineage), deadline).await?;
                 let continues = answer.get() == "true" && !is_forked;
                 if is_fresh || !continues {
                     *linked.continues.lock() = Some(continues);

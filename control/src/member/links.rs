@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use fabric_proto::{BenchLink, Hello, Welcome};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::key_id;
+use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, StopId};
 use parking_lot::Mutex;
@@ -20,7 +21,7 @@ use crate::state::{Bench, Chain, Command, Description, Proposal, PublicKey, Stat
 /// How long a new link waits for this member to catch up. Stops pass meanwhile.
 const WELCOME_WITHIN: Duration = Duration::from_secs(2);
 const STOP_WITHIN: Duration = Duration::from_secs(10);
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+pub(super) const RETRY_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Linked {
     pub link: BenchLink,
@@ -56,6 +57,27 @@ fn described(bench: &Name, hello: Hello) -> Description {
 }
 
 impl Linked {
+    /// A call of this member's own, which waits for nothing that the link has yet to carry.
+    pub(super) async fn tell(
+        &self,
+        call: &BenchCall,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        let origin = Origin::unasked(Instant::now());
+        self.link.call(call, origin, deadline).await
+    }
+
+    /// A stop that was answered is not told again on this link.
+    pub(super) async fn stop(
+        &self,
+        order: &StopOrder,
+        deadline: Instant,
+    ) -> Result<Vec<DeviceStop>, MhsError> {
+        let stopped = self.link.stop(order, deadline).await?;
+        self.told.lock().insert(order.id);
+        Ok(stopped)
+    }
+
     async fn hello(&self) -> Result<Hello, MhsError> {
         self.link.hello(Instant::now() + WELCOME_WITHIN).await
     }
@@ -75,8 +97,20 @@ impl Member {
         ready.map(|(name, _)| name.clone()).collect()
     }
 
+    /// A call of this member's own.
     pub(super) async fn call_bench(
         &self,
+        bench: &Name,
+        call: &BenchCall,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        let origin = Origin::unasked(Instant::now());
+        self.call_bench_for(origin, bench, call, deadline).await
+    }
+
+    pub(super) async fn call_bench_for(
+        &self,
+        origin: Origin,
         bench: &Name,
         call: &BenchCall,
         deadline: Instant,
@@ -92,7 +126,7 @@ impl Member {
                 }
             })?;
         }
-        linked.link.call(call, deadline).await
+        linked.link.call(call, origin, deadline).await
     }
 
     pub(super) async fn welcome(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
@@ -151,8 +185,14 @@ impl Member {
 
     async fn tend(&self, linked: &Arc<Linked>, description: Description) {
         let bench = linked.link.name();
-        let upkeep =
-            async { tokio::join!(self.register(linked, description), self.keep_told(linked)) };
+        let upkeep = async {
+            tokio::join!(
+                self.register(linked, description),
+                self.keep_told(linked),
+                self.keep_revocations_told(linked),
+                self.withdraw_when_linked(linked)
+            )
+        };
         let (key, mut views) = (
             PublicKey::from(&linked.link.peer().key),
             self.cluster.settled_views(),
@@ -252,8 +292,7 @@ impl Member {
     /// The stops, the comparison of chains and the standing orders that this link has yet to carry.
     async fn tell_all(&self, linked: &Linked, deadline: Instant) -> Result<(), MhsError> {
         for order in self.untold_stops(linked) {
-            linked.link.stop(&order, deadline).await?;
-            linked.told.lock().insert(order.id);
+            linked.stop(&order, deadline).await?;
         }
         self.compare(linked, deadline).await?;
         self.tell_orders(linked, false, deadline).await

@@ -1,7 +1,8 @@
 //! This member's own refusals and alerts, on their way into the facility chain.
 //!
-//! They are written behind the answer. The first goes at once, and those that follow it within a
-//! second are counted, so that a flood costs a few receipts a second for each principal.
+//! They are committed behind the answer. The first goes at once, and those that follow it within a
+//! second are counted, so that a flood costs a few receipts a second for each principal. The first
+//! of each kind is on this member's disk before its answer, so a crash can only lower a count.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,11 +10,12 @@ use std::time::Duration;
 use fabric_schemas::access::Principal;
 use fabric_schemas::quota::Notice;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, Timestamp, json};
+use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, ReceiptId, Timestamp, json};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::{CATCH_UP_WITHIN, Member};
@@ -25,18 +27,33 @@ const PAUSE: Duration = Duration::from_secs(1);
 const MAX_KINDS: usize = 16;
 const MAX_COMMAND_IDS: usize = 16;
 const WRITES_AT_ONCE: usize = 32;
+/// A refusal is answered after this long even if the disk has not taken it.
+const STORE_WITHIN: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Notices {
-    /// By the principal's id.
-    counted: Mutex<BTreeMap<String, Vec<Tally>>>,
-    /// Receipts that are not known to be committed. Whoever holds the lock is writing them.
-    unwritten: tokio::sync::Mutex<Vec<Proposal>>,
+    held: Mutex<Held>,
+    /// Held by whoever is committing them. True if an attempt at `taken` may have gone through.
+    in_doubt: tokio::sync::Mutex<bool>,
     news: Notify,
+    /// How often `held` has gained or lost a receipt, and how much of that the disk has seen.
+    version: watch::Sender<u64>,
+    stored: watch::Sender<u64>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Default)]
+struct Held {
+    /// By the principal's id.
+    counted: BTreeMap<String, Vec<Tally>>,
+    /// Receipts whose count is final, and that are not known to be committed.
+    taken: Vec<Proposal>,
+}
+
+#[derive(Clone, Serialize)]
 struct Tally {
+    /// Fixed from the start, so that the disk's copy and the final one are recorded once.
+    #[serde(skip)]
+    receipt_id: ReceiptId,
     #[serde(skip)]
     by: Principal,
     #[serde(skip)]
@@ -96,13 +113,30 @@ pub(super) fn labels_of(notice: &Notice, by: &Principal, state: &State) -> Label
 }
 
 impl Notices {
+    /// With those that the member held when it last ended.
+    pub fn resume(taken: Vec<Proposal>) -> Self {
+        let notices = Self {
+            in_doubt: (!taken.is_empty()).into(),
+            ..Self::default()
+        };
+        notices.held.lock().taken = taken;
+        notices.news.notify_one();
+        notices
+    }
+
+    /// Waits until every kind that has been added is on disk.
+    pub async fn stored(&self) {
+        let (version, mut stored) = (*self.version.borrow(), self.stored.subscribe());
+        let _late = timeout(STORE_WITHIN, stored.wait_for(|stored| *stored >= version)).await;
+    }
+
     pub fn add(&self, by: &Principal, labels: Labels, notice: Notice, now: Timestamp) {
         let command_id = match &notice {
             Notice::Refusal { command_id, .. } => *command_id,
             Notice::Alert { .. } => None,
         };
-        let mut counted = self.counted.lock();
-        let tallies = counted.entry(by.id.clone()).or_default();
+        let mut held = self.held.lock();
+        let tallies = held.counted.entry(by.id.clone()).or_default();
         let is_refusal = |notice: &Notice| matches!(notice, Notice::Refusal { .. });
         let alike = tallies
             .iter()
@@ -119,16 +153,20 @@ impl Notices {
                     tally.command_ids.extend(command_id);
                 }
             }
-            None => tallies.push(Tally {
-                by: by.clone(),
-                labels,
-                notice,
-                command_ids: command_id.into_iter().collect(),
-                count: 1,
-                unlike: 0,
-                first_at: now,
-                last_at: now,
-            }),
+            None => {
+                tallies.push(Tally {
+                    receipt_id: ReceiptId::generate(),
+                    by: by.clone(),
+                    labels,
+                    notice,
+                    command_ids: command_id.into_iter().collect(),
+                    count: 1,
+                    unlike: 0,
+                    first_at: now,
+                    last_at: now,
+                });
+                self.version.send_modify(|version| *version += 1);
+            }
         }
         self.news.notify_one();
     }
@@ -143,76 +181,97 @@ impl Member {
         }
     }
 
-    /// Before the member ends: nothing else holds what it has counted.
+    pub(super) async fn keep_notices_stored(&self) {
+        let mut changes = self.notices.version.subscribe();
+        changes.mark_changed();
+        while changes.changed().await.is_ok() {
+            let version = *changes.borrow_and_update();
+            let Held { counted, mut taken } = self.notices.held.lock().clone();
+            taken.extend(counted.values().flatten().map(|it| self.proposal_of(it)));
+            let shelf = self.shelf.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || shelf.put_notices(&taken)).await {
+                tracing::warn!(%error, "a crash would now lose this member's latest refusals");
+            }
+            self.notices.stored.send_replace(version);
+        }
+    }
+
+    /// Before the member ends: the disk does not have its latest counts.
     pub(crate) async fn record_last_notices(&self) {
         let recording = async {
             // The first round may only repeat what was taken earlier.
             self.record_notices().await;
             self.record_notices().await;
-            self.notices.unwritten.lock().await.is_empty()
         };
-        if timeout(CATCH_UP_WITHIN, recording).await != Ok(true) {
-            tracing::warn!("with no quorum, this member's latest refusals may go unrecorded");
+        if timeout(CATCH_UP_WITHIN, recording).await.is_err() {
+            tracing::warn!("with no quorum, this member's latest refusals wait for its next start");
         }
+        self.notices.version.send_modify(|version| *version += 1);
+        self.notices.stored().await;
     }
 
     /// With no quorum, what was taken waits, and later notices go on being counted.
     pub(super) async fn record_notices(&self) {
-        let mut unwritten = self.notices.unwritten.lock().await;
-        if unwritten.is_empty() {
-            let counted = std::mem::take(&mut *self.notices.counted.lock());
-            unwritten.extend(
-                counted
-                    .into_values()
-                    .flatten()
-                    .map(|tally| self.proposal_of(tally)),
-            );
-        } else {
-            self.notices.news.notify_one();
+        let notices = &self.notices;
+        let mut in_doubt = notices.in_doubt.lock().await;
+        let mut taken = notices.held.lock().taken.clone();
+        if *in_doubt {
+            notices.news.notify_one();
             // After a long partition, only the record still knows which of them were committed.
             if self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
                 return;
             }
-            let mut uncommitted = Vec::new();
-            for proposal in unwritten.iter() {
+            for proposal in std::mem::take(&mut taken) {
                 if let Some(receipt) = &proposal.receipt
                     && self.link_of(receipt.id).await.is_none()
                 {
-                    uncommitted.push(proposal.clone());
+                    taken.push(proposal);
                 }
             }
-            *unwritten = uncommitted;
+        } else {
+            taken = self.take_counted();
+            if taken.is_empty() {
+                return;
+            }
         }
+        *in_doubt = true;
         let write =
             async |proposal: Proposal| self.cluster.write(&proposal).await.err().map(|_| proposal);
-        let failed = stream::iter(unwritten.clone())
-            .map(write)
-            .buffered(WRITES_AT_ONCE);
-        *unwritten = failed
-            .collect::<Vec<_>>()
-            .await
-            .into_iter()
-            .flatten()
-            .collect();
-        if !unwritten.is_empty() {
-            self.notices.news.notify_one();
+        let failed = stream::iter(taken).map(write).buffered(WRITES_AT_ONCE);
+        let failed = Vec::from_iter(failed.collect::<Vec<_>>().await.into_iter().flatten());
+        *in_doubt = !failed.is_empty();
+        notices.held.lock().taken = failed;
+        notices.version.send_modify(|version| *version += 1);
+        if *in_doubt {
+            notices.news.notify_one();
         }
     }
 
-    fn proposal_of(&self, tally: Tally) -> Proposal {
-        let input = json::to_value(&tally);
-        let receipt = match tally.notice {
-            Notice::Alert { limit, soft } => {
+    /// Makes the counts final.
+    fn take_counted(&self) -> Vec<Proposal> {
+        let mut held = self.notices.held.lock();
+        for tally in std::mem::take(&mut held.counted).into_values().flatten() {
+            if let Notice::Alert { limit, soft } = tally.notice {
                 tracing::warn!(principal = tally.by.id, %limit, soft, "past a soft threshold");
-                self.account(&tally.by, CapabilityId::ALERT, input)
             }
+            held.taken.push(self.proposal_of(&tally));
+        }
+        held.taken.clone()
+    }
+
+    fn proposal_of(&self, tally: &Tally) -> Proposal {
+        let input = json::to_value(tally);
+        let mut receipt = match &tally.notice {
+            Notice::Alert { .. } => self.account(&tally.by, CapabilityId::ALERT, input),
             Notice::Refusal { error, .. } => {
                 let mut receipt = self.account(&tally.by, REFUSED, input);
-                (receipt.status, receipt.error) = (Status::Rejected, Some(error.redacted()));
-                receipt.vendor.fabric.labels = tally.labels;
+                receipt.status = Status::Rejected;
+                receipt.error = Some(error.clone().redacted());
+                receipt.vendor.fabric.labels = tally.labels.clone();
                 receipt
             }
         };
+        receipt.receipt_id = tally.receipt_id;
         Proposal::recorded(Command::Note, &receipt)
     }
 }
@@ -245,7 +304,7 @@ mod tests {
             };
             notices.add(&by, Labels::default(), notice, Timestamp::from_ms(n));
         }
-        let tallies = &notices.counted.lock()["agent:a"];
+        let tallies = &notices.held.lock().counted["agent:a"];
         assert_eq!((tallies.len(), tallies[0].count), (MAX_KINDS, 100));
         assert_eq!(tallies.iter().map(|tally| tally.count).sum::<u64>(), 10_000);
         assert_eq!(tallies[MAX_KINDS - 1].unlike, 8400);
@@ -269,7 +328,7 @@ mod tests {
             notices.add(&by, Labels::default(), notice, Timestamp::default());
             (class, id)
         });
-        let recorded = json::to_value(&notices.counted.lock()["agent:a"]);
+        let recorded = json::to_value(&notices.held.lock().counted["agent:a"]);
         for (place, (class, id)) in refused.into_iter().enumerate() {
             assert_eq!(recorded[place]["capability_id"], class);
             assert_eq!(recorded[place]["command_ids"], json::to_value(&[id]));

@@ -37,8 +37,7 @@ impl Member {
         if durably || version > linked.orders_version.load(Ordering::Acquire) {
             let orders = state.orders_for(name, self.cluster.now());
             linked
-                .link
-                .call(&BenchCall::Orders { orders, durably }, deadline)
+                .tell(&BenchCall::Orders { orders, durably }, deadline)
                 .await?;
             linked.orders_version.fetch_max(version, Ordering::Release);
         }

@@ -2,6 +2,7 @@
 
 mod casting;
 mod conductor;
+mod cuts;
 mod decide;
 mod ending;
 mod outputs;
@@ -30,7 +31,7 @@ use crate::state::{Charter, Command, HeldPlan, Outcome, Pause, PlanChange, unkno
 const SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
 const PAUSED: &str = "x-cap.labfabric.plan_paused.v1";
 const RESUMED: &str = "x-cap.labfabric.plan_resumed.v1";
-const CANCELLED: &str = "x-cap.labfabric.plan_cancelled.v1";
+pub(super) const CANCELLED: &str = "x-cap.labfabric.plan_cancelled.v1";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -123,6 +124,7 @@ impl Member {
         session: &Session,
         run: &Run,
     ) -> Result<bool, MhsError> {
+        (errand.caller.quota).admit_priority(&errand.caller.principal.id, run.priority)?;
         let (state, digest) = (self.cluster.state(), run.digest()?);
         let mut own = (state.plans.values()).filter(|held| may_reach(errand.caller, held));
         let known = own.find(|held| held.charter.digest == digest);

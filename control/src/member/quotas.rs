@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fabric_facade::{Endpoint, Errand, invalid_param};
 use fabric_schemas::access::{Principal, Reason, check_pattern, glob};
-use fabric_schemas::quota::{Limit, Notice, Override, Quota, Threshold};
+use fabric_schemas::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota, Threshold};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -43,7 +43,11 @@ impl Member {
         let rules =
             (access.quotas.iter()).filter(|(pattern, _)| by.is_operator() || glob(pattern, &by.id));
         let defaults = Limit::ALL.map(|limit| (limit, limit.default_threshold()));
-        answer(json!({"defaults": BTreeMap::from(defaults), "rules": BTreeMap::from_iter(rules)}))
+        answer(json!({
+            "defaults": BTreeMap::from(defaults),
+            "default_max_priority": DEFAULT_MAX_PRIORITY,
+            "rules": BTreeMap::from_iter(rules),
+        }))
     }
 
     pub(super) async fn set_limits(&self, errand: &Errand<'_>) -> Answer {
@@ -54,6 +58,7 @@ impl Member {
             #[serde(default)]
             thresholds: BTreeMap<Limit, Threshold>,
             weight: Option<u32>,
+            max_priority: Option<u8>,
             reason: Option<Reason>,
         }
         let params: Params = errand.params()?;
@@ -61,12 +66,13 @@ impl Member {
         let quota = Quota {
             thresholds: params.thresholds.clone(),
             weight: params.weight,
+            max_priority: params.max_priority,
         };
         (quota.check()).map_err(|why| MhsError::new(Code::InvalidParams, why))?;
         if quota == Quota::default() {
             return Err(invalid_param(
                 "thresholds",
-                "give a threshold or a `weight` to set",
+                "give a threshold, a `weight` or a `max_priority` to set",
             ));
         }
         let change = AccessChange::SetQuota(params.principal.clone(), quota);

@@ -11,7 +11,7 @@ use fabric_proto::{
     Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Question, Welcome,
 };
 use fabric_schemas::evidence::{Head, SealedBatch, key_id};
-use fabric_schemas::time::millis;
+use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, RawJson, SessionId};
 use tokio::time::Instant;
 
@@ -140,17 +140,14 @@ impl MemberService for Member {
         &self,
         bench: &Peer,
         ids: Vec<SessionId>,
-    ) -> Result<BTreeMap<SessionId, u64>, MhsError> {
+    ) -> Result<BTreeMap<SessionId, SessionState>, MhsError> {
         // From a stale copy a renewed session would look ended, and its work would be stopped.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (state, now) = (self.cluster.state(), self.cluster.now());
         registered(&state, &bench.name, &bench.key)?;
         let remaining = ids.into_iter().map(|id| {
-            let left = state
-                .sessions
-                .get(&id)
-                .and_then(|held| held.remaining(now).ok());
-            (id, left.map_or(0, millis))
+            let known = state.sessions.get(&id).map(|held| held.state(now));
+            (id, known.unwrap_or(SessionState::Expired))
         });
         Ok(remaining.collect())
     }

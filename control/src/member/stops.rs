@@ -1,10 +1,12 @@
-//! The facility stop. It goes straight to the benches; the disk and the cluster follow.
+//! Stops. They go straight to the benches; the disk and the cluster follow.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_facade::read_answer;
+use fabric_schemas::bench::BenchCall;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
-use fabric_schemas::stop::{StopOrder, summarise};
+use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder, summarise};
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -12,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
 use super::links::offline;
-use super::{HeldStop, Member};
+use super::{Answer, HeldStop, Member};
 use crate::acts;
 use crate::peer::{self, Request, as_json};
 
@@ -25,6 +27,33 @@ const RELAY_WITHIN: Duration = Duration::from_secs(3);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Relayed(#[serde(with = "as_json")] Vec<DeviceStop>);
 
+/// The order that repeats a stop of one device. For a stop that was sent as a command, the bench
+/// made the order, and its receipt names that.
+fn order_of(stop: &BenchCall, receipt: Option<Receipt>) -> Option<StopOrder> {
+    match stop {
+        BenchCall::Stop { device_id, order } => Some(StopOrder {
+            only: Some(device_id.clone()),
+            ..order.clone()
+        }),
+        BenchCall::Command(command) => {
+            let receipt = receipt?;
+            let (by, notes) = (command.by.clone(), receipt.vendor.fabric);
+            let reason = notes.input["reason"].as_str().unwrap_or("no reason given");
+            Some(StopOrder {
+                id: notes.stop_id?,
+                command_id: command.command_id,
+                principal: by.principal,
+                session_id: by.session_id,
+                labels: by.labels,
+                reason: json::abridge(reason, MAX_REASON_CHARS),
+                ordered_at: receipt.accepted_at,
+                only: Some(command.device_id.clone()),
+            })
+        }
+        _ => None,
+    }
+}
+
 impl Member {
     pub(super) async fn stop_facility(
         &self,
@@ -32,11 +61,12 @@ impl Member {
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
         let (began, now) = (Instant::now(), self.cluster.clock.now());
-        let state = self.cluster.state();
         order.ordered_at = order.ordered_at.max(now);
+        // Before the links are listed: a bench that links later is told of it in its welcome.
+        self.forewarn(&order);
+        let state = self.cluster.state();
         let mut benches: BTreeSet<Name> = state.benches.keys().cloned().collect();
         benches.extend(self.links.read().keys().cloned());
-        self.forewarn(&order);
         let answers = benches
             .iter()
             .map(|bench| self.stop_bench(bench, &order, deadline));
@@ -86,6 +116,24 @@ impl Member {
         }
     }
 
+    /// A stop of one device that may be latched in its bench's memory alone would be lost at a
+    /// restart. The cluster keeps it, as it does a facility stop, until the bench's receipt is in
+    /// the record.
+    pub(super) async fn keep_unless_stored(&self, stop: &BenchCall, answer: &Answer) {
+        let receipt = answer
+            .as_ref()
+            .ok()
+            .and_then(|it| read_answer::<Receipt>(it).ok());
+        let is_at_risk = match answer {
+            Ok(_) => receipt.as_ref().is_some_and(|it| it.evidence.is_none()),
+            Err(error) => error.code == Code::OutcomeUnknown,
+        };
+        if let Some(order) = is_at_risk.then(|| order_of(stop, receipt)).flatten() {
+            let id = self.hold_for_bench(order);
+            let _committed_or_held = timeout(COMMIT_WAIT, self.settled(id)).await;
+        }
+    }
+
     /// On this member's own link, or else through whichever other member has one.
     async fn stop_bench(
         &self,
@@ -94,7 +142,7 @@ impl Member {
         deadline: Instant,
     ) -> Result<Vec<DeviceStop>, MhsError> {
         if let Some(linked) = self.link_to(bench) {
-            return linked.link.stop(order, deadline).await;
+            return linked.stop(order, deadline).await;
         }
         let peers = &self.cluster.peers;
         let members = peers.linked().borrow().clone();
@@ -119,6 +167,6 @@ impl Member {
     ) -> Result<Relayed, MhsError> {
         let linked = self.link_to(bench).ok_or_else(|| offline(bench))?;
         let deadline = Instant::now() + RELAY_WITHIN;
-        linked.link.stop(order, deadline).await.map(Relayed)
+        linked.stop(order, deadline).await.map(Relayed)
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_facade::Directory;
-use fabric_schemas::access::{Caller, Credential, Grant, Principal, Scope, glob, token_hash};
+use fabric_schemas::access::{Caller, Credential, Grant, Grants, Principal, Scope};
+use fabric_schemas::access::{glob, token_hash};
+use fabric_schemas::owner::Cause;
 use fabric_schemas::quota::{Override, Quota};
 use fabric_schemas::session::SessionChange;
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, SessionId, Timestamp, TokenId};
@@ -24,7 +26,7 @@ const REMEMBER_ENDED: Duration = Duration::from_secs(30 * 86_400);
 pub struct Access {
     /// By the hash of the bearer token, which itself is stored nowhere.
     pub tokens: BTreeMap<Digest, Token>,
-    pub grants: Vec<Grant>,
+    pub grants: Grants,
     /// By a pattern of principals.
     pub quotas: BTreeMap<String, Quota>,
     pub overrides: Vec<Override>,
@@ -111,7 +113,13 @@ impl Access {
     pub fn add(&mut self, principal: Principal, secret: &str, grants: Vec<Grant>, now: Timestamp) {
         self.tokens
             .insert(token_hash(secret), Token::lasting(principal, now));
-        self.grants.extend(grants);
+        self.grants = self.grants.iter().cloned().chain(grants).collect();
+    }
+
+    /// Takes out the grant with this id, if there is one, and adds `new`.
+    pub fn replace_grant(&mut self, id: &str, new: Option<&Grant>) {
+        let others = self.grants.iter().filter(|held| held.id != id);
+        self.grants = others.chain(new).into();
     }
 
     pub fn caller(
@@ -121,7 +129,7 @@ impl Access {
         now: Timestamp,
     ) -> Result<Caller, MhsError> {
         token.check(now)?;
-        let caller = Caller::new(token.principal.clone(), &self.grants, devices);
+        let caller = Caller::new(token.principal.clone(), self.grants.clone(), devices);
         let mut caller = caller.within(Credential {
             token_id: Some(token.token_id.clone()),
             scopes: token.scopes.clone(),
@@ -235,12 +243,12 @@ impl Access {
                 }
                 Err(_) => {
                     check_room(self.grants.len(), MAX_GRANTS, "grants")?;
-                    self.grants.push(grant);
+                    self.replace_grant(&grant.id, Some(&grant));
                 }
             },
             AccessChange::RemoveGrant(id) => {
                 self.grant(&id)?;
-                self.grants.retain(|grant| grant.id != id);
+                self.replace_grant(&id, None);
             }
             AccessChange::SetQuota(pattern, quota) => {
                 let others = self.quotas.keys().filter(|held| **held != pattern);
@@ -287,7 +295,8 @@ impl State {
         effects.changed.insert(Key::Access);
         if let Some(token) = revoked.filter(|_| outcome == Outcome::Done) {
             for session in self.sessions_ending_with(&token, self.time) {
-                self.change_session(SessionChange::Close(session), effects)?;
+                let cause = Cause::new("its token was revoked");
+                self.change_session(SessionChange::Abandon(session, cause), effects)?;
             }
             if token.is_operators() {
                 self.withdraw_assents(&token.principal.id, effects);

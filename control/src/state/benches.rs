@@ -7,15 +7,15 @@ use std::sync::Arc;
 use fabric_schemas::evidence::{Genesis, Head, key_id};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::orders::Custody;
+use fabric_schemas::owner::EndedLease;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::leases::MAX_LOCKOUTS;
 use super::plans::stopped;
 use super::{Effects, Key, Outcome, PublicKey, State};
 
-/// Past this, the oldest owed stop makes way. Any one of them latches every device.
+/// Of the facility, and of each device. Past this the oldest makes way: any one of them latches.
 pub const MAX_OWED_STOPS: usize = 16;
 const MAX_SERVED_STOPS: usize = 64;
 
@@ -29,12 +29,14 @@ pub struct Bench {
     pub fork: Option<Fork>,
     /// The [`Description::digest`] of its device list. Absent until this generation has heard it.
     pub described: Option<Digest>,
-    /// Facility stops of which the record holds no receipt from this bench, oldest first.
+    /// Stops of which the record holds no receipt from this bench, oldest first.
     pub owed: VecDeque<StopOrder>,
     /// Its latest stops. A bench's receipt often reaches the record before the stop itself does.
     served: VecDeque<StopId>,
     /// Rises with every change to its leases or to `custody`.
     pub orders_version: u64,
+    #[serde(default)]
+    pub ended_leases: BTreeMap<DeviceId, EndedLease>,
     /// It outlasts a device's place in the bench's file, so taking one out lifts no lockout.
     pub custody: BTreeMap<DeviceId, Custody>,
 }
@@ -89,24 +91,26 @@ impl Bench {
             owed: VecDeque::new(),
             served: VecDeque::new(),
             orders_version: 0,
+            ended_leases: BTreeMap::new(),
             custody: BTreeMap::new(),
         }
     }
 
-    /// Takes the bench's word on what was said of a device in a generation that has been lost.
-    /// A lock that either side knows of stays on.
+    /// Takes the bench's word on what was said of a device in a generation that has been lost, or
+    /// of its instrument under a former name. A lock that either side knows of stays on.
     fn recall(&mut self, device: &DeviceId, recalled: &Custody) {
-        let custody = self.custody.entry(device.clone()).or_default();
-        for tag in recalled.lockouts.iter().take(MAX_LOCKOUTS) {
-            if !custody.lockouts.iter().any(|held| held.by == tag.by) {
-                custody.lockouts.push(tag.clone());
-            }
-        }
-        let said_at = |custody: &Custody| custody.arming.as_ref().map(|arming| arming.tag.at);
-        if said_at(recalled) > said_at(custody) {
-            custody.arming.clone_from(&recalled.arming);
-        }
+        (self.custody.entry(device.clone()).or_default()).merge(recalled);
         self.orders_version += 1;
+    }
+
+    fn owe(&mut self, order: &StopOrder) {
+        let owed = self.owed.iter().enumerate();
+        let alike: Vec<_> = owed.filter(|(_, it)| it.only == order.only).collect();
+        if alike.len() >= MAX_OWED_STOPS {
+            let oldest = alike[0].0;
+            self.owed.remove(oldest);
+        }
+        self.owed.push_back(order.clone());
     }
 
     pub(super) fn note_served(&mut self, stop: StopId) {
@@ -117,7 +121,7 @@ impl Bench {
     }
 }
 
-fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, bound: usize) {
+pub(super) fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, bound: usize) {
     if queue.len() >= bound {
         queue.pop_front();
     }
@@ -206,13 +210,16 @@ impl State {
         let (name, head) = (description.bench, description.genesis.head());
         let heard_at = self.time;
         self.alter_bench(&name, effects, |bench| {
-            if bench.described.replace(description.digest).is_none() {
-                for id in description.manifests.iter().map(|device| &device.device_id) {
-                    if let Some(recalled) = description.custody.get(id) {
-                        bench.recall(id, recalled);
-                    }
+            let is_first = bench.described.replace(description.digest).is_none();
+            let ids = || description.manifests.iter().map(|device| &device.device_id);
+            for id in ids() {
+                if let Some(recalled) = description.custody.get(id)
+                    && (is_first || recalled.is_news_to(bench.custody.get(id)))
+                {
+                    bench.recall(id, recalled);
                 }
             }
+            (bench.ended_leases).retain(|leased, _| ids().any(|id| id == leased));
             bench.chain.get_or_insert(Chain {
                 genesis: description.genesis,
                 id: head.digest,
@@ -239,15 +246,20 @@ impl State {
         confirmed: &BTreeSet<Name>,
         effects: &mut Effects,
     ) -> Outcome {
-        let cause = stopped("the facility");
-        self.halt_plans(|_| true, Some(order.ordered_at), &cause, effects);
-        for (name, bench) in self.benches.clone().iter() {
+        let is_hit = |device: &DeviceId| order.only.as_ref().is_none_or(|only| only == device);
+        let cause = stopped(order.only.as_ref().map_or("the facility", DeviceId::path));
+        self.halt_plans(is_hit, Some(order.ordered_at), &cause, effects);
+        for (name, bench) in self
+            .benches
+            .clone()
+            .iter()
+            .filter(|(it, _)| order.concerns(it))
+        {
             let is_owed = bench.owed.iter().any(|owed| owed.id == order.id);
             if !is_owed && !confirmed.contains(name) && !bench.served.contains(&order.id) {
-                self.alter_bench(name, effects, |bench| {
-                    push_bounded(&mut bench.owed, order.clone(), MAX_OWED_STOPS);
-                });
-                self.void_approvals(|it| it.device_id.bench().as_ref() == Some(name), effects);
+                self.alter_bench(name, effects, |bench| bench.owe(order));
+                let is_void = |id: &DeviceId| is_hit(id) && id.bench().as_ref() == Some(name);
+                self.void_approvals(|it| is_void(&it.device_id), effects);
             }
         }
         Outcome::Done

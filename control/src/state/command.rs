@@ -80,7 +80,7 @@ pub enum Command {
     Restore(Box<Restoration>),
     /// Changes nothing but the record.
     Note,
-    /// A facility stop. Every bench outside `confirmed` owes it from now on.
+    /// Every bench that it concerns, outside `confirmed`, owes this stop from now on.
     Stop {
         order: StopOrder,
         confirmed: BTreeSet<Name>,

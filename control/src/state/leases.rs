@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::orders::{Arming, Custody, Orders, Tag, Tenant, lease_ended};
+use fabric_schemas::orders::{Arming, Custody, MAX_LOCKOUTS, Orders, Tag, Tenant, lease_ended};
+use fabric_schemas::owner::{Cause, End, EndedLease};
 use fabric_schemas::session::unknown_session;
 use fabric_schemas::time::millis;
 use fabric_schemas::topology::Topology;
@@ -13,7 +14,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Effects, Key, Outcome, State};
 
-pub(super) const MAX_LOCKOUTS: usize = 16;
 /// No limit refuses a renewal, so one that follows the last so closely is not written.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
 
@@ -38,7 +38,9 @@ pub enum OrderChange {
     /// The epoch and the expiry are set when it is applied.
     Acquire(Lease),
     Renew(LeaseId),
+    /// Its holder gives it back.
     End(LeaseId),
+    Break(LeaseId, Cause),
     SetTopology(Topology),
     Arm(DeviceId, Arming),
     LockOut(DeviceId, Tag),
@@ -128,6 +130,9 @@ impl State {
         Orders {
             version: held.map_or(0, |bench| bench.orders_version),
             leases,
+            ended: held
+                .map(|bench| bench.ended_leases.clone())
+                .unwrap_or_default(),
             custody: held.map(|bench| bench.custody.clone()).unwrap_or_default(),
         }
     }
@@ -158,11 +163,9 @@ impl State {
                 lease.renewed_at = Some(now);
                 self.start_term(lease, effects);
             }
-            OrderChange::End(id) => {
-                let benches = self.lease(&id, now)?.benches();
-                Arc::make_mut(&mut self.leases).remove(&id);
-                effects.changed.insert(Key::Leases);
-                self.reissue_orders(benches, effects);
+            OrderChange::End(id) => self.end_lease(&id, &End::InOrder, effects)?,
+            OrderChange::Break(id, cause) => {
+                self.end_lease(&id, &End::Abandoned(cause), effects)?
             }
             OrderChange::SetTopology(topology) => {
                 self.topology = Arc::new(topology);
@@ -217,12 +220,40 @@ impl State {
         effects.changed.insert(Key::Leases);
     }
 
-    /// The benches whose leases a renewal or a close of the session would move.
-    pub(super) fn benches_leased_in(&self, session: &SessionId) -> BTreeSet<Name> {
-        let own = self
-            .live_leases(self.time)
-            .filter(|it| it.tenant.session_id == *session);
-        own.flat_map(Lease::benches).collect()
+    fn end_lease(
+        &mut self,
+        id: &LeaseId,
+        end: &End,
+        effects: &mut Effects,
+    ) -> Result<(), MhsError> {
+        let lease = self.lease(id, self.time)?.clone();
+        Arc::make_mut(&mut self.leases).remove(id);
+        effects.changed.insert(Key::Leases);
+        self.tell_of_end(&lease, end, effects);
+        Ok(())
+    }
+
+    /// From how a lease ended, its benches know whether to leave its outputs on.
+    pub(super) fn tell_of_end(&mut self, lease: &Lease, end: &End, effects: &mut Effects) {
+        let ended = EndedLease {
+            lease: lease.tenant.lease.clone(),
+            end: end.clone(),
+        };
+        for name in lease.benches() {
+            let here = (lease.device_ids.iter()).filter(|id| id.bench().as_ref() == Some(&name));
+            self.alter_bench(&name, effects, |bench| {
+                bench.orders_version += 1;
+                (bench.ended_leases).extend(here.map(|id| (id.clone(), ended.clone())));
+            });
+        }
+    }
+
+    /// The leases that a renewal or a close of the session would move.
+    pub(super) fn leases_of(&self, session: &SessionId) -> Vec<Lease> {
+        let live = self.live_leases(self.time);
+        live.filter(|it| it.tenant.session_id == *session)
+            .cloned()
+            .collect()
     }
 
     pub(super) fn reissue_orders(&mut self, benches: BTreeSet<Name>, effects: &mut Effects) {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::orders::{Tag, Tenant};
+use fabric_schemas::owner::Cause;
 use fabric_schemas::plan::{Plan, PlanId};
 use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, Timestamp};
@@ -306,6 +307,27 @@ impl State {
         }
     }
 
+    /// Only a plan that completed leaves its outputs on, whoever closes its session.
+    pub(super) fn as_its_plan_ends(&self, change: SessionChange) -> SessionChange {
+        let SessionChange::Close(id) = &change else {
+            return change;
+        };
+        let Some(held) = self.plans.values().find(|it| it.charter.session.id == *id) else {
+            return change;
+        };
+        let cause = match &held.course.verdict {
+            Some(Verdict::Completed) => return change,
+            Some(Verdict::Cancelled(tag)) => {
+                Cause::new(format!("its plan was cancelled: {}", tag.reason)).by(&tag.by)
+            }
+            Some(Verdict::Failed(error)) => {
+                Cause::new(format!("its plan failed: {}", error.message))
+            }
+            None => Cause::new("its plan's session was closed"),
+        };
+        SessionChange::Abandon(id.clone(), cause)
+    }
+
     /// Ends the plans that use a device which `is_hit`, and were submitted by `at`.
     pub(super) fn halt_plans(
         &mut self,
@@ -337,7 +359,7 @@ impl State {
     }
 }
 
-pub(super) fn stopped(what: &str) -> MhsError {
+pub fn stopped(what: &str) -> MhsError {
     MhsError::new(Code::EstopEngaged, format!("{what} was stopped"))
         .reason("stopped_during_plan")
         .remedy("After the reset, read the devices, and submit a plan for what is still wanted.")

@@ -1,7 +1,10 @@
 //! The facility chain: what may join it, and in which form it is kept.
 
+use std::sync::Arc;
+
 use fabric_schemas::access::WirePrincipal;
 use fabric_schemas::evidence::{Head, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_schemas::owner::Cut;
 use fabric_schemas::permit::Subject;
 use fabric_schemas::receipt::{ArtifactRef, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
@@ -9,9 +12,12 @@ use fabric_schemas::{RawJson, ReceiptId, StopId, Timestamp, json};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::benches::is_of_bench;
+use super::benches::{is_of_bench, push_bounded};
 use super::plans::stopped;
-use super::{Effects, Outcome, OwnReceipt, State};
+use super::{Effects, Key, Outcome, OwnReceipt, State};
+
+/// An owner whose cut has made way is still told by that cut's own bench.
+const MAX_CUTS: usize = 256;
 
 /// Consecutive receipts of the facility chain: a bench's batch, or one act of the cluster.
 /// A run never changes, and is the same on every member.
@@ -93,6 +99,7 @@ struct VendorClaims {
     fabric: OriginClaims,
     /// That of the device after the stop which the receipt records.
     stop_epoch: Option<u64>,
+    cut: Option<Cut>,
 }
 
 #[derive(Deserialize)]
@@ -222,7 +229,7 @@ impl State {
         Ok(Outcome::Recorded(end))
     }
 
-    /// Drops what a bench's receipt shows to be void or spent.
+    /// Takes note of what a bench's receipt shows to be void, cut or spent.
     fn follow(&mut self, claims: &Claims, effects: &mut Effects) {
         let device = &claims.device_id;
         if let Some(epoch) = claims.vendor.stop_epoch {
@@ -230,6 +237,13 @@ impl State {
             self.void_approvals(is_stopped, effects);
             let cause = stopped(device.path());
             self.halt_plans(|id| id == device, claims.accepted_at, &cause, effects);
+        }
+        if let Some(cut) = &claims.vendor.cut
+            && cut.device_id == *device
+            && cut.untold.iter().any(|owner| owner.client.is_some())
+        {
+            push_bounded(Arc::make_mut(&mut self.cuts), cut.clone(), MAX_CUTS);
+            effects.changed.insert(Key::Cuts);
         }
         if claims.status != Status::Rejected {
             self.spend_override(device, claims.command_id, effects);

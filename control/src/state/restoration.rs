@@ -45,8 +45,7 @@ impl State {
         }
         access.tokens.extend([operator]);
         access.overrides.clear();
-        access.grants.retain(|held| held.id != grant.id);
-        access.grants.push(grant);
+        access.replace_grant(&grant.id, Some(&grant));
 
         let sessions = std::mem::take(&mut self.sessions);
         effects

@@ -1,10 +1,11 @@
 //! The state as rows, so that a change rewrites only its own part.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use fabric_schemas::extension::Pins;
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::owner::Cut;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::plan::PlanId;
 use fabric_schemas::session::Session;
@@ -35,6 +36,7 @@ pub enum Key {
     Course(PlanId),
     Extensions,
     Report,
+    Cuts,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +59,7 @@ pub enum Row {
     Course(PlanId, Arc<Course>),
     Extensions(Arc<Pins>),
     Report(Arc<serde_json::Value>),
+    Cuts(Arc<VecDeque<Cut>>),
 }
 
 impl Machine {
@@ -77,6 +80,7 @@ impl Machine {
             Key::Approval(id) => Row::Approval(state.approvals.get(id)?.clone()),
             Key::Permits => Row::Permits(state.permits.clone()),
             Key::Leases => Row::Leases(state.leases.clone()),
+            Key::Cuts => Row::Cuts(state.cuts.clone()),
             Key::Topology => Row::Topology(state.topology.clone()),
             Key::Extensions => Row::Extensions(state.extensions.clone()),
             Key::Report => Row::Report(state.report.clone()?),
@@ -112,6 +116,7 @@ impl FromIterator<Row> for Machine {
                 }
                 Row::Permits(permits) => state.permits = permits,
                 Row::Leases(leases) => state.leases = leases,
+                Row::Cuts(cuts) => state.cuts = cuts,
                 Row::Topology(topology) => state.topology = topology,
                 Row::Extensions(pins) => state.extensions = pins,
                 Row::Report(report) => state.report = Some(report),

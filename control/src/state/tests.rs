@@ -40,6 +40,7 @@ pub fn stop_order() -> StopOrder {
         labels: Default::default(),
         reason: "smoke".to_owned(),
         ordered_at: Timestamp::now(),
+        only: None,
     }
 }
 
@@ -54,8 +55,11 @@ pub fn open_session() -> SessionChange {
         ttl_s: 600,
         expires_at: Timestamp::default(),
         closed_at: None,
+        abandoned: None,
+        client: None,
         devices: BTreeMap::new(),
         subscriptions: BTreeMap::new(),
+        unanswered: Default::default(),
     }))
 }
 
@@ -403,4 +407,22 @@ fn a_bench_that_stays_away_owes_the_newest_stops() {
     orders.iter().for_each(|order| lab.stop(order));
     let newest: Vec<_> = orders[1..].iter().map(|order| order.id).collect();
     assert_eq!(lab.owed(), newest);
+}
+
+#[test]
+fn stops_of_one_device_are_owed_by_its_bench_alone_and_crowd_out_no_other() {
+    let mut lab = Lab::new();
+    let of = |device| StopOrder {
+        only: Some(fabric_schemas::DeviceId::literal(device)),
+        ..stop_order()
+    };
+    let (facility, elsewhere) = (stop_order(), of("mhs://lab/b2/psu"));
+    let own: Vec<_> = (0..=MAX_OWED_STOPS)
+        .map(|_| of("mhs://lab/b1/psu"))
+        .collect();
+    for order in [&facility, &elsewhere].into_iter().chain(&own) {
+        lab.stop(order);
+    }
+    let kept = [&facility].into_iter().chain(&own[1..]);
+    assert_eq!(lab.owed(), Vec::from_iter(kept.map(|order| order.id)));
 }

@@ -9,7 +9,9 @@ use fabric_schemas::{Code, Digest, MhsError};
 use serde::{Deserialize, Serialize};
 
 use super::{StoreError, create_private};
+use crate::state::Proposal;
 
+const NOTICES: &str = "notices.json";
 const ARCHIVE: &str = "archive";
 const ARTIFACTS: &str = "artifacts";
 const DRAFT: &str = ".draft";
@@ -54,6 +56,15 @@ impl Shelved {
     }
 }
 
+/// Whole and durable on return. Each folder has one writer, and so needs one draft.
+fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    let mut draft = File::create(path.with_file_name(DRAFT))?;
+    draft.write_all(bytes)?;
+    draft.sync_all()?;
+    fs::rename(path.with_file_name(DRAFT), path)?;
+    Ok(File::open(path.with_file_name("."))?.sync_all()?)
+}
+
 #[derive(Clone)]
 pub struct Shelf(PathBuf);
 
@@ -71,14 +82,20 @@ impl Shelf {
         })
     }
 
-    /// Whole and durable on return. Each folder has one writer, and so needs one draft.
     pub fn put(&self, file: Shelved, bytes: &[u8]) -> Result<(), StoreError> {
-        let path = self.path(file);
-        let mut draft = File::create(path.with_file_name(DRAFT))?;
-        draft.write_all(bytes)?;
-        draft.sync_all()?;
-        fs::rename(path.with_file_name(DRAFT), &path)?;
-        Ok(File::open(path.with_file_name("."))?.sync_all()?)
+        put(&self.path(file), bytes)
+    }
+
+    /// Replaces the receipts of refusals and alerts that may not be in the record yet.
+    pub fn put_notices(&self, notices: &[Proposal]) -> Result<(), StoreError> {
+        put(&self.0.join(NOTICES), &serde_json::to_vec(notices)?)
+    }
+
+    pub fn notices(&self) -> Result<Vec<Proposal>, StoreError> {
+        match fs::read(self.0.join(NOTICES)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            read => Ok(serde_json::from_slice(&read?)?),
+        }
     }
 
     /// Makes way for a sound copy, and keeps what is left of this one.

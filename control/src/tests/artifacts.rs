@@ -43,12 +43,14 @@ async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {
     assert!(copied(&lab, "c2").await == bytes);
     let ask = async |lab: &Facility, who: &str| {
         let call = BenchCall::Artifact {
-            principal: Principal::new(who, PrincipalKind::Agent),
+            owner: Some(who.to_owned()),
             device_id: device.clone(),
             digest,
             offset: 0,
         };
-        let chunk = lab.members["c2"].ask(&name("b1"), call, deadline()).await;
+        let chunk = lab.members["c2"]
+            .ask(&name("b1"), call, super::facility::origin(), deadline())
+            .await;
         chunk.map(|chunk| json::parse(chunk.get().as_bytes()).unwrap()["size_bytes"].take())
     };
     assert_eq!(ask(&lab, "agent:a").await, Ok(bytes.len().into()));

@@ -15,7 +15,7 @@ use fabric_proto::{
     Uplink, Welcome,
 };
 use fabric_schemas::access::{Grant, Principal, PrincipalKind};
-use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
+use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin, Revocations};
 use fabric_schemas::evidence::{Bundle, ExportQuery, Head, Verified, Verifier};
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
@@ -37,6 +37,10 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn deadline() -> Instant {
     Instant::now() + PATIENCE
+}
+
+pub fn origin() -> Origin {
+    Origin::unasked(Instant::now())
 }
 
 pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
@@ -219,6 +223,7 @@ impl Facility {
             journal: Mutex::new(journal),
             stops: Mutex::default(),
             commands: Mutex::default(),
+            revoked: Mutex::default(),
             artifact: Mutex::default(),
             pause: tokio::sync::Mutex::default(),
         })
@@ -285,6 +290,7 @@ pub struct Bench {
     pub journal: Mutex<Journal>,
     pub stops: Mutex<Vec<StopOrder>>,
     pub commands: Mutex<usize>,
+    pub revoked: Mutex<Revocations>,
     /// The one artifact that it serves.
     pub artifact: Mutex<Vec<u8>>,
     /// While a test holds it, the bench hears stops and does not answer them.
@@ -310,7 +316,7 @@ impl BenchService for Bench {
     }
 
     /// Answers every call with the number of stops that it has heard.
-    async fn call(&self, call: BenchCall, _: Timing) -> Result<RawJson, MhsError> {
+    async fn call(&self, call: BenchCall, _: Origin, _: Timing) -> Result<RawJson, MhsError> {
         if let BenchCall::Compare(lineage) = call {
             return Ok(json::to_raw(
                 &(lineage.chain == self.journal.lock().genesis.digest()),
@@ -326,6 +332,9 @@ impl BenchService for Bench {
                 size_bytes: artifact.len() as u64,
                 base64: base64::engine::general_purpose::STANDARD.encode(chunk.unwrap()),
             }));
+        }
+        if let BenchCall::Revoke(tokens) = &call {
+            self.revoked.lock().extend(tokens.clone());
         }
         *self.commands.lock() += usize::from(matches!(call, BenchCall::Command(_)));
         Ok(json::to_raw(&self.stops.lock().len()))

@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_modbus::client::{Client, Context, rtu, tcp};
 use tokio_modbus::{ExceptionCode, Request, Response, Slave};
 
+use super::echo::Echo;
 use crate::port::{self, Port, SerialSettings};
 use crate::{Address, Tap};
 
@@ -39,6 +40,8 @@ pub struct Bus {
     stops: watch::Sender<usize>,
     /// The number of the open port, or 0.
     open: AtomicU64,
+    /// Of the open port. Only RTU makes use of it.
+    echo: Arc<Mutex<Echo>>,
 }
 
 struct Wire {
@@ -101,6 +104,7 @@ impl Bus {
             }),
             stops: watch::Sender::new(0),
             open: AtomicU64::new(0),
+            echo: Arc::default(),
         });
         shared.extend(is_rtu.then(|| Arc::downgrade(&bus)));
         bus
@@ -108,6 +112,11 @@ impl Bus {
 
     pub fn connection(&self) -> Option<u64> {
         Some(self.open.load(Ordering::Relaxed)).filter(|number| *number > 0)
+    }
+
+    /// Whether the answer to any write can be told from its echo.
+    pub fn knows_its_echo(&self) -> bool {
+        !self.is_rtu || self.echo.lock().is_known()
     }
 
     async fn turn(&self, is_stop: bool) -> MutexGuard<'_, Wire> {
@@ -157,7 +166,7 @@ impl Bus {
             return self.reopen(&mut wire, patience).await.map(|()| true);
         }
         if let Some(cable) = &wire.port {
-            port::discard_unsent(&cable.0.lock());
+            port::discard_unsent(&cable.port.lock());
         }
         Ok(false)
     }
@@ -165,7 +174,12 @@ impl Bus {
     async fn reopen(&self, wire: &mut Wire, patience: Duration) -> io::Result<()> {
         self.close(wire);
         let port = port::open(&self.address, &self.serial, patience).await?;
-        wire.port = Some(Cable(Arc::new(Mutex::new(port)), self.tap.clone()));
+        *self.echo.lock() = Echo::default();
+        wire.port = Some(Cable {
+            port: Arc::new(Mutex::new(port)),
+            tap: self.tap.clone(),
+            echo: None,
+        });
         wire.openings += 1;
         self.open.store(wire.openings, Ordering::Relaxed);
         Ok(())
@@ -175,7 +189,7 @@ impl Bus {
         self.open.store(0, Ordering::Relaxed);
         wire.client = None;
         if let Some(cable) = wire.port.take() {
-            port::discard_unsent(&cable.0.lock());
+            port::discard_unsent(&cable.port.lock());
         }
     }
 
@@ -189,6 +203,12 @@ impl Bus {
             cable.drain().ok_or(Trouble::Closed)?;
             // It stays so if this future is dropped, because the reply may still be coming.
             wire.free_at = Instant::now() + GRACE;
+            let is_answered_by_a_copy = matches!(
+                errand.request,
+                Request::WriteSingleCoil(..) | Request::WriteSingleRegister(..)
+            );
+            self.echo.lock().begin(is_answered_by_a_copy);
+            cable.echo = Some(self.echo.clone());
             wire.client.insert(rtu::attach_slave(cable, slave))
         } else {
             (wire.client).get_or_insert_with(|| tcp::attach_slave(cable, slave))
@@ -200,7 +220,10 @@ impl Bus {
         let answer = tokio::select! {
             biased;
             answer = client.call(errand.request) => answer,
-            () = sleep(errand.patience) => return Err(Trouble::Silence),
+            () = sleep(errand.patience) => {
+                self.echo.lock().note_silence();
+                return Err(Trouble::Silence);
+            }
             () = displaced => return Err(Trouble::Displaced),
         };
         // Three and a half characters of 11 bits, and never under 1.75 ms.
@@ -208,6 +231,7 @@ impl Bus {
         wire.free_at = Instant::now() + gap;
         if answer.is_ok() {
             wire.heard_at = Some(Instant::now());
+            self.echo.lock().note_answer();
         }
         answer.map_err(|error| match error {
             tokio_modbus::Error::Transport(error) if error.kind() != io::ErrorKind::InvalidData => {
@@ -221,7 +245,12 @@ impl Bus {
 
 /// The port, lent to the Modbus client while the bus keeps hold of it.
 #[derive(Clone)]
-struct Cable(Arc<Mutex<Port>>, Tap);
+struct Cable {
+    port: Arc<Mutex<Port>>,
+    tap: Tap,
+    /// While it is lent for an RTU request.
+    echo: Option<Arc<Mutex<Echo>>>,
+}
 
 impl Cable {
     /// Discards what has come unasked, and says how much it was. None if the port is dead.
@@ -242,22 +271,42 @@ impl std::fmt::Debug for Cable {
 
 type Polled<T> = Poll<io::Result<T>>;
 
-impl AsyncRead for Cable {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut task::Context, to: &mut ReadBuf) -> Polled<()> {
+impl Cable {
+    fn poll_port(&self, cx: &mut task::Context, to: &mut ReadBuf) -> Polled<()> {
         let before = to.filled().len();
-        ready!(Pin::new(&mut *self.0.lock()).poll_read(cx, to))?;
+        ready!(Pin::new(&mut *self.port.lock()).poll_read(cx, to))?;
         if to.filled().len() == before {
             return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
         }
-        self.1.received(&to.filled()[before..]);
+        self.tap.received(&to.filled()[before..]);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncRead for Cable {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut task::Context, to: &mut ReadBuf) -> Polled<()> {
+        let Some(mut echo) = self.echo.as_ref().map(|echo| echo.lock()) else {
+            return self.poll_port(cx, to);
+        };
+        while echo.passed.is_empty() {
+            let mut chunk = [0; 256];
+            let mut chunk = ReadBuf::new(&mut chunk);
+            ready!(self.poll_port(cx, &mut chunk))?;
+            echo.note_received(chunk.filled());
+        }
+        let count = echo.passed.len().min(to.remaining());
+        to.put_slice(&Vec::from_iter(echo.passed.drain(..count)));
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Cable {
     fn poll_write(self: Pin<&mut Self>, cx: &mut task::Context, bytes: &[u8]) -> Polled<usize> {
-        let written = ready!(Pin::new(&mut *self.0.lock()).poll_write(cx, bytes))?;
-        self.1.sent(&bytes[..written]);
+        let written = ready!(Pin::new(&mut *self.port.lock()).poll_write(cx, bytes))?;
+        self.tap.sent(&bytes[..written]);
+        if let Some(echo) = &self.echo {
+            echo.lock().note_sent(&bytes[..written]);
+        }
         Poll::Ready(Ok(written))
     }
 
@@ -267,6 +316,6 @@ impl AsyncWrite for Cable {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut task::Context) -> Polled<()> {
-        Pin::new(&mut *self.0.lock()).poll_shutdown(cx)
+        Pin::new(&mut *self.port.lock()).poll_shutdown(cx)
     }
 }

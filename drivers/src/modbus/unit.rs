@@ -168,6 +168,18 @@ impl Transport for Unit {
         }
     }
 
+    /// If nothing was read on this port yet, a read shows whether it echoes. That takes no answer.
+    async fn brace(&mut self) -> Result<(), String> {
+        if self.bus.knows_its_echo() {
+            return Ok(());
+        }
+        match self.await_marker().await {
+            Ok(()) | Err(Trouble::Silence) => self.in_doubt = false,
+            Err(trouble) => return Err(self.fault("a test read", trouble).into_words()),
+        }
+        Ok(())
+    }
+
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
         let point = Point::parse(query, field.format, &self.settings).map_err(Fault::Unsent)?;
         let text = self.request(query, point.read(), |response| point.decode(response));
@@ -182,17 +194,17 @@ impl Transport for Unit {
     }
 
     async fn hasten(&mut self, orders: &[Order<'_>]) {
-        if !self.in_doubt && orders.len() == 1 {
+        if !self.in_doubt && orders.len() == 1 && self.bus.knows_its_echo() {
             return;
         }
         let mut in_doubt = self.in_doubt;
         for order in orders {
             let point = self.settings.target(order.message);
             if let Ok((request, _)) = point.and_then(|it| it.write(order, &self.settings)) {
-                in_doubt |= self
-                    .call(request, Duration::from_millis(GRACE_MS))
-                    .await
-                    .is_err();
+                let answer = self.call(request, Duration::from_millis(GRACE_MS)).await;
+                // While the echo is unknown, the unit's answer may have been taken for it.
+                // The read that finds out also gets back in step.
+                in_doubt |= answer.is_err() && self.bus.knows_its_echo();
             }
         }
         self.in_doubt = in_doubt;

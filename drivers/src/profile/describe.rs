@@ -50,10 +50,19 @@ pub fn describe(file: &File, mode: Mode) -> Description {
         fabric: m::DeviceAdditions {
             facts: file.facts.clone(),
             link_loss: file.link_loss,
+            when_abandoned: file.when_abandoned,
+            safe_values: file.resources.iter().filter_map(safe_values).collect(),
             metrics: file.resources.iter().filter_map(metrics).collect(),
             ..m::DeviceAdditions::default()
         },
     }
+}
+
+fn safe_values(resource: &Resource) -> Option<(ResourceId, Object)> {
+    let properties = resource.properties.iter();
+    let values: Object =
+        (properties.filter_map(|p| Some((p.name.clone(), p.safe.clone()?)))).collect();
+    (!values.is_empty()).then(|| (resource.name.clone(), values))
 }
 
 fn metrics(resource: &Resource) -> Option<(ResourceId, Vec<String>)> {

@@ -10,18 +10,20 @@ use fabric_schemas::manifest::{Description, DeviceState, InterlockState, Quality
 use fabric_schemas::{CapabilityId, Code, Object, ResourceId, Timestamp, catalogue};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::file::{Action, File, Kind, Resource};
-use super::run::{Run, same};
+use super::outputs::{self, Taken};
+use super::run::Run;
+use super::stop;
 use crate::faults::{FAULT_INJECT, Injection};
+use crate::latest::Latest;
 use crate::turns::Turns;
-use crate::wire::{Commands, Field, Line, Message, Order, Pattern, Reply, Spelled, Values};
+use crate::wire::{Commands, Field, Line, Message, Order, Pattern, Protocol, Spelled, Values};
 use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample};
 
 /// The output that the driver adds when a class has it.
 pub const SAMPLED_AT: &str = "sampled_at";
-const SAFE_STATE_POLL: Duration = Duration::from_millis(50);
 
 pub struct ProfileDriver {
     file: Arc<File>,
@@ -29,6 +31,7 @@ pub struct ProfileDriver {
     line: Turns<Line>,
     credentials: Credentials,
     models: Mutex<DeviceState>,
+    taken: Latest<Taken>,
 }
 
 impl ProfileDriver {
@@ -42,6 +45,7 @@ impl ProfileDriver {
             credentials: line.credentials().clone(),
             line: Turns::new(line),
             models: Mutex::new(models.collect()),
+            taken: Latest::default(),
             description,
             file,
         }
@@ -107,38 +111,75 @@ impl ProfileDriver {
                 orders.push(self.order(set, wire.ack.as_ref(), &|_| spelled(name, wire, value))?);
             }
         }
-        run.actuate(&orders).await.map(drop)
+        run.actuate(&orders).await?;
+        self.hear_back(&orders, &run).await
+    }
+
+    /// A line of text goes out whether or not an instrument is there. If nothing answered the
+    /// last one, the answer to a query after it shows that it arrived.
+    async fn hear_back(&self, orders: &[Order<'_>], run: &Run<'_>) -> Result<(), DriverError> {
+        let last = self.file.text.as_ref().zip(orders.last());
+        if last.is_some_and(|(text, order)| !text.is_answered(&order.to, order.ack))
+            && let Some(reading) = self.file.harmless_readings().first()
+        {
+            run.observe(&[*reading]).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends an action's commands and waits for its end. Returns the outputs in their reply.
+    async fn carry_out(
+        &self,
+        command: &Checked,
+        action: &Action,
+        run: &mut Run<'_>,
+    ) -> Result<Object, DriverError> {
+        let (resource, input) = (self.resource(command.resource())?, command.fields());
+        self.taken.forget(&resource.name);
+        let orders = self.orders(&action.wire, input, |name| Some(&action.input(name)?.wire))?;
+        let given = outputs::replied(action, run.actuate(&orders).await?, &self.credentials)?;
+        let ended = match &action.until {
+            Some(until) => run.follow(resource, action, until, input).await,
+            None => self.hear_back(&orders, run).await,
+        };
+        let taken = Taken {
+            given: given.clone(),
+            is_over: false,
+            connection: run.connection,
+            furthest: run.furthest,
+        };
+        self.taken.remember(command, taken);
+        ended.map(|()| given)
     }
 
     async fn act(
         &self,
-        resource: &Resource,
+        command: &Checked,
         action: &Action,
-        input: &Object,
         mut run: Run<'_>,
     ) -> Result<Output, DriverError> {
-        let orders = self.orders(&action.wire, input, |name| Some(&action.input(name)?.wire))?;
-        let measured = || action.outputs.iter().filter(|o| o.wire.query.is_some());
-        let fields: Vec<_> = measured().map(|o| (o.kind, &o.wire)).collect();
+        let (input, sends) = (command.fields(), !action.wire.send.is_empty());
+        let fields: Vec<_> = action.measured().map(|o| (o.kind, &o.wire)).collect();
         let mut output = Object::new();
-        let read = if action.is_stop() {
-            self.stop().await?;
-            self.query(&fields).await?
-        } else if orders.is_empty() {
-            self.query(&fields).await?
-        } else {
-            output = replied(action, run.actuate(&orders).await?, &self.credentials)?;
-            if let Some(until) = &action.until {
-                run.follow(resource, action, until, input).await?;
-            }
+        let read = if sends {
+            output = self.carry_out(command, action, &mut run).await?;
             run.observe(&fields).await?
+        } else {
+            if action.is_stop() {
+                self.stop().await?;
+            }
+            self.query(&fields).await?
         };
-
-        output.extend(measured().map(|o| o.name.clone()).zip(read.values));
-        if let Some((name, _)) = output.iter().find(|(_, value)| value.is_null()) {
-            let message = format!("the instrument has no value for {name}: it is out of range");
-            return Err(DriverError::Failed(Code::DeviceFailed, message));
+        output.extend(action.measured().map(|o| o.name.clone()).zip(read.values));
+        if sends {
+            let taken = Taken {
+                given: output.clone(),
+                is_over: true,
+                ..Taken::default()
+            };
+            self.taken.remember(command, taken);
         }
+        outputs::check(action, input, &output)?;
         for declared in &action.outputs {
             let repeated = declared.input.as_ref().and_then(|name| input.get(name));
             if let Some(value) = repeated.or(declared.value.as_ref()) {
@@ -150,7 +191,8 @@ impl ProfileDriver {
         {
             output.insert(SAMPLED_AT.into(), Timestamp::now().to_string().into());
         }
-        let blocks = measured()
+        let blocks = action
+            .measured()
             .filter(|o| o.wire.block.is_some())
             .zip(read.blocks);
         let artifacts = blocks.map(|(o, block)| Artifact {
@@ -162,57 +204,10 @@ impl ProfileDriver {
             ..Value::from(output).into()
         })
     }
-
-    /// An acknowledged stop is not yet a stopped instrument.
-    async fn await_safe_state(&self, line: &mut Line, give_up: Instant) -> Result<(), DriverError> {
-        let safe: Vec<_> = self.file.safe_readings().collect();
-        let fields: Vec<_> = safe.iter().map(|(p, _)| (p.kind, &p.wire)).collect();
-        loop {
-            let read = line.confirm(&fields).await;
-            let values = read
-                .map_err(|error| DriverError::Unknown(error.to_string()))?
-                .values;
-            let mut readings = safe.iter().zip(values);
-            let Some(((property, safe), value)) = readings.find(|((_, a), b)| !same(a, b)) else {
-                return Ok(());
-            };
-            if Instant::now() + SAFE_STATE_POLL >= give_up {
-                let message = format!("after the stop, {} is {value}, not {safe}", property.name);
-                return Err(DriverError::Failed(Code::SafeStateUnreached, message));
-            }
-            sleep(SAFE_STATE_POLL).await;
-        }
-    }
 }
 
 fn spelled(name: &str, field: &Field, value: &Value) -> Result<Spelled, String> {
     (field.spell(value)).map_err(|why| format!("{name} {why}"))
-}
-
-/// The outputs that stand in the reply to the action's last command.
-fn replied(
-    action: &Action,
-    reply: Reply,
-    credentials: &Credentials,
-) -> Result<Object, DriverError> {
-    let text = reply.text.unwrap_or_default();
-    let read = action
-        .outputs
-        .iter()
-        .filter(|o| o.is_replied())
-        .map(|output| {
-            let value = output
-                .wire
-                .interpret(output.kind, &text)
-                .map_err(|expected| {
-                    let text = credentials.quote(&text);
-                    DriverError::Unknown(format!(
-                        "the instrument answered with {text}, which is not {expected}"
-                    ))
-                });
-            Ok((output.name.clone(), value?))
-        });
-    read.collect()
 }
 
 #[async_trait]
@@ -254,7 +249,7 @@ impl Driver for ProfileDriver {
             return Ok(Output::default());
         }
         if let Some(action) = resource.actions.iter().find(|a| a.capability == *id) {
-            return self.act(resource, action, input, run).await;
+            return self.act(command, action, run).await;
         }
         let is_bound = (self.description.capabilities.iter()).any(|b| b.capability_id == *id);
         match self.file.simulation.as_ref().and_then(|s| s.wire.as_ref()) {
@@ -282,9 +277,30 @@ impl Driver for ProfileDriver {
         if let Some(stop) = &self.file.stop {
             line.stop(&self.orders(&stop.wire, &Object::new(), |_| None)?)
                 .await?;
-            self.await_safe_state(&mut line, give_up).await?;
+            stop::confirm(&self.file, stop, &mut line, give_up).await?;
         }
         Ok(())
+    }
+
+    async fn outputs_so_far(&self, command: &Checked) -> Object {
+        let resource = self.file.resource(command.resource());
+        let mut actions = resource.into_iter().flat_map(|it| &it.actions);
+        let Some(action) = actions.find(|it| it.capability == *command.capability_id()) else {
+            return Object::new();
+        };
+        let read = async |line: &mut Line| {
+            // Recalled while the line is held, so that no later command resets the count first.
+            match self.taken.recall(command) {
+                Some(taken) => taken.so_far(action, line).await,
+                None => Object::new(),
+            }
+        };
+        loop {
+            let work = async { read(&mut *self.line.take().await).await };
+            if let Some(outputs) = self.line.until_stop(self.line.epoch(), work).await {
+                return outputs;
+            }
+        }
     }
 
     fn is_quarantined(&self) -> bool {

@@ -5,11 +5,11 @@ use std::fmt;
 
 use fabric_schemas::manifest::{
     Authority, Concurrency, Fact, Limit, LimitRule, LinkLoss, Mode, Precondition, Rate, Readback,
-    RiskClass, Slew,
+    RiskClass, Slew, WhenAbandoned,
 };
 use fabric_schemas::{CapabilityId, Name, ResourceId};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::port::SerialSettings;
 use crate::wire::{self, Protocol};
@@ -35,6 +35,8 @@ pub struct File {
     pub watchdog_ms: Option<u64>,
     #[serde(default)]
     pub link_loss: LinkLoss,
+    #[serde(default)]
+    pub when_abandoned: WhenAbandoned,
     #[serde(default)]
     pub serial: SerialSettings,
     pub text: Option<text::Settings>,
@@ -183,8 +185,20 @@ pub struct Output {
     pub summary: Option<String>,
     pub input: Option<String>,
     pub value: Option<Value>,
+    pub expect: Option<Expectation>,
     #[serde(default)]
     pub wire: wire::Field,
+}
+
+/// The action has failed unless an output that the instrument gives is close to this input.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Expectation {
+    pub input: String,
+    /// In the output's unit. If both are given, they add up.
+    pub tolerance: Option<f64>,
+    /// Of the input.
+    pub tolerance_percent: Option<f64>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -245,6 +259,18 @@ macro_rules! shaped {
 
 shaped!(Property, Input, Output);
 
+impl Interlock {
+    pub fn shape(&self) -> Shape<'_> {
+        Shape {
+            name: &self.name,
+            kind: Kind::String,
+            unit: None,
+            summary: Some(&self.summary),
+            wire: &self.wire,
+        }
+    }
+}
+
 impl Kind {
     pub fn is_numeric(self) -> bool {
         matches!(self, Self::Number | Self::Integer)
@@ -294,14 +320,48 @@ impl File {
         }
     }
 
-    /// Every query that it can make, but for its identity.
-    pub fn queries(&self) -> Vec<&str> {
+    /// Every value that it can read, but for its identity.
+    pub fn readings(&self) -> impl Iterator<Item = Shape<'_>> {
         let of_resources = self.resources.iter().flat_map(|resource| {
             let outputs = resource.actions.iter().flat_map(|a| &a.outputs);
-            (resource.properties.iter().map(|p| &p.wire)).chain(outputs.map(|o| &o.wire))
+            (resource.properties.iter().map(Property::shape)).chain(outputs.map(Output::shape))
         });
-        let fields = of_resources.chain(self.interlocks.iter().map(|i| &i.wire));
-        fields.filter_map(|field| field.query.as_deref()).collect()
+        let interlocks = self.interlocks.iter().map(Interlock::shape);
+        (of_resources.chain(interlocks)).filter(|shape| shape.wire.query.is_some())
+    }
+
+    pub fn queries(&self) -> Vec<&str> {
+        (self.readings().filter_map(|it| it.wire.query.as_deref())).collect()
+    }
+
+    /// What can be asked just to hear from the instrument. Settings come first, since an
+    /// instrument that is off may measure nothing. An action's query may start a measurement.
+    pub fn harmless_readings(&self) -> Vec<(Kind, &wire::Field)> {
+        let properties = self.resources.iter().flat_map(|r| &r.properties);
+        let mut readings: Vec<_> = (properties.map(|p| (p.kind, &p.wire)))
+            .chain(self.interlocks.iter().map(|i| (Kind::String, &i.wire)))
+            .filter(|(_, field)| field.query.is_some())
+            .collect();
+        readings.sort_by_key(|(_, field)| field.set.is_none());
+        readings
+    }
+
+    /// The commands of its writes and actions.
+    pub fn commands(&self) -> impl Iterator<Item = &wire::Message> {
+        self.resources.iter().flat_map(|resource| {
+            let sets = resource.properties.iter().flat_map(|p| &p.wire.set);
+            sets.chain(resource.actions.iter().flat_map(|a| &a.wire.send))
+        })
+    }
+
+    /// What it commands; or if it only measures, what it reads. Neighbours often have a status
+    /// page or a stop in common, so those do not tell them apart.
+    pub fn targets(&self) -> Vec<String> {
+        let read = |shape: Shape| json!([shape.wire.query, shape.wire.pointer]).to_string();
+        match self.actuates() {
+            true => self.commands().map(wire::Message::outline).collect(),
+            false => self.readings().map(read).collect(),
+        }
     }
 
     pub fn resource(&self, name: &ResourceId) -> Option<&Resource> {
@@ -317,10 +377,7 @@ impl File {
 
     /// Whether anything but a query ever reaches the instrument.
     pub fn actuates(&self) -> bool {
-        self.resources.iter().any(|resource| {
-            resource.properties.iter().any(|p| p.wire.set.is_some())
-                || resource.actions.iter().any(|a| !a.wire.send.is_empty())
-        })
+        self.commands().next().is_some()
     }
 
     /// The properties that the instrument must show after a stop, with their values.
@@ -358,6 +415,21 @@ impl Action {
     /// Such an action is the device's stop under another name.
     pub fn is_stop(&self) -> bool {
         [CapabilityId::MOTION_STOP, CapabilityId::MOTION_ESTOP].contains(&self.capability.as_str())
+    }
+
+    /// The outputs that have a query of their own.
+    pub fn measured(&self) -> impl Iterator<Item = &Output> {
+        self.outputs.iter().filter(|o| o.wire.query.is_some())
+    }
+
+    /// The output's own `expect`, or else what `progress` implies.
+    pub fn expectation(&self, output: &Output) -> Option<Expectation> {
+        let progress = self.progress.as_ref().filter(|it| it.output == output.name);
+        output.expect.clone().or(progress.map(|it| Expectation {
+            input: it.of_input.clone(),
+            tolerance: None,
+            tolerance_percent: None,
+        }))
     }
 
     pub fn input(&self, name: &str) -> Option<&Input> {

@@ -21,7 +21,9 @@ pub struct Run<'a> {
     execution: &'a Execution,
     epoch: Epoch,
     /// The connection on which the instrument took the command.
-    connection: Option<u64>,
+    pub connection: Option<u64>,
+    /// The highest reading of the action's `progress` output.
+    pub furthest: f64,
 }
 
 /// Equality in which 0 is 0.0.
@@ -34,6 +36,7 @@ impl<'a> Run<'a> {
         Self {
             epoch: line.epoch(),
             connection: None,
+            furthest: 0.0,
             line,
             execution,
         }
@@ -128,7 +131,7 @@ impl<'a> Run<'a> {
 
     /// Polls until the action is over.
     pub async fn follow(
-        &self,
+        &mut self,
         resource: &Resource,
         action: &Action,
         until: &Until,
@@ -155,7 +158,9 @@ impl<'a> Run<'a> {
             {
                 return Ok(());
             }
-            let percent = (values.get(1).and_then(Value::as_f64).zip(whole))
+            let done = values.get(1).and_then(Value::as_f64);
+            self.furthest = self.furthest.max(done.unwrap_or(0.0));
+            let percent = (done.zip(whole))
                 .map(|(done, whole)| (100.0 * done / whole).floor().clamp(0.0, 100.0))
                 .filter(|percent| !percent.is_nan());
             if percent > reported {

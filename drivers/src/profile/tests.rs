@@ -1,7 +1,9 @@
+mod amounts;
 mod fake;
 mod field_cases;
 mod mistakes;
 mod outcomes;
+mod stops;
 
 use fabric_schemas::source::Source;
 

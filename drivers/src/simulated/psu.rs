@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
@@ -17,26 +17,53 @@ const MAX_CONNECTIONS: usize = 16;
 /// More than the profile allows, so that only the bench stands between a caller and too much.
 const MAX_VOLTS: f64 = 60.0;
 
+/// The output was set, perhaps to what it was already.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Switching {
+    pub at: Instant,
+    pub is_on: bool,
+    pub by: Switcher,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switcher {
+    /// `OUTP`.
+    Command,
+    /// `ABOR`.
+    Stop,
+    /// The front panel, or the protection.
+    Itself,
+}
+
 /// It stops when it is dropped.
 pub struct Psu {
     address: SocketAddr,
-    logbook: Logbook,
+    supply: Arc<Mutex<(Supply, Faults)>>,
     _serving: AbortOnDropHandle<()>,
 }
 
 impl Psu {
     pub async fn start(listen: SocketAddr) -> io::Result<Self> {
         let listener = TcpListener::bind(listen).await?;
-        let faults = Faults::default();
+        let supply = Arc::<Mutex<_>>::default();
         Ok(Self {
             address: listener.local_addr()?,
-            logbook: faults.logbook.clone(),
-            _serving: AbortOnDropHandle::new(tokio::spawn(serve(listener, faults))),
+            supply: supply.clone(),
+            _serving: AbortOnDropHandle::new(tokio::spawn(serve(listener, supply))),
         })
     }
 
     pub fn logbook(&self) -> Logbook {
-        self.logbook.clone()
+        self.supply.lock().1.logbook.clone()
+    }
+
+    pub fn switchings(&self) -> Logbook<Switching> {
+        self.supply.lock().0.switchings.clone()
+    }
+
+    /// As somebody at its front panel would.
+    pub fn switch_on_by_hand(&self) {
+        self.supply.lock().0.switch(true, Switcher::Itself);
     }
 
     pub fn address(&self) -> Address {
@@ -44,8 +71,7 @@ impl Psu {
     }
 }
 
-async fn serve(listener: TcpListener, faults: Faults) {
-    let supply = Arc::new(Mutex::new((Supply::default(), faults)));
+async fn serve(listener: TcpListener, supply: Arc<Mutex<(Supply, Faults)>>) {
     let mut connections = JoinSet::new();
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
@@ -70,6 +96,7 @@ struct Supply {
     is_on: bool,
     is_tripped: bool,
     error: Option<&'static str>,
+    switchings: Logbook<Switching>,
 }
 
 impl Instrument for Supply {
@@ -92,6 +119,12 @@ impl Instrument for Supply {
 }
 
 impl Supply {
+    fn switch(&mut self, is_on: bool, by: Switcher) {
+        self.is_on = is_on;
+        let at = Instant::now();
+        self.switchings.enter(Switching { at, is_on, by });
+    }
+
     fn ask(&mut self, header: &str) -> Option<String> {
         Some(match header {
             "*IDN?" => "Labfabric,SIM-PSU,0,1".into(),
@@ -125,14 +158,14 @@ impl Supply {
                     return Err("-221,\"Settings conflict\"");
                 }
                 if faults.let_act(on.into()) {
-                    self.is_on = on;
+                    self.switch(on, Switcher::Command);
                 }
             }
-            "ABOR" => self.is_on = false,
+            "ABOR" => self.switch(false, Switcher::Stop),
             "*CLS" => self.error = None,
             "SIM:TRIP" => {
                 self.is_tripped = switch(argument).ok_or(OUT_OF_RANGE)?;
-                self.is_on &= !self.is_tripped;
+                self.switch(self.is_on && !self.is_tripped, Switcher::Itself);
             }
             "SIM:FAULT" => faults.inject(argument).ok_or(OUT_OF_RANGE)?,
             _ => return Err("-113,\"Undefined header\""),

@@ -7,6 +7,7 @@
 //! until the reply has been taken.
 
 mod block;
+mod echo;
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -17,10 +18,11 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
+use self::echo::Echo;
 use super::settings::{Identity, Settings};
 use crate::Tap;
 use crate::port::{self, Port};
-use crate::wire::{MAX_REPLY_BYTES, millis, quote};
+use crate::wire::{MAX_REPLY_BYTES, Pattern, millis, quote};
 
 /// Errors are sentences whose subject is the instrument.
 pub struct Exchange {
@@ -39,6 +41,7 @@ pub struct Exchange {
     in_step: bool,
     broken: bool,
     markers: Markers,
+    echo: Echo,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -77,6 +80,7 @@ impl Exchange {
             in_step: false,
             broken: false,
             markers: Markers::default(),
+            echo: Echo::default(),
             settings,
         }
     }
@@ -84,7 +88,8 @@ impl Exchange {
     /// Whether no reply is outstanding, and nothing has come unasked.
     pub async fn is_in_step(&mut self) -> Result<bool, String> {
         self.take_arrivals().await?;
-        self.in_step &= trimmed(&String::from_utf8_lossy(&self.inbox)).is_empty();
+        let is_echoing = self.echo.strip(&mut self.inbox);
+        self.in_step &= is_echoing || trimmed(&String::from_utf8_lossy(&self.inbox)).is_empty();
         Ok(self.in_step)
     }
 
@@ -121,6 +126,7 @@ impl Exchange {
             };
         }
         if !self.is_in_step().await? {
+            self.echo.reconsider();
             match self.settings.identity.clone() {
                 Some(identity) => drop(self.identify(&identity).await?),
                 None => self.await_quiet().await?,
@@ -143,15 +149,24 @@ impl Exchange {
     }
 
     pub async fn send_query(&mut self, query: &str) -> Result<(), String> {
-        self.markers.early = self.markers.owed;
-        self.markers.settles_at = None;
-        self.write(query).await
+        self.send(query, false).await
     }
 
-    pub async fn send_command(&mut self, command: &str) -> Result<(), String> {
-        self.send_query(command).await?;
+    pub async fn send_command(
+        &mut self,
+        command: &str,
+        ack: Option<&Pattern>,
+    ) -> Result<(), String> {
+        let echo_could_answer = self.settings.echo_could_answer(command, ack);
+        self.send(command, echo_could_answer).await?;
         self.gap = self.gap.max(millis(self.settings.gap_after_set_ms));
         Ok(())
+    }
+
+    async fn send(&mut self, line: &str, echo_could_answer: bool) -> Result<(), String> {
+        self.markers.early = self.markers.owed;
+        self.markers.settles_at = None;
+        self.write(line, echo_could_answer).await
     }
 
     /// The reply to what was just sent.
@@ -159,8 +174,15 @@ impl Exchange {
         self.next_reply(sent, false, patience_ms).await
     }
 
-    /// Takes the echo or the prompt that follows a command.
-    pub async fn skip_echo(&mut self, sent: &str) -> Result<String, String> {
+    /// Takes the echo or the prompt that follows a command, if the profile has either.
+    pub async fn skip_prompt_or_echo(&mut self, sent: &str) -> Result<(), String> {
+        if self.settings.prompt.is_some() || self.settings.echo {
+            self.skip_echo(sent).await?;
+        }
+        Ok(())
+    }
+
+    async fn skip_echo(&mut self, sent: &str) -> Result<String, String> {
         self.next_reply(sent, true, self.settings.timeout_ms).await
     }
 
@@ -201,6 +223,7 @@ impl Exchange {
             if !is_marker && (may_be_blank || !reply.is_empty()) {
                 self.in_step = true;
                 self.markers = Markers::default();
+                self.echo.note_reply();
                 return Ok(reply.into());
             }
         }
@@ -219,7 +242,7 @@ impl Exchange {
             self.pause().await;
             self.silent_since.get_or_insert_with(Instant::now);
             self.markers.owed = self.markers.owed.saturating_add(1);
-            self.write(&identity.query).await?;
+            self.write(&identity.query, false).await?;
         }
         let deadline = self.deadline();
         let mut said = String::new();
@@ -248,6 +271,7 @@ impl Exchange {
         }
         self.markers.settles_at = None;
         self.in_step = true;
+        self.echo.note_reply();
         Ok(said)
     }
 
@@ -291,8 +315,12 @@ impl Exchange {
         Ok(())
     }
 
-    async fn write(&mut self, command: &str) -> Result<(), String> {
+    async fn write(&mut self, command: &str, echo_could_answer: bool) -> Result<(), String> {
         let line = format!("{command}{}", self.settings.send_terminator);
+        // With no such end, a reply that begins like its query could not be told from an echo.
+        if !self.settings.echo && line.ends_with(char::is_control) {
+            self.echo.expect(&line, echo_could_answer);
+        }
         self.in_step = false;
         // Half a command must never be completed by the next one.
         self.broken = true;
@@ -311,7 +339,8 @@ impl Exchange {
     /// The next reply, trimmed; None if it is not complete by the deadline.
     async fn frame(&mut self, deadline: Instant) -> Result<Option<String>, String> {
         loop {
-            if let Some(end) = self.settings.reply_end().map(str::as_bytes)
+            if !self.echo.strip(&mut self.inbox)
+                && let Some(end) = self.settings.reply_end().map(str::as_bytes)
                 && let Some(at) = self.inbox.windows(end.len()).position(|bytes| bytes == end)
             {
                 return Ok(Some(self.cut(at, end.len())));

@@ -84,6 +84,15 @@ impl Settings {
             .then_some(declared.unwrap_or("\n"))
     }
 
+    /// Whether the echo of `command` would pass for what the instrument answers to it.
+    pub(super) fn echo_could_answer(&self, command: &str, ack: Option<&Pattern>) -> bool {
+        let line = format!("{command}{}", self.send_terminator);
+        match ack {
+            Some(ack) => !ack.is_more_than_an_echo_of(command),
+            None => (self.prompt.as_ref()).is_some_and(|prompt| line.contains(prompt)),
+        }
+    }
+
     /// Whether the instrument could take `command` for more than one.
     fn splits(&self, command: &str) -> bool {
         let end = &self.send_terminator;
@@ -211,6 +220,12 @@ impl Protocol for Settings {
         None
     }
 
+    fn is_answered(&self, command: &str, ack: Option<&Pattern>) -> bool {
+        let is_followed_up = self.error_queue.is_some() || ack.is_none() && self.complete.is_some();
+        let has_reply = ack.is_some() || self.prompt.is_some() || self.identity.is_some();
+        is_followed_up || has_reply && !self.echo_could_answer(command, ack)
+    }
+
     /// A stop may have to send its commands twice, and get back in step between.
     fn stop_waits_ms(&self, commands: usize, queries: usize) -> u64 {
         let after_set = u64::from(self.gap_after_set_ms.max(self.min_gap_ms));
@@ -233,6 +248,9 @@ impl Protocol for Settings {
             tap: site.tap.clone(),
             exchange: None,
             openings: 0,
+            has_event_register: None,
+            has_safe_values: needs.has_safe_values,
+            is_stop: false,
         }))
     }
 }

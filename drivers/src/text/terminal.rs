@@ -1,5 +1,7 @@
 //! Queries and commands as lines of text, with SCPI's completion query and error queue.
 
+mod completion;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -13,6 +15,9 @@ use crate::{Address, Tap};
 /// An error queue that is longer than this is taken never to end.
 const MAX_QUEUED_ERRORS: usize = 64;
 
+/// The reply of a command that is known to be complete, as `*OPC?` gives it.
+const DONE: &str = "1";
+
 pub struct Terminal {
     pub(super) address: Address,
     pub(super) serial: SerialSettings,
@@ -20,6 +25,10 @@ pub struct Terminal {
     pub(super) tap: Tap,
     pub(super) exchange: Option<Exchange>,
     pub(super) openings: u64,
+    /// Whether `*ESR?` shows when work is done. None until that was tried.
+    pub(super) has_event_register: Option<bool>,
+    pub(super) has_safe_values: bool,
+    pub(super) is_stop: bool,
 }
 
 impl Terminal {
@@ -61,24 +70,19 @@ impl Terminal {
 
     async fn command(&mut self, order: &Order<'_>) -> Result<String, String> {
         let (settings, command) = (self.settings.clone(), &order.to);
+        // Work from before a stop may run on long after the output is off.
+        let waits_for_work = !(self.is_stop && self.has_safe_values);
         let exchange = self.prepared()?;
-        exchange.send_command(command).await?;
+        exchange.send_command(command, order.ack).await?;
         if order.ack.is_some() {
             return exchange.reply(command, settings.timeout_ms).await;
         }
-        let Some(complete) = &settings.complete else {
+        let Some(complete) = settings.complete.as_ref().filter(|_| waits_for_work) else {
             return exchange.follow_up(command).await;
         };
-        if settings.prompt.is_some() || settings.echo {
-            exchange.skip_echo(command).await?;
-        }
-        let reply = self.query(&complete.query, complete.timeout_ms).await?;
-        if !matches!(reply.split_whitespace().last(), Some("1" | "+1")) {
-            self.doubt();
-            let (query, reply) = (quote(&complete.query), quote(&reply));
-            return Err(format!("answered {query} with {reply}, which is not 1"));
-        }
-        Ok(reply)
+        exchange.skip_prompt_or_echo(command).await?;
+        self.await_completion(complete).await?;
+        Ok(DONE.into())
     }
 
     /// Empties the error queue, and returns what was in it.
@@ -139,7 +143,10 @@ impl Transport for Terminal {
 
     /// What is in the error queue now is not this command's fault.
     async fn brace(&mut self) -> Result<(), String> {
-        let errors = self.queued_errors().await;
+        let errors = match self.try_event_register().await {
+            Ok(()) => self.queued_errors().await,
+            Err(why) => Err(why),
+        };
         self.close_if_broken();
         for error in errors? {
             tracing::info!(address = %self.address, error, "from the instrument's error queue");
@@ -189,11 +196,17 @@ impl Transport for Terminal {
         if must_wait || exchange.is_in_step().await != Ok(true) {
             for order in orders {
                 exchange.pause().await;
-                if exchange.is_broken() || exchange.send_command(&order.to).await.is_err() {
+                if exchange.is_broken()
+                    || exchange.send_command(&order.to, order.ack).await.is_err()
+                {
                     break;
                 }
             }
         }
+    }
+
+    fn hurry(&mut self, is_stop: bool) {
+        self.is_stop = is_stop;
     }
 
     fn doubt(&mut self) {

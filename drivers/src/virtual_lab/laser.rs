@@ -57,12 +57,15 @@ impl Driver for Laser {
     ) -> Result<Output, DriverError> {
         let mut head = self.head.lock();
         may_act(execution)?;
+        let is_dark = command.number("power") == Some(0.0);
         match command.capability_id().as_str() {
             // The door may have opened since the bench looked.
-            SET_POWER if head.door != InterlockState::Closed => Err(DriverError::Failed(
-                Code::InterlockOpen,
-                "the laser stays dark: its door is not closed".to_owned(),
-            )),
+            SET_POWER if head.door != InterlockState::Closed && !is_dark => {
+                Err(DriverError::Failed(
+                    Code::InterlockOpen,
+                    "the laser stays dark: its door is not closed".to_owned(),
+                ))
+            }
             SET_POWER => {
                 head.power_mw = command.number("power").ok_or_else(|| foreign(command))?;
                 Ok(json!({"set_power_mw": head.power_mw}).into())

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use fabric_schemas::contract::Checked;
 use fabric_schemas::manifest::Description;
 use fabric_schemas::receipt::Progress;
-use fabric_schemas::{CapabilityId, Code, ResourceId};
+use fabric_schemas::{CapabilityId, Code, Object, ResourceId};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
@@ -182,6 +182,12 @@ impl Driver for Stage {
             }
             _ => Err(foreign(command)),
         }
+    }
+
+    async fn outputs_so_far(&self, command: &Checked) -> Object {
+        let position_mm = self.axis.lock().travel.position_mm(Instant::now());
+        let position = ("position".to_owned(), position_mm.into());
+        Object::from_iter((*command.capability_id() == MOVE).then_some(position))
     }
 
     async fn stop(&self) -> Result<(), DriverError> {

@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
 use super::{
-    Fault, Field, GLANCE_MS, Identity, Order, Recognition, Reply, Transport, millis, quote,
+    Fault, Field, GLANCE_MS, Identity, Message, Order, Recognition, Reply, Transport, millis, quote,
 };
 use crate::profile::Kind;
 use crate::{Address, Artifact, Credentials, DriverError, Site};
@@ -275,6 +275,24 @@ impl Line {
             stopped = stopped.and(self.send(order).await.map(drop));
         }
         stopped
+    }
+
+    /// Asks for the identity, though it is known.
+    pub async fn identify_again(&mut self) -> Result<(), DriverError> {
+        self.is_unsure = true;
+        self.reach(false).await
+    }
+
+    /// Reads what `command` writes. A refusal is an answer too.
+    pub async fn read_target(&mut self, command: &Message) -> Result<(), DriverError> {
+        let field = Field {
+            format: command.formats.first().copied(),
+            ..Field::default()
+        };
+        match self.ask(&command.to.written, &field).await {
+            Ok(_) | Err(DriverError::Failed(..) | DriverError::Busy(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// For a fault of a request that actuated nothing.

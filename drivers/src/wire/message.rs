@@ -155,6 +155,19 @@ impl Message {
         (self.to.placeholders()).chain(self.value.iter().flat_map(Payload::placeholders))
     }
 
+    /// The command with `{}` for each placeholder.
+    pub fn outline(&self) -> String {
+        let blank = |_: &str| {
+            Ok(Spelled {
+                text: "{}".into(),
+                value: "{}".into(),
+            })
+        };
+        let to = self.to.fill(|name| blank(name).map(|it| it.text));
+        let value = self.value.as_ref().and_then(|it| it.fill(&blank).ok());
+        format!("{} {}", to.unwrap_or_default(), value.unwrap_or_default())
+    }
+
     /// For a protocol that sends text or JSON.
     pub fn check_untyped(&self) -> Result<(), String> {
         let message = "a command of this protocol has `to` and `value`; remove `on` and `as`";

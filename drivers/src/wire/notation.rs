@@ -134,6 +134,11 @@ impl Pattern {
         self.regex.is_match(reply)
     }
 
+    /// Whether an acknowledgement that fits says more than an echo, or an empty reply, would.
+    pub fn is_more_than_an_echo_of(&self, command: &str) -> bool {
+        !self.matches(command.trim()) && !self.matches("")
+    }
+
     pub fn value<'a>(&self, reply: &'a str) -> Option<&'a str> {
         Some(self.regex.captures(reply)?.get(1)?.as_str().trim())
     }

@@ -5,11 +5,17 @@ import { deviceLink } from "./route.js";
 import { clock, counted, listed, pathOf, quantity, tagged } from "./text.js";
 
 /** @typedef {import("./widgets.js").Tone} Tone */
-/** @typedef {{tone: Tone, word: string, detail: string, kind?: "stop" | "outcome"}} Alarm */
+/** @typedef {{tone: Tone, word: string, detail: string, kind?: "stop" | "outcome" | "output"}} Alarm */
 /** @typedef {{tone: Tone, subject: string, detail: string, href?: string}} Concern */
 
-export const stopInWords = (/** @type {Safety} */ { estop }) =>
-  `by ${estop.engaged_by} at ${clock(estop.engaged_at ?? 0)}: ${quantity(estop.reason ?? "")}`;
+export const stopInWords = (/** @type {Stop} */ stop) => `by ${stop.engaged_by} at ${clock(stop.engaged_at)}: ${quantity(stop.reason)}`;
+
+/** @param {Output} output */
+export function outputInWords({ state, since, principal, is_plan }) {
+  const who = is_plan ? `a plan of ${principal}` : principal;
+  const whose = { owned: `owned by ${who}`, left_on: `left on by ${who}`, abandoned: `abandoned by ${who}`, unowned: "not set through Labfabric" };
+  return `On since ${clock(since)}, ${whose[state]}.`;
+}
 
 /**
  * The gravest first. Without a status, the device's bench did not answer.
@@ -18,14 +24,15 @@ export const stopInWords = (/** @type {Safety} */ { estop }) =>
  */
 export function alarmsOf(status) {
   if (!status) return [{ tone: "unknown", word: "No contact", detail: "Its bench does not answer, so its state is not known." }];
-  const { estop, arming, lease, unsettled, calibration_overdue: due } = status;
+  const { estop, output, arming, lease, unsettled, calibration_overdue: due } = status;
   /** @type {Alarm[]} */
   const alarms = [];
   /** @type {(tone: Tone, word: string, detail: string, kind?: Alarm["kind"]) => void} */
   const raise = (tone, word, detail, kind) => void alarms.push({ tone, word, detail, kind });
 
   if (estop.engaged && !estop.confirmed) raise("bad", "Unconfirmed", "It is latched, but has NOT confirmed its safe state.");
-  if (estop.engaged) raise("bad", "Stopped", `Stopped ${stopInWords(status)}`, "stop");
+  if (estop.engaged) raise("bad", "Stopped", `Stopped ${estop.stops.map(stopInWords).join("; ")}`, "stop");
+  if (estop.engaged && estop.escapes) raise("bad", "Came on", `It left its safe state ${counted(estop.escapes, "time")} while it was stopped.`);
   if (status.unreachable) raise("bad", "Not answering", "The latest read did not reach the instrument.");
   if (unsettled.length) raise("warn", "Unsettled", `The outcome of ${counted(unsettled.length, "command")} is unknown.`, "outcome");
   for (const { id, state } of status.interlocks) {
@@ -33,6 +40,8 @@ export function alarmsOf(status) {
   }
   for (const lockout of status.lockouts ?? []) raise("warn", "Locked out", `Locked out ${tagged(lockout)}`);
   if (due) raise("warn", "Calibration due", `Its calibration was due on ${due}.`);
+  if (output?.state === "abandoned") raise("warn", "On, abandoned", outputInWords(output));
+  else if (output) raise("note", "On", outputInWords(output), "output");
   if (!status.armed) raise("note", "Not armed", arming?.armed === false ? `Disarmed ${tagged(arming)}` : "It is not armed, so it refuses commands.");
   if (lease) raise("note", "Leased", `Leased by ${lease.principal}.`);
   return alarms;

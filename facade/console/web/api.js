@@ -10,7 +10,10 @@ const LANES = { usual: 3, poll: 1 };
 /** The console's own code for a call that got no answer. It may have acted. */
 export const NO_ANSWER = "NO_ANSWER";
 
-/** @typedef {{lane?: "usual" | "poll" | "urgent", patienceMs?: number}} Options An urgent call waits for no other. */
+/**
+ * @typedef {{lane?: "usual" | "poll" | "urgent", patienceMs?: number, keepalive?: boolean}} Options
+ * An urgent call waits for no other. One with `keepalive`, once sent, outlives the page.
+ */
 
 export class Failure extends Error {
   /** @param {WireError} error */
@@ -70,10 +73,10 @@ const post = (body, init) =>
   });
 
 /** @type {(body: object, options: Options) => Promise<{text: string, answer: any}>} */
-async function exchange(body, { lane = "usual", patienceMs = PATIENCE_MS }) {
+async function exchange(body, { lane = "usual", patienceMs = PATIENCE_MS, keepalive }) {
   let status = 0;
   const send = async () => {
-    const response = await post(body, { signal: AbortSignal.timeout(patienceMs) });
+    const response = await post(body, { signal: AbortSignal.timeout(patienceMs), keepalive });
     status = response.status;
     return response.text();
   };

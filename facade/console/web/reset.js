@@ -2,7 +2,7 @@
 
 import { me } from "./account.js";
 import { stopInWords } from "./alarms.js";
-import { DEADLINE_MS, Failure, call, commandId, errorOf, failure } from "./api.js";
+import { DEADLINE_MS, Failure, call, commandId, errorOf } from "./api.js";
 import { refresh } from "./facility.js";
 import { Form } from "./forms.js";
 import { html } from "./html.js";
@@ -18,14 +18,13 @@ async function release(shown, isWanted) {
   const params = { device_id: shown.device_id, deadline_ms: DEADLINE_MS };
   const { session_id } = await call("mhs.session.open", { device_ids: [shown.device_id], ttl_s: SESSION_TTL_S });
   try {
-    /** @type {Safety} */
-    const { estop } = await call("mhs.safety.status", params);
-    if (!estop.engaged || !isWanted()) return;
-    if (estop.engaged_at !== shown.estop.engaged_at) throw failure("it was stopped again after this list was shown");
+    if (!isWanted()) return;
+    // With the epoch, the bench refuses it if a stop has come since this list was shown.
+    const terms = { session_id, command_id: commandId(), "x-fabric": { epoch: shown.estop.epoch } };
     // If it waited in a queue, it could undo a stop that was pressed meanwhile.
     /** @type {Receipt} */
-    const receipt = await call("mhs.safety.reset", { ...params, session_id, command_id: commandId() }, { lane: "urgent" });
-    if (receipt.error) throw new Failure(receipt.error);
+    const receipt = await call("mhs.safety.reset", { ...params, ...terms }, { lane: "urgent" });
+    if (receipt.error && receipt.error.details?.reason !== "not_latched") throw new Failure(receipt.error);
   } finally {
     // One that stays open expires.
     await call("mhs.session.close", { session_id }).catch(() => {});
@@ -43,10 +42,13 @@ function grouped(entries) {
   return [...groups].map(([text, paths]) => ({ text, paths: paths.sort(naturally) }));
 }
 
+/** @type {(status: Safety) => [string, string][]} */
+const eachStop = ({ device_id, estop }) => estop.stops.map((stop) => [device_id, stopInWords(stop)]);
+
 /** @param {{stops: Safety[]}} props */
 const StopList = ({ stops }) => html`
   <ul class="concerns">
-    ${grouped(stops.map((status) => [status.device_id, stopInWords(status)])).map(
+    ${grouped(stops.flatMap(eachStop)).map(
       ({ text, paths }) => html`<li><${Icon} tone="bad" /><div>Stopped ${text}<p class="aside">${listed(paths, 21)}</p></div></li>`,
     )}
   </ul>`;

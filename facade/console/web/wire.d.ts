@@ -23,11 +23,23 @@ interface Cluster {
 
 interface Summary { device_id: string; display_name: string; mode: Mode }
 
+interface Stop { reason: string; engaged_by: string; engaged_at: string }
+
+interface Output {
+  state: "owned" | "left_on" | "abandoned" | "unowned";
+  since: string;
+  principal?: string;
+  is_plan: boolean;
+  remaining_ms?: number;
+}
+
 interface Safety {
   device_id: string;
   mode: Mode;
   armed: boolean;
-  estop: { engaged: boolean; confirmed: boolean; reason?: string; engaged_by?: string; engaged_at?: string };
+  estop: { engaged: boolean; confirmed: boolean; epoch: number; stops: Stop[]; escapes: number };
+  output: Output | null;
+  last_cut: { at: string; cause: string; principal: string } | null;
   interlocks: { id: string; state: "closed" | "open" | "unknown" }[];
   cumulative: { capability_id: string; path: string; window: string; used: number }[];
   unsettled: string[];
@@ -83,8 +95,8 @@ interface Manifest extends Summary {
   safety: {
     risk_class: string;
     interlocks?: { id: string; description: string }[];
-    estop: { physical_ref?: string };
-    safe_state: { description: string };
+    estop: { physical_ref?: string; native?: string };
+    safe_state: { description: string; achieved_by?: string[] };
   };
   fidelity?: { engine: string; fidelity_level: string; gaps: string[] };
   watchdog_ms?: number;
@@ -111,6 +123,7 @@ interface Receipt {
   ended_at?: string;
   output?: Fields;
   error?: WireError;
+  cancellation?: { requested_by: string; reason: string; safe_state_achieved: boolean };
   progress?: { percent?: number; message?: string };
   evidence?: Link;
   "x-vendor"?: {

@@ -1,5 +1,6 @@
 //! When a call may go to another member, and what to report if none serves it.
 
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, MhsError, RawJson};
 use serde::Deserialize;
@@ -41,7 +42,11 @@ pub(super) enum Repeat {
 impl Repeat {
     pub fn of(method: &str, params: &Value) -> Self {
         match method {
-            "mhs.command" | "mhs.resource.write" | "mhs.restore" | "mhs.composition.run"
+            "mhs.command"
+            | "mhs.resource.write"
+            | "mhs.restore"
+            | "mhs.composition.run"
+            | "x-fabric.devices.safe"
                 if params["command_id"].is_string() =>
             {
                 Self::Replays
@@ -72,6 +77,7 @@ impl Repeat {
             | "x-fabric.evidence.search"
             | "x-fabric.status"
             | "x-fabric.sessions.find"
+            | "x-fabric.sessions.note"
             | "x-fabric.commands.list"
             | "x-fabric.tokens.list"
             | "x-fabric.grants.list"
@@ -97,7 +103,9 @@ pub(super) fn passing_refusal(result: &RawJson) -> Option<MhsError> {
         error: MhsError,
     }
     let outcome: Outcome = serde_json::from_str(result.get()).ok()?;
-    (outcome.status == Status::Rejected && outcome.error.retryable).then_some(outcome.error)
+    // That an output was cut is said only once, so it must reach the caller as it is.
+    let may_pass = outcome.error.retryable && !outcome.error.has_reason(INTERRUPTED);
+    (outcome.status == Status::Rejected && may_pass).then_some(outcome.error)
 }
 
 /// The attempts at one call so far.

@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_schemas::evidence::MAX_PAGE_TEXT_BYTES;
+use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError, Object, RawJson, json};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, RequestBuilder, Response, Url, redirect};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::failover::Attempt;
+use crate::rpc::WAITED_HEADER;
 
 /// The port of an `mhs://` address that names none (CORE-121).
 pub const DEFAULT_PORT: u16 = 7400;
@@ -62,6 +65,8 @@ pub(super) struct Member {
     base: Url,
     http: reqwest::Client,
     credentials: HeaderMap,
+    /// When the message came that its requests pass on.
+    pub first_seen: Option<Instant>,
 }
 
 impl Member {
@@ -80,6 +85,7 @@ impl Member {
             http: http_client(&base, ca_pem)?,
             base,
             credentials,
+            first_seen: None,
         })
     }
 
@@ -104,8 +110,12 @@ impl Member {
     }
 
     fn posting(&self, request: Bytes, patience: Duration) -> RequestBuilder {
+        let mut headers = self.credentials.clone();
+        if let Some(first_seen) = self.first_seen {
+            headers.insert(WAITED_HEADER, millis(first_seen.elapsed()).into());
+        }
         (self.http.post(self.url("/mhs/v1/rpc")))
-            .headers(self.credentials.clone())
+            .headers(headers)
             .header(CONTENT_TYPE, "application/json")
             .timeout(patience)
             .body(request)

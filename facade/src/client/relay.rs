@@ -7,7 +7,7 @@ use fabric_schemas::{CommandId, MhsError, Object, RawJson, SessionId};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::failover::{Failover, Repeat};
 use super::{BULK_PATIENCE, Client, Member, PATIENCE};
@@ -16,6 +16,17 @@ use crate::rpc::{STOP_METHOD, crashed};
 const CLOSING_AT_ONCE: usize = 16;
 
 impl Client {
+    /// A client for passing on a message that came at `first_seen`. The facility counts its age
+    /// from then, so a stop that overtakes it in the relay is known to have.
+    pub(crate) fn for_message_of(&self, first_seen: Instant) -> Self {
+        let mut members = self.members.to_vec();
+        (members.iter_mut()).for_each(|it| it.first_seen = Some(first_seen));
+        Self {
+            members: members.into(),
+            preferred: self.preferred.clone(),
+        }
+    }
+
     /// [`Self::call`], with the result exactly as the endpoint wrote it.
     pub(crate) async fn pass_on(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
         match method {
@@ -52,13 +63,12 @@ impl Client {
         Err(telling.expect("a client has an address"))
     }
 
-    /// Ends the sessions of a program that has gone. One that cannot be closed will expire.
+    /// Abandons the sessions of a program that has gone. One that cannot be closed will expire.
     pub(crate) async fn close_sessions(&self, sessions: impl IntoIterator<Item = SessionId>) {
         let closed = stream::iter(sessions).for_each_concurrent(CLOSING_AT_ONCE, |id| async move {
-            match self
-                .call("mhs.session.close", json!({"session_id": id}))
-                .await
-            {
+            let abandon = json!({"abandon": "its program has gone"});
+            let params = json!({"session_id": id, "x-fabric": abandon});
+            match self.call("mhs.session.close", params).await {
                 Err(error) if error.code.area() != "SESSION" => {
                     tracing::warn!(%error, "a session could not be closed");
                 }

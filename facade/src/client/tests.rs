@@ -115,6 +115,18 @@ async fn once_an_attempt_may_have_acted_no_error_says_that_nothing_happened() {
 }
 
 #[tokio::test]
+async fn news_of_a_cut_output_reaches_the_caller_and_the_command_is_not_sent_again() {
+    let cut = MhsError::new(Code::PreconditionUnmet, "it was switched off").reason("interrupted");
+    let refused = json!({"status": "rejected", "error": cut.may_retry()});
+    let silent = Scripted::start([]).await;
+    let telling = Scripted::start([result(refused.clone())]).await;
+    let next = Scripted::start([result(json!({"status": "completed"}))]).await;
+    let client = client(&[&silent.url, &telling.url, &next.url]);
+    assert_eq!(command(&client).await.unwrap(), refused);
+    assert_eq!((telling.requests().len(), next.requests().len()), (1, 0));
+}
+
+#[tokio::test]
 async fn what_was_never_sent_is_not_reported_as_unknown() {
     let (_port, dead) = dead_port();
     let offline = Scripted::start([refusal(Code::DeviceOffline)]).await;

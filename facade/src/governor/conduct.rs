@@ -109,6 +109,7 @@ mod tests {
         Quota {
             thresholds: [(limit, Threshold { soft: 1, hard: 3 })].into(),
             weight: None,
+            max_priority: None,
         }
     }
 

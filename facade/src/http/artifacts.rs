@@ -10,8 +10,8 @@ use axum::http::header::{self, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use fabric_schemas::access::{Caller, Principal};
-use fabric_schemas::bench::{ArtifactChunk, BenchCall};
+use fabric_schemas::access::Caller;
+use fabric_schemas::bench::{ArtifactChunk, BenchCall, Origin};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError};
 use futures::{StreamExt, stream};
 use serde::Deserialize;
@@ -21,8 +21,7 @@ use super::Site;
 use super::gate::Bearer;
 use super::refusal::Refusal;
 use crate::Endpoint;
-use crate::endpoint::{ask_for, owner};
-use crate::methods::readable_device;
+use crate::endpoint::{ask_for, owner, unknown_device};
 
 const CHUNK_WAIT: Duration = Duration::from_secs(10);
 
@@ -33,23 +32,32 @@ pub struct Params {
 
 pub struct Download {
     endpoint: Arc<dyn Endpoint>,
-    principal: Principal,
+    origin: Origin,
+    /// Set for a caller that may have only the artifacts of its own commands.
+    owner: Option<String>,
     device_id: DeviceId,
     digest: Digest,
     offset: u64,
 }
 
 impl Download {
+    /// An artifact goes to whoever may read its receipt, which outlasts the device: the device's
+    /// readers, and the principal whose command it was.
     pub fn new(
         endpoint: Arc<dyn Endpoint>,
         caller: Caller,
         device_id: DeviceId,
         digest: Digest,
     ) -> Result<Self, MhsError> {
-        readable_device(&*endpoint, &caller, &device_id)?;
+        let owner = match caller.may_read(&device_id) {
+            true => None,
+            false if caller.may_use(&device_id) => Some(caller.principal.id.clone()),
+            false => return Err(unknown_device(&device_id)),
+        };
         Ok(Self {
             endpoint,
-            principal: caller.principal,
+            origin: Origin::of(&caller, Instant::now()),
+            owner,
             device_id,
             digest,
             offset: 0,
@@ -70,13 +78,20 @@ impl Download {
 
     async fn next(&mut self) -> Result<(ArtifactChunk, Vec<u8>), MhsError> {
         let question = BenchCall::Artifact {
-            principal: self.principal.clone(),
+            owner: self.owner.clone(),
             device_id: self.device_id.clone(),
             digest: self.digest,
             offset: self.offset,
         };
         let (bench, deadline) = (owner(&self.device_id)?, Instant::now() + CHUNK_WAIT);
-        let chunk: ArtifactChunk = ask_for(&*self.endpoint, &bench, question, deadline).await?;
+        let chunk: ArtifactChunk = ask_for(
+            &*self.endpoint,
+            &bench,
+            question,
+            self.origin.clone(),
+            deadline,
+        )
+        .await?;
         let bytes = BASE64.decode(&chunk.base64).unwrap_or_default();
         if bytes.is_empty() && self.offset < chunk.size_bytes {
             let message = format!("bench {bench} gave nothing at byte {}", self.offset);

@@ -38,6 +38,7 @@ static FILES: &[(&str, &str)] = embed![
     "device/controls.js",
     "device/envelope.js",
     "device/fields.js",
+    "device/output.js",
     "device/page.js",
     "device/plot.js",
     "device/readings.js",

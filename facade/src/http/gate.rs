@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::{FromRequestParts, Request, State};
@@ -18,7 +19,7 @@ use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{MCP_PATH, RPC_PATH, Site};
 use crate::governor::Attempt;
-use crate::rpc::{Arrival, too_busy};
+use crate::rpc::{Arrival, WAITED_HEADER, too_busy};
 
 const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 /// What a connection past the limit may ask for: where a stop can be sent, and a sign of life.
@@ -119,6 +120,13 @@ pub async fn guard(
     response
 }
 
+/// How long a relay has held the request. Claiming that can only get a command refused.
+fn waited(headers: &HeaderMap) -> Duration {
+    let claimed = headers.get(WAITED_HEADER).and_then(|it| it.to_str().ok());
+    let ms: Option<u32> = claimed.and_then(|ms| ms.parse().ok());
+    Duration::from_millis(ms.unwrap_or_default().into())
+}
+
 /// The sender of a request with a valid token.
 pub struct Bearer {
     pub arrival: Arrival,
@@ -135,6 +143,7 @@ impl FromRequestParts<Arc<Site>> for Bearer {
         let mut arrival = identified.await?;
         let traceparent = parts.headers.get("traceparent");
         arrival.traceparent = traceparent.and_then(|it| Some(it.to_str().ok()?.to_owned()));
+        arrival.first_seen -= waited(&parts.headers);
         if let Some(connection) = parts.extensions.get::<Connection>() {
             connection.count_for(&arrival.caller.principal.id, &site.connections);
             arrival.overflow = connection.is_overflow();
@@ -160,8 +169,8 @@ pub async fn govern(
         Ok(()) => next.run(request).await,
         Err(error) => Refusal::from(error).into_response(),
     };
-    if let Some(error) = response.extensions().get() {
-        governor.record(&attempt, error);
+    if let Some(error) = response.extensions().get::<MhsError>().cloned() {
+        governor.record(&attempt, &error).await;
     }
     response
 }

@@ -19,7 +19,7 @@ use rmcp::model::ProtocolVersion;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -28,7 +28,7 @@ use super::gate::Bearer;
 use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{Site, routes};
-use crate::mcp::{DEFAULT_WAIT_MS, Memory, Options, Projection, Upstream};
+use crate::mcp::{Channel, DEFAULT_WAIT_MS, Memory, Options, Presence, Projection, Upstream};
 use crate::rpc::{Reply, crashed};
 
 const SESSION_HEADER: &str = "mcp-session-id";
@@ -66,7 +66,7 @@ impl Hosts {
             }
         }
         let visits = hosts.entry(key).or_insert_with(|| Visits {
-            memory: Arc::default(),
+            memory: Arc::new(Memory::new(Presence::Visiting, token)),
             latest: now,
             open: HashMap::new(),
             cancelled_early: VecDeque::new(),
@@ -78,23 +78,21 @@ impl Hosts {
 
 impl Visits {
     /// Before MCP 2026-07-28 a host cancels with a notification, and hanging up means nothing.
-    /// Hosts that share a token count their requests alike, so the MCP session tells them apart.
-    fn follow(&mut self, message: &Value, headers: &HeaderMap) -> Arc<CancellationToken> {
-        let session = headers.get(SESSION_HEADER).and_then(|it| it.to_str().ok());
-        let key = |id: &Value| Digest::of_bytes(json!([session, id]).to_string().as_bytes());
+    fn follow(&mut self, message: &Value, channel: &Channel) -> Arc<CancellationToken> {
         let cancelled = Arc::new(CancellationToken::new());
         self.open.retain(|_, request| request.strong_count() > 0);
         if message["method"] == "tools/call" {
-            let key = key(&message["id"]);
+            let key = channel.request(&message["id"]);
             if self.cancelled_early.contains(&key) {
                 cancelled.cancel();
             }
             self.open.insert(key, Arc::downgrade(&cancelled));
-        } else if message["method"] == "notifications/cancelled" {
-            let key = key(&message["params"]["requestId"]);
+        } else if let Some(key) = cancelled_by(message, channel) {
             match self.open.get(&key).and_then(Weak::upgrade) {
                 Some(request) => request.cancel(),
-                None => self.cancelled_early.extend(session.map(|_| key)),
+                None => self
+                    .cancelled_early
+                    .extend(channel.mcp_session.as_ref().map(|_| key)),
             }
             if self.cancelled_early.len() > MAX_EARLY_CANCELS {
                 self.cancelled_early.pop_front();
@@ -102,6 +100,11 @@ impl Visits {
         }
         cancelled
     }
+}
+
+fn cancelled_by(message: &Value, channel: &Channel) -> Option<Digest> {
+    (message["method"] == "notifications/cancelled")
+        .then(|| channel.request(&message["params"]["requestId"]))
 }
 
 #[derive(Deserialize)]
@@ -134,29 +137,39 @@ pub async fn serve(
     let body = routes::read(body).await?;
     // `rmcp` answers a body that is not JSON.
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let mcp_session = head
+        .headers
+        .get(SESSION_HEADER)
+        .and_then(|it| it.to_str().ok());
+    let mut channel = Channel {
+        cancelled: None,
+        closed: connection.hung_up.clone(),
+        mcp_session: mcp_session.map(str::to_owned),
+    };
     let (memory, notified) = hosts.visit(&arrival.token, |visits| {
-        (
-            visits.memory.clone(),
-            visits.follow(&message, &head.headers),
-        )
+        (visits.memory.clone(), visits.follow(&message, &channel))
     });
-    let cancelled = match cancels_by_hanging_up(&head.headers) {
+    channel.cancelled = Some(match cancels_by_hanging_up(&head.headers) {
         true => connection.hung_up,
         false => CancellationToken::clone(&notified),
-    };
+    });
     let projection = Projection {
         endpoint_id: site.dispatcher.endpoint.endpoint_id().clone(),
         upstream: Arc::new(Inside {
             site,
             token: arrival.token,
+            first_seen: arrival.first_seen,
             overflow: arrival.overflow,
             traceparent: arrival.traceparent,
             _request: notified,
         }),
         memory,
         options,
-        cancelled: Some(cancelled),
+        channel,
     };
+    if let Some(request) = cancelled_by(&message, &projection.channel) {
+        projection.request_cancelled(request).await;
+    }
     // The gate has checked `Host` and `Origin`, as for every route.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
@@ -184,6 +197,7 @@ fn cancels_by_hanging_up(headers: &HeaderMap) -> bool {
 struct Inside {
     site: Arc<Site>,
     token: String,
+    first_seen: Instant,
     overflow: bool,
     traceparent: Option<String>,
     /// Keeps the request known to `Visits` for as long as it is served.
@@ -196,6 +210,7 @@ impl Upstream for Inside {
         let identified =
             (self.site.dispatcher).identify(&self.token, Instant::now(), self.overflow);
         let (mut arrival, site) = (identified.await?, self.site.clone());
+        arrival.first_seen = self.first_seen;
         arrival.traceparent.clone_from(&self.traceparent);
         let request = crate::client::request(method, params.into());
         // Its own task, because a call must run to its end even if nobody waits for it.

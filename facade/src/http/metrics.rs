@@ -9,7 +9,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use fabric_telemetry::metrics::{MEDIA_TYPE, scrape};
 use serde::Deserialize;
@@ -40,7 +40,8 @@ pub async fn text(
     let text: String = match query?.0.bench {
         Some(bench) => {
             let (endpoint, deadline) = (&*site.dispatcher.endpoint, Instant::now() + BENCH_WITHIN);
-            ask_for(endpoint, &bench, BenchCall::Metrics, deadline).await?
+            let origin = Origin::of(&bearer.arrival.caller, bearer.arrival.at);
+            ask_for(endpoint, &bench, BenchCall::Metrics, origin, deadline).await?
         }
         None => (tokio::task::spawn_blocking(scrape).await).map_err(crashed)??,
     };

@@ -1,12 +1,15 @@
 //! What a model is told to do next. It names only tools, since a model can call nothing else.
 
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, DeviceId, MhsError};
 use serde::Deserialize;
 
 use crate::methods;
 
-const TOOLS_FOR_METHODS: [(&str, &str); 13] = [
+const TOOLS_FOR_METHODS: [(&str, &str); 15] = [
+    ("x-fabric.devices.safe", "mhs__safe"),
+    ("labfabric safe", "mhs__safe"),
     ("mhs.devices.list", "mhs__devices"),
     ("mhs.devices.get", "mhs__inspect"),
     ("mhs.schema.get", "mhs__inspect"),
@@ -40,8 +43,21 @@ struct Child {
 }
 
 impl Plan {
-    pub fn heading(&self) -> String {
-        format!("{}: the plan {}.", self.state, self.name)
+    pub fn heading(&self, status: Status) -> String {
+        let state = format!("{}: the plan {}.", self.state, self.name);
+        if status == Status::Completed || status.is_in_progress() {
+            return state;
+        }
+        let steps = self.child_receipts.iter();
+        let (done, other): (Vec<_>, Vec<_>) = steps.partition(|it| it.status == Status::Completed);
+        let last = other
+            .last()
+            .map(|it| format!(", and step `{}` is {}", it.step, it.status));
+        format!(
+            "The plan did not finish: {} of its commands completed{}. {state}",
+            done.len(),
+            last.unwrap_or_default()
+        )
     }
 
     /// None if there is no more to say than the plan's error does.
@@ -72,7 +88,11 @@ impl Plan {
 
 /// The code first (TPT-039), and last the way forward.
 pub fn in_words(error: &MhsError) -> String {
+    if error.has_reason(INTERRUPTED) {
+        return interruption(error);
+    }
     let next = match error.code {
+        Code::ApprovalRequired => "Switching off needs no approval, and nor does mhs__safe.",
         Code::OutcomeUnknown if error.details.contains_key("plan_id") => {
             "mhs__plans shows whether it was submitted, by the plan_id."
         }
@@ -88,6 +108,16 @@ pub fn in_words(error: &MhsError) -> String {
     let remedy = remedy(error);
     let parts = [message.as_str(), &remedy, next].into_iter();
     Vec::from_iter(parts.filter(|part| !part.is_empty())).join(" ")
+}
+
+/// The refusal is not about the command that gets it, which a model would otherwise try to mend.
+fn interruption(error: &MhsError) -> String {
+    format!(
+        "{}: an output of yours was cut. {}. What relied on it may be spoiled, so tell a person. \
+         This refusal only brings that news, once: check the device, then call again.",
+        error.code,
+        error.message.trim_end_matches('.')
+    )
 }
 
 /// Empty if it asks for a method that no tool stands for.

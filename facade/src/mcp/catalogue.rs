@@ -168,7 +168,9 @@ impl Projection {
             let offers = self.offers(&catalogue, device).await?;
             may_act |= offers.iter().any(|offer| describe::acts(offer.binding));
             let listed = offers.iter().filter(|_| is_listed);
-            tools.extend(listed.filter_map(|offer| describe::tool(device, offer)));
+            tools.extend(
+                listed.filter_map(|offer| describe::tool(device, offer, self.memory.presence)),
+            );
         }
         if !fits(&tools, may_act) {
             tools.clear();

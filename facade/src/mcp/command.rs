@@ -1,28 +1,26 @@
 //! The tools that command a device. Each call is at most one `mhs.command` (TPT-036).
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use fabric_schemas::contract::check_structure;
 use fabric_schemas::manifest::{Binding, Manifest};
+use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, Code, CommandId, Digest, MhsError, Object, SessionId, json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::catalogue::bindings;
-use super::describe::stops;
+use super::describe::{acts, stops};
 use super::host::{Host, POLL, Patience};
+use super::repeats::Attempt;
 use super::reply::{Answer, Gist, Reply};
-use super::sessions::Scope;
+use super::sessions::{Scope, has_lapsed};
 use super::{ASK_MS, Projection, fixed};
 use crate::client::decode;
 use crate::endpoint::parse_params;
 use crate::invalid_param;
 use crate::rpc::STOP_METHOD;
-
-/// A heartbeat is a write to the cluster.
-const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 
 #[derive(Deserialize)]
 pub struct Controls {
@@ -43,7 +41,7 @@ pub struct Act {
 }
 
 #[derive(Deserialize)]
-pub struct Write {
+struct Write {
     device_id: String,
     resource_id: Option<String>,
     patch: Object,
@@ -66,10 +64,10 @@ pub fn chosen_id(text: &str) -> CommandId {
 }
 
 impl Controls {
-    pub fn command_id(&self, host: &Host) -> CommandId {
+    pub fn chosen_id(&self, host: &Host) -> Option<CommandId> {
         let given = self.command_id.as_ref().filter(|text| !text.is_empty());
         let text = given.or(host.retry_token.as_ref());
-        text.map_or_else(CommandId::generate, |text| chosen_id(text))
+        text.map(|text| chosen_id(text))
     }
 }
 
@@ -88,8 +86,10 @@ impl Order {
         })
     }
 
-    fn scope(&self) -> Scope {
-        Scope::commanding(&self.device, &self.binding)
+    /// Whether it is the instrument's own stop, its way to the safe state, or a switch-off.
+    fn makes_safe(&self) -> bool {
+        let safe_inputs = self.device.description.safe_inputs(&self.binding);
+        stops(&self.device, &self.binding) || safe_inputs.switches_off(&self.input)
     }
 }
 
@@ -113,69 +113,65 @@ impl Projection {
         }
     }
 
-    pub(super) async fn use_capability(
+    /// The command that a tool's call stands for. Every tool comes to the same for one command.
+    async fn order_of(
         &self,
         tool: &str,
-        mut input: Object,
-        host: &Host,
-    ) -> Answer {
-        let (device, binding) = self.resolve(tool).await?;
-        let fields = binding
-            .input_schema
-            .as_ref()
-            .map(|schema| &schema["properties"]);
-        let names = fixed::controls().keys();
-        let controls = (names.filter(|name| fields.is_none_or(|it| it.get(name).is_none())))
-            .filter_map(|name| input.remove_entry(name))
-            .collect();
-        let (controls, input) = (parse_params(&controls)?, input.into());
-        let order = Order {
-            device,
-            binding,
-            input,
-        };
-        self.command(order, controls, host).await
-    }
-
-    /// Whether the call is of an instrument's own stop, or of its way to the safe state.
-    pub(super) async fn makes_safe(&self, tool: &str, arguments: &Object) -> bool {
-        let meant = async {
-            if tool != "mhs__call" {
-                return self.resolve(tool).await;
+        mut arguments: Object,
+    ) -> Result<(Order, Controls), MhsError> {
+        let act = match tool {
+            "mhs__call" => parse_params(&arguments)?,
+            "mhs__write" => {
+                let write: Write = parse_params(&arguments)?;
+                Act {
+                    device_id: write.device_id,
+                    capability_id: CapabilityId::literal(CapabilityId::CONFIGURE),
+                    resource: write.resource_id,
+                    input: write.patch,
+                }
             }
-            let mut arguments = arguments.clone();
-            arguments.retain(|_, value| !value.is_null());
-            let order = self.order(parse_params(&arguments)?).await?;
-            Ok((order.device, order.binding))
+            _ => {
+                let (device, binding) = self.resolve(tool).await?;
+                let fields = binding
+                    .input_schema
+                    .as_ref()
+                    .map(|schema| &schema["properties"]);
+                let names = fixed::controls().keys();
+                let controls = (names
+                    .filter(|name| fields.is_none_or(|it| it.get(name).is_none())))
+                .filter_map(|name| arguments.remove_entry(name))
+                .collect();
+                let input = arguments.into();
+                return Ok((
+                    Order {
+                        device,
+                        binding,
+                        input,
+                    },
+                    parse_params(&controls)?,
+                ));
+            }
         };
-        (tool == "mhs__call" || !fixed::tools(true).any(|it| it.name == tool))
-            && (meant.await).is_ok_and(|(device, binding)| stops(&device, &binding))
+        Ok((self.order(act).await?, parse_params(&arguments)?))
     }
 
-    pub(super) async fn call_capability(
-        &self,
-        act: Act,
-        controls: Controls,
-        host: &Host,
-    ) -> Answer {
-        self.command(self.order(act).await?, controls, host).await
-    }
-
-    pub(super) async fn write(&self, write: Write, controls: Controls, host: &Host) -> Answer {
-        let act = Act {
-            device_id: write.device_id,
-            capability_id: CapabilityId::literal(CapabilityId::CONFIGURE),
-            resource: write.resource_id,
-            input: write.patch,
-        };
-        self.command(self.order(act).await?, controls, host).await
+    pub(super) async fn makes_safe(&self, tool: &str, arguments: &Object) -> bool {
+        let mut arguments = arguments.clone();
+        arguments.retain(|_, value| !value.is_null());
+        tool == fixed::SAFE
+            || fixed::commands(tool)
+                && (self.order_of(tool, arguments).await).is_ok_and(|(order, _)| order.makes_safe())
     }
 
     /// It asks in the session that the command will be sent in, which a permit is bound to.
     pub(super) async fn approval(&self, act: Act, patience: Patience, host: &Host) -> Answer {
         let order = self.order(act).await?;
         order.check()?;
-        let (scope, params) = (order.scope(), order.params());
+        if order.makes_safe() {
+            let next = "Switching off needs no approval. Send the command with no permit_id.";
+            return Ok(Reply::of(json!({"state": "not_needed", "next": next})));
+        }
+        let (scope, params) = (self.scope_of(&order), order.params());
         let ask = || async {
             let error = match self
                 .call_within::<Value>(&scope, "mhs.safety.permit", params.clone())
@@ -232,32 +228,76 @@ impl Projection {
         })
     }
 
-    async fn command(&self, order: Order, controls: Controls, host: &Host) -> Answer {
-        let mut params = order.params();
-        params["command_id"] = json!(controls.command_id(host));
+    fn scope_of(&self, order: &Order) -> Scope {
+        Scope::commanding(&order.device, &order.binding, self.memory.presence)
+    }
+
+    pub(super) async fn command(&self, tool: &str, arguments: Object, host: &Host) -> Answer {
+        let (order, controls) = self.order_of(tool, arguments).await?;
+        let chosen = controls.chosen_id(host);
         if order.binding.capability_id == CapabilityId::MOTION_ESTOP {
+            let mut params = order.params();
+            params["command_id"] = json!(Attempt::harmless(chosen).command_id);
             return Reply::receipt(self.call(STOP_METHOD, params).await?);
         }
         order.check()?;
+        let (scope, is_harmless) = (
+            self.scope_of(&order),
+            !acts(&order.binding) || order.makes_safe(),
+        );
         let session = match &controls.session_id {
             Some(named) => self.memory.sessions.own(named)?,
-            None => self.session(&order.scope()).await?,
+            None => self.session(&scope, is_harmless).await?,
         };
+        let attempt = match is_harmless {
+            true => Attempt::harmless(chosen),
+            false => self.begin(&session, &order.params(), chosen).await?,
+        };
+        let mut outcome = self.send(&order, &controls, &attempt, &session, host).await;
+        if order.makes_safe() && outcome.as_ref().is_err_and(has_lapsed) {
+            let session = self.session(&scope, is_harmless).await?;
+            outcome = self.send(&order, &controls, &attempt, &session, host).await;
+        }
+        let mut answer = self.answer(&attempt, &outcome, Some(&order.device)).await;
+        let has_acted =
+            |receipt: &Value| decode::<Gist>(receipt).is_ok_and(|it| it.status != Status::Rejected);
+        if acts(&order.binding)
+            && outcome.as_ref().is_ok_and(has_acted)
+            && let Ok(reply) = answer
+        {
+            answer = Ok(self.with_term(reply, &order.device).await);
+        }
+        self.finish(attempt, &outcome, host).await;
+        answer
+    }
+
+    async fn send(
+        &self,
+        order: &Order,
+        controls: &Controls,
+        attempt: &Attempt,
+        session: &SessionId,
+        host: &Host,
+    ) -> Result<Value, MhsError> {
         host.still_waits()?;
-        let which = json!({"device_id": params["device_id"], "command_id": params["command_id"]});
-        params["deadline_ms"] = controls.deadline_ms.unwrap_or(self.options.wait_ms).into();
+        let which = json!({"device_id": order.device.device_id, "command_id": attempt.command_id});
+        let mut params = order.params();
+        params["command_id"] = json!(attempt.command_id);
+        params["deadline_ms"] = attempt
+            .deadline_ms(controls.deadline_ms.unwrap_or(self.options.wait_ms))
+            .into();
         params["expected_revision"] = controls.expected_revision.into();
-        params["permit_id"] = controls.permit_id.into();
+        params["permit_id"] = json!(controls.permit_id);
         params["trace_id"] = json!(host.traceparent);
         params["lease"] = json!(self.memory.leases.on(&order.device.device_id));
         let receipt = tokio::select! {
-            receipt = self.call_in(&session, "mhs.command", params) => receipt?,
-            never = self.attend(&session, which, host) => match never {},
-            never = self.feed_watchdog(&order.device, &session) => match never {},
+            receipt = self.call_in(session, "mhs.command", params) => receipt?,
+            never = self.attend(session, which, host) => match never {},
+            never = self.feed_watchdog(&order.device, session) => match never {},
         };
         match host.cancelled.is_cancelled() {
-            true => Reply::receipt(self.cancel(&session, &receipt).await.unwrap_or(receipt)),
-            false => Reply::receipt(receipt),
+            true => Ok(self.cancel(session, &receipt).await.unwrap_or(receipt)),
+            false => Ok(receipt),
         }
     }
 
@@ -290,20 +330,11 @@ impl Projection {
         let Some(id) = gist.operation_id.filter(|_| gist.status.is_in_progress()) else {
             return Ok(receipt.clone());
         };
-        let params = json!({"operation_id": id, "deadline_ms": ASK_MS});
+        let params = json!({
+            "operation_id": id,
+            "deadline_ms": ASK_MS,
+            "x-fabric": {"reason": "the MCP host cancelled the call, or timed out"},
+        });
         self.call_in(session, "mhs.operations.cancel", params).await
-    }
-
-    /// A watchdog is fed only while the host waits for the work, so it notices a host that has gone.
-    pub(super) async fn feed_watchdog(&self, device: &Manifest, session: &SessionId) -> Infallible {
-        let Some(watchdog_ms) = device.description.watchdog_ms else {
-            return std::future::pending().await;
-        };
-        let pause = Duration::from_millis(watchdog_ms / 3).max(SHORTEST_HEARTBEAT);
-        loop {
-            let beat = self.call_in::<Value>(session, "mhs.session.heartbeat", json!({}));
-            // If it fails, the watchdog does what it is for.
-            drop(tokio::join!(beat, sleep(pause)));
-        }
     }
 }

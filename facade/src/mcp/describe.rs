@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::catalogue::Offer;
-use super::fixed;
+use super::{Presence, fixed, outputs};
 
 /// CORE-133.
 const MAX_DESCRIPTION_BYTES: usize = 2048;
@@ -26,7 +26,7 @@ pub fn stops(device: &Manifest, binding: &Binding) -> bool {
     Purpose::of(&device.description, &binding.capability_id).is_stop()
 }
 
-pub fn tool(device: &Manifest, offer: &Offer) -> Option<Tool> {
+pub fn tool(device: &Manifest, offer: &Offer, presence: Presence) -> Option<Tool> {
     let (binding, mode) = (offer.binding, device.description.mode);
     let risk = binding.semantics.risk_class.unwrap_or_default();
     let hints = ToolAnnotations::new()
@@ -45,7 +45,7 @@ pub fn tool(device: &Manifest, offer: &Offer) -> Option<Tool> {
     let meta = MetaObject(Object::from_iter([("x-mhs".to_owned(), identity)]));
     let tool = Tool::new(
         offer.tool.clone()?,
-        description(device, offer),
+        description(device, offer, presence),
         input_schema(binding),
     );
     let tool = tool.with_raw_output_schema(fixed::receipt_schema());
@@ -67,7 +67,7 @@ fn input_schema(binding: &Binding) -> Object {
     schema
 }
 
-pub fn description(device: &Manifest, offer: &Offer) -> String {
+pub fn description(device: &Manifest, offer: &Offer, presence: Presence) -> String {
     let (binding, about) = (offer.binding, &device.description);
     let (semantics, class) = (&binding.semantics, &binding.capability_id);
     let summary = semantics.summary.as_ref().or(binding.title.as_ref());
@@ -82,6 +82,13 @@ pub fn description(device: &Manifest, offer: &Offer) -> String {
         format!("Mode: {}", about.mode),
         format!("Risk: {}", word(&semantics.risk_class.unwrap_or_default())),
     ];
+    let has_output = about.has_stop_path() || about.watchdog_ms.is_some();
+    if has_output && acts(binding) && Purpose::of(about, class) == Purpose::Effect {
+        sentences.push(format!(
+            "What it leaves on {}",
+            outputs::term(device, presence)
+        ));
+    }
     let mut list = |label: &str, items: Vec<String>| {
         if !items.is_empty() {
             let items: Vec<_> = items.iter().map(|it| it.trim_end_matches('.')).collect();
@@ -208,7 +215,7 @@ fn needs(device: &Manifest, offer: &Offer) -> Vec<String> {
         Purpose::of(about, class),
         Purpose::TestHook | Purpose::EmergencyStop
     );
-    let approval = "a person's approval, so get a permit_id from mhs__approval first";
+    let approval = "a person's approval, so get a permit_id from mhs__approval first (switching off needs none)";
     let mut needs = Vec::from_iter(offer.needs_approval.then(|| approval.to_owned()));
     for interlock in &about.safety.interlocks {
         if !is_exempt && interlock.required_for.iter().any(|it| class.matches(it)) {

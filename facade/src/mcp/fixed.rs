@@ -14,6 +14,7 @@ use super::reply::Answer;
 use crate::endpoint::parse_params;
 
 pub const STOP: &str = "mhs__estop";
+pub const SAFE: &str = "mhs__safe";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,7 +47,7 @@ enum Effect {
     Reads,
     /// It can end work, but begin none.
     Stops,
-    /// Of use only to a token that may act, and listed only for one.
+    /// It begins no work, but is of use only to a token that may act, and listed only for one.
     Prepares,
     Acts,
 }
@@ -119,6 +120,12 @@ pub fn tools(may_act: bool) -> impl Iterator<Item = &'static Tool> {
     (TOOLS.iter().filter(move |(_, effect)| is_of_use(effect))).map(|(tool, _)| tool)
 }
 
+/// Whether the tool's purpose is to make a device act. Any that is not fixed is a capability's.
+pub fn commands(name: &str) -> bool {
+    matches!(name, "mhs__call" | "mhs__write" | "mhs__plan_run" | SAFE)
+        || !tools(true).any(|tool| tool.name == name)
+}
+
 impl Projection {
     pub(super) async fn use_tool(&self, name: &str, mut arguments: Object, host: &Host) -> Answer {
         if matches!(name, "mhs__reset" | "mhs__permit") {
@@ -128,7 +135,7 @@ impl Projection {
                 .remedy("Tell a person why the device stopped. For a permit, use mhs__approval."));
         }
         let Some(tool) = tools(true).find(|tool| tool.name == name) else {
-            return self.use_capability(name, arguments, host).await;
+            return self.command(name, arguments, host).await;
         };
         // Some hosts send null for what the model left out.
         arguments.retain(|_, value| !value.is_null());
@@ -151,8 +158,9 @@ impl Projection {
             "mhs__read" => self.read(given!()).await,
             "mhs__safety" => self.safety(given!()).await,
             "mhs__evidence" => self.evidence(given!()).await,
-            "mhs__call" => self.call_capability(given!(), given!(), host).await,
-            "mhs__write" => self.write(given!(), given!(), host).await,
+            "mhs__call" | "mhs__write" => self.command(name, arguments, host).await,
+            SAFE => self.make_safe(given!(), given!(), host).await,
+            "mhs__keep_on" => self.keep_on(given!(), given!(), host).await,
             "mhs__approval" => self.approval(given!(), given!(), host).await,
             "mhs__operations" => self.operations(given!(), given!(), host).await,
             "mhs__outcome" => self.outcome(given!()).await,

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use fabric_schemas::{MhsError, Object};
+use rmcp::model::CancelledNotificationParam;
 use rmcp::model::{CallToolRequestParams, CallToolResponse, Implementation, ListResourcesResult};
 use rmcp::model::{ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig};
 use rmcp::model::{ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult};
-use rmcp::service::RequestContext;
+use rmcp::service::{NotificationContext, RequestContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use tokio::sync::SemaphorePermit;
 
@@ -50,7 +51,7 @@ impl ServerHandler for Projection {
         request: CallToolRequestParams,
         context: Context,
     ) -> Result<CallToolResponse, ErrorData> {
-        let host = Host::of(context, self.cancelled.clone());
+        let host = Host::of(context, &self.channel);
         let (name, arguments) = (request.name, request.arguments.unwrap_or_default());
         let answer = async {
             let _place = match ends_work(&name, &arguments) {
@@ -59,7 +60,16 @@ impl ServerHandler for Projection {
             };
             Box::pin(self.use_tool(&name, arguments, &host)).await
         };
-        Ok(tool_result(answer.await).into())
+        Ok(tool_result(answer.await, fixed::commands(&name)).into())
+    }
+
+    async fn on_cancelled(
+        &self,
+        cancel: CancelledNotificationParam,
+        _: NotificationContext<RoleServer>,
+    ) {
+        self.request_cancelled(self.channel.request(&cancel.request_id))
+            .await;
     }
 
     async fn list_resources(
@@ -91,7 +101,7 @@ impl Projection {
         self.memory.requests.try_acquire().map_err(|_| too_busy())
     }
 
-    /// Past the limit, a call has a place while it is looked up, and keeps it if it is a stop.
+    /// Past the limit, a call has a place while it is looked up, and keeps it if it makes a device safe.
     async fn admit_call(
         &self,
         tool: &str,

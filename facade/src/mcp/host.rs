@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use fabric_schemas::receipt::Progress;
-use fabric_schemas::{Code, MhsError};
+use fabric_schemas::{Code, Digest, MhsError};
 use parking_lot::Mutex;
 use rmcp::model::{ProgressNotificationParam, ProgressToken};
 use rmcp::service::RequestContext;
 use rmcp::{Peer, RoleServer};
-use serde::Deserialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -19,7 +19,26 @@ const MAX_WAIT_MS: u64 = 60_000;
 /// A host that does not read its progress must not hold up its cancel.
 const REPORT_WITHIN: Duration = Duration::from_secs(1);
 
+/// What a transport knows of the way back to the host.
+#[derive(Clone, Default)]
+pub struct Channel {
+    /// Set by a transport that tells for itself whether its one request was cancelled.
+    pub cancelled: Option<CancellationToken>,
+    /// No answer can reach the host any more.
+    pub closed: CancellationToken,
+    /// Hosts that share a token count their requests alike, so the MCP session tells them apart.
+    pub mcp_session: Option<String>,
+}
+
+impl Channel {
+    pub fn request(&self, id: &impl Serialize) -> Digest {
+        Digest::of_bytes(json!([self.mcp_session, id]).to_string().as_bytes())
+    }
+}
+
 pub struct Host {
+    pub request: Digest,
+    closed: CancellationToken,
     pub cancelled: CancellationToken,
     pub retry_token: Option<String>,
     pub traceparent: Option<String>,
@@ -36,7 +55,7 @@ pub struct Patience {
 }
 
 impl Host {
-    pub fn of(context: RequestContext<RoleServer>, cancelled: Option<CancellationToken>) -> Self {
+    pub fn of(context: RequestContext<RoleServer>, channel: &Channel) -> Self {
         let text = |token: &Value| token.as_str().map_or(token.to_string(), str::to_owned);
         let retry_token = context.meta.get("retryToken").filter(|it| !it.is_null());
         let traceparent = context.meta.get("traceparent");
@@ -44,7 +63,9 @@ impl Host {
             retry_token: retry_token.map(text),
             traceparent: traceparent.and_then(Value::as_str).map(str::to_owned),
             progress_token: context.meta.get_progress_token(),
-            cancelled: cancelled.unwrap_or(context.ct),
+            request: channel.request(&context.id),
+            closed: channel.closed.clone(),
+            cancelled: channel.cancelled.clone().unwrap_or(context.ct),
             peer: context.peer,
             reported: Mutex::new(f64::NEG_INFINITY),
         }
@@ -54,9 +75,14 @@ impl Host {
     pub fn still_waits(&self) -> Result<(), MhsError> {
         let message = "the call was cancelled before anything was sent";
         match self.cancelled.is_cancelled() {
-            true => Err(MhsError::new(Code::OutcomeAborted, message).remedy("Nothing acted.")),
+            true => Err(MhsError::new(Code::OutcomeAborted, message).remedy("Call again.")),
             false => Ok(()),
         }
+    }
+
+    /// Whether an answer would still reach it, as far as can be known.
+    pub fn listens(&self) -> bool {
+        !self.cancelled.is_cancelled() && !self.closed.is_cancelled()
     }
 
     pub fn wants_progress(&self) -> bool {

@@ -47,6 +47,23 @@ struct Overview<'a> {
     risk_class: RiskClass,
     resources: Vec<&'a ResourceId>,
     capabilities: Vec<Use<'a>>,
+    #[serde(flatten)]
+    condition: Value,
+}
+
+/// What is on, and every stop. A device that is off and not stopped costs no words.
+fn condition(status: Option<&Value>) -> Value {
+    let Some(status) = status else {
+        return json!({"output": {"state": "unknown"}});
+    };
+    let mut condition = json!({});
+    if !status["output"].is_null() {
+        condition["output"] = status["output"].clone();
+    }
+    if status["estop"]["engaged"] == true {
+        condition["stops"] = status["estop"]["stops"].clone();
+    }
+    condition
 }
 
 /// How a capability is called.
@@ -76,6 +93,14 @@ impl Projection {
         chosen.retain(|it| {
             *it.device_id.as_str() > *cursor && is_among(pattern.as_slice(), &it.device_id)
         });
+        // The list is of use even while no bench answers.
+        let status = self
+            .call::<Value>("mhs.safety.status", json!({"deadline_ms": ASK_MS}))
+            .await;
+        let status = status.unwrap_or_default();
+        let statuses = status["devices"]
+            .as_array()
+            .map_or(std::slice::from_ref(&status), Vec::as_slice);
         let mut devices = Vec::new();
         for device in chosen.iter().take(DEVICES_IN_PAGE) {
             let (about, offers) = (&device.description, self.offers(&catalogue, device).await?);
@@ -86,6 +111,11 @@ impl Projection {
                 risk_class: about.safety.risk_class,
                 resources: about.resources.iter().map(|it| &it.resource_id).collect(),
                 capabilities: offers.iter().map(Use::of).collect(),
+                condition: condition(
+                    statuses
+                        .iter()
+                        .find(|it| it["device_id"] == device.device_id.as_str()),
+                ),
             });
         }
         let mut result = json!({"devices": devices});
@@ -190,19 +220,38 @@ impl Projection {
         let more = cursor.is_some() || receipts.len() > wanted;
         receipts.truncate(wanted);
         let mut result = json!({"receipts": receipts, "more": more, "pending": pending});
-        if asked.verify {
-            let verdict: Value = self
-                .call("mhs.evidence.verify", json!({"device_id": device}))
-                .await?;
-            for (name, source) in [
-                ("valid", "valid"),
-                ("count", "checked"),
-                ("head_digest", "head_digest"),
-            ] {
-                result[name] = verdict[source].clone();
-            }
-            result["verify"] = verdict;
+        if !asked.verify {
+            return Ok(Reply::of(result));
         }
-        Ok(Reply::of(result))
+        let verdict: Value = self
+            .call("mhs.evidence.verify", json!({"device_id": device}))
+            .await?;
+        let fault = fault_in(&verdict);
+        result["valid"] = fault.is_none().into();
+        result["whole"] = (fault.is_none() && device.is_none()).into();
+        result["count"] = verdict["checked"].clone();
+        result["head_digest"] = verdict["head_digest"].clone();
+        result["verify"] = verdict;
+        let reply = Reply::of(result)
+            .error_if(fault.is_some())
+            .and(&fault.unwrap_or_default());
+        Ok(match device.and_then(|id| id.bench()) {
+            Some(bench) => reply.and(&format!(
+                "Only the chain of bench {bench} was checked, not the facility's record."
+            )),
+            None => reply,
+        })
     }
+}
+
+/// None only if the whole record was checked, and is sound.
+fn fault_in(verdict: &Value) -> Option<String> {
+    let checked = &verdict["x-fabric"];
+    if verdict["valid"] != true {
+        return Some(format!("The record is NOT sound: {}.", verdict["errors"]));
+    }
+    let gaps = &checked["gaps"];
+    (checked["partial"] != false).then(|| {
+        format!("The whole record was NOT verified: {gaps}. The part that was checked is sound.")
+    })
 }

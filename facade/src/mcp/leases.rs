@@ -35,6 +35,12 @@ pub enum Action {
     List {},
 }
 
+#[derive(Deserialize)]
+struct Granted {
+    lease: LeaseId,
+    device_ids: Vec<DeviceId>,
+}
+
 /// Each device's lease, and the session that it lives in. One that has ended stays until it is
 /// released or replaced: its former holder is then refused, and does not act unawares.
 #[derive(Default)]
@@ -45,6 +51,10 @@ impl Leases {
         self.0.lock().get(device).map(|(lease, _)| lease.clone())
     }
 
+    pub fn live_in(&self, scope: &Scope) -> bool {
+        self.0.lock().values().any(|(_, it)| it == scope)
+    }
+
     fn scope_of(&self, lease: &LeaseId) -> Option<Scope> {
         let held = self.0.lock();
         held.values()
@@ -53,11 +63,6 @@ impl Leases {
     }
 
     fn remember(&self, granted: Value, scope: &Scope) -> Answer {
-        #[derive(Deserialize)]
-        struct Granted {
-            lease: LeaseId,
-            device_ids: Vec<DeviceId>,
-        }
         let Granted { lease, device_ids } = decode(&granted)?;
         let entry = |device| (device, (lease.clone(), scope.clone()));
         self.0.lock().extend(device_ids.into_iter().map(entry));
@@ -109,6 +114,7 @@ impl Projection {
 
     async fn release(&self, lease: LeaseId) -> Answer {
         let (leases, params) = (&self.memory.leases, json!({"lease": lease}));
+        self.check_none_on(&lease).await?;
         let scope = self.scope_for(&lease).await?;
         let result = match self
             .call_within(&scope, "x-fabric.leases.release", params)
@@ -123,6 +129,36 @@ impl Projection {
         };
         leases.0.lock().retain(|_, (id, _)| *id != lease);
         Ok(Reply::of(result))
+    }
+
+    /// A release leaves on what was switched on under the lease, and only a hand-over may do that.
+    async fn check_none_on(&self, lease: &LeaseId) -> Result<(), MhsError> {
+        #[derive(Deserialize)]
+        struct Listed {
+            leases: Vec<Value>,
+        }
+        let listed: Listed = self.call("x-fabric.leases.list", json!({})).await?;
+        let Some(meant) = listed
+            .leases
+            .iter()
+            .find(|it| it["lease"] == lease.as_str())
+        else {
+            return Ok(());
+        };
+        for device in &decode::<Granted>(meant)?.device_ids {
+            if self.owner_of(self.output(device).await?.as_ref()).is_some() {
+                let message = format!(
+                    "the lease was not released, because that would leave {} on with no owner",
+                    device.path()
+                );
+                return Err(MhsError::new(Code::PreconditionUnmet, message)
+                    .reason("output_on")
+                    .remedy(
+                        "First switch it off with mhs__safe, or hand it over with mhs__keep_on.",
+                    ));
+            }
+        }
+        Ok(())
     }
 
     /// A lease that was acquired through another member is reached from any session.

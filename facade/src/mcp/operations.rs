@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use fabric_schemas::bench::OperationSummary;
+use fabric_schemas::receipt::Status;
 use fabric_schemas::{MhsError, OperationId, SessionId};
 use futures::{StreamExt, stream};
 use serde::Deserialize;
@@ -52,8 +53,21 @@ impl Projection {
                 "operation_id",
                 "leave it out when you cancel",
             )),
-            (_, Some(id)) => Reply::receipt(self.about("mhs.operations.cancel", &id).await?),
+            (_, Some(id)) => self.cancel_operation(&id).await,
         }
+    }
+
+    /// Here a cancellation is what was asked for, so it is an error only if the device is not safe.
+    async fn cancel_operation(&self, id: &str) -> Answer {
+        let receipt = self.about("mhs.operations.cancel", id).await?;
+        let (gist, reply) = (decode::<Gist>(&receipt)?, Reply::receipt(receipt)?);
+        Ok(match (gist.status, gist.cancellation) {
+            (Status::Cancelled, Some(cancel)) => reply.error_if(!cancel.safe_state_achieved),
+            (Status::Completed, _) => reply
+                .led_by("Nothing was cancelled: it had already ended.")
+                .with_output(),
+            _ => reply,
+        })
     }
 
     pub(super) async fn outcome(&self, command: Command) -> Answer {
@@ -101,17 +115,15 @@ impl Projection {
             return Reply::receipt(receipt);
         }
         let origin: Origin = decode(&receipt)?;
-        let feed_watchdog = async {
-            match self.manifest(&origin.device_id).await {
-                Ok(device) => self.feed_watchdog(&device, &origin.session_id).await,
-                // A plan's operation is of no instrument.
-                Err(_) => std::future::pending().await,
-            }
+        // A plan's operation is of no instrument.
+        let Ok(device) = self.manifest(&origin.device_id).await else {
+            return Reply::receipt(host.wait(&patience, look).await?);
         };
-        tokio::select! {
-            never = feed_watchdog => match never {},
-            receipt = host.wait(&patience, look) => Reply::receipt(receipt?),
-        }
+        let receipt = tokio::select! {
+            never = self.feed_watchdog(&device, &origin.session_id) => match never {},
+            receipt = host.wait(&patience, look) => receipt?,
+        };
+        Ok(self.with_term(Reply::receipt(receipt)?, &device).await)
     }
 
     pub(super) async fn operations_in(&self, session: &SessionId) -> Result<Listed, MhsError> {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::Projection;
+use super::advice::in_words;
 use super::command::{Controls, chosen_id};
 use super::host::{Host, POLL, Patience};
 use super::reply::{Answer, Reply};
@@ -31,6 +32,22 @@ pub struct Request {
     reason: Option<String>,
 }
 
+/// A plan that has ended without completing is an error, as its receipt is.
+fn shown(plan: Value) -> Reply {
+    let (state, reply) = (plan["state"].as_str().unwrap_or_default(), Reply::of(&plan));
+    if plan["ended_at"].is_null() || state == "completed" {
+        return reply;
+    }
+    let (done, total) = (&plan["steps_done"], &plan["steps_total"]);
+    let why = MhsError::deserialize(&plan["error"]).map(|error| in_words(&error));
+    reply
+        .and(&format!(
+            "The plan did not finish: {done} of {total} steps were done. Its state is {state}."
+        ))
+        .and(&why.unwrap_or_default())
+        .error_if(true)
+}
+
 impl Projection {
     pub(super) async fn preflight(&self, submission: Submission) -> Answer {
         let scope = self.scope_of_plan(&submission).await?;
@@ -45,26 +62,35 @@ impl Projection {
         controls: Controls,
         host: &Host,
     ) -> Answer {
-        let session = self
-            .session(&self.scope_of_plan(&submission).await?)
+        let scope = self.scope_of_plan(&submission).await?;
+        let session = self.session(&scope, false).await?;
+        let inputs = submission.inputs.unwrap_or_default();
+        let mut params = json!({"plan": submission.plan, "inputs": inputs});
+        let attempt = self
+            .begin(&session, &params, controls.chosen_id(host))
             .await?;
-        host.still_waits()?;
-        let id = controls.command_id(host);
-        let params = json!({
-            "plan": submission.plan,
-            "inputs": submission.inputs,
-            "priority": submission.priority,
-            "command_id": id,
-            "deadline_ms": controls.deadline_ms.unwrap_or(self.options.wait_ms),
-        });
-        let receipt = tokio::select! {
-            receipt = self.call_in(&session, "mhs.composition.run", params) => receipt,
+        let (id, wait_ms) = (
+            attempt.command_id,
+            controls.deadline_ms.unwrap_or(self.options.wait_ms),
+        );
+        params["priority"] = json!(submission.priority);
+        params["command_id"] = json!(id);
+        params["deadline_ms"] = attempt.deadline_ms(wait_ms).into();
+        let run = async {
+            host.still_waits()?;
+            self.call_in(&session, "mhs.composition.run", params).await
+        };
+        let outcome = tokio::select! {
+            receipt = run => receipt,
             never = self.narrate(id, host) => match never {},
         };
-        Reply::receipt(receipt.map_err(|error| match error.code {
+        let outcome = outcome.map_err(|error| match error.code {
             Code::OutcomeUnknown => error.detail("plan_id", id),
             _ => error,
-        })?)
+        });
+        let answer = self.answer(&attempt, &outcome, None).await;
+        self.finish(attempt, &outcome, host).await;
+        answer
     }
 
     pub(super) async fn plans(&self, request: Request, patience: Patience, host: &Host) -> Answer {
@@ -73,9 +99,14 @@ impl Projection {
             request.action.as_str(),
             request.plan_id.as_deref().map(chosen_id),
         ) {
-            ("list", _) => self.call(&method, json!({})).await,
+            ("list", _) => self.call::<Value>(&method, json!({})).await,
             (_, None) => Err(invalid_param("plan_id", "this action needs it")),
-            ("get", Some(id)) => host.wait(&patience, || self.look_at_plan(id, host)).await,
+            ("get", Some(id)) => {
+                return host
+                    .wait(&patience, || self.look_at_plan(id, host))
+                    .await
+                    .map(shown);
+            }
             (_, Some(id)) => {
                 self.call(&method, json!({"plan_id": id, "reason": request.reason}))
                     .await

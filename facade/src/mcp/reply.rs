@@ -1,8 +1,8 @@
 //! Results and errors as a host gets them (TPT-037 to TPT-039, TPT-047).
 
 use fabric_schemas::plan::CLASS;
-use fabric_schemas::receipt::{ArtifactRef, Status};
-use fabric_schemas::{Code, DeviceId, MhsError, json};
+use fabric_schemas::receipt::{ArtifactRef, Cancellation, Status};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use rmcp::ErrorData;
 use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
 use serde::{Deserialize, Serialize};
@@ -14,12 +14,21 @@ use super::resources::artifact_uri;
 /// 4 MiB, less room for what surrounds a result.
 const MAX_RESULT_BYTES: usize = 4 * 1024 * 1024 - 4096;
 
+/// The words repeat no more of a receipt's output.
+const MAX_OUTPUT_CHARS: usize = 400;
+
 pub type Answer = Result<Reply, MhsError>;
 
+/// Many hosts show a model nothing but the text, so that has all that `structured` has.
 pub struct Reply {
-    /// Many hosts show a model nothing else, so it has all that `structured` has.
-    text: String,
+    /// The receipt or the result.
+    document: String,
+    /// What happened and what to do next, on one line.
+    words: String,
+    /// The receipt's `output`, until the words have it.
+    output: Option<String>,
     structured: Value,
+    is_error: bool,
 }
 
 /// What is read of a receipt. The receipt itself is passed on whole.
@@ -31,83 +40,183 @@ pub struct Gist {
     #[serde(default)]
     capability_id: String,
     #[serde(default)]
-    replayed: bool,
+    pub replayed: bool,
     #[serde(default)]
     artifacts: Vec<ArtifactRef>,
-    error: Option<MhsError>,
+    pub error: Option<MhsError>,
+    pub cancellation: Option<Cancellation>,
 }
 
 impl Reply {
     /// `result` is a JSON object.
     pub fn of(result: impl Serialize) -> Self {
         let structured = json::to_value(&result);
-        let text = structured.to_string();
-        Self { text, structured }
+        Self {
+            document: structured.to_string(),
+            words: String::new(),
+            output: None,
+            structured,
+            is_error: false,
+        }
     }
 
     pub fn receipt(receipt: Value) -> Answer {
         let gist: Gist = crate::client::decode(&receipt)?;
         let plan = (gist.capability_id == CLASS).then(|| Plan::deserialize(&receipt["output"]));
-        let mut text = format!("{receipt}\n{}", gist.summary(plan.and_then(Result::ok)));
-        let mut structured = json!({"receipt": receipt, "mhs_error": null});
-        if let Some(id) = &gist.operation_id {
-            structured["operation"] = json!({"operation_id": id, "status": gist.status});
+        let plan = plan.and_then(Result::ok);
+        let is_error = gist.status != Status::Completed && !gist.status.is_in_progress();
+        let output = receipt.get("output").filter(|_| plan.is_none());
+        let mut reply = Self {
+            document: receipt.to_string(),
+            words: gist.heading(plan.as_ref()),
+            output: output.map(|it| json::abridge(&it.to_string(), MAX_OUTPUT_CHARS)),
+            structured: json!({"receipt": receipt, "mhs_error": gist.error.as_ref().filter(|_| is_error)}),
+            is_error,
+        };
+        if is_error {
+            reply = reply.with_output();
         }
-        if let (Some(device), [_, ..]) = (&gist.device_id, &gist.artifacts[..]) {
-            let uris = gist
-                .artifacts
-                .iter()
-                .map(|it| artifact_uri(device, it.digest));
-            structured["artifacts"] = uris.collect();
-            text += &format!(
-                " Its artifacts are the resources {}.",
-                structured["artifacts"]
+        reply = reply.and(&gist.advice(plan.as_ref()));
+        if let Some(id) = &gist.operation_id {
+            reply = reply.with(
+                "operation",
+                json!({"operation_id": id, "status": gist.status}),
             );
         }
-        Ok(Self { text, structured })
+        if let (Some(device), [_, ..]) = (&gist.device_id, &gist.artifacts[..]) {
+            let uris: Value = (gist.artifacts.iter())
+                .map(|it| artifact_uri(device, it.digest))
+                .collect();
+            reply = reply
+                .and(&format!("Its artifacts are the resources {uris}."))
+                .with("artifacts", uris);
+        }
+        Ok(reply)
+    }
+
+    pub fn and(mut self, sentence: &str) -> Self {
+        self.words = format!("{} {sentence}", self.words).trim().to_owned();
+        self
+    }
+
+    pub fn led_by(mut self, sentence: &str) -> Self {
+        self.words = format!("{sentence} {}", self.words);
+        self
+    }
+
+    /// Says how much was done, such as the volume that went in.
+    pub fn with_output(mut self) -> Self {
+        match self.output.take() {
+            Some(output) => self.and(&format!("It reported {output}.")),
+            None => self,
+        }
+    }
+
+    pub fn with(mut self, name: &str, member: Value) -> Self {
+        self.structured[name] = member;
+        self
+    }
+
+    pub fn error_if(self, is_error: bool) -> Self {
+        Self { is_error, ..self }
+    }
+
+    /// An error leads with its words, because some hosts cut an error's text short.
+    fn text(&self) -> String {
+        let words = self.words.replace(char::is_control, " ");
+        match (words.is_empty(), self.is_error) {
+            (true, _) => self.document.clone(),
+            (false, true) => format!("{words}\n{}", self.document),
+            (false, false) => format!("{}\n{words}", self.document),
+        }
     }
 }
 
 impl Gist {
-    fn summary(&self, plan: Option<Plan>) -> String {
+    /// What did and did not happen.
+    fn heading(&self, plan: Option<&Plan>) -> String {
+        if let Some(plan) = plan {
+            return plan.heading(self.status);
+        }
+        let makes_safe =
+            [CapabilityId::ESTOP, CapabilityId::SAFE_STATE].contains(&self.capability_id.as_str());
+        let lead = match self.status {
+            Status::Accepted | Status::Running | Status::Completed => "",
+            _ if makes_safe => "The safe state is NOT confirmed, so an output may still be on. ",
+            Status::Rejected => "Nothing was done. ",
+            Status::Failed | Status::Cancelled => "It did not finish, and may have acted in part. ",
+            Status::Unknown => "It is not known whether it acted. ",
+        };
         let device = self.device_id.as_ref().map_or("", DeviceId::path);
-        let mut line = match &plan {
-            Some(plan) => plan.heading(),
-            None => format!("{}: {} on {device}.", self.status, self.capability_id),
-        };
-        if self.replayed {
-            line +=
-                " This is the receipt of an earlier call with this command_id; nothing acted now.";
+        format!("{lead}{}: {} on {device}.", self.status, self.capability_id)
+    }
+
+    fn advice(&self, plan: Option<&Plan>) -> String {
+        let mut said = Vec::new();
+        if let Some(cancel) = &self.cancellation {
+            let state = if cancel.safe_state_achieved {
+                "was"
+            } else {
+                "was NOT"
+            };
+            said.push(format!(
+                "Cancelled by {} ({}). The safe state {state} reached.",
+                cancel.requested_by, cancel.reason
+            ));
         }
-        match (plan.as_ref().and_then(Plan::next), &self.error) {
-            (Some(next), _) => line += &format!(" {next}"),
-            (None, Some(error)) => line += &format!(" {}", in_words(error)),
-            (None, None) => {}
-        }
-        let is_overdue = |error: &MhsError| error.code == Code::OutcomeTimeout;
-        line += match (self.status.is_in_progress(), plan) {
-            (true, Some(_)) => " Follow it with mhs__plans and its plan_id. Do not send it again.",
+        said.extend(
+            plan.and_then(Plan::next)
+                .or(self.error.as_ref().map(in_words)),
+        );
+        let next = match (self.status.is_in_progress(), plan) {
+            (true, Some(_)) => {
+                Some("Follow it with mhs__plans and its plan_id. Do not send it again.")
+            }
             (true, None) => {
-                " Follow it with mhs__operations and its operation_id. Do not send it again."
+                Some("Follow it with mhs__operations and its operation_id. Do not send it again.")
             }
-            _ if self.status == Status::Unknown && self.error.as_ref().is_some_and(is_overdue) => {
-                " mhs__outcome gives its end, by the command_id."
-            }
-            _ => "",
+            _ => self
+                .is_overdue()
+                .then_some("mhs__outcome gives its end, by the command_id."),
         };
-        line.replace(char::is_control, " ")
+        said.extend(next.map(str::to_owned));
+        said.join(" ")
+    }
+
+    /// A short command that has outlasted its deadline, and goes on.
+    pub fn is_overdue(&self) -> bool {
+        let is_timeout = |error: &MhsError| error.code == Code::OutcomeTimeout;
+        self.status == Status::Unknown && self.error.as_ref().is_some_and(is_timeout)
     }
 }
 
-pub fn tool_result(answer: Answer) -> CallToolResult {
+/// Whether a command that was answered with `error`, and no receipt, may have acted.
+pub fn leaves_doubt(error: &MhsError) -> bool {
+    use Code::{Internal, OutcomeTimeout, OutcomeUnknown, TransportProtocol};
+    matches!(
+        error.code,
+        OutcomeUnknown | OutcomeTimeout | TransportProtocol | Internal
+    )
+}
+
+/// `commands`: the tool's purpose is to make a device act.
+pub fn tool_result(answer: Answer, commands: bool) -> CallToolResult {
+    let lead = match answer.as_ref().err().filter(|_| commands) {
+        Some(error) if leaves_doubt(error) => "It is not known whether it acted. ",
+        Some(_) => "Nothing was done. ",
+        None => "",
+    };
     let result = answer.and_then(|reply| {
-        let mut result = CallToolResult::success(vec![ContentBlock::text(reply.text)]);
+        let mut result = CallToolResult::success(vec![ContentBlock::text(reply.text())]);
+        result.is_error = Some(reply.is_error);
         result.structured_content = Some(reply.structured);
         bounded(result)
     });
     result.unwrap_or_else(|error| {
         let error = error.redacted();
-        let text = format!("{}\n{}", in_words(&error), json::to_value(&error));
+        // The code stays first (TPT-039).
+        let words = in_words(&error).replacen(": ", &format!(": {lead}"), 1);
+        let text = format!("{words}\n{}", json::to_value(&error));
         let mut result = CallToolResult::error(vec![ContentBlock::text(text)]);
         result.structured_content = Some(json!({"receipt": null, "mhs_error": error}));
         result

@@ -77,7 +77,7 @@ impl Projection {
                     matches.extend(offer.map(|offer| Match::Capability {
                         device_id,
                         usage: Use::of(offer),
-                        description: describe::description(device, offer),
+                        description: describe::description(device, offer, self.memory.presence),
                         input_schema: &binding.input_schema,
                     }));
                 }
@@ -89,9 +89,9 @@ impl Projection {
         let more = matches.len() > limit;
         matches.truncate(limit);
         let mut result = json!({"matches": matches, "more": more});
-        if stems(&query).any(|word| ["stop", "halt", "abort"].contains(&word.as_str())) {
+        if stems(&query).any(|word| ["stop", "halt", "abort", "off"].contains(&word.as_str())) {
             result["next"] =
-                "mhs__estop stops any device. mhs__operations cancels your own work.".into();
+                "mhs__safe switches a device off. mhs__operations cancels your own work. mhs__estop is for emergencies.".into();
         } else if matches.is_empty() {
             result["next"] = "Try other words, or list all with mhs__devices.".into();
         }

@@ -1,23 +1,39 @@
 //! The sessions that the projection opens, each for one purpose and no more (TPT-036, TPT-048).
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::session::MAX_TTL_S;
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, SessionId};
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::Projection;
-use super::describe::{acts, stops};
+use super::describe::acts;
+use super::{Presence, Projection};
 
 const TTL_S: u64 = 3600;
-/// Of one token. The one that was used longest ago makes way.
+/// Of a session that acts for a connected host. If the server is killed, its outputs go off within
+/// this time. It outlasts a heartbeat that waits for a silent member, and an election after that.
+const CONNECTED_TTL_S: u64 = 30;
+const CONNECTED_HEARTBEAT: Duration = Duration::from_secs(5);
+/// Of a session that acts for a host on HTTP. It outlasts a wait for an approval.
+pub const VISIT_TTL_S: u64 = 1260;
+/// A command renews such a session, unless that was done this recently.
+const VISIT_HEARTBEAT: Duration = Duration::from_secs(60);
+/// A heartbeat is a write to the cluster.
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
+/// Of one session, beside each other. One that hangs must not hold up the next.
+const MAX_OPEN_HEARTBEATS: usize = 16;
+/// Of one token. The one that was used longest ago makes way, if nothing depends on it.
 const MAX_HELD: usize = 256;
+/// How many sessions one call tries to retire.
+const MAX_RETIRE_TRIES: usize = 16;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Scope {
@@ -26,8 +42,8 @@ pub struct Scope {
     capabilities: Vec<CapabilityId>,
     ttl_s: u64,
     purpose: Purpose,
-    /// A member without a quorum still serves what it is for.
-    is_harmless: bool,
+    /// How often it is renewed unasked, for as long as the server runs.
+    heartbeat: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,23 +65,32 @@ impl Scope {
             capabilities: measures.map(|it| it.capability_id.clone()).collect(),
             ttl_s: TTL_S,
             purpose: Purpose::Reading,
-            is_harmless: true,
+            heartbeat: None,
         }
     }
 
-    /// A call begins with at least a third of the session left, which must outlast the work.
-    pub fn commanding(device: &Manifest, binding: &Binding) -> Self {
-        let longest_s = binding
-            .constraints
-            .max_duration_ms
-            .unwrap_or_default()
-            .div_ceil(1000);
+    /// It has one device, so that each output can be handed over by itself.
+    pub fn commanding(device: &Manifest, binding: &Binding, presence: Presence) -> Self {
+        let longest_ms = binding.constraints.max_duration_ms.unwrap_or_default();
+        let longest_s = longest_ms.div_ceil(1000);
+        let (ttl_s, heartbeat) = match (acts(binding), presence) {
+            // A call begins with at least a third of the session left, which must outlast the work.
+            (false, _) => ((3 * longest_s).max(TTL_S), None),
+            (true, Presence::Visiting) => (
+                (longest_s + 2 * VISIT_HEARTBEAT.as_secs()).max(VISIT_TTL_S),
+                None,
+            ),
+            (true, Presence::Connected) => {
+                let pause = feeding_pause(device).unwrap_or(CONNECTED_HEARTBEAT);
+                (CONNECTED_TTL_S, Some(pause.min(CONNECTED_HEARTBEAT)))
+            }
+        };
         Self {
             device_ids: [device.device_id.clone()].into(),
             capabilities: vec![binding.capability_id.clone()],
-            ttl_s: (3 * longest_s).clamp(TTL_S, MAX_TTL_S),
+            ttl_s: ttl_s.min(MAX_TTL_S),
             purpose: Purpose::Commanding,
-            is_harmless: !acts(binding) || stops(device, binding),
+            heartbeat,
         }
     }
 
@@ -76,9 +101,14 @@ impl Scope {
             capabilities: Vec::new(),
             ttl_s: MAX_TTL_S,
             purpose: Purpose::Reserving,
-            is_harmless: false,
+            heartbeat: None,
         }
     }
+}
+
+fn feeding_pause(device: &Manifest) -> Option<Duration> {
+    let watchdog_ms = device.description.watchdog_ms?;
+    Some(Duration::from_millis(watchdog_ms / 3).max(SHORTEST_HEARTBEAT))
 }
 
 #[derive(Clone)]
@@ -89,8 +119,9 @@ struct Held {
 }
 
 impl Held {
+    /// One with a heartbeat stays even if it has lapsed, so that the next command learns of that.
     fn has_time_left(&self) -> bool {
-        self.renewed.elapsed().as_secs() < self.scope.ttl_s
+        self.scope.heartbeat.is_some() || self.renewed.elapsed().as_secs() < self.scope.ttl_s
     }
 }
 
@@ -125,14 +156,30 @@ impl Sessions {
         held.map(|it| it.id.clone()).collect()
     }
 
-    /// A model may choose among these sessions, and bring no other.
+    pub fn covering(&self, device: &DeviceId) -> Option<SessionId> {
+        let pool = self.0.lock();
+        let covers = |it: &&Held| it.has_time_left() && it.scope.device_ids.contains(device);
+        pool.held.iter().rfind(covers).map(|it| it.id.clone())
+    }
+
+    pub fn forget(&self, id: &SessionId) {
+        self.0.lock().held.retain(|it| it.id != *id);
+    }
+
+    fn holds(&self, id: &SessionId) -> bool {
+        self.0.lock().held.iter().any(|it| it.id == *id)
+    }
+
+    /// A model may choose among these sessions, and bring no other. One that is not for commands
+    /// lasts too long to own an output.
     pub fn own(&self, id: &str) -> Result<SessionId, MhsError> {
         let pool = self.0.lock();
-        let held = pool.held.iter().find(|held| held.id == id);
+        let held =
+            (pool.held.iter()).find(|it| it.id == id && it.scope.purpose == Purpose::Commanding);
         held.map(|held| held.id.clone()).ok_or_else(|| {
             MhsError::new(
                 Code::SessionUnknown,
-                "this server did not open that session",
+                "this server did not open that session for commands",
             )
             .remedy("Leave session_id out.")
         })
@@ -146,20 +193,32 @@ impl Sessions {
         pool.held.last().cloned()
     }
 
-    /// The session to use, and one that is no longer held. A permit is bound to its session, so
-    /// of two that were opened at once for one scope, the first stays.
-    fn keep(&self, opened: Held) -> (Option<SessionId>, Option<Held>) {
+    /// The session to use, or None if the host has gone. A permit is bound to its session, so of
+    /// two that were opened at once for one scope, the first stays.
+    fn keep(&self, opened: Held) -> Option<SessionId> {
         let mut pool = self.0.lock();
         let rival = pool.held.iter().find(|it| it.scope == opened.scope);
         if rival.is_some() || pool.has_ended {
-            return (rival.map(|it| it.id.clone()), Some(opened));
+            return rival.map(|it| it.id.clone());
         }
-        let id = opened.id.clone();
         pool.held.push(opened);
-        (
-            Some(id),
-            (pool.held.len() > MAX_HELD).then(|| pool.held.remove(0)),
-        )
+        pool.held.last().map(|it| it.id.clone())
+    }
+
+    /// The one that was used longest ago, if the table is full.
+    fn surplus(&self) -> Option<Held> {
+        let pool = self.0.lock();
+        pool.held
+            .first()
+            .filter(|_| pool.held.len() >= MAX_HELD)
+            .cloned()
+    }
+
+    /// False if it has been used since it was the oldest.
+    fn remove_oldest(&self, id: &SessionId) -> bool {
+        let mut pool = self.0.lock();
+        let is_oldest = pool.held.first().is_some_and(|it| it.id == *id);
+        is_oldest.then(|| pool.held.remove(0)).is_some()
     }
 
     fn mark_renewed(&self, id: &SessionId, at: Instant) {
@@ -177,39 +236,69 @@ pub fn has_lapsed(error: &MhsError) -> bool {
 }
 
 impl Projection {
-    pub(super) async fn session(&self, scope: &Scope) -> Result<SessionId, MhsError> {
-        let (sessions, now) = (&self.memory.sessions, Instant::now());
-        if let Some(Held { id, renewed, .. }) = sessions.find(scope) {
-            if now - renewed < Duration::from_secs(scope.ttl_s * 2 / 3) {
+    /// `is_harmless`: it is wanted for a call that a member serves without a quorum.
+    pub(super) async fn session(
+        &self,
+        scope: &Scope,
+        is_harmless: bool,
+    ) -> Result<SessionId, MhsError> {
+        if let Some(Held { id, renewed, .. }) = self.memory.sessions.find(scope) {
+            let fresh_for = match scope.purpose {
+                Purpose::Commanding if !is_harmless => VISIT_HEARTBEAT,
+                _ => Duration::from_secs(scope.ttl_s * 2 / 3),
+            };
+            let is_fresh = scope.heartbeat.is_some() || renewed.elapsed() < fresh_for;
+            // After any other error it still has time left, and a read needs no quorum.
+            if is_fresh || !self.renew(&id).await.is_err_and(|it| has_lapsed(&it)) {
                 return Ok(id);
             }
-            match self
-                .call_in::<Value>(&id, "mhs.session.heartbeat", json!({}))
-                .await
-            {
-                Ok(_) => sessions.mark_renewed(&id, now),
-                Err(error) if has_lapsed(&error) => return self.open_or_borrow(scope).await,
-                // It still has time left, and a read needs no quorum.
-                Err(_) => {}
-            }
-            return Ok(id);
         }
-        self.open_or_borrow(scope).await
-    }
-
-    async fn open_or_borrow(&self, scope: &Scope) -> Result<SessionId, MhsError> {
-        match self.open(scope).await {
-            Err(error) if scope.is_harmless && error.code == Code::Unavailable => {
-                let class = scope
-                    .capabilities
-                    .first()
-                    .filter(|_| scope.purpose == Purpose::Commanding);
+        match self.open(scope, is_harmless).await {
+            Err(error) if is_harmless && error.code == Code::Unavailable => {
+                let class =
+                    (scope.capabilities.first()).filter(|_| scope.purpose == Purpose::Commanding);
                 self.session_elsewhere(scope.device_ids.first(), class)
                     .await
                     .ok_or(error)
             }
             opened => opened,
         }
+    }
+
+    pub(super) async fn renew(&self, id: &SessionId) -> Result<(), MhsError> {
+        let now = Instant::now();
+        self.call_in::<Value>(id, "mhs.session.heartbeat", json!({}))
+            .await?;
+        self.memory.sessions.mark_renewed(id, now);
+        Ok(())
+    }
+
+    /// Sends heartbeats until the session has lapsed.
+    async fn beat(&self, id: &SessionId, pause: Duration, goes_on: impl Fn() -> bool + Sync) {
+        let ticks = stream::unfold(Duration::ZERO, |wait| async move {
+            sleep(wait).await;
+            Some(((), pause))
+        });
+        let beat = |()| self.call::<Value>("mhs.session.heartbeat", json!({"session_id": id}));
+        let beats = ticks
+            .take_while(|()| std::future::ready(goes_on()))
+            .map(beat);
+        let has_ended =
+            |beat: Result<_, _>| std::future::ready(beat.is_err_and(|it| has_lapsed(&it)));
+        beats
+            .buffer_unordered(MAX_OPEN_HEARTBEATS)
+            .any(has_ended)
+            .await;
+    }
+
+    /// Over HTTP a watchdog is fed only while a call waits, so that it notices a host that has gone.
+    pub(super) async fn feed_watchdog(&self, device: &Manifest, session: &SessionId) -> Infallible {
+        let is_fed =
+            self.memory.presence == Presence::Connected && self.memory.sessions.holds(session);
+        if let Some(pause) = feeding_pause(device).filter(|_| !is_fed) {
+            self.beat(session, pause, || true).await;
+        }
+        std::future::pending().await
     }
 
     /// A live session that the token opened elsewhere. It serves one call: it is never held,
@@ -228,14 +317,26 @@ impl Projection {
         found.ok()?.session_id
     }
 
-    async fn open(&self, scope: &Scope) -> Result<SessionId, MhsError> {
+    async fn open(&self, scope: &Scope, is_harmless: bool) -> Result<SessionId, MhsError> {
         #[derive(Deserialize)]
         struct Opened {
             session_id: SessionId,
         }
+        // A switch-off or a read may pass the bound. The facility's limit on sessions still holds.
+        if !self.make_room().await && !is_harmless {
+            let message =
+                format!("this host has {MAX_HELD} sessions, and the oldest own outputs or work");
+            return Err(MhsError::new(Code::OperationLimit, message)
+                .remedy("Switch an output off or hand one over, then call again."));
+        }
         let renewed = Instant::now();
         let open = |capabilities: &[CapabilityId]| {
-            let params = json!({"device_ids": scope.device_ids, "capabilities": capabilities, "ttl_s": scope.ttl_s});
+            let params = json!({
+                "device_ids": scope.device_ids,
+                "capabilities": capabilities,
+                "ttl_s": scope.ttl_s,
+                "x-fabric": {"client": self.memory.client},
+            });
             self.call::<Opened>("mhs.session.open", params)
         };
         let opened = match open(&scope.capabilities).await {
@@ -248,26 +349,63 @@ impl Projection {
             }
             opened => opened,
         };
-        let (id, scope) = (opened?.session_id, scope.clone());
-        let (kept, surplus) = self.memory.sessions.keep(Held { id, scope, renewed });
-        if let Some(surplus) = surplus {
-            self.retire(surplus).await;
+        let id = opened?.session_id;
+        let held = Held {
+            id: id.clone(),
+            scope: scope.clone(),
+            renewed,
+        };
+        let kept = self.memory.sessions.keep(held);
+        if kept.as_ref() != Some(&id) {
+            self.discard(&id).await;
+        } else if let Some(pause) = scope.heartbeat {
+            let server = self.clone();
+            tokio::spawn(async move {
+                sleep(pause).await;
+                server
+                    .beat(&id, pause, || server.memory.sessions.holds(&id))
+                    .await;
+            });
         }
         kept.ok_or_else(|| MhsError::new(Code::TransportClosed, "the host has gone"))
     }
 
-    /// Closes a session unless that would end work or a lease. Otherwise it is left to expire.
-    async fn retire(&self, Held { id, scope, .. }: Held) {
-        let is_idle = match scope.purpose {
-            Purpose::Reading => true,
-            Purpose::Commanding => (self.operations_in(&id).await).is_ok_and(|it| it.is_idle()),
-            Purpose::Reserving => false,
-        };
-        if is_idle
-            && let Err(error) = self
-                .call_in::<Value>(&id, "mhs.session.close", json!({}))
-                .await
-        {
+    /// Retires a session if the table is full. One that owns an output or work stays: a close
+    /// would leave the output on, and an end to its heartbeats would switch it off.
+    async fn make_room(&self) -> bool {
+        let sessions = &self.memory.sessions;
+        for _ in 0..MAX_RETIRE_TRIES {
+            let Some(oldest) = sessions.surplus() else {
+                return true;
+            };
+            if self.is_needed(&oldest).await {
+                // That counts as a use, so the next try is of another.
+                sessions.find(&oldest.scope);
+            } else if sessions.remove_oldest(&oldest.id) {
+                self.discard(&oldest.id).await;
+            }
+        }
+        sessions.surplus().is_none()
+    }
+
+    /// True if that cannot be found out.
+    async fn is_needed(&self, Held { id, scope, .. }: &Held) -> bool {
+        match (scope.purpose, scope.device_ids.first()) {
+            (Purpose::Reserving, _) => self.memory.leases.live_in(scope),
+            (Purpose::Commanding, Some(device)) => {
+                // Work first: what ends between the two questions then shows as an output.
+                let is_idle = self.operations_in(id).await.is_ok_and(|it| it.is_idle());
+                let output = self.output(device).await;
+                !is_idle || !output.is_ok_and(|it| self.owner_of(it.as_ref()).as_ref() != Some(id))
+            }
+            _ => false,
+        }
+    }
+
+    /// It is abandoned, so that an output that it has just come to own is not left on.
+    async fn discard(&self, id: &SessionId) {
+        let params = json!({"x-fabric": {"abandon": "the MCP server no longer needs the session"}});
+        if let Err(error) = self.call_in::<Value>(id, "mhs.session.close", params).await {
             tracing::debug!(%error, "a session is left to expire");
         }
     }
@@ -285,13 +423,8 @@ impl Projection {
             if !has_lapsed(&error) {
                 return error;
             }
-            self.memory
-                .sessions
-                .0
-                .lock()
-                .held
-                .retain(|it| it.id != *session);
-            error.remedy("Nothing was sent. Call the tool again: it opens a new session.")
+            self.memory.sessions.forget(session);
+            error.remedy("What that session had switched on has gone off. Call the tool again: it opens a new session.")
         })
     }
 
@@ -302,12 +435,15 @@ impl Projection {
         method: &str,
         params: Value,
     ) -> Result<T, MhsError> {
-        let session = self.session(scope).await?;
+        // A renewal, which needs a quorum, must not hold up a read or a cancel.
+        let is_harmless =
+            scope.purpose == Purpose::Reading || method.starts_with("mhs.operations.");
+        let session = self.session(scope, is_harmless).await?;
         match self.call_in(&session, method, params.clone()).await {
             Err(error) if has_lapsed(&error) => {}
             outcome => return outcome,
         }
-        self.call_in(&self.session(scope).await?, method, params)
+        self.call_in(&self.session(scope, is_harmless).await?, method, params)
             .await
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::access::Caller;
-use fabric_schemas::bench::{Actor, BenchCall};
+use fabric_schemas::bench::{Actor, BenchCall, Origin};
 use fabric_schemas::manifest::{Manifest, Resource};
 use fabric_schemas::session::{Session, out_of_scope, unknown_session};
 use fabric_schemas::time::millis;
@@ -107,6 +107,11 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// What every call to a bench carries.
+    pub fn origin(&self) -> Origin {
+        Origin::of(self.caller, self.arrival.first_seen)
+    }
+
     /// A deadline for a bench whose silence must not hold up the answer.
     pub fn briefly(&self) -> Instant {
         Instant::now() + BRIEF_WAIT
@@ -179,7 +184,7 @@ impl<'a> Call<'a> {
     /// Asks the bench that owns `device`, and passes its answer on as it is.
     pub async fn forward(&self, device: &DeviceId, call: BenchCall) -> Outcome {
         self.endpoint
-            .ask(&owner(device)?, call, self.deadline)
+            .ask(&owner(device)?, call, self.origin(), self.deadline)
             .await
     }
 
@@ -189,7 +194,7 @@ impl<'a> Call<'a> {
         call: BenchCall,
         deadline: Instant,
     ) -> Result<T, MhsError> {
-        ask_for(self.endpoint, bench, call, deadline).await
+        ask_for(self.endpoint, bench, call, self.origin(), deadline).await
     }
 
     /// Asks several benches at once.
@@ -288,6 +293,7 @@ pub fn actor(session: &Session, now: Timestamp) -> Result<Actor, MhsError> {
         session_id: session.id.clone(),
         session_remaining_ms: millis(session.remaining(now)?),
         labels: session.labels.clone(),
+        client: session.client.clone(),
     })
 }
 

@@ -9,6 +9,7 @@ use fabric_schemas::quota::Limit;
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ResourceId};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::call::{invalid_param, only, resource};
@@ -114,8 +115,13 @@ pub async fn restore(call: &InSession<'_>) -> Outcome {
 }
 
 pub async fn reset(call: &InSession<'_>) -> Outcome {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Additions {
+        epoch: Option<u64>,
+    }
     refuse_other_params(call, &[])?;
-    let Key { command_id } = call.params()?;
+    let (Key { command_id }, Additions { epoch }) = (call.params()?, additions(call)?);
     let device_id = call.device()?.device_id.clone();
     grants::admit_reset(call.caller, &device_id)?;
     call.authority()?;
@@ -123,8 +129,33 @@ pub async fn reset(call: &InSession<'_>) -> Outcome {
         device_id: device_id.clone(),
         by: call.actor()?,
         command_id,
+        epoch,
     };
     act(call, &device_id, command_id, reset).await
+}
+
+/// Like a stop, it needs no quorum.
+pub async fn safe(call: &InSession<'_>) -> Outcome {
+    refuse_other_params(call, &[])?;
+    let Key { command_id } = call.params()?;
+    let device_id = call.device()?.device_id.clone();
+    grants::admit_safe(call.caller, &device_id)?;
+    let safe = BenchCall::Safe {
+        device_id: device_id.clone(),
+        by: call.actor()?,
+        command_id,
+    };
+    act(call, &device_id, command_id, safe).await
+}
+
+/// The `x-fabric` member of a call's params.
+pub fn additions<T: DeserializeOwned + Default>(call: &Call<'_>) -> Result<T, MhsError> {
+    #[derive(Deserialize)]
+    struct Params<T> {
+        #[serde(rename = "x-fabric")]
+        additions: Option<T>,
+    }
+    Ok(call.params::<Params<T>>()?.additions.unwrap_or_default())
 }
 
 async fn send(
@@ -138,7 +169,7 @@ async fn send(
     check_depth(&input, 0)?;
     let named = resource.as_ref();
     let binding = grants::admit_command(call.caller, &call.session, device, &capability_id, named)?;
-    if !binding.is_some_and(|binding| is_harmless(device, binding)) {
+    if !binding.is_some_and(|binding| is_harmless(device, binding, &input)) {
         call.authority()?;
     }
     let mut clearance = clearance(call, device, binding, &terms);
@@ -204,26 +235,32 @@ fn clearance(
             .override_for(&device.device_id, terms.command_id)
             .cloned(),
         term: call.term,
-        awaits_quorum: false,
-        objection: None,
+        ..Clearance::default()
     }
 }
 
 /// Whether it only reads or makes the device safe, as a member without a quorum still may.
-fn is_harmless(device: &Manifest, binding: &Binding) -> bool {
-    binding.required_right() == Verb::Read || is_stop(device, binding)
+fn is_harmless(device: &Manifest, binding: &Binding, input: &Value) -> bool {
+    binding.required_right() == Verb::Read || is_safer(device, binding, input)
+}
+
+fn is_safer(device: &Manifest, binding: &Binding, input: &Value) -> bool {
+    is_stop(device, binding) || device.description.safe_inputs(binding).switches_off(input)
 }
 
 fn is_stop(device: &Manifest, binding: &Binding) -> bool {
     Purpose::of(&device.description, &binding.capability_id).is_stop()
 }
 
-/// Whether a command, as yet unchecked, names a stop or a safe state that its device binds.
-pub fn makes_safe(call: &Call<'_>) -> bool {
+/// Whether a call, as yet unchecked, is a command that stops its device or switches it off.
+pub fn makes_safe(method: &str, call: &Call<'_>) -> bool {
     let text = |name| call.params.get(name).and_then(Value::as_str);
-    let (Some(class), resource) = (text("capability_id"), text("resource")) else {
-        return false;
+    let (class, resource, input) = match (method, text("capability_id")) {
+        ("mhs.command", Some(class)) => (class, text("resource"), "input"),
+        ("mhs.resource.write", _) => (CapabilityId::CONFIGURE, text("resource_id"), "patch"),
+        _ => return false,
     };
+    let input = call.params.get(input).unwrap_or(&Value::Null);
     let devices = call.endpoint.devices();
     let device = match text("device_id") {
         Some(id) => devices.get(id),
@@ -233,7 +270,7 @@ pub fn makes_safe(call: &Call<'_>) -> bool {
         device.description.capabilities.iter().any(|binding| {
             binding.capability_id == class
                 && resource.is_none_or(|named| binding.resource.as_str() == named)
-                && is_stop(device, binding)
+                && is_safer(device, binding, input)
         })
     })
 }

@@ -243,6 +243,10 @@ pub fn admit_reset(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
     admit_actor(caller, device, CapabilityId::RESET, "resetting")
 }
 
+pub fn admit_safe(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
+    admit_actor(caller, device, CapabilityId::SAFE_STATE, "switching off")
+}
+
 pub fn admit_event(caller: &Caller, device: &DeviceId) -> Result<(), MhsError> {
     admit_actor(caller, device, CapabilityId::EVENT, "publishing events of")
 }

@@ -3,6 +3,7 @@
 use fabric_schemas::bench::{BenchCall, OperationSummary};
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::receipt::Status;
+use fabric_schemas::stop::recordable_reason;
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, OperationId, json};
 use serde::{Deserialize, Serialize};
 
@@ -27,8 +28,14 @@ pub async fn cancel(call: &InSession<'_>) -> Outcome {
     if call.caller.credential().scopes.is_some() {
         check_scope(call).await?;
     }
+    // A cancel makes things safer, so a reason that cannot be read does not hold it up.
+    let given = call
+        .params
+        .get("x-fabric")
+        .and_then(|it| it["reason"].as_str());
     route(call, |operation_id| BenchCall::CancelOperation {
         principal: call.caller.principal.clone(),
+        reason: given.map(recordable_reason),
         operation_id,
     })
     .await
@@ -108,7 +115,7 @@ async fn route(call: &InSession<'_>, question: impl Fn(OperationId) -> BenchCall
     for bench in &candidates {
         match call
             .endpoint
-            .ask(bench, question(id.clone()), call.deadline)
+            .ask(bench, question(id.clone()), call.origin(), call.deadline)
             .await
         {
             Err(error) if error.code == Code::OperationUnknown => {}

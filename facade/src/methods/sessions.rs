@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use fabric_schemas::access::WirePrincipal;
+use fabric_schemas::access::{WirePrincipal, redact};
 use fabric_schemas::bench::{BenchCall, SessionTally};
 use fabric_schemas::manifest::Mode;
+use fabric_schemas::owner::{Cause, MAX_CLIENT_BYTES};
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{MAX_SUBSCRIPTIONS, Session, SessionChange};
+use fabric_schemas::stop::recordable_reason;
 use fabric_schemas::{CapabilityId, DeviceId, Digest, Name, OperationId, ResourceId};
 use fabric_schemas::{Labels, MhsError, SessionId, Timestamp, json};
 use serde::{Deserialize, Serialize};
 
 use super::call::{Answers, Coverage, benches, invalid_param, only};
+use super::commands::additions;
 use super::discovery::FidelitySummary;
 use super::grants::Wanted;
 use super::{Call, InSession, Outcome, actor, permits, safety};
@@ -41,20 +44,23 @@ struct Opened<'a> {
 #[serde(default, deny_unknown_fields)]
 struct Additions {
     labels: Labels,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client: Option<String>,
 }
 
 impl Additions {
     fn of(call: &Call<'_>) -> Result<Self, MhsError> {
-        #[derive(Deserialize)]
-        struct Params {
-            #[serde(default, rename = "x-fabric")]
-            additions: Additions,
-        }
         if call.params.contains_key("labels") {
             let cause = r#"a session's labels go in "x-fabric": {"labels": {…}}"#;
             return Err(invalid_param("labels", cause));
         }
-        Ok(call.params::<Params>()?.additions)
+        let given: Self = additions(call)?;
+        let fits = |it: &String| (1..=MAX_CLIENT_BYTES).contains(&it.len()) && redact(it) == *it;
+        if !given.client.as_ref().is_none_or(fits) {
+            let cause = format!("it takes 1 to {MAX_CLIENT_BYTES} bytes, and no token");
+            return Err(invalid_param("x-fabric.client", &cause));
+        }
+        Ok(given)
     }
 }
 
@@ -102,8 +108,11 @@ pub async fn open(call: &Call<'_>) -> Outcome {
         ttl_s: scope.ttl_s,
         expires_at: Timestamp::default(),
         closed_at: None,
+        abandoned: None,
+        client: additions.client.clone(),
         devices: scope.devices,
         subscriptions: BTreeMap::new(),
+        unanswered: Default::default(),
     });
     // Asked first, so that a slow bench uses up none of the session's time.
     let safety_context = safety::context(call, &session).await;
@@ -169,20 +178,50 @@ pub async fn close(call: &InSession<'_>) -> Outcome {
         closed_at: Option<Timestamp>,
         summary: Summary,
         #[serde(rename = "x-fabric")]
-        coverage: Coverage,
+        notes: Notes,
     }
-    let close = SessionChange::Close(call.session.id.clone());
+    #[derive(Serialize)]
+    struct Notes {
+        #[serde(flatten)]
+        coverage: Coverage,
+        /// Abandoned devices that have yet to confirm their safe state.
+        unconfirmed: Vec<DeviceId>,
+    }
+    /// A misspelt `abandon` is refused: it must not leave an output on.
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Additions {
+        abandon: Option<String>,
+    }
+    if call.params.contains_key("abandon") {
+        let cause = r#"it goes in "x-fabric": {"abandon": "the reason"}"#;
+        return Err(invalid_param("abandon", cause));
+    }
+    let (id, Additions { abandon }) = (call.session.id.clone(), additions(call)?);
+    let close = match abandon {
+        Some(reason) => {
+            let cause = Cause::new(recordable_reason(&reason));
+            SessionChange::Abandon(id, cause.by(&call.caller.principal.id))
+        }
+        None => SessionChange::Close(id),
+    };
     let session = call.endpoint.change_session(close).await?;
     let closed = |_: &_| BenchCall::SessionClosed {
         session_id: session.id.clone(),
+        end: session.end(),
     };
-    let tallies = call
+    let tallies: Answers<SessionTally> = call
         .ask_each(benches(session.devices.keys()), call.briefly(), closed)
         .await;
     Ok(json::to_raw(&Closed {
         closed_at: session.closed_at,
         summary: Summary::of(&tallies),
-        coverage: tallies.coverage(),
+        notes: Notes {
+            coverage: tallies.coverage(),
+            unconfirmed: (tallies.given.into_values())
+                .flat_map(|it| it.unconfirmed)
+                .collect(),
+        },
     }))
 }
 

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use fabric_schemas::access::redact;
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::session::Session;
-use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
+use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder, recordable_reason};
 use fabric_schemas::{CommandId, DeviceId, MhsError, SessionId, StopId, json};
 use serde_json::Value;
 use tokio::time::Instant;
@@ -76,14 +75,17 @@ async fn engage(
         principal: call.caller.principal.clone(),
         session_id: session.map_or_else(SessionId::transient, |session| session.id.clone()),
         labels: session.map(|it| it.labels.clone()).unwrap_or_default(),
-        reason: json::abridge(&redact(reason), MAX_REASON_CHARS - 1),
+        reason: recordable_reason(reason),
         ordered_at: call.endpoint.now(),
+        only: None,
     };
     let deadline = Instant::now() + wait(call, device);
     match device.and_then(|id| Some((id.bench()?, id.clone()))) {
         Some((bench, device_id)) => {
             let stop = BenchCall::Stop { device_id, order };
-            call.endpoint.ask(&bench, stop, deadline).await
+            call.endpoint
+                .ask(&bench, stop, call.origin(), deadline)
+                .await
         }
         None => call.endpoint.stop_all(order, deadline).await,
     }

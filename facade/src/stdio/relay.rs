@@ -89,7 +89,8 @@ impl Relay {
             }
             params.insert("deadline_ms".to_owned(), left.into());
         }
-        let result = self.client.pass_on(method, params).await?;
+        let client = self.client.for_message_of(arrived);
+        let result = client.pass_on(method, params).await?;
         if method == "mhs.hello"
             && let Ok(mut hello) = serde_json::from_str::<Value>(result.get())
             && let Some(Value::Array(features)) = hello.get_mut("features")
@@ -136,7 +137,7 @@ impl Backend for Relay {
             (_, id) => {
                 let longest = requests(&message).iter().filter_map(deadline_ms).max();
                 let wait = Duration::from_millis(longest.unwrap_or_default());
-                match self.client.relay(bytes, wait).await {
+                match self.client.for_message_of(arrived).relay(bytes, wait).await {
                     Ok(answer) if answer.is_empty() => return None,
                     Ok(answer) => String::from_utf8_lossy(&answer).into_owned(),
                     Err(error) => text_of(&Response::new(id?, Err(error))),

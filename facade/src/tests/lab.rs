@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use fabric_schemas::access::{Caller, Credential, Grant, Principal, PrincipalKind};
-use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, BenchCall, EventBatch, SessionTally};
+use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, BenchCall, EventBatch, Origin, SessionTally};
 use fabric_schemas::evidence::{Bundle, ExportQuery, Genesis, PageNotes};
 use fabric_schemas::manifest::{Manifest, Mode, Verb};
 use fabric_schemas::permit::{Issued, Permit, Petition};
@@ -62,9 +62,13 @@ pub struct State {
     pub stops: Vec<(String, StopOrder)>,
     pub batches: BTreeMap<&'static str, VecDeque<EventBatch>>,
     pub artifact: Vec<u8>,
+    /// The `output` of every device's safety status.
+    pub output: Value,
     pub record: Vec<Receipt>,
     pub notices: Vec<Notice>,
     pub quota: Quota,
+    /// Runs within each `mhs.hello`, on its thread.
+    pub during_hello: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 pub fn device(id: &str, mode: &str, risk: &str, bindings: Value) -> (DeviceId, Arc<Manifest>) {
@@ -165,6 +169,7 @@ impl Lab {
             labels: Default::default(),
             reason: reason.to_owned(),
             ordered_at: self.now(),
+            only: None,
         };
         let control = self.endpoint_id.control_device();
         let act = order.act(self.endpoint_id.clone(), control, Mode::Simulated);
@@ -241,6 +246,7 @@ fn status(state: &State, id: &DeviceId) -> Value {
         .any(|(of, _)| of == ALL || of == id.as_str());
     json!({
         "device_id": id, "mode": "simulated", "risk_class": "R1", "armed": true,
+        "output": state.output,
         "estop": {
             "engaged": engaged, "latching": true, "kind": "software", "latency_ms": 1000,
             "confirmed": false, "persisted": true, "restored": false, "terminated": false,
@@ -266,6 +272,8 @@ impl Endpoint for Lab {
     }
 
     fn role(&self) -> Role {
+        let during_hello = self.state.borrow().during_hello.clone();
+        during_hello.inspect(|work| work());
         Role::Member(Name::literal("c1"))
     }
 
@@ -333,7 +341,13 @@ impl Endpoint for Lab {
         Ok(outcome.unwrap()?.session)
     }
 
-    async fn ask(&self, bench: &Name, call: BenchCall, by: Instant) -> Result<RawJson, MhsError> {
+    async fn ask(
+        &self,
+        bench: &Name,
+        call: BenchCall,
+        _: Origin,
+        by: Instant,
+    ) -> Result<RawJson, MhsError> {
         self.reachable(bench.as_str())?;
         self.arrange(|state| match &call {
             BenchCall::Stop { device_id, order } => {

@@ -183,7 +183,7 @@ async fn the_fixed_tools_reach_each_of_two_thousand_capabilities() {
         );
     }
     let host = Host::of(&server, "agent", "");
-    assert_eq!(host.list("tools").await.len(), 16);
+    assert_eq!(host.list("tools").await.len(), 18);
     let found = host
         .call("mhs__search", json!({"query": "turn the knob1234"}))
         .await;
@@ -216,8 +216,8 @@ async fn the_fixed_tools_reach_each_of_two_thousand_capabilities() {
 
     for (query, count) in [
         ("?devices=r1/*,b1/psu", 202),
-        ("?devices=r1/d2*&max_tools=116", 100),
-        ("?devices=r1/d2*&max_tools=115", 0),
+        ("?devices=r1/d2*&max_tools=118", 100),
+        ("?devices=r1/d2*&max_tools=117", 0),
     ] {
         let listed = Host::of(&server, "agent", query).capabilities().await;
         assert_eq!(listed.len(), count, "{query}");
@@ -228,7 +228,7 @@ async fn the_fixed_tools_reach_each_of_two_thousand_capabilities() {
 }
 
 #[tokio::test]
-async fn using_many_capabilities_keeps_a_bounded_number_of_sessions_open() {
+async fn the_table_of_sessions_is_bounded_and_keeps_the_one_that_owns_an_output() {
     let server = Server::start().await;
     let class = |n| format!("x-cap.acme.knob{n}.v1");
     for bench in 0..26 {
@@ -236,15 +236,31 @@ async fn using_many_capabilities_keeps_a_bounded_number_of_sessions_open() {
         add(&server, &format!("r{bench}/d"), own.collect());
     }
     let host = Host::of(&server, "agent", "");
+    let mut owner = None;
     for n in 0..260 {
         let call = json!({"device_id": format!("r{}/d", n / 10), "capability_id": class(n % 10)});
         assert_eq!(host.error("mhs__call", call).await, Value::Null);
+        if n == 0 {
+            let by = commands(&server).remove(0).by;
+            let output = json!({
+                "state": "owned", "since": fabric_schemas::Timestamp::now(),
+                "session_id": by.session_id, "client": by.client,
+            });
+            server.lab.arrange(|state| state.output = output);
+            owner = Some(by.session_id);
+        }
     }
-    let asked = server.lab.take_asked();
-    let closed = asked
-        .iter()
-        .filter(|(_, it)| matches!(it, BenchCall::SessionClosed { .. }));
-    assert_eq!(closed.count(), 4);
+    let closed = |(_, call)| match call {
+        BenchCall::SessionClosed { session_id, .. } => Some(session_id),
+        _ => None,
+    };
+    let closed: Vec<_> = server
+        .lab
+        .take_asked()
+        .into_iter()
+        .filter_map(closed)
+        .collect();
+    assert!(closed.len() == 4 && !closed.contains(&owner.unwrap()));
 }
 
 #[tokio::test]
@@ -318,13 +334,13 @@ async fn a_stop_is_served_whatever_its_arguments_and_however_many_calls_wait() {
     host.call("mhs__write", write.clone()).await;
     server.lab.take_asked();
     server.lab.arrange(|state| state.stalled.push("b1"));
-    let call = request(
-        "tools/call",
-        json!({"name": "mhs__write", "arguments": write}),
-    );
-    let _waiting: Vec<_> = (0..64)
-        .map(|_| tokio::spawn(host.post(call.clone()).send()))
-        .collect();
+    let wait = |level| {
+        let mut arguments = write.clone();
+        arguments["patch"]["level"] = json!(level);
+        let call = json!({"name": "mhs__write", "arguments": arguments});
+        tokio::spawn(host.post(request("tools/call", call)).send())
+    };
+    let _waiting: Vec<_> = (0..64).map(wait).collect();
     server.lab.until(|state| state.asked.len() == 64).await;
     assert_eq!(
         host.error("mhs__devices", json!({})).await,
@@ -348,6 +364,7 @@ async fn a_stop_is_served_whatever_its_arguments_and_however_many_calls_wait() {
     for (tool, arguments, code) in [
         ("mhs__b3_stage__motion_stop", json!({}), Value::Null),
         ("mhs__call", by_call(HALT), Value::Null),
+        ("mhs__safe", json!({"device_id": "b3/stage"}), Value::Null),
         (
             "mhs__call",
             by_call(DOSE),

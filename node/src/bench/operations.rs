@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use fabric_schemas::access::Principal;
 use fabric_schemas::bench::{OperationSummary, SessionTally};
-use fabric_schemas::{Code, MhsError, OperationId, RawJson, SessionId, json};
+use fabric_schemas::owner::End;
+use fabric_schemas::{Code, DeviceId, MhsError, OperationId, RawJson, SessionId, json};
 use futures::future::join_all;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Bench;
 use crate::context::{Arrival, GRACE};
-use crate::device::Device;
+use crate::device::{Device, Live};
+use crate::journal::Entry;
 use crate::operation::{Interruption, Operation, belongs_to, summarise};
 
 /// Of a session's ended operations, a list shows this many of the newest.
@@ -71,6 +73,7 @@ impl Bench {
         &self,
         by: &Principal,
         id: &OperationId,
+        reason: Option<String>,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
         if let Some((device, operation)) = self.find(by, id).filter(|(_, open)| open.is_acting()) {
@@ -78,7 +81,9 @@ impl Bench {
                 let message = format!("the operation {id} cannot be cancelled");
                 return Err(MhsError::new(Code::NotCancellable, message));
             }
-            device.cancel(&operation, &Interruption::new(by, "cancelled on request"));
+            let why = Interruption::new(by, reason.as_deref().unwrap_or("cancelled on request"));
+            let asker = device.live().owner_if(&by.id, Some(&operation.session_id));
+            device.cancel(&operation, &why.asked_by(asker));
             if let Ok(answer) = timeout_at(deadline, operation.answer()).await {
                 return answer;
             }
@@ -111,18 +116,27 @@ impl Bench {
     pub(super) async fn close_session(
         &self,
         session: SessionId,
+        end: End,
         arrival: Arrival,
     ) -> Result<SessionTally, MhsError> {
-        self.context.sessions.close(&session, arrival);
+        self.context.sessions.close(&session, end, arrival);
+        let devices = self.devices();
+        let outputs = join_all(
+            devices
+                .iter()
+                .map(|it| let_go(it, &session, arrival.deadline)),
+        );
         let of_session = |operation: &Operation| operation.session_id == session;
         let open = self.open(of_session);
         let ended = join_all(open.iter().map(|(_, operation)| operation.answer()));
-        let _ended_or_pending = timeout_at(arrival.deadline, ended).await;
+        let (unconfirmed, _ended_or_not) =
+            tokio::join!(outputs, timeout_at(arrival.deadline, ended));
         let pending = self.open(of_session);
         let pending = pending.iter().filter_map(|(_, open)| open.id()).collect();
         let tally = self.context.journal.read(move |view| view.tally(&session));
         Ok(SessionTally {
             pending,
+            unconfirmed: unconfirmed.into_iter().flatten().collect(),
             ..tally.await?
         })
     }
@@ -144,4 +158,18 @@ impl Bench {
         }
         Ok(receipts)
     }
+}
+
+/// Waits until the output of a session that has ended is off, or the disk knows that it stays on.
+/// It returns the device's id if a safe state is still owed at the deadline.
+async fn let_go(device: &Arc<Device>, session: &SessionId, deadline: Instant) -> Option<DeviceId> {
+    let mut saved = device.update(|live| {
+        (live.ledger.output.owner.as_ref()).filter(|owner| owner.session_id == *session)?;
+        device.review_owner(live);
+        Some(device.file(live, Entry::checkpoint()))
+    })?;
+    let _saved_or_not = timeout_at(deadline, saved.written()).await;
+    let is_settled = |live: &Live| (!live.ledger.owes_safe_state).then_some(());
+    let settled = timeout_at(deadline, device.until(is_settled)).await;
+    settled.err().map(|_| device.id().clone())
 }

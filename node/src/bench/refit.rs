@@ -7,6 +7,7 @@ use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::future::join_all;
 use serde::Serialize;
 
+use super::renaming::{Places, follow_instruments};
 use super::{Bench, Fitted};
 use crate::device::{Device, Live, Seat, record_removal};
 use crate::fitting::Fitting;
@@ -36,6 +37,14 @@ impl Bench {
             .device(&self.context.name, &fitting.name)
     }
 
+    fn places(&self, fittings: &[Fitting]) -> Places {
+        let place = |it: &Fitting| it.configuration.place.clone();
+        fittings
+            .iter()
+            .map(|it| (self.id_of(it), place(it)))
+            .collect()
+    }
+
     fn alter(&self, change: impl FnOnce(&mut Devices)) {
         let mut fitted = self.fitted.write();
         let mut devices = fitted.devices.clone();
@@ -49,6 +58,11 @@ impl Bench {
 
     pub(super) async fn fit_first(&self, fittings: Vec<Fitting>) {
         let (mut seats, mut devices) = (self.seats.lock().await, Devices::new());
+        let places = self.places(&fittings);
+        for (id, seat) in seats.iter().filter(|(id, _)| !places.contains_key(*id)) {
+            seat.update(|live| record_removal(&self.context, id, live));
+        }
+        follow_instruments(&self.context, &mut seats, &places);
         for fitting in fittings {
             let id = self.id_of(&fitting);
             let seat = seats.entry(id.clone()).or_default();
@@ -56,9 +70,6 @@ impl Bench {
                 id,
                 seat.update(|live| Device::seated(&self.context, fitting, seat, live)),
             );
-        }
-        for (id, seat) in seats.iter().filter(|(id, _)| !devices.contains_key(*id)) {
-            seat.update(|live| record_removal(&self.context, id, live));
         }
         join_all(devices.values().map(|device| device.wake())).await;
         self.alter(|fitted| *fitted = devices);
@@ -70,7 +81,7 @@ impl Bench {
         let mut seats = self.seats.lock().await;
         self.context.continuity.borrow().check()?;
         let mut leaving = self.fitted.read().devices.clone();
-        let mut coming = BTreeMap::new();
+        let (mut coming, places) = (BTreeMap::new(), self.places(&fittings));
         for mut fitting in fittings {
             let id = self.id_of(&fitting);
             let former = leaving
@@ -91,14 +102,11 @@ impl Bench {
         }
 
         let held = Held::all(&leaving)?;
-        check_successors(&leaving, &coming)?;
         let keeps_driver = |device: &Device| {
             (coming.get(device.id())).is_some_and(|it| Arc::ptr_eq(&it.driver, &device.driver))
         };
         let abandoned = leaving.values().filter(|device| !keeps_driver(device));
         let secured = join_all(abandoned.map(make_safe)).await;
-        // A stop may have come meanwhile.
-        check_successors(&leaving, &coming)?;
 
         let mut changes = Changes {
             sent_to_safe_state: secured.into_iter().flatten().collect(),
@@ -113,6 +121,7 @@ impl Bench {
             });
             changes.removed.push(id.clone());
         }
+        follow_instruments(&self.context, &mut seats, &places);
         for (id, fitting) in coming {
             let (seat, former) = (seats.entry(id.clone()).or_default(), leaving.get(&id));
             fresh.push(seat.update(|live| {
@@ -144,46 +153,11 @@ impl Bench {
     }
 }
 
-/// A latch and unknown outcomes stay with a device's name, so its instrument must not pass
-/// to another name while it has any.
-fn check_successors(
-    leaving: &Devices,
-    coming: &BTreeMap<DeviceId, Fitting>,
-) -> Result<(), MhsError> {
-    for (id, former) in leaving {
-        let place = &former.configuration.place;
-        let will_be_there = |it: &Fitting| it.configuration.place == *place;
-        if place.is_none() || coming.get(id).is_some_and(will_be_there) {
-            continue;
-        }
-        let was_there = |id| (leaving.get(id)).is_some_and(|it| it.configuration.place == *place);
-        let Some((successor, _)) =
-            (coming.iter()).find(|(id, it)| will_be_there(it) && !was_there(*id))
-        else {
-            continue;
-        };
-        let live = former.live();
-        let (code, state, remedy) = if live.ledger.latch.is_some() {
-            (Code::EstopEngaged, "is latched", "Reset it")
-        } else if !live.ledger.unsettled.is_empty() {
-            (
-                Code::DeviceNotReady,
-                "has commands of unknown outcome",
-                "Resolve them",
-            )
-        } else {
-            continue;
-        };
-        let message = format!("{successor} would take the address of {id}, which {state}");
-        return Err(MhsError::new(code, message).remedy(format!("{remedy}, and reload again.")));
-    }
-    Ok(())
-}
-
 /// Nobody would guard what its driver has switched on. If this fails, the safe state stays owed.
 /// It returns the device's id if there was cause.
 async fn make_safe(device: &Arc<Device>) -> Option<DeviceId> {
-    device.live().ledger.driven.as_ref()?;
+    let is_driven = device.live().ledger.driven.is_some() && !device.holds_when_abandoned();
+    (is_driven || device.needs_its_bench()).then_some(())?;
     let reason = "the device is being removed, or given another profile or address";
     device.secure(device.unasked(reason)).await;
     Some(device.id().clone())

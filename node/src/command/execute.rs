@@ -8,14 +8,13 @@ use fabric_drivers::{DriverError, Execution, Output};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_schemas::contract::{Checked, Purpose};
 use fabric_schemas::events::{Event, Stream};
-use fabric_schemas::manifest::LinkLoss;
+use fabric_schemas::owner::{Cause, End};
 use fabric_schemas::receipt::{Progress, StepKind, Verification};
 use fabric_schemas::{Code, MhsError, json};
 use tokio::time::{sleep, timeout};
 
 use super::readback::is_verifiable;
 use super::{Job, max_duration_ms};
-use crate::context::Route;
 use crate::device::{Device, contained};
 use crate::envelope::Shown;
 use crate::operation::{Interruption, Operation};
@@ -103,36 +102,36 @@ impl Job {
     async fn supervised<T>(&self, work: impl Future<Output = T>, limit: Duration) -> Option<T> {
         let device = &self.device;
         let yields = !self.operation.nature.urgent;
-        let reason = tokio::select! {
+        let told = |end, in_order: &str| match end {
+            End::InOrder => Cause::new(in_order).by(&self.operation.principal.id),
+            End::Abandoned(cause) => cause,
+        };
+        let cause = tokio::select! {
             biased;
             () = self.operation.cancel.cancelled() => return None,
             done = work => return Some(done),
-            () = sleep(limit) => "max_duration_ms exceeded".to_owned(),
-            ended = self.session_ends(), if yields => ended.message.clone(),
-            () = self.lease_ends() => "its lease ended".to_owned(),
+            () = sleep(limit) => Cause::new("max_duration_ms exceeded"),
+            end = self.session_ends(), if yields => told(end, "its session was closed"),
+            end = self.lease_ends() => told(end, "its lease was released"),
             () = device.bench.shutdown.cancelled(), if self.binding.long_running => {
-                "the bench is shutting down".to_owned()
+                Cause::new("the bench is shutting down")
             }
         };
-        device.cancel(&self.operation, &device.unasked(reason));
+        device.cancel(&self.operation, &device.because(cause));
         None
     }
 
-    /// CORE-085, unless the link-loss policy lets work outlive a session that nobody could renew.
-    async fn session_ends(&self) -> MhsError {
-        let ended = self.session.ended().await;
-        let outlives = ended.code == Code::SessionExpired
-            && self.device.description().fabric.link_loss == LinkLoss::Finish
-            && self.arrival.route == Route::Cluster
-            && self.device.bench.alone_since.borrow().is_some();
-        if outlives {
+    /// CORE-085, unless the link-loss policy lets the work go on.
+    async fn session_ends(&self) -> End {
+        let end = self.session.ended().await;
+        if self.device.outlives(&self.session) {
             std::future::pending::<()>().await;
         }
-        ended
+        end
     }
 
     /// P7: nothing goes on for a lease's former holder.
-    async fn lease_ends(&self) {
+    async fn lease_ends(&self) -> End {
         match &self.tenant {
             Some(tenant) => self.device.lease_ends(&tenant.lease).await,
             None => std::future::pending().await,
@@ -158,7 +157,8 @@ impl Device {
             operation.interrupt(why);
             let took = is_first && operation.interruption().is_some();
             if took && operation.nature.effectful && operation.is_acting() {
-                self.interrupt(live, why);
+                let loss = self.interrupt(live, why).loss;
+                operation.amend(|receipt| loss.enter_if_cut(receipt));
             }
         });
     }

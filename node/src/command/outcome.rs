@@ -1,15 +1,17 @@
 //! From how a command ended to its receipt.
 
+use std::time::Duration;
+
 use fabric_drivers::{Artifact, Output};
-use fabric_schemas::contract::Purpose;
+use fabric_schemas::contract::{Checked, Purpose};
 use fabric_schemas::receipt::{ArtifactRef, Receipt, Status, StepKind};
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, json};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::execute::Ending;
 use super::{Cleared, Job};
-use crate::device::{Live, Look};
+use crate::device::{Live, Look, contained};
 use crate::envelope::{Disturbance, Unsettled};
 use crate::journal::{Entry, Filing, Ticket};
 
@@ -18,6 +20,7 @@ const MAX_INLINE_OUTPUT_BYTES: usize = 64 * 1024;
 /// For all of one command's artifacts together.
 const MAX_ARTIFACT_BYTES: usize = 64 * 1024 * 1024;
 const MAX_ARTIFACTS: usize = 64;
+const READ_OUTPUTS_WITHIN: Duration = Duration::from_secs(5);
 
 type Artifacts = Vec<(Digest, Artifact)>;
 
@@ -40,16 +43,23 @@ pub fn write_output(receipt: &Receipt, after: &Look) -> Option<Value> {
     Some(json!({ "applied": applied, "revision": receipt.state_revision_after }))
 }
 
+/// Whether a receipt can hold an output, whose text is `bytes`, unaltered.
+fn is_faithful(output: &Value, bytes: &[u8]) -> bool {
+    json::parse(bytes).is_ok() && json::depth(output) <= json::MAX_INPUT_DEPTH
+}
+
 impl Job {
     pub(super) async fn record(&self, ending: Ending, cleared: &Cleared) -> Ticket {
         let (device, operation) = (&self.device, &self.operation);
         let is_safe = self.leave_safe(&ending).await;
+        let so_far = self.outputs_so_far(&ending, &cleared.command).await;
         let after = match self.binding.purpose {
             Purpose::Read => Look::blind(),
             _ => device.look().await,
         };
         let mut receipt = operation.end();
         let artifacts = self.describe(&mut receipt, ending, is_safe);
+        receipt.output = receipt.output.take().or(so_far);
         let changed = match (device.hash(&cleared.before), device.hash(&after)) {
             _ if self.binding.purpose == Purpose::Read => false,
             (Some(before), Some(after)) => before != after || operation.nature.urgent,
@@ -58,6 +68,7 @@ impl Job {
         device.update(|live| {
             device.advance(live, &mut receipt, changed);
             device.record_state(live, &mut receipt, &after);
+            self.note_output(live, &mut receipt, cleared, &after);
         });
         if receipt.status == Status::Completed {
             receipt.output = write_output(&receipt, &after).or(receipt.output.take());
@@ -75,6 +86,19 @@ impl Job {
             operation.amend(|current| *current = receipt);
             device.file(live, entry)
         })
+    }
+
+    /// What can be read of the outputs of an action that did not complete.
+    async fn outputs_so_far(&self, ending: &Ending, command: &Checked) -> Option<Value> {
+        let is_write = self.binding.capability_id == CapabilityId::CONFIGURE;
+        if matches!(ending, Ending::Completed(..)) || is_write || !self.operation.nature.effectful {
+            return None;
+        }
+        let read = contained(async { Ok(self.device.driver.outputs_so_far(command).await) });
+        let outputs = timeout(READ_OUTPUTS_WITHIN, read).await.ok()?.ok()?;
+        let outputs = Value::Object(Some(outputs).filter(|it| !it.is_empty())?);
+        let bytes = outputs.to_string().into_bytes();
+        (bytes.len() <= MAX_INLINE_OUTPUT_BYTES && is_faithful(&outputs, &bytes)).then_some(outputs)
     }
 
     /// Waits for the safe state if the command's end calls for one, and says if it was reached.
@@ -157,7 +181,7 @@ impl Job {
                     media_type,
                     bytes,
                 });
-            } else if json::parse(&bytes).is_err() || json::depth(&value) > json::MAX_INPUT_DEPTH {
+            } else if !is_faithful(&value, &bytes) {
                 return Err(invalid(
                     "the driver's output has no faithful JSON form".to_owned(),
                 ));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fabric_schemas::{CapabilityId, DeviceId, InstanceId, json};
 use serde_json::json;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -35,6 +36,8 @@ impl Device {
         let digest = rules.contract.digest();
         let known = live.ledger.instance.filter(|(served, _)| *served == digest);
         let instance = known.unwrap_or_else(|| (digest, InstanceId::generate()));
+        let was_in_use = live.ledger.instance.is_some() || live.ledger.driven.is_some();
+        live.ledger.limits_unchecked |= known.is_none() && was_in_use;
         if let Some(recording) = driver.recording() {
             live.revision = recording.keys().next_back().copied().unwrap_or_default();
         }
@@ -42,7 +45,7 @@ impl Device {
             .configurations
             .write()
             .insert(id.clone(), configuration.digest);
-        Arc::new(Self {
+        let device = Arc::new(Self {
             bench: bench.clone(),
             manifest: Arc::new(rules.contract.manifest(id, instance.1)),
             seat: seat.clone(),
@@ -50,7 +53,9 @@ impl Device {
             rules,
             driver,
             configuration,
-        })
+        });
+        device.resume_owner(live);
+        device
     }
 
     /// The receipt holds the manifest and the configuration's files, if the record lacks them.
@@ -75,13 +80,26 @@ impl Device {
         self.chain(live, &receipt, Filing::Note)
     }
 
+    /// Nobody watched the instrument while its bench was down, so a latched one is stopped again.
+    /// A stop that cannot be undone is the exception: repeating it would bar the reset for good.
+    fn resume_stop(self: &Arc<Self>, live: &mut Live) -> Option<JoinHandle<()>> {
+        let is_repeatable = self.description().safety.estop.terminal.is_none();
+        let reason = if live.ledger.owes_safe_state {
+            "the bench restarted before the device was known to be safe"
+        } else if live.ledger.latch.is_some() && is_repeatable {
+            "the device is latched, and its stop is confirmed anew"
+        } else {
+            return None;
+        };
+        Some(self.secure_now(live, &self.unasked(reason)))
+    }
+
     /// Finishes what was left undone and reads the instrument, but does not wait for a slow one.
     pub async fn wake(self: &Arc<Self>) {
-        let device = self.clone();
+        let (device, securing) = (self.clone(), self.update(|live| self.resume_stop(live)));
         let mut looking = tokio::spawn(async move {
-            if device.live().ledger.owes_safe_state {
-                let reason = "the bench restarted before the device was known to be safe";
-                device.secure(device.unasked(reason)).await;
+            if let Some(securing) = securing {
+                let _recorded = securing.await;
             }
             let revision = device.live().revision;
             let look = device.retired.run_until_cancelled(device.refresh()).await;
@@ -122,7 +140,9 @@ pub fn record_removal(bench: &Context, id: &DeviceId, live: &mut Live) -> Option
     let (digest, mode) = live.ledger.configuration.take()?;
     let mut receipt = bench.own_receipt(id, mode, CapabilityId::REMOVED, json!({}));
     receipt.vendor.fabric.configuration = Some(digest);
-    receipt.output = Some(json!({ "safe_state_owed": live.ledger.owes_safe_state }));
+    receipt.output = Some(
+        json!({ "may_be_on": live.ledger.output.may_be_on(), "safe_state_owed": live.ledger.owes_safe_state }),
+    );
     (receipt.state_revision_before, receipt.state_revision_after) =
         (Some(live.revision), Some(live.revision));
     let entry = Entry::receipt(&receipt, Filing::Note, Vec::new());

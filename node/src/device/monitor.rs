@@ -14,8 +14,8 @@ use crate::context::Route;
 use crate::envelope::{interlock_error, not_closed};
 use crate::operation::Interruption;
 
-/// How often interlocks, the watchdog and the link are looked at while they matter.
-const TICK: Duration = Duration::from_millis(50);
+/// How often interlocks, the owner, the watchdog and the link are looked at while they matter.
+pub(super) const TICK: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 
@@ -27,6 +27,9 @@ impl Device {
             tokio::join!(
                 self.guard_interlocks(),
                 self.guard_silence(),
+                self.guard_owner(),
+                self.guard_safe_values(),
+                self.check_new_limits(),
                 self.retry_stop_path(),
                 self.retry_readbacks(),
                 join_all(resources.map(|resource| self.keep_sampling(resource))),
@@ -42,14 +45,19 @@ impl Device {
         {
             return;
         }
-        let needs_guarding = {
-            let live = self.live();
-            live.ledger.driven.is_some() && (self.minds_silence() || !gates(&live).is_empty())
-        };
-        if needs_guarding {
-            let reason = "the bench is shutting down, and can no longer guard the device";
+        if self.needs_its_bench() {
+            let reason = "the bench is shutting down, so no stop could reach the device";
             self.secure(self.unasked(reason)).await;
         }
+    }
+
+    /// Whether it must go to its safe state before its bench lets go of it. One that holds when
+    /// abandoned may stay on, unless an interlock or a watchdog has to be watched for it.
+    pub fn needs_its_bench(&self) -> bool {
+        let live = self.live();
+        let is_guarded = self.minds_silence() || !gates(&live).is_empty();
+        let must_go_off = live.ledger.output.may_be_on() && !self.holds_when_abandoned();
+        must_go_off || live.ledger.driven.is_some() && is_guarded
     }
 
     pub fn unasked(&self, reason: impl Into<String>) -> Interruption {
@@ -98,15 +106,8 @@ impl Device {
 
     /// A device that was driven before a restart counts its silence from `started`.
     fn silence(&self, live: &Live, started: Instant) -> Option<String> {
-        let (route, heard) = live
-            .driving
-            .as_ref()
-            .map_or((Route::Cluster, started), |d| {
-                (
-                    d.route,
-                    d.session.renewed().map_or(d.since, |at| at.max(d.since)),
-                )
-            });
+        let driving = live.driving.as_ref();
+        let (route, heard) = driving.map_or((Route::Cluster, started), |it| (it.route, it.heard()));
         let longer = |since: Instant, ms| since.elapsed() >= Duration::from_millis(ms);
         let description = self.description();
         if let Some(ms) = description.watchdog_ms.filter(|ms| longer(heard, *ms)) {
@@ -123,6 +124,13 @@ impl Device {
             }
             _ => None,
         }
+    }
+
+    /// How long the watchdog will still wait, if it is waiting.
+    pub(super) fn watchdog_remaining(&self, live: &Live) -> Option<Duration> {
+        let patience = Duration::from_millis(self.description().watchdog_ms?);
+        let silence = live.driving.as_ref().map(|it| it.heard().elapsed());
+        (live.ledger.driven.as_ref()).map(|_| patience.saturating_sub(silence.unwrap_or_default()))
     }
 
     /// CORE-077: a failed stop is tried again until it succeeds or the device is reset.
@@ -151,6 +159,9 @@ impl Device {
 
     /// Settles unknown outcomes by reading, as soon as the device answers again.
     async fn retry_readbacks(&self) {
+        while self.refile_unknowns().await.is_err() {
+            sleep(SLOWEST_RETRY).await;
+        }
         let mut inconclusive = BTreeSet::new();
         let mut pause = FIRST_RETRY;
         loop {

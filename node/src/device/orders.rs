@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::orders::Orders;
+use fabric_schemas::owner::End;
 use fabric_schemas::plan::rehearsal::{Finding, Rehearsal};
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, LeaseId, MhsError, ResourceId};
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
-use super::{Device, Live};
+use super::Device;
 use crate::context::Arrival;
 use crate::envelope::{self, Twin};
 use crate::journal::{Entry, Ticket};
@@ -28,25 +29,24 @@ impl Device {
                 && was_free
                 && (live.ledger.driven.is_some() || live.acting().next().is_some())
             {
-                let (device, why) = (self.clone(), self.unasked(&barred.message));
-                self.interrupt(live, &why);
-                self.bench
-                    .tasks
-                    .spawn(async move { device.secure(why).await });
+                self.secure_now(live, &self.unasked(&barred.message));
             }
+            self.review_owner(live);
             self.file(live, Entry::checkpoint())
         })
     }
 
-    /// Waits until the lease runs out or is taken away.
-    pub async fn lease_ends(&self, lease: &LeaseId) {
-        let remaining_ms = |live: &Live| {
-            (live.ledger.standing).remaining_ms(lease, self.bench.journal.running_ms())
-        };
+    /// Waits until the lease runs out or is ended, and says how it did.
+    pub async fn lease_ends(&self, lease: &LeaseId) -> End {
         let mut changed = self.seat.changed.subscribe();
         loop {
-            let Some(remaining_ms) = remaining_ms(&self.live()) else {
-                return;
+            let remaining_ms = {
+                let live = self.live();
+                if let Some(end) = self.lease_end(&live, lease) {
+                    return end;
+                }
+                let now_ms = self.bench.journal.running_ms();
+                (live.ledger.standing.remaining_ms(lease, now_ms)).unwrap_or_default()
             };
             let _changed_or_due =
                 timeout(Duration::from_millis(remaining_ms), changed.changed()).await;

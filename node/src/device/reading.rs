@@ -157,6 +157,9 @@ impl Device {
         if live.acting().all(|operation| operation.nature.long_running) {
             self.announce_state(&mut live, resource, state, began);
         }
+        if !self.description().fabric.safe_values.is_empty() && self.note_showing(&mut live) {
+            self.seat.changed.send_replace(());
+        }
     }
 
     fn announce_state(&self, live: &mut Live, id: &ResourceId, state: &Object, began: Instant) {

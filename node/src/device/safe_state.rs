@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use fabric_drivers::Execution;
 use fabric_schemas::contract::Purpose;
+use fabric_schemas::owner::Cut;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::stop_effect;
-use fabric_schemas::{CapabilityId, Code, MhsError, Object, OperationId};
+use fabric_schemas::{CapabilityId, Code, Labels, MhsError, Object, OperationId};
 use serde_json::{Value, json};
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Device, Live, contained};
-use crate::journal::Filing;
+use crate::journal::{Entry, Filing};
 use crate::operation::Interruption;
 
 /// A run of the stop path is given up after the device's budget and this.
@@ -36,6 +38,35 @@ impl Attempt {
     }
 }
 
+/// A device on its way to its safe state.
+pub struct Securing {
+    pub attempt: Attempt,
+    pub cancelled: Vec<OperationId>,
+    pub loss: Loss,
+}
+
+/// What an output's owner lost when it was switched off.
+pub struct Loss {
+    cut: Option<Cut>,
+    labels: Labels,
+}
+
+impl Loss {
+    /// With the owner's labels, a search for its work finds the receipt that ended it.
+    pub fn enter(&self, receipt: &mut Receipt) {
+        receipt.vendor.cut.clone_from(&self.cut);
+        let labels = &mut receipt.vendor.fabric.labels;
+        *labels = self.labels.and(labels);
+    }
+
+    /// For an act that is its caller's own business, unless it cut somebody else's output.
+    pub fn enter_if_cut(&self, receipt: &mut Receipt) {
+        if self.cut.is_some() {
+            self.enter(receipt);
+        }
+    }
+}
+
 fn unreached(reason: &str, why: impl std::fmt::Display) -> MhsError {
     let message = format!("the safe state is not confirmed: {why}");
     MhsError::new(Code::SafeStateUnreached, message).reason(reason)
@@ -52,23 +83,37 @@ impl Device {
 
     /// Cancels all effectful work and starts the stop path. No I/O comes before the
     /// cancellation, and no effectful command is admitted until the path has succeeded.
-    pub fn interrupt(
-        self: &Arc<Self>,
-        live: &mut Live,
-        why: &Interruption,
-    ) -> (Attempt, Vec<OperationId>) {
+    pub fn interrupt(self: &Arc<Self>, live: &mut Live, why: &Interruption) -> Securing {
         let effectful = live.open.values().filter(|open| open.nature.effectful);
         let cancelled = effectful.filter_map(|open| open.interrupt(why)).collect();
         live.ledger_mut().demand_safe_state();
         live.is_safe = false;
-        (self.attempt(live), cancelled)
+        Securing {
+            attempt: self.attempt(live),
+            cancelled,
+            loss: self.note_cut(live, why),
+        }
+    }
+
+    /// Notes that those who count on the output must be told that it is going off.
+    pub fn note_cut(&self, live: &mut Live, why: &Interruption) -> Loss {
+        let (ledger, now) = (live.ledger_mut(), self.bench.now());
+        let labels = ledger.output.owner.as_ref().map(|it| it.labels.clone());
+        let cut = ledger.cut(self.id(), &why.reason, why.asker.as_ref(), why.is_stop, now);
+        Loss {
+            labels: labels.unwrap_or_default(),
+            cut,
+        }
     }
 
     /// Joins the run in progress, since nothing can have acted since it began, or starts one.
     pub(super) fn attempt(self: &Arc<Self>, live: &mut Live) -> Attempt {
+        // A release that is on its way to the instrument undoes any stop that gets there first.
+        let meets_release = live.releases > 0;
         if let Some(latest) = &live.latest_attempt
             && latest.result.borrow().is_none()
             && latest.began.elapsed() < self.stop_budget()
+            && !meets_release
         {
             return latest.clone();
         }
@@ -77,12 +122,21 @@ impl Device {
         live.running_attempts += 1;
         let device = self.clone();
         self.bench.tasks.spawn(async move {
-            let result = device.stop_path().await;
-            if result.is_ok() {
-                device.release_instrument().await;
+            let mut result = device.stop_path().await;
+            if meets_release {
+                device
+                    .until(|live| (live.releases == 0).then_some(()))
+                    .await;
+                result = device.stop_path().await;
             }
+            let is_released = result.is_ok() && device.release_instrument().await;
             device.update(|live| {
-                device.end_attempt(live, &result);
+                live.releases -= usize::from(is_released);
+                live.running_attempts -= 1;
+                // If a stop came during the release, the run that it started has the last word.
+                if !is_released || live.ledger.latch.is_none() {
+                    device.end_attempt(live, &result);
+                }
                 tell.send_replace(Some(result));
             });
             device.refresh().await;
@@ -93,18 +147,18 @@ impl Device {
     }
 
     fn end_attempt(&self, live: &mut Live, result: &Result<(), MhsError>) {
-        live.running_attempts -= 1;
+        live.touched = Some(Instant::now());
         match result {
             Ok(()) => {
                 live.ledger_mut().reached_safe_state();
                 live.is_safe = true;
-                live.driving = None;
+                (live.driving, live.owner_session) = (None, None);
             }
             // Trying again cannot help, so the device is not held for it.
             Err(error) if error.has_reason(NO_STOP_PATH) => live.ledger_mut().reached_safe_state(),
             Err(_) => return,
         }
-        self.file(live, crate::journal::Entry::checkpoint());
+        self.file(live, Entry::checkpoint());
     }
 
     /// The attempt that a cancelled command's receipt reports on.
@@ -135,8 +189,8 @@ impl Device {
         native.and(actions)?;
 
         let can_act = (self.rules.contract.bindings()).any(|b| b.purpose == Purpose::Effect);
-        let has_path = safety.estop.native.is_some() || !safety.safe_state.achieved_by.is_empty();
-        if self.description().mode.is_physical() && can_act && !has_path {
+        let description = self.description();
+        if description.mode.is_physical() && can_act && !description.has_stop_path() {
             return Err(unreached(
                 NO_STOP_PATH,
                 "the device declares no way to stop",
@@ -170,20 +224,33 @@ impl Device {
 
     /// Takes the device to its safe state unasked, without latching it, and records why.
     pub async fn secure(self: &Arc<Self>, why: Interruption) {
+        let _recorded = self.update(|live| self.secure_now(live, &why)).await;
+    }
+
+    /// Like [`Self::secure`], for a caller that holds the lock. The task ends with the receipt.
+    pub fn secure_now(self: &Arc<Self>, live: &mut Live, why: &Interruption) -> JoinHandle<()> {
+        let securing = self.interrupt(live, why);
+        self.file(live, Entry::checkpoint());
         self.warn(&format!("going to the safe state: {}", why.reason));
-        let mut receipt =
-            self.own_receipt(CapabilityId::SAFE_STATE, json!({ "reason": why.reason }));
-        let (attempt, cancelled) = self.update(|live| {
-            self.advance(live, &mut receipt, true);
-            self.interrupt(live, &why)
-        });
         self.announce_safety("safe_state", &why.reason);
-        let result = attempt.result_by(Instant::now() + self.stop_budget()).await;
-        self.report_stop(&mut receipt, result, &cancelled);
-        self.update(|live| {
-            await_confirmation(live, &receipt, CapabilityId::SAFE_STATE);
-            self.chain(live, &receipt, Filing::Note);
-        });
+        let mut input = json!({ "reason": why.reason });
+        if why.by != self.bench.principal().id {
+            input["by"] = why.by.as_str().into();
+        }
+        let mut receipt = self.own_receipt(CapabilityId::SAFE_STATE, input);
+        securing.loss.enter(&mut receipt);
+        self.advance(live, &mut receipt, true);
+        let device = self.clone();
+        self.bench.tasks.spawn(async move {
+            let deadline = Instant::now() + device.stop_budget();
+            let result = securing.attempt.result_by(deadline).await;
+            device.report_stop(&mut receipt, result, &securing.cancelled);
+            device.update(|live| {
+                await_confirmation(live, &receipt, CapabilityId::SAFE_STATE);
+                device.chain(live, &receipt, Filing::Note);
+            });
+            device.bench.ship_now.notify_one();
+        })
     }
 
     /// Completes the receipt of a run of the stop path. It claims no more than the declared

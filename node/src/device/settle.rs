@@ -4,6 +4,7 @@ use fabric_schemas::bench::CommandRef;
 use fabric_schemas::receipt::{Receipt, Reconciles, Status, Verification};
 use fabric_schemas::{Code, CommandId, MhsError, Object, RawJson, ReceiptId, json};
 use serde::Serialize;
+use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Device, Live, Look};
@@ -21,7 +22,13 @@ struct Resolution<'a> {
 
 impl Device {
     pub async fn outcome(&self, command_id: CommandId) -> Result<Option<Recorded>, MhsError> {
-        self.bench.journal.outcome(self.id(), command_id).await
+        let former_ids = self.live().ledger.former_ids.clone();
+        for id in [self.id()].into_iter().chain(&former_ids) {
+            if let Some(found) = self.bench.journal.outcome(id, command_id).await? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
     }
 
     /// The command's current receipt, for its own principal or an operator.
@@ -146,6 +153,32 @@ impl Device {
         let mut ticket =
             self.update(|live| self.settle(live, &receipt, error, how, &unread, notes));
         ticket.chained().await
+    }
+
+    /// An unknown outcome from before the instrument was renamed is listed and settled under its
+    /// new name, so it gets a receipt there.
+    pub(super) async fn refile_unknowns(&self) -> Result<(), MhsError> {
+        let _settling = self.seat.settling.lock().await;
+        let unsettled = self.live().ledger.unsettled.clone();
+        for command in unsettled {
+            let found = self.outcome(command.command_id).await?;
+            let Some(Recorded { mut receipt, .. }) = found else {
+                continue;
+            };
+            if receipt.device_id != *self.id() && receipt.status == Status::Unknown {
+                let former =
+                    json!({"device_id": receipt.device_id, "receipt_id": receipt.receipt_id});
+                receipt.vendor.other.insert("formerly".to_owned(), former);
+                (receipt.receipt_id, receipt.evidence) = (ReceiptId::generate(), None);
+                receipt.device_id = self.id().clone();
+                let mut ticket = self.update(|live| {
+                    self.advance(live, &mut receipt, false);
+                    self.chain(live, &receipt, Filing::Outcome)
+                });
+                ticket.written().await?;
+            }
+        }
+        Ok(())
     }
 
     /// Chains the final receipt of an `unknown` one, and lifts its hold.

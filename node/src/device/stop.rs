@@ -10,10 +10,9 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, MhsError, RawJson, StopId, json};
 use serde_json::Value;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::safe_state::await_confirmation;
+use super::safe_state::{Securing, await_confirmation};
 use super::{Device, Live};
 use crate::context::GRACE;
 use crate::journal::{Entry, Filing};
@@ -43,6 +42,17 @@ impl Stopped {
     }
 }
 
+/// Where a stop's result appears.
+type Stopping = watch::Receiver<Option<Arc<Stopped>>>;
+
+async fn result_of(mut stopping: Stopping) -> Result<Arc<Stopped>, MhsError> {
+    let stopped = stopping.wait_for(Option::is_some).await;
+    stopped
+        .ok()
+        .and_then(|it| it.clone())
+        .ok_or_else(stop_failed)
+}
+
 impl Device {
     /// Latches before it returns. The future only waits for the result.
     pub fn stop(
@@ -50,41 +60,53 @@ impl Device {
         order: &StopOrder,
         act: Option<Act>,
         deadline: Instant,
-    ) -> impl Future<Output = Result<Stopped, MhsError>> + use<> {
-        let stopping = self.update(|live| self.latch(live, order, act, false, deadline));
-        async { stopping.await.map_err(|_| stop_failed()) }
+    ) -> impl Future<Output = Result<Arc<Stopped>, MhsError>> + use<> {
+        let stopping = self.update(|live| self.latch_once(live, order, act, false, deadline));
+        async { result_of(stopping.ok_or_else(served_earlier)?).await }
     }
 
-    /// Like [`Self::stop`], for an order that may arrive many times. It latches for the first.
+    /// Like [`Self::stop`], for the device's part in a stop of the whole facility.
     pub fn stop_with_facility(
         self: &Arc<Self>,
         order: &StopOrder,
         deadline: Instant,
     ) -> impl Future<Output = DeviceStop> + use<> {
-        let mut result = self.update(|live| {
-            if let Some((_, result)) = live.facility_stops.iter().find(|(id, _)| *id == order.id) {
-                return result.clone();
-            }
-            if live.ledger.has_recorded(order.id) {
-                return watch::channel(Some(self.earlier_stop(live))).1;
-            }
-            let stopping = self.latch(live, order, None, true, deadline);
-            let (tell, result) = watch::channel(None);
-            self.bench.tasks.spawn(async move {
-                tell.send_replace(stopping.await.ok().map(|stopped| stopped.entry()));
-            });
-            if live.facility_stops.len() == MAX_REMEMBERED_STOPS {
-                live.facility_stops.pop_front();
-            }
-            live.facility_stops.push_back((order.id, result.clone()));
-            result
+        let stopping = self.update(|live| {
+            (self.latch_once(live, order, None, true, deadline))
+                .ok_or_else(|| self.earlier_stop(live))
         });
         let device = self.clone();
         async move {
-            let entry = result.wait_for(Option::is_some).await;
-            let entry = entry.ok().and_then(|entry| entry.clone());
-            entry.unwrap_or_else(|| device.entry(Some(stop_failed())))
+            match stopping {
+                Ok(stopping) => (result_of(stopping).await)
+                    .map_or_else(|error| device.entry(Some(error)), |it| it.entry()),
+                Err(earlier) => earlier,
+            }
         }
+    }
+
+    /// An order may arrive many times, and latches for the first. None if that was before the
+    /// bench last started, or so long ago that only the ledger remembers.
+    fn latch_once(
+        self: &Arc<Self>,
+        live: &mut Live,
+        order: &StopOrder,
+        act: Option<Act>,
+        of_facility: bool,
+        deadline: Instant,
+    ) -> Option<Stopping> {
+        if let Some((_, stopping)) = live.stops.iter().find(|(id, _)| *id == order.id) {
+            return Some(stopping.clone());
+        }
+        if live.ledger.has_recorded(order.id) {
+            return None;
+        }
+        let stopping = self.latch(live, order, act, of_facility, deadline);
+        if live.stops.len() == MAX_REMEMBERED_STOPS {
+            live.stops.pop_front();
+        }
+        live.stops.push_back((order.id, stopping.clone()));
+        Some(stopping)
     }
 
     /// The answer to a stop that was carried out before the bench last started.
@@ -123,18 +145,26 @@ impl Device {
         act: Option<Act>,
         of_facility: bool,
         deadline: Instant,
-    ) -> JoinHandle<Stopped> {
+    ) -> Stopping {
         let began = Instant::now();
         live.latest_stop = Some(began);
         let latch = live.ledger_mut().engage(order, self.bench.now());
-        if of_facility {
+        if of_facility && order.only.is_none() {
             latch.uncommitted = Some(order.clone());
         }
         let reason = format!("emergency stop: {}", order.reason);
-        let why = Interruption::new(&order.principal, reason);
-        let (attempt, cancelled) = self.interrupt(live, &why);
+        let why = Interruption {
+            asker: live.owner_if(&order.principal.id, Some(&order.session_id)),
+            is_stop: true,
+            ..Interruption::new(&order.principal, reason)
+        };
+        let Securing {
+            attempt,
+            cancelled,
+            loss,
+        } = self.interrupt(live, &why);
         let latched_after = began.elapsed();
-        let mut latch_ticket = self.file(live, Entry::checkpoint());
+        let mut latch_ticket = self.file(live, Entry::latch(self.id()));
         self.announce_safety("estop_engaged", &order.reason);
 
         let (bench, mode) = (&self.bench, self.description().mode);
@@ -142,12 +172,14 @@ impl Device {
             act.unwrap_or_else(|| order.act(bench.endpoint_id.clone(), self.id().clone(), mode));
         let mut receipt = bench.begin(act);
         receipt.vendor.fabric.stop_id = Some(order.id);
+        loss.enter_if_cut(&mut receipt);
         self.advance(live, &mut receipt, true);
 
         // From this the cluster learns which approvals the stop has voided.
         (receipt.vendor.other).insert("stop_epoch".to_owned(), live.ledger.stop_epoch.into());
 
         let (device, stop_id) = (self.clone(), order.id);
+        let (tell, stopping) = watch::channel(None);
         self.bench.tasks.spawn(async move {
             let result = attempt
                 .result_by(deadline.min(began + device.stop_budget()))
@@ -167,21 +199,20 @@ impl Device {
                 ]);
             }
             let mut ticket = device.update(|live| {
-                if of_facility {
-                    live.ledger_mut().record_stop(stop_id);
-                }
+                live.ledger_mut().record_stop(stop_id);
                 await_confirmation(live, &receipt, CapabilityId::ESTOP);
                 device.chain(live, &receipt, Filing::Stop)
             });
             let chained = timeout_at(disk_deadline, ticket.chained()).await;
             let chained = chained.ok().and_then(Result::ok);
             device.announce_outcome(&receipt);
-            Stopped {
+            tell.send_replace(Some(Arc::new(Stopped {
                 is_durable: chained.is_some(),
                 answer: chained.unwrap_or_else(|| json::to_raw(&receipt)),
                 receipt,
-            }
-        })
+            })));
+        });
+        stopping
     }
 
     fn stop_kind(&self) -> &'static str {
@@ -191,6 +222,11 @@ impl Device {
             _ => "engaged",
         }
     }
+}
+
+fn served_earlier() -> MhsError {
+    let message = "this stop has been carried out already, and its receipt is in the bench's chain";
+    MhsError::new(Code::CommandIdReuse, message).reason("stop_served")
 }
 
 fn stop_failed() -> MhsError {

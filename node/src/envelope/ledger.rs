@@ -2,18 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use fabric_drivers::Place;
+use fabric_schemas::bench::Engagement;
 use fabric_schemas::contract::{BindingContract, Purpose};
 use fabric_schemas::manifest::Mode;
+use fabric_schemas::owner::Cut;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{CapabilityId, CommandId, Digest, InstanceId};
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, InstanceId};
 use fabric_schemas::{ResourceId, StopId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Request;
 use super::guards::Swing;
 use super::meter::{Draw, Meters};
+use super::output::Output;
 use super::permit::{SpentPermits, Stub};
 use super::standing::Standing;
 
@@ -22,6 +26,9 @@ const MAX_RECORDED_STOPS: usize = 64;
 /// Of the unknown outcomes that hold nothing. Older ones can still be resolved by id.
 const MAX_UNSETTLED: usize = 64;
 const MAX_SWINGS: usize = 256;
+/// Beside a latch's first stop. Past this the oldest makes way; the record has every one.
+const MAX_LATER_STOPS: usize = 63;
+const MAX_FORMER_IDS: usize = 8;
 
 /// It is saved whole, in the same transaction as the intent or receipt that changed it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,7 +38,17 @@ pub struct Ledger {
     pub instance: Option<(Digest, InstanceId)>,
     /// The configuration that the record last got, and its mode. None once it is removed.
     pub configuration: Option<(Digest, Mode)>,
+    /// What leads to its instrument. Another name that turns up there takes this ledger over.
+    pub place: Option<Place>,
+    /// The names under which its instrument's earlier commands are filed, newest first.
+    pub former_ids: Vec<DeviceId>,
+    /// Its description has changed, and its present values have yet to be held to the new limits.
+    pub limits_unchecked: bool,
     pub latch: Option<Latch>,
+    pub output: Output,
+    /// Those that somebody has yet to be told of.
+    pub cuts: Vec<Cut>,
+    pub last_cut: Option<Cut>,
     /// The stop path must succeed before the device takes another command.
     pub owes_safe_state: bool,
     /// Present if a command has acted since the last safe state, with the interlocks that
@@ -53,9 +70,14 @@ pub struct Ledger {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Latch {
-    pub reason: String,
-    pub engaged_by: String,
-    pub engaged_at: Timestamp,
+    #[serde(flatten)]
+    pub first: Engagement,
+    /// The stops that found the device latched.
+    #[serde(default)]
+    pub later: Vec<Engagement>,
+    /// How often the instrument has been found out of its safe state since.
+    #[serde(default)]
+    pub escapes: u64,
     /// A facility stop that the cluster is not known to have committed. It is offered on
     /// every new link, so that it reaches the other benches even if its member is lost.
     pub uncommitted: Option<StopOrder>,
@@ -94,17 +116,87 @@ pub struct Spent {
     pub changed: bool,
 }
 
+impl Latch {
+    pub fn stops(&self) -> Vec<Engagement> {
+        [&self.first]
+            .into_iter()
+            .chain(&self.later)
+            .cloned()
+            .collect()
+    }
+}
+
 impl Ledger {
-    /// A later stop keeps the first one's reason: that is why the device is stopped.
     pub fn engage(&mut self, order: &StopOrder, now: Timestamp) -> &mut Latch {
         self.stop_epoch += 1;
         self.standing.bar_plan();
-        self.latch.get_or_insert_with(|| Latch {
+        self.add_stop(Engagement {
             reason: order.reason.clone(),
             engaged_by: order.principal.id.clone(),
             engaged_at: now,
+        })
+    }
+
+    fn add_stop(&mut self, stop: Engagement) -> &mut Latch {
+        if let Some(latch) = &mut self.latch {
+            if latch.later.len() == MAX_LATER_STOPS {
+                latch.later.remove(0);
+            }
+            latch.later.push(stop.clone());
+        }
+        self.latch.get_or_insert_with(|| Latch {
+            first: stop,
+            later: Vec::new(),
+            escapes: 0,
             uncommitted: None,
         })
+    }
+
+    /// Takes on all that held the same instrument back under the name `former_id`. What holds
+    /// this name back stays too: its own instrument may only have moved to another port.
+    pub fn succeed(&mut self, former_id: &DeviceId, former: &Self, handover: InstanceId) {
+        let own_stops = self.latch.as_ref().map(Latch::stops).unwrap_or_default();
+        let stops = former.latch.iter().flat_map(Latch::stops);
+        for stop in stops.filter(|stop| !own_stops.contains(stop)) {
+            self.add_stop(stop);
+        }
+        self.stop_epoch = self.stop_epoch.max(former.stop_epoch) + 1;
+        self.owes_safe_state |= former.owes_safe_state;
+        if let Some(gates) = &former.driven {
+            self.driven.get_or_insert_default().extend(gates.clone());
+        }
+        if !self.output.may_be_on() {
+            self.output = former.output.clone();
+        }
+        former
+            .unsettled
+            .iter()
+            .for_each(|it| self.unsettle(it.clone()));
+        self.meters.keep_fuller(&former.meters);
+        for (field, swings) in &former.swings {
+            self.swings
+                .entry(field.clone())
+                .or_insert_with(|| swings.clone());
+        }
+        let custody = &mut self.standing.custody;
+        custody.merge(&former.standing.custody);
+        custody.handover = Some(handover);
+        // A new instance id has the cluster hear of the device afresh, and so of those locks.
+        self.instance = None;
+        let ids = [former_id].into_iter().chain(&former.former_ids).cloned();
+        self.former_ids.splice(0..0, ids);
+        self.former_ids.truncate(MAX_FORMER_IDS);
+    }
+
+    /// For a name that is out of service, once another has taken its instrument over.
+    pub fn vacate(&mut self) {
+        *self = Self {
+            stop_epoch: self.stop_epoch,
+            standing: std::mem::take(&mut self.standing),
+            permits: std::mem::take(&mut self.permits),
+            rule_permits: std::mem::take(&mut self.rule_permits),
+            ..Self::default()
+        };
     }
 
     /// Call it with the stop's receipt: until that is durable, the stop may be offered again.
@@ -129,6 +221,7 @@ impl Ledger {
     pub fn reached_safe_state(&mut self) {
         self.owes_safe_state = false;
         self.driven = None;
+        self.output = Output::default();
     }
 
     pub fn hold_on(&self, binding: &BindingContract) -> Option<&Unsettled> {

@@ -97,6 +97,15 @@ impl Meters {
         }
     }
 
+    /// Of two meters with one name, it keeps the one that shows more use.
+    pub fn keep_fuller(&mut self, other: &Self) {
+        for (name, meter) in &other.0 {
+            if other.used(name, meter.drawn_ms) > self.used(name, meter.drawn_ms) {
+                self.0.insert(name.clone(), meter.clone());
+            }
+        }
+    }
+
     pub fn refund(&mut self, draw: &Draw, expires_ms: u64) {
         let slices = self.0.get_mut(&draw.meter).map(|meter| &mut meter.slices);
         if let Some((_, amount)) = slices.into_iter().flatten().find(|s| s.0 == expires_ms) {

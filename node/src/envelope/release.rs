@@ -4,7 +4,7 @@ use fabric_schemas::access::Principal;
 use fabric_schemas::contract::Contract;
 use fabric_schemas::{Code, MhsError};
 
-use super::{Interlocks, Ledger, describe_interlocks, not_closed, overdue};
+use super::{Interlocks, Latch, Ledger, describe_interlocks, not_closed, overdue};
 
 /// A reset, and the device at the moment of decision.
 #[derive(Clone, Copy)]
@@ -17,6 +17,8 @@ pub struct Release<'a> {
     pub operation_running: bool,
     /// A stop arrived after the reset left its member.
     pub sent_before_stop: bool,
+    /// The stop epoch that its caller was shown.
+    pub epoch: Option<u64>,
     pub overdue: bool,
 }
 
@@ -48,6 +50,16 @@ pub fn check_release(
     if release.sent_before_stop {
         let message = "the device was stopped again after this reset was sent";
         return Err(refuse("estop_during_reset", message));
+    }
+    if release
+        .epoch
+        .is_some_and(|shown| shown != ledger.stop_epoch)
+    {
+        let message = "the device has been stopped again since you were shown its stops";
+        let stops = ledger.latch.as_ref().map(Latch::stops);
+        return Err(refuse("estop_during_reset", message)
+            .detail("stops", stops)
+            .remedy("Look at each stop's reason, and reset again if all are dealt with."));
     }
     if release.operation_running {
         let message = "a command that the stop cancelled has not ended yet";

@@ -2,6 +2,7 @@
 
 use fabric_schemas::bench::{Actor, Command, LeaseStatus};
 use fabric_schemas::orders::{Custody, Orders, Tenant, lease_ended};
+use fabric_schemas::owner::{End, EndedLease};
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError};
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,8 @@ pub struct Standing {
     lease: Option<(Tenant, u64)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     fence: Option<Fence>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ended: Option<EndedLease>,
 }
 
 /// Which steps of a plan that holds `lease` are still taken.
@@ -43,9 +46,14 @@ impl Standing {
             };
             let ends_ms = |left_ms| sent_ms.saturating_add(left_ms).min(ends_by_ms);
             let lease = orders.leases.get(device).cloned();
+            let mut custody = orders.custody.get(device).cloned().unwrap_or_default();
+            if self.custody.is_news_to(Some(&custody)) {
+                custody.merge(&self.custody);
+            }
             *self = Self {
                 version: orders.version,
-                custody: orders.custody.get(device).cloned().unwrap_or_default(),
+                custody,
+                ended: orders.ended.get(device).cloned(),
                 lease: lease.map(|(tenant, left_ms)| (tenant, ends_ms(left_ms))),
                 fence: self.fence.take(),
             };
@@ -106,6 +114,18 @@ impl Standing {
     pub fn remaining_ms(&self, lease: &LeaseId, now_ms: u64) -> Option<u64> {
         let (tenant, remaining_ms) = self.tenant(now_ms)?;
         (tenant.lease == *lease).then_some(remaining_ms)
+    }
+
+    /// How a lease was ended, if that happened before its time.
+    pub fn end_of(&self, lease: &LeaseId) -> Option<&End> {
+        let ended = self.ended.as_ref().filter(|it| it.lease == *lease);
+        ended.map(|it| &it.end)
+    }
+
+    /// Whoever holds the lease may make the device safe from any of its sessions.
+    pub fn check_holder(&self, by: &Actor, now_ms: u64) -> Result<(), MhsError> {
+        let held = self.tenant(now_ms).map(|(tenant, _)| tenant.lease.as_str());
+        self.check_lease(by, held, false, now_ms).map(drop)
     }
 
     pub fn lease_status(&self, now_ms: u64) -> Option<LeaseStatus> {

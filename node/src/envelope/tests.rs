@@ -54,6 +54,7 @@ impl Model {
             principal: operator(),
             session_id: self.session.clone(),
             session_remaining_ms: HOUR_MS,
+            client: None,
             labels: Default::default(),
         };
         let request = Request {
@@ -64,6 +65,7 @@ impl Model {
             age_ms: 0,
             date: Timestamp::default(),
             sent_before_stop: false,
+            switches_off: binding.safe_inputs.switches_off(&input),
         };
         let moment = Moment {
             now_ms,
@@ -182,6 +184,7 @@ fn a_reset_waits_for_a_stop_that_is_still_on_its_way() {
     let mut model = Model::new(|_| {});
     model.ledger.engage(&order(), Default::default());
     let release = Release {
+        epoch: None,
         by: &operator(),
         interlocks: &[("door".to_owned(), InterlockState::Closed)].into(),
         stop_path_started: true,

@@ -9,7 +9,9 @@ use fabric_schemas::plan::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, MhsError, ResourceId, Timestamp};
 use serde_json::Value;
 
-use super::{Interlocks, Ledger, Moment, Occupancy, Readings, Request, Rules, guards, meter};
+use super::{
+    Interlocks, Ledger, Moment, Occupancy, Readings, Request, Rules, guards, meter, settings,
+};
 
 pub struct Twin<'a> {
     rules: &'a Rules,
@@ -94,20 +96,19 @@ impl<'a> Twin<'a> {
             lease: None,
             age_ms: 0,
             sent_before_stop: false,
+            switches_off: input.is_some_and(|it| binding.safe_inputs.switches_off(it)),
             date: self.date,
         };
         let (rules, ledger) = (self.rules, &self.ledger);
-        let blocking = super::not_closed(&rules.contract, &binding.interlocks, &self.interlocks);
-        let standing = [
+        let mut standing = vec![
             super::check_latch(ledger.latch.as_ref(), request),
             super::check_mode(rules, ledger, binding),
             super::check_calibration(rules, request),
-            match blocking.is_empty() {
-                true => Ok(()),
-                false => Err(super::interlock_error(blocking)),
-            },
-            super::check_hold(ledger, binding),
         ];
+        if !request.switches_off {
+            standing.push(super::check_interlocks(rules, binding, &self.interlocks));
+            standing.push(super::check_hold(ledger, binding));
+        }
         for outcome in standing {
             self.judge(outcome);
         }
@@ -116,7 +117,9 @@ impl<'a> Twin<'a> {
             return Ok(());
         };
         let checked = binding.check(input.clone())?;
-        self.admit(request, &checked, self.began_ms + cue.at_ms);
+        if !request.switches_off {
+            self.admit(request, &checked, self.began_ms + cue.at_ms);
+        }
         self.take_effect(binding, &checked);
         Ok(())
     }
@@ -135,7 +138,11 @@ impl<'a> Twin<'a> {
         let rates = guards::check_rates(ledger, binding, checked, now_ms);
         let budgets = meter::check_budgets(&self.rules.contract, ledger, request, checked, now_ms);
         let preconditions = guards::check_preconditions(binding, checked, &self.readings);
+        let settings = settings::check(&self.rules.contract, binding, checked, &self.readings);
 
+        if self.blind.is_empty() && !self.has_acted {
+            self.judge(settings);
+        }
         let is_blind = self.blind.contains(&binding.resource);
         let mut slewed = binding.guards.slew.keys();
         let swings = if is_blind && slewed.any(|field| checked.number(field).is_some()) {

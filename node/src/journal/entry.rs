@@ -47,6 +47,21 @@ pub enum Record {
     Forget(u64),
     /// Nothing but the ledgers and the clock, which every commit carries.
     Checkpoint,
+    /// A checkpoint for a stop of this device, which may use the log's reserve.
+    Latch(DeviceId),
+    /// Every revoked token that the bench keeps, as JSON.
+    Revoked(String),
+}
+
+impl Record {
+    /// The device whose stop it keeps.
+    pub(super) fn stopped(&self) -> Option<&DeviceId> {
+        match self {
+            Self::Latch(device) => Some(device),
+            Self::Receipt(filed) if filed.filing == Filing::Stop => Some(&filed.key.0),
+            _ => None,
+        }
+    }
 }
 
 pub type CommandKey = (DeviceId, CommandId);
@@ -99,6 +114,10 @@ impl Entry {
 
     pub fn forget(through: u64) -> Self {
         Self(Record::Forget(through))
+    }
+
+    pub fn latch(device: &DeviceId) -> Self {
+        Self(Record::Latch(device.clone()))
     }
 
     pub fn checkpoint() -> Self {

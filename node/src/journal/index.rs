@@ -37,19 +37,21 @@ struct Progress {
 }
 
 impl Index {
+    /// A backlog at the start is one that the database has just failed to take.
     pub fn new(open: OpenDatabase, database: Database, indexed: u64, backlog: Backlog) -> Self {
+        let newest = backlog.groups().next_back().map(|it| it.number);
         Self {
             open,
-            database: RwLock::new(Some(database)),
+            database: RwLock::new(newest.is_none().then_some(database)),
             work: Mutex::new(Work {
                 backlog,
-                wanted: 0,
+                wanted: newest.unwrap_or(0),
                 closing: false,
             }),
             changed: Condvar::new(),
             progress: watch::Sender::new(Progress {
                 indexed,
-                is_failing: false,
+                is_failing: newest.is_some(),
             }),
         }
     }

@@ -4,9 +4,14 @@
 //! A frame is a little-endian length and CRC-32, and then a [`Group`] in postcard. The checksum
 //! also covers the chain's digest, so another journal's frames do not count. Two files take
 //! turns: one is written from its start again once the database holds all that is in it.
+//!
+//! Ordinary frames always leave [`RESERVE_BYTES`] of their file unused, with its blocks allocated.
+//! So a stop can be logged on a disk that has no room for anything else.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use fabric_schemas::evidence::{Head, Link};
 use fabric_schemas::{DeviceId, Digest};
 use redb::StorageBackend;
 use serde::{Deserialize, Serialize};
@@ -15,8 +20,10 @@ use super::{JournalError, Record};
 
 /// A file that holds this much is due for the database.
 const FULL_BYTES: u64 = 1024 * 1024;
-/// A frame that goes beyond it makes the file grow, until its next turn.
-const FILE_BYTES: u64 = FULL_BYTES + 256 * 1024;
+/// Enough for a stop of about two hundred devices.
+pub const RESERVE_BYTES: u64 = 1024 * 1024;
+/// A frame that would reach into the reserve makes the file grow, until its next turn.
+const FILE_BYTES: u64 = FULL_BYTES + 256 * 1024 + RESERVE_BYTES;
 const HEADER_BYTES: usize = 8;
 const PAGE_BYTES: usize = 4096;
 
@@ -33,11 +40,24 @@ pub struct Group {
     pub ledgers: Vec<(DeviceId, String)>,
 }
 
+impl Group {
+    /// Chains its receipts after `head`. The result has a place for each record.
+    pub fn links(&self, head: &mut Head) -> Vec<Option<Link>> {
+        let links = self.records.iter().map(|record| match record {
+            Record::Receipt(filed) => Some(head.append(&filed.body)),
+            _ => None,
+        });
+        links.collect()
+    }
+}
+
 pub struct Log {
     segments: Segments,
     chain: Digest,
     current: usize,
     offset: u64,
+    /// How much of the current file has its blocks.
+    allocated: u64,
     /// The number of the newest group in each file.
     newest: [u64; 2],
 }
@@ -49,19 +69,25 @@ impl Log {
             chain,
             current: 0,
             offset: 0,
+            allocated: 0,
             newest: [0; 2],
         }
     }
 
-    /// The whole groups after the one numbered `indexed`, in order.
-    pub fn after(&self, indexed: u64) -> Result<Vec<Group>, JournalError> {
+    /// The whole groups after the one numbered `indexed`, in order. The next frame follows them.
+    pub fn read(&mut self, indexed: u64) -> Result<Vec<Group>, JournalError> {
         let mut groups = BTreeMap::new();
-        for segment in &self.segments {
+        for (file, segment) in self.segments.iter().enumerate() {
             let mut bytes = vec![0; segment.len()? as usize];
             segment.read(0, &mut bytes)?;
             let mut rest = bytes.as_slice();
             while let Some(payload) = self.take_frame(&mut rest) {
                 let group: Group = postcard::from_bytes(payload)?;
+                if group.number > self.newest[self.current] {
+                    (self.current, self.allocated) = (file, bytes.len() as u64);
+                    self.offset = (bytes.len() - rest.len()) as u64;
+                }
+                self.newest[file] = self.newest[file].max(group.number);
                 groups.insert(group.number, group);
             }
         }
@@ -84,20 +110,24 @@ impl Log {
     }
 
     /// Fills both files with zeros, so that no later sync has to allocate their blocks.
-    pub fn wipe(&self) -> Result<(), JournalError> {
+    pub fn wipe(&mut self) -> Result<(), JournalError> {
         for segment in &self.segments {
-            segment.set_len(FILE_BYTES)?;
-            // Linux caches one large write as large folios, and every later sync walks a whole one.
-            for offset in (0..FILE_BYTES).step_by(PAGE_BYTES) {
-                segment.write(offset, &[0; PAGE_BYTES])?;
-            }
+            allocate(&**segment, 0..FILE_BYTES)?;
             segment.sync_data()?;
         }
+        (self.current, self.offset, self.newest) = (0, 0, [0; 2]);
+        self.allocated = FILE_BYTES;
         Ok(())
     }
 
-    /// Returns the frame's size once it is durable. After an error the next frame takes its place.
-    pub fn append(&mut self, group: &Group) -> Result<usize, JournalError> {
+    /// How many bytes can be logged without a new block.
+    pub fn room(&self) -> u64 {
+        self.allocated - self.offset
+    }
+
+    /// Returns the frame's size once it is durable, with `leaving` bytes of room behind it.
+    /// After an error the next frame takes its place.
+    pub fn append(&mut self, group: &Group, leaving: u64) -> Result<usize, JournalError> {
         let mut frame = postcard::to_io(group, vec![0; HEADER_BYTES])?;
         let (header, payload) = frame.split_at_mut(HEADER_BYTES);
         let length = u32::try_from(payload.len()).map_err(|_| JournalError::Behind)?;
@@ -107,8 +137,12 @@ impl Log {
             &self.segments[self.current],
             self.offset + frame.len() as u64,
         );
-        if self.offset == 0 || end > FILE_BYTES {
-            segment.set_len(end.max(FILE_BYTES))?;
+        if end + leaving > self.allocated {
+            allocate(&**segment, self.allocated..end + leaving)?;
+            self.allocated = end + leaving;
+        } else if self.offset == 0 {
+            // It gives back what it grew by in its last turn.
+            segment.set_len(self.allocated)?;
         }
         segment.write(self.offset, &frame)?;
         segment.sync_data()?;
@@ -121,8 +155,19 @@ impl Log {
     pub fn turn_over(&mut self, indexed: u64) -> bool {
         let (is_full, other) = (self.offset >= FULL_BYTES, 1 - self.current);
         if is_full && self.newest[other] <= indexed {
-            (self.current, self.offset) = (other, 0);
+            (self.current, self.offset, self.allocated) = (other, 0, FILE_BYTES);
         }
         is_full
     }
+}
+
+/// Has the file end with `range`, as zeros. A longer length alone would leave a hole, with no blocks.
+fn allocate(file: &dyn StorageBackend, range: Range<u64>) -> Result<(), JournalError> {
+    file.set_len(range.end)?;
+    // Linux caches one large write as large folios, and every later sync walks a whole one.
+    for offset in range.clone().step_by(PAGE_BYTES) {
+        let length = (range.end - offset).min(PAGE_BYTES as u64) as usize;
+        file.write(offset, &[0; PAGE_BYTES][..length])?;
+    }
+    Ok(())
 }

@@ -14,8 +14,8 @@ use super::history::{ARTIFACT_USES, KEPT};
 use super::log::Group;
 use super::{CommandKey, Filed, Filing, JournalError, Record};
 
-/// Version 1 had no log. Its tables are the same.
-const FORMAT_VERSION: u64 = 2;
+/// Version 1 had no log, and 2 had fewer kinds of record in it. Their tables are the same.
+const FORMAT_VERSION: u64 = 3;
 
 pub(super) type Hash = [u8; 32];
 /// The previous digest, the receipt's own, and its canonical body.
@@ -23,7 +23,8 @@ pub(super) type Stored = (Hash, Hash, &'static str);
 /// A device id and a command id.
 pub(super) type Command = (&'static str, u128);
 
-/// JSON values under `format`, `genesis`, `indexed`, `running_ms`, `continuity`, `ageing` and `floor`.
+/// JSON values under `format`, `genesis`, `indexed`, `running_ms`, `continuity`, `ageing`, `floor`
+/// and `revoked`.
 pub(super) const FACTS: TableDefinition<&str, &str> = TableDefinition::new("facts");
 pub(super) const RECEIPTS: TableDefinition<u64, Stored> = TableDefinition::new("receipts");
 pub(super) const RECEIPT_IDS: TableDefinition<u128, u64> = TableDefinition::new("receipt_ids");
@@ -141,7 +142,8 @@ pub(super) fn commit<'a>(
                     tables.store(std::mem::take(&mut net))?;
                     tables.forget(&transaction, *through, group.running_ms)?;
                 }
-                Record::Checkpoint => {}
+                Record::Revoked(tokens) => drop(tables.facts.insert("revoked", tokens.as_str())?),
+                Record::Checkpoint | Record::Latch(_) => {}
             }
         }
         let ledgers = group.ledgers.iter();

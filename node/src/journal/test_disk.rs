@@ -13,6 +13,8 @@ use super::Disk;
 pub enum Health {
     #[default]
     Sound,
+    /// Only blocks that have been written before take a write.
+    Full,
     Failing,
     /// A sync reaches the platter and reports an error all the same.
     Lying,
@@ -21,6 +23,7 @@ pub enum Health {
 
 /// Past the patience of any test, so that one that fails can still end.
 const LONGEST_HANG: Duration = Duration::from_secs(90);
+const BLOCK_BYTES: usize = 4096;
 /// Files are numbered as in [`super::FILES`].
 pub const DATABASE: usize = 2;
 
@@ -28,6 +31,8 @@ pub const DATABASE: usize = 2;
 struct Content {
     cached: Vec<u8>,
     synced: Vec<u8>,
+    /// Which blocks have been written.
+    allocated: Vec<bool>,
     health: Health,
     syncs: usize,
 }
@@ -75,6 +80,7 @@ impl TestDisk {
         let files = self.0.0.lock().each_ref().map(|file| Content {
             cached: file.synced.clone(),
             synced: file.synced.clone(),
+            allocated: file.allocated.clone(),
             ..Content::default()
         });
         Self(Arc::new((Mutex::new(files), Condvar::new())))
@@ -104,9 +110,15 @@ impl StorageBackend for TestFile {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         self.with(|file| {
-            if file.health == Health::Failing {
+            file.allocated
+                .resize(file.cached.len().div_ceil(BLOCK_BYTES), false);
+            let (start, end) = (offset as usize, offset as usize + data.len());
+            let blocks = &mut file.allocated[start / BLOCK_BYTES..end.div_ceil(BLOCK_BYTES)];
+            let lacks_room = file.health == Health::Full && blocks.contains(&false);
+            if lacks_room || file.health == Health::Failing {
                 return Err(io::Error::from(io::ErrorKind::StorageFull).into());
             }
+            blocks.fill(true);
             file.cached[offset as usize..][..data.len()].copy_from_slice(data);
             Ok(())
         })

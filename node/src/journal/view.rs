@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::bench::SessionTally;
+use fabric_schemas::bench::{Revocations, SessionTally};
 use fabric_schemas::evidence::{Genesis, Head, Link};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, RawJson};
@@ -119,6 +118,10 @@ impl View {
         head(&self.0.open_table(FACTS)?, &self.0.open_table(RECEIPTS)?)
     }
 
+    pub(super) fn revoked(&self) -> Result<Revocations, JournalError> {
+        Ok(parse(&self.0.open_table(FACTS)?, "revoked")?.unwrap_or_default())
+    }
+
     pub(super) fn recover(&self) -> Result<Recovered, JournalError> {
         let device = |id: &str| serde_json::from_value::<DeviceId>(id.into());
         let mut recovered = Recovered {
@@ -223,18 +226,18 @@ impl View {
         Ok(page)
     }
 
-    /// Hands `read` the artifact's media type and bytes, if it is `by`'s or `by` is an operator.
+    /// Hands `read` the artifact's media type and bytes, unless an `owner` is named whose it is not.
     pub fn artifact<T>(
         &self,
-        by: &Principal,
+        owner: Option<String>,
         device: &DeviceId,
         digest: Digest,
         read: impl FnOnce(&str, &[u8]) -> T,
     ) -> Result<Option<T>, JournalError> {
         let owners = self.0.open_table(ARTIFACT_OWNERS)?;
-        if !by.is_operator()
+        if let Some(owner) = owner
             && owners
-                .get((device.as_str(), digest.0, by.id.as_str()))?
+                .get((device.as_str(), digest.0, owner.as_str()))?
                 .is_none()
         {
             return Ok(None);

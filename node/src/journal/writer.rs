@@ -1,24 +1,27 @@
 //! The one thread that writes the log. Whatever queued up during a sync goes into the next one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fabric_schemas::DeviceId;
-use fabric_schemas::evidence::{Head, Link};
+use fabric_schemas::evidence::Head;
+use fabric_telemetry::metrics;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
 use super::index::Index;
-use super::log::{Group, Log};
+use super::log::{Group, Log, RESERVE_BYTES};
 use super::{Fate, Filing, JournalError, RETRY_AFTER, Record, RunningTime, text_of};
 use crate::envelope::Ledger;
 
 /// While the disk is stuck, records that no open command waits for are dropped past this.
 /// Commands are bounded before they get here, and a ledger is never dropped.
 const MAX_QUEUED: usize = 4096;
+/// Beyond that, so that refusals cannot crowd a stop out.
+const MAX_QUEUED_STOPS: usize = 4096;
 /// How much running time a crash can lose. Losing some only makes windows last longer.
 const SAVE_CLOCK_EVERY: Duration = Duration::from_secs(60);
 
@@ -58,11 +61,12 @@ impl Writer {
             healthy: AtomicBool::new(true),
         });
         let (announce, head) = watch::channel(head);
+        let number = shared.index.hurry(0) + 1;
         let thread = shared.clone();
         std::thread::spawn(move || {
             std::thread::scope(|scope| {
                 scope.spawn(|| thread.index.run());
-                thread.run(log, &announce);
+                thread.run(log, number, &announce);
                 thread.index.close();
             });
         });
@@ -88,7 +92,11 @@ impl Writer {
             return fate;
         }
         queue.next.ledgers.extend(ledger);
-        if queue.next.records.len() < MAX_QUEUED || belongs_to_open_command(&record) {
+        let room = match record.stopped() {
+            Some(_) => MAX_QUEUED + MAX_QUEUED_STOPS,
+            None => MAX_QUEUED,
+        };
+        if queue.next.records.len() < room || belongs_to_open_command(&record) {
             queue.next.records.push((record, tell));
         } else if let Record::Receipt(filed) = record {
             tracing::error!(receipt = %filed.body, "the journal is stuck; this receipt is lost");
@@ -119,60 +127,129 @@ fn belongs_to_open_command(record: &Record) -> bool {
     match record {
         Record::Intent(..) => true,
         Record::Receipt(filed) => matches!(filed.filing, Filing::Outcome | Filing::Withdrawn),
-        Record::Continuity(..) | Record::Forget(_) | Record::Checkpoint => false,
+        _ => false,
     }
 }
 
+impl Queued {
+    /// The devices that a stop is queued for.
+    fn stopped(&self) -> BTreeSet<DeviceId> {
+        let records = self.records.iter();
+        (records.filter_map(|(record, _)| record.stopped().cloned())).collect()
+    }
+
+    /// Takes out the stops of `device`, with its ledger and the outcomes that explain that.
+    /// An outcome with artifacts is too large, and stays: after a restart it is `unknown`.
+    fn take_stops(&mut self, device: &DeviceId) -> Self {
+        let is_needed = |record: &Record| match record {
+            Record::Receipt(filed) if filed.filing == Filing::Outcome => {
+                filed.artifacts.is_empty() && filed.key.0 == *device
+            }
+            other => other.stopped() == Some(device),
+        };
+        let records = self.records.extract_if(.., |(record, _)| is_needed(record));
+        Self {
+            records: records.collect(),
+            ledgers: self.ledgers.remove_entry(device).into_iter().collect(),
+        }
+    }
+}
+
+/// What only the writer's thread touches.
+struct Pen<'a> {
+    log: Log,
+    /// Of the next group.
+    number: u64,
+    announce: &'a watch::Sender<Head>,
+    /// The devices whose stops have been recorded in the reserve since the disk took anything else.
+    in_reserve: BTreeSet<DeviceId>,
+}
+
 impl Shared {
-    fn run(&self, mut log: Log, announce: &watch::Sender<Head>) {
-        let (mut closing, mut number) = (false, self.index.indexed() + 1);
+    fn run(&self, log: Log, number: u64, announce: &watch::Sender<Head>) {
+        let mut pen = Pen {
+            log,
+            number,
+            announce,
+            in_reserve: BTreeSet::new(),
+        };
+        let mut closing = false;
         while !closing {
-            let queued;
+            let mut queued;
             (queued, closing) = self.take();
-            let (records, tells): (Vec<_>, Vec<_>) = queued.records.into_iter().unzip();
-            let ledgers = queued.ledgers.iter();
-            let group = Group {
-                number,
-                running_ms: self.clock.ms(),
-                records,
-                ledgers: ledgers
-                    .map(|(device, ledger)| (device.clone(), text_of(ledger)))
-                    .collect(),
-            };
-            match self.write(&mut log, &group) {
-                Ok(bytes) => {
+            let has_room = self.index.await_room();
+            match has_room.and_then(|()| self.write(&mut pen, &mut queued, RESERVE_BYTES)) {
+                Ok(()) => {
+                    pen.in_reserve.clear();
                     if !self.healthy.swap(true, Ordering::Relaxed) {
                         tracing::info!("the journal can be written again");
-                    }
-                    let mut head = *announce.borrow();
-                    let links = group.records.iter().map(|record| match record {
-                        Record::Receipt(filed) => Some(head.append(&filed.body)),
-                        _ => None,
-                    });
-                    let links: Vec<Option<Link>> = links.collect();
-                    self.index.push(group, &links, bytes);
-                    announce.send_if_modified(|known| mem::replace(known, head) != head);
-                    for (tell, link) in tells.into_iter().zip(links) {
-                        tell.send_replace(Fate::Durable(link));
-                    }
-                    number += 1;
-                    if log.turn_over(self.index.indexed()) {
-                        self.index.hurry(0);
                     }
                 }
                 Err(error) => {
                     if self.healthy.swap(false, Ordering::Relaxed) {
                         tracing::error!(%error, "the journal cannot be written; refusing commands");
                     }
-                    self.put_back(Queued {
-                        records: group.records.into_iter().zip(tells).collect(),
-                        ledgers: queued.ledgers,
-                    });
+                    self.write_stops(&mut pen, &mut queued);
+                    self.put_back(queued);
                     std::thread::sleep(RETRY_AFTER);
                 }
             }
         }
         self.queue.lock().next = Queued::default();
+    }
+
+    /// Writes the stops of `queued` into the log's reserve. What is not written stays in `queued`.
+    fn write_stops(&self, pen: &mut Pen, queued: &mut Queued) {
+        // Half of it is for first stops, so that stopping one device again and again cannot use up
+        // the room of another.
+        let is_short = pen.log.room() < RESERVE_BYTES / 2;
+        let mut devices = queued.stopped();
+        devices.retain(|device| !(is_short && pen.in_reserve.contains(device)));
+        for device in devices {
+            let mut stops = queued.take_stops(&device);
+            let is_receipt =
+                |it: &Record| matches!(it, Record::Receipt(it) if it.filing == Filing::Stop);
+            let has_receipt = stops.records.iter().any(|(it, _)| is_receipt(it));
+            if self.write(pen, &mut stops, 0).is_ok() {
+                pen.in_reserve.extend(has_receipt.then_some(device));
+            }
+            queued.records.splice(..0, stops.records);
+            queued.ledgers.append(&mut stops.ledgers);
+        }
+    }
+
+    /// Makes `queued` durable as one group, and empties it. After an error it is as it was.
+    fn write(&self, pen: &mut Pen, queued: &mut Queued, leaving: u64) -> Result<(), JournalError> {
+        let (records, tells): (Vec<_>, Vec<_>) = queued.records.drain(..).unzip();
+        let ledgers = queued.ledgers.iter();
+        let group = Group {
+            number: pen.number,
+            running_ms: self.clock.ms(),
+            records,
+            ledgers: ledgers
+                .map(|(device, ledger)| (device.clone(), text_of(ledger)))
+                .collect(),
+        };
+        let bytes = match metrics::sync("journal", || pen.log.append(&group, leaving)) {
+            Ok(bytes) => bytes,
+            Err(error) => {
+                queued.records = group.records.into_iter().zip(tells).collect();
+                return Err(error);
+            }
+        };
+        queued.ledgers.clear();
+        let mut head = *pen.announce.borrow();
+        let links = group.links(&mut head);
+        self.index.push(group, &links, bytes);
+        (pen.announce).send_if_modified(|known| mem::replace(known, head) != head);
+        for (tell, link) in tells.into_iter().zip(links) {
+            tell.send_replace(Fate::Durable(link));
+        }
+        pen.number += 1;
+        if pen.log.turn_over(self.index.indexed()) {
+            self.index.hurry(0);
+        }
+        Ok(())
     }
 
     fn take(&self) -> (Queued, bool) {
@@ -182,11 +259,6 @@ impl Shared {
             self.wake.wait_while_for(&mut queue, idle, SAVE_CLOCK_EVERY);
         }
         (mem::take(&mut queue.next), queue.closing)
-    }
-
-    fn write(&self, log: &mut Log, group: &Group) -> Result<usize, JournalError> {
-        self.index.await_room()?;
-        fabric_telemetry::metrics::sync("journal", || log.append(group))
     }
 
     /// Receipts and ledgers keep their place ahead of newer ones, so that no later ledger

@@ -209,8 +209,8 @@ async fn a_facility_stop_that_the_disk_refused_is_not_reported_as_recorded() {
     let rig = Rig::new(|_| {}).await;
     let stop = async || {
         let (order, deadline) = (super::rig::order(), within(PATIENCE).deadline);
-        let mut stopped = rig.bench.stop_with_facility(&order, deadline).await;
-        stopped.remove(0)
+        let device = rig.bench.devices().remove(0);
+        device.stop_with_facility(&order, deadline).await
     };
     assert!(stop().await.receipt_id.is_some());
     rig.disk.set(Health::Failing);

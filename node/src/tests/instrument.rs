@@ -45,6 +45,11 @@ pub struct Panel {
     pub door: Option<InterlockState>,
     pub quality: BTreeMap<String, Quality>,
     pub age: Duration,
+    /// Its own latch, which a stop engages and a release lifts.
+    pub is_latched: bool,
+    /// A release waits for [`Instrument::finish`].
+    pub release_lingers: bool,
+    pub releases: usize,
 }
 
 pub struct Instrument {
@@ -56,11 +61,14 @@ pub struct Instrument {
 impl Instrument {
     pub fn new(description: Description) -> Self {
         let state = json!({ "level": 0.0, "ready": true, "doses": 0 });
-        let panel = Panel {
+        let mut panel = Panel {
             state: serde_json::from_value(state).unwrap(),
             door: Some(InterlockState::Closed),
             ..Panel::default()
         };
+        if !description.fabric.safe_values.is_empty() {
+            panel.state.insert("on".to_owned(), false.into());
+        }
         Self {
             description,
             panel: Mutex::new(panel),
@@ -102,8 +110,15 @@ impl Instrument {
         panel.actuations.push(command.input().clone());
         match command.fields().get("level") {
             Some(level) => panel.state["level"] = level.clone(),
+            None if command.fields().contains_key("on") => {}
             None => panel.state["doses"] = (panel.state["doses"].as_u64().unwrap() + 1).into(),
         }
+        panel.state.extend(
+            command
+                .fields()
+                .get("on")
+                .map(|on| ("on".to_owned(), on.clone())),
+        );
         Ok(next)
     }
 }
@@ -159,10 +174,30 @@ impl Driver for Instrument {
     async fn stop(&self) -> Result<(), DriverError> {
         let mut panel = self.panel.lock();
         panel.stops += 1;
-        match panel.stop_fails || panel.offline {
-            true => Err(DriverError::Unknown("no reply to the stop".into())),
-            false => Ok(()),
+        if panel.stop_fails || panel.offline {
+            return Err(DriverError::Unknown("no reply to the stop".into()));
         }
+        panel.is_latched = true;
+        let safe_values = self.description.fabric.safe_values.values();
+        panel.state.extend(
+            safe_values
+                .flatten()
+                .map(|(field, safe)| (field.clone(), safe.clone())),
+        );
+        Ok(())
+    }
+
+    async fn release(&self) -> Result<(), DriverError> {
+        self.panel.lock().releases += 1;
+        if self.panel.lock().release_lingers {
+            self.finished.acquire().await.unwrap().forget();
+        }
+        self.panel.lock().is_latched = false;
+        Ok(())
+    }
+
+    async fn outputs_so_far(&self, _: &Checked) -> Object {
+        Object::from_iter([("dosed".to_owned(), 2.into())])
     }
 
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {

@@ -46,6 +46,7 @@ async fn a_long_command_answers_running_and_can_be_followed_and_cancelled() {
 
     let cancel = |principal| {
         let call = BenchCall::CancelOperation {
+            reason: None,
             principal,
             operation_id: operation_id.clone(),
         };
@@ -115,6 +116,7 @@ async fn closing_a_session_cancels_its_work_and_counts_its_receipts() {
     rig.send(&rig.write(101.0)).await;
     let running = rig.start(&rig.dose(1.0), Next::Lingers).await;
     let close = BenchCall::SessionClosed {
+        end: fabric_schemas::owner::End::InOrder,
         session_id: rig.session.clone(),
     };
     let tally: SessionTally = rig.ask(close).await.unwrap();
@@ -157,9 +159,9 @@ async fn large_outputs_are_kept_by_digest_beside_the_receipt() {
     for (named, wanted) in receipt.artifacts.iter().zip(wanted) {
         let mut bytes = Vec::new();
         for _ in 0..2 {
-            let fetch = |principal| {
+            let fetch = |by: fabric_schemas::access::Principal| {
                 rig.ask::<ArtifactChunk>(BenchCall::Artifact {
-                    principal,
+                    owner: Some(by.id),
                     device_id: rig.device_id(),
                     digest: named.digest,
                     offset: bytes.len() as u64,

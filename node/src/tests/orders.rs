@@ -10,7 +10,7 @@ use super::rig::{COMPLETED, Rig, agent, eventually, operator, verdict};
 
 const HOUR_MS: u64 = 3_600_000;
 
-async fn tell(rig: &Rig, orders: Orders) {
+pub async fn tell(rig: &Rig, orders: Orders) {
     let durably = true;
     rig.ask::<()>(BenchCall::Orders { orders, durably })
         .await
@@ -18,7 +18,7 @@ async fn tell(rig: &Rig, orders: Orders) {
 }
 
 /// The orders that lease the device to the rig's session, and the lease's id.
-fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>) {
+pub fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>) {
     let tenant = Tenant {
         lease: LeaseId::generate(),
         epoch: version,
@@ -37,7 +37,7 @@ fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>
     )
 }
 
-fn free(version: u64) -> Orders {
+pub fn free(version: u64) -> Orders {
     Orders {
         version,
         ..Orders::default()
@@ -143,8 +143,8 @@ async fn a_lockout_ends_work_names_its_reason_and_outlasts_a_reset_and_a_power_c
         reason: serde_json::from_value("a leak".into()).unwrap(),
     };
     let custody = Custody {
-        arming: None,
         lockouts: vec![tag],
+        ..Custody::default()
     };
     let custody = [(rig.device_id(), custody)].into();
     tell(&rig, Orders { custody, ..free(1) }).await;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_drivers::Driver;
+use fabric_drivers::{Driver, Place};
 use fabric_proto::FacilityClock;
 use fabric_schemas::access::{Principal, PrincipalKind};
 use fabric_schemas::bench::{Actor, BenchCall, Command, CommandRef, SafetyStatus};
@@ -24,7 +24,7 @@ use crate::context::{Arrival, Context, Route};
 use crate::envelope::Rules;
 use crate::fitting::{Configuration, Fitting};
 use crate::journal::Journal;
-use crate::journal::test_disk::TestDisk;
+use crate::journal::test_disk::{Health, TestDisk};
 
 const DEVICE: &str = "mhs://lab/b1/device";
 pub const DOSE: &str = "x-cap.test.dose.v1";
@@ -41,6 +41,33 @@ pub fn describe(edit: impl FnOnce(&mut Value)) -> Description {
 pub fn as_hardware(device: &mut Value) {
     device["mode"] = "hardware".into();
     device["fidelity"] = Value::Null;
+}
+
+/// Adds the switch `on`, which is off in the safe state, and has the door guard every write.
+pub fn as_heater(device: &mut Value) {
+    device["resources"][0]["state_schema"]["properties"]["on"] = json!({ "type": "boolean" });
+    device["capabilities"][0]["x-fabric"]["readback"]["on"] = json!({});
+    device["safety"]["interlocks"][0]["required_for"] = json!([DOSE, CapabilityId::CONFIGURE]);
+    device["x-fabric"]["safe_values"] = json!({ "main": { "on": false } });
+}
+
+/// The device `name`, whose instrument is at the one address that these tests know.
+pub fn fitting(name: &'static str, driver: Arc<dyn Driver>, armed: bool) -> Fitting {
+    let rules = rules(driver.description().clone(), armed);
+    Fitting {
+        name: Name::literal(name),
+        configuration: Configuration {
+            place: Some(Place::new("tcp://instrument:1", [])),
+            ..Configuration::new(
+                [("rules".to_owned(), json!(rules.contract.digest()))]
+                    .into_iter()
+                    .collect(),
+                Digest::of_bytes(b"wiring"),
+            )
+        },
+        rules,
+        driver,
+    }
 }
 
 pub fn rules(description: Description, armed: bool) -> Rules {
@@ -60,6 +87,7 @@ pub fn within(wait: Duration) -> Arrival {
     let sent = Instant::now();
     Arrival {
         route: Route::Cluster,
+        at_facility: sent,
         sent,
         deadline: sent + wait,
     }
@@ -74,6 +102,7 @@ pub fn order() -> StopOrder {
         labels: Default::default(),
         reason: "a test".into(),
         ordered_at: Timestamp::now(),
+        only: None,
     }
 }
 
@@ -112,6 +141,11 @@ pub fn verdict(receipt: &Receipt) -> (Status, &str) {
     (receipt.status, cause)
 }
 
+pub fn reason(safe_state: &Receipt) -> &str {
+    safe_state.vendor.fabric.input["reason"].as_str().unwrap()
+}
+
+pub const INTERRUPTED: (Status, &str) = (Status::Rejected, "interrupted");
 pub const COMPLETED: (Status, &str) = (Status::Completed, "");
 
 #[derive(Clone)]
@@ -140,7 +174,12 @@ impl Rig {
 
     /// The same instrument under a bench that starts from what the disk had synced.
     pub async fn after_power_cut(&self) -> Self {
+        self.after_power_cut_on(Health::Sound).await
+    }
+
+    pub async fn after_power_cut_on(&self, health: Health) -> Self {
         let (disk, instrument) = (self.disk.after_power_cut(), &self.instrument);
+        disk.set(health);
         Self::boot(instrument.clone(), instrument.clone(), disk, true).await
     }
 
@@ -156,25 +195,28 @@ impl Rig {
         .await
     }
 
+    /// The same instrument and journal, after a restart with another name for the device.
+    pub async fn renamed(&self, name: &'static str) -> Self {
+        let (disk, instrument) = (self.disk.after_power_cut(), self.instrument.clone());
+        Self::boot_as(fitting(name, instrument.clone(), true), instrument, disk).await
+    }
+
     async fn boot(
         driver: Arc<dyn Driver>,
         instrument: Arc<Instrument>,
         disk: TestDisk,
         armed: bool,
     ) -> Self {
+        Self::boot_as(fitting("device", driver, armed), instrument, disk).await
+    }
+
+    async fn boot_as(fitting: Fitting, instrument: Arc<Instrument>, disk: TestDisk) -> Self {
         let (name, now) = (Name::literal("b1"), Timestamp::now());
         let key = Digest::of_bytes(b"key").to_string();
         let genesis = Genesis::of_bench(EndpointId::literal("mhs://lab"), now, name.clone(), key);
         let (journal, recovered) = Journal::open(disk.opener(), genesis).unwrap();
         let context = Context::new(name, FacilityClock::new(now), journal, Default::default());
         context.alone_since.send_replace(None);
-        let rules = rules(driver.description().clone(), armed);
-        let fitting = Fitting {
-            name: Name::literal("device"),
-            configuration: Configuration::new(Default::default(), rules.contract.digest()),
-            rules,
-            driver,
-        };
         let bench = Bench::start(context, recovered, vec![fitting]).await;
         Self {
             bench,
@@ -184,8 +226,17 @@ impl Rig {
         }
     }
 
+    /// The same bench, for another session.
+    pub fn another(&self) -> Self {
+        Self {
+            session: SessionId::generate(),
+            ..self.clone()
+        }
+    }
+
     pub fn device_id(&self) -> DeviceId {
-        DeviceId::literal(DEVICE)
+        let only = self.bench.devices().pop();
+        only.map_or(DeviceId::literal(DEVICE), |device| device.id().clone())
     }
 
     pub fn actor(&self, principal: Principal) -> Actor {
@@ -193,12 +244,33 @@ impl Rig {
             principal,
             session_id: self.session.clone(),
             session_remaining_ms: 3_600_000,
+            client: None,
             labels: Default::default(),
         }
     }
 
     pub fn command(&self, class: &'static str, input: Value) -> Command {
-        command_of(self.actor(agent()), class, input)
+        Command {
+            device_id: self.device_id(),
+            ..command_of(self.actor(agent()), class, input)
+        }
+    }
+
+    /// For a device [`as_heater`].
+    pub fn switch(&self, on: bool) -> Command {
+        self.command(CapabilityId::CONFIGURE, json!({ "on": on }))
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.instrument.panel.lock().state["on"] == true
+    }
+
+    /// Waits until the bench has `count` receipts of a safe state, and gives the last.
+    pub async fn made_safe(&self, count: usize) -> Receipt {
+        eventually(async || self.recorded(CapabilityId::SAFE_STATE).await.len() >= count).await;
+        self.recorded(CapabilityId::SAFE_STATE)
+            .await
+            .remove(count - 1)
     }
 
     pub fn write(&self, level: f64) -> Command {
@@ -251,6 +323,7 @@ impl Rig {
     pub async fn reset_by(&self, principal: Principal, arrival: Arrival) -> Receipt {
         let (device_id, by) = (self.device_id(), self.actor(principal));
         let call = BenchCall::Reset {
+            epoch: None,
             device_id,
             by,
             command_id: CommandId::generate(),

@@ -223,10 +223,11 @@ async fn each_link_loss_policy_decides_what_outlives_the_cluster() {
         (rig, running)
     };
     let expire = |rig: &Rig| {
-        rig.bench
-            .context
-            .sessions
-            .correct(&rig.session, 0, Instant::now())
+        rig.bench.context.sessions.correct(
+            &rig.session,
+            fabric_schemas::owner::SessionState::Expired,
+            Instant::now(),
+        )
     };
     let reason = |receipt: fabric_schemas::receipt::Receipt| receipt.cancellation.unwrap().reason;
 

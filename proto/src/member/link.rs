@@ -5,7 +5,7 @@ use std::future::ready;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -103,16 +103,23 @@ impl BenchLink {
 
     /// Without an answer, the error is `MHS.OUTCOME.UNKNOWN` if the call may have arrived and may
     /// actuate, and `MHS.DEVICE.OFFLINE` otherwise.
-    pub async fn call(&self, call: &BenchCall, deadline: Instant) -> Result<RawJson, MhsError> {
+    pub async fn call(
+        &self,
+        call: &BenchCall,
+        origin: Origin,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
         let sent = Instant::now();
         let json = wire::check_size(wire::encode(call))?;
         if !self.is_ready() && timeout_at(deadline, self.ready()).await != Ok(true) {
             return Err(self.unsent());
         }
-        let sent_ns = self.0.offset.lock().bench_ns(sent);
+        let (sent_ns, waited_ns) = self.0.offset.lock().stamps(origin.arrived.into(), sent);
         let request = Request::Call(wire::Call {
             json,
             sent_ns,
+            waited_ns,
+            token_id: origin.token_id.map(|id| id.to_string()),
             deadline_ns: sent_ns.saturating_add(wire::nanos(deadline - sent)),
         });
         let kind = match call.is_urgent() {

@@ -50,6 +50,16 @@ impl Offset {
         }
     }
 
+    /// [`Self::bench_ns`] at `sent`, and how long before that `arrived` was, or more.
+    pub fn stamps(&self, arrived: Instant, sent: Instant) -> (u64, u64) {
+        let (sent_ns, waited) = (self.bench_ns(sent), nanos(sent - arrived));
+        match self.bench_ns(arrived) {
+            // It is older than the link, whose clock does not reach back so far.
+            0 => (sent_ns, waited.saturating_add(waited.div_ceil(DRIFT))),
+            arrived_ns => (sent_ns, sent_ns.saturating_sub(arrived_ns)),
+        }
+    }
+
     /// What the bench's clock read at `at`, or less.
     pub fn bench_ns(&self, at: Instant) -> u64 {
         let current = self.current.map(|(_, best)| best);
@@ -87,6 +97,16 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_request_that_is_older_than_the_link_keeps_its_age() {
+        let start = Instant::now();
+        let at = |s| start + Duration::from_secs(s);
+        let mut offset = Offset::default();
+        offset.observe(1000 * MS, at(60));
+        assert_eq!(offset.stamps(at(60), at(62)), (2998 * MS, 1998 * MS));
+        assert_eq!(offset.stamps(at(2), at(62)), (2998 * MS, 60_060 * MS));
     }
 
     #[test]

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_schemas::access::{Principal, PrincipalKind};
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::{SealedBatch, Signature};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, SessionId};
 use futures::future::join_all;
@@ -13,6 +12,10 @@ use tokio::time::Instant;
 use super::facility::*;
 use super::relay::{Flow, Relay};
 use crate::*;
+
+fn origin() -> Origin {
+    Origin::unasked(Instant::now())
+}
 
 struct Pair {
     member: Member,
@@ -51,6 +54,7 @@ fn actuation(padding: usize) -> BenchCall {
             principal: order.principal,
             session_id: order.session_id,
             session_remaining_ms: 1000,
+            client: None,
             labels: Default::default(),
         },
         command_id: order.command_id,
@@ -66,7 +70,11 @@ fn device_stop() -> BenchCall {
 }
 
 async fn code(link: &BenchLink, call: &BenchCall, deadline: Instant) -> Code {
-    link.call(call, deadline).await.unwrap_err().code.clone()
+    link.call(call, origin(), deadline)
+        .await
+        .unwrap_err()
+        .code
+        .clone()
 }
 
 async fn until_calls(bench: &Bench, count: usize) {
@@ -81,7 +89,7 @@ async fn concurrent_calls_each_get_their_own_answer() {
     let answers = join_all(
         calls
             .iter()
-            .map(|call| pair.link.call(call, far_deadline())),
+            .map(|call| pair.link.call(call, origin(), far_deadline())),
     )
     .await;
     for (call, answer) in calls.iter().zip(answers) {
@@ -95,7 +103,7 @@ async fn concurrent_calls_each_get_their_own_answer() {
 async fn a_refusal_or_an_oversized_message_fails_its_own_call_only() {
     let pair = pair().await;
     let artifact = BenchCall::Artifact {
-        principal: Principal::new("agent:a", PrincipalKind::Agent),
+        owner: None,
         device_id: device(),
         digest: Digest::of_bytes(b""),
         offset: 0,
@@ -112,7 +120,12 @@ async fn a_refusal_or_an_oversized_message_fails_its_own_call_only() {
     ] {
         assert_eq!(code(&pair.link, &call, far_deadline()).await, expected);
     }
-    assert!(pair.link.call(&actuation(0), far_deadline()).await.is_ok());
+    assert!(
+        pair.link
+            .call(&actuation(0), origin(), far_deadline())
+            .await
+            .is_ok()
+    );
 }
 
 #[tokio::test]
@@ -133,7 +146,7 @@ async fn until_the_bench_has_acted_on_its_welcome_only_stops_pass() {
         [welcome]
     );
     let call = actuation(0);
-    let mut waiting = Box::pin(link.call(&call, far_deadline()));
+    let mut waiting = Box::pin(link.call(&call, origin(), far_deadline()));
     assert!(poll!(&mut waiting).is_pending());
     assert_eq!(
         code(&link, &call, Instant::now()).await,
@@ -173,7 +186,12 @@ async fn a_stop_passes_a_blocked_call_lane() {
     }
     let order = stop_order();
     assert!(pair.link.stop(&order, far_deadline()).await.is_ok());
-    assert!(pair.link.call(&device_stop(), far_deadline()).await.is_ok());
+    assert!(
+        pair.link
+            .call(&device_stop(), origin(), far_deadline())
+            .await
+            .is_ok()
+    );
     assert_eq!(pair.bench.script.stops.lock()[0].0, order.id);
     assert_eq!(pair.bench.script.calls.borrow().len(), 1);
     // What had left the process may have arrived. What was still queued has not.
@@ -188,18 +206,29 @@ async fn an_overloaded_bench_refuses_calls_but_no_stop() {
     let pair = pair().await;
     let held = pair.bench.script.gate.write().await;
     let read = BenchCall::ListUnsettled;
-    let flood = join_all((0..MAX_OPEN_CALLS).map(|_| pair.link.call(&read, far_deadline())));
+    let flood =
+        join_all((0..MAX_OPEN_CALLS).map(|_| pair.link.call(&read, origin(), far_deadline())));
     let probe = async {
         until_calls(&pair.bench, MAX_OPEN_CALLS).await;
         assert_eq!(
             code(&pair.link, &read, far_deadline()).await,
             Code::Overloaded
         );
-        assert!(pair.link.call(&device_stop(), far_deadline()).await.is_ok());
+        assert!(
+            pair.link
+                .call(&device_stop(), origin(), far_deadline())
+                .await
+                .is_ok()
+        );
         drop(held);
     };
     assert!(tokio::join!(flood, probe).0.iter().all(Result::is_ok));
-    assert!(pair.link.call(&read, far_deadline()).await.is_ok());
+    assert!(
+        pair.link
+            .call(&read, origin(), far_deadline())
+            .await
+            .is_ok()
+    );
 }
 
 #[tokio::test]
@@ -250,7 +279,7 @@ async fn a_call_is_stamped_after_the_last_answered_stop_and_never_late() {
     for _ in 0..200 {
         pair.link.stop(&stop_order(), far_deadline()).await.unwrap();
         let (call, deadline) = (actuation(0), far_deadline());
-        let mut calling = Box::pin(pair.link.call(&call, deadline));
+        let mut calling = Box::pin(pair.link.call(&call, origin(), deadline));
         assert!(poll!(&mut calling).is_pending());
         let sent_by = Instant::now();
         calling.await.unwrap();
@@ -291,7 +320,7 @@ async fn a_bench_asks_another_member_unless_the_refusal_is_final() {
     let id = SessionId::generate();
     assert_eq!(
         b1.uplink.sessions(vec![id.clone()]).await,
-        Ok([(id, 1)].into())
+        Ok([(id, fabric_schemas::owner::SessionState::RemainingMs(1))].into())
     );
 
     let refusal = MhsError::new(Code::SignatureInvalid, "bad seal").reason("key");

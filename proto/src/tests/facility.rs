@@ -57,6 +57,7 @@ pub fn stop_order() -> StopOrder {
         labels: Default::default(),
         reason: "smoke".to_owned(),
         ordered_at: Timestamp::now(),
+        only: None,
     }
 }
 

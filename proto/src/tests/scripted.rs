@@ -6,8 +6,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::evidence::{Genesis, Head, SealedBatch};
+use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, SessionId, StopId, json};
@@ -58,7 +59,7 @@ impl BenchService for ScriptedBench {
     }
 
     /// Echoes the call. It knows no artifact, and has a snapshot too large to send.
-    async fn call(&self, call: BenchCall, timing: Timing) -> Result<RawJson, MhsError> {
+    async fn call(&self, call: BenchCall, _: Origin, timing: Timing) -> Result<RawJson, MhsError> {
         self.calls.send_modify(|all| all.push(timing));
         if !call.is_urgent() {
             drop(self.gate.read().await);
@@ -168,9 +169,12 @@ impl MemberService for ScriptedMember {
         &self,
         bench: &Peer,
         ids: Vec<SessionId>,
-    ) -> Result<BTreeMap<SessionId, u64>, MhsError> {
+    ) -> Result<BTreeMap<SessionId, SessionState>, MhsError> {
         self.hear(bench)?;
-        Ok(ids.into_iter().zip(1..).collect())
+        Ok(ids
+            .into_iter()
+            .zip((1..).map(SessionState::RemainingMs))
+            .collect())
     }
 
     /// Echoes the message.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use futures::{Stream, StreamExt};
@@ -188,8 +188,20 @@ impl Link {
             sent: instant(frame.sent_ns).min(Instant::now()),
             deadline: instant(frame.deadline_ns),
         };
+        let arrived = timing
+            .sent
+            .checked_sub(Duration::from_nanos(frame.waited_ns));
+        let token_id = frame.token_id.map(|id| id.parse()).transpose();
+        let (Some(arrived), Ok(token_id)) = (arrived, token_id) else {
+            let message = "a call on a link names an age or a token that cannot be";
+            return Err(MhsError::new(Code::TransportProtocol, message));
+        };
+        let origin = Origin {
+            arrived: arrived.into(),
+            token_id,
+        };
         let may_actuate = call.may_actuate();
-        let result = self.bench.service.call(call, timing).await?;
+        let result = self.bench.service.call(call, origin, timing).await?;
         // An answer that is too large to send must not read as a refusal to act.
         wire::check_size(wire::raw_bytes(result)).map_err(|error| match may_actuate {
             true => MhsError::new(Code::OutcomeUnknown, &error.message),

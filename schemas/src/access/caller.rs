@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, GrantEffect, Principal, PrincipalKind, Scope, glob};
+use super::{Grant, GrantEffect, Grants, Principal, PrincipalKind, Scope, glob};
 use crate::contract::Purpose;
 use crate::manifest::{Binding, Manifest, Verb};
 use crate::quota::{Override, Quota};
@@ -49,21 +49,17 @@ pub struct Caller {
     pub quota: Quota,
     /// Those that name the principal and have not expired.
     pub overrides: Vec<Override>,
-    grants: Vec<Grant>,
+    /// Everyone's.
+    grants: Grants,
     credential: Credential,
     /// A right to a whole device comes from the capabilities that it binds.
     devices: Arc<Devices>,
 }
 
 impl Caller {
-    pub fn new<'a>(
-        principal: Principal,
-        grants: impl IntoIterator<Item = &'a Grant>,
-        devices: Arc<Devices>,
-    ) -> Self {
-        let names_it = |grant: &&Grant| glob(&grant.principal, &principal.id);
+    pub fn new(principal: Principal, grants: impl Into<Grants>, devices: Arc<Devices>) -> Self {
         Self {
-            grants: grants.into_iter().filter(names_it).cloned().collect(),
+            grants: grants.into(),
             principal,
             quota: Quota::default(),
             overrides: Vec::new(),
@@ -84,8 +80,10 @@ impl Caller {
         &self.credential
     }
 
-    pub fn grants(&self) -> &[Grant] {
-        &self.grants
+    /// Those that name its principal.
+    pub fn grants(&self) -> Vec<&Grant> {
+        let names_it = |grant: &&Grant| glob(&grant.principal, &self.principal.id);
+        self.grants.iter().filter(names_it).collect()
     }
 
     /// The strictest grant that matches.
@@ -113,6 +111,13 @@ impl Caller {
     /// A device's state is one document. A capability that may be read opens all of it, and a
     /// measurement that is denied closes all of it.
     pub fn may_read(&self, device: &DeviceId) -> bool {
+        if !self.devices.contains_key(device) && device.bench().is_some() {
+            // Its receipts outlast a device, and nothing tells any more what it measured.
+            let rule = (self.grants).strictest(&self.principal.id, Verb::Read, device, None);
+            if rule.is_some_and(|grant| grant.effect == GrantEffect::Deny) {
+                return false;
+            }
+        }
         let bindings = self.main_bindings(device);
         let is_withheld =
             |it: &&Binding| it.required_right() == Verb::Read && self.is_denied(device, it);
@@ -178,8 +183,7 @@ impl Caller {
     }
 
     fn strictest(&self, op: Verb, device: &DeviceId, class: &str) -> Option<&Grant> {
-        let matching = (self.grants.iter()).filter(|grant| grant.covers(op, device, class));
-        matching.max_by_key(|grant| (grant.effect, grant.approvers()))
+        (self.grants).strictest(&self.principal.id, op, device, Some(class))
     }
 }
 

@@ -213,6 +213,15 @@ fn what_is_denied_cannot_be_had_through_the_whole_device() {
 }
 
 #[test]
+fn a_denied_measurement_stays_denied_when_its_device_has_left() {
+    let all = rule(Allow, "*", "*", &Verb::ALL);
+    let deny = rule(Deny, "*/laser", "cap.measure.*", &[Read]);
+    let caller = Caller::new(agent(), [&all, &deny], Arc::default());
+    assert!(!caller.may_read(&DeviceId::literal(LASER)));
+    assert!(caller.may_read(&DeviceId::literal("mhs://demo/b1/pump")));
+}
+
+#[test]
 fn only_what_has_an_effect_waits_for_approval() {
     let device = laser(&[(POWER, Write), (MEASURE, Read)]);
     let caller = caller(&device, [&rule(RequireApproval, "*", "*", &Verb::ALL)]);

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::field::Field;
 use super::limits::{Budget, Envelope};
 use super::{defaults, schema};
-use crate::manifest::{Binding, Concurrency, Description, Guards, RiskClass, Verb};
+use crate::manifest::{Binding, Concurrency, Description, Guards, RiskClass, SafeInputs, Verb};
 use crate::receipt::Effect;
 use crate::{CapabilityId, MhsError, ResourceId, catalogue};
 
@@ -59,6 +59,7 @@ pub struct BindingContract {
     /// The ids of the interlocks that gate it.
     pub interlocks: Vec<String>,
     pub guards: Guards,
+    pub safe_inputs: SafeInputs,
     pub effects: Vec<Effect>,
     pub budgets: Vec<Budget>,
     pub(crate) envelope: Envelope,
@@ -110,6 +111,7 @@ impl BindingContract {
             requires_permit: binding.requires_permit,
             interlocks: gates.map(|interlock| interlock.id.clone()).collect(),
             guards: binding.guards.clone(),
+            safe_inputs: device.safe_inputs(binding),
             effects: effects.map(|kind| catalogue::effect(kind, risk)).collect(),
             budgets: if purpose.is_stop() {
                 Vec::new()

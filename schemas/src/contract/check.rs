@@ -106,6 +106,15 @@ impl BindingContract {
         inspection.draws
     }
 
+    /// How the limits of the input `field` would refuse `value`, if they would.
+    pub fn breach(&self, field: &str, value: &Value) -> Option<String> {
+        let declared = self.envelope.input.child(Step::Member(field))?;
+        let breach = declared.allowance()?.breach(value)?;
+        let mut path = Path::default();
+        path.0.push(Step::Member(field));
+        Some(Violation::new(&path, declared, value, breach).message())
+    }
+
     pub fn check_output(&self, output: &Value) -> Result<(), MhsError> {
         if self.output_schema.is_valid(output) {
             return Ok(());

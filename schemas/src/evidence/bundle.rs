@@ -1,15 +1,21 @@
 //! One page of exported evidence (`evidence-bundle.schema.json`).
 
+use ed25519_dalek::SigningKey;
 use serde::{Deserialize, Serialize};
 
 use super::{Genesis, Head, Seal, Signature};
 use crate::{DeviceId, Digest, EndpointId, MHS_VERSION, Name, RawJson, ReceiptId, Timestamp};
 
-pub const BUNDLE_VERSION: &str = "1.0.0";
+pub const BUNDLE_VERSION: &str = "1.1.0";
 pub const DEFAULT_PAGE_RECEIPTS: usize = 1000;
 pub const MAX_PAGE_RECEIPTS: usize = 10_000;
 /// A page takes no further batch once it holds this many bytes.
 pub const MAX_PAGE_BYTES: usize = 8 * 1024 * 1024;
+
+/// `{"alg":"EdDSA","typ":"labfabric-page"}`, encoded: the header of the signature over a page's
+/// head. Pages of version 1.0.0 have no `typ` there, and no signature over their notes. The header
+/// is signed, so a page that was stripped of the second cannot pass for one of those.
+pub(super) const PAGE_JWS_HEADER: &str = "eyJhbGciOiJFZERTQSIsInR5cCI6ImxhYmZhYnJpYy1wYWdlIn0";
 
 /// The `reason` of a page that starts where the retained receipts do.
 pub const RETENTION: &str = "retention";
@@ -99,6 +105,30 @@ impl Bundle {
         }
     }
 
+    /// Signs where the page ends, and whether the chain ends there too. With `head`, it also gets
+    /// the specification's signature, which covers `head_digest` alone.
+    pub fn sign(&mut self, key: &SigningKey, certificate: &str, head: bool) {
+        let certified = |signature| BundleSignature {
+            signature,
+            certificate: certificate.to_owned(),
+        };
+        self.fabric.signature = Some(certified(Signature::sign(key, &self.end_digest())));
+        self.signature = head
+            .then(|| Signature::sign_under(PAGE_JWS_HEADER, key, &self.head_digest))
+            .map(certified);
+    }
+
+    /// What the signature in the page's notes covers.
+    pub(super) fn end_digest(&self) -> Digest {
+        Digest::of_json(&serde_json::json!({
+            "chain": self.genesis.digest,
+            "created_at": self.created_at,
+            "head_digest": self.head_digest,
+            "more": self.fabric.more,
+            "pending": self.fabric.pending,
+        }))
+    }
+
     /// Says that whatever comes before this page has moved to the archive.
     pub fn follow_archive(&mut self) {
         if let Some(truncation) = &mut self.truncation {
@@ -128,7 +158,7 @@ pub struct Truncation {
     pub reason: String,
 }
 
-/// The serving process's signature over `head_digest`, with the certificate of its key.
+/// A signature of the serving process, with the certificate of its key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BundleSignature {
     #[serde(flatten)]
@@ -144,4 +174,7 @@ pub struct PageNotes {
     pub pending: Vec<Name>,
     /// One for each bench chain in the page.
     pub seals: Vec<Seal>,
+    /// Over `more`, `pending` and the page's head. Pages of version 1.0.0 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signature: Option<BundleSignature>,
 }

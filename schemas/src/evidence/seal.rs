@@ -31,31 +31,44 @@ pub fn key_id(key: &VerifyingKey) -> String {
 
 impl Signature {
     pub fn sign(key: &SigningKey, head: &Digest) -> Self {
-        let signature = key.sign(signing_input(head).as_bytes());
-        Self {
-            alg: "EdDSA".to_owned(),
-            key_id: key_id(&key.verifying_key()),
-            jws: format!("{JWS_HEADER}..{}", BASE64URL.encode(signature.to_bytes())),
-        }
+        Self::sign_under(JWS_HEADER, key, head)
     }
 
     pub fn verifies(&self, key: &VerifyingKey, head: &Digest) -> bool {
-        self.alg == "EdDSA" && self.key_id == key_id(key) && Self::is_by(&self.jws, key, head)
+        self.verifies_under(JWS_HEADER, key, head)
     }
 
     pub fn is_by(jws: &str, key: &VerifyingKey, head: &Digest) -> bool {
-        let Some((JWS_HEADER, encoded)) = jws.split_once("..") else {
-            return false;
-        };
-        let bytes = BASE64URL.decode(encoded).unwrap_or_default();
-        ed25519_dalek::Signature::from_slice(&bytes)
-            .and_then(|signature| key.verify_strict(signing_input(head).as_bytes(), &signature))
-            .is_ok()
+        is_by(jws, JWS_HEADER, key, head)
+    }
+
+    /// `header` is the JWS's protected header, encoded.
+    pub(super) fn sign_under(header: &str, key: &SigningKey, head: &Digest) -> Self {
+        let signature = key.sign(signing_input(header, head).as_bytes());
+        Self {
+            alg: "EdDSA".to_owned(),
+            key_id: key_id(&key.verifying_key()),
+            jws: format!("{header}..{}", BASE64URL.encode(signature.to_bytes())),
+        }
+    }
+
+    pub(super) fn verifies_under(&self, header: &str, key: &VerifyingKey, head: &Digest) -> bool {
+        self.alg == "EdDSA" && self.key_id == key_id(key) && is_by(&self.jws, header, key, head)
     }
 }
 
-fn signing_input(head: &Digest) -> String {
-    format!("{JWS_HEADER}.{}", BASE64URL.encode(head.to_string()))
+fn is_by(jws: &str, header: &str, key: &VerifyingKey, head: &Digest) -> bool {
+    let Some((_, encoded)) = jws.split_once("..").filter(|(given, _)| *given == header) else {
+        return false;
+    };
+    let bytes = BASE64URL.decode(encoded).unwrap_or_default();
+    ed25519_dalek::Signature::from_slice(&bytes)
+        .and_then(|signature| key.verify_strict(signing_input(header, head).as_bytes(), &signature))
+        .is_ok()
+}
+
+fn signing_input(header: &str, head: &Digest) -> String {
+    format!("{header}.{}", BASE64URL.encode(head.to_string()))
 }
 
 /// Chaining a page's receipts of `chain` from `start_digest` gives the signed `head_digest`.

@@ -5,6 +5,7 @@
 mod certificate;
 mod pages;
 mod seals;
+mod signer;
 #[cfg(test)]
 mod tests;
 mod witness;
@@ -17,6 +18,7 @@ use serde_json::Value;
 pub use self::certificate::{BENCH_ROLE, CONTROL_ROLE, certified_key};
 pub use self::pages::{MAX_PAGE_TEXT_BYTES, read_pages};
 use self::seals::{BenchHeads, PageSeals};
+pub use self::signer::End;
 pub use self::witness::Witness;
 use super::{ARCHIVED, BUNDLE_VERSION, Bundle, Genesis, Head, Link, Marker, RETENTION};
 use crate::receipt::Receipt;
@@ -41,8 +43,11 @@ pub struct Verified {
     pub unsealed: u64,
     /// Who signed the last page's head, and with it everything before.
     pub signed_by: Option<Name>,
-    /// The pages are a stretch of the chain: they start after its genesis, or `more` is true.
+    pub end: End,
+    /// The pages are sound, but are not known to be the whole chain.
     pub partial: bool,
+    /// Why they are `partial`, in sentences.
+    pub gaps: Vec<String>,
     /// The receipts before `start` have moved to archive files. In the facility's chain, a
     /// marker among the pages has said so.
     pub archived: bool,
@@ -51,6 +56,31 @@ pub struct Verified {
     /// Benches whose newest receipts may be missing from the last page.
     pub pending: Vec<Name>,
     pub witnesses: usize,
+}
+
+impl Verified {
+    fn find_gaps(&self) -> Vec<String> {
+        let (before, last) = (self.start.seq, self.head.seq);
+        let gaps = [
+            (before > 0).then(|| match (self.archived, &self.bench) {
+                (true, None) => {
+                    format!("Receipts 1 to {before} are in the facility's archive files")
+                }
+                _ => format!("It lacks receipts 1 to {before}"),
+            }),
+            (self.more).then(|| format!("More receipts followed receipt {last}")),
+            (!self.pending.is_empty()).then(|| lacking(&self.pending)),
+            (self.end == End::Unsigned && !self.more)
+                .then(|| format!("No signature says that the chain ended at receipt {last}")),
+        ];
+        gaps.into_iter().flatten().collect()
+    }
+}
+
+/// What it means that these benches are `pending`.
+pub fn lacking(pending: &[Name]) -> String {
+    let benches = Vec::from_iter(pending.iter().map(Name::as_str)).join(", ");
+    format!("{benches} could not be asked, so the newest receipts from there may be missing")
 }
 
 /// Checks the pages of one export, in order.
@@ -109,7 +139,8 @@ impl Verifier {
         if let Some(witness) = self.unmet.first() {
             return Err(witness.why_unmet(&verified));
         }
-        verified.partial = verified.more || verified.start.seq > 0;
+        verified.gaps = verified.find_gaps();
+        verified.partial = !verified.gaps.is_empty();
         verified.witnesses = self.witnesses;
         Ok(verified)
     }
@@ -145,7 +176,7 @@ impl Verifier {
         }
         check_totals(page, verified.head)?;
         seals.finish(&self.ca_pem, &mut self.bench_heads)?;
-        verified.signed_by = check_signature(page, &self.ca_pem)?;
+        (verified.signed_by, verified.end) = signer::check(page, &self.ca_pem)?;
         verified.pages += 1;
         verified.receipts += page.receipts.len() as u64;
         verified.more = page.fabric.more;
@@ -313,7 +344,9 @@ fn begin(page: &Bundle, start: Head) -> Verified {
         sealed: BTreeMap::new(),
         unsealed: 0,
         signed_by: None,
+        end: End::Unsigned,
         partial: false,
+        gaps: Vec::new(),
         archived: genesis.bench.is_some()
             && (page.truncation.as_ref()).is_some_and(|cut| cut.reason == RETENTION),
         more: false,
@@ -392,25 +425,4 @@ fn check_totals(page: &Bundle, head: Head) -> Result<(), MhsError> {
         return Err(broken(message, head.seq));
     }
     Ok(())
-}
-
-/// Who signed the page: a control member, or a bench for its own chain.
-fn check_signature(page: &Bundle, ca_pem: &str) -> Result<Option<Name>, MhsError> {
-    let Some(signed) = &page.signature else {
-        return Ok(None);
-    };
-    let invalid = |why: &str| {
-        let message = format!("the page's signature does not hold: {why}");
-        MhsError::new(Code::SignatureInvalid, message)
-    };
-    let (name, role, key) =
-        certified_key(&signed.certificate, ca_pem).map_err(|error| invalid(&error.message))?;
-    let keeper = page.genesis.genesis_document.bench.as_ref();
-    if role != CONTROL_ROLE && (role != BENCH_ROLE || keeper != Some(&name)) {
-        return Err(invalid(&format!("{name} does not keep this chain")));
-    }
-    if !signed.signature.verifies(&key, &page.head_digest) {
-        return Err(invalid(&format!("{name} did not sign this head")));
-    }
-    Ok(Some(name))
 }

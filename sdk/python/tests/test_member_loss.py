@@ -33,7 +33,7 @@ def test_killing_the_leader_in_mid_dose_costs_no_dose_lease_or_stream(facility, 
             session["register"].write({"value": 41})
             assert next(it for it in events if not it.is_gap).payload["value"] == 41
             assert (session.lost, lease.lost) == (None, None)
-    assert len(list(operator.search(command_id=receipt.command_id))) == 1
+    assert len(list(operator.search(command_id=receipt.command_id, partial=True))) == 1
 
 
 def test_with_no_other_member_the_outcome_is_unknown(facility, operator):

@@ -49,11 +49,10 @@ def test_the_example_runs_on_three_benches_and_its_ledger_is_in_the_record(
         assert run.poll() is None, run.log.read_text()
         return operator.call("x-fabric.approvals.list")["approvals"]
 
-    for _ in range(2):
-        [request] = eventually(next_request)
-        assert session["laser"].read()["power"] != request["input"]["power"]
-        words = ["approvals", "approve", request["approval_id"]]
-        assert facility.command("operator", *words, cwd=tmp_path).returncode == 0
+    [request] = eventually(next_request)
+    assert session["laser"].read()["power"] != request["input"]["power"]
+    words = ["approvals", "approve", request["approval_id"]]
+    assert facility.command("operator", *words, cwd=tmp_path).returncode == 0
     assert run.wait(PATIENCE_S) == 0, run.log.read_text()
 
     assert "approved by operator:local" in run.log.read_text()

@@ -32,9 +32,9 @@ pub enum Leases {
     List,
     /// Start your lease's time anew
     Renew { lease: LeaseId },
-    /// End your lease, and cancel what still runs under it
+    /// End your lease: what still runs under it is cancelled, and what it set stays on
     Release { lease: LeaseId },
-    /// End anyone's lease, as an operator, and cancel what runs under it
+    /// End anyone's lease, as an operator, and take its work and its outputs to the safe state
     Break {
         lease: LeaseId,
         /// Why, for the record

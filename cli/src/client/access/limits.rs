@@ -24,6 +24,9 @@ pub enum Limits {
         /// Their share of a busy member, 1 to 100
         #[arg(long)]
         weight: Option<u32>,
+        /// The highest priority that they may give a plan, 0 to 100
+        #[arg(long, value_name = "PRIORITY")]
+        max_priority: Option<u8>,
         /// Why, for the record
         #[arg(long)]
         reason: Option<String>,
@@ -77,10 +80,17 @@ impl Limits {
                 principal,
                 thresholds,
                 weight,
+                max_priority,
                 reason,
             } => {
                 let thresholds = BTreeMap::from_iter(thresholds.iter().copied());
-                let params = json!({"principal": principal, "thresholds": thresholds, "weight": weight, "reason": reason});
+                let params = json!({
+                    "principal": principal,
+                    "thresholds": thresholds,
+                    "weight": weight,
+                    "max_priority": max_priority,
+                    "reason": reason,
+                });
                 desk.ask("limits.set", params).await?
             }
             Self::Clear { principal, reason } => {
@@ -96,9 +106,9 @@ impl Limits {
 }
 
 fn show_limits(answer: &Value) {
-    let row = |whose: &str, thresholds: &Value, weight: &Value| {
+    let row = |whose: &str, rule: &Value| {
         let [rate, operations, sessions, approvals, refusals] = Limit::ALL.map(|limit| {
-            let set = thresholds.get(limit.to_string());
+            let set = rule["thresholds"].get(limit.to_string());
             set.map(|it| format!("{}/{}", it["soft"], it["hard"]))
                 .unwrap_or_default()
         });
@@ -109,11 +119,17 @@ fn show_limits(answer: &Value) {
             sessions,
             approvals,
             refusals,
-            word(weight),
+            word(&rule["weight"]),
+            word(&rule["max_priority"]),
         ]
     };
     let rules = answer["rules"].as_object().into_iter().flatten();
-    let rules = rules.map(|(pattern, rule)| row(pattern, &rule["thresholds"], &rule["weight"]));
+    let rules = rules.map(|(pattern, rule)| row(pattern, rule));
+    let defaults = json!({
+        "thresholds": answer["defaults"],
+        "weight": 1,
+        "max_priority": answer["default_max_priority"],
+    });
     let header = [
         "PRINCIPAL",
         "REQUEST_RATE",
@@ -122,11 +138,9 @@ fn show_limits(answer: &Value) {
         "APPROVALS",
         "REFUSALS",
         "WEIGHT",
+        "MAX_PRIORITY",
     ];
-    output::table(
-        header,
-        rules.chain([row("(default)", &answer["defaults"], &json!(1))]),
-    );
+    output::table(header, rules.chain([row("(default)", &defaults)]));
 }
 
 impl Overrides {

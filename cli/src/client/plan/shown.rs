@@ -67,7 +67,9 @@ pub fn plan(plan: &Value, json: bool) {
     output::line("");
     let row = |step: &Value| {
         let result = step["output"].get("applied").unwrap_or(&step["output"]);
-        let result = output::fields(result, &Value::Null) + &error(&step["error"]);
+        let mut result = vec![output::fields(result, &Value::Null), error(&step["error"])];
+        result.retain(|part| !part.is_empty());
+        let result = result.join("; ");
         let device = paths(&step["device_id"]);
         [step_name(step), device, word(&step["state"]), result]
     };

@@ -127,8 +127,8 @@ fn assurance(account: &Account<'_>) -> Markup {
                 }
             }
             li {
-                "That the newest receipts were not cut off, and that the holder of the CA's key did "
-                "not rewrite the record. That takes a witness: "
+                "That the holder of a member's key or the CA's did not cut the record short or "
+                "rewrite it. That takes a witness: "
                 code { "labfabric evidence verify --witness" } "."
             }
             li { "That an instrument did what its bench reported, or that a bench's clock was right." }
@@ -141,6 +141,9 @@ fn checks(verified: &Verified) -> Markup {
     let (first, last) = (verified.start.seq + 1, verified.head.seq);
     html! {
         ul {
+            @if verified.partial {
+                li { strong { "Only a part of the record was verified." } " See what may be missing, above." }
+            }
             li {
                 "Receipts " (first) " to " (last) " form one unbroken hash chain, which ends at "
                 code { (verified.head.digest) } "."

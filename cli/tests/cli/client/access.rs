@@ -188,7 +188,10 @@ fn a_lease_needs_every_right_behind_it_and_its_end_is_recorded() {
     agent(&lab, &renew).success();
     operator(&lab, "grants remove psu").success();
     let refused = agent(&lab, &renew);
-    assert!(refused.stderr.contains("NOT_GRANTED"), "{refused:#?}");
+    assert!(refused.stderr.contains("LEASE_CONFLICT"), "{refused:#?}");
+    let acquire = format!("leases acquire b1/register --json {whole}");
+    let held = printed(agent(&lab, &acquire), 0);
+    let lease = held["lease"].as_str().unwrap();
 
     let close = json!({"session_id": held["session_id"]});
     rpc(&client_of(&whole), "mhs.session.close", close).unwrap();

@@ -45,7 +45,7 @@ fn an_export_verifies_until_it_is_altered_or_cut() {
     save("altered", &late.replacen("original", "doctored", 1));
     verify(&lab, "altered").assert_failed(1, receipt["receipt_id"].as_str().unwrap());
     save("page", late.lines().next().unwrap());
-    assert_shows(verify(&lab, "page"), 0, &["PARTIAL"]);
+    assert_shows(verify(&lab, "page"), 5, &["PARTIAL"]);
     verify(&lab, "missing").assert_failed(2, "cannot read");
     here(&lab, "evidence verify late --trust receipt").assert_failed(2, "not a CA");
     assert_shows(here(&lab, "validate receipt"), 0, &["a valid receipt"]);

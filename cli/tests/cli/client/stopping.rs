@@ -64,11 +64,24 @@ fn a_stop_latches_until_a_person_resets_it() {
     let prompt = at_the_prompt(&lab, "reset b1/register");
     answer(at_the_prompt(&lab, "reset b1/register"), "reset").success();
     agent(&lab, "estop -d b1/register smoke").success();
-    answer(prompt, "reset").assert_failed(1, "stopped again");
+    assert_shows(answer(prompt, "reset"), 1, &["stopped again"]);
     assert!(is_latched(&lab, "register"));
     let released = answer(at_the_prompt(&lab, "reset"), "reset");
     assert_shows(released, 0, &["released: b1/register", "released: b1/pump"]);
     agent(&lab, "write b1/register value=1").success();
+}
+
+#[test]
+fn each_stop_is_shown_and_a_reset_releases_only_those_that_it_showed() {
+    let lab = Lab::start(Lab::SMALL);
+    agent(&lab, "estop -d b1/psu a drill").success();
+    let prompt = at_the_prompt(&lab, "reset");
+    agent(&lab, "estop -d b1/psu acid spill").success();
+    assert_shows(answer(prompt, "reset"), 1, &["stopped again"]);
+    assert!(is_latched(&lab, "psu"));
+    assert_shows(agent(&lab, "status psu"), 0, &["a drill", "acid spill"]);
+    let released = answer(at_the_prompt(&lab, "reset"), "reset");
+    assert_shows(released, 0, &["a drill", "acid spill", "released: b1/psu"]);
 }
 
 #[test]
@@ -108,7 +121,7 @@ fn commands_and_stops_go_through_whichever_member_is_left() {
     assert_shows(anywhere(&lab, "commands list"), 1, &["lacks b2"]);
     let mut export = typed(&lab, "agent", "evidence export --out record");
     export.env("MHS_ENDPOINTS", &all).current_dir(&lab.scratch);
-    assert_shows(run(&mut export), 0, &["b2 could not be asked"]);
+    assert_shows(run(&mut export), 5, &["b2 could not be asked"]);
 }
 
 #[test]

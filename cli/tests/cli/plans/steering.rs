@@ -14,6 +14,8 @@ fn label(text: &str) -> Value {
 fn plans_queue_by_priority_and_pause_between_steps_with_their_lease() {
     let lab = Lab::start(Lab::SMALL);
     let desk = Desk::at(&lab);
+    let cap = json!({"principal": "agent:demo", "max_priority": 9});
+    rpc(&desk.operator, "x-fabric.limits.set", cap).unwrap();
     let holder = desk.submit(plan("halt", &[gate(1), label("holder")]), 0);
     desk.until_step(&holder, "gate-1 running");
     let [low, high, later] = [("low", 1), ("high", 9), ("later", 1)]

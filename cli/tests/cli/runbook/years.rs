@@ -131,16 +131,15 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
         !verified.contains("PARTIAL") && !verified.contains("ARCHIVED"),
         "{verified}"
     );
+    let alone = operator.types("c1", "evidence verify record.jsonl --trust ca.pem");
     assert!(
-        operator
-            .types("c1", "evidence verify record.jsonl --trust ca.pem")
-            .success()
-            .contains("ARCHIVED")
+        alone.code == Some(5) && alone.stdout.contains("ARCHIVED"),
+        "{alone:#?}"
     );
     let files = archive_files(&operator.folder("c1").join("data"));
     let archived: Vec<_> = files.iter().flat_map(|file| receipts_in(file)).collect();
     assert_eq!(count(&archived, "receipt_id", &old["receipt_id"]), 1);
-    let one = "evidence verify data/archive/000000000001-*.json --trust ca.pem";
+    let one = "evidence verify data/archive/000000000001-*.json --trust ca.pem --partial";
     let name = files
         .iter()
         .min()

@@ -49,7 +49,15 @@ pub fn refusal(problems: Vec<Problem>) -> MhsError {
 }
 
 /// How many operators must approve a command.
-pub fn approvers(caller: &Caller, device: &Manifest, binding: &Binding) -> u8 {
+pub fn approvers(
+    caller: &Caller,
+    device: &Manifest,
+    binding: &Binding,
+    input: Option<&Value>,
+) -> u8 {
+    if input.is_some_and(|it| device.description.safe_inputs(binding).switches_off(it)) {
+        return 0;
+    }
     let waits = Purpose::of(&device.description, &binding.capability_id) == Purpose::Effect;
     (caller.approvers(device, binding)).max((waits && binding.requires_permit).into())
 }
@@ -186,9 +194,11 @@ impl<'a> Casting<'a> {
             id: SessionId::generate(),
             opened_with: caller.credential().clone(),
             labels: labelled(&self.session.labels, id),
+            client: None,
             ttl_s: SESSION_TTL_S,
             devices: (bindings.map(|(id, used)| (id, Vec::from_iter(used)))).collect(),
             subscriptions: BTreeMap::new(),
+            unanswered: Default::default(),
             ..self.session.clone()
         };
         Charter {

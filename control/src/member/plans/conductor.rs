@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_facade::{Deputy, Endpoint};
+use fabric_facade::Deputy;
 use fabric_schemas::access::Caller;
 use fabric_schemas::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
@@ -200,9 +200,12 @@ impl Conductor {
         while let Some(held) = self.held() {
             let (course, turns) = (&held.course, held.course.turns.len());
             if let Some(turn) = course.running() {
-                let ending = self.perform(course, turn, turns <= inherited).await;
+                let (ending, cuts) = self
+                    .perform_watching(course, turn, turns <= inherited)
+                    .await;
                 self.make(Move::End(turns - 1, Box::new(ending)), None)
                     .await;
+                self.member.mark_told(&self.as_owner(), &cuts).await;
                 self.until_ended(turns - 1).await;
             } else if course.due(&self.charter.plan).is_some() {
                 self.make(Move::Begin(turns), None).await;
@@ -241,7 +244,11 @@ impl Conductor {
                     remaining_ms: millis(remaining),
                 };
                 // If it is lost, the watchdog does what it is for.
-                drop(self.member.ask(&bench, renewed, after(FEED_WITHIN)).await);
+                drop(
+                    self.member
+                        .call_bench(&bench, &renewed, after(FEED_WITHIN))
+                        .await,
+                );
             }
             sleep(Duration::from_millis(watchdog_ms / 3).max(MIN_FEED_EVERY)).await;
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fabric_facade::{Errand, actor, read_answer};
 use fabric_schemas::access::Caller;
-use fabric_schemas::bench::BenchCall;
+use fabric_schemas::bench::{BenchCall, Origin};
 use fabric_schemas::plan::Work;
 use fabric_schemas::plan::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
 use fabric_schemas::session::Session;
@@ -125,11 +125,11 @@ impl Script {
                 } => {
                     let device = &state.directory[device_id];
                     let bound = binding(device, action);
-                    if bound.is_some_and(|it| approvers(caller, device, it) > 0) {
+                    let input = script.input(casting, place, false);
+                    if bound.is_some_and(|it| approvers(caller, device, it, input.as_ref()) > 0) {
                         at_ms += up_to(millis(DECIDE_WITHIN));
                         script.note(place, NoteKind::Approval, "it will wait for approval");
                     }
-                    let input = script.input(casting, place, false);
                     let deed = Deed::Command(action.capability_id.clone(), input);
                     let mut deeds = vec![(&action.resource, deed)];
                     if let Some(undo) = undo
@@ -252,7 +252,10 @@ impl Member {
                 device_id,
                 cues,
             }));
-            let answer = self.call_bench(&bench, &call, after(ANSWER_WITHIN)).await;
+            let origin = Origin::of(caller, tokio::time::Instant::now());
+            let answer = self
+                .call_bench_for(origin, &bench, &call, after(ANSWER_WITHIN))
+                .await;
             (answer.and_then(|found| read_answer(&found)))
                 .unwrap_or_else(|error| vec![(first, Finding::Problem(error))])
         };

@@ -50,7 +50,7 @@ fn is_safe(course: &Course) -> bool {
 }
 
 impl Member {
-    pub(super) fn on_plan(
+    pub(in crate::member) fn on_plan(
         &self,
         charter: &Charter,
         by: &Principal,

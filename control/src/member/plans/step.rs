@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use fabric_facade::{Endpoint, read_answer, unknown_device};
-use fabric_schemas::bench::{BenchCall, CommandRef, Reading, SafetyStatus, SessionTally};
+use fabric_schemas::bench::{BenchCall, CommandRef, Origin, Reading, SafetyStatus, SessionTally};
 use fabric_schemas::manifest::Quality;
+use fabric_schemas::owner::{Cause, End};
 use fabric_schemas::permit::Permit;
 use fabric_schemas::plan::{Action, Condition, Work};
 use fabric_schemas::receipt::{Receipt, Status, input_digest};
@@ -55,7 +56,8 @@ impl Member {
         call: BenchCall,
     ) -> Result<T, MhsError> {
         let bench = device.bench().ok_or_else(|| unknown_device(device))?;
-        read_answer(&self.ask(&bench, call, after(ANSWER_WITHIN)).await?)
+        let origin = Origin::unasked(tokio::time::Instant::now());
+        read_answer(&self.ask(&bench, call, origin, after(ANSWER_WITHIN)).await?)
     }
 
     /// It asks the bench directly: a grant that has since been removed must not hide an outcome.
@@ -240,7 +242,10 @@ impl Conductor {
         }
         let (caller, directory) = (self.caller()?, self.member.devices());
         let device = directory.get(&order.command.device_id);
-        let needed = device.and_then(|it| Some(approvers(&caller, it, binding(it, order.action)?)));
+        let needed = device.and_then(|it| {
+            let bound = binding(it, order.action)?;
+            Some(approvers(&caller, it, bound, Some(&order.input)))
+        });
         if needed.unwrap_or(0) == 0 {
             return Ok(None);
         }
@@ -309,7 +314,17 @@ impl Conductor {
         loop {
             // Once the bench has heard this, no copy of the command that has yet to act will.
             let session_id = self.charter.session.id.clone();
-            let closed = BenchCall::SessionClosed { session_id };
+            let held = self
+                .member
+                .cluster
+                .state()
+                .sessions
+                .get(&session_id)
+                .cloned();
+            let expired = || End::Abandoned(Cause::new("its plan's session expired"));
+            let end =
+                (held.filter(|it| it.closed_at.is_some())).map_or_else(expired, |it| it.end());
+            let closed = BenchCall::SessionClosed { session_id, end };
             let found = async {
                 let _: SessionTally = self.member.ask_about(&command.device_id, closed).await?;
                 self.member.find_command(&command).await

@@ -46,7 +46,8 @@ pub struct Turn {
     pub ended_at: Option<Timestamp>,
 }
 
-/// How a turn ended. `Rejected` means that nothing acted, with a receipt or without.
+/// How a turn ended. `Rejected` means that nothing acted, with a receipt or without. `Completed`
+/// with an `error` is a command that did its part while another of the plan's outputs was cut.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Ending {
     pub status: Status,
@@ -207,7 +208,10 @@ impl Course {
         self.running().filter(|_| turn + 1 == self.turns.len())?;
         let is_unknown = ending.status == Status::Unknown || ending.was_unknown;
         let is_stopped = (ending.error.as_ref()).is_some_and(|it| it.code == Code::EstopEngaged);
-        let status = ending.status;
+        let status = match ending.status {
+            Status::Completed if ending.error.is_some() => Status::Failed,
+            status => status,
+        };
         self.with(|course| {
             course.enter(ending, now);
             match (status, plan.on_failure) {
@@ -254,8 +258,7 @@ impl Course {
         let status = decided.settled.as_ref().map_or(status, |it| it.status);
         match (decided.ruling, status) {
             (Ruling::Retry, Status::Completed) => {
-                let message =
-                    "the bench has found that the step took effect, so it is not repeated";
+                let message = "the step is known to have taken effect, so it is not repeated";
                 return Err(refuse("step_completed", message));
             }
             (Ruling::Retry | Ruling::Continue, Status::Unknown) => {
@@ -346,7 +349,7 @@ impl Course {
     fn pass(&mut self, plan: &Plan) {
         if let Some(turn) = self.turns.last() {
             self.cursor = turn.step + usize::from(!turn.is_undo);
-            if turn.status != Status::Completed {
+            if turn.status != Status::Completed || turn.error.is_some() {
                 self.failure = self.failure.take().or(self.blame(plan));
             }
         }

@@ -2,7 +2,6 @@
 
 use std::ops::Bound;
 
-use fabric_schemas::access::Principal;
 use fabric_schemas::{DeviceId, Digest};
 use redb::{
     ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, WriteTransaction,
@@ -78,23 +77,22 @@ impl Record {
         })
     }
 
-    /// The artifact's media type, if it is `by`'s or `by` is an operator.
+    /// The artifact's media type, unless an `owner` is named whose it is not.
     pub fn artifact(
         &self,
-        by: &Principal,
+        owner: Option<&str>,
         device: &DeviceId,
         digest: Digest,
     ) -> Result<Option<String>, StoreError> {
         let table = self.0.begin_read()?.open_table(NAMED)?;
-        let owner = if by.is_operator() { "" } else { &by.id };
         let first = table
-            .range((digest.0, device.as_str(), owner)..)?
+            .range((digest.0, device.as_str(), owner.unwrap_or_default())..)?
             .next()
             .transpose()?;
         Ok(first.and_then(|(key, media_type)| {
             let (held, of, whose) = key.value();
             let is_it =
-                (held, of) == (digest.0, device.as_str()) && (by.is_operator() || whose == owner);
+                (held, of) == (digest.0, device.as_str()) && owner.is_none_or(|it| it == whose);
             is_it.then(|| media_type.value().to_owned())
         }))
     }

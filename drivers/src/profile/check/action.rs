@@ -61,6 +61,7 @@ fn input(file: &File, action: &Action, input: &Input, place: &Place) -> Checked 
 fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Checked {
     let own = output.shape();
     shape(&own, place)?;
+    expectation(action, output, &place.at("expect"))?;
     match (&output.input, &output.value, &output.wire.query) {
         (None, None, _) if output.wire.query.is_some() || output.is_replied() => {
             place.require(
@@ -89,6 +90,26 @@ fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Check
         &output.wire,
         "an output that is not read",
         &place.at("wire"),
+    )
+}
+
+fn expectation(action: &Action, output: &Output, place: &Place) -> Checked {
+    let Some(expect) = &output.expect else {
+        return Ok(());
+    };
+    let input = named_input(action, &expect.input, place)?;
+    place.require(
+        output.input.is_none() && output.value.is_none(),
+        "`expect` checks what the instrument reports, and this output is not read; remove it",
+    )?;
+    place.require(
+        input.kind.is_numeric() && output.kind.is_numeric() && input.unit == output.unit,
+        "`expect` needs a numeric output in the unit of a numeric input",
+    )?;
+    let mut tolerances = expect.tolerance.iter().chain(&expect.tolerance_percent);
+    place.require(
+        tolerances.all(|it| it.is_finite() && *it >= 0.0),
+        "write a tolerance of 0 or more",
     )
 }
 

@@ -36,6 +36,36 @@ pub fn protocol(file: &File, root: &Place) -> Checked {
     )
 }
 
+/// No command of the profile may come back to it as a reading or an acknowledgement.
+pub fn loops(file: &File, root: &Place) -> Checked {
+    let (protocol, queries) = (file.protocol(), file.queries());
+    let check = |message: &Message, place: Place| {
+        (protocol.check_loop(message, &queries)).map_err(|why| place.mistake(why))
+    };
+    let check_all = |commands: &Commands, owner: Place| {
+        let mut sent = commands.send.iter().enumerate();
+        sent.try_for_each(|(index, message)| check(message, owner.at("wire").at("send").at(index)))
+    };
+    if let Some((key, message)) = protocol.own_message() {
+        check(message, root.at(protocol.name()).at(key))?;
+    }
+    for (index, resource) in file.resources.iter().enumerate() {
+        let place = root.at("resource").at(index);
+        for (index, property) in resource.properties.iter().enumerate() {
+            if let Some(set) = &property.wire.set {
+                check(set, place.at("property").at(index).at("wire").at("set"))?;
+            }
+        }
+        for (index, action) in resource.actions.iter().enumerate() {
+            check_all(&action.wire, place.at("action").at(index))?;
+        }
+    }
+    if let Some(hook) = file.simulation.as_ref().and_then(|it| it.wire.as_ref()) {
+        check_all(hook, root.at("simulation"))?;
+    }
+    (file.stop.iter()).try_for_each(|stop| check_all(&stop.wire, root.at("stop")))
+}
+
 /// Where only a broker says that it has a command, the instrument itself must confirm it.
 pub fn heard(file: &File, is_confirmed: bool, otherwise: &str, place: &Place) -> Checked {
     let message = format!(

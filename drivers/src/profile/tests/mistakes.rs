@@ -64,6 +64,7 @@ fn a_mistake_in_an_action_names_its_line_and_its_fix() {
         ["property = \"running\"", "property = \"runing\"", "until", "did you mean `running`"],
         [", per = \"rolling_1h\"", "", "budget", "needs `per`"],
         ["reverse = \"REV\"", "reverse = \"FWD\"", "words", "share a word"],
+        ["name = \"dispensed_volume\"", "name = \"dispensed_volume\"\nexpect.input = \"flow_rate\"", "expect", "in the unit of"],
         ["[\"STOP\"]", "[]", "[stop]", "add `wire.send`"],
         ["[\"STOP\"]", "\"STOP\"", "\"STOP\"", "expected a list"],
     ]);

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{InterlockState, Mode};
+use fabric_schemas::source::Source;
 use fabric_schemas::{CapabilityId, ResourceId};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -240,4 +241,15 @@ fn only_a_simulated_device_has_test_hooks_and_no_mode_is_a_fallback() {
     };
     let modes = [Mode::Simulated, Mode::Hardware, Mode::Hybrid, Mode::Replay];
     assert_eq!(modes.map(has_hook), [Some(true), Some(false), None, None]);
+}
+
+#[test]
+fn a_description_has_the_profile_s_safe_values_and_what_becomes_of_an_abandoned_output() {
+    let psu = Profile::load("psu", Path::new("")).unwrap();
+    let additions = |profile: &Profile| json!(profile.description(Mode::Hardware).unwrap().fabric);
+    let safe_values = json!({"output": {"enabled": false}});
+    assert_eq!(additions(&psu)["safe_values"], safe_values);
+    let text = format!("when_abandoned = 'hold'\n{}", psu.text());
+    let holding = Profile::parse(&Source::new("psu.toml", &text)).unwrap();
+    assert_eq!(additions(&holding)["when_abandoned"], "hold");
 }

@@ -21,6 +21,7 @@ const FIRST_ANSWER_MS = 1000;
  * @property {Fields} input
  * @property {Receipt} [receipt]
  * @property {WireError} [error]
+ * @property {boolean} [goesOff] It completed, but its session did not end in order.
  * @property {() => Promise<unknown>} [cancel]
  */
 
@@ -62,7 +63,7 @@ async function obtainPermit(session, request, report) {
 /** @type {(session: Session, first: Receipt, report: Report) => Promise<Receipt>} */
 async function follow(session, first, report) {
   const operation = { operation_id: first.operation_id, deadline_ms: DEADLINE_MS };
-  const cancel = () => session.call("mhs.operations.cancel", operation);
+  const cancel = () => session.call("mhs.operations.cancel", { ...operation, "x-fabric": { reason: "the console's cancel button" } });
   let [receipt, seenAt] = [first, Date.now()];
   // The bench ends every operation within its `max_duration_ms`.
   while (isInProgress(receipt)) {
@@ -84,9 +85,11 @@ const reporter = (key, id, input) => (news) => commands.set({ ...commands.value,
 /** @type {(device: Manifest, binding: Binding, input: Fields, needsPermit: boolean) => Promise<void>} */
 export async function send(device, binding, input, needsPermit) {
   const [{ capability_id, resource }, { device_id }, command_id] = [binding, device, commandId()];
-  const [session, report] = [Session.hold(device), reporter(keyOf(device, binding), command_id, input)];
+  const [session, report] = [Session.forCommand(device), reporter(keyOf(device, binding), command_id, input)];
   const request = { device_id, capability_id, resource, input };
   let [isSent, isTaken] = [false, false];
+  /** @type {Parameters<Report>[0]} */
+  let end;
   report({ phase: "sending" });
   try {
     const permit_id = needsPermit ? await obtainPermit(session, request, report) : null;
@@ -98,15 +101,16 @@ export async function send(device, binding, input, needsPermit) {
       ? session.call("mhs.resource.write", { device_id, resource_id: resource, patch: input, ...terms })
       : session.call("mhs.command", { ...request, ...terms }));
     isTaken = true;
-    report({ phase: "ended", receipt: await follow(session, first, report) });
+    end = { phase: "ended", receipt: await follow(session, first, report) };
   } catch (thrown) {
     const error = errorOf(thrown);
     const isInDoubt = error.mhs_code === NO_ANSWER || error.mhs_code.startsWith("MHS.OUTCOME.");
-    report({ phase: isTaken || (isSent && isInDoubt) ? "lost" : "ended", error });
-  } finally {
-    session.release();
-    refresh();
+    end = { phase: isTaken || (isSent && isInDoubt) ? "lost" : "ended", error };
   }
+  // Only once this is done may the person close the tab and count on the output.
+  const staysOn = await session.leaveOn();
+  report({ ...end, goesOff: !staysOn && end.receipt?.status === "completed" });
+  refresh();
 }
 
 /**

@@ -12,6 +12,7 @@ import { Card, ModeTag, Notice, Problem, Unloaded } from "../widgets.js";
 import { commands, isUnderWay } from "./commands.js";
 import { Controls } from "./controls.js";
 import { Fidelity, Limits, Safeguards } from "./envelope.js";
+import { Output } from "./output.js";
 import { Readings } from "./readings.js";
 
 const RECENT_RECEIPTS = 10;
@@ -42,7 +43,7 @@ export function Device({ rest }) {
   const { answer: device, error } = useAnswer(describe, [status?.mode], MANIFEST_EVERY_MS);
   if (!device || error?.mhs_code === "MHS.DEVICE.UNKNOWN") return html`<${Unloaded} title=${rest} error=${error} />`;
 
-  const alarms = alarmsOf(status).filter((alarm) => alarm.kind !== "stop");
+  const alarms = alarmsOf(status).filter((alarm) => alarm.kind !== "stop" && alarm.kind !== "output");
   return html`
     <div class="heading">
       <h1>${rest}</h1>
@@ -59,6 +60,7 @@ export function Device({ rest }) {
         <${Limits} device=${device} status=${status} />
       </div>
       <div>
+        <${Output} device=${device} status=${status} />
         <${Controls} device=${device} />
         <${Safeguards} device=${device} status=${status} />
         <${Fidelity} device=${device} />

@@ -1,4 +1,4 @@
-// One session for each device, for as long as its page shows or a command from it runs.
+// The sessions of a device: one for as long as its page shows, and one for each command.
 
 import { call, errorOf, tell } from "../api.js";
 
@@ -9,10 +9,13 @@ const MIN_HEARTBEAT_MS = 250;
 
 /** @type {Map<string, Session>} */
 const held = new Map();
+/** @type {Set<Session>} Those of the commands that are under way. */
+const commanding = new Set();
 
 export class Session {
   #holders = 0;
   #timer = 0;
+  #wasLost = false;
   /** @type {Promise<string> | null} */
   #opening = null;
   /** @type {string | null} */
@@ -34,6 +37,30 @@ export class Session {
     return session;
   }
 
+  /**
+   * A session for one command, to be ended with `leaveOn`. The page's would go on owning the
+   * output, which would then go off when the computer sleeps. A watchdog is meant to do just that.
+   * @param {Manifest} device
+   */
+  static forCommand(device) {
+    const session = device.watchdog_ms ? Session.hold(device) : new Session(device);
+    if (!device.watchdog_ms) commanding.add(session);
+    return session;
+  }
+
+  /** Ends a command's session in order. It resolves to false if what the command set may not stay on. */
+  async leaveOn() {
+    if (!commanding.delete(this)) {
+      this.release();
+      return true;
+    }
+    const session_id = this.#id;
+    this.#forget();
+    if (!session_id) return false;
+    const closed = await call("mhs.session.close", { session_id }, { keepalive: true }).catch(() => null);
+    return closed !== null && !this.#wasLost && !closed["x-fabric"]?.unreachable?.length;
+  }
+
   release() {
     this.#holders -= 1;
     if (this.#holders > 0) return;
@@ -41,9 +68,16 @@ export class Session {
     this.#opening?.then(() => this.close(), () => {});
   }
 
-  /** Takes the session's running work to its safe state. The next call opens another. */
-  close() {
-    if (this.#id) tell("mhs.session.close", { session_id: this.#id });
+  /**
+   * Takes the session's running work to its safe state. The next call opens another.
+   * @param {string} [abandon] A reason to take its outputs there too.
+   */
+  close(abandon) {
+    if (this.#id) tell("mhs.session.close", { session_id: this.#id, "x-fabric": { abandon } });
+    this.#forget();
+  }
+
+  #forget() {
     clearInterval(this.#timer);
     this.#opening = this.#id = null;
   }
@@ -63,20 +97,23 @@ export class Session {
     return (this.#id = session_id);
   }
 
-  /** @type {(method: string, params: Fields) => Promise<any>} */
-  async call(method, params) {
+  /** @type {(method: string, params: Fields, options?: import("../api.js").Options) => Promise<any>} */
+  async call(method, params, options) {
     const opening = (this.#opening ??= this.#open());
     let isOpen = false;
     try {
       const session_id = await opening;
       isOpen = true;
-      return await call(method, { session_id, ...params });
+      return await call(method, { session_id, ...params }, options);
     } catch (thrown) {
       const isLost = !isOpen || /^MHS\.SESSION\.(UNKNOWN|EXPIRED|MODE_MISMATCH)$/.test(errorOf(thrown).mhs_code);
+      this.#wasLost ||= isLost;
       if (isLost && this.#opening === opening) this.close();
       throw thrown;
     }
   }
 }
 
-addEventListener("pagehide", () => held.forEach((session) => session.close()));
+addEventListener("pagehide", () => {
+  for (const session of [...held.values(), ...commanding]) session.close("the console's tab was closed");
+});

@@ -17,13 +17,15 @@ const MAX_EXPORT_BYTES = 256 * 1024 * 1024;
 
 /** @type {(device_id: string | null) => Promise<Content>} */
 async function verify(device_id) {
-  /** @type {{valid: boolean, checked: number, head_digest: string, errors: {seq: number | null, detail: string}[]}} */
-  const { valid, checked, head_digest, errors } = await call("mhs.evidence.verify", { device_id }, PATIENCE);
+  /** @type {{valid: boolean, checked: number, head_digest: string, errors: {seq: number | null, detail: string}[], "x-fabric"?: {gaps: string[]}}} */
+  const { valid, checked, head_digest, errors, "x-fabric": found } = await call("mhs.evidence.verify", { device_id }, PATIENCE);
   if (!valid) {
     return html`<${Notice} tone="bad"><strong>The chain does not verify.</strong>
       ${errors.map(({ seq, detail }) => html`<p>${seq !== null && `#${seq}: `}${detail}</p>`)}<//>`;
   }
-  return html`<${Notice} tone="good">
+  const gaps = found?.gaps ?? [];
+  return html`<${Notice} tone=${gaps.length ? "warn" : "good"}>
+    ${gaps.length > 0 && html`<p><strong>This is not the whole record.</strong> ${gaps.join(". ")}.</p>`}
     <p><strong>${counted(checked, "receipt")} verified</strong>, up to <code title=${head_digest}>${head_digest.slice(0, 23)}…</code></p>
     <p class="aside">That is ${me().member}'s word about its own record. To trust no member, verify an export offline.</p>
   <//>`;

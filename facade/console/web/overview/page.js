@@ -1,12 +1,12 @@
 // Whether the facility is well, at a glance.
 
-import { concernsOf } from "../alarms.js";
+import { concernsOf, outputInWords } from "../alarms.js";
 import { inboxCount, link, useFacility } from "../facility.js";
 import { html } from "../html.js";
 import { Stops } from "../reset.js";
-import { counted } from "../text.js";
+import { counted, naturally } from "../text.js";
 import { useState } from "../vendor/hooks.js";
-import { Badge, Card, Icon } from "../widgets.js";
+import { Badge, Card, DeviceName, Icon } from "../widgets.js";
 import { Benches } from "./benches.js";
 
 /** @typedef {import("../alarms.js").Concern} Concern */
@@ -34,6 +34,18 @@ function Concerns({ concerns }) {
       <ul class="concerns">
         ${concerns.slice(0, showsAll ? undefined : FIRST_CONCERNS).map(({ tone, subject, detail, href }) => html`
           <li><${Icon} tone=${tone} /><div><strong>${href ? html`<a href=${href}>${subject}</a>` : subject}</strong> ${detail}</div></li>`)}
+      </ul>
+    <//>`;
+}
+
+/** @param {{statuses: Safety[]}} props */
+function Outputs({ statuses }) {
+  const on = statuses.flatMap(({ device_id, output }) => (output ? [{ device_id, output }] : []));
+  on.sort((a, b) => naturally(a.device_id, b.device_id));
+  return on.length > 0 && html`
+    <${Card} title="What is on">
+      <ul class="concerns">
+        ${on.map(({ device_id, output }) => html`<li><${Icon} tone="note" /><div><${DeviceName} id=${device_id} /> ${outputInWords(output)}</div></li>`)}
       </ul>
     <//>`;
 }
@@ -72,5 +84,6 @@ export function Overview() {
     </div>
     <${Stops} stops=${stops} />
     ${concerns.length > 0 && html`<${Concerns} concerns=${concerns} />`}
+    <${Outputs} statuses=${[...view.safety.values()]} />
     <${Benches} view=${view} />`;
 }

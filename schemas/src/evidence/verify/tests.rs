@@ -1,3 +1,4 @@
+mod ends;
 mod record;
 
 use serde_json::json;
@@ -49,7 +50,7 @@ fn kept(page: &Bundle, index: usize) -> Value {
 fn an_honest_record_verifies_at_any_page_size() {
     let record = Record::new();
     for size in 1..=9 {
-        let verified = verify(&record, &record.pages(size)).unwrap();
+        let verified = verify(&record, &record.signed_pages(size)).unwrap();
         assert_eq!((verified.receipts, verified.unsealed), (9, 3));
         assert_eq!(verified.sealed.into_values().collect::<Vec<_>>(), [3, 3]);
         assert!(!verified.partial);

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Self
 
-from . import evidence, ledger, names, settings, stop
-from .member import Member
+from . import ending, evidence, ledger, names, settings, stop
+from .errors import MhsError
 from .records import Json, Receipt, Status
 from .session import TTL_S, Session
 from .transport import Transport
@@ -25,10 +25,9 @@ def connect(
 
     What is left out comes from `MHS_ENDPOINTS`, `MHS_TOKEN`, `MHS_TOKEN_FILE` and `MHS_CA_FILE`.
     """
-    addresses = settings.addresses(urls)
+    addresses = [str(address) for address in settings.addresses(urls)]
     token = settings.token(token, token_file)
-    tls = settings.tls(ca_file) if any(it.scheme == "https" for it in addresses) else None
-    return Client(Transport([Member(address, token, tls) for address in addresses]))
+    return Client(Transport.to(settings.Connection(addresses, token, settings.ca_file(ca_file))))
 
 
 class Client:
@@ -87,17 +86,26 @@ class Client:
 
     def estop(self, reason: str, *, device: str | None = None) -> Receipt:
         """Stops every device, or one. It raises unless each confirmed its safe state."""
-        return stop.estop(self._transport, str(reason), device)
+        receipt = stop.estop(self._transport, str(reason), device)
+        for session in list(self._sessions):
+            session._reliance.note_off([receipt.device_id] if device else session.device_ids)
+        return receipt
 
     def evidence(
-        self, *, device: str | None = None, after: str | None = None, page_size: int = 1000
+        self,
+        *,
+        device: str | None = None,
+        after: str | None = None,
+        page_size: int = 1000,
+        partial: bool = False,
     ) -> Iterator[Receipt]:
         """The facility's record, oldest first, from the receipt `after` if that id is given.
 
-        With `device`, it is the chain of that device's whole bench.
+        With `device`, it is the chain of that device's whole bench. Unless `partial`, it raises
+        after the last receipt if a bench could not be asked for its newest.
         """
         query = {"device_id": device and self._id(device), "since_receipt": after}
-        return evidence.export(self._transport, query | {"limit": page_size})
+        return evidence.export(self._transport, query | {"limit": page_size}, partial=partial)
 
     def search(
         self,
@@ -111,8 +119,12 @@ class Client:
         since: datetime | None = None,
         until: datetime | None = None,
         page_size: int = 100,
+        partial: bool = False,
     ) -> Iterator[Receipt]:
-        """The receipts that meet every condition, newest first. A time with no zone is local."""
+        """The receipts that meet every condition, newest first. A time with no zone is local.
+
+        Unless `partial`, it raises after the last receipt if the newest may be missing.
+        """
         query = {
             "labels": dict(labels) if labels else None,
             "device_id": device and self._id(device),
@@ -124,24 +136,37 @@ class Client:
             "until": until and until.astimezone().isoformat(),
             "limit": page_size,
         }
-        return evidence.search(self._transport, query)
+        return evidence.search(self._transport, query, partial=partial)
 
     def artifact(self, device: str, digest: str) -> bytes:
-        """A large output that a receipt names, checked against its digest."""
+        """A large output that a receipt names, checked against its digest.
+
+        A device that has left the facility is named by its id, as the receipt has it.
+        """
         return evidence.artifact(self._transport, self._id(device), digest)
 
     def close(self) -> None:
-        """Closes its sessions and connections."""
-        while self._sessions:
-            self._sessions.pop().close()
-        for member in self._transport.members:
-            member.close()
+        """Closes its sessions, as `Session.close` does, and its connections."""
+        self._end(Session.close)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._end(lambda session: session._end(ending.reason_of(error)))
+
+    def _end(self, end: Callable[[Session], None]) -> None:
+        """Ends every session, even if one raises."""
+        failures: list[MhsError] = []
+        while self._sessions:
+            try:
+                end(self._sessions.pop())
+            except MhsError as failure:
+                failures.append(failure)
+        for member in self._transport.members:
+            member.close()
+        if failures:
+            raise failures[0]
 
     def _id(self, device: str) -> str:
         return self._ids([device])[0]

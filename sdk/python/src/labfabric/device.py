@@ -57,7 +57,7 @@ class Device:
         return Reading.of(self._ask("mhs.resource.read", {"resource_id": resource_id}))
 
     def status(self) -> Json:
-        """Its stop latch, interlocks, budgets, lease and unsettled commands."""
+        """Its `output` (None while it is off), last cut, stops, interlocks, budgets and lease."""
         return self._ask("mhs.safety.status", {})
 
     def write(self, values: Mapping[str, Any], **options: Unpack[Options]) -> Receipt:
@@ -85,6 +85,19 @@ class Device:
         operation = self._send(capability, values, options)
         operation._await_start()
         return operation
+
+    def safe(self, *, command_id: str | None = None, deadline_ms: int = DEADLINE_MS) -> Receipt:
+        """Takes it to its safe state, with no latch. It raises unless that state is confirmed."""
+        params = {
+            "device_id": self.id,
+            "command_id": command_id or names.new_ulid(),
+            "deadline_ms": deadline_ms,
+        }
+        receipt = Receipt.of(self._session.call("x-fabric.devices.safe", params))
+        if error := receipt.error:
+            raise error
+        self._session._reliance.let_go([self.id])
+        return receipt
 
     def outcome(self, command_id: str) -> Receipt:
         """The present receipt of an earlier command, whatever its status. Nothing acts."""
@@ -132,7 +145,7 @@ class Device:
         if action["capability_id"] == _CONFIGURE:
             method = "mhs.resource.write"
             action = {"resource_id": action["resource"], "patch": action["input"]}
-        return self._session._operate(method, params | action, options.get("check", True))
+        return self._session._operate(self, method, params | action, options.get("check", True))
 
     def _has_taken(self, command_id: str | None) -> bool:
         """Whether the bench would replay this id, for which it needs no permit."""

@@ -58,6 +58,17 @@ class Cancelled(MhsError):
     """The work began and was ended early: by a cancel, a stop, or its session's or lease's end."""
 
 
+class Interrupted(MhsError):
+    """The bench cut an output that this session had on, so this command was refused.
+
+    If no command followed the cut, closing the session raises it.
+
+    `details` has the `device_id`, the `cause` and the time `at`. It is raised once: the same command
+    would pass now, and would act as if nothing had happened. It is no `DeviceError`, so that code
+    which repeats those does not repeat this.
+    """
+
+
 class TransportError(MhsError):
     """No member served the call, and nothing acted."""
 
@@ -146,12 +157,14 @@ def from_wire(error: Json, receipt: Receipt | None = None) -> MhsError:
     if receipt:
         # A receipt's status says whether it acted, whatever its code says of the cause.
         kind = _BY_STATUS.get(receipt.status, DeviceError if kind is TransportError else kind)
+    if (error.get("details") or {}).get("reason") == "interrupted" and kind is DeviceError:
+        kind = Interrupted
     extras: dict[str, Any] = {k: error[k] for k in ("current_revision", "interlocks") if k in error}
     return kind(
         code,
         error.get("message", ""),
         error.get("remediation", ""),
-        retryable=error.get("retryable") is True and kind is not OutcomeUnknown,
+        retryable=error.get("retryable") is True and kind not in (OutcomeUnknown, Interrupted),
         details=extras | (error.get("details") or {}),
         receipt=receipt,
     )

@@ -4,34 +4,35 @@ import hashlib
 from collections.abc import Iterator
 from urllib.parse import quote, urlencode
 
-from .background import log
 from .errors import MhsError, nonsense
 from .records import Json, Receipt
 from .transport import BULK_PATIENCE_S, Transport
 
 
-def export(transport: Transport, query: Json) -> Iterator[Receipt]:
+def export(transport: Transport, query: Json, *, partial: bool) -> Iterator[Receipt]:
     """Oldest first, with one page in memory."""
     while True:
         page = transport.call("mhs.evidence.export", query, BULK_PATIENCE_S)
         yield from map(Receipt.of, page["receipts"])
         if not page["x-fabric"]["more"]:
-            return _warn_of_gaps(page["x-fabric"])
+            return None if partial else _check_whole(page["x-fabric"])
         last = page["receipts"][-1]["receipt_id"] if page["receipts"] else None
         if last in (None, query.get("since_receipt")):
             raise nonsense("a page of evidence says that more follows, but brings nothing new")
         query = query | {"since_receipt": last}
 
 
-def search(transport: Transport, query: Json) -> Iterator[Receipt]:
+def search(transport: Transport, query: Json, *, partial: bool) -> Iterator[Receipt]:
     """Newest first, with one page in memory."""
+    reach = None
     while True:
         page = transport.call("x-fabric.evidence.search", query, BULK_PATIENCE_S)
-        _warn_of_gaps(page)
+        # Only the first page asks the benches and the leader.
+        reach = reach or {name: page.get(name) for name in ("pending", "stale")}
         yield from map(Receipt.of, page["receipts"])
         cursor = page.get("cursor")
         if cursor is None:
-            return
+            return None if partial else _check_whole(reach)
         if "cursor" in query and cursor >= query["cursor"]:
             raise nonsense("a page of a search says that more follows, but gets no further")
         query = query | {"cursor": cursor}
@@ -51,10 +52,16 @@ def artifact(transport: Transport, device_id: str, digest: str) -> bytes:
     return content
 
 
-def _warn_of_gaps(notes: Json) -> None:
+def _check_whole(notes: Json) -> None:
     if pending := notes.get("pending"):
-        log.warning("The newest receipts of %s may be missing: no answer came.", ", ".join(pending))
-    if notes.get("stale"):
-        log.warning(
-            "The newest receipts may be missing: the member has no leader to catch up with."
-        )
+        reason, why = "pending", f"{', '.join(pending)} could not be asked"
+    elif notes.get("stale"):
+        reason, why = "stale", "the member has no leader to catch up with"
+    else:
+        return
+    raise MhsError(
+        "MHS.EVIDENCE.TRUNCATED",
+        f"the newest receipts may be missing: {why}",
+        "Try again when the facility is whole, or pass partial=True if a part will do.",
+        details={"reason": reason, "pending": pending or []},
+    )

@@ -36,7 +36,13 @@ class Repeat(Enum):
 
 
 REPLAYS_BY_COMMAND_ID = frozenset(
-    {"mhs.command", "mhs.composition.run", "mhs.resource.write", "mhs.restore"}
+    {
+        "mhs.command",
+        "mhs.composition.run",
+        "mhs.resource.write",
+        "mhs.restore",
+        "x-fabric.devices.safe",
+    }
 )
 REPLAYS = frozenset(
     {"mhs.safety.estop", "mhs.operations.cancel", "x-fabric.plans.cancel", "x-fabric.plans.pause"}
@@ -76,6 +82,7 @@ HARMLESS = frozenset(
         "x-fabric.plans.list",
         "x-fabric.plans.preflight",
         "x-fabric.sessions.find",
+        "x-fabric.sessions.note",
         "x-fabric.status",
         "x-fabric.tokens.list",
         "x-fabric.topology.get",

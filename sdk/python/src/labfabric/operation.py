@@ -7,6 +7,7 @@ from concurrent import futures
 from contextlib import suppress
 
 from .background import in_background, log
+from .ending import in_brief
 from .errors import MhsError, OutcomeUnknown
 from .failover import unknown_outcome
 from .records import Json, Receipt
@@ -26,11 +27,21 @@ class Operation:
     cancelling need not wait for a first answer.
     """
 
-    def __init__(self, transport: Transport, method: str, params: Json, check: bool) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        method: str,
+        params: Json,
+        check: bool,
+        on_news: Callable[[Receipt | MhsError], None],
+    ) -> None:
+        """`on_news` gets the receipts of running work that are given out, and the outcome once."""
         self.command_id: str = params["command_id"]
         self._transport = transport
         self._params = params
         self._check = check
+        self._on_news = on_news
+        self._is_told = False
         self._answer = in_background(lambda: Receipt.of(transport.call(method, params)))
         self._outcome: Receipt | MhsError | None = None
         self._blind_since: float | None = None
@@ -49,9 +60,9 @@ class Operation:
 
         return self._checked(self._follow_or_cancel(report, timeout_s, on_progress is not None))
 
-    def cancel(self) -> Receipt:
+    def cancel(self, reason: str | None = None) -> Receipt:
         """Ends the work and waits for the safe state. Work that ended first keeps its outcome."""
-        return self._cancel(None)
+        return self._cancel(reason, None)
 
     def _await_start(self) -> None:
         self._checked(self._follow_or_cancel(lambda running: True, None, is_watched=True))
@@ -69,13 +80,14 @@ class Operation:
             raise error
         return receipt
 
-    def _cancel(self, timeout_s: float | None) -> Receipt:
+    def _cancel(self, reason: str | None, timeout_s: float | None) -> Receipt:
         receipt = self._follow(lambda running: True, timeout_s, is_watched=True)
         if receipt.in_progress:
             params = {
                 "session_id": self._params["session_id"],
                 "operation_id": receipt.raw["operation_id"],
                 "deadline_ms": DEADLINE_MS,
+                "x-fabric": {"reason": in_brief(reason)} if reason else None,
             }
             self._transport.call("mhs.operations.cancel", params)
             receipt = self._follow(lambda running: False, timeout_s, is_watched=False)
@@ -93,7 +105,7 @@ class Operation:
                 "Cancelling. Press Ctrl-C again to leave without waiting for the safe state."
             )
             try:
-                self._cancel(_CANCEL_PATIENCE_S)
+                self._cancel("the script was interrupted", _CANCEL_PATIENCE_S)
             except (MhsError, TimeoutError) as error:
                 log.warning("The command %s may still be running: %s", self.command_id, error)
             raise
@@ -113,11 +125,15 @@ class Operation:
             running = None
             if (is_answered and not self._has_outcome()) or (is_watched and not is_answered):
                 running = self._ask(is_answered)
+            if self._outcome and not self._is_told:
+                self._is_told = True
+                self._on_news(self._outcome)
             if isinstance(self._outcome, MhsError):
                 raise self._outcome
             if self._outcome:
                 return self._outcome
             if running and is_enough(running):
+                self._on_news(running)
                 return running
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"the command {self.command_id} has not ended in {timeout_s} s")

@@ -55,10 +55,12 @@ class Receipt:
         """Why it did not complete, as the exception to raise."""
         if self.status == "completed" or self.in_progress:
             return None
-        cause = self.raw.get("cancellation", {}).get("reason", "no reason was given")
+        cancellation = self.raw.get("cancellation", {})
+        cause = cancellation.get("reason", "no reason was given")
+        by = f" by {who}" if (who := cancellation.get("requested_by")) else ""
         cancelled = {
             "mhs_code": "MHS.OUTCOME.ABORTED",
-            "message": f"the command was cancelled: {cause}",
+            "message": f"the command was cancelled{by}: {cause}",
             "remediation": "Read the device before going on.",
         }
         return errors.from_wire(self.raw.get("error") or cancelled, self)

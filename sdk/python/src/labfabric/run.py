@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from . import ledger
+from .ending import script as running_script
 from .errors import AuthError, MhsError, OutcomeUnknown, TransportError, mistake
 from .records import Json
 
@@ -96,17 +97,24 @@ def _execute(source: bytes, script: str, arguments: list[str]) -> Ending:
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     try:
         exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)  # noqa: S102
-    except KeyboardInterrupt:
-        return Ending("interrupted", None, 130)
-    except SystemExit as leaving:
-        if leaving.code is None or isinstance(leaving.code, int):
-            return Ending("exited" if leaving.code else "completed", None, _status(leaving.code))
-        print(leaving.code, file=sys.stderr)
-        return Ending("exited", _describe(leaving), 1)
     except BaseException as error:  # noqa: BLE001
+        running_script.report(error)
+        return _ended_by(error)
+    running_script.report(None)
+    return Ending("completed", None, 0)
+
+
+def _ended_by(error: BaseException) -> Ending:
+    """Says what Python would of an exception that ends the script."""
+    if isinstance(error, KeyboardInterrupt):
+        return Ending("interrupted", None, 130)
+    if not isinstance(error, SystemExit):
         _print_failure(error)
         return _ending_of(error)
-    return Ending("completed", None, 0)
+    if error.code is None or isinstance(error.code, int):
+        return Ending("exited" if error.code else "completed", None, _status(error.code))
+    print(error.code, file=sys.stderr)
+    return Ending("exited", _describe(error), 1)
 
 
 def _status(code: int | None) -> int:
@@ -152,6 +160,10 @@ def _print_failure(error: BaseException) -> None:
 def _finish(book: ledger.Ledger, ending: Ending, report: TextIO | None) -> None:
     for number in _INTERRUPTS:
         signal.signal(number, signal.SIG_IGN)
+    # The script ended well, but a session that it left open could not be closed in order.
+    late = None if ending.exit_code else running_script.error_at_exit
+    if late:
+        ending = _ending_of(late)
     try:
         written = book.write(ending.outcome, ending.error, ending.exit_code)
     except OSError as error:
@@ -160,9 +172,12 @@ def _finish(book: ledger.Ledger, ending: Ending, report: TextIO | None) -> None:
         os._exit(ending.exit_code or 1)
     if report:
         print(json.dumps(written | {"file": str(book.path)}), file=report, flush=True)
-        return
-    counts = f"receipts: {len(written['receipts'])}, lost answers: {len(written['lost'])}"
-    print(f"{ending.outcome}; {counts}; ledger: {book.path}", file=sys.stderr)
+    else:
+        counts = f"receipts: {len(written['receipts'])}, lost answers: {len(written['lost'])}"
+        print(f"{ending.outcome}; {counts}; ledger: {book.path}", file=sys.stderr)
+    if late:
+        sys.stdout.flush()
+        os._exit(ending.exit_code)
 
 
 if __name__ == "__main__":

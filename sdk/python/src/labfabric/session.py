@@ -4,33 +4,38 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from . import names
-from .background import Renewal, log
+from . import ending, names, reliance
+from .background import log
 from .device import Device
 from .errors import MhsError
 from .events import Events
+from .keeper import HEARTBEAT
 from .lease import Lease
 from .operation import Operation
 from .plan import Plan, Source, document
 from .records import Json, Receipt
+from .renewal import Renewal
 from .transport import DEADLINE_MS, PATIENCE_S
 
 if TYPE_CHECKING:
     from .client import Client
 
-#: If the process dies, its work goes to the safe state and its devices are free within this time.
+#: If the script's machine or network fails, its outputs go off within this time. It outlasts an
+#: election, during which a renewal may wait for 8 s.
 TTL_S = 30
 #: How long closing waits for the receipts of the work that it has cancelled.
 _LAST_RECEIPTS_S = 5.0
 
 
 class Session:
-    """`Client.session` makes one. Closing it takes its running work to the safe state."""
+    """`Client.session` makes one. It owns the outputs that its commands set."""
 
     # Without this, `for` and `in` would ask `__getitem__` for the devices 0, 1, 2.
     __iter__ = None
@@ -47,13 +52,19 @@ class Session:
         self._operations: list[Operation] = []
         self._is_closed = False
         self._pid = os.getpid()
-        self._renewal = Renewal("The session", opened["ttl_s"], self._heartbeat)
-        atexit.register(self.close)
+        self._reliance = reliance.Reliance()
+        #: An exception that was being handled already is not why this session ends.
+        self._earlier_exception = sys.exception()
+        subject, params = f"The session {self.id}", {"session_id": self.id}
+        self._renewal = Renewal(subject, opened["ttl_s"], client._transport, HEARTBEAT, params)
+        atexit.register(self._end_at_exit)
 
     @property
     def lost(self) -> MhsError | None:
         """Why it ended before it was closed, once a renewal has found that out."""
-        return self._renewal.lost
+        if lost := self._renewal.lost:
+            self._reliance.note_error(lost)
+        return lost
 
     def __getitem__(self, name: str) -> Device:
         """One of its devices, by its id, as `bench/device`, or by a name that no other has."""
@@ -137,54 +148,106 @@ class Session:
     ) -> Json:
         """`Client.call`, with this session's id."""
         params = {**(params or {}), "session_id": self.id}
-        return self.client.call(method, params, patience_s=patience_s)
+        try:
+            return self.client.call(method, params, patience_s=patience_s)
+        except MhsError as error:
+            self._reliance.note_error(error)
+            raise
 
     def close(self) -> None:
-        """Ends it. If the facility cannot be told, that is logged and the session expires."""
+        """Ends it, and leaves its outputs as they are set. It raises if they did not stay so.
+
+        In a `finally` or an `except` that an exception has entered, it abandons them instead.
+        """
+        self._end(self._failure())
+
+    def abandon(self, reason: str) -> None:
+        """Ends it, and takes the outputs that it owns to their safe state."""
+        self._end(ending.in_brief(str(reason)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._end(ending.reason_of(error))
+
+    def _failure(self) -> str | None:
+        """What has gone wrong in the code that calls `close` or `release`, if anything has."""
+        exception = sys.exception()
+        is_new = exception is not self._earlier_exception
+        return ending.reason_of(exception if is_new else None) or ending.script.failure()
+
+    def _end_at_exit(self) -> None:
+        try:
+            self.close()
+        except MhsError as error:
+            ending.script.error_at_exit = error
+            log.error("%s", error)
+
+    def _end(self, failure: str | None) -> None:
+        """With a `failure`, the outputs are abandoned. Running work is cancelled either way."""
         with self._lock:
             # A forked child has a copy of the session, which is still its parent's.
             if self._is_closed or self._pid != os.getpid():
                 return
             self._is_closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._end_at_exit)
         # The leases end with the session.
-        for lease in self._leases:
+        for lease in [it for it in self._leases if not it._is_released]:
             lease._is_released = True
             lease._renewal.stop()
         self._renewal.stop()
         for events in self._subscriptions:
             events.close()
+        notes = self._renewal.lost or self._tell_facility(failure)
+        if not isinstance(notes, MhsError):
+            deadline = time.monotonic() + _LAST_RECEIPTS_S
+            for operation in self._operations:
+                if (left_s := deadline - time.monotonic()) > 0:
+                    operation._settle(left_s)
+        elif not self._renewal.lost:
+            log.warning("The session was not closed, and will expire: %s", notes)
+        if not failure:
+            self._check_outputs(notes)
+
+    def _tell_facility(self, failure: str | None) -> Json | MhsError:
+        """Closes it there, and gives what the answer says of benches and outputs."""
+        params = {"session_id": self.id, "x-fabric": {"abandon": failure} if failure else None}
         try:
-            if not self.lost and self.call("mhs.session.close").get("cancellation_pending"):
-                log.warning("The session is closed, but not all of its work has confirmed a stop.")
+            closed = self.client.call("mhs.session.close", params)
         except MhsError as error:
-            log.warning("The session was not closed, and will expire: %s", error)
-            return
-        deadline = time.monotonic() + _LAST_RECEIPTS_S
-        for operation in self._operations:
-            if (left_s := deadline - time.monotonic()) > 0:
-                operation._settle(left_s)
+            # The first copy of this call arrived, and its answer was lost.
+            return {} if error.code == "MHS.SESSION.CLOSED" else error
+        if closed.get("summary", {}).get("operation_ids"):
+            log.warning("The session is closed, but not all of its work has confirmed a stop.")
+        notes: Json = closed.get("x-fabric", {})
+        for device_id in notes.get("unconfirmed", []):
+            log.warning("%s has NOT confirmed its safe state.", names.path_of(device_id))
+        return notes
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _check_outputs(self, notes: Json | MhsError) -> None:
+        """Raises if the script may believe that something stayed on which did not, or will not."""
+        devices = self._reliance.devices()
+        if isinstance(notes, MhsError):
+            if devices and not self._reliance.has_raised(notes):
+                raise reliance.not_left_on("the session", devices, notes)
+        elif cut := self._reliance.news_among(notes.get("cuts", [])):
+            raise cut
+        elif silence := reliance.unheard(devices, notes.get("unreachable", [])):
+            raise reliance.not_left_on("the session", devices, silence)
 
     def _select(self, devices: Iterable[str]) -> list[str]:
         named = [names.find_device(name, self.device_ids, "the session") for name in devices]
         return named or self.device_ids
-
-    def _heartbeat(self, patience_s: float) -> None:
-        self.call("mhs.session.heartbeat", patience_s=patience_s)
 
     def _lease_on(self, device_id: str) -> str | None:
         """A lost lease counts too: the bench must refuse what was meant to run under it."""
         held = (it for it in reversed(self._leases) if not it._is_released)
         return next((it.id for it in held if device_id in it.device_ids), None)
 
-    def _operate(self, method: str, params: Json, check: bool) -> Operation:
+    def _operate(self, device: Device, method: str, params: Json, check: bool) -> Operation:
+        on_news = partial(self._reliance.note_outcome, device.manifest, params)
         with self._lock:
-            operation = Operation(self.client._transport, method, params, check)
+            operation = Operation(self.client._transport, method, params, check, on_news)
             self._operations = [it for it in self._operations if not it._is_over()] + [operation]
         return operation

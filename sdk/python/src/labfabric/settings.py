@@ -5,7 +5,7 @@ import os
 import re
 import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 from urllib.parse import urlsplit
 
@@ -37,6 +37,15 @@ class Address:
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{self.port}{self.prefix}"
+
+
+@dataclass(frozen=True)
+class Connection:
+    """All that another process needs to call the same facility as the same principal."""
+
+    urls: list[str]
+    token: str | None = field(repr=False)
+    ca_file: str | None
 
 
 def addresses(given: Iterable[str | Iterable[str]]) -> list[Address]:
@@ -101,9 +110,14 @@ def token(given: str | None, file: File | None) -> str | None:
     return given
 
 
-def tls(ca_file: File | None) -> ssl.SSLContext:
-    """Trusts that CA alone, or that of `MHS_CA_FILE`; with neither, the system's."""
-    ca_file = ca_file or os.environ.get("MHS_CA_FILE") or None
+def ca_file(given: File | None) -> str | None:
+    """The one given, or that of `MHS_CA_FILE`, by a path that holds in any working folder."""
+    file = given or os.environ.get("MHS_CA_FILE")
+    return os.path.abspath(file) if file else None
+
+
+def tls(ca_file: str | None) -> ssl.SSLContext:
+    """Trusts that CA alone; with none, the system's."""
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:

@@ -14,7 +14,8 @@ _DEADLINE_MS = 5000
 def estop(transport: Transport, reason: str, device: str | None) -> Receipt:
     """Waits for every address, and raises unless an answer confirms the whole stop."""
     params = {"reason": reason, "command_id": names.new_ulid(), "deadline_ms": _DEADLINE_MS}
-    sends = [partial(_send, Transport([member]), params, device) for member in transport.members]
+    alone = [Transport([member], transport.connection) for member in transport.members]
+    sends = [partial(_send, member, params, device) for member in alone]
     receipts: list[Receipt] = []
     failures: list[MhsError] = []
     for answer in [in_background(send) for send in sends]:

@@ -3,9 +3,9 @@
 import json
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from . import ledger
+from . import ledger, settings
 from .errors import MhsError, mistake
 from .failover import Dropped, Failover, NoAnswer, Repeat, repeat_of
 from .member import Member
@@ -27,9 +27,18 @@ T = TypeVar("T")
 class Transport:
     """The members of one facility. It remembers which of them answered last."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[Member], connection: settings.Connection) -> None:
         self.members = members
+        self.connection = connection
         self._preferred = 0
+
+    @classmethod
+    def to(cls, connection: settings.Connection) -> Self:
+        """Nothing is sent until it is used."""
+        addresses = settings.addresses(connection.urls)
+        needs_tls = any(it.scheme == "https" for it in addresses)
+        tls = settings.tls(connection.ca_file) if needs_tls else None
+        return cls([Member(it, connection.token, tls) for it in addresses], connection)
 
     def call(self, method: str, params: Json, patience_s: float | None = None) -> Json:
         """A method's result. Every attempt sends the same bytes, and so the same command id."""

@@ -118,10 +118,10 @@ impl Record {
             let moved = (bench_heads.iter()).filter(|(bench, end)| before.get(*bench) != Some(end));
             let notes = PageNotes {
                 more: head.seq < self.bodies.len() as u64,
-                pending: Vec::new(),
                 seals: moved
                     .map(|(bench, end)| self.seal(bench, before.get(bench).copied(), *end))
                     .collect(),
+                ..PageNotes::default()
             };
             let now = Timestamp::now();
             let page = Bundle::page(&self.genesis, start, receipts, head.digest, notes, now);
@@ -147,9 +147,13 @@ impl Record {
     }
 
     pub fn sign(&self, page: &mut Bundle, name: &str, role: &str) {
-        page.signature = Some(BundleSignature {
-            signature: Signature::sign(&key(name), &page.head_digest),
-            certificate: self.certify(name, role, &key(name)),
-        });
+        page.sign(&key(name), &self.certify(name, role, &key(name)), true);
+    }
+
+    /// Pages as the member c1 serves them.
+    pub fn signed_pages(&self, size: usize) -> Vec<Bundle> {
+        let mut pages = self.pages(size);
+        (pages.iter_mut()).for_each(|page| self.sign(page, "c1", CONTROL_ROLE));
+        pages
     }
 }

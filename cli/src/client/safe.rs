@@ -1,0 +1,116 @@
+//! `labfabric safe`: the safe state, with no latch.
+
+use fabric_facade::client::{Client, decode};
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::{CommandId, DeviceId, Labels, MhsError, SessionId};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::directory::Directory;
+use super::failure::{Exit, Outcome};
+use super::labels::Labelled;
+use super::session::Session;
+use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt, status};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: labfabric safe b1/psu b2/laser")]
+pub struct Safe {
+    /// The devices
+    #[arg(value_name = "DEVICE", required_unless_present = "more_devices")]
+    devices: Vec<String>,
+    #[arg(short = 'd', long = "device", hide = true)]
+    more_devices: Vec<String>,
+    /// Act in this session, not in a new one
+    #[arg(long, value_name = "ID", conflicts_with = "labels")]
+    session_id: Option<SessionId>,
+    #[command(flatten)]
+    labelled: Labelled,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Safe {
+    pub async fn run(&self) -> Outcome {
+        let (labels, client) = (self.labelled.checked()?, self.connection.client()?);
+        let directory = Directory::fetch(&client).await?;
+        let attempt = async |name: &String| -> Result<(Receipt, Value), Failure> {
+            let answer = self.send(&client, &directory.find(name)?, &labels).await?;
+            Ok((decode(&answer)?, answer))
+        };
+        let mut answers = stream::iter(self.devices.iter().chain(&self.more_devices))
+            .map(async |name| (name.clone(), attempt(name).await))
+            .buffer_unordered(CONCURRENCY);
+        let (mut receipts, mut errors) = (Vec::new(), Vec::new());
+        let (mut exits, mut unconfirmed) = (Vec::new(), Vec::new());
+        while let Some((name, answer)) = answers.next().await {
+            let exit = match answer {
+                Ok((receipt, answer)) => {
+                    self.show(&receipt, &answer);
+                    receipts.push(answer);
+                    match receipt.status.is_in_progress() {
+                        true => Exit::Refused,
+                        false => Exit::of_receipt(receipt.status, receipt.error.as_ref()),
+                    }
+                }
+                Err(failure) => {
+                    let exit = failure.exit;
+                    errors.push((name.clone(), failure));
+                    exit
+                }
+            };
+            exits.push(exit);
+            unconfirmed.extend((exit != Exit::Success).then_some(name));
+        }
+        if self.connection.json {
+            output::json(&json!({"receipts": receipts, "errors": status::errors_json(&errors)}));
+        } else if !unconfirmed.is_empty() {
+            status::explain(&errors);
+            output::note(format!("NOT confirmed safe: {}", unconfirmed.join(", ")));
+            output::note("`labfabric estop -d DEVICE` needs no session, lease or quorum.");
+        }
+        Ok(Exit::of_all(exits))
+    }
+
+    /// Each device has a session of its own, so that none depends on the rights or mode of another.
+    async fn send(
+        &self,
+        client: &Client,
+        device: &DeviceId,
+        labels: &Labels,
+    ) -> Result<Value, MhsError> {
+        let devices = std::slice::from_ref(device);
+        let enter = async |given| Session::enter(client, given, devices, labels, None).await;
+        let session = match enter(self.session_id.as_ref()).await {
+            Ok(session) => session,
+            // Opening one takes a quorum. Using one that this token has open does not.
+            Err(refusal) => {
+                let found = find_session(client, device).await.ok_or(refusal)?;
+                Session::enter(client, Some(&found), devices, labels, None).await?
+            }
+        };
+        let params = json!({
+            "session_id": session.id,
+            "device_id": device,
+            "command_id": CommandId::generate(),
+            "deadline_ms": DEADLINE_MS,
+        });
+        let answer = client.call("x-fabric.devices.safe", params).await;
+        session.leave().await;
+        answer
+    }
+
+    fn show(&self, receipt: &Receipt, answer: &Value) {
+        match (self.connection.json, receipt.status) {
+            (true, _) => {}
+            (false, Status::Completed) => {
+                output::line(format!("safe: {}", receipt.device_id.path()));
+            }
+            (false, _) => drop(receipt::show(answer, None, false)),
+        }
+    }
+}
+
+async fn find_session(client: &Client, device: &DeviceId) -> Option<SessionId> {
+    let found = client.call("x-fabric.sessions.find", json!({ "device_id": device }));
+    decode(&found.await.ok()?["session_id"]).ok()
+}

@@ -1,0 +1,124 @@
+//! The other endpoint's emergency stop, which is a bridged device's safe state.
+
+use std::sync::atomic::Ordering;
+
+use fabric_schemas::Code;
+use serde_json::{Value, json};
+
+use super::{Bridge, read_receipt, remote};
+use crate::DriverError;
+
+/// Marks the latches that are the bridge's own to release.
+const STOP_REASON: &str = "stopped by the Labfabric bench that bridges this device";
+
+#[derive(Default)]
+pub struct Latch {
+    /// The bench asked for a release after the latest stop, and it has not succeeded.
+    is_release_owed: bool,
+    /// A reset was sent and not answered, so it may yet undo a stop.
+    is_reset_astray: bool,
+}
+
+impl Bridge {
+    pub(super) async fn engage_latch(&self) -> Result<(), DriverError> {
+        let (mut latch, _precedence) = self.latch.seize().await;
+        latch.is_release_owed = false;
+        let stopped = self.send_stop().await;
+        if !latch.is_reset_astray {
+            return stopped;
+        }
+        // The reset may have overtaken that stop, or still be on its way. Once its session is
+        // closed it can do nothing more, so the stop after that holds.
+        let closed = self.close_session().await;
+        latch.is_reset_astray = closed.is_err();
+        self.send_stop().await.and(closed)
+    }
+
+    /// It needs no session, and holds whatever the device has become.
+    async fn send_stop(&self) -> Result<(), DriverError> {
+        let deadline_ms = self.description.safety.estop.latency_ms;
+        let params =
+            json!({"device_id": self.device_id, "reason": STOP_REASON, "deadline_ms": deadline_ms});
+        let answer = self.remote.act(remote::STOP, params).await?;
+        let output = read_receipt(&answer, &self.remote)?.outcome(&self.remote)?;
+        if output.value["safe_state_achieved"] == false {
+            let message = "the other endpoint is latched, and has not reached its safe state";
+            return Err(DriverError::Failed(
+                Code::SafeStateUnreached,
+                message.into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// A stop ends it wherever it is.
+    pub(super) async fn release_latch(&self) -> Result<(), DriverError> {
+        let work = async {
+            let mut latch = self.latch.take().await;
+            latch.is_release_owed = true;
+            self.send_reset(&mut latch).await
+        };
+        let released = self.latch.until_stop(self.latch.epoch(), work).await;
+        released.unwrap_or(Ok(()))
+    }
+
+    /// Tries again a release that failed, as while an interlock was open there. If it fails
+    /// again, the other endpoint refuses the command that follows.
+    pub(super) async fn finish_release(&self) {
+        let work = async {
+            let mut latch = self.latch.take().await;
+            if latch.is_release_owed
+                && let Err(error) = self.send_reset(&mut latch).await
+            {
+                tracing::warn!(%error, "the other endpoint's latch stays engaged");
+            }
+        };
+        self.latch.until_stop(self.latch.epoch(), work).await;
+    }
+
+    async fn send_reset(&self, latch: &mut Latch) -> Result<(), DriverError> {
+        let status = self.status().await?;
+        let estop = &status["estop"];
+        if is_only_ours(estop) {
+            let _idle = self.acting.write().await;
+            // What is still on its way must find its session closed, or it would act after all.
+            if latch.is_reset_astray || self.astray.load(Ordering::Relaxed) > 0 {
+                self.close_session().await?;
+                self.astray.store(0, Ordering::Relaxed);
+            }
+            let mut params = self.in_session(json!({})).await?;
+            // Labfabric then refuses the reset if anyone has stopped the device since.
+            if estop["stops"].is_array() && estop["epoch"].is_u64() {
+                params["x-fabric"] = json!({"epoch": estop["epoch"]});
+            }
+            latch.is_reset_astray = true;
+            let answer = self.remote.act("mhs.safety.reset", params).await;
+            let receipt = answer.and_then(|answer| read_receipt(&answer, &self.remote));
+            let reset = receipt.and_then(|receipt| receipt.outcome(&self.remote));
+            latch.is_reset_astray = matches!(reset, Err(DriverError::Unknown(_)));
+            reset?;
+        }
+        latch.is_release_owed = false;
+        Ok(())
+    }
+
+    async fn close_session(&self) -> Result<(), DriverError> {
+        let mut session = self.session.lock().await;
+        if let Some(former) = session.as_ref().filter(|it| !it.renewing.is_finished()) {
+            let params = json!({"session_id": former.id});
+            self.remote.ask("mhs.session.close", params).await?;
+        }
+        *session = None;
+        Ok(())
+    }
+}
+
+/// Whether the latch is engaged, and nobody at the other endpoint has added a stop of their own.
+fn is_only_ours(estop: &Value) -> bool {
+    let mut stops = estop["stops"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain([estop]);
+    estop["engaged"] == true && stops.all(|stop| stop["reason"] == STOP_REASON)
+}

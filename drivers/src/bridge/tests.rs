@@ -1,0 +1,183 @@
+//! A bridge against a scripted endpoint, whose reset can be held up or refused.
+
+use std::sync::Arc;
+
+use fabric_schemas::source::Source;
+use futures::FutureExt;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Bridge, Remote};
+use crate::rig::{Rig, eventually};
+use crate::{DriverError, Site, virtual_lab, web_fake};
+
+const MOVE: &str = "x-cap.labfabric.move.v1";
+
+#[derive(Default)]
+struct Endpoint {
+    /// The reasons of the stops since the last reset.
+    stops: Vec<Value>,
+    sessions: u64,
+    closed: Vec<Value>,
+    refuses_resets: bool,
+    misses_safe_state: bool,
+    resets_begun: usize,
+    resets_ended: usize,
+    /// The receipt of any command.
+    receipt: Value,
+}
+
+fn manifest() -> Value {
+    let mut manifest = json!(virtual_lab::build("stage").unwrap().description());
+    manifest["device_id"] = "mhs://other/stage".into();
+    manifest["mhs_version"] = "1.0".into();
+    manifest
+}
+
+impl Endpoint {
+    fn answer(&mut self, method: &str, params: &Value) -> Value {
+        let ended =
+            |is_done: bool| json!({"status": if is_done { "completed" } else { "rejected" }});
+        match method {
+            "mhs.devices.get" => manifest(),
+            "mhs.session.open" => {
+                self.sessions += 1;
+                json!({"session_id": self.sessions})
+            }
+            "mhs.session.close" => {
+                self.closed.push(params["session_id"].clone());
+                json!({})
+            }
+            "mhs.safety.estop" => {
+                self.stops.push(params["reason"].clone());
+                let output = json!({"safe_state_achieved": !self.misses_safe_state});
+                json!({"status": "completed", "output": output})
+            }
+            "mhs.safety.status" => {
+                let stops = Vec::from_iter(self.stops.iter().map(|it| json!({"reason": it})));
+                let (engaged, reason) = (!stops.is_empty(), self.stops.first());
+                json!({"estop": {"engaged": engaged, "reason": reason, "stops": stops}})
+            }
+            "mhs.safety.reset" => {
+                self.resets_ended += 1;
+                let works = !self.refuses_resets && !self.closed.contains(&params["session_id"]);
+                self.stops.retain(|_| !works);
+                ended(works)
+            }
+            "mhs.command" if !self.stops.is_empty() => ended(false),
+            "mhs.command" => self.receipt.clone(),
+            _ => json!({}),
+        }
+    }
+}
+
+struct Bridged {
+    rig: Rig,
+    other: Arc<Mutex<Endpoint>>,
+    /// While it is true, a reset stays on its way.
+    holds_resets: watch::Sender<bool>,
+    _server: AbortOnDropHandle<()>,
+}
+
+async fn bridged(pinned: Value) -> Bridged {
+    let other = Arc::new(Mutex::new(Endpoint {
+        receipt: json!({"status": "completed"}),
+        ..Endpoint::default()
+    }));
+    let (endpoint, (holds_resets, held)) = (other.clone(), watch::channel(false));
+    let (address, _server) = web_fake::serve(move |_, body: String| {
+        let (endpoint, mut held) = (endpoint.clone(), held.clone());
+        let request: Value = serde_json::from_str(&body).unwrap();
+        async move {
+            let method = request["method"].as_str().unwrap();
+            if method == "mhs.safety.reset" {
+                endpoint.lock().resets_begun += 1;
+                held.wait_for(|is_held| !is_held).await.unwrap();
+            }
+            let result = endpoint.lock().answer(method, &request["params"]);
+            json!({"jsonrpc": "2.0", "id": 1, "result": result}).to_string()
+        }
+        .boxed()
+    })
+    .await;
+    let remote = Remote::new(&Site::from(address), &[], "".into()).unwrap();
+    let bridge = Bridge::new(&Source::new("stage.json", &pinned.to_string()), remote);
+    Bridged {
+        rig: Rig::new(Arc::new(bridge.unwrap())),
+        other,
+        holds_resets,
+        _server,
+    }
+}
+
+#[tokio::test]
+async fn a_stop_during_a_release_leaves_the_other_endpoint_stopped() {
+    let it = bridged(manifest()).await;
+    let driver = it.rig.driver.clone();
+    driver.stop().await.unwrap();
+    it.holds_resets.send_replace(true);
+    let releasing = tokio::spawn(async move { driver.release().await });
+    eventually(async || it.other.lock().resets_begun == 1).await;
+
+    it.rig.driver.stop().await.unwrap();
+    it.holds_resets.send_replace(false);
+    eventually(async || it.other.lock().resets_ended == 1).await;
+    releasing.await.unwrap().unwrap();
+    assert!(it.rig.call(MOVE, json!({"position": 1})).await.is_err());
+    assert!(!it.other.lock().stops.is_empty());
+
+    it.rig.driver.release().await.unwrap();
+    assert!(it.other.lock().stops.is_empty());
+}
+
+#[tokio::test]
+async fn a_release_that_was_refused_is_made_before_the_next_command() {
+    let it = bridged(manifest()).await;
+    it.rig.driver.stop().await.unwrap();
+    it.other.lock().refuses_resets = true;
+    assert!(it.rig.driver.release().await.is_err());
+    it.other.lock().refuses_resets = false;
+    it.rig.call(MOVE, json!({"position": 1})).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_stop_that_someone_added_at_the_other_endpoint_is_not_released() {
+    let it = bridged(manifest()).await;
+    it.rig.driver.stop().await.unwrap();
+    it.other.lock().stops.push("a hand is in the way".into());
+    it.rig.driver.release().await.unwrap();
+    assert_eq!(it.other.lock().stops.len(), 2);
+}
+
+#[tokio::test]
+async fn a_latch_without_the_safe_state_is_no_confirmed_stop() {
+    let it = bridged(manifest()).await;
+    it.other.lock().misses_safe_state = true;
+    assert!(it.rig.driver.stop().await.is_err());
+}
+
+#[tokio::test]
+async fn a_cancelled_command_has_the_output_of_the_other_endpoint_s_receipt() {
+    let it = bridged(manifest()).await;
+    let (far, output) = (json!({"position": 90}), json!({"position": 12.5}));
+    it.other.lock().receipt = json!({"status": "cancelled", "output": output});
+    let outcome = it.rig.call(MOVE, far.clone()).await;
+    assert_eq!(outcome, Err(DriverError::Cancelled));
+    let command = it.rig.check(MOVE, far);
+    let so_far = it.rig.driver.outputs_so_far(&command).await;
+    assert_eq!(Value::from(so_far), output);
+}
+
+#[tokio::test]
+async fn safe_values_are_passed_on_and_a_manifest_pinned_without_them_still_fits() {
+    let it = bridged(manifest()).await;
+    let safe_values = &it.rig.driver.description().fabric.safe_values;
+    assert_eq!(json!(safe_values), json!({"axis": {"moving": false}}));
+
+    let mut older = manifest();
+    older["x-fabric"]["safe_values"] = json!({});
+    let it = bridged(older).await;
+    it.rig.call(MOVE, json!({"position": 1})).await.unwrap();
+}

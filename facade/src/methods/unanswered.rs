@@ -1,0 +1,16 @@
+//! `x-fabric.sessions.note`: what lets any member tell a call from the repeat of an unanswered one.
+
+use fabric_schemas::json;
+use fabric_schemas::session::SessionChange;
+use fabric_schemas::unanswered::CallEvent;
+
+use super::{InSession, Outcome};
+
+pub async fn note(call: &InSession<'_>) -> Outcome {
+    let event: CallEvent = call.params()?;
+    call.authority()?;
+    let change = SessionChange::Note(call.session.id.clone(), event);
+    let session = call.endpoint.change_session(change).await?;
+    let first = (session.unanswered).command_id(&event.digest, call.endpoint.now());
+    Ok(json::to_raw(&serde_json::json!({"command_id": first})))
+}

@@ -1,0 +1,67 @@
+"""What is on, what a person's own command leaves on, and switching off."""
+
+from console_lab import device_id, eventually
+from console_pages import button, card, field, form, go, group
+from playwright.sync_api import expect
+
+
+def output_of(lab, path):
+    status = lab.operator.call("mhs.safety.status", device_id=device_id(path), deadline_ms=5000)
+    return status["output"]
+
+
+def switch_on(page):
+    field(form(page, "Settings"), "enabled").select_option(label="true")
+    button(page, "Apply").click()
+    expect(form(page, "Settings")).to_contain_text("Completed enabled true")
+
+
+def test_what_a_person_sets_is_left_on_at_once_and_shown_until_it_is_made_safe(lab, visit):
+    page = visit("device/b1/psu")
+    expect(card(page, "Output")).to_contain_text("Off.")
+    switch_on(page)
+    # No session owns it, so a computer that goes to sleep now changes nothing.
+    assert output_of(lab, "b1/psu")["state"] == "left_on"
+    expect(card(page, "Output")).to_contain_text("left on by operator:local")
+    page.close()
+
+    page = visit()
+    expect(card(page, "What is on")).to_contain_text("b1/psu On since")
+    expect(group(page, "b1").get_by_role("link", name="psu")).not_to_contain_text("Clear")
+    card(page, "What is on").get_by_role("link", name="b1/psu").click()
+    button(page, "Go to safe state").click()
+    expect(card(page, "Output")).to_contain_text("Off.")
+    assert lab.operator.state("b1/psu")["enabled"] is False and not lab.operator.latched()
+    go(page, "Overview")
+    expect(card(page, "What is on")).to_have_count(0)
+
+
+def test_a_command_whose_close_is_lost_says_that_it_may_not_stay_on(lab, visit):
+    page = visit("device/b2/psu")
+
+    def lose_closes(route):
+        route.abort() if "mhs.session.close" in route.request.post_data else route.continue_()
+
+    page.route("**/mhs/v1/rpc", lose_closes)
+    switch_on(page)
+    expect(form(page, "Settings")).to_contain_text("It may not stay on")
+    expect(card(page, "Output")).to_contain_text("It goes off in")
+    button(page, "Go to safe state").click()
+    eventually(lambda: output_of(lab, "b2/psu") is None)
+
+
+def test_a_reset_shows_every_stop_and_releases_none_that_came_after(lab, visit):
+    def stop(reason):
+        lab.agent.call("mhs.safety.estop", device_id=device_id("b1/stage"), reason=reason)
+
+    stop("a drill")
+    page = visit()
+    button(page, "Reset…").click()
+    stop("acid spill")
+    button(page, "Reset 1 device").click()
+    expect(card(page, "Stops")).to_contain_text("Not reset: b1/stage")
+    button(page, "Reset…").click()
+    for reason in ("a drill", "acid spill"):
+        expect(card(page, "Stops")).to_contain_text(reason)
+    button(page, "Reset 1 device").click()
+    eventually(lambda: not lab.operator.latched())

@@ -1,0 +1,51 @@
+//! Telling an owner that its output was cut, whichever of the bench's devices it commands next.
+
+use fabric_schemas::bench::Command;
+use fabric_schemas::owner::{Cut, INTERRUPTED, Recipient};
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{MhsError, RawJson};
+
+use super::Bench;
+use crate::context::Arrival;
+use crate::journal::Entry;
+
+impl Bench {
+    pub(super) async fn command(
+        &self,
+        mut command: Command,
+        arrival: Arrival,
+    ) -> Result<RawJson, MhsError> {
+        let (device, caller) = (self.device(&command.device_id)?, command.by.recipient());
+        // The device looks at its own cuts just before it acts.
+        let mut others = self.untold_cuts(&caller);
+        others.retain(|cut| cut.device_id != command.device_id);
+        command.clearance.cuts.extend(others.iter().cloned());
+        let answer = device.submit(command, arrival).await?;
+        let refusal = || serde_json::from_str::<Receipt>(answer.get()).ok()?.error;
+        if !others.is_empty() && refusal().is_some_and(|it| it.has_reason(INTERRUPTED)) {
+            self.mark_told(&caller, &others);
+        }
+        Ok(answer)
+    }
+
+    pub(super) fn untold_cuts(&self, owner: &Recipient) -> Vec<Cut> {
+        let (fitted, mut untold) = (self.fitted.read().clone(), Vec::new());
+        for device in fitted.devices.values() {
+            let live = device.live();
+            let cuts = live.ledger.cuts.iter();
+            untold.extend(cuts.filter(|cut| cut.is_news_to(owner, None)).cloned());
+        }
+        untold
+    }
+
+    pub(super) fn mark_told(&self, owner: &Recipient, cuts: &[Cut]) {
+        for told in cuts {
+            if let Ok(device) = self.device(&told.device_id) {
+                device.update(|live| {
+                    live.dirty |= live.ledger.mark_told(owner, |cut| cut.is_same(told));
+                    device.file(live, Entry::checkpoint());
+                });
+            }
+        }
+    }
+}

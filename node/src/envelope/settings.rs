@@ -1,0 +1,91 @@
+//! Settings that an instrument holds beyond today's limits, as after a limit was tightened.
+
+use fabric_schemas::contract::{BindingContract, Checked, Contract, Purpose};
+use fabric_schemas::manifest::same_value;
+use fabric_schemas::{CapabilityId, Code, MhsError};
+use serde_json::Value;
+
+use super::Readings;
+use super::guards::good;
+
+/// What a 32-bit float may add to a value that was sent at its limit.
+const ROUNDING: f64 = 1e-6;
+
+/// The first field that a command can set, and that reads beyond that command's limits.
+pub fn excess(
+    contract: &Contract,
+    readings: &Readings,
+    counts: impl Fn(&BindingContract, &str) -> bool,
+) -> Option<String> {
+    let acting = contract
+        .bindings()
+        .filter(|it| it.purpose == Purpose::Effect);
+    acting.into_iter().find_map(|binding| {
+        let sample = readings.get(&binding.resource)?.as_ref().ok()?;
+        let safe = contract
+            .description()
+            .fabric
+            .safe_values
+            .get(&binding.resource);
+        let readback = &binding.guards.readback;
+        let inputs: Vec<_> = match binding.capability_id == CapabilityId::CONFIGURE {
+            true => sample.state.keys().collect(),
+            false => readback.keys().collect(),
+        };
+        let mut inputs = inputs.into_iter().filter(|input| counts(binding, input));
+        inputs.find_map(|input| {
+            let readback = readback.get(input);
+            let shown = readback
+                .and_then(|it| it.state_field.as_ref())
+                .unwrap_or(input);
+            let value = good(sample, shown)?;
+            if (safe.and_then(|it| it.get(shown))).is_some_and(|safe| same_value(safe, value)) {
+                return None;
+            }
+            breach(
+                binding,
+                input,
+                value,
+                readback.map_or(0.0, |it| it.tolerance),
+            )
+        })
+    })
+}
+
+/// A reading that is within its tolerance of the limit is no breach.
+fn breach(binding: &BindingContract, input: &str, value: &Value, tolerance: f64) -> Option<String> {
+    let finding = binding.breach(input, value)?;
+    let is_near = value.as_f64().is_some_and(|number| {
+        let slack = tolerance.max(number.abs() * ROUNDING);
+        let passes = |near: f64| binding.breach(input, &near.into()).is_none();
+        passes(number - slack) || passes(number + slack)
+    });
+    (!is_near).then_some(finding)
+}
+
+/// Switching an output on would put its stored settings to work, so they must be within limits too.
+pub(super) fn check(
+    contract: &Contract,
+    binding: &BindingContract,
+    command: &Checked,
+    readings: &Readings,
+) -> Result<(), MhsError> {
+    let (sent, is_write) = (
+        command.fields(),
+        binding.capability_id == CapabilityId::CONFIGURE,
+    );
+    let may_switch_on = !is_write || binding.safe_inputs.switched_on(sent).next().is_some();
+    if binding.purpose != Purpose::Effect || !may_switch_on {
+        return Ok(());
+    }
+    let stays = |stored: &BindingContract, field: &str| {
+        let is_replaced = stored.resource == binding.resource && sent.contains_key(field);
+        stored.capability_id == CapabilityId::CONFIGURE && !is_replaced
+    };
+    excess(contract, readings, stays).map_or(Ok(()), |finding| {
+        let message = format!("the instrument holds a setting beyond its limit: {finding}");
+        Err(MhsError::new(Code::EnvelopeViolation, message)
+            .detail("kind", "setting")
+            .remedy("Write a value within the limit first, or in the same write."))
+    })
+}

@@ -1,0 +1,147 @@
+//! Whatever keeps an output from going on, nothing keeps it from going off.
+
+use std::sync::Arc;
+
+use fabric_schemas::bench::BenchCall;
+use fabric_schemas::manifest::InterlockState;
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::{CapabilityId, CommandId};
+use serde_json::{Value, json};
+
+use super::instrument::{Instrument, Next};
+use super::orders::{leased, tell};
+use super::rig::*;
+
+async fn make_safe(rig: &Rig, by: fabric_schemas::access::Principal) -> Receipt {
+    let call = BenchCall::Safe {
+        device_id: rig.device_id(),
+        by: rig.actor(by),
+        command_id: CommandId::generate(),
+    };
+    rig.receipt(call, within(PATIENCE)).await.unwrap()
+}
+
+fn at_level(rig: &Rig, level: f64, on: bool) -> fabric_schemas::bench::Command {
+    rig.command(CapabilityId::CONFIGURE, json!({ "level": level, "on": on }))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn switching_off_passes_every_guard_that_refuses_switching_on() {
+    let rig = Rig::new(|device| {
+        as_heater(device);
+        let guards = &mut device["capabilities"][0]["x-fabric"];
+        guards["idempotent"] = false.into();
+        guards["rates"] = json!([{ "max_calls": 1, "per_ms": 3_600_000 }]);
+        guards["preconditions"] =
+            json!([{ "field": "ready", "equals": true, "max_age_ms": 60_000, "description": "ready" }]);
+    })
+    .await;
+    rig.instrument.next(Next::ActsUnheard);
+    rig.instrument
+        .panel
+        .lock()
+        .quality
+        .insert("on".into(), fabric_schemas::manifest::Quality::Bad);
+    assert_eq!(rig.send(&rig.switch(true)).await.status, Status::Unknown);
+    rig.instrument.panel.lock().state["ready"] = false.into();
+    rig.instrument.panel.lock().quality.clear();
+
+    let mut off = rig.switch(false);
+    off.clearance.approvers = 2;
+    assert_eq!(verdict(&rig.send(&off).await), COMPLETED);
+    assert!(!rig.is_on());
+
+    rig.instrument.panel.lock().door = Some(InterlockState::Open);
+    rig.made_safe(1).await;
+    assert_eq!(verdict(&rig.send(&rig.switch(false)).await), COMPLETED);
+    assert_eq!(rig.send(&rig.switch(true)).await.status, Status::Rejected);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_safe_value_passes_a_slew_and_a_refusal_beside_it_says_that_the_output_is_still_on() {
+    for level_has_safe_value in [true, false] {
+        let rig = Rig::new(|device| {
+            as_heater(device);
+            let slew = json!({ "level": { "max_change": 2, "per_ms": 1000 } });
+            device["capabilities"][0]["x-fabric"]["slew"] = slew;
+            if level_has_safe_value {
+                device["x-fabric"]["safe_values"]["main"]["level"] = 0.into();
+            }
+        })
+        .await;
+        rig.instrument.panel.lock().state["level"] = 5.into();
+        rig.send(&rig.switch(true)).await;
+        let receipt = rig.send(&at_level(&rig, 0.0, false)).await;
+        assert_eq!(rig.is_on(), !level_has_safe_value);
+        match receipt.error {
+            None => assert!(level_has_safe_value),
+            Some(refusal) => assert!(
+                refusal
+                    .message
+                    .contains("the output is still on: `labfabric safe b1/device`"),
+                "{refusal}"
+            ),
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_safe_state_on_request_ends_work_and_does_not_latch() {
+    let rig = Rig::new(as_heater).await;
+    rig.send(&rig.switch(true)).await;
+    let running = rig.start(&rig.dose(5.0), Next::Lingers).await;
+    let receipt = make_safe(&rig, agent()).await;
+    assert_eq!(verdict(&receipt), COMPLETED);
+    assert_eq!(running.await.unwrap().status, Status::Cancelled);
+    assert!(!rig.is_on() && !rig.status().await.estop.engaged);
+    assert_eq!(verdict(&rig.send(&rig.switch(true)).await), COMPLETED);
+
+    make_safe(&rig.another(), operator()).await;
+    assert_eq!(verdict(&rig.send(&rig.switch(true)).await), INTERRUPTED);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_safe_state_respects_a_lease_and_is_not_claimed_without_the_instrument() {
+    let rig = Rig::new(as_heater).await;
+    tell(&rig, leased(&rig, 1, 3_600_000).0).await;
+    rig.send(&rig.switch(true)).await;
+    assert_eq!(
+        verdict(&make_safe(&rig, operator()).await),
+        (Status::Rejected, "leased")
+    );
+    rig.instrument.panel.lock().stop_fails = true;
+    let failed = make_safe(&rig.another(), agent()).await;
+    assert_eq!(verdict(&failed), (Status::Failed, "native_failed"));
+    assert!(rig.status().await.output.is_some());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_limit_that_is_tightened_below_an_output_cuts_it_and_keeps_it_off() {
+    for (max, is_cut) in [(40, true), (50, false)] {
+        let rig = Rig::new(as_heater).await;
+        rig.send(&at_level(&rig, 50.0, true)).await;
+        let tighter = |device: &mut Value| {
+            as_heater(device);
+            device["capabilities"][0]["limits"]["level"]["max"] = max.into();
+        };
+        let reloaded = fitting("device", Arc::new(Instrument::new(describe(tighter))), true);
+        rig.bench.refit(vec![reloaded]).await.unwrap();
+        let device = rig.bench.device(&rig.device_id()).unwrap();
+        eventually(async || !device.live().ledger.limits_unchecked).await;
+        assert_eq!(rig.is_on(), !is_cut);
+        if is_cut {
+            let expected = "a limit was tightened: level 50 V is above the limit of 40 V";
+            assert_eq!(reason(&rig.made_safe(1).await), expected);
+            let refusal = rig.send(&rig.switch(true)).await.error.unwrap();
+            assert_eq!(refusal.details["kind"], "setting");
+            assert_eq!(
+                verdict(&rig.send(&at_level(&rig, 40.0, true)).await),
+                INTERRUPTED
+            );
+            assert_eq!(
+                verdict(&rig.send(&at_level(&rig, 40.0, true)).await),
+                COMPLETED
+            );
+        }
+    }
+}
