@@ -10,7 +10,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -18,6 +18,7 @@ use fabric_schemas::contract::Checked;
 use fabric_schemas::manifest::{
     Binding, Description, InterlockReading, InterlockState, Manifest, Mode, Quality,
 };
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Progress, Status, input_digest};
 use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Object, ResourceId, json};
@@ -55,6 +56,9 @@ pub struct Bridge {
     astray: AtomicUsize,
     /// A stop takes this from a release that is under way.
     latch: Turns<Latch>,
+    /// The bench has stopped the device since the other endpoint last took a command. So it has
+    /// told the output's owner itself, and that endpoint's word of the cut is no news.
+    is_cut_here: AtomicBool,
     /// The output in the other endpoint's last receipt.
     outputs: Latest<Object>,
 }
@@ -119,6 +123,7 @@ impl Bridge {
             acting: tokio::sync::RwLock::default(),
             astray: AtomicUsize::default(),
             latch: Turns::new(Latch::default()),
+            is_cut_here: AtomicBool::default(),
             outputs: Latest::default(),
         })
     }
@@ -218,6 +223,19 @@ impl Bridge {
     ) -> Result<Output, DriverError> {
         let mut asked = json!({"session_id": params["session_id"]});
         let mut answer = self.remote.act(method, params).await?;
+        let is_interrupted = |it: &Value| it["error"]["details"]["reason"] == INTERRUPTED;
+        if answer["status"] != "rejected" {
+            self.is_cut_here.store(false, Ordering::Relaxed);
+        } else if is_interrupted(&answer) && self.is_cut_here.load(Ordering::Relaxed) {
+            // It was rejected, so this is not a second actuation.
+            let (method, params) = self.request(command).await?;
+            asked["session_id"] = params["session_id"].clone();
+            if execution.is_cancelled() {
+                return Err(DriverError::Cancelled);
+            }
+            self.is_cut_here.store(false, Ordering::Relaxed);
+            answer = self.remote.act(method, params).await?;
+        }
         loop {
             let receipt = read_receipt(&answer, &self.remote)?;
             if !receipt.status.is_in_progress() {
@@ -354,6 +372,7 @@ impl Driver for Bridge {
     }
 
     async fn stop(&self) -> Result<(), DriverError> {
+        self.is_cut_here.store(true, Ordering::Relaxed);
         self.engage_latch().await
     }
 

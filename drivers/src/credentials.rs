@@ -15,6 +15,8 @@ use serde_json::Value;
 use crate::wire::quote;
 
 const MAX_SPELLINGS: usize = 64;
+/// A shorter secret could be part of a real reading by chance.
+const MIN_HIDDEN_IN_VALUES: usize = 8;
 
 /// Where they are kept. The secret is read for each new connection, so a change needs no reload.
 #[derive(Clone, Default)]
@@ -62,7 +64,20 @@ impl Credentials {
     /// For whatever the other side said. It comes before any cut or escape, which would hide
     /// a secret from it.
     pub(crate) fn redact(&self, said: &str) -> String {
+        self.hide(said, 0)
+    }
+
+    /// For a value that was read, and goes into the record.
+    pub(crate) fn redact_value(&self, value: Value) -> Value {
+        match value {
+            Value::String(text) => self.hide(&text, MIN_HIDDEN_IN_VALUES).into(),
+            other => other,
+        }
+    }
+
+    fn hide(&self, said: &str, least_length: usize) -> String {
         let mut used = self.used.0.lock().clone();
+        used.retain(|spelling| spelling.len() >= least_length);
         used.make_contiguous().sort_by_key(String::len);
         let longest_first = used.iter().rev();
         longest_first.fold(said.to_owned(), |text, it| text.replace(it, "[secret]"))
@@ -142,6 +157,9 @@ mod tests {
         ] {
             assert_eq!(credentials.redact(&format!("<{spelling}>")), "<[secret]>");
         }
+        let value = |text: &str| credentials.redact_value(text.into());
+        assert_eq!(value("<hunter2\"\u{e9}>"), "<[secret]>");
+        assert_eq!(value("hunter2"), "hunter2");
         let cut_in_the_secret = format!("{}hunter2", ".".repeat(115));
         assert!(!credentials.quote(&cut_in_the_secret).contains("hunt"));
     }

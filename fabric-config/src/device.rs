@@ -115,6 +115,16 @@ struct WrittenBridge {
 }
 
 impl DeviceConfig {
+    /// The variable of the bench's environment that holds its secret.
+    pub fn secret_env(&self) -> Option<String> {
+        match &self.driver {
+            DriverConfig::Profile { reach, .. } | DriverConfig::Bridge { reach, .. } => {
+                reach.credentials.secret_env.clone()
+            }
+            _ => None,
+        }
+    }
+
     /// A mistake that points at this device's table, and names the device.
     pub fn mistake(&self, message: impl fmt::Display) -> Mistake {
         let message = format!("device `{}`: {message}", self.name);

@@ -1,6 +1,6 @@
 use std::fs;
 
-use fabric_schemas::manifest::{LinkLoss, Mode};
+use fabric_schemas::manifest::{LinkLoss, Mode, WhenAbandoned};
 use tempfile::TempDir;
 
 use super::*;
@@ -23,6 +23,7 @@ link_loss = { stop_after_ms = 5000 }
 [[device]]
 name = "scratch"
 virtual = "register"
+when_abandoned = "hold"
 "#;
 
 const CONTROL: &str = r#"version = 1
@@ -82,6 +83,8 @@ fn paths_are_relative_to_the_file() {
         config.devices[0].link_loss,
         Some(LinkLoss::StopAfterMs(5000))
     );
+    let abandoned = |index: usize| config.devices[index].when_abandoned;
+    assert_eq!([0, 1].map(abandoned), [None, Some(WhenAbandoned::Hold)]);
 }
 
 #[test]
@@ -139,6 +142,7 @@ fn a_mistake_in_a_bench_file_names_its_line_and_fix() {
             "expected a boolean",
         ),
         ("link_loss", "watchdog_ms = 0\nlink_loss", 14, "no watchdog"),
+        ("\"hold\"", "\"keep\"", 19, "hold"),
         ("scratch", "bath", 16, "on line 9 has this name"),
         (
             "link_loss",

@@ -246,13 +246,22 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
             let site = site(config, device, reach)?;
             files.extend(trusted(&site));
             let remote = Remote::new(&site, command, reach.base.clone());
+            let secrets = config.devices.iter().filter_map(DeviceConfig::secret_env);
             let remote = remote.map_err(|why| device.mistake(why))?;
+            let remote = remote.withholding(secrets);
             let pinned =
                 Source::read(manifest, File::open(manifest)).map_err(|why| device.mistake(why))?;
             let bridge = Bridge::new(&pinned, remote).map_err(|why| device.mistake(why))?;
             let mode = bridge.description().mode;
             if mode != reach.mode {
                 return Err(device.mistake(format!("its manifest says `mode = \"{mode}\"`")));
+            }
+            let is_held = device.when_abandoned.is_some_and(|it| !it.is_safe());
+            if is_held && bridge.description().fabric.when_abandoned.is_safe() {
+                return Err(device.mistake(
+                    "the other endpoint would switch it off once this bench has gone, whatever \
+                     `when_abandoned` says here; set it there, and run `labfabric bridge` again",
+                ));
             }
             meaning = Some(Digest::of_json(&pinned.parse_json::<Value>()?));
             files.insert("manifest".into(), pinned.text.into());

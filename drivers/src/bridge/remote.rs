@@ -21,6 +21,7 @@ const DEADLINE_MS: u64 = 2000;
 const GRACE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
 pub const STOP: &str = "mhs.safety.estop";
+const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
 const RPC_PATH: &str = "/mhs/v1/rpc";
 
 pub struct Remote(Way);
@@ -31,6 +32,7 @@ enum Way {
         command: Vec<String>,
         folder: PathBuf,
         keeper: Mutex<Keeper>,
+        withheld: Vec<String>,
     },
 }
 
@@ -47,8 +49,17 @@ impl Remote {
         Ok(Self(Way::Stdio {
             command: command.to_vec(),
             keeper: Mutex::default(),
+            withheld: vec![JOIN_TOKEN_VARIABLE.into()],
             folder,
         }))
+    }
+
+    /// Keeps these variables of the environment from a command.
+    pub fn withholding(mut self, variables: impl IntoIterator<Item = String>) -> Self {
+        if let Way::Stdio { withheld, .. } = &mut self.0 {
+            withheld.extend(variables);
+        }
+        self
     }
 
     pub(super) fn is_quarantined(&self) -> bool {
@@ -72,10 +83,14 @@ impl Remote {
                 command,
                 folder,
                 keeper,
+                withheld,
             } => {
                 let child = keeper.lock().revive(method == STOP, || {
                     let mut start = Command::new(&command[0]);
                     start.args(&command[1..]).current_dir(folder);
+                    for variable in withheld {
+                        start.env_remove(variable);
+                    }
                     let child = Child::spawn(start, command[0].clone(), &Site::default());
                     child.map_err(|error| format!("its command cannot be run: {error}"))
                 });

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use fabric_schemas::InstanceId;
 use fabric_schemas::source::Source;
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -25,6 +26,8 @@ struct Endpoint {
     misses_safe_state: bool,
     resets_begun: usize,
     resets_ended: usize,
+    /// It has cut an output, and says so to the next command.
+    has_cut: bool,
     /// The receipt of any command.
     receipt: Value,
 }
@@ -32,6 +35,7 @@ struct Endpoint {
 fn manifest() -> Value {
     let mut manifest = json!(virtual_lab::build("stage").unwrap().description());
     manifest["device_id"] = "mhs://other/stage".into();
+    manifest["instance_id"] = json!(InstanceId::generate());
     manifest["mhs_version"] = "1.0".into();
     manifest
 }
@@ -67,6 +71,9 @@ impl Endpoint {
                 ended(works)
             }
             "mhs.command" if !self.stops.is_empty() => ended(false),
+            "mhs.command" if std::mem::take(&mut self.has_cut) => {
+                json!({"status": "rejected", "error": {"details": {"reason": "interrupted"}}})
+            }
             "mhs.command" => self.receipt.clone(),
             _ => json!({}),
         }
@@ -149,6 +156,20 @@ async fn a_stop_that_someone_added_at_the_other_endpoint_is_not_released() {
     it.other.lock().stops.push("a hand is in the way".into());
     it.rig.driver.release().await.unwrap();
     assert_eq!(it.other.lock().stops.len(), 2);
+}
+
+#[tokio::test]
+async fn a_cut_at_the_other_endpoint_is_passed_on_unless_the_bench_made_it_too() {
+    let it = bridged(manifest()).await;
+    let go = async || it.rig.call(MOVE, json!({"position": 1})).await;
+    it.rig.driver.stop().await.unwrap();
+    it.rig.driver.release().await.unwrap();
+    it.other.lock().has_cut = true;
+    go().await.unwrap();
+
+    it.other.lock().has_cut = true;
+    assert!(go().await.is_err());
+    go().await.unwrap();
 }
 
 #[tokio::test]

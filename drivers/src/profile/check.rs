@@ -14,7 +14,6 @@ use serde_json::Value;
 
 use super::describe::describe;
 use super::file::{File, Kind, Property, Resource, Shape};
-use super::stop::Proof;
 
 /// How many entries any one list may have.
 const MAX_ENTRIES: usize = 64;
@@ -273,11 +272,6 @@ fn stop(file: &File, risk: RiskClass, root: &Place) -> Checked {
     wire::commands(file.protocol(), &stop.wire, &[], &place.at("wire"))?;
     let is_confirmed = stop.wire.ack.is_some() || file.safe_readings().next().is_some();
     wire::heard(file, is_confirmed, "a property with a `safe` value", &place)?;
-    place.require(
-        Proof::of(file, stop).is_some(),
-        "nothing would show that the instrument heard this stop; add a property with a `safe` \
-         value, or any property that it answers, or a `wire.ack` that differs from the command",
-    )?;
     let waits_ms = file
         .protocol()
         .stop_waits_ms(stop.wire.send.len(), file.safe_readings().count());

@@ -422,11 +422,14 @@ impl Action {
         self.outputs.iter().filter(|o| o.wire.query.is_some())
     }
 
-    /// The output's own `expect`, or else what `progress` implies.
+    /// The output's own `expect`, or else what `progress` or the pump's class implies.
     pub fn expectation(&self, output: &Output) -> Option<Expectation> {
         let progress = self.progress.as_ref().filter(|it| it.output == output.name);
-        output.expect.clone().or(progress.map(|it| Expectation {
-            input: it.of_input.clone(),
+        let is_dose =
+            self.capability == "cap.actuation.pump.v1" && output.name == "dispensed_volume";
+        let input = (progress.map(|it| it.of_input.as_str())).or(is_dose.then_some("volume"));
+        output.expect.clone().or(input.map(|input| Expectation {
+            input: input.to_owned(),
             tolerance: None,
             tolerance_percent: None,
         }))

@@ -73,7 +73,7 @@ pub fn replied(
                     "the instrument answered with {text}, which is not {expected}"
                 ))
             });
-        Ok((output.name.clone(), value?))
+        Ok((output.name.clone(), credentials.redact_value(value?)))
     };
     let outputs = action.outputs.iter();
     outputs.filter(|o| o.is_replied()).map(read).collect()

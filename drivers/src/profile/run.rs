@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fabric_schemas::manifest::same_value;
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Code, Object};
 use serde_json::Value;
@@ -24,11 +25,6 @@ pub struct Run<'a> {
     pub connection: Option<u64>,
     /// The highest reading of the action's `progress` output.
     pub furthest: f64,
-}
-
-/// Equality in which 0 is 0.0.
-pub fn same(a: &Value, b: &Value) -> bool {
-    a == b || a.is_number() && a.as_f64() == b.as_f64()
 }
 
 impl<'a> Run<'a> {
@@ -154,7 +150,7 @@ impl<'a> Run<'a> {
             let values = self.observe(&fields).await?.values;
             if values
                 .first()
-                .is_some_and(|value| same(value, &until.equals))
+                .is_some_and(|value| same_value(value, &until.equals))
             {
                 return Ok(());
             }

@@ -6,17 +6,17 @@
 use std::time::Duration;
 
 use fabric_schemas::Code;
+use fabric_schemas::manifest::same_value;
 use tokio::time::{Instant, sleep};
 
 use super::file::{File, Stop};
-use super::run::same;
 use crate::DriverError;
 use crate::wire::Line;
 
 const SAFE_STATE_POLL: Duration = Duration::from_millis(50);
 
 /// Where a profile lets the driver hear from the instrument after a stop, the best first.
-pub enum Proof {
+enum Proof {
     /// It shows each `safe` value.
     SafeValues,
     /// It has answered the stop's own commands.
@@ -29,7 +29,7 @@ pub enum Proof {
 }
 
 impl Proof {
-    pub fn of(file: &File, stop: &Stop) -> Option<Self> {
+    fn of(file: &File, stop: &Stop) -> Option<Self> {
         let (protocol, ack) = (file.protocol(), stop.wire.ack.as_ref());
         let mut commands = stop.wire.send.iter();
         if file.safe_readings().next().is_some() {
@@ -53,7 +53,13 @@ pub async fn confirm(
     line: &mut Line,
     give_up: Instant,
 ) -> Result<(), DriverError> {
-    let heard = match Proof::of(file, stop).expect("a checked profile has one") {
+    let Some(proof) = Proof::of(file, stop) else {
+        let message = "the stop was sent, and the profile has no way to hear from the instrument; \
+                       add a property with a `safe` value, any property that it answers, or a \
+                       `wire.ack` that differs from the command";
+        return Err(DriverError::Unknown(message.into()));
+    };
+    let heard = match proof {
         Proof::SafeValues => return await_safe_values(file, line, give_up).await,
         Proof::Answer => Ok(()),
         Proof::Query => await_any_reading(file, line, give_up).await,
@@ -75,7 +81,7 @@ async fn await_safe_values(
         let read = line.confirm(&fields).await;
         let read = read.map_err(|error| DriverError::Unknown(error.to_string()))?;
         let mut readings = safe.iter().zip(read.values);
-        let Some(((property, safe), value)) = readings.find(|((_, a), b)| !same(a, b)) else {
+        let Some(((property, safe), value)) = readings.find(|((_, a), b)| !same_value(a, b)) else {
             return Ok(());
         };
         if Instant::now() + SAFE_STATE_POLL >= give_up {

@@ -39,6 +39,10 @@ pub struct Exchange {
     gap: Duration,
     stage: Stage,
     in_step: bool,
+    /// The reply to the latest request has not been seen.
+    is_awaiting: bool,
+    /// Nor had it come after a whole silence.
+    is_overdue: bool,
     broken: bool,
     markers: Markers,
     echo: Echo,
@@ -78,6 +82,8 @@ impl Exchange {
             gap: millis(settings.startup_ms),
             stage: Stage::Starting,
             in_step: false,
+            is_awaiting: false,
+            is_overdue: false,
             broken: false,
             markers: Markers::default(),
             echo: Echo::default(),
@@ -89,7 +95,7 @@ impl Exchange {
     pub async fn is_in_step(&mut self) -> Result<bool, String> {
         self.take_arrivals().await?;
         let is_echoing = self.echo.strip(&mut self.inbox);
-        self.in_step &= is_echoing || trimmed(&String::from_utf8_lossy(&self.inbox)).is_empty();
+        self.in_step &= is_echoing || self.is_inbox_blank();
         Ok(self.in_step)
     }
 
@@ -106,6 +112,11 @@ impl Exchange {
     /// The last reply made no sense, so more of it may follow.
     pub fn doubt(&mut self) {
         self.in_step = false;
+    }
+
+    /// Whether it has stopped waiting for a reply, since this was last asked.
+    pub fn take_overdue(&mut self) -> bool {
+        std::mem::take(&mut self.is_overdue)
     }
 
     pub fn abandon(self) {
@@ -210,6 +221,7 @@ impl Exchange {
     ) -> Result<String, String> {
         let deadline = Instant::now() + millis(patience_ms);
         let mut echo_due = self.settings.echo;
+        self.is_awaiting = true;
         while let Some(frame) = self.frame(deadline).await? {
             let mut reply = frame.as_str();
             if echo_due {
@@ -221,7 +233,7 @@ impl Exchange {
             let is_marker = (self.settings.identity.as_ref())
                 .is_some_and(|id| sent != id.query && reply.contains(&id.contains));
             if !is_marker && (may_be_blank || !reply.is_empty()) {
-                self.in_step = true;
+                (self.in_step, self.is_awaiting) = (true, false);
                 self.markers = Markers::default();
                 self.echo.note_reply();
                 return Ok(reply.into());
@@ -296,7 +308,13 @@ impl Exchange {
         let quiet = millis(self.settings.timeout_ms);
         let give_up = Instant::now() + 2 * quiet;
         loop {
-            self.inbox.clear();
+            let is_echoing = self.echo.strip(&mut self.inbox);
+            // A prompt may be blank, and the whole reply.
+            let may_be_prompt = self.settings.prompt.is_some() && !self.inbox.is_empty();
+            self.is_awaiting &= is_echoing || self.is_inbox_blank() && !may_be_prompt;
+            if !is_echoing {
+                self.inbox.clear();
+            }
             let quiet_at = self.asked_at.max(self.heard_at) + quiet;
             if quiet_at > give_up {
                 return Err("keeps talking unasked".into());
@@ -306,6 +324,8 @@ impl Exchange {
                 Err(_) => break,
             }
         }
+        self.inbox.clear();
+        self.is_overdue |= std::mem::take(&mut self.is_awaiting);
         // A new connection is rid of a reply that is later still, and of a peer that is gone.
         if self.is_tcp() {
             self.broken = true;
@@ -387,6 +407,10 @@ impl Exchange {
         };
         self.broken = true;
         Poll::Ready(Err(trouble))
+    }
+
+    fn is_inbox_blank(&self) -> bool {
+        trimmed(&String::from_utf8_lossy(&self.inbox)).is_empty()
     }
 
     fn is_tcp(&self) -> bool {

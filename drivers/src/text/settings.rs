@@ -251,6 +251,7 @@ impl Protocol for Settings {
             has_event_register: None,
             has_safe_values: needs.has_safe_values,
             is_stop: false,
+            is_reply_owed: false,
         }))
     }
 }

@@ -29,6 +29,8 @@ pub struct Terminal {
     pub(super) has_event_register: Option<bool>,
     pub(super) has_safe_values: bool,
     pub(super) is_stop: bool,
+    /// A reply never came, and with no identity query to mark the place, it may come yet.
+    pub(super) is_reply_owed: bool,
 }
 
 impl Terminal {
@@ -52,6 +54,8 @@ impl Terminal {
 
     /// A dead port is closed at once: while it is held, its adapter returns under another name.
     fn close_if_broken(&mut self) {
+        // A serial server may pass a late reply on to the next connection.
+        self.is_reply_owed |= self.exchange.as_mut().is_some_and(Exchange::take_overdue);
         if let Some(exchange) = self.exchange.take_if(|exchange| exchange.is_broken()) {
             exchange.abandon();
         }
@@ -66,6 +70,18 @@ impl Terminal {
         exchange.pause().await;
         exchange.send_query(query).await?;
         exchange.reply(query, patience_ms).await
+    }
+
+    /// An answer that may be the late reply to an earlier request is not believed.
+    async fn query_in_step(&mut self, query: &str) -> Result<String, String> {
+        let patience_ms = self.settings.timeout_ms;
+        let reply = self.query(query, patience_ms).await?;
+        if !std::mem::take(&mut self.is_reply_owed) {
+            return Ok(reply);
+        }
+        self.doubt();
+        self.open().await?;
+        self.query(query, patience_ms).await
     }
 
     async fn command(&mut self, order: &Order<'_>) -> Result<String, String> {
@@ -157,7 +173,7 @@ impl Transport for Terminal {
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
         if field.block.is_none() {
-            let reply = self.query(query, self.settings.timeout_ms).await;
+            let reply = self.query_in_step(query).await;
             let mut reply = self.judge(query, reply)?;
             (reply.text).take_if(|text| self.settings.no_value.iter().any(|p| p.matches(text)));
             return Ok(reply);

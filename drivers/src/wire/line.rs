@@ -206,7 +206,7 @@ impl Line {
             read.age = read.age.max(replies[&key].age);
             let value = self.interpret(*kind, field, query, &replies[&key]);
             let value = value.map_err(|why| DriverError::Failed(Code::DeviceFailed, why))?;
-            read.values.push(value);
+            read.values.push(self.credentials.redact_value(value));
         }
         Ok(read)
     }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use fabric_schemas::manifest::Mode;
+use fabric_schemas::source::Source;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -131,6 +132,19 @@ async fn a_dose_that_is_acknowledged_and_not_dispensed_has_failed() {
     assert!(error.contains(amounts), "{error}");
     let output = so_far(&rig, DOSE, dose(600, 1000)).await;
     assert_eq!(output, json!({"dispensed_volume": 0.0}));
+}
+
+#[tokio::test]
+async fn a_pump_s_volume_is_checked_though_its_profile_reports_no_progress() {
+    let folder = tempfile::tempdir().unwrap();
+    let pump = Pump::start(&folder.path().join("pump")).await.unwrap();
+    let bundled = Profile::load("pump", Path::new("")).unwrap();
+    let text = bundled.text().replace("progress =", "# ");
+    let profile = Profile::parse(&Source::new("pump.toml", &text)).unwrap();
+    let rig = Rig::new(profile.driver(pump.address(), Mode::Simulated).unwrap());
+    rig.inject(Fault::Stuck, true).await;
+    let error = failure(rig.call(DOSE, dose(600, 1000)).await);
+    assert!(error.contains("dispensed_volume = 0 uL"), "{error}");
 }
 
 #[tokio::test]

@@ -76,6 +76,26 @@ async fn without_an_identity_query_a_late_reply_is_waited_out() {
 }
 
 #[tokio::test]
+async fn without_an_identity_query_a_reply_that_outlasts_the_wait_is_not_the_next_answer() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = || {
+        let mut replies = ["", "1.0\n"].into_iter();
+        move |_: &str| replies.next().unwrap_or("7.0\n").to_owned()
+    };
+    let on_pty = Fake::on_pty(&folder.path().join("port"), script());
+    for fake in [on_pty, Fake::on_socket(script()).await] {
+        let rig = rig(&fake.address, &["timeout_ms = 1000"], METER);
+        tokio::select! {
+            () = fake.await_command("LEVEL?") => {}
+            read = rig.read() => panic!("{read:?}"),
+        }
+        assert_eq!(rig.value("level").await, 7.0);
+        assert_eq!(rig.value("level").await, 7.0);
+        assert_eq!(fake.count("LEVEL?"), 4);
+    }
+}
+
+#[tokio::test]
 async fn an_echo_and_a_prompt_are_not_the_answer() {
     let fake = Fake::on_socket(|command: &str| match command {
         "LEVEL?" => "LEVEL?\r23.4\r> ".into(),

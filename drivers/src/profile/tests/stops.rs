@@ -9,7 +9,7 @@ use fabric_schemas::source::Source;
 use serde_json::json;
 
 use super::fake::{Fake, Script, healthy};
-use super::{IDENTITY, METER, NO_TIMEOUT, failure, profile_text, rig};
+use super::{IDENTITY, METER, NO_TIMEOUT, failure, rig};
 use crate::rig::{Rig, eventually, patiently};
 use crate::{Profile, STARTERS};
 
@@ -122,26 +122,33 @@ async fn the_heating_stage_is_stopped_only_when_its_status_says_so() {
     }
 }
 
-#[test]
-fn a_profile_that_could_not_hear_the_instrument_after_a_stop_is_refused() {
-    let parse = |text: &str, ack: &str| {
-        let rest = format!(
+#[tokio::test]
+async fn with_nothing_to_read_only_an_answer_to_the_stop_confirms_it() {
+    for (text, ack, reply, is_confirmed) in [
+        ("", "", "", false),
+        ("echo = true", "", "OFF\n", false),
+        ("", "wire.ack = 'OFF'", "OFF\n", false),
+        (IDENTITY, "", "", true),
+        ("prompt = '>'", "", ">", true),
+        ("", "wire.ack = 'OK'", "OK\n", true),
+    ] {
+        let fake = Fake::on_socket(move |command: &str| match command {
+            "OFF" => reply.into(),
+            other => healthy(other),
+        });
+        let fake = fake.await;
+        let shaker = format!(
             "[[resource]]\nname = 'main'\nkind = 'lab.shaker'\n\
              action = [{{ capability = 'x-cap.lab.shake.v1', wire.send = ['GO'] }}]\n\
              [stop]\nsafe_state = 'Off.'\nwire.send = ['OFF']\n{ack}"
         );
-        Profile::parse(&Source::new("p.toml", &profile_text(&[text], &rest)))
-    };
-    for (text, ack) in [("", ""), ("echo = true", ""), ("", "wire.ack = 'OFF'")] {
-        let mistake = parse(text, ack).unwrap_err();
-        assert!(mistake.message.contains("add a property"), "{mistake}");
-    }
-    for (text, ack) in [
-        (IDENTITY, ""),
-        ("prompt = '>'", ""),
-        ("", "wire.ack = 'OK'"),
-    ] {
-        parse(text, ack).unwrap();
+        let rig = rig(&fake.address, &[text, NO_TIMEOUT], &shaker);
+        let stopped = patiently(rig.driver.stop()).await;
+        fake.await_command("OFF").await;
+        match is_confirmed {
+            true => stopped.unwrap(),
+            false => assert!(failure(stopped).contains("add a property"), "{text} {ack}"),
+        }
     }
 }
 

@@ -17,6 +17,8 @@ const BLOCKING_QUERY: &str = "*OPC?";
 const SET_BIT_WHEN_DONE: &str = "*OPC";
 const READ_EVENTS: &str = "*ESR?";
 const POLL: Duration = Duration::from_millis(25);
+/// An instrument with no such register says nothing, and the first command waits for that.
+const MAX_TRIAL_MS: u32 = 2000;
 
 /// Some instruments put the query's header before the number.
 fn number(reply: &str) -> Option<u8> {
@@ -66,7 +68,8 @@ impl Terminal {
     }
 
     async fn read_done_bit(&mut self) -> Option<bool> {
-        let reply = self.query(READ_EVENTS, self.settings.timeout_ms).await;
+        let patience_ms = self.settings.timeout_ms.min(MAX_TRIAL_MS);
+        let reply = self.query(READ_EVENTS, patience_ms).await;
         has_done_bit(&reply.ok()?)
     }
 
