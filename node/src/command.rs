@@ -278,6 +278,8 @@ impl Job {
             return Err(objection.clone().into());
         }
         if !operation.nature.urgent && !self.switches_off {
+            // Early too, so that a session that has ended does not use up the news of a cut.
+            self.session.check()?;
             held.place = Some(device.take_place(&self.command)?);
         }
         if let Some(tenant) = &self.tenant {

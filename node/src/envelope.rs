@@ -154,9 +154,9 @@ pub fn confirm(
         permit::check_current(request)?;
         check_interlocks(rules, binding, moment.interlocks)?;
         guards::check_preconditions(binding, command, moment.readings)?;
-        settings::check(&rules.contract, binding, command, moment.readings)?;
         check_hold(ledger, binding)?;
         check_cuts(ledger, request)?;
+        settings::check(&rules.contract, binding, command, moment.readings)?;
     }
     check_occupancy(request, moment.occupancy)?;
     check_revision(request.command.expected_revision, moment.revision)?;

@@ -175,14 +175,12 @@ fn the_example_experiment_runs_on_three_benches_and_outlives_its_caller() {
     caller.signal(Signal::SIGINT);
     caller.finish().assert_failed(130, "the plan goes on");
 
-    let (id, mut approved) = (json!(id), Value::Null);
-    for power in [0.0, 5.0] {
-        let is_new = |asked: &Value| asked.is_string() && *asked != approved;
-        approved = desk.until(&id, |plan| is_new(&plan["approval_id"]))["approval_id"].take();
-        assert_eq!(desk.read("b1/laser", "source")["power"], power);
-        let approve = ["approvals", "approve", approved.as_str().unwrap()];
-        run(&mut lab.command("operator", &approve)).success();
-    }
+    // Only switching the laser on needs an approval.
+    let id = json!(id);
+    let asked = desk.until(&id, |plan| plan["approval_id"].is_string())["approval_id"].take();
+    assert_eq!(desk.read("b1/laser", "source")["power"], 0.0);
+    let approve = ["approvals", "approve", asked.as_str().unwrap()];
+    run(&mut lab.command("operator", &approve)).success();
     // The same call again only follows it.
     let shown = run(&mut lab.command("agent", &typed)).success();
     assert!(

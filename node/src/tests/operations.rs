@@ -159,24 +159,18 @@ async fn large_outputs_are_kept_by_digest_beside_the_receipt() {
     for (named, wanted) in receipt.artifacts.iter().zip(wanted) {
         let mut bytes = Vec::new();
         for _ in 0..2 {
-            let fetch = |by: fabric_schemas::access::Principal| {
+            let fetch = |owner: Option<&str>| {
                 rig.ask::<ArtifactChunk>(BenchCall::Artifact {
-                    owner: Some(by.id),
+                    owner: owner.map(str::to_owned),
                     device_id: rig.device_id(),
                     digest: named.digest,
                     offset: bytes.len() as u64,
                 })
             };
-            let mut another = agent();
-            another.id = "agent:b".to_owned();
-            assert!(
-                fetch(another)
-                    .await
-                    .unwrap_err()
-                    .has_reason("artifact_unknown")
-            );
-            assert!(fetch(operator()).await.is_ok());
-            let chunk = fetch(agent()).await.unwrap();
+            let refusal = fetch(Some("agent:b")).await.unwrap_err();
+            assert!(refusal.has_reason("artifact_unknown"));
+            assert!(fetch(None).await.is_ok());
+            let chunk = fetch(Some("agent:a")).await.unwrap();
             bytes.extend(
                 base64::engine::general_purpose::STANDARD
                     .decode(chunk.base64)

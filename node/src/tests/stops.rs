@@ -29,7 +29,8 @@ async fn a_stop_cancels_running_work_and_stays_latched_until_it_is_reset() {
 
     let rig = rig.after_power_cut().await;
     let estop = rig.status().await.estop;
-    assert!(estop.engaged && estop.restored && !estop.confirmed);
+    assert!(estop.engaged && estop.restored);
+    eventually(async || rig.status().await.estop.confirmed).await;
     assert_eq!(
         verdict(&rig.send(&rig.write(1.0)).await).1,
         "MHS.SAFETY.ESTOP_ENGAGED"
@@ -150,11 +151,12 @@ async fn a_facility_stop_that_was_reset_does_not_latch_again() {
     let (rig, order) = (Rig::new(|_| {}).await, order());
     let (first, copy) = tokio::join!(rig.bench.stop(order.clone()), rig.bench.stop(order.clone()));
     assert_eq!((&first, first[0].status), (&copy, Status::Completed));
-    assert_eq!(
-        rig.after_power_cut().await.bench.hello().stops,
-        std::slice::from_ref(&order)
-    );
-    rig.reset().await;
+    assert_eq!(rig.instrument.stops(), 1);
+    let rig = rig.after_power_cut().await;
+    assert_eq!(rig.bench.hello().stops, std::slice::from_ref(&order));
+    // A latched device is stopped again at each start.
+    eventually(async || rig.status().await.estop.confirmed).await;
+    assert_eq!(verdict(&rig.reset().await), COMPLETED);
     let rig = rig.after_power_cut().await;
     rig.bench
         .welcome(Welcome {
@@ -164,7 +166,7 @@ async fn a_facility_stop_that_was_reset_does_not_latch_again() {
         })
         .await;
     assert!(!rig.status().await.estop.engaged);
-    assert_eq!(rig.instrument.stops(), 1);
+    assert_eq!(rig.instrument.stops(), 2);
 }
 
 #[tokio::test]
@@ -239,7 +241,7 @@ async fn each_link_loss_policy_decides_what_outlives_the_cluster() {
 
     let (rig, running) = lose_cluster(json!("until_session_ends")).await;
     expire(&rig);
-    assert_eq!(reason(running.await.unwrap()), "the session expired");
+    assert_eq!(reason(running.await.unwrap()), "its session expired");
 
     let (rig, running) = lose_cluster(json!("finish")).await;
     expire(&rig);

@@ -132,12 +132,9 @@ async fn a_limit_that_is_tightened_below_an_output_cuts_it_and_keeps_it_off() {
         if is_cut {
             let expected = "a limit was tightened: level 50 V is above the limit of 40 V";
             assert_eq!(reason(&rig.made_safe(1).await), expected);
+            assert_eq!(verdict(&rig.send(&rig.switch(true)).await), INTERRUPTED);
             let refusal = rig.send(&rig.switch(true)).await.error.unwrap();
             assert_eq!(refusal.details["kind"], "setting");
-            assert_eq!(
-                verdict(&rig.send(&at_level(&rig, 40.0, true)).await),
-                INTERRUPTED
-            );
             assert_eq!(
                 verdict(&rig.send(&at_level(&rig, 40.0, true)).await),
                 COMPLETED
