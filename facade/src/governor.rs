@@ -21,7 +21,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
-pub use self::aside::Aside;
+pub use self::aside::{Aside, BESIDE_RPC};
 use self::conduct::Conduct;
 use self::pace::{LONGEST_SLOT, Pace};
 use self::turns::{LaneId, Turns};
@@ -34,7 +34,7 @@ const LONGEST_TURN: Duration = Duration::from_millis(250);
 const MAX_WATCHED: usize = 4096;
 /// What differs between two sendings of what is the same request.
 const INCIDENTAL_PARAMS: [&str; 4] = ["command_id", "deadline_ms", "trace_id", "session_id"];
-/// They concern one device even where they leave it unnamed.
+/// Their work does not grow with the facility, whatever their parameters are.
 const ONE_DEVICE_METHODS: [&str; 4] = [
     "mhs.command",
     "mhs.resource.write",
@@ -88,7 +88,7 @@ impl<'a> Attempt<'a> {
 
     /// Whether its work may grow with the facility, as that of a call to one device does not.
     pub fn is_broad(&self) -> bool {
-        self.device_id.is_none() && !ONE_DEVICE_METHODS.contains(&self.method)
+        !ONE_DEVICE_METHODS.contains(&self.method)
     }
 }
 

@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{MethodRouter, get, post};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -136,7 +136,7 @@ pub async fn serve(
         get(metrics::text).route_layer(governed.clone()),
         get(metrics::targets).route_layer(governed.clone()),
         get(routes::backup).route_layer(governed),
-        get(routes::descriptor),
+        get(routes::descriptor).route_layer(from_fn(gate::aside)),
         get("alive\n"),
         get(routes::ready),
         get(console::page),

@@ -5,12 +5,16 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll};
 use std::thread::available_parallelism;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
+
+/// For routes and tools. They may call a dispatcher, so they cannot share its threads.
+pub static BESIDE_RPC: LazyLock<Aside> = LazyLock::new(Aside::default);
 
 /// The threads that may compute at once: one for each core but one.
 pub struct Aside(Semaphore);
@@ -33,6 +37,7 @@ impl Aside {
     }
 
     /// Runs `work`, which takes one of the threads only while it computes, and not while it waits.
+    /// `work` must not use the same [`Aside`]: it would wait for itself.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         loop {

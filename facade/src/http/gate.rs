@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{MCP_PATH, RPC_PATH, Site};
-use crate::governor::Attempt;
+use crate::governor::{Attempt, BESIDE_RPC};
 use crate::rpc::{Arrival, WAITED_HEADER, too_busy};
 
 const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
@@ -166,13 +166,18 @@ pub async fn govern(
         false => governor.admit(&attempt),
     };
     let response = match admitted {
-        Ok(()) => next.run(request).await,
+        Ok(()) => aside(request, next).await,
         Err(error) => Refusal::from(error).into_response(),
     };
     if let Some(error) = response.extensions().get::<MhsError>().cloned() {
         governor.record(&attempt, &error).await;
     }
     response
+}
+
+/// For a route whose work may grow with the facility.
+pub async fn aside(request: Request, next: Next) -> Response {
+    BESIDE_RPC.run(next.run(request)).await
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {

@@ -12,6 +12,7 @@ use super::Projection;
 use super::host::Host;
 use super::reply::Answer;
 use crate::endpoint::parse_params;
+use crate::governor::BESIDE_RPC;
 
 pub const STOP: &str = "mhs__estop";
 pub const SAFE: &str = "mhs__safe";
@@ -152,8 +153,8 @@ impl Projection {
             };
         }
         match name {
-            "mhs__search" => self.search(given!()).await,
-            "mhs__devices" => self.devices(given!()).await,
+            "mhs__search" => BESIDE_RPC.run(self.search(given!())).await,
+            "mhs__devices" => BESIDE_RPC.run(self.devices(given!())).await,
             "mhs__inspect" => self.inspect(given!()).await,
             "mhs__read" => self.read(given!()).await,
             "mhs__safety" => self.safety(given!()).await,

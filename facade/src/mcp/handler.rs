@@ -15,6 +15,7 @@ use tokio::sync::SemaphorePermit;
 use super::host::Host;
 use super::reply::{protocol_error, tool_result};
 use super::{Projection, fixed};
+use crate::governor::BESIDE_RPC;
 use crate::rpc::too_busy;
 
 /// Tools or resources in one answer.
@@ -39,7 +40,10 @@ impl ServerHandler for Projection {
         _: Context,
     ) -> Result<ListToolsResult, ErrorData> {
         let _place = self.admit().map_err(protocol_error)?;
-        let (tools, next_cursor) = page(self.tools().await.map_err(protocol_error)?, request);
+        let (tools, next_cursor) = page(
+            BESIDE_RPC.run(self.tools()).await.map_err(protocol_error)?,
+            request,
+        );
         Ok(ListToolsResult {
             next_cursor,
             ..ListToolsResult::with_all_items(tools)
@@ -60,7 +64,7 @@ impl ServerHandler for Projection {
             };
             Box::pin(self.use_tool(&name, arguments, &host)).await
         };
-        Ok(tool_result(answer.await, fixed::commands(&name)).into())
+        Ok(tool_result(answer.await, &name).into())
     }
 
     async fn on_cancelled(
@@ -78,7 +82,13 @@ impl ServerHandler for Projection {
         _: Context,
     ) -> Result<ListResourcesResult, ErrorData> {
         let _place = self.admit().map_err(protocol_error)?;
-        let (listed, next_cursor) = page(self.resources().await.map_err(protocol_error)?, request);
+        let (listed, next_cursor) = page(
+            BESIDE_RPC
+                .run(self.resources())
+                .await
+                .map_err(protocol_error)?,
+            request,
+        );
         Ok(ListResourcesResult {
             next_cursor,
             ..ListResourcesResult::with_all_items(listed)

@@ -28,7 +28,9 @@ async fn a_stop_is_served_while_another_call_keeps_a_thread() {
     };
     (server.lab).arrange(|state| state.during_hello = Some(Arc::new(compute)));
     let (viewer, agent) = (server.user("viewer"), server.user("agent"));
-    let hello = tokio::spawn(async move { viewer.ok("mhs.hello", json!({})).await });
+    // Naming a device does not make it the work of one device.
+    let params = json!({"device_id": PSU});
+    let hello = tokio::spawn(async move { viewer.ok("mhs.hello", params).await });
     assert_eq!(has_begun.recv(), Ok("began"));
 
     agent.ok(STOP_METHOD, json!({"device_id": PSU})).await;
