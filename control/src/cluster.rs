@@ -13,6 +13,7 @@ use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
+pub use self::lease::AUTHORITY_LEASE;
 use crate::ControlError;
 use crate::raft::{self, Metrics, Network, Raft};
 use crate::state::{NodeId, PublicKey, State};

@@ -129,6 +129,7 @@ impl Member {
         member.detach(|member| async move { member.keep_certified().await });
         member.detach(|member| async move { member.keep_archive().await });
         member.detach(|member| async move { member.keep_artifacts().await });
+        member.detach(|member| async move { member.keep_withdrawing().await });
         member.detach(Self::keep_plans);
         Ok(member)
     }

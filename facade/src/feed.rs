@@ -5,14 +5,14 @@
 
 mod numbering;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::access::Caller;
 use fabric_schemas::bench::{BenchCall, EventBatch, Origin};
 use fabric_schemas::session::{Session, SessionChange};
-use fabric_schemas::{Code, MhsError, Name, SubscriptionId};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, SubscriptionId};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -51,6 +51,8 @@ struct Source {
     bench: Name,
     /// The last poll got no answer, so the events that it took may be lost.
     failed: bool,
+    /// The devices of which the reader has been told that it may no longer read them.
+    forbidden: BTreeSet<DeviceId>,
 }
 
 impl Feed {
@@ -162,6 +164,7 @@ impl Feed {
                     subscription_id: id.clone(),
                     bench,
                     failed: false,
+                    forbidden: BTreeSet::new(),
                 });
             }
         }
@@ -244,10 +247,16 @@ impl Feed {
                         now,
                     ));
                 }
-                let events = batch.events.into_iter();
-                let readable = events.filter(|event| self.caller.may_read(&event.device_id));
-                self.ready
-                    .extend(readable.map(|event| numbering.event(event)));
+                for event in batch.events {
+                    if self.caller.may_read(&event.device_id) {
+                        source.forbidden.remove(&event.device_id);
+                        self.ready.push_back(numbering.event(event));
+                    } else if source.forbidden.insert(event.device_id.clone()) {
+                        let device_id = event.device_id;
+                        self.ready
+                            .push_back(numbering.gap(Loss::Forbidden { device_id }, now));
+                    }
+                }
             }
         }
         source.failed = failed;

@@ -5,6 +5,7 @@ mod lineage;
 mod operations;
 mod refit;
 mod renaming;
+mod withdrawal;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -181,6 +182,8 @@ impl Bench {
                 device.publish(by, &event, extension, deadline).await
             }
             BenchCall::Revoke(tokens) => reply(context.journal.revoke(tokens).await?),
+            BenchCall::RightsVersion(told) => reply(self.note_rights_version(told).await?),
+            BenchCall::Withdraw(lost) => reply(self.withdraw(&lost, deadline).await?),
             BenchCall::Compare(lineage) => reply(self.compare(lineage).await?),
             BenchCall::SafetyStatus {
                 device_ids,

@@ -3,7 +3,7 @@
 //! A control member sends these over a link; a bench's local endpoint hands them over directly.
 //! Each variant names the JSON that answers it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use crate::extension::Use;
 use crate::manifest::{DeviceState, InterlockSource, InterlockState, Mode, Quality, ReadingSource};
 use crate::manifest::{EstopKind, RiskClass, SafeState, Window};
 use crate::orders::{Custody, Orders};
-use crate::owner::{Cut, End, OutputStatus, Recipient};
+use crate::owner::{Cause, Cut, End, OutputStatus, Recipient};
 use crate::permit::Permit;
 use crate::plan::rehearsal::Rehearsal;
 use crate::quota::{Limit, Override, Threshold};
@@ -65,6 +65,11 @@ pub enum BenchCall {
     Orders { orders: Orders, durably: bool },
     /// Adds to the tokens whose calls the bench refuses. Answer: null, once that is on disk.
     Revoke(Revocations),
+    /// The version of the grants that the member knows, which rises when somebody may have lost
+    /// a right. Answer: the highest that any member has told, once that is on disk.
+    RightsVersion(u64),
+    /// Ends what a session may no longer do. Answer: null, once those devices are safe.
+    Withdraw(Withdrawal),
     /// Has the bench hold its journal against the record. Answer: whether it continues that.
     Compare(Lineage),
     /// Stops one device. Answer: a receipt.
@@ -192,6 +197,19 @@ impl BenchCall {
             )
     }
 
+    /// Whether its answer tells how an instrument is, or what it measured.
+    pub fn discloses(&self) -> bool {
+        matches!(
+            self,
+            Self::Read { .. }
+                | Self::SafetyStatus { .. }
+                | Self::Snapshot { .. }
+                | Self::TakeEvents { .. }
+                | Self::Metrics
+                | Self::Artifact { .. }
+        )
+    }
+
     /// Whether it travels on the lane that no command can block.
     pub fn is_urgent(&self) -> bool {
         matches!(
@@ -233,6 +251,17 @@ impl Origin {
 
 /// Tokens, each with the time at which it was revoked.
 pub type Revocations = BTreeMap<TokenId, Timestamp>;
+
+/// What a live session could do at one bench when it opened, and may no longer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Withdrawal {
+    pub session_id: SessionId,
+    /// Its running work of these is cancelled.
+    pub capabilities: BTreeMap<DeviceId, Vec<CapabilityId>>,
+    /// It may change nothing on these, so it can no longer look after an output there.
+    pub devices: BTreeSet<DeviceId>,
+    pub cause: Cause,
+}
 
 /// A bench's chain, as the facility's record has it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -502,6 +531,9 @@ pub struct SessionTally {
     /// Devices that it abandoned, and that had not confirmed their safe state by then.
     #[serde(default)]
     pub unconfirmed: Vec<DeviceId>,
+    /// Outputs of its own that were cut, and that no refusal has told it of.
+    #[serde(default)]
+    pub cuts: Vec<Cut>,
 }
 
 /// The part of a subscription that one bench serves.

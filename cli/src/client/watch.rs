@@ -94,6 +94,10 @@ impl Watch {
 
 fn in_words(event: &Value, manifests: &[Manifest]) -> String {
     let (time, mut payload) = (word(&event["ts"]), event["payload"].clone());
+    if event["type"] == "gap" && payload["reason"] == "forbidden" {
+        let device = word(&payload["device_id"]);
+        return format!("{time}  GAP: you may no longer read {device}, so its events are left out");
+    }
     if event["type"] == "gap" {
         return format!("{time}  GAP: events were missed; read the device for its present state");
     }

@@ -47,6 +47,8 @@ fn open_and_verify(archive: &str) {
         kept["partial"] == false && kept["sealed"]["b1"].as_u64() >= Some(2),
         "{kept}"
     );
+    // It is of version 1.0.0, which has no signature over `more` and `pending`.
+    assert_eq!(kept["end"], "stated");
 
     let dose = parse(fs::read_to_string(scratch.path().join("dose.json")).unwrap());
     let id = dose["command_id"].as_str().unwrap();

@@ -78,6 +78,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("mhs.safety.permit", configure, ACTORS),
         ("mhs.safety.estop", json!({"device_id": "mhs://demo/b1/stage", "reason": "a test"}), ANYONE),
         ("mhs.safety.reset", json!({"device_id": "mhs://demo/b1/stage"}), ACTORS),
+        ("x-fabric.devices.safe", json!({"device_id": "mhs://demo/b1/psu", "deadline_ms": 60_000}), ACTORS),
         ("mhs.evidence.export", json!({}), WHOLE_READERS),
         ("mhs.evidence.verify", json!({}), WHOLE_READERS),
         ("mhs.composition.run", plan.clone(), ACTORS),
@@ -225,6 +226,7 @@ impl Callers {
             "composition",
             "preflight",
             "publish",
+            "devices.safe",
         ]
         .into_iter()
         .chain([

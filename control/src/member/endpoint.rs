@@ -146,6 +146,9 @@ impl Endpoint for Member {
         if let BenchCall::Command(command) = &mut call {
             command.clearance.awaits_quorum = self.cluster.state().awaits_quorum();
         }
+        if call.discloses() && origin.token_id.is_some() && self.cluster.authority().is_err() {
+            self.check_rights_version(bench, &call, deadline).await?;
+        }
         if let Some(chunk) = self.serve_copy(&call).await.transpose()? {
             // With no authority it may have missed a revocation, which the bench would know of.
             if self.cluster.authority().is_err()

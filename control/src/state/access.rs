@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_facade::Directory;
-use fabric_schemas::access::{Caller, Credential, Grant, Grants, Principal, Scope};
+use fabric_schemas::access::{Caller, Credential, Grant, GrantEffect, Grants, Principal, Scope};
 use fabric_schemas::access::{glob, token_hash};
 use fabric_schemas::owner::Cause;
 use fabric_schemas::quota::{Override, Quota};
@@ -27,6 +27,9 @@ pub struct Access {
     /// By the hash of the bearer token, which itself is stored nowhere.
     pub tokens: BTreeMap<Digest, Token>,
     pub grants: Grants,
+    /// Rises whenever somebody may have lost a right.
+    #[serde(default)]
+    pub rights_version: u64,
     /// By a pattern of principals.
     pub quotas: BTreeMap<String, Quota>,
     pub overrides: Vec<Override>,
@@ -120,6 +123,11 @@ impl Access {
     pub fn replace_grant(&mut self, id: &str, new: Option<&Grant>) {
         let others = self.grants.iter().filter(|held| held.id != id);
         self.grants = others.chain(new).into();
+    }
+
+    /// It follows the clock, so that it also rises across a restore from an older backup.
+    pub fn raise_rights_version(&mut self, now: Timestamp) {
+        self.rights_version = now.as_ms().max(self.rights_version + 1);
     }
 
     pub fn caller(
@@ -244,11 +252,15 @@ impl Access {
                 Err(_) => {
                     check_room(self.grants.len(), MAX_GRANTS, "grants")?;
                     self.replace_grant(&grant.id, Some(&grant));
+                    if grant.effect == GrantEffect::Deny {
+                        self.raise_rights_version(now);
+                    }
                 }
             },
             AccessChange::RemoveGrant(id) => {
                 self.grant(&id)?;
                 self.replace_grant(&id, None);
+                self.raise_rights_version(now);
             }
             AccessChange::SetQuota(pattern, quota) => {
                 let others = self.quotas.keys().filter(|held| **held != pattern);

@@ -45,6 +45,7 @@ impl State {
         }
         access.tokens.extend([operator]);
         access.overrides.clear();
+        access.raise_rights_version(generation);
         access.replace_grant(&grant.id, Some(&grant));
 
         let sessions = std::mem::take(&mut self.sessions);

@@ -333,6 +333,9 @@ impl BenchService for Bench {
                 base64: base64::engine::general_purpose::STANDARD.encode(chunk.unwrap()),
             }));
         }
+        if let BenchCall::RightsVersion(told) = call {
+            return Ok(json::to_raw(&told));
+        }
         if let BenchCall::Revoke(tokens) = &call {
             self.revoked.lock().extend(tokens.clone());
         }

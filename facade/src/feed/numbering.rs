@@ -71,6 +71,8 @@ pub enum Loss {
     Unreachable { bench: Name },
     /// The bench answers again, or has restarted.
     Interrupted { bench: Name },
+    /// The reader has lost the right to read the device. It is said once.
+    Forbidden { device_id: fabric_schemas::DeviceId },
     /// A later stream carries the subscription from here on.
     TakenOver,
 }

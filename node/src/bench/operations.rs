@@ -21,7 +21,7 @@ const MAX_LISTED: usize = 1000;
 const MAX_UNSETTLED_BYTES: usize = 4 * 1024 * 1024;
 
 impl Bench {
-    fn open(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<(Arc<Device>, Arc<Operation>)> {
+    pub(super) fn open(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<(Arc<Device>, Arc<Operation>)> {
         let mut found = Vec::new();
         for device in self.devices() {
             let live = device.live();
@@ -119,6 +119,7 @@ impl Bench {
         end: End,
         arrival: Arrival,
     ) -> Result<SessionTally, MhsError> {
+        let cuts = self.cuts_unheard_by(&session);
         self.context.sessions.close(&session, end, arrival);
         let devices = self.devices();
         let outputs = join_all(
@@ -136,6 +137,7 @@ impl Bench {
         let tally = self.context.journal.read(move |view| view.tally(&session));
         Ok(SessionTally {
             pending,
+            cuts,
             unconfirmed: unconfirmed.into_iter().flatten().collect(),
             ..tally.await?
         })

@@ -63,6 +63,10 @@ impl Device {
         let Some(end) = self.owner_end(live) else {
             return self.save_session_end(live);
         };
+        self.end_ownership(live, end);
+    }
+
+    pub fn end_ownership(self: &Arc<Self>, live: &mut Live, end: End) {
         live.owner_session = None;
         let in_order = match end {
             End::InOrder => true,

@@ -58,6 +58,8 @@ pub struct Ledger {
     /// How often the device has been stopped. A permit holds for one epoch.
     pub stop_epoch: u64,
     pub standing: Standing,
+    /// The highest version of the cluster's grants that the bench has been told.
+    pub rights_version: u64,
     /// Those that people approved.
     pub(super) permits: SpentPermits,
     /// Anyone can have any number of these, so they must not crowd out the others.

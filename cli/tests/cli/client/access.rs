@@ -229,3 +229,21 @@ fn after_a_stop_its_devices_approvals_cannot_be_given_and_leave_the_list() {
             .ok_or(listed)
     });
 }
+
+#[test]
+fn a_refusal_reaches_the_record_though_its_member_crashed_before_it_could_commit() {
+    let mut lab = Lab::start(&["--controls", "3", "--benches", "1"]);
+    lab.kill("c2");
+    lab.kill("c3");
+    let hidden = json!({"device_id": "mhs://demo/b1/vault"});
+    let refusal = rpc(&lab.client("agent", "c1"), "mhs.devices.get", hidden).unwrap_err();
+    assert_eq!(refusal.code, fabric_schemas::Code::DeviceUnknown);
+    lab.kill("c1");
+
+    let _running = ["c1", "c2", "c3"].map(|member| lab.restart(member));
+    eventually(|| {
+        let mut found = super::record(&lab, "c2");
+        found.retain(|receipt| receipt.to_string().contains("b1/vault"));
+        (found.len() == 1).then_some(()).ok_or(found)
+    });
+}

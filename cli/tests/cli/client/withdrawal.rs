@@ -4,6 +4,7 @@ use fabric_schemas::CommandId;
 use nix::sys::signal::Signal;
 
 use super::*;
+use crate::harness::Running;
 
 const PSU: &str = "mhs://demo/b1/psu";
 
@@ -64,6 +65,9 @@ fn a_lost_grant_ends_the_work_the_lease_and_the_output_that_rested_on_it_and_no_
 
     deny(&lab, "psu").success();
     assert_eq!(state(&lab, "b1/psu")["enabled"], false);
+    let status = printed(agent(&lab, "status b1/psu --json"), 0);
+    let cause = status["devices"][0]["last_cut"]["cause"].to_string();
+    assert!(cause.contains("was withdrawn"), "{status}");
     assert_ne!(leases(), json!([]));
 
     deny(&lab, "register").success();
@@ -90,7 +94,7 @@ fn a_bench_that_missed_the_loss_of_a_grant_hears_when_it_links_again() {
 }
 
 #[test]
-fn a_plan_that_loses_the_grant_for_its_output_is_cancelled() {
+fn a_plan_that_loses_the_grant_for_its_output_fails() {
     let lab = Lab::start(Lab::SMALL);
     let call = in_session(&lab);
     let never = json!({"field": "position", "min": 1, "every_ms": 50, "timeout_ms": 3_600_000});
@@ -114,6 +118,71 @@ fn a_plan_that_loses_the_grant_for_its_output_is_cancelled() {
     };
     until("/steps/1/state", "running");
     deny(&lab, "psu").success();
-    until("/state", "cancelled");
+    until("/state", "failed");
     until_off(&lab);
+}
+
+#[test]
+fn a_subscriber_that_loses_the_right_to_read_is_told_so_and_sees_no_more() {
+    let lab = Lab::start(Lab::SMALL);
+    let operator = |line: &str| run(&mut typed(&lab, "operator", line)).success();
+    let mut watching = Running::start(&mut typed(
+        &lab,
+        "agent",
+        "watch b1/psu b1/register -s state",
+    ));
+    watching.until(|it| {
+        it.stderr()
+            .contains("Watching")
+            .then_some(())
+            .ok_or("not yet")
+    });
+    operator("write b1/register label=open");
+    watching.until_it_says("open");
+
+    operator(
+        "grants add blind --principal agent:demo --device b1/register --ops read --effect deny",
+    );
+    operator("write b1/register label=secret");
+    operator("write b1/register label=secret-too");
+    operator("write b1/psu voltage=0.5");
+    watching.until_it_says("voltage 0.5 V");
+    let seen = watching.stdout();
+    let told = seen
+        .matches("no longer read mhs://demo/b1/register")
+        .count();
+    assert!(told == 1 && !seen.contains("secret"), "{seen}");
+}
+
+#[test]
+fn a_member_with_no_quorum_that_missed_the_loss_of_a_grant_serves_no_reads_but_stops() {
+    let mut lab = Lab::start(&["--controls", "3", "--benches", "1"]);
+    let (operator, agent) = (lab.client("operator", "c1"), lab.client("agent", "c3"));
+    let open = json!({"device_ids": [PSU], "ttl_s": 3600});
+    let session = eventually(|| rpc(&agent, "mhs.session.open", open.clone()));
+    let read = json!({"session_id": session["session_id"], "device_id": PSU, "resource_id": "output", "deadline_ms": 60_000});
+    eventually(|| rpc(&agent, "mhs.resource.read", read.clone()));
+
+    lab.kill("c3");
+    let grant = json!({
+        "id": "blind", "principal": "agent:demo", "device": "b1/psu", "capability": "*",
+        "ops": ["read"], "effect": "deny",
+    });
+    eventually(
+        || match rpc(&operator, "x-fabric.grants.add", grant.clone()) {
+            Ok(answer) if answer["pending"] == json!([]) => Ok(()),
+            other => Err(other),
+        },
+    );
+    for process in ["c1", "c2", "b1"] {
+        lab.kill(process);
+    }
+    let _running = ["c3", "b1"].map(|process| lab.restart(process));
+    eventually(|| match rpc(&agent, "mhs.resource.read", read.clone()) {
+        Ok(state) => panic!("it was given {state}"),
+        Err(error) if error.has_reason("grants_outdated") => Ok(()),
+        Err(error) => Err(error),
+    });
+    let stopped = rpc(&agent, "mhs.safety.estop", read).unwrap();
+    assert_eq!(stopped["status"], "completed");
 }
