@@ -174,15 +174,18 @@ impl Member {
         #[serde(deny_unknown_fields)]
         struct Params {
             lease: LeaseId,
-            #[serde(default, rename = "x-fabric")]
-            additions: Additions,
         }
         #[derive(Default, Deserialize)]
         #[serde(deny_unknown_fields)]
         struct Additions {
             abandon: Option<Reason>,
         }
-        let Params { lease, additions } = errand.params()?;
+        let Params { lease } = errand.params()?;
+        // `Errand::params` leaves out every `x-` member.
+        let given = errand.params.get("x-fabric").filter(|it| !it.is_null());
+        let additions = (given.map(Additions::deserialize).transpose())
+            .map_err(|error| invalid_param("x-fabric", &error.to_string()))?
+            .unwrap_or_default();
         let lease = self.own_lease(errand, lease)?;
         self.end_lease(
             &errand.caller.principal,
