@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fabric_schemas::access::{WirePrincipal, redact};
 use fabric_schemas::bench::{BenchCall, SessionTally};
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::owner::{Cause, MAX_CLIENT_BYTES};
+use fabric_schemas::owner::{Cause, Cut, MAX_CLIENT_BYTES};
 use fabric_schemas::quota::Limit;
 use fabric_schemas::session::{MAX_SUBSCRIPTIONS, Session, SessionChange};
 use fabric_schemas::stop::recordable_reason;
@@ -186,6 +186,9 @@ pub async fn close(call: &InSession<'_>) -> Outcome {
         coverage: Coverage,
         /// Abandoned devices that have yet to confirm their safe state.
         unconfirmed: Vec<DeviceId>,
+        /// Its outputs that were cut, if no command came afterwards to be refused for that.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        cuts: Vec<Cut>,
     }
     /// A misspelt `abandon` is refused: it must not leave an output on.
     #[derive(Default, Deserialize)]
@@ -218,6 +221,9 @@ pub async fn close(call: &InSession<'_>) -> Outcome {
         summary: Summary::of(&tallies),
         notes: Notes {
             coverage: tallies.coverage(),
+            cuts: (tallies.given.values())
+                .flat_map(|it| it.cuts.clone())
+                .collect(),
             unconfirmed: (tallies.given.into_values())
                 .flat_map(|it| it.unconfirmed)
                 .collect(),

@@ -3,7 +3,7 @@
 use fabric_schemas::bench::Command;
 use fabric_schemas::owner::{Cut, INTERRUPTED, Recipient};
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{MhsError, RawJson};
+use fabric_schemas::{MhsError, RawJson, SessionId};
 
 use super::Bench;
 use crate::context::Arrival;
@@ -36,6 +36,21 @@ impl Bench {
             untold.extend(cuts.filter(|cut| cut.is_news_to(owner, None)).cloned());
         }
         untold
+    }
+
+    /// The cuts that only this session could still be told of. One that named a `client` has
+    /// none, since a later session of that client is told.
+    pub(super) fn cuts_unheard_by(&self, session: &SessionId) -> Vec<Cut> {
+        let (client, mut unheard) = (Some(session.to_string()), Vec::new());
+        let is_unheard = |cut: &&Cut| cut.untold.iter().any(|it| it.client == client);
+        for device in self.devices() {
+            let live = device.live();
+            unheard.extend(live.ledger.cuts.iter().filter(is_unheard).map(|cut| Cut {
+                untold: Vec::new(),
+                ..cut.clone()
+            }));
+        }
+        unheard
     }
 
     pub(super) fn mark_told(&self, owner: &Recipient, cuts: &[Cut]) {

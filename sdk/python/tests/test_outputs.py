@@ -41,6 +41,10 @@ def cause_of_cut(psu):
     return psu.status()["last_cut"]["cause"]
 
 
+def is_recorded(client, receipt):
+    return any(client.search(command_id=receipt.command_id))
+
+
 def start(facility, folder, source, runner="python"):
     (folder / "script.py").write_text(source)
     words = [sys.executable] if runner == "python" else [facility.binary, "run"]
@@ -239,7 +243,9 @@ def test_a_script_that_has_heard_of_its_broken_lease_is_not_told_again(agent, op
 def test_the_next_command_after_a_cut_raises_once_on_any_device(agent, operator, psu):
     with agent.session(PSU, "b2/register") as session:
         session["psu"].write(ON)
-        operator.session(PSU)["psu"].safe()
+        cut = operator.session(PSU)["psu"].safe()
+        # Another bench hears of a cut from the record.
+        eventually(lambda: is_recorded(agent, cut))
         before = session["register"].read()["value"]
         with pytest.raises(labfabric.Interrupted) as told:
             session["register"].write({"value": before + 1})
