@@ -142,6 +142,9 @@ pub struct OutputStatus {
     pub labels: Labels,
     #[serde(default)]
     pub is_plan: bool,
+    /// Its owner set it under a lease, and so also ends with that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_leased: bool,
     /// Until it goes off, unless a command, a heartbeat or a renewal comes first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remaining_ms: Option<u64>,

@@ -116,7 +116,8 @@ fn the_end_of_stdio_leaves_on_only_what_a_closed_session_set() {
 #[test]
 fn mcp_takes_its_work_to_the_safe_state_when_its_host_leaves_or_ends_it() {
     let lab = Lab::start(Lab::SMALL);
-    for hangs_up in [true, false] {
+    // The volumes differ, or the second dose would be the repeat of the first, unanswered one.
+    for (hangs_up, volume) in [(true, 500), (false, 400)] {
         let mut child = Child::start(&lab, "mcp");
         let host = json!({"name": "a test", "version": "1"});
         let offer =
@@ -126,6 +127,7 @@ fn mcp_takes_its_work_to_the_safe_state_when_its_host_leaves_or_ends_it() {
         assert_eq!(server["serverInfo"]["name"], "mhs-mcp:mhs://demo");
         let (command_id, mut arguments) = (CommandId::generate(), slow_dose());
         arguments["command_id"] = json!(command_id);
+        arguments["volume"] = volume.into();
         arguments["deadline_ms"] = 600_000.into();
         let dose = json!({"name": "mhs__b1_pump__actuation_pump", "arguments": arguments});
         child.send("dose", "tools/call", dose);

@@ -1,5 +1,7 @@
 //! What a model is told to do next. It names only tools, since a model can call nothing else.
 
+use std::collections::BTreeMap;
+
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, DeviceId, MhsError};
@@ -43,6 +45,14 @@ struct Child {
 }
 
 impl Plan {
+    /// The id of the last command that completed on each device.
+    pub fn last_commands(&self) -> BTreeMap<&DeviceId, &str> {
+        let steps = self.child_receipts.iter();
+        let done = steps.filter(|it| it.status == Status::Completed);
+        done.map(|it| (&it.device_id, it.command_id.as_str()))
+            .collect()
+    }
+
     pub fn heading(&self, status: Status) -> String {
         let state = format!("{}: the plan {}.", self.state, self.name);
         if status == Status::Completed || status.is_in_progress() {
@@ -92,7 +102,9 @@ pub fn in_words(error: &MhsError) -> String {
         return interruption(error);
     }
     let next = match error.code {
-        Code::ApprovalRequired => "Switching off needs no approval, and nor does mhs__safe.",
+        Code::ApprovalRequired | Code::PermitInvalid => {
+            "Switching off needs no approval: use mhs__safe."
+        }
         Code::OutcomeUnknown if error.details.contains_key("plan_id") => {
             "mhs__plans shows whether it was submitted, by the plan_id."
         }

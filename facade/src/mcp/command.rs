@@ -1,4 +1,4 @@
-//! The tools that command a device. Each call is at most one `mhs.command` (TPT-036).
+//! The tools that command a device. Each call acts at most once (TPT-036).
 
 use std::convert::Infallible;
 
@@ -291,7 +291,7 @@ impl Projection {
         params["trace_id"] = json!(host.traceparent);
         params["lease"] = json!(self.memory.leases.on(&order.device.device_id));
         let receipt = tokio::select! {
-            receipt = self.call_in(session, "mhs.command", params) => receipt?,
+            receipt = self.deliver(order, session, params) => receipt?,
             never = self.attend(session, which, host) => match never {},
             never = self.feed_watchdog(&order.device, session) => match never {},
         };
@@ -299,6 +299,24 @@ impl Projection {
             true => Ok(self.cancel(session, &receipt).await.unwrap_or(receipt)),
             false => Ok(receipt),
         }
+    }
+
+    /// A lease that has ended refuses its former holder's commands, but must not keep an output on.
+    async fn deliver(
+        &self,
+        order: &Order,
+        session: &SessionId,
+        mut params: Value,
+    ) -> Result<Value, MhsError> {
+        let receipt = self.call_in(session, "mhs.command", params.clone()).await?;
+        let gist: Gist = decode(&receipt)?;
+        let met_old_lease = gist.status == Status::Rejected
+            && gist.error.is_some_and(|it| it.has_reason("lease_ended"));
+        if !(met_old_lease && order.makes_safe()) {
+            return Ok(receipt);
+        }
+        params["lease"] = Value::Null;
+        self.call_in(session, "mhs.command", params).await
     }
 
     /// Asks after the command by its id while its call is open, so that neither progress nor a

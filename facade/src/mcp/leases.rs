@@ -146,7 +146,8 @@ impl Projection {
             return Ok(());
         };
         for device in &decode::<Granted>(meant)?.device_ids {
-            if self.owner_of(self.output(device).await?.as_ref()).is_some() {
+            let leased = self.output(device).await?.filter(|it| it.is_leased);
+            if self.owner_of(leased.as_ref()).is_some() {
                 let message = format!(
                     "the lease was not released, because that would leave {} on with no owner",
                     device.path()

@@ -82,6 +82,7 @@ impl Projection {
         if about.fabric.when_abandoned == WhenAbandoned::Hold && !is_fed {
             return reply.and(&format!("{name} is on, and {}.", term(device, presence)));
         }
+        let is_leased = output.as_ref().is_some_and(|it| it.is_leased);
         let remaining = output.and_then(|it| it.remaining_ms);
         let mut reply = match remaining.filter(|_| presence == Presence::Visiting) {
             Some(ms) => {
@@ -94,7 +95,7 @@ impl Projection {
             }
             None => reply.and(&format!("{name} is on, and {}.", term(device, presence))),
         };
-        if self.memory.leases.on(&device.device_id).is_some() {
+        if is_leased {
             reply = reply.and("It also goes off if your lease expires.");
         }
         reply.and(match (is_fed, presence) {

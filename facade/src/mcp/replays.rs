@@ -6,9 +6,10 @@ use fabric_schemas::bench::Reading;
 use fabric_schemas::manifest::{Manifest, same_value};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, MhsError, Timestamp};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Projection;
+use super::advice::Plan;
 use super::repeats::Attempt;
 use super::reply::{Answer, Reply};
 use crate::client::decode;
@@ -47,8 +48,12 @@ impl Projection {
         );
         let reply = reply.with_output().led_by(&lead);
         Ok(match earlier.status {
-            Status::Completed if attempt.is_repeat => reply.and(ON_PURPOSE).error_if(true),
-            Status::Completed if age < RETRY_WITHIN && self.holds(&earlier, device).await => reply,
+            Status::Completed if age < RETRY_WITHIN && self.holds(&earlier, device).await => {
+                match attempt.is_repeat {
+                    true => reply.and(ON_PURPOSE).error_if(true),
+                    false => reply,
+                }
+            }
             Status::Completed => reply
                 .and("That may no longer hold: mhs__read gives the present state.")
                 .and(ON_PURPOSE)
@@ -61,12 +66,37 @@ impl Projection {
         })
     }
 
-    /// Whether the device is as the command left it: in the fields that it set, and in those of
-    /// the safe state. Of an action it is only known if no command has changed the device since.
+    /// False if that cannot be found out.
     async fn holds(&self, earlier: &Receipt, device: Option<&Manifest>) -> bool {
         let Some(device) = device else {
-            return true;
+            return self.plan_holds(earlier).await.unwrap_or(false);
         };
+        let is_write = earlier.capability_id == CapabilityId::CONFIGURE;
+        self.is_as_left(earlier, device, is_write).await
+    }
+
+    /// Whether each device is as the plan's last command to it left it.
+    async fn plan_holds(&self, earlier: &Receipt) -> Result<bool, MhsError> {
+        let plan: Plan = decode(earlier.output.as_ref().unwrap_or(&Value::Null))?;
+        for (device_id, command_id) in plan.last_commands() {
+            let which = json!({"device_id": device_id, "command_id": command_id});
+            let last: Receipt = self.call("x-fabric.commands.get", which).await?;
+            let device = self.manifest(device_id.as_str()).await?;
+            if !self.is_as_left(&last, &device, false).await {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Compares the fields that the command set, and those of the safe state. Unless those are all
+    /// that was asked for (`allows_other_changes`), no command may have changed the device since.
+    async fn is_as_left(
+        &self,
+        earlier: &Receipt,
+        device: &Manifest,
+        allows_other_changes: bool,
+    ) -> bool {
         let (origin, safe_values) = (
             &earlier.vendor.fabric,
             &device.description.fabric.safe_values,
@@ -90,7 +120,8 @@ impl Projection {
                 (set.is_some() || is_safety(field))
                     && left.is_some_and(|left| !same_value(left, value))
             });
-            if has_changed || !is_write && earlier.state_revision_after != Some(now.revision) {
+            let is_latest = earlier.state_revision_after == Some(now.revision);
+            if has_changed || !(is_latest || allows_other_changes) {
                 return false;
             }
         }

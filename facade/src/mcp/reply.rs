@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::advice::{Plan, in_words};
+use super::fixed;
 use super::resources::artifact_uri;
 
 /// 4 MiB, less room for what surrounds a result.
@@ -16,6 +17,10 @@ const MAX_RESULT_BYTES: usize = 4 * 1024 * 1024 - 4096;
 
 /// The words repeat no more of a receipt's output.
 const MAX_OUTPUT_CHARS: usize = 400;
+
+const NOT_DONE: &str = "Nothing was done. ";
+const NOT_KNOWN: &str = "It is not known whether it acted. ";
+const NOT_SAFE: &str = "The safe state is NOT confirmed, so an output may still be on. ";
 
 pub type Answer = Result<Reply, MhsError>;
 
@@ -142,10 +147,10 @@ impl Gist {
             [CapabilityId::ESTOP, CapabilityId::SAFE_STATE].contains(&self.capability_id.as_str());
         let lead = match self.status {
             Status::Accepted | Status::Running | Status::Completed => "",
-            _ if makes_safe => "The safe state is NOT confirmed, so an output may still be on. ",
-            Status::Rejected => "Nothing was done. ",
+            _ if makes_safe => NOT_SAFE,
+            Status::Rejected => NOT_DONE,
             Status::Failed | Status::Cancelled => "It did not finish, and may have acted in part. ",
-            Status::Unknown => "It is not known whether it acted. ",
+            Status::Unknown => NOT_KNOWN,
         };
         let device = self.device_id.as_ref().map_or("", DeviceId::path);
         format!("{lead}{}: {} on {device}.", self.status, self.capability_id)
@@ -199,12 +204,12 @@ pub fn leaves_doubt(error: &MhsError) -> bool {
     )
 }
 
-/// `commands`: the tool's purpose is to make a device act.
-pub fn tool_result(answer: Answer, commands: bool) -> CallToolResult {
-    let lead = match answer.as_ref().err().filter(|_| commands) {
-        Some(error) if leaves_doubt(error) => "It is not known whether it acted. ",
-        Some(_) => "Nothing was done. ",
-        None => "",
+pub fn tool_result(answer: Answer, tool: &str) -> CallToolResult {
+    let lead = match &answer {
+        Err(_) if [fixed::STOP, fixed::SAFE].contains(&tool) => NOT_SAFE,
+        Err(error) if fixed::commands(tool) && leaves_doubt(error) => NOT_KNOWN,
+        Err(_) if fixed::commands(tool) => NOT_DONE,
+        _ => "",
     };
     let result = answer.and_then(|reply| {
         let mut result = CallToolResult::success(vec![ContentBlock::text(reply.text())]);

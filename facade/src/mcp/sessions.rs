@@ -34,6 +34,8 @@ const MAX_OPEN_HEARTBEATS: usize = 16;
 const MAX_HELD: usize = 256;
 /// How many sessions one call tries to retire.
 const MAX_RETIRE_TRIES: usize = 16;
+const AFTER_LAPSE: &str = "What that session had switched on may have gone off: mhs__safety shows. \
+                           Call the tool again, which opens a new session.";
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Scope {
@@ -54,15 +56,18 @@ enum Purpose {
 }
 
 impl Scope {
+    /// It can also ask for the safe state. It begins no work, so it needs nobody's approval.
     pub fn reading(device: &Manifest) -> Self {
         let measures = device
             .description
             .capabilities
             .iter()
-            .filter(|it| !acts(it));
+            .filter(|it| !acts(it))
+            .map(|it| it.capability_id.clone());
+        let safe_state = CapabilityId::literal(CapabilityId::SAFE_STATE);
         Self {
             device_ids: [device.device_id.clone()].into(),
-            capabilities: measures.map(|it| it.capability_id.clone()).collect(),
+            capabilities: measures.chain([safe_state]).collect(),
             ttl_s: TTL_S,
             purpose: Purpose::Reading,
             heartbeat: None,
@@ -330,26 +335,13 @@ impl Projection {
                 .remedy("Switch an output off or hand one over, then call again."));
         }
         let renewed = Instant::now();
-        let open = |capabilities: &[CapabilityId]| {
-            let params = json!({
-                "device_ids": scope.device_ids,
-                "capabilities": capabilities,
-                "ttl_s": scope.ttl_s,
-                "x-fabric": {"client": self.memory.client},
-            });
-            self.call::<Opened>("mhs.session.open", params)
-        };
-        let opened = match open(&scope.capabilities).await {
-            // The right to read a device need not come from one of its measurements.
-            Err(error)
-                if error.code == Code::CapabilityNotGranted
-                    && scope.purpose == Purpose::Reading =>
-            {
-                open(&[]).await
-            }
-            opened => opened,
-        };
-        let id = opened?.session_id;
+        let params = json!({
+            "device_ids": scope.device_ids,
+            "capabilities": scope.capabilities,
+            "ttl_s": scope.ttl_s,
+            "x-fabric": {"client": self.memory.client},
+        });
+        let Opened { session_id: id } = self.call("mhs.session.open", params).await?;
         let held = Held {
             id: id.clone(),
             scope: scope.clone(),
@@ -424,7 +416,7 @@ impl Projection {
                 return error;
             }
             self.memory.sessions.forget(session);
-            error.remedy("What that session had switched on has gone off. Call the tool again: it opens a new session.")
+            error.remedy(AFTER_LAPSE)
         })
     }
 

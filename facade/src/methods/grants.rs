@@ -78,7 +78,11 @@ impl Wanted {
         if narrowed && self.device_ids.is_empty() {
             chosen.retain(|(_, bindings)| !bindings.is_empty());
         }
-        if chosen.is_empty() || narrowed && chosen.iter().all(|(_, given)| given.is_empty()) {
+        // No binding stands for the safe state, so a session for that alone has none.
+        let is_for_safe_state = (self.capabilities.iter())
+            .any(|wish| matches!(wish, Wish::Pattern(it) if it == CapabilityId::SAFE_STATE));
+        let needs_binding = narrowed && !is_for_safe_state;
+        if chosen.is_empty() || needs_binding && chosen.iter().all(|(_, given)| given.is_empty()) {
             let who = &caller.principal.id;
             let message = format!("nothing that was asked for is both bound and granted to {who}");
             return Err(MhsError::new(Code::CapabilityNotGranted, message));

@@ -65,6 +65,8 @@ pub struct State {
     /// The `output` of every device's safety status.
     pub output: Value,
     pub record: Vec<Receipt>,
+    /// The answer to every command, in place of `RECEIPT`.
+    pub replay: Option<Receipt>,
     pub notices: Vec<Notice>,
     pub quota: Quota,
     /// Runs within each `mhs.hello`, on its thread.
@@ -217,6 +219,7 @@ impl Lab {
             BenchCall::GetOperation { .. } if state.shows_operations => {
                 operation(&state, bench, &DeviceId::literal(PUMP))
             }
+            BenchCall::Command(_) if state.replay.is_some() => json::to_value(&state.replay),
             BenchCall::ListUnsettled => own.map(|id| json!({"device_id": id})).collect(),
             BenchCall::SessionClosed { .. } => json::to_value(&SessionTally {
                 commands: 2,

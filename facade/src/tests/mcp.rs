@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use fabric_schemas::bench::{BenchCall, Command};
-use fabric_schemas::{CommandId, Digest};
+use fabric_schemas::{CommandId, Digest, Timestamp};
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
@@ -243,7 +243,7 @@ async fn the_table_of_sessions_is_bounded_and_keeps_the_one_that_owns_an_output(
         if n == 0 {
             let by = commands(&server).remove(0).by;
             let output = json!({
-                "state": "owned", "since": fabric_schemas::Timestamp::now(),
+                "state": "owned", "since": Timestamp::now(),
                 "session_id": by.session_id, "client": by.client,
             });
             server.lab.arrange(|state| state.output = output);
@@ -477,4 +477,68 @@ async fn a_device_that_a_query_names_counts_for_more_than_its_verb() {
         .call("mhs__search", json!({"query": "stop the stage"}))
         .await;
     assert_eq!(found["matches"][0]["capability_id"], MOTION_STOP);
+}
+
+#[tokio::test]
+async fn on_r3_hardware_reading_and_the_safe_state_need_nobodys_approval() {
+    let server = Server::start().await;
+    let bindings = json!([binding(DOSE, "main", "invoke")]);
+    let (id, manifest) = device("mhs://demo/b3/reactor", "hardware", "R3", bindings);
+    server
+        .lab
+        .arrange(|state| drop(state.devices.insert(id, manifest)));
+    let host = Host::of(&server, "agent", "");
+    let safe = host
+        .call("mhs__safe", json!({"device_id": "b3/reactor"}))
+        .await;
+    assert_eq!(safe["receipt"]["status"], "completed", "{safe}");
+    let read = json!({"device_id": "b3/reactor", "resource_id": "main"});
+    assert_eq!(host.call("mhs__read", read).await["revision"], 7);
+    let dose = json!({"device_id": "b3/reactor", "capability_id": DOSE});
+    assert_eq!(
+        host.error("mhs__call", dose).await,
+        fabric_schemas::Code::ApprovalRequired.to_string()
+    );
+    assert!(commands(&server).is_empty());
+}
+
+#[tokio::test]
+async fn a_stop_that_gets_no_receipt_leads_with_the_output_that_may_be_on() {
+    let server = Server::start().await;
+    server.lab.arrange(|state| state.down.push("b1"));
+    let host = Host::of(&server, "agent", "");
+    for (tool, device) in [("mhs__safe", PSU), ("mhs__estop", "b1/none")] {
+        let call = json!({"name": tool, "arguments": {"device_id": device}});
+        let result = host.ask("tools/call", call).await;
+        let text = result["content"][0]["text"].as_str().unwrap();
+        let (_code, words) = text.split_once(": ").unwrap();
+        assert_eq!(result["isError"], true);
+        assert!(
+            words.starts_with("The safe state is NOT confirmed"),
+            "{text}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn yesterdays_id_is_an_error_with_its_age_though_nothing_is_seen_to_have_changed() {
+    let server = Server::start().await;
+    server.lab.add_to_record("any completed receipt will do");
+    let host = Host::of(&server, "agent", "");
+    let off = json!({"device_id": PSU, "patch": {"on": false}, "command_id": "off"});
+    for (age_s, spoken, is_error) in [(200, "3 min", false), (86_500, "24 h", true)] {
+        server.lab.arrange(|state| {
+            let mut earlier = state.record[0].clone();
+            earlier.accepted_at = Timestamp::from_ms(Timestamp::now().as_ms() - age_s * 1000);
+            earlier.replayed = true;
+            state.replay = Some(earlier);
+        });
+        let call = json!({"name": "mhs__write", "arguments": off});
+        let result = host.ask("tools/call", call).await;
+        let text = result["content"][0]["text"].as_str().unwrap();
+        let lead = format!("Nothing was done now. This command_id was used {spoken} ago.");
+        assert_eq!(result["isError"], is_error, "{text}");
+        assert!(text.contains(&lead), "{text}");
+        assert_eq!(text.starts_with(&lead), is_error, "{text}");
+    }
 }

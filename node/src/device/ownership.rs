@@ -183,6 +183,7 @@ impl Device {
             client: owner.and_then(|it| it.recipient.client.clone()),
             labels: owner.map(|it| it.labels.clone()).unwrap_or_default(),
             is_plan: owner.is_some_and(|it| it.is_plan),
+            is_leased: output.live_owner().is_some_and(|it| it.lease.is_some()),
             remaining_ms: ends.into_iter().flatten().min().map(millis),
             left_at: owner.and_then(|it| Some(it.left?.at)),
         })

@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::fs;
 
 use fabric_schemas::Timestamp;
@@ -181,7 +182,10 @@ fn over_http_any_member_extends_an_output_and_tells_of_its_cut_through_any_tool(
     let lab = Lab::start(&["--benches", "1"]);
     let [mut here, mut there] = ["c2", "c3"].map(|member| Host::http(&lab, member));
     let until = |(content, _): (Value, String)| content["holds_until"].as_str().unwrap().to_owned();
+    let asked_at = Timestamp::now();
     let first = until(here.succeeds(WRITE, &on()));
+    let stated: Timestamp = serde_json::from_value(json!(first)).unwrap();
+    assert!((20..=22).contains(&(stated.since(asked_at).as_secs() / 60)));
     assert!(until(there.succeeds("mhs__keep_on", &with(&psu(), "wait_ms", 2000))) > first);
 
     for reason in ["a drill", "a spill"] {
@@ -227,4 +231,65 @@ fn switching_off_needs_no_approval_and_the_agent_is_told_so() {
     host.succeeds("mhs__safe", &psu());
     assert_eq!(reading(&lab, "psu", "enabled"), false);
     host.succeeds(WRITE, &on());
+}
+
+#[test]
+fn a_lease_that_has_ended_does_not_refuse_a_switch_off() {
+    let lab = Lab::start(Lab::SMALL);
+    let mut host = Host::stdio(&lab);
+    let acquire = json!({"action": "acquire", "device_ids": ["b1/psu"]});
+    let (lease, _) = host.succeeds("mhs__lease", &acquire);
+    let needed = json!({"lease": lease["lease"], "reason": "it is needed"});
+    rpc(
+        &lab.client("operator", "c1"),
+        "x-fabric.leases.break",
+        needed,
+    )
+    .unwrap();
+    Host::http(&lab, "c1").succeeds(WRITE, &on());
+
+    let (_, words) = host.fails(WRITE, &json!({"voltage": 1}));
+    assert_says(&words, "Nothing was done.", &["LEASE_CONFLICT"]);
+    host.succeeds(WRITE, &json!({"enabled": false}));
+    assert_eq!(reading(&lab, "psu", "enabled"), false);
+}
+
+#[test]
+fn an_output_that_was_handed_over_outlasts_its_lease_and_its_host() {
+    let lab = Lab::start(Lab::SMALL);
+    let mut host = Host::stdio(&lab);
+    let acquire = json!({"action": "acquire", "device_ids": ["b1/psu"]});
+    host.succeeds("mhs__lease", &acquire);
+    let (_, words) = host.succeeds(WRITE, &on());
+    assert_says(&words, "completed", &["goes off if your lease expires"]);
+    host.succeeds("mhs__keep_on", &with(&psu(), "hand_over", true));
+    host.child().process.terminate().success();
+    eventually(|| match status(&lab) {
+        status if status["lease"].is_null() => Ok(()),
+        status => Err(status),
+    });
+    assert_eq!(status(&lab)["output"]["state"], "left_on");
+    assert_eq!(reading(&lab, "psu", "enabled"), true);
+}
+
+#[test]
+fn a_connected_host_keeps_its_output_and_may_release_a_lease_that_came_later() {
+    let lab = Lab::start(Lab::SMALL);
+    let mut host = Host::stdio(&lab);
+    host.succeeds(WRITE, &on());
+    let acquire = json!({"action": "acquire", "device_ids": ["b1/psu"]});
+    let (lease, _) = host.succeeds("mhs__lease", &acquire);
+    let release = json!({"action": "release", "lease": lease["lease"]});
+    host.succeeds("mhs__lease", &release);
+
+    let remaining_ms = || status(&lab)["output"]["remaining_ms"].as_u64().unwrap();
+    let least_ms = Cell::new(remaining_ms());
+    eventually(|| {
+        let now_ms = remaining_ms();
+        least_ms.set(least_ms.get().min(now_ms));
+        (now_ms > least_ms.get() + 1000)
+            .then_some(())
+            .ok_or("not renewed yet")
+    });
+    assert_eq!(status(&lab)["output"]["state"], "owned");
 }

@@ -173,7 +173,34 @@ fn an_old_id_is_an_error_once_its_effect_is_gone_and_a_switch_off_is_never_held_
 }
 
 #[test]
-fn a_refusal_and_a_part_of_the_record_are_errors_that_say_so_first() {
+fn the_replay_of_a_plan_or_a_lost_write_says_when_its_effect_is_gone() {
+    let lab = Lab::start(Lab::SMALL);
+    let mut host = Host::stdio(&lab);
+    let steps = json!([
+        {"name": "off", "device": "b1/psu", "write": {"enabled": false}},
+        {"name": "note", "device": "b1/register", "write": {"value": 1}},
+    ]);
+    let plan = json!({"version": 1, "name": "p", "revision": "1", "step": steps});
+    let run = json!({"plan": plan, "command_id": "shut down"});
+    host.succeeds("mhs__plan_run", &run);
+    assert_says(&host.succeeds("mhs__plan_run", &run).1, NOTHING_NOW, &[]);
+
+    let on = json!({"device_id": "b1/psu", "patch": {"enabled": true}});
+    let lost = host.begin("mhs__write", &on);
+    let id = lost.id.clone();
+    host.answer(lost);
+    host.cancel(&id);
+    let (_, words) = host.fails("mhs__plan_run", &run);
+    assert_says(&words, NOTHING_NOW, &[" s ago", "no longer hold"]);
+
+    host.child().process.terminate().success();
+    let (_, words) = Host::stdio(&lab).fails("mhs__write", &on);
+    assert_says(&words, NOTHING_NOW, &["did not reach", "no longer hold"]);
+    assert_eq!(reading(&lab, "psu", "enabled"), false);
+}
+
+#[test]
+fn a_refusal_a_failure_and_a_part_of_the_record_are_errors_that_say_so_first() {
     let mut lab = Lab::start(Lab::SMALL);
     let mut host = Host::http(&lab, "c1");
     let (content, words) = host.fails(DOSE, &dose(5000, 10.0));
@@ -189,6 +216,17 @@ fn a_refusal_and_a_part_of_the_record_are_errors_that_say_so_first() {
         "MHS.CAPABILITY.INPUT_INVALID: Nothing was done.",
         &[],
     );
+
+    let stuck = json!({
+        "device_id": "b1/psu",
+        "capability_id": "x-cap.mhs-test.fault_inject.v1",
+        "input": {"fault": "stuck", "enabled": true},
+    });
+    host.succeeds("mhs__call", &stuck);
+    let write = json!({"device_id": "b1/psu", "patch": {"voltage": 1}});
+    let (content, words) = host.fails("mhs__write", &write);
+    assert_eq!(content["receipt"]["status"], "failed");
+    assert_says(&words, "It did not finish, and may have acted", &["MHS."]);
 
     let verify = json!({"verify": true, "last_n": 1});
     assert_eq!(host.succeeds("mhs__evidence", &verify).0["whole"], true);
