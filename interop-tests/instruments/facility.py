@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 SDK = Path(__file__).parents[2] / "sdk/python/src"
+USED_PORTS: set[int] = set()
 
 
 def eventually(probe, within_s=60):
@@ -22,8 +23,14 @@ def eventually(probe, within_s=60):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same one twice: a latch stays with an address, and would meet a later test."""
+    for _ in range(100):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in USED_PORTS:
+            USED_PORTS.add(port)
+            return port
+    raise AssertionError("no port is free")
 
 
 def listens(port):

@@ -186,7 +186,7 @@ def serve_http(oven, authorization=None, tls=None, tells_length=False):
         def log_message(self, *_):
             pass
 
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", free_port()), Handler)
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
     return in_background(server.serve_forever, server.server_port)

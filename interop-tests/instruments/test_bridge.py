@@ -120,3 +120,25 @@ def test_a_long_run_outlasts_a_lost_request(wiring, name, method):
 
     oven.heating = False
     assert verdict(eventually(ended)) == COMPLETED
+
+
+def test_a_cancelled_dose_says_how_much_went_in_at_the_other_endpoint(
+    wiring, facility, name
+) -> None:
+    other, pinned = wiring.other, wiring.folder / "pump.json"
+    login = ["--secret-file", other.token_file]
+    pinned.write_text(succeed("bridge", "mhs://demo/b1/pump", other.url, *login))
+    facility.entries[name] = (
+        f'mode = "simulated"\naddress = "{other.url}"\nbridge.manifest = "{pinned}"\n'
+        f'credentials.secret_file = "{other.token_file}"'
+    )
+    facility.reload()
+    pump = Device(facility, name)
+    dose = {"volume": 1000, "flow_rate": 1, "direction": "forward"}
+    asked = {"capability_id": "cap.actuation.pump.v1", "input": dose, "deadline_ms": 2000}
+    operation_id = pump.act("mhs.command", **asked)["operation_id"]
+    eventually(lambda: pump.read()["running"])
+    receipt = pump.rpc("mhs.operations.cancel", operation_id=operation_id)
+    assert receipt["status"] == "cancelled", receipt
+    assert 0 < receipt["output"]["dispensed_volume"] < 1000
+    assert verdict(pump.call("cap.actuation.pump.v1", **dose | {"flow_rate": 1000})) == COMPLETED

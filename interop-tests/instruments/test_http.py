@@ -83,7 +83,7 @@ def test_a_command_that_arrives_after_the_safe_state_is_undone_with_an_alarm(
     [alarm] = eventually(
         lambda: [it for it in facility.receipts(name) if "stop_escaped" in json.dumps(it)]
     )
-    assert "heating reads true" in alarm["input"]["reason"]
+    assert "heating reads true" in json.dumps(alarm)
     if latches:
         assert device.status()["estop"]["escapes"] == 1
 

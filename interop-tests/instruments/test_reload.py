@@ -56,7 +56,9 @@ def test_a_device_comes_changes_and_goes_while_another_works(facility, name, ove
     assert [it["profile"] for it in named] == [text, narrower]
     assert oven.address in named[0]["device"]
 
-    assert verdict(device.write(heating=True)) == COMPLETED
+    assert device.write(heating=True)["error"]["details"]["reason"] == "interrupted"
+    assert device.write(heating=True)["error"]["details"]["kind"] == "setting"
+    assert verdict(device.write(setpoint=90, heating=True)) == COMPLETED
     facility.clear()
     assert not oven.heating
     assert facility.receipts(name)[-1]["capability_id"] == "x-cap.labfabric.removed.v1"
@@ -74,17 +76,23 @@ def test_a_device_comes_changes_and_goes_while_another_works(facility, name, ove
     assert cancelled["status"] == "cancelled"
 
 
-def test_a_site_limit_takes_effect_on_sighup_and_leaves_the_instrument_alone(facility, name, oven):
+@pytest.mark.parametrize("setpoint", [40, 100])
+def test_a_site_limit_takes_effect_on_sighup_and_cuts_only_what_exceeds_it(
+    facility, name, oven, setpoint: int
+):
     device = facility.add_profile(name, starter("line"), oven.address)
-    assert verdict(device.write(setpoint=100, heating=True)) == COMPLETED
+    assert verdict(device.write(setpoint=setpoint, heating=True)) == COMPLETED
     limits = f"version = 1\n[devices.{name}]\nsetpoint = {{ max = 50 }}\n"
     (facility.file.parent / "limits.toml").write_text(limits)
     facility.file.write_text('site_limits = "limits.toml"\n' + facility.file.read_text())
     os.kill(facility.layout["benches"][0]["pid"], signal.SIGHUP)
 
     eventually(lambda: any("site_limits" in it for it in configurations(facility, name).values()))
+    if setpoint > 50:
+        eventually(lambda: not oven.heating and device.status()["output"] is None)
+        assert device.write(setpoint=45)["error"]["details"]["reason"] == "interrupted"
     assert device.write(setpoint=60)["error"]["details"]["bound"] == 50
-    assert oven.heating
+    assert oven.heating == (setpoint <= 50)
 
 
 def test_a_new_comment_is_recorded_and_leaves_the_instrument_alone(facility, name, oven):
@@ -105,8 +113,16 @@ def test_a_new_comment_is_recorded_and_leaves_the_instrument_alone(facility, nam
     )
 
 
-@pytest.mark.parametrize("state", ["is latched", "unknown outcome"])
-def test_a_new_name_sheds_no_latch_and_no_unknown_outcome(facility, name, tmp_path, stack, state):
+@pytest.mark.parametrize(
+    ("state", "code"),
+    [
+        ("is latched", "MHS.SAFETY.ESTOP_ENGAGED"),
+        ("unknown outcome", "MHS.DEVICE.PRECONDITION_UNMET"),
+    ],
+)
+def test_a_new_name_sheds_no_latch_and_no_unknown_outcome(
+    facility, name, tmp_path, stack, state, code: str
+):
     wiring = Wiring("http", facility, tmp_path, stack)
     device = wiring.plug_in(name)
     if state == "is latched":
@@ -115,14 +131,15 @@ def test_a_new_name_sheds_no_latch_and_no_unknown_outcome(facility, name, tmp_pa
         wiring.cable.break_at(b"POST")
         assert device.purge(10)["status"] == "unknown"
     facility.entries = {f"{name}-new": facility.entries[name]}
-    facility.save()
-    assert state in labfabric("reload", "--config", facility.file).stderr
-    assert facility.receipts(f"{name}-new") == []
+    assert facility.reload()["added"] == [f"{device.id}-new"]
+    renamed = Device(facility, f"{name}-new")
+    assert verdict(renamed.purge(10)) == ("rejected", code)
 
     if state == "is latched":
-        device.reset()
-    device.settle()
-    assert facility.reload()["added"] == [f"{device.id}-new"]
+        renamed.reset()
+    renamed.settle()
+    assert verdict(renamed.purge(20)) == COMPLETED
+    assert wiring.oven.purges() == [20]
 
 
 def test_every_member_knows_each_of_many_quick_reloads(facility, name):

@@ -34,6 +34,8 @@ def wired(request, running_facility, tmp_path_factory):
 @pytest.fixture
 def wiring(wired, facility):
     wired.oven.renew()
+    wired.cable.unplug()
+    wired.lay_cable()
     yield wired
     wired.cable.mend()
 

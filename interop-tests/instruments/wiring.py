@@ -1,6 +1,7 @@
 """Each way to put the oven on a bench, with the starter that `profile new` prints."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import oven as ovens
 from cable import Cable
 from facility import Facility, eventually, free_port, listens, succeed
 
+CABLES = itertools.count()
 ADAPTER_FACTS = """
 [[resource]]
 name = "process"
@@ -79,9 +81,14 @@ class Wiring:
     def __init__(self, kind, facility, folder, stack):
         self.kind, self.facility, self.folder = kind, facility, folder
         self.protocol, self.oven = kind.split("-")[0], ovens.Oven()
-        pty = folder / "tty" if kind.endswith("serial") else None
-        self.cable = Cable(self._serve(stack), pty, echoes="echoing" in kind)
-        stack.callback(self.cable.unplug)
+        self.port = self._serve(stack)
+        self.lay_cable()
+        stack.callback(lambda: self.cable.unplug())
+
+    def lay_cable(self) -> None:
+        """At a new address, the oven is a new instrument to its bench."""
+        pty = self.folder / f"tty{next(CABLES)}" if self.kind.endswith("serial") else None
+        self.cable = Cable(self.port, pty, echoes="echoing" in self.kind)
         schemes = {
             "mqtt": "mqtt",
             "opcua": "opc.tcp",

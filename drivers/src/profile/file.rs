@@ -192,7 +192,10 @@ pub struct Output {
 
 /// The action has failed unless an output that the instrument gives is close to this input.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table, such as `{ input = \"volume\" }`"
+)]
 pub struct Expectation {
     pub input: String,
     /// In the output's unit. If both are given, they add up.
