@@ -284,12 +284,12 @@ impl State {
             _ => Vec::new(),
         };
         let changed = Arc::make_mut(&mut self.sessions).apply(change, self.time)?;
-        for lease in leased {
-            match changed.session.closed_at {
-                Some(_) => self.tell_of_end(&lease, &changed.session.end(), effects),
-                None => self.reissue_orders(lease.benches(), effects),
+        if changed.session.closed_at.is_some() {
+            for lease in &leased {
+                self.note_end(lease, &changed.session.end(), effects);
             }
         }
+        self.reissue_orders(leased.iter().flat_map(Lease::benches).collect(), effects);
         let touched = changed.forgotten.into_iter();
         let touched = touched.chain([changed.session.id.clone()]);
         effects.changed.extend(touched.map(Key::Session));

@@ -229,12 +229,13 @@ impl State {
         let lease = self.lease(id, self.time)?.clone();
         Arc::make_mut(&mut self.leases).remove(id);
         effects.changed.insert(Key::Leases);
-        self.tell_of_end(&lease, end, effects);
+        self.note_end(&lease, end, effects);
+        self.reissue_orders(lease.benches(), effects);
         Ok(())
     }
 
     /// From how a lease ended, its benches know whether to leave its outputs on.
-    pub(super) fn tell_of_end(&mut self, lease: &Lease, end: &End, effects: &mut Effects) {
+    pub(super) fn note_end(&mut self, lease: &Lease, end: &End, effects: &mut Effects) {
         let ended = EndedLease {
             lease: lease.tenant.lease.clone(),
             end: end.clone(),
@@ -242,7 +243,6 @@ impl State {
         for name in lease.benches() {
             let here = (lease.device_ids.iter()).filter(|id| id.bench().as_ref() == Some(&name));
             self.alter_bench(&name, effects, |bench| {
-                bench.orders_version += 1;
                 (bench.ended_leases).extend(here.map(|id| (id.clone(), ended.clone())));
             });
         }

@@ -211,6 +211,21 @@ fn a_principals_last_token_takes_its_leases_with_it() {
     assert!(after.version > before.version);
 }
 
+/// A member that is behind applies an entry with a later release than the others did.
+#[test]
+fn the_end_of_a_session_raises_the_version_of_orders_by_one_as_in_every_release() {
+    let mut lab = Lab::new();
+    let token = lab.token("agent:a", PrincipalKind::Agent);
+    let session = lab.session();
+    for path in ["b1/psu", "b1/pump"] {
+        lab.acquire(&session, &[path]).unwrap();
+    }
+    let before = lab.machine.state.orders_for(&name("b1"), lab.now);
+    lab.revoke(token);
+    let after = lab.machine.state.orders_for(&name("b1"), lab.now);
+    assert_eq!((after.version, after.ended.len()), (before.version + 1, 2));
+}
+
 #[test]
 fn a_revoked_token_takes_the_sessions_that_it_opened_and_opens_no_more() {
     let mut lab = Lab::new();
