@@ -138,7 +138,9 @@ impl Log {
             self.offset + frame.len() as u64,
         );
         if end + leaving > self.allocated {
-            allocate(&**segment, self.allocated..end + leaving)?;
+            let grown = allocate(&**segment, self.allocated..end + leaving);
+            // The next run would take the hole that is left for room.
+            grown.inspect_err(|_| drop(segment.set_len(self.allocated)))?;
             self.allocated = end + leaving;
         } else if self.offset == 0 {
             // It gives back what it grew by in its last turn.

@@ -158,3 +158,14 @@ async fn a_database_that_fails_loses_nothing_and_ends_up_refusing_entries() {
         assert_eq!(desk.journal.read(View::head).await, Ok(desk.head()));
     }
 }
+
+#[tokio::test]
+async fn a_file_that_could_not_grow_is_left_with_no_hole() {
+    let desk = Desk::new().await;
+    let length = || desk.disk.opener().segments[0].len().unwrap();
+    let allocated = length();
+    desk.disk.set(Health::Full);
+    assert!(desk.try_file(CommandId::generate(), 4096).await.is_err());
+    desk.journal.close().await;
+    assert_eq!(length(), allocated);
+}
