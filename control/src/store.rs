@@ -35,8 +35,9 @@ use crate::raft::StorageError;
 use crate::state::NodeId;
 
 /// The version of both databases, of log entries, of snapshots and of backups.
-/// Version 1 did not pack runs or batches. What it wrote is read as it stands.
-pub const FORMAT: u32 = 2;
+/// Version 1 did not pack runs or batches, and 2 knew no owners of outputs. What they wrote is read
+/// as it stands.
+pub const FORMAT: u32 = 3;
 
 const LOG_FILE: &str = "raft-log.redb";
 const STATE_FILE: &str = "state.redb";

@@ -14,15 +14,21 @@ use crate::harness::{Finished, Running, Turn, labfabric, run, up};
 
 #[test]
 fn the_data_folders_evidence_and_backup_of_format_1_open_and_verify() {
-    open_and_verify("tests/formats/1.tar.gz");
+    open_and_verify("tests/formats/1.tar.gz", "stated");
 }
 
 #[test]
 fn those_of_format_2_do() {
-    open_and_verify("tests/formats/2.tar.gz");
+    open_and_verify("tests/formats/2.tar.gz", "stated");
 }
 
-fn open_and_verify(archive: &str) {
+#[test]
+fn those_of_format_3_do() {
+    open_and_verify("tests/formats/3.tar.gz", "signed");
+}
+
+/// `end` is how its export shows that it is whole. Before format 3, no signature covered that.
+fn open_and_verify(archive: &str, end: &str) {
     let (_turn, scratch) = (Turn::take(), TempDir::new().unwrap());
     let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join(archive);
     run(Command::new("tar")
@@ -47,8 +53,7 @@ fn open_and_verify(archive: &str) {
         kept["partial"] == false && kept["sealed"]["b1"].as_u64() >= Some(2),
         "{kept}"
     );
-    // It is of version 1.0.0, which has no signature over `more` and `pending`.
-    assert_eq!(kept["end"], "stated");
+    assert_eq!(kept["end"], end);
 
     let dose = parse(fs::read_to_string(scratch.path().join("dose.json")).unwrap());
     let id = dose["command_id"].as_str().unwrap();

@@ -44,7 +44,8 @@ fn a_newer_format_is_refused_by_name() {
     .unwrap();
     drop(database);
     let refusal = Store::open(folder.path()).err().unwrap().to_string();
-    assert!(refusal.starts_with("state.redb has format 3"), "{refusal}");
+    let named = format!("state.redb has format {}", FORMAT + 1);
+    assert!(refusal.starts_with(&named), "{refusal}");
 }
 
 #[tokio::test]
