@@ -95,6 +95,10 @@ async fn p2_catches_a_bench_that_forgot_a_command_id() {
 #[tokio::test]
 async fn p3_catches_a_driver_that_takes_silence_for_success() {
     let lab = Lab::start(1).await;
+    // Otherwise the bench would see that nothing was dispensed.
+    let output = "name = \"dispensed_volume\"\n";
+    let lenient = format!("{output}expect = {{ input = \"volume\", tolerance = 1000 }}\n");
+    lab.misdescribe("pump.toml", output, &lenient).await;
     let acknowledged = "{flow_rate}\"]\nwire.ack = \"OK\"";
     lab.misdescribe("pump.toml", acknowledged, "{flow_rate}\"]")
         .await;

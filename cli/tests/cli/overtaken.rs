@@ -57,9 +57,11 @@ impl Desk {
         assert_eq!(receipt["status"], "completed", "{receipt}");
     }
 
-    fn state(&self, device: &str) -> Value {
-        let params =
-            json!({"session_id": self.session, "device_id": device, "deadline_ms": 60_000});
+    fn state(&self, device: &str, resource: &str) -> Value {
+        let params = json!({
+            "session_id": self.session, "device_id": device, "resource_id": resource,
+            "deadline_ms": 60_000,
+        });
         rpc(&self.client, "mhs.resource.read", params).unwrap()["state"].take()
     }
 
@@ -84,7 +86,7 @@ impl Desk {
         let answer = thread::scope(|scope| {
             let sending = scope.spawn(|| send(dose, write));
             eventually(|| {
-                (self.state(PUMP)["running"] == true)
+                (self.state(PUMP, "pump")["running"] == true)
                     .then_some(())
                     .ok_or("idle")
             });
@@ -95,7 +97,7 @@ impl Desk {
         });
         let refusal = &answer["result"]["error"];
         assert_eq!(refusal["details"]["reason"], "sent_before_stop", "{answer}");
-        assert_ne!(self.state(REGISTER)["value"], 7);
+        assert_ne!(self.state(REGISTER, "main")["value"], 7);
         self.completes("mhs.safety.reset", PUMP);
     }
 }

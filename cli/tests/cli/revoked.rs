@@ -1,7 +1,7 @@
 //! A member that missed a revocation, and has no quorum to learn of it from.
 
 use fabric_facade::client::Client;
-use fabric_schemas::{Code, MhsError};
+use fabric_schemas::Code;
 use serde_json::{Value, json};
 
 use crate::harness::{Lab, eventually, rpc};
@@ -21,8 +21,12 @@ fn a_bench_refuses_a_revoked_token_through_any_member_and_after_a_restart_but_no
         let session = eventually(|| rpc(client, "mhs.session.open", open.clone()));
         json!({"session_id": session["session_id"], "device_id": REGISTER, "deadline_ms": 60_000})
     };
+    let read = |client: &Client, mut params: Value| {
+        params["resource_id"] = "main".into();
+        rpc(client, "mhs.resource.read", params)
+    };
     let (stolen, own) = (params_of(&revoked), params_of(&valid));
-    eventually(|| rpc(&revoked, "mhs.resource.read", stolen.clone()));
+    eventually(|| read(&revoked, stolen.clone()));
 
     lab.kill("c3");
     let which = json!({"token_id": created["token_id"]});
@@ -37,11 +41,15 @@ fn a_bench_refuses_a_revoked_token_through_any_member_and_after_a_restart_but_no
     }
     let _running = ["c3", "b1"].map(|process| lab.restart(process));
 
-    eventually(|| rpc(&valid, "mhs.resource.read", own.clone()));
-    let is_refused = |answer: &Result<Value, MhsError>| matches!(answer, Err(it) if it.code == Code::Unauthenticated && it.has_reason("token_revoked"));
-    for method in ["mhs.resource.read", "mhs.safety.status", "mhs.snapshot"] {
-        let answer = rpc(&revoked, method, stolen.clone());
-        assert!(is_refused(&answer), "{method}: {answer:?}");
+    eventually(|| read(&valid, own.clone()));
+    for answer in [
+        read(&revoked, stolen.clone()),
+        rpc(&revoked, "mhs.safety.status", stolen.clone()),
+        rpc(&revoked, "mhs.snapshot", stolen.clone()),
+    ] {
+        let refusal = answer.unwrap_err();
+        assert_eq!(refusal.code, Code::Unauthenticated, "{refusal}");
+        assert!(refusal.has_reason("token_revoked"), "{refusal}");
     }
     let stopped = rpc(&revoked, "mhs.safety.estop", stolen).unwrap();
     assert_eq!(stopped["status"], "completed");
