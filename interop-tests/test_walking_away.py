@@ -34,10 +34,10 @@ PLAN = {
 class Lab:
     """A facility with the bath attached, used from its command line."""
 
-    def __init__(self, start, folder: Path) -> None:
+    def __init__(self, start, folder: Path, profile: Path | str = "julabo") -> None:
         self.bath, self.folder = Bath(start), folder
         options = ["--dir", folder / "lab", "--port=0", "--controls=1", "--benches=1", "--json"]
-        options += ["--attach", f"julabo=tcp://127.0.0.1:{self.bath.port}"]
+        options += ["--attach", f"{profile}=tcp://127.0.0.1:{self.bath.port}"]
         said = start("up", os.environ["LABFABRIC"], "up", *options)
         eventually(lambda: "mhs_ready" in said.read_text())
         layout = json.loads((folder / "lab/facility.json").read_text())
@@ -108,6 +108,19 @@ def test_an_operators_write_leaves_the_bath_on(lab):
     eventually(lambda: clock not in lab.run("leases", "list"))
     assert lab.is_on() and "left on by operator:local" in lab.run("status", "julabo")
     lab.run("safe", "julabo")
+    assert not lab.is_on()
+
+
+def test_an_agent_needs_no_approval_to_make_hazardous_equipment_safe(start, tmp_path):
+    profile = (ROOT / "drivers/profiles/julabo.toml").read_text().replace('"R1"', '"R3"')
+    profile = profile.replace('name = "julabo"', 'name = "hot"\nwatchdog_ms = 60000')
+    (tmp_path / "hot.toml").write_text(profile.replace("[stop]", '[stop]\nphysical = "the plug"'))
+    lab = Lab(start, tmp_path, tmp_path / "hot.toml")
+    agent = ["--token-file", "lab/agent.token"]
+    lab.bath.ask("OUT_MODE_05 1")
+    assert "APPROVAL_REQUIRED" in lab.run("session", "b1/hot", *agent, code=1)
+    assert lab.is_on()
+    lab.run("safe", "b1/hot", *agent)
     assert not lab.is_on()
 
 

@@ -79,8 +79,11 @@ impl Safe {
         labels: &Labels,
     ) -> Result<Value, MhsError> {
         let devices = std::slice::from_ref(device);
-        let enter = async |given| Session::enter(client, given, devices, labels, None).await;
-        let session = match enter(self.session_id.as_ref()).await {
+        let entered = match &self.session_id {
+            Some(given) => Session::enter(client, Some(given), devices, labels, None).await,
+            None => Session::for_safe_state(client, devices, labels).await,
+        };
+        let session = match entered {
             Ok(session) => session,
             // Opening one takes a quorum. Using one that this token has open does not.
             Err(refusal) => {

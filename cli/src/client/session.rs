@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabric_facade::client::{Client, decode};
 use fabric_schemas::session::MAX_TTL_S;
-use fabric_schemas::{Code, DeviceId, Labels, MhsError, SessionId};
+use fabric_schemas::{CapabilityId, Code, DeviceId, Labels, MhsError, SessionId};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -30,9 +30,20 @@ pub async fn open(
     labels: &Labels,
     ttl_s: u64,
 ) -> Result<Value, MhsError> {
+    open_for(client, devices, &[], labels, ttl_s).await
+}
+
+/// With no `capabilities`, it gets all that are granted.
+async fn open_for(
+    client: &Client,
+    devices: &[DeviceId],
+    capabilities: &[&str],
+    labels: &Labels,
+    ttl_s: u64,
+) -> Result<Value, MhsError> {
     let params = json!({
         "device_ids": devices,
-        "capabilities": [],
+        "capabilities": capabilities,
         "ttl_s": ttl_s,
         "client_info": {"name": "labfabric", "version": env!("CARGO_PKG_VERSION")},
         "x-fabric": {"labels": labels},
@@ -82,17 +93,32 @@ impl Session {
             Some(id) => id.clone(),
             None => decode(&open(client, devices, labels, TTL_S).await?["session_id"])?,
         };
+        Ok(Self::keep(client, id, given.is_none(), watchdog_ms))
+    }
+
+    /// Opens one that can only switch off. It begins no work, so it needs nobody's approval.
+    pub async fn for_safe_state(
+        client: &Client,
+        devices: &[DeviceId],
+        labels: &Labels,
+    ) -> Result<Self, MhsError> {
+        let opened = open_for(client, devices, &[CapabilityId::SAFE_STATE], labels, TTL_S).await?;
+        let id = decode(&opened["session_id"])?;
+        Ok(Self::keep(client, id, true, None))
+    }
+
+    fn keep(client: &Client, id: SessionId, is_own: bool, watchdog_ms: Option<u64>) -> Self {
         let period = watchdog_ms.map_or(HEARTBEAT, |ms| Duration::from_millis(ms / 3));
         let period = period.clamp(Duration::from_millis(10), HEARTBEAT);
         let leaving = CancellationToken::new();
         let heartbeats = keep_alive(client.clone(), id.clone(), period, leaving.clone());
-        Ok(Self {
+        Self {
             id,
-            is_own: given.is_none(),
+            is_own,
             client: client.clone(),
             heartbeats: AbortOnDropHandle::new(tokio::spawn(heartbeats)),
             leaving,
-        })
+        }
     }
 
     /// Ends a session that has switched nothing on.
