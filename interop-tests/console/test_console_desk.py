@@ -55,6 +55,13 @@ def test_a_form_that_needs_approval_waits_for_it_and_then_acts(lab, visit):
     button(visit("inbox"), "Approve").click()
     expect(group(asker, "power")).to_contain_text("5 mW")
 
+    expect(form(asker, "Set a beam's power")).to_contain_text("Completed")
+    field(form(asker, "Set a beam's power"), "power").fill("0")
+    button(asker, "Ask for approval").click()
+    # Switching off waits for nobody.
+    expect(card(asker, "Output")).to_contain_text("Off.")
+    assert lab.operator.state("b2/laser")["power"] == 0
+
 
 def test_an_unknown_outcome_is_resolved(lab, visit):
     lab.agent.lose_next_reply("b1/pump")

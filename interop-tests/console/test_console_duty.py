@@ -81,6 +81,8 @@ def test_a_dose_goes_on_behind_another_page_and_can_be_cancelled(lab, visit):
     expect(group(page, "running")).to_contain_text("true")
     button(dose, "Cancel").click()
     expect(dose).to_contain_text("Cancelled")
+    for fact in ("By operator:local", "cancel button", "reached its safe state", "dispensed"):
+        expect(dose).to_contain_text(fact)
     assert lab.operator.state("b2/pump")["running"] is False
 
 

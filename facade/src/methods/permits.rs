@@ -83,6 +83,11 @@ pub async fn request(call: &InSession<'_>) -> Outcome {
     };
     let stop_epoch = call.ask(&owner(device_id)?, preview, call.deadline).await?;
     let op = binding.required_right();
+    // Switching off needs no permit, so whoever asks for one anyway waits for nobody.
+    let approvers = match device.description.safe_inputs(binding).switches_off(&input) {
+        true => 0,
+        false => (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
+    };
     let petition = Petition {
         subject: Subject {
             principal: caller.principal.id.clone(),
@@ -98,7 +103,7 @@ pub async fn request(call: &InSession<'_>) -> Outcome {
         hazards: binding.semantics.hazards.clone(),
         mode: device.description.mode,
         risk_class: binding.semantics.risk_class.unwrap_or_default(),
-        approvers: (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
+        approvers,
         grant: caller
             .rule(op, device_id, class)
             .map(|rule| rule.id.clone()),

@@ -262,3 +262,11 @@ def test_a_cancelled_dose_says_who_cancelled_it_why_and_how_much_went_in(agent):
     receipt = operation.cancel("the vial is full")
     assert "by agent:demo" in str(receipt.error) and "the vial is full" in str(receipt.error)
     assert receipt.output["dispensed_volume"] < 1000
+
+
+def test_asking_to_switch_off_waits_for_nobody(agent):
+    session = agent.session("b3/laser")
+    off = {"device_id": session["laser"].id, "capability_id": "cap.optics.set_power.v1"}
+    permit = session.call("mhs.safety.permit", off | {"input": {"power": 0}})
+    assert [it["method"] for it in permit["approvals"]] == ["policy_rule"]
+    assert session["laser"].call("set_power", {"power": 0}, ask=True).status == "completed"
