@@ -65,7 +65,7 @@ def test_an_output_stays_on_for_as_long_as_the_bridge_is_there(wiring, facility,
     eventually(lambda: not oven.heating, within_s=SESSION_S + 30)
     wiring.cable.mend()
     device = Device(facility, name)
-    eventually(device.try_to_read)
+    eventually(lambda: device.status()["output"] is None)
     assert device.write(heating=True)["error"]["details"]["reason"] == "interrupted"
     assert verdict(device.write(heating=True)) == COMPLETED
 
@@ -87,7 +87,7 @@ def test_a_hold_that_the_other_endpoint_would_not_keep_is_refused(wiring, facili
     wiring.plug_in(name)
     facility.entries[name] += '\nwhen_abandoned = "hold"'
     facility.save()
-    assert "set it there" in labfabric("validate", facility.file).stderr
+    assert "set it there" in labfabric("validate", facility.file).stdout
 
     wiring.other.entries["oven"] += '\nwhen_abandoned = "hold"'
     wiring.other.reload()

@@ -23,7 +23,9 @@ def simulate(request, start, facility, name, tmp_path):
         address = it.address if request.param == "tcp" else f"serial://{it.pty}"
         return it.port, facility.add(name, f'profile = "{profile}"\naddress = "{address}"')
 
-    return simulate
+    yield simulate
+    # It would lead to the next test's pty, and hand that this instrument's latch.
+    (tmp_path / "tty").unlink(missing_ok=True)
 
 
 def test_the_pressure_controller(simulate):

@@ -70,10 +70,14 @@ def test_a_command_that_arrives_after_the_safe_state_is_undone_with_an_alarm(
     facility, name, tmp_path, stack, latches: bool
 ) -> None:
     wiring = Wiring("http", facility, tmp_path, stack)
-    oven, device = wiring.oven, wiring.plug_in(name)
+    oven, device = wiring.oven, wiring.plug_in(name, timeout_ms=5000)
     eventually(device.try_to_read)
     wiring.cable.stall(b'"heating":true')
     assert device.write(heating=True)["status"] == "unknown"
+    assert wiring.cable.caught
+    if not latches:
+        # Whatever is recorded as its outcome, it is still on its way.
+        device.settle()
     stopped = device.stop() if latches else device.act("x-fabric.devices.safe")
     assert verdict(stopped) == ("completed", None)
 

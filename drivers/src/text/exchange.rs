@@ -283,7 +283,10 @@ impl Exchange {
         }
         self.markers.settles_at = None;
         self.in_step = true;
-        self.echo.note_reply();
+        // The echo of the latest query is still to come if this answered an earlier one.
+        if self.markers.owed == 0 {
+            self.echo.note_reply();
+        }
         Ok(said)
     }
 
