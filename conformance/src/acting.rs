@@ -1,5 +1,6 @@
 //! What the tests share: a session on a device, commands in it, and putting things back.
 
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::{CapabilityId, CommandId};
 use serde_json::{Value, json};
 
@@ -300,7 +301,16 @@ impl Visit<'_> {
     }
 
     pub async fn complete(&self, order: &Order) -> Step<Value> {
-        let answer = self.follow(self.send(order).await?).await?;
+        let mut answer = self.send(order).await?;
+        // Labfabric refuses one command to tell of a cut output, such as an earlier test causes.
+        if let Ok(receipt) = &answer
+            && receipt["status"] == "rejected"
+            && receipt["error"]["details"]["reason"] == INTERRUPTED
+        {
+            let again = (order.clone()).with("command_id", CommandId::generate().to_string());
+            answer = self.send(&again).await?;
+        }
+        let answer = self.follow(answer).await?;
         ensure!(
             status(&answer) == "completed",
             "{} should complete on {}, and got {}",
