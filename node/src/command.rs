@@ -14,6 +14,7 @@ use fabric_schemas::bench::Command;
 use fabric_schemas::contract::{BindingContract, Checked, Purpose};
 use fabric_schemas::manifest::{Concurrency, DEFAULT_MAX_DURATION_MS};
 use fabric_schemas::orders::Tenant;
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Act, Receipt, StepKind};
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
 use fabric_schemas::time::millis;
@@ -249,8 +250,14 @@ impl Job {
                 Halt::Refused(mut refusal) => {
                     self.note_refusal(live, &mut refusal);
                     receipt.approvals.clear();
+                    // The news of a cut is given once, so a retry whose first answer was lost
+                    // must get it again, and not act.
+                    let filing = match refusal.has_reason(INTERRUPTED) {
+                        true => Filing::Outcome,
+                        false => Filing::Withdrawn,
+                    };
                     reject(&mut receipt, refusal, live.revision);
-                    Ok(device.conclude(live, operation, receipt, Filing::Withdrawn))
+                    Ok(device.conclude(live, operation, receipt, filing))
                 }
                 Halt::Unrecorded(mut error) => {
                     self.note_refusal(live, &mut error);

@@ -112,8 +112,14 @@ pub struct Live {
     pub owner_session: Option<Tenure>,
     /// When a command or the stop path last ended. Earlier readings say nothing of the present.
     pub touched: Option<Instant>,
-    /// The receipt that reported a safe state as unreached, and the class to confirm it under.
-    pub unconfirmed: Option<(ReceiptId, &'static str)>,
+    /// Its output was cut for new limits, and no reload has reported that.
+    pub was_beyond_limits: bool,
+    /// When a status last had the device read.
+    pub glanced: Option<Instant>,
+    /// When a command last ended `unknown`. It may yet arrive, even if a reading has settled it.
+    pub lost_command_at: Option<Instant>,
+    /// The receipt that reported a safe state as unreached, and the class and labels to confirm it under.
+    pub unconfirmed: Option<(ReceiptId, &'static str, fabric_schemas::Labels)>,
     latest_stop: Option<Instant>,
     /// The bench's start, if an earlier run stopped the device. Nothing says how long before.
     stopped_before: Option<Instant>,
@@ -305,8 +311,8 @@ impl Device {
     }
 
     /// It lists those of `permits` that could still be used here.
-    pub async fn status(&self, permits: &[Permit], deadline: Instant) -> SafetyStatus {
-        let states = self.interlocks(deadline).await;
+    pub async fn status(self: &Arc<Self>, permits: &[Permit], deadline: Instant) -> SafetyStatus {
+        let (states, ()) = tokio::join!(self.interlocks(deadline), self.glance(deadline));
         let (safety, live) = (&self.description().safety, self.live());
         let latch = live.ledger.latch.as_ref();
         let interlocks = safety.interlocks.iter().map(|interlock| InterlockStatus {

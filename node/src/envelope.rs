@@ -8,6 +8,7 @@ mod output;
 mod permit;
 mod release;
 mod settings;
+mod showing;
 mod standing;
 #[cfg(test)]
 mod tests;
@@ -25,9 +26,10 @@ use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestam
 
 pub use self::guards::{Readings, Shown, read_back};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
-pub use self::output::{Aim, Left, Output, Owner, Showing};
+pub use self::output::{Aim, Left, Output, Owner};
 pub use self::release::{Release, check_release};
 pub use self::settings::excess;
+pub use self::showing::Showing;
 pub use self::twin::Twin;
 
 /// Interlock states by id. One that is missing is unknown.

@@ -16,4 +16,5 @@ pub mod rig;
 mod stops;
 mod subscriptions;
 mod switching_off;
+mod trips;
 mod unknowns;

@@ -337,11 +337,15 @@ pub struct Clearance {
     /// The caller's outputs on other devices that were cut. The command is refused, to tell it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cuts: Vec<Cut>,
+    /// It stops or switches off, so its member lets it wait for nothing. The bench judges for itself.
+    #[serde(skip)]
+    pub makes_safe: bool,
 }
 
 impl Default for Clearance {
     fn default() -> Self {
         Self {
+            makes_safe: false,
             approvers: 0,
             permit: None,
             operations: Limit::Operations.default_threshold(),

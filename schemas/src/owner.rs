@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::receipt::Receipt;
 use crate::{Code, DeviceId, Labels, LeaseId, MhsError, SessionId, Timestamp};
 
 /// The `details.reason` of the refusal that tells an owner of a cut.
@@ -88,6 +89,9 @@ pub struct Cut {
     /// An emergency stop cut it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_stop: bool,
+    /// The instrument has yet to confirm its safe state, so it may still be on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unconfirmed: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub untold: Vec<Recipient>,
 }
@@ -113,7 +117,14 @@ pub fn check_uninterrupted<'a>(cuts: impl IntoIterator<Item = &'a Cut>) -> Resul
     };
     let describe = |cut: &&Cut| {
         let device = cut.device_id.path();
-        format!("{device} was switched off at {}: {}", cut.at, cut.cause)
+        let (at, cause) = (cut.at, &cut.cause);
+        match cut.unconfirmed {
+            true => format!(
+                "{device} was sent to its safe state at {at}, has NOT confirmed that, and may \
+                 still be on: {cause}"
+            ),
+            false => format!("{device} was switched off at {at}: {cause}"),
+        }
     };
     let message = Vec::from_iter(cuts.iter().map(describe)).join("; ");
     let mut error = MhsError::new(Code::PreconditionUnmet, message)
@@ -121,9 +132,17 @@ pub fn check_uninterrupted<'a>(cuts: impl IntoIterator<Item = &'a Cut>) -> Resul
         .detail("device_id", &first.device_id)
         .detail("cause", &first.cause)
         .detail("at", first.at)
-        .remedy("Read the device, and decide whether the work can go on. This is said only once.");
+        .detail("unconfirmed", first.unconfirmed)
+        .remedy(
+            "Read the device. If the work can go on, send the command with a new `command_id`.",
+        );
     error.retryable = false;
     Err(error)
+}
+
+/// Whether this receipt is what told its caller of cuts. A replay tells of earlier ones only.
+pub fn tells_of_cuts(receipt: &Receipt) -> bool {
+    !receipt.replayed && (receipt.error.as_ref()).is_some_and(|it| it.has_reason(INTERRUPTED))
 }
 
 /// An output that is on, as `mhs.safety.status` shows it.
@@ -161,6 +180,8 @@ pub enum OutputState {
     LeftOn,
     /// Its owner has gone, and `when_abandoned = "hold"` keeps it on.
     Abandoned,
+    /// The bench has ordered the safe state, and the instrument has yet to confirm it.
+    SwitchingOff,
     /// It was found on, and no command accounts for that.
     Unowned,
 }

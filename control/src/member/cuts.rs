@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fabric_facade::read_answer;
 use fabric_schemas::bench::BenchCall;
-use fabric_schemas::owner::{Cut, INTERRUPTED, Recipient};
+use fabric_schemas::owner::{Cut, Recipient, tells_of_cuts};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, Name, RawJson};
 use futures::future::join_all;
@@ -88,32 +88,39 @@ impl Member {
         let BenchCall::Command(command) = call else {
             return None;
         };
-        let owner = command.by.recipient();
-        for cut in self.listed_cuts(&owner, |home| home != bench) {
-            // A bench that shut down is away, and its cut is news all the same.
-            match self
-                .untold_cuts(&cut.device_id.bench()?, &owner, deadline)
-                .await
-            {
-                Ok(untold) if !untold.iter().any(|it| it.is_same(&cut)) => {
-                    self.told_cuts.insert(&owner, &cut);
-                }
-                _ => command.clearance.cuts.push(cut),
-            }
+        if command.clearance.makes_safe {
+            return None;
         }
+        let (owner, now) = (command.by.recipient(), Instant::now());
+        // Most of the command's time stays for its own bench.
+        let deadline = now + deadline.saturating_duration_since(now) / 4;
+        let owner = &owner;
+        let unless_told = |cut: Cut| async move {
+            let home = cut.device_id.bench()?;
+            // A bench that shut down is away, and its cut is news all the same.
+            match self.untold_cuts(&home, owner, deadline).await {
+                Ok(untold) => untold.into_iter().find(|it| it.is_same(&cut)).or_else(|| {
+                    self.told_cuts.insert(owner, &cut);
+                    None
+                }),
+                Err(_) => Some(cut),
+            }
+        };
+        let listed = self.listed_cuts(owner, |home| home != bench);
+        let asked = join_all(listed.into_iter().map(unless_told)).await;
+        command.clearance.cuts = asked.into_iter().flatten().collect();
         let cuts = &command.clearance.cuts;
-        (!cuts.is_empty()).then(|| (owner, cuts.clone()))
+        (!cuts.is_empty()).then(|| (owner.clone(), cuts.clone()))
     }
 
-    /// The command may have been a retry or a switch-off, or have been refused for something
+    /// The command may have been a retry, or have been refused for something
     /// else. The cuts are then still news.
     pub(super) async fn note_refusal_for_cuts(
         &self,
         (owner, cuts): (Recipient, Vec<Cut>),
         answer: &RawJson,
     ) {
-        let error = read_answer::<Receipt>(answer).ok().and_then(|it| it.error);
-        if error.is_some_and(|it| it.has_reason(INTERRUPTED)) {
+        if read_answer::<Receipt>(answer).is_ok_and(|it| tells_of_cuts(&it)) {
             self.mark_told(&owner, &cuts).await;
         }
     }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::unanswered::{CallEvent, CallStep};
 use fabric_schemas::{Code, CommandId, Digest, MhsError, SessionId};
@@ -113,9 +114,15 @@ impl Projection {
         let answers = &self.memory.answers;
         let _noting = answers.noting.read().await;
         let gist = (outcome.as_ref().ok()).and_then(|receipt| decode::<Gist>(receipt).ok());
+        // The news of a cut is an answer that must not be lost, like that of a command that acted.
+        let tells_of_cut = |it: &Gist| {
+            it.error
+                .as_ref()
+                .is_some_and(|it| it.has_reason(INTERRUPTED))
+        };
         let is_refused = gist
             .as_ref()
-            .is_some_and(|it| it.status == Status::Rejected);
+            .is_some_and(|it| it.status == Status::Rejected && !tells_of_cut(it));
         if is_refused || outcome.as_ref().is_err_and(|error| !leaves_doubt(error)) {
             return match (attempt.is_repeat, is_refused) {
                 (false, _) => self.try_note(&attempt, CallStep::Answered).await,

@@ -173,6 +173,7 @@ async fn send(
         call.authority()?;
     }
     let mut clearance = clearance(call, device, binding, &terms);
+    clearance.makes_safe = binding.is_some_and(|binding| is_safer(device, binding, &input));
     let uses = extensions::used_by(call);
     let (input, extensions) = match binding.is_some_and(|binding| is_stop(device, binding)) {
         true => (redact_value(input), uses.unwrap_or_default()),

@@ -1,7 +1,7 @@
 //! Telling an owner that its output was cut, whichever of the bench's devices it commands next.
 
 use fabric_schemas::bench::Command;
-use fabric_schemas::owner::{Cut, INTERRUPTED, Recipient};
+use fabric_schemas::owner::{Cut, Recipient, tells_of_cuts};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, RawJson, SessionId};
 
@@ -21,8 +21,8 @@ impl Bench {
         others.retain(|cut| cut.device_id != command.device_id);
         command.clearance.cuts.extend(others.iter().cloned());
         let answer = device.submit(command, arrival).await?;
-        let refusal = || serde_json::from_str::<Receipt>(answer.get()).ok()?.error;
-        if !others.is_empty() && refusal().is_some_and(|it| it.has_reason(INTERRUPTED)) {
+        let receipt = || serde_json::from_str::<Receipt>(answer.get());
+        if !others.is_empty() && receipt().is_ok_and(|it| tells_of_cuts(&it)) {
             self.mark_told(&caller, &others);
         }
         Ok(answer)

@@ -21,7 +21,10 @@ const MAX_LISTED: usize = 1000;
 const MAX_UNSETTLED_BYTES: usize = 4 * 1024 * 1024;
 
 impl Bench {
-    pub(super) fn open(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<(Arc<Device>, Arc<Operation>)> {
+    pub(super) fn open(
+        &self,
+        wanted: impl Fn(&Operation) -> bool,
+    ) -> Vec<(Arc<Device>, Arc<Operation>)> {
         let mut found = Vec::new();
         for device in self.devices() {
             let live = device.live();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fabric_schemas::manifest::WhenAbandoned;
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::future::join_all;
 use serde::Serialize;
@@ -105,7 +106,16 @@ impl Bench {
         let keeps_driver = |device: &Device| {
             (coming.get(device.id())).is_some_and(|it| Arc::ptr_eq(&it.driver, &device.driver))
         };
-        let abandoned = leaving.values().filter(|device| !keeps_driver(device));
+        // Its successor at the same address guards it from here on.
+        let is_held_over = |device: &Device| {
+            coming.get(device.id()).is_some_and(|it| {
+                let places =
+                    (it.configuration.place.as_ref()).zip(device.configuration.place.as_ref());
+                it.rules.contract.description().fabric.when_abandoned == WhenAbandoned::Hold
+                    && places.is_some_and(|(new, old)| new.is_same_as(old))
+            })
+        };
+        let abandoned = (leaving.values()).filter(|it| !keeps_driver(it) && !is_held_over(it));
         let secured = join_all(abandoned.map(make_safe)).await;
 
         let mut changes = Changes {
@@ -146,6 +156,12 @@ impl Bench {
             *untold
         });
         join_all(fresh.iter().map(|device| device.wake())).await;
+        let cut = join_all(fresh.iter().map(|device| device.was_beyond_limits())).await;
+        for (device, _) in fresh.iter().zip(cut).filter(|(_, is_cut)| *is_cut) {
+            if !changes.sent_to_safe_state.contains(device.id()) {
+                changes.sent_to_safe_state.push(device.id().clone());
+            }
+        }
         for mut ticket in tickets {
             ticket.written().await?;
         }
@@ -157,7 +173,7 @@ impl Bench {
 /// It returns the device's id if there was cause.
 async fn make_safe(device: &Arc<Device>) -> Option<DeviceId> {
     let is_driven = device.live().ledger.driven.is_some() && !device.holds_when_abandoned();
-    (is_driven || device.needs_its_bench()).then_some(())?;
+    (is_driven || device.needs_its_bench().await).then_some(())?;
     let reason = "the device is being removed, or given another profile or address";
     device.secure(device.unasked(reason)).await;
     Some(device.id().clone())

@@ -81,7 +81,11 @@ impl Job {
                 self.unsettle(live, &receipt, cleared, is_safe.is_some());
             }
             if is_safe == Some(false) && live.unconfirmed.is_none() {
-                live.unconfirmed = Some((receipt.receipt_id, CapabilityId::SAFE_STATE));
+                live.unconfirmed = Some((
+                    receipt.receipt_id,
+                    CapabilityId::SAFE_STATE,
+                    receipt.vendor.fabric.labels.clone(),
+                ));
             }
             operation.amend(|current| *current = receipt);
             device.file(live, entry)
@@ -225,6 +229,7 @@ impl Job {
         };
         let unsettled = Unsettled::of(receipt, self.binding.idempotent, disturbance);
         live.ledger_mut().unsettle(unsettled);
+        live.lost_command_at = Some(Instant::now());
         self.device.warn(&format!(
             "the outcome of command {} is unknown",
             receipt.command_id

@@ -1,7 +1,7 @@
 //! What a command does to its device's output: taking it over, switching it off, being told of it.
 
 use fabric_schemas::contract::Checked;
-use fabric_schemas::owner::INTERRUPTED;
+use fabric_schemas::owner::{Cut, INTERRUPTED};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use tokio::time::Instant;
@@ -14,7 +14,7 @@ use crate::operation::Interruption;
 use crate::sessions::Tenure;
 
 /// The output as it was before a command took it over.
-pub struct Former(Output, Option<Tenure>);
+pub struct Former(Output, Option<Tenure>, Option<Cut>);
 
 impl Job {
     /// Makes the command's session the owner. Whoever only switches off takes nothing over.
@@ -28,26 +28,30 @@ impl Job {
             session_id: by.session_id.clone(),
             labels: by.labels.clone(),
             lease: self.tenant.as_ref().map(|it| it.lease.clone()),
+            later_lease: None,
             is_plan: self.tenant.as_ref().is_some_and(|it| it.is_plan),
             is_local: self.arrival.route == Route::Local,
             session_ends_ms: device.session_ends_ms(&self.session),
             left: None,
         };
         let session = live.owner_session.replace(self.session.clone());
-        let output = &mut live.ledger_mut().output;
-        let former = Former(output.clone(), session);
-        output.take_over(owner, nature.long_running, device.bench.now());
+        let ledger = live.ledger_mut();
+        let former = Former(ledger.output.clone(), session, ledger.last_cut.take());
+        ledger
+            .output
+            .take_over(owner, nature.long_running, device.bench.now());
         Some(former)
     }
 
     /// For a command that did not reach its instrument after all.
     pub(super) fn give_back(&self, live: &mut Live, cleared: Cleared) {
         let is_latest = live.dispatches == cleared.dispatches;
-        if let Some(Former(output, session)) = cleared.former
+        if let Some(Former(output, session, last_cut)) = cleared.former
             && is_latest
             && self.operation.interruption().is_none()
         {
             (live.ledger_mut().output, live.owner_session) = (output, session);
+            live.ledger.last_cut = last_cut;
         }
     }
 
@@ -67,9 +71,6 @@ impl Job {
         if operation.interruption().is_some() {
             return;
         }
-        if cleared.former.is_some() {
-            live.ledger_mut().last_cut = None;
-        }
         let is_alone = live
             .acting()
             .all(|it| it.command_id == operation.command_id);
@@ -77,26 +78,31 @@ impl Job {
             return;
         }
         let (aim, showing) = (self.aim(&cleared.command), device.showing_in(after));
-        if !live.ledger_mut().output.after_command(aim, &showing) {
-            return;
+        let was_unowned = (cleared.former.as_ref()).is_some_and(|it| it.0.owner.is_none());
+        let output = &mut live.ledger_mut().output;
+        if output.after_command(&aim, was_unowned, &showing) {
+            let by = &self.command.by;
+            let reason = format!("{} switched it off", by.principal.id);
+            let why = Interruption::new(&by.principal, reason).asked_by(Some(by.recipient()));
+            device.note_cut(live, &why).enter_if_cut(receipt);
         }
-        let by = &self.command.by;
-        let reason = format!("{} switched it off", by.principal.id);
-        let why = Interruption::new(&by.principal, reason).asked_by(Some(by.recipient()));
-        device.note_cut(live, &why).enter_if_cut(receipt);
-        live.ledger_mut().output.note_off();
+        // What is slow to come on is not off yet.
+        if aim.switched_on.is_empty() || !showing.is_safe() {
+            device.note_what_is_off(live, &showing);
+        }
     }
 
     fn aim(&self, command: &Checked) -> Aim {
-        let switched_on = self
-            .binding
-            .safe_inputs
-            .switched_on(command.fields())
-            .next();
-        match switched_on {
-            Some(_) if !self.binding.long_running => Aim::On,
-            _ if self.binding.capability_id == CapabilityId::CONFIGURE => Aim::Setting,
-            _ => Aim::Action,
+        let (binding, sent) = (&self.binding, command.fields());
+        let shown = |input: &String| {
+            let readback = binding.guards.readback.get(input);
+            let field = readback.and_then(|it| it.state_field.as_ref());
+            (binding.resource.clone(), field.unwrap_or(input).clone())
+        };
+        Aim {
+            switched_on: binding.safe_inputs.switched_on(sent).map(shown).collect(),
+            made_safe: binding.safe_inputs.made_safe(sent).map(shown).collect(),
+            is_action: binding.capability_id != CapabilityId::CONFIGURE,
         }
     }
 
@@ -113,9 +119,13 @@ impl Job {
         }
         if self.sets_safe_value && live.ledger.output.on_since.is_some() {
             let device = self.device.id().path();
+            let now_ms = self.device.bench.journal.running_ms();
+            let way_out = match live.ledger.standing.check_holder(&self.command.by, now_ms) {
+                Ok(()) => format!("`labfabric safe {device}` (`x-fabric.devices.safe`)"),
+                Err(_) => format!("its lease's holder, or `labfabric estop --device {device}`,"),
+            };
             refusal.message = format!(
-                "{}. Nothing was sent, so the output is still on: `labfabric safe {device}` \
-                 (`x-fabric.devices.safe`) switches it off",
+                "{}. Nothing was sent, so the output is still on: {way_out} switches it off",
                 refusal.message
             );
             refusal.details.insert("still_on".to_owned(), true.into());

@@ -16,6 +16,8 @@ use crate::operation::Interruption;
 
 /// How often interlocks, the owner, the watchdog and the link are looked at while they matter.
 pub(super) const TICK: Duration = Duration::from_millis(50);
+/// How long a bench that lets go of a device waits to see whether it is on.
+const LAST_LOOK: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 
@@ -45,7 +47,7 @@ impl Device {
         {
             return;
         }
-        if self.needs_its_bench() {
+        if self.needs_its_bench().await {
             let reason = "the bench is shutting down, so no stop could reach the device";
             self.secure(self.unasked(reason)).await;
         }
@@ -53,7 +55,10 @@ impl Device {
 
     /// Whether it must go to its safe state before its bench lets go of it. One that holds when
     /// abandoned may stay on, unless an interlock or a watchdog has to be watched for it.
-    pub fn needs_its_bench(&self) -> bool {
+    pub async fn needs_its_bench(self: &Arc<Self>) -> bool {
+        if !self.holds_when_abandoned() {
+            self.check_still_off(Instant::now() + LAST_LOOK).await;
+        }
         let live = self.live();
         let is_guarded = self.minds_silence() || !gates(&live).is_empty();
         let must_go_off = live.ledger.output.may_be_on() && !self.holds_when_abandoned();

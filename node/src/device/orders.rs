@@ -32,6 +32,7 @@ impl Device {
                 self.secure_now(live, &self.unasked(&barred.message));
             }
             self.review_owner(live);
+            self.note_later_lease(live);
             self.file(live, Entry::checkpoint())
         })
     }

@@ -6,13 +6,14 @@ use std::time::Duration;
 use fabric_schemas::manifest::{LinkLoss, WhenAbandoned};
 use fabric_schemas::owner::{Cause, End, OutputState, OutputStatus, Recipient};
 use fabric_schemas::time::millis;
-use fabric_schemas::{LeaseId, SessionId};
+use fabric_schemas::{CapabilityId, LeaseId, SessionId};
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::monitor::TICK;
 use super::{Device, Live};
 use crate::envelope::Left;
-use crate::journal::Entry;
+use crate::journal::{Entry, Filing};
 use crate::operation::Interruption;
 use crate::sessions::Tenure;
 
@@ -71,8 +72,7 @@ impl Device {
         let in_order = match end {
             End::InOrder => true,
             End::Abandoned(cause) if self.holds_when_abandoned() => {
-                let reason = cause.reason;
-                self.warn(&format!("the output stays on with no owner: {reason}"));
+                self.record_held(live, &cause);
                 false
             }
             End::Abandoned(cause) => return self.abandon(live, cause),
@@ -80,6 +80,21 @@ impl Device {
         let at = self.bench.now();
         live.ledger_mut().output.leave(Left { at, in_order });
         self.file(live, Entry::checkpoint());
+    }
+
+    /// The record shows how a run ended, even though its device stays on.
+    fn record_held(&self, live: &mut Live, cause: &Cause) {
+        let output = &live.ledger.output;
+        let Some(owner) = output.on_since.and(output.owner.clone()) else {
+            return;
+        };
+        let (who, why) = (owner.recipient.principal, &cause.reason);
+        let reason = format!("{who} abandoned it, and it is held on: {why}");
+        self.warn(&reason);
+        let input = json!({ "alert": "output_abandoned", "reason": reason });
+        let mut receipt = self.own_receipt(CapabilityId::ALERT, input);
+        receipt.vendor.fabric.labels = owner.labels;
+        self.chain(live, &receipt, Filing::Note);
     }
 
     pub fn holds_when_abandoned(&self) -> bool {
@@ -125,7 +140,22 @@ impl Device {
         }
         let lease = owner.lease.as_ref();
         let ended_early = lease.and_then(|it| live.ledger.standing.end_of(it).cloned());
-        (ended_early.or_else(|| session.end())).or_else(|| self.lease_end(live, lease?))
+        let later_lease_lost = || {
+            let end = self.lease_end(live, owner.later_lease.as_ref()?);
+            end.filter(|end| *end != End::InOrder)
+        };
+        (ended_early.or_else(|| session.end()))
+            .or_else(|| self.lease_end(live, lease?))
+            .or_else(later_lease_lost)
+    }
+
+    /// An owner that leases its device afterwards loses its output with that lease too.
+    pub(super) fn note_later_lease(&self, live: &mut Live) {
+        let ledger = &mut live.ledger;
+        if let Some(owner) = &mut ledger.output.owner {
+            let held = ledger.standing.lease_of(&owner.session_id);
+            owner.later_lease = held.filter(|it| Some(*it) != owner.lease.as_ref()).cloned();
+        }
     }
 
     /// How a lease has ended, if it has.
@@ -168,7 +198,9 @@ impl Device {
     pub(super) fn output_status(&self, live: &Live) -> Option<OutputStatus> {
         let output = &live.ledger.output;
         let owner = output.owner.as_ref();
+        let is_switching_off = live.ledger.owes_safe_state;
         let state = match owner.map(|owner| owner.left) {
+            _ if is_switching_off => OutputState::SwitchingOff,
             None => OutputState::Unowned,
             Some(None) => OutputState::Owned,
             Some(Some(left)) if left.in_order => OutputState::LeftOn,
@@ -184,7 +216,8 @@ impl Device {
             labels: owner.map(|it| it.labels.clone()).unwrap_or_default(),
             is_plan: owner.is_some_and(|it| it.is_plan),
             is_leased: output.live_owner().is_some_and(|it| it.lease.is_some()),
-            remaining_ms: ends.into_iter().flatten().min().map(millis),
+            remaining_ms: (ends.into_iter().flatten().min().map(millis))
+                .filter(|_| !is_switching_off),
             left_at: owner.and_then(|it| Some(it.left?.at)),
         })
     }

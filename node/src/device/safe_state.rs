@@ -54,7 +54,11 @@ pub struct Loss {
 impl Loss {
     /// With the owner's labels, a search for its work finds the receipt that ended it.
     pub fn enter(&self, receipt: &mut Receipt) {
-        receipt.vendor.cut.clone_from(&self.cut);
+        receipt.vendor.cut = self.cut.clone().map(|cut| Cut {
+            // That is for the receipt's outcome to say.
+            unconfirmed: false,
+            ..cut
+        });
         let labels = &mut receipt.vendor.fabric.labels;
         *labels = self.labels.and(labels);
     }
@@ -151,6 +155,7 @@ impl Device {
         match result {
             Ok(()) => {
                 live.ledger_mut().reached_safe_state();
+                live.ledger.confirm_cuts();
                 live.is_safe = true;
                 (live.driving, live.owner_session) = (None, None);
             }
@@ -277,6 +282,9 @@ impl Device {
                 )
             }
         };
+        if let Some(cut) = &mut receipt.vendor.cut {
+            cut.unconfirmed = result.is_err();
+        }
         receipt.status = status;
         receipt.effects = vec![stop_effect(summary)];
         receipt.error = result.err();
@@ -285,10 +293,11 @@ impl Device {
 
     /// Records that the safe state, reported as unreached, has now been reached (CORE-077).
     pub(super) fn confirm_safe_state(&self, live: &mut Live) {
-        let Some((failed, class)) = live.unconfirmed.take().filter(|_| live.is_safe) else {
+        let Some((failed, class, labels)) = live.unconfirmed.take().filter(|_| live.is_safe) else {
             return;
         };
         let mut receipt = self.own_receipt(class, json!({}));
+        receipt.vendor.fabric.labels = labels;
         self.advance(live, &mut receipt, true);
         self.report_stop(&mut receipt, Ok(()), &[]);
         if let Some(output) = &mut receipt.output {
@@ -300,5 +309,7 @@ impl Device {
 }
 
 pub(super) fn await_confirmation(live: &mut Live, receipt: &Receipt, class: &'static str) {
-    live.unconfirmed = (receipt.status != Status::Completed).then_some((receipt.receipt_id, class));
+    let labels = &receipt.vendor.fabric.labels;
+    live.unconfirmed =
+        (receipt.status != Status::Completed).then(|| (receipt.receipt_id, class, labels.clone()));
 }

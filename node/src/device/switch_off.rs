@@ -71,8 +71,8 @@ impl Device {
         let deadline = Instant::now() + self.stop_budget();
         let result = securing.attempt.result_by(deadline).await;
         let mut receipt = operation.end();
-        self.report_stop(&mut receipt, result, &securing.cancelled);
         securing.loss.enter_if_cut(&mut receipt);
+        self.report_stop(&mut receipt, result, &securing.cancelled);
         self.update(|live| {
             await_confirmation(live, &receipt, CapabilityId::SAFE_STATE);
             self.conclude(live, operation, receipt, Filing::Outcome)

@@ -1,11 +1,13 @@
 //! Whether a device's output is on, who owns it, and who has yet to hear that it was cut.
 
-use fabric_schemas::manifest::{Description, same_value};
+use std::collections::BTreeSet;
+
 use fabric_schemas::owner::{Cut, Recipient};
-use fabric_schemas::{DeviceId, Labels, LeaseId, Object, ResourceId, SessionId, Timestamp};
+use fabric_schemas::{DeviceId, Labels, LeaseId, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Ledger;
+use super::showing::{Field, Showing};
 
 /// Past these, the oldest makes way.
 const MAX_EARLIER_OWNERS: usize = 8;
@@ -22,8 +24,10 @@ pub struct Output {
     /// A command has left something set. A device that shows its safe values may just be slow, or
     /// have an output that no value shows, so only its stop path clears this.
     is_set: bool,
-    /// A command switched it on, it was seen on, and it is not meant to go off by itself.
-    must_stay_on: bool,
+    /// Fields that a command set away from their safe value. It is a cut if one goes back by itself.
+    switches: BTreeSet<Field>,
+    /// Likewise, for those that were only seen to be away after a command, such as a status.
+    indicators: BTreeSet<Field>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +36,9 @@ pub struct Owner {
     pub session_id: SessionId,
     pub labels: Labels,
     pub lease: Option<LeaseId>,
+    /// One that its session took after the command. Releasing it does not end the ownership.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub later_lease: Option<LeaseId>,
     pub is_plan: bool,
     /// Its session is one of the bench's own endpoint, and does not survive a restart.
     pub is_local: bool,
@@ -47,53 +54,12 @@ pub struct Left {
     pub in_order: bool,
 }
 
-/// What a device's readings say of its safe values.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Showing {
-    Safe,
-    /// One field that differs, in words, and whether it is one that changes by itself.
-    Away {
-        finding: String,
-        drifts: bool,
-    },
-    /// It declares none, or one of them could not be read.
-    Unknown,
-}
-
-impl Showing {
-    pub fn of<'a>(device: &Description, read: impl Fn(&ResourceId) -> Option<&'a Object>) -> Self {
-        let declared = &device.fabric.safe_values;
-        let mut is_whole = !declared.is_empty();
-        for (resource, fields) in declared {
-            for (field, safe) in fields {
-                match read(resource).and_then(|state| state.get(field)) {
-                    Some(value) if same_value(value, safe) => {}
-                    Some(value) if !value.is_null() => {
-                        let drifting = device.resource(resource).into_iter();
-                        let mut drifting = drifting.flat_map(|it| &it.hash_exclusions);
-                        return Self::Away {
-                            finding: format!("{field} reads {value}, not {safe}"),
-                            drifts: drifting
-                                .any(|pointer| pointer.trim_start_matches('/') == field),
-                        };
-                    }
-                    _ => is_whole = false,
-                }
-            }
-        }
-        if is_whole { Self::Safe } else { Self::Unknown }
-    }
-}
-
-/// What a command that has ended was meant to do to the output.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Aim {
-    /// It set a field that has a safe value to another.
-    On,
-    /// It wrote other fields, or safe values.
-    Setting,
-    /// An action, of which the bench cannot tell.
-    Action,
+/// What a command set, of the fields that have a safe value.
+pub struct Aim {
+    pub switched_on: BTreeSet<Field>,
+    pub made_safe: BTreeSet<Field>,
+    /// An action can switch anything on or off, whatever its input.
+    pub is_action: bool,
 }
 
 impl Output {
@@ -111,38 +77,72 @@ impl Output {
     pub fn take_over(&mut self, owner: Owner, is_long_running: bool, now: Timestamp) {
         if self.on_since.is_none() {
             self.earlier.clear();
-        } else if let Some(former) = self.live_owner().map(|it| it.recipient.clone()) {
+        } else if let Some(former) = self.owner.as_ref().map(|it| it.recipient.clone()) {
             if self.earlier.len() == MAX_EARLIER_OWNERS {
                 self.earlier.remove(0);
             }
             self.earlier.push(former);
         }
-        self.earlier.retain(|earlier| *earlier != owner.recipient);
+        self.earlier.retain(|it| !it.includes(&owner.recipient));
         self.on_since.get_or_insert(now);
         self.is_set |= !is_long_running;
         self.owner = Some(owner);
     }
 
-    /// Takes what the device shows after a command. True if the command switched it off: the
-    /// caller then tells those who counted on it, and calls [`Self::note_off`].
-    pub fn after_command(&mut self, aim: Aim, showing: &Showing) -> bool {
-        match (aim, showing) {
-            (Aim::On, Showing::Away { drifts, .. }) => self.must_stay_on = !drifts,
-            (Aim::Setting | Aim::Action, Showing::Safe) => return true,
-            (Aim::Action, _) => self.must_stay_on = false,
-            _ => {}
+    /// Takes what the device shows after a command. True if the command switched off something
+    /// that others may count on: the caller then tells them.
+    pub fn after_command(&mut self, aim: &Aim, was_unowned: bool, showing: &Showing) -> bool {
+        let mut is_cut = aim.made_safe.iter().any(|field| self.watches(field));
+        if aim.is_action || !aim.made_safe.is_empty() {
+            let has_gone_off = !self.take_tripped(showing).is_empty();
+            if is_cut {
+                // An indicator may take its time to follow its switch.
+                self.indicators.clear();
+                self.switches.retain(|it| !aim.made_safe.contains(it));
+            }
+            is_cut |= has_gone_off || showing.is_safe() && aim.switched_on.is_empty();
         }
-        self.is_set |= self.owner.is_some();
-        false
+        let took_hold = aim.switched_on.intersection(&showing.steady);
+        self.switches.extend(took_hold.cloned());
+        let may_switch_on = aim.is_action || was_unowned || !aim.switched_on.is_empty();
+        if may_switch_on && aim.made_safe.is_empty() {
+            self.watch(showing);
+        }
+        self.is_set |= self.owner.is_some() && !showing.is_safe();
+        is_cut
     }
 
-    /// Whether it is a cut if the device shows its safe values with no command at work.
-    pub fn must_stay_on(&self) -> bool {
-        self.must_stay_on
+    fn watches(&self, field: &Field) -> bool {
+        self.switches.contains(field) || self.indicators.contains(field)
+    }
+
+    fn watch(&mut self, showing: &Showing) {
+        let others = showing.steady.difference(&self.switches);
+        self.indicators.extend(others.cloned());
+    }
+
+    /// The watched fields that are back at their safe values. They are watched no longer.
+    pub fn take_tripped(&mut self, showing: &Showing) -> Vec<Field> {
+        let tripped = showing.safe.iter().filter(|field| self.watches(field));
+        let tripped = Vec::from_iter(tripped.cloned());
+        self.switches.retain(|it| !tripped.contains(it));
+        self.indicators.retain(|it| !tripped.contains(it));
+        tripped
+    }
+
+    /// It was found on. Soon after a command, that is a slow instrument following it. Later it is
+    /// somebody at the panel, and not whoever once left the device.
+    pub fn note_on(&mut self, showing: &Showing, follows_command: bool, now: Timestamp) {
+        if follows_command && self.is_set {
+            self.watch(showing);
+        } else if self.live_owner().is_none() {
+            self.owner = None;
+        }
+        self.on_since = Some(now);
     }
 
     pub fn note_off(&mut self) {
-        (self.on_since, self.must_stay_on) = (None, false);
+        self.on_since = None;
         if !self.is_set {
             *self = Self::default();
         }
@@ -183,6 +183,7 @@ impl Ledger {
             cause: cause.to_owned(),
             principal: owner.recipient.principal.clone(),
             by_stop,
+            unconfirmed: self.owes_safe_state,
             untold,
         };
         if !cut.untold.is_empty() {
@@ -196,6 +197,12 @@ impl Ledger {
             ..cut.clone()
         });
         Some(cut)
+    }
+
+    /// The instrument has confirmed the safe state that its cuts were waiting for.
+    pub fn confirm_cuts(&mut self) {
+        let cuts = self.cuts.iter_mut().chain(&mut self.last_cut);
+        cuts.for_each(|cut| cut.unconfirmed = false);
     }
 
     /// `caller` has heard of the cuts that `is_meant`. True if that is a change.

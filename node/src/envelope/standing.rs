@@ -3,7 +3,7 @@
 use fabric_schemas::bench::{Actor, Command, LeaseStatus};
 use fabric_schemas::orders::{Custody, Orders, Tenant, lease_ended};
 use fabric_schemas::owner::{End, EndedLease};
-use fabric_schemas::{Code, DeviceId, LeaseId, MhsError};
+use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, SessionId};
 use serde::{Deserialize, Serialize};
 
 use super::{Ledger, Rules};
@@ -114,6 +114,11 @@ impl Standing {
     pub fn remaining_ms(&self, lease: &LeaseId, now_ms: u64) -> Option<u64> {
         let (tenant, remaining_ms) = self.tenant(now_ms)?;
         (tenant.lease == *lease).then_some(remaining_ms)
+    }
+
+    pub fn lease_of(&self, session: &SessionId) -> Option<&LeaseId> {
+        let (tenant, _) = self.lease.as_ref()?;
+        (tenant.session_id == *session).then_some(&tenant.lease)
     }
 
     /// How a lease was ended, if that happened before its time.

@@ -27,6 +27,8 @@ pub enum Next {
     ActsUnheard,
     /// It acts, and the instrument is then unplugged.
     ActsAndVanishes,
+    /// It acts, and another field changes with that.
+    AlsoSets(&'static str, Value),
     /// It is acknowledged and ignored.
     Ignored,
     Errs(DriverError),
@@ -66,9 +68,8 @@ impl Instrument {
             door: Some(InterlockState::Closed),
             ..Panel::default()
         };
-        if !description.fabric.safe_values.is_empty() {
-            panel.state.insert("on".to_owned(), false.into());
-        }
+        let safe_values = description.fabric.safe_values.values().flatten();
+        (panel.state).extend(safe_values.map(|(field, safe)| (field.clone(), safe.clone())));
         Self {
             description,
             panel: Mutex::new(panel),
@@ -108,17 +109,16 @@ impl Instrument {
             _ => {}
         }
         panel.actuations.push(command.input().clone());
-        match command.fields().get("level") {
-            Some(level) => panel.state["level"] = level.clone(),
-            None if command.fields().contains_key("on") => {}
-            None => panel.state["doses"] = (panel.state["doses"].as_u64().unwrap() + 1).into(),
+        let is_set = |(field, _): &(&String, &Value)| panel.state.contains_key(*field);
+        let set = command.fields().iter().filter(is_set);
+        let set: Object = set.map(|(field, to)| (field.clone(), to.clone())).collect();
+        if set.is_empty() {
+            panel.state["doses"] = (panel.state["doses"].as_u64().unwrap() + 1).into();
         }
-        panel.state.extend(
-            command
-                .fields()
-                .get("on")
-                .map(|on| ("on".to_owned(), on.clone())),
-        );
+        panel.state.extend(set);
+        if let Some(Next::AlsoSets(field, to)) = &next {
+            panel.state[*field] = to.clone();
+        }
         Ok(next)
     }
 }

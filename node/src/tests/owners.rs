@@ -1,17 +1,18 @@
 //! P10 and P11: an output does not outlive its owner by accident, and its owner hears of a cut.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use fabric_drivers::DriverError;
-use fabric_schemas::CapabilityId;
+use fabric_drivers::{Driver, DriverError};
 use fabric_schemas::bench::{BenchCall, Command, SessionTally};
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::orders::Orders;
 use fabric_schemas::owner::{Cause, End, EndedLease, OutputState};
 use fabric_schemas::receipt::Status;
+use fabric_schemas::{CapabilityId, Digest};
 use serde_json::Value;
 
-use super::instrument::Next;
+use super::instrument::{Instrument, Next};
 use super::orders::{free, leased, tell};
 use super::rig::*;
 
@@ -120,6 +121,10 @@ async fn a_device_that_holds_stays_on_when_abandoned_and_when_its_bench_shuts_do
     .await;
     close(&rig, crashed()).await;
     assert_eq!(state(&rig).await, Some(OutputState::Abandoned));
+    eventually(async || !rig.recorded(CapabilityId::ALERT).await.is_empty()).await;
+    let alert = rig.recorded(CapabilityId::ALERT).await.remove(0);
+    assert!(reason(&alert).ends_with("the script crashed"));
+    assert!(alert.vendor.fabric.labels.iter().eq([("sample", "A7")]));
     rig.bench
         .context
         .alone_since
@@ -174,6 +179,21 @@ async fn only_a_lease_that_was_released_leaves_its_output_on() {
             assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), INTERRUPTED);
         }
         assert_eq!(rig.is_on(), stays_on);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lease_that_was_taken_after_the_command_counts_only_if_it_is_lost() {
+    for (end, after) in [(End::InOrder, Some(OutputState::Owned)), (crashed(), None)] {
+        let rig = heating(|_| {}).await;
+        let (orders, _) = leased(&rig, 1, HOUR_MS);
+        let lease = orders.leases[&rig.device_id()].0.lease.clone();
+        tell(&rig, orders).await;
+        let ended = [(rig.device_id(), EndedLease { lease, end })].into();
+        tell(&rig, Orders { ended, ..free(2) }).await;
+        tell(&rig, free(3)).await;
+        eventually(async || state(&rig).await == after).await;
+        assert_eq!(rig.is_on(), after.is_some());
     }
 }
 
@@ -240,6 +260,55 @@ async fn whoever_left_an_output_on_is_told_in_any_session() {
     let later = rig.another();
     assert_eq!(verdict(&later.send(&later.write(1.0)).await), INTERRUPTED);
     assert_eq!(verdict(&later.send(&later.write(1.0)).await), COMPLETED);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn whoever_left_an_output_on_is_told_when_it_goes_off_under_a_later_owner() {
+    let rig = heating(|_| {}).await;
+    close(&rig, End::InOrder).await;
+    let other = rig.another();
+    let mut takeover = other.write(2.0);
+    takeover.by.principal = operator();
+    other.send(&takeover).await;
+    close(&other, crashed()).await;
+    let later = rig.another();
+    assert_eq!(verdict(&later.send(&later.write(1.0)).await), INTERRUPTED);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cut_that_the_instrument_has_not_confirmed_is_not_called_off() {
+    let rig = heating(|_| {}).await;
+    rig.instrument.panel.lock().stop_fails = true;
+    open_the_door_briefly(&rig).await;
+    let status = rig.status().await;
+    let output = status.output.unwrap();
+    assert_eq!(
+        (output.state, output.remaining_ms),
+        (OutputState::SwitchingOff, None)
+    );
+    assert!(status.last_cut.unwrap().unconfirmed);
+    assert!(rig.made_safe(1).await.vendor.cut.unwrap().unconfirmed);
+    let told = rig.send(&rig.write(1.0)).await.error.unwrap();
+    assert!(told.message.contains("may still be on"), "{told}");
+
+    rig.instrument.panel.lock().stop_fails = false;
+    let confirmed = rig.made_safe(2).await;
+    assert!(confirmed.vendor.fabric.labels.iter().eq([("sample", "A7")]));
+    assert!(!rig.is_on() && !rig.status().await.last_cut.unwrap().unconfirmed);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_device_that_holds_stays_on_through_a_change_of_its_profile_and_is_still_guarded() {
+    let holds = |device: &mut Value| device["x-fabric"]["when_abandoned"] = "hold".into();
+    let rig = heating(holds).await;
+    let mut reloaded = fitting("device", rig.instrument.clone(), true);
+    let (digest, wiring) = (Digest::of_bytes(b"new"), Digest::of_bytes(b"profile"));
+    (reloaded.configuration.digest, reloaded.configuration.wiring) = (digest, wiring);
+    reloaded.driver = Arc::new(Instrument::new(rig.instrument.description().clone()));
+    let changes = rig.bench.refit(vec![reloaded]).await.unwrap();
+    assert!(changes.changed.len() == 1 && changes.sent_to_safe_state.is_empty());
+    assert!(rig.is_on());
+    assert!(rig.bench.devices()[0].needs_its_bench().await);
 }
 
 #[tokio::test(flavor = "multi_thread")]

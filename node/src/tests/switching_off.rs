@@ -125,7 +125,8 @@ async fn a_limit_that_is_tightened_below_an_output_cuts_it_and_keeps_it_off() {
             device["capabilities"][0]["limits"]["level"]["max"] = max.into();
         };
         let reloaded = fitting("device", Arc::new(Instrument::new(describe(tighter))), true);
-        rig.bench.refit(vec![reloaded]).await.unwrap();
+        let changes = rig.bench.refit(vec![reloaded]).await.unwrap();
+        assert_eq!(changes.sent_to_safe_state.len(), usize::from(is_cut));
         let device = rig.bench.device(&rig.device_id()).unwrap();
         eventually(async || !device.live().ledger.limits_unchecked).await;
         assert_eq!(rig.is_on(), !is_cut);

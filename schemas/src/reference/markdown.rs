@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{Action, Entry, Reference};
 use crate::contract::{EffectiveLimits, quantity};
-use crate::manifest::{Binding, Fidelity, Limit, Manifest};
+use crate::manifest::{Binding, Description, Fidelity, Limit, Manifest, WhenAbandoned};
 use crate::{CapabilityId, NOT_CERTIFIED, json};
 
 /// The Markdown view of a manifest's reference file. Text from the manifest cannot add markup,
@@ -17,7 +17,7 @@ pub fn markdown(manifest: &Manifest) -> String {
     page.block(format!("{id}, mode **{}**, risk **{risk:?}**", device.mode));
     page.block(text(&device.profile.summary));
     match manifest.reference.as_ref().map(Reference::deserialize) {
-        Some(Ok(reference)) => page.reference(&reference, &device.capabilities),
+        Some(Ok(reference)) => page.reference(&reference, device),
         _ => page.block("This device has no reference file that can be read.".to_owned()),
     }
     page.block(format!(
@@ -46,7 +46,8 @@ impl Page {
         }
     }
 
-    fn reference(&mut self, reference: &Reference, bindings: &[Binding]) {
+    fn reference(&mut self, reference: &Reference, device: &Description) {
+        let bindings = &device.capabilities;
         self.section("Measures", reference.measures.iter().map(entry));
         let writes = bindings
             .iter()
@@ -75,7 +76,7 @@ impl Page {
             });
             self.action(action, declared.flat_map(guards));
         }
-        self.section("Safety", safety(reference));
+        self.section("Safety", safety(reference, device.fabric.when_abandoned));
         let narrowed = reference
             .overlay
             .iter()
@@ -267,7 +268,7 @@ fn guards(binding: &Binding) -> Vec<String> {
         .collect()
 }
 
-fn safety(reference: &Reference) -> Vec<String> {
+fn safety(reference: &Reference, when_abandoned: WhenAbandoned) -> Vec<String> {
     let (safety, estop) = (&reference.safety, &reference.safety.estop);
     let mut lines = vec![
         format!("Safe state: {}", text(&safety.safe_state.description)),
@@ -297,6 +298,12 @@ fn safety(reference: &Reference) -> Vec<String> {
     );
     lines.extend(safety.watchdog_ms.map(|ms| {
         format!("Watchdog: {ms} ms without a command or heartbeat brings the safe state.")
+    }));
+    lines.extend((when_abandoned == WhenAbandoned::Hold).then(|| {
+        "Held on (`when_abandoned = \"hold\"`): it stays on when its owner has gone. Stops, \
+         lockouts, interlocks and a watchdog still switch it off. So does its bench's shutdown, if \
+         an interlock, a watchdog or `stop_after_ms` guards it."
+            .to_owned()
     }));
     lines.extend(safety.interlocks.iter().map(|interlock| {
         let gated: String = interlock

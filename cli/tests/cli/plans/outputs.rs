@@ -51,9 +51,8 @@ impl Desk {
     fn until_cut_is_recorded(&self) -> Value {
         let search = json!({"capability_id": "x-cap.labfabric.safe_state.v1"});
         eventually(|| {
-            let mut found =
-                rpc(&self.operator, "x-fabric.evidence.search", search.clone()).unwrap();
-            Some(found["receipts"][0].take())
+            let found = rpc(&self.operator, "x-fabric.evidence.search", search.clone()).unwrap();
+            Some(found["receipts"][0].clone())
                 .filter(|it| !it.is_null())
                 .ok_or(found)
         })
@@ -121,6 +120,8 @@ fn a_plan_whose_output_is_cut_fails_there_and_follows_its_on_failure() {
     desk.cut();
     desk.steer(&desk.operator, "resume", &asking).unwrap();
     desk.until_state(&asking, "awaiting_decision");
+    let refusal = desk.decide(&asking, 1, "retry").unwrap_err();
+    assert!(refusal.has_reason("output_cut"), "{refusal}");
     let go_on = json!({"plan_id": asking, "question": 1, "decision": "continue", "reason": "seen"});
     rpc(&desk.operator, "x-fabric.plans.decide", go_on).unwrap();
     let ended = desk.until_state(&asking, "failed");
@@ -153,6 +154,30 @@ fn an_owner_is_told_once_whichever_bench_its_next_command_goes_to() {
             assert_eq!(receipt["status"], "completed", "{receipt:#}");
         }
     }
+}
+
+#[test]
+fn a_frozen_bench_with_an_untold_cut_keeps_no_other_from_switching_off_or_telling() {
+    let lab = Lab::start(TWO_BENCHES);
+    let desk = Desk::at(&lab);
+    for psu in ["b2/psu", "b1/psu"] {
+        assert_eq!(desk.command(psu, CONFIGURE, on())["status"], "completed");
+    }
+    desk.cut();
+    desk.until_cut_is_recorded();
+    lab.signal("b1", Signal::SIGSTOP);
+    // Less than a member would otherwise give a bench to answer.
+    let write = |patch: Value| {
+        let params = json!({
+            "device_id": "mhs://demo/b2/psu", "resource_id": "output", "patch": patch,
+            "command_id": CommandId::generate(), "deadline_ms": 1900,
+        });
+        desk.call("mhs.resource.write", params)
+    };
+    let (off, next) = (write(json!({"enabled": false})), write(on()));
+    lab.signal("b1", Signal::SIGCONT);
+    assert_eq!(off.unwrap()["status"], "completed");
+    assert_eq!(next.unwrap()["error"]["details"]["reason"], "interrupted");
 }
 
 #[test]

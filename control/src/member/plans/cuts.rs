@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_schemas::owner::{Cut, Recipient, check_uninterrupted};
+use fabric_schemas::owner::{Cut, INTERRUPTED, Recipient, check_uninterrupted};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{DeviceId, MhsError, json};
 use futures::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::after;
 use super::conductor::Conductor;
@@ -77,7 +77,19 @@ impl Conductor {
     }
 
     /// The cuts that the plan has not been told of, and why a bench could not be asked.
+    /// An instrument gets a moment to confirm a cut, because the plan's error will stand for good.
     async fn cuts(&self) -> (Vec<Cut>, Option<MhsError>) {
+        let until = after(ANSWER_WITHIN);
+        loop {
+            let (cuts, silence) = self.ask_benches().await;
+            if cuts.iter().all(|cut| !cut.unconfirmed) || Instant::now() >= until {
+                return (cuts, silence);
+            }
+            sleep(ASK_EVERY).await;
+        }
+    }
+
+    async fn ask_benches(&self) -> (Vec<Cut>, Option<MhsError>) {
         let (state, owner) = (self.member.cluster.state(), self.as_owner());
         let has_outputs = |id: &&DeviceId| {
             (state.directory.get(*id)).is_none_or(|it| it.description.has_stop_path())
@@ -116,6 +128,7 @@ fn interrupted(command: Option<Ending>, cuts: &[Cut]) -> Ending {
 fn mentioning(mut ending: Ending, cuts: &[Cut]) -> Ending {
     if let (Some(error), Err(cut)) = (&mut ending.error, check_uninterrupted(cuts)) {
         error.message = format!("{}; {}", error.message, json::abridge(&cut.message, 400));
+        (error.details).insert(INTERRUPTED.to_owned(), json::to_value(&cut));
     }
     ending
 }

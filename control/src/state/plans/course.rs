@@ -3,6 +3,7 @@
 //! A change gives the new course, or None if it finds nothing to do.
 
 use fabric_schemas::orders::Tag;
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::plan::{OnFailure, Plan, PlanId};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, CommandId, Digest, MhsError, ReceiptId, Timestamp};
@@ -44,6 +45,17 @@ pub struct Turn {
     pub error: Option<MhsError>,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
+}
+
+impl Turn {
+    /// The cut that ended it, or that came to light as it failed for a reason of its own.
+    fn cut(&self) -> Option<MhsError> {
+        let error = self.error.as_ref()?;
+        match error.has_reason(INTERRUPTED) {
+            true => Some(error.clone()),
+            false => MhsError::deserialize(error.details.get(INTERRUPTED)?).ok(),
+        }
+    }
 }
 
 /// How a turn ended. `Rejected` means that nothing acted, with a receipt or without. `Completed`
@@ -241,6 +253,17 @@ impl Course {
             let message = format!("after {MAX_DECISIONS} decisions a plan can only halt");
             return Err(refuse("decision_limit", message));
         }
+        if ruling == Ruling::Retry
+            && !turn.is_undo
+            && let Some(cut) = turn.cut()
+        {
+            let message = format!(
+                "the step would run without an output that the plan had switched on ({}); \
+                 halt and run the plan again, or `continue` without it",
+                cut.message
+            );
+            return Err(refuse("output_cut", message));
+        }
         if self.is_compensating && ruling == Ruling::Compensate {
             let message = "it is compensating already; `continue` passes over this undo";
             return Err(refuse("compensating", message));
@@ -254,8 +277,8 @@ impl Course {
         decided: Decided,
         now: Timestamp,
     ) -> Result<Self, MhsError> {
-        let status = self.check_ruling(decided.question, decided.ruling)?.status;
-        let status = decided.settled.as_ref().map_or(status, |it| it.status);
+        let turn = self.check_ruling(decided.question, decided.ruling)?;
+        let status = decided.settled.as_ref().map_or(turn.status, |it| it.status);
         match (decided.ruling, status) {
             (Ruling::Retry, Status::Completed) => {
                 let message = "the step is known to have taken effect, so it is not repeated";
@@ -268,7 +291,8 @@ impl Course {
         }
         let mut course = self.clone();
         (course.question, course.decisions) = (None, self.decisions + 1);
-        if let Some(settled) = decided.settled {
+        if let Some(mut settled) = decided.settled {
+            settled.error = settled.error.or_else(|| turn.cut());
             course.enter(settled, now);
         }
         match decided.ruling {
