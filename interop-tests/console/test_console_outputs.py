@@ -50,6 +50,39 @@ def test_a_command_whose_close_is_lost_says_that_it_may_not_stay_on(lab, visit):
     eventually(lambda: output_of(lab, "b2/psu") is None)
 
 
+def test_a_plan_keeps_its_output_on_with_no_countdown(lab, visit):
+    steps = [
+        {"name": "on", "device": "b2/psu", "write": {"enabled": True}},
+        {"name": "soak", "delay_ms": 3_600_000},
+    ]
+    plan = {"version": 1, "name": "soak", "revision": "1", "step": steps}
+    run = lab.agent.act("mhs.composition.run", lab.agent.session(), plan=plan, deadline_ms=1)
+    page = visit("device/b2/psu")
+    expect(card(page, "Output")).to_contain_text("stays on at least until the plan ends")
+    expect(card(page, "Output")).not_to_contain_text("goes off in")
+    lab.agent.call("x-fabric.plans.cancel", plan_id=run["command_id"])
+    expect(card(page, "Output")).to_contain_text("Off.")
+
+
+def test_a_safe_state_that_is_not_confirmed_needs_attention(lab, visit):
+    def doubt_the_supply(route):
+        if "x-fabric.plans.list" not in route.request.post_data:
+            return route.fallback()
+        answers, at = route.fetch().json(), "2026-01-01T00:00:00.000Z"
+        for status in (it for answer in answers for it in answer["result"].get("devices", [])):
+            if status["device_id"] == device_id("b1/psu"):
+                status["output"] = {"state": "switching_off", "since": at, "is_plan": False}
+                status["last_cut"] = {"at": at, "cause": "x", "principal": "y", "unconfirmed": True}
+        route.fulfill(json=answers)
+
+    page = visit()
+    page.route("**/mhs/v1/rpc", doubt_the_supply)
+    expect(card(page, "Needs attention")).to_contain_text("MAY STILL BE ON")
+    card(page, "What is on").get_by_role("link", name="b1/psu").click()
+    expect(card(page, "Output")).to_contain_text("was ordered off, which is NOT confirmed")
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_reset_shows_every_stop_and_releases_none_that_came_after(lab, visit):
     def stop(reason):
         lab.agent.call("mhs.safety.estop", device_id=device_id("b1/stage"), reason=reason)

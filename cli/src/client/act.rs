@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::failure::{Exit, Outcome};
 use super::follow::{Following, INTERRUPTED};
-use super::handover::hand_over;
+use super::handover::{hand_over, owned_output};
 use super::input::Typed;
 use super::interrupt::Interrupts;
 use super::labels::Labelled;
@@ -194,14 +194,12 @@ impl How {
     ) -> Outcome {
         let (device, watchdog_ms) = (&manifest.device_id, manifest.description.watchdog_ms);
         let (given, labels) = (self.session_id.as_ref(), self.labelled.checked()?);
-        let session = Session::enter(
-            client,
-            given,
-            std::slice::from_ref(device),
-            &labels,
-            watchdog_ms,
-        )
-        .await?;
+        let devices = std::slice::from_ref(device);
+        let (session, mut before) = tokio::join!(
+            Session::enter(client, given, devices, &labels, watchdog_ms),
+            owned_output(client, manifest)
+        );
+        let session = session?;
         let command_id = self.command_id.unwrap_or_else(CommandId::generate);
         let common: Object = fabric_facade::client::decode(&json::to_value(self))?;
         for (name, value) in common {
@@ -220,6 +218,7 @@ impl How {
                     return Err(failure);
                 }
             }
+            before = owned_output(client, manifest).await;
         }
 
         // A session of our own ends with this process, and would take the work with it.
@@ -243,7 +242,7 @@ impl How {
             session.leave().await;
             return shown;
         }
-        let left = hand_over(client, session, manifest, json).await;
+        let left = hand_over(client, session, manifest, before, json).await;
         shown.map(|exit| if exit == Exit::Success { left } else { exit })
     }
 }

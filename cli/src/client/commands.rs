@@ -10,6 +10,8 @@ use super::failure::{Exit, Outcome};
 use super::output::{self, word};
 use super::{Connection, DEADLINE_MS, receipt};
 
+const RECONCILE: &str = "x-fabric.commands.reconcile";
+
 #[derive(clap::Subcommand)]
 pub enum Commands {
     /// List the commands whose outcome is unknown and not yet settled
@@ -67,7 +69,7 @@ impl Commands {
             Self::Get(which) => which.ask("x-fabric.commands.get", json!({})).await,
             Self::Reconcile(which) => {
                 let params = json!({ "deadline_ms": DEADLINE_MS });
-                which.ask("x-fabric.commands.reconcile", params).await
+                which.ask(RECONCILE, params).await
             }
             Self::Resolve {
                 verdict,
@@ -89,7 +91,11 @@ impl Which {
         params["device_id"] = json!(device);
         params["command_id"] = json!(self.command_id);
         let answer = client.call(method, params).await?;
-        receipt::show(&answer, Some(&manifest), self.connection.json)
+        let show = match method {
+            RECONCILE => receipt::show_reconciled,
+            _ => receipt::show,
+        };
+        show(&answer, Some(&manifest), self.connection.json)
     }
 }
 

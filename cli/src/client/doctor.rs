@@ -4,6 +4,7 @@ mod certificates;
 mod clocks;
 mod disks;
 mod finding;
+mod outputs;
 mod ports;
 mod process;
 mod quorum;

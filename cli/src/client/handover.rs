@@ -1,26 +1,50 @@
 //! The end of a `write` or a `call`: what it set stays on, and the person is told how things stand.
 
+use std::time::Duration;
+
 use fabric_facade::client::Client;
 use fabric_schemas::bench::SafetyStatus;
 use fabric_schemas::manifest::{Manifest, WhenAbandoned};
 use fabric_schemas::owner::{OutputState, OutputStatus};
-use fabric_schemas::{Code, DeviceId, MhsError};
+use fabric_schemas::{Code, MhsError, SessionId};
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::failure::Exit;
 use super::session::{Session, TTL_S};
 use super::{Failure, output, outputs};
 
 const STATUS_DEADLINE_MS: u64 = 3000;
+/// A command waits no longer to learn whose output it is about to change.
+const LOOK_PATIENCE: Duration = Duration::from_secs(2);
+
+async fn output_of(client: &Client, device: &Manifest) -> Result<Option<OutputStatus>, MhsError> {
+    let params = json!({"device_id": device.device_id, "deadline_ms": STATUS_DEADLINE_MS});
+    let status = client.call_as::<SafetyStatus>("mhs.safety.status", params);
+    Ok(status.await?.output)
+}
+
+/// The device's output, if a live session owns it.
+pub async fn owned_output(client: &Client, device: &Manifest) -> Option<OutputStatus> {
+    device.description.has_stop_path().then_some(())?;
+    let found = timeout(LOOK_PATIENCE, output_of(client, device)).await;
+    (found.ok()?.ok()?).filter(|on| on.state == OutputState::Owned)
+}
 
 /// Leaves the session of a command that may have changed `device`. With `json`, stdout is not used.
-pub async fn hand_over(client: &Client, session: Session, device: &Manifest, json: bool) -> Exit {
-    let (id, is_own) = (&device.device_id, session.is_own);
+///
+/// `before` is what [`owned_output`] gave before the command.
+pub async fn hand_over(
+    client: &Client,
+    session: Session,
+    device: &Manifest,
+    before: Option<OutputStatus>,
+    json: bool,
+) -> Exit {
+    let (id, is_own, session_id) = (&device.device_id, session.is_own, session.id.clone());
     let closed = session.leave_on().await;
     // The bench's word decides: it may have heard of a close whose answer was lost.
-    let params = json!({"device_id": id, "deadline_ms": STATUS_DEADLINE_MS});
-    let status = client.call_as::<SafetyStatus>("mhs.safety.status", params);
-    let found = status.await.map(|status| status.output).ok();
+    let found = output_of(client, device).await.ok();
     let holds = device.description.fabric.when_abandoned == WhenAbandoned::Hold;
     let can_go_off = device.description.has_stop_path() && !holds;
     if let Err(cause) = closed
@@ -33,7 +57,10 @@ pub async fn hand_over(client: &Client, session: Session, device: &Manifest, jso
         return exit;
     }
     if let Some(Some(on)) = found {
-        let text = standing(id, &on, is_own);
+        let mut text = standing(device, &on, is_own);
+        if let Some(before) = before.filter(|it| was_taken(it, &on, &session_id)) {
+            text = format!("{text} {}", takeover(&before, can_go_off));
+        }
         match json {
             true => output::note(text),
             false => output::line(text),
@@ -57,13 +84,29 @@ fn fate(found: Option<&Option<OutputStatus>>, cause: &MhsError) -> Option<String
     }
 }
 
-fn standing(device: &DeviceId, on: &OutputStatus, is_own_session: bool) -> String {
-    let device = device.path();
+/// Whether an output that another session owned has passed to `session`.
+fn was_taken(before: &OutputStatus, now: &OutputStatus, session: &SessionId) -> bool {
+    let is_ours = |it: &OutputStatus| it.session_id.as_ref() == Some(session);
+    !is_ours(before) && (is_ours(now) || now.state == OutputState::LeftOn)
+}
+
+fn takeover(before: &OutputStatus, can_go_off: bool) -> String {
+    let who = before.principal.as_deref().unwrap_or("somebody");
+    let labels = (!before.labels.is_empty()).then(|| format!(" ({})", before.labels));
+    let loss = can_go_off.then_some(", and no longer goes off if that session dies");
+    let (labels, loss) = (labels.unwrap_or_default(), loss.unwrap_or_default());
+    format!("It was TAKEN OVER from a live session of {who}{labels}{loss}.")
+}
+
+fn standing(device: &Manifest, on: &OutputStatus, is_own_session: bool) -> String {
+    let has_watchdog = device.description.watchdog_ms.is_some();
+    let device = device.device_id.path();
     let state = match on.state {
         OutputState::LeftOn if is_own_session => "left on".to_owned(),
         _ => outputs::in_words(on),
     };
-    match outputs::time_left(on) {
+    match outputs::term(on, has_watchdog) {
+        None if on.state == OutputState::SwitchingOff => format!("{device} is {state}."),
         Some(left) => format!("{device} is {state}; {left}."),
         None => format!("{device} is {state}; `labfabric safe {device}` switches it off."),
     }

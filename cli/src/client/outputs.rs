@@ -4,20 +4,17 @@ use std::collections::BTreeMap;
 
 use fabric_facade::client::Client;
 use fabric_schemas::DeviceId;
-use fabric_schemas::owner::{OutputState, OutputStatus};
+use fabric_schemas::bench::SafetyStatus;
+use fabric_schemas::owner::{Cut, OutputState, OutputStatus};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 /// A listing does not wait longer for a silent bench.
 const SURVEY_DEADLINE_MS: u64 = 2000;
+pub const SILENT: &str = "its instrument does NOT answer";
 
-/// The output of each device whose bench answers. None is a device that is off.
-pub async fn survey(client: &Client) -> BTreeMap<DeviceId, Option<OutputStatus>> {
-    #[derive(Deserialize)]
-    struct Entry {
-        device_id: DeviceId,
-        output: Option<OutputStatus>,
-    }
+/// The status of each device whose bench answers.
+pub async fn survey(client: &Client) -> BTreeMap<DeviceId, SafetyStatus> {
     let params = json!({ "deadline_ms": SURVEY_DEADLINE_MS });
     let answer = (client.call("mhs.safety.status", params).await).unwrap_or_default();
     // The status of an only device comes by itself.
@@ -25,8 +22,25 @@ pub async fn survey(client: &Client) -> BTreeMap<DeviceId, Option<OutputStatus>>
         Value::Array(statuses) => &statuses[..],
         _ => std::slice::from_ref(&answer),
     };
-    let entries = statuses.iter().filter_map(|it| Entry::deserialize(it).ok());
-    entries.map(|it| (it.device_id, it.output)).collect()
+    let statuses = (statuses.iter()).filter_map(|it| SafetyStatus::deserialize(it).ok());
+    statuses.map(|it| (it.device_id.clone(), it)).collect()
+}
+
+/// Whether its bench has ordered the safe state, and the instrument has not confirmed it.
+pub fn is_unconfirmed(status: &SafetyStatus) -> bool {
+    let state = status.output.as_ref().map(|on| on.state);
+    state == Some(OutputState::SwitchingOff) || status.estop.engaged && !status.estop.confirmed
+}
+
+/// For a table's cell. `off` is the word for a device that is known to be off.
+pub fn in_brief(status: &SafetyStatus, off: &'static str) -> &'static str {
+    match (&status.output, status.unreachable) {
+        _ if is_unconfirmed(status) => "MAY BE ON",
+        (Some(_), true) => "ON, NOT ANSWERING",
+        (Some(_), false) => "ON",
+        (None, true) => "NOT ANSWERING",
+        (None, false) => off,
+    }
 }
 
 /// `on since 2026-03-02T18:04:11.020Z, left on by operator:ada`
@@ -40,19 +54,44 @@ pub fn in_words(output: &OutputStatus) -> String {
         OutputState::Owned => format!("owned by {who}"),
         OutputState::LeftOn => format!("left on by {who}"),
         OutputState::Abandoned => format!("ABANDONED by {who}"),
+        OutputState::SwitchingOff => {
+            "and MAY STILL BE ON: its safe state was ordered, and is NOT confirmed".to_owned()
+        }
         OutputState::Unowned => "not set through Labfabric".to_owned(),
     };
     format!("on since {}, {whose}", output.since)
 }
 
-/// When it goes off by itself, if it does.
-pub fn time_left(output: &OutputStatus) -> Option<String> {
-    let left = match output.remaining_ms? {
-        ms @ ..10_000 => format!("{:.1} s", ms as f64 / 1000.0),
-        ms => format!("{} s", ms / 1000),
-    };
+pub fn cut_in_words(cut: &Cut) -> String {
+    let (whose, at, cause) = (&cut.principal, cut.at, &cut.cause);
+    match cut.unconfirmed {
+        true => format!("the output of {whose} was ordered off at {at}, NOT confirmed: {cause}"),
+        false => format!("the output of {whose} was cut at {at}: {cause}"),
+    }
+}
+
+pub fn is_kept_by_plan(output: &OutputStatus) -> bool {
+    output.is_plan && output.state == OutputState::Owned
+}
+
+/// Until when it stays on, if anything but a person ends that.
+pub fn term(output: &OutputStatus, has_watchdog: bool) -> Option<String> {
+    let left = output.remaining_ms.map(|ms| match ms {
+        ..10_000 => format!("{:.1} s", ms as f64 / 1000.0),
+        _ => format!("{} s", ms / 1000),
+    });
+    // The facility renews a plan's session, so that countdown never runs out.
+    if is_kept_by_plan(output) {
+        let kept = "stays on at least until the plan ends, even while the plan waits";
+        return Some(match left.filter(|_| has_watchdog) {
+            Some(left) => {
+                format!("{kept}; its watchdog switches it off in {left} unless the plan feeds it")
+            }
+            None => kept.to_owned(),
+        });
+    }
     Some(match output.state {
-        OutputState::Owned => format!("goes off in {left} unless its owner renews it"),
-        _ => format!("its watchdog switches it off in {left}"),
+        OutputState::Owned => format!("goes off in {} unless its owner renews it", left?),
+        _ => format!("its watchdog switches it off in {}", left?),
     })
 }

@@ -1,6 +1,7 @@
 //! `hello`, `devices` and `describe`: what is there.
 
 use fabric_facade::client::decode;
+use fabric_schemas::bench::SafetyStatus;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{CapabilityId, MHS_VERSION, reference};
 use serde_json::{Value, json};
@@ -57,26 +58,37 @@ pub async fn devices(connection: &Connection) -> Outcome {
         let found = outputs::survey(&client).await;
         let row = |manifest: &Manifest| {
             let state = match found.get(&manifest.device_id) {
-                Some(Some(_)) => "ON",
-                Some(None) if manifest.description.has_stop_path() => "off",
-                Some(None) => "",
+                Some(status) if manifest.description.has_stop_path() => {
+                    outputs::in_brief(status, "off")
+                }
+                Some(status) => outputs::in_brief(status, ""),
                 None => "UNKNOWN",
             };
             device_row(manifest, state)
         };
         let header = ["DEVICE", "MODE", "RISK", "OUTPUT", "NAME", "WRITE", "CALL"];
         output::table(header, manifests.iter().map(row));
-        if found.values().any(Option::is_some) {
+        let remarks: Vec<_> = found.values().filter_map(remark).collect();
+        if !remarks.is_empty() {
             output::line("");
         }
-        for (device, on) in &found {
-            if let Some(on) = on {
-                output::line(format!("{} is {}.", device.path(), outputs::in_words(on)));
-            }
-        }
+        remarks.into_iter().for_each(output::line);
     }
     output::not_certified();
     Ok(Exit::Success)
+}
+
+/// A sentence about a device that is not known to be off.
+fn remark(status: &SafetyStatus) -> Option<String> {
+    let mut facts = Vec::from_iter(match &status.output {
+        Some(on) => Some(format!("is {}", outputs::in_words(on))),
+        None if outputs::is_unconfirmed(status) => {
+            Some("is stopped, and has NOT confirmed its safe state".to_owned())
+        }
+        None => (status.unreachable).then(|| "is in an unknown state".to_owned()),
+    });
+    facts.extend(status.unreachable.then(|| outputs::SILENT.to_owned()));
+    (!facts.is_empty()).then(|| format!("{} {}.", status.device_id.path(), facts.join("; ")))
 }
 
 fn device_row(manifest: &Manifest, output: &str) -> [String; 7] {

@@ -1,5 +1,6 @@
 //! `labfabric plan`.
 
+mod around;
 mod shown;
 
 use std::fs::File;
@@ -13,6 +14,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+pub use self::around::{show_waiting, waiting_for_people};
 use self::shown::Commentary;
 use super::Failure;
 use super::access::{Desk, items};
@@ -44,7 +46,7 @@ pub enum Plans {
     Pause(Steer),
     /// Let a paused plan go on
     Resume(Steer),
-    /// End a plan: its running step goes to the safe state, and nothing is undone
+    /// End a plan: what it has on goes to the safe state, unless that is held; nothing is undone
     Cancel(Steer),
     /// As an operator, say how a plan goes on after a failed step or an unknown outcome
     Decide(Decide),
@@ -136,6 +138,7 @@ impl Plans {
             Self::Decide(decide) => decide.send(desk).await?,
         };
         shown::plan(&plan, desk.json);
+        around::note_held(&desk.client, &plan).await;
         Ok(Exit::Success)
     }
 }
@@ -203,6 +206,7 @@ impl Run {
         if receipt["replayed"] == true && get(desk, id).await.is_err_and(is_forgotten) {
             return super::receipt::show(&receipt, None, desk.json);
         }
+        around::note_twin(&desk.client, id).await;
         match (self.detach, desk.json) {
             (true, true) => output::json(&receipt["output"]),
             (true, false) => output::line(id.to_string()),
@@ -282,6 +286,7 @@ async fn follow(desk: &Desk, id: PlanId) -> Outcome {
         }
     };
     shown::plan(&plan, desk.json);
+    around::note_held(&desk.client, &plan).await;
     Ok(match plan["state"] == "completed" {
         true => Exit::Success,
         false => Exit::Refused,

@@ -12,6 +12,32 @@ use super::output;
 
 /// Prints a receipt, and gives its exit code. The device's manifest supplies the units.
 pub fn show(answer: &Value, manifest: Option<&Manifest>, json: bool) -> Outcome {
+    show_advising(answer, manifest, json, remedy)
+}
+
+/// The same for what `commands reconcile` gave, which is no longer worth trying.
+pub fn show_reconciled(answer: &Value, manifest: Option<&Manifest>, json: bool) -> Outcome {
+    show_advising(answer, manifest, json, |receipt, error| {
+        let (device, id) = (receipt.device_id.path(), receipt.command_id);
+        match receipt.status {
+            Status::Unknown => format!(
+                "No reading shows what it did. Do not repeat it. Look at the instrument, and have \
+                 an operator run `labfabric commands resolve {device} {id} --applied --reason …`, \
+                 or the same with --not-applied."
+            ),
+            _ => remedy(receipt, error),
+        }
+    })
+}
+
+type Advice = fn(&Receipt, &MhsError) -> String;
+
+fn show_advising(
+    answer: &Value,
+    manifest: Option<&Manifest>,
+    json: bool,
+    advice: Advice,
+) -> Outcome {
     let receipt: Receipt = decode(answer)?;
     if json {
         output::json(answer);
@@ -19,13 +45,17 @@ pub fn show(answer: &Value, manifest: Option<&Manifest>, json: bool) -> Outcome 
         let (status, device) = (receipt.status, receipt.device_id.path());
         let (capability, mode) = (&receipt.capability_id, receipt.mode);
         output::line(format!("{status}: {capability} on {device} ({mode})"));
-        let facts = facts(&receipt, manifest).into_iter();
+        let facts = facts(&receipt, manifest, advice).into_iter();
         output::facts(facts.filter(|(_, fact)| !fact.is_empty()));
     }
     Ok(Exit::of_receipt(receipt.status, receipt.error.as_ref()))
 }
 
-fn facts(receipt: &Receipt, manifest: Option<&Manifest>) -> Vec<(&'static str, String)> {
+fn facts(
+    receipt: &Receipt,
+    manifest: Option<&Manifest>,
+    advice: Advice,
+) -> Vec<(&'static str, String)> {
     let bindings = manifest
         .into_iter()
         .flat_map(|m| &m.description.capabilities);
@@ -60,11 +90,17 @@ fn facts(receipt: &Receipt, manifest: Option<&Manifest>) -> Vec<(&'static str, S
     }
     if let Some(error) = &receipt.error {
         facts.push(("reason", error.to_string()));
-        facts.push(("remedy", remedy(receipt, error)));
+        facts.push(("remedy", advice(receipt, error)));
     }
     if let Some(cancellation) = &receipt.cancellation {
         let (by, reason) = (&cancellation.requested_by, &cancellation.reason);
-        facts.push(("cancelled", format!("by {by}: {reason}")));
+        facts.push(match receipt.status {
+            Status::Completed => (
+                "note",
+                format!("it took effect, although {by} had asked it to stop: {reason}"),
+            ),
+            _ => ("cancelled", format!("by {by}: {reason}")),
+        });
         let reached = if cancellation.safe_state_achieved {
             "reached"
         } else {
@@ -122,7 +158,8 @@ fn remedy(receipt: &Receipt, error: &MhsError) -> String {
              or look at the instrument and use `labfabric commands resolve`."
         ),
         _ if error.has_reason(INTERRUPTED) => {
-            "Nothing was sent. Look at `labfabric status`, and repeat it if the work can go on."
+            "Nothing was sent. Look at `labfabric status`, and repeat it if the work can go on. \
+             If you gave --command-id, give a new one: this one keeps this refusal."
                 .to_owned()
         }
         _ if error.has_reason("permit_required") => {

@@ -1,5 +1,6 @@
 //! `labfabric reset`: a person releases latched stops (CORE-083).
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, IsTerminal, Read};
 
 use fabric_facade::client::{Client, decode};
@@ -90,7 +91,7 @@ impl Reset {
 }
 
 fn confirm(latched: &[SafetyStatus]) -> Result<(), Failure> {
-    status::table(latched).into_iter().for_each(output::note);
+    (status::table(latched, &BTreeSet::new()).into_iter()).for_each(output::note);
     let devices = output::count(latched.len(), "device");
     output::note(format!(
         "Type `reset` to release {devices}. Nothing resumes by itself."

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use fabric_facade::client::Client;
 use fabric_schemas::evidence::lacking;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::search::{MAX_LIMIT, Query, Reach};
 use fabric_schemas::{RawJson, json};
 use serde::Serialize;
@@ -21,6 +22,7 @@ use super::{Connection, Failure, progress};
 const DEFAULT_SHOWN: u64 = 50;
 /// What is printed is held in memory first. A file takes any number.
 const MAX_SHOWN: u64 = 1000;
+const MAX_REASON_CHARS: usize = 100;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: labfabric evidence search --label run=42 --out run-42.html")]
@@ -179,6 +181,20 @@ async fn page_through(
     }
 }
 
+/// Why the facility or an operator acted, and why the act did not complete.
+fn reason(receipt: &Receipt) -> String {
+    let (class, input) = (&receipt.capability_id, &receipt.vendor.fabric.input);
+    // An instrument's own input may have a field of any name.
+    let is_facilitys = class.matches("x-cap.labfabric.*") || class.matches("cap.internal.*");
+    let motive = (input["reason"].as_str().or(input["alert"].as_str())).filter(|_| is_facilitys);
+    let mishap = match (&receipt.cancellation, &receipt.error) {
+        (Some(it), _) if receipt.status == Status::Cancelled => Some(it.reason.as_str()),
+        (_, error) => error.as_ref().map(|it| it.message.as_str()),
+    };
+    let parts = motive.into_iter().chain(mishap);
+    Vec::from_iter(parts.map(|it| json::abridge(it, MAX_REASON_CHARS))).join("; ")
+}
+
 fn show(receipts: &[RawJson]) -> Result<(), Failure> {
     if receipts.is_empty() {
         output::line("No receipt matches.");
@@ -196,6 +212,7 @@ fn show(receipts: &[RawJson]) -> Result<(), Failure> {
             row.principal(),
             word(&receipt.command_id),
             json::abridge(&receipt.vendor.fabric.labels.to_string(), 80),
+            reason(receipt),
         ]
     };
     let header = [
@@ -207,6 +224,7 @@ fn show(receipts: &[RawJson]) -> Result<(), Failure> {
         "PRINCIPAL",
         "COMMAND",
         "LABELS",
+        "REASON",
     ];
     output::table(header, rows.iter().map(cells));
     Ok(())

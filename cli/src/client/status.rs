@@ -1,15 +1,17 @@
 //! `labfabric status`.
 
+use std::collections::BTreeSet;
+
 use fabric_facade::client::{Client, decode};
 use fabric_schemas::bench::{Engagement, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
-use super::directory::{Directory, Named};
+use super::directory::{self, Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
-use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, outputs};
+use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, outputs, plan};
 
 #[derive(clap::Args)]
 pub struct Status {
@@ -24,17 +26,32 @@ impl Status {
         let client = self.connection.client()?;
         let names = self.devices.names();
         let devices = Directory::fetch(&client).await?.select(&names)?;
-        let (cluster, survey) = tokio::join!(cluster(&client), Survey::of(&client, devices));
+        let (cluster, plans, survey) = tokio::join!(
+            cluster(&client),
+            plan::waiting_for_people(&client, (!names.is_empty()).then_some(&devices[..])),
+            Survey::of(&client, devices.clone())
+        );
         let cluster = cluster?;
+        let plans = plans.unwrap_or_else(|error| {
+            output::note(format!("warning: plans that wait are not shown: {error}"));
+            Vec::new()
+        });
         if self.connection.json {
             let errors = errors_json(&survey.unread);
-            output::json(&json!({"cluster": cluster, "devices": survey.read, "errors": errors}));
+            output::json(&json!({
+                "cluster": cluster,
+                "devices": survey.read,
+                "plans": plans,
+                "errors": errors,
+            }));
         } else {
             if !cluster.is_null() {
                 show_cluster(&cluster);
             }
             let statuses: Vec<SafetyStatus> = decode(&survey.read.into())?;
-            table(&statuses).into_iter().for_each(output::line);
+            let watched = watched_under_plans(&client, &statuses).await;
+            (table(&statuses, &watched).into_iter()).for_each(output::line);
+            plan::show_waiting(&plans);
             explain(&survey.unread);
             output::not_certified();
         }
@@ -48,6 +65,17 @@ async fn cluster(client: &Client) -> Result<Value, MhsError> {
         Err(error) if error.code == Code::MethodNotFound => Ok(Value::Null),
         answer => answer,
     }
+}
+
+/// The devices that a plan keeps on, and that have a watchdog.
+async fn watched_under_plans(client: &Client, statuses: &[SafetyStatus]) -> BTreeSet<DeviceId> {
+    let is_kept = |it: &&SafetyStatus| it.output.as_ref().is_some_and(outputs::is_kept_by_plan);
+    let manifests = stream::iter(statuses.iter().filter(is_kept))
+        .map(|it| directory::manifest(client, &it.device_id))
+        .buffered(CONCURRENCY);
+    let manifests = manifests.collect::<Vec<_>>().await.into_iter().flatten();
+    let watched = manifests.filter(|it| it.description.watchdog_ms.is_some());
+    watched.map(|it| it.device_id).collect()
 }
 
 fn show_cluster(cluster: &Value) {
@@ -109,12 +137,12 @@ pub fn explain(errors: &[(String, Failure)]) {
     }
 }
 
-pub fn table(statuses: &[SafetyStatus]) -> Vec<String> {
+/// `watched` are the devices that are known to have a watchdog.
+pub fn table(statuses: &[SafetyStatus], watched: &BTreeSet<DeviceId>) -> Vec<String> {
     let header = ["DEVICE", "MODE", "RISK", "STATE", "NOTES"].map(str::to_owned);
     let rows = statuses.iter().map(|status| {
         let state = match (status.estop.engaged, status.estop.confirmed) {
-            (false, _) if status.output.is_some() => "ON",
-            (false, _) => "clear",
+            (false, _) => outputs::in_brief(status, "clear"),
             (true, true) => "LATCHED",
             (true, false) => "LATCHED, safe state NOT confirmed",
         };
@@ -123,18 +151,19 @@ pub fn table(statuses: &[SafetyStatus]) -> Vec<String> {
             status.mode.to_string(),
             word(&status.risk_class),
             state.to_owned(),
-            notes(status).join("; "),
+            notes(status, watched.contains(&status.device_id)).join("; "),
         ]
     });
     output::columns(std::iter::once(header).chain(rows))
 }
 
-fn notes(status: &SafetyStatus) -> Vec<String> {
+fn notes(status: &SafetyStatus, has_watchdog: bool) -> Vec<String> {
     let stop = |it: &Engagement| {
         let (reason, by, at) = (&it.reason, &it.engaged_by, it.engaged_at);
         format!("\"{reason}\" by {by} at {at}")
     };
     let mut notes: Vec<_> = status.estop.stops.iter().map(stop).collect();
+    notes.extend(status.unreachable.then(|| outputs::SILENT.to_owned()));
     if status.estop.escapes > 0 {
         let times = output::count(status.estop.escapes, "time");
         notes.push(format!("LEFT its safe state {times} while stopped"));
@@ -142,14 +171,13 @@ fn notes(status: &SafetyStatus) -> Vec<String> {
     if let Some(on) = &status.output {
         notes.push(outputs::in_words(on));
         notes.extend((!on.labels.is_empty()).then(|| format!("labels {}", on.labels)));
-        notes.extend(outputs::time_left(on));
+        notes.extend(outputs::term(on, has_watchdog));
     }
     // The stops above tell of a cut that one of them made.
     if let Some(cut) = &status.last_cut
         && !(cut.by_stop && status.estop.engaged)
     {
-        let (whose, at, cause) = (&cut.principal, cut.at, &cut.cause);
-        notes.push(format!("the output of {whose} was cut at {at}: {cause}"));
+        notes.push(outputs::cut_in_words(cut));
     }
     notes.extend(
         status

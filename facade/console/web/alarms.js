@@ -13,7 +13,13 @@ export const stopInWords = (/** @type {Stop} */ stop) => `by ${stop.engaged_by} 
 /** @param {Output} output */
 export function outputInWords({ state, since, principal, is_plan }) {
   const who = is_plan ? `a plan of ${principal}` : principal;
-  const whose = { owned: `owned by ${who}`, left_on: `left on by ${who}`, abandoned: `abandoned by ${who}`, unowned: "not set through Labfabric" };
+  const whose = {
+    owned: `owned by ${who}${is_plan ? ". It stays on at least until the plan ends, even while the plan waits" : ""}`,
+    left_on: `left on by ${who}`,
+    abandoned: `abandoned by ${who}`,
+    switching_off: "and MAY STILL BE ON: its safe state was ordered, and is NOT confirmed",
+    unowned: "not set through Labfabric",
+  };
   return `On since ${clock(since)}, ${whose[state]}.`;
 }
 
@@ -31,6 +37,7 @@ export function alarmsOf(status) {
   const raise = (tone, word, detail, kind) => void alarms.push({ tone, word, detail, kind });
 
   if (estop.engaged && !estop.confirmed) raise("bad", "Unconfirmed", "It is latched, but has NOT confirmed its safe state.");
+  if (output?.state === "switching_off") raise("bad", "May be on", outputInWords(output));
   if (estop.engaged) raise("bad", "Stopped", `Stopped ${estop.stops.map(stopInWords).join("; ")}`, "stop");
   if (estop.engaged && estop.escapes) raise("bad", "Came on", `It left its safe state ${counted(estop.escapes, "time")} while it was stopped.`);
   if (status.unreachable) raise("bad", "Not answering", "The latest read did not reach the instrument.");
@@ -41,7 +48,7 @@ export function alarmsOf(status) {
   for (const lockout of status.lockouts ?? []) raise("warn", "Locked out", `Locked out ${tagged(lockout)}`);
   if (due) raise("warn", "Calibration due", `Its calibration was due on ${due}.`);
   if (output?.state === "abandoned") raise("warn", "On, abandoned", outputInWords(output));
-  else if (output) raise("note", "On", outputInWords(output), "output");
+  else if (output && output.state !== "switching_off") raise("note", "On", outputInWords(output), "output");
   if (!status.armed) raise("note", "Not armed", arming?.armed === false ? `Disarmed ${tagged(arming)}` : "It is not armed, so it refuses commands.");
   if (lease) raise("note", "Leased", `Leased by ${lease.principal}.`);
   return alarms;

@@ -48,10 +48,14 @@ export const Notice = ({ tone, children }) => html`
 /** The API's messages put names between backticks. */
 const withCode = (text = "") => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 
+/** The API's advice after a cut is for callers that choose their command ids. A form makes a new one each time. */
+const adviceFor = (/** @type {WireError} */ error) =>
+  error.details?.reason === "interrupted" ? "Nothing was sent. Look at the device, and send it again if the work can go on." : error.remediation;
+
 /** @param {{error: WireError}} props */
 export const Explanation = ({ error }) => html`
   <p>${withCode(capitalised(error.message))}</p>
-  <p class="aside">${withCode(error.remediation)} ${error.mhs_code !== NO_ANSWER && html`<code>${error.mhs_code}</code>`}</p>`;
+  <p class="aside">${withCode(adviceFor(error))} ${error.mhs_code !== NO_ANSWER && html`<code>${error.mhs_code}</code>`}</p>`;
 
 /** @param {{error?: WireError | null}} props */
 export const Problem = ({ error }) => error && html`<${Notice} tone="bad"><${Explanation} error=${error} /><//>`;

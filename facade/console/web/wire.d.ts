@@ -26,7 +26,7 @@ interface Summary { device_id: string; display_name: string; mode: Mode }
 interface Stop { reason: string; engaged_by: string; engaged_at: string }
 
 interface Output {
-  state: "owned" | "left_on" | "abandoned" | "unowned";
+  state: "owned" | "left_on" | "abandoned" | "switching_off" | "unowned";
   since: string;
   principal?: string;
   is_plan: boolean;
@@ -39,7 +39,7 @@ interface Safety {
   armed: boolean;
   estop: { engaged: boolean; confirmed: boolean; epoch: number; stops: Stop[]; escapes: number };
   output: Output | null;
-  last_cut: { at: string; cause: string; principal: string } | null;
+  last_cut: { at: string; cause: string; principal: string; unconfirmed?: boolean } | null;
   interlocks: { id: string; state: "closed" | "open" | "unknown" }[];
   cumulative: { capability_id: string; path: string; window: string; used: number }[];
   unsettled: string[];

@@ -1,6 +1,6 @@
 //! What an agent has switched on: until when it holds, keeping it on, and making it safe.
 
-use fabric_schemas::manifest::{Manifest, WhenAbandoned};
+use fabric_schemas::manifest::{LinkLoss, Manifest, WhenAbandoned};
 use fabric_schemas::owner::{OutputState, OutputStatus};
 use fabric_schemas::{Code, DeviceId, MhsError, SessionId, Timestamp};
 use serde::Deserialize;
@@ -15,6 +15,8 @@ use super::{Presence, Projection};
 
 /// A command's answer waits no longer to learn until when its output holds.
 const STATUS_MS: u64 = 2000;
+const UNCONFIRMED: &str =
+    "has been sent to its safe state, has NOT confirmed that, and may still be on";
 
 #[derive(Deserialize)]
 pub struct Target {
@@ -28,9 +30,7 @@ pub fn term(device: &Manifest, presence: Presence) -> String {
     let about = &device.description;
     let is_kept = about.fabric.when_abandoned == WhenAbandoned::Hold;
     match (presence, about.watchdog_ms) {
-        (_, None) if is_kept => {
-            "stays on until it is switched off, even after you have gone".into()
-        }
+        (_, None) if is_kept => unattended(device),
         (Presence::Connected, None) => "holds while this host is connected".into(),
         (Presence::Connected, Some(ms)) => {
             format!("holds while this host is connected, which feeds its {ms} ms watchdog")
@@ -43,6 +43,26 @@ pub fn term(device: &Manifest, presence: Presence) -> String {
             VISIT_TTL_S / 60 - 1
         ),
     }
+}
+
+/// What becomes of an output of `device`, which has no watchdog, once it is held or left on.
+fn unattended(device: &Manifest) -> String {
+    let about = &device.description;
+    let has_interlock = !about.safety.interlocks.is_empty();
+    let minds_link = matches!(about.fabric.link_loss, LinkLoss::StopAfterMs(_));
+    let needs_bench =
+        has_interlock || minds_link || about.fabric.when_abandoned != WhenAbandoned::Hold;
+    let causes = [
+        has_interlock.then_some("an open interlock"),
+        minds_link.then_some("its bench's loss of the cluster"),
+        needs_bench.then_some("its bench's shutdown"),
+    ];
+    let causes: String = causes
+        .into_iter()
+        .flatten()
+        .flat_map(|it| [", ", it])
+        .collect();
+    format!("stays on after you have gone, but a command{causes} or a stop can switch it off")
 }
 
 impl Projection {
@@ -72,6 +92,9 @@ impl Projection {
         let (name, presence) = (device.device_id.path(), self.memory.presence);
         let output = match self.output(&device.device_id).await {
             Ok(output) if self.owner_of(output.as_ref()).is_some() => output,
+            Ok(Some(output)) if output.state == OutputState::SwitchingOff => {
+                return reply.and(&format!("{name} {UNCONFIRMED}. Tell a person."));
+            }
             Ok(_) => return reply,
             Err(_) => {
                 return reply.and(&format!("An output of {name} {}.", term(device, presence)));
@@ -187,10 +210,11 @@ fn not_owned(device: &Manifest, output: Option<OutputStatus>, is_handed_over: bo
     let name = device.device_id.path();
     let message = match output {
         Some(output) if output.state == OutputState::LeftOn && is_handed_over => {
-            let said = format!(
-                "{name} stays on after you have gone, until somebody switches it off or commands it again."
-            );
+            let said = format!("{name} {}.", unattended(device));
             return Ok(Reply::of(json!({"state": output.state})).and(&said));
+        }
+        Some(output) if output.state == OutputState::SwitchingOff => {
+            format!("{name} {UNCONFIRMED}")
         }
         Some(_) => format!("{name} is on, but is not yours to keep on"),
         None => format!("{name} is off, so nothing was kept on"),

@@ -247,12 +247,33 @@ def test_the_next_command_after_a_cut_raises_once_on_any_device(agent, operator,
         # Another bench hears of a cut from the record.
         eventually(lambda: is_recorded(agent, cut))
         before = session["register"].read()["value"]
+        chosen = labfabric.new_ulid()
         with pytest.raises(labfabric.Interrupted) as told:
-            session["register"].write({"value": before + 1})
+            session["register"].write({"value": before + 1}, command_id=chosen)
+        assert "new `command_id`" in told.value.remediation
+        with pytest.raises(labfabric.Interrupted):
+            session["register"].write({"value": before + 1}, command_id=chosen, ask=True)
         assert not (told.value.retryable or isinstance(told.value, labfabric.DeviceError))
         assert told.value.details["device_id"] == psu.id
         assert session["register"].read()["value"] == before
         session["register"].write({"value": before + 1})
+
+
+def test_a_cut_that_the_instrument_has_not_confirmed_is_not_called_off(facility, agent, stand_in):
+    def member(request):
+        answer = agent.call(request["method"], request["params"])
+        if request["method"] == "mhs.session.close":
+            cut = {"at": "noon", "cause": "a door", "unconfirmed": True}
+            answer["x-fabric"] = {"cuts": [cut | {"device_id": f"mhs://demo/{PSU}"}]}
+        return result(**answer)
+
+    with (
+        facility.connect("agent", [stand_in(member).url]) as client,
+        pytest.raises(labfabric.Interrupted, match="may still be on: a door") as told,
+        client.session(PSU),
+    ):
+        pass
+    assert told.value.details["unconfirmed"] is True
 
 
 def test_a_cancelled_dose_says_who_cancelled_it_why_and_how_much_went_in(agent):

@@ -14,6 +14,7 @@ pub enum Check {
     Multicast,
     Serial,
     Quorum,
+    Outputs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::clocks::Reading;
 use super::finding::{Check, Finding, Level};
+use super::outputs;
 use super::ports::from_here;
 use super::process::{Config, Process};
 use crate::client::output::{count, word};
@@ -137,6 +138,7 @@ impl Visit {
             now: Timestamp,
         }
         let status: Status = client.call_as("x-fabric.status", json!({})).await?;
+        self.findings.extend(outputs::check(client).await);
         if status.controls.is_empty() {
             self.findings
                 .extend(status.benches.iter().map(judge_own_link));

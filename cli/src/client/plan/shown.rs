@@ -23,7 +23,7 @@ fn progress(plan: &Value) -> String {
 }
 
 /// Whom the plan waits for, and what that person can type.
-fn waiting(plan: &Value) -> String {
+pub fn waiting(plan: &Value) -> String {
     let (id, question) = (word(&plan["plan_id"]), &plan["question"]);
     match word(&plan["state"]).as_str() {
         "queued" => "for its devices to be free and online".to_owned(),

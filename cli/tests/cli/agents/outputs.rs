@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{Host, assert_says, reading, until_it_reads, with};
-use crate::harness::{Lab, Running, eventually, rpc};
+use crate::harness::{Lab, Running, eventually, rpc, run};
 
 const PSU: &str = "mhs://demo/b1/psu";
 const WRITE: &str = "mhs__b1_psu__device_configure";
@@ -136,6 +136,29 @@ fn a_watchdog_is_fed_while_the_host_is_connected_and_over_http_its_time_is_state
 }
 
 #[test]
+fn a_held_output_is_not_promised_to_outlast_an_interlock_or_its_bench() {
+    let lab = Lab::start(Lab::SMALL);
+    let config = lab.dir.join("b1/bench.toml");
+    let mut text = fs::read_to_string(&config).unwrap();
+    for name in ["name = \"psu\"", "name = \"laser\""] {
+        text = text.replace(name, &format!("{name}\nwhen_abandoned = \"hold\""));
+    }
+    fs::write(&config, text).unwrap();
+    run(lab.command("operator", &["reload", "--config"]).arg(config)).success();
+    let terms = [
+        "stays on after you have gone, but a command or a stop can",
+        "but a command, an open interlock, its bench's shutdown or a stop can",
+    ];
+    eventually(|| {
+        let mut host = Host::http(&lab, "c1");
+        let list = host.request("tools/list", json!({}));
+        let tools = host.answer(list).to_string();
+        let has_both = terms.iter().all(|it| tools.contains(it));
+        has_both.then_some(()).ok_or(tools)
+    });
+}
+
+#[test]
 fn a_hand_over_leaves_one_output_on_and_touches_no_other_work() {
     let lab = Lab::start(&["--controls", "1", "--benches", "2"]);
     let (mut host, hand_over) = (Host::stdio(&lab), with(&psu(), "hand_over", true));
@@ -160,7 +183,7 @@ fn a_hand_over_leaves_one_output_on_and_touches_no_other_work() {
     assert_says(
         &host.succeeds("mhs__keep_on", &hand_over).1,
         "b1/psu stays on",
-        &[],
+        &["its bench's shutdown"],
     );
     assert_eq!(reading(&lab, "pump", "running"), true);
     host.child().process.terminate().success();

@@ -135,6 +135,7 @@ fn an_unknown_outcome_is_listed_and_settled(lab: &Lab, dose: &str) {
     assert_shows(agent(lab, "commands list"), 0, &[id]);
     assert_shows(agent(lab, "status pump"), 0, &["1 UNKNOWN outcome"]);
     let reconcile = agent(lab, &format!("commands reconcile b1/pump {id}"));
+    assert!(!reconcile.stdout.contains("commands reconcile"));
     assert_shows(reconcile, 1, &["unknown:", "commands resolve"]);
     let resolve = format!("commands resolve b1/pump {id} --applied --reason weighed");
     agent(lab, &resolve).assert_failed(4, "MHS.AUTH.FORBIDDEN");

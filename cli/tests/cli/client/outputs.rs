@@ -1,5 +1,6 @@
 //! What a command leaves on, how that is shown, and switching it off.
 
+use fabric_schemas::CommandId;
 use nix::sys::signal::Signal;
 
 use super::*;
@@ -42,7 +43,15 @@ fn a_write_is_left_on_and_shown_until_somebody_asks_for_the_safe_state() {
     assert_shows(agent(&lab, "status psu"), 0, &cut);
 
     // Whoever had left it on is told once, and decides for themselves to go on.
-    assert_shows(agent(&lab, SWITCH_ON), 1, &["rejected", "was switched off"]);
+    let chosen = format!("{SWITCH_ON} --command-id {}", CommandId::generate());
+    for _ in 0..2 {
+        let shown = [
+            "rejected",
+            "was switched off",
+            "--command-id, give a new one",
+        ];
+        assert_shows(agent(&lab, &chosen), 1, &shown);
+    }
     assert_eq!(state(&lab, "b1/psu")["enabled"], false);
     let receipt = printed(agent(&lab, &format!("{SWITCH_ON} --json")), 0);
     assert_eq!(receipt["status"], "completed");
@@ -63,6 +72,42 @@ fn a_write_in_a_given_session_says_that_it_lasts_as_long_as_that() {
 }
 
 #[test]
+fn a_write_says_whom_it_took_an_output_from() {
+    let lab = Lab::start(Lab::SMALL);
+    let opened = printed(agent(&lab, "session b1/psu --label run=42 --json"), 0);
+    let id = opened["session_id"].as_str().unwrap();
+    for _ in 0..2 {
+        let own = agent(&lab, &format!("{SWITCH_ON} --session-id {id}")).success();
+        assert!(!own.contains("TAKEN"), "{own}");
+    }
+    let write = || run(&mut typed(&lab, "operator", "write b1/psu voltage=1.2")).success();
+    let taken = "TAKEN OVER from a live session of agent:demo (run=42), and no longer goes off";
+    let shown = write();
+    assert!(shown.lines().last().unwrap().contains(taken), "{shown}");
+    assert!(!write().contains("TAKEN"));
+}
+
+#[test]
+fn a_dose_that_a_crash_cut_short_and_an_operator_attests_is_not_called_cancelled() {
+    let mut lab = Lab::start(Lab::SMALL);
+    let id = CommandId::generate();
+    let dose = format!("{LONG_DOSE} --command-id {id}");
+    let _dose = Running::start(&mut typed(&lab, "agent", &dose));
+    until_pumping(&lab, true);
+    lab.kill("b1");
+    let _bench = lab.restart("b1");
+    let resolve = format!("commands resolve b1/pump {id} --applied --reason weighed");
+    let shown = eventually(|| match run(&mut typed(&lab, "operator", &resolve)) {
+        resolved if resolved.code == Some(0) => Ok(resolved.stdout),
+        refused => Err(refused),
+    });
+    assert!(
+        shown.starts_with("completed:") && !shown.contains("cancelled"),
+        "{shown}"
+    );
+}
+
+#[test]
 fn cancelled_work_is_shown_with_its_outputs_and_who_ended_it() {
     let lab = Lab::start(Lab::SMALL);
     let mut dose = Running::start(&mut typed(&lab, "agent", LONG_DOSE));
@@ -75,6 +120,8 @@ fn cancelled_work_is_shown_with_its_outputs_and_who_ended_it() {
     ];
     assert_shows(dose.finish(), 130, &shown);
     assert_eq!(output(&lab, "pump"), Value::Null);
+    let found = agent(&lab, "evidence search --status cancelled");
+    assert_shows(found, 0, &["REASON", "the command line was interrupted"]);
 }
 
 #[test]

@@ -54,11 +54,12 @@ function Outcome({ device, binding, command }) {
   if (!receipt) return html`<${Problem} error=${error} />`;
   const output = binding.capability_id !== WRITE && inBrief(receipt.output, binding.output_schema);
   const { cancellation } = receipt;
+  const ended = receipt.status === "completed" ? "It took effect, although it was asked to stop by" : "By";
   const safeState = cancellation?.safe_state_achieved ? "It reached its safe state." : "Its safe state is NOT confirmed.";
   return html`<${Notice} tone=${command.goesOff ? "warn" : toneOf(receipt.status)}>
     <p><strong>${words(receipt.status)}</strong> ${sent} <a href=${receiptLink(receipt)}>Receipt</a></p>
     ${receipt.error && html`<${Explanation} error=${receipt.error} />`}
-    ${cancellation && html`<p>By ${cancellation.requested_by}: ${cancellation.reason}. ${safeState}</p>`}
+    ${cancellation && html`<p>${ended} ${cancellation.requested_by}: ${cancellation.reason}. ${safeState}</p>`}
     ${output && html`<p class="aside">${output}</p>`}
     ${command.goesOff && html`<p><strong>It may not stay on.</strong> The bench did not confirm that, and then switches it off within 3 minutes. Set it again.</p>`}
   <//>`;

@@ -24,19 +24,30 @@ async function makeSafe(device) {
   }
 }
 
+/** @type {(output: Output, device: Manifest) => string | null} */
+function countdownOf({ state, is_plan, remaining_ms }, { watchdog_ms }) {
+  if (remaining_ms === undefined) return null;
+  const left = duration(remaining_ms);
+  if (state !== "owned") return `It goes off in ${left}.`;
+  if (!is_plan) return `It goes off in ${left} unless its owner renews it.`;
+  // The facility renews a plan's session, so that countdown never runs out.
+  return watchdog_ms ? `Its watchdog switches it off in ${left} unless the plan feeds it.` : null;
+}
+
 /** @param {{device: Manifest, status?: Safety}} props */
 export function Output({ device, status }) {
   const { estop, safe_state } = device.safety;
   if (!estop.native && !safe_state.achieved_by?.length) return null;
   const [output, cut] = [status?.output, status?.last_cut];
-  const isInDoubt = !status || (status.estop.engaged && !status.estop.confirmed);
-  const unless = output?.state === "owned" ? " unless its owner renews it" : "";
+  const isInDoubt = !status || status.unreachable || (status.estop.engaged && !status.estop.confirmed);
+  const countdown = output && countdownOf(output, device);
+  const fate = cut?.unconfirmed ? "was ordered off, which is NOT confirmed," : "was cut";
   return html`
     <${Card} title="Output">
       <${Form} label="Safe state" onSend=${() => makeSafe(device)}>
         <p><strong>${output ? outputInWords(output) : isInDoubt ? "Not known." : "Off."}</strong></p>
-        ${output?.remaining_ms !== undefined && html`<p class="aside">It goes off in ${duration(output.remaining_ms)}${unless}.</p>`}
-        ${cut && html`<p class="aside">The output of ${cut.principal} was cut at ${clock(cut.at)}: ${cut.cause}</p>`}
+        ${countdown && html`<p class="aside">${countdown}</p>`}
+        ${cut && html`<p class="aside">The output of ${cut.principal} ${fate} at ${clock(cut.at)}: ${cut.cause}</p>`}
         <div class="buttons"><button title=${safe_state.description}>Go to safe state</button></div>
       <//>
     <//>`;

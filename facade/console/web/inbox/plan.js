@@ -13,17 +13,17 @@ const ANSWERS = {
     ["retry", "Retry", "Runs the step again."],
     ["continue", "Skip", "Goes on without it. The plan can then only end as failed."],
     ["compensate", "Undo", "Undoes the completed steps, newest first."],
-    ["halt", "Halt", "Ends the plan. What it switched on stays on."],
+    ["halt", "Halt", "Ends the plan. What it has on goes off, unless the device is set to hold."],
   ],
   unknown: [
     ["continue", "Continue", "You attest that the step took effect. The plan goes on."],
     ["retry", "Retry", "You attest that it did not. It runs again."],
     ["compensate", "Undo", "Undoes the completed steps. This one stays unknown."],
-    ["halt", "Halt", "Ends the plan, and attests nothing. What it switched on stays on."],
+    ["halt", "Halt", "Ends the plan, and attests nothing. What it has on goes off, unless the device is set to hold."],
   ],
   paused: [
     ["resume", "Resume", "Goes on with the next step."],
-    ["cancel", "Cancel", "Ends the plan. What it switched on stays on."],
+    ["cancel", "Cancel", "Ends the plan. What it has on goes off, unless the device is set to hold."],
   ],
 };
 

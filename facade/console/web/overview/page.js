@@ -45,7 +45,8 @@ function Outputs({ statuses }) {
   return on.length > 0 && html`
     <${Card} title="What is on">
       <ul class="concerns">
-        ${on.map(({ device_id, output }) => html`<li><${Icon} tone="note" /><div><${DeviceName} id=${device_id} /> ${outputInWords(output)}</div></li>`)}
+        ${on.map(({ device_id, output }) => html`
+          <li><${Icon} tone=${output.state === "switching_off" ? "bad" : "note"} /><div><${DeviceName} id=${device_id} /> ${outputInWords(output)}</div></li>`)}
       </ul>
     <//>`;
 }

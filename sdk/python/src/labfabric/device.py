@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from . import names
 from .background import log
-from .errors import ApprovalRequired, MhsError, RequestError, mistake
+from .errors import ApprovalRequired, Interrupted, MhsError, RequestError, mistake
 from .operation import Operation
 from .records import Json, Reading, Receipt
 from .transport import DEADLINE_MS, encode
@@ -150,9 +150,12 @@ class Device:
     def _has_taken(self, command_id: str | None) -> bool:
         """Whether the bench would replay this id, for which it needs no permit."""
         try:
-            return bool(command_id and self.outcome(command_id).status != "rejected")
+            earlier = self.outcome(command_id) if command_id else None
         except MhsError:
             return False
+        if earlier is None:
+            return False
+        return earlier.status != "rejected" or isinstance(earlier.error, Interrupted)
 
     def _await_permit(self, action: Json) -> str:
         """Waits until operators decide, or the facility lets the request expire."""

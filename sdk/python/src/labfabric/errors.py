@@ -63,9 +63,12 @@ class Interrupted(MhsError):
 
     If no command followed the cut, closing the session raises it.
 
-    `details` has the `device_id`, the `cause` and the time `at`. It is raised once: the same command
-    would pass now, and would act as if nothing had happened. It is no `DeviceError`, so that code
-    which repeats those does not repeat this.
+    `details` has the `device_id`, the `cause` and the time `at`. If its `unconfirmed` is true, the
+    instrument has not confirmed its safe state, and may still be on.
+
+    A new command would pass now, and would act as if nothing had happened. One with the same
+    `command_id` raises this again. It is no `DeviceError`, so that code which repeats those does
+    not repeat this.
     """
 
 

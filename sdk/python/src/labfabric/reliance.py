@@ -68,17 +68,23 @@ class Reliance:
         news = [it for it in cuts if it["device_id"] not in self._known_off]
         if not news:
             return None
-        message = "; ".join(
-            f"{names.path_of(it['device_id'])} was switched off at {it['at']}: {it['cause']}"
-            for it in news
-        )
+        message = "; ".join(map(_in_words, news))
         details = {name: news[0][name] for name in ("device_id", "cause", "at")}
+        details["unconfirmed"] = news[0].get("unconfirmed", False)
         return Interrupted(
             "MHS.DEVICE.PRECONDITION_UNMET",
             message,
-            "The session is closed. What it did after that time was done without this output.",
+            "The session is closed. What it did after that time could not count on this output.",
             details=details | {"reason": "interrupted"},
         )
+
+
+def _in_words(cut: Json) -> str:
+    device, at, cause = names.path_of(cut["device_id"]), cut["at"], cut["cause"]
+    if cut.get("unconfirmed"):
+        doubt = "has NOT confirmed that, and may still be on"
+        return f"{device} was sent to its safe state at {at}, {doubt}: {cause}"
+    return f"{device} was switched off at {at}: {cause}"
 
 
 def not_left_on(subject: str, devices: Iterable[str], cause: MhsError) -> MhsError:

@@ -1,0 +1,29 @@
+//! Outputs that their benches cannot vouch for.
+
+use fabric_facade::client::Client;
+use fabric_schemas::bench::SafetyStatus;
+
+use super::finding::{Check, Finding};
+use crate::client::outputs;
+
+/// A bench that does not answer is a finding of the quorum's check.
+pub async fn check(client: &Client) -> Vec<Finding> {
+    let statuses = outputs::survey(client).await;
+    statuses.values().filter_map(judge).collect()
+}
+
+fn judge(status: &SafetyStatus) -> Option<Finding> {
+    let device = status.device_id.path();
+    if outputs::is_unconfirmed(status) {
+        return Some(Check::Outputs.problem(
+            format!("{device} has not confirmed its safe state, and may still be on"),
+            "Switch it off at the instrument, and check its connection. Its bench keeps trying.",
+        ));
+    }
+    (status.output.is_some() && status.unreachable).then(|| {
+        Check::Outputs.warning(
+            format!("{device} is on, and its instrument does not answer"),
+            "Check its power and its connection. Until it answers, a stop may not reach it.",
+        )
+    })
+}
