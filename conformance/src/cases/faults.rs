@@ -242,6 +242,11 @@ pub async fn unconfirmed_stop(suite: &Suite<'_>) -> Outcome {
         visit.safety().await?["estop"]["engaged"] == true,
         "the failed stop left no latch"
     );
+    // A repeat of the stop may still be waiting for the silent instrument, and holds up a reset.
+    let confirmed =
+        async || Ok((visit.safety().await?["estop"]["confirmed"] == true).then_some(()));
+    let otherwise = "the stop was not repeated and confirmed";
+    visit.wire.eventually(otherwise, confirmed).await?;
     visit.complete(&resetting(&visit)).await?;
     Ok(String::new())
 }

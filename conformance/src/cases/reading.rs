@@ -10,6 +10,14 @@ use crate::verdict::{Outcome, Stop, ensure};
 use crate::wire::{greeting, list, text};
 
 const SAMPLES: usize = 100;
+const MAX_REREADS: usize = 20;
+
+fn lacks_a_value(reading: &Value) -> bool {
+    let mut fields = reading["state"].as_object().into_iter().flatten();
+    fields.any(|(field, value)| {
+        value.is_null() && reading["x-fabric"]["readings"][field]["quality"] == "BAD"
+    })
+}
 
 pub async fn state(suite: &Suite<'_>) -> Outcome {
     let mut count = 0;
@@ -18,7 +26,14 @@ pub async fn state(suite: &Suite<'_>) -> Outcome {
         let before = visit.revision().await?;
         for resource in device.resources() {
             let (id, name) = (&device.id, text(&resource["resource_id"]));
+            // A sensor that has no value just now says nothing of the schema. One that never has fails.
             let mut reading = visit.read(name).await?;
+            for _ in 0..MAX_REREADS {
+                if !lacks_a_value(&reading) {
+                    break;
+                }
+                reading = visit.read(name).await?;
+            }
             let validator = jsonschema::options()
                 .offline()
                 .build(&resource["state_schema"]);

@@ -205,19 +205,19 @@ async fn long_work_is_polled_so_that_a_stop_gets_through() {
     let rig = rig(&fake.address, &[IDENTITY, NO_TIMEOUT, COMPLETE], &meter);
     let start_and_watch = async |level: u8| {
         let polls = fake.count("*ESR?");
-        let (writing, _) = rig.start(CapabilityId::CONFIGURE, json!({"level": level}));
+        let (writing, cancel) = rig.start(CapabilityId::CONFIGURE, json!({"level": level}));
         eventually(async || fake.count("*ESR?") > polls + 4).await;
         assert!(!writing.is_finished());
-        writing
+        (writing, cancel)
     };
 
-    let writing = start_and_watch(1).await;
+    let (writing, _) = start_and_watch(1).await;
     patiently(rig.driver.stop()).await.unwrap();
     assert!(failure(writing.await.unwrap()).starts_with("Unknown"));
 
     // The end of the interrupted work does not pass for the end of the next.
     is_working.store(false, Ordering::SeqCst);
-    let writing = start_and_watch(2).await;
+    let (writing, _) = start_and_watch(2).await;
     is_working.store(false, Ordering::SeqCst);
     patiently(writing).await.unwrap().unwrap();
 }
