@@ -149,6 +149,7 @@ impl Bridge {
         // A manifest that was pinned before endpoints declared safe values is still that device's.
         if self.pinned.fabric.safe_values.is_empty() {
             served.fabric.safe_values.clear();
+            served.fabric.stays_on.clear();
         }
         if served != self.pinned {
             let message = "the other endpoint's device is no longer as it was pinned; \

@@ -62,5 +62,13 @@ def test_the_heating_stage(start, facility, name):
     assert verdict(stage.call("x-cap.linkam.ramp.v1", rate=0.5, target=5)) == COMPLETED
     eventually(lambda: stage.read()["status"] == "cooling")
     assert stage.status()["output"]["state"] == "owned"
+    # Somebody else stops it at the instrument.
+    ask(port, b"E", b"\r")
+    eventually(lambda: stage.read()["status"] == "stopped")
+    assert "at its panel" in stage.status()["last_cut"]["cause"]
+    told = stage.call("x-cap.linkam.ramp.v1", rate=0.5, target=5)
+    assert told["error"]["details"]["reason"] == "interrupted"
+    assert verdict(stage.call("x-cap.linkam.ramp.v1", rate=0.5, target=5)) == COMPLETED
+    eventually(lambda: stage.read()["status"] == "cooling")
     assert verdict(stage.stop()) == COMPLETED
     assert ask(port, b"T", b"\r")[0] == 0x01

@@ -27,7 +27,9 @@ use fabric_schemas::manifest::{Description, Manifest, Mode};
 use fabric_schemas::orders::Custody;
 use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::{Act, Receipt, Status};
-use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ReceiptId};
+use fabric_schemas::{
+    CapabilityId, Code, CommandId, DeviceId, Labels, MhsError, Object, ReceiptId,
+};
 use fabric_schemas::{ResourceId, StopId};
 use futures::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
@@ -119,7 +121,7 @@ pub struct Live {
     /// When a command last ended `unknown`. It may yet arrive, even if a reading has settled it.
     pub lost_command_at: Option<Instant>,
     /// The receipt that reported a safe state as unreached, and the class and labels to confirm it under.
-    pub unconfirmed: Option<(ReceiptId, &'static str, fabric_schemas::Labels)>,
+    pub unconfirmed: Option<(ReceiptId, &'static str, Labels)>,
     latest_stop: Option<Instant>,
     /// The bench's start, if an earlier run stopped the device. Nothing says how long before.
     stopped_before: Option<Instant>,

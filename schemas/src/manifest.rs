@@ -142,6 +142,9 @@ pub struct DeviceAdditions {
     /// What the state shows once the device is in its safe state, by resource and field.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub safe_values: DeviceState,
+    /// Those of them that drift, but are never meant to return to their safe value by themselves.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub stays_on: BTreeMap<ResourceId, Vec<String>>,
     #[serde(skip_serializing_if = "WhenAbandoned::is_safe")]
     pub when_abandoned: WhenAbandoned,
     /// Resources that it has in common with other devices, on any bench.

@@ -163,6 +163,8 @@ fn property(file: &File, resource: &Resource, property: &Property, place: &Place
     shape(&own, place)?;
     let is_text = property.metric && property.kind == Kind::String;
     (place.at("metric")).require(!is_text, "a metric is a number or a boolean, not a string")?;
+    let has_no_safe = property.stays_on && property.safe.is_none();
+    (place.at("stays_on")).require(!has_no_safe, "`stays_on` needs `safe`, its value when off")?;
     for (key, given) in [("safe", &property.safe), ("initial", &property.initial)] {
         (given.iter()).try_for_each(|given| value(&own, given, &place.at(key)))?;
     }

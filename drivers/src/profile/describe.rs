@@ -6,7 +6,7 @@ use fabric_schemas::manifest::{self as m, Binding, Description, Limit, LimitMap,
 use fabric_schemas::{CapabilityId, Object, ResourceId, catalogue, json};
 use serde_json::{Value, json};
 
-use super::file::{Action, File, Interlock, Kind, Resource, Shape};
+use super::file::{Action, File, Interlock, Kind, Property, Resource, Shape};
 use crate::faults::Injection;
 
 /// What a stop is allowed beyond the waits that its profile asks for.
@@ -52,7 +52,8 @@ pub fn describe(file: &File, mode: Mode) -> Description {
             link_loss: file.link_loss,
             when_abandoned: file.when_abandoned,
             safe_values: file.resources.iter().filter_map(safe_values).collect(),
-            metrics: file.resources.iter().filter_map(metrics).collect(),
+            stays_on: marked(&file.resources, |it| it.stays_on),
+            metrics: marked(&file.resources, |it| it.metric),
             ..m::DeviceAdditions::default()
         },
     }
@@ -65,10 +66,17 @@ fn safe_values(resource: &Resource) -> Option<(ResourceId, Object)> {
     (!values.is_empty()).then(|| (resource.name.clone(), values))
 }
 
-fn metrics(resource: &Resource) -> Option<(ResourceId, Vec<String>)> {
-    let opted_in = resource.properties.iter().filter(|p| p.metric);
-    let fields: Vec<_> = opted_in.map(|p| p.name.clone()).collect();
-    (!fields.is_empty()).then(|| (resource.name.clone(), fields))
+/// The properties that have a mark, by resource.
+fn marked(
+    resources: &[Resource],
+    has_mark: fn(&Property) -> bool,
+) -> BTreeMap<ResourceId, Vec<String>> {
+    let fields_of = |resource: &Resource| {
+        let marked = resource.properties.iter().filter(|it| has_mark(it));
+        let fields: Vec<_> = marked.map(|it| it.name.clone()).collect();
+        (!fields.is_empty()).then(|| (resource.name.clone(), fields))
+    };
+    resources.iter().filter_map(fields_of).collect()
 }
 
 fn resource(resource: &Resource) -> m::Resource {

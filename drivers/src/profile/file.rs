@@ -99,6 +99,9 @@ pub struct Property {
     /// It changes by itself, so it stays out of the state's hash.
     #[serde(default)]
     pub drifts: bool,
+    /// It drifts, but never back to its safe value: that is a cut.
+    #[serde(default)]
+    pub stays_on: bool,
     /// Its bench reports it as a metric.
     #[serde(default)]
     pub metric: bool,

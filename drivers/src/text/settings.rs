@@ -249,6 +249,7 @@ impl Protocol for Settings {
             exchange: None,
             openings: 0,
             has_event_register: None,
+            kept_events: 0,
             has_safe_values: needs.has_safe_values,
             is_stop: false,
             is_reply_owed: false,

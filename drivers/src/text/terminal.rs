@@ -27,6 +27,8 @@ pub struct Terminal {
     pub(super) openings: u64,
     /// Whether `*ESR?` shows when work is done. None until that was tried.
     pub(super) has_event_register: Option<bool>,
+    /// The bits that polling has cleared from that register, and that nobody has asked for yet.
+    pub(super) kept_events: u8,
     pub(super) has_safe_values: bool,
     pub(super) is_stop: bool,
     /// A reply never came, and with no identity query to mark the place, it may come yet.
@@ -69,7 +71,8 @@ impl Terminal {
         let exchange = self.prepared()?;
         exchange.pause().await;
         exchange.send_query(query).await?;
-        exchange.reply(query, patience_ms).await
+        let reply = exchange.reply(query, patience_ms).await?;
+        Ok(self.with_kept_events(query, reply))
     }
 
     /// An answer that may be the late reply to an earlier request is not believed.

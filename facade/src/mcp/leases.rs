@@ -166,7 +166,7 @@ impl Projection {
     async fn scope_for(&self, lease: &LeaseId) -> Result<Scope, MhsError> {
         match self.memory.leases.scope_of(lease) {
             Some(scope) => Ok(scope),
-            None => self.any_scope().await,
+            None => self.any_scope(false).await,
         }
     }
 }

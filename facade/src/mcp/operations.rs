@@ -94,7 +94,7 @@ impl Projection {
                 outcome => return outcome,
             }
         }
-        self.call_within(&self.any_scope().await?, method, params)
+        self.call_within(&self.any_scope(true).await?, method, params)
             .await
     }
 

@@ -146,7 +146,7 @@ impl Projection {
         let known = self.device_ids().await?;
         named.retain(|id| known.contains(id));
         match named.is_empty() {
-            true => self.any_scope().await,
+            true => self.any_scope(false).await,
             false => Ok(Scope::reserving(named)),
         }
     }

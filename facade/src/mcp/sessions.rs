@@ -249,7 +249,9 @@ impl Projection {
     ) -> Result<SessionId, MhsError> {
         if let Some(Held { id, renewed, .. }) = self.memory.sessions.find(scope) {
             let fresh_for = match scope.purpose {
-                Purpose::Commanding if !is_harmless => VISIT_HEARTBEAT,
+                // A look or a cancel must not extend an output past the time that was stated.
+                Purpose::Commanding if is_harmless => Duration::MAX,
+                Purpose::Commanding => VISIT_HEARTBEAT,
                 _ => Duration::from_secs(scope.ttl_s * 2 / 3),
             };
             let is_fresh = scope.heartbeat.is_some() || renewed.elapsed() < fresh_for;
@@ -439,8 +441,9 @@ impl Projection {
             .await
     }
 
-    /// For a method that needs a session, whichever it is.
-    pub(super) async fn any_scope(&self) -> Result<Scope, MhsError> {
+    /// For a method that needs a session, whichever it is. Unless the call `is_harmless`, it renews
+    /// that session, so it gets none that may own an output.
+    pub(super) async fn any_scope(&self, is_harmless: bool) -> Result<Scope, MhsError> {
         let latest = self
             .memory
             .sessions
@@ -448,7 +451,9 @@ impl Projection {
             .lock()
             .held
             .iter()
-            .rfind(|it| it.has_time_left())
+            .rfind(|it| {
+                it.has_time_left() && (is_harmless || it.scope.purpose != Purpose::Commanding)
+            })
             .map(|it| it.scope.clone());
         if let Some(scope) = latest {
             return Ok(scope);

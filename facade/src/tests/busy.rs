@@ -19,6 +19,8 @@ const GIVE_UP: Duration = Duration::from_secs(20);
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_stop_is_served_while_another_call_keeps_a_thread() {
     let server = Server::start().await;
+    // The server asks for its role as it starts too, and that must not be the call that is held.
+    server.user("viewer").ok("mhs.hello", json!({})).await;
     let ((began, has_begun), (release, released)) = (mpsc::channel(), mpsc::channel());
     let released = Mutex::new(released);
     let compute = move || {

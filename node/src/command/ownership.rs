@@ -103,6 +103,7 @@ impl Job {
             switched_on: binding.safe_inputs.switched_on(sent).map(shown).collect(),
             made_safe: binding.safe_inputs.made_safe(sent).map(shown).collect(),
             is_action: binding.capability_id != CapabilityId::CONFIGURE,
+            is_long_running: binding.long_running,
         }
     }
 

@@ -55,11 +55,13 @@ impl Device {
             return false;
         }
         let showing = self.showing(live);
+        let has_risen = live.ledger.output.note_risen(&showing);
+        live.dirty |= has_risen;
         if showing.finding.is_some() && live.ledger.output.on_since.is_none() {
             let follows_command = live.touched.is_some_and(|at| at.elapsed() < FOLLOWS_WITHIN);
             let output = &mut live.ledger_mut().output;
             output.note_on(&showing, follows_command, self.bench.now());
-        } else if !self.note_what_is_off(live, &showing) {
+        } else if !self.note_what_is_off(live, &showing) && !has_risen {
             return false;
         }
         self.file(live, Entry::checkpoint());

@@ -26,7 +26,9 @@ pub struct Output {
     is_set: bool,
     /// Fields that a command set away from their safe value. It is a cut if one goes back by itself.
     switches: BTreeSet<Field>,
-    /// Likewise, for those that were only seen to be away after a command, such as a status.
+    /// Those that it set, and that have yet to be seen away.
+    rising: BTreeSet<Field>,
+    /// Like `switches`, for those that were only seen to be away after a command, such as a status.
     indicators: BTreeSet<Field>,
 }
 
@@ -60,6 +62,8 @@ pub struct Aim {
     pub made_safe: BTreeSet<Field>,
     /// An action can switch anything on or off, whatever its input.
     pub is_action: bool,
+    /// It ran for so long that a switch which went off meanwhile more likely tripped.
+    pub is_long_running: bool,
 }
 
 impl Output {
@@ -94,22 +98,35 @@ impl Output {
     pub fn after_command(&mut self, aim: &Aim, was_unowned: bool, showing: &Showing) -> bool {
         let mut is_cut = aim.made_safe.iter().any(|field| self.watches(field));
         if aim.is_action || !aim.made_safe.is_empty() {
+            let switches = aim.is_long_running.then(|| self.switches.clone());
             let has_gone_off = !self.take_tripped(showing).is_empty();
+            self.switches.extend(switches.into_iter().flatten());
             if is_cut {
                 // An indicator may take its time to follow its switch.
                 self.indicators.clear();
                 self.switches.retain(|it| !aim.made_safe.contains(it));
             }
-            is_cut |= has_gone_off || showing.is_safe() && aim.switched_on.is_empty();
+            let has_tripped = !self.switches.is_disjoint(&showing.safe);
+            let is_all_off = showing.is_safe() && aim.switched_on.is_empty();
+            is_cut |= (has_gone_off || is_all_off) && !has_tripped;
         }
-        let took_hold = aim.switched_on.intersection(&showing.steady);
-        self.switches.extend(took_hold.cloned());
+        self.rising.retain(|it| !aim.made_safe.contains(it));
+        self.rising.extend(aim.switched_on.iter().cloned());
+        self.note_risen(showing);
         let may_switch_on = aim.is_action || was_unowned || !aim.switched_on.is_empty();
         if may_switch_on && aim.made_safe.is_empty() {
             self.watch(showing);
         }
         self.is_set |= self.owner.is_some() && !showing.is_safe();
         is_cut
+    }
+
+    /// True if a field that a command switched on has come on since the last look.
+    pub fn note_risen(&mut self, showing: &Showing) -> bool {
+        let risen = Vec::from_iter(self.rising.intersection(&showing.steady).cloned());
+        self.rising.retain(|it| !risen.contains(it));
+        self.switches.extend(risen.iter().cloned());
+        !risen.is_empty()
     }
 
     fn watches(&self, field: &Field) -> bool {

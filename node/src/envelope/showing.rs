@@ -14,7 +14,7 @@ pub struct Showing {
     /// The first field that is away from its safe value, in words.
     pub finding: Option<String>,
     pub(super) safe: BTreeSet<Field>,
-    /// Away, and not meant to change by themselves.
+    /// Away, and not meant to go back by themselves.
     pub(super) steady: BTreeSet<Field>,
     declared: usize,
 }
@@ -36,7 +36,7 @@ impl Showing {
                 }
                 let finding = || format!("{field} reads {value}, not {safe}");
                 showing.finding.get_or_insert_with(finding);
-                if !drifts(device, &key) {
+                if !ends_by_itself(device, &key) {
                     showing.steady.insert(key);
                 }
             }
@@ -50,7 +50,10 @@ impl Showing {
     }
 }
 
-fn drifts(device: &Description, (resource, field): &Field) -> bool {
+fn ends_by_itself(device: &Description, (resource, field): &Field) -> bool {
+    if (device.fabric.stays_on.get(resource)).is_some_and(|it| it.contains(field)) {
+        return false;
+    }
     let resource = device.resource(resource).into_iter();
     let mut drifting = resource.flat_map(|it| &it.hash_exclusions);
     drifting.any(|pointer| pointer.trim_start_matches('/') == field)

@@ -68,8 +68,8 @@ async fn a_trip_is_told_if_an_action_switched_the_output_on_or_came_between() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_write_that_trips_the_output_is_told_and_an_action_that_ends_it_is_not() {
-    for (is_write, next) in [(true, INTERRUPTED), (false, COMPLETED)] {
+async fn a_trip_during_a_write_or_during_long_work_is_told() {
+    for is_write in [true, false] {
         let rig = hotplate().await;
         rig.send(&rig.switch(true)).await;
         rig.instrument.next(Next::AlsoSets("on", false.into()));
@@ -80,8 +80,29 @@ async fn a_write_that_trips_the_output_is_told_and_an_action_that_ends_it_is_not
         })
         .await;
         assert!(rig.status().await.output.is_none());
-        assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), next);
+        assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), INTERRUPTED);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_action_may_end_what_an_action_began() {
+    let rig = hotplate().await;
+    for is_hot in [true, false] {
+        rig.instrument.next(Next::AlsoSets("hot", is_hot.into()));
+        assert_eq!(verdict(&rig.send(&rig.dose(1.0)).await), COMPLETED);
+    }
+    assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), COMPLETED);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_output_that_was_slow_to_come_on_is_watched() {
+    let rig = hotplate().await;
+    rig.instrument.next(Next::Ignored);
+    rig.send(&rig.switch(true)).await;
+    by_itself(&rig, "on", true);
+    rig.bench.devices()[0].refresh().await;
+    by_itself(&rig, "on", false);
+    assert_eq!(verdict(&rig.send(&rig.write(1.0)).await), INTERRUPTED);
 }
 
 #[tokio::test(flavor = "multi_thread")]

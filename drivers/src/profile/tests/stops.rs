@@ -223,6 +223,35 @@ async fn long_work_is_polled_so_that_a_stop_gets_through() {
 }
 
 #[tokio::test]
+async fn polling_hides_neither_a_refusal_nor_the_registers_error_bits() {
+    let by_register = "error_queue = '*ESR?'";
+    for (refusal, setting, verdict) in [("ERR\n", "", "Unknown"), ("", by_register, "\"16\"")] {
+        let mut events = 0;
+        let fake = Fake::on_socket(move |command: &str| {
+            match command {
+                "*OPC" => events |= 1,
+                "*ESR?" => return format!("{}\n", std::mem::take(&mut events)),
+                "LEVEL 2.0" => {
+                    events |= 16;
+                    return refusal.into();
+                }
+                _ => return taciturn(command),
+            }
+            String::new()
+        });
+        let fake = fake.await;
+        let rig = rig(
+            &fake.address,
+            &[IDENTITY, COMPLETE, setting],
+            &unacknowledged(),
+        );
+        let refused = failure(rig.write(json!({"level": 2})).await);
+        assert!(refused.replace('\\', "").contains(verdict), "{refused}");
+        rig.write(json!({"level": 1})).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn an_instrument_with_no_working_event_register_is_asked_the_completion_query() {
     for register in ["", "0\n", "ERR\n"] {
         let fake = Fake::on_socket(move |command: &str| match command {

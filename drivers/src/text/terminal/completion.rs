@@ -69,8 +69,28 @@ impl Terminal {
 
     async fn read_done_bit(&mut self) -> Option<bool> {
         let patience_ms = self.settings.timeout_ms.min(MAX_TRIAL_MS);
-        let reply = self.query(READ_EVENTS, patience_ms).await;
+        let reply = self.read_events(patience_ms).await;
         has_done_bit(&reply.ok()?)
+    }
+
+    /// Reading the register clears it, so its other bits are kept for [`Self::with_kept_events`].
+    async fn read_events(&mut self, patience_ms: u32) -> Result<String, String> {
+        let reply = self.query(READ_EVENTS, patience_ms).await?;
+        self.kept_events = number(&reply).unwrap_or_default() & !1;
+        Ok(reply)
+    }
+
+    /// The answer that `query` would have had without the polling: a profile may read errors there.
+    pub(super) fn with_kept_events(&mut self, query: &str, reply: String) -> String {
+        match number(&reply) {
+            Some(events) if self.kept_events != 0 && query.eq_ignore_ascii_case(READ_EVENTS) => {
+                let header = reply
+                    .trim_end()
+                    .trim_end_matches(|it: char| it.is_ascii_digit());
+                format!("{header}{}", events | std::mem::take(&mut self.kept_events))
+            }
+            _ => reply,
+        }
     }
 
     /// Returns once the commands that were sent have been carried out.
@@ -79,7 +99,7 @@ impl Terminal {
             return self.poll(&complete.query, complete.timeout_ms).await;
         }
         // Work that a stop interrupted may have set the bit since it was last read.
-        self.query(READ_EVENTS, complete.timeout_ms).await?;
+        self.is_done(READ_EVENTS, complete.timeout_ms).await?;
         self.tell(SET_BIT_WHEN_DONE).await?;
         self.poll(READ_EVENTS, complete.timeout_ms).await
     }
@@ -87,24 +107,31 @@ impl Terminal {
     async fn poll(&mut self, query: &str, patience_ms: u32) -> Result<(), String> {
         let give_up = Instant::now() + millis(patience_ms);
         loop {
-            let reply = self.query(query, patience_ms).await?;
-            let is_done = match query {
-                READ_EVENTS => has_done_bit(&reply),
-                _ => number(&reply).filter(|n| *n <= 1).map(|n| n == 1),
-            };
-            match is_done {
-                Some(true) => return Ok(()),
-                Some(false) if Instant::now() < give_up => sleep(POLL).await,
-                Some(false) => return Err(format!("had not finished after {patience_ms} ms")),
-                None => {
-                    self.doubt();
-                    let (query, reply) = (quote(query), quote(&reply));
-                    return Err(format!(
-                        "answered {query} with {reply}, which does not say whether it has finished"
-                    ));
-                }
+            if self.is_done(query, patience_ms).await? {
+                return Ok(());
             }
+            if Instant::now() >= give_up {
+                return Err(format!("had not finished after {patience_ms} ms"));
+            }
+            sleep(POLL).await;
         }
+    }
+
+    /// Any other reply, such as a refusal of the command, leaves the line out of step.
+    async fn is_done(&mut self, query: &str, patience_ms: u32) -> Result<bool, String> {
+        let reply = match query {
+            READ_EVENTS => self.read_events(patience_ms).await?,
+            _ => self.query(query, patience_ms).await?,
+        };
+        let is_done = match query {
+            READ_EVENTS => has_done_bit(&reply),
+            _ => number(&reply).filter(|n| *n <= 1).map(|n| n == 1),
+        };
+        is_done.ok_or_else(|| {
+            self.doubt();
+            let (query, reply) = (quote(query), quote(&reply));
+            format!("answered {query} with {reply}, which does not say whether it has finished")
+        })
     }
 
     /// Sends a line that has no answer.
