@@ -174,8 +174,9 @@ class Facility:
         return eventually(agreed_leader)
 
     def record(self):
-        """Every receipt of the facility, once its export has verified."""
-        self.operate("labfabric evidence export --out record.jsonl")
-        self.operate("labfabric evidence verify record.jsonl --trust ca.pem")
+        """The facility's receipts, verified. Benches of earlier tests are gone, but not b1."""
+        exported = self.attempt("labfabric evidence export --out record.jsonl")
+        assert exported.returncode in (0, 5) and "b1" not in exported.stderr, exported.stderr
+        self.operate("labfabric evidence verify record.jsonl --trust ca.pem --partial")
         pages = (self.c1.home / "record.jsonl").read_text().splitlines()
         return [receipt for page in pages for receipt in json.loads(page)["receipts"]]
