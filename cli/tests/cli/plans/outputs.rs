@@ -66,6 +66,8 @@ fn only_a_plan_that_completes_leaves_its_output_on() {
     let switch_on = write("on", "b1/psu", on());
 
     let cancelled = desk.submit(plan("halt", &[switch_on.clone(), soak()]), 0);
+    // A cancel during the write itself would stand in that write's receipt instead.
+    desk.until(&cancelled, |plan| plan["steps_done"] == 1);
     assert_eq!(desk.until_output("owned".into())["output"]["is_plan"], true);
     let cancel = json!({"plan_id": cancelled, "reason": "wrong sample"});
     rpc(&desk.operator, "x-fabric.plans.cancel", cancel).unwrap();
@@ -75,6 +77,16 @@ fn only_a_plan_that_completes_leaves_its_output_on() {
     let why = "agent:demo abandoned it: its plan was cancelled: wrong sample";
     assert_eq!(fabric["input"]["reason"], why);
     assert_eq!(desk.read("b1/psu", "output")["enabled"], false);
+
+    // These cancels come before, during or just after the write.
+    for delay_ms in (0..100).step_by(10) {
+        let id = desk.submit(plan("halt", &[switch_on.clone(), soak()]), 0);
+        std::thread::sleep(std::time::Duration::from_millis(delay_ms));
+        desk.steer(&desk.operator, "cancel", &id).unwrap();
+        desk.until(&id, |plan| plan["ended_at"].is_string());
+        desk.until_output(Value::Null);
+        assert_eq!(desk.read("b1/psu", "output")["enabled"], false);
+    }
 
     let too_high = write("high", "b1/psu", json!({"voltage": 40}));
     let failed = desk.submit(plan("halt", &[switch_on.clone(), too_high]), 0);
