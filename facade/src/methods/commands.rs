@@ -169,11 +169,14 @@ async fn send(
     check_depth(&input, 0)?;
     let named = resource.as_ref();
     let binding = grants::admit_command(call.caller, &call.session, device, &capability_id, named)?;
-    if !binding.is_some_and(|binding| is_harmless(device, binding, &input)) {
+    let makes_safe = binding.is_some_and(|binding| is_safer(device, binding, &input));
+    let only_reads = binding.is_some_and(|binding| binding.required_right() == Verb::Read);
+    // A member without a quorum may still read a device, or make it safe.
+    if !makes_safe && !only_reads {
         call.authority()?;
     }
     let mut clearance = clearance(call, device, binding, &terms);
-    clearance.makes_safe = binding.is_some_and(|binding| is_safer(device, binding, &input));
+    clearance.makes_safe = makes_safe;
     let uses = extensions::used_by(call);
     let (input, extensions) = match binding.is_some_and(|binding| is_stop(device, binding)) {
         true => (redact_value(input), uses.unwrap_or_default()),
@@ -238,11 +241,6 @@ fn clearance(
         term: call.term,
         ..Clearance::default()
     }
-}
-
-/// Whether it only reads or makes the device safe, as a member without a quorum still may.
-fn is_harmless(device: &Manifest, binding: &Binding, input: &Value) -> bool {
-    binding.required_right() == Verb::Read || is_safer(device, binding, input)
 }
 
 fn is_safer(device: &Manifest, binding: &Binding, input: &Value) -> bool {

@@ -28,28 +28,25 @@ impl Bench {
         Ok(answer)
     }
 
-    pub(super) fn untold_cuts(&self, owner: &Recipient) -> Vec<Cut> {
-        let (fitted, mut untold) = (self.fitted.read().clone(), Vec::new());
+    fn cuts_where(&self, is_wanted: impl Fn(&Cut) -> bool) -> Vec<Cut> {
+        let (fitted, mut found) = (self.fitted.read().clone(), Vec::new());
         for device in fitted.devices.values() {
             let live = device.live();
-            let cuts = live.ledger.cuts.iter();
-            untold.extend(cuts.filter(|cut| cut.is_news_to(owner, None)).cloned());
+            found.extend(live.ledger.cuts.iter().filter(|it| is_wanted(it)).cloned());
         }
-        untold
+        found
+    }
+
+    pub(super) fn untold_cuts(&self, owner: &Recipient) -> Vec<Cut> {
+        self.cuts_where(|cut| cut.is_news_to(owner, None))
     }
 
     /// The cuts that only this session could still be told of. One that named a `client` has
     /// none, since a later session of that client is told.
     pub(super) fn cuts_unheard_by(&self, session: &SessionId) -> Vec<Cut> {
-        let (client, mut unheard) = (Some(session.to_string()), Vec::new());
-        let is_unheard = |cut: &&Cut| cut.untold.iter().any(|it| it.client == client);
-        for device in self.devices() {
-            let live = device.live();
-            unheard.extend(live.ledger.cuts.iter().filter(is_unheard).map(|cut| Cut {
-                untold: Vec::new(),
-                ..cut.clone()
-            }));
-        }
+        let client = Some(session.to_string());
+        let mut unheard = self.cuts_where(|cut| cut.untold.iter().any(|it| it.client == client));
+        unheard.iter_mut().for_each(|cut| cut.untold.clear());
         unheard
     }
 

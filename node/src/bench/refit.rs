@@ -8,7 +8,7 @@ use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::future::join_all;
 use serde::Serialize;
 
-use super::renaming::{Places, follow_instruments};
+use super::renaming::{Places, follow_instruments, is_same_place};
 use super::{Bench, Fitted};
 use crate::device::{Device, Live, Seat, record_removal};
 use crate::fitting::Fitting;
@@ -109,10 +109,8 @@ impl Bench {
         // Its successor at the same address guards it from here on.
         let is_held_over = |device: &Device| {
             coming.get(device.id()).is_some_and(|it| {
-                let places =
-                    (it.configuration.place.as_ref()).zip(device.configuration.place.as_ref());
                 it.rules.contract.description().fabric.when_abandoned == WhenAbandoned::Hold
-                    && places.is_some_and(|(new, old)| new.is_same_as(old))
+                    && is_same_place(&it.configuration.place, &device.configuration.place)
             })
         };
         let abandoned = (leaving.values()).filter(|it| !keeps_driver(it) && !is_held_over(it));

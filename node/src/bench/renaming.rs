@@ -14,9 +14,13 @@ use crate::journal::Entry;
 /// Where the instrument of each device in service is. None for one that lives in this process.
 pub type Places = BTreeMap<DeviceId, Option<Place>>;
 
+/// False if either is unknown.
+pub fn is_same_place(a: &Option<Place>, b: &Option<Place>) -> bool {
+    (a.as_ref().zip(b.as_ref())).is_some_and(|(a, b)| a.is_same_as(b))
+}
+
 fn is_at(ledger: &Ledger, place: &Option<Place>) -> bool {
-    (ledger.place.as_ref().zip(place.as_ref()))
-        .is_some_and(|(known, place)| known.is_same_as(place))
+    is_same_place(&ledger.place, place)
 }
 
 /// Gives each device that is new at its place what held back the names that have left that place.

@@ -6,8 +6,7 @@ use std::time::Duration;
 use fabric_schemas::manifest::{LinkLoss, WhenAbandoned};
 use fabric_schemas::owner::{Cause, End, OutputState, OutputStatus, Recipient};
 use fabric_schemas::time::millis;
-use fabric_schemas::{CapabilityId, LeaseId, SessionId};
-use serde_json::json;
+use fabric_schemas::{LeaseId, SessionId};
 use tokio::time::sleep;
 
 use super::monitor::TICK;
@@ -91,8 +90,7 @@ impl Device {
         let (who, why) = (owner.recipient.principal, &cause.reason);
         let reason = format!("{who} abandoned it, and it is held on: {why}");
         self.warn(&reason);
-        let input = json!({ "alert": "output_abandoned", "reason": reason });
-        let mut receipt = self.own_receipt(CapabilityId::ALERT, input);
+        let mut receipt = self.alert_receipt("output_abandoned", &reason);
         receipt.vendor.fabric.labels = owner.labels;
         self.chain(live, &receipt, Filing::Note);
     }

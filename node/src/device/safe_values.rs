@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::CapabilityId;
+use fabric_schemas::receipt::Receipt;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -87,14 +88,10 @@ impl Device {
             "the instrument switched `{field}` off by itself, or somebody did at its panel"
         ));
         self.warn(&why.reason);
-        let (class, input) = match is_safe {
-            true => (CapabilityId::SAFE_STATE, json!({ "reason": why.reason })),
-            false => (
-                CapabilityId::ALERT,
-                json!({ "alert": "output_cut", "reason": why.reason }),
-            ),
+        let mut receipt = match is_safe {
+            true => self.own_receipt(CapabilityId::SAFE_STATE, json!({ "reason": why.reason })),
+            false => self.alert_receipt("output_cut", &why.reason),
         };
-        let mut receipt = self.own_receipt(class, input);
         self.note_cut(live, &why).enter(&mut receipt);
         if is_safe {
             self.advance(live, &mut receipt, true);
@@ -105,6 +102,13 @@ impl Device {
             if is_safe { "safe_state" } else { "output_cut" },
             &why.reason,
         );
+    }
+
+    pub(super) fn alert_receipt(&self, alert: &str, reason: &str) -> Receipt {
+        self.own_receipt(
+            CapabilityId::ALERT,
+            json!({ "alert": alert, "reason": reason }),
+        )
     }
 
     async fn read_safe_values(&self) {
@@ -181,10 +185,9 @@ impl Device {
         }
         tracing::error!(device = %self.id(), "ALARM: {reason}");
         fabric_telemetry::metrics::escapes(self.id(), 1);
-        let input = json!({ "alert": "stop_escaped", "reason": reason });
         self.chain(
             live,
-            &self.own_receipt(CapabilityId::ALERT, input),
+            &self.alert_receipt("stop_escaped", &reason),
             Filing::Note,
         );
         self.announce_safety("stop_escaped", &reason);
