@@ -31,7 +31,8 @@ fn next_step(
     let wanted = roster.members.iter();
     let wanted: BTreeMap<_, _> = wanted.map(|(name, key)| (key.node_id(), name)).collect();
     let voters: BTreeSet<_> = membership.voter_ids().collect();
-    let mut nodes = membership.nodes().map(|(id, _)| *id);
+    let nodes = membership.nodes().map(|(id, _)| *id);
+    let leaving: BTreeSet<_> = nodes.filter(|id| roster.replaced.contains(id)).collect();
     let mut absent = wanted
         .iter()
         .filter(|(id, _)| membership.get_node(id).is_none());
@@ -41,12 +42,12 @@ fn next_step(
         ChangeMembers::ReplaceAllVoters(goal.clone())
     } else if voters != roster.noted_voters {
         return Some(Step::NoteVoters(voters));
-    } else if let Some(id) = nodes.find(|id| roster.replaced.contains(id)) {
-        if voters.contains(&id) {
-            ChangeMembers::RemoveVoters([id].into())
-        } else {
-            ChangeMembers::RemoveNodes([id].into())
-        }
+    } else if !leaving.is_disjoint(&voters) {
+        // All go in one change. A removal is allowed because those who stay have a quorum. If a
+        // live member left before a dead one, the voters in between could lack it for good.
+        ChangeMembers::RemoveVoters(&leaving & &voters)
+    } else if !leaving.is_empty() {
+        ChangeMembers::RemoveNodes(leaving)
     } else if let Some((id, name)) = absent.next() {
         ChangeMembers::AddNodes([(*id, name.to_string())].into())
     } else {
@@ -128,6 +129,15 @@ mod tests {
         assert_eq!(next_step(&roster, &membership, |_| false), None);
         let promotion = Step::Change(ChangeMembers::AddVoterIds(ids(&[2])));
         assert_eq!(next_step(&roster, &membership, |_| true), Some(promotion));
+    }
+
+    #[test]
+    fn members_that_were_removed_in_quick_succession_leave_together() {
+        let mut roster = roster(&[("c2", 2)], &[1, 2, 3]);
+        roster.replaced = ids(&[1, 3]);
+        let membership = Membership::new(vec![ids(&[1, 2, 3])], ());
+        let removal = Step::Change(ChangeMembers::RemoveVoters(ids(&[1, 3])));
+        assert_eq!(next_step(&roster, &membership, |_| true), Some(removal));
     }
 
     #[test]
