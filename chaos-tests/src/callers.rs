@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use fabric_access::session::MAX_TTL_S;
 use fabric_facade::client::{Client, decode};
-use fabric_schemas::session::MAX_TTL_S;
 use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
 use serde_json::{Value, json};

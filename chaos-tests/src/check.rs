@@ -20,9 +20,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_drivers::simulated::{Actuation, Switching};
+use fabric_evidence::Bundle;
 use fabric_fault_points::Order;
 use fabric_schemas::CommandId;
-use fabric_schemas::evidence::Bundle;
 use fabric_schemas::receipt::Receipt;
 use porcupine_rs::{CheckResult, Model, Operation};
 

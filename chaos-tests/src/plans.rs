@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use fabric_schemas::plan::{PlanId, VERSION};
+use fabric_plan::{PlanId, VERSION};
 use fabric_schemas::{Code, CommandId, MhsError};
 use fastrand::Rng;
 use futures::future::join_all;

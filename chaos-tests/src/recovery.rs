@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use fabric_evidence::Bundle;
 use fabric_schemas::Code;
-use fabric_schemas::evidence::Bundle;
 use fabric_schemas::receipt::Status;
 use fastrand::Rng;
 use futures::future::join_all;

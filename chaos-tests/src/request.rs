@@ -3,7 +3,7 @@
 use std::fmt;
 
 use fabric_drivers::faults::{FAULT_INJECT, Fault};
-use fabric_schemas::plan::{PlanId, VERSION};
+use fabric_plan::{PlanId, VERSION};
 use fabric_schemas::{ApprovalId, CapabilityId, CommandId, LeaseId, PermitId};
 use serde_json::{Value, json};
 

@@ -7,10 +7,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fabric_access::session::MAX_TTL_S;
 use fabric_drivers::simulated::Switcher;
-use fabric_schemas::plan::PlanId;
+use fabric_plan::PlanId;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::session::MAX_TTL_S;
 use fabric_schemas::{Code, CommandId, LeaseId, SessionId};
 use fastrand::Rng;
 use serde::Deserialize;

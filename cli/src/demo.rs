@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::BufReader;
 
 use anyhow::{Context, bail, ensure};
-use fabric_schemas::evidence::{Verified, Verifier, read_pages};
+use fabric_evidence::{Verified, Verifier, read_pages};
 use fabric_schemas::receipt::{Receipt, Status, Verification};
 use fabric_schemas::{Code, CommandId, MhsError, ReceiptId};
 use serde_json::json;

@@ -6,11 +6,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use fabric_access::Grant;
 use fabric_config::{ControlConfig, Discovery, Mdns, VERSION, check_host_port};
 use fabric_control::Founding;
 use fabric_schemas::Name;
-use fabric_schemas::access::{Grant, Principal, PrincipalKind};
 use fabric_schemas::manifest::Verb;
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use toml::Value;
 
 use crate::folder::{Folder, Readers};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use fabric_config::{BenchConfig, ControlConfig, Source};
-use fabric_proto::{Identity, JoinToken};
+use fabric_link::{Identity, JoinToken};
 use fabric_telemetry::{Process, Telemetry};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;

@@ -1,4 +1,4 @@
-//! The tests. [`fabric_schemas::conformance::cases`] names each, and gives its level.
+//! The tests. [`fabric_conformance_report::cases`] names each, and gives its level.
 
 mod commands;
 mod declared;

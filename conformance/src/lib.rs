@@ -12,9 +12,10 @@ mod wire;
 
 use std::time::Instant;
 
+use fabric_conformance_report as conformance;
+use fabric_conformance_report::{Case, Level, Profile, Run, Subject, Test};
 use fabric_drivers::cable::Cable;
 use fabric_facade::client::Client;
-use fabric_schemas::conformance::{self, Case, Level, Profile, Run, Subject, Test};
 use fabric_schemas::{Digest, MhsError, Timestamp, json};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;

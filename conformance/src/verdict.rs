@@ -1,6 +1,6 @@
 //! How a test ends.
 
-use fabric_schemas::conformance::Verdict;
+use fabric_conformance_report::Verdict;
 
 /// `Ok` says what was seen.
 pub type Outcome = Step<String>;

@@ -2,9 +2,10 @@
 //!
 //! The record is exported whole, so no input here may hold a secret or its hash.
 
-use fabric_proto::Role;
-use fabric_schemas::access::{Grant, Principal, PrincipalKind};
+use fabric_access::Grant;
+use fabric_link::Role;
 use fabric_schemas::manifest::Mode;
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{

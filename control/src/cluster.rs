@@ -8,7 +8,7 @@ mod writes;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_proto::{FacilityClock, Identity, Peers};
+use fabric_link::{FacilityClock, Identity, Peers};
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use fabric_facade::ServeError;
-use fabric_proto::LinkError;
+use fabric_link::LinkError;
 use fabric_schemas::{MhsError, Name};
 
 use crate::store::StoreError;

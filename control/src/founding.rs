@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use fabric_proto::{Authority, Identity, Role};
-use fabric_schemas::access::{Grant, Principal, generate_token};
-use fabric_schemas::evidence::{Genesis, key_id};
+use fabric_access::Grant;
+use fabric_evidence::{Genesis, key_id};
+use fabric_link::{Authority, Identity, Role};
+use fabric_schemas::principal::Principal;
+use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use openraft::{CommittedLeaderId, EntryPayload};
 

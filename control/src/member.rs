@@ -34,8 +34,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fabric_facade::Errand;
-use fabric_proto::{Authority, Identity, Role};
-use fabric_schemas::access::{Principal, Reason};
+use fabric_link::{Authority, Identity, Role};
+use fabric_schemas::principal::Principal;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};
 use parking_lot::RwLock;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use fabric_proto::{PeerError, Peers};
-use fabric_schemas::evidence::Head;
+use fabric_link::{PeerError, Peers};
+use fabric_schemas::chain::Head;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};
 use serde::de::DeserializeOwned;

@@ -27,7 +27,7 @@ pub type SnapshotMeta = openraft::SnapshotMeta<NodeId, String>;
 pub type StorageError = openraft::StorageError<NodeId>;
 
 /// Leaves room, within one message between members, for the entries sent along with it.
-const MAX_PROPOSAL_BYTES: usize = fabric_proto::MAX_MESSAGE_BYTES - 1024 * 1024;
+const MAX_PROPOSAL_BYTES: usize = fabric_link::MAX_MESSAGE_BYTES - 1024 * 1024;
 
 /// openraft sends a heartbeat every 1.5 intervals. A follower stands for election after the
 /// longest timeout plus its own: 1.4 to 1.8 s, or at least four heartbeats in a row.

@@ -5,10 +5,12 @@ use std::io::{self, BufRead};
 use std::path::Path;
 use std::time::Duration;
 
-use fabric_proto::{Authority, Role};
-use fabric_schemas::access::{Grant, Principal, generate_token, token_hash};
-use fabric_schemas::evidence::key_id;
+use fabric_access::Grant;
+use fabric_evidence::key_id;
+use fabric_link::{Authority, Role};
 use fabric_schemas::manifest::Verb;
+use fabric_schemas::principal::Principal;
+use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use serde_json::json;
 

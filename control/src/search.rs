@@ -17,7 +17,7 @@ mod walk;
 
 use std::sync::Arc;
 
-use fabric_schemas::search::Query;
+use fabric_facade::search::Query;
 use parking_lot::RwLock;
 
 use self::index::Index;

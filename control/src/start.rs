@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fabric_config::ControlConfig;
 use fabric_facade::{ServeOptions, Tls};
-use fabric_proto::{Authority, FacilityClock, Identity, JoinToken, Peers, Role};
+use fabric_link::{Authority, FacilityClock, Identity, JoinToken, Peers, Role};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -94,7 +94,7 @@ pub(crate) async fn start(
             if vote.is_some() {
                 return Err(ControlError::LostIdentity(folder.clone()));
             }
-            fabric_proto::join(folder, &token, &config.discovery, shutdown).await?
+            fabric_link::join(folder, &token, &config.discovery, shutdown).await?
         }
     };
     let authority = Authority::load(folder)?;
@@ -131,7 +131,7 @@ pub(crate) async fn start(
     member.detach(|_| saving);
     let keeper = Keeper::new(member.searches.search.clone(), machine, folder);
     member.spawn(keeper.run(shutdown.clone()));
-    member.spawn(fabric_proto::serve_member(
+    member.spawn(fabric_link::serve_member(
         links,
         peers,
         authority,

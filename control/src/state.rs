@@ -21,15 +21,16 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::permit::Permit;
+use fabric_access::quota::Limit;
+use fabric_access::session::{SessionChange, Sessions};
+use fabric_config::settings::{Durability, Settings};
+use fabric_config::topology::Topology;
+use fabric_evidence::Genesis;
+use fabric_extension::Pins;
 use fabric_facade::Directory;
-use fabric_schemas::evidence::{Genesis, Head};
-use fabric_schemas::extension::Pins;
+use fabric_schemas::chain::Head;
 use fabric_schemas::owner::Cut;
-use fabric_schemas::permit::Permit;
-use fabric_schemas::quota::Limit;
-use fabric_schemas::session::{SessionChange, Sessions};
-use fabric_schemas::settings::{Durability, Settings};
-use fabric_schemas::topology::Topology;
 use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 

@@ -8,10 +8,10 @@ mod partition;
 use std::io::Write;
 use std::sync::Arc;
 
+use fabric_evidence::{ExportQuery, SealedBatch};
 use fabric_facade::Endpoint;
-use fabric_proto::{Appended, LinkError, Role};
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::evidence::{ExportQuery, SealedBatch};
+use fabric_link::{Appended, LinkError, Role};
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, StopId};
 use serde_json::json;
@@ -367,7 +367,7 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
     let reset = BenchCall::Reset {
         epoch: None,
         device_id,
-        by: fabric_schemas::bench::Actor {
+        by: fabric_proto::bench::Actor {
             principal: stop_order().principal,
             session_id: stop_order().session_id,
             session_remaining_ms: 1000,

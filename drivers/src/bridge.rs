@@ -14,14 +14,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::{
     Binding, Description, InterlockReading, InterlockState, Manifest, Mode, Quality,
 };
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Progress, Status, input_digest};
-use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Object, ResourceId, json};
+use fabric_source::{Mistake, Source};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};

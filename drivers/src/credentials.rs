@@ -8,7 +8,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use fabric_schemas::Digest;
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 use parking_lot::Mutex;
 use serde_json::Value;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use fabric_envelope::contract::Checked;
 use fabric_schemas::ResourceId;
-use fabric_schemas::contract::Checked;
 use parking_lot::Mutex;
 
 /// An instrument's counters describe only its latest work. So a driver forgets the earlier

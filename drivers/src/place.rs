@@ -50,7 +50,7 @@ impl Place {
 
 #[cfg(test)]
 mod tests {
-    use fabric_schemas::source::Source;
+    use fabric_source::Source;
 
     use super::*;
     use crate::{Profile, STARTERS};

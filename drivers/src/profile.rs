@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{Description, Mode};
-use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::{Code, Digest, MhsError, Name};
+use fabric_source::{Mistake, Source};
 
 use self::driver::ProfileDriver;
 use self::file::File;

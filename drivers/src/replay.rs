@@ -11,16 +11,18 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use async_trait::async_trait;
-use fabric_schemas::contract::{Checked, Contract, TEST_HOOKS};
-use fabric_schemas::evidence::{Head, follow_receipt, read_pages};
+use fabric_envelope::contract::{Checked, Contract};
+use fabric_envelope::site_limits::Overlay;
+use fabric_evidence::{follow_receipt, read_pages};
+use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::{
     Description, Determinism, DeterminismKind, DeviceState, Estop, Fidelity, FidelityLevel,
     Manifest, Mode, Provenance, Quality, ResetSupport, SafeState, Safety,
 };
+use fabric_schemas::purpose::TEST_HOOKS;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::site_limits::Overlay;
-use fabric_schemas::source::Mistake;
 use fabric_schemas::{CapabilityId, Code, DeviceId, ResourceId, json};
+use fabric_source::Mistake;
 use serde::Deserialize;
 
 use crate::{Driver, DriverError, Execution, Output, Recording, Sample};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::contract::{Checked, Contract};
+use fabric_envelope::contract::{Checked, Contract};
+use fabric_envelope::site_limits::Overlay;
 use fabric_schemas::manifest::DeviceState;
-use fabric_schemas::site_limits::Overlay;
 use fabric_schemas::{CapabilityId, Digest};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;

@@ -6,7 +6,7 @@ mod agreement;
 use std::fs;
 use std::path::Path;
 
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 
 use crate::Profile;
 

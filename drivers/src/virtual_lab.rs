@@ -14,7 +14,7 @@ mod world;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::{Description, Provenance};
 use fabric_schemas::{Code, ResourceId, json};
 use serde::Serialize;

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::site_limits::SiteLimits;
-use fabric_schemas::source::suggest;
+use fabric_envelope::site_limits::SiteLimits;
+use fabric_source::suggest;
 use serde::Deserialize;
 
 use crate::device::{DeviceConfig, WrittenDevice};

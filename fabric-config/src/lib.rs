@@ -5,18 +5,21 @@
 mod bench;
 mod control;
 mod device;
+mod discovery;
 mod file;
 #[cfg(test)]
 mod schema_tests;
+pub mod settings;
 #[cfg(test)]
 mod tests;
+pub mod topology;
 
-pub use fabric_schemas::discovery::{Discovery, Mdns};
-pub use fabric_schemas::source::{Mistake, Source};
+pub use fabric_source::{Mistake, Source};
 
 pub use self::bench::{BenchConfig, MAX_DEVICES};
 pub use self::control::{ApiConfig, ControlConfig, TlsConfig};
 pub use self::device::{Credentials, DeviceConfig, DriverConfig, Reach};
+pub use self::discovery::{Discovery, Mdns};
 pub use self::file::check_host_port;
 
 /// The `version` that a configuration file states.

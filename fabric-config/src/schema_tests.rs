@@ -86,7 +86,7 @@ fn both_refuse_a_device_whose_driver_or_mode_is_in_doubt() {
 
 #[test]
 fn a_topology_file_and_its_schema_agree() {
-    use fabric_schemas::topology::{Topology, VERSION};
+    use crate::topology::{Topology, VERSION};
     assert_agree(
         "topology",
         include_str!("../examples/topology.toml"),
@@ -99,7 +99,7 @@ fn a_topology_file_and_its_schema_agree() {
 
 #[test]
 fn a_settings_file_and_its_schema_agree() {
-    use fabric_schemas::settings::{Settings, VERSION};
+    use crate::settings::{Settings, VERSION};
     assert_agree(
         "settings",
         include_str!("../examples/facility.toml"),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::access::Caller;
+use fabric_access::Caller;
 use fabric_schemas::{MhsError, Object};
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fabric_schemas::access::{Caller, Principal};
-use fabric_schemas::bench::{BenchCall, Origin};
-use fabric_schemas::evidence::{Bundle, ExportQuery};
-use fabric_schemas::extension::Pins;
+use fabric_access::Caller;
+use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::quota::Notice;
+use fabric_access::session::{Session, SessionChange};
+use fabric_evidence::{Bundle, ExportQuery};
+use fabric_extension::Pins;
+use fabric_proto::bench::{BenchCall, Origin};
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::permit::{Issued, Permit, Petition};
-use fabric_schemas::quota::Notice;
-use fabric_schemas::session::{Session, SessionChange};
+use fabric_schemas::principal::Principal;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
     Code, DeviceId, Digest, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::Caller;
-use fabric_schemas::bench::{BenchCall, EventBatch, Origin};
-use fabric_schemas::session::{Session, SessionChange};
+use fabric_access::Caller;
+use fabric_access::session::{Session, SessionChange};
+use fabric_proto::bench::{BenchCall, EventBatch, Origin};
 use fabric_schemas::{Code, DeviceId, MhsError, Name, SubscriptionId};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};

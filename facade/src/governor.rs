@@ -11,9 +11,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::{Caller, redact};
-use fabric_schemas::quota::{Limit, Notice, Override};
+use fabric_access::Caller;
+use fabric_access::quota::{Limit, Notice, Override};
 use fabric_schemas::receipt::Status;
+use fabric_schemas::secrets::redact;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError};
 use fabric_schemas::{Object, RawJson, SessionId, json};
 use parking_lot::Mutex;

@@ -13,6 +13,7 @@ pub mod mcp;
 mod methods;
 mod observe;
 mod rpc;
+pub mod search;
 pub mod shares;
 pub mod stdio;
 #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use fabric_schemas::evidence::MAX_PAGE_RECEIPTS;
+use fabric_access::quota::{Limit, Quota};
+use fabric_access::session::{MAX_SESSIONS, MAX_SUBSCRIPTIONS, MAX_TTL_S};
+use fabric_evidence::MAX_PAGE_RECEIPTS;
 use fabric_schemas::json::{MAX_DEPTH, MAX_INPUT_DEPTH};
-use fabric_schemas::quota::{Limit, Quota};
-use fabric_schemas::session::{MAX_SESSIONS, MAX_SUBSCRIPTIONS, MAX_TTL_S};
 use serde::Serialize;
 
 use crate::shares::Sharing;

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::Caller;
+use fabric_access::Caller;
 use fabric_schemas::manifest::{Manifest, Mode};
 use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, RawJson, Timestamp, json};
 use futures::future::{Either, join_all};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use fabric_schemas::evidence::{Bundle, Verifier, read_pages};
+use fabric_evidence::{Bundle, Verifier, read_pages};
 use fabric_schemas::{MhsError, json};
 
 use super::assert_brief;

@@ -2,16 +2,16 @@
 
 use std::sync::LazyLock;
 
+use fabric_envelope::contract::Contract;
+use fabric_envelope::site_limits::{Overlay, SiteLimits};
 use fabric_schemas::DeviceId;
-use fabric_schemas::contract::Contract;
 use fabric_schemas::manifest::Description;
-use fabric_schemas::site_limits::{Overlay, SiteLimits};
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 use serde_json::{Value, json};
 
 use super::assert_brief;
 
-const DEVICE: &str = include_str!("../../schemas/src/contract/tests/device.toml");
+const DEVICE: &str = include_str!("../../node/envelope/src/contract/tests/device.toml");
 
 static DESCRIPTION: LazyLock<Description> =
     LazyLock::new(|| Source::new("device.toml", DEVICE).parse().unwrap());

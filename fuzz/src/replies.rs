@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use fabric_drivers::{Address, Profile, Sample};
 use fabric_schemas::manifest::{Mode, Quality};
-use fabric_schemas::source::Source;
 use fabric_schemas::{ResourceId, json};
+use fabric_source::Source;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use fabric_facade::Directory;
-use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Watch};
+use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Watch};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::stop::{StopOrder, summarise};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};

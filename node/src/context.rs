@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fabric_facade::shares::{Shares, Sharing};
-use fabric_proto::FacilityClock;
-use fabric_schemas::access::{Principal, PrincipalKind};
-use fabric_schemas::bench::MAX_OPEN_COMMANDS;
-use fabric_schemas::evidence::Head;
+use fabric_link::FacilityClock;
+use fabric_proto::bench::MAX_OPEN_COMMANDS;
+use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Mode;
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, EndpointId, InstanceId};
 use fabric_schemas::{Code, Labels, MhsError, Name, SessionId, Timestamp};

@@ -19,14 +19,14 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use fabric_access::permit::Permit;
 use fabric_drivers::{Driver, DriverError};
-use fabric_schemas::bench::Actor;
-use fabric_schemas::bench::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
+use fabric_proto::bench::Actor;
+use fabric_schemas::custody::Custody;
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Manifest, Mode};
-use fabric_schemas::orders::Custody;
-use fabric_schemas::permit::Permit;
 use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::status::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::{
     CapabilityId, Code, CommandId, DeviceId, Labels, MhsError, Object, ReceiptId,
 };

@@ -16,12 +16,14 @@ mod twin;
 
 use std::collections::BTreeMap;
 
-use fabric_schemas::bench::{Command, Engagement};
-use fabric_schemas::contract::{BindingContract, Checked, Contract, Purpose};
+use fabric_envelope::contract::{BindingContract, Checked, Contract};
+use fabric_proto::bench::Command;
 use fabric_schemas::manifest::{
     Authority, Calibration, InterlockReading, InterlockState, Mode, WhenOverdue,
 };
 use fabric_schemas::owner::check_uninterrupted;
+use fabric_schemas::purpose::Purpose;
+use fabric_schemas::status::Engagement;
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestamp};
 
 pub use self::guards::{Readings, Shown, read_back};

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use fabric_facade::ServeError;
-use fabric_proto::LinkError;
-use fabric_schemas::source::Mistake;
+use fabric_link::LinkError;
+use fabric_source::Mistake;
 
 use crate::journal::JournalError;
 

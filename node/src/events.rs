@@ -6,7 +6,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::bench::{EventBatch, Watch, WatchTally};
+use fabric_proto::bench::{EventBatch, Watch, WatchTally};
 use fabric_schemas::events::{Event, Selector, Stream};
 use fabric_schemas::{Code, DeviceId, MhsError, ResourceId, SubscriptionId, json};
 use parking_lot::Mutex;

@@ -7,11 +7,12 @@ use fabric_config::{BenchConfig, DeviceConfig, DriverConfig, Reach};
 use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
 use fabric_drivers::{Address, Credentials, Driver, Place, Profile, Site, Vouching, virtual_lab};
-use fabric_schemas::access::redact_value;
-use fabric_schemas::contract::Contract;
-use fabric_schemas::site_limits::{self, Overlay};
-use fabric_schemas::source::{Mistake, Source, suggest};
+use fabric_envelope::contract::Contract;
+use fabric_envelope::site_limits;
+use fabric_envelope::site_limits::Overlay;
+use fabric_schemas::secrets::redact_value;
 use fabric_schemas::{DeviceId, Digest, EndpointId, Name, Object, json};
+use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
 
 use crate::envelope::Rules;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_proto::{Identity, Uplink};
+use fabric_link::{Identity, Uplink};
 use fabric_schemas::manifest::{InterlockState, Quality};
 use fabric_schemas::{Code, DeviceId, catalogue};
 use fabric_telemetry::key;

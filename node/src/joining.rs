@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use fabric_proto::{Discovery, Identity, JoinToken, LinkError, join, join_as};
+use fabric_link::{Discovery, Identity, JoinToken, LinkError, join, join_as};
 use tokio_util::sync::CancellationToken;
 
 use crate::NodeError;

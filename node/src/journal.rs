@@ -24,8 +24,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_evidence::Genesis;
 use fabric_fault_points::{create_database, create_file};
-use fabric_schemas::evidence::{Genesis, Head, Link};
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, RawJson};
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase};

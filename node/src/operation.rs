@@ -6,9 +6,9 @@ mod once;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use fabric_schemas::access::{Principal, WirePrincipal};
-use fabric_schemas::bench::OperationSummary;
+use fabric_proto::bench::OperationSummary;
 use fabric_schemas::owner::Recipient;
+use fabric_schemas::principal::{Principal, WirePrincipal};
 use fabric_schemas::receipt::{Act, Cancellation, Progress, Receipt, Reconciles, Status};
 use fabric_schemas::receipt::{Step, StepKind};
 use fabric_schemas::{CommandId, Digest, MhsError, OperationId, RawJson, ReceiptId, SessionId};

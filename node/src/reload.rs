@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_config::BenchConfig;
-use fabric_schemas::source::Mistake;
 use fabric_schemas::{Code, MhsError};
+use fabric_source::Mistake;
 use serde::Serialize;
 use tokio::time::timeout;
 

@@ -4,9 +4,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use fabric_schemas::bench::Actor;
+use fabric_access::session::{MAX_SESSIONS, MAX_TTL_S};
+use fabric_proto::bench::Actor;
 use fabric_schemas::owner::{Cause, End, SessionState};
-use fabric_schemas::session::{MAX_SESSIONS, MAX_TTL_S};
 use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
 use tokio::sync::watch;

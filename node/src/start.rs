@@ -6,10 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fabric_config::BenchConfig;
+use fabric_evidence::{Genesis, key_id};
 use fabric_facade::ServeOptions;
-use fabric_proto::{FacilityClock, Identity, JoinToken, LinkError, Role, Uplink, key_file};
-use fabric_schemas::access::generate_token;
-use fabric_schemas::evidence::{Genesis, key_id};
+use fabric_link::{FacilityClock, Identity, JoinToken, LinkError, Role, Uplink, key_file};
+use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{DeviceId, EndpointId, Name, Timestamp};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;

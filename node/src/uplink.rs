@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
+use fabric_evidence::{MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_proto::{Appended, BenchService, Hello, Question, Timing, Uplink, Welcome};
-use fabric_schemas::bench::{BenchCall, Origin};
-use fabric_schemas::evidence::{Head, MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_link::{Appended, BenchService, Hello, Question, Timing, Uplink, Welcome};
+use fabric_proto::bench::{BenchCall, Origin};
+use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, RawJson};

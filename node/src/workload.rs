@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::WirePrincipal;
-use fabric_schemas::bench::Command;
-use fabric_schemas::quota::{Limit, Notice, Threshold};
+use fabric_access::quota::{Limit, Notice, Threshold};
+use fabric_proto::bench::Command;
+use fabric_schemas::principal::WirePrincipal;
 use fabric_schemas::{CapabilityId, MhsError, json};
 use parking_lot::Mutex;
 use tokio::time::Instant;

@@ -7,10 +7,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use ed25519_dalek::SigningKey;
-use fabric_schemas::conformance::DISCLAIMER;
-use fabric_schemas::evidence::key_id;
-use fabric_schemas::source::{Mistake, Source};
+use fabric_conformance_report::DISCLAIMER;
+use fabric_evidence::key_id;
 use fabric_schemas::{Digest, MHS_VERSION, Timestamp, json};
+use fabric_source::{Mistake, Source};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

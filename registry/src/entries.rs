@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::conformance::{DISCLAIMER, Level, Report};
+use fabric_conformance_report::{DISCLAIMER, Level, Report};
 use fabric_schemas::manifest::Description;
-use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::{Digest, MHS_VERSION};
+use fabric_source::{Mistake, Source};
 use serde_json::{Value, json};
 
 use crate::build::{Settings, publish};

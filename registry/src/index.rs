@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use fabric_schemas::conformance::Report;
-use fabric_schemas::signer::Signer;
-use fabric_schemas::source::Mistake;
+use fabric_conformance_report::Report;
+use fabric_evidence::signer::Signer;
 use fabric_schemas::{Digest, json};
+use fabric_source::Mistake;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

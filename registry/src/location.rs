@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use fabric_schemas::json;
-use fabric_schemas::source::Mistake;
+use fabric_source::Mistake;
 use serde_json::Value;
 
 const MAX_FILE_BYTES: usize = 64 * 1024 * 1024;

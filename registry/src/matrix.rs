@@ -1,7 +1,7 @@
 //! The compatibility matrix: what was tested against what, in Markdown.
 
-use fabric_schemas::conformance::{DISCLAIMER, Verdict};
-use fabric_schemas::source::Mistake;
+use fabric_conformance_report::{DISCLAIMER, Verdict};
+use fabric_source::Mistake;
 
 use crate::record::report_path;
 use crate::search::hit;

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::path::Path;
 
 use ed25519_dalek::SigningKey;
-use fabric_schemas::conformance::Report;
-use fabric_schemas::evidence::Signature;
-use fabric_schemas::signer::Signer;
-use fabric_schemas::source::{Mistake, Source};
+use fabric_conformance_report::Report;
+use fabric_evidence::Signature;
+use fabric_evidence::signer::Signer;
 use fabric_schemas::{Digest, json, published};
+use fabric_source::{Mistake, Source};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64URL;
-use fabric_schemas::conformance::Level;
+use fabric_conformance_report::Level;
 use fabric_schemas::{Digest, Timestamp, json};
 use serde::Serialize;
 use serde_json::{Value, json};

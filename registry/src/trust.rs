@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use fabric_evidence::signer::Signer;
 use fabric_schemas::Timestamp;
-use fabric_schemas::signer::Signer;
 use serde::{Deserialize, Serialize};
 
 use crate::{Record, list, text};

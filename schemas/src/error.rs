@@ -8,9 +8,9 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 pub use self::code::Code;
-use crate::access::{redact, redact_value};
 use crate::json::{self, Object};
 use crate::manifest::InterlockReading;
+use crate::secrets::{redact, redact_value};
 
 /// A refusal or failure, with its registered code and what to do next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

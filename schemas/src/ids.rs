@@ -323,7 +323,7 @@ impl CapabilityId {
 
     /// Whether `pattern`, in which `*` stands for any text, names this class.
     pub fn matches(&self, pattern: &str) -> bool {
-        crate::access::glob(pattern, &self.0)
+        crate::glob::glob(pattern, &self.0)
     }
 }
 

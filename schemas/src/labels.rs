@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::access::redact;
 use crate::json::abridge;
+use crate::secrets::redact;
 
 pub const MAX_LABELS: usize = 8;
 pub const MAX_KEY_BYTES: usize = 64;
@@ -107,7 +107,7 @@ mod tests {
         let given = json!({"run": "=1+1 <b>\"µ\"", "Sample.id": "é".repeat(MAX_VALUE_CHARS)});
         assert_eq!(json!(Labels::deserialize(&given).unwrap()), given);
 
-        let token = crate::access::generate_token();
+        let token = crate::secrets::generate_token();
         let many = (0..=MAX_LABELS).map(|n| (n.to_string(), json!("x")));
         for (labels, cause) in [
             (Value::Object(many.collect()), "more than the 8"),

@@ -5,13 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::access::{Principal, WirePrincipal};
-use crate::evidence::Link;
+use crate::PermitId;
+use crate::chain::Link;
 use crate::extension::Use;
 use crate::manifest::{DeviceState, Mode, RiskClass};
 use crate::owner::Cut;
-use crate::permit::Consent;
-use crate::session::Session;
+use crate::principal::{Principal, WirePrincipal};
 use crate::{
     CapabilityId, CommandId, DeviceId, Digest, EndpointId, Labels, MhsError, Name, Object,
     OperationId, ReceiptId, ResourceId, SessionId, StopId, Timestamp,
@@ -153,15 +152,26 @@ impl Receipt {
             },
         }
     }
+}
 
-    /// The same receipt, as one of `session`'s.
-    pub fn made_in(mut self, session: Option<&Session>) -> Self {
-        if let Some(session) = session {
-            self.session_id = session.id.clone();
-            self.vendor.fabric.labels = session.labels.clone();
-        }
-        self
-    }
+/// An entry of a permit's or a receipt's `approvals`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Consent {
+    pub permit_id: PermitId,
+    pub principal: String,
+    pub method: ConsentMethod,
+    pub approved_at: Timestamp,
+    /// The id of the receipt that records the decision.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence_ref: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsentMethod {
+    HumanClick,
+    DualControl,
+    PolicyRule,
 }
 
 /// What binds a retry or a permit to one exact command (PROTO-036).

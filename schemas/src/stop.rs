@@ -5,9 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::access::{Principal, redact};
 use crate::manifest::Mode;
+use crate::principal::Principal;
 use crate::receipt::{Act, DeviceStop, Effect, Receipt, Status, StopSummary};
+use crate::secrets::redact;
 use crate::time::millis;
 use crate::{
     CapabilityId, Code, CommandId, DeviceId, EndpointId, Labels, MhsError, Name, SessionId, StopId,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use fabric_schemas::evidence::{Bundle, Verifier, Witness};
+use fabric_evidence::{Bundle, Verifier, Witness};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{MhsError, RawJson, ReceiptId, json};
 use fastrand::Rng;

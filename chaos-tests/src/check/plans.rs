@@ -2,7 +2,7 @@
 
 use fabric_drivers::faults::Fault;
 use fabric_drivers::simulated::Actuation;
-use fabric_schemas::plan::CLASS;
+use fabric_plan::CLASS;
 use fabric_schemas::receipt::{Receipt, Status};
 use serde::Deserialize;
 

@@ -7,8 +7,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use fabric_access::session::MAX_TTL_S;
 use fabric_schemas::CommandId;
-use fabric_schemas::session::MAX_TTL_S;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::sleep;

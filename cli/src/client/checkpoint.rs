@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use fabric_schemas::evidence::{Checkpoint, lacking};
+use fabric_evidence::{Checkpoint, lacking};
 use fabric_schemas::{Name, json};
 use serde::{Deserialize, Serialize};
 

@@ -6,10 +6,10 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use fabric_conformance::{Adapter, Fixture, Options};
+use fabric_conformance_report::{DISCLAIMER, Level, Report, Test, Verdict};
 use fabric_facade::client::Client;
-use fabric_schemas::conformance::{DISCLAIMER, Level, Report, Test, Verdict};
-use fabric_schemas::source::Source;
 use fabric_schemas::{Code, MhsError};
+use fabric_source::Source;
 use serde_json::{Value, json};
 
 use super::access::wire_word;

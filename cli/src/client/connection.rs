@@ -6,7 +6,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use fabric_facade::client::{Client, DEFAULT_PORT};
-use fabric_schemas::source::{Mistake, Source};
+use fabric_source::{Mistake, Source};
 
 use super::Failure;
 

@@ -2,8 +2,8 @@
 
 use fabric_facade::client::Client;
 use fabric_schemas::manifest::{Binding, Manifest, Resource};
-use fabric_schemas::source::suggest;
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
+use fabric_source::suggest;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;

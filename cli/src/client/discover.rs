@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use fabric_facade::client::Client;
-use fabric_schemas::source::{Mistake, Source};
 use fabric_schemas::{DeviceId, EndpointId};
+use fabric_source::{Mistake, Source};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::evidence::{Bundle, End, Verified, Verifier, Witness};
-use fabric_schemas::evidence::{archive_span, read_pages};
-use fabric_schemas::source::Mistake;
+use fabric_evidence::{Bundle, End, Verified, Verifier, Witness};
+use fabric_evidence::{archive_span, read_pages};
 use fabric_schemas::{Code, MhsError, json};
+use fabric_source::Mistake;
 use serde_json::json;
 
 use super::checkpoint::Take;

@@ -4,9 +4,9 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::slice;
 
+use fabric_evidence::{Bundle, Verified, Verifier, lacking};
 use fabric_facade::client::Client;
-use fabric_schemas::evidence::{Bundle, Verified, Verifier, lacking};
-use fabric_schemas::search::Query;
+use fabric_facade::search::Query;
 use fabric_schemas::{Digest, MhsError, Name};
 use serde::Serialize;
 

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::extension::{Pin, Profile};
-use fabric_schemas::signer::Signer;
-use fabric_schemas::source::{Mistake, Source};
+use fabric_evidence::signer::Signer;
+use fabric_extension::{Pin, Profile};
+use fabric_source::{Mistake, Source};
 use serde_json::{Value, json};
 
 use super::access::Desk;

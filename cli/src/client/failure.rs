@@ -4,8 +4,8 @@ use std::fmt;
 use std::process::ExitCode;
 
 use fabric_schemas::receipt::Status;
-use fabric_schemas::source::Mistake;
 use fabric_schemas::{Code, MhsError, Object};
+use fabric_source::Mistake;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use fabric_facade::client::Client;
-use fabric_schemas::bench::SafetyStatus;
 use fabric_schemas::manifest::{Manifest, WhenAbandoned};
 use fabric_schemas::owner::{OutputState, OutputStatus};
+use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{Code, MhsError, SessionId};
 use serde_json::json;
 use tokio::time::timeout;

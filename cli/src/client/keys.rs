@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use ed25519_dalek::SigningKey;
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey};
+use fabric_evidence::signer::Signer;
 use fabric_schemas::ids::random_bytes;
-use fabric_schemas::signer::Signer;
-use fabric_schemas::source::Mistake;
+use fabric_source::Mistake;
 
 use super::connection::read_text;
 use super::failure::{Exit, Outcome};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use fabric_schemas::Labels;
-use fabric_schemas::access::redact;
 use fabric_schemas::json::abridge;
+use fabric_schemas::secrets::redact;
 
 use super::Failure;
 

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
-use fabric_schemas::evidence::Bundle;
+use fabric_evidence::Bundle;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::source::Mistake;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, EndpointId, MhsError, ReceiptId};
+use fabric_source::Mistake;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use fabric_facade::client::Client;
 use fabric_schemas::DeviceId;
-use fabric_schemas::bench::SafetyStatus;
 use fabric_schemas::owner::{Cut, OutputState, OutputStatus};
+use fabric_schemas::status::SafetyStatus;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

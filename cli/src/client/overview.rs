@@ -1,9 +1,10 @@
 //! `hello`, `devices` and `describe`: what is there.
 
+use fabric_envelope::reference;
 use fabric_facade::client::decode;
-use fabric_schemas::bench::SafetyStatus;
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::{CapabilityId, MHS_VERSION, reference};
+use fabric_schemas::status::SafetyStatus;
+use fabric_schemas::{CapabilityId, MHS_VERSION};
 use serde_json::{Value, json};
 
 use super::directory::{self, Directory};

@@ -7,9 +7,11 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use fabric_schemas::plan::{self, MAX_PRIORITY, Plan, PlanId};
-use fabric_schemas::source::Source;
+use fabric_access::quota::MAX_PRIORITY;
+use fabric_plan as plan;
+use fabric_plan::{Plan, PlanId};
 use fabric_schemas::{EndpointId, MhsError, Object};
+use fabric_source::Source;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};

@@ -1,8 +1,8 @@
 //! `labfabric read`.
 
 use fabric_facade::client::decode;
-use fabric_schemas::bench::Reading;
 use fabric_schemas::manifest::{Manifest, Resource};
+use fabric_schemas::reading::Reading;
 use fabric_schemas::{Object, SessionId};
 use futures::future::try_join_all;
 use serde_json::json;

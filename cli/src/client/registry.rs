@@ -5,9 +5,9 @@ mod search;
 use std::path::{Path, PathBuf};
 
 use fabric_drivers::Profile;
+use fabric_evidence::signer::Signer;
 use fabric_registry::{Index, Record, Tested};
-use fabric_schemas::signer::Signer;
-use fabric_schemas::source::Mistake;
+use fabric_source::Mistake;
 use serde_json::json;
 
 use super::failure::{Exit, Outcome};

@@ -6,7 +6,7 @@ mod row;
 
 use std::path::Path;
 
-use fabric_schemas::evidence::Verified;
+use fabric_evidence::Verified;
 use fabric_schemas::{EndpointId, RawJson};
 
 pub use self::row::Row;

@@ -4,10 +4,10 @@ mod conditions;
 
 use std::path::{Path, PathBuf};
 
+use fabric_evidence::lacking;
 use fabric_facade::client::Client;
-use fabric_schemas::evidence::lacking;
+use fabric_facade::search::{MAX_LIMIT, Query, Reach};
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::search::{MAX_LIMIT, Query, Reach};
 use fabric_schemas::{RawJson, json};
 use serde::Serialize;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use fabric_facade::client::{Client, decode};
-use fabric_schemas::bench::{Engagement, SafetyStatus};
+use fabric_schemas::status::{Engagement, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};

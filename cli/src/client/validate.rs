@@ -3,15 +3,18 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use fabric_config::settings;
+use fabric_config::settings::Settings;
+use fabric_config::topology;
+use fabric_config::topology::Topology;
 use fabric_config::{BenchConfig, ControlConfig};
+use fabric_conformance_report::Report;
 use fabric_drivers::Profile;
+use fabric_envelope::site_limits::SiteLimits;
 use fabric_node::NodeError;
-use fabric_schemas::conformance::Report;
-use fabric_schemas::settings::{self, Settings};
-use fabric_schemas::site_limits::SiteLimits;
-use fabric_schemas::source::{Mistake, Source};
-use fabric_schemas::topology::{self, Topology};
-use fabric_schemas::{json, plan, published};
+use fabric_plan as plan;
+use fabric_schemas::{json, published};
+use fabric_source::{Mistake, Source};
 use serde::Serialize;
 use serde_json::json;
 

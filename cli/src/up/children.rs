@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, future, io};
 
 use anyhow::Context;
-use fabric_proto::{JoinToken, Role};
+use fabric_link::{JoinToken, Role};
 use fabric_schemas::Name;
 use futures::StreamExt;
 use futures::future::join_all;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use fabric_drivers::simulated::{Psu, Pump};
 use fabric_facade::client::Client;
-use fabric_proto::{Identity, JoinToken, Role};
+use fabric_link::{Identity, JoinToken, Role};
 use fabric_schemas::Name;
 use tokio::time::sleep;
 

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use fabric_config::ControlConfig;
-use fabric_proto::{Authority, JoinToken, Role};
+use fabric_link::{Authority, JoinToken, Role};
 use fabric_schemas::{Name, Timestamp};
 use serde_json::Value;
 use tempfile::TempDir;

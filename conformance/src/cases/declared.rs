@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_schemas::conformance::Report;
+use fabric_conformance_report::Report;
 use fabric_schemas::{Digest, NOT_CERTIFIED, published};
 use serde_json::{Value, json};
 

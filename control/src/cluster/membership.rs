@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use fabric_proto::Role;
+use fabric_link::Role;
 use openraft::{ChangeMembers, Membership};
 use tokio::time::{sleep, timeout};
 

@@ -1,9 +1,13 @@
 //! The methods for tokens and grants.
 
+use fabric_access::{Caller, Grant, GrantEffect, Scope};
 use fabric_facade::{Errand, invalid_param, unknown_device};
-use fabric_schemas::access::{Caller, Grant, GrantEffect, Principal, Reason, Scope};
-use fabric_schemas::access::{check_pattern, generate_token, glob, token_hash};
+use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
+use fabric_schemas::principal::Principal;
+use fabric_schemas::principal::check_pattern;
+use fabric_schemas::reason::Reason;
+use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, TokenId};
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_access::Caller;
 use fabric_facade::Errand;
-use fabric_proto::{JoinToken, Role};
-use fabric_schemas::access::Caller;
+use fabric_link::{JoinToken, Role};
 use fabric_schemas::{Code, DeviceId, MhsError, Name, RawJson, Timestamp, json};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};

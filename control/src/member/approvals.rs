@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use fabric_access::Caller;
+use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::quota::Limit;
+use fabric_access::session::Session;
 use fabric_facade::Errand;
-use fabric_schemas::access::{Caller, Reason};
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::permit::{Consent, ConsentMethod, Issued, Permit, Petition};
-use fabric_schemas::quota::Limit;
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::session::Session;
+use fabric_schemas::receipt::{Consent, ConsentMethod};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde::Deserialize;
 use serde_json::json;
@@ -107,7 +109,10 @@ impl Member {
     /// A petition's receipts belong to the session that asked.
     fn on_petition(&self, petition: &Petition, receipt: Receipt) -> Receipt {
         let (state, id) = (self.cluster.state(), petition.subject.session_id.as_ref());
-        receipt.made_in(id.and_then(|id| Some(&**state.sessions.get(id)?)))
+        match id.and_then(|id| state.sessions.get(id)) {
+            Some(session) => session.claim(receipt),
+            None => receipt,
+        }
     }
 
     async fn put_to_operators(&self, caller: &Caller, petition: &Petition) -> Result<(), MhsError> {
@@ -259,6 +264,6 @@ impl Member {
         let devices: Vec<_> = session.devices.keys().collect();
         let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
         let receipt = self.account(&session.principal, SUPERVISED, input);
-        Some(receipt.made_in(Some(session)))
+        Some(session.claim(receipt))
     }
 }

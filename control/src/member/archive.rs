@@ -7,9 +7,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_config::settings::Settings;
+use fabric_evidence::{ARCHIVED, MAX_PAGE_RECEIPTS, Marker};
 use fabric_facade::Errand;
-use fabric_schemas::evidence::{ARCHIVED, Head, MAX_PAGE_RECEIPTS, Marker};
-use fabric_schemas::settings::Settings;
+use fabric_schemas::chain::Head;
 use fabric_schemas::time::millis;
 use fabric_schemas::{MhsError, Name, Timestamp, json};
 use serde::{Deserialize, Serialize};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
-use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
+use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson, json};
 use tokio::time::{Instant, sleep};
 

@@ -4,7 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fabric_schemas::access::Principal;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
 use futures::StreamExt;
 use futures::stream::{BoxStream, poll_fn};

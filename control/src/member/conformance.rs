@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use fabric_conformance_report::Report;
 use fabric_facade::Errand;
-use fabric_schemas::access::holds_token;
-use fabric_schemas::conformance::Report;
+use fabric_schemas::secrets::holds_token;
 use fabric_schemas::{Code, MhsError};
 use serde::Deserialize;
 use serde_json::{Value, json};

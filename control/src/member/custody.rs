@@ -1,8 +1,9 @@
 //! The methods that arm, disarm and lock out a device.
 
 use fabric_facade::{Errand, invalid_param, unknown_device};
-use fabric_schemas::access::{Reason, check_pattern};
-use fabric_schemas::orders::{Arming, Tag};
+use fabric_schemas::custody::{Arming, Tag};
+use fabric_schemas::principal::check_pattern;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::{DeviceId, InstanceId, MhsError};
 use serde::{Deserialize, Serialize};
 use serde_json::json;

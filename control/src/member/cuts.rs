@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use fabric_facade::read_answer;
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::owner::{Cut, Recipient, tells_of_cuts};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, Name, RawJson};

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use fabric_schemas::evidence::{Bundle, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal};
-use fabric_schemas::evidence::{Head, Statement};
+use fabric_evidence::Statement;
+use fabric_evidence::{Bundle, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal};
+use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, Timestamp};
 use futures::future::join_all;
 use serde_json::json;

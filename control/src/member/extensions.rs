@@ -1,7 +1,8 @@
 //! Pinning extension profiles. The record holds each profile whole, with its key.
 
+use fabric_extension::Pin;
 use fabric_facade::Errand;
-use fabric_schemas::extension::{Pin, Uri};
+use fabric_schemas::extension::Uri;
 use fabric_schemas::{Code, MhsError};
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_proto::Role;
-use fabric_schemas::access::Principal;
-use fabric_schemas::evidence::Link;
+use fabric_link::Role;
+use fabric_schemas::chain::Link;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, Name, ReceiptId, StopId, Timestamp};

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use fabric_access::Caller;
+use fabric_access::session::{MAX_TTL_S, Session, out_of_scope};
+use fabric_config::topology::Topology;
 use fabric_facade::{Errand, invalid_param};
-use fabric_schemas::access::{Caller, Principal, Reason};
-use fabric_schemas::orders::{Tenant, lease_ended};
+use fabric_proto::orders::{Tenant, lease_ended};
 use fabric_schemas::owner::Cause;
+use fabric_schemas::principal::Principal;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::session::{MAX_TTL_S, Session, out_of_scope};
-use fabric_schemas::topology::Topology;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -247,12 +249,15 @@ impl Member {
         let session = state.sessions.get(id).filter(|_| !leases.is_empty())?;
         let input = json!({"leases": leases, "reason": "their session was closed"});
         let receipt = self.account(&session.principal, ENDED, input);
-        Some(receipt.made_in(Some(session)))
+        Some(session.claim(receipt))
     }
 
     fn account_of(&self, errand: &Errand<'_>, class: &'static str, input: Value) -> Receipt {
         let receipt = self.account(&errand.caller.principal, class, input);
-        receipt.made_in(errand.session)
+        match errand.session {
+            Some(session) => session.claim(receipt),
+            None => receipt,
+        }
     }
 
     fn own_lease(&self, errand: &Errand<'_>, id: LeaseId) -> Result<Lease, MhsError> {
@@ -292,7 +297,10 @@ impl Member {
             ..
         } = &lease.tenant;
         let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
-        let receipt = self.account(by, class, input).made_in(session);
+        let mut receipt = self.account(by, class, input);
+        if let Some(session) = session {
+            receipt = session.claim(receipt);
+        }
         let change = match reason {
             Some(reason) => {
                 let cause = Cause::new(match class {

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use fabric_proto::{Bookmark, Inheritance, Peer, Question, Role};
-use fabric_schemas::bench::{BenchCall, Lineage};
-use fabric_schemas::evidence::{Head, Link, MAX_BATCH_BYTES};
+use fabric_evidence::MAX_BATCH_BYTES;
+use fabric_link::{Bookmark, Inheritance, Peer, Question, Role};
+use fabric_proto::bench::{BenchCall, Lineage};
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, Digest, InstanceId, MhsError, Name, RawJson, json};
 use parking_lot::Mutex;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use fabric_proto::{BenchLink, Hello, Welcome};
-use fabric_schemas::bench::{BenchCall, Origin};
-use fabric_schemas::evidence::key_id;
+use fabric_evidence::key_id;
+use fabric_link::{BenchLink, Hello, Welcome};
+use fabric_proto::bench::{BenchCall, Origin};
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, StopId};

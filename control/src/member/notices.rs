@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::quota::Notice;
+use fabric_access::quota::Notice;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, ReceiptId, Timestamp, json};
 use futures::{StreamExt, stream};
@@ -279,7 +279,7 @@ impl Member {
 #[cfg(test)]
 mod tests {
     use fabric_schemas::Code;
-    use fabric_schemas::access::PrincipalKind;
+    use fabric_schemas::principal::PrincipalKind;
 
     use super::*;
 

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, Name};
 use futures::future::join_all;

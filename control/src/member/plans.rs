@@ -14,11 +14,13 @@ mod view;
 
 use std::time::Duration;
 
+use fabric_access::Caller;
+use fabric_access::quota::MAX_PRIORITY;
+use fabric_access::session::Session;
 use fabric_facade::{Errand, invalid_param};
-use fabric_schemas::access::{Caller, Reason};
-use fabric_schemas::plan::{MAX_PRIORITY, PlanId};
+use fabric_plan::PlanId;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::session::Session;
 use fabric_schemas::{Code, Digest, MhsError, Object, OperationId};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -149,7 +151,7 @@ impl Member {
         });
         let receipt = self.account(&errand.caller.principal, SUBMITTED, input);
         let change = Command::Plan(PlanChange::Submit(Box::new(charter)));
-        match self.enact(change, &receipt.made_in(Some(session))).await {
+        match self.enact(change, &session.claim(receipt)).await {
             Err(error) if error.has_reason("no_quorum") => Err(in_doubt(run.command_id)),
             outcome => Ok(outcome? == Outcome::Done),
         }

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota, Threshold};
 use fabric_facade::{Endpoint, Errand, invalid_param};
-use fabric_schemas::access::{Principal, Reason, check_pattern, glob};
-use fabric_schemas::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota, Threshold};
+use fabric_schemas::glob::glob;
+use fabric_schemas::principal::{Principal, check_pattern};
+use fabric_schemas::reason::Reason;
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError};
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::bench::{BenchCall, Revocations};
+use fabric_proto::bench::{BenchCall, Revocations};
 use fabric_schemas::{MhsError, Name, Timestamp, TokenId};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ed25519_dalek::VerifyingKey;
+use fabric_evidence::key_id;
 use fabric_facade::Errand;
-use fabric_proto::{LinkError, Role};
-use fabric_schemas::access::Reason;
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::evidence::key_id;
+use fabric_link::{LinkError, Role};
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};

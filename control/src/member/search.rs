@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::Caller;
+use fabric_facade::search::{Found, MAX_LIMIT, Query, Reach};
 use fabric_facade::{Errand, invalid_param, unknown_device};
-use fabric_schemas::access::Caller;
-use fabric_schemas::search::{Found, MAX_LIMIT, Query, Reach};
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use futures::future::join_all;
 use tokio::sync::Semaphore;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
+use fabric_evidence::{SealedBatch, key_id};
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_proto::{
+use fabric_link::{
     Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Question, Welcome,
 };
-use fabric_schemas::evidence::{Head, SealedBatch, key_id};
+use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, RawJson, SessionId};
 use tokio::time::Instant;

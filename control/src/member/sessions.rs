@@ -1,7 +1,7 @@
 //! `x-fabric.sessions.find`: a session to go on in where none can be opened.
 
+use fabric_access::session::Session;
 use fabric_facade::Errand;
-use fabric_schemas::session::Session;
 use fabric_schemas::{CapabilityId, DeviceId};
 use serde::Deserialize;
 use serde_json::json;

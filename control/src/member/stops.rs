@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fabric_facade::read_answer;
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder, summarise};
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};

@@ -7,12 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use fabric_access::Caller;
 use fabric_facade::read_answer;
-use fabric_schemas::access::{Caller, Principal, Reason};
-use fabric_schemas::bench::{BenchCall, Withdrawal};
-use fabric_schemas::contract::Purpose;
+use fabric_proto::bench::{BenchCall, Withdrawal};
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::owner::Cause;
+use fabric_schemas::principal::Principal;
+use fabric_schemas::purpose::Purpose;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use futures::future::join_all;
 use tokio::task::spawn_blocking;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use fabric_proto::Peers;
+use fabric_link::Peers;
 use fabric_schemas::{Code, MhsError, Name};
 use openraft::error::{
     Fatal, InstallSnapshotError, RPCError, RaftError, RemoteError, ReplicationClosed,

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fabric_schemas::DeviceId;
-use fabric_schemas::evidence::Head;
+use fabric_schemas::chain::Head;
 use serde::{Deserialize, Serialize};
 
 use super::Runs;

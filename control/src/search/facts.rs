@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use fabric_facade::search::Query;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::search::Query;
 use fabric_schemas::{CommandId, DeviceId, Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use fabric_schemas::DeviceId;
-use fabric_schemas::evidence::Head;
+use fabric_schemas::chain::Head;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -1,6 +1,6 @@
 //! Reads the index for one query, to skip the receipts that cannot match it.
 
-use fabric_schemas::search::Query;
+use fabric_facade::search::Query;
 
 use super::Sight;
 use super::block::{Places, Span, locate, seq_before};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Arc;
 
-use fabric_schemas::evidence::Head;
+use fabric_schemas::chain::Head;
 use fabric_schemas::{CommandId, DeviceId, Digest, ReceiptId, Timestamp};
 use parking_lot::Mutex;
 use serde::Deserialize;

@@ -1,7 +1,7 @@
 //! One page of a search: down the facility chain, checking each candidate against the record.
 
-use fabric_schemas::evidence::Link;
-use fabric_schemas::search::{DEFAULT_LIMIT, Query};
+use fabric_facade::search::{DEFAULT_LIMIT, Query};
+use fabric_schemas::chain::Link;
 use fabric_schemas::{DeviceId, RawJson};
 
 use super::Runs;

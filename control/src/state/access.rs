@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::quota::{Override, Quota};
+use fabric_access::session::SessionChange;
+use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Scope};
 use fabric_facade::Directory;
-use fabric_schemas::access::{Caller, Credential, Grant, GrantEffect, Grants, Principal, Scope};
-use fabric_schemas::access::{glob, token_hash};
+use fabric_schemas::glob::glob;
 use fabric_schemas::owner::Cause;
-use fabric_schemas::quota::{Override, Quota};
-use fabric_schemas::session::SessionChange;
+use fabric_schemas::principal::Principal;
+use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, SessionId, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 

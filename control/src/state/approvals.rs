@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::orders::Tag;
-use fabric_schemas::permit::{Permit, Petition, Subject};
-use fabric_schemas::quota::Limit;
-use fabric_schemas::session::unknown_session;
+use fabric_access::permit::{Permit, Petition, Subject};
+use fabric_access::quota::Limit;
+use fabric_access::session::unknown_session;
+use fabric_schemas::custody::Tag;
 use fabric_schemas::{ApprovalId, Code, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 

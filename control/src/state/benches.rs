@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 
-use fabric_schemas::evidence::{Genesis, Head, key_id};
+use fabric_evidence::{Genesis, key_id};
+use fabric_schemas::chain::Head;
+use fabric_schemas::custody::Custody;
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::orders::Custody;
 use fabric_schemas::owner::EndedLease;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId, Timestamp};

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fabric_schemas::evidence::{Genesis, Head, SealedBatch};
+use fabric_access::session::{Session, SessionChange};
+use fabric_evidence::{Genesis, SealedBatch};
+use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CommandId, Digest, MhsError, Name, ReceiptId, StopId, json};
 use serde::{Deserialize, Serialize};

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::orders::{Arming, Custody, MAX_LOCKOUTS, Orders, Tag, Tenant, lease_ended};
+use fabric_access::session::unknown_session;
+use fabric_config::topology::Topology;
+use fabric_proto::orders::{Orders, Tenant, lease_ended};
+use fabric_schemas::custody::{Arming, Custody, MAX_LOCKOUTS, Tag};
 use fabric_schemas::owner::{Cause, End, EndedLease};
-use fabric_schemas::session::unknown_session;
 use fabric_schemas::time::millis;
-use fabric_schemas::topology::Topology;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 

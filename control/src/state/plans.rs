@@ -7,10 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::orders::{Tag, Tenant};
+use fabric_access::session::{Session, SessionChange};
+use fabric_plan::{Plan, PlanId};
+use fabric_proto::orders::Tenant;
+use fabric_schemas::custody::Tag;
 use fabric_schemas::owner::Cause;
-use fabric_schemas::plan::{Plan, PlanId};
-use fabric_schemas::session::{Session, SessionChange};
 use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::access::WirePrincipal;
-use fabric_schemas::evidence::{Head, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_access::permit::Subject;
+use fabric_evidence::{MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_schemas::chain::Head;
 use fabric_schemas::owner::Cut;
-use fabric_schemas::permit::Subject;
+use fabric_schemas::principal::WirePrincipal;
 use fabric_schemas::receipt::{ArtifactRef, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
 use fabric_schemas::{RawJson, ReceiptId, StopId, Timestamp, json};

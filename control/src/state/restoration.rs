@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::access::Grant;
+use fabric_access::Grant;
 use fabric_schemas::{Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use fabric_schemas::extension::Pins;
+use fabric_access::permit::Permit;
+use fabric_access::session::Session;
+use fabric_config::topology::Topology;
+use fabric_extension::Pins;
+use fabric_plan::PlanId;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::Cut;
-use fabric_schemas::permit::Permit;
-use fabric_schemas::plan::PlanId;
-use fabric_schemas::session::Session;
-use fabric_schemas::topology::Topology;
 use fabric_schemas::{ApprovalId, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 

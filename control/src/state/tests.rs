@@ -2,12 +2,12 @@ mod access;
 mod plans;
 
 use ed25519_dalek::SigningKey;
-use fabric_proto::Role;
-use fabric_schemas::access::{Principal, PrincipalKind};
-use fabric_schemas::evidence::{SealedBatch, Signature, key_id};
+use fabric_access::session::Session;
+use fabric_evidence::{SealedBatch, Signature, key_id};
+use fabric_link::Role;
 use fabric_schemas::manifest::{Manifest, Mode};
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::session::Session;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CommandId, Digest, EndpointId, InstanceId, StopId, json};
 use serde_json::json;

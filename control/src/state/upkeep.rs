@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fabric_schemas::evidence::Head;
-use fabric_schemas::extension::{Pin, Uri};
-use fabric_schemas::permit::Subject;
-use fabric_schemas::settings::Settings;
+use fabric_access::permit::Subject;
+use fabric_config::settings::Settings;
+use fabric_extension::Pin;
+use fabric_schemas::chain::Head;
+use fabric_schemas::extension::Uri;
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use serde::{Deserialize, Serialize};
 

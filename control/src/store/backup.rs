@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
-use fabric_proto::Authority;
-use fabric_schemas::evidence::{Head, read_pages};
+use fabric_evidence::read_pages;
+use fabric_link::Authority;
+use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, EndpointId, Timestamp};
 use redb::{ReadableDatabase, ReadableTable};
 use serde::{Deserialize, Serialize};

@@ -8,8 +8,9 @@ mod retention;
 
 use std::sync::Arc;
 
-use fabric_schemas::evidence::Head;
-use fabric_schemas::{Digest, ReceiptId, StopId, packed};
+use fabric_evidence::packed;
+use fabric_schemas::chain::Head;
+use fabric_schemas::{Digest, ReceiptId, StopId};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 pub(super) use self::retention::floor_in;

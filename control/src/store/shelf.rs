@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use fabric_schemas::evidence::{Verifier, archive_name, archive_span, read_pages};
+use fabric_evidence::{Verifier, archive_name, archive_span, read_pages};
 use fabric_schemas::{Code, Digest, MhsError};
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,7 @@
 use ed25519_dalek::SigningKey;
+use fabric_evidence::{SealedBatch, Signature};
 use fabric_schemas::Digest;
-use fabric_schemas::evidence::{Head, SealedBatch, Signature};
+use fabric_schemas::chain::Head;
 use openraft::EntryPayload;
 use openraft::storage::{RaftLogStorage, RaftStateMachine};
 use openraft::testing::{StoreBuilder, Suite};

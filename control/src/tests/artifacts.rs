@@ -1,8 +1,8 @@
 //! An artifact outlives its bench, the member that first copied it, and the whole cluster.
 
 use fabric_facade::Endpoint;
-use fabric_schemas::access::{Principal, PrincipalKind};
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::ArtifactRef;
 use fabric_schemas::{Digest, json};
 

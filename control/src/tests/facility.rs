@@ -7,17 +7,19 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::Engine;
+use fabric_access::Grant;
 use fabric_config::{ApiConfig, ControlConfig};
+use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_facade::client::Client;
 use fabric_facade::{Endpoint, Errand, ServeOptions};
-use fabric_proto::{
+use fabric_link::{
     BenchService, Discovery, FacilityClock, Hello, Identity, JoinToken, LinkError, Mdns, Timing,
     Uplink, Welcome,
 };
-use fabric_schemas::access::{Grant, Principal, PrincipalKind};
-use fabric_schemas::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin, Revocations};
-use fabric_schemas::evidence::{Bundle, ExportQuery, Head, Verified, Verifier};
+use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin, Revocations};
+use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, RawJson, json, published};
@@ -211,7 +213,7 @@ impl Facility {
     pub async fn join(&self, folder: &str, token: &JoinToken) -> Result<Identity, LinkError> {
         let folder = self.folder(folder);
         std::fs::create_dir_all(&folder).unwrap();
-        fabric_proto::join(&folder, token, &self.discovery(), &self.shutdown).await
+        fabric_link::join(&folder, token, &self.discovery(), &self.shutdown).await
     }
 
     pub async fn add_bench(&self, name: &str) -> Arc<Bench> {

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ed25519_dalek::{Signature, Signer as _, SigningKey};
-use fabric_schemas::signer::Signer;
-use fabric_schemas::source::Source;
+use fabric_evidence::signer::Signer;
 use fabric_schemas::{Digest, json};
+use fabric_source::Source;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 

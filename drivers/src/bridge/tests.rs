@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fabric_schemas::InstanceId;
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 use futures::FutureExt;
 use parking_lot::Mutex;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -9,7 +9,7 @@ use std::fmt::Display;
 
 use fabric_schemas::catalogue;
 use fabric_schemas::manifest::RiskClass;
-use fabric_schemas::source::{Mistake, Source, suggest};
+use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
 
 use super::describe::describe;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::{Description, DeviceState, InterlockState, Quality};
 use fabric_schemas::{CapabilityId, Code, Object, ResourceId, Timestamp, catalogue};
 use parking_lot::Mutex;

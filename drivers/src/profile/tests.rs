@@ -5,7 +5,7 @@ mod mistakes;
 mod outcomes;
 mod stops;
 
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 
 use crate::rig::Rig;
 use crate::{Address, DriverError, Profile};

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::evidence::{Bundle, Genesis, PageNotes};
+use fabric_evidence::{Bundle, Genesis, PageNotes};
+use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Act, Status};
 use fabric_schemas::{CommandId, EndpointId, InstanceId, RawJson, SessionId, Timestamp};
 use serde_json::{Value, json};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::{Description, InterlockState};
 use fabric_schemas::{Code, ResourceId};
 use parking_lot::Mutex;

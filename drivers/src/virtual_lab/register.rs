@@ -1,7 +1,7 @@
 //! A number and a label.
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::Description;
 use fabric_schemas::{CapabilityId, Object, ResourceId};
 use parking_lot::Mutex;

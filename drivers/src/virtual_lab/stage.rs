@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::Description;
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{CapabilityId, Code, Object, ResourceId};

@@ -1,5 +1,6 @@
+use fabric_envelope::reference;
 use fabric_schemas::manifest::{DeviceState, InterlockState};
-use fabric_schemas::{DeviceId, InstanceId, published, reference};
+use fabric_schemas::{DeviceId, InstanceId, published};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::Description;
 use fabric_schemas::{ResourceId, Timestamp};
 use parking_lot::Mutex;

@@ -3,7 +3,7 @@
 //! It uses only arithmetic that IEEE 754 fixes to the bit, so every bench agrees on its state.
 
 use async_trait::async_trait;
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::json::MAX_SAFE_INTEGER;
 use fabric_schemas::manifest::{Description, DeviceState};
 use fabric_schemas::{Code, Digest, ResourceId};

@@ -1,6 +1,6 @@
 //! Paging through `mhs.evidence.export`.
 
-use fabric_schemas::evidence::Bundle;
+use fabric_evidence::Bundle;
 use fabric_schemas::{Code, DeviceId, MhsError, RawJson, ReceiptId, json};
 use serde::{Deserialize, Serialize};
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fabric_schemas::evidence::MAX_PAGE_TEXT_BYTES;
+use fabric_evidence::MAX_PAGE_TEXT_BYTES;
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError, Object, RawJson, json};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};

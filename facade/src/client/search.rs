@@ -1,9 +1,9 @@
 //! Paging through `x-fabric.evidence.search`.
 
-use fabric_schemas::search::{Found, Query, SEARCH_METHOD};
 use fabric_schemas::{Code, MhsError, json};
 
 use super::{BULK_PATIENCE, Client, parse};
+use crate::search::{Found, Query, SEARCH_METHOD};
 
 impl Client {
     /// One page. For the next, pass its `cursor`, which is always lower than the last.

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use fabric_schemas::contract::Purpose;
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, SessionId};
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use fabric_schemas::quota::{Limit, Override, Quota};
+use fabric_access::quota::{Limit, Override, Quota};
 use fabric_schemas::{Code, CommandId};
 use tokio::time::Instant;
 
@@ -100,7 +100,7 @@ impl Conduct {
 
 #[cfg(test)]
 mod tests {
-    use fabric_schemas::quota::Threshold;
+    use fabric_access::quota::Threshold;
     use fabric_schemas::{DeviceId, Timestamp};
 
     use super::*;

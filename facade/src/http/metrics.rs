@@ -9,7 +9,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use fabric_schemas::bench::{BenchCall, Origin};
+use fabric_proto::bench::{BenchCall, Origin};
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use fabric_telemetry::metrics::{MEDIA_TYPE, scrape};
 use serde::Deserialize;

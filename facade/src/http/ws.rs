@@ -13,7 +13,7 @@ use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use bytes::Bytes;
-use fabric_schemas::session::Session;
+use fabric_access::session::Session;
 use fabric_schemas::{CapabilityId, MhsError, SessionId, SubscriptionId};
 use futures::stream::{self, BoxStream, SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};

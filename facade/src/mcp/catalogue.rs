@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use fabric_schemas::access::{GrantEffect, glob};
+use fabric_access::GrantEffect;
+use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use rmcp::model::Tool;

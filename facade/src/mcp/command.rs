@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use fabric_schemas::contract::check_structure;
+use fabric_envelope::contract::check_structure;
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, Code, CommandId, Digest, MhsError, Object, SessionId, json};

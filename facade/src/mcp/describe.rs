@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use fabric_envelope::contract::EffectiveLimits;
 use fabric_schemas::catalogue::UNIT;
-use fabric_schemas::contract::{EffectiveLimits, Purpose};
 use fabric_schemas::manifest::{Binding, Limit, Manifest, RiskClass, Verb};
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{NOT_CERTIFIED, Object, json};
 use rmcp::model::{MetaObject, Tool, ToolAnnotations};
 use serde::{Deserialize, Serialize};

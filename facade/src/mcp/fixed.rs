@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use fabric_schemas::contract::check_structure;
+use fabric_envelope::contract::check_structure;
 use fabric_schemas::{Code, MhsError, Object};
 use rmcp::model::{Tool, ToolAnnotations};
 use serde::Deserialize;

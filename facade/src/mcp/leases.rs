@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fabric_schemas::session::MAX_TTL_S;
+use fabric_access::session::MAX_TTL_S;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError};
 use parking_lot::Mutex;
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use fabric_schemas::bench::OperationSummary;
+use fabric_proto::bench::OperationSummary;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{MhsError, OperationId, SessionId};
 use futures::{StreamExt, stream};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
-use fabric_schemas::plan::Plan;
+use fabric_plan::Plan;
 use fabric_schemas::{Code, CommandId, MhsError, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -1,14 +1,14 @@
 //! Keeps the repeat of a call whose answer never arrived from acting again.
 //!
-//! The cluster keeps the notes (`fabric_schemas::unanswered`), so they hold at every member and
+//! The cluster keeps the notes (`fabric_access::unanswered`), so they hold at every member and
 //! for a new process. This file tells it what became of each call's answer.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use fabric_access::unanswered::{CallEvent, CallStep};
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::unanswered::{CallEvent, CallStep};
 use fabric_schemas::{Code, CommandId, Digest, MhsError, SessionId};
 use parking_lot::Mutex;
 use serde::Deserialize;

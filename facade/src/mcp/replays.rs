@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_schemas::bench::Reading;
 use fabric_schemas::manifest::{Manifest, same_value};
+use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, MhsError, Timestamp};
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Results and errors as a host gets them (TPT-037 to TPT-039, TPT-047).
 
-use fabric_schemas::plan::CLASS;
+use fabric_plan::CLASS;
 use fabric_schemas::receipt::{ArtifactRef, Cancellation, Status};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use rmcp::ErrorData;

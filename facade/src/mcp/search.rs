@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use fabric_schemas::contract::TEST_HOOKS;
 use fabric_schemas::manifest::{Binding, Manifest, Resource};
+use fabric_schemas::purpose::TEST_HOOKS;
 use fabric_schemas::{CapabilityId, DeviceId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

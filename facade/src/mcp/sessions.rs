@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
+use fabric_access::session::MAX_TTL_S;
 use fabric_schemas::manifest::{Binding, Manifest};
-use fabric_schemas::session::MAX_TTL_S;
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, SessionId};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;

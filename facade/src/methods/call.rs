@@ -5,10 +5,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::access::Caller;
-use fabric_schemas::bench::{Actor, BenchCall, Origin};
+use fabric_access::Caller;
+use fabric_access::session::{Session, out_of_scope, unknown_session};
+use fabric_proto::bench::{Actor, BenchCall, Origin};
 use fabric_schemas::manifest::{Manifest, Resource};
-use fabric_schemas::session::{Session, out_of_scope, unknown_session};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, ResourceId, Timestamp};
 use fabric_telemetry::Span;

@@ -1,11 +1,11 @@
 //! The methods that act on a device. The bench checks the rest of CORE-060 and writes the receipt.
 
-use fabric_schemas::access::{holds_token, redact, redact_value};
-use fabric_schemas::bench::{BenchCall, Clearance, Command};
-use fabric_schemas::contract::Purpose;
+use fabric_access::quota::Limit;
+use fabric_proto::bench::{BenchCall, Clearance, Command};
 use fabric_schemas::json::{self, MAX_INPUT_DEPTH};
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
-use fabric_schemas::quota::Limit;
+use fabric_schemas::purpose::Purpose;
+use fabric_schemas::secrets::{holds_token, redact, redact_value};
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Object, ResourceId};
 use serde::Deserialize;

@@ -1,6 +1,6 @@
 //! The endpoint's conformance report. It never states a level that was not run (CORE-190).
 
-use fabric_schemas::conformance::{Profile, Run};
+use fabric_conformance_report::{Profile, Run};
 use fabric_schemas::json;
 
 use super::{Call, Outcome, delegated};

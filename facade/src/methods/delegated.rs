@@ -1,6 +1,6 @@
 //! Methods whose state is the cluster's. The table says who may call them; the endpoint serves them.
 
-use fabric_schemas::session::Session;
+use fabric_access::session::Session;
 
 use super::{Call, InSession, Kind, Outcome, kind, not_found};
 use crate::Errand;

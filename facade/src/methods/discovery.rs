@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::bench::{BenchCall, Reading};
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::manifest::{DeterminismKind, FidelityLevel};
 use fabric_schemas::manifest::{Manifest, Mode, Resource, RiskClass};
+use fabric_schemas::principal::Principal;
+use fabric_schemas::reading::Reading;
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, InstanceId, MhsError, Timestamp, json};
 use fabric_schemas::{MHS_VERSION, NOT_CERTIFIED, SPEC_VERSION};
 use futures::future::join_all;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_schemas::evidence::{Bundle, ExportQuery, Verified, Verifier};
-use fabric_schemas::evidence::{DEFAULT_PAGE_RECEIPTS, MAX_PAGE_RECEIPTS};
+use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
+use fabric_evidence::{DEFAULT_PAGE_RECEIPTS, MAX_PAGE_RECEIPTS};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, ReceiptId, json};
 use serde::{Deserialize, Serialize};
 use tokio::sync::SemaphorePermit;

@@ -1,7 +1,8 @@
 //! Extension profiles: pinning them, their events, and what a command says of them.
 
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::extension::{Profile, Use, check_uses};
+use fabric_extension::Profile;
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::extension::{Use, check_uses};
 use fabric_schemas::{Code, MhsError, json};
 use serde::Deserialize;
 use serde_json::json;

@@ -5,9 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
-use fabric_schemas::access::{Caller, Credential, GrantEffect};
+use fabric_access::session::{MAX_TTL_S, Session};
+use fabric_access::{Caller, Credential, GrantEffect};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass, Verb};
-use fabric_schemas::session::{MAX_TTL_S, Session};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
 use serde::Deserialize;
 

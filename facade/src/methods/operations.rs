@@ -1,6 +1,6 @@
 //! Commands that outlast their answer.
 
-use fabric_schemas::bench::{BenchCall, OperationSummary};
+use fabric_proto::bench::{BenchCall, OperationSummary};
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::stop::recordable_reason;

@@ -1,7 +1,7 @@
 //! `x-fabric.commands.*`: finding out what a command did, and settling what nobody knows.
 
-use fabric_schemas::access::Reason;
-use fabric_schemas::bench::{BenchCall, CommandRef};
+use fabric_proto::bench::{BenchCall, CommandRef};
+use fabric_schemas::reason::Reason;
 use fabric_schemas::{CommandId, DeviceId, MhsError, RawJson, json};
 use serde::{Deserialize, Serialize};
 

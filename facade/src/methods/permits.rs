@@ -3,11 +3,12 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::evidence::Link;
+use fabric_access::permit::{Issued, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S};
+use fabric_access::permit::{Petition, Subject, in_words};
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::chain::Link;
 use fabric_schemas::manifest::RiskClass;
-use fabric_schemas::permit::{Consent, Issued, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S};
-use fabric_schemas::permit::{Petition, Subject, in_words};
+use fabric_schemas::receipt::Consent;
 use fabric_schemas::receipt::input_digest;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, MhsError, PermitId, ResourceId};
 use fabric_schemas::{SessionId, Timestamp, json};

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use fabric_schemas::bench::{BenchCall, Reading};
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::manifest::Resource;
+use fabric_schemas::reading::Reading;
 use fabric_schemas::{Code, MhsError, ResourceId, json};
 use serde::Deserialize;
 

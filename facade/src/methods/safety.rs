@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::bench::{BenchCall, InterlockStatus, PermitStatus, SafetyStatus};
+use fabric_access::session::Session;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::manifest::{EstopKind, InterlockState, Manifest, RiskClass, SafeState};
-use fabric_schemas::session::Session;
+use fabric_schemas::status::{InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError, Name, json};
 use serde::Serialize;
 use tokio::time::Instant;

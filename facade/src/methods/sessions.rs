@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use fabric_schemas::access::{WirePrincipal, redact};
-use fabric_schemas::bench::{BenchCall, SessionTally};
+use fabric_access::quota::Limit;
+use fabric_access::session::{MAX_SUBSCRIPTIONS, Session, SessionChange};
+use fabric_proto::bench::{BenchCall, SessionTally};
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::owner::{Cause, Cut, MAX_CLIENT_BYTES};
-use fabric_schemas::quota::Limit;
-use fabric_schemas::session::{MAX_SUBSCRIPTIONS, Session, SessionChange};
+use fabric_schemas::principal::WirePrincipal;
+use fabric_schemas::secrets::redact;
 use fabric_schemas::stop::recordable_reason;
 use fabric_schemas::{CapabilityId, DeviceId, Digest, Name, OperationId, ResourceId};
 use fabric_schemas::{Labels, MhsError, SessionId, Timestamp, json};

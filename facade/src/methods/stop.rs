@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::session::Session;
+use fabric_access::session::Session;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder, recordable_reason};
 use fabric_schemas::{CommandId, DeviceId, MhsError, SessionId, StopId, json};
 use serde_json::Value;

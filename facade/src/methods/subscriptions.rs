@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use fabric_schemas::bench::{Actor, BenchCall, Watch, WatchTally};
+use fabric_access::session::{SessionChange, Subscription, unknown_subscription};
+use fabric_proto::bench::{Actor, BenchCall, Watch, WatchTally};
 use fabric_schemas::events::{Selector, Stream};
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::session::{SessionChange, Subscription, unknown_subscription};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, Name, ResourceId};
 use fabric_schemas::{SubscriptionId, Timestamp, json};
 use serde::{Deserialize, Serialize};

@@ -1,8 +1,8 @@
 //! `x-fabric.sessions.note`: what lets any member tell a call from the repeat of an unanswered one.
 
+use fabric_access::session::SessionChange;
+use fabric_access::unanswered::CallEvent;
 use fabric_schemas::json;
-use fabric_schemas::session::SessionChange;
-use fabric_schemas::unanswered::CallEvent;
 
 use super::{InSession, Outcome};
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use fabric_access::session::MAX_SESSIONS;
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::session::MAX_SESSIONS;
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, MhsError, SessionId, SubscriptionId};
 use futures::StreamExt;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::access::generate_token;
-use fabric_schemas::bench::BenchCall;
-use fabric_schemas::quota::{Limit, Threshold};
+use fabric_access::quota::{Limit, Threshold};
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Name, OperationId};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use fabric_schemas::bench::{BenchCall, EventBatch};
-use fabric_schemas::session::MAX_SUBSCRIPTIONS;
+use fabric_access::session::MAX_SUBSCRIPTIONS;
+use fabric_proto::bench::{BenchCall, EventBatch};
 use fabric_schemas::{Code, Timestamp, published};
 use reqwest::{RequestBuilder, Response};
 use serde_json::{Value, json};

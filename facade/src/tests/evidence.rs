@@ -1,4 +1,4 @@
-use fabric_schemas::evidence::DEFAULT_PAGE_RECEIPTS;
+use fabric_evidence::DEFAULT_PAGE_RECEIPTS;
 use fabric_schemas::{Code, published};
 use serde_json::json;
 

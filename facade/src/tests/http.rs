@@ -1,4 +1,4 @@
-use fabric_schemas::bench::ARTIFACT_CHUNK_BYTES;
+use fabric_proto::bench::ARTIFACT_CHUNK_BYTES;
 use fabric_schemas::{Code, Digest, published};
 use reqwest::Method;
 use serde_json::json;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use fabric_schemas::bench::{BenchCall, Command};
+use fabric_proto::bench::{BenchCall, Command};
 use fabric_schemas::{CommandId, Digest, Timestamp};
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::Code;
-use fabric_schemas::bench::BenchCall;
 use serde_json::{Value, json};
 
 use super::lab::PSU;

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::Code;
-use fabric_schemas::bench::BenchCall;
 use serde_json::json;
 
 use super::lab::{DOSE, HALT, MEASURE, METER, PSU, PUMP, binding, device};

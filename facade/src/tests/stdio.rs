@@ -1,7 +1,7 @@
 use std::future::pending;
 
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::Code;
-use fabric_schemas::bench::BenchCall;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream, Lines, duplex};
 use tokio::net::TcpListener;

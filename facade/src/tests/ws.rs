@@ -1,4 +1,4 @@
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::{Code, published};
 use futures::{SinkExt, StreamExt};
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! Telling an owner that its output was cut, whichever of the bench's devices it commands next.
 
-use fabric_schemas::bench::Command;
+use fabric_proto::bench::Command;
 use fabric_schemas::owner::{Cut, Recipient, tells_of_cuts};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, RawJson, SessionId};

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use fabric_proto::{Bookmark, Inheritance, Question, Uplink};
-use fabric_schemas::bench::Lineage;
-use fabric_schemas::evidence::Head;
+use fabric_link::{Bookmark, Inheritance, Question, Uplink};
+use fabric_proto::bench::Lineage;
+use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::time::millis;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::bench::{OperationSummary, SessionTally};
+use fabric_proto::bench::{OperationSummary, SessionTally};
 use fabric_schemas::owner::End;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, DeviceId, MhsError, OperationId, RawJson, SessionId, json};
 use futures::future::join_all;
 use tokio::time::{Instant, timeout, timeout_at};

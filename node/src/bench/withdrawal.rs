@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::bench::Withdrawal;
+use fabric_proto::bench::Withdrawal;
 use fabric_schemas::owner::End;
 use fabric_schemas::{Code, MhsError};
 use futures::future::join_all;

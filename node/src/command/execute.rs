@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_drivers::{DriverError, Execution, Output};
+use fabric_envelope::contract::Checked;
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_schemas::contract::{Checked, Purpose};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::owner::{Cause, End};
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{Progress, StepKind, Verification};
 use fabric_schemas::{Code, MhsError, json};
 use tokio::time::{sleep, timeout};

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use fabric_drivers::{Artifact, Output};
-use fabric_schemas::contract::{Checked, Purpose};
+use fabric_envelope::contract::Checked;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{ArtifactRef, Receipt, Status, StepKind};
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, json};
 use serde_json::{Value, json};

@@ -1,6 +1,6 @@
 //! What a command does to its device's output: taking it over, switching it off, being told of it.
 
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::owner::{Cut, INTERRUPTED};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CapabilityId, Code, MhsError};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_schemas::contract::BindingContract;
+use fabric_envelope::contract::BindingContract;
 use fabric_schemas::{Code, MhsError, Object};
 use tokio::time::{Instant, sleep, sleep_until};
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::orders::Orders;
+use fabric_proto::orders::Orders;
+use fabric_proto::rehearsal::{Finding, Rehearsal};
 use fabric_schemas::owner::End;
-use fabric_schemas::plan::rehearsal::{Finding, Rehearsal};
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, LeaseId, MhsError, ResourceId};
 use serde_json::Value;

@@ -1,6 +1,6 @@
 //! An extension profile's event. It is told only once it is on record, and touches no instrument.
 
-use fabric_schemas::bench::Actor;
+use fabric_proto::bench::Actor;
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::extension::Use;
 use fabric_schemas::receipt::Status;

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use fabric_drivers::{DriverError, Sample};
-use fabric_schemas::bench::{FieldReading, Reading, ReadingNotes};
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Authority, DeviceState, Mode, ReadingSource};
+use fabric_schemas::reading::{FieldReading, Reading, ReadingNotes};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, Timestamp, json};

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_schemas::bench::{Actor, Engagement};
+use fabric_proto::bench::Actor;
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::owner::Recipient;
 use fabric_schemas::receipt::{Act, Effect, Status};
+use fabric_schemas::status::Engagement;
 use fabric_schemas::{CapabilityId, CommandId, MhsError, RawJson};
 use serde_json::{Value, json};
 use tokio::time::timeout;

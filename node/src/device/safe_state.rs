@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_drivers::Execution;
-use fabric_schemas::contract::Purpose;
 use fabric_schemas::owner::Cut;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::stop_effect;
 use fabric_schemas::{CapabilityId, Code, Labels, MhsError, Object, OperationId};

@@ -1,6 +1,6 @@
 //! Settling an unknown outcome: by a reading, or by an operator's word. Never by resending.
 
-use fabric_schemas::bench::CommandRef;
+use fabric_proto::bench::CommandRef;
 use fabric_schemas::receipt::{Receipt, Reconciles, Status, Verification};
 use fabric_schemas::{Code, CommandId, MhsError, Object, RawJson, ReceiptId, json};
 use serde::Serialize;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_drivers::{Recording, Sample};
-use fabric_schemas::bench::{Actor, Snapshot, Watch};
+use fabric_proto::bench::{Actor, Watch};
 use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::{DeviceState, Mode};
+use fabric_schemas::reading::Snapshot;
 use fabric_schemas::receipt::{Act, Effect, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Digest, InstanceId, MhsError};
 use fabric_schemas::{Object, RawJson, ResourceId};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::bench::Actor;
+use fabric_proto::bench::Actor;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::receipt::Act;
 use fabric_schemas::{CapabilityId, CommandId, MhsError, RawJson};

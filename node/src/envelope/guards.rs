@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fabric_drivers::Sample;
-use fabric_schemas::contract::{BindingContract, Checked};
+use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_schemas::manifest::{Precondition, Quality};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, CommandId, MhsError, Object, ResourceId, json};

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use fabric_access::permit::Permit;
 use fabric_drivers::Place;
-use fabric_schemas::bench::Engagement;
-use fabric_schemas::contract::{BindingContract, Purpose};
+use fabric_envelope::contract::BindingContract;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::owner::Cut;
-use fabric_schemas::permit::Permit;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::Receipt;
+use fabric_schemas::status::Engagement;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, InstanceId};
 use fabric_schemas::{ResourceId, StopId, Timestamp};

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use fabric_schemas::bench::BudgetStatus;
-use fabric_schemas::contract::{BindingContract, Budget, Checked, Contract, Purpose};
+use fabric_envelope::contract::{BindingContract, Budget, Checked, Contract};
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::status::BudgetStatus;
 use fabric_schemas::{Code, MhsError, SessionId};
 use serde::{Deserialize, Serialize};
 

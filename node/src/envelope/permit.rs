@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use fabric_schemas::contract::Purpose;
-use fabric_schemas::permit::Permit;
+use fabric_access::permit::Permit;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{Code, MhsError};
 use serde::{Deserialize, Serialize};
 

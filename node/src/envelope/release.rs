@@ -1,7 +1,7 @@
 //! When a latch may be released (CORE-080, CORE-083, CORE-087).
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::contract::Contract;
+use fabric_envelope::contract::Contract;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
 
 use super::{Interlocks, Latch, Ledger, describe_interlocks, not_closed, overdue};

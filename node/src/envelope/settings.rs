@@ -1,7 +1,8 @@
 //! Settings that an instrument holds beyond today's limits, as after a limit was tightened.
 
-use fabric_schemas::contract::{BindingContract, Checked, Contract, Purpose};
+use fabric_envelope::contract::{BindingContract, Checked, Contract};
 use fabric_schemas::manifest::same_value;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use serde_json::Value;
 

@@ -1,8 +1,10 @@
 //! Standing orders as one device keeps them: arming, lockouts and the lease.
 
-use fabric_schemas::bench::{Actor, Command, LeaseStatus};
-use fabric_schemas::orders::{Custody, Orders, Tenant, lease_ended};
+use fabric_proto::bench::{Actor, Command};
+use fabric_proto::orders::{Orders, Tenant, lease_ended};
+use fabric_schemas::custody::Custody;
 use fabric_schemas::owner::{End, EndedLease};
+use fabric_schemas::status::LeaseStatus;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, SessionId};
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fabric_drivers::Sample;
-use fabric_schemas::bench::Actor;
+use fabric_proto::bench::Actor;
 use fabric_schemas::manifest::Quality;
 use fabric_schemas::{ResourceId, SessionId};
 use proptest::prelude::*;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use fabric_schemas::bench::{Actor, Clearance, Command};
-use fabric_schemas::contract::{BindingContract, Checked, Purpose};
-use fabric_schemas::plan::Condition;
-use fabric_schemas::plan::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use fabric_envelope::contract::{BindingContract, Checked};
+use fabric_plan::Condition;
+use fabric_proto::bench::{Actor, Clearance, Command};
+use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, MhsError, ResourceId, Timestamp};
 use serde_json::Value;
 

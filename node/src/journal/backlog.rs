@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fabric_schemas::DeviceId;
-use fabric_schemas::evidence::Link;
+use fabric_schemas::chain::Link;
 
 use super::log::Group;
 use super::{Chained, CommandKey, Filing, Record};

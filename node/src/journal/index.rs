@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::evidence::Link;
+use fabric_schemas::chain::Link;
 use parking_lot::{Condvar, Mutex, RwLock};
 use redb::{Database, ReadableDatabase};
 use tokio::sync::watch;

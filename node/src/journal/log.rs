@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use fabric_schemas::evidence::{Head, Link};
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::{DeviceId, Digest};
 use redb::StorageBackend;
 use serde::{Deserialize, Serialize};

@@ -1,7 +1,7 @@
 //! Where the last run left off: what its database holds, and what it had only logged.
 
-use fabric_schemas::bench::Revocations;
-use fabric_schemas::evidence::Head;
+use fabric_proto::bench::Revocations;
+use fabric_schemas::chain::Head;
 use redb::{Database, ReadableDatabase};
 
 use super::backlog::Backlog;

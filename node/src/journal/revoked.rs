@@ -1,7 +1,7 @@
 //! The tokens that the cluster has revoked. A member that missed a revocation still forwards that
 //! token's calls, so the bench keeps the list itself.
 
-use fabric_schemas::bench::Revocations;
+use fabric_proto::bench::Revocations;
 use fabric_schemas::{Code, MhsError, TokenId};
 
 use super::{Entry, Journal, Record, text_of};

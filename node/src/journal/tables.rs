@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use fabric_evidence::Genesis;
+use fabric_proto::bench::SessionTally;
 use fabric_schemas::Digest;
-use fabric_schemas::bench::SessionTally;
-use fabric_schemas::evidence::{Genesis, Head, Link};
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Status;
 use redb::{Database, ReadableTable, Table, TableDefinition, WriteTransaction};
 use serde::de::DeserializeOwned;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use fabric_schemas::bench::{Revocations, SessionTally};
-use fabric_schemas::evidence::{Genesis, Head, Link};
+use fabric_evidence::Genesis;
+use fabric_proto::bench::{Revocations, SessionTally};
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, RawJson};
 use fabric_schemas::{ReceiptId, SessionId, Timestamp};

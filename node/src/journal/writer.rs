@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fabric_schemas::DeviceId;
-use fabric_schemas::evidence::Head;
+use fabric_schemas::chain::Head;
 use fabric_telemetry::metrics;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;

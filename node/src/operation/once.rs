@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fabric_facade::shares::Share;
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_schemas::bench::MAX_OPEN_COMMANDS;
+use fabric_proto::bench::MAX_OPEN_COMMANDS;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError, Object, RawJson, json};

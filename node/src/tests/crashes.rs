@@ -1,8 +1,8 @@
 //! P2 and P4 under power cuts and a failing disk.
 
+use fabric_proto::bench::{BenchCall, Lineage};
 use fabric_schemas::Digest;
-use fabric_schemas::bench::{BenchCall, Lineage};
-use fabric_schemas::evidence::Head;
+use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, Code};
 use futures::future::join_all;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_drivers::{Driver, DriverError, Execution, Output, Sample};
-use fabric_schemas::contract::Checked;
+use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::{Description, InterlockState, Quality};
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Object, ResourceId};

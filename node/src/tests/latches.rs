@@ -1,6 +1,6 @@
 //! P12: a stop is confirmed by the instrument, and stays so until the reset.
 
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, CommandId};

@@ -174,7 +174,7 @@ async fn a_command_that_arrives_after_its_deadline_is_not_dispatched() {
 async fn of_racing_writes_that_expect_one_revision_one_wins() {
     let rig = Rig::new(|_| {}).await;
     let racers: Vec<_> = (1..=16)
-        .map(|level| fabric_schemas::bench::Command {
+        .map(|level| fabric_proto::bench::Command {
             expected_revision: Some(0),
             ..rig.write(level.into())
         })

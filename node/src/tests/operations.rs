@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use base64::Engine;
 use fabric_drivers::{Artifact, Output, virtual_lab};
-use fabric_schemas::access::{Principal, PrincipalKind};
-use fabric_schemas::bench::{ArtifactChunk, BenchCall, Command, OperationSummary, SessionTally};
+use fabric_proto::bench::{ArtifactChunk, BenchCall, Command, OperationSummary, SessionTally};
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, Digest, Object, published};
 use serde_json::{Value, json};

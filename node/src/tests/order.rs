@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fabric_facade::ServeOptions;
 use fabric_facade::client::Client;
-use fabric_proto::{Authority, Role};
+use fabric_link::{Authority, Role};
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::{CommandId, MhsError, Name, SessionId, Timestamp};
 use serde_json::{Value, json};

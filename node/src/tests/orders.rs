@@ -1,7 +1,8 @@
 //! Leases and lockouts, as the bench enforces them.
 
-use fabric_schemas::bench::{BenchCall, Command};
-use fabric_schemas::orders::{Custody, Orders, Tag, Tenant};
+use fabric_proto::bench::{BenchCall, Command};
+use fabric_proto::orders::{Orders, Tenant};
+use fabric_schemas::custody::{Custody, Tag};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{LeaseId, Timestamp};
 

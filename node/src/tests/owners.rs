@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fabric_drivers::{Driver, DriverError};
-use fabric_schemas::bench::{BenchCall, Command, SessionTally};
+use fabric_proto::bench::{BenchCall, Command, SessionTally};
+use fabric_proto::orders::Orders;
 use fabric_schemas::manifest::InterlockState;
-use fabric_schemas::orders::Orders;
 use fabric_schemas::owner::{Cause, End, EndedLease, OutputState};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, Digest};

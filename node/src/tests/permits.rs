@@ -1,8 +1,9 @@
 //! A permit acts once (P7).
 
-use fabric_schemas::bench::Command;
+use fabric_access::permit::{Permit, Subject};
+use fabric_proto::bench::Command;
 use fabric_schemas::manifest::InterlockState;
-use fabric_schemas::permit::{Consent, ConsentMethod, Permit, Subject};
+use fabric_schemas::receipt::{Consent, ConsentMethod};
 use fabric_schemas::receipt::{Status, input_digest};
 use fabric_schemas::{CommandId, PermitId, SessionId, Timestamp};
 use futures::future::join_all;

@@ -1,7 +1,8 @@
 //! What holds an instrument back follows it to a new name.
 
-use fabric_schemas::bench::{BenchCall, Command};
-use fabric_schemas::orders::{Custody, Orders, Tag};
+use fabric_proto::bench::{BenchCall, Command};
+use fabric_proto::orders::Orders;
+use fabric_schemas::custody::{Custody, Tag};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, Timestamp};
 use serde_json::json;

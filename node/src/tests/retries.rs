@@ -1,8 +1,8 @@
 //! Who may repeat a command id, and what a bench's places are spent on.
 
+use fabric_proto::bench::{Command, MAX_OPEN_COMMANDS};
 use fabric_schemas::Code;
-use fabric_schemas::access::{Principal, PrincipalKind};
-use fabric_schemas::bench::{Command, MAX_OPEN_COMMANDS};
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::Status;
 
 use super::instrument::Next;

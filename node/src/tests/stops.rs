@@ -1,8 +1,8 @@
 //! P6, and everything else that takes a device to its safe state.
 
-use fabric_proto::{BenchService, Welcome};
+use fabric_link::{BenchService, Welcome};
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::CapabilityId;
-use fabric_schemas::bench::BenchCall;
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::receipt::Status;
 use serde_json::json;

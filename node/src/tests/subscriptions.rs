@@ -1,7 +1,7 @@
 //! Events: in order, bounded, and honest about what was dropped.
 
 use fabric_drivers::virtual_lab;
-use fabric_schemas::bench::{BenchCall, EventBatch, Watch};
+use fabric_proto::bench::{BenchCall, EventBatch, Watch};
 use fabric_schemas::events::{Selector, Stream};
 use fabric_schemas::{Code, MhsError, SubscriptionId};
 use serde_json::json;

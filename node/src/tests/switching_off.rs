@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, CommandId};
@@ -12,7 +12,7 @@ use super::instrument::{Instrument, Next};
 use super::orders::{leased, tell};
 use super::rig::*;
 
-async fn make_safe(rig: &Rig, by: fabric_schemas::access::Principal) -> Receipt {
+async fn make_safe(rig: &Rig, by: fabric_schemas::principal::Principal) -> Receipt {
     let call = BenchCall::Safe {
         device_id: rig.device_id(),
         by: rig.actor(by),
@@ -21,7 +21,7 @@ async fn make_safe(rig: &Rig, by: fabric_schemas::access::Principal) -> Receipt 
     rig.receipt(call, within(PATIENCE)).await.unwrap()
 }
 
-fn at_level(rig: &Rig, level: f64, on: bool) -> fabric_schemas::bench::Command {
+fn at_level(rig: &Rig, level: f64, on: bool) -> fabric_proto::bench::Command {
     rig.command(CapabilityId::CONFIGURE, json!({ "level": level, "on": on }))
 }
 

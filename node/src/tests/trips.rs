@@ -1,7 +1,7 @@
 //! What an instrument switches off by itself, told apart from what a command switched off.
 
+use fabric_proto::bench::Command;
 use fabric_schemas::CapabilityId;
-use fabric_schemas::bench::Command;
 use fabric_schemas::owner::OutputState;
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! P3: what the bench does not know, it says so, and it never finds out by sending again.
 
 use fabric_drivers::DriverError;
+use fabric_proto::bench::{BenchCall, Command};
 use fabric_schemas::Code;
-use fabric_schemas::bench::{BenchCall, Command};
 use fabric_schemas::receipt::{Receipt, Status, Verification};
 
 use super::instrument::Next;

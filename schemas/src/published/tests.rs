@@ -2,15 +2,15 @@
 
 use std::fmt::Debug;
 
+use fabric_evidence::Bundle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::*;
-use crate::bench::Snapshot;
 use crate::events::Event;
-use crate::evidence::Bundle;
 use crate::manifest::Manifest;
+use crate::reading::Snapshot;
 use crate::receipt::Receipt;
 use crate::{MhsError, catalogue};
 

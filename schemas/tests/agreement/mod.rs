@@ -2,7 +2,7 @@
 //! The crates that own such parsers include this in their tests.
 
 use fabric_schemas::published::validate;
-use fabric_schemas::source::Mistake;
+use fabric_source::Mistake;
 use serde_json::Value;
 
 const UNKNOWN: &str = "no_such_key";

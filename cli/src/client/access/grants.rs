@@ -1,6 +1,6 @@
 //! `labfabric grants`.
 
-use fabric_schemas::access::GrantEffect;
+use fabric_access::GrantEffect;
 use fabric_schemas::manifest::Verb;
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::path::PathBuf;
 
+use fabric_config::topology;
+use fabric_config::topology::Topology;
 use fabric_facade::client::decode;
-use fabric_schemas::source::Source;
-use fabric_schemas::topology::{self, Topology};
 use fabric_schemas::{LeaseId, SessionId};
+use fabric_source::Source;
 use serde_json::{Value, json};
 
 use super::{Desk, Directory, Failure, Outcome, items, output, paths, seconds, word};
@@ -129,7 +130,7 @@ async fn session_of(desk: &Desk, lease: &LeaseId) -> Result<SessionId, Failure> 
         .iter()
         .find(|it| it["lease"] == lease.as_str());
     let session_id = held.and_then(|held| decode(&held["session_id"]).ok());
-    session_id.ok_or_else(|| fabric_schemas::orders::lease_ended(lease).into())
+    session_id.ok_or_else(|| fabric_proto::orders::lease_ended(lease).into())
 }
 
 fn show(lease: &Value) {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use fabric_access::quota::{Limit, Threshold};
 use fabric_schemas::CommandId;
-use fabric_schemas::quota::{Limit, Threshold};
 use serde_json::{Value, json};
 
 use super::{Desk, Outcome, output, paths, seconds, wire_word, word};

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use fabric_schemas::settings;
-use fabric_schemas::source::Source;
+use fabric_config::settings;
+use fabric_source::Source;
 use serde_json::json;
 
 use super::{Connection, Desk, Outcome, output, word};

@@ -1,6 +1,7 @@
 //! `labfabric tokens`.
 
-use fabric_schemas::access::{PrincipalKind, Scope};
+use fabric_access::Scope;
+use fabric_schemas::principal::PrincipalKind;
 use serde_json::{Value, json};
 
 use super::{Desk, Outcome, output, seconds, wire_word, word};

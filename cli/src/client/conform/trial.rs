@@ -6,9 +6,9 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use fabric_conformance::Adapter;
+use fabric_conformance_report::Subject;
 use fabric_drivers::simulated::{Psu, Pump};
 use fabric_drivers::{Address, Profile};
-use fabric_schemas::conformance::Subject;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::{Code, MhsError, Name};
 use serde::Serialize;

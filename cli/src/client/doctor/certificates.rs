@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fabric_config::{ApiConfig, TlsConfig};
 use fabric_facade::Tls;
-use fabric_proto::Identity;
+use fabric_link::Identity;
 use fabric_schemas::Timestamp;
 
 use super::finding::{Check, Finding};

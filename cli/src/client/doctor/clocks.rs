@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_proto::Identity;
+use fabric_link::Identity;
 use fabric_schemas::Timestamp;
 
 use super::finding::{Check, Finding};
@@ -35,7 +35,7 @@ pub fn check(identity: Option<&Identity>, reading: Option<Reading>) -> Finding {
         Check::Clocks.warning(off(behind, "behind"), SET_IT)
     } else if ahead <= TOLERANCE {
         Check::Clocks.ok("this machine's clock agrees with the facility's")
-    } else if identity.is_some_and(|it| it.role() == fabric_proto::Role::Control) {
+    } else if identity.is_some_and(|it| it.role() == fabric_link::Role::Control) {
         let harm = "once this member leads, the facility's time jumps ahead for good";
         Check::Clocks.problem(format!("{}; {harm}", off(ahead, "ahead of")), SET_IT)
     } else {

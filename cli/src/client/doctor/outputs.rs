@@ -1,7 +1,7 @@
 //! Outputs that their benches cannot vouch for.
 
 use fabric_facade::client::Client;
-use fabric_schemas::bench::SafetyStatus;
+use fabric_schemas::status::SafetyStatus;
 
 use super::finding::{Check, Finding};
 use crate::client::outputs;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use fabric_proto::probe;
+use fabric_link::probe;
 use tokio::net::TcpSocket;
 
 use super::finding::{Check, Finding};

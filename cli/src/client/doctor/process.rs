@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use fabric_config::{BenchConfig, ControlConfig, Discovery, Mistake, Source};
-use fabric_proto::{Identity, LinkError, Role};
+use fabric_link::{Identity, LinkError, Role};
 
 use super::finding::{Check, Finding};
 

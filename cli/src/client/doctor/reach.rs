@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fabric_config::Mdns;
-use fabric_proto::{Identity, probe};
+use fabric_link::{Identity, probe};
 use fabric_schemas::Name;
 use futures::future::join_all;
 

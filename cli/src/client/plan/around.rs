@@ -1,9 +1,9 @@
 //! What a person should know beside a plan: its twin, what it leaves on, and the plans that wait.
 
 use fabric_facade::client::{Client, decode};
+use fabric_plan::PlanId;
 use fabric_schemas::manifest::WhenAbandoned;
 use fabric_schemas::owner::OutputState;
-use fabric_schemas::plan::PlanId;
 use fabric_schemas::{Code, DeviceId, MhsError};
 use serde_json::{Value, json};
 

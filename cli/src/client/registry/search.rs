@@ -1,9 +1,9 @@
 //! `labfabric registry search`.
 
+use fabric_conformance_report::DISCLAIMER;
+use fabric_evidence::signer::Signer;
 use fabric_registry::{Hit, Index, Query, Trust};
 use fabric_schemas::Timestamp;
-use fabric_schemas::conformance::DISCLAIMER;
-use fabric_schemas::signer::Signer;
 use futures::future::join_all;
 use serde_json::json;
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 
-use fabric_schemas::evidence::Verified;
+use fabric_evidence::Verified;
 use fabric_schemas::{NOT_CERTIFIED, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

@@ -1,6 +1,6 @@
 //! A receipt as text in cells. Nothing in a cell is invisible or reorders what is shown.
 
-use fabric_schemas::evidence::Link;
+use fabric_schemas::chain::Link;
 use fabric_schemas::json::abridge;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, RawJson};

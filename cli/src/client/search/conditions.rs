@@ -2,8 +2,8 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabric_facade::client::{Client, decode};
+use fabric_facade::search::Query;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::search::Query;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, EndpointId, Name, Timestamp};
 use serde_json::json;
 

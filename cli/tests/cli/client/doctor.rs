@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use fabric_proto::{Authority, Role};
+use fabric_link::{Authority, Role};
 use fabric_schemas::{Name, Timestamp};
 use nix::pty::openpty;
 use nix::unistd::ttyname;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use fabric_proto::Identity;
+use fabric_link::Identity;
 use fabric_schemas::Timestamp;
 
 use super::{Operator, acts, count, receipts_in, write};

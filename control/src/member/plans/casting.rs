@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fabric_access::Caller;
+use fabric_access::session::Session;
 use fabric_facade::{admit_command, admit_read, invalid_param, unknown_device};
-use fabric_schemas::access::Caller;
-use fabric_schemas::contract::Purpose;
+use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, Verb};
-use fabric_schemas::plan::{Action, Condition, Plan, PlanId, Step, Work};
-use fabric_schemas::session::Session;
-use fabric_schemas::source::suggest;
+use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, Labels, LeaseId, MhsError};
 use fabric_schemas::{Object, ResourceId, SessionId, Timestamp, json};
+use fabric_source::suggest;
 use serde::Serialize;
 use serde_json::Value;
 

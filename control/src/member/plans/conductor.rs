@@ -6,9 +6,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::Caller;
 use fabric_facade::Deputy;
-use fabric_schemas::access::Caller;
-use fabric_schemas::bench::BenchCall;
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, MhsError, Name};
@@ -182,8 +182,7 @@ impl Conductor {
             "responsible": session.responsible,
         });
         let receipt = member.on_plan(&self.charter, &session.principal, STARTED, input);
-        self.make(Move::Start, Some(receipt.made_in(Some(session))))
-            .await;
+        self.make(Move::Start, Some(session.claim(receipt))).await;
     }
 
     async fn until_it_must_end(&self) {

@@ -1,9 +1,9 @@
 //! `x-fabric.plans.decide`: an operator's answer, which settles an unknown outcome at its bench.
 
 use fabric_facade::Errand;
-use fabric_schemas::access::Reason;
-use fabric_schemas::bench::{BenchCall, CommandRef};
-use fabric_schemas::plan::PlanId;
+use fabric_plan::PlanId;
+use fabric_proto::bench::{BenchCall, CommandRef};
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, MhsError};
 use serde::Deserialize;

@@ -1,9 +1,9 @@
 //! Placeholders, held against the schemas of the outputs that they take from.
 
 use fabric_facade::Directory;
-use fabric_schemas::plan::{OutputUse, Plan, Step, Work};
-use fabric_schemas::source::suggest;
+use fabric_plan::{OutputUse, Plan, Step, Work};
 use fabric_schemas::{CapabilityId, Code, MhsError, Object, json};
+use fabric_source::suggest;
 use serde_json::{Value, json};
 
 use super::casting::binding;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use fabric_access::Caller;
+use fabric_access::session::Session;
 use fabric_facade::{Errand, actor, read_answer};
-use fabric_schemas::access::Caller;
-use fabric_schemas::bench::{BenchCall, Origin};
-use fabric_schemas::plan::Work;
-use fabric_schemas::plan::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
-use fabric_schemas::session::Session;
+use fabric_plan::Work;
+use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
 use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, Digest, MhsError, Object, SessionId};
 use futures::future::join_all;

@@ -1,7 +1,7 @@
 //! A plan's own receipt, and those of what is done to a plan.
 
-use fabric_schemas::access::Principal;
-use fabric_schemas::plan::{CLASS, PlanId};
+use fabric_plan::{CLASS, PlanId};
+use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Cancellation, Progress, Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError, OperationId, ReceiptId};
 use fabric_schemas::{Timestamp, json};
@@ -129,7 +129,7 @@ impl Member {
                 ticks: Some(shown.steps_done as u64),
                 message: Some(shown.state + &step.unwrap_or_default()),
             }),
-            ..(self.account(&session.principal, CLASS, input)).made_in(Some(session))
+            ..session.claim(self.account(&session.principal, CLASS, input))
         };
         if let Some((status, error)) = view::outcome(held).filter(|_| !held.is_live()) {
             (receipt.receipt_id, receipt.status) = (final_id(charter.id), status);

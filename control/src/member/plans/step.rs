@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use fabric_access::permit::Permit;
 use fabric_facade::{Endpoint, read_answer, unknown_device};
-use fabric_schemas::bench::{BenchCall, CommandRef, Origin, Reading, SafetyStatus, SessionTally};
+use fabric_plan::{Action, Condition, Work};
+use fabric_proto::bench::{BenchCall, CommandRef, Origin, SessionTally};
 use fabric_schemas::manifest::Quality;
 use fabric_schemas::owner::{Cause, End};
-use fabric_schemas::permit::Permit;
-use fabric_schemas::plan::{Action, Condition, Work};
+use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::{Receipt, Status, input_digest};
+use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::time::millis;
 use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId, ResourceId, Timestamp, json};
 use serde::Deserialize;

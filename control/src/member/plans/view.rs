@@ -1,7 +1,7 @@
 //! A plan as its owner is shown it.
 
-use fabric_schemas::orders::Tag;
-use fabric_schemas::plan::{Plan, PlanId};
+use fabric_plan::{Plan, PlanId};
+use fabric_schemas::custody::Tag;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{ApprovalId, Code, CommandId, DeviceId, Digest, MhsError, Name};
 use fabric_schemas::{ReceiptId, Timestamp};

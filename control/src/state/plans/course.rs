@@ -2,9 +2,9 @@
 //!
 //! A change gives the new course, or None if it finds nothing to do.
 
-use fabric_schemas::orders::Tag;
+use fabric_plan::{OnFailure, Plan, PlanId};
+use fabric_schemas::custody::Tag;
 use fabric_schemas::owner::INTERRUPTED;
-use fabric_schemas::plan::{OnFailure, Plan, PlanId};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, CommandId, Digest, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};

@@ -1,9 +1,11 @@
 //! Approvals, permits, leases and tokens, as the cluster decides them.
 
-use fabric_schemas::access::token_hash;
-use fabric_schemas::orders::{Tag, Tenant};
-use fabric_schemas::permit::{Consent, ConsentMethod, Petition, Subject};
-use fabric_schemas::quota::Override;
+use fabric_access::permit::{Petition, Subject};
+use fabric_access::quota::Override;
+use fabric_proto::orders::Tenant;
+use fabric_schemas::custody::Tag;
+use fabric_schemas::receipt::{Consent, ConsentMethod};
+use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{CapabilityId, DeviceId, LeaseId, PermitId, ReceiptId, TokenId};
 
 use super::*;

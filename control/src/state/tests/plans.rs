@@ -1,9 +1,10 @@
 //! Plans in the state machine: leaders that overlap, and what ends a plan from outside.
 
+use fabric_access::Grant;
+use fabric_plan::{Plan, PlanId};
 use fabric_schemas::LeaseId;
-use fabric_schemas::access::{Grant, Reason};
-use fabric_schemas::orders::Tag;
-use fabric_schemas::plan::{Plan, PlanId};
+use fabric_schemas::custody::Tag;
+use fabric_schemas::reason::Reason;
 
 use super::*;
 

@@ -1,6 +1,6 @@
 //! The record's older end, where runs leave for the archive.
 
-use fabric_schemas::evidence::Head;
+use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, Timestamp};
 use redb::{ReadableDatabase, ReadableTable, WriteTransaction};
 

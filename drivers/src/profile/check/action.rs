@@ -2,8 +2,8 @@
 
 use fabric_schemas::catalogue;
 use fabric_schemas::manifest::{Limit, Verb};
-use fabric_schemas::source::Mistake;
 use fabric_schemas::{CapabilityId, json};
+use fabric_source::Mistake;
 use serde_json::Value;
 
 use super::{Checked, Place, limited, shape, value, wire};

@@ -1,8 +1,8 @@
 //! The contract's own checks of a description, traced back to a line of the profile.
 
-use fabric_schemas::contract::Contract;
+use fabric_envelope::contract::Contract;
+use fabric_envelope::site_limits::Overlay;
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::site_limits::Overlay;
 
 use super::{Checked, Place};
 use crate::profile::describe::describe;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 
 use crate::Profile;
 use crate::profile::BUNDLED_TEXTS;

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{InterlockState, Mode};
-use fabric_schemas::source::Source;
 use fabric_schemas::{CapabilityId, ResourceId};
+use fabric_source::Source;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_schemas::CapabilityId;
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::source::Source;
+use fabric_source::Source;
 use serde_json::json;
 
 use super::fake::{Fake, Script, healthy};

@@ -1,0 +1,145 @@
+//! Something kept elsewhere that a later export must still contain.
+//!
+//! A chain that was cut short, or rewritten with new keys by the holder of the CA, agrees with
+//! itself. Only a digest from before can expose it.
+
+use fabric_schemas::chain::Head;
+use fabric_schemas::{Code, Digest, MhsError, ReceiptId, json};
+use serde_json::Value;
+
+use super::{Entry, Place, Verified, broken, read_receipt, truncated};
+use crate::{Checkpoint, Statement};
+
+#[derive(Clone, Debug)]
+pub struct Witness(Kept);
+
+#[derive(Clone, Debug)]
+enum Kept {
+    Receipt {
+        receipt_id: ReceiptId,
+        body: String,
+        /// In the bench's chain if a caller kept it, in the exported chain if it came from a page.
+        digest: Digest,
+    },
+    Checkpoint {
+        chain: Digest,
+        head: Head,
+    },
+}
+
+impl Witness {
+    /// A receipt as a caller was given it, or as it stood in an export.
+    pub fn receipt(mut document: Value) -> Result<Self, MhsError> {
+        let unfit = |why: &str| {
+            MhsError::new(
+                Code::InvalidParams,
+                format!("it cannot be a witness: {why}"),
+            )
+            .remedy("Use an unchanged final receipt, or an earlier export.")
+        };
+        let receipt = read_receipt(&document).map_err(|why| unfit(&why))?;
+        let (Some(link), Some(members)) = (receipt.evidence, document.as_object_mut()) else {
+            return Err(unfit("it has no `evidence` link"));
+        };
+        members.remove("evidence");
+        if receipt.replayed {
+            members.insert("replayed".to_owned(), false.into());
+        }
+        let body = json::canonical(&document);
+        if link.prev_digest.chained(&body) != link.digest {
+            return Err(unfit("its content does not match its own digest"));
+        }
+        Ok(Self(Kept::Receipt {
+            receipt_id: receipt.receipt_id,
+            body,
+            digest: link.digest,
+        }))
+    }
+
+    /// The end of an earlier export of the same chain.
+    pub fn export(earlier: &Verified) -> Self {
+        Self(Kept::Checkpoint {
+            chain: earlier.chain,
+            head: earlier.head,
+        })
+    }
+
+    pub fn checkpoint(checkpoint: &Checkpoint, ca_pem: &str) -> Result<Self, MhsError> {
+        let Statement { chain, head, .. } = *checkpoint.verify(ca_pem)?;
+        Ok(Self(Kept::Checkpoint { chain, head }))
+    }
+
+    /// Whether a chain that passes through `digest` bears this checkpoint out.
+    pub(super) fn is_at(&self, digest: Digest) -> bool {
+        matches!(self.0, Kept::Checkpoint { head, .. } if head.digest == digest)
+    }
+
+    fn is_met_by(&self, entry: &Entry, bench_digest: Option<Digest>) -> Result<bool, MhsError> {
+        let Kept::Receipt {
+            receipt_id,
+            body,
+            digest,
+        } = &self.0
+        else {
+            return Ok(self.is_at(entry.link.digest));
+        };
+        if *receipt_id != entry.receipt.receipt_id {
+            return Ok(false);
+        }
+        if *body != entry.body {
+            return Err(entry.place().broken("it differs from the witness's copy"));
+        }
+        if *digest != entry.link.digest && Some(*digest) != bench_digest {
+            let what = "the witness has it at the end of a different history";
+            return Err(entry.place().broken(what));
+        }
+        Ok(true)
+    }
+
+    pub(super) fn why_unmet(&self, verified: &Verified) -> MhsError {
+        let (start, end) = (verified.start.seq, verified.head.seq);
+        match self.0 {
+            Kept::Receipt { receipt_id, .. } => {
+                let message = format!(
+                    "the witness's receipt {receipt_id} is not among receipts {} to {end}",
+                    start + 1
+                );
+                MhsError::new(Code::EvidenceTruncated, message)
+                    .detail("receipt_id", receipt_id)
+                    .remedy("Export again with no bench pending. If it is still missing, it was removed.")
+            }
+            Kept::Checkpoint { chain, .. } if chain != verified.chain => {
+                broken("the witness is of a chain with another genesis", 0)
+            }
+            Kept::Checkpoint { head, .. } if head.seq > end => {
+                let reached = head.seq;
+                let message =
+                    format!("it is cut off after receipt {end}: the witness reached {reached}");
+                truncated(message, end + 1)
+            }
+            Kept::Checkpoint { head, .. } if head.seq < start => {
+                let message = format!("the witness ends at receipt {}, before this page", head.seq);
+                truncated(message, head.seq + 1).remedy("Add the archive files with --archive.")
+            }
+            Kept::Checkpoint { head, .. } => Place {
+                seq: head.seq,
+                receipt_id: None,
+            }
+            .broken("the history up to here is not the one that the witness saw"),
+        }
+    }
+}
+
+/// Takes out of `unmet` the witnesses that this receipt bears out.
+pub(super) fn meet(
+    unmet: &mut Vec<Witness>,
+    entry: &Entry,
+    bench_digest: Option<Digest>,
+) -> Result<(), MhsError> {
+    for index in (0..unmet.len()).rev() {
+        if unmet[index].is_met_by(entry, bench_digest)? {
+            unmet.remove(index);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! Who may do what: callers and their grants, quotas, permits and sessions. Nothing here does I/O.
+
+mod caller;
+mod grant;
+mod grants;
+mod patterns;
+pub mod permit;
+pub mod quota;
+#[cfg(test)]
+mod rights_tests;
+pub mod session;
+pub mod unanswered;
+
+pub use self::caller::{Caller, Credential};
+pub use self::grant::{Grant, GrantEffect, Scope};
+pub use self::grants::Grants;

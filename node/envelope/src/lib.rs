@@ -1,0 +1,6 @@
+//! A device's safety envelope: its description and the site's limits, compiled into checks.
+//! Nothing here does I/O.
+
+pub mod contract;
+pub mod reference;
+pub mod site_limits;

@@ -1,0 +1,187 @@
+//! A bench and a member that record what they hear.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use ed25519_dalek::VerifyingKey;
+use fabric_evidence::{Genesis, SealedBatch};
+use fabric_proto::bench::{BenchCall, Origin};
+use fabric_schemas::chain::Head;
+use fabric_schemas::owner::SessionState;
+use fabric_schemas::receipt::DeviceStop;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, SessionId, StopId, json};
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, watch};
+use tokio::time::Instant;
+
+use crate::*;
+
+pub struct ScriptedBench {
+    pub hello: Hello,
+    /// While a test holds it, welcomes and calls that are not urgent wait.
+    pub gate: RwLock<()>,
+    pub welcomes: watch::Sender<Vec<Welcome>>,
+    pub calls: watch::Sender<Vec<Timing>>,
+    pub stops: Mutex<Vec<(StopId, Instant)>>,
+}
+
+impl ScriptedBench {
+    pub fn of(identity: &Identity) -> Self {
+        let (facility, name) = (identity.endpoint_id(), identity.name().clone());
+        Self {
+            hello: Hello {
+                custody: BTreeMap::new(),
+                is_untold: false,
+                run: fabric_schemas::InstanceId::generate(),
+                genesis: Genesis::of_bench(facility, identity.issued_at(), name, String::new()),
+                manifests: Vec::new(),
+                stops: Vec::new(),
+            },
+            gate: RwLock::default(),
+            welcomes: watch::Sender::default(),
+            calls: watch::Sender::default(),
+            stops: Mutex::default(),
+        }
+    }
+}
+
+#[async_trait]
+impl BenchService for ScriptedBench {
+    fn hello(&self) -> Hello {
+        self.hello.clone()
+    }
+
+    async fn welcome(&self, welcome: Welcome) {
+        self.welcomes.send_modify(|all| all.push(welcome));
+        drop(self.gate.read().await);
+    }
+
+    /// Echoes the call. It knows no artifact, and has a snapshot too large to send.
+    async fn call(&self, call: BenchCall, _: Origin, timing: Timing) -> Result<RawJson, MhsError> {
+        self.calls.send_modify(|all| all.push(timing));
+        if !call.is_urgent() {
+            drop(self.gate.read().await);
+        }
+        match call {
+            BenchCall::Artifact { .. } => Err(MhsError::new(Code::EvidenceUnknown, "none")),
+            BenchCall::Snapshot { .. } => Ok(json::to_raw(&"x".repeat(MAX_MESSAGE_BYTES))),
+            call => Ok(json::to_raw(&call)),
+        }
+    }
+
+    async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
+        self.stops.lock().push((order.id, Instant::now()));
+        Vec::new()
+    }
+
+    async fn head(&self) -> Head {
+        self.hello.genesis.head()
+    }
+}
+
+pub struct ScriptedMember {
+    pub authority: Authority,
+    pub clock: FacilityClock,
+    /// Each valid secret, and the key that spent it.
+    pub secrets: watch::Sender<HashMap<Digest, Option<VerifyingKey>>>,
+    /// While a test holds it, joins and messages from members wait before they answer.
+    pub gate: RwLock<()>,
+    pub welcome: Mutex<Result<Welcome, MhsError>>,
+    /// Fails every question of a bench.
+    pub failure: Mutex<Option<MhsError>>,
+    pub links: watch::Sender<Vec<BenchLink>>,
+    /// Who asked or sent something.
+    pub heard: watch::Sender<Vec<Name>>,
+}
+
+impl ScriptedMember {
+    pub fn new(authority: Authority, clock: FacilityClock) -> Arc<Self> {
+        Arc::new(Self {
+            authority,
+            clock,
+            secrets: watch::Sender::default(),
+            gate: RwLock::default(),
+            welcome: Mutex::new(Ok(Welcome::default())),
+            failure: Mutex::default(),
+            links: watch::Sender::default(),
+            heard: watch::Sender::default(),
+        })
+    }
+
+    fn hear(&self, from: &Peer) -> Result<(), MhsError> {
+        self.heard.send_modify(|all| all.push(from.name.clone()));
+        self.failure.lock().clone().map_or(Ok(()), Err)
+    }
+}
+
+#[async_trait]
+impl MemberService for ScriptedMember {
+    async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
+        let valid = self.secrets.send_if_modified(|secrets| {
+            let spender = secrets.get_mut(&request.secret_digest);
+            spender.is_some_and(|key| *key.get_or_insert(request.key) == request.key)
+        });
+        if !valid {
+            return Err(MhsError::new(Code::Unauthenticated, "unknown or spent"));
+        }
+        drop(self.gate.read().await);
+        let (role, name, now) = (request.role, &request.name, self.clock.now());
+        Ok(self.authority.issue(role, name, &request.key, now).unwrap())
+    }
+
+    async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
+        Ok(self
+            .authority
+            .issue(Role::Bench, bench, key, self.clock.now())
+            .unwrap())
+    }
+
+    /// Echoes the question.
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError> {
+        self.hear(bench)
+            .map(|()| fabric_schemas::json::to_raw(&question))
+    }
+
+    async fn hello(&self, link: BenchLink, _: Hello) -> Result<Welcome, MhsError> {
+        self.links.send_modify(|all| all.push(link));
+        self.welcome.lock().clone()
+    }
+
+    /// The digest names the bench that asked.
+    async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError> {
+        self.hear(bench)?;
+        let digest = Digest::of_bytes(bench.key.as_bytes());
+        Ok(Head { seq: 0, digest })
+    }
+
+    async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
+        self.hear(bench)?;
+        let mut head = batch.after;
+        for body in &batch.bodies {
+            head.append(body);
+        }
+        Ok(Appended::Recorded(head))
+    }
+
+    async fn sessions(
+        &self,
+        bench: &Peer,
+        ids: Vec<SessionId>,
+    ) -> Result<BTreeMap<SessionId, SessionState>, MhsError> {
+        self.hear(bench)?;
+        Ok(ids
+            .into_iter()
+            .zip((1..).map(SessionState::RemainingMs))
+            .collect())
+    }
+
+    /// Echoes the message.
+    async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError> {
+        self.hear(from)?;
+        drop(self.gate.read().await);
+        Ok(message)
+    }
+}

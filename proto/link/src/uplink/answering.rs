@@ -1,0 +1,211 @@
+//! One link, as the bench sees it: two lanes of requests, each answered in a task of its own.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fabric_proto::bench::{BenchCall, Origin};
+use fabric_schemas::ids::random_bytes;
+use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use futures::{Stream, StreamExt};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::{Response, Status, Streaming};
+
+use super::{Bench, Client, MAX_OPEN_CALLS};
+use crate::Timing;
+use crate::find::{Found, Source};
+use crate::wire::bench_frame::Reply;
+use crate::wire::member_frame::Request;
+use crate::wire::{self, BenchFrame, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MemberFrame};
+
+struct Link {
+    bench: Arc<Bench>,
+    member: Name,
+    id: u64,
+    /// The zero of the clock that this link's frames carry.
+    epoch: Instant,
+    welcomed: CancellationToken,
+    ended: CancellationToken,
+}
+
+/// Runs a link to its end, and says why it ended.
+pub async fn link(bench: Arc<Bench>, found: Found) -> String {
+    let link = Arc::new(Link {
+        bench,
+        member: found.name.clone(),
+        id: u64::from_ne_bytes(random_bytes()),
+        epoch: Instant::now(),
+        welcomed: CancellationToken::new(),
+        ended: CancellationToken::new(),
+    });
+    let _end = link.ended.clone().drop_guard();
+    let Err(reason) = link.run(found).await;
+    reason
+}
+
+impl Link {
+    async fn run(self: Arc<Self>, found: Found) -> Result<Infallible, String> {
+        let client = |channel| Client::new(channel).max_decoding_message_size(MAX_FRAME_BYTES);
+        let mut stops = client(self.bench.finder.dial_again(&found).await?);
+        let mut calls = client(found.channel);
+        let (replies, frames) = self.outgoing();
+        let mut stop_lane = self.open(stops.stop_lane(frames), replies).await?;
+        let (replies, frames) = self.outgoing();
+        let mut call_lane = self.open(calls.call_lane(frames), replies).await?;
+        let mut listing = None;
+        loop {
+            let ended = tokio::select! {
+                ended = &mut stop_lane => ended,
+                ended = &mut call_lane => ended,
+                since = self.bench.identity.outranked(found.generation) => {
+                    Ok(format!("the facility was restored at {since} without this member"))
+                }
+                () = self.welcomed.cancelled(), if listing.is_none() => {
+                    tracing::info!(member = %self.member, address = found.address, version = found.version, "linked");
+                    listing = Some(self.bench.linked.list(&self.member, calls.clone()));
+                    continue;
+                }
+            };
+            return Err(ended.unwrap_or_else(|error| error.to_string()));
+        }
+    }
+
+    /// Each frame reads the clock as late as it can: when the connection takes it.
+    fn outgoing(
+        &self,
+    ) -> (
+        mpsc::Sender<BenchFrame>,
+        tonic::Request<impl Stream<Item = BenchFrame> + use<>>,
+    ) {
+        let (replies, queued) = mpsc::channel(wire::QUEUED_FRAMES);
+        let epoch = self.epoch;
+        let frames = ReceiverStream::new(queued)
+            .map(move |frame| BenchFrame {
+                clock_ns: wire::nanos(epoch.elapsed()),
+                ..frame
+            })
+            .take_until(self.ended.clone().cancelled_owned());
+        let mut request = tonic::Request::new(frames);
+        request.metadata_mut().insert(wire::LINK_ID, self.id.into());
+        (replies, request)
+    }
+
+    async fn open(
+        self: &Arc<Self>,
+        opening: impl Future<Output = Result<Response<Streaming<MemberFrame>>, Status>>,
+        replies: mpsc::Sender<BenchFrame>,
+    ) -> Result<AbortOnDropHandle<String>, String> {
+        let requests = timeout(HANDSHAKE_TIMEOUT, opening)
+            .await
+            .map_err(|_| "the member did not open the lane")?
+            .map_err(|status| wire::explain(&status))?;
+        let lane = self.clone().listen(requests.into_inner(), replies);
+        Ok(AbortOnDropHandle::new(tokio::spawn(lane)))
+    }
+
+    async fn listen(
+        self: Arc<Self>,
+        mut requests: Streaming<MemberFrame>,
+        replies: mpsc::Sender<BenchFrame>,
+    ) -> String {
+        loop {
+            let MemberFrame { id, request } = match requests.message().await {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return "the member hung up".to_owned(),
+                Err(status) => return wire::explain(&status),
+            };
+            if let Some(Request::Tick(tick)) = request {
+                self.tick(tick);
+                // A full queue holds frames enough to carry the clock.
+                replies.try_send(BenchFrame::default()).ok();
+                continue;
+            }
+            let (link, replies) = (self.clone(), replies.clone());
+            tokio::spawn(async move {
+                let reply = match link.answer(request).await {
+                    Ok(result) => Reply::ResultJson(result),
+                    Err(error) => Reply::ErrorJson(wire::encode(&error)),
+                };
+                let frame = BenchFrame {
+                    id,
+                    reply: Some(reply),
+                    ..BenchFrame::default()
+                };
+                // If the link is gone, the member has reported the answer as lost.
+                replies.send(frame).await.ok();
+            });
+        }
+    }
+
+    fn tick(&self, tick: wire::Tick) {
+        if let Some(ms) = tick.facility_time_ms {
+            self.bench.clock.observe(Timestamp::from_ms(ms));
+        }
+        let source = Source::Roster(self.member.clone());
+        self.bench.finder.learn(source, tick.member_addresses);
+    }
+
+    async fn answer(&self, request: Option<Request>) -> Result<Bytes, MhsError> {
+        let service = &self.bench.service;
+        let result = match request {
+            Some(Request::Call(call)) => return self.call(call).await,
+            Some(Request::Stop(order)) => {
+                wire::encode(&service.stop(wire::decode(&order.text)?).await)
+            }
+            Some(Request::Head(_)) => wire::encode(&service.head().await),
+            Some(Request::Hello(_)) => wire::encode(&service.hello()),
+            Some(Request::Welcome(welcome)) => {
+                service.welcome(wire::decode(&welcome.text)?).await;
+                self.welcomed.cancel();
+                wire::encode(&())
+            }
+            Some(Request::Tick(_)) | None => {
+                let message = "this bench does not know the request; upgrade it";
+                return Err(MhsError::new(Code::UnsupportedFeature, message));
+            }
+        };
+        wire::check_size(result)
+    }
+
+    async fn call(&self, frame: wire::Call) -> Result<Bytes, MhsError> {
+        if !self.welcomed.is_cancelled() {
+            let message = "the bench has not yet learned the facility's stops";
+            return Err(MhsError::new(Code::DeviceNotReady, message));
+        }
+        let call: BenchCall = wire::decode(&frame.json)?;
+        let place = (!call.is_urgent()).then(|| self.bench.open_calls.try_acquire());
+        let _place = place.transpose().map_err(|_| {
+            let message = format!("the bench is running {MAX_OPEN_CALLS} calls, its limit");
+            MhsError::new(Code::Overloaded, message)
+        })?;
+        let instant = |ns| self.epoch + Duration::from_nanos(ns);
+        let timing = Timing {
+            sent: instant(frame.sent_ns).min(Instant::now()),
+            deadline: instant(frame.deadline_ns),
+        };
+        let arrived = timing
+            .sent
+            .checked_sub(Duration::from_nanos(frame.waited_ns));
+        let token_id = frame.token_id.map(|id| id.parse()).transpose();
+        let (Some(arrived), Ok(token_id)) = (arrived, token_id) else {
+            let message = "a call on a link names an age or a token that cannot be";
+            return Err(MhsError::new(Code::TransportProtocol, message));
+        };
+        let origin = Origin {
+            arrived: arrived.into(),
+            token_id,
+        };
+        let may_actuate = call.may_actuate();
+        let result = self.bench.service.call(call, origin, timing).await?;
+        // An answer that is too large to send must not read as a refusal to act.
+        wire::check_size(wire::raw_bytes(result)).map_err(|error| match may_actuate {
+            true => MhsError::new(Code::OutcomeUnknown, &error.message),
+            false => error,
+        })
+    }
+}

@@ -1,0 +1,47 @@
+//! A device's state, as a read or a snapshot gives it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::manifest::{DeviceState, Mode, Quality, ReadingSource};
+use crate::{DeviceId, Digest, InstanceId, Object, Timestamp};
+
+/// The result of `mhs.resource.read`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reading {
+    pub revision: u64,
+    pub state: Object,
+    pub state_hash: Digest,
+    pub sampled_at: Timestamp,
+    #[serde(rename = "x-fabric", default)]
+    pub fabric: ReadingNotes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReadingNotes {
+    /// By state field.
+    pub readings: BTreeMap<String, FieldReading>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FieldReading {
+    pub sampled_at: Timestamp,
+    pub source: ReadingSource,
+    pub quality: Quality,
+}
+
+/// The result of `mhs.snapshot`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub device_id: DeviceId,
+    pub instance_id: InstanceId,
+    pub revision: u64,
+    pub state_hash: Digest,
+    pub state: DeviceState,
+    pub snapshot: DeviceState,
+    pub mode: Mode,
+    pub fidelity_digest: Digest,
+    pub snapshot_digest: Digest,
+    pub created_at: Timestamp,
+}
