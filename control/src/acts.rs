@@ -9,7 +9,7 @@ use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
-    CapabilityId, CommandId, EndpointId, Labels, Name, SessionId, Timestamp, json,
+    CapabilityId, CommandId, EndpointId, Labels, Name, ReceiptId, SessionId, Timestamp, json,
 };
 use serde::Serialize;
 use serde_json::Value;
@@ -87,7 +87,7 @@ impl OwnAct<'_> {
         Receipt {
             status: Status::Completed,
             ended_at: Some(at),
-            ..Receipt::begin(act, at)
+            ..Receipt::begin(ReceiptId::generate(), act, at)
         }
     }
 }

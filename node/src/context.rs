@@ -10,7 +10,9 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Act, Receipt, Status};
-use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, EndpointId, InstanceId};
+use fabric_schemas::{
+    CapabilityId, CommandId, DeviceId, Digest, EndpointId, InstanceId, ReceiptId,
+};
 use fabric_schemas::{Code, Labels, MhsError, Name, SessionId, Timestamp};
 use parking_lot::RwLock;
 use serde_json::Value;
@@ -145,7 +147,7 @@ impl Context {
 
     /// A receipt of this bench's chain, for its writer to fill in.
     pub fn begin(&self, act: Act) -> Receipt {
-        let mut receipt = Receipt::begin(act, self.now());
+        let mut receipt = Receipt::begin(ReceiptId::generate(), act, self.now());
         let origin = &mut receipt.vendor.fabric;
         origin.bench = Some(self.name.clone());
         origin.chain = Some(self.journal.chain());

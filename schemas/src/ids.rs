@@ -1,5 +1,7 @@
 //! Identifiers. Each is checked once, where it is parsed.
 
+mod source;
+
 use std::borrow::Borrow;
 use std::fmt;
 use std::str::FromStr;
@@ -8,7 +10,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use ulid::Ulid;
 
-use crate::{Digest, json};
+pub use self::source::{Generated, IdSource, random_bytes};
+use crate::{Digest, Timestamp, json};
 
 /// Text that is not the identifier it should be.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -120,6 +123,12 @@ macro_rules! ulid_id {
             }
         }
 
+        impl Generated for $name {
+            fn from_ulid(ulid: Ulid) -> Self {
+                Self(ulid)
+            }
+        }
+
         impl FromStr for $name {
             type Err = InvalidId;
 
@@ -176,13 +185,6 @@ fn is_capability(text: &str) -> bool {
         })
 }
 
-/// Bytes from the operating system's generator.
-pub fn random_bytes<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("the operating system supplies randomness");
-    bytes
-}
-
 text_id!(
     /// The name of a facility, a control member, a bench or a device.
     Name,
@@ -237,7 +239,13 @@ macro_rules! prefixed_id {
 
         impl $name {
             pub fn generate() -> Self {
-                Self(format!("{}{}", $prefix, Ulid::generate()).into())
+                Self::from_ulid(Ulid::generate())
+            }
+        }
+
+        impl Generated for $name {
+            fn from_ulid(ulid: Ulid) -> Self {
+                Self(format!("{}{ulid}", $prefix).into())
             }
         }
     };
@@ -335,7 +343,14 @@ impl SessionId {
 
     /// Stands in a receipt for an act that needs no session.
     pub fn transient() -> Self {
-        Self(format!("mhs_s_{}", Ulid::generate()).into())
+        Self::from_ulid(Ulid::generate())
+    }
+}
+
+/// As [`SessionId::transient`].
+impl Generated for SessionId {
+    fn from_ulid(ulid: Ulid) -> Self {
+        Self(format!("mhs_s_{ulid}").into())
     }
 }
 
@@ -351,7 +366,15 @@ impl OperationId {
     const BENCH_MASK: u128 = 0xff_ffff;
 
     pub fn generate(bench: &Name) -> Self {
-        let bits = Ulid::generate().0 & !Self::BENCH_MASK | Self::tag(bench);
+        Self::at_bench(bench, Ulid::generate())
+    }
+
+    pub fn next(ids: &mut IdSource, bench: &Name, at: Timestamp) -> Self {
+        Self::at_bench(bench, ids.ulid(at))
+    }
+
+    fn at_bench(bench: &Name, ulid: Ulid) -> Self {
+        let bits = ulid.0 & !Self::BENCH_MASK | Self::tag(bench);
         Self(format!("op_{}", Ulid(bits)).into())
     }
 

@@ -112,9 +112,9 @@ pub struct Act {
 
 impl Receipt {
     /// An `accepted` receipt for `act`, for the writer to fill in.
-    pub fn begin(act: Act, accepted_at: Timestamp) -> Self {
+    pub fn begin(receipt_id: ReceiptId, act: Act, accepted_at: Timestamp) -> Self {
         Self {
-            receipt_id: ReceiptId::generate(),
+            receipt_id,
             command_id: act.command_id,
             operation_id: None,
             session_id: act.session_id,

@@ -7,7 +7,7 @@ use fabric_facade::read_answer;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder, summarise};
-use fabric_schemas::{Code, MhsError, Name, RawJson, json};
+use fabric_schemas::{Code, MhsError, Name, RawJson, ReceiptId, json};
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
 use serde::{Deserialize, Serialize};
@@ -93,7 +93,7 @@ impl Member {
         }
         let (endpoint, mode) = (&self.cluster.endpoint_id, acts::facility_mode(&state));
         let act = order.act(endpoint.clone(), endpoint.control_device(), mode);
-        let mut receipt = Receipt::begin(act, now);
+        let mut receipt = Receipt::begin(ReceiptId::generate(), act, now);
         summarise(&mut receipt, order.id, devices, began.elapsed());
         tracing::warn!(by = order.principal.id, status = %receipt.status, "facility stop");
 

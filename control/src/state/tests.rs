@@ -9,7 +9,7 @@ use fabric_schemas::manifest::{Manifest, Mode};
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{CommandId, Digest, EndpointId, InstanceId, StopId, json};
+use fabric_schemas::{CommandId, Digest, EndpointId, InstanceId, ReceiptId, StopId, json};
 use serde_json::json;
 
 use super::benches::MAX_OWED_STOPS;
@@ -100,7 +100,7 @@ impl Journal {
 
     pub fn write(&mut self, edit: impl FnOnce(&mut Receipt)) -> Receipt {
         let act = stop_order().act(endpoint(), self.manifest.device_id.clone(), Mode::Simulated);
-        let mut receipt = Receipt::begin(act, Timestamp::now());
+        let mut receipt = Receipt::begin(ReceiptId::generate(), act, Timestamp::now());
         receipt.status = Status::Completed;
         receipt.vendor.fabric.bench = Some(self.bench.clone());
         receipt.vendor.fabric.chain = Some(self.genesis.digest());

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use fabric_evidence::{Bundle, Genesis, PageNotes};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Act, Status};
-use fabric_schemas::{CommandId, EndpointId, InstanceId, RawJson, SessionId, Timestamp};
+use fabric_schemas::{CommandId, EndpointId, InstanceId, RawJson, ReceiptId, SessionId, Timestamp};
 use serde_json::{Value, json};
 
 use super::*;
@@ -54,7 +54,7 @@ impl Recorder {
         let resource = rig.driver.description().resources[0].resource_id.clone();
         let state = DeviceState::from([(resource, rig.read().await.unwrap().state)]);
         self.revision += 1;
-        let mut receipt = Receipt::begin(act, Timestamp::default());
+        let mut receipt = Receipt::begin(ReceiptId::generate(), act, Timestamp::default());
         receipt.status = Status::Completed;
         receipt.state_revision_after = Some(self.revision);
         receipt.state_hash_after = Some(rig.contract.state_hash(&state));

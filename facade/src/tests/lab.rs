@@ -176,7 +176,7 @@ impl Lab {
         };
         let control = self.endpoint_id.control_device();
         let act = order.act(self.endpoint_id.clone(), control, Mode::Simulated);
-        let mut receipt = Receipt::begin(act, self.now());
+        let mut receipt = Receipt::begin(ReceiptId::generate(), act, self.now());
         receipt.status = Status::Completed;
         self.arrange(|state| state.record.push(receipt));
     }

@@ -83,7 +83,8 @@ impl Record {
             resource: None,
             input: json!({"voltage": 1.5, "large": 1e18, "label": "} \\\" µ {"}),
         };
-        let mut receipt = Receipt::begin(act, Timestamp::now());
+        let mut receipt =
+            Receipt::begin(fabric_schemas::ReceiptId::generate(), act, Timestamp::now());
         receipt.status = Status::Completed;
         receipt.ended_at = Some(receipt.accepted_at);
         receipt.output = Some(json!({}));
