@@ -4,9 +4,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use fabric_facade::ServeError;
 use fabric_link::LinkError;
 use fabric_schemas::{MhsError, Name};
+use fabric_server::ServeError;
 
 use crate::store::StoreError;
 

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use fabric_config::ControlConfig;
-use fabric_facade::{ServeOptions, Tls};
 use fabric_link::{Authority, FacilityClock, Identity, JoinToken, Peers, Role};
+use fabric_server::{ServeOptions, Tls};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -57,7 +57,7 @@ pub async fn run(
     let closing = shutdown.child_token();
     let serving = async {
         let _closes = closing.clone().drop_guard();
-        fabric_facade::serve(member.clone(), api, options, closing.clone()).await
+        fabric_server::serve(member.clone(), api, options, closing.clone()).await
     };
     let dismissal = async {
         let _closes = closing.clone().drop_guard();

@@ -24,7 +24,7 @@ pub use self::events::Events;
 pub use self::export::{Export, Page};
 use self::failover::{Attempt, Failover, Repeat};
 use self::member::Member;
-pub(crate) use self::member::request;
+pub use self::member::request;
 pub use self::member::{DEFAULT_PORT, base_url};
 
 /// How many addresses a client takes.
@@ -184,7 +184,7 @@ pub fn decode<T: DeserializeOwned>(answer: &Value) -> Result<T, MhsError> {
     T::deserialize(answer).map_err(unreadable)
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(result: &RawJson) -> Result<T, MhsError> {
+pub fn parse<T: DeserializeOwned>(result: &RawJson) -> Result<T, MhsError> {
     serde_json::from_str(result.get()).map_err(unreadable)
 }
 

@@ -1,6 +1,5 @@
 //! What stands behind the API: a control member, or a bench by itself.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +9,11 @@ use bytes::Bytes;
 use fabric_access::Caller;
 use fabric_access::permit::{Issued, Permit, Petition};
 use fabric_access::quota::Notice;
+use fabric_access::rights::{Directory, invalid_param, unknown_device};
 use fabric_access::session::{Session, SessionChange};
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_proto::bench::{BenchCall, Origin};
-use fabric_schemas::manifest::Manifest;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
@@ -24,9 +23,6 @@ use futures::stream::BoxStream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
-
-/// Every device that an endpoint knows, whether or not its bench is reachable.
-pub type Directory = BTreeMap<DeviceId, Arc<Manifest>>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -142,7 +138,7 @@ impl Errand<'_> {
 
 const COMMON_PARAMS: [&str; 3] = ["session_id", "deadline_ms", "trace_id"];
 
-pub(crate) fn parse_params<T: DeserializeOwned>(params: &Object) -> Result<T, MhsError> {
+pub fn parse_params<T: DeserializeOwned>(params: &Object) -> Result<T, MhsError> {
     serde_path_to_error::deserialize(params).map_err(|error| {
         let (path, cause) = (error.path().to_string(), error.inner().to_string());
         let cause = json::abridge(&cause, 300);
@@ -153,12 +149,8 @@ pub(crate) fn parse_params<T: DeserializeOwned>(params: &Object) -> Result<T, Mh
     })
 }
 
-pub fn invalid_param(name: &str, cause: &str) -> MhsError {
-    MhsError::new(Code::InvalidParams, format!("`{name}`: {cause}")).detail("param", name)
-}
-
 /// [`Endpoint::ask`], for an answer that the facade looks into.
-pub(crate) async fn ask_for<T: DeserializeOwned>(
+pub async fn ask_for<T: DeserializeOwned>(
     endpoint: &dyn Endpoint,
     bench: &Name,
     call: BenchCall,
@@ -176,15 +168,11 @@ pub fn read_answer<T: DeserializeOwned>(answer: &RawJson) -> Result<T, MhsError>
 }
 
 /// The bench to ask about `device`.
-pub(crate) fn owner(device: &DeviceId) -> Result<Name, MhsError> {
+pub fn owner(device: &DeviceId) -> Result<Name, MhsError> {
     device.bench().ok_or_else(|| unknown_device(device))
 }
 
 pub fn unknown_artifact(digest: Digest) -> MhsError {
     let message = format!("no receipt of the device that you may read names an artifact {digest}");
     MhsError::new(Code::EvidenceUnknown, message).reason("artifact_unknown")
-}
-
-pub fn unknown_device(id: &DeviceId) -> MhsError {
-    MhsError::new(Code::DeviceUnknown, format!("there is no device {id}")).detail("device_id", id)
 }

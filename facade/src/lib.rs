@@ -1,29 +1,14 @@
-//! The OpenMHS endpoint: every method and transport, written once over the [`Endpoint`] trait.
+//! The OpenMHS API: its methods, the [`Endpoint`] that stands behind them, and the client.
 
 pub mod client;
-mod deputy;
-mod drain;
-mod duplex;
 mod endpoint;
-mod feed;
-mod governor;
-mod http;
-mod limits;
-pub mod mcp;
-mod methods;
-mod observe;
-mod rpc;
+pub mod limits;
+pub mod offload;
+pub mod rpc;
 pub mod search;
 pub mod shares;
-pub mod stdio;
-#[cfg(test)]
-mod tests;
 
-pub use deputy::Deputy;
-pub use endpoint::{
-    Directory, Endpoint, Errand, Role, invalid_param, read_answer, unknown_artifact, unknown_device,
+pub use self::endpoint::{
+    Endpoint, Errand, Role, ask_for, owner, parse_params, read_answer, unknown_artifact,
 };
-pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
-pub use methods::names as method_names;
-pub use methods::{actor, admit_command, admit_read};
-pub use rpc::decode;
+pub use fabric_access::rights::{Directory, invalid_param, unknown_device};

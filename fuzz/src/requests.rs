@@ -1,6 +1,6 @@
 //! The body of a JSON-RPC request.
 
-use fabric_facade::decode::{Message, Request, STOP_METHOD, decode};
+use fabric_facade::rpc::decode::{Message, Request, STOP_METHOD, decode};
 use fabric_schemas::json;
 use serde_json::Value;
 

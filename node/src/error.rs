@@ -4,8 +4,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use fabric_facade::ServeError;
 use fabric_link::LinkError;
+use fabric_server::ServeError;
 use fabric_source::Mistake;
 
 use crate::journal::JournalError;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use fabric_config::BenchConfig;
 use fabric_evidence::{Genesis, key_id};
-use fabric_facade::ServeOptions;
 use fabric_link::{FacilityClock, Identity, JoinToken, LinkError, Role, Uplink, key_file};
 use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{DeviceId, EndpointId, Name, Timestamp};
+use fabric_server::ServeOptions;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -134,7 +134,7 @@ pub async fn run(
                     }
                 }),
         );
-        Ok(fabric_facade::serve(
+        Ok(fabric_server::serve(
             Arc::new(endpoint),
             listener,
             ServeOptions::default(),

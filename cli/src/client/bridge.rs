@@ -1,6 +1,6 @@
 //! `mcp` and `stdio`: the facility, served to the process that started this one.
 
-use fabric_facade::mcp::{self, DEFAULT_WAIT_MS, Options};
+use fabric_mcp::{DEFAULT_WAIT_MS, Options};
 use fabric_schemas::MhsError;
 use tokio::io::{stdin, stdout};
 
@@ -28,13 +28,13 @@ impl Mcp {
         let options = Options::new(self.devices, self.max_tools, self.wait_ms);
         let options = options.map_err(super::Failure::of_argument)?;
         let client = self.connection.client()?;
-        mcp::serve(client, options, stdin(), stdout(), interruption()?).await?;
+        fabric_mcp::serve(client, options, stdin(), stdout(), interruption()?).await?;
         Ok(Exit::Success)
     }
 }
 
 pub async fn stdio(connection: &Connection) -> Outcome {
-    fabric_facade::stdio::serve(connection.client()?, stdin(), stdout(), interruption()?).await;
+    fabric_server::stdio::serve(connection.client()?, stdin(), stdout(), interruption()?).await;
     Ok(Exit::Success)
 }
 

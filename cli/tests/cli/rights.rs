@@ -299,7 +299,7 @@ fn each_method_and_route_answers_each_caller_as_the_table_says() {
     let listed: BTreeSet<_> = methods.iter().map(|(method, ..)| *method).collect();
     assert_eq!(
         listed,
-        fabric_facade::method_names().collect(),
+        fabric_server::method_names().collect(),
         "each method needs a row"
     );
 
@@ -319,7 +319,7 @@ fn each_method_and_route_answers_each_caller_as_the_table_says() {
     let routes = routes(callers.open(1).as_str().unwrap());
     assert_eq!(
         routes.each_ref().map(|(pattern, ..)| *pattern),
-        fabric_facade::ROUTES
+        fabric_server::ROUTES
     );
     for (_, path, statuses) in routes {
         let got: Vec<_> = everyone()

@@ -11,7 +11,7 @@ use fabric_access::Grant;
 use fabric_config::{ApiConfig, ControlConfig};
 use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_facade::client::Client;
-use fabric_facade::{Endpoint, Errand, ServeOptions};
+use fabric_facade::{Endpoint, Errand};
 use fabric_link::{
     BenchService, Discovery, FacilityClock, Hello, Identity, JoinToken, LinkError, Mdns, Timing,
     Uplink, Welcome,
@@ -23,6 +23,7 @@ use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, RawJson, json, published};
+use fabric_server::ServeOptions;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -160,7 +161,7 @@ impl Facility {
         self.urls
             .insert(name, format!("http://{}", api.local_addr().unwrap()));
         let (endpoint, options) = (member.clone(), ServeOptions::default());
-        let serving = fabric_facade::serve(endpoint, api, options, ends.clone());
+        let serving = fabric_server::serve(endpoint, api, options, ends.clone());
         member.spawn(async move { serving.await.unwrap() });
         self.members.insert(name, member);
         Ok(())

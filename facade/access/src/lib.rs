@@ -6,6 +6,7 @@ mod grants;
 mod patterns;
 pub mod permit;
 pub mod quota;
+pub mod rights;
 #[cfg(test)]
 mod rights_tests;
 pub mod session;

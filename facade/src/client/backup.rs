@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::member::{self, Member};
 use super::{BULK_PATIENCE, Client};
-use crate::http::BACKUP_PATH;
+use crate::rpc::BACKUP_PATH;
 
 pub struct Backup(Response);
 

@@ -185,7 +185,7 @@ fn http_client(base: &Url, ca_pem: Option<&str>) -> Result<reqwest::Client, MhsE
 }
 
 /// The body of a JSON-RPC request. HTTP pairs it with its answer, so one id serves for all.
-pub(crate) fn request(method: &str, params: Value) -> Bytes {
+pub fn request(method: &str, params: Value) -> Bytes {
     let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
     request.to_string().into()
 }

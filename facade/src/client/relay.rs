@@ -18,7 +18,7 @@ const CLOSING_AT_ONCE: usize = 16;
 impl Client {
     /// A client for passing on a message that came at `first_seen`. The facility counts its age
     /// from then, so a stop that overtakes it in the relay is known to have.
-    pub(crate) fn for_message_of(&self, first_seen: Instant) -> Self {
+    pub fn for_message_of(&self, first_seen: Instant) -> Self {
         let mut members = self.members.to_vec();
         (members.iter_mut()).for_each(|it| it.first_seen = Some(first_seen));
         Self {
@@ -28,7 +28,7 @@ impl Client {
     }
 
     /// [`Self::call`], with the result exactly as the endpoint wrote it.
-    pub(crate) async fn pass_on(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
+    pub async fn pass_on(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
         match method {
             STOP_METHOD => self.stop(params).await,
             "mhs.evidence.export" | "mhs.evidence.verify" => {
@@ -64,7 +64,7 @@ impl Client {
     }
 
     /// Abandons the sessions of a program that has gone. One that cannot be closed will expire.
-    pub(crate) async fn close_sessions(&self, sessions: impl IntoIterator<Item = SessionId>) {
+    pub async fn close_sessions(&self, sessions: impl IntoIterator<Item = SessionId>) {
         let closed = stream::iter(sessions).for_each_concurrent(CLOSING_AT_ONCE, |id| async move {
             let abandon = json!({"abandon": "its program has gone"});
             let params = json!({"session_id": id, "x-fabric": abandon});
@@ -81,7 +81,7 @@ impl Client {
     }
 
     /// Sends a message as it is, and never twice if it may have arrived. Empty: it has no answer.
-    pub(crate) async fn relay(&self, message: Bytes, wait: Duration) -> Result<Vec<u8>, MhsError> {
+    pub async fn relay(&self, message: Bytes, wait: Duration) -> Result<Vec<u8>, MhsError> {
         let failover = Failover::new(Repeat::Never, &Value::Null);
         let attempt = |member| Member::post(member, message.clone(), wait + BULK_PATIENCE);
         self.fail_over(failover, attempt, |_| None).await

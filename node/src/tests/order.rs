@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use fabric_facade::ServeOptions;
 use fabric_facade::client::Client;
 use fabric_link::{Authority, Role};
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::{CommandId, MhsError, Name, SessionId, Timestamp};
+use fabric_server::ServeOptions;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
@@ -136,7 +136,7 @@ async fn refusal(faults: &[Fault]) -> Option<MhsError> {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let ends = CancellationToken::new();
-    tokio::spawn(fabric_facade::serve(
+    tokio::spawn(fabric_server::serve(
         endpoint,
         listener,
         ServeOptions::default(),

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fabric_access::Caller;
+use fabric_access::rights::{admit_command, admit_read};
 use fabric_access::session::Session;
-use fabric_facade::{admit_command, admit_read, invalid_param, unknown_device};
+use fabric_facade::{invalid_param, unknown_device};
 use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, Verb};
 use fabric_schemas::purpose::Purpose;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_facade::Deputy;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, MhsError, Name};
+use fabric_server::Deputy;
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_access::session::Session;
-use fabric_facade::{Errand, actor, read_answer};
+use fabric_facade::{Errand, read_answer};
 use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
 use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, Digest, MhsError, Object, SessionId};
+use fabric_server::actor;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

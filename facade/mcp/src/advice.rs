@@ -1,0 +1,168 @@
+//! What a model is told to do next. It names only tools, since a model can call nothing else.
+
+use std::collections::BTreeMap;
+
+use fabric_schemas::owner::INTERRUPTED;
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{Code, DeviceId, MhsError};
+use serde::Deserialize;
+
+const TOOLS_FOR_METHODS: [(&str, &str); 15] = [
+    ("x-fabric.devices.safe", "mhs__safe"),
+    ("labfabric safe", "mhs__safe"),
+    ("mhs.devices.list", "mhs__devices"),
+    ("mhs.devices.get", "mhs__inspect"),
+    ("mhs.schema.get", "mhs__inspect"),
+    ("mhs.resource.read", "mhs__read"),
+    ("mhs.safety.status", "mhs__safety"),
+    ("mhs.safety.permit", "mhs__approval"),
+    ("mhs.safety.estop", "mhs__estop"),
+    ("mhs.operations.get", "mhs__operations"),
+    ("mhs.operations.list", "mhs__operations"),
+    ("x-fabric.commands.get", "mhs__outcome"),
+    ("x-fabric.commands.reconcile", "mhs__outcome"),
+    ("labfabric plan list", "mhs__plans"),
+    ("labfabric plan show", "mhs__plans"),
+];
+
+/// The `output` of a plan's receipt.
+#[derive(Deserialize)]
+pub struct Plan {
+    name: String,
+    state: String,
+    waits_for: Option<String>,
+    child_receipts: Vec<Child>,
+}
+
+#[derive(Deserialize)]
+struct Child {
+    step: String,
+    device_id: DeviceId,
+    command_id: String,
+    status: Status,
+}
+
+impl Plan {
+    /// The id of the last command that completed on each device.
+    pub fn last_commands(&self) -> BTreeMap<&DeviceId, &str> {
+        let steps = self.child_receipts.iter();
+        let done = steps.filter(|it| it.status == Status::Completed);
+        done.map(|it| (&it.device_id, it.command_id.as_str()))
+            .collect()
+    }
+
+    pub fn heading(&self, status: Status) -> String {
+        let state = format!("{}: the plan {}.", self.state, self.name);
+        if status == Status::Completed || status.is_in_progress() {
+            return state;
+        }
+        let steps = self.child_receipts.iter();
+        let (done, other): (Vec<_>, Vec<_>) = steps.partition(|it| it.status == Status::Completed);
+        let last = other
+            .last()
+            .map(|it| format!(", and step `{}` is {}", it.step, it.status));
+        format!(
+            "The plan did not finish: {} of its commands completed{}. {state}",
+            done.len(),
+            last.unwrap_or_default()
+        )
+    }
+
+    /// None if there is no more to say than the plan's error does.
+    pub fn next(&self) -> Option<String> {
+        Some(match self.state.as_str() {
+            "queued" => format!(
+                "It has not begun: {}. It waits for a lease of your own too, until mhs__lease releases that.",
+                self.waits_for.as_ref()?
+            ),
+            "awaiting_approval" => "A person must approve its next command, so tell one.".into(),
+            "awaiting_decision" => "A person must decide how it goes on, so tell one.".into(),
+            "paused" => "It goes on once it is resumed.".into(),
+            "unknown" => {
+                let step = (self.child_receipts.iter()).find(|it| it.status == Status::Unknown)?;
+                format!(
+                    "{}: it has ended, and step `{}` may have acted. mhs__outcome finds out, \
+                     with the device_id {} and the command_id {}.",
+                    Code::OutcomeUnknown,
+                    step.step,
+                    step.device_id.path(),
+                    step.command_id
+                )
+            }
+            _ => return None,
+        })
+    }
+}
+
+/// The code first (TPT-039), and last the way forward.
+pub fn in_words(error: &MhsError) -> String {
+    if error.has_reason(INTERRUPTED) {
+        return interruption(error);
+    }
+    let next = match error.code {
+        Code::ApprovalRequired | Code::PermitInvalid => {
+            "Switching off needs no approval: use mhs__safe."
+        }
+        Code::OutcomeUnknown if error.details.contains_key("plan_id") => {
+            "mhs__plans shows whether it was submitted, by the plan_id."
+        }
+        Code::OutcomeUnknown => "mhs__outcome finds out, by the command_id.",
+        Code::EstopEngaged => "Only a person can reset a stop; mhs__safety shows if one holds.",
+        Code::DeviceBusy => "If the work is yours, mhs__operations follows it.",
+        Code::LeaseConflict if error.has_reason("lease_ended") => {
+            "Commands carry the old lease until mhs__lease acquires another or releases it."
+        }
+        _ => "",
+    };
+    let message = format!("{}: {}.", error.code, error.message.trim_end_matches('.'));
+    let remedy = remedy(error);
+    let parts = [message.as_str(), &remedy, next].into_iter();
+    Vec::from_iter(parts.filter(|part| !part.is_empty())).join(" ")
+}
+
+/// The refusal is not about the command that gets it, which a model would otherwise try to mend.
+fn interruption(error: &MhsError) -> String {
+    format!(
+        "{}: an output of yours was cut. {}. What relied on it may be spoiled, so tell a person. \
+         This refusal only brings that news, once: check the device, then call again.",
+        error.code,
+        error.message.trim_end_matches('.')
+    )
+}
+
+/// Empty if it asks for a method that no tool stands for.
+fn remedy(error: &MhsError) -> String {
+    if error.has_reason("plan_invalid") {
+        return "Correct the plan. The description of mhs__plan_run has its format.".into();
+    }
+    if error.code == Code::OutcomeUnknown && error.details.contains_key("plan_id") {
+        return "A repeat with the same command_id never starts a second plan.".into();
+    }
+    let mut remedy = error.remediation.clone();
+    for (method, tool) in TOOLS_FOR_METHODS {
+        remedy = remedy.replace(method, tool);
+    }
+    if ["`mhs.", "`x-fabric."]
+        .iter()
+        .any(|prefix| remedy.contains(prefix))
+    {
+        remedy.clear();
+    }
+    remedy
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_remedy_asks_a_model_to_call_a_method() {
+        for code in Code::KNOWN {
+            let said = in_words(&MhsError::new(code.clone(), "no"));
+            assert!(
+                !said.contains("`mhs.") && !said.contains("`x-fabric."),
+                "{said}"
+            );
+        }
+    }
+}

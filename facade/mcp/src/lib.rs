@@ -1,0 +1,250 @@
+//! The MCP projection (TPT-030 to TPT-048). It is a caller like any other: the endpoint decides.
+
+mod advice;
+mod catalogue;
+mod command;
+mod describe;
+mod fixed;
+mod handler;
+mod host;
+mod inquiries;
+mod leases;
+mod names;
+mod operations;
+mod outputs;
+mod plans;
+mod repeats;
+mod replays;
+mod reply;
+mod resources;
+mod search;
+mod sessions;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use async_trait::async_trait;
+use fabric_schemas::{
+    Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Object, RawJson, json,
+};
+use rmcp::ServiceExt;
+use rmcp::service::ServerInitializeError;
+use rmcp::transport::async_rw::AsyncRwTransport;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+pub use self::host::Channel;
+use self::leases::Leases;
+use self::repeats::Answers;
+use self::sessions::Sessions;
+use fabric_facade::client::{Client, parse};
+use fabric_facade::invalid_param;
+use fabric_facade::limits::{MAX_DEADLINE_MS, MAX_REQUEST_BYTES};
+
+/// Hosts commonly give up on a tool after 30 or 60 s.
+pub const DEFAULT_WAIT_MS: u64 = 20_000;
+/// Hosts commonly take 128 tools, from all of their servers together.
+const DEFAULT_MAX_TOOLS: usize = 100;
+const MAX_PATTERNS: usize = 64;
+/// Requests of one token under way, beside stops and cancels.
+const MAX_OPEN_REQUESTS: usize = 64;
+/// Calls that make a device safe, beside those.
+const MAX_OPEN_STOPS: usize = 64;
+/// The `deadline_ms` of a call that only asks.
+const ASK_MS: u64 = 10_000;
+
+/// What a host's configuration chooses. None of it changes what the token may do.
+#[derive(Clone)]
+pub struct Options {
+    devices: Vec<String>,
+    max_tools: usize,
+    wait_ms: u64,
+}
+
+impl Options {
+    /// `devices` are patterns of `bench/device`; with none, every device's tools are listed.
+    pub fn new(
+        devices: Vec<String>,
+        max_tools: Option<usize>,
+        wait_ms: u64,
+    ) -> Result<Self, MhsError> {
+        if devices.len() > MAX_PATTERNS || devices.iter().any(String::is_empty) {
+            let cause =
+                format!("give up to {MAX_PATTERNS} patterns such as b1/*, with commas between");
+            return Err(invalid_param("devices", &cause));
+        }
+        if !(1..=MAX_DEADLINE_MS).contains(&wait_ms) {
+            return Err(invalid_param(
+                "wait_ms",
+                &format!("from 1 to {MAX_DEADLINE_MS}"),
+            ));
+        }
+        let usual = if devices.is_empty() {
+            DEFAULT_MAX_TOOLS
+        } else {
+            usize::MAX
+        };
+        Ok(Self {
+            devices,
+            max_tools: max_tools.unwrap_or(usual),
+            wait_ms,
+        })
+    }
+}
+
+/// The endpoint, as one token reaches it.
+#[async_trait]
+pub trait Upstream: Send + Sync {
+    async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError>;
+
+    /// It may stop once it has more than `enough` bytes.
+    async fn artifact(
+        &self,
+        of: &DeviceId,
+        digest: Digest,
+        enough: usize,
+    ) -> Result<Vec<u8>, MhsError>;
+}
+
+#[async_trait]
+impl Upstream for Client {
+    async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
+        self.pass_on(method, params).await
+    }
+
+    async fn artifact(&self, of: &DeviceId, digest: Digest, _: usize) -> Result<Vec<u8>, MhsError> {
+        Client::artifact(self, of, digest).await
+    }
+}
+
+/// What the server can know of whether its host is still there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    /// On stdio it is there until the input ends, so its outputs hold until then.
+    Connected,
+    /// Over HTTP nothing says that it has gone, so its outputs hold for a stated time.
+    Visiting,
+}
+
+/// What is kept between one token's requests.
+pub struct Memory {
+    presence: Presence,
+    /// All of the host's sessions carry it, which makes them one owner to a bench.
+    client: String,
+    sessions: Sessions,
+    leases: Leases,
+    answers: Answers,
+    requests: Semaphore,
+    stops: Semaphore,
+}
+
+impl Memory {
+    /// `identity` tells the host from others. It may be secret: only a digest of it is sent.
+    pub fn new(presence: Presence, identity: &str) -> Self {
+        Self {
+            presence,
+            client: format!("mcp:{}", command::chosen_id(&format!("host {identity}"))),
+            sessions: Sessions::default(),
+            leases: Leases::default(),
+            answers: Answers::default(),
+            requests: Semaphore::new(MAX_OPEN_REQUESTS),
+            stops: Semaphore::new(MAX_OPEN_STOPS),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Projection {
+    pub upstream: Arc<dyn Upstream>,
+    pub endpoint_id: EndpointId,
+    pub memory: Arc<Memory>,
+    pub options: Options,
+    pub channel: Channel,
+}
+
+impl Projection {
+    async fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, MhsError> {
+        let Value::Object(mut params) = params else {
+            return Err(MhsError::new(Code::Internal, "params must be an object"));
+        };
+        params.retain(|_, value| !value.is_null());
+        parse(&self.upstream.call(method, params).await?)
+    }
+}
+
+/// The host's input. `rmcp` goes on answering for a while after its end, and nobody may be listening.
+struct Input<R> {
+    reader: R,
+    ended: CancellationToken,
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for Input<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<std::io::Result<()>> {
+        let room = buffer.remaining();
+        let read = ready!(Pin::new(&mut self.reader).poll_read(context, buffer));
+        if room > 0 && buffer.remaining() == room {
+            self.ended.cancel();
+        }
+        Poll::Ready(read)
+    }
+}
+
+/// Serves one host until `input` ends or `interrupted` returns. It then abandons its sessions,
+/// which ends their leases and takes their work and their outputs to the safe state.
+pub async fn serve(
+    client: Client,
+    options: Options,
+    input: impl AsyncRead + Unpin + Send + 'static,
+    output: impl AsyncWrite + Unpin + Send + 'static,
+    interrupted: impl Future<Output = ()>,
+) -> Result<(), MhsError> {
+    #[derive(Deserialize)]
+    struct Hello {
+        endpoint_id: EndpointId,
+    }
+    let identity = CommandId::generate().to_string();
+    let memory = Arc::new(Memory::new(Presence::Connected, &identity));
+    let channel = Channel::default();
+    let served = async {
+        let Hello { endpoint_id } = client.call_as("mhs.hello", json!({})).await?;
+        let projection = Projection {
+            upstream: Arc::new(client.clone()),
+            endpoint_id,
+            memory: memory.clone(),
+            options,
+            channel: channel.clone(),
+        };
+        let input = Input {
+            reader: input,
+            ended: channel.closed.clone(),
+        };
+        let transport = AsyncRwTransport::new_server(input, output);
+        let cause =
+            match (projection.serve(transport.with_max_line_length(MAX_REQUEST_BYTES))).await {
+                Ok(service) => service.waiting().await.err().map(|error| error.to_string()),
+                Err(ServerInitializeError::ConnectionClosed(_)) => None,
+                Err(error) => Some(error.to_string()),
+            };
+        cause.map_or(Ok(()), |cause| {
+            let message = format!("MCP broke off: {}", json::abridge(&cause, 300));
+            Err(MhsError::new(Code::TransportProtocol, message)
+                .remedy("Start it from an MCP host."))
+        })
+    };
+    let outcome = tokio::select! {
+        outcome = served => outcome,
+        () = interrupted => Ok(()),
+    };
+    channel.closed.cancel();
+    client.close_sessions(memory.sessions.end()).await;
+    outcome
+}

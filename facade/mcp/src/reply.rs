@@ -1,0 +1,254 @@
+//! Results and errors as a host gets them (TPT-037 to TPT-039, TPT-047).
+
+use fabric_plan::CLASS;
+use fabric_schemas::receipt::{ArtifactRef, Cancellation, Status};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
+use rmcp::ErrorData;
+use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::advice::{Plan, in_words};
+use super::fixed;
+use super::resources::artifact_uri;
+
+/// 4 MiB, less room for what surrounds a result.
+const MAX_RESULT_BYTES: usize = 4 * 1024 * 1024 - 4096;
+
+/// The words repeat no more of a receipt's output.
+const MAX_OUTPUT_CHARS: usize = 400;
+
+const NOT_DONE: &str = "Nothing was done. ";
+const NOT_KNOWN: &str = "It is not known whether it acted. ";
+const NOT_SAFE: &str = "The safe state is NOT confirmed, so an output may still be on. ";
+
+pub type Answer = Result<Reply, MhsError>;
+
+/// Many hosts show a model nothing but the text, so that has all that `structured` has.
+pub struct Reply {
+    /// The receipt or the result.
+    document: String,
+    /// What happened and what to do next, on one line.
+    words: String,
+    /// The receipt's `output`, until the words have it.
+    output: Option<String>,
+    structured: Value,
+    is_error: bool,
+}
+
+/// What is read of a receipt. The receipt itself is passed on whole.
+#[derive(Deserialize)]
+pub struct Gist {
+    pub status: Status,
+    pub operation_id: Option<String>,
+    device_id: Option<DeviceId>,
+    #[serde(default)]
+    capability_id: String,
+    #[serde(default)]
+    pub replayed: bool,
+    #[serde(default)]
+    artifacts: Vec<ArtifactRef>,
+    pub error: Option<MhsError>,
+    pub cancellation: Option<Cancellation>,
+}
+
+impl Reply {
+    /// `result` is a JSON object.
+    pub fn of(result: impl Serialize) -> Self {
+        let structured = json::to_value(&result);
+        Self {
+            document: structured.to_string(),
+            words: String::new(),
+            output: None,
+            structured,
+            is_error: false,
+        }
+    }
+
+    pub fn receipt(receipt: Value) -> Answer {
+        let gist: Gist = fabric_facade::client::decode(&receipt)?;
+        let plan = (gist.capability_id == CLASS).then(|| Plan::deserialize(&receipt["output"]));
+        let plan = plan.and_then(Result::ok);
+        let is_error = gist.status != Status::Completed && !gist.status.is_in_progress();
+        let output = receipt.get("output").filter(|_| plan.is_none());
+        let mut reply = Self {
+            document: receipt.to_string(),
+            words: gist.heading(plan.as_ref()),
+            output: output.map(|it| json::abridge(&it.to_string(), MAX_OUTPUT_CHARS)),
+            structured: json!({"receipt": receipt, "mhs_error": gist.error.as_ref().filter(|_| is_error)}),
+            is_error,
+        };
+        if is_error {
+            reply = reply.with_output();
+        }
+        reply = reply.and(&gist.advice(plan.as_ref()));
+        if let Some(id) = &gist.operation_id {
+            reply = reply.with(
+                "operation",
+                json!({"operation_id": id, "status": gist.status}),
+            );
+        }
+        if let (Some(device), [_, ..]) = (&gist.device_id, &gist.artifacts[..]) {
+            let uris: Value = (gist.artifacts.iter())
+                .map(|it| artifact_uri(device, it.digest))
+                .collect();
+            reply = reply
+                .and(&format!("Its artifacts are the resources {uris}."))
+                .with("artifacts", uris);
+        }
+        Ok(reply)
+    }
+
+    pub fn and(mut self, sentence: &str) -> Self {
+        self.words = format!("{} {sentence}", self.words).trim().to_owned();
+        self
+    }
+
+    pub fn led_by(mut self, sentence: &str) -> Self {
+        self.words = format!("{sentence} {}", self.words);
+        self
+    }
+
+    /// Says how much was done, such as the volume that went in.
+    pub fn with_output(mut self) -> Self {
+        match self.output.take() {
+            Some(output) => self.and(&format!("It reported {output}.")),
+            None => self,
+        }
+    }
+
+    pub fn with(mut self, name: &str, member: Value) -> Self {
+        self.structured[name] = member;
+        self
+    }
+
+    pub fn error_if(self, is_error: bool) -> Self {
+        Self { is_error, ..self }
+    }
+
+    /// An error leads with its words, because some hosts cut an error's text short.
+    fn text(&self) -> String {
+        let words = self.words.replace(char::is_control, " ");
+        match (words.is_empty(), self.is_error) {
+            (true, _) => self.document.clone(),
+            (false, true) => format!("{words}\n{}", self.document),
+            (false, false) => format!("{}\n{words}", self.document),
+        }
+    }
+}
+
+impl Gist {
+    /// What did and did not happen.
+    fn heading(&self, plan: Option<&Plan>) -> String {
+        if let Some(plan) = plan {
+            return plan.heading(self.status);
+        }
+        let makes_safe =
+            [CapabilityId::ESTOP, CapabilityId::SAFE_STATE].contains(&self.capability_id.as_str());
+        let lead = match self.status {
+            Status::Accepted | Status::Running | Status::Completed => "",
+            _ if makes_safe => NOT_SAFE,
+            Status::Rejected => NOT_DONE,
+            Status::Failed | Status::Cancelled => "It did not finish, and may have acted in part. ",
+            Status::Unknown => NOT_KNOWN,
+        };
+        let device = self.device_id.as_ref().map_or("", DeviceId::path);
+        format!("{lead}{}: {} on {device}.", self.status, self.capability_id)
+    }
+
+    fn advice(&self, plan: Option<&Plan>) -> String {
+        let mut said = Vec::new();
+        if let Some(cancel) = &self.cancellation {
+            let state = if cancel.safe_state_achieved {
+                "was"
+            } else {
+                "was NOT"
+            };
+            said.push(format!(
+                "Cancelled by {} ({}). The safe state {state} reached.",
+                cancel.requested_by, cancel.reason
+            ));
+        }
+        said.extend(
+            plan.and_then(Plan::next)
+                .or(self.error.as_ref().map(in_words)),
+        );
+        let next = match (self.status.is_in_progress(), plan) {
+            (true, Some(_)) => {
+                Some("Follow it with mhs__plans and its plan_id. Do not send it again.")
+            }
+            (true, None) => {
+                Some("Follow it with mhs__operations and its operation_id. Do not send it again.")
+            }
+            _ => self
+                .is_overdue()
+                .then_some("mhs__outcome gives its end, by the command_id."),
+        };
+        said.extend(next.map(str::to_owned));
+        said.join(" ")
+    }
+
+    /// A short command that has outlasted its deadline, and goes on.
+    pub fn is_overdue(&self) -> bool {
+        let is_timeout = |error: &MhsError| error.code == Code::OutcomeTimeout;
+        self.status == Status::Unknown && self.error.as_ref().is_some_and(is_timeout)
+    }
+}
+
+/// Whether a command that was answered with `error`, and no receipt, may have acted.
+pub fn leaves_doubt(error: &MhsError) -> bool {
+    use Code::{Internal, OutcomeTimeout, OutcomeUnknown, TransportProtocol};
+    matches!(
+        error.code,
+        OutcomeUnknown | OutcomeTimeout | TransportProtocol | Internal
+    )
+}
+
+pub fn tool_result(answer: Answer, tool: &str) -> CallToolResult {
+    let lead = match &answer {
+        Err(_) if [fixed::STOP, fixed::SAFE].contains(&tool) => NOT_SAFE,
+        Err(error) if fixed::commands(tool) && leaves_doubt(error) => NOT_KNOWN,
+        Err(_) if fixed::commands(tool) => NOT_DONE,
+        _ => "",
+    };
+    let result = answer.and_then(|reply| {
+        let mut result = CallToolResult::success(vec![ContentBlock::text(reply.text())]);
+        result.is_error = Some(reply.is_error);
+        result.structured_content = Some(reply.structured);
+        bounded(result)
+    });
+    result.unwrap_or_else(|error| {
+        let error = error.redacted();
+        // The code stays first (TPT-039).
+        let words = in_words(&error).replacen(": ", &format!(": {lead}"), 1);
+        let text = format!("{words}\n{}", json::to_value(&error));
+        let mut result = CallToolResult::error(vec![ContentBlock::text(text)]);
+        result.structured_content = Some(json!({"receipt": null, "mhs_error": error}));
+        result
+    })
+}
+
+/// A receipt always fits: its input is at most 1 MiB, and a large output is an artifact.
+pub fn bounded<T: Serialize>(result: T) -> Result<T, MhsError> {
+    if json::to_raw(&result).get().len() <= MAX_RESULT_BYTES {
+        return Ok(result);
+    }
+    let error = MhsError::new(
+        Code::PayloadTooLarge,
+        "the answer is over MCP's limit of 4 MiB",
+    );
+    Err(error.remedy("Ask for less: one device, or fewer receipts."))
+}
+
+/// For the requests that have no `isError`.
+pub fn protocol_error(error: MhsError) -> ErrorData {
+    let error = error.redacted();
+    let code = match error.code {
+        Code::DeviceUnknown | Code::ResourceUnknown | Code::EvidenceUnknown => {
+            ErrorCode::RESOURCE_NOT_FOUND
+        }
+        Code::InvalidParams => ErrorCode::INVALID_PARAMS,
+        _ => ErrorCode::INTERNAL_ERROR,
+    };
+    ErrorData::new(code, in_words(&error), Some(json::to_value(&error)))
+}

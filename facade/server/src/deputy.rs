@@ -1,0 +1,70 @@
+//! Calls that an endpoint makes for a principal who is not there: the steps of a plan.
+
+use std::sync::Arc;
+
+use fabric_access::Caller;
+use fabric_schemas::{MhsError, Object};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::dispatch::{Arrival, Dispatcher};
+use crate::governor::Attempt;
+use crate::methods::{self, Call};
+use crate::observe::Observed;
+use fabric_facade::Endpoint;
+use fabric_facade::read_answer;
+
+/// Its calls meet the same checks as any that arrive on a socket.
+pub struct Deputy {
+    dispatcher: Dispatcher,
+    term: u64,
+}
+
+impl Deputy {
+    /// Its commands carry `term`. A bench that has seen a later one refuses them.
+    pub fn new(endpoint: Arc<dyn Endpoint>, term: u64) -> Self {
+        let dispatcher = Dispatcher::new(endpoint, &[]);
+        Self { dispatcher, term }
+    }
+
+    pub fn term(&self) -> u64 {
+        self.term
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        caller: Caller,
+        method: &str,
+        params: Value,
+    ) -> Result<T, MhsError> {
+        let mut params: Object = serde_json::from_value(params).unwrap_or_default();
+        params.retain(|_, value| !value.is_null());
+        let arrival = Arrival {
+            caller,
+            token: String::new(),
+            vouched: self.dispatcher.endpoint.authority(),
+            at: Instant::now(),
+            first_seen: Instant::now(),
+            overflow: false,
+            traceparent: None,
+        };
+        let attempt = Attempt::of(&arrival.caller, method, &params);
+        let mut call = Call::new(&self.dispatcher, &arrival, params);
+        call.term = Some(self.term);
+        let observed = Observed::begin(method, &arrival, &mut call);
+        let governor = &self.dispatcher.governor;
+        let outcome = async {
+            if !methods::is_exempt(method, &call) {
+                governor.admit(&attempt)?;
+            }
+            methods::run(method, call).await
+        };
+        let answer = outcome.await;
+        observed.end(answer.as_ref().err());
+        if let Err(error) = &answer {
+            governor.record(&attempt, error).await;
+        }
+        read_answer(&answer?)
+    }
+}

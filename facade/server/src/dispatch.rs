@@ -1,0 +1,285 @@
+//! Serves a JSON-RPC message, whatever carried it: one message in, at most one out.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_access::Caller;
+use fabric_schemas::manifest::{Manifest, Mode};
+use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, Timestamp};
+use futures::future::{Either, join_all};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tokio::task::yield_now;
+use tokio::time::Instant;
+
+use crate::drain::Drain;
+use crate::governor::{Attempt, Governor};
+use crate::methods::{self, Call, Kind, Outcome, stop};
+use crate::observe::Observed;
+use fabric_facade::Endpoint;
+use fabric_facade::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
+use fabric_facade::offload::Aside;
+use fabric_facade::rpc::decode::{self, Message, Request};
+use fabric_facade::rpc::{Reply, Response, STOP_METHOD, too_busy};
+use fabric_facade::shares::Shares;
+
+/// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
+pub const IDENTITY_LASTS: Duration = Duration::from_millis(100);
+
+/// Reading a longer message counts as a long computation.
+const SHORT_MESSAGE_BYTES: usize = 32 * 1024;
+
+pub struct Dispatcher {
+    pub endpoint: Arc<dyn Endpoint>,
+    pub started_at: Timestamp,
+    pub evidence_calls: Semaphore,
+    pub governor: Governor,
+    pub drain: Drain,
+    open_calls: Shares,
+    /// Apart from the others, so that a principal's flood leaves room for its own heartbeats.
+    exempt_calls: Shares,
+    broad_calls: Aside,
+    /// Apart from the calls, because a long message may hold a stop.
+    long_messages: Aside,
+    transports: &'static [&'static str],
+}
+
+/// Who sent a message, and when.
+#[derive(Clone)]
+pub struct Arrival {
+    pub caller: Caller,
+    pub token: String,
+    /// Why `caller` may be out of date, if the endpoint had no authority when it was looked up.
+    pub vouched: Result<(), MhsError>,
+    /// Deadlines count from here.
+    pub at: Instant,
+    /// A stop since then has overtaken it. It is before `at` for a call that a relay or a tool
+    /// makes for an earlier message.
+    pub first_seen: Instant,
+    /// The transport is past its limit, so only stops, exempt calls and operators are served.
+    pub overflow: bool,
+    pub traceparent: Option<String>,
+}
+
+impl Dispatcher {
+    pub fn new(endpoint: Arc<dyn Endpoint>, transports: &'static [&'static str]) -> Self {
+        Self {
+            started_at: endpoint.now(),
+            governor: Governor::new(endpoint.clone()),
+            endpoint,
+            drain: Drain::default(),
+            evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
+            open_calls: Shares::new(CALL_SHARING),
+            exempt_calls: Shares::new(CALL_SHARING),
+            broad_calls: Aside::default(),
+            long_messages: Aside::default(),
+            transports,
+        }
+    }
+
+    pub fn features(&self) -> Vec<&'static str> {
+        let is_replay = |device: &Arc<Manifest>| device.description.mode == Mode::Replay;
+        let mut features = vec![NOT_CERTIFIED, "batch"];
+        features.extend(self.transports);
+        if self.endpoint.devices().values().any(is_replay) {
+            features.push("replay.seek");
+        }
+        if (self.endpoint.devices().values()).any(|device| device.experimental) {
+            features.push("MHS.CAPABILITY.EXPERIMENTAL_PRESENT");
+        }
+        features
+    }
+
+    /// Serves one message. Notifications get no reply.
+    ///
+    /// A transport runs this to its end even if the caller leaves: a stop, a command or a
+    /// session's close must not be dropped between two of its steps.
+    pub async fn answer(&self, arrival: &Arrival, bytes: &[u8]) -> Option<Reply> {
+        let _in_flight = self.drain.track(arrival.at);
+        let message = match bytes.len() > SHORT_MESSAGE_BYTES {
+            true => self.long_messages.compute(|| decode::decode(bytes)).await,
+            false => decode::decode(bytes),
+        };
+        match message {
+            Message::Single(request) => self.serve(arrival, request).await.map(Reply::Single),
+            Message::Batch(requests) => {
+                let responses = self.batch(arrival, requests).await;
+                (!responses.is_empty()).then_some(Reply::Batch(responses))
+            }
+            Message::Refused { fault, stops } => {
+                let attempt = Attempt::of(&arrival.caller, "", &Object::new());
+                let error = self.rescue(arrival, fault.clone(), stops).await;
+                self.governor.record(&attempt, &fault).await;
+                Some(Reply::Single(Response::new(Value::Null, Err(error))))
+            }
+        }
+    }
+
+    /// Stops go first and together. The rest run in order (PROTO-008).
+    async fn batch(&self, arrival: &Arrival, mut requests: Vec<Request>) -> Vec<Response> {
+        let last_stop = requests.iter().rposition(Request::is_stop).unwrap_or(0);
+        for request in &mut requests[..last_stop] {
+            // Run after the stop that overtook it, a reset would undo that stop.
+            if request.method == "mhs.safety.reset" {
+                let message = "a stop follows this reset in the same batch";
+                let refusal = MhsError::new(Code::ResetRefused, message);
+                request.fault = Some(refusal.reason("estop_during_reset"));
+            }
+        }
+        let (stops, rest): (Vec<_>, Vec<_>) = requests
+            .into_iter()
+            .enumerate()
+            .partition(|(_, request)| request.is_stop());
+        let stops = stops
+            .into_iter()
+            .map(|(place, stop)| async move { (place, self.serve(arrival, stop).await) });
+        let mut responses = join_all(stops).await;
+        let (mut answered_bytes, stopped_at) = (0, Instant::now());
+        let (has_stopped, mut arrival) = (!responses.is_empty(), Cow::Borrowed(arrival));
+        for (place, mut request) in rest {
+            // A reset that stands after the batch's own stops is meant to follow them.
+            if has_stopped && place > last_stop && request.method == "mhs.safety.reset" {
+                arrival.to_mut().first_seen = stopped_at;
+            }
+            if answered_bytes >= MAX_BATCH_ANSWER_BYTES {
+                let message = "not run: the batch's earlier answers already fill its reply";
+                let refusal = MhsError::new(Code::PayloadTooLarge, message);
+                request.fault = Some(refusal.remedy("Send this call by itself."));
+            }
+            let response = self.serve(&arrival, request).await;
+            answered_bytes += response.as_ref().map_or(0, Response::result_bytes);
+            responses.push((place, response));
+            // Calls that wait for nothing would keep this thread until the batch ends.
+            yield_now().await;
+        }
+        responses.sort_by_key(|(place, _)| *place);
+        responses
+            .into_iter()
+            .filter_map(|(_, response)| response)
+            .collect()
+    }
+
+    /// Serves the stops in a message that is refused, and says so in the refusal.
+    async fn rescue(
+        &self,
+        arrival: &Arrival,
+        fault: MhsError,
+        mut stops: Vec<Request>,
+    ) -> MhsError {
+        if stops.is_empty() {
+            return fault;
+        }
+        if stops.len() > MAX_BATCH {
+            // One stop of every device does all that they could ask for.
+            stops = vec![Request::default()];
+        }
+        let served = stops.into_iter().map(|request| async {
+            let call = Call::new(self, arrival, request.params);
+            stop::in_spite_of(&call, &fault).await
+        });
+        let outcomes = join_all(served).await;
+        stop::report(fault, outcomes)
+    }
+
+    async fn serve(&self, arrival: &Arrival, request: Request) -> Option<Response> {
+        let method = if request.is_stop() {
+            STOP_METHOD
+        } else {
+            &request.method
+        };
+        let attempt = Attempt::of(&arrival.caller, method, &request.params);
+        let mut call = Call::new(self, arrival, request.params);
+        let observed = Observed::begin(method, arrival, &mut call);
+        let outcome = match request.fault {
+            Some(fault) if method == STOP_METHOD => {
+                let outcome = stop::in_spite_of(&call, &fault).await;
+                Err(stop::report(fault, vec![outcome]))
+            }
+            Some(fault) => Err(fault),
+            None => match methods::kind(method) {
+                Kind::Effect if request.id.is_none() => {
+                    // Nobody would get its receipt (PROTO-005).
+                    let message = "a call that changes something was sent without an id";
+                    Err(MhsError::new(Code::InvalidRequest, message))
+                }
+                Kind::Urgent => methods::run(method, call).await,
+                Kind::Query | Kind::Effect | Kind::Upkeep => {
+                    self.govern(arrival, &attempt, method, call).await
+                }
+            },
+        };
+        observed.end(outcome.as_ref().err());
+        if let Err(error) = &outcome {
+            self.governor.record(&attempt, error).await;
+        }
+        request.id.map(|id| Response::new(id, outcome))
+    }
+
+    /// Runs a call within its principal's limits, and in its turn.
+    async fn govern(
+        &self,
+        arrival: &Arrival,
+        attempt: &Attempt<'_>,
+        method: &str,
+        call: Call<'_>,
+    ) -> Outcome {
+        self.drain.admit(arrival.at)?;
+        let exempt = methods::is_exempt(method, &call);
+        let principal = &arrival.caller.principal;
+        let place = match exempt {
+            true => self.exempt_calls.take(&principal.id),
+            // An operator must be able to look before it acts on a flood.
+            false if arrival.overflow && !principal.is_operator() => None,
+            false => self.open_calls.take(&principal.id),
+        };
+        let _place = place.ok_or_else(too_busy)?;
+        if !exempt {
+            self.governor.admit(attempt)?;
+        }
+        let work = async {
+            if arrival.at.elapsed() < IDENTITY_LASTS {
+                return methods::run(method, call).await;
+            }
+            let mut again = self
+                .identify(&arrival.token, arrival.at, arrival.overflow)
+                .await?;
+            again.first_seen = arrival.first_seen;
+            let mut renewed = Call::new(self, &again, call.params);
+            renewed.span = call.span;
+            methods::run(method, renewed).await
+        };
+        let work = match !exempt && attempt.is_broad() {
+            true => Either::Left(self.broad_calls.run(work)),
+            false => Either::Right(work),
+        };
+        let outcome = self.governor.in_turn(&arrival.caller, exempt, work).await;
+        self.governor.observe(attempt, &outcome);
+        outcome
+    }
+
+    /// Finds out whose token it is, and whether this endpoint can vouch for that.
+    pub async fn identify(
+        &self,
+        token: &str,
+        at: Instant,
+        overflow: bool,
+    ) -> Result<Arrival, MhsError> {
+        let mut vouched = self.endpoint.authority();
+        let mut caller = self.endpoint.authenticate(token).await?;
+        if vouched.is_err() && self.endpoint.authority().is_ok() {
+            // It has caught up meanwhile, and may have learnt of a revocation.
+            (vouched, caller) = (Ok(()), self.endpoint.authenticate(token).await?);
+        }
+        let token = token.to_owned();
+        Ok(Arrival {
+            caller,
+            token,
+            vouched,
+            at,
+            first_seen: at,
+            overflow,
+            traceparent: None,
+        })
+    }
+}

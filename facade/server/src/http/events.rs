@@ -1,0 +1,98 @@
+//! Server-sent events (TPT-016 to TPT-019).
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use fabric_access::session::unknown_subscription;
+use fabric_schemas::principal::Principal;
+use fabric_schemas::{Code, MhsError, SubscriptionId};
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Site;
+use super::gate::Bearer;
+use super::refusal::Refusal;
+use crate::feed::{Feed, Numbered, Seq};
+use crate::methods::live_session;
+use fabric_facade::limits::MAX_STREAMS;
+use fabric_facade::rpc::{EVENT_METHOD, notification};
+
+const RECONNECT_AFTER: Duration = Duration::from_secs(3);
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// Counts each principal's open streams.
+#[derive(Default)]
+pub struct Readers(Mutex<HashMap<Principal, Arc<Semaphore>>>);
+
+impl Readers {
+    pub fn admit(&self, principal: &Principal) -> Result<OwnedSemaphorePermit, MhsError> {
+        let mut readers = self.0.lock();
+        readers.retain(|_, places| places.available_permits() < MAX_STREAMS);
+        let places = readers.entry(principal.clone());
+        let places = places.or_insert_with(|| Arc::new(Semaphore::new(MAX_STREAMS)));
+        places.clone().try_acquire_owned().map_err(|_| {
+            let message = format!(
+                "{} already has {MAX_STREAMS} event streams here",
+                principal.id
+            );
+            MhsError::new(Code::ConnectionLimit, message)
+        })
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Params {
+    session_id: String,
+    subscription_id: Option<String>,
+}
+
+pub async fn stream(
+    State(site): State<Arc<Site>>,
+    Bearer { arrival }: Bearer,
+    headers: HeaderMap,
+    query: Result<Query<Params>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let (Query(params), endpoint) = (query?, site.dispatcher.endpoint.clone());
+    let session = live_session(&*endpoint, &arrival.caller, &params.session_id).await?;
+    let own = |id: String| {
+        let known = session.subscriptions.get_key_value(id.as_str());
+        let unknown = || Refusal::new(StatusCode::NOT_FOUND, unknown_subscription());
+        known.map(|(id, _)| id.clone()).ok_or_else(unknown)
+    };
+    let only = params.subscription_id.map(own).transpose()?;
+    let place = site.readers.admit(&arrival.caller.principal)?;
+    let feed = Feed::open(endpoint, arrival.token, session, only, last_seen(&headers)).await?;
+    let events = stream::unfold((feed, place), |(mut feed, place)| async {
+        Some((frame(feed.next().await?), (feed, place)))
+    });
+    let frames = stream::once(ready(Ok(Event::default().retry(RECONNECT_AFTER))))
+        .chain(events)
+        .take_until(site.shutdown.clone().cancelled_owned());
+    let sse = Sse::new(frames).keep_alive(KeepAlive::new().interval(KEEP_ALIVE).text("keepalive"));
+    Ok(([("x-accel-buffering", "no")], sse).into_response())
+}
+
+fn frame(event: Numbered) -> Result<Event, Infallible> {
+    let id = format!("{}:{}", event.subscription_id, event.seq.0);
+    let head = Event::default().id(id).event(EVENT_METHOD);
+    Ok(head.data(notification(event)))
+}
+
+fn last_seen(headers: &HeaderMap) -> Option<(SubscriptionId, Seq)> {
+    let (id, seq) = headers
+        .get("last-event-id")?
+        .to_str()
+        .ok()?
+        .split_once(':')?;
+    Some((id.parse().ok()?, Seq(seq.parse().ok()?)))
+}

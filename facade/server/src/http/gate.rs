@@ -1,0 +1,192 @@
+//! What a request must pass before its route sees it: Host, Origin and token (CORE-180, CORE-181).
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use fabric_schemas::{Code, MhsError, Object, json};
+use tokio::time::Instant;
+
+use super::listener::Connection;
+use super::refusal::Refusal;
+use super::{MCP_PATH, RPC_PATH, Site};
+use crate::dispatch::Arrival;
+use crate::governor::Attempt;
+use fabric_facade::offload::BESIDE_RPC;
+use fabric_facade::rpc::{WAITED_HEADER, too_busy};
+
+const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
+/// What a connection past the limit may ask for: where a stop can be sent, and a sign of life.
+const OVERFLOW_PATHS: [&str; 3] = [RPC_PATH, MCP_PATH, "/healthz"];
+
+/// The names under which the API may be reached. A web page cannot forge either header.
+pub struct Gate {
+    pub scheme: &'static str,
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+}
+
+impl Gate {
+    fn check(&self, headers: &HeaderMap, local: SocketAddr) -> Result<(), MhsError> {
+        let forbidden = |name: &str, value: &str, setting: &str| {
+            let message = format!("the {name} {:?} is not allowed", json::abridge(value, 100));
+            let remedy = format!("Use the endpoint's own address, or add this one to `{setting}`.");
+            Err(MhsError::new(Code::Forbidden, message).remedy(remedy))
+        };
+        let text = |name| {
+            headers
+                .get(name)
+                .map(|value| value.to_str().unwrap_or_default())
+        };
+        let host = text(header::HOST).unwrap_or_default();
+        if !self.admits_host(host, local.ip()) {
+            return forbidden("Host", host, "allowed_hosts");
+        }
+        match text(header::ORIGIN) {
+            Some(origin) if !self.admits_origin(origin, local.port()) => {
+                forbidden("Origin", origin, "allowed_origins")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn admits_host(&self, header: &str, local: IpAddr) -> bool {
+        let Some(host) = host_of(header) else {
+            return false;
+        };
+        LOOPBACK_HOSTS.contains(&host.as_str())
+            || host.trim_matches(['[', ']']).parse() == Ok(local.to_canonical())
+            || self
+                .allowed_hosts
+                .iter()
+                .any(|allowed| host_of(allowed).as_ref() == Some(&host))
+    }
+
+    fn admits_origin(&self, origin: &str, port: u16) -> bool {
+        let own = LOOPBACK_HOSTS.map(|host| format!("{}://{host}:{port}", self.scheme));
+        let mut allowed = own.iter().chain(&self.allowed_origins);
+        origin != "null"
+            && allowed.any(|allowed| allowed.trim_end_matches('/').eq_ignore_ascii_case(origin))
+    }
+}
+
+/// The host of `host[:port]`, in lower case.
+pub fn host_of(text: &str) -> Option<String> {
+    let authority: Authority = text.parse().ok()?;
+    (!text.contains('@')).then(|| authority.host().to_ascii_lowercase())
+}
+
+/// Guards every route, and lets the pages of allowed origins read the answers.
+pub async fn guard(
+    State(site): State<Arc<Site>>,
+    Extension(connection): Extension<Connection>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if let Err(error) = site.gate.check(request.headers(), connection.local) {
+        return Refusal::from(error).into_response();
+    }
+    let origin = request.headers().get(header::ORIGIN).cloned();
+    let mut response =
+        if connection.is_overflow() && !OVERFLOW_PATHS.contains(&request.uri().path()) {
+            Refusal::from(too_busy()).into_response()
+        } else if origin.is_some() && request.method() == Method::OPTIONS {
+            let allowed = "authorization, content-type, last-event-id, mcp-protocol-version, \
+                           mcp-session-id, mcp-method, mcp-name, traceparent, tracestate";
+            (
+                StatusCode::NO_CONTENT,
+                [(header::ACCESS_CONTROL_ALLOW_HEADERS, allowed)],
+            )
+                .into_response()
+        } else {
+            next.run(request).await
+        };
+    let headers = response.headers_mut();
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
+    if connection.is_overflow() {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    response
+}
+
+/// How long a relay has held the request. Claiming that can only get a command refused.
+fn waited(headers: &HeaderMap) -> Duration {
+    let claimed = headers.get(WAITED_HEADER).and_then(|it| it.to_str().ok());
+    let ms: Option<u32> = claimed.and_then(|ms| ms.parse().ok());
+    Duration::from_millis(ms.unwrap_or_default().into())
+}
+
+/// The sender of a request with a valid token.
+pub struct Bearer {
+    pub arrival: Arrival,
+}
+
+impl FromRequestParts<Arc<Site>> for Bearer {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Refusal> {
+        let token = bearer_token(&parts.headers).ok_or_else(|| {
+            MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
+        })?;
+        let identified = site.dispatcher.identify(token, Instant::now(), false);
+        let mut arrival = identified.await?;
+        let traceparent = parts.headers.get("traceparent");
+        arrival.traceparent = traceparent.and_then(|it| Some(it.to_str().ok()?.to_owned()));
+        arrival.first_seen -= waited(&parts.headers);
+        if let Some(connection) = parts.extensions.get::<Connection>() {
+            connection.count_for(&arrival.caller.principal.id, &site.connections);
+            arrival.overflow = connection.is_overflow();
+        }
+        Ok(Self { arrival })
+    }
+}
+
+/// Counts a request beside JSON-RPC against its principal's rate, and records its refusal.
+pub async fn govern(
+    State(site): State<Arc<Site>>,
+    bearer: Bearer,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (governor, path) = (&site.dispatcher.governor, request.uri().path().to_owned());
+    let attempt = Attempt::of(&bearer.arrival.caller, &path, &Object::new());
+    let admitted = match bearer.arrival.overflow {
+        true => Err(too_busy()),
+        false => governor.admit(&attempt),
+    };
+    let response = match admitted {
+        Ok(()) => aside(request, next).await,
+        Err(error) => Refusal::from(error).into_response(),
+    };
+    if let Some(error) = response.extensions().get::<MhsError>().cloned() {
+        governor.record(&attempt, &error).await;
+    }
+    response
+}
+
+/// For a route whose work may grow with the facility.
+pub async fn aside(request: Request, next: Next) -> Response {
+    BESIDE_RPC.run(next.run(request)).await
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}

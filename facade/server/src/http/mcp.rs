@@ -1,0 +1,237 @@
+//! MCP over streamable HTTP. Each request stands alone, so a host may send it to any member.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::Response;
+use fabric_access::session::MAX_TTL_S;
+use fabric_schemas::secrets::token_hash;
+use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, Object, RawJson};
+use parking_lot::Mutex;
+use rmcp::model::ProtocolVersion;
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::artifacts::Download;
+use super::gate::Bearer;
+use super::listener::Connection;
+use super::refusal::Refusal;
+use super::{Site, routes};
+use fabric_facade::rpc::{Reply, crashed};
+use fabric_mcp::{Channel, DEFAULT_WAIT_MS, Memory, Options, Presence, Projection, Upstream};
+
+const SESSION_HEADER: &str = "mcp-session-id";
+const VERSION_HEADER: &str = "mcp-protocol-version";
+/// As many as a facility has tokens. The one that has been quiet longest makes way.
+const MAX_HOSTS: usize = 4096;
+/// By then each of its sessions has expired.
+const FORGET_AFTER: Duration = Duration::from_secs(MAX_TTL_S);
+/// Of one token: cancels that are kept in case they have overtaken their request.
+const MAX_EARLY_CANCELS: usize = 64;
+
+/// What is kept for each token, by its hash.
+#[derive(Default)]
+pub struct Hosts(Mutex<HashMap<Digest, Visits>>);
+
+struct Visits {
+    memory: Arc<Memory>,
+    latest: Instant,
+    /// By the digest of a request's MCP session and id.
+    open: HashMap<Digest, Weak<CancellationToken>>,
+    cancelled_early: VecDeque<Digest>,
+}
+
+impl Hosts {
+    fn visit<T>(&self, token: &str, step: impl FnOnce(&mut Visits) -> T) -> T {
+        let (mut hosts, key, now) = (self.0.lock(), token_hash(token), Instant::now());
+        if !hosts.contains_key(&key) {
+            hosts.retain(|_, it| now - it.latest < FORGET_AFTER);
+            let quietest = hosts
+                .iter()
+                .min_by_key(|(_, it)| it.latest)
+                .map(|(key, _)| *key);
+            if let Some(quietest) = quietest.filter(|_| hosts.len() >= MAX_HOSTS) {
+                hosts.remove(&quietest);
+            }
+        }
+        let visits = hosts.entry(key).or_insert_with(|| Visits {
+            memory: Arc::new(Memory::new(Presence::Visiting, token)),
+            latest: now,
+            open: HashMap::new(),
+            cancelled_early: VecDeque::new(),
+        });
+        visits.latest = now;
+        step(visits)
+    }
+}
+
+impl Visits {
+    /// Before MCP 2026-07-28 a host cancels with a notification, and hanging up means nothing.
+    fn follow(&mut self, message: &Value, channel: &Channel) -> Arc<CancellationToken> {
+        let cancelled = Arc::new(CancellationToken::new());
+        self.open.retain(|_, request| request.strong_count() > 0);
+        if message["method"] == "tools/call" {
+            let key = channel.request(&message["id"]);
+            if self.cancelled_early.contains(&key) {
+                cancelled.cancel();
+            }
+            self.open.insert(key, Arc::downgrade(&cancelled));
+        } else if let Some(key) = cancelled_by(message, channel) {
+            match self.open.get(&key).and_then(Weak::upgrade) {
+                Some(request) => request.cancel(),
+                None => self
+                    .cancelled_early
+                    .extend(channel.mcp_session.as_ref().map(|_| key)),
+            }
+            if self.cancelled_early.len() > MAX_EARLY_CANCELS {
+                self.cancelled_early.pop_front();
+            }
+        }
+        cancelled
+    }
+}
+
+fn cancelled_by(message: &Value, channel: &Channel) -> Option<Digest> {
+    (message["method"] == "notifications/cancelled")
+        .then(|| channel.request(&message["params"]["requestId"]))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Params {
+    devices: Option<String>,
+    max_tools: Option<usize>,
+    wait_ms: Option<u64>,
+}
+
+pub async fn serve(
+    State(site): State<Arc<Site>>,
+    Extension(connection): Extension<Connection>,
+    Bearer { arrival }: Bearer,
+    query: Result<Query<Params>, QueryRejection>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let hosts = site.hosts.as_ref().ok_or_else(|| {
+        let message = "only a control member serves MCP";
+        Refusal::invalid(StatusCode::NOT_FOUND, message, "Use a member's address.")
+    })?;
+    let (Query(params), (head, body)) = (query?, request.into_parts());
+    let devices = params.devices.iter().flat_map(|list| list.split(','));
+    let wait_ms = params.wait_ms.unwrap_or(DEFAULT_WAIT_MS);
+    let options = Options::new(
+        devices.map(str::to_owned).collect(),
+        params.max_tools,
+        wait_ms,
+    )?;
+    let body = routes::read(body).await?;
+    // `rmcp` answers a body that is not JSON.
+    let message: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let mcp_session = head
+        .headers
+        .get(SESSION_HEADER)
+        .and_then(|it| it.to_str().ok());
+    let mut channel = Channel {
+        cancelled: None,
+        closed: connection.hung_up.clone(),
+        mcp_session: mcp_session.map(str::to_owned),
+    };
+    let (memory, notified) = hosts.visit(&arrival.token, |visits| {
+        (visits.memory.clone(), visits.follow(&message, &channel))
+    });
+    channel.cancelled = Some(match cancels_by_hanging_up(&head.headers) {
+        true => connection.hung_up,
+        false => CancellationToken::clone(&notified),
+    });
+    let projection = Projection {
+        endpoint_id: site.dispatcher.endpoint.endpoint_id().clone(),
+        upstream: Arc::new(Inside {
+            site,
+            token: arrival.token,
+            first_seen: arrival.first_seen,
+            overflow: arrival.overflow,
+            traceparent: arrival.traceparent,
+            _request: notified,
+        }),
+        memory,
+        options,
+        channel,
+    };
+    if let Some(request) = cancelled_by(&message, &projection.channel) {
+        projection.request_cancelled(request).await;
+    }
+    // The gate has checked `Host` and `Origin`, as for every route.
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .disable_allowed_hosts();
+    let no_sessions = Arc::new(NeverSessionManager::default());
+    let service = StreamableHttpService::new(move || Ok(projection.clone()), no_sessions, config);
+    let mut response = service
+        .handle(Request::from_parts(head, Body::from(body)))
+        .await;
+    if message["method"] == "initialize"
+        && let Ok(id) = HeaderValue::try_from(CommandId::generate().to_string())
+    {
+        response.headers_mut().insert(SESSION_HEADER, id);
+    }
+    Ok(response.map(Body::new))
+}
+
+fn cancels_by_hanging_up(headers: &HeaderMap) -> bool {
+    let version = headers.get(VERSION_HEADER).and_then(|it| it.to_str().ok());
+    version.is_some_and(|it| it >= ProtocolVersion::V_2026_07_28.as_str())
+}
+
+/// The dispatch that `/mhs/v1/rpc` has, with the request's token.
+struct Inside {
+    site: Arc<Site>,
+    token: String,
+    first_seen: Instant,
+    overflow: bool,
+    traceparent: Option<String>,
+    /// Keeps the request known to `Visits` for as long as it is served.
+    _request: Arc<CancellationToken>,
+}
+
+#[async_trait]
+impl Upstream for Inside {
+    async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
+        let identified =
+            (self.site.dispatcher).identify(&self.token, Instant::now(), self.overflow);
+        let (mut arrival, site) = (identified.await?, self.site.clone());
+        arrival.first_seen = self.first_seen;
+        arrival.traceparent.clone_from(&self.traceparent);
+        let request = fabric_facade::client::request(method, params.into());
+        // Its own task, because a call must run to its end even if nobody waits for it.
+        let answered =
+            tokio::spawn(async move { site.dispatcher.answer(&arrival, &request).await });
+        match answered.await.map_err(crashed)? {
+            Some(Reply::Single(response)) => response.into_outcome(),
+            _ => Err(MhsError::new(Code::Internal, "a call got no answer")),
+        }
+    }
+
+    async fn artifact(
+        &self,
+        of: &DeviceId,
+        digest: Digest,
+        enough: usize,
+    ) -> Result<Vec<u8>, MhsError> {
+        let endpoint = self.site.dispatcher.endpoint.clone();
+        let caller = endpoint.authenticate(&self.token).await?;
+        Download::new(endpoint, caller, of.clone(), digest)?
+            .collect(enough)
+            .await
+    }
+}

@@ -1,0 +1,198 @@
+//! The routes that answer with one document.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use fabric_schemas::{Code, DeviceId, EndpointId, MHS_VERSION, MhsError, Object};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::Serialize;
+use tokio::time::{Instant, timeout};
+
+use super::gate::Bearer;
+use super::refusal::{Refusal, status_of};
+use super::{EVENTS_PATH, MCP_PATH, RPC_PATH, Site, WS_PATH};
+use crate::methods::{Call, schemas};
+use fabric_facade::Role;
+use fabric_facade::limits::{MAX_REQUEST_BYTES, SOCKET_TIMEOUT};
+use fabric_facade::rpc::{Reply, too_large};
+
+pub async fn rpc(
+    State(site): State<Arc<Site>>,
+    bearer: Bearer,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Refusal> {
+    let media_type = headers
+        .get(header::CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok());
+    let essence = media_type
+        .and_then(|text| text.split(';').next())
+        .unwrap_or_default();
+    if !essence.trim().eq_ignore_ascii_case("application/json") {
+        let status = StatusCode::UNSUPPORTED_MEDIA_TYPE;
+        let remedy = "Send `Content-Type: application/json`.";
+        return Err(Refusal::invalid(
+            status,
+            "the body is not declared as JSON",
+            remedy,
+        ));
+    }
+    let bytes = read(body).await?;
+    match site.dispatcher.answer(&bearer.arrival, &bytes).await {
+        None => Ok(StatusCode::NO_CONTENT.into_response()),
+        Some(Reply::Single(response)) => match response.error().and_then(transport_status) {
+            Some(status) => Err(Refusal::of(status, response)),
+            None => Ok(Json(response).into_response()),
+        },
+        Some(batch) => Ok(Json(batch).into_response()),
+    }
+}
+
+/// A method's own error travels with status 200.
+fn transport_status(error: &MhsError) -> Option<StatusCode> {
+    use Code::{BatchTooLarge, ConnectionLimit, InvalidRequest, ParseError};
+    matches!(
+        error.code,
+        ParseError | InvalidRequest | BatchTooLarge | ConnectionLimit
+    )
+    .then(|| status_of(error))
+}
+
+pub async fn read(body: Body) -> Result<Bytes, Refusal> {
+    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
+        return Err(too_large().into());
+    }
+    let incomplete = |status| {
+        let remedy = format!("Send the whole body within {} s.", SOCKET_TIMEOUT.as_secs());
+        Refusal::invalid(status, "the request's body did not arrive", &remedy)
+    };
+    match timeout(
+        SOCKET_TIMEOUT,
+        Limited::new(body, MAX_REQUEST_BYTES).collect(),
+    )
+    .await
+    {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large().into()),
+        Ok(Err(_)) => Err(incomplete(StatusCode::BAD_REQUEST)),
+        Err(_) => Err(incomplete(StatusCode::REQUEST_TIMEOUT)),
+    }
+}
+
+/// It needs no token, but lists devices only to one that may read them.
+pub async fn descriptor(
+    State(site): State<Arc<Site>>,
+    bearer: Result<Bearer, Refusal>,
+) -> Response {
+    #[derive(Serialize)]
+    struct Descriptor<'a> {
+        mhs_version: &'static str,
+        endpoint_id: &'a EndpointId,
+        transports: Transports,
+        auth: [&'static str; 1],
+        devices: Vec<&'a DeviceId>,
+        features: Vec<&'static str>,
+    }
+    #[derive(Serialize)]
+    struct Transports {
+        http: &'static str,
+        sse: &'static str,
+        ws: &'static str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        mcp: Option<&'static str>,
+    }
+    let (endpoint, caller) = (
+        &site.dispatcher.endpoint,
+        bearer.ok().map(|it| it.arrival.caller),
+    );
+    let directory = endpoint.devices();
+    let readable = |id: &&DeviceId| caller.as_ref().is_some_and(|caller| caller.may_read(id));
+    let descriptor = Descriptor {
+        mhs_version: MHS_VERSION,
+        endpoint_id: endpoint.endpoint_id(),
+        transports: Transports {
+            http: RPC_PATH,
+            sse: EVENTS_PATH,
+            ws: WS_PATH,
+            mcp: site.hosts.is_some().then_some(MCP_PATH),
+        },
+        auth: ["bearer"],
+        devices: directory.keys().filter(readable).collect(),
+        features: site.dispatcher.features(),
+    };
+    Json(descriptor).into_response()
+}
+
+pub async fn schema(
+    State(site): State<Arc<Site>>,
+    bearer: Bearer,
+    reference: Result<Path<String>, PathRejection>,
+    query: Result<Query<Object>, QueryRejection>,
+) -> Result<Response, Refusal> {
+    let (Path(reference), Query(mut params)) = (reference?, query?);
+    params.insert("ref".to_owned(), reference.into());
+    let document = schemas::document(&Call::new(&site.dispatcher, &bearer.arrival, params));
+    let document = document.map_err(|error| Refusal::new(StatusCode::NOT_FOUND, error))?;
+    Ok((
+        [(header::CONTENT_TYPE, schemas::MEDIA_TYPE)],
+        Json(document),
+    )
+        .into_response())
+}
+
+pub async fn backup(State(site): State<Arc<Site>>, bearer: Bearer) -> Result<Response, Refusal> {
+    let by = &bearer.arrival.caller.principal;
+    if !by.is_operator() {
+        let error = MhsError::new(Code::Forbidden, "only an operator may take a backup");
+        return Err(error.reason("operator_required").into());
+    }
+    let parts = site.dispatcher.endpoint.backup(by).await?;
+    let headers = [(header::CONTENT_TYPE, "application/octet-stream")];
+    Ok((headers, Body::from_stream(parts)).into_response())
+}
+
+pub async fn ready(State(site): State<Arc<Site>>) -> Result<&'static str, Refusal> {
+    let dispatcher = &site.dispatcher;
+    let readiness = (dispatcher.drain.admit(Instant::now())).and(dispatcher.endpoint.readiness());
+    readiness.map_err(|error| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+    Ok("ready\n")
+}
+
+pub async fn console_page(State(site): State<Arc<Site>>) -> Result<Response, Refusal> {
+    console(&site, fabric_console::PAGE).await
+}
+
+pub async fn console_file(
+    State(site): State<Arc<Site>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Response, Refusal> {
+    console(&site, &name?.0).await
+}
+
+/// A bench does not serve the console, because it lacks the cluster's methods.
+async fn console(site: &Site, name: &str) -> Result<Response, Refusal> {
+    match (site.dispatcher.endpoint.role(), fabric_console::file(name)) {
+        (Role::Member(_), Some(file)) => Ok(file),
+        _ => Err(unknown_path().await),
+    }
+}
+
+pub async fn wrong_method(method: Method) -> Refusal {
+    let message = format!("this path does not take {method}");
+    let remedy = "Use the method that the `Allow` header names.";
+    Refusal::invalid(StatusCode::METHOD_NOT_ALLOWED, message, remedy)
+}
+
+pub async fn unknown_path() -> Refusal {
+    let remedy = "POST JSON-RPC to /mhs/v1/rpc; /.well-known/mhs.json describes the endpoint.";
+    Refusal::invalid(
+        StatusCode::NOT_FOUND,
+        "nothing is served at this path",
+        remedy,
+    )
+}

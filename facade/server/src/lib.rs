@@ -1,0 +1,19 @@
+//! Serves the API on every transport, in front of an [`Endpoint`](fabric_facade::Endpoint).
+
+mod deputy;
+mod dispatch;
+mod drain;
+mod duplex;
+mod feed;
+mod governor;
+mod http;
+mod methods;
+mod observe;
+pub mod stdio;
+#[cfg(test)]
+mod tests;
+
+pub use deputy::Deputy;
+pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
+pub use methods::actor;
+pub use methods::names as method_names;

@@ -1,0 +1,76 @@
+//! Reading a device's state.
+
+use std::collections::BTreeSet;
+
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::manifest::Resource;
+use fabric_schemas::reading::Reading;
+use fabric_schemas::{Code, MhsError, ResourceId, json};
+use serde::Deserialize;
+
+use super::call::resource;
+use super::{InSession, Outcome};
+use fabric_access::rights;
+use fabric_facade::owner;
+
+pub async fn read(call: &InSession<'_>) -> Outcome {
+    #[derive(Deserialize)]
+    struct Params {
+        resource_id: ResourceId,
+        #[serde(default)]
+        fields: BTreeSet<String>,
+        filter: Option<Filter>,
+    }
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Filter {
+        revision: Option<u64>,
+    }
+    let params: Params = call.params()?;
+    let (device, fields) = (call.device()?, params.fields);
+    let id = &device.device_id;
+    rights::admit_read(call.caller, id)?;
+    check_fields(resource(&device, &params.resource_id)?, &fields)?;
+    let read = BenchCall::Read {
+        device_id: id.clone(),
+        resource: params.resource_id,
+        revision: params.filter.and_then(|filter| filter.revision),
+    };
+    if fields.is_empty() {
+        return call.forward(id, read).await;
+    }
+    let mut reading: Reading = call.ask(&owner(id)?, read, call.deadline).await?;
+    reading.state.retain(|name, _| fields.contains(name));
+    reading
+        .fabric
+        .readings
+        .retain(|name, _| fields.contains(name));
+    Ok(json::to_raw(&reading))
+}
+
+pub async fn snapshot(call: &InSession<'_>) -> Outcome {
+    let device = call.device()?;
+    rights::admit_read(call.caller, &device.device_id)?;
+    let device_id = device.device_id.clone();
+    call.forward(&device.device_id, BenchCall::Snapshot { device_id })
+        .await
+}
+
+fn check_fields(resource: &Resource, fields: &BTreeSet<String>) -> Result<(), MhsError> {
+    let declared = &resource.state_schema["properties"];
+    let Some(unknown) = fields.iter().find(|name| declared.get(name).is_none()) else {
+        return Ok(());
+    };
+    let (id, unknown) = (&resource.resource_id, json::abridge(unknown, 80));
+    let known: Vec<_> = declared
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(name, _)| &**name)
+        .collect();
+    let message = format!(
+        "`{id}` has no field {unknown:?}; it has {}",
+        known.join(", ")
+    );
+    Err(MhsError::new(Code::FieldUnknown, message).detail("fields", [unknown]))
+}
