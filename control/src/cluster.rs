@@ -8,6 +8,7 @@ mod writes;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Identity, Peers};
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use tokio::sync::{Notify, Semaphore, watch};
@@ -16,7 +17,6 @@ use tokio::time::{Instant, timeout_at};
 pub use self::lease::AUTHORITY_LEASE;
 use crate::ControlError;
 use crate::raft::{self, Metrics, Network, Raft};
-use crate::state::{NodeId, PublicKey, State};
 use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking};
 
 /// The pause before something that failed for want of a leader is tried again.

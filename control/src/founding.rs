@@ -4,17 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use fabric_access::Grant;
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::state::{
+    Access, Change, Foundation, NodeId, Outcome, Proposal, PublicKey, State, Token,
+};
 use fabric_evidence::{Genesis, key_id};
 use fabric_link::{Authority, Identity, Role};
+use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::generate_token;
-use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
 use openraft::{CommittedLeaderId, EntryPayload};
 
 use crate::ControlError;
-use crate::acts::{self, OwnAct};
 use crate::raft::{Entry, LogId, Stamped, Vote};
-use crate::state::{Access, Command, Foundation, NodeId, Outcome, Proposal, PublicKey, State};
 use crate::store::{Store, StoreError};
 
 pub struct Founding {
@@ -43,20 +46,27 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
     let (mut access, mut tokens) = (Access::default(), Vec::new());
     for (principal, grants) in &founding.principals {
         let token = generate_token();
-        access.add(principal.clone(), &token, grants.clone(), now);
+        let stored = Token::lasting(TokenId::generate(), principal.clone(), now);
+        access.add(stored, &token, grants.clone());
         tokens.push((principal.clone(), token));
     }
     let principals = founding.principals.iter();
-    let act = OwnAct::Founded {
+    let act = ClusterAct::Founded {
         member: &founding.member,
         key_id: key_id(&key),
         principals: principals.clone().map(|(principal, _)| principal).collect(),
         grants: principals.flat_map(|(_, grants)| grants).collect(),
     };
     let founder = acts::process(Role::Control, &founding.member);
-    let receipt = act.receipt(&endpoint, &State::default(), founder, now);
+    let receipt = act.receipt(
+        &endpoint,
+        &State::default(),
+        founder,
+        now,
+        &mut IdSource::random(),
+    );
     let key = PublicKey::from(&key);
-    let command = Command::Found(Box::new(Foundation {
+    let command = Change::Found(Box::new(Foundation {
         genesis: Genesis::of_facility(endpoint, now),
         member: founding.member.clone(),
         key,

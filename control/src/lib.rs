@@ -1,10 +1,9 @@
 //! A control member: one of the processes that agree, through raft, on who may do what and on
 //! the facility's record, and that pass callers' commands to the benches.
 //!
-//! `state` decides and `store` keeps. `cluster` gets decisions agreed and says how fresh this
+//! `fabric_control_core` decides and `store` keeps. `cluster` gets decisions agreed and says how fresh this
 //! member's copy is. `member` serves callers and benches from that copy.
 
-mod acts;
 mod cluster;
 mod error;
 mod founding;
@@ -14,7 +13,6 @@ mod raft;
 mod restoring;
 mod search;
 mod start;
-mod state;
 mod store;
 #[cfg(test)]
 mod tests;

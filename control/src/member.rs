@@ -33,8 +33,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::state::{Change, Outcome, Proposal};
 use fabric_facade::Errand;
 use fabric_link::{Authority, Identity, Role};
+use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
@@ -55,9 +58,7 @@ use self::lineage::Runs;
 use self::links::Linked;
 use self::notices::Notices;
 use self::search::Searches;
-use crate::acts::{self, OwnAct};
 use crate::cluster::Cluster;
-use crate::state::{Command, Outcome, Proposal};
 use crate::store::{LogStore, Shelf, StoreError};
 
 /// How long a request waits to catch up with the leader. It outlasts an election.
@@ -167,16 +168,22 @@ impl Member {
         self.cluster.settle().await;
     }
 
-    fn receipt(&self, act: OwnAct, by: Principal) -> Receipt {
+    fn receipt(&self, act: ClusterAct, by: Principal) -> Receipt {
         let cluster = &self.cluster;
         let now = cluster.clock.now();
-        act.receipt(&cluster.endpoint_id, &cluster.state(), by, now)
+        act.receipt(
+            &cluster.endpoint_id,
+            &cluster.state(),
+            by,
+            now,
+            &mut IdSource::random(),
+        )
     }
 
     /// The receipt of something that `by` does, with `input` as its account.
     fn account(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
         let input = json::to_value(&input);
-        self.receipt(OwnAct::Of { class, input }, by.clone())
+        self.receipt(ClusterAct::Of { class, input }, by.clone())
     }
 
     /// Who acts when nobody asked.
@@ -185,7 +192,7 @@ impl Member {
     }
 
     /// Applies a command at every member in touch, and records it if it changed anything.
-    async fn enact(&self, command: Command, receipt: &Receipt) -> Result<Outcome, MhsError> {
+    async fn enact(&self, command: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
         self.cluster
             .write_everywhere(&Proposal::recorded(command, receipt))
             .await

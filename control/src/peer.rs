@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fabric_control_core::state::{NodeId, Run};
 use fabric_link::{PeerError, Peers};
 use fabric_schemas::chain::Head;
 use fabric_schemas::stop::StopOrder;
@@ -12,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::member::HeldStop;
 use crate::raft::{RaftCall, Stamped};
-use crate::state::{NodeId, Run};
 use crate::store::{FORMAT, Shelved, check_format};
 
 #[derive(Serialize, Deserialize)]

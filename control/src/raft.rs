@@ -3,12 +3,12 @@
 mod network;
 
 use bytes::Bytes;
+use fabric_control_core::state::{NodeId, Outcome, Proposal};
 use fabric_schemas::{Code, MhsError, Timestamp};
 use openraft::{Config, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
 pub use self::network::{Network, RaftCall};
-use crate::state::{NodeId, Outcome, Proposal};
 use crate::store::{FORMAT, StoreError, check_format};
 
 openraft::declare_raft_types!(

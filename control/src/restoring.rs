@@ -6,19 +6,20 @@ use std::path::Path;
 use std::time::Duration;
 
 use fabric_access::Grant;
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::state::{Change, Proposal, PublicKey, Restoration, Token};
 use fabric_evidence::key_id;
 use fabric_link::{Authority, Role};
+use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::{generate_token, token_hash};
-use fabric_schemas::{Code, MhsError, Name, Timestamp};
+use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
 use serde_json::json;
 
 use crate::ControlError;
-use crate::acts::{self, OwnAct};
 use crate::founding::{begin_log, empty_store};
 use crate::raft::Stamped;
-use crate::state::{Command, Proposal, PublicKey, Restoration, Token};
 use crate::store::Store;
 use crate::store::backup::{self, Contents};
 
@@ -87,18 +88,27 @@ pub fn restore(
         "operator": operator,
     });
     let by = acts::process(Role::Control, member);
-    let receipt = OwnAct::Of {
+    let receipt = ClusterAct::Of {
         class: RESTORED,
         input,
     }
-    .receipt(&contents.endpoint_id, &state, by, generation);
+    .receipt(
+        &contents.endpoint_id,
+        &state,
+        by,
+        generation,
+        &mut IdSource::random(),
+    );
     let key = PublicKey::from(&key);
-    let command = Command::Restore(Box::new(Restoration {
+    let command = Change::Restore(Box::new(Restoration {
         generation,
         member: member.clone(),
         key,
         grant: Grant::everywhere(&operator, &Verb::ALL),
-        operator: (token_hash(&token), Token::lasting(operator, generation)),
+        operator: (
+            token_hash(&token),
+            Token::lasting(TokenId::generate(), operator, generation),
+        ),
     }));
     let first = Stamped::new(&Proposal::recorded(command, &receipt))?.at(generation);
     // The log does not hold the history, so a member that joins must be sent a snapshot.

@@ -17,13 +17,13 @@ mod walk;
 
 use std::sync::Arc;
 
+use fabric_control_core::state::Run;
 use fabric_facade::search::Query;
 use parking_lot::RwLock;
 
 use self::index::Index;
 pub use self::keeper::Keeper;
 pub use self::walk::{Page, Sight};
-use crate::state::Run;
 use crate::store::{MachineStore, Record, StoreError};
 
 /// What searching needs of the record.

@@ -18,6 +18,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fabric_control_core::state::NodeId;
 use fabric_fault_points::create_database;
 use openraft::{AnyError, ErrorSubject, ErrorVerb, StorageIOError};
 use redb::{
@@ -32,7 +33,6 @@ pub use self::recent::Recent;
 pub use self::record::Record;
 pub use self::shelf::{Shelf, Shelved};
 use crate::raft::StorageError;
-use crate::state::NodeId;
 
 /// The version of both databases, of log entries, of snapshots and of backups.
 /// Version 1 did not pack runs or batches, and 2 knew no owners of outputs. What they wrote is read

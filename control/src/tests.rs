@@ -8,6 +8,7 @@ mod partition;
 use std::io::Write;
 use std::sync::Arc;
 
+use fabric_control_core::fixtures::{name, open_session, stop_order};
 use fabric_evidence::{ExportQuery, SealedBatch};
 use fabric_facade::Endpoint;
 use fabric_link::{Appended, LinkError, Role};
@@ -20,7 +21,6 @@ use self::facility::{Facility, deadline, eventually, patiently, receipt, whole_c
 use crate::ControlError;
 use crate::cluster::compaction::COMPACT_EVERY_BYTES;
 use crate::member::Member;
-use crate::state::tests::{name, open_session, stop_order};
 use crate::store::View;
 
 fn records_of(history: &[Receipt], stop: StopId) -> Vec<&Receipt> {
@@ -148,7 +148,7 @@ async fn the_backup_of_a_crashed_member_has_the_evidence_that_only_its_log_kept(
     eventually(async || crate::back_up(&folder, |part| backup.write_all(&part)).ok()).await;
     let (restored, by) = (
         scratch.path().join("restored"),
-        crate::acts::process(Role::Control, &name("c1")),
+        fabric_control_core::acts::process(Role::Control, &name("c1")),
     );
     let restored = crate::restore(&restored, &backup[..], &name("c1"), by).unwrap();
     assert_eq!(restored.contents.head, head);

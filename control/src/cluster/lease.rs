@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_control_core::state::NodeId;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use futures::stream::{FuturesUnordered, StreamExt};
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
@@ -17,7 +18,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Cluster, RETRY_AFTER, no_quorum};
 use crate::peer::{self, Request};
 use crate::raft::{RaftCall, Vote};
-use crate::state::NodeId;
 
 pub const AUTHORITY_LEASE: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_millis(500);

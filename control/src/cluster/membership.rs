@@ -5,13 +5,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::state::{Change, NodeId, Proposal, Roster};
 use fabric_link::Role;
+use fabric_schemas::ids::IdSource;
 use openraft::{ChangeMembers, Membership};
 use tokio::time::{sleep, timeout};
 
 use super::{Cluster, RETRY_AFTER};
-use crate::acts::{self, OwnAct};
-use crate::state::{Command, NodeId, Proposal, Roster};
 
 const STEP_WITHIN: Duration = Duration::from_secs(10);
 /// A learner may vote once it lacks no more than this many entries.
@@ -94,9 +95,15 @@ impl Cluster {
                 voters.sort_unstable();
                 tracing::info!(?voters, "the cluster's voters have changed");
                 let by = acts::process(Role::Control, &self.name);
-                let act = OwnAct::VotersChanged { voters };
-                let receipt = act.receipt(&self.endpoint_id, &state, by, self.clock.now());
-                let proposal = Proposal::recorded(Command::NoteVoters(ids), &receipt);
+                let act = ClusterAct::VotersChanged { voters };
+                let receipt = act.receipt(
+                    &self.endpoint_id,
+                    &state,
+                    by,
+                    self.clock.now(),
+                    &mut IdSource::random(),
+                );
+                let proposal = Proposal::recorded(Change::NoteVoters(ids), &receipt);
                 self.write(&proposal).await.is_ok()
             }
         }
@@ -106,7 +113,7 @@ impl Cluster {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::state::tests::{key, name};
+    use fabric_control_core::fixtures::{key, name};
 
     fn roster(members: &[(&str, u8)], voters: &[u8]) -> Roster {
         let mut roster = Roster::default();

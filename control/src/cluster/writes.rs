@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fabric_control_core::state::{Outcome, Proposal};
 use fabric_schemas::{Code, MhsError};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Cluster, RETRY_AFTER, no_quorum};
 use crate::peer::{self, Request, as_json};
 use crate::raft::Stamped;
-use crate::state::{Outcome, Proposal};
 
 pub(super) const MAX_OPEN_WRITES: usize = 2048;
 /// Long enough for several elections.

@@ -1,6 +1,7 @@
 //! The methods for tokens and grants.
 
 use fabric_access::{Caller, Grant, GrantEffect, Scope};
+use fabric_control_core::state::{AccessChange, Change, Token};
 use fabric_facade::{Errand, invalid_param, unknown_device};
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
@@ -13,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Answer, Member, answer, lifetime, with_reason};
-use crate::state::{AccessChange, Command, Token};
 
 const TOKEN_CREATED: &str = "x-cap.labfabric.token_created.v1";
 const TOKEN_REVOKED: &str = "x-cap.labfabric.token_revoked.v1";
@@ -78,9 +78,7 @@ impl Member {
         input: impl Serialize,
     ) -> Result<(), MhsError> {
         let receipt = self.account(&errand.caller.principal, class, input);
-        self.enact(Command::Access(change), &receipt)
-            .await
-            .map(drop)
+        self.enact(Change::Access(change), &receipt).await.map(drop)
     }
 
     pub(super) async fn create_token(&self, errand: &Errand<'_>) -> Answer {

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fabric_access::Caller;
+use fabric_control_core::acts::ClusterAct;
+use fabric_control_core::state::{Change, Fork, Invitation, Proposal};
 use fabric_facade::Errand;
 use fabric_link::{JoinToken, Role};
 use fabric_schemas::{Code, DeviceId, MhsError, Name, RawJson, Timestamp, json};
@@ -11,9 +13,7 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, CATCH_UP_WITHIN, Member, lifetime};
-use crate::acts::OwnAct;
 use crate::peer::{self, Request};
-use crate::state::{Command, Fork, Invitation, Proposal};
 
 const DEFAULT_JOIN_TTL_S: u64 = 3600;
 const MAX_JOIN_TTL_S: u64 = 7 * 86_400;
@@ -123,7 +123,7 @@ impl Member {
         let (now, seeds) = (self.cluster.now(), self.cluster.peers.addresses());
         let expires_at = now.plus(ttl);
         let token = JoinToken::new(&self.authority, role, name.clone(), now, seeds);
-        let act = OwnAct::Invited {
+        let act = ClusterAct::Invited {
             role,
             name: &name,
             expires_at,
@@ -135,7 +135,7 @@ impl Member {
             expires_at,
             used_by: None,
         };
-        let command = Command::Invite(token.secret_digest(), invitation);
+        let command = Change::Invite(token.secret_digest(), invitation);
         let proposal = Proposal::recorded(command, &receipt);
         self.cluster.write_everywhere(&proposal).await?;
         let token = token.to_string();

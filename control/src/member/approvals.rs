@@ -6,6 +6,9 @@ use fabric_access::Caller;
 use fabric_access::permit::{Issued, Permit, Petition};
 use fabric_access::quota::Limit;
 use fabric_access::session::Session;
+use fabric_control_core::state::{
+    Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
+};
 use fabric_facade::Errand;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::reason::Reason;
@@ -17,7 +20,6 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
-use crate::state::{Approval, ApprovalChange, Assent, Command, DECIDE_WITHIN, Outcome};
 
 const REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
@@ -53,7 +55,7 @@ fn withheld(approval: &Approval) -> MhsError {
 }
 
 fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<Consent> {
-    let consent = |assent: &Assent| Consent {
+    let consent = |assent: &Signoff| Consent {
         permit_id: permit_id.clone(),
         principal: assent.by.clone(),
         method: match approval.petition.approvers {
@@ -127,7 +129,7 @@ impl Member {
         };
         let receipt = self.on_petition(petition, self.account(by, REQUESTED, &approval));
         self.enact(
-            Command::Approval(ApprovalChange::Ask(Box::new(approval))),
+            Change::Approval(ApprovalChange::Ask(Box::new(approval))),
             &receipt,
         )
         .await?;
@@ -169,7 +171,7 @@ impl Member {
         let mut receipt = self.on_petition(petition, receipt);
         receipt.approvals.clone_from(&permit.approvals);
         let change = ApprovalChange::Issue(approval_id, Box::new(permit.clone()));
-        if self.enact(Command::Approval(change), &receipt).await? != Outcome::Done {
+        if self.enact(Change::Approval(change), &receipt).await? != Outcome::Done {
             return Ok(None);
         }
         let evidence = self.link_of(receipt.receipt_id).await;
@@ -220,7 +222,7 @@ impl Member {
             let (by, receipt_id) = (by.id.clone(), receipt.receipt_id);
             ApprovalChange::Approve(
                 id.clone(),
-                Assent {
+                Signoff {
                     by,
                     at: now,
                     receipt_id,
@@ -229,7 +231,7 @@ impl Member {
         } else {
             ApprovalChange::Deny(id.clone(), self.tag(errand, reason.unwrap_or_default()))
         };
-        self.enact(Command::Approval(change), &receipt).await?;
+        self.enact(Change::Approval(change), &receipt).await?;
         let is_pending =
             (self.cluster.state().approvals.get(&id)).is_some_and(|it| it.is_pending());
         let state = match (approve, is_pending) {

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fabric_config::settings::Settings;
+use fabric_control_core::state::{Change, Maintenance, Proposal};
 use fabric_evidence::{ARCHIVED, MAX_PAGE_RECEIPTS, Marker};
 use fabric_facade::Errand;
 use fabric_schemas::chain::Head;
@@ -19,7 +20,6 @@ use tokio::time::{Instant, sleep};
 use super::export::Source;
 use super::{Answer, Member, answer};
 use crate::peer::{self, Request};
-use crate::state::{Command, Proposal, Upkeep};
 use crate::store::backup::shelve;
 use crate::store::{Record, Shelved, StoreError};
 
@@ -46,7 +46,7 @@ impl Member {
     pub(super) async fn set_settings(&self, errand: &Errand<'_>) -> Answer {
         let settings: Settings = errand.params()?;
         let receipt = self.account(&errand.caller.principal, SETTINGS_SET, settings);
-        self.enact(Command::Upkeep(Upkeep::Set(settings)), &receipt)
+        self.enact(Change::Maintenance(Maintenance::Set(settings)), &receipt)
             .await?;
         answer(settings)
     }
@@ -104,7 +104,7 @@ impl Member {
                     through,
                 },
             );
-            let command = Command::Upkeep(Upkeep::Archive(through));
+            let command = Change::Maintenance(Maintenance::Archive(through));
             self.cluster
                 .write(&Proposal::recorded(command, &receipt))
                 .await?;

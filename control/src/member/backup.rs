@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fabric_control_core::state::{Change, Proposal};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
 use futures::StreamExt;
@@ -14,7 +15,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Member;
-use crate::state::{Command, Proposal};
 use crate::store::backup;
 
 const BACKUP_TAKEN: &str = "x-cap.labfabric.backup_taken.v1";
@@ -39,7 +39,7 @@ impl Member {
             json!({"member": self.name(), "pending": pending}),
         );
         self.cluster
-            .write(&Proposal::recorded(Command::Note, &receipt))
+            .write(&Proposal::recorded(Change::Note, &receipt))
             .await?;
 
         let (record, shelf, authority) = (

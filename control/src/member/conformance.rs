@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use fabric_conformance_report::Report;
+use fabric_control_core::state::{Change, Maintenance};
 use fabric_facade::Errand;
 use fabric_schemas::secrets::holds_token;
 use fabric_schemas::{Code, MhsError};
@@ -10,7 +11,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Answer, Member, answer};
-use crate::state::{Command, Upkeep};
 
 const RECORDED: &str = "x-cap.labfabric.conformance_recorded.v1";
 
@@ -34,7 +34,7 @@ impl Member {
         }
         let summary = json!({"report_digest": report.report_digest, "claim": report.badge()});
         let receipt = self.account(&errand.caller.principal, RECORDED, &summary);
-        let command = Command::Upkeep(Upkeep::Report(document));
+        let command = Change::Maintenance(Maintenance::Report(document));
         self.enact(command, &receipt).await?;
         answer(summary)
     }

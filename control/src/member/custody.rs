@@ -1,5 +1,6 @@
 //! The methods that arm, disarm and lock out a device.
 
+use fabric_control_core::state::OrderChange;
 use fabric_facade::{Errand, invalid_param, unknown_device};
 use fabric_schemas::custody::{Arming, Tag};
 use fabric_schemas::principal::check_pattern;
@@ -9,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Answer, Member, answer};
-use crate::state::OrderChange;
 
 const ARMED: &str = "x-cap.labfabric.armed.v1";
 const DISARMED: &str = "x-cap.labfabric.disarmed.v1";

@@ -10,6 +10,7 @@ use fabric_access::Caller;
 use fabric_access::permit::{Issued, Permit, Petition};
 use fabric_access::quota::{Limit, Notice};
 use fabric_access::session::{Session, SessionChange};
+use fabric_control_core::state::{Change, Outcome, Proposal, RequestId, State};
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_facade::{Directory, Endpoint, Errand, Role};
@@ -23,7 +24,6 @@ use tokio::time::Instant;
 
 use super::notices::labels_of;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer, unexpected_outcome};
-use crate::state::{Command, Outcome, Proposal, State};
 
 impl Member {
     /// Looks in this member's copy, and on a miss once more after catching up.
@@ -117,8 +117,8 @@ impl Endpoint for Member {
             _ => None,
         };
         let proposal = match receipt {
-            Some(receipt) => Proposal::recorded(Command::Session(change), &receipt),
-            None => Proposal::new(Command::Session(change)),
+            Some(receipt) => Proposal::recorded(Change::Session(change), &receipt),
+            None => Proposal::new(RequestId::generate(), Change::Session(change)),
         };
         let outcome = match is_note {
             true => self.cluster.write(&proposal).await?,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use fabric_control_core::state::{Run, State};
 use fabric_evidence::Statement;
 use fabric_evidence::{Bundle, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal};
 use fabric_schemas::chain::Head;
@@ -12,7 +13,6 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
-use crate::state::{Run, State};
 use crate::store::{Record, StoreError};
 
 /// How long an export waits for benches to name their newest receipts and ship them.

@@ -1,5 +1,6 @@
 //! Pinning extension profiles. The record holds each profile whole, with its key.
 
+use fabric_control_core::state::{Change, Maintenance};
 use fabric_extension::Pin;
 use fabric_facade::Errand;
 use fabric_schemas::extension::Uri;
@@ -8,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Answer, Member, answer};
-use crate::state::{Command, Upkeep};
 
 const PINNED: &str = "x-cap.labfabric.extension_pinned.v1";
 const UNPINNED: &str = "x-cap.labfabric.extension_unpinned.v1";
@@ -30,7 +30,7 @@ impl Member {
         })?;
         let receipt = self.account(&errand.caller.principal, PINNED, &pin);
         let pinned = json!({"uri": pin.profile.uri, "version": pin.profile.version});
-        let command = Command::Upkeep(Upkeep::Pin(Box::new(pin)));
+        let command = Change::Maintenance(Maintenance::Pin(Box::new(pin)));
         self.enact(command, &receipt).await?;
         answer(pinned)
     }
@@ -38,7 +38,7 @@ impl Member {
     pub(super) async fn unpin_extension(&self, errand: &Errand<'_>) -> Answer {
         let named: Major = errand.params()?;
         let receipt = self.account(&errand.caller.principal, UNPINNED, &named);
-        let command = Command::Upkeep(Upkeep::Unpin(named.uri.clone(), named.major));
+        let command = Change::Maintenance(Maintenance::Unpin(named.uri.clone(), named.major));
         self.enact(command, &receipt).await?;
         answer(named)
     }

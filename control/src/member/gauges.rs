@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fabric_control_core::state::PlanEntry;
 use fabric_schemas::Timestamp;
 use fabric_telemetry::key;
 use fabric_telemetry::metrics::{Gauge, Gauges, Report};
 use openraft::ServerState;
 
 use super::Member;
-use crate::state::HeldPlan;
 
 const ROLES: [(ServerState, &str); 4] = [
     (ServerState::Leader, "leader"),
@@ -88,8 +88,8 @@ impl Gauges for MemberGauges {
     }
 }
 
-fn phase_of(plan: &HeldPlan) -> &'static str {
-    match plan.course.question {
+fn phase_of(plan: &PlanEntry) -> &'static str {
+    match plan.progress.question {
         Some(_) => "awaiting_decision",
         None if plan.is_queued() => "queued",
         None => "running",

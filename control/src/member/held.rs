@@ -8,6 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::state::{Change, Proposal};
 use fabric_link::Role;
 use fabric_schemas::chain::Link;
 use fabric_schemas::principal::Principal;
@@ -20,9 +22,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::{CATCH_UP_WITHIN, Member};
-use crate::acts::{self, OwnAct};
 use crate::peer::{self, Request};
-use crate::state::{Command, Proposal};
 use crate::store::{LogStore, StoreError, blocking};
 
 /// Past this, the oldest held stop makes way, one of a single device first. Its benches' own
@@ -208,7 +208,7 @@ impl Member {
 
     /// A stop without its summary.
     fn relayed(&self, order: StopOrder, by: Principal) -> HeldStop {
-        let mut receipt = self.receipt(OwnAct::StopRelayed { order: &order }, by);
+        let mut receipt = self.receipt(ClusterAct::StopRelayed { order: &order }, by);
         // Whichever members relay the stop, they propose one receipt.
         receipt.receipt_id = relay_id(order.id);
         receipt.vendor.fabric.stop_id = Some(order.id);
@@ -289,7 +289,7 @@ impl Member {
             true => self.cluster.state().benches.keys().cloned().collect(),
             false => stop.confirmed.clone(),
         };
-        let proposal = Proposal::recorded(Command::Stop { order, confirmed }, &stop.receipt);
+        let proposal = Proposal::recorded(Change::Stop { order, confirmed }, &stop.receipt);
         self.cluster.write(&proposal).await?;
         Ok(self.link_of(id).await.is_some())
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use fabric_access::Caller;
 use fabric_access::session::{MAX_TTL_S, Session, out_of_scope};
 use fabric_config::topology::Topology;
+use fabric_control_core::state::{Change, Lease, OrderChange, State};
 use fabric_facade::{Errand, invalid_param};
 use fabric_proto::orders::{Tenant, lease_ended};
 use fabric_schemas::owner::Cause;
@@ -16,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Answer, Member, answer, lifetime, with_reason};
-use crate::state::{Command, Lease, OrderChange, State};
 
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
 const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
@@ -238,7 +238,7 @@ impl Member {
             json!({"shared": topology.shared, "affects": topology.affects, "reason": reason});
         let receipt = self.account(&errand.caller.principal, TOPOLOGY_SET, input);
         let change = OrderChange::SetTopology(topology.clone());
-        self.enact(Command::Orders(change), &receipt).await?;
+        self.enact(Change::Orders(change), &receipt).await?;
         answer(topology)
     }
 

@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use fabric_control_core::acts;
+use fabric_control_core::state::{Chain, Change, Maintenance, Proposal, PublicKey, State};
 use fabric_evidence::MAX_BATCH_BYTES;
 use fabric_link::{Bookmark, Inheritance, Peer, Question, Role};
 use fabric_proto::bench::{BenchCall, Lineage};
@@ -17,8 +19,6 @@ use tokio::time::Instant;
 use super::links::{Linked, offline};
 use super::service::registered;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
-use crate::acts;
-use crate::state::{Chain, Command, Proposal, PublicKey, State, Upkeep};
 use crate::store::{Record, StoreError};
 
 const FORK_FOUND: &str = "x-cap.labfabric.fork_found.v1";
@@ -97,7 +97,7 @@ impl Member {
         let input = json!({"name": name, "reason": reason, "recorded": held.chain.as_ref().map(|it| it.head)});
         let mut receipt = self.account(&acts::process(Role::Bench, name), FORK_FOUND, input);
         (receipt.status, receipt.error) = (Status::Failed, Some(forked(name)));
-        let command = Command::Upkeep(Upkeep::Fork(
+        let command = Change::Maintenance(Maintenance::Fork(
             name.clone(),
             PublicKey::from(&bench.key),
             reason,

@@ -5,6 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use fabric_control_core::state::{
+    Bench, BenchDescription, Chain, Change, Proposal, PublicKey, RequestId, State,
+};
 use fabric_evidence::key_id;
 use fabric_link::{BenchLink, Hello, Welcome};
 use fabric_proto::bench::{BenchCall, Origin};
@@ -16,7 +19,6 @@ use tokio::time::{Instant, sleep};
 
 use super::Member;
 use super::service::registered;
-use crate::state::{Bench, Chain, Command, Description, Proposal, PublicKey, State};
 
 /// How long a new link waits for this member to catch up. Stops pass meanwhile.
 const WELCOME_WITHIN: Duration = Duration::from_secs(2);
@@ -48,11 +50,11 @@ pub(super) fn offline(bench: &Name) -> MhsError {
     MhsError::new(Code::DeviceOffline, message).reason("bench_unreachable")
 }
 
-fn described(bench: &Name, hello: Hello) -> Description {
+fn described(bench: &Name, hello: Hello) -> BenchDescription {
     let manifests = hello.manifests.into_iter().map(Arc::new).collect();
-    Description {
+    BenchDescription {
         custody: hello.custody,
-        ..Description::new(bench.clone(), hello.genesis, manifests)
+        ..BenchDescription::new(bench.clone(), hello.genesis, manifests)
     }
 }
 
@@ -183,7 +185,7 @@ impl Member {
         })
     }
 
-    async fn tend(&self, linked: &Arc<Linked>, description: Description) {
+    async fn tend(&self, linked: &Arc<Linked>, description: BenchDescription) {
         let bench = linked.link.name();
         let upkeep = async {
             tokio::join!(
@@ -219,7 +221,7 @@ impl Member {
     }
 
     /// Keeps the cluster's device list equal to this link's. It writes only when they differ.
-    async fn register(&self, linked: &Linked, mut description: Description) {
+    async fn register(&self, linked: &Linked, mut description: BenchDescription) {
         let (name, mut views, mut is_fresh) =
             (linked.link.name(), self.cluster.settled_views(), true);
         loop {
@@ -260,10 +262,10 @@ impl Member {
         }
     }
 
-    async fn describe(&self, description: &Description) -> Result<(), MhsError> {
+    async fn describe(&self, description: &BenchDescription) -> Result<(), MhsError> {
         self.cluster.state().check_description(description)?;
-        let command = Command::Describe(Box::new(description.clone()));
-        let proposal = Proposal::new(command);
+        let command = Change::Describe(Box::new(description.clone()));
+        let proposal = Proposal::new(RequestId::generate(), command);
         self.cluster.write_everywhere(&proposal).await.map(drop)
     }
 

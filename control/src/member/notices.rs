@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fabric_access::quota::Notice;
+use fabric_control_core::state::{Change, Proposal, State};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, ReceiptId, Timestamp, json};
@@ -19,7 +20,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::{CATCH_UP_WITHIN, Member};
-use crate::state::{Command, Proposal, State};
 
 const REFUSED: &str = "x-cap.labfabric.refused.v1";
 const PAUSE: Duration = Duration::from_secs(1);
@@ -272,7 +272,7 @@ impl Member {
             }
         };
         receipt.receipt_id = tally.receipt_id;
-        Proposal::recorded(Command::Note, &receipt)
+        Proposal::recorded(Change::Note, &receipt)
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use fabric_control_core::state::{Change, OrderChange};
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, Name};
@@ -15,7 +16,6 @@ use tokio::time::Instant;
 
 use super::links::{Linked, offline};
 use super::{CATCH_UP_WITHIN, Member};
-use crate::state::{Command, OrderChange};
 
 const STORE_WITHIN: Duration = Duration::from_secs(3);
 
@@ -51,7 +51,7 @@ impl Member {
         receipt: &Receipt,
         benches: BTreeSet<Name>,
     ) -> Result<Vec<Name>, MhsError> {
-        self.enact(Command::Orders(change), receipt).await?;
+        self.enact(Change::Orders(change), receipt).await?;
         // The orders are read from this member's copy, so that must have the change.
         if self.link_of(receipt.receipt_id).await.is_none()
             && self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err()

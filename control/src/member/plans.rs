@@ -4,7 +4,6 @@ mod casting;
 mod conductor;
 mod cuts;
 mod decide;
-mod ending;
 mod outputs;
 mod preflight;
 mod receipt;
@@ -17,6 +16,9 @@ use std::time::Duration;
 use fabric_access::Caller;
 use fabric_access::quota::MAX_PRIORITY;
 use fabric_access::session::Session;
+use fabric_control_core::state::{
+    Change, Outcome, Pause, PlanChange, PlanEntry, PlanSpec, unknown_plan,
+};
 use fabric_facade::{Errand, invalid_param};
 use fabric_plan::PlanId;
 use fabric_schemas::reason::Reason;
@@ -28,7 +30,6 @@ use tokio::time::Instant;
 
 use self::casting::Casting;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
-use crate::state::{Charter, Command, HeldPlan, Outcome, Pause, PlanChange, unknown_plan};
 
 const SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
 const PAUSED: &str = "x-cap.labfabric.plan_paused.v1";
@@ -83,8 +84,8 @@ impl Run {
 }
 
 /// As with a session, a narrower token of the same principal does not reach it.
-fn may_reach(caller: &Caller, held: &HeldPlan) -> bool {
-    let session = &held.charter.session;
+fn may_reach(caller: &Caller, held: &PlanEntry) -> bool {
+    let session = &held.spec.session;
     caller.principal.is_operator()
         || session.principal.id == caller.principal.id
             && caller.credential().includes(&session.opened_with)
@@ -129,28 +130,28 @@ impl Member {
         (errand.caller.quota).admit_priority(&errand.caller.principal.id, run.priority)?;
         let (state, digest) = (self.cluster.state(), run.digest()?);
         let mut own = (state.plans.values()).filter(|held| may_reach(errand.caller, held));
-        let known = own.find(|held| held.charter.digest == digest);
-        let document = (run.plan.as_ref()).or(known.map(|held| &held.charter.document));
+        let known = own.find(|held| held.spec.digest == digest);
+        let document = (run.plan.as_ref()).or(known.map(|held| &held.spec.document));
         let document = document.ok_or_else(|| {
             invalid_param("composition_ref", "no listed plan has it; send `plan`")
         })?;
         let casting = Casting::of(document, &run.inputs, errand.caller, session, &state)
             .and_then(Casting::sound)
             .map_err(casting::refusal)?;
-        let charter = Charter {
+        let spec = PlanSpec {
             priority: run.priority,
-            ..casting.charter(run.command_id, document, errand.caller, self.cluster.now())
+            ..casting.spec(run.command_id, document, errand.caller, self.cluster.now())
         };
         let input = json!({
-            "plan_id": charter.id,
-            "name": charter.plan.name,
-            "revision": charter.plan.revision,
+            "plan_id": spec.id,
+            "name": spec.plan.name,
+            "revision": spec.plan.revision,
             "composition_digest": digest,
-            "inputs": charter.plan.inputs,
-            "priority": charter.priority,
+            "inputs": spec.plan.inputs,
+            "priority": spec.priority,
         });
         let receipt = self.account(&errand.caller.principal, SUBMITTED, input);
-        let change = Command::Plan(PlanChange::Submit(Box::new(charter)));
+        let change = Change::Plan(PlanChange::Submit(Box::new(spec)));
         match self.enact(change, &session.claim(receipt)).await {
             Err(error) if error.has_reason("no_quorum") => Err(in_doubt(run.command_id)),
             outcome => Ok(outcome? == Outcome::Done),
@@ -158,13 +159,13 @@ impl Member {
     }
 
     async fn await_end(&self, id: PlanId, deadline: Instant) {
-        let is_live = |held: &HeldPlan| held.is_live();
+        let is_live = |held: &PlanEntry| held.is_live();
         (self.cluster)
             .until(deadline, |view| !view.state.plan(id).is_ok_and(is_live))
             .await;
     }
 
-    async fn reach_plan(&self, caller: &Caller, id: PlanId) -> Result<HeldPlan, MhsError> {
+    async fn reach_plan(&self, caller: &Caller, id: PlanId) -> Result<PlanEntry, MhsError> {
         let held = self.look_up(|state| state.plans.get(&id).cloned()).await?;
         (held.filter(|held| may_reach(caller, held))).ok_or_else(|| unknown_plan(id))
     }
@@ -184,7 +185,7 @@ impl Member {
         let (state, now) = (self.cluster.state(), self.cluster.now());
         let own = (state.plans.values()).filter(|held| may_reach(errand.caller, held));
         let mut own: Vec<_> = own.collect();
-        own.sort_by_key(|held| std::cmp::Reverse(held.charter.serial));
+        own.sort_by_key(|held| std::cmp::Reverse(held.spec.serial));
         let plans: Vec<_> = own.iter().map(|held| view::of(held, &state, now)).collect();
         answer(json!({ "plans": plans }))
     }
@@ -200,21 +201,21 @@ impl Member {
     async fn steer(
         &self,
         errand: &Errand<'_>,
-        held: &HeldPlan,
+        held: &PlanEntry,
         reason: Reason,
     ) -> Result<(), MhsError> {
-        let (plan, by) = (held.charter.id, &errand.caller.principal);
+        let (plan, by) = (held.spec.id, &errand.caller.principal);
         let (input, by_operator) = (json!({ "reason": reason }), by.is_operator());
         let tag = self.tag(errand, reason);
         let (class, change) = match errand.method.rsplit('.').next() {
             Some("pause") => (PAUSED, PlanChange::Pause(plan, Pause { tag, by_operator })),
             Some("resume") => (RESUMED, PlanChange::Resume { plan, by_operator }),
             // No limit refuses a cancel, so one that has nothing to end is not written.
-            _ if held.course.verdict.is_some() => return Ok(()),
+            _ if held.progress.verdict.is_some() => return Ok(()),
             _ => (CANCELLED, PlanChange::Cancel(plan, tag)),
         };
-        let receipt = self.on_plan(&held.charter, by, class, input);
-        self.enact(Command::Plan(change), &receipt).await.map(drop)
+        let receipt = self.on_plan(&held.spec, by, class, input);
+        self.enact(Change::Plan(change), &receipt).await.map(drop)
     }
 
     /// `mhs.operations.get` and `.cancel`. None unless the operation is a plan of the caller's.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota, Threshold};
+use fabric_control_core::state::AccessChange;
 use fabric_facade::{Endpoint, Errand, invalid_param};
 use fabric_schemas::glob::glob;
 use fabric_schemas::principal::{Principal, check_pattern};
@@ -12,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Answer, Member, answer, lifetime};
-use crate::state::AccessChange;
 
 const LIMITS_SET: &str = "x-cap.labfabric.limits_set.v1";
 const LIMITS_CLEARED: &str = "x-cap.labfabric.limits_cleared.v1";

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::state::Access;
 use fabric_proto::bench::{BenchCall, Revocations};
 use fabric_schemas::{MhsError, Name, Timestamp, TokenId};
 use futures::future::join_all;
@@ -13,7 +14,6 @@ use tokio::time::{Instant, sleep};
 
 use super::Member;
 use super::links::{Linked, RETRY_AFTER};
-use crate::state::Access;
 
 const STORE_WITHIN: Duration = Duration::from_secs(3);
 

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ed25519_dalek::VerifyingKey;
+use fabric_control_core::acts;
+use fabric_control_core::state::{Change, Maintenance, NodeId, Proposal};
 use fabric_evidence::key_id;
 use fabric_facade::Errand;
 use fabric_link::{LinkError, Role};
@@ -20,9 +22,7 @@ use tokio::time::{Instant, sleep};
 use super::archive::Holdings;
 use super::service::registered;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
-use crate::acts;
 use crate::peer::{self, Request};
-use crate::state::{Command, NodeId, Proposal, Upkeep};
 
 const MEMBER_REMOVED: &str = "x-cap.labfabric.member_removed.v1";
 const BENCH_RETIRED: &str = "x-cap.labfabric.bench_retired.v1";
@@ -64,7 +64,7 @@ impl Member {
         self.check_handed_over(&leaver.name, &staying).await?;
         let receipt = self.account(&errand.caller.principal, MEMBER_REMOVED, &leaver);
         self.enact(
-            Command::Upkeep(Upkeep::RemoveMember(leaver.name.clone())),
+            Change::Maintenance(Maintenance::RemoveMember(leaver.name.clone())),
             &receipt,
         )
         .await?;
@@ -185,8 +185,11 @@ impl Member {
             "collected": collected,
         });
         let receipt = self.account(by, BENCH_RETIRED, &input);
-        self.enact(Command::Upkeep(Upkeep::Retire(name, key)), &receipt)
-            .await?;
+        self.enact(
+            Change::Maintenance(Maintenance::Retire(name, key)),
+            &receipt,
+        )
+        .await?;
         answer(input)
     }
 
@@ -209,7 +212,7 @@ impl Member {
             CERTIFICATE_RENEWED,
             input,
         );
-        let command = Command::Upkeep(Upkeep::Certify(
+        let command = Change::Maintenance(Maintenance::Certify(
             name.clone(),
             bench.key,
             certificate.clone(),

@@ -6,6 +6,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::state::{
+    Admission, Bench, Change, Outcome, Proposal, PublicKey, RequestId, State,
+};
 use fabric_evidence::{SealedBatch, key_id};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_link::{
@@ -18,9 +22,7 @@ use tokio::time::Instant;
 
 use super::roster::uncertified;
 use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
-use crate::acts::{self, OwnAct};
 use crate::peer::{self, Request};
-use crate::state::{Admission, Bench, Command, Outcome, Proposal, PublicKey, State};
 
 /// A certificate outlives its holder's place. It counts only while the roster has its key.
 pub(super) fn registered<'a>(
@@ -84,10 +86,10 @@ impl MemberService for Member {
 
         let key_id = key_id(&request.key);
         let receipt = self.receipt(
-            OwnAct::Joined { role, name, key_id },
+            ClusterAct::Joined { role, name, key_id },
             acts::process(role, name),
         );
-        let proposal = Proposal::recorded(Command::Admit(admission), &receipt);
+        let proposal = Proposal::recorded(Change::Admit(admission), &receipt);
         self.cluster.write_everywhere(&proposal).await?;
         tracing::info!(%role, %name, "joined the facility");
         Ok(certificate)
@@ -114,7 +116,7 @@ impl MemberService for Member {
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
         self.chain_head(bench).await?;
         let (bench, chain) = (bench.name.clone(), batch.chain);
-        let proposal = Proposal::new(Command::Append { bench, batch });
+        let proposal = Proposal::new(RequestId::generate(), Change::Append { bench, batch });
         reach(CrashPoint::BeforeCommit);
         let outcome = self.cluster.write(&proposal).await?;
         reach(CrashPoint::AfterCommit);

@@ -40,7 +40,7 @@ impl Member {
             state
                 .plans
                 .values()
-                .all(|plan| plan.charter.session.id != it.id)
+                .all(|plan| plan.spec.session.id != it.id)
         })
         .max_by_key(|it| it.expires_at);
         answer(json!({"session_id": found.map(|it| &it.id)}))

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_control_core::acts;
 use fabric_facade::read_answer;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
@@ -15,7 +16,6 @@ use tokio::time::{Instant, timeout};
 
 use super::links::offline;
 use super::{Answer, HeldStop, Member};
-use crate::acts;
 use crate::peer::{self, Request, as_json};
 
 /// How long the answer to a stop waits for its receipt to be committed.

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fabric_access::Caller;
+use fabric_control_core::state::State;
 use fabric_facade::read_answer;
 use fabric_proto::bench::{BenchCall, Withdrawal};
 use fabric_schemas::manifest::{Binding, Manifest};
@@ -24,7 +25,6 @@ use super::leases::BROKEN;
 use super::links::{Linked, RETRY_AFTER};
 use super::{CATCH_UP_WITHIN, Member};
 use crate::cluster::AUTHORITY_LEASE;
-use crate::state::State;
 
 const WHY: &str = "the grant that allowed it was withdrawn";
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fabric_control_core::state::NodeId;
 use fabric_link::Peers;
 use fabric_schemas::{Code, MhsError, Name};
 use openraft::error::{
@@ -22,7 +23,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{LogId, Raft, Types, Vote};
 use crate::peer::{self, Request};
-use crate::state::NodeId;
 use crate::store::{Record, blocking};
 
 const TRANSFER_WITHIN: Duration = Duration::from_secs(10);

@@ -1,5 +1,6 @@
 //! One page of a search: down the facility chain, checking each candidate against the record.
 
+use fabric_control_core::state::Run;
 use fabric_facade::search::{DEFAULT_LIMIT, Query};
 use fabric_schemas::chain::Link;
 use fabric_schemas::{DeviceId, RawJson};
@@ -8,7 +9,6 @@ use super::Runs;
 use super::facts::Facts;
 use super::index::{Index, IndexError, contained};
 use super::sieve::Sieve;
-use crate::state::Run;
 use crate::store::StoreError;
 
 /// Receipts checked and look-ups in the index, together, after which a page ends.

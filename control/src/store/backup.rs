@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
+use fabric_control_core::state::{Attachment, Proposal, Run};
 use fabric_evidence::read_pages;
 use fabric_link::Authority;
 use fabric_schemas::chain::Head;
@@ -16,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use super::machine::{ROWS, load};
 use super::record::{RUNS, floor_in, read_run};
 use super::{FORMAT, META, Record, Shelf, Shelved, Store, StoreError, check_format};
-use crate::state::{Attachment, Proposal, Run};
 
 const TITLE: &str = "labfabric backup ";
 /// Room for the largest artifact.

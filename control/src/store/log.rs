@@ -6,6 +6,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::state::Proposal;
 use fabric_schemas::{ReceiptId, Timestamp};
 use fabric_telemetry::metrics;
 use openraft::storage::{LogFlushed, RaftLogStorage};
@@ -18,7 +19,6 @@ use tokio::time::timeout;
 
 use super::{Commit, StoreError, View, blocking, get, put, write, write_as};
 use crate::raft::{Entry, LogId, StorageError, Types, Vote};
-use crate::state::Proposal;
 
 const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 const STOPS: TableDefinition<u128, &[u8]> = TableDefinition::new("uncommitted_stops");
@@ -92,7 +92,7 @@ impl LogStore {
                 break;
             };
             match stamped.open()? {
-                (proposal, at) if proposal.command.is_evidence() => batches.push((proposal, at)),
+                (proposal, at) if proposal.change.is_evidence() => batches.push((proposal, at)),
                 _ => break,
             }
         }

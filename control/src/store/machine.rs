@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fabric_control_core::state::{Outcome, Row, State, StateMachine};
 use fabric_telemetry::metrics;
 use openraft::storage::RaftStateMachine;
 use openraft::{EntryPayload, Snapshot};
@@ -19,7 +20,6 @@ use tokio::sync::watch;
 use super::snapshot::{Frozen, Snapshots, read_rows};
 use super::{Commit, Recent, Record, StoreError, blocking, get, put, record, write, write_as};
 use crate::raft::{Entry, LogId, Membership, SnapshotMeta, StorageError, Types};
-use crate::state::{Machine, Outcome, Row, State};
 
 /// Each [`Row`] under its key, both as JSON.
 pub(super) const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
@@ -44,7 +44,7 @@ pub struct MachineStore(Arc<Shared>);
 
 struct Shared {
     database: Arc<Database>,
-    working: Mutex<(Machine, Progress)>,
+    working: Mutex<(StateMachine, Progress)>,
     views: watch::Sender<View>,
     /// The latest view that would outlast a crash.
     settled: watch::Sender<View>,
@@ -52,7 +52,7 @@ struct Shared {
     recent: Arc<Recent>,
 }
 
-fn view_of((machine, progress): &(Machine, Progress)) -> View {
+fn view_of((machine, progress): &(StateMachine, Progress)) -> View {
     View {
         applied: progress.applied.map_or(0, |applied| applied.index),
         state: machine.state.clone(),
@@ -61,7 +61,7 @@ fn view_of((machine, progress): &(Machine, Progress)) -> View {
 
 pub(super) fn load(
     rows: &impl ReadableTable<&'static str, &'static str>,
-) -> Result<Machine, StoreError> {
+) -> Result<StateMachine, StoreError> {
     rows.iter()?
         .map(|row| Ok(serde_json::from_str::<Row>(row?.1.value())?))
         .collect()
@@ -117,7 +117,7 @@ impl MachineStore {
         self.settle_at(&self.0.working.lock())
     }
 
-    fn settle_at(&self, working: &(Machine, Progress)) -> Result<(), StoreError> {
+    fn settle_at(&self, working: &(StateMachine, Progress)) -> Result<(), StoreError> {
         let view = view_of(working);
         if view.applied != self.0.settled.borrow().applied {
             self.commit(Commit::Settled, |_| Ok(()))?;
@@ -150,7 +150,7 @@ impl MachineStore {
                 }
                 EntryPayload::Normal(stamped) => {
                     let (proposal, leader_time) = stamped.open()?;
-                    batches += usize::from(proposal.command.is_evidence());
+                    batches += usize::from(proposal.change.is_evidence());
                     let decision = machine.apply(proposal, leader_time);
                     changed.extend(decision.effects.changed);
                     runs.extend(decision.effects.runs);

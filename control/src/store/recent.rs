@@ -4,10 +4,9 @@
 use std::collections::HashSet;
 use std::mem;
 
+use fabric_control_core::state::Run;
 use fabric_schemas::Digest;
 use parking_lot::Mutex;
-
-use crate::state::Run;
 
 /// It holds from this many to twice as many.
 const GENERATION: usize = 4096;

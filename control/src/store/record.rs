@@ -8,6 +8,7 @@ mod retention;
 
 use std::sync::Arc;
 
+use fabric_control_core::state::Run;
 use fabric_evidence::packed;
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, ReceiptId, StopId};
@@ -15,7 +16,6 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTran
 
 pub(super) use self::retention::floor_in;
 use super::{META, StoreError, write};
-use crate::state::Run;
 
 /// By the facility `seq` of the run's last receipt, to which the other tables point.
 pub(super) const RUNS: TableDefinition<u64, &[u8]> = TableDefinition::new("runs");

@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use fabric_control_core::state::Proposal;
 use fabric_evidence::{Verifier, archive_name, archive_span, read_pages};
 use fabric_schemas::{Code, Digest, MhsError};
 use serde::{Deserialize, Serialize};
 
 use super::{StoreError, create_private};
-use crate::state::Proposal;
 
 const NOTICES: &str = "notices.json";
 const ARCHIVE: &str = "archive";

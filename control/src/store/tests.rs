@@ -1,4 +1,5 @@
 use ed25519_dalek::SigningKey;
+use fabric_control_core::state::{Change, Proposal, RequestId};
 use fabric_evidence::{SealedBatch, Signature};
 use fabric_schemas::Digest;
 use fabric_schemas::chain::Head;
@@ -9,7 +10,6 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::raft::{Entry, Stamped, Types};
-use crate::state::{Command, Proposal};
 
 struct OnDisk;
 
@@ -57,7 +57,7 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
         seq: 0,
         digest: Digest([0; 32]),
     };
-    let evidence = || Command::Append {
+    let evidence = || Change::Append {
         bench: "b1".parse().unwrap(),
         batch: SealedBatch {
             chain: head.digest,
@@ -68,7 +68,9 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
     };
     let store = machine.clone();
     let apply = |index, command| {
-        let payload = EntryPayload::Normal(Stamped::new(&Proposal::new(command)).unwrap());
+        let payload = EntryPayload::Normal(
+            Stamped::new(&Proposal::new(RequestId::generate(), command)).unwrap(),
+        );
         let log_id = openraft::testing::log_id(1, 1, index);
         store.apply_now(vec![Entry { log_id, payload }]).unwrap();
     };
@@ -80,11 +82,11 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
         [reopened, store.settled_views()].map(|views| views.borrow().applied)
     };
 
-    apply(1, Command::Note);
+    apply(1, Change::Note);
     apply(2, evidence());
     assert_eq!(store.views().borrow().applied, 2);
     assert_eq!(after_a_crash(), [1, 1]);
-    apply(3, Command::Note);
+    apply(3, Change::Note);
     assert_eq!(after_a_crash(), [3, 3]);
     apply(4, evidence());
     store.settle().unwrap();

@@ -1,5 +1,6 @@
 //! An artifact outlives its bench, the member that first copied it, and the whole cluster.
 
+use fabric_control_core::fixtures::name;
 use fabric_facade::Endpoint;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::principal::{Principal, PrincipalKind};
@@ -7,7 +8,6 @@ use fabric_schemas::receipt::ArtifactRef;
 use fabric_schemas::{Digest, json};
 
 use super::facility::{Facility, deadline, eventually, patiently};
-use crate::state::tests::name;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {

@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use base64::Engine;
 use fabric_access::Grant;
 use fabric_config::{ApiConfig, ControlConfig};
+use fabric_control_core::fixtures::{Journal, name};
 use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_facade::client::Client;
 use fabric_facade::{Endpoint, Errand};
@@ -32,7 +33,6 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::member::Member;
 use crate::start::start;
-use crate::state::tests::{Journal, name};
 use crate::store::StoreError;
 use crate::{ControlError, Founded, Founding, init};
 

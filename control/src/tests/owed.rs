@@ -1,10 +1,10 @@
 //! Stops and revocations that a bench is told of when it links.
 
+use fabric_control_core::fixtures::stop_order;
 use fabric_facade::Endpoint;
 use serde_json::json;
 
 use super::facility::{Facility, deadline, eventually};
-use crate::state::tests::stop_order;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_bench_that_links_while_a_facility_stop_waits_for_another_is_welcomed_with_it() {

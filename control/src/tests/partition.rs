@@ -1,11 +1,11 @@
 //! A member that hears its benches and callers, and none of the other members.
 
+use fabric_control_core::fixtures::name;
 use fabric_facade::client::Client;
 use fabric_schemas::{CommandId, MhsError};
 use serde_json::{Value, json};
 
 use super::facility::{Facility, eventually, patiently};
-use crate::state::tests::name;
 
 const MEMBERS: [&str; 3] = ["c1", "c2", "c3"];
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fabric_access::Caller;
 use fabric_access::rights::{admit_command, admit_read};
 use fabric_access::session::Session;
+use fabric_control_core::state::{PlanSpec, State};
 use fabric_facade::{invalid_param, unknown_device};
 use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, Verb};
@@ -16,7 +17,6 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::outputs;
-use crate::state::{Charter, State};
 
 /// Without a leader to renew its session, a plan's work goes to its safe state after this long.
 const SESSION_TTL_S: u64 = 120;
@@ -189,7 +189,7 @@ impl<'a> Casting<'a> {
     }
 
     /// The plan's session has no more than its caller's (COMP-001).
-    pub fn charter(self, id: PlanId, document: &Value, caller: &Caller, now: Timestamp) -> Charter {
+    pub fn spec(self, id: PlanId, document: &Value, caller: &Caller, now: Timestamp) -> PlanSpec {
         let bindings = self.bindings.into_iter();
         let session = Session {
             id: SessionId::generate(),
@@ -202,7 +202,7 @@ impl<'a> Casting<'a> {
             unanswered: Default::default(),
             ..self.session.clone()
         };
-        Charter {
+        PlanSpec {
             id,
             document: document.clone(),
             digest: Digest::of_json(document),

@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
+use fabric_control_core::state::{
+    Change, Outcome, PlanChange, PlanEntry, PlanSpec, Proposal, RequestId, Transition,
+};
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::time::millis;
@@ -20,7 +23,6 @@ use tokio::time::sleep;
 
 use super::{CATCH_UP_WITHIN, Member, after};
 use crate::cluster::RETRY_AFTER;
-use crate::state::{Charter, Command, HeldPlan, Move, Outcome, PlanChange, Proposal, RequestId};
 
 const STARTED: &str = "x-cap.labfabric.plan_started.v1";
 
@@ -33,7 +35,7 @@ const FEED_WITHIN: Duration = Duration::from_secs(1);
 /// Runs one plan, for one term.
 pub struct Conductor {
     pub member: Arc<Member>,
-    pub charter: Arc<Charter>,
+    pub spec: Arc<PlanSpec>,
     deputy: Arc<Deputy>,
 }
 
@@ -64,10 +66,10 @@ impl Member {
             let plans = self.cluster.state().plans;
             known.retain(|id| plans.contains_key(id));
             for held in plans.values().filter(|held| held.is_live()) {
-                if known.insert(held.charter.id) {
+                if known.insert(held.spec.id) {
                     let conductor = Conductor {
                         member: self.clone(),
-                        charter: held.charter.clone(),
+                        spec: held.spec.clone(),
                         deputy: deputy.clone(),
                     };
                     conductors.spawn(conductor.run());
@@ -83,19 +85,19 @@ impl Member {
 }
 
 impl Conductor {
-    fn held(&self) -> Option<HeldPlan> {
+    fn held(&self) -> Option<PlanEntry> {
         let plans = self.member.cluster.state().plans;
-        plans.get(&self.charter.id).cloned()
+        plans.get(&self.spec.id).cloned()
     }
 
     async fn run(self) {
-        while let Some(held) = self.held().filter(HeldPlan::is_live) {
-            if held.course.started_at.is_some() && held.course.term < self.deputy.term() {
-                self.make(Move::Adopt, None).await;
-            } else if held.course.verdict.is_some() {
+        while let Some(held) = self.held().filter(PlanEntry::is_live) {
+            if held.progress.started_at.is_some() && held.progress.term < self.deputy.term() {
+                self.make(Transition::Adopt, None).await;
+            } else if held.progress.verdict.is_some() {
                 self.wind_up(&held).await;
-            } else if let Err(cause) = self.check_standing(&held) {
-                self.make(Move::Halt(cause), None).await;
+            } else if let Err(cause) = self.check_may_continue(&held) {
+                self.make(Transition::Halt(cause), None).await;
             } else if held.is_queued() {
                 self.start(&held).await;
             } else {
@@ -109,15 +111,15 @@ impl Conductor {
         }
     }
 
-    fn check_standing(&self, held: &HeldPlan) -> Result<(), MhsError> {
+    fn check_may_continue(&self, held: &PlanEntry) -> Result<(), MhsError> {
         let cluster = &self.member.cluster;
-        cluster.state().check_standing(held, cluster.now())
+        cluster.state().check_may_continue(held, cluster.now())
     }
 
     /// Waits until the plan is not as it was `seen`, or it is time to look again.
-    async fn news(&self, seen: &HeldPlan) {
-        let is_same = |now: &HeldPlan| Arc::ptr_eq(&now.course, &seen.course);
-        let (cluster, id) = (&self.member.cluster, self.charter.id);
+    async fn news(&self, seen: &PlanEntry) {
+        let is_same = |now: &PlanEntry| Arc::ptr_eq(&now.progress, &seen.progress);
+        let (cluster, id) = (&self.member.cluster, self.spec.id);
         let changed = cluster.until(after(LOOK_EVERY), |view| {
             !view.state.plan(id).is_ok_and(is_same)
         });
@@ -125,16 +127,16 @@ impl Conductor {
     }
 
     /// Offers a move until the cluster has taken or declined it, so that no outcome is lost.
-    async fn make(&self, next: Move, receipt: Option<Receipt>) {
-        let (plan, term) = (self.charter.id, self.deputy.term());
-        let command = Command::Plan(PlanChange::Conduct { plan, term, next });
+    async fn make(&self, next: Transition, receipt: Option<Receipt>) {
+        let (plan, term) = (self.spec.id, self.deputy.term());
+        let command = Change::Plan(PlanChange::Advance { plan, term, next });
         let proposal = match receipt {
             // A move that was declined may be made again with the same receipt.
             Some(receipt) => Proposal {
                 id: RequestId::generate(),
                 ..Proposal::recorded(command, &receipt)
             },
-            None => Proposal::new(command),
+            None => Proposal::new(RequestId::generate(), command),
         };
         loop {
             match self.member.cluster.write(&proposal).await {
@@ -154,20 +156,20 @@ impl Conductor {
         method: &str,
         mut params: Value,
     ) -> Result<T, MhsError> {
-        params["session_id"] = json!(self.charter.session.id);
+        params["session_id"] = json!(self.spec.session.id);
         self.deputy.call(self.caller()?, method, params).await
     }
 
     /// The plan's principal, with the grants that it has now.
     pub fn caller(&self) -> Result<Caller, MhsError> {
         let (state, now) = (self.member.cluster.state(), self.member.cluster.now());
-        let token = state.token_of(&self.charter, now)?;
+        let token = state.token_of(&self.spec, now)?;
         state.access.caller(token, state.directory.clone(), now)
     }
 
-    async fn start(&self, held: &HeldPlan) {
-        let (member, session) = (&self.member, &self.charter.session);
-        let opening = (member.cluster.state()).opening_for(held, member.cluster.now());
+    async fn start(&self, held: &PlanEntry) {
+        let (member, session) = (&self.member, &self.spec.session);
+        let opening = (member.cluster.state()).devices_to_lease(held, member.cluster.now());
         let is_linked = |cover: &BTreeSet<DeviceId>| {
             let devices = cover.iter().chain(session.devices.keys());
             let benches: BTreeSet<_> = devices.filter_map(DeviceId::bench).collect();
@@ -177,17 +179,19 @@ impl Conductor {
             return self.news(held).await;
         };
         let input = json!({
-            "lease": self.charter.lease,
+            "lease": self.spec.lease,
             "device_ids": cover,
             "responsible": session.responsible,
         });
-        let receipt = member.on_plan(&self.charter, &session.principal, STARTED, input);
-        self.make(Move::Start, Some(session.claim(receipt))).await;
+        let receipt = member.on_plan(&self.spec, &session.principal, STARTED, input);
+        self.make(Transition::Start, Some(session.claim(receipt)))
+            .await;
     }
 
     async fn until_it_must_end(&self) {
-        let may_go_on =
-            |held: &HeldPlan| held.course.verdict.is_none() && self.check_standing(held).is_ok();
+        let may_go_on = |held: &PlanEntry| {
+            held.progress.verdict.is_none() && self.check_may_continue(held).is_ok()
+        };
         while let Some(held) = self.held().filter(may_go_on) {
             self.news(&held).await;
         }
@@ -195,19 +199,19 @@ impl Conductor {
 
     /// A step is committed as begun before it is sent, and as ended before the next begins.
     async fn proceed(&self) {
-        let inherited = self.held().map_or(0, |held| held.course.turns.len());
+        let inherited = self.held().map_or(0, |held| held.progress.attempts.len());
         while let Some(held) = self.held() {
-            let (course, turns) = (&held.course, held.course.turns.len());
-            if let Some(turn) = course.running() {
+            let (progress, attempts) = (&held.progress, held.progress.attempts.len());
+            if let Some(attempt) = progress.running() {
                 let (ending, cuts) = self
-                    .perform_watching(course, turn, turns <= inherited)
+                    .perform_watching(progress, attempt, attempts <= inherited)
                     .await;
-                self.make(Move::End(turns - 1, Box::new(ending)), None)
+                self.make(Transition::End(attempts - 1, Box::new(ending)), None)
                     .await;
                 self.member.mark_told(&self.as_owner(), &cuts).await;
-                self.until_ended(turns - 1).await;
-            } else if course.due(&self.charter.plan).is_some() {
-                self.make(Move::Begin(turns), None).await;
+                self.until_ended(attempts - 1).await;
+            } else if progress.due(&self.spec.plan).is_some() {
+                self.make(Transition::Begin(attempts), None).await;
             } else {
                 self.news(&held).await;
             }
@@ -215,8 +219,8 @@ impl Conductor {
     }
 
     /// Whether its own word on a turn was taken or a later leader's will be, it is done with it.
-    async fn until_ended(&self, turn: usize) {
-        let runs = |held: &HeldPlan| held.course.turns[turn].status == Status::Running;
+    async fn until_ended(&self, attempt: usize) {
+        let runs = |held: &PlanEntry| held.progress.attempts[attempt].status == Status::Running;
         while let Some(held) = self.held().filter(runs) {
             self.news(&held).await;
         }
@@ -231,7 +235,7 @@ impl Conductor {
 
     /// A watchdog cannot wait for raft, so it hears from the leader directly.
     async fn feed_watchdogs(&self) -> Infallible {
-        let (cluster, session) = (&self.member.cluster, &self.charter.session);
+        let (cluster, session) = (&self.member.cluster, &self.spec.session);
         let feed = async |bench: Name, watchdog_ms: u64| loop {
             let sessions = cluster.state().sessions;
             let remaining = sessions
@@ -252,7 +256,7 @@ impl Conductor {
             sleep(Duration::from_millis(watchdog_ms / 3).max(MIN_FEED_EVERY)).await;
         };
         let directory = cluster.state().directory;
-        let watched = (self.charter.acted_on.iter()).filter_map(|id| {
+        let watched = (self.spec.acted_on.iter()).filter_map(|id| {
             Some(feed(
                 id.bench()?,
                 directory.get(id)?.description.watchdog_ms?,
@@ -263,14 +267,18 @@ impl Conductor {
     }
 
     /// Finds out what became of a step that was cut short, and then records the plan's receipt.
-    async fn wind_up(&self, held: &HeldPlan) {
-        if let Some(turn) = held.course.running() {
-            let (ending, turn) = (self.abandon(turn).await, held.course.turns.len() - 1);
-            self.make(Move::End(turn, Box::new(ending)), None).await;
-            return self.until_ended(turn).await;
+    async fn wind_up(&self, held: &PlanEntry) {
+        if let Some(attempt) = held.progress.running() {
+            let (ending, attempt) = (
+                self.abandon(attempt).await,
+                held.progress.attempts.len() - 1,
+            );
+            self.make(Transition::End(attempt, Box::new(ending)), None)
+                .await;
+            return self.until_ended(attempt).await;
         }
         let at = self.member.cluster.now();
         let receipt = self.member.closing_of(held, at);
-        self.make(Move::Finish(at), Some(receipt)).await;
+        self.make(Transition::Finish(at), Some(receipt)).await;
     }
 }

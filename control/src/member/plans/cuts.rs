@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use fabric_control_core::state::{Attempt, AttemptResult, PlanProgress, stopped};
 use fabric_schemas::owner::{Cut, INTERRUPTED, Recipient, check_uninterrupted};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{DeviceId, MhsError, json};
@@ -12,14 +13,13 @@ use tokio::time::{Instant, sleep};
 use super::after;
 use super::conductor::Conductor;
 use super::tries::Patience;
-use crate::state::{Course, Ending, Turn, stopped};
 
 const ASK_EVERY: Duration = Duration::from_millis(200);
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
 impl Conductor {
     pub(super) fn as_owner(&self) -> Recipient {
-        let session = &self.charter.session;
+        let session = &self.spec.session;
         Recipient {
             principal: session.principal.id.clone(),
             client: Some(session.id.to_string()),
@@ -30,16 +30,16 @@ impl Conductor {
     /// as its error. The cuts come back too: they count as told once the ending is committed.
     pub(super) async fn perform_watching(
         &self,
-        course: &Course,
-        turn: &Turn,
+        progress: &PlanProgress,
+        attempt: &Attempt,
         is_resumed: bool,
-    ) -> (Ending, Vec<Cut>) {
-        let is_wait = turn.command_id.is_none();
+    ) -> (AttemptResult, Vec<Cut>) {
+        let is_wait = attempt.command_id.is_none();
         let ending = tokio::select! {
-            ending = self.perform(course, turn, is_resumed) => ending,
+            ending = self.perform(progress, attempt, is_resumed) => ending,
             cuts = self.until_cut(), if is_wait => return (interrupted(None, &cuts), cuts),
         };
-        if turn.is_undo {
+        if attempt.is_undo {
             return (ending, Vec::new());
         }
         if ending.status != Status::Completed {
@@ -47,7 +47,7 @@ impl Conductor {
             return (mentioning(ending, &cuts), cuts);
         }
         // An earlier step can leave a silent bench to a later one. The last step cannot.
-        let is_last = turn.step + 1 == self.charter.plan.steps.len();
+        let is_last = attempt.step + 1 == self.spec.plan.steps.len();
         let (mut patience, command) = (Patience::default(), (!is_wait).then(|| ending.clone()));
         loop {
             let (cuts, silence) = self.cuts().await;
@@ -94,7 +94,7 @@ impl Conductor {
         let has_outputs = |id: &&DeviceId| {
             (state.directory.get(*id)).is_none_or(|it| it.description.has_stop_path())
         };
-        let devices = self.charter.acted_on.iter().filter(has_outputs);
+        let devices = self.spec.acted_on.iter().filter(has_outputs);
         let benches: BTreeSet<_> = devices.filter_map(DeviceId::bench).collect();
         let deadline = after(ANSWER_WITHIN);
         let asked = benches.iter();
@@ -115,17 +115,17 @@ impl Conductor {
 }
 
 /// A stop ends the plan at once, whatever its `on_failure`, and whichever news of it comes first.
-fn interrupted(command: Option<Ending>, cuts: &[Cut]) -> Ending {
+fn interrupted(command: Option<AttemptResult>, cuts: &[Cut]) -> AttemptResult {
     let stop = cuts.iter().find(|cut| cut.by_stop);
     let stop = stop.map(|cut| stopped(cut.device_id.path()));
     match stop.or(check_uninterrupted(cuts).err()) {
         Some(error) => spoiled(command, error),
-        None => command.unwrap_or_else(|| Ending::completed(None)),
+        None => command.unwrap_or_else(|| AttemptResult::completed(None)),
     }
 }
 
 /// Whoever decides about a step that failed by itself must know what else has happened.
-fn mentioning(mut ending: Ending, cuts: &[Cut]) -> Ending {
+fn mentioning(mut ending: AttemptResult, cuts: &[Cut]) -> AttemptResult {
     if let (Some(error), Err(cut)) = (&mut ending.error, check_uninterrupted(cuts)) {
         error.message = format!("{}; {}", error.message, json::abridge(&cut.message, 400));
         (error.details).insert(INTERRUPTED.to_owned(), json::to_value(&cut));
@@ -134,10 +134,10 @@ fn mentioning(mut ending: Ending, cuts: &[Cut]) -> Ending {
 }
 
 /// A wait fails. A command that completed stays so, because it must not be sent again.
-fn spoiled(command: Option<Ending>, error: MhsError) -> Ending {
-    let failed = Ending::by_error(Status::Failed, error);
+fn spoiled(command: Option<AttemptResult>, error: MhsError) -> AttemptResult {
+    let failed = AttemptResult::by_error(Status::Failed, error);
     match command {
-        Some(completed) => Ending {
+        Some(completed) => AttemptResult {
             error: failed.error,
             ..completed
         },

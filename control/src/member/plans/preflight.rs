@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_access::session::Session;
+use fabric_control_core::state::{DECIDE_WITHIN, State};
 use fabric_facade::{Errand, read_answer};
 use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, Origin};
@@ -18,7 +19,6 @@ use serde_json::Value;
 
 use super::casting::{Casting, Problem, approvers, binding};
 use super::{Answer, Member, after, answer};
-use crate::state::{DECIDE_WITHIN, State};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(12);
 /// As long as a plan may last.

@@ -1,5 +1,6 @@
 //! A plan's own receipt, and those of what is done to a plan.
 
+use fabric_control_core::state::{PlanEntry, PlanProgress, PlanSpec, Verdict, derive};
 use fabric_plan::{CLASS, PlanId};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Cancellation, Progress, Receipt, Status};
@@ -9,7 +10,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Member, view};
-use crate::state::{Charter, Course, HeldPlan, Verdict, derive};
 
 #[derive(Serialize)]
 struct Child<'a> {
@@ -27,39 +27,42 @@ fn final_id(plan: PlanId) -> ReceiptId {
     ReceiptId::from_u128(derive(plan, "receipt"))
 }
 
-fn children(held: &HeldPlan) -> Vec<Child<'_>> {
-    let commands = held.course.turns.iter().filter_map(|turn| {
-        let step = &held.charter.plan.steps[turn.step];
+fn children(held: &PlanEntry) -> Vec<Child<'_>> {
+    let commands = held.progress.attempts.iter().filter_map(|attempt| {
+        let step = &held.spec.plan.steps[attempt.step];
         Some(Child {
             step: &step.name,
-            undo: turn.is_undo,
+            undo: attempt.is_undo,
             device_id: step.device(),
-            command_id: turn.command_id?,
-            receipt_id: turn.receipt_id,
-            status: turn.status,
+            command_id: attempt.command_id?,
+            receipt_id: attempt.receipt_id,
+            status: attempt.status,
         })
     });
     commands.collect()
 }
 
 /// Whether no step that was cut short left its device in doubt.
-fn is_safe(course: &Course) -> bool {
-    let is_known = course.turns.iter().all(|it| it.status != Status::Unknown);
-    let cut_short = course.failed_receipt.as_ref();
+fn is_safe(progress: &PlanProgress) -> bool {
+    let is_known = progress
+        .attempts
+        .iter()
+        .all(|it| it.status != Status::Unknown);
+    let cut_short = progress.failed_receipt.as_ref();
     is_known && cut_short.is_none_or(|it| it["cancellation"]["safe_state_achieved"] != false)
 }
 
 impl Member {
     pub(in crate::member) fn on_plan(
         &self,
-        charter: &Charter,
+        spec: &PlanSpec,
         by: &Principal,
         class: &'static str,
         mut input: Value,
     ) -> Receipt {
-        input["plan_id"] = json!(charter.id);
+        input["plan_id"] = json!(spec.id);
         let mut receipt = self.account(by, class, input);
-        receipt.vendor.fabric.labels = charter.session.labels.clone();
+        receipt.vendor.fabric.labels = spec.session.labels.clone();
         receipt
     }
 
@@ -86,43 +89,45 @@ impl Member {
     }
 
     /// The final receipt of a plan that has its verdict, were it to end `at`.
-    pub(super) fn closing_of(&self, held: &HeldPlan, at: Timestamp) -> Receipt {
+    pub(super) fn closing_of(&self, held: &PlanEntry, at: Timestamp) -> Receipt {
         let mut ended = held.clone();
-        std::sync::Arc::make_mut(&mut ended.course).ended_at = Some(at);
+        std::sync::Arc::make_mut(&mut ended.progress).ended_at = Some(at);
         self.receipt_of(&ended)
     }
 
-    fn receipt_of(&self, held: &HeldPlan) -> Receipt {
-        let (charter, course, state) = (&held.charter, &held.course, self.cluster.state());
-        let (plan, session) = (&charter.plan, &charter.session);
+    fn receipt_of(&self, held: &PlanEntry) -> Receipt {
+        let (spec, progress, state) = (&held.spec, &held.progress, self.cluster.state());
+        let (plan, session) = (&spec.plan, &spec.session);
         let shown = view::of(held, &state, self.cluster.now());
-        let input = json!({"plan": charter.document, "inputs": plan.inputs});
+        let input = json!({"plan": spec.document, "inputs": plan.inputs});
         let mut output = json!({
-            "plan_id": charter.id,
+            "plan_id": spec.id,
             "name": plan.name,
             "revision": plan.revision,
-            "composition_digest": charter.digest,
+            "composition_digest": spec.digest,
             "state": shown.state,
             "child_receipts": children(held),
         });
         if let Some(cause) = &shown.waits_for {
             output["waits_for"] = cause.as_str().into();
         }
-        if let Some(failed) = &course.failed_receipt {
+        if let Some(failed) = &progress.failed_receipt {
             output["failed_receipt"] = failed.clone();
         }
-        let step = course.running().map(|turn| &plan.steps[turn.step].name);
+        let step = progress
+            .running()
+            .map(|attempt| &plan.steps[attempt.step].name);
         let step = step.map(|name| format!(": {}", json::abridge(name, 160)));
         let mut receipt = Receipt {
-            command_id: charter.id,
-            operation_id: Some(OperationId::of_plan(charter.id)),
+            command_id: spec.id,
+            operation_id: Some(OperationId::of_plan(spec.id)),
             mode: session.mode,
-            status: course
+            status: progress
                 .started_at
                 .map_or(Status::Accepted, |_| Status::Running),
-            accepted_at: charter.submitted_at,
-            started_at: course.started_at,
-            ended_at: course.ended_at,
+            accepted_at: spec.submitted_at,
+            started_at: progress.started_at,
+            ended_at: progress.ended_at,
             output: Some(output),
             progress: Some(Progress {
                 percent: Some((shown.steps_done * 100 / shown.steps_total) as f64),
@@ -132,15 +137,15 @@ impl Member {
             ..session.claim(self.account(&session.principal, CLASS, input))
         };
         if let Some((status, error)) = view::outcome(held).filter(|_| !held.is_live()) {
-            (receipt.receipt_id, receipt.status) = (final_id(charter.id), status);
+            (receipt.receipt_id, receipt.status) = (final_id(spec.id), status);
             receipt.error = error.filter(|_| status != Status::Cancelled);
         }
-        if let Some(Verdict::Cancelled(tag)) = &course.verdict {
+        if let Some(Verdict::Cancelled(tag)) = &progress.verdict {
             receipt.cancellation = Some(Cancellation {
                 requested_at: tag.at,
                 requested_by: tag.by.clone(),
                 reason: tag.reason.to_string(),
-                safe_state_achieved: !held.is_live() && is_safe(course),
+                safe_state_achieved: !held.is_live() && is_safe(progress),
             });
         }
         receipt

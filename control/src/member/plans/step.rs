@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use fabric_access::permit::Permit;
+use fabric_control_core::state::is_still_running;
+use fabric_control_core::state::{Attempt, AttemptResult, PlanProgress, PlanSpec};
 use fabric_facade::{Endpoint, read_answer, unknown_device};
 use fabric_plan::{Action, Condition, Work};
 use fabric_proto::bench::{BenchCall, CommandRef, Origin, SessionTally};
@@ -20,10 +22,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::casting::{approvers, binding};
 use super::conductor::Conductor;
-use super::ending::goes_on;
 use super::tries::{COMMAND_DEADLINE, FOLLOW_EVERY, LAPSED, Next, Patience, Tries, Try, unknown};
 use super::{Member, after};
-use crate::state::{Charter, Course, Ending, Turn};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 const READ_EVERY_MS: u64 = 200;
@@ -35,20 +35,20 @@ struct Order<'a> {
     input: Value,
 }
 
-pub fn command_of(charter: &Charter, turn: &Turn) -> Option<CommandRef> {
+pub fn command_of(spec: &PlanSpec, attempt: &Attempt) -> Option<CommandRef> {
     Some(CommandRef {
-        principal: charter.session.principal.clone(),
-        device_id: charter.plan.steps[turn.step].device()?.clone(),
-        command_id: turn.command_id?,
+        principal: spec.session.principal.clone(),
+        device_id: spec.plan.steps[attempt.step].device()?.clone(),
+        command_id: attempt.command_id?,
     })
 }
 
-fn unconsented() -> Ending {
+fn unconsented() -> AttemptResult {
     let message = "it was not sent, because its step may have acted only in part";
     let error = MhsError::new(Code::OutcomeAborted, message)
         .reason("step_incomplete")
         .remedy("Look at the device. Then `retry` sends this undo, and `continue` passes over it.");
-    Ending::by_error(Status::Rejected, error)
+    AttemptResult::by_error(Status::Rejected, error)
 }
 
 impl Member {
@@ -77,24 +77,29 @@ impl Member {
 
 impl Conductor {
     /// If `is_resumed`, an earlier leader may have sent the command.
-    pub(super) async fn perform(&self, course: &Course, turn: &Turn, is_resumed: bool) -> Ending {
-        let plan = &self.charter.plan;
-        if course.needs_consent(plan) {
+    pub(super) async fn perform(
+        &self,
+        progress: &PlanProgress,
+        attempt: &Attempt,
+        is_resumed: bool,
+    ) -> AttemptResult {
+        let plan = &self.spec.plan;
+        if progress.needs_consent(plan) {
             return unconsented();
         }
-        let step = &plan.steps[turn.step];
+        let step = &plan.steps[attempt.step];
         if let Some((command, action)) =
-            command_of(&self.charter, turn).zip(step.action(turn.is_undo))
+            command_of(&self.spec, attempt).zip(step.action(attempt.is_undo))
         {
-            let output = |step| course.completed(step)?.output.as_ref();
-            let order = plan.input_of(turn.step, turn.is_undo, output);
+            let output = |step| progress.completed(step)?.output.as_ref();
+            let order = plan.input_of(attempt.step, attempt.is_undo, output);
             return match order.map(|input| Order {
                 command,
                 action,
                 input,
             }) {
                 Ok(order) => self.carry_out(&order, is_resumed).await,
-                Err(error) => Ending::by_error(Status::Rejected, error),
+                Err(error) => AttemptResult::by_error(Status::Rejected, error),
             };
         }
         match &step.work {
@@ -104,14 +109,14 @@ impl Conductor {
                 condition,
             } => {
                 let resource = resource.as_ref();
-                self.watch(device_id, resource, condition, turn.started_at)
+                self.watch(device_id, resource, condition, attempt.started_at)
                     .await
             }
             Work::DelayMs(delay_ms) => {
-                sleep(self.left_of(*delay_ms, turn.started_at)).await;
-                Ending::completed(None)
+                sleep(self.left_of(*delay_ms, attempt.started_at)).await;
+                AttemptResult::completed(None)
             }
-            Work::Command { .. } => Ending::never_ran(),
+            Work::Command { .. } => AttemptResult::never_ran(),
         }
     }
 
@@ -126,7 +131,7 @@ impl Conductor {
         resource: Option<&ResourceId>,
         condition: &Condition,
         began: Timestamp,
-    ) -> Ending {
+    ) -> AttemptResult {
         let every = Duration::from_millis(condition.every_ms.unwrap_or(READ_EVERY_MS));
         let deadline_ms = millis(ANSWER_WITHIN);
         let read =
@@ -141,7 +146,7 @@ impl Conductor {
                     let value = state.get(&condition.field).unwrap_or(&Value::Null);
                     match quality.unwrap_or_default() {
                         Quality::Good if condition.holds(value) => {
-                            return Ending::completed(Some(state));
+                            return AttemptResult::completed(Some(state));
                         }
                         Quality::Good => format!("it reads {value}"),
                         _ => format!("its reading is {}", json::to_value(&quality)),
@@ -150,21 +155,21 @@ impl Conductor {
                 Err(error) if error.retryable || error.code.area() == "OUTCOME" => {
                     error.message.clone()
                 }
-                Err(error) => return Ending::by_error(Status::Failed, error),
+                Err(error) => return AttemptResult::by_error(Status::Failed, error),
             };
             let left = self.left_of(condition.timeout_ms, began);
             if left.is_zero() {
                 let waited = condition.timeout_ms;
                 let message = format!("it waited {waited} ms until {condition}, and {finding}");
                 let error = MhsError::new(Code::PreconditionUnmet, message);
-                return Ending::by_error(Status::Failed, error.reason("until_timed_out"));
+                return AttemptResult::by_error(Status::Failed, error.reason("until_timed_out"));
             }
             sleep(every.min(left)).await;
         }
     }
 
     /// Every try has the same command id, so however many there are, it acts at most once.
-    async fn carry_out(&self, order: &Order<'_>, is_resumed: bool) -> Ending {
+    async fn carry_out(&self, order: &Order<'_>, is_resumed: bool) -> AttemptResult {
         let mut tries = Tries::default();
         if is_resumed {
             tries.note_stray(Instant::now());
@@ -213,15 +218,10 @@ impl Conductor {
             }
             Err(error) => return Try::Refused(error),
         }
-        let charter = &self.charter;
-        params["lease"] = json!(
-            charter
-                .acted_on
-                .contains(device_id)
-                .then_some(&charter.lease)
-        );
+        let spec = &self.spec;
+        params["lease"] = json!(spec.acted_on.contains(device_id).then_some(&spec.lease));
         params["command_id"] = json!(command_id);
-        params["trace_id"] = json!(charter.id);
+        params["trace_id"] = json!(spec.id);
         params["deadline_ms"] = millis(COMMAND_DEADLINE).into();
         match self.call("mhs.command", params).await {
             Ok(receipt) => Try::Receipt(receipt),
@@ -270,7 +270,7 @@ impl Conductor {
 
     /// One that an earlier try or an earlier leader collected, so that nobody is asked twice.
     async fn unspent_permit(&self, order: &Order<'_>) -> Result<Option<PermitId>, MhsError> {
-        let (session, device) = (&self.charter.session, &order.command.device_id);
+        let (session, device) = (&self.spec.session, &order.command.device_id);
         let (class, resource) = (&order.action.capability_id, &order.action.resource);
         let digest = input_digest(class, resource.as_ref(), &order.input);
         let mut permits = self.member.permits(&session.principal);
@@ -307,15 +307,15 @@ impl Conductor {
     }
 
     /// What became of the turn that was running when the plan lost its session.
-    pub(super) async fn abandon(&self, turn: &Turn) -> Ending {
-        let Some(command) = command_of(&self.charter, turn) else {
+    pub(super) async fn abandon(&self, attempt: &Attempt) -> AttemptResult {
+        let Some(command) = command_of(&self.spec, attempt) else {
             let error = MhsError::new(Code::OutcomeAborted, "the plan ended during this step");
-            return Ending::by_error(Status::Cancelled, error);
+            return AttemptResult::by_error(Status::Cancelled, error);
         };
         let mut patience = Patience::default();
         loop {
             // Once the bench has heard this, no copy of the command that has yet to act will.
-            let session_id = self.charter.session.id.clone();
+            let session_id = self.spec.session.id.clone();
             let held = self
                 .member
                 .cluster
@@ -332,8 +332,10 @@ impl Conductor {
                 self.member.find_command(&command).await
             };
             let cause = match found.await {
-                Ok(None) => return Ending::never_ran(),
-                Ok(Some(receipt)) if !goes_on(&receipt) => return Ending::of(&receipt),
+                Ok(None) => return AttemptResult::never_ran(),
+                Ok(Some(receipt)) if !is_still_running(&receipt) => {
+                    return AttemptResult::of(&receipt);
+                }
                 Ok(Some(_)) => MhsError::new(Code::DeviceBusy, "it has not stopped"),
                 Err(error) => error,
             };

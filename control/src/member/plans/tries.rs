@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
+use fabric_control_core::state::AttemptResult;
+use fabric_control_core::state::is_still_running;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, MhsError};
 use tokio::time::Instant;
-
-use super::ending::goes_on;
-use crate::state::Ending;
 
 /// No copy of a command acts later than this after it was sent.
 pub const COMMAND_DEADLINE: Duration = Duration::from_secs(20);
@@ -45,9 +44,9 @@ pub enum Try {
 
 pub enum Next {
     Again(Duration),
-    End(Ending),
+    End(AttemptResult),
     /// A refusal, which stands only if the bench has run no copy by that time.
-    Confirm(Instant, Ending),
+    Confirm(Instant, AttemptResult),
 }
 
 #[derive(Default)]
@@ -59,10 +58,10 @@ pub struct Tries {
     stray_until: Option<Instant>,
 }
 
-pub fn unknown(cause: &MhsError) -> Ending {
+pub fn unknown(cause: &MhsError) -> AttemptResult {
     let message = format!("the command may have acted, and {}", cause.message);
     let error = MhsError::new(Code::OutcomeUnknown, message).reason("bench_unreachable");
-    Ending::by_error(Status::Unknown, error)
+    AttemptResult::by_error(Status::Unknown, error)
 }
 
 impl Tries {
@@ -77,19 +76,19 @@ impl Tries {
 
     pub fn after(&mut self, tried: Try, now: Instant) -> Next {
         let (ending, may_pass) = match tried {
-            Try::Receipt(receipt) if goes_on(&receipt) => {
+            Try::Receipt(receipt) if is_still_running(&receipt) => {
                 (self.in_doubt, self.patience) = (true, Patience::default());
                 return Next::Again(FOLLOW_EVERY);
             }
             Try::Receipt(receipt) => {
                 let is_retryable = receipt.error.as_ref().is_some_and(|it| it.retryable);
                 let may_pass = receipt.status == Status::Rejected && is_retryable;
-                (Ending::of(&receipt), may_pass)
+                (AttemptResult::of(&receipt), may_pass)
             }
             Try::Refused(error) => {
                 let is_final = error.has_reason("approval_denied") || error.has_reason(LAPSED);
                 let may_pass = error.retryable || self.in_doubt && !is_final;
-                (Ending::by_error(Status::Rejected, error), may_pass)
+                (AttemptResult::by_error(Status::Rejected, error), may_pass)
             }
             Try::Lost(error) => {
                 self.note_stray(now);

@@ -1,5 +1,6 @@
 //! A plan as its owner is shown it.
 
+use fabric_control_core::state::{Attempt, PlanEntry, QuestionKind, State, Verdict};
 use fabric_plan::{Plan, PlanId};
 use fabric_schemas::custody::Tag;
 use fabric_schemas::receipt::Status;
@@ -8,12 +9,10 @@ use fabric_schemas::{ReceiptId, Timestamp};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::state::{Doubt, HeldPlan, State, Turn, Verdict};
-
 #[derive(Serialize)]
 pub struct View<'a> {
     #[serde(skip)]
-    held: &'a HeldPlan,
+    held: &'a PlanEntry,
     plan_id: PlanId,
     name: &'a Name,
     revision: &'a str,
@@ -41,7 +40,7 @@ pub struct View<'a> {
 struct Question<'a> {
     number: u32,
     step: &'a str,
-    kind: Doubt,
+    kind: QuestionKind,
 }
 
 #[derive(Default, Serialize)]
@@ -76,30 +75,30 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn of(plan: &'a Plan, turn: &'a Turn) -> Self {
+    fn of(plan: &'a Plan, attempt: &'a Attempt) -> Self {
         Self {
-            undo: turn.is_undo,
-            state: turn.status.to_string(),
-            command_id: turn.command_id,
-            receipt_id: turn.receipt_id,
-            output: turn.output.as_ref(),
-            error: turn.error.as_ref(),
-            started_at: Some(turn.started_at),
-            ended_at: turn.ended_at,
-            ..Self::pending(plan, turn.step)
+            undo: attempt.is_undo,
+            state: attempt.status.to_string(),
+            command_id: attempt.command_id,
+            receipt_id: attempt.receipt_id,
+            output: attempt.output.as_ref(),
+            error: attempt.error.as_ref(),
+            started_at: Some(attempt.started_at),
+            ended_at: attempt.ended_at,
+            ..Self::pending(plan, attempt.step)
         }
     }
 }
 
 /// How a plan that has its verdict ends. While a step's outcome is unknown, so is the plan's (P3).
-pub fn outcome(held: &HeldPlan) -> Option<(Status, Option<MhsError>)> {
-    let (verdict, turns) = (held.course.verdict.as_ref()?, &held.course.turns);
-    if let Some(turn) = turns.iter().find(|it| it.status == Status::Unknown) {
-        let name = &held.charter.plan.steps[turn.step].name;
+pub fn outcome(held: &PlanEntry) -> Option<(Status, Option<MhsError>)> {
+    let (verdict, attempts) = (held.progress.verdict.as_ref()?, &held.progress.attempts);
+    if let Some(attempt) = attempts.iter().find(|it| it.status == Status::Unknown) {
+        let name = &held.spec.plan.steps[attempt.step].name;
         let message = format!("the plan has ended, and the outcome of step `{name}` is unknown");
         let error = MhsError::new(Code::OutcomeUnknown, message)
             .detail("step", name)
-            .detail("command_id", turn.command_id);
+            .detail("command_id", attempt.command_id);
         return Some((Status::Unknown, Some(error)));
     }
     Some(match verdict {
@@ -112,61 +111,65 @@ pub fn outcome(held: &HeldPlan) -> Option<(Status, Option<MhsError>)> {
     })
 }
 
-pub fn of<'a>(held: &'a HeldPlan, state: &'a State, now: Timestamp) -> View<'a> {
-    let (charter, course, plan) = (&held.charter, &held.course, &held.charter.plan);
+pub fn of<'a>(held: &'a PlanEntry, state: &'a State, now: Timestamp) -> View<'a> {
+    let (spec, progress, plan) = (&held.spec, &held.progress, &held.spec.plan);
     let approval = state.live_approvals(now).find(|it| {
-        it.is_pending() && it.petition.subject.session_id.as_ref() == Some(&charter.session.id)
+        it.is_pending() && it.petition.subject.session_id.as_ref() == Some(&spec.session.id)
     });
-    let question = course.question.zip(course.turns.last());
+    let question = progress.question.zip(progress.attempts.last());
     let (status, error) = outcome(held).unzip();
     let phase = match status {
         Some(_) if held.is_live() => "ending",
         _ if question.is_some() => "awaiting_decision",
         _ if approval.is_some() => "awaiting_approval",
-        _ if course.paused.is_some() && course.running().is_none() => "paused",
+        _ if progress.paused.is_some() && progress.running().is_none() => "paused",
         _ if held.is_queued() => "queued",
-        _ if course.is_compensating => "compensating",
+        _ if progress.is_compensating => "compensating",
         _ => "running",
     };
     let waits_for = (phase == "queued" && held.is_live()).then(|| {
-        let cover = state.topology.cover(&charter.acted_on, &state.directory);
+        let cover = state.topology.cover(&spec.acted_on, &state.directory);
         let otherwise = || "it starts as soon as the leader reaches all of its benches".to_owned();
         state.obstacle(held, &cover, now).unwrap_or_else(otherwise)
     });
-    let is_done = |turn: &&Turn| !turn.is_undo && turn.status == Status::Completed;
+    let is_done = |attempt: &&Attempt| !attempt.is_undo && attempt.status == Status::Completed;
     View {
         held,
-        plan_id: charter.id,
+        plan_id: spec.id,
         name: &plan.name,
         revision: &plan.revision,
-        composition_digest: charter.digest,
-        principal: &charter.session.principal.id,
-        priority: charter.priority,
-        device_ids: charter.session.devices.keys().collect(),
+        composition_digest: spec.digest,
+        principal: &spec.session.principal.id,
+        priority: spec.priority,
+        device_ids: spec.session.devices.keys().collect(),
         state: (status.filter(|_| !held.is_live())).map_or(phase.to_owned(), |it| it.to_string()),
-        submitted_at: charter.submitted_at,
-        started_at: course.started_at,
-        ended_at: course.ended_at,
-        steps_done: course.turns.iter().filter(is_done).count(),
+        submitted_at: spec.submitted_at,
+        started_at: progress.started_at,
+        ended_at: progress.ended_at,
+        steps_done: progress.attempts.iter().filter(is_done).count(),
         steps_total: plan.steps.len(),
         waits_for,
         approval_id: approval.map(|it| &it.approval_id),
-        paused: course.paused.as_ref().map(|pause| &pause.tag),
-        question: question.map(|(kind, turn)| Question {
-            number: course.question_number(),
-            step: &plan.steps[turn.step].name,
+        paused: progress.paused.as_ref().map(|pause| &pause.tag),
+        question: question.map(|(kind, attempt)| Question {
+            number: progress.question_number(),
+            step: &plan.steps[attempt.step].name,
             kind,
         }),
-        error: error.flatten().or(course.failure.clone()),
+        error: error.flatten().or(progress.failure.clone()),
         steps: Vec::new(),
     }
 }
 
 impl View<'_> {
     pub fn with_steps(mut self) -> Self {
-        let (plan, turns) = (&self.held.charter.plan, &self.held.course.turns);
-        let begun = turns.iter().map(|turn| turn.step + 1).max().unwrap_or(0);
-        (self.steps).extend(turns.iter().map(|turn| Entry::of(plan, turn)));
+        let (plan, attempts) = (&self.held.spec.plan, &self.held.progress.attempts);
+        let begun = attempts
+            .iter()
+            .map(|attempt| attempt.step + 1)
+            .max()
+            .unwrap_or(0);
+        (self.steps).extend(attempts.iter().map(|attempt| Entry::of(plan, attempt)));
         (self.steps).extend((begun..plan.steps.len()).map(|step| Entry::pending(plan, step)));
         self
     }

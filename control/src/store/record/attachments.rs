@@ -2,13 +2,13 @@
 
 use std::ops::Bound;
 
+use fabric_control_core::state::Attachment;
 use fabric_schemas::{DeviceId, Digest};
 use redb::{
     ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, WriteTransaction,
 };
 
 use super::Record;
-use crate::state::Attachment;
 use crate::store::{StoreError, write};
 
 type Hash = [u8; 32];

@@ -1,11 +1,11 @@
 //! The record's older end, where runs leave for the archive.
 
+use fabric_control_core::state::Chain;
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, Timestamp};
 use redb::{ReadableDatabase, ReadableTable, WriteTransaction};
 
 use super::{BY_CHAIN, BY_RECEIPT, RUNS, Record, read_run};
-use crate::state::Chain;
 use crate::store::{META, StoreError, get_from, put, write};
 
 const FLOOR: &str = "record_floor";

@@ -13,7 +13,7 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Key, Outcome, State};
+use super::{Effects, Outcome, RowKey, State};
 
 /// No limit refuses a renewal, so one that follows the last so closely is not written.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
@@ -170,7 +170,7 @@ impl State {
             }
             OrderChange::SetTopology(topology) => {
                 self.topology = Arc::new(topology);
-                effects.changed.insert(Key::Topology);
+                effects.changed.insert(RowKey::Topology);
             }
             OrderChange::Arm(device, arming) => {
                 self.change_custody(&device, effects, |custody| {
@@ -218,7 +218,7 @@ impl State {
         lease.expires_at = self.time.plus(Duration::from_secs(lease.ttl_s));
         self.reissue_orders(lease.benches(), effects);
         Arc::make_mut(&mut self.leases).insert(lease.tenant.lease.clone(), lease);
-        effects.changed.insert(Key::Leases);
+        effects.changed.insert(RowKey::Leases);
     }
 
     fn end_lease(
@@ -229,7 +229,7 @@ impl State {
     ) -> Result<(), MhsError> {
         let lease = self.lease(id, self.time)?.clone();
         Arc::make_mut(&mut self.leases).remove(id);
-        effects.changed.insert(Key::Leases);
+        effects.changed.insert(RowKey::Leases);
         self.note_end(&lease, end, effects);
         self.reissue_orders(lease.benches(), effects);
         Ok(())
@@ -271,7 +271,7 @@ impl State {
     ) -> Result<(), MhsError> {
         let name = device
             .bench()
-            .ok_or_else(|| fabric_facade::unknown_device(device))?;
+            .ok_or_else(|| fabric_access::rights::unknown_device(device))?;
         let mut custody = self
             .bench(&name)?
             .custody

@@ -15,7 +15,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::benches::{is_of_bench, push_bounded};
 use super::plans::stopped;
-use super::{Effects, Key, Outcome, OwnReceipt, State};
+use super::{ClusterReceipt, Effects, Outcome, RowKey, State};
 
 /// An owner whose cut has made way is still told by that cut's own bench.
 const MAX_CUTS: usize = 256;
@@ -244,7 +244,7 @@ impl State {
             && cut.untold.iter().any(|owner| owner.client.is_some())
         {
             push_bounded(Arc::make_mut(&mut self.cuts), cut.clone(), MAX_CUTS);
-            effects.changed.insert(Key::Cuts);
+            effects.changed.insert(RowKey::Cuts);
         }
         if claims.status != Status::Rejected {
             self.spend_override(device, claims.command_id, effects);
@@ -253,7 +253,7 @@ impl State {
 
     pub(super) fn record_own(
         &mut self,
-        receipt: OwnReceipt,
+        receipt: ClusterReceipt,
         effects: &mut Effects,
     ) -> Result<(), MhsError> {
         let run = self.extend_chain(vec![(receipt.id, receipt.body)], effects)?;

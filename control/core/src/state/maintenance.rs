@@ -12,11 +12,11 @@ use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use serde::{Deserialize, Serialize};
 
 use super::plans::halted;
-use super::{Effects, Fork, Key, Outcome, PublicKey, State};
+use super::{Effects, Fork, Outcome, PublicKey, RowKey, State};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Upkeep {
+pub enum Maintenance {
     RemoveMember(Name),
     /// Each of these three names a key, so that a late copy cannot touch the bench's successor.
     Retire(Name, PublicKey),
@@ -30,58 +30,58 @@ pub enum Upkeep {
 }
 
 impl State {
-    pub(super) fn keep_up(
+    pub(super) fn maintain(
         &mut self,
-        upkeep: Upkeep,
+        maintenance: Maintenance,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
-        if let Upkeep::Retire(name, key)
-        | Upkeep::Certify(name, key, _)
-        | Upkeep::Fork(name, key, _) = &upkeep
+        if let Maintenance::Retire(name, key)
+        | Maintenance::Certify(name, key, _)
+        | Maintenance::Fork(name, key, _) = &maintenance
             && self.benches.get(name).is_none_or(|bench| bench.key != *key)
         {
             return Ok(Outcome::Unchanged);
         }
-        match upkeep {
-            Upkeep::RemoveMember(name) => {
+        match maintenance {
+            Maintenance::RemoveMember(name) => {
                 let id = self.check_removable(&name)?.node_id();
                 let roster = Arc::make_mut(&mut self.roster);
                 roster.members.remove(&name);
                 roster.replaced.insert(id);
-                effects.changed.insert(Key::Roster);
+                effects.changed.insert(RowKey::Roster);
             }
-            Upkeep::Retire(name, _) => self.retire(name, effects),
-            Upkeep::Certify(name, _, pem) => {
+            Maintenance::Retire(name, _) => self.retire(name, effects),
+            Maintenance::Certify(name, _, pem) => {
                 self.alter_bench(&name, effects, |bench| bench.certificate_pem = pem);
             }
-            Upkeep::Fork(name, ..) if self.bench(&name)?.fork.is_some() => {
+            Maintenance::Fork(name, ..) if self.bench(&name)?.fork.is_some() => {
                 return Ok(Outcome::Unchanged);
             }
-            Upkeep::Fork(name, _, reason) => {
+            Maintenance::Fork(name, _, reason) => {
                 let found_at = self.time;
                 self.alter_bench(&name, effects, |bench| {
                     bench.fork = Some(Fork { found_at, reason })
                 });
                 self.halt_plans_on(&name, "no longer continues its chain", effects);
             }
-            Upkeep::Set(settings) => self.alter_facility(effects)?.settings = settings,
-            Upkeep::Archive(head) if head.seq <= self.facility()?.archived.seq => {
+            Maintenance::Set(settings) => self.alter_facility(effects)?.settings = settings,
+            Maintenance::Archive(head) if head.seq <= self.facility()?.archived.seq => {
                 return Ok(Outcome::Unchanged);
             }
-            Upkeep::Archive(head) => self.alter_facility(effects)?.archived = head,
-            Upkeep::Pin(pin) => {
+            Maintenance::Archive(head) => self.alter_facility(effects)?.archived = head,
+            Maintenance::Pin(pin) => {
                 if !Arc::make_mut(&mut self.extensions).pin(*pin)? {
                     return Ok(Outcome::Unchanged);
                 }
-                effects.changed.insert(Key::Extensions);
+                effects.changed.insert(RowKey::Extensions);
             }
-            Upkeep::Report(report) => {
+            Maintenance::Report(report) => {
                 self.report = Some(report);
-                effects.changed.insert(Key::Report);
+                effects.changed.insert(RowKey::Report);
             }
-            Upkeep::Unpin(uri, major) => {
+            Maintenance::Unpin(uri, major) => {
                 Arc::make_mut(&mut self.extensions).unpin(&uri, major)?;
-                effects.changed.insert(Key::Extensions);
+                effects.changed.insert(RowKey::Extensions);
             }
         }
         Ok(Outcome::Done)
@@ -129,10 +129,10 @@ impl State {
             .or_default()
             .extend(bench);
         self.set_devices(&name, Vec::new());
-        let rows = [Key::Bench, Key::Retired, Key::Devices].map(|key| key(name.clone()));
+        let rows = [RowKey::Bench, RowKey::Retired, RowKey::Devices].map(|key| key(name.clone()));
         effects
             .changed
-            .extend(rows.into_iter().chain([Key::Leases]));
+            .extend(rows.into_iter().chain([RowKey::Leases]));
     }
 
     fn halt_plans_on(&mut self, bench: &Name, what: &str, effects: &mut Effects) {
@@ -154,8 +154,9 @@ impl State {
         Arc::make_mut(&mut self.permits).retain(|permit| !is_void(&permit.subject));
         let approvals = Arc::make_mut(&mut self.approvals);
         let void = approvals.extract_if(.., |_, approval| is_void(&approval.petition.subject));
-        effects
-            .changed
-            .extend(void.map(|(id, _)| Key::Approval(id)).chain([Key::Permits]));
+        effects.changed.extend(
+            void.map(|(id, _)| RowKey::Approval(id))
+                .chain([RowKey::Permits]),
+        );
     }
 }

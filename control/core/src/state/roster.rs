@@ -8,7 +8,7 @@ use fabric_link::Role;
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Bench, Effects, Key, Outcome, State};
+use super::{Bench, Effects, Outcome, RowKey, State};
 
 pub const MAX_MEMBERS: usize = 9;
 pub const MAX_BENCHES: usize = 1024;
@@ -110,7 +110,7 @@ impl State {
         let invitations = &mut Arc::make_mut(&mut self.roster).invitations;
         invitations.retain(|_, held| is_live(held));
         invitations.insert(hash, invitation);
-        effects.changed.insert(Key::Roster);
+        effects.changed.insert(RowKey::Roster);
         Ok(Outcome::Done)
     }
 
@@ -164,7 +164,7 @@ impl State {
         if let Some(invitation) = roster.invitations.get_mut(&admission.token_hash) {
             invitation.used_by = Some(key);
         }
-        effects.changed.insert(Key::Roster);
+        effects.changed.insert(RowKey::Roster);
         match admission.role {
             Role::Control => {
                 let former = roster.members.insert(name, key);
@@ -177,7 +177,7 @@ impl State {
                 bench.custody = former.map(|it| it.custody.clone()).unwrap_or_default();
                 bench.orders_version = epoch;
                 Arc::make_mut(&mut self.benches).insert(name.clone(), Arc::new(bench));
-                effects.changed.insert(Key::Bench(name));
+                effects.changed.insert(RowKey::Bench(name));
             }
         }
         Ok(Outcome::Done)
@@ -192,7 +192,7 @@ impl State {
             return Outcome::Unchanged;
         }
         Arc::make_mut(&mut self.roster).noted_voters = voters;
-        effects.changed.insert(Key::Roster);
+        effects.changed.insert(RowKey::Roster);
         Outcome::Done
     }
 

@@ -12,8 +12,8 @@ use fabric_schemas::{CommandId, Digest, MhsError, Name, ReceiptId, StopId, json}
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AccessChange, Admission, ApprovalChange, Description, Invitation, NodeId, OrderChange,
-    PlanChange, PublicKey, Restoration, Upkeep,
+    Access, AccessChange, Admission, ApprovalChange, BenchDescription, Invitation, Maintenance,
+    NodeId, OrderChange, PlanChange, PublicKey, Restoration,
 };
 
 /// Stays the same when a write is sent again, so that it is applied once.
@@ -22,26 +22,27 @@ pub type RequestId = CommandId;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Proposal {
     pub id: RequestId,
-    pub command: Command,
-    /// Joins the facility chain if the command changed something.
-    pub receipt: Option<OwnReceipt>,
+    #[serde(rename = "command")]
+    pub change: Change,
+    /// Joins the facility chain if the change changed something.
+    pub receipt: Option<ClusterReceipt>,
 }
 
 impl Proposal {
-    pub fn new(command: Command) -> Self {
+    pub fn new(id: RequestId, change: Change) -> Self {
         Self {
-            id: RequestId::generate(),
-            command,
+            id,
+            change,
             receipt: None,
         }
     }
 
-    /// A command with its receipt, whose id is the request's: offered twice, it is recorded once.
-    pub fn recorded(command: Command, receipt: &Receipt) -> Self {
+    /// A change with its receipt, whose id is the request's: offered twice, it is recorded once.
+    pub fn recorded(change: Change, receipt: &Receipt) -> Self {
         Self {
             id: RequestId::from_u128(receipt.receipt_id.as_u128()),
-            command,
-            receipt: Some(OwnReceipt {
+            change,
+            receipt: Some(ClusterReceipt {
                 id: receipt.receipt_id,
                 stop_id: receipt.vendor.fabric.stop_id,
                 body: json::canonical(receipt),
@@ -53,7 +54,7 @@ impl Proposal {
 /// A receipt of the cluster's own. Its proposer writes the body, so that members of different
 /// versions still hash the same bytes.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct OwnReceipt {
+pub struct ClusterReceipt {
     pub id: ReceiptId,
     pub stop_id: Option<StopId>,
     pub body: String,
@@ -61,14 +62,14 @@ pub struct OwnReceipt {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Command {
+pub enum Change {
     Found(Box<Foundation>),
     /// Stores a join token under the hash of its secret.
     Invite(Digest, Invitation),
     Admit(Admission),
     /// Records that raft's voters have become these.
     NoteVoters(BTreeSet<NodeId>),
-    Describe(Box<Description>),
+    Describe(Box<BenchDescription>),
     Append {
         bench: Name,
         batch: SealedBatch,
@@ -77,7 +78,8 @@ pub enum Command {
     Access(AccessChange),
     Approval(ApprovalChange),
     Orders(OrderChange),
-    Upkeep(Upkeep),
+    #[serde(rename = "upkeep")]
+    Maintenance(Maintenance),
     Restore(Box<Restoration>),
     /// Changes nothing but the record.
     Note,
@@ -89,7 +91,7 @@ pub enum Command {
     Plan(PlanChange),
 }
 
-impl Command {
+impl Change {
     pub fn is_evidence(&self) -> bool {
         matches!(self, Self::Append { .. })
     }

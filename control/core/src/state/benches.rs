@@ -14,7 +14,7 @@ use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId,
 use serde::{Deserialize, Serialize};
 
 use super::plans::stopped;
-use super::{Effects, Key, Outcome, PublicKey, State};
+use super::{Effects, Outcome, PublicKey, RowKey, State};
 
 /// Of the facility, and of each device. Past this the oldest makes way: any one of them latches.
 pub const MAX_OWED_STOPS: usize = 16;
@@ -28,7 +28,7 @@ pub struct Bench {
     pub chain: Option<Chain>,
     /// Set for good once it is found not to continue that chain.
     pub fork: Option<Fork>,
-    /// The [`Description::digest`] of its device list. Absent until this generation has heard it.
+    /// The [`BenchDescription::digest`] of its device list. Absent until this generation has heard it.
     pub described: Option<Digest>,
     /// Stops of which the record holds no receipt from this bench, oldest first.
     pub owed: VecDeque<StopOrder>,
@@ -60,7 +60,7 @@ pub struct Fork {
 
 /// What a bench says of itself when it links.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Description {
+pub struct BenchDescription {
     pub bench: Name,
     pub genesis: Genesis,
     pub manifests: Vec<Arc<Manifest>>,
@@ -69,7 +69,7 @@ pub struct Description {
     pub custody: BTreeMap<DeviceId, Custody>,
 }
 
-impl Description {
+impl BenchDescription {
     pub fn new(bench: Name, genesis: Genesis, manifests: Vec<Arc<Manifest>>) -> Self {
         Self {
             digest: Digest::of_json(&manifests),
@@ -170,7 +170,7 @@ impl State {
     }
 
     /// Whether the description says something new, or why it cannot be taken.
-    pub fn check_description(&self, description: &Description) -> Result<bool, MhsError> {
+    pub fn check_description(&self, description: &BenchDescription) -> Result<bool, MhsError> {
         let (name, genesis) = (&description.bench, &description.genesis);
         let bench = self.bench(name)?;
         let endpoint = &self.facility()?.genesis.endpoint_id;
@@ -202,7 +202,7 @@ impl State {
 
     pub(super) fn describe(
         &mut self,
-        description: Description,
+        description: BenchDescription,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
         if !self.check_description(&description)? {
@@ -229,7 +229,7 @@ impl State {
             });
         });
         self.set_devices(&name, description.manifests);
-        effects.changed.insert(Key::Devices(name));
+        effects.changed.insert(RowKey::Devices(name));
         Ok(Outcome::Done)
     }
 
@@ -274,7 +274,7 @@ impl State {
     ) {
         if let Some(bench) = Arc::make_mut(&mut self.benches).get_mut(name) {
             change(Arc::make_mut(bench));
-            effects.changed.insert(Key::Bench(name.clone()));
+            effects.changed.insert(RowKey::Bench(name.clone()));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Plans among each other and in the facility: the queue, their sessions and leases, their ends.
 
-mod course;
+mod progress;
+mod result;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,8 +17,11 @@ use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::course::{Course, Decided, Doubt, Ending, Pause, Ruling, Turn, Verdict, derive};
-use super::{Effects, Key, Lease, OrderChange, Outcome, State, Token};
+pub use self::progress::{
+    Attempt, AttemptResult, Choice, Decision, Pause, PlanProgress, QuestionKind, Verdict, derive,
+};
+pub use self::result::is_still_running;
+use super::{Effects, Lease, OrderChange, Outcome, RowKey, State, Token};
 
 const MAX_LIVE: usize = 64;
 const MAX_LIVE_OF_PRINCIPAL: usize = 16;
@@ -26,7 +30,7 @@ const MAX_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
 /// What was submitted. It never changes.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Charter {
+pub struct PlanSpec {
     pub id: PlanId,
     pub document: Value,
     pub digest: Digest,
@@ -43,57 +47,58 @@ pub struct Charter {
 }
 
 #[derive(Clone)]
-pub struct HeldPlan {
-    pub charter: Arc<Charter>,
-    pub course: Arc<Course>,
+pub struct PlanEntry {
+    pub spec: Arc<PlanSpec>,
+    pub progress: Arc<PlanProgress>,
 }
 
-pub type Plans = BTreeMap<PlanId, HeldPlan>;
+pub type Plans = BTreeMap<PlanId, PlanEntry>;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PlanChange {
-    Submit(Box<Charter>),
+    Submit(Box<PlanSpec>),
     Pause(PlanId, Pause),
     Resume {
         plan: PlanId,
         by_operator: bool,
     },
     Cancel(PlanId, Tag),
-    Decide(PlanId, Box<Decided>),
-    /// A move of the leader of `term`. It changes nothing once a later leader has made one.
-    Conduct {
+    Decide(PlanId, Box<Decision>),
+    /// A transition of the leader of `term`. It changes nothing once a later leader has made one.
+    #[serde(rename = "conduct")]
+    Advance {
         plan: PlanId,
         term: u64,
-        next: Move,
+        next: Transition,
     },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Move {
+pub enum Transition {
     /// Only shuts out earlier leaders.
     Adopt,
     Start,
-    /// Begins the turn with this number.
+    /// Begins the attempt with this number.
     Begin(usize),
-    End(usize, Box<Ending>),
+    End(usize, Box<AttemptResult>),
     Halt(MhsError),
     /// Ends a plan that has its verdict. Its receipt comes with this.
     Finish(Timestamp),
 }
 
-impl HeldPlan {
+impl PlanEntry {
     pub fn is_live(&self) -> bool {
-        self.course.ended_at.is_none()
+        self.progress.ended_at.is_none()
     }
 
     pub fn is_queued(&self) -> bool {
-        self.course.started_at.is_none() && self.course.verdict.is_none()
+        self.progress.started_at.is_none() && self.progress.verdict.is_none()
     }
 
     fn rank(&self) -> (Reverse<u8>, u64) {
-        (Reverse(self.charter.priority), self.charter.serial)
+        (Reverse(self.spec.priority), self.spec.serial)
     }
 }
 
@@ -112,62 +117,66 @@ pub(super) fn halted(reason: &str, message: impl Into<String>) -> MhsError {
 }
 
 impl State {
-    pub fn plan(&self, id: PlanId) -> Result<&HeldPlan, MhsError> {
+    pub fn plan(&self, id: PlanId) -> Result<&PlanEntry, MhsError> {
         self.plans.get(&id).ok_or_else(|| unknown_plan(id))
     }
 
     /// The token that a plan acts with, while that holds.
-    pub fn token_of(&self, charter: &Charter, now: Timestamp) -> Result<&Token, MhsError> {
-        let id = charter.session.opened_with.token_id.as_ref();
+    pub fn token_of(&self, spec: &PlanSpec, now: Timestamp) -> Result<&Token, MhsError> {
+        let id = spec.session.opened_with.token_id.as_ref();
         let token = id.and_then(|id| self.access.token(id).ok());
         let token = token.filter(|token| token.check(now).is_ok());
         token.ok_or_else(|| halted("token_ended", "the plan's token has expired or was revoked"))
     }
 
     /// Whether the plan still has all that it needs to go on.
-    pub fn check_standing(&self, held: &HeldPlan, now: Timestamp) -> Result<(), MhsError> {
-        let charter = &held.charter;
-        self.token_of(charter, now)?;
-        if now.since(charter.submitted_at) >= MAX_LIFE {
+    pub fn check_may_continue(&self, entry: &PlanEntry, now: Timestamp) -> Result<(), MhsError> {
+        let spec = &entry.spec;
+        self.token_of(spec, now)?;
+        if now.since(spec.submitted_at) >= MAX_LIFE {
             return Err(halted("too_long", "a plan may last 7 days"));
         }
-        if held.course.started_at.is_none() {
+        if entry.progress.started_at.is_none() {
             return Ok(());
         }
-        if self.session_end(&charter.session.id) <= now {
+        if self.session_end(&spec.session.id) <= now {
             let message = "the plan's session was closed, or expired for want of a leader";
             return Err(halted("session_ended", message));
         }
-        (self.lease(&charter.lease, now).map(drop))
+        (self.lease(&spec.lease, now).map(drop))
             .map_err(|_| halted("lease_ended", "the plan's lease was broken"))
     }
 
     /// The devices to lease, if it is the plan's turn to have them.
-    pub fn opening_for(&self, held: &HeldPlan, now: Timestamp) -> Option<BTreeSet<DeviceId>> {
-        if !held.is_queued() || held.course.paused.is_some() {
+    pub fn devices_to_lease(
+        &self,
+        entry: &PlanEntry,
+        now: Timestamp,
+    ) -> Option<BTreeSet<DeviceId>> {
+        if !entry.is_queued() || entry.progress.paused.is_some() {
             return None;
         }
-        let cover = (self.topology).cover(&held.charter.acted_on, &self.directory);
-        self.obstacle(held, &cover, now).is_none().then_some(cover)
+        let cover = (self.topology).cover(&entry.spec.acted_on, &self.directory);
+        self.obstacle(entry, &cover, now).is_none().then_some(cover)
     }
 
     /// What keeps a queued plan from the devices that its lease would `cover`.
     pub fn obstacle(
         &self,
-        held: &HeldPlan,
+        entry: &PlanEntry,
         cover: &BTreeSet<DeviceId>,
         now: Timestamp,
     ) -> Option<String> {
-        let is_in_the_way = |other: &&HeldPlan| {
+        let is_in_the_way = |other: &&PlanEntry| {
             let goes_first = match other.is_queued() {
-                true => other.course.paused.is_none() && other.rank() < held.rank(),
+                true => other.progress.paused.is_none() && other.rank() < entry.rank(),
                 // One that is ending has no lease, but its last step may still be stopping.
-                false => other.is_live() && other.course.started_at.is_some(),
+                false => other.is_live() && other.progress.started_at.is_some(),
             };
-            goes_first && !other.charter.acted_on.is_disjoint(cover)
+            goes_first && !other.spec.acted_on.is_disjoint(cover)
         };
         if let Some(other) = self.plans.values().find(is_in_the_way) {
-            let owner = &other.charter.session.principal.id;
+            let owner = &other.spec.session.principal.id;
             return Some(format!("a plan of {owner} has one of its devices first"));
         }
         let leased = self.check_unleased(cover, now).err();
@@ -180,36 +189,39 @@ impl State {
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
         let (id, changed) = match change {
-            PlanChange::Submit(charter) => return self.submit(*charter, effects),
-            PlanChange::Conduct { plan, term, next } => {
-                (plan, self.conduct(plan, term, next, effects)?)
+            PlanChange::Submit(spec) => return self.submit(*spec, effects),
+            PlanChange::Advance { plan, term, next } => {
+                (plan, self.advance(plan, term, next, effects)?)
             }
-            PlanChange::Pause(id, pause) => (id, self.plan(id)?.course.pausing(pause)?),
+            PlanChange::Pause(id, pause) => (id, self.plan(id)?.progress.pause(pause)?),
             PlanChange::Resume { plan, by_operator } => {
-                (plan, self.plan(plan)?.course.resuming(by_operator)?)
+                (plan, self.plan(plan)?.progress.resume(by_operator)?)
             }
-            PlanChange::Cancel(id, tag) => {
-                (id, self.plan(id)?.course.judged(Verdict::Cancelled(tag)))
-            }
-            PlanChange::Decide(id, decided) => {
-                let HeldPlan { charter, course } = self.plan(id)?;
-                let course = course.deciding(&charter.plan, *decided, self.time)?;
-                (id, Some(course))
+            PlanChange::Cancel(id, tag) => (
+                id,
+                self.plan(id)?
+                    .progress
+                    .with_verdict(Verdict::Cancelled(tag)),
+            ),
+            PlanChange::Decide(id, decision) => {
+                let PlanEntry { spec, progress } = self.plan(id)?;
+                let progress = progress.decide(&spec.plan, *decision, self.time)?;
+                (id, Some(progress))
             }
         };
-        Ok(changed.map_or(Outcome::Unchanged, |course| {
-            self.set_course(id, course, effects);
+        Ok(changed.map_or(Outcome::Unchanged, |progress| {
+            self.set_progress(id, progress, effects);
             Outcome::Done
         }))
     }
 
-    fn submit(&mut self, mut charter: Charter, effects: &mut Effects) -> Result<Outcome, MhsError> {
-        if self.plans.contains_key(&charter.id) {
+    fn submit(&mut self, mut spec: PlanSpec, effects: &mut Effects) -> Result<Outcome, MhsError> {
+        if self.plans.contains_key(&spec.id) {
             return Ok(Outcome::Unchanged);
         }
-        let live = || self.plans.values().filter(|held| held.is_live());
-        let principal = &charter.session.principal.id;
-        let own = live().filter(|held| held.charter.session.principal.id == *principal);
+        let live = || self.plans.values().filter(|entry| entry.is_live());
+        let principal = &spec.session.principal.id;
+        let own = live().filter(|entry| entry.spec.session.principal.id == *principal);
         if live().count() >= MAX_LIVE || own.count() >= MAX_LIVE_OF_PRINCIPAL {
             let message = format!(
                 "a facility holds {MAX_LIVE} plans that have not ended, and \
@@ -218,89 +230,93 @@ impl State {
             let error = MhsError::new(Code::OperationLimit, message).reason("plan_limit");
             return Err(error.remedy("Wait until one ends, or cancel one."));
         }
-        charter.serial = self.next_epoch()?;
-        let (id, charter, course) = (charter.id, Arc::new(charter), Arc::default());
-        Arc::make_mut(&mut self.plans).insert(id, HeldPlan { charter, course });
-        effects.changed.extend([Key::Plan(id), Key::Course(id)]);
+        spec.serial = self.next_epoch()?;
+        let (id, spec, progress) = (spec.id, Arc::new(spec), Arc::default());
+        Arc::make_mut(&mut self.plans).insert(id, PlanEntry { spec, progress });
+        effects
+            .changed
+            .extend([RowKey::Plan(id), RowKey::Progress(id)]);
         Ok(Outcome::Done)
     }
 
-    /// The plan's course after the move, unless the move has been overtaken.
-    fn conduct(
+    /// The plan's progress after the transition, unless the transition has been overtaken.
+    fn advance(
         &mut self,
         id: PlanId,
         term: u64,
-        next: Move,
+        next: Transition,
         effects: &mut Effects,
-    ) -> Result<Option<Course>, MhsError> {
-        let (held, now) = (self.plan(id)?.clone(), self.time);
-        let (plan, course) = (&held.charter.plan, &held.course);
-        if term < course.term || !held.is_live() {
+    ) -> Result<Option<PlanProgress>, MhsError> {
+        let (entry, now) = (self.plan(id)?.clone(), self.time);
+        let (plan, progress) = (&entry.spec.plan, &entry.progress);
+        if term < progress.term || !entry.is_live() {
             return Ok(None);
         }
         let changed = match next {
-            Move::Start | Move::Begin(_) if let Err(cause) = self.check_standing(&held, now) => {
+            Transition::Start | Transition::Begin(_)
+                if let Err(cause) = self.check_may_continue(&entry, now) =>
+            {
                 return Err(cause);
             }
-            Move::Adopt => Some(Course::clone(course)),
-            Move::Start => self.start(&held, effects)?,
-            Move::Begin(turn) => course.beginning(id, plan, turn, now),
-            Move::End(turn, ending) => course.ending(plan, turn, *ending, now),
-            Move::Halt(cause) => course.judged(Verdict::Failed(cause)),
-            Move::Finish(at) => course.finishing(at),
+            Transition::Adopt => Some(PlanProgress::clone(progress)),
+            Transition::Start => self.start(&entry, effects)?,
+            Transition::Begin(attempt) => progress.begin_attempt(id, plan, attempt, now),
+            Transition::End(attempt, result) => progress.end_attempt(plan, attempt, *result, now),
+            Transition::Halt(cause) => progress.with_verdict(Verdict::Failed(cause)),
+            Transition::Finish(at) => progress.finish(at),
         };
-        Ok(changed.map(|course| Course { term, ..course }))
+        Ok(changed.map(|progress| PlanProgress { term, ..progress }))
     }
 
     fn start(
         &mut self,
-        held: &HeldPlan,
+        entry: &PlanEntry,
         effects: &mut Effects,
-    ) -> Result<Option<Course>, MhsError> {
-        let Some(device_ids) = self.opening_for(held, self.time) else {
+    ) -> Result<Option<PlanProgress>, MhsError> {
+        let Some(device_ids) = self.devices_to_lease(entry, self.time) else {
             return Ok(None);
         };
-        let (charter, session) = (&held.charter, &held.charter.session);
+        let (spec, session) = (&entry.spec, &entry.spec.session);
         self.change_session(SessionChange::Open(Box::new(session.clone())), effects)?;
         let lease = Lease {
             tenant: Tenant {
-                lease: charter.lease.clone(),
+                lease: spec.lease.clone(),
                 epoch: 0,
                 principal: session.principal.id.clone(),
                 session_id: session.id.clone(),
                 is_plan: true,
             },
             device_ids,
-            asked: charter.acted_on.clone(),
+            asked: spec.acted_on.clone(),
             ttl_s: MAX_LIFE.as_secs(),
             expires_at: Timestamp::default(),
             renewed_at: None,
         };
         self.change_orders(OrderChange::Acquire(lease), effects)?;
-        let mut course = Course::clone(&held.course);
-        course.started_at = Some(self.time);
-        Ok(Some(course))
+        let mut progress = PlanProgress::clone(&entry.progress);
+        progress.started_at = Some(self.time);
+        Ok(Some(progress))
     }
 
     /// With its verdict a plan loses its session, and so its lease and its running work.
-    fn set_course(&mut self, id: PlanId, course: Course, effects: &mut Effects) {
+    fn set_progress(&mut self, id: PlanId, progress: PlanProgress, effects: &mut Effects) {
         let plans = Arc::make_mut(&mut self.plans);
-        let Some(held) = plans.get_mut(&id) else {
+        let Some(entry) = plans.get_mut(&id) else {
             return;
         };
-        let session = (course.verdict.as_ref()).map(|_| held.charter.session.id.clone());
-        held.course = Arc::new(course);
-        effects.changed.insert(Key::Course(id));
+        let session = (progress.verdict.as_ref()).map(|_| entry.spec.session.id.clone());
+        entry.progress = Arc::new(progress);
+        effects.changed.insert(RowKey::Progress(id));
 
         let ended = plans.iter().filter(|(other, _)| **other != id);
-        let ended = ended.filter_map(|(id, held)| Some((held.course.ended_at?, *id)));
+        let ended = ended.filter_map(|(id, entry)| Some((entry.progress.ended_at?, *id)));
         let ended: BTreeSet<_> = ended.collect();
         if !plans[&id].is_live()
             && ended.len() >= MAX_ENDED
             && let Some(&(_, oldest)) = ended.first()
         {
             plans.remove(&oldest);
-            (effects.changed).extend([Key::Plan(oldest), Key::Course(oldest)]);
+            (effects.changed).extend([RowKey::Plan(oldest), RowKey::Progress(oldest)]);
         }
         if let Some(session) = session {
             // It is refused only if the session is not open.
@@ -309,14 +325,14 @@ impl State {
     }
 
     /// Only a plan that completed leaves its outputs on, whoever closes its session.
-    pub(super) fn as_its_plan_ends(&self, change: SessionChange) -> SessionChange {
+    pub(super) fn close_as_plan_ended(&self, change: SessionChange) -> SessionChange {
         let SessionChange::Close(id) = &change else {
             return change;
         };
-        let Some(held) = self.plans.values().find(|it| it.charter.session.id == *id) else {
+        let Some(entry) = self.plans.values().find(|it| it.spec.session.id == *id) else {
             return change;
         };
-        let cause = match &held.course.verdict {
+        let cause = match &entry.progress.verdict {
             Some(Verdict::Completed) => return change,
             Some(Verdict::Cancelled(tag)) => {
                 Cause::new(format!("its plan was cancelled: {}", tag.reason)).by(&tag.by)
@@ -337,12 +353,12 @@ impl State {
         cause: &MhsError,
         effects: &mut Effects,
     ) {
-        for (id, HeldPlan { charter, course }) in self.plans.clone().iter() {
-            if at.is_none_or(|at| charter.submitted_at <= at)
-                && charter.session.devices.keys().any(&is_hit)
-                && let Some(course) = course.judged(Verdict::Failed(cause.clone()))
+        for (id, PlanEntry { spec, progress }) in self.plans.clone().iter() {
+            if at.is_none_or(|at| spec.submitted_at <= at)
+                && spec.session.devices.keys().any(&is_hit)
+                && let Some(progress) = progress.with_verdict(Verdict::Failed(cause.clone()))
             {
-                self.set_course(*id, course, effects);
+                self.set_progress(*id, progress, effects);
             }
         }
     }
@@ -352,10 +368,17 @@ impl State {
         let message = "the cluster was restored from a backup; later steps may have run since \
                        that was taken";
         let verdict = Verdict::Failed(halted("restored", message));
-        for (id, held) in self.plans.clone().iter().filter(|(_, it)| it.is_live()) {
-            let course = held.course.judged(verdict.clone());
-            let course = course.unwrap_or_else(|| Course::clone(&held.course));
-            self.set_course(*id, Course { term: 0, ..course }, effects);
+        for (id, entry) in self.plans.clone().iter().filter(|(_, it)| it.is_live()) {
+            let progress = entry.progress.with_verdict(verdict.clone());
+            let progress = progress.unwrap_or_else(|| PlanProgress::clone(&entry.progress));
+            self.set_progress(
+                *id,
+                PlanProgress {
+                    term: 0,
+                    ..progress
+                },
+                effects,
+            );
         }
     }
 }

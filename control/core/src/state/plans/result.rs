@@ -4,14 +4,14 @@ use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, MhsError, Object, json};
 use serde_json::Value;
 
-use crate::state::Ending;
+use super::AttemptResult;
 
 const MAX_OUTPUT_BYTES: usize = 1024;
 const MAX_RECEIPT_BYTES: usize = 16 * 1024;
 const MAX_MESSAGE_CHARS: usize = 400;
 
 /// Whether the command is still at work. One that outlasts its deadline is `unknown` meanwhile.
-pub fn goes_on(receipt: &Receipt) -> bool {
+pub fn is_still_running(receipt: &Receipt) -> bool {
     let is_overtaken = |error: &MhsError| error.has_reason("deadline_exceeded");
     receipt.status.is_in_progress()
         || receipt.status == Status::Unknown && receipt.error.as_ref().is_some_and(is_overtaken)
@@ -32,7 +32,7 @@ fn abridge(members: Object) -> Object {
     fitting.map(|(_, member)| member).collect()
 }
 
-impl Ending {
+impl AttemptResult {
     pub fn completed(output: Option<Object>) -> Self {
         Self {
             status: Status::Completed,
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn a_large_output_keeps_its_small_members() {
         let output = json!({"counts": vec![1000; 500], "peak": 532.1, "unit": "nm"});
-        let kept = Ending::completed(output.as_object().cloned()).output;
+        let kept = AttemptResult::completed(output.as_object().cloned()).output;
         assert_eq!(kept, Some(json!({"peak": 532.1, "unit": "nm"})));
     }
 }

@@ -4,13 +4,12 @@
 
 use fabric_access::Grant;
 use fabric_link::Role;
+use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Act, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{
-    CapabilityId, CommandId, EndpointId, Labels, Name, ReceiptId, SessionId, Timestamp, json,
-};
+use fabric_schemas::{CapabilityId, EndpointId, Labels, Name, Timestamp, json};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -19,7 +18,7 @@ use crate::state::State;
 /// An act, which is also the `input` of its receipt.
 #[derive(Serialize)]
 #[serde(untagged)]
-pub enum OwnAct<'a> {
+pub enum ClusterAct<'a> {
     Founded {
         member: &'a Name,
         key_id: String,
@@ -53,7 +52,7 @@ pub enum OwnAct<'a> {
     },
 }
 
-impl OwnAct<'_> {
+impl ClusterAct<'_> {
     fn capability(&self) -> &'static str {
         match self {
             Self::Founded { .. } => "x-cap.labfabric.founded.v1",
@@ -71,15 +70,16 @@ impl OwnAct<'_> {
         state: &State,
         by: Principal,
         at: Timestamp,
+        ids: &mut IdSource,
     ) -> Receipt {
         let act = Act {
             endpoint_id: endpoint.clone(),
             device_id: endpoint.control_device(),
             mode: facility_mode(state),
             principal: by,
-            session_id: SessionId::transient(),
+            session_id: ids.next(at),
             labels: Labels::default(),
-            command_id: CommandId::generate(),
+            command_id: ids.next(at),
             capability_id: CapabilityId::literal(self.capability()),
             resource: None,
             input: json::to_value(self),
@@ -87,7 +87,7 @@ impl OwnAct<'_> {
         Receipt {
             status: Status::Completed,
             ended_at: Some(at),
-            ..Receipt::begin(ReceiptId::generate(), act, at)
+            ..Receipt::begin(ids.next(at), act, at)
         }
     }
 }

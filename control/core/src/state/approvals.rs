@@ -10,7 +10,7 @@ use fabric_schemas::custody::Tag;
 use fabric_schemas::{ApprovalId, Code, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Key, Outcome, State};
+use super::{Effects, Outcome, RowKey, State};
 
 /// How long operators have to decide.
 pub const DECIDE_WITHIN: Duration = Duration::from_secs(15 * 60);
@@ -28,13 +28,13 @@ pub struct Approval {
     pub petition: Petition,
     pub requested_at: Timestamp,
     pub expires_at: Timestamp,
-    pub approved_by: Vec<Assent>,
+    pub approved_by: Vec<Signoff>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub denied: Option<Tag>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Assent {
+pub struct Signoff {
     pub by: String,
     pub at: Timestamp,
     pub receipt_id: ReceiptId,
@@ -44,7 +44,7 @@ pub struct Assent {
 #[serde(rename_all = "snake_case")]
 pub enum ApprovalChange {
     Ask(Box<Approval>),
-    Approve(ApprovalId, Assent),
+    Approve(ApprovalId, Signoff),
     Deny(ApprovalId, Tag),
     /// Uses the approval up, if the permit needs one.
     Issue(Option<ApprovalId>, Box<Permit>),
@@ -124,9 +124,9 @@ impl State {
         let approval = match change {
             ApprovalChange::Ask(approval) => return self.ask(*approval, effects),
             ApprovalChange::Issue(id, permit) => return self.issue(id, *permit, effects),
-            ApprovalChange::Approve(id, assent) => {
-                let mut approval = self.undecided(&id, &assent.by)?;
-                approval.approved_by.push(assent);
+            ApprovalChange::Approve(id, signoff) => {
+                let mut approval = self.undecided(&id, &signoff.by)?;
+                approval.approved_by.push(signoff);
                 approval
             }
             ApprovalChange::Deny(id, tag) => Approval {
@@ -165,7 +165,7 @@ impl State {
                 format!("{id} has been decided"),
             ));
         }
-        if approval.approved_by.iter().any(|assent| assent.by == by) {
+        if approval.approved_by.iter().any(|signoff| signoff.by == by) {
             let message = format!("{by} has approved {id}, and it needs a different operator too");
             return Err(refuse(Code::Forbidden, "second_operator_required", message));
         }
@@ -203,7 +203,7 @@ impl State {
             .collect();
         let former = std::mem::replace(&mut self.approvals, Arc::new(standing));
         let gone = former.keys().filter(|id| !self.approvals.contains_key(*id));
-        effects.changed.extend(gone.cloned().map(Key::Approval));
+        effects.changed.extend(gone.cloned().map(RowKey::Approval));
         self.put_approval(approval, effects);
         Ok(Outcome::Done)
     }
@@ -217,28 +217,34 @@ impl State {
         for (id, held) in self.approvals.clone().iter() {
             if held.is_stoppable() && is_stopped(&held.petition.subject) {
                 Arc::make_mut(&mut self.approvals).remove(id);
-                effects.changed.insert(Key::Approval(id.clone()));
+                effects.changed.insert(RowKey::Approval(id.clone()));
             }
         }
     }
 
     /// A thief may have given them, so they count neither toward a permit nor in one.
-    pub(super) fn withdraw_assents(&mut self, operator: &str, effects: &mut Effects) {
+    pub(super) fn withdraw_signoffs(&mut self, operator: &str, effects: &mut Effects) {
         for held in self.approvals.clone().values() {
-            if held.approved_by.iter().any(|assent| assent.by == operator) {
+            if held
+                .approved_by
+                .iter()
+                .any(|signoff| signoff.by == operator)
+            {
                 let mut approval = Approval::clone(held);
-                approval.approved_by.retain(|assent| assent.by != operator);
+                approval
+                    .approved_by
+                    .retain(|signoff| signoff.by != operator);
                 self.put_approval(approval, effects);
             }
         }
         let permits = Arc::make_mut(&mut self.permits);
         permits.retain(|held| held.approvals.iter().all(|it| it.principal != operator));
-        effects.changed.insert(Key::Permits);
+        effects.changed.insert(RowKey::Permits);
     }
 
     fn put_approval(&mut self, approval: Approval, effects: &mut Effects) {
         let id = approval.approval_id.clone();
-        effects.changed.insert(Key::Approval(id.clone()));
+        effects.changed.insert(RowKey::Approval(id.clone()));
         Arc::make_mut(&mut self.approvals).insert(id, Arc::new(approval));
     }
 
@@ -261,7 +267,7 @@ impl State {
                 return Ok(Outcome::Unchanged);
             }
             Arc::make_mut(&mut self.approvals).remove(&id);
-            effects.changed.insert(Key::Approval(id));
+            effects.changed.insert(RowKey::Approval(id));
         }
         let permits = Arc::make_mut(&mut self.permits);
         permits.retain(|held| held.expires_at > now);
@@ -272,7 +278,7 @@ impl State {
             permits.remove(oldest);
         }
         permits.push(Permit { serial, ..permit });
-        effects.changed.insert(Key::Permits);
+        effects.changed.insert(RowKey::Permits);
         Ok(Outcome::Done)
     }
 }

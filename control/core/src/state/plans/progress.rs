@@ -1,6 +1,6 @@
 //! How far one plan has come, and what follows from each step's end.
 //!
-//! A change gives the new course, or None if it finds nothing to do.
+//! A change gives the new progress, or None if it finds nothing to do.
 
 use fabric_plan::{OnFailure, Plan, PlanId};
 use fabric_schemas::custody::Tag;
@@ -13,18 +13,19 @@ use serde_json::Value;
 const MAX_DECISIONS: u32 = 64;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Course {
+pub struct PlanProgress {
     /// The latest in which a leader has moved the plan.
     pub term: u64,
     pub started_at: Option<Timestamp>,
     /// Every attempt at a step or an undo. Only the last can be running or in question.
-    pub turns: Vec<Turn>,
+    #[serde(rename = "turns")]
+    pub attempts: Vec<Attempt>,
     /// The next step; while compensating, the steps before it have yet to be undone.
     pub cursor: usize,
     pub is_compensating: bool,
     pub paused: Option<Pause>,
-    /// What an operator must decide about the last turn.
-    pub question: Option<Doubt>,
+    /// What an operator must decide about the last attempt.
+    pub question: Option<QuestionKind>,
     pub decisions: u32,
     /// The first step that went wrong and was not put right.
     pub failure: Option<MhsError>,
@@ -35,7 +36,7 @@ pub struct Course {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Turn {
+pub struct Attempt {
     pub step: usize,
     pub is_undo: bool,
     pub command_id: Option<CommandId>,
@@ -47,7 +48,7 @@ pub struct Turn {
     pub ended_at: Option<Timestamp>,
 }
 
-impl Turn {
+impl Attempt {
     /// The cut that ended it, or that came to light as it failed for a reason of its own.
     fn cut(&self) -> Option<MhsError> {
         let error = self.error.as_ref()?;
@@ -58,17 +59,17 @@ impl Turn {
     }
 }
 
-/// How a turn ended. `Rejected` means that nothing acted, with a receipt or without. `Completed`
+/// How an attempt ended. `Rejected` means that nothing acted, with a receipt or without. `Completed`
 /// with an `error` is a command that did its part while another of the plan's outputs was cut.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Ending {
+pub struct AttemptResult {
     pub status: Status,
     pub receipt_id: Option<ReceiptId>,
     pub output: Option<Value>,
     pub error: Option<MhsError>,
     /// Of a command that did not complete.
     pub receipt: Option<Value>,
-    /// It was unknown before it was settled.
+    /// It was unknown until the bench or an operator resolved it.
     pub was_unknown: bool,
 }
 
@@ -81,14 +82,14 @@ pub struct Pause {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Doubt {
+pub enum QuestionKind {
     Failed,
     Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ruling {
+pub enum Choice {
     Continue,
     Retry,
     Compensate,
@@ -96,11 +97,13 @@ pub enum Ruling {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Decided {
+pub struct Decision {
     pub question: u32,
-    pub ruling: Ruling,
+    #[serde(rename = "ruling")]
+    pub choice: Choice,
     /// What the bench now says of an outcome that was unknown.
-    pub settled: Option<Ending>,
+    #[serde(rename = "settled")]
+    pub resolved: Option<AttemptResult>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -117,9 +120,11 @@ fn refuse(reason: &str, message: impl Into<String>) -> MhsError {
         .remedy("`labfabric plan show` has the plan's present state.")
 }
 
-impl Course {
-    pub fn running(&self) -> Option<&Turn> {
-        self.turns.last().filter(|it| it.status == Status::Running)
+impl PlanProgress {
+    pub fn running(&self) -> Option<&Attempt> {
+        self.attempts
+            .last()
+            .filter(|it| it.status == Status::Running)
     }
 
     /// The number that an answer to the present question must name.
@@ -127,15 +132,15 @@ impl Course {
         self.decisions + 1
     }
 
-    pub fn completed(&self, step: usize) -> Option<&Turn> {
-        let mut turns = self.turns.iter();
-        turns.rfind(|it| (it.step, it.is_undo, it.status) == (step, false, Status::Completed))
+    pub fn completed(&self, step: usize) -> Option<&Attempt> {
+        let mut attempts = self.attempts.iter();
+        attempts.rfind(|it| (it.step, it.is_undo, it.status) == (step, false, Status::Completed))
     }
 
     /// A command that failed or was cut short at its instrument may have acted in part.
     fn has_acted(&self, step: usize) -> bool {
         let mut own = self
-            .turns
+            .attempts
             .iter()
             .filter(|it| (it.step, it.is_undo) == (step, false));
         own.any(|it| {
@@ -149,14 +154,16 @@ impl Course {
     /// Whether a person must first agree to the undo that is running. One that counts on its
     /// step's whole effect, such as a dose in reverse, could overshoot a step that did not complete.
     pub fn needs_consent(&self, plan: &Plan) -> bool {
-        self.running().is_some_and(|turn| {
+        self.running().is_some_and(|attempt| {
             let undos = self
-                .turns
+                .attempts
                 .iter()
-                .filter(|it| it.is_undo && it.step == turn.step);
-            let undo = plan.steps[turn.step].action(true).filter(|_| turn.is_undo);
+                .filter(|it| it.is_undo && it.step == attempt.step);
+            let undo = plan.steps[attempt.step]
+                .action(true)
+                .filter(|_| attempt.is_undo);
             undo.is_some_and(|it| !it.is_idempotent)
-                && self.completed(turn.step).is_none()
+                && self.completed(attempt.step).is_none()
                 && undos.count() == 1
         })
     }
@@ -177,26 +184,26 @@ impl Course {
     }
 
     fn with(&self, change: impl FnOnce(&mut Self)) -> Option<Self> {
-        let mut course = self.clone();
-        change(&mut course);
-        Some(course)
+        let mut progress = self.clone();
+        change(&mut progress);
+        Some(progress)
     }
 
-    pub(super) fn beginning(
+    pub(super) fn begin_attempt(
         &self,
         id: PlanId,
         plan: &Plan,
-        turn: usize,
+        attempt: usize,
         now: Timestamp,
     ) -> Option<Self> {
-        let step = self.due(plan).filter(|_| turn == self.turns.len())?;
+        let step = self.due(plan).filter(|_| attempt == self.attempts.len())?;
         let is_undo = self.is_compensating;
         // A command that was refused keeps its id, so a copy that is still on its way is the same.
-        let spent = (self.turns.iter())
+        let spent = (self.attempts.iter())
             .filter(|it| (it.step, it.is_undo) == (step, is_undo) && it.status != Status::Rejected);
         let command_id = CommandId::from_u128(derive(id, (step, is_undo, spent.count())));
-        self.with(|course| {
-            course.turns.push(Turn {
+        self.with(|progress| {
+            progress.attempts.push(Attempt {
                 step,
                 is_undo,
                 command_id: plan.steps[step].action(is_undo).map(|_| command_id),
@@ -210,52 +217,53 @@ impl Course {
         })
     }
 
-    pub(super) fn ending(
+    pub(super) fn end_attempt(
         &self,
         plan: &Plan,
-        turn: usize,
-        ending: Ending,
+        attempt: usize,
+        result: AttemptResult,
         now: Timestamp,
     ) -> Option<Self> {
-        self.running().filter(|_| turn + 1 == self.turns.len())?;
-        let is_unknown = ending.status == Status::Unknown || ending.was_unknown;
-        let is_stopped = (ending.error.as_ref()).is_some_and(|it| it.code == Code::EstopEngaged);
-        let status = match ending.status {
-            Status::Completed if ending.error.is_some() => Status::Failed,
+        self.running()
+            .filter(|_| attempt + 1 == self.attempts.len())?;
+        let is_unknown = result.status == Status::Unknown || result.was_unknown;
+        let is_stopped = (result.error.as_ref()).is_some_and(|it| it.code == Code::EstopEngaged);
+        let status = match result.status {
+            Status::Completed if result.error.is_some() => Status::Failed,
             status => status,
         };
-        self.with(|course| {
-            course.enter(ending, now);
+        self.with(|progress| {
+            progress.record_result(result, now);
             match (status, plan.on_failure) {
-                _ if course.verdict.is_some() => {}
-                _ if is_stopped => course.halt(plan),
-                _ if is_unknown => course.question = Some(Doubt::Unknown),
-                (Status::Completed, _) => course.pass(plan),
-                (_, OnFailure::Halt) if !course.is_compensating => course.halt(plan),
+                _ if progress.verdict.is_some() => {}
+                _ if is_stopped => progress.halt(plan),
+                _ if is_unknown => progress.question = Some(QuestionKind::Unknown),
+                (Status::Completed, _) => progress.pass(plan),
+                (_, OnFailure::Halt) if !progress.is_compensating => progress.halt(plan),
                 // Whoever cut a step short may not want anything else to move.
                 (Status::Failed | Status::Rejected, OnFailure::Compensate)
-                    if !course.is_compensating =>
+                    if !progress.is_compensating =>
                 {
-                    course.compensate(plan);
+                    progress.compensate(plan);
                 }
-                _ => course.question = Some(Doubt::Failed),
+                _ => progress.question = Some(QuestionKind::Failed),
             }
         })
     }
 
-    /// The turn that `question` is about, if that is the open question and `ruling` can answer it.
-    pub fn check_ruling(&self, question: u32, ruling: Ruling) -> Result<&Turn, MhsError> {
+    /// The attempt that `question` is about, if that is the open question and `choice` can answer it.
+    pub fn check_choice(&self, question: u32, choice: Choice) -> Result<&Attempt, MhsError> {
         let is_open = self.question.is_some() && question == self.question_number();
-        let turn = self.turns.last().filter(|_| is_open);
+        let attempt = self.attempts.last().filter(|_| is_open);
         let closed = || refuse("not_asked", format!("question {question} is not open"));
-        let turn = turn.ok_or_else(closed)?;
-        if self.decisions >= MAX_DECISIONS && ruling != Ruling::Halt {
+        let attempt = attempt.ok_or_else(closed)?;
+        if self.decisions >= MAX_DECISIONS && choice != Choice::Halt {
             let message = format!("after {MAX_DECISIONS} decisions a plan can only halt");
             return Err(refuse("decision_limit", message));
         }
-        if ruling == Ruling::Retry
-            && !turn.is_undo
-            && let Some(cut) = turn.cut()
+        if choice == Choice::Retry
+            && !attempt.is_undo
+            && let Some(cut) = attempt.cut()
         {
             let message = format!(
                 "the step would run without an output that the plan had switched on ({}); \
@@ -264,56 +272,63 @@ impl Course {
             );
             return Err(refuse("output_cut", message));
         }
-        if self.is_compensating && ruling == Ruling::Compensate {
+        if self.is_compensating && choice == Choice::Compensate {
             let message = "it is compensating already; `continue` passes over this undo";
             return Err(refuse("compensating", message));
         }
-        Ok(turn)
+        Ok(attempt)
     }
 
-    pub(super) fn deciding(
+    pub(super) fn decide(
         &self,
         plan: &Plan,
-        decided: Decided,
+        decision: Decision,
         now: Timestamp,
     ) -> Result<Self, MhsError> {
-        let turn = self.check_ruling(decided.question, decided.ruling)?;
-        let status = decided.settled.as_ref().map_or(turn.status, |it| it.status);
-        match (decided.ruling, status) {
-            (Ruling::Retry, Status::Completed) => {
+        let attempt = self.check_choice(decision.question, decision.choice)?;
+        let status = decision
+            .resolved
+            .as_ref()
+            .map_or(attempt.status, |it| it.status);
+        match (decision.choice, status) {
+            (Choice::Retry, Status::Completed) => {
                 let message = "the step is known to have taken effect, so it is not repeated";
                 return Err(refuse("step_completed", message));
             }
-            (Ruling::Retry | Ruling::Continue, Status::Unknown) => {
+            (Choice::Retry | Choice::Continue, Status::Unknown) => {
                 return Err(refuse("outcome_unresolved", "the outcome is still unknown"));
             }
             _ => {}
         }
-        let mut course = self.clone();
-        (course.question, course.decisions) = (None, self.decisions + 1);
-        if let Some(mut settled) = decided.settled {
-            settled.error = settled.error.or_else(|| turn.cut());
-            course.enter(settled, now);
+        let mut progress = self.clone();
+        (progress.question, progress.decisions) = (None, self.decisions + 1);
+        if let Some(mut resolved) = decision.resolved {
+            resolved.error = resolved.error.or_else(|| attempt.cut());
+            progress.record_result(resolved, now);
         }
-        match decided.ruling {
-            Ruling::Retry => drop(course.failed_receipt.take_if(|_| course.failure.is_none())),
-            Ruling::Continue => course.pass(plan),
-            Ruling::Compensate => course.compensate(plan),
-            Ruling::Halt => course.halt(plan),
+        match decision.choice {
+            Choice::Retry => drop(
+                progress
+                    .failed_receipt
+                    .take_if(|_| progress.failure.is_none()),
+            ),
+            Choice::Continue => progress.pass(plan),
+            Choice::Compensate => progress.compensate(plan),
+            Choice::Halt => progress.halt(plan),
         }
-        Ok(course)
+        Ok(progress)
     }
 
-    pub(super) fn pausing(&self, pause: Pause) -> Result<Option<Self>, MhsError> {
+    pub(super) fn pause(&self, pause: Pause) -> Result<Option<Self>, MhsError> {
         self.check_undecided()?;
-        let stands = |held: &Pause| held.by_operator || !pause.by_operator;
+        let stands = |entry: &Pause| entry.by_operator || !pause.by_operator;
         Ok(match self.paused.as_ref().is_some_and(stands) {
             true => None,
-            false => self.with(|course| course.paused = Some(pause)),
+            false => self.with(|progress| progress.paused = Some(pause)),
         })
     }
 
-    pub(super) fn resuming(&self, by_operator: bool) -> Result<Option<Self>, MhsError> {
+    pub(super) fn resume(&self, by_operator: bool) -> Result<Option<Self>, MhsError> {
         self.check_undecided()?;
         match &self.paused {
             None => Ok(None),
@@ -321,19 +336,19 @@ impl Course {
                 let message = format!("the plan was paused {}", pause.tag);
                 Err(MhsError::new(Code::Forbidden, message).reason("operator_required"))
             }
-            Some(_) => Ok(self.with(|course| course.paused = None)),
+            Some(_) => Ok(self.with(|progress| progress.paused = None)),
         }
     }
 
     /// The first verdict stands.
-    pub(super) fn judged(&self, verdict: Verdict) -> Option<Self> {
+    pub(super) fn with_verdict(&self, verdict: Verdict) -> Option<Self> {
         self.check_undecided().ok()?;
-        self.with(|course| course.judge(verdict))
+        self.with(|progress| progress.set_verdict(verdict))
     }
 
-    pub(super) fn finishing(&self, at: Timestamp) -> Option<Self> {
+    pub(super) fn finish(&self, at: Timestamp) -> Option<Self> {
         self.verdict.as_ref().filter(|_| self.running().is_none())?;
-        self.with(|course| course.ended_at = Some(at))
+        self.with(|progress| progress.ended_at = Some(at))
     }
 
     fn check_undecided(&self) -> Result<(), MhsError> {
@@ -343,37 +358,42 @@ impl Course {
         }
     }
 
-    fn judge(&mut self, verdict: Verdict) {
+    fn set_verdict(&mut self, verdict: Verdict) {
         (self.verdict, self.question, self.paused) = (Some(verdict), None, None);
     }
 
-    fn enter(&mut self, ending: Ending, now: Timestamp) {
+    fn record_result(&mut self, result: AttemptResult, now: Timestamp) {
         if self.failure.is_none() {
-            self.failed_receipt = ending.receipt;
+            self.failed_receipt = result.receipt;
         }
-        if let Some(turn) = self.turns.last_mut() {
-            (turn.status, turn.receipt_id) = (ending.status, ending.receipt_id);
-            (turn.output, turn.error, turn.ended_at) = (ending.output, ending.error, Some(now));
+        if let Some(attempt) = self.attempts.last_mut() {
+            (attempt.status, attempt.receipt_id) = (result.status, result.receipt_id);
+            (attempt.output, attempt.error, attempt.ended_at) =
+                (result.output, result.error, Some(now));
         }
     }
 
-    /// The last turn as the cause of the plan's failure.
+    /// The last attempt as the cause of the plan's failure.
     fn blame(&self, plan: &Plan) -> Option<MhsError> {
-        let turn = self.turns.last()?;
-        let name = &plan.steps[turn.step].name;
-        let decided = || halted_by_operator(turn.status);
-        let mut error = turn.error.clone().unwrap_or_else(decided);
-        let what = if turn.is_undo { "the undo of" } else { "step" };
+        let attempt = self.attempts.last()?;
+        let name = &plan.steps[attempt.step].name;
+        let decision = || halted_by_operator(attempt.status);
+        let mut error = attempt.error.clone().unwrap_or_else(decision);
+        let what = if attempt.is_undo {
+            "the undo of"
+        } else {
+            "step"
+        };
         error.message = format!("{what} `{name}`: {}", error.message);
         error.retryable = false;
         Some(error.detail("step", name))
     }
 
-    /// Leaves the last turn behind, completed or not.
+    /// Leaves the last attempt behind, completed or not.
     fn pass(&mut self, plan: &Plan) {
-        if let Some(turn) = self.turns.last() {
-            self.cursor = turn.step + usize::from(!turn.is_undo);
-            if turn.status != Status::Completed || turn.error.is_some() {
+        if let Some(attempt) = self.attempts.last() {
+            self.cursor = attempt.step + usize::from(!attempt.is_undo);
+            if attempt.status != Status::Completed || attempt.error.is_some() {
                 self.failure = self.failure.take().or(self.blame(plan));
             }
         }
@@ -389,13 +409,13 @@ impl Course {
     fn end_if_through(&mut self, plan: &Plan) {
         if self.next_step(plan).is_none() {
             let failure = self.failure.clone();
-            self.judge(failure.map_or(Verdict::Completed, Verdict::Failed));
+            self.set_verdict(failure.map_or(Verdict::Completed, Verdict::Failed));
         }
     }
 
     fn halt(&mut self, plan: &Plan) {
         if let Some(cause) = self.blame(plan) {
-            self.judge(Verdict::Failed(cause));
+            self.set_verdict(Verdict::Failed(cause));
         }
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::quota::{Override, Quota};
+use fabric_access::rights::Directory;
 use fabric_access::session::SessionChange;
 use fabric_access::{Caller, Credential, Grant, GrantEffect, Grants, Scope};
-use fabric_facade::Directory;
 use fabric_schemas::glob::glob;
 use fabric_schemas::owner::Cause;
 use fabric_schemas::principal::Principal;
@@ -15,7 +15,7 @@ use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, SessionId, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Key, Outcome, State};
+use super::{Effects, Outcome, RowKey, State};
 
 const MAX_TOKENS: usize = 4096;
 const MAX_GRANTS: usize = 4096;
@@ -61,9 +61,9 @@ pub enum AccessChange {
 }
 
 impl Token {
-    pub fn lasting(principal: Principal, now: Timestamp) -> Self {
+    pub fn lasting(token_id: TokenId, principal: Principal, now: Timestamp) -> Self {
         Self {
-            token_id: TokenId::generate(),
+            token_id,
             principal,
             scopes: None,
             created_at: now,
@@ -114,10 +114,9 @@ fn check_room(held: usize, most: usize, what: &str) -> Result<(), MhsError> {
 }
 
 impl Access {
-    /// A founding principal, whose token never expires.
-    pub fn add(&mut self, principal: Principal, secret: &str, grants: Vec<Grant>, now: Timestamp) {
-        self.tokens
-            .insert(token_hash(secret), Token::lasting(principal, now));
+    /// Adds a founding principal.
+    pub fn add(&mut self, token: Token, secret: &str, grants: Vec<Grant>) {
+        self.tokens.insert(token_hash(secret), token);
         self.grants = self.grants.iter().cloned().chain(grants).collect();
     }
 
@@ -306,14 +305,14 @@ impl State {
             _ => None,
         };
         let outcome = Arc::make_mut(&mut self.access).apply(change, self.time)?;
-        effects.changed.insert(Key::Access);
+        effects.changed.insert(RowKey::Access);
         if let Some(token) = revoked.filter(|_| outcome == Outcome::Done) {
             for session in self.sessions_ending_with(&token, self.time) {
                 let cause = Cause::new("its token was revoked");
                 self.change_session(SessionChange::Abandon(session, cause), effects)?;
             }
             if token.is_operators() {
-                self.withdraw_assents(&token.principal.id, effects);
+                self.withdraw_signoffs(&token.principal.id, effects);
             }
         }
         Ok(outcome)
@@ -342,7 +341,7 @@ impl State {
         if self.access.overrides.iter().any(is_spent) {
             let overrides = &mut Arc::make_mut(&mut self.access).overrides;
             overrides.retain(|held| !is_spent(held));
-            effects.changed.insert(Key::Access);
+            effects.changed.insert(RowKey::Access);
         }
     }
 }

@@ -1,155 +1,24 @@
 mod access;
 mod plans;
 
-use ed25519_dalek::SigningKey;
-use fabric_access::session::Session;
-use fabric_evidence::{SealedBatch, Signature, key_id};
+use fabric_evidence::{SealedBatch, Signature};
 use fabric_link::Role;
-use fabric_schemas::manifest::{Manifest, Mode};
+use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{CommandId, Digest, EndpointId, InstanceId, ReceiptId, StopId, json};
+use fabric_schemas::{CommandId, Digest, StopId};
 use serde_json::json;
 
 use super::benches::MAX_OWED_STOPS;
 use super::*;
-
-pub fn name(text: &str) -> Name {
-    text.parse().unwrap()
-}
-
-fn signing_key(seed: u8) -> SigningKey {
-    SigningKey::from_bytes(&[seed; 32])
-}
-
-pub fn key(seed: u8) -> PublicKey {
-    PublicKey::from(&signing_key(seed).verifying_key())
-}
-
-fn endpoint() -> EndpointId {
-    EndpointId::of(&name("lab"))
-}
-
-pub fn stop_order() -> StopOrder {
-    StopOrder {
-        id: StopId::generate(),
-        command_id: CommandId::generate(),
-        principal: Principal::new("agent:a", PrincipalKind::Agent),
-        session_id: SessionId::transient(),
-        labels: Default::default(),
-        reason: "smoke".to_owned(),
-        ordered_at: Timestamp::now(),
-        only: None,
-    }
-}
-
-pub fn open_session() -> SessionChange {
-    SessionChange::Open(Box::new(Session {
-        id: SessionId::generate(),
-        principal: Principal::new("agent:a", PrincipalKind::Agent),
-        opened_with: Default::default(),
-        responsible: None,
-        labels: Default::default(),
-        mode: Mode::Simulated,
-        ttl_s: 600,
-        expires_at: Timestamp::default(),
-        closed_at: None,
-        abandoned: None,
-        client: None,
-        devices: BTreeMap::new(),
-        subscriptions: BTreeMap::new(),
-        unanswered: Default::default(),
-    }))
-}
-
-/// A bench's side of its chain, with one device, `psu`.
-#[derive(Clone)]
-pub struct Journal {
-    pub bench: Name,
-    pub key: SigningKey,
-    pub genesis: Genesis,
-    pub manifest: Manifest,
-    pub bodies: Vec<String>,
-}
-
-impl Journal {
-    pub fn new(bench: Name, key: SigningKey) -> Self {
-        let id = key_id(&key.verifying_key());
-        let safety = json!({
-            "risk_class": "R0",
-            "estop": {"kind": "software", "latching": true},
-            "safe_state": {"description": "off", "achieved_by": []},
-        });
-        let manifest = json!({
-            "mhs_version": "1.0", "display_name": "Supply", "mode": "simulated",
-            "device_id": endpoint().device(&bench, &name("psu")),
-            "instance_id": InstanceId::generate(),
-            "resources": [{"resource_id": "main", "kind": "device.settings", "state_schema": {}}],
-            "capabilities": [{"capability_id": "cap.device.configure.v1", "resource": "main"}],
-            "safety": safety,
-        });
-        Self {
-            genesis: Genesis::of_bench(endpoint(), Timestamp::now(), bench.clone(), id),
-            manifest: serde_json::from_value(manifest).unwrap(),
-            bench,
-            key,
-            bodies: Vec::new(),
-        }
-    }
-
-    pub fn write(&mut self, edit: impl FnOnce(&mut Receipt)) -> Receipt {
-        let act = stop_order().act(endpoint(), self.manifest.device_id.clone(), Mode::Simulated);
-        let mut receipt = Receipt::begin(ReceiptId::generate(), act, Timestamp::now());
-        receipt.status = Status::Completed;
-        receipt.vendor.fabric.bench = Some(self.bench.clone());
-        receipt.vendor.fabric.chain = Some(self.genesis.digest());
-        edit(&mut receipt);
-        self.bodies.push(json::canonical(&receipt));
-        receipt
-    }
-
-    pub fn grow(&mut self, count: usize) {
-        (0..count).for_each(|_| drop(self.write(|_| ())));
-    }
-
-    /// The same chain up to `seq`, and another from there to the same length.
-    pub fn forked_after(&self, seq: usize) -> Self {
-        let mut fork = self.clone();
-        fork.bodies.truncate(seq);
-        fork.grow(self.bodies.len() - seq);
-        fork
-    }
-
-    pub fn head(&self, seq: usize) -> Head {
-        let mut head = self.genesis.head();
-        self.bodies[..seq]
-            .iter()
-            .for_each(|body| _ = head.append(body));
-        head
-    }
-
-    pub fn batch(&self, after: usize, end: usize) -> SealedBatch {
-        SealedBatch {
-            chain: self.genesis.digest(),
-            after: self.head(after),
-            bodies: self.bodies[after..end].to_vec(),
-            signature: Signature::sign(&self.key, &self.head(end).digest),
-        }
-    }
-
-    fn describe(&self) -> Command {
-        let manifests = vec![Arc::new(self.manifest.clone())];
-        let description = Description::new(self.bench.clone(), self.genesis.clone(), manifests);
-        Command::Describe(Box::new(description))
-    }
-}
+use crate::fixtures::*;
 
 /// A founded facility with the member `c1` and the bench `b1`, and the rows that a store would hold.
 struct Lab {
-    machine: Machine,
+    machine: StateMachine,
     now: Timestamp,
-    rows: BTreeMap<Key, String>,
+    rows: BTreeMap<RowKey, String>,
     runs: Vec<Run>,
     b1: Journal,
 }
@@ -157,13 +26,13 @@ struct Lab {
 impl Lab {
     fn new() -> Self {
         let mut lab = Self {
-            machine: Machine::default(),
+            machine: StateMachine::default(),
             now: Timestamp::from_ms(1000),
             rows: BTreeMap::new(),
             runs: Vec::new(),
             b1: Journal::new(name("b1"), signing_key(2)),
         };
-        lab.run(Command::Found(Box::new(Foundation {
+        lab.run(Change::Found(Box::new(Foundation {
             genesis: Genesis::of_facility(endpoint(), lab.now),
             member: name("c1"),
             key: key(1),
@@ -176,7 +45,7 @@ impl Lab {
     }
 
     fn propose(&mut self, proposal: Proposal) -> Outcome {
-        let Decision { outcome, effects } = self.machine.apply(proposal, self.now);
+        let Applied { outcome, effects } = self.machine.apply(proposal, self.now);
         for key in effects.changed {
             match self.machine.row(&key) {
                 Some(row) => self.rows.insert(key, serde_json::to_string(&row).unwrap()),
@@ -188,9 +57,9 @@ impl Lab {
     }
 
     /// Restarts first, so every test also shows that the rows hold the whole state.
-    fn run(&mut self, command: Command) -> Outcome {
+    fn run(&mut self, command: Change) -> Outcome {
         self.restart();
-        self.propose(Proposal::new(command))
+        self.propose(Proposal::new(RequestId::generate(), command))
     }
 
     fn restart(&mut self) {
@@ -206,12 +75,12 @@ impl Lab {
             expires_at: self.now.plus(Duration::from_secs(60)),
             used_by: None,
         };
-        self.run(Command::Invite(hash, invitation));
+        self.run(Change::Invite(hash, invitation));
         hash
     }
 
     fn admit(&mut self, token_hash: Digest, role: Role, who: &str, seed: u8) -> Outcome {
-        self.run(Command::Admit(Admission {
+        self.run(Change::Admit(Admission {
             token_hash,
             role,
             name: name(who),
@@ -222,12 +91,12 @@ impl Lab {
 
     fn append(&mut self, batch: SealedBatch) -> Outcome {
         let bench = name("b1");
-        self.run(Command::Append { bench, batch })
+        self.run(Change::Append { bench, batch })
     }
 
     fn stop(&mut self, order: &StopOrder) {
         let (order, confirmed) = (order.clone(), BTreeSet::new());
-        self.run(Command::Stop { order, confirmed });
+        self.run(Change::Stop { order, confirmed });
     }
 
     fn owed(&self) -> Vec<StopId> {
@@ -336,7 +205,7 @@ fn a_member_returns_under_its_name_only_with_a_new_id() {
 #[test]
 fn a_request_that_is_in_the_log_twice_is_applied_once() {
     let mut lab = Lab::new();
-    let proposal = Proposal::new(Command::Session(open_session()));
+    let proposal = Proposal::new(RequestId::generate(), Change::Session(open_session()));
     let first = lab.propose(proposal.clone());
     lab.now = lab.now.plus(Duration::from_secs(30));
     lab.restart();
@@ -346,7 +215,7 @@ fn a_request_that_is_in_the_log_twice_is_applied_once() {
 #[test]
 fn a_request_that_changed_nothing_says_so_again_when_it_is_repeated() {
     let mut lab = Lab::new();
-    let proposal = Proposal::new(lab.b1.describe());
+    let proposal = Proposal::new(RequestId::generate(), lab.b1.describe());
     assert_eq!(lab.propose(proposal.clone()), Outcome::Unchanged);
     lab.restart();
     assert_eq!(lab.propose(proposal), Outcome::Unchanged);
@@ -356,7 +225,7 @@ fn a_request_that_changed_nothing_says_so_again_when_it_is_repeated() {
 fn time_does_not_fall_when_a_leaders_clock_does() {
     let mut lab = Lab::new();
     lab.now = Timestamp::from_ms(0);
-    let Outcome::Session(session) = lab.run(Command::Session(open_session())) else {
+    let Outcome::Session(session) = lab.run(Change::Session(open_session())) else {
         panic!("no session");
     };
     assert_eq!(session.expires_at, Timestamp::from_ms(601_000));
@@ -366,21 +235,24 @@ fn time_does_not_fall_when_a_leaders_clock_does() {
 fn old_request_ids_are_forgotten() {
     let mut lab = Lab::new();
     for _ in 0..MIN_REMEMBERED_REQUESTS + 10 {
-        lab.propose(Proposal::new(Command::Note));
+        lab.propose(Proposal::new(RequestId::generate(), Change::Note));
     }
     lab.now = lab.now.plus(REMEMBER_REQUESTS * 2);
     assert_eq!(lab.run(lab.b1.describe()), Outcome::Unchanged);
-    let requests = lab.rows.keys().filter(|key| matches!(key, Key::Request(_)));
+    let requests = lab
+        .rows
+        .keys()
+        .filter(|key| matches!(key, RowKey::Request(_)));
     assert_eq!(requests.count(), MIN_REMEMBERED_REQUESTS);
 }
 
 #[test]
 fn a_jump_of_the_leaders_clock_does_not_let_a_request_apply_twice() {
     let mut lab = Lab::new();
-    let proposal = Proposal::recorded(Command::Note, &lab.b1.clone().write(|_| ()));
+    let proposal = Proposal::recorded(Change::Note, &lab.b1.clone().write(|_| ()));
     lab.propose(proposal.clone());
     lab.now = lab.now.plus(REMEMBER_REQUESTS * 6);
-    lab.run(Command::Note);
+    lab.run(Change::Note);
     lab.propose(proposal);
     assert_eq!(lab.recorded().len(), 1);
 }

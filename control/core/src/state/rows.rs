@@ -13,12 +13,15 @@ use fabric_schemas::owner::Cut;
 use fabric_schemas::{ApprovalId, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Answered, Approval, Bench, Facility, Leases, Machine, RequestId, Roster};
-use super::{Charter, Course, HeldPlan};
+use super::{
+    Access, Approval, Bench, Facility, Leases, RememberedRequest, RequestId, Roster, StateMachine,
+};
+use super::{PlanEntry, PlanProgress, PlanSpec};
 
+/// Its JSON is the name under which the store keeps the row.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Key {
+pub enum RowKey {
     Facility,
     Time,
     Roster,
@@ -33,7 +36,8 @@ pub enum Key {
     Topology,
     Request(RequestId),
     Plan(PlanId),
-    Course(PlanId),
+    #[serde(rename = "course")]
+    Progress(PlanId),
     Extensions,
     Report,
     Cuts,
@@ -54,49 +58,50 @@ pub enum Row {
     Permits(Arc<Vec<Permit>>),
     Leases(Arc<Leases>),
     Topology(Arc<Topology>),
-    Request(RequestId, Answered),
-    Plan(Arc<Charter>),
-    Course(PlanId, Arc<Course>),
+    Request(RequestId, RememberedRequest),
+    Plan(Arc<PlanSpec>),
+    #[serde(rename = "course")]
+    Progress(PlanId, Arc<PlanProgress>),
     Extensions(Arc<Pins>),
     Report(Arc<serde_json::Value>),
     Cuts(Arc<VecDeque<Cut>>),
 }
 
-impl Machine {
+impl StateMachine {
     /// The row as it stands now, or None if it is gone.
-    pub fn row(&self, key: &Key) -> Option<Row> {
+    pub fn row(&self, key: &RowKey) -> Option<Row> {
         let state = &self.state;
         Some(match key {
-            Key::Facility => Row::Facility(state.facility.clone()?),
-            Key::Time => Row::Time(state.time),
-            Key::Roster => Row::Roster(state.roster.clone()),
-            Key::Access => Row::Access(state.access.clone()),
-            Key::Bench(name) => Row::Bench(name.clone(), state.benches.get(name)?.clone()),
-            Key::Retired(name) => Row::Retired(name.clone(), state.retired.get(name)?.clone()),
-            Key::Devices(name) => {
+            RowKey::Facility => Row::Facility(state.facility.clone()?),
+            RowKey::Time => Row::Time(state.time),
+            RowKey::Roster => Row::Roster(state.roster.clone()),
+            RowKey::Access => Row::Access(state.access.clone()),
+            RowKey::Bench(name) => Row::Bench(name.clone(), state.benches.get(name)?.clone()),
+            RowKey::Retired(name) => Row::Retired(name.clone(), state.retired.get(name)?.clone()),
+            RowKey::Devices(name) => {
                 Row::Devices(name.clone(), state.devices_of(name).cloned().collect())
             }
-            Key::Session(id) => Row::Session(state.sessions.get(id)?.clone()),
-            Key::Approval(id) => Row::Approval(state.approvals.get(id)?.clone()),
-            Key::Permits => Row::Permits(state.permits.clone()),
-            Key::Leases => Row::Leases(state.leases.clone()),
-            Key::Cuts => Row::Cuts(state.cuts.clone()),
-            Key::Topology => Row::Topology(state.topology.clone()),
-            Key::Extensions => Row::Extensions(state.extensions.clone()),
-            Key::Report => Row::Report(state.report.clone()?),
-            Key::Request(id) => Row::Request(*id, self.answered.get(id)?.clone()),
-            Key::Plan(id) => Row::Plan(state.plans.get(id)?.charter.clone()),
-            Key::Course(id) => Row::Course(*id, state.plans.get(id)?.course.clone()),
+            RowKey::Session(id) => Row::Session(state.sessions.get(id)?.clone()),
+            RowKey::Approval(id) => Row::Approval(state.approvals.get(id)?.clone()),
+            RowKey::Permits => Row::Permits(state.permits.clone()),
+            RowKey::Leases => Row::Leases(state.leases.clone()),
+            RowKey::Cuts => Row::Cuts(state.cuts.clone()),
+            RowKey::Topology => Row::Topology(state.topology.clone()),
+            RowKey::Extensions => Row::Extensions(state.extensions.clone()),
+            RowKey::Report => Row::Report(state.report.clone()?),
+            RowKey::Request(id) => Row::Request(*id, self.requests.get(id)?.clone()),
+            RowKey::Plan(id) => Row::Plan(state.plans.get(id)?.spec.clone()),
+            RowKey::Progress(id) => Row::Progress(*id, state.plans.get(id)?.progress.clone()),
         })
     }
 }
 
-impl FromIterator<Row> for Machine {
+impl FromIterator<Row> for StateMachine {
     fn from_iter<I: IntoIterator<Item = Row>>(rows: I) -> Self {
         let mut machine = Self::default();
         let state = &mut machine.state;
         let mut sessions = Vec::new();
-        let (mut charters, mut courses) = (Vec::new(), BTreeMap::new());
+        let (mut specs, mut progresses) = (Vec::new(), BTreeMap::new());
         for row in rows {
             match row {
                 Row::Facility(facility) => state.facility = Some(facility),
@@ -120,18 +125,18 @@ impl FromIterator<Row> for Machine {
                 Row::Topology(topology) => state.topology = topology,
                 Row::Extensions(pins) => state.extensions = pins,
                 Row::Report(report) => state.report = Some(report),
-                Row::Plan(charter) => charters.push(charter),
-                Row::Course(id, course) => drop(courses.insert(id, course)),
+                Row::Plan(spec) => specs.push(spec),
+                Row::Progress(id, progress) => drop(progresses.insert(id, progress)),
                 Row::Request(id, answered) => {
-                    machine.answered_by_age.insert((answered.at, id));
-                    machine.answered.insert(id, answered);
+                    machine.requests_by_age.insert((answered.at, id));
+                    machine.requests.insert(id, answered);
                 }
             }
         }
         state.sessions = Arc::new(sessions.into_iter().collect());
-        let plans = charters.into_iter().filter_map(|charter| {
-            let course = courses.remove(&charter.id)?;
-            Some((charter.id, HeldPlan { charter, course }))
+        let plans = specs.into_iter().filter_map(|spec| {
+            let progress = progresses.remove(&spec.id)?;
+            Some((spec.id, PlanEntry { spec, progress }))
         });
         state.plans = Arc::new(plans.collect());
         machine

@@ -6,7 +6,7 @@ use fabric_access::Grant;
 use fabric_schemas::{Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Key, Outcome, PublicKey, State, Token};
+use super::{Effects, Outcome, PublicKey, RowKey, State, Token};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Restoration {
@@ -51,7 +51,7 @@ impl State {
         let sessions = std::mem::take(&mut self.sessions);
         effects
             .changed
-            .extend(sessions.ids().cloned().map(Key::Session));
+            .extend(sessions.ids().cloned().map(RowKey::Session));
         self.void_permits(|_| true, effects);
         self.leases = Arc::default();
         self.halt_restored_plans(effects);
@@ -62,7 +62,7 @@ impl State {
         }
         effects
             .changed
-            .extend([Key::Roster, Key::Access, Key::Leases]);
+            .extend([RowKey::Roster, RowKey::Access, RowKey::Leases]);
         Ok(Outcome::Done)
     }
 }

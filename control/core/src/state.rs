@@ -1,4 +1,4 @@
-//! What the cluster agrees on, as a plain function of state, command and the leader's time.
+//! What the cluster agrees on, as a plain function of state, change and the leader's time.
 //!
 //! Nothing here reads a clock, a disk or a socket, and nothing here grows with history: the
 //! receipts themselves leave as [`Run`]s for the store to keep.
@@ -6,16 +6,16 @@
 mod access;
 mod approvals;
 mod benches;
-mod command;
+mod change;
 mod leases;
+mod maintenance;
 mod plans;
 mod record;
 mod restoration;
 mod roster;
 mod rows;
 #[cfg(test)]
-pub mod tests;
-mod upkeep;
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -23,29 +23,34 @@ use std::time::Duration;
 
 use fabric_access::permit::Permit;
 use fabric_access::quota::Limit;
+use fabric_access::rights::Directory;
 use fabric_access::session::{SessionChange, Sessions};
 use fabric_config::settings::{Durability, Settings};
 use fabric_config::topology::Topology;
 use fabric_evidence::Genesis;
 use fabric_extension::Pins;
-use fabric_facade::Directory;
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Access, AccessChange, Token};
-pub use self::approvals::{Approval, ApprovalChange, Assent, DECIDE_WITHIN};
-pub use self::benches::{Bench, Chain, Description, Fork};
-pub use self::command::{Command, Foundation, Outcome, OwnReceipt, Proposal, RequestId};
+pub use self::approvals::{Approval, ApprovalChange, DECIDE_WITHIN, Signoff};
+pub use self::benches::{Bench, BenchDescription, Chain, Fork};
+pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
-pub use self::plans::{Charter, Course, Decided, Doubt, Ending, HeldPlan, Move, Pause, PlanChange};
-pub use self::plans::{Plans, Ruling, Turn, Verdict, derive, stopped, unknown_plan};
+pub use self::maintenance::Maintenance;
+pub use self::plans::{
+    Attempt, Choice, Plans, Verdict, derive, is_still_running, stopped, unknown_plan,
+};
+pub use self::plans::{
+    AttemptResult, Decision, Pause, PlanChange, PlanEntry, PlanProgress, PlanSpec, QuestionKind,
+    Transition,
+};
 pub use self::record::{Attachment, Run};
 pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
-pub use self::rows::{Key, Row};
-pub use self::upkeep::Upkeep;
+pub use self::rows::{Row, RowKey};
 
 /// How long a request id is remembered. A member repeats a request for seconds only.
 const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
@@ -96,7 +101,7 @@ pub struct Facility {
 }
 
 /// What one proposal did, for the store to make durable.
-pub struct Decision {
+pub struct Applied {
     pub outcome: Outcome,
     pub effects: Effects,
 }
@@ -104,14 +109,14 @@ pub struct Decision {
 #[derive(Default)]
 pub struct Effects {
     /// The rows to write again, or to remove if they are gone.
-    pub changed: BTreeSet<Key>,
+    pub changed: BTreeSet<RowKey>,
     /// Receipts that joined the facility chain.
     pub runs: Vec<Run>,
 }
 
 /// A request that was applied, and may arrive again.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Answered {
+pub struct RememberedRequest {
     at: Timestamp,
     refusal: Option<MhsError>,
     session: Option<SessionId>,
@@ -122,23 +127,23 @@ pub struct Answered {
 
 /// The state, with the memory of requests that only applying needs.
 #[derive(Default)]
-pub struct Machine {
+pub struct StateMachine {
     pub state: State,
-    answered: BTreeMap<RequestId, Answered>,
-    answered_by_age: BTreeSet<(Timestamp, RequestId)>,
+    requests: BTreeMap<RequestId, RememberedRequest>,
+    requests_by_age: BTreeSet<(Timestamp, RequestId)>,
 }
 
-impl Machine {
+impl StateMachine {
     /// Applies a proposal once, however often it is in the log. A refusal changes no fact.
-    pub fn apply(&mut self, proposal: Proposal, leader_time: Timestamp) -> Decision {
+    pub fn apply(&mut self, proposal: Proposal, leader_time: Timestamp) -> Applied {
         let mut effects = Effects::default();
         self.state.time = self.state.time.max(leader_time);
-        effects.changed.insert(Key::Time);
+        effects.changed.insert(RowKey::Time);
 
-        let outcome = match self.answered.get(&proposal.id) {
+        let outcome = match self.requests.get(&proposal.id) {
             Some(answered) => self.repeat(answered),
             None => {
-                let (id, remember) = (proposal.id, !proposal.command.is_idempotent());
+                let (id, remember) = (proposal.id, !proposal.change.is_idempotent());
                 let outcome = self.state.apply(proposal, &mut effects);
                 let outcome = outcome.unwrap_or_else(Outcome::Refused);
                 if remember {
@@ -147,10 +152,10 @@ impl Machine {
                 outcome
             }
         };
-        Decision { outcome, effects }
+        Applied { outcome, effects }
     }
 
-    fn repeat(&self, answered: &Answered) -> Outcome {
+    fn repeat(&self, answered: &RememberedRequest) -> Outcome {
         let session = answered.session.as_ref();
         let session = session.and_then(|id| self.state.sessions.get(id));
         match (&answered.refusal, session) {
@@ -163,29 +168,29 @@ impl Machine {
 
     fn remember(&mut self, id: RequestId, outcome: &Outcome, effects: &mut Effects) {
         let at = self.state.time;
-        while let Some(&(then, oldest)) = self.answered_by_age.first()
-            && self.answered.len() >= MIN_REMEMBERED_REQUESTS
+        while let Some(&(then, oldest)) = self.requests_by_age.first()
+            && self.requests.len() >= MIN_REMEMBERED_REQUESTS
             && (at.since(then) > REMEMBER_REQUESTS
-                || self.answered.len() >= MAX_REMEMBERED_REQUESTS)
+                || self.requests.len() >= MAX_REMEMBERED_REQUESTS)
         {
-            self.answered_by_age.pop_first();
-            self.answered.remove(&oldest);
-            effects.changed.insert(Key::Request(oldest));
+            self.requests_by_age.pop_first();
+            self.requests.remove(&oldest);
+            effects.changed.insert(RowKey::Request(oldest));
         }
         let (refusal, session) = match outcome {
             Outcome::Refused(refusal) => (Some(refusal.clone()), None),
             Outcome::Session(session) => (None, Some(session.id.clone())),
             _ => (None, None),
         };
-        let answered = Answered {
+        let answered = RememberedRequest {
             at,
             refusal,
             session,
             changed_nothing: *outcome == Outcome::Unchanged,
         };
-        self.answered_by_age.insert((at, id));
-        self.answered.insert(id, answered);
-        effects.changed.insert(Key::Request(id));
+        self.requests_by_age.insert((at, id));
+        self.requests.insert(id, answered);
+        effects.changed.insert(RowKey::Request(id));
     }
 }
 
@@ -199,39 +204,39 @@ impl State {
     }
 
     fn alter_facility(&mut self, effects: &mut Effects) -> Result<&mut Facility, MhsError> {
-        effects.changed.insert(Key::Facility);
+        effects.changed.insert(RowKey::Facility);
         Ok(Arc::make_mut(
             self.facility.as_mut().ok_or_else(not_founded)?,
         ))
     }
 
     /// A number above all that the facility has given out. Until it is first restored, this is
-    /// the `seq` of the receipt that comes with the command being applied.
+    /// the `seq` of the receipt that comes with the change being applied.
     fn next_epoch(&self) -> Result<u64, MhsError> {
         let facility = self.facility()?;
         Ok(facility.epoch_offset + facility.head.seq + 1)
     }
 
     fn apply(&mut self, proposal: Proposal, effects: &mut Effects) -> Result<Outcome, MhsError> {
-        if !matches!(proposal.command, Command::Found(_)) {
+        if !matches!(proposal.change, Change::Found(_)) {
             self.facility()?;
         }
-        let outcome = match proposal.command {
-            Command::Found(foundation) => self.found(*foundation, effects)?,
-            Command::Invite(hash, invitation) => self.invite(hash, invitation, effects)?,
-            Command::Admit(admission) => self.admit(admission, effects)?,
-            Command::NoteVoters(voters) => self.note_voters(voters, effects),
-            Command::Describe(description) => self.describe(*description, effects)?,
-            Command::Append { bench, batch } => self.append(&bench, batch, effects)?,
-            Command::Session(change) => self.change_session(change, effects)?,
-            Command::Access(change) => self.change_access(change, effects)?,
-            Command::Approval(change) => self.change_approval(change, effects)?,
-            Command::Orders(change) => self.change_orders(change, effects)?,
-            Command::Upkeep(upkeep) => self.keep_up(upkeep, effects)?,
-            Command::Restore(restoration) => self.restore(*restoration, effects)?,
-            Command::Plan(change) => self.change_plan(change, effects)?,
-            Command::Note => Outcome::Done,
-            Command::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
+        let outcome = match proposal.change {
+            Change::Found(foundation) => self.found(*foundation, effects)?,
+            Change::Invite(hash, invitation) => self.invite(hash, invitation, effects)?,
+            Change::Admit(admission) => self.admit(admission, effects)?,
+            Change::NoteVoters(voters) => self.note_voters(voters, effects),
+            Change::Describe(description) => self.describe(*description, effects)?,
+            Change::Append { bench, batch } => self.append(&bench, batch, effects)?,
+            Change::Session(change) => self.change_session(change, effects)?,
+            Change::Access(change) => self.change_access(change, effects)?,
+            Change::Approval(change) => self.change_approval(change, effects)?,
+            Change::Orders(change) => self.change_orders(change, effects)?,
+            Change::Maintenance(maintenance) => self.maintain(maintenance, effects)?,
+            Change::Restore(restoration) => self.restore(*restoration, effects)?,
+            Change::Plan(change) => self.change_plan(change, effects)?,
+            Change::Note => Outcome::Done,
+            Change::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };
         if let (Some(receipt), Outcome::Done | Outcome::Session(_)) = (proposal.receipt, &outcome) {
             self.record_own(receipt, effects)?;
@@ -260,7 +265,7 @@ impl State {
         self.roster = Arc::new(Roster::founded_by(foundation.member, foundation.key));
         effects
             .changed
-            .extend([Key::Facility, Key::Access, Key::Roster]);
+            .extend([RowKey::Facility, RowKey::Access, RowKey::Roster]);
         Ok(Outcome::Done)
     }
 
@@ -269,7 +274,7 @@ impl State {
         change: SessionChange,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
-        let change = self.as_its_plan_ends(change);
+        let change = self.close_as_plan_ended(change);
         let leased = match &change {
             SessionChange::Open(session) => {
                 // Its token may have been revoked while the request was on its way.
@@ -293,7 +298,7 @@ impl State {
         self.reissue_orders(leased.iter().flat_map(Lease::benches).collect(), effects);
         let touched = changed.forgotten.into_iter();
         let touched = touched.chain([changed.session.id.clone()]);
-        effects.changed.extend(touched.map(Key::Session));
+        effects.changed.extend(touched.map(RowKey::Session));
         Ok(Outcome::Session(changed.session))
     }
 

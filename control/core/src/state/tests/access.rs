@@ -16,14 +16,14 @@ fn device(path: &str) -> DeviceId {
 
 impl Lab {
     fn session(&mut self) -> SessionId {
-        match self.run(Command::Session(open_session())) {
+        match self.run(Change::Session(open_session())) {
             Outcome::Session(session) => session.id.clone(),
             other => panic!("no session: {other:?}"),
         }
     }
 
     /// With a receipt, as a member would propose it.
-    fn enact(&mut self, command: Command) -> Outcome {
+    fn enact(&mut self, command: Change) -> Outcome {
         self.restart();
         let receipt = self.b1.clone().write(|_| ());
         self.propose(Proposal::recorded(command, &receipt))
@@ -40,12 +40,12 @@ impl Lab {
             revoked_at: None,
         };
         let create = AccessChange::CreateToken(token_hash(token_id.as_str()), token);
-        assert_eq!(self.enact(Command::Access(create)), Outcome::Done);
+        assert_eq!(self.enact(Change::Access(create)), Outcome::Done);
         token_id
     }
 
     fn revoke(&mut self, token: TokenId) {
-        let revoke = Command::Access(AccessChange::RevokeToken(token));
+        let revoke = Change::Access(AccessChange::RevokeToken(token));
         assert_eq!(self.enact(revoke), Outcome::Done);
     }
 
@@ -54,7 +54,7 @@ impl Lab {
         if let SessionChange::Open(session) = &mut open {
             session.opened_with.token_id = Some(token.clone());
         }
-        self.run(Command::Session(open))
+        self.run(Change::Session(open))
     }
 
     /// Has `b1` write one receipt for `b1/psu`, and ship it.
@@ -86,7 +86,7 @@ impl Lab {
             expires_at: Timestamp::default(),
             renewed_at: None,
         };
-        match self.enact(Command::Orders(OrderChange::Acquire(lease))) {
+        match self.enact(Change::Orders(OrderChange::Acquire(lease))) {
             Outcome::Refused(refusal) => Err(refusal),
             _ => Ok(self.machine.state.leases[&id].clone()),
         }
@@ -120,27 +120,27 @@ impl Lab {
             denied: None,
         };
         let ask = ApprovalChange::Ask(Box::new(approval.clone()));
-        assert_eq!(self.enact(Command::Approval(ask)), Outcome::Done);
+        assert_eq!(self.enact(Change::Approval(ask)), Outcome::Done);
         approval
     }
 
     fn approve(&mut self, approval: &Approval, by: &str) -> Outcome {
-        let assent = Assent {
+        let signoff = Signoff {
             by: by.to_owned(),
             at: self.now,
             receipt_id: ReceiptId::generate(),
         };
         let id = approval.approval_id.clone();
-        self.enact(Command::Approval(ApprovalChange::Approve(id, assent)))
+        self.enact(Change::Approval(ApprovalChange::Approve(id, signoff)))
     }
 
     fn collect(&mut self, approval: &Approval) -> bool {
         let id = PermitId::generate();
-        let consent = |assent: &Assent| Consent {
+        let consent = |signoff: &Signoff| Consent {
             permit_id: id.clone(),
-            principal: assent.by.clone(),
+            principal: signoff.by.clone(),
             method: ConsentMethod::HumanClick,
-            approved_at: assent.at,
+            approved_at: signoff.at,
             evidence_ref: None,
         };
         let held = self.machine.state.approvals.get(&approval.approval_id);
@@ -153,7 +153,7 @@ impl Lab {
             expires_at: self.now.plus(Duration::from_secs(60)),
         };
         let issue = ApprovalChange::Issue(Some(approval.approval_id.clone()), Box::new(permit));
-        self.enact(Command::Approval(issue)) == Outcome::Done
+        self.enact(Change::Approval(issue)) == Outcome::Done
     }
 }
 
@@ -178,7 +178,7 @@ fn an_approval_ends_with_its_time_or_its_session() {
     let (closed, late) = (lab.ask(1), lab.ask(1));
     lab.approve(&closed, "operator:day");
     let session = closed.petition.subject.session_id.clone().unwrap();
-    lab.run(Command::Session(SessionChange::Close(session)));
+    lab.run(Change::Session(SessionChange::Close(session)));
     assert!(!lab.collect(&closed));
     lab.now = late.expires_at;
     assert!(refusal(lab.approve(&late, "operator:day")).has_reason("approval_unknown"));
@@ -195,7 +195,7 @@ fn a_lease_is_whole_or_nothing_and_its_successor_has_a_higher_epoch() {
 
     lab.now = held.expires_at;
     let renewal = OrderChange::Renew(held.tenant.lease.clone());
-    assert!(refusal(lab.enact(Command::Orders(renewal))).has_reason("lease_ended"));
+    assert!(refusal(lab.enact(Change::Orders(renewal))).has_reason("lease_ended"));
     let taken = lab.acquire(&second, &["b1/psu"]).unwrap();
     assert!(taken.tenant.epoch > held.tenant.epoch);
 }
@@ -255,7 +255,7 @@ fn a_flood_of_renewals_adds_one_receipt_a_second() {
     let before = lab.recorded().len();
     for _ in 0..21 {
         lab.now = lab.now.plus(Duration::from_millis(100));
-        lab.enact(Command::Orders(OrderChange::Renew(id.clone())));
+        lab.enact(Change::Orders(OrderChange::Renew(id.clone())));
     }
     assert_eq!(lab.recorded().len() - before, 3);
     let remaining = lab.machine.state.leases[&id].expires_at.since(lab.now);
@@ -293,10 +293,10 @@ fn a_denial_outlasts_its_session_and_a_stop() {
         reason: Default::default(),
     };
     let deny = ApprovalChange::Deny(approval.approval_id.clone(), tag);
-    lab.enact(Command::Approval(deny));
+    lab.enact(Change::Approval(deny));
     let subject = &mut approval.petition.subject;
     let first = subject.session_id.replace(lab.session()).unwrap();
-    lab.run(Command::Session(SessionChange::Close(first)));
+    lab.run(Change::Session(SessionChange::Close(first)));
     lab.stop(&stop_order());
     subject.stop_epoch += 1;
     let held = lab.machine.state.approval_for(&approval.petition, lab.now);
@@ -320,7 +320,7 @@ fn what_a_revoked_operator_approved_no_longer_counts() {
 #[test]
 fn an_override_is_gone_once_its_command_has_acted() {
     let (mut lab, command_id) = (Lab::new(), CommandId::generate());
-    lab.enact(Command::Access(AccessChange::Override(Override {
+    lab.enact(Change::Access(AccessChange::Override(Override {
         principal: "agent:a".to_owned(),
         limit: Limit::Operations,
         device_id: device("b1/psu"),
