@@ -2,20 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use fabric_access::session::MAX_TTL_S;
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::decode;
 use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 
-use crate::facility::{Facility, Host};
+use crate::facility::Host;
 use crate::history::{Call, History};
-use crate::persist;
 use crate::request::{Command, Request};
+use crate::testbed::{Holder, Reply, Testbed, persist};
 
-/// At a bench's own endpoint, each is that bench's operator.
+/// Each has a standing session at the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Caller {
     Agent,
@@ -41,40 +38,40 @@ impl Caller {
         }
     }
 
-    fn holder(self) -> &'static str {
+    fn holder(self) -> Holder {
         match self {
-            Self::Agent | Self::Tenant => "agent",
-            Self::Operator => "operator",
+            Self::Agent | Self::Tenant => Holder::Agent,
+            Self::Operator => Holder::Operator,
         }
     }
 }
 
-pub struct Callers {
-    clients: BTreeMap<(Host, Caller), Client>,
+pub struct Callers<T> {
+    facility: Arc<T>,
     sessions: BTreeMap<Caller, SessionId>,
     /// Those of the benches' own endpoints, which a restart ends.
     local_sessions: Mutex<BTreeMap<Host, SessionId>>,
     history: Arc<History>,
 }
 
-async fn open_session(client: &Client) -> Result<SessionId, MhsError> {
-    let params = json!({"ttl_s": MAX_TTL_S});
-    decode(&client.call("mhs.session.open", params).await?["session_id"])
+async fn open_session(
+    facility: &impl Testbed,
+    via: Host,
+    caller: Caller,
+) -> Result<SessionId, MhsError> {
+    let reply = facility.send(via, caller.holder(), None, &Request::OpenStanding);
+    decode(&reply.await.answer?["session_id"])
 }
 
-impl Callers {
-    pub async fn open(facility: &Facility, history: Arc<History>) -> anyhow::Result<Self> {
-        let (mut clients, mut sessions) = (BTreeMap::new(), BTreeMap::new());
+impl<T: Testbed> Callers<T> {
+    pub async fn open(facility: Arc<T>, history: Arc<History>) -> anyhow::Result<Self> {
+        let mut sessions = BTreeMap::new();
         for caller in Caller::ALL {
-            for host in facility.size.hosts() {
-                clients.insert((host, caller), facility.client(host, caller.holder())?);
-            }
-            let client = &clients[&(Host::Member(1), caller)];
-            let session = persist(|| async move { Ok(open_session(client).await?) });
-            sessions.insert(caller, session.await?);
+            let open = || async { Ok(open_session(&*facility, Host::Member(1), caller).await?) };
+            sessions.insert(caller, persist(&*facility, open).await?);
         }
         Ok(Self {
-            clients,
+            facility,
             sessions,
             local_sessions: Mutex::default(),
             history,
@@ -93,21 +90,23 @@ impl Callers {
         via: Host,
         request: Request,
     ) -> Arc<Call> {
-        let began = Instant::now();
-        let mut answer = self.send(session, via, &request).await;
-        if (answer.as_ref()).is_err_and(|error| error.code == Code::SessionUnknown)
+        let began = self.facility.now();
+        let mut reply = self.send(session, via, &request).await;
+        if (reply.answer.as_ref()).is_err_and(|error| error.code == Code::SessionUnknown)
             && !via.is_member()
         {
             self.local_sessions.lock().remove(&via);
-            answer = self.send(session, via, &request).await;
+            reply = self.send(session, via, &request).await;
         }
-        let ended = Instant::now();
+        let Reply { answer, arrived } = reply;
+        let ended = self.facility.now();
         self.history.add(Call {
             receipt: answer.as_ref().ok().and_then(|result| decode(result).ok()),
             via,
             request,
             session: session.cloned(),
             began,
+            arrived,
             ended,
             answer,
         })
@@ -117,19 +116,24 @@ impl Callers {
         self.call(via, Request::Command(command.clone())).await
     }
 
-    async fn send(
-        &self,
-        session: Option<&SessionId>,
-        via: Host,
-        request: &Request,
-    ) -> Result<Value, MhsError> {
-        let (caller, (method, mut params)) = (Caller::of(request), request.wire());
-        if let Some(session) = session {
-            params["session_id"] = json!(session);
-        } else if request.needs_session() {
-            params["session_id"] = json!(self.session(via, caller).await?);
-        }
-        self.clients[&(via, caller)].call(method, params).await
+    async fn send(&self, session: Option<&SessionId>, via: Host, request: &Request) -> Reply {
+        let caller = Caller::of(request);
+        let session = match session {
+            None if request.needs_session() => match self.session(via, caller).await {
+                Ok(standing) => Some(standing),
+                Err(error) => {
+                    return Reply {
+                        answer: Err(error),
+                        arrived: None,
+                    };
+                }
+            },
+            named => named.cloned(),
+        };
+        let holder = caller.holder();
+        self.facility
+            .send(via, holder, session.as_ref(), request)
+            .await
     }
 
     async fn session(&self, via: Host, caller: Caller) -> Result<SessionId, MhsError> {
@@ -139,7 +143,7 @@ impl Callers {
         if let Some(session) = self.local_sessions.lock().get(&via) {
             return Ok(session.clone());
         }
-        let session = open_session(&self.clients[&(via, caller)]).await?;
+        let session = open_session(&*self.facility, via, caller).await?;
         self.local_sessions.lock().insert(via, session.clone());
         Ok(session)
     }

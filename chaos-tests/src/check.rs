@@ -156,12 +156,12 @@ fn receipts(pages: &[Bundle]) -> Vec<Receipt> {
 
 /// One amount for one device: every call that asked for it, and each time that it arrived.
 #[derive(Default)]
-struct Errand<'a> {
+struct Attempts<'a> {
     calls: Vec<&'a Call>,
     arrivals: Vec<&'a Actuation>,
 }
 
-impl Errand<'_> {
+impl Attempts<'_> {
     fn first_sent(&self) -> Option<Instant> {
         self.calls.first().map(|call| call.began)
     }
@@ -179,7 +179,7 @@ impl Errand<'_> {
 struct Case<'a> {
     observed: &'a Observed,
     /// By device, and the bits of the amount.
-    errands: BTreeMap<(Device, u64), Errand<'a>>,
+    attempts: BTreeMap<(Device, u64), Attempts<'a>>,
     /// The first member's copy. P5 compares it with the others'.
     record: Vec<Receipt>,
     /// Places in `record`.
@@ -188,19 +188,19 @@ struct Case<'a> {
 
 impl<'a> Case<'a> {
     fn new(observed: &'a Observed) -> Self {
-        let mut errands = BTreeMap::<_, Errand>::new();
+        let mut attempts = BTreeMap::<_, Attempts>::new();
         for call in &observed.calls {
             let command = call.command().map(|it| (it.device, it.amount));
             let doses = call.plan().into_iter().flat_map(|plan| plan.doses.clone());
             for (device, amount) in doses.chain(command) {
                 let key = (device, amount.to_bits());
-                errands.entry(key).or_default().calls.push(call);
+                attempts.entry(key).or_default().calls.push(call);
             }
         }
         for (device, log) in &observed.logs {
             for arrival in log {
                 let key = (*device, arrival.amount.to_bits());
-                errands.entry(key).or_default().arrivals.push(arrival);
+                attempts.entry(key).or_default().arrivals.push(arrival);
             }
         }
         let exports = observed.evidence.as_ref().ok();
@@ -215,22 +215,22 @@ impl<'a> Case<'a> {
         }
         Self {
             observed,
-            errands,
+            attempts,
             record,
             by_command,
         }
     }
 
     /// All but the steps of plans, which have a rule of their own.
-    fn errands(&self) -> impl Iterator<Item = (Device, f64, &Errand<'a>)> {
-        let is_step = |errand: &Errand| errand.calls.iter().any(|call| call.plan().is_some());
-        let all = self.errands.iter().filter(move |(_, it)| !is_step(it));
-        all.map(|((device, bits), errand)| (*device, f64::from_bits(*bits), errand))
+    fn attempts(&self) -> impl Iterator<Item = (Device, f64, &Attempts<'a>)> {
+        let is_step = |attempts: &Attempts| attempts.calls.iter().any(|call| call.plan().is_some());
+        let all = self.attempts.iter().filter(move |(_, it)| !is_step(it));
+        all.map(|((device, bits), attempts)| (*device, f64::from_bits(*bits), attempts))
     }
 
     /// When the command that arrived was first sent. None if nobody sent it, which P1 reports.
     fn first_sent(&self, device: Device, arrival: &Actuation) -> Option<Instant> {
-        self.errands[&(device, arrival.amount.to_bits())].first_sent()
+        self.attempts[&(device, arrival.amount.to_bits())].first_sent()
     }
 
     /// By the oven's own log.

@@ -2,20 +2,19 @@
 //!
 //! In a storm any call may fail. Only here does the checker know which ones must not.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_fault_points::DiskState;
-use fabric_schemas::CommandId;
 use fastrand::Rng;
-use tokio::time::sleep;
+use futures::future::join;
 use tokio_util::sync::CancellationToken;
 
-use crate::errands::Errand;
-use crate::facility::{Device, Host, Kind};
+use crate::facility::{Device, Facility, Host, Kind};
 use crate::history::{Event, Loss};
+use crate::jobs::Job;
 use crate::request::Request;
 use crate::schedule::{Episode, Trouble, pick};
+use crate::testbed::{Clock, Testbed};
 use crate::trial::Trial;
 
 /// Long enough for an election.
@@ -36,24 +35,24 @@ const PARTIAL: [Trouble; 3] = [
     Trouble::Disk(DiskState::WriteError),
 ];
 
-pub struct Drill {
-    trial: Arc<Trial>,
-    errand: Errand,
+pub struct Drill<'a, T = Facility> {
+    trial: &'a Trial<T>,
+    job: Job<'a, T>,
     rng: Rng,
 }
 
-impl Drill {
-    pub fn new(trial: &Arc<Trial>, mut rng: Rng) -> Self {
+impl<'a, T: Testbed> Drill<'a, T> {
+    pub fn new(trial: &'a Trial<T>, mut rng: Rng) -> Self {
         Self {
-            errand: Errand::new(trial, rng.fork(), &CancellationToken::new()),
-            trial: trial.clone(),
+            job: Job::new(trial, rng.fork(), &CancellationToken::new()),
+            trial,
             rng,
         }
     }
 
     /// Starts from a whole facility of three members, and leaves it with none.
     pub async fn run(mut self, leader: Host, may_be_long: bool) {
-        let mut members = self.trial.facility.size.members();
+        let mut members = self.trial.size().members();
         self.rng.shuffle(&mut members);
         if self.rng.bool() {
             members.sort_by_key(|member| *member != leader);
@@ -67,18 +66,15 @@ impl Drill {
             _ => (BRIEFLY, Duration::ZERO),
         };
         let trouble = pick(&mut self.rng, &[&TOTAL[..], &PARTIAL].concat());
-        let (trial, script) = (
-            self.trial.clone(),
-            self.script(trouble, first, minority_lasts),
-        );
+        let (trial, script) = (self.trial, self.script(trouble, first, minority_lasts));
         let lost = trial.play(&script, minority_lasts);
-        tokio::join!(lost, self.with_minority_lost(first, minority_lasts));
+        join(lost, self.with_minority_lost(first, minority_lasts)).await;
         if !TOTAL.contains(&trouble) {
             self.lose(first).await;
         }
 
         self.lose(second).await;
-        sleep(majority_lasts).await;
+        self.trial.sleep(majority_lasts).await;
         self.with_majority_lost(last).await;
 
         self.lose(last).await;
@@ -91,7 +87,7 @@ impl Drill {
         victim: Host,
         lasts: Duration,
     ) -> Vec<(Duration, Event)> {
-        let size = self.trial.facility.size;
+        let size = self.trial.size();
         let others = size.hosts().into_iter().filter(|host| *host != victim);
         let episode = Episode {
             trouble,
@@ -111,31 +107,31 @@ impl Drill {
 
     fn any(&mut self, kinds: &[Kind]) -> Device {
         Device {
-            bench: self.rng.u8(1..=self.trial.facility.size.benches),
+            bench: self.rng.u8(1..=self.trial.size().benches),
             kind: pick(&mut self.rng, kinds),
         }
     }
 
     /// P8: commands through the survivors.
     pub async fn with_minority_lost(&mut self, lost: Host, length: Duration) {
-        let began = Instant::now();
-        let mut survivors = self.trial.facility.size.members();
+        let began = self.trial.now();
+        let mut survivors = self.trial.size().members();
         survivors.retain(|member| *member != lost);
         for via in survivors.into_iter().cycle() {
             let device = self.any(&[Kind::Psu, Kind::Pump]);
-            let command = self.errand.modest(device);
+            let command = self.job.modest(device);
             self.trial.callers.command(via, &command).await;
-            if began.elapsed() + PROBE_EVERY > length {
+            if self.trial.now() - began + PROBE_EVERY > length {
                 break;
             }
-            sleep(PROBE_EVERY).await;
+            self.trial.sleep(PROBE_EVERY).await;
         }
         self.conclude(Loss::Minority { lost }, began);
     }
 
     /// P6: a stop through a member that has no quorum.
     pub async fn with_majority_lost(&mut self, survivor: Host) {
-        let began = Instant::now();
+        let began = self.trial.now();
         let scope = Some(self.any(&Kind::ALL)).filter(|_| self.rng.u8(..3) > 0);
         let stop = Request::Stop(scope);
         self.trial.callers.call(survivor, stop).await;
@@ -144,13 +140,13 @@ impl Drill {
 
     /// P9: a bench's own endpoint acts, refuses, stops and resets.
     pub async fn with_cluster_lost(&mut self) {
-        let (began, device) = (Instant::now(), self.any(&[Kind::Psu, Kind::Pump]));
+        let (began, device) = (self.trial.now(), self.any(&[Kind::Psu, Kind::Pump]));
         let requests = [
-            Request::Command(self.errand.excessive(device)),
+            Request::Command(self.job.excessive(device)),
             Request::Stop(Some(device)),
-            Request::Command(self.errand.modest(device)),
-            Request::Reset(device, CommandId::generate()),
-            Request::Command(self.errand.modest(device)),
+            Request::Command(self.job.modest(device)),
+            Request::Reset(device, self.trial.new_id()),
+            Request::Command(self.job.modest(device)),
         ];
         for request in requests {
             self.trial.callers.call(device.host(), request).await;
@@ -159,6 +155,6 @@ impl Drill {
     }
 
     fn conclude(&self, loss: Loss, began: Instant) {
-        self.trial.history.note(Event::Drilled(loss, began));
+        self.trial.note(Event::Drilled(loss, began));
     }
 }

@@ -5,6 +5,7 @@ mod files;
 mod instruments;
 mod network;
 mod process;
+mod testbed;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -22,8 +23,9 @@ pub use self::instruments::{Device, Instruments, Kind, limits};
 pub use self::network::{Flow, Network};
 pub use self::process::{Change, Process};
 use crate::persist;
+use crate::testbed::Holder;
 
-const NAME: &str = "chaos";
+pub(crate) const NAME: &str = "chaos";
 
 /// One process, numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -83,6 +85,8 @@ pub struct Facility {
     processes: BTreeMap<Host, Process>,
     pub network: Network,
     pub instruments: Instruments,
+    /// Those that the callers use.
+    clients: BTreeMap<(Host, Holder), Client>,
     addresses: Addresses,
     binary: PathBuf,
     folder: PathBuf,
@@ -114,8 +118,9 @@ impl Facility {
         let addresses = Addresses::claim()?;
         let network = Network::start(&addresses, size).await?;
         let process = |host| (host, Process::new(host, binary, folder, network.pids()));
-        let facility = Self {
+        let mut facility = Self {
             size,
+            clients: BTreeMap::new(),
             processes: size.hosts().into_iter().map(process).collect(),
             instruments: Instruments::start(folder, size).await?,
             network,
@@ -134,6 +139,12 @@ impl Facility {
         let others = size.hosts().into_iter().filter(|host| *host != first);
         try_join_all(others.map(|host| facility.invite(host))).await?;
         persist(|| facility.check_whole()).await?;
+        for host in size.hosts() {
+            for (holder, name) in [(Holder::Agent, "agent"), (Holder::Operator, "operator")] {
+                let client = facility.client(host, name)?;
+                facility.clients.insert((host, holder), client);
+            }
+        }
         Ok(facility)
     }
 
@@ -211,11 +222,6 @@ impl Facility {
         let token = token.with_context(|| format!("there is no token for {host}"))?;
         let url = self.addresses.url(host);
         Ok(Client::new([url], Some(token.trim()), None)?)
-    }
-
-    pub fn ca_pem(&self) -> anyhow::Result<String> {
-        let path = self.folder_of(Host::Member(1)).join("ca.pem");
-        Ok(fs::read_to_string(path)?)
     }
 
     fn token_file(&self, host: Host, holder: &str) -> PathBuf {

@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fabric_drivers::faults::Fault;
-use fabric_fault_points::{DiskState, Order};
-use nix::sys::signal::Signal;
-use tokio::time::{sleep, sleep_until};
+use fabric_fault_points::Order;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::sleep;
 
 use crate::facility::{Device, Facility, Flow, Host};
 use crate::history::{Event, History};
 use crate::request::Request;
+use crate::testbed::{Clock, Testbed};
 use crate::trial::Trial;
 
 const TEND_EVERY: Duration = Duration::from_millis(100);
@@ -48,67 +50,46 @@ impl fmt::Display for Step {
     }
 }
 
-impl Trial {
-    pub fn apply(self: &Arc<Self>, step: Step) {
-        self.history.note(Event::Step(step));
-        let (process, network) = (|host| self.facility.process(host), &self.facility.network);
-        match step {
-            Step::Kill(host) => {
-                process(host).want(false);
-                process(host).kill();
-            }
-            Step::CutPower(host) => {
-                process(host).want(false);
-                process(host).order(Order::PowerCut);
-                process(host).signal(Signal::SIGCONT);
-            }
-            Step::Start(host) => process(host).want(true),
-            Step::Freeze(host) => process(host).signal(Signal::SIGSTOP),
-            Step::Thaw(host) => process(host).signal(Signal::SIGCONT),
-            Step::Tell(host, order) => process(host).order(order),
-            Step::Wire(from, to, flow) => network.set(from, to, flow),
-            Step::CutLinks(one, other) => network.cut(one, other),
-            Step::Instrument(device, fault) => {
-                let (trial, request) = (self.clone(), Request::Inject(device, fault));
-                let inject = async move { trial.callers.call(device.host(), request).await };
-                self.injections.spawn(inject);
-            }
-        }
+impl<T: Testbed> Trial<T> {
+    pub fn apply(&self, step: Step) {
+        self.note(Event::Step(step));
+        self.facility.apply(step);
     }
 
     /// Carries out events that are sorted by their time from now, and returns after `length`.
-    pub async fn play(self: &Arc<Self>, script: &[(Duration, Event)], length: Duration) {
-        let began = tokio::time::Instant::now();
+    /// [`Self::inject`] sees to the instruments' faults.
+    pub async fn play(&self, script: &[(Duration, Event)], length: Duration) {
+        let began = self.now();
         for (at, event) in script.iter().filter(|(at, _)| *at < length) {
-            sleep_until(began + *at).await;
+            self.sleep_until(began + *at).await;
             match event {
                 Event::Step(step) => self.apply(*step),
-                other => self.history.note(other.clone()),
+                other => self.note(other.clone()),
             }
         }
-        sleep_until(began + length).await;
+        self.sleep_until(began + length).await;
+    }
+
+    /// Calls for each instrument fault of the script at its time. A call to a frozen bench may
+    /// outlast the script, so healing must not wait for this.
+    pub async fn inject(&self, script: &[(Duration, Event)], length: Duration) {
+        let mut calls = FuturesUnordered::new();
+        for (at, event) in script.iter().filter(|(at, _)| *at < length) {
+            if let Event::Step(Step::Instrument(device, fault)) = *event {
+                calls.push(async move {
+                    self.sleep(*at).await;
+                    let request = Request::Inject(device, fault, self.new_id());
+                    self.callers.call(device.host(), request).await;
+                });
+            }
+        }
+        while calls.next().await.is_some() {}
     }
 
     /// Ends every fault. It does not wait for the facility to recover.
     pub fn heal(&self) {
-        self.history.note(Event::Healed);
-        self.facility.network.open_all();
-        for host in self.facility.size.hosts() {
-            let process = self.facility.process(host);
-            // The manual has a member restarted once its disk is sound. A bench needs no help.
-            if host.is_member() && process.has_had_bad_disk() {
-                process.kill();
-            }
-            process.signal(Signal::SIGCONT);
-            for order in [
-                Order::Crash(None),
-                Order::Disk(DiskState::Sound),
-                Order::Clock(0),
-            ] {
-                process.order(order);
-            }
-            process.want(true);
-        }
+        self.note(Event::Healed);
+        self.facility.heal();
     }
 }
 
@@ -117,7 +98,7 @@ pub async fn tend(facility: Arc<Facility>, history: Arc<History>) {
     loop {
         for host in facility.size.hosts() {
             match facility.process(host).tend() {
-                Ok(Some(change)) => history.note(Event::Process(host, change)),
+                Ok(Some(change)) => history.note(Instant::now(), Event::Process(host, change)),
                 Ok(None) => {}
                 // It is tried again. If it never starts, the facility does not recover.
                 Err(error) => eprintln!("{error:#}"),

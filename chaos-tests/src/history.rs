@@ -24,6 +24,8 @@ pub struct Call {
     /// Unless it was one of those that last for the whole run.
     pub session: Option<SessionId>,
     pub began: Instant,
+    /// When `via` first had it, if the testbed can tell.
+    pub arrived: Option<Instant>,
     pub ended: Instant,
     pub answer: Result<Value, MhsError>,
     /// The answer, if it is a receipt.
@@ -125,8 +127,8 @@ impl History {
         call
     }
 
-    pub fn note(&self, event: Event) {
-        self.events.lock().push((Instant::now(), event));
+    pub fn note(&self, at: Instant, event: Event) {
+        self.events.lock().push((at, event));
     }
 
     /// In the order in which they began.

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fabric_plan::{PlanId, VERSION};
-use fabric_schemas::{Code, CommandId, MhsError};
+use fabric_schemas::{Code, MhsError};
 use fastrand::Rng;
 use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::errands::Errand;
 use crate::facility::{Device, Host, Kind};
 use crate::history::Call;
-use crate::persist;
+use crate::jobs::Job;
 use crate::request::{FLOW_UL_PER_S, Request, dose};
+use crate::testbed::{Clock, Testbed, persist};
 use crate::trial::Trial;
 
 const DOSES: usize = 5;
@@ -92,39 +92,43 @@ pub fn submitted(calls: &[Arc<Call>]) -> Vec<(&Plan, &Call)> {
 }
 
 /// Keeps one plan under way until `over`. One that is unfinished then goes on by itself.
-pub async fn keep_planning(trial: &Arc<Trial>, mut rng: Rng, over: &CancellationToken) {
-    let size = trial.facility.size;
-    let mut errand = Errand::new(trial, rng.fork(), over);
+pub async fn keep_planning(trial: &Trial<impl Testbed>, mut rng: Rng, over: &CancellationToken) {
+    let size = trial.size();
+    let mut job = Job::new(trial, rng.fork(), over);
     let calls = trial.history.calls();
     let mut unfinished = submitted(&calls).pop().map(|(plan, _)| plan.clone());
     while !over.is_cancelled() {
         let plan = unfinished.take().unwrap_or_else(|| {
             let mut dose = || {
                 let (bench, kind) = (rng.u8(1..=size.benches), Kind::Doser);
-                let command = errand.modest(Device { bench, kind });
+                let command = job.modest(Device { bench, kind });
                 (command.device, command.amount)
             };
-            Plan::of((0..DOSES).map(|_| dose()).collect())
+            Plan {
+                id: trial.new_id(),
+                doses: (0..DOSES).map(|_| dose()).collect(),
+                flow_ul_per_s: FLOW_UL_PER_S,
+            }
         });
         let via = Host::Member(rng.u8(1..=size.members));
         unfinished = tend(trial, &plan, via).await.err().map(|_| plan);
-        (over.run_until_cancelled(tokio::time::sleep(LOOK_EVERY))).await;
+        (over.run_until_cancelled(trial.sleep(LOOK_EVERY))).await;
     }
 }
 
 /// Submits the plan, perhaps again, and does what it waits for. It fails until the plan has ended.
-async fn tend(trial: &Arc<Trial>, plan: &Plan, via: Host) -> anyhow::Result<Shown> {
+async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Result<Shown> {
     let call = |request| trial.callers.call(via, request);
     let run = call(Request::Plan(plan.clone())).await;
     ensure!(run.receipt.is_some(), "{}", run.outcome());
     let got = call(Request::GetPlan(plan.id)).await;
     let shown: Shown = got.result().with_context(|| got.outcome())?;
-    let errand = Errand::new(trial, Rng::new(), &CancellationToken::new());
+    let job = Job::new(trial, trial.new_rng(), &CancellationToken::new());
     if let Some(Question { number, step }) = &shown.question {
         let place = (0..plan.doses.len()).find(|place| step_name(*place) == *step);
         let place = place.with_context(|| format!("it asks about {step}"))?;
         let (device, amount) = plan.doses[place];
-        let log = trial.facility.instruments.log(device);
+        let log = trial.facility.log(device);
         let repeats = !(log.iter()).any(|it| it.amount == amount && it.took_effect());
         let decision = Request::DecidePlan {
             plan: plan.id,
@@ -133,33 +137,29 @@ async fn tend(trial: &Arc<Trial>, plan: &Plan, via: Host) -> anyhow::Result<Show
             repeats,
         };
         if call(decision).await.answer.is_ok() && repeats {
-            errand.settle_unknowns(via, device).await;
+            job.resolve_unknowns(via, device).await;
         }
     }
     ensure!(shown.ended_at.is_some(), "it is {}", shown.state);
     let is_stopped =
         |error: &MhsError| matches!(error.code, Code::EstopEngaged | Code::OutcomeUnknown);
     if shown.error.as_ref().is_some_and(is_stopped) {
-        for bench in 1..=trial.facility.size.benches {
+        for bench in 1..=trial.size().benches {
             let kind = Kind::Doser;
-            call(Request::Reset(
-                Device { bench, kind },
-                CommandId::generate(),
-            ))
-            .await;
+            call(Request::Reset(Device { bench, kind }, trial.new_id())).await;
         }
     }
     Ok(shown)
 }
 
 /// Sees a plan to its end.
-pub async fn finish(trial: &Arc<Trial>, plan: &Plan) -> anyhow::Result<Shown> {
-    let ended = persist(|| tend(trial, plan, Host::Member(1))).await;
+pub async fn finish(trial: &Trial<impl Testbed>, plan: &Plan) -> anyhow::Result<Shown> {
+    let ended = persist(trial, || tend(trial, plan, Host::Member(1))).await;
     ended.with_context(|| format!("the plan {} did not end", plan.id))
 }
 
 /// Every plan that a caller has not seen end.
-pub async fn finish_all(trial: &Arc<Trial>) -> anyhow::Result<()> {
+pub async fn finish_all(trial: &Trial<impl Testbed>) -> anyhow::Result<()> {
     let calls = trial.history.calls();
     let has_ended = |plan: &Plan| {
         let own = calls

@@ -1,74 +1,63 @@
 //! What a healed facility owes: to be whole, to do work again, and to agree on its record.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use fabric_evidence::Bundle;
 use fabric_schemas::Code;
 use fabric_schemas::receipt::Status;
-use fastrand::Rng;
 use futures::future::join_all;
-use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::errands::{Errand, LONG_LEASE_S, Leased};
-use crate::facility::{Device, Facility, Host, Kind};
+use crate::facility::{Device, Host, Kind};
 use crate::history::Call;
+use crate::jobs::{Job, LONG_LEASE_S, Leased};
+use crate::plans;
 use crate::request::{Command, Request};
+use crate::testbed::{Testbed, persist};
 use crate::trial::Trial;
-use crate::{persist, plans};
 
 /// Each member's copy of the record, and each bench's own chain.
 pub type Exports = BTreeMap<Host, Vec<Bundle>>;
 
 /// Waits until every member has just heard from a quorum, and returns the leader.
-pub async fn await_whole(trial: &Trial) -> anyhow::Result<Host> {
-    let whole = persist(|| async {
-        let leader = trial.facility.check_whole().await?;
-        for member in trial.facility.size.members() {
-            // An export begins by catching up, which renews the member's authority.
-            let client = trial.facility.client(member, "operator")?;
-            let exported = client.call("mhs.evidence.export", json!({"limit": 1}));
-            exported.await.with_context(|| format!("{member}"))?;
-        }
-        Ok(leader)
-    });
+pub async fn await_whole(trial: &Trial<impl Testbed>) -> anyhow::Result<Host> {
+    let whole = persist(trial, || trial.facility.whole());
     whole.await.context("the facility did not become whole")
 }
 
 /// Sees every plan to its end, and has every device act again.
 /// Between them they use every member, on every bench.
-pub async fn await_progress(trial: &Arc<Trial>) -> anyhow::Result<()> {
+pub async fn await_progress(trial: &Trial<impl Testbed>) -> anyhow::Result<()> {
     plans::finish_all(trial).await?;
-    let size = trial.facility.size;
+    let size = trial.size();
     let turns = size
         .devices()
         .into_iter()
         .zip(size.members().into_iter().cycle());
     let work = turns.map(|(device, via)| async move {
-        let done = persist(|| work_once(trial, device, via)).await;
+        let done = persist(trial, || work_once(trial, device, via)).await;
         done.with_context(|| format!("{device} did no work through {via}"))
     });
     join_all(work).await.into_iter().collect()
 }
 
-async fn work_once(trial: &Arc<Trial>, device: Device, via: Host) -> anyhow::Result<()> {
-    let mut errand = Errand::new(trial, Rng::new(), &CancellationToken::new());
-    let mut command = errand.modest(device);
+async fn work_once(trial: &Trial<impl Testbed>, device: Device, via: Host) -> anyhow::Result<()> {
+    let mut job = Job::new(trial, trial.new_rng(), &CancellationToken::new());
+    let mut command = job.modest(device);
     if device.kind == Kind::Laser {
-        let permit = errand.get_permits(&command).await.pop();
+        let permit = job.get_permits(&command).await.pop();
         command.permit = Some(permit.context("it got no permit")?);
     }
     if device.kind == Kind::Heater {
         let acquire = Request::Acquire(device, LONG_LEASE_S);
         let acquired = trial.callers.call(via, acquire).await;
-        errand.clear_the_way(&acquired, device).await;
+        job.clear_the_way(&acquired, device).await;
         let leased: Leased = acquired.result().with_context(|| acquired.outcome())?;
         command.lease = Some(leased.lease);
     }
     let call = trial.callers.command(via, &command).await;
-    errand.clear_the_way(&call, device).await;
+    job.clear_the_way(&call, device).await;
     ensure!(is_progress(&command, &call), "{}", call.outcome());
     Ok(())
 }
@@ -79,12 +68,13 @@ fn is_progress(command: &Command, call: &Call) -> bool {
 }
 
 /// Exports from every process until the members have all that the benches do, and the same end.
-pub async fn await_convergence(facility: &Facility) -> anyhow::Result<Exports> {
-    let converged = persist(|| async {
+pub async fn await_convergence(facility: &impl Testbed) -> anyhow::Result<Exports> {
+    let converged = persist(facility, || async {
         let (mut exports, mut ends) = (Exports::new(), Vec::new());
         // The benches first, so that the members' exports come after all that is in theirs.
-        for host in [facility.size.benches(), facility.size.members()].concat() {
-            let pages = export(facility, host).await?;
+        for host in [facility.size().benches(), facility.size().members()].concat() {
+            let pages = facility.export(host).await;
+            let pages = pages.with_context(|| format!("{host}'s export"))?;
             let last = pages.last().context("an export has no page")?;
             let pending = &last.fabric.pending;
             ensure!(pending.is_empty(), "{host} lacks receipts of {pending:?}");
@@ -96,13 +86,4 @@ pub async fn await_convergence(facility: &Facility) -> anyhow::Result<Exports> {
         Ok(exports)
     });
     converged.await.context("the record did not converge")
-}
-
-async fn export(facility: &Facility, host: Host) -> anyhow::Result<Vec<Bundle>> {
-    let client = facility.client(host, "operator")?;
-    let (mut export, mut pages) = (client.export(None), Vec::new());
-    while let Some(page) = (export.next_page().await).with_context(|| format!("{host}'s export"))? {
-        pages.push(page.bundle);
-    }
-    Ok(pages)
 }

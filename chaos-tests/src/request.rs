@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use fabric_access::session::MAX_TTL_S;
 use fabric_drivers::faults::{FAULT_INJECT, Fault};
 use fabric_plan::{PlanId, VERSION};
 use fabric_schemas::{ApprovalId, CapabilityId, CommandId, LeaseId, PermitId};
@@ -41,9 +42,13 @@ pub struct Command {
 
 impl Command {
     pub fn new(device: Device, amount: f64) -> Self {
+        Self::with_id(CommandId::generate(), device, amount)
+    }
+
+    pub fn with_id(id: CommandId, device: Device, amount: f64) -> Self {
         Self {
             device,
-            id: CommandId::generate(),
+            id,
             amount,
             permit: None,
             lease: None,
@@ -76,7 +81,7 @@ pub enum Request {
     /// Of one device, or of all that the endpoint serves.
     Stop(Option<Device>),
     Reset(Device, CommandId),
-    Inject(Device, Fault),
+    Inject(Device, Fault, CommandId),
     ListUnknown(Device),
     Resolve(Device, CommandId, bool),
     /// For setting this voltage.
@@ -97,6 +102,8 @@ pub enum Request {
         place: usize,
         repeats: bool,
     },
+    /// A session for every device, which lasts for the whole run.
+    OpenStanding,
     /// A session for an oven, for this many seconds.
     Open(Device, u64),
     Close {
@@ -130,11 +137,8 @@ impl Request {
             Self::Command(command) => command.wire(),
             Self::Stop(_) => ("mhs.safety.estop", json!({"reason": "a fault run"})),
             Self::Reset(_, id) => ("mhs.safety.reset", json!({"command_id": id})),
-            Self::Inject(_, fault) => {
-                let (input, id) = (
-                    json!({"fault": fault, "enabled": true}),
-                    CommandId::generate(),
-                );
+            Self::Inject(_, fault, id) => {
+                let input = json!({"fault": fault, "enabled": true});
                 let params =
                     json!({"capability_id": FAULT_INJECT, "input": input, "command_id": id});
                 ("mhs.command", params)
@@ -180,6 +184,7 @@ impl Request {
                 params["reason"] = "its log says so".into();
                 ("x-fabric.plans.decide", params)
             }
+            Self::OpenStanding => ("mhs.session.open", json!({"ttl_s": MAX_TTL_S})),
             Self::Open(oven, ttl_s) => (
                 "mhs.session.open",
                 json!({"device_ids": [oven.id()], "ttl_s": ttl_s}),
@@ -219,7 +224,7 @@ impl Request {
             Self::Command(Command { device, .. })
             | Self::Stop(Some(device))
             | Self::Reset(device, _)
-            | Self::Inject(device, _)
+            | Self::Inject(device, ..)
             | Self::ListUnknown(device)
             | Self::Resolve(device, ..)
             | Self::SwitchOn(device, ..)

@@ -11,18 +11,18 @@ use fabric_access::session::MAX_TTL_S;
 use fabric_drivers::simulated::Switcher;
 use fabric_plan::PlanId;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, CommandId, LeaseId, SessionId};
+use fabric_schemas::{Code, LeaseId, SessionId};
 use fastrand::Rng;
 use serde::Deserialize;
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::errands::{LONG_LEASE_S, Leased};
 use crate::facility::{Device, Host};
 use crate::history::{Call, Event};
+use crate::jobs::{LONG_LEASE_S, Leased};
 use crate::plans::Shown;
 use crate::request::Request;
 use crate::schedule::pick;
+use crate::testbed::{Clock, Testbed};
 use crate::trial::Trial;
 
 /// The life of a session or a lease that is meant to run out.
@@ -107,23 +107,34 @@ pub struct Shift {
 }
 
 /// Keeps the oven in work until `over`.
-pub async fn keep_working(trial: Arc<Trial>, oven: Device, mut rng: Rng, over: CancellationToken) {
+pub async fn keep_working(
+    trial: &Trial<impl Testbed>,
+    oven: Device,
+    mut rng: Rng,
+    over: &CancellationToken,
+) {
     let cuts = [Cut::Safe, Cut::Safe, Cut::Stop, Cut::StopAndTamper];
     while !over.is_cancelled() {
         let ending = pick(&mut rng, &Ending::ALL);
         let cut = Some(pick(&mut rng, &cuts)).filter(|_| rng.u8(..5) < 2);
-        work(trial.clone(), oven, ending, cut, rng.fork()).await;
-        sleep(AGAIN_AFTER).await;
+        work(trial, oven, ending, cut, rng.fork()).await;
+        trial.sleep(AGAIN_AFTER).await;
     }
 }
 
 /// One shift, which enters the history as an [`Event::Shift`] if its session could be opened.
-pub async fn work(trial: Arc<Trial>, oven: Device, ending: Ending, cut: Option<Cut>, mut rng: Rng) {
+pub async fn work(
+    trial: &Trial<impl Testbed>,
+    oven: Device,
+    ending: Ending,
+    cut: Option<Cut>,
+    mut rng: Rng,
+) {
     let ttl_s = match ending {
         Ending::SessionExpires => SHORT_S,
         _ => MAX_TTL_S,
     };
-    let (began, via) = (Instant::now(), member(&trial, &mut rng));
+    let (began, via) = (trial.now(), member(trial, &mut rng));
     let opened = trial.callers.call(via, Request::Open(oven, ttl_s)).await;
     let Some(Opened { session_id }) = opened.result() else {
         return;
@@ -150,8 +161,8 @@ struct Opened {
     session_id: SessionId,
 }
 
-fn member(trial: &Trial, rng: &mut Rng) -> Host {
-    Host::Member(rng.u8(1..=trial.facility.size.members))
+fn member(trial: &Trial<impl Testbed>, rng: &mut Rng) -> Host {
+    Host::Member(rng.u8(1..=trial.size().members))
 }
 
 /// Whether asking again would change nothing.
@@ -160,13 +171,13 @@ fn is_final(call: &Call) -> bool {
     call.answer.as_ref().err().is_none_or(is_settled)
 }
 
-struct Worker {
-    trial: Arc<Trial>,
+struct Worker<'a, T> {
+    trial: &'a Trial<T>,
     rng: Rng,
     shift: Shift,
 }
 
-impl Worker {
+impl<T: Testbed> Worker<'_, T> {
     async fn command(&mut self) {
         let (oven, ending) = (self.shift.oven, self.shift.ending);
         let mut lease = None;
@@ -193,7 +204,7 @@ impl Worker {
     /// As a program would: after a refusal that has told it something, it tries again.
     async fn switch_on(&mut self, lease: &Option<LeaseId>) -> bool {
         for _ in 0..MAX_SWITCHES {
-            let request = Request::SwitchOn(self.shift.oven, CommandId::generate(), lease.clone());
+            let request = Request::SwitchOn(self.shift.oven, self.trial.new_id(), lease.clone());
             let call = self.own(request).await;
             if call.status() == Some(Status::Completed) {
                 return true;
@@ -207,7 +218,7 @@ impl Worker {
 
     /// The plan switches the oven on, soaks, and switches it on once more.
     async fn run_plan(&mut self) {
-        let (id, is_doomed) = (PlanId::generate(), self.shift.is_abandoned);
+        let (id, is_doomed) = (self.trial.new_id::<PlanId>(), self.shift.is_abandoned);
         let soak_ms = if is_doomed { ENDLESS_SOAK_MS } else { SOAK_MS };
         let run = self.insist(Request::Bake(self.shift.oven, id, soak_ms));
         if run.await.is_none_or(|it| it.receipt.is_none()) {
@@ -234,13 +245,13 @@ impl Worker {
 
     /// False if this shift has none.
     async fn suffer_cut(&mut self) -> bool {
-        let (trial, oven) = (self.trial.clone(), self.shift.oven);
+        let (trial, oven) = (self.trial, self.shift.oven);
         let Some(cut) = self.shift.cut else {
             return false;
         };
         let via = match self.rng.u8(..4) {
             0 => oven.host(),
-            _ => member(&trial, &mut self.rng),
+            _ => member(trial, &mut self.rng),
         };
         if cut == Cut::Safe {
             trial.callers.call(via, Request::Safe(oven)).await;
@@ -252,10 +263,10 @@ impl Worker {
             .as_ref()
             .is_some_and(|it| it.evidence.is_some());
         if cut == Cut::StopAndTamper && is_kept {
-            let at = Instant::now();
-            trial.facility.instruments.switch_on_by_hand(oven);
+            let at = self.trial.now();
+            trial.facility.switch_on_by_hand(oven);
             self.until_off().await;
-            trial.history.note(Event::Tampered(oven, at));
+            trial.note(Event::Tampered(oven, at));
         }
         self.reset().await;
         true
@@ -265,10 +276,10 @@ impl Worker {
     async fn finish(mut self) {
         match (self.has_switched_on(), self.shift.is_abandoned) {
             (true, true) => self.until_off().await,
-            (true, false) => sleep(LINGER).await,
+            (true, false) => self.trial.sleep(LINGER).await,
             (false, _) => {}
         }
-        self.trial.history.note(Event::Shift(self.shift.clone()));
+        self.trial.note(Event::Shift(self.shift.clone()));
         if !self.has_switched_on() {
             self.reset().await;
         }
@@ -276,12 +287,12 @@ impl Worker {
     }
 
     fn has_switched_on(&self) -> bool {
-        let log = self.trial.facility.instruments.switchings(self.shift.oven);
+        let log = self.trial.facility.switchings(self.shift.oven);
         (log.iter()).any(|it| it.at > self.shift.began && it.by == Switcher::Command)
     }
 
     async fn until_off(&self) {
-        let (instruments, oven) = (&self.trial.facility.instruments, self.shift.oven);
+        let (instruments, oven) = (&self.trial.facility, self.shift.oven);
         let is_on = || {
             instruments
                 .switchings(oven)
@@ -292,7 +303,7 @@ impl Worker {
     }
 
     async fn reset(&mut self) {
-        let reset = Request::Reset(self.shift.oven, CommandId::generate());
+        let reset = Request::Reset(self.shift.oven, self.trial.new_id());
         self.other(reset).await;
     }
 
@@ -312,13 +323,13 @@ impl Worker {
 
     /// False once there is no point in waiting any longer.
     async fn pause(&self) -> bool {
-        sleep(AGAIN_AFTER).await;
+        self.trial.sleep(AGAIN_AFTER).await;
         let calm_since = *self.trial.calm_since.lock();
-        calm_since.is_none_or(|since| since.elapsed() < PATIENCE_WHEN_CALM)
+        calm_since.is_none_or(|since| self.trial.now() - since < PATIENCE_WHEN_CALM)
     }
 
     async fn own(&mut self, request: Request) -> Arc<Call> {
-        let (via, session) = (member(&self.trial, &mut self.rng), &self.shift.session);
+        let (via, session) = (member(self.trial, &mut self.rng), &self.shift.session);
         self.trial
             .callers
             .call_in(Some(session), via, request)
@@ -326,7 +337,7 @@ impl Worker {
     }
 
     async fn other(&mut self, request: Request) -> Arc<Call> {
-        let via = member(&self.trial, &mut self.rng);
+        let via = member(self.trial, &mut self.rng);
         self.trial.callers.call(via, request).await
     }
 }

@@ -26,7 +26,7 @@ pub async fn watch(facility: Arc<Facility>, history: Arc<History>) {
         };
         let overslept = since.elapsed().saturating_sub(SAMPLE_EVERY);
         if now.iter().map(waited).fold(overslept, Duration::max) > STALL {
-            history.note(Event::Stalled(since));
+            history.note(Instant::now(), Event::Stalled(since));
         }
         before = now;
     }

@@ -21,7 +21,7 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
 }
 
 fn flaw(case: &Case, device: Device, arrival: &Actuation, before: &[Actuation]) -> Option<String> {
-    let calls = &case.errands[&(device, arrival.amount.to_bits())].calls;
+    let calls = &case.attempts[&(device, arrival.amount.to_bits())].calls;
     let sent = calls.iter().filter(|call| call.began < arrival.at);
     let commands: Vec<_> = sent.clone().filter_map(|call| call.command()).collect();
     let done = before.iter().filter(|earlier| earlier.took_effect());

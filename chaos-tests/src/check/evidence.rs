@@ -9,8 +9,8 @@ use fastrand::Rng;
 use serde_json::Value;
 
 use super::{Case, Promise, Verdict, receipts};
-use crate::errands::{Granted, Leased};
 use crate::facility::Host;
+use crate::jobs::{Granted, Leased};
 use crate::recovery::Exports;
 use crate::request::Request;
 

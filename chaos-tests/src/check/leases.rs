@@ -12,10 +12,10 @@ use porcupine_rs::{Model, Operation};
 use serde::Deserialize;
 
 use super::{Case, Verdict};
-use crate::errands::{Leased, SHORT_LEASE_S};
 use crate::facility::{Device, Host, Kind};
 use crate::faults::Step;
 use crate::history::{Call, Event};
+use crate::jobs::{Leased, SHORT_LEASE_S};
 use crate::request::Request;
 
 #[derive(Clone)]
@@ -107,14 +107,14 @@ fn history(case: &Case, device: Device) -> Vec<Operation<Lock>> {
         }
     }
     let epoch_of = |call: &Call| epochs.get(call.command()?.lease.as_ref()?).copied();
-    for (_, _, errand) in case.errands().filter(|(of, ..)| *of == device) {
-        let Some(first) = errand.calls.first() else {
+    for (_, _, attempts) in case.attempts().filter(|(of, ..)| *of == device) {
+        let Some(first) = attempts.calls.first() else {
             continue;
         };
-        for arrival in &errand.arrivals {
+        for arrival in &attempts.arrivals {
             history.push((Op::Acted(epoch_of(first)), first.began, Some(arrival.at)));
         }
-        for call in &errand.calls {
+        for call in &attempts.calls {
             let is_refused = call.was_denied() && call.failed_with(Code::LeaseConflict);
             let refused = epoch_of(call).filter(|_| is_refused);
             history.extend(refused.map(|epoch| (Op::Refused(epoch), call.began, Some(call.ended))));

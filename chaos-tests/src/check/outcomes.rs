@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fabric_drivers::faults::Fault;
 use fabric_schemas::receipt::{Receipt, Status, Verification};
 
-use super::{Case, Errand, Promise, Verdict};
+use super::{Attempts, Case, Promise, Verdict};
 use crate::facility::{Device, limits};
 
 fn is_outcome(receipt: &Receipt) -> bool {
@@ -16,14 +16,17 @@ fn is_outcome(receipt: &Receipt) -> bool {
 }
 
 pub fn check_once(case: &Case, verdict: &mut Verdict) {
-    for (device, amount, errand) in case.errands() {
+    for (device, amount, attempts) in case.attempts() {
         // Several ids with one amount are the racers for a permit, whom P7 holds to one arrival.
-        let (ids, arrivals) = (errand.command_ids(), errand.arrivals.len());
+        let (ids, arrivals) = (attempts.command_ids(), attempts.arrivals.len());
         verdict.expect(Promise::P2, arrivals <= ids.len().max(1), || {
             format!("{device} got {amount} {arrivals} times")
         });
         for id in ids {
-            let given = errand.calls.iter().filter_map(|call| call.receipt.as_ref());
+            let given = attempts
+                .calls
+                .iter()
+                .filter_map(|call| call.receipt.as_ref());
             let all = given
                 .filter(|it| it.command_id == id)
                 .chain(case.recorded(id));
@@ -38,28 +41,31 @@ pub fn check_once(case: &Case, verdict: &mut Verdict) {
 }
 
 pub fn check_truth(case: &Case, verdict: &mut Verdict) {
-    for (device, amount, errand) in case.errands() {
-        let untruth = untruth(case, device, amount, errand);
+    for (device, amount, attempts) in case.attempts() {
+        let untruth = untruth(case, device, amount, attempts);
         verdict.expect(Promise::P3, untruth.is_none(), || {
             format!("{amount} for {device} {}", untruth.unwrap_or_default())
         });
     }
 }
 
-fn untruth(case: &Case, device: Device, amount: f64, errand: &Errand) -> Option<&'static str> {
-    let ids = errand.command_ids();
+fn untruth(case: &Case, device: Device, amount: f64, attempts: &Attempts) -> Option<&'static str> {
+    let ids = attempts.command_ids();
     let recorded = ids.iter().flat_map(|id| case.recorded(*id));
     let recorded: Vec<_> = recorded
         .filter(|it| it.status != Status::Rejected)
         .collect();
-    let given = errand.calls.iter().filter_map(|call| call.receipt.as_ref());
+    let given = attempts
+        .calls
+        .iter()
+        .filter_map(|call| call.receipt.as_ref());
     // An operator's word is not the bench's.
     let claims = given.chain(recorded.iter().copied());
     let claims = claims.filter(|it| it.vendor.fabric.verification != Some(Verification::Attested));
     let claimed = |status| claims.clone().any(|it| it.status == status);
 
-    let acted = errand.arrivals.iter().any(|it| it.took_effect());
-    let fault = errand.arrivals.first().and_then(|it| it.fault);
+    let acted = attempts.arrivals.iter().any(|it| it.took_effect());
+    let fault = attempts.arrivals.first().and_then(|it| it.fault);
     let was_unanswered = fault.is_some_and(|fault| fault != Fault::Stuck);
     // With no readback there is only the instrument's word, and a stuck one lies.
     let seemed_to_act = match device.kind.is_pump() {
@@ -70,9 +76,9 @@ fn untruth(case: &Case, device: Device, amount: f64, errand: &Errand) -> Option<
         Some("was reported as completed, and did not act")
     } else if claimed(Status::Failed) && acted {
         Some("was reported as failed, and acted")
-    } else if errand.arrivals.is_empty() {
+    } else if attempts.arrivals.is_empty() {
         None
-    } else if errand.calls.iter().all(|call| call.was_denied()) {
+    } else if attempts.calls.iter().all(|call| call.was_denied()) {
         Some("arrived, though every answer said that nothing was done")
     } else if recorded.is_empty() {
         Some("arrived, and the record has no outcome for it, not even `unknown`")
@@ -88,7 +94,7 @@ fn has_shown(case: &Case, device: Device, volts: f64) -> bool {
     let mut done = case.observed.logs[&device]
         .iter()
         .filter(|it| it.took_effect());
-    let sent = case.errands[&(device, volts.to_bits())].first_sent();
+    let sent = case.attempts[&(device, volts.to_bits())].first_sent();
     let is_near = |amount: f64| (amount - volts).abs() <= limits::READING_ERROR_VOLTS;
     let present = done.clone().rfind(|it| Some(it.at) < sent);
     present.is_some_and(|it| is_near(it.amount))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use porcupine_rs::Model;
 
 use super::{Case, Verdict, stops};
-use crate::errands::Granted;
+use crate::jobs::Granted;
 use crate::request::Request;
 
 /// What one approval allows.
@@ -62,10 +62,10 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
         let issued = issues
             .iter()
             .map(|call| (Op::Issued, call.began, call.ended));
-        let errand = case.errands.get(&(device, bits));
-        let acted = errand.iter().flat_map(|errand| {
-            let sent = errand.first_sent();
-            (errand.arrivals.iter()).map(move |it| (Op::Acted, sent.unwrap_or(it.at), it.at))
+        let attempts = case.attempts.get(&(device, bits));
+        let acted = attempts.iter().flat_map(|attempts| {
+            let sent = attempts.first_sent();
+            (attempts.arrivals.iter()).map(move |it| (Op::Acted, sent.unwrap_or(it.at), it.at))
         });
         let mut history: Vec<_> = issued.chain(acted).collect();
         let last = history.iter().map(|(.., ended)| *ended).max();

@@ -18,7 +18,7 @@ struct Child {
 
 fn arrivals<'a>(case: &'a Case, plan: &Plan, place: usize) -> &'a [&'a Actuation] {
     let (device, amount) = plan.doses[place];
-    &case.errands[&(device, amount.to_bits())].arrivals
+    &case.attempts[&(device, amount.to_bits())].arrivals
 }
 
 /// How often an operator may have had the step sent again, having found that it did nothing.

@@ -82,7 +82,7 @@ impl Kind {
         }
     }
 
-    pub(super) fn profile(self) -> anyhow::Result<String> {
+    pub(crate) fn profile(self) -> anyhow::Result<String> {
         let edit = |text: &str, old: &str, new: &str| {
             ensure!(text.contains(old), "a bundled profile lost `{old}`");
             Ok(text.replacen(old, new, 1))

@@ -46,7 +46,7 @@ impl Lab {
         Self { trial, folder }
     }
 
-    pub fn drill(&self) -> Drill {
+    pub fn drill(&self) -> Drill<'_> {
         Drill::new(&self.trial, Rng::with_seed(1))
     }
 

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use chaos_tests::check::{Promise, judge};
 use chaos_tests::drill::Drill;
-use chaos_tests::errands::{Errand, LONG_LEASE_S};
 use chaos_tests::facility::{Flow, Host, Kind};
 use chaos_tests::faults::Step;
+use chaos_tests::jobs::{Job, LONG_LEASE_S};
 use chaos_tests::recovery::await_whole;
 use chaos_tests::request::{Command, Request};
 use chaos_tests::timeline;
@@ -102,7 +102,7 @@ async fn p3_catches_a_driver_that_takes_silence_for_success() {
     let acknowledged = "{flow_rate}\"]\nwire.ack = \"OK\"";
     lab.misdescribe("pump.toml", acknowledged, "{flow_rate}\"]")
         .await;
-    let fault = Request::Inject(device(Kind::Pump), Fault::LostCommand);
+    let fault = Request::Inject(device(Kind::Pump), Fault::LostCommand, lab.trial.new_id());
     lab.trial.callers.call(MEMBER, fault).await;
     lab.complete(MEMBER, &Command::new(device(Kind::Pump), 21.5))
         .await;
@@ -155,8 +155,8 @@ async fn p7_catches_a_permit_that_acts_twice() {
     lab.complete(MEMBER, &Command::new(device(Kind::Psu), 1.5))
         .await;
     let laser = device(Kind::Laser);
-    let mut errand = Errand::new(&lab.trial, Rng::with_seed(1), &CancellationToken::new());
-    let permit = errand.get_permits(&Command::new(laser, 1.5)).await.pop();
+    let mut job = Job::new(&lab.trial, Rng::with_seed(1), &CancellationToken::new());
+    let permit = job.get_permits(&Command::new(laser, 1.5)).await.pop();
     let spend = || Command {
         permit: permit.clone(),
         ..Command::new(laser, 1.5)

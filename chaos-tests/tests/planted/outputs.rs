@@ -12,7 +12,7 @@ const PROFILE: &str = "oven.toml";
 async fn work(lab: &Lab, ending: Ending, cut: Option<Cut>) {
     // Nothing else is wrong, so a shift's patience runs from now.
     lab.trial.declare_calm();
-    let (trial, oven) = (lab.trial.clone(), device(Kind::Oven));
+    let (trial, oven) = (&*lab.trial, device(Kind::Oven));
     shifts::work(trial, oven, ending, cut, Rng::with_seed(1)).await;
 }
 

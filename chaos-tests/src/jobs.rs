@@ -1,25 +1,24 @@
-//! The work that callers do while faults strike: many short errands, side by side.
+//! The work that callers do while faults strike: many short jobs, side by side.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{ApprovalId, Code, CommandId, LeaseId, PermitId};
+use fabric_schemas::{ApprovalId, Code, LeaseId, PermitId};
 use fastrand::Rng;
+use futures::StreamExt;
 use futures::future::{join, join_all};
 use serde::Deserialize;
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::facility::{Device, Host, Kind};
+use crate::facility::{Device, Facility, Host, Kind};
 use crate::history::Call;
 use crate::request::{Command, Request};
 use crate::schedule::pick;
+use crate::testbed::{Clock, Testbed};
 use crate::trial::Trial;
 
-/// Few enough that several facilities can share two cores.
-const MEAN_GAP_MS: u64 = 170;
-const MAX_OPEN_ERRANDS: usize = 64;
+const MAX_OPEN_JOBS: usize = 64;
 const MAX_ATTEMPTS: usize = 3;
 pub const SHORT_LEASE_S: u64 = 1;
 /// No run waits for it to expire.
@@ -37,36 +36,30 @@ pub struct Leased {
     device_ids: Vec<String>,
 }
 
-/// Starts errands until `over`, and returns when the last has ended.
-pub async fn keep_busy(trial: &Arc<Trial>, mut rng: Rng, over: &CancellationToken) {
-    let mut errands = JoinSet::new();
-    while !over.is_cancelled() {
-        while let Some(ended) = errands.try_join_next() {
-            ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()));
-        }
-        let errand = Errand::new(trial, rng.fork(), over);
-        if errands.len() < MAX_OPEN_ERRANDS {
-            errands.spawn(errand.run());
-        }
-        tokio::time::sleep(Duration::from_millis(rng.u64(..2 * MEAN_GAP_MS))).await;
-    }
-    errands.join_all().await;
+/// Starts jobs until `over`, and returns when the last has ended.
+pub async fn keep_busy<T: Testbed>(trial: &Trial<T>, rng: Rng, over: &CancellationToken) {
+    let jobs = futures::stream::unfold(rng, |mut rng| async move {
+        trial.sleep(T::JOB_EVERY.mul_f64(2.0 * rng.f64())).await;
+        let job = Job::new(trial, rng.fork(), over);
+        (!over.is_cancelled()).then_some((job, rng))
+    });
+    jobs.for_each_concurrent(MAX_OPEN_JOBS, Job::run).await;
 }
 
-pub struct Errand {
-    trial: Arc<Trial>,
+pub struct Job<'a, T = Facility> {
+    trial: &'a Trial<T>,
     rng: Rng,
     over: CancellationToken,
 }
 
-impl Errand {
-    pub fn new(trial: &Arc<Trial>, rng: Rng, over: &CancellationToken) -> Self {
-        let (trial, over) = (trial.clone(), over.clone());
+impl<'a, T: Testbed> Job<'a, T> {
+    pub fn new(trial: &'a Trial<T>, rng: Rng, over: &CancellationToken) -> Self {
+        let over = over.clone();
         Self { trial, rng, over }
     }
 
     async fn run(mut self) {
-        let bench = self.rng.u8(1..=self.trial.facility.size.benches);
+        let bench = self.rng.u8(1..=self.trial.size().benches);
         let device = |kind| Device { bench, kind };
         let any = device(pick(&mut self.rng, Kind::SHARED));
         let (member, local) = (self.member(), Host::Bench(bench));
@@ -85,7 +78,7 @@ impl Errand {
     }
 
     fn member(&mut self) -> Host {
-        Host::Member(self.rng.u8(1..=self.trial.facility.size.members))
+        Host::Member(self.rng.u8(1..=self.trial.size().members))
     }
 
     fn chance(&mut self, percent: u8) -> bool {
@@ -93,7 +86,9 @@ impl Errand {
     }
 
     async fn pause(&mut self, up_to_ms: u64) {
-        let pause = tokio::time::sleep(Duration::from_millis(self.rng.u64(..up_to_ms)));
+        let pause = self
+            .trial
+            .sleep(Duration::from_millis(self.rng.u64(..up_to_ms)));
         self.over.run_until_cancelled(pause).await;
     }
 
@@ -108,12 +103,13 @@ impl Errand {
             true => 20.0 + 80.0 * self.rng.f64(),
             false => 0.1 + 2.8 * self.rng.f64(),
         };
-        Command::new(device, amount)
+        Command::with_id(self.trial.new_id(), device, amount)
     }
 
     /// Past the limit, and within what the instrument would do.
     pub fn excessive(&mut self, device: Device) -> Command {
-        Command::new(device, device.kind.max_amount() * (1.001 + self.rng.f64()))
+        let amount = device.kind.max_amount() * (1.001 + self.rng.f64());
+        Command::with_id(self.trial.new_id(), device, amount)
     }
 
     /// Sends one command again and again: after a doubt, twice at once, or long afterwards.
@@ -125,9 +121,9 @@ impl Errand {
         if self.chance(20) {
             command.deadline_ms = self.rng.u64(10..400);
         }
-        let trial = self.trial.clone();
-        let elsewhere = |errand: &mut Self, via: Host| match via {
-            Host::Member(_) => errand.member(),
+        let trial = self.trial;
+        let elsewhere = |job: &mut Self, via: Host| match via {
+            Host::Member(_) => job.member(),
             Host::Bench(_) => via,
         };
         for _ in 0..MAX_ATTEMPTS {
@@ -156,12 +152,12 @@ impl Errand {
         let (Some(error), via) = (refused.error(), refused.via) else {
             return;
         };
-        let trial = self.trial.clone();
+        let trial = self.trial;
         let call = |request| trial.callers.call(via, request);
         if error.code == Code::EstopEngaged {
-            call(Request::Reset(device, CommandId::generate())).await;
+            call(Request::Reset(device, self.trial.new_id())).await;
         } else if error.has_reason("outcome_unresolved") {
-            self.settle_unknowns(via, device).await;
+            self.resolve_unknowns(via, device).await;
         } else if error.has_reason("leased") && via.is_member() {
             for held in listed::<Leased>(&*call(Request::ListLeases).await, "leases") {
                 if held.device_ids.contains(&device.id()) {
@@ -176,12 +172,12 @@ impl Errand {
     }
 
     /// Resolves a pump's unknown outcomes by its log.
-    pub async fn settle_unknowns(&self, via: Host, device: Device) {
+    pub async fn resolve_unknowns(&self, via: Host, device: Device) {
         let trial = &self.trial;
         let call = |request| trial.callers.call(via, request);
         for unknown in listed::<Receipt>(&*call(Request::ListUnknown(device)).await, "commands") {
             let sent = unknown.vendor.fabric.input["volume"].as_f64();
-            let log = trial.facility.instruments.log(device);
+            let log = trial.facility.log(device);
             let applied = (log.iter()).any(|it| Some(it.amount) == sent && it.took_effect());
             call(Request::Resolve(device, unknown.command_id, applied)).await;
         }
@@ -207,20 +203,19 @@ impl Errand {
     /// Spends each permit under several command ids: two at once, and one more later.
     async fn race_for_permit(&mut self, device: Device) {
         let command = self.modest(device);
-        let trial = self.trial.clone();
+        let trial = self.trial;
         for permit in self.get_permits(&command).await {
             let spend = |via| {
                 let permit = Some(permit.clone());
                 let fresh = Command {
                     permit,
-                    ..Command::new(device, command.amount)
+                    ..Command::with_id(trial.new_id(), device, command.amount)
                 };
                 trial.callers.call(via, Request::Command(fresh))
             };
             if self.chance(15) {
                 self.ask(Request::Stop(Some(device))).await;
-                self.ask(Request::Reset(device, CommandId::generate()))
-                    .await;
+                self.ask(Request::Reset(device, self.trial.new_id())).await;
             }
             join(spend(self.member()), spend(self.member())).await;
             self.pause(4000).await;
@@ -260,9 +255,9 @@ impl Errand {
         }
     }
 
-    /// Races a stop with a command, and sends another behind it. Later errands reset the latch.
+    /// Races a stop with a command, and sends another behind it. Later jobs reset the latch.
     async fn stop(&mut self, via: Host, scope: Option<Device>, device: Device) {
-        let (trial, racer, other) = (self.trial.clone(), self.modest(device), self.member());
+        let (trial, racer, other) = (self.trial, self.modest(device), self.member());
         let stop = async {
             self.pause(60).await;
             trial.callers.call(via, Request::Stop(scope)).await
