@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use fabric_facade::client::Client;
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::{MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::json;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use fabric_config::{BenchConfig, ControlConfig, Source};
-use fabric_link::{Identity, JoinToken};
 use fabric_telemetry::{Process, Telemetry};
+use fabric_trust::{Identity, JoinToken};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;

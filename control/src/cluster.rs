@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::state::{NodeId, PublicKey, State};
-use fabric_link::{FacilityClock, Identity, Peers};
+use fabric_link::{FacilityClock, Peers};
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
+use fabric_trust::Identity;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 

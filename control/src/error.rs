@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use fabric_link::LinkError;
 use fabric_schemas::{MhsError, Name};
 use fabric_server::ServeError;
+use fabric_trust::TrustError;
 
 use crate::store::StoreError;
 
@@ -60,6 +61,8 @@ pub enum ControlError {
     Refused(#[from] MhsError),
     #[error(transparent)]
     Link(#[from] LinkError),
+    #[error(transparent)]
+    Trust(#[from] TrustError),
     #[error(transparent)]
     Serve(#[from] ServeError),
 }

@@ -9,11 +9,12 @@ use fabric_control_core::state::{
     Access, Change, Foundation, NodeId, Outcome, Proposal, PublicKey, State, Token,
 };
 use fabric_evidence::{Genesis, key_id};
-use fabric_link::{Authority, Identity, Role};
+use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
+use fabric_trust::{Authority, Identity};
 use openraft::{CommittedLeaderId, EntryPayload};
 
 use crate::ControlError;

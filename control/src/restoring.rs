@@ -9,12 +9,13 @@ use fabric_access::Grant;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Change, Proposal, PublicKey, Restoration, Token};
 use fabric_evidence::key_id;
-use fabric_link::{Authority, Role};
+use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
+use fabric_trust::Authority;
 use serde_json::json;
 
 use crate::ControlError;

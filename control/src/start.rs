@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use fabric_config::ControlConfig;
-use fabric_link::{Authority, FacilityClock, Identity, JoinToken, Peers, Role};
+use fabric_link::{FacilityClock, Peers};
+use fabric_proto::Role;
 use fabric_server::{ServeOptions, Tls};
+use fabric_trust::{Authority, Identity, JoinToken};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use fabric_link::LinkError;
 use fabric_server::ServeError;
 use fabric_source::Mistake;
+use fabric_trust::TrustError;
 
 use crate::journal::JournalError;
 
@@ -18,6 +19,8 @@ pub enum NodeError {
     OthersToken(fabric_schemas::Name, PathBuf),
     #[error(transparent)]
     Link(#[from] LinkError),
+    #[error(transparent)]
+    Trust(#[from] TrustError),
     #[error(transparent)]
     Serve(#[from] ServeError),
     #[error("another process is using the data folder {}; a bench runs once", .0.display())]

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_link::{Identity, Uplink};
+use fabric_link::Uplink;
 use fabric_schemas::manifest::{InterlockState, Quality};
 use fabric_schemas::{Code, DeviceId, catalogue};
 use fabric_telemetry::key;
 use fabric_telemetry::metrics::{self, Gauge, Gauges, Report};
+use fabric_trust::Identity;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};

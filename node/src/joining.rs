@@ -7,11 +7,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use fabric_link::{Discovery, Identity, JoinToken, LinkError, join, join_as};
+use fabric_link::{Discovery, LinkError, join, join_as};
+use fabric_trust::{Identity, JoinToken};
 use tokio_util::sync::CancellationToken;
 
-use crate::NodeError;
-use crate::journal;
+use crate::{NodeError, journal};
 
 /// The new identity waits here until the facility has admitted it.
 const SUCCESSOR: &str = "successor";

@@ -8,18 +8,18 @@ use fabric_access::permit::{Issued, Permit, Petition};
 use fabric_access::quota::Notice;
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Grant};
-use fabric_evidence::{Bundle, ExportQuery, MAX_PAGE_BYTES};
-use fabric_evidence::{PageNotes, Seal, Signature};
+use fabric_evidence::{Bundle, ExportQuery, MAX_PAGE_BYTES, PageNotes, Seal, Signature};
 use fabric_facade::{Directory, Endpoint, Errand, Role};
-use fabric_link::Identity;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::secrets::token_hash;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, RawJson};
-use fabric_schemas::{SessionId, Timestamp, json};
+use fabric_schemas::{
+    Code, Digest, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp, json,
+};
+use fabric_trust::Identity;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 

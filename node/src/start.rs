@@ -7,24 +7,25 @@ use std::sync::Arc;
 
 use fabric_config::BenchConfig;
 use fabric_evidence::{Genesis, key_id};
-use fabric_link::{FacilityClock, Identity, JoinToken, LinkError, Role, Uplink, key_file};
+use fabric_link::{FacilityClock, LinkError, Uplink};
+use fabric_proto::Role;
 use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{DeviceId, EndpointId, Name, Timestamp};
 use fabric_server::ServeOptions;
+use fabric_trust::{Identity, JoinToken, key_file};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::NodeError;
 use crate::bench::Bench;
 use crate::context::Context;
 use crate::fitting::fit;
 use crate::gauges::BenchGauges;
-use crate::joining;
 use crate::journal::{self, Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
 use crate::reload::Reloader;
 use crate::uplink::keep_in_touch;
+use crate::{NodeError, joining};
 
 /// In the data folder: the operator's token for the bench's own endpoint.
 pub const LOCAL_TOKEN_FILE: &str = "local.token";

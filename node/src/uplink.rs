@@ -8,8 +8,9 @@ use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
 use fabric_evidence::{MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_link::{Appended, BenchService, Hello, Question, Timing, Uplink, Welcome};
+use fabric_link::{BenchService, Timing, Uplink};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -48,6 +49,7 @@ impl BenchService for Bench {
                 .collect(),
             run: self.context.run,
             is_untold: *self.context.untold.borrow(),
+            version: fabric_proto::CLUSTER_VERSION,
             manifests: devices.map(|device| (*device.manifest).clone()).collect(),
             stops: stops.into_values().collect(),
         }

@@ -1,9 +1,15 @@
+//! Generates the gRPC clients and servers, over the messages of `fabric-proto`.
+
+use std::{env, fs};
+
+use prost::Message;
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=links.proto");
-    let descriptors = protox::compile(["links.proto"], ["."])?;
+    let descriptors = env::var("DEP_FABRIC_PROTO_DESCRIPTORS")?;
+    println!("cargo::rerun-if-changed={descriptors}");
     tonic_prost_build::configure()
         .build_transport(false)
-        .bytes(".")
-        .compile_fds(descriptors)?;
+        .extern_path(".labfabric", "::fabric_proto::pb")
+        .compile_fds(Message::decode(&fs::read(descriptors)?[..])?)?;
     Ok(())
 }

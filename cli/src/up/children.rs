@@ -6,8 +6,9 @@ use std::time::Duration;
 use std::{fmt, future, io};
 
 use anyhow::Context;
-use fabric_link::{JoinToken, Role};
+use fabric_proto::Role;
 use fabric_schemas::Name;
+use fabric_trust::JoinToken;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;

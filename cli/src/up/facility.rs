@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use fabric_drivers::simulated::{Psu, Pump};
 use fabric_facade::client::Client;
-use fabric_link::{Identity, JoinToken, Role};
+use fabric_proto::Role;
 use fabric_schemas::Name;
+use fabric_trust::{Identity, JoinToken};
 use tokio::time::sleep;
 
 use super::attach::Attachment;

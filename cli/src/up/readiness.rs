@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use fabric_facade::client::Client;
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::{DeviceId, MhsError, Name};
 use serde::Deserialize;
 use serde_json::json;

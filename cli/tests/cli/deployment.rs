@@ -5,8 +5,9 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use fabric_config::ControlConfig;
-use fabric_link::{Authority, JoinToken, Role};
+use fabric_proto::Role;
 use fabric_schemas::{Name, Timestamp};
+use fabric_trust::{Authority, JoinToken};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -3,7 +3,7 @@
 //! The record is exported whole, so no input here may hold a secret or its hash.
 
 use fabric_access::Grant;
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Change, NodeId, Proposal, Roster};
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use openraft::{ChangeMembers, Membership};
 use tokio::time::{sleep, timeout};

@@ -7,8 +7,9 @@ use fabric_access::Caller;
 use fabric_control_core::acts::ClusterAct;
 use fabric_control_core::state::{Change, Fork, Invitation, Proposal};
 use fabric_facade::Errand;
-use fabric_link::{JoinToken, Role};
+use fabric_proto::Role;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, RawJson, Timestamp, json};
+use fabric_trust::JoinToken;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Change, Proposal};
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::chain::Link;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;

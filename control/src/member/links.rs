@@ -9,8 +9,9 @@ use fabric_control_core::state::{
     Bench, BenchDescription, Chain, Change, Proposal, PublicKey, RequestId, State,
 };
 use fabric_evidence::key_id;
-use fabric_link::{BenchLink, Hello, Welcome};
+use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::{Hello, Welcome};
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, StopId};

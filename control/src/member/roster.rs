@@ -8,12 +8,13 @@ use fabric_control_core::acts;
 use fabric_control_core::state::{Change, Maintenance, NodeId, Proposal};
 use fabric_evidence::key_id;
 use fabric_facade::Errand;
-use fabric_link::{LinkError, Role};
+use fabric_proto::Role;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};
+use fabric_trust::TrustError;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -40,7 +41,7 @@ struct Leaver {
     reason: Reason,
 }
 
-pub(super) fn uncertified(error: LinkError) -> MhsError {
+pub(super) fn uncertified(error: TrustError) -> MhsError {
     MhsError::new(Code::Internal, error.to_string())
 }
 

@@ -12,12 +12,12 @@ use fabric_control_core::state::{
 };
 use fabric_evidence::{SealedBatch, key_id};
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_link::{
-    Appended, BenchLink, Hello, JoinRequest, MemberService, Peer, Question, Welcome,
-};
+use fabric_link::{BenchLink, MemberService};
+use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, RawJson, SessionId};
+use fabric_trust::{JoinRequest, Peer};
 use tokio::time::Instant;
 
 use super::roster::uncertified;

@@ -8,9 +8,9 @@ use std::io::{self, BufRead, Read};
 
 use fabric_control_core::state::{Attachment, Proposal, Run};
 use fabric_evidence::read_pages;
-use fabric_link::Authority;
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, EndpointId, Timestamp};
+use fabric_trust::Authority;
 use redb::{ReadableDatabase, ReadableTable};
 use serde::{Deserialize, Serialize};
 

@@ -13,11 +13,9 @@ use fabric_control_core::fixtures::{Journal, name};
 use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_facade::client::Client;
 use fabric_facade::{Endpoint, Errand};
-use fabric_link::{
-    BenchService, Discovery, FacilityClock, Hello, Identity, JoinToken, LinkError, Mdns, Timing,
-    Uplink, Welcome,
-};
+use fabric_link::{BenchService, Discovery, FacilityClock, LinkError, Mdns, Timing, Uplink};
 use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin, Revocations};
+use fabric_proto::{Hello, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, PrincipalKind};
@@ -25,6 +23,7 @@ use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, RawJson, json, published};
 use fabric_server::ServeOptions;
+use fabric_trust::{Identity, JoinToken};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -311,6 +310,7 @@ impl BenchService for Bench {
             custody: BTreeMap::new(),
             run: journal.manifest.instance_id,
             is_untold: false,
+            version: fabric_proto::CLUSTER_VERSION,
         }
     }
 

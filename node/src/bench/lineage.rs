@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use fabric_link::{Bookmark, Inheritance, Question, Uplink};
+use fabric_link::Uplink;
 use fabric_proto::bench::Lineage;
+use fabric_proto::{Bookmark, Inheritance, Question};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;

@@ -1,7 +1,7 @@
 //! The journal's two ends in time: what it takes over from earlier chains, and what it forgets
 //! once the facility has archived it.
 
-use fabric_link::Bookmark;
+use fabric_proto::Bookmark;
 use fabric_proto::bench::SessionTally;
 use fabric_schemas::Digest;
 use fabric_schemas::chain::Head;

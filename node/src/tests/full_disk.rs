@@ -1,6 +1,7 @@
 //! A stop on a disk that has no room left, or takes no write at all.
 
-use fabric_link::{BenchService, Welcome};
+use fabric_link::BenchService;
+use fabric_proto::Welcome;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, Code, DeviceId};
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use fabric_facade::client::Client;
-use fabric_link::{Authority, Role};
+use fabric_proto::Role;
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::{CommandId, MhsError, Name, SessionId, Timestamp};
 use fabric_server::ServeOptions;
+use fabric_trust::Authority;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 

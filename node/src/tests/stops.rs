@@ -1,6 +1,7 @@
 //! P6, and everything else that takes a device to its safe state.
 
-use fabric_link::{BenchService, Welcome};
+use fabric_link::BenchService;
+use fabric_proto::Welcome;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::CapabilityId;
 use fabric_schemas::manifest::InterlockState;

@@ -23,8 +23,9 @@ pub use self::dial::dial;
 use self::directory::Directory;
 pub use self::directory::{MAX_ADDRESSES, Source};
 pub use self::mdns::Responder;
-use crate::trust::tls;
-use crate::{FacilityClock, Identity, JoinToken, LinkError, version};
+use crate::tls;
+use crate::{FacilityClock, LinkError, version};
+use fabric_trust::{Identity, JoinToken};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

@@ -24,12 +24,14 @@ use self::benches::{ForBench, HalfOpen};
 pub use self::link::BenchLink;
 use crate::joining::ForJoiner;
 use crate::peers::ForMember;
-use crate::trust::tls;
+use crate::tls;
 use crate::wire::benches_server::BenchesServer;
 use crate::wire::joining_server::JoiningServer;
 use crate::wire::members_server::MembersServer;
 use crate::wire::{HANDSHAKE_TIMEOUT, JOIN_TIMEOUT, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT};
-use crate::{Authority, MemberService, Peers, Role, version};
+use crate::{MemberService, Peers, version};
+use fabric_proto::Role;
+use fabric_trust::Authority;
 
 /// Connections that have proved no certificate yet. More wait in the listener's backlog.
 const MAX_STRANGERS: usize = 128;

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use fabric_proto::pb::{Addresses, Opaque};
 use fabric_schemas::Name;
+use fabric_trust::{Identity, Peer};
 use futures::StreamExt;
 use futures::stream::{BoxStream, select};
 use tokio::sync::watch;
@@ -21,11 +23,10 @@ use tonic::{Request, Response, Status};
 
 use crate::find::{Finder, Found, MAX_ADDRESSES, Source};
 use crate::linked::Linked;
-use crate::trust::tls;
 use crate::wire::members_client::MembersClient;
 use crate::wire::members_server::Members;
-use crate::wire::{self, Addresses, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, Opaque};
-use crate::{Discovery, FacilityClock, Identity, LinkError, MemberService, Peer, PeerError};
+use crate::wire::{HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES};
+use crate::{Discovery, FacilityClock, LinkError, MemberService, PeerError, tls, wire};
 
 /// How many addresses a member gives for itself.
 const MAX_OWN_ADDRESSES: usize = 8;

@@ -8,9 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_evidence::SealedBatch;
+use fabric_proto::pb::{Json, Nothing};
+use fabric_proto::{Appended, Question};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, SessionId};
+use fabric_trust::Identity;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,10 +25,8 @@ use tonic::{Response, Status};
 
 use crate::find::Finder;
 use crate::linked::Linked;
-use crate::trust::tls;
 use crate::wire::benches_client::BenchesClient;
-use crate::wire::{self, Json, Nothing};
-use crate::{Appended, BenchService, Discovery, FacilityClock, Identity, LinkError, Question};
+use crate::{BenchService, Discovery, FacilityClock, LinkError, tls, wire};
 
 /// How many calls a bench runs at once, from all members. Urgent ones are not counted.
 pub const MAX_OPEN_CALLS: usize = 4096;

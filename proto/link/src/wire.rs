@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tonic::Status;
 
-tonic::include_proto!("labfabric.v1");
+tonic::include_proto!("labfabric");
 
 /// The largest call, reply or message between members.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
@@ -56,13 +56,6 @@ pub fn check_size(message: Bytes) -> Result<Bytes, MhsError> {
 
 pub fn nanos(duration: Duration) -> u64 {
     u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
-}
-
-impl Json {
-    pub fn of(document: &impl Serialize) -> Self {
-        let text = encode(document);
-        Self { text }
-    }
 }
 
 /// A service's error as a status. It travels in a header, so a huge one is cut down.

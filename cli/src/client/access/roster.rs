@@ -1,6 +1,6 @@
 //! `labfabric member` and `labfabric bench`.
 
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::Name;
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use fabric_config::{ApiConfig, TlsConfig};
-use fabric_link::Identity;
 use fabric_schemas::Timestamp;
 use fabric_server::Tls;
+use fabric_trust::Identity;
 
 use super::finding::{Check, Finding};
 use super::process::Process;

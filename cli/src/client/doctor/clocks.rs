@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_link::Identity;
 use fabric_schemas::Timestamp;
+use fabric_trust::Identity;
 
 use super::finding::{Check, Finding};
 
@@ -35,7 +35,7 @@ pub fn check(identity: Option<&Identity>, reading: Option<Reading>) -> Finding {
         Check::Clocks.warning(off(behind, "behind"), SET_IT)
     } else if ahead <= TOLERANCE {
         Check::Clocks.ok("this machine's clock agrees with the facility's")
-    } else if identity.is_some_and(|it| it.role() == fabric_link::Role::Control) {
+    } else if identity.is_some_and(|it| it.role() == fabric_proto::Role::Control) {
         let harm = "once this member leads, the facility's time jumps ahead for good";
         Check::Clocks.problem(format!("{}; {harm}", off(ahead, "ahead of")), SET_IT)
     } else {

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use fabric_config::{BenchConfig, ControlConfig, Discovery, Mistake, Source};
-use fabric_link::{Identity, LinkError, Role};
+use fabric_proto::Role;
+use fabric_trust::{Identity, TrustError};
 
 use super::finding::{Check, Finding};
 
@@ -16,7 +17,7 @@ pub enum Config {
 pub struct Process {
     pub config: Config,
     /// None until it has joined.
-    pub identity: Result<Option<Identity>, LinkError>,
+    pub identity: Result<Option<Identity>, TrustError>,
 }
 
 impl Process {

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fabric_config::Mdns;
-use fabric_link::{Identity, probe};
+use fabric_link::probe;
 use fabric_schemas::Name;
+use fabric_trust::Identity;
 use futures::future::join_all;
 
 use super::finding::{Check, Finding};

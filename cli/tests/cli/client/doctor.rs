@@ -6,8 +6,9 @@ use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
-use fabric_link::{Authority, Role};
+use fabric_proto::Role;
 use fabric_schemas::{Name, Timestamp};
+use fabric_trust::Authority;
 use nix::pty::openpty;
 use nix::unistd::ttyname;
 use tempfile::TempDir;

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use fabric_link::Identity;
 use fabric_schemas::Timestamp;
+use fabric_trust::Identity;
 
 use super::{Operator, acts, count, receipts_in, write};
 use crate::harness::{Lab, Running, eventually};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ed25519_dalek::VerifyingKey;
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 

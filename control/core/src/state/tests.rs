@@ -2,7 +2,7 @@ mod access;
 mod plans;
 
 use fabric_evidence::{SealedBatch, Signature};
-use fabric_link::Role;
+use fabric_proto::Role;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};

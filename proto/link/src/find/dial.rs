@@ -14,9 +14,8 @@ use tokio_rustls::TlsConnector;
 use tonic::transport::Endpoint;
 
 use super::Found;
-use crate::trust::tls;
-use crate::version;
 use crate::wire::{self, HANDSHAKE_TIMEOUT, PING_INTERVAL, PING_TIMEOUT};
+use crate::{tls, version};
 
 /// An address that swallows packets is still tried this often.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);

@@ -7,11 +7,12 @@ use std::time::Duration;
 use fabric_config::Mdns;
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Digest, Name};
+use fabric_trust::Identity;
 use mdns_sd::{IfKind, Receiver, ResolvedService, ServiceDaemon, ServiceEvent, ServiceInfo};
 use tokio::time::timeout;
 
 use super::directory::{MAX_ANNOUNCED_ADDRESSES, MAX_ANNOUNCEMENTS};
-use crate::{Identity, LinkError};
+use crate::LinkError;
 
 const SERVICE: &str = "_labfabric._tcp.local.";
 /// The pauses of one browse double up to an hour, which is too long to wait after a lost answer.

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use fabric_config::Mdns;
 use fabric_schemas::Name;
+use fabric_trust::Identity;
 
 use super::{dial, mdns};
-use crate::trust::tls;
-use crate::{FacilityClock, Identity, LinkError};
+use crate::{FacilityClock, LinkError, tls};
 
 /// The member of this facility that answers at `address`, or why none does.
 pub async fn member_at(identity: &Identity, address: &str) -> Result<Name, String> {

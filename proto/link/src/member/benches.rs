@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use fabric_proto::Hello;
+use fabric_proto::pb::{BenchFrame, Json, Nothing, Tick};
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
+use fabric_trust::Peer;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, timeout};
@@ -14,8 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::link::{BenchLink, Frames, LaneKind, Unattached};
 use crate::wire::benches_server::Benches;
-use crate::wire::{self, BenchFrame, Json, Nothing, Tick};
-use crate::{Hello, MemberService, Peer, Peers};
+use crate::{MemberService, Peers, wire};
 
 /// For each of the bench's hello, the member's answer and the bench's acting on it.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);

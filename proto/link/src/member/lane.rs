@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use fabric_proto::pb::bench_frame::Reply;
+use fabric_proto::pb::member_frame::Request;
+use fabric_proto::pb::{MemberFrame, Tick};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::wire::bench_frame::Reply;
-use crate::wire::member_frame::Request;
-use crate::wire::{MemberFrame, QUEUED_FRAMES, Tick};
+use crate::wire::QUEUED_FRAMES;
 
 const TICK_ID: u64 = 0;
 
@@ -110,7 +111,7 @@ impl Drop for Asking<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::Nothing;
+    use fabric_proto::pb::Nothing;
 
     #[tokio::test]
     async fn a_request_reported_as_unsent_never_departs() {

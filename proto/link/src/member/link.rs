@@ -6,10 +6,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::pb::bench_frame::Reply;
+use fabric_proto::pb::member_frame::Request;
+use fabric_proto::pb::{BenchFrame, Json, MemberFrame, Nothing, Tick};
+use fabric_proto::{Hello, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};
+use fabric_trust::Peer;
 use futures::StreamExt;
 use futures::stream::{BoxStream, once};
 use parking_lot::Mutex;
@@ -22,10 +27,7 @@ use tonic::{Status, Streaming};
 
 use super::lane::{Lane, Outcome};
 use super::offset::Offset;
-use crate::wire::bench_frame::Reply;
-use crate::wire::member_frame::Request;
-use crate::wire::{self, BenchFrame, Json, MemberFrame, Nothing, Tick};
-use crate::{Hello, Peer, Welcome};
+use crate::wire;
 
 /// A bench answers by the deadline. This is the time that its answer gets to travel.
 const GRACE: Duration = Duration::from_secs(1);
@@ -115,7 +117,7 @@ impl BenchLink {
             return Err(self.unsent());
         }
         let (sent_ns, waited_ns) = self.0.offset.lock().stamps(origin.arrived.into(), sent);
-        let request = Request::Call(wire::Call {
+        let request = Request::Call(fabric_proto::pb::Call {
             json,
             sent_ns,
             waited_ns,

@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
+use fabric_proto::Role;
+use fabric_proto::pb::Application;
 use fabric_schemas::{Code, Timestamp};
+use fabric_trust::{Authority, Identity, JoinToken};
 use tempfile::tempdir;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -10,8 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::facility::*;
 use super::relay::{Flow, Relay};
 use crate::find::dial;
-use crate::trust::tls;
-use crate::wire::Application;
+use crate::tls;
 use crate::wire::joining_client::JoiningClient;
 use crate::*;
 
@@ -100,7 +102,9 @@ async fn a_key_is_certified_only_for_its_holder() {
     let lab = Facility::new();
     let c1 = lab.member("c1", seeds(&[])).await;
     let token = c1.token(Role::Bench, "b1");
-    let signed = |name| Application::signed(&token, lab.enrol(Role::Bench, name).signing_key());
+    let signed = |name| {
+        fabric_trust::application::to_join(&token, lab.enrol(Role::Bench, name).signing_key())
+    };
     let application = Application {
         public_key: signed("b2").public_key,
         ..signed("b1")

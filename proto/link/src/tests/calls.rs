@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fabric_evidence::{SealedBatch, Signature};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::{Appended, Role, Welcome};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, SessionId};
 use futures::future::join_all;
 use futures::poll;

@@ -1,5 +1,6 @@
 //! Finding members, and finding them again.
 
+use fabric_proto::Role;
 use tokio_util::sync::CancellationToken;
 
 use super::facility::*;

@@ -5,9 +5,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_proto::Role;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CommandId, Name, SessionId, StopId, Timestamp};
+use fabric_trust::{Authority, Identity, JoinToken};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::watch;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fabric_proto::Role;
 use fabric_schemas::{Code, MhsError, Name};
 
 use super::facility::*;

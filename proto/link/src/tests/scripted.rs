@@ -8,11 +8,13 @@ use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_evidence::{Genesis, SealedBatch};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::{Appended, Hello, Question, Role, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, SessionId, StopId, json};
+use fabric_trust::{Authority, Identity, JoinRequest, Peer};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 use tokio::time::Instant;
@@ -35,6 +37,7 @@ impl ScriptedBench {
             hello: Hello {
                 custody: BTreeMap::new(),
                 is_untold: false,
+                version: fabric_proto::CLUSTER_VERSION,
                 run: fabric_schemas::InstanceId::generate(),
                 genesis: Genesis::of_bench(facility, identity.issued_at(), name, String::new()),
                 manifests: Vec::new(),

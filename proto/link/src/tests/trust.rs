@@ -3,18 +3,20 @@
 use std::future::ready;
 use std::os::unix::fs::PermissionsExt;
 
+use fabric_proto::Role;
+use fabric_proto::pb::{Addresses, Nothing, Opaque};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{Name, Timestamp};
+use fabric_trust::{Authority, Identity, TrustError};
 use serde_json::json;
 use tonic::transport::Channel;
 
 use super::facility::*;
 use super::scripted::ScriptedBench;
 use crate::find::dial;
-use crate::trust::tls;
+use crate::tls;
 use crate::wire::benches_client::BenchesClient;
 use crate::wire::members_client::MembersClient;
-use crate::wire::{Addresses, Nothing, Opaque};
 use crate::*;
 
 /// Connects as `identity`, trusting the member whoever `identity` is.
@@ -196,5 +198,5 @@ fn a_newer_damaged_or_mismatched_file_is_refused_by_name() {
 #[test]
 fn no_facility_is_founded_on_an_unset_clock() {
     let founded = Authority::create(&Name::literal("lab"), Timestamp::from_ms(60_000));
-    assert!(matches!(founded, Err(LinkError::ClockUnset(_))));
+    assert!(matches!(founded, Err(TrustError::ClockUnset(_))));
 }

@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::pb::bench_frame::Reply;
+use fabric_proto::pb::member_frame::Request;
+use fabric_proto::pb::{BenchFrame, MemberFrame};
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use futures::{Stream, StreamExt};
@@ -17,11 +20,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Response, Status, Streaming};
 
 use super::{Bench, Client, MAX_OPEN_CALLS};
-use crate::Timing;
 use crate::find::{Found, Source};
-use crate::wire::bench_frame::Reply;
-use crate::wire::member_frame::Request;
-use crate::wire::{self, BenchFrame, HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MemberFrame};
+use crate::wire::{HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES};
+use crate::{Timing, wire};
 
 struct Link {
     bench: Arc<Bench>,
@@ -142,7 +143,7 @@ impl Link {
         }
     }
 
-    fn tick(&self, tick: wire::Tick) {
+    fn tick(&self, tick: fabric_proto::pb::Tick) {
         if let Some(ms) = tick.facility_time_ms {
             self.bench.clock.observe(Timestamp::from_ms(ms));
         }
@@ -172,7 +173,7 @@ impl Link {
         wire::check_size(result)
     }
 
-    async fn call(&self, frame: wire::Call) -> Result<Bytes, MhsError> {
+    async fn call(&self, frame: fabric_proto::pb::Call) -> Result<Bytes, MhsError> {
         if !self.welcomed.is_cancelled() {
             let message = "the bench has not yet learned the facility's stops";
             return Err(MhsError::new(Code::DeviceNotReady, message));

@@ -6,13 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_trust::application;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::Bench;
 use crate::find::dial;
 use crate::wire::joining_client::JoiningClient;
-use crate::wire::{self, Application, JOIN_TIMEOUT};
+use crate::wire::{self, JOIN_TIMEOUT};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -44,7 +45,7 @@ async fn renew_at(bench: &Bench, anonymous: &TlsConnector, address: &str) -> Res
     let mut member = JoiningClient::new(dial(anonymous, address).await?.channel);
     let answer = timeout(
         JOIN_TIMEOUT,
-        member.renew(Application::for_renewal(&bench.identity)),
+        member.renew(application::to_renew(&bench.identity)),
     )
     .await
     .map_err(|_| format!("{address} did not answer in time"))?

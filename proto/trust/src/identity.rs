@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ed25519_dalek::SigningKey;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey};
+use fabric_proto::Role;
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{EndpointId, Name, Timestamp};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
@@ -15,8 +16,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::{Certificate, Peer, Role, key_file};
-use crate::{JoinToken, LinkError};
+use crate::{Certificate, JoinToken, Peer, TrustError, key_file};
 
 const KEY_FILE: &str = "identity.key";
 /// Written last: a folder that has it has joined.
@@ -64,7 +64,7 @@ impl Identity {
         certificate_pem: &str,
         ca_pem: &str,
         admitted: Admitted,
-    ) -> Result<Self, LinkError> {
+    ) -> Result<Self, TrustError> {
         let ca = Certificate::from_pem(ca_pem)?;
         let certificate = certifying(&key, certificate_pem, &ca)?;
         Ok(Self(Arc::new(Parts {
@@ -80,7 +80,7 @@ impl Identity {
     }
 
     /// `None` if the folder has not joined a facility.
-    pub fn load(dir: &Path) -> Result<Option<Self>, LinkError> {
+    pub fn load(dir: &Path) -> Result<Option<Self>, TrustError> {
         let path = dir.join(FILE);
         let Some(stored) = key_file::read_json::<Stored>(&path)? else {
             return Ok(None);
@@ -98,12 +98,12 @@ impl Identity {
         Ok(Some(identity))
     }
 
-    pub fn save(&self, dir: &Path) -> Result<(), LinkError> {
+    pub fn save(&self, dir: &Path) -> Result<(), TrustError> {
         save_key(dir, &self.0.key)?;
         self.save_standing(dir)
     }
 
-    fn save_standing(&self, dir: &Path) -> Result<(), LinkError> {
+    fn save_standing(&self, dir: &Path) -> Result<(), TrustError> {
         let generation = self.0.standing.borrow().generation;
         let stored = Stored {
             certificate_pem: self.certificate_pem(),
@@ -131,7 +131,7 @@ impl Identity {
     }
 
     /// Shows this certificate from now on, if it is newer. The key stays, and so does its chain.
-    pub fn adopt(&self, certificate_pem: &str) -> Result<(), LinkError> {
+    pub fn adopt(&self, certificate_pem: &str) -> Result<(), TrustError> {
         let certificate = certifying(&self.0.key, certificate_pem, &self.0.ca)?;
         if certificate.issued_at > self.issued_at() {
             tracing::info!(until = %certificate.expires_at, "the certificate has been renewed");
@@ -143,7 +143,7 @@ impl Identity {
     }
 
     /// Takes note of a member's generation. False if that member is shut out.
-    pub(crate) fn meet(&self, generation: Timestamp) -> bool {
+    pub fn meet(&self, generation: Timestamp) -> bool {
         self.0.standing.send_if_modified(|standing| {
             let is_newer = generation > standing.generation;
             standing.generation = standing.generation.max(generation);
@@ -162,12 +162,12 @@ impl Identity {
     }
 
     /// The folder's key, made durable before anyone hears of it.
-    pub(crate) fn lasting_key(dir: &Path) -> Result<SigningKey, LinkError> {
+    pub fn lasting_key(dir: &Path) -> Result<SigningKey, TrustError> {
         load_key(dir)?.map_or_else(|| Self::fresh_key(dir), Ok)
     }
 
     /// Replaces the key of a folder that has no identity.
-    pub(crate) fn fresh_key(dir: &Path) -> Result<SigningKey, LinkError> {
+    pub fn fresh_key(dir: &Path) -> Result<SigningKey, TrustError> {
         let key = new_key();
         save_key(dir, &key)?;
         Ok(key)
@@ -232,22 +232,22 @@ impl Identity {
         self.0.standing.borrow().certificate.clone()
     }
 
-    pub(crate) fn ca(&self) -> &Certificate {
+    pub fn ca(&self) -> &Certificate {
         &self.0.ca
     }
 
     /// The addresses that its join token named.
-    pub(crate) fn seeds(&self) -> &[String] {
+    pub fn seeds(&self) -> &[String] {
         &self.0.admitted.seeds
     }
 
     /// The chain includes the CA, of which a joiner has only the fingerprint.
-    pub(super) fn tls_chain(&self) -> Vec<CertificateDer<'static>> {
+    pub fn tls_chain(&self) -> Vec<CertificateDer<'static>> {
         vec![self.certificate().der, self.0.ca.der.clone()]
     }
 
-    pub(super) fn tls_key(&self) -> Result<PrivateKeyDer<'static>, LinkError> {
-        let der = self.0.key.to_pkcs8_der().map_err(LinkError::certificate)?;
+    pub fn tls_key(&self) -> Result<PrivateKeyDer<'static>, TrustError> {
+        let der = self.0.key.to_pkcs8_der().map_err(TrustError::certificate)?;
         Ok(PrivatePkcs8KeyDer::from(der.as_bytes().to_vec()).into())
     }
 }
@@ -258,11 +258,11 @@ impl fmt::Debug for Identity {
     }
 }
 
-fn certifying(key: &SigningKey, pem: &str, ca: &Certificate) -> Result<Certificate, LinkError> {
+fn certifying(key: &SigningKey, pem: &str, ca: &Certificate) -> Result<Certificate, TrustError> {
     let certificate = Certificate::from_pem(pem)?;
     certificate.check_issued_by(ca)?;
     if certificate.holder()?.key != key.verifying_key() {
-        return Err(LinkError::certificate("it certifies another key"));
+        return Err(TrustError::certificate("it certifies another key"));
     }
     Ok(certificate)
 }
@@ -271,14 +271,14 @@ pub(super) fn new_key() -> SigningKey {
     SigningKey::from_bytes(&random_bytes())
 }
 
-fn load_key(dir: &Path) -> Result<Option<SigningKey>, LinkError> {
+fn load_key(dir: &Path) -> Result<Option<SigningKey>, TrustError> {
     let path = dir.join(KEY_FILE);
     key_file::read(&path)?
         .map(|pem| SigningKey::from_pkcs8_pem(&pem).map_err(key_file::damaged(&path)))
         .transpose()
 }
 
-fn save_key(dir: &Path, key: &SigningKey) -> Result<(), LinkError> {
+fn save_key(dir: &Path, key: &SigningKey) -> Result<(), TrustError> {
     let pem = key.to_pkcs8_pem(Default::default());
-    key_file::write(dir, KEY_FILE, &pem.map_err(LinkError::certificate)?)
+    key_file::write(dir, KEY_FILE, &pem.map_err(TrustError::certificate)?)
 }

@@ -5,11 +5,12 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64URL;
+use fabric_proto::Role;
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Digest, Name, Timestamp, json};
 use serde::{Deserialize, Serialize};
 
-use crate::{Authority, LinkError, Role};
+use crate::{Authority, TrustError};
 
 const PREFIX: &str = "lfjoin";
 const VERSION: u32 = 1;
@@ -76,11 +77,11 @@ impl fmt::Display for JoinToken {
 }
 
 impl FromStr for JoinToken {
-    type Err = LinkError;
+    type Err = TrustError;
 
-    fn from_str(text: &str) -> Result<Self, LinkError> {
+    fn from_str(text: &str) -> Result<Self, TrustError> {
         if text.len() > MAX_TOKEN_BYTES {
-            return Err(LinkError::Token("this is too long for a join token"));
+            return Err(TrustError::Token("this is too long for a join token"));
         }
         // Editors and mail add byte order marks and line breaks.
         let text = text.replace(|c: char| c.is_whitespace() || c == '\u{feff}', "");
@@ -88,9 +89,9 @@ impl FromStr for JoinToken {
             .strip_prefix(PREFIX)
             .and_then(|rest| rest.split_once('.'))
             .and_then(|(version, body)| Some((version.parse().ok()?, body)))
-            .ok_or(LinkError::Token("a join token starts with `lfjoin1.`"))?;
+            .ok_or(TrustError::Token("a join token starts with `lfjoin1.`"))?;
         if version > VERSION {
-            return Err(LinkError::Newer {
+            return Err(TrustError::Newer {
                 what: "the join token".to_owned(),
                 found: version,
                 known: VERSION,
@@ -98,7 +99,7 @@ impl FromStr for JoinToken {
         }
         let json = BASE64URL.decode(body).unwrap_or_default();
         serde_json::from_slice(&json)
-            .map_err(|_| LinkError::Token("the join token is cut short or altered"))
+            .map_err(|_| TrustError::Token("the join token is cut short or altered"))
     }
 }
 

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_proto::Role;
 use fabric_schemas::{Digest, Timestamp};
+use fabric_trust::{Certificate, Identity, Peer, TrustError};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor};
 use rustls::crypto::{CryptoProvider, ring, verify_tls13_signature};
@@ -18,20 +20,19 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{Certificate, Identity, Peer, Role};
-use crate::{FacilityClock, LinkError, version};
+use crate::{FacilityClock, version};
 
 /// Trusts control members under the CA with this fingerprint. A joiner has no `identity`.
 pub fn connector(
     ca: Digest,
     identity: Option<&Identity>,
     clock: FacilityClock,
-) -> Result<TlsConnector, LinkError> {
+) -> Result<TlsConnector, TrustError> {
     let verifier = Verifier::new(ca, identity.cloned(), clock);
     let shown = identity.map(|identity| Shown::of(identity, &verifier.provider));
     let builder = ClientConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
-        .map_err(LinkError::certificate)?
+        .map_err(TrustError::certificate)?
         .dangerous()
         .with_custom_certificate_verifier(verifier);
     let mut config = match shown.transpose()? {
@@ -45,12 +46,12 @@ pub fn connector(
 }
 
 /// Accepts the facility's certificates, and callers with none, who may only join.
-pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor, LinkError> {
+pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor, TrustError> {
     let verifier = Verifier::new(identity.ca().fingerprint(), Some(identity.clone()), clock);
     let shown = Shown::of(identity, &verifier.provider)?;
     let mut config = ServerConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
-        .map_err(LinkError::certificate)?
+        .map_err(TrustError::certificate)?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(shown);
     config.alpn_protocols = version::offers();
@@ -59,7 +60,7 @@ pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor
 }
 
 /// Whom a finished handshake proved, if the other side showed a certificate.
-pub fn peer(session: &CommonState) -> Result<Option<Peer>, LinkError> {
+pub fn peer(session: &CommonState) -> Result<Option<Peer>, TrustError> {
     let shown = session.peer_certificates().and_then(<[_]>::first);
     shown
         .map(|der| Certificate::from_der(der)?.holder())
@@ -80,11 +81,11 @@ pub fn generation(session: &CommonState) -> Timestamp {
 struct Shown(Identity, Arc<dyn SigningKey>);
 
 impl Shown {
-    fn of(identity: &Identity, provider: &CryptoProvider) -> Result<Arc<Self>, LinkError> {
+    fn of(identity: &Identity, provider: &CryptoProvider) -> Result<Arc<Self>, TrustError> {
         let key = provider.key_provider.load_private_key(identity.tls_key()?);
         Ok(Arc::new(Self(
             identity.clone(),
-            key.map_err(LinkError::certificate)?,
+            key.map_err(TrustError::certificate)?,
         )))
     }
 
@@ -247,7 +248,7 @@ mod tests {
     use fabric_schemas::Name;
 
     use super::*;
-    use crate::Authority;
+    use fabric_trust::Authority;
 
     #[test]
     fn showing_our_ca_beside_a_certificate_that_it_did_not_sign_proves_nothing() {

@@ -1,49 +1,20 @@
 //! What a certificate says. The subject's O is the facility, OU the role and CN the name.
 //! A member's dnQualifier is its generation.
 
-use std::fmt;
 use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use ed25519_dalek::VerifyingKey;
 use ed25519_dalek::pkcs8::DecodePublicKey;
+use fabric_proto::Role;
 use fabric_schemas::{Digest, Name, Timestamp};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use serde::{Deserialize, Serialize};
 use x509_parser::oid_registry::OID_X509_DN_QUALIFIER;
 use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, X509Certificate};
 
-use crate::LinkError;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    Bench,
-    Control,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Bench => "bench",
-            Self::Control => "control",
-        })
-    }
-}
-
-impl FromStr for Role {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "bench" => Ok(Self::Bench),
-            "control" => Ok(Self::Control),
-            _ => Err("expected the role `bench` or `control`".to_owned()),
-        }
-    }
-}
+use crate::TrustError;
 
 /// The holder of a certificate from this facility's CA.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +27,7 @@ pub struct Peer {
 
 /// A certificate of the facility: the CA's or a holder's. Parsing one verifies nothing.
 #[derive(Clone, Debug)]
-pub(crate) struct Certificate {
+pub struct Certificate {
     pub der: CertificateDer<'static>,
     pub pem: String,
     pub facility: Name,
@@ -67,12 +38,12 @@ pub(crate) struct Certificate {
 }
 
 impl Certificate {
-    pub fn from_pem(pem: &str) -> Result<Self, LinkError> {
+    pub fn from_pem(pem: &str) -> Result<Self, TrustError> {
         let der = CertificateDer::from_pem_slice(pem.as_bytes());
-        Self::from_der(&der.map_err(LinkError::certificate)?)
+        Self::from_der(&der.map_err(TrustError::certificate)?)
     }
 
-    pub fn from_der(der: &CertificateDer<'_>) -> Result<Self, LinkError> {
+    pub fn from_der(der: &CertificateDer<'_>) -> Result<Self, TrustError> {
         let parsed = parse(der)?;
         let time = |time: ASN1Time| {
             let seconds = u64::try_from(time.timestamp()).unwrap_or(0);
@@ -100,37 +71,37 @@ impl Certificate {
             .plus(self.expires_at.since(self.issued_at) / 3)
     }
 
-    pub fn holder(&self) -> Result<Peer, LinkError> {
+    pub fn holder(&self) -> Result<Peer, TrustError> {
         let parsed = parse(&self.der)?;
         let key = VerifyingKey::from_public_key_der(parsed.public_key().raw);
         Ok(Peer {
             name: attribute(parsed.subject().iter_common_name(), "name")?,
             role: attribute(parsed.subject().iter_organizational_unit(), "role")?,
-            key: key.map_err(LinkError::certificate)?,
+            key: key.map_err(TrustError::certificate)?,
             certificate_pem: self.pem.clone(),
         })
     }
 
-    pub fn check_issued_by(&self, ca: &Self) -> Result<(), LinkError> {
+    pub fn check_issued_by(&self, ca: &Self) -> Result<(), TrustError> {
         parse(&self.der)?
             .verify_signature(Some(parse(&ca.der)?.public_key()))
-            .map_err(|_| LinkError::certificate("the facility's CA did not issue it"))
+            .map_err(|_| TrustError::certificate("the facility's CA did not issue it"))
     }
 }
 
-fn parse(der: &[u8]) -> Result<X509Certificate<'_>, LinkError> {
-    let (_, parsed) = x509_parser::parse_x509_certificate(der).map_err(LinkError::certificate)?;
+fn parse(der: &[u8]) -> Result<X509Certificate<'_>, TrustError> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(der).map_err(TrustError::certificate)?;
     Ok(parsed)
 }
 
 fn attribute<'a, T: FromStr>(
     mut values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>,
     meaning: &str,
-) -> Result<T, LinkError> {
+) -> Result<T, TrustError> {
     values
         .next()
         .and_then(|value| value.as_str().ok()?.parse().ok())
-        .ok_or_else(|| LinkError::certificate(format!("its subject has no {meaning}")))
+        .ok_or_else(|| TrustError::certificate(format!("its subject has no {meaning}")))
 }
 
 fn to_pem(der: &[u8]) -> String {

@@ -9,7 +9,7 @@ use fabric_schemas::json;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::LinkError;
+use crate::TrustError;
 
 const VERSION: u32 = 1;
 
@@ -20,8 +20,8 @@ struct Versioned<T> {
     content: T,
 }
 
-pub fn write(dir: &Path, name: &str, text: &str) -> Result<(), LinkError> {
-    replace(dir, name, text).map_err(|cause| LinkError::File {
+pub fn write(dir: &Path, name: &str, text: &str) -> Result<(), TrustError> {
+    replace(dir, name, text).map_err(|cause| TrustError::File {
         path: dir.join(name),
         cause,
     })
@@ -42,18 +42,18 @@ fn replace(dir: &Path, name: &str, text: &str) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }
 
-pub fn read(path: &Path) -> Result<Option<String>, LinkError> {
+pub fn read(path: &Path) -> Result<Option<String>, TrustError> {
     match fs::read_to_string(path) {
         Ok(text) => Ok(Some(text)),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(cause) => Err(LinkError::File {
+        Err(cause) => Err(TrustError::File {
             path: path.to_owned(),
             cause,
         }),
     }
 }
 
-pub fn write_json(dir: &Path, name: &str, content: &impl Serialize) -> Result<(), LinkError> {
+pub fn write_json(dir: &Path, name: &str, content: &impl Serialize) -> Result<(), TrustError> {
     let version = VERSION;
     write(
         dir,
@@ -62,13 +62,13 @@ pub fn write_json(dir: &Path, name: &str, content: &impl Serialize) -> Result<()
     )
 }
 
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LinkError> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, TrustError> {
     let Some(text) = read(path)? else {
         return Ok(None);
     };
     let Versioned { version, content } = serde_json::from_str(&text).map_err(damaged(path))?;
     if version > VERSION {
-        return Err(LinkError::Newer {
+        return Err(TrustError::Newer {
             what: path.display().to_string(),
             found: version,
             known: VERSION,
@@ -77,8 +77,8 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, LinkErro
     serde_json::from_value(content).map_err(damaged(path))
 }
 
-pub fn damaged<E: ToString>(path: &Path) -> impl Fn(E) -> LinkError {
-    move |cause| LinkError::Damaged {
+pub fn damaged<E: ToString>(path: &Path) -> impl Fn(E) -> TrustError {
+    move |cause| TrustError::Damaged {
         path: path.to_owned(),
         cause: cause.to_string(),
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ed25519_dalek::VerifyingKey;
+use fabric_proto::Role;
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Digest, Name, Timestamp};
 use rcgen::{
@@ -14,8 +15,8 @@ use rcgen::{
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use super::{Admitted, Certificate, Identity, Role, identity, key_file};
-use crate::LinkError;
+use crate::identity::{self, Admitted};
+use crate::{Certificate, Identity, TrustError, key_file};
 
 const FILE: &str = "authority.json";
 const YEAR_S: u64 = 31_557_600;
@@ -40,23 +41,23 @@ struct Stored {
 }
 
 impl Authority {
-    pub fn create(facility: &Name, now: Timestamp) -> Result<Self, LinkError> {
+    pub fn create(facility: &Name, now: Timestamp) -> Result<Self, TrustError> {
         if now.as_ms() < EARLIEST_FOUNDING_MS {
-            return Err(LinkError::ClockUnset(now));
+            return Err(TrustError::ClockUnset(now));
         }
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
-        let key = key.map_err(LinkError::certificate)?;
+        let key = key.map_err(TrustError::certificate)?;
         let mut params = params(facility, "Labfabric facility CA", now, CA_LIFE)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let certificate = params.self_signed(&key).map_err(LinkError::certificate)?;
+        let certificate = params.self_signed(&key).map_err(TrustError::certificate)?;
         Self::from_pem(&certificate.pem(), &key.serialize_pem())
     }
 
-    pub fn from_pem(certificate_pem: &str, key_pem: &str) -> Result<Self, LinkError> {
+    pub fn from_pem(certificate_pem: &str, key_pem: &str) -> Result<Self, TrustError> {
         let issuer = KeyPair::from_pem(key_pem)
             .and_then(|key| Issuer::from_ca_cert_pem(certificate_pem, key))
-            .map_err(LinkError::certificate)?;
+            .map_err(TrustError::certificate)?;
         Ok(Self {
             certificate: Arc::new(Certificate::from_pem(certificate_pem)?),
             issuer: Arc::new(issuer),
@@ -69,7 +70,7 @@ impl Authority {
         Self { generation, ..self }
     }
 
-    pub fn load(dir: &Path) -> Result<Option<Self>, LinkError> {
+    pub fn load(dir: &Path) -> Result<Option<Self>, TrustError> {
         let path = dir.join(FILE);
         key_file::read_json(&path)?
             .map(|stored: Stored| Self::from_pem(&stored.certificate_pem, &stored.key_pem))
@@ -77,7 +78,7 @@ impl Authority {
             .map_err(key_file::damaged(&path))
     }
 
-    pub fn save(&self, dir: &Path) -> Result<(), LinkError> {
+    pub fn save(&self, dir: &Path) -> Result<(), TrustError> {
         let stored = Stored {
             certificate_pem: self.ca_pem().to_owned(),
             key_pem: self.key_pem(),
@@ -109,7 +110,7 @@ impl Authority {
         name: &Name,
         key: &VerifyingKey,
         now: Timestamp,
-    ) -> Result<String, LinkError> {
+    ) -> Result<String, TrustError> {
         let mut params = params(self.facility(), name.as_str(), now, CERTIFICATE_LIFE)?;
         let subject = &mut params.distinguished_name;
         subject.push(DnType::OrganizationalUnitName, role.to_string());
@@ -123,7 +124,7 @@ impl Authority {
             params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ServerAuth);
         }
         let issued = params.signed_by(&SubjectKey(key), &self.issuer);
-        Ok(issued.map_err(LinkError::certificate)?.pem())
+        Ok(issued.map_err(TrustError::certificate)?.pem())
     }
 
     /// A successor of this certificate, if it is due for one.
@@ -131,7 +132,7 @@ impl Authority {
         &self,
         certificate_pem: &str,
         now: Timestamp,
-    ) -> Result<Option<String>, LinkError> {
+    ) -> Result<Option<String>, TrustError> {
         let certificate = Certificate::from_pem(certificate_pem)?;
         if !certificate.is_due(now) {
             return Ok(None);
@@ -142,7 +143,7 @@ impl Authority {
     }
 
     /// A new key and its certificate, for a holder on the CA's own host.
-    pub fn enrol(&self, role: Role, name: &Name, now: Timestamp) -> Result<Identity, LinkError> {
+    pub fn enrol(&self, role: Role, name: &Name, now: Timestamp) -> Result<Identity, TrustError> {
         let key = identity::new_key();
         let certificate_pem = self.issue(role, name, &key.verifying_key(), now)?;
         Identity::assemble(key, &certificate_pem, self.ca_pem(), Admitted::default())
@@ -154,10 +155,10 @@ fn params(
     common_name: &str,
     now: Timestamp,
     life: Duration,
-) -> Result<CertificateParams, LinkError> {
+) -> Result<CertificateParams, TrustError> {
     let date = |time: Timestamp| {
         OffsetDateTime::from_unix_timestamp((time.as_ms() / 1000).cast_signed())
-            .map_err(LinkError::certificate)
+            .map_err(TrustError::certificate)
     };
     let mut params = CertificateParams::default();
     let subject = &mut params.distinguished_name;

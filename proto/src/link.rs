@@ -1,0 +1,81 @@
+//! A link's handshake, and what a bench asks of its member.
+
+use std::collections::BTreeMap;
+
+use fabric_evidence::Genesis;
+use fabric_schemas::chain::Head;
+use fabric_schemas::custody::Custody;
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{DeviceId, InstanceId, RawJson, StopId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+/// A bench's first word on a link.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The [`CLUSTER_VERSION`](crate::CLUSTER_VERSION) of the bench's build.
+    pub version: u32,
+    pub genesis: Genesis,
+    pub manifests: Vec<Manifest>,
+    /// Facility stops that the bench has not seen committed.
+    pub stops: Vec<StopOrder>,
+    /// What operators have said of its devices. A cluster that was restored has forgotten some.
+    pub custody: BTreeMap<DeviceId, Custody>,
+    /// Random for each start of the process. Two that answer at once are clones.
+    pub run: InstanceId,
+    /// A reload has changed `manifests`, and the bench is about to ask [`Question::Redescribe`].
+    pub is_untold: bool,
+}
+
+/// The member's answer to [`Hello`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The stops that the bench owes.
+    pub stops: Vec<StopOrder>,
+    /// Those of [`Hello::stops`] that the bench need not offer again.
+    pub committed: Vec<StopId>,
+    /// Its key has been revoked. It must latch for good, and the link then closes.
+    pub is_retired: bool,
+}
+
+/// What became of a batch. Each holds the end of the bench's chain in the facility's record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Appended {
+    Recorded(Head),
+    /// The batch does not start where the record ends.
+    Gap(Head),
+    /// The batch contradicts the record.
+    Fork(Head),
+}
+
+/// What a bench seldom asks of the cluster. Each variant names the JSON that answers it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Question {
+    /// Answer: [`Inheritance`], or null if there is no more.
+    Inherit(Bookmark),
+    /// Answer: how many receipts of the bench's chain have moved to the archive.
+    Archived,
+    /// The bench does not continue its chain, for this reason. Answer: null, once that is recorded.
+    Forked(String),
+    /// The bench's devices have changed. Answer: null, once the cluster holds its new [`Hello`].
+    Redescribe,
+}
+
+/// A place in the chains that earlier holders of a bench's name have left.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bookmark {
+    /// Counted from the first holder.
+    pub holder: usize,
+    pub seq: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inheritance {
+    /// As their callers were given them.
+    pub receipts: Vec<RawJson>,
+    /// When the last holder was last heard of. No budget's window has run since.
+    pub ended_at: Timestamp,
+    pub next: Bookmark,
+}

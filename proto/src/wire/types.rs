@@ -1,0 +1,72 @@
+//! The conversions for `types.proto`.
+
+use bytes::Bytes;
+use fabric_evidence::{Genesis, SealedBatch, Signature};
+use fabric_schemas::chain::Head;
+use fabric_schemas::custody::{Arming, Custody, Tag};
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::owner::{Cause, End};
+use fabric_schemas::principal::{Principal, PrincipalKind};
+use fabric_schemas::receipt::{DeviceStop, Receipt};
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{MhsError, Object, RawJson};
+use serde_json::Value;
+
+use super::{Wire, WireError, decode, encode, field};
+use crate::{Role, documents, enumeration, message, oneof, pb};
+
+/// What members can still pass on in one message, uncompressed.
+const MAX_BODIES_BYTES: usize = 7 * 1024 * 1024;
+
+documents!(
+    Value, Object, RawJson, MhsError, Manifest, Receipt, DeviceStop, Genesis
+);
+
+enumeration!(Role => pb::Role { Bench, Control });
+enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });
+message!(Principal => pb::Principal { id, kind });
+message!(Head => pb::Head { seq, digest });
+message!(StopOrder => pb::StopOrder {
+    id, command_id, principal, session_id, labels, reason, ordered_at, only
+});
+message!(Custody => pb::Custody { arming, lockouts, handover });
+message!(Arming => pb::Arming { armed, instance_id, tag });
+message!(Tag => pb::Tag { by, at, reason });
+message!(Cause => pb::Cause { by, reason });
+oneof!(End => pb::End, pb::end::Kind { InOrder, Abandoned(cause) });
+message!(Signature => pb::Signature { alg, key_id, jws });
+message!(Vec<String> => pb::Bodies[bodies]);
+
+impl Wire<pb::SealedBatch> for SealedBatch {
+    fn to_wire(&self) -> pb::SealedBatch {
+        let bodies = encode::<pb::Bodies>(&self.bodies);
+        pb::SealedBatch {
+            chain: self.chain.to_wire(),
+            after: Some(self.after.to_wire()),
+            bodies_lz4: lz4_flex::block::compress_prepend_size(&bodies).into(),
+            signature: Some(self.signature.to_wire()),
+        }
+    }
+
+    fn from_wire(wire: pb::SealedBatch) -> Result<Self, WireError> {
+        let bodies = decompress(&wire.bodies_lz4).and_then(decode::<pb::Bodies, _>);
+        Ok(Self {
+            chain: field("chain", wire.chain)?,
+            after: field("after", wire.after)?,
+            bodies: bodies.map_err(|error| error.within("bodies_lz4"))?,
+            signature: field("signature", wire.signature)?,
+        })
+    }
+}
+
+/// Checks the claimed size before it allocates.
+fn decompress(compressed: &[u8]) -> Result<Bytes, WireError> {
+    let (size, block) =
+        lz4_flex::block::uncompressed_size(compressed).map_err(WireError::invalid)?;
+    if size > MAX_BODIES_BYTES {
+        let cause = format!("it unpacks to {size} bytes, and {MAX_BODIES_BYTES} is the most");
+        return Err(WireError::invalid(cause));
+    }
+    let plain = lz4_flex::block::decompress(block, size).map_err(WireError::invalid)?;
+    Ok(plain.into())
+}
