@@ -4,6 +4,7 @@ use ed25519_dalek::SigningKey;
 use fabric_schemas::{
     DeviceId, Digest, EndpointId, MHS_VERSION, Name, RawJson, ReceiptId, Timestamp,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Genesis, Head, Seal, Signature};
@@ -52,13 +53,14 @@ pub struct ExportQuery {
     pub sign: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Bundle {
     pub bundle_version: String,
     pub mhs_version: String,
     pub endpoint_info: EndpointInfo,
     pub created_at: Timestamp,
     pub genesis: GenesisRecord,
+    #[schemars(with = "Vec<fabric_schemas::receipt::Receipt>")]
     pub receipts: Vec<RawJson>,
     pub count: usize,
     pub head_digest: Digest,
@@ -139,14 +141,14 @@ impl Bundle {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct EndpointInfo {
     pub endpoint_id: EndpointId,
     pub mhs_version: String,
     pub genesis_digest: Digest,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct GenesisRecord {
     pub kind: String,
     pub seq: u64,
@@ -154,21 +156,21 @@ pub struct GenesisRecord {
     pub digest: Digest,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Truncation {
     pub first_retained_seq: u64,
     pub reason: String,
 }
 
 /// A signature of the serving process, with the certificate of its key.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct BundleSignature {
     #[serde(flatten)]
     pub signature: Signature,
     pub certificate: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PageNotes {
     /// Another page follows.
     pub more: bool,

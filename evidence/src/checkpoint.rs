@@ -2,13 +2,14 @@
 
 use ed25519_dalek::SigningKey;
 use fabric_schemas::{Code, Digest, EndpointId, MhsError, Timestamp};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{BundleSignature, CONTROL_ROLE, Head, Signature, certified_key};
 
 const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Checkpoint {
     #[serde(flatten)]
     pub statement: Statement,
@@ -16,7 +17,7 @@ pub struct Checkpoint {
     pub signature: BundleSignature,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Statement {
     checkpoint_version: u32,
     pub endpoint_id: EndpointId,

@@ -10,6 +10,7 @@ mod verify;
 use fabric_schemas::chain::Head;
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Digest, EndpointId, MHS_VERSION, Name, Timestamp};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::bundle::*;
@@ -18,7 +19,7 @@ pub use self::seal::*;
 pub use self::verify::*;
 
 /// The document that a chain starts from. Its digest names the chain.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Genesis {
     pub endpoint_id: EndpointId,

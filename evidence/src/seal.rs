@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64URL;
 use ed25519_dalek::{Signer, SigningKey, VerifyingKey};
 use fabric_schemas::{Digest, Name};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Head;
@@ -17,7 +18,7 @@ pub const MAX_BATCH_BYTES: usize = 512 * 1024;
 const JWS_HEADER: &str = "eyJhbGciOiJFZERTQSJ9";
 
 /// A compact JWS whose detached payload is the text of a digest.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Signature {
     pub alg: String,
     pub key_id: String,
@@ -72,7 +73,7 @@ fn signing_input(header: &str, head: &Digest) -> String {
 }
 
 /// Chaining a page's receipts of `chain` from `start_digest` gives the signed `head_digest`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Seal {
     pub bench: Name,
     pub chain: Digest,

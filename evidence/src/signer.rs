@@ -15,6 +15,8 @@ const PREFIX: &str = "ed25519:";
 #[serde(try_from = "String", into = "String")]
 pub struct Signer(pub VerifyingKey);
 
+fabric_schemas::schema_as!(Signer, String);
+
 impl fmt::Display for Signer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{PREFIX}{}", BASE64URL.encode(self.0.as_bytes()))

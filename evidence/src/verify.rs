@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, HashSet};
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, ReceiptId, json, published};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -26,7 +27,7 @@ pub use self::witness::Witness;
 use super::{ARCHIVED, BUNDLE_VERSION, Bundle, Genesis, Marker, RETENTION};
 
 /// What a verification established.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Verified {
     pub endpoint_id: EndpointId,
     /// The bench whose own chain this is. None for the facility's.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{DeviceId, Name, json};
 use fabric_source::suggest;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
@@ -13,7 +14,7 @@ pub const VERSION: u32 = 1;
 type Devices = BTreeMap<DeviceId, Arc<Manifest>>;
 
 /// The facility's topology file. Devices are named as `bench/device`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Topology {
     /// The devices that draw on each shared resource, such as a vacuum line.

@@ -20,6 +20,7 @@ use fabric_schemas::{
     CapabilityId, CommandId, DeviceId, Digest, Labels, MhsError, Object, OperationId, ResourceId,
     SessionId, SubscriptionId, Timestamp, TokenId,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -366,7 +367,7 @@ pub struct CommandRef {
 }
 
 /// An entry of `mhs.operations.list`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct OperationSummary {
     pub operation_id: OperationId,
     pub command_id: CommandId,

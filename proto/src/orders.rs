@@ -6,6 +6,7 @@ use std::fmt;
 use fabric_schemas::custody::Custody;
 use fabric_schemas::owner::EndedLease;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, SessionId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// All of them at once, so that any member can repeat them, in any order, and the bench ends
@@ -22,7 +23,7 @@ pub struct Orders {
 }
 
 /// Who holds a lease.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Tenant {
     pub lease: LeaseId,
     pub epoch: u64,

@@ -2,6 +2,7 @@
 
 use fabric_plan::Condition;
 use fabric_schemas::{CapabilityId, DeviceId, MhsError, ResourceId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -42,7 +43,7 @@ pub enum Finding {
     Note(NoteKind, String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NoteKind {
     Approval,

@@ -1,12 +1,13 @@
 //! A receipt's place in its hash chain.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{Digest, RawJson, json};
 
 /// A receipt's place in a chain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Link {
     pub seq: u64,
     pub prev_digest: Digest,
@@ -23,7 +24,7 @@ impl Link {
 }
 
 /// The end of a chain. At `seq` 0 the digest is the genesis document's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Head {
     pub seq: u64,
     pub digest: Digest,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::reason::Reason;
@@ -10,7 +11,7 @@ use crate::{InstanceId, Timestamp};
 pub const MAX_LOCKOUTS: usize = 16;
 
 /// What operators have said of a device.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Custody {
     pub arming: Option<Arming>,
@@ -44,7 +45,7 @@ impl Custody {
 }
 
 /// It stands in place of the `armed` of the bench's file.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Arming {
     pub armed: bool,
     /// The description that the operator saw. Arming lapses with it; disarming does not.
@@ -54,7 +55,7 @@ pub struct Arming {
 }
 
 /// Who did it, when and why: shown to whoever is refused for it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tag {
     pub by: String,
     pub at: Timestamp,

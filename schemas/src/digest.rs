@@ -73,6 +73,8 @@ impl FromStr for Digest {
     }
 }
 
+crate::schema_as!(Digest, String);
+
 impl Serialize for Digest {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

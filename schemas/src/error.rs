@@ -5,6 +5,7 @@ mod code;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::code::Code;
@@ -13,11 +14,11 @@ use crate::manifest::InterlockReading;
 use crate::secrets::{redact, redact_value};
 
 /// A refusal or failure, with its registered code and what to do next.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct MhsError(Box<ErrorBody>);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     #[serde(rename = "mhs_code")]
     pub code: Code,

@@ -1,11 +1,14 @@
 //! What a subscription asks for, and what a bench reports to it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{CapabilityId, DeviceId, Digest, ResourceId, Timestamp};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Stream {
     /// A resource's state, whenever it changes.
@@ -22,7 +25,7 @@ pub enum Stream {
 }
 
 /// One stream of one device, narrowed to a resource or a capability if one is named.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Selector {
     pub stream: Stream,
     pub device_id: DeviceId,

@@ -1,5 +1,6 @@
 //! How commands, events and bindings name the extension profiles that they depend on.
 
+use schemars::JsonSchema;
 pub use semver::Version;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,7 +14,7 @@ const MAX_USES: usize = 8;
 const MAX_USED_BYTES: usize = 16 * 1024;
 
 /// Names a profile. Nothing is ever fetched from it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Uri(String);
 
@@ -39,10 +40,11 @@ impl std::fmt::Display for Uri {
 }
 
 /// What a command, an event or a binding says of a profile that it depends on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Use {
     pub uri: Uri,
+    #[schemars(with = "String")]
     pub version: Version,
     pub critical: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -43,6 +43,8 @@ macro_rules! as_text {
             }
         }
 
+        crate::schema_as!($name, String);
+
         impl Serialize for $name {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)

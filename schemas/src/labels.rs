@@ -83,6 +83,8 @@ fn check(key: &str, value: &str) -> Result<(), String> {
     }
 }
 
+crate::schema_as!(Labels, BTreeMap<String, String>);
+
 impl Serialize for Labels {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.iter())

@@ -10,6 +10,7 @@ mod safety;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -27,7 +28,9 @@ pub const DEFAULT_MAX_DURATION_MS: u64 = 600_000;
 /// Every resource's state document.
 pub type DeviceState = BTreeMap<ResourceId, Object>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     Hardware,
@@ -49,7 +52,9 @@ impl fmt::Display for Mode {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Verb {
     Read,
@@ -62,7 +67,9 @@ impl Verb {
 }
 
 /// Ordered from the laxest to the strictest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Concurrency {
     /// Takes no device lock.
@@ -74,7 +81,7 @@ pub enum Concurrency {
 }
 
 /// A device as an endpoint serves it: its description, made effective, under its identity.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Manifest {
     pub mhs_version: String,
     pub device_id: DeviceId,
@@ -97,7 +104,7 @@ pub struct Manifest {
 }
 
 /// A device as its driver declares it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Description {
     pub display_name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -133,7 +140,7 @@ impl Description {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DeviceAdditions {
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -161,7 +168,7 @@ pub struct DeviceAdditions {
 }
 
 /// Something true of the instrument that its schemas cannot say (CORE-032).
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Fact {
     pub text: String,
@@ -170,7 +177,7 @@ pub struct Fact {
     pub reference: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FactSource {
     VendorDoc,
@@ -179,14 +186,14 @@ pub enum FactSource {
     Interview,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Vendor {
     #[serde(default)]
     pub name: String,
 }
 
 /// The manifest's `profile`: the device in words.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Overview {
     pub title: String,
@@ -195,7 +202,7 @@ pub struct Overview {
     pub operating_notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Provenance {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -206,7 +213,7 @@ pub struct Provenance {
     pub evidence: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Resource {
     pub resource_id: ResourceId,
     pub kind: String,
@@ -226,14 +233,14 @@ pub struct Resource {
     pub hash_exclusions: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sampling {
     pub mode: SamplingMode,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rate_hz: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SamplingMode {
     /// Only commands change the state.
@@ -245,7 +252,7 @@ pub enum SamplingMode {
 }
 
 /// A capability class bound to one resource.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Binding {
     pub capability_id: CapabilityId,
     pub resource: ResourceId,
@@ -314,7 +321,7 @@ impl Binding {
 }
 
 /// What a binding adds to its class's meaning. It may raise the risk, never lower it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Semantics {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -330,7 +337,7 @@ pub struct Semantics {
 }
 
 /// What is absent comes from the class.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Constraints {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -344,7 +351,7 @@ pub struct Constraints {
 }
 
 /// How far a reading can be trusted. Only a `GOOD` one satisfies a precondition or a readback.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Quality {
     #[default]
@@ -354,7 +361,7 @@ pub enum Quality {
 }
 
 /// Where a reading came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ReadingSource {
     Instrument,

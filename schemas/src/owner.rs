@@ -3,6 +3,7 @@
 //! An output is on while its device is away from its safe state. Its owner is the session, with
 //! its lease or plan, whose command last acted on the device.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::receipt::Receipt;
@@ -62,7 +63,7 @@ pub enum SessionState {
 }
 
 /// Somebody who counts on an output, and so is told if it is cut.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Recipient {
     pub principal: String,
     /// The `client` that its session named, or else the session's id. None for whoever left the
@@ -79,7 +80,7 @@ impl Recipient {
 }
 
 /// An output went off, and its owner had not asked for that.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Cut {
     pub device_id: DeviceId,
     pub at: Timestamp,
@@ -146,7 +147,7 @@ pub fn tells_of_cuts(receipt: &Receipt) -> bool {
 }
 
 /// An output that is on, as `mhs.safety.status` shows it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct OutputStatus {
     pub state: OutputState,
     pub since: Timestamp,
@@ -172,7 +173,7 @@ pub struct OutputStatus {
     pub left_at: Option<Timestamp>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OutputState {
     Owned,

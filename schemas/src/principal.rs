@@ -1,5 +1,6 @@
 //! Who acts.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::secrets::redact;
@@ -14,7 +15,7 @@ const OWN_NAMES: [&str; 5] = [
     "grant:",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PrincipalKind {
     /// A person who may also approve, grant, reset hardware and settle unknown outcomes.
@@ -25,7 +26,7 @@ pub enum PrincipalKind {
 }
 
 /// An authenticated caller. It always comes from a token, never from a request.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Principal {
     pub id: String,
@@ -62,7 +63,7 @@ impl Principal {
 }
 
 /// A principal as the specification writes it: an operator is a `human` with a role (CORE-150).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WirePrincipal {
     pub id: String,
     pub kind: PrincipalKind,
@@ -70,7 +71,7 @@ pub struct WirePrincipal {
     pub meta: PrincipalMeta,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct PrincipalMeta {
     #[serde(default)]
     pub authenticated: bool,

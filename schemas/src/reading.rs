@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::{DeviceState, Mode, Quality, ReadingSource};
 use crate::{DeviceId, Digest, InstanceId, Object, Timestamp};
 
 /// The result of `mhs.resource.read`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reading {
     pub revision: u64,
     pub state: Object,
@@ -18,13 +19,13 @@ pub struct Reading {
     pub fabric: ReadingNotes,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReadingNotes {
     /// By state field.
     pub readings: BTreeMap<String, FieldReading>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FieldReading {
     pub sampled_at: Timestamp,
     pub source: ReadingSource,
@@ -32,7 +33,7 @@ pub struct FieldReading {
 }
 
 /// The result of `mhs.snapshot`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     pub device_id: DeviceId,
     pub instance_id: InstanceId,

@@ -27,3 +27,23 @@ impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for Spelled<T> {
         text.parse().map_err(E::custom)
     }
 }
+
+/// Implements `JsonSchema` for a type with serde of its own, as that of the type that it is written as.
+#[macro_export]
+macro_rules! schema_as {
+    ($name:ty, $written_as:ty) => {
+        impl schemars::JsonSchema for $name {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                generator.subschema_for::<$written_as>()
+            }
+        }
+    };
+}

@@ -1,5 +1,6 @@
 //! What holds a device now: its latch, interlocks, permits, lease and budgets.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::custody::Custody;
@@ -10,7 +11,7 @@ use crate::owner::{Cut, OutputStatus};
 use crate::{CapabilityId, CommandId, DeviceId, PermitId, Timestamp};
 
 /// The result of `mhs.safety.status` for one device.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SafetyStatus {
     pub device_id: DeviceId,
     pub mode: Mode,
@@ -41,21 +42,21 @@ pub struct SafetyStatus {
     pub calibration_overdue: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PermitStatus {
     pub permit_id: PermitId,
     pub capability_id: CapabilityId,
     pub expires_at: Timestamp,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct LeaseStatus {
     pub principal: String,
     pub epoch: u64,
     pub remaining_ms: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EstopStatus {
     pub engaged: bool,
     pub latching: bool,
@@ -85,14 +86,14 @@ pub struct EstopStatus {
 }
 
 /// One of the stops that hold a device.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Engagement {
     pub reason: String,
     pub engaged_by: String,
     pub engaged_at: Timestamp,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InterlockStatus {
     pub id: String,
     pub state: InterlockState,
@@ -100,7 +101,7 @@ pub struct InterlockStatus {
     pub source: InterlockSource,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct BudgetStatus {
     pub capability_id: CapabilityId,
     pub path: String,

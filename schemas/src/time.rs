@@ -62,6 +62,8 @@ impl FromStr for Timestamp {
     }
 }
 
+crate::schema_as!(Timestamp, String);
+
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

@@ -2,13 +2,14 @@
 
 use ed25519_dalek::VerifyingKey;
 use fabric_schemas::{Code, MhsError, Name};
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::{BENCH_ROLE, CONTROL_ROLE, certified_key};
 use crate::{Bundle, BundleSignature, PAGE_JWS_HEADER};
 
 /// What stands behind a page's `more` and `pending`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum End {
     Signed,

@@ -7,10 +7,13 @@ use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, check_pattern};
 use fabric_schemas::{CapabilityId, DeviceId, json};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Of the grants that match a call, the latest in this order decides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum GrantEffect {
     Allow,
@@ -22,7 +25,7 @@ pub enum GrantEffect {
 /// A rule for `ops` on the matching capabilities, for the principals that `principal` matches.
 ///
 /// In a pattern `*` stands for any text; `device` is matched against `bench/device`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
     pub id: String,
@@ -113,6 +116,8 @@ pub struct Scope {
     device: String,
     capability: String,
 }
+
+fabric_schemas::schema_as!(Scope, String);
 
 impl Scope {
     pub(super) fn everywhere(op: Verb) -> Self {

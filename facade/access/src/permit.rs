@@ -8,6 +8,7 @@ use fabric_schemas::receipt::{Consent, ConsentMethod};
 use fabric_schemas::{
     CapabilityId, DeviceId, Digest, PermitId, ResourceId, SessionId, Timestamp, json,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -17,7 +18,7 @@ pub const MAX_PERMIT_TTL_S: u64 = 300;
 pub const MAX_APPROVED_INPUT_BYTES: usize = 16 * 1024;
 
 /// Exactly what an approval or a permit is for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Subject {
     pub principal: String,
     /// Absent if what is asked for is a session on R3 equipment.
@@ -31,7 +32,7 @@ pub struct Subject {
 }
 
 /// A request for a permit, with what an operator is shown of it (SAFE-037).
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Petition {
     #[serde(flatten)]
     pub subject: Subject,

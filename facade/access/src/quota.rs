@@ -7,6 +7,7 @@ use std::time::Duration;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, SessionId, Timestamp};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The highest priority that a plan can ask for.
@@ -16,7 +17,9 @@ pub const MAX_WEIGHT: u32 = 100;
 /// Nobody's plans pass another's in the queue until an operator says so.
 pub const DEFAULT_MAX_PRIORITY: u8 = 0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Limit {
     /// Requests in one second at one member.
@@ -32,7 +35,7 @@ pub enum Limit {
 }
 
 /// Past `soft` operators are alerted. Past `hard` the principal is refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Threshold {
     pub soft: u32,
@@ -104,7 +107,7 @@ impl fmt::Display for Limit {
 }
 
 /// What an operator set for some principals. Whatever it leaves out has its default.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Quota {
     pub thresholds: BTreeMap<Limit, Threshold>,
@@ -169,7 +172,7 @@ impl Quota {
 
 /// Lets one command past one runaway control. A `command_id` acts once on its device, so the
 /// intent that claims the id also spends the override. No check of the envelope reads it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Override {
     pub principal: String,
     pub limit: Limit,

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fabric_schemas::{CommandId, Digest, Timestamp};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How long after its last change a note still holds a repeat back.
@@ -17,7 +18,7 @@ pub const NOTE_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_NOTES: usize = 64;
 
 /// What has happened to a call.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CallEvent {
     /// Of what the call asks for. Its repeats have the same.
     pub digest: Digest,
@@ -26,7 +27,7 @@ pub struct CallEvent {
     pub step: CallStep,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum CallStep {
     /// It is about to be sent, with an id that was made up for it.

@@ -16,6 +16,7 @@ use fabric_evidence::signer::Signer;
 use fabric_schemas::extension::{Uri, Version};
 use fabric_schemas::manifest::RiskClass;
 use fabric_schemas::{CapabilityId, Digest, json};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -24,11 +25,12 @@ pub use self::pins::{Pin, Pins};
 /// Of a profile's file.
 pub const FORMAT: u32 = 1;
 const MAX_PROFILE_BYTES: usize = 64 * 1024;
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Profile {
     pub format: u32,
     pub uri: Uri,
+    #[schemars(with = "String")]
     pub version: Version,
     /// Whether a command that depends on it is wrong at a facility that does not know it.
     pub critical: bool,
@@ -45,7 +47,7 @@ pub struct Profile {
     pub signature: Option<Signature>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Definitions {
     /// Of the data that a command may carry.
@@ -58,7 +60,7 @@ pub struct Definitions {
     pub events: BTreeMap<String, Value>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Class {
     pub summary: String,

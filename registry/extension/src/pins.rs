@@ -5,6 +5,7 @@ use fabric_evidence::signer::Signer;
 use fabric_schemas::extension::Use;
 use fabric_schemas::manifest::Binding;
 use fabric_schemas::{Code, MhsError, Object, json};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -12,7 +13,7 @@ use super::{Profile, Uri};
 
 const MAX_PINS: usize = 64;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pin {
     pub profile: Profile,

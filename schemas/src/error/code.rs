@@ -227,6 +227,8 @@ impl fmt::Display for Code {
     }
 }
 
+crate::schema_as!(Code, String);
+
 impl Serialize for Code {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.as_str())

@@ -2,21 +2,23 @@
 
 use jiff::civil::Date;
 use jiff::tz::Offset;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::Timestamp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `due` and `overdue`")]
 pub struct Calibration {
     /// The last day, in UTC, on which the calibration holds.
     #[serde(serialize_with = "write_day", deserialize_with = "read_day")]
+    #[schemars(with = "String")]
     pub due: Date,
     #[serde(default)]
     pub overdue: WhenOverdue,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WhenOverdue {
     /// Commands go on, and their receipts say so.

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::ResourceId;
 use crate::extension::Use;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Guards {
     /// Whether doing it twice is the same as doing it once. If absent, only writes are.
@@ -30,7 +31,7 @@ pub struct Guards {
 }
 
 /// Within any `per_ms`, no two values of the field lie more than `max_change` apart.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Slew {
     pub max_change: f64,
@@ -41,7 +42,7 @@ pub struct Slew {
 }
 
 /// At most `max_calls` are dispatched within any `per_ms`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rate {
     pub max_calls: u32,
@@ -52,7 +53,7 @@ pub struct Rate {
 }
 
 /// A `GOOD` reading, no older than `max_age_ms`, must satisfy every test given.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Precondition {
     /// The binding's own resource if absent.
@@ -74,7 +75,7 @@ pub struct Precondition {
 }
 
 /// After `settle_ms` the state must show the value that was sent, by `timeout_ms` at the latest.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Readback {
     /// The state field to read, if it is named unlike the input's.
@@ -86,7 +87,7 @@ pub struct Readback {
 }
 
 /// What a device does while its bench cannot reach the control cluster.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkLoss {
     /// Running work goes on until it or its session ends.

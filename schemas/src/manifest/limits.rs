@@ -1,7 +1,9 @@
 //! Limit rules as they are declared (CORE-040).
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -18,7 +20,7 @@ pub enum Limit {
     Rule(Box<LimitRule>),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LimitRule {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -42,7 +44,7 @@ pub struct LimitRule {
     pub per: Option<Window>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     untagged,
     expecting = "expected a number, or a list with one number for each element"
@@ -52,7 +54,7 @@ pub enum Bound {
     PerElement(Vec<f64>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LimitSource {
     VendorDoc,
@@ -61,7 +63,9 @@ pub enum LimitSource {
     Operator,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Window {
     #[serde(rename = "session")]
     Session,
@@ -95,6 +99,17 @@ impl std::fmt::Display for Window {
 impl From<LimitRule> for Limit {
     fn from(rule: LimitRule) -> Self {
         Self::Rule(Box::new(rule))
+    }
+}
+
+impl JsonSchema for Limit {
+    fn schema_name() -> Cow<'static, str> {
+        "DeclaredLimit".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let rule = generator.subschema_for::<LimitRule>();
+        json_schema!({"anyOf": [{"type": "string", "const": OPERATOR_REQUIRED}, rule]})
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a description says of a device's outputs: their safe values, and what switches them off.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -7,7 +8,7 @@ use super::{Binding, Description};
 use crate::{CapabilityId, Object};
 
 /// What becomes of an output whose owner has gone without leaving it on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WhenAbandoned {
     #[default]

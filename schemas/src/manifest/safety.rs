@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::LimitMap;
 use crate::CapabilityId;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum RiskClass {
     #[default]
     R0,
@@ -16,7 +19,7 @@ pub enum RiskClass {
     R3,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Safety {
     pub risk_class: RiskClass,
     /// Limits by capability id or pattern.
@@ -31,7 +34,7 @@ pub struct Safety {
     pub safe_state: SafeState,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Estop {
     pub kind: EstopKind,
     pub latching: bool,
@@ -70,7 +73,7 @@ impl Estop {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum EstopKind {
     Hardware,
@@ -78,7 +81,7 @@ pub enum EstopKind {
     Both,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SafeState {
     pub description: String,
     /// Actions that the stop path calls, with empty input, after the native stop.
@@ -86,7 +89,7 @@ pub struct SafeState {
     pub achieved_by: Vec<CapabilityId>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interlock {
     pub id: String,
     pub description: String,
@@ -98,7 +101,7 @@ pub struct Interlock {
     pub reset_exempt: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum InterlockSource {
     Hardware,
@@ -108,7 +111,7 @@ pub enum InterlockSource {
 }
 
 /// Only `Closed` permits actuation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum InterlockState {
     Closed,
@@ -118,7 +121,7 @@ pub enum InterlockState {
 }
 
 /// An interlock as an error names it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InterlockReading {
     pub id: String,
     pub state: InterlockState,
