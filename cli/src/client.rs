@@ -23,7 +23,6 @@ mod input;
 mod interrupt;
 pub mod keys;
 mod labels;
-mod ledger;
 pub mod output;
 mod outputs;
 mod overview;

@@ -8,30 +8,29 @@ use std::io::BufReader;
 use anyhow::{Context, bail, ensure};
 use fabric_evidence::{Verified, Verifier, read_pages};
 use fabric_schemas::receipt::{Receipt, Status, Verification};
-use fabric_schemas::{Code, CommandId, MhsError, ReceiptId};
+use fabric_schemas::{Code, CommandId, MhsError, ReceiptId, SAFETY_NOTICE};
+use fabric_up::{Facility, Readers, Spec, founding, retry};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use self::visitor::Visitor;
-use crate::folder::Readers;
+use crate::Interrupted;
 use crate::shell::{self, say};
-use crate::up::{self, Facility, persist};
-use crate::{Exit, NOTICE, init};
 
 const EVIDENCE_FILE: &str = "evidence.jsonl";
 const WRITES_ACROSS_THE_KILL: u32 = 40;
 
 pub async fn run(cancel: CancellationToken) -> anyhow::Result<()> {
-    say(NOTICE);
+    say(SAFETY_NOTICE);
     let folder = tempfile::tempdir().context("cannot create a temporary folder")?;
-    let options = up::Options {
+    let spec = Spec {
         dir: folder.path().to_owned(),
         ..Default::default()
     };
-    let mut facility = Facility::open(&options).await?;
+    let mut facility = Facility::open(&spec).await?;
     let outcome = tokio::select! {
         biased;
-        () = cancel.cancelled() => Err(Exit::Interrupted.into()),
+        () = cancel.cancelled() => Err(Interrupted.into()),
         outcome = tour(&mut facility) => outcome,
     };
     facility.stop().await;
@@ -46,9 +45,9 @@ pub async fn run(cancel: CancellationToken) -> anyhow::Result<()> {
 async fn tour(facility: &mut Facility) -> anyhow::Result<()> {
     say("\n1. Starting three control members and three benches, each a process of its own.");
     facility.start().await?;
-    let agent = Visitor::enter(facility.client(init::AGENT_TOKEN)?).await?;
-    let operator = Visitor::enter(facility.client(init::OPERATOR_TOKEN)?).await?;
-    for bench in up::Status::ask(&operator.client).await?.benches {
+    let agent = Visitor::enter(facility.client(founding::AGENT_TOKEN)?).await?;
+    let operator = Visitor::enter(facility.client(founding::OPERATOR_TOKEN)?).await?;
+    for bench in fabric_up::Status::ask(&operator.client).await?.benches {
         ensure!(bench.linked, "{} is not linked", bench.name);
         let (name, devices) = (bench.name, bench.devices.len());
         say(format_args!(
@@ -125,10 +124,10 @@ async fn retry_a_dose(agent: &Visitor) -> anyhow::Result<()> {
 
 async fn kill_the_leader(facility: &mut Facility, agent: &Visitor) -> anyhow::Result<()> {
     let leader = async || {
-        let status = up::Status::ask(&agent.client).await?;
+        let status = fabric_up::Status::ask(&agent.client).await?;
         status.leader.context("there is no leader")
     };
-    let killed = persist(leader).await?;
+    let killed = retry(leader).await?;
     say(format_args!(
         "\n5. The leader, {killed}, is killed in the middle of a run of writes."
     ));
@@ -145,7 +144,7 @@ async fn kill_the_leader(facility: &mut Facility, agent: &Visitor) -> anyhow::Re
     say(format_args!(
         "   All {WRITES_ACROSS_THE_KILL} completed: a command does not wait for an election."
     ));
-    let successor = persist(async || {
+    let successor = retry(async || {
         let leader = leader().await?;
         ensure!(leader != killed, "nobody has taken over from {killed}");
         Ok(leader)
@@ -194,11 +193,11 @@ async fn audit(
     target: ReceiptId,
 ) -> anyhow::Result<()> {
     say("\n7. The operator exports the evidence, and the facility is shut down.");
-    let evidence = persist(async || operator.export().await).await?;
+    let evidence = retry(async || operator.export().await).await?;
     facility.stop().await;
 
     let folder = facility.folder();
-    let ca_pem = fs::read_to_string(folder.at(init::CA_FILE))?;
+    let ca_pem = fs::read_to_string(folder.at(founding::CA_FILE))?;
     let verify = |text: &str| -> anyhow::Result<Result<Verified, MhsError>> {
         folder.write(EVIDENCE_FILE, text, Readers::Owner)?;
         let file = BufReader::new(File::open(folder.at(EVIDENCE_FILE))?);

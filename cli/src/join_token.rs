@@ -2,16 +2,13 @@
 
 use std::process::ExitCode;
 
-use fabric_facade::client::Client;
 use fabric_proto::Role;
-use fabric_schemas::{MhsError, Name, Timestamp};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::Name;
+pub use fabric_up::join_token::{DEFAULT_TTL_S, issue};
 use serde_json::json;
 
 use crate::client::{Connection, Failure};
 use crate::shell;
-
-pub const DEFAULT_TTL_S: u64 = 3600;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -24,24 +21,6 @@ pub struct Options {
     ttl_s: u64,
     #[command(flatten)]
     connection: Connection,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Issued {
-    pub token: String,
-    expires_at: Timestamp,
-}
-
-pub async fn issue(
-    operator: &Client,
-    role: Role,
-    name: &Name,
-    ttl_s: u64,
-) -> Result<Issued, MhsError> {
-    let params = json!({"role": role, "name": name, "ttl_s": ttl_s});
-    operator
-        .call_as("x-fabric.join_tokens.create", params)
-        .await
 }
 
 pub async fn run(options: Options) -> ExitCode {

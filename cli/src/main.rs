@@ -2,7 +2,6 @@
 
 mod client;
 mod demo;
-mod folder;
 mod init;
 mod instruments;
 mod join_token;
@@ -18,15 +17,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
+use fabric_schemas::SAFETY_NOTICE;
+use fabric_up::AddressInUse;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
-
-/// What a person must know before trusting the product with an instrument.
-const NOTICE: &str = "\
-MHS.SAFETY.NOT_CERTIFIED: Labfabric is not a certified safety system. Its limits and stops are
-software. Keep the physical stops, guards and interlocks that your instruments need.";
 
 /// openraft reports every missed heartbeat as an error; a member says what matters itself.
 const DEFAULT_LOG: &str = "warn,fabric=info,labfabric=info,openraft=off,mdns_sd=off,\
@@ -34,8 +30,6 @@ const DEFAULT_LOG: &str = "warn,fabric=info,labfabric=info,openraft=off,mdns_sd=
 /// Room for every connection that the API and the links admit.
 const OPEN_FILES: u64 = 8192;
 
-/// Beyond the exit codes of CORE-137, so that whoever chose the port can choose again.
-const EXIT_ADDRESS_IN_USE: u8 = 6;
 const EXIT_INTERRUPTED: u8 = 130;
 
 /// A command is mostly small allocations, many of them freed on another thread.
@@ -44,7 +38,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Every instrument of a lab facility behind one OpenMHS endpoint.
 #[derive(Parser)]
-#[command(name = "labfabric", version, after_help = NOTICE)]
+#[command(name = "labfabric", version, after_help = SAFETY_NOTICE)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -75,24 +69,22 @@ enum Command {
     Manual(manual::Command),
 }
 
-/// A failure with an exit code of its own.
+/// A signal ended a command before it was done.
 #[derive(Debug, thiserror::Error)]
-enum Exit {
-    #[error("{0}")]
-    AddressInUse(String),
-    #[error("interrupted")]
-    Interrupted,
-}
+#[error("interrupted")]
+struct Interrupted;
 
 fn main() -> ExitCode {
     fabric_fault_points::listen();
     let Arguments { command } = Arguments::parse();
     run_to_end(command).unwrap_or_else(|error| {
         shell::remark(format_args!("error: {error:#}"));
-        match error.downcast_ref() {
-            Some(Exit::AddressInUse(_)) => EXIT_ADDRESS_IN_USE.into(),
-            Some(Exit::Interrupted) => EXIT_INTERRUPTED.into(),
-            None => ExitCode::FAILURE,
+        if error.is::<AddressInUse>() {
+            AddressInUse::EXIT_CODE.into()
+        } else if error.is::<Interrupted>() {
+            EXIT_INTERRUPTED.into()
+        } else {
+            ExitCode::FAILURE
         }
     })
 }

@@ -5,9 +5,10 @@ use std::io::BufReader;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use fabric_up::Readers;
+use fabric_up::founding::{self, CA_FILE, CONTROL_FILE, DATA, DRAFT, OPERATOR_TOKEN};
 
-use crate::folder::Readers;
-use crate::init::{self, CA_FILE, CONTROL_FILE, DATA, DRAFT, FirstMember, OPERATOR_TOKEN};
+use crate::init::FirstMember;
 use crate::shell;
 
 #[derive(clap::Args)]
@@ -26,7 +27,7 @@ pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
         folder.at(DRAFT).as_ref(),
         BufReader::new(backup),
         &first.name,
-        init::operator(),
+        founding::operator(),
     );
     let restored =
         restored.with_context(|| format!("nothing was restored from {}", from.display()))?;

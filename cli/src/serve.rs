@@ -6,17 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use fabric_config::{BenchConfig, ControlConfig, Source};
+use fabric_schemas::SAFETY_NOTICE;
 use fabric_telemetry::{Process, Telemetry};
 use fabric_trust::{Identity, JoinToken};
+use fabric_up::{AddressInUse, JOIN_TOKEN_VARIABLE};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Exit, NOTICE, shell};
-
-/// A token never travels as an argument, which every user of the machine could read.
-pub const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
+use crate::shell;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,7 +30,7 @@ pub struct Options {
 pub async fn control(options: Options, cancel: CancellationToken) -> anyhow::Result<()> {
     let config = ControlConfig::load(&options.config)?;
     let token = options.join_token(&config.data_dir)?;
-    shell::remark(NOTICE);
+    shell::remark(SAFETY_NOTICE);
     let telemetry = observe("labfabric-control", &config.data_dir, token.as_ref())?;
     let outcome = fabric_control::run(config, token, cancel).await;
     block_in_place(|| telemetry.finish());
@@ -41,7 +40,7 @@ pub async fn control(options: Options, cancel: CancellationToken) -> anyhow::Res
 pub async fn node(options: Options, cancel: CancellationToken) -> anyhow::Result<()> {
     let config = BenchConfig::load(&options.config)?;
     let token = options.join_token(&config.data_dir)?;
-    shell::remark(NOTICE);
+    shell::remark(SAFETY_NOTICE);
     let (reload, reloads) = mpsc::channel(1);
     let mut hangup = signal(SignalKind::hangup())?;
     tokio::spawn(
@@ -74,7 +73,7 @@ fn observe(
 
 fn failure(is_address_in_use: bool, error: &dyn std::error::Error) -> anyhow::Error {
     match is_address_in_use {
-        true => Exit::AddressInUse(error.to_string()).into(),
+        true => AddressInUse(error.to_string()).into(),
         false => anyhow::Error::msg(error.to_string()),
     }
 }

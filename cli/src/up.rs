@@ -1,51 +1,48 @@
 //! `labfabric up`: a whole facility on loopback, as separate processes.
 
-mod attach;
-mod children;
 mod console;
-mod facility;
-mod layout;
-mod ports;
-mod readiness;
 
 use std::path::PathBuf;
 
 use clap::value_parser;
+use fabric_schemas::SAFETY_NOTICE;
+use fabric_up::{Attachment, Facility, MAX_BENCHES, MAX_CONTROLS, MAX_FIRST_PORT, Spec, founding};
 use tokio_util::sync::CancellationToken;
 
-pub use self::attach::Attachment;
-pub use self::facility::{Facility, persist};
-pub use self::readiness::Status;
-use crate::{NOTICE, init, shell};
+use crate::shell;
 
-const MAX_CONTROLS: u16 = 9;
-const MAX_BENCHES: u16 = 32;
-
-#[derive(Default, clap::Args)]
+#[derive(clap::Args)]
 pub struct Options {
     /// The facility's folder. Run again on the same one, it reopens the same facility
     #[arg(long)]
-    pub dir: PathBuf,
+    dir: PathBuf,
     /// How many benches [default: 3, or as many as the folder has]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_BENCHES)))]
-    pub benches: Option<u16>,
+    benches: Option<u16>,
     /// How many control members [default: 3, or as many as the folder has]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_CONTROLS)))]
-    pub controls: Option<u16>,
+    controls: Option<u16>,
     /// The first member's port; the other processes use some of the next 60. 0 picks free ports
-    #[arg(long, default_value_t = 7400, value_parser = value_parser!(u16).range(..=i64::from(ports::MAX_FIRST)))]
-    pub port: u16,
+    #[arg(long, default_value_t = 7400, value_parser = value_parser!(u16).range(..=i64::from(MAX_FIRST_PORT)))]
+    port: u16,
     /// Put a real instrument on b1, armed: a bundled profile's name or a file, and
     /// tcp://HOST:PORT or serial:///dev/PORT. Repeatable
     #[arg(long, value_name = "PROFILE=ADDRESS")]
-    pub attach: Vec<Attachment>,
+    attach: Vec<Attachment>,
     /// Print one JSON line when the facility is ready, and nothing else
     #[arg(long)]
-    pub json: bool,
+    json: bool,
 }
 
 pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<()> {
-    let mut facility = Facility::open(&options).await?;
+    let spec = Spec {
+        dir: options.dir.clone(),
+        benches: options.benches,
+        controls: options.controls,
+        port: options.port,
+        attach: options.attach.clone(),
+    };
+    let mut facility = Facility::open(&spec).await?;
     let serve = async {
         facility.start().await?;
         announce(&facility, &options).await;
@@ -83,11 +80,11 @@ async fn announce(facility: &Facility, options: &Options) {
         let (name, place) = (&attached.name, place.unwrap_or_default());
         text += &format!("b1/{name} is a real instrument{place}, and it is armed.\n");
     }
-    let token = folder.at(init::OPERATOR_TOKEN);
+    let token = folder.at(founding::OPERATOR_TOKEN);
     let next = shell::command(&["devices", "--endpoint", &url, "--token-file", &token]);
     let console = console::invitation(facility, &url).await;
     shell::say(format_args!(
-        "{text}\n{NOTICE}\n\n{console}\n\n\
+        "{text}\n{SAFETY_NOTICE}\n\n{console}\n\n\
          Next, in another terminal:\n\n  {next}\n\nCtrl-C stops the facility."
     ));
 }

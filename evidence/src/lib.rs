@@ -2,6 +2,7 @@
 
 mod bundle;
 mod checkpoint;
+pub mod ledger;
 pub mod packed;
 mod seal;
 pub mod signer;

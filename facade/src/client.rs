@@ -7,6 +7,7 @@ mod failover;
 mod member;
 mod relay;
 mod search;
+mod survey;
 #[cfg(test)]
 mod tests;
 

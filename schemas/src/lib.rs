@@ -4,6 +4,7 @@ pub mod catalogue;
 pub mod chain;
 pub mod custody;
 pub mod digest;
+pub mod display;
 pub mod error;
 pub mod events;
 pub mod extension;
@@ -41,3 +42,7 @@ pub const MHS_VERSION: &str = "1.0";
 pub const SPEC_VERSION: &str = "0.9";
 /// The disclosure that stands wherever a person first meets the product.
 pub const NOT_CERTIFIED: &str = "MHS.SAFETY.NOT_CERTIFIED";
+/// What a person must know before trusting the product with an instrument.
+pub const SAFETY_NOTICE: &str = "\
+MHS.SAFETY.NOT_CERTIFIED: Labfabric is not a certified safety system. Its limits and stops are
+software. Keep the physical stops, guards and interlocks that your instruments need.";

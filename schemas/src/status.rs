@@ -7,7 +7,7 @@ use crate::custody::Custody;
 use crate::manifest::{
     EstopKind, InterlockSource, InterlockState, Mode, RiskClass, SafeState, Window,
 };
-use crate::owner::{Cut, OutputStatus};
+use crate::owner::{Cut, OutputState, OutputStatus};
 use crate::{CapabilityId, CommandId, DeviceId, PermitId, Timestamp};
 
 /// The result of `mhs.safety.status` for one device.
@@ -40,6 +40,14 @@ pub struct SafetyStatus {
     /// The day on which its calibration ran out, if it has.
     #[serde(default)]
     pub calibration_overdue: Option<String>,
+}
+
+impl SafetyStatus {
+    /// Whether its bench has ordered the safe state, and the instrument has not confirmed it.
+    pub fn may_still_be_on(&self) -> bool {
+        let state = self.output.as_ref().map(|on| on.state);
+        state == Some(OutputState::SwitchingOff) || self.estop.engaged && !self.estop.confirmed
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

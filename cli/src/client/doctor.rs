@@ -1,24 +1,11 @@
-//! `labfabric doctor`. It changes nothing, and takes nothing from a process that is running.
-
-mod certificates;
-mod clocks;
-mod disks;
-mod finding;
-mod outputs;
-mod ports;
-mod process;
-mod quorum;
-mod reach;
-mod serial;
+//! `labfabric doctor`.
 
 use std::path::PathBuf;
 
-use fabric_schemas::Timestamp;
+use fabric_doctor::{Connector, Finding, Level};
+use fabric_facade::client::Client;
 use serde_json::json;
 
-use self::finding::{Check, Finding, Level};
-use self::process::Process;
-use self::quorum::Visit;
 use super::failure::{Exit, Outcome};
 use super::output::{self, count, word};
 use super::{Connection, Failure};
@@ -38,18 +25,8 @@ impl Doctor {
             let message = format!("{} is not a file", path.display());
             return Err(Failure::usage(message, "Name control.toml or bench.toml."));
         }
-        let mut findings = match self.config.as_deref().map(Process::load) {
-            None => self.examine_facility().await?,
-            Some(Ok(process)) => self.examine(&process).await?,
-            Some(Err(mistake)) => {
-                vec![Check::Config.problem(mistake, "Correct the file, and run doctor again.")]
-            }
-        };
-        findings.sort_by_key(|finding| finding.check);
-        let worst = findings.iter().map(|finding| finding.level).max();
-        let worst = worst
-            .filter(|it| *it > Level::Unchecked)
-            .unwrap_or(Level::Ok);
+        let findings = fabric_doctor::examine(self.config.as_deref(), &self.connection).await?;
+        let worst = Level::overall(&findings);
         if self.connection.json {
             output::json(&json!({"level": worst, "findings": findings}));
         } else {
@@ -61,34 +38,21 @@ impl Doctor {
             Level::Ok | Level::Unchecked => Exit::Success,
         })
     }
+}
 
-    async fn examine_facility(&self) -> Result<Vec<Finding>, Failure> {
-        let visit = Visit::to(&self.connection, &self.connection.addresses(), None).await?;
-        Ok([vec![clocks::check(None, visit.time)], visit.findings].concat())
+impl Connector for Connection {
+    type Error = Failure;
+
+    fn urls(&self) -> Vec<String> {
+        self.addresses()
     }
 
-    async fn examine(&self, process: &Process) -> Result<Vec<Finding>, Failure> {
-        let (is_running, mut findings) = ports::check(process).await;
-        let visit = match self.connection.is_named() {
-            true => {
-                Visit::to(
-                    &self.connection,
-                    &self.connection.addresses(),
-                    Some(process),
-                )
-                .await?
-            }
-            false => Visit::to_own(&self.connection, process, is_running).await?,
-        };
-        let now = visit.time.map_or_else(Timestamp::now, |time| time.facility);
-        findings.push(process.check_config());
-        findings.extend(certificates::check(process, now));
-        findings.push(clocks::check(process.identity(), visit.time));
-        findings.extend(disks::check(process.data_dir()));
-        findings.extend(reach::check(process, is_running, &visit.online).await);
-        findings.extend(process.bench().into_iter().flat_map(serial::check));
-        findings.extend(visit.findings);
-        Ok(findings)
+    fn has_named_urls(&self) -> bool {
+        self.is_named()
+    }
+
+    fn client_at(&self, url: &str) -> Result<Client, Failure> {
+        self.client_of(&[url.to_owned()])
     }
 }
 

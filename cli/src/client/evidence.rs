@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
+use fabric_evidence::ledger::{Agreed, Audit};
 use fabric_evidence::{Bundle, End, Verified, Verifier, Witness};
 use fabric_evidence::{archive_span, read_pages};
 use fabric_schemas::{Code, MhsError, json};
@@ -15,7 +16,6 @@ use super::checkpoint::Take;
 use super::connection::read_text;
 use super::export::Export;
 use super::failure::{Exit, Outcome};
-use super::ledger::{Agreed, Audit};
 use super::output::{self, count};
 use super::search::Search;
 use super::{Failure, progress};
@@ -104,7 +104,8 @@ impl Verify {
         for path in &self.witnesses {
             main.witness(witness(path, &ca_pem)?);
         }
-        let read_ledger = |path| Audit::read(path, open(path)?);
+        let read_ledger =
+            |path: &Path| Audit::read(open(path)?).map_err(|why| Mistake::new(path.display(), why));
         let mut audit = self.ledger.as_deref().map(read_ledger).transpose()?;
         let mut note = |page: &Bundle| audit.iter_mut().for_each(|audit| audit.page(page));
         for path in self.archived_files()? {

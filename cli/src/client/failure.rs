@@ -119,13 +119,6 @@ impl From<MhsError> for Failure {
         if error.code == Code::Unauthenticated {
             error = error.remedy("Give this facility's token with --token-file FILE or MHS_TOKEN.");
         }
-        if error.code == Code::Unavailable && error.message.contains("certificate") {
-            let is_untimely = ["expired", "not valid yet"].map(|it| error.message.contains(it));
-            error = error.remedy(match is_untimely.contains(&true) {
-                true => "Check this machine's clock. If it is right, renew the API's certificate.",
-                false => "Name the API's CA with --ca-file, and use a host name that it certified.",
-            });
-        }
         Self { exit, error }
     }
 }

@@ -1,36 +1,17 @@
 //! All that the client commands print. No text that passes through here can drive a terminal.
 
-use std::fmt::Write as _;
 use std::io::{self, ErrorKind, Write as _};
 use std::sync::OnceLock;
 
 use comfy_table::{Table, presets};
 use fabric_schemas::NOT_CERTIFIED;
 use fabric_schemas::catalogue::UNIT;
+pub use fabric_schemas::display::{count, json_text, plain, word};
 use serde::Serialize;
 use serde_json::Value;
 
 /// The first error on stdout. Printing goes on quietly, so that a command still cleans up.
 static STDOUT_ERROR: OnceLock<io::Error> = OnceLock::new();
-
-/// Control characters, and the marks that reorder or break displayed text.
-fn is_unsafe(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
-        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// `text` on one line, with what a terminal would obey spelt out.
-pub fn plain(text: &str) -> String {
-    let mut shown = String::new();
-    for c in text.chars() {
-        match is_unsafe(c) {
-            true => shown.extend(c.escape_default()),
-            false => shown.push(c),
-        }
-    }
-    shown
-}
 
 fn print(text: &str) {
     if let Err(error) = writeln!(io::stdout(), "{text}") {
@@ -52,18 +33,6 @@ pub fn note(text: impl AsRef<str>) {
 /// A document on one line of stdout.
 pub fn json(document: &impl Serialize) {
     print(&json_text(document));
-}
-
-/// JSON leaves some unsafe characters bare. They occur only in strings, where `\u` means the same.
-pub(super) fn json_text(document: &impl Serialize) -> String {
-    let mut text = String::new();
-    for c in fabric_schemas::json::to_raw(document).get().chars() {
-        match is_unsafe(c) {
-            true => drop(write!(text, "\\u{:04x}", u32::from(c))),
-            false => text.push(c),
-        }
-    }
-    text
 }
 
 /// Whether nobody reads stdout any more.
@@ -110,24 +79,6 @@ pub(super) fn not_certified() {
     ));
 }
 
-/// A name or a word of the wire, without the quotes of JSON.
-pub(super) fn word(value: &impl Serialize) -> String {
-    match fabric_schemas::json::to_value(value) {
-        Value::String(text) => text,
-        Value::Null => String::new(),
-        Value::Array(items) => items.iter().map(word).collect::<Vec<_>>().join(", "),
-        other => other.to_string(),
-    }
-}
-
-/// "1 receipt", "2 receipts".
-pub(super) fn count(number: impl TryInto<u64>, noun: &str) -> String {
-    match number.try_into().unwrap_or(u64::MAX) {
-        1 => format!("1 {noun}"),
-        number => format!("{number} {noun}s"),
-    }
-}
-
 /// The unit that a field's schema states, unless the field is a pure number.
 pub(super) fn unit(schema: &Value) -> Option<&str> {
     let unit = schema[UNIT].as_str().or(schema["items"][UNIT].as_str());
@@ -168,13 +119,6 @@ mod tests {
     fn nobodys_text_reaches_a_terminal_as_a_command() {
         assert_eq!(plain(HOSTILE), r"µ\u{1b}[2J\u{9b}1m\r\nok\u{202e}\u{7f}");
         assert_eq!(columns([[HOSTILE.to_owned()]]), [plain(HOSTILE)]);
-    }
-
-    #[test]
-    fn json_is_safe_to_show_and_still_means_the_same() {
-        let text = json_text(&HOSTILE);
-        assert!(!text.contains(is_unsafe));
-        assert_eq!(serde_json::from_str::<String>(&text).unwrap(), HOSTILE);
     }
 
     #[test]

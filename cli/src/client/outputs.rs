@@ -1,41 +1,14 @@
 //! What is on, whose it is, and until when, as a person reads it.
 
-use std::collections::BTreeMap;
-
-use fabric_facade::client::Client;
-use fabric_schemas::DeviceId;
 use fabric_schemas::owner::{Cut, OutputState, OutputStatus};
 use fabric_schemas::status::SafetyStatus;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
-/// A listing does not wait longer for a silent bench.
-const SURVEY_DEADLINE_MS: u64 = 2000;
 pub const SILENT: &str = "its instrument does NOT answer";
-
-/// The status of each device whose bench answers.
-pub async fn survey(client: &Client) -> BTreeMap<DeviceId, SafetyStatus> {
-    let params = json!({ "deadline_ms": SURVEY_DEADLINE_MS });
-    let answer = (client.call("mhs.safety.status", params).await).unwrap_or_default();
-    // The status of an only device comes by itself.
-    let statuses = match &answer["devices"] {
-        Value::Array(statuses) => &statuses[..],
-        _ => std::slice::from_ref(&answer),
-    };
-    let statuses = (statuses.iter()).filter_map(|it| SafetyStatus::deserialize(it).ok());
-    statuses.map(|it| (it.device_id.clone(), it)).collect()
-}
-
-/// Whether its bench has ordered the safe state, and the instrument has not confirmed it.
-pub fn is_unconfirmed(status: &SafetyStatus) -> bool {
-    let state = status.output.as_ref().map(|on| on.state);
-    state == Some(OutputState::SwitchingOff) || status.estop.engaged && !status.estop.confirmed
-}
 
 /// For a table's cell. `off` is the word for a device that is known to be off.
 pub fn in_brief(status: &SafetyStatus, off: &'static str) -> &'static str {
     match (&status.output, status.unreachable) {
-        _ if is_unconfirmed(status) => "MAY BE ON",
+        _ if status.may_still_be_on() => "MAY BE ON",
         (Some(_), true) => "ON, NOT ANSWERING",
         (Some(_), false) => "ON",
         (None, true) => "NOT ANSWERING",

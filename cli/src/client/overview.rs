@@ -56,7 +56,7 @@ pub async fn devices(connection: &Connection) -> Outcome {
     if manifests.is_empty() {
         output::line("No device: no bench has joined, or you have no grant on any.");
     } else {
-        let found = outputs::survey(&client).await;
+        let found = client.survey().await;
         let row = |manifest: &Manifest| {
             let state = match found.get(&manifest.device_id) {
                 Some(status) if manifest.description.has_stop_path() => {
@@ -83,7 +83,7 @@ pub async fn devices(connection: &Connection) -> Outcome {
 fn remark(status: &SafetyStatus) -> Option<String> {
     let mut facts = Vec::from_iter(match &status.output {
         Some(on) => Some(format!("is {}", outputs::in_words(on))),
-        None if outputs::is_unconfirmed(status) => {
+        None if status.may_still_be_on() => {
             Some("is stopped, and has NOT confirmed its safe state".to_owned())
         }
         None => (status.unreachable).then(|| "is in an unknown state".to_owned()),

@@ -1,15 +1,11 @@
 //! Receipts saved for a person: a spreadsheet or a report, written a page at a time.
 
-mod csv;
-mod html;
-mod row;
-
 use std::path::Path;
 
-use fabric_evidence::Verified;
-use fabric_schemas::{EndpointId, RawJson};
+pub use fabric_report::{Account, Row};
+use fabric_report::{csv, html};
+use fabric_schemas::RawJson;
 
-pub use self::row::Row;
 use super::Failure;
 use super::staged::Staged;
 
@@ -33,17 +29,6 @@ impl Format {
             _ => Self::Jsonl,
         })
     }
-}
-
-/// What a report says about the receipts in it.
-pub struct Account<'a> {
-    pub endpoint_id: &'a EndpointId,
-    /// How they were chosen.
-    pub selection: Vec<(&'static str, String)>,
-    /// Why some may be missing.
-    pub gaps: &'a [String],
-    /// None if nothing was verified.
-    pub verified: Option<&'a Verified>,
 }
 
 /// Nothing is at its path until [`Self::finish`].

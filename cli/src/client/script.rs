@@ -57,12 +57,19 @@ impl Run {
         }
         let said = String::from_utf8_lossy(&probe.stderr);
         Err(match said.lines().last() {
-            _ if said.contains(&format!("option: {SAFE_PATH}")) => {
-                self.unusable("it is older than Python 3.11")
-            }
+            _ if self.is_too_old() => self.unusable("it is older than Python 3.11"),
             Some(cause) => self.unusable(cause),
             None => self.unusable(probe.status),
         })
+    }
+
+    fn is_too_old(&self) -> bool {
+        // `-I` also keeps the working folder out, and every Python 3 in use knows it.
+        let probe = Command::new(&self.python)
+            .args(["-I", "-c", "import sys; print(sys.version_info < (3, 11))"])
+            .stdin(Stdio::null())
+            .output();
+        probe.is_ok_and(|probe| probe.stdout.trim_ascii() == b"True")
     }
 
     fn unusable(&self, cause: impl std::fmt::Display) -> Failure {

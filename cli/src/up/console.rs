@@ -3,11 +3,9 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
+use fabric_up::{Facility, founding};
 use serde_json::json;
 use tokio::time::timeout;
-
-use super::Facility;
-use crate::init;
 
 const TOKEN_HOURS: u64 = 12;
 const ISSUE_WITHIN: Duration = Duration::from_secs(10);
@@ -25,13 +23,13 @@ pub async fn invitation(facility: &Facility, url: &str) -> String {
              {url}/#token={token}"
         );
     }
-    let file = facility.folder().at(init::OPERATOR_TOKEN);
+    let file = facility.folder().at(founding::OPERATOR_TOKEN);
     format!("Open the console, and sign in with the token in {file}:\n\n  {url}/")
 }
 
 /// A token of its own, so that the lasting one stays out of scrollback and browsers.
 async fn issue(facility: &Facility) -> Option<String> {
-    let operator = facility.client(init::OPERATOR_TOKEN).ok()?;
+    let operator = facility.client(founding::OPERATOR_TOKEN).ok()?;
     let hello = operator.call("mhs.hello", json!({})).await.ok()?;
     let params = json!({
         "principal": hello["x-fabric"]["principal"],

@@ -3,6 +3,7 @@
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, MhsError, RawJson};
+use rustls::CertificateError;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -12,6 +13,8 @@ pub(super) enum Attempt<T> {
     Refused(MhsError),
     /// No endpoint took the request.
     Unsent(String),
+    /// The endpoint's certificate was refused, so nothing was sent.
+    Untrusted(CertificateError),
     /// The connection broke, or the answer was unreadable.
     Dropped(String),
     TimedOut,
@@ -23,6 +26,7 @@ impl<T> Attempt<T> {
             Self::Answered(answer) => return Ok(answer),
             Self::Refused(error) => Attempt::Refused(error),
             Self::Unsent(why) => Attempt::Unsent(why),
+            Self::Untrusted(fault) => Attempt::Untrusted(fault),
             Self::Dropped(why) => Attempt::Dropped(why),
             Self::TimedOut => Attempt::TimedOut,
         })
@@ -108,6 +112,18 @@ pub(super) fn passing_refusal(result: &RawJson) -> Option<MhsError> {
     (outcome.status == Status::Rejected && may_pass).then_some(outcome.error)
 }
 
+fn with_certificate_remedy(error: MhsError, fault: &CertificateError) -> MhsError {
+    use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
+    match fault {
+        Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => error
+            .reason("certificate_out_of_date")
+            .remedy("Check this machine's clock. If it is right, renew the API's certificate."),
+        _ => error
+            .reason("certificate_untrusted")
+            .remedy("Name the API's CA (--ca-file), and use a host name that it certified."),
+    }
+}
+
 /// The attempts at one call so far.
 pub(super) struct Failover {
     repeat: Repeat,
@@ -118,6 +134,7 @@ pub(super) struct Failover {
     timed_out: bool,
     /// A member's own word is worth more than the news that another is down.
     refusal: Option<MhsError>,
+    certificate_fault: Option<CertificateError>,
     failures: Vec<String>,
 }
 
@@ -129,6 +146,7 @@ impl Failover {
             in_doubt: false,
             timed_out: false,
             refusal: None,
+            certificate_fault: None,
             failures: Vec::new(),
         }
     }
@@ -160,6 +178,10 @@ impl Failover {
                 (self.refusal.insert(error).to_string(), may_have_acted)
             }
             Attempt::Unsent(why) => (why, false),
+            Attempt::Untrusted(fault) => {
+                let fault = self.certificate_fault.insert(fault);
+                (format!("invalid peer certificate: {fault}"), false)
+            }
             Attempt::Dropped(why) => (why, true),
             Attempt::TimedOut => {
                 self.timed_out = true;
@@ -182,9 +204,11 @@ impl Failover {
                 true => Code::OutcomeTimeout,
                 false => Code::Unavailable,
             };
-            MhsError::new(code, message)
-                .may_retry()
-                .remedy("Check the address, and that the facility is running.")
+            let error = MhsError::new(code, message).may_retry();
+            match &self.certificate_fault {
+                Some(fault) => with_certificate_remedy(error, fault),
+                None => error.remedy("Check the address, and that the facility is running."),
+            }
         })
     }
 

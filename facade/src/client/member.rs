@@ -1,6 +1,7 @@
 //! One address of the facility, and one HTTP exchange with it.
 
 use std::error::Error;
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError, Object, RawJson, json};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, RequestBuilder, Response, Url, redirect};
+use rustls::CertificateError;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -233,11 +235,25 @@ async fn read_body(mut response: Response, max_bytes: usize) -> Attempt<Vec<u8>>
 
 fn failure<T>(error: &reqwest::Error) -> Attempt<T> {
     if error.is_connect() {
-        Attempt::Unsent(root_cause(error))
+        match certificate_fault(error) {
+            Some(fault) => Attempt::Untrusted(fault.clone()),
+            None => Attempt::Unsent(root_cause(error)),
+        }
     } else if error.is_timeout() {
         Attempt::TimedOut
     } else {
         Attempt::Dropped(root_cause(error))
+    }
+}
+
+fn certificate_fault<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a CertificateError> {
+    if let Some(rustls::Error::InvalidCertificate(fault)) = error.downcast_ref() {
+        return Some(fault);
+    }
+    // The `source` of an `io::Error` skips the error that it wraps.
+    match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => certificate_fault(wrapper.get_ref()?),
+        None => certificate_fault(error.source()?),
     }
 }
 

@@ -11,12 +11,12 @@ use fabric_drivers::simulated::{Psu, Pump};
 use fabric_drivers::{Address, Profile};
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::{Code, MhsError, Name};
+use fabric_up::founding::{AGENT_TOKEN, OPERATOR_TOKEN};
+use fabric_up::{Attachment, Facility, Spec};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Conform, Failure};
-use crate::init::{AGENT_TOKEN, OPERATOR_TOKEN};
-use crate::up::{self, Attachment, Facility};
 
 /// Its name in that facility, and so in a fixture.
 pub const DEVICE: &str = "subject";
@@ -94,7 +94,7 @@ impl Trial {
                 .map_or(profile.physical_mode(), |_| Mode::Simulated),
             more: self.more(profile)?,
         };
-        let options = up::Options {
+        let spec = Spec {
             dir: folder.path().join("facility"),
             benches: Some(1),
             controls: Some(1),
@@ -106,7 +106,7 @@ impl Trial {
             id: profile.name().to_string(),
             manifest_digest: Some(profile.digest()),
         };
-        let mut facility = Facility::open(&options).await?;
+        let mut facility = Facility::open(&spec).await?;
         let report = async {
             facility.start().await?;
             // Only an operator resets hardware, and nobody approves their own request.

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::shown;
 use crate::client::access::items;
+use crate::client::directory;
 use crate::client::output::{self, word};
-use crate::client::{directory, outputs};
 
 /// Those that the caller may see, newest first.
 async fn under_way(client: &Client) -> Result<Vec<Value>, MhsError> {
@@ -89,7 +89,7 @@ pub async fn note_held(client: &Client, plan: &Value) {
         return;
     }
     let devices: Vec<DeviceId> = decode(&plan["device_ids"]).unwrap_or_default();
-    let statuses = outputs::survey(client).await;
+    let statuses = client.survey().await;
     for device in &devices {
         let on = statuses.get(device).and_then(|it| it.output.as_ref());
         let is_its_own = on.is_some_and(|on| {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
 
-use super::finding::{Check, Finding, Level};
+use crate::finding::{Check, Finding, Level};
 
 const MIB: u64 = 1 << 20;
 /// The stores grow in steps, and a step that fails refuses commands.

@@ -1,16 +1,14 @@
 //! Checks the ledger of a `labfabric run` against the pages of an export (CORE-141).
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::BufReader;
-use std::path::Path;
+use std::io::{BufReader, Read};
 
-use fabric_evidence::Bundle;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, EndpointId, MhsError, ReceiptId};
-use fabric_source::Mistake;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::Bundle;
 
 const VERSION: u64 = 1;
 /// How many receipts an error names, of each kind.
@@ -57,13 +55,14 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn read(path: &Path, file: File) -> Result<Self, Mistake> {
-        let not_one = |error| Mistake::new(path.display(), format!("it is not a ledger: {error}"));
+    /// The error says why `file` is not a ledger that this version reads.
+    pub fn read(file: impl Read) -> Result<Self, String> {
+        let not_one = |error| format!("it is not a ledger: {error}");
         let document: Value = serde_json::from_reader(BufReader::new(file)).map_err(not_one)?;
         let version = &document["ledger_version"];
         if *version != VERSION {
             let message = format!("its ledger_version is {version}, and only {VERSION} is known");
-            return Err(Mistake::new(path.display(), message));
+            return Err(message);
         }
         let ledger: Ledger = serde_json::from_value(document).map_err(not_one)?;
         let found = ledger.ended().map(|it| (it.receipt_id, None)).collect();

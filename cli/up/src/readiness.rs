@@ -7,7 +7,7 @@ use fabric_schemas::{DeviceId, MhsError, Name};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::layout::Process;
+use crate::layout::Process;
 
 /// One member's answer to `x-fabric.status`.
 #[derive(Deserialize)]

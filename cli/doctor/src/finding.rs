@@ -29,6 +29,15 @@ pub enum Level {
     Problem,
 }
 
+impl Level {
+    /// The worst level among `findings`. What could not be checked counts as in order.
+    pub fn overall(findings: &[Finding]) -> Self {
+        let levels = findings.iter().map(|finding| finding.level);
+        let faults = levels.filter(|level| *level > Self::Unchecked);
+        faults.max().unwrap_or(Self::Ok)
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub check: Check,

@@ -10,8 +10,8 @@ use fabric_schemas::Timestamp;
 use fabric_server::Tls;
 use fabric_trust::Identity;
 
-use super::finding::{Check, Finding};
-use super::process::Process;
+use crate::finding::{Check, Finding};
+use crate::process::Process;
 
 const CHECK: Check = Check::Certificates;
 const DAY: Duration = Duration::from_secs(86_400);

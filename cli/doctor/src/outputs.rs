@@ -3,18 +3,17 @@
 use fabric_facade::client::Client;
 use fabric_schemas::status::SafetyStatus;
 
-use super::finding::{Check, Finding};
-use crate::client::outputs;
+use crate::finding::{Check, Finding};
 
 /// A bench that does not answer is a finding of the quorum's check.
 pub async fn check(client: &Client) -> Vec<Finding> {
-    let statuses = outputs::survey(client).await;
+    let statuses = client.survey().await;
     statuses.values().filter_map(judge).collect()
 }
 
 fn judge(status: &SafetyStatus) -> Option<Finding> {
     let device = status.device_id.path();
-    if outputs::is_unconfirmed(status) {
+    if status.may_still_be_on() {
         return Some(Check::Outputs.problem(
             format!("{device} has not confirmed its safe state, and may still be on"),
             "Switch it off at the instrument, and check its connection. Its bench keeps trying.",

@@ -1,12 +1,11 @@
 //! A receipt as text in cells. Nothing in a cell is invisible or reorders what is shown.
 
 use fabric_schemas::chain::Link;
+use fabric_schemas::display::{json_text, plain, word};
 use fabric_schemas::json::abridge;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, RawJson};
 use serde::Serialize;
-
-use crate::client::output::{json_text, plain, word};
 
 /// A spreadsheet's cell holds 32,767 UTF-16 units, and a character may take two.
 pub const MAX_CELL_CHARS: usize = 16_000;

@@ -7,7 +7,7 @@ use fabric_config::{BenchConfig, ControlConfig, Discovery, Mistake, Source};
 use fabric_proto::Role;
 use fabric_trust::{Identity, TrustError};
 
-use super::finding::{Check, Finding};
+use crate::finding::{Check, Finding};
 
 pub enum Config {
     Member(ControlConfig),

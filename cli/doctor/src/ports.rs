@@ -6,8 +6,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use fabric_link::probe;
 use tokio::net::TcpSocket;
 
-use super::finding::{Check, Finding};
-use super::process::{Config, Process};
+use crate::finding::{Check, Finding};
+use crate::process::{Config, Process};
 
 /// Also whether the process is running.
 pub async fn check(process: &Process) -> (bool, Vec<Finding>) {

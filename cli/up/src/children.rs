@@ -7,7 +7,7 @@ use std::{fmt, future, io};
 
 use anyhow::Context;
 use fabric_proto::Role;
-use fabric_schemas::Name;
+use fabric_schemas::{Name, SAFETY_NOTICE};
 use fabric_trust::JoinToken;
 use futures::StreamExt;
 use futures::future::join_all;
@@ -16,11 +16,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::time::timeout;
 
-use super::layout::Process;
-use crate::serve::JOIN_TOKEN_VARIABLE;
-use crate::{EXIT_ADDRESS_IN_USE, Exit, NOTICE};
+use crate::layout::Process;
+use crate::{AddressInUse, JOIN_TOKEN_VARIABLE};
 
-/// How long a process may take to leave its instruments safe ship its receipts and close its store.
+/// How long a process may take to leave its instruments safe, ship its receipts and close its store.
 const GRACE: Duration = Duration::from_secs(30);
 const QUOTED_LOG_LINES: usize = 5;
 
@@ -119,18 +118,21 @@ impl Child {
 }
 
 impl Ended {
-    /// The failure that this is during start-up, with the child's own last words.
+    /// The error for a child that ended during start-up. It quotes the end of the child's log.
     pub fn into_error(self) -> anyhow::Error {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
-        let lines: Vec<&str> = log.lines().filter(|line| !NOTICE.contains(line)).collect();
+        let lines: Vec<&str> = log
+            .lines()
+            .filter(|line| !SAFETY_NOTICE.contains(line))
+            .collect();
         let last = lines[lines.len().saturating_sub(QUOTED_LOG_LINES)..].join("\n  ");
         let message = format!(
             "{self} while starting. Its log, {}, ends:\n  {last}",
             self.log
         );
         match self.status.ok().and_then(|status| status.code()) {
-            Some(code) if code == i32::from(EXIT_ADDRESS_IN_USE) => {
-                Exit::AddressInUse(message).into()
+            Some(code) if code == i32::from(AddressInUse::EXIT_CODE) => {
+                AddressInUse(message).into()
             }
             _ => anyhow::Error::msg(message),
         }

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, Write};
 
 use csv::{QuoteStyle, Terminator, Writer, WriterBuilder};
+use fabric_schemas::display::word;
 
-use super::row::{Row, document, text};
-use crate::client::output::word;
+use crate::row::{Row, document, text};
 
 /// Without it, Excel takes UTF-8 for the system's code page.
 const BYTE_ORDER_MARK: &str = "\u{feff}";

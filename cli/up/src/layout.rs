@@ -16,12 +16,12 @@ use fabric_schemas::{EndpointId, Name};
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
-use super::attach::Attachment;
-use super::children::Children;
-use super::ports::{self, Ports};
-use super::{MAX_BENCHES, MAX_CONTROLS, Options};
+use crate::attach::Attachment;
+use crate::children::Children;
 use crate::folder::{Folder, Readers};
-use crate::init::{self, CONTROL_FILE, DATA};
+use crate::founding::{self, CONTROL_FILE, DATA};
+use crate::ports::{self, Ports};
+use crate::{MAX_BENCHES, MAX_CONTROLS, Spec};
 
 const FACILITY: &str = "demo";
 const FACILITY_FILE: &str = "facility.json";
@@ -34,13 +34,13 @@ const PROFILE_DEVICES: [&str; 2] = ["psu", "pump"];
 
 /// Creates the facility, unless the folder has it already.
 pub fn found(folder: &Folder) -> anyhow::Result<()> {
-    if init::is_founded(folder) {
+    if founding::is_founded(folder) {
         return Ok(());
     }
     let (facility, member) = (Name::literal(FACILITY), Name::literal("c1"));
     let data = format!("{member}/{DATA}");
-    init::begin(folder, &data, &[])?;
-    init::found(folder, &data, &facility, &member)
+    founding::begin(folder, &data, &[])?;
+    founding::found(folder, &data, &facility, &member)
 }
 
 /// The devices that every bench has.
@@ -60,15 +60,15 @@ impl Size {
     ///
     /// A facility can grow but not shrink: a member that was left out would count against
     /// the quorum, and a bench would fail every facility-wide stop.
-    pub fn settle(folder: &Folder, options: &Options) -> anyhow::Result<Self> {
+    pub fn choose(folder: &Folder, spec: &Spec) -> anyhow::Result<Self> {
         let before: Option<Self> = if folder.has(SIZE_FILE) {
             let path = folder.at(SIZE_FILE);
             Some(Source::read(path.as_ref(), File::open(&path))?.parse_versioned(VERSION)?)
         } else {
-            folder.expect_none_of(&[FACILITY_FILE, init::CA_FILE, "c1", "b1"])?;
+            folder.expect_none_of(&[FACILITY_FILE, founding::CA_FILE, "c1", "b1"])?;
             None
         };
-        let settle = |what: &str, asked: Option<u16>, before: Option<u16>, max: u16| {
+        let choose = |what: &str, asked: Option<u16>, before: Option<u16>, max: u16| {
             let (count, least) = (asked.or(before).unwrap_or(3), before.unwrap_or(1));
             ensure!(
                 (1..=max).contains(&count),
@@ -82,15 +82,15 @@ impl Size {
             );
             Ok(count)
         };
-        let controls = settle(
+        let controls = choose(
             "controls",
-            options.controls,
+            spec.controls,
             before.map(|s| s.controls),
             MAX_CONTROLS,
         )?;
-        let benches = settle(
+        let benches = choose(
             "benches",
-            options.benches,
+            spec.benches,
             before.map(|s| s.benches),
             MAX_BENCHES,
         )?;
@@ -164,7 +164,7 @@ pub fn configure_members(
             seeds: others.map(SocketAddr::to_string).collect(),
         };
         let api = ports.take(ports::MEMBER_API + index)?;
-        let config = init::control_file(api, *link, None, &discovery)?;
+        let config = founding::control_file(api, *link, None, &discovery)?;
         Process::configure(
             folder,
             Role::Control,
@@ -259,11 +259,11 @@ pub fn publish(folder: &Folder, processes: &[Process], children: &Children) -> a
     };
     let published = Published {
         endpoint_id: EndpointId::of(&Name::literal(FACILITY)),
-        ca_file: folder.at(init::CA_FILE),
+        ca_file: folder.at(founding::CA_FILE),
         token_files: BTreeMap::from([
-            ("operator", folder.at(init::OPERATOR_TOKEN)),
-            ("agent", folder.at(init::AGENT_TOKEN)),
-            ("viewer", folder.at(init::VIEWER_TOKEN)),
+            ("operator", folder.at(founding::OPERATOR_TOKEN)),
+            ("agent", folder.at(founding::AGENT_TOKEN)),
+            ("viewer", folder.at(founding::VIEWER_TOKEN)),
         ]),
         controls: entries(Role::Control),
         benches: entries(Role::Bench),

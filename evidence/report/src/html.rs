@@ -5,12 +5,12 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 
 use fabric_evidence::Verified;
+use fabric_schemas::display::{count, word};
 use fabric_schemas::{NOT_CERTIFIED, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::Account;
-use super::row::{MAX_CELL_CHARS, Row, text};
-use crate::client::output::{count, word};
+use crate::Account;
+use crate::row::{MAX_CELL_CHARS, Row, text};
 
 const STYLE: &str = include_str!("report.css");
 /// Should escaping ever fail, the browser still runs and fetches nothing.

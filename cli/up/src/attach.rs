@@ -8,7 +8,7 @@ use fabric_drivers::{Address, Profile};
 use fabric_schemas::Name;
 use fabric_schemas::manifest::Mode;
 
-use super::layout::simulated_devices;
+use crate::layout::simulated_devices;
 
 #[derive(Clone)]
 pub struct Attachment {

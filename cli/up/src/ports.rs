@@ -7,18 +7,26 @@ use std::ops::Range;
 use anyhow::{Context, bail};
 use fabric_schemas::ids::random_bytes;
 
-use crate::Exit;
-
 /// How far from the first port each kind begins.
 pub const MEMBER_API: u16 = 0;
 pub const BENCH_API: u16 = 10;
 pub const MEMBER_LINK: u16 = 50;
-pub const MAX_FIRST: u16 = u16::MAX - MEMBER_LINK - super::MAX_CONTROLS;
+pub const MAX_FIRST_PORT: u16 = u16::MAX - MEMBER_LINK - crate::MAX_CONTROLS;
 
 /// Below the ports that Linux and macOS lend to outgoing connections, one of which
 /// could otherwise take a killed process's port before it is started again.
-const UNLENT: Range<u16> = 10_000..32_768;
+const BELOW_EPHEMERAL: Range<u16> = 10_000..32_768;
 const MAX_DRAWS: usize = 1000;
+
+/// A process cannot listen where it was told to.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct AddressInUse(pub String);
+
+impl AddressInUse {
+    /// Beyond the exit codes of CORE-137, so that whoever chose the port can choose again.
+    pub const EXIT_CODE: u8 = 6;
+}
 
 pub struct Ports {
     /// 0 for any.
@@ -40,7 +48,9 @@ impl Ports {
         for _ in 0..MAX_DRAWS {
             let port = match self.first {
                 0 => {
-                    UNLENT.start + u16::from_le_bytes(random_bytes()) % (UNLENT.end - UNLENT.start)
+                    BELOW_EPHEMERAL.start
+                        + u16::from_le_bytes(random_bytes())
+                            % (BELOW_EPHEMERAL.end - BELOW_EPHEMERAL.start)
                 }
                 first => first + offset,
             };
@@ -53,12 +63,12 @@ impl Ports {
                 Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
                     return Err(error).with_context(|| format!("cannot listen on {address}"));
                 }
-                Err(_) if self.first != 0 => bail!(Exit::AddressInUse(format!(
+                Err(_) if self.first != 0 => bail!(AddressInUse(format!(
                     "{address} is in use; stop what listens there, or pass `--port 0` for free ports"
                 ))),
                 Err(_) => {}
             }
         }
-        bail!("found no free port in {UNLENT:?}; name one with `--port`")
+        bail!("found no free port in {BELOW_EPHEMERAL:?}; name one with `--port`")
     }
 }

@@ -6,12 +6,12 @@ use std::time::Duration;
 use fabric_config::Mdns;
 use fabric_link::probe;
 use fabric_schemas::Name;
+use fabric_schemas::display::word;
 use fabric_trust::Identity;
 use futures::future::join_all;
 
-use super::finding::{Check, Finding};
-use super::process::Process;
-use crate::client::output::word;
+use crate::finding::{Check, Finding};
+use crate::process::Process;
 
 /// A question is sent at once, again after 1 s, and again after 3 s.
 const LISTEN_FOR: Duration = Duration::from_secs(4);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fabric_schemas::Timestamp;
 use fabric_trust::Identity;
 
-use super::finding::{Check, Finding};
+use crate::finding::{Check, Finding};
 
 /// Beyond it a bench marks its receipts as unsynchronised.
 const TOLERANCE: Duration = Duration::from_secs(2);

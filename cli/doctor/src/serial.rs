@@ -8,7 +8,7 @@ use fabric_config::BenchConfig;
 use fabric_schemas::Name;
 use nix::unistd::{AccessFlags, access};
 
-use super::finding::{Check, Finding};
+use crate::finding::{Check, Finding};
 
 /// The kernel numbers these in the order in which they appear.
 const UNSTABLE_NAMES: [&str; 2] = ["ttyUSB", "ttyACM"];

@@ -12,18 +12,18 @@ use fabric_schemas::Name;
 use fabric_trust::{Identity, JoinToken};
 use tokio::time::sleep;
 
-use super::attach::Attachment;
-use super::children::{Children, Ended};
-use super::layout::{self, Process, Size};
-use super::ports::Ports;
-use super::{Options, readiness};
+use crate::attach::Attachment;
+use crate::children::{Children, Ended};
 use crate::folder::Folder;
-use crate::{Exit, init, join_token};
+use crate::layout::{self, Process, Size};
+use crate::ports::Ports;
+use crate::{AddressInUse, founding, join_token};
+use crate::{Spec, readiness};
 
 /// How often free ports are picked before giving up.
 const MAX_ATTEMPTS: usize = 5;
 /// How long any one step of the start may take.
-const PATIENCE: Duration = Duration::from_secs(120);
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(50);
 
 pub struct Facility {
@@ -39,10 +39,10 @@ pub struct Facility {
 }
 
 impl Facility {
-    /// Creates or reopens the facility in `options.dir`. No process runs yet.
-    pub async fn open(options: &Options) -> anyhow::Result<Self> {
-        for (index, one) in options.attach.iter().enumerate() {
-            for earlier in &options.attach[..index] {
+    /// Creates or reopens the facility in `spec.dir`. No process runs yet.
+    pub async fn open(spec: &Spec) -> anyhow::Result<Self> {
+        for (index, one) in spec.attach.iter().enumerate() {
+            for earlier in &spec.attach[..index] {
                 ensure!(
                     earlier.name != one.name,
                     "two attached instruments are named `{}`; \
@@ -57,8 +57,8 @@ impl Facility {
                 }
             }
         }
-        let folder = Folder::claim(&options.dir)?;
-        let size = Size::settle(&folder, options)?;
+        let folder = Folder::claim(&spec.dir)?;
+        let size = Size::choose(&folder, spec)?;
         layout::found(&folder)?;
 
         let mut instruments = Vec::new();
@@ -75,8 +75,8 @@ impl Facility {
         Ok(Self {
             folder,
             size,
-            first_port: options.port,
-            attached: options.attach.clone(),
+            first_port: spec.port,
+            attached: spec.attach.clone(),
             instruments,
             processes: Vec::new(),
             children: Children::default(),
@@ -88,7 +88,7 @@ impl Facility {
         for _ in 1..MAX_ATTEMPTS {
             let outcome = self.try_to_start().await;
             match outcome.as_ref().map_err(anyhow::Error::downcast_ref) {
-                Err(Some(Exit::AddressInUse(_))) if self.first_port == 0 => self.stop().await,
+                Err(Some(AddressInUse(_))) if self.first_port == 0 => self.stop().await,
                 _ => return outcome,
             }
         }
@@ -97,7 +97,7 @@ impl Facility {
 
     async fn try_to_start(&mut self) -> anyhow::Result<()> {
         self.configure()?;
-        let operator = self.client(init::OPERATOR_TOKEN)?;
+        let operator = self.client(founding::OPERATOR_TOKEN)?;
         let (processes, children) = (&self.processes, &mut self.children);
 
         // Those that have joined go first: it takes their quorum to invite the others.
@@ -122,7 +122,7 @@ impl Facility {
             children.spawn(process, Some(&token))?;
         }
 
-        let token = self.token(init::OPERATOR_TOKEN)?;
+        let token = self.token(founding::OPERATOR_TOKEN)?;
         let probe = readiness::Probe::new(&self.processes, &token)?;
         wait(&mut self.children, async || probe.check().await).await?;
         layout::publish(&self.folder, &self.processes, &self.children)
@@ -182,24 +182,26 @@ impl Facility {
     }
 }
 
-/// Repeats `attempt` until it succeeds, a child ends, or patience does.
+/// Repeats `attempt` until it succeeds, a child ends, or the step times out.
 async fn wait<T>(
     children: &mut Children,
     attempt: impl AsyncFn() -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     tokio::select! {
         ended = children.next_exit() => Err(ended.into_error()),
-        outcome = persist(attempt) => outcome.context("the facility did not start; each process's folder has its `log`"),
+        outcome = retry(attempt) => outcome.context("the facility did not start; each process's folder has its `log`"),
     }
 }
 
 /// Repeats `attempt` until it succeeds, and otherwise gives its last failure.
-pub async fn persist<T>(attempt: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
+pub async fn retry<T>(attempt: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let began = tokio::time::Instant::now();
     loop {
         match attempt().await {
             Ok(value) => return Ok(value),
-            Err(error) if began.elapsed() > PATIENCE => bail!("after {PATIENCE:?}, {error:#}"),
+            Err(error) if began.elapsed() > STEP_TIMEOUT => {
+                bail!("after {STEP_TIMEOUT:?}, {error:#}")
+            }
             Err(_) => sleep(POLL).await,
         }
     }

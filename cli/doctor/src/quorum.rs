@@ -4,26 +4,26 @@ use std::fs;
 use std::time::Duration;
 
 use fabric_facade::client::Client;
+use fabric_schemas::display::{count, word};
 use fabric_schemas::{MhsError, Name, Timestamp};
 use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::clocks::Reading;
-use super::finding::{Check, Finding, Level};
-use super::outputs;
-use super::ports::from_here;
-use super::process::{Config, Process};
-use crate::client::output::{count, word};
-use crate::client::{Connection, Failure};
+use crate::Connector;
+use crate::clocks::Reading;
+use crate::finding::{Check, Finding, Level};
+use crate::outputs;
+use crate::ports::from_here;
+use crate::process::{Config, Process};
 
 const CHECK: Check = Check::Quorum;
 const PATIENCE: Duration = Duration::from_secs(5);
 const NAME_ONE: &str = "Name a member with --endpoint, and give a token.";
 
-/// What asking the endpoints brought.
+/// The cluster, as the endpoints that answered describe it.
 #[derive(Default)]
-pub struct Visit {
+pub struct ClusterView {
     pub findings: Vec<Finding>,
     pub time: Option<Reading>,
     /// The members that are said to run.
@@ -52,13 +52,13 @@ struct Bench {
     fork: Option<serde::de::IgnoredAny>,
 }
 
-impl Visit {
-    /// Asks the process itself, for want of a named endpoint.
-    pub async fn to_own(
-        connection: &Connection,
+impl ClusterView {
+    /// Asks the process itself, since the user named no endpoint.
+    pub async fn from_process<C: Connector>(
+        connector: &C,
         process: &Process,
         is_running: bool,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, C::Error> {
         if !is_running || process.identity().is_none() {
             return Ok(Self::with(
                 CHECK.unchecked("the process is not serving", NAME_ONE),
@@ -73,7 +73,7 @@ impl Visit {
                     (Some(_), None) => format!("https://{here}"),
                     (Some(_), Some(host)) => format!("https://{host}:{}", here.port()),
                 };
-                Self::to(connection, &[url], Some(process)).await
+                Self::from_urls(connector, &[url], Some(process)).await
             }
             Config::Bench(bench) => {
                 let url = format!("http://{}", bench.listen);
@@ -84,13 +84,13 @@ impl Visit {
         }
     }
 
-    pub async fn to(
-        connection: &Connection,
+    pub async fn from_urls<C: Connector>(
+        connector: &C,
         urls: &[String],
         process: Option<&Process>,
-    ) -> Result<Self, Failure> {
-        let client = |url| Ok((url, connection.client_of(std::slice::from_ref(url))?));
-        let clients: Result<_, Failure> = urls.iter().map(client).collect();
+    ) -> Result<Self, C::Error> {
+        let clients = urls.iter().map(|url| Ok((url, connector.client_at(url)?)));
+        let clients: Result<_, C::Error> = clients.collect();
         Ok(Self::of(clients?, process).await)
     }
 
@@ -102,30 +102,30 @@ impl Visit {
     }
 
     async fn of(clients: Vec<(&String, Client)>, process: Option<&Process>) -> Self {
-        let knocks = clients
+        let probes = clients
             .iter()
-            .map(|(url, client)| knock(url, client, process));
-        let knocks = join_all(knocks).await;
+            .map(|(url, client)| probe(url, client, process));
+        let probes = join_all(probes).await;
         // One that is ready knows most. One that merely answers still knows who is missing.
-        let answering = (clients.iter().zip(&knocks)).filter(|(_, (answers, _))| *answers);
+        let answering = (clients.iter().zip(&probes)).filter(|(_, (answers, _))| *answers);
         let best = answering.min_by_key(|(_, (_, finding))| finding.level);
         let best = best.map(|((_, client), (_, finding))| (client, finding.level == Level::Ok));
-        let mut visit = Self::default();
-        for (_, mut finding) in knocks {
+        let mut view = Self::default();
+        for (_, mut finding) in probes {
             // Clients that are given these addresses fail over.
             if best.is_some_and(|(_, is_ready)| is_ready) {
                 finding.level = finding.level.min(Level::Warning);
             }
-            visit.findings.push(finding);
+            view.findings.push(finding);
         }
         if let Some((client, is_ready)) = best
-            && let Err(error) = visit.ask(client, is_ready).await
+            && let Err(error) = view.ask(client, is_ready).await
         {
             let message = format!("the cluster's state could not be asked: {}", error.message);
             let remedy = "Give a token of this facility with --token-file.";
-            visit.findings.push(CHECK.unchecked(message, remedy));
+            view.findings.push(CHECK.unchecked(message, remedy));
         }
-        visit
+        view
     }
 
     async fn ask(&mut self, client: &Client, is_ready: bool) -> Result<(), MhsError> {
@@ -164,11 +164,10 @@ impl Visit {
 }
 
 /// Whether this facility answers at `url`, and how it is there. It needs no token.
-async fn knock(url: &str, client: &Client, process: Option<&Process>) -> (bool, Finding) {
+async fn probe(url: &str, client: &Client, process: Option<&Process>) -> (bool, Finding) {
     let descriptor = match client.descriptor(PATIENCE).await {
         Ok(descriptor) => descriptor,
         Err(error) => {
-            let error = Failure::from(error).error;
             return (false, CHECK.problem(&error.message, &error.remediation));
         }
     };
