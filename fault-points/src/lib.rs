@@ -10,7 +10,6 @@ mod armed;
 mod disk;
 mod order;
 
-use std::ops::RangeInclusive;
 use std::time::SystemTime;
 
 pub use self::order::{CrashPoint, DiskState, Order};
@@ -52,14 +51,6 @@ pub fn size_limit(bytes: u64) -> u64 {
         return bytes / 256;
     }
     bytes
-}
-
-/// The versions that stand in for another release's: `LABFABRIC_LINK_VERSIONS=1-2`.
-pub fn link_versions() -> Option<RangeInclusive<u32>> {
-    let named = cfg!(debug_assertions).then(|| std::env::var("LABFABRIC_LINK_VERSIONS"));
-    let named = named?.ok()?;
-    let (oldest, newest) = named.split_once('-')?;
-    Some(oldest.parse().ok()?..=newest.parse().ok()?)
 }
 
 /// Opens or creates the database at `path`.

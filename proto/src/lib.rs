@@ -7,6 +7,7 @@ pub mod bench;
 mod link;
 pub mod orders;
 pub mod rehearsal;
+pub mod reply;
 mod role;
 pub mod wire;
 

@@ -49,17 +49,18 @@ pub enum Appended {
     Fork(Head),
 }
 
-/// What a bench seldom asks of the cluster. Each variant names the JSON that answers it.
+/// What a bench seldom asks of the cluster. Each variant names its
+/// [`MemberReply`](crate::reply::MemberReply).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Question {
-    /// Answer: [`Inheritance`], or null if there is no more.
+    /// The next page of what earlier holders of its name have left. Reply: `Inherited`.
     Inherit(Bookmark),
-    /// Answer: how many receipts of the bench's chain have moved to the archive.
+    /// How many receipts of the bench's chain have moved to the archive. Reply: `Archived`.
     Archived,
-    /// The bench does not continue its chain, for this reason. Answer: null, once that is recorded.
+    /// The bench does not continue its chain, for this reason. Reply: `Done`, once that is recorded.
     Forked(String),
-    /// The bench's devices have changed. Answer: null, once the cluster holds its new [`Hello`].
+    /// The bench's devices have changed. Reply: `Done`, once the cluster holds its new [`Hello`].
     Redescribe,
 }
 
@@ -71,7 +72,8 @@ pub struct Bookmark {
     pub seq: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// One page of the receipts that earlier holders of a bench's name have left.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inheritance {
     /// As their callers were given them.
     pub receipts: Vec<RawJson>,

@@ -5,8 +5,12 @@
 //! [`oneof!`](crate::oneof) or [`enumeration!`](crate::enumeration). Those name every field, so a
 //! field that is added on one side only does not compile.
 
+mod bench;
+mod link;
 mod macros;
 mod scalars;
+#[cfg(test)]
+mod tests;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +25,11 @@ pub trait Wire<W>: Sized {
     fn to_wire(&self) -> W;
 
     fn from_wire(wire: W) -> Result<Self, WireError>;
+
+    /// What to call it in an error. For an enum, that is the variant.
+    fn wire_name(&self) -> &'static str {
+        std::any::type_name::<Self>()
+    }
 }
 
 pub fn encode<W: prost::Message>(value: &impl Wire<W>) -> Bytes {

@@ -3,7 +3,6 @@
 mod backups;
 mod benches;
 mod members;
-mod upgrades;
 mod years;
 
 use std::fs;

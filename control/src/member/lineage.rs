@@ -7,6 +7,7 @@ use fabric_control_core::acts;
 use fabric_control_core::state::{Chain, Change, Maintenance, Proposal, PublicKey, State};
 use fabric_evidence::MAX_BATCH_BYTES;
 use fabric_proto::bench::{BenchCall, Lineage};
+use fabric_proto::reply::MemberReply;
 use fabric_proto::{Bookmark, Inheritance, Question, Role};
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Status;
@@ -19,7 +20,7 @@ use tokio::time::Instant;
 
 use super::links::{Linked, offline};
 use super::service::registered;
-use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use super::{Answer, CATCH_UP_WITHIN, Member};
 use crate::store::{Record, StoreError};
 
 const FORK_FOUND: &str = "x-cap.labfabric.fork_found.v1";
@@ -109,31 +110,30 @@ impl Member {
             .map(drop)
     }
 
-    pub(super) async fn answer_bench(&self, bench: &Peer, question: Question) -> Answer {
+    pub(super) async fn answer_bench(
+        &self,
+        bench: &Peer,
+        question: Question,
+    ) -> Result<MemberReply, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let state = self.cluster.state();
         let own = registered(&state, &bench.name, &bench.key)?.chain.clone();
         match question {
-            Question::Forked(reason) => answer(self.raise_fork(bench, &reason).await?),
-            Question::Redescribe => answer(self.redescribe(&bench.name).await?),
+            Question::Forked(reason) => self.raise_fork(bench, &reason).await.map(Into::into),
+            Question::Redescribe => self.redescribe(&bench.name).await.map(Into::into),
             Question::Archived => {
                 let start =
                     move |record: &Record| own.map(|chain| record.start_of(&chain)).transpose();
-                answer(
-                    self.cluster
-                        .with_record(start)
-                        .await?
-                        .map_or(0, |start| start.seq),
-                )
+                let start = self.cluster.with_record(start).await?;
+                Ok(MemberReply::Archived(start.map_or(0, |start| start.seq)))
             }
             Question::Inherit(from) => {
                 let former = state.retired.get(&bench.name).into_iter().flatten();
                 let chains: Vec<_> = former.filter_map(|it| it.chain.clone()).collect();
-                answer(
-                    self.cluster
-                        .with_record(move |record| inheritance(record, &chains, from))
-                        .await?,
-                )
+                let page = move |record: &Record| inheritance(record, &chains, from);
+                Ok(MemberReply::Inherited(
+                    self.cluster.with_record(page).await?,
+                ))
             }
         }
     }

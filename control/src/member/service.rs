@@ -13,10 +13,11 @@ use fabric_control_core::state::{
 use fabric_evidence::{SealedBatch, key_id};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_link::{BenchLink, MemberService};
+use fabric_proto::reply::MemberReply;
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
-use fabric_schemas::{Code, MhsError, Name, RawJson, SessionId};
+use fabric_schemas::{Code, MhsError, Name, SessionId};
 use fabric_trust::{JoinRequest, Peer};
 use tokio::time::Instant;
 
@@ -99,7 +100,7 @@ impl MemberService for Member {
         self.certify_bench(bench, key).await
     }
 
-    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError> {
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
         self.answer_bench(bench, question).await
     }
 

@@ -19,12 +19,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_rustls::TlsConnector;
 use tonic::transport::Channel;
 
-pub use self::dial::dial;
+pub use self::dial::{DialError, dial};
 use self::directory::Directory;
 pub use self::directory::{MAX_ADDRESSES, Source};
 pub use self::mdns::Responder;
 use crate::tls;
-use crate::{FacilityClock, LinkError, version};
+use crate::{FacilityClock, LinkError};
 use fabric_trust::{Identity, JoinToken};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
@@ -48,8 +48,6 @@ pub struct Finder {
 pub struct Found {
     pub name: Name,
     pub generation: Timestamp,
-    /// Of the messages on this connection.
-    pub version: u32,
     pub address: String,
     pub channel: Channel,
 }
@@ -170,8 +168,9 @@ impl Finder {
         while directory.borrow_and_update().lists(address) {
             let began = Instant::now();
             match dial(&self.connector, address).await {
-                Err(reason) => {
-                    match reason == version::mismatch() && reason != last_reason {
+                Err(error) => {
+                    let reason = error.to_string();
+                    match matches!(error, DialError::OtherVersion) && reason != last_reason {
                         true => tracing::warn!(address, reason, "cannot link to a member"),
                         false => tracing::debug!(address, reason, "no control member here"),
                     }

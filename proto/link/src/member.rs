@@ -92,7 +92,9 @@ impl Port {
     async fn serve(&self, tcp: TcpStream, stranger: OwnedSemaphorePermit) -> Result<(), Failure> {
         tcp.set_nodelay(true)?;
         let stream = timeout(HANDSHAKE_TIMEOUT, self.peers.0.acceptor.accept(tcp)).await??;
-        version::agreed(stream.get_ref().1).ok_or("the caller named no link version")?;
+        if !version::is_agreed(stream.get_ref().1) {
+            return Err("the caller named no link version".into());
+        }
         let (peers, service) = (self.peers.clone(), self.service.clone());
         let Some(caller) = tls::peer(stream.get_ref().1)?.map(Arc::new) else {
             let authority = self.authority.clone();

@@ -129,7 +129,7 @@ impl Peers {
     }
 
     fn prepare(&self, to: &Name, message: Bytes) -> Result<(Lanes, Opaque), PeerError> {
-        let message = wire::check_size(message).map_err(PeerError::Refused)?;
+        wire::check_length(message.len()).map_err(PeerError::Refused)?;
         let lanes = self.0.linked.get(to).ok_or(PeerError::Unreachable)?;
         Ok((lanes, Opaque { message }))
     }
@@ -139,7 +139,7 @@ impl Peers {
         let (calls, on_calls) = self.meet(found.channel).await?;
         let (stops, on_stops) = self.meet(second).await?;
         let _listed = self.0.linked.list(&found.name, Lanes { calls, stops });
-        tracing::info!(member = %found.name, address = found.address, version = found.version, "linked to a member");
+        tracing::info!(member = %found.name, address = found.address, "linked to a member");
         let mut rosters = select(on_calls, on_stops);
         while let Some(roster) = rosters.next().await {
             let roster = roster.map_err(|status| wire::explain(&status))?;
@@ -222,7 +222,7 @@ impl Members for ForMember {
             .peer(&self.caller, request.into_inner().message);
         let message = answer
             .await
-            .and_then(wire::check_size)
+            .and_then(|message| wire::check_length(message.len()).map(|()| message))
             .map_err(wire::refuse)?;
         Ok(Response::new(Opaque { message }))
     }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_evidence::SealedBatch;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::MemberReply;
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
@@ -62,7 +63,7 @@ pub trait MemberService: Send + Sync + 'static {
     /// The certificate of the bench that is registered with this key: a new one, if that is due.
     async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError>;
 
-    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError>;
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError>;
 
     /// `hello` names only the link's own bench. The link already carries stops: one that is
     /// registered before the owed stops are listed misses none. An error closes it.

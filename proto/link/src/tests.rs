@@ -8,3 +8,4 @@ mod members;
 mod relay;
 mod scripted;
 mod trust;
+mod versions;

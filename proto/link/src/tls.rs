@@ -39,7 +39,7 @@ pub fn connector(
         Some(shown) => builder.with_client_cert_resolver(shown),
         None => builder.with_no_client_auth(),
     };
-    config.alpn_protocols = version::offers();
+    config.alpn_protocols = vec![version::protocol()];
     // A resumed session would skip the check of the certificate.
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config).into())
@@ -54,7 +54,7 @@ pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor
         .map_err(TrustError::certificate)?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(shown);
-    config.alpn_protocols = version::offers();
+    config.alpn_protocols = vec![version::protocol()];
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
 }

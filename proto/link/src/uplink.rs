@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_evidence::SealedBatch;
-use fabric_proto::pb::{Json, Nothing};
+use fabric_proto::pb::{self, Nothing};
+use fabric_proto::reply::MemberReply;
+use fabric_proto::wire::Wire;
 use fabric_proto::{Appended, Question};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, SessionId};
 use fabric_trust::Identity;
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -46,7 +46,7 @@ struct Bench {
     linked: Linked<Client>,
     open_calls: Semaphore,
     /// The member that answered last, which is asked first.
-    favourite: Mutex<Option<Name>>,
+    preferred: Mutex<Option<Name>>,
 }
 
 impl Uplink {
@@ -67,7 +67,7 @@ impl Uplink {
             finder: finder.clone(),
             linked: Linked::default(),
             open_calls: Semaphore::new(MAX_OPEN_CALLS),
-            favourite: Mutex::default(),
+            preferred: Mutex::default(),
         });
         let uplink = Self(bench.clone());
         let renewing = renewal::keep_certified(bench.clone(), anonymous);
@@ -92,7 +92,7 @@ impl Uplink {
 
     /// A batch may arrive twice: a member that fails to answer may have passed it on.
     pub async fn append(&self, batch: SealedBatch) -> Result<Appended, MhsError> {
-        let batch = &request(&batch)?;
+        let batch: &pb::SealedBatch = &wire::check_size(batch.to_wire())?;
         self.ask(|mut member| async move { member.append(batch.clone()).await })
             .await
     }
@@ -102,26 +102,32 @@ impl Uplink {
         &self,
         ids: Vec<SessionId>,
     ) -> Result<BTreeMap<SessionId, SessionState>, MhsError> {
-        let ids = &request(&ids)?;
+        let ids: &pb::SessionIds = &wire::check_size(ids.to_wire())?;
         self.ask(|mut member| async move { member.sessions(ids.clone()).await })
             .await
     }
 
-    pub async fn consult<T: DeserializeOwned>(&self, question: &Question) -> Result<T, MhsError> {
-        let question = &request(question)?;
-        self.ask(|mut member| async move { member.consult(question.clone()).await })
+    pub async fn consult<T>(&self, question: &Question) -> Result<T, MhsError>
+    where
+        T: TryFrom<MemberReply, Error = MhsError>,
+    {
+        let message: &pb::Question = &wire::check_size(question.to_wire())?;
+        let asked = self.ask(|mut member| async move { member.consult(message.clone()).await });
+        let reply: MemberReply = asked
             .await
+            .map_err(|error| wire::name_if_unknown(error, "the member", question.wire_name()))?;
+        reply.try_into()
     }
 
     /// Asks each linked member in turn, until one answers or refuses for good.
-    async fn ask<T, F>(&self, send: impl Fn(Client) -> F) -> Result<T, MhsError>
+    async fn ask<T, W, F>(&self, send: impl Fn(Client) -> F) -> Result<T, MhsError>
     where
-        T: DeserializeOwned,
-        F: Future<Output = Result<Response<Json>, Status>>,
+        T: Wire<W>,
+        F: Future<Output = Result<Response<W>, Status>>,
     {
         let mut names: Vec<Name> = self.members().borrow().iter().cloned().collect();
-        let favourite = self.0.favourite.lock().clone();
-        names.sort_by_key(|name| Some(name) != favourite.as_ref());
+        let preferred = self.0.preferred.lock().clone();
+        names.sort_by_key(|name| Some(name) != preferred.as_ref());
         let mut failure = closed("no control member is linked".to_owned());
         for name in names {
             let Some(member) = self.0.linked.get(&name) else {
@@ -129,8 +135,8 @@ impl Uplink {
             };
             failure = match timeout(ASK_TIMEOUT, send(member)).await {
                 Ok(Ok(answer)) => {
-                    *self.0.favourite.lock() = Some(name);
-                    return wire::decode(&answer.into_inner().text);
+                    *self.0.preferred.lock() = Some(name);
+                    return Ok(T::from_wire(answer.into_inner())?);
                 }
                 Ok(Err(status)) => wire::refusal(&status)
                     .unwrap_or_else(|| closed(format!("lost {name}: {}", wire::explain(&status)))),
@@ -142,10 +148,6 @@ impl Uplink {
         }
         Err(failure)
     }
-}
-
-fn request(document: &impl Serialize) -> Result<Json, MhsError> {
-    wire::check_size(wire::encode(document)).map(|text| Json { text })
 }
 
 fn closed(message: String) -> MhsError {

@@ -1,12 +1,12 @@
-//! The generated gRPC types, how documents and errors ride in them, and what both ends agree on.
+//! The generated gRPC types, how errors travel in them, and what both ends agree on.
 
 use std::error::Error;
+use std::fmt::Display;
 use std::time::Duration;
 
-use bytes::Bytes;
-use fabric_schemas::{Code, MhsError, RawJson, json};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use fabric_proto::pb::Json;
+use fabric_proto::wire::WireError;
+use fabric_schemas::{Code, MhsError, json};
 use tonic::Status;
 
 tonic::include_proto!("labfabric");
@@ -26,32 +26,38 @@ pub const PING_TIMEOUT: Duration = Duration::from_secs(4);
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub fn encode(document: &impl Serialize) -> Bytes {
-    raw_bytes(json::to_raw(document))
+/// The `reason` of a refusal of something that only a later version knows.
+const UNKNOWN_KIND: &str = "unknown_kind";
+
+pub fn check_size<M: prost::Message>(message: M) -> Result<M, MhsError> {
+    check_length(message.encoded_len()).map(|()| message)
 }
 
-pub fn raw_bytes(document: RawJson) -> Bytes {
-    String::from(Box::<str>::from(document)).into()
-}
-
-pub fn decode<T: DeserializeOwned>(text: &[u8]) -> Result<T, MhsError> {
-    serde_json::from_slice(text).map_err(|error| {
-        let cause = json::abridge(&error.to_string(), 200);
-        MhsError::new(
-            Code::TransportProtocol,
-            format!("unreadable message on a link: {cause}"),
-        )
-        .remedy("Upgrade the older of the two processes.")
-    })
-}
-
-pub fn check_size(message: Bytes) -> Result<Bytes, MhsError> {
-    let size = message.len();
+pub fn check_length(size: usize) -> Result<(), MhsError> {
     if size > MAX_MESSAGE_BYTES {
         let text = format!("a message of {size} bytes is above a link's {MAX_MESSAGE_BYTES}");
         return Err(MhsError::new(Code::PayloadTooLarge, text));
     }
-    Ok(message)
+    Ok(())
+}
+
+/// Refuses a request that cannot be read. The link goes on.
+pub fn unreadable(error: WireError) -> MhsError {
+    let is_unknown_kind = error.is_unknown_kind();
+    let mut error = MhsError::from(error);
+    if is_unknown_kind {
+        error.code = Code::UnsupportedFeature;
+        error = error.reason(UNKNOWN_KIND);
+    }
+    error
+}
+
+/// Only a number travels, so it is the sender that can name a request which `peer` does not know.
+pub fn name_if_unknown(mut error: MhsError, peer: impl Display, request: &str) -> MhsError {
+    if error.has_reason(UNKNOWN_KIND) {
+        error.message = format!("{peer} does not support `{request}`: {}", error.message);
+    }
+    error
 }
 
 pub fn nanos(duration: Duration) -> u64 {
@@ -61,11 +67,11 @@ pub fn nanos(duration: Duration) -> u64 {
 /// A service's error as a status. It travels in a header, so a huge one is cut down.
 pub fn refuse(mut error: MhsError) -> Status {
     error.message = json::abridge(&error.message, 500);
-    if encode(&error).len() > 4096 {
+    if Json::of(&error).text.len() > 4096 {
         error.details.retain(|name, _| name == "reason");
     }
     let code = error.code.to_string();
-    Status::with_details(tonic::Code::FailedPrecondition, code, encode(&error))
+    Status::with_details(tonic::Code::FailedPrecondition, code, Json::of(&error).text)
 }
 
 /// The service's own error, if that is what `status` is, and not the transport's.

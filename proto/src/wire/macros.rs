@@ -87,6 +87,12 @@ macro_rules! oneof {
                     })+
                 }
             }
+
+            fn wire_name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant { .. } => stringify!($variant),)+
+                }
+            }
         }
     };
     (@write []) => { Default::default() };

@@ -1,13 +1,17 @@
 //! The conversions for `types.proto`.
 
 use bytes::Bytes;
+use fabric_access::permit::{Permit, Subject};
+use fabric_access::quota::{Limit, Override, Threshold};
 use fabric_evidence::{Genesis, SealedBatch, Signature};
 use fabric_schemas::chain::Head;
 use fabric_schemas::custody::{Arming, Custody, Tag};
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::owner::{Cause, End};
+use fabric_schemas::owner::{Cause, Cut, End, EndedLease, Recipient};
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::receipt::{DeviceStop, Receipt};
+use fabric_schemas::reading::{Reading, Snapshot};
+use fabric_schemas::receipt::{Consent, ConsentMethod, DeviceStop, Receipt};
+use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, Object, RawJson};
 use serde_json::Value;
@@ -21,6 +25,7 @@ const MAX_BODIES_BYTES: usize = 7 * 1024 * 1024;
 documents!(
     Value, Object, RawJson, MhsError, Manifest, Receipt, DeviceStop, Genesis
 );
+documents!(Reading, Snapshot, SafetyStatus);
 
 enumeration!(Role => pb::Role { Bench, Control });
 enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });
@@ -34,6 +39,22 @@ message!(Arming => pb::Arming { armed, instance_id, tag });
 message!(Tag => pb::Tag { by, at, reason });
 message!(Cause => pb::Cause { by, reason });
 oneof!(End => pb::End, pb::end::Kind { InOrder, Abandoned(cause) });
+message!(EndedLease => pb::EndedLease { lease, end });
+message!(Cut => pb::Cut { device_id, at, cause, principal, by_stop, unconfirmed, untold });
+message!(Recipient => pb::Recipient { principal, client });
+
+message!(Permit => pb::Permit { id, serial, subject, expires_at, approvals });
+message!(Subject => pb::Subject {
+    principal, session_id, device_id, capability_id, resource, input_digest, stop_epoch
+});
+message!(Consent => pb::Consent { permit_id, principal, method, approved_at, evidence_ref });
+enumeration!(ConsentMethod => pb::ConsentMethod { HumanClick, DualControl, PolicyRule });
+enumeration!(Limit => pb::Limit { RequestRate, Operations, Sessions, Approvals, Refusals });
+message!(Threshold => pb::Threshold { soft, hard });
+message!(Override => pb::Override {
+    principal, limit, device_id, command_id, reason, issued_by, expires_at
+});
+
 message!(Signature => pb::Signature { alg, key_id, jws });
 message!(Vec<String> => pb::Bodies[bodies]);
 

@@ -20,12 +20,28 @@ use crate::{tls, version};
 /// An address that swallows packets is still tried this often.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub async fn dial(connector: &TlsConnector, address: &str) -> Result<Found, String> {
-    let tcp = connect(address).await.map_err(|error| error.to_string())?;
-    timeout(HANDSHAKE_TIMEOUT, shake_hands(connector, address, tcp))
-        .await
-        .map_err(|_| "it did not answer the TLS handshake")?
-        .map_err(|error| explain(&error))
+/// Why no member of this facility answered at an address.
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error(
+        "it does not speak link version {}; upgrade the older of the two",
+        version::VERSION
+    )]
+    OtherVersion,
+    #[error("it belongs to another facility")]
+    OtherFacility,
+    #[error("it is from before the facility was restored from a backup")]
+    OlderGeneration,
+    #[error("it did not answer the TLS handshake")]
+    Silent,
+    #[error("{0}")]
+    Failed(String),
+}
+
+pub async fn dial(connector: &TlsConnector, address: &str) -> Result<Found, DialError> {
+    let tcp = connect(address).await?;
+    let handshake = timeout(HANDSHAKE_TIMEOUT, shake_hands(connector, address, tcp));
+    handshake.await.map_err(|_| DialError::Silent)?
 }
 
 /// Tries all of a host name's addresses at once.
@@ -42,14 +58,19 @@ async fn connect(address: &str) -> io::Result<TcpStream> {
     Ok(tcp)
 }
 
-async fn shake_hands(connector: &TlsConnector, address: &str, tcp: TcpStream) -> io::Result<Found> {
+async fn shake_hands(
+    connector: &TlsConnector,
+    address: &str,
+    tcp: TcpStream,
+) -> Result<Found, DialError> {
     let host = ServerName::from(tcp.peer_addr()?.ip());
     let stream = connector.connect(host, tcp).await?;
     let member = tls::peer(stream.get_ref().1).map_err(io::Error::other)?;
-    let member = member.ok_or(io::ErrorKind::PermissionDenied)?;
+    let member = member.ok_or(io::Error::from(io::ErrorKind::PermissionDenied))?;
     let generation = tls::generation(stream.get_ref().1);
-    let version = version::agreed(stream.get_ref().1);
-    let version = version.ok_or_else(|| io::Error::other(version::mismatch()))?;
+    if !version::is_agreed(stream.get_ref().1) {
+        return Err(DialError::OtherVersion);
+    }
     // The channel gets this one stream. If it could reconnect, it might reach another member.
     let mut stream = Some(TokioIo::new(stream));
     let only_once = tower::service_fn(move |_| {
@@ -69,23 +90,26 @@ async fn shake_hands(connector: &TlsConnector, address: &str, tcp: TcpStream) ->
     Ok(Found {
         name: member.name,
         generation,
-        version,
         address: address.to_owned(),
         channel,
     })
 }
 
-fn explain(error: &io::Error) -> String {
-    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
-            "it belongs to another facility".to_owned()
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        use rustls::Error::{AlertReceived, InvalidCertificate};
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(InvalidCertificate(CertificateError::UnknownIssuer)) => Self::OtherFacility,
+            Some(InvalidCertificate(CertificateError::Revoked)) => Self::OlderGeneration,
+            Some(AlertReceived(AlertDescription::NoApplicationProtocol)) => Self::OtherVersion,
+            _ => Self::Failed(wire::root_cause(&error)),
         }
-        Some(rustls::Error::InvalidCertificate(CertificateError::Revoked)) => {
-            "it is from before the facility was restored from a backup".to_owned()
-        }
-        Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
-            version::mismatch()
-        }
-        _ => wire::root_cause(error),
+    }
+}
+
+/// A link ends with a sentence for the log.
+impl From<DialError> for String {
+    fn from(error: DialError) -> Self {
+        error.to_string()
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_proto::Hello;
-use fabric_proto::pb::{BenchFrame, Json, Nothing, Tick};
+use fabric_proto::pb::{self, BenchFrame, Nothing, Tick};
+use fabric_proto::wire::Wire;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use fabric_trust::Peer;
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::time::{Instant, timeout};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Request, Response, Status, Streaming};
@@ -36,13 +36,14 @@ pub struct ForBench {
 }
 
 type Opening = Request<Streaming<BenchFrame>>;
+type Responded<T> = Result<Response<T>, Status>;
 
 #[async_trait]
 impl Benches for ForBench {
     type StopLaneStream = Frames;
     type CallLaneStream = Frames;
 
-    async fn stop_lane(&self, request: Opening) -> Result<Response<Frames>, Status> {
+    async fn stop_lane(&self, request: Opening) -> Responded<Frames> {
         let id = link_id(&request)?;
         let closed = self.peers.0.cancel.child_token();
         let (calls, stops) = BenchLink::lanes(self.caller.clone(), closed);
@@ -53,7 +54,7 @@ impl Benches for ForBench {
         Ok(Response::new(stops.attach(request.into_inner())))
     }
 
-    async fn call_lane(&self, request: Opening) -> Result<Response<Frames>, Status> {
+    async fn call_lane(&self, request: Opening) -> Responded<Frames> {
         let id = link_id(&request)?;
         let mut half_open = self.half_open.lock();
         let mut matching =
@@ -65,23 +66,20 @@ impl Benches for ForBench {
         Ok(Response::new(calls.attach(request.into_inner())))
     }
 
-    async fn recorded(&self, _: Request<Nothing>) -> Result<Response<Json>, Status> {
+    async fn recorded(&self, _: Request<Nothing>) -> Responded<pb::Head> {
         respond(self.service.recorded(&self.caller).await)
     }
 
-    async fn append(&self, request: Request<Json>) -> Result<Response<Json>, Status> {
-        let batch = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
-        respond(self.service.append(&self.caller, batch).await)
+    async fn append(&self, batch: Request<pb::SealedBatch>) -> Responded<pb::Appended> {
+        respond(self.service.append(&self.caller, read(batch)?).await)
     }
 
-    async fn sessions(&self, request: Request<Json>) -> Result<Response<Json>, Status> {
-        let ids = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
-        respond(self.service.sessions(&self.caller, ids).await)
+    async fn sessions(&self, ids: Request<pb::SessionIds>) -> Responded<pb::SessionStates> {
+        respond(self.service.sessions(&self.caller, read(ids)?).await)
     }
 
-    async fn consult(&self, request: Request<Json>) -> Result<Response<Json>, Status> {
-        let question = wire::decode(&request.into_inner().text).map_err(wire::refuse)?;
-        respond(self.service.consult(&self.caller, question).await)
+    async fn consult(&self, question: Request<pb::Question>) -> Responded<pb::MemberReply> {
+        respond(self.service.consult(&self.caller, read(question)?).await)
     }
 }
 
@@ -146,6 +144,10 @@ fn link_id(request: &Opening) -> Result<AsciiMetadataValue, Status> {
     id.ok_or_else(|| Status::invalid_argument("a lane needs a link id"))
 }
 
-fn respond(answer: Result<impl Serialize, MhsError>) -> Result<Response<Json>, Status> {
-    Ok(Response::new(Json::of(&answer.map_err(wire::refuse)?)))
+fn read<W, T: Wire<W>>(request: Request<W>) -> Result<T, Status> {
+    T::from_wire(request.into_inner()).map_err(|error| wire::refuse(wire::unreadable(error)))
+}
+
+fn respond<W>(answer: Result<impl Wire<W>, MhsError>) -> Responded<W> {
+    Ok(Response::new(answer.map_err(wire::refuse)?.to_wire()))
 }

@@ -20,12 +20,17 @@ pub struct Lane {
 }
 
 struct Open {
-    reply: oneshot::Sender<Reply>,
+    reply: oneshot::Sender<Option<Reply>>,
     sent: bool,
 }
 
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly every outcome is an answer"
+)]
 pub enum Outcome {
-    Answered(Reply),
+    /// None if the reply is of a kind that this build does not know.
+    Answered(Option<Reply>),
     /// The request has not left this process, and never will.
     Unsent,
     Unanswered,
@@ -83,7 +88,7 @@ impl Lane {
         }
     }
 
-    pub fn deliver(&self, id: u64, reply: Reply) {
+    pub fn deliver(&self, id: u64, reply: Option<Reply>) {
         if let Some(open) = self.open.lock().remove(&id) {
             open.reply.send(reply).ok();
         }

@@ -8,8 +8,10 @@ use std::time::Duration;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::bench_frame::Reply;
 use fabric_proto::pb::member_frame::Request;
-use fabric_proto::pb::{BenchFrame, Json, MemberFrame, Nothing, Tick};
-use fabric_proto::{Hello, Welcome};
+use fabric_proto::pb::{BenchFrame, MemberFrame, Nothing, Tick};
+use fabric_proto::reply::BenchReply;
+use fabric_proto::wire::{Wire, WireError};
+use fabric_proto::{Hello, Welcome, pb};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -18,7 +20,6 @@ use fabric_trust::Peer;
 use futures::StreamExt;
 use futures::stream::{BoxStream, once};
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::ReceiverStream;
@@ -111,14 +112,26 @@ impl BenchLink {
         origin: Origin,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
+        self.send_call(call, BenchCall::to_wire, origin, deadline)
+            .await
+    }
+
+    /// A test stands in for a later version by encoding the call differently.
+    pub(crate) async fn send_call(
+        &self,
+        call: &BenchCall,
+        encode: fn(&BenchCall) -> pb::BenchCall,
+        origin: Origin,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
         let sent = Instant::now();
-        let json = wire::check_size(wire::encode(call))?;
+        let message = wire::check_size(encode(call))?;
         if !self.is_ready() && timeout_at(deadline, self.ready()).await != Ok(true) {
             return Err(self.unsent());
         }
         let (sent_ns, waited_ns) = self.0.offset.lock().stamps(origin.arrived.into(), sent);
-        let request = Request::Call(fabric_proto::pb::Call {
-            json,
+        let request = Request::Call(pb::Call {
+            call: Some(message),
             sent_ns,
             waited_ns,
             token_id: origin.token_id.map(|id| id.to_string()),
@@ -128,7 +141,18 @@ impl BenchLink {
             true => LaneKind::Stops,
             false => LaneKind::Calls,
         };
-        self.ask(kind, request, call.may_actuate(), deadline).await
+        let pick = |reply| match reply {
+            Reply::Call(reply) => Some(BenchReply::from_wire(reply)),
+            _ => None,
+        };
+        match self
+            .ask(kind, request, call.may_actuate(), deadline, pick)
+            .await
+        {
+            Ok(BenchReply::Receipt(receipt)) => Ok(receipt),
+            Ok(reply) => Ok(json::to_raw(&reply)),
+            Err(error) => Err(wire::name_if_unknown(error, self.name(), call.wire_name())),
+        }
     }
 
     /// Stops every device of the bench. It does not wait for the link to be ready.
@@ -137,14 +161,24 @@ impl BenchLink {
         order: &StopOrder,
         deadline: Instant,
     ) -> Result<Vec<DeviceStop>, MhsError> {
-        let request = Request::Stop(Json::of(order));
-        self.ask(LaneKind::Stops, request, true, deadline).await
+        let request = Request::Stop(order.to_wire());
+        let pick = |reply| match reply {
+            Reply::Stopped(reply) => Some(Wire::from_wire(reply)),
+            _ => None,
+        };
+        self.ask(LaneKind::Stops, request, true, deadline, pick)
+            .await
     }
 
     /// The bench's newest durable receipt. It does not wait for the link to be ready.
     pub async fn head(&self, deadline: Instant) -> Result<Head, MhsError> {
         let request = Request::Head(Nothing {});
-        self.ask(LaneKind::Calls, request, false, deadline).await
+        let pick = |reply| match reply {
+            Reply::Head(reply) => Some(Wire::from_wire(reply)),
+            _ => None,
+        };
+        self.ask(LaneKind::Calls, request, false, deadline, pick)
+            .await
     }
 
     /// The bench logs the reason, and dials again.
@@ -171,7 +205,12 @@ impl BenchLink {
     /// What the bench says of itself now. It may be asked again while the link lasts.
     pub async fn hello(&self, deadline: Instant) -> Result<Hello, MhsError> {
         let request = Request::Hello(Nothing {});
-        self.ask(LaneKind::Calls, request, false, deadline).await
+        let pick = |reply| match reply {
+            Reply::Hello(reply) => Some(Wire::from_wire(reply)),
+            _ => None,
+        };
+        self.ask(LaneKind::Calls, request, false, deadline, pick)
+            .await
     }
 
     pub(super) async fn welcome(
@@ -179,9 +218,9 @@ impl BenchLink {
         welcome: &Welcome,
         deadline: Instant,
     ) -> Result<(), MhsError> {
-        let text = wire::check_size(wire::encode(welcome))?;
-        let request = Request::Welcome(Json { text });
-        self.ask::<()>(LaneKind::Calls, request, false, deadline)
+        let request = Request::Welcome(wire::check_size(welcome.to_wire())?);
+        let pick = |reply| matches!(reply, Reply::Welcomed(_)).then_some(Ok(()));
+        self.ask(LaneKind::Calls, request, false, deadline, pick)
             .await?;
         self.0.welcomed.cancel();
         Ok(())
@@ -195,34 +234,38 @@ impl BenchLink {
         &self.0.lanes[kind as usize]
     }
 
-    async fn ask<T: DeserializeOwned>(
+    /// `pick` reads the reply, and gives None for one of another kind than the request has.
+    async fn ask<T>(
         &self,
         kind: LaneKind,
         request: Request,
         may_actuate: bool,
         deadline: Instant,
+        pick: impl FnOnce(Reply) -> Option<Result<T, WireError>>,
     ) -> Result<T, MhsError> {
         let give_up = async {
             timeout_at(deadline + GRACE, self.closed()).await.ok();
         };
-        let answer = match self.lane(kind).ask(request, give_up).await {
+        let cause = match self.lane(kind).ask(request, give_up).await {
             Outcome::Unsent => return Err(self.unsent()),
-            Outcome::Unanswered if self.is_closed() => Err("its link was lost".to_owned()),
-            Outcome::Unanswered => Err("the deadline passed".to_owned()),
-            Outcome::Answered(reply) => match reply {
-                Reply::ResultJson(result) => wire::decode(&result).map(Ok),
-                Reply::ErrorJson(error) => wire::decode(&error).map(Err),
-            }
-            .map_err(|unreadable| unreadable.message.clone()),
+            Outcome::Unanswered if self.is_closed() => "its link was lost".to_owned(),
+            Outcome::Unanswered => "the deadline passed".to_owned(),
+            Outcome::Answered(Some(Reply::Error(error))) => match error.parse() {
+                Ok(refusal) => return Err(refusal),
+                Err(unreadable) => unreadable.to_string(),
+            },
+            Outcome::Answered(reply) => match reply.and_then(pick) {
+                Some(Ok(answer)) => return Ok(answer),
+                Some(Err(unreadable)) => unreadable.to_string(),
+                None => "its reply is of another kind".to_owned(),
+            },
         };
-        answer.unwrap_or_else(|cause| {
-            let code = match may_actuate {
-                true => Code::OutcomeUnknown,
-                false => Code::DeviceOffline,
-            };
-            let message = format!("bench {} gave no answer: {cause}", self.name());
-            Err(MhsError::new(code, message).reason("bench_unanswered"))
-        })
+        let code = match may_actuate {
+            true => Code::OutcomeUnknown,
+            false => Code::DeviceOffline,
+        };
+        let message = format!("bench {} gave no answer: {cause}", self.name());
+        Err(MhsError::new(code, message).reason("bench_unanswered"))
     }
 
     fn unsent(&self) -> MhsError {
@@ -236,9 +279,7 @@ impl BenchLink {
                 Some(Ok(Some(frame))) => {
                     // Before the reply is seen, so that the next call is stamped after it.
                     self.0.offset.lock().observe(frame.clock_ns, Instant::now());
-                    if let Some(reply) = frame.reply {
-                        self.lane(kind).deliver(frame.id, reply);
-                    }
+                    self.lane(kind).deliver(frame.id, frame.reply);
                 }
                 Some(Ok(None)) => break "the bench hung up".to_owned(),
                 Some(Err(status)) => break wire::explain(&status),

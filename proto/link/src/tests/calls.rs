@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabric_evidence::{SealedBatch, Signature};
 use fabric_proto::bench::{BenchCall, Origin};
-use fabric_proto::{Appended, Role, Welcome};
+use fabric_proto::{Appended, Question, Role, Welcome};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, SessionId};
 use futures::future::join_all;
 use futures::poll;
@@ -112,12 +112,7 @@ async fn a_refusal_or_an_oversized_message_fails_its_own_call_only() {
     for (call, expected) in [
         (artifact, Code::EvidenceUnknown),
         (actuation(MAX_MESSAGE_BYTES), Code::PayloadTooLarge),
-        (
-            BenchCall::Snapshot {
-                device_id: device(),
-            },
-            Code::PayloadTooLarge,
-        ),
+        (BenchCall::Metrics, Code::PayloadTooLarge),
     ] {
         assert_eq!(code(&pair.link, &call, far_deadline()).await, expected);
     }
@@ -323,6 +318,8 @@ async fn a_bench_asks_another_member_unless_the_refusal_is_final() {
         b1.uplink.sessions(vec![id.clone()]).await,
         Ok([(id, fabric_schemas::owner::SessionState::RemainingMs(1))].into())
     );
+
+    assert_eq!(b1.uplink.consult(&Question::Archived).await, Ok(7_u64));
 
     let refusal = MhsError::new(Code::SignatureInvalid, "bad seal").reason("key");
     *c2.script.failure.lock() = Some(refusal.clone());

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_evidence::{Genesis, SealedBatch};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::MemberReply;
 use fabric_proto::{Appended, Hello, Question, Role, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
@@ -62,7 +63,7 @@ impl BenchService for ScriptedBench {
         drop(self.gate.read().await);
     }
 
-    /// Echoes the call. It knows no artifact, and has a snapshot too large to send.
+    /// Echoes a call that may actuate. It knows no artifact, and its metrics are too large to send.
     async fn call(&self, call: BenchCall, _: Origin, timing: Timing) -> Result<RawJson, MhsError> {
         self.calls.send_modify(|all| all.push(timing));
         if !call.is_urgent() {
@@ -70,7 +71,8 @@ impl BenchService for ScriptedBench {
         }
         match call {
             BenchCall::Artifact { .. } => Err(MhsError::new(Code::EvidenceUnknown, "none")),
-            BenchCall::Snapshot { .. } => Ok(json::to_raw(&"x".repeat(MAX_MESSAGE_BYTES))),
+            BenchCall::ListUnsettled => Ok(json::to_raw(&[(); 0])),
+            BenchCall::Metrics => Ok(json::to_raw(&"x".repeat(MAX_MESSAGE_BYTES))),
             call => Ok(json::to_raw(&call)),
         }
     }
@@ -142,10 +144,14 @@ impl MemberService for ScriptedMember {
             .unwrap())
     }
 
-    /// Echoes the question.
-    async fn consult(&self, bench: &Peer, question: Question) -> Result<RawJson, MhsError> {
-        self.hear(bench)
-            .map(|()| fabric_schemas::json::to_raw(&question))
+    /// Seven receipts are archived, and there is nothing to inherit.
+    async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
+        self.hear(bench)?;
+        Ok(match question {
+            Question::Archived => MemberReply::Archived(7),
+            Question::Inherit(_) => MemberReply::Inherited(None),
+            Question::Forked(_) | Question::Redescribe => MemberReply::Done(()),
+        })
     }
 
     async fn hello(&self, link: BenchLink, _: Hello) -> Result<Welcome, MhsError> {

@@ -4,11 +4,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::bench_frame::Reply;
 use fabric_proto::pb::member_frame::Request;
-use fabric_proto::pb::{BenchFrame, MemberFrame};
+use fabric_proto::pb::{self, BenchFrame, MemberFrame, Nothing};
+use fabric_proto::reply::BenchReply;
+use fabric_proto::wire::{Wire, WireError, field};
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use futures::{Stream, StreamExt};
@@ -67,7 +68,7 @@ impl Link {
                     Ok(format!("the facility was restored at {since} without this member"))
                 }
                 () = self.welcomed.cancelled(), if listing.is_none() => {
-                    tracing::info!(member = %self.member, address = found.address, version = found.version, "linked");
+                    tracing::info!(member = %self.member, address = found.address, "linked");
                     listing = Some(self.bench.linked.list(&self.member, calls.clone()));
                     continue;
                 }
@@ -128,10 +129,8 @@ impl Link {
             }
             let (link, replies) = (self.clone(), replies.clone());
             tokio::spawn(async move {
-                let reply = match link.answer(request).await {
-                    Ok(result) => Reply::ResultJson(result),
-                    Err(error) => Reply::ErrorJson(wire::encode(&error)),
-                };
+                let answer = link.answer(request).await;
+                let reply = answer.unwrap_or_else(|error| Reply::Error(error.to_wire()));
                 let frame = BenchFrame {
                     id,
                     reply: Some(reply),
@@ -143,7 +142,7 @@ impl Link {
         }
     }
 
-    fn tick(&self, tick: fabric_proto::pb::Tick) {
+    fn tick(&self, tick: pb::Tick) {
         if let Some(ms) = tick.facility_time_ms {
             self.bench.clock.observe(Timestamp::from_ms(ms));
         }
@@ -151,34 +150,34 @@ impl Link {
         self.bench.finder.learn(source, tick.member_addresses);
     }
 
-    async fn answer(&self, request: Option<Request>) -> Result<Bytes, MhsError> {
+    async fn answer(&self, request: Option<Request>) -> Result<Reply, MhsError> {
         let service = &self.bench.service;
-        let result = match request {
-            Some(Request::Call(call)) => return self.call(call).await,
+        Ok(match request {
+            Some(Request::Call(call)) => Reply::Call(self.call(call).await?),
             Some(Request::Stop(order)) => {
-                wire::encode(&service.stop(wire::decode(&order.text)?).await)
+                let order = field("stop", order).map_err(wire::unreadable)?;
+                Reply::Stopped(wire::check_size(service.stop(order).await.to_wire())?)
             }
-            Some(Request::Head(_)) => wire::encode(&service.head().await),
-            Some(Request::Hello(_)) => wire::encode(&service.hello()),
+            Some(Request::Head(_)) => Reply::Head(service.head().await.to_wire()),
+            Some(Request::Hello(_)) => Reply::Hello(wire::check_size(service.hello().to_wire())?),
             Some(Request::Welcome(welcome)) => {
-                service.welcome(wire::decode(&welcome.text)?).await;
+                let welcome = field("welcome", welcome).map_err(wire::unreadable)?;
+                service.welcome(welcome).await;
                 self.welcomed.cancel();
-                wire::encode(&())
+                Reply::Welcomed(Nothing {})
             }
             Some(Request::Tick(_)) | None => {
-                let message = "this bench does not know the request; upgrade it";
-                return Err(MhsError::new(Code::UnsupportedFeature, message));
+                return Err(wire::unreadable(WireError::unknown_kind()));
             }
-        };
-        wire::check_size(result)
+        })
     }
 
-    async fn call(&self, frame: fabric_proto::pb::Call) -> Result<Bytes, MhsError> {
+    async fn call(&self, frame: pb::Call) -> Result<pb::BenchReply, MhsError> {
         if !self.welcomed.is_cancelled() {
             let message = "the bench has not yet learned the facility's stops";
             return Err(MhsError::new(Code::DeviceNotReady, message));
         }
-        let call: BenchCall = wire::decode(&frame.json)?;
+        let call: BenchCall = field("call", frame.call).map_err(wire::unreadable)?;
         let place = (!call.is_urgent()).then(|| self.bench.open_calls.try_acquire());
         let _place = place.transpose().map_err(|_| {
             let message = format!("the bench is running {MAX_OPEN_CALLS} calls, its limit");
@@ -192,19 +191,19 @@ impl Link {
         let arrived = timing
             .sent
             .checked_sub(Duration::from_nanos(frame.waited_ns));
-        let token_id = frame.token_id.map(|id| id.parse()).transpose();
-        let (Some(arrived), Ok(token_id)) = (arrived, token_id) else {
-            let message = "a call on a link names an age or a token that cannot be";
-            return Err(MhsError::new(Code::TransportProtocol, message));
+        let Some(arrived) = arrived else {
+            let error = WireError::invalid("it is longer ago than this host's clock reaches");
+            return Err(error.within("waited_ns").into());
         };
         let origin = Origin {
             arrived: arrived.into(),
-            token_id,
+            token_id: field("token_id", frame.token_id)?,
         };
+        let read = BenchReply::reader(&call);
         let may_actuate = call.may_actuate();
-        let result = self.bench.service.call(call, origin, timing).await?;
+        let reply = read(self.bench.service.call(call, origin, timing).await?)?;
         // An answer that is too large to send must not read as a refusal to act.
-        wire::check_size(wire::raw_bytes(result)).map_err(|error| match may_actuate {
+        wire::check_size(reply.to_wire()).map_err(|error| match may_actuate {
             true => MhsError::new(Code::OutcomeUnknown, &error.message),
             false => error,
         })

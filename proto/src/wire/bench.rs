@@ -1,0 +1,160 @@
+//! The conversions for `bench.proto`.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use fabric_access::permit::Permit;
+use fabric_plan::Condition;
+use fabric_schemas::events::{Event, Selector, Stream};
+use fabric_schemas::extension::Use;
+use fabric_schemas::owner::Cut;
+use fabric_schemas::receipt::{Progress, Status};
+use fabric_schemas::status::SafetyStatus;
+use fabric_schemas::{CapabilityId, RawJson};
+
+use super::{Wire, WireError};
+use crate::bench::{
+    Actor, ArtifactChunk, BenchCall, Clearance, Command, CommandRef, EventBatch, Lineage,
+    OperationSummary, Revocations, SessionTally, Watch, WatchTally, Withdrawal,
+};
+use crate::orders::{Orders, Tenant};
+use crate::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use crate::reply::{BenchReply, RightsVersion, StopEpoch};
+use crate::{enumeration, message, oneof, pb};
+
+oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
+    Command(command),
+    Stop { device_id, order } = pb::StopDevice,
+    Reset { device_id, by, command_id, epoch } = pb::Reset,
+    Safe { device_id, by, command_id } = pb::Safe,
+    Restore { device_id, by, command_id, snapshot } = pb::Restore,
+    Publish { device_id, by, event, extension } = pb::Publish,
+    GetOperation { principal, operation_id } = pb::GetOperation,
+    CancelOperation { principal, operation_id, reason } = pb::CancelOperation,
+    GetCommand(command),
+    Reconcile(command),
+    Resolve { command, applied, reason } = pb::Resolve,
+    Orders { orders, durably } = pb::SetOrders,
+    Revoke(tokens),
+    Withdraw(withdrawal),
+    CutsTold(recipient, cuts) = pb::CutsTold,
+    SessionRenewed { session_id, remaining_ms } = pb::SessionRenewed,
+    Watch(watch),
+    Read { device_id, resource, revision } = pb::Read,
+    SafetyStatus { device_ids, permits } = pb::GetSafetyStatus,
+    Preview { device_id, capability_id, resource, input } = pb::Preview,
+    Rehearse(rehearsal),
+    RightsVersion(version) = pb::RightsVersion,
+    Compare(lineage),
+    UntoldCuts(recipient),
+    Snapshot { device_id } = pb::TakeSnapshot,
+    ListOperations { session_id } = pb::ListOperations,
+    ListUnsettled,
+    SessionClosed { session_id, end } = pb::SessionClosed,
+    TakeEvents { watch, attachment } = pb::TakeEvents,
+    Unwatch { subscription_id } = pb::Unwatch,
+    Metrics,
+    Artifact { owner, device_id, digest, offset } = pb::GetArtifact,
+});
+
+oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
+    Receipt(receipt),
+    Done(nothing),
+    Reading(reading),
+    Statuses(statuses),
+    StopEpoch(epoch),
+    Findings(findings),
+    RightsVersion(version),
+    Continues(continues) = pb::Comparison,
+    Cuts(cuts),
+    Snapshot(snapshot),
+    Operations(operations),
+    Receipts(receipts),
+    SessionTally(tally),
+    Events(batch),
+    WatchTally(tally),
+    Metrics(text) = pb::Metrics,
+    Artifact(chunk),
+});
+
+message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client });
+message!(Command => pb::Command {
+    by, device_id, command_id, capability_id, resource, input, expected_revision, permit_id, lease,
+    trace_id, traceparent, extensions, clearance
+});
+message!(Use => pb::ExtensionUse { uri, version, critical, data });
+message!(Clearance => pb::Clearance {
+    approvers, permit, operations, overridden, term, awaits_quorum, objection, cuts;
+    local makes_safe
+});
+message!((Permit, u64) => pb::LivePermit(permit, remaining_ms));
+message!(StopEpoch => pb::StopEpoch { epoch });
+
+message!(CommandRef => pb::CommandRef { principal, device_id, command_id });
+message!(Vec<RawJson> => pb::Receipts[receipts]);
+message!(Vec<OperationSummary> => pb::Operations[operations]);
+message!(OperationSummary => pb::OperationSummary {
+    operation_id, command_id, device_id, capability_id, state, progress, accepted_at
+});
+enumeration!(Status => pb::Status {
+    Accepted, Running, Completed, Failed, Rejected, Cancelled, Unknown
+});
+message!(Progress => pb::Progress { percent, ticks, message });
+message!(Vec<SafetyStatus> => pb::SafetyStatuses[statuses]);
+
+impl Wire<pb::ArtifactChunk> for ArtifactChunk {
+    fn to_wire(&self) -> pb::ArtifactChunk {
+        pb::ArtifactChunk {
+            media_type: self.media_type.clone(),
+            size_bytes: self.size_bytes,
+            data: BASE64.decode(&self.base64).unwrap_or_default().into(),
+        }
+    }
+
+    fn from_wire(wire: pb::ArtifactChunk) -> Result<Self, WireError> {
+        Ok(Self {
+            media_type: wire.media_type,
+            size_bytes: wire.size_bytes,
+            base64: BASE64.encode(wire.data),
+        })
+    }
+}
+
+message!(Orders => pb::Orders { version, leases, ended, custody });
+message!((Tenant, u64) => pb::LiveLease(holder, remaining_ms));
+message!(Tenant => pb::LeaseHolder { lease, epoch, principal, session_id, is_plan });
+message!(Revocations => pb::Revocations[tokens]);
+message!(RightsVersion => pb::RightsVersion { version });
+message!(Withdrawal => pb::Withdrawal { session_id, capabilities, devices, cause });
+message!(Vec<CapabilityId> => pb::Capabilities[ids]);
+message!(Lineage => pb::Lineage { chain, head, is_forked });
+
+message!(SessionTally => pb::SessionTally {
+    commands, completed, rejected, failed, cancelled, unknown, receipts_head, pending, unconfirmed,
+    cuts
+});
+message!(Vec<Cut> => pb::Cuts[cuts]);
+
+message!(Watch => pb::Watch { subscription_id, by, selectors, rate_hz });
+message!(Selector => pb::Selector { stream, device_id, resource_id, capability_id });
+enumeration!(Stream => pb::Stream { State, Telemetry, Events, Log, Progress, Control });
+message!(EventBatch => pb::EventBatch { dropped, interrupted, events });
+message!(Event => pb::Event {
+    ts, stream, kind, device_id, resource_id, capability_id, revision, state_hash, payload
+});
+message!(WatchTally => pb::WatchTally { delivered, dropped });
+
+message!(Rehearsal => pb::Rehearsal { by, device_id, cues });
+message!(Cue => pb::Cue { step, at_ms, resource, deed });
+oneof!(Deed => pb::Deed, pb::deed::Kind {
+    Command(capability_id, input) = pb::Invocation,
+    Undo(capability_id, input) = pb::Invocation,
+    Until(condition),
+});
+message!(Condition => pb::Condition { field, equals, min, max, timeout_ms, every_ms });
+message!(Vec<(usize, Finding)> => pb::Findings[findings]);
+message!((usize, Finding) => pb::StepFinding(step, finding));
+oneof!(Finding => pb::Finding, pb::finding::Kind {
+    Problem(error),
+    Note(note_kind, text) = pb::Note,
+});
+enumeration!(NoteKind => pb::NoteKind { Approval, Unchecked, Assumed, Queued });

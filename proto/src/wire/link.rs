@@ -1,0 +1,38 @@
+//! The conversions for `link.proto`.
+
+use std::collections::BTreeMap;
+
+use fabric_schemas::SessionId;
+use fabric_schemas::owner::SessionState;
+use fabric_schemas::receipt::DeviceStop;
+
+use crate::reply::MemberReply;
+use crate::{Appended, Bookmark, Hello, Inheritance, Question, Welcome, message, oneof, pb};
+
+message!(Hello => pb::Hello { version, genesis, manifests, stops, custody, run, is_untold });
+message!(Welcome => pb::Welcome { stops, committed, is_retired });
+message!(Vec<DeviceStop> => pb::Stopped[devices]);
+
+oneof!(Appended => pb::Appended, pb::appended::Kind { Recorded(head), Gap(head), Fork(head) });
+
+message!(Vec<SessionId> => pb::SessionIds[ids]);
+message!(BTreeMap<SessionId, SessionState> => pb::SessionStates[states]);
+oneof!(SessionState => pb::SessionState, pb::session_state::Kind {
+    RemainingMs(ms),
+    Closed(end),
+    Expired,
+});
+
+oneof!(Question => pb::Question, pb::question::Kind {
+    Inherit(bookmark),
+    Archived,
+    Forked(reason) = pb::Forked,
+    Redescribe,
+});
+oneof!(MemberReply => pb::MemberReply, pb::member_reply::Kind {
+    Inherited(page) = pb::Inherited,
+    Archived(receipts) = pb::Archived,
+    Done(nothing),
+});
+message!(Bookmark => pb::Bookmark { holder, seq });
+message!(Inheritance => pb::Inheritance { receipts, ended_at, next });
