@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
+use fabric_schemas::backoff::Backoff;
 use nix::sys::statvfs::statvfs;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -58,20 +59,22 @@ impl<R: Runs + Send + 'static> Keeper<R> {
     }
 
     fn keep(&mut self, shutdown: &CancellationToken) {
-        let (mut pause, mut resume_at) = (SHORTEST_PAUSE, Instant::now());
+        let mut backoff = Backoff::random(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let mut resume_at = Instant::now();
         while !shutdown.is_cancelled() {
             let now = Instant::now();
             if now > resume_at + LONGEST_PAUSE {
-                pause = SHORTEST_PAUSE;
+                backoff.reset();
             }
             match (now >= resume_at).then(|| self.step()) {
                 Some(Ok(true)) => continue,
                 Some(Ok(false)) | None => {}
                 Some(Err(cause)) => {
-                    let (folder, after_s) = (self.folder.display(), pause.as_secs());
+                    let pause = backoff.next_delay();
+                    let folder = self.folder.display();
+                    let after_s = pause.as_secs();
                     tracing::warn!(%folder, %cause, after_s, "the search index will be rebuilt");
                     resume_at = Instant::now() + pause;
-                    pause = (pause * 2).min(LONGEST_PAUSE);
                 }
             }
             thread::sleep(TICK);

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::Duration;
 
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, Digest};
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
@@ -18,7 +19,7 @@ use crate::profile::Kind;
 use crate::{Address, Artifact, Credentials, DriverError, Site};
 
 /// After a failure to reach the instrument, callers are refused at once for a while, instead of
-/// each waiting out a timeout of its own. The while doubles with each failure.
+/// each waiting out a timeout of its own. That pause grows with each failure.
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const SLOWEST_RETRY: Duration = Duration::from_millis(3200);
 
@@ -33,6 +34,7 @@ pub struct Line {
     is_unsure: bool,
     /// It lasts until a request gets out, so that the pause grows.
     failure: Option<Failure>,
+    backoff: Backoff,
 }
 
 struct Failure {
@@ -62,6 +64,7 @@ impl Line {
             identified: None,
             is_unsure: false,
             failure: None,
+            backoff: Backoff::random(FIRST_RETRY, SLOWEST_RETRY),
         }
     }
 
@@ -118,10 +121,12 @@ impl Line {
 
     fn back_off(&mut self, why: &str) -> DriverError {
         let error = DriverError::Unreachable(self.says(why));
-        let longer = |last: &Failure| (last.pause * 2).min(SLOWEST_RETRY);
+        if self.failure.is_none() {
+            self.backoff.reset();
+        }
         self.failure = Some(Failure {
             at: Instant::now(),
-            pause: self.failure.as_ref().map_or(FIRST_RETRY, longer),
+            pause: self.backoff.next_delay(),
             error: error.clone(),
         });
         error

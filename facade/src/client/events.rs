@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_schemas::ids::random_bytes;
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, MhsError, SessionId};
 use reqwest::Response;
 use reqwest::header::ACCEPT;
@@ -31,6 +31,7 @@ pub struct Events {
     frames: Frames,
     last_id: Option<String>,
     reconnections: u32,
+    backoff: Backoff,
 }
 
 impl Client {
@@ -43,6 +44,7 @@ impl Client {
             frames: Frames::default(),
             last_id: None,
             reconnections: 0,
+            backoff: Backoff::random(FIRST_PAUSE, LONGEST_PAUSE),
         };
         events.response = Some(events.connect().await?);
         Ok(events)
@@ -84,9 +86,10 @@ impl Events {
             let message = format!("the event stream broke, and {MAX_RECONNECTIONS} tries failed");
             return Err(MhsError::new(Code::TransportClosed, message));
         }
-        let pause = (FIRST_PAUSE * (1 << self.reconnections)).min(LONGEST_PAUSE);
-        let [jitter] = random_bytes();
-        sleep(pause / 2 + pause * u32::from(jitter) / 512).await;
+        if self.reconnections == 0 {
+            self.backoff.reset();
+        }
+        sleep(self.backoff.next_delay()).await;
         self.reconnections += 1;
         self.frames = Frames::default();
         match self.connect().await {

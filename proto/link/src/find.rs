@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_config::Discovery;
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Digest, Name, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -163,7 +164,7 @@ impl Finder {
     /// Dials one address for as long as it is listed. A link outlives its listing.
     async fn tend<F: Future<Output = String>>(&self, address: &str, link: &impl Fn(Found) -> F) {
         let mut directory = self.directory.subscribe();
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = Backoff::random(FIRST_PAUSE, LONGEST_PAUSE);
         let mut last_reason = String::new();
         while directory.borrow_and_update().lists(address) {
             let began = Instant::now();
@@ -185,7 +186,7 @@ impl Finder {
                             tracing::warn!(member = %claim.name, address, reason, "link ended");
                         }
                         if lasted {
-                            pause = FIRST_PAUSE;
+                            backoff.reset();
                         }
                         last_reason = reason;
                     }
@@ -193,10 +194,9 @@ impl Finder {
                 },
             }
             tokio::select! {
-                () = sleep_until(began + pause) => {}
+                () = sleep_until(began + backoff.next_delay()) => {}
                 _ = directory.changed() => {}
             }
-            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 

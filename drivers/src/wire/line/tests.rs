@@ -32,9 +32,10 @@ async fn requests_that_cannot_be_sent_are_tried_less_and_less_often() {
         Line::new(Box::new(Absent), Site::default(), None),
         Field::default(),
     );
-    for pause in [FIRST_RETRY, 2 * FIRST_RETRY] {
+    for ceiling in [FIRST_RETRY, 2 * FIRST_RETRY] {
         tokio::time::sleep(line.pause_left()).await;
         assert!(line.read(&[(Kind::String, &field)]).await.is_err());
-        assert_eq!(line.failure.as_ref().map(|it| it.pause), Some(pause));
+        let pause = line.failure.as_ref().unwrap().pause;
+        assert!((ceiling / 2..=ceiling).contains(&pause), "{pause:?}");
     }
 }

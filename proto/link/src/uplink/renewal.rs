@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_schemas::backoff::Backoff;
 use fabric_trust::application;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
@@ -19,11 +20,11 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn keep_certified(bench: Arc<Bench>, anonymous: TlsConnector) {
-    let mut pause = CHECK_EVERY;
+    let mut backoff = Backoff::random(CHECK_EVERY, LONGEST_PAUSE);
     loop {
-        sleep(pause).await;
+        sleep(backoff.next_delay()).await;
         if !bench.identity.is_due(bench.clock.now()) {
-            pause = CHECK_EVERY;
+            backoff.reset();
             continue;
         }
         let mut outcome = Err("no member's address is known".to_owned());
@@ -37,7 +38,6 @@ pub async fn keep_certified(bench: Arc<Bench>, anonymous: TlsConnector) {
             let expires_at = bench.identity.expires_at();
             tracing::warn!(%expires_at, reason, "the certificate is due, and was not renewed");
         }
-        pause = (pause * 2).min(LONGEST_PAUSE);
     }
 }
 
