@@ -22,6 +22,8 @@ use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, Vi
 
 /// The pause before something that failed for want of a leader is tried again.
 pub const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// How long a request waits to catch up with the leader. It outlasts an election.
+pub const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Cluster {
     pub id: NodeId,

@@ -6,6 +6,7 @@ mod approvals;
 mod archive;
 mod artifacts;
 mod backup;
+mod benches;
 mod conformance;
 mod custody;
 mod cuts;
@@ -13,78 +14,64 @@ mod endpoint;
 mod export;
 mod extensions;
 mod gauges;
-mod held;
 mod leases;
 mod lineage;
-mod links;
 mod notices;
 mod orders;
 mod plans;
 mod quotas;
-mod revocations;
+mod recorder;
 mod roster;
 mod search;
 mod service;
 mod sessions;
-mod stops;
+mod tasks;
 mod withdrawal;
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use fabric_control_core::acts::{self, ClusterAct};
-use fabric_control_core::state::{Change, Outcome, Proposal};
+use fabric_control_core::acts::ClusterAct;
+use fabric_control_core::state::{Change, Outcome};
 use fabric_facade::Errand;
-use fabric_proto::Role;
-use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, Name, RawJson, json};
 use fabric_trust::{Authority, Identity};
-use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
-use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
+use self::benches::Benches;
 use self::cuts::ToldCuts;
 pub use self::gauges::MemberGauges;
-pub use self::held::HeldStop;
-use self::held::HeldStops;
-use self::lineage::Runs;
-use self::links::Linked;
 use self::notices::Notices;
+use self::recorder::Recorder;
 use self::search::Searches;
-use crate::cluster::Cluster;
+use self::tasks::Tasks;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::store::{LogStore, Shelf, StoreError};
-
-/// How long a request waits to catch up with the leader. It outlasts an election.
-const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Member {
     me: Weak<Self>,
     identity: Identity,
     authority: Authority,
-    pub(crate) cluster: Cluster,
-    pub(crate) links: RwLock<BTreeMap<Name, Arc<Linked>>>,
-    stops: HeldStops,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) benches: Benches,
+    recorder: Recorder,
     notices: Notices,
     told_cuts: ToldCuts,
     shelf: Shelf,
     backups: Arc<Semaphore>,
     /// Held by whoever is copying artifacts.
     copying: tokio::sync::Mutex<()>,
-    runs: Runs,
     pub(crate) searches: Searches,
-    tasks: TaskTracker,
-    shutdown: CancellationToken,
+    tasks: Tasks,
     /// The members whose messages a test drops.
     #[cfg(test)]
-    pub(crate) deaf_to: RwLock<Vec<Name>>,
+    pub(crate) deaf_to: parking_lot::RwLock<Vec<Name>>,
 }
 
 impl Member {
@@ -96,7 +83,9 @@ impl Member {
         shelf: Shelf,
         shutdown: CancellationToken,
     ) -> Result<Arc<Self>, StoreError> {
-        let stops = HeldStops::load(log)?;
+        let cluster = Arc::new(cluster);
+        let tasks = Tasks::new(shutdown);
+        let benches = Benches::start(cluster.clone(), log, tasks.clone())?;
         let notices = shelf.notices().unwrap_or_else(|error| {
             tracing::error!(%error, "the refusals that were not yet committed cannot be read");
             Vec::new()
@@ -105,28 +94,23 @@ impl Member {
             me: me.clone(),
             identity,
             authority,
+            recorder: Recorder::new(cluster.clone()),
             cluster,
-            links: RwLock::default(),
-            stops,
+            benches,
             notices: Notices::resume(notices),
             told_cuts: ToldCuts::default(),
             shelf,
             backups: Arc::new(Semaphore::new(1)),
             copying: tokio::sync::Mutex::default(),
-            runs: Runs::default(),
             searches: Searches::default(),
-            tasks: TaskTracker::new(),
-            shutdown,
+            tasks,
             #[cfg(test)]
-            deaf_to: RwLock::default(),
+            deaf_to: Default::default(),
         });
         member.detach(|member| async move { member.cluster.keep_lease().await });
         member.detach(|member| async move { member.cluster.keep_settled().await });
         member.detach(|member| async move { member.cluster.keep_compact().await });
         member.detach(|member| async move { member.cluster.tend_membership().await });
-        member.detach(|member| async move { member.stops.keep_stored().await });
-        member.detach(|member| async move { member.offer_stops().await });
-        member.detach(|member| async move { member.commit_stops().await });
         member.detach(|member| async move { member.keep_recording().await });
         member.detach(|member| async move { member.keep_notices_stored().await });
         member.detach(|member| async move { member.keep_certified().await });
@@ -143,26 +127,21 @@ impl Member {
 
     /// Runs a task that ends by itself at shutdown.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(task);
+        self.tasks.spawn_to_end(task);
     }
 
-    /// Runs work that outlives whoever asked for it. Shutdown cuts it short, and it yields None.
-    pub fn detach<F>(&self, work: impl FnOnce(Arc<Self>) -> F) -> JoinHandle<Option<F::Output>>
+    /// Runs work until it ends, or shutdown cuts it short.
+    pub fn detach<F>(&self, work: impl FnOnce(Arc<Self>) -> F)
     where
-        F: Future<Output: Send + 'static> + Send + 'static,
+        F: Future<Output = ()> + Send + 'static,
     {
         let member = self.me.upgrade().expect("a member lives in its Arc");
-        let shutdown = self.shutdown.clone();
-        self.tasks
-            .spawn(shutdown.run_until_cancelled_owned(work(member)))
+        self.tasks.spawn(work(member));
     }
 
     /// Ends the member's tasks and raft, and waits for them.
     pub async fn finish(&self) {
-        self.shutdown.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
-        self.links.write().clear();
+        self.tasks.finish().await;
         if let Err(error) = self.cluster.raft.shutdown().await {
             tracing::error!(%error, "raft did not end cleanly");
         }
@@ -170,33 +149,19 @@ impl Member {
     }
 
     fn receipt(&self, act: ClusterAct, by: Principal) -> Receipt {
-        let cluster = &self.cluster;
-        let now = cluster.clock.now();
-        act.receipt(
-            &cluster.endpoint_id,
-            &cluster.state(),
-            by,
-            now,
-            &mut IdSource::random(),
-        )
+        self.recorder.receipt_of(act, by)
     }
 
-    /// The receipt of something that `by` does, with `input` as its account.
     fn account(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
-        let input = json::to_value(&input);
-        self.receipt(ClusterAct::Of { class, input }, by.clone())
+        self.recorder.receipt(by, class, input)
     }
 
-    /// Who acts when nobody asked.
     fn principal(&self) -> Principal {
-        acts::process(Role::Control, self.name())
+        self.recorder.own_principal()
     }
 
-    /// Applies a command at every member in touch, and records it if it changed anything.
-    async fn enact(&self, command: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
-        self.cluster
-            .write_everywhere(&Proposal::recorded(command, receipt))
-            .await
+    async fn enact(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
+        self.recorder.commit(change, receipt).await
     }
 }
 

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use fabric_control_core::coordinator::HeldStop;
 use fabric_control_core::state::{NodeId, Run};
 use fabric_link::{PeerError, Peers};
 use fabric_schemas::chain::Head;
+use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::member::HeldStop;
 use crate::raft::{RaftCall, Stamped};
 use crate::store::{FORMAT, Shelved, check_format};
 
@@ -39,6 +40,10 @@ pub enum Request {
     /// Answer: the file's size and its next bytes from this offset, or None.
     Read(Shelved, u64),
 }
+
+/// A bench's answer to a stop, as another member passes it back.
+#[derive(Serialize, Deserialize)]
+pub struct Relayed(#[serde(with = "as_json")] pub Vec<DeviceStop>);
 
 pub async fn ask<T: DeserializeOwned>(
     peers: &Peers,

@@ -412,8 +412,7 @@ async fn a_stop_reaches_a_bench_through_another_member() {
     let bench = lab.add_bench("b1").await;
     let _linked = lab.link(&bench).await;
     let c2 = &lab.members["c2"];
-    // The link stays open, so the bench does not dial c2 again.
-    c2.links.write().clear();
+    c2.benches.forget_link(&name("b1"));
     let order = stop_order();
     let summary = receipt(&c2.stop_all(order.clone(), deadline()).await.unwrap());
     assert_eq!(summary.status, Status::Completed);

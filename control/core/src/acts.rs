@@ -53,6 +53,11 @@ pub enum ClusterAct<'a> {
 }
 
 impl ClusterAct<'_> {
+    pub fn of(class: &'static str, input: impl Serialize) -> Self {
+        let input = json::to_value(&input);
+        Self::Of { class, input }
+    }
+
     fn capability(&self) -> &'static str {
         match self {
             Self::Founded { .. } => "x-cap.labfabric.founded.v1",

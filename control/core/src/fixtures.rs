@@ -4,21 +4,28 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ed25519_dalek::SigningKey;
 use fabric_access::session::{Session, SessionChange};
 use fabric_evidence::{Genesis, SealedBatch, Signature, key_id};
+use fabric_proto::{CLUSTER_VERSION, Hello, Role};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::{Manifest, Mode};
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
-    CommandId, EndpointId, InstanceId, Name, ReceiptId, SessionId, StopId, Timestamp, json,
+    CommandId, Digest, EndpointId, InstanceId, MhsError, Name, ReceiptId, SessionId, StopId,
+    Timestamp, json,
 };
 use serde_json::json;
 
-use crate::state::{BenchDescription, Change, PublicKey};
+use crate::Context;
+use crate::state::{
+    Admission, BenchDescription, Change, Foundation, Invitation, Outcome, Proposal, PublicKey,
+    RequestId, Run, State, StateMachine,
+};
 
 pub fn name(text: &str) -> Name {
     text.parse().unwrap()
@@ -143,10 +150,113 @@ impl Journal {
         }
     }
 
+    pub fn hello(&self) -> Hello {
+        Hello {
+            version: CLUSTER_VERSION,
+            genesis: self.genesis.clone(),
+            manifests: vec![self.manifest.clone()],
+            stops: Vec::new(),
+            custody: BTreeMap::new(),
+            run: self.manifest.instance_id,
+            is_untold: false,
+        }
+    }
+
     pub fn describe(&self) -> Change {
         let manifests = vec![Arc::new(self.manifest.clone())];
         let description =
             BenchDescription::new(self.bench.clone(), self.genesis.clone(), manifests);
         Change::Describe(Box::new(description))
+    }
+}
+
+/// A facility on virtual time, whose log commits each proposal at once.
+pub struct Facility {
+    machine: StateMachine,
+    began: Instant,
+    elapsed: Duration,
+    /// The record.
+    pub runs: Vec<Run>,
+}
+
+impl Facility {
+    /// With the member `c1`.
+    pub fn founded() -> Self {
+        let mut facility = Self {
+            machine: StateMachine::default(),
+            began: Instant::now(),
+            elapsed: Duration::ZERO,
+            runs: Vec::new(),
+        };
+        facility.apply(Change::Found(Box::new(Foundation {
+            genesis: Genesis::of_facility(endpoint(), facility.wall()),
+            member: name("c1"),
+            key: key(1),
+            access: Default::default(),
+        })));
+        facility
+    }
+
+    /// Admits a bench with the key of this seed, and registers its device.
+    pub fn add_bench(&mut self, bench: &str, seed: u8) -> Journal {
+        let token_hash = Digest::of_json(&bench);
+        let invitation = Invitation {
+            role: Role::Bench,
+            name: name(bench),
+            expires_at: self.wall().plus(Duration::from_secs(60)),
+            used_by: None,
+        };
+        self.apply(Change::Invite(token_hash, invitation));
+        self.apply(Change::Admit(Admission {
+            token_hash,
+            role: Role::Bench,
+            name: name(bench),
+            key: key(seed),
+            certificate_pem: String::new(),
+        }));
+        let journal = Journal::new(name(bench), signing_key(seed));
+        self.apply(journal.describe());
+        journal
+    }
+
+    pub fn state(&self) -> &State {
+        &self.machine.state
+    }
+
+    pub fn now(&self) -> Instant {
+        self.began + self.elapsed
+    }
+
+    pub fn wall(&self) -> Timestamp {
+        Timestamp::from_ms(1000).plus(self.elapsed)
+    }
+
+    pub fn advance_to(&mut self, at: Instant) {
+        self.elapsed = self.elapsed.max(at - self.began);
+    }
+
+    pub fn context(&self) -> Context<'_> {
+        Context {
+            state: self.state(),
+            now: self.now(),
+            wall: self.wall(),
+            leader_time: self.wall(),
+            has_authority: true,
+        }
+    }
+
+    pub fn propose(&mut self, proposal: Proposal) -> Result<Outcome, MhsError> {
+        let applied = self.machine.apply(proposal, self.wall());
+        self.runs.extend(applied.effects.runs);
+        match applied.outcome {
+            Outcome::Refused(refusal) => Err(refusal),
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// For a change that must be accepted.
+    pub fn apply(&mut self, change: Change) -> Outcome {
+        let proposal = Proposal::new(RequestId::generate(), change);
+        self.propose(proposal).unwrap()
     }
 }

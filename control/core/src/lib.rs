@@ -1,10 +1,15 @@
 //! What a control member decides. Nothing here does I/O, reads a clock or draws on the
 //! operating system's randomness: time and ids come in as arguments.
 //!
-//! [`state`] is what the members agree on through raft. [`acts`] writes the receipts of the
-//! cluster's own acts.
+//! - [`state`] is what the members agree on through raft.
+//! - [`coordinator`] is one member's dealings with its benches: stops, and each link's handshake.
+//! - [`acts`] writes the receipts of the cluster's own acts.
 
 pub mod acts;
+mod context;
+pub mod coordinator;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
 pub mod state;
+
+pub use self::context::Context;

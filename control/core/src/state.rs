@@ -30,13 +30,13 @@ use fabric_config::topology::Topology;
 use fabric_evidence::Genesis;
 use fabric_extension::Pins;
 use fabric_schemas::chain::Head;
-use fabric_schemas::owner::Cut;
+use fabric_schemas::owner::{Cut, SessionState};
 use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Access, AccessChange, Token};
 pub use self::approvals::{Approval, ApprovalChange, DECIDE_WITHIN, Signoff};
-pub use self::benches::{Bench, BenchDescription, Chain, Fork};
+pub use self::benches::{Bench, BenchDescription, Chain, Fork, bench_offline};
 pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
 pub use self::maintenance::Maintenance;
@@ -201,6 +201,19 @@ impl State {
 
     pub fn awaits_quorum(&self) -> bool {
         (self.facility.as_ref()).is_none_or(|it| it.settings.durability == Durability::Quorum)
+    }
+
+    /// The answer to a bench that asks about the sessions whose work it is running.
+    pub fn session_states(
+        &self,
+        ids: Vec<SessionId>,
+        now: Timestamp,
+    ) -> BTreeMap<SessionId, SessionState> {
+        let states = ids.into_iter().map(|id| {
+            let known = self.sessions.get(&id).map(|session| session.state(now));
+            (id, known.unwrap_or(SessionState::Expired))
+        });
+        states.collect()
     }
 
     fn alter_facility(&mut self, effects: &mut Effects) -> Result<&mut Facility, MhsError> {

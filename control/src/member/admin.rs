@@ -67,7 +67,7 @@ impl Member {
     pub(super) async fn status(&self, caller: &Caller) -> RawJson {
         let (cluster, state) = (&self.cluster, self.cluster.state());
         let members = cluster.peers.linked().borrow().clone();
-        let linked = self.linked_benches();
+        let linked = self.benches.ready();
         let mut online = linked.clone();
         if linked.len() < state.benches.len() {
             let asked = members.iter().map(|member| {

@@ -174,7 +174,7 @@ impl Member {
         if self.enact(Change::Approval(change), &receipt).await? != Outcome::Done {
             return Ok(None);
         }
-        let evidence = self.link_of(receipt.receipt_id).await;
+        let evidence = self.recorder.link_of(receipt.receipt_id).await;
         Ok(Some(Issued { permit, evidence }))
     }
 
@@ -255,7 +255,7 @@ impl Member {
             input: petition.input.clone(),
         };
         let deadline = Instant::now() + BENCH_PATIENCE;
-        match self.call_bench(&bench, &preview, deadline).await {
+        match self.benches.call(&bench, &preview, deadline).await {
             Ok(epoch) => (epoch.get().parse()).is_ok_and(|now: u64| now != subject.stop_epoch),
             Err(error) => error.code == Code::EstopEngaged,
         }

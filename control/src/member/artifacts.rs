@@ -5,12 +5,12 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
+use fabric_control_core::state::bench_offline;
 use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson, json};
 use tokio::time::{Instant, sleep};
 
 use super::Member;
-use super::links::offline;
 use crate::peer::{self, Request};
 use crate::store::{Record, Shelved};
 
@@ -118,10 +118,11 @@ impl Member {
             offset,
         };
         let answer = self
-            .call_bench(&bench, &call, Instant::now() + CHUNK_WITHIN)
+            .benches
+            .call(&bench, &call, Instant::now() + CHUNK_WITHIN)
             .await?;
         let chunk: ArtifactChunk =
-            serde_json::from_str(answer.get()).map_err(|_| offline(&bench))?;
+            serde_json::from_str(answer.get()).map_err(|_| bench_offline(&bench))?;
         Ok((
             chunk.size_bytes,
             BASE64.decode(chunk.base64).unwrap_or_default().into(),

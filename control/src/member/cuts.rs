@@ -60,7 +60,7 @@ impl Member {
     ) -> Result<Vec<Cut>, MhsError> {
         let call = BenchCall::UntoldCuts(owner.clone());
         let deadline = deadline.min(Instant::now() + ASK_WITHIN);
-        read_answer(&self.call_bench(bench, &call, deadline).await?)
+        read_answer(&self.benches.call(bench, &call, deadline).await?)
     }
 
     /// A bench that does not hear this tells the owner again, which errs on the safe side.
@@ -73,7 +73,7 @@ impl Member {
         join_all(
             benches
                 .iter()
-                .map(|it| self.call_bench(it, &call, deadline)),
+                .map(|it| self.benches.call(it, &call, deadline)),
         )
         .await;
     }

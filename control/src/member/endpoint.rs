@@ -154,7 +154,7 @@ impl Endpoint for Member {
         if let Some(chunk) = self.serve_copy(&call).await.transpose()? {
             // With no authority it may have missed a revocation, which the bench would know of.
             if self.cluster.authority().is_err()
-                && let Err(error) = self.call_bench_for(origin, bench, &call, deadline).await
+                && let Err(error) = self.benches.call_for(origin, bench, &call, deadline).await
                 && error.code == Code::Unauthenticated
             {
                 return Err(error);
@@ -162,9 +162,9 @@ impl Endpoint for Member {
             return Ok(chunk);
         }
         let cuts = self.attach_cuts(bench, &mut call, deadline).await;
-        let given = self.call_bench_for(origin, bench, &call, deadline).await;
+        let given = self.benches.call_for(origin, bench, &call, deadline).await;
         if call.is_stop() {
-            self.keep_unless_stored(&call, &given).await;
+            self.benches.keep_unless_stored(&call, &given).await;
         }
         let given = given?;
         if let Some(cuts) = cuts {
@@ -184,12 +184,7 @@ impl Endpoint for Member {
     }
 
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError> {
-        // A caller that hangs up must not leave the facility half stopped.
-        let stop = self.detach(|member| async move { member.stop_facility(order, deadline).await });
-        stop.await.ok().flatten().unwrap_or_else(|| {
-            let message = "this member shut down during the stop";
-            Err(MhsError::new(Code::Unavailable, message))
-        })
+        self.benches.stop_facility(order, deadline).await
     }
 
     async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
@@ -206,12 +201,9 @@ impl Endpoint for Member {
     }
 
     fn permits(&self, principal: &Principal) -> Vec<Permit> {
-        let (state, now) = (self.cluster.state(), self.cluster.now());
-        let own = (state.permits.iter()).filter(|it| it.subject.principal == principal.id);
-        let is_live = |id| (state.sessions.get(id)).is_some_and(|it| it.ends_at() > now);
-        own.filter(|it| it.expires_at > now && it.subject.session_id.as_ref().is_some_and(is_live))
-            .cloned()
-            .collect()
+        self.cluster
+            .state()
+            .permits_of(&principal.id, self.cluster.now())
     }
 
     fn note(&self, by: &Principal, notice: Notice) {

@@ -72,7 +72,7 @@ impl Member {
     /// Whether this member's record came to hold every receipt that the bench has given.
     pub(super) async fn collect(&self, bench: &Name) -> bool {
         let deadline = Instant::now() + COLLECT_WITHIN;
-        let Some(linked) = self.link_to(bench) else {
+        let Ok(linked) = self.benches.link_to(bench) else {
             return false;
         };
         let Ok(newest) = linked.link.head(deadline).await else {
@@ -85,7 +85,10 @@ impl Member {
             held.is_some_and(|held| held.id != chain || held.head.seq >= newest.seq)
         });
         let (is_reached, state) = (reached.await, self.cluster.state());
-        let Some(recorded) = linked.recorded(&state).filter(|_| is_reached) else {
+        let Some(recorded) = state
+            .chain_of(bench)
+            .filter(|it| is_reached && it.id == chain)
+        else {
             return false;
         };
         // A bench that forked has receipts with these numbers, but not the recorded ones.

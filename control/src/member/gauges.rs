@@ -60,7 +60,7 @@ impl Gauges for MemberGauges {
                 }
             }
             Gauge::BenchOnline => {
-                let linked = self.member.linked_benches();
+                let linked = self.member.benches.ready();
                 benches.for_each(|(name, _, named)| to.flag(linked.contains(name), &named));
             }
             Gauge::BenchForked => {

@@ -121,24 +121,11 @@ impl Member {
         }
         (device_ids.iter()).try_for_each(|id| check_leasable(caller, session, id))?;
         let (state, id) = (self.cluster.state(), LeaseId::generate());
-        let lease = Lease {
-            tenant: Tenant {
-                lease: id.clone(),
-                epoch: 0,
-                principal: caller.principal.id.clone(),
-                session_id: session.id.clone(),
-                is_plan: false,
-            },
-            device_ids: state.topology.cover(&device_ids, &state.directory),
-            asked: device_ids,
-            ttl_s,
-            expires_at: Timestamp::default(),
-            renewed_at: None,
-        };
+        let lease = Lease::new(id.clone(), session, device_ids, ttl_s, &state);
         // A caller that waits for a lease by asking again causes no writes.
         state.check_unleased(&lease.device_ids, self.cluster.now())?;
         let benches = lease.benches();
-        if let Some(away) = benches.difference(&self.linked_benches()).next() {
+        if let Some(away) = benches.difference(&self.benches.ready()).next() {
             return Err(unreachable(away));
         }
         let input =

@@ -1,113 +1,48 @@
-//! A bench's chain against the record: forks, clones, what a new chain inherits, and the wait
-//! for a quorum.
+//! A bench's chain against the record: what a bench asks, and the wait for a quorum.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
-use fabric_control_core::acts;
-use fabric_control_core::state::{Chain, Change, Maintenance, Proposal, PublicKey, State};
+use fabric_control_core::coordinator::propose_fork;
+use fabric_control_core::state::{
+    BenchDescription, Chain, Change, Proposal, PublicKey, RequestId, State,
+};
 use fabric_evidence::MAX_BATCH_BYTES;
-use fabric_proto::bench::{BenchCall, Lineage};
 use fabric_proto::reply::MemberReply;
-use fabric_proto::{Bookmark, Inheritance, Question, Role};
+use fabric_proto::{Bookmark, Inheritance, Question};
 use fabric_schemas::chain::{Head, Link};
-use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, Digest, InstanceId, MhsError, Name, RawJson, json};
+use fabric_schemas::ids::IdSource;
+use fabric_schemas::{Code, Digest, MhsError, Name, RawJson};
 use fabric_trust::Peer;
-use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::json;
 use tokio::time::Instant;
 
-use super::links::{Linked, offline};
-use super::service::registered;
+use super::recorder::with_context;
 use super::{Answer, CATCH_UP_WITHIN, Member};
 use crate::store::{Record, StoreError};
 
-const FORK_FOUND: &str = "x-cap.labfabric.fork_found.v1";
-const MAX_REASON_CHARS: usize = 300;
-
-/// For each bench, the run of its process that linked last, and the one before.
-#[derive(Default)]
-pub(super) struct Runs(Mutex<BTreeMap<Name, [Option<InstanceId>; 2]>>);
-
-impl Runs {
-    /// Whether this run is back after another. A restart never returns to an earlier one.
-    pub fn returns(&self, bench: &Name, run: InstanceId) -> bool {
-        let mut runs = self.0.lock();
-        let [latest, earlier] = runs.entry(bench.clone()).or_default();
-        *latest != Some(run) && std::mem::replace(earlier, latest.replace(run)) == Some(run)
-    }
-}
-
-fn forked(bench: &Name) -> MhsError {
-    let message = format!("{bench} does not continue its chain in the record");
-    MhsError::new(Code::DeviceOffline, message)
-        .reason("fork")
-        .remedy("An operator must start a new chain for it with `labfabric bench replace`.")
-}
+const HELLO_WITHIN: Duration = Duration::from_secs(2);
 
 impl Member {
-    /// A bench that has lost receipts has forgotten which commands it carried out.
-    pub(super) async fn compare(&self, linked: &Linked, deadline: Instant) -> Result<(), MhsError> {
-        let (is_fresh, name) = (self.cluster.authority().is_ok(), linked.link.name());
-        let state = self.cluster.state();
-        let bench = registered(&state, name, &linked.link.peer().key)?;
-        let chain = bench.chain.as_ref().ok_or_else(|| offline(name))?;
-        let (is_forked, known) = (bench.fork.is_some(), *linked.continues.lock());
-        let continues = match known {
-            Some(false) => false,
-            Some(true) if !is_forked => true,
-            _ => {
-                let lineage = Lineage {
-                    chain: chain.id,
-                    head: chain.head,
-                    is_forked,
-                };
-                let answer = linked.tell(&BenchCall::Compare(lineage), deadline).await?;
-                let continues = answer.get() == "true" && !is_forked;
-                if is_fresh || !continues {
-                    *linked.continues.lock() = Some(continues);
-                }
-                continues
-            }
-        };
-        continues.then_some(()).ok_or_else(|| forked(name))
-    }
-
-    /// A process that has been succeeded and still answers runs beside its successor.
-    pub(super) async fn expose_clone(&self, linked: &Linked) {
-        let reason = "two hosts hold its key, so its disk was cloned";
-        if linked
-            .link
-            .head(Instant::now() + CATCH_UP_WITHIN)
-            .await
-            .is_ok()
-            && let Err(error) = self.raise_fork(linked.link.peer(), reason).await
-        {
-            tracing::error!(bench = %linked.link.name(), %error, "{reason}");
-        }
-    }
-
     async fn raise_fork(&self, bench: &Peer, reason: &str) -> Result<(), MhsError> {
-        let (state, name) = (self.cluster.state(), &bench.name);
-        let held = registered(&state, name, &bench.key)?;
-        if held.fork.is_some() {
-            return Ok(());
+        let key = PublicKey::from(&bench.key);
+        let fork = with_context(&self.cluster, |cx| {
+            propose_fork(&bench.name, key, reason, cx, &mut IdSource::random())
+        });
+        match fork? {
+            Some(fork) => self.cluster.write(&fork).await.map(drop),
+            None => Ok(()),
         }
-        let reason = json::abridge(reason, MAX_REASON_CHARS);
-        tracing::error!(bench = %name, reason, "ALARM: {}", forked(name).message);
-        let input = json!({"name": name, "reason": reason, "recorded": held.chain.as_ref().map(|it| it.head)});
-        let mut receipt = self.account(&acts::process(Role::Bench, name), FORK_FOUND, input);
-        (receipt.status, receipt.error) = (Status::Failed, Some(forked(name)));
-        let command = Change::Maintenance(Maintenance::Fork(
-            name.clone(),
-            PublicKey::from(&bench.key),
-            reason,
-        ));
-        self.cluster
-            .write(&Proposal::recorded(command, &receipt))
-            .await
-            .map(drop)
+    }
+
+    /// Registers the devices of a bench that has been reloaded.
+    async fn redescribe(&self, bench: &Name) -> Result<(), MhsError> {
+        let link = self.benches.link_to(bench)?.link;
+        let hello = link.hello(Instant::now() + HELLO_WITHIN).await?;
+        let description = BenchDescription::of_hello(bench.clone(), hello);
+        self.cluster.state().check_description(&description)?;
+        let change = Change::Describe(Box::new(description));
+        let proposal = Proposal::new(RequestId::generate(), change);
+        self.cluster.write_everywhere(&proposal).await.map(drop)
     }
 
     pub(super) async fn answer_bench(
@@ -117,7 +52,10 @@ impl Member {
     ) -> Result<MemberReply, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let state = self.cluster.state();
-        let own = registered(&state, &bench.name, &bench.key)?.chain.clone();
+        let own = state
+            .registered(&bench.name, PublicKey::from(&bench.key))?
+            .chain
+            .clone();
         match question {
             Question::Forked(reason) => self.raise_fork(bench, &reason).await.map(Into::into),
             Question::Redescribe => self.redescribe(&bench.name).await.map(Into::into),
@@ -175,8 +113,9 @@ impl Member {
         );
         // An inherited receipt came from the record in the first place.
         if self
+            .benches
             .link_to(bench)
-            .is_some_and(|linked| linked.chain != chain)
+            .is_ok_and(|linked| linked.chain != chain)
         {
             return Ok(given);
         }
@@ -246,17 +185,4 @@ fn inheritance(
         ended_at,
         next,
     }))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_run_that_comes_back_after_another_is_suspect() {
-        let (runs, bench) = (Runs::default(), Name::literal("b1"));
-        let [a, b, c] = [(); 3].map(|()| InstanceId::generate());
-        let suspect = [a, a, b, b, c, b].map(|run| runs.returns(&bench, run));
-        assert_eq!(suspect, [false, false, false, false, false, true]);
-    }
 }

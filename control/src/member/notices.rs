@@ -223,7 +223,7 @@ impl Member {
             }
             for proposal in std::mem::take(&mut taken) {
                 if let Some(receipt) = &proposal.receipt
-                    && self.link_of(receipt.id).await.is_none()
+                    && self.recorder.link_of(receipt.id).await.is_none()
                 {
                     taken.push(proposal);
                 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts;
-use fabric_control_core::state::{Change, Maintenance, NodeId, Proposal};
+use fabric_control_core::state::{Change, Maintenance, NodeId, Proposal, PublicKey};
 use fabric_evidence::key_id;
 use fabric_facade::Errand;
 use fabric_proto::Role;
@@ -21,7 +21,6 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::archive::Holdings;
-use super::service::registered;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
 use crate::peer::{self, Request};
 
@@ -170,7 +169,8 @@ impl Member {
         let stops = state.devices_of(&name).map(async |device| {
             let (device_id, order) = (device.device_id.clone(), order.clone());
             let stopped = self
-                .call_bench(&name, &BenchCall::Stop { device_id, order }, deadline)
+                .benches
+                .call(&name, &BenchCall::Stop { device_id, order }, deadline)
                 .await;
             stopped.is_ok_and(|receipt| serde_json::from_str(receipt.get()).is_ok_and(is_completed))
         });
@@ -200,7 +200,11 @@ impl Member {
         key: &VerifyingKey,
     ) -> Result<String, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        let bench = registered(&self.cluster.state(), name, key)?.clone();
+        let bench = self
+            .cluster
+            .state()
+            .registered(name, PublicKey::from(key))?
+            .clone();
         let renewed = self
             .authority
             .renew(&bench.certificate_pem, self.cluster.now());

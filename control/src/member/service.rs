@@ -1,14 +1,13 @@
 //! What a member answers to benches, to other members, and to processes that want to join.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{
-    Admission, Bench, Change, Outcome, Proposal, PublicKey, RequestId, State,
+    Admission, Change, Outcome, Proposal, PublicKey, RequestId, State,
 };
 use fabric_evidence::{SealedBatch, key_id};
 use fabric_fault_points::{CrashPoint, reach};
@@ -23,30 +22,12 @@ use tokio::time::Instant;
 
 use super::roster::uncertified;
 use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
-use crate::peer::{self, Request};
-
-/// A certificate outlives its holder's place. It counts only while the roster has its key.
-pub(super) fn registered<'a>(
-    state: &'a State,
-    name: &Name,
-    key: &VerifyingKey,
-) -> Result<&'a Arc<Bench>, MhsError> {
-    let key = PublicKey::from(key);
-    let message = match state.bench(name) {
-        _ if state.is_revoked(name, key) => {
-            format!("{name} was retired, which revoked its certificate")
-        }
-        Ok(bench) if bench.key != key => format!("another process has joined as {name}"),
-        bench => return bench,
-    };
-    Err(MhsError::new(Code::Forbidden, message)
-        .remedy("Stop this one, or start it with a token from `labfabric bench replace`."))
-}
+use crate::peer::{self, Relayed, Request};
 
 impl Member {
     /// The end of a bench's chain in this member's copy. A new bench's hello may be under way.
     async fn chain_head(&self, peer: &Peer) -> Result<Head, MhsError> {
-        let head = |state: &State| Some(state.benches.get(&peer.name)?.chain.as_ref()?.head);
+        let head = |state: &State| Some(state.chain_of(&peer.name)?.head);
         let (cluster, deadline) = (&self.cluster, Instant::now() + CATCH_UP_WITHIN);
         cluster
             .until(deadline, |view| head(&view.state).is_some())
@@ -59,7 +40,9 @@ impl Member {
             );
             MhsError::new(Code::Unavailable, message)
         })?;
-        registered(&state, &peer.name, &peer.key).map(|_| head)
+        state
+            .registered(&peer.name, PublicKey::from(&peer.key))
+            .map(|_| head)
     }
 }
 
@@ -105,12 +88,18 @@ impl MemberService for Member {
     }
 
     async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
-        self.welcome(link, hello).await
+        let welcome = self.benches.welcome(link.clone(), hello).await?;
+        if !welcome.is_retired {
+            self.detach(|member| async move { member.withdraw_when_linked(&link).await });
+        }
+        Ok(welcome)
     }
 
     async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        registered(&self.cluster.state(), &bench.name, &bench.key)?;
+        self.cluster
+            .state()
+            .registered(&bench.name, PublicKey::from(&bench.key))?;
         self.chain_head(bench).await
     }
 
@@ -148,12 +137,8 @@ impl MemberService for Member {
         // From a stale copy a renewed session would look ended, and its work would be stopped.
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let (state, now) = (self.cluster.state(), self.cluster.now());
-        registered(&state, &bench.name, &bench.key)?;
-        let remaining = ids.into_iter().map(|id| {
-            let known = state.sessions.get(&id).map(|held| held.state(now));
-            (id, known.unwrap_or(SessionState::Expired))
-        });
-        Ok(remaining.collect())
+        state.registered(&bench.name, PublicKey::from(&bench.key))?;
+        Ok(state.session_states(ids, now))
     }
 
     async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError> {
@@ -184,15 +169,15 @@ impl MemberService for Member {
                 peer::encode(&())
             }
             Request::Offer(stop) => {
-                self.take_offer(*stop).await;
+                self.benches.take_offer(*stop).await;
                 peer::encode(&())
             }
             Request::StopBench(bench, order) => {
-                peer::encode(&self.relay_stop(&bench, &order).await?)
+                peer::encode(&Relayed(self.benches.relay_stop(bench, order).await?))
             }
             Request::Holdings => peer::encode(&self.holdings_of(self.name()).await?),
             Request::Read(file, offset) => peer::encode(&self.read_shelved(file, offset).await?),
-            Request::Benches => peer::encode(&self.linked_benches()),
+            Request::Benches => peer::encode(&self.benches.ready()),
         }
     }
 }

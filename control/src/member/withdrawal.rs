@@ -10,6 +10,7 @@ use std::time::Duration;
 use fabric_access::Caller;
 use fabric_control_core::state::State;
 use fabric_facade::read_answer;
+use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Withdrawal};
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::owner::Cause;
@@ -22,11 +23,11 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::leases::BROKEN;
-use super::links::{Linked, RETRY_AFTER};
 use super::{CATCH_UP_WITHIN, Member};
 use crate::cluster::AUTHORITY_LEASE;
 
 const WHY: &str = "the grant that allowed it was withdrawn";
+const RETRY_AFTER: Duration = Duration::from_millis(500);
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 /// Of one session at one bench.
@@ -109,15 +110,18 @@ impl Member {
             sleep(AUTHORITY_LEASE).await;
             if self.cluster.catch_up(CATCH_UP_WITHIN).await.is_ok() {
                 let pending = self.withdraw(&self.principal()).await;
-                if pending.iter().all(|bench| self.link_to(bench).is_none()) {
+                if pending
+                    .iter()
+                    .all(|bench| self.benches.link_to(bench).is_err())
+                {
                     done = version;
                 }
             }
         }
     }
 
-    pub(super) async fn withdraw_when_linked(&self, linked: &Linked) {
-        let (bench, by) = (linked.link.name(), self.principal());
+    pub(super) async fn withdraw_when_linked(&self, link: &BenchLink) {
+        let (bench, by) = (link.name(), self.principal());
         let pass = async || {
             if self.rights_version() == 0 {
                 return Ok(());
@@ -129,7 +133,7 @@ impl Member {
             let losses = self.losses(Some(bench), &by).await;
             self.withdraw_at(bench, &losses, &by).await
         };
-        while linked.link.ready().await && pass().await.is_err() {
+        while link.ready().await && pass().await.is_err() {
             sleep(RETRY_AFTER).await;
         }
     }
@@ -161,7 +165,7 @@ impl Member {
     /// The result is the highest that the bench knows.
     async fn tell_rights_version(&self, bench: &Name, deadline: Instant) -> Result<u64, MhsError> {
         let call = BenchCall::RightsVersion(self.rights_version());
-        read_answer(&self.call_bench(bench, &call, deadline).await?)
+        read_answer(&self.benches.call(bench, &call, deadline).await?)
     }
 
     async fn losses(&self, only: Option<&Name>, by: &Principal) -> Losses {
@@ -180,7 +184,9 @@ impl Member {
     ) -> Result<(), MhsError> {
         let end = async |loss: &Loss| {
             let call = BenchCall::Withdraw(loss.withdrawal.clone());
-            let ended = self.call_bench(bench, &call, Instant::now() + ANSWER_WITHIN);
+            let ended = self
+                .benches
+                .call(bench, &call, Instant::now() + ANSWER_WITHIN);
             let ended = ended.await.map(drop);
             ended.and(self.break_leases(loss, by).await)
         };

@@ -144,8 +144,9 @@ impl Record {
         }))
     }
 
-    pub fn has_stop(&self, id: StopId) -> Result<bool, StoreError> {
-        Ok(self.look_up(BY_STOP, id.as_u128())?.is_some())
+    /// The place of the latest of the cluster's own receipts that names this stop.
+    pub fn seq_of_stop(&self, id: StopId) -> Result<Option<u64>, StoreError> {
+        self.look_up(BY_STOP, id.as_u128())
     }
 
     /// Whether the facility chain, or a bench's `chain`, passes through `head`.

@@ -302,15 +302,9 @@ pub struct Bench {
 #[async_trait]
 impl BenchService for Bench {
     fn hello(&self) -> Hello {
-        let journal = self.journal.lock();
         Hello {
-            genesis: journal.genesis.clone(),
-            manifests: vec![journal.manifest.clone()],
             stops: self.stops.lock().clone(),
-            custody: BTreeMap::new(),
-            run: journal.manifest.instance_id,
-            is_untold: false,
-            version: fabric_proto::CLUSTER_VERSION,
+            ..self.journal.lock().hello()
         }
     }
 

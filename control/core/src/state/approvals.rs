@@ -109,6 +109,17 @@ impl State {
         })
     }
 
+    /// Those that have not expired, and whose session has not ended.
+    pub fn permits_of(&self, principal: &str, now: Timestamp) -> Vec<Permit> {
+        let is_live = |permit: &&Permit| {
+            let session = permit.subject.session_id.as_ref();
+            permit.subject.principal == principal
+                && permit.expires_at > now
+                && session.is_some_and(|id| self.session_end(id) > now)
+        };
+        self.permits.iter().filter(is_live).cloned().collect()
+    }
+
     pub fn pending_approvals_of(&self, principal: &str, now: Timestamp) -> usize {
         let own = self
             .live_approvals(now)

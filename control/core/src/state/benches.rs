@@ -5,6 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use fabric_evidence::{Genesis, key_id};
+use fabric_proto::Hello;
 use fabric_schemas::chain::Head;
 use fabric_schemas::custody::Custody;
 use fabric_schemas::manifest::Manifest;
@@ -79,6 +80,19 @@ impl BenchDescription {
             custody: BTreeMap::new(),
         }
     }
+
+    pub fn of_hello(bench: Name, hello: Hello) -> Self {
+        let manifests = hello.manifests.into_iter().map(Arc::new).collect();
+        Self {
+            custody: hello.custody,
+            ..Self::new(bench, hello.genesis, manifests)
+        }
+    }
+}
+
+pub fn bench_offline(bench: &Name) -> MhsError {
+    let message = format!("the bench {bench} is not linked to this member");
+    MhsError::new(Code::DeviceOffline, message).reason("bench_unreachable")
 }
 
 impl Bench {
@@ -142,6 +156,25 @@ impl State {
                 "`labfabric status` lists the benches, and `labfabric join-token` admits one.",
             )
         })
+    }
+
+    /// The bench, if `key` is its present one. A certificate stays valid after its holder has
+    /// been retired or replaced, so the certificate alone does not show that.
+    pub fn registered(&self, name: &Name, key: PublicKey) -> Result<&Arc<Bench>, MhsError> {
+        let message = match self.bench(name) {
+            _ if self.is_revoked(name, key) => {
+                format!("{name} was retired, which revoked its certificate")
+            }
+            Ok(bench) if bench.key != key => format!("another process has joined as {name}"),
+            bench => return bench,
+        };
+        Err(MhsError::new(Code::Forbidden, message)
+            .remedy("Stop this one, or start it with a token from `labfabric bench replace`."))
+    }
+
+    /// None until the bench has first linked.
+    pub fn chain_of(&self, name: &Name) -> Option<&Chain> {
+        self.benches.get(name)?.chain.as_ref()
     }
 
     /// Every holder of the name, oldest first.

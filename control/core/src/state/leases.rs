@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_access::session::unknown_session;
+use fabric_access::session::{Session, unknown_session};
 use fabric_config::topology::Topology;
 use fabric_proto::orders::{Orders, Tenant, lease_ended};
 use fabric_schemas::custody::{Arming, Custody, MAX_LOCKOUTS, Tag};
@@ -13,7 +13,7 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Outcome, RowKey, State};
+use super::{Effects, Outcome, RowKey, State, bench_offline};
 
 /// No limit refuses a renewal, so one that follows the last so closely is not written.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
@@ -52,6 +52,30 @@ pub enum OrderChange {
 pub type Leases = BTreeMap<LeaseId, Lease>;
 
 impl Lease {
+    /// A lease to be acquired. Its epoch and its expiry are set when that is applied.
+    pub fn new(
+        lease: LeaseId,
+        session: &Session,
+        asked: BTreeSet<DeviceId>,
+        ttl_s: u64,
+        state: &State,
+    ) -> Self {
+        Self {
+            tenant: Tenant {
+                lease,
+                epoch: 0,
+                principal: session.principal.id.clone(),
+                session_id: session.id.clone(),
+                is_plan: false,
+            },
+            device_ids: state.topology.cover(&asked, &state.directory),
+            asked,
+            ttl_s,
+            expires_at: Timestamp::default(),
+            renewed_at: None,
+        }
+    }
+
     pub fn benches(&self) -> BTreeSet<Name> {
         self.device_ids.iter().filter_map(DeviceId::bench).collect()
     }
@@ -114,6 +138,13 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    /// A bench gets no orders until it has said which locks it knows of. After a restore the
+    /// cluster may have forgotten one, and its orders would lift that.
+    pub fn orders_version(&self, name: &Name) -> Result<u64, MhsError> {
+        let bench = self.benches.get(name).filter(|it| it.described.is_some());
+        Ok(bench.ok_or_else(|| bench_offline(name))?.orders_version)
     }
 
     pub fn orders_for(&self, bench: &Name, now: Timestamp) -> Orders {

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use fabric_access::session::{Session, SessionChange};
 use fabric_plan::{Plan, PlanId};
-use fabric_proto::orders::Tenant;
 use fabric_schemas::custody::Tag;
 use fabric_schemas::owner::Cause;
 use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, Timestamp};
@@ -273,25 +272,14 @@ impl State {
         entry: &PlanEntry,
         effects: &mut Effects,
     ) -> Result<Option<PlanProgress>, MhsError> {
-        let Some(device_ids) = self.devices_to_lease(entry, self.time) else {
+        if self.devices_to_lease(entry, self.time).is_none() {
             return Ok(None);
-        };
+        }
         let (spec, session) = (&entry.spec, &entry.spec.session);
         self.change_session(SessionChange::Open(Box::new(session.clone())), effects)?;
-        let lease = Lease {
-            tenant: Tenant {
-                lease: spec.lease.clone(),
-                epoch: 0,
-                principal: session.principal.id.clone(),
-                session_id: session.id.clone(),
-                is_plan: true,
-            },
-            device_ids,
-            asked: spec.acted_on.clone(),
-            ttl_s: MAX_LIFE.as_secs(),
-            expires_at: Timestamp::default(),
-            renewed_at: None,
-        };
+        let (id, devices) = (spec.lease.clone(), spec.acted_on.clone());
+        let mut lease = Lease::new(id, session, devices, MAX_LIFE.as_secs(), self);
+        lease.tenant.is_plan = true;
         self.change_orders(OrderChange::Acquire(lease), effects)?;
         let mut progress = PlanProgress::clone(&entry.progress);
         progress.started_at = Some(self.time);

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::benches::MAX_OWED_STOPS;
 use super::*;
-use crate::fixtures::*;
+use crate::fixtures::{Journal, endpoint, key, name, open_session, signing_key, stop_order};
 
 /// A founded facility with the member `c1` and the bench `b1`, and the rows that a store would hold.
 struct Lab {

@@ -173,7 +173,7 @@ impl Conductor {
         let is_linked = |cover: &BTreeSet<DeviceId>| {
             let devices = cover.iter().chain(session.devices.keys());
             let benches: BTreeSet<_> = devices.filter_map(DeviceId::bench).collect();
-            benches.is_subset(&member.linked_benches())
+            benches.is_subset(&member.benches.ready())
         };
         let Some(cover) = opening.filter(is_linked) else {
             return self.news(held).await;
@@ -249,7 +249,8 @@ impl Conductor {
                 // If it is lost, the watchdog does what it is for.
                 drop(
                     self.member
-                        .call_bench(&bench, &renewed, after(FEED_WITHIN))
+                        .benches
+                        .call(&bench, &renewed, after(FEED_WITHIN))
                         .await,
                 );
             }

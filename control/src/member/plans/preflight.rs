@@ -255,7 +255,8 @@ impl Member {
             }));
             let origin = Origin::of(caller, tokio::time::Instant::now());
             let answer = self
-                .call_bench_for(origin, &bench, &call, after(ANSWER_WITHIN))
+                .benches
+                .call_for(origin, &bench, &call, after(ANSWER_WITHIN))
                 .await;
             (answer.and_then(|found| read_answer(&found)))
                 .unwrap_or_else(|error| vec![(first, Finding::Problem(error))])

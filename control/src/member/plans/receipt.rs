@@ -83,7 +83,7 @@ impl Member {
             MhsError::new(Code::Internal, message)
         })?;
         Ok(Some(Receipt {
-            evidence: self.link_of(receipt_id).await,
+            evidence: self.recorder.link_of(receipt_id).await,
             ..receipt
         }))
     }

@@ -1,0 +1,99 @@
+//! Records the cluster's own acts, and finds them again.
+
+use std::sync::Arc;
+
+use fabric_control_core::Context;
+use fabric_control_core::acts::{self, ClusterAct};
+use fabric_control_core::coordinator::Recorded;
+use fabric_control_core::state::{Change, Outcome, Proposal};
+use fabric_proto::Role;
+use fabric_schemas::chain::Link;
+use fabric_schemas::ids::IdSource;
+use fabric_schemas::principal::Principal;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{Code, MhsError, ReceiptId, StopId};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::cluster::Cluster;
+
+/// Runs `decide` with the member's present state and clocks.
+pub fn with_context<T>(cluster: &Cluster, decide: impl FnOnce(Context) -> T) -> T {
+    // Before the state, which is then at least as new as the authority says.
+    let has_authority = cluster.authority().is_ok();
+    decide(Context {
+        state: &cluster.state(),
+        now: Instant::now().into_std(),
+        wall: cluster.clock.now(),
+        leader_time: cluster.now(),
+        has_authority,
+    })
+}
+
+#[derive(Clone)]
+pub struct Recorder {
+    cluster: Arc<Cluster>,
+}
+
+impl Recorder {
+    pub fn new(cluster: Arc<Cluster>) -> Self {
+        Self { cluster }
+    }
+
+    /// Who acts when nobody asked.
+    pub fn own_principal(&self) -> Principal {
+        acts::process(Role::Control, &self.cluster.name)
+    }
+
+    pub fn receipt_of(&self, act: ClusterAct, by: Principal) -> Receipt {
+        let cluster = &self.cluster;
+        let (endpoint, now) = (&cluster.endpoint_id, cluster.clock.now());
+        act.receipt(endpoint, &cluster.state(), by, now, &mut IdSource::random())
+    }
+
+    /// The receipt of something that `by` does, which `input` describes.
+    pub fn receipt(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
+        self.receipt_of(ClusterAct::of(class, input), by.clone())
+    }
+
+    /// Applies a change at every member in touch, and records it if it changed anything.
+    pub async fn commit(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
+        let proposal = Proposal::recorded(change, receipt);
+        self.cluster.write_everywhere(&proposal).await
+    }
+
+    /// The place of one of the cluster's own receipts, if this member has applied it.
+    pub async fn link_of(&self, id: ReceiptId) -> Option<Link> {
+        let applied = self.cluster.state().facility?.head.seq;
+        let found = self.cluster.with_record(move |record| record.find(id));
+        let (run, _) = found.await.ok()??;
+        (run.bench.is_none() && run.end.seq <= applied).then_some(Link {
+            seq: run.end.seq,
+            prev_digest: run.after.digest,
+            digest: run.end.digest,
+        })
+    }
+
+    /// Whether one of the cluster's own receipts names the stop.
+    pub async fn has_stop(&self, stop: StopId) -> Result<bool, MhsError> {
+        let found = self.cluster.with_record(move |it| it.seq_of_stop(stop));
+        let Some(seq) = found.await? else {
+            return Ok(false);
+        };
+        // The record is written a moment before the state is published.
+        if seq > self.cluster.state().facility()?.head.seq {
+            return Err(MhsError::new(
+                Code::Unavailable,
+                "the stop is being applied",
+            ));
+        }
+        Ok(true)
+    }
+
+    pub async fn find_stop(&self, receipt: ReceiptId, stop: StopId) -> Result<Recorded, MhsError> {
+        Ok(Recorded {
+            has_stop: self.has_stop(stop).await?,
+            link: self.link_of(receipt).await,
+        })
+    }
+}
