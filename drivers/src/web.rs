@@ -1,12 +1,18 @@
 //! An HTTP client that sends each request once, to one host, with the site's credentials.
 
+#[cfg(test)]
+mod tests;
+
 use std::error::Error;
 use std::time::Duration;
+use std::{io, iter};
 
 use reqwest::header::{
     AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue,
+    TRANSFER_ENCODING,
 };
 use reqwest::{Certificate, Client, Method, StatusCode, Url, redirect, retry};
+use rustls::{CertificateError, OtherError};
 use serde_json::Value;
 
 use crate::wire::{Fault, plain};
@@ -37,20 +43,36 @@ pub fn provide_cryptography() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-/// With the fix, where the TLS library's words give none. It has no types for these.
-pub fn root_cause(error: &dyn Error) -> String {
-    match (error.source(), error.to_string()) {
-        (Some(cause), _) => root_cause(cause),
-        (_, words) if words.contains("CaUsedAsEndEntity") => {
+/// `error`, then what caused it, and so on.
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| {
+        match error.downcast_ref::<io::Error>() {
+            // Its `source` would skip the error that it wraps.
+            Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
+            None => error.source(),
+        }
+    })
+}
+
+/// The innermost cause in words, with the fix for a common mistake in a certificate.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    let root = causes(error).last().unwrap_or(error);
+    let Some(rustls::Error::InvalidCertificate(fault)) = root.downcast_ref() else {
+        return root.to_string();
+    };
+    match fault {
+        CertificateError::UnknownIssuer => {
+            "its certificate's issuer is not trusted; name the issuer's certificate in `ca_file`"
+                .into()
+        }
+        CertificateError::Other(OtherError(other))
+            if matches!(other.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) =>
+        {
             "its certificate is marked as a CA's, which a server may not present; make it again \
              with `basicConstraints=critical,CA:FALSE`, and name it or its issuer in `ca_file`"
                 .into()
         }
-        (_, words) if words.contains("UnknownIssuer") => {
-            "its certificate's issuer is not trusted; name the issuer's certificate in `ca_file`"
-                .into()
-        }
-        (_, words) => words,
+        _ => root.to_string(),
     }
 }
 
@@ -136,8 +158,16 @@ impl Web {
             .send()
             .await
             .map_err(fault)?;
+        let headers = response.headers();
+        let is_framed =
+            headers.contains_key(CONTENT_LENGTH) || headers.contains_key(TRANSFER_ENCODING);
+        let body_fault = if is_framed {
+            fault
+        } else {
+            unframed_body_fault
+        };
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(fault)? {
+        while let Some(chunk) = response.chunk().await.map_err(body_fault)? {
             body.extend(chunk);
             if body.len() > request.max_reply_bytes {
                 let limit = request.max_reply_bytes / 1024;
@@ -153,17 +183,27 @@ impl Web {
 }
 
 fn fault(error: reqwest::Error) -> Fault {
-    let is_unsent = error.is_connect() || error.is_builder();
-    let is_late = error.is_timeout();
-    let cause = root_cause(&error.without_url());
-    match (is_unsent, is_late) {
-        (true, _) => Fault::Unsent(format!("cannot be reached: {cause}")),
-        (_, true) => Fault::Unanswered("did not answer in time".into()),
-        _ if cause.contains("close_notify") => Fault::Unanswered(
-            "closed the connection with no TLS close_notify, so its answer may be cut short; \
-             have it send `Content-Length`, or put a proxy that does in front of it"
-                .into(),
-        ),
-        _ => Fault::Unanswered(format!("broke off its answer, or garbled it: {cause}")),
+    let error = error.without_url();
+    let cause = root_cause(&error);
+    if error.is_connect() || error.is_builder() {
+        Fault::Unsent(format!("cannot be reached: {cause}"))
+    } else if error.is_timeout() {
+        Fault::Unanswered("did not answer in time".into())
+    } else {
+        Fault::Unanswered(format!("broke off its answer, or garbled it: {cause}"))
     }
+}
+
+/// A body with no stated length ends when the connection does. Over TLS, only the server's
+/// `close_notify` shows that this end was meant, and rustls reports its absence as an early end.
+fn unframed_body_fault(error: reqwest::Error) -> Fault {
+    let is_early_end = causes(&error)
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::UnexpectedEof);
+    if is_early_end {
+        let message = "closed the connection with no TLS close_notify, so its answer may be cut \
+                       short; have it send `Content-Length`, or put a proxy that does in front of it";
+        return Fault::Unanswered(message.into());
+    }
+    fault(error)
 }

@@ -1,6 +1,8 @@
 //! A client of one facility, through whichever of its members answers.
 
 mod backup;
+#[cfg(test)]
+mod certificate_tests;
 mod events;
 mod export;
 mod failover;

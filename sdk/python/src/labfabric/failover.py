@@ -17,6 +17,10 @@ class Unsent(NoAnswer):
     """No endpoint took the request."""
 
 
+class Untrusted(Unsent):
+    """The endpoint's certificate was refused."""
+
+
 class Dropped(NoAnswer):
     """The connection broke, or the answer was unreadable."""
 
@@ -126,6 +130,7 @@ class Failover:
         self._params = params
         self._in_doubt = False
         self._timed_out = False
+        self._untrusted = False
         # A member's own word is worth more than the news that another is down.
         self._refusal: MhsError | None = None
         self._failures: list[str] = []
@@ -143,6 +148,7 @@ class Failover:
         if isinstance(failure, NoAnswer):
             self._failures.append(f"{address}: {failure}")
             self._timed_out |= isinstance(failure, TimedOut)
+            self._untrusted |= isinstance(failure, Untrusted)
             may_have_acted, is_final = not isinstance(failure, Unsent), False
         else:
             self._failures.append(f"{address}: {failure.code}: {failure.message}")
@@ -161,7 +167,7 @@ class Failover:
             _TIMEOUT if self._timed_out else "MHS.TRANSPORT.UNAVAILABLE",
             f"no endpoint answered: {'; '.join(self._failures)}",
             "Name the API's CA with ca_file, and use a host name that it certified."
-            if any("CERTIFICATE_VERIFY_FAILED" in it for it in self._failures)
+            if self._untrusted
             else "Check the address, and that the facility is running.",
             retryable=True,
         )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 
 from .errors import AuthError, from_wire
-from .failover import Dropped, TimedOut, Unsent
+from .failover import Dropped, TimedOut, Unsent, Untrusted
 from .records import Json
 from .settings import Address
 
@@ -122,7 +122,8 @@ class Member:
             connection.connect()
         except OSError as error:
             connection.close()
-            raise Unsent(error.strerror or str(error)) from None
+            failure = Untrusted if isinstance(error, ssl.SSLCertVerificationError) else Unsent
+            raise failure(error.strerror or str(error)) from None
         return connection
 
     def _reuse(self) -> HTTPConnection | None:
