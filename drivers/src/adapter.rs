@@ -14,6 +14,7 @@ use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures::FutureExt;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -40,8 +41,9 @@ const OFFLINE: i64 = 3;
 const NOT_FOUND: i64 = -32601;
 
 /// A profile's `[adapter]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "AdapterSettings")]
 pub struct Settings {
     /// It runs in the manifest's folder.
     pub command: Vec<String>,
@@ -49,9 +51,11 @@ pub struct Settings {
     pub files: Vec<String>,
     pub permissions: Permissions,
     #[serde(default = "wire::default_timeout_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u32,
     /// For how long it may take to start, or leave a heartbeat unanswered.
     #[serde(default = "default_patience_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub patience_ms: u32,
     pub identity: Option<Identity>,
 }
@@ -61,7 +65,7 @@ fn default_patience_ms() -> u32 {
 }
 
 /// Only `environment` is enforced. The others are there for whoever signs or trusts it to read.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Permissions {
     pub environment: Vec<String>,

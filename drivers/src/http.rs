@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use reqwest::header::HeaderName;
 use reqwest::{Method, StatusCode};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -27,10 +28,12 @@ const METHODS: [Method; 5] = [
 ];
 
 /// A profile's `[http]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "HttpSettings")]
 pub struct Settings {
     #[serde(default = "wire::default_timeout_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u32,
     pub identity: Option<Identity>,
     pub secret_header: Option<String>,

@@ -19,8 +19,6 @@ mod profile;
 pub mod replay;
 #[cfg(test)]
 mod rig;
-#[cfg(test)]
-mod schema_tests;
 pub mod simulated;
 mod site;
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod point;
 mod tests;
 mod unit;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::bus::Bus;
@@ -18,10 +19,13 @@ use crate::wire::{MAX_WAIT_MS, require, require_ms};
 use crate::{Address, Site};
 
 /// A profile's `[modbus]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "ModbusSettings")]
 pub struct Settings {
+    #[schemars(range(min = 1))]
     pub unit: u8,
+    #[schemars(required)]
     pub numbering: Option<Numbering>,
     pub word_order: Option<WordOrder>,
     /// RTU frames on a TCP connection, as a serial server passes them on.
@@ -31,6 +35,7 @@ pub struct Settings {
     #[serde(default)]
     pub write_multiple: bool,
     #[serde(default = "default_timeout_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u32,
     pub identity: Option<Identity>,
 }
@@ -40,7 +45,7 @@ fn default_timeout_ms() -> u32 {
 }
 
 /// How the profile's numbers name the first holding register.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 pub enum Numbering {
     #[serde(rename = "from_0")]
     FromZero,
@@ -50,7 +55,7 @@ pub enum Numbering {
     Modicon,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WordOrder {
     HighFirst,

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use fabric_schemas::{CommandId, Digest};
 use reqwest::Url;
 use rumqttc::{MqttOptions, TlsConfiguration};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -17,13 +18,18 @@ use crate::wire::{MAX_WAIT_MS, Pattern, Recognition, Transport, Verdict};
 use crate::wire::{millis, plain, quote, require, require_ms};
 use crate::{Site, web};
 
+const MAX_READING_AGE_MS: u32 = 3_600_000;
+
 /// A profile's `[mqtt]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "MqttSettings")]
 pub struct Settings {
     #[serde(default = "wire::default_timeout_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u32,
     /// For how long a message is a reading, of an instrument that publishes by itself.
+    #[schemars(range(min = 1, max = MAX_READING_AGE_MS))]
     pub max_age_ms: Option<u32>,
     /// What makes the instrument publish its state.
     pub refresh: Option<Message>,
@@ -76,7 +82,11 @@ impl Protocol for Settings {
             "say how readings stay fresh: `max_age_ms` if the instrument publishes regularly, \
              or else `refresh`, the message that makes it publish",
         )?;
-        require_ms(self.max_age_ms.unwrap_or(1), "max_age_ms", 1..=3_600_000)?;
+        require_ms(
+            self.max_age_ms.unwrap_or(1),
+            "max_age_ms",
+            1..=MAX_READING_AGE_MS,
+        )?;
         if let Some(refresh) = &self.refresh {
             let order = refresh.order(None, &|name| Err(format!("`{{{name}}}` has no value here")));
             (order.and_then(|_| self.check_message(refresh)))

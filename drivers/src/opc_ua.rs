@@ -13,6 +13,7 @@ use opcua::crypto::SecurityPolicy;
 use opcua::types::{CallMethodRequest, MessageSecurityMode, NodeId, StatusCode};
 use opcua::types::{TimestampsToReturn, WriteValue};
 use reqwest::Url;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -27,16 +28,18 @@ use crate::wire::{Volley, millis, plain, quote, require_ms};
 const SESSION_TIMEOUT_MS: u32 = 30_000;
 
 /// A profile's `[opcua]`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "OpcUaSettings")]
 pub struct Settings {
     pub security: Security,
     #[serde(default = "wire::default_timeout_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u32,
     pub identity: Option<Identity>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Security {
     None,

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use nix::fcntl::FlockArg;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::net::TcpStream;
 use tokio_serial::{ClearBuffer, SerialPort, SerialStream};
@@ -15,19 +16,22 @@ use crate::Address;
 pub type Port = Either<TcpStream, SerialStream>;
 
 /// A profile's `[serial]`.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SerialSettings {
+    #[schemars(range(min = 1))]
     pub baud: u32,
+    #[schemars(range(min = 5, max = 8))]
     pub data_bits: u8,
     pub parity: Parity,
+    #[schemars(range(min = 1, max = 2))]
     pub stop_bits: u8,
     pub flow_control: FlowControl,
     /// Left as the system sets it, if absent.
     pub dtr: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Parity {
     None,
@@ -35,7 +39,7 @@ pub enum Parity {
     Odd,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FlowControl {
     None,

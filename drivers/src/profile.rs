@@ -72,6 +72,14 @@ impl Origin {
 }
 
 impl Profile {
+    /// The `version` that a profile's file states.
+    pub const VERSION: u32 = file::VERSION;
+
+    /// The JSON Schema of a profile's file, without the `version` key.
+    pub fn schema() -> schemars::Schema {
+        schemars::schema_for!(File)
+    }
+
     pub const BUNDLED: [&str; 6] = ["julabo", "psu", "pump", "cryocon", "linkam-t95", "pace"];
 
     /// Loads a bundled profile by its name, or else a file. `base` resolves a relative path.

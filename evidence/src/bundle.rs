@@ -182,3 +182,30 @@ pub struct PageNotes {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signature: Option<BundleSignature>,
 }
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::published;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_bare_and_a_full_bundle_hold_to_the_schema() {
+        let samples: Value = serde_json::from_str(include_str!("bundle/samples.json")).unwrap();
+        let read = |which: &str| serde_json::from_str::<Bundle>(&samples[which].to_string());
+        let (bare, full) = (read("bare").unwrap(), read("full").unwrap());
+        // So a member that is added to the type cannot escape the schema.
+        let members = format!("{full:#?}");
+        for unset in [": None,\n", ": [],\n", ": {},\n", ": false,\n"] {
+            assert!(!members.contains(unset), "the full sample has `{unset}`");
+        }
+        assert_eq!(json!(full), samples["full"]);
+        for bundle in [bare, full] {
+            assert_eq!(
+                published::validate("evidence-bundle", &json!(bundle)),
+                Ok(())
+            );
+        }
+    }
+}

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use fabric_envelope::site_limits::SiteLimits;
 use fabric_source::suggest;
+use schemars::{JsonSchema, Schema, schema_for};
 use serde::Deserialize;
 
-use crate::device::{DeviceConfig, WrittenDevice};
-use crate::file::ConfigFile;
+use crate::device::{DeviceConfig, DeviceTable};
+use crate::file::{ConfigFile, IP_AND_PORT, PATH};
 use crate::{Discovery, Mistake, Source, VERSION};
 
 pub const MAX_DEVICES: usize = 256;
@@ -28,24 +29,38 @@ pub struct BenchConfig {
     pub devices: Vec<DeviceConfig>,
 }
 
-#[derive(Deserialize)]
+/// The TOML file that `labfabric node` reads.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+#[schemars(title = "Bench configuration")]
+struct BenchFile {
+    /// Absolute, or from the folder of this file.
+    #[schemars(pattern(PATH))]
     data_dir: String,
+    /// The IP address and port of the local endpoint, which must be on loopback.
+    #[schemars(pattern(IP_AND_PORT), extend("default" = BenchConfig::DEFAULT_LISTEN))]
     listen: Option<String>,
+    /// A file of site limits. Absolute, or from the folder of this file.
+    #[schemars(pattern(PATH))]
     site_limits: Option<String>,
     #[serde(default)]
     discovery: Discovery,
     #[serde(default)]
-    device: Vec<WrittenDevice>,
+    #[schemars(length(max = MAX_DEVICES))]
+    device: Vec<DeviceTable>,
 }
 
 impl BenchConfig {
     pub const DEFAULT_LISTEN: &str = "127.0.0.1:7410";
 
+    /// The JSON Schema of its file, without the `version` key.
+    pub fn schema() -> Schema {
+        schema_for!(BenchFile)
+    }
+
     pub fn load(path: &Path) -> Result<Self, Mistake> {
         let file = ConfigFile::open(path)?;
-        let written: Written = file.source.parse_versioned(VERSION)?;
+        let written: BenchFile = file.source.parse_versioned(VERSION)?;
         let data_dir = file.path(&["data_dir"], &written.data_dir)?;
         let listen = file.listen(&["listen"], written.listen.as_deref(), Self::DEFAULT_LISTEN)?;
         if !listen.ip().is_loopback() {
@@ -90,7 +105,7 @@ fn parse_site_limits(source: &Source) -> Result<SiteLimits, Mistake> {
 
 fn check_devices(
     file: &ConfigFile,
-    written: Vec<WrittenDevice>,
+    written: Vec<DeviceTable>,
 ) -> Result<Vec<DeviceConfig>, Mistake> {
     if written.len() > MAX_DEVICES {
         let message = format!("a bench has at most {MAX_DEVICES} devices; add another bench");

@@ -4,9 +4,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use schemars::{JsonSchema, Schema, schema_for};
 use serde::Deserialize;
 
-use crate::file::ConfigFile;
+use crate::file::{ConfigFile, HOST_AND_PORT, IP_AND_PORT, PATH};
 use crate::{Discovery, Mistake, Source, VERSION, check_host_port};
 
 #[derive(Clone, Debug)]
@@ -41,41 +42,58 @@ impl fmt::Debug for TlsConfig {
     }
 }
 
-#[derive(Deserialize)]
+/// The TOML file that `labfabric control` reads.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+#[schemars(title = "Control member configuration")]
+struct ControlFile {
+    /// Absolute, or from the folder of this file.
+    #[schemars(pattern(PATH))]
     data_dir: String,
     #[serde(default)]
-    api: WrittenApi,
+    api: ApiTable,
     #[serde(default)]
-    link: WrittenLink,
+    link: LinkTable,
     #[serde(default)]
     discovery: Discovery,
 }
 
-#[derive(Default, Deserialize)]
+/// Where clients connect.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table, `[api]`")]
-struct WrittenApi {
+struct ApiTable {
+    /// An IP address and a port. On loopback, unless there is `tls`.
+    #[schemars(pattern(IP_AND_PORT), extend("default" = ControlConfig::DEFAULT_API))]
     listen: Option<String>,
-    tls: Option<WrittenTls>,
+    tls: Option<TlsTable>,
+    #[schemars(inner(pattern(r"^[A-Za-z0-9._:\[\]-]+$")))]
     allowed_hosts: Vec<String>,
+    #[schemars(inner(pattern(r"^https?://[A-Za-z0-9._:\[\]-]+$")))]
     allowed_origins: Vec<String>,
 }
 
-#[derive(Deserialize)]
+/// Two PEM files. Each path is absolute, or from the folder of this file.
+#[derive(Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table with `certificate` and `key`"
 )]
-struct WrittenTls {
+struct TlsTable {
+    #[schemars(pattern(PATH))]
     certificate: String,
+    #[schemars(pattern(PATH))]
     key: String,
 }
 
-#[derive(Default, Deserialize)]
+/// Where benches and other members connect.
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table, `[link]`")]
-struct WrittenLink {
+struct LinkTable {
+    /// An IP address and a port.
+    #[schemars(pattern(IP_AND_PORT), extend("default" = ControlConfig::DEFAULT_LINK))]
     listen: Option<String>,
+    /// What they dial. Needed when `listen` is every interface.
+    #[schemars(pattern(HOST_AND_PORT))]
     advertise: Option<String>,
 }
 
@@ -83,13 +101,18 @@ impl ControlConfig {
     pub const DEFAULT_API: &str = "127.0.0.1:7400";
     pub const DEFAULT_LINK: &str = "127.0.0.1:7401";
 
+    /// The JSON Schema of its file, without the `version` key.
+    pub fn schema() -> Schema {
+        schema_for!(ControlFile)
+    }
+
     pub fn load(path: &Path) -> Result<Self, Mistake> {
         let file = ConfigFile::open(path)?;
-        let written: Written = file.source.parse_versioned(VERSION)?;
+        let written: ControlFile = file.source.parse_versioned(VERSION)?;
         let data_dir = file.path(&["data_dir"], &written.data_dir)?;
         let api = written.api.check(&file)?;
 
-        let WrittenLink { listen, advertise } = written.link;
+        let LinkTable { listen, advertise } = written.link;
         let at_link = |key, message: &str| file.source.mistake_at(&["link", key], message);
         let link_listen =
             file.listen(&["link", "listen"], listen.as_deref(), Self::DEFAULT_LINK)?;
@@ -119,7 +142,7 @@ impl ControlConfig {
     }
 }
 
-impl WrittenApi {
+impl ApiTable {
     fn check(self, file: &ConfigFile) -> Result<ApiConfig, Mistake> {
         let at = |key, message: String| file.source.mistake_at(&["api", key], message);
         let default = ControlConfig::DEFAULT_API;
@@ -159,7 +182,7 @@ impl WrittenApi {
     }
 }
 
-impl WrittenTls {
+impl TlsTable {
     fn load(&self, file: &ConfigFile) -> Result<TlsConfig, Mistake> {
         let pem = |key, written: &str, label: &str| {
             let keys = ["api", "tls", key];

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use fabric_schemas::manifest::{Calibration, LinkLoss, Mode, WhenAbandoned};
 use fabric_schemas::{DeviceId, Name};
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
+use serde_json::json;
 
-use crate::file::ConfigFile;
+use crate::file::{ConfigFile, PATH};
 use crate::{Mistake, Source};
 
 const MAX_WATCHDOG_MS: u64 = 86_400_000;
@@ -63,55 +65,97 @@ pub struct Reach {
     pub mode: Mode,
 }
 
-/// No secret stands in the file itself, which goes into the record.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+/// Where the instrument's password or token is kept. The bench's file goes into the record, so
+/// it holds no secret itself. Each path is absolute, or from the folder of that file.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
     pub user: Option<String>,
+    #[schemars(pattern(PATH))]
     pub secret_file: Option<PathBuf>,
     pub secret_env: Option<String>,
+    #[schemars(pattern(PATH))]
     pub ca_file: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
+/// One device. It has exactly one of `profile`, `bridge`, `virtual` and `replay`.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table, `[[device]]`")]
-pub(crate) struct WrittenDevice {
+#[schemars(transform = require_one_driver)]
+pub(crate) struct DeviceTable {
+    /// The last part of its id, `mhs://<facility>/<bench>/<name>`.
     name: Name,
+    /// A kind of simulated device that runs in the bench.
     r#virtual: Option<String>,
+    /// A bundled profile's name, or a file.
     profile: Option<String>,
-    replay: Option<WrittenReplay>,
-    bridge: Option<WrittenBridge>,
+    replay: Option<ReplayTable>,
+    bridge: Option<BridgeTable>,
+    #[schemars(pattern(r"^(tcp|serial|https?|mqtts?|opc\.tcp)://"))]
     address: Option<String>,
     credentials: Option<Credentials>,
+    /// The public key that must have signed its adapter.
     signed_by: Option<String>,
     mode: Option<Mode>,
+    /// If absent, false for whatever can reach physical equipment.
     armed: Option<bool>,
     link_loss: Option<LinkLoss>,
     when_abandoned: Option<WhenAbandoned>,
+    #[schemars(range(min = 1, max = MAX_WATCHDOG_MS))]
     watchdog_ms: Option<u64>,
+    /// Resources that it has in common with other devices.
     #[serde(default)]
     shares: Vec<Name>,
+    /// Devices of this bench that it disturbs.
     #[serde(default)]
     affects: Vec<Name>,
     calibration: Option<Calibration>,
 }
 
-#[derive(Deserialize)]
+/// Plays a device back from exported evidence.
+#[derive(Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table with `evidence` and `device`"
 )]
-struct WrittenReplay {
+struct ReplayTable {
+    /// Absolute, or from the folder of this file.
+    #[schemars(pattern(PATH))]
     evidence: String,
     device: DeviceId,
 }
 
-#[derive(Deserialize)]
+/// A device of another OpenMHS endpoint, which is at `address` or is started by `command`.
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `manifest`")]
-struct WrittenBridge {
+struct BridgeTable {
+    /// Absolute, or from the folder of this file.
+    #[schemars(pattern(PATH))]
     manifest: String,
     #[serde(default)]
     command: Vec<String>,
+}
+
+/// States in the schema which keys go together. [`DeviceTable::check`] enforces it.
+fn require_one_driver(schema: &mut Schema) {
+    let outside = json!({"mode": {"enum": ["hardware", "simulated", "hybrid"]}});
+    let drivers = json!([
+        {"required": ["profile", "mode"], "properties": outside},
+        {"required": ["bridge", "mode"], "properties": outside},
+        {"required": ["virtual"], "properties": {"mode": {"const": "simulated"}}},
+        {"required": ["replay"], "properties": {"mode": {"const": "replay"}}},
+    ]);
+    let companions = json!({
+        "address": {"anyOf": [{"required": ["profile"]}, {"required": ["bridge"]}]},
+        "profile": {
+            "required": ["mode"],
+            "anyOf": [{"required": ["address"]}, {"required": ["signed_by"]}],
+        },
+        "bridge": {"required": ["mode"]},
+        "signed_by": {"required": ["profile"]},
+    });
+    schema.insert("oneOf".to_owned(), drivers);
+    schema.insert("dependentSchemas".to_owned(), companions);
 }
 
 impl DeviceConfig {
@@ -148,14 +192,14 @@ impl DeviceConfig {
     }
 }
 
-/// The table of one device.
-struct Table<'a> {
+/// Where one device's table stands in the file, so that a mistake can point there.
+struct DeviceLocation<'a> {
     file: &'a ConfigFile,
     index: String,
     name: Name,
 }
 
-impl Table<'_> {
+impl DeviceLocation<'_> {
     fn mistake(&self, key: &str, message: &str) -> Mistake {
         let message = format!("device `{}`: {message}", self.name);
         (self.file.source).mistake_at(&["device", &self.index, key], message)
@@ -167,19 +211,19 @@ impl Table<'_> {
     }
 }
 
-impl WrittenDevice {
+impl DeviceTable {
     pub(crate) fn check(
         self,
         file: &ConfigFile,
         index: usize,
         entry: String,
     ) -> Result<DeviceConfig, Mistake> {
-        let table = Table {
+        let location = DeviceLocation {
             file,
             index: index.to_string(),
             name: self.name.clone(),
         };
-        let driver = self.driver(&table)?;
+        let driver = self.driver(&location)?;
         let (mode, is_outside) = match &driver {
             DriverConfig::Virtual { .. } => (Mode::Simulated, false),
             DriverConfig::Replay { .. } => (Mode::Replay, false),
@@ -189,7 +233,7 @@ impl WrittenDevice {
         };
         if self.mode.is_some_and(|stated| stated != mode) {
             let message = format!("its mode is always `{mode}`; remove this key");
-            return Err(table.mistake("mode", &message));
+            return Err(location.mistake("mode", &message));
         }
         for (key, is_stray) in [
             ("address", self.address.is_some() && !is_outside),
@@ -201,13 +245,13 @@ impl WrittenDevice {
         ] {
             if is_stray {
                 let message = format!("only a device with a `profile` has this; remove `{key}`");
-                return Err(table.mistake(key, &message));
+                return Err(location.mistake(key, &message));
             }
         }
         if (self.watchdog_ms).is_some_and(|ms| !(1..=MAX_WATCHDOG_MS).contains(&ms)) {
             let message =
                 format!("write 1 to {MAX_WATCHDOG_MS}, or remove the key for no watchdog");
-            return Err(table.mistake("watchdog_ms", &message));
+            return Err(location.mistake("watchdog_ms", &message));
         }
         Ok(DeviceConfig {
             name: self.name,
@@ -225,49 +269,49 @@ impl WrittenDevice {
         })
     }
 
-    fn driver(&self, table: &Table) -> Result<DriverConfig, Mistake> {
+    fn driver(&self, location: &DeviceLocation) -> Result<DriverConfig, Mistake> {
         Ok(
             match (&self.r#virtual, &self.profile, &self.bridge, &self.replay) {
                 (Some(kind), None, None, None) => DriverConfig::Virtual { kind: kind.clone() },
                 (None, Some(profile), None, None) => DriverConfig::Profile {
                     profile: profile.clone(),
                     signed_by: self.signed_by.clone(),
-                    reach: self.reach(table)?,
+                    reach: self.reach(location)?,
                 },
                 (None, None, Some(bridge), None) => DriverConfig::Bridge {
-                    manifest: table.path("bridge", "manifest", &bridge.manifest)?,
+                    manifest: location.path("bridge", "manifest", &bridge.manifest)?,
                     command: bridge.command.clone(),
-                    reach: self.reach(table)?,
+                    reach: self.reach(location)?,
                 },
                 (None, None, None, Some(replay)) => DriverConfig::Replay {
-                    evidence: table.path("replay", "evidence", &replay.evidence)?,
+                    evidence: location.path("replay", "evidence", &replay.evidence)?,
                     device: replay.device.clone(),
                 },
                 _ => {
                     let message =
                         "give it exactly one of `profile`, `bridge`, `virtual` and `replay`";
-                    return Err(table.mistake("", message));
+                    return Err(location.mistake("", message));
                 }
             },
         )
     }
 
-    fn reach(&self, table: &Table) -> Result<Reach, Mistake> {
+    fn reach(&self, location: &DeviceLocation) -> Result<Reach, Mistake> {
         if self.profile.is_some() && self.address.is_none() && self.signed_by.is_none() {
             let fix = "add `address = \"tcp://HOST:PORT\"` or `\"serial:///dev/PORT\"`; \
                        or for an adapter, the `signed_by` that `labfabric adapter sign` prints";
-            return Err(table.mistake("address", &format!("where is the instrument? {fix}")));
+            return Err(location.mistake("address", &format!("where is the instrument? {fix}")));
         }
         let mode = self
             .mode
             .filter(|mode| *mode != Mode::Replay)
             .ok_or_else(|| {
                 let fix = "write `mode = \"hardware\"`, `\"simulated\"` or `\"hybrid\"`";
-                table.mistake("mode", &format!("is the instrument real? {fix}"))
+                location.mistake("mode", &format!("is the instrument real? {fix}"))
             })?;
         let mut credentials = self.credentials.clone().unwrap_or_default();
         if credentials.secret_file.is_some() && credentials.secret_env.is_some() {
-            return Err(table.mistake(
+            return Err(location.mistake(
                 "credentials",
                 "write `secret_file` or `secret_env`, not both",
             ));
@@ -278,11 +322,11 @@ impl WrittenDevice {
         ] {
             let found = path
                 .take()
-                .map(|it| table.path("credentials", key, &it.to_string_lossy()));
+                .map(|it| location.path("credentials", key, &it.to_string_lossy()));
             *path = found.transpose()?;
         }
         Ok(Reach {
-            base: table.file.folder.clone(),
+            base: location.file.folder.clone(),
             address: self.address.clone(),
             credentials,
             mode,

@@ -8,7 +8,12 @@ use std::sync::Arc;
 
 use crate::{Discovery, Mistake, Source};
 
-const MAX_SEEDS: usize = 64;
+pub(crate) const MAX_SEEDS: usize = 64;
+
+/// The shapes that the schemas state. The checks below are stricter.
+pub(crate) const PATH: &str = r"^[^~\s](.*\S)?$";
+pub(crate) const IP_AND_PORT: &str = r"^([0-9.]+|\[.+\]):[0-9]{1,5}$";
+pub(crate) const HOST_AND_PORT: &str = r"^([A-Za-z0-9._-]+|\[.+\]):[0-9]{1,5}$";
 
 pub(crate) struct ConfigFile {
     pub source: Arc<Source>,

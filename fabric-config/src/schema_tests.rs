@@ -1,7 +1,4 @@
-//! The example files, their parsers and the published schemas agree.
-
-#[path = "../../schemas/tests/agreement/mod.rs"]
-mod agreement;
+//! The parsers and the published schemas accept the examples, and refuse the same devices.
 
 use std::fs;
 use std::path::Path;
@@ -9,12 +6,15 @@ use std::path::Path;
 use fabric_schemas::published;
 use tempfile::TempDir;
 
-use self::agreement::assert_agree;
-use crate::{BenchConfig, ControlConfig, Mistake};
+use crate::settings::{self, Settings};
+use crate::topology::{self, Topology};
+use crate::{BenchConfig, ControlConfig, Mistake, Source};
 
 const BENCH: &str = include_str!("../examples/bench.toml");
 const CONTROL: &str = include_str!("../examples/control.toml");
 const SITE_LIMITS: &str = include_str!("../examples/site-limits.toml");
+const TOPOLOGY: &str = include_str!("../examples/topology.toml");
+const SETTINGS: &str = include_str!("../examples/facility.toml");
 
 /// Loads from a folder of the examples and the files that they name, with `text` as `file`.
 fn load_with<T>(
@@ -40,25 +40,23 @@ fn bench(folder: &Path) -> Result<BenchConfig, Mistake> {
 }
 
 #[test]
-fn a_benchs_file_and_its_schema_agree() {
-    assert_agree("bench-config", BENCH, |text| {
-        load_with("bench.toml", text, bench)
-    });
-}
-
-#[test]
-fn a_control_members_file_and_its_schema_agree() {
+fn both_accept_the_examples() {
     let control = |folder: &Path| ControlConfig::load(&folder.join("control.toml"));
-    assert_agree("control-config", CONTROL, |text| {
-        load_with("control.toml", text, control)
-    });
-}
-
-#[test]
-fn site_limits_and_their_schema_agree() {
-    assert_agree("site-limits", SITE_LIMITS, |text| {
-        load_with("site-limits.toml", text, bench)
-    });
+    load_with("bench.toml", BENCH, bench).unwrap();
+    load_with("control.toml", CONTROL, control).unwrap();
+    let source = |text| Source::new("example.toml", text);
+    let _: Topology = source(TOPOLOGY).parse_versioned(topology::VERSION).unwrap();
+    let _: Settings = source(SETTINGS).parse_versioned(settings::VERSION).unwrap();
+    for (schema, text) in [
+        ("bench-config", BENCH),
+        ("control-config", CONTROL),
+        ("site-limits", SITE_LIMITS),
+        ("topology", TOPOLOGY),
+        ("settings", SETTINGS),
+    ] {
+        let document = toml::from_str(text).unwrap();
+        assert_eq!(published::validate(schema, &document), Ok(()));
+    }
 }
 
 #[test]
@@ -82,30 +80,4 @@ fn both_refuse_a_device_whose_driver_or_mode_is_in_doubt() {
         );
         assert!(load_with("bench.toml", &text, bench).is_err(), "{to}");
     }
-}
-
-#[test]
-fn a_topology_file_and_its_schema_agree() {
-    use crate::topology::{Topology, VERSION};
-    assert_agree(
-        "topology",
-        include_str!("../examples/topology.toml"),
-        |text| {
-            let source = crate::Source::new("topology.toml", text);
-            source.parse_versioned::<Topology>(VERSION).map(drop)
-        },
-    );
-}
-
-#[test]
-fn a_settings_file_and_its_schema_agree() {
-    use crate::settings::{Settings, VERSION};
-    assert_agree(
-        "settings",
-        include_str!("../examples/facility.toml"),
-        |text| {
-            let source = crate::Source::new("facility.toml", text);
-            source.parse_versioned::<Settings>(VERSION).map(drop)
-        },
-    );
 }

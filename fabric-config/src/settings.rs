@@ -6,9 +6,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
+const MIN_RETENTION_DAYS: u32 = 30;
+const MAX_RETENTION_DAYS: u32 = 36_500;
 
+/// The TOML file that `labfabric settings` reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "Facility settings")]
 pub struct Settings {
     pub durability: Durability,
     pub retention_days: Retention,
@@ -28,6 +32,7 @@ pub enum Durability {
 /// How many days a receipt stays in the record before it moves to an archive file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "u32")]
+#[schemars(extend("minimum" = MIN_RETENTION_DAYS, "maximum" = MAX_RETENTION_DAYS))]
 pub struct Retention(u32);
 
 impl Retention {
@@ -47,9 +52,9 @@ impl TryFrom<u32> for Retention {
 
     fn try_from(days: u32) -> Result<Self, String> {
         match days {
-            30..=36_500 => Ok(Self(days)),
+            MIN_RETENTION_DAYS..=MAX_RETENTION_DAYS => Ok(Self(days)),
             _ => Err(format!(
-                "receipts are kept for 30 to 36500 days, not {days}"
+                "receipts are kept for {MIN_RETENTION_DAYS} to {MAX_RETENTION_DAYS} days, not {days}"
             )),
         }
     }

@@ -13,7 +13,7 @@ pub const VERSION: u32 = 1;
 
 type Devices = BTreeMap<DeviceId, Arc<Manifest>>;
 
-/// The facility's topology file. Devices are named as `bench/device`.
+/// The TOML file that `labfabric leases topology` reads. Devices are named as `bench/device`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Topology {

@@ -73,7 +73,7 @@ impl FromStr for Digest {
     }
 }
 
-crate::schema_as!(Digest, String);
+crate::schema_as!(Digest, String, "pattern" = "^sha256:[0-9a-f]{64}$");
 
 impl Serialize for Digest {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

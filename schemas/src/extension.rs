@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::json;
+use crate::published::definition;
 use crate::secrets::holds_token;
 
 const MAX_URI_BYTES: usize = 256;
@@ -16,6 +17,7 @@ const MAX_USED_BYTES: usize = 16 * 1024;
 /// Names a profile. Nothing is ever fetched from it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(extend("$ref" = definition("uri")))]
 pub struct Uri(String);
 
 impl TryFrom<String> for Uri {

@@ -28,9 +28,9 @@ impl InvalidId {
     }
 }
 
-/// Display, Debug and serde for a type that parses from text.
+/// Display, Debug, serde and a JSON Schema for a type that parses from text.
 macro_rules! as_text {
-    ($name:ident) => {
+    ($name:ident, $pattern:expr) => {
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 fmt::Display::fmt(&self.0, f)
@@ -43,7 +43,7 @@ macro_rules! as_text {
             }
         }
 
-        crate::schema_as!($name, String);
+        crate::schema_as!($name, String, "pattern" = $pattern);
 
         impl Serialize for $name {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -60,7 +60,7 @@ macro_rules! as_text {
 }
 
 macro_rules! text_id {
-    ($(#[$doc:meta])* $name:ident, $valid:expr, $expected:literal) => {
+    ($(#[$doc:meta])* $name:ident, $valid:expr, $pattern:expr, $expected:literal) => {
         $(#[$doc])*
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(Arc<str>);
@@ -101,7 +101,7 @@ macro_rules! text_id {
             }
         }
 
-        as_text!($name);
+        as_text!($name, $pattern);
     };
 }
 
@@ -141,7 +141,7 @@ macro_rules! ulid_id {
             }
         }
 
-        as_text!($name);
+        as_text!($name, "^[0-9A-HJKMNP-TV-Z]{26}$");
     };
 }
 
@@ -191,53 +191,67 @@ text_id!(
     /// The name of a facility, a control member, a bench or a device.
     Name,
     |text| is_word(text, 63, b"-_"),
+    "^[a-z0-9][a-z0-9_-]{0,62}$",
     "a name (up to 63 lower-case letters, digits, `-` and `_`, starting with a letter or digit)"
 );
 text_id!(
     /// `mhs://<facility>`.
     EndpointId,
     |text| split_uri(text).is_some(),
+    r"^mhs://[^\s/]+(/\S*)?$",
     "an endpoint id such as mhs://demo"
 );
 text_id!(
     /// `mhs://<facility>/<bench>/<device>`.
     DeviceId,
     |text| split_uri(text).is_some_and(|(_, path)| !path.is_empty()),
+    r"^mhs://[^\s/]+/\S+$",
     "a device id such as mhs://demo/b1/psu"
 );
 text_id!(
     /// One state document of a device.
     ResourceId,
     |text| is_word(text, 64, b"_.-"),
+    "^[a-z0-9][a-z0-9_.-]{0,63}$",
     "a resource id (up to 64 lower-case letters, digits, `_`, `.` and `-`)"
 );
 text_id!(
     /// A capability class, from the catalogue (`cap.…`) or an extension (`x-cap.…`).
     CapabilityId,
     is_capability,
+    CapabilityId::PATTERN,
     "a capability id such as cap.actuation.pump.v1"
 );
 text_id!(
     SessionId,
     |text| is_prefixed(text, "mhs_s_"),
+    "^mhs_s_[A-Za-z0-9]{1,96}$",
     "a session id (mhs_s_…)"
 );
 text_id!(
     SubscriptionId,
     |text| is_prefixed(text, "sub_"),
+    "^sub_[A-Za-z0-9]{1,96}$",
     "a subscription id (sub_…)"
 );
 text_id!(
     /// A command that may outlast its answer.
     OperationId,
     |text| is_prefixed(text, "op_"),
+    "^op_[A-Za-z0-9]{1,96}$",
     "an operation id (op_…)"
 );
 
 /// An id that the facility makes up: a prefix and a ULID.
 macro_rules! prefixed_id {
     ($(#[$doc:meta])* $name:ident, $prefix:literal, $expected:literal) => {
-        text_id!($(#[$doc])* $name, |text| is_prefixed(text, $prefix), $expected);
+        text_id!(
+            $(#[$doc])*
+            $name,
+            |text| is_prefixed(text, $prefix),
+            concat!("^", $prefix, "[A-Za-z0-9]{1,96}$"),
+            $expected
+        );
 
         impl $name {
             pub fn generate() -> Self {
@@ -310,6 +324,9 @@ impl DeviceId {
 }
 
 impl CapabilityId {
+    /// Its shape, for JSON Schemas.
+    pub const PATTERN: &str = r"^(cap|x-cap)\.[a-z0-9_.-]+\.v[0-9]+$";
+
     pub const CONFIGURE: &str = "cap.device.configure.v1";
     pub const MOTION_ESTOP: &str = "cap.motion.estop.v1";
     pub const MOTION_STOP: &str = "cap.motion.stop.v1";

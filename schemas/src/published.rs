@@ -1,4 +1,7 @@
 //! The JSON Schemas (2020-12) of what Labfabric sends and reads, from the files in `json/`.
+//!
+//! The files that transcribe the OpenMHS specification are kept by hand, as a check on our types.
+//! Those of our own formats are written by the crate in `generator/`.
 
 #[cfg(test)]
 mod tests;
@@ -83,6 +86,11 @@ pub fn validate(name: &str, document: &Value) -> Result<(), String> {
         let what = json::abridge(&error.masked_with(value).to_string(), MAX_MESSAGE_CHARS);
         format!("{name}{place}: {what}").replace(char::is_control, "\u{fffd}")
     })
+}
+
+/// The `$ref` by which a generated schema uses one of the definitions that all schemas share.
+pub fn definition(name: &str) -> String {
+    format!("{DEFINITIONS}.schema.json#/$defs/{name}")
 }
 
 fn published() -> impl Iterator<Item = &'static File> {

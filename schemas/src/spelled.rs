@@ -28,10 +28,11 @@ impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for Spelled<T> {
     }
 }
 
-/// Implements `JsonSchema` for a type with serde of its own, as that of the type that it is written as.
+/// Implements `JsonSchema` for a type with serde of its own, as that of the type that it is
+/// written as, with any further keywords.
 #[macro_export]
 macro_rules! schema_as {
-    ($name:ty, $written_as:ty) => {
+    ($name:ty, $written_as:ty $(, $keyword:literal = $value:expr)*) => {
         impl schemars::JsonSchema for $name {
             fn inline_schema() -> bool {
                 true
@@ -42,7 +43,12 @@ macro_rules! schema_as {
             }
 
             fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                generator.subschema_for::<$written_as>()
+                let mut schema = generator.subschema_for::<$written_as>();
+                let keywords: [(&str, &str); _] = [$(($keyword, $value)),*];
+                for (keyword, value) in keywords {
+                    schema.insert(keyword.to_owned(), value.into());
+                }
+                schema
             }
         }
     };

@@ -62,7 +62,7 @@ impl FromStr for Timestamp {
     }
 }
 
-crate::schema_as!(Timestamp, String);
+crate::schema_as!(Timestamp, String, "format" = "date-time");
 
 impl Serialize for Timestamp {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

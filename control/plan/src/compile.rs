@@ -10,8 +10,8 @@ use fabric_schemas::{EndpointId, Name, Object};
 use fabric_source::explain;
 use serde_json::Value;
 
-use super::document::{Document, Written};
-use super::written::{Does, offer};
+use super::document::{Document, StepTable};
+use super::step::{StepKind, offer};
 use super::{INPUTS, MAX_DOCUMENT_BYTES, MAX_EXPANDED_BYTES, MAX_NESTING, MAX_STEPS};
 use super::{Plan, Step, VERSION, Work, placeholder};
 
@@ -48,7 +48,7 @@ impl fmt::Display for Flaw {
 struct Entry<'a> {
     name: &'a Name,
     keys: Vec<String>,
-    does: Does<'a>,
+    kind: StepKind<'a>,
 }
 
 impl Plan {
@@ -156,7 +156,7 @@ impl Draft {
 
     fn entries<'a>(
         &mut self,
-        list: &'a [Written],
+        list: &'a [StepTable],
         at: &[&str],
         document: &Document,
         endpoint: &EndpointId,
@@ -168,13 +168,13 @@ impl Draft {
         for (index, written) in list.iter().enumerate() {
             let (name, mut keys) = (&written.name, Flaw::at(at, "").keys);
             keys.push(index.to_string());
-            let does = match self.names.insert(name.clone()) {
+            let kind = match self.names.insert(name.clone()) {
                 false => Err("another step has this name".to_owned()),
                 true if *name == INPUTS => Err("this name stands for the plan's inputs".to_owned()),
-                true => written.does(document, endpoint),
+                true => written.kind(document, endpoint),
             };
-            match does {
-                Ok(does) => entries.push(Entry { name, keys, does }),
+            match kind {
+                Ok(kind) => entries.push(Entry { name, keys, kind }),
                 Err(message) => self.note(Flaw {
                     step: Some(name.clone()),
                     message,
@@ -195,9 +195,9 @@ impl Draft {
     ) -> Result<(), Flaw> {
         for entry in entries {
             let name = format!("{prefix}{}", entry.name);
-            let (routine, times) = match &entry.does {
-                Does::Run(routine, times) => (*routine, *times),
-                Does::Work(work) => {
+            let (routine, times) = match &entry.kind {
+                StepKind::Run(routine, times) => (*routine, *times),
+                StepKind::Work(work) => {
                     let work = Work::clone(work);
                     self.push(entry, Step { name, work })?;
                     continue;

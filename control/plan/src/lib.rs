@@ -3,19 +3,20 @@
 mod compile;
 mod document;
 mod placeholder;
+mod step;
 #[cfg(test)]
 mod tests;
-mod written;
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError, Name, Object, ResourceId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::compile::Flaw;
-pub use self::document::read;
+pub use self::document::{read, schema};
 
 /// Of the file's format.
 pub const VERSION: u32 = 1;
@@ -29,6 +30,9 @@ const MAX_EXPANDED_BYTES: usize = 256 * 1024;
 const MAX_STEPS: usize = 256;
 const MAX_NESTING: usize = 4;
 const MAX_WAIT_MS: u64 = 86_400_000;
+const MIN_EVERY_MS: u64 = 10;
+/// How often a condition is read, if its step does not say.
+pub const DEFAULT_EVERY_MS: u64 = 200;
 /// What a placeholder calls the plan's inputs.
 const INPUTS: &str = "inputs";
 
@@ -45,7 +49,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnFailure {
     #[default]
@@ -95,15 +99,17 @@ pub struct OutputUse<'a> {
     pub path: Vec<&'a str>,
 }
 
-/// A reading to wait for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// A reading to wait for: one that equals a value, or lies within `min` and `max`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Condition {
     pub field: String,
     pub equals: Option<Value>,
     pub min: Option<f64>,
     pub max: Option<f64>,
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u64,
+    #[schemars(range(min = MIN_EVERY_MS, max = MAX_WAIT_MS), extend("default" = DEFAULT_EVERY_MS))]
     pub every_ms: Option<u64>,
 }
 

@@ -113,28 +113,8 @@ fn a_condition_compares_numbers_by_value() {
 }
 
 #[test]
-fn the_example_fits_the_schema_and_both_know_the_same_keys() {
+fn the_example_fits_the_schema() {
     let text = include_str!("../../../examples/experiment/plan.toml");
     let example = read(&Source::new("plan.toml", text)).unwrap();
     assert_eq!(published::validate("plan", &example), Ok(()));
-
-    let schema = published::schema("plan").unwrap();
-    for (table, definition) in [
-        ("", ""),
-        ("/step/1", "/$defs/plan.step"),
-        ("/step/1/undo", "/$defs/plan.undo"),
-        ("/step/2/until", "/$defs/plan.condition"),
-    ] {
-        let mut changed = example.clone();
-        changed.pointer_mut(table).unwrap()["zzz"] = 1.into();
-        assert!(published::validate("plan", &changed).is_err());
-        let refusal = read(&Source::new("plan.json", &changed.to_string())).unwrap_err();
-        let (_, offered) = refusal.message.split_once("allowed: ").unwrap();
-        let known = schema.pointer(definition).unwrap()["properties"].as_object();
-        let known = known.unwrap().keys().filter(|key| *key != "version");
-        assert_eq!(
-            offered.split(", ").collect::<BTreeSet<_>>(),
-            known.map(String::as_str).collect()
-        );
-    }
 }

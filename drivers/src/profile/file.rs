@@ -7,7 +7,9 @@ use fabric_schemas::manifest::{
     Authority, Concurrency, Fact, Limit, LimitRule, LinkLoss, Mode, Precondition, Rate, Readback,
     RiskClass, Slew, WhenAbandoned,
 };
+use fabric_schemas::published::definition;
 use fabric_schemas::{CapabilityId, Name, ResourceId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -16,9 +18,16 @@ use crate::wire::{self, Protocol};
 use crate::{adapter, http, modbus, mqtt, opc_ua, text};
 
 pub const VERSION: u32 = 1;
+/// A profile has exactly one of these.
+const PROTOCOL_TABLES: [&str; 6] = ["text", "modbus", "mqtt", "http", "opcua", "adapter"];
 
-#[derive(Clone, Debug, Deserialize)]
+/// The TOML file that says what an instrument offers, within which limits, and how to talk to it.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(
+    title = "Instrument profile",
+    extend("oneOf" = PROTOCOL_TABLES.map(|it| json!({"required": [it]})))
+)]
 pub struct File {
     pub name: Name,
     pub title: String,
@@ -26,12 +35,14 @@ pub struct File {
     pub summary: String,
     pub vendor: Option<String>,
     pub model: Option<String>,
-    /// Of writing to the device, and of any `x-cap` action that states none.
+    /// The risk of a write, and of an `x-cap` action that states none.
     pub risk: RiskClass,
     #[serde(default)]
+    #[schemars(extend("$ref" = definition("tags")))]
     pub tags: Vec<String>,
     #[serde(default)]
     pub notes: Vec<String>,
+    #[schemars(range(min = 1))]
     pub watchdog_ms: Option<u64>,
     #[serde(default)]
     pub link_loss: LinkLoss,
@@ -46,6 +57,7 @@ pub struct File {
     pub opcua: Option<opc_ua::Settings>,
     pub adapter: Option<adapter::Settings>,
     #[serde(rename = "resource")]
+    #[schemars(length(min = 1))]
     pub resources: Vec<Resource>,
     pub stop: Option<Stop>,
     #[serde(default, rename = "interlock")]
@@ -55,21 +67,23 @@ pub struct File {
     pub simulation: Option<Simulation>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Resource {
     pub name: ResourceId,
+    #[schemars(extend("$ref" = definition("resource_kind")))]
     pub kind: String,
     pub title: Option<String>,
     pub authority: Option<Authority>,
     /// How often it is read while someone subscribes.
+    #[schemars(range(min = 0))]
     pub sample_hz: Option<f64>,
     /// Whether every sample is an event, and not only a changed one.
     #[serde(default)]
     pub telemetry: bool,
     #[serde(default)]
     pub requires_permit: bool,
-    /// For every write.
+    /// They must hold for every write.
     #[serde(default)]
     pub preconditions: Vec<Precondition>,
     #[serde(default, rename = "property")]
@@ -78,7 +92,7 @@ pub struct Resource {
     pub actions: Vec<Action>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     #[default]
@@ -88,18 +102,20 @@ pub enum Kind {
     String,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Property {
     pub name: String,
     #[serde(default, rename = "type")]
     pub kind: Kind,
+    #[schemars(extend("$ref" = definition("unit")))]
     pub unit: Option<String>,
     pub summary: Option<String>,
     /// It changes by itself, so it stays out of the state's hash.
     #[serde(default)]
     pub drifts: bool,
-    /// It drifts, but never back to its safe value: that is a cut.
+    /// It drifts, but never back to its safe value. If it shows that value, its output counts
+    /// as cut.
     #[serde(default)]
     pub stays_on: bool,
     /// Its bench reports it as a metric.
@@ -119,7 +135,7 @@ pub struct Property {
     pub wire: wire::Field,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Action {
     pub capability: CapabilityId,
@@ -129,6 +145,7 @@ pub struct Action {
     #[serde(default)]
     pub requires_permit: bool,
     pub concurrency: Option<Concurrency>,
+    #[schemars(range(min = 1))]
     pub max_duration_ms: Option<u64>,
     pub rate: Option<Rate>,
     #[serde(default)]
@@ -145,7 +162,7 @@ pub struct Action {
 }
 
 /// The action is over when a property of its resource has this value.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Until {
     pub property: String,
@@ -154,19 +171,20 @@ pub struct Until {
 }
 
 /// How far a running action is: an output, as a share of an input.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Progress {
     pub output: String,
     pub of_input: String,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Input {
     pub name: String,
     #[serde(default, rename = "type")]
     pub kind: Kind,
+    #[schemars(extend("$ref" = definition("unit")))]
     pub unit: Option<String>,
     pub summary: Option<String>,
     pub limit: Option<Limit>,
@@ -178,12 +196,13 @@ pub struct Input {
 }
 
 /// It repeats an input, is a constant, is in the reply to the action, or is read afterwards.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Output {
     pub name: String,
     #[serde(default, rename = "type")]
     pub kind: Kind,
+    #[schemars(extend("$ref" = definition("unit")))]
     pub unit: Option<String>,
     pub summary: Option<String>,
     pub input: Option<String>,
@@ -193,8 +212,9 @@ pub struct Output {
     pub wire: wire::Field,
 }
 
-/// The action has failed unless an output that the instrument gives is close to this input.
-#[derive(Clone, Debug, Deserialize)]
+/// The action fails unless the output that the instrument gives is close to this input. With no
+/// tolerance given, it must be within 1%.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table, such as `{ input = \"volume\" }`"
@@ -202,12 +222,14 @@ pub struct Output {
 pub struct Expectation {
     pub input: String,
     /// In the output's unit. If both are given, they add up.
+    #[schemars(range(min = 0))]
     pub tolerance: Option<f64>,
-    /// Of the input.
+    /// As a share of the input.
+    #[schemars(range(min = 0))]
     pub tolerance_percent: Option<f64>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Stop {
     pub safe_state: String,
@@ -217,11 +239,12 @@ pub struct Stop {
     pub wire: wire::Commands,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Interlock {
     pub name: String,
     pub summary: String,
+    #[schemars(extend("items" = {"$ref": definition("capability_pattern")}))]
     pub required_for: Vec<String>,
     #[serde(default)]
     pub reset_exempt: bool,
@@ -229,7 +252,7 @@ pub struct Interlock {
 }
 
 /// What stands in for the instrument in mode `simulated`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Simulation {
     pub engine: String,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::terminal::Terminal;
@@ -12,14 +13,16 @@ use crate::wire::{MAX_WAIT_MS, require, require_ms};
 const MAX_END_BYTES: usize = 32;
 
 /// A profile's `[text]`: how the instrument talks.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "TextSettings")]
 pub struct Settings {
     pub send_terminator: String,
     pub reply_terminator: Option<String>,
     pub prompt: Option<String>,
     pub idle_gap_ms: Option<u32>,
     pub echo: bool,
+    #[schemars(range(min = 1))]
     pub timeout_ms: u32,
     pub min_gap_ms: u32,
     pub gap_after_set_ms: u32,
@@ -37,17 +40,19 @@ pub struct Settings {
 }
 
 /// A query that is answered with 1 once the commands before it have been carried out.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Completion {
     pub query: String,
     #[serde(default = "wire::default_timeout_ms")]
+    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u32,
 }
 
 /// A query whose answer names the instrument, and looks like no other answer.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "TextIdentity")]
 pub struct Identity {
     pub query: String,
     pub contains: String,

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Message, Pattern, plain};
 
 /// How one value is asked for, set and spelled.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Field {
     pub query: Option<String>,
@@ -21,6 +22,7 @@ pub struct Field {
     #[serde(rename = "as")]
     pub format: Option<Format>,
     /// The instrument's word, or number, for each value.
+    #[schemars(extend("additionalProperties" = {"type": ["string", "number", "boolean"]}))]
     pub words: BTreeMap<String, Value>,
     pub decimals: Option<u8>,
     /// How many of the instrument's units make one of the declared unit.
@@ -36,7 +38,7 @@ pub struct Field {
 }
 
 /// What an action or the stop sends.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Commands {
     pub send: Vec<Message>,
@@ -45,7 +47,7 @@ pub struct Commands {
 }
 
 /// A query whose answer tells the instrument from others.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Identity {
     pub query: String,
@@ -74,7 +76,7 @@ impl Identity {
 }
 
 /// A value's type in the instrument.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
     Boolean,

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use fabric_schemas::CommandId;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -10,15 +11,18 @@ use serde_json::Value;
 
 use super::{Format, Pattern, SERIAL, Template, VALUE, plain};
 
-/// A table, or a string that stands for its `to`.
-#[derive(Clone, Debug, Deserialize)]
+/// One command: a table, or a string that stands for its `to`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(remote = "Self", deny_unknown_fields)]
+#[schemars(rename = "Message", extend("type" = ["string", "object"]))]
 pub struct Message {
     pub to: Template,
     /// The object whose method `to` is.
     pub on: Option<String>,
+    #[schemars(with = "Option<Value>")]
     pub value: Option<Payload>,
     #[serde(default, rename = "as", deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema")]
     pub formats: Vec<Format>,
 }
 
@@ -84,6 +88,11 @@ fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Format>
         one => Value::Array(vec![one]),
     };
     Vec::deserialize(listed).map_err(de::Error::custom)
+}
+
+fn one_or_more_schema(generator: &mut SchemaGenerator) -> Schema {
+    let one = generator.subschema_for::<Format>();
+    json_schema!({"anyOf": [one, {"type": "array", "items": one}]})
 }
 
 impl TryFrom<Value> for Payload {

@@ -47,6 +47,9 @@ pub struct Template {
     pieces: Vec<Piece>,
 }
 
+fabric_schemas::schema_as!(Template, String);
+fabric_schemas::schema_as!(Pattern, String);
+
 impl TryFrom<String> for Template {
     type Error = String;
 

@@ -4,29 +4,40 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use fabric_schemas::manifest::{LimitRule, LimitSource};
+use fabric_schemas::published::definition;
 use fabric_schemas::{CapabilityId, DeviceId, Name, SPEC_VERSION, Timestamp, json};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+/// A lab's own limits on its devices. They can only tighten what a device declares, which its
+/// bench checks as it starts.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(title = "Site limits")]
 pub struct SiteLimits {
     #[serde(rename = "$schema")]
     pub schema: Option<String>,
     #[serde(default, deserialize_with = "readable_version")]
+    #[schemars(extend("$ref" = definition("spec_version")))]
     pub openmhs: Option<String>,
+    #[schemars(length(max = 200))]
     pub site: Option<String>,
     pub issued_by: Option<Issuer>,
     pub issued_at: Option<Timestamp>,
+    #[schemars(length(max = 4000))]
     pub notes: Option<String>,
     #[serde(deserialize_with = "by_device")]
+    #[schemars(schema_with = "by_device_schema")]
     devices: Vec<(String, Overlay)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Issuer {
+    #[schemars(length(min = 1, max = 200))]
     pub id: String,
+    #[schemars(length(max = 200))]
     pub contact: Option<String>,
 }
 
@@ -150,6 +161,40 @@ fn by_device<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<(String, Overlay)
     }
 
     from.deserialize_map(Devices)
+}
+
+/// The shape that [`by_device`] and [`OverlayVisitor`] read.
+fn by_device_schema(generator: &mut SchemaGenerator) -> Schema {
+    let shared = |name| json_schema!({"$ref": definition(name)});
+    let rule = json_schema!({
+        "$ref": definition("rule"),
+        "properties": {"source": {"const": "operator"}},
+        "anyOf": [{"required": ["min"]}, {"required": ["max"]}, {"required": ["allowed"]}],
+    });
+    let by_input = json_schema!({
+        "type": "object",
+        "minProperties": 1,
+        "propertyNames": shared("path"),
+        "additionalProperties": rule,
+    });
+    let field = json_schema!({"$ref": definition("path"), "not": {"pattern": r"^cap\."}});
+    let overlay = json_schema!({
+        "description": "Under a capability id, rules for its inputs. \
+                        Under any other key, the rule for that writable field.",
+        "type": "object",
+        "minProperties": 1,
+        "propertyNames": {"anyOf": [shared("capability_id"), field]},
+        "patternProperties": {(CapabilityId::PATTERN): by_input},
+        "additionalProperties": rule,
+    });
+    // The specification's names may also have dots.
+    let name = json_schema!({"pattern": "^[a-z0-9][a-z0-9_.-]{0,63}$"});
+    json_schema!({
+        "type": "object",
+        "minProperties": 1,
+        "propertyNames": {"anyOf": [generator.subschema_for::<DeviceId>(), name]},
+        "additionalProperties": overlay,
+    })
 }
 
 fn readable_version<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {

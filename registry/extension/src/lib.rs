@@ -15,7 +15,8 @@ use fabric_evidence::Signature;
 use fabric_evidence::signer::Signer;
 use fabric_schemas::extension::{Uri, Version};
 use fabric_schemas::manifest::RiskClass;
-use fabric_schemas::{CapabilityId, Digest, json};
+use fabric_schemas::published::definition;
+use fabric_schemas::{CapabilityId, Digest, Object, json};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,22 +26,26 @@ pub use self::pins::{Pin, Pins};
 /// Of a profile's file.
 pub const FORMAT: u32 = 1;
 const MAX_PROFILE_BYTES: usize = 64 * 1024;
+
+/// An organisation's own capability classes, events and data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(title = "Extension profile")]
 pub struct Profile {
+    #[schemars(extend("const" = FORMAT))]
     pub format: u32,
     pub uri: Uri,
-    #[schemars(with = "String")]
+    #[schemars(with = "String", extend("$ref" = definition("extension_version")))]
     pub version: Version,
     /// Whether a command that depends on it is wrong at a facility that does not know it.
     pub critical: bool,
-    /// Of `mhs.hello`'s `features`.
+    /// Features that `mhs.hello` must list.
     #[serde(default)]
     pub requires: Vec<String>,
     /// Who signs, for people. Only the key proves it.
     pub approved_by: String,
     pub schema: Definitions,
-    /// Signing sets these two.
+    /// Signing sets this and `signature`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub schema_digest: Option<Digest>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -50,13 +55,15 @@ pub struct Profile {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Definitions {
-    /// Of the data that a command may carry.
+    /// The schema of the data that a command may carry.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Object>")]
     pub data: Option<Value>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub classes: BTreeMap<CapabilityId, Class>,
     /// The schema of each event's data.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Object>")]
     pub events: BTreeMap<String, Value>,
 }
 
@@ -66,6 +73,7 @@ pub struct Class {
     pub summary: String,
     /// The least that a device may declare for it.
     pub risk_class: RiskClass,
+    #[schemars(with = "Object")]
     pub input_schema: Value,
 }
 

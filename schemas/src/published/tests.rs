@@ -2,7 +2,6 @@
 
 use std::fmt::Debug;
 
-use fabric_evidence::Bundle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -80,7 +79,7 @@ fn an_unknown_name_is_answered_with_the_known_ones() {
 }
 
 #[test]
-fn receipts_errors_snapshots_and_bundles_hold_to_their_schemas() {
+fn receipts_errors_and_snapshots_hold_to_their_schemas() {
     assert_valid("receipt", written::<Receipt>(RECEIPT));
     assert_valid(
         "error",
@@ -90,8 +89,6 @@ fn receipts_errors_snapshots_and_bundles_hold_to_their_schemas() {
         "snapshot",
         written::<Snapshot>(include_str!("samples/snapshot.json")),
     );
-    let bundles = written::<Bundle>(include_str!("samples/evidence-bundle.json"));
-    assert_valid("evidence-bundle", bundles);
 }
 
 #[test]

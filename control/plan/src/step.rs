@@ -1,15 +1,13 @@
-//! What one written step does, as far as that shows without the others.
+//! Checks one step of a plan by itself, and says what it does.
 
 use fabric_schemas::json::abridge;
 use fabric_schemas::{CapabilityId, DeviceId, EndpointId, Name};
 use fabric_source::suggest;
 
-use super::document::{Document, Order, Written};
-use super::{Action, Condition, MAX_STEPS, MAX_WAIT_MS, Work, placeholder};
+use super::document::{CommandKeys, Document, StepTable};
+use super::{Action, Condition, MAX_STEPS, MAX_WAIT_MS, MIN_EVERY_MS, Work, placeholder};
 
-const MIN_EVERY_MS: u64 = 10;
-
-pub enum Does<'a> {
+pub enum StepKind<'a> {
     Work(Box<Work>),
     Run(&'a Name, Option<usize>),
 }
@@ -22,8 +20,8 @@ pub fn offer<'a>(written: &str, names: impl IntoIterator<Item = &'a str>) -> Str
     }
 }
 
-impl Written {
-    pub fn does(&self, document: &Document, endpoint: &EndpointId) -> Result<Does<'_>, String> {
+impl StepTable {
+    pub fn kind(&self, document: &Document, endpoint: &EndpointId) -> Result<StepKind<'_>, String> {
         self.check_keys()?;
         if let Some(routine) = &self.run {
             if !document.routine.contains_key(routine) {
@@ -31,7 +29,7 @@ impl Written {
                 return Err(format!("there is no routine `{routine}`; {advice}"));
             }
             within("times", self.times.unwrap_or(1) as u64, 1, MAX_STEPS as u64)?;
-            return Ok(Does::Run(routine, self.times));
+            return Ok(StepKind::Run(routine, self.times));
         }
         let resource = self.resource.clone();
         let work = match (self.delay_ms, &self.until) {
@@ -42,7 +40,7 @@ impl Written {
                 condition: check_condition(condition)?,
             },
             _ => {
-                let order = Order {
+                let command = CommandKeys {
                     resource,
                     call: self.call.clone(),
                     input: self.input.clone(),
@@ -54,12 +52,12 @@ impl Written {
                 });
                 Work::Command {
                     device_id: self.device_id(endpoint)?,
-                    action: order.action()?,
+                    action: command.action()?,
                     undo: undo.transpose()?,
                 }
             }
         };
-        Ok(Does::Work(Box::new(work)))
+        Ok(StepKind::Work(Box::new(work)))
     }
 
     /// A key that would be ignored is a mistake.
@@ -108,7 +106,7 @@ impl Written {
     }
 }
 
-impl Order {
+impl CommandKeys {
     fn action(self) -> Result<Action, String> {
         let (capability_id, input) = match (self.call, self.input, self.write) {
             (Some(class), input, None) => (class, input.unwrap_or_default()),
