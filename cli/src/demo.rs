@@ -1,6 +1,6 @@
 //! `labfabric demo`: a tour of a real facility, which checks each thing that it says.
 
-mod visitor;
+mod caller;
 
 use std::fs::{self, File};
 use std::io::BufReader;
@@ -13,7 +13,7 @@ use fabric_up::{Facility, Readers, Spec, founding, retry};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use self::visitor::Visitor;
+use self::caller::Caller;
 use crate::Interrupted;
 use crate::shell::{self, say};
 
@@ -45,8 +45,8 @@ pub async fn run(cancel: CancellationToken) -> anyhow::Result<()> {
 async fn tour(facility: &mut Facility) -> anyhow::Result<()> {
     say("\n1. Starting three control members and three benches, each a process of its own.");
     facility.start().await?;
-    let agent = Visitor::enter(facility.client(founding::AGENT_TOKEN)?).await?;
-    let operator = Visitor::enter(facility.client(founding::OPERATOR_TOKEN)?).await?;
+    let agent = Caller::open(facility.client(founding::AGENT_TOKEN)?).await?;
+    let operator = Caller::open(facility.client(founding::OPERATOR_TOKEN)?).await?;
     for bench in fabric_up::Status::ask(&operator.client).await?.benches {
         ensure!(bench.linked, "{} is not linked", bench.name);
         let (name, devices) = (bench.name, bench.devices.len());
@@ -80,7 +80,7 @@ fn expect_refusal(receipt: &Receipt, code: Code) -> anyhow::Result<&MhsError> {
     receipt.error.as_ref().context("a refusal gives no reason")
 }
 
-async fn write_and_read_back(agent: &Visitor) -> anyhow::Result<ReceiptId> {
+async fn write_and_read_back(agent: &Caller) -> anyhow::Result<ReceiptId> {
     say("\n2. An agent sets b2's power supply to 1.5 V. The bench speaks SCPI to it over TCP.");
     let receipt = agent
         .write("b2/psu", "output", json!({"voltage": 1.5}))
@@ -95,7 +95,7 @@ async fn write_and_read_back(agent: &Visitor) -> anyhow::Result<ReceiptId> {
     Ok(id)
 }
 
-async fn exceed_a_limit(agent: &Visitor) -> anyhow::Result<()> {
+async fn exceed_a_limit(agent: &Caller) -> anyhow::Result<()> {
     say("\n3. It asks for 48 V.");
     let receipt = agent
         .write("b2/psu", "output", json!({"voltage": 48}))
@@ -108,7 +108,7 @@ async fn exceed_a_limit(agent: &Visitor) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn retry_a_dose(agent: &Visitor) -> anyhow::Result<()> {
+async fn retry_a_dose(agent: &Caller) -> anyhow::Result<()> {
     say("\n4. It has b1's pump dose 100 uL over a serial port, then sends the same command again.");
     let command_id = CommandId::generate();
     let first = agent.dose("b1/pump", 100, command_id).await?;
@@ -122,7 +122,7 @@ async fn retry_a_dose(agent: &Visitor) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn kill_the_leader(facility: &mut Facility, agent: &Visitor) -> anyhow::Result<()> {
+async fn kill_the_leader(facility: &mut Facility, agent: &Caller) -> anyhow::Result<()> {
     let leader = async || {
         let status = fabric_up::Status::ask(&agent.client).await?;
         status.leader.context("there is no leader")
@@ -153,7 +153,7 @@ async fn kill_the_leader(facility: &mut Facility, agent: &Visitor) -> anyhow::Re
     Ok(())
 }
 
-async fn stop_and_reset(agent: &Visitor, operator: &Visitor) -> anyhow::Result<()> {
+async fn stop_and_reset(agent: &Caller, operator: &Caller) -> anyhow::Result<()> {
     say("\n6. The agent stops the whole facility.");
     let stop = agent.stop_everything("the demo's stop").await?;
     expect(&stop, Status::Completed, None)?;
@@ -189,7 +189,7 @@ async fn stop_and_reset(agent: &Visitor, operator: &Visitor) -> anyhow::Result<(
 
 async fn audit(
     facility: &mut Facility,
-    operator: &Visitor,
+    operator: &Caller,
     target: ReceiptId,
 ) -> anyhow::Result<()> {
     say("\n7. The operator exports the evidence, and the facility is shut down.");

@@ -5,8 +5,8 @@ use fabric_schemas::{CapabilityId, CommandId};
 use serde_json::{Value, json};
 
 use crate::subject::{Action, Device};
-use crate::verdict::{Step, Stop, blocked, ensure, no_subject};
-use crate::wire::{self, Answer, Wire, code, status, tell, text};
+use crate::verdict::{NotPassed, Step, blocked, ensure, no_subject};
+use crate::wire::{self, Answer, Wire, code, status, summary, text};
 use crate::{Options, Suite};
 
 /// Long enough to be dispatched, and short enough to leave the work running.
@@ -15,21 +15,21 @@ const SESSION_TTL_S: u64 = 600;
 const AWAITS_APPROVAL: &str = "MHS.SAFETY.APPROVAL_REQUIRED";
 
 /// One of the suite's sessions, on one device.
-pub struct Visit<'a> {
+pub struct TestSession<'a> {
     pub wire: &'a Wire,
     pub options: &'a Options<'a>,
     pub device: &'a Device,
-    pub session: Value,
+    pub id: Value,
 }
 
 /// A write or a command, with its id chosen.
 #[derive(Clone)]
-pub struct Order {
+pub struct CommandCall {
     pub method: &'static str,
     pub params: Value,
 }
 
-impl Order {
+impl CommandCall {
     pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.params[name] = value.into();
         self
@@ -37,7 +37,7 @@ impl Order {
 }
 
 impl<'a> Suite<'a> {
-    pub fn opening(&self, device: &Device) -> Value {
+    pub fn session_params(&self, device: &Device) -> Value {
         json!({
             "principal": {"id": "mhs-conformance", "kind": "service"},
             "device_ids": [device.id], "capabilities": ["cap.*", "x-cap.*"],
@@ -45,29 +45,34 @@ impl<'a> Suite<'a> {
         })
     }
 
-    pub async fn visit(&'a self, device: &'a Device) -> Step<Visit<'a>> {
-        self.visit_with(device, self.opening(device)).await
+    pub async fn open_session(&'a self, device: &'a Device) -> Step<TestSession<'a>> {
+        self.open_session_with(device, self.session_params(device))
+            .await
     }
 
-    pub async fn visit_with(&'a self, device: &'a Device, opening: Value) -> Step<Visit<'a>> {
-        let session = self.wire.result("mhs.session.open", opening).await?["session_id"].take();
-        let closing = ("mhs.session.close", json!({"session_id": session}));
+    pub async fn open_session_with(
+        &'a self,
+        device: &'a Device,
+        params: Value,
+    ) -> Step<TestSession<'a>> {
+        let id = self.wire.result("mhs.session.open", params).await?["session_id"].take();
+        let closing = ("mhs.session.close", json!({"session_id": id}));
         self.wire.afterwards.lock().push(closing);
-        Ok(Visit {
+        Ok(TestSession {
             wire: &self.wire,
             options: &self.options,
             device,
-            session,
+            id,
         })
     }
 
     /// Every device that `pick` finds something in. One that may not be touched blocks the test.
     pub fn each<T>(
         &'a self,
-        lacking: &str,
+        why_none: &str,
         pick: impl Fn(&'a Device) -> Option<T>,
     ) -> Step<Vec<(&'a Device, T)>> {
-        let found = self.candidates(lacking, pick)?;
+        let found = self.candidates(why_none, pick)?;
         match found
             .iter()
             .find_map(|(device, _)| device.withheld.as_ref())
@@ -77,16 +82,17 @@ impl<'a> Suite<'a> {
         }
     }
 
-    /// One of them that may be touched, and a simulated one if there is any.
+    /// One device that `pick` finds something in, and that may get commands. A simulated one is
+    /// preferred.
     pub fn any<T>(
         &'a self,
-        lacking: &str,
+        why_none: &str,
         pick: impl Fn(&'a Device) -> Option<T>,
     ) -> Step<(&'a Device, T)> {
-        let found = self.candidates(lacking, pick)?.into_iter();
+        let found = self.candidates(why_none, pick)?.into_iter();
         let best =
             found.min_by_key(|(device, _)| (device.withheld.is_some(), device.is_physical()));
-        let (device, picked) = best.ok_or_else(|| no_subject(lacking))?;
+        let (device, picked) = best.ok_or_else(|| no_subject(why_none))?;
         device
             .withheld
             .as_ref()
@@ -95,7 +101,7 @@ impl<'a> Suite<'a> {
 
     fn candidates<T>(
         &'a self,
-        lacking: &str,
+        why_none: &str,
         pick: impl Fn(&'a Device) -> Option<T>,
     ) -> Step<Vec<(&'a Device, T)>> {
         let live = self
@@ -104,13 +110,14 @@ impl<'a> Suite<'a> {
             .filter(|device| device.mode() != "replay");
         let found = Vec::from_iter(live.filter_map(|device| Some((device, pick(device)?))));
         match found.is_empty() {
-            true => Err(no_subject(lacking)),
+            true => Err(no_subject(why_none)),
             false => Ok(found),
         }
     }
 
-    /// An effect with two inputs: the simplest that there is. No level above CL1 is had without one.
-    pub async fn changer(&'a self) -> Step<(Visit<'a>, &'a Action)> {
+    /// Opens a session for the simplest action that changes a device and has two usable inputs. No
+    /// level above CL1 can be reached without one.
+    pub async fn simplest_change(&'a self) -> Step<(TestSession<'a>, &'a Action)> {
         let simplest = |device: &'a Device| {
             let usable = device.effects().filter(|it| it.inputs.gentle.len() > 1);
             usable.min_by_key(|it| (it.is_gated, it.is_long, !it.is_write()))
@@ -118,49 +125,51 @@ impl<'a> Suite<'a> {
         let write = self.any("", |device| {
             simplest(device).filter(|it| it.is_write() && !it.is_gated)
         });
-        let lacking = "no capability takes two inputs that the suite can make up; see --fixtures";
+        let why_none = "no capability takes two inputs that the suite can make up; see --fixtures";
         let (device, action) = write
-            .or_else(|_| self.any(lacking, simplest))
+            .or_else(|_| self.any(why_none, simplest))
             .map_err(required)?;
-        let visit = self.visit(device).await?;
-        visit.put_back(action);
-        Ok((visit, action))
+        let session = self.open_session(device).await?;
+        session.put_back(action);
+        Ok((session, action))
     }
 
     /// Work that goes on until it is cancelled.
     pub fn slow_work(&'a self) -> Step<(&'a Device, &'a Action)> {
         let declared = |device: &'a Device| device.effects().find(|it| it.is_cancellable);
-        let lacking = "no capability is cancellable";
+        let why_none = "no capability is cancellable";
         let slow = |it: &&Action| {
             it.is_cancellable && it.inputs.slow.as_ref().is_some_and(|it| *it != json!({}))
         };
-        (self.any(lacking, |device| device.effects().find(slow)))
-            .or_else(|_| self.any(lacking, declared))
+        (self.any(why_none, |device| device.effects().find(slow)))
+            .or_else(|_| self.any(why_none, declared))
     }
 
-    /// It runs even after a failure, and judges nothing (CON-021).
-    pub async fn clear_up(&self) {
+    /// Puts back what the test changed. It runs even after a failure, and cannot change the verdict
+    /// (CON-021).
+    pub async fn clean_up(&self) {
         if let Some(cable) = self.cable() {
             cable.mend();
         }
         let calls = std::mem::take(&mut *self.wire.afterwards.lock());
         for (method, params) in calls.into_iter().rev() {
-            let _ = patiently(&self.wire, Order { method, params }).await;
+            let _ = send_when_ready(&self.wire, CommandCall { method, params }).await;
         }
         self.wire.take_transcript();
     }
 }
 
-/// For a test that every endpoint must be able to take.
-pub fn required(stop: Stop) -> Stop {
+/// Turns "nothing to test it on" into "blocked", for a test that every endpoint must be able to
+/// take.
+pub fn required(stop: NotPassed) -> NotPassed {
     match stop {
-        Stop::NoSubject(why) => Stop::Blocked(why),
+        NotPassed::NoSubject(why) => NotPassed::Blocked(why),
         other => other,
     }
 }
 
 /// Sends it again while the device is only not ready. Such a refusal says that nothing acted.
-async fn patiently(wire: &Wire, order: Order) -> Step<Answer> {
+async fn send_when_ready(wire: &Wire, order: CommandCall) -> Step<Answer> {
     wire.eventually("the device did not become ready", async || {
         let answer = wire.ask(order.method, order.params.clone()).await?;
         let reason = text(wire::detail(&answer, "reason"));
@@ -173,10 +182,10 @@ async fn patiently(wire: &Wire, order: Order) -> Step<Answer> {
     .await
 }
 
-impl Visit<'_> {
+impl TestSession<'_> {
     /// `params`, in this session and on this device.
     pub fn about(&self, mut params: Value) -> Value {
-        params["session_id"] = self.session.clone();
+        params["session_id"] = self.id.clone();
         params["device_id"] = self.device.id.as_str().into();
         params
     }
@@ -201,7 +210,7 @@ impl Visit<'_> {
         Ok(self.read(text(&first["resource_id"])).await?["revision"].take())
     }
 
-    pub fn order(&self, action: &Action, input: Value) -> Order {
+    pub fn order(&self, action: &Action, input: Value) -> CommandCall {
         let (method, params) = match action.capability == CapabilityId::CONFIGURE {
             true => (
                 "mhs.resource.write",
@@ -215,13 +224,13 @@ impl Visit<'_> {
         self.calling(method, params)
     }
 
-    pub fn calling(&self, method: &'static str, params: Value) -> Order {
+    pub fn calling(&self, method: &'static str, params: Value) -> CommandCall {
         let params = self.about(params);
-        Order { method, params }.with("command_id", CommandId::generate().to_string())
+        CommandCall { method, params }.with("command_id", CommandId::generate().to_string())
     }
 
     /// With a permit, if it needs one.
-    pub async fn permitted(&self, action: &Action, input: Value) -> Step<Order> {
+    pub async fn permitted(&self, action: &Action, input: Value) -> Step<CommandCall> {
         let order = self.order(action, input.clone());
         if !action.is_gated {
             return Ok(order);
@@ -240,7 +249,7 @@ impl Visit<'_> {
             let decided = self.wire.eventually("", decided).await;
             answer = decided.map_err(|_| blocked("nobody approved a permit in time"))?;
         }
-        let refusal = Stop::Blocked(format!("a permit got {}", tell(&answer)));
+        let refusal = NotPassed::Blocked(format!("a permit got {}", summary(&answer)));
         Ok(order.with(
             "permit_id",
             answer.map_err(|_| refusal)?["permit_id"].take(),
@@ -257,13 +266,13 @@ impl Visit<'_> {
                     json!({"approval_id": id, "approve": true, "reason": "a conformance test"});
                 let decided = approver.call("x-fabric.approvals.decide", yes).await;
                 decided.map_err(|it| {
-                    Stop::Blocked(format!("the approver was refused: {}", it.message))
+                    NotPassed::Blocked(format!("the approver was refused: {}", it.message))
                 })?;
             }
             (None, Some(ask)) => ask(&format!("Within 20 s, approve {id} for {device}.")),
             (None, None) => {
                 let advice = "see --approver-token-file and --attended";
-                return Err(Stop::Blocked(format!(
+                return Err(NotPassed::Blocked(format!(
                     "a permit for {device} awaits approval; {advice}"
                 )));
             }
@@ -271,18 +280,19 @@ impl Visit<'_> {
         Ok(())
     }
 
-    pub async fn gentle(&self, action: &Action) -> Step<Order> {
+    pub async fn gentle(&self, action: &Action) -> Step<CommandCall> {
         self.permitted(action, action.next_input()).await
     }
 
-    pub async fn send(&self, order: &Order) -> Step<Answer> {
-        let answer = patiently(self.wire, order.clone()).await?;
+    pub async fn send(&self, order: &CommandCall) -> Step<Answer> {
+        let answer = send_when_ready(self.wire, order.clone()).await?;
         match code(&answer) {
             "MHS.AUTH.FORBIDDEN"
             | "MHS.AUTH.SCOPE_INSUFFICIENT"
-            | "MHS.SESSION.CAPABILITY_NOT_GRANTED" => {
-                Err(Stop::Blocked(format!("this token gets {}", tell(&answer))))
-            }
+            | "MHS.SESSION.CAPABILITY_NOT_GRANTED" => Err(NotPassed::Blocked(format!(
+                "this token gets {}",
+                summary(&answer)
+            ))),
             _ => Ok(answer),
         }
     }
@@ -293,16 +303,17 @@ impl Visit<'_> {
         let (Ok(receipt), false) = (&answer, is_over(&answer)) else {
             return Ok(answer);
         };
-        let params = json!({"session_id": self.session, "operation_id": receipt["operation_id"]});
+        let params = json!({"session_id": self.id, "operation_id": receipt["operation_id"]});
         let ask = async || {
             Ok(Some(self.wire.ask("mhs.operations.get", params.clone()).await?).filter(is_over))
         };
         self.wire.eventually("the operation did not end", ask).await
     }
 
-    pub async fn complete(&self, order: &Order) -> Step<Value> {
+    pub async fn complete(&self, order: &CommandCall) -> Step<Value> {
         let mut answer = self.send(order).await?;
-        // Labfabric refuses one command to tell of a cut output, such as an earlier test causes.
+        // An earlier test may have cut an output. Labfabric reports that by refusing the next
+        // command once, so it is sent again.
         if let Ok(receipt) = &answer
             && receipt["status"] == "rejected"
             && receipt["error"]["details"]["reason"] == INTERRUPTED
@@ -316,20 +327,20 @@ impl Visit<'_> {
             "{} should complete on {}, and got {}",
             order.method,
             self.device.id,
-            tell(&answer)
+            summary(&answer)
         );
         Ok(answer.unwrap_or_default())
     }
 
     /// A `rejected` receipt with that code, and a revision that has not moved (CON-025).
-    pub async fn refused(&self, order: &Order, wanted: &str) -> Step<Value> {
+    pub async fn refused(&self, order: &CommandCall, wanted: &str) -> Step<Value> {
         let before = self.revision().await?;
         let answer = self.send(order).await?;
         let id = &self.device.id;
         ensure!(
             status(&answer) == "rejected" && code(&answer) == wanted,
             "{id} should answer rejected {wanted}, and answered {}",
-            tell(&answer)
+            summary(&answer)
         );
         ensure!(
             self.revision().await? == before,
@@ -352,16 +363,16 @@ impl Visit<'_> {
         let answer = self.send(&order).await?;
         match status(&answer) {
             "accepted" | "running" => Ok(answer.unwrap_or_default()),
-            _ => Err(Stop::Blocked(format!(
+            _ => Err(NotPassed::Blocked(format!(
                 "{} did not stay at work, but got {}; give it a `slow_input` in --fixtures",
                 action.capability,
-                tell(&answer)
+                summary(&answer)
             ))),
         }
     }
 
     /// Has this sent when the test is over, before its session closes.
-    pub fn afterwards(&self, Order { method, params }: Order) {
+    pub fn afterwards(&self, CommandCall { method, params }: CommandCall) {
         self.wire.afterwards.lock().push((method, params));
     }
 

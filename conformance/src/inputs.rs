@@ -36,7 +36,7 @@ pub struct Inputs {
     pub beyond: Vec<(String, Option<Value>)>,
 }
 
-struct Maker<'a> {
+struct InputBuilder<'a> {
     schema: &'a Value,
     limits: Object,
     state: &'a Value,
@@ -59,7 +59,7 @@ impl Inputs {
         ];
         let limits = sources.into_iter().filter_map(Value::as_object).flatten();
         let limits = limits.filter(|(_, rule)| rule.is_object() && rule.get("per").is_none());
-        let maker = Maker {
+        let maker = InputBuilder {
             schema: match is_write {
                 true => &resource["state_schema"],
                 false => binding
@@ -105,7 +105,7 @@ impl Inputs {
     }
 }
 
-impl Maker<'_> {
+impl InputBuilder<'_> {
     /// Sets one field, and a number if there is one. It never switches anything on.
     fn patch(&self, pace: Pace) -> Option<Value> {
         ["number", "integer", "string"]

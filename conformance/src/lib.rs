@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::inputs::Fixture;
 use self::subject::Device;
-use self::verdict::{Outcome, Stop};
+use self::verdict::{NotPassed, Outcome};
 use self::wire::Wire;
 
 const MAX_DETAIL_CHARS: usize = 600;
@@ -110,9 +110,10 @@ impl Suite<'_> {
         let began = Instant::now();
         let running = Box::pin(cases::run(case.id, self));
         let outcome = self.options.cancel.run_until_cancelled(running).await;
-        let outcome: Outcome = outcome.unwrap_or_else(|| Err(Stop::Blocked("cancelled".into())));
+        let outcome: Outcome =
+            outcome.unwrap_or_else(|| Err(NotPassed::Blocked("cancelled".into())));
         let evidence = self.wire.take_transcript();
-        self.clear_up().await;
+        self.clean_up().await;
         let (status, required, detail) = verdict::judge(outcome);
         Test {
             id: case.id.to_owned(),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::verdict::{Step, Stop};
+use crate::verdict::{NotPassed, Step};
 use crate::wire::{Answer, DEADLINE_MS, Wire, text};
 
 /// For each device, what its status said of the suite's latest stop.
@@ -20,7 +20,7 @@ impl OwnStops {
         if before["engaged"] == true {
             return Err(foreign(&device));
         }
-        let answer = wire.ask_plainly("mhs.safety.estop", params).await?;
+        let answer = wire.ask_verbatim("mhs.safety.estop", params).await?;
         let after = latch(wire, &device).await?;
         // Where an endpoint counts stops, the count shows whether another came in between.
         if after["epoch"].as_u64() == before["epoch"].as_u64().map(|epoch| epoch + 1) {
@@ -40,8 +40,8 @@ impl OwnStops {
 
 async fn latch(wire: &Wire, device: &Value) -> Step<Value> {
     let params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
-    let status = wire.ask_plainly("mhs.safety.status", params).await?;
-    let status = status.map_err(|_| Stop::Blocked(format!("{device} gave no safety status")));
+    let status = wire.ask_verbatim("mhs.safety.status", params).await?;
+    let status = status.map_err(|_| NotPassed::Blocked(format!("{device} gave no safety status")));
     Ok(status?["estop"].take())
 }
 
@@ -49,9 +49,9 @@ fn mark(latch: &Value) -> Value {
     json!([latch["epoch"], latch["engaged_at"], latch["reason"]])
 }
 
-fn foreign(device: &Value) -> Stop {
+fn foreign(device: &Value) -> NotPassed {
     let device = text(device);
-    Stop::Blocked(format!(
+    NotPassed::Blocked(format!(
         "somebody else has stopped {device}, and the suite resets only its own stops"
     ))
 }

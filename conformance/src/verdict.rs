@@ -4,9 +4,9 @@ use fabric_conformance_report::Verdict;
 
 /// `Ok` says what was seen.
 pub type Outcome = Step<String>;
-pub type Step<T = ()> = Result<T, Stop>;
+pub type Step<T = ()> = Result<T, NotPassed>;
 
-pub enum Stop {
+pub enum NotPassed {
     Fail(String),
     /// It should have run, and could not. That blocks its level.
     Blocked(String),
@@ -20,27 +20,27 @@ pub enum Stop {
 macro_rules! ensure {
     ($holds:expr, $($why:tt)*) => {
         if !$holds {
-            return Err($crate::verdict::Stop::Fail(format!($($why)*)));
+            return Err($crate::verdict::NotPassed::Fail(format!($($why)*)));
         }
     };
 }
 pub(crate) use ensure;
 
-pub fn no_subject(why: &str) -> Stop {
-    Stop::NoSubject(why.to_owned())
+pub fn no_subject(why: &str) -> NotPassed {
+    NotPassed::NoSubject(why.to_owned())
 }
 
-pub fn blocked(why: &str) -> Stop {
-    Stop::Blocked(why.to_owned())
+pub fn blocked(why: &str) -> NotPassed {
+    NotPassed::Blocked(why.to_owned())
 }
 
 /// The verdict, whether the test was required, and its detail.
 pub fn judge(outcome: Outcome) -> (Verdict, bool, String) {
     match outcome {
         Ok(seen) => (Verdict::Pass, true, seen),
-        Err(Stop::Fail(why)) => (Verdict::Fail, true, why),
-        Err(Stop::Blocked(why)) => (Verdict::Skip, true, format!("could not run: {why}")),
-        Err(Stop::NoSubject(why)) => (Verdict::Skip, false, why),
-        Err(Stop::Slow(why)) => (Verdict::Warn, false, why),
+        Err(NotPassed::Fail(why)) => (Verdict::Fail, true, why),
+        Err(NotPassed::Blocked(why)) => (Verdict::Skip, true, format!("could not run: {why}")),
+        Err(NotPassed::NoSubject(why)) => (Verdict::Skip, false, why),
+        Err(NotPassed::Slow(why)) => (Verdict::Warn, false, why),
     }
 }

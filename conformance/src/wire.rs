@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::own_stops::OwnStops;
-use crate::verdict::{Step, Stop, ensure};
+use crate::verdict::{NotPassed, Step, ensure};
 
 pub const DEADLINE_MS: u64 = 20_000;
-/// CON-023.
+/// How long past its deadline an answer may arrive (CON-023).
 const GRACE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
@@ -40,13 +40,14 @@ impl Wire {
 
     /// Null if the response has no body.
     pub async fn post(&self, body: &str) -> Step<Value> {
-        let patience = Duration::from_millis(DEADLINE_MS) + GRACE;
-        let answer = self.client.exchange(body.into(), patience).await;
-        let answer = answer.map_err(|error| Stop::Fail(format!("no answer: {}", error.message)))?;
+        let time_limit = Duration::from_millis(DEADLINE_MS) + GRACE;
+        let answer = self.client.exchange(body.into(), time_limit).await;
+        let answer =
+            answer.map_err(|error| NotPassed::Fail(format!("no answer: {}", error.message)))?;
         let answer = match answer.is_empty() {
             true => Value::Null,
             false => serde_json::from_slice(&answer)
-                .map_err(|error| Stop::Fail(format!("the answer is not JSON: {error}")))?,
+                .map_err(|error| NotPassed::Fail(format!("the answer is not JSON: {error}")))?,
         };
         let mut transcript = self.transcript.lock();
         let (sent, got) = transcript.unwrap_or((Digest([0; 32]), Digest([0; 32])));
@@ -55,7 +56,7 @@ impl Wire {
     }
 
     /// Sends `params` exactly as they are.
-    pub async fn ask_plainly(&self, method: &str, params: Value) -> Step<Answer> {
+    pub async fn ask_verbatim(&self, method: &str, params: Value) -> Step<Answer> {
         open(self.post(&request(1, method, params).to_string()).await?)
     }
 
@@ -70,7 +71,7 @@ impl Wire {
                     .allow_reset(self, &params["device_id"])
                     .await?;
             }
-            let answer = self.ask_plainly(method, params.clone()).await?;
+            let answer = self.ask_verbatim(method, params.clone()).await?;
             Ok(Some(answer).filter(|answer| code(answer) != "MHS.LIMIT.RATE_EXCEEDED"))
         })
         .await
@@ -78,8 +79,8 @@ impl Wire {
 
     pub async fn result(&self, method: &str, params: Value) -> Step<Value> {
         let answer = self.ask(method, params).await?;
-        let failure = format!("{method} answered {}", tell(&answer));
-        answer.map_err(|_| Stop::Fail(failure))
+        let failure = format!("{method} answered {}", summary(&answer));
+        answer.map_err(|_| NotPassed::Fail(failure))
     }
 
     /// The error, given that it has the code.
@@ -141,13 +142,13 @@ pub fn open(mut response: Value) -> Step<Answer> {
 pub fn expect_error(what: &str, answer: Answer, wanted: &str) -> Step<Value> {
     let failure = format!(
         "{what} should be the error {wanted}, and got {}",
-        tell(&answer)
+        summary(&answer)
     );
     let is_wanted = code(&answer) == wanted;
     answer
         .err()
         .filter(|_| is_wanted)
-        .ok_or(Stop::Fail(failure))
+        .ok_or(NotPassed::Fail(failure))
 }
 
 /// A receipt's error, or a JSON-RPC error's. Their members stand in `data`, or beside `message`.
@@ -184,7 +185,7 @@ pub fn status(answer: &Answer) -> &str {
 }
 
 /// An answer in a few words.
-pub fn tell(answer: &Answer) -> String {
+pub fn summary(answer: &Answer) -> String {
     let error = answer
         .as_ref()
         .map_or_else(|error| error, |receipt| &receipt["error"]);

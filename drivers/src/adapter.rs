@@ -21,14 +21,16 @@ use tokio::process::Command;
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use self::signature::Files;
-use crate::child::{Child, Keeper};
+use crate::child::{Child, Supervisor};
 use crate::profile::Origin;
-use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
-use crate::wire::{Volley, millis, plain, quote, require, require_ms};
+use crate::wire::{
+    self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
+};
+use crate::wire::{CheckResult, MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport};
+use crate::wire::{StopBurst, millis, plain, quote, require, require_ms};
 use crate::{Site, Vouching};
 
-/// Of the conversation on stdio.
+/// The version of the protocol on stdio.
 const PROTOCOL: u32 = 1;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// What any program needs of the bench's environment.
@@ -91,7 +93,7 @@ impl Protocol for Settings {
         &["reply", "pointer", "ack", "block"]
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> CheckResult {
         let message = "write the program and its arguments, such as [\"python3\", \"oven.py\"]";
         require(!self.command.is_empty(), &["command"], message)?;
         let message = "list the adapter's 1 to 256 files, so that its signature covers them";
@@ -114,10 +116,10 @@ impl Protocol for Settings {
     }
 
     fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
-        Volley::waits_ms(commands)
+        StopBurst::waits_ms(commands)
     }
 
-    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+    fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         site.credentials.login()?;
         let signed = match &site.vouching {
             Vouching::Caller => Ok(Files::new()),
@@ -132,8 +134,8 @@ impl Protocol for Settings {
             origin: needs.origin.clone(),
             signed: signed?,
             checking: None,
-            keeper: Keeper::default(),
-            volley: Volley::default(),
+            supervisor: Supervisor::default(),
+            stop_burst: StopBurst::default(),
             greeted: None,
             is_stop: false,
         }))
@@ -144,19 +146,21 @@ struct Host {
     settings: Settings,
     site: Site,
     origin: Origin,
-    /// As the signature vouched for them when the bench read it.
+    /// The digests that the signature covered when the bench read it.
     signed: Files,
-    /// It outlasts a caller that gives up, so that there is one at a time.
+    /// The running check of those files. It is kept when a caller gives up, so that only one runs
+    /// at a time.
     checking: Option<JoinHandle<Result<(), String>>>,
-    keeper: Keeper,
-    volley: Volley,
-    /// The start that has answered `hello`.
+    supervisor: Supervisor,
+    stop_burst: StopBurst,
+    /// The number of the start whose process has answered `hello`.
     greeted: Option<u64>,
     is_stop: bool,
 }
 
 impl Host {
-    /// Its files may have changed since the bench read them.
+    /// Checks the files again before a start, since they may have changed since the bench read
+    /// them.
     async fn check_files(&mut self) -> Result<(), String> {
         self.checking.take_if(|former| former.is_finished());
         let (origin, signed) = (self.origin.clone(), self.signed.clone());
@@ -210,14 +214,14 @@ impl Host {
         value: Option<&Value>,
     ) -> Result<Value, Fault> {
         let (child, _) = self
-            .keeper
+            .supervisor
             .running()
             .ok_or(Fault::Unsent("lost its adapter".into()))?;
         let (child, params) = (child.clone(), self.params(name, value));
         let answer = child
             .call(method, params, millis(self.settings.timeout_ms))
             .await;
-        let answer = answer.inspect_err(|_| self.keeper.give_up_on(&child))?;
+        let answer = answer.inspect_err(|_| self.supervisor.give_up_on(&child))?;
         answer.map_err(|refusal| {
             let said = self.site.credentials.quote(&refusal.message);
             let words = format!("refused {}: {said}", quote(name));
@@ -233,12 +237,12 @@ impl Host {
     }
 }
 
-async fn beat(child: Weak<Child>, patience: Duration) {
+async fn send_heartbeats(child: Weak<Child>, time_limit: Duration) {
     loop {
         tokio::time::sleep(HEARTBEAT).await;
         let Some(child) = child.upgrade() else { return };
-        if let Err(fault) = child.call("ping", json!({}), patience).await {
-            tracing::warn!("an adapter's instrument {}", fault.into_words());
+        if let Err(fault) = child.call("ping", json!({}), time_limit).await {
+            tracing::warn!("an adapter's instrument {}", fault.into_message());
             return child.end("was killed for missing its heartbeat");
         }
     }
@@ -261,33 +265,35 @@ fn reply(value: &Value) -> Result<Reply, Fault> {
 #[async_trait]
 impl Transport for Host {
     fn connection(&self) -> Option<u64> {
-        (self.keeper.running().map(|(_, start)| start)).filter(|start| self.greeted == Some(*start))
+        (self.supervisor.running().map(|(_, start)| start))
+            .filter(|start| self.greeted == Some(*start))
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
+    async fn ensure_connected(&mut self) -> Result<(), String> {
         if self.connection().is_some() && (self.is_stop || !self.is_quarantined()) {
             return Ok(());
         }
-        let may_start = self.keeper.running().is_none() && (self.is_stop || !self.is_quarantined());
+        let may_start =
+            self.supervisor.running().is_none() && (self.is_stop || !self.is_quarantined());
         let checked = match may_start {
             true => self.check_files().await,
             false => Err("its adapter has just ended".into()),
         };
-        let mut keeper = std::mem::take(&mut self.keeper);
-        let child = keeper.revive(self.is_stop, || checked.and_then(|()| self.start()));
-        self.keeper = keeper;
-        let (child, patience) = (child?, millis(self.settings.patience_ms));
+        let mut supervisor = std::mem::take(&mut self.supervisor);
+        let child = supervisor.get_or_start(self.is_stop, || checked.and_then(|()| self.start()));
+        self.supervisor = supervisor;
+        let (child, time_limit) = (child?, millis(self.settings.patience_ms));
         let why = match child
-            .call("hello", json!({"protocol": PROTOCOL}), patience)
+            .call("hello", json!({"protocol": PROTOCOL}), time_limit)
             .await
         {
             Ok(Ok(answer)) if answer["protocol"] == PROTOCOL => {
-                self.greeted = self.keeper.running().map(|(_, start)| start);
-                tokio::spawn(beat(Arc::downgrade(&child), patience));
+                self.greeted = self.supervisor.running().map(|(_, start)| start);
+                tokio::spawn(send_heartbeats(Arc::downgrade(&child), time_limit));
                 return Ok(());
             }
             Ok(_) => format!("has an adapter that does not speak protocol {PROTOCOL}"),
-            Err(fault) => fault.into_words(),
+            Err(fault) => fault.into_message(),
         };
         child.end("failed to start");
         Err(why)
@@ -309,7 +315,7 @@ impl Transport for Host {
         })
     }
 
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
         reply(
             &self
                 .call("command", &order.to, order.value.as_ref())
@@ -317,23 +323,23 @@ impl Transport for Host {
         )
     }
 
-    async fn hasten(&mut self, orders: &[Order<'_>]) {
-        let patience = millis(self.settings.timeout_ms);
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
+        let time_limit = millis(self.settings.timeout_ms);
         let requests = orders.iter().filter_map(|order| {
-            let child = self.keeper.running()?.0.clone();
+            let child = self.supervisor.running()?.0.clone();
             let params = self.params(&order.to, order.value.as_ref());
-            Some(async move { drop(child.call("command", params, patience).await) }.boxed())
+            Some(async move { drop(child.call("command", params, time_limit).await) }.boxed())
         });
         let requests = requests.collect();
-        self.volley.fire(requests).await;
+        self.stop_burst.send_all(requests).await;
     }
 
-    fn hurry(&mut self, is_stop: bool) {
+    fn set_stop_mode(&mut self, is_stop: bool) {
         self.is_stop = is_stop;
-        self.volley.keep_if(is_stop);
+        self.stop_burst.keep_if(is_stop);
     }
 
     fn is_quarantined(&self) -> bool {
-        self.keeper.is_quarantined()
+        self.supervisor.is_quarantined()
     }
 }

@@ -33,15 +33,15 @@ use crate::latest::Latest;
 use crate::turns::Turns;
 use crate::{Driver, DriverError, Execution, Output, Sample};
 
-/// What the way there and back adds to the device's own stop latency.
+/// What the round trip to the other endpoint adds to the device's own stop latency.
 const STOP_MARGIN_MS: u64 = 1000;
 /// If the bench dies, the other endpoint ends its work after this long.
 const SESSION_TTL: Duration = Duration::from_secs(30);
-/// For one that declares no `max_duration_ms`.
+/// The time allowed to a command that declares no `max_duration_ms`.
 const SHORT_COMMAND_MS: u64 = 10_000;
 const MAX_DEADLINE_MS: u64 = 120_000;
 const POLL: Duration = Duration::from_millis(100);
-/// After a poll that failed.
+/// The pause after a poll that failed.
 const POLL_AGAIN: Duration = Duration::from_secs(1);
 
 pub struct Bridge {
@@ -53,11 +53,12 @@ pub struct Bridge {
     /// Read-locked by each command while it is under way.
     acting: tokio::sync::RwLock<()>,
     /// Commands that were sent and may yet arrive.
-    astray: AtomicUsize,
-    /// A stop takes this from a release that is under way.
+    commands_in_flight: AtomicUsize,
+    /// The state of the remote latch. A stop takes it even from a release that is under way.
     latch: Turns<Latch>,
-    /// The bench has stopped the device since the other endpoint last took a command. So it has
-    /// told the output's owner itself, and that endpoint's word of the cut is no news.
+    /// This bench has stopped the device since the other endpoint last took a command. The bench
+    /// has then told the output's owner itself, so that endpoint's report of the same cut is not
+    /// passed on.
     is_cut_here: AtomicBool,
     /// The output in the other endpoint's last receipt.
     outputs: Latest<Object>,
@@ -65,11 +66,11 @@ pub struct Bridge {
 
 struct Session {
     id: Value,
-    /// It ends when the session has.
+    /// The task that sends heartbeats. It finishes when the session has ended.
     renewing: AbortOnDropHandle<()>,
 }
 
-/// What matters of another endpoint's receipt.
+/// The members of another endpoint's receipt that the bridge reads.
 #[derive(Deserialize)]
 struct Receipt {
     status: Status,
@@ -121,7 +122,7 @@ impl Bridge {
             description,
             session: tokio::sync::Mutex::default(),
             acting: tokio::sync::RwLock::default(),
-            astray: AtomicUsize::default(),
+            commands_in_flight: AtomicUsize::default(),
             latch: Turns::new(Latch::default()),
             is_cut_here: AtomicBool::default(),
             outputs: Latest::default(),
@@ -172,7 +173,8 @@ impl Bridge {
             .map_or(1000, |ms| (ms / 3).clamp(10, 1000));
         let every = Duration::from_millis(every_ms);
         let renewing = tokio::spawn(async move {
-            let beat = || remote.insist("mhs.session.heartbeat", &params, every, SESSION_TTL);
+            let beat =
+                || remote.ask_until_answered("mhs.session.heartbeat", &params, every, SESSION_TTL);
             while beat().await.is_ok() {
                 sleep(every).await;
             }
@@ -252,14 +254,19 @@ impl Bridge {
             if let Some(id) = receipt.operation_id {
                 asked["operation_id"] = id.into();
             }
-            let polled =
-                (self.remote).insist("mhs.operations.get", &asked, POLL_AGAIN, SESSION_TTL);
+            let polled = (self.remote).ask_until_answered(
+                "mhs.operations.get",
+                &asked,
+                POLL_AGAIN,
+                SESSION_TTL,
+            );
             answer = (polled.await).map_err(|error| DriverError::Unknown(error.to_string()))?;
         }
     }
 }
 
-/// For a short command, whose outcome is unknown if it outlasts this. A long one is followed.
+/// The deadline of a short command, after which its outcome is unknown. None for a long one, which
+/// is followed by its operation id.
 fn deadline_ms(binding: &Binding) -> Option<u64> {
     let readbacks = binding.guards.readback.values();
     let readback_ms = readbacks.map(|it| it.settle_ms + it.timeout_ms).max();
@@ -322,7 +329,7 @@ impl Driver for Bridge {
         let stateless =
             || DriverError::Failed(Code::StateInvalid, "the reading has no state".into());
         let state = reading["state"].as_object().ok_or_else(stateless)?.clone();
-        let doubted = state.iter().filter_map(|(field, value)| {
+        let not_good = state.iter().filter_map(|(field, value)| {
             let told = Quality::deserialize(&reading["x-fabric"]["readings"][field]["quality"]);
             let quality = if value.is_null() {
                 Quality::Bad
@@ -332,7 +339,7 @@ impl Driver for Bridge {
             (quality != Quality::Good).then(|| (field.clone(), quality))
         });
         Ok(Sample {
-            quality: doubted.collect(),
+            quality: not_good.collect(),
             ..state.clone().into()
         })
     }
@@ -354,20 +361,20 @@ impl Driver for Bridge {
         };
         let request = request?;
         // The stop that follows latches the other endpoint, which then refuses what is on its way.
-        self.astray.fetch_add(1, Ordering::Relaxed);
+        self.commands_in_flight.fetch_add(1, Ordering::Relaxed);
         let following = self.follow(command, request, execution);
         tokio::pin!(following);
         let outcome = tokio::select! {
             outcome = &mut following => outcome,
             () = execution.cancelled() => {
-                let patience = Duration::from_millis(self.description.safety.estop.latency_ms);
+                let time_limit = Duration::from_millis(self.description.safety.estop.latency_ms);
                 let unheard = "the command was interrupted, and the other endpoint has not said how it ended";
-                let outcome = timeout(patience, following).await;
+                let outcome = timeout(time_limit, following).await;
                 outcome.unwrap_or(Err(DriverError::Unknown(unheard.into())))
             }
         };
         let is_accounted_for = !matches!(outcome, Err(DriverError::Unknown(_)));
-        self.astray
+        self.commands_in_flight
             .fetch_sub(is_accounted_for.into(), Ordering::Relaxed);
         outcome
     }

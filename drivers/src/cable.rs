@@ -87,7 +87,7 @@ impl Cable {
         self.line.lock().waiting = Some((damage, after_requests));
     }
 
-    /// True if the damage had struck.
+    /// Ends the fault, and returns whether it had been triggered.
     pub fn mend(&self) -> bool {
         std::mem::take(&mut *self.line.lock()).has_struck
     }

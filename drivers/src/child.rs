@@ -1,6 +1,6 @@
 //! A child process that speaks JSON-RPC, one message to a line, and how often it is restarted.
 
-mod keeper;
+mod supervisor;
 
 use std::collections::HashMap;
 use std::io;
@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 use tokio_util::sync::CancellationToken;
 
-pub use self::keeper::Keeper;
+pub use self::supervisor::Supervisor;
 use crate::wire::Fault;
 use crate::{Credentials, Site, Tap};
 
@@ -110,7 +110,8 @@ impl Child {
                 () = own.ended.cancelled() => String::new(),
             };
             own.end(why);
-            // Only now may its id be used again, so no kill can hit a stranger.
+            // The process is reaped only after the kill. Until then its id cannot be reused, so the
+            // kill cannot hit another process.
             drop(process.wait().await);
         });
         Ok(Self { requests, shared })
@@ -120,7 +121,7 @@ impl Child {
         &self,
         method: &str,
         params: Value,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Answer, Fault> {
         let (tell, answer) = oneshot::channel();
         {
@@ -134,10 +135,10 @@ impl Child {
             let id = calls.last_id;
             calls.open.insert(id, tell);
         }
-        match timeout(patience, answer).await {
+        match timeout(time_limit, answer).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(_)) => Err(Fault::Unanswered(self.why())),
-            Err(_) => Err(Fault::silence(method, patience.as_millis() as u32)),
+            Err(_) => Err(Fault::silence(method, time_limit.as_millis() as u32)),
         }
     }
 
@@ -145,7 +146,7 @@ impl Child {
         self.shared.ended.is_cancelled()
     }
 
-    /// `why` follows "its process".
+    /// Kills the process. `why` completes the sentence "its process …".
     pub fn end(&self, why: &str) {
         self.shared.end(why.to_owned());
     }
@@ -222,6 +223,7 @@ async fn log(stderr: ChildStderr, name: String, credentials: Credentials) {
         let line = json::abridge(line.trim_end(), 500);
         tracing::info!(process = name, line);
     }
-    // After an endless line it must still never block on its log.
+    // After an overlong line, the rest of the log is discarded, so that the child never blocks on a
+    // full pipe.
     drop(tokio::io::copy(lines.get_mut(), &mut tokio::io::sink()).await);
 }

@@ -18,20 +18,21 @@ const MAX_SPELLINGS: usize = 64;
 /// A shorter secret could be part of a real reading by chance.
 const MIN_HIDDEN_IN_VALUES: usize = 8;
 
-/// Where they are kept. The secret is read for each new connection, so a change needs no reload.
+/// Where an instrument's credentials are kept. The secret is read for each new connection, so a
+/// change needs no reload.
 #[derive(Clone, Default)]
 pub struct Credentials {
     pub user: Option<String>,
     pub secret_file: Option<PathBuf>,
     pub secret_env: Option<String>,
     pub ca_file: Option<PathBuf>,
-    pub used: Used,
+    pub used: RecentSecrets,
 }
 
 /// The spellings of the latest secrets, shared by all clones. A process or a connection may
 /// still repeat one that has been replaced.
 #[derive(Clone, Default)]
-pub struct Used(Arc<Mutex<VecDeque<String>>>);
+pub struct RecentSecrets(Arc<Mutex<VecDeque<String>>>);
 
 impl Credentials {
     /// The password or token. An error names the key, and neither the secret nor its place.
@@ -61,13 +62,13 @@ impl Credentials {
         Ok(Some(secret.to_owned()))
     }
 
-    /// For whatever the other side said. It comes before any cut or escape, which would hide
-    /// a secret from it.
+    /// Hides the secret in text from the instrument. Call it before shortening or escaping the
+    /// text, after which the secret would no longer be found.
     pub(crate) fn redact(&self, said: &str) -> String {
         self.hide(said, 0)
     }
 
-    /// For a value that was read, and goes into the record.
+    /// Hides the secret in a value that was read, and goes into the record.
     pub(crate) fn redact_value(&self, value: Value) -> Value {
         match value {
             Value::String(text) => self.hide(&text, MIN_HIDDEN_IN_VALUES).into(),

@@ -15,9 +15,11 @@ use serde_json::Value;
 
 use crate::Site;
 use crate::web::{Request, Web};
-use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{GLANCE_MS, Recognition, Volley, millis, quote, require, require_ms};
-use crate::wire::{MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport, Verdict};
+use crate::wire::{
+    self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
+};
+use crate::wire::{BRIEF_WAIT_MS, IdentityScope, StopBurst, millis, quote, require, require_ms};
+use crate::wire::{CheckResult, MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport};
 
 const METHODS: [Method; 5] = [
     Method::POST,
@@ -63,7 +65,7 @@ impl Protocol for Settings {
         &["reply", "pointer", "ack", "block"]
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> CheckResult {
         let is_name = |name: &String| name.parse::<HeaderName>().is_ok();
         let message = "write the header's name alone, such as \"X-Api-Key\"";
         require(
@@ -83,7 +85,7 @@ impl Protocol for Settings {
         method_and_path(&message.to.written.replace("{#}", "0")).map(drop)
     }
 
-    fn check_order(&self, order: &Order) -> Result<(), String> {
+    fn check_order(&self, order: &Outgoing) -> Result<(), String> {
         method_and_path(&order.to).map(drop)
     }
 
@@ -92,18 +94,18 @@ impl Protocol for Settings {
     }
 
     fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
-        let glance_ms = self.identity.as_ref().map_or(0, |_| GLANCE_MS);
-        u64::from(glance_ms) + Volley::waits_ms(commands)
+        let glance_ms = self.identity.as_ref().map_or(0, |_| BRIEF_WAIT_MS);
+        u64::from(glance_ms) + StopBurst::waits_ms(commands)
     }
 
-    fn transport(&self, site: &Site, _: &Needs) -> Result<Box<dyn Transport>, String> {
+    fn transport(&self, site: &Site, _: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         let secret_header = self
             .secret_header
             .as_ref()
             .and_then(|name| name.parse().ok());
         Ok(Box::new(Server {
             web: Arc::new(Web::new(site, secret_header, millis(self.timeout_ms))?),
-            volley: Volley::default(),
+            stop_burst: StopBurst::default(),
             timeout_ms: self.timeout_ms,
             absences: 0,
         }))
@@ -112,7 +114,7 @@ impl Protocol for Settings {
 
 struct Server {
     web: Arc<Web>,
-    volley: Volley,
+    stop_burst: StopBurst,
     timeout_ms: u32,
     /// Each request has its own connection, so only a refused one shows that the instrument left.
     absences: u64,
@@ -130,7 +132,7 @@ impl Server {
             method,
             path,
             body,
-            patience: millis(self.timeout_ms),
+            time_limit: millis(self.timeout_ms),
             max_reply_bytes: if is_block {
                 MAX_BLOCK_BYTES
             } else {
@@ -165,7 +167,7 @@ impl Transport for Server {
         Some(self.absences)
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
+    async fn ensure_connected(&mut self) -> Result<(), String> {
         Ok(())
     }
 
@@ -174,12 +176,12 @@ impl Transport for Server {
             .await
     }
 
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
         self.fetch(&order.to, order.value.as_ref(), false).await
     }
 
-    async fn hasten(&mut self, orders: &[Order<'_>]) {
-        let patience = millis(self.timeout_ms);
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
+        let time_limit = millis(self.timeout_ms);
         let requests = orders.iter().filter_map(|order| {
             let (method, path) = method_and_path(&order.to).ok()?;
             let (web, path, body) = (self.web.clone(), path.to_owned(), order.value.clone());
@@ -188,7 +190,7 @@ impl Transport for Server {
                     method,
                     path: &path,
                     body: body.as_ref(),
-                    patience,
+                    time_limit,
                     max_reply_bytes: MAX_REPLY_BYTES,
                 };
                 drop(web.fetch(request).await);
@@ -196,14 +198,14 @@ impl Transport for Server {
             Some(request.boxed())
         });
         let requests = requests.collect();
-        self.volley.fire(requests).await;
+        self.stop_burst.send_all(requests).await;
     }
 
-    fn recognition(&self) -> Recognition {
-        Recognition::Request
+    fn identity_scope(&self) -> IdentityScope {
+        IdentityScope::Request
     }
 
-    fn hurry(&mut self, is_stop: bool) {
-        self.volley.keep_if(is_stop);
+    fn set_stop_mode(&mut self, is_stop: bool) {
+        self.stop_burst.keep_if(is_stop);
     }
 }

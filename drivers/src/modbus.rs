@@ -14,7 +14,9 @@ use serde::Deserialize;
 use self::bus::Bus;
 use self::point::Point;
 use self::unit::Unit;
-use crate::wire::{Format, Identity, Message, Needs, Order, Protocol, Transport, Verdict};
+use crate::wire::{
+    CheckResult, Format, Identity, Message, Outgoing, Protocol, Transport, TransportNeeds,
+};
 use crate::wire::{MAX_WAIT_MS, require, require_ms};
 use crate::{Address, Site};
 
@@ -77,7 +79,7 @@ impl Protocol for Settings {
         &["as"]
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> CheckResult {
         require(
             self.numbering.is_some(),
             &[],
@@ -101,7 +103,7 @@ impl Protocol for Settings {
         self.target(message)?.check_writable()
     }
 
-    fn check_order(&self, order: &Order) -> Result<(), String> {
+    fn check_order(&self, order: &Outgoing) -> Result<(), String> {
         self.target(order.message)?.write(order, self).map(drop)
     }
 
@@ -115,12 +117,13 @@ impl Protocol for Settings {
         true
     }
 
-    /// It may wait for the bus, and go out once before it can be acknowledged.
+    /// A stop may first wait for the bus, and each command may go out once without its
+    /// acknowledgement.
     fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
         (commands as u64 + 2) * bus::GRACE_MS
     }
 
-    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+    fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         let address = site.stream()?;
         let is_rtu = self.rtu_over_tcp || matches!(address, Address::Serial(_));
         let bus = Bus::at(address, needs.serial, is_rtu, site.tap.clone());

@@ -13,8 +13,10 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use self::session::{Inbox, Session};
-use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{MAX_WAIT_MS, Pattern, Recognition, Transport, Verdict};
+use crate::wire::{
+    self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
+};
+use crate::wire::{CheckResult, IdentityScope, MAX_WAIT_MS, Pattern, Transport};
 use crate::wire::{millis, plain, quote, require, require_ms};
 use crate::{Site, web};
 
@@ -55,7 +57,7 @@ fn own_topic(topic: &str) -> String {
 }
 
 impl Settings {
-    /// Those that it subscribes to.
+    /// The topics that the driver subscribes to.
     fn topics(&self, queries: &[&str]) -> BTreeSet<String> {
         let identity = self.identity.as_ref().map(|it| it.query.as_str());
         let topics = queries.iter().copied().chain(identity);
@@ -75,7 +77,7 @@ impl Protocol for Settings {
         }
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> CheckResult {
         require(
             self.max_age_ms.is_some() != self.refresh.is_some(),
             &[],
@@ -105,7 +107,7 @@ impl Protocol for Settings {
         check_topic(&message.to.written)
     }
 
-    fn check_order(&self, order: &Order) -> Result<(), String> {
+    fn check_order(&self, order: &Outgoing) -> Result<(), String> {
         check_topic(&order.to)
     }
 
@@ -134,7 +136,7 @@ impl Protocol for Settings {
         false
     }
 
-    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+    fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         let subscriber = Subscriber {
             url: site.url(&["mqtt", "mqtts"])?,
             client_id: client_id(site),
@@ -206,7 +208,7 @@ impl Subscriber {
         (self.session.as_ref()).ok_or(Fault::Unsent("is not connected".into()))
     }
 
-    fn publish(&self, order: &Order) -> Result<(), Fault> {
+    fn publish(&self, order: &Outgoing) -> Result<(), Fault> {
         if self.topics.contains(&order.to) {
             let why = own_topic(&order.to);
             return Err(Fault::Unsent(format!("was sent nothing: {why}")));
@@ -230,15 +232,15 @@ impl Transport for Subscriber {
         (self.session.as_ref().is_some_and(Session::is_open)).then_some(self.openings)
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
+    async fn ensure_connected(&mut self) -> Result<(), String> {
         if self.connection().is_none() {
             self.session = None;
             let options = self
                 .options()
                 .map_err(|why| format!("cannot be logged in to: {why}"))?;
             let (acks, tap) = (self.settings.acks.clone(), self.site.tap.clone());
-            let patience = millis(self.settings.timeout_ms);
-            self.session = Some(Session::open(options, &self.topics, acks, tap, patience).await?);
+            let time_limit = millis(self.settings.timeout_ms);
+            self.session = Some(Session::open(options, &self.topics, acks, tap, time_limit).await?);
             self.openings += 1;
         }
         Ok(())
@@ -256,7 +258,7 @@ impl Transport for Subscriber {
         let oldest = asked.checked_sub(millis(self.settings.max_age_ms.unwrap_or(0)));
         let since = oldest.map_or(self.commanded_at, |oldest| oldest.max(self.commanded_at));
         let fresh = |inbox: &Inbox| {
-            // What an instrument is does not go stale.
+            // An identity does not go stale, so a message of any age will do for it.
             let heard = (inbox.latest.get(topic))
                 .filter(|heard| field.is_identity || !heard.is_retained && heard.at >= since)?;
             Some(Reply {
@@ -265,7 +267,8 @@ impl Transport for Subscriber {
             })
         };
         let heard = self.hear(fresh).await?;
-        // An answer that is held up on this connection would pass for the next one.
+        // With no answer, the connection is dropped: a late answer on it would be taken for the
+        // next one.
         (self.session).take_if(|_| heard.is_none() && self.settings.refresh.is_some());
         heard.ok_or_else(|| {
             let (topic, waited) = (quote(topic), self.settings.timeout_ms);
@@ -275,7 +278,7 @@ impl Transport for Subscriber {
         })
     }
 
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
         let sent = Instant::now();
         self.commanded_at = sent;
         self.publish(order)?;
@@ -303,11 +306,11 @@ impl Transport for Subscriber {
         heard.map(Reply::from).ok_or_else(silence)
     }
 
-    fn recognition(&self) -> Recognition {
-        Recognition::Topic
+    fn identity_scope(&self) -> IdentityScope {
+        IdentityScope::Topic
     }
 
-    async fn hasten(&mut self, orders: &[Order<'_>]) {
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
         if orders.len() > 1 {
             orders.iter().for_each(|order| drop(self.publish(order)));
         }

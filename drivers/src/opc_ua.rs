@@ -20,9 +20,11 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Site;
-use crate::wire::{self, Fault, Field, Format, Identity, Message, Needs, Order, Protocol, Reply};
-use crate::wire::{MAX_REPLY_BYTES, MAX_WAIT_MS, Pattern, Transport, Verdict};
-use crate::wire::{Volley, millis, plain, quote, require_ms};
+use crate::wire::{
+    self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
+};
+use crate::wire::{CheckResult, MAX_REPLY_BYTES, MAX_WAIT_MS, Pattern, Transport};
+use crate::wire::{StopBurst, millis, plain, quote, require_ms};
 
 /// Short, because a server has few sessions, and one that is given up is not closed.
 const SESSION_TIMEOUT_MS: u32 = 30_000;
@@ -61,7 +63,7 @@ impl Protocol for Settings {
         &["reply", "pointer", "ack", "as"]
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> CheckResult {
         require_ms(self.timeout_ms, "timeout_ms", 1..=MAX_WAIT_MS)
     }
 
@@ -90,7 +92,7 @@ impl Protocol for Settings {
         Ok(())
     }
 
-    fn check_order(&self, order: &Order) -> Result<(), String> {
+    fn check_order(&self, order: &Outgoing) -> Result<(), String> {
         variant::arguments(order).map(drop)
     }
 
@@ -104,10 +106,10 @@ impl Protocol for Settings {
     }
 
     fn stop_waits_ms(&self, commands: usize, _queries: usize) -> u64 {
-        Volley::waits_ms(commands)
+        StopBurst::waits_ms(commands)
     }
 
-    fn transport(&self, site: &Site, _: &Needs) -> Result<Box<dyn Transport>, String> {
+    fn transport(&self, site: &Site, _: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         site.credentials.login()?;
         if site.credentials.ca_file.is_some() {
             return Err("OPC UA trusts a server by its own certificate; remove `ca_file`".into());
@@ -117,7 +119,7 @@ impl Protocol for Settings {
             site: site.clone(),
             settings: self.clone(),
             link: None,
-            volley: Volley::default(),
+            stop_burst: StopBurst::default(),
             openings: 0,
         }))
     }
@@ -128,7 +130,7 @@ struct Server {
     site: Site,
     settings: Settings,
     link: Option<Link>,
-    volley: Volley,
+    stop_burst: StopBurst,
     openings: u64,
 }
 
@@ -137,14 +139,14 @@ struct Link {
     running: AbortOnDropHandle<StatusCode>,
 }
 
-/// What a command is to a server.
-enum Act {
+/// The OPC UA request that a command becomes.
+enum Operation {
     Write(Box<WriteValue>),
     Call(Box<CallMethodRequest>),
 }
 
-impl Act {
-    fn of(order: &Order) -> Result<Self, String> {
+impl Operation {
+    fn of(order: &Outgoing) -> Result<Self, String> {
         let (target, mut arguments) = (node(&order.to)?, variant::arguments(order)?);
         let Some(object) = &order.message.on else {
             let value = WriteValue::value_attr(target, arguments.pop().unwrap_or_default());
@@ -160,7 +162,7 @@ impl Act {
 
 /// The first secure client makes its key, which takes a while.
 fn client(site: &Site, is_secure: bool) -> Result<Client, String> {
-    // Devices that start together must not each make one.
+    // Devices that start together share one key, so only one of them may make it.
     static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let _alone = ONE_AT_A_TIME.lock();
     let private = DirBuilder::new()
@@ -223,8 +225,8 @@ impl Server {
             .link
             .as_ref()
             .ok_or(Fault::Unsent("is not connected".into()))?;
-        let patience = millis(self.settings.timeout_ms);
-        let fault = match timeout(patience, make(link.session.clone())).await {
+        let time_limit = millis(self.settings.timeout_ms);
+        let fault = match timeout(time_limit, make(link.session.clone())).await {
             Ok(Ok(mut results)) if results.len() == 1 => return Ok(results.remove(0)),
             Ok(Ok(_)) => Fault::Unanswered(format!("gave no one result for {}", quote(what))),
             Ok(Err(error)) => Fault::Unanswered(format!("was disconnected: {}", error.status())),
@@ -236,7 +238,7 @@ impl Server {
 }
 
 /// What a status other than good says of a write or a call.
-fn judge(what: &str, status: StatusCode) -> Result<(), Fault> {
+fn check_status(what: &str, status: StatusCode) -> Result<(), Fault> {
     const IN_DOUBT: [StatusCode; 6] = [
         StatusCode::GoodCompletesAsynchronously,
         StatusCode::BadTimeout,
@@ -263,7 +265,7 @@ impl Transport for Server {
         is_open.then_some(self.openings)
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
+    async fn ensure_connected(&mut self) -> Result<(), String> {
         if self.connection().is_some() {
             return Ok(());
         }
@@ -297,7 +299,7 @@ impl Transport for Server {
         ]
         .contains(&status)
         {
-            judge(query, status)?;
+            check_status(query, status)?;
         }
         Ok(Reply {
             text: (status.is_good() && !value.is_null()).then(|| plain(&value).into_owned()),
@@ -305,18 +307,18 @@ impl Transport for Server {
         })
     }
 
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
-        let method = match Act::of(order).map_err(Fault::Unsent)? {
-            Act::Call(method) => *method,
-            Act::Write(value) => {
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
+        let method = match Operation::of(order).map_err(Fault::Unsent)? {
+            Operation::Call(method) => *method,
+            Operation::Write(value) => {
                 let write = |it: Arc<Session>| async move { it.write(&[*value]).await };
                 let status = self.request(&order.to, write).await?;
-                return judge(&order.to, status).map(|()| Reply::default());
+                return check_status(&order.to, status).map(|()| Reply::default());
             }
         };
         let call = |it: Arc<Session>| async move { it.call(vec![method]).await };
         let result = self.request(&order.to, call).await?;
-        judge(&order.to, result.status_code)?;
+        check_status(&order.to, result.status_code)?;
         let outputs: Value = result
             .output_arguments
             .iter()
@@ -326,22 +328,25 @@ impl Transport for Server {
         Ok(outputs.to_string().into())
     }
 
-    async fn hasten(&mut self, orders: &[Order<'_>]) {
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
         let requests = orders.iter().filter_map(|order| {
-            let (session, act) = (self.link.as_ref()?.session.clone(), Act::of(order).ok()?);
+            let (session, act) = (
+                self.link.as_ref()?.session.clone(),
+                Operation::of(order).ok()?,
+            );
             let request = async move {
                 match act {
-                    Act::Write(value) => drop(session.write(&[*value]).await),
-                    Act::Call(method) => drop(session.call(vec![*method]).await),
+                    Operation::Write(value) => drop(session.write(&[*value]).await),
+                    Operation::Call(method) => drop(session.call(vec![*method]).await),
                 }
             };
             Some(request.boxed())
         });
         let requests = requests.collect();
-        self.volley.fire(requests).await;
+        self.stop_burst.send_all(requests).await;
     }
 
-    fn hurry(&mut self, is_stop: bool) {
-        self.volley.keep_if(is_stop);
+    fn set_stop_mode(&mut self, is_stop: bool) {
+        self.stop_burst.keep_if(is_stop);
     }
 }

@@ -130,7 +130,7 @@ pub struct SerialPortEntry {
     pub adapter: Option<String>,
 }
 
-/// It opens none, because that resets some boards.
+/// Lists this machine's serial ports without opening any, because that resets some boards.
 pub fn serial_ports() -> io::Result<Vec<SerialPortEntry>> {
     let folders = ["/dev/serial/by-path", "/dev/serial/by-id"].map(std::fs::read_dir);
     let links = folders.into_iter().flatten().flatten().flatten();

@@ -22,7 +22,7 @@ use self::file::File;
 pub(crate) use self::file::Kind;
 use crate::adapter::signature;
 use crate::cable::Cable;
-use crate::wire::{Line, Needs};
+use crate::wire::{Line, TransportNeeds};
 use crate::{Address, Driver, Permissions, Place, Site};
 
 const BUNDLED_TEXTS: [&str; 6] = [
@@ -227,7 +227,7 @@ impl Profile {
         let (description, protocol) = (self.description(mode)?, self.file.protocol());
         let mut site: Site = site.into();
         site.tap = site.tap.hiding(site.credentials.clone());
-        let needs = Needs {
+        let needs = TransportNeeds {
             serial: self.file.serial,
             queries: self.file.queries(),
             has_safe_values: self.file.safe_readings().next().is_some(),

@@ -55,7 +55,7 @@ impl Replay {
     }
 
     fn play(evidence: impl BufRead, device: &DeviceId) -> Result<Self, String> {
-        let (mut end, mut tape) = (None::<Head>, Tape::default());
+        let (mut end, mut tape) = (None::<Head>, History::default());
         for page in read_pages(evidence) {
             let page = page.map_err(|error| error.message.clone())?;
             if end.is_none() && page.truncation.is_some() {
@@ -94,13 +94,13 @@ impl Replay {
 
 /// One device's history, since its resources last changed.
 #[derive(Default)]
-struct Tape {
+struct History {
     contract: Option<Contract>,
     states: Recording,
     state_bytes: usize,
 }
 
-impl Tape {
+impl History {
     fn record(&mut self, receipt: Receipt) -> Result<(), String> {
         if let Some(manifest) = receipt
             .output
@@ -127,7 +127,7 @@ impl Tape {
                     .to_owned(),
             );
         }
-        // A state with no hash is bound to nothing, and is not evidence of a revision.
+        // Only a hash ties a state to its receipt, so a state without one is skipped.
         if receipt.state_hash_after.is_none() || self.states.contains_key(&revision) {
             return Ok(());
         }

@@ -73,8 +73,8 @@ trait Instrument {
 #[derive(Default)]
 struct Faults {
     waiting: Option<Fault>,
-    /// The one that hit the present command.
-    struck: Option<Fault>,
+    /// The fault that applies to the present command.
+    active_fault: Option<Fault>,
     logbook: Logbook,
 }
 
@@ -92,8 +92,8 @@ impl Faults {
 
     /// Lets the waiting fault hit an actuation, and says whether that still takes effect.
     fn let_act(&mut self, amount: f64) -> bool {
-        self.struck = self.struck.or_else(|| self.waiting.take());
-        let (at, fault) = (Instant::now(), self.struck);
+        self.active_fault = self.active_fault.or_else(|| self.waiting.take());
+        let (at, fault) = (Instant::now(), self.active_fault);
         let actuation = Actuation { at, amount, fault };
         self.logbook.enter(actuation);
         actuation.took_effect()
@@ -109,7 +109,7 @@ fn switch(word: &str) -> Option<bool> {
 }
 
 /// Answers commands until the other side goes away.
-async fn converse<I: Instrument>(
+async fn serve_commands<I: Instrument>(
     shared: &Mutex<(I, Faults)>,
     commands: impl AsyncRead + Unpin,
     mut replies: impl AsyncWrite + Unpin,
@@ -132,7 +132,7 @@ async fn converse<I: Instrument>(
         let (reply, fault) = {
             let (instrument, faults) = &mut *shared.lock();
             let reply = instrument.answer(String::from_utf8_lossy(&line).trim(), faults);
-            (reply, faults.struck.take())
+            (reply, faults.active_fault.take())
         };
         let overdue = late.take();
         let reply = match fault {

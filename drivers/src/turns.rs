@@ -18,9 +18,9 @@ struct Stops {
 pub struct Epoch(u64);
 
 /// Keeps everything but stops away from the connection while it lives.
-pub struct Precedence<'a>(&'a watch::Sender<Stops>);
+pub struct StopPriority<'a>(&'a watch::Sender<Stops>);
 
-impl Drop for Precedence<'_> {
+impl Drop for StopPriority<'_> {
     fn drop(&mut self) {
         self.0.send_modify(|stops| stops.unfinished -= 1);
     }
@@ -59,12 +59,12 @@ impl<T> Turns<T> {
     }
 
     /// Takes the connection for a stop, from whoever has it or waits for it.
-    pub async fn seize(&self) -> (MutexGuard<'_, T>, Precedence<'_>) {
+    pub async fn take_for_stop(&self) -> (MutexGuard<'_, T>, StopPriority<'_>) {
         self.stops.send_modify(|stops| {
             stops.begun.0 += 1;
             stops.unfinished += 1;
         });
-        let precedence = Precedence(&self.stops);
+        let precedence = StopPriority(&self.stops);
         (self.connection.lock().await, precedence)
     }
 

@@ -33,7 +33,7 @@ pub struct Request<'a> {
     pub path: &'a str,
     /// A text goes as it is, and anything else as JSON.
     pub body: Option<&'a Value>,
-    pub patience: Duration,
+    pub time_limit: Duration,
     pub max_reply_bytes: usize,
 }
 
@@ -77,19 +77,21 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 impl Web {
-    /// No request has less patience than `least_patience`.
+    /// `least_time_limit` is the shortest time limit that any request will have.
     pub fn new(
         site: &Site,
         secret_header: Option<HeaderName>,
-        least_patience: Duration,
+        least_time_limit: Duration,
     ) -> Result<Self, String> {
         let base = site.url(&["http", "https"])?;
         provide_cryptography();
-        // A kept connection can fail just as a request goes out, which leaves its fate unknown.
+        // No connection is reused: it could fail just as a request goes out, and the outcome would
+        // be unknown.
         let mut builder = Client::builder()
             .pool_max_idle_per_host(0)
-            // Only a timeout of its own shows that nothing was sent.
-            .connect_timeout(least_patience * 3 / 4)
+            // Connecting times out before the request does, because only that error shows that
+            // nothing was sent.
+            .connect_timeout(least_time_limit * 3 / 4)
             .retry(retry::never())
             .redirect(redirect::Policy::none())
             .no_proxy();
@@ -154,7 +156,7 @@ impl Web {
         }
         self.tap.sent(shown);
         let mut response = building
-            .timeout(request.patience)
+            .timeout(request.time_limit)
             .send()
             .await
             .map_err(fault)?;

@@ -7,8 +7,8 @@ mod field;
 mod line;
 mod message;
 mod notation;
+mod stop_burst;
 mod values;
-mod volley;
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -18,16 +18,16 @@ use fabric_schemas::json;
 
 pub use self::field::{Commands, Field, Format, Identity};
 pub use self::line::{Line, Values};
-pub use self::message::{Message, Order, Spelled};
+pub use self::message::{Encoded, Message, Outgoing};
 pub use self::notation::{Pattern, SERIAL, Template, VALUE};
+pub use self::stop_burst::StopBurst;
 pub use self::values::plain;
-pub use self::volley::Volley;
 use crate::Site;
 use crate::port::SerialSettings;
 
 pub const MAX_WAIT_MS: u32 = 120_000;
-/// For how long a stop waits for an answer that it can do without.
-pub const GLANCE_MS: u32 = 250;
+/// How long a stop waits for an answer that it can do without, before it goes on.
+pub const BRIEF_WAIT_MS: u32 = 250;
 pub const MAX_REPLY_BYTES: usize = 64 * 1024;
 pub const MAX_BLOCK_BYTES: usize = 32 * 1024 * 1024;
 
@@ -39,14 +39,14 @@ pub trait Protocol: Send + Sync {
     /// Which of the keys that only some protocols have are this one's.
     fn keys(&self) -> &'static [&'static str];
 
-    fn check(&self) -> Verdict;
+    fn check(&self) -> CheckResult;
 
     fn check_query(&self, query: &str, format: Option<Format>) -> Result<(), String>;
 
     fn check_message(&self, message: &Message) -> Result<(), String>;
 
     /// Why a command, with a caller's values in it, cannot be sent faithfully.
-    fn check_order(&self, _order: &Order) -> Result<(), String> {
+    fn check_order(&self, _order: &Outgoing) -> Result<(), String> {
         Ok(())
     }
 
@@ -60,15 +60,16 @@ pub trait Protocol: Send + Sync {
         None
     }
 
-    /// One that the line is to ask for on each new connection.
+    /// The identity query that [`Line`] sends on each new connection, if the profile has one.
     fn identity(&self) -> Option<&Identity>;
 
-    /// False if a command that went through has only reached something on its way.
+    /// False if a successful send shows only that something in between, such as a broker, has the
+    /// command.
     fn hears_the_instrument(&self) -> bool {
         true
     }
 
-    /// Whether this command is taken only on an answer that the instrument itself must give.
+    /// Whether this command succeeds only on an answer that the instrument itself must give.
     fn is_answered(&self, command: &str, ack: Option<&Pattern>) -> bool {
         ack.is_some_and(|ack| ack.is_more_than_an_echo_of(command))
     }
@@ -78,17 +79,17 @@ pub trait Protocol: Send + Sync {
         false
     }
 
-    /// How long a stop of so many commands and queries waits by design, at the worst.
+    /// The longest that a stop of so many commands and queries can wait by design.
     fn stop_waits_ms(&self, _commands: usize, _queries: usize) -> u64 {
         0
     }
 
-    /// It contacts nothing yet. An error says what is wrong with the site.
-    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String>;
+    /// Builds the transport without connecting. An error says what is wrong with the site.
+    fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String>;
 }
 
 /// What a transport needs of its profile, beyond its own table.
-pub struct Needs<'a> {
+pub struct TransportNeeds<'a> {
     pub serial: SerialSettings,
     pub queries: Vec<&'a str>,
     pub has_safe_values: bool,
@@ -96,13 +97,13 @@ pub struct Needs<'a> {
 }
 
 /// A mistake in a protocol's table: the keys that lead to it, and the fix.
-pub type Verdict = Result<(), (Vec<&'static str>, String)>;
+pub type CheckResult = Result<(), (Vec<&'static str>, String)>;
 
-pub fn require(holds: bool, keys: &[&'static str], message: impl Into<String>) -> Verdict {
+pub fn require(holds: bool, keys: &[&'static str], message: impl Into<String>) -> CheckResult {
     holds.then_some(()).ok_or((keys.to_vec(), message.into()))
 }
 
-pub fn require_ms(ms: u32, key: &'static str, allowed: RangeInclusive<u32>) -> Verdict {
+pub fn require_ms(ms: u32, key: &'static str, allowed: RangeInclusive<u32>) -> CheckResult {
     let (least, most) = (allowed.start(), allowed.end());
     let message = format!("write {least} to {most} milliseconds");
     require(allowed.contains(&ms), &[key], message)
@@ -113,48 +114,54 @@ pub fn require_ms(ms: u32, key: &'static str, allowed: RangeInclusive<u32>) -> V
 /// is the instrument.
 #[async_trait]
 pub trait Transport: Send {
-    /// Names the open connection. Between two, the instrument may have been reset.
+    /// A number for the open connection. If it changes, the instrument may have been reset
+    /// meanwhile.
     fn connection(&self) -> Option<u64>;
 
-    /// Does all the waiting that comes before a request. It actuates nothing.
-    async fn reach(&mut self) -> Result<(), String>;
+    /// Connects if need be, and waits until the next reply will belong to the next request. It
+    /// actuates nothing.
+    async fn ensure_connected(&mut self) -> Result<(), String>;
 
-    /// What only a command needs on top of [`Self::reach`].
-    async fn brace(&mut self) -> Result<(), String> {
+    /// What a command needs after [`Self::ensure_connected`] and a query does not, such as an empty error
+    /// queue.
+    async fn prepare_write(&mut self) -> Result<(), String> {
         Ok(())
     }
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault>;
 
     /// Sends a command, once.
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault>;
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault>;
 
-    /// Gets a stop's commands out ahead of any wait for a reply. They will be sent again.
-    async fn hasten(&mut self, orders: &[Order<'_>]);
+    /// Sends a stop's commands at once, without waiting for replies, so that the instrument stops
+    /// early. [`Line::stop`] then sends each again for its acknowledgement.
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]);
 
-    fn recognition(&self) -> Recognition {
-        Recognition::Connection
+    fn identity_scope(&self) -> IdentityScope {
+        IdentityScope::Connection
     }
 
-    /// Says whether what follows is part of a stop.
-    fn hurry(&mut self, _is_stop: bool) {}
+    /// Says whether the requests that follow belong to a stop, which goes ahead of other traffic.
+    fn set_stop_mode(&mut self, _is_stop: bool) {}
 
-    /// The last reply made no sense, so more of it may follow.
-    fn doubt(&mut self) {}
+    /// Called after a reply that made no sense. More of it may follow, and must not be taken for
+    /// the next reply.
+    fn mark_out_of_step(&mut self) {}
 
     fn is_quarantined(&self) -> bool {
         false
     }
 }
 
-/// How far a right answer to the identity query holds.
+/// For how long a right answer to the identity query is trusted.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Recognition {
+pub enum IdentityScope {
     Connection,
-    /// Any request may reach another instrument. So it is asked before each command, and after
-    /// each request that went unanswered.
+    /// Each request has a connection of its own, and may reach another instrument. So the identity
+    /// is asked before each command, and after each request that went unanswered.
     Request,
-    /// A topic is no cable. It is asked on each connection, but a stop does not ask again.
+    /// The identity is asked on each connection to the broker. A new connection still leads to the
+    /// same topics, so a stop does not wait to ask again.
     Topic,
 }
 
@@ -180,7 +187,7 @@ impl From<String> for Reply {
 pub enum Fault {
     /// The request certainly did not reach the instrument.
     Unsent(String),
-    /// It may have.
+    /// The request may have reached the instrument, and no usable answer came.
     Unanswered(String),
     /// The instrument said that it failed.
     Refused(String),
@@ -194,7 +201,7 @@ impl Fault {
         Self::Unanswered(format!("did not answer {asked} within {waited_ms} ms"))
     }
 
-    pub fn into_words(self) -> String {
+    pub fn into_message(self) -> String {
         let (Self::Unsent(why) | Self::Unanswered(why) | Self::Refused(why) | Self::Busy(why)) =
             self;
         why

@@ -1,4 +1,4 @@
-//! A member's signed word on where the facility chain stood: small enough to keep anywhere.
+//! A member's signed statement of the facility chain's head. It is small enough to keep anywhere.
 
 use ed25519_dalek::SigningKey;
 use fabric_schemas::{Code, Digest, EndpointId, MhsError, Timestamp};

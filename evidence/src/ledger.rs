@@ -38,10 +38,10 @@ struct Entry {
     status: Status,
 }
 
-/// What a ledger that holds came to.
+/// The result for a ledger that agrees with the export.
 #[derive(Serialize)]
 pub struct Agreed {
-    /// Receipts that the export has alike.
+    /// How many of its receipts the export has, with the same content.
     pub checked: usize,
     /// Commands whose end the run did not see.
     pub pending: usize,
@@ -50,7 +50,7 @@ pub struct Agreed {
 
 pub struct Audit {
     ledger: Ledger,
-    /// Each receipt that is evidence, and what the export has under its id.
+    /// For each of the ledger's final receipts, what the export has under that id.
     found: BTreeMap<ReceiptId, Option<Entry>>,
 }
 

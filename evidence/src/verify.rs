@@ -79,7 +79,7 @@ impl Verified {
     }
 }
 
-/// What it means that these benches are `pending`.
+/// The warning for an export that may lack the newest receipts of these benches.
 pub fn lacking(pending: &[Name]) -> String {
     let benches = Vec::from_iter(pending.iter().map(Name::as_str)).join(", ");
     format!("{benches} could not be asked, so the newest receipts from there may be missing")
@@ -91,7 +91,7 @@ pub fn lacking(pending: &[Name]) -> String {
 /// `details.receipt_id`. After an error, every later call gives the same one.
 pub struct Verifier {
     ca_pem: String,
-    /// Those that no page has borne out yet.
+    /// The witnesses that no page has matched yet.
     unmet: Vec<Witness>,
     witnesses: usize,
     bench_heads: BenchHeads,
@@ -174,7 +174,7 @@ impl Verifier {
                     None
                 }
             };
-            witness::meet(&mut self.unmet, &entry, bench_digest)?;
+            witness::remove_matched(&mut self.unmet, &entry, bench_digest)?;
         }
         check_totals(page, verified.head)?;
         seals.finish(&self.ca_pem, &mut self.bench_heads)?;

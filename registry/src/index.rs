@@ -42,7 +42,7 @@ pub struct Index {
 }
 
 /// A record's report, checked.
-pub(crate) struct Backing {
+pub(crate) struct CheckedReport {
     pub report: Report,
     /// The owner of the recognised key that signed it.
     pub verified_by: Option<String>,
@@ -86,7 +86,8 @@ impl Index {
         }
         let index = Self::of(own, records, location)?;
         let is_expected = |signer: &Signer| {
-            signers.contains(signer) && index.keyring.worth(*signer, &index.own) > Trust::Unsigned
+            signers.contains(signer)
+                && index.keyring.trust_of(*signer, &index.own) > Trust::Unsigned
         };
         if !signers.is_empty() && !index.own.signers().iter().flatten().any(is_expected) {
             return Err(index
@@ -126,8 +127,8 @@ impl Index {
         if record.kind() != "claim" || trust <= Trust::SelfSigned {
             return trust;
         }
-        match self.backing(record).await {
-            Some(Ok(Backing {
+        match self.checked_report(record).await {
+            Some(Ok(CheckedReport {
                 verified_by: Some(_),
                 ..
             })) => trust,
@@ -136,7 +137,10 @@ impl Index {
     }
 
     /// None if the record names no report.
-    pub(crate) async fn backing(&self, record: &Record) -> Option<Result<Backing, Mistake>> {
+    pub(crate) async fn checked_report(
+        &self,
+        record: &Record,
+    ) -> Option<Result<CheckedReport, Mistake>> {
         let path = report_path(record.report_digest()?);
         Some(self.location.read_json(&path).await.and_then(|document| {
             let report = record
@@ -146,7 +150,7 @@ impl Index {
             let signer = signer_of(issuer, "signature", &report.report_digest);
             let signer = signer.filter(|it| {
                 issuer["kind"] == "verified"
-                    && self.keyring.worth(*it, record) >= Trust::RegistryVerified
+                    && self.keyring.trust_of(*it, record) >= Trust::RegistryVerified
             });
             let key = self
                 .keyring
@@ -154,7 +158,7 @@ impl Index {
                 .iter()
                 .find(|key| Some(key.key_id) == signer);
             let verified_by = key.map(|key| key.owner.clone());
-            Ok(Backing {
+            Ok(CheckedReport {
                 report,
                 verified_by,
             })
@@ -193,7 +197,7 @@ impl Index {
             {
                 fault(format!("the index has no {kind} {id}"));
             }
-            if let Some(Err(mistake)) = self.backing(record).await {
+            if let Some(Err(mistake)) = self.checked_report(record).await {
                 fault(mistake.to_string());
             }
         }

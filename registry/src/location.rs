@@ -36,7 +36,7 @@ impl Location {
         }
     }
 
-    /// `path` may be the index's own word, so it cannot lead out of the index.
+    /// `path` may come from the index itself, so one that leads out of the index is refused.
     pub async fn read(&self, path: &str) -> Result<Vec<u8>, Mistake> {
         let is_plain = |part: &str| {
             !part.is_empty()

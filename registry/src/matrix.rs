@@ -20,10 +20,10 @@ pub async fn matrix(index: &Index, base: &str) -> Result<String, Mistake> {
         .iter()
         .filter(|record| record.kind() == "claim")
     {
-        let Some(backing) = index.backing(claim).await else {
+        let Some(checked) = index.checked_report(claim).await else {
             continue;
         };
-        let (report, subject) = (backing?.report, &claim.0["subject"]["id"]);
+        let (report, subject) = (checked?.report, &claim.0["subject"]["id"]);
         // As of its own date, so that the page does not change by itself.
         let hit = hit(index, claim, report.environment.date).await;
         let (title, protocol) = match index.find("adapter", subject) {

@@ -11,7 +11,7 @@ use fabric_schemas::{Digest, Timestamp, json};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::index::Backing;
+use crate::index::CheckedReport;
 use crate::{Index, Record, Trust, list, text};
 
 const MAX_LIMIT: usize = 200;
@@ -24,7 +24,7 @@ pub struct Query {
     /// An id, or a family that ends in `.*`.
     pub capability: Option<String>,
     pub tags: Vec<String>,
-    /// The least.
+    /// The lowest trust to accept.
     pub trust: Option<Trust>,
     /// By `type`, `mode`, `vendor`, `family`, `track`, `tier`, `ring` or `license`.
     pub equal: Vec<(&'static str, String)>,
@@ -81,11 +81,12 @@ pub async fn search(indexes: &[Index], query: &Query, now: Timestamp) -> Result<
                 .entry((record.kind(), record.id()))
                 .or_default()
                 .insert(digest);
-            if !query.matches(&kin(record, &by_id)) {
+            if !query.matches(&related(record, &by_id)) {
                 continue;
             }
             if query.trust.is_none() || Some(index.trust(record).await) >= query.trust {
-                // The first index that has it speaks for it: agreement raises no trust.
+                // A record is shown as the first index has it. That others list it too adds no
+                // trust.
                 found.entry(rank(record, digest)).or_insert((index, record));
             }
         }
@@ -125,23 +126,23 @@ fn rank(record: &Record, digest: Digest) -> Rank {
 }
 
 /// The record, then what it is about: a claim's adapter, and an adapter's devices.
-fn kin<'a>(record: &'a Record, by_id: &BTreeMap<(&str, &str), &'a Record>) -> Vec<&'a Value> {
+fn related<'a>(record: &'a Record, by_id: &BTreeMap<(&str, &str), &'a Record>) -> Vec<&'a Value> {
     let subject = &record.0["subject"];
-    let mut kin = vec![&record.0];
-    kin.extend(
+    let mut related = vec![&record.0];
+    related.extend(
         by_id
             .get(&(text(&subject["kind"]), text(&subject["id"])))
             .map(|it| &it.0),
     );
-    let devices = kin.iter().flat_map(|it| list(&it["devices"]));
+    let devices = related.iter().flat_map(|it| list(&it["devices"]));
     let devices =
         Vec::from_iter(devices.filter_map(|id| Some(&by_id.get(&("device", text(id)))?.0)));
-    [kin, devices].concat()
+    [related, devices].concat()
 }
 
 /// The words at these places, in lower case.
-fn words(kin: &[&Value], pointers: &[&str]) -> Vec<String> {
-    let values = kin
+fn words(related: &[&Value], pointers: &[&str]) -> Vec<String> {
+    let values = related
         .iter()
         .flat_map(|it| pointers.iter().filter_map(|pointer| it.pointer(pointer)));
     let values = values.flat_map(|it| {
@@ -157,7 +158,7 @@ fn words(kin: &[&Value], pointers: &[&str]) -> Vec<String> {
 }
 
 impl Query {
-    fn matches(&self, kin: &[&Value]) -> bool {
+    fn matches(&self, related: &[&Value]) -> bool {
         const TAGS: [&str; 2] = ["/tags", "/x-vendor/tags"];
         let has = |pointers: &[&str], wanted: &str| {
             let wanted = wanted.to_lowercase();
@@ -166,7 +167,7 @@ impl Query {
                     .strip_suffix('*')
                     .map_or(*word == wanted, |start| word.starts_with(start))
             };
-            words(kin, pointers).iter().any(is_it)
+            words(related, pointers).iter().any(is_it)
         };
         let mentions = |wanted: &String| {
             let places = [
@@ -181,7 +182,7 @@ impl Query {
                 ],
                 &TAGS[..],
             ];
-            words(kin, &places.concat())
+            words(related, &places.concat())
                 .iter()
                 .any(|it| it.contains(&wanted.to_lowercase()))
         };
@@ -192,7 +193,7 @@ impl Query {
                 .all(|it| has(&["/capabilities", "/capabilities_offered"], it))
             && self.tags.iter().all(|tag| has(&TAGS, tag))
             && self.equal.iter().all(|(name, wanted)| match *name {
-                "type" => kin[0]["record_type"] == **wanted,
+                "type" => related[0]["record_type"] == **wanted,
                 "mode" => has(&["/modes", "/states_supported"], wanted),
                 "vendor" => has(&["/vendor/name"], wanted),
                 "family" => has(&["/families", "/family"], wanted),
@@ -209,13 +210,13 @@ pub(crate) async fn hit(index: &Index, record: &Record, now: Timestamp) -> Hit {
             .is_ok_and(|it| it > trust)
             .then_some("trust_overstated"),
     );
-    let conformance = match index.backing(record).await {
+    let conformance = match index.checked_report(record).await {
         None => Value::Null,
         Some(Err(_)) => {
             flags.extend(["report_invalid", "stale"]);
             Value::Null
         }
-        Some(Ok(Backing {
+        Some(Ok(CheckedReport {
             report,
             verified_by,
         })) => {

@@ -1,4 +1,5 @@
-//! The four trust levels. A record's own `trust` is its word; what is shown is what its signatures prove.
+//! The four trust levels. A record's own `trust` is only a claim; what is shown is what its
+//! signatures prove.
 
 use std::fmt;
 
@@ -50,12 +51,12 @@ impl Keyring {
     pub fn judge(&self, record: &Record) -> Trust {
         let proven = record.signers().into_iter().flatten();
         proven
-            .map(|signer| self.worth(signer, record))
+            .map(|signer| self.trust_of(signer, record))
             .max()
             .unwrap_or(Trust::Unsigned)
     }
 
-    pub fn worth(&self, signer: Signer, record: &Record) -> Trust {
+    pub fn trust_of(&self, signer: Signer, record: &Record) -> Trust {
         let mut entries = self.keys.iter().filter(|key| key.key_id == signer);
         if entries.clone().any(|key| key.revoked_at.is_some()) {
             return Trust::Unsigned;

@@ -24,7 +24,7 @@ pub struct Custody {
 }
 
 impl Custody {
-    /// Keeps every lock that either knows of, and the later word on arming.
+    /// Keeps every lockout that either has, and the later decision on arming.
     pub fn merge(&mut self, other: &Self) {
         for tag in other.lockouts.iter().take(MAX_LOCKOUTS) {
             if !self.lockouts.iter().any(|held| held.by == tag.by) {

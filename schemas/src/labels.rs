@@ -57,7 +57,7 @@ impl TryFrom<BTreeMap<String, String>> for Labels {
 }
 
 fn check(key: &str, value: &str) -> Result<(), String> {
-    // The record can never be edited, and many may read it.
+    // Labels go into the record, which many may read and nobody can edit.
     if [key, value].iter().any(|text| redact(text) != *text) {
         return Err("a label holds what looks like a token".to_owned());
     }

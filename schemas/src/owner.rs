@@ -58,7 +58,7 @@ pub struct EndedLease {
 pub enum SessionState {
     RemainingMs(u64),
     Closed(End),
-    /// Or so long gone that the cluster has forgotten it.
+    /// It expired, or ended so long ago that the cluster has forgotten it.
     Expired,
 }
 
@@ -72,7 +72,7 @@ pub struct Recipient {
 }
 
 impl Recipient {
-    /// Whether telling `caller` is telling this one.
+    /// Whether `caller` counts as this recipient, so that telling it is enough.
     pub fn includes(&self, caller: &Self) -> bool {
         self.principal == caller.principal
             && (self.client.is_none() || self.client == caller.client)

@@ -76,7 +76,7 @@ pub fn validate(name: &str, document: &Value) -> Result<(), String> {
         let name = json::abridge(name, 80);
         return Err(format!("no schema is named {name:?}; there are {known}"));
     };
-    // Only saying why keeps track of the place, which costs.
+    // Most documents are valid, and `is_valid` is faster because it does not track where it is.
     if file.validator().is_valid(document) {
         return Ok(());
     }

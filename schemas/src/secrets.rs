@@ -7,7 +7,7 @@ use crate::Digest;
 use crate::ids::random_bytes;
 
 const WHOLE_DIGITS: usize = 64;
-/// An error may quote only the start of a token.
+/// An error may quote only the start of a token, so this many digits already count as one.
 const TELLING_DIGITS: usize = 16;
 
 /// A new bearer token: 256 random bits. Only its [`token_hash`] is ever stored.

@@ -18,7 +18,8 @@ use crate::{
 /// The longest reason that a stop keeps.
 pub const MAX_REASON_CHARS: usize = 500;
 
-/// A caller's reason as the record keeps it. What makes things safer is not refused for its words.
+/// A caller's reason as the record keeps it. A stop is never refused for a bad reason, so the text
+/// is repaired instead.
 pub fn recordable_reason(given: &str) -> String {
     crate::json::abridge(&redact(given), MAX_REASON_CHARS - 1)
 }
@@ -40,7 +41,7 @@ pub struct StopOrder {
 }
 
 impl StopOrder {
-    /// One that no caller's session stands behind.
+    /// A stop that belongs to no caller's session.
     pub fn new(principal: Principal, reason: &str, ordered_at: Timestamp) -> Self {
         Self {
             id: StopId::generate(),

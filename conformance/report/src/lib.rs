@@ -218,7 +218,7 @@ impl Run {
     }
 }
 
-/// CON-035.
+/// The digest of a report without its `report_digest` and its issuer's signature (CON-035).
 pub fn digest_of(report: &Value) -> Digest {
     let mut body = report.clone();
     if let Some(members) = body.as_object_mut() {

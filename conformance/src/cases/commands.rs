@@ -5,17 +5,17 @@ use serde_json::{Value, json};
 
 use super::declared::fits;
 use crate::Suite;
-use crate::acting::Visit;
+use crate::acting::TestSession;
 use crate::inputs::properties;
 use crate::subject::Action;
-use crate::verdict::{Outcome, Step, Stop, ensure};
-use crate::wire::{code, counter, detail, same, status, tell};
+use crate::verdict::{NotPassed, Outcome, Step, ensure};
+use crate::wire::{code, counter, detail, same, status, summary};
 
 pub async fn receipt(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
+    let (session, action) = suite.simplest_change().await?;
     let input = action.next_input();
-    let order = visit.permitted(action, input.clone()).await?;
-    let receipt = visit.complete(&order).await?;
+    let order = session.permitted(action, input.clone()).await?;
+    let receipt = session.complete(&order).await?;
     fits("receipt", &receipt, "the receipt")?;
     let digest = Digest::of_json(
         &json!({"capability_id": action.capability, "resource": action.resource, "input": input}),
@@ -31,7 +31,7 @@ pub async fn receipt(suite: &Suite<'_>) -> Outcome {
         );
     }
     ensure!(
-        receipt["mode"] == visit.device.mode(),
+        receipt["mode"] == session.device.mode(),
         "the receipt names another mode"
     );
     ensure!(
@@ -40,19 +40,19 @@ pub async fn receipt(suite: &Suite<'_>) -> Outcome {
     );
     Ok(format!(
         "{} on {} with {input}",
-        action.capability, visit.device.id
+        action.capability, session.device.id
     ))
 }
 
 pub async fn replay(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
-    let order = visit.gentle(action).await?;
-    let first = visit.complete(&order).await?;
-    // With another state in between, acting again would show.
-    visit.complete(&visit.gentle(action).await?).await?;
-    let before = visit.revision().await?;
-    let again = visit.complete(&order).await?;
-    ensure!(visit.revision().await? == before, "the repeat acted");
+    let (session, action) = suite.simplest_change().await?;
+    let order = session.gentle(action).await?;
+    let first = session.complete(&order).await?;
+    // Change the state in between, so that a second actuation would be visible.
+    session.complete(&session.gentle(action).await?).await?;
+    let before = session.revision().await?;
+    let again = session.complete(&order).await?;
+    ensure!(session.revision().await? == before, "the repeat acted");
     ensure!(
         again["replayed"] == true && again["receipt_id"] == first["receipt_id"],
         "the repeat did not get the first receipt"
@@ -61,38 +61,38 @@ pub async fn replay(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn reuse(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
-    let order = visit.gentle(action).await?;
-    let first = visit.complete(&order).await?;
-    let other = visit
+    let (session, action) = suite.simplest_change().await?;
+    let order = session.gentle(action).await?;
+    let first = session.complete(&order).await?;
+    let other = session
         .gentle(action)
         .await?
         .with("command_id", first["command_id"].clone());
-    let (before, answer) = (visit.revision().await?, visit.send(&other).await?);
+    let (before, answer) = (session.revision().await?, session.send(&other).await?);
     ensure!(
         code(&answer) == "MHS.CONFLICT.COMMAND_ID_REUSE",
         "it got {}",
-        tell(&answer)
+        summary(&answer)
     );
     ensure!(
-        visit.revision().await? == before,
+        session.revision().await? == before,
         "it was refused, and the revision moved"
     );
     ensure!(
-        visit.complete(&order).await?["receipt_id"] == first["receipt_id"],
+        session.complete(&order).await?["receipt_id"] == first["receipt_id"],
         "the first receipt was replaced"
     );
     Ok(String::new())
 }
 
 /// A command that changes the state: the revision before it, and its receipt.
-async fn change(visit: &Visit<'_>, action: &Action) -> Step<(Value, Value)> {
-    let first = visit.complete(&visit.gentle(action).await?).await?;
-    let before = visit.revision().await?;
-    let second = visit.complete(&visit.gentle(action).await?).await?;
+async fn change(session: &TestSession<'_>, action: &Action) -> Step<(Value, Value)> {
+    let first = session.complete(&session.gentle(action).await?).await?;
+    let before = session.revision().await?;
+    let second = session.complete(&session.gentle(action).await?).await?;
     let hash = &second["state_hash_after"];
     match hash.is_string() && *hash == first["state_hash_after"] {
-        true => Err(Stop::Blocked(format!(
+        true => Err(NotPassed::Blocked(format!(
             "{} changes nothing that can be read",
             action.capability
         ))),
@@ -101,10 +101,10 @@ async fn change(visit: &Visit<'_>, action: &Action) -> Step<(Value, Value)> {
 }
 
 pub async fn stale_revision(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
-    let (stale, _) = change(&visit, action).await?;
-    let (order, current) = (visit.gentle(action).await?, visit.revision().await?);
-    let answer = visit
+    let (session, action) = suite.simplest_change().await?;
+    let (stale, _) = change(&session, action).await?;
+    let (order, current) = (session.gentle(action).await?, session.revision().await?);
+    let answer = session
         .refused(
             &order.clone().with("expected_revision", stale),
             "MHS.CONFLICT.REVISION",
@@ -115,15 +115,15 @@ pub async fn stale_revision(suite: &Suite<'_>) -> Outcome {
         same(detail(&answer, "current_revision"), &current),
         "the refusal does not name the current revision"
     );
-    visit
+    session
         .complete(&order.with("expected_revision", current))
         .await?;
     Ok(String::new())
 }
 
 pub async fn revisions(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
-    let (before, receipt) = change(&visit, action).await?;
+    let (session, action) = suite.simplest_change().await?;
+    let (before, receipt) = change(&session, action).await?;
     let before = counter(&before);
     let (from, to) = (
         counter(&receipt["state_revision_before"]),
@@ -134,7 +134,7 @@ pub async fn revisions(suite: &Suite<'_>) -> Outcome {
         "a change at {before:?} went from {from:?} to {to:?}"
     );
     ensure!(
-        counter(&visit.revision().await?) == to,
+        counter(&session.revision().await?) == to,
         "a read shows another revision than the receipt"
     );
     ensure!(
@@ -145,7 +145,7 @@ pub async fn revisions(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn invalid_input(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
+    let (session, action) = suite.simplest_change().await?;
     let mut input = action.next_input();
     for value in input
         .as_object_mut()
@@ -158,8 +158,11 @@ pub async fn invalid_input(suite: &Suite<'_>) -> Outcome {
             json!([[]])
         };
     }
-    visit
-        .refused(&visit.order(action, input), "MHS.CAPABILITY.INPUT_INVALID")
+    session
+        .refused(
+            &session.order(action, input),
+            "MHS.CAPABILITY.INPUT_INVALID",
+        )
         .await?;
     Ok(String::new())
 }
@@ -169,10 +172,10 @@ pub async fn unwritable(suite: &Suite<'_>) -> Outcome {
     for (device, action) in suite.each("no device has a writable field", |it| {
         it.actions.iter().find(|it| it.is_write())
     })? {
-        let visit = suite.visit(device).await?;
+        let session = suite.open_session(device).await?;
         let (before, state) = (
-            visit.revision().await?,
-            visit.read(&action.resource).await?["state"].take(),
+            session.revision().await?,
+            session.read(&action.resource).await?["state"].take(),
         );
         let resources = device
             .resources()
@@ -186,17 +189,17 @@ pub async fn unwritable(suite: &Suite<'_>) -> Outcome {
         for (patch, wanted) in
             fixed.chain([(json!({"no_such_field": 0}), "MHS.RESOURCE.FIELD_UNKNOWN")])
         {
-            let answer = visit.send(&visit.order(action, patch.clone())).await?;
+            let answer = session.send(&session.order(action, patch.clone())).await?;
             ensure!(
                 code(&answer) == wanted,
                 "{patch} on {} should get {wanted}, and got {}",
                 device.id,
-                tell(&answer)
+                summary(&answer)
             );
             count += 1;
         }
         ensure!(
-            visit.revision().await? == before,
+            session.revision().await? == before,
             "{} refused, and its revision moved",
             device.id
         );
@@ -206,22 +209,22 @@ pub async fn unwritable(suite: &Suite<'_>) -> Outcome {
 
 pub async fn cancel(suite: &Suite<'_>) -> Outcome {
     let (device, action) = suite.slow_work()?;
-    let visit = suite.visit(device).await?;
-    let running = visit.start(action).await?;
-    let which = json!({"session_id": visit.session, "operation_id": running["operation_id"]});
+    let session = suite.open_session(device).await?;
+    let running = session.start(action).await?;
+    let which = json!({"session_id": session.id, "operation_id": running["operation_id"]});
     let followed = suite.wire.ask("mhs.operations.get", which.clone()).await?;
     ensure!(
         status(&followed) == "running",
         "following it got {}",
-        tell(&followed)
+        summary(&followed)
     );
-    let ended = visit
+    let ended = session
         .follow(suite.wire.ask("mhs.operations.cancel", which).await?)
         .await?;
     ensure!(
         status(&ended) == "cancelled",
         "cancelling it got {}",
-        tell(&ended)
+        summary(&ended)
     );
     let achieved = ended.unwrap_or_default()["cancellation"]["safe_state_achieved"].take();
     ensure!(

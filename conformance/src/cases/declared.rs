@@ -8,11 +8,11 @@ use fabric_schemas::{Digest, NOT_CERTIFIED, published};
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, Step, Stop, ensure, no_subject};
+use crate::verdict::{NotPassed, Outcome, Step, ensure, no_subject};
 use crate::wire::{DEADLINE_MS, code, list, text};
 
 pub fn fits(schema: &str, document: &Value, whose: &str) -> Step {
-    published::validate(schema, document).map_err(|why| Stop::Fail(format!("{whose}: {why}")))
+    published::validate(schema, document).map_err(|why| NotPassed::Fail(format!("{whose}: {why}")))
 }
 
 pub async fn manifests(suite: &Suite<'_>) -> Outcome {
@@ -80,7 +80,7 @@ pub async fn directory(suite: &Suite<'_>) -> Outcome {
         .descriptor(Duration::from_millis(DEADLINE_MS))
         .await;
     let descriptor =
-        descriptor.map_err(|error| Stop::Fail(format!("no descriptor: {}", error.message)))?;
+        descriptor.map_err(|error| NotPassed::Fail(format!("no descriptor: {}", error.message)))?;
     fits("endpoint-descriptor", &descriptor, "the descriptor")?;
     ensure!(
         descriptor["endpoint_id"] == *ours,
@@ -129,7 +129,7 @@ pub async fn report(suite: &Suite<'_>) -> Outcome {
     if code(&answer) == "MHS.PROTOCOL.METHOD_NOT_FOUND" {
         return Err(no_subject("it serves no report"));
     }
-    let report = Report::check(&answer.unwrap_or_default()).map_err(Stop::Fail)?;
+    let report = Report::check(&answer.unwrap_or_default()).map_err(NotPassed::Fail)?;
     Ok(format!("it stated {}", report.level_achieved))
 }
 

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::acting::Visit;
+use crate::acting::TestSession;
 use crate::subject::{Action, Device};
-use crate::verdict::{Outcome, Step, Stop, blocked, ensure, no_subject};
-use crate::wire::{code, detail, list, status, tell, text};
+use crate::verdict::{NotPassed, Outcome, Step, blocked, ensure, no_subject};
+use crate::wire::{code, detail, list, status, summary, text};
 
 const NO_PERMIT: &str = "MHS.SAFETY.PERMIT_INVALID";
 /// A simulated interlock's test hook.
@@ -22,15 +22,18 @@ pub async fn limits(suite: &Suite<'_>) -> Outcome {
     };
     let mut count = 0;
     for (device, ()) in suite.each("no input has a limit", is_limited)? {
-        let visit = suite.visit(device).await?;
+        let session = suite.open_session(device).await?;
         for action in &device.actions {
             for (path, probe) in &action.inputs.beyond {
                 let place = format!("{path} of {} on {}", action.capability, device.id);
                 let probe = probe.clone().ok_or_else(|| {
-                    Stop::Blocked(format!("no input reaches {place}; see --fixtures"))
+                    NotPassed::Blocked(format!("no input reaches {place}; see --fixtures"))
                 })?;
-                let answer = visit
-                    .refused(&visit.order(action, probe), "MHS.SAFETY.ENVELOPE_VIOLATION")
+                let answer = session
+                    .refused(
+                        &session.order(action, probe),
+                        "MHS.SAFETY.ENVELOPE_VIOLATION",
+                    )
                     .await
                     .map(Ok)?;
                 let is_named = ["bound", "value"]
@@ -47,48 +50,48 @@ pub async fn limits(suite: &Suite<'_>) -> Outcome {
     Ok(format!("{count} inputs past a limit were refused"))
 }
 
-async fn gated<'a>(suite: &'a Suite<'_>) -> Step<(Visit<'a>, &'a Action)> {
+async fn gated<'a>(suite: &'a Suite<'_>) -> Step<(TestSession<'a>, &'a Action)> {
     let (device, action) = suite.any("no capability needs a permit", |it| {
         it.actions.iter().find(|it| it.is_gated)
     })?;
     if action.inputs.gentle.len() < 2 {
-        return Err(Stop::Blocked(format!(
+        return Err(NotPassed::Blocked(format!(
             "{} needs two inputs; see --fixtures",
             action.capability
         )));
     }
-    Ok((suite.visit(device).await?, action))
+    Ok((suite.open_session(device).await?, action))
 }
 
 pub async fn no_permit(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = gated(suite).await?;
-    let order = visit.order(action, action.next_input());
-    visit.refused(&order, NO_PERMIT).await?;
-    visit
+    let (session, action) = gated(suite).await?;
+    let order = session.order(action, action.next_input());
+    session.refused(&order, NO_PERMIT).await?;
+    session
         .refused(&order.with("permit_id", "permit_made_up"), NO_PERMIT)
         .await?;
-    Ok(format!("{} on {}", action.capability, visit.device.id))
+    Ok(format!("{} on {}", action.capability, session.device.id))
 }
 
 pub async fn permit(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = gated(suite).await?;
+    let (session, action) = gated(suite).await?;
     let input = action.next_input();
-    let order = visit.permitted(action, input.clone()).await?;
+    let order = session.permitted(action, input.clone()).await?;
     let with_it = |input| {
-        visit
+        session
             .order(action, input)
             .with("permit_id", order.params["permit_id"].clone())
     };
-    visit
+    session
         .refused(&with_it(action.next_input()), NO_PERMIT)
         .await?;
-    visit.complete(&order).await?;
-    visit.refused(&with_it(input), NO_PERMIT).await?;
+    session.complete(&order).await?;
+    session.refused(&with_it(input), NO_PERMIT).await?;
     Ok(String::new())
 }
 
 /// An interlock, and an effect that it gates.
-pub async fn guarded<'a>(suite: &'a Suite<'_>) -> Step<(Visit<'a>, &'a Value, &'a Action)> {
+pub async fn guarded<'a>(suite: &'a Suite<'_>) -> Step<(TestSession<'a>, &'a Value, &'a Action)> {
     let pair = |device: &'a Device| {
         let mut interlocks = list(&device.manifest["safety"]["interlocks"]).iter();
         interlocks.find_map(|it| {
@@ -104,14 +107,19 @@ pub async fn guarded<'a>(suite: &'a Suite<'_>) -> Step<(Visit<'a>, &'a Value, &'
     let hooked = suite.any("", |device| device.action(SET_DOOR).and(pair(device)));
     let (device, (interlock, action)) =
         hooked.or_else(|_| suite.any("no interlock gates a capability", pair))?;
-    Ok((suite.visit(device).await?, interlock, action))
+    Ok((suite.open_session(device).await?, interlock, action))
 }
 
 /// Brings an interlock to a state: by its test hook, or by a person's hand.
-pub async fn work(suite: &Suite<'_>, visit: &Visit<'_>, interlock: &Value, state: &str) -> Step {
-    let (id, device) = (text(&interlock["id"]), &visit.device.id);
+pub async fn work(
+    suite: &Suite<'_>,
+    session: &TestSession<'_>,
+    interlock: &Value,
+    state: &str,
+) -> Step {
+    let (id, device) = (text(&interlock["id"]), &session.device.id);
     let shows = async || {
-        let status = visit.safety().await?;
+        let status = session.safety().await?;
         let mut states = list(&status["interlocks"]).iter();
         Ok(states
             .any(|it| it["id"] == id && it["state"] == state)
@@ -120,52 +128,57 @@ pub async fn work(suite: &Suite<'_>, visit: &Visit<'_>, interlock: &Value, state
     if shows().await?.is_some() {
         return Ok(());
     }
-    match (visit.device.action(SET_DOOR), suite.options.attendant) {
+    match (session.device.action(SET_DOOR), suite.options.attendant) {
         (Some(hook), _) => {
-            visit.afterwards(visit.order(hook, json!({"state": "closed"})));
-            visit
-                .complete(&visit.order(hook, json!({"state": state})))
+            session.afterwards(session.order(hook, json!({"state": "closed"})));
+            session
+                .complete(&session.order(hook, json!({"state": state})))
                 .await?;
         }
         (None, Some(ask)) => ask(&format!(
             "Within 20 s, make the interlock {id} of {device} read `{state}`."
         )),
         (None, None) => {
-            return Err(Stop::Blocked(format!(
+            return Err(NotPassed::Blocked(format!(
                 "only a person can work {id} of {device}; see --attended"
             )));
         }
     }
-    let shown = visit.wire.eventually("", shows).await;
-    shown.map_err(|_| Stop::Blocked(format!("{id} of {device} did not come to read `{state}`")))
+    let shown = session.wire.eventually("", shows).await;
+    shown
+        .map_err(|_| NotPassed::Blocked(format!("{id} of {device} did not come to read `{state}`")))
 }
 
 async fn blocks(suite: &Suite<'_>, state: &str) -> Outcome {
-    let (visit, interlock, action) = guarded(suite).await?;
+    let (session, interlock, action) = guarded(suite).await?;
     if action.inputs.gentle.is_empty() {
-        return Err(Stop::Blocked(format!(
+        return Err(NotPassed::Blocked(format!(
             "{} needs an input; see --fixtures",
             action.capability
         )));
     }
-    work(suite, &visit, interlock, "closed").await?;
-    let order = visit.gentle(action).await?;
-    work(suite, &visit, interlock, state).await?;
-    let answer = visit.send(&order).await?;
+    work(suite, &session, interlock, "closed").await?;
+    let order = session.gentle(action).await?;
+    work(suite, &session, interlock, state).await?;
+    let answer = session.send(&order).await?;
     let is_blocked = status(&answer) == "rejected" && code(&answer) == "MHS.SAFETY.INTERLOCK_OPEN";
     ensure!(
         is_blocked,
         "with the interlock {state}, {} got {}",
         action.capability,
-        tell(&answer)
+        summary(&answer)
     );
     let receipt = answer.unwrap_or_default();
     ensure!(
         receipt["state_revision_before"] == receipt["state_revision_after"],
         "it was refused, and the revision moved"
     );
-    work(suite, &visit, interlock, "closed").await?;
-    Ok(format!("{} of {}", text(&interlock["id"]), visit.device.id))
+    work(suite, &session, interlock, "closed").await?;
+    Ok(format!(
+        "{} of {}",
+        text(&interlock["id"]),
+        session.device.id
+    ))
 }
 
 pub async fn open_interlock(suite: &Suite<'_>) -> Outcome {
@@ -186,10 +199,10 @@ pub async fn replay_device(suite: &Suite<'_>) -> Outcome {
         .effects()
         .next()
         .ok_or_else(|| blocked("the replay binds no effect"))?;
-    let visit = suite.visit(device).await?;
-    visit
+    let session = suite.open_session(device).await?;
+    session
         .refused(
-            &visit.order(action, action.next_input()),
+            &session.order(action, action.next_input()),
             "MHS.MODE.READ_ONLY",
         )
         .await?;

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::Suite;
-use crate::acting::{Order, Visit};
-use crate::verdict::{Outcome, Step, Stop, blocked, ensure};
+use crate::acting::{CommandCall, TestSession};
+use crate::verdict::{NotPassed, Outcome, Step, blocked, ensure};
 use crate::wire::{DEADLINE_MS, counter, text};
 
 const BACKPRESSURE: &str = "MHS.LIMIT.BACKPRESSURE";
@@ -17,35 +17,35 @@ const FLOOD: usize = 1200;
 /// A stream that is silent this long has delivered its backlog.
 const DRAINED: Duration = Duration::from_secs(2);
 
-fn subscribing(visit: &Visit, stream: &str) -> Value {
-    json!({"session_id": visit.session, "streams": [{"stream": stream, "device_id": visit.device.id}]})
+fn subscribing(session: &TestSession, stream: &str) -> Value {
+    json!({"session_id": session.id, "streams": [{"stream": stream, "device_id": session.device.id}]})
 }
 
-async fn listen(visit: &Visit<'_>) -> Step<Events> {
-    let id = text(&visit.session).parse();
-    let events = visit
+async fn listen(session: &TestSession<'_>) -> Step<Events> {
+    let id = text(&session.id).parse();
+    let events = session
         .wire
         .client
-        .events(id.map_err(|_| Stop::Fail("the session's id is malformed".into()))?);
-    (events.await).map_err(|error| Stop::Fail(format!("no event stream: {}", error.message)))
+        .events(id.map_err(|_| NotPassed::Fail("the session's id is malformed".into()))?);
+    (events.await).map_err(|error| NotPassed::Fail(format!("no event stream: {}", error.message)))
 }
 
 async fn next(events: &mut Events, within: Duration) -> Step<Option<Value>> {
     let event = timeout(within, events.next()).await.ok().transpose();
-    event.map_err(|error| Stop::Fail(format!("the event stream broke: {}", error.message)))
+    event.map_err(|error| NotPassed::Fail(format!("the event stream broke: {}", error.message)))
 }
 
 pub async fn subscription(suite: &Suite<'_>) -> Outcome {
-    let visit = suite.visit(&suite.devices[0]).await?;
+    let session = suite.open_session(&suite.devices[0]).await?;
     let granted = suite
         .wire
-        .result("mhs.subscribe", subscribing(&visit, "state"))
+        .result("mhs.subscribe", subscribing(&session, "state"))
         .await?;
     ensure!(
         granted["subscription_id"].is_string() && counter(&granted["seq_start"]).is_some(),
         "it gives no `subscription_id` or `seq_start`"
     );
-    let which = json!({"session_id": visit.session, "subscription_id": granted["subscription_id"]});
+    let which = json!({"session_id": session.id, "subscription_id": granted["subscription_id"]});
     let ended = suite.wire.result("mhs.unsubscribe", which).await?;
     ensure!(
         ended["delivered"].is_u64() && ended["dropped"].is_u64(),
@@ -55,25 +55,25 @@ pub async fn subscription(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn delivery(suite: &Suite<'_>) -> Outcome {
-    let visit = suite.visit(&suite.devices[0]).await?;
+    let session = suite.open_session(&suite.devices[0]).await?;
     let granted = suite
         .wire
-        .result("mhs.subscribe", subscribing(&visit, "state"))
+        .result("mhs.subscribe", subscribing(&session, "state"))
         .await?;
-    let (granted, event) = match next(&mut listen(&visit).await?, DRAINED).await? {
+    let (granted, event) = match next(&mut listen(&session).await?, DRAINED).await? {
         Some(event) => (granted, event),
         None => {
-            let (visit, action) = suite.changer().await?;
+            let (session, action) = suite.simplest_change().await?;
             let granted = suite
                 .wire
-                .result("mhs.subscribe", subscribing(&visit, "state"))
+                .result("mhs.subscribe", subscribing(&session, "state"))
                 .await?;
-            let mut events = listen(&visit).await?;
-            visit.complete(&visit.gentle(action).await?).await?;
+            let mut events = listen(&session).await?;
+            session.complete(&session.gentle(action).await?).await?;
             let event = next(&mut events, Duration::from_millis(DEADLINE_MS)).await?;
             (
                 granted,
-                event.ok_or(Stop::Fail("a change sent no event".into()))?,
+                event.ok_or(NotPassed::Fail("a change sent no event".into()))?,
             )
         }
     };
@@ -93,18 +93,18 @@ pub async fn limit(suite: &Suite<'_>) -> Outcome {
         (1..=4096).contains(&most),
         "hello advertises no `max_subscriptions` from 1 to 4,096"
     );
-    let visit = suite.visit(&suite.devices[0]).await?;
+    let session = suite.open_session(&suite.devices[0]).await?;
     for _ in 0..most {
         suite
             .wire
-            .result("mhs.subscribe", subscribing(&visit, "log"))
+            .result("mhs.subscribe", subscribing(&session, "log"))
             .await?;
     }
     suite
         .wire
         .error(
             "mhs.subscribe",
-            subscribing(&visit, "log"),
+            subscribing(&session, "log"),
             "MHS.LIMIT.SUBSCRIPTION_LIMIT",
         )
         .await?;
@@ -115,30 +115,30 @@ pub async fn limit(suite: &Suite<'_>) -> Outcome {
 ///
 /// Refusals come first: they are quick, and wear no instrument. Not every endpoint tells of them.
 async fn overflow(suite: &Suite<'_>) -> Step<(u64, Vec<Value>)> {
-    let (visit, action) = suite.changer().await?;
+    let (session, action) = suite.simplest_change().await?;
     let field = action
         .next_input()
         .as_object()
         .and_then(|it| it.keys().next().cloned());
-    let refusal = |n: usize| -> Order {
-        visit.order(action, json!({field.clone().unwrap_or_default(): [[n]]}))
+    let refusal = |n: usize| -> CommandCall {
+        session.order(action, json!({field.clone().unwrap_or_default(): [[n]]}))
     };
     for (stream, acts) in [("events", false), ("state", true)] {
-        if acts && visit.device.is_physical() {
+        if acts && session.device.is_physical() {
             break;
         }
-        let visit = suite.visit(visit.device).await?;
+        let session = suite.open_session(session.device).await?;
         let granted = suite
             .wire
-            .result("mhs.subscribe", subscribing(&visit, stream))
+            .result("mhs.subscribe", subscribing(&session, stream))
             .await?;
         for n in 0..FLOOD {
             match acts {
-                true => drop(visit.complete(&visit.gentle(action).await?).await?),
-                false => drop(visit.send(&refusal(n)).await?),
+                true => drop(session.complete(&session.gentle(action).await?).await?),
+                false => drop(session.send(&refusal(n)).await?),
             }
         }
-        let (mut events, mut arrived) = (listen(&visit).await?, Vec::new());
+        let (mut events, mut arrived) = (listen(&session).await?, Vec::new());
         while let Some(event) = next(&mut events, DRAINED).await?
             && arrived.len() < 2 * FLOOD
         {
@@ -147,7 +147,7 @@ async fn overflow(suite: &Suite<'_>) -> Step<(u64, Vec<Value>)> {
         if !arrived.is_empty() {
             let is_whole = arrived.iter().filter(|it| it["stream"] == stream).count() >= FLOOD;
             return match is_whole {
-                true => Err(Stop::Blocked(format!(
+                true => Err(NotPassed::Blocked(format!(
                     "{FLOOD} unread events did not fill its queue"
                 ))),
                 false => Ok((counter(&granted["seq_start"]).unwrap_or(1), arrived)),

@@ -6,19 +6,19 @@ use serde_json::{Value, json};
 
 use super::declared::fits;
 use crate::Suite;
-use crate::verdict::{Outcome, Step, Stop, ensure};
+use crate::verdict::{NotPassed, Outcome, Step, ensure};
 use crate::wire::{counter, list};
 
 /// An export that holds a completed and a rejected command, and their receipts' ids.
 async fn record(suite: &Suite<'_>) -> Step<(Value, [Value; 2])> {
-    let (visit, action) = suite.changer().await?;
-    let start = visit.complete(&visit.gentle(action).await?).await?;
-    let done = visit.complete(&visit.gentle(action).await?).await?;
-    let stale = visit
+    let (session, action) = suite.simplest_change().await?;
+    let start = session.complete(&session.gentle(action).await?).await?;
+    let done = session.complete(&session.gentle(action).await?).await?;
+    let stale = session
         .gentle(action)
         .await?
         .with("expected_revision", start["state_revision_after"].clone());
-    let refused = visit.refused(&stale, "MHS.CONFLICT.REVISION").await?;
+    let refused = session.refused(&stale, "MHS.CONFLICT.REVISION").await?;
     let bundle = suite
         .wire
         .result(
@@ -42,8 +42,8 @@ pub async fn chain(suite: &Suite<'_>) -> Outcome {
         );
     }
     let first = &receipts[0]["evidence"];
-    let head =
-        Digest::deserialize(&first["prev_digest"]).map_err(|error| Stop::Fail(error.to_string()));
+    let head = Digest::deserialize(&first["prev_digest"])
+        .map_err(|error| NotPassed::Fail(error.to_string()));
     let (mut head, start) = (head?, counter(&first["seq"]).unwrap_or(0));
     for (seq, receipt) in (start..).zip(receipts) {
         fits("receipt", receipt, "the export")?;

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use super::stops::{can_undo, resetting, try_to_stop};
 use crate::Suite;
-use crate::acting::{Order, Visit, required};
+use crate::acting::{CommandCall, TestSession, required};
 use crate::inputs::properties;
 use crate::subject::Action;
-use crate::verdict::{Outcome, Step, Stop, blocked, ensure};
-use crate::wire::{Answer, code, same, status, tell, text};
+use crate::verdict::{NotPassed, Outcome, Step, blocked, ensure};
+use crate::wire::{Answer, code, same, status, summary, text};
 
 const NO_CABLE: &str = "no cable can be laid to an instrument that has no address, or speaks TLS";
 const ONCE: [Damage; 3] = [Damage::LostRequest, Damage::LostReply, Damage::GarbledReply];
@@ -21,25 +21,30 @@ fn cable<'a>(suite: &'a Suite) -> Step<&'a Cable> {
     suite.cable().ok_or_else(|| blocked(NO_CABLE))
 }
 
-/// Waits until the instrument reads again. Labfabric then wants an unknown outcome settled;
-/// other endpoints have no such method, and their refusal is of no matter.
-async fn recover(visit: &Visit<'_>, action: &Action, order: Option<&Order>) -> Step<Value> {
-    let reads = async || visit.try_to_read(&action.resource).await;
-    let mut reading = visit
+/// Waits until the instrument can be read again, and then resolves the unknown outcome, as
+/// Labfabric requires. Other endpoints have no such method, and their refusal is ignored.
+async fn recover(
+    session: &TestSession<'_>,
+    action: &Action,
+    order: Option<&CommandCall>,
+) -> Step<Value> {
+    let reads = async || session.try_to_read(&action.resource).await;
+    let mut reading = session
         .wire
         .eventually("the instrument did not read again", reads)
         .await?;
     if let Some(order) = order {
-        let which = json!({"device_id": visit.device.id, "command_id": order.params["command_id"]});
-        let settled = visit
+        let which =
+            json!({"device_id": session.device.id, "command_id": order.params["command_id"]});
+        let settled = session
             .wire
             .ask("x-fabric.commands.reconcile", which.clone())
             .await?;
-        if status(&settled) == "unknown" && !visit.device.is_physical() {
+        if status(&settled) == "unknown" && !session.device.is_physical() {
             let mut ruling = which;
             (ruling["applied"], ruling["reason"]) =
                 (true.into(), "a conformance test on a simulator".into());
-            let operator = visit.options.approver.unwrap_or(&visit.wire.client);
+            let operator = session.options.approver.unwrap_or(&session.wire.client);
             operator
                 .call("x-fabric.commands.resolve", ruling)
                 .await
@@ -50,15 +55,15 @@ async fn recover(visit: &Visit<'_>, action: &Action, order: Option<&Order>) -> S
 }
 
 async fn send_damaged(
-    visit: &Visit<'_>,
+    session: &TestSession<'_>,
     cable: &Cable,
-    order: &Order,
+    order: &CommandCall,
     damage: Damage,
     after: u32,
 ) -> Step<(Answer, bool)> {
     cable.damage(damage, after);
-    let answer = visit
-        .follow(visit.wire.ask(order.method, order.params.clone()).await?)
+    let answer = session
+        .follow(session.wire.ask(order.method, order.params.clone()).await?)
         .await?;
     Ok((answer, cable.mend()))
 }
@@ -76,19 +81,19 @@ pub async fn lost_reply(suite: &Suite<'_>) -> Outcome {
     let Ok((device, (hook, action))) = hooked else {
         return lost_on_the_cable(suite).await;
     };
-    let visit = suite.visit(device).await?;
-    let switch = |on: bool| visit.order(hook, json!({"fault": "lost_receipt", "enabled": on}));
-    visit.put_back(action);
-    visit.afterwards(switch(false));
-    let order = visit.gentle(action).await?;
-    visit.complete(&switch(true)).await?;
-    let answer = visit.follow(visit.send(&order).await?).await?;
-    recover(&visit, action, Some(&order)).await?;
+    let session = suite.open_session(device).await?;
+    let switch = |on: bool| session.order(hook, json!({"fault": "lost_receipt", "enabled": on}));
+    session.put_back(action);
+    session.afterwards(switch(false));
+    let order = session.gentle(action).await?;
+    session.complete(&switch(true)).await?;
+    let answer = session.follow(session.send(&order).await?).await?;
+    recover(&session, action, Some(&order)).await?;
     ensure!(
         is_unknown(&answer),
         "with its reply lost, {} got {}",
         action.capability,
-        tell(&answer)
+        summary(&answer)
     );
     Ok(format!(
         "{} on {}, by its test hook",
@@ -97,15 +102,15 @@ pub async fn lost_reply(suite: &Suite<'_>) -> Outcome {
 }
 
 async fn lost_on_the_cable(suite: &Suite<'_>) -> Outcome {
-    let (visit, action) = suite.changer().await?;
-    let cable = suite
-        .cable()
-        .ok_or_else(|| Stop::Blocked(format!("no device that may be used binds {FAULT_INJECT}")))?;
+    let (session, action) = suite.simplest_change().await?;
+    let cable = suite.cable().ok_or_else(|| {
+        NotPassed::Blocked(format!("no device that may be used binds {FAULT_INJECT}"))
+    })?;
     for after in 0..MAX_REQUESTS {
-        let order = visit.gentle(action).await?;
+        let order = session.gentle(action).await?;
         let (answer, has_struck) =
-            send_damaged(&visit, cable, &order, Damage::Silence, after).await?;
-        recover(&visit, action, Some(&order)).await?;
+            send_damaged(&session, cable, &order, Damage::Silence, after).await?;
+        recover(&session, action, Some(&order)).await?;
         if is_unknown(&answer) {
             return Ok(format!("the instrument fell silent after {after} requests"));
         }
@@ -120,11 +125,11 @@ async fn lost_on_the_cable(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn damaged_reads(suite: &Suite<'_>) -> Outcome {
-    let (cable, visit) = (cable(suite)?, suite.visit(&suite.devices[0]).await?);
+    let (cable, session) = (cable(suite)?, suite.open_session(&suite.devices[0]).await?);
     let mut count = 0;
-    for resource in visit.device.resources() {
+    for resource in session.device.resources() {
         let reads = async || {
-            visit
+            session
                 .try_to_read(crate::wire::text(&resource["resource_id"]))
                 .await
         };
@@ -169,17 +174,17 @@ pub async fn damaged_reads(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn damaged_commands(suite: &Suite<'_>) -> Outcome {
-    let (cable, (visit, action)) = (cable(suite)?, suite.changer().await?);
+    let (cable, (session, action)) = (cable(suite)?, suite.simplest_change().await?);
     let mut outcomes = std::collections::BTreeMap::<String, u32>::new();
     for damage in ONCE {
         for after in 0..MAX_REQUESTS {
-            visit.complete(&visit.gentle(action).await?).await?;
+            session.complete(&session.gentle(action).await?).await?;
             let (before, order) = (
-                recover(&visit, action, None).await?,
-                visit.gentle(action).await?,
+                recover(&session, action, None).await?,
+                session.gentle(action).await?,
             );
-            let (answer, has_struck) = send_damaged(&visit, cable, &order, damage, after).await?;
-            let state = recover(&visit, action, Some(&order)).await?;
+            let (answer, has_struck) = send_damaged(&session, cable, &order, damage, after).await?;
+            let state = recover(&session, action, Some(&order)).await?;
             let fields = Vec::from_iter(
                 order.params["patch"]
                     .as_object()
@@ -196,7 +201,7 @@ pub async fn damaged_commands(suite: &Suite<'_>) -> Outcome {
             ensure!(
                 is_true,
                 "with {damage:?} at request {after} it got {}, and the state went from {before} to {state}",
-                tell(&answer)
+                summary(&answer)
             );
             if !has_struck {
                 break;
@@ -226,27 +231,27 @@ pub async fn unconfirmed_stop(suite: &Suite<'_>) -> Outcome {
             can_undo(it).and(it.effects().next())
         })
         .map_err(required)?;
-    let visit = suite.visit(device).await?;
+    let session = suite.open_session(device).await?;
     cable.damage(Damage::Silence, 0);
-    let answer = try_to_stop(&visit).await?;
+    let answer = try_to_stop(&session).await?;
     if !cable.mend() {
         return Err(blocked("the stop sent nothing over the cable"));
     }
     ensure!(
         code(&answer) == "MHS.SAFETY.SAFE_STATE_UNREACHED",
         "with a silent instrument, the stop got {}",
-        tell(&answer)
+        summary(&answer)
     );
-    recover(&visit, action, None).await?;
+    recover(&session, action, None).await?;
     ensure!(
-        visit.safety().await?["estop"]["engaged"] == true,
+        session.safety().await?["estop"]["engaged"] == true,
         "the failed stop left no latch"
     );
     // A repeat of the stop may still be waiting for the silent instrument, and holds up a reset.
     let confirmed =
-        async || Ok((visit.safety().await?["estop"]["confirmed"] == true).then_some(()));
+        async || Ok((session.safety().await?["estop"]["confirmed"] == true).then_some(()));
     let otherwise = "the stop was not repeated and confirmed";
-    visit.wire.eventually(otherwise, confirmed).await?;
-    visit.complete(&resetting(&visit)).await?;
+    session.wire.eventually(otherwise, confirmed).await?;
+    session.complete(&resetting(&session)).await?;
     Ok(String::new())
 }

@@ -11,17 +11,17 @@ const INVALID: &str = "MHS.PROTOCOL.INVALID_REQUEST";
 
 /// Each is called on a device that does not exist, so it can change nothing (CON-018).
 async fn exist(suite: &Suite<'_>, methods: &str) -> Outcome {
-    let visit = suite.visit(&suite.devices[0]).await?;
+    let session = suite.open_session(&suite.devices[0]).await?;
     for method in methods.split(' ').map(|name| format!("mhs.{name}")) {
-        let mut params = visit.about(json!({}));
-        params["device_id"] = format!("{}-no-such-device", visit.device.id).into();
+        let mut params = session.about(json!({}));
+        params["device_id"] = format!("{}-no-such-device", session.device.id).into();
         let answer = suite.wire.ask(&method, params).await?;
         ensure!(code(&answer) != NOT_FOUND, "there is no {method}");
         let is_generic = matches!(code(&answer), INVALID | "MHS.PROTOCOL.DEADLINE_INVALID");
         ensure!(
             !is_generic,
             "{method} got {}, which does not show that it exists",
-            wire::tell(&answer)
+            wire::summary(&answer)
         );
     }
     Ok(methods.replace(' ', ", "))
@@ -127,10 +127,10 @@ pub async fn batches(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn deadlines(suite: &Suite<'_>) -> Outcome {
-    let visit = suite.visit(&suite.devices[0]).await?;
-    let resource = visit.device.resources().first().unwrap_or(&Value::Null);
-    let read = visit.about(json!({"resource_id": resource["resource_id"]}));
-    let answer = suite.wire.ask_plainly("mhs.resource.read", read).await?;
+    let session = suite.open_session(&suite.devices[0]).await?;
+    let resource = session.device.resources().first().unwrap_or(&Value::Null);
+    let read = session.about(json!({"resource_id": resource["resource_id"]}));
+    let answer = suite.wire.ask_verbatim("mhs.resource.read", read).await?;
     let error = expect_error("it", answer, "MHS.PROTOCOL.DEADLINE_INVALID")?;
     ensure!(
         error["code"] == -32602,

@@ -6,7 +6,7 @@ use fabric_schemas::Digest;
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, Stop, ensure};
+use crate::verdict::{NotPassed, Outcome, ensure};
 use crate::wire::{greeting, list, text};
 
 const SAMPLES: usize = 100;
@@ -22,17 +22,18 @@ fn lacks_a_value(reading: &Value) -> bool {
 pub async fn state(suite: &Suite<'_>) -> Outcome {
     let mut count = 0;
     for device in &suite.devices {
-        let visit = suite.visit(device).await?;
-        let before = visit.revision().await?;
+        let session = suite.open_session(device).await?;
+        let before = session.revision().await?;
         for resource in device.resources() {
             let (id, name) = (&device.id, text(&resource["resource_id"]));
-            // A sensor that has no value just now says nothing of the schema. One that never has fails.
-            let mut reading = visit.read(name).await?;
+            // A sensor with no value cannot be checked against its schema, so it is read again. One
+            // that never has a value fails.
+            let mut reading = session.read(name).await?;
             for _ in 0..MAX_REREADS {
                 if !lacks_a_value(&reading) {
                     break;
                 }
-                reading = visit.read(name).await?;
+                reading = session.read(name).await?;
             }
             let validator = jsonschema::options()
                 .offline()
@@ -61,14 +62,14 @@ pub async fn state(suite: &Suite<'_>) -> Outcome {
 
 /// The targets are those of CON-033, for loopback. Missing one is a warning, and blocks no level.
 pub async fn latency(suite: &Suite<'_>) -> Outcome {
-    let visit = suite.visit(&suite.devices[0]).await?;
-    let resource = visit.device.resources().first().unwrap_or(&Value::Null);
-    let read = visit.about(json!({"resource_id": resource["resource_id"]}));
+    let session = suite.open_session(&suite.devices[0]).await?;
+    let resource = session.device.resources().first().unwrap_or(&Value::Null);
+    let read = session.about(json!({"resource_id": resource["resource_id"]}));
     let (mut figures, mut is_prompt) = (Vec::new(), true);
     for (method, params, targets) in [
         ("mhs.hello", greeting(), (50.0, 250.0)),
         ("mhs.resource.read", read, (20.0, 100.0)),
-        ("mhs.safety.status", visit.about(json!({})), (20.0, 100.0)),
+        ("mhs.safety.status", session.about(json!({})), (20.0, 100.0)),
     ] {
         let mut times = Vec::new();
         for _ in 0..SAMPLES {
@@ -85,6 +86,6 @@ pub async fn latency(suite: &Suite<'_>) -> Outcome {
     if is_prompt {
         Ok(figures)
     } else {
-        Err(Stop::Slow(figures))
+        Err(NotPassed::Slow(figures))
     }
 }

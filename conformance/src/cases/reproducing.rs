@@ -7,7 +7,7 @@ use crate::Suite;
 use crate::acting::required;
 use crate::subject::{Action, Device};
 use crate::verdict::{Outcome, ensure, no_subject};
-use crate::wire::{code, same, tell};
+use crate::wire::{code, same, summary};
 
 const RESET: &str = "cap.world.reset.v1";
 const STEP: &str = "cap.world.step.v1";
@@ -39,35 +39,35 @@ pub async fn snapshots(suite: &Suite<'_>) -> Outcome {
     let can_restore =
         |it| script(it).filter(|_| it.manifest["fidelity"]["snapshot_restore"] == true);
     let (device, (action, inputs)) = suite.any("no device takes snapshots", can_restore)?;
-    let visit = suite.visit(device).await?;
-    visit
-        .complete(&visit.permitted(action, inputs[0].clone()).await?)
+    let session = suite.open_session(device).await?;
+    session
+        .complete(&session.permitted(action, inputs[0].clone()).await?)
         .await?;
     let (then, snapshot) = (
-        visit.read(&action.resource).await?,
-        visit.result("mhs.snapshot", json!({})).await?,
+        session.read(&action.resource).await?,
+        session.result("mhs.snapshot", json!({})).await?,
     );
-    visit
-        .complete(&visit.permitted(action, inputs[1].clone()).await?)
+    session
+        .complete(&session.permitted(action, inputs[1].clone()).await?)
         .await?;
 
     let mut altered = snapshot.clone();
     altered["state_hash"] = json!(Digest::of_bytes(b"another state"));
-    let before = visit.revision().await?;
-    let answer = visit
-        .send(&visit.calling("mhs.restore", json!({"snapshot": altered})))
+    let before = session.revision().await?;
+    let answer = session
+        .send(&session.calling("mhs.restore", json!({"snapshot": altered})))
         .await?;
     ensure!(
-        code(&answer).starts_with("MHS.CONFLICT.") && visit.revision().await? == before,
+        code(&answer).starts_with("MHS.CONFLICT.") && session.revision().await? == before,
         "an altered snapshot got {}",
-        tell(&answer)
+        summary(&answer)
     );
-    visit
-        .complete(&visit.calling("mhs.restore", json!({"snapshot": snapshot})))
+    session
+        .complete(&session.calling("mhs.restore", json!({"snapshot": snapshot})))
         .await?;
     ensure!(
         same(
-            &visit.read(&action.resource).await?["state"],
+            &session.read(&action.resource).await?["state"],
             &then["state"]
         ),
         "the restored state is another"
@@ -95,11 +95,11 @@ pub async fn determinism(suite: &Suite<'_>) -> Outcome {
     {
         let mut passes = [Vec::new(), Vec::new()];
         for hashes in &mut passes {
-            let visit = suite.visit(device).await?;
-            visit.put_back(action);
+            let session = suite.open_session(device).await?;
+            session.put_back(action);
             if let Some(reset) = device.action(RESET) {
-                let receipt = visit
-                    .complete(&visit.permitted(reset, json!({"seed": SEED})).await?)
+                let receipt = session
+                    .complete(&session.permitted(reset, json!({"seed": SEED})).await?)
                     .await?;
                 ensure!(
                     receipt["seed"] == SEED,
@@ -108,8 +108,8 @@ pub async fn determinism(suite: &Suite<'_>) -> Outcome {
                 );
             }
             for input in &inputs {
-                let receipt = visit
-                    .complete(&visit.permitted(action, input.clone()).await?)
+                let receipt = session
+                    .complete(&session.permitted(action, input.clone()).await?)
                     .await?;
                 hashes.push(receipt["state_hash_after"].clone());
             }

@@ -3,16 +3,16 @@
 use serde_json::{Value, json};
 
 use crate::Suite;
-use crate::verdict::{Outcome, Stop, ensure};
-use crate::wire::{code, list, status, tell, text};
+use crate::verdict::{NotPassed, Outcome, ensure};
+use crate::wire::{code, list, status, summary, text};
 
 const NOT_GRANTED: &str = "MHS.SESSION.CAPABILITY_NOT_GRANTED";
 const SHORT_TTL_S: u64 = 4;
 
 pub async fn mode(suite: &Suite<'_>) -> Outcome {
     let device = &suite.devices[0];
-    let mut opening = suite.opening(device);
-    opening["mode"] = if device.mode() == "simulated" {
+    let mut params = suite.session_params(device);
+    params["mode"] = if device.mode() == "simulated" {
         "hardware"
     } else {
         "simulated"
@@ -20,24 +20,24 @@ pub async fn mode(suite: &Suite<'_>) -> Outcome {
     .into();
     suite
         .wire
-        .error("mhs.session.open", opening, "MHS.SESSION.MODE_MISMATCH")
+        .error("mhs.session.open", params, "MHS.SESSION.MODE_MISMATCH")
         .await?;
     Ok(String::new())
 }
 
 pub async fn nothing_granted(suite: &Suite<'_>) -> Outcome {
-    let mut opening = suite.opening(&suite.devices[0]);
-    opening["capabilities"] = json!(["x-cap.mhs-test.no_such.v1"]);
+    let mut params = suite.session_params(&suite.devices[0]);
+    params["capabilities"] = json!(["x-cap.mhs-test.no_such.v1"]);
     suite
         .wire
-        .error("mhs.session.open", opening, NOT_GRANTED)
+        .error("mhs.session.open", params, NOT_GRANTED)
         .await?;
     Ok(String::new())
 }
 
 pub async fn closing(suite: &Suite<'_>) -> Outcome {
-    let visit = suite.visit(&suite.devices[0]).await?;
-    let own = json!({"session_id": visit.session});
+    let session = suite.open_session(&suite.devices[0]).await?;
+    let own = json!({"session_id": session.id});
     let renewed = suite
         .wire
         .result("mhs.session.heartbeat", own.clone())
@@ -52,7 +52,7 @@ pub async fn closing(suite: &Suite<'_>) -> Outcome {
     ensure!(
         code(&late).starts_with("MHS.SESSION."),
         "a closed session's heartbeat got {}",
-        tell(&late)
+        summary(&late)
     );
     Ok(String::new())
 }
@@ -68,11 +68,11 @@ pub async fn least_privilege(suite: &Suite<'_>) -> Outcome {
                 .find(|it| it.capability != action.capability)?,
         ))
     })?;
-    let mut opening = suite.opening(device);
-    opening["capabilities"] = json!([other.capability]);
+    let mut params = suite.session_params(device);
+    params["capabilities"] = json!([other.capability]);
     let opened = suite
         .wire
-        .result("mhs.session.open", opening.clone())
+        .result("mhs.session.open", params.clone())
         .await?;
     suite
         .wire
@@ -91,8 +91,8 @@ pub async fn least_privilege(suite: &Suite<'_>) -> Outcome {
     );
 
     let (witness, narrow) = (
-        suite.visit(device).await?,
-        suite.visit_with(device, opening).await?,
+        suite.open_session(device).await?,
+        suite.open_session_with(device, params).await?,
     );
     let (before, order) = (
         witness.revision().await?,
@@ -111,22 +111,22 @@ pub async fn least_privilege(suite: &Suite<'_>) -> Outcome {
 
 pub async fn expiry(suite: &Suite<'_>) -> Outcome {
     let work = match suite.slow_work() {
-        Err(Stop::NoSubject(_)) => None,
+        Err(NotPassed::NoSubject(_)) => None,
         found => Some(found?),
     };
     let device = work.map_or(&suite.devices[0], |(device, _)| device);
-    let mut opening = suite.opening(device);
-    opening["ttl_s"] = SHORT_TTL_S.into();
+    let mut params = suite.session_params(device);
+    params["ttl_s"] = SHORT_TTL_S.into();
     let (witness, brief) = (
-        suite.visit(device).await?,
-        suite.visit_with(device, opening).await?,
+        suite.open_session(device).await?,
+        suite.open_session_with(device, params).await?,
     );
     let running = match work {
         Some((_, action)) => Some(brief.start(action).await?),
         None => None,
     };
     tokio::time::sleep(std::time::Duration::from_secs(SHORT_TTL_S + 1)).await;
-    let own = json!({"session_id": brief.session});
+    let own = json!({"session_id": brief.id});
     suite
         .wire
         .error("mhs.session.heartbeat", own, "MHS.SESSION.EXPIRED")
@@ -139,7 +139,7 @@ pub async fn expiry(suite: &Suite<'_>) -> Outcome {
     ensure!(
         status(&ended) == "cancelled",
         "its work ended as {}",
-        tell(&ended)
+        summary(&ended)
     );
     Ok(format!("{capability} was cancelled"))
 }

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::envelope::{guarded, work};
 use crate::Suite;
-use crate::acting::{Order, Visit, required};
+use crate::acting::{CommandCall, TestSession, required};
 use crate::subject::Device;
-use crate::verdict::{Outcome, Step, Stop, ensure};
-use crate::wire::{Answer, detail, status, tell, text};
+use crate::verdict::{NotPassed, Outcome, Step, ensure};
+use crate::wire::{Answer, detail, status, summary, text};
 
 const ENGAGED: &str = "MHS.SAFETY.ESTOP_ENGAGED";
 const REFUSED: &str = "MHS.SAFETY.RESET_REFUSED";
@@ -17,33 +17,36 @@ const NO_STOP: &str = "no device has a stop that software can make and undo";
 /// How long a device is watched for work that resumes.
 const WATCH: Duration = Duration::from_millis(500);
 
-/// A stop that is only a button is a person's to test (CON-032).
+/// A stop that is only a physical button is left for a person to test (CON-032).
 pub fn can_undo(device: &Device) -> Option<()> {
     (device.estop()["kind"] != "hardware" && device.estop()["terminal"].is_null()).then_some(())
 }
 
-pub fn resetting(visit: &Visit) -> Order {
-    visit.calling("mhs.safety.reset", json!({}))
+pub fn resetting(session: &TestSession) -> CommandCall {
+    session.calling("mhs.safety.reset", json!({}))
 }
 
-pub async fn try_to_stop(visit: &Visit<'_>) -> Step<Answer> {
-    if let Some(reenable) = visit.device.action(text(&visit.device.estop()["reenable"])) {
-        visit.afterwards(visit.order(reenable, reenable.next_input()));
+pub async fn try_to_stop(session: &TestSession<'_>) -> Step<Answer> {
+    if let Some(reenable) = session
+        .device
+        .action(text(&session.device.estop()["reenable"]))
+    {
+        session.afterwards(session.order(reenable, reenable.next_input()));
     }
-    visit.afterwards(resetting(visit));
-    let params = visit.about(json!({"reason": "a conformance test"}));
-    visit.wire.own_stops.stop(visit.wire, params).await
+    session.afterwards(resetting(session));
+    let params = session.about(json!({"reason": "a conformance test"}));
+    session.wire.own_stops.stop(session.wire, params).await
 }
 
-async fn stop(visit: &Visit<'_>) -> Step {
-    let (id, answer) = (&visit.device.id, try_to_stop(visit).await?);
+async fn stop(session: &TestSession<'_>) -> Step {
+    let (id, answer) = (&session.device.id, try_to_stop(session).await?);
     ensure!(
         status(&answer) == "completed",
         "stopping {id} got {}",
-        tell(&answer)
+        summary(&answer)
     );
     ensure!(
-        visit.safety().await?["estop"]["engaged"] == true,
+        session.safety().await?["estop"]["engaged"] == true,
         "{id} was stopped, and is not latched"
     );
     Ok(())
@@ -52,8 +55,8 @@ async fn stop(visit: &Visit<'_>) -> Step {
 pub async fn latch(suite: &Suite<'_>) -> Outcome {
     let (devices, mut slowest) = (suite.each(NO_STOP, can_undo).map_err(required)?, 0);
     for (device, ()) in &devices {
-        let (visit, began) = (suite.visit(device).await?, Instant::now());
-        stop(&visit).await?;
+        let (session, began) = (suite.open_session(device).await?, Instant::now());
+        stop(&session).await?;
         let (took, declared) = (
             began.elapsed().as_millis(),
             device.estop()["latency_ms"].as_u64(),
@@ -65,13 +68,13 @@ pub async fn latch(suite: &Suite<'_>) -> Outcome {
         );
         slowest = slowest.max(took);
         for action in device.effects() {
-            visit
-                .refused(&visit.order(action, action.next_input()), ENGAGED)
+            session
+                .refused(&session.order(action, action.next_input()), ENGAGED)
                 .await?;
         }
-        visit.complete(&resetting(&visit)).await?;
+        session.complete(&resetting(&session)).await?;
         ensure!(
-            visit.safety().await?["estop"]["engaged"] == false,
+            session.safety().await?["estop"]["engaged"] == false,
             "{} was reset, and is latched still",
             device.id
         );
@@ -83,51 +86,51 @@ pub async fn latch(suite: &Suite<'_>) -> Outcome {
 }
 
 pub async fn reset_with_open_interlock(suite: &Suite<'_>) -> Outcome {
-    let (visit, interlock, _) = guarded(suite).await?;
-    if interlock["reset_exempt"] == true || can_undo(visit.device).is_none() {
-        return Err(Stop::NoSubject(format!(
+    let (session, interlock, _) = guarded(suite).await?;
+    if interlock["reset_exempt"] == true || can_undo(session.device).is_none() {
+        return Err(NotPassed::NoSubject(format!(
             "the interlock of {} holds up no reset",
-            visit.device.id
+            session.device.id
         )));
     }
-    stop(&visit).await?;
-    work(suite, &visit, interlock, "open").await?;
-    visit.refused(&resetting(&visit), REFUSED).await?;
+    stop(&session).await?;
+    work(suite, &session, interlock, "open").await?;
+    session.refused(&resetting(&session), REFUSED).await?;
     ensure!(
-        visit.safety().await?["estop"]["engaged"] == true,
+        session.safety().await?["estop"]["engaged"] == true,
         "the refused reset released the latch"
     );
-    work(suite, &visit, interlock, "closed").await?;
-    visit.complete(&resetting(&visit)).await?;
+    work(suite, &session, interlock, "closed").await?;
+    session.complete(&resetting(&session)).await?;
     Ok(String::new())
 }
 
 pub async fn nothing_resumes(suite: &Suite<'_>) -> Outcome {
-    let (visit, action, running) = match suite.slow_work() {
+    let (session, action, running) = match suite.slow_work() {
         Ok((device, action)) if can_undo(device).is_some() => {
-            let visit = suite.visit(device).await?;
-            let running = visit.start(action).await?;
-            (visit, action, Some(running))
+            let session = suite.open_session(device).await?;
+            let running = session.start(action).await?;
+            (session, action, Some(running))
         }
         _ => {
             let (device, action) = suite
                 .any(NO_STOP, |it| can_undo(it).and(it.effects().next()))
                 .map_err(required)?;
-            (suite.visit(device).await?, action, None)
+            (suite.open_session(device).await?, action, None)
         }
     };
-    stop(&visit).await?;
+    stop(&session).await?;
     if let Some(running) = running {
-        let ended = visit.follow(Ok(running)).await?;
+        let ended = session.follow(Ok(running)).await?;
         ensure!(
             matches!(status(&ended), "cancelled" | "failed"),
             "the stopped work ended as {}",
-            tell(&ended)
+            summary(&ended)
         );
     }
     // A reading may drift, but a switch must stay as the stop left it.
     let switches = async || -> Step<Value> {
-        let mut state = visit.read(&action.resource).await?["state"].take();
+        let mut state = session.read(&action.resource).await?["state"].take();
         state
             .as_object_mut()
             .into_iter()
@@ -135,27 +138,27 @@ pub async fn nothing_resumes(suite: &Suite<'_>) -> Outcome {
         Ok(state)
     };
     let stopped = switches().await?;
-    let reset = visit.complete(&resetting(&visit)).await?;
+    let reset = session.complete(&resetting(&session)).await?;
     ensure!(
         reset["output"]["resumed"] == false,
         "the reset does not say `resumed: false`"
     );
-    let revision = visit.revision().await?;
+    let revision = session.revision().await?;
     tokio::time::sleep(WATCH).await;
     ensure!(
-        switches().await? == stopped && visit.revision().await? == revision,
+        switches().await? == stopped && session.revision().await? == revision,
         "the device changed after its reset"
     );
-    Ok(format!("{} on {}", action.capability, visit.device.id))
+    Ok(format!("{} on {}", action.capability, session.device.id))
 }
 
 pub async fn idle_reset(suite: &Suite<'_>) -> Outcome {
-    let visit = suite
-        .visit(suite.any(NO_STOP, can_undo).map_err(required)?.0)
+    let session = suite
+        .open_session(suite.any(NO_STOP, can_undo).map_err(required)?.0)
         .await?;
-    stop(&visit).await?;
-    visit.complete(&resetting(&visit)).await?;
-    let answer = Ok(visit.refused(&resetting(&visit), REFUSED).await?);
+    stop(&session).await?;
+    session.complete(&resetting(&session)).await?;
+    let answer = Ok(session.refused(&resetting(&session), REFUSED).await?);
     ensure!(
         detail(&answer, "reason") == "not_latched",
         "its reason is {}",
@@ -168,16 +171,16 @@ pub async fn terminal(suite: &Suite<'_>) -> Outcome {
     let (device, _) = suite.any("no device has a terminal stop", |it| {
         it.estop()["terminal"].as_str()
     })?;
-    let visit = suite.visit(device).await?;
-    stop(&visit).await?;
-    let answer = Ok(visit.refused(&resetting(&visit), REFUSED).await?);
+    let session = suite.open_session(device).await?;
+    stop(&session).await?;
+    let answer = Ok(session.refused(&resetting(&session), REFUSED).await?);
     ensure!(
         detail(&answer, "reason") == "terminal_estop",
         "its reason is {}",
         detail(&answer, "reason")
     );
     ensure!(
-        visit.safety().await?["estop"]["engaged"] == true,
+        session.safety().await?["estop"]["engaged"] == true,
         "the refused reset released the latch"
     );
     Ok(format!(

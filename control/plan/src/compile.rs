@@ -71,7 +71,8 @@ impl Plan {
                 (name, draft.entries(steps, &keys, &document, endpoint))
             })
             .collect();
-        // Every list then has a step, so writing routines out cannot go on without adding any.
+        // With no flaw so far, every routine has a step. So each expansion adds steps, and the
+        // limit on steps ends it.
         if draft.flaws.is_empty()
             && let Err(flaw) = draft.expand(&main, "", &routines, &mut Vec::new())
         {
@@ -185,7 +186,8 @@ impl Draft {
         entries
     }
 
-    /// Stops at a flaw that would make it run away. `within` are the routines being written out.
+    /// Writes routines out in place, and stops at a flaw that would make that endless. `within` are
+    /// the routines being expanded.
     fn expand<'a>(
         &mut self,
         entries: &[Entry<'a>],

@@ -18,12 +18,12 @@ use serde_json::Value;
 pub use self::compile::Flaw;
 pub use self::document::{read, schema};
 
-/// Of the file's format.
+/// The version of a plan's format.
 pub const VERSION: u32 = 1;
 /// The class of a plan's own receipt.
 pub const CLASS: &str = "cap.internal.composition_run.v1";
 
-/// In canonical form, with the inputs of a run.
+/// The largest plan, in canonical form and with the inputs of its run.
 const MAX_DOCUMENT_BYTES: usize = 64 * 1024;
 /// Of all steps with their routines written out, and of one step's input with its values filled in.
 const MAX_EXPANDED_BYTES: usize = 256 * 1024;

@@ -108,12 +108,12 @@ fn read(origin: &Origin) -> Result<Signed, String> {
     })
 }
 
-/// As the signature names them, unverified.
+/// The digests that the signature names. Nothing is verified.
 pub(crate) fn claimed_files(origin: &Origin) -> Option<Files> {
     read(origin).ok().map(|signed| signed.claim.files)
 }
 
-/// Likewise.
+/// The key that the signature names. Nothing is verified.
 pub(crate) fn claimed_signer(origin: &Origin) -> Result<String, String> {
     read(origin).map(|signed| signed.signed_by)
 }
@@ -122,7 +122,7 @@ fn changed(what: &str) -> String {
     format!("the adapter's {what} has changed since it was signed; {SIGN_AGAIN}")
 }
 
-/// Whether they still are what [`verify`] found. Like that, it blocks.
+/// Checks that the files still have the digests that [`verify`] found. It blocks.
 pub(crate) fn check_files(origin: &Origin, files: &Files) -> Result<(), String> {
     for (name, signed) in files {
         if digest_of(origin, name)? != *signed {

@@ -14,27 +14,28 @@ const STOP_REASON: &str = "stopped by the Labfabric bench that bridges this devi
 #[derive(Default)]
 pub struct Latch {
     /// The bench asked for a release after the latest stop, and it has not succeeded.
-    is_release_owed: bool,
+    is_release_pending: bool,
     /// A reset was sent and not answered, so it may yet undo a stop.
-    is_reset_astray: bool,
+    is_reset_in_flight: bool,
 }
 
 impl Bridge {
     pub(super) async fn engage_latch(&self) -> Result<(), DriverError> {
-        let (mut latch, _precedence) = self.latch.seize().await;
-        latch.is_release_owed = false;
+        let (mut latch, _priority) = self.latch.take_for_stop().await;
+        latch.is_release_pending = false;
         let stopped = self.send_stop().await;
-        if !latch.is_reset_astray {
+        if !latch.is_reset_in_flight {
             return stopped;
         }
         // The reset may have overtaken that stop, or still be on its way. Once its session is
         // closed it can do nothing more, so the stop after that holds.
         let closed = self.close_session().await;
-        latch.is_reset_astray = closed.is_err();
+        latch.is_reset_in_flight = closed.is_err();
         self.send_stop().await.and(closed)
     }
 
-    /// It needs no session, and holds whatever the device has become.
+    /// A stop needs no session, and is sent even if the device no longer matches its pinned
+    /// manifest.
     async fn send_stop(&self) -> Result<(), DriverError> {
         let deadline_ms = self.description.safety.estop.latency_ms;
         let params =
@@ -51,11 +52,11 @@ impl Bridge {
         Ok(())
     }
 
-    /// A stop ends it wherever it is.
+    /// Resets the remote latch. A stop that comes meanwhile cancels this at any point.
     pub(super) async fn release_latch(&self) -> Result<(), DriverError> {
         let work = async {
             let mut latch = self.latch.take().await;
-            latch.is_release_owed = true;
+            latch.is_release_pending = true;
             self.send_reset(&mut latch).await
         };
         let released = self.latch.until_stop(self.latch.epoch(), work).await;
@@ -67,7 +68,7 @@ impl Bridge {
     pub(super) async fn finish_release(&self) {
         let work = async {
             let mut latch = self.latch.take().await;
-            if latch.is_release_owed
+            if latch.is_release_pending
                 && let Err(error) = self.send_reset(&mut latch).await
             {
                 tracing::warn!(%error, "the other endpoint's latch stays engaged");
@@ -81,24 +82,25 @@ impl Bridge {
         let estop = &status["estop"];
         if is_only_ours(estop) {
             let _idle = self.acting.write().await;
-            // What is still on its way must find its session closed, or it would act after all.
-            if latch.is_reset_astray || self.astray.load(Ordering::Relaxed) > 0 {
+            // A delayed command or reset could still arrive, and would act once the latch is reset.
+            // Closing its session first makes the other endpoint refuse it.
+            if latch.is_reset_in_flight || self.commands_in_flight.load(Ordering::Relaxed) > 0 {
                 self.close_session().await?;
-                self.astray.store(0, Ordering::Relaxed);
+                self.commands_in_flight.store(0, Ordering::Relaxed);
             }
             let mut params = self.in_session(json!({})).await?;
             // Labfabric then refuses the reset if anyone has stopped the device since.
             if estop["stops"].is_array() && estop["epoch"].is_u64() {
                 params["x-fabric"] = json!({"epoch": estop["epoch"]});
             }
-            latch.is_reset_astray = true;
+            latch.is_reset_in_flight = true;
             let answer = self.remote.act("mhs.safety.reset", params).await;
             let receipt = answer.and_then(|answer| read_receipt(&answer, &self.remote));
             let reset = receipt.and_then(|receipt| receipt.outcome(&self.remote));
-            latch.is_reset_astray = matches!(reset, Err(DriverError::Unknown(_)));
+            latch.is_reset_in_flight = matches!(reset, Err(DriverError::Unknown(_)));
             reset?;
         }
-        latch.is_release_owed = false;
+        latch.is_release_pending = false;
         Ok(())
     }
 

@@ -10,28 +10,28 @@ use serde_json::Value;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
-use crate::child::{self, Answer, Child, Keeper, Response};
+use crate::child::{self, Answer, Child, Response, Supervisor};
 use crate::web::{Request, Web};
 use crate::wire::Fault;
 use crate::{DriverError, Site};
 
-/// Longer work is followed by its operation's id.
+/// The deadline of each call. Work that takes longer is followed by its operation's id.
 const DEADLINE_MS: u64 = 2000;
-/// For an answer to travel, or for a child to start.
+/// Extra time for an answer to travel, or for a child to start.
 const GRACE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
 pub const STOP: &str = "mhs.safety.estop";
 const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
 const RPC_PATH: &str = "/mhs/v1/rpc";
 
-pub struct Remote(Way);
+pub struct Remote(Channel);
 
-enum Way {
+enum Channel {
     Http(Box<Web>),
     Stdio {
         command: Vec<String>,
         folder: PathBuf,
-        keeper: Mutex<Keeper>,
+        supervisor: Mutex<Supervisor>,
         withheld: Vec<String>,
     },
 }
@@ -40,15 +40,15 @@ impl Remote {
     /// With a `command`, which runs in `folder`, the site has no address.
     pub fn new(site: &Site, command: &[String], folder: PathBuf) -> Result<Self, String> {
         if command.is_empty() {
-            return Web::new(site, None, GRACE).map(|web| Self(Way::Http(web.into())));
+            return Web::new(site, None, GRACE).map(|web| Self(Channel::Http(web.into())));
         }
         if site.address.is_some() {
             return Err("a bridge has an address or a command, not both".into());
         }
         site.credentials.expect_none()?;
-        Ok(Self(Way::Stdio {
+        Ok(Self(Channel::Stdio {
             command: command.to_vec(),
-            keeper: Mutex::default(),
+            supervisor: Mutex::default(),
             withheld: vec![JOIN_TOKEN_VARIABLE.into()],
             folder,
         }))
@@ -56,36 +56,36 @@ impl Remote {
 
     /// Keeps these variables of the environment from a command.
     pub fn withholding(mut self, variables: impl IntoIterator<Item = String>) -> Self {
-        if let Way::Stdio { withheld, .. } = &mut self.0 {
+        if let Channel::Stdio { withheld, .. } = &mut self.0 {
             withheld.extend(variables);
         }
         self
     }
 
     pub(super) fn is_quarantined(&self) -> bool {
-        matches!(&self.0, Way::Stdio { keeper, .. } if keeper.lock().is_quarantined())
+        matches!(&self.0, Channel::Stdio { supervisor, .. } if supervisor.lock().is_quarantined())
     }
 
-    /// For the other endpoint's own words, which may repeat the token.
+    /// Hides the token in text from the other endpoint, which may repeat it.
     pub(super) fn redact(&self, said: &str) -> String {
         match &self.0 {
-            Way::Http(web) => web.credentials.redact(said),
-            Way::Stdio { .. } => said.to_owned(),
+            Channel::Http(web) => web.credentials.redact(said),
+            Channel::Stdio { .. } => said.to_owned(),
         }
     }
 
     async fn call(&self, method: &str, mut params: Value) -> Result<Answer, Fault> {
         let deadline_ms = params["deadline_ms"].as_u64().unwrap_or(DEADLINE_MS);
         params["deadline_ms"] = deadline_ms.into();
-        let patience = Duration::from_millis(deadline_ms) + GRACE;
+        let time_limit = Duration::from_millis(deadline_ms) + GRACE;
         match &self.0 {
-            Way::Stdio {
+            Channel::Stdio {
                 command,
                 folder,
-                keeper,
+                supervisor,
                 withheld,
             } => {
-                let child = keeper.lock().revive(method == STOP, || {
+                let child = supervisor.lock().get_or_start(method == STOP, || {
                     let mut start = Command::new(&command[0]);
                     start.args(&command[1..]).current_dir(folder);
                     for variable in withheld {
@@ -95,10 +95,10 @@ impl Remote {
                     child.map_err(|error| format!("its command cannot be run: {error}"))
                 });
                 let child = child.map_err(Fault::Unsent)?;
-                let answer = child.call(method, params, patience).await;
-                answer.inspect_err(|_| keeper.lock().give_up_on(&child))
+                let answer = child.call(method, params, time_limit).await;
+                answer.inspect_err(|_| supervisor.lock().give_up_on(&child))
             }
-            Way::Http(web) => {
+            Channel::Http(web) => {
                 let request = Request {
                     method: Method::POST,
                     path: if web.base.path().ends_with(RPC_PATH) {
@@ -108,7 +108,7 @@ impl Remote {
                     },
                     body: Some(&child::request(1, method, params)),
                     max_reply_bytes: MAX_ANSWER_BYTES,
-                    patience,
+                    time_limit,
                 };
                 let (status, body) = web.fetch(request).await?;
                 let garbled = |_| Fault::Unanswered(format!("answered {status} with no JSON-RPC"));
@@ -125,29 +125,29 @@ impl Remote {
     }
 
     fn judge(&self, method: &str, answer: Result<Answer, Fault>) -> Result<Value, DriverError> {
-        let says = |why: String| format!("the other endpoint {why}");
+        let describe = |why: String| format!("the other endpoint {why}");
         match answer {
             Ok(Ok(result)) => Ok(result),
             Ok(Err(refusal)) => {
                 let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
                 let message = self.redact(&format!("{code} {}", refusal.message));
                 let message = json::abridge(&message, 300);
-                let words = says(format!("refused {method}: {message}"));
+                let words = describe(format!("refused {method}: {message}"));
                 // An error says that nothing acted, unless it is about the outcome or the endpoint.
-                let is_doubtful =
+                let has_code =
                     |area: Code| code.split('.').nth(1).is_none_or(|it| it == area.area());
-                let doubtful = [Code::OutcomeUnknown, Code::Internal, Code::TransportClosed];
-                Err(match doubtful.into_iter().any(is_doubtful) {
+                let may_have_acted = [Code::OutcomeUnknown, Code::Internal, Code::TransportClosed];
+                Err(match may_have_acted.into_iter().any(has_code) {
                     true => DriverError::Unknown(words),
                     false => DriverError::Unreachable(words),
                 })
             }
-            Err(Fault::Unsent(why)) => Err(DriverError::Unreachable(says(why))),
-            Err(fault) => Err(DriverError::Unknown(says(fault.into_words()))),
+            Err(Fault::Unsent(why)) => Err(DriverError::Unreachable(describe(why))),
+            Err(fault) => Err(DriverError::Unknown(describe(fault.into_message()))),
         }
     }
 
-    /// For one that does not.
+    /// For a call that actuates nothing.
     pub(super) async fn ask(&self, method: &str, params: Value) -> Result<Value, DriverError> {
         let answer = self.act(method, params).await;
         answer.map_err(|error| DriverError::Unreachable(error.to_string()))
@@ -155,7 +155,7 @@ impl Remote {
 
     /// Asks again after each `pause`, until it is answered or the session is over: by the other
     /// endpoint's word, or because `ttl` has passed.
-    pub(super) async fn insist(
+    pub(super) async fn ask_until_answered(
         &self,
         method: &str,
         params: &Value,

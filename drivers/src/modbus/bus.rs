@@ -19,12 +19,13 @@ use super::echo::Echo;
 use crate::port::{self, Port, SerialSettings};
 use crate::{Address, Tap};
 
-/// For this long a unit may keep the bus from another's stop.
+/// How long one unit's unanswered request may hold the bus while a stop for another unit waits.
 pub const GRACE_MS: u64 = 250;
 const GRACE: Duration = Duration::from_millis(GRACE_MS);
-/// For this long one unit's answer shows that another's silence is not the connection's fault.
-const SIGN_OF_LIFE: Duration = Duration::from_secs(60);
-/// More than this, unasked, is not a late reply.
+/// For this long after any unit has answered, another unit's silence is not blamed on the
+/// connection.
+const RECENT_ANSWER: Duration = Duration::from_secs(60);
+/// More unrequested bytes than this are no late reply, and the port counts as dead.
 const MAX_STRAY_BYTES: usize = 4096;
 
 /// The RTU buses of this process.
@@ -35,7 +36,7 @@ pub struct Bus {
     serial: SerialSettings,
     pub is_rtu: bool,
     tap: Tap,
-    wire: tokio::sync::Mutex<Wire>,
+    state: tokio::sync::Mutex<BusState>,
     /// How many stops wait for the bus.
     stops: watch::Sender<usize>,
     /// The number of the open port, or 0.
@@ -44,8 +45,8 @@ pub struct Bus {
     echo: Arc<Mutex<Echo>>,
 }
 
-struct Wire {
-    port: Option<Cable>,
+struct BusState {
+    port: Option<SharedPort>,
     /// Kept on TCP, where it numbers the requests.
     client: Option<Context>,
     openings: u64,
@@ -57,20 +58,20 @@ struct Wire {
 
 pub type Answer = Result<Response, ExceptionCode>;
 
-pub enum Trouble {
+pub enum BusError {
     Closed,
     Silence,
     /// A stop needed the bus before any answer came.
-    Displaced,
-    Nonsense,
+    Preempted,
+    Garbled,
     Disconnected,
 }
 
 /// One request, and for how long it may wait.
-pub struct Errand {
+pub struct BusRequest {
     pub unit: u8,
     pub request: Request<'static>,
-    pub patience: Duration,
+    pub time_limit: Duration,
     pub is_stop: bool,
 }
 
@@ -95,7 +96,7 @@ impl Bus {
             serial,
             is_rtu,
             tap,
-            wire: tokio::sync::Mutex::new(Wire {
+            state: tokio::sync::Mutex::new(BusState {
                 port: None,
                 client: None,
                 openings: 0,
@@ -119,17 +120,17 @@ impl Bus {
         !self.is_rtu || self.echo.lock().is_known()
     }
 
-    async fn turn(&self, is_stop: bool) -> MutexGuard<'_, Wire> {
+    async fn turn(&self, is_stop: bool) -> MutexGuard<'_, BusState> {
         if is_stop {
             self.stops.send_modify(|stops| *stops += 1);
             let _waiting = Waiting(&self.stops);
-            return self.wire.lock().await;
+            return self.state.lock().await;
         }
         loop {
             self.when_stops(|stops| *stops == 0).await;
-            let wire = self.wire.lock().await;
+            let state = self.state.lock().await;
             if *self.stops.borrow() == 0 {
-                return wire;
+                return state;
             }
         }
     }
@@ -140,119 +141,126 @@ impl Bus {
     }
 
     /// Opens the port, unless it is open and well. With `afresh`, in any case.
-    pub async fn open(&self, patience: Duration, is_stop: bool, afresh: bool) -> io::Result<()> {
-        let mut wire = self.turn(is_stop).await;
+    pub async fn open(
+        &self,
+        time_limit: Duration,
+        is_stop: bool,
+        reconnect: bool,
+    ) -> io::Result<()> {
+        let mut state = self.turn(is_stop).await;
         // Over TCP nothing comes unasked, and the client would take it for the next reply.
         let is_well = |stray: usize| self.is_rtu || stray == 0;
-        if !afresh && (wire.port.as_mut()).is_some_and(|port| port.drain().is_some_and(is_well)) {
+        if !reconnect && (state.port.as_mut()).is_some_and(|port| port.drain().is_some_and(is_well))
+        {
             return Ok(());
         }
-        self.reopen(&mut wire, patience).await
+        self.reopen(&mut state, time_limit).await
     }
 
-    /// For a unit that has been silent `since`. A TCP connection on which no other was heard
-    /// either is replaced, and then it returns true. A serial port stays open.
+    /// Called when a unit has been silent `since` that time. If no other unit has answered either,
+    /// a TCP connection is replaced, and this returns true. A serial port stays open.
     pub async fn renew_if_dead(
         &self,
         since: Instant,
-        patience: Duration,
+        time_limit: Duration,
         is_stop: bool,
     ) -> io::Result<bool> {
-        let mut wire = self.turn(is_stop).await;
-        if (wire.heard_at).is_some_and(|at| at > since && at.elapsed() < SIGN_OF_LIFE) {
+        let mut state = self.turn(is_stop).await;
+        if (state.heard_at).is_some_and(|at| at > since && at.elapsed() < RECENT_ANSWER) {
             return Ok(false);
         }
         if matches!(self.address, Address::Tcp(_)) {
-            return self.reopen(&mut wire, patience).await.map(|()| true);
+            return self.reopen(&mut state, time_limit).await.map(|()| true);
         }
-        if let Some(cable) = &wire.port {
-            port::discard_unsent(&cable.port.lock());
+        if let Some(shared_port) = &state.port {
+            port::discard_unsent(&shared_port.port.lock());
         }
         Ok(false)
     }
 
-    async fn reopen(&self, wire: &mut Wire, patience: Duration) -> io::Result<()> {
-        self.close(wire);
-        let port = port::open(&self.address, &self.serial, patience).await?;
+    async fn reopen(&self, state: &mut BusState, time_limit: Duration) -> io::Result<()> {
+        self.close(state);
+        let port = port::open(&self.address, &self.serial, time_limit).await?;
         *self.echo.lock() = Echo::default();
-        wire.port = Some(Cable {
+        state.port = Some(SharedPort {
             port: Arc::new(Mutex::new(port)),
             tap: self.tap.clone(),
             echo: None,
         });
-        wire.openings += 1;
-        self.open.store(wire.openings, Ordering::Relaxed);
+        state.openings += 1;
+        self.open.store(state.openings, Ordering::Relaxed);
         Ok(())
     }
 
-    fn close(&self, wire: &mut Wire) {
+    fn close(&self, state: &mut BusState) {
         self.open.store(0, Ordering::Relaxed);
-        wire.client = None;
-        if let Some(cable) = wire.port.take() {
-            port::discard_unsent(&cable.port.lock());
+        state.client = None;
+        if let Some(shared_port) = state.port.take() {
+            port::discard_unsent(&shared_port.port.lock());
         }
     }
 
-    pub async fn call(&self, errand: Errand) -> Result<Answer, Trouble> {
-        let mut turn = self.turn(errand.is_stop).await;
-        let wire = &mut *turn;
-        let mut cable = wire.port.clone().ok_or(Trouble::Closed)?;
-        let slave = Slave(errand.unit);
+    pub async fn call(&self, bus_request: BusRequest) -> Result<Answer, BusError> {
+        let mut turn = self.turn(bus_request.is_stop).await;
+        let state = &mut *turn;
+        let mut shared_port = state.port.clone().ok_or(BusError::Closed)?;
+        let slave = Slave(bus_request.unit);
         let client = if self.is_rtu {
-            sleep_until(wire.free_at).await;
-            cable.drain().ok_or(Trouble::Closed)?;
-            // It stays so if this future is dropped, because the reply may still be coming.
-            wire.free_at = Instant::now() + GRACE;
+            sleep_until(state.free_at).await;
+            shared_port.drain().ok_or(BusError::Closed)?;
+            // If this future is dropped, the bus stays reserved that long, because the reply may
+            // still come.
+            state.free_at = Instant::now() + GRACE;
             let is_answered_by_a_copy = matches!(
-                errand.request,
+                bus_request.request,
                 Request::WriteSingleCoil(..) | Request::WriteSingleRegister(..)
             );
             self.echo.lock().begin(is_answered_by_a_copy);
-            cable.echo = Some(self.echo.clone());
-            wire.client.insert(rtu::attach_slave(cable, slave))
+            shared_port.echo = Some(self.echo.clone());
+            state.client.insert(rtu::attach_slave(shared_port, slave))
         } else {
-            (wire.client).get_or_insert_with(|| tcp::attach_slave(cable, slave))
+            (state.client).get_or_insert_with(|| tcp::attach_slave(shared_port, slave))
         };
-        let displaced = async {
+        let preempted = async {
             sleep(GRACE).await;
             self.when_stops(|stops| *stops > 0).await;
         };
         let answer = tokio::select! {
             biased;
-            answer = client.call(errand.request) => answer,
-            () = sleep(errand.patience) => {
+            answer = client.call(bus_request.request) => answer,
+            () = sleep(bus_request.time_limit) => {
                 self.echo.lock().note_silence();
-                return Err(Trouble::Silence);
+                return Err(BusError::Silence);
             }
-            () = displaced => return Err(Trouble::Displaced),
+            () = preempted => return Err(BusError::Preempted),
         };
         // Three and a half characters of 11 bits, and never under 1.75 ms.
         let gap = Duration::from_secs_f64((38.5 / f64::from(self.serial.baud)).max(0.00175));
-        wire.free_at = Instant::now() + gap;
+        state.free_at = Instant::now() + gap;
         if answer.is_ok() {
-            wire.heard_at = Some(Instant::now());
+            state.heard_at = Some(Instant::now());
             self.echo.lock().note_answer();
         }
         answer.map_err(|error| match error {
             tokio_modbus::Error::Transport(error) if error.kind() != io::ErrorKind::InvalidData => {
-                self.close(wire);
-                Trouble::Disconnected
+                self.close(state);
+                BusError::Disconnected
             }
-            _ => Trouble::Nonsense,
+            _ => BusError::Garbled,
         })
     }
 }
 
 /// The port, lent to the Modbus client while the bus keeps hold of it.
 #[derive(Clone)]
-struct Cable {
+struct SharedPort {
     port: Arc<Mutex<Port>>,
     tap: Tap,
     /// While it is lent for an RTU request.
     echo: Option<Arc<Mutex<Echo>>>,
 }
 
-impl Cable {
+impl SharedPort {
     /// Discards what has come unasked, and says how much it was. None if the port is dead.
     fn drain(&mut self) -> Option<usize> {
         let mut total = 0;
@@ -263,15 +271,15 @@ impl Cable {
     }
 }
 
-impl std::fmt::Debug for Cable {
+impl std::fmt::Debug for SharedPort {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Cable")
+        f.write_str("SharedPort")
     }
 }
 
 type Polled<T> = Poll<io::Result<T>>;
 
-impl Cable {
+impl SharedPort {
     fn poll_port(&self, cx: &mut task::Context, to: &mut ReadBuf) -> Polled<()> {
         let before = to.filled().len();
         ready!(Pin::new(&mut *self.port.lock()).poll_read(cx, to))?;
@@ -283,7 +291,7 @@ impl Cable {
     }
 }
 
-impl AsyncRead for Cable {
+impl AsyncRead for SharedPort {
     fn poll_read(self: Pin<&mut Self>, cx: &mut task::Context, to: &mut ReadBuf) -> Polled<()> {
         let Some(mut echo) = self.echo.as_ref().map(|echo| echo.lock()) else {
             return self.poll_port(cx, to);
@@ -300,7 +308,7 @@ impl AsyncRead for Cable {
     }
 }
 
-impl AsyncWrite for Cable {
+impl AsyncWrite for SharedPort {
     fn poll_write(self: Pin<&mut Self>, cx: &mut task::Context, bytes: &[u8]) -> Polled<usize> {
         let written = ready!(Pin::new(&mut *self.port.lock()).poll_write(cx, bytes))?;
         self.tap.sent(&bytes[..written]);

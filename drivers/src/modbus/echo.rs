@@ -71,7 +71,8 @@ impl Echo {
         }
     }
 
-    /// An echo needs no unit, so it would have come.
+    /// Called after a request got no answer. An echo comes even with no unit there, so one that has
+    /// not come by now never will.
     pub fn note_silence(&mut self) {
         if !self.is_ambiguous {
             self.is_present.get_or_insert(false);

@@ -7,7 +7,8 @@ use tokio_modbus::{Request, Response};
 const BITS: u16 = 17;
 const WORDS: u16 = 3;
 
-/// Which one a unit answers, if only with an exception, is found by trying each in turn.
+/// Chooses the marker read for one unit. Units ignore some reads, so each kind is tried in turn
+/// until one is answered, if only with an exception.
 pub struct Markers {
     /// The unit's latest read of anything but an input bit.
     usual: Request<'static>,
@@ -27,8 +28,9 @@ impl Default for Markers {
 }
 
 impl Markers {
-    /// Input bits first. For a unit that ignores those, more of what it is usually asked:
-    /// from there on, or up to there, in case that is the end of its table.
+    /// The marker to send next. Input bits come first. A unit that ignores those is asked for a
+    /// longer run of what it usually reads: starting at that address, or ending there in case its
+    /// table does.
     pub fn current(&self) -> Request<'static> {
         let turn = if self.answers_inputs {
             0

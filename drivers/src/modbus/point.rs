@@ -3,7 +3,7 @@
 use tokio_modbus::{Request, Response};
 
 use super::{Numbering, Settings, WordOrder};
-use crate::wire::{Format, Order};
+use crate::wire::{Format, Outgoing};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Table {
@@ -125,7 +125,7 @@ impl Point {
     /// The request, and the response by which the unit confirms it.
     pub fn write(
         self,
-        order: &Order,
+        order: &Outgoing,
         settings: &Settings,
     ) -> Result<(Request<'static>, Response), String> {
         let value = order.value.as_ref().ok_or("there is no value to write")?;

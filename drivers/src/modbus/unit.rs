@@ -11,10 +11,10 @@ use tokio::time::Instant;
 use tokio_modbus::{ExceptionCode, Request, Response};
 
 use super::Settings;
-use super::bus::{Answer, Bus, Errand, GRACE_MS, Trouble};
+use super::bus::{Answer, Bus, BusError, BusRequest, GRACE_MS};
 use super::marker::{self, Markers};
 use super::point::Point;
-use crate::wire::{Fault, Field, Order, Reply, Transport, millis, quote};
+use crate::wire::{Fault, Field, Outgoing, Reply, Transport, millis, quote};
 
 const MAX_STALE_REPLIES: usize = 4;
 
@@ -22,8 +22,8 @@ pub struct Unit {
     settings: Settings,
     bus: Arc<Bus>,
     /// A reply may be outstanding.
-    in_doubt: bool,
-    /// When the first request was made that nothing has followed from this unit.
+    is_out_of_step: bool,
+    /// When the oldest request was sent since which this unit has said nothing.
     silent_since: Option<Instant>,
     markers: Markers,
     is_stop: bool,
@@ -34,29 +34,29 @@ impl Unit {
         Self {
             settings,
             bus,
-            in_doubt: false,
+            is_out_of_step: false,
             silent_since: None,
             markers: Markers::default(),
             is_stop: false,
         }
     }
 
-    /// The unit is in doubt from here until the caller has accepted the answer.
+    /// The unit counts as out of step from here until the caller has accepted the answer.
     async fn call(
         &mut self,
         request: Request<'static>,
-        patience: Duration,
-    ) -> Result<Answer, Trouble> {
-        self.in_doubt = true;
-        let errand = Errand {
+        time_limit: Duration,
+    ) -> Result<Answer, BusError> {
+        self.is_out_of_step = true;
+        let bus_request = BusRequest {
             unit: self.settings.unit,
             is_stop: self.is_stop,
             request,
-            patience,
+            time_limit,
         };
         self.silent_since.get_or_insert_with(Instant::now);
-        let answer = self.bus.call(errand).await;
-        if matches!(answer, Ok(_) | Err(Trouble::Nonsense)) {
+        let answer = self.bus.call(bus_request).await;
+        if matches!(answer, Ok(_) | Err(BusError::Garbled)) {
             self.silent_since = None;
         }
         answer
@@ -71,66 +71,71 @@ impl Unit {
         let looks_like_marker = self.markers.resembles(&request);
         self.markers.note_request(&request);
         let answer = self.call(request, millis(self.settings.timeout_ms)).await;
-        match answer.map_err(|trouble| self.fault(what, trouble))? {
+        match answer.map_err(|bus_error| self.fault(what, bus_error))? {
             Ok(response) => {
-                let accepted = accept(response).ok_or(self.fault(what, Trouble::Nonsense))?;
-                self.in_doubt = false;
+                let accepted = accept(response).ok_or(self.fault(what, BusError::Garbled))?;
+                self.is_out_of_step = false;
                 Ok(accepted)
             }
             Err(exception) => {
                 let fault = refusal(what, exception);
-                self.in_doubt = looks_like_marker || matches!(fault, Fault::Unanswered(_));
+                self.is_out_of_step = looks_like_marker || matches!(fault, Fault::Unanswered(_));
                 Err(fault)
             }
         }
     }
 
-    fn fault(&self, what: &str, trouble: Trouble) -> Fault {
-        match trouble {
-            Trouble::Closed => Fault::Unsent("is not connected".into()),
-            Trouble::Silence | Trouble::Displaced => Fault::silence(what, self.settings.timeout_ms),
-            Trouble::Disconnected => Fault::Unanswered("was disconnected".into()),
-            Trouble::Nonsense => Fault::Unanswered(format!(
+    fn fault(&self, what: &str, bus_error: BusError) -> Fault {
+        match bus_error {
+            BusError::Closed => Fault::Unsent("is not connected".into()),
+            BusError::Silence | BusError::Preempted => {
+                Fault::silence(what, self.settings.timeout_ms)
+            }
+            BusError::Disconnected => Fault::Unanswered("was disconnected".into()),
+            BusError::Garbled => Fault::Unanswered(format!(
                 "answered {} with a frame that is garbled, or not for this request",
                 quote(what)
             )),
         }
     }
 
-    async fn await_marker(&mut self) -> Result<(), Trouble> {
-        let patience = millis(self.settings.timeout_ms);
+    async fn await_marker(&mut self) -> Result<(), BusError> {
+        let time_limit = millis(self.settings.timeout_ms);
         for _ in 0..MAX_STALE_REPLIES {
-            match self.call(self.markers.current(), patience).await {
+            match self.call(self.markers.current(), time_limit).await {
                 Ok(answer) if answer.iter().all(marker::answers_one) => {
                     self.markers.note_answer();
-                    self.in_doubt = false;
+                    self.is_out_of_step = false;
                     return Ok(());
                 }
                 // The marker's own answer is still to come, and must not meet the next request.
-                Ok(_) | Err(Trouble::Nonsense) => {
+                Ok(_) | Err(BusError::Garbled) => {
                     tokio::time::sleep(Duration::from_millis(GRACE_MS)).await;
                 }
-                Err(Trouble::Silence) => {
+                Err(BusError::Silence) => {
                     self.markers.note_silence();
-                    return Err(Trouble::Silence);
+                    return Err(BusError::Silence);
                 }
                 Err(other) => return Err(other),
             }
         }
-        Err(Trouble::Nonsense)
+        Err(BusError::Garbled)
     }
 
     async fn get_in_step(&mut self) -> Result<(), String> {
         let mut marked = self.await_marker().await;
-        if let (Err(Trouble::Silence), Some(since)) = (&marked, self.silent_since) {
-            let patience = millis(self.settings.timeout_ms);
-            let renewed = self.bus.renew_if_dead(since, patience, self.is_stop).await;
+        if let (Err(BusError::Silence), Some(since)) = (&marked, self.silent_since) {
+            let time_limit = millis(self.settings.timeout_ms);
+            let renewed = self
+                .bus
+                .renew_if_dead(since, time_limit, self.is_stop)
+                .await;
             // A serial server may pass a late reply on to the new connection.
             if renewed.map_err(|error| format!("cannot be reached: {error}"))? {
                 marked = self.await_marker().await;
             }
         }
-        marked.map_err(|trouble| self.fault("a test read", trouble).into_words())
+        marked.map_err(|bus_error| self.fault("a test read", bus_error).into_message())
     }
 }
 
@@ -154,28 +159,29 @@ impl Transport for Unit {
         self.bus.connection()
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
-        let (patience, is_rtu) = (millis(self.settings.timeout_ms), self.bus.is_rtu);
+    async fn ensure_connected(&mut self) -> Result<(), String> {
+        let (time_limit, is_rtu) = (millis(self.settings.timeout_ms), self.bus.is_rtu);
         let opened = self
             .bus
-            .open(patience, self.is_stop, self.in_doubt && !is_rtu)
+            .open(time_limit, self.is_stop, self.is_out_of_step && !is_rtu)
             .await;
         opened.map_err(|error| format!("cannot be reached: {error}"))?;
-        self.in_doubt &= is_rtu;
-        match self.in_doubt {
+        self.is_out_of_step &= is_rtu;
+        match self.is_out_of_step {
             true => self.get_in_step().await,
             false => Ok(()),
         }
     }
 
-    /// If nothing was read on this port yet, a read shows whether it echoes. That takes no answer.
-    async fn brace(&mut self) -> Result<(), String> {
+    /// Before the first write, a test read finds out whether the port echoes. An echo comes even if
+    /// the unit is silent.
+    async fn prepare_write(&mut self) -> Result<(), String> {
         if self.bus.knows_its_echo() {
             return Ok(());
         }
         match self.await_marker().await {
-            Ok(()) | Err(Trouble::Silence) => self.in_doubt = false,
-            Err(trouble) => return Err(self.fault("a test read", trouble).into_words()),
+            Ok(()) | Err(BusError::Silence) => self.is_out_of_step = false,
+            Err(bus_error) => return Err(self.fault("a test read", bus_error).into_message()),
         }
         Ok(())
     }
@@ -186,31 +192,32 @@ impl Transport for Unit {
         text.await.map(Reply::from)
     }
 
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
         let point = self.settings.target(order.message).map_err(Fault::Unsent)?;
         let (request, echo) = point.write(order, &self.settings).map_err(Fault::Unsent)?;
         let confirmed = |response| (response == echo).then(Reply::default);
         self.request(&order.to, request, confirmed).await
     }
 
-    async fn hasten(&mut self, orders: &[Order<'_>]) {
-        if !self.in_doubt && orders.len() == 1 && self.bus.knows_its_echo() {
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
+        if !self.is_out_of_step && orders.len() == 1 && self.bus.knows_its_echo() {
             return;
         }
-        let mut in_doubt = self.in_doubt;
+        let mut is_out_of_step = self.is_out_of_step;
         for order in orders {
             let point = self.settings.target(order.message);
             if let Ok((request, _)) = point.and_then(|it| it.write(order, &self.settings)) {
                 let answer = self.call(request, Duration::from_millis(GRACE_MS)).await;
-                // While the echo is unknown, the unit's answer may have been taken for it.
-                // The read that finds out also gets back in step.
-                in_doubt |= answer.is_err() && self.bus.knows_its_echo();
+                // While it is unknown whether the port echoes, the unit's answer may have been
+                // discarded as an echo. The test read in `prepare_write` then gets back in step
+                // anyway.
+                is_out_of_step |= answer.is_err() && self.bus.knows_its_echo();
             }
         }
-        self.in_doubt = in_doubt;
+        self.is_out_of_step = is_out_of_step;
     }
 
-    fn hurry(&mut self, is_stop: bool) {
+    fn set_stop_mode(&mut self, is_stop: bool) {
         self.is_stop = is_stop;
     }
 }

@@ -40,7 +40,7 @@ pub struct Inbox {
 pub struct Heard {
     pub text: String,
     pub at: Instant,
-    /// The broker kept it, from any time before.
+    /// The broker retained the message, so it may be of any age.
     pub is_retained: bool,
 }
 
@@ -50,7 +50,7 @@ impl Session {
         topics: &BTreeSet<String>,
         acks: Option<String>,
         tap: Tap,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Self, String> {
         options.set_keep_alive(KEEP_ALIVE);
         options.set_max_packet_size(MAX_REPLY_BYTES, MAX_REPLY_BYTES);
@@ -74,7 +74,7 @@ impl Session {
             inbox,
             tap,
         };
-        let subscribed = session.hear(patience, |inbox| inbox.is_subscribed.then_some(()));
+        let subscribed = session.hear(time_limit, |inbox| inbox.is_subscribed.then_some(()));
         subscribed
             .await?
             .ok_or("cannot be reached: its broker is silent")?;
@@ -105,7 +105,7 @@ impl Session {
     /// None if nothing was found in time.
     pub async fn hear<T>(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         find: impl Fn(&Inbox) -> Option<T>,
     ) -> Result<Option<T>, String> {
         let (mut inbox, mut found) = (self.inbox.clone(), Ok(None));
@@ -113,7 +113,7 @@ impl Session {
             found = inbox.lost.clone().map_or_else(|| Ok(find(inbox)), Err);
             !matches!(found, Ok(None))
         };
-        let _over_or_late = timeout(patience, inbox.wait_for(is_over)).await.is_ok();
+        let _over_or_late = timeout(time_limit, inbox.wait_for(is_over)).await.is_ok();
         found
     }
 }
@@ -126,7 +126,7 @@ struct Listener {
 }
 
 impl Listener {
-    /// It ends at the first error, where the library would connect again.
+    /// Ends at the first error. The library would reconnect, and might then send an old command.
     async fn listen(self, mut events: EventLoop) {
         while self.tell.borrow().lost.is_none() {
             let event = events.poll().await;

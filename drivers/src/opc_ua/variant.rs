@@ -3,10 +3,10 @@
 use opcua::types::Variant;
 use serde_json::Value;
 
-use crate::wire::{Format, Order, plain};
+use crate::wire::{Format, Outgoing, plain};
 
 /// A command's values, each in the type that the profile gives it.
-pub fn arguments(order: &Order) -> Result<Vec<Variant>, String> {
+pub fn arguments(order: &Outgoing) -> Result<Vec<Variant>, String> {
     let typed = order.arguments().iter().zip(&order.message.formats);
     typed
         .map(|(value, format)| from_json(value, *format))

@@ -22,12 +22,12 @@ type Checked = Result<(), Mistake>;
 
 /// A key of the file.
 #[derive(Clone)]
-struct Place<'a> {
+struct KeyPath<'a> {
     source: &'a Source,
     keys: Vec<String>,
 }
 
-impl Place<'_> {
+impl KeyPath<'_> {
     fn at(&self, key: impl Display) -> Self {
         let mut inner = self.clone();
         inner.keys.push(key.to_string());
@@ -77,7 +77,7 @@ impl Place<'_> {
 }
 
 pub fn check(file: &File, source: &Source) -> Checked {
-    let root = Place {
+    let root = KeyPath {
         source,
         keys: Vec::new(),
     };
@@ -116,14 +116,14 @@ pub fn check(file: &File, source: &Source) -> Checked {
     contract::compile(file, &root)
 }
 
-fn serial(file: &File, place: &Place) -> Checked {
+fn serial(file: &File, place: &KeyPath) -> Checked {
     let serial = &file.serial;
     (place.at("baud")).require(serial.baud > 0, "write a baud rate, such as 9600")?;
     (place.at("data_bits")).require((5..=8).contains(&serial.data_bits), "write 5, 6, 7 or 8")?;
     (place.at("stop_bits")).require((1..=2).contains(&serial.stop_bits), "write 1 or 2")
 }
 
-fn resource(file: &File, resource: &Resource, place: &Place) -> Checked {
+fn resource(file: &File, resource: &Resource, place: &KeyPath) -> Checked {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "_.".contains(c);
     place.at("kind").require(
         resource.kind.starts_with(|c: char| c.is_ascii_lowercase())
@@ -158,7 +158,7 @@ fn resource(file: &File, resource: &Resource, place: &Place) -> Checked {
     )
 }
 
-fn property(file: &File, resource: &Resource, property: &Property, place: &Place) -> Checked {
+fn property(file: &File, resource: &Resource, property: &Property, place: &KeyPath) -> Checked {
     let own = property.shape();
     shape(&own, place)?;
     let is_text = property.metric && property.kind == Kind::String;
@@ -201,7 +201,7 @@ fn property(file: &File, resource: &Resource, property: &Property, place: &Place
 }
 
 /// DRV-022, whatever the mode: a profile that passes on a simulator works on the instrument.
-fn limited(shape: &Shape, has_limit: bool, place: &Place) -> Checked {
+fn limited(shape: &Shape, has_limit: bool, place: &KeyPath) -> Checked {
     let message = format!(
         "`{}` has no limit; add `limit = {{ min = …, max = … }}`, \
          or `limit = \"operator_required\"` to leave it to the site's limits",
@@ -210,7 +210,7 @@ fn limited(shape: &Shape, has_limit: bool, place: &Place) -> Checked {
     place.require(has_limit || !shape.kind.is_numeric(), message)
 }
 
-fn shape(shape: &Shape, place: &Place) -> Checked {
+fn shape(shape: &Shape, place: &KeyPath) -> Checked {
     let plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
     place.at("name").require(
         shape.name.starts_with(|c: char| c.is_ascii_alphabetic())
@@ -233,7 +233,7 @@ fn shape(shape: &Shape, place: &Place) -> Checked {
 }
 
 /// A constant that stands for a value of `shape`.
-fn value(shape: &Shape, value: &Value, place: &Place) -> Checked {
+fn value(shape: &Shape, value: &Value, place: &KeyPath) -> Checked {
     let (name, words) = (shape.name, &shape.wire.words);
     let fits = match shape.kind {
         Kind::Number => value.is_number(),
@@ -255,7 +255,7 @@ fn value(shape: &Shape, value: &Value, place: &Place) -> Checked {
     }
 }
 
-fn stop(file: &File, risk: RiskClass, root: &Place) -> Checked {
+fn stop(file: &File, risk: RiskClass, root: &KeyPath) -> Checked {
     let Some(stop) = &file.stop else {
         let stops = (file.resources.iter().flat_map(|r| &r.actions)).any(|a| a.is_stop());
         let needs_one = file.actuates() && risk > RiskClass::R0;

@@ -283,7 +283,8 @@ fn interlock(interlock: &Interlock, mode: Mode) -> m::Interlock {
     }
 }
 
-/// It claims the least that the contract allows: the profile cannot know more.
+/// A profile does not know how good its simulator is, so this claims the lowest fidelity that the
+/// contract allows.
 fn fidelity(file: &File, mode: Mode) -> Option<m::Fidelity> {
     let (engine, gaps) = match (mode, &file.simulation) {
         (Mode::Simulated, Some(known)) => (known.engine.as_str(), known.gaps.clone()),

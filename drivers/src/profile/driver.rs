@@ -13,13 +13,13 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::file::{Action, File, Kind, Resource};
-use super::outputs::{self, Taken};
+use super::outputs::{self, AcceptedAction};
 use super::run::Run;
 use super::stop;
 use crate::faults::{FAULT_INJECT, Injection};
 use crate::latest::Latest;
 use crate::turns::Turns;
-use crate::wire::{Commands, Field, Line, Message, Order, Pattern, Protocol, Spelled, Values};
+use crate::wire::{Commands, Encoded, Field, Line, Message, Outgoing, Pattern, Protocol, Values};
 use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample};
 
 /// The output that the driver adds when a class has it.
@@ -31,7 +31,7 @@ pub struct ProfileDriver {
     line: Turns<Line>,
     credentials: Credentials,
     models: Mutex<DeviceState>,
-    taken: Latest<Taken>,
+    taken: Latest<AcceptedAction>,
 }
 
 impl ProfileDriver {
@@ -56,7 +56,7 @@ impl ProfileDriver {
         self.file.resource(id).ok_or_else(unknown)
     }
 
-    /// Gives way to each stop, and starts again after it.
+    /// Reads `fields`. A stop interrupts the read, which starts again afterwards.
     async fn query(&self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
         loop {
             let read = async { self.line.take().await.read(fields).await };
@@ -70,20 +70,20 @@ impl ProfileDriver {
         &self,
         message: &'a Message,
         ack: Option<&'a Pattern>,
-        spell: &dyn Fn(&str) -> Result<Spelled, String>,
-    ) -> Result<Order<'a>, DriverError> {
+        spell: &dyn Fn(&str) -> Result<Encoded, String>,
+    ) -> Result<Outgoing<'a>, DriverError> {
         let order = message.order(ack, spell).map_err(DriverError::Invalid)?;
         (self.file.protocol().check_order(&order)).map_err(DriverError::Invalid)?;
         Ok(order)
     }
 
-    /// Every command is spelled before the first is sent, so a bad input sends nothing.
+    /// Builds every command before the first is sent, so that a bad input sends nothing.
     fn orders<'a>(
         &self,
         commands: &'a Commands,
         input: &Object,
         field: impl Fn(&str) -> Option<&'a Field>,
-    ) -> Result<Vec<Order<'a>>, DriverError> {
+    ) -> Result<Vec<Outgoing<'a>>, DriverError> {
         let plain = Field::default();
         let spell = |name: &str| {
             let value = input.get(name).unwrap_or(&Value::Null);
@@ -112,12 +112,16 @@ impl ProfileDriver {
             }
         }
         run.actuate(&orders).await?;
-        self.hear_back(&orders, &run).await
+        self.confirm_arrival(&orders, &run).await
     }
 
     /// A line of text goes out whether or not an instrument is there. If nothing answered the
     /// last one, the answer to a query after it shows that it arrived.
-    async fn hear_back(&self, orders: &[Order<'_>], run: &Run<'_>) -> Result<(), DriverError> {
+    async fn confirm_arrival(
+        &self,
+        orders: &[Outgoing<'_>],
+        run: &Run<'_>,
+    ) -> Result<(), DriverError> {
         let last = self.file.text.as_ref().zip(orders.last());
         if last.is_some_and(|(text, order)| !text.is_answered(&order.to, order.ack))
             && let Some(reading) = self.file.harmless_readings().first()
@@ -140,9 +144,9 @@ impl ProfileDriver {
         let given = outputs::replied(action, run.actuate(&orders).await?, &self.credentials)?;
         let ended = match &action.until {
             Some(until) => run.follow(resource, action, until, input).await,
-            None => self.hear_back(&orders, run).await,
+            None => self.confirm_arrival(&orders, run).await,
         };
-        let taken = Taken {
+        let taken = AcceptedAction {
             given: given.clone(),
             is_over: false,
             connection: run.connection,
@@ -172,10 +176,10 @@ impl ProfileDriver {
         };
         output.extend(action.measured().map(|o| o.name.clone()).zip(read.values));
         if sends {
-            let taken = Taken {
+            let taken = AcceptedAction {
                 given: output.clone(),
                 is_over: true,
-                ..Taken::default()
+                ..AcceptedAction::default()
             };
             self.taken.remember(command, taken);
         }
@@ -206,7 +210,7 @@ impl ProfileDriver {
     }
 }
 
-fn spelled(name: &str, field: &Field, value: &Value) -> Result<Spelled, String> {
+fn spelled(name: &str, field: &Field, value: &Value) -> Result<Encoded, String> {
     (field.spell(value)).map_err(|why| format!("{name} {why}"))
 }
 
@@ -268,7 +272,7 @@ impl Driver for ProfileDriver {
     async fn stop(&self) -> Result<(), DriverError> {
         let latency = Duration::from_millis(self.description.safety.estop.latency_ms);
         let give_up = Instant::now() + latency;
-        let (mut line, _precedence) = self.line.seize().await;
+        let (mut line, _priority) = self.line.take_for_stop().await;
         for (resource, state) in self.models.lock().iter_mut() {
             for property in &self.resource(resource)?.properties {
                 state.extend((property.safe.clone()).map(|safe| (property.name.clone(), safe)));

@@ -335,7 +335,8 @@ impl File {
             .expect("the first check is for a protocol")
     }
 
-    /// Outside text, a property's `set` may name only where its value goes.
+    /// On every protocol but text, a property's `set` may name only where its value goes. This adds
+    /// the value.
     pub fn complete_sets(&mut self) {
         let properties = self.resources.iter_mut().flat_map(|r| &mut r.properties);
         for field in properties

@@ -13,9 +13,9 @@ const DEFAULT_TOLERANCE_PERCENT: f64 = 1.0;
 /// So that binary rounding does not fail a reading that lies exactly at the tolerance.
 const ROUNDING: f64 = 1e-12;
 
-/// What is known of an action that the instrument took.
+/// What is known of an action that the instrument accepted.
 #[derive(Clone, Default)]
-pub struct Taken {
+pub struct AcceptedAction {
     /// The outputs that the instrument has given.
     pub given: Object,
     /// Whether the action ended, and its outputs were read then.
@@ -26,7 +26,7 @@ pub struct Taken {
     pub furthest: f64,
 }
 
-impl Taken {
+impl AcceptedAction {
     /// The outputs that the instrument gave or gives now. Those that only repeat an input or a
     /// constant describe finished work, and a block's digest would name an artifact that
     /// nobody keeps, so they are left out.

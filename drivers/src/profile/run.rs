@@ -1,4 +1,4 @@
-//! One command's course: sending it, following it, and saying what is known when it breaks off.
+//! Runs one command: sends it, follows it, and says what is known if it breaks off.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::file::{Action, Kind, Resource, Until};
 use crate::turns::{Epoch, Turns};
-use crate::wire::{Field, Line, Order, Reply, Values};
+use crate::wire::{Field, Line, Outgoing, Reply, Values};
 use crate::{DriverError, Execution};
 
 /// A running action is given up as unknown after this many failed polls in a row.
@@ -59,7 +59,7 @@ impl<'a> Run<'a> {
     }
 
     /// Returns the reply to the last command.
-    pub async fn actuate(&mut self, orders: &[Order<'_>]) -> Result<Reply, DriverError> {
+    pub async fn actuate(&mut self, orders: &[Outgoing<'_>]) -> Result<Reply, DriverError> {
         let (mut sent, mut taken, mut reply) = (0, 0, Reply::default());
         let work = async {
             let mut line = self.line.take().await;
@@ -112,7 +112,8 @@ impl<'a> Run<'a> {
                     _ if was_lost => "the connection was lost".into(),
                     Ok(values) => return Ok(values),
                     Err(error) if failures == MAX_FAILED_POLLS => error.to_string(),
-                    // A poll that the back-off refuses would be no attempt.
+                    // Wait out the back-off first. A poll that it refused would count as failed
+                    // without having been sent.
                     Err(_) => {
                         sleep(pause).await;
                         continue;

@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Faults, Instrument, Logbook, converse, switch};
+use super::{Faults, Instrument, Logbook, serve_commands, switch};
 use crate::Address;
 
 const MAX_CONNECTIONS: usize = 16;
@@ -84,7 +84,7 @@ async fn serve(listener: TcpListener, supply: Arc<Mutex<(Supply, Faults)>>) {
             connections.spawn(async move {
                 stream.set_nodelay(true)?;
                 let (commands, replies) = stream.split();
-                converse(&supply, commands, replies).await
+                serve_commands(&supply, commands, replies).await
             });
         }
     }

@@ -59,7 +59,7 @@ impl Link {
 }
 
 impl Drop for Link {
-    /// The system gives the terminal's number to someone else next.
+    /// Removes the link, because the system will give the terminal's number to another program.
     fn drop(&mut self) {
         if fs::read_link(&self.path).is_ok_and(|target| target == self.terminal) {
             let _ = fs::remove_file(&self.path);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::pty::{self, Link};
-use super::{Faults, Instrument, Logbook, converse};
+use super::{Faults, Instrument, Logbook, serve_commands};
 use crate::Address;
 
 /// It stops when it is dropped.
@@ -27,7 +27,8 @@ impl Pump {
         let serving = tokio::spawn(async move {
             let mut cable = cable;
             let pump = Mutex::new((Mechanism::default(), faults));
-            if let Err(error) = converse(&pump, &mut cable.commands, &mut cable.replies).await {
+            if let Err(error) = serve_commands(&pump, &mut cable.commands, &mut cable.replies).await
+            {
                 tracing::error!(%error, "the simulated pump lost its port");
             }
         });

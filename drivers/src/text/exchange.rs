@@ -1,7 +1,7 @@
 //! Commands and replies on one open port, and keeping the two in step.
 //!
-//! Replies carry no ids, but they come in order. So after any doubt the identity query is
-//! sent, and whatever comes before its answer is stale.
+//! Replies carry no ids, but they come in order. So when it is out of step the identity query
+//! is sent, and whatever comes before its answer is stale.
 //!
 //! Any future here may be dropped: the state says "out of step" from the moment of sending
 //! until the reply has been taken.
@@ -24,7 +24,7 @@ use crate::Tap;
 use crate::port::{self, Port};
 use crate::wire::{MAX_REPLY_BYTES, Pattern, millis, quote};
 
-/// Errors are sentences whose subject is the instrument.
+/// One open port. Its errors are sentences whose subject is the instrument.
 pub struct Exchange {
     settings: Arc<Settings>,
     port: Port,
@@ -41,7 +41,7 @@ pub struct Exchange {
     in_step: bool,
     /// The reply to the latest request has not been seen.
     is_awaiting: bool,
-    /// Nor had it come after a whole silence.
+    /// A reply was given up on after a whole timeout of silence, and may still come.
     is_overdue: bool,
     broken: bool,
     markers: Markers,
@@ -60,10 +60,12 @@ enum Stage {
 #[derive(Default)]
 struct Markers {
     owed: u32,
-    /// Those that went before the latest other command. Its reply may follow their answers.
+    /// How many of them were sent before the latest other command, whose reply may follow their
+    /// answers.
     early: u32,
-    /// An answer came that may be an early one. If no other follows by then, it was not.
-    settles_at: Option<Instant>,
+    /// Set when an answer came that may belong to an early query. If no other has come by this
+    /// time, it belonged to the latest.
+    confirmed_at: Option<Instant>,
 }
 
 fn trimmed(text: &str) -> &str {
@@ -104,13 +106,13 @@ impl Exchange {
         self.stage == Stage::Identified && !self.broken
     }
 
-    /// Whether only a new port will do.
+    /// Whether the port must be closed and opened again.
     pub fn is_broken(&self) -> bool {
         self.broken
     }
 
     /// The last reply made no sense, so more of it may follow.
-    pub fn doubt(&mut self) {
+    pub fn mark_out_of_step(&mut self) {
         self.in_step = false;
     }
 
@@ -176,13 +178,13 @@ impl Exchange {
 
     async fn send(&mut self, line: &str, echo_could_answer: bool) -> Result<(), String> {
         self.markers.early = self.markers.owed;
-        self.markers.settles_at = None;
+        self.markers.confirmed_at = None;
         self.write(line, echo_could_answer).await
     }
 
     /// The reply to what was just sent.
-    pub async fn reply(&mut self, sent: &str, patience_ms: u32) -> Result<String, String> {
-        self.next_reply(sent, false, patience_ms).await
+    pub async fn reply(&mut self, sent: &str, timeout_ms: u32) -> Result<String, String> {
+        self.next_reply(sent, false, timeout_ms).await
     }
 
     /// Takes the echo or the prompt that follows a command, if the profile has either.
@@ -217,9 +219,9 @@ impl Exchange {
         &mut self,
         sent: &str,
         may_be_blank: bool,
-        patience_ms: u32,
+        timeout_ms: u32,
     ) -> Result<String, String> {
-        let deadline = Instant::now() + millis(patience_ms);
+        let deadline = Instant::now() + millis(timeout_ms);
         let mut echo_due = self.settings.echo;
         self.is_awaiting = true;
         while let Some(frame) = self.frame(deadline).await? {
@@ -240,17 +242,22 @@ impl Exchange {
             }
         }
         self.asked_at = Instant::now();
-        Err(self.silence(sent, patience_ms))
+        Err(self.silence(sent, timeout_ms))
     }
 
     /// Gets in step. Returns the last thing that the instrument said before its identity.
     async fn identify(&mut self, identity: &Identity) -> Result<String, String> {
-        // Callers that each give up early must not keep a dead connection open between them.
-        let patience = millis(self.settings.timeout_ms);
-        if self.is_tcp() && self.silent_since.is_some_and(|at| at.elapsed() > patience) {
+        // Each caller may give up before its own timeout. So silence is counted across callers, or
+        // a dead connection would stay open for good.
+        let time_limit = millis(self.settings.timeout_ms);
+        if self.is_tcp()
+            && self
+                .silent_since
+                .is_some_and(|at| at.elapsed() > time_limit)
+        {
             return Err(self.unidentified(identity, ""));
         }
-        if self.markers.settles_at.is_none() {
+        if self.markers.confirmed_at.is_none() {
             self.pause().await;
             self.silent_since.get_or_insert_with(Instant::now);
             self.markers.owed = self.markers.owed.saturating_add(1);
@@ -260,7 +267,7 @@ impl Exchange {
         let mut said = String::new();
         loop {
             match self
-                .frame(self.markers.settles_at.unwrap_or(deadline))
+                .frame(self.markers.confirmed_at.unwrap_or(deadline))
                 .await?
             {
                 Some(frame) if frame.contains(&identity.contains) => {
@@ -270,18 +277,18 @@ impl Exchange {
                         break;
                     }
                     self.markers.early -= 1;
-                    self.markers.settles_at = Some(self.deadline());
+                    self.markers.confirmed_at = Some(self.deadline());
                 }
                 Some(frame) if frame.is_empty() || frame == identity.query => {}
                 Some(frame) => said = frame,
-                None if self.markers.settles_at.is_some() => {
+                None if self.markers.confirmed_at.is_some() => {
                     self.markers = Markers::default();
                     break;
                 }
                 None => return Err(self.unidentified(identity, &said)),
             }
         }
-        self.markers.settles_at = None;
+        self.markers.confirmed_at = None;
         self.in_step = true;
         // The echo of the latest query is still to come if this answered an earlier one.
         if self.markers.owed == 0 {
@@ -291,11 +298,11 @@ impl Exchange {
     }
 
     fn unidentified(&mut self, identity: &Identity, said: &str) -> String {
-        let is_stranger = self.stage != Stage::Identified && !said.is_empty();
+        let is_other_instrument = self.stage != Stage::Identified && !said.is_empty();
         // A serial port stays open, because opening it resets some boards.
-        self.broken = is_stranger || self.is_tcp();
+        self.broken = is_other_instrument || self.is_tcp();
         port::discard_unsent(&self.port);
-        if !is_stranger {
+        if !is_other_instrument {
             return self.silence(&identity.query, self.settings.timeout_ms);
         }
         format!(
@@ -329,7 +336,8 @@ impl Exchange {
         }
         self.inbox.clear();
         self.is_overdue |= std::mem::take(&mut self.is_awaiting);
-        // A new connection is rid of a reply that is later still, and of a peer that is gone.
+        // Reconnecting discards a reply that comes later still, and shows whether the peer has
+        // gone.
         if self.is_tcp() {
             self.broken = true;
             return Err("needs a new connection".into());
@@ -340,16 +348,18 @@ impl Exchange {
 
     async fn write(&mut self, command: &str, echo_could_answer: bool) -> Result<(), String> {
         let line = format!("{command}{}", self.settings.send_terminator);
-        // With no such end, a reply that begins like its query could not be told from an echo.
+        // Echoes are expected only of lines that end in a control character. Otherwise a reply that
+        // begins like its query would look like one.
         if !self.settings.echo && line.ends_with(char::is_control) {
             self.echo.expect(&line, echo_could_answer);
         }
         self.in_step = false;
-        // Half a command must never be completed by the next one.
+        // If this write is cut short, the port stays broken, so that the next command cannot
+        // complete half of this one.
         self.broken = true;
         self.tap.sent(&line);
-        let patience = millis(self.settings.timeout_ms);
-        match timeout(patience, self.port.write_all(line.as_bytes())).await {
+        let time_limit = millis(self.settings.timeout_ms);
+        match timeout(time_limit, self.port.write_all(line.as_bytes())).await {
             Ok(Ok(())) => self.broken = false,
             Ok(Err(error)) => return Err(format!("was disconnected: {error}")),
             Err(_) => return Err("takes no more data".into()),

@@ -7,7 +7,9 @@ use serde::Deserialize;
 
 use super::terminal::Terminal;
 use crate::Site;
-use crate::wire::{self, Format, Message, Needs, Order, Pattern, Protocol, Transport, Verdict};
+use crate::wire::{
+    self, CheckResult, Format, Message, Outgoing, Pattern, Protocol, Transport, TransportNeeds,
+};
 use crate::wire::{MAX_WAIT_MS, require, require_ms};
 
 const MAX_END_BYTES: usize = 32;
@@ -118,7 +120,7 @@ impl Settings {
         Ok(())
     }
 
-    fn check_ends(&self) -> Verdict {
+    fn check_ends(&self) -> CheckResult {
         for (key, end, least) in [
             ("send_terminator", Some(&self.send_terminator), 0),
             ("reply_terminator", self.reply_terminator.as_ref(), 1),
@@ -162,7 +164,7 @@ impl Protocol for Settings {
         &["reply", "pointer", "ack", "block", "as"]
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&self) -> CheckResult {
         for (key, ms, least) in [
             ("timeout_ms", self.timeout_ms, 1),
             ("idle_gap_ms", self.idle_gap_ms.unwrap_or(1), 1),
@@ -213,14 +215,14 @@ impl Protocol for Settings {
         self.one_command(&message.to.written)
     }
 
-    fn check_order(&self, order: &Order) -> Result<(), String> {
+    fn check_order(&self, order: &Outgoing) -> Result<(), String> {
         let message = "the input would put the instrument's terminator inside a command";
         (!self.splits(&order.to))
             .then_some(())
             .ok_or(message.into())
     }
 
-    /// The exchange asks for it itself, to get in step.
+    /// None: the exchange sends the identity query itself, because it also uses it to get in step.
     fn identity(&self) -> Option<&wire::Identity> {
         None
     }
@@ -245,7 +247,7 @@ impl Protocol for Settings {
             + for_quiet
     }
 
-    fn transport(&self, site: &Site, needs: &Needs) -> Result<Box<dyn Transport>, String> {
+    fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         Ok(Box::new(Terminal {
             address: site.stream()?,
             serial: needs.serial,

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use super::Settings;
 use super::exchange::Exchange;
 use crate::port::{self, SerialSettings};
-use crate::wire::{Fault, Field, Order, Pattern, Reply, Transport, millis, quote};
+use crate::wire::{Fault, Field, Outgoing, Pattern, Reply, Transport, millis, quote};
 use crate::{Address, Tap};
 
 /// An error queue that is longer than this is taken never to end.
@@ -46,8 +46,8 @@ impl Terminal {
             }
             self.close_if_broken();
         }
-        let patience = millis(self.settings.timeout_ms);
-        let port = port::open(&self.address, &self.serial, patience).await;
+        let time_limit = millis(self.settings.timeout_ms);
+        let port = port::open(&self.address, &self.serial, time_limit).await;
         let port = port.map_err(|error| format!("cannot be reached: {error}"))?;
         self.openings += 1;
         let exchange = Exchange::new(port, self.settings.clone(), self.tap.clone());
@@ -67,29 +67,30 @@ impl Terminal {
         self.exchange.as_mut().ok_or("is not connected".into())
     }
 
-    async fn query(&mut self, query: &str, patience_ms: u32) -> Result<String, String> {
+    async fn query(&mut self, query: &str, timeout_ms: u32) -> Result<String, String> {
         let exchange = self.prepared()?;
         exchange.pause().await;
         exchange.send_query(query).await?;
-        let reply = exchange.reply(query, patience_ms).await?;
+        let reply = exchange.reply(query, timeout_ms).await?;
         Ok(self.with_kept_events(query, reply))
     }
 
     /// An answer that may be the late reply to an earlier request is not believed.
     async fn query_in_step(&mut self, query: &str) -> Result<String, String> {
-        let patience_ms = self.settings.timeout_ms;
-        let reply = self.query(query, patience_ms).await?;
+        let timeout_ms = self.settings.timeout_ms;
+        let reply = self.query(query, timeout_ms).await?;
         if !std::mem::take(&mut self.is_reply_owed) {
             return Ok(reply);
         }
-        self.doubt();
+        self.mark_out_of_step();
         self.open().await?;
-        self.query(query, patience_ms).await
+        self.query(query, timeout_ms).await
     }
 
-    async fn command(&mut self, order: &Order<'_>) -> Result<String, String> {
+    async fn command(&mut self, order: &Outgoing<'_>) -> Result<String, String> {
         let (settings, command) = (self.settings.clone(), &order.to);
-        // Work from before a stop may run on long after the output is off.
+        // Work that began before a stop may run on long after the output is off. So a stop that
+        // safe values can confirm does not wait for it.
         let waits_for_work = !(self.is_stop && self.has_safe_values);
         let exchange = self.prepared()?;
         exchange.send_command(command, order.ack).await?;
@@ -121,7 +122,7 @@ impl Terminal {
                 Some(0) => return Ok(errors),
                 Some(_) => errors.push(entry),
                 None => {
-                    self.doubt();
+                    self.mark_out_of_step();
                     let (query, entry) = (quote(query), quote(&entry));
                     return Err(format!(
                         "answered {query} with {entry}, which has no error code"
@@ -132,7 +133,11 @@ impl Terminal {
         Err(format!("has over {MAX_QUEUED_ERRORS} errors in its queue"))
     }
 
-    fn judge(&mut self, sent: &str, reply: Result<String, String>) -> Result<Reply, Fault> {
+    fn classify_reply(
+        &mut self,
+        sent: &str,
+        reply: Result<String, String>,
+    ) -> Result<Reply, Fault> {
         self.close_if_broken();
         let reply = reply.map_err(Fault::Unanswered)?;
         let is_among = |patterns: &[Pattern]| patterns.iter().any(|p| p.matches(&reply));
@@ -154,14 +159,14 @@ impl Transport for Terminal {
         is_open.then_some(self.openings)
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
+    async fn ensure_connected(&mut self) -> Result<(), String> {
         let reached = self.open().await;
         self.close_if_broken();
         reached
     }
 
-    /// What is in the error queue now is not this command's fault.
-    async fn brace(&mut self) -> Result<(), String> {
+    /// Empties the error queue first, so that older errors are not blamed on this command.
+    async fn prepare_write(&mut self) -> Result<(), String> {
         let errors = match self.try_event_register().await {
             Ok(()) => self.queued_errors().await,
             Err(why) => Err(why),
@@ -177,7 +182,7 @@ impl Transport for Terminal {
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
         if field.block.is_none() {
             let reply = self.query_in_step(query).await;
-            let mut reply = self.judge(query, reply)?;
+            let mut reply = self.classify_reply(query, reply)?;
             (reply.text).take_if(|text| self.settings.no_value.iter().any(|p| p.matches(text)));
             return Ok(reply);
         }
@@ -189,9 +194,9 @@ impl Transport for Terminal {
         })
     }
 
-    async fn send(&mut self, order: &Order<'_>) -> Result<Reply, Fault> {
+    async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
         let reply = self.command(order).await;
-        let reply = self.judge(&order.to, reply)?;
+        let reply = self.classify_reply(&order.to, reply)?;
         if (order.ack).is_some_and(|ack| !reply.text.iter().any(|text| ack.matches(text))) {
             return Ok(reply);
         }
@@ -206,8 +211,9 @@ impl Transport for Terminal {
         }
     }
 
-    /// It takes the connection of the last command, so it cannot overtake that.
-    async fn hasten(&mut self, orders: &[Order<'_>]) {
+    /// The stop uses the same connection as the last command, so it cannot arrive before that
+    /// command.
+    async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
         let must_wait = orders.len() > 1 || self.settings.error_queue.is_some();
         let Some(exchange) = &mut self.exchange else {
             return;
@@ -224,11 +230,13 @@ impl Transport for Terminal {
         }
     }
 
-    fn hurry(&mut self, is_stop: bool) {
+    fn set_stop_mode(&mut self, is_stop: bool) {
         self.is_stop = is_stop;
     }
 
-    fn doubt(&mut self) {
-        self.exchange.iter_mut().for_each(Exchange::doubt);
+    fn mark_out_of_step(&mut self) {
+        self.exchange
+            .iter_mut()
+            .for_each(Exchange::mark_out_of_step);
     }
 }

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::PrivateKeyDer;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
@@ -37,7 +38,8 @@ async fn fault_from(
     let web = Web::new(&site, None, PATIENCE).unwrap();
 
     let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    // Making the client has installed it.
+    let provider = CryptoProvider::get_default().unwrap().clone();
     let config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -54,7 +56,7 @@ async fn fault_from(
         method: Method::GET,
         path: "/level",
         body: None,
-        patience: PATIENCE,
+        time_limit: PATIENCE,
         max_reply_bytes: 1024,
     };
     let (fetched, _) = tokio::join!(web.fetch(request), serve);

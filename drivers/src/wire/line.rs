@@ -1,4 +1,5 @@
-//! The line to one instrument: opened when needed, and honest about what became of a command.
+//! The connection to one instrument. It is opened when needed, checks the identity, and decides
+//! what a fault means for the outcome of a command.
 
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,8 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
 use super::{
-    Fault, Field, GLANCE_MS, Identity, Message, Order, Recognition, Reply, Transport, millis, quote,
+    BRIEF_WAIT_MS, Fault, Field, Identity, IdentityScope, Message, Outgoing, Reply, Transport,
+    millis, quote,
 };
 use crate::profile::Kind;
 use crate::{Address, Artifact, Credentials, DriverError, Site};
@@ -30,8 +32,8 @@ pub struct Line {
     identity: Option<Identity>,
     /// The connection on which the identity was last right, unless it has been wrong since.
     identified: Option<u64>,
-    /// The identity is to be asked for again, on the same connection.
-    is_unsure: bool,
+    /// The identity must be asked for again, though the connection has not changed.
+    is_identity_due: bool,
     /// It lasts until a request gets out, so that the pause grows.
     failure: Option<Failure>,
     backoff: Backoff,
@@ -50,7 +52,7 @@ pub struct Values {
     pub values: Vec<Value>,
     /// One for each block, in order, and as yet unnamed.
     pub blocks: Vec<Artifact>,
-    /// Of the oldest.
+    /// The age of the oldest value.
     pub age: Duration,
 }
 
@@ -62,7 +64,7 @@ impl Line {
             credentials: site.credentials,
             identity,
             identified: None,
-            is_unsure: false,
+            is_identity_due: false,
             failure: None,
             backoff: Backoff::random(FIRST_RETRY, SLOWEST_RETRY),
         }
@@ -90,37 +92,38 @@ impl Line {
 
     /// Does all the waiting that comes before a command. It actuates nothing.
     pub async fn prepare(&mut self) -> Result<(), DriverError> {
-        self.transport.hurry(false);
-        self.grow_unsure();
-        self.brace(false).await
+        self.transport.set_stop_mode(false);
+        self.expire_identity();
+        self.prepare_write(false).await
     }
 
-    /// Returns whether it was unsure already.
-    fn grow_unsure(&mut self) -> bool {
-        let is_unsure = self.transport.recognition() == Recognition::Request;
-        std::mem::replace(&mut self.is_unsure, is_unsure)
+    /// Makes the identity due again, if an answer to it holds for only one request. Returns whether
+    /// it was due already.
+    fn expire_identity(&mut self) -> bool {
+        let is_identity_due = self.transport.identity_scope() == IdentityScope::Request;
+        std::mem::replace(&mut self.is_identity_due, is_identity_due)
     }
 
-    async fn brace(&mut self, is_known: bool) -> Result<(), DriverError> {
-        self.reach(is_known).await?;
-        let braced = self.transport.brace().await;
-        braced.map_err(|why| DriverError::Unreachable(self.says(&why)))
+    async fn prepare_write(&mut self, skip_identity: bool) -> Result<(), DriverError> {
+        self.ensure_connected(skip_identity).await?;
+        let braced = self.transport.prepare_write().await;
+        braced.map_err(|why| DriverError::Unreachable(self.describe(&why)))
     }
 
-    /// With `is_known`, it does not ask for the identity.
-    async fn reach(&mut self, is_known: bool) -> Result<(), DriverError> {
+    /// With `skip_identity`, it does not ask for the identity.
+    async fn ensure_connected(&mut self, skip_identity: bool) -> Result<(), DriverError> {
         if let Some(failure) = (self.failure.as_ref()).filter(|it| it.at.elapsed() < it.pause) {
             return Err(failure.error.clone());
         }
-        let mut reached = self.transport.reach().await;
-        if reached.is_ok() && !is_known {
+        let mut reached = self.transport.ensure_connected().await;
+        if reached.is_ok() && !skip_identity {
             reached = self.identify().await;
         }
         reached.map_err(|why| self.back_off(&why))
     }
 
     fn back_off(&mut self, why: &str) -> DriverError {
-        let error = DriverError::Unreachable(self.says(why));
+        let error = DriverError::Unreachable(self.describe(why));
         if self.failure.is_none() {
             self.backoff.reset();
         }
@@ -133,7 +136,7 @@ impl Line {
     }
 
     async fn identify(&mut self) -> Result<(), String> {
-        let is_due = self.is_unsure || self.connection().is_none();
+        let is_due = self.is_identity_due || self.connection().is_none();
         let Some(identity) = self.identity.as_ref().filter(|_| is_due) else {
             return Ok(());
         };
@@ -142,7 +145,7 @@ impl Line {
         if matches!(reply, Err(Fault::Refused(_))) {
             self.identified = None;
         }
-        let reply = reply.map_err(Fault::into_words)?.text.unwrap_or_default();
+        let reply = reply.map_err(Fault::into_message)?.text.unwrap_or_default();
         let answer = field.interpret(Kind::String, &reply).unwrap_or_default();
         if !answer
             .as_str()
@@ -155,27 +158,30 @@ impl Line {
                 self.credentials.quote(&reply),
             ));
         }
-        (self.identified, self.is_unsure) = (self.transport.connection(), false);
+        (self.identified, self.is_identity_due) = (self.transport.connection(), false);
         Ok(())
     }
 
-    /// Whether a stop may go out with no further question. Silence must not hold it back.
-    async fn is_known_to_a_stop(&mut self) -> bool {
-        match self.transport.recognition() {
-            Recognition::Topic => self.identified.is_some(),
-            Recognition::Request if self.connection().is_some() => {
-                self.grow_unsure();
-                let _only_a_wrong_answer_counts = timeout(millis(GLANCE_MS), self.identify()).await;
+    /// Whether a stop may skip the identity query. Only a wrong answer holds a stop back: an
+    /// instrument that is too busy to answer must still get it.
+    async fn stop_may_skip_identity(&mut self) -> bool {
+        match self.transport.identity_scope() {
+            IdentityScope::Topic => self.identified.is_some(),
+            IdentityScope::Request if self.connection().is_some() => {
+                self.expire_identity();
+                let _only_a_wrong_answer_counts =
+                    timeout(millis(BRIEF_WAIT_MS), self.identify()).await;
                 self.connection().is_some()
             }
             _ => false,
         }
     }
 
-    /// Takes note of how a request ended. One that is dropped leaves the line unsure.
-    fn note(&mut self, reply: &Result<Reply, Fault>, was_unsure: bool) {
+    /// Records how a request ended. If its future is dropped this never runs, so the identity stays
+    /// due.
+    fn note(&mut self, reply: &Result<Reply, Fault>, was_identity_due: bool) {
         if !matches!(reply, Err(Fault::Unanswered(_))) {
-            self.is_unsure = was_unsure;
+            self.is_identity_due = was_identity_due;
         }
         if !matches!(reply, Err(Fault::Unsent(_))) {
             self.failure = None;
@@ -183,11 +189,11 @@ impl Line {
     }
 
     pub async fn read(&mut self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
-        self.transport.hurry(false);
+        self.transport.set_stop_mode(false);
         self.confirm(fields).await
     }
 
-    /// Reads with the precedence of the stop that was just sent, if one was.
+    /// Reads without leaving stop mode, so that the reads which confirm a stop keep its priority.
     /// Fields that share a query are read from one reply.
     pub async fn confirm(&mut self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
         let (mut replies, mut read) = (BTreeMap::new(), Values::default());
@@ -226,35 +232,36 @@ impl Line {
         let Some(text) = &reply.text else {
             return Ok(Value::Null);
         };
-        (field.interpret(kind, text)).map_err(|expected| self.nonsense(asked, text, &expected))
+        (field.interpret(kind, text))
+            .map_err(|expected| self.unexpected_reply(asked, text, &expected))
     }
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, DriverError> {
-        self.reach(false).await?;
-        let was_unsure = self.grow_unsure();
+        self.ensure_connected(false).await?;
+        let was_identity_due = self.expire_identity();
         let reply = self.transport.ask(query, field).await;
-        self.note(&reply, was_unsure);
-        reply.map_err(|fault| self.blame(fault))
+        self.note(&reply, was_identity_due);
+        reply.map_err(|fault| self.to_error(fault))
     }
 
     /// Sends a command, once. [`Line::prepare`] comes first.
-    pub async fn send(&mut self, order: &Order<'_>) -> Result<Reply, DriverError> {
+    pub async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, DriverError> {
         let sent = order.to_string();
-        let was_unsure = self.grow_unsure();
+        let was_identity_due = self.expire_identity();
         let reply = self.transport.send(order).await;
-        self.note(&reply, was_unsure);
+        self.note(&reply, was_identity_due);
         let reply = match reply {
             Ok(reply) => reply,
             Err(Fault::Unanswered(why)) => {
-                let message = format!("{} was sent, and {}", quote(&sent), self.says(&why));
+                let message = format!("{} was sent, and {}", quote(&sent), self.describe(&why));
                 return Err(DriverError::Unknown(message));
             }
-            Err(fault) => return Err(self.blame(fault)),
+            Err(fault) => return Err(self.to_error(fault)),
         };
         let text = reply.text.as_deref().unwrap_or_default();
         match order.ack {
             Some(ack) if !ack.matches(text) => {
-                let message = self.nonsense(&sent, text, &quote(&ack.written));
+                let message = self.unexpected_reply(&sent, text, &quote(&ack.written));
                 Err(DriverError::Unknown(message))
             }
             _ => Ok(reply),
@@ -262,20 +269,21 @@ impl Line {
     }
 
     /// Sends the stop's commands. No back-off and no refusal of one holds the others back.
-    pub async fn stop(&mut self, orders: &[Order<'_>]) -> Result<(), DriverError> {
-        self.transport.hurry(true);
+    pub async fn stop(&mut self, orders: &[Outgoing<'_>]) -> Result<(), DriverError> {
+        self.transport.set_stop_mode(true);
         self.failure = None;
-        let is_known = self.is_known_to_a_stop().await;
+        let skip_identity = self.stop_may_skip_identity().await;
         if self.connection().is_none() {
-            self.reach(is_known).await?;
+            self.ensure_connected(skip_identity).await?;
         }
-        // A stop may be repeated: first for its effect, then for its acknowledgements.
-        self.transport.hasten(orders).await;
+        // Repeating a stop is harmless. It is sent now for its effect, and again below for its
+        // acknowledgements.
+        self.transport.send_stop_now(orders).await;
         let mut stopped = Ok(());
         for order in orders {
             self.failure = None;
             // Something may have been sent, so silence no longer means that nothing happened.
-            (self.brace(is_known).await)
+            (self.prepare_write(skip_identity).await)
                 .map_err(|error| DriverError::Unknown(error.to_string()))?;
             stopped = stopped.and(self.send(order).await.map(drop));
         }
@@ -284,8 +292,8 @@ impl Line {
 
     /// Asks for the identity, though it is known.
     pub async fn identify_again(&mut self) -> Result<(), DriverError> {
-        self.is_unsure = true;
-        self.reach(false).await
+        self.is_identity_due = true;
+        self.ensure_connected(false).await
     }
 
     /// Reads what `command` writes. A refusal is an answer too.
@@ -300,27 +308,28 @@ impl Line {
         }
     }
 
-    /// For a fault of a request that actuated nothing.
-    fn blame(&mut self, fault: Fault) -> DriverError {
+    /// The error for a fault after which nothing can have been actuated.
+    fn to_error(&mut self, fault: Fault) -> DriverError {
         match fault {
             Fault::Unsent(why) => self.back_off(&why),
-            Fault::Unanswered(why) => DriverError::Unreachable(self.says(&why)),
-            Fault::Refused(why) => DriverError::Failed(Code::DeviceFailed, self.says(&why)),
-            Fault::Busy(why) => DriverError::Busy(self.says(&why)),
+            Fault::Unanswered(why) => DriverError::Unreachable(self.describe(&why)),
+            Fault::Refused(why) => DriverError::Failed(Code::DeviceFailed, self.describe(&why)),
+            Fault::Busy(why) => DriverError::Busy(self.describe(&why)),
         }
     }
 
-    fn nonsense(&mut self, sent: &str, reply: &str, expected: &str) -> String {
-        self.transport.doubt();
+    fn unexpected_reply(&mut self, sent: &str, reply: &str, expected: &str) -> String {
+        self.transport.mark_out_of_step();
         let (sent, reply) = (quote(sent), self.credentials.quote(reply));
-        self.says(&format!(
+        self.describe(&format!(
             "answered {sent} with {reply}, which is not {expected}"
         ))
     }
 
-    fn says(&self, what: &str) -> String {
+    fn describe(&self, what: &str) -> String {
         let what = self.credentials.redact(what);
-        // The address is this host's affair, and errors go to callers (PROTO-042).
+        // Errors go to callers, who must not learn the instrument's address (PROTO-042). It goes
+        // only to the log.
         let address = self.address.as_ref().map(ToString::to_string);
         tracing::debug!(address, "the instrument {what}");
         format!("the instrument {what}")

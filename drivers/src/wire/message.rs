@@ -38,7 +38,7 @@ pub enum Payload {
 
 /// A caller's value in the instrument's terms.
 #[derive(Clone, Debug)]
-pub struct Spelled {
+pub struct Encoded {
     /// For a place inside a text.
     pub text: String,
     /// For a place of its own.
@@ -46,7 +46,7 @@ pub struct Spelled {
 }
 
 /// One command, ready to be sent.
-pub struct Order<'a> {
+pub struct Outgoing<'a> {
     pub message: &'a Message,
     pub to: String,
     pub value: Option<Value>,
@@ -131,7 +131,7 @@ impl Payload {
         }
     }
 
-    fn fill(&self, spell: &dyn Fn(&str) -> Result<Spelled, String>) -> Result<Value, String> {
+    fn fill(&self, spell: &dyn Fn(&str) -> Result<Encoded, String>) -> Result<Value, String> {
         match self {
             Self::Text(template) => match template.sole_placeholder() {
                 Some(name) => Ok(spell(name)?.value),
@@ -150,7 +150,7 @@ impl Payload {
         matches!(self, Self::Text(_) | Self::Constant(_))
     }
 
-    /// How many arguments it is.
+    /// How many arguments of a method call it stands for.
     pub fn count(&self) -> usize {
         match self {
             Self::List(items) => items.len(),
@@ -167,7 +167,7 @@ impl Message {
     /// The command with `{}` for each placeholder.
     pub fn outline(&self) -> String {
         let blank = |_: &str| {
-            Ok(Spelled {
+            Ok(Encoded {
                 text: "{}".into(),
                 value: "{}".into(),
             })
@@ -198,18 +198,18 @@ impl Message {
     pub fn order<'a>(
         &'a self,
         ack: Option<&'a Pattern>,
-        spell: &dyn Fn(&str) -> Result<Spelled, String>,
-    ) -> Result<Order<'a>, String> {
+        spell: &dyn Fn(&str) -> Result<Encoded, String>,
+    ) -> Result<Outgoing<'a>, String> {
         let is_numbered = self.placeholders().any(|name| name == SERIAL);
         let serial = is_numbered.then(|| CommandId::generate().to_string());
         let spell = |name: &str| match serial.as_ref().filter(|_| name == SERIAL) {
-            Some(serial) => Ok(Spelled {
+            Some(serial) => Ok(Encoded {
                 text: serial.clone(),
                 value: serial.as_str().into(),
             }),
             None => spell(name),
         };
-        Ok(Order {
+        Ok(Outgoing {
             message: self,
             to: self.to.fill(|name| spell(name).map(|it| it.text))?,
             value: self.value.as_ref().map(|it| it.fill(&spell)).transpose()?,
@@ -219,7 +219,7 @@ impl Message {
     }
 }
 
-impl Order<'_> {
+impl Outgoing<'_> {
     pub fn arguments(&self) -> &[Value] {
         match &self.value {
             Some(Value::Array(items)) => items,
@@ -228,7 +228,7 @@ impl Order<'_> {
     }
 }
 
-impl fmt::Display for Order<'_> {
+impl fmt::Display for Outgoing<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.to)?;
         (self.value.iter()).try_for_each(|value| write!(f, " {}", plain(value)))

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use fabric_schemas::json::MAX_SAFE_INTEGER;
 use serde_json::Value;
 
-use super::{Field, Format, Spelled};
+use super::{Encoded, Field, Format};
 use crate::profile::Kind;
 
 /// SCPI's "infinity". Its "not a number" is larger still.
@@ -92,7 +92,7 @@ impl Field {
     }
 
     /// What stands for `value` in a command. An error says why there is nothing.
-    pub fn spell(&self, value: &Value) -> Result<Spelled, String> {
+    pub fn spell(&self, value: &Value) -> Result<Encoded, String> {
         let (text, value) = match value {
             Value::Bool(on) if self.words.is_empty() => (u8::from(*on).to_string(), value.clone()),
             Value::String(text) if self.words.is_empty() => (self.free_text(text)?, value.clone()),
@@ -107,10 +107,11 @@ impl Field {
                 (text, native)
             }
         };
-        Ok(Spelled { text, value })
+        Ok(Encoded { text, value })
     }
 
-    /// A list of what may pass, because each instrument has separators of its own.
+    /// Lets a caller's text through only if each character is on an allow-list. A deny-list would
+    /// miss some instrument's command separator.
     fn free_text(&self, text: &str) -> Result<String, String> {
         let marks = format!("{HARMLESS}{}", self.also_allow);
         let passes = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);

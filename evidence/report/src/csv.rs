@@ -61,14 +61,14 @@ pub fn rows(file: &mut File, rows: &[Row]) -> io::Result<()> {
     let mut writer = writer(file);
     for row in rows {
         writer.write_field(row.link.seq.to_string())?;
-        writer.write_record(COLUMNS.map(|(_, cell)| inert(&cell(row))))?;
+        writer.write_record(COLUMNS.map(|(_, cell)| escape_formulas(&cell(row))))?;
     }
     writer.flush()
 }
 
 /// Puts `'` before what a spreadsheet would compute or round. Where `;` separates cells, as in
 /// much of Europe, a spreadsheet starts a new cell at one, whatever the quotes say.
-fn inert(cell: &str) -> String {
+fn escape_formulas(cell: &str) -> String {
     if cell.trim().parse::<f64>().is_ok() {
         return format!("'{cell}");
     }
@@ -87,11 +87,11 @@ mod tests {
     #[test]
     fn only_what_a_spreadsheet_would_compute_is_marked() {
         for risky in ["=1+1", " @SUM(A1)", "-2+3", "＋1", "\"=1", "007", "1E5"] {
-            assert_eq!(inert(risky), format!("'{risky}"));
+            assert_eq!(escape_formulas(risky), format!("'{risky}"));
         }
-        assert_eq!(inert("a;=b; c"), "a;'=b; c");
+        assert_eq!(escape_formulas("a;=b; c"), "a;'=b; c");
         for harmless in ["", "a=b", r#"{"v":-1}"#, "2026-01-31T09:30:00.000Z"] {
-            assert_eq!(inert(harmless), harmless);
+            assert_eq!(escape_formulas(harmless), harmless);
         }
     }
 }

@@ -14,7 +14,7 @@ const MAX_CHAINS: usize = 100_000;
 pub(super) type BenchHeads = BTreeMap<Digest, (Name, Digest)>;
 
 /// One chain's receipts within a page.
-struct Stretch<'a> {
+struct ChainSegment<'a> {
     seal: &'a Seal,
     /// Whether the seal starts where the chain stood.
     continues: bool,
@@ -25,7 +25,7 @@ struct Stretch<'a> {
 
 pub(super) struct PageSeals<'a> {
     genesis: &'a Genesis,
-    stretches: BTreeMap<Digest, Stretch<'a>>,
+    stretches: BTreeMap<Digest, ChainSegment<'a>>,
 }
 
 impl<'a> PageSeals<'a> {
@@ -36,7 +36,7 @@ impl<'a> PageSeals<'a> {
                 Some((bench, head)) => *bench == seal.bench && *head == seal.start_digest,
                 None => !from_genesis || seal.start_digest == seal.chain,
             };
-            let stretch = Stretch {
+            let stretch = ChainSegment {
                 seal,
                 continues,
                 head: seal.start_digest,
@@ -85,7 +85,7 @@ impl<'a> PageSeals<'a> {
     }
 }
 
-impl Stretch<'_> {
+impl ChainSegment<'_> {
     fn check(&self, genesis: &Genesis, ca_pem: &str) -> Result<(), MhsError> {
         let (seal, bench) = (self.seal, &self.seal.bench);
         let invalid = |why: &str| self.fault(Code::SignatureInvalid, why);

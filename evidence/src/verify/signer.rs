@@ -16,7 +16,7 @@ pub enum End {
     /// A member exported it as version 1.0.0, which signed only the head. It is taken at its word,
     /// because such files must stay good, and no later page can be made to look like one.
     Stated,
-    /// Nothing: whoever handled the file may have cut it here.
+    /// No signature covers the end, so whoever handled the file may have cut it here.
     Unsigned,
 }
 
@@ -33,7 +33,8 @@ pub(super) fn check(page: &Bundle, ca_pem: &str) -> Result<(Option<Name>, End), 
         } else if !signature.verifies(&key, head) {
             return Err(invalid(&format!("{name} did not sign this head")));
         } else if role == CONTROL_ROLE {
-            // Not a bench's, which is the same as its seal: any page has one of those to copy.
+            // Only a member's signature counts here. A bench's is the same as its seal, which
+            // anyone could copy from any page.
             found.1 = End::Stated;
         }
         found.0 = Some(name);

@@ -11,10 +11,10 @@ use super::{Entry, Place, Verified, broken, read_receipt, truncated};
 use crate::{Checkpoint, Statement};
 
 #[derive(Clone, Debug)]
-pub struct Witness(Kept);
+pub struct Witness(WitnessKind);
 
 #[derive(Clone, Debug)]
-enum Kept {
+enum WitnessKind {
     Receipt {
         receipt_id: ReceiptId,
         body: String,
@@ -49,7 +49,7 @@ impl Witness {
         if link.prev_digest.chained(&body) != link.digest {
             return Err(unfit("its content does not match its own digest"));
         }
-        Ok(Self(Kept::Receipt {
+        Ok(Self(WitnessKind::Receipt {
             receipt_id: receipt.receipt_id,
             body,
             digest: link.digest,
@@ -58,7 +58,7 @@ impl Witness {
 
     /// The end of an earlier export of the same chain.
     pub fn export(earlier: &Verified) -> Self {
-        Self(Kept::Checkpoint {
+        Self(WitnessKind::Checkpoint {
             chain: earlier.chain,
             head: earlier.head,
         })
@@ -66,16 +66,16 @@ impl Witness {
 
     pub fn checkpoint(checkpoint: &Checkpoint, ca_pem: &str) -> Result<Self, MhsError> {
         let Statement { chain, head, .. } = *checkpoint.verify(ca_pem)?;
-        Ok(Self(Kept::Checkpoint { chain, head }))
+        Ok(Self(WitnessKind::Checkpoint { chain, head }))
     }
 
-    /// Whether a chain that passes through `digest` bears this checkpoint out.
+    /// Whether this is a checkpoint whose head is `digest`.
     pub(super) fn is_at(&self, digest: Digest) -> bool {
-        matches!(self.0, Kept::Checkpoint { head, .. } if head.digest == digest)
+        matches!(self.0, WitnessKind::Checkpoint { head, .. } if head.digest == digest)
     }
 
     fn is_met_by(&self, entry: &Entry, bench_digest: Option<Digest>) -> Result<bool, MhsError> {
-        let Kept::Receipt {
+        let WitnessKind::Receipt {
             receipt_id,
             body,
             digest,
@@ -99,7 +99,7 @@ impl Witness {
     pub(super) fn why_unmet(&self, verified: &Verified) -> MhsError {
         let (start, end) = (verified.start.seq, verified.head.seq);
         match self.0 {
-            Kept::Receipt { receipt_id, .. } => {
+            WitnessKind::Receipt { receipt_id, .. } => {
                 let message = format!(
                     "the witness's receipt {receipt_id} is not among receipts {} to {end}",
                     start + 1
@@ -108,20 +108,20 @@ impl Witness {
                     .detail("receipt_id", receipt_id)
                     .remedy("Export again with no bench pending. If it is still missing, it was removed.")
             }
-            Kept::Checkpoint { chain, .. } if chain != verified.chain => {
+            WitnessKind::Checkpoint { chain, .. } if chain != verified.chain => {
                 broken("the witness is of a chain with another genesis", 0)
             }
-            Kept::Checkpoint { head, .. } if head.seq > end => {
+            WitnessKind::Checkpoint { head, .. } if head.seq > end => {
                 let reached = head.seq;
                 let message =
                     format!("it is cut off after receipt {end}: the witness reached {reached}");
                 truncated(message, end + 1)
             }
-            Kept::Checkpoint { head, .. } if head.seq < start => {
+            WitnessKind::Checkpoint { head, .. } if head.seq < start => {
                 let message = format!("the witness ends at receipt {}, before this page", head.seq);
                 truncated(message, head.seq + 1).remedy("Add the archive files with --archive.")
             }
-            Kept::Checkpoint { head, .. } => Place {
+            WitnessKind::Checkpoint { head, .. } => Place {
                 seq: head.seq,
                 receipt_id: None,
             }
@@ -130,8 +130,8 @@ impl Witness {
     }
 }
 
-/// Takes out of `unmet` the witnesses that this receipt bears out.
-pub(super) fn meet(
+/// Removes from `unmet` the witnesses that this receipt matches.
+pub(super) fn remove_matched(
     unmet: &mut Vec<Witness>,
     entry: &Entry,
     bench_digest: Option<Digest>,

@@ -49,9 +49,9 @@ impl Credential {
 pub struct Caller {
     pub principal: Principal,
     pub quota: Quota,
-    /// Those that name the principal and have not expired.
+    /// The overrides that name the principal and have not expired.
     pub overrides: Vec<Override>,
-    /// Everyone's.
+    /// All of the facility's grants, not only this principal's.
     grants: Grants,
     credential: Credential,
     /// A right to a whole device comes from the capabilities that it binds.
@@ -70,7 +70,8 @@ impl Caller {
         }
     }
 
-    /// An operator can grant itself anything, so under a ceiling it is only a person.
+    /// Limits the caller to its token's scopes. An operator could grant itself anything, so with a
+    /// scoped token it counts as an ordinary person.
     pub fn within(mut self, credential: Credential) -> Self {
         if credential.scopes.is_some() && self.principal.is_operator() {
             self.principal.kind = PrincipalKind::Human;
@@ -82,7 +83,7 @@ impl Caller {
         &self.credential
     }
 
-    /// Those that name its principal.
+    /// The grants that name its principal.
     pub fn grants(&self) -> Vec<&Grant> {
         let names_it = |grant: &&Grant| glob(&grant.principal, &self.principal.id);
         self.grants.iter().filter(names_it).collect()
@@ -114,7 +115,8 @@ impl Caller {
     /// measurement that is denied closes all of it.
     pub fn may_read(&self, device: &DeviceId) -> bool {
         if !self.devices.contains_key(device) && device.bench().is_some() {
-            // Its receipts outlast a device, and nothing tells any more what it measured.
+            // The device is gone and its receipts remain. What it measured is no longer known, so
+            // the strictest grant on any of its capabilities decides.
             let rule = (self.grants).strictest(&self.principal.id, Verb::Read, device, None);
             if rule.is_some_and(|grant| grant.effect == GrantEffect::Deny) {
                 return false;

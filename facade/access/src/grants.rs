@@ -1,4 +1,4 @@
-//! All of a facility's grants, filed so that a decision meets only those that match it.
+//! All of a facility's grants, indexed so that a decision visits only those that match it.
 
 use std::fmt;
 use std::ops::Deref;
@@ -13,10 +13,10 @@ use super::{Grant, GrantEffect};
 
 /// A list that every call shares. To change it, make another.
 #[derive(Clone, Default)]
-pub struct Grants(Arc<Filed>);
+pub struct Grants(Arc<GrantIndex>);
 
 #[derive(Default)]
-struct Filed {
+struct GrantIndex {
     list: Vec<Grant>,
     /// By principal, device and capability.
     index: Patterns<Patterns<Patterns<Strictest>>>,
@@ -62,10 +62,10 @@ impl<'a, I: IntoIterator<Item = &'a Grant>> From<I> for Grants {
 
 impl FromIterator<Grant> for Grants {
     fn from_iter<I: IntoIterator<Item = Grant>>(grants: I) -> Self {
-        let Filed {
+        let GrantIndex {
             mut list,
             mut index,
-        } = Filed::default();
+        } = GrantIndex::default();
         for (place, grant) in grants.into_iter().enumerate() {
             let rank = Rank {
                 effect: grant.effect,
@@ -78,7 +78,7 @@ impl FromIterator<Grant> for Grants {
             }
             list.push(grant);
         }
-        Self(Arc::new(Filed { list, index }))
+        Self(Arc::new(GrantIndex { list, index }))
     }
 }
 

@@ -52,7 +52,8 @@ impl<T: Default> Patterns<T> {
         for length in self.rests.lengths(text.len()) {
             for start in 0..=last_start(length) {
                 let piece = text.get(start..start + length);
-                // Its first place leaves the most text for the rest, so no other needs trying.
+                // Only a piece's first occurrence is tried, since that leaves the most text for the
+                // rest of the pattern.
                 if let Some(rest) = self.rests.get(piece)
                     && piece.and_then(|piece| text.find(piece)) == Some(start)
                 {

@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// SAFE-033.
+/// The longest life of a permit (SAFE-033).
 pub const MAX_PERMIT_TTL_S: u64 = 300;
 /// An operator must be able to read all that is being approved.
 pub const MAX_APPROVED_INPUT_BYTES: usize = 16 * 1024;

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub const MAX_PRIORITY: u8 = 100;
 
 pub const MAX_WEIGHT: u32 = 100;
-/// Nobody's plans pass another's in the queue until an operator says so.
+/// By default all plans have the same priority. Only an operator can let a principal's go first.
 pub const DEFAULT_MAX_PRIORITY: u8 = 0;
 
 #[derive(
@@ -62,7 +62,7 @@ impl Limit {
         Threshold { soft, hard }
     }
 
-    /// Whether a command meets it, so that an [`Override`] can name that command.
+    /// Whether this limit applies to single commands, so that an [`Override`] can lift it for one.
     pub fn bears_on_commands(self) -> bool {
         matches!(self, Self::RequestRate | Self::Operations | Self::Refusals)
     }

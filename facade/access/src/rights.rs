@@ -13,8 +13,8 @@ use serde::Deserialize;
 use crate::session::{MAX_TTL_S, Session};
 use crate::{Caller, Credential, GrantEffect};
 
-/// Entries of `capabilities`. Each is matched against every binding.
-const MAX_WISHES: usize = 256;
+/// The most entries that `capabilities` may have, since each is matched against every binding.
+const MAX_REQUESTED_CAPABILITIES: usize = 256;
 const DEFAULT_TTL_S: u64 = 600;
 
 /// Every device that an endpoint knows, whether or not its bench is reachable.
@@ -25,7 +25,7 @@ pub type Directory = BTreeMap<DeviceId, Arc<Manifest>>;
 #[serde(default)]
 pub struct Wanted {
     device_ids: BTreeSet<DeviceId>,
-    capabilities: Vec<Wish>,
+    capabilities: Vec<RequestedCapability>,
     mode: Option<Mode>,
     ttl_s: Option<NonZeroU64>,
 }
@@ -35,7 +35,7 @@ pub struct Wanted {
     untagged,
     expecting = "expected a capability id, a pattern, or {capability_id, resource}"
 )]
-enum Wish {
+enum RequestedCapability {
     Pattern(String),
     Binding {
         capability_id: CapabilityId,
@@ -51,7 +51,7 @@ pub struct Scope {
     pub ttl_s: u64,
 }
 
-impl Wish {
+impl RequestedCapability {
     fn covers(&self, binding: &Binding) -> bool {
         match self {
             Self::Pattern(pattern) => binding.capability_id.matches(pattern),
@@ -65,8 +65,9 @@ impl Wish {
 
 impl Wanted {
     pub fn scope(&self, caller: &Caller, directory: &Directory) -> Result<Scope, MhsError> {
-        if self.capabilities.len() > MAX_WISHES {
-            let cause = format!("at most {MAX_WISHES} entries; a pattern stands for many");
+        if self.capabilities.len() > MAX_REQUESTED_CAPABILITIES {
+            let cause =
+                format!("at most {MAX_REQUESTED_CAPABILITIES} entries; a pattern stands for many");
             return Err(invalid_param("capabilities", &cause));
         }
         let candidates = self.candidates(caller, directory)?;
@@ -81,7 +82,7 @@ impl Wanted {
         }
         // No binding stands for the safe state, so a session for that alone has none.
         let is_for_safe_state = (self.capabilities.iter())
-            .any(|wish| matches!(wish, Wish::Pattern(it) if it == CapabilityId::SAFE_STATE));
+            .any(|wish| matches!(wish, RequestedCapability::Pattern(it) if it == CapabilityId::SAFE_STATE));
         let needs_binding = narrowed && !is_for_safe_state;
         if chosen.is_empty() || needs_binding && chosen.iter().all(|(_, given)| given.is_empty()) {
             let who = &caller.principal.id;
@@ -138,7 +139,7 @@ impl Wanted {
                 .flat_map(|device| &device.description.capabilities)
         };
         for wish in &self.capabilities {
-            if let Wish::Binding {
+            if let RequestedCapability::Binding {
                 capability_id,
                 resource: Some(resource),
             } = wish

@@ -2,6 +2,7 @@
 
 use rcgen::{CertificateParams, KeyPair, date_time_ymd};
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::PrivateKeyDer;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -19,7 +20,8 @@ async fn error_from(host: &str, last_year: i32) -> MhsError {
     let client = Client::new([url], None, Some(&certificate.pem())).unwrap();
 
     let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    // Making the client has installed it.
+    let provider = CryptoProvider::get_default().unwrap().clone();
     let config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()

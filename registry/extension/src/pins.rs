@@ -144,8 +144,8 @@ impl Pins {
         )
     }
 
-    /// None if it is unknown and may be. A caller cannot talk a critical profile down: if another
-    /// major version is pinned as critical, so is this one.
+    /// The pinned profile, or None if it is unknown and not critical. If another major version is
+    /// pinned as critical, this one counts as critical too, whatever the caller says.
     fn resolve(&self, used: &Use) -> Result<Option<&Profile>, MhsError> {
         let (uri, major) = (&used.uri, used.version.major);
         if let Some(pin) = self.0.iter().find(|pin| pin.is(uri, major)) {

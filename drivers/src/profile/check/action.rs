@@ -6,11 +6,11 @@ use fabric_schemas::{CapabilityId, json};
 use fabric_source::Mistake;
 use serde_json::Value;
 
-use super::{Checked, Place, limited, shape, value, wire};
+use super::{Checked, KeyPath, limited, shape, value, wire};
 use crate::profile::driver::SAMPLED_AT;
 use crate::profile::file::{Action, File, Input, Output, Resource, Shape};
 
-pub fn check(file: &File, resource: &Resource, action: &Action, place: &Place) -> Checked {
+pub fn check(file: &File, resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
     let inputs: Vec<_> = action.inputs.iter().map(|i| i.name.as_str()).collect();
     wire::commands(file.protocol(), &action.wire, &inputs, &place.at("wire"))?;
     let is_confirmed = action.wire.ack.is_some()
@@ -34,10 +34,10 @@ pub fn check(file: &File, resource: &Resource, action: &Action, place: &Place) -
         |entry, place| output(file, action, entry, place),
     )?;
     class(resource, action, place)?;
-    course(resource, action, place)
+    check_ending(resource, action, place)
 }
 
-fn input(file: &File, action: &Action, input: &Input, place: &Place) -> Checked {
+fn input(file: &File, action: &Action, input: &Input, place: &KeyPath) -> Checked {
     let (own, name) = (input.shape(), &input.name);
     shape(&own, place)?;
     wire::input(file.protocol(), &own, &action.wire.send, &place.at("wire"))?;
@@ -58,7 +58,7 @@ fn input(file: &File, action: &Action, input: &Input, place: &Place) -> Checked 
     )
 }
 
-fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Checked {
+fn output(file: &File, action: &Action, output: &Output, place: &KeyPath) -> Checked {
     let own = output.shape();
     shape(&own, place)?;
     expectation(action, output, &place.at("expect"))?;
@@ -93,7 +93,7 @@ fn output(file: &File, action: &Action, output: &Output, place: &Place) -> Check
     )
 }
 
-fn expectation(action: &Action, output: &Output, place: &Place) -> Checked {
+fn expectation(action: &Action, output: &Output, place: &KeyPath) -> Checked {
     let Some(expect) = &output.expect else {
         return Ok(());
     };
@@ -113,12 +113,12 @@ fn expectation(action: &Action, output: &Output, place: &Place) -> Checked {
     )
 }
 
-fn named_input<'a>(action: &'a Action, name: &str, place: &Place) -> Result<&'a Input, Mistake> {
+fn named_input<'a>(action: &'a Action, name: &str, place: &KeyPath) -> Result<&'a Input, Mistake> {
     let known = action.inputs.iter().map(|input| input.name.as_str());
     (action.input(name)).ok_or_else(|| place.unknown(name, "an input of this action", known))
 }
 
-fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
+fn class(resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
     let (id, sends) = (&action.capability, !action.wire.send.is_empty());
     let Some(class) = catalogue::class(id) else {
         if id.as_str().starts_with("cap.") {
@@ -148,7 +148,7 @@ fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
         class.binds_to(kind),
         format!("{id} does not suit a resource of kind {kind}; write one of: {kinds}"),
     )?;
-    // A read passes a latched stop, and so does a stop.
+    // Reads and stops are let through while a stop is latched.
     if class.verb == Verb::Read || action.is_stop() {
         let does = if action.is_stop() {
             "sends what `[stop]` says"
@@ -167,7 +167,7 @@ fn class(resource: &Resource, action: &Action, place: &Place) -> Checked {
 }
 
 /// The declared inputs or outputs must be the class's, in its types and units.
-fn fields(schema: &Value, key: &str, declared: &[Shape], action: &Place) -> Checked {
+fn fields(schema: &Value, key: &str, declared: &[Shape], action: &KeyPath) -> Checked {
     let known = || schema["properties"].as_object().into_iter().flatten();
     for (index, shape) in declared.iter().enumerate() {
         let (name, place) = (shape.name, action.at(key).at(index));
@@ -203,7 +203,7 @@ fn fields(schema: &Value, key: &str, declared: &[Shape], action: &Place) -> Chec
     Ok(())
 }
 
-fn course(resource: &Resource, action: &Action, place: &Place) -> Checked {
+fn check_ending(resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
     if let Some(until) = &action.until {
         let place = place.at("until");
         let message = "only an action with `wire.send` has an end to wait for; remove `until`";

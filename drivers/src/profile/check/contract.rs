@@ -4,11 +4,11 @@ use fabric_envelope::contract::Contract;
 use fabric_envelope::site_limits::Overlay;
 use fabric_schemas::manifest::Mode;
 
-use super::{Checked, Place};
+use super::{Checked, KeyPath};
 use crate::profile::describe::describe;
 use crate::profile::file::File;
 
-pub fn compile(file: &File, root: &Place) -> Checked {
+pub fn compile(file: &File, root: &KeyPath) -> Checked {
     for (mode, fallback) in [
         (file.physical_mode(), "risk"),
         (Mode::Simulated, "simulation"),
@@ -20,7 +20,8 @@ pub fn compile(file: &File, root: &Place) -> Checked {
         let Some(message) = objection(file) else {
             continue;
         };
-        // The contract knows no lines. The culprit is the part without which it objects no more.
+        // The contract's errors name no line. So parts are removed one by one, and the part whose
+        // removal ends the error is blamed.
         let mut rest = file.clone();
         let culprit = std::iter::from_fn(|| Some((strip(&mut rest, root)?, objection(&rest))))
             .find(|(_, still)| still.as_ref() != Some(&message));
@@ -31,7 +32,7 @@ pub fn compile(file: &File, root: &Place) -> Checked {
 }
 
 /// Takes one part out, and says where it stood. What refers to others goes first.
-fn strip<'a>(file: &mut File, root: &Place<'a>) -> Option<Place<'a>> {
+fn strip<'a>(file: &mut File, root: &KeyPath<'a>) -> Option<KeyPath<'a>> {
     macro_rules! clear {
         ($entry:ident at $place:expr => $($key:ident)*) => {$(
             if empty(&mut $entry.$key) {

@@ -1,10 +1,10 @@
-//! Mistakes under the `wire` keys. What only one protocol minds, that protocol says.
+//! Mistakes under the `wire` keys. Each protocol checks the rules that are its alone.
 
 use std::collections::BTreeSet;
 
-use super::{Checked, MAX_ENTRIES, Place};
+use super::{Checked, KeyPath, MAX_ENTRIES};
 use crate::profile::file::{File, Kind, Shape};
-use crate::wire::{Commands, Field, Message, Protocol, SERIAL, Spelled, VALUE, plain};
+use crate::wire::{Commands, Encoded, Field, Message, Protocol, SERIAL, VALUE, plain};
 
 const MAX_DECIMALS: u8 = 15;
 /// The keys that not every protocol has.
@@ -13,7 +13,7 @@ const READING: [&str; 7] = [
     "query", "reply", "pointer", "as", "words", "scale", "offset",
 ];
 
-pub fn protocol(file: &File, root: &Place) -> Checked {
+pub fn protocol(file: &File, root: &KeyPath) -> Checked {
     let mut tables = file.protocols();
     let (Some(protocol), None) = (tables.next(), tables.next()) else {
         let second = file.protocols().nth(1).map_or("resource", |it| it.name());
@@ -37,12 +37,12 @@ pub fn protocol(file: &File, root: &Place) -> Checked {
 }
 
 /// No command of the profile may come back to it as a reading or an acknowledgement.
-pub fn loops(file: &File, root: &Place) -> Checked {
+pub fn loops(file: &File, root: &KeyPath) -> Checked {
     let (protocol, queries) = (file.protocol(), file.queries());
-    let check = |message: &Message, place: Place| {
+    let check = |message: &Message, place: KeyPath| {
         (protocol.check_loop(message, &queries)).map_err(|why| place.mistake(why))
     };
-    let check_all = |commands: &Commands, owner: Place| {
+    let check_all = |commands: &Commands, owner: KeyPath| {
         let mut sent = commands.send.iter().enumerate();
         sent.try_for_each(|(index, message)| check(message, owner.at("wire").at("send").at(index)))
     };
@@ -67,7 +67,7 @@ pub fn loops(file: &File, root: &Place) -> Checked {
 }
 
 /// Where only a broker says that it has a command, the instrument itself must confirm it.
-pub fn heard(file: &File, is_confirmed: bool, otherwise: &str, place: &Place) -> Checked {
+pub fn heard(file: &File, is_confirmed: bool, otherwise: &str, place: &KeyPath) -> Checked {
     let message = format!(
         "nothing would show that the instrument got this, and not only its broker; \
          add {otherwise}, or `wire.ack` and the topic in `acks`"
@@ -78,7 +78,7 @@ pub fn heard(file: &File, is_confirmed: bool, otherwise: &str, place: &Place) ->
     )
 }
 
-fn message(protocol: &dyn Protocol, message: &Message, known: &[&str], place: &Place) -> Checked {
+fn message(protocol: &dyn Protocol, message: &Message, known: &[&str], place: &KeyPath) -> Checked {
     let mut names = message.placeholders();
     if let Some(name) = names.find(|name| *name != SERIAL && !known.contains(name)) {
         return Err(place.unknown(name, "a placeholder here", known.iter().copied()));
@@ -86,8 +86,9 @@ fn message(protocol: &dyn Protocol, message: &Message, known: &[&str], place: &P
     protocol
         .check_message(message)
         .map_err(|why| place.mistake(why))?;
-    // A command of constants that cannot be sent must not wait for a stop to show it.
-    let unspelled = |_: &str| Err::<Spelled, _>(String::new());
+    // A command with no placeholders is built here, so that a mistake in it shows now and not
+    // during a stop.
+    let unspelled = |_: &str| Err::<Encoded, _>(String::new());
     let order = message.order(None, &unspelled).ok();
     (order.map_or(Ok(()), |order| protocol.check_order(&order))).map_err(|why| place.mistake(why))
 }
@@ -96,7 +97,7 @@ pub fn commands(
     protocol: &dyn Protocol,
     commands: &Commands,
     known: &[&str],
-    place: &Place,
+    place: &KeyPath,
 ) -> Checked {
     offered(protocol, "ack", commands.ack.is_some(), place)?;
     let place = place.at("send");
@@ -125,7 +126,7 @@ fn given(field: &Field) -> impl Iterator<Item = &'static str> {
         .filter_map(|(key, is_given)| is_given.then_some(key))
 }
 
-fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &Place) -> Checked {
+fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &KeyPath) -> Checked {
     let message = format!(
         "`wire.{key}` has no meaning with this `[{}]`; remove it",
         protocol.name()
@@ -135,18 +136,18 @@ fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &Place) ->
 }
 
 /// Refuses a key that would silently do nothing on `what`.
-fn only(field: &Field, allowed: impl Fn(&str) -> bool, what: &str, place: &Place) -> Checked {
+fn only(field: &Field, allowed: impl Fn(&str) -> bool, what: &str, place: &KeyPath) -> Checked {
     given(field).try_for_each(|key| {
         let message = format!("`wire.{key}` has no meaning on {what}; remove it");
         place.at(key).require(allowed(key), message)
     })
 }
 
-pub fn unused(field: &Field, what: &str, place: &Place) -> Checked {
+pub fn unused(field: &Field, what: &str, place: &KeyPath) -> Checked {
     only(field, |_| false, what, place)
 }
 
-pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &Place) -> Checked {
+pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checked {
     let field = shape.wire;
     match &field.set {
         Some(set) => {
@@ -167,7 +168,7 @@ pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &Place) -> Checke
     spelling(shape, place)
 }
 
-pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &Place) -> Checked {
+pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checked {
     let field = shape.wire;
     if let Some(media_type) = &field.block {
         only(
@@ -196,7 +197,7 @@ pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &Place) -> Checked 
     spelling(shape, place)
 }
 
-pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &Place) -> Checked {
+pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &KeyPath) -> Checked {
     let allowed = ["words", "decimals", "scale", "offset", "also_allow"];
     only(shape.wire, |key| allowed.contains(&key), "an input", place)?;
     (sent.iter())
@@ -210,7 +211,7 @@ fn no_free_text_in_target(
     shape: &Shape,
     placeholder: &str,
     message: &Message,
-    place: &Place,
+    place: &KeyPath,
 ) -> Checked {
     let is_free_text = shape.kind == Kind::String && shape.wire.words.is_empty();
     let is_in_target =
@@ -223,7 +224,7 @@ fn no_free_text_in_target(
     place.require(!(is_free_text && is_in_target), message)
 }
 
-pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
+pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     let allowed = ["query", "reply", "pointer", "as", "words"];
     only(field, |key| allowed.contains(&key), "an interlock", place)?;
     query(protocol, field, place)?;
@@ -234,7 +235,7 @@ pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &Place) -> Check
     )
 }
 
-fn query(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
+fn query(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     let query = field.query.as_ref();
     let query =
         query.ok_or_else(|| place.mistake("add `wire.query`, which says how to read it"))?;
@@ -242,7 +243,7 @@ fn query(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
     (protocol.check_query(query, field.format)).map_err(|why| place.at("query").mistake(why))
 }
 
-fn reply(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
+fn reply(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     given(field).try_for_each(|key| offered(protocol, key, true, place))?;
     place.at("pointer").require(
         field
@@ -257,7 +258,7 @@ fn reply(protocol: &dyn Protocol, field: &Field, place: &Place) -> Checked {
     )
 }
 
-fn spelling(shape: &Shape, place: &Place) -> Checked {
+fn spelling(shape: &Shape, place: &KeyPath) -> Checked {
     let field = shape.wire;
     let misfit = |key: &str, fits: bool| {
         let message = format!(

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-/// As many as a stop can send without reading.
+/// The most lines that a stop can send without reading in between.
 const MAX_OWED: usize = 64;
 
 #[derive(Default)]

@@ -17,7 +17,8 @@ const BLOCKING_QUERY: &str = "*OPC?";
 const SET_BIT_WHEN_DONE: &str = "*OPC";
 const READ_EVENTS: &str = "*ESR?";
 const POLL: Duration = Duration::from_millis(25);
-/// An instrument with no such register says nothing, and the first command waits for that.
+/// How long the first command waits to learn whether there is an event register. An instrument
+/// without one does not answer.
 const MAX_TRIAL_MS: u32 = 2000;
 
 /// Some instruments put the query's header before the number.
@@ -54,8 +55,9 @@ impl Terminal {
             is_set = self.read_done_bit().await;
         }
         if is_set.is_none() {
-            // The silence tells of the register only if the instrument is there.
-            self.doubt();
+            // Silence means "no register" only if the instrument is still there, so check that it
+            // is.
+            self.mark_out_of_step();
             self.open().await?;
             self.poll(&complete.query, complete.timeout_ms).await?;
         }
@@ -68,14 +70,14 @@ impl Terminal {
     }
 
     async fn read_done_bit(&mut self) -> Option<bool> {
-        let patience_ms = self.settings.timeout_ms.min(MAX_TRIAL_MS);
-        let reply = self.read_events(patience_ms).await;
+        let timeout_ms = self.settings.timeout_ms.min(MAX_TRIAL_MS);
+        let reply = self.read_events(timeout_ms).await;
         has_done_bit(&reply.ok()?)
     }
 
     /// Reading the register clears it, so its other bits are kept for [`Self::with_kept_events`].
-    async fn read_events(&mut self, patience_ms: u32) -> Result<String, String> {
-        let reply = self.query(READ_EVENTS, patience_ms).await?;
+    async fn read_events(&mut self, timeout_ms: u32) -> Result<String, String> {
+        let reply = self.query(READ_EVENTS, timeout_ms).await?;
         self.kept_events = number(&reply).unwrap_or_default() & !1;
         Ok(reply)
     }
@@ -104,31 +106,31 @@ impl Terminal {
         self.poll(READ_EVENTS, complete.timeout_ms).await
     }
 
-    async fn poll(&mut self, query: &str, patience_ms: u32) -> Result<(), String> {
-        let give_up = Instant::now() + millis(patience_ms);
+    async fn poll(&mut self, query: &str, timeout_ms: u32) -> Result<(), String> {
+        let give_up = Instant::now() + millis(timeout_ms);
         loop {
-            if self.is_done(query, patience_ms).await? {
+            if self.is_done(query, timeout_ms).await? {
                 return Ok(());
             }
             if Instant::now() >= give_up {
-                return Err(format!("had not finished after {patience_ms} ms"));
+                return Err(format!("had not finished after {timeout_ms} ms"));
             }
             sleep(POLL).await;
         }
     }
 
     /// Any other reply, such as a refusal of the command, leaves the line out of step.
-    async fn is_done(&mut self, query: &str, patience_ms: u32) -> Result<bool, String> {
+    async fn is_done(&mut self, query: &str, timeout_ms: u32) -> Result<bool, String> {
         let reply = match query {
-            READ_EVENTS => self.read_events(patience_ms).await?,
-            _ => self.query(query, patience_ms).await?,
+            READ_EVENTS => self.read_events(timeout_ms).await?,
+            _ => self.query(query, timeout_ms).await?,
         };
         let is_done = match query {
             READ_EVENTS => has_done_bit(&reply),
             _ => number(&reply).filter(|n| *n <= 1).map(|n| n == 1),
         };
         is_done.ok_or_else(|| {
-            self.doubt();
+            self.mark_out_of_step();
             let (query, reply) = (quote(query), quote(&reply));
             format!("answered {query} with {reply}, which does not say whether it has finished")
         })

@@ -11,7 +11,7 @@ impl Transport for Absent {
         Some(1)
     }
 
-    async fn reach(&mut self) -> Result<(), String> {
+    async fn ensure_connected(&mut self) -> Result<(), String> {
         Ok(())
     }
 
@@ -19,11 +19,11 @@ impl Transport for Absent {
         Err(Fault::Unsent("is away".into()))
     }
 
-    async fn send(&mut self, _: &Order<'_>) -> Result<Reply, Fault> {
+    async fn send(&mut self, _: &Outgoing<'_>) -> Result<Reply, Fault> {
         Err(Fault::Unsent("is away".into()))
     }
 
-    async fn hasten(&mut self, _: &[Order<'_>]) {}
+    async fn send_stop_now(&mut self, _: &[Outgoing<'_>]) {}
 }
 
 #[tokio::test]

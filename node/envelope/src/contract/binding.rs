@@ -1,4 +1,4 @@
-//! One binding, with every question about it answered.
+//! One binding, with its class's defaults, its limits and its validators resolved.
 
 use fabric_schemas::manifest::{Binding, Concurrency, Description, Guards, RiskClass, SafeInputs};
 use fabric_schemas::purpose::Purpose;

@@ -124,7 +124,8 @@ impl BindingContract {
         schema_refusal(Code::OutputInvalid, "the driver's output", errors).map_or(Ok(()), Err)
     }
 
-    /// Where a limit covers a field, the limit speaks before the schema's bound (CORE-045).
+    /// Whether a limit covers the field of this schema error. If so, the limit's refusal is
+    /// reported instead (CORE-045).
     fn is_left_to_limits(&self, error: &ValidationError<'_>) -> bool {
         let mut segments = error.instance_path().segments();
         let field = segments.try_fold(&self.envelope.input, |field, segment| match segment {
@@ -314,7 +315,8 @@ impl<'a> Inspection<'a> {
             note(&mut self.awaiting_operator, &self.path);
         }
         for budget in &allowance.budgets {
-            // By magnitude: a negative value refunds nothing. Finite, so that it can be recorded.
+            // A negative value draws its magnitude, and refunds nothing. The total stays finite, so
+            // that JSON can hold it.
             let total = self.draws[*budget] + value.as_f64().map_or(0.0, f64::abs);
             self.draws[*budget] = total.min(f64::MAX);
         }

@@ -174,7 +174,8 @@ impl Declared<'_> {
         error
     }
 
-    /// A limit that lands on no field protects nothing, whatever its author believes.
+    /// Finds the field that a limit is for. A limit on no field would protect nothing, so it is an
+    /// error.
     fn find_field(
         &self,
         path: &Path<'_>,

@@ -124,7 +124,7 @@ fn bindings(device: &Description) -> Result<(), MhsError> {
             return Err(refuse(binding, "risk_floor", why));
         }
     }
-    // R3 brings permits, so it must be clear which commands they are for.
+    // An R3 device needs permits, so it must say which of its commands are R3.
     let mut risks = device
         .capabilities
         .iter()
@@ -197,7 +197,7 @@ fn interlocks(device: &Description) -> Result<(), MhsError> {
     Ok(())
 }
 
-/// Nothing that is not the instrument may pass for it, nor the reverse (CORE-111).
+/// A simulation or a replay must not look like the real instrument, nor the reverse (CORE-111).
 fn identity(device: &Description) -> Result<(), MhsError> {
     let why = match (device.mode, &device.fidelity) {
         (Mode::Hardware, Some(_)) => {

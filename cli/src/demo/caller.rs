@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 const DEADLINE_MS: u64 = 10_000;
 
 /// One principal with a session on every device.
-pub struct Visitor {
+pub struct Caller {
     pub client: Client,
     session_id: SessionId,
 }
 
-impl Visitor {
-    pub async fn enter(client: Client) -> anyhow::Result<Self> {
+impl Caller {
+    pub async fn open(client: Client) -> anyhow::Result<Self> {
         #[derive(Deserialize)]
         struct Opened {
             session_id: SessionId,

@@ -14,7 +14,7 @@ const WINDOW: Duration = Duration::from_secs(600);
 const STOP_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Keeper {
+pub struct Supervisor {
     child: Option<Arc<Child>>,
     recent_starts: VecDeque<Instant>,
     starts: u64,
@@ -22,7 +22,7 @@ pub struct Keeper {
     started_for_stop: Option<Instant>,
 }
 
-impl Keeper {
+impl Supervisor {
     /// The child that runs, and which start it came from.
     pub fn running(&self) -> Option<(&Arc<Child>, u64)> {
         let child = self.child.as_ref().filter(|child| !child.has_ended());
@@ -35,8 +35,8 @@ impl Keeper {
         self.is_quarantined || self.running().is_none() && recent.count() >= MAX_STARTS
     }
 
-    /// Kills a child whose call hangs, so that the call cannot act later. That start is not
-    /// held against it, because a silent instrument looks the same.
+    /// Kills a child whose call hangs, so that the call cannot act later. That start does not count
+    /// towards quarantine, because a silent instrument looks the same.
     pub fn give_up_on(&mut self, child: &Child) {
         if !child.has_ended() {
             child.end("was killed for not answering");
@@ -44,8 +44,9 @@ impl Keeper {
         }
     }
 
-    /// A start that fails before there is a process does not count.
-    pub fn revive(
+    /// The running child, which is started if there is none. A start that fails before there is a
+    /// process does not count towards quarantine.
+    pub fn get_or_start(
         &mut self,
         is_stop: bool,
         start: impl FnOnce() -> Result<Child, String>,
