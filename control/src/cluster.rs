@@ -1,6 +1,7 @@
 //! This member's part in raft: getting writes agreed, and knowing how fresh its own copy is.
 
 pub mod compaction;
+mod leadership;
 mod lease;
 mod membership;
 mod writes;
@@ -12,12 +13,13 @@ use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Peers};
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use fabric_trust::Identity;
+use openraft::async_runtime::WatchReceiver;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::lease::AUTHORITY_LEASE;
 use crate::ControlError;
-use crate::raft::{self, Metrics, Network, Raft};
+use crate::raft::{self, Metrics, Network, Raft, RaftServer};
 use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking};
 
 /// The pause before something that failed for want of a leader is tried again.
@@ -30,6 +32,7 @@ pub struct Cluster {
     pub name: Name,
     pub endpoint_id: EndpointId,
     pub raft: Raft,
+    pub raft_server: RaftServer,
     pub peers: Peers,
     /// The later of the leader's time and this host's at the start. Receipts use it.
     pub clock: FacilityClock,
@@ -62,16 +65,15 @@ impl Cluster {
             record: record.clone(),
         };
         let config = Arc::new(raft::config());
-        let (log, machine) = (
-            store.log.behind(store.machine.settled_views()),
-            store.machine,
-        );
+        let Store { log, machine, .. } = store;
         let raft = Raft::new(id, config, network, log.clone(), machine.clone()).await;
+        let raft = raft.map_err(|error| ControlError::Raft(error.to_string()))?;
         Ok(Self {
             id,
             name: identity.name().clone(),
             endpoint_id: identity.endpoint_id(),
-            raft: raft.map_err(|error| ControlError::Raft(error.to_string()))?,
+            raft_server: RaftServer::new(raft.clone(), machine.clone()),
+            raft,
             peers,
             clock,
             leader_clock,
@@ -127,19 +129,11 @@ impl Cluster {
     }
 
     pub fn metrics(&self) -> Metrics {
-        self.raft.metrics().borrow().clone()
+        self.raft.metrics().borrow_watched().clone()
     }
 
     pub fn is_online(&self, member: &Name) -> bool {
         *member == self.name || self.peers.linked().borrow().contains(member)
-    }
-
-    /// The member that this one last knew to lead.
-    pub fn leader(&self) -> Option<Name> {
-        let metrics = self.raft.metrics();
-        let metrics = metrics.borrow();
-        let membership = metrics.membership_config.membership();
-        membership.get_node(&metrics.current_leader?)?.parse().ok()
     }
 
     /// The time that a leader stamps on entries and hands to its followers.
@@ -159,22 +153,6 @@ impl Cluster {
     fn observe(&self, leader_time: Timestamp) {
         self.leader_clock.observe(leader_time);
         self.clock.observe(leader_time);
-    }
-
-    /// Runs `attempt` on the present leader, and gives it up as soon as that changes.
-    async fn with_leader<T, F>(&self, attempt: impl FnOnce(Name) -> F) -> Result<T, MhsError>
-    where
-        F: Future<Output = Result<T, MhsError>>,
-    {
-        let mut metrics = self.raft.server_metrics();
-        let vote = metrics.borrow().vote;
-        let leader = self.leader().ok_or_else(no_quorum)?;
-        let deposed = async { drop(metrics.wait_for(|now| now.vote != vote).await) };
-        tokio::select! {
-            biased;
-            answer = attempt(leader) => answer,
-            () = deposed => Err(no_quorum()),
-        }
     }
 }
 

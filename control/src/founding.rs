@@ -15,10 +15,10 @@ use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
 use fabric_trust::{Authority, Identity};
-use openraft::{CommittedLeaderId, EntryPayload};
+use openraft::EntryPayload;
 
 use crate::ControlError;
-use crate::raft::{Entry, LogId, Stamped, Vote};
+use crate::raft::{self, Entry, LogId, Membership, StampedProposal};
 use crate::store::{Store, StoreError};
 
 pub struct Founding {
@@ -73,7 +73,10 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
         key,
         access,
     }));
-    let first = Stamped::new(&Proposal::recorded(command, &receipt))?.at(now);
+    let first = StampedProposal {
+        leader_time: now,
+        encoded: raft::encode_proposal(&Proposal::recorded(command, &receipt))?,
+    };
     begin_log(&store, key.node_id(), &founding.member, first)
         .map_err(ControlError::in_folder(data_dir))?;
 
@@ -105,14 +108,15 @@ pub(crate) fn begin_log(
     store: &Store,
     id: NodeId,
     name: &Name,
-    first: Stamped,
+    first: StampedProposal,
 ) -> Result<LogId, StoreError> {
-    let last = LogId::new(CommittedLeaderId::new(1, id), 1);
+    let last = raft::log_id(1, id, 1);
     let nodes = BTreeMap::from([(id, name.to_string())]);
-    let membership = openraft::Membership::new(vec![BTreeSet::from([id])], nodes);
-    let entries = vec![
+    let membership =
+        Membership::new(vec![BTreeSet::from([id])], nodes).expect("the one voter has a name");
+    let entries = [
         Entry {
-            log_id: LogId::default(),
+            log_id: raft::log_id(0, 0, 0),
             payload: EntryPayload::Membership(membership),
         },
         Entry {
@@ -120,9 +124,9 @@ pub(crate) fn begin_log(
             payload: EntryPayload::Normal(first),
         },
     ];
-    store.log.set_vote(&Vote::new_committed(1, id))?;
+    store.log.set_vote(raft::vote(1, id, true))?;
     store.log.push(&entries)?;
-    match store.machine.apply_now(entries)?.pop() {
+    match store.machine.apply_now(&entries)?.pop() {
         Some(Outcome::Refused(refusal)) => Err(StoreError::Damaged(refusal.message.clone())),
         _ => Ok(last),
     }

@@ -110,7 +110,7 @@ impl Member {
         member.detach(|member| async move { member.cluster.keep_lease().await });
         member.detach(|member| async move { member.cluster.keep_settled().await });
         member.detach(|member| async move { member.cluster.keep_compact().await });
-        member.detach(|member| async move { member.cluster.tend_membership().await });
+        member.detach(|member| async move { member.cluster.reconcile_membership().await });
         member.detach(|member| async move { member.keep_recording().await });
         member.detach(|member| async move { member.keep_notices_stored().await });
         member.detach(|member| async move { member.keep_certified().await });

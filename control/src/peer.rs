@@ -1,98 +1,162 @@
-//! What members say to each other. Each request names the type that answers it.
+//! What members ask of each other. `cluster.proto` defines each request and names its reply.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_control_core::coordinator::HeldStop;
-use fabric_control_core::state::{NodeId, Run};
+use fabric_control_core::state::{NodeId, Outcome, Run};
 use fabric_link::{PeerError, Peers};
+use fabric_proto::pb::cluster as pb;
+use fabric_proto::wire::Wire;
+use fabric_proto::{message, oneof};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, MhsError, Name};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{Code, MhsError, Name, Timestamp};
 
-use crate::raft::{RaftCall, Stamped};
-use crate::store::{FORMAT, Shelved, check_format};
+use crate::raft::{RaftCall, RaftReply};
+use crate::store::Shelved;
 
-#[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// `to` keeps a member that took over a name from answering for its former holder.
     Raft { to: NodeId, call: RaftCall },
-    /// Where the sender's record starts, and committed runs, ahead of a snapshot.
-    /// Answer: the `seq` at which the record now ends.
     Backfill(Head, Vec<Run>),
-    /// To the leader. Answer: `Committed`.
-    Propose(Stamped),
-    /// To the leader. Answer: `Confirmed`.
+    Propose(Bytes),
     Confirm,
-    /// Answer: nothing, once the entry with this index is applied.
     AwaitApplied(u64),
-    /// A facility stop that is not known to be committed. Answer: nothing.
-    Offer(#[serde(with = "as_json")] Box<HeldStop>),
-    /// A facility stop for a bench that the sender cannot reach. Answer: `Relayed`.
-    StopBench(Name, #[serde(with = "as_json")] StopOrder),
-    /// Answer: the set of benches that are linked there.
+    Offer(Box<HeldStop>),
+    StopBench(Name, StopOrder),
     Benches,
-    /// Answer: `Holdings`.
     Holdings,
-    /// Answer: the file's size and its next bytes from this offset, or None.
     Read(Shelved, u64),
 }
 
-/// A bench's answer to a stop, as another member passes it back.
-#[derive(Serialize, Deserialize)]
-pub struct Relayed(#[serde(with = "as_json")] pub Vec<DeviceStop>);
+pub enum Reply {
+    Done,
+    Raft(RaftReply),
+    RecordEnd(u64),
+    Committed(Committed),
+    Confirmed(Confirmed),
+    Stopped(Vec<DeviceStop>),
+    Benches(BTreeSet<Name>),
+    Holdings(Holdings),
+    Chunk(Option<Chunk>),
+}
 
-pub async fn ask<T: DeserializeOwned>(
+/// The leader's answer to a write.
+pub struct Committed {
+    pub index: u64,
+    pub outcome: Outcome,
+}
+
+/// The leader's answer when a quorum has shown that it still leads.
+pub struct Confirmed {
+    /// Everything committed so far is at or before this index.
+    pub index: u64,
+    pub leader_time: Timestamp,
+}
+
+/// The archive files that one member has, and how many artifacts it still lacks.
+pub struct Holdings {
+    pub archives: BTreeSet<Shelved>,
+    pub artifacts_wanted: u64,
+}
+
+/// A part of a file.
+pub struct Chunk {
+    /// Of the whole file.
+    pub size: u64,
+    pub data: Bytes,
+}
+
+oneof!(Request => pb::Request, pb::request::Kind {
+    Raft { to, call } = pb::AddressedRaftCall,
+    Backfill(floor, runs) = pb::Backfill,
+    Propose(encoded),
+    Confirm,
+    AwaitApplied(index),
+    Offer(stop),
+    StopBench(bench, order) = pb::StopBench,
+    Benches,
+    Holdings,
+    Read(file, offset) = pb::ReadFile,
+});
+oneof!(Reply => pb::Reply, pb::reply::Kind {
+    Done,
+    Raft(reply),
+    RecordEnd(seq),
+    Committed(committed),
+    Confirmed(confirmed),
+    Stopped(devices) = pb::StoppedDevices,
+    Benches(names) = pb::LinkedBenches,
+    Holdings(holdings),
+    Chunk(chunk) = pb::ChunkIfHeld,
+});
+oneof!(Shelved => pb::File, pb::file::Kind {
+    Archive { first, last } = pb::ArchiveFile,
+    Artifact(digest),
+});
+message!(Committed => pb::Committed { index, outcome });
+message!(Confirmed => pb::Confirmed { index, leader_time });
+message!(Holdings => pb::Holdings { archives, artifacts_wanted });
+message!(Chunk => pb::Chunk { size, data });
+
+/// Lets the caller of [`ask`] name the content of the reply that it expects.
+macro_rules! reply_contents {
+    ($($content:ty: $reply:pat => $value:expr,)+) => {$(
+        impl TryFrom<Reply> for $content {
+            type Error = Reply;
+
+            fn try_from(reply: Reply) -> Result<Self, Reply> {
+                match reply {
+                    $reply => Ok($value),
+                    other => Err(other),
+                }
+            }
+        }
+    )+};
+}
+
+reply_contents! {
+    (): Reply::Done => (),
+    RaftReply: Reply::Raft(reply) => reply,
+    u64: Reply::RecordEnd(seq) => seq,
+    Committed: Reply::Committed(committed) => committed,
+    Confirmed: Reply::Confirmed(confirmed) => confirmed,
+    Vec<DeviceStop>: Reply::Stopped(devices) => devices,
+    BTreeSet<Name>: Reply::Benches(names) => names,
+    Holdings: Reply::Holdings(holdings) => holdings,
+    Option<Chunk>: Reply::Chunk(chunk) => chunk,
+}
+
+impl Request {
+    /// Stops travel on a connection of their own, which no other message can block.
+    pub fn is_stop(&self) -> bool {
+        matches!(self, Self::Offer(_) | Self::StopBench(..))
+    }
+}
+
+pub async fn ask<T: TryFrom<Reply>>(
     peers: &Peers,
     to: &Name,
     request: &Request,
     within: Duration,
 ) -> Result<T, MhsError> {
-    let message = encode(&(FORMAT, request))?;
-    let answer = match request {
-        Request::Offer(_) | Request::StopBench(..) => peers.urgent(to, message, within).await,
-        _ => peers.call(to, message, within).await,
+    let message = pb::PeerRequest {
+        request: Some(request.to_wire()),
     };
-    match answer {
-        Ok(answer) => postcard::from_bytes(&answer).map_err(unreadable),
+    let reply = match request.is_stop() {
+        true => peers.urgent(to, message, within).await,
+        false => peers.call(to, message, within).await,
+    };
+    match reply {
+        Ok(reply) => T::try_from(Reply::from_wire(reply)?).map_err(|_| unexpected_reply()),
         Err(PeerError::Refused(refusal)) => Err(refusal),
         Err(error) => Err(MhsError::new(Code::Unavailable, format!("{to}: {error}"))),
     }
 }
 
-pub fn encode(message: &impl Serialize) -> Result<Bytes, MhsError> {
-    Ok(postcard::to_stdvec(message).map_err(unreadable)?.into())
-}
-
-pub fn decode(message: &[u8]) -> Result<Request, MhsError> {
-    let (format, request) = postcard::take_from_bytes(message).map_err(unreadable)?;
-    check_format("a member's message", format).map_err(unreadable)?;
-    postcard::from_bytes(request).map_err(unreadable)
-}
-
-fn unreadable(error: impl ToString) -> MhsError {
-    let message = format!(
-        "members cannot understand each other: {}",
-        error.to_string()
-    );
-    MhsError::new(Code::TransportProtocol, message).remedy("Upgrade the older of the two.")
-}
-
-/// For the contract's types, whose optional and open members only JSON can carry.
-pub mod as_json {
-    use serde::de::{DeserializeOwned, Error};
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    pub fn serialize<S: Serializer>(value: &impl Serialize, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(fabric_schemas::json::to_raw(value).get())
-    }
-
-    pub fn deserialize<'de, T: DeserializeOwned, D: Deserializer<'de>>(
-        from: D,
-    ) -> Result<T, D::Error> {
-        serde_json::from_str(&String::deserialize(from)?).map_err(D::Error::custom)
-    }
+pub fn unexpected_reply() -> MhsError {
+    let message = "a member answered with the reply to another kind of request";
+    MhsError::new(Code::TransportProtocol, message)
 }

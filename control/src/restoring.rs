@@ -20,7 +20,7 @@ use serde_json::json;
 
 use crate::ControlError;
 use crate::founding::{begin_log, empty_store};
-use crate::raft::Stamped;
+use crate::raft::{StampedProposal, encode_proposal};
 use crate::store::Store;
 use crate::store::backup::{self, Contents};
 
@@ -111,7 +111,10 @@ pub fn restore(
             Token::lasting(TokenId::generate(), operator, generation),
         ),
     }));
-    let first = Stamped::new(&Proposal::recorded(command, &receipt))?.at(generation);
+    let first = StampedProposal {
+        leader_time: generation,
+        encoded: encode_proposal(&Proposal::recorded(command, &receipt))?,
+    };
     // The log does not hold the history, so a member that joins must be sent a snapshot.
     begin_log(&store, key.node_id(), member, first)
         .and_then(|last| store.log.drop_through(last))

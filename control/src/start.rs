@@ -67,6 +67,7 @@ pub async fn run(
     };
     let (served, dismissal) = tokio::join!(serving, dismissal);
     member.record_last_notices().await;
+    member.cluster.resign().await;
     member.finish().await;
     served?;
     dismissal.map_or(Ok(()), |why| Err(ControlError::Dismissed(why)))

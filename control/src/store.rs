@@ -3,12 +3,14 @@
 //! The log and the state are two redb files, so that applying never delays an append.
 
 pub mod backup;
+mod format2;
 mod log;
 mod machine;
 mod recent;
 mod record;
 mod shelf;
 mod snapshot;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -18,9 +20,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fabric_control_core::state::NodeId;
 use fabric_fault_points::create_database;
-use openraft::{AnyError, ErrorSubject, ErrorVerb, StorageIOError};
+use fabric_proto::wire::WireError;
 use redb::{
     Database, Durability, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
 };
@@ -32,12 +33,11 @@ pub use self::machine::{MachineStore, View};
 pub use self::recent::Recent;
 pub use self::record::Record;
 pub use self::shelf::{Shelf, Shelved};
-use crate::raft::StorageError;
 
-/// The version of both databases, of log entries, of snapshots and of backups.
-/// Version 1 did not pack runs or batches, and 2 knew no owners of outputs. What they wrote is read
-/// as it stands.
+/// The format of both databases, of snapshots and of backups.
 pub const FORMAT: u32 = 3;
+/// That of the first release.
+const OLDEST_FORMAT: u32 = 2;
 
 const LOG_FILE: &str = "raft-log.redb";
 const STATE_FILE: &str = "state.redb";
@@ -54,6 +54,10 @@ pub enum StoreError {
     InUse,
     #[error("{what} has format {found}, and this labfabric reads format {FORMAT}; upgrade it")]
     Newer { what: String, found: u32 },
+    #[error("{what} has format {found}, which no release wrote; this labfabric cannot read it")]
+    Unreleased { what: String, found: u32 },
+    #[error("this labfabric does not understand entry {index} of the log: {cause}")]
+    NotUnderstood { index: u64, cause: WireError },
     #[error("stored data is damaged: {0}")]
     Damaged(String),
     #[error(transparent)]
@@ -89,19 +93,20 @@ impl StoreError {
     }
 }
 
-impl From<StoreError> for StorageError {
+/// openraft's storage traits return this.
+impl From<StoreError> for io::Error {
     fn from(error: StoreError) -> Self {
-        let subject = ErrorSubject::<NodeId>::Store;
-        StorageIOError::new(subject, ErrorVerb::Write, AnyError::error(error)).into()
+        Self::other(error)
     }
 }
 
-pub fn check_format(what: &str, found: u32) -> Result<(), StoreError> {
-    if found > FORMAT {
-        let what = what.to_owned();
-        return Err(StoreError::Newer { what, found });
+fn check_format(what: &str, found: u32) -> Result<(), StoreError> {
+    let what = what.to_owned();
+    match found {
+        OLDEST_FORMAT..=FORMAT => Ok(()),
+        ..OLDEST_FORMAT => Err(StoreError::Unreleased { what, found }),
+        _ => Err(StoreError::Newer { what, found }),
     }
-    Ok(())
 }
 
 /// Runs disk work off the async threads.
@@ -129,8 +134,8 @@ impl Store {
     /// Opens the databases, creating what is absent. The folder is then this process's alone.
     pub fn open(folder: &Path) -> Result<Self, StoreError> {
         create_private(folder)?;
-        let log = LogStore::open(open_database(folder, LOG_FILE)?)?;
-        let state = open_database(folder, STATE_FILE)?;
+        let log = LogStore::open(open_database(folder, LOG_FILE, format2::migrate_log)?)?;
+        let state = open_database(folder, STATE_FILE, format2::migrate_state)?;
         let machine = MachineStore::open(state, folder.join(SNAPSHOT_FOLDER))?;
         let shelf = Shelf::open(folder)?;
         File::open(folder)?.sync_all()?;
@@ -146,12 +151,19 @@ fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-fn open_database(folder: &Path, name: &str) -> Result<Arc<Database>, StoreError> {
+fn open_database(
+    folder: &Path,
+    name: &str,
+    migrate: fn(&WriteTransaction) -> Result<(), StoreError>,
+) -> Result<Arc<Database>, StoreError> {
     let path = folder.join(name);
     let database = create_database(Database::builder().set_cache_size(CACHE_BYTES), &path)?;
     write(&database, |transaction| {
         let found = get_from(&transaction.open_table(META)?, FORMAT_KEY)?;
         check_format(name, found.unwrap_or(FORMAT))?;
+        if found == Some(2) {
+            migrate(transaction)?;
+        }
         put(transaction, FORMAT_KEY, &FORMAT)
     })?;
     Ok(Arc::new(database))

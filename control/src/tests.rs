@@ -66,9 +66,9 @@ async fn a_late_joiner_gets_a_snapshot_and_the_whole_record() {
 
     let raft = lab.any().cluster.raft.clone();
     raft.trigger().snapshot().await.unwrap();
-    let compacted = eventually(async || raft.metrics().borrow().snapshot).await;
+    let compacted = eventually(async || lab.any().cluster.metrics().snapshot).await;
     raft.trigger().purge_log(compacted.index).await.unwrap();
-    eventually(async || raft.metrics().borrow().purged).await;
+    eventually(async || lab.any().cluster.metrics().purged).await;
 
     lab.add_member("c2").await;
     assert_eq!(
@@ -110,9 +110,8 @@ async fn a_few_large_entries_compact_the_log_and_the_record_keeps_them() {
         let appended = patiently(async || uplink.append(batch.clone()).await).await;
         assert!(matches!(appended, Ok(Appended::Recorded(head)) if head.seq == end));
     }
-    let raft = lab.any().cluster.raft.clone();
     eventually(async || {
-        let metrics = raft.metrics().borrow().clone();
+        let metrics = lab.any().cluster.metrics();
         let kept = metrics.last_log_index? - metrics.purged?.index;
         (kept * EACH_BYTES as u64 <= 2 * COMPACT_EVERY_BYTES).then_some(())
     })

@@ -34,39 +34,26 @@ pub(crate) mod bodies {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Form {
-            Packed(String),
-            /// In a raft log of format 1.
-            Plain(Vec<String>),
-        }
-        // One limit for both, or a member could take a batch that it cannot read again from its log.
-        let packed = match Form::deserialize(from)? {
-            Form::Packed(text) => BASE64.decode(text).map_err(D::Error::custom)?,
-            Form::Plain(bodies) => pack(&bodies),
-        };
+        let text = String::deserialize(from)?;
+        let packed = BASE64.decode(text).map_err(D::Error::custom)?;
         unpack(&packed, MAX_BYTES).map_err(D::Error::custom)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
-    fn bodies_come_back_from_either_form() {
+    fn bodies_come_back_from_their_packed_form() {
         let texts = vec!["{\"é\":1}".to_owned(), String::new(), "\n".repeat(9000)];
         let packed = bodies::serialize(&texts, serde_json::value::Serializer).unwrap();
         assert!(packed.as_str().unwrap().len() < 200);
         assert_eq!(bodies::deserialize(packed).unwrap(), texts);
-        assert_eq!(bodies::deserialize(json!(texts)).unwrap(), texts);
     }
 
     #[test]
-    fn both_forms_have_the_same_limit() {
+    fn bodies_past_the_limit_are_refused() {
         // Their count and the length of the one take five bytes.
         for (length, fits) in [
             (bodies::MAX_BYTES - 5, true),
@@ -74,9 +61,7 @@ mod tests {
         ] {
             let texts = ["a".repeat(length)];
             let packed = bodies::serialize(&texts, serde_json::value::Serializer).unwrap();
-            for form in [packed, json!(texts)] {
-                assert_eq!(bodies::deserialize(form).is_ok(), fits);
-            }
+            assert_eq!(bodies::deserialize(packed).is_ok(), fits);
         }
     }
 

@@ -36,6 +36,10 @@ pub enum Durability {
 pub struct Retention(u32);
 
 impl Retention {
+    pub fn days(self) -> u32 {
+        self.0
+    }
+
     pub fn length(self) -> Duration {
         Duration::from_secs(u64::from(self.0) * 86_400)
     }

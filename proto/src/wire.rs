@@ -6,6 +6,7 @@
 //! field that is added on one side only does not compile.
 
 mod bench;
+mod entries;
 mod link;
 mod macros;
 mod scalars;

@@ -13,12 +13,7 @@ use tempfile::TempDir;
 use crate::harness::{Finished, Running, Turn, labfabric, run, up};
 
 #[test]
-fn the_data_folders_evidence_and_backup_of_format_1_open_and_verify() {
-    open_and_verify("tests/formats/1.tar.gz", "stated");
-}
-
-#[test]
-fn those_of_format_2_do() {
+fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
     open_and_verify("tests/formats/2.tar.gz", "stated");
 }
 

@@ -14,8 +14,10 @@ mod record;
 mod restoration;
 mod roster;
 mod rows;
+mod summary;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -47,10 +49,11 @@ pub use self::plans::{
     AttemptResult, Decision, Pause, PlanChange, PlanEntry, PlanProgress, PlanSpec, QuestionKind,
     Transition,
 };
-pub use self::record::{Attachment, Run};
+pub use self::record::Run;
 pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Row, RowKey};
+pub use self::summary::{Attachment, ReceiptSummary};
 
 /// How long a request id is remembered. A member repeats a request for seconds only.
 const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
@@ -240,7 +243,11 @@ impl State {
             Change::Admit(admission) => self.admit(admission, effects)?,
             Change::NoteVoters(voters) => self.note_voters(voters, effects),
             Change::Describe(description) => self.describe(*description, effects)?,
-            Change::Append { bench, batch } => self.append(&bench, batch, effects)?,
+            Change::Append {
+                bench,
+                batch,
+                summaries,
+            } => self.append(&bench, batch, summaries, effects)?,
             Change::Session(change) => self.change_session(change, effects)?,
             Change::Access(change) => self.change_access(change, effects)?,
             Change::Approval(change) => self.change_approval(change, effects)?,

@@ -1,47 +1,34 @@
 //! Catching up with the leader, and the authority that doing so confers.
 //!
-//! To catch up, a member asks the leader, which has a quorum acknowledge it and names the end of
-//! its log; the member then applies up to there. Its lease counts from the moment that it *asked*,
+//! To catch up, a member asks the leader, which has a quorum acknowledge it and names its commit
+//! index; the member then applies up to there. Its lease counts from the moment that it *asked*,
 //! on its own monotonic clock, so no delay in a socket or a paused process can stretch it.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_control_core::state::NodeId;
-use fabric_schemas::{Code, MhsError, Name, Timestamp};
-use futures::stream::{FuturesUnordered, StreamExt};
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
-use openraft::{LogIdOptionExt, ServerState};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{Code, MhsError};
+use openraft::async_runtime::WatchReceiver;
+use openraft::{LinearizerOption, ReadPolicy};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Cluster, RETRY_AFTER, no_quorum};
-use crate::peer::{self, Request};
-use crate::raft::{RaftCall, Vote};
+use crate::peer::{self, Confirmed, Request};
 
 pub const AUTHORITY_LEASE: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 const ROUND_WITHIN: Duration = Duration::from_secs(3);
 
-/// The leader's word that it still leads.
-#[derive(Serialize, Deserialize)]
-pub struct Confirmed {
-    /// Everything committed so far is at or before this index.
-    index: u64,
-    leader_time: Timestamp,
-}
-
 impl Cluster {
     pub fn authority(&self) -> Result<(), MhsError> {
-        if self.caught_up_within(AUTHORITY_LEASE) {
+        if self
+            .caught_up
+            .borrow()
+            .is_some_and(|at| at.elapsed() < AUTHORITY_LEASE)
+        {
             return Ok(());
         }
         self.running()?;
         Err(no_quorum())
-    }
-
-    pub(super) fn caught_up_within(&self, age: Duration) -> bool {
-        self.caught_up.borrow().is_some_and(|at| at.elapsed() < age)
     }
 
     /// Waits until this member's copy holds everything that was committed before the call.
@@ -53,8 +40,8 @@ impl Cluster {
         waited.map(drop).map_err(|_| no_quorum())
     }
 
-    /// Renews the lease for as long as raft runs. If a failed disk ends raft, the process stays
-    /// up without authority, because it can still stop instruments.
+    /// Renews the lease for as long as raft runs. A failed disk ends raft, and so does an entry that
+    /// this version does not understand. The process stays up, because it can still stop instruments.
     pub async fn keep_lease(&self) {
         let mut had_authority = false;
         let failure = loop {
@@ -75,7 +62,8 @@ impl Cluster {
             }
             had_authority = !had_authority;
         };
-        // It still answers the others, so they take it to be in touch, yet it applies nothing.
+        // The lease ends at once. The others still see this member as linked, and would take its
+        // silence after a write to mean that it has applied the write.
         self.caught_up.send_replace(None);
         tracing::error!("{}", failure.message);
     }
@@ -95,63 +83,25 @@ impl Cluster {
 
     /// The leader's side of a catch-up.
     pub async fn confirm(&self) -> Result<Confirmed, MhsError> {
-        let acknowledged = timeout(ROUND_WITHIN, self.acknowledged_commit()).await;
-        let Ok(Some(committed)) = acknowledged else {
+        let fresh_quorum =
+            LinearizerOption::from(ReadPolicy::ReadIndex).with_wait_timeout(ROUND_WITHIN);
+        // The outer deadline also covers a leader that is stuck in a write to its disk.
+        let read = timeout(ROUND_WITHIN, self.raft.get_read_linearizer(fresh_quorum));
+        let Ok(Ok(read)) = read.await else {
             return Err(no_quorum());
         };
-        // A leader that restarts within its term has forgotten how much of its log is committed.
-        let last = self.raft.metrics().borrow().last_log_index;
         Ok(Confirmed {
-            index: committed.max(last.unwrap_or_default()),
+            index: read.read_log_id().index(),
             leader_time: self.lead_time(),
         })
     }
 
-    /// The commit index, once a quorum has shown that this member still led when it was read.
-    ///
-    /// openraft's own check gives each voter one heartbeat interval, so over slow links or on a busy
-    /// host it never passes, and every member would lose its authority under a working leader.
-    async fn acknowledged_commit(&self) -> Option<u64> {
-        let read = self.raft.with_raft_state(|state| {
-            let membership = state.membership_state.effective().membership().clone();
-            let leads = state.server_state == ServerState::Leader;
-            leads.then(|| (*state.vote_ref(), state.committed, membership))
-        });
-        let (vote, committed, membership) = read.await.ok()??;
-        let others = membership.voter_ids().filter(|id| *id != self.id);
-        let mut answers: FuturesUnordered<_> = others
-            .filter_map(|id| Some((id, membership.get_node(&id)?.parse().ok()?)))
-            .map(|(id, name)| self.follows(id, name, vote))
-            .collect();
-        let mut followers = BTreeSet::from([self.id]);
-        // While the voters change, it takes a majority of the old ones and of the new.
-        for voters in membership.get_joint_config() {
-            while voters.intersection(&followers).count() * 2 <= voters.len() {
-                followers.extend(answers.next().await?);
-            }
-        }
-        Some(committed.index().unwrap_or_default())
-    }
-
-    /// Sends a heartbeat that touches no log. The answer is `id` if that member accepts `vote`.
-    async fn follows(&self, id: NodeId, name: Name, vote: Vote) -> Option<NodeId> {
-        let call = RaftCall::Append(AppendEntriesRequest {
-            vote,
-            prev_log_id: None,
-            entries: Vec::new(),
-            leader_commit: None,
-        });
-        let request = Request::Raft { to: id, call };
-        let answer = peer::ask(&self.peers, &name, &request, ROUND_WITHIN).await;
-        matches!(answer, Ok(AppendEntriesResponse::<NodeId>::Success)).then_some(id)
-    }
-
     fn running(&self) -> Result<(), MhsError> {
-        let running = self.raft.metrics().borrow().running_state.clone();
+        let running = self.raft.metrics().borrow_watched().running_state.clone();
         running.map_err(|cause| {
             let message = format!("this member has left the cluster until it restarts: {cause}");
             let error = MhsError::new(Code::Unavailable, message).reason("raft_ended");
-            error.remedy("Use another member. Check this one's disk, and restart it.")
+            error.remedy("Use another member. Repair this one's disk or upgrade it, as the cause says, and restart it.")
         })
     }
 }

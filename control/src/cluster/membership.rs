@@ -9,10 +9,11 @@ use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Change, NodeId, Proposal, Roster};
 use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
-use openraft::{ChangeMembers, Membership};
+use openraft::ChangeMembers;
 use tokio::time::{sleep, timeout};
 
 use super::{Cluster, RETRY_AFTER};
+use crate::raft::Membership;
 
 const STEP_WITHIN: Duration = Duration::from_secs(10);
 /// A learner may vote once it lacks no more than this many entries.
@@ -22,11 +23,13 @@ const MAX_LEARNER_LAG: u64 = 64;
 enum Step {
     Change(ChangeMembers<NodeId, String>),
     NoteVoters(BTreeSet<NodeId>),
+    HandOver,
 }
 
 fn next_step(
+    leader: NodeId,
     roster: &Roster,
-    membership: &Membership<NodeId, String>,
+    membership: &Membership,
     is_close_behind: impl Fn(NodeId) -> bool,
 ) -> Option<Step> {
     let wanted = roster.members.iter();
@@ -37,12 +40,16 @@ fn next_step(
     let mut absent = wanted
         .iter()
         .filter(|(id, _)| membership.get_node(id).is_none());
-    let mut learners = membership.learner_ids();
+    let mut learners = membership.non_write_voter_ids();
 
     let change = if let [_, goal] = membership.get_joint_config().as_slice() {
         ChangeMembers::ReplaceAllVoters(goal.clone())
     } else if voters != roster.noted_voters {
         return Some(Step::NoteVoters(voters));
+    } else if leaving.contains(&leader) {
+        // Its successor removes it. Followers stop listening to a member as soon as they receive
+        // the entry that removes it, so it could not hand over afterwards.
+        return Some(Step::HandOver);
     } else if !leaving.is_disjoint(&voters) {
         // All go in one change. A removal is allowed because those who stay have a quorum. If a
         // live member left before a dead one, the voters in between could lack it for good.
@@ -58,9 +65,9 @@ fn next_step(
 }
 
 impl Cluster {
-    pub async fn tend_membership(&self) {
+    pub async fn reconcile_membership(&self) {
         loop {
-            let is_leader = self.raft.metrics().borrow().state.is_leader();
+            let is_leader = self.leadership().own_term().is_some();
             let stepped = is_leader
                 && self.authority().is_ok()
                 && timeout(STEP_WITHIN, self.take_step()).await == Ok(true);
@@ -86,8 +93,9 @@ impl Cluster {
                 && matched
                     .is_some_and(|at| Some(at.index + MAX_LEARNER_LAG) >= metrics.last_log_index)
         };
-        match next_step(&state.roster, membership, is_close_behind) {
+        match next_step(self.id, &state.roster, membership, is_close_behind) {
             None => false,
+            Some(Step::HandOver) => self.hand_over().await,
             Some(Step::Change(change)) => self.raft.change_membership(change, false).await.is_ok(),
             Some(Step::NoteVoters(ids)) => {
                 let names = ids.iter().filter_map(|id| membership.get_node(id));
@@ -129,29 +137,41 @@ mod tests {
         seeds.iter().map(|seed| key(*seed).node_id()).collect()
     }
 
-    #[test]
-    fn a_learner_votes_only_once_it_is_close_behind() {
-        let roster = roster(&[("c1", 1), ("c2", 2)], &[1]);
-        let membership = Membership::new(vec![ids(&[1])], ids(&[1, 2]));
-        assert_eq!(next_step(&roster, &membership, |_| false), None);
-        let promotion = Step::Change(ChangeMembers::AddVoterIds(ids(&[2])));
-        assert_eq!(next_step(&roster, &membership, |_| true), Some(promotion));
+    fn id(seed: u8) -> NodeId {
+        key(seed).node_id()
     }
 
     #[test]
-    fn members_that_were_removed_in_quick_succession_leave_together() {
+    fn a_learner_votes_only_once_it_is_close_behind() {
+        let roster = roster(&[("c1", 1), ("c2", 2)], &[1]);
+        let membership = Membership::new_with_defaults(vec![ids(&[1])], ids(&[1, 2]));
+        assert_eq!(next_step(id(1), &roster, &membership, |_| false), None);
+        let promotion = Step::Change(ChangeMembers::AddVoterIds(ids(&[2])));
+        assert_eq!(
+            next_step(id(1), &roster, &membership, |_| true),
+            Some(promotion)
+        );
+    }
+
+    #[test]
+    fn members_that_were_removed_in_quick_succession_leave_together_under_a_leader_that_stays() {
         let mut roster = roster(&[("c2", 2)], &[1, 2, 3]);
         roster.replaced = ids(&[1, 3]);
-        let membership = Membership::new(vec![ids(&[1, 2, 3])], ());
+        let membership = Membership::new_with_defaults(vec![ids(&[1, 2, 3])], []);
         let removal = Step::Change(ChangeMembers::RemoveVoters(ids(&[1, 3])));
-        assert_eq!(next_step(&roster, &membership, |_| true), Some(removal));
+        assert_eq!(
+            next_step(id(2), &roster, &membership, |_| true),
+            Some(removal)
+        );
+        let at_a_leaver = next_step(id(1), &roster, &membership, |_| true);
+        assert_eq!(at_a_leaver, Some(Step::HandOver));
     }
 
     #[test]
     fn a_new_leader_finishes_a_change_that_was_left_halfway() {
         let roster = roster(&[("c1", 1), ("c2", 2)], &[1]);
-        let joint = Membership::new(vec![ids(&[1]), ids(&[1, 2])], ());
+        let joint = Membership::new_with_defaults(vec![ids(&[1]), ids(&[1, 2])], []);
         let finish = Step::Change(ChangeMembers::ReplaceAllVoters(ids(&[1, 2])));
-        assert_eq!(next_step(&roster, &joint, |_| false), Some(finish));
+        assert_eq!(next_step(id(1), &roster, &joint, |_| false), Some(finish));
     }
 }

@@ -2,30 +2,21 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use fabric_control_core::state::{Outcome, Proposal};
 use fabric_schemas::{Code, MhsError};
 use futures::future::join_all;
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Cluster, RETRY_AFTER, no_quorum};
-use crate::peer::{self, Request, as_json};
-use crate::raft::Stamped;
+use crate::peer::{self, Committed, Request};
+use crate::raft::{StampedProposal, encode_proposal};
 
 pub(super) const MAX_OPEN_WRITES: usize = 2048;
 /// Long enough for several elections.
 const WRITE_WITHIN: Duration = Duration::from_secs(8);
 /// A member that takes longer to apply an entry does not count as in touch.
 const APPLY_WITHIN: Duration = Duration::from_secs(2);
-/// A leader that no quorum has acknowledged for this long asks again before it adds to its log.
-const LEADS_WITHOUT_ASKING: Duration = Duration::from_secs(2);
-
-#[derive(Serialize, Deserialize)]
-pub struct Committed {
-    index: u64,
-    #[serde(with = "as_json")]
-    outcome: Outcome,
-}
 
 impl Committed {
     fn into_result(self) -> Result<Outcome, MhsError> {
@@ -68,7 +59,7 @@ impl Cluster {
             let message = format!("this member already has {MAX_OPEN_WRITES} writes under way");
             MhsError::new(Code::Overloaded, message)
         })?;
-        let entry = Stamped::new(proposal)?;
+        let entry = encode_proposal(proposal)?;
         let attempts = async {
             loop {
                 let attempt = self.with_leader(async |leader| {
@@ -80,21 +71,21 @@ impl Cluster {
                 });
                 match attempt.await {
                     Err(error) if error.retryable => sleep(RETRY_AFTER).await,
-                    settled => return settled,
+                    answer => return answer,
                 }
             }
         };
-        let settled = timeout(WRITE_WITHIN, attempts).await;
-        settled.unwrap_or_else(|_| Err(no_quorum()))
+        let answer = timeout(WRITE_WITHIN, attempts).await;
+        answer.unwrap_or_else(|_| Err(no_quorum()))
     }
 
     /// The leader's side of a write.
-    pub async fn propose(&self, entry: Stamped) -> Result<Committed, MhsError> {
-        // Otherwise the log of a leader that is cut off would grow with every retry.
-        if !self.caught_up_within(LEADS_WITHOUT_ASKING) {
-            self.confirm().await?;
-        }
-        let written = self.raft.client_write(entry.at(self.lead_time())).await;
+    pub async fn propose(&self, encoded: Bytes) -> Result<Committed, MhsError> {
+        let proposal = StampedProposal {
+            leader_time: self.lead_time(),
+            encoded,
+        };
+        let written = self.raft.client_write(proposal).await;
         let written = written.map_err(|_| no_quorum())?;
         Ok(Committed {
             index: written.log_id.index,

@@ -4,7 +4,6 @@
 //! Where a file ends follows from the record alone, so all members have the same files, and one
 //! that joins late copies them.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fabric_config::settings::Settings;
@@ -14,12 +13,11 @@ use fabric_facade::Errand;
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::millis;
 use fabric_schemas::{MhsError, Name, Timestamp, json};
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::export::Source;
 use super::{Answer, Member, answer};
-use crate::peer::{self, Request};
+use crate::peer::{self, Holdings, Request};
 use crate::store::backup::shelve;
 use crate::store::{Record, Shelved, StoreError};
 
@@ -30,13 +28,6 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(60);
 const COMPARE_EVERY: Duration = Duration::from_secs(3600);
 const LIST_WITHIN: Duration = Duration::from_secs(10);
-
-/// What one member has on its shelf.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Holdings {
-    pub archives: BTreeSet<Shelved>,
-    pub artifacts_wanted: u64,
-}
 
 fn midnight_before(ms: u64) -> Timestamp {
     Timestamp::from_ms(ms - ms % DAY_MS)

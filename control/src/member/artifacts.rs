@@ -11,7 +11,7 @@ use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson, json};
 use tokio::time::{Instant, sleep};
 
 use super::Member;
-use crate::peer::{self, Request};
+use crate::peer::{self, Chunk, Request};
 use crate::store::{Record, Shelved};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -132,9 +132,9 @@ impl Member {
     pub(super) async fn download(&self, from: &Name, file: Shelved) -> Result<Vec<u8>, MhsError> {
         let chunk_at = |offset| async move {
             let request = Request::Read(file, offset);
-            let chunk: Option<_> =
+            let chunk: Option<Chunk> =
                 peer::ask(&self.cluster.peers, from, &request, CHUNK_WITHIN).await?;
-            chunk.ok_or_else(|| {
+            chunk.map(|it| (it.size, it.data)).ok_or_else(|| {
                 MhsError::new(Code::EvidenceUnknown, format!("{from} lacks {file:?}"))
             })
         };

@@ -20,9 +20,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::archive::Holdings;
 use super::{Answer, CATCH_UP_WITHIN, Member, answer};
-use crate::peer::{self, Request};
+use crate::peer::{self, Holdings, Request};
 
 const MEMBER_REMOVED: &str = "x-cap.labfabric.member_removed.v1";
 const BENCH_RETIRED: &str = "x-cap.labfabric.bench_retired.v1";

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{
@@ -12,7 +11,9 @@ use fabric_control_core::state::{
 use fabric_evidence::{SealedBatch, key_id};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_link::{BenchLink, MemberService};
+use fabric_proto::pb::cluster as pb;
 use fabric_proto::reply::MemberReply;
+use fabric_proto::wire::{Wire, field};
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
@@ -22,7 +23,7 @@ use tokio::time::Instant;
 
 use super::roster::uncertified;
 use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
-use crate::peer::{self, Relayed, Request};
+use crate::peer::{Chunk, Reply, Request};
 
 impl Member {
     /// The end of a bench's chain in this member's copy. A new bench's hello may be under way.
@@ -106,7 +107,11 @@ impl MemberService for Member {
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
         self.chain_head(bench).await?;
         let (bench, chain) = (bench.name.clone(), batch.chain);
-        let proposal = Proposal::new(RequestId::generate(), Change::Append { bench, batch });
+        let checking = tokio::task::spawn_blocking(|| Change::append(bench, batch));
+        let change = checking
+            .await
+            .map_err(|error| MhsError::new(Code::Internal, error.to_string()))??;
+        let proposal = Proposal::new(RequestId::generate(), change);
         reach(CrashPoint::BeforeCommit);
         let outcome = self.cluster.write(&proposal).await?;
         reach(CrashPoint::AfterCommit);
@@ -141,43 +146,54 @@ impl MemberService for Member {
         Ok(state.session_states(ids, now))
     }
 
-    async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError> {
+    async fn peer(&self, from: &Peer, message: pb::PeerRequest) -> Result<pb::Reply, MhsError> {
         #[cfg(test)]
         if self.deaf_to.read().contains(&from.name) {
             return std::future::pending().await;
         }
-        let cluster = &self.cluster;
         self.check_colleague(&from.name, PublicKey::from(&from.key).node_id())?;
-        match peer::decode(&message)? {
-            Request::Raft { to, call } if to == cluster.id => call.answer(&cluster.raft).await,
+        let request = field("request", message.request)?;
+        Ok(self.answer_member(request).await?.to_wire())
+    }
+}
+
+impl Member {
+    async fn answer_member(&self, request: Request) -> Result<Reply, MhsError> {
+        let cluster = &self.cluster;
+        Ok(match request {
+            Request::Raft { to, call } if to == cluster.id => {
+                Reply::Raft(cluster.raft_server.answer(call).await?)
+            }
             Request::Raft { .. } => {
                 let message = format!("this is not the {} that raft addressed", self.name());
-                Err(MhsError::new(Code::Unavailable, message))
+                return Err(MhsError::new(Code::Unavailable, message));
             }
-            Request::Backfill(floor, runs) => peer::encode(
-                &cluster
-                    .with_record(move |record| record.backfill(floor, &runs))
-                    .await?,
-            ),
-            Request::Propose(entry) => peer::encode(&cluster.propose(entry).await?),
-            Request::Confirm => peer::encode(&cluster.confirm().await?),
+            Request::Backfill(floor, runs) => {
+                let end = cluster.with_record(move |record| record.backfill(floor, &runs));
+                Reply::RecordEnd(end.await?)
+            }
+            Request::Propose(encoded) => Reply::Committed(cluster.propose(encoded).await?),
+            Request::Confirm => Reply::Confirmed(cluster.confirm().await?),
             Request::AwaitApplied(index) => {
                 // A member that is far behind takes no commands, so no write waits for it.
                 if cluster.authority().is_ok() {
                     cluster.await_applied(index).await;
                 }
-                peer::encode(&())
+                Reply::Done
             }
             Request::Offer(stop) => {
                 self.benches.take_offer(*stop).await;
-                peer::encode(&())
+                Reply::Done
             }
             Request::StopBench(bench, order) => {
-                peer::encode(&Relayed(self.benches.relay_stop(bench, order).await?))
+                Reply::Stopped(self.benches.relay_stop(bench, order).await?)
             }
-            Request::Holdings => peer::encode(&self.holdings_of(self.name()).await?),
-            Request::Read(file, offset) => peer::encode(&self.read_shelved(file, offset).await?),
-            Request::Benches => peer::encode(&self.benches.ready()),
-        }
+            Request::Holdings => Reply::Holdings(self.holdings_of(self.name()).await?),
+            Request::Read(file, offset) => {
+                let chunk = self.read_shelved(file, offset).await?;
+                Reply::Chunk(chunk.map(|(size, data)| Chunk { size, data }))
+            }
+            Request::Benches => Reply::Benches(self.benches.ready()),
+        })
     }
 }

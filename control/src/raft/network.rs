@@ -1,61 +1,37 @@
-//! Raft's messages, over the links between members.
+//! The calling side of raft, over the links between members.
 
+use std::fs::File;
+use std::iter;
 use std::time::Duration;
 
-use bytes::Bytes;
 use fabric_control_core::state::NodeId;
 use fabric_link::Peers;
-use fabric_schemas::{Code, MhsError, Name};
-use openraft::error::{
-    Fatal, InstallSnapshotError, RPCError, RaftError, RemoteError, ReplicationClosed,
-    StreamingError, Unreachable,
-};
-use openraft::network::snapshot_transport::{Chunked, SnapshotTransport};
+use fabric_schemas::{Code, InstanceId, MhsError, Name};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
-    SnapshotResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use openraft::{RaftNetwork, RaftNetworkFactory, Snapshot};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use tokio_util::task::AbortOnDropHandle;
+use openraft::{RaftNetworkFactory, RaftNetworkV2};
+use tokio::io::AsyncReadExt;
 
-use super::{LogId, Raft, Types, Vote};
-use crate::peer::{self, Request};
+use super::messages::{InstallSnapshot, SnapshotChunk};
+use super::{RaftCall, RaftReply, Snapshot, Types, Vote};
+use crate::peer::{self, Reply, Request, unexpected_reply};
 use crate::store::{Record, blocking};
 
+// openraft suggests one heartbeat interval for each call. Over a slow link or disk no call would
+// ever finish in that time, so these deadlines replace it.
+const SMALL_CALL_WITHIN: Duration = Duration::from_secs(2);
 const TRANSFER_WITHIN: Duration = Duration::from_secs(10);
-const HEARTBEAT_WITHIN: Duration = Duration::from_secs(2);
+const INSTALL_WITHIN: Duration = Duration::from_secs(60);
+
+/// A call to a member that is not linked fails without touching the network, so retries are cheap.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// One message of a backfill takes no further run once it holds this many bytes.
 const BACKFILL_BYTES: usize = 512 * 1024;
-
-type CallError<E = openraft::error::Infallible> = RPCError<NodeId, String, RaftError<NodeId, E>>;
-
-#[derive(Serialize, Deserialize)]
-pub enum RaftCall {
-    Append(AppendEntriesRequest<Types>),
-    Vote(VoteRequest<NodeId>),
-    Snapshot(InstallSnapshotRequest<Types>),
-}
-
-impl RaftCall {
-    pub async fn answer(self, raft: &Raft) -> Result<Bytes, MhsError> {
-        fn ended(error: impl ToString) -> MhsError {
-            MhsError::new(Code::Unavailable, error.to_string())
-        }
-        match self {
-            Self::Append(call) => peer::encode(&raft.append_entries(call).await.map_err(ended)?),
-            Self::Vote(call) => peer::encode(&raft.vote(call).await.map_err(ended)?),
-            Self::Snapshot(call) => peer::encode(&match raft.install_snapshot(call).await {
-                Ok(answer) => Ok(answer),
-                Err(RaftError::APIError(mismatch)) => Err(mismatch),
-                Err(RaftError::Fatal(error)) => return Err(ended(error)),
-            }),
-        }
-    }
-}
+const SNAPSHOT_CHUNK_BYTES: u64 = 256 * 1024;
 
 #[derive(Clone)]
 pub struct Network {
@@ -67,150 +43,162 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
     async fn new_client(&mut self, id: NodeId, name: &String) -> Connection {
-        let (network, name) = (self.clone(), name.clone());
         Connection {
-            target: Target { network, id, name },
-            outstanding: None,
+            network: self.clone(),
+            id,
+            name: name.clone(),
         }
     }
 }
 
-#[derive(Clone)]
-struct Target {
+pub struct Connection {
     network: Network,
     id: NodeId,
     name: String,
 }
 
-impl Target {
-    async fn ask<T: DeserializeOwned>(
+type Failure = Unreachable<Types>;
+
+fn failure(error: impl std::error::Error + 'static) -> Failure {
+    Unreachable::new(&error)
+}
+
+impl Connection {
+    async fn ask<T: TryFrom<Reply>>(
         &self,
         request: Request,
         within: Duration,
-    ) -> Result<T, Unreachable> {
-        let name: Name = self.name.parse().map_err(unreachable)?;
-        let answer = peer::ask(&self.network.peers, &name, &request, within).await;
-        answer.map_err(unreachable)
+    ) -> Result<T, Failure> {
+        let name: Name = self.name.parse().map_err(failure)?;
+        let reply = peer::ask(&self.network.peers, &name, &request, within).await;
+        reply.map_err(failure)
     }
 
-    async fn call<T: DeserializeOwned>(
-        &self,
-        call: RaftCall,
-        within: Duration,
-    ) -> Result<T, Unreachable> {
+    async fn call(&self, call: RaftCall, within: Duration) -> Result<RaftReply, Failure> {
         self.ask(Request::Raft { to: self.id, call }, within).await
     }
 
-    /// Sends the runs that the member lacks. Any attempt resumes where the last one ended.
-    async fn backfill(&self) -> Result<(), Unreachable> {
+    async fn request_vote(&self, call: RaftCall) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        match self.call(call, SMALL_CALL_WITHIN).await? {
+            RaftReply::Vote(reply) => Ok(reply),
+            _ => Err(failure(unexpected_reply()).into()),
+        }
+    }
+
+    /// Sends the runs of the record that the member lacks. A retry resumes where this ended.
+    async fn backfill(&self) -> Result<(), Failure> {
         let record = self.network.record.clone();
         let extent = blocking(move || Ok((record.floor()?, record.len()?)));
-        let (floor, upto) = extent.await.map_err(unreachable)?;
+        let (floor, own_end) = extent.await.map_err(failure)?;
         let mut runs = Vec::new();
         loop {
-            let held: u64 = self
-                .ask(Request::Backfill(floor, runs), TRANSFER_WITHIN)
-                .await?;
-            if held >= upto {
+            let request = Request::Backfill(floor, runs);
+            let end: u64 = self.ask(request, TRANSFER_WITHIN).await?;
+            if end >= own_end {
                 return Ok(());
             }
             let record = self.network.record.clone();
-            let next = blocking(move || record.runs_after(held, BACKFILL_BYTES));
-            runs = next.await.map_err(unreachable)?;
-            if runs.first().is_none_or(|run| run.after.seq != held) {
+            let next = blocking(move || record.runs_after(end, BACKFILL_BYTES));
+            runs = next.await.map_err(failure)?;
+            if runs.first().is_none_or(|run| run.after.seq != end) {
                 let message = format!("the record of {} is not a prefix of this one", self.name);
-                return Err(unreachable(MhsError::new(Code::ChainBroken, message)));
+                return Err(failure(MhsError::new(Code::ChainBroken, message)));
             }
+        }
+    }
+
+    /// Returns the member's vote.
+    async fn send_snapshot(&self, vote: Vote, snapshot: Snapshot) -> Result<Vote, Failure> {
+        self.backfill().await?;
+        let transfer = InstanceId::generate();
+        let mut file = tokio::fs::File::from_std(snapshot.snapshot);
+        let mut offset = 0;
+        loop {
+            let mut data = Vec::new();
+            let mut next = (&mut file).take(SNAPSHOT_CHUNK_BYTES);
+            let length = next.read_to_end(&mut data).await.map_err(failure)?;
+            if length == 0 {
+                break;
+            }
+            let chunk = RaftCall::SnapshotChunk(SnapshotChunk {
+                transfer: transfer.clone(),
+                offset,
+                data: data.into(),
+            });
+            self.call(chunk, TRANSFER_WITHIN).await?;
+            offset += length as u64;
+        }
+        let install = RaftCall::InstallSnapshot(InstallSnapshot {
+            transfer,
+            size: offset,
+            vote,
+            meta: snapshot.meta,
+        });
+        match self.call(install, INSTALL_WITHIN).await? {
+            RaftReply::Installed(vote) => Ok(vote),
+            _ => Err(failure(unexpected_reply())),
         }
     }
 }
 
-fn unreachable(error: impl std::error::Error + 'static) -> Unreachable {
-    Unreachable::new(&error)
-}
+impl RaftNetworkV2<Types> for Connection {
+    type SnapshotData = File;
 
-pub struct Connection {
-    target: Target,
-    outstanding: Option<Outstanding>,
-}
-
-/// openraft gives an append one heartbeat interval, and then starts again. Over a slow link or
-/// disk it would never finish, so the transfer runs on and the next attempt collects its answer.
-struct Outstanding {
-    after: Option<LogId>,
-    last: LogId,
-    answer: AbortOnDropHandle<Result<AppendEntriesResponse<NodeId>, Unreachable>>,
-}
-
-impl RaftNetwork<Types> for Connection {
     async fn append_entries(
         &mut self,
         call: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<NodeId>, CallError> {
-        let Some(last) = call.entries.last().map(|entry| entry.log_id) else {
-            // Hanging up on a busy follower would withdraw the heartbeat, and start an election.
-            let (target, call) = (self.target.clone(), RaftCall::Append(call));
-            let heartbeat = tokio::spawn(async move { target.call(call, HEARTBEAT_WITHIN).await });
-            return Ok(heartbeat.await.map_err(unreachable)??);
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        let within = match call.entries.is_empty() {
+            true => SMALL_CALL_WITHIN,
+            false => TRANSFER_WITHIN,
         };
-        let after = call.prev_log_id;
-        self.outstanding
-            .take_if(|sent| sent.after != after || sent.last > last);
-        let sent = self.outstanding.get_or_insert_with(|| {
-            let target = self.target.clone();
-            let transfer =
-                async move { target.call(RaftCall::Append(call), TRANSFER_WITHIN).await };
-            let answer = AbortOnDropHandle::new(tokio::spawn(transfer));
-            Outstanding {
-                after,
-                last,
-                answer,
-            }
-        });
-        let (answer, reached) = ((&mut sent.answer).await, sent.last);
-        self.outstanding = None;
-        Ok(match answer.map_err(unreachable)?? {
-            AppendEntriesResponse::Success => AppendEntriesResponse::PartialSuccess(Some(reached)),
-            other => other,
-        })
+        match self.call(RaftCall::Append(call), within).await? {
+            RaftReply::Appended(result) => Ok(result),
+            _ => Err(failure(unexpected_reply()).into()),
+        }
+    }
+
+    async fn pre_vote(
+        &mut self,
+        call: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.request_vote(RaftCall::PreVote(call)).await
     }
 
     async fn vote(
         &mut self,
-        call: VoteRequest<NodeId>,
-        option: RPCOption,
-    ) -> Result<VoteResponse<NodeId>, CallError> {
-        let call = RaftCall::Vote(call);
-        Ok(self.target.call(call, option.hard_ttl()).await?)
+        call: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.request_vote(RaftCall::Vote(call)).await
     }
 
-    async fn install_snapshot(
+    async fn transfer_leader(
         &mut self,
-        call: InstallSnapshotRequest<Types>,
-        option: RPCOption,
-    ) -> Result<InstallSnapshotResponse<NodeId>, CallError<InstallSnapshotError>> {
-        let call = RaftCall::Snapshot(call);
-        let answer: Result<_, _> = self.target.call(call, option.hard_ttl()).await?;
-        answer.map_err(|error| RemoteError::new(self.target.id, RaftError::APIError(error)).into())
+        call: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let call = RaftCall::TransferLeader(call);
+        self.call(call, SMALL_CALL_WITHIN).await?;
+        Ok(Ok(()))
     }
 
     async fn full_snapshot(
         &mut self,
         vote: Vote,
-        snapshot: Snapshot<Types>,
+        snapshot: Snapshot,
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
-        option: RPCOption,
-    ) -> Result<SnapshotResponse<NodeId>, StreamingError<Types, Fatal<NodeId>>> {
-        let mut cancel = Box::pin(cancel);
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         tokio::select! {
-            closed = &mut cancel => return Err(closed.into()),
-            sent = self.target.backfill() => sent?,
+            closed = cancel => Err(closed.into()),
+            sent = self.send_snapshot(vote, snapshot) => Ok(SnapshotResponse { vote: sent? }),
         }
-        Chunked::send_snapshot(self, vote, snapshot, cancel, option).await
     }
 
-    fn backoff(&self) -> Backoff {
-        Backoff::new(std::iter::repeat(RETRY_AFTER))
+    fn backoff(&self) -> Option<Backoff> {
+        Some(Backoff::new(iter::repeat(RETRY_AFTER)))
     }
 }

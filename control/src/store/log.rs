@@ -4,37 +4,35 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
-use std::time::Duration;
 
 use fabric_control_core::state::Proposal;
 use fabric_schemas::{ReceiptId, Timestamp};
 use fabric_telemetry::metrics;
-use openraft::storage::{LogFlushed, RaftLogStorage};
+use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use tokio::time::timeout;
 
-use super::{Commit, StoreError, View, blocking, get, put, write, write_as};
-use crate::raft::{Entry, LogId, StorageError, Types, Vote};
+use super::machine::open_proposal;
+use super::stored::{self, read_entry, write_entry};
+use super::{Commit, StoreError, blocking, get, put, write, write_as};
+use crate::raft::{Entry, LogId, Types, Vote};
 
-const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
+pub(super) const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("entries");
 const STOPS: TableDefinition<u128, &[u8]> = TableDefinition::new("uncommitted_stops");
-const VOTE: &str = "vote";
-const PURGED: &str = "purged";
+pub(super) const VOTE: &str = "vote";
+pub(super) const PURGED: &str = "purged";
 
 /// One append to a follower takes no further entry once it holds this many bytes.
 const MAX_APPEND_BYTES: usize = 256 * 1024;
-const INSTALL_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct LogStore {
     database: Arc<Database>,
     /// The bytes of the entries that it opened with, and of those appended since.
     written: watch::Sender<u64>,
-    settled: Option<watch::Receiver<View>>,
 }
 
 impl LogStore {
@@ -44,18 +42,7 @@ impl LogStore {
             Ok(transaction.open_table(ENTRIES)?.stats()?.stored_bytes())
         })?;
         let written = watch::Sender::new(held);
-        Ok(Self {
-            database,
-            written,
-            settled: None,
-        })
-    }
-
-    /// Has it drop only entries that the state has settled. openraft drops those that a leader's
-    /// snapshot covers while that is still being installed, and a crash then would leave a hole.
-    pub fn behind(self, settled: watch::Receiver<View>) -> Self {
-        let settled = Some(settled);
-        Self { settled, ..self }
+        Ok(Self { database, written })
     }
 
     pub fn written(&self) -> watch::Receiver<u64> {
@@ -63,11 +50,12 @@ impl LogStore {
     }
 
     pub fn vote(&self) -> Result<Option<Vote>, StoreError> {
-        get(&self.database, VOTE)
+        Ok(get::<stored::Vote>(&self.database, VOTE)?.map(Vote::from))
     }
 
-    pub fn set_vote(&self, vote: &Vote) -> Result<(), StoreError> {
-        write(&self.database, |transaction| put(transaction, VOTE, vote))
+    pub fn set_vote(&self, vote: Vote) -> Result<(), StoreError> {
+        let vote = stored::Vote::from(vote);
+        write(&self.database, |transaction| put(transaction, VOTE, &vote))
     }
 
     /// Compaction keeps the file small, so the walk after a crash is short.
@@ -75,7 +63,7 @@ impl LogStore {
         write_as(Commit::Synced, &self.database, |transaction| {
             let mut table = transaction.open_table(ENTRIES)?;
             for entry in entries {
-                let bytes = postcard::to_stdvec(entry)?;
+                let bytes = write_entry(entry)?;
                 table.insert(entry.log_id.index, &*bytes)?;
                 self.written.send_modify(|sum| *sum += bytes.len() as u64);
             }
@@ -87,21 +75,22 @@ impl LogStore {
     pub fn evidence_after(&self, applied: u64) -> Result<Vec<(Proposal, Timestamp)>, StoreError> {
         let (table, mut batches) = (self.database.begin_read()?.open_table(ENTRIES)?, Vec::new());
         for row in table.range(applied + 1..)? {
-            let entry: Entry = postcard::from_bytes(row?.1.value())?;
+            let entry = read_entry(row?.1.value())?;
             let EntryPayload::Normal(stamped) = entry.payload else {
                 break;
             };
-            match stamped.open()? {
-                (proposal, at) if proposal.change.is_evidence() => batches.push((proposal, at)),
-                _ => break,
+            let proposal = open_proposal(entry.log_id, &stamped)?;
+            if !proposal.change.is_evidence() {
+                break;
             }
+            batches.push((proposal, stamped.leader_time));
         }
         Ok(batches)
     }
 
     pub fn drop_through(&self, upto: LogId) -> Result<(), StoreError> {
         write(&self.database, |transaction| {
-            put(transaction, PURGED, &upto)?;
+            put(transaction, PURGED, &stored::LogId::from(upto))?;
             let mut table = transaction.open_table(ENTRIES)?;
             Ok(table.retain_in(..=upto.index, |_, _| false)?)
         })
@@ -126,11 +115,7 @@ impl LogStore {
         })
     }
 
-    async fn read(
-        &self,
-        range: impl RangeBounds<u64>,
-        max_bytes: usize,
-    ) -> Result<Vec<Entry>, StorageError> {
+    async fn read(&self, range: impl RangeBounds<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         let range: (Bound<u64>, Bound<u64>) =
             (range.start_bound().cloned(), range.end_bound().cloned());
         self.off_thread(move |log| {
@@ -138,7 +123,7 @@ impl LogStore {
             let (mut entries, mut bytes) = (Vec::new(), 0);
             for row in table.range(range)? {
                 let (_, entry) = row?;
-                entries.push(postcard::from_bytes(entry.value())?);
+                entries.push(read_entry(entry.value())?);
                 bytes += entry.value().len();
                 if bytes >= max_bytes {
                     break;
@@ -152,7 +137,7 @@ impl LogStore {
     async fn off_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
-    ) -> Result<T, StorageError> {
+    ) -> io::Result<T> {
         let log = self.clone();
         Ok(blocking(move || work(&log)).await?)
     }
@@ -162,15 +147,15 @@ impl RaftLogReader<Types> for LogStore {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
-    ) -> Result<Vec<Entry>, StorageError> {
+    ) -> io::Result<Vec<Entry>> {
         self.read(range, usize::MAX).await
     }
 
-    async fn limited_get_log_entries(
-        &mut self,
-        start: u64,
-        end: u64,
-    ) -> Result<Vec<Entry>, StorageError> {
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        self.off_thread(Self::vote).await
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
         self.read(start..end, MAX_APPEND_BYTES).await
     }
 }
@@ -178,12 +163,13 @@ impl RaftLogReader<Types> for LogStore {
 impl RaftLogStorage<Types> for LogStore {
     type LogReader = Self;
 
-    async fn get_log_state(&mut self) -> Result<LogState<Types>, StorageError> {
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         self.off_thread(|log| {
-            let last_purged_log_id = get(&log.database, PURGED)?;
+            let purged: Option<stored::LogId> = get(&log.database, PURGED)?;
+            let last_purged_log_id = purged.map(LogId::from);
             let table = log.database.begin_read()?.open_table(ENTRIES)?;
             let last_log_id = match table.last()? {
-                Some((_, entry)) => Some(postcard::from_bytes::<Entry>(entry.value())?.log_id),
+                Some((_, entry)) => Some(read_entry(entry.value())?.log_id),
                 None => last_purged_log_id,
             };
             Ok(LogState {
@@ -198,51 +184,35 @@ impl RaftLogStorage<Types> for LogStore {
         self.clone()
     }
 
-    async fn save_vote(&mut self, vote: &Vote) -> Result<(), StorageError> {
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let vote = *vote;
-        self.off_thread(move |log| log.set_vote(&vote)).await
+        self.off_thread(move |log| log.set_vote(vote)).await
     }
 
-    async fn read_vote(&mut self) -> Result<Option<Vote>, StorageError> {
-        self.off_thread(Self::vote).await
-    }
-
-    async fn append<I>(
-        &mut self,
-        entries: I,
-        flushed: LogFlushed<Types>,
-    ) -> Result<(), StorageError>
+    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
+        I::IntoIter: Send,
     {
         let entries: Vec<Entry> = entries.into_iter().collect();
         self.off_thread(move |log| metrics::sync("raft_log", || log.push(&entries)))
             .await?;
-        flushed.log_io_completed(Ok(()));
+        flushed.io_completed(Ok(()));
         Ok(())
     }
 
-    async fn truncate(&mut self, since: LogId) -> Result<(), StorageError> {
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let first_dropped = last.map_or(0, |last| last.index + 1);
         self.off_thread(move |log| {
             write(&log.database, |transaction| {
                 let mut table = transaction.open_table(ENTRIES)?;
-                Ok(table.retain_in(since.index.., |_, _| false)?)
+                Ok(table.retain_in(first_dropped.., |_, _| false)?)
             })
         })
         .await
     }
 
-    async fn purge(&mut self, upto: LogId) -> Result<(), StorageError> {
-        if let Some(settled) = &mut self.settled {
-            let covered = timeout(
-                INSTALL_WITHIN,
-                settled.wait_for(|it| it.applied >= upto.index),
-            );
-            if !covered.await.is_ok_and(|view| view.is_ok()) {
-                let cause = io::Error::other("the leader's snapshot was not installed");
-                return Err(StoreError::Io(cause).into());
-            }
-        }
+    async fn purge(&mut self, upto: LogId) -> io::Result<()> {
         self.off_thread(move |log| log.drop_through(upto)).await
     }
 }

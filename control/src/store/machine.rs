@@ -5,32 +5,28 @@
 //! lets the log go, and a snapshot settles first.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fabric_control_core::state::{Outcome, Row, State, StateMachine};
+use fabric_control_core::state::{Outcome, Proposal, Row, State, StateMachine};
 use fabric_telemetry::metrics;
-use openraft::storage::RaftStateMachine;
-use openraft::{EntryPayload, Snapshot};
+use futures::{Stream, TryStreamExt};
+use openraft::EntryPayload;
+use openraft::storage::{EntryResponder, RaftStateMachine};
 use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::snapshot::{Frozen, Snapshots, read_rows};
+use super::stored::Progress;
 use super::{Commit, Recent, Record, StoreError, blocking, get, put, record, write, write_as};
-use crate::raft::{Entry, LogId, Membership, SnapshotMeta, StorageError, Types};
+use crate::raft::{Entry, LogId, LoggedMembership, Snapshot, SnapshotMeta, StampedProposal, Types};
 
 /// Each [`Row`] under its key, both as JSON.
 pub(super) const ROWS: TableDefinition<&str, &str> = TableDefinition::new("rows");
-const PROGRESS: &str = "progress";
-
-/// How far the log has been applied.
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Progress {
-    applied: Option<LogId>,
-    membership: Membership,
-}
+pub(super) const PROGRESS: &str = "progress";
 
 /// The state as it is in the database, after the entry with index `applied`.
 #[derive(Clone)]
@@ -57,6 +53,12 @@ fn view_of((machine, progress): &(StateMachine, Progress)) -> View {
         applied: progress.applied.map_or(0, |applied| applied.index),
         state: machine.state.clone(),
     }
+}
+
+pub(super) fn open_proposal(id: LogId, stamped: &StampedProposal) -> Result<Proposal, StoreError> {
+    let index = id.index;
+    Proposal::decode(stamped.encoded.clone())
+        .map_err(|cause| StoreError::NotUnderstood { index, cause })
 }
 
 pub(super) fn load(
@@ -134,31 +136,48 @@ impl MachineStore {
         Record(self.0.database.clone())
     }
 
+    /// An unnamed file beside the snapshots, for one that is arriving.
+    pub fn scratch_file(&self) -> Result<File, StoreError> {
+        self.0.snapshots.scratch_file()
+    }
+
     /// An error ends raft, so the state in memory is never used once it is ahead of the disk.
-    pub fn apply_now(&self, entries: Vec<Entry>) -> Result<Vec<Outcome>, StoreError> {
-        let mut working = self.0.working.lock();
-        let (machine, progress) = &mut *working;
-        let (mut outcomes, mut changed, mut runs) = (Vec::new(), BTreeSet::new(), Vec::new());
-        let (count, mut batches) = (entries.len(), 0);
+    pub fn apply_now(&self, entries: &[Entry]) -> Result<Vec<Outcome>, StoreError> {
+        // All are read first, so that one which is not understood leaves the state as it was.
+        let mut proposals = Vec::new();
         for entry in entries {
-            progress.applied = Some(entry.log_id);
-            outcomes.push(match entry.payload {
-                EntryPayload::Blank => Outcome::Done,
-                EntryPayload::Membership(membership) => {
-                    progress.membership = Membership::new(progress.applied, membership);
-                    Outcome::Done
-                }
+            proposals.push(match &entry.payload {
                 EntryPayload::Normal(stamped) => {
-                    let (proposal, leader_time) = stamped.open()?;
-                    batches += usize::from(proposal.change.is_evidence());
-                    let decision = machine.apply(proposal, leader_time);
-                    changed.extend(decision.effects.changed);
-                    runs.extend(decision.effects.runs);
-                    decision.outcome
+                    Some((open_proposal(entry.log_id, stamped)?, stamped.leader_time))
                 }
+                EntryPayload::Blank | EntryPayload::Membership(_) => None,
             });
         }
-        let commit = if batches == count {
+        let is_all_evidence = proposals.iter().all(
+            |proposal| matches!(proposal, Some((proposal, _)) if proposal.change.is_evidence()),
+        );
+
+        let mut working = self.0.working.lock();
+        let (machine, progress) = &mut *working;
+        let mut outcomes = Vec::new();
+        let mut changed = BTreeSet::new();
+        let mut runs = Vec::new();
+        for (entry, proposal) in entries.iter().zip(proposals) {
+            progress.applied = Some(entry.log_id.into());
+            if let EntryPayload::Membership(membership) = &entry.payload {
+                progress.membership_id = progress.applied;
+                progress.membership = membership.into();
+            }
+            let Some((proposal, leader_time)) = proposal else {
+                outcomes.push(Outcome::Done);
+                continue;
+            };
+            let applied = machine.apply(proposal, leader_time);
+            changed.extend(applied.effects.changed);
+            runs.extend(applied.effects.runs);
+            outcomes.push(applied.outcome);
+        }
+        let commit = if is_all_evidence {
             Commit::Deferred
         } else {
             Commit::Settled
@@ -201,12 +220,9 @@ impl MachineStore {
         Ok(())
     }
 
-    fn install(&self, meta: SnapshotMeta, file: std::fs::File) -> Result<(), StoreError> {
+    fn install(&self, meta: SnapshotMeta, file: File) -> Result<(), StoreError> {
         let mut working = self.0.working.lock();
-        let progress = Progress {
-            applied: meta.last_log_id,
-            membership: meta.last_membership.clone(),
-        };
+        let progress = Progress::from(&meta);
         let machine = write(&self.0.database, |transaction| {
             transaction.delete_table(ROWS)?;
             let mut rows = transaction.open_table(ROWS)?;
@@ -232,33 +248,34 @@ impl MachineStore {
     fn freeze(&self) -> Result<(SnapshotMeta, redb::ReadTransaction), StoreError> {
         let working = self.0.working.lock();
         self.settle_at(&working)?;
-        let Progress {
-            applied,
-            membership,
-        } = working.1.clone();
-        let meta = SnapshotMeta {
-            last_log_id: applied,
-            last_membership: membership,
-            snapshot_id: fabric_schemas::InstanceId::generate().to_string(),
-        };
+        let meta = working.1.clone().try_into()?;
         Ok((meta, self.0.database.begin_read()?))
     }
 }
 
 impl RaftStateMachine<Types> for MachineStore {
+    type SnapshotData = File;
     type SnapshotBuilder = Frozen;
 
-    async fn applied_state(&mut self) -> Result<(Option<LogId>, Membership), StorageError> {
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, LoggedMembership)> {
         let progress = self.0.working.lock().1.clone();
-        Ok((progress.applied, progress.membership))
+        let meta = SnapshotMeta::try_from(progress)?;
+        Ok((meta.last_log_id, meta.last_membership))
     }
 
-    async fn apply<I>(&mut self, entries: I) -> Result<Vec<Outcome>, StorageError>
+    async fn apply<S>(&mut self, entries: S) -> io::Result<()>
     where
-        I: IntoIterator<Item = Entry> + Send,
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let (store, entries) = (self.clone(), entries.into_iter().collect());
-        Ok(blocking(move || store.apply_now(entries)).await?)
+        let (entries, responders): (Vec<_>, Vec<_>) = entries.try_collect().await?;
+        let store = self.clone();
+        let outcomes = blocking(move || store.apply_now(&entries)).await?;
+        for (responder, outcome) in responders.into_iter().zip(outcomes) {
+            if let Some(responder) = responder {
+                responder.send(outcome);
+            }
+        }
+        Ok(())
     }
 
     async fn get_snapshot_builder(&mut self) -> Frozen {
@@ -269,21 +286,12 @@ impl RaftStateMachine<Types> for MachineStore {
         )
     }
 
-    async fn begin_receiving_snapshot(&mut self) -> Result<Box<tokio::fs::File>, StorageError> {
-        let snapshots = self.0.snapshots.clone();
-        Ok(Box::new(blocking(move || snapshots.blank()).await?.into()))
-    }
-
-    async fn install_snapshot(
-        &mut self,
-        meta: &SnapshotMeta,
-        file: Box<tokio::fs::File>,
-    ) -> Result<(), StorageError> {
-        let (store, meta, file) = (self.clone(), meta.clone(), file.into_std().await);
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, file: File) -> io::Result<()> {
+        let (store, meta) = (self.clone(), meta.clone());
         Ok(blocking(move || store.install(meta, file)).await?)
     }
 
-    async fn get_current_snapshot(&mut self) -> Result<Option<Snapshot<Types>>, StorageError> {
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         let snapshots = self.0.snapshots.clone();
         Ok(blocking(move || snapshots.current()).await?)
     }

@@ -24,17 +24,16 @@ const BY_CHAIN: TableDefinition<([u8; 32], u64), u64> = TableDefinition::new("ru
 const BY_RECEIPT: TableDefinition<u128, u64> = TableDefinition::new("runs_by_receipt");
 const BY_STOP: TableDefinition<u128, u64> = TableDefinition::new("runs_by_stop");
 
-/// Stands before a packed run. Format 1 kept runs in plain postcard, which never starts so.
+/// Every stored run begins with this, to say that the rest is compressed.
 const PACKED: &[u8] = &[0, 0];
 /// Far above any run, so only damage meets it.
 const MAX_RUN_BYTES: usize = 64 * 1024 * 1024;
 
 /// From a row of [`RUNS`].
 pub(super) fn read_run(stored: &[u8]) -> Result<Run, StoreError> {
-    match stored.strip_prefix(PACKED) {
-        Some(run) => packed::unpack(run, MAX_RUN_BYTES).map_err(StoreError::Damaged),
-        None => Ok(postcard::from_bytes(stored)?),
-    }
+    let run = stored.strip_prefix(PACKED);
+    let run = run.ok_or_else(|| StoreError::Damaged("a run has no header".to_owned()))?;
+    packed::unpack(run, MAX_RUN_BYTES).map_err(StoreError::Damaged)
 }
 
 /// Adds the runs that continue the record, and passes over those that it has.

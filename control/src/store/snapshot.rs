@@ -5,11 +5,11 @@
 //! The files are derived from the database: they are not synced, and are made again on demand.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use openraft::{RaftSnapshotBuilder, Snapshot};
+use openraft::RaftSnapshotBuilder;
 use parking_lot::Mutex;
 use redb::{ReadTransaction, ReadableTable, ReadableTableMetadata};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use tempfile::NamedTempFile;
 
 use super::machine::ROWS;
 use super::{FORMAT, StoreError, blocking, check_format, create_private};
-use crate::raft::{SnapshotMeta, StorageError, Types};
+use crate::raft::{Snapshot, SnapshotMeta, Types};
 
 /// The file's first line. Each further line is a key, a tab and a row.
 #[derive(Serialize, Deserialize)]
@@ -41,21 +41,17 @@ impl Snapshots {
         Ok(Self { folder, current })
     }
 
-    pub fn blank(&self) -> Result<File, StoreError> {
+    pub fn scratch_file(&self) -> Result<File, StoreError> {
         Ok(tempfile::tempfile_in(&self.folder)?)
     }
 
-    pub fn current(&self) -> Result<Option<Snapshot<Types>>, StoreError> {
+    pub fn current(&self) -> Result<Option<Snapshot>, StoreError> {
         let current = self.current.lock();
         let reopened = current.as_ref().map(|(meta, file)| reopen(meta, file));
         reopened.transpose()
     }
 
-    pub fn save(
-        &self,
-        meta: SnapshotMeta,
-        view: &ReadTransaction,
-    ) -> Result<Snapshot<Types>, StoreError> {
+    pub fn save(&self, meta: SnapshotMeta, view: &ReadTransaction) -> Result<Snapshot, StoreError> {
         let file = NamedTempFile::new_in(&self.folder)?;
         write_rows(file.as_file(), view)?;
         let snapshot = reopen(&meta, &file)?;
@@ -68,10 +64,10 @@ impl Snapshots {
     }
 }
 
-fn reopen(meta: &SnapshotMeta, file: &NamedTempFile) -> Result<Snapshot<Types>, StoreError> {
+fn reopen(meta: &SnapshotMeta, file: &NamedTempFile) -> Result<Snapshot, StoreError> {
     Ok(Snapshot {
         meta: meta.clone(),
-        snapshot: Box::new(file.reopen()?.into()),
+        snapshot: file.reopen()?,
     })
 }
 
@@ -124,7 +120,9 @@ impl Frozen {
 }
 
 impl RaftSnapshotBuilder<Types> for Frozen {
-    async fn build_snapshot(&mut self) -> Result<Snapshot<Types>, StorageError> {
+    type SnapshotData = File;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let (meta, view) = self.view.take().expect("raft uses a builder once")?;
         let snapshots = self.snapshots.clone();
         Ok(blocking(move || snapshots.save(meta, &view)).await?)

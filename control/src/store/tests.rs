@@ -1,29 +1,52 @@
+use std::process::Command;
+
 use ed25519_dalek::SigningKey;
 use fabric_control_core::state::{Change, Proposal, RequestId};
 use fabric_evidence::{SealedBatch, Signature};
-use fabric_schemas::Digest;
 use fabric_schemas::chain::Head;
-use openraft::EntryPayload;
+use fabric_schemas::{Digest, Timestamp};
 use openraft::storage::{RaftLogStorage, RaftStateMachine};
-use openraft::testing::{StoreBuilder, Suite};
+use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::{EntryPayload, RaftLogReader, StorageError};
 use tempfile::TempDir;
 
 use super::*;
-use crate::raft::{Entry, Stamped, Types};
+use crate::raft::{Entry, StampedProposal, Types, log_id};
 
 struct OnDisk;
 
 impl StoreBuilder<Types, LogStore, MachineStore, TempDir> for OnDisk {
-    async fn build(&self) -> Result<(TempDir, LogStore, MachineStore), StorageError> {
+    async fn build(&self) -> Result<(TempDir, LogStore, MachineStore), StorageError<Types>> {
         let folder = TempDir::new().unwrap();
-        let Store { log, machine, .. } = Store::open(folder.path())?;
+        let Store { log, machine, .. } = Store::open(folder.path()).unwrap();
         Ok((folder, log, machine))
     }
 }
 
-#[test]
-fn the_store_passes_openrafts_suite() {
-    Suite::test_all(OnDisk).unwrap();
+fn entry(index: u64, change: Change) -> Entry {
+    let proposal = StampedProposal {
+        leader_time: Timestamp::default(),
+        encoded: Proposal::new(RequestId::generate(), change).encode(),
+    };
+    Entry {
+        log_id: log_id(1, 1, index),
+        payload: EntryPayload::Normal(proposal),
+    }
+}
+
+/// The member's data folder in the archive that the first release wrote.
+fn folder_of_format_2() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/../cli/tests/formats/2.tar.gz");
+    let mut tar = Command::new("tar");
+    tar.args(["-xzf", archive, "--strip-components=3", "lab/c1/data"]);
+    assert!(tar.current_dir(&folder).status().unwrap().success());
+    folder
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_store_passes_openrafts_suite() {
+    Suite::test_all(OnDisk).await.unwrap();
 }
 
 #[test]
@@ -36,17 +59,82 @@ fn a_folder_has_one_user_at_a_time() {
 }
 
 #[test]
-fn a_newer_format_is_refused_by_name() {
+fn a_newer_or_an_unreleased_format_is_refused_by_name() {
+    for (format, advice) in [(FORMAT + 1, "upgrade it"), (1, "no release wrote")] {
+        let folder = TempDir::new().unwrap();
+        let database = open_database(folder.path(), STATE_FILE, format2::migrate_state).unwrap();
+        write(&database, |transaction| {
+            put(transaction, FORMAT_KEY, &format)
+        })
+        .unwrap();
+        drop(database);
+        let refusal = Store::open(folder.path()).err().unwrap().to_string();
+        let named = format!("state.redb has format {format}");
+        assert!(
+            refusal.starts_with(&named) && refusal.contains(advice),
+            "{refusal}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_log_of_format_2_that_was_never_applied_gives_the_state_that_the_release_had() {
+    let whole = folder_of_format_2();
+    let mut released = Store::open(whole.path()).unwrap();
+    let (applied, membership) = released.machine.applied_state().await.unwrap();
+    let vote = released.log.vote().unwrap().unwrap();
+    assert!(vote.committed && membership.voter_ids().eq([vote.leader_id.node_id]));
+    let log_state = released.log.get_log_state().await.unwrap();
+    assert_eq!(log_state.last_log_id, applied);
+
+    let log_alone = folder_of_format_2();
+    std::fs::remove_file(log_alone.path().join(STATE_FILE)).unwrap();
+    // The second opening finds the log migrated.
+    drop(Store::open(log_alone.path()).unwrap());
+    let mut replayed = Store::open(log_alone.path()).unwrap();
+    let entries = replayed.log.try_get_log_entries(..).await.unwrap();
+    replayed.machine.apply_now(&entries).unwrap();
+    let progress = replayed.machine.applied_state().await.unwrap();
+    assert_eq!(progress, (applied, membership));
+
+    let [released, replayed] = [released, replayed].map(|store| {
+        let state = store.machine.views().borrow().state.clone();
+        let runs = store.machine.record().runs_after(0, usize::MAX).unwrap();
+        assert!(runs.len() > 10 && !state.leases.is_empty());
+        let facts = serde_json::json!({
+            "facility": state.facility,
+            "members": state.roster.members,
+            "tokens": state.access.tokens,
+            "grants": state.access.grants,
+            "quotas": state.access.quotas,
+            "sessions": state.sessions.iter().collect::<Vec<_>>(),
+            "leases": state.leases,
+            "devices": state.directory,
+            "custody": state.benches["b1"].custody,
+            "chain": state.benches["b1"].chain,
+        });
+        (facts, runs)
+    });
+    assert_eq!(released, replayed);
+}
+
+#[test]
+fn an_entry_that_is_not_understood_is_not_applied() {
     let folder = TempDir::new().unwrap();
-    let database = open_database(folder.path(), STATE_FILE).unwrap();
-    write(&database, |transaction| {
-        put(transaction, FORMAT_KEY, &(FORMAT + 1))
-    })
-    .unwrap();
-    drop(database);
-    let refusal = Store::open(folder.path()).err().unwrap().to_string();
-    let named = format!("state.redb has format {}", FORMAT + 1);
-    assert!(refusal.starts_with(&named), "{refusal}");
+    let machine = Store::open(folder.path()).unwrap().machine;
+    let mut later = entry(2, Change::Note);
+    let EntryPayload::Normal(proposal) = &mut later.payload else {
+        panic!("no proposal");
+    };
+    // Field 15, with the value 1.
+    proposal.encoded = [&proposal.encoded[..], &[15 << 3, 1]].concat().into();
+    let refusal = machine.apply_now(&[entry(1, Change::Note), later]);
+    assert!(matches!(
+        refusal,
+        Err(StoreError::NotUnderstood { index: 2, .. })
+    ));
+    machine.settle().unwrap();
+    assert_eq!(machine.settled_views().borrow().applied, 0);
 }
 
 #[tokio::test]
@@ -59,6 +147,7 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
     };
     let evidence = || Change::Append {
         bench: "b1".parse().unwrap(),
+        summaries: Vec::new(),
         batch: SealedBatch {
             chain: head.digest,
             after: head,
@@ -67,13 +156,7 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
         },
     };
     let store = machine.clone();
-    let apply = |index, command| {
-        let payload = EntryPayload::Normal(
-            Stamped::new(&Proposal::new(RequestId::generate(), command)).unwrap(),
-        );
-        let log_id = openraft::testing::log_id(1, 1, index);
-        store.apply_now(vec![Entry { log_id, payload }]).unwrap();
-    };
+    let apply = |index, change| drop(store.apply_now(&[entry(index, change)]).unwrap());
     // How far a copy of the open file has applied, and how far the store says that is.
     let after_a_crash = || {
         let copy = TempDir::new().unwrap();
@@ -94,20 +177,4 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
     apply(5, evidence());
     drop(machine.get_snapshot_builder().await);
     assert_eq!(after_a_crash(), [5, 5]);
-}
-
-#[tokio::test]
-async fn the_log_keeps_entries_until_the_state_has_them() {
-    let folder = TempDir::new().unwrap();
-    let Store { log, machine, .. } = Store::open(folder.path()).unwrap();
-    let (mut log, log_id) = (
-        log.behind(machine.settled_views()),
-        openraft::testing::log_id(1, 1, 7),
-    );
-    let mut purging = std::pin::pin!(log.purge(log_id));
-    let early = tokio::time::timeout(std::time::Duration::from_millis(100), &mut purging);
-    assert!(early.await.is_err());
-    let payload = EntryPayload::Blank;
-    machine.apply_now(vec![Entry { log_id, payload }]).unwrap();
-    purging.await.unwrap();
 }

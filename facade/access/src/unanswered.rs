@@ -45,19 +45,29 @@ pub enum CallStep {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Note {
-    first: CommandId,
+pub struct Note {
+    pub first: CommandId,
     /// The id that the latest repeat brought.
-    repeat: Option<CommandId>,
-    is_told: bool,
-    at: Timestamp,
+    pub repeat: Option<CommandId>,
+    pub is_told: bool,
+    pub at: Timestamp,
 }
 
 /// One session's notes, by the digest of what was asked for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Unanswered(BTreeMap<Digest, Note>);
 
+impl FromIterator<(Digest, Note)> for Unanswered {
+    fn from_iter<I: IntoIterator<Item = (Digest, Note)>>(notes: I) -> Self {
+        Self(notes.into_iter().collect())
+    }
+}
+
 impl Unanswered {
+    pub fn notes(&self) -> impl Iterator<Item = (Digest, Note)> {
+        self.0.iter().map(|(digest, note)| (*digest, *note))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use fabric_proto::pb::{Addresses, Opaque};
+use fabric_proto::pb::Addresses;
+use fabric_proto::pb::cluster::{PeerRequest, Reply};
 use fabric_schemas::Name;
 use fabric_trust::{Identity, Peer};
 use futures::StreamExt;
 use futures::stream::{BoxStream, select};
+use prost::Message;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -110,10 +111,10 @@ impl Peers {
     pub async fn call(
         &self,
         to: &Name,
-        message: Bytes,
+        request: PeerRequest,
         within: Duration,
-    ) -> Result<Bytes, PeerError> {
-        let (mut lanes, request) = self.prepare(to, message)?;
+    ) -> Result<Reply, PeerError> {
+        let mut lanes = self.lanes_for(to, &request)?;
         answer(lanes.calls.call(request), within).await
     }
 
@@ -121,17 +122,16 @@ impl Peers {
     pub async fn urgent(
         &self,
         to: &Name,
-        message: Bytes,
+        request: PeerRequest,
         within: Duration,
-    ) -> Result<Bytes, PeerError> {
-        let (mut lanes, request) = self.prepare(to, message)?;
+    ) -> Result<Reply, PeerError> {
+        let mut lanes = self.lanes_for(to, &request)?;
         answer(lanes.stops.urgent(request), within).await
     }
 
-    fn prepare(&self, to: &Name, message: Bytes) -> Result<(Lanes, Opaque), PeerError> {
-        wire::check_length(message.len()).map_err(PeerError::Refused)?;
-        let lanes = self.0.linked.get(to).ok_or(PeerError::Unreachable)?;
-        Ok((lanes, Opaque { message }))
+    fn lanes_for(&self, to: &Name, request: &PeerRequest) -> Result<Lanes, PeerError> {
+        wire::check_length(request.encoded_len()).map_err(PeerError::Refused)?;
+        self.0.linked.get(to).ok_or(PeerError::Unreachable)
     }
 
     async fn link(&self, found: Found) -> Result<Infallible, String> {
@@ -164,11 +164,11 @@ impl Peers {
 type Rosters = BoxStream<'static, Result<Addresses, Status>>;
 
 async fn answer(
-    call: impl Future<Output = Result<Response<Opaque>, Status>>,
+    call: impl Future<Output = Result<Response<Reply>, Status>>,
     within: Duration,
-) -> Result<Bytes, PeerError> {
+) -> Result<Reply, PeerError> {
     match timeout(within, call).await.map_err(|_| PeerError::Lost)? {
-        Ok(response) => Ok(response.into_inner().message),
+        Ok(response) => Ok(response.into_inner()),
         Err(status) => Err(wire::refusal(&status).map_or(PeerError::Lost, PeerError::Refused)),
     }
 }
@@ -216,18 +216,13 @@ impl Members for ForMember {
         Ok(Response::new(rosters.boxed()))
     }
 
-    async fn call(&self, request: Request<Opaque>) -> Result<Response<Opaque>, Status> {
-        let answer = self
-            .service
-            .peer(&self.caller, request.into_inner().message);
-        let message = answer
-            .await
-            .and_then(|message| wire::check_length(message.len()).map(|()| message))
-            .map_err(wire::refuse)?;
-        Ok(Response::new(Opaque { message }))
+    async fn call(&self, request: Request<PeerRequest>) -> Result<Response<Reply>, Status> {
+        let reply = self.service.peer(&self.caller, request.into_inner()).await;
+        let reply = reply.and_then(wire::check_size).map_err(wire::refuse)?;
+        Ok(Response::new(reply))
     }
 
-    async fn urgent(&self, request: Request<Opaque>) -> Result<Response<Opaque>, Status> {
+    async fn urgent(&self, request: Request<PeerRequest>) -> Result<Response<Reply>, Status> {
         let this = self.clone();
         tokio::spawn(async move { this.call(request).await })
             .await

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_evidence::SealedBatch;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::pb::cluster::{PeerRequest, Reply};
 use fabric_proto::reply::MemberReply;
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
@@ -82,5 +82,5 @@ pub trait MemberService: Send + Sync + 'static {
     ) -> Result<BTreeMap<SessionId, SessionState>, MhsError>;
 
     /// A message from another member's [`Peers`](crate::Peers).
-    async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError>;
+    async fn peer(&self, from: &Peer, request: PeerRequest) -> Result<Reply, MhsError>;
 }

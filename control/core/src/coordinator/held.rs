@@ -10,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fabric_proto::message;
+use fabric_proto::pb::cluster;
 use fabric_schemas::chain::Link;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::stop::StopOrder;
@@ -35,6 +37,8 @@ const STORE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 fn bare_id(stop: StopId) -> ReceiptId {
     ReceiptId::from_u128(stop.as_u128())
 }
+
+message!(HeldStop => cluster::HeldStop { order, confirmed, receipt, awaits_summary_until });
 
 impl HeldStop {
     /// A stop without a summary of the benches' answers.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Access, AccessChange, Admission, ApprovalChange, BenchDescription, Invitation, Maintenance,
-    NodeId, OrderChange, PlanChange, PublicKey, Restoration,
+    NodeId, OrderChange, PlanChange, PublicKey, ReceiptSummary, Restoration,
 };
 
 /// Stays the same when a write is sent again, so that it is applied once.
@@ -70,9 +70,13 @@ pub enum Change {
     /// Records that raft's voters have become these.
     NoteVoters(BTreeSet<NodeId>),
     Describe(Box<BenchDescription>),
+    /// Made by [`Change::append`].
     Append {
         bench: Name,
         batch: SealedBatch,
+        /// One for each receipt. Only a log of format 2 holds batches as JSON, and it had none.
+        #[serde(skip)]
+        summaries: Vec<ReceiptSummary>,
     },
     Session(SessionChange),
     Access(AccessChange),
@@ -92,6 +96,16 @@ pub enum Change {
 }
 
 impl Change {
+    /// Checks and reads a batch's receipts, so that no member's parser has a say in applying it.
+    pub fn append(bench: Name, batch: SealedBatch) -> Result<Self, MhsError> {
+        let summaries = ReceiptSummary::of_batch(&bench, &batch)?;
+        Ok(Self::Append {
+            bench,
+            batch,
+            summaries,
+        })
+    }
+
     pub fn is_evidence(&self) -> bool {
         matches!(self, Self::Append { .. })
     }

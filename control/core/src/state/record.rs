@@ -3,19 +3,14 @@
 use std::sync::Arc;
 
 use fabric_access::permit::Subject;
-use fabric_evidence::{MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_evidence::{SealedBatch, Signature};
 use fabric_schemas::chain::Head;
-use fabric_schemas::owner::Cut;
-use fabric_schemas::principal::WirePrincipal;
-use fabric_schemas::receipt::{ArtifactRef, Status};
-use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
-use fabric_schemas::{RawJson, ReceiptId, StopId, Timestamp, json};
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Deserializer, Serialize};
+use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, StopId, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use super::benches::{is_of_bench, push_bounded};
 use super::plans::stopped;
-use super::{ClusterReceipt, Effects, Outcome, RowKey, State};
+use super::{Attachment, ClusterReceipt, Effects, Outcome, ReceiptSummary, RowKey, State};
 
 /// An owner whose cut has made way is still told by that cut's own bench.
 const MAX_CUTS: usize = 256;
@@ -37,23 +32,6 @@ pub struct Run {
     pub attachments: Vec<Attachment>,
 }
 
-/// An artifact that a receipt names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Attachment {
-    pub digest: Digest,
-    pub device_id: DeviceId,
-    /// The id of the principal whose command produced it.
-    pub owner: String,
-    pub media_type: String,
-}
-
-impl Attachment {
-    /// Those of a receipt that has been in the record.
-    pub fn all_of(receipt: &RawJson) -> Vec<Self> {
-        serde_json::from_str::<Claims>(receipt.get()).map_or(Vec::new(), |it| it.attachments())
-    }
-}
-
 impl Run {
     /// The head that it follows in the facility chain, or in its bench's `chain`.
     pub fn start(&self, chain: Option<Digest>) -> Head {
@@ -73,83 +51,12 @@ pub struct BenchSpan {
     pub signature: Signature,
 }
 
-/// The members of a body that the cluster checks. The rest is the bench's word.
-#[derive(Deserialize)]
-struct Claims {
-    receipt_id: ReceiptId,
-    endpoint_id: EndpointId,
-    device_id: DeviceId,
-    command_id: CommandId,
-    status: Status,
-    accepted_at: Option<Timestamp>,
-    principal: Option<WirePrincipal>,
-    #[serde(default)]
-    artifacts: Vec<ArtifactRef>,
-    #[serde(rename = "x-vendor")]
-    vendor: VendorClaims,
-    #[serde(rename = "evidence", default, deserialize_with = "is_present")]
-    has_link: bool,
-}
-
-fn is_present<'de, D: Deserializer<'de>>(member: D) -> Result<bool, D::Error> {
-    IgnoredAny::deserialize(member).map(|_| true)
-}
-
-#[derive(Deserialize)]
-struct VendorClaims {
-    fabric: OriginClaims,
-    /// That of the device after the stop which the receipt records.
-    stop_epoch: Option<u64>,
-    cut: Option<Cut>,
-}
-
-#[derive(Deserialize)]
-struct OriginClaims {
-    bench: Name,
-    chain: Digest,
-    stop_id: Option<StopId>,
-}
-
-impl Claims {
-    fn attachments(&self) -> Vec<Attachment> {
-        let attachment = |artifact: &ArtifactRef| Attachment {
-            digest: artifact.digest,
-            device_id: self.device_id.clone(),
-            owner: self
-                .principal
-                .as_ref()
-                .map(|it| it.id.clone())
-                .unwrap_or_default(),
-            media_type: artifact.media_type.clone(),
-        };
-        self.artifacts.iter().map(attachment).collect()
-    }
-
-    /// One body that verifiers would hash differently would break the chain for everyone.
-    fn of(body: &str, endpoint: &EndpointId, bench: &Name, chain: Digest) -> Result<Self, String> {
-        if !body.starts_with('{') || !json::is_canonical(body) {
-            return Err("it is not a receipt's canonical body".to_owned());
-        }
-        let claims: Self = serde_json::from_str(body).map_err(|error| error.to_string())?;
-        if claims.has_link {
-            return Err("it is not a receipt's canonical body".to_owned());
-        }
-        let origin = &claims.vendor.fabric;
-        if (&claims.endpoint_id, &origin.bench, origin.chain) != (endpoint, bench, chain) {
-            return Err("it names another facility, bench or chain".to_owned());
-        }
-        if !is_of_bench(&claims.device_id, endpoint, bench) {
-            return Err(format!("{} is not its device", claims.device_id));
-        }
-        Ok(claims)
-    }
-}
-
 impl State {
     pub(super) fn append(
         &mut self,
         name: &Name,
         batch: SealedBatch,
+        summaries: Vec<ReceiptSummary>,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
         let bench = self.bench(name)?;
@@ -158,8 +65,10 @@ impl State {
             MhsError::new(Code::Unavailable, message)
         })?;
         let head = chain.head;
-        if !(1..=MAX_BATCH_RECEIPTS).contains(&batch.bodies.len()) {
-            let message = format!("a batch holds 1 to {MAX_BATCH_RECEIPTS} receipts");
+        let endpoint = &self.facility()?.genesis.endpoint_id;
+        let is_own = |receipt: &ReceiptSummary| is_of_bench(&receipt.device_id, endpoint, name);
+        if summaries.len() != batch.bodies.len() || !summaries.iter().all(is_own) {
+            let message = format!("the batch does not hold receipts of {name} in this facility");
             return Err(MhsError::new(Code::EvidenceSchemaInvalid, message));
         }
         if batch.chain != chain.id {
@@ -190,21 +99,11 @@ impl State {
             return Ok(Outcome::Recorded(head));
         }
 
-        let endpoint = &self.facility()?.genesis.endpoint_id;
-        let (mut receipts, mut stops, mut claimed) = (Vec::new(), Vec::new(), Vec::new());
-        let mut attachments = Vec::new();
-        for (seq, body) in (head.seq + 1..).zip(batch.bodies.into_iter().skip(known as usize)) {
-            let claims = Claims::of(&body, endpoint, name, batch.chain).map_err(|problem| {
-                let problem = json::abridge(&problem, 300);
-                let message = format!("receipt {seq} of {name} cannot be recorded: {problem}");
-                MhsError::new(Code::EvidenceSchemaInvalid, message)
-            })?;
-            stops.extend(claims.vendor.fabric.stop_id);
-            attachments.extend(claims.attachments());
-            receipts.push((claims.receipt_id, body));
-            claimed.push(claims);
-        }
-
+        let added = &summaries[known as usize..];
+        let ids = added.iter().map(|receipt| receipt.receipt_id);
+        let bodies = batch.bodies.into_iter().skip(known as usize);
+        let receipts = ids.zip(bodies).collect();
+        let attachments = added.iter().flat_map(|receipt| &receipt.attachments);
         let span = BenchSpan {
             name: name.clone(),
             chain: batch.chain,
@@ -215,39 +114,38 @@ impl State {
         let (run, now) = (self.extend_chain(receipts, effects)?, self.time);
         effects.runs.push(Run {
             bench: Some(span),
-            attachments,
+            attachments: attachments.cloned().collect(),
             ..run
         });
         self.alter_bench(name, effects, |bench| {
             if let Some(chain) = &mut bench.chain {
                 (chain.head, chain.heard_at) = (end, now);
             }
-            stops.into_iter().for_each(|stop| bench.note_served(stop));
+            for stop in added.iter().filter_map(|receipt| receipt.stop_id) {
+                bench.note_served(stop);
+            }
         });
-        for claims in &claimed {
-            self.follow(claims, effects);
+        for receipt in added {
+            self.follow(receipt, effects);
         }
         Ok(Outcome::Recorded(end))
     }
 
     /// Takes note of what a bench's receipt shows to be void, cut or spent.
-    fn follow(&mut self, claims: &Claims, effects: &mut Effects) {
-        let device = &claims.device_id;
-        if let Some(epoch) = claims.vendor.stop_epoch {
-            let is_stopped = |it: &Subject| it.device_id == *device && it.stop_epoch < epoch;
+    fn follow(&mut self, receipt: &ReceiptSummary, effects: &mut Effects) {
+        let device = &receipt.device_id;
+        if let Some(stop) = &receipt.stopped {
+            let is_stopped = |it: &Subject| it.device_id == *device && it.stop_epoch < stop.epoch;
             self.void_approvals(is_stopped, effects);
             let cause = stopped(device.path());
-            self.halt_plans(|id| id == device, claims.accepted_at, &cause, effects);
+            self.halt_plans(|id| id == device, stop.accepted_at, &cause, effects);
         }
-        if let Some(cut) = &claims.vendor.cut
-            && cut.device_id == *device
-            && cut.untold.iter().any(|owner| owner.client.is_some())
-        {
+        if let Some(cut) = &receipt.cut {
             push_bounded(Arc::make_mut(&mut self.cuts), cut.clone(), MAX_CUTS);
             effects.changed.insert(RowKey::Cuts);
         }
-        if claims.status != Status::Rejected {
-            self.spend_override(device, claims.command_id, effects);
+        if let Some(command_id) = receipt.spent_command_id {
+            self.spend_override(device, command_id, effects);
         }
     }
 

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_proto::Role;
+use fabric_proto::wire::{Wire, WireError};
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +32,16 @@ impl PublicKey {
 
     pub fn verifying_key(&self) -> Option<VerifyingKey> {
         VerifyingKey::from_bytes(&self.0).ok()
+    }
+}
+
+impl Wire<Bytes> for PublicKey {
+    fn to_wire(&self) -> Bytes {
+        Bytes::copy_from_slice(&self.0)
+    }
+
+    fn from_wire(bytes: Bytes) -> Result<Self, WireError> {
+        bytes[..].try_into().map(Self).map_err(WireError::invalid)
     }
 }
 

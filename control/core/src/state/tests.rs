@@ -44,7 +44,9 @@ impl Lab {
         lab
     }
 
+    /// Every proposal passes through the form that it has in the log.
     fn propose(&mut self, proposal: Proposal) -> Outcome {
+        let proposal = Proposal::decode(proposal.encode()).unwrap();
         let Applied { outcome, effects } = self.machine.apply(proposal, self.now);
         for key in effects.changed {
             match self.machine.row(&key) {
@@ -90,8 +92,7 @@ impl Lab {
     }
 
     fn append(&mut self, batch: SealedBatch) -> Outcome {
-        let bench = name("b1");
-        self.run(Change::Append { bench, batch })
+        Change::append(name("b1"), batch).map_or_else(Outcome::Refused, |change| self.run(change))
     }
 
     fn stop(&mut self, order: &StopOrder) {
@@ -177,6 +178,47 @@ fn a_bench_speaks_only_for_itself_and_only_in_canonical_form() {
         assert_eq!(code, Code::EvidenceSchemaInvalid, "{to}");
         assert!(lab.runs.is_empty());
     }
+}
+
+#[test]
+fn receipts_of_another_facility_are_refused() {
+    let mut lab = Lab::new();
+    lab.b1.grow(1);
+    lab.b1.bodies[0] = lab.b1.bodies[0].replace("mhs://lab", "mhs://other");
+    let refused = refusal(lab.append(lab.b1.batch(0, 1)));
+    assert_eq!(refused.code, Code::EvidenceSchemaInvalid);
+}
+
+#[test]
+fn a_proposal_with_anything_unknown_in_it_is_not_read_in_part() {
+    use fabric_proto::pb::entry::{self, change::Kind};
+    use fabric_proto::wire::Wire;
+    use prost::Message;
+
+    let mut lab = Lab::new();
+    lab.b1.grow(1);
+    let refusal = |encoded: Vec<u8>| Proposal::decode(encoded.into()).err().unwrap().to_string();
+    let evidence = Change::append(name("b1"), lab.b1.batch(0, 1)).unwrap();
+    for change in [Change::Note, evidence] {
+        let mut encoded = Proposal::new(RequestId::generate(), change)
+            .encode()
+            .to_vec();
+        prost::encoding::uint64::encode(99, &1, &mut encoded);
+        assert!(refusal(encoded).contains("a field that this version does not know"));
+    }
+
+    let mut message: entry::Proposal =
+        Proposal::new(RequestId::generate(), lab.b1.describe()).to_wire();
+    let Some(Kind::Describe(description)) = &mut message.change.as_mut().unwrap().kind else {
+        panic!("no description");
+    };
+    let mut manifest: serde_json::Value = description.manifests[0].parse().unwrap();
+    manifest["member_of_a_later_version"] = true.into();
+    description.manifests[0] = manifest.to_wire();
+    assert!(refusal(message.encode_to_vec()).contains("this version does not know"));
+
+    message.change = Some(entry::Change { kind: None });
+    assert!(refusal(message.encode_to_vec()).contains("`change` is of a kind"));
 }
 
 #[test]

@@ -14,7 +14,7 @@ use tokio::time::sleep_until;
 
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::member::recorder::Recorder;
-use crate::peer::{self, Relayed, Request};
+use crate::peer::{self, Reply, Request};
 use crate::store::{LogStore, blocking};
 
 pub(super) struct Performer {
@@ -92,8 +92,7 @@ impl Performer {
                 deadline,
             } => {
                 let request = Request::StopBench(bench.clone(), order);
-                let relayed = self.ask(&member, &request, deadline).await;
-                let result = relayed.map(|Relayed(devices)| devices);
+                let result = self.ask(&member, &request, deadline).await;
                 Event::Relayed {
                     call,
                     bench,
@@ -145,7 +144,7 @@ impl Performer {
         })
     }
 
-    async fn ask<T: serde::de::DeserializeOwned>(
+    async fn ask<T: TryFrom<Reply>>(
         &self,
         member: &Name,
         request: &Request,

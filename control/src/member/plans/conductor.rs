@@ -41,17 +41,17 @@ pub struct Conductor {
 
 impl Member {
     pub(in crate::member) async fn keep_plans(self: Arc<Self>) {
-        let mut metrics = self.cluster.raft.server_metrics();
         loop {
-            let (vote, role) = {
-                let now = metrics.borrow_and_update();
-                (now.vote, now.state)
+            let leadership = self.cluster.leadership();
+            let leading = async {
+                match leadership.own_term() {
+                    Some(term) => self.lead_plans(term).await,
+                    None => std::future::pending().await,
+                }
             };
-            let changed = metrics.wait_for(|now| (now.vote, now.state) != (vote, role));
-            let raft_runs = async { changed.await.is_ok() };
             tokio::select! {
-                raft_runs = raft_runs => if !raft_runs { return },
-                () = self.lead_plans(vote.leader_id().term), if role.is_leader() => {}
+                raft_runs = self.cluster.leadership_changed(leadership) => if !raft_runs { return },
+                () = leading => {}
             }
         }
     }

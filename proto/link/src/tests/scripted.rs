@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use ed25519_dalek::VerifyingKey;
 use fabric_evidence::{Genesis, SealedBatch};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::pb::cluster::{PeerRequest, Reply, reply, request};
 use fabric_proto::reply::MemberReply;
 use fabric_proto::{Appended, Hello, Question, Role, Welcome};
 use fabric_schemas::chain::Head;
@@ -188,9 +188,15 @@ impl MemberService for ScriptedMember {
     }
 
     /// Echoes the message.
-    async fn peer(&self, from: &Peer, message: Bytes) -> Result<Bytes, MhsError> {
+    /// Answers a proposal with its length.
+    async fn peer(&self, from: &Peer, message: PeerRequest) -> Result<Reply, MhsError> {
         self.hear(from)?;
         drop(self.gate.read().await);
-        Ok(message)
+        let length = match message.request.and_then(|request| request.kind) {
+            Some(request::Kind::Propose(bytes)) => bytes.len() as u64,
+            _ => 0,
+        };
+        let kind = Some(reply::Kind::RecordEnd(length));
+        Ok(Reply { kind })
     }
 }

@@ -4,7 +4,8 @@ use std::future::ready;
 use std::os::unix::fs::PermissionsExt;
 
 use fabric_proto::Role;
-use fabric_proto::pb::{Addresses, Nothing, Opaque};
+use fabric_proto::pb::cluster::PeerRequest;
+use fabric_proto::pb::{Addresses, Nothing};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{Name, Timestamp};
 use fabric_trust::{Authority, Identity, TrustError};
@@ -43,8 +44,8 @@ async fn served(member: &Member, identity: Option<&Identity>) -> [bool; 5] {
     [
         bench.recorded(Nothing {}).await.is_ok(),
         bench.stop_lane(lane).await.is_ok(),
-        peer.call(Opaque::default()).await.is_ok(),
-        peer.urgent(Opaque::default()).await.is_ok(),
+        peer.call(PeerRequest::default()).await.is_ok(),
+        peer.urgent(PeerRequest::default()).await.is_ok(),
         peer.meet(Addresses::default()).await.is_ok(),
     ]
 }

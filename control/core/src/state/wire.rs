@@ -1,0 +1,285 @@
+//! Proposals, outcomes and runs as the messages of `entries.proto` and `cluster.proto`.
+
+use bytes::Bytes;
+use fabric_config::settings::{Durability, Settings};
+use fabric_config::topology::Topology;
+use fabric_evidence::signer::Signer;
+use fabric_extension::Pin;
+use fabric_proto::pb::{Json, cluster, entry};
+use fabric_proto::wire::{Field, Wire, WireError, field};
+use fabric_proto::{enumeration, message, oneof};
+use fabric_schemas::Digest;
+use prost::Message;
+
+use super::record::BenchSpan;
+use super::summary::{DeviceStopped, ReceiptSummary};
+use super::{
+    Access, AccessChange, Admission, Approval, ApprovalChange, Attachment, AttemptResult,
+    BenchDescription, Change, Choice, ClusterReceipt, Decision, Foundation, Invitation, Lease,
+    Maintenance, OrderChange, Outcome, Pause, PlanChange, PlanSpec, Proposal, Restoration, Run,
+    Signoff, Token, Transition,
+};
+
+impl Proposal {
+    pub fn encode(&self) -> Bytes {
+        self.to_wire().encode_to_vec().into()
+    }
+
+    /// Reads a proposal whole, or not at all. Protobuf and JSON readers skip what they do not
+    /// know, and a member that applied only part of an entry would differ from the others.
+    pub fn decode(encoded: Bytes) -> Result<Self, WireError> {
+        let sent_bytes = encoded.len();
+        let message = entry::Proposal::decode(encoded).map_err(WireError::invalid)?;
+        let message_bytes = message.encoded_len();
+        let proposal = Self::from_wire(message)?;
+        let kept_bytes = match proposal.change.is_evidence() {
+            // Its receipts stay text, and another build might compress them to another size.
+            true => message_bytes,
+            false => proposal.to_wire().encoded_len(),
+        };
+        if kept_bytes < sent_bytes {
+            let cause = "it has a field that this version does not know";
+            return Err(WireError::invalid(cause));
+        }
+        Ok(proposal)
+    }
+}
+
+message!(Proposal => entry::Proposal { id, change, receipt });
+message!(ClusterReceipt => entry::ClusterReceipt { id, stop_id, body });
+oneof!(Change => entry::Change, entry::change::Kind {
+    Found(foundation),
+    Invite(token_hash, invitation) = entry::Invite,
+    Admit(admission),
+    NoteVoters(ids) = entry::Voters,
+    Describe(description),
+    Append { bench, batch, summaries } = entry::Append,
+    Session(change),
+    Access(change),
+    Approval(change),
+    Orders(change),
+    Maintenance(change),
+    Restore(restoration),
+    Note,
+    Stop { order, confirmed } = entry::Stop,
+    Plan(change),
+});
+oneof!(Outcome => entry::Outcome, entry::outcome::Kind {
+    Done,
+    Unchanged,
+    Refused(error),
+    Session(session),
+    Recorded(head),
+    Gap(head),
+    Fork(head),
+    Earlier { end, head } = entry::Earlier,
+});
+
+message!(Invitation => entry::Invitation { role, name, expires_at, used_by });
+message!(Admission => entry::Admission { token_hash, role, name, key, certificate_pem });
+message!(BenchDescription => entry::BenchDescription { bench, genesis, manifests, digest, custody });
+
+message!(ReceiptSummary => entry::ReceiptSummary {
+    receipt_id, device_id, spent_command_id, stop_id, stopped, cut, attachments
+});
+message!(DeviceStopped => entry::DeviceStopped { epoch, accepted_at });
+message!(Attachment => entry::Attachment { digest, device_id, owner, media_type });
+message!(Run => cluster::Run { after, end, at, receipts, bench, stop_id, attachments });
+message!(BenchSpan => cluster::BenchSpan { name, chain, after, end, signature });
+
+oneof!(AccessChange => entry::AccessChange, entry::access_change::Kind {
+    CreateToken(hash, token) = entry::HashedToken,
+    RevokeToken(token_id),
+    AddGrant(grant),
+    RemoveGrant(grant_id),
+    SetQuota(pattern, quota) = entry::SetQuota,
+    ClearQuota(pattern),
+    Override(exception),
+});
+message!(Token => entry::Token { token_id, principal, scopes, created_at, expires_at, revoked_at });
+
+oneof!(ApprovalChange => entry::ApprovalChange, entry::approval_change::Kind {
+    Ask(approval),
+    Approve(approval_id, signoff) = entry::Approve,
+    Deny(approval_id, tag) = entry::Deny,
+    Issue(approval_id, permit) = entry::IssuePermit,
+});
+message!(Approval => entry::Approval {
+    approval_id, petition, requested_at, expires_at, approved_by, denied
+});
+message!(Signoff => entry::Signoff { by, at, receipt_id });
+
+oneof!(OrderChange => entry::OrderChange, entry::order_change::Kind {
+    Acquire(lease),
+    Renew(lease),
+    End(lease),
+    Break(lease, cause) = entry::BreakLease,
+    SetTopology(topology) = entry::SetTopology,
+    Arm(device_id, arming) = entry::Arm,
+    LockOut(device_id, tag) = entry::LockOut,
+    Unlock(device_id, by) = entry::Unlock,
+});
+message!(Lease => entry::Lease { tenant, device_ids, asked, ttl_s, expires_at, renewed_at });
+
+oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
+    RemoveMember(name),
+    Retire(bench, key) = entry::RetireBench,
+    Certify(bench, key, certificate_pem) = entry::CertifyBench,
+    Fork(bench, key, reason) = entry::ForkFound,
+    Set(settings) = entry::SetSettings,
+    Archive(head),
+    Pin(pin) = entry::AddPin,
+    Unpin(uri, major) = entry::Unpin,
+    Report(report),
+});
+
+oneof!(PlanChange => entry::PlanChange, entry::plan_change::Kind {
+    Submit(spec),
+    Pause(plan, pause) = entry::PausePlan,
+    Resume { plan, by_operator } = entry::ResumePlan,
+    Cancel(plan, tag) = entry::CancelPlan,
+    Decide(plan, decision) = entry::DecidePlan,
+    Advance { plan, term, next } = entry::AdvancePlan,
+});
+oneof!(Transition => entry::Transition, entry::transition::Kind {
+    Adopt,
+    Start,
+    Begin(attempt),
+    End(attempt, result) = entry::EndAttempt,
+    Halt(error),
+    Finish(at),
+});
+message!(PlanSpec => entry::PlanSpec {
+    id, document, digest, plan, priority, session, lease, acted_on, submitted_at, serial
+});
+message!(Pause => entry::Pause { tag, by_operator });
+message!(Decision => entry::Decision { question, choice, resolved });
+enumeration!(Choice => entry::Choice { Continue, Retry, Compensate, Halt });
+message!(AttemptResult => entry::AttemptResult {
+    status, receipt_id, output, error, receipt, was_unknown
+});
+
+fn write_token((hash, token): (&Digest, &Token)) -> entry::HashedToken {
+    entry::HashedToken {
+        hash: hash.to_wire(),
+        token: Some(token.to_wire()),
+    }
+}
+
+fn read_token(wire: entry::HashedToken) -> Result<(Digest, Token), WireError> {
+    Ok((field("hash", wire.hash)?, field("token", wire.token)?))
+}
+
+/// A facility is founded with tokens and grants, and with no other part of [`Access`].
+impl Wire<entry::Foundation> for Foundation {
+    fn to_wire(&self) -> entry::Foundation {
+        entry::Foundation {
+            genesis: Some(self.genesis.to_wire()),
+            member: self.member.to_wire(),
+            key: self.key.to_wire(),
+            tokens: self.access.tokens.iter().map(write_token).collect(),
+            grants: self.access.grants.iter().map(Wire::to_wire).collect(),
+        }
+    }
+
+    fn from_wire(wire: entry::Foundation) -> Result<Self, WireError> {
+        let tokens = wire.tokens.into_iter().map(read_token);
+        let grants = wire.grants.into_iter().map(fabric_access::Grant::from_wire);
+        Ok(Self {
+            genesis: field("genesis", wire.genesis)?,
+            member: field("member", wire.member)?,
+            key: field("key", wire.key)?,
+            access: Access {
+                tokens: tokens.collect::<Result<_, _>>()?,
+                grants: grants.collect::<Result<_, _>>()?,
+                ..Access::default()
+            },
+        })
+    }
+}
+
+impl Wire<entry::Restoration> for Restoration {
+    fn to_wire(&self) -> entry::Restoration {
+        let (hash, token) = &self.operator;
+        entry::Restoration {
+            generation: self.generation.to_wire(),
+            member: self.member.to_wire(),
+            key: self.key.to_wire(),
+            operator: Some(write_token((hash, token))),
+            grant: Some(self.grant.to_wire()),
+        }
+    }
+
+    fn from_wire(wire: entry::Restoration) -> Result<Self, WireError> {
+        Ok(Self {
+            generation: field("generation", wire.generation)?,
+            member: field("member", wire.member)?,
+            key: field("key", wire.key)?,
+            operator: read_token(wire.operator.unwrap_or_default())?,
+            grant: field("grant", wire.grant)?,
+        })
+    }
+}
+
+/// The [`Field`] shape of types from crates that `fabric-proto` does not depend on. Being this
+/// crate's own, it lets this crate convert them. A missing message reads as an empty one.
+enum Foreign {}
+
+impl Field<Option<entry::Settings>, Foreign> for Settings {
+    fn to_field(&self) -> Option<entry::Settings> {
+        let durability = match self.durability {
+            Durability::Bench => entry::Durability::Bench,
+            Durability::Quorum => entry::Durability::Quorum,
+        };
+        Some(entry::Settings {
+            durability: durability.into(),
+            retention_days: self.retention_days.days(),
+        })
+    }
+
+    fn from_field(wire: Option<entry::Settings>) -> Result<Self, WireError> {
+        let wire = wire.unwrap_or_default();
+        Ok(Self {
+            durability: match wire.durability() {
+                entry::Durability::Bench => Durability::Bench,
+                entry::Durability::Quorum => Durability::Quorum,
+                entry::Durability::Unspecified => return Err(WireError::unknown_kind()),
+            },
+            retention_days: wire.retention_days.try_into().map_err(WireError::invalid)?,
+        })
+    }
+}
+
+impl Field<Option<entry::Topology>, Foreign> for Topology {
+    fn to_field(&self) -> Option<entry::Topology> {
+        Some(entry::Topology {
+            shared: self.shared.to_field(),
+            affects: self.affects.to_field(),
+        })
+    }
+
+    fn from_field(wire: Option<entry::Topology>) -> Result<Self, WireError> {
+        let wire = wire.unwrap_or_default();
+        Ok(Self {
+            shared: field("shared", wire.shared)?,
+            affects: field("affects", wire.affects)?,
+        })
+    }
+}
+
+impl Field<Option<entry::Pin>, Foreign> for Box<Pin> {
+    fn to_field(&self) -> Option<entry::Pin> {
+        Some(entry::Pin {
+            profile: Some(Json::of(&self.profile)),
+            signed_by: self.signed_by.0.to_wire(),
+        })
+    }
+
+    fn from_field(wire: Option<entry::Pin>) -> Result<Self, WireError> {
+        let wire = wire.unwrap_or_default();
+        Ok(Self::new(Pin {
+            profile: wire.profile.unwrap_or_default().parse()?,
+            signed_by: Signer(field("signed_by", wire.signed_by)?),
+        }))
+    }
+}
