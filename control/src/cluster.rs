@@ -4,6 +4,7 @@ pub mod compaction;
 mod leadership;
 mod lease;
 mod membership;
+mod versions;
 mod writes;
 
 use std::sync::Arc;

@@ -26,6 +26,7 @@ mod search;
 mod service;
 mod sessions;
 mod tasks;
+mod versions;
 mod withdrawal;
 
 use std::sync::{Arc, Weak};
@@ -113,6 +114,7 @@ impl Member {
         member.detach(|member| async move { member.cluster.reconcile_membership().await });
         member.detach(|member| async move { member.keep_recording().await });
         member.detach(|member| async move { member.keep_notices_stored().await });
+        member.detach(|member| async move { member.report_own_version().await });
         member.detach(|member| async move { member.keep_certified().await });
         member.detach(|member| async move { member.keep_archive().await });
         member.detach(|member| async move { member.keep_artifacts().await });

@@ -9,7 +9,7 @@ use fabric_control_core::state::{NodeId, Outcome, Run};
 use fabric_link::{PeerError, Peers};
 use fabric_proto::pb::cluster as pb;
 use fabric_proto::wire::Wire;
-use fabric_proto::{message, oneof};
+use fabric_proto::{CLUSTER_VERSION, message, oneof};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -144,6 +144,7 @@ pub async fn ask<T: TryFrom<Reply>>(
 ) -> Result<T, MhsError> {
     let message = pb::PeerRequest {
         request: Some(request.to_wire()),
+        version: CLUSTER_VERSION,
     };
     let reply = match request.is_stop() {
         true => peers.urgent(to, message, within).await,

@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fabric_fault_points::create_database;
+use fabric_proto::CLUSTER_VERSION;
 use fabric_proto::wire::WireError;
 use redb::{
     Database, Durability, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
@@ -58,6 +59,10 @@ pub enum StoreError {
     Unreleased { what: String, found: u32 },
     #[error("this labfabric does not understand entry {index} of the log: {cause}")]
     NotUnderstood { index: u64, cause: WireError },
+    #[error(
+        "this labfabric has version {CLUSTER_VERSION}, and the cluster needs {needed}; upgrade it"
+    )]
+    TooOld { needed: u32 },
     #[error("stored data is damaged: {0}")]
     Damaged(String),
     #[error(transparent)]

@@ -89,10 +89,22 @@ fn show_cluster(cluster: &Value) {
                 (Value::Bool(true), _) => "online",
                 _ => "OFFLINE",
             };
-            [word(&process["name"]), role.to_owned(), state.to_owned()]
+            [
+                word(&process["name"]),
+                role.to_owned(),
+                state.to_owned(),
+                process["version"].to_string(),
+            ]
         })
     });
-    output::table(["NAME", "ROLE", "STATE"], rows.into_iter().flatten());
+    output::table(
+        ["NAME", "ROLE", "STATE", "VERSION"],
+        rows.into_iter().flatten(),
+    );
+    output::line(format!(
+        "The cluster version is {}.",
+        cluster["cluster_version"]
+    ));
     if cluster["leader"].is_null() {
         output::line("This endpoint knows no leader.");
     }

@@ -213,6 +213,7 @@ impl Facility {
             name: name(bench),
             key: key(seed),
             certificate_pem: String::new(),
+            version: 1,
         }));
         let journal = Journal::new(name(bench), signing_key(seed));
         self.apply(journal.describe());

@@ -2,12 +2,17 @@
 //!
 //! Nothing here reads a clock, a disk or a socket, and nothing here grows with history: the
 //! receipts themselves leave as [`Run`]s for the store to keep.
+//!
+//! Members of different versions must get the same result from each entry. So applying parses no
+//! document and checks nothing against the build's own tables: the proposer does that. What remains
+//! depends on the state and on `limits`. Only the wording of an error may differ between builds.
 
 mod access;
 mod approvals;
 mod benches;
 mod change;
 mod leases;
+mod limits;
 mod maintenance;
 mod plans;
 mod record;
@@ -17,11 +22,11 @@ mod rows;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod versions;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use fabric_access::permit::Permit;
 use fabric_access::quota::Limit;
@@ -41,6 +46,7 @@ pub use self::approvals::{Approval, ApprovalChange, DECIDE_WITHIN, Signoff};
 pub use self::benches::{Bench, BenchDescription, Chain, Fork, bench_offline};
 pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
+use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_REQUESTS};
 pub use self::maintenance::Maintenance;
 pub use self::plans::{
     Attempt, Choice, Plans, Verdict, derive, is_still_running, stopped, unknown_plan,
@@ -54,12 +60,7 @@ pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Row, RowKey};
 pub use self::summary::{Attachment, ReceiptSummary};
-
-/// How long a request id is remembered. A member repeats a request for seconds only.
-const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
-/// So many stay whatever their age, because a leader's clock can jump past any age.
-const MIN_REMEMBERED_REQUESTS: usize = 4096;
-const MAX_REMEMBERED_REQUESTS: usize = 65_536;
+pub use self::versions::Versions;
 
 /// One consistent view. Cloning it shares every part, so readers never hold a lock.
 #[derive(Clone, Default)]
@@ -69,6 +70,7 @@ pub struct State {
     /// The latest time that a leader stamped on an entry.
     pub time: Timestamp,
     pub roster: Arc<Roster>,
+    pub versions: Arc<Versions>,
     pub access: Arc<Access>,
     pub sessions: Arc<Sessions>,
     pub approvals: Arc<BTreeMap<ApprovalId, Arc<Approval>>>,
@@ -255,9 +257,15 @@ impl State {
             Change::Maintenance(maintenance) => self.maintain(maintenance, effects)?,
             Change::Restore(restoration) => self.restore(*restoration, effects)?,
             Change::Plan(change) => self.change_plan(change, effects)?,
+            Change::ReportVersion {
+                process,
+                key,
+                version,
+            } => self.report_version(process, key, version, effects)?,
             Change::Note => Outcome::Done,
             Change::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };
+        self.raise_cluster_version(effects);
         if let (Some(receipt), Outcome::Done | Outcome::Session(_)) = (proposal.receipt, &outcome) {
             self.record_own(receipt, effects)?;
         }

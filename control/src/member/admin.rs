@@ -24,6 +24,7 @@ const ASK_MEMBER_WITHIN: Duration = Duration::from_millis(500);
 #[derive(Serialize)]
 struct Status<'a> {
     leader: Option<Name>,
+    cluster_version: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     restored_at: Option<Timestamp>,
     controls: Vec<ControlStatus<'a>>,
@@ -35,6 +36,7 @@ struct ControlStatus<'a> {
     name: &'a Name,
     online: bool,
     voter: bool,
+    version: u32,
 }
 
 #[derive(Serialize)]
@@ -44,6 +46,7 @@ struct BenchStatus<'a> {
     online: bool,
     /// Linked to this one.
     linked: bool,
+    version: u32,
     devices: Vec<&'a DeviceId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     fork: Option<&'a Fork>,
@@ -84,12 +87,14 @@ impl Member {
             .map(|(name, key)| ControlStatus {
                 name,
                 online: cluster.is_online(name),
+                version: state.versions.of(name),
                 voter: state.roster.noted_voters.contains(&key.node_id()),
             });
         let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
             name,
             fork: bench.fork.as_ref(),
             online: online.contains(name),
+            version: state.versions.of(name),
             linked: linked.contains(name),
             devices: (state.devices_of(name).map(|held| &held.device_id))
                 .filter(|id| caller.may_read(id))
@@ -99,6 +104,7 @@ impl Member {
         json::to_raw(&Status {
             leader: leader
                 .filter(|leader| cluster.is_online(leader) && cluster.authority().is_ok()),
+            cluster_version: state.versions.cluster(),
             restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
             controls: controls.collect(),
             benches: benches.collect(),

@@ -58,6 +58,7 @@ impl MemberService for Member {
             name: name.clone(),
             key: PublicKey::from(&request.key),
             certificate_pem: String::new(),
+            version: request.version,
         };
         // Anyone can ask to join. Only a good token gets as far as the log.
         if self.cluster.state().check_admission(&admission)? {
@@ -89,6 +90,7 @@ impl MemberService for Member {
     }
 
     async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
+        self.accept_version(&link, hello.version)?;
         let welcome = self.benches.welcome(link.clone(), hello).await?;
         if !welcome.is_retired {
             self.detach(|member| async move { member.withdraw_when_linked(&link).await });
@@ -152,7 +154,12 @@ impl MemberService for Member {
             return std::future::pending().await;
         }
         self.check_colleague(&from.name, PublicKey::from(&from.key).node_id())?;
-        let request = field("request", message.request)?;
+        let request: Request = field("request", message.request)?;
+        // A stop is taken from a member of any version.
+        if !request.is_stop() {
+            let versions = self.cluster.state().versions;
+            versions.check(&from.name, message.version)?;
+        }
         Ok(self.answer_member(request).await?.to_wire())
     }
 }

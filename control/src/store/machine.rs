@@ -10,7 +10,8 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fabric_control_core::state::{Outcome, Proposal, Row, State, StateMachine};
+use fabric_control_core::state::{Outcome, Proposal, Row, RowKey, State, StateMachine, Versions};
+use fabric_proto::CLUSTER_VERSION;
 use fabric_telemetry::metrics;
 use futures::{Stream, TryStreamExt};
 use openraft::EntryPayload;
@@ -61,9 +62,23 @@ pub(super) fn open_proposal(id: LogId, stamped: &StampedProposal) -> Result<Prop
         .map_err(|cause| StoreError::NotUnderstood { index, cause })
 }
 
+/// Under a later cluster version, the same entries may have other effects.
+fn check_version(versions: &Versions) -> Result<(), StoreError> {
+    match versions.cluster() {
+        ..=CLUSTER_VERSION => Ok(()),
+        needed => Err(StoreError::TooOld { needed }),
+    }
+}
+
 pub(super) fn load(
     rows: &impl ReadableTable<&'static str, &'static str>,
 ) -> Result<StateMachine, StoreError> {
+    // This comes first, because the other rows of a later version may not be readable.
+    if let Some(row) = rows.get(&*serde_json::to_string(&RowKey::Versions)?)?
+        && let Row::Versions(versions) = serde_json::from_str(row.value())?
+    {
+        check_version(&versions)?;
+    }
     rows.iter()?
         .map(|row| Ok(serde_json::from_str::<Row>(row?.1.value())?))
         .collect()
@@ -116,11 +131,12 @@ impl MachineStore {
 
     /// Syncs what was deferred.
     pub fn settle(&self) -> Result<(), StoreError> {
-        self.settle_at(&self.0.working.lock())
+        let _no_entry_is_applied = self.0.working.lock();
+        self.settle_published()
     }
 
-    fn settle_at(&self, working: &(StateMachine, Progress)) -> Result<(), StoreError> {
-        let view = view_of(working);
+    fn settle_published(&self) -> Result<(), StoreError> {
+        let view = self.0.views.borrow().clone();
         if view.applied != self.0.settled.borrow().applied {
             self.commit(Commit::Settled, |_| Ok(()))?;
             self.0.settled.send_replace(view);
@@ -173,6 +189,7 @@ impl MachineStore {
                 continue;
             };
             let applied = machine.apply(proposal, leader_time);
+            check_version(&machine.state.versions)?;
             changed.extend(applied.effects.changed);
             runs.extend(applied.effects.runs);
             outcomes.push(applied.outcome);
@@ -247,7 +264,7 @@ impl MachineStore {
 
     fn freeze(&self) -> Result<(SnapshotMeta, redb::ReadTransaction), StoreError> {
         let working = self.0.working.lock();
-        self.settle_at(&working)?;
+        self.settle_published()?;
         let meta = working.1.clone().try_into()?;
         Ok((meta, self.0.database.begin_read()?))
     }

@@ -119,6 +119,40 @@ async fn a_log_of_format_2_that_was_never_applied_gives_the_state_that_the_relea
 }
 
 #[test]
+fn a_member_that_is_too_old_for_the_cluster_neither_applies_nor_opens() {
+    let folder = folder_of_format_2();
+    let machine = Store::open(folder.path()).unwrap().machine;
+    let View { applied, state } = machine.views().borrow().clone();
+    let later = CLUSTER_VERSION + 1;
+    let benches = state.benches.iter().map(|(name, bench)| (name, &bench.key));
+    let processes = state.roster.members.iter().chain(benches);
+    let reports = (applied + 1..).zip(processes).map(|(index, (name, key))| {
+        let report = Change::ReportVersion {
+            process: name.clone(),
+            key: *key,
+            version: later,
+        };
+        entry(index, report)
+    });
+    let refusal = machine.apply_now(&reports.collect::<Vec<_>>());
+    assert!(matches!(refusal, Err(StoreError::TooOld { needed }) if needed == later));
+    machine.settle().unwrap();
+    assert_eq!(machine.settled_views().borrow().applied, applied);
+
+    // The row as a later build would have left it.
+    let row = format!(r#"{{"versions":{{"cluster":{later},"processes":{{}}}}}}"#);
+    write(&machine.record().0, |transaction| {
+        let mut rows = transaction.open_table(machine::ROWS)?;
+        rows.insert(r#""versions""#, &*row)?;
+        Ok(())
+    })
+    .unwrap();
+    drop(machine);
+    let refusal = Store::open(folder.path()).err().unwrap().to_string();
+    assert!(refusal.ends_with(&format!("the cluster needs {later}; upgrade it")));
+}
+
+#[test]
 fn an_entry_that_is_not_understood_is_not_applied() {
     let folder = TempDir::new().unwrap();
     let machine = Store::open(folder.path()).unwrap().machine;

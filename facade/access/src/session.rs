@@ -26,7 +26,7 @@ pub const MAX_SUBSCRIPTIONS: usize = 64;
 /// Live and ended sessions together. Ended ones make way first.
 pub const MAX_SESSIONS: usize = 10_000;
 /// How long an ended session is still told apart from one that never existed.
-const REMEMBER_ENDED: Duration = Duration::from_secs(3600);
+pub const REMEMBER_ENDED: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Session {

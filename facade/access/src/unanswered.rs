@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 /// How long after its last change a note still holds a repeat back.
 pub const NOTE_LIFETIME: Duration = Duration::from_secs(3600);
 /// Of one session. The oldest makes way.
-const MAX_NOTES: usize = 64;
+pub const MAX_NOTES: usize = 64;
 
 /// What has happened to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
-use fabric_proto::Role;
 use fabric_proto::pb::{Admission, Application};
+use fabric_proto::{CLUSTER_VERSION, Role};
 use fabric_schemas::{Digest, Name};
 
 use crate::identity::Admitted;
@@ -18,6 +18,7 @@ pub struct JoinRequest {
     pub name: Name,
     pub secret_digest: Digest,
     pub key: VerifyingKey,
+    pub version: u32,
 }
 
 pub fn to_join(token: &JoinToken, key: &SigningKey) -> Application {
@@ -37,6 +38,7 @@ fn sign(role: Role, name: &Name, secret: &str, ca: Digest, key: &SigningKey) -> 
         secret: secret.to_owned(),
         public_key: key.verifying_key().as_bytes().to_vec().into(),
         proof: Default::default(),
+        version: CLUSTER_VERSION,
     };
     let proof = key.sign(statement(&application, ca).as_bytes());
     application.proof = proof.to_vec().into();
@@ -62,6 +64,7 @@ pub fn verify(application: Application, ca: Digest) -> Option<JoinRequest> {
         name: application.name.parse().ok()?,
         secret_digest: Secret(application.secret).digest(),
         key,
+        version: application.version,
     })
 }
 

@@ -21,7 +21,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::pins::{Pin, Pins};
+pub use self::pins::{MAX_PINS, Pin, Pins};
 
 /// Of a profile's file.
 pub const FORMAT: u32 = 1;

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{Profile, Uri};
 
-const MAX_PINS: usize = 64;
+pub const MAX_PINS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

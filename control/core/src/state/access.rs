@@ -15,14 +15,8 @@ use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, SessionId, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
+use super::limits::{MAX_GRANTS, MAX_OVERRIDES, MAX_QUOTAS, MAX_TOKENS, REMEMBER_ENDED_TOKENS};
 use super::{Effects, Outcome, RowKey, State};
-
-const MAX_TOKENS: usize = 4096;
-const MAX_GRANTS: usize = 4096;
-const MAX_QUOTAS: usize = 1024;
-const MAX_OVERRIDES: usize = 256;
-/// How long the use of an ended token is still recorded under its principal's name.
-const REMEMBER_ENDED: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Access {
@@ -209,7 +203,7 @@ impl Access {
         }
         check_room(self.live_tokens(now).count(), MAX_TOKENS, "tokens")?;
         let grace = if self.tokens.len() < MAX_TOKENS {
-            REMEMBER_ENDED
+            REMEMBER_ENDED_TOKENS
         } else {
             Duration::ZERO
         };

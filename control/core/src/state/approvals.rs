@@ -10,15 +10,11 @@ use fabric_schemas::custody::Tag;
 use fabric_schemas::{ApprovalId, Code, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::limits::{DECISION_STANDS, MAX_APPROVALS, MAX_PERMITS};
 use super::{Effects, Outcome, RowKey, State};
 
 /// How long operators have to decide.
 pub const DECIDE_WITHIN: Duration = Duration::from_secs(15 * 60);
-/// How long a decision stands: to be collected, or to refuse the same petition.
-const DECISION_STANDS: Duration = Duration::from_secs(5 * 60);
-const MAX_APPROVALS: usize = 1024;
-/// Of one principal. Its oldest makes way, and is most likely spent.
-const MAX_PERMITS: usize = 64;
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -14,12 +14,9 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::limits::{MAX_OWED_STOPS, MAX_SERVED_STOPS};
 use super::plans::stopped;
 use super::{Effects, Outcome, PublicKey, RowKey, State};
-
-/// Of the facility, and of each device. Past this the oldest makes way: any one of them latches.
-pub const MAX_OWED_STOPS: usize = 16;
-const MAX_SERVED_STOPS: usize = 64;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bench {

@@ -93,6 +93,11 @@ pub enum Change {
         confirmed: BTreeSet<Name>,
     },
     Plan(PlanChange),
+    ReportVersion {
+        process: Name,
+        key: PublicKey,
+        version: u32,
+    },
 }
 
 impl Change {

@@ -13,10 +13,8 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::limits::RENEWAL_PAUSE;
 use super::{Effects, Outcome, RowKey, State, bench_offline};
-
-/// No limit refuses a renewal, so one that follows the last so closely is not written.
-const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {

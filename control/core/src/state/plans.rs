@@ -6,7 +6,6 @@ mod result;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use fabric_access::session::{Session, SessionChange};
 use fabric_plan::{Plan, PlanId};
@@ -20,12 +19,8 @@ pub use self::progress::{
     Attempt, AttemptResult, Choice, Decision, Pause, PlanProgress, QuestionKind, Verdict, derive,
 };
 pub use self::result::is_still_running;
+use super::limits::{MAX_ENDED_PLANS, MAX_LIVE_PLANS, MAX_LIVE_PLANS_OF_PRINCIPAL, MAX_PLAN_LIFE};
 use super::{Effects, Lease, OrderChange, Outcome, RowKey, State, Token};
-
-const MAX_LIVE: usize = 64;
-const MAX_LIVE_OF_PRINCIPAL: usize = 16;
-const MAX_ENDED: usize = 64;
-const MAX_LIFE: Duration = Duration::from_secs(7 * 86_400);
 
 /// What was submitted. It never changes.
 #[derive(Clone, Serialize, Deserialize)]
@@ -132,7 +127,7 @@ impl State {
     pub fn check_may_continue(&self, entry: &PlanEntry, now: Timestamp) -> Result<(), MhsError> {
         let spec = &entry.spec;
         self.token_of(spec, now)?;
-        if now.since(spec.submitted_at) >= MAX_LIFE {
+        if now.since(spec.submitted_at) >= MAX_PLAN_LIFE {
             return Err(halted("too_long", "a plan may last 7 days"));
         }
         if entry.progress.started_at.is_none() {
@@ -221,10 +216,10 @@ impl State {
         let live = || self.plans.values().filter(|entry| entry.is_live());
         let principal = &spec.session.principal.id;
         let own = live().filter(|entry| entry.spec.session.principal.id == *principal);
-        if live().count() >= MAX_LIVE || own.count() >= MAX_LIVE_OF_PRINCIPAL {
+        if live().count() >= MAX_LIVE_PLANS || own.count() >= MAX_LIVE_PLANS_OF_PRINCIPAL {
             let message = format!(
-                "a facility holds {MAX_LIVE} plans that have not ended, and \
-                 {MAX_LIVE_OF_PRINCIPAL} of one principal"
+                "a facility holds {MAX_LIVE_PLANS} plans that have not ended, and \
+                 {MAX_LIVE_PLANS_OF_PRINCIPAL} of one principal"
             );
             let error = MhsError::new(Code::OperationLimit, message).reason("plan_limit");
             return Err(error.remedy("Wait until one ends, or cancel one."));
@@ -278,7 +273,7 @@ impl State {
         let (spec, session) = (&entry.spec, &entry.spec.session);
         self.change_session(SessionChange::Open(Box::new(session.clone())), effects)?;
         let (id, devices) = (spec.lease.clone(), spec.acted_on.clone());
-        let mut lease = Lease::new(id, session, devices, MAX_LIFE.as_secs(), self);
+        let mut lease = Lease::new(id, session, devices, MAX_PLAN_LIFE.as_secs(), self);
         lease.tenant.is_plan = true;
         self.change_orders(OrderChange::Acquire(lease), effects)?;
         let mut progress = PlanProgress::clone(&entry.progress);
@@ -300,7 +295,7 @@ impl State {
         let ended = ended.filter_map(|(id, entry)| Some((entry.progress.ended_at?, *id)));
         let ended: BTreeSet<_> = ended.collect();
         if !plans[&id].is_live()
-            && ended.len() >= MAX_ENDED
+            && ended.len() >= MAX_ENDED_PLANS
             && let Some(&(_, oldest)) = ended.first()
         {
             plans.remove(&oldest);

@@ -9,11 +9,9 @@ use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, StopId, Timestamp}
 use serde::{Deserialize, Serialize};
 
 use super::benches::{is_of_bench, push_bounded};
+use super::limits::MAX_CUTS;
 use super::plans::stopped;
 use super::{Attachment, ClusterReceipt, Effects, Outcome, ReceiptSummary, RowKey, State};
-
-/// An owner whose cut has made way is still told by that cut's own bench.
-const MAX_CUTS: usize = 256;
 
 /// Consecutive receipts of the facility chain: a bench's batch, or one act of the cluster.
 /// A run never changes, and is the same on every member.

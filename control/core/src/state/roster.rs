@@ -10,12 +10,8 @@ use fabric_proto::wire::{Wire, WireError};
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::limits::{MAX_BENCHES, MAX_INVITATIONS, MAX_MEMBERS};
 use super::{Bench, Effects, Outcome, RowKey, State};
-
-pub const MAX_MEMBERS: usize = 9;
-pub const MAX_BENCHES: usize = 1024;
-/// Join tokens that have not expired, used or not.
-pub const MAX_INVITATIONS: usize = 2048;
 
 pub type NodeId = u64;
 
@@ -101,6 +97,8 @@ pub struct Admission {
     pub name: Name,
     pub key: PublicKey,
     pub certificate_pem: String,
+    #[serde(default = "super::versions::first_version")]
+    pub version: u32,
 }
 
 impl State {
@@ -151,6 +149,7 @@ impl State {
             }
             None => {
                 self.check_vacancy(admission.role, &admission.name)?;
+                self.versions.check(&admission.name, admission.version)?;
                 if self.roster.has_had(&admission.key)
                     || self.is_revoked(&admission.name, admission.key)
                 {
@@ -172,6 +171,7 @@ impl State {
         }
         let Admission { name, key, .. } = admission;
         let epoch = self.next_epoch()?;
+        self.set_version(name.clone(), admission.version, effects);
         let roster = Arc::make_mut(&mut self.roster);
         if let Some(invitation) = roster.invitations.get_mut(&admission.token_hash) {
             invitation.used_by = Some(key);

@@ -13,6 +13,7 @@ use fabric_schemas::owner::Cut;
 use fabric_schemas::{ApprovalId, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::Versions;
 use super::{
     Access, Approval, Bench, Facility, Leases, RememberedRequest, RequestId, Roster, StateMachine,
 };
@@ -41,6 +42,7 @@ pub enum RowKey {
     Extensions,
     Report,
     Cuts,
+    Versions,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,6 +67,7 @@ pub enum Row {
     Extensions(Arc<Pins>),
     Report(Arc<serde_json::Value>),
     Cuts(Arc<VecDeque<Cut>>),
+    Versions(Arc<Versions>),
 }
 
 impl StateMachine {
@@ -85,6 +88,7 @@ impl StateMachine {
             RowKey::Approval(id) => Row::Approval(state.approvals.get(id)?.clone()),
             RowKey::Permits => Row::Permits(state.permits.clone()),
             RowKey::Leases => Row::Leases(state.leases.clone()),
+            RowKey::Versions => Row::Versions(state.versions.clone()),
             RowKey::Cuts => Row::Cuts(state.cuts.clone()),
             RowKey::Topology => Row::Topology(state.topology.clone()),
             RowKey::Extensions => Row::Extensions(state.extensions.clone()),
@@ -121,6 +125,7 @@ impl FromIterator<Row> for StateMachine {
                 }
                 Row::Permits(permits) => state.permits = permits,
                 Row::Leases(leases) => state.leases = leases,
+                Row::Versions(versions) => state.versions = versions,
                 Row::Cuts(cuts) => state.cuts = cuts,
                 Row::Topology(topology) => state.topology = topology,
                 Row::Extensions(pins) => state.extensions = pins,

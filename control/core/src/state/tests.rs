@@ -1,5 +1,8 @@
 mod access;
 mod plans;
+mod versions;
+
+use std::time::Duration;
 
 use fabric_evidence::{SealedBatch, Signature};
 use fabric_proto::Role;
@@ -10,7 +13,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CommandId, Digest, StopId};
 use serde_json::json;
 
-use super::benches::MAX_OWED_STOPS;
+use super::limits::MAX_OWED_STOPS;
 use super::*;
 use crate::fixtures::{Journal, endpoint, key, name, open_session, signing_key, stop_order};
 
@@ -88,6 +91,7 @@ impl Lab {
             name: name(who),
             key: key(seed),
             certificate_pem: String::new(),
+            version: 1,
         }))
     }
 

@@ -63,6 +63,7 @@ oneof!(Change => entry::Change, entry::change::Kind {
     Note,
     Stop { order, confirmed } = entry::Stop,
     Plan(change),
+    ReportVersion { process, key, version } = entry::ReportVersion,
 });
 oneof!(Outcome => entry::Outcome, entry::outcome::Kind {
     Done,
@@ -76,7 +77,7 @@ oneof!(Outcome => entry::Outcome, entry::outcome::Kind {
 });
 
 message!(Invitation => entry::Invitation { role, name, expires_at, used_by });
-message!(Admission => entry::Admission { token_hash, role, name, key, certificate_pem });
+message!(Admission => entry::Admission { token_hash, role, name, key, certificate_pem, version });
 message!(BenchDescription => entry::BenchDescription { bench, genesis, manifests, digest, custody });
 
 message!(ReceiptSummary => entry::ReceiptSummary {

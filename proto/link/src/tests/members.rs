@@ -15,6 +15,7 @@ fn proposal(length: usize) -> PeerRequest {
     let kind = Some(request::Kind::Propose(vec![7; length].into()));
     PeerRequest {
         request: Some(Request { kind }),
+        version: 1,
     }
 }
 

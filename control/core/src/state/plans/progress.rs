@@ -10,7 +10,7 @@ use fabric_schemas::{Code, CommandId, Digest, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-const MAX_DECISIONS: u32 = 64;
+use crate::state::limits::MAX_DECISIONS;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PlanProgress {

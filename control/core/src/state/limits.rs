@@ -1,0 +1,81 @@
+//! The numbers on which applying an entry depends.
+//!
+//! They need the state, so no proposer can check them in advance. They are part of the cluster
+//! version instead: a member with another value would accept what the others refuse. To change
+//! one, keep the old value, and choose between the two by `Versions::cluster`.
+
+use std::time::Duration;
+
+// Requests that were applied
+
+/// How long a request id is remembered. A member repeats a request for seconds only.
+pub const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
+/// So many stay whatever their age, because a leader's clock can jump past any age.
+pub const MIN_REMEMBERED_REQUESTS: usize = 4096;
+pub const MAX_REMEMBERED_REQUESTS: usize = 65_536;
+
+// Members and benches
+
+pub const MAX_MEMBERS: usize = 9;
+pub const MAX_BENCHES: usize = 1024;
+/// Join tokens that have not expired, used or not.
+pub const MAX_INVITATIONS: usize = 2048;
+/// Of the facility, and of each device. Past this the oldest makes way: any one of them latches.
+pub const MAX_OWED_STOPS: usize = 16;
+pub const MAX_SERVED_STOPS: usize = 64;
+/// An owner whose cut has made way is still told by that cut's own bench.
+pub const MAX_CUTS: usize = 256;
+
+// Tokens, grants and limits
+
+pub const MAX_TOKENS: usize = 4096;
+pub const MAX_GRANTS: usize = 4096;
+pub const MAX_QUOTAS: usize = 1024;
+pub const MAX_OVERRIDES: usize = 256;
+/// How long the use of an ended token is still recorded under its principal's name.
+pub const REMEMBER_ENDED_TOKENS: Duration = Duration::from_secs(30 * 86_400);
+
+// Approvals and permits
+
+/// How long a decision stands: to be collected, or to refuse the same petition.
+pub const DECISION_STANDS: Duration = Duration::from_secs(5 * 60);
+pub const MAX_APPROVALS: usize = 1024;
+/// Of one principal. Its oldest makes way, and is most likely spent.
+pub const MAX_PERMITS: usize = 64;
+
+// Leases
+
+/// No limit refuses a renewal, so one that follows the last so closely is not written.
+pub const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
+
+// Plans
+
+pub const MAX_LIVE_PLANS: usize = 64;
+pub const MAX_LIVE_PLANS_OF_PRINCIPAL: usize = 16;
+pub const MAX_ENDED_PLANS: usize = 64;
+pub const MAX_PLAN_LIFE: Duration = Duration::from_secs(7 * 86_400);
+pub const MAX_DECISIONS: u32 = 64;
+
+#[cfg(test)]
+mod tests {
+    use fabric_access::quota::Limit;
+    use fabric_access::session::{self, MAX_SESSIONS, MAX_SUBSCRIPTIONS};
+    use fabric_access::unanswered::{MAX_NOTES, NOTE_LIFETIME};
+    use fabric_extension::MAX_PINS;
+    use fabric_schemas::custody::MAX_LOCKOUTS;
+
+    /// Benches and the API share these, so they are defined in other crates, where nothing else
+    /// shows that a change would make members of two versions differ.
+    #[test]
+    fn the_limits_of_other_crates_are_those_of_cluster_version_1() {
+        assert_eq!(Limit::Sessions.default_threshold().hard, 1000);
+        assert_eq!(Limit::Approvals.default_threshold().hard, 32);
+        assert_eq!(MAX_SESSIONS, 10_000);
+        assert_eq!(MAX_SUBSCRIPTIONS, 64);
+        assert_eq!(session::REMEMBER_ENDED.as_secs(), 3600);
+        assert_eq!(MAX_NOTES, 64);
+        assert_eq!(NOTE_LIFETIME.as_secs(), 3600);
+        assert_eq!(MAX_PINS, 64);
+        assert_eq!(MAX_LOCKOUTS, 16);
+    }
+}
