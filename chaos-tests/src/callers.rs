@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
 

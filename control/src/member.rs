@@ -34,14 +34,11 @@ use std::time::Duration;
 
 use fabric_control_core::acts::ClusterAct;
 use fabric_control_core::state::{Change, Outcome};
-use fabric_facade::Errand;
 use fabric_schemas::principal::Principal;
-use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, MhsError, Name, RawJson, json};
+use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::{Authority, Identity};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
@@ -165,24 +162,6 @@ impl Member {
     async fn enact(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
         self.recorder.commit(change, receipt).await
     }
-}
-
-type Answer = Result<RawJson, MhsError>;
-
-fn answer(result: impl Serialize) -> Answer {
-    Ok(json::to_raw(&result))
-}
-
-/// Params that are a `T` with a `reason` beside its members.
-fn with_reason<T: DeserializeOwned>(errand: &Errand<'_>) -> Result<(T, Option<Reason>), MhsError> {
-    #[derive(Deserialize)]
-    struct Why {
-        reason: Option<Reason>,
-    }
-    let (Why { reason }, mut rest) = (errand.params()?, errand.params.clone());
-    rest.remove("reason");
-    let params = &rest;
-    Ok((Errand { params, ..*errand }.params()?, reason))
 }
 
 /// A lifetime that a caller asked for.

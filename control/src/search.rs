@@ -18,7 +18,7 @@ mod walk;
 use std::sync::Arc;
 
 use fabric_control_core::state::Run;
-use fabric_facade::search::Query;
+use fabric_facade::methods::SearchEvidence;
 use parking_lot::RwLock;
 
 use self::index::Index;
@@ -78,7 +78,7 @@ impl Search {
     pub fn page(
         &self,
         runs: &impl Runs,
-        query: &Query,
+        query: &SearchEvidence,
         sight: Sight<'_>,
         top: u64,
     ) -> Result<Page, StoreError> {

@@ -18,17 +18,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::backup::Backup;
 pub use self::events::Events;
 pub use self::export::{Export, Page};
-use self::failover::{Attempt, Failover, Repeat};
+use self::failover::{Attempt, Failover};
 use self::member::Member;
 pub use self::member::request;
 pub use self::member::{DEFAULT_PORT, base_url};
+use crate::document::unreadable;
+use crate::methods::{MethodId, Retry};
+use crate::{IntoRequest, Readable, decode_raw};
 
 /// How many addresses a client takes.
 pub const MAX_ENDPOINTS: usize = 64;
@@ -84,20 +87,31 @@ impl Client {
         method: &str,
         params: Value,
     ) -> Result<T, MhsError> {
-        let patience = match params["deadline_ms"].as_u64() {
-            Some(ms) => Duration::from_millis(ms.min(u32::MAX.into())) + GRACE,
-            None => PATIENCE,
-        };
-        parse(&self.call_raw(method, params, patience).await?)
+        let result = self.call_raw(method, params).await?;
+        serde_json::from_str(result.get()).map_err(unreadable)
     }
 
-    async fn call_raw(
+    /// [`Self::call`], for one of the [`methods`](crate::methods) by its type.
+    pub async fn send<R: Readable>(
         &self,
-        method: &str,
-        params: Value,
-        patience: Duration,
-    ) -> Result<RawJson, MhsError> {
-        let failover = Failover::new(Repeat::of(method, &params), &params);
+        request: impl IntoRequest<Result = R>,
+    ) -> Result<R, MhsError> {
+        let request = request.into_request();
+        decode_raw(
+            &self
+                .call_raw(request.method.name(), request.params.into())
+                .await?,
+        )
+    }
+
+    async fn call_raw(&self, method: &str, params: Value) -> Result<RawJson, MhsError> {
+        use MethodId::{ExportEvidence, SearchEvidence, VerifyEvidence};
+        let patience = match (MethodId::from_name(method), params["deadline_ms"].as_u64()) {
+            (Some(ExportEvidence | VerifyEvidence | SearchEvidence), _) => BULK_PATIENCE,
+            (_, Some(ms)) => Duration::from_millis(ms.min(u32::MAX.into())) + GRACE,
+            (_, None) => PATIENCE,
+        };
+        let failover = Failover::new(failover::retry_class(method, &params), &params);
         let request = request(method, params);
         let attempt = |member| Member::call(member, request.clone(), patience);
         self.fail_over(failover, attempt, failover::passing_refusal)
@@ -106,10 +120,8 @@ impl Client {
 
     /// Posts any bytes to the first address, once, and gives the body of whatever comes back.
     pub async fn exchange(&self, body: Vec<u8>, patience: Duration) -> Result<Vec<u8>, MhsError> {
-        let (member, mut failover) = (
-            &self.members[0],
-            Failover::new(Repeat::Harmless, &Value::Null),
-        );
+        let member = &self.members[0];
+        let mut failover = Failover::new(Retry::Harmless, &Value::Null);
         let outcome = member.exchange(body.into(), patience).await;
         (failover.record(member.address(), outcome, |_| None))
             .unwrap_or_else(|| Err(failover.give_up()))
@@ -153,7 +165,7 @@ impl Client {
         &'a self,
         attempt: impl Fn(&'a Member) -> F,
     ) -> Result<T, MhsError> {
-        let failover = Failover::new(Repeat::Harmless, &Value::Null);
+        let failover = Failover::new(Retry::Harmless, &Value::Null);
         self.fail_over(failover, attempt, |_| None).await
     }
 
@@ -180,19 +192,4 @@ impl Client {
         }
         Err(failover.give_up())
     }
-}
-
-/// An answer, or a part of one, as one of the contract's types.
-pub fn decode<T: DeserializeOwned>(answer: &Value) -> Result<T, MhsError> {
-    T::deserialize(answer).map_err(unreadable)
-}
-
-pub fn parse<T: DeserializeOwned>(result: &RawJson) -> Result<T, MhsError> {
-    serde_json::from_str(result.get()).map_err(unreadable)
-}
-
-fn unreadable(error: serde_json::Error) -> MhsError {
-    let cause = json::abridge(&error.to_string(), 200);
-    let message = format!("the endpoint's answer is not what OpenMHS specifies: {cause}");
-    MhsError::new(Code::TransportProtocol, message)
 }

@@ -14,24 +14,31 @@ use fabric_access::session::{Session, SessionChange};
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::Principal;
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
     Code, DeviceId, Digest, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,
 };
+use fabric_schemas::{NOT_CERTIFIED, OperationId};
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::time::Instant;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
+use crate::methods::{ClusterStatus, Method, MethodId};
+use crate::params::parse_params;
+use crate::rpc::Outcome;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
     Member(Name),
     Bench(Name),
 }
 
-/// Storage and routing for the API. The facade decides what a method means and who may call it.
+/// Storage and routing for the API. The server decides what a method means and who may call it.
 #[async_trait]
 pub trait Endpoint: Send + Sync + 'static {
     fn endpoint_id(&self) -> &EndpointId;
@@ -112,44 +119,89 @@ pub trait Endpoint: Send + Sync + 'static {
     /// Waits, briefly, until what was noted would survive a crash.
     async fn notes_stored(&self) {}
 
-    /// Serves a method that belongs to this kind of endpoint. None: it has no such method.
-    async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>>;
+    async fn status(&self, caller: &Caller) -> ClusterStatus;
+
+    /// The conformance report that an operator last recorded.
+    fn conformance_report(&self) -> Option<Arc<Value>> {
+        None
+    }
+
+    /// Serves an operation that is one of the caller's plans. None if it is not.
+    async fn plan_operation(
+        &self,
+        _caller: &Caller,
+        _id: &OperationId,
+        _action: OperationAction,
+    ) -> Option<Result<Receipt, MhsError>> {
+        None
+    }
+
+    /// Serves a method that the list gives to members or to benches, through its [`Handler`]. A
+    /// method of the other kind of endpoint is not found.
+    async fn administer(&self, request: AdminRequest<'_>) -> Outcome;
 }
 
-/// A call of one of an endpoint's own methods, by a caller whom the table of methods admits.
-pub struct Errand<'a> {
-    pub method: &'a str,
+#[derive(Clone, Copy, Debug)]
+pub enum OperationAction {
+    Get,
+    /// Cancel it, and wait for its end until then.
+    Cancel(Instant),
+}
+
+/// A call of one of an endpoint's own methods. Its caller has the method's rights.
+pub struct AdminRequest<'a> {
+    pub method: MethodId,
     pub caller: &'a Caller,
     /// The caller's live session, if the method needs one.
     pub session: Option<&'a Session>,
     pub params: &'a Object,
     pub deadline: Instant,
+    /// Those that this process serves the API on.
+    pub transports: &'static [&'static str],
 }
 
-impl Errand<'_> {
-    /// The params, without those that any call may carry. `T` should refuse all that it does not
-    /// know: a misspelt `scopes` must not give an unrestricted token.
-    pub fn params<T: DeserializeOwned>(&self) -> Result<T, MhsError> {
-        let mut own = self.params.clone();
-        own.retain(|name, _| !name.starts_with("x-") && !COMMON_PARAMS.contains(&name.as_str()));
-        parse_params(&own)
+/// Serves the method `M` at an endpoint.
+pub trait Handler<M: Method>: Sync {
+    fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: M,
+    ) -> impl Future<Output = Result<M::Result, MhsError>> + Send;
+}
+
+impl AdminRequest<'_> {
+    /// Reads the params as `M`'s, and has `handler` serve them.
+    pub fn serve<'a, M: Method>(&'a self, handler: &'a impl Handler<M>) -> BoxFuture<'a, Outcome> {
+        Box::pin(async move {
+            let params = parse_params(self.params)?;
+            Ok(json::to_raw(&handler.handle(self, params).await?))
+        })
+    }
+
+    pub fn session(&self) -> Result<&Session, MhsError> {
+        self.session.ok_or_else(session_required)
     }
 }
 
-const COMMON_PARAMS: [&str; 3] = ["session_id", "deadline_ms", "trace_id"];
-
-pub fn parse_params<T: DeserializeOwned>(params: &Object) -> Result<T, MhsError> {
-    serde_path_to_error::deserialize(params).map_err(|error| {
-        let (path, cause) = (error.path().to_string(), error.inner().to_string());
-        let cause = json::abridge(&cause, 300);
-        match path.as_str() {
-            "." => MhsError::new(Code::InvalidParams, cause),
-            path => invalid_param(&json::abridge(path, 80), &cause),
-        }
-    })
+pub fn session_required() -> MhsError {
+    invalid_param("session_id", "this method needs a session")
+        .remedy("Call `mhs.session.open`, and pass the id that it returns.")
 }
 
-/// [`Endpoint::ask`], for an answer that the facade looks into.
+/// What an endpoint with these devices and transports advertises.
+pub fn features(devices: &Directory, transports: &[&'static str]) -> Vec<&'static str> {
+    let mut features = vec![NOT_CERTIFIED, "batch"];
+    features.extend(transports);
+    if (devices.values()).any(|device| device.description.mode == Mode::Replay) {
+        features.push("replay.seek");
+    }
+    if devices.values().any(|device| device.experimental) {
+        features.push("MHS.CAPABILITY.EXPERIMENTAL_PRESENT");
+    }
+    features
+}
+
+/// [`Endpoint::ask`], for an answer that the server looks into.
 pub async fn ask_for<T: DeserializeOwned>(
     endpoint: &dyn Endpoint,
     bench: &Name,

@@ -5,8 +5,9 @@ use std::time::Duration;
 use fabric_access::quota::{Limit, Quota};
 use fabric_access::session::{MAX_SESSIONS, MAX_SUBSCRIPTIONS, MAX_TTL_S};
 use fabric_evidence::MAX_PAGE_RECEIPTS;
+use fabric_schemas::Object;
 use fabric_schemas::json::{MAX_DEPTH, MAX_INPUT_DEPTH};
-use serde::Serialize;
+use serde_json::Value;
 
 use crate::shares::Sharing;
 
@@ -42,47 +43,29 @@ pub const SOCKET_TIMEOUT: Duration = Duration::from_secs(30);
 const RETENTION_DAYS: u64 = 30;
 
 /// `limits` of `mhs.hello`.
-#[derive(Serialize)]
-pub struct Advertised {
-    max_request_bytes: usize,
-    max_batch: usize,
-    max_subscriptions: usize,
-    max_rate_per_s: u32,
-    session_max_ttl_s: u64,
-    receipt_retention_days: u64,
-    max_receipt_retention_s: u64,
-    receipt_store: &'static str,
-    max_command_deadline_ms: u64,
-    max_batch_answer_bytes: usize,
-    max_depth: usize,
-    max_input_depth: usize,
-    max_connections: usize,
-    max_open_calls: usize,
-    max_sessions: usize,
-    max_streams: usize,
-    max_selectors: usize,
-    max_export_receipts: usize,
-}
-
-pub fn advertised(quota: &Quota) -> Advertised {
-    Advertised {
-        max_request_bytes: MAX_REQUEST_BYTES,
-        max_batch: MAX_BATCH,
-        max_subscriptions: MAX_SUBSCRIPTIONS,
-        max_rate_per_s: quota.threshold(Limit::RequestRate).hard,
-        session_max_ttl_s: MAX_TTL_S,
-        receipt_retention_days: RETENTION_DAYS,
-        max_receipt_retention_s: RETENTION_DAYS * 86_400,
-        receipt_store: "state_dir",
-        max_command_deadline_ms: MAX_DEADLINE_MS,
-        max_batch_answer_bytes: MAX_BATCH_ANSWER_BYTES,
-        max_depth: MAX_DEPTH,
-        max_input_depth: MAX_INPUT_DEPTH,
-        max_connections: MAX_CONNECTIONS,
-        max_open_calls: MAX_OPEN_CALLS,
-        max_sessions: MAX_SESSIONS,
-        max_streams: MAX_STREAMS,
-        max_selectors: MAX_SELECTORS,
-        max_export_receipts: MAX_PAGE_RECEIPTS,
-    }
+pub fn advertised(quota: &Quota) -> Object {
+    let limits = [
+        ("max_request_bytes", Value::from(MAX_REQUEST_BYTES)),
+        ("max_batch", MAX_BATCH.into()),
+        ("max_subscriptions", MAX_SUBSCRIPTIONS.into()),
+        (
+            "max_rate_per_s",
+            quota.threshold(Limit::RequestRate).hard.into(),
+        ),
+        ("session_max_ttl_s", MAX_TTL_S.into()),
+        ("receipt_retention_days", RETENTION_DAYS.into()),
+        ("max_receipt_retention_s", (RETENTION_DAYS * 86_400).into()),
+        ("receipt_store", "state_dir".into()),
+        ("max_command_deadline_ms", MAX_DEADLINE_MS.into()),
+        ("max_batch_answer_bytes", MAX_BATCH_ANSWER_BYTES.into()),
+        ("max_depth", MAX_DEPTH.into()),
+        ("max_input_depth", MAX_INPUT_DEPTH.into()),
+        ("max_connections", MAX_CONNECTIONS.into()),
+        ("max_open_calls", MAX_OPEN_CALLS.into()),
+        ("max_sessions", MAX_SESSIONS.into()),
+        ("max_streams", MAX_STREAMS.into()),
+        ("max_selectors", MAX_SELECTORS.into()),
+        ("max_export_receipts", MAX_PAGE_RECEIPTS.into()),
+    ];
+    Object::from_iter(limits.map(|(name, limit)| (name.to_owned(), limit)))
 }

@@ -21,7 +21,6 @@ use futures::future::join_all;
 use parking_lot::RwLock;
 use tokio::time::{Instant, timeout, timeout_at};
 
-pub use self::refit::Changes;
 use crate::context::{Arrival, Context, GRACE};
 use crate::device::{Device, Seat};
 use crate::fitting::Fitting;

@@ -9,16 +9,17 @@ use fabric_access::quota::Notice;
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Grant};
 use fabric_evidence::{Bundle, ExportQuery, MAX_PAGE_BYTES, PageNotes, Seal, Signature};
-use fabric_facade::{Directory, Endpoint, Errand, Role};
+use fabric_facade::methods::{
+    BenchStatus, ClusterStatus, ReloadBench, ReloadedBench, method_not_found,
+};
+use fabric_facade::{AdminRequest, Directory, Endpoint, Handler, Role, match_method};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::secrets::token_hash;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{
-    Code, Digest, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp, json,
-};
+use fabric_schemas::{Code, Digest, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp};
 use fabric_trust::Identity;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
@@ -181,21 +182,41 @@ impl Endpoint for LocalEndpoint {
     }
 
     /// A bench alone knows no leader and no members: only whether it is linked to any.
-    async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>> {
-        if errand.method == "x-fabric.bench.reload" {
-            return Some(
-                self.reloader
-                    .as_ref()?
-                    .reload()
-                    .await
-                    .map(|it| json::to_raw(&it)),
-            );
-        }
+    async fn status(&self, _: &Caller) -> ClusterStatus {
         let context = &self.bench.context;
-        let linked = context.alone_since.borrow().is_none();
-        let own = serde_json::json!({ "name": context.name, "online": true, "linked": linked });
-        let status = serde_json::json!({ "leader": null, "controls": [], "benches": [own] });
-        (errand.method == "x-fabric.status").then(|| Ok(json::to_raw(&status)))
+        let own = BenchStatus {
+            name: context.name.clone(),
+            online: true,
+            linked: context.alone_since.borrow().is_none(),
+            devices: self.devices().keys().cloned().collect(),
+            version: fabric_proto::CLUSTER_VERSION,
+            fork: None,
+        };
+        ClusterStatus {
+            benches: vec![own],
+            ..ClusterStatus::default()
+        }
+    }
+
+    async fn administer(&self, request: AdminRequest<'_>) -> Result<RawJson, MhsError> {
+        let method = request.method;
+        match_method!(bench, method, M => request.serve::<M>(self), _ => {
+            return Err(method_not_found(method.name()))
+        })
+        .await
+    }
+}
+
+impl Handler<ReloadBench> for LocalEndpoint {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        _: ReloadBench,
+    ) -> Result<ReloadedBench, MhsError> {
+        match &self.reloader {
+            Some(reloader) => reloader.reload().await,
+            None => Err(method_not_found(request.method.name())),
+        }
     }
 }
 

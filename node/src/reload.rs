@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_config::BenchConfig;
+use fabric_facade::methods::ReloadedBench;
 use fabric_schemas::{Code, MhsError};
 use fabric_source::Mistake;
-use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::bench::{Bench, Changes};
+use crate::bench::Bench;
 use crate::fitting::{Fitting, fit};
 
 /// It outlasts an election.
@@ -21,17 +21,9 @@ pub struct Reloader {
     pub config: BenchConfig,
 }
 
-#[derive(Serialize)]
-pub struct Reloaded {
-    #[serde(flatten)]
-    changes: Changes,
-    /// If not, it will as soon as it is in touch and has a quorum.
-    cluster_knows: bool,
-}
-
 impl Reloader {
     /// It runs to its end even if its caller leaves.
-    pub async fn reload(self: &Arc<Self>) -> Result<Reloaded, MhsError> {
+    pub async fn reload(self: &Arc<Self>) -> Result<ReloadedBench, MhsError> {
         let (context, reloader) = (&self.bench.context, self.clone());
         let work = context.tasks.spawn(async move {
             let reading = reloader.clone();
@@ -58,8 +50,11 @@ impl Reloader {
         let cluster_knows = timeout(patience, untold.wait_for(|untold| !untold))
             .await
             .is_ok();
-        Ok(Reloaded {
-            changes,
+        Ok(ReloadedBench {
+            added: changes.added,
+            changed: changes.changed,
+            removed: changes.removed,
+            sent_to_safe_state: changes.sent_to_safe_state,
             cluster_knows,
         })
     }

@@ -201,7 +201,7 @@ impl How {
         );
         let session = session?;
         let command_id = self.command_id.unwrap_or_else(CommandId::generate);
-        let common: Object = fabric_facade::client::decode(&json::to_value(self))?;
+        let common: Object = fabric_facade::decode(&json::to_value(self))?;
         for (name, value) in common {
             params[name] = value;
         }

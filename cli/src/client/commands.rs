@@ -1,6 +1,6 @@
 //! `labfabric commands`: what became of a command, and settling those whose outcome is unknown.
 
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_schemas::CommandId;
 use fabric_schemas::receipt::Receipt;
 use serde_json::{Value, json};

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError};
 use futures::StreamExt;

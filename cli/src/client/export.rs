@@ -6,7 +6,7 @@ use std::slice;
 
 use fabric_evidence::{Bundle, Verified, Verifier, lacking};
 use fabric_facade::client::Client;
-use fabric_facade::search::Query;
+use fabric_facade::methods::SearchEvidence;
 use fabric_schemas::{Digest, MhsError, Name};
 use serde::Serialize;
 
@@ -132,11 +132,11 @@ impl Export {
         if self.device.is_some() || !io::stderr().is_terminal() {
             return None;
         }
-        let nothing = Query {
+        let nothing = SearchEvidence {
             cursor: Some(0),
-            ..Query::default()
+            ..SearchEvidence::default()
         };
-        let reach = client.search(&nothing).await.ok()?.reach;
+        let reach = client.search(&nothing).await.ok()?.coverage;
         Some((reach.last_seq + 1).saturating_sub(reach.first_seq))
     }
 }

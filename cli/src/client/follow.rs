@@ -6,7 +6,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError, SessionId};
 use indicatif::{ProgressBar, ProgressStyle};

@@ -1,7 +1,7 @@
 //! `hello`, `devices` and `describe`: what is there.
 
 use fabric_envelope::reference;
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{CapabilityId, MHS_VERSION};

@@ -159,7 +159,7 @@ impl Script {
         let (document, labels) = (plan::read(&source)?, self.labelled.checked()?);
         let inputs = self.inputs_for(&document)?;
         let hello = desk.client.call("mhs.hello", json!({})).await?;
-        let endpoint: EndpointId = fabric_facade::client::decode(&hello["endpoint_id"])?;
+        let endpoint: EndpointId = fabric_facade::decode(&hello["endpoint_id"])?;
         let plan = Plan::compile(&document, &inputs, &endpoint).map_err(|flaws| {
             let flaws: Vec<_> = flaws.iter().map(ToString::to_string).collect();
             source.mistake(flaws.join("; "))

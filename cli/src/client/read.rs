@@ -1,6 +1,6 @@
 //! `labfabric read`.
 
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_schemas::manifest::{Manifest, Resource};
 use fabric_schemas::reading::Reading;
 use fabric_schemas::{Object, SessionId};

@@ -1,6 +1,6 @@
 //! A receipt as a person reads it.
 
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Receipt, Status, Verification};

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, IsTerminal, Read};
 
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{Code, CommandId, Labels, MhsError};

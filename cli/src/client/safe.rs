@@ -1,6 +1,7 @@
 //! `labfabric safe`: the safe state, with no latch.
 
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CommandId, DeviceId, Labels, MhsError, SessionId};
 use futures::{StreamExt, stream};

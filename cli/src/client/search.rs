@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use fabric_evidence::lacking;
 use fabric_facade::client::Client;
-use fabric_facade::search::{MAX_LIMIT, Query, Reach};
+use fabric_facade::methods::{MAX_SEARCH_LIMIT, SearchCoverage, SearchEvidence};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{RawJson, json};
 use serde::Serialize;
@@ -50,7 +50,7 @@ struct Searched {
     /// It stopped at the limit, and older receipts may match too.
     more: bool,
     #[serde(flatten)]
-    reach: Reach,
+    reach: SearchCoverage,
     #[serde(skip_serializing_if = "Option::is_none")]
     receipts: Option<Vec<RawJson>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -109,7 +109,7 @@ impl Search {
         Ok(self.partial.exit(may_lack && searched.file.is_some()))
     }
 
-    async fn gather(&self, client: &Client, query: &Query) -> Result<Searched, Failure> {
+    async fn gather(&self, client: &Client, query: &SearchEvidence) -> Result<Searched, Failure> {
         let limit = self.limit.unwrap_or(DEFAULT_SHOWN);
         if limit > MAX_SHOWN {
             let message = format!("--limit: at most {MAX_SHOWN} receipts are printed");
@@ -125,7 +125,12 @@ impl Search {
         Ok(searched)
     }
 
-    async fn save(&self, client: &Client, query: &Query, path: &Path) -> Result<Searched, Failure> {
+    async fn save(
+        &self,
+        client: &Client,
+        query: &SearchEvidence,
+        path: &Path,
+    ) -> Result<Searched, Failure> {
         let mut report = Report::create(path, Format::of(self.format, path))?;
         let take = |page: Vec<RawJson>| report.add(&page, &page);
         let limit = self.limit.unwrap_or(u64::MAX);
@@ -148,23 +153,23 @@ impl Search {
 /// Hands `take` up to `limit` receipts, newest first, one page at a time.
 async fn page_through(
     client: &Client,
-    query: &Query,
+    query: &SearchEvidence,
     limit: u64,
     mut take: impl FnMut(Vec<RawJson>) -> Result<(), Failure>,
 ) -> Result<Searched, Failure> {
-    let page = |cursor, taken: u64| Query {
+    let page = |cursor, taken: u64| SearchEvidence {
         cursor,
-        limit: Some((limit - taken).min(MAX_LIMIT as u64) as usize),
+        limit: Some((limit - taken).min(MAX_SEARCH_LIMIT as u64) as usize),
         ..query.clone()
     };
     let mut found = client.search(&page(None, 0)).await?;
-    let (mut reach, mut count) = (found.reach.clone(), 0);
+    let (mut reach, mut count) = (found.coverage.clone(), 0);
     let total = (reach.last_seq + 1).saturating_sub(reach.first_seq);
     let bar = progress::of_receipts("searching", Some(total));
     loop {
         count += found.receipts.len() as u64;
         // The oldest receipts may be archived while it pages.
-        reach.first_seq = found.reach.first_seq;
+        reach.first_seq = found.coverage.first_seq;
         take(found.receipts)?;
         let Some(cursor) = found.cursor.filter(|_| count < limit) else {
             return Ok(Searched {

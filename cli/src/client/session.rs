@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use fabric_access::session::MAX_TTL_S;
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Labels, MhsError, SessionId};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_schemas::status::{Engagement, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};

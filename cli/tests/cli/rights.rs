@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
 use fabric_facade::client::Client;
+use fabric_facade::methods::MethodId;
 use fabric_schemas::{CommandId, Digest};
 use serde_json::{Value, json};
 
@@ -299,7 +300,7 @@ fn each_method_and_route_answers_each_caller_as_the_table_says() {
     let listed: BTreeSet<_> = methods.iter().map(|(method, ..)| *method).collect();
     assert_eq!(
         listed,
-        fabric_server::method_names().collect(),
+        MethodId::ALL.iter().map(|id| id.name()).collect(),
         "each method needs a row"
     );
 

@@ -1,19 +1,23 @@
 //! The methods for tokens and grants.
 
-use fabric_access::{Caller, Grant, GrantEffect, Scope};
+use fabric_access::{Caller, Grant, GrantEffect};
 use fabric_control_core::state::{AccessChange, Change, Token};
-use fabric_facade::{Errand, invalid_param, unknown_device};
+use fabric_facade::methods::{
+    AddGrant, AddedGrant, CreateToken, CreatedToken, ExplainGrants, GrantExplanation, GrantList,
+    GrantVerdict, ListGrants, ListTokens, RemoveGrant, RemovedGrant, Revocation, RevokeToken,
+    RevokedToken, TokenList, TokenView,
+};
+use fabric_facade::{AdminRequest, Handler, invalid_param, unknown_device};
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::principal::check_pattern;
-use fabric_schemas::reason::Reason;
 use fabric_schemas::secrets::{generate_token, token_hash};
-use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, TokenId};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{Code, MhsError, TokenId};
+use serde::Serialize;
 use serde_json::json;
 
-use super::{Answer, Member, answer, lifetime, with_reason};
+use super::{Member, lifetime};
 
 const TOKEN_CREATED: &str = "x-cap.labfabric.token_created.v1";
 const TOKEN_REVOKED: &str = "x-cap.labfabric.token_revoked.v1";
@@ -23,79 +27,64 @@ const GRANT_REMOVED: &str = "x-cap.labfabric.grant_removed.v1";
 const MAX_TOKEN_TTL_S: u64 = 10 * 366 * 86_400;
 const MAX_SCOPES: usize = 16;
 
-/// How one capability would be decided.
-#[derive(Serialize)]
-struct Verdict<'a> {
-    capability_id: &'a CapabilityId,
-    op: Verb,
-    decision: GrantEffect,
-    approvers: u8,
-    /// The grant that decides. With none, the call is denied.
-    rule: Option<&'a Grant>,
-    because: String,
-}
-
-impl<'a> Verdict<'a> {
-    fn of(caller: &'a Caller, manifest: &Manifest, binding: &'a Binding) -> Self {
-        let device = &manifest.device_id;
-        let (op, capability_id) = (binding.required_right(), &binding.capability_id);
-        let rule = caller.rule(op, device, capability_id);
-        let by_grant = caller.approvers(manifest, binding);
-        let approvers = by_grant.max(binding.requires_permit.into());
-        let decision = match (caller.may(op, device, capability_id), approvers) {
-            (false, _) => GrantEffect::Deny,
-            (true, 0) => GrantEffect::Allow,
-            (true, _) => GrantEffect::RequireApproval,
+/// How a call of `binding` would be decided.
+fn verdict(caller: &Caller, manifest: &Manifest, binding: &Binding) -> GrantVerdict {
+    let device = &manifest.device_id;
+    let (op, capability_id) = (binding.required_right(), &binding.capability_id);
+    let rule = caller.rule(op, device, capability_id);
+    let by_grant = caller.approvers(manifest, binding);
+    let approvers = by_grant.max(binding.requires_permit.into());
+    let decision = match (caller.may(op, device, capability_id), approvers) {
+        (false, _) => GrantEffect::Deny,
+        (true, 0) => GrantEffect::Allow,
+        (true, _) => GrantEffect::RequireApproval,
+    };
+    let because = rule.map_or("no grant matches".to_owned(), |grant| {
+        let does = match (grant.effect, decision) {
+            (GrantEffect::Deny, _) => "denies it",
+            (_, GrantEffect::Deny) => "allows it, but this token's scopes leave it out",
+            (_, GrantEffect::Allow) => "allows it",
+            _ if by_grant > 1 => "wants two operators' approval",
+            _ if by_grant > 0 => "wants an operator's approval",
+            _ => "allows it, and the device wants a permit",
         };
-        let because = rule.map_or("no grant matches".to_owned(), |grant| {
-            let does = match (grant.effect, decision) {
-                (GrantEffect::Deny, _) => "denies it",
-                (_, GrantEffect::Deny) => "allows it, but this token's scopes leave it out",
-                (_, GrantEffect::Allow) => "allows it",
-                _ if by_grant > 1 => "wants two operators' approval",
-                _ if by_grant > 0 => "wants an operator's approval",
-                _ => "allows it, and the device wants a permit",
-            };
-            format!("the grant `{}` {does}", grant.id)
-        });
-        Self {
-            capability_id,
-            op,
-            decision,
-            approvers,
-            rule,
-            because,
-        }
+        format!("the grant `{}` {does}", grant.id)
+    });
+    GrantVerdict {
+        capability_id: capability_id.clone(),
+        op,
+        decision,
+        approvers,
+        rule: rule.cloned(),
+        because,
     }
 }
 
 impl Member {
     pub(super) async fn change_access(
         &self,
-        errand: &Errand<'_>,
+        request: &AdminRequest<'_>,
         change: AccessChange,
         class: &'static str,
         input: impl Serialize,
     ) -> Result<(), MhsError> {
-        let receipt = self.account(&errand.caller.principal, class, input);
+        let receipt = self.account(&request.caller.principal, class, input);
         self.enact(Change::Access(change), &receipt).await.map(drop)
     }
+}
 
-    pub(super) async fn create_token(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            principal: Principal,
-            ttl_s: Option<u64>,
-            scopes: Option<Vec<Scope>>,
-            reason: Option<Reason>,
-        }
-        let Params {
+impl Handler<CreateToken> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: CreateToken,
+    ) -> Result<CreatedToken, MhsError> {
+        let CreateToken {
             principal,
             ttl_s,
             scopes,
             reason,
-        } = errand.params()?;
+        } = params;
         (principal.check()).map_err(|why| invalid_param("principal.id", &why))?;
         if scopes
             .as_ref()
@@ -120,52 +109,86 @@ impl Member {
         };
         let change = AccessChange::CreateToken(token_hash(&secret), token.clone());
         let input = json!({"token": token, "reason": reason});
-        self.change_access(errand, change, TOKEN_CREATED, input)
+        self.change_access(request, change, TOKEN_CREATED, input)
             .await?;
-        answer(json!({"token_id": token.token_id, "token": secret, "expires_at": token.expires_at}))
+        Ok(CreatedToken {
+            token_id: token.token_id,
+            token: secret,
+            expires_at: token.expires_at,
+        })
     }
+}
 
-    pub(super) fn list_tokens(&self) -> Answer {
+impl Handler<ListTokens> for Member {
+    async fn handle(&self, _: &AdminRequest<'_>, _: ListTokens) -> Result<TokenList, MhsError> {
         let access = self.cluster.state().access;
         let mut tokens: Vec<_> = access.tokens.values().collect();
         tokens.sort_by_key(|token| (token.created_at, &token.principal.id));
-        answer(json!({ "tokens": tokens }))
+        let view = |token: &Token| TokenView {
+            token_id: token.token_id.clone(),
+            principal: token.principal.clone(),
+            scopes: token.scopes.clone(),
+            created_at: token.created_at,
+            expires_at: token.expires_at,
+            revoked_at: token.revoked_at,
+        };
+        let tokens = tokens.into_iter().map(view).collect();
+        Ok(TokenList { tokens })
     }
+}
 
-    pub(super) async fn revoke_token(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            token_id: TokenId,
-            reason: Option<Reason>,
-        }
-        let Params { token_id, reason } = errand.params()?;
+impl Handler<RevokeToken> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: RevokeToken,
+    ) -> Result<RevokedToken, MhsError> {
+        let RevokeToken { token_id, reason } = params;
         let (state, now) = (self.cluster.state(), self.cluster.now());
         let token = state.access.token(&token_id)?;
         let sessions = state.sessions_ending_with(token, now);
-        let mut input = json!({
-            "token_id": token_id,
-            "principal": token.principal.id,
-            "reason": reason,
-            "sessions_closed": sessions.len(),
-            "leases_ended": state.leases_in(&sessions, now),
-        });
+        let revocation = Revocation {
+            token_id: token_id.clone(),
+            principal: token.principal.id.clone(),
+            reason,
+            sessions_closed: sessions.len(),
+            leases_ended: state
+                .leases_in(&sessions, now)
+                .into_iter()
+                .cloned()
+                .collect(),
+        };
         let change = AccessChange::RevokeToken(token_id.clone());
-        self.change_access(errand, change, TOKEN_REVOKED, &input)
+        self.change_access(request, change, TOKEN_REVOKED, &revocation)
             .await?;
         let at = token.revoked_at.unwrap_or(now);
-        input["pending"] = json!(self.spread_revocation(&token_id, at).await);
-        answer(input)
+        let pending = self.spread_revocation(&token_id, at).await;
+        Ok(RevokedToken {
+            revocation,
+            pending,
+        })
     }
+}
 
-    pub(super) async fn add_grant(&self, errand: &Errand<'_>) -> Answer {
-        let (grant, reason): (Grant, _) = with_reason(errand)?;
+impl Handler<AddGrant> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: AddGrant,
+    ) -> Result<AddedGrant, MhsError> {
+        let grant = Grant {
+            id: params.id,
+            principal: params.principal,
+            device: params.device,
+            capability: params.capability,
+            ops: params.ops,
+            effect: params.effect,
+            approvers: params.approvers,
+        };
         (grant.check()).map_err(|why| MhsError::new(Code::InvalidParams, why))?;
-        let (change, input) = (
-            AccessChange::AddGrant(grant.clone()),
-            json!({"grant": grant, "reason": reason}),
-        );
-        self.change_access(errand, change, GRANT_ADDED, input)
+        let change = AccessChange::AddGrant(grant.clone());
+        let input = json!({"grant": grant, "reason": params.reason});
+        self.change_access(request, change, GRANT_ADDED, input)
             .await?;
 
         // A rule may be written ahead of its device, so one that matches nothing is no error.
@@ -178,54 +201,67 @@ impl Member {
                     (ops.into_iter()).any(|op| grant.covers(op, id, binding.capability_id.as_str()))
                 })
         });
-        let matched = matches.count();
+        let devices_matched = matches.count();
         let pending = match grant.effect {
-            GrantEffect::Deny => self.withdraw(&errand.caller.principal).await,
+            GrantEffect::Deny => self.withdraw(&request.caller.principal).await,
             _ => Vec::new(),
         };
-        answer(json!({"grant": grant, "devices_matched": matched, "pending": pending}))
-    }
-
-    pub(super) async fn remove_grant(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            id: String,
-            reason: Option<Reason>,
-        }
-        let Params { id, reason } = errand.params()?;
-        check_pattern(&id).map_err(|why| invalid_param("id", &why))?;
-        let mut input = json!({"grant": self.cluster.state().access.grant(&id)?, "reason": reason});
-        self.change_access(errand, AccessChange::RemoveGrant(id), GRANT_REMOVED, &input)
-            .await?;
-        input["pending"] = json!(self.withdraw(&errand.caller.principal).await);
-        answer(input)
-    }
-
-    pub(super) fn list_grants(&self, errand: &Errand<'_>) -> Answer {
-        answer(match errand.caller.principal.is_operator() {
-            true => json!({"grants": self.cluster.state().access.grants}),
-            false => json!({"grants": errand.caller.grants()}),
+        Ok(AddedGrant {
+            grant,
+            devices_matched,
+            pending,
         })
     }
+}
 
-    pub(super) fn explain_grants(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            principal: Option<String>,
-            device_id: DeviceId,
-            capability_id: Option<CapabilityId>,
-        }
-        let (
-            Params {
-                principal,
-                device_id,
-                capability_id,
-            },
-            state,
-        ) = (errand.params()?, self.cluster.state());
-        let (asker, id) = (errand.caller, &device_id);
+impl Handler<RemoveGrant> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: RemoveGrant,
+    ) -> Result<RemovedGrant, MhsError> {
+        let RemoveGrant { id, reason } = params;
+        check_pattern(&id).map_err(|why| invalid_param("id", &why))?;
+        let grant = self.cluster.state().access.grant(&id)?.clone();
+        let input = json!({"grant": grant, "reason": reason});
+        self.change_access(request, AccessChange::RemoveGrant(id), GRANT_REMOVED, input)
+            .await?;
+        let pending = self.withdraw(&request.caller.principal).await;
+        Ok(RemovedGrant {
+            grant,
+            reason,
+            pending,
+        })
+    }
+}
+
+impl Handler<ListGrants> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        _: ListGrants,
+    ) -> Result<GrantList, MhsError> {
+        let grants = match request.caller.principal.is_operator() {
+            true => self.cluster.state().access.grants.to_vec(),
+            false => request.caller.grants().into_iter().cloned().collect(),
+        };
+        Ok(GrantList { grants })
+    }
+}
+
+impl Handler<ExplainGrants> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: ExplainGrants,
+    ) -> Result<GrantExplanation, MhsError> {
+        let ExplainGrants {
+            principal,
+            device_id,
+            capability_id,
+        } = params;
+        let state = self.cluster.state();
+        let (asker, id) = (request.caller, &device_id);
         let caller = match principal.filter(|named| *named != asker.principal.id) {
             None => asker.clone(),
             Some(named) if asker.principal.is_operator() => {
@@ -251,21 +287,21 @@ impl Member {
                 .is_none_or(|id| it.capability_id == *id)
         });
         let mut verdicts: Vec<_> = asked
-            .map(|binding| Verdict::of(&caller, device, binding))
+            .map(|binding| verdict(&caller, device, binding))
             .collect();
-        verdicts.dedup_by_key(|verdict| verdict.capability_id);
+        verdicts.dedup_by_key(|verdict| verdict.capability_id.clone());
         if let Some(class) = capability_id.as_ref().filter(|_| verdicts.is_empty()) {
             return Err(MhsError::new(
                 Code::NotBound,
                 format!("{id} does not bind {class}"),
             ));
         }
-        answer(json!({
-            "principal": caller.principal.id,
-            "device_id": id,
-            "may_read": caller.may_read(id),
-            "may_lease": caller.may_write(id),
-            "capabilities": verdicts,
-        }))
+        Ok(GrantExplanation {
+            principal: caller.principal.id.clone(),
+            device_id: id.clone(),
+            may_read: caller.may_read(id),
+            may_lease: caller.may_write(id),
+            capabilities: verdicts,
+        })
     }
 }

@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_control_core::acts::ClusterAct;
-use fabric_control_core::state::{Change, Fork, Invitation, Proposal};
-use fabric_facade::Errand;
+use fabric_control_core::state::{Change, Invitation, Proposal};
+use fabric_facade::methods::{
+    BenchStatus, ClusterStatus, CreateJoinToken, CreatedJoinToken, ForkStatus, MemberStatus,
+};
+use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::Role;
-use fabric_schemas::{Code, DeviceId, MhsError, Name, RawJson, Timestamp, json};
+use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::JoinToken;
 use futures::future::join_all;
-use serde::{Deserialize, Serialize};
 
-use super::{Answer, CATCH_UP_WITHIN, Member, lifetime};
+use super::{CATCH_UP_WITHIN, Member, lifetime};
 use crate::peer::{self, Request};
 
 const DEFAULT_JOIN_TTL_S: u64 = 3600;
@@ -21,53 +23,8 @@ const MAX_JOIN_TTL_S: u64 = 7 * 86_400;
 /// How long `x-fabric.status` waits for another member's list of benches.
 const ASK_MEMBER_WITHIN: Duration = Duration::from_millis(500);
 
-#[derive(Serialize)]
-struct Status<'a> {
-    leader: Option<Name>,
-    cluster_version: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    restored_at: Option<Timestamp>,
-    controls: Vec<ControlStatus<'a>>,
-    benches: Vec<BenchStatus<'a>>,
-}
-
-#[derive(Serialize)]
-struct ControlStatus<'a> {
-    name: &'a Name,
-    online: bool,
-    voter: bool,
-    version: u32,
-}
-
-#[derive(Serialize)]
-struct BenchStatus<'a> {
-    name: &'a Name,
-    /// Linked to some member.
-    online: bool,
-    /// Linked to this one.
-    linked: bool,
-    version: u32,
-    devices: Vec<&'a DeviceId>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    fork: Option<&'a Fork>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct JoinTokenParams {
-    role: Role,
-    name: Name,
-    ttl_s: Option<u64>,
-}
-
-#[derive(Serialize)]
-struct CreatedJoinToken {
-    token: String,
-    expires_at: Timestamp,
-}
-
 impl Member {
-    pub(super) async fn status(&self, caller: &Caller) -> RawJson {
+    pub(super) async fn cluster_status(&self, caller: &Caller) -> ClusterStatus {
         let (cluster, state) = (&self.cluster, self.cluster.state());
         let members = cluster.peers.linked().borrow().clone();
         let linked = self.benches.ready();
@@ -80,35 +37,35 @@ impl Member {
             online.extend(join_all(asked).await.into_iter().flatten().flatten());
         }
 
-        let controls = state
-            .roster
-            .members
-            .iter()
-            .map(|(name, key)| ControlStatus {
-                name,
-                online: cluster.is_online(name),
-                version: state.versions.of(name),
-                voter: state.roster.noted_voters.contains(&key.node_id()),
-            });
+        let controls = state.roster.members.iter().map(|(name, key)| MemberStatus {
+            name: name.clone(),
+            online: cluster.is_online(name),
+            version: state.versions.of(name),
+            voter: state.roster.noted_voters.contains(&key.node_id()),
+        });
         let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
-            name,
-            fork: bench.fork.as_ref(),
+            name: name.clone(),
+            fork: bench.fork.as_ref().map(|fork| ForkStatus {
+                found_at: fork.found_at,
+                reason: fork.reason.clone(),
+            }),
             online: online.contains(name),
             version: state.versions.of(name),
             linked: linked.contains(name),
             devices: (state.devices_of(name).map(|held| &held.device_id))
                 .filter(|id| caller.may_read(id))
+                .cloned()
                 .collect(),
         });
         let leader = cluster.leader();
-        json::to_raw(&Status {
+        ClusterStatus {
             leader: leader
                 .filter(|leader| cluster.is_online(leader) && cluster.authority().is_ok()),
             cluster_version: state.versions.cluster(),
             restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
             controls: controls.collect(),
             benches: benches.collect(),
-        })
+        }
     }
 
     /// A join takes a member's name over. Done to a running one, it could cost the quorum.
@@ -120,9 +77,15 @@ impl Member {
         }
         Ok(())
     }
+}
 
-    pub(super) async fn create_join_token(&self, errand: &Errand<'_>) -> Answer {
-        let JoinTokenParams { role, name, ttl_s } = errand.params()?;
+impl Handler<CreateJoinToken> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: CreateJoinToken,
+    ) -> Result<CreatedJoinToken, MhsError> {
+        let CreateJoinToken { role, name, ttl_s } = params;
         let ttl = lifetime(ttl_s.unwrap_or(DEFAULT_JOIN_TTL_S), MAX_JOIN_TTL_S)?;
         self.check_absent(role, &name)?;
         // A member that has just started has yet to learn the leader's time.
@@ -135,7 +98,7 @@ impl Member {
             name: &name,
             expires_at,
         };
-        let receipt = self.receipt(act, errand.caller.principal.clone());
+        let receipt = self.receipt(act, request.caller.principal.clone());
         let invitation = Invitation {
             role,
             name,
@@ -146,6 +109,6 @@ impl Member {
         let proposal = Proposal::recorded(command, &receipt);
         self.cluster.write_everywhere(&proposal).await?;
         let token = token.to_string();
-        Ok(json::to_raw(&CreatedJoinToken { token, expires_at }))
+        Ok(CreatedJoinToken { token, expires_at })
     }
 }

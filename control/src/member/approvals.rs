@@ -9,17 +9,19 @@ use fabric_access::session::Session;
 use fabric_control_core::state::{
     Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
 };
-use fabric_facade::Errand;
+use fabric_facade::methods::{
+    ApprovalList, ApprovalState, ApprovalView, Approver, DecideApproval, DecidedApproval,
+    ListApprovals,
+};
+use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
-use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::receipt::{Consent, ConsentMethod};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
-use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use super::{CATCH_UP_WITHIN, Member};
 
 const REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
@@ -178,29 +180,62 @@ impl Member {
         Ok(Some(Issued { permit, evidence }))
     }
 
-    pub(super) fn list_approvals(&self, errand: &Errand<'_>) -> Answer {
-        let (state, by) = (self.cluster.state(), &errand.caller.principal);
+    /// Only the bench knows of a stop whose receipt is not yet in the record.
+    async fn was_stopped(&self, petition: &Petition) -> bool {
+        let subject = &petition.subject;
+        let (Some(bench), Some(resource)) = (subject.device_id.bench(), &subject.resource) else {
+            return false;
+        };
+        let preview = BenchCall::Preview {
+            device_id: subject.device_id.clone(),
+            capability_id: subject.capability_id.clone(),
+            resource: resource.clone(),
+            input: petition.input.clone(),
+        };
+        let deadline = Instant::now() + BENCH_PATIENCE;
+        match self.benches.call(&bench, &preview, deadline).await {
+            Ok(epoch) => (epoch.get().parse()).is_ok_and(|now: u64| now != subject.stop_epoch),
+            Err(error) => error.code == Code::EstopEngaged,
+        }
+    }
+
+    /// The record of who answers for a session on R3 equipment.
+    pub(super) fn supervision_receipt(&self, session: &Session) -> Option<Receipt> {
+        let devices: Vec<_> = session.devices.keys().collect();
+        let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
+        let receipt = self.account(&session.principal, SUPERVISED, input);
+        Some(session.claim(receipt))
+    }
+}
+
+impl Handler<ListApprovals> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        _: ListApprovals,
+    ) -> Result<ApprovalList, MhsError> {
+        let (state, by) = (self.cluster.state(), &request.caller.principal);
         let pending = state
             .live_approvals(self.cluster.now())
             .filter(|it| it.is_pending());
         let shown = pending.filter(|it| by.is_operator() || it.petition.subject.principal == by.id);
-        answer(json!({"approvals": shown.collect::<Vec<_>>()}))
+        let approvals = shown.map(|it| view(it)).collect();
+        Ok(ApprovalList { approvals })
     }
+}
 
-    pub(super) async fn decide_approval(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            approval_id: ApprovalId,
-            approve: bool,
-            reason: Option<Reason>,
-        }
-        let Params {
+impl Handler<DecideApproval> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: DecideApproval,
+    ) -> Result<DecidedApproval, MhsError> {
+        let DecideApproval {
             approval_id: id,
             approve,
             reason,
-        } = errand.params()?;
-        let (by, now) = (&errand.caller.principal, self.cluster.now());
+        } = params;
+        let (by, now) = (&request.caller.principal, self.cluster.now());
         self.look_up(|state| state.approvals.get(&id).map(drop))
             .await?;
         let asked = self.cluster.state().approval(&id, now)?.clone();
@@ -229,43 +264,38 @@ impl Member {
                 },
             )
         } else {
-            ApprovalChange::Deny(id.clone(), self.tag(errand, reason.unwrap_or_default()))
+            ApprovalChange::Deny(
+                id.clone(),
+                self.tag(request.caller, reason.unwrap_or_default()),
+            )
         };
         self.enact(Change::Approval(change), &receipt).await?;
         let is_pending =
             (self.cluster.state().approvals.get(&id)).is_some_and(|it| it.is_pending());
         let state = match (approve, is_pending) {
-            (false, _) => "denied",
-            (true, true) => "pending",
-            (true, false) => "approved",
+            (false, _) => ApprovalState::Denied,
+            (true, true) => ApprovalState::Pending,
+            (true, false) => ApprovalState::Approved,
         };
-        answer(json!({"approval_id": id, "state": state, "summary": asked.petition.summary}))
+        Ok(DecidedApproval {
+            approval_id: id,
+            state,
+            summary: asked.petition.summary.clone(),
+        })
     }
+}
 
-    /// Only the bench knows of a stop whose receipt is not yet in the record.
-    async fn was_stopped(&self, petition: &Petition) -> bool {
-        let subject = &petition.subject;
-        let (Some(bench), Some(resource)) = (subject.device_id.bench(), &subject.resource) else {
-            return false;
-        };
-        let preview = BenchCall::Preview {
-            device_id: subject.device_id.clone(),
-            capability_id: subject.capability_id.clone(),
-            resource: resource.clone(),
-            input: petition.input.clone(),
-        };
-        let deadline = Instant::now() + BENCH_PATIENCE;
-        match self.benches.call(&bench, &preview, deadline).await {
-            Ok(epoch) => (epoch.get().parse()).is_ok_and(|now: u64| now != subject.stop_epoch),
-            Err(error) => error.code == Code::EstopEngaged,
-        }
-    }
-
-    /// The record of who answers for a session on R3 equipment.
-    pub(super) fn supervision_receipt(&self, session: &Session) -> Option<Receipt> {
-        let devices: Vec<_> = session.devices.keys().collect();
-        let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
-        let receipt = self.account(&session.principal, SUPERVISED, input);
-        Some(session.claim(receipt))
+fn view(approval: &Approval) -> ApprovalView {
+    let approver = |it: &Signoff| Approver {
+        by: it.by.clone(),
+        at: it.at,
+        receipt_id: it.receipt_id,
+    };
+    ApprovalView {
+        approval_id: approval.approval_id.clone(),
+        petition: approval.petition.clone(),
+        requested_at: approval.requested_at,
+        expires_at: approval.expires_at,
+        approved_by: approval.approved_by.iter().map(approver).collect(),
     }
 }

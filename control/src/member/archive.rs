@@ -9,14 +9,15 @@ use std::time::Duration;
 use fabric_config::settings::Settings;
 use fabric_control_core::state::{Change, Maintenance, Proposal};
 use fabric_evidence::{ARCHIVED, MAX_PAGE_RECEIPTS, Marker};
-use fabric_facade::Errand;
+use fabric_facade::methods::{GetSettings, SetSettings};
+use fabric_facade::{AdminRequest, Handler};
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::millis;
 use fabric_schemas::{MhsError, Name, Timestamp, json};
 use tokio::time::{Instant, sleep};
 
+use super::Member;
 use super::export::Source;
-use super::{Answer, Member, answer};
 use crate::peer::{self, Holdings, Request};
 use crate::store::backup::shelve;
 use crate::store::{Record, Shelved, StoreError};
@@ -34,14 +35,6 @@ fn midnight_before(ms: u64) -> Timestamp {
 }
 
 impl Member {
-    pub(super) async fn set_settings(&self, errand: &Errand<'_>) -> Answer {
-        let settings: Settings = errand.params()?;
-        let receipt = self.account(&errand.caller.principal, SETTINGS_SET, settings);
-        self.enact(Change::Maintenance(Maintenance::Set(settings)), &receipt)
-            .await?;
-        answer(settings)
-    }
-
     pub(super) async fn keep_archive(&self) {
         let mut compared = None;
         loop {
@@ -176,5 +169,24 @@ impl Member {
             }
         }
         outcome
+    }
+}
+
+impl Handler<GetSettings> for Member {
+    async fn handle(&self, _: &AdminRequest<'_>, _: GetSettings) -> Result<Settings, MhsError> {
+        Ok(self.cluster.state().facility()?.settings)
+    }
+}
+
+impl Handler<SetSettings> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        SetSettings(settings): SetSettings,
+    ) -> Result<Settings, MhsError> {
+        let receipt = self.account(&request.caller.principal, SETTINGS_SET, settings);
+        self.enact(Change::Maintenance(Maintenance::Set(settings)), &receipt)
+            .await?;
+        Ok(settings)
     }
 }

@@ -13,17 +13,21 @@ use fabric_access::session::{Session, SessionChange};
 use fabric_control_core::state::{Change, Outcome, Proposal, RequestId, State};
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
-use fabric_facade::{Directory, Endpoint, Errand, Role};
+use fabric_facade::methods::{ClusterStatus, method_not_found};
+use fabric_facade::{AdminRequest, Directory, Endpoint, OperationAction, Role, match_method};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_schemas::OperationId;
 use fabric_schemas::principal::Principal;
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::secrets::token_hash;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp};
 use futures::stream::BoxStream;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::notices::labels_of;
-use super::{Answer, CATCH_UP_WITHIN, Member, answer, unexpected_outcome};
+use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
 
 impl Member {
     /// Looks in this member's copy, and on a miss once more after catching up.
@@ -215,62 +219,28 @@ impl Endpoint for Member {
         self.notices.stored().await;
     }
 
-    async fn administer(&self, errand: Errand<'_>) -> Option<Answer> {
-        let it = &errand;
-        match errand.method {
-            "mhs.composition.run" => return Some(self.run_plan(it, errand.session?).await),
-            "mhs.operations.get" | "mhs.operations.cancel" => {
-                return self.plan_as_operation(it).await;
-            }
-            "mhs.conformance.report" => return self.cluster.state().report.map(answer),
-            _ => {}
-        }
-        Some(match errand.method.strip_prefix("x-fabric.")? {
-            "status" => Ok(self.status(errand.caller).await),
-            "evidence.search" => self.search_record(it).await,
-            "join_tokens.create" => self.create_join_token(it).await,
-            "members.remove" => self.remove_member(it).await,
-            "benches.retire" => self.retire_bench(it).await,
-            "settings.get" => self
-                .cluster
-                .state()
-                .facility()
-                .and_then(|it| answer(it.settings)),
-            "settings.set" => self.set_settings(it).await,
-            "evidence.checkpoint" => self.checkpoint().await,
-            "conformance.record" => self.record_report(it).await,
-            "extensions.pin" => self.pin_extension(it).await,
-            "extensions.unpin" => self.unpin_extension(it).await,
-            "tokens.create" => self.create_token(it).await,
-            "tokens.list" => self.list_tokens(),
-            "tokens.revoke" => self.revoke_token(it).await,
-            "grants.add" => self.add_grant(it).await,
-            "grants.remove" => self.remove_grant(it).await,
-            "grants.list" => self.list_grants(it),
-            "grants.explain" => self.explain_grants(it),
-            "approvals.list" => self.list_approvals(it),
-            "approvals.decide" => self.decide_approval(it).await,
-            "sessions.find" => self.find_session(it),
-            "leases.acquire" => self.acquire_lease(it, errand.session?).await,
-            "leases.renew" => self.renew_lease(it).await,
-            "leases.release" => self.release_lease(it).await,
-            "leases.list" => self.list_leases(it),
-            "leases.break" => self.break_lease(it).await,
-            "plans.preflight" => self.preflight(it, errand.session?).await,
-            "plans.get" => self.get_plan(it).await,
-            "plans.list" => self.list_plans(it),
-            "plans.pause" | "plans.resume" | "plans.cancel" => self.steer_plan(it).await,
-            "plans.decide" => self.decide_plan(it).await,
-            "topology.get" => answer(self.cluster.state().topology),
-            "topology.set" => self.set_topology(it).await,
-            "devices.arm" => self.arm(it).await,
-            "devices.lockout" => self.lock_out(it).await,
-            "limits.list" => self.list_limits(it),
-            "limits.set" => self.set_limits(it).await,
-            "limits.clear" => self.clear_limits(it).await,
-            "overrides.issue" => self.issue_override(it).await,
-            "overrides.list" => self.list_overrides(it),
-            _ => return None,
+    async fn status(&self, caller: &Caller) -> ClusterStatus {
+        self.cluster_status(caller).await
+    }
+
+    fn conformance_report(&self) -> Option<Arc<Value>> {
+        self.cluster.state().report
+    }
+
+    async fn plan_operation(
+        &self,
+        caller: &Caller,
+        id: &OperationId,
+        action: OperationAction,
+    ) -> Option<Result<Receipt, MhsError>> {
+        self.plan_as_operation(caller, id, action).await
+    }
+
+    async fn administer(&self, request: AdminRequest<'_>) -> Result<RawJson, MhsError> {
+        let method = request.method;
+        match_method!(member, method, M => request.serve::<M>(self), _ => {
+            return Err(method_not_found(method.name()))
         })
+        .await
     }
 }

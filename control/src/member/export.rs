@@ -6,13 +6,14 @@ use std::time::Duration;
 use fabric_control_core::state::{Run, State};
 use fabric_evidence::Statement;
 use fabric_evidence::{Bundle, ExportQuery, Genesis, MAX_PAGE_BYTES, PageNotes, Seal};
+use fabric_facade::methods::{TakeCheckpoint, TakenCheckpoint};
+use fabric_facade::{AdminRequest, Handler};
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, Timestamp};
 use futures::future::join_all;
-use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use super::{CATCH_UP_WITHIN, Member};
 use crate::store::{Record, StoreError};
 
 /// How long an export waits for benches to name their newest receipts and ship them.
@@ -40,19 +41,6 @@ impl Member {
         let own = &self.identity;
         page.sign(own.signing_key(), &own.certificate_pem(), query.sign);
         Ok(page)
-    }
-
-    pub(super) async fn checkpoint(&self) -> Answer {
-        let pending = self.collect_from(None).await?;
-        let (state, own) = (self.cluster.state(), &self.identity);
-        let facility = state.facility()?;
-        let (endpoint, chain) = (
-            facility.genesis.endpoint_id.clone(),
-            facility.genesis.digest(),
-        );
-        let statement = Statement::new(endpoint, chain, facility.head, self.cluster.now());
-        let checkpoint = statement.sign(own.signing_key(), own.certificate_pem());
-        answer(json!({"checkpoint": checkpoint, "pending": pending}))
     }
 
     /// Brings this member's record up to every receipt that has been given, by one bench or by
@@ -96,6 +84,28 @@ impl Member {
         newest.seq == 0
             || newest == recorded.head
             || self.cluster.with_record(passes).await == Ok(true)
+    }
+}
+
+impl Handler<TakeCheckpoint> for Member {
+    async fn handle(
+        &self,
+        _: &AdminRequest<'_>,
+        _: TakeCheckpoint,
+    ) -> Result<TakenCheckpoint, MhsError> {
+        let pending = self.collect_from(None).await?;
+        let (state, own) = (self.cluster.state(), &self.identity);
+        let facility = state.facility()?;
+        let (endpoint, chain) = (
+            facility.genesis.endpoint_id.clone(),
+            facility.genesis.digest(),
+        );
+        let statement = Statement::new(endpoint, chain, facility.head, self.cluster.now());
+        let checkpoint = statement.sign(own.signing_key(), own.certificate_pem());
+        Ok(TakenCheckpoint {
+            checkpoint,
+            pending,
+        })
     }
 }
 

@@ -1,22 +1,23 @@
 //! The methods for leases, and for the topology that widens them.
 
-use std::collections::BTreeSet;
-
 use fabric_access::Caller;
 use fabric_access::session::{MAX_TTL_S, Session, out_of_scope};
 use fabric_config::topology::Topology;
 use fabric_control_core::state::{Change, Lease, OrderChange, State};
-use fabric_facade::{Errand, invalid_param};
+use fabric_facade::methods::{
+    AcquireLease, BreakLease, GetTopology, LeaseList, LeaseView, ListLeases, ReleaseLease,
+    ReleasedLease, RenewLease, SetTopology,
+};
+use fabric_facade::{AdminRequest, Handler, invalid_param};
 use fabric_proto::orders::{Tenant, lease_ended};
 use fabric_schemas::owner::Cause;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId};
 use serde_json::{Value, json};
 
-use super::{Answer, Member, answer, lifetime, with_reason};
+use super::{Member, lifetime};
 
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
 const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
@@ -25,45 +26,24 @@ pub(super) const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
 const ENDED: &str = "x-cap.labfabric.leases_ended.v1";
 const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";
 
-/// A lease as one caller may see it.
-#[derive(Serialize)]
-struct Shown<'a> {
-    lease: &'a LeaseId,
-    epoch: u64,
-    principal: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    session_id: Option<&'a SessionId>,
-    device_ids: Vec<&'a DeviceId>,
-    ttl_s: u64,
-    expires_at: Timestamp,
-    /// Benches that may not have heard yet.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pending: Option<Vec<Name>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Which {
-    lease: LeaseId,
-}
-
 /// Whether the caller's token reaches as far as the one that the lease was taken with.
 fn is_in_scope(lease: &Lease, state: &State, caller: &Caller) -> bool {
     let session = state.sessions.get(&lease.tenant.session_id);
     session.is_some_and(|it| caller.credential().includes(&it.opened_with))
 }
 
-fn show<'a>(lease: &'a Lease, state: &State, caller: &Caller) -> Shown<'a> {
+fn show(lease: &Lease, state: &State, caller: &Caller) -> LeaseView {
     let (tenant, by) = (&lease.tenant, &caller.principal);
     let devices = lease.device_ids.iter();
-    Shown {
-        lease: &tenant.lease,
+    LeaseView {
+        lease: tenant.lease.clone(),
         epoch: tenant.epoch,
-        principal: &tenant.principal,
+        principal: tenant.principal.clone(),
         session_id: (tenant.principal == by.id && is_in_scope(lease, state, caller))
-            .then_some(&tenant.session_id),
+            .then(|| tenant.session_id.clone()),
         device_ids: devices
             .filter(|id| by.is_operator() || caller.may_use(id))
+            .cloned()
             .collect(),
         ttl_s: lease.ttl_s,
         expires_at: state.lease_end(lease),
@@ -99,136 +79,6 @@ fn check_leasable(caller: &Caller, session: &Session, device: &DeviceId) -> Resu
 }
 
 impl Member {
-    pub(super) async fn acquire_lease(&self, errand: &Errand<'_>, session: &Session) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            device_ids: BTreeSet<DeviceId>,
-            ttl_s: u64,
-            reason: Option<Reason>,
-        }
-        let (
-            Params {
-                device_ids,
-                ttl_s,
-                reason,
-            },
-            caller,
-        ) = (errand.params()?, errand.caller);
-        lifetime(ttl_s, MAX_TTL_S)?;
-        if device_ids.is_empty() {
-            return Err(invalid_param("device_ids", "name at least one device"));
-        }
-        (device_ids.iter()).try_for_each(|id| check_leasable(caller, session, id))?;
-        let (state, id) = (self.cluster.state(), LeaseId::generate());
-        let lease = Lease::new(id.clone(), session, device_ids, ttl_s, &state);
-        // A caller that waits for a lease by asking again causes no writes.
-        state.check_unleased(&lease.device_ids, self.cluster.now())?;
-        let benches = lease.benches();
-        if let Some(away) = benches.difference(&self.benches.ready()).next() {
-            return Err(unreachable(away));
-        }
-        let input =
-            json!({"lease": id, "device_ids": lease.device_ids, "ttl_s": ttl_s, "reason": reason});
-        let receipt = self.account_of(errand, ACQUIRED, input);
-        let pending = self
-            .order(OrderChange::Acquire(lease), &receipt, benches.clone())
-            .await?;
-        if let Some(away) = pending.first() {
-            let refusal = unreachable(away);
-            let input = json!({"lease": id, "reason": refusal.message});
-            let receipt = self.account_of(errand, RELEASED, input);
-            // If this fails too, the lease is left to expire.
-            drop(self.order(OrderChange::End(id), &receipt, benches).await);
-            return Err(refusal);
-        }
-        self.show_lease(&id, caller, None)
-    }
-
-    pub(super) async fn renew_lease(&self, errand: &Errand<'_>) -> Answer {
-        let Which { lease } = errand.params()?;
-        let (lease, caller) = (self.own_lease(errand, lease)?, errand.caller);
-        if let Some(device) = lease.asked.iter().find(|id| !caller.may_write(id)) {
-            let message = format!("the right to write to {device}, which the lease needs, is gone");
-            return Err(MhsError::new(Code::CapabilityNotGranted, message));
-        }
-        let id = &lease.tenant.lease;
-        let receipt = self.account_of(errand, RENEWED, json!({"lease": id, "ttl_s": lease.ttl_s}));
-        let pending = self.order(OrderChange::Renew(id.clone()), &receipt, lease.benches());
-        self.show_lease(id, caller, Some(pending.await?))
-    }
-
-    pub(super) async fn release_lease(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            lease: LeaseId,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Additions {
-            abandon: Option<Reason>,
-        }
-        let Params { lease } = errand.params()?;
-        // `Errand::params` leaves out every `x-` member.
-        let given = errand.params.get("x-fabric").filter(|it| !it.is_null());
-        let additions = (given.map(Additions::deserialize).transpose())
-            .map_err(|error| invalid_param("x-fabric", &error.to_string()))?
-            .unwrap_or_default();
-        let lease = self.own_lease(errand, lease)?;
-        self.end_lease(
-            &errand.caller.principal,
-            errand.session,
-            RELEASED,
-            &lease,
-            additions.abandon,
-        )
-        .await
-    }
-
-    pub(super) async fn break_lease(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            lease: LeaseId,
-            reason: Reason,
-        }
-        let Params { lease, reason } = errand.params()?;
-        let lease = self
-            .cluster
-            .state()
-            .lease(&lease, self.cluster.now())?
-            .clone();
-        self.end_lease(
-            &errand.caller.principal,
-            errand.session,
-            BROKEN,
-            &lease,
-            Some(reason),
-        )
-        .await
-    }
-
-    pub(super) fn list_leases(&self, errand: &Errand<'_>) -> Answer {
-        let state = self.cluster.state();
-        let leases = state.live_leases(self.cluster.now());
-        let shown = leases.map(|lease| show(lease, &state, errand.caller));
-        let leases: Vec<_> = shown.filter(|lease| !lease.device_ids.is_empty()).collect();
-        answer(json!({ "leases": leases }))
-    }
-
-    pub(super) async fn set_topology(&self, errand: &Errand<'_>) -> Answer {
-        let (topology, reason): (Topology, _) = with_reason(errand)?;
-        let checked = topology.check(&self.cluster.state().directory);
-        checked.map_err(|why| MhsError::new(Code::InvalidParams, why))?;
-        let input =
-            json!({"shared": topology.shared, "affects": topology.affects, "reason": reason});
-        let receipt = self.account(&errand.caller.principal, TOPOLOGY_SET, input);
-        let change = OrderChange::SetTopology(topology.clone());
-        self.enact(Change::Orders(change), &receipt).await?;
-        answer(topology)
-    }
-
     /// The record of the leases that end because their session is closed, if it has any.
     pub(super) fn closing_receipt(&self, id: &SessionId) -> Option<Receipt> {
         let state = self.cluster.state();
@@ -239,30 +89,35 @@ impl Member {
         Some(session.claim(receipt))
     }
 
-    fn account_of(&self, errand: &Errand<'_>, class: &'static str, input: Value) -> Receipt {
-        let receipt = self.account(&errand.caller.principal, class, input);
-        match errand.session {
+    fn account_of(&self, request: &AdminRequest<'_>, class: &'static str, input: Value) -> Receipt {
+        let receipt = self.account(&request.caller.principal, class, input);
+        match request.session {
             Some(session) => session.claim(receipt),
             None => receipt,
         }
     }
 
-    fn own_lease(&self, errand: &Errand<'_>, id: LeaseId) -> Result<Lease, MhsError> {
+    fn own_lease(&self, request: &AdminRequest<'_>, id: LeaseId) -> Result<Lease, MhsError> {
         let state = self.cluster.state();
         let lease = state.lease(&id, self.cluster.now())?;
-        if lease.tenant.principal != errand.caller.principal.id {
+        if lease.tenant.principal != request.caller.principal.id {
             return Err(lease_ended(&id));
         }
         if lease.tenant.is_plan {
             return Err(held_by_plan(&id));
         }
-        (is_in_scope(lease, &state, errand.caller).then(|| lease.clone())).ok_or_else(out_of_scope)
+        (is_in_scope(lease, &state, request.caller).then(|| lease.clone())).ok_or_else(out_of_scope)
     }
 
-    fn show_lease(&self, id: &LeaseId, caller: &Caller, pending: Option<Vec<Name>>) -> Answer {
+    fn show_lease(
+        &self,
+        id: &LeaseId,
+        caller: &Caller,
+        pending: Option<Vec<Name>>,
+    ) -> Result<LeaseView, MhsError> {
         let state = self.cluster.state();
         let lease = state.leases.get(id).ok_or_else(|| lease_ended(id))?;
-        answer(Shown {
+        Ok(LeaseView {
             pending,
             ..show(lease, &state, caller)
         })
@@ -276,7 +131,7 @@ impl Member {
         class: &'static str,
         lease: &Lease,
         reason: Option<Reason>,
-    ) -> Answer {
+    ) -> Result<ReleasedLease, MhsError> {
         let Tenant {
             lease: id,
             epoch,
@@ -299,6 +154,148 @@ impl Member {
             None => OrderChange::End(id.clone()),
         };
         let pending = self.order(change, &receipt, lease.benches());
-        answer(json!({"lease": id, "pending": pending.await?}))
+        Ok(ReleasedLease {
+            lease: id.clone(),
+            pending: pending.await?,
+        })
+    }
+}
+
+impl Handler<AcquireLease> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: AcquireLease,
+    ) -> Result<LeaseView, MhsError> {
+        let AcquireLease {
+            device_ids,
+            ttl_s,
+            reason,
+        } = params;
+        let caller = request.caller;
+        let session = request.session()?;
+        lifetime(ttl_s, MAX_TTL_S)?;
+        if device_ids.is_empty() {
+            return Err(invalid_param("device_ids", "name at least one device"));
+        }
+        (device_ids.iter()).try_for_each(|id| check_leasable(caller, session, id))?;
+        let (state, id) = (self.cluster.state(), LeaseId::generate());
+        let lease = Lease::new(id.clone(), session, device_ids, ttl_s, &state);
+        // A caller that waits for a lease by asking again causes no writes.
+        state.check_unleased(&lease.device_ids, self.cluster.now())?;
+        let benches = lease.benches();
+        if let Some(away) = benches.difference(&self.benches.ready()).next() {
+            return Err(unreachable(away));
+        }
+        let input =
+            json!({"lease": id, "device_ids": lease.device_ids, "ttl_s": ttl_s, "reason": reason});
+        let receipt = self.account_of(request, ACQUIRED, input);
+        let pending = self
+            .order(OrderChange::Acquire(lease), &receipt, benches.clone())
+            .await?;
+        if let Some(away) = pending.first() {
+            let refusal = unreachable(away);
+            let input = json!({"lease": id, "reason": refusal.message});
+            let receipt = self.account_of(request, RELEASED, input);
+            // If this fails too, the lease is left to expire.
+            drop(self.order(OrderChange::End(id), &receipt, benches).await);
+            return Err(refusal);
+        }
+        self.show_lease(&id, caller, None)
+    }
+}
+
+impl Handler<RenewLease> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: RenewLease,
+    ) -> Result<LeaseView, MhsError> {
+        let lease = self.own_lease(request, params.lease)?;
+        let caller = request.caller;
+        if let Some(device) = lease.asked.iter().find(|id| !caller.may_write(id)) {
+            let message = format!("the right to write to {device}, which the lease needs, is gone");
+            return Err(MhsError::new(Code::CapabilityNotGranted, message));
+        }
+        let id = &lease.tenant.lease;
+        let receipt = self.account_of(request, RENEWED, json!({"lease": id, "ttl_s": lease.ttl_s}));
+        let pending = self.order(OrderChange::Renew(id.clone()), &receipt, lease.benches());
+        self.show_lease(id, caller, Some(pending.await?))
+    }
+}
+
+impl Handler<ReleaseLease> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: ReleaseLease,
+    ) -> Result<ReleasedLease, MhsError> {
+        let lease = self.own_lease(request, params.lease)?;
+        let abandon = params.additions.and_then(|it| it.abandon);
+        let by = &request.caller.principal;
+        self.end_lease(by, request.session, RELEASED, &lease, abandon)
+            .await
+    }
+}
+
+impl Handler<BreakLease> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: BreakLease,
+    ) -> Result<ReleasedLease, MhsError> {
+        let BreakLease { lease, reason } = params;
+        let lease = self
+            .cluster
+            .state()
+            .lease(&lease, self.cluster.now())?
+            .clone();
+        self.end_lease(
+            &request.caller.principal,
+            request.session,
+            BROKEN,
+            &lease,
+            Some(reason),
+        )
+        .await
+    }
+}
+
+impl Handler<ListLeases> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        _: ListLeases,
+    ) -> Result<LeaseList, MhsError> {
+        let state = self.cluster.state();
+        let leases = state.live_leases(self.cluster.now());
+        let shown = leases.map(|lease| show(lease, &state, request.caller));
+        let leases: Vec<_> = shown.filter(|lease| !lease.device_ids.is_empty()).collect();
+        Ok(LeaseList { leases })
+    }
+}
+
+impl Handler<GetTopology> for Member {
+    async fn handle(&self, _: &AdminRequest<'_>, _: GetTopology) -> Result<Topology, MhsError> {
+        Ok(Topology::clone(&self.cluster.state().topology))
+    }
+}
+
+impl Handler<SetTopology> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: SetTopology,
+    ) -> Result<Topology, MhsError> {
+        let topology = Topology {
+            shared: params.shared.clone(),
+            affects: params.affects.clone(),
+        };
+        let checked = topology.check(&self.cluster.state().directory);
+        checked.map_err(|why| MhsError::new(Code::InvalidParams, why))?;
+        let receipt = self.account(&request.caller.principal, TOPOLOGY_SET, params);
+        let change = OrderChange::SetTopology(topology.clone());
+        self.enact(Change::Orders(change), &receipt).await?;
+        Ok(topology)
     }
 }

@@ -9,15 +9,16 @@ use fabric_control_core::state::{
 use fabric_evidence::MAX_BATCH_BYTES;
 use fabric_proto::reply::MemberReply;
 use fabric_proto::{Bookmark, Inheritance, Question};
+use fabric_schemas::RawJson;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::ids::IdSource;
-use fabric_schemas::{Code, Digest, MhsError, Name, RawJson};
+use fabric_schemas::{Code, Digest, MhsError, Name};
 use fabric_trust::Peer;
 use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::recorder::with_context;
-use super::{Answer, CATCH_UP_WITHIN, Member};
+use super::{CATCH_UP_WITHIN, Member};
 use crate::store::{Record, StoreError};
 
 const HELLO_WITHIN: Duration = Duration::from_secs(2);
@@ -82,7 +83,7 @@ impl Member {
         bench: &Name,
         given: RawJson,
         deadline: Instant,
-    ) -> Answer {
+    ) -> Result<RawJson, MhsError> {
         #[derive(Deserialize)]
         struct Placed {
             evidence: Link,

@@ -1,18 +1,16 @@
 //! The methods for runaway controls and their overrides.
 
-use std::collections::BTreeMap;
-
-use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota, Threshold};
+use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota};
 use fabric_control_core::state::AccessChange;
-use fabric_facade::{Endpoint, Errand, invalid_param};
+use fabric_facade::methods::{
+    ClearLimits, IssueOverride, LimitList, ListLimits, ListOverrides, OverrideList, SetLimits,
+};
+use fabric_facade::{AdminRequest, Endpoint, Handler, invalid_param};
 use fabric_schemas::glob::glob;
 use fabric_schemas::principal::{Principal, check_pattern};
-use fabric_schemas::reason::Reason;
-use fabric_schemas::{Code, CommandId, DeviceId, MhsError};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use fabric_schemas::{Code, MhsError};
 
-use super::{Answer, Member, answer, lifetime};
+use super::{Member, lifetime};
 
 const LIMITS_SET: &str = "x-cap.labfabric.limits_set.v1";
 const LIMITS_CLEARED: &str = "x-cap.labfabric.limits_cleared.v1";
@@ -40,30 +38,38 @@ impl Member {
         }
     }
 
-    pub(super) fn list_limits(&self, errand: &Errand<'_>) -> Answer {
-        let (access, by) = (self.cluster.state().access, &errand.caller.principal);
+    /// An operator sees every rule, and anyone else those that name them.
+    fn limits_for(&self, by: &Principal) -> LimitList {
+        let access = self.cluster.state().access;
         let rules =
             (access.quotas.iter()).filter(|(pattern, _)| by.is_operator() || glob(pattern, &by.id));
         let defaults = Limit::ALL.map(|limit| (limit, limit.default_threshold()));
-        answer(json!({
-            "defaults": BTreeMap::from(defaults),
-            "default_max_priority": DEFAULT_MAX_PRIORITY,
-            "rules": BTreeMap::from_iter(rules),
-        }))
-    }
-
-    pub(super) async fn set_limits(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Serialize, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            principal: String,
-            #[serde(default)]
-            thresholds: BTreeMap<Limit, Threshold>,
-            weight: Option<u32>,
-            max_priority: Option<u8>,
-            reason: Option<Reason>,
+        LimitList {
+            defaults: defaults.into(),
+            default_max_priority: DEFAULT_MAX_PRIORITY,
+            rules: rules
+                .map(|(pattern, quota)| (pattern.clone(), quota.clone()))
+                .collect(),
         }
-        let params: Params = errand.params()?;
+    }
+}
+
+impl Handler<ListLimits> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        _: ListLimits,
+    ) -> Result<LimitList, MhsError> {
+        Ok(self.limits_for(&request.caller.principal))
+    }
+}
+
+impl Handler<SetLimits> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: SetLimits,
+    ) -> Result<LimitList, MhsError> {
         check_principal(&params.principal)?;
         let quota = Quota {
             thresholds: params.thresholds.clone(),
@@ -78,38 +84,32 @@ impl Member {
             ));
         }
         let change = AccessChange::SetQuota(params.principal.clone(), quota);
-        self.change_access(errand, change, LIMITS_SET, &params)
+        self.change_access(request, change, LIMITS_SET, &params)
             .await?;
-        self.list_limits(errand)
+        Ok(self.limits_for(&request.caller.principal))
     }
+}
 
-    pub(super) async fn clear_limits(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Serialize, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            principal: String,
-            reason: Option<Reason>,
-        }
-        let params: Params = errand.params()?;
+impl Handler<ClearLimits> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: ClearLimits,
+    ) -> Result<LimitList, MhsError> {
         check_principal(&params.principal)?;
         let change = AccessChange::ClearQuota(params.principal.clone());
-        self.change_access(errand, change, LIMITS_CLEARED, &params)
+        self.change_access(request, change, LIMITS_CLEARED, &params)
             .await?;
-        self.list_limits(errand)
+        Ok(self.limits_for(&request.caller.principal))
     }
+}
 
-    pub(super) async fn issue_override(&self, errand: &Errand<'_>) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            principal: String,
-            limit: Limit,
-            device_id: DeviceId,
-            command_id: CommandId,
-            reason: Reason,
-            ttl_s: Option<u64>,
-        }
-        let params: Params = errand.params()?;
+impl Handler<IssueOverride> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: IssueOverride,
+    ) -> Result<Override, MhsError> {
         let tokens = &self.cluster.state().access.tokens;
         if !tokens
             .values()
@@ -135,25 +135,30 @@ impl Member {
             device_id: params.device_id,
             command_id: params.command_id,
             reason: params.reason,
-            issued_by: errand.caller.principal.id.clone(),
+            issued_by: request.caller.principal.id.clone(),
             expires_at: self.cluster.now().plus(ttl),
         };
         let change = AccessChange::Override(issued.clone());
-        self.change_access(errand, change, OVERRIDE_ISSUED, &issued)
+        self.change_access(request, change, OVERRIDE_ISSUED, &issued)
             .await?;
-        answer(issued)
+        Ok(issued)
     }
+}
 
-    pub(super) fn list_overrides(&self, errand: &Errand<'_>) -> Answer {
-        let (access, by, now) = (
-            self.cluster.state().access,
-            &errand.caller.principal,
-            self.cluster.now(),
-        );
+impl Handler<ListOverrides> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        _: ListOverrides,
+    ) -> Result<OverrideList, MhsError> {
+        let access = self.cluster.state().access;
+        let by = &request.caller.principal;
+        let now = self.cluster.now();
         let live = access.overrides.iter().filter(|it| it.expires_at > now);
         let overrides: Vec<_> = live
             .filter(|it| by.is_operator() || it.principal == by.id)
+            .cloned()
             .collect();
-        answer(json!({ "overrides": overrides }))
+        Ok(OverrideList { overrides })
     }
 }

@@ -7,20 +7,19 @@ use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts;
 use fabric_control_core::state::{Change, Maintenance, NodeId, Proposal, PublicKey};
 use fabric_evidence::key_id;
-use fabric_facade::Errand;
+use fabric_facade::methods::{RemoveMember, RemovedMember, RetireBench, RetiredBench, Retirement};
+use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::Role;
 use fabric_proto::bench::BenchCall;
-use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::TrustError;
 use futures::future::join_all;
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use super::{CATCH_UP_WITHIN, Member};
 use crate::peer::{self, Holdings, Request};
 
 const MEMBER_REMOVED: &str = "x-cap.labfabric.member_removed.v1";
@@ -32,44 +31,11 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// For each of stopping a bench that retires, and copying its last artifacts.
 const FAREWELL_WITHIN: Duration = Duration::from_secs(3);
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Leaver {
-    name: Name,
-    reason: Reason,
-}
-
 pub(super) fn uncertified(error: TrustError) -> MhsError {
     MhsError::new(Code::Internal, error.to_string())
 }
 
 impl Member {
-    pub(super) async fn remove_member(&self, errand: &Errand<'_>) -> Answer {
-        let (leaver, state): (Leaver, _) = (errand.params()?, self.cluster.state());
-        state.check_removable(&leaver.name)?;
-        let staying: Vec<_> = state.voters_without(&leaver.name).collect();
-        let online = staying
-            .iter()
-            .filter(|name| self.cluster.is_online(name))
-            .count();
-        if online <= staying.len() / 2 {
-            let message = format!(
-                "only {online} of the {} members that would stay are online",
-                staying.len()
-            );
-            let error = MhsError::new(Code::InvalidParams, message).reason("would_lose_quorum");
-            return Err(error.remedy("Start or remove the members that are down first."));
-        }
-        self.check_handed_over(&leaver.name, &staying).await?;
-        let receipt = self.account(&errand.caller.principal, MEMBER_REMOVED, &leaver);
-        self.enact(
-            Change::Maintenance(Maintenance::RemoveMember(leaver.name.clone())),
-            &receipt,
-        )
-        .await?;
-        answer(json!({"name": leaver.name, "voters": staying}))
-    }
-
     /// A new member votes before it has copied every file, so a leaver may hold the only copy.
     async fn check_handed_over(&self, leaver: &Name, staying: &[&Name]) -> Result<(), MhsError> {
         if !self.cluster.is_online(leaver) {
@@ -152,47 +118,6 @@ impl Member {
         }
     }
 
-    /// Facility stops will no longer reach the bench, so it is left stopped if it can be reached.
-    pub(super) async fn retire_bench(&self, errand: &Errand<'_>) -> Answer {
-        let (Leaver { name, reason }, state) = (errand.params()?, self.cluster.state());
-        if !state.benches.contains_key(&name) && state.retired.contains_key(&name) {
-            return answer(json!({"name": name, "was_retired": true}));
-        }
-        let (key, by) = (state.bench(&name)?.key, &errand.caller.principal);
-        let order = StopOrder::new(
-            by.clone(),
-            "the bench is being retired",
-            self.cluster.clock.now(),
-        );
-        let deadline = Instant::now() + FAREWELL_WITHIN;
-        let stops = state.devices_of(&name).map(async |device| {
-            let (device_id, order) = (device.device_id.clone(), order.clone());
-            let stopped = self
-                .benches
-                .call(&name, &BenchCall::Stop { device_id, order }, deadline)
-                .await;
-            stopped.is_ok_and(|receipt| serde_json::from_str(receipt.get()).is_ok_and(is_completed))
-        });
-        let stopped = !join_all(stops).await.contains(&false);
-        let collected = self.collect(&name).await;
-        let _copied_or_not = tokio::time::timeout(FAREWELL_WITHIN, self.copy_artifacts()).await;
-
-        let input = json!({
-            "name": name,
-            "reason": reason,
-            "key_id": key.verifying_key().map(|key| key_id(&key)),
-            "stopped": stopped,
-            "collected": collected,
-        });
-        let receipt = self.account(by, BENCH_RETIRED, &input);
-        self.enact(
-            Change::Maintenance(Maintenance::Retire(name, key)),
-            &receipt,
-        )
-        .await?;
-        answer(input)
-    }
-
     pub(super) async fn certify_bench(
         &self,
         name: &Name,
@@ -240,6 +165,98 @@ impl Member {
             }
             sleep(CHECK_EVERY).await;
         }
+    }
+}
+
+impl Handler<RemoveMember> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        leaver: RemoveMember,
+    ) -> Result<RemovedMember, MhsError> {
+        let state = self.cluster.state();
+        state.check_removable(&leaver.name)?;
+        let staying: Vec<_> = state.voters_without(&leaver.name).collect();
+        let online = staying
+            .iter()
+            .filter(|name| self.cluster.is_online(name))
+            .count();
+        if online <= staying.len() / 2 {
+            let message = format!(
+                "only {online} of the {} members that would stay are online",
+                staying.len()
+            );
+            let error = MhsError::new(Code::InvalidParams, message).reason("would_lose_quorum");
+            return Err(error.remedy("Start or remove the members that are down first."));
+        }
+        self.check_handed_over(&leaver.name, &staying).await?;
+        let receipt = self.account(&request.caller.principal, MEMBER_REMOVED, &leaver);
+        self.enact(
+            Change::Maintenance(Maintenance::RemoveMember(leaver.name.clone())),
+            &receipt,
+        )
+        .await?;
+        let voters = staying.into_iter().cloned().collect();
+        Ok(RemovedMember {
+            name: leaver.name,
+            voters,
+        })
+    }
+}
+
+/// Facility stops will no longer reach the bench, so it is left stopped if it can be reached.
+impl Handler<RetireBench> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: RetireBench,
+    ) -> Result<RetiredBench, MhsError> {
+        let RetireBench { name, reason } = params;
+        let state = self.cluster.state();
+        if !state.benches.contains_key(&name) && state.retired.contains_key(&name) {
+            return Ok(RetiredBench {
+                name,
+                was_retired: true,
+                retirement: None,
+            });
+        }
+        let (key, by) = (state.bench(&name)?.key, &request.caller.principal);
+        let order = StopOrder::new(
+            by.clone(),
+            "the bench is being retired",
+            self.cluster.clock.now(),
+        );
+        let deadline = Instant::now() + FAREWELL_WITHIN;
+        let stops = state.devices_of(&name).map(async |device| {
+            let (device_id, order) = (device.device_id.clone(), order.clone());
+            let stopped = self
+                .benches
+                .call(&name, &BenchCall::Stop { device_id, order }, deadline)
+                .await;
+            stopped.is_ok_and(|receipt| serde_json::from_str(receipt.get()).is_ok_and(is_completed))
+        });
+        let stopped = !join_all(stops).await.contains(&false);
+        let collected = self.collect(&name).await;
+        let _copied_or_not = tokio::time::timeout(FAREWELL_WITHIN, self.copy_artifacts()).await;
+
+        let retirement = Retirement {
+            reason,
+            key_id: key.verifying_key().map(|key| key_id(&key)),
+            stopped,
+            collected,
+        };
+        let retired = RetiredBench {
+            name: name.clone(),
+            was_retired: false,
+            retirement: Some(retirement),
+        };
+        let receipt = self.account(by, BENCH_RETIRED, &retired);
+        self.enact(
+            Change::Maintenance(Maintenance::Retire(name, key)),
+            &receipt,
+        )
+        .await?;
+        Ok(retired)
     }
 }
 

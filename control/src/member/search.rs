@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_facade::search::{Found, MAX_LIMIT, Query, Reach};
-use fabric_facade::{Errand, invalid_param, unknown_device};
+use fabric_facade::methods::{MAX_SEARCH_LIMIT, SearchCoverage, SearchEvidence, SearchPage};
+use fabric_facade::{AdminRequest, Handler, invalid_param, unknown_device};
 use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use futures::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{Answer, CATCH_UP_WITHIN, Member, answer};
+use super::{CATCH_UP_WITHIN, Member};
 use crate::search::Search;
 use crate::store::Record;
 
@@ -54,53 +54,6 @@ impl Reader {
 }
 
 impl Member {
-    pub(super) async fn search_record(&self, errand: &Errand<'_>) -> Answer {
-        let query: Query = errand.params()?;
-        check(&query)?;
-        let reader = self.reader(errand.caller);
-        if let Some(hidden) = query.device_id.as_ref().filter(|id| !reader.sees(id)) {
-            return Err(unknown_device(hidden));
-        }
-        let (stale, pending) = match query.cursor {
-            None => self.freshen(&reader, query.device_id.as_ref()).await,
-            Some(_) => (false, Vec::new()),
-        };
-        let last_seq = self.cluster.state().facility()?.head.seq;
-        let top = query.cursor.unwrap_or(last_seq);
-        if top > last_seq {
-            let message = format!("the cursor is past this member's last receipt, {last_seq}");
-            let remedy = "Try again, or at the member that gave the cursor.";
-            return Err(MhsError::new(Code::Unavailable, message).remedy(remedy));
-        }
-
-        let turn = timeout(TURN_WITHIN, self.searches.turns.clone().acquire_owned()).await;
-        let busy = || MhsError::new(Code::Overloaded, "the member is busy with other searches");
-        let turn = turn.ok().and_then(Result::ok).ok_or_else(busy)?;
-        let (search, restricted) = (self.searches.search.clone(), !reader.reads_all);
-        let paging = move |record: &Record| {
-            // The turn lasts as long as the work, even if the caller has gone.
-            let _turn = turn;
-            search.page(record, &query, &|device| reader.sees(device), top)
-        };
-        let page = self.cluster.with_record(paging).await?;
-        tracing::debug!(steps = page.steps, found = page.receipts.len(), "searched");
-        answer(Found {
-            receipts: page.receipts,
-            cursor: page.cursor,
-            reach: Reach {
-                endpoint_id: self.cluster.endpoint_id.clone(),
-                member: self.name().clone(),
-                first_seq: page.first_seq.unwrap_or(last_seq + 1),
-                last_seq,
-                indexed_seq: page.indexed_seq.unwrap_or_default(),
-                indexing: (page.indexed_seq).is_none_or(|seq| seq + MAX_UNINDEXED < last_seq),
-                restricted,
-                stale,
-                pending,
-            },
-        })
-    }
-
     fn reader(&self, caller: &Caller) -> Reader {
         let directory = self.cluster.state().directory;
         let control = self.cluster.endpoint_id.control_device();
@@ -137,9 +90,61 @@ impl Member {
     }
 }
 
-fn check(query: &Query) -> Result<(), MhsError> {
-    if (query.limit).is_some_and(|limit| !(1..=MAX_LIMIT).contains(&limit)) {
-        let cause = format!("from 1 to {MAX_LIMIT} receipts");
+impl Handler<SearchEvidence> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        query: SearchEvidence,
+    ) -> Result<SearchPage, MhsError> {
+        check(&query)?;
+        let reader = self.reader(request.caller);
+        if let Some(hidden) = query.device_id.as_ref().filter(|id| !reader.sees(id)) {
+            return Err(unknown_device(hidden));
+        }
+        let (stale, pending) = match query.cursor {
+            None => self.freshen(&reader, query.device_id.as_ref()).await,
+            Some(_) => (false, Vec::new()),
+        };
+        let last_seq = self.cluster.state().facility()?.head.seq;
+        let top = query.cursor.unwrap_or(last_seq);
+        if top > last_seq {
+            let message = format!("the cursor is past this member's last receipt, {last_seq}");
+            let remedy = "Try again, or at the member that gave the cursor.";
+            return Err(MhsError::new(Code::Unavailable, message).remedy(remedy));
+        }
+
+        let turn = timeout(TURN_WITHIN, self.searches.turns.clone().acquire_owned()).await;
+        let busy = || MhsError::new(Code::Overloaded, "the member is busy with other searches");
+        let turn = turn.ok().and_then(Result::ok).ok_or_else(busy)?;
+        let (search, restricted) = (self.searches.search.clone(), !reader.reads_all);
+        let paging = move |record: &Record| {
+            // The turn lasts as long as the work, even if the caller has gone.
+            let _turn = turn;
+            search.page(record, &query, &|device| reader.sees(device), top)
+        };
+        let page = self.cluster.with_record(paging).await?;
+        tracing::debug!(steps = page.steps, found = page.receipts.len(), "searched");
+        Ok(SearchPage {
+            receipts: page.receipts,
+            cursor: page.cursor,
+            coverage: SearchCoverage {
+                endpoint_id: self.cluster.endpoint_id.clone(),
+                member: self.name().clone(),
+                first_seq: page.first_seq.unwrap_or(last_seq + 1),
+                last_seq,
+                indexed_seq: page.indexed_seq.unwrap_or_default(),
+                indexing: (page.indexed_seq).is_none_or(|seq| seq + MAX_UNINDEXED < last_seq),
+                restricted,
+                stale,
+                pending,
+            },
+        })
+    }
+}
+
+fn check(query: &SearchEvidence) -> Result<(), MhsError> {
+    if (query.limit).is_some_and(|limit| !(1..=MAX_SEARCH_LIMIT).contains(&limit)) {
+        let cause = format!("from 1 to {MAX_SEARCH_LIMIT} receipts");
         return Err(invalid_param("limit", &cause));
     }
     if query.statuses.len() > MAX_STATUSES {

@@ -1,41 +1,35 @@
 //! `x-fabric.sessions.find`: a session to go on in where none can be opened.
 
 use fabric_access::session::Session;
-use fabric_facade::Errand;
-use fabric_schemas::{CapabilityId, DeviceId};
-use serde::Deserialize;
-use serde_json::json;
+use fabric_facade::methods::{FindSession, FoundSession};
+use fabric_facade::{AdminRequest, Handler};
+use fabric_schemas::CapabilityId;
+use fabric_schemas::MhsError;
 
-use super::{Answer, Member, answer};
+use super::Member;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Wanted {
-    device_id: Option<DeviceId>,
-    capability_id: Option<CapabilityId>,
+fn covers(session: &Session, wanted: &FindSession) -> bool {
+    session.devices.iter().any(|(device, bindings)| {
+        let is_bound = |wanted: &CapabilityId| bindings.iter().any(|(class, _)| class == wanted);
+        wanted.device_id.as_ref().is_none_or(|id| id == device)
+            && wanted.capability_id.as_ref().is_none_or(is_bound)
+    })
 }
 
-impl Wanted {
-    fn is_met_by(&self, session: &Session) -> bool {
-        session.devices.iter().any(|(device, bindings)| {
-            let is_bound =
-                |wanted: &CapabilityId| bindings.iter().any(|(class, _)| class == wanted);
-            self.device_id.as_ref().is_none_or(|id| id == device)
-                && self.capability_id.as_ref().is_none_or(is_bound)
-        })
-    }
-}
-
-impl Member {
-    /// It answers from this member's own copy of the state, so it needs no quorum.
-    pub(super) fn find_session(&self, errand: &Errand<'_>) -> Answer {
-        let (wanted, caller) = (errand.params::<Wanted>()?, errand.caller);
+/// It answers from this member's own copy of the state, so it needs no quorum.
+impl Handler<FindSession> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        wanted: FindSession,
+    ) -> Result<FoundSession, MhsError> {
+        let caller = request.caller;
         let state = self.cluster.state();
         let found = (state
             .sessions
             .live_of(&caller.principal.id, self.cluster.now()))
         .filter(|it| it.opened_with.token_id == caller.credential().token_id)
-        .filter(|it| wanted.is_met_by(it))
+        .filter(|it| covers(it, &wanted))
         .filter(|it| {
             state
                 .plans
@@ -43,6 +37,7 @@ impl Member {
                 .all(|plan| plan.spec.session.id != it.id)
         })
         .max_by_key(|it| it.expires_at);
-        answer(json!({"session_id": found.map(|it| &it.id)}))
+        let session_id = found.map(|it| it.id.clone());
+        Ok(FoundSession { session_id })
     }
 }

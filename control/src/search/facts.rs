@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fabric_facade::search::Query;
+use fabric_facade::methods::SearchEvidence;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CommandId, DeviceId, Digest, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -52,7 +52,7 @@ impl Facts {
         })
     }
 
-    pub fn meet(&self, query: &Query) -> bool {
+    pub fn meet(&self, query: &SearchEvidence) -> bool {
         let has_label = |(key, value)| self.labels().get(key).is_some_and(|it| it == value);
         let has_status = self.status.is_some_and(|it| query.statuses.contains(&it));
         query.labels.iter().all(has_label)
@@ -119,7 +119,7 @@ impl Term {
     }
 
     /// A match has at least one term of each of these lists.
-    pub fn required_by(query: &Query) -> Vec<Vec<Self>> {
+    pub fn required_by(query: &SearchEvidence) -> Vec<Vec<Self>> {
         let single = [
             query.command_id.map(Self::command),
             query.device_id.as_ref().map(Self::device),

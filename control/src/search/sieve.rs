@@ -1,6 +1,6 @@
 //! Reads the index for one query, to skip the receipts that cannot match it.
 
-use fabric_facade::search::Query;
+use fabric_facade::methods::SearchEvidence;
 
 use super::Sight;
 use super::block::{Places, Span, locate, seq_before};
@@ -32,7 +32,11 @@ enum Sifted {
 }
 
 impl<'a> Sieve<'a> {
-    pub fn new(index: &'a Index, query: &Query, sight: Sight<'_>) -> Result<Self, IndexError> {
+    pub fn new(
+        index: &'a Index,
+        query: &SearchEvidence,
+        sight: Sight<'_>,
+    ) -> Result<Self, IndexError> {
         let mut required = Term::required_by(query);
         if query.device_id.is_none() {
             let (seen, unseen): (Vec<_>, Vec<_>) = index.devices()?.into_iter().partition(sight);

@@ -116,7 +116,7 @@ impl Rig {
 
     /// Every match, and the steps that all pages took.
     fn find(&self, query: Value, sight: Sight<'_>) -> (Vec<u64>, usize) {
-        let query = Query::deserialize(query).unwrap();
+        let query = SearchEvidence::deserialize(query).unwrap();
         let (mut top, mut found, mut steps) = (self.history.last_seq().ok(), Vec::new(), 0);
         while let Some(from) = top {
             let page = self
@@ -170,7 +170,7 @@ impl Rig {
     }
 
     fn newest(&self) -> Page {
-        let (query, top) = (Query::default(), self.history.last_seq().unwrap());
+        let (query, top) = (SearchEvidence::default(), self.history.last_seq().unwrap());
         (self.search.page(&self.history, &query, &|_| true, top)).unwrap()
     }
 }

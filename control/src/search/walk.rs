@@ -1,7 +1,7 @@
 //! One page of a search: down the facility chain, checking each candidate against the record.
 
 use fabric_control_core::state::Run;
-use fabric_facade::search::{DEFAULT_LIMIT, Query};
+use fabric_facade::methods::{DEFAULT_SEARCH_LIMIT, SearchEvidence};
 use fabric_schemas::chain::Link;
 use fabric_schemas::{DeviceId, RawJson};
 
@@ -33,7 +33,7 @@ pub struct Page {
 pub fn page(
     runs: &impl Runs,
     index: Option<&Index>,
-    query: &Query,
+    query: &SearchEvidence,
     sight: Sight<'_>,
     top: u64,
 ) -> Result<Page, StoreError> {
@@ -43,7 +43,7 @@ pub fn page(
     let mut sieve = index.and_then(|index| trusting(index, || Sieve::new(index, query, sight)));
     let (mut reader, mut receipts) = (Reader::default(), Vec::new());
     let (mut seq, mut steps, mut found_bytes) = (top, 0, 0);
-    let limit = query.limit.unwrap_or(DEFAULT_LIMIT);
+    let limit = query.limit.unwrap_or(DEFAULT_SEARCH_LIMIT);
     let is_left = |seq, first_seq: Option<u64>| first_seq.is_some_and(|first| seq >= first);
     while is_left(seq, first_seq)
         && receipts.len() < limit

@@ -12,7 +12,8 @@ use fabric_config::{ApiConfig, ControlConfig};
 use fabric_control_core::fixtures::{Journal, name};
 use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_facade::client::Client;
-use fabric_facade::{Endpoint, Errand};
+use fabric_facade::methods::MethodId;
+use fabric_facade::{AdminRequest, Endpoint};
 use fabric_link::{BenchService, Discovery, FacilityClock, LinkError, Mdns, Timing, Uplink};
 use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin, Revocations};
 use fabric_proto::{Hello, Welcome};
@@ -192,14 +193,15 @@ impl Facility {
         let (member, params) = (self.any(), params.as_object().unwrap());
         let answer = patiently(async || {
             let caller = member.authenticate(&self.founded.tokens[0].1).await?;
-            let errand = Errand {
-                method,
+            let request = AdminRequest {
+                method: MethodId::from_name(method).unwrap(),
+                transports: &[],
                 caller: &caller,
                 session: None,
                 params,
                 deadline: tokio::time::Instant::now(),
             };
-            member.administer(errand).await.unwrap()
+            member.administer(request).await
         });
         Ok(serde_json::from_str(answer.await?.get()).unwrap())
     }

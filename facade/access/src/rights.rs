@@ -8,34 +8,35 @@ use std::sync::Arc;
 
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass, Verb};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::session::{MAX_TTL_S, Session};
 use crate::{Caller, Credential, GrantEffect};
 
-/// The most entries that `capabilities` may have, since each is matched against every binding.
-const MAX_REQUESTED_CAPABILITIES: usize = 256;
+/// Entries of `capabilities`. Each is matched against every binding.
+const MAX_SELECTORS: usize = 256;
 const DEFAULT_TTL_S: u64 = 600;
 
 /// Every device that an endpoint knows, whether or not its bench is reachable.
 pub type Directory = BTreeMap<DeviceId, Arc<Manifest>>;
 
 /// What `mhs.session.open` asks for. An empty list asks for everything.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Wanted {
-    device_ids: BTreeSet<DeviceId>,
-    capabilities: Vec<RequestedCapability>,
-    mode: Option<Mode>,
-    ttl_s: Option<NonZeroU64>,
+#[derive(Default)]
+pub struct SessionRequest {
+    pub device_ids: BTreeSet<DeviceId>,
+    pub capabilities: Vec<CapabilitySelector>,
+    pub mode: Option<Mode>,
+    pub ttl_s: Option<NonZeroU64>,
 }
 
-#[derive(Deserialize)]
+/// An entry of a session's `capabilities`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(
     untagged,
     expecting = "expected a capability id, a pattern, or {capability_id, resource}"
 )]
-enum RequestedCapability {
+pub enum CapabilitySelector {
     Pattern(String),
     Binding {
         capability_id: CapabilityId,
@@ -43,7 +44,7 @@ enum RequestedCapability {
     },
 }
 
-pub struct Scope {
+pub struct SessionScope {
     pub mode: Mode,
     pub devices: BTreeMap<DeviceId, Vec<(CapabilityId, ResourceId)>>,
     /// The R3 equipment that it may act on.
@@ -51,7 +52,7 @@ pub struct Scope {
     pub ttl_s: u64,
 }
 
-impl RequestedCapability {
+impl CapabilitySelector {
     fn covers(&self, binding: &Binding) -> bool {
         match self {
             Self::Pattern(pattern) => binding.capability_id.matches(pattern),
@@ -63,11 +64,10 @@ impl RequestedCapability {
     }
 }
 
-impl Wanted {
-    pub fn scope(&self, caller: &Caller, directory: &Directory) -> Result<Scope, MhsError> {
-        if self.capabilities.len() > MAX_REQUESTED_CAPABILITIES {
-            let cause =
-                format!("at most {MAX_REQUESTED_CAPABILITIES} entries; a pattern stands for many");
+impl SessionRequest {
+    pub fn scope(&self, caller: &Caller, directory: &Directory) -> Result<SessionScope, MhsError> {
+        if self.capabilities.len() > MAX_SELECTORS {
+            let cause = format!("at most {MAX_SELECTORS} entries; a pattern stands for many");
             return Err(invalid_param("capabilities", &cause));
         }
         let candidates = self.candidates(caller, directory)?;
@@ -82,7 +82,7 @@ impl Wanted {
         }
         // No binding stands for the safe state, so a session for that alone has none.
         let is_for_safe_state = (self.capabilities.iter())
-            .any(|wish| matches!(wish, RequestedCapability::Pattern(it) if it == CapabilityId::SAFE_STATE));
+            .any(|selector| matches!(selector, CapabilitySelector::Pattern(it) if it == CapabilityId::SAFE_STATE));
         let needs_binding = narrowed && !is_for_safe_state;
         if chosen.is_empty() || needs_binding && chosen.iter().all(|(_, given)| given.is_empty()) {
             let who = &caller.principal.id;
@@ -106,7 +106,7 @@ impl Wanted {
             );
         }
         let ttl_s = (self.ttl_s).map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_TTL_S));
-        Ok(Scope {
+        Ok(SessionScope {
             mode,
             devices,
             hazardous,
@@ -138,12 +138,12 @@ impl Wanted {
                 .iter()
                 .flat_map(|device| &device.description.capabilities)
         };
-        for wish in &self.capabilities {
-            if let RequestedCapability::Binding {
+        for selector in &self.capabilities {
+            if let CapabilitySelector::Binding {
                 capability_id,
                 resource: Some(resource),
-            } = wish
-                && !bound().any(|binding| wish.covers(binding))
+            } = selector
+                && !bound().any(|binding| selector.covers(binding))
             {
                 let message = format!("{capability_id} is not bound to a resource `{resource}`");
                 return Err(MhsError::new(Code::NotBound, message));
@@ -153,11 +153,14 @@ impl Wanted {
     }
 
     fn bindings<'a>(&self, caller: &Caller, device: &'a Manifest) -> Vec<&'a Binding> {
-        let wished = |binding: &&Binding| {
+        let is_selected = |binding: &&Binding| {
             self.capabilities.is_empty()
-                || self.capabilities.iter().any(|wish| wish.covers(binding))
+                || self
+                    .capabilities
+                    .iter()
+                    .any(|selector| selector.covers(binding))
         };
-        let bindings = device.description.capabilities.iter().filter(wished);
+        let bindings = device.description.capabilities.iter().filter(is_selected);
         bindings
             .filter(|binding| may_call(caller, device, binding))
             .collect()

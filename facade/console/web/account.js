@@ -28,7 +28,7 @@ export async function signIn(token) {
   setToken(token);
   /** @type {Hello} */
   const hello = await call("mhs.hello");
-  const { member, principal } = hello["x-fabric"];
+  const { member = "", principal } = hello["x-fabric"];
   sessionStorage.setItem(TOKEN_KEY, token);
   account.set({
     id: principal.id,

@@ -60,7 +60,7 @@ function inLane(kind, send) {
   return Promise.any(lanes.map((lane) => navigator.locks.request(lane, { signal: taken.signal }, enter)));
 }
 
-/** @type {(method: string, params: Fields) => object} */
+/** @type {(method: string, params: object) => object} */
 const request = (method, params) => ({ jsonrpc: "2.0", id: method, method, params });
 
 /** @type {(body: object, init: RequestInit) => Promise<Response>} */
@@ -92,14 +92,14 @@ async function exchange(body, { lane = "usual", patienceMs = PATIENCE_MS, keepal
   return { text, answer };
 }
 
-/** @type {(method: string, params?: Fields, options?: Options) => Promise<any>} */
-export async function call(method, params = {}, options = {}) {
-  return (await exchange(request(method, params), options)).answer.result;
+/** @type {<M extends Method>(method: M, params?: Params<M>, options?: Options) => Promise<Result<M>>} */
+export async function call(method, params, options = {}) {
+  return (await exchange(request(method, params ?? {}), options)).answer.result;
 }
 
 /**
  * A result, and its text as the member wrote it: JavaScript would respell its numbers.
- * @type {(method: string, params: Fields, options: Options) => Promise<{result: any, text: string}>}
+ * @type {<M extends Method>(method: M, params: Params<M>, options: Options) => Promise<{result: Result<M>, text: string}>}
  */
 export async function callVerbatim(method, params, options) {
   const { text, answer } = await exchange(request(method, params), options);
@@ -120,7 +120,7 @@ export async function batch(calls, options) {
 
 /**
  * A call whose answer does not matter, and which is sent even if the page is closing.
- * @type {(method: string, params: Fields) => void}
+ * @type {<M extends Method>(method: M, params: Params<M>) => void}
  */
 export function tell(method, params) {
   post(request(method, params), { keepalive: true }).catch(() => {});

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, DeviceId, MhsError};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 const TOOLS_FOR_METHODS: [(&str, &str); 15] = [
@@ -26,7 +27,7 @@ const TOOLS_FOR_METHODS: [(&str, &str); 15] = [
 ];
 
 /// The `output` of a plan's receipt.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Plan {
     name: String,
     state: String,
@@ -34,7 +35,7 @@ pub struct Plan {
     child_receipts: Vec<Child>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Child {
     step: String,
     device_id: DeviceId,

@@ -17,7 +17,7 @@ use super::repeats::Attempt;
 use super::reply::{Answer, Gist, Reply};
 use super::sessions::{Scope, has_lapsed};
 use super::{ASK_MS, Projection, fixed};
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_facade::invalid_param;
 use fabric_facade::parse_params;
 use fabric_facade::rpc::STOP_METHOD;

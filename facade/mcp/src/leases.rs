@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 use super::Projection;
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_facade::invalid_param;
+use schemars::JsonSchema;
 
 const USUAL_TTL_S: u64 = 600;
 /// What a session is sure to have left.
@@ -35,7 +36,7 @@ pub enum Action {
     List {},
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Granted {
     lease: LeaseId,
     device_ids: Vec<DeviceId>,

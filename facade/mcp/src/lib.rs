@@ -42,7 +42,7 @@ pub use self::host::Channel;
 use self::leases::Leases;
 use self::repeats::Answers;
 use self::sessions::Sessions;
-use fabric_facade::client::{Client, parse};
+use fabric_facade::client::Client;
 use fabric_facade::invalid_param;
 use fabric_facade::limits::{MAX_DEADLINE_MS, MAX_REQUEST_BYTES};
 
@@ -173,7 +173,7 @@ impl Projection {
             return Err(MhsError::new(Code::Internal, "params must be an object"));
         };
         params.retain(|_, value| !value.is_null());
-        parse(&self.upstream.call(method, params).await?)
+        fabric_facade::read_answer(&self.upstream.call(method, params).await?)
     }
 }
 

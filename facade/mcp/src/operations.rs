@@ -14,8 +14,9 @@ use super::host::{Host, Patience};
 use super::reply::{Answer, Gist, Reply};
 use super::sessions::has_lapsed;
 use super::{ASK_MS, Projection};
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_facade::invalid_param;
+use schemars::JsonSchema;
 
 /// The newest operations that are listed, beside all that still run.
 const MAX_ENDED: usize = 50;
@@ -99,7 +100,7 @@ impl Projection {
     }
 
     async fn follow(&self, id: &str, patience: Patience, host: &Host) -> Answer {
-        #[derive(Deserialize)]
+        #[derive(Deserialize, JsonSchema)]
         struct Origin {
             device_id: String,
             session_id: SessionId,

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::Projection;
 use super::host::Host;
 use super::reply::{Gist, leaves_doubt};
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 
 /// A repeat waits no longer for the first call's end: its host has already timed out once.
 const REPEAT_WAIT_MS: u64 = 2000;

@@ -12,7 +12,7 @@ use super::Projection;
 use super::advice::Plan;
 use super::repeats::Attempt;
 use super::reply::{Answer, Reply};
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 
 /// An id that comes back later than this is more likely used again by mistake than retried.
 const RETRY_WITHIN: Duration = Duration::from_secs(600);

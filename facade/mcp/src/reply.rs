@@ -5,6 +5,7 @@ use fabric_schemas::receipt::{ArtifactRef, Cancellation, Status};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use rmcp::ErrorData;
 use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -37,7 +38,7 @@ pub struct Reply {
 }
 
 /// What is read of a receipt. The receipt itself is passed on whole.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Gist {
     pub status: Status,
     pub operation_id: Option<String>,
@@ -66,7 +67,7 @@ impl Reply {
     }
 
     pub fn receipt(receipt: Value) -> Answer {
-        let gist: Gist = fabric_facade::client::decode(&receipt)?;
+        let gist: Gist = fabric_facade::decode(&receipt)?;
         let plan = (gist.capability_id == CLASS).then(|| Plan::deserialize(&receipt["output"]));
         let plan = plan.and_then(Result::ok);
         let is_error = gist.status != Status::Completed && !gist.status.is_in_progress();

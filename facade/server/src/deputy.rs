@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use fabric_access::Caller;
-use fabric_schemas::{MhsError, Object};
+use fabric_schemas::MhsError;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::dispatch::{Arrival, Dispatcher};
@@ -13,6 +12,7 @@ use crate::governor::Attempt;
 use crate::methods::{self, Call};
 use crate::observe::Observed;
 use fabric_facade::Endpoint;
+use fabric_facade::Request;
 use fabric_facade::read_answer;
 
 /// Its calls meet the same checks as any that arrive on a socket.
@@ -32,14 +32,15 @@ impl Deputy {
         self.term
     }
 
-    pub async fn call<T: DeserializeOwned>(
+    pub async fn send<R: DeserializeOwned>(
         &self,
         caller: Caller,
-        method: &str,
-        params: Value,
-    ) -> Result<T, MhsError> {
-        let mut params: Object = serde_json::from_value(params).unwrap_or_default();
-        params.retain(|_, value| !value.is_null());
+        request: Request<R>,
+    ) -> Result<R, MhsError> {
+        let Request {
+            method: id, params, ..
+        } = request;
+        let method = id.name();
         let arrival = Arrival {
             caller,
             token: String::new(),
@@ -55,7 +56,7 @@ impl Deputy {
         let observed = Observed::begin(method, &arrival, &mut call);
         let governor = &self.dispatcher.governor;
         let outcome = async {
-            if !methods::is_exempt(method, &call) {
+            if !methods::is_exempt(id, &call) {
                 governor.admit(&attempt)?;
             }
             methods::run(method, call).await

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_schemas::manifest::{Manifest, Mode};
-use fabric_schemas::{Code, MhsError, NOT_CERTIFIED, Object, Timestamp};
+use fabric_schemas::{Code, MhsError, Object, Timestamp};
 use futures::future::{Either, join_all};
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -15,11 +14,13 @@ use tokio::time::Instant;
 
 use crate::drain::Drain;
 use crate::governor::{Attempt, Governor};
-use crate::methods::{self, Call, Kind, Outcome, stop};
+use crate::methods::{self, Call, stop};
 use crate::observe::Observed;
 use fabric_facade::Endpoint;
 use fabric_facade::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
+use fabric_facade::methods::{Kind, MethodId};
 use fabric_facade::offload::Aside;
+use fabric_facade::rpc::Outcome;
 use fabric_facade::rpc::decode::{self, Message, Request};
 use fabric_facade::rpc::{Reply, Response, STOP_METHOD, too_busy};
 use fabric_facade::shares::Shares;
@@ -42,7 +43,7 @@ pub struct Dispatcher {
     broad_calls: Aside,
     /// Apart from the calls, because a long message may hold a stop.
     long_messages: Aside,
-    transports: &'static [&'static str],
+    pub transports: &'static [&'static str],
 }
 
 /// Who sent a message, and when.
@@ -79,16 +80,7 @@ impl Dispatcher {
     }
 
     pub fn features(&self) -> Vec<&'static str> {
-        let is_replay = |device: &Arc<Manifest>| device.description.mode == Mode::Replay;
-        let mut features = vec![NOT_CERTIFIED, "batch"];
-        features.extend(self.transports);
-        if self.endpoint.devices().values().any(is_replay) {
-            features.push("replay.seek");
-        }
-        if (self.endpoint.devices().values()).any(|device| device.experimental) {
-            features.push("MHS.CAPABILITY.EXPERIMENTAL_PRESENT");
-        }
-        features
+        fabric_facade::features(&self.endpoint.devices(), self.transports)
     }
 
     /// Serves one message. Notifications get no reply.
@@ -121,7 +113,7 @@ impl Dispatcher {
         let last_stop = requests.iter().rposition(Request::is_stop).unwrap_or(0);
         for request in &mut requests[..last_stop] {
             // Run after the stop that overtook it, a reset would undo that stop.
-            if request.method == "mhs.safety.reset" {
+            if request.is(MethodId::ResetStop) {
                 let message = "a stop follows this reset in the same batch";
                 let refusal = MhsError::new(Code::ResetRefused, message);
                 request.fault = Some(refusal.reason("estop_during_reset"));
@@ -139,7 +131,7 @@ impl Dispatcher {
         let (has_stopped, mut arrival) = (!responses.is_empty(), Cow::Borrowed(arrival));
         for (place, mut request) in rest {
             // A reset that stands after the batch's own stops is meant to follow them.
-            if has_stopped && place > last_stop && request.method == "mhs.safety.reset" {
+            if has_stopped && place > last_stop && request.is(MethodId::ResetStop) {
                 arrival.to_mut().first_seen = stopped_at;
             }
             if answered_bytes >= MAX_BATCH_ANSWER_BYTES {
@@ -197,7 +189,7 @@ impl Dispatcher {
                 Err(stop::report(fault, vec![outcome]))
             }
             Some(fault) => Err(fault),
-            None => match methods::kind(method) {
+            None => match methods::kind(MethodId::from_name(method)) {
                 Kind::Effect if request.id.is_none() => {
                     // Nobody would get its receipt (PROTO-005).
                     let message = "a call that changes something was sent without an id";
@@ -225,7 +217,7 @@ impl Dispatcher {
         call: Call<'_>,
     ) -> Outcome {
         self.drain.admit(arrival.at)?;
-        let exempt = methods::is_exempt(method, &call);
+        let exempt = MethodId::from_name(method).is_some_and(|id| methods::is_exempt(id, &call));
         let principal = &arrival.caller.principal;
         let place = match exempt {
             true => self.exempt_calls.take(&principal.id),

@@ -18,9 +18,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use self::numbering::{Loss, Numbering};
 pub use self::numbering::{Numbered, Seq};
-use crate::methods::{actor, benches_of, live_session, watch};
+use crate::methods::{benches_of, live_session, watch};
 use fabric_facade::Endpoint;
 use fabric_facade::ask_for;
+use fabric_facade::clearance::actor;
 
 /// How often the token and the session are looked at again. Both lookups are local.
 const REFRESH: Duration = Duration::from_millis(100);

@@ -24,8 +24,9 @@ use tokio::time::{Instant, timeout};
 use self::conduct::Conduct;
 use self::pace::{LONGEST_SLOT, Pace};
 use self::turns::{LaneId, Turns};
-use crate::methods::Outcome;
 use fabric_facade::Endpoint;
+use fabric_facade::methods::MethodId;
+use fabric_facade::rpc::Outcome;
 
 /// A call that takes longer is waiting for an instrument, and gives its turn to the next.
 const LONGEST_TURN: Duration = Duration::from_millis(250);
@@ -33,13 +34,6 @@ const LONGEST_TURN: Duration = Duration::from_millis(250);
 const MAX_WATCHED: usize = 4096;
 /// What differs between two sendings of what is the same request.
 const INCIDENTAL_PARAMS: [&str; 4] = ["command_id", "deadline_ms", "trace_id", "session_id"];
-/// Their work does not grow with the facility, whatever their parameters are.
-const ONE_DEVICE_METHODS: [&str; 4] = [
-    "mhs.command",
-    "mhs.resource.write",
-    "mhs.resource.read",
-    "mhs.operations.get",
-];
 
 pub struct Governor {
     endpoint: Arc<dyn Endpoint>,
@@ -71,8 +65,12 @@ impl<'a> Attempt<'a> {
         let text = |name| params.get(name).and_then(Value::as_str);
         let device_id: Option<DeviceId> = text("device_id").and_then(|id| id.parse().ok());
         let command_id = text("command_id").and_then(|id| id.parse().ok());
-        let command = (device_id.as_ref().zip(command_id))
-            .filter(|_| matches!(method, "mhs.command" | "mhs.resource.write"));
+        let command = (device_id.as_ref().zip(command_id)).filter(|_| {
+            matches!(
+                MethodId::from_name(method),
+                Some(MethodId::SendCommand | MethodId::WriteResource)
+            )
+        });
         Self {
             caller,
             method,
@@ -87,7 +85,11 @@ impl<'a> Attempt<'a> {
 
     /// Whether its work may grow with the facility, as that of a call to one device does not.
     pub fn is_broad(&self) -> bool {
-        !ONE_DEVICE_METHODS.contains(&self.method)
+        use MethodId::{GetOperation, ReadResource, SendCommand, WriteResource};
+        !matches!(
+            MethodId::from_name(self.method),
+            Some(SendCommand | WriteResource | ReadResource | GetOperation)
+        )
     }
 }
 

@@ -15,5 +15,3 @@ mod tests;
 
 pub use deputy::Deputy;
 pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
-pub use methods::actor;
-pub use methods::names as method_names;

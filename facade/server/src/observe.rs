@@ -1,12 +1,13 @@
 //! What operators are told of each call: its duration, and its span.
 
+use fabric_facade::methods::{Kind, MethodId};
 use fabric_schemas::MhsError;
 use fabric_telemetry::{Span, key, metrics};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::dispatch::Arrival;
-use crate::methods::{self, Call, Kind};
+use crate::methods::{self, Call};
 
 pub struct Observed {
     method: &'static str,
@@ -17,13 +18,11 @@ pub struct Observed {
 impl Observed {
     /// Polls and heartbeats get a span only in a trace of their caller's.
     pub fn begin(method: &str, arrival: &Arrival, call: &mut Call<'_>) -> Self {
-        let method = methods::names().find(|known| *known == method);
-        let method = method.unwrap_or(key::OTHER);
+        let id = MethodId::from_name(method);
+        let method = id.map_or(key::OTHER, MethodId::name);
         let parent = arrival.traceparent.as_deref();
         let label = call.params.get("trace_id").and_then(Value::as_str);
-        if parent.or(label).is_some()
-            || matches!(methods::kind(method), Kind::Effect | Kind::Urgent)
-        {
+        if parent.or(label).is_some() || matches!(methods::kind(id), Kind::Effect | Kind::Urgent) {
             call.span = Span::serve(method, parent, label);
             call.span.set(key::RPC_SYSTEM, "jsonrpc");
             call.span.set(key::RPC_METHOD, method);

@@ -12,7 +12,8 @@ use tokio::time::{sleep, timeout};
 
 use super::failover::Attempt;
 use super::member::{self, Member};
-use super::{Client, PATIENCE, unreadable};
+use super::{Client, PATIENCE};
+use crate::document::unreadable;
 
 const MAX_EVENT_BYTES: usize = 4 * 1024 * 1024;
 /// An endpoint sends a comment at least every 30 s, so a longer silence is a dead link.

@@ -1,10 +1,13 @@
 //! Paging through `mhs.evidence.export`.
 
 use fabric_evidence::Bundle;
-use fabric_schemas::{Code, DeviceId, MhsError, RawJson, ReceiptId, json};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{Code, DeviceId, MhsError, RawJson, ReceiptId};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
-use super::{BULK_PATIENCE, Client, parse};
+use super::Client;
+use crate::methods::ExportEvidence;
+use crate::{IntoRequest, decode_raw};
 
 /// One page of an export.
 pub struct Page {
@@ -16,25 +19,16 @@ pub struct Page {
 /// An export in progress. It holds no page: the caller takes each in turn.
 pub struct Export<'a> {
     client: &'a Client,
-    next: Option<Query>,
-}
-
-#[derive(Serialize)]
-struct Query {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    device_id: Option<DeviceId>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    since_receipt: Option<ReceiptId>,
-    sign: bool,
+    next: Option<ExportEvidence>,
 }
 
 impl Client {
     /// The endpoint's whole chain, or that of `device_id`'s bench, with every page signed.
     pub fn export(&self, device_id: Option<DeviceId>) -> Export<'_> {
-        let next = Some(Query {
+        let next = Some(ExportEvidence {
             device_id,
-            since_receipt: None,
             sign: true,
+            ..ExportEvidence::default()
         });
         Export { client: self, next }
     }
@@ -46,11 +40,10 @@ impl Export<'_> {
         let Some(query) = &mut self.next else {
             return Ok(None);
         };
-        let params = json::to_value(query);
-        let text = (self.client)
-            .call_raw("mhs.evidence.export", params, BULK_PATIENCE)
-            .await?;
-        let bundle: Bundle = parse(&text)?;
+        let request = query.clone().into_request();
+        let (name, params) = (request.method.name(), request.params.into());
+        let text = self.client.call_raw(name, params).await?;
+        let bundle: Bundle = decode_raw(&text)?;
         if bundle.fabric.more {
             query.since_receipt = Some(last_receipt(&bundle, query.since_receipt)?);
         } else {
@@ -61,11 +54,11 @@ impl Export<'_> {
 }
 
 fn last_receipt(page: &Bundle, since: Option<ReceiptId>) -> Result<ReceiptId, MhsError> {
-    #[derive(Deserialize)]
+    #[derive(Deserialize, JsonSchema)]
     struct Named {
         receipt_id: ReceiptId,
     }
-    let last = page.receipts.last().map(parse::<Named>).transpose()?;
+    let last = page.receipts.last().map(decode_raw::<Named>).transpose()?;
     last.map(|last| last.receipt_id)
         .filter(|last| Some(*last) != since)
         .ok_or_else(|| {

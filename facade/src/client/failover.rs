@@ -7,6 +7,8 @@ use rustls::CertificateError;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::methods::{MethodId, Retry};
+
 /// What one request to one member came to. The texts say why, for a person.
 pub(super) enum Attempt<T> {
     Answered(T),
@@ -33,69 +35,12 @@ impl<T> Attempt<T> {
     }
 }
 
-/// What sending a call twice would do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Repeat {
-    Harmless,
-    /// It acts, and a second copy replays or confirms the first.
-    Replays,
-    /// It acts, and might act again. A second reset, say, could release a newer stop.
-    Never,
-}
-
-impl Repeat {
-    pub fn of(method: &str, params: &Value) -> Self {
-        match method {
-            "mhs.command"
-            | "mhs.resource.write"
-            | "mhs.restore"
-            | "mhs.composition.run"
-            | "x-fabric.devices.safe"
-                if params["command_id"].is_string() =>
-            {
-                Self::Replays
-            }
-            "mhs.safety.estop" | "mhs.operations.cancel" => Self::Replays,
-            "x-fabric.plans.pause" | "x-fabric.plans.cancel" => Self::Replays,
-            "x-fabric.plans.preflight" | "x-fabric.plans.get" | "x-fabric.plans.list" => {
-                Self::Harmless
-            }
-            // A session, a subscription or a permit that nobody learns of expires unused.
-            "mhs.hello"
-            | "mhs.safety.permit"
-            | "mhs.devices.list"
-            | "mhs.devices.get"
-            | "mhs.schema.get"
-            | "mhs.session.open"
-            | "mhs.session.heartbeat"
-            | "mhs.session.close"
-            | "mhs.resource.read"
-            | "mhs.operations.get"
-            | "mhs.operations.list"
-            | "mhs.subscribe"
-            | "mhs.unsubscribe"
-            | "mhs.snapshot"
-            | "mhs.safety.status"
-            | "mhs.evidence.export"
-            | "mhs.evidence.verify"
-            | "x-fabric.evidence.search"
-            | "x-fabric.status"
-            | "x-fabric.sessions.find"
-            | "x-fabric.sessions.note"
-            | "x-fabric.commands.list"
-            | "x-fabric.tokens.list"
-            | "x-fabric.grants.list"
-            | "x-fabric.grants.explain"
-            | "x-fabric.approvals.list"
-            | "x-fabric.leases.list"
-            | "x-fabric.leases.renew"
-            | "x-fabric.topology.get"
-            | "x-fabric.limits.list"
-            | "x-fabric.overrides.list"
-            | "x-fabric.commands.get"
-            | "x-fabric.commands.reconcile" => Self::Harmless,
-            _ => Self::Never,
-        }
+/// What sending this call twice would do. Of an unknown method, the worst is assumed.
+pub(super) fn retry_class(method: &str, params: &Value) -> Retry {
+    match MethodId::from_name(method).map(|method| method.info().retry) {
+        Some(Retry::ReplaysById) if params["command_id"].is_string() => Retry::Replays,
+        Some(Retry::ReplaysById) | None => Retry::Never,
+        Some(class) => class,
     }
 }
 
@@ -126,7 +71,7 @@ fn with_certificate_remedy(error: MhsError, fault: &CertificateError) -> MhsErro
 
 /// The attempts at one call so far.
 pub(super) struct Failover {
-    repeat: Repeat,
+    retry: Retry,
     command_id: Option<String>,
     /// An attempt may have acted.
     in_doubt: bool,
@@ -139,9 +84,9 @@ pub(super) struct Failover {
 }
 
 impl Failover {
-    pub fn new(repeat: Repeat, params: &Value) -> Self {
+    pub fn new(retry: Retry, params: &Value) -> Self {
         Self {
-            repeat,
+            retry,
             command_id: params["command_id"].as_str().map(str::to_owned),
             in_doubt: false,
             timed_out: false,
@@ -189,8 +134,8 @@ impl Failover {
             }
         };
         self.note(address, &why);
-        self.in_doubt |= may_have_acted && self.repeat != Repeat::Harmless;
-        (self.in_doubt && self.repeat == Repeat::Never).then(|| Err(self.unknown()))
+        self.in_doubt |= may_have_acted && self.retry != Retry::Harmless;
+        (self.in_doubt && self.retry == Retry::Never).then(|| Err(self.unknown()))
     }
 
     /// The error once every member has been tried.

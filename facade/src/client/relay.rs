@@ -6,11 +6,13 @@ use bytes::Bytes;
 use fabric_schemas::{CommandId, MhsError, Object, RawJson, SessionId};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
-use super::failover::{Failover, Repeat};
+use super::failover::Failover;
 use super::{BULK_PATIENCE, Client, Member, PATIENCE};
+use crate::IntoRequest;
+use crate::methods::{CloseSession, Retry};
 use crate::rpc::{STOP_METHOD, crashed};
 
 const CLOSING_AT_ONCE: usize = 16;
@@ -31,10 +33,7 @@ impl Client {
     pub async fn pass_on(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
         match method {
             STOP_METHOD => self.stop(params).await,
-            "mhs.evidence.export" | "mhs.evidence.verify" => {
-                self.call_raw(method, params.into(), BULK_PATIENCE).await
-            }
-            _ => self.call_as(method, params.into()).await,
+            _ => self.call_raw(method, params.into()).await,
         }
     }
 
@@ -66,9 +65,8 @@ impl Client {
     /// Abandons the sessions of a program that has gone. One that cannot be closed will expire.
     pub async fn close_sessions(&self, sessions: impl IntoIterator<Item = SessionId>) {
         let closed = stream::iter(sessions).for_each_concurrent(CLOSING_AT_ONCE, |id| async move {
-            let abandon = json!({"abandon": "its program has gone"});
-            let params = json!({"session_id": id, "x-fabric": abandon});
-            match self.call("mhs.session.close", params).await {
+            let close = CloseSession::abandoning("its program has gone").in_session(&id);
+            match self.send(close).await {
                 Err(error) if error.code.area() != "SESSION" => {
                     tracing::warn!(%error, "a session could not be closed");
                 }
@@ -82,7 +80,7 @@ impl Client {
 
     /// Sends a message as it is, and never twice if it may have arrived. Empty: it has no answer.
     pub async fn relay(&self, message: Bytes, wait: Duration) -> Result<Vec<u8>, MhsError> {
-        let failover = Failover::new(Repeat::Never, &Value::Null);
+        let failover = Failover::new(Retry::Never, &Value::Null);
         let attempt = |member| Member::post(member, message.clone(), wait + BULK_PATIENCE);
         self.fail_over(failover, attempt, |_| None).await
     }

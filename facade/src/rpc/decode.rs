@@ -11,8 +11,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::limits::MAX_BATCH;
+use crate::methods::MethodId;
 
-pub const STOP_METHOD: &str = "mhs.safety.estop";
+pub const STOP_METHOD: &str = MethodId::EmergencyStop.name();
 
 #[derive(Debug)]
 pub enum Message {
@@ -36,10 +37,19 @@ pub struct Request {
 }
 
 impl Request {
+    pub fn is(&self, method: MethodId) -> bool {
+        self.method == method.name()
+    }
+
+    /// None if there is no such method.
+    pub fn method_id(&self) -> Option<MethodId> {
+        MethodId::from_name(&self.method)
+    }
+
     pub fn is_stop(&self) -> bool {
         let capability = self.params.get("capability_id");
-        self.method == STOP_METHOD
-            || self.method == "mhs.command"
+        self.is(MethodId::EmergencyStop)
+            || self.is(MethodId::SendCommand)
                 && capability.is_some_and(|id| id == CapabilityId::MOTION_ESTOP)
     }
 

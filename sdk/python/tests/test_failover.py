@@ -1,11 +1,8 @@
 """The rules of failing over, against members that misbehave on cue."""
 
-import re
-
 import labfabric
 import pytest
-from facility import REPOSITORY
-from labfabric import failover
+from labfabric import failover, methods
 from stand_in import DROP, HANG, refusal, result
 
 COMMAND = {"command_id": labfabric.new_ulid(), "device_id": "mhs://f/b1/pump"}
@@ -23,16 +20,18 @@ def call(urls, method, params=None, **options):
         return client.call(method, params, **options)
 
 
-def test_the_methods_that_may_be_repeated_are_those_of_the_rust_client():
-    source = (REPOSITORY / "facade/src/client/failover.rs").read_text()
-    arms = source.partition("impl Repeat {")[2].partition("_ => Self::Never")[0]
-    found = {"Replays": set(), "Harmless": set(), "by id": set()}
-    for patterns, kind in re.findall(r"(.*?)Self::(Replays|Harmless)", arms, re.DOTALL):
-        table = "by id" if 'params["command_id"]' in patterns else kind
-        found[table] |= set(re.findall(r'"((?:mhs|x-fabric)\.[a-z_.]+)"', patterns))
-    assert found["Harmless"] == failover.HARMLESS
-    assert found["Replays"] == failover.REPLAYS
-    assert found["by id"] == failover.REPLAYS_BY_COMMAND_ID
+def test_each_generated_retry_class_has_its_rule():
+    Repeat = failover.Repeat
+    with_and_without_id = {
+        "Harmless": (Repeat.HARMLESS, Repeat.HARMLESS),
+        "Replays": (Repeat.REPLAYS, Repeat.REPLAYS),
+        "ReplaysById": (Repeat.REPLAYS, Repeat.NEVER),
+        "Never": (Repeat.NEVER, Repeat.NEVER),
+    }
+    assert set(methods.RETRY.values()) == set(with_and_without_id)
+    for method, retry in methods.RETRY.items():
+        found = failover.repeat_of(method, COMMAND), failover.repeat_of(method, {})
+        assert found == with_and_without_id[retry], method
 
 
 @pytest.mark.parametrize(

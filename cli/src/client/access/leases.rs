@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use fabric_config::topology;
 use fabric_config::topology::Topology;
-use fabric_facade::client::decode;
+use fabric_facade::decode;
 use fabric_schemas::{LeaseId, SessionId};
 use fabric_source::Source;
 use serde_json::{Value, json};

@@ -1,6 +1,7 @@
 //! What a person should know beside a plan: its twin, what it leaves on, and the plans that wait.
 
-use fabric_facade::client::{Client, decode};
+use fabric_facade::client::Client;
+use fabric_facade::decode;
 use fabric_plan::PlanId;
 use fabric_schemas::manifest::WhenAbandoned;
 use fabric_schemas::owner::OutputState;

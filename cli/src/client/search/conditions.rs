@@ -1,8 +1,9 @@
 //! What a search asks for: as it is typed, and as a report states it.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use fabric_facade::client::{Client, decode};
-use fabric_facade::search::Query;
+use fabric_facade::client::Client;
+use fabric_facade::decode;
+use fabric_facade::methods::SearchEvidence;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, EndpointId, Name, Timestamp};
 use serde_json::json;
@@ -43,12 +44,12 @@ pub struct Conditions {
 }
 
 impl Conditions {
-    pub async fn query(&self, client: &Client) -> Result<Query, Failure> {
+    pub async fn query(&self, client: &Client) -> Result<SearchEvidence, Failure> {
         if (self.since.zip(self.until)).is_some_and(|(since, until)| since >= until) {
             let remedy = "--until is left out, so one whole day ends with the next day's date.";
             return Err(Failure::usage("--until is not after --since", remedy));
         }
-        Ok(Query {
+        Ok(SearchEvidence {
             labels: labels::parse(&self.labels)?,
             device_id: match &self.device {
                 Some(name) => Some(device(client, name).await?),
@@ -60,7 +61,7 @@ impl Conditions {
             capability_id: self.capability.clone(),
             since: self.since,
             until: self.until,
-            ..Query::default()
+            ..SearchEvidence::default()
         })
     }
 }
@@ -91,7 +92,7 @@ fn instant(text: &str) -> Result<Timestamp, String> {
     })
 }
 
-pub fn in_words(query: &Query) -> Vec<(&'static str, String)> {
+pub fn in_words(query: &SearchEvidence) -> Vec<(&'static str, String)> {
     let labels = (query.labels.iter()).map(|(key, value)| ("Label", format!("{key}={value}")));
     let others = [
         ("Device", word(&query.device_id)),

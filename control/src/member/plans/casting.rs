@@ -6,6 +6,7 @@ use fabric_access::Caller;
 use fabric_access::rights::{admit_command, admit_read};
 use fabric_access::session::Session;
 use fabric_control_core::state::{PlanSpec, State};
+use fabric_facade::methods::PlanProblem;
 use fabric_facade::{invalid_param, unknown_device};
 use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
 use fabric_schemas::manifest::{Binding, Manifest, Mode, Verb};
@@ -13,19 +14,12 @@ use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, Labels, LeaseId, MhsError};
 use fabric_schemas::{Object, ResourceId, SessionId, Timestamp, json};
 use fabric_source::suggest;
-use serde::Serialize;
 use serde_json::Value;
 
 use super::outputs;
 
 /// Without a leader to renew its session, a plan's work goes to its safe state after this long.
 const SESSION_TTL_S: u64 = 120;
-
-#[derive(Serialize)]
-pub struct Problem {
-    pub step: Option<String>,
-    pub error: MhsError,
-}
 
 /// A plan whose sound steps each name their resource.
 pub struct Casting<'a> {
@@ -38,8 +32,8 @@ pub struct Casting<'a> {
 }
 
 /// The first problem, with all of them in its details.
-pub fn refusal(problems: Vec<Problem>) -> MhsError {
-    let Some(Problem { step, error }) = problems.first() else {
+pub fn refusal(problems: Vec<PlanProblem>) -> MhsError {
+    let Some(PlanProblem { step, error }) = problems.first() else {
         return invalid_param("plan", "it cannot be run");
     };
     let mut error = error.clone();
@@ -77,11 +71,11 @@ impl<'a> Casting<'a> {
         caller: &Caller,
         session: &'a Session,
         state: &State,
-    ) -> Result<Self, Vec<Problem>> {
-        let whole = |error| vec![Problem { step: None, error }];
+    ) -> Result<Self, Vec<PlanProblem>> {
+        let whole = |error| vec![PlanProblem { step: None, error }];
         let endpoint = &state.facility().map_err(whole)?.genesis.endpoint_id;
         let plan = Plan::compile(document, inputs, endpoint).map_err(|flaws| {
-            let problems = flaws.into_iter().map(|flaw| Problem {
+            let problems = flaws.into_iter().map(|flaw| PlanProblem {
                 step: flaw.step.map(|name| name.to_string()),
                 error: MhsError::new(Code::InvalidParams, flaw.message)
                     .reason("plan_invalid")
@@ -115,11 +109,11 @@ impl<'a> Casting<'a> {
         Ok(casting)
     }
 
-    pub fn sound(self) -> Result<Self, Vec<Problem>> {
+    pub fn sound(self) -> Result<Self, Vec<PlanProblem>> {
         if self.problems.is_empty() {
             return Ok(self);
         }
-        let problems = self.problems.into_iter().map(|(place, error)| Problem {
+        let problems = self.problems.into_iter().map(|(place, error)| PlanProblem {
             step: Some(self.plan.steps[place].name.clone()),
             error,
         });

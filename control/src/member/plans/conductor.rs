@@ -10,6 +10,8 @@ use fabric_access::Caller;
 use fabric_control_core::state::{
     Change, Outcome, PlanChange, PlanEntry, PlanSpec, Proposal, RequestId, Transition,
 };
+use fabric_facade::IntoRequest;
+use fabric_facade::methods::Heartbeat;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::time::millis;
@@ -17,7 +19,7 @@ use fabric_schemas::{DeviceId, MhsError, Name};
 use fabric_server::Deputy;
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -151,13 +153,12 @@ impl Conductor {
     }
 
     /// A call of the plan's principal, in the plan's session.
-    pub async fn call<T: DeserializeOwned>(
+    pub async fn send<R: DeserializeOwned>(
         &self,
-        method: &str,
-        mut params: Value,
-    ) -> Result<T, MhsError> {
-        params["session_id"] = json!(self.spec.session.id);
-        self.deputy.call(self.caller()?, method, params).await
+        request: impl IntoRequest<Result = R>,
+    ) -> Result<R, MhsError> {
+        let request = request.in_session(&self.spec.session.id);
+        self.deputy.send(self.caller()?, request).await
     }
 
     /// The plan's principal, with the grants that it has now.
@@ -228,7 +229,7 @@ impl Conductor {
 
     async fn renew_session(&self) -> Infallible {
         loop {
-            let renewed = self.call::<Value>("mhs.session.heartbeat", json!({})).await;
+            let renewed = self.send(Heartbeat {}).await;
             sleep(renewed.map_or(RENEW_EVERY / 10, |_| RENEW_EVERY)).await;
         }
     }

@@ -6,42 +6,25 @@ use std::time::Duration;
 use fabric_access::Caller;
 use fabric_access::session::Session;
 use fabric_control_core::state::{DECIDE_WITHIN, State};
-use fabric_facade::{Errand, read_answer};
+use fabric_facade::clearance::actor;
+use fabric_facade::methods::{PlanNote, PlanProblem, PreflightPlan, PreflightReport};
+use fabric_facade::{AdminRequest, Handler, read_answer};
 use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
 use fabric_schemas::time::millis;
-use fabric_schemas::{DeviceId, Digest, MhsError, Object, SessionId};
-use fabric_server::actor;
+use fabric_schemas::{DeviceId, Digest, MhsError, SessionId};
 use futures::future::join_all;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::casting::{Casting, Problem, approvers, binding};
-use super::{Answer, Member, after, answer};
+use super::casting::{Casting, approvers, binding};
+use super::{Member, after};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(12);
 /// As long as a plan may last.
 const LONGEST_STEP_MS: u64 = 7 * 86_400_000;
 const DISCLAIMER: &str = "Preflight models no physics. It applies each device's declared limits \
     and guards to its present readings; passing does not show that the plan is safe or will work.";
-
-#[derive(Serialize)]
-struct Report {
-    ok: bool,
-    composition_digest: Digest,
-    steps_total: usize,
-    problems: Vec<Problem>,
-    notes: Vec<Note>,
-    disclaimer: &'static str,
-}
-
-#[derive(Serialize)]
-struct Note {
-    step: Option<String>,
-    kind: NoteKind,
-    message: String,
-}
 
 /// What the benches are asked, and what is known without them.
 #[derive(Default)]
@@ -176,62 +159,6 @@ impl Script {
 }
 
 impl Member {
-    pub(in crate::member) async fn preflight(
-        &self,
-        errand: &Errand<'_>,
-        session: &Session,
-    ) -> Answer {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Params {
-            plan: Value,
-            #[serde(default)]
-            inputs: Object,
-        }
-        let (Params { plan, inputs }, state) = (errand.params()?, self.cluster.state());
-        let mut report = Report {
-            ok: false,
-            composition_digest: Digest::of_json(&plan),
-            steps_total: 0,
-            problems: Vec::new(),
-            notes: Vec::new(),
-            disclaimer: DISCLAIMER,
-        };
-        let casting = match Casting::of(&plan, &inputs, errand.caller, session, &state) {
-            Ok(casting) => casting,
-            Err(problems) => return answer(Report { problems, ..report }),
-        };
-        let cover = state.topology.cover(&casting.acted_on, &state.directory);
-        if let Err(leased) = state.check_unleased(&cover, self.cluster.now()) {
-            report.notes.push(Note {
-                step: None,
-                kind: NoteKind::Queued,
-                message: leased.message.clone(),
-            });
-        }
-        let rehearse = |pace| {
-            let script = Script::of(&casting, errand.caller, &state, pace);
-            self.rehearse(script, errand.caller, session)
-        };
-        let mut findings = rehearse(Pace::Fastest).await?;
-        if findings.iter().any(|(_, finding)| is_too_soon(finding)) {
-            findings = allow_for_pace(findings, rehearse(Pace::Slowest).await?);
-        }
-        for (place, finding) in findings {
-            let step = casting.plan.steps.get(place).map(|it| it.name.clone());
-            match finding {
-                Finding::Problem(error) => report.problems.push(Problem { step, error }),
-                Finding::Note(kind, message) => report.notes.push(Note {
-                    step,
-                    kind,
-                    message,
-                }),
-            }
-        }
-        (report.ok, report.steps_total) = (report.problems.is_empty(), casting.plan.steps.len());
-        answer(report)
-    }
-
     /// All findings, in the order of their steps.
     async fn rehearse(
         &self,
@@ -266,5 +193,58 @@ impl Member {
         findings.extend(join_all(asked).await.into_iter().flatten());
         findings.sort_by_key(|(step, _)| *step);
         Ok(findings)
+    }
+}
+
+impl Handler<PreflightPlan> for Member {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: PreflightPlan,
+    ) -> Result<PreflightReport, MhsError> {
+        let PreflightPlan { plan, inputs } = params;
+        let session = request.session()?;
+        let state = self.cluster.state();
+        let mut report = PreflightReport {
+            ok: false,
+            composition_digest: Digest::of_json(&plan),
+            steps_total: 0,
+            problems: Vec::new(),
+            notes: Vec::new(),
+            disclaimer: DISCLAIMER.to_owned(),
+        };
+        let casting = match Casting::of(&plan, &inputs, request.caller, session, &state) {
+            Ok(casting) => casting,
+            Err(problems) => return Ok(PreflightReport { problems, ..report }),
+        };
+        let cover = state.topology.cover(&casting.acted_on, &state.directory);
+        if let Err(leased) = state.check_unleased(&cover, self.cluster.now()) {
+            report.notes.push(PlanNote {
+                step: None,
+                kind: NoteKind::Queued,
+                message: leased.message.clone(),
+            });
+        }
+        let rehearse = |pace| {
+            let script = Script::of(&casting, request.caller, &state, pace);
+            self.rehearse(script, request.caller, session)
+        };
+        let mut findings = rehearse(Pace::Fastest).await?;
+        if findings.iter().any(|(_, finding)| is_too_soon(finding)) {
+            findings = allow_for_pace(findings, rehearse(Pace::Slowest).await?);
+        }
+        for (place, finding) in findings {
+            let step = casting.plan.steps.get(place).map(|it| it.name.clone());
+            match finding {
+                Finding::Problem(error) => report.problems.push(PlanProblem { step, error }),
+                Finding::Note(kind, message) => report.notes.push(PlanNote {
+                    step,
+                    kind,
+                    message,
+                }),
+            }
+        }
+        (report.ok, report.steps_total) = (report.problems.is_empty(), casting.plan.steps.len());
+        Ok(report)
     }
 }

@@ -132,7 +132,7 @@ impl Member {
             progress: Some(Progress {
                 percent: Some((shown.steps_done * 100 / shown.steps_total) as f64),
                 ticks: Some(shown.steps_done as u64),
-                message: Some(shown.state + &step.unwrap_or_default()),
+                message: Some(shown.state.to_string() + &step.unwrap_or_default()),
             }),
             ..session.claim(self.account(&session.principal, CLASS, input))
         };

@@ -5,6 +5,8 @@ use std::time::Duration;
 use fabric_access::permit::Permit;
 use fabric_control_core::state::is_still_running;
 use fabric_control_core::state::{Attempt, AttemptResult, PlanProgress, PlanSpec};
+use fabric_facade::IntoRequest;
+use fabric_facade::methods::{ReadResource, RequestPermit, SendCommand};
 use fabric_facade::{Endpoint, read_answer, unknown_device};
 use fabric_plan::{Action, Condition, Work};
 use fabric_proto::bench::{BenchCall, CommandRef, Origin, SessionTally};
@@ -17,7 +19,7 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId, ResourceId, Timestamp, json};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::casting::{approvers, binding};
@@ -105,10 +107,9 @@ impl Conductor {
         match &step.work {
             Work::Until {
                 device_id,
-                resource,
+                resource: Some(resource),
                 condition,
             } => {
-                let resource = resource.as_ref();
                 self.watch(device_id, resource, condition, attempt.started_at)
                     .await
             }
@@ -116,7 +117,8 @@ impl Conductor {
                 sleep(self.left_of(*delay_ms, attempt.started_at)).await;
                 AttemptResult::completed(None)
             }
-            Work::Command { .. } => AttemptResult::never_ran(),
+            // Submitting a plan names the resource of each wait.
+            Work::Command { .. } | Work::Until { .. } => AttemptResult::never_ran(),
         }
     }
 
@@ -128,19 +130,14 @@ impl Conductor {
     async fn watch(
         &self,
         device: &DeviceId,
-        resource: Option<&ResourceId>,
+        resource: &ResourceId,
         condition: &Condition,
         began: Timestamp,
     ) -> AttemptResult {
         let every = Duration::from_millis(condition.every_ms.unwrap_or(READ_EVERY_MS));
-        let deadline_ms = millis(ANSWER_WITHIN);
-        let read =
-            json!({"device_id": device, "resource_id": resource, "deadline_ms": deadline_ms});
+        let read = ReadResource::whole(device, resource).deadline_ms(millis(ANSWER_WITHIN));
         loop {
-            let finding = match self
-                .call::<Reading>("mhs.resource.read", read.clone())
-                .await
-            {
+            let finding = match self.send(read.clone()).await {
                 Ok(Reading { state, fabric, .. }) => {
                     let quality = fabric.readings.get(&condition.field).map(|it| it.quality);
                     let value = state.get(&condition.field).unwrap_or(&Value::Null);
@@ -205,26 +202,33 @@ impl Conductor {
                 Err(error) => return Try::Unheard(error),
             }
         }
-        let mut params = json!({
-            "device_id": device_id,
-            "capability_id": order.action.capability_id,
-            "resource": order.action.resource,
-            "input": order.input,
-        });
+        let action = order.action;
+        let input = order.input.clone();
+        let mut params = SendCommand::new(
+            device_id,
+            &action.capability_id,
+            action.resource.as_ref(),
+            input,
+            *command_id,
+        );
         match self.permit(order, &params).await {
-            Ok(permit) => params["permit_id"] = json!(permit),
+            Ok(permit) => params.permit_id = permit.map(|id| id.to_string()),
             Err(error) if error.code.area() == "OUTCOME" && error.code != Code::OutcomeAborted => {
                 return Try::Refused(error.may_retry());
             }
             Err(error) => return Try::Refused(error),
         }
         let spec = &self.spec;
-        params["lease"] = json!(spec.acted_on.contains(device_id).then_some(&spec.lease));
-        params["command_id"] = json!(command_id);
-        params["trace_id"] = json!(spec.id);
-        params["deadline_ms"] = millis(COMMAND_DEADLINE).into();
-        match self.call("mhs.command", params).await {
-            Ok(receipt) => Try::Receipt(receipt),
+        params.lease = spec
+            .acted_on
+            .contains(device_id)
+            .then(|| spec.lease.to_string());
+        params.trace_id = Some(spec.id.to_string());
+        match self
+            .send(params.deadline_ms(millis(COMMAND_DEADLINE)))
+            .await
+        {
+            Ok(receipt) => Try::Receipt(Box::new(receipt)),
             Err(error) => match error.code {
                 Code::OutcomeUnknown | Code::OutcomeTimeout | Code::Internal => Try::Lost(error),
                 _ => Try::Refused(error),
@@ -236,12 +240,8 @@ impl Conductor {
     async fn permit(
         &self,
         order: &Order<'_>,
-        params: &Value,
+        params: &SendCommand,
     ) -> Result<Option<PermitId>, MhsError> {
-        #[derive(Deserialize)]
-        struct Issued {
-            permit_id: PermitId,
-        }
         let (caller, directory) = (self.caller()?, self.member.devices());
         let device = directory.get(&order.command.device_id);
         let needed = device.and_then(|it| {
@@ -255,10 +255,7 @@ impl Conductor {
             return Ok(Some(held));
         }
         loop {
-            let waiting = match self
-                .call::<Issued>("mhs.safety.permit", params.clone())
-                .await
-            {
+            let waiting = match self.send(RequestPermit::from(params)).await {
                 Err(error) if error.code == Code::ApprovalRequired => error,
                 issued => return issued.map(|it| Some(it.permit_id)),
             };

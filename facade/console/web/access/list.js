@@ -10,10 +10,9 @@ const EVERY_MS = 5000;
 export function useList(name) {
   const { answer, error, reload } = useAnswer(() => call(`x-fabric.${name}.list`), [], EVERY_MS);
   return {
-    /** @type {any[] | undefined} */
-    entries: answer?.[name],
+    entries: /** @type {Record<string, any[]> | undefined} */ (answer)?.[name],
     error,
     /** @type {(verb: string, params: Fields) => Promise<any>} */
-    change: (verb, params) => call(`x-fabric.${name}.${verb}`, params).finally(reload),
+    change: (verb, params) => call(/** @type {Method} */ (`x-fabric.${name}.${verb}`), params).finally(reload),
   };
 }

@@ -38,7 +38,7 @@ const isInProgress = (/** @type {Receipt} */ receipt) => ["accepted", "running"]
 
 /** @typedef {(news: Omit<Command, "id" | "input">) => void} Report */
 
-/** @type {(session: Session, request: Fields, report: Report) => Promise<string>} */
+/** @type {(session: Session, request: Params<"mhs.safety.permit">, report: Report) => Promise<string>} */
 async function obtainPermit(session, request, report) {
   const ask = async () => (await session.call("mhs.safety.permit", request)).permit_id;
   let approvalId, isAbandoned = false;
@@ -62,7 +62,7 @@ async function obtainPermit(session, request, report) {
 
 /** @type {(session: Session, first: Receipt, report: Report) => Promise<Receipt>} */
 async function follow(session, first, report) {
-  const operation = { operation_id: first.operation_id, deadline_ms: DEADLINE_MS };
+  const operation = { operation_id: first.operation_id ?? "", deadline_ms: DEADLINE_MS };
   const cancel = () => session.call("mhs.operations.cancel", { ...operation, "x-fabric": { reason: "the console's cancel button" } });
   let [receipt, seenAt] = [first, Date.now()];
   // The bench ends every operation within its `max_duration_ms`.

@@ -97,7 +97,7 @@ export class Session {
     return (this.#id = session_id);
   }
 
-  /** @type {(method: string, params: Fields, options?: import("../api.js").Options) => Promise<any>} */
+  /** @type {<M extends Method>(method: M, params: Params<M>, options?: import("../api.js").Options) => Promise<Result<M>>} */
   async call(method, params, options) {
     const opening = (this.#opening ??= this.#open());
     let isOpen = false;

@@ -15,7 +15,7 @@ const STATUSES = ["completed", "rejected", "failed", "cancelled", "unknown"];
 
 /** @param {{query: URLSearchParams}} props */
 function Results({ query }) {
-  const [cursors, setCursors] = useState(/** @type {(string | null)[]} */ ([null]));
+  const [cursors, setCursors] = useState(/** @type {(number | null)[]} */ ([null]));
   const cursor = cursors.at(-1);
   const { answer, error } = useAnswer(async () => ({ ...(await search(conditionsOf(query), PAGE_RECEIPTS, cursor)), from: cursor }), [cursor]);
   const found = answer?.from === cursor ? answer : undefined;

@@ -41,7 +41,7 @@ function BenchPlace({ receipt, bench }) {
 
 /** @param {{receipt: Receipt}} props */
 function Account({ receipt }) {
-  const { fabric = {}, reconciles } = receipt["x-vendor"] ?? {};
+  const { fabric, reconciles } = receipt["x-vendor"];
   const labels = Object.entries(fabric.labels ?? {}).map(([key, value]) => `${key}=${value}`);
   const took = receipt.ended_at && `${Date.parse(receipt.ended_at) - Date.parse(receipt.accepted_at)} ms`;
   return html`<${Facts} facts=${[

@@ -44,7 +44,7 @@ export function conditionsOf(query) {
 
 /**
  * Up to `count` receipts. What the search could see is told by its first page.
- * @type {(conditions: Fields, count: number, cursor?: string | null) => Promise<Found>}
+ * @type {(conditions: Fields, count: number, cursor?: number | null) => Promise<Found>}
  */
 export async function search(conditions, count, cursor = null) {
   /** @type {Found} */

@@ -36,8 +36,10 @@ export function PlanItem({ plan, onDone }) {
 
   /** @param {import("../forms.js").Entries} entries */
   async function decide({ choice, reason }) {
-    if (question) await call("x-fabric.plans.decide", { plan_id, question: question.number, decision: choice, reason });
-    else await call(`x-fabric.plans.${choice}`, { plan_id, reason: reason || null });
+    const decision = /** @type {Params<"x-fabric.plans.decide">["decision"]} */ (choice);
+    const verb = /** @type {"resume" | "cancel"} */ (choice);
+    if (question) await call("x-fabric.plans.decide", { plan_id, question: question.number, decision, reason });
+    else await call(`x-fabric.plans.${verb}`, { plan_id, reason: reason || null });
     await onDone(`The plan ${plan.name} has your answer: ${answers.find(([value]) => value === choice)?.[1]}.`);
   }
 

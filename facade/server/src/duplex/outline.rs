@@ -7,10 +7,15 @@ use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, SessionId};
 use serde_json::Value;
 
-use crate::methods::{Kind, kind};
+use crate::methods::kind;
+use fabric_facade::methods::{Kind, MethodId};
 use fabric_facade::rpc::decode::{Message, Request, decode};
 
-const ACTING: [&str; 3] = ["mhs.command", "mhs.resource.write", "mhs.restore"];
+const ACTING: [MethodId; 3] = [
+    MethodId::SendCommand,
+    MethodId::WriteResource,
+    MethodId::RestoreSnapshot,
+];
 
 pub struct Outline {
     /// What a refusal of the whole message answers to. None for a notification.
@@ -38,17 +43,19 @@ impl Outline {
         };
         let stops = all.iter().any(Request::is_stop);
         let cannot_wait =
-            |it: &Request| kind(&it.method) == Kind::Urgent || it.method == "mhs.session.heartbeat";
-        let subscribes = all.iter().filter(|it| it.method == "mhs.subscribe");
+            |it: &Request| kind(it.method_id()) == Kind::Urgent || it.is(MethodId::Heartbeat);
+        let subscribes = all.iter().filter(|it| it.is(MethodId::Subscribe));
         Self {
             id: single.map_or(Some(Value::Null), |request| request.id.clone()),
             stops,
-            resets: !stops && all.iter().any(|it| it.method == "mhs.safety.reset"),
+            resets: !stops && all.iter().any(|it| it.is(MethodId::ResetStop)),
             overtakes: stops || single.is_some_and(cannot_wait),
-            acts: all.iter().any(|it| ACTING.contains(&it.method.as_str())),
+            acts: all
+                .iter()
+                .any(|it| ACTING.iter().any(|acting| it.is(*acting))),
             device: single.and_then(|request| param(request, "device_id")),
             class: single
-                .filter(|it| it.method == "mhs.command")
+                .filter(|it| it.is(MethodId::SendCommand))
                 .and_then(|it| param(it, "capability_id")),
             subscribes: subscribes
                 .filter_map(|it| it.id.clone().zip(param(it, "session_id")))

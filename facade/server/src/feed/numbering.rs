@@ -3,8 +3,8 @@
 //! Members share no counter. Each stream that attaches to a subscription gets a range of
 //! 2^32 numbers above all earlier ones, so `seq` rises wherever the reader reconnects.
 
+use fabric_facade::methods::EventSeq;
 use fabric_schemas::events::{Event, Stream};
-use fabric_schemas::json::MAX_SAFE_INTEGER;
 use fabric_schemas::{Name, SubscriptionId, Timestamp};
 use serde::{Serialize, Serializer};
 
@@ -24,10 +24,7 @@ impl Seq {
 
 impl Serialize for Seq {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
-            seq @ ..=MAX_SAFE_INTEGER => serializer.serialize_u64(seq),
-            seq => serializer.collect_str(&seq),
-        }
+        EventSeq::from(self.0).serialize(serializer)
     }
 }
 
@@ -144,7 +141,7 @@ impl Numbering {
 
 #[cfg(test)]
 mod tests {
-    use fabric_schemas::json;
+    use fabric_schemas::json::{self, MAX_SAFE_INTEGER};
 
     use super::*;
 

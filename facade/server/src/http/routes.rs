@@ -136,7 +136,10 @@ pub async fn schema(
 ) -> Result<Response, Refusal> {
     let (Path(reference), Query(mut params)) = (reference?, query?);
     params.insert("ref".to_owned(), reference.into());
-    let document = schemas::document(&Call::new(&site.dispatcher, &bearer.arrival, params));
+    let call = Call::new(&site.dispatcher, &bearer.arrival, params);
+    let document = call
+        .params()
+        .and_then(|params| schemas::document(&call, &params));
     let document = document.map_err(|error| Refusal::new(StatusCode::NOT_FOUND, error))?;
     Ok((
         [(header::CONTENT_TYPE, schemas::MEDIA_TYPE)],

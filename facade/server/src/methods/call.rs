@@ -6,27 +6,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_access::session::{Session, out_of_scope, unknown_session};
+use fabric_access::session::{Session, unknown_session};
+use fabric_facade::limits::MAX_DEADLINE_MS;
+use fabric_facade::methods::Coverage;
+use fabric_facade::{Endpoint, ask_for, clearance, owner, parse_params, session_required};
 use fabric_proto::bench::{Actor, BenchCall, Origin};
-use fabric_schemas::manifest::{Manifest, Resource};
-use fabric_schemas::time::millis;
-use fabric_schemas::{Code, DeviceId, MhsError, Name, Object, ResourceId, Timestamp};
+use fabric_schemas::manifest::Manifest;
+use fabric_schemas::{Code, DeviceId, MhsError, Name, Object};
 use fabric_telemetry::Span;
 use futures::FutureExt;
 use futures::future::join_all;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-pub use fabric_access::rights::only;
-
-use super::Outcome;
+use super::Encoded;
 use crate::dispatch::{Arrival, Dispatcher};
-use fabric_facade::Endpoint;
-pub use fabric_facade::invalid_param;
-use fabric_facade::limits::MAX_DEADLINE_MS;
-use fabric_facade::{ask_for, owner, parse_params, unknown_device};
 
 /// How long a method without `deadline_ms` waits for what it cannot do without.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
@@ -39,7 +35,8 @@ pub struct Call<'a> {
     pub caller: &'a Caller,
     pub params: Object,
     pub deadline: Instant,
-    pub method: &'a str,
+    /// The caller's live session, once the rights of a method that needs one have been checked.
+    pub session: Option<Arc<Session>>,
     /// Set for a step of a plan: the raft term of the leader that runs it.
     pub term: Option<u64>,
     pub span: Span,
@@ -49,20 +46,13 @@ pub struct Call<'a> {
 /// A call whose caller owns the live `session`.
 pub struct InSession<'a> {
     call: &'a Call<'a>,
-    pub session: Arc<Session>,
+    pub session: &'a Session,
 }
 
 /// What several benches answered.
 pub struct Answers<T> {
     pub given: BTreeMap<Name, T>,
     pub missing: BTreeMap<Name, MhsError>,
-}
-
-/// The `x-fabric` member of a result that several benches contribute to.
-#[derive(Serialize)]
-pub struct Coverage {
-    /// Benches whose part is missing.
-    pub unreachable: Vec<Name>,
 }
 
 impl<T> Answers<T> {
@@ -88,7 +78,7 @@ impl<'a> Call<'a> {
             caller: &arrival.caller,
             params,
             deadline: Instant::now() + DEFAULT_WAIT,
-            method: "",
+            session: None,
             term: None,
             span: Span::default(),
             arrival,
@@ -128,15 +118,6 @@ impl<'a> Call<'a> {
         self.arrival.vouched.clone().and(self.endpoint.authority())
     }
 
-    /// The `device_id` parameter, which most methods let a caller leave out.
-    pub fn named_device(&self) -> Result<Option<DeviceId>, MhsError> {
-        #[derive(Deserialize)]
-        struct Params {
-            device_id: Option<DeviceId>,
-        }
-        Ok(self.params::<Params>()?.device_id)
-    }
-
     pub fn readable_devices(&self) -> Vec<Arc<Manifest>> {
         let devices = self.endpoint.devices();
         let readable = |device: &&Arc<Manifest>| self.caller.may_read(&device.device_id);
@@ -144,7 +125,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn readable_device(&self, id: &DeviceId) -> Result<Arc<Manifest>, MhsError> {
-        readable_device(self.endpoint, self.caller, id)
+        clearance::readable_device(self.caller, &self.endpoint.devices(), id)
     }
 
     /// The session that `session_id` names, if the parameter is there.
@@ -172,22 +153,24 @@ impl<'a> Call<'a> {
         lookup.now_or_never()?.ok()
     }
 
-    pub async fn in_session(&self) -> Result<InSession<'_>, MhsError> {
-        let session = self.named_session().await?.ok_or_else(|| {
-            invalid_param("session_id", "this method needs a session")
-                .remedy("Call `mhs.session.open`, and pass the id that it returns.")
-        })?;
+    pub fn in_session(&self) -> Result<InSession<'_>, MhsError> {
         Ok(InSession {
             call: self,
-            session,
+            session: self.session.as_deref().ok_or_else(session_required)?,
         })
     }
 
     /// Asks the bench that owns `device`, and passes its answer on as it is.
-    pub async fn forward(&self, device: &DeviceId, call: BenchCall) -> Outcome {
-        self.endpoint
-            .ask(&owner(device)?, call, self.origin(), self.deadline)
-            .await
+    pub async fn forward<T>(
+        &self,
+        device: &DeviceId,
+        call: BenchCall,
+    ) -> Result<Encoded<T>, MhsError> {
+        let bench = owner(device)?;
+        let answer = self
+            .endpoint
+            .ask(&bench, call, self.origin(), self.deadline);
+        answer.await.map(Encoded::from_bench)
     }
 
     pub async fn ask<T: DeserializeOwned>(
@@ -231,92 +214,24 @@ impl<'a> Deref for InSession<'a> {
 
 impl InSession<'_> {
     pub fn actor(&self) -> Result<Actor, MhsError> {
-        actor(&self.session, self.endpoint.now())
+        clearance::actor(self.session, self.endpoint.now())
     }
 
     /// The device that the call names, or the only one of its session.
-    pub fn device(&self) -> Result<Arc<Manifest>, MhsError> {
-        let named = self.named_device()?;
-        let id = named.as_ref().or_else(|| only(self.session.devices.keys()));
-        self.covered(id.ok_or_else(device_required)?)
-    }
-
-    pub fn covered(&self, id: &DeviceId) -> Result<Arc<Manifest>, MhsError> {
-        if !self.session.devices.contains_key(id) {
-            self.readable_device(id)?;
-            let message = format!("the session does not cover {id}");
-            return Err(MhsError::new(Code::DeviceNotGranted, message));
-        }
-        let device = self.endpoint.devices().get(id).cloned();
-        let device = device.ok_or_else(|| unknown_device(id))?;
-        // A bench may have restarted with a real instrument where the session met a simulated one.
-        let (mode, opened_as) = (device.description.mode, self.session.mode);
-        if mode != opened_as {
-            let message = format!("{id} is now in mode {mode}, and the session in {opened_as}");
-            return Err(MhsError::new(Code::ModeMismatch, message));
-        }
-        Ok(device)
+    pub fn device(&self, named: Option<&DeviceId>) -> Result<Arc<Manifest>, MhsError> {
+        clearance::session_device(self.caller, self.session, &self.endpoint.devices(), named)
     }
 }
 
-/// Another principal's session looks like none at all (CORE-150).
 pub async fn live_session(
     endpoint: &dyn Endpoint,
     caller: &Caller,
     id: &str,
 ) -> Result<Arc<Session>, MhsError> {
     let id = id.parse().map_err(|_| unknown_session())?;
-    let session = endpoint.session(&id).await?;
-    let session = session
-        .filter(|session| session.principal == caller.principal)
-        .ok_or_else(unknown_session)?;
-    if !caller.credential().includes(&session.opened_with) {
-        return Err(out_of_scope());
-    }
-    session.remaining(endpoint.now())?;
-    Ok(session)
-}
-
-/// A device that the caller may not read looks like none at all.
-pub fn readable_device(
-    endpoint: &dyn Endpoint,
-    caller: &Caller,
-    id: &DeviceId,
-) -> Result<Arc<Manifest>, MhsError> {
-    let device = endpoint.devices().get(id).cloned();
-    device
-        .filter(|_| caller.may_read(id))
-        .ok_or_else(|| unknown_device(id))
-}
-
-pub fn actor(session: &Session, now: Timestamp) -> Result<Actor, MhsError> {
-    Ok(Actor {
-        principal: session.principal.clone(),
-        session_id: session.id.clone(),
-        session_remaining_ms: millis(session.remaining(now)?),
-        labels: session.labels.clone(),
-        client: session.client.clone(),
-    })
+    clearance::live_session(caller, endpoint.session(&id).await?, endpoint.now())
 }
 
 pub fn benches<'a>(devices: impl IntoIterator<Item = &'a DeviceId>) -> BTreeSet<Name> {
     devices.into_iter().filter_map(DeviceId::bench).collect()
-}
-
-pub fn resource<'a>(device: &'a Manifest, id: &ResourceId) -> Result<&'a Resource, MhsError> {
-    device.description.resource(id).ok_or_else(|| {
-        let resources = &device.description.resources;
-        let known: Vec<_> = resources
-            .iter()
-            .map(|known| known.resource_id.as_str())
-            .collect();
-        let (device, list) = (&device.device_id, known.join(", "));
-        let message = format!("{device} has no resource `{id}`; it has {list}");
-        MhsError::new(Code::ResourceUnknown, message).detail("resources", known)
-    })
-}
-
-pub fn device_required() -> MhsError {
-    invalid_param("device_id", "it is needed to tell which device is meant")
-        .reason("device_required")
 }

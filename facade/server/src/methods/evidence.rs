@@ -4,88 +4,72 @@ use std::time::Duration;
 
 use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
 use fabric_evidence::{DEFAULT_PAGE_RECEIPTS, MAX_PAGE_RECEIPTS};
+use fabric_facade::invalid_param;
+use fabric_facade::methods::{ExportEvidence, VerifyEvidence, VerifyFault, VerifyReport};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, ReceiptId, json};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::sync::SemaphorePermit;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
-use super::call::invalid_param;
-use super::{Call, Outcome};
+use super::{Answer, Call, Serve};
 
 /// How long the endpoint spends on verifying its own record for one call.
 const VERIFY_BUDGET: Duration = Duration::from_secs(45);
 
-#[derive(Serialize)]
-struct Report {
-    valid: bool,
-    checked: u64,
-    head_digest: Digest,
-    errors: Vec<Finding>,
-    #[serde(rename = "x-fabric", skip_serializing_if = "Option::is_none")]
-    verified: Option<Verified>,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    seq: Option<u64>,
-    mhs_code: Code,
-    detail: String,
-}
-
-pub async fn export(call: &Call<'_>) -> Outcome {
-    #[derive(Deserialize)]
-    struct Params {
-        since_receipt: Option<ReceiptId>,
-        limit: Option<usize>,
-        #[serde(default)]
-        sign: bool,
-    }
-    let params: Params = call.params()?;
-    let limit = params.limit.unwrap_or(DEFAULT_PAGE_RECEIPTS);
-    if !(1..=MAX_PAGE_RECEIPTS).contains(&limit) {
-        return Err(invalid_param(
-            "limit",
-            &format!("from 1 to {MAX_PAGE_RECEIPTS} receipts"),
-        ));
-    }
-    let query = ExportQuery {
-        device_id: permitted_chain(call).await?,
-        since_receipt: params.since_receipt,
-        limit,
-        sign: params.sign,
-    };
-    let _turn = turn(call).await?;
-    Ok(json::to_raw(&call.endpoint.export(query).await?))
-}
-
-pub async fn verify(call: &Call<'_>) -> Outcome {
-    if call.params.contains_key("bundle_ref") {
-        let message = "this endpoint fetches no bundle by reference";
-        return Err(MhsError::new(Code::UnsupportedFeature, message)
-            .remedy("Send `bundle`, or run `labfabric evidence verify` on the file."));
-    }
-    let _turn = turn(call).await?;
-    let verifier = Verifier::new(call.endpoint.ca_pem())?;
-    let report = match call.params.get("bundle").map(Bundle::deserialize) {
-        None => verify_own(call, verifier).await?,
-        Some(Ok(bundle)) => {
-            let tally = Tally::starting_with(&bundle);
-            tally.report(check(verifier, bundle).await?.0.finish())
+impl Serve for ExportEvidence {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let limit = self.limit.unwrap_or(DEFAULT_PAGE_RECEIPTS);
+        if !(1..=MAX_PAGE_RECEIPTS).contains(&limit) {
+            return Err(invalid_param(
+                "limit",
+                &format!("from 1 to {MAX_PAGE_RECEIPTS} receipts"),
+            ));
         }
-        Some(Err(error)) => {
-            let cause = json::abridge(&error.to_string(), 300);
-            let message = format!("`bundle` is not a result of mhs.evidence.export: {cause}");
-            return Err(MhsError::new(Code::EvidenceSchemaInvalid, message));
-        }
-    };
-    Ok(json::to_raw(&report))
+        let query = ExportQuery {
+            device_id: permitted_chain(call, self.device_id).await?,
+            since_receipt: self.since_receipt,
+            limit,
+            sign: self.sign,
+        };
+        let _turn = turn(call).await?;
+        Ok(call.endpoint.export(query).await?.into())
+    }
 }
 
-async fn verify_own(call: &Call<'_>, mut verifier: Verifier) -> Result<Report, MhsError> {
+impl Serve for VerifyEvidence {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        if call.params.contains_key("bundle_ref") {
+            let message = "this endpoint fetches no bundle by reference";
+            return Err(MhsError::new(Code::UnsupportedFeature, message)
+                .remedy("Send `bundle`, or run `labfabric evidence verify` on the file."));
+        }
+        let _turn = turn(call).await?;
+        let verifier = Verifier::new(call.endpoint.ca_pem())?;
+        let report = match self.bundle.map(Bundle::deserialize) {
+            None => verify_own(call, self.device_id, verifier).await?,
+            Some(Ok(bundle)) => {
+                let tally = Tally::starting_with(&bundle);
+                tally.report(check(verifier, bundle).await?.0.finish())
+            }
+            Some(Err(error)) => {
+                let cause = json::abridge(&error.to_string(), 300);
+                let message = format!("`bundle` is not a result of mhs.evidence.export: {cause}");
+                return Err(MhsError::new(Code::EvidenceSchemaInvalid, message));
+            }
+        };
+        Ok(report.into())
+    }
+}
+
+async fn verify_own(
+    call: &Call<'_>,
+    device: Option<DeviceId>,
+    mut verifier: Verifier,
+) -> Result<VerifyReport, MhsError> {
     let give_up = Instant::now() + VERIFY_BUDGET;
     let mut query = ExportQuery {
-        device_id: permitted_chain(call).await?,
+        device_id: permitted_chain(call, device).await?,
         since_receipt: None,
         limit: DEFAULT_PAGE_RECEIPTS,
         sign: false,
@@ -136,8 +120,8 @@ impl Tally {
         }
     }
 
-    fn report(self, outcome: Result<Verified, MhsError>) -> Report {
-        let finding = outcome.as_ref().err().map(|error| Finding {
+    fn report(self, outcome: Result<Verified, MhsError>) -> VerifyReport {
+        let finding = outcome.as_ref().err().map(|error| VerifyFault {
             seq: error.details.get("seq").and_then(|seq| seq.as_u64()),
             mhs_code: error.code.clone(),
             detail: error.message.clone(),
@@ -147,7 +131,7 @@ impl Tally {
             .and_then(|finding| finding.seq)
             .unwrap_or(0);
         let before_fault = bad_seq.saturating_sub(self.first_seq);
-        Report {
+        VerifyReport {
             valid: outcome.is_ok(),
             checked: outcome
                 .as_ref()
@@ -161,9 +145,11 @@ impl Tally {
 
 /// The device whose bench's chain is meant, if any. A chain cannot be filtered and still be
 /// verified, so the caller must be allowed to read every device in it.
-async fn permitted_chain(call: &Call<'_>) -> Result<Option<DeviceId>, MhsError> {
+async fn permitted_chain(
+    call: &Call<'_>,
+    device: Option<DeviceId>,
+) -> Result<Option<DeviceId>, MhsError> {
     call.named_session().await?;
-    let device = call.named_device()?;
     let bench = match &device {
         Some(id) => call.readable_device(id)?.device_id.bench(),
         None => None,

@@ -1,55 +1,66 @@
 //! Commands that outlast their answer.
 
+use fabric_facade::methods::{CancelOperation, GetOperation, ListOperations, OperationList};
+use fabric_facade::{OperationAction, read_answer};
 use fabric_proto::bench::{BenchCall, OperationSummary};
 use fabric_schemas::manifest::Verb;
-use fabric_schemas::receipt::Status;
 use fabric_schemas::stop::recordable_reason;
-use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, OperationId, json};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, OperationId, RawJson};
+use serde::Deserialize;
 
-use super::call::{Coverage, benches};
-use super::{InSession, Outcome, delegated};
+use super::call::benches;
+use super::{Answer, Call, Encoded, Serve};
 
-pub async fn get(call: &InSession<'_>) -> Outcome {
-    if let Some(of_plan) = delegated::offer(call, None).await {
-        return of_plan;
+impl Serve for GetOperation {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let id = self.operation_id.parse().map_err(|_| unknown_operation())?;
+        match call
+            .endpoint
+            .plan_operation(call.caller, &id, OperationAction::Get)
+            .await
+        {
+            Some(receipt) => Ok(receipt?.into()),
+            None => receipt_at_bench(call, &id).await.map(Encoded::from_bench),
+        }
     }
-    route(call, |operation_id| BenchCall::GetOperation {
-        principal: call.caller.principal.clone(),
-        operation_id,
-    })
-    .await
 }
 
-pub async fn cancel(call: &InSession<'_>) -> Outcome {
-    if let Some(of_plan) = delegated::offer(call, None).await {
-        return of_plan;
+impl Serve for CancelOperation {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let id = self.operation_id.parse().map_err(|_| unknown_operation())?;
+        let action = OperationAction::Cancel(call.deadline);
+        if let Some(receipt) = call.endpoint.plan_operation(call.caller, &id, action).await {
+            return Ok(receipt?.into());
+        }
+        if call.caller.credential().scopes.is_some() {
+            check_scope(call, &id).await?;
+        }
+        let cancel = BenchCall::CancelOperation {
+            principal: call.caller.principal.clone(),
+            reason: self.additions.map(|it| recordable_reason(&it.reason)),
+            operation_id: id.clone(),
+        };
+        route(call, &id, cancel).await.map(Encoded::from_bench)
     }
-    if call.caller.credential().scopes.is_some() {
-        check_scope(call).await?;
-    }
-    // A cancel makes things safer, so a reason that cannot be read does not hold it up.
-    let given = call
-        .params
-        .get("x-fabric")
-        .and_then(|it| it["reason"].as_str());
-    route(call, |operation_id| BenchCall::CancelOperation {
+}
+
+async fn receipt_at_bench(call: &Call<'_>, id: &OperationId) -> Result<RawJson, MhsError> {
+    let get = BenchCall::GetOperation {
         principal: call.caller.principal.clone(),
-        reason: given.map(recordable_reason),
-        operation_id,
-    })
-    .await
+        operation_id: id.clone(),
+    };
+    route(call, id, get).await
 }
 
 /// A token may end only such work as it could have begun.
-async fn check_scope(call: &InSession<'_>) -> Result<(), MhsError> {
+async fn check_scope(call: &Call<'_>, id: &OperationId) -> Result<(), MhsError> {
     #[derive(Deserialize)]
     struct Work {
         device_id: DeviceId,
         capability_id: CapabilityId,
     }
-    let receipt = get(call).await?;
-    let is_in_scope = serde_json::from_str(receipt.get()).is_ok_and(|work: Work| {
+    let receipt = receipt_at_bench(call, id).await?;
+    let is_in_scope = read_answer(&receipt).is_ok_and(|work: Work| {
         let (id, class) = (&work.device_id, &work.capability_id);
         let devices = call.endpoint.devices();
         let mut bindings =
@@ -62,60 +73,50 @@ async fn check_scope(call: &InSession<'_>) -> Result<(), MhsError> {
     (is_in_scope.then_some(())).ok_or_else(|| MhsError::new(Code::ScopeInsufficient, message))
 }
 
-pub async fn list(call: &InSession<'_>) -> Outcome {
-    #[derive(Deserialize)]
-    struct Params {
-        state: Option<Status>,
+impl Serve for ListOperations {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let call = &call.in_session()?;
+        let Self {
+            device_id: device,
+            state,
+        } = self;
+        let asked = match &device {
+            Some(id) => benches([&call.device(Some(id))?.device_id]),
+            None => benches(call.session.devices.keys()),
+        };
+        let list = |_: &_| BenchCall::ListOperations {
+            session_id: call.session.id.clone(),
+        };
+        let answers = call.ask_each::<Vec<OperationSummary>>(asked, call.briefly(), list);
+        let answers = answers.await.some()?;
+        let coverage = answers.coverage();
+        let mut operations: Vec<_> = answers.given.into_values().flatten().collect();
+        operations.retain(|operation| {
+            device.as_ref().is_none_or(|id| *id == operation.device_id)
+                && state.is_none_or(|state| state == operation.state)
+        });
+        operations.sort_by_key(|operation| operation.accepted_at);
+        Ok(OperationList {
+            operations,
+            coverage,
+        }
+        .into())
     }
-    #[derive(Serialize)]
-    struct Listed {
-        operations: Vec<OperationSummary>,
-        #[serde(rename = "x-fabric")]
-        coverage: Coverage,
-    }
-    let (Params { state }, device) = (call.params()?, call.named_device()?);
-    let asked = match &device {
-        Some(id) => benches([&call.covered(id)?.device_id]),
-        None => benches(call.session.devices.keys()),
-    };
-    let list = |_: &_| BenchCall::ListOperations {
-        session_id: call.session.id.clone(),
-    };
-    let answers = call.ask_each::<Vec<OperationSummary>>(asked, call.briefly(), list);
-    let answers = answers.await.some()?;
-    let coverage = answers.coverage();
-    let mut operations: Vec<_> = answers.given.into_values().flatten().collect();
-    operations.retain(|operation| {
-        device.as_ref().is_none_or(|id| *id == operation.device_id)
-            && state.is_none_or(|state| state == operation.state)
-    });
-    operations.sort_by_key(|operation| operation.accepted_at);
-    Ok(json::to_raw(&Listed {
-        operations,
-        coverage,
-    }))
 }
 
 /// Tries each bench that could have minted the id. Mostly that is one.
-async fn route(call: &InSession<'_>, question: impl Fn(OperationId) -> BenchCall) -> Outcome {
-    #[derive(Deserialize)]
-    struct Params {
-        operation_id: String,
-    }
-    let Params { operation_id } = call.params()?;
-    let mut refusal = MhsError::new(
-        Code::OperationUnknown,
-        "this principal has no such operation",
-    );
-    let Ok(id) = operation_id.parse::<OperationId>() else {
-        return Err(refusal);
-    };
+async fn route(
+    call: &Call<'_>,
+    id: &OperationId,
+    question: BenchCall,
+) -> Result<RawJson, MhsError> {
+    let mut refusal = unknown_operation();
     let mut candidates = benches(call.endpoint.devices().keys());
     candidates.retain(|bench| id.may_belong_to(bench));
     for bench in &candidates {
         match call
             .endpoint
-            .ask(bench, question(id.clone()), call.origin(), call.deadline)
+            .ask(bench, question.clone(), call.origin(), call.deadline)
             .await
         {
             Err(error) if error.code == Code::OperationUnknown => {}
@@ -124,4 +125,11 @@ async fn route(call: &InSession<'_>, question: impl Fn(OperationId) -> BenchCall
         }
     }
     Err(refusal)
+}
+
+fn unknown_operation() -> MhsError {
+    MhsError::new(
+        Code::OperationUnknown,
+        "this principal has no such operation",
+    )
 }

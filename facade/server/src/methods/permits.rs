@@ -1,144 +1,107 @@
 //! Asking for a permit (SAFE-032), and for a person to answer for a session (SESS-003).
 
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 use fabric_access::permit::{Issued, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S};
 use fabric_access::permit::{Petition, Subject, in_words};
+use fabric_access::rights::{self, SessionScope};
+use fabric_facade::clearance::check_depth;
+use fabric_facade::methods::{GrantedPermit, PermitScope, PermitTerms, RequestPermit};
+use fabric_facade::{invalid_param, owner, refuse_tokens};
 use fabric_proto::bench::BenchCall;
-use fabric_schemas::chain::Link;
 use fabric_schemas::manifest::RiskClass;
-use fabric_schemas::receipt::Consent;
 use fabric_schemas::receipt::input_digest;
-use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, MhsError, PermitId, ResourceId};
-use fabric_schemas::{SessionId, Timestamp, json};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, MhsError, ResourceId, json};
 use serde_json::{Value, json};
 
-use super::call::invalid_param;
-use super::{Call, InSession, Outcome, commands};
-use fabric_access::rights::{self, Scope};
-use fabric_facade::owner;
+use super::{Answer, Call, Serve};
 
 const DEFAULT_TTL_S: u64 = 120;
 
-/// `approvals` is not among them: a caller's claim of an approval counts for nothing.
-#[derive(Deserialize)]
-struct Params {
-    capability_id: CapabilityId,
-    resource: Option<ResourceId>,
-    input: Option<Value>,
-    input_digest: Option<Digest>,
-    ttl_s: Option<NonZeroU64>,
-}
+impl Serve for RequestPermit {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let call = &call.in_session()?;
+        let device = call.device(self.device_id.as_ref())?;
+        let (caller, device_id, class) = (call.caller, &device.device_id, &self.capability_id);
+        let named = self.resource.as_ref();
+        let binding = rights::admit_command(caller, call.session, &device, class, named)?;
+        let binding = binding.ok_or_else(|| {
+            MhsError::new(
+                Code::NotBound,
+                format!("{device_id} has no such binding of {class}"),
+            )
+        })?;
+        refuse_tokens(&call.params)?;
+        let (input, digest) = shown_input(&self, &binding.resource)?;
+        call.authority()?;
 
-#[derive(Clone, Copy, Serialize)]
-struct Terms<'a> {
-    capability_id: &'a CapabilityId,
-    resource: &'a ResourceId,
-    input_digest: Digest,
-    expires_at: Timestamp,
-    single_use: bool,
-}
-
-#[derive(Serialize)]
-struct Holder<'a> {
-    #[serde(flatten)]
-    terms: Terms<'a>,
-    device_id: &'a DeviceId,
-    principal: &'a str,
-    session_id: &'a SessionId,
-}
-
-#[derive(Serialize)]
-struct Granted<'a> {
-    permit_id: &'a PermitId,
-    #[serde(flatten)]
-    terms: Terms<'a>,
-    scope: Holder<'a>,
-    approvals: &'a [Consent],
-    evidence: Option<Link>,
-}
-
-pub async fn request(call: &InSession<'_>) -> Outcome {
-    let (params, device) = (call.params::<Params>()?, call.device()?);
-    let (caller, device_id, class) = (call.caller, &device.device_id, &params.capability_id);
-    let named = params.resource.as_ref();
-    let binding = rights::admit_command(caller, &call.session, &device, class, named)?;
-    let binding = binding.ok_or_else(|| {
-        MhsError::new(
-            Code::NotBound,
-            format!("{device_id} has no such binding of {class}"),
-        )
-    })?;
-    commands::refuse_tokens(call)?;
-    let (input, digest) = shown_input(&params, &binding.resource)?;
-    call.authority()?;
-
-    // Nobody is asked to approve what the bench would refuse anyway.
-    let preview = BenchCall::Preview {
-        device_id: device_id.clone(),
-        capability_id: class.clone(),
-        resource: binding.resource.clone(),
-        input: input.clone(),
-    };
-    let stop_epoch = call.ask(&owner(device_id)?, preview, call.deadline).await?;
-    let op = binding.required_right();
-    // Switching off needs no permit, so whoever asks for one anyway waits for nobody.
-    let approvers = match device.description.safe_inputs(binding).switches_off(&input) {
-        true => 0,
-        false => (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
-    };
-    let petition = Petition {
-        subject: Subject {
-            principal: caller.principal.id.clone(),
-            session_id: Some(call.session.id.clone()),
+        // Nobody is asked to approve what the bench would refuse anyway.
+        let preview = BenchCall::Preview {
             device_id: device_id.clone(),
             capability_id: class.clone(),
-            resource: Some(binding.resource.clone()),
+            resource: binding.resource.clone(),
+            input: input.clone(),
+        };
+        let stop_epoch = call.ask(&owner(device_id)?, preview, call.deadline).await?;
+        let op = binding.required_right();
+        // Switching off needs no permit, so whoever asks for one anyway waits for nobody.
+        let approvers = match device.description.safe_inputs(binding).switches_off(&input) {
+            true => 0,
+            false => (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
+        };
+        let petition = Petition {
+            subject: Subject {
+                principal: caller.principal.id.clone(),
+                session_id: Some(call.session.id.clone()),
+                device_id: device_id.clone(),
+                capability_id: class.clone(),
+                resource: Some(binding.resource.clone()),
+                input_digest: digest,
+                stop_epoch,
+            },
+            summary: in_words(&caller.principal, &device, binding, &input),
+            input,
+            hazards: binding.semantics.hazards.clone(),
+            mode: device.description.mode,
+            risk_class: binding.semantics.risk_class.unwrap_or_default(),
+            approvers,
+            grant: caller
+                .rule(op, device_id, class)
+                .map(|rule| rule.id.clone()),
+        };
+        let ttl_s = (self.ttl_s).map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_PERMIT_TTL_S));
+        let issued = call
+            .endpoint
+            .petition(caller, petition, Duration::from_secs(ttl_s));
+        let Issued { permit, evidence } = issued.await?;
+        let terms = PermitTerms {
+            capability_id: class.clone(),
+            resource: binding.resource.clone(),
             input_digest: digest,
-            stop_epoch,
-        },
-        summary: in_words(&caller.principal, &device, binding, &input),
-        input,
-        hazards: binding.semantics.hazards.clone(),
-        mode: device.description.mode,
-        risk_class: binding.semantics.risk_class.unwrap_or_default(),
-        approvers,
-        grant: caller
-            .rule(op, device_id, class)
-            .map(|rule| rule.id.clone()),
-    };
-    let ttl_s = (params.ttl_s).map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_PERMIT_TTL_S));
-    let issued = call
-        .endpoint
-        .petition(caller, petition, Duration::from_secs(ttl_s));
-    let Issued { permit, evidence } = issued.await?;
-    let terms = Terms {
-        capability_id: class,
-        resource: &binding.resource,
-        input_digest: digest,
-        expires_at: permit.expires_at,
-        single_use: true,
-    };
-    Ok(json::to_raw(&Granted {
-        permit_id: &permit.id,
-        terms,
-        scope: Holder {
+            expires_at: permit.expires_at,
+            single_use: true,
+        };
+        let scope = PermitScope {
+            terms: terms.clone(),
+            device_id: device_id.clone(),
+            principal: caller.principal.id.clone(),
+            session_id: call.session.id.clone(),
+        };
+        let granted = GrantedPermit {
+            permit_id: permit.id,
             terms,
-            device_id,
-            principal: &caller.principal.id,
-            session_id: &call.session.id,
-        },
-        approvals: &permit.approvals,
-        evidence,
-    }))
+            scope,
+            approvals: permit.approvals,
+            evidence,
+        };
+        Ok(granted.into())
+    }
 }
 
 /// The input that an operator will be shown, and its digest. A digest alone shows nothing.
-fn shown_input(params: &Params, resource: &ResourceId) -> Result<(Value, Digest), MhsError> {
+fn shown_input(params: &RequestPermit, resource: &ResourceId) -> Result<(Value, Digest), MhsError> {
     let input = params.input.clone().unwrap_or_else(|| json!({}));
-    commands::check_depth(&input, 0)?;
+    check_depth(&input, 0)?;
     if json::canonical(&input).len() > MAX_APPROVED_INPUT_BYTES {
         let message = format!("an input for approval may take {MAX_APPROVED_INPUT_BYTES} bytes");
         return Err(MhsError::new(Code::PayloadTooLarge, message).remedy("Ask for it in parts."));
@@ -159,7 +122,10 @@ fn shown_input(params: &Params, resource: &ResourceId) -> Result<(Value, Digest)
 
 /// The person who answers for the session, if it acts on R3 equipment. That is the caller, if a
 /// person. Otherwise it is the operator who approves the session: a name in a request proves nothing.
-pub async fn responsible(call: &Call<'_>, scope: &Scope) -> Result<Option<String>, MhsError> {
+pub async fn responsible(
+    call: &Call<'_>,
+    scope: &SessionScope,
+) -> Result<Option<String>, MhsError> {
     let (principal, Some(first)) = (&call.caller.principal, scope.hazardous.first()) else {
         return Ok(None);
     };

@@ -2,58 +2,52 @@
 
 use std::collections::BTreeSet;
 
+use fabric_access::rights;
+use fabric_facade::clearance::resource;
+use fabric_facade::methods::{ReadResource, TakeSnapshot};
+use fabric_facade::owner;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::manifest::Resource;
 use fabric_schemas::reading::Reading;
-use fabric_schemas::{Code, MhsError, ResourceId, json};
-use serde::Deserialize;
+use fabric_schemas::{Code, MhsError, json};
 
-use super::call::resource;
-use super::{InSession, Outcome};
-use fabric_access::rights;
-use fabric_facade::owner;
+use super::{Answer, Call, Serve};
 
-pub async fn read(call: &InSession<'_>) -> Outcome {
-    #[derive(Deserialize)]
-    struct Params {
-        resource_id: ResourceId,
-        #[serde(default)]
-        fields: BTreeSet<String>,
-        filter: Option<Filter>,
+impl Serve for ReadResource {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let call = &call.in_session()?;
+        let device = call.device(self.device_id.as_ref())?;
+        let fields = self.fields;
+        let id = &device.device_id;
+        rights::admit_read(call.caller, id)?;
+        check_fields(resource(&device, &self.resource_id)?, &fields)?;
+        let read = BenchCall::Read {
+            device_id: id.clone(),
+            resource: self.resource_id,
+            revision: self.filter.and_then(|filter| filter.revision),
+        };
+        if fields.is_empty() {
+            return call.forward(id, read).await;
+        }
+        let mut reading: Reading = call.ask(&owner(id)?, read, call.deadline).await?;
+        reading.state.retain(|name, _| fields.contains(name));
+        reading
+            .fabric
+            .readings
+            .retain(|name, _| fields.contains(name));
+        Ok(reading.into())
     }
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Filter {
-        revision: Option<u64>,
-    }
-    let params: Params = call.params()?;
-    let (device, fields) = (call.device()?, params.fields);
-    let id = &device.device_id;
-    rights::admit_read(call.caller, id)?;
-    check_fields(resource(&device, &params.resource_id)?, &fields)?;
-    let read = BenchCall::Read {
-        device_id: id.clone(),
-        resource: params.resource_id,
-        revision: params.filter.and_then(|filter| filter.revision),
-    };
-    if fields.is_empty() {
-        return call.forward(id, read).await;
-    }
-    let mut reading: Reading = call.ask(&owner(id)?, read, call.deadline).await?;
-    reading.state.retain(|name, _| fields.contains(name));
-    reading
-        .fabric
-        .readings
-        .retain(|name, _| fields.contains(name));
-    Ok(json::to_raw(&reading))
 }
 
-pub async fn snapshot(call: &InSession<'_>) -> Outcome {
-    let device = call.device()?;
-    rights::admit_read(call.caller, &device.device_id)?;
-    let device_id = device.device_id.clone();
-    call.forward(&device.device_id, BenchCall::Snapshot { device_id })
-        .await
+impl Serve for TakeSnapshot {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let call = &call.in_session()?;
+        let device = call.device(self.device_id.as_ref())?;
+        rights::admit_read(call.caller, &device.device_id)?;
+        let device_id = device.device_id.clone();
+        call.forward(&device.device_id, BenchCall::Snapshot { device_id })
+            .await
+    }
 }
 
 fn check_fields(resource: &Resource, fields: &BTreeSet<String>) -> Result<(), MhsError> {

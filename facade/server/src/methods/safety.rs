@@ -2,122 +2,92 @@
 
 use std::sync::Arc;
 
+use fabric_access::rights::only;
 use fabric_access::session::Session;
+use fabric_facade::methods::{
+    DeviceInterlock, GetSafetyStatus, LatchSummary, SafetyContext, SafetyOverview, SafetyReport,
+};
 use fabric_proto::bench::BenchCall;
-use fabric_schemas::manifest::{EstopKind, InterlockState, Manifest, RiskClass, SafeState};
-use fabric_schemas::status::{InterlockStatus, PermitStatus, SafetyStatus};
-use fabric_schemas::{Code, DeviceId, MhsError, Name, json};
-use serde::Serialize;
+use fabric_schemas::manifest::{EstopKind, InterlockState, Manifest, SafeState};
+use fabric_schemas::status::{InterlockStatus, SafetyStatus};
+use fabric_schemas::{Code, MhsError, Name};
 use tokio::time::Instant;
 
-use super::call::{Answers, Coverage, benches, only};
-use super::{Call, Outcome};
+use super::call::{Answers, benches};
+use super::{Answer, Call, Serve};
 
-/// A session's `safety_context`: the worst case over its devices.
-#[derive(Serialize)]
-pub struct Context {
-    risk_class: RiskClass,
-    estop: Latch,
-    interlocks: Vec<Interlock>,
-    permits: Vec<PermitStatus>,
-    #[serde(rename = "x-fabric")]
-    coverage: Coverage,
-}
-
-#[derive(Serialize)]
-struct Latch {
-    /// Whether any device is latched. Null if none is known to be and some could not be asked.
-    engaged: Option<bool>,
-    latching: bool,
-    kind: EstopKind,
-    latency_ms: u64,
-}
-
-#[derive(Serialize)]
-struct Interlock {
-    device_id: DeviceId,
-    #[serde(flatten)]
-    status: InterlockStatus,
-}
-
-pub async fn status(call: &Call<'_>) -> Outcome {
-    #[derive(Serialize)]
-    struct Overview {
-        #[serde(flatten)]
-        context: Context,
-        safe_state: SafeState,
-        devices: Vec<SafetyStatus>,
-    }
-    let devices = match call.named_device()? {
-        Some(id) => vec![call.readable_device(&id)?],
-        None => match call.named_session().await? {
-            Some(session) => devices_of(call, &session),
-            None => call.readable_devices(),
-        },
-    };
-    if devices.len() == 1 {
-        let answers = ask(call, &devices, call.deadline).await.some()?;
-        let status = only(answers.given.into_values().flatten()).ok_or_else(no_status)?;
-        return Ok(json::to_raw(&status));
-    }
-    let answers = ask(call, &devices, call.deadline.min(call.briefly()))
-        .await
-        .some()?;
-    Ok(json::to_raw(&Overview {
-        context: Context::of(&devices, &answers),
-        safe_state: SafeState {
-            description: "Each entry of `devices` has its own.".to_owned(),
-            achieved_by: Vec::new(),
-        },
-        devices: answers.given.into_values().flatten().collect(),
-    }))
-}
-
-pub async fn context(call: &Call<'_>, session: &Session) -> Context {
-    let devices = devices_of(call, session);
-    Context::of(&devices, &ask(call, &devices, call.briefly()).await)
-}
-
-impl Context {
-    fn of(devices: &[Arc<Manifest>], answers: &Answers<Vec<SafetyStatus>>) -> Self {
-        let declared = || devices.iter().map(|device| &device.description.safety);
-        let known = || answers.given.values().flatten();
-        let latched = known().any(|status| status.estop.engaged);
-        let kind = declared().map(|safety| safety.estop.kind);
-        let weakest = |a, b| if a == b { a } else { EstopKind::Software };
-        Self {
-            risk_class: declared()
-                .map(|safety| safety.risk_class)
-                .max()
-                .unwrap_or_default(),
-            estop: Latch {
-                engaged: (latched || answers.missing.is_empty()).then_some(latched),
-                latching: declared().all(|safety| safety.estop.latching),
-                kind: kind.reduce(weakest).unwrap_or(EstopKind::Software),
-                latency_ms: declared()
-                    .map(|safety| safety.estop.latency_ms)
-                    .max()
-                    .unwrap_or(0),
+impl Serve for GetSafetyStatus {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let devices = match self.device_id {
+            Some(id) => vec![call.readable_device(&id)?],
+            None => match call.named_session().await? {
+                Some(session) => devices_of(call, &session),
+                None => call.readable_devices(),
             },
-            interlocks: devices
-                .iter()
-                .flat_map(|device| {
-                    let status = known().find(|status| status.device_id == device.device_id);
-                    interlocks(device, status)
-                })
-                .collect(),
-            permits: known().flat_map(|status| status.permits.clone()).collect(),
-            coverage: answers.coverage(),
+        };
+        if devices.len() == 1 {
+            let answers = ask(call, &devices, call.deadline).await.some()?;
+            let status = only(answers.given.into_values().flatten()).ok_or_else(no_status)?;
+            return Ok(SafetyReport::One(Box::new(status)).into());
         }
+        let answers = ask(call, &devices, call.deadline.min(call.briefly()))
+            .await
+            .some()?;
+        let overview = SafetyOverview {
+            context: worst_case(&devices, &answers),
+            safe_state: SafeState {
+                description: "Each entry of `devices` has its own.".to_owned(),
+                achieved_by: Vec::new(),
+            },
+            devices: answers.given.into_values().flatten().collect(),
+        };
+        Ok(SafetyReport::Several(overview).into())
+    }
+}
+
+pub async fn context(call: &Call<'_>, session: &Session) -> SafetyContext {
+    let devices = devices_of(call, session);
+    worst_case(&devices, &ask(call, &devices, call.briefly()).await)
+}
+
+fn worst_case(devices: &[Arc<Manifest>], answers: &Answers<Vec<SafetyStatus>>) -> SafetyContext {
+    let declared = || devices.iter().map(|device| &device.description.safety);
+    let known = || answers.given.values().flatten();
+    let latched = known().any(|status| status.estop.engaged);
+    let kind = declared().map(|safety| safety.estop.kind);
+    let weakest = |a, b| if a == b { a } else { EstopKind::Software };
+    SafetyContext {
+        risk_class: declared()
+            .map(|safety| safety.risk_class)
+            .max()
+            .unwrap_or_default(),
+        estop: LatchSummary {
+            engaged: (latched || answers.missing.is_empty()).then_some(latched),
+            latching: declared().all(|safety| safety.estop.latching),
+            kind: kind.reduce(weakest).unwrap_or(EstopKind::Software),
+            latency_ms: declared()
+                .map(|safety| safety.estop.latency_ms)
+                .max()
+                .unwrap_or(0),
+        },
+        interlocks: devices
+            .iter()
+            .flat_map(|device| {
+                let status = known().find(|status| status.device_id == device.device_id);
+                interlocks(device, status)
+            })
+            .collect(),
+        permits: known().flat_map(|status| status.permits.clone()).collect(),
+        coverage: answers.coverage(),
     }
 }
 
 /// Without a `status`, every declared interlock is `unknown`.
-fn interlocks(device: &Manifest, status: Option<&SafetyStatus>) -> Vec<Interlock> {
+fn interlocks(device: &Manifest, status: Option<&SafetyStatus>) -> Vec<DeviceInterlock> {
     let read = status.map_or(&[][..], |status| &status.interlocks);
     let declared = device.description.safety.interlocks.iter();
     declared
-        .map(|interlock| Interlock {
+        .map(|interlock| DeviceInterlock {
             device_id: device.device_id.clone(),
             status: InterlockStatus {
                 id: interlock.id.clone(),

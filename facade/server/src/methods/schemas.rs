@@ -2,48 +2,35 @@
 
 use fabric_schemas::catalogue::Class;
 use fabric_schemas::manifest::{Binding, Description};
-use fabric_schemas::{CapabilityId, Digest, MhsError, ResourceId, catalogue, json, published};
-use serde::{Deserialize, Serialize};
+use fabric_schemas::{CapabilityId, Digest, MhsError, catalogue, json, published};
 use serde_json::Value;
 
-use super::call::invalid_param;
-use super::{Call, Outcome};
+use super::{Answer, Call, Serve};
 use fabric_access::rights::is_binding;
+use fabric_facade::invalid_param;
+use fabric_facade::methods::{GetSchema, SchemaDocument};
 
 /// Where the specification's own `$id`s live. Ours answer to those too.
 const SPECIFICATION_BASE: &str = "https://openmhs.invalid/schema/0.9/";
 pub const MEDIA_TYPE: &str = "application/schema+json";
 
-#[derive(Deserialize)]
-struct Params {
-    #[serde(rename = "ref")]
-    reference: String,
-    resource: Option<ResourceId>,
-}
-
-pub async fn get(call: &Call<'_>) -> Outcome {
-    #[derive(Serialize)]
-    struct Found {
-        digest: Digest,
-        schema: Value,
-        #[serde(rename = "ref")]
-        reference: String,
-        media_type: &'static str,
+impl Serve for GetSchema {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let schema = document(call, &self)?;
+        let found = SchemaDocument {
+            digest: Digest::of_json(&schema),
+            schema,
+            reference: self.reference,
+            media_type: MEDIA_TYPE.to_owned(),
+        };
+        Ok(found.into())
     }
-    let schema = document(call)?;
-    Ok(json::to_raw(&Found {
-        digest: Digest::of_json(&schema),
-        schema,
-        reference: call.params::<Params>()?.reference,
-        media_type: MEDIA_TYPE,
-    }))
 }
 
 /// The document that the call's `ref` addresses.
-pub fn document(call: &Call<'_>) -> Result<Value, MhsError> {
-    let params: Params = call.params()?;
+pub fn document(call: &Call<'_>, params: &GetSchema) -> Result<Value, MhsError> {
     let found = match params.reference.parse() {
-        Ok(capability) => class(call, &capability, params.resource.as_ref())?,
+        Ok(capability) => class(call, &capability, params)?,
         Err(_) => shipped(&params.reference).cloned(),
     };
     found.ok_or_else(|| {
@@ -67,10 +54,11 @@ fn shipped(reference: &str) -> Option<&'static Value> {
 fn class(
     call: &Call<'_>,
     id: &CapabilityId,
-    resource: Option<&ResourceId>,
+    params: &GetSchema,
 ) -> Result<Option<Value>, MhsError> {
-    let named = call.named_device()?;
-    let devices = match &named {
+    let named = params.device_id.as_ref();
+    let resource = params.resource.as_ref();
+    let devices = match named {
         Some(device) => vec![call.readable_device(device)?],
         None => call.readable_devices(),
     };

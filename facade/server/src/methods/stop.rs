@@ -2,51 +2,61 @@
 
 use std::time::Duration;
 
+use fabric_access::rights::only;
 use fabric_access::session::Session;
+use fabric_facade::limits::MAX_DEADLINE_MS;
+use fabric_facade::methods::EmergencyStop;
+use fabric_facade::rpc::Outcome;
+use fabric_facade::{parse_params, unknown_device};
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder, recordable_reason};
 use fabric_schemas::{CommandId, DeviceId, MhsError, SessionId, StopId, json};
-use serde_json::Value;
 use tokio::time::Instant;
 
-use super::call::only;
-use super::{Call, Outcome};
-use fabric_facade::limits::MAX_DEADLINE_MS;
-use fabric_facade::unknown_device;
+use super::{Answer, Call, Encoded, Serve};
 
 /// The least time that a stop has to reach its bench, however short the caller's deadline.
 const MIN_WAIT: Duration = Duration::from_secs(1);
 /// Added to a device's own budget, for the link and the receipt.
 const TRANSIT: Duration = Duration::from_secs(2);
 
-pub async fn estop(call: &Call<'_>) -> Outcome {
-    match call.named_device() {
-        Ok(Some(id)) if !call.endpoint.devices().contains_key(&id) => Err(unknown_device(&id)),
-        Ok(named) => {
-            let session = call.known_session();
-            let implied = session.as_ref().and_then(|it| only(it.devices.keys()));
-            engage(
-                call,
-                named.as_ref().or(implied),
-                session.as_deref(),
-                reason(call),
-            )
-            .await
+impl Serve for EmergencyStop {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        let named = self.device_id.as_ref();
+        if let Some(id) = named.filter(|id| !call.endpoint.devices().contains_key(*id)) {
+            return Err(unknown_device(id));
         }
-        Err(fault) => {
-            let outcome = in_spite_of(call, &fault).await;
-            Err(report(fault, vec![outcome]))
-        }
+        let session = call.known_session();
+        let implied = session.as_ref().and_then(|it| only(it.devices.keys()));
+        let device = named.or(implied);
+        let receipt = engage(
+            call,
+            device,
+            session.as_deref(),
+            self.command_id,
+            reason(&self),
+        );
+        receipt.await.map(Encoded::from_bench)
+    }
+
+    async fn refuse(fault: MhsError, call: &Call<'_>) -> MhsError {
+        let outcome = in_spite_of(call, &fault).await;
+        report(fault, vec![outcome])
     }
 }
 
 /// Serves a stop whose request has a `fault`. Unless it clearly names a device, it means all.
 pub async fn in_spite_of(call: &Call<'_>, fault: &MhsError) -> Outcome {
-    let named = call.named_device().ok().flatten();
-    let device = named.filter(|id| call.endpoint.devices().contains_key(id));
-    let given = json::abridge(reason(call), MAX_REASON_CHARS / 2);
+    // Only its `device_id` can keep a stop's params from being read.
+    let stop: EmergencyStop = call.params().unwrap_or_else(|_| {
+        let mut rest = call.params.clone();
+        rest.remove("device_id");
+        parse_params(&rest).unwrap_or_default()
+    });
+    let device = (stop.device_id.as_ref()).filter(|id| call.endpoint.devices().contains_key(*id));
+    let given = json::abridge(reason(&stop), MAX_REASON_CHARS / 2);
     let reason = format!("{given} (malformed request: {})", fault.message);
-    engage(call, device.as_ref(), None, &reason).await
+    engage(call, device, None, stop.command_id, &reason).await
 }
 
 /// The answer to a faulty request is its fault, with what became of its stops.
@@ -66,9 +76,9 @@ async fn engage(
     call: &Call<'_>,
     device: Option<&DeviceId>,
     session: Option<&Session>,
+    command_id: Option<CommandId>,
     reason: &str,
 ) -> Outcome {
-    let command_id = text(call, "command_id").and_then(|id| id.parse().ok());
     let order = StopOrder {
         id: StopId::generate(),
         command_id: command_id.unwrap_or_else(CommandId::generate),
@@ -104,13 +114,8 @@ fn wait(call: &Call<'_>, device: Option<&DeviceId>) -> Duration {
         .map_or(longest, |asked| asked.clamp(MIN_WAIT, longest))
 }
 
-fn reason<'a>(call: &'a Call<'_>) -> &'a str {
-    let in_input = || call.params.get("input")?.get("reason")?.as_str();
-    text(call, "reason")
-        .or_else(in_input)
-        .unwrap_or("no reason given")
-}
-
-fn text<'a>(call: &'a Call<'_>, name: &str) -> Option<&'a str> {
-    call.params.get(name).and_then(Value::as_str)
+fn reason(stop: &EmergencyStop) -> &str {
+    let in_input = || stop.input.as_ref()?.get("reason")?.as_str();
+    let given = stop.reason.as_deref().or_else(in_input);
+    given.unwrap_or("no reason given")
 }

@@ -13,14 +13,15 @@ use fabric_schemas::{CapabilityId, Code, MhsError, SessionId, SubscriptionId};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use parking_lot::Mutex;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::duplex::{Backend, id_in, requests, stops_device};
-use crate::methods::{Kind, Outcome, kind};
+use crate::methods::kind;
 use fabric_facade::client::{Client, Events};
 use fabric_facade::limits::MAX_DEADLINE_MS;
+use fabric_facade::methods::{DeviceList, Kind, ListDevices, MethodId};
+use fabric_facade::rpc::Outcome;
 use fabric_facade::rpc::decode::{Message, Request, decode};
 use fabric_facade::rpc::{Response, STOP_METHOD, notification, text_of};
 
@@ -49,16 +50,8 @@ impl Relay {
 
     /// Done ahead of time, so that a stop is known for one as soon as it is read.
     pub async fn learn_stops(&self) {
-        #[derive(Deserialize)]
-        struct Listed {
-            devices: Vec<Manifest>,
-        }
-        match self
-            .client
-            .call_as("mhs.devices.list", json!({"detail": "full"}))
-            .await
-        {
-            Ok(Listed { mut devices }) => {
+        match self.client.send(ListDevices::manifests::<Manifest>()).await {
+            Ok(DeviceList { mut devices }) => {
                 devices.retain(|it| !it.description.safety.safe_state.achieved_by.is_empty());
                 *self.stoppable.lock() = devices;
             }
@@ -78,7 +71,7 @@ impl Relay {
             return self.client.pass_on(STOP_METHOD, params).await;
         }
         if let Some(deadline_ms @ 1..) =
-            deadline_ms(request).filter(|_| kind(method) != Kind::Urgent)
+            deadline_ms(request).filter(|_| kind(request.method_id()) != Kind::Urgent)
         {
             // A deadline counts from the call's arrival, so nothing acts late for having queued.
             let left = deadline_ms.saturating_sub(millis(arrived.elapsed()));
@@ -91,7 +84,7 @@ impl Relay {
         }
         let client = self.client.for_message_of(arrived);
         let result = client.pass_on(method, params).await?;
-        if method == "mhs.hello"
+        if request.is(MethodId::Hello)
             && let Ok(mut hello) = serde_json::from_str::<Value>(result.get())
             && let Some(Value::Array(features)) = hello.get_mut("features")
         {
@@ -105,9 +98,13 @@ impl Relay {
         let mut opened = self.opened.lock();
         for (request, id) in requests.iter().filter_map(|it| Some((it, it.id.as_ref()?))) {
             let named = request.params.get("session_id").and_then(Value::as_str);
-            match request.method.as_str() {
-                "mhs.session.open" => opened.extend(id_in::<SessionId>(answer, id, "session_id")),
-                "mhs.session.close" if id_in::<String>(answer, id, "closed_at").is_some() => {
+            match request.method_id() {
+                Some(MethodId::OpenSession) => {
+                    opened.extend(id_in::<SessionId>(answer, id, "session_id"))
+                }
+                Some(MethodId::CloseSession)
+                    if id_in::<String>(answer, id, "closed_at").is_some() =>
+                {
                     opened.retain(|session| Some(session.as_str()) != named);
                 }
                 _ => {}
@@ -146,8 +143,7 @@ impl Backend for Relay {
         };
         self.track_sessions(requests(&message), &answer);
         let all = requests(&message);
-        if all.iter().any(|it| it.method == "mhs.session.open") && !all.iter().any(Request::is_stop)
-        {
+        if all.iter().any(|it| it.is(MethodId::OpenSession)) && !all.iter().any(Request::is_stop) {
             self.learn_stops().await;
         }
         Some(answer)

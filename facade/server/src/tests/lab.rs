@@ -24,7 +24,8 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use fabric_facade::{Directory, Endpoint, Errand, Role};
+use fabric_facade::methods::{ClusterStatus, method_not_found};
+use fabric_facade::{AdminRequest, Directory, Endpoint, Role};
 
 pub const PSU: &str = "mhs://demo/b1/psu";
 pub const METER: &str = "mhs://demo/b1/meter";
@@ -422,7 +423,14 @@ impl Endpoint for Lab {
         self.arrange(|state| state.notices.push(notice));
     }
 
-    async fn administer(&self, errand: Errand<'_>) -> Option<Result<RawJson, MhsError>> {
-        (errand.method == "x-fabric.status").then(|| Ok(json::to_raw(&json!({"leader": "c1"}))))
+    async fn status(&self, _: &Caller) -> ClusterStatus {
+        ClusterStatus {
+            leader: Some(Name::literal("c1")),
+            ..ClusterStatus::default()
+        }
+    }
+
+    async fn administer(&self, request: AdminRequest<'_>) -> Result<RawJson, MhsError> {
+        Err(method_not_found(request.method.name()))
     }
 }

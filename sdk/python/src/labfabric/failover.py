@@ -6,6 +6,7 @@ These are the rules of the Rust client, in `facade/src/client/failover.rs`.
 from enum import Enum, auto
 
 from .errors import MhsError, OutcomeUnknown, TransportError, from_wire
+from .methods import RETRY
 from .records import Json
 
 
@@ -39,59 +40,6 @@ class Repeat(Enum):
     NEVER = auto()
 
 
-REPLAYS_BY_COMMAND_ID = frozenset(
-    {
-        "mhs.command",
-        "mhs.composition.run",
-        "mhs.resource.write",
-        "mhs.restore",
-        "x-fabric.devices.safe",
-    }
-)
-REPLAYS = frozenset(
-    {"mhs.safety.estop", "mhs.operations.cancel", "x-fabric.plans.cancel", "x-fabric.plans.pause"}
-)
-#: A session, a subscription or a permit that nobody learns of expires unused.
-HARMLESS = frozenset(
-    {
-        "mhs.devices.get",
-        "mhs.devices.list",
-        "mhs.evidence.export",
-        "mhs.evidence.verify",
-        "mhs.hello",
-        "mhs.operations.get",
-        "mhs.operations.list",
-        "mhs.resource.read",
-        "mhs.safety.permit",
-        "mhs.safety.status",
-        "mhs.schema.get",
-        "mhs.session.close",
-        "mhs.session.heartbeat",
-        "mhs.session.open",
-        "mhs.snapshot",
-        "mhs.subscribe",
-        "mhs.unsubscribe",
-        "x-fabric.approvals.list",
-        "x-fabric.commands.get",
-        "x-fabric.commands.list",
-        "x-fabric.commands.reconcile",
-        "x-fabric.evidence.search",
-        "x-fabric.grants.explain",
-        "x-fabric.grants.list",
-        "x-fabric.leases.list",
-        "x-fabric.leases.renew",
-        "x-fabric.limits.list",
-        "x-fabric.overrides.list",
-        "x-fabric.plans.get",
-        "x-fabric.plans.list",
-        "x-fabric.plans.preflight",
-        "x-fabric.sessions.find",
-        "x-fabric.sessions.note",
-        "x-fabric.status",
-        "x-fabric.tokens.list",
-        "x-fabric.topology.get",
-    }
-)
 _UNKNOWN = "MHS.OUTCOME.UNKNOWN"
 _TIMEOUT = "MHS.OUTCOME.TIMEOUT"
 #: Refusals that did nothing, and that another member may not give.
@@ -107,10 +55,11 @@ _TRY_ANOTHER = frozenset(
 
 def repeat_of(method: str, params: Json) -> Repeat:
     """What a second copy of this call would do. Of an unknown method, the worst is assumed."""
+    retry = RETRY.get(method)
     has_id = isinstance(params.get("command_id"), str)
-    if method in REPLAYS or (method in REPLAYS_BY_COMMAND_ID and has_id):
+    if retry == "Replays" or (retry == "ReplaysById" and has_id):
         return Repeat.REPLAYS
-    return Repeat.HARMLESS if method in HARMLESS else Repeat.NEVER
+    return Repeat.HARMLESS if retry == "Harmless" else Repeat.NEVER
 
 
 def unknown_outcome(message: str, params: Json, reason: str) -> OutcomeUnknown:

@@ -1,0 +1,202 @@
+//! The cluster's members, benches, settings and extension profiles.
+
+use std::sync::Arc;
+
+use fabric_config::settings::Settings;
+use fabric_extension::Pin;
+use fabric_proto::Role;
+use fabric_schemas::extension::{Uri, Use, Version};
+use fabric_schemas::reason::Reason;
+use fabric_schemas::{DeviceId, Digest, Name, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Shows the cluster. Each of `controls` has `name`, `online`, `voter` and `version`. Each of `benches` has
+/// `name`, `online`, `linked`, `version`, `devices` and perhaps a `fork`. A bench knows only itself.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct GetStatus {}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct ClusterStatus {
+    pub leader: Option<Name>,
+    /// The version that every process has reached. A bench does not know it, and gives 0.
+    #[serde(default)]
+    pub cluster_version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restored_at: Option<Timestamp>,
+    pub controls: Vec<MemberStatus>,
+    pub benches: Vec<BenchStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct MemberStatus {
+    pub name: Name,
+    pub online: bool,
+    pub voter: bool,
+    #[serde(default)]
+    pub version: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct BenchStatus {
+    pub name: Name,
+    /// Linked to some member.
+    pub online: bool,
+    /// Linked to the member that answered.
+    pub linked: bool,
+    #[serde(default)]
+    pub version: u32,
+    /// Those that the caller may read.
+    #[serde(default)]
+    pub devices: Vec<DeviceId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fork: Option<ForkStatus>,
+}
+
+/// The bench's chain does not continue the one in the record.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ForkStatus {
+    pub found_at: Timestamp,
+    pub reason: String,
+}
+
+/// Invites one bench or member.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateJoinToken {
+    pub role: Role,
+    pub name: Name,
+    /// 3,600
+    pub ttl_s: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CreatedJoinToken {
+    pub token: String,
+    pub expires_at: Timestamp,
+}
+
+/// Takes a member out of the cluster. `voters` are those that stay.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RemoveMember {
+    pub name: Name,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RemovedMember {
+    pub name: Name,
+    pub voters: Vec<Name>,
+}
+
+/// Retires a bench. The result says whether it was `stopped` and its receipts `collected`, or that
+/// it `was_retired` already.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RetireBench {
+    pub name: Name,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RetiredBench {
+    pub name: Name,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_retired: bool,
+    #[serde(flatten)]
+    pub retirement: Option<Retirement>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Retirement {
+    pub reason: Reason,
+    pub key_id: Option<String>,
+    pub stopped: bool,
+    pub collected: bool,
+}
+
+/// [Reloads](instruments.md#reloading) a bench's file. Only the bench's own endpoint serves it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ReloadBench {}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ReloadedBench {
+    pub added: Vec<DeviceId>,
+    pub changed: Vec<DeviceId>,
+    pub removed: Vec<DeviceId>,
+    /// Of the changed and the removed. The record says whether each reached it.
+    pub sent_to_safe_state: Vec<DeviceId>,
+    /// If not, it will as soon as it is in touch and has a quorum.
+    pub cluster_knows: bool,
+}
+
+/// Gives the facility's [settings](runbook.md#durability).
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct GetSettings {}
+
+/// Replaces the settings. What is left out returns to its default.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct SetSettings(pub Settings);
+
+/// Gives the last recorded [report](conformance.md), or else one in which no test was run.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct GetConformanceReport {}
+
+/// Keeps a conformance report, and serves it from then on.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RecordConformance {
+    pub report: Arc<Value>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RecordedReport {
+    pub report_digest: Digest,
+    pub claim: String,
+}
+
+/// Lists the pinned [extension profiles](extensions.md).
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ListExtensions {}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ExtensionList {
+    pub extensions: Vec<Pin>,
+}
+
+/// Pins a signed extension profile, or a later version of it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct PinExtension(pub Pin);
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PinnedExtension {
+    pub uri: Uri,
+    #[schemars(with = "String")]
+    pub version: Version,
+}
+
+/// Forgets one major version of a profile.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UnpinExtension {
+    pub uri: Uri,
+    pub major: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct UnpinnedExtension {
+    pub uri: Uri,
+    pub major: u64,
+}
+
+/// Records one of a profile's events, and tells the device's subscribers.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PublishEvent {
+    pub device_id: Option<DeviceId>,
+    pub event: String,
+    pub extension: Use,
+}

@@ -1,0 +1,208 @@
+//! Checking, running and steering plans.
+
+use std::fmt;
+
+use fabric_plan::PlanId;
+use fabric_proto::rehearsal::NoteKind;
+use fabric_schemas::custody::Tag;
+use fabric_schemas::reason::Reason;
+use fabric_schemas::{
+    ApprovalId, CommandId, DeviceId, Digest, MhsError, Name, Object, ReceiptId, Timestamp,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Submits a plan, and waits for its end until the deadline.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RunPlan {
+    /// the plan's id
+    pub command_id: PlanId,
+    pub plan: Option<Value>,
+    pub composition_ref: Option<Digest>,
+    #[serde(default)]
+    pub inputs: Object,
+    /// 0, at most 100
+    #[serde(default)]
+    pub priority: u8,
+}
+
+/// Checks a plan against the devices as they are now. Nothing acts.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PreflightPlan {
+    pub plan: Value,
+    #[serde(default)]
+    pub inputs: Object,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PreflightReport {
+    pub ok: bool,
+    pub composition_digest: Digest,
+    pub steps_total: usize,
+    pub problems: Vec<PlanProblem>,
+    pub notes: Vec<PlanNote>,
+    pub disclaimer: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanProblem {
+    pub step: Option<String>,
+    pub error: MhsError,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanNote {
+    pub step: Option<String>,
+    pub kind: NoteKind,
+    pub message: String,
+}
+
+/// Shows a plan and its steps.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GetPlan {
+    pub plan_id: PlanId,
+}
+
+/// Lists plans, newest first and without their `steps`: all for an operator, else the caller's.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ListPlans {}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanList {
+    pub plans: Vec<PlanView>,
+}
+
+/// Lets the present step end, and begins no other.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PausePlan {
+    pub plan_id: PlanId,
+    pub reason: Option<Reason>,
+}
+
+/// Lets a paused plan go on. Only an operator lifts an operator's pause.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResumePlan {
+    pub plan_id: PlanId,
+    pub reason: Option<Reason>,
+}
+
+/// Ends a plan. It is `ending` until its running step has stopped.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CancelPlan {
+    pub plan_id: PlanId,
+    pub reason: Option<Reason>,
+}
+
+/// Says how a plan goes on after a failed step or an unknown outcome.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DecidePlan {
+    pub plan_id: PlanId,
+    /// its `number`
+    pub question: u32,
+    pub decision: PlanDecision,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PlanDecision {
+    Continue,
+    Retry,
+    Compensate,
+    Halt,
+}
+
+/// A plan as its owner is shown it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanView {
+    pub plan_id: PlanId,
+    pub name: Name,
+    pub revision: String,
+    pub composition_digest: Digest,
+    pub principal: String,
+    pub priority: u8,
+    pub device_ids: Vec<DeviceId>,
+    pub state: PlanState,
+    pub submitted_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub steps_done: usize,
+    pub steps_total: usize,
+    /// Why a queued plan has not begun.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waits_for: Option<String>,
+    pub approval_id: Option<ApprovalId>,
+    pub paused: Option<Tag>,
+    pub question: Option<PlanQuestion>,
+    pub error: Option<MhsError>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepView>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PlanState {
+    Queued,
+    Running,
+    Paused,
+    AwaitingApproval,
+    AwaitingDecision,
+    Compensating,
+    Ending,
+    Completed,
+    Failed,
+    Cancelled,
+    Unknown,
+}
+
+impl fmt::Display for PlanState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What an operator is asked to decide.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanQuestion {
+    pub number: u32,
+    pub step: String,
+    pub kind: StepTrouble,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StepTrouble {
+    Failed,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct StepView {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub undo: bool,
+    /// `pending`, or the status of its receipt.
+    pub state: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_id: Option<DeviceId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command_id: Option<CommandId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt_id: Option<ReceiptId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<MhsError>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
+}
