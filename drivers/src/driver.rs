@@ -5,14 +5,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_envelope::contract::Checked;
-use fabric_schemas::manifest::{Description, DeviceState, InterlockState, Quality};
+pub use fabric_envelope::instrument::{Artifact, DriverError, Output, Recording, Sample};
+use fabric_schemas::manifest::{Description, DeviceState, InterlockState};
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Code, Object, ResourceId};
-use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 /// Any method may be called while others run, and any future may be dropped unfinished.
@@ -73,77 +72,6 @@ pub trait Driver: Send + Sync + 'static {
     fn recording(&self) -> Option<&Recording> {
         None
     }
-}
-
-/// A recorded device's state at each of its revisions.
-pub type Recording = BTreeMap<u64, DeviceState>;
-
-/// One resource's state, as just read.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sample {
-    /// A field with no usable value is null.
-    pub state: Object,
-    /// The fields that are not `GOOD`.
-    pub quality: BTreeMap<String, Quality>,
-    /// How old the values already were when the read began.
-    pub age: Duration,
-}
-
-impl From<Object> for Sample {
-    fn from(state: Object) -> Self {
-        Self {
-            state,
-            ..Self::default()
-        }
-    }
-}
-
-/// What a command produced. For a write the bench fills in the value itself.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Output {
-    pub value: Value,
-    pub artifacts: Vec<Artifact>,
-    /// The seed that the outcome depends on.
-    pub seed: Option<u64>,
-}
-
-impl From<Value> for Output {
-    fn from(value: Value) -> Self {
-        Self {
-            value,
-            ..Self::default()
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Artifact {
-    pub name: String,
-    pub media_type: String,
-    pub bytes: Vec<u8>,
-}
-
-/// Each variant is a claim about what the instrument did, and becomes a receipt's status.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum DriverError {
-    /// Nothing was actuated: the instrument could not be reached. `rejected`.
-    #[error("{0}")]
-    Unreachable(String),
-    /// Nothing was actuated: the instrument is occupied. `rejected`.
-    #[error("{0}")]
-    Busy(String),
-    /// Nothing was actuated: the input cannot be sent faithfully. `rejected`, `INPUT_INVALID`.
-    #[error("{0}")]
-    Invalid(String),
-    /// The instrument said that it failed, or answered a query with nonsense. `failed`.
-    #[error("{1}")]
-    Failed(Code, String),
-    /// Something was sent, and what came of it is not known. `unknown`.
-    #[error("{0}")]
-    Unknown(String),
-    /// It ended because it was cancelled. `cancelled`.
-    #[error("cancelled")]
-    Cancelled,
 }
 
 /// A running command's line to its bench.

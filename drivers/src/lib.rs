@@ -35,7 +35,7 @@ pub use adapter::Permissions;
 pub use address::{Address, InvalidAddress};
 pub use credentials::Credentials;
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};
-pub use place::Place;
+pub use place::{Place, SamePlace};
 pub use port::{SerialPortEntry, serial_ports};
 pub use profile::{Profile, STARTERS};
 pub use site::{Direction, Site, Tap, Vouching};

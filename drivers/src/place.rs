@@ -1,50 +1,23 @@
 //! Recognising an instrument by where it is, whatever its device is called.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
-use fabric_schemas::Digest;
-use serde::{Deserialize, Serialize};
+pub use fabric_envelope::instrument::Place;
 
-/// Where an instrument is. Store it as it is, and compare two with [`Place::is_same_as`], not
-/// with `==`: one instrument can have several names.
-///
-/// A serial port is kept as it was written, and its links are followed only when two places are
-/// compared. A stored `/dev/ttyUSB0` for a `/dev/serial/by-id/…` name could be another
-/// instrument's port after the next boot.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
-    address: String,
-    /// What sets it apart from other instruments at that address: a Modbus unit, or the topics,
-    /// paths or nodes that its commands go to. They are digests, because a path may hold a key.
-    /// With none, it has the address to itself.
-    parts: BTreeSet<String>,
+/// Compares places as this host sees them now.
+pub trait SamePlace {
+    /// It follows a serial port's links.
+    fn is_same_as(&self, other: &Self) -> bool;
 }
 
-impl Place {
-    pub fn new(address: impl ToString, parts: impl IntoIterator<Item = String>) -> Self {
-        let digest = |part: String| {
-            let [a, b, c, d, e, f, g, h, ..] = Digest::of_bytes(part.as_bytes()).0;
-            format!("{:016x}", u64::from_be_bytes([a, b, c, d, e, f, g, h]))
-        };
-        Self {
-            address: address.to_string(),
-            parts: parts.into_iter().map(digest).collect(),
-        }
-    }
-
-    /// One part in common is enough, so a profile can gain and lose commands.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        let is_whole = self.parts.is_empty() || other.parts.is_empty();
-        (is_whole || !self.parts.is_disjoint(&other.parts)) && self.has_address_of(other)
-    }
-
-    fn has_address_of(&self, other: &Self) -> bool {
+impl SamePlace for Place {
+    fn is_same_as(&self, other: &Self) -> bool {
         let port = |place: &Self| {
-            let path = place.address.strip_prefix("serial://")?;
+            let path = place.address().strip_prefix("serial://")?;
             Path::new(path).canonicalize().ok()
         };
-        self.address == other.address || port(self).is_some_and(|ours| Some(ours) == port(other))
+        let has_same_port = || port(self).is_some_and(|ours| Some(ours) == port(other));
+        self.overlaps(other) && (self.address() == other.address() || has_same_port())
     }
 }
 

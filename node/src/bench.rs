@@ -1,107 +1,204 @@
-//! A bench's devices together, and the one door that every call comes through.
+//! Runs the core, and carries out what it decides.
+//!
+//! Whoever has an event takes the core's lock and runs the loop in [`Bench::step`] itself: a call's
+//! task, the journal's thread, a driver's task, the stop thread or the timer. So there is no queue
+//! for a stop to wait in. Nothing under the lock waits for a disk, a driver or a socket.
 
-mod cuts;
+mod calls;
+mod drivers;
 mod lineage;
-mod operations;
-mod refit;
-mod renaming;
-mod withdrawal;
+mod reports;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use base64::Engine;
 use fabric_facade::Directory;
-use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Watch};
-use fabric_schemas::receipt::Status;
-use fabric_schemas::stop::{StopOrder, summarise};
-use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, json};
-use futures::future::join_all;
-use parking_lot::RwLock;
-use tokio::time::{Instant, timeout, timeout_at};
+use fabric_fault_points::{CrashPoint, reach};
+use fabric_node_core::{self as core, Action, Answer, CallId, Changes, Entry, Event, Filing};
+use fabric_node_core::{Identity, JournalReply, Query, Report, RequestId, Write};
+use fabric_schemas::ids::IdSource;
+use fabric_schemas::{CapabilityId, Code, MhsError};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 
-use crate::context::{Arrival, Context, GRACE};
-use crate::device::{Device, Seat};
+pub use self::calls::json_of;
+use self::drivers::{Drivers, Job, StopThread};
+use crate::context::Context;
 use crate::fitting::Fitting;
-use crate::journal::{Entry, Filing, Recovered, write_failed};
-use crate::recovery::recover;
+use crate::journal::{Record, Recovered};
 
-const TIDY_EVERY: Duration = Duration::from_secs(1);
 /// How long a shutdown waits for commands to end and devices to reach their safe state.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(8);
 /// How long it then waits for the facility to take the last receipts. It outlasts an election.
 const SHIPPING_PATIENCE: Duration = Duration::from_secs(5);
 
+type Outcome = Result<Answer, MhsError>;
+
 pub struct Bench {
-    pub context: Arc<Context>,
-    fitted: RwLock<Arc<Fitted>>,
-    /// Of every device that the bench has or had. Whoever changes `fitted` holds it.
-    seats: tokio::sync::Mutex<BTreeMap<DeviceId, Arc<Seat>>>,
+    pub context: Context,
+    me: Weak<Self>,
+    runtime: Handle,
+    state: Mutex<State>,
+    directory: RwLock<Arc<Directory>>,
+    stop_thread: StopThread,
+    /// Wakes the timer, when the core's next deadline is earlier than the one it sleeps until.
+    rearm: Arc<Notify>,
+    /// Held for the whole of a reload.
+    reloading: tokio::sync::Mutex<()>,
+    started: CancellationToken,
+    drained: CancellationToken,
 }
 
-/// The devices that are in service.
+struct State {
+    core: core::Bench,
+    drivers: Drivers,
+    callers: HashMap<CallId, oneshot::Sender<Outcome>>,
+    calls: u64,
+    timer_at: Instant,
+}
+
+/// What is left to do once the core's lock has been released.
 #[derive(Default)]
-struct Fitted {
-    devices: BTreeMap<DeviceId, Arc<Device>>,
-    directory: Arc<Directory>,
+struct Unlocked {
+    jobs: Vec<Job>,
+    reports: Vec<Report>,
+    answers: Vec<(oneshot::Sender<Outcome>, Outcome)>,
+    retired: Vec<drivers::Slot>,
+    has_intent: bool,
 }
 
 impl Bench {
+    /// It returns once the devices can be called.
     pub async fn start(
         context: Context,
         recovered: Recovered,
         fittings: Vec<Fitting>,
     ) -> Arc<Self> {
-        let context = Arc::new(context);
-        let tidying = context.clone();
-        let shutdown = context.shutdown.clone();
-        context
-            .tasks
-            .spawn(shutdown.run_until_cancelled_owned(async move {
-                loop {
-                    tokio::time::sleep(TIDY_EVERY).await;
-                    tidying.events.forget_ended();
-                    tidying.sessions.forget_unused();
-                    tidying.workload.forget_idle();
-                }
-            }));
-        let bench = Self {
-            fitted: RwLock::default(),
-            seats: recover(&context, recovered).into(),
-            context,
+        let mut recovered = recovered.bench;
+        recovered.continuity = context.continuity.borrow().for_core();
+        let places = Vec::from_iter(recovered.ledgers.values().filter_map(|it| it.place.clone()));
+        let mut drivers = Drivers::default();
+        let configs = fittings.into_iter().map(|fitting| {
+            let aliases = fitting.aliases(&places);
+            drivers.adopt(fitting, aliases, None)
+        });
+        let configs = configs.collect();
+        let identity = Identity {
+            name: context.name.clone(),
+            endpoint_id: context.endpoint_id.clone(),
+            chain: context.journal.chain(),
         };
-        bench.fit_first(fittings).await;
-        Arc::new(bench)
-    }
-
-    pub fn devices(&self) -> Vec<Arc<Device>> {
-        self.fitted.read().devices.values().cloned().collect()
+        let now = context.read_clocks();
+        let (core, actions) =
+            core::Bench::start(identity, IdSource::random(), recovered, configs, now);
+        let bench = Arc::new_cyclic(|me| Self {
+            context,
+            me: me.clone(),
+            runtime: Handle::current(),
+            state: Mutex::new(State {
+                core,
+                drivers,
+                callers: HashMap::new(),
+                calls: 0,
+                timer_at: now.instant,
+            }),
+            directory: RwLock::default(),
+            stop_thread: StopThread::start(),
+            rearm: Arc::default(),
+            reloading: tokio::sync::Mutex::default(),
+            started: CancellationToken::new(),
+            drained: CancellationToken::new(),
+        });
+        let me = bench.me.clone();
+        bench.context.journal.on_reply(move |request, reply| {
+            if let Some(bench) = me.upgrade() {
+                bench.submit(Event::Journal(request, reply));
+            }
+        });
+        bench.spawn(bench.step(|state| {
+            bench.list_devices(state);
+            actions
+        }));
+        tokio::spawn(keep_time(bench.me.clone(), bench.rearm.clone()));
+        bench.started.cancelled().await;
+        bench
     }
 
     pub fn directory(&self) -> Arc<Directory> {
-        self.fitted.read().directory.clone()
+        self.directory.read().clone()
+    }
+
+    pub fn inspect<T>(&self, look: impl FnOnce(&core::Bench) -> T) -> T {
+        look(&self.state.lock().core)
+    }
+
+    pub fn submit(&self, event: Event) {
+        self.spawn(self.step(|state| self.handle(state, event)));
+    }
+
+    /// The core has the event when this returns. The future only waits for the answer.
+    fn ask<F>(&self, event: F) -> impl Future<Output = Outcome> + use<F>
+    where
+        F: FnOnce(CallId) -> Event,
+    {
+        let (tell, answer) = oneshot::channel();
+        self.spawn(self.step(|state| {
+            state.calls += 1;
+            let id = CallId(state.calls);
+            state.callers.insert(id, tell);
+            self.handle(state, event(id))
+        }));
+        async { answer.await.unwrap_or_else(|_| Err(unanswered())) }
+    }
+
+    pub fn set_linked(&self, is_linked: bool) {
+        self.submit(Event::Linked(is_linked));
+        self.context.is_linked.send_replace(is_linked);
+    }
+
+    /// Touches only the devices whose configuration differs. If one of those is at work,
+    /// nothing changes.
+    pub async fn refit(&self, fittings: Vec<Fitting>) -> Result<Changes, MhsError> {
+        let _only_reload = self.reloading.lock().await;
+        let places = self.inspect(core::Bench::places);
+        let mut devices = Vec::new();
+        for fitting in fittings {
+            let aliases = fitting.aliases(&places);
+            let State { core, drivers, .. } = &mut *self.state.lock();
+            let mut running = core.devices().map(|it| &it.installed.config);
+            let former = running.find(|it| it.name == fitting.name);
+            devices.push(drivers.adopt(fitting, aliases, former));
+        }
+        let answer = self.ask(|id| Event::Reconfigure { id, devices }).await;
+        let _unused = {
+            let State { core, drivers, .. } = &mut *self.state.lock();
+            drivers.take_unused(core)
+        };
+        match answer? {
+            Answer::Changes(changes) => Ok(changes),
+            _ => Err(unanswered()),
+        }
     }
 
     /// Cancels running work to its safe state, records and ships that, and closes the journal.
     pub async fn shut_down(&self) {
         let context = &self.context;
         context.shutdown.cancel();
-        context.tasks.close();
-        if timeout(SHUTDOWN_PATIENCE, context.tasks.wait())
-            .await
-            .is_err()
-        {
+        self.submit(Event::Shutdown);
+        if (timeout(SHUTDOWN_PATIENCE, self.drained.cancelled()).await).is_err() {
             tracing::warn!("some work has not ended; the next start will account for it");
         }
         if timeout(SHIPPING_PATIENCE, self.shipped()).await != Ok(true) {
             tracing::warn!("the facility's record lacks receipts; they follow at the next start");
         }
         context.parting.cancel();
-        if timeout(SHUTDOWN_PATIENCE, context.journal.close())
-            .await
-            .is_err()
-        {
+        if (timeout(SHUTDOWN_PATIENCE, context.journal.close()).await).is_err() {
             tracing::error!("the disk does not answer; the journal was not closed");
         }
     }
@@ -110,273 +207,179 @@ impl Bench {
     async fn shipped(&self) -> bool {
         let context = &self.context;
         // It follows every receipt that still waits for the disk.
-        let mut last = context.journal.submit(Entry::checkpoint(), None);
-        let is_written = last.written().await.is_ok();
+        let is_written = context.journal.submit(Record::Checkpoint).await.is_ok();
         let end = *context.journal.head().borrow();
-        let (mut recorded, mut alone) = (
-            context.recorded.subscribe(),
-            context.alone_since.subscribe(),
-        );
+        let mut recorded = context.recorded.subscribe();
+        let mut is_linked = context.is_linked.subscribe();
         tokio::select! {
             biased;
             _ = recorded.wait_for(|head| head.seq >= end.seq) => is_written,
-            _ = alone.wait_for(Option::is_some) => false,
+            _ = is_linked.wait_for(|is_linked| !is_linked) => false,
         }
     }
 
-    pub fn device(&self, id: &DeviceId) -> Result<Arc<Device>, MhsError> {
-        self.fitted.read().devices.get(id).cloned().ok_or_else(|| {
-            let message = format!("the bench {} has no device {id}", self.context.name);
-            MhsError::new(Code::DeviceUnknown, message)
-        })
+    fn handle(&self, state: &mut State, event: Event) -> Vec<Action> {
+        if let Event::Driver(request, _) = &event {
+            state.drivers.note_ended(*request);
+        }
+        state.core.handle(event, self.context.read_clocks())
     }
 
-    pub async fn call(&self, call: BenchCall, arrival: Arrival) -> Result<RawJson, MhsError> {
-        let (context, deadline) = (&self.context, arrival.deadline);
-        match call {
-            BenchCall::Command(command) => self.command(*command, arrival).await,
-            BenchCall::UntoldCuts(owner) => reply(self.untold_cuts(&owner)),
-            BenchCall::CutsTold(owner, cuts) => {
-                self.mark_told(&owner, &cuts);
-                reply(())
-            }
-            BenchCall::Read {
-                device_id,
-                resource,
-                revision,
-            } => reply(
-                self.device(&device_id)?
-                    .read(&resource, revision, deadline)
-                    .await?,
-            ),
-            BenchCall::Preview {
-                device_id,
-                capability_id,
-                resource,
-                input,
-            } => reply(
-                self.device(&device_id)?
-                    .preview(&capability_id, &resource, input)?,
-            ),
-            BenchCall::Rehearse(it) => {
-                reply(self.device(&it.device_id)?.rehearse(*it, deadline).await)
-            }
-            BenchCall::Orders { orders, durably } => {
-                let tickets: Vec<_> = (self.devices().iter())
-                    .map(|device| device.obey(&orders, arrival))
-                    .collect();
-                for mut ticket in tickets.into_iter().filter(|_| durably) {
-                    let written = timeout_at(deadline, ticket.written()).await;
-                    written.unwrap_or_else(|_| Err(write_failed()))?;
+    /// Carries out the actions that `begin` gets from the core, and those that follow from any
+    /// that have their result at once. It returns the driver calls, for its caller to run.
+    fn step(&self, begin: impl FnOnce(&mut State) -> Vec<Action>) -> Vec<Job> {
+        let mut after = Unlocked::default();
+        {
+            let state = &mut *self.state.lock();
+            let mut actions = begin(state);
+            let mut results = VecDeque::new();
+            loop {
+                for action in actions {
+                    results.extend(self.perform(action, state, &mut after));
                 }
-                reply(())
+                match results.pop_front() {
+                    Some(event) => actions = self.handle(state, event),
+                    None => break,
+                }
             }
-            BenchCall::Publish {
-                device_id,
-                by,
-                event,
-                extension,
-            } => {
-                let device = self.device(&device_id)?;
-                device.publish(by, &event, extension, deadline).await
+            let deadline = state.core.next_deadline();
+            if deadline < state.timer_at {
+                state.timer_at = deadline;
+                self.rearm.notify_one();
             }
-            BenchCall::Revoke(tokens) => reply(context.journal.revoke(tokens).await?),
-            BenchCall::RightsVersion(told) => reply(self.note_rights_version(told).await?),
-            BenchCall::Withdraw(lost) => reply(self.withdraw(&lost, deadline).await?),
-            BenchCall::Compare(lineage) => reply(self.compare(lineage).await?),
-            BenchCall::SafetyStatus {
-                device_ids,
-                permits,
-            } => {
-                let devices: Result<Vec<_>, _> =
-                    device_ids.iter().map(|id| self.device(id)).collect();
-                reply(
-                    join_all(
-                        devices?
-                            .iter()
-                            .map(|device| device.status(&permits, deadline)),
-                    )
-                    .await,
-                )
+        }
+        if after.has_intent {
+            reach(CrashPoint::BeforeIntent);
+        }
+        after.reports.into_iter().for_each(reports::take);
+        for (caller, answer) in after.answers {
+            let _unless_it_has_left = caller.send(answer);
+        }
+        after.jobs
+    }
+
+    /// What must keep its order is done here, under the lock: writes, cancellations and events.
+    fn perform(&self, action: Action, state: &mut State, after: &mut Unlocked) -> Option<Event> {
+        match action {
+            Action::Answer(call, answer) => {
+                after.answers.push((state.callers.remove(&call)?, answer));
             }
-            BenchCall::Stop { device_id, order } => Ok(self
-                .device(&device_id)?
-                .stop(&order, None, deadline)
-                .await?
-                .answer
-                .clone()),
-            BenchCall::Reset {
-                device_id,
-                by,
-                command_id,
-                epoch,
-            } => {
-                self.device(&device_id)?
-                    .reset(by, command_id, epoch, arrival)
-                    .await
+            Action::Driver(request) => {
+                let me = self.me.clone();
+                let job = state
+                    .drivers
+                    .prepare(request, move |event| submit_to(&me, event));
+                if job.is_stop() {
+                    let me = self.me.clone();
+                    (self.stop_thread).run(async move { submit_to(&me, job.run().await) });
+                } else {
+                    after.jobs.push(job);
+                }
             }
-            BenchCall::Safe {
-                device_id,
-                by,
-                command_id,
-            } => {
-                self.device(&device_id)?
-                    .switch_off(by, command_id, arrival)
-                    .await
+            Action::Cancel { request, deadline } => state.drivers.cancel(request, deadline),
+            Action::DropDriver(driver) => after.retired.extend(state.drivers.take(driver)),
+            Action::DevicesChanged => {
+                self.list_devices(state);
+                self.context.untold.send_replace(true);
             }
-            BenchCall::Snapshot { device_id } => {
-                reply(self.device(&device_id)?.snapshot(deadline).await?)
+            Action::Write(write) => return self.write(write, after),
+            Action::Query(request, query) => return self.query(request, query),
+            Action::Publish(event) => self.context.events.publish(*event, None),
+            Action::SubscriptionEnded(id) => drop(self.context.events.unwatch(&id)),
+            Action::Report(report) => after.reports.push(report),
+            Action::Started => self.started.cancel(),
+            Action::Drained => self.drained.cancel(),
+        }
+        None
+    }
+
+    fn write(&self, write: Write, after: &mut Unlocked) -> Option<Event> {
+        match &write.entry {
+            Entry::Intent(_) => after.has_intent = true,
+            // Other benches learn of a cut from the record.
+            Entry::Receipt {
+                receipt,
+                filing: Filing::Note,
+                ..
+            } if receipt.capability_id == CapabilityId::SAFE_STATE => {
+                self.context.ship_now.notify_one();
             }
-            BenchCall::Restore {
-                device_id,
-                by,
-                command_id,
-                snapshot,
-            } => {
-                self.device(&device_id)?
-                    .restore(by, command_id, snapshot, arrival)
-                    .await
-            }
-            BenchCall::GetOperation {
-                principal,
-                operation_id,
-            } => self.operation(&principal, &operation_id).await,
-            BenchCall::ListOperations { session_id } => reply(self.operations(session_id).await?),
-            BenchCall::CancelOperation {
-                principal,
-                operation_id,
-                reason,
-            } => {
-                self.cancel(&principal, &operation_id, reason, deadline)
-                    .await
-            }
-            BenchCall::GetCommand(asked) => {
-                Ok(self.device(&asked.device_id)?.command(&asked).await?.raw)
-            }
-            BenchCall::Reconcile(asked) => {
-                self.device(&asked.device_id)?
-                    .reconcile(&asked, deadline)
-                    .await
-            }
-            BenchCall::Resolve {
-                command,
-                applied,
-                reason,
-            } => {
-                self.device(&command.device_id)?
-                    .resolve(&command, applied, &reason)
-                    .await
-            }
-            BenchCall::ListUnsettled => reply(self.unsettled().await?),
-            BenchCall::SessionRenewed {
-                session_id,
-                remaining_ms,
-            } => {
-                context.sessions.renew(&session_id, remaining_ms, arrival);
-                reply(())
-            }
-            BenchCall::SessionClosed { session_id, end } => {
-                reply(self.close_session(session_id, end, arrival).await?)
-            }
-            BenchCall::Watch(watch) => reply(self.watch(&watch, arrival).map(drop)?),
-            BenchCall::TakeEvents { watch, attachment } => match self.watch(&watch, arrival)? {
-                true => reply(EventBatch {
-                    interrupted: true,
-                    ..EventBatch::default()
-                }),
-                false => reply(
-                    context
-                        .events
-                        .take(&watch.subscription_id, attachment, deadline)
-                        .await?,
-                ),
-            },
-            BenchCall::Unwatch { subscription_id } => {
-                reply(context.events.unwatch(&subscription_id))
-            }
-            BenchCall::Metrics => reply(fabric_telemetry::metrics::scrape()?),
-            BenchCall::Artifact {
-                owner,
-                device_id,
-                digest,
-                offset,
-            } => reply(self.artifact(owner, device_id, digest, offset).await?),
+            _ => {}
+        }
+        let request = write.request;
+        match self.context.journal.write(write) {
+            true => None,
+            false => Some(Event::Journal(request?, JournalReply::WriteFailed)),
         }
     }
 
-    /// True if the subscription is new to this bench.
-    fn watch(&self, watch: &Watch, arrival: Arrival) -> Result<bool, MhsError> {
-        let session = self.context.sessions.follow(&watch.by, arrival);
-        let is_new = self.context.events.watch(watch, session)?;
-        if is_new {
-            let selected = |id: &DeviceId| watch.selectors.iter().any(|s| s.device_id == *id);
-            for device in self.devices().iter().filter(|device| selected(device.id())) {
-                device.play(watch);
-            }
+    /// A new command's id is known to be unseen without the disk, so it needs no task.
+    fn query(&self, request: RequestId, query: Query) -> Option<Event> {
+        if let Query::Outcome { devices, command } = &query
+            && (devices.iter()).all(|device| self.context.journal.is_unseen(device, *command))
+        {
+            return Some(Event::Journal(request, JournalReply::Found(Ok(None))));
         }
-        Ok(is_new)
-    }
-
-    async fn artifact(
-        &self,
-        owner: Option<String>,
-        device_id: DeviceId,
-        digest: Digest,
-        offset: u64,
-    ) -> Result<ArtifactChunk, MhsError> {
-        let chunk = move |media_type: &str, bytes: &[u8]| {
-            let rest = usize::try_from(offset).ok().and_then(|at| bytes.get(at..));
-            let part = rest.unwrap_or_default().chunks(ARTIFACT_CHUNK_BYTES).next();
-            ArtifactChunk {
-                media_type: media_type.to_owned(),
-                size_bytes: bytes.len() as u64,
-                base64: base64::engine::general_purpose::STANDARD.encode(part.unwrap_or_default()),
-            }
-        };
-        let journal = &self.context.journal;
-        let found = journal.read(move |view| view.artifact(owner, &device_id, digest, chunk));
-        (found.await?).ok_or_else(|| fabric_facade::unknown_artifact(digest))
-    }
-
-    /// A stop of this bench alone. Its summary stands under the first device that did not
-    /// confirm, or else the first (CORE-076).
-    pub async fn stop_alone(
-        &self,
-        order: &StopOrder,
-        deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
-        let began = Instant::now();
-        let devices = self.devices();
-        let stopping = devices.iter().map(|device| {
-            let stopped = device.stop(order, None, deadline);
-            async {
-                stopped
-                    .await
-                    .map_or_else(|error| device.entry(Some(error)), |s| s.entry())
-            }
+        let bench = self.me.upgrade()?;
+        self.runtime.spawn(async move {
+            let reply = bench.context.journal.answer(query).await;
+            bench.submit(Event::Journal(request, reply));
         });
-        let entries = join_all(stopping).await;
-        let first = entries
-            .iter()
-            .min_by_key(|entry| entry.status == Status::Completed);
-        let first =
-            first.ok_or_else(|| MhsError::new(Code::DeviceUnknown, "the bench has no devices"))?;
-        let (context, mode) = (
-            &self.context,
-            self.device(&first.device_id)?.description().mode,
-        );
-        let act = order.act(context.endpoint_id.clone(), first.device_id.clone(), mode);
-        let mut receipt = context.begin(act);
-        summarise(&mut receipt, order.id, entries, began.elapsed());
-        let entry = Entry::receipt(&receipt, Filing::Note, Vec::new());
-        let mut ticket = context.journal.submit(entry, None);
-        match timeout_at(Instant::now() + GRACE, ticket.chained()).await {
-            Ok(Ok(chained)) => Ok(chained),
-            _ => reply(receipt),
+        None
+    }
+
+    fn list_devices(&self, state: &State) {
+        let installed = || state.core.devices().map(|it| it.installed);
+        installed().for_each(|it| reports::start_series(it));
+        let manifests = installed().map(|it| (it.id().clone(), it.manifest.clone()));
+        *self.directory.write() = Arc::new(manifests.collect());
+    }
+
+    /// One task for each driver, so that none waits for another.
+    fn spawn(&self, mut jobs: Vec<Job>) {
+        while let Some(driver) = jobs.first().map(Job::driver) {
+            let own = jobs.extract_if(.., |job| job.driver() == driver).collect();
+            if let Some(bench) = self.me.upgrade() {
+                self.runtime.spawn(bench.drive(own));
+            }
+        }
+    }
+
+    /// Runs a driver's calls, and the calls that their results lead to. So one task takes a command
+    /// from its read through its actuation to its readback.
+    async fn drive(self: Arc<Self>, jobs: Vec<Job>) {
+        let mut running: FuturesUnordered<_> = jobs.into_iter().map(Job::run).collect();
+        while let Some(result) = running.next().await {
+            let jobs = self.step(|state| self.handle(state, result));
+            running.extend(jobs.into_iter().map(Job::run));
+            // A simulated instrument never makes it wait.
+            tokio::task::coop::consume_budget().await;
         }
     }
 }
 
-fn reply(answer: impl serde::Serialize) -> Result<RawJson, MhsError> {
-    Ok(json::to_raw(&answer))
+fn submit_to(bench: &Weak<Bench>, event: Event) {
+    if let Some(bench) = bench.upgrade() {
+        bench.submit(event);
+    }
+}
+
+async fn keep_time(bench: Weak<Bench>, rearm: Arc<Notify>) {
+    while let Some(bench) = bench.upgrade() {
+        bench.submit(Event::Tick);
+        let deadline = {
+            let mut state = bench.state.lock();
+            state.timer_at = state.core.next_deadline();
+            state.timer_at
+        };
+        drop(bench);
+        let _due_or_rearmed = timeout_at(deadline.into(), rearm.notified()).await;
+    }
+}
+
+fn unanswered() -> MhsError {
+    MhsError::new(
+        Code::Internal,
+        "the bench gave the call no answer of its kind",
+    )
 }

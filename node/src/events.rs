@@ -13,8 +13,6 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::sessions::Tenure;
-
 const MAX_QUEUES: usize = 1024;
 pub const MAX_QUEUED_EVENTS: usize = 1024;
 const MAX_QUEUED_BYTES: usize = 1024 * 1024;
@@ -26,7 +24,6 @@ type Topic = (Stream, DeviceId, Option<ResourceId>);
 
 struct Queue {
     selectors: Vec<Selector>,
-    session: Tenure,
     /// The least time between two samples of one topic.
     pace: Option<Duration>,
     /// When each topic may next be delivered, and its newest sample that is waiting for that.
@@ -97,7 +94,7 @@ pub struct Events(Mutex<HashMap<SubscriptionId, Queue>>);
 
 impl Events {
     /// Starts to queue for a subscription. False if it already did.
-    pub fn watch(&self, watch: &Watch, session: Tenure) -> Result<bool, MhsError> {
+    pub fn watch(&self, watch: &Watch) -> Result<bool, MhsError> {
         let mut queues = self.0.lock();
         if queues.contains_key(&watch.subscription_id) {
             return Ok(false);
@@ -109,7 +106,6 @@ impl Events {
         let pace = |hz: f64| Duration::try_from_secs_f64(1.0 / hz).unwrap_or(LONGEST_PACE);
         let queue = Queue {
             selectors: watch.selectors.clone(),
-            session,
             pace: watch.rate_hz.map(|hz| pace(hz).min(LONGEST_PACE)),
             paced: HashMap::new(),
             events: VecDeque::new(),
@@ -129,17 +125,6 @@ impl Events {
             delivered: queue.tally.delivered,
             dropped: queue.tally.dropped + queue.dropped + queue.events.len() as u64,
         })
-    }
-
-    pub fn forget_ended(&self) {
-        (self.0.lock()).retain(|_, queue| queue.session.check().is_ok());
-    }
-
-    /// Whether anyone subscribes to one of these streams of the device.
-    pub fn wanted(&self, device: &DeviceId, streams: &[Stream]) -> bool {
-        let queues = self.0.lock();
-        let mut selectors = queues.values().flat_map(|queue| &queue.selectors);
-        selectors.any(|s| s.device_id == *device && streams.contains(&s.stream))
     }
 
     /// Offers an event to every subscription, or to one alone.

@@ -6,16 +6,17 @@ use std::sync::Arc;
 use fabric_config::{BenchConfig, DeviceConfig, DriverConfig, Reach};
 use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
-use fabric_drivers::{Address, Credentials, Driver, Place, Profile, Site, Vouching, virtual_lab};
+use fabric_drivers::{
+    Address, Credentials, Driver, Place, Profile, SamePlace, Site, Vouching, virtual_lab,
+};
 use fabric_envelope::contract::Contract;
 use fabric_envelope::site_limits;
 use fabric_envelope::site_limits::Overlay;
+use fabric_node_core::Rules;
 use fabric_schemas::secrets::redact_value;
 use fabric_schemas::{DeviceId, Digest, EndpointId, Name, Object, json};
 use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
-
-use crate::envelope::Rules;
 
 /// In the data folder.
 const OPC_UA_FOLDER: &str = "opcua";
@@ -29,6 +30,15 @@ pub struct Fitting {
     pub configuration: Configuration,
 }
 
+impl Fitting {
+    /// Those of `places` that lead to its instrument.
+    pub fn aliases(&self, places: &[Place]) -> Vec<Place> {
+        let own = self.configuration.place.as_ref();
+        let is_same = |place: &&Place| own.is_some_and(|own| own.is_same_as(place));
+        places.iter().filter(is_same).cloned().collect()
+    }
+}
+
 /// All that the bench's files say of one device.
 #[derive(Clone)]
 pub struct Configuration {
@@ -38,7 +48,7 @@ pub struct Configuration {
     pub digest: Digest,
     /// Of what the driver is made from. While that stays the same, so can the driver.
     pub wiring: Digest,
-    /// Where its instrument is, whatever the device is called. Compare with `Place::is_same_as`.
+    /// Where its instrument is, whatever the device is called.
     /// None for a device that lives in the bench's process.
     pub place: Option<Place>,
 }
@@ -126,7 +136,7 @@ pub fn fit(
                 ..Configuration::new(files, wiring)
             },
             name,
-            rules: Rules { contract, armed },
+            rules: Rules::new(contract, armed),
             driver,
         })
     };

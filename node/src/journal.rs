@@ -10,7 +10,6 @@ mod history;
 mod index;
 mod log;
 mod replay;
-mod revoked;
 mod tables;
 #[cfg(test)]
 pub mod test_disk;
@@ -19,30 +18,27 @@ mod tests;
 mod view;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_evidence::Genesis;
 use fabric_fault_points::{create_database, create_file};
-use fabric_schemas::chain::{Head, Link};
-use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError, RawJson};
-use parking_lot::Mutex;
+use fabric_node_core::{Filing, JournalReply, Query, Recorded, RequestId, Write, write_failed};
+use fabric_schemas::chain::Head;
+use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError};
 use redb::{Database, ReadableDatabase};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use self::backlog::Known;
-use self::entry::{CommandKey, Filed, Record, text_of};
-pub use self::entry::{Entry, Filing, Intent};
+pub use self::entry::Record;
+use self::entry::{CommandKey, Filed, text_of};
 pub use self::history::Continuity;
 use self::index::Index;
 use self::log::{Log, Segments};
-use self::revoked::Revoked;
-pub use self::view::{Chained, Recorded, View};
-use self::writer::Writer;
-use crate::envelope::Ledger;
+pub use self::view::{Chained, View};
+use self::writer::{Waiter, Writer};
 
 /// In the data folder: the log's two files, and the database.
 pub const FILES: [&str; 3] = ["journal.wal0", "journal.wal1", "journal.redb"];
@@ -85,60 +81,10 @@ pub fn file_disk(folder: &Path) -> Result<Disk, JournalError> {
     })
 }
 
-#[derive(Clone, Copy)]
-enum Fate {
-    Waiting,
-    /// The disk refused it. A receipt is tried again until it is durable; an intent is not.
-    Failed,
-    Durable(Option<Link>),
-}
-
-/// Follows one entry to the disk. Dropping it withdraws nothing.
-pub struct Ticket {
-    fate: watch::Receiver<Fate>,
-    body: Option<Arc<str>>,
-}
-
-impl Ticket {
-    /// Returns once the entry is durable, or the first attempt has failed.
-    pub async fn written(&mut self) -> Result<(), MhsError> {
-        self.link().await.map(drop)
-    }
-
-    /// Like [`Self::written`], for a receipt: it comes back with its link.
-    pub async fn chained(&mut self) -> Result<RawJson, MhsError> {
-        let (link, body) = (self.link().await?, self.body.as_deref());
-        let chained = link.zip(body).and_then(|(l, body)| l.attach(body).ok());
-        chained.ok_or_else(write_failed)
-    }
-
-    /// Waits through disk errors. False if the journal closed first.
-    pub async fn durable(&mut self) -> bool {
-        let durable = |fate: &Fate| matches!(fate, Fate::Durable(_));
-        self.fate.wait_for(durable).await.is_ok()
-    }
-
-    async fn link(&mut self) -> Result<Option<Link>, MhsError> {
-        let decided = |fate: &Fate| !matches!(fate, Fate::Waiting);
-        match self.fate.wait_for(decided).await.as_deref() {
-            Ok(Fate::Durable(link)) => Ok(*link),
-            _ => Err(write_failed()),
-        }
-    }
-}
-
-pub fn write_failed() -> MhsError {
-    MhsError::new(Code::Internal, "the bench cannot write its journal")
-        .reason("journal_write_failed")
-        .remedy("Have an operator check the bench's disk. Stops still work.")
-}
-
 /// What the journal held when it was opened.
 pub struct Recovered {
     pub continuity: Continuity,
-    pub ledgers: BTreeMap<DeviceId, Ledger>,
-    pub revisions: BTreeMap<DeviceId, u64>,
-    pub intents: Vec<Intent>,
+    pub bench: fabric_node_core::Recovered,
 }
 
 #[derive(Clone, Copy)]
@@ -160,7 +106,6 @@ pub struct Journal {
     clock: RunningTime,
     genesis: Genesis,
     chain: Digest,
-    revoked: Mutex<Revoked>,
 }
 
 impl Journal {
@@ -181,7 +126,6 @@ impl Journal {
         let journal = Self {
             writer: Writer::start(log, index.clone(), clock, start.head),
             chain: genesis.digest(),
-            revoked: Mutex::new(Revoked::new(start.revoked)),
             index,
             clock,
             genesis,
@@ -212,16 +156,47 @@ impl Journal {
         self.writer.is_healthy() && !self.index.is_failing()
     }
 
-    /// Queues an entry and never blocks. Entries become durable in the order of these calls,
-    /// and `ledger` no later than its entry.
-    pub fn submit(&self, entry: Entry, ledger: Option<(&DeviceId, &Ledger)>) -> Ticket {
-        let body = match &entry.0 {
-            Record::Receipt(filed) => Some(filed.body.clone()),
-            _ => None,
+    /// Sets who gets the replies to [`Self::write`]. It is called on the writer's thread.
+    pub fn on_reply(&self, listener: impl Fn(RequestId, JournalReply) + Send + Sync + 'static) {
+        self.writer.listen(Box::new(listener));
+    }
+
+    /// Queues a write of the core's, and never blocks. False if there was no room for its entry.
+    pub fn write(&self, write: Write) -> bool {
+        let waiter = write.request.map_or(Waiter::Nobody, Waiter::Core);
+        self.writer.submit(write.entry.into(), write.ledger, waiter)
+    }
+
+    /// Queues a record of the runtime's own. The future ends with the first attempt to write it.
+    pub fn submit(&self, record: Record) -> impl Future<Output = Result<(), MhsError>> + use<> {
+        let (tell, written) = oneshot::channel();
+        self.writer.submit(record, None, Waiter::Task(tell));
+        async { written.await.map_err(|_| write_failed()) }
+    }
+
+    pub async fn answer(&self, query: Query) -> JournalReply {
+        let found = match query {
+            Query::Outcome { devices, command } => {
+                let mut found = Ok(None);
+                for device in &devices {
+                    if matches!(found, Ok(None)) {
+                        found = self.outcome(device, command).await;
+                    }
+                }
+                found
+            }
+            Query::Operation(id) => self.read(move |view| view.operation(&id)).await,
+            Query::Tally(session) => {
+                return JournalReply::Tally(self.read(move |view| view.tally(&session)).await);
+            }
         };
-        let ledger = ledger.map(|(device, ledger)| (device.clone(), ledger.clone()));
-        let fate = self.writer.submit(entry.0, ledger);
-        Ticket { fate, body }
+        JournalReply::Found(found.map(|it| it.map(Box::new)))
+    }
+
+    /// True if it is known, without the disk, that the command has no outcome.
+    pub fn is_unseen(&self, device: &DeviceId, command: CommandId) -> bool {
+        self.index
+            .backlog(|it| it.is_unseen(&(device.clone(), command)))
     }
 
     /// The receipt that a retry of this command is answered with. An id that was made at about the
@@ -302,14 +277,14 @@ impl Journal {
     fn unreadable(&self, cause: impl std::fmt::Display) -> MhsError {
         // Writing shows whether the database must be reopened.
         self.index.hurry(1);
-        self.submit(Entry::checkpoint(), None);
+        drop(self.submit(Record::Checkpoint));
         let message = format!("the bench cannot read its journal: {cause}");
         MhsError::new(Code::Internal, message).reason("journal_read_failed")
     }
 
     /// Writes what is queued, if the disk allows, and closes the database.
     pub async fn close(&self) {
-        self.submit(Entry::checkpoint(), None);
+        drop(self.submit(Record::Checkpoint));
         self.writer.close().await;
     }
 }

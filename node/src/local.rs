@@ -13,6 +13,7 @@ use fabric_facade::methods::{
     BenchStatus, ClusterStatus, ReloadBench, ReloadedBench, method_not_found,
 };
 use fabric_facade::{AdminRequest, Directory, Endpoint, Handler, Role, match_method};
+use fabric_node_core::{Arrival, GRACE, Route};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
@@ -24,8 +25,7 @@ use fabric_trust::Identity;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use crate::bench::Bench;
-use crate::context::{Arrival, GRACE, Route};
+use crate::bench::{Bench, json_of};
 use crate::journal::{Chained, JournalError, View};
 use crate::reload::Reloader;
 
@@ -112,20 +112,22 @@ impl Endpoint for LocalEndpoint {
     ) -> Result<RawJson, MhsError> {
         let arrival = Arrival {
             route: Route::Local,
-            at_facility: origin.arrived.into(),
-            sent: Instant::now(),
-            deadline,
+            at_facility: origin.arrived,
+            sent: Instant::now().into(),
+            deadline: deadline.into(),
         };
         let code = match call.may_actuate() {
             true => Code::OutcomeUnknown,
             false => Code::OutcomeTimeout,
         };
         let answer = timeout_at(deadline + 2 * GRACE, self.bench.call(call, arrival)).await;
-        answer.unwrap_or_else(|_| Err(MhsError::new(code, "the bench did not answer in time")))
+        let reply =
+            answer.map_err(|_| MhsError::new(code, "the bench did not answer in time"))??;
+        Ok(json_of(reply))
     }
 
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError> {
-        self.bench.stop_alone(&order, deadline).await
+        self.bench.stop_alone(order, deadline.into()).await
     }
 
     async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
@@ -187,7 +189,7 @@ impl Endpoint for LocalEndpoint {
         let own = BenchStatus {
             name: context.name.clone(),
             online: true,
-            linked: context.alone_since.borrow().is_none(),
+            linked: *context.is_linked.borrow(),
             devices: self.devices().keys().cloned().collect(),
             version: fabric_proto::CLUSTER_VERSION,
             fork: None,

@@ -25,7 +25,7 @@ impl Reloader {
     /// It runs to its end even if its caller leaves.
     pub async fn reload(self: &Arc<Self>) -> Result<ReloadedBench, MhsError> {
         let (context, reloader) = (&self.bench.context, self.clone());
-        let work = context.tasks.spawn(async move {
+        let work = tokio::spawn(async move {
             let reading = reloader.clone();
             let fittings = tokio::task::spawn_blocking(move || reading.read()).await;
             let fittings = fittings.map_err(crashed)?.map_err(|mistake| {
@@ -38,14 +38,10 @@ impl Reloader {
         let changes =
             changes.inspect_err(|error| tracing::error!("not reloaded: {}", error.message))?;
         tracing::info!(?changes, "the configuration was reloaded");
-        let (mut untold, is_alone) = (
-            context.untold.subscribe(),
-            context.alone_since.borrow().is_some(),
-        );
-        let patience = if is_alone {
-            Duration::ZERO
-        } else {
-            TELL_WITHIN
+        let mut untold = context.untold.subscribe();
+        let patience = match *context.is_linked.borrow() {
+            true => TELL_WITHIN,
+            false => Duration::ZERO,
         };
         let cluster_knows = timeout(patience, untold.wait_for(|untold| !untold))
             .await

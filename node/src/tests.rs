@@ -1,20 +1,16 @@
-//! A whole bench on a disk in memory, judged by what reaches its instrument.
+//! A whole bench with its real journal, tasks and threads, on a disk in memory. The rules that
+//! need none of those are tested in `fabric-node-core`, on virtual time.
 
 mod crashes;
+#[path = "../core/src/tests/fixtures.rs"]
+#[allow(dead_code, reason = "the core's tests use the rest")]
+mod fixtures;
 mod full_disk;
 mod instrument;
-mod latches;
-mod limits;
 mod operations;
 mod order;
-mod orders;
-mod owners;
-mod permits;
-mod renaming;
-mod retries;
 pub mod rig;
 mod stops;
 mod subscriptions;
-mod switching_off;
-mod trips;
-mod unknowns;
+
+use fabric_node_core::Rules;

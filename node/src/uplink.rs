@@ -1,28 +1,26 @@
 //! The bench's side of its links: serving the members, and shipping evidence to them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
 use fabric_evidence::{MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_link::{BenchService, Timing, Uplink};
+use fabric_node_core::{Arrival, Event, Route};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::{Appended, Hello, Question, Welcome};
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, RawJson};
-use futures::future::join_all;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
-use crate::bench::Bench;
-use crate::context::{Arrival, Context, Route};
+use crate::bench::{Bench, json_of};
+use crate::context::Context;
 
-/// A facility stop has no caller's deadline here; each device's own budget bounds it.
-const STOP_DEADLINE: Duration = Duration::from_secs(20);
 const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -35,23 +33,23 @@ const FORK_REMINDER: Duration = Duration::from_secs(60);
 #[async_trait]
 impl BenchService for Bench {
     fn hello(&self) -> Hello {
-        let devices = self.devices();
-        let devices = devices.iter();
-        let stops = devices
-            .clone()
-            .filter_map(|device| device.uncommitted_stop());
-        let stops: BTreeMap<_, _> = stops.map(|order| (order.id, order)).collect();
+        let (devices, stops) = self.inspect(|core| {
+            let devices = core.devices().map(|device| {
+                let custody = device.ledger.standing.custody.clone();
+                (device.installed.manifest.clone(), custody)
+            });
+            (Vec::from_iter(devices), core.uncommitted_stops())
+        });
         Hello {
+            version: fabric_proto::CLUSTER_VERSION,
             genesis: self.context.journal.genesis().clone(),
-            custody: devices
-                .clone()
-                .map(|it| (it.id().clone(), it.live().ledger.standing.custody.clone()))
+            manifests: devices.iter().map(|(it, _)| (**it).clone()).collect(),
+            custody: (devices.into_iter())
+                .map(|(manifest, custody)| (manifest.device_id.clone(), custody))
                 .collect(),
             run: self.context.run,
             is_untold: *self.context.untold.borrow(),
-            version: fabric_proto::CLUSTER_VERSION,
-            manifests: devices.map(|device| (*device.manifest).clone()).collect(),
-            stops: stops.into_values().collect(),
+            stops,
         }
     }
 
@@ -60,13 +58,10 @@ impl BenchService for Bench {
         if welcome.is_retired {
             self.fork();
         }
-        let deadline = Instant::now() + STOP_DEADLINE;
-        for order in &welcome.stops {
-            drop(self.obey_stop(order, deadline));
-        }
-        for device in self.devices() {
-            device.note_committed(&welcome.committed);
-        }
+        self.submit(Event::Welcome {
+            stops: welcome.stops,
+            committed: welcome.committed,
+        });
     }
 
     async fn call(
@@ -76,14 +71,15 @@ impl BenchService for Bench {
         timing: Timing,
     ) -> Result<RawJson, MhsError> {
         let token = origin.token_id.filter(|_| !call.is_stop());
-        let check_token = || (token.iter()).try_for_each(|it| self.context.journal.check_token(it));
+        let check_token =
+            || (token.iter()).try_for_each(|it| self.inspect(|core| core.check_token(it)));
         check_token()?;
         let may_actuate = call.may_actuate();
         let arrival = Arrival {
             route: Route::Cluster,
-            at_facility: origin.arrived.into(),
-            sent: timing.sent,
-            deadline: timing.deadline,
+            at_facility: origin.arrived,
+            sent: timing.sent.into(),
+            deadline: timing.deadline.into(),
         };
         let is_awaited = match &call {
             BenchCall::Command(command) => command.clearance.awaits_quorum,
@@ -97,12 +93,11 @@ impl BenchService for Bench {
         if !may_actuate {
             check_token()?;
         }
-        answer
+        answer.map(json_of)
     }
 
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {
-        let deadline = Instant::now() + STOP_DEADLINE;
-        let stopped = self.obey_stop(&order, deadline).await;
+        let stopped = self.stop_with_facility(order).await;
         self.context.ship_now.notify_one();
         stopped
     }
@@ -113,31 +108,13 @@ impl BenchService for Bench {
     }
 }
 
-impl Bench {
-    /// Latches before it returns. A device that the order names and the bench no longer has may
-    /// be here under another name, so then every device is stopped.
-    fn obey_stop(
-        &self,
-        order: &StopOrder,
-        deadline: Instant,
-    ) -> impl Future<Output = Vec<DeviceStop>> + use<> {
-        let named = order.only.as_ref().and_then(|id| self.device(id).ok());
-        let devices = named.map_or_else(|| self.devices(), |device| vec![device]);
-        join_all(
-            devices
-                .iter()
-                .map(|it| it.stop_with_facility(order, deadline)),
-        )
-    }
-}
-
 /// Runs until the bench shuts down.
 pub async fn keep_in_touch(whole: Arc<Bench>, uplink: Uplink, key: SigningKey) {
     let bench = &whole.context;
     let duties = async {
         tokio::join!(
-            follow_members(bench, &uplink),
-            follow_sessions(bench, &uplink),
+            follow_members(&whole, &uplink),
+            follow_sessions(&whole, &uplink),
             tell_of_reloads(bench, &uplink),
             ship_evidence(&whole, &uplink, &key),
             whole.tend_lineage(&uplink),
@@ -146,13 +123,11 @@ pub async fn keep_in_touch(whole: Arc<Bench>, uplink: Uplink, key: SigningKey) {
     bench.parting.run_until_cancelled(duties).await;
 }
 
-async fn follow_members(bench: &Context, uplink: &Uplink) {
+async fn follow_members(bench: &Bench, uplink: &Uplink) {
     let mut members = uplink.members();
     loop {
-        let alone = members.borrow_and_update().is_empty();
-        bench.alone_since.send_modify(|since| {
-            *since = alone.then(|| since.unwrap_or_else(Instant::now));
-        });
+        let is_linked = !members.borrow_and_update().is_empty();
+        bench.set_linked(is_linked);
         if members.changed().await.is_err() {
             return;
         }
@@ -160,16 +135,17 @@ async fn follow_members(bench: &Context, uplink: &Uplink) {
 }
 
 /// Renewals and closes are pushed. Asking makes up for a push that found the bench away.
-async fn follow_sessions(bench: &Context, uplink: &Uplink) {
+async fn follow_sessions(bench: &Bench, uplink: &Uplink) {
     loop {
         sleep(CHECK_SESSIONS_EVERY).await;
-        let (followed, asked) = (bench.sessions.followed(), Instant::now());
+        let asked = Instant::now();
+        let followed = bench.inspect(|core| core.followed_sessions(asked));
         if followed.is_empty() {
             continue;
         }
-        for (id, state) in uplink.sessions(followed).await.unwrap_or_default() {
-            bench.sessions.correct(&id, state, asked);
-        }
+        let states = uplink.sessions(followed).await.unwrap_or_default();
+        let states = states.into_iter().collect();
+        bench.submit(Event::SessionStates { asked, states });
     }
 }
 
@@ -190,7 +166,8 @@ async fn tell_of_reloads(bench: &Context, uplink: &Uplink) {
 
 async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
     let bench = &whole.context;
-    let (mut recorded, mut pause) = (None, FIRST_RETRY);
+    let mut recorded = None;
+    let mut backoff = Backoff::random(FIRST_RETRY, SLOWEST_RETRY);
     let mut members = uplink.members();
     while members.wait_for(|linked| !linked.is_empty()).await.is_ok() {
         let shipped = match recorded {
@@ -201,7 +178,7 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
         match shipped {
             Ok(head) => {
                 bench.recorded.send_replace(head);
-                pause = FIRST_RETRY;
+                backoff.reset();
                 gather(bench, head).await;
             }
             Err(error) if error.code == Code::ChainBroken => {
@@ -216,8 +193,7 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
                     let remedy = &error.remediation;
                     tracing::warn!(%error, remedy, "the cluster did not take this bench's evidence");
                 }
-                sleep(pause).await;
-                pause = (pause * 2).min(SLOWEST_RETRY);
+                sleep(backoff.next_delay()).await;
             }
         }
     }

@@ -2,5 +2,6 @@
 //! Nothing here does I/O.
 
 pub mod contract;
+pub mod instrument;
 pub mod reference;
 pub mod site_limits;

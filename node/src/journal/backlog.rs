@@ -85,14 +85,18 @@ impl Backlog {
         self.gaps.extend(gaps);
     }
 
+    pub fn is_unseen(&self, key: &CommandKey) -> bool {
+        let is_fresh = (self.gaps.get(&key.0)).is_some_and(|gap| gap.contains(&key.1.as_u128()));
+        is_fresh && self.inherits.is_none() && !self.outcomes.contains_key(key)
+    }
+
     pub fn outcome(&self, key: &CommandKey) -> Known {
         let own = self.outcomes.get(key);
         let receipt = own.and_then(|(seq, _)| self.after(seq - 1)?.next());
-        let is_fresh = (self.gaps.get(&key.0)).is_some_and(|gap| gap.contains(&key.1.as_u128()));
         match (receipt, own) {
             (Some(receipt), Some((_, Filing::Outcome))) => Known::Outcome(receipt),
             _ if self.inherits.is_some() => Known::Nothing,
-            (None, _) if is_fresh => Known::Unseen,
+            _ if self.is_unseen(key) => Known::Unseen,
             (stop, _) => Known::Unless(stop),
         }
     }

@@ -35,6 +35,16 @@ pub enum Continuity {
     Forked,
 }
 
+impl Continuity {
+    pub fn for_core(self) -> fabric_node_core::Continuity {
+        match self {
+            Self::Inheriting(_) => fabric_node_core::Continuity::Inheriting,
+            Self::Whole => fabric_node_core::Continuity::Whole,
+            Self::Forked => fabric_node_core::Continuity::Forked,
+        }
+    }
+}
+
 /// How far the chain had come, by the bench's own running time.
 #[derive(Default, Serialize, Deserialize)]
 struct Ageing {
@@ -182,11 +192,12 @@ impl View {
 
 #[cfg(test)]
 mod tests {
+    use fabric_node_core::Entry;
     use redb::ReadableDatabase;
 
     use super::super::log::Group;
     use super::super::tables::commit;
-    use super::super::{Entry, Filing};
+    use super::super::{Filing, Record};
     use super::*;
     use crate::tests::rig::Rig;
 
@@ -208,11 +219,11 @@ mod tests {
         );
         rig.bench.context.journal.read(|_| Ok(())).await.unwrap();
         let database = (rig.disk.after_power_cut().opener().database)().unwrap();
-        let remembered_after = |entry: Entry, now_ms| {
+        let remembered_after = |record: Record, now_ms| {
             let group = Group {
                 number: View::new(database.begin_read().unwrap()).indexed().unwrap() + 1,
                 running_ms: now_ms,
-                records: vec![entry.0],
+                records: vec![record],
                 ledgers: Vec::new(),
             };
             commit(&database, [&group].into_iter()).unwrap();
@@ -223,19 +234,19 @@ mod tests {
                     .is_some()
             })
         };
-        remembered_after(Entry::receipt(&unknown, Filing::Outcome, Vec::new()), 0);
-        assert_eq!(remembered_after(Entry::forget(u64::MAX), 5), [true; 3]);
+        remembered_after(Entry::receipt(unknown.clone(), Filing::Outcome).into(), 0);
+        assert_eq!(remembered_after(Record::Forget(u64::MAX), 5), [true; 3]);
         assert_eq!(
-            remembered_after(Entry::forget(u64::MAX), REMEMBER_MS),
+            remembered_after(Record::Forget(u64::MAX), REMEMBER_MS),
             [true; 3]
         );
         let archived = old.evidence.unwrap().seq;
         assert_eq!(
-            remembered_after(Entry::forget(archived), REMEMBER_MS + 5),
+            remembered_after(Record::Forget(archived), REMEMBER_MS + 5),
             [false, true, true]
         );
         assert_eq!(
-            remembered_after(Entry::forget(u64::MAX), REMEMBER_MS + 6),
+            remembered_after(Record::Forget(u64::MAX), REMEMBER_MS + 6),
             [false, false, true]
         );
 

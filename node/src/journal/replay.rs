@@ -1,17 +1,15 @@
 //! Where the last run left off: what its database holds, and what it had only logged.
 
-use fabric_proto::bench::Revocations;
 use fabric_schemas::chain::Head;
 use redb::{Database, ReadableDatabase};
 
 use super::backlog::Backlog;
 use super::log::{Group, Log};
-use super::{Continuity, Filing, JournalError, Record, Recovered, View, tables};
+use super::{Continuity, JournalError, Record, Recovered, View, tables};
 
 pub struct Start {
     pub head: Head,
     pub recovered: Recovered,
-    pub revoked: Revocations,
     pub running_ms: u64,
     /// The newest group that the database holds. Later ones are in `backlog`.
     pub indexed: u64,
@@ -56,7 +54,6 @@ impl Start {
         Ok(Self {
             head: view.head()?,
             recovered: view.recover()?,
-            revoked: view.revoked()?,
             running_ms: view.running_ms()?,
             indexed: view.indexed()?,
             backlog: Backlog::new(view.gaps()?),
@@ -65,27 +62,21 @@ impl Start {
 
     /// Does in memory what [`tables::commit`] does in the database.
     fn follow(&mut self, group: Group) -> Result<(), JournalError> {
-        let recovered = &mut self.recovered;
+        let Recovered {
+            continuity,
+            bench: recovered,
+        } = &mut self.recovered;
         for record in &group.records {
             match record {
                 Record::Intent(_, intent) => recovered.intents.push(serde_json::from_str(intent)?),
                 Record::Receipt(filed) => {
                     let (device, command) = &filed.key;
-                    if matches!(filed.filing, Filing::Outcome | Filing::Withdrawn) {
-                        let intents = &mut recovered.intents;
-                        intents.retain(|it| {
-                            (&it.receipt.device_id, &it.receipt.command_id) != (device, command)
-                        });
-                    }
-                    if let Some(revision) = filed.revision {
-                        let highest = recovered.revisions.entry(device.clone()).or_default();
-                        *highest = revision.max(*highest);
-                    }
+                    recovered.apply_receipt(device, *command, filed.filing, filed.revision);
                 }
-                Record::Continuity(next, _) if recovered.continuity != Continuity::Forked => {
-                    recovered.continuity = *next;
+                Record::Continuity(next, _) if *continuity != Continuity::Forked => {
+                    *continuity = *next;
                 }
-                Record::Revoked(tokens) => self.revoked = serde_json::from_str(tokens)?,
+                Record::Revoked(tokens) => recovered.revoked = serde_json::from_str(tokens)?,
                 Record::Continuity(..) | Record::Forget(_) => {}
                 Record::Checkpoint | Record::Latch(_) => {}
             }

@@ -15,7 +15,7 @@ use super::history::{ARTIFACT_USES, KEPT};
 use super::log::Group;
 use super::{CommandKey, Filed, Filing, JournalError, Record};
 
-/// Version 1 had no log, and 2 had fewer kinds of record in it. Their tables are the same.
+/// Version 2 had fewer kinds of record in its log, and the same tables.
 const FORMAT_VERSION: u64 = 3;
 
 pub(super) type Hash = [u8; 32];

@@ -1,5 +1,6 @@
 //! The log and the database together: wherever an entry is, it is found, and it survives.
 
+use fabric_node_core::Entry;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{ReceiptId, Timestamp};
 
@@ -46,9 +47,13 @@ impl Desk {
             output: Some("x".repeat(kilobytes * 1024).into()),
             ..self.model.clone()
         };
-        let entry = Entry::receipt(&receipt, Filing::Outcome, Vec::new());
-        let ledger = Some((&receipt.device_id, &Ledger::default()));
-        self.journal.submit(entry, ledger).written().await
+        self.journal.write(Write {
+            request: None,
+            entry: Entry::Checkpoint,
+            ledger: Some((receipt.device_id.clone(), Box::default())),
+        });
+        let entry = Entry::receipt(receipt, Filing::Outcome);
+        self.journal.submit(entry.into()).await
     }
 
     async fn file(&self, kilobytes: usize) -> CommandId {

@@ -1,11 +1,10 @@
 //! Every read of the journal's database.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use fabric_evidence::Genesis;
-use fabric_proto::bench::{Revocations, SessionTally};
+use fabric_proto::bench::SessionTally;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, RawJson};
@@ -17,7 +16,7 @@ use super::history::{self, KEPT};
 use super::tables::{ARTIFACT_OWNERS, ARTIFACTS, FACTS, INTENTS, LEDGERS, OPERATIONS, OUTCOMES};
 use super::tables::{Command, Hash, Stored, fact, head, parse};
 use super::tables::{RECEIPT_IDS, RECEIPTS, REVISIONS, SESSION_OPERATIONS, TALLIES};
-use super::{JournalError, Recovered};
+use super::{JournalError, Recorded, Recovered};
 
 /// Callers' clocks may be this far ahead before their command ids cost a look-up.
 const CLOCKS_AGREE_WITHIN: Duration = Duration::from_secs(60);
@@ -48,12 +47,6 @@ impl Chained {
         let receipt = serde_json::from_str(raw.get())?;
         Ok(Recorded { receipt, raw })
     }
-}
-
-/// A stored receipt, to decide from and to answer with.
-pub struct Recorded {
-    pub receipt: Receipt,
-    pub raw: RawJson,
 }
 
 fn chained(
@@ -119,17 +112,12 @@ impl View {
         head(&self.0.open_table(FACTS)?, &self.0.open_table(RECEIPTS)?)
     }
 
-    pub(super) fn revoked(&self) -> Result<Revocations, JournalError> {
-        Ok(parse(&self.0.open_table(FACTS)?, "revoked")?.unwrap_or_default())
-    }
-
     pub(super) fn recover(&self) -> Result<Recovered, JournalError> {
         let device = |id: &str| serde_json::from_value::<DeviceId>(id.into());
-        let mut recovered = Recovered {
-            continuity: history::continuity(&self.0.open_table(FACTS)?)?,
-            ledgers: BTreeMap::new(),
-            revisions: BTreeMap::new(),
-            intents: Vec::new(),
+        let facts = self.0.open_table(FACTS)?;
+        let mut recovered = fabric_node_core::Recovered {
+            revoked: parse(&facts, "revoked")?.unwrap_or_default(),
+            ..Default::default()
         };
         for row in self.0.open_table(LEDGERS)?.range(..)? {
             let (id, ledger) = row?;
@@ -143,7 +131,10 @@ impl View {
         for row in self.0.open_table(INTENTS)?.range(..)? {
             (recovered.intents).push(serde_json::from_str(row?.1.value())?);
         }
-        Ok(recovered)
+        Ok(Recovered {
+            continuity: history::continuity(&facts)?,
+            bench: recovered,
+        })
     }
 
     fn receipt_at(&self, seq: Option<u64>) -> Result<Option<Recorded>, JournalError> {

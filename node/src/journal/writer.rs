@@ -2,20 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use fabric_fault_points::{CrashPoint, reach};
+use fabric_node_core::{JournalReply, Ledger, RequestId};
 use fabric_schemas::DeviceId;
 use fabric_schemas::chain::Head;
 use fabric_telemetry::metrics;
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use super::index::Index;
 use super::log::{Group, Log, RESERVE_BYTES};
-use super::{Fate, Filing, JournalError, RETRY_AFTER, Record, RunningTime, text_of};
-use crate::envelope::Ledger;
+use super::{Filing, JournalError, RETRY_AFTER, Record, RunningTime, text_of};
 
 /// While the disk is stuck, records that no open command waits for are dropped past this.
 /// Commands are bounded before they get here, and a ledger is never dropped.
@@ -25,10 +26,21 @@ const MAX_QUEUED_STOPS: usize = 4096;
 /// How much running time a crash can lose. Losing some only makes windows last longer.
 const SAVE_CLOCK_EVERY: Duration = Duration::from_secs(60);
 
+type Listener = Box<dyn Fn(RequestId, JournalReply) + Send + Sync>;
+
+/// Who is told what became of a record.
+pub enum Waiter {
+    Nobody,
+    /// Through the listener.
+    Core(RequestId),
+    /// It is dropped if the first attempt fails.
+    Task(oneshot::Sender<()>),
+}
+
 #[derive(Default)]
 struct Queued {
-    records: Vec<(Record, watch::Sender<Fate>)>,
-    ledgers: BTreeMap<DeviceId, Ledger>,
+    records: Vec<(Record, Waiter)>,
+    ledgers: BTreeMap<DeviceId, Box<Ledger>>,
 }
 
 #[derive(Default)]
@@ -43,6 +55,7 @@ struct Shared {
     queue: Mutex<Queue>,
     wake: Condvar,
     healthy: AtomicBool,
+    listener: OnceLock<Listener>,
 }
 
 pub struct Writer {
@@ -59,6 +72,7 @@ impl Writer {
             queue: Mutex::default(),
             wake: Condvar::new(),
             healthy: AtomicBool::new(true),
+            listener: OnceLock::new(),
         });
         let (announce, head) = watch::channel(head);
         let number = shared.index.hurry(0) + 1;
@@ -81,29 +95,35 @@ impl Writer {
         self.shared.healthy.load(Ordering::Relaxed)
     }
 
+    pub fn listen(&self, listener: Listener) {
+        self.shared.listener.get_or_init(|| listener);
+    }
+
+    /// False if the record was not queued. Its waiter is then not told.
     pub fn submit(
         &self,
         record: Record,
-        ledger: Option<(DeviceId, Ledger)>,
-    ) -> watch::Receiver<Fate> {
-        let (tell, fate) = watch::channel(Fate::Waiting);
+        ledger: Option<(DeviceId, Box<Ledger>)>,
+        waiter: Waiter,
+    ) -> bool {
         let mut queue = self.shared.queue.lock();
         if queue.closing {
-            return fate;
+            return false;
         }
         queue.next.ledgers.extend(ledger);
         let room = match record.stopped() {
             Some(_) => MAX_QUEUED + MAX_QUEUED_STOPS,
             None => MAX_QUEUED,
         };
-        if queue.next.records.len() < room || belongs_to_open_command(&record) {
-            queue.next.records.push((record, tell));
+        let fits = queue.next.records.len() < room || belongs_to_open_command(&record);
+        if fits {
+            queue.next.records.push((record, waiter));
         } else if let Record::Receipt(filed) = record {
             tracing::error!(receipt = %filed.body, "the journal is stuck; this receipt is lost");
         }
         drop(queue);
         self.shared.wake.notify_one();
-        fate
+        fits
     }
 
     pub async fn close(&self) {
@@ -126,7 +146,7 @@ impl Drop for Writer {
 fn belongs_to_open_command(record: &Record) -> bool {
     match record {
         Record::Intent(..) => true,
-        Record::Receipt(filed) => matches!(filed.filing, Filing::Outcome | Filing::Withdrawn),
+        Record::Receipt(filed) => filed.filing.closes_intent(),
         _ => false,
     }
 }
@@ -156,7 +176,7 @@ impl Queued {
 }
 
 /// What only the writer's thread touches.
-struct Pen<'a> {
+struct Position<'a> {
     log: Log,
     /// Of the next group.
     number: u64,
@@ -167,7 +187,7 @@ struct Pen<'a> {
 
 impl Shared {
     fn run(&self, log: Log, number: u64, announce: &watch::Sender<Head>) {
-        let mut pen = Pen {
+        let mut position = Position {
             log,
             number,
             announce,
@@ -178,9 +198,9 @@ impl Shared {
             let mut queued;
             (queued, closing) = self.take();
             let has_room = self.index.await_room();
-            match has_room.and_then(|()| self.write(&mut pen, &mut queued, RESERVE_BYTES)) {
+            match has_room.and_then(|()| self.write(&mut position, &mut queued, RESERVE_BYTES)) {
                 Ok(()) => {
-                    pen.in_reserve.clear();
+                    position.in_reserve.clear();
                     if !self.healthy.swap(true, Ordering::Relaxed) {
                         tracing::info!("the journal can be written again");
                     }
@@ -189,7 +209,7 @@ impl Shared {
                     if self.healthy.swap(false, Ordering::Relaxed) {
                         tracing::error!(%error, "the journal cannot be written; refusing commands");
                     }
-                    self.write_stops(&mut pen, &mut queued);
+                    self.write_stops(&mut position, &mut queued);
                     self.put_back(queued);
                     std::thread::sleep(RETRY_AFTER);
                 }
@@ -199,19 +219,19 @@ impl Shared {
     }
 
     /// Writes the stops of `queued` into the log's reserve. What is not written stays in `queued`.
-    fn write_stops(&self, pen: &mut Pen, queued: &mut Queued) {
+    fn write_stops(&self, position: &mut Position, queued: &mut Queued) {
         // Half of it is for first stops, so that stopping one device again and again cannot use up
         // the room of another.
-        let is_short = pen.log.room() < RESERVE_BYTES / 2;
+        let is_short = position.log.room() < RESERVE_BYTES / 2;
         let mut devices = queued.stopped();
-        devices.retain(|device| !(is_short && pen.in_reserve.contains(device)));
+        devices.retain(|device| !(is_short && position.in_reserve.contains(device)));
         for device in devices {
             let mut stops = queued.take_stops(&device);
             let is_receipt =
                 |it: &Record| matches!(it, Record::Receipt(it) if it.filing == Filing::Stop);
             let has_receipt = stops.records.iter().any(|(it, _)| is_receipt(it));
-            if self.write(pen, &mut stops, 0).is_ok() {
-                pen.in_reserve.extend(has_receipt.then_some(device));
+            if self.write(position, &mut stops, 0).is_ok() {
+                position.in_reserve.extend(has_receipt.then_some(device));
             }
             queued.records.splice(..0, stops.records);
             queued.ledgers.append(&mut stops.ledgers);
@@ -219,37 +239,63 @@ impl Shared {
     }
 
     /// Makes `queued` durable as one group, and empties it. After an error it is as it was.
-    fn write(&self, pen: &mut Pen, queued: &mut Queued, leaving: u64) -> Result<(), JournalError> {
-        let (records, tells): (Vec<_>, Vec<_>) = queued.records.drain(..).unzip();
+    fn write(
+        &self,
+        position: &mut Position,
+        queued: &mut Queued,
+        leaving: u64,
+    ) -> Result<(), JournalError> {
+        let (records, waiters): (Vec<_>, Vec<_>) = queued.records.drain(..).unzip();
         let ledgers = queued.ledgers.iter();
         let group = Group {
-            number: pen.number,
+            number: position.number,
             running_ms: self.clock.ms(),
             records,
             ledgers: ledgers
                 .map(|(device, ledger)| (device.clone(), text_of(ledger)))
                 .collect(),
         };
-        let bytes = match metrics::sync("journal", || pen.log.append(&group, leaving)) {
+        let bytes = match metrics::sync("journal", || position.log.append(&group, leaving)) {
             Ok(bytes) => bytes,
             Err(error) => {
-                queued.records = group.records.into_iter().zip(tells).collect();
+                queued.records = group.records.into_iter().zip(waiters).collect();
                 return Err(error);
             }
         };
         queued.ledgers.clear();
-        let mut head = *pen.announce.borrow();
-        let links = group.links(&mut head);
-        self.index.push(group, &links, bytes);
-        (pen.announce).send_if_modified(|known| mem::replace(known, head) != head);
-        for (tell, link) in tells.into_iter().zip(links) {
-            tell.send_replace(Fate::Durable(link));
+        if (group.records.iter()).any(|it| matches!(it, Record::Intent(..))) {
+            reach(CrashPoint::AfterIntent);
         }
-        pen.number += 1;
-        if pen.log.turn_over(self.index.indexed()) {
+        let mut head = *position.announce.borrow();
+        let links = group.links(&mut head);
+        let bodies = group.records.iter().map(|record| match record {
+            Record::Receipt(filed) => Some(filed.body.clone()),
+            _ => None,
+        });
+        let bodies: Vec<_> = bodies.collect();
+        self.index.push(group, &links, bytes);
+        (position.announce).send_if_modified(|known| mem::replace(known, head) != head);
+        for ((waiter, link), body) in waiters.into_iter().zip(links).zip(bodies) {
+            match waiter {
+                Waiter::Nobody => {}
+                Waiter::Task(tell) => tell.send(()).unwrap_or_default(),
+                Waiter::Core(request) => {
+                    let chained = link.zip(body).and_then(|(it, body)| it.attach(&body).ok());
+                    self.reply(request, JournalReply::Written(chained));
+                }
+            }
+        }
+        position.number += 1;
+        if position.log.turn_over(self.index.indexed()) {
             self.index.hurry(0);
         }
         Ok(())
+    }
+
+    fn reply(&self, request: RequestId, reply: JournalReply) {
+        if let Some(listener) = self.listener.get() {
+            listener(request, reply);
+        }
     }
 
     fn take(&self) -> (Queued, bool) {
@@ -264,8 +310,11 @@ impl Shared {
     /// Receipts and ledgers keep their place ahead of newer ones, so that no later ledger
     /// is ever durable without the receipts that explain it.
     fn put_back(&self, mut failed: Queued) {
-        failed.records.retain(|(record, tell)| {
-            tell.send_replace(Fate::Failed);
+        failed.records.retain_mut(|(record, waiter)| {
+            match waiter {
+                Waiter::Core(request) => self.reply(*request, JournalReply::WriteFailed),
+                _ => *waiter = Waiter::Nobody,
+            }
             matches!(record, Record::Receipt(_))
         });
         let mut queue = self.queue.lock();

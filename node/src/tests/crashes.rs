@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::instrument::Next;
 use super::rig::*;
+use crate::journal::Record;
 use crate::journal::test_disk::Health;
 
 #[tokio::test]
@@ -91,11 +92,14 @@ async fn a_restart_refills_no_budget_and_forgets_no_slew() {
 async fn an_instance_id_lasts_as_long_as_its_description() {
     let rig = Rig::new(|_| {}).await;
     let instance = |rig: &Rig| {
-        rig.bench
-            .device(&rig.device_id())
-            .unwrap()
-            .manifest
-            .instance_id
+        (rig.bench).inspect(|core| {
+            core.devices()
+                .next()
+                .unwrap()
+                .installed
+                .manifest
+                .instance_id
+        })
     };
     assert_eq!(instance(&rig), instance(&rig.after_power_cut().await));
     let renamed = rig
@@ -172,26 +176,22 @@ async fn a_stop_waits_for_no_disk_and_is_recorded_when_the_disk_returns() {
 #[tokio::test]
 async fn commands_that_wait_for_one_sync_share_the_next() {
     let rig = Rig::new(|_| {}).await;
+    // Once the database knows the device, a new id needs no look-up.
+    rig.chain().await;
     let writes: Vec<_> = (1..=64).map(|level| rig.write(level.into())).collect();
-    let device = rig.bench.device(&rig.device_id()).unwrap();
     let before = rig.disk.syncs();
     rig.disk.set(Health::Hanging);
-    // With the turn held, nothing follows the intents, so their syncs can be counted.
-    let turn = device.seat.turn.lock().await;
+    // While the first command keeps its turn, nothing follows the intents, so their syncs can be counted.
+    rig.instrument.next(Next::Lingers);
     let count = async {
-        let at_step = |step: usize| {
-            let live = device.live();
-            let past = live
-                .open
-                .values()
-                .filter(|o| o.receipt().vendor.fabric.steps.len() == step);
-            past.count() == writes.len()
-        };
-        eventually(async || at_step(1)).await;
+        let open = || (rig.bench).inspect(|core| core.devices().next().unwrap().open_commands);
+        eventually(async || open() == writes.len()).await;
         rig.disk.set(Health::Sound);
-        eventually(async || at_step(2)).await;
+        eventually(async || rig.instrument.actuations() == 1).await;
+        let journal = &rig.bench.context.journal;
+        journal.submit(Record::Checkpoint).await.unwrap();
         let syncs = rig.disk.syncs() - before;
-        drop(turn);
+        rig.instrument.finish();
         syncs
     };
     let (receipts, syncs) = tokio::join!(join_all(writes.iter().map(|w| rig.send(w))), count);
@@ -207,11 +207,7 @@ async fn commands_that_wait_for_one_sync_share_the_next() {
 #[tokio::test]
 async fn a_facility_stop_that_the_disk_refused_is_not_reported_as_recorded() {
     let rig = Rig::new(|_| {}).await;
-    let stop = async || {
-        let (order, deadline) = (super::rig::order(), within(PATIENCE).deadline);
-        let device = rig.bench.devices().remove(0);
-        device.stop_with_facility(&order, deadline).await
-    };
+    let stop = async || rig.bench.stop_with_facility(order()).await.remove(0);
     assert!(stop().await.receipt_id.is_some());
     rig.disk.set(Health::Failing);
     let unrecorded = stop().await;

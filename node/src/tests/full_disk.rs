@@ -1,13 +1,13 @@
 //! A stop on a disk that has no room left, or takes no write at all.
 
 use fabric_link::BenchService;
+use fabric_node_core::{Entry, Filing};
 use fabric_proto::Welcome;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, Code, DeviceId};
 
 use super::rig::{COMPLETED, Rig, eventually, order, verdict};
 use crate::journal::test_disk::Health;
-use crate::journal::{Entry, Filing};
 
 /// Fills the disk, and then whatever room the journal's own files have for ordinary receipts.
 async fn with_a_full_disk() -> Rig {
@@ -18,10 +18,10 @@ async fn with_a_full_disk() -> Rig {
     for kilobytes in [100, 1] {
         filler.output = Some("x".repeat(kilobytes * 1024).into());
         let file = || {
-            let entry = Entry::receipt(&filler, Filing::Note, Vec::new());
-            rig.bench.context.journal.submit(entry, None)
+            let entry = Entry::receipt(filler.clone(), Filing::Note);
+            rig.bench.context.journal.submit(entry.into())
         };
-        while file().written().await.is_ok() {}
+        while file().await.is_ok() {}
     }
     rig
 }

@@ -1,12 +1,11 @@
 //! An instrument that records whatever reaches it, and misbehaves on request.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_drivers::{Driver, DriverError, Execution, Output, Sample};
 use fabric_envelope::contract::Checked;
-use fabric_schemas::manifest::{Description, InterlockState, Quality};
+use fabric_schemas::manifest::{Description, InterlockState};
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Object, ResourceId};
 use parking_lot::Mutex;
@@ -19,19 +18,10 @@ use tokio::sync::Semaphore;
 pub enum Next {
     /// It acts, then waits for [`Instrument::finish`] or its cancellation.
     Lingers,
-    /// Like that, but deaf to cancellation.
-    Hangs,
     /// It acts, and its answer comes in the same instant as its cancellation.
     EndsAsItIsCancelled,
     /// It acts, and the answer is lost.
     ActsUnheard,
-    /// It acts, and the instrument is then unplugged.
-    ActsAndVanishes,
-    /// It acts, and another field changes with that.
-    AlsoSets(&'static str, Value),
-    /// It is acknowledged and ignored.
-    Ignored,
-    Errs(DriverError),
     Panics,
     Gives(Output),
 }
@@ -42,16 +32,7 @@ pub struct Panel {
     pub actuations: Vec<Value>,
     pub script: VecDeque<Next>,
     pub stops: usize,
-    pub stop_fails: bool,
-    pub offline: bool,
     pub door: Option<InterlockState>,
-    pub quality: BTreeMap<String, Quality>,
-    pub age: Duration,
-    /// Its own latch, which a stop engages and a release lifts.
-    pub is_latched: bool,
-    /// A release waits for [`Instrument::finish`].
-    pub release_lingers: bool,
-    pub releases: usize,
 }
 
 pub struct Instrument {
@@ -63,13 +44,11 @@ pub struct Instrument {
 impl Instrument {
     pub fn new(description: Description) -> Self {
         let state = json!({ "level": 0.0, "ready": true, "doses": 0 });
-        let mut panel = Panel {
+        let panel = Panel {
             state: serde_json::from_value(state).unwrap(),
             door: Some(InterlockState::Closed),
             ..Panel::default()
         };
-        let safe_values = description.fabric.safe_values.values().flatten();
-        (panel.state).extend(safe_values.map(|(field, safe)| (field.clone(), safe.clone())));
         Self {
             description,
             panel: Mutex::new(panel),
@@ -98,16 +77,6 @@ impl Instrument {
         if execution.is_cancelled() {
             return Err(DriverError::Cancelled);
         }
-        if panel.offline {
-            return Err(DriverError::Unreachable("unplugged".into()));
-        }
-        let next = panel.script.pop_front();
-        match next {
-            Some(Next::Errs(error)) => return Err(error),
-            Some(Next::Ignored) => return Ok(None),
-            Some(Next::ActsAndVanishes) => panel.offline = true,
-            _ => {}
-        }
         panel.actuations.push(command.input().clone());
         let is_set = |(field, _): &(&String, &Value)| panel.state.contains_key(*field);
         let set = command.fields().iter().filter(is_set);
@@ -116,10 +85,7 @@ impl Instrument {
             panel.state["doses"] = (panel.state["doses"].as_u64().unwrap() + 1).into();
         }
         panel.state.extend(set);
-        if let Some(Next::AlsoSets(field, to)) = &next {
-            panel.state[*field] = to.clone();
-        }
-        Ok(next)
+        Ok(panel.script.pop_front())
     }
 }
 
@@ -130,15 +96,7 @@ impl Driver for Instrument {
     }
 
     async fn read(&self, _: &ResourceId) -> Result<Sample, DriverError> {
-        let panel = self.panel.lock();
-        if panel.offline {
-            return Err(DriverError::Unreachable("unplugged".into()));
-        }
-        Ok(Sample {
-            state: panel.state.clone(),
-            quality: panel.quality.clone(),
-            age: panel.age,
-        })
+        Ok(self.panel.lock().state.clone().into())
     }
 
     async fn execute(
@@ -158,7 +116,6 @@ impl Driver for Instrument {
                     () = execution.cancelled() => return Err(DriverError::Cancelled),
                 }
             }
-            Some(Next::Hangs) => finished.await,
             Some(Next::EndsAsItIsCancelled) => {
                 let cancelled = || Handle::current().block_on(execution.cancelled());
                 tokio::task::block_in_place(cancelled);
@@ -172,32 +129,8 @@ impl Driver for Instrument {
     }
 
     async fn stop(&self) -> Result<(), DriverError> {
-        let mut panel = self.panel.lock();
-        panel.stops += 1;
-        if panel.stop_fails || panel.offline {
-            return Err(DriverError::Unknown("no reply to the stop".into()));
-        }
-        panel.is_latched = true;
-        let safe_values = self.description.fabric.safe_values.values();
-        panel.state.extend(
-            safe_values
-                .flatten()
-                .map(|(field, safe)| (field.clone(), safe.clone())),
-        );
+        self.panel.lock().stops += 1;
         Ok(())
-    }
-
-    async fn release(&self) -> Result<(), DriverError> {
-        self.panel.lock().releases += 1;
-        if self.panel.lock().release_lingers {
-            self.finished.acquire().await.unwrap().forget();
-        }
-        self.panel.lock().is_latched = false;
-        Ok(())
-    }
-
-    async fn outputs_so_far(&self, _: &Checked) -> Object {
-        Object::from_iter([("dosed".to_owned(), 2.into())])
     }
 
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {

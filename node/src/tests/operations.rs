@@ -80,36 +80,6 @@ async fn a_long_command_answers_running_and_can_be_followed_and_cancelled() {
 }
 
 #[tokio::test]
-async fn a_short_command_past_its_deadline_is_unknown_until_its_own_receipt_reconciles_it() {
-    let rig = Rig::new(|_| {}).await;
-    let write = rig.write(1.0);
-    let interim = answer_at_deadline(&rig, &write).await;
-    assert_eq!(verdict(&interim), (Status::Unknown, "deadline_exceeded"));
-    let running = rig.current(&write).await;
-    assert_eq!(
-        running.vendor.other["unknown_receipt_id"],
-        json!(interim.receipt_id)
-    );
-    rig.instrument.finish();
-    let ended = rig.send(&write).await;
-    assert_eq!(verdict(&ended), COMPLETED);
-    assert_eq!(
-        ended.vendor.reconciles.unwrap().receipt_id,
-        interim.receipt_id
-    );
-}
-
-#[tokio::test]
-async fn max_duration_cancels_to_the_safe_state() {
-    let rig =
-        Rig::new(|d| d["capabilities"][1]["constraints"]["max_duration_ms"] = 20.into()).await;
-    rig.instrument.next(Next::Lingers);
-    let cancellation = rig.send(&rig.dose(1.0)).await.cancellation.unwrap();
-    assert_eq!(cancellation.reason, "max_duration_ms exceeded");
-    assert!(cancellation.safe_state_achieved);
-}
-
-#[tokio::test]
 async fn closing_a_session_cancels_its_work_and_counts_its_receipts() {
     let rig = Rig::new(|_| {}).await;
     rig.send(&rig.write(1.0)).await;

@@ -1,56 +1,27 @@
 //! A bench with one device, and short ways to talk to it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fabric_drivers::{Driver, Place};
-use fabric_envelope::contract::Contract;
-use fabric_envelope::site_limits::Overlay;
 use fabric_evidence::Genesis;
 use fabric_link::FacilityClock;
+use fabric_node_core::{Arrival, Route};
 use fabric_proto::bench::{Actor, BenchCall, Command, CommandRef};
-use fabric_schemas::manifest::Description;
-use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::principal::Principal;
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::status::SafetyStatus;
-use fabric_schemas::stop::StopOrder;
 use fabric_schemas::*;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
+pub use super::fixtures::*;
 use super::instrument::{Instrument, Next};
-use crate::bench::Bench;
-use crate::context::{Arrival, Context, Route};
-use crate::envelope::Rules;
+use crate::bench::{Bench, json_of};
+use crate::context::Context;
 use crate::fitting::{Configuration, Fitting};
 use crate::journal::Journal;
 use crate::journal::test_disk::{Health, TestDisk};
-
-const DEVICE: &str = "mhs://lab/b1/device";
-pub const DOSE: &str = "x-cap.test.dose.v1";
-/// Far longer than anything should take.
-pub const PATIENCE: Duration = Duration::from_secs(60);
-
-/// The test device, after `edit`. Its binding 0 writes `level`; its binding 1 doses.
-pub fn describe(edit: impl FnOnce(&mut Value)) -> Description {
-    let mut device: Value = serde_json::from_str(include_str!("device.json")).unwrap();
-    edit(&mut device);
-    serde_json::from_value(device).unwrap()
-}
-
-pub fn as_hardware(device: &mut Value) {
-    device["mode"] = "hardware".into();
-    device["fidelity"] = Value::Null;
-}
-
-/// Adds the switch `on`, which is off in the safe state, and has the door guard every write.
-pub fn as_heater(device: &mut Value) {
-    device["resources"][0]["state_schema"]["properties"]["on"] = json!({ "type": "boolean" });
-    device["capabilities"][0]["x-fabric"]["readback"]["on"] = json!({});
-    device["safety"]["interlocks"][0]["required_for"] = json!([DOSE, CapabilityId::CONFIGURE]);
-    device["x-fabric"]["safe_values"] = json!({ "main": { "on": false } });
-}
 
 /// The device `name`, whose instrument is at the one address that these tests know.
 pub fn fitting(name: &'static str, driver: Arc<dyn Driver>, armed: bool) -> Fitting {
@@ -71,19 +42,6 @@ pub fn fitting(name: &'static str, driver: Arc<dyn Driver>, armed: bool) -> Fitt
     }
 }
 
-pub fn rules(description: Description, armed: bool) -> Rules {
-    let contract = Contract::compile(description, &Overlay::default()).unwrap();
-    Rules { contract, armed }
-}
-
-pub fn agent() -> Principal {
-    Principal::new("agent:a", PrincipalKind::Agent)
-}
-
-pub fn operator() -> Principal {
-    Principal::new("operator:o", PrincipalKind::Operator)
-}
-
 pub fn within(wait: Duration) -> Arrival {
     let sent = Instant::now();
     Arrival {
@@ -94,37 +52,6 @@ pub fn within(wait: Duration) -> Arrival {
     }
 }
 
-pub fn order() -> StopOrder {
-    StopOrder {
-        id: StopId::generate(),
-        command_id: CommandId::generate(),
-        principal: agent(),
-        session_id: SessionId::transient(),
-        labels: Default::default(),
-        reason: "a test".into(),
-        ordered_at: Timestamp::now(),
-        only: None,
-    }
-}
-
-pub fn command_of(by: Actor, class: &'static str, input: Value) -> Command {
-    Command {
-        by,
-        device_id: DeviceId::literal(DEVICE),
-        command_id: CommandId::generate(),
-        capability_id: CapabilityId::literal(class),
-        resource: None,
-        input,
-        expected_revision: None,
-        permit_id: None,
-        lease: None,
-        trace_id: None,
-        traceparent: None,
-        extensions: Vec::new(),
-        clearance: Default::default(),
-    }
-}
-
 pub async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
     while !holds().await {
@@ -132,22 +59,6 @@ pub async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
-
-/// The status, and `details.reason` if there is one, or else the code.
-pub fn verdict(receipt: &Receipt) -> (Status, &str) {
-    let cause = receipt.error.as_ref().map_or("", |error| {
-        let reason = error.details.get("reason").and_then(Value::as_str);
-        reason.unwrap_or(error.code.as_str())
-    });
-    (receipt.status, cause)
-}
-
-pub fn reason(safe_state: &Receipt) -> &str {
-    safe_state.vendor.fabric.input["reason"].as_str().unwrap()
-}
-
-pub const INTERRUPTED: (Status, &str) = (Status::Rejected, "interrupted");
-pub const COMPLETED: (Status, &str) = (Status::Completed, "");
 
 #[derive(Clone)]
 pub struct Rig {
@@ -196,29 +107,20 @@ impl Rig {
         .await
     }
 
-    /// The same instrument and journal, after a restart with another name for the device.
-    pub async fn renamed(&self, name: &'static str) -> Self {
-        let (disk, instrument) = (self.disk.after_power_cut(), self.instrument.clone());
-        Self::boot_as(fitting(name, instrument.clone(), true), instrument, disk).await
-    }
-
     async fn boot(
         driver: Arc<dyn Driver>,
         instrument: Arc<Instrument>,
         disk: TestDisk,
         armed: bool,
     ) -> Self {
-        Self::boot_as(fitting("device", driver, armed), instrument, disk).await
-    }
-
-    async fn boot_as(fitting: Fitting, instrument: Arc<Instrument>, disk: TestDisk) -> Self {
+        let fitting = fitting("device", driver, armed);
         let (name, now) = (Name::literal("b1"), Timestamp::now());
         let key = Digest::of_bytes(b"key").to_string();
         let genesis = Genesis::of_bench(EndpointId::literal("mhs://lab"), now, name.clone(), key);
         let (journal, recovered) = Journal::open(disk.opener(), genesis).unwrap();
         let context = Context::new(name, FacilityClock::new(now), journal, Default::default());
-        context.alone_since.send_replace(None);
         let bench = Bench::start(context, recovered, vec![fitting]).await;
+        bench.set_linked(true);
         Self {
             bench,
             instrument,
@@ -227,17 +129,8 @@ impl Rig {
         }
     }
 
-    /// The same bench, for another session.
-    pub fn another(&self) -> Self {
-        Self {
-            session: SessionId::generate(),
-            ..self.clone()
-        }
-    }
-
     pub fn device_id(&self) -> DeviceId {
-        let only = self.bench.devices().pop();
-        only.map_or(DeviceId::literal(DEVICE), |device| device.id().clone())
+        DeviceId::literal(DEVICE)
     }
 
     pub fn actor(&self, principal: Principal) -> Actor {
@@ -257,23 +150,6 @@ impl Rig {
         }
     }
 
-    /// For a device [`as_heater`].
-    pub fn switch(&self, on: bool) -> Command {
-        self.command(CapabilityId::CONFIGURE, json!({ "on": on }))
-    }
-
-    pub fn is_on(&self) -> bool {
-        self.instrument.panel.lock().state["on"] == true
-    }
-
-    /// Waits until the bench has `count` receipts of a safe state, and gives the last.
-    pub async fn made_safe(&self, count: usize) -> Receipt {
-        eventually(async || self.recorded(CapabilityId::SAFE_STATE).await.len() >= count).await;
-        self.recorded(CapabilityId::SAFE_STATE)
-            .await
-            .remove(count - 1)
-    }
-
     pub fn write(&self, level: f64) -> Command {
         self.command(CapabilityId::CONFIGURE, json!({ "level": level }))
     }
@@ -283,13 +159,13 @@ impl Rig {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, call: BenchCall) -> Result<T, MhsError> {
-        let answer = self.bench.call(call, within(PATIENCE)).await?;
+        let answer = json_of(self.bench.call(call, within(PATIENCE)).await?);
         Ok(serde_json::from_str(answer.get()).unwrap())
     }
 
     /// Every receipt that a test sees is held to the published schema.
     pub async fn receipt(&self, call: BenchCall, arrival: Arrival) -> Result<Receipt, MhsError> {
-        let answer = self.bench.call(call, arrival).await?;
+        let answer = json_of(self.bench.call(call, arrival).await?);
         let value = json::parse(answer.get().as_bytes()).unwrap();
         published::validate("receipt", &value).unwrap_or_else(|why| panic!("{why}: {value}"));
         Ok(serde_json::from_value(value).unwrap())

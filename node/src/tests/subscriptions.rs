@@ -84,9 +84,11 @@ async fn progress_outcomes_and_stops_reach_their_streams() {
 async fn a_reader_that_falls_behind_loses_the_oldest_and_is_told_how_many() {
     let rig = Rig::new(|_| {}).await;
     let watch = subscribe(&rig, &[Stream::Log], None).await;
-    let device = rig.bench.device(&rig.device_id()).unwrap();
+    let device = (rig.bench).inspect(|core| core.devices().next().unwrap().installed.clone());
     for line in 0..MAX_QUEUED_EVENTS + 10 {
-        device.warn(&line.to_string());
+        let payload = json!({ "message": line.to_string() });
+        let event = device.event(Stream::Log, payload, rig.bench.context.now());
+        rig.bench.context.events.publish(event, None);
     }
     let batch = take(&rig, &watch, 1).await.unwrap();
     assert_eq!((batch.dropped, batch.events.len()), (10, MAX_QUEUED_EVENTS));

@@ -1,0 +1,143 @@
+//! Every device that the bench has, or has had.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::time::Instant;
+
+use fabric_schemas::{Code, DeviceId, MhsError};
+
+use crate::config::Installed;
+use crate::context::Context;
+use crate::device::{Device, Record, Service};
+use crate::envelope::Ledger;
+use crate::machine::Machine;
+
+/// A device keeps its slot for as long as the bench runs. One that is borrowed mutably is stepped
+/// before the event ends.
+#[derive(Default)]
+pub struct Devices {
+    machines: Vec<Machine>,
+    slots: BTreeMap<DeviceId, usize>,
+    /// Of those that have not been in service in this run.
+    dormant: BTreeMap<DeviceId, Record>,
+    touched: BTreeSet<usize>,
+}
+
+impl Devices {
+    /// The slot of a device that is in service.
+    pub fn slot(&self, id: &DeviceId, cx: &Context) -> Result<usize, MhsError> {
+        let slot = self.slots.get(id).copied();
+        slot.filter(|slot| self.is_serving(*slot)).ok_or_else(|| {
+            let message = format!("the bench {} has no device {id}", cx.identity.name);
+            MhsError::new(Code::DeviceUnknown, message)
+        })
+    }
+
+    pub fn get_mut(&mut self, id: &DeviceId, cx: &Context) -> Result<&mut Machine, MhsError> {
+        let slot = self.slot(id, cx)?;
+        Ok(&mut self[slot])
+    }
+
+    fn is_serving(&self, slot: usize) -> bool {
+        self.machines[slot].device.service != Service::Removed
+    }
+
+    /// Those that are in service, in the order of their ids.
+    pub fn serving(&self) -> impl Iterator<Item = &Device> {
+        let slots = self.slots.values().filter(|slot| self.is_serving(**slot));
+        slots.map(|slot| &self.machines[*slot].device)
+    }
+
+    pub fn serving_slots(&self) -> Vec<usize> {
+        self.serving().map(|it| it.instrument.slot).collect()
+    }
+
+    /// Those that have been removed too.
+    pub fn machines(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.iter()
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        let running = self.machines().map(|it| &it.device.record);
+        running.chain(self.dormant.values())
+    }
+
+    pub fn add_dormant(&mut self, record: Record) {
+        self.dormant.insert(record.id().clone(), record);
+    }
+
+    /// A name that is new gets an empty record.
+    pub fn record_mut(&mut self, id: &DeviceId) -> &mut Record {
+        match self.slots.get(id).copied() {
+            Some(slot) => &mut self[slot].device.record,
+            None => (self.dormant.entry(id.clone())).or_insert_with(|| empty_record(id)),
+        }
+    }
+
+    /// Puts a configuration into service. True if the device has had none in this run.
+    pub fn install(&mut self, installed: Arc<Installed>, now: Instant) -> (usize, bool) {
+        let id = installed.id().clone();
+        if let Some(&slot) = self.slots.get(&id) {
+            let device = &mut self[slot].device;
+            device.instrument.installed = installed;
+            device.service = Service::Serving;
+            return (slot, false);
+        }
+        let slot = self.machines.len();
+        let record = self.dormant.remove(&id);
+        let device = Device::new(
+            record.unwrap_or_else(|| empty_record(&id)),
+            installed,
+            slot,
+            now,
+        );
+        self.machines.push(Machine::new(device));
+        self.slots.insert(id, slot);
+        self.touched.insert(slot);
+        (slot, true)
+    }
+
+    pub fn touch(&mut self, slot: usize) {
+        self.touched.insert(slot);
+    }
+
+    /// For a change that any device may be waiting for.
+    pub fn touch_all(&mut self) {
+        self.touched.extend(0..self.machines.len());
+    }
+
+    pub fn touch_due(&mut self, now: Instant) {
+        let is_due = |slot: &usize| self.machines[*slot].wake_at().is_some_and(|at| at <= now);
+        self.touched.extend((0..self.machines.len()).filter(is_due));
+    }
+
+    pub fn is_any_touched(&self) -> bool {
+        !self.touched.is_empty()
+    }
+
+    pub fn advance_touched(&mut self, cx: &mut Context) {
+        while let Some(slot) = self.touched.pop_first() {
+            self.machines[slot].advance(cx);
+        }
+    }
+}
+
+fn empty_record(id: &DeviceId) -> Record {
+    Record::new(id.clone(), Ledger::default(), 0)
+}
+
+impl Index<usize> for Devices {
+    type Output = Machine;
+
+    fn index(&self, slot: usize) -> &Machine {
+        &self.machines[slot]
+    }
+}
+
+impl IndexMut<usize> for Devices {
+    fn index_mut(&mut self, slot: usize) -> &mut Machine {
+        self.touch(slot);
+        &mut self.machines[slot]
+    }
+}

@@ -1,0 +1,401 @@
+//! One device's state, which its commands, stops and monitor all work on.
+
+mod instrument;
+mod lock;
+mod operation;
+mod record;
+mod stop_path;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use fabric_envelope::contract::Contract;
+use fabric_envelope::instrument::Artifact;
+use fabric_proto::bench::Actor;
+use fabric_schemas::events::{Event, Stream};
+use fabric_schemas::manifest::{Description, Mode};
+use fabric_schemas::owner::Cut;
+use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Digest, Labels, MhsError};
+use fabric_schemas::{OperationId, ReceiptId, SessionId};
+use serde_json::{Value, json};
+
+pub use self::instrument::read_timed_out;
+pub use self::instrument::{Instrument, PendingInterlocks, PendingRead, PendingScan, Scan};
+use self::lock::Turns;
+use self::operation::OpenCommands;
+pub use self::operation::{Class, Interruption, Operation, Trigger, belongs_to};
+pub use self::record::Record;
+use self::record::begin_receipt;
+use self::stop_path::StopPath;
+pub use self::stop_path::{NO_STOP_PATH, Notice, RunWait};
+use crate::action::{Action, Report};
+use crate::config::Installed;
+use crate::context::{Context, Stamp, Ticket};
+use crate::envelope::{Ledger, Occupancy, Rules};
+use crate::event::{Arrival, Route};
+use crate::journal::{Entry, Filing, Query, RequestId};
+
+pub struct Device {
+    pub record: Record,
+    pub instrument: Instrument,
+    pub open: OpenCommands,
+    pub stop_path: StopPath,
+    /// The device lock of CORE-061.
+    pub lock: Turns,
+    /// Short `shared` commands write their intents together, then actuate one at a time,
+    /// so that each revision belongs to one command.
+    pub turn: Turns,
+    pub service: Service,
+    pub activity: Activity,
+    pub safety: Safety,
+    /// Reads that nobody takes the result of. They keep subscribers and the ledger up to date.
+    pub refreshes: Vec<PendingScan>,
+    /// How many unknown outcomes have got a later receipt in this run.
+    pub settlements: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Serving,
+    /// A reload is about to replace or remove its configuration.
+    Reloading,
+    Removed,
+}
+
+/// What has been done to the device in this run.
+#[derive(Default)]
+pub struct Activity {
+    /// How many commands that can change it have been dispatched.
+    pub dispatches: u64,
+    pub controller: Option<Controller>,
+    /// When a command or the stop path last ended. Earlier readings say nothing of the present.
+    pub touched: Option<Stamp>,
+    /// When a status last had the device read.
+    pub status_read_at: Option<Instant>,
+    /// When a command last ended `unknown`. It may yet arrive, even if a reading has settled it.
+    pub lost_command_at: Option<Instant>,
+}
+
+/// The sender of the latest effectful command: whom the watchdog and the link-loss policy wait for.
+pub struct Controller {
+    pub session_id: SessionId,
+    pub route: Route,
+    pub since: Instant,
+}
+
+impl Controller {
+    /// When its session last sent a command or a heartbeat.
+    pub fn last_heard(&self, cx: &Context) -> Instant {
+        let renewed = cx.sessions.renewed(&self.session_id);
+        renewed.map_or(self.since, |at| at.max(self.since))
+    }
+}
+
+/// Where the device stands with its safe state, beyond what its ledger keeps.
+#[derive(Default)]
+pub struct Safety {
+    /// The stop path has succeeded since it was last demanded.
+    pub is_confirmed: bool,
+    /// The latest emergency stop of this run.
+    pub stopped_at: Option<Instant>,
+    /// The bench's start, if an earlier run stopped the device. Nothing says how long before.
+    stopped_before: Option<Instant>,
+    /// The receipt that reported the safe state as unreached.
+    pub unconfirmed: Option<Unconfirmed>,
+    /// The bench's own receipts that wait for a run of the stop path.
+    pub reports: Vec<(Receipt, Securing)>,
+}
+
+/// A later receipt confirms it, under the same class and labels.
+pub struct Unconfirmed {
+    pub receipt_id: ReceiptId,
+    pub class: &'static str,
+    pub labels: Labels,
+}
+
+/// A command's last receipt, on its way to the disk.
+pub struct Filed {
+    pub ticket: Ticket,
+    pub at: Instant,
+}
+
+/// A device on its way to its safe state.
+pub struct Securing {
+    pub run: RunWait,
+    pub cancelled: Vec<OperationId>,
+    pub loss: Loss,
+}
+
+/// What an output's owner lost when it was switched off.
+pub struct Loss {
+    pub cut: Option<Cut>,
+    pub labels: Labels,
+}
+
+impl Loss {
+    /// With the owner's labels, a search for its work finds the receipt that ended it.
+    pub fn enter(&self, receipt: &mut Receipt) {
+        receipt.vendor.cut = self.cut.clone().map(|cut| Cut {
+            // That is for the receipt's outcome to say.
+            unconfirmed: false,
+            ..cut
+        });
+        let labels = &mut receipt.vendor.fabric.labels;
+        *labels = self.labels.and(labels);
+    }
+
+    /// For an act that is its caller's own business, unless it cut somebody else's output.
+    pub fn enter_if_cut(&self, receipt: &mut Receipt) {
+        if self.cut.is_some() {
+            self.enter(receipt);
+        }
+    }
+}
+
+impl Device {
+    pub fn new(record: Record, installed: Arc<Installed>, slot: usize, now: Instant) -> Self {
+        Self {
+            safety: Safety {
+                stopped_before: (record.ledger().stop_epoch > 0).then_some(now),
+                ..Safety::default()
+            },
+            record,
+            instrument: Instrument::new(installed, slot),
+            open: OpenCommands::default(),
+            stop_path: StopPath::default(),
+            lock: Turns::default(),
+            turn: Turns::default(),
+            service: Service::Serving,
+            activity: Activity::default(),
+            refreshes: Vec::new(),
+            settlements: 0,
+        }
+    }
+
+    pub fn id(&self) -> &DeviceId {
+        self.record.id()
+    }
+
+    pub fn installed(&self) -> &Arc<Installed> {
+        &self.instrument.installed
+    }
+
+    pub fn rules(&self) -> &Arc<Rules> {
+        &self.installed().config.rules
+    }
+
+    pub fn contract(&self) -> &Contract {
+        &self.rules().contract
+    }
+
+    pub fn description(&self) -> &Description {
+        self.installed().description()
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        self.record.ledger()
+    }
+
+    /// Whether an emergency stop has overtaken a call on its way here. A reset does not change that.
+    pub fn stopped_since(&self, arrival: Arrival) -> bool {
+        let latest = self.safety.stopped_at.or(self.safety.stopped_before);
+        latest.is_some_and(|stop| arrival.at_facility <= stop)
+    }
+
+    pub fn occupancy(&self, has_its_lock: bool) -> Occupancy {
+        if !has_its_lock {
+            Occupancy::Busy(self.open.acting().find_map(Operation::id).cloned())
+        } else if self.ledger().owes_safe_state || self.stop_path.is_running() {
+            Occupancy::Securing
+        } else {
+            Occupancy::Free
+        }
+    }
+
+    /// Work that passes is open by then, so a reload that comes later finds the device busy.
+    pub fn check_serving(&self) -> Result<(), MhsError> {
+        if self.service == Service::Serving {
+            return Ok(());
+        }
+        let message = "the device's configuration is being reloaded; nothing was sent";
+        Err(MhsError::new(Code::DeviceNotReady, message).reason("reconfigured"))
+    }
+
+    pub fn commit(&mut self, entry: Entry, cx: &mut Context) -> Ticket {
+        self.record.commit(self.instrument.slot, entry, cx)
+    }
+
+    /// Gives the journal an open command's last receipt.
+    pub fn file(
+        &mut self,
+        receipt: Receipt,
+        filing: Filing,
+        artifacts: Vec<(Digest, Artifact)>,
+        cx: &mut Context,
+    ) -> Filed {
+        let id = receipt.command_id;
+        let entry = Entry::Receipt {
+            receipt: self.open[id].finish(receipt),
+            filing,
+            artifacts,
+        };
+        Filed {
+            ticket: self.commit(entry, cx),
+            at: cx.now.instant,
+        }
+    }
+
+    /// Ends an open command with a refusal, which leaves its id free.
+    pub fn file_refusal(&mut self, id: CommandId, error: MhsError, cx: &mut Context) -> Filed {
+        let mut receipt = self.open[id].draft_final(cx);
+        self.reject(&mut receipt, error);
+        self.file(receipt, Filing::Withdrawn, Vec::new(), cx)
+    }
+
+    pub fn save_ledger(&mut self, cx: &mut Context) {
+        self.record.save(Entry::Checkpoint, cx);
+    }
+
+    /// Chains a receipt that answers no command.
+    pub fn save_note(&mut self, receipt: Receipt, cx: &mut Context) {
+        self.record.save(Entry::receipt(receipt, Filing::Note), cx);
+    }
+
+    /// Asks for the receipt that a retry of this command is answered with.
+    pub fn look_up(&self, command: CommandId, cx: &mut Context) -> RequestId {
+        let names = [self.id()].into_iter().chain(&self.ledger().former_ids);
+        let devices = names.cloned().collect();
+        let query = Query::Outcome { devices, command };
+        cx.query(Some(self.instrument.slot), query)
+    }
+
+    pub fn act(
+        &self,
+        by: &Actor,
+        command_id: CommandId,
+        capability_id: CapabilityId,
+        input: Value,
+        cx: &Context,
+    ) -> Act {
+        Act {
+            endpoint_id: cx.identity.endpoint_id.clone(),
+            device_id: self.id().clone(),
+            mode: self.description().mode,
+            principal: by.principal.clone(),
+            session_id: by.session_id.clone(),
+            labels: by.labels.clone(),
+            command_id,
+            capability_id,
+            resource: None,
+            input,
+        }
+    }
+
+    pub fn begin_receipt(&self, act: Act, cx: &mut Context) -> Receipt {
+        begin_receipt(act, self.installed().config.digest, cx)
+    }
+
+    /// The digest of its configuration, and its mode.
+    pub fn configuration(&self) -> (Digest, Mode) {
+        (self.installed().config.digest, self.description().mode)
+    }
+
+    /// A `completed` receipt for something that the bench does unasked.
+    pub fn own_receipt(&self, class: &'static str, input: Value, cx: &mut Context) -> Receipt {
+        (self.record).own_receipt(self.configuration(), class, input, cx)
+    }
+
+    pub fn alert_receipt(&self, alert: &str, reason: &str, cx: &mut Context) -> Receipt {
+        let input = json!({ "alert": alert, "reason": reason });
+        self.own_receipt(CapabilityId::ALERT, input, cx)
+    }
+
+    /// Moves to the next revision if the state `changed`, and says so in the receipt.
+    pub fn advance_revision(&mut self, receipt: &mut Receipt, changed: bool) {
+        receipt.state_revision_before = Some(self.record.revision);
+        self.record.revision += u64::from(changed && self.description().mode != Mode::Replay);
+        receipt.state_revision_after = Some(self.record.revision);
+    }
+
+    /// Completes `receipt` as a refusal, which changes nothing.
+    pub fn reject(&mut self, receipt: &mut Receipt, error: MhsError) {
+        receipt.status = Status::Rejected;
+        receipt.error = Some(error);
+        receipt.ended_at.get_or_insert(receipt.accepted_at);
+        self.advance_revision(receipt, false);
+    }
+
+    /// Advances the revision, enters in the receipt what was read `after` its act, and announces that.
+    /// `changed` is given the hash of that reading.
+    pub fn record_state(
+        &mut self,
+        receipt: &mut Receipt,
+        after: &Scan,
+        changed: impl FnOnce(Option<Digest>) -> bool,
+        cx: &mut Context,
+    ) {
+        receipt.state_hash_after = after.hash(self.contract());
+        self.advance_revision(receipt, changed(receipt.state_hash_after));
+        for (resource, state) in after.states() {
+            let revision = self.record.revision;
+            (self.instrument).announce(resource, state, after.began, revision, cx);
+        }
+        if receipt.state_revision_after != receipt.state_revision_before {
+            receipt.vendor.fabric.state = after.recordable();
+        }
+    }
+
+    pub fn event(&self, stream: Stream, payload: Value, cx: &Context) -> Event {
+        self.installed().event(stream, payload, cx.now.wall)
+    }
+
+    /// Tells every subscriber of the device, on the `control` stream.
+    pub fn announce_safety(&self, what: &str, reason: &str, cx: &mut Context) {
+        let payload = json!({ "event": what, "reason": reason });
+        let mut event = self.event(Stream::Control, payload, cx);
+        event.kind = Some("safety".to_owned());
+        cx.publish(event);
+    }
+
+    /// What tells the metrics and the `events` stream how a command ended. The input stays with
+    /// its caller.
+    pub fn outcome_news(
+        &self,
+        receipt: &Arc<Receipt>,
+        cx: &Context,
+    ) -> impl Iterator<Item = Action> + use<> {
+        let event = cx.subscriptions.wants(self.id(), Stream::Events).then(|| {
+            let mut payload = json!({
+                "command_id": receipt.command_id,
+                "receipt_id": receipt.receipt_id,
+                "status": receipt.status,
+            });
+            if let Some(error) = &receipt.error {
+                payload["mhs_code"] = error.code.as_str().into();
+            }
+            Action::Publish(Box::new(Event {
+                resource_id: receipt.resource_ids.first().cloned(),
+                capability_id: Some(receipt.capability_id.clone()),
+                revision: receipt.state_revision_after,
+                state_hash: receipt.state_hash_after,
+                ..self.event(Stream::Events, payload, cx)
+            }))
+        });
+        let report = Action::Report(Report::Outcome(receipt.clone()));
+        [report].into_iter().chain(event)
+    }
+
+    pub fn announce_outcome(&self, receipt: &Arc<Receipt>, cx: &mut Context) {
+        for action in self.outcome_news(receipt, cx) {
+            cx.emit(action);
+        }
+    }
+
+    /// Says something that an operator should know, in the process's log and the `log` stream.
+    pub fn warn(&self, message: &str, cx: &mut Context) {
+        cx.report(Report::Warning(self.id().clone(), message.to_owned()));
+        let payload = json!({ "level": "warning", "message": message });
+        cx.publish(self.event(Stream::Log, payload, cx));
+    }
+}

@@ -1,0 +1,274 @@
+//! A device's line to its driver, and what has been read through it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fabric_envelope::contract::Contract;
+use fabric_envelope::instrument::{DriverError, Sample};
+use fabric_schemas::events::Stream;
+use fabric_schemas::manifest::DeviceState;
+use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
+
+use crate::action::{Action, DriverCall, DriverRequest};
+use crate::config::Installed;
+use crate::context::{Context, Stamp};
+use crate::envelope::{Interlocks, Readings};
+use crate::event::DriverReply;
+use crate::journal::RequestId;
+
+/// No read of an instrument waits longer, whatever its driver does.
+const READ_LIMIT: Duration = Duration::from_secs(10);
+/// An interlock that takes longer to read counts as unknown.
+const INTERLOCK_LIMIT: Duration = Duration::from_secs(2);
+/// A larger state is left out of receipts, which keep only its hash.
+const MAX_RECORDED_STATE_BYTES: usize = 64 * 1024;
+
+pub struct Instrument {
+    pub installed: Arc<Installed>,
+    /// The device's place in its bench, which replies are routed by.
+    pub slot: usize,
+    /// Each resource's last announced state, and when its read began.
+    announced: BTreeMap<ResourceId, (Stamp, Object)>,
+    is_unreachable: bool,
+}
+
+impl Instrument {
+    pub fn new(installed: Arc<Installed>, slot: usize) -> Self {
+        Self {
+            installed,
+            slot,
+            announced: BTreeMap::new(),
+            is_unreachable: false,
+        }
+    }
+
+    /// By its latest read.
+    pub fn is_unreachable(&self) -> bool {
+        self.is_unreachable
+    }
+
+    pub fn call(&self, call: DriverCall, deadline: Option<Instant>, cx: &mut Context) -> RequestId {
+        let id = cx.new_request(Some(self.slot));
+        cx.emit(Action::Driver(DriverRequest {
+            id,
+            device: self.installed.id().clone(),
+            driver: self.installed.config.driver,
+            call,
+            deadline,
+        }));
+        id
+    }
+
+    pub fn read(&self, resource: &ResourceId, cx: &mut Context) -> PendingRead {
+        let call = DriverCall::Read(resource.clone());
+        PendingRead {
+            resource: resource.clone(),
+            began: cx.stamp(),
+            request: self.call(call, Some(cx.after(READ_LIMIT)), cx),
+        }
+    }
+
+    /// Reads every resource.
+    pub fn scan(&self, cx: &mut Context) -> PendingScan {
+        let resources = self.installed.description().resources.iter();
+        self.scan_some(resources.map(|it| &it.resource_id), cx)
+    }
+
+    pub fn scan_some<'a>(
+        &self,
+        resources: impl IntoIterator<Item = &'a ResourceId>,
+        cx: &mut Context,
+    ) -> PendingScan {
+        PendingScan {
+            began: cx.stamp(),
+            reads: resources.into_iter().map(|id| self.read(id, cx)).collect(),
+            readings: Readings::new(),
+        }
+    }
+
+    pub fn read_interlocks(&self, deadline: Instant, cx: &mut Context) -> PendingInterlocks {
+        let is_needed = !self.installed.description().safety.interlocks.is_empty();
+        let deadline = deadline.min(cx.after(INTERLOCK_LIMIT));
+        PendingInterlocks {
+            request: is_needed.then(|| self.call(DriverCall::Interlocks, Some(deadline), cx)),
+            states: Interlocks::new(),
+        }
+    }
+
+    /// A resource's latest state, unless its read began before `not_before`.
+    pub fn state_since(&self, resource: &ResourceId, not_before: Option<Stamp>) -> Option<&Object> {
+        let (began, state) = self.announced.get(resource)?;
+        (Some(*began) >= not_before).then_some(state)
+    }
+
+    /// Tells subscribers of a state that has changed, unless a later read has overtaken this one.
+    pub fn announce(
+        &mut self,
+        resource: &ResourceId,
+        state: &Object,
+        began: Stamp,
+        revision: u64,
+        cx: &mut Context,
+    ) {
+        match self.announced.get_mut(resource) {
+            Some((newest, _)) if *newest > began => {}
+            Some((newest, known)) if known == state => *newest = began,
+            _ => {
+                (self.announced).insert(resource.clone(), (began, state.clone()));
+                let (device, at) = (&self.installed, cx.now.wall);
+                if cx.subscriptions.wants(device.id(), Stream::State) {
+                    cx.publish(device.state_event(Stream::State, resource, state, revision, at));
+                }
+            }
+        }
+    }
+}
+
+pub struct PendingRead {
+    pub resource: ResourceId,
+    pub began: Stamp,
+    request: RequestId,
+}
+
+impl PendingRead {
+    pub fn poll(
+        &self,
+        instrument: &mut Instrument,
+        cx: &mut Context,
+    ) -> Option<Result<Sample, MhsError>> {
+        let sample = match cx.driver_reply(self.request)? {
+            DriverReply::Sample(sample) => sample,
+            _ => Err(DriverError::Unreachable(format!(
+                "no answer in {READ_LIMIT:?}"
+            ))),
+        };
+        let sample = sample.map_err(|failure| self.unreadable(&failure));
+        let failure = sample.as_ref().err();
+        instrument.is_unreachable = failure.is_some_and(|it| it.code == Code::DeviceOffline);
+        let contract = &instrument.installed.config.rules.contract;
+        Some(sample.and_then(|it| contract.check_state(&self.resource, &it.state).map(|()| it)))
+    }
+
+    fn unreadable(&self, failure: &DriverError) -> MhsError {
+        let code = match failure {
+            DriverError::Failed(code, _) => code.clone(),
+            DriverError::Busy(_) => Code::DeviceBusy,
+            _ => Code::DeviceOffline,
+        };
+        let message = format!("`{}` cannot be read: {failure}", self.resource);
+        MhsError::new(code, message)
+    }
+}
+
+pub struct PendingScan {
+    pub began: Stamp,
+    reads: Vec<PendingRead>,
+    readings: Readings,
+}
+
+impl PendingScan {
+    /// It gives its readings once.
+    pub fn poll(&mut self, instrument: &mut Instrument, cx: &mut Context) -> Option<Scan> {
+        self.reads.retain(|read| match read.poll(instrument, cx) {
+            Some(sample) => {
+                self.readings.insert(read.resource.clone(), sample);
+                false
+            }
+            None => true,
+        });
+        self.reads.is_empty().then(|| Scan {
+            readings: std::mem::take(&mut self.readings),
+            began: self.began,
+            aged_at: self.began.at,
+        })
+    }
+}
+
+pub struct PendingInterlocks {
+    request: Option<RequestId>,
+    states: Interlocks,
+}
+
+impl PendingInterlocks {
+    /// Whatever was not reported in time is missing, and so unknown.
+    pub fn poll(&mut self, cx: &mut Context) -> Option<&Interlocks> {
+        if let Some(request) = self.request {
+            if let DriverReply::Interlocks(states) = cx.driver_reply(request)? {
+                self.states = states;
+            }
+            self.request = None;
+        }
+        Some(&self.states)
+    }
+}
+
+/// Several resources, read at about one time.
+pub struct Scan {
+    pub readings: Readings,
+    pub began: Stamp,
+    /// The samples' ages count up to here.
+    aged_at: Instant,
+}
+
+impl Scan {
+    /// One that read nothing.
+    pub fn empty(cx: &mut Context) -> Self {
+        Self {
+            readings: Readings::new(),
+            began: cx.stamp(),
+            aged_at: cx.now.instant,
+        }
+    }
+
+    /// Brings every sample's age up to `now`.
+    pub fn age(&mut self, now: Instant) {
+        for sample in self.readings.values_mut().flatten() {
+            sample.age += now - self.aged_at;
+        }
+        self.aged_at = now;
+    }
+
+    /// The states that could be read.
+    pub fn states(&self) -> impl Iterator<Item = (&ResourceId, &Object)> {
+        let readings = self.readings.iter();
+        readings.filter_map(|(id, sample)| Some((id, &sample.as_ref().ok()?.state)))
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.readings.values().all(Result::is_ok)
+    }
+
+    pub fn state(&self) -> Result<DeviceState, MhsError> {
+        let readings = self.readings.iter();
+        let states = readings.map(|(resource, reading)| match reading {
+            Ok(sample) => Ok((resource.clone(), sample.state.clone())),
+            Err(error) => Err(error.clone()),
+        });
+        states.collect()
+    }
+
+    /// None unless every resource was read.
+    pub fn hash(&self, contract: &Contract) -> Option<Digest> {
+        let state = self.state().ok().filter(|state| !state.is_empty())?;
+        Some(contract.state_hash(&state))
+    }
+
+    /// The state as a receipt may hold it.
+    pub fn recordable(&self) -> Option<DeviceState> {
+        self.state().ok().filter(|state| {
+            let text = json::to_raw(state);
+            !state.is_empty()
+                && text.get().len() <= MAX_RECORDED_STATE_BYTES
+                && json::parse(text.get().as_bytes()).is_ok()
+        })
+    }
+}
+
+pub fn read_timed_out() -> MhsError {
+    let message = "the instrument did not answer before the deadline";
+    MhsError::new(Code::OutcomeTimeout, message)
+        .reason("deadline_exceeded")
+        .remedy("Read again, with a longer `deadline_ms`.")
+        .may_retry()
+}

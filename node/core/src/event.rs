@@ -1,0 +1,155 @@
+//! What happens to a bench.
+
+use std::any::Any;
+use std::time::Instant;
+
+use fabric_envelope::instrument::{Artifact, DriverError, Output, Sample};
+use fabric_proto::bench::{BenchCall, Watch};
+use fabric_schemas::owner::SessionState;
+use fabric_schemas::receipt::{Progress, Receipt};
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Digest, Object, SessionId, StopId, SubscriptionId, Timestamp};
+use serde_json::Value;
+
+use crate::config::DeviceConfig;
+use crate::envelope::Interlocks;
+use crate::journal::{Continuity, JournalReply, RequestId};
+
+/// The bench's three clocks, read together.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    /// For deadlines. It never falls.
+    pub instant: Instant,
+    /// How long the bench has run, over all its runs. Windows and leases are measured on it.
+    pub running_ms: u64,
+    /// For the record, and for calibration dates. No window or expiry runs on it.
+    pub wall: Timestamp,
+    /// Whether `wall` agrees with the facility's time.
+    pub is_synchronised: bool,
+}
+
+/// Pairs a call with its answer. The runtime chooses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId(pub u64);
+
+/// Which way a call came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    Cluster,
+    Local,
+}
+
+/// A call's times, on this bench's clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub route: Route,
+    /// When the facility first had the request. A stop since then has overtaken it.
+    pub at_facility: Instant,
+    /// When it was passed on to this bench. The remaining times in it count from here.
+    pub sent: Instant,
+    pub deadline: Instant,
+}
+
+/// A command's place in its caller's trace.
+pub struct Trace {
+    /// It is entered in the receipt.
+    pub id: Option<String>,
+    /// The runtime's span. It lives as long as the command, and comes back in its report.
+    pub span: Box<dyn Any + Send>,
+}
+
+pub enum Event {
+    /// [`crate::Bench::next_deadline`] has come.
+    Tick,
+    /// It is answered exactly once.
+    Call {
+        id: CallId,
+        call: BenchCall,
+        arrival: Arrival,
+        trace: Option<Trace>,
+    },
+    /// A stop that the cluster keeps. It is answered with each device's result.
+    FacilityStop {
+        id: CallId,
+        order: StopOrder,
+    },
+    /// A stop of this bench alone. It is answered with a receipt that sums it up.
+    BenchStop {
+        id: CallId,
+        order: StopOrder,
+        deadline: Instant,
+    },
+    /// A member's first word on a link: the stops that the bench owes, and those that it need not
+    /// offer again.
+    Welcome {
+        stops: Vec<StopOrder>,
+        committed: Vec<StopId>,
+    },
+    Driver(RequestId, DriverReply),
+    /// From a command that its driver is executing.
+    Progress(RequestId, Progress),
+    Journal(RequestId, JournalReply),
+    /// Whether the disk takes writes. A status shows it.
+    JournalHealth(bool),
+    /// Whether any control member is linked.
+    Linked(bool),
+    /// The cluster's answer to a question put at `asked`. It makes up for a lost push.
+    SessionStates {
+        asked: Instant,
+        states: Vec<(SessionId, SessionState)>,
+    },
+    /// The runtime queues events for this subscription, until its session ends.
+    Subscribed(Watch, Arrival),
+    Unsubscribed(SubscriptionId),
+    /// A fork stops every device.
+    Continuity(Continuity),
+    /// A page of the receipts that earlier chains hold for this bench's name.
+    Inherited {
+        receipts: Vec<Receipt>,
+        /// When the last of those chains ended.
+        ended_at: Timestamp,
+        is_first: bool,
+    },
+    /// The bench's files have been read again. It is answered with what changed.
+    Reconfigure {
+        id: CallId,
+        devices: Vec<DeviceConfig>,
+    },
+    /// Work is cancelled and outputs go off. [`crate::Action::Drained`] follows.
+    Shutdown,
+}
+
+#[derive(Debug)]
+pub enum DriverReply {
+    Sample(Result<Sample, DriverError>),
+    Interlocks(Interlocks),
+    Executed(Result<HashedOutput, DriverError>),
+    Outputs(Object),
+    Done(Result<(), DriverError>),
+    /// The call was given up at its deadline.
+    TimedOut,
+}
+
+/// A command's output with its text and digests. Those can take long, and no stop should wait
+/// for them, so the runtime converts before it calls the bench.
+#[derive(Debug)]
+pub struct HashedOutput {
+    pub(crate) value: Value,
+    /// Of `value`.
+    pub(crate) text: (Digest, Vec<u8>),
+    pub(crate) artifacts: Vec<(Digest, Artifact)>,
+    pub(crate) seed: Option<u64>,
+}
+
+impl From<Output> for HashedOutput {
+    fn from(output: Output) -> Self {
+        let text = output.value.to_string().into_bytes();
+        let hash = |artifact: Artifact| (Digest::of_bytes(&artifact.bytes), artifact);
+        Self {
+            value: output.value,
+            text: (Digest::of_bytes(&text), text),
+            artifacts: output.artifacts.into_iter().map(hash).collect(),
+            seed: output.seed,
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Calls that ask about one device, and claim no command id.
+
+mod status;
+mod unknown;
+
+use fabric_proto::bench::{CommandRef, OperationSummary};
+use fabric_proto::rehearsal::Rehearsal;
+use fabric_proto::reply::{BenchReply, StopEpoch};
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{CapabilityId, MhsError, ResourceId, Timestamp};
+use serde_json::Value;
+
+pub use self::status::StatusRead;
+use self::unknown::{CommandLookup, Reconcile, Resolve};
+pub use self::unknown::{Refile, SettleByReading};
+use crate::context::{Caller, Context, Stamp};
+use crate::device::{Device, PendingInterlocks, PendingRead, PendingScan, Scan, read_timed_out};
+use crate::envelope::{self, Twin};
+use crate::safety::trips;
+use crate::work::{check_takes_snapshots, snapshot_of};
+
+type Answer = Result<BenchReply, MhsError>;
+
+pub enum Query {
+    Read {
+        read: PendingRead,
+        /// Taken first: a revision older than its state can only make a stale write fail.
+        revision: u64,
+        asked_at: Timestamp,
+    },
+    Snapshot(SnapshotRead),
+    Rehearse(Box<Rehearse>),
+    Command(Box<CommandLookup>),
+    Reconcile(Box<Reconcile>),
+    Resolve(Box<Resolve>),
+}
+
+impl Query {
+    pub fn read(
+        device: &Device,
+        resource: &ResourceId,
+        cx: &mut Context,
+    ) -> Result<Self, MhsError> {
+        device.installed().check_resource(resource)?;
+        Ok(Self::Read {
+            read: device.instrument.read(resource, cx),
+            revision: device.record.revision,
+            asked_at: cx.now.wall,
+        })
+    }
+
+    pub fn snapshot(device: &mut Device, cx: &mut Context) -> Result<Self, MhsError> {
+        check_takes_snapshots(device)?;
+        let holder = cx.stamp();
+        device.lock.join(holder);
+        let phase = SnapshotPhase::AwaitingLock;
+        Ok(Self::Snapshot(SnapshotRead { holder, phase }))
+    }
+
+    pub fn rehearse(
+        device: &Device,
+        rehearsal: Rehearsal,
+        caller: Caller,
+        cx: &mut Context,
+    ) -> Self {
+        Self::Rehearse(Box::new(Rehearse {
+            rehearsal: Some(rehearsal),
+            pending: device.instrument.scan(cx),
+            scan: None,
+            interlocks: (device.instrument).read_interlocks(caller.arrival.deadline, cx),
+        }))
+    }
+
+    pub fn command(device: &mut Device, asked: CommandRef, cx: &mut Context) -> Self {
+        Self::Command(Box::new(CommandLookup::begin(device, asked, cx)))
+    }
+
+    pub fn reconcile(device: &mut Device, asked: CommandRef, cx: &mut Context) -> Self {
+        Self::Reconcile(Box::new(Reconcile::begin(device, asked, cx)))
+    }
+
+    pub fn resolve(
+        device: &mut Device,
+        asked: CommandRef,
+        applied: bool,
+        reason: String,
+        cx: &mut Context,
+    ) -> Result<Self, MhsError> {
+        let resolve = Resolve::begin(device, asked, applied, reason, cx)?;
+        Ok(Self::Resolve(Box::new(resolve)))
+    }
+
+    pub fn poll(
+        &mut self,
+        caller: Caller,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> Option<Answer> {
+        let deadline = caller.arrival.deadline;
+        match self {
+            Self::Read {
+                read,
+                revision,
+                asked_at,
+            } => {
+                let Some(sample) = read.poll(&mut device.instrument, cx) else {
+                    return cx.is_due(deadline).then(|| Err(read_timed_out()));
+                };
+                Some(sample.map(|sample| {
+                    let resource = &read.resource;
+                    trips::notice(device, [(resource, &sample.state)], read.began, cx);
+                    let installed = device.installed();
+                    (installed.reading(resource, sample, *revision, *asked_at)).into()
+                }))
+            }
+            Self::Snapshot(snapshot) => {
+                let answer = snapshot.poll(device, cx);
+                let answer =
+                    answer.or_else(|| cx.is_due(deadline).then(|| Err(read_timed_out())))?;
+                device.lock.leave(snapshot.holder);
+                device.turn.leave(snapshot.holder);
+                Some(answer)
+            }
+            Self::Rehearse(rehearse) => rehearse.poll(device, cx).map(Ok),
+            Self::Command(lookup) => Some(lookup.poll(device, cx)?.map(|found| found.raw.into())),
+            Self::Reconcile(reconcile) => {
+                Some(reconcile.poll(deadline, device, cx)?.map(Into::into))
+            }
+            Self::Resolve(resolve) => Some(resolve.poll(device, cx)?.map(Into::into)),
+        }
+    }
+}
+
+/// It reads between two commands.
+pub struct SnapshotRead {
+    holder: Stamp,
+    phase: SnapshotPhase,
+}
+
+enum SnapshotPhase {
+    AwaitingLock,
+    AwaitingTurn,
+    Reading { scan: PendingScan, revision: u64 },
+}
+
+impl SnapshotRead {
+    fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Option<Answer> {
+        loop {
+            self.phase = match &mut self.phase {
+                SnapshotPhase::AwaitingLock if device.lock.is_held_by(self.holder) => {
+                    device.turn.join(self.holder);
+                    SnapshotPhase::AwaitingTurn
+                }
+                SnapshotPhase::AwaitingTurn if device.turn.is_held_by(self.holder) => {
+                    SnapshotPhase::Reading {
+                        scan: device.instrument.scan(cx),
+                        revision: device.record.revision,
+                    }
+                }
+                SnapshotPhase::AwaitingLock | SnapshotPhase::AwaitingTurn => return None,
+                SnapshotPhase::Reading { scan, revision } => {
+                    let state = scan.poll(&mut device.instrument, cx)?.state();
+                    let snapshot = state.map(|state| snapshot_of(device, state, *revision, cx));
+                    return Some(snapshot.map(Into::into));
+                }
+            };
+        }
+    }
+}
+
+/// It takes a twin of the device through a plan's steps.
+pub struct Rehearse {
+    rehearsal: Option<Rehearsal>,
+    pending: PendingScan,
+    scan: Option<Scan>,
+    interlocks: PendingInterlocks,
+}
+
+impl Rehearse {
+    fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Option<BenchReply> {
+        if self.scan.is_none() {
+            self.scan = self.pending.poll(&mut device.instrument, cx);
+        }
+        let interlocks = self.interlocks.poll(cx)?.clone();
+        let readings = self.scan.take()?.readings;
+        let (rules, ledger) = (device.rules(), device.ledger().clone());
+        let twin = Twin::new(
+            rules,
+            ledger,
+            readings,
+            interlocks,
+            cx.now.running_ms,
+            cx.now.wall,
+        );
+        Some(twin.rehearse(self.rehearsal.take()?).into())
+    }
+}
+
+/// The stop epoch that a permit for this input would hold for, or why none could be used.
+pub fn preview(
+    device: &Device,
+    capability: &CapabilityId,
+    resource: &ResourceId,
+    input: Value,
+) -> Result<StopEpoch, MhsError> {
+    let binding = device.contract().resolve(capability, Some(resource))?;
+    envelope::preview(device.rules(), device.ledger(), binding)?;
+    let epoch = device.ledger().stop_epoch;
+    binding.check(input).map(|_| StopEpoch { epoch })
+}
+
+/// None for the receipt of a command that is not an operation.
+pub fn summarise(receipt: &Receipt) -> Option<OperationSummary> {
+    Some(OperationSummary {
+        operation_id: receipt.operation_id.clone()?,
+        command_id: receipt.command_id,
+        device_id: receipt.device_id.clone(),
+        capability_id: receipt.capability_id.clone(),
+        state: receipt.status,
+        progress: receipt.progress.clone().unwrap_or_default(),
+        accepted_at: receipt.accepted_at,
+    })
+}

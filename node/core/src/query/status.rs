@@ -1,0 +1,166 @@
+//! `mhs.safety.status` for one device.
+
+use std::time::{Duration, Instant};
+
+use fabric_access::permit::Permit;
+use fabric_schemas::custody::Custody;
+use fabric_schemas::owner::{OutputState, OutputStatus};
+use fabric_schemas::status::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
+use fabric_schemas::time::millis;
+
+use crate::context::Context;
+use crate::device::{Device, PendingInterlocks};
+use crate::envelope::{Interlocks, Latch};
+use crate::safety::trips::SafeValuesRead;
+
+/// A status may be asked for often, so it reads a device that is off at most this often.
+const READ_EVERY: Duration = Duration::from_secs(5);
+const READ_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct StatusRead {
+    interlocks: PendingInterlocks,
+    safe_values: Option<SafeValuesRead>,
+}
+
+impl StatusRead {
+    pub fn begin(device: &mut Device, deadline: Instant, cx: &mut Context) -> Self {
+        let activity = &mut device.activity;
+        let latest = activity
+            .status_read_at
+            .max(activity.touched.map(|it| it.at));
+        let mut safe_values = None;
+        if latest.is_none_or(|at| cx.since(at) >= READ_EVERY) {
+            activity.status_read_at = Some(cx.now.instant);
+            let give_up = cx.after(READ_PATIENCE.min(cx.until(deadline) / 2));
+            safe_values = SafeValuesRead::if_off(device, give_up, cx);
+        }
+        Self {
+            interlocks: device.instrument.read_interlocks(deadline, cx),
+            safe_values,
+        }
+    }
+
+    /// The status lists those of `permits` that could still be used here.
+    pub fn poll(
+        &mut self,
+        device: &Device,
+        permits: &[Permit],
+        cx: &mut Context,
+    ) -> Option<SafetyStatus> {
+        let interlocks = self.interlocks.poll(cx)?;
+        if let Some(read) = self.safe_values {
+            read.poll(device, cx)?;
+        }
+        Some(status(device, interlocks, permits, cx))
+    }
+}
+
+fn status(device: &Device, states: &Interlocks, permits: &[Permit], cx: &Context) -> SafetyStatus {
+    let (safety, ledger) = (&device.description().safety, device.ledger());
+    let interlocks = safety.interlocks.iter().map(|interlock| InterlockStatus {
+        id: interlock.id.clone(),
+        state: states.get(&interlock.id).copied().unwrap_or_default(),
+        description: interlock.description.clone(),
+        source: interlock.source,
+    });
+    let usable = permits.iter().filter(|permit| {
+        permit.subject.device_id == *device.id() && ledger.check_unspent(permit).is_ok()
+    });
+    let permits = usable.map(|permit| PermitStatus {
+        permit_id: permit.id.clone(),
+        capability_id: permit.subject.capability_id.clone(),
+        expires_at: permit.expires_at,
+    });
+    let overdue = device.rules().overdue_calibration(cx.now.wall);
+    SafetyStatus {
+        unreachable: device.instrument.is_unreachable(),
+        device_id: device.id().clone(),
+        mode: device.description().mode,
+        risk_class: safety.risk_class,
+        armed: ledger.is_armed(device.rules()),
+        custody: Custody {
+            handover: None,
+            ..ledger.standing.custody.clone()
+        },
+        output: output(device, cx),
+        last_cut: ledger.last_cut.clone(),
+        lease: ledger.standing.lease_status(cx.now.running_ms),
+        calibration_overdue: overdue.map(|calibration| calibration.due.to_string()),
+        estop: estop(device, cx),
+        interlocks: interlocks.collect(),
+        permits: permits.collect(),
+        safe_state: safety.safe_state.clone(),
+        cumulative: ledger.budgets(device.contract(), cx.now.running_ms),
+        unsettled: ledger.unsettled.iter().map(|it| it.command_id).collect(),
+    }
+}
+
+fn estop(device: &Device, cx: &Context) -> EstopStatus {
+    let declared = &device.description().safety.estop;
+    let latch = device.ledger().latch.as_ref();
+    EstopStatus {
+        engaged: latch.is_some(),
+        latching: true,
+        kind: declared.kind,
+        latency_ms: declared.latency_ms,
+        confirmed: latch.is_some() && device.safety.is_confirmed,
+        persisted: cx.is_journal_healthy,
+        restored: latch.is_some() && device.safety.stopped_at.is_none(),
+        terminated: declared.terminal.is_some() && device.stop_path.has_run(),
+        epoch: device.ledger().stop_epoch,
+        reason: latch.map(|latch| latch.first.reason.clone()),
+        engaged_by: latch.map(|latch| latch.first.engaged_by.clone()),
+        engaged_at: latch.map(|latch| latch.first.engaged_at),
+        stops: latch.map(Latch::stops).unwrap_or_default(),
+        escapes: latch.map_or(0, |latch| latch.escapes),
+    }
+}
+
+fn output(device: &Device, cx: &Context) -> Option<OutputStatus> {
+    let output = &device.ledger().output;
+    let owner = output.owner.as_ref();
+    let is_switching_off = device.ledger().owes_safe_state;
+    let state = match owner.map(|owner| owner.left) {
+        _ if is_switching_off => OutputState::SwitchingOff,
+        None => OutputState::Unowned,
+        Some(None) => OutputState::Owned,
+        Some(Some(left)) if left.in_order => OutputState::LeftOn,
+        Some(Some(_)) => OutputState::Abandoned,
+    };
+    let ends = [owner_remaining(device, cx), watchdog_remaining(device, cx)];
+    let remaining = ends.into_iter().flatten().min();
+    Some(OutputStatus {
+        state,
+        since: output.on_since?,
+        principal: owner.map(|it| it.recipient.principal.clone()),
+        session_id: output.live_owner().map(|it| it.session_id.clone()),
+        client: owner.and_then(|it| it.recipient.client.clone()),
+        labels: owner.map(|it| it.labels.clone()).unwrap_or_default(),
+        is_plan: owner.is_some_and(|it| it.is_plan),
+        is_leased: output.live_owner().is_some_and(|it| it.lease.is_some()),
+        remaining_ms: remaining.filter(|_| !is_switching_off).map(millis),
+        left_at: owner.and_then(|it| Some(it.left?.at)),
+    })
+}
+
+/// How long the owner keeps the output on, unless it renews its session and its lease.
+fn owner_remaining(device: &Device, cx: &Context) -> Option<Duration> {
+    let ledger = device.ledger();
+    let owner = ledger.output.live_owner();
+    let owner = owner.filter(|_| !device.installed().config.holds_when_abandoned())?;
+    let session = cx.sessions.remaining(&owner.session_id, cx.now.instant);
+    let lease = owner.lease.as_ref().map(|lease| {
+        let remaining_ms = ledger.standing.remaining_ms(lease, cx.now.running_ms);
+        Duration::from_millis(remaining_ms.unwrap_or_default())
+    });
+    Some(lease.map_or(session, |lease| lease.min(session)))
+}
+
+/// How long the watchdog will still wait, if it is waiting.
+fn watchdog_remaining(device: &Device, cx: &Context) -> Option<Duration> {
+    let patience = Duration::from_millis(device.description().watchdog_ms?);
+    device.ledger().driven.as_ref()?;
+    let controller = device.activity.controller.as_ref();
+    let silence = controller.map(|it| cx.since(it.last_heard(cx)));
+    Some(patience.saturating_sub(silence.unwrap_or_default()))
+}

@@ -1,0 +1,21 @@
+//! A whole bench on virtual time, judged by what reaches its instrument.
+
+pub mod fixtures;
+mod instrument;
+mod latches;
+mod limits;
+mod operations;
+mod orders;
+mod owners;
+mod permits;
+mod races;
+mod renaming;
+mod retries;
+mod rig;
+mod stops;
+mod switching_off;
+mod trips;
+mod unknowns;
+mod world;
+
+use crate::Rules;

@@ -1,0 +1,89 @@
+//! What holds an instrument back follows it to a new name.
+
+use fabric_proto::bench::{BenchCall, Command};
+use fabric_proto::orders::Orders;
+use fabric_schemas::custody::{Custody, Tag};
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::{Code, Timestamp};
+use serde_json::json;
+
+use super::instrument::Next;
+use super::orders::{free, tell};
+use super::rig::*;
+
+fn refusal(rig: &Rig, volume: f64) -> fabric_schemas::MhsError {
+    rig.send(&rig.dose(volume)).error.unwrap()
+}
+
+#[test]
+fn a_latch_a_lockout_a_budget_and_an_unknown_outcome_follow_the_instrument() {
+    for by_reload in [false, true] {
+        let rig = Rig::new(|device| {
+            let budget = json!({ "volume": { "max": 50, "per": "rolling_24h" } });
+            device["safety"]["envelope"][DOSE] = budget;
+        });
+        let lost = rig.dose(40.0);
+        rig.instrument.next(Next::ActsUnheard);
+        assert_eq!(rig.send(&lost).status, Status::Unknown);
+        let lockouts = vec![Tag {
+            by: operator().id,
+            at: Timestamp::default(),
+            reason: serde_json::from_value("a leak".into()).unwrap(),
+        }];
+        let custody = [(
+            rig.device_id(),
+            Custody {
+                lockouts,
+                ..Custody::default()
+            },
+        )]
+        .into();
+        tell(&rig, Orders { custody, ..free(1) });
+        rig.stop();
+
+        let rig = match by_reload {
+            false => rig.renamed("pump2"),
+            true => {
+                let renamed = config("pump2", rig.instrument.description.clone());
+                rig.reconfigure(vec![renamed]).unwrap();
+                rig.renamed("pump2")
+            }
+        };
+        assert_eq!(refusal(&rig, 1.0).code, Code::EstopEngaged);
+        assert_eq!(verdict(&rig.reset()), COMPLETED);
+
+        // Orders that do not know of the new name yet lift nothing.
+        tell(&rig, free(2));
+        assert!(refusal(&rig, 1.0).has_reason("locked_out"));
+        let handover = rig.ledger().0.standing.custody.handover;
+        let custody = [(
+            rig.device_id(),
+            Custody {
+                handover,
+                ..Custody::default()
+            },
+        )]
+        .into();
+        tell(&rig, Orders { custody, ..free(3) });
+
+        assert_eq!(refusal(&rig, 20.0).code, Code::CumulativeLimit);
+        assert!(refusal(&rig, 1.0).has_reason("outcome_unresolved"));
+        let again = Command {
+            device_id: rig.device_id(),
+            ..lost.clone()
+        };
+        assert!(rig.send(&again).replayed);
+        rig.eventually(|| {
+            let listed: Vec<Receipt> = rig.ask(BenchCall::ListUnsettled).unwrap();
+            listed[0].device_id == rig.device_id()
+        });
+        let resolve = BenchCall::Resolve {
+            command: rig.about(&lost, operator()),
+            applied: true,
+            reason: "the vial is full".into(),
+        };
+        rig.receipt(resolve, within(PATIENCE)).unwrap();
+        assert_eq!(verdict(&rig.send(&rig.dose(1.0))), COMPLETED);
+        assert_eq!(rig.instrument.actuations(), 2);
+    }
+}

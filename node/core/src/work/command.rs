@@ -1,0 +1,224 @@
+//! A write or an action: admitted, executed, and recorded.
+
+mod admission;
+mod execution;
+mod job;
+mod outcome;
+
+use fabric_envelope::contract::BindingContract;
+use fabric_proto::bench::Command;
+use fabric_schemas::owner::INTERRUPTED;
+use fabric_schemas::purpose::Purpose;
+use fabric_schemas::receipt::{Act, Receipt};
+use fabric_schemas::{Code, MhsError, json};
+
+use self::admission::{Admission, Halt};
+use self::execution::Execution;
+pub use self::execution::note_progress;
+use self::job::{Dispatch, Job, max_duration_ms};
+use self::outcome::Outcome;
+pub use self::outcome::write_output;
+use crate::context::{Context, Step};
+use crate::device::{Device, Filed, Operation};
+use crate::event::Arrival;
+use crate::journal::Filing;
+
+/// In canonical form, which can be longer than what was sent.
+const MAX_INPUT_BYTES: usize = 1024 * 1024;
+
+pub struct CommandRun {
+    job: Job,
+    phase: Phase,
+}
+
+enum Phase {
+    Arrived,
+    Admitting(Admission),
+    Executing(Dispatch, Execution),
+    Recording(Dispatch, Outcome),
+}
+
+/// Why a command gets no claim on its id.
+pub enum Unresolved {
+    /// It gets no receipt either.
+    Malformed(MhsError),
+    Refused(Box<Receipt>, MhsError),
+}
+
+impl CommandRun {
+    /// Resolves the command's binding (CORE-060, step 3), and begins its receipt.
+    pub fn new(
+        device: &mut Device,
+        mut command: Box<Command>,
+        arrival: Arrival,
+        trace_id: Option<String>,
+        cx: &mut Context,
+    ) -> Result<(Operation, Box<Self>), Unresolved> {
+        if json::canonical_value(&command.input).len() > MAX_INPUT_BYTES {
+            let message = format!("an input may take {MAX_INPUT_BYTES} bytes in canonical form");
+            let error = MhsError::new(Code::PayloadTooLarge, message);
+            return Err(Unresolved::Malformed(error));
+        }
+        let mut receipt = device.begin_receipt(act_of(device, &command, cx), cx);
+        let contract = device.contract();
+        let binding = match contract.resolve(&command.capability_id, command.resource.as_ref()) {
+            Ok(binding) => binding.clone(),
+            Err(error) if error.code.area() == "PROTOCOL" => {
+                return Err(Unresolved::Malformed(error));
+            }
+            Err(error) => return Err(Unresolved::Refused(Box::new(receipt), error)),
+        };
+        (device.record).update(|ledger| ledger.standing.note_term(&command));
+        cx.sessions.follow(&command.by, arrival);
+
+        let origin = &mut receipt.vendor.fabric;
+        origin.trace_id = command.trace_id.take().or_else(|| trace_id.clone());
+        origin.w3c_trace_id = trace_id.filter(|id| origin.trace_id.as_ref() != Some(id));
+        origin.extensions = std::mem::take(&mut command.extensions);
+        let job = Job::new(device, command, binding, receipt.input_digest, arrival, cx);
+        note_terms(&mut receipt, device, &job.command, &job.binding);
+
+        let principal = job.command.by.principal.clone();
+        let mut operation = Operation::new(receipt, principal, job.class, cx);
+        if !job.switches_off {
+            operation.gates.clone_from(&job.binding.interlocks);
+        }
+        let phase = Phase::Arrived;
+        Ok((operation, Box::new(Self { job, phase })))
+    }
+
+    pub fn step(
+        &mut self,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> Option<Step<Result<Filed, MhsError>>> {
+        let job = &mut self.job;
+        let next = match &mut self.phase {
+            Phase::Arrived => Admission::begin(job, device, cx).map(Phase::Admitting),
+            Phase::Admitting(admission) => match admission.step(job, device, cx)? {
+                Ok(Step::Moved) => return Some(Step::Moved),
+                Ok(Step::Finished(dispatch)) => {
+                    let execution = Execution::begin(job, &dispatch.checked, device, cx);
+                    Ok(Phase::Executing(dispatch, execution))
+                }
+                Err(halt) => Err(halt),
+            },
+            Phase::Executing(dispatch, execution) => {
+                match execution.poll(job, &dispatch.checked, device, cx)? {
+                    Ok(ending) => {
+                        let outcome = Outcome::begin(job, ending, device, cx);
+                        Ok(Phase::Recording(dispatch.take(), outcome))
+                    }
+                    Err(refusal) => {
+                        job.give_output_back(dispatch, device);
+                        Err(Halt::Refused(refusal))
+                    }
+                }
+            }
+            Phase::Recording(dispatch, outcome) => {
+                let filed = outcome.poll(job, dispatch, device, cx)?;
+                job.let_go(device, cx);
+                return Some(Step::Finished(Ok(filed)));
+            }
+        };
+        match next {
+            Ok(next) => {
+                self.phase = next;
+                Some(Step::Moved)
+            }
+            Err(halt) => {
+                job.let_go(device, cx);
+                Some(Step::Finished(self.halt(halt, device, cx)))
+            }
+        }
+    }
+
+    /// Ends a command that has actuated nothing.
+    fn halt(&self, halt: Halt, device: &mut Device, cx: &mut Context) -> Result<Filed, MhsError> {
+        let job = &self.job;
+        (device.record).update(|ledger| ledger.refund(job.id, &job.spent));
+        match halt {
+            Halt::Refused(mut refusal) => {
+                note_refusal(job, &mut refusal, device, cx);
+                // The news of a cut is given once, so a retry whose first answer was lost must get
+                // it again, and not act.
+                let filing = match refusal.has_reason(INTERRUPTED) {
+                    true => Filing::Outcome,
+                    false => Filing::Withdrawn,
+                };
+                let mut receipt = device.open[job.id].draft_final(cx);
+                receipt.approvals.clear();
+                device.reject(&mut receipt, refusal);
+                Ok(device.file(receipt, filing, Vec::new(), cx))
+            }
+            Halt::Unrecorded(mut error) => {
+                note_refusal(job, &mut error, device, cx);
+                device.save_ledger(cx);
+                Err(error)
+            }
+        }
+    }
+}
+
+pub fn act_of(device: &Device, command: &Command, cx: &Context) -> Act {
+    let (class, named) = (&command.capability_id, command.resource.as_ref());
+    let bound = device.contract().resolve(class, named).ok();
+    let input = command.input.clone();
+    Act {
+        resource: bound.map(|it| &it.resource).or(named).cloned(),
+        ..device.act(&command.by, command.command_id, class.clone(), input, cx)
+    }
+}
+
+/// Enters in a receipt what its command was allowed by, and what its reader should be told.
+fn note_terms(
+    receipt: &mut Receipt,
+    device: &Device,
+    command: &Command,
+    binding: &BindingContract,
+) {
+    let clearance = &command.clearance;
+    if let Some((permit, _)) = &clearance.permit
+        && binding.purpose == Purpose::Effect
+    {
+        receipt.approvals.clone_from(&permit.approvals);
+    }
+    let notes = &mut receipt.vendor.other;
+    if let Some(overridden) = &clearance.overridden {
+        notes.insert("override".to_owned(), json::to_value(overridden));
+    }
+    if let Some(calibration) = device.rules().overdue_calibration(receipt.accepted_at) {
+        let due = calibration.due.to_string();
+        notes.insert("calibration_overdue".to_owned(), due.into());
+    }
+    if binding.long_running {
+        let limit_ms = max_duration_ms(binding);
+        notes.insert("long_running".to_owned(), true.into());
+        notes.insert("max_duration_ms".to_owned(), limit_ms.into());
+    }
+}
+
+/// A refusal may be how its caller learns of a cut. One of a command that was meant to switch off
+/// must say that it did not.
+fn note_refusal(job: &Job, refusal: &mut MhsError, device: &Device, cx: &mut Context) {
+    let (id, by) = (device.id(), &job.command.by);
+    if refusal.has_reason(INTERRUPTED) {
+        let caller = by.recipient();
+        (cx.cuts).mark_told(&caller, |cut| cut.is_news_to(&caller, Some(id)));
+    } else if refusal.code == Code::EstopEngaged {
+        (cx.cuts).mark_told(&by.recipient(), |cut| cut.by_stop && cut.device_id == *id);
+    }
+    let ledger = device.ledger();
+    if job.sets_safe_value && ledger.output.on_since.is_some() {
+        let path = id.path();
+        let way_out = match ledger.standing.check_holder(by, cx.now.running_ms) {
+            Ok(()) => format!("`labfabric safe {path}` (`x-fabric.devices.safe`)"),
+            Err(_) => format!("its lease's holder, or `labfabric estop --device {path}`,"),
+        };
+        refusal.message = format!(
+            "{}. Nothing was sent, so the output is still on: {way_out} switches it off",
+            refusal.message
+        );
+        refusal.details.insert("still_on".to_owned(), true.into());
+    }
+}

@@ -1,0 +1,172 @@
+//! What is known of a command from its arrival on, and what it holds until its receipt is filed.
+
+use std::sync::Arc;
+
+use fabric_envelope::contract::{BindingContract, Checked};
+use fabric_proto::bench::Command;
+use fabric_proto::orders::Tenant;
+use fabric_schemas::manifest::DEFAULT_MAX_DURATION_MS;
+use fabric_schemas::owner::Cut;
+use fabric_schemas::purpose::Purpose;
+use fabric_schemas::time::millis;
+use fabric_schemas::{CommandId, Digest};
+
+use crate::context::{Context, Stamp};
+use crate::device::{Class, Device};
+use crate::envelope::{Output, Owner, Request, Spent};
+use crate::event::{Arrival, Route};
+use crate::safety::owner;
+
+pub struct Job {
+    pub id: CommandId,
+    pub command: Box<Command>,
+    pub binding: Arc<BindingContract>,
+    pub class: Class,
+    pub arrival: Arrival,
+    input_digest: Digest,
+    /// The lease that it arrived under. If that ends, so does the command.
+    pub tenant: Option<Tenant>,
+    /// Every field of its input is a safe value.
+    pub switches_off: bool,
+    /// At least one is.
+    pub sets_safe_value: bool,
+    /// Its name in the device's queues.
+    pub holder: Stamp,
+    /// It counts in its principal's workload.
+    pub is_counted: bool,
+    /// Its session ran out while the cluster was away, and the link-loss policy lets it finish.
+    pub outlives_session: bool,
+    pub spent: Spent,
+}
+
+/// A command that has gone to its driver, and the device as it found it.
+pub struct Dispatch {
+    pub checked: Arc<Checked>,
+    /// The hash of the state, if all of that was read.
+    pub before: Option<Digest>,
+    /// The device's count of dispatches, this one included.
+    pub number: u64,
+    /// The output and its last cut, if the command took it over.
+    pub former: Option<(Output, Option<Cut>)>,
+}
+
+impl Dispatch {
+    /// Moves it into the command's next phase.
+    pub fn take(&mut self) -> Self {
+        Self {
+            checked: self.checked.clone(),
+            former: self.former.take(),
+            ..*self
+        }
+    }
+}
+
+pub fn max_duration_ms(binding: &BindingContract) -> u64 {
+    binding.max_duration_ms.unwrap_or(DEFAULT_MAX_DURATION_MS)
+}
+
+impl Job {
+    pub fn new(
+        device: &Device,
+        mut command: Box<Command>,
+        binding: Arc<BindingContract>,
+        input_digest: Digest,
+        arrival: Arrival,
+        cx: &mut Context,
+    ) -> Self {
+        let class = Class {
+            effectful: binding.purpose == Purpose::Effect,
+            urgent: matches!(binding.purpose, Purpose::Stop | Purpose::SafeState),
+            long_running: binding.long_running,
+            cancellable: binding.cancellable,
+        };
+        let (safe, sent) = (&binding.safe_inputs, &command.input);
+        let switches_off = class.effectful && safe.switches_off(sent);
+        let sets_safe_value =
+            (sent.as_object()).is_some_and(|it| safe.made_safe(it).next().is_some());
+        if switches_off {
+            command.clearance.permit = None;
+        }
+        let (named, is_step) = (command.lease.as_deref(), command.clearance.term.is_some());
+        let standing = &device.ledger().standing;
+        let held = standing.check_lease(&command.by, named, is_step, cx.now.running_ms);
+        Self {
+            id: command.command_id,
+            tenant: held.ok().flatten().filter(|_| class.effectful).cloned(),
+            holder: cx.stamp(),
+            is_counted: false,
+            outlives_session: false,
+            spent: Spent::default(),
+            command,
+            binding,
+            class,
+            arrival,
+            input_digest,
+            switches_off,
+            sets_safe_value,
+        }
+    }
+
+    /// The command as the envelope sees it now.
+    pub fn request<'a>(&'a self, device: &Device, cx: &'a Context) -> Request<'a> {
+        let held = self.tenant.as_ref().map(|tenant| tenant.lease.as_str());
+        Request {
+            binding: &self.binding,
+            command: &self.command,
+            input_digest: self.input_digest,
+            lease: held.or(self.command.lease.as_deref()),
+            cuts: &cx.cuts,
+            age_ms: millis(cx.since(self.arrival.sent)),
+            date: cx.now.wall,
+            sent_before_stop: device.stopped_since(self.arrival),
+            switches_off: self.switches_off,
+        }
+    }
+
+    /// Makes the command's session the owner. Whoever only switches off takes nothing over.
+    pub fn take_output_over(
+        &self,
+        device: &mut Device,
+        cx: &Context,
+    ) -> Option<(Output, Option<Cut>)> {
+        if !self.class.effectful || self.switches_off || !device.description().has_stop_path() {
+            return None;
+        }
+        let by = &self.command.by;
+        let owner = Owner {
+            recipient: by.recipient(),
+            session_id: by.session_id.clone(),
+            labels: by.labels.clone(),
+            lease: self.tenant.as_ref().map(|it| it.lease.clone()),
+            later_lease: None,
+            is_plan: self.tenant.as_ref().is_some_and(|it| it.is_plan),
+            is_local: self.arrival.route == Route::Local,
+            session_ends_ms: owner::session_ends_ms(&by.session_id, cx),
+            left: None,
+        };
+        let ledger = device.record.ledger_mut();
+        let former = (ledger.output.clone(), ledger.last_cut.take());
+        (ledger.output).take_over(owner, self.class.long_running, cx.now.wall);
+        Some(former)
+    }
+
+    /// For a command that did not reach its instrument after all.
+    pub fn give_output_back(&self, dispatch: &mut Dispatch, device: &mut Device) {
+        if let Some((output, last_cut)) = dispatch.former.take()
+            && device.activity.dispatches == dispatch.number
+            && device.open[self.id].interruption().is_none()
+        {
+            let ledger = device.record.ledger_mut();
+            ledger.output = output;
+            ledger.last_cut = last_cut;
+        }
+    }
+
+    pub fn let_go(&self, device: &mut Device, cx: &mut Context) {
+        device.lock.leave(self.holder);
+        device.turn.leave(self.holder);
+        if self.is_counted {
+            cx.workload.leave(&self.command.by.principal.id);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Reading a device until it shows what it was sent.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fabric_envelope::contract::BindingContract;
+use fabric_envelope::instrument::Sample;
+use fabric_schemas::{Code, MhsError, Object};
+
+use crate::context::Context;
+use crate::device::{Instrument, PendingRead};
+use crate::envelope::{Shown, read_back};
+
+const POLL: Duration = Duration::from_millis(50);
+
+/// Whether a reading can show all that a command sent.
+pub fn is_verifiable(binding: &BindingContract, sent: &Object) -> bool {
+    let readback = &binding.guards.readback;
+    !sent.is_empty() && sent.keys().all(|field| readback.contains_key(field))
+}
+
+pub struct Readback {
+    binding: Arc<BindingContract>,
+    began: Instant,
+    give_up: Instant,
+    phase: Phase,
+}
+
+enum Phase {
+    Waiting { until: Instant },
+    Reading(PendingRead),
+}
+
+impl Readback {
+    pub fn begin(binding: Arc<BindingContract>, sent: &Object, cx: &Context) -> Self {
+        let declared = || sent.keys().filter_map(|it| binding.guards.readback.get(it));
+        let after = |ms: Option<u64>| cx.after(Duration::from_millis(ms.unwrap_or(0)));
+        Self {
+            began: cx.now.instant,
+            give_up: after(declared().map(|it| it.timeout_ms).max()),
+            phase: Phase::Waiting {
+                until: after(declared().map(|it| it.settle_ms).max()),
+            },
+            binding,
+        }
+    }
+
+    /// Ends as soon as the device agrees. Otherwise the last reading before the timeout
+    /// decides: a mismatch, or an error if there was no `GOOD` one.
+    pub fn poll(
+        &mut self,
+        sent: &Object,
+        instrument: &mut Instrument,
+        cx: &mut Context,
+    ) -> Option<Result<Shown, MhsError>> {
+        loop {
+            self.phase = match &self.phase {
+                Phase::Waiting { until } => {
+                    cx.wait_until(*until)?;
+                    Phase::Reading(instrument.read(&self.binding.resource, cx))
+                }
+                Phase::Reading(read) => {
+                    let sample = read.poll(instrument, cx)?;
+                    let shown = sample.and_then(|it| self.compare(sent, &it, read.began.at));
+                    if shown == Ok(Shown::Sent) || cx.now.instant >= self.give_up {
+                        return Some(shown);
+                    }
+                    let until = self.give_up.min(cx.after(POLL));
+                    Phase::Waiting { until }
+                }
+            };
+        }
+    }
+
+    fn compare(&self, sent: &Object, sample: &Sample, asked: Instant) -> Result<Shown, MhsError> {
+        if sample.age > asked - self.began {
+            return Err(unusable("the only reading is older than the command"));
+        }
+        match read_back(&self.binding, sent, sample) {
+            Shown::Nothing(field) => Err(unusable(format!("{field} has no GOOD reading"))),
+            shown => Ok(shown),
+        }
+    }
+}
+
+fn unusable(message: impl Into<String>) -> MhsError {
+    MhsError::new(Code::DeviceNotReady, message)
+}

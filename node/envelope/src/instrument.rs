@@ -1,0 +1,119 @@
+//! What a driver tells its bench: readings, results, failures, and where its instrument is.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use fabric_schemas::manifest::{DeviceState, Quality};
+use fabric_schemas::{Code, Digest, Object};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// A recorded device's state at each of its revisions.
+pub type Recording = BTreeMap<u64, DeviceState>;
+
+/// One resource's state, as just read.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sample {
+    /// A field with no usable value is null.
+    pub state: Object,
+    /// The fields that are not `GOOD`.
+    pub quality: BTreeMap<String, Quality>,
+    /// How old the values already were when the read began.
+    pub age: Duration,
+}
+
+impl From<Object> for Sample {
+    fn from(state: Object) -> Self {
+        Self {
+            state,
+            ..Self::default()
+        }
+    }
+}
+
+/// What a command produced. For a write the bench fills in the value itself.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    pub value: Value,
+    pub artifacts: Vec<Artifact>,
+    /// The seed that the outcome depends on.
+    pub seed: Option<u64>,
+}
+
+impl From<Value> for Output {
+    fn from(value: Value) -> Self {
+        Self {
+            value,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Artifact {
+    pub name: String,
+    pub media_type: String,
+    pub bytes: Vec<u8>,
+}
+
+/// Each variant is a claim about what the instrument did, and becomes a receipt's status.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum DriverError {
+    /// Nothing was actuated: the instrument could not be reached. `rejected`.
+    #[error("{0}")]
+    Unreachable(String),
+    /// Nothing was actuated: the instrument is occupied. `rejected`.
+    #[error("{0}")]
+    Busy(String),
+    /// Nothing was actuated: the input cannot be sent faithfully. `rejected`, `INPUT_INVALID`.
+    #[error("{0}")]
+    Invalid(String),
+    /// The instrument said that it failed, or answered a query with nonsense. `failed`.
+    #[error("{1}")]
+    Failed(Code, String),
+    /// Something was sent, and what came of it is not known. `unknown`.
+    #[error("{0}")]
+    Unknown(String),
+    /// It ended because it was cancelled. `cancelled`.
+    #[error("cancelled")]
+    Cancelled,
+}
+
+/// Where an instrument is. Store it as it is. `==` is too strict to recognise an instrument,
+/// because one can have several addresses.
+///
+/// A serial port is kept as it was written, and its links are followed only when two places are
+/// compared. A stored `/dev/ttyUSB0` for a `/dev/serial/by-id/…` name could be another
+/// instrument's port after the next boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    address: String,
+    /// What sets it apart from other instruments at that address: a Modbus unit, or the topics,
+    /// paths or nodes that its commands go to. They are digests, because a path may hold a key.
+    /// With none, it has the address to itself.
+    parts: BTreeSet<String>,
+}
+
+impl Place {
+    pub fn new(address: impl ToString, parts: impl IntoIterator<Item = String>) -> Self {
+        let digest = |part: String| {
+            let [a, b, c, d, e, f, g, h, ..] = Digest::of_bytes(part.as_bytes()).0;
+            format!("{:016x}", u64::from_be_bytes([a, b, c, d, e, f, g, h]))
+        };
+        Self {
+            address: address.to_string(),
+            parts: parts.into_iter().map(digest).collect(),
+        }
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Whether the two would be one instrument if they had one address. One part in common is
+    /// enough, so a profile can gain and lose commands.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let is_whole = self.parts.is_empty() || other.parts.is_empty();
+        is_whole || !self.parts.is_disjoint(&other.parts)
+    }
+}

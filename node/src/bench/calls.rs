@@ -1,0 +1,225 @@
+//! Calls go to the core, except those that only fetch what the runtime holds: subscribers' queues,
+//! metrics, artifacts and recordings.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use base64::Engine;
+use fabric_drivers::{Driver, Recording};
+use fabric_node_core::{Answer, Arrival, Event, Installed, Interlocks, summarise};
+use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch};
+use fabric_proto::bench::{OperationSummary, Watch};
+use fabric_proto::reply::BenchReply;
+use fabric_schemas::events::Stream;
+use fabric_schemas::reading::Reading;
+use fabric_schemas::receipt::DeviceStop;
+use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, Object, RawJson, ResourceId, SessionId};
+use futures::FutureExt;
+
+use super::drivers::contained;
+use super::{Bench, Outcome, reports, unanswered};
+
+/// Of a session's ended operations, a list shows this many of the newest.
+const MAX_LISTED: usize = 1000;
+
+impl Bench {
+    pub async fn call(&self, call: BenchCall, arrival: Arrival) -> Result<BenchReply, MhsError> {
+        let events = &self.context.events;
+        Ok(match call {
+            BenchCall::Read {
+                device_id,
+                resource,
+                revision: Some(revision),
+            } => self.seek(&device_id, &resource, revision)?.into(),
+            BenchCall::Compare(lineage) => self.compare(lineage).await?.into(),
+            BenchCall::ListOperations { session_id } => self.operations(session_id).await?.into(),
+            BenchCall::Watch(watch) => self.watch(&watch, arrival).map(drop)?.into(),
+            BenchCall::TakeEvents { watch, attachment } => match self.watch(&watch, arrival)? {
+                true => BenchReply::from(EventBatch {
+                    interrupted: true,
+                    ..EventBatch::default()
+                }),
+                false => {
+                    let (id, deadline) = (&watch.subscription_id, arrival.deadline.into());
+                    events.take(id, attachment, deadline).await?.into()
+                }
+            },
+            BenchCall::Unwatch { subscription_id } => {
+                self.submit(Event::Unsubscribed(subscription_id.clone()));
+                events.unwatch(&subscription_id).into()
+            }
+            BenchCall::Metrics => fabric_telemetry::metrics::scrape()?.into(),
+            BenchCall::Artifact {
+                owner,
+                device_id,
+                digest,
+                offset,
+            } => (self.artifact(owner, device_id, digest, offset).await?).into(),
+            call => self.decide(call, arrival).await?,
+        })
+    }
+
+    async fn decide(&self, call: BenchCall, arrival: Arrival) -> Result<BenchReply, MhsError> {
+        let trace = match &call {
+            BenchCall::Command(command) if !call.is_stop() => Some(reports::begin_trace(command)),
+            _ => None,
+        };
+        if matches!(call, BenchCall::SafetyStatus { .. }) {
+            self.submit(Event::JournalHealth(self.context.journal.is_healthy()));
+        }
+        let answer = self.ask(|id| Event::Call {
+            id,
+            call,
+            arrival,
+            trace,
+        });
+        reply_in(answer.await)
+    }
+
+    /// A stop of this bench alone.
+    pub async fn stop_alone(
+        &self,
+        order: StopOrder,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        let answer = self.ask(|id| Event::BenchStop {
+            id,
+            order,
+            deadline,
+        });
+        reply_in(answer.await)?.try_into()
+    }
+
+    /// This bench's part in a stop that the cluster keeps.
+    pub async fn stop_with_facility(&self, order: StopOrder) -> Vec<DeviceStop> {
+        match self.ask(|id| Event::FacilityStop { id, order }).await {
+            Ok(Answer::Stopped(results)) => results,
+            _ => Vec::new(),
+        }
+    }
+
+    /// For the gauges. Nothing is decided from it.
+    pub async fn read_interlocks(&self, id: &DeviceId) -> Interlocks {
+        let Ok((_, driver)) = self.device(id) else {
+            return Interlocks::new();
+        };
+        (contained(driver.interlocks().map(Ok)).await).unwrap_or_default()
+    }
+
+    fn device(&self, id: &DeviceId) -> Result<(Arc<Installed>, Arc<dyn Driver>), MhsError> {
+        let state = self.state.lock();
+        let mut installed = state.core.devices().map(|it| it.installed);
+        let found = installed.find(|it| it.id() == id);
+        let found = found.and_then(|it| Some((it.clone(), state.drivers.get(it.config.driver)?)));
+        found.ok_or_else(|| {
+            let message = format!("the bench {} has no device {id}", self.context.name);
+            MhsError::new(Code::DeviceUnknown, message)
+        })
+    }
+
+    /// True if the subscription is new to this bench.
+    fn watch(&self, watch: &Watch, arrival: Arrival) -> Result<bool, MhsError> {
+        let is_new = self.context.events.watch(watch)?;
+        self.submit(Event::Subscribed(watch.clone(), arrival));
+        if is_new {
+            for id in BTreeSet::from_iter(watch.selectors.iter().map(|it| &it.device_id)) {
+                if let Ok((device, driver)) = self.device(id)
+                    && let Some(recording) = driver.recording()
+                {
+                    self.play(&device, recording, watch);
+                }
+            }
+        }
+        Ok(is_new)
+    }
+
+    /// Plays a replay device's recording to a new subscription (FID-024).
+    fn play(&self, device: &Installed, recording: &Recording, watch: &Watch) {
+        let publish = |event| (self.context.events).publish(event, Some(&watch.subscription_id));
+        let now = self.context.now();
+        for (revision, frame) in recording {
+            for (resource, state) in frame {
+                publish(device.state_event(Stream::State, resource, state, *revision, now));
+            }
+        }
+        let mut end = device.event(Stream::Control, Object::new().into(), now);
+        end.kind = Some("replay_end".to_owned());
+        publish(end);
+    }
+
+    /// PROTO-035a.
+    fn seek(
+        &self,
+        id: &DeviceId,
+        resource: &ResourceId,
+        revision: u64,
+    ) -> Result<Reading, MhsError> {
+        let (device, driver) = self.device(id)?;
+        device.check_resource(resource)?;
+        let recording = driver.recording().ok_or_else(|| {
+            let message = "only a replay device can be read at an earlier revision";
+            MhsError::new(Code::InvalidParams, message).reason("not_replay")
+        })?;
+        let state = recording.get(&revision).and_then(|it| it.get(resource));
+        let state = state.ok_or_else(|| not_recorded(recording, revision))?;
+        Ok(device.reading(resource, state.clone().into(), revision, self.context.now()))
+    }
+
+    async fn operations(&self, session: SessionId) -> Result<Vec<OperationSummary>, MhsError> {
+        // The open ones first: an operation is open until the journal has it.
+        let open = self.inspect(|core| core.open_operations(&session));
+        let journal = &self.context.journal;
+        let ended = journal.read(move |view| view.operations_of(&session, MAX_LISTED, summarise));
+        let all = open.into_iter().chain(ended.await?);
+        let by_id = BTreeMap::from_iter(all.map(|it| (it.operation_id.clone(), it)));
+        Ok(by_id.into_values().collect())
+    }
+
+    async fn artifact(
+        &self,
+        owner: Option<String>,
+        device_id: DeviceId,
+        digest: Digest,
+        offset: u64,
+    ) -> Result<ArtifactChunk, MhsError> {
+        let chunk = move |media_type: &str, bytes: &[u8]| {
+            let rest = usize::try_from(offset).ok().and_then(|at| bytes.get(at..));
+            let part = rest.unwrap_or_default().chunks(ARTIFACT_CHUNK_BYTES).next();
+            ArtifactChunk {
+                media_type: media_type.to_owned(),
+                size_bytes: bytes.len() as u64,
+                base64: base64::engine::general_purpose::STANDARD.encode(part.unwrap_or_default()),
+            }
+        };
+        let journal = &self.context.journal;
+        let found = journal.read(move |view| view.artifact(owner, &device_id, digest, chunk));
+        (found.await?).ok_or_else(|| fabric_facade::unknown_artifact(digest))
+    }
+}
+
+pub fn json_of(reply: BenchReply) -> RawJson {
+    match reply {
+        BenchReply::Receipt(receipt) => receipt,
+        other => fabric_schemas::json::to_raw(&other),
+    }
+}
+
+fn reply_in(answer: Outcome) -> Result<BenchReply, MhsError> {
+    match answer? {
+        Answer::Reply(reply) => Ok(*reply),
+        _ => Err(unanswered()),
+    }
+}
+
+fn not_recorded(recording: &Recording, revision: u64) -> MhsError {
+    let earlier = recording.range(..revision).rev().take(16);
+    let nearby = earlier.chain(recording.range(revision..).take(16));
+    let message = format!("revision {revision} was not recorded");
+    MhsError::new(Code::ResourceUnknown, message)
+        .detail("first", recording.keys().next())
+        .detail("last", recording.keys().next_back())
+        .detail("revisions", BTreeSet::from_iter(nearby.map(|(at, _)| at)))
+        .remedy("Ask for one of the recorded revisions; `details` has the nearest.")
+}
