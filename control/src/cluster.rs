@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Peers};
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use fabric_trust::Identity;
 use openraft::async_runtime::WatchReceiver;
@@ -23,10 +24,14 @@ use crate::ControlError;
 use crate::raft::{self, Metrics, Network, Raft, RaftServer};
 use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking};
 
-/// The pause before something that failed for want of a leader is tried again.
-pub const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// How long a request waits to catch up with the leader. It outlasts an election.
 pub const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
+
+/// The pauses before something that failed for want of a leader is tried again. A hand-over takes
+/// milliseconds, and an election about two seconds.
+fn backoff() -> Backoff {
+    Backoff::random(Duration::from_millis(20), Duration::from_millis(200))
+}
 
 pub struct Cluster {
     pub id: NodeId,
@@ -58,7 +63,8 @@ impl Cluster {
         leader_clock: FacilityClock,
     ) -> Result<Self, ControlError> {
         let id = PublicKey::from(&identity.signing_key().verifying_key()).node_id();
-        let (views, record) = (store.machine.views(), store.machine.record());
+        let views = store.machine.views();
+        let record = store.machine.record();
         let recent = store.machine.recent();
         let clock = FacilityClock::new(leader_clock.now().max(Timestamp::now()));
         let network = Network {
@@ -98,7 +104,8 @@ impl Cluster {
         self.views.clone()
     }
 
-    /// Evidence moves these only twice a second, so they suit a task that each link has.
+    /// As [`Self::views`], but batches of evidence change it at most twice a second. A task that
+    /// runs for each link watches this one, so that it does not wake for every batch.
     pub fn settled_views(&self) -> watch::Receiver<View> {
         self.machine.settled_views()
     }
@@ -139,7 +146,7 @@ impl Cluster {
 
     /// The time that a leader stamps on entries and hands to its followers.
     fn lead_time(&self) -> Timestamp {
-        // If the host's clock is set back, the facility's runs on without it.
+        // The facility's time only moves forward, even if this host's clock is set back.
         let at_least = Timestamp::now().max(self.views.borrow().state.time);
         let step = at_least.since(self.leader_clock.now());
         if step > Duration::from_secs(86_400) {

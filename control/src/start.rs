@@ -86,7 +86,7 @@ pub(crate) async fn start(
         blocking(move || Store::open(&folder))
     };
     let store = store.await.map_err(ControlError::in_folder(folder))?;
-    // A port that is taken must not cost the join token.
+    // The ports are bound before joining, so that one which is in use does not waste the token.
     let api = listen(config.api.listen).await?;
     let links = listen(config.link_listen).await?;
 

@@ -401,7 +401,8 @@ async fn a_leader_that_is_left_alone_loses_its_authority() {
     lab.stop(if leader == "c1" { "c2" } else { "c1" }).await;
     let refusal = eventually(async || lab.any().authority().err()).await;
     assert!(refusal.has_reason("no_quorum") && refusal.retryable);
-    let status = lab.administer("x-fabric.status", json!({})).await.unwrap();
+    let client = lab.client(leader);
+    let status = client.call("x-fabric.status", json!({})).await.unwrap();
     assert_eq!(status["leader"], json!(null));
 }
 

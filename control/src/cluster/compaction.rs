@@ -24,27 +24,31 @@ impl Cluster {
         }
     }
 
-    /// After a failure the database takes no further write, so the next entry ends raft.
+    /// False if the sync failed. The database then takes no further write, so the next entry ends raft.
     pub async fn settle(&self) -> bool {
         let machine = self.machine.clone();
-        let settled = blocking(move || machine.settle()).await;
-        (settled.inspect_err(|error| tracing::error!(%error, "the state cannot be synced"))).is_ok()
+        let synced = blocking(move || machine.settle()).await;
+        if let Err(error) = &synced {
+            tracing::error!(%error, "the state cannot be synced");
+        }
+        synced.is_ok()
     }
 
-    /// openraft counts only entries, which may be of any size. It also sends no heartbeat while it
-    /// drops them, and dropping reads them, so a long log would cost every member its authority.
+    /// Compacts the log by its size, since openraft counts only entries. A long log matters because
+    /// the leader sends no heartbeat while it drops entries, and members would lose their authority.
     pub async fn keep_compact(&self) {
-        let (mut written, raft) = (self.log.written(), self.raft.trigger());
         let every = fabric_fault_points::size_limit(COMPACT_EVERY_BYTES);
-        let (mut due, mut covered) = (every, None);
+        let mut written = self.log.written();
+        let mut due = every;
+        let mut last_snapshot = None;
         while let Ok(bytes) = written.wait_for(|bytes| *bytes >= due).await.map(|it| *it) {
-            // What came since the last round stays, for a follower that is a little behind.
-            let earlier = covered.replace(self.views.borrow().applied);
+            // The entries since the last snapshot stay, for a follower that is a little behind.
+            let droppable = last_snapshot.replace(self.views.borrow().applied);
             let round = async {
-                if let Some(index) = earlier {
-                    raft.purge_log(index).await?;
+                if let Some(index) = droppable {
+                    self.raft.trigger().purge_log(index).await?;
                 }
-                raft.snapshot().await
+                self.raft.trigger().snapshot().await
             };
             if round.await.is_err() {
                 return;

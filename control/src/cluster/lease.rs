@@ -11,7 +11,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{LinearizerOption, ReadPolicy};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Cluster, RETRY_AFTER, no_quorum};
+use super::{Cluster, backoff, no_quorum};
 use crate::peer::{self, Confirmed, Request};
 
 pub const AUTHORITY_LEASE: Duration = Duration::from_secs(10);
@@ -44,6 +44,7 @@ impl Cluster {
     /// this version does not understand. The process stays up, because it can still stop instruments.
     pub async fn keep_lease(&self) {
         let mut had_authority = false;
+        let mut backoff = backoff();
         let failure = loop {
             if let Err(failure) = self.running() {
                 break failure;
@@ -51,9 +52,10 @@ impl Cluster {
             let asked = Instant::now();
             if self.round(asked + ROUND_WITHIN).await.is_ok() {
                 self.caught_up.send_replace(Some(asked));
+                backoff.reset();
                 let _ = timeout(RENEW_EVERY, self.catch_up_wanted.notified()).await;
             } else {
-                sleep(RETRY_AFTER).await;
+                sleep(backoff.next_delay()).await;
             }
             match (had_authority, self.authority().is_ok()) {
                 (false, true) => tracing::info!("in touch with a quorum; taking commands"),

@@ -12,9 +12,10 @@ use fabric_schemas::ids::IdSource;
 use openraft::ChangeMembers;
 use tokio::time::{sleep, timeout};
 
-use super::{Cluster, RETRY_AFTER};
+use super::Cluster;
 use crate::raft::Membership;
 
+const CHECK_EVERY: Duration = Duration::from_millis(100);
 const STEP_WITHIN: Duration = Duration::from_secs(10);
 /// A learner may vote once it lacks no more than this many entries.
 const MAX_LEARNER_LAG: u64 = 64;
@@ -72,7 +73,7 @@ impl Cluster {
                 && self.authority().is_ok()
                 && timeout(STEP_WITHIN, self.take_step()).await == Ok(true);
             if !stepped {
-                sleep(RETRY_AFTER).await;
+                sleep(CHECK_EVERY).await;
             }
         }
     }

@@ -1,15 +1,10 @@
 //! Telling the cluster which version a process has.
 
-use std::time::Duration;
-
 use fabric_control_core::state::{Change, Proposal, PublicKey, RequestId};
 use fabric_schemas::{MhsError, Name};
 use tokio::time::sleep;
 
-use super::Cluster;
-
-const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+use super::{CATCH_UP_WITHIN, Cluster, backoff};
 
 impl Cluster {
     /// Returns once the state has the version, or the cluster has refused it as too old. With no
@@ -35,9 +30,10 @@ impl Cluster {
             }
             Ok::<(), MhsError>(())
         };
+        let mut backoff = backoff();
         loop {
             match attempt().await {
-                Err(error) if error.retryable => sleep(RETRY_AFTER).await,
+                Err(error) if error.retryable => sleep(backoff.next_delay()).await,
                 answer => return answer,
             }
         }

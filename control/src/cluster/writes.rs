@@ -8,7 +8,7 @@ use fabric_schemas::{Code, MhsError};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Cluster, RETRY_AFTER, no_quorum};
+use super::{Cluster, backoff, no_quorum};
 use crate::peer::{self, Committed, Request};
 use crate::raft::{StampedProposal, encode_proposal};
 
@@ -61,6 +61,7 @@ impl Cluster {
         })?;
         let entry = encode_proposal(proposal)?;
         let attempts = async {
+            let mut backoff = backoff();
             loop {
                 let attempt = self.with_leader(async |leader| {
                     if leader == self.name {
@@ -70,7 +71,7 @@ impl Cluster {
                     peer::ask(&self.peers, &leader, &request, WRITE_WITHIN).await
                 });
                 match attempt.await {
-                    Err(error) if error.retryable => sleep(RETRY_AFTER).await,
+                    Err(error) if error.retryable => sleep(backoff.next_delay()).await,
                     answer => return answer,
                 }
             }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use fabric_control_core::state::NodeId;
 use fabric_link::Peers;
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, InstanceId, MhsError, Name};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{Backoff, RPCOption};
+use openraft::network::{self, RPCOption};
 use openraft::raft::{
     AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
@@ -27,8 +28,10 @@ const SMALL_CALL_WITHIN: Duration = Duration::from_secs(2);
 const TRANSFER_WITHIN: Duration = Duration::from_secs(10);
 const INSTALL_WITHIN: Duration = Duration::from_secs(60);
 
-/// A call to a member that is not linked fails without touching the network, so retries are cheap.
-const RETRY_AFTER: Duration = Duration::from_millis(100);
+const FIRST_RETRY_AFTER: Duration = Duration::from_millis(25);
+/// A member that returns waits up to this long for its entries. Until it is linked, a call to it
+/// fails without touching the network.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_millis(200);
 /// One message of a backfill takes no further run once it holds this many bytes.
 const BACKFILL_BYTES: usize = 512 * 1024;
 const SNAPSHOT_CHUNK_BYTES: u64 = 256 * 1024;
@@ -198,7 +201,9 @@ impl RaftNetworkV2<Types> for Connection {
         }
     }
 
-    fn backoff(&self) -> Option<Backoff> {
-        Some(Backoff::new(iter::repeat(RETRY_AFTER)))
+    fn backoff(&self) -> Option<network::Backoff> {
+        let mut backoff = Backoff::random(FIRST_RETRY_AFTER, LONGEST_RETRY_AFTER);
+        let delays = iter::repeat_with(move || backoff.next_delay());
+        Some(network::Backoff::new(delays))
     }
 }

@@ -43,8 +43,14 @@ pub struct Contents {
 impl Contents {
     /// What it should hold and does not, in words.
     pub fn gaps(&self) -> Option<String> {
-        let (receipts, artifacts) = (self.archived_missing, self.artifacts_missing);
-        (receipts + artifacts > 0).then(|| format!("the backup lacks {receipts} archived receipts and {artifacts} artifacts, which its member did not have"))
+        let receipts = self.archived_missing;
+        let artifacts = self.artifacts_missing;
+        (receipts + artifacts > 0).then(|| {
+            format!(
+                "the backup lacks {receipts} archived receipts and {artifacts} artifacts, \
+                 which its member did not have"
+            )
+        })
     }
 }
 
@@ -79,8 +85,11 @@ pub fn write(
     mut send: impl FnMut(Vec<u8>) -> io::Result<()>,
 ) -> Result<(), StoreError> {
     let view = record.0.begin_read()?;
-    let (rows, floor) = (view.open_table(ROWS)?, floor_in(&view.open_table(META)?)?);
-    let (mut machine, mut changed, mut runs) = (load(&rows)?, BTreeMap::new(), Vec::new());
+    let rows = view.open_table(ROWS)?;
+    let floor = floor_in(&view.open_table(META)?)?;
+    let mut machine = load(&rows)?;
+    let mut changed = BTreeMap::new();
+    let mut runs = Vec::new();
     let stored = machine.state.facility.as_ref().map_or(0, |it| it.head.seq);
     for (batch, at) in logged {
         let effects = machine.apply(batch, at).effects;
@@ -100,7 +109,7 @@ pub fn write(
     let title = format!("{TITLE}{FORMAT}\n").into_bytes();
     let mut digest = Digest::of_bytes(&title);
     send(title)?;
-    // It gives the digest of all that has been sent.
+    // Sends one part, and returns the digest of everything sent so far.
     let mut put = |part: Part| -> Result<Digest, StoreError> {
         let bytes = postcard::to_stdvec(&part)?;
         digest = digest_with(digest, &bytes);
@@ -138,7 +147,8 @@ pub fn write(
     for run in runs {
         put(Part::Run(Box::new(run)))?;
     }
-    // A file is written before its runs are dropped, so this later look misses none.
+    // The files are listed after the record was frozen. An archive file is written before its runs
+    // leave the record, so every receipt is in the one or the other.
     for file in shelf.archives()?.chain(shelf.artifacts()?) {
         let file = file?;
         if !matches!(file, Shelved::Archive { last, .. } if last > floor.seq)
@@ -166,8 +176,11 @@ pub fn check(file: impl BufRead) -> Result<Contents, StoreError> {
 
 /// Fills an empty store. After an error it holds a part, and must be thrown away.
 pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authority), StoreError> {
-    let (record, mut authority) = (store.machine.record(), None);
-    let (mut rows, mut runs, mut held_bytes) = (Vec::new(), Vec::new(), 0);
+    let record = store.machine.record();
+    let mut authority = None;
+    let mut rows = Vec::new();
+    let mut runs = Vec::new();
+    let mut held_bytes = 0;
     let contents = read(file, |contents, part| {
         match part {
             Part::Authority {
@@ -254,9 +267,9 @@ fn read(
             Part::End(_) => return Err(damaged("its content does not match its digest")),
             Part::Run(run) => {
                 let head = head.get_or_insert(run.after);
-                run.receipts
-                    .iter()
-                    .for_each(|(_, body)| _ = head.append(body));
+                for (_, body) in &run.receipts {
+                    head.append(body);
+                }
                 if *head != run.end {
                     return Err(damaged(format!(
                         "the record is broken after receipt {}",

@@ -58,7 +58,7 @@ impl LogStore {
         write(&self.database, |transaction| put(transaction, VOTE, &vote))
     }
 
-    /// Compaction keeps the file small, so the walk after a crash is short.
+    /// It takes one sync. After a crash redb then checks the whole file, which compaction keeps small.
     pub fn push(&self, entries: &[Entry]) -> Result<(), StoreError> {
         write_as(Commit::Synced, &self.database, |transaction| {
             let mut table = transaction.open_table(ENTRIES)?;
@@ -73,7 +73,8 @@ impl LogStore {
 
     /// The batches of evidence that follow the entry `applied`, up to an entry of another kind.
     pub fn evidence_after(&self, applied: u64) -> Result<Vec<(Proposal, Timestamp)>, StoreError> {
-        let (table, mut batches) = (self.database.begin_read()?.open_table(ENTRIES)?, Vec::new());
+        let table = self.database.begin_read()?.open_table(ENTRIES)?;
+        let mut batches = Vec::new();
         for row in table.range(applied + 1..)? {
             let entry = read_entry(row?.1.value())?;
             let EntryPayload::Normal(stamped) = entry.payload else {

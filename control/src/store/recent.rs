@@ -1,5 +1,5 @@
-//! The digests of the receipts that benches shipped last. A digest names its whole chain up to
-//! there, so finding it here saves reading the record.
+//! The digests of the receipts that benches shipped last. A digest covers its whole chain up to
+//! that receipt, so finding it here proves that the receipt is recorded, without a read of the disk.
 
 use std::collections::HashSet;
 use std::mem;

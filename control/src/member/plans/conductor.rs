@@ -24,8 +24,8 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::{CATCH_UP_WITHIN, Member, after};
-use crate::cluster::RETRY_AFTER;
 
+const RETRY_AFTER: Duration = Duration::from_millis(100);
 const STARTED: &str = "x-cap.labfabric.plan_started.v1";
 
 /// How often it looks for what no change to the plan announces, such as a lease that runs out.

@@ -18,7 +18,8 @@ pub(in crate::store) fn floor_in(
     Ok(get_from(meta, FLOOR)?.unwrap_or(Head { seq: 0, digest }))
 }
 
-/// For a record that ends where the others' archives have long begun.
+/// Empties a record that is so far behind that the leader has archived all of it. It then starts
+/// at the leader's `floor`, and the older receipts arrive as archive files.
 pub(super) fn skip_to(transaction: &WriteTransaction, floor: Head) -> Result<(), StoreError> {
     transaction.delete_table(RUNS)?;
     transaction.delete_table(BY_CHAIN)?;
