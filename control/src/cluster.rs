@@ -1,6 +1,7 @@
 //! This member's part in raft: getting writes agreed, and knowing how fresh its own copy is.
 
 pub mod compaction;
+mod heads;
 mod leadership;
 mod lease;
 mod membership;
@@ -10,12 +11,14 @@ mod writes;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::heads::HeadComparison;
 use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Peers};
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use fabric_trust::Identity;
 use openraft::async_runtime::WatchReceiver;
+use parking_lot::RwLock;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
@@ -53,6 +56,7 @@ pub struct Cluster {
     caught_up: watch::Sender<Option<Instant>>,
     catch_up_wanted: Notify,
     write_slots: Semaphore,
+    heads: RwLock<HeadComparison>,
 }
 
 impl Cluster {
@@ -73,6 +77,9 @@ impl Cluster {
         };
         let config = Arc::new(raft::config());
         let Store { log, machine, .. } = store;
+        let outvoted_at = log
+            .outvoted_at()
+            .map_err(|error| ControlError::Raft(error.to_string()))?;
         let raft = Raft::new(id, config, network, log.clone(), machine.clone()).await;
         let raft = raft.map_err(|error| ControlError::Raft(error.to_string()))?;
         Ok(Self {
@@ -91,6 +98,7 @@ impl Cluster {
             views,
             caught_up: watch::Sender::new(None),
             catch_up_wanted: Notify::new(),
+            heads: RwLock::new(HeadComparison::resume(outvoted_at)),
             write_slots: Semaphore::new(writes::MAX_OPEN_WRITES),
         })
     }

@@ -107,6 +107,7 @@ impl Member {
         });
         member.detach(|member| async move { member.cluster.keep_lease().await });
         member.detach(|member| async move { member.cluster.keep_settled().await });
+        member.detach(|member| async move { member.cluster.keep_comparing_heads().await });
         member.detach(|member| async move { member.cluster.keep_compact().await });
         member.detach(|member| async move { member.cluster.reconcile_membership().await });
         member.detach(|member| async move { member.keep_recording().await });

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_control_core::coordinator::HeldStop;
+use fabric_control_core::heads::Fingerprint;
 use fabric_control_core::state::{NodeId, Outcome, Run};
 use fabric_link::{PeerError, Peers};
 use fabric_proto::pb::cluster as pb;
@@ -29,6 +30,7 @@ pub enum Request {
     Benches,
     Holdings,
     Read(Shelved, u64),
+    Fingerprints,
 }
 
 pub enum Reply {
@@ -41,6 +43,7 @@ pub enum Reply {
     Benches(BTreeSet<Name>),
     Holdings(Holdings),
     Chunk(Option<Chunk>),
+    Fingerprints(Vec<Fingerprint>),
 }
 
 /// The leader's answer to a write.
@@ -80,6 +83,7 @@ oneof!(Request => pb::Request, pb::request::Kind {
     Benches,
     Holdings,
     Read(file, offset) = pb::ReadFile,
+    Fingerprints,
 });
 oneof!(Reply => pb::Reply, pb::reply::Kind {
     Done,
@@ -91,6 +95,7 @@ oneof!(Reply => pb::Reply, pb::reply::Kind {
     Benches(names) = pb::LinkedBenches,
     Holdings(holdings),
     Chunk(chunk) = pb::ChunkIfHeld,
+    Fingerprints(recent) = pb::Fingerprints,
 });
 oneof!(Shelved => pb::File, pb::file::Kind {
     Archive { first, last } = pb::ArchiveFile,
@@ -127,6 +132,7 @@ reply_contents! {
     BTreeSet<Name>: Reply::Benches(names) => names,
     Holdings: Reply::Holdings(holdings) => holdings,
     Option<Chunk>: Reply::Chunk(chunk) => chunk,
+    Vec<Fingerprint>: Reply::Fingerprints(recent) => recent,
 }
 
 impl Request {

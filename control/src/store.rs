@@ -3,6 +3,7 @@
 //! The log and the state are two redb files, so that applying never delays an append.
 
 pub mod backup;
+mod fingerprints;
 mod format2;
 mod log;
 mod machine;
@@ -12,7 +13,7 @@ mod shelf;
 mod snapshot;
 mod stored;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::fs::{DirBuilder, File};
 use std::io;

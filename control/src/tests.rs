@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod facility;
+mod heads;
 mod owed;
 mod partition;
 

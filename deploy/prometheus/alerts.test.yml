@@ -70,6 +70,18 @@ tests:
               runbook_url: docs/runbook-alerts.md#a-bench-has-forked
   - interval: 1m
     input_series:
+      - {series: 'labfabric_member_diverged{instance="c1",labfabric_member="c3"}', values: 0+0x59 1+0x60}
+    alert_rule_test:
+      - {alertname: LabfabricMemberDiverged, eval_time: 59m}
+      - alertname: LabfabricMemberDiverged
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: page, labfabric_member: c3}
+            exp_annotations:
+              summary: The copy of c3 differs from that of other members
+              runbook_url: docs/runbook-alerts.md#a-member-has-diverged
+  - interval: 1m
+    input_series:
       - {series: 'labfabric_ready{instance="b1"}', values: 1+0x59 0+0x60}
       - {series: 'labfabric_members_linked{instance="b1"}', values: 3+0x120}
       - {series: 'labfabric_ready{instance="c1"}', values: 0+0x120}

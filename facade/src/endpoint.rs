@@ -54,6 +54,12 @@ pub trait Endpoint: Send + Sync + 'static {
     /// Whether it may pass on commands right now. Reads, stops and cancels never ask.
     fn authority(&self) -> Result<(), MhsError>;
 
+    /// Fails if its own data is known to be wrong. It then serves only its status, and what makes
+    /// instruments safer.
+    fn integrity(&self) -> Result<(), MhsError> {
+        Ok(())
+    }
+
     /// Whether `/readyz` answers 200, and if not, why.
     fn readiness(&self) -> Result<(), MhsError>;
 

@@ -22,4 +22,4 @@ pub use self::role::Role;
 
 /// Rises with each release that adds a feature which other processes must understand. The cluster
 /// version is the lowest among a facility's processes.
-pub const CLUSTER_VERSION: u32 = 1;
+pub const CLUSTER_VERSION: u32 = 2;

@@ -45,6 +45,8 @@ gauges! {
     RaftTerm "raft.term" "" "The latest term that this member knows."
     RaftLag "raft.lag" "{entry}" "How far a member is behind the leader, which reports it."
     MemberOnline "member.online" "" "1 if this member is in touch with that one."
+    MemberDiverged "member.diverged" "" "1 if this member has found that one's copy to differ."
+    ClusterVersion "cluster.version" "" "The lowest version among the facility's processes."
     BenchOnline "bench.online" "" "1 if this member can pass commands to the bench."
     BenchForked "bench.forked" "" "1 if the bench does not continue its chain."
     BenchDevices "bench.devices" "{device}" "The devices that the bench has registered."

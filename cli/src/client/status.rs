@@ -85,6 +85,7 @@ fn show_cluster(cluster: &Value) {
         processes.map(move |process| {
             let state = match (&process["online"], process["name"] == cluster["leader"]) {
                 _ if !process["fork"].is_null() => "FORKED; see `labfabric bench replace`",
+                _ if !process["alarm"].is_null() => "DIVERGED; see its log",
                 (Value::Bool(true), _) if process["voter"] == false => "online, catching up",
                 (Value::Bool(true), true) if role == "control" => "online, leader",
                 (Value::Bool(true), _) => "online",
@@ -106,6 +107,13 @@ fn show_cluster(cluster: &Value) {
         "The cluster version is {}.",
         cluster["cluster_version"]
     ));
+    for refusal in cluster["unavailable_features"]
+        .as_array()
+        .into_iter()
+        .flatten()
+    {
+        output::line(format!("Not yet in use: {}.", word(&refusal["message"])));
+    }
     if cluster["leader"].is_null() {
         output::line("This endpoint knows no leader.");
     }

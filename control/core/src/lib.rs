@@ -10,6 +10,7 @@ mod context;
 pub mod coordinator;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
+pub mod heads;
 pub mod state;
 
 pub use self::context::Context;

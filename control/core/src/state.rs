@@ -60,7 +60,7 @@ pub use self::restoration::Restoration;
 pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Row, RowKey};
 pub use self::summary::{Attachment, ReceiptSummary};
-pub use self::versions::Versions;
+pub use self::versions::{Feature, Versions};
 
 /// One consistent view. Cloning it shares every part, so readers never hold a lock.
 #[derive(Clone, Default)]

@@ -20,6 +20,7 @@ const ROUND_WITHIN: Duration = Duration::from_secs(3);
 
 impl Cluster {
     pub fn authority(&self) -> Result<(), MhsError> {
+        self.check_copy()?;
         if self
             .caught_up
             .borrow()
@@ -37,7 +38,8 @@ impl Cluster {
         let (asked, mut caught_up) = (Instant::now(), self.caught_up.subscribe());
         self.catch_up_wanted.notify_one();
         let waited = timeout(within, caught_up.wait_for(|at| *at >= Some(asked))).await;
-        waited.map(drop).map_err(|_| no_quorum())
+        waited.map(drop).map_err(|_| no_quorum())?;
+        self.check_copy()
     }
 
     /// Renews the lease for as long as raft runs. A failed disk ends raft, and so does an entry that

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_control_core::acts::ClusterAct;
-use fabric_control_core::state::{Change, Invitation, Proposal};
+use fabric_control_core::state::{Change, Feature, Invitation, Proposal};
 use fabric_facade::methods::{
     BenchStatus, ClusterStatus, CreateJoinToken, CreatedJoinToken, ForkStatus, MemberStatus,
 };
@@ -37,10 +37,14 @@ impl Member {
             online.extend(join_all(asked).await.into_iter().flatten().flatten());
         }
 
+        let alarms = cluster.alarms();
+        let alarm_about = |name| alarms.iter().find(|it| cluster.subject_of(it) == name);
         let controls = state.roster.members.iter().map(|(name, key)| MemberStatus {
             name: name.clone(),
             online: cluster.is_online(name),
             version: state.versions.of(name),
+            agreed_at: cluster.agreed_at(name),
+            alarm: alarm_about(name).map(ToString::to_string),
             voter: state.roster.noted_voters.contains(&key.node_id()),
         });
         let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
@@ -57,11 +61,13 @@ impl Member {
                 .cloned()
                 .collect(),
         });
+        let refusals = Feature::ALL.map(|feature| state.require(feature).err());
         let leader = cluster.leader();
         ClusterStatus {
             leader: leader
                 .filter(|leader| cluster.is_online(leader) && cluster.authority().is_ok()),
             cluster_version: state.versions.cluster(),
+            unavailable_features: refusals.into_iter().flatten().collect(),
             restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
             controls: controls.collect(),
             benches: benches.collect(),

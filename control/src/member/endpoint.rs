@@ -65,6 +65,10 @@ impl Endpoint for Member {
         self.cluster.authority()
     }
 
+    fn integrity(&self) -> Result<(), MhsError> {
+        self.cluster.check_copy()
+    }
+
     fn readiness(&self) -> Result<(), MhsError> {
         self.cluster.authority()
     }
@@ -149,6 +153,10 @@ impl Endpoint for Member {
         origin: Origin,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
+        // Event streams that are already open come here without passing through a method.
+        if !call.is_urgent() {
+            self.integrity()?;
+        }
         if let BenchCall::Command(command) = &mut call {
             command.clearance.awaits_quorum = self.cluster.state().awaits_quorum();
         }
@@ -184,6 +192,7 @@ impl Endpoint for Member {
         &self,
         by: &Principal,
     ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
+        self.integrity()?;
         self.stream_backup(by).await
     }
 

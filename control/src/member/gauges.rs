@@ -59,6 +59,14 @@ impl Gauges for MemberGauges {
                     to.flag(cluster.is_online(name), &[(key::MEMBER, name.as_str())]);
                 }
             }
+            Gauge::MemberDiverged => {
+                let alarms = cluster.alarms();
+                for name in state.roster.members.keys() {
+                    let differs = alarms.iter().any(|it| cluster.subject_of(it) == name);
+                    to.flag(differs, &[(key::MEMBER, name.as_str())]);
+                }
+            }
+            Gauge::ClusterVersion => to.value(state.versions.cluster().into(), &[]),
             Gauge::BenchOnline => {
                 let linked = self.member.benches.ready();
                 benches.for_each(|(name, _, named)| to.flag(linked.contains(name), &named));

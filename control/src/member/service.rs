@@ -200,6 +200,7 @@ impl Member {
                 let chunk = self.read_shelved(file, offset).await?;
                 Reply::Chunk(chunk.map(|(size, data)| Chunk { size, data }))
             }
+            Request::Fingerprints => Reply::Fingerprints(cluster.fingerprints().await?),
             Request::Benches => Reply::Benches(self.benches.ready()),
         })
     }

@@ -24,6 +24,7 @@ pub(super) const ENTRIES: TableDefinition<u64, &[u8]> = TableDefinition::new("en
 const STOPS: TableDefinition<u128, &[u8]> = TableDefinition::new("uncommitted_stops");
 pub(super) const VOTE: &str = "vote";
 pub(super) const PURGED: &str = "purged";
+const OUTVOTED_AT: &str = "outvoted_at";
 
 /// One append to a follower takes no further entry once it holds this many bytes.
 const MAX_APPEND_BYTES: usize = 256 * 1024;
@@ -56,6 +57,17 @@ impl LogStore {
     pub fn set_vote(&self, vote: Vote) -> Result<(), StoreError> {
         let vote = stored::Vote::from(vote);
         write(&self.database, |transaction| put(transaction, VOTE, &vote))
+    }
+
+    /// The entry at which this member's copy was found to differ from the majority's.
+    pub fn outvoted_at(&self) -> Result<Option<u64>, StoreError> {
+        Ok(get(&self.database, OUTVOTED_AT)?.flatten())
+    }
+
+    pub fn set_outvoted_at(&self, applied: Option<u64>) -> Result<(), StoreError> {
+        write(&self.database, |transaction| {
+            put(transaction, OUTVOTED_AT, &applied)
+        })
     }
 
     /// It takes one sync. After a crash redb then checks the whole file, which compaction keeps small.

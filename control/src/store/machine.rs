@@ -10,6 +10,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fabric_control_core::heads::Fingerprint;
 use fabric_control_core::state::{Outcome, Proposal, Row, RowKey, State, StateMachine, Versions};
 use fabric_proto::CLUSTER_VERSION;
 use fabric_telemetry::metrics;
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 use tokio::sync::watch;
 
+use super::fingerprints::Fingerprints;
 use super::snapshot::{Frozen, Snapshots, read_rows};
 use super::stored::Progress;
 use super::{Commit, Recent, Record, StoreError, blocking, get, put, record, write, write_as};
@@ -47,6 +49,7 @@ struct Shared {
     settled: watch::Sender<View>,
     snapshots: Arc<Snapshots>,
     recent: Arc<Recent>,
+    fingerprints: Fingerprints,
 }
 
 fn view_of((machine, progress): &(StateMachine, Progress)) -> View {
@@ -98,6 +101,7 @@ impl MachineStore {
             working: Mutex::new(working),
             snapshots: Arc::new(Snapshots::in_folder(snapshots)?),
             recent: Arc::default(),
+            fingerprints: Fingerprints::default(),
         })))
     }
 
@@ -148,6 +152,11 @@ impl MachineStore {
         self.0.recent.clone()
     }
 
+    pub fn fingerprints(&self) -> Vec<Fingerprint> {
+        let view = self.0.views.borrow().clone();
+        self.0.fingerprints.up_to(&view)
+    }
+
     pub fn record(&self) -> Record {
         Record(self.0.database.clone())
     }
@@ -190,6 +199,9 @@ impl MachineStore {
             };
             let applied = machine.apply(proposal, leader_time);
             check_version(&machine.state.versions)?;
+            self.0
+                .fingerprints
+                .after_entry(entry.log_id.index, &machine.state);
             changed.extend(applied.effects.changed);
             runs.extend(applied.effects.runs);
             outcomes.push(applied.outcome);

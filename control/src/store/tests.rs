@@ -34,6 +34,19 @@ fn entry(index: u64, change: Change) -> Entry {
     }
 }
 
+/// Edits the text of one row, as a failing disk or a faulty build might.
+pub fn damage_row(folder: &Path, key: &str, from: &str, to: &str) {
+    let database = Store::open(folder).unwrap().machine.record().0;
+    write(&database, |transaction| {
+        let mut rows = transaction.open_table(machine::ROWS)?;
+        let row = rows.get(key)?.unwrap().value().to_owned();
+        assert!(row.contains(from), "{row}");
+        rows.insert(key, &*row.replace(from, to))?;
+        Ok(())
+    })
+    .unwrap();
+}
+
 /// The member's data folder in the archive that the first release wrote.
 fn folder_of_format_2() -> TempDir {
     let folder = TempDir::new().unwrap();

@@ -102,7 +102,7 @@ declare namespace Api {
   type Class = { summary: string; risk_class: RiskClass; input_schema: Record<string, any> };
   type CloseNotes = { unreachable: Array<string>; unconfirmed: Array<string>; cuts?: Array<Cut> };
   type ClosedSession = { closed_at: string | null; summary: SessionSummary; "x-fabric": CloseNotes };
-  type ClusterStatus = { leader: string | null; cluster_version: number; controls: Array<MemberStatus>; benches: Array<BenchStatus>; restored_at?: string };
+  type ClusterStatus = { leader: string | null; cluster_version: number; controls: Array<MemberStatus>; benches: Array<BenchStatus>; restored_at?: string; unavailable_features?: Array<MhsError> };
   type CommandList = { commands: Array<Receipt>; "x-fabric": Coverage };
   type Concurrency = "shared" | "serialized" | "exclusive";
   type Consent = { permit_id: string; principal: string; method: ConsentMethod; approved_at: string; evidence_ref?: string };
@@ -173,7 +173,7 @@ declare namespace Api {
   type LinkLoss = "until_session_ends" | { stop_after_ms: number } | "finish";
   type ListedDevice = Manifest | DeviceSummary;
   type Manifest = { mhs_version: string; device_id: string; instance_id: string; "x-mhs-shared-state": boolean; display_name: string; mode: Mode; profile: Overview; resources: Array<Resource>; capabilities: Array<Binding>; safety: Safety; "x-fabric": DeviceAdditions; fidelity?: Fidelity; model?: string; models?: Array<string>; provenance?: Provenance; reference?: any; vendor?: Vendor; watchdog_ms?: number; "x-mhs-experimental"?: boolean };
-  type MemberStatus = { name: string; online: boolean; voter: boolean; version: number };
+  type MemberStatus = { name: string; online: boolean; voter: boolean; version: number; agreed_at?: number; alarm?: string };
   type MhsError = ErrorBody;
   type Mode = "hardware" | "simulated" | "hybrid" | "replay";
   type NoteKind = "approval" | "unchecked" | "assumed" | "queued";

@@ -18,7 +18,9 @@ mod subscriptions;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use fabric_facade::methods::{Deadline, Kind, Method, MethodId, Rights, method_not_found};
+use fabric_facade::methods::{
+    Deadline, GetStatus, Kind, Method, MethodId, Rights, method_not_found,
+};
 use fabric_facade::rpc::Outcome;
 use fabric_facade::{AdminRequest, match_method, session_required};
 use fabric_schemas::{Code, MhsError, RawJson, json};
@@ -75,6 +77,9 @@ pub fn is_exempt(method: MethodId, call: &Call<'_>) -> bool {
 pub async fn run(name: &str, mut call: Call<'_>) -> Outcome {
     let method = MethodId::from_name(name).ok_or_else(|| method_not_found(name))?;
     let info = method.info();
+    if info.kind != Kind::Urgent && method != GetStatus::ID {
+        call.endpoint.integrity()?;
+    }
     if info.deadline == Deadline::Optional {
         return authorise_and_serve(method, call).await;
     }

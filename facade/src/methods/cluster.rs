@@ -7,7 +7,7 @@ use fabric_extension::Pin;
 use fabric_proto::Role;
 use fabric_schemas::extension::{Uri, Use, Version};
 use fabric_schemas::reason::Reason;
-use fabric_schemas::{DeviceId, Digest, Name, Timestamp};
+use fabric_schemas::{DeviceId, Digest, MhsError, Name, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -23,6 +23,9 @@ pub struct ClusterStatus {
     /// The version that every process has reached. A bench does not know it, and gives 0.
     #[serde(default)]
     pub cluster_version: u32,
+    /// The refusal of each feature that waits for a later cluster version.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unavailable_features: Vec<MhsError>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restored_at: Option<Timestamp>,
     pub controls: Vec<MemberStatus>,
@@ -36,6 +39,12 @@ pub struct MemberStatus {
     pub voter: bool,
     #[serde(default)]
     pub version: u32,
+    /// The latest raft entry at which its copy was found equal to that of the member that answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreed_at: Option<u64>,
+    /// Present if its copy was found to differ.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alarm: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

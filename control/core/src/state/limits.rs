@@ -67,7 +67,7 @@ mod tests {
     /// Benches and the API share these, so they are defined in other crates, where nothing else
     /// shows that a change would make members of two versions differ.
     #[test]
-    fn the_limits_of_other_crates_are_those_of_cluster_version_1() {
+    fn the_limits_of_other_crates_have_not_changed() {
         assert_eq!(Limit::Sessions.default_threshold().hard, 1000);
         assert_eq!(Limit::Approvals.default_threshold().hard, 32);
         assert_eq!(MAX_SESSIONS, 10_000);

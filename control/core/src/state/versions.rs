@@ -16,6 +16,29 @@ pub(super) const fn first_version() -> u32 {
     1
 }
 
+/// Something that a cluster may use only once all of its processes have it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    HeadComparison,
+}
+
+impl Feature {
+    pub const ALL: [Self; 1] = [Self::HeadComparison];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::HeadComparison => "head_comparison",
+        }
+    }
+
+    /// The cluster version that brings it.
+    pub fn version(self) -> u32 {
+        match self {
+            Self::HeadComparison => 2,
+        }
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Versions {
     cluster: u32,
@@ -35,6 +58,10 @@ impl Default for Versions {
 impl Versions {
     pub fn cluster(&self) -> u32 {
         self.cluster
+    }
+
+    pub fn has(&self, feature: Feature) -> bool {
+        self.cluster >= feature.version()
     }
 
     pub fn of(&self, process: &Name) -> u32 {
@@ -60,6 +87,28 @@ impl State {
     fn processes(&self) -> impl Iterator<Item = (&Name, &PublicKey)> {
         let benches = self.benches.iter().map(|(name, bench)| (name, &bench.key));
         self.roster.members.iter().chain(benches)
+    }
+
+    /// Refuses a feature until the cluster has it, and names the processes that hold it back.
+    pub fn require(&self, feature: Feature) -> Result<(), MhsError> {
+        if self.versions.has(feature) {
+            return Ok(());
+        }
+        let needed = feature.version();
+        let message = format!(
+            "{} needs cluster version {needed}, and the cluster has {}",
+            feature.name(),
+            self.versions.cluster
+        );
+        let names = self.processes().map(|(name, _)| name);
+        let older: Vec<_> = names
+            .filter(|name| self.versions.of(name) < needed)
+            .collect();
+        Err(MhsError::new(Code::UnsupportedFeature, message)
+            .reason("feature_unavailable")
+            .detail("feature", feature.name())
+            .detail("waits_for", older)
+            .remedy("Upgrade, remove or retire each process of a lower version."))
     }
 
     pub(super) fn report_version(

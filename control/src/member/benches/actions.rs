@@ -60,6 +60,8 @@ impl Performer {
             } => {
                 let origin = Origin::unasked(Instant::now());
                 let result = async {
+                    // Orders, revocations and the head of the chain all come from this member's copy.
+                    self.cluster.check_copy()?;
                     let json = open(&link)?.call(&call, origin, deadline.into()).await?;
                     Ok(BenchReply::reader(&call)(json)?)
                 };

@@ -59,3 +59,19 @@ fn an_old_process_holds_the_cluster_back_until_it_has_left() {
     lab.run(Change::Maintenance(Maintenance::Retire(name("b1"), key(2))));
     assert_eq!(lab.cluster_version(), 3);
 }
+
+#[test]
+fn a_feature_is_refused_by_name_until_every_process_has_it() {
+    let mut lab = Lab::new();
+    lab.report("c1", 1, 2);
+    let refusal = lab
+        .machine
+        .state
+        .require(Feature::HeadComparison)
+        .unwrap_err();
+    let message = "head_comparison needs cluster version 2, and the cluster has 1";
+    assert_eq!(refusal.message, message);
+    assert_eq!(refusal.details["waits_for"], serde_json::json!(["b1"]));
+    lab.report("b1", 2, 2);
+    lab.machine.state.require(Feature::HeadComparison).unwrap();
+}

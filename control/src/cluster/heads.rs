@@ -1,0 +1,111 @@
+//! The rounds in which members compare their heads, and what an outvoted member does.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fabric_control_core::heads::{Alarm, Fingerprint};
+use fabric_control_core::state::Feature;
+use fabric_schemas::{Code, MhsError, Name};
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use super::Cluster;
+use crate::peer::{self, Request};
+use crate::store::blocking;
+
+const COMPARE_EVERY: Duration = Duration::from_secs(1);
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+
+impl Cluster {
+    /// Refuses to let anything be served from a copy that the majority contradicts.
+    pub fn check_copy(&self) -> Result<(), MhsError> {
+        let Some(applied) = self.heads.read().outvoted_at() else {
+            return Ok(());
+        };
+        let message = Alarm::Outvoted { applied }.to_string();
+        let error = MhsError::new(Code::Unavailable, message).reason("diverged");
+        Err(error.remedy("Use another member, and replace this one. It still passes stops."))
+    }
+
+    pub fn alarms(&self) -> Vec<Alarm> {
+        self.heads.read().alarms()
+    }
+
+    /// The member whose copy an alarm is about.
+    pub fn subject_of<'a>(&'a self, alarm: &'a Alarm) -> &'a Name {
+        match alarm {
+            Alarm::Differs { member, .. } => member,
+            Alarm::Outvoted { .. } => &self.name,
+        }
+    }
+
+    pub fn agreed_at(&self, member: &Name) -> Option<u64> {
+        self.heads.read().agreed_at(member)
+    }
+
+    pub async fn fingerprints(&self) -> Result<Vec<Fingerprint>, MhsError> {
+        self.state().require(Feature::HeadComparison)?;
+        let machine = self.machine.clone();
+        self.with_record(move |_| Ok(machine.fingerprints())).await
+    }
+
+    pub async fn keep_comparing_heads(&self) {
+        // What was found before a restart is logged again.
+        let mut logged = Vec::new();
+        let mut is_stored_as_outvoted = self.check_copy().is_err();
+        loop {
+            if let Ok(own) = self.fingerprints().await {
+                let mut round = self.fingerprints_of_others().await;
+                round.insert(self.name.clone(), own);
+                self.heads
+                    .write()
+                    .observe(&self.name, &round, &self.state());
+            }
+            logged = self.log_changes(&logged);
+
+            let outvoted_at = self.heads.read().outvoted_at();
+            if outvoted_at.is_some() != is_stored_as_outvoted {
+                let log = self.log.clone();
+                match blocking(move || log.set_outvoted_at(outvoted_at)).await {
+                    Ok(()) => is_stored_as_outvoted = outvoted_at.is_some(),
+                    Err(error) => {
+                        tracing::error!(%error, "the comparison's result cannot be stored")
+                    }
+                }
+            }
+            // Its log is sound, so it goes on voting. As a leader it would answer writes and send
+            // snapshots from its copy.
+            self.raft.runtime_config().elect(outvoted_at.is_none());
+            if outvoted_at.is_some() {
+                self.hand_over().await;
+            }
+            sleep(COMPARE_EVERY).await;
+        }
+    }
+
+    async fn fingerprints_of_others(&self) -> BTreeMap<Name, Vec<Fingerprint>> {
+        let linked = self.peers.linked().borrow().clone();
+        let answers = linked.into_iter().map(async |member| {
+            let answer =
+                peer::ask(&self.peers, &member, &Request::Fingerprints, ANSWER_WITHIN).await;
+            Some((member, answer.ok()?))
+        });
+        join_all(answers).await.into_iter().flatten().collect()
+    }
+
+    /// Logs the alarms that began or ended since `logged`, and returns whom the present ones are about.
+    fn log_changes(&self, logged: &[Name]) -> Vec<Name> {
+        let mut subjects = Vec::new();
+        for alarm in self.alarms() {
+            let member = self.subject_of(&alarm);
+            if !logged.contains(member) {
+                tracing::error!(%member, "{alarm}");
+            }
+            subjects.push(member.clone());
+        }
+        for member in logged.iter().filter(|member| !subjects.contains(member)) {
+            tracing::info!(%member, "the alarm about this member's copy has ended");
+        }
+        subjects
+    }
+}
