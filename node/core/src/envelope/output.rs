@@ -277,3 +277,31 @@ impl Ledger {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::ResourceId;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn watched_fields_are_stored_as_three_lists() {
+        let stored = json!({
+            "on_since": null,
+            "owner": null,
+            "earlier": [],
+            "is_set": true,
+            "switches": [["main", "on"]],
+            "rising": [["main", "stirring"]],
+            "indicators": [["main", "hot"]],
+        });
+        let output: Output = serde_json::from_value(stored.clone()).unwrap();
+        let role = |field: &str| output.role(&(ResourceId::literal("main"), field.to_owned()));
+        assert_eq!(
+            ["on", "stirring", "hot"].map(role),
+            [Role::Switch, Role::Rising, Role::Indicator].map(Some)
+        );
+        assert_eq!(json!(output), stored);
+    }
+}

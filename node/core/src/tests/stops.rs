@@ -154,6 +154,20 @@ fn an_interlock_guards_an_output_that_was_left_on_across_a_restart() {
 }
 
 #[test]
+fn a_shutdown_cancels_long_work_and_refuses_more() {
+    let rig = Rig::new(|_| {});
+    let running = rig.start(&rig.dose(1.0), Next::Lingers);
+    rig.shut_down();
+    let cancellation = running.wait().cancellation.unwrap();
+    assert_eq!(cancellation.reason, "the bench is shutting down");
+    assert!(rig.try_send(&rig.write(1.0), within(PATIENCE)).is_err());
+    assert_eq!(
+        (rig.instrument.actuations(), rig.instrument.stops()),
+        (1, 1)
+    );
+}
+
+#[test]
 fn a_watchdog_makes_a_forgotten_device_safe() {
     let rig = Rig::new(|device| device["watchdog_ms"] = 100.into());
     rig.send(&rig.write(5.0));

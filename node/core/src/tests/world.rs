@@ -44,6 +44,10 @@ pub struct Disk {
 
 impl Disk {
     fn write(&mut self, write: &Write) -> Option<RawJson> {
+        if let Some((_, ledger)) = &write.ledger {
+            let stored: Ledger = serde_json::from_str(json::to_raw(ledger).get()).unwrap();
+            assert_eq!(stored, **ledger, "the journal stores it as JSON");
+        }
         self.recovered.apply(write);
         let Entry::Receipt {
             receipt, filing, ..
