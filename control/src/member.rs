@@ -1,142 +1,186 @@
-//! A running member: what it serves to callers, benches and other members.
+//! A running member, put together from its parts.
+//!
+//! `endpoint` serves callers and `service` serves benches and other members. Both only pass each
+//! call to the handler of its area. A handler holds the parts that it needs, and none refers back
+//! to the whole. `benches` and `plans` are the runtimes of the core's two state machines.
 
 mod access;
-mod admin;
+mod admissions;
 mod approvals;
 mod archive;
 mod artifacts;
 mod backup;
 mod benches;
-mod conformance;
+mod chains;
+mod collector;
+mod configuration;
 mod custody;
 mod cuts;
+mod departures;
+mod dismissal;
 mod endpoint;
 mod export;
-mod extensions;
 mod gauges;
 mod leases;
-mod lineage;
+mod lifetime;
 mod notices;
 mod orders;
+mod pages;
 mod plans;
 mod quotas;
 mod recorder;
-mod roster;
+mod router;
 mod search;
 mod service;
 mod sessions;
+mod status;
 mod tasks;
+mod transfers;
 mod versions;
 mod withdrawal;
 
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
-use fabric_control_core::acts::ClusterAct;
-use fabric_control_core::state::{Change, Outcome};
-use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::{Authority, Identity};
-use serde::Serialize;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use self::access::Rights;
+use self::admissions::Admissions;
+use self::approvals::Approvals;
+use self::archive::Archive;
+use self::artifacts::Artifacts;
+use self::backup::Backups;
 use self::benches::Benches;
-use self::cuts::ToldCuts;
+use self::chains::Chains;
+use self::collector::Collector;
+use self::configuration::Configuration;
+use self::custody::Custody;
+use self::cuts::Cuts;
+use self::departures::Departures;
+use self::dismissal::await_dismissal;
+use self::endpoint::{Api, Handlers};
+use self::export::Exports;
 pub use self::gauges::MemberGauges;
+use self::leases::Leases;
 use self::notices::Notices;
-use self::recorder::Recorder;
+use self::orders::Orders;
+use self::plans::{Decisions, PlanLeader, Plans, Preflight};
+use self::quotas::Quotas;
+use self::router::Router;
 use self::search::Searches;
+use self::service::LinkService;
+use self::sessions::Sessions;
 use self::tasks::Tasks;
-use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use self::transfers::Transfers;
+use self::versions::report_own_version;
+use self::withdrawal::Withdrawals;
+use crate::cluster::Cluster;
+use crate::search::Search;
 use crate::store::{LogStore, Shelf, StoreError};
 
 pub struct Member {
-    me: Weak<Self>,
-    identity: Identity,
-    authority: Authority,
-    pub(crate) cluster: Arc<Cluster>,
-    pub(crate) benches: Benches,
-    recorder: Recorder,
-    notices: Notices,
-    told_cuts: ToldCuts,
-    shelf: Shelf,
-    backups: Arc<Semaphore>,
-    /// Held by whoever is copying artifacts.
-    copying: tokio::sync::Mutex<()>,
-    pub(crate) searches: Searches,
-    tasks: Tasks,
-    /// The members whose messages a test drops.
-    #[cfg(test)]
-    pub(crate) deaf_to: parking_lot::RwLock<Vec<Name>>,
+    pub cluster: Arc<Cluster>,
+    pub identity: Identity,
+    pub tasks: Tasks,
+    pub benches: Benches,
+    pub api: Arc<Api>,
+    pub service: Arc<LinkService>,
+    notices: Arc<Notices>,
 }
 
 impl Member {
     pub fn start(
         identity: Identity,
-        authority: Authority,
+        authority: &Authority,
         cluster: Cluster,
         log: LogStore,
-        shelf: Shelf,
+        shelf: &Shelf,
+        search: &Search,
         shutdown: CancellationToken,
-    ) -> Result<Arc<Self>, StoreError> {
-        let cluster = Arc::new(cluster);
+    ) -> Result<Self, StoreError> {
+        let cluster = &Arc::new(cluster);
         let tasks = Tasks::new(shutdown);
-        let benches = Benches::start(cluster.clone(), log, tasks.clone())?;
-        let notices = shelf.notices().unwrap_or_else(|error| {
-            tracing::error!(%error, "the refusals that were not yet committed cannot be read");
-            Vec::new()
+        let benches = &Benches::start(cluster.clone(), log, tasks.clone())?;
+        let notices = &Arc::new(Notices::resume(cluster, shelf));
+        let transfers = &Transfers::new(cluster, shelf);
+        let admissions = &Admissions::new(cluster, authority);
+        let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, shelf));
+        let collector = &Collector::new(cluster, benches, notices);
+        let cuts = &Arc::new(Cuts::new(cluster, benches));
+        let orders = &Orders::new(cluster, benches);
+        let leases = &Leases::new(cluster, benches, orders);
+        let withdrawals = &Withdrawals::new(cluster, benches, leases);
+        let router = &Arc::new(Router::new(cluster, benches, cuts, artifacts, withdrawals));
+
+        let handlers = Handlers {
+            admissions: admissions.clone(),
+            approvals: Approvals::new(cluster, benches, notices),
+            configuration: Configuration::new(cluster),
+            custody: Custody::new(cluster, orders),
+            decisions: Decisions::new(cluster, router),
+            departures: Departures::new(cluster, benches, collector, artifacts, transfers),
+            exports: Exports::new(cluster, collector, &identity),
+            leases: leases.clone(),
+            plans: Plans::new(cluster),
+            preflight: Preflight::new(cluster, benches),
+            quotas: Quotas::new(cluster),
+            rights: Rights::new(cluster, orders, withdrawals),
+            searches: Searches::new(cluster, collector, notices, search),
+            sessions: Sessions::new(cluster, notices),
+        };
+        let api = Arc::new(Api {
+            cluster: cluster.clone(),
+            identity: identity.clone(),
+            benches: benches.clone(),
+            router: router.clone(),
+            notices: notices.clone(),
+            backups: Backups::new(cluster, collector, artifacts, authority, shelf),
+            handlers,
         });
-        let member = Arc::new_cyclic(|me| Self {
-            me: me.clone(),
-            identity,
-            authority,
-            recorder: Recorder::new(cluster.clone()),
-            cluster,
-            benches,
-            notices: Notices::resume(notices),
-            told_cuts: ToldCuts::default(),
-            shelf,
-            backups: Arc::new(Semaphore::new(1)),
-            copying: tokio::sync::Mutex::default(),
-            searches: Searches::default(),
-            tasks,
+        let service = Arc::new(LinkService {
+            cluster: cluster.clone(),
+            tasks: tasks.clone(),
+            benches: benches.clone(),
+            admissions: admissions.clone(),
+            chains: Chains::new(cluster, benches),
+            transfers: transfers.clone(),
+            withdrawals: withdrawals.clone(),
             #[cfg(test)]
             deaf_to: Default::default(),
         });
-        member.detach(|member| async move { member.cluster.keep_lease().await });
-        member.detach(|member| async move { member.cluster.keep_settled().await });
-        member.detach(|member| async move { member.cluster.keep_comparing_heads().await });
-        member.detach(|member| async move { member.cluster.keep_compact().await });
-        member.detach(|member| async move { member.cluster.reconcile_membership().await });
-        member.detach(|member| async move { member.keep_recording().await });
-        member.detach(|member| async move { member.keep_notices_stored().await });
-        member.detach(|member| async move { member.report_own_version().await });
-        member.detach(|member| async move { member.keep_certified().await });
-        member.detach(|member| async move { member.keep_archive().await });
-        member.detach(|member| async move { member.keep_artifacts().await });
-        member.detach(|member| async move { member.keep_withdrawing().await });
-        member.detach(Self::keep_plans);
-        Ok(member)
+
+        tasks.spawn_on(cluster, |it| async move { it.keep_lease().await });
+        tasks.spawn_on(cluster, |it| async move { it.keep_settled().await });
+        tasks.spawn_on(cluster, |it| async move { it.keep_comparing_heads().await });
+        tasks.spawn_on(cluster, |it| async move { it.keep_compact().await });
+        tasks.spawn_on(cluster, |it| async move { it.reconcile_membership().await });
+        tasks.spawn(report_own_version(cluster.clone(), identity.clone()));
+        tasks.spawn(admissions.clone().keep_certified(identity.clone()));
+        tasks.spawn(notices.clone().keep_recording());
+        tasks.spawn(notices.clone().keep_stored());
+        tasks.spawn(artifacts.clone().keep_copying());
+        tasks.spawn(withdrawals.clone().keep_withdrawing());
+        tasks.spawn(Archive::new(cluster, transfers, &identity, shelf).keep_archiving());
+        tasks.spawn(Arc::new(PlanLeader::new(cluster, benches, cuts, api.clone())).run());
+        Ok(Self {
+            cluster: cluster.clone(),
+            identity,
+            tasks,
+            benches: benches.clone(),
+            api,
+            service,
+            notices: notices.clone(),
+        })
     }
 
-    pub fn name(&self) -> &Name {
-        self.identity.name()
+    /// Waits until this member is known to have lost its place, and says how.
+    pub async fn dismissal(&self) -> String {
+        await_dismissal(&self.cluster, &self.identity).await
     }
 
-    /// Runs a task that ends by itself at shutdown.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn_to_end(task);
-    }
-
-    /// Runs work until it ends, or shutdown cuts it short.
-    pub fn detach<F>(&self, work: impl FnOnce(Arc<Self>) -> F)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let member = self.me.upgrade().expect("a member lives in its Arc");
-        self.tasks.spawn(work(member));
+    /// Commits the refusals that are still being counted.
+    pub async fn record_last_notices(&self) {
+        self.notices.record_before_exit().await;
     }
 
     /// Ends the member's tasks and raft, and waits for them.
@@ -147,37 +191,4 @@ impl Member {
         }
         self.cluster.settle().await;
     }
-
-    fn receipt(&self, act: ClusterAct, by: Principal) -> Receipt {
-        self.recorder.receipt_of(act, by)
-    }
-
-    fn account(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
-        self.recorder.receipt(by, class, input)
-    }
-
-    fn principal(&self) -> Principal {
-        self.recorder.own_principal()
-    }
-
-    async fn enact(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
-        self.recorder.commit(change, receipt).await
-    }
-}
-
-/// A lifetime that a caller asked for.
-fn lifetime(ttl_s: u64, most_s: u64) -> Result<Duration, MhsError> {
-    match ttl_s {
-        1.. if ttl_s <= most_s => Ok(Duration::from_secs(ttl_s)),
-        _ => Err(fabric_facade::invalid_param(
-            "ttl_s",
-            &format!("it is {ttl_s}, not 1 to {most_s}"),
-        )),
-    }
-}
-
-/// For an outcome that the state machine does not give to that kind of command.
-fn unexpected_outcome() -> MhsError {
-    let message = "the cluster answered a write with the outcome of another kind";
-    MhsError::new(Code::Internal, message)
 }

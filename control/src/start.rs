@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::ControlError;
 use crate::cluster::Cluster;
 use crate::member::{Member, MemberGauges};
-use crate::search::Keeper;
+use crate::search::{Keeper, Search};
 use crate::store::{Store, blocking};
 
 /// Whether a member that has joined still has all its files. It opens no store and no port.
@@ -51,7 +51,9 @@ pub async fn run(
     };
     let certificate = options.tls.as_ref().and_then(|tls| tls.certificate().ok());
     let gauges = Arc::new(MemberGauges {
-        member: member.clone(),
+        cluster: member.cluster.clone(),
+        benches: member.benches.clone(),
+        identity: member.identity.clone(),
         folder: config.data_dir,
         api_expires_at: certificate.map(|it| it.expires_at),
     });
@@ -59,7 +61,7 @@ pub async fn run(
     let closing = shutdown.child_token();
     let serving = async {
         let _closes = closing.clone().drop_guard();
-        fabric_server::serve(member.clone(), api, options, closing.clone()).await
+        fabric_server::serve(member.api.clone(), api, options, closing.clone()).await
     };
     let dismissal = async {
         let _closes = closing.clone().drop_guard();
@@ -78,7 +80,7 @@ pub(crate) async fn start(
     config: &ControlConfig,
     token: Option<JoinToken>,
     shutdown: &CancellationToken,
-) -> Result<(Arc<Member>, TcpListener), ControlError> {
+) -> Result<(Member, TcpListener), ControlError> {
     let folder = &config.data_dir;
     let enrolment = Enrolment::of(config, token)?;
     let store = {
@@ -122,25 +124,27 @@ pub(crate) async fn start(
     let (log, shelf) = (store.log.clone(), store.shelf.clone());
     let machine = store.machine.clone();
     let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
+    let search = Search::default();
     let member = Member::start(
         identity,
-        authority.clone(),
+        &authority,
         cluster,
         log,
-        shelf,
+        &shelf,
+        &search,
         shutdown.clone(),
     );
     let member = member.map_err(ControlError::in_folder(folder))?;
-    member.detach(|_| saving);
-    let keeper = Keeper::new(member.searches.search.clone(), machine, folder);
-    member.spawn(keeper.run(shutdown.clone()));
-    member.spawn(fabric_link::serve_member(
+    member.tasks.spawn(saving);
+    let keeper = Keeper::new(search, machine, folder);
+    member.tasks.spawn_to_end(keeper.run(shutdown.clone()));
+    member.tasks.spawn_to_end(fabric_link::serve_member(
         links,
         peers,
         authority,
-        member.clone(),
+        member.service.clone(),
     ));
-    tracing::info!(member = %member.name(), links = %address, "the control member has started");
+    tracing::info!(member = %member.cluster.name, links = %address, "the control member has started");
     Ok((member, api))
 }
 

@@ -1,6 +1,7 @@
 //! Whole members, as benches and the API meet them.
 
 mod artifacts;
+mod cuts;
 mod facility;
 mod heads;
 mod owed;
@@ -37,11 +38,11 @@ async fn writes_outlast_the_leader_and_a_member_returns_on_another_port() {
     let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
     let leader = lab.leader().await;
     lab.stop(leader).await;
-    let session = patiently(async || lab.any().change_session(open_session()).await);
+    let session = patiently(async || lab.any().api.change_session(open_session()).await);
     let session = session.await.unwrap();
     lab.start(leader, None).await.unwrap();
     for member in lab.members.values() {
-        let found = patiently(async || member.session(&session.id).await).await;
+        let found = patiently(async || member.api.session(&session.id).await).await;
         assert_eq!(found, Ok(Some(session.clone())));
     }
 }
@@ -63,7 +64,7 @@ async fn a_late_joiner_gets_a_snapshot_and_the_whole_record() {
             .await
             .unwrap();
     }
-    let session = lab.any().change_session(open_session()).await.unwrap();
+    let session = lab.any().api.change_session(open_session()).await.unwrap();
 
     let raft = lab.any().cluster.raft.clone();
     raft.trigger().snapshot().await.unwrap();
@@ -208,7 +209,12 @@ async fn a_join_token_needs_a_free_name_and_a_sensible_life() {
 async fn a_member_that_lost_its_disk_refuses_to_start_and_can_rejoin() {
     let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
     let former = lab.members["c3"].cluster.id;
-    let refusal = lab.members["c3"].check_absent(Role::Control, &name("c3"));
+    let refusal = lab
+        .administer(
+            "x-fabric.join_tokens.create",
+            json!({"role": "control", "name": "c3"}),
+        )
+        .await;
     assert!(refusal.unwrap_err().has_reason("member_running"));
     lab.stop("c3").await;
     std::fs::remove_file(lab.folder("c3").join("raft-log.redb")).unwrap();
@@ -306,10 +312,16 @@ async fn a_stop_needs_no_quorum_survives_a_restart_and_is_recorded_once() {
     lab.stop("c2").await;
     lab.stop("c1").await;
     lab.start("c1", None).await.unwrap();
-    assert!(lab.any().authority().is_err());
+    assert!(lab.any().cluster.authority().is_err());
 
     let (order, (_, linked)) = (stop_order(), lab.link(&here).await);
-    let summary = receipt(&lab.any().stop_all(order.clone(), deadline()).await.unwrap());
+    let summary = receipt(
+        &lab.any()
+            .api
+            .stop_all(order.clone(), deadline())
+            .await
+            .unwrap(),
+    );
     let devices = summary.vendor.estop.iter().flat_map(|estop| &estop.devices);
     let statuses: Vec<_> = devices.map(|device| device.status).collect();
     assert_eq!(statuses, [Status::Completed, Status::Failed]);
@@ -351,7 +363,7 @@ async fn a_stop_outlives_a_member_that_dies_while_a_bench_is_slow() {
     let (_linked, _paused) = (lab.link(&slow).await, slow.pause.lock().await);
     let (member, order) = (lab.members["c3"].clone(), stop_order());
     let sent = order.clone();
-    let stopping = tokio::spawn(async move { member.stop_all(sent, deadline()).await });
+    let stopping = tokio::spawn(async move { member.api.stop_all(sent, deadline()).await });
     // Each member tells the bench of a stop that it holds.
     eventually(async || (slow.stops.lock().len() >= 3).then_some(())).await;
     lab.stop("c3").await;
@@ -379,6 +391,7 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
     };
     let ask = async || {
         member
+            .api
             .ask(&name("b1"), reset.clone(), facility::origin(), deadline())
             .await
     };
@@ -390,7 +403,7 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
     bench.journal.lock().genesis.instance_salt = "another".to_owned();
     let _linked = lab.link(&bench).await;
     assert!(ask().await.unwrap_err().has_reason("fork"));
-    let summary = member.stop_all(stop_order(), deadline()).await.unwrap();
+    let summary = member.api.stop_all(stop_order(), deadline()).await.unwrap();
     assert_eq!(receipt(&summary).status, Status::Completed);
 }
 
@@ -398,9 +411,9 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
 async fn a_leader_that_is_left_alone_loses_its_authority() {
     let mut lab = Facility::of(&["c1", "c2"]).await;
     let leader = lab.leader().await;
-    eventually(async || lab.members[leader].authority().ok()).await;
+    eventually(async || lab.members[leader].cluster.authority().ok()).await;
     lab.stop(if leader == "c1" { "c2" } else { "c1" }).await;
-    let refusal = eventually(async || lab.any().authority().err()).await;
+    let refusal = eventually(async || lab.any().cluster.authority().err()).await;
     assert!(refusal.has_reason("no_quorum") && refusal.retryable);
     let client = lab.client(leader);
     let status = client.call("x-fabric.status", json!({})).await.unwrap();
@@ -415,7 +428,7 @@ async fn a_stop_reaches_a_bench_through_another_member() {
     let c2 = &lab.members["c2"];
     c2.benches.forget_link(&name("b1"));
     let order = stop_order();
-    let summary = receipt(&c2.stop_all(order.clone(), deadline()).await.unwrap());
+    let summary = receipt(&c2.api.stop_all(order.clone(), deadline()).await.unwrap());
     assert_eq!(summary.status, Status::Completed);
     assert_eq!(summary.vendor.estop.unwrap().devices.len(), 1);
     assert_eq!(bench.stops.lock()[0].id, order.id);
@@ -427,10 +440,14 @@ async fn a_member_whose_raft_has_ended_takes_no_commands_but_still_stops() {
     let (bench, member) = (lab.add_bench("b1").await, lab.any());
     let _linked = lab.link(&bench).await;
     member.cluster.raft.shutdown().await.unwrap();
-    let refusal = eventually(async || member.authority().err()).await;
+    let refusal = eventually(async || member.cluster.authority().err()).await;
     assert!(refusal.has_reason("raft_ended"));
     let order = stop_order();
-    let summary = member.stop_all(order.clone(), deadline()).await.unwrap();
+    let summary = member
+        .api
+        .stop_all(order.clone(), deadline())
+        .await
+        .unwrap();
     assert_eq!(receipt(&summary).status, Status::Completed);
     let heard = bench.stops.lock().clone();
     assert!(!heard.is_empty() && heard.iter().all(|it| *it == order));

@@ -38,12 +38,12 @@ pub enum ClusterAct<'a> {
     VotersChanged {
         voters: Vec<&'a str>,
     },
-    /// A facility stop whose own member never got it committed, or a device's that its bench could
-    /// not store.
+    /// A facility stop whose summary was never committed, or a stop of one device that its bench
+    /// could not store.
     StopRelayed {
         order: &'a StopOrder,
     },
-    /// An act of someone's, under the class that its writer names.
+    /// Any other act. `class` becomes the receipt's capability id.
     Of {
         #[serde(skip)]
         class: &'static str,

@@ -1,7 +1,8 @@
 //! What a state machine is given with each event, and where it puts its actions.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
@@ -51,6 +52,11 @@ impl<A> Outbox<A> {
 
     pub fn receipt(&mut self, act: &ClusterAct, by: Principal, cx: Context) -> Receipt {
         act.receipt(&self.endpoint, cx.state, by, cx.wall, &mut self.ids)
+    }
+
+    pub fn backoff(&mut self, first: Duration, longest: Duration) -> Backoff {
+        let [a, b, c, d, e, f, g, h, ..] = self.ids.bytes();
+        Backoff::new(first, longest, u64::from_le_bytes([a, b, c, d, e, f, g, h]))
     }
 
     /// A proposal that adds nothing to the record.

@@ -3,6 +3,8 @@
 //!
 //! - [`state`] is what the members agree on through raft.
 //! - [`coordinator`] is one member's dealings with its benches: stops, and each link's handshake.
+//! - [`runner`] is the leader's work on plans.
+//! - [`heads`] compares the members' copies.
 //! - [`acts`] writes the receipts of the cluster's own acts.
 
 pub mod acts;
@@ -11,6 +13,8 @@ pub mod coordinator;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
 pub mod heads;
+mod plan_receipts;
+pub mod runner;
 pub mod state;
 
 pub use self::context::Context;

@@ -49,7 +49,8 @@ pub use self::leases::{Lease, Leases, OrderChange};
 use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_REQUESTS};
 pub use self::maintenance::Maintenance;
 pub use self::plans::{
-    Attempt, Choice, Plans, Verdict, derive, is_still_running, stopped, unknown_plan,
+    Attempt, Choice, Plans, Verdict, approvers_needed, final_receipt_id, find_binding,
+    is_still_running, stopped, unknown_plan,
 };
 pub use self::plans::{
     AttemptResult, Decision, Pause, PlanChange, PlanEntry, PlanProgress, PlanSpec, QuestionKind,
@@ -77,8 +78,8 @@ pub struct State {
     /// Oldest first.
     pub permits: Arc<Vec<Permit>>,
     pub leases: Arc<Leases>,
-    /// The latest outputs that were cut under their owners, oldest first. Only a cut's bench
-    /// knows whether its owner has been told: this says which bench to ask.
+    /// The latest outputs that went off without their owner's asking, oldest first. Only the bench
+    /// knows whether the owner has been told. This list says which benches to ask.
     pub cuts: Arc<VecDeque<Cut>>,
     pub topology: Arc<Topology>,
     pub extensions: Arc<Pins>,
@@ -101,7 +102,7 @@ pub struct Facility {
     pub settings: Settings,
     /// When the cluster was last restored from a backup.
     pub restored_at: Option<Timestamp>,
-    /// What lifts an epoch above those of every earlier generation.
+    /// Added to each epoch, so that epochs after a restore exceed all that were given before it.
     epoch_offset: u64,
 }
 
@@ -125,7 +126,7 @@ pub struct RememberedRequest {
     at: Timestamp,
     refusal: Option<MhsError>,
     session: Option<SessionId>,
-    /// It lost a race, or found its work done. Its repeat must not claim that it took effect.
+    /// It changed nothing, and a repeat of the request must be told the same.
     #[serde(default)]
     changed_nothing: bool,
 }
@@ -139,7 +140,7 @@ pub struct StateMachine {
 }
 
 impl StateMachine {
-    /// Applies a proposal once, however often it is in the log. A refusal changes no fact.
+    /// Applies a proposal once, however often it is in the log. A refused one changes nothing.
     pub fn apply(&mut self, proposal: Proposal, leader_time: Timestamp) -> Applied {
         let mut effects = Effects::default();
         self.state.time = self.state.time.max(leader_time);

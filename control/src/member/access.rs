@@ -1,5 +1,7 @@
 //! The methods for tokens and grants.
 
+use std::sync::Arc;
+
 use fabric_access::{Caller, Grant, GrantEffect};
 use fabric_control_core::state::{AccessChange, Change, Token};
 use fabric_facade::methods::{
@@ -10,14 +12,16 @@ use fabric_facade::methods::{
 use fabric_facade::{AdminRequest, Handler, invalid_param, unknown_device};
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
-use fabric_schemas::principal::Principal;
-use fabric_schemas::principal::check_pattern;
+use fabric_schemas::principal::{Principal, check_pattern};
 use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{Code, MhsError, TokenId};
-use serde::Serialize;
 use serde_json::json;
 
-use super::{Member, lifetime};
+use super::lifetime::lifetime;
+use super::orders::Orders;
+use super::recorder::Recorder;
+use super::withdrawal::Withdrawals;
+use crate::cluster::Cluster;
 
 const TOKEN_CREATED: &str = "x-cap.labfabric.token_created.v1";
 const TOKEN_REVOKED: &str = "x-cap.labfabric.token_revoked.v1";
@@ -60,20 +64,25 @@ fn verdict(caller: &Caller, manifest: &Manifest, binding: &Binding) -> GrantVerd
     }
 }
 
-impl Member {
-    pub(super) async fn change_access(
-        &self,
-        request: &AdminRequest<'_>,
-        change: AccessChange,
-        class: &'static str,
-        input: impl Serialize,
-    ) -> Result<(), MhsError> {
-        let receipt = self.account(&request.caller.principal, class, input);
-        self.enact(Change::Access(change), &receipt).await.map(drop)
+pub struct Rights {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    orders: Orders,
+    withdrawals: Withdrawals,
+}
+
+impl Rights {
+    pub fn new(cluster: &Arc<Cluster>, orders: &Orders, withdrawals: &Withdrawals) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            orders: orders.clone(),
+            withdrawals: withdrawals.clone(),
+        }
     }
 }
 
-impl Handler<CreateToken> for Member {
+impl Handler<CreateToken> for Rights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -109,7 +118,13 @@ impl Handler<CreateToken> for Member {
         };
         let change = AccessChange::CreateToken(token_hash(&secret), token.clone());
         let input = json!({"token": token, "reason": reason});
-        self.change_access(request, change, TOKEN_CREATED, input)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(change),
+                TOKEN_CREATED,
+                input,
+            )
             .await?;
         Ok(CreatedToken {
             token_id: token.token_id,
@@ -119,7 +134,7 @@ impl Handler<CreateToken> for Member {
     }
 }
 
-impl Handler<ListTokens> for Member {
+impl Handler<ListTokens> for Rights {
     async fn handle(&self, _: &AdminRequest<'_>, _: ListTokens) -> Result<TokenList, MhsError> {
         let access = self.cluster.state().access;
         let mut tokens: Vec<_> = access.tokens.values().collect();
@@ -137,7 +152,7 @@ impl Handler<ListTokens> for Member {
     }
 }
 
-impl Handler<RevokeToken> for Member {
+impl Handler<RevokeToken> for Rights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -159,10 +174,16 @@ impl Handler<RevokeToken> for Member {
                 .collect(),
         };
         let change = AccessChange::RevokeToken(token_id.clone());
-        self.change_access(request, change, TOKEN_REVOKED, &revocation)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(change),
+                TOKEN_REVOKED,
+                &revocation,
+            )
             .await?;
         let at = token.revoked_at.unwrap_or(now);
-        let pending = self.spread_revocation(&token_id, at).await;
+        let pending = self.orders.spread_revocation(&token_id, at).await;
         Ok(RevokedToken {
             revocation,
             pending,
@@ -170,7 +191,7 @@ impl Handler<RevokeToken> for Member {
     }
 }
 
-impl Handler<AddGrant> for Member {
+impl Handler<AddGrant> for Rights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -188,7 +209,13 @@ impl Handler<AddGrant> for Member {
         (grant.check()).map_err(|why| MhsError::new(Code::InvalidParams, why))?;
         let change = AccessChange::AddGrant(grant.clone());
         let input = json!({"grant": grant, "reason": params.reason});
-        self.change_access(request, change, GRANT_ADDED, input)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(change),
+                GRANT_ADDED,
+                input,
+            )
             .await?;
 
         // A rule may be written ahead of its device, so one that matches nothing is no error.
@@ -203,7 +230,7 @@ impl Handler<AddGrant> for Member {
         });
         let devices_matched = matches.count();
         let pending = match grant.effect {
-            GrantEffect::Deny => self.withdraw(&request.caller.principal).await,
+            GrantEffect::Deny => self.withdrawals.withdraw(&request.caller.principal).await,
             _ => Vec::new(),
         };
         Ok(AddedGrant {
@@ -214,7 +241,7 @@ impl Handler<AddGrant> for Member {
     }
 }
 
-impl Handler<RemoveGrant> for Member {
+impl Handler<RemoveGrant> for Rights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -224,9 +251,15 @@ impl Handler<RemoveGrant> for Member {
         check_pattern(&id).map_err(|why| invalid_param("id", &why))?;
         let grant = self.cluster.state().access.grant(&id)?.clone();
         let input = json!({"grant": grant, "reason": reason});
-        self.change_access(request, AccessChange::RemoveGrant(id), GRANT_REMOVED, input)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(AccessChange::RemoveGrant(id)),
+                GRANT_REMOVED,
+                input,
+            )
             .await?;
-        let pending = self.withdraw(&request.caller.principal).await;
+        let pending = self.withdrawals.withdraw(&request.caller.principal).await;
         Ok(RemovedGrant {
             grant,
             reason,
@@ -235,7 +268,7 @@ impl Handler<RemoveGrant> for Member {
     }
 }
 
-impl Handler<ListGrants> for Member {
+impl Handler<ListGrants> for Rights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -249,7 +282,7 @@ impl Handler<ListGrants> for Member {
     }
 }
 
-impl Handler<ExplainGrants> for Member {
+impl Handler<ExplainGrants> for Rights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,

@@ -1,11 +1,11 @@
 //! From a petition, through operators' decisions, to a permit.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_access::permit::{Issued, Permit, Petition};
 use fabric_access::quota::Limit;
-use fabric_access::session::Session;
 use fabric_control_core::state::{
     Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
 };
@@ -15,25 +15,26 @@ use fabric_facade::methods::{
 };
 use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
-use fabric_schemas::receipt::Receipt;
-use fabric_schemas::receipt::{Consent, ConsentMethod};
+use fabric_schemas::receipt::{Consent, ConsentMethod, Receipt};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{CATCH_UP_WITHIN, Member};
+use super::benches::Benches;
+use super::notices::Notices;
+use super::recorder::Recorder;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 
 const REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
-const SUPERVISED: &str = "x-cap.labfabric.session_supervised.v1";
 
-/// Each round that another call wins sends this one round again.
+/// How often a call starts over, because another has collected or withdrawn its approval.
 const MAX_ROUNDS: usize = 4;
-/// A bench that is slower to say whether it was stopped holds up no decision.
-const BENCH_PATIENCE: Duration = Duration::from_secs(2);
+/// If the bench has not said by then whether it was stopped, the decision goes ahead.
+const ASK_BENCH_WITHIN: Duration = Duration::from_secs(2);
 
 /// Why the petitioner has no permit yet, or will get none.
-fn withheld(approval: &Approval) -> MhsError {
+fn no_permit(approval: &Approval) -> MhsError {
     let id = &approval.approval_id;
     let error = match &approval.denied {
         Some(tag) => MhsError::new(Code::Forbidden, format!("it was denied {tag}"))
@@ -57,15 +58,15 @@ fn withheld(approval: &Approval) -> MhsError {
 }
 
 fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<Consent> {
-    let consent = |assent: &Signoff| Consent {
+    let consent = |signoff: &Signoff| Consent {
         permit_id: permit_id.clone(),
-        principal: assent.by.clone(),
+        principal: signoff.by.clone(),
         method: match approval.petition.approvers {
             1 => ConsentMethod::HumanClick,
             _ => ConsentMethod::DualControl,
         },
-        approved_at: assent.at,
-        evidence_ref: Some(assent.receipt_id.to_string()),
+        approved_at: signoff.at,
+        evidence_ref: Some(signoff.receipt_id.to_string()),
     };
     approval.approved_by.iter().map(consent).collect()
 }
@@ -81,8 +82,24 @@ fn consent_by_rule(petition: &Petition, permit_id: &PermitId, now: Timestamp) ->
     }
 }
 
-impl Member {
-    pub(super) async fn hear_petition(
+pub struct Approvals {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    benches: Benches,
+    notices: Arc<Notices>,
+}
+
+impl Approvals {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, notices: &Arc<Notices>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            benches: benches.clone(),
+            notices: notices.clone(),
+        }
+    }
+
+    pub async fn petition(
         &self,
         caller: &Caller,
         petition: Petition,
@@ -95,11 +112,8 @@ impl Member {
                 Some(held) if held.is_granted() => {
                     self.issue(caller, &petition, Some(held), ttl).await?
                 }
-                Some(held) => return Err(withheld(held)),
-                None => self
-                    .put_to_operators(caller, &petition)
-                    .await
-                    .map(|()| None)?,
+                Some(held) => return Err(no_permit(held)),
+                None => self.ask_operators(caller, &petition).await.map(|()| None)?,
             };
             if let Some(issued) = issued {
                 return Ok(issued);
@@ -111,7 +125,7 @@ impl Member {
     }
 
     /// A petition's receipts belong to the session that asked.
-    fn on_petition(&self, petition: &Petition, receipt: Receipt) -> Receipt {
+    fn in_session_of(&self, petition: &Petition, receipt: Receipt) -> Receipt {
         let (state, id) = (self.cluster.state(), petition.subject.session_id.as_ref());
         match id.and_then(|id| state.sessions.get(id)) {
             Some(session) => session.claim(receipt),
@@ -119,7 +133,7 @@ impl Member {
         }
     }
 
-    async fn put_to_operators(&self, caller: &Caller, petition: &Petition) -> Result<(), MhsError> {
+    async fn ask_operators(&self, caller: &Caller, petition: &Petition) -> Result<(), MhsError> {
         let (by, now) = (&caller.principal, self.cluster.now());
         let approval = Approval {
             approval_id: ApprovalId::generate(),
@@ -129,13 +143,14 @@ impl Member {
             approved_by: Vec::new(),
             denied: None,
         };
-        let receipt = self.on_petition(petition, self.account(by, REQUESTED, &approval));
-        self.enact(
-            Change::Approval(ApprovalChange::Ask(Box::new(approval))),
-            &receipt,
-        )
-        .await?;
-        self.watch_soft(
+        let receipt = self.in_session_of(petition, self.recorder.receipt(by, REQUESTED, &approval));
+        self.recorder
+            .commit(
+                Change::Approval(ApprovalChange::Ask(Box::new(approval))),
+                &receipt,
+            )
+            .await?;
+        self.notices.check_soft_limit(
             by,
             Limit::Approvals,
             self.cluster.state().pending_approvals_of(&by.id, now),
@@ -169,11 +184,18 @@ impl Member {
             "scope": permit.subject,
             "expires_at": permit.expires_at,
         });
-        let receipt = self.account(&caller.principal, CapabilityId::PERMIT, input);
-        let mut receipt = self.on_petition(petition, receipt);
+        let receipt = self
+            .recorder
+            .receipt(&caller.principal, CapabilityId::PERMIT, input);
+        let mut receipt = self.in_session_of(petition, receipt);
         receipt.approvals.clone_from(&permit.approvals);
         let change = ApprovalChange::Issue(approval_id, Box::new(permit.clone()));
-        if self.enact(Change::Approval(change), &receipt).await? != Outcome::Done {
+        if self
+            .recorder
+            .commit(Change::Approval(change), &receipt)
+            .await?
+            != Outcome::Done
+        {
             return Ok(None);
         }
         let evidence = self.recorder.link_of(receipt.receipt_id).await;
@@ -192,23 +214,15 @@ impl Member {
             resource: resource.clone(),
             input: petition.input.clone(),
         };
-        let deadline = Instant::now() + BENCH_PATIENCE;
+        let deadline = Instant::now() + ASK_BENCH_WITHIN;
         match self.benches.call(&bench, &preview, deadline).await {
             Ok(epoch) => (epoch.get().parse()).is_ok_and(|now: u64| now != subject.stop_epoch),
             Err(error) => error.code == Code::EstopEngaged,
         }
     }
-
-    /// The record of who answers for a session on R3 equipment.
-    pub(super) fn supervision_receipt(&self, session: &Session) -> Option<Receipt> {
-        let devices: Vec<_> = session.devices.keys().collect();
-        let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
-        let receipt = self.account(&session.principal, SUPERVISED, input);
-        Some(session.claim(receipt))
-    }
 }
 
-impl Handler<ListApprovals> for Member {
+impl Handler<ListApprovals> for Approvals {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -224,7 +238,7 @@ impl Handler<ListApprovals> for Member {
     }
 }
 
-impl Handler<DecideApproval> for Member {
+impl Handler<DecideApproval> for Approvals {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -236,7 +250,8 @@ impl Handler<DecideApproval> for Member {
             reason,
         } = params;
         let (by, now) = (&request.caller.principal, self.cluster.now());
-        self.look_up(|state| state.approvals.get(&id).map(drop))
+        self.cluster
+            .look_up(|state| state.approvals.get(&id).map(drop))
             .await?;
         let asked = self.cluster.state().approval(&id, now)?.clone();
         if approve && asked.is_pending() && self.was_stopped(&asked.petition).await {
@@ -252,7 +267,7 @@ impl Handler<DecideApproval> for Member {
             "scope": asked.petition.subject,
             "summary": asked.petition.summary,
         });
-        let receipt = self.account(by, DECIDED, input);
+        let receipt = self.recorder.receipt(by, DECIDED, input);
         let change = if approve {
             let (by, receipt_id) = (by.id.clone(), receipt.receipt_id);
             ApprovalChange::Approve(
@@ -266,10 +281,13 @@ impl Handler<DecideApproval> for Member {
         } else {
             ApprovalChange::Deny(
                 id.clone(),
-                self.tag(request.caller, reason.unwrap_or_default()),
+                self.recorder
+                    .tag(request.caller, reason.unwrap_or_default()),
             )
         };
-        self.enact(Change::Approval(change), &receipt).await?;
+        self.recorder
+            .commit(Change::Approval(change), &receipt)
+            .await?;
         let is_pending =
             (self.cluster.state().approvals.get(&id)).is_some_and(|it| it.is_pending());
         let state = match (approve, is_pending) {

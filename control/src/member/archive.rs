@@ -4,43 +4,63 @@
 //! Where a file ends follows from the record alone, so all members have the same files, and one
 //! that joins late copies them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_config::settings::Settings;
 use fabric_control_core::state::{Change, Maintenance, Proposal};
 use fabric_evidence::{ARCHIVED, MAX_PAGE_RECEIPTS, Marker};
-use fabric_facade::methods::{GetSettings, SetSettings};
-use fabric_facade::{AdminRequest, Handler};
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::millis;
-use fabric_schemas::{MhsError, Name, Timestamp, json};
+use fabric_schemas::{MhsError, Timestamp, json};
+use fabric_trust::Identity;
 use tokio::time::{Instant, sleep};
 
-use super::Member;
-use super::export::Source;
-use crate::peer::{self, Holdings, Request};
+use super::pages::Pager;
+use super::recorder::Recorder;
+use super::transfers::Transfers;
+use crate::cluster::Cluster;
 use crate::store::backup::shelve;
-use crate::store::{Record, Shelved, StoreError};
-
-const SETTINGS_SET: &str = "x-cap.labfabric.settings_set.v1";
+use crate::store::{Record, Shelf, Shelved, StoreError};
 
 const DAY_MS: u64 = 86_400_000;
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(60);
 const COMPARE_EVERY: Duration = Duration::from_secs(3600);
-const LIST_WITHIN: Duration = Duration::from_secs(10);
 
 fn midnight_before(ms: u64) -> Timestamp {
     Timestamp::from_ms(ms - ms % DAY_MS)
 }
 
-impl Member {
-    pub(super) async fn keep_archive(&self) {
+pub struct Archive {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    transfers: Transfers,
+    identity: Identity,
+    shelf: Shelf,
+}
+
+impl Archive {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        transfers: &Transfers,
+        identity: &Identity,
+        shelf: &Shelf,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            transfers: transfers.clone(),
+            identity: identity.clone(),
+            shelf: shelf.clone(),
+        }
+    }
+
+    pub async fn keep_archiving(self) {
         let mut compared = None;
         loop {
             sleep(CHECK_EVERY).await;
             if self.cluster.authority().is_ok()
-                && let Err(error) = self.tend_archive(&mut compared).await
+                && let Err(error) = self.archive_and_compare(&mut compared).await
                 && !error.retryable
             {
                 tracing::error!(%error, "old receipts stay in the record for now");
@@ -50,8 +70,11 @@ impl Member {
     }
 
     /// `compared` is when this member last held its files against the others', and its floor then.
-    async fn tend_archive(&self, compared: &mut Option<(Instant, Head)>) -> Result<(), MhsError> {
-        if self.cluster.leader().as_ref() == Some(self.name()) {
+    async fn archive_and_compare(
+        &self,
+        compared: &mut Option<(Instant, Head)>,
+    ) -> Result<(), MhsError> {
+        if self.cluster.leader().as_ref() == Some(&self.cluster.name) {
             self.mark_old_receipts().await?;
         }
         while self.archive_one_page().await? {}
@@ -80,8 +103,8 @@ impl Member {
                     _ => Ok(None),
                 });
         if let Some(through) = old.await? {
-            let receipt = self.account(
-                &self.principal(),
+            let receipt = self.recorder.receipt(
+                &self.recorder.own_principal(),
                 ARCHIVED,
                 Marker {
                     first: archived.seq + 1,
@@ -99,17 +122,17 @@ impl Member {
     /// False if nothing is left to move. Runs are dropped only once their file reads back and verifies.
     async fn archive_one_page(&self) -> Result<bool, MhsError> {
         let (state, now) = (self.cluster.state(), self.cluster.clock.now());
-        let (archived, mut source) = (state.facility()?.archived, Source::of(state, None)?);
+        let (archived, mut pager) = (state.facility()?.archived, Pager::of(state, None)?);
         let (identity, shelf) = (self.identity.clone(), self.shelf.clone());
         let moving = move |record: &Record| {
             let oldest = record.run_after(None, 0)?;
             let Some(oldest) = oldest.filter(|run| run.end.seq <= archived.seq) else {
                 return Ok(false);
             };
-            source.end = record
+            pager.end = record
                 .head_before(midnight_before(oldest.at.as_ms() + DAY_MS))?
                 .unwrap_or(oldest.end);
-            let Some(mut page) = source.page(record, None, MAX_PAGE_RECEIPTS, now)? else {
+            let Some(mut page) = pager.page(record, None, MAX_PAGE_RECEIPTS, now)? else {
                 return Ok(false);
             };
             page.fabric.more = true;
@@ -136,29 +159,15 @@ impl Member {
         self.cluster.with_record(moving).await
     }
 
-    pub(super) async fn holdings_of(&self, member: &Name) -> Result<Holdings, MhsError> {
-        if member != self.name() {
-            return peer::ask(&self.cluster.peers, member, &Request::Holdings, LIST_WITHIN).await;
-        }
-        let shelf = self.shelf.clone();
-        let list = move |record: &Record| {
-            Ok(Holdings {
-                archives: shelf.archives()?.collect::<Result<_, _>>()?,
-                artifacts_wanted: record.count_wanted()?,
-            })
-        };
-        self.cluster.with_record(list).await
-    }
-
     async fn copy_archives(&self, floor: Head) -> Result<(), MhsError> {
         let (peers, mut outcome) = (&self.cluster.peers, Ok(()));
         let others = peers.linked().borrow().clone();
         for other in &others {
-            let mut files = self.holdings_of(other).await?.archives;
+            let mut files = self.transfers.holdings_of(other).await?.archives;
             files
                 .retain(|file| matches!(file, Shelved::Archive { last, .. } if *last <= floor.seq));
             for file in files.into_iter().filter(|file| !self.shelf.has(*file)) {
-                let bytes = self.download(other, file).await?;
+                let bytes = self.transfers.download(other, file).await?;
                 let (shelf, ca_pem) = (self.shelf.clone(), self.identity.ca_pem().to_owned());
                 let keeping = move |record: &Record| match file.check(&bytes, &ca_pem) {
                     Ok(()) => shelve(record, &shelf, file, &bytes).map(Ok),
@@ -169,24 +178,5 @@ impl Member {
             }
         }
         outcome
-    }
-}
-
-impl Handler<GetSettings> for Member {
-    async fn handle(&self, _: &AdminRequest<'_>, _: GetSettings) -> Result<Settings, MhsError> {
-        Ok(self.cluster.state().facility()?.settings)
-    }
-}
-
-impl Handler<SetSettings> for Member {
-    async fn handle(
-        &self,
-        request: &AdminRequest<'_>,
-        SetSettings(settings): SetSettings,
-    ) -> Result<Settings, MhsError> {
-        let receipt = self.account(&request.caller.principal, SETTINGS_SET, settings);
-        self.enact(Change::Maintenance(Maintenance::Set(settings)), &receipt)
-            .await?;
-        Ok(settings)
     }
 }

@@ -1,50 +1,52 @@
 //! Every member copies the artifacts that the record names, and serves them when a bench cannot.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
 use fabric_control_core::state::bench_offline;
-use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall};
-use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson, json};
+use fabric_proto::bench::{ArtifactChunk, BenchCall};
+use fabric_schemas::{DeviceId, Digest, MhsError, RawJson, json};
 use tokio::time::{Instant, sleep};
 
-use super::Member;
-use crate::peer::{self, Chunk, Request};
-use crate::store::{Record, Shelved};
+use super::benches::Benches;
+use super::transfers::{CHUNK_WITHIN, Transfers, gather};
+use crate::cluster::Cluster;
+use crate::store::{Record, Shelf, Shelved};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
-const CHUNK_WITHIN: Duration = Duration::from_secs(10);
-/// A command's artifacts take no more, and neither does an archive file.
-const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
 
-/// A file from its chunks. Each comes with the file's size.
-async fn gather<F>(chunk_at: impl Fn(u64) -> F) -> Result<Vec<u8>, MhsError>
-where
-    F: Future<Output = Result<(u64, Bytes), MhsError>>,
-{
-    let mut bytes = Vec::new();
-    loop {
-        let (size, chunk) = chunk_at(bytes.len() as u64).await?;
-        bytes.extend_from_slice(&chunk);
-        if bytes.len() as u64 >= size {
-            return Ok(bytes);
-        }
-        if chunk.is_empty() || size > MAX_FILE_BYTES {
-            return Err(MhsError::new(
-                Code::TransportProtocol,
-                "the file is cut short, or too large",
-            ));
-        }
-    }
+pub struct Artifacts {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+    transfers: Transfers,
+    shelf: Shelf,
+    /// Held by whoever is copying.
+    copying: tokio::sync::Mutex<()>,
 }
 
-impl Member {
-    pub(super) async fn keep_artifacts(&self) {
+impl Artifacts {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        benches: &Benches,
+        transfers: &Transfers,
+        shelf: &Shelf,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+            transfers: transfers.clone(),
+            shelf: shelf.clone(),
+            copying: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub async fn keep_copying(self: Arc<Self>) {
         loop {
-            let is_complete = self.copy_artifacts().await == Ok(true);
+            let is_complete = self.copy_missing().await == Ok(true);
             sleep(if is_complete {
                 CHECK_EVERY
             } else {
@@ -55,7 +57,7 @@ impl Member {
     }
 
     /// One pass over those that this member lacks. False if some could not be had.
-    pub(super) async fn copy_artifacts(&self) -> Result<bool, MhsError> {
+    pub async fn copy_missing(&self) -> Result<bool, MhsError> {
         let _one_pass = self.copying.lock().await;
         let (cluster, mut after, mut is_complete) = (&self.cluster, None, true);
         while let Some((digest, device)) = cluster
@@ -91,6 +93,7 @@ impl Member {
         let others = self.cluster.peers.linked().borrow().clone();
         for other in &others {
             if let Some(bytes) = self
+                .transfers
                 .download(other, Shelved::Artifact(digest))
                 .await
                 .ok()
@@ -129,32 +132,8 @@ impl Member {
         ))
     }
 
-    pub(super) async fn download(&self, from: &Name, file: Shelved) -> Result<Vec<u8>, MhsError> {
-        let chunk_at = |offset| async move {
-            let request = Request::Read(file, offset);
-            let chunk: Option<Chunk> =
-                peer::ask(&self.cluster.peers, from, &request, CHUNK_WITHIN).await?;
-            chunk.map(|it| (it.size, it.data)).ok_or_else(|| {
-                MhsError::new(Code::EvidenceUnknown, format!("{from} lacks {file:?}"))
-            })
-        };
-        gather(chunk_at).await
-    }
-
-    pub(super) async fn read_shelved(
-        &self,
-        file: Shelved,
-        offset: u64,
-    ) -> Result<Option<(u64, Bytes)>, MhsError> {
-        let shelf = self.shelf.clone();
-        let chunk = self
-            .cluster
-            .with_record(move |_| shelf.read(file, offset, ARTIFACT_CHUNK_BYTES as u64));
-        Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
-    }
-
     /// This member's own answer to a call for an artifact. None leaves the call to the bench.
-    pub(super) async fn serve_copy(&self, call: &BenchCall) -> Option<Result<RawJson, MhsError>> {
+    pub async fn serve_copy(&self, call: &BenchCall) -> Option<Result<RawJson, MhsError>> {
         let BenchCall::Artifact {
             owner,
             device_id,
@@ -168,7 +147,7 @@ impl Member {
         if let Some(chunk) = copy.await {
             return Some(Ok(json::to_raw(&chunk)));
         }
-        // A retired bench is not away: trying again would never help.
+        // A retired bench never returns, so the caller must not be told to try again.
         let is_gone = !(self.cluster.state().benches).contains_key(&device_id.bench()?);
         is_gone.then(|| Err(fabric_facade::unknown_artifact(*digest)))
     }
@@ -182,7 +161,9 @@ impl Member {
     ) -> Option<ArtifactChunk> {
         let named = move |record: &Record| record.artifact(owner.as_deref(), &device, digest);
         let media_type = self.cluster.with_record(named).await.ok()??;
-        let read = self.read_shelved(Shelved::Artifact(digest), offset);
+        let read = self
+            .transfers
+            .read_shelved(Shelved::Artifact(digest), offset);
         let (size_bytes, bytes) = read.await.ok()??;
         Some(ArtifactChunk {
             media_type,

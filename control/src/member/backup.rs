@@ -1,42 +1,75 @@
 //! A backup of a running member.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use fabric_control_core::state::{Change, Proposal};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
+use fabric_trust::Authority;
 use futures::StreamExt;
 use futures::stream::{BoxStream, poll_fn};
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::Member;
-use crate::store::backup;
+use super::artifacts::Artifacts;
+use super::collector::Collector;
+use super::recorder::Recorder;
+use crate::cluster::Cluster;
+use crate::store::{Shelf, backup};
 
 const BACKUP_TAKEN: &str = "x-cap.labfabric.backup_taken.v1";
 const COPY_WITHIN: Duration = Duration::from_secs(10);
 
-impl Member {
-    /// It holds the CA's key, so it is on the record before its first byte leaves.
-    pub(super) async fn stream_backup(
+pub struct Backups {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    collector: Collector,
+    artifacts: Arc<Artifacts>,
+    authority: Authority,
+    shelf: Shelf,
+    slot: Arc<Semaphore>,
+}
+
+impl Backups {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        collector: &Collector,
+        artifacts: &Arc<Artifacts>,
+        authority: &Authority,
+        shelf: &Shelf,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            collector: collector.clone(),
+            artifacts: artifacts.clone(),
+            authority: authority.clone(),
+            shelf: shelf.clone(),
+            slot: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    /// A backup holds the CA's key, so it is recorded before its first byte leaves.
+    pub async fn stream(
         &self,
         by: &Principal,
     ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
         self.cluster.authority()?;
-        let turn = self.backups.clone().try_acquire_owned();
-        let turn = turn.map_err(|_| {
+        let slot = self.slot.clone().try_acquire_owned();
+        let slot = slot.map_err(|_| {
             MhsError::new(Code::Overloaded, "this member is serving another backup")
         })?;
-        let pending = self.collect_from(None).await?;
-        let _copied_or_not = timeout(COPY_WITHIN, self.copy_artifacts()).await;
-        let receipt = self.account(
+        let pending = self.collector.collect_from(None).await?;
+        let _copied_or_not = timeout(COPY_WITHIN, self.artifacts.copy_missing()).await;
+        let receipt = self.recorder.receipt(
             by,
             BACKUP_TAKEN,
-            json!({"member": self.name(), "pending": pending}),
+            json!({"member": self.cluster.name, "pending": pending}),
         );
         self.cluster
             .write(&Proposal::recorded(Change::Note, &receipt))
@@ -60,7 +93,7 @@ impl Member {
                 tracing::warn!(%error, "a backup was not finished");
                 drop(send(Err(io::Error::other(error))));
             }
-            drop(turn);
+            drop(slot);
         });
         Ok(poll_fn(move |context| stream.poll_recv(context)).boxed())
     }

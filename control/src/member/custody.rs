@@ -1,32 +1,37 @@
 //! The methods that arm, disarm and lock out a device.
 
-use fabric_access::Caller;
+use std::sync::Arc;
+
 use fabric_control_core::state::OrderChange;
 use fabric_facade::methods::{ArmDevice, CustodyChanged, LockOutDevice};
-use fabric_facade::{AdminRequest, Handler, invalid_param, unknown_device};
-use fabric_schemas::custody::{Arming, Tag};
+use fabric_facade::{AdminRequest, Handler, invalid_param};
+use fabric_schemas::custody::Arming;
 use fabric_schemas::principal::check_pattern;
-use fabric_schemas::reason::Reason;
-use fabric_schemas::{DeviceId, InstanceId, MhsError};
+use fabric_schemas::{DeviceId, MhsError};
 use serde::Serialize;
 
-use super::Member;
+use super::orders::Orders;
+use super::recorder::Recorder;
+use crate::cluster::Cluster;
 
 const ARMED: &str = "x-cap.labfabric.armed.v1";
 const DISARMED: &str = "x-cap.labfabric.disarmed.v1";
 const LOCKED_OUT: &str = "x-cap.labfabric.locked_out.v1";
 const LOCKOUT_LIFTED: &str = "x-cap.labfabric.lockout_lifted.v1";
 
-impl Member {
-    pub(super) fn tag(&self, caller: &Caller, reason: Reason) -> Tag {
-        let (by, at) = (caller.principal.id.clone(), self.cluster.now());
-        Tag { by, at, reason }
-    }
+pub struct Custody {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    orders: Orders,
+}
 
-    pub(super) fn instance_of(&self, device: &DeviceId) -> Result<InstanceId, MhsError> {
-        let directory = self.cluster.state().directory;
-        let known = directory.get(device).map(|manifest| manifest.instance_id);
-        known.ok_or_else(|| unknown_device(device))
+impl Custody {
+    pub fn new(cluster: &Arc<Cluster>, orders: &Orders) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            orders: orders.clone(),
+        }
     }
 
     async fn change_custody(
@@ -37,9 +42,12 @@ impl Member {
         class: &'static str,
         input: impl Serialize,
     ) -> Result<CustodyChanged, MhsError> {
-        let receipt = self.account(&request.caller.principal, class, input);
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, class, input);
         let pending = self
-            .order(change, &receipt, device.bench().into_iter().collect())
+            .orders
+            .commit(change, &receipt, device.bench().into_iter().collect())
             .await?;
         let state = self.cluster.state();
         let custody = device
@@ -54,7 +62,7 @@ impl Member {
     }
 }
 
-impl Handler<ArmDevice> for Member {
+impl Handler<ArmDevice> for Custody {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -62,8 +70,8 @@ impl Handler<ArmDevice> for Member {
     ) -> Result<CustodyChanged, MhsError> {
         let arming = Arming {
             armed: params.armed,
-            instance_id: self.instance_of(&params.device_id)?,
-            tag: self.tag(request.caller, params.reason.clone()),
+            instance_id: self.cluster.state().device(&params.device_id)?.instance_id,
+            tag: self.recorder.tag(request.caller, params.reason.clone()),
         };
         let class = if params.armed { ARMED } else { DISARMED };
         let change = OrderChange::Arm(params.device_id.clone(), arming);
@@ -72,17 +80,17 @@ impl Handler<ArmDevice> for Member {
     }
 }
 
-impl Handler<LockOutDevice> for Member {
+impl Handler<LockOutDevice> for Custody {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
         params: LockOutDevice,
     ) -> Result<CustodyChanged, MhsError> {
         let device = params.device_id.clone();
-        self.instance_of(&device)?;
+        self.cluster.state().device(&device)?;
         let (change, class) = match (params.locked, &params.operator) {
             (true, None) => {
-                let tag = self.tag(request.caller, params.reason.clone());
+                let tag = self.recorder.tag(request.caller, params.reason.clone());
                 (OrderChange::LockOut(device, tag), LOCKED_OUT)
             }
             (true, Some(_)) => {

@@ -1,29 +1,31 @@
 //! Telling an owner that its output was cut at one bench, when its next command goes to another.
 //!
-//! A cut's bench keeps who has yet to be told. The cluster's state only lists recent cuts, from the
-//! record, so that an ordinary command costs no question to any other bench.
+//! Only the bench where the cut happened knows who has yet to be told. The cluster's state lists
+//! the recent cuts, so a command asks another bench only if its caller had an output cut there.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::runner::FoundCuts;
 use fabric_facade::read_answer;
-use fabric_proto::bench::BenchCall;
-use fabric_schemas::owner::{Cut, Recipient, tells_of_cuts};
-use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{MhsError, Name, RawJson};
+use fabric_proto::bench::{BenchCall, Command};
+use fabric_schemas::owner::{Cut, Recipient};
+use fabric_schemas::{MhsError, Name};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Member;
+use super::benches::Benches;
+use crate::cluster::Cluster;
 
-const ASK_WITHIN: Duration = Duration::from_secs(2);
-/// One that is forgotten only costs another question to its bench.
+pub const ASK_WITHIN: Duration = Duration::from_secs(2);
+/// Forgetting a cut only means that its bench is asked once more.
 const MAX_REMEMBERED: usize = 1024;
 
 /// The listed cuts that this member knows their owners to have been told of.
 #[derive(Default)]
-pub struct ToldCuts(Mutex<VecDeque<(Recipient, Cut)>>);
+struct ToldCuts(Mutex<VecDeque<(Recipient, Cut)>>);
 
 impl ToldCuts {
     fn contains(&self, owner: &Recipient, cut: &Cut) -> bool {
@@ -40,19 +42,90 @@ impl ToldCuts {
     }
 }
 
-impl Member {
+pub struct Cuts {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+    told: ToldCuts,
+}
+
+impl Cuts {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+            told: ToldCuts::default(),
+        }
+    }
+
+    /// The cuts at other benches that the caller of a `command` for `bench` must hear of.
+    pub async fn at_other_benches(
+        &self,
+        bench: &Name,
+        command: &Command,
+        deadline: Instant,
+    ) -> Vec<Cut> {
+        let owner = command.by.recipient();
+        let listed = self.listed_cuts(&owner, |home| home != bench);
+        if listed.is_empty() {
+            return listed;
+        }
+        // Most of the command's time stays for its own bench.
+        let now = Instant::now();
+        let deadline = now + deadline.saturating_duration_since(now) / 4;
+        let homes = listed
+            .iter()
+            .filter_map(|cut| cut.device_id.bench())
+            .collect();
+        let untold = self.find(&owner, &homes, deadline).await.cuts;
+        let mut news = Vec::new();
+        for cut in &listed {
+            match untold.iter().find(|it| it.is_same(cut)) {
+                Some(untold) => news.push(untold.clone()),
+                None => self.told.insert(&owner, cut),
+            }
+        }
+        news
+    }
+
+    /// Asks each of `benches` once for the cuts that `owner` has not been told of.
+    pub async fn find(
+        &self,
+        owner: &Recipient,
+        benches: &BTreeSet<Name>,
+        deadline: Instant,
+    ) -> FoundCuts {
+        let asked = benches
+            .iter()
+            .map(|it| self.untold_cuts(it, owner, deadline));
+        let answers = join_all(asked).await;
+        let mut found = FoundCuts::default();
+        for (bench, answer) in benches.iter().zip(answers) {
+            match answer {
+                Ok(untold) => found.cuts.extend(untold),
+                // A bench that has shut down cut its outputs first, and the record has those cuts.
+                Err(error) => {
+                    found
+                        .cuts
+                        .extend(self.listed_cuts(owner, |home| home == bench));
+                    found.unreachable = Some(error);
+                }
+            }
+        }
+        found
+    }
+
     /// The recent cuts at some benches that may still be news to `owner`.
-    pub(super) fn listed_cuts(&self, owner: &Recipient, at: impl Fn(&Name) -> bool) -> Vec<Cut> {
+    fn listed_cuts(&self, owner: &Recipient, at: impl Fn(&Name) -> bool) -> Vec<Cut> {
         let is_due = |cut: &&Cut| {
             cut.is_news_to(owner, None)
                 && cut.device_id.bench().is_some_and(|home| at(&home))
-                && !self.told_cuts.contains(owner, cut)
+                && !self.told.contains(owner, cut)
         };
         let listed = self.cluster.state().cuts;
         listed.iter().filter(is_due).cloned().collect()
     }
 
-    pub(super) async fn untold_cuts(
+    async fn untold_cuts(
         &self,
         bench: &Name,
         owner: &Recipient,
@@ -64,9 +137,8 @@ impl Member {
     }
 
     /// A bench that does not hear this tells the owner again, which errs on the safe side.
-    pub(super) async fn mark_told(&self, owner: &Recipient, cuts: &[Cut]) {
-        cuts.iter()
-            .for_each(|cut| self.told_cuts.insert(owner, cut));
+    pub async fn mark_told(&self, owner: &Recipient, cuts: &[Cut]) {
+        cuts.iter().for_each(|cut| self.told.insert(owner, cut));
         let benches: BTreeSet<_> = cuts.iter().filter_map(|it| it.device_id.bench()).collect();
         let call = BenchCall::CutsTold(owner.clone(), cuts.to_vec());
         let deadline = Instant::now() + ASK_WITHIN;
@@ -76,52 +148,5 @@ impl Member {
                 .map(|it| self.benches.call(it, &call, deadline)),
         )
         .await;
-    }
-
-    /// Gives a command for `bench` the cuts at other benches that its caller must hear of.
-    pub(super) async fn attach_cuts(
-        &self,
-        bench: &Name,
-        call: &mut BenchCall,
-        deadline: Instant,
-    ) -> Option<(Recipient, Vec<Cut>)> {
-        let BenchCall::Command(command) = call else {
-            return None;
-        };
-        if command.clearance.makes_safe {
-            return None;
-        }
-        let (owner, now) = (command.by.recipient(), Instant::now());
-        // Most of the command's time stays for its own bench.
-        let deadline = now + deadline.saturating_duration_since(now) / 4;
-        let owner = &owner;
-        let unless_told = |cut: Cut| async move {
-            let home = cut.device_id.bench()?;
-            // A bench that shut down is away, and its cut is news all the same.
-            match self.untold_cuts(&home, owner, deadline).await {
-                Ok(untold) => untold.into_iter().find(|it| it.is_same(&cut)).or_else(|| {
-                    self.told_cuts.insert(owner, &cut);
-                    None
-                }),
-                Err(_) => Some(cut),
-            }
-        };
-        let listed = self.listed_cuts(owner, |home| home != bench);
-        let asked = join_all(listed.into_iter().map(unless_told)).await;
-        command.clearance.cuts = asked.into_iter().flatten().collect();
-        let cuts = &command.clearance.cuts;
-        (!cuts.is_empty()).then(|| (owner.clone(), cuts.clone()))
-    }
-
-    /// The command may have been a retry, or have been refused for something
-    /// else. The cuts are then still news.
-    pub(super) async fn note_refusal_for_cuts(
-        &self,
-        (owner, cuts): (Recipient, Vec<Cut>),
-        answer: &RawJson,
-    ) {
-        if read_answer::<Receipt>(answer).is_ok_and(|it| tells_of_cuts(&it)) {
-            self.mark_told(&owner, &cuts).await;
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! What the API needs of a member. Commands pass on this member's own copy, without raft.
+//! A member as the API sees it. Each call goes to the handler of its area.
 
 use std::io;
 use std::sync::Arc;
@@ -8,49 +8,101 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_access::Caller;
 use fabric_access::permit::{Issued, Permit, Petition};
-use fabric_access::quota::{Limit, Notice};
+use fabric_access::quota::Notice;
 use fabric_access::session::{Session, SessionChange};
-use fabric_control_core::state::{Change, Outcome, Proposal, RequestId, State};
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
-use fabric_facade::methods::{ClusterStatus, method_not_found};
-use fabric_facade::{AdminRequest, Directory, Endpoint, OperationAction, Role, match_method};
+use fabric_facade::methods::{ClusterStatus, Method, method_not_found};
+use fabric_facade::{
+    AdminRequest, Directory, Endpoint, Handler, OperationAction, Role, match_method,
+};
 use fabric_proto::bench::{BenchCall, Origin};
-use fabric_schemas::OperationId;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::secrets::token_hash;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, EndpointId, MhsError, Name, RawJson, SessionId, Timestamp};
+use fabric_schemas::{EndpointId, MhsError, Name, OperationId, RawJson, SessionId, Timestamp};
+use fabric_trust::Identity;
 use futures::stream::BoxStream;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::notices::labels_of;
-use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
+use super::access::Rights;
+use super::admissions::Admissions;
+use super::approvals::Approvals;
+use super::backup::Backups;
+use super::benches::Benches;
+use super::configuration::Configuration;
+use super::custody::Custody;
+use super::departures::Departures;
+use super::export::Exports;
+use super::leases::Leases;
+use super::notices::Notices;
+use super::plans::{Decisions, Plans, Preflight};
+use super::quotas::Quotas;
+use super::router::Router;
+use super::search::Searches;
+use super::sessions::Sessions;
+use super::status::cluster_status;
+use crate::cluster::Cluster;
 
-impl Member {
-    /// Looks in this member's copy, and on a miss once more after catching up.
-    pub(super) async fn look_up<T>(
-        &self,
-        find: impl Fn(&State) -> Option<T>,
-    ) -> Result<Option<T>, MhsError> {
-        if let Some(found) = find(&self.cluster.state()) {
-            return Ok(Some(found));
+pub struct Api {
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) identity: Identity,
+    pub(super) benches: Benches,
+    pub(super) router: Arc<Router>,
+    pub(super) notices: Arc<Notices>,
+    pub(super) backups: Backups,
+    pub(super) handlers: Handlers,
+}
+
+/// Implemented if `H` is the handler of the method `M`. The compiler infers `H`, so a new method
+/// needs no entry here, and one with no handler or with two does not compile.
+trait HandlerOf<M, H> {
+    fn handler(&self) -> &H;
+}
+
+macro_rules! handlers {
+    ($($field:ident: $handler:ty,)+) => {
+        pub struct Handlers {
+            $(pub $field: $handler,)+
         }
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        Ok(find(&self.cluster.state()))
-    }
+
+        $(impl<M: Method> HandlerOf<M, $handler> for Handlers
+        where
+            $handler: Handler<M>,
+        {
+            fn handler(&self) -> &$handler {
+                &self.$field
+            }
+        })+
+    };
+}
+
+handlers! {
+    admissions: Admissions,
+    approvals: Approvals,
+    configuration: Configuration,
+    custody: Custody,
+    decisions: Decisions,
+    departures: Departures,
+    exports: Exports,
+    leases: Leases,
+    plans: Plans,
+    preflight: Preflight,
+    quotas: Quotas,
+    rights: Rights,
+    searches: Searches,
+    sessions: Sessions,
 }
 
 #[async_trait]
-impl Endpoint for Member {
+impl Endpoint for Api {
     fn endpoint_id(&self) -> &EndpointId {
         &self.cluster.endpoint_id
     }
 
     fn role(&self) -> Role {
-        Role::Member(self.name().clone())
+        Role::Member(self.cluster.name.clone())
     }
 
     fn ca_pem(&self) -> &str {
@@ -81,136 +133,32 @@ impl Endpoint for Member {
         self.cluster.state().extensions
     }
 
-    async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
-        let hash = token_hash(token);
-        let knows = |state: &State| {
-            state
-                .access
-                .tokens
-                .contains_key(&hash)
-                .then(|| state.access.clone())
-        };
-        let access = self.look_up(knows).await?;
-        let access = access.ok_or_else(|| {
-            MhsError::new(Code::Unauthenticated, "this facility has no such token")
-        })?;
-        let token = &access.tokens[&hash];
-        let caller = access.caller(token, self.devices(), self.cluster.now());
-        if let Err(error) = &caller {
-            let notice = Notice::Refusal {
-                method: "authenticate".to_owned(),
-                device_id: None,
-                capability_id: None,
-                command_id: None,
-                session_id: None,
-                error: error.clone().detail("token_id", &token.token_id),
-            };
-            self.note(&token.principal, notice);
-            self.notes_stored().await;
-        }
-        caller
+    async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
+        self.cluster
+            .look_up(|state| state.sessions.get(id).cloned())
+            .await
     }
 
-    async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
-        self.look_up(|state| state.sessions.get(id).cloned()).await
+    async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
+        self.handlers.sessions.authenticate(token).await
     }
 
     async fn change_session(&self, change: SessionChange) -> Result<Arc<Session>, MhsError> {
-        let opens = matches!(change, SessionChange::Open(_));
-        // Only later writes read a note, so no other member need have applied it.
-        let is_note = matches!(change, SessionChange::Note(..));
-        let receipt = match &change {
-            SessionChange::Open(session) => self.supervision_receipt(session),
-            SessionChange::Close(id) | SessionChange::Abandon(id, _) => self.closing_receipt(id),
-            _ => None,
-        };
-        let proposal = match receipt {
-            Some(receipt) => Proposal::recorded(Change::Session(change), &receipt),
-            None => Proposal::new(RequestId::generate(), Change::Session(change)),
-        };
-        let outcome = match is_note {
-            true => self.cluster.write(&proposal).await?,
-            false => self.cluster.write_everywhere(&proposal).await?,
-        };
-        let Outcome::Session(session) = outcome else {
-            return Err(unexpected_outcome());
-        };
-        if opens {
-            let (state, by) = (self.cluster.state(), &session.principal);
-            self.watch_soft(
-                by,
-                Limit::Sessions,
-                state.sessions.live_of(&by.id, state.time).count(),
-            );
-        }
-        Ok(session)
+        self.handlers.sessions.change(change).await
     }
 
     async fn ask(
         &self,
         bench: &Name,
-        mut call: BenchCall,
+        call: BenchCall,
         origin: Origin,
         deadline: Instant,
     ) -> Result<RawJson, MhsError> {
-        // Event streams that are already open come here without passing through a method.
-        if !call.is_urgent() {
-            self.integrity()?;
-        }
-        if let BenchCall::Command(command) = &mut call {
-            command.clearance.awaits_quorum = self.cluster.state().awaits_quorum();
-        }
-        if call.discloses() && origin.token_id.is_some() && self.cluster.authority().is_err() {
-            self.check_rights_version(bench, &call, deadline).await?;
-        }
-        if let Some(chunk) = self.serve_copy(&call).await.transpose()? {
-            // With no authority it may have missed a revocation, which the bench would know of.
-            if self.cluster.authority().is_err()
-                && let Err(error) = self.benches.call_for(origin, bench, &call, deadline).await
-                && error.code == Code::Unauthenticated
-            {
-                return Err(error);
-            }
-            return Ok(chunk);
-        }
-        let cuts = self.attach_cuts(bench, &mut call, deadline).await;
-        let given = self.benches.call_for(origin, bench, &call, deadline).await;
-        if call.is_stop() {
-            self.benches.keep_unless_stored(&call, &given).await;
-        }
-        let given = given?;
-        if let Some(cuts) = cuts {
-            self.note_refusal_for_cuts(cuts, &given).await;
-        }
-        match call.gives_receipt() && !call.is_urgent() {
-            true => self.await_quorum(bench, given, deadline).await,
-            false => Ok(given),
-        }
-    }
-
-    async fn backup(
-        &self,
-        by: &Principal,
-    ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
-        self.integrity()?;
-        self.stream_backup(by).await
+        self.router.ask(bench, call, origin, deadline).await
     }
 
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError> {
         self.benches.stop_facility(order, deadline).await
-    }
-
-    async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
-        self.export_page(query).await
-    }
-
-    async fn petition(
-        &self,
-        caller: &Caller,
-        petition: Petition,
-        ttl: Duration,
-    ) -> Result<Issued, MhsError> {
-        self.hear_petition(caller, petition, ttl).await
     }
 
     fn permits(&self, principal: &Principal) -> Vec<Permit> {
@@ -219,9 +167,36 @@ impl Endpoint for Member {
             .permits_of(&principal.id, self.cluster.now())
     }
 
+    fn conformance_report(&self) -> Option<Arc<Value>> {
+        self.cluster.state().report
+    }
+
+    async fn petition(
+        &self,
+        caller: &Caller,
+        petition: Petition,
+        ttl: Duration,
+    ) -> Result<Issued, MhsError> {
+        self.handlers
+            .approvals
+            .petition(caller, petition, ttl)
+            .await
+    }
+
+    async fn export(&self, query: ExportQuery) -> Result<Bundle, MhsError> {
+        self.handlers.exports.export_page(query).await
+    }
+
+    async fn backup(
+        &self,
+        by: &Principal,
+    ) -> Result<BoxStream<'static, io::Result<Bytes>>, MhsError> {
+        self.integrity()?;
+        self.backups.stream(by).await
+    }
+
     fn note(&self, by: &Principal, notice: Notice) {
-        let labels = labels_of(&notice, by, &self.cluster.state());
-        (self.notices).add(by, labels, notice, self.cluster.clock.now());
+        self.notices.note(by, notice);
     }
 
     async fn notes_stored(&self) {
@@ -229,11 +204,7 @@ impl Endpoint for Member {
     }
 
     async fn status(&self, caller: &Caller) -> ClusterStatus {
-        self.cluster_status(caller).await
-    }
-
-    fn conformance_report(&self) -> Option<Arc<Value>> {
-        self.cluster.state().report
+        cluster_status(&self.cluster, &self.benches, caller).await
     }
 
     async fn plan_operation(
@@ -242,12 +213,15 @@ impl Endpoint for Member {
         id: &OperationId,
         action: OperationAction,
     ) -> Option<Result<Receipt, MhsError>> {
-        self.plan_as_operation(caller, id, action).await
+        self.handlers
+            .plans
+            .plan_as_operation(caller, id, action)
+            .await
     }
 
     async fn administer(&self, request: AdminRequest<'_>) -> Result<RawJson, MhsError> {
-        let method = request.method;
-        match_method!(member, method, M => request.serve::<M>(self), _ => {
+        let (method, handlers) = (request.method, &self.handlers);
+        match_method!(member, method, M => request.serve::<M>(HandlerOf::<M, _>::handler(handlers)), _ => {
             return Err(method_not_found(method.name()))
         })
         .await

@@ -7,9 +7,11 @@ use fabric_control_core::state::PlanEntry;
 use fabric_schemas::Timestamp;
 use fabric_telemetry::key;
 use fabric_telemetry::metrics::{Gauge, Gauges, Report};
+use fabric_trust::Identity;
 use openraft::ServerState;
 
-use super::Member;
+use super::benches::Benches;
+use crate::cluster::Cluster;
 
 const ROLES: [(ServerState, &str); 4] = [
     (ServerState::Leader, "leader"),
@@ -19,7 +21,9 @@ const ROLES: [(ServerState, &str); 4] = [
 ];
 
 pub struct MemberGauges {
-    pub member: Arc<Member>,
+    pub cluster: Arc<Cluster>,
+    pub benches: Benches,
+    pub identity: Identity,
     pub folder: PathBuf,
     /// None without TLS.
     pub api_expires_at: Option<Timestamp>,
@@ -27,14 +31,14 @@ pub struct MemberGauges {
 
 impl Gauges for MemberGauges {
     fn report(&self, gauge: Gauge, to: &Report<'_>) {
-        let (cluster, state) = (&self.member.cluster, self.member.cluster.state());
+        let (cluster, state) = (&self.cluster, self.cluster.state());
         let benches = state.benches.iter();
         let benches = benches.map(|(name, bench)| (name, bench, [(key::BENCH, name.as_str())]));
         match gauge {
             Gauge::Ready => to.flag(cluster.authority().is_ok(), &[]),
             Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
             Gauge::CertificateExpiry => {
-                to.expiry("link", self.member.identity.expires_at());
+                to.expiry("link", self.identity.expires_at());
                 (self.api_expires_at.iter()).for_each(|at| to.expiry("api", *at));
             }
             Gauge::RaftRole => {
@@ -68,7 +72,7 @@ impl Gauges for MemberGauges {
             }
             Gauge::ClusterVersion => to.value(state.versions.cluster().into(), &[]),
             Gauge::BenchOnline => {
-                let linked = self.member.benches.ready();
+                let linked = self.benches.ready();
                 benches.for_each(|(name, _, named)| to.flag(linked.contains(name), &named));
             }
             Gauge::BenchForked => {

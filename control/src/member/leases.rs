@@ -1,5 +1,7 @@
 //! The methods for leases, and for the topology that widens them.
 
+use std::sync::Arc;
+
 use fabric_access::Caller;
 use fabric_access::session::{MAX_TTL_S, Session, out_of_scope};
 use fabric_config::topology::Topology;
@@ -14,16 +16,19 @@ use fabric_schemas::owner::Cause;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId};
+use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name};
 use serde_json::{Value, json};
 
-use super::{Member, lifetime};
+use super::benches::Benches;
+use super::lifetime::lifetime;
+use super::orders::Orders;
+use super::recorder::Recorder;
+use crate::cluster::Cluster;
 
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
 const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
 const RELEASED: &str = "x-cap.labfabric.lease_released.v1";
-pub(super) const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
-const ENDED: &str = "x-cap.labfabric.leases_ended.v1";
+pub const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
 const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";
 
 /// Whether the caller's token reaches as far as the one that the lease was taken with.
@@ -78,19 +83,33 @@ fn check_leasable(caller: &Caller, session: &Session, device: &DeviceId) -> Resu
     Ok(())
 }
 
-impl Member {
-    /// The record of the leases that end because their session is closed, if it has any.
-    pub(super) fn closing_receipt(&self, id: &SessionId) -> Option<Receipt> {
-        let state = self.cluster.state();
-        let leases = state.leases_in(std::slice::from_ref(id), self.cluster.now());
-        let session = state.sessions.get(id).filter(|_| !leases.is_empty())?;
-        let input = json!({"leases": leases, "reason": "their session was closed"});
-        let receipt = self.account(&session.principal, ENDED, input);
-        Some(session.claim(receipt))
+#[derive(Clone)]
+pub struct Leases {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    benches: Benches,
+    orders: Orders,
+}
+
+impl Leases {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, orders: &Orders) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            benches: benches.clone(),
+            orders: orders.clone(),
+        }
     }
 
-    fn account_of(&self, request: &AdminRequest<'_>, class: &'static str, input: Value) -> Receipt {
-        let receipt = self.account(&request.caller.principal, class, input);
+    fn receipt_in_session(
+        &self,
+        request: &AdminRequest<'_>,
+        class: &'static str,
+        input: Value,
+    ) -> Receipt {
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, class, input);
         match request.session {
             Some(session) => session.claim(receipt),
             None => receipt,
@@ -124,7 +143,7 @@ impl Member {
     }
 
     /// With a `reason`, its outputs are abandoned: an operator breaks it, or its holder gives up.
-    pub(super) async fn end_lease(
+    pub async fn end_lease(
         &self,
         by: &Principal,
         session: Option<&Session>,
@@ -139,7 +158,7 @@ impl Member {
             ..
         } = &lease.tenant;
         let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
-        let mut receipt = self.account(by, class, input);
+        let mut receipt = self.recorder.receipt(by, class, input);
         if let Some(session) = session {
             receipt = session.claim(receipt);
         }
@@ -153,7 +172,7 @@ impl Member {
             }
             None => OrderChange::End(id.clone()),
         };
-        let pending = self.order(change, &receipt, lease.benches());
+        let pending = self.orders.commit(change, &receipt, lease.benches());
         Ok(ReleasedLease {
             lease: id.clone(),
             pending: pending.await?,
@@ -161,7 +180,7 @@ impl Member {
     }
 }
 
-impl Handler<AcquireLease> for Member {
+impl Handler<AcquireLease> for Leases {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -189,23 +208,28 @@ impl Handler<AcquireLease> for Member {
         }
         let input =
             json!({"lease": id, "device_ids": lease.device_ids, "ttl_s": ttl_s, "reason": reason});
-        let receipt = self.account_of(request, ACQUIRED, input);
+        let receipt = self.receipt_in_session(request, ACQUIRED, input);
         let pending = self
-            .order(OrderChange::Acquire(lease), &receipt, benches.clone())
+            .orders
+            .commit(OrderChange::Acquire(lease), &receipt, benches.clone())
             .await?;
         if let Some(away) = pending.first() {
             let refusal = unreachable(away);
             let input = json!({"lease": id, "reason": refusal.message});
-            let receipt = self.account_of(request, RELEASED, input);
+            let receipt = self.receipt_in_session(request, RELEASED, input);
             // If this fails too, the lease is left to expire.
-            drop(self.order(OrderChange::End(id), &receipt, benches).await);
+            drop(
+                self.orders
+                    .commit(OrderChange::End(id), &receipt, benches)
+                    .await,
+            );
             return Err(refusal);
         }
         self.show_lease(&id, caller, None)
     }
 }
 
-impl Handler<RenewLease> for Member {
+impl Handler<RenewLease> for Leases {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -218,13 +242,16 @@ impl Handler<RenewLease> for Member {
             return Err(MhsError::new(Code::CapabilityNotGranted, message));
         }
         let id = &lease.tenant.lease;
-        let receipt = self.account_of(request, RENEWED, json!({"lease": id, "ttl_s": lease.ttl_s}));
-        let pending = self.order(OrderChange::Renew(id.clone()), &receipt, lease.benches());
+        let receipt =
+            self.receipt_in_session(request, RENEWED, json!({"lease": id, "ttl_s": lease.ttl_s}));
+        let pending = self
+            .orders
+            .commit(OrderChange::Renew(id.clone()), &receipt, lease.benches());
         self.show_lease(id, caller, Some(pending.await?))
     }
 }
 
-impl Handler<ReleaseLease> for Member {
+impl Handler<ReleaseLease> for Leases {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -238,7 +265,7 @@ impl Handler<ReleaseLease> for Member {
     }
 }
 
-impl Handler<BreakLease> for Member {
+impl Handler<BreakLease> for Leases {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -261,7 +288,7 @@ impl Handler<BreakLease> for Member {
     }
 }
 
-impl Handler<ListLeases> for Member {
+impl Handler<ListLeases> for Leases {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -275,13 +302,13 @@ impl Handler<ListLeases> for Member {
     }
 }
 
-impl Handler<GetTopology> for Member {
+impl Handler<GetTopology> for Leases {
     async fn handle(&self, _: &AdminRequest<'_>, _: GetTopology) -> Result<Topology, MhsError> {
         Ok(Topology::clone(&self.cluster.state().topology))
     }
 }
 
-impl Handler<SetTopology> for Member {
+impl Handler<SetTopology> for Leases {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -293,9 +320,13 @@ impl Handler<SetTopology> for Member {
         };
         let checked = topology.check(&self.cluster.state().directory);
         checked.map_err(|why| MhsError::new(Code::InvalidParams, why))?;
-        let receipt = self.account(&request.caller.principal, TOPOLOGY_SET, params);
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, TOPOLOGY_SET, params);
         let change = OrderChange::SetTopology(topology.clone());
-        self.enact(Change::Orders(change), &receipt).await?;
+        self.recorder
+            .commit(Change::Orders(change), &receipt)
+            .await?;
         Ok(topology)
     }
 }

@@ -1,14 +1,16 @@
 //! This member's own refusals and alerts, on their way into the facility chain.
 //!
-//! They are committed behind the answer. The first goes at once, and those that follow it within a
-//! second are counted, so that a flood costs a few receipts a second for each principal. The first
-//! of each kind is on this member's disk before its answer, so a crash can only lower a count.
+//! A refused caller does not wait for the commit. The first refusal is proposed at once, and those
+//! that follow within a second are counted, so a flood costs a few receipts a second for each
+//! principal. The first of each kind is on this member's disk before its caller is answered, so a
+//! crash can only lower a count.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_access::quota::Notice;
-use fabric_control_core::state::{Change, Proposal, State};
+use fabric_access::quota::{Limit, Notice};
+use fabric_control_core::state::{Change, Proposal};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, ReceiptId, Timestamp, json};
@@ -19,7 +21,9 @@ use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::{CATCH_UP_WITHIN, Member};
+use super::recorder::Recorder;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::store::Shelf;
 
 const REFUSED: &str = "x-cap.labfabric.refused.v1";
 const PAUSE: Duration = Duration::from_secs(1);
@@ -29,17 +33,6 @@ const MAX_COMMAND_IDS: usize = 16;
 const WRITES_AT_ONCE: usize = 32;
 /// A refusal is answered after this long even if the disk has not taken it.
 const STORE_WITHIN: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(super) struct Notices {
-    held: Mutex<Held>,
-    /// Held by whoever is committing them. True if an attempt at `taken` may have gone through.
-    in_doubt: tokio::sync::Mutex<bool>,
-    news: Notify,
-    /// How often `held` has gained or lost a receipt, and how much of that the disk has seen.
-    version: watch::Sender<u64>,
-    stored: watch::Sender<u64>,
-}
 
 #[derive(Clone, Default)]
 struct Held {
@@ -102,41 +95,14 @@ fn are_alike(one: &Notice, other: &Notice) -> bool {
     }
 }
 
-/// Those of the session in which a request was refused. Nobody gets to write under another's.
-pub(super) fn labels_of(notice: &Notice, by: &Principal, state: &State) -> Labels {
-    let session = match notice {
-        Notice::Refusal { session_id, .. } => session_id.as_ref(),
-        Notice::Alert { .. } => None,
-    };
-    let own = (session.and_then(|id| state.sessions.get(id))).filter(|it| it.principal == *by);
-    own.map(|it| it.labels.clone()).unwrap_or_default()
-}
-
-impl Notices {
-    /// With those that the member held when it last ended.
-    pub fn resume(taken: Vec<Proposal>) -> Self {
-        let notices = Self {
-            in_doubt: (!taken.is_empty()).into(),
-            ..Self::default()
-        };
-        notices.held.lock().taken = taken;
-        notices.news.notify_one();
-        notices
-    }
-
-    /// Waits until every kind that has been added is on disk.
-    pub async fn stored(&self) {
-        let (version, mut stored) = (*self.version.borrow(), self.stored.subscribe());
-        let _late = timeout(STORE_WITHIN, stored.wait_for(|stored| *stored >= version)).await;
-    }
-
-    pub fn add(&self, by: &Principal, labels: Labels, notice: Notice, now: Timestamp) {
+impl Held {
+    /// Whether it is the first of its kind.
+    fn add(&mut self, by: &Principal, labels: Labels, notice: Notice, now: Timestamp) -> bool {
         let command_id = match &notice {
             Notice::Refusal { command_id, .. } => *command_id,
             Notice::Alert { .. } => None,
         };
-        let mut held = self.held.lock();
-        let tallies = held.counted.entry(by.id.clone()).or_default();
+        let tallies = self.counted.entry(by.id.clone()).or_default();
         let is_refusal = |notice: &Notice| matches!(notice, Notice::Refusal { .. });
         let alike = tallies
             .iter()
@@ -152,6 +118,7 @@ impl Notices {
                 if alike.is_some() && tally.command_ids.len() < MAX_COMMAND_IDS {
                     tally.command_ids.extend(command_id);
                 }
+                false
             }
             None => {
                 tallies.push(Tally {
@@ -165,58 +132,126 @@ impl Notices {
                     first_at: now,
                     last_at: now,
                 });
-                self.version.send_modify(|version| *version += 1);
+                true
             }
         }
-        self.news.notify_one();
     }
 }
 
-impl Member {
-    pub(super) async fn keep_recording(&self) {
+pub struct Notices {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    shelf: Shelf,
+    held: Mutex<Held>,
+    /// Held by whoever is committing them. True if an attempt at `taken` may have gone through.
+    in_doubt: tokio::sync::Mutex<bool>,
+    news: Notify,
+    /// How often `held` has gained or lost a receipt, and how much of that the disk has seen.
+    version: watch::Sender<u64>,
+    stored: watch::Sender<u64>,
+}
+
+impl Notices {
+    /// With those that the member held when it last ended.
+    pub fn resume(cluster: &Arc<Cluster>, shelf: &Shelf) -> Self {
+        let taken = shelf.notices().unwrap_or_else(|error| {
+            tracing::error!(%error, "the refusals that were not yet committed cannot be read");
+            Vec::new()
+        });
+        let news = Notify::new();
+        news.notify_one();
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            shelf: shelf.clone(),
+            in_doubt: (!taken.is_empty()).into(),
+            held: Mutex::new(Held {
+                taken,
+                ..Held::default()
+            }),
+            news,
+            version: watch::Sender::default(),
+            stored: watch::Sender::default(),
+        }
+    }
+
+    pub fn note(&self, by: &Principal, notice: Notice) {
+        // A refusal has the labels of its session, unless that is another principal's.
+        let sessions = self.cluster.state().sessions;
+        let session = match &notice {
+            Notice::Refusal { session_id, .. } => session_id.as_ref(),
+            Notice::Alert { .. } => None,
+        };
+        let own = session
+            .and_then(|id| sessions.get(id))
+            .filter(|it| it.principal == *by);
+        let labels = own.map(|it| it.labels.clone()).unwrap_or_default();
+        let mut held = self.held.lock();
+        if held.add(by, labels, notice, self.cluster.clock.now()) {
+            self.version.send_modify(|version| *version += 1);
+        }
+        self.news.notify_one();
+    }
+
+    /// Raises an alert if the `count` that the principal now holds is past its soft threshold.
+    pub fn check_soft_limit(&self, by: &Principal, limit: Limit, count: usize) {
+        let quota = self.cluster.state().access.quota(&by.id);
+        let soft = quota.threshold(limit).soft;
+        if count > soft as usize {
+            self.note(by, Notice::Alert { limit, soft });
+        }
+    }
+
+    /// Waits until every kind that has been noted is on disk.
+    pub async fn stored(&self) {
+        let version = *self.version.borrow();
+        let mut stored = self.stored.subscribe();
+        let _late = timeout(STORE_WITHIN, stored.wait_for(|stored| *stored >= version)).await;
+    }
+
+    pub async fn keep_recording(self: Arc<Self>) {
         loop {
-            self.notices.news.notified().await;
-            self.record_notices().await;
+            self.news.notified().await;
+            self.record_now().await;
             sleep(PAUSE).await;
         }
     }
 
-    pub(super) async fn keep_notices_stored(&self) {
-        let mut changes = self.notices.version.subscribe();
+    pub async fn keep_stored(self: Arc<Self>) {
+        let mut changes = self.version.subscribe();
         changes.mark_changed();
         while changes.changed().await.is_ok() {
             let version = *changes.borrow_and_update();
-            let Held { counted, mut taken } = self.notices.held.lock().clone();
+            let Held { counted, mut taken } = self.held.lock().clone();
             taken.extend(counted.values().flatten().map(|it| self.proposal_of(it)));
             let shelf = self.shelf.clone();
             if let Ok(Err(error)) = spawn_blocking(move || shelf.put_notices(&taken)).await {
                 tracing::warn!(%error, "a crash would now lose this member's latest refusals");
             }
-            self.notices.stored.send_replace(version);
+            self.stored.send_replace(version);
         }
     }
 
     /// Before the member ends: the disk does not have its latest counts.
-    pub(crate) async fn record_last_notices(&self) {
+    pub async fn record_before_exit(&self) {
         let recording = async {
             // The first round may only repeat what was taken earlier.
-            self.record_notices().await;
-            self.record_notices().await;
+            self.record_now().await;
+            self.record_now().await;
         };
         if timeout(CATCH_UP_WITHIN, recording).await.is_err() {
             tracing::warn!("with no quorum, this member's latest refusals wait for its next start");
         }
-        self.notices.version.send_modify(|version| *version += 1);
-        self.notices.stored().await;
+        self.version.send_modify(|version| *version += 1);
+        self.stored().await;
     }
 
     /// With no quorum, what was taken waits, and later notices go on being counted.
-    pub(super) async fn record_notices(&self) {
-        let notices = &self.notices;
-        let mut in_doubt = notices.in_doubt.lock().await;
-        let mut taken = notices.held.lock().taken.clone();
+    pub async fn record_now(&self) {
+        let mut in_doubt = self.in_doubt.lock().await;
+        let mut taken = self.held.lock().taken.clone();
         if *in_doubt {
-            notices.news.notify_one();
+            self.news.notify_one();
             // After a long partition, only the record still knows which of them were committed.
             if self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
                 return;
@@ -240,16 +275,16 @@ impl Member {
         let failed = stream::iter(taken).map(write).buffered(WRITES_AT_ONCE);
         let failed = Vec::from_iter(failed.collect::<Vec<_>>().await.into_iter().flatten());
         *in_doubt = !failed.is_empty();
-        notices.held.lock().taken = failed;
-        notices.version.send_modify(|version| *version += 1);
+        self.held.lock().taken = failed;
+        self.version.send_modify(|version| *version += 1);
         if *in_doubt {
-            notices.news.notify_one();
+            self.news.notify_one();
         }
     }
 
     /// Makes the counts final.
     fn take_counted(&self) -> Vec<Proposal> {
-        let mut held = self.notices.held.lock();
+        let mut held = self.held.lock();
         for tally in std::mem::take(&mut held.counted).into_values().flatten() {
             if let Notice::Alert { limit, soft } = tally.notice {
                 tracing::warn!(principal = tally.by.id, %limit, soft, "past a soft threshold");
@@ -262,9 +297,9 @@ impl Member {
     fn proposal_of(&self, tally: &Tally) -> Proposal {
         let input = json::to_value(tally);
         let mut receipt = match &tally.notice {
-            Notice::Alert { .. } => self.account(&tally.by, CapabilityId::ALERT, input),
+            Notice::Alert { .. } => self.recorder.receipt(&tally.by, CapabilityId::ALERT, input),
             Notice::Refusal { error, .. } => {
-                let mut receipt = self.account(&tally.by, REFUSED, input);
+                let mut receipt = self.recorder.receipt(&tally.by, REFUSED, input);
                 receipt.status = Status::Rejected;
                 receipt.error = Some(error.clone().redacted());
                 receipt.vendor.fabric.labels = tally.labels.clone();
@@ -285,10 +320,8 @@ mod tests {
 
     #[test]
     fn a_flood_of_refusals_is_counted_in_bounded_room() {
-        let (notices, by) = (
-            Notices::default(),
-            Principal::new("agent:a", PrincipalKind::Agent),
-        );
+        let mut held = Held::default();
+        let by = Principal::new("agent:a", PrincipalKind::Agent);
         for n in 0..10_000 {
             let (method, error) = (
                 format!("m{}", n % 100),
@@ -302,9 +335,9 @@ mod tests {
                 session_id: None,
                 error,
             };
-            notices.add(&by, Labels::default(), notice, Timestamp::from_ms(n));
+            held.add(&by, Labels::default(), notice, Timestamp::from_ms(n));
         }
-        let tallies = &notices.held.lock().counted["agent:a"];
+        let tallies = &held.counted["agent:a"];
         assert_eq!((tallies.len(), tallies[0].count), (MAX_KINDS, 100));
         assert_eq!(tallies.iter().map(|tally| tally.count).sum::<u64>(), 10_000);
         assert_eq!(tallies[MAX_KINDS - 1].unlike, 8400);
@@ -313,7 +346,7 @@ mod tests {
 
     #[test]
     fn refusals_of_different_capabilities_are_recorded_apart_with_their_command_ids() {
-        let notices = Notices::default();
+        let mut held = Held::default();
         let by = Principal::new("agent:a", PrincipalKind::Agent);
         let refused = [CapabilityId::CONFIGURE, CapabilityId::CALIBRATE].map(|class| {
             let id = CommandId::generate();
@@ -325,10 +358,10 @@ mod tests {
                 session_id: None,
                 error: MhsError::new(Code::Forbidden, "no"),
             };
-            notices.add(&by, Labels::default(), notice, Timestamp::default());
+            held.add(&by, Labels::default(), notice, Timestamp::default());
             (class, id)
         });
-        let recorded = json::to_value(&notices.held.lock().counted["agent:a"]);
+        let recorded = json::to_value(&held.counted["agent:a"]);
         for (place, (class, id)) in refused.into_iter().enumerate() {
             assert_eq!(recorded[place]["capability_id"], class);
             assert_eq!(recorded[place]["command_ids"], json::to_value(&[id]));

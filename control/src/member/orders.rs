@@ -3,6 +3,7 @@
 //! A bench that misses one here still gets it from the coordinator, on any of its links.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::state::{Change, OrderChange};
@@ -12,7 +13,9 @@ use fabric_schemas::{MhsError, Name, Timestamp, TokenId};
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::{CATCH_UP_WITHIN, Member};
+use super::benches::Benches;
+use super::recorder::Recorder;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 
 const STORE_WITHIN: Duration = Duration::from_secs(3);
 
@@ -33,15 +36,32 @@ where
     failed.map(|(bench, _)| bench.clone()).collect()
 }
 
-impl Member {
+#[derive(Clone)]
+pub struct Orders {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    benches: Benches,
+}
+
+impl Orders {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            benches: benches.clone(),
+        }
+    }
+
     /// Commits a change and has `benches` store it. The result is those that are not known to have.
-    pub(super) async fn order(
+    pub async fn commit(
         &self,
         change: OrderChange,
         receipt: &Receipt,
         benches: BTreeSet<Name>,
     ) -> Result<Vec<Name>, MhsError> {
-        self.enact(Change::Orders(change), receipt).await?;
+        self.recorder
+            .commit(Change::Orders(change), receipt)
+            .await?;
         // The orders are read from this member's copy, so that must have the change.
         if self.recorder.link_of(receipt.receipt_id).await.is_none()
             && self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err()
@@ -63,7 +83,7 @@ impl Member {
     }
 
     /// Has every bench store a revocation. The result is those that are not known to have.
-    pub(super) async fn spread_revocation(&self, token: &TokenId, at: Timestamp) -> Vec<Name> {
+    pub async fn spread_revocation(&self, token: &TokenId, at: Timestamp) -> Vec<Name> {
         let call = BenchCall::Revoke([(token.clone(), at)].into());
         let deadline = Instant::now() + STORE_WITHIN;
         let benches = self.cluster.state().benches;

@@ -1,16 +1,20 @@
 //! The methods for runaway controls and their overrides.
 
-use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Notice, Override, Quota};
-use fabric_control_core::state::AccessChange;
+use std::sync::Arc;
+
+use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Override, Quota};
+use fabric_control_core::state::{AccessChange, Change};
 use fabric_facade::methods::{
     ClearLimits, IssueOverride, LimitList, ListLimits, ListOverrides, OverrideList, SetLimits,
 };
-use fabric_facade::{AdminRequest, Endpoint, Handler, invalid_param};
+use fabric_facade::{AdminRequest, Handler, invalid_param};
 use fabric_schemas::glob::glob;
 use fabric_schemas::principal::{Principal, check_pattern};
 use fabric_schemas::{Code, MhsError};
 
-use super::{Member, lifetime};
+use super::lifetime::lifetime;
+use super::recorder::Recorder;
+use crate::cluster::Cluster;
 
 const LIMITS_SET: &str = "x-cap.labfabric.limits_set.v1";
 const LIMITS_CLEARED: &str = "x-cap.labfabric.limits_cleared.v1";
@@ -23,18 +27,16 @@ fn check_principal(pattern: &str) -> Result<(), MhsError> {
     check_pattern(pattern).map_err(|why| invalid_param("principal", &why))
 }
 
-impl Member {
-    /// Raises an alert if the principal has just come to hold more than the soft threshold.
-    pub(super) fn watch_soft(&self, by: &Principal, limit: Limit, held: usize) {
-        let soft = self
-            .cluster
-            .state()
-            .access
-            .quota(&by.id)
-            .threshold(limit)
-            .soft;
-        if held > soft as usize {
-            self.note(by, Notice::Alert { limit, soft });
+pub struct Quotas {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+}
+
+impl Quotas {
+    pub fn new(cluster: &Arc<Cluster>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
         }
     }
 
@@ -54,7 +56,7 @@ impl Member {
     }
 }
 
-impl Handler<ListLimits> for Member {
+impl Handler<ListLimits> for Quotas {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -64,7 +66,7 @@ impl Handler<ListLimits> for Member {
     }
 }
 
-impl Handler<SetLimits> for Member {
+impl Handler<SetLimits> for Quotas {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -84,13 +86,19 @@ impl Handler<SetLimits> for Member {
             ));
         }
         let change = AccessChange::SetQuota(params.principal.clone(), quota);
-        self.change_access(request, change, LIMITS_SET, &params)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(change),
+                LIMITS_SET,
+                &params,
+            )
             .await?;
         Ok(self.limits_for(&request.caller.principal))
     }
 }
 
-impl Handler<ClearLimits> for Member {
+impl Handler<ClearLimits> for Quotas {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -98,13 +106,19 @@ impl Handler<ClearLimits> for Member {
     ) -> Result<LimitList, MhsError> {
         check_principal(&params.principal)?;
         let change = AccessChange::ClearQuota(params.principal.clone());
-        self.change_access(request, change, LIMITS_CLEARED, &params)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(change),
+                LIMITS_CLEARED,
+                &params,
+            )
             .await?;
         Ok(self.limits_for(&request.caller.principal))
     }
 }
 
-impl Handler<IssueOverride> for Member {
+impl Handler<IssueOverride> for Quotas {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -124,7 +138,7 @@ impl Handler<IssueOverride> for Member {
             let cause = "a command meets only request_rate, operations and refusals";
             return Err(invalid_param("limit", cause));
         }
-        self.instance_of(&params.device_id)?;
+        self.cluster.state().device(&params.device_id)?;
         let ttl = lifetime(
             params.ttl_s.unwrap_or(DEFAULT_OVERRIDE_TTL_S),
             MAX_OVERRIDE_TTL_S,
@@ -139,13 +153,19 @@ impl Handler<IssueOverride> for Member {
             expires_at: self.cluster.now().plus(ttl),
         };
         let change = AccessChange::Override(issued.clone());
-        self.change_access(request, change, OVERRIDE_ISSUED, &issued)
+        self.recorder
+            .record(
+                &request.caller.principal,
+                Change::Access(change),
+                OVERRIDE_ISSUED,
+                &issued,
+            )
             .await?;
         Ok(issued)
     }
 }
 
-impl Handler<ListOverrides> for Member {
+impl Handler<ListOverrides> for Quotas {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,

@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
+use fabric_access::Caller;
 use fabric_control_core::Context;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::coordinator::Recorded;
-use fabric_control_core::state::{Change, Outcome, Proposal};
+use fabric_control_core::state::{Change, Outcome, PlanSpec, Proposal};
 use fabric_proto::Role;
 use fabric_schemas::chain::Link;
+use fabric_schemas::custody::Tag;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
+use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, ReceiptId, StopId};
 use serde::Serialize;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::cluster::Cluster;
@@ -28,6 +32,12 @@ pub fn with_context<T>(cluster: &Cluster, decide: impl FnOnce(Context) -> T) -> 
         leader_time: cluster.now(),
         has_authority,
     })
+}
+
+/// For an outcome that the state machine does not give to that kind of change.
+pub fn unexpected_outcome() -> MhsError {
+    let message = "the cluster answered a write with the outcome of another kind";
+    MhsError::new(Code::Internal, message)
 }
 
 #[derive(Clone)]
@@ -60,6 +70,39 @@ impl Recorder {
     pub async fn commit(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
         let proposal = Proposal::recorded(change, receipt);
         self.cluster.write_everywhere(&proposal).await
+    }
+
+    /// As [`Self::commit`], with the receipt of what `by` does.
+    pub async fn record(
+        &self,
+        by: &Principal,
+        change: Change,
+        class: &'static str,
+        input: impl Serialize,
+    ) -> Result<Outcome, MhsError> {
+        self.commit(change, &self.receipt(by, class, input)).await
+    }
+
+    /// The receipt of something that `by` does to a plan. It has the plan's labels.
+    pub fn receipt_on_plan(
+        &self,
+        spec: &PlanSpec,
+        by: &Principal,
+        class: &'static str,
+        input: Value,
+    ) -> Receipt {
+        let mut receipt = self.receipt_of(spec.act_on(class, input), by.clone());
+        receipt.vendor.fabric.labels = spec.session.labels.clone();
+        receipt
+    }
+
+    /// Who did something just now, and why.
+    pub fn tag(&self, caller: &Caller, reason: Reason) -> Tag {
+        Tag {
+            by: caller.principal.id.clone(),
+            at: self.cluster.now(),
+            reason,
+        }
     }
 
     /// The place of one of the cluster's own receipts, if this member has applied it.

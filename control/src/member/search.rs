@@ -12,29 +12,17 @@ use futures::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{CATCH_UP_WITHIN, Member};
+use super::collector::Collector;
+use super::notices::Notices;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::search::Search;
 use crate::store::Record;
 
 const SEARCHES_AT_ONCE: usize = 4;
-const TURN_WITHIN: Duration = Duration::from_secs(10);
+const SLOT_WITHIN: Duration = Duration::from_secs(10);
 const MAX_STATUSES: usize = 7;
 /// An index that is further behind than this is said to be indexing.
 const MAX_UNINDEXED: u64 = 2048;
-
-pub struct Searches {
-    pub search: Search,
-    turns: Arc<Semaphore>,
-}
-
-impl Default for Searches {
-    fn default() -> Self {
-        Self {
-            search: Search::default(),
-            turns: Arc::new(Semaphore::new(SEARCHES_AT_ONCE)),
-        }
-    }
-}
 
 /// Whose receipts a caller sees.
 struct Reader {
@@ -53,7 +41,30 @@ impl Reader {
     }
 }
 
-impl Member {
+pub struct Searches {
+    cluster: Arc<Cluster>,
+    collector: Collector,
+    notices: Arc<Notices>,
+    search: Search,
+    slots: Arc<Semaphore>,
+}
+
+impl Searches {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        collector: &Collector,
+        notices: &Arc<Notices>,
+        search: &Search,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            collector: collector.clone(),
+            notices: notices.clone(),
+            search: search.clone(),
+            slots: Arc::new(Semaphore::new(SEARCHES_AT_ONCE)),
+        }
+    }
+
     fn reader(&self, caller: &Caller) -> Reader {
         let directory = self.cluster.state().directory;
         let control = self.cluster.endpoint_id.control_device();
@@ -70,7 +81,7 @@ impl Member {
 
     /// Gathers what was receipted before the call, so that callers find what they just did.
     /// Returns whether this member may be behind, and the benches that could not be asked.
-    async fn freshen(&self, reader: &Reader, only: Option<&DeviceId>) -> (bool, Vec<Name>) {
+    async fn collect_recent(&self, reader: &Reader, only: Option<&DeviceId>) -> (bool, Vec<Name>) {
         let directory = self.cluster.state().directory;
         let wanted = |id: &&DeviceId| only.is_none_or(|only| only == *id) && reader.sees(id);
         let benches: BTreeSet<_> =
@@ -79,18 +90,18 @@ impl Member {
             return (true, benches.into_iter().collect());
         }
         let own = async {
-            self.record_notices().await;
+            self.notices.record_now().await;
             self.cluster.catch_up(CATCH_UP_WITHIN).await
         };
-        let theirs =
-            (benches.into_iter()).map(async |bench| (!self.collect(&bench).await).then_some(bench));
+        let theirs = (benches.into_iter())
+            .map(async |bench| (!self.collector.collect(&bench).await).then_some(bench));
         let (own, theirs) = tokio::join!(timeout(CATCH_UP_WITHIN, own), join_all(theirs));
         let stale = !own.is_ok_and(|caught_up| caught_up.is_ok());
         (stale, theirs.into_iter().flatten().collect())
     }
 }
 
-impl Handler<SearchEvidence> for Member {
+impl Handler<SearchEvidence> for Searches {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -102,7 +113,7 @@ impl Handler<SearchEvidence> for Member {
             return Err(unknown_device(hidden));
         }
         let (stale, pending) = match query.cursor {
-            None => self.freshen(&reader, query.device_id.as_ref()).await,
+            None => self.collect_recent(&reader, query.device_id.as_ref()).await,
             Some(_) => (false, Vec::new()),
         };
         let last_seq = self.cluster.state().facility()?.head.seq;
@@ -113,13 +124,13 @@ impl Handler<SearchEvidence> for Member {
             return Err(MhsError::new(Code::Unavailable, message).remedy(remedy));
         }
 
-        let turn = timeout(TURN_WITHIN, self.searches.turns.clone().acquire_owned()).await;
+        let slot = timeout(SLOT_WITHIN, self.slots.clone().acquire_owned()).await;
         let busy = || MhsError::new(Code::Overloaded, "the member is busy with other searches");
-        let turn = turn.ok().and_then(Result::ok).ok_or_else(busy)?;
-        let (search, restricted) = (self.searches.search.clone(), !reader.reads_all);
+        let slot = slot.ok().and_then(Result::ok).ok_or_else(busy)?;
+        let (search, restricted) = (self.search.clone(), !reader.reads_all);
         let paging = move |record: &Record| {
-            // The turn lasts as long as the work, even if the caller has gone.
-            let _turn = turn;
+            // The slot lasts as long as the work, even if the caller has gone.
+            let _slot = slot;
             search.page(record, &query, &|device| reader.sees(device), top)
         };
         let page = self.cluster.with_record(paging).await?;
@@ -129,7 +140,7 @@ impl Handler<SearchEvidence> for Member {
             cursor: page.cursor,
             coverage: SearchCoverage {
                 endpoint_id: self.cluster.endpoint_id.clone(),
-                member: self.name().clone(),
+                member: self.cluster.name.clone(),
                 first_seq: page.first_seq.unwrap_or(last_seq + 1),
                 last_seq,
                 indexed_seq: page.indexed_seq.unwrap_or_default(),

@@ -1,15 +1,12 @@
 //! What a member answers to benches, to other members, and to processes that want to join.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use ed25519_dalek::VerifyingKey;
-use fabric_control_core::acts::{self, ClusterAct};
-use fabric_control_core::state::{
-    Admission, Change, Outcome, Proposal, PublicKey, RequestId, State,
-};
-use fabric_evidence::{SealedBatch, key_id};
-use fabric_fault_points::{CrashPoint, reach};
+use fabric_control_core::state::PublicKey;
+use fabric_evidence::SealedBatch;
 use fabric_link::{BenchLink, MemberService};
 use fabric_proto::pb::cluster as pb;
 use fabric_proto::reply::MemberReply;
@@ -19,121 +16,62 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, SessionId};
 use fabric_trust::{JoinRequest, Peer};
-use tokio::time::Instant;
 
-use super::roster::uncertified;
-use super::{CATCH_UP_WITHIN, Member, unexpected_outcome};
+use super::admissions::Admissions;
+use super::benches::Benches;
+use super::chains::Chains;
+use super::dismissal::check_not_dismissed;
+use super::tasks::Tasks;
+use super::transfers::Transfers;
+use super::versions::accept_version;
+use super::withdrawal::Withdrawals;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::peer::{Chunk, Reply, Request};
 
-impl Member {
-    /// The end of a bench's chain in this member's copy. A new bench's hello may be under way.
-    async fn chain_head(&self, peer: &Peer) -> Result<Head, MhsError> {
-        let head = |state: &State| Some(state.chain_of(&peer.name)?.head);
-        let (cluster, deadline) = (&self.cluster, Instant::now() + CATCH_UP_WITHIN);
-        cluster
-            .until(deadline, |view| head(&view.state).is_some())
-            .await;
-        let state = cluster.state();
-        let head = head(&state).ok_or_else(|| {
-            let message = format!(
-                "the cluster has not yet registered the chain of {}",
-                peer.name
-            );
-            MhsError::new(Code::Unavailable, message)
-        })?;
-        state
-            .registered(&peer.name, PublicKey::from(&peer.key))
-            .map(|_| head)
-    }
+pub struct LinkService {
+    pub(super) cluster: Arc<Cluster>,
+    pub(super) tasks: Tasks,
+    pub(super) benches: Benches,
+    pub(super) admissions: Admissions,
+    pub(super) chains: Chains,
+    pub(super) transfers: Transfers,
+    pub(super) withdrawals: Withdrawals,
+    /// The members whose messages a test drops.
+    #[cfg(test)]
+    pub deaf_to: parking_lot::RwLock<Vec<Name>>,
 }
 
 #[async_trait]
-impl MemberService for Member {
+impl MemberService for LinkService {
     async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
-        let (role, name) = (request.role, &request.name);
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        let mut admission = Admission {
-            token_hash: request.secret_digest,
-            role,
-            name: name.clone(),
-            key: PublicKey::from(&request.key),
-            certificate_pem: String::new(),
-            version: request.version,
-        };
-        // Anyone can ask to join. Only a good token gets as far as the log.
-        if self.cluster.state().check_admission(&admission)? {
-            self.check_absent(role, name)?;
-        }
-        let issued = self
-            .authority
-            .issue(role, name, &request.key, self.cluster.now());
-        let certificate = issued.map_err(uncertified)?;
-        admission.certificate_pem = certificate.clone();
-
-        let key_id = key_id(&request.key);
-        let receipt = self.receipt(
-            ClusterAct::Joined { role, name, key_id },
-            acts::process(role, name),
-        );
-        let proposal = Proposal::recorded(Change::Admit(admission), &receipt);
-        self.cluster.write_everywhere(&proposal).await?;
-        tracing::info!(%role, %name, "joined the facility");
-        Ok(certificate)
+        self.admissions.join(request).await
     }
 
     async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
-        self.certify_bench(bench, key).await
+        self.admissions.certify_bench(bench, key).await
     }
 
     async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
-        self.answer_bench(bench, question).await
+        self.chains.answer(bench, question).await
     }
 
     async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError> {
-        self.accept_version(&link, hello.version)?;
+        accept_version(&self.cluster, &self.tasks, &link, hello.version)?;
         let welcome = self.benches.welcome(link.clone(), hello).await?;
         if !welcome.is_retired {
-            self.detach(|member| async move { member.withdraw_when_linked(&link).await });
+            let withdrawals = self.withdrawals.clone();
+            self.tasks
+                .spawn(async move { withdrawals.withdraw_when_linked(&link).await });
         }
         Ok(welcome)
     }
 
     async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError> {
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        self.cluster
-            .state()
-            .registered(&bench.name, PublicKey::from(&bench.key))?;
-        self.chain_head(bench).await
+        self.chains.recorded(bench).await
     }
 
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
-        self.chain_head(bench).await?;
-        let (bench, chain) = (bench.name.clone(), batch.chain);
-        let checking = tokio::task::spawn_blocking(|| Change::append(bench, batch));
-        let change = checking
-            .await
-            .map_err(|error| MhsError::new(Code::Internal, error.to_string()))??;
-        let proposal = Proposal::new(RequestId::generate(), change);
-        reach(CrashPoint::BeforeCommit);
-        let outcome = self.cluster.write(&proposal).await?;
-        reach(CrashPoint::AfterCommit);
-        Ok(match outcome {
-            Outcome::Recorded(head) => Appended::Recorded(head),
-            Outcome::Gap(head) => Appended::Gap(head),
-            Outcome::Fork(head) => Appended::Fork(head),
-            Outcome::Earlier { end, head } => {
-                self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-                let cluster = &self.cluster;
-                match cluster
-                    .with_record(move |record| record.passes(Some(chain), end))
-                    .await?
-                {
-                    true => Appended::Recorded(head),
-                    false => Appended::Fork(head),
-                }
-            }
-            _ => return Err(unexpected_outcome()),
-        })
+        self.chains.append(bench, batch).await
     }
 
     async fn sessions(
@@ -153,7 +91,11 @@ impl MemberService for Member {
         if self.deaf_to.read().contains(&from.name) {
             return std::future::pending().await;
         }
-        self.check_colleague(&from.name, PublicKey::from(&from.key).node_id())?;
+        check_not_dismissed(
+            &self.cluster,
+            &from.name,
+            PublicKey::from(&from.key).node_id(),
+        )?;
         let request: Request = field("request", message.request)?;
         // A stop is taken from a member of any version.
         if !request.is_stop() {
@@ -164,7 +106,7 @@ impl MemberService for Member {
     }
 }
 
-impl Member {
+impl LinkService {
     async fn answer_member(&self, request: Request) -> Result<Reply, MhsError> {
         let cluster = &self.cluster;
         Ok(match request {
@@ -172,7 +114,7 @@ impl Member {
                 Reply::Raft(cluster.raft_server.answer(call).await?)
             }
             Request::Raft { .. } => {
-                let message = format!("this is not the {} that raft addressed", self.name());
+                let message = format!("this is not the {} that raft addressed", cluster.name);
                 return Err(MhsError::new(Code::Unavailable, message));
             }
             Request::Backfill(floor, runs) => {
@@ -195,9 +137,11 @@ impl Member {
             Request::StopBench(bench, order) => {
                 Reply::Stopped(self.benches.relay_stop(bench, order).await?)
             }
-            Request::Holdings => Reply::Holdings(self.holdings_of(self.name()).await?),
+            Request::Holdings => {
+                Reply::Holdings(self.transfers.holdings_of(&self.cluster.name).await?)
+            }
             Request::Read(file, offset) => {
-                let chunk = self.read_shelved(file, offset).await?;
+                let chunk = self.transfers.read_shelved(file, offset).await?;
                 Reply::Chunk(chunk.map(|(size, data)| Chunk { size, data }))
             }
             Request::Fingerprints => Reply::Fingerprints(cluster.fingerprints().await?),

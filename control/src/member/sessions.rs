@@ -1,12 +1,24 @@
-//! `x-fabric.sessions.find`: a session to go on in where none can be opened.
+//! Callers and their sessions.
 
-use fabric_access::session::Session;
+use std::sync::Arc;
+
+use fabric_access::Caller;
+use fabric_access::quota::{Limit, Notice};
+use fabric_access::session::{Session, SessionChange};
+use fabric_control_core::state::{Change, Outcome, Proposal, RequestId, State};
 use fabric_facade::methods::{FindSession, FoundSession};
 use fabric_facade::{AdminRequest, Handler};
-use fabric_schemas::CapabilityId;
-use fabric_schemas::MhsError;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::secrets::token_hash;
+use fabric_schemas::{CapabilityId, Code, MhsError, SessionId};
+use serde_json::json;
 
-use super::Member;
+use super::notices::Notices;
+use super::recorder::{Recorder, unexpected_outcome};
+use crate::cluster::Cluster;
+
+const SUPERVISED: &str = "x-cap.labfabric.session_supervised.v1";
+const ENDED: &str = "x-cap.labfabric.leases_ended.v1";
 
 fn covers(session: &Session, wanted: &FindSession) -> bool {
     session.devices.iter().any(|(device, bindings)| {
@@ -16,8 +28,103 @@ fn covers(session: &Session, wanted: &FindSession) -> bool {
     })
 }
 
+pub struct Sessions {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    notices: Arc<Notices>,
+}
+
+impl Sessions {
+    pub fn new(cluster: &Arc<Cluster>, notices: &Arc<Notices>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            notices: notices.clone(),
+        }
+    }
+
+    pub async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
+        let hash = token_hash(token);
+        let knows = |state: &State| {
+            state
+                .access
+                .tokens
+                .contains_key(&hash)
+                .then(|| state.access.clone())
+        };
+        let access = self.cluster.look_up(knows).await?;
+        let access = access.ok_or_else(|| {
+            MhsError::new(Code::Unauthenticated, "this facility has no such token")
+        })?;
+        let token = &access.tokens[&hash];
+        let caller = access.caller(token, self.cluster.state().directory, self.cluster.now());
+        if let Err(error) = &caller {
+            let notice = Notice::Refusal {
+                method: "authenticate".to_owned(),
+                device_id: None,
+                capability_id: None,
+                command_id: None,
+                session_id: None,
+                error: error.clone().detail("token_id", &token.token_id),
+            };
+            self.notices.note(&token.principal, notice);
+            self.notices.stored().await;
+        }
+        caller
+    }
+
+    pub async fn change(&self, change: SessionChange) -> Result<Arc<Session>, MhsError> {
+        let opens = matches!(change, SessionChange::Open(_));
+        // Only later writes read a note, so no other member need have applied it.
+        let is_note = matches!(change, SessionChange::Note(..));
+        let receipt = match &change {
+            SessionChange::Open(session) => self.supervision_receipt(session),
+            SessionChange::Close(id) | SessionChange::Abandon(id, _) => self.closing_receipt(id),
+            _ => None,
+        };
+        let proposal = match receipt {
+            Some(receipt) => Proposal::recorded(Change::Session(change), &receipt),
+            None => Proposal::new(RequestId::generate(), Change::Session(change)),
+        };
+        let outcome = match is_note {
+            true => self.cluster.write(&proposal).await?,
+            false => self.cluster.write_everywhere(&proposal).await?,
+        };
+        let Outcome::Session(session) = outcome else {
+            return Err(unexpected_outcome());
+        };
+        if opens {
+            let (state, by) = (self.cluster.state(), &session.principal);
+            self.notices.check_soft_limit(
+                by,
+                Limit::Sessions,
+                state.sessions.live_of(&by.id, state.time).count(),
+            );
+        }
+        Ok(session)
+    }
+
+    /// The record of who answers for a session on R3 equipment.
+    fn supervision_receipt(&self, session: &Session) -> Option<Receipt> {
+        let devices: Vec<_> = session.devices.keys().collect();
+        let input = json!({"responsible": session.responsible.as_ref()?, "device_ids": devices});
+        let receipt = self.recorder.receipt(&session.principal, SUPERVISED, input);
+        Some(session.claim(receipt))
+    }
+
+    /// The record of the leases that end because their session is closed, if it has any.
+    fn closing_receipt(&self, id: &SessionId) -> Option<Receipt> {
+        let state = self.cluster.state();
+        let leases = state.leases_in(std::slice::from_ref(id), self.cluster.now());
+        let session = state.sessions.get(id).filter(|_| !leases.is_empty())?;
+        let input = json!({"leases": leases, "reason": "their session was closed"});
+        let receipt = self.recorder.receipt(&session.principal, ENDED, input);
+        Some(session.claim(receipt))
+    }
+}
+
 /// It answers from this member's own copy of the state, so it needs no quorum.
-impl Handler<FindSession> for Member {
+impl Handler<FindSession> for Sessions {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,

@@ -1,5 +1,7 @@
 //! The tasks of a member, which all end at its shutdown.
 
+use std::sync::Arc;
+
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -26,6 +28,14 @@ impl Tasks {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let shutdown = self.shutdown.clone();
         self.tracker.spawn(shutdown.run_until_cancelled_owned(task));
+    }
+
+    /// As [`Self::spawn`], for a task that borrows a shared `part`.
+    pub fn spawn_on<T, F>(&self, part: &Arc<T>, task: impl FnOnce(Arc<T>) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.spawn(task(part.clone()));
     }
 
     /// None if the member shuts down first.

@@ -1,10 +1,11 @@
 //! Ends what a principal began under a right that it has since lost: its leases, its running work
 //! and its outputs. Its sessions stay, for the rights that it still has.
 //!
-//! It holds what is under way against the present grants, and not against a change. So the same
+//! A pass compares all that is under way with the present grants, whatever changed. So the same
 //! pass serves after a change and when a bench that missed one links again, and may be repeated.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
@@ -12,6 +13,7 @@ use fabric_control_core::state::State;
 use fabric_facade::read_answer;
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Withdrawal};
+use fabric_schemas::backoff::Backoff;
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::owner::Cause;
 use fabric_schemas::principal::Principal;
@@ -22,15 +24,18 @@ use futures::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::leases::BROKEN;
-use super::{CATCH_UP_WITHIN, Member};
-use crate::cluster::AUTHORITY_LEASE;
+use super::benches::Benches;
+use super::leases::{BROKEN, Leases};
+use super::orders::failing;
+use super::recorder::Recorder;
+use crate::cluster::{AUTHORITY_LEASE, CATCH_UP_WITHIN, Cluster};
 
 const WHY: &str = "the grant that allowed it was withdrawn";
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
-/// Of one session at one bench.
+/// What one session has lost at one bench.
 struct Loss {
     withdrawal: Withdrawal,
     caller: Caller,
@@ -80,22 +85,34 @@ fn effects(device: &Manifest) -> impl Iterator<Item = &Binding> {
     bindings.filter(|it| Purpose::of(description, &it.capability_id) == Purpose::Effect)
 }
 
-impl Member {
-    /// After `by` has changed the grants. The result is the benches that have not confirmed.
-    pub(super) async fn withdraw(&self, by: &Principal) -> Vec<Name> {
-        let losses = self.losses(None, by).await;
-        let pass = async |bench: &Name| {
-            let outcome = self.withdraw_at(bench, &losses, by).await;
-            outcome.is_err().then(|| bench.clone())
-        };
-        let benches = self.cluster.state().benches;
-        let pending = join_all(benches.keys().map(pass)).await;
-        pending.into_iter().flatten().collect()
+#[derive(Clone)]
+pub struct Withdrawals {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    benches: Benches,
+    leases: Leases,
+}
+
+impl Withdrawals {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, leases: &Leases) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            benches: benches.clone(),
+            leases: leases.clone(),
+        }
     }
 
-    /// Repeats the pass after each change, once no member can have missed that and still pass
-    /// commands. It ends what was on its way, and what a pass that failed has left.
-    pub(super) async fn keep_withdrawing(&self) {
+    /// After `by` has changed the grants. The result is the benches that have not confirmed.
+    pub async fn withdraw(&self, by: &Principal) -> Vec<Name> {
+        let losses = self.losses(None, by).await;
+        let benches = self.cluster.state().benches;
+        failing(benches.keys(), |bench| self.withdraw_at(bench, &losses, by)).await
+    }
+
+    /// A member that missed a change may pass commands under the old grants until its authority
+    /// lease runs out. So the pass is repeated then, for those commands and for failed passes.
+    pub async fn keep_withdrawing(self) {
         let mut views = self.cluster.settled_views();
         let mut done = self.rights_version();
         loop {
@@ -109,7 +126,7 @@ impl Member {
             let version = self.rights_version();
             sleep(AUTHORITY_LEASE).await;
             if self.cluster.catch_up(CATCH_UP_WITHIN).await.is_ok() {
-                let pending = self.withdraw(&self.principal()).await;
+                let pending = self.withdraw(&self.recorder.own_principal()).await;
                 if pending
                     .iter()
                     .all(|bench| self.benches.link_to(bench).is_err())
@@ -120,8 +137,8 @@ impl Member {
         }
     }
 
-    pub(super) async fn withdraw_when_linked(&self, link: &BenchLink) {
-        let (bench, by) = (link.name(), self.principal());
+    pub async fn withdraw_when_linked(&self, link: &BenchLink) {
+        let (bench, by) = (link.name(), self.recorder.own_principal());
         let pass = async || {
             if self.rights_version() == 0 {
                 return Ok(());
@@ -133,14 +150,15 @@ impl Member {
             let losses = self.losses(Some(bench), &by).await;
             self.withdraw_at(bench, &losses, &by).await
         };
+        let mut backoff = Backoff::random(FIRST_PAUSE, LONGEST_PAUSE);
         while link.ready().await && pass().await.is_err() {
-            sleep(RETRY_AFTER).await;
+            sleep(backoff.next_delay()).await;
         }
     }
 
     /// A member with no quorum serves reads by the grants that it last knew. It must not, if the
     /// bench has heard of later ones.
-    pub(super) async fn check_rights_version(
+    pub async fn check_rights_version(
         &self,
         bench: &Name,
         call: &BenchCall,
@@ -175,7 +193,7 @@ impl Member {
         found.await.unwrap_or_default()
     }
 
-    /// One failure does not spare the others.
+    /// Every loss is ended, even if ending another fails.
     async fn withdraw_at(
         &self,
         bench: &Name,
@@ -208,7 +226,7 @@ impl Member {
             if tenant.session_id == withdrawal.session_id
                 && !tenant.is_plan
                 && lease.asked.iter().any(is_lost)
-                && let Err(error) = self.end_lease(by, None, BROKEN, lease, Some(why.clone())).await
+                && let Err(error) = self.leases.end_lease(by, None, BROKEN, lease, Some(why.clone())).await
                 // The pass for another of its benches may have come first.
                 && self.cluster.state().lease(&tenant.lease, now).is_ok()
             {

@@ -49,6 +49,7 @@ async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {
             offset: 0,
         };
         let chunk = lab.members["c2"]
+            .api
             .ask(&name("b1"), call, super::facility::origin(), deadline())
             .await;
         chunk.map(|chunk| json::parse(chunk.get().as_bytes()).unwrap()["size_bytes"].take())

@@ -19,6 +19,7 @@ use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin
 use fabric_proto::{Hello, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
+use fabric_schemas::owner::Cut;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
@@ -160,10 +161,12 @@ impl Facility {
         let (member, api) = started.await?;
         self.urls
             .insert(name, format!("http://{}", api.local_addr().unwrap()));
-        let (endpoint, options) = (member.clone(), ServeOptions::default());
+        let (endpoint, options) = (member.api.clone(), ServeOptions::default());
         let serving = fabric_server::serve(endpoint, api, options, ends.clone());
-        member.spawn(async move { serving.await.unwrap() });
-        self.members.insert(name, member);
+        member
+            .tasks
+            .spawn_to_end(async move { serving.await.unwrap() });
+        self.members.insert(name, Arc::new(member));
         Ok(())
     }
 
@@ -192,7 +195,7 @@ impl Facility {
     pub async fn administer(&self, method: &str, params: Value) -> Result<Value, MhsError> {
         let (member, params) = (self.any(), params.as_object().unwrap());
         let answer = patiently(async || {
-            let caller = member.authenticate(&self.founded.tokens[0].1).await?;
+            let caller = member.api.authenticate(&self.founded.tokens[0].1).await?;
             let request = AdminRequest {
                 method: MethodId::from_name(method).unwrap(),
                 transports: &[],
@@ -201,7 +204,7 @@ impl Facility {
                 params,
                 deadline: tokio::time::Instant::now(),
             };
-            member.administer(request).await
+            member.api.administer(request).await
         });
         Ok(serde_json::from_str(answer.await?.get()).unwrap())
     }
@@ -227,6 +230,7 @@ impl Facility {
             journal: Mutex::new(journal),
             stops: Mutex::default(),
             commands: Mutex::default(),
+            questions_about_cuts: Mutex::default(),
             revoked: Mutex::default(),
             artifact: Mutex::default(),
             pause: tokio::sync::Mutex::default(),
@@ -255,7 +259,7 @@ impl Facility {
         let mut verifier = Verifier::new(&self.founded.ca_pem).unwrap();
         let mut pages = Vec::<Bundle>::new();
         while pages.last().is_none_or(|page| page.fabric.more) {
-            let page = patiently(async || self.members[member].export(query.clone()).await);
+            let page = patiently(async || self.members[member].api.export(query.clone()).await);
             let page = page.await.unwrap();
             published::validate("evidence-bundle", &json::to_value(&page)).unwrap();
             verifier.page(&page).unwrap();
@@ -294,6 +298,7 @@ pub struct Bench {
     pub journal: Mutex<Journal>,
     pub stops: Mutex<Vec<StopOrder>>,
     pub commands: Mutex<usize>,
+    pub questions_about_cuts: Mutex<usize>,
     pub revoked: Mutex<Revocations>,
     /// The one artifact that it serves.
     pub artifact: Mutex<Vec<u8>>,
@@ -331,6 +336,10 @@ impl BenchService for Bench {
                 size_bytes: artifact.len() as u64,
                 base64: base64::engine::general_purpose::STANDARD.encode(chunk.unwrap()),
             }));
+        }
+        if let BenchCall::UntoldCuts(_) = call {
+            *self.questions_about_cuts.lock() += 1;
+            return Ok(json::to_raw(&Vec::<Cut>::new()));
         }
         if let BenchCall::RightsVersion(told) = call {
             return Ok(json::to_raw(&told));

@@ -13,7 +13,7 @@ async fn a_bench_that_links_while_a_facility_stop_waits_for_another_is_welcomed_
     let (_linked, paused) = (lab.link(&frozen).await, frozen.pause.lock().await);
     let (member, order) = (lab.any().clone(), stop_order());
     let sent = order.clone();
-    let stopping = tokio::spawn(async move { member.stop_all(sent, deadline()).await });
+    let stopping = tokio::spawn(async move { member.api.stop_all(sent, deadline()).await });
     eventually(async || frozen.stops.lock().first().cloned()).await;
 
     // A link carries no call until its welcome, and this returns right after that.

@@ -13,7 +13,7 @@ const MEMBERS: [&str; 3] = ["c1", "c2", "c3"];
 fn cut_off(lab: &Facility, alone: Option<&str>) {
     for (own, member) in &lab.members {
         let is_cut = |other: &&str| alone == Some(*own) || alone == Some(*other);
-        *member.deaf_to.write() = MEMBERS.into_iter().filter(is_cut).map(name).collect();
+        *member.service.deaf_to.write() = MEMBERS.into_iter().filter(is_cut).map(name).collect();
     }
 }
 

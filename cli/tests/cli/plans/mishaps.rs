@@ -37,7 +37,7 @@ fn a_failed_step_halts_compensates_or_asks_as_the_plan_declares() {
     assert_eq!(halted["error"]["details"]["step"], "surge");
     let child = &halted["output"]["failed_receipt"];
     assert_eq!(child["error"]["mhs_code"], "MHS.SAFETY.ENVELOPE_VIOLATION");
-    eventually(|| (is_on() == false).then_some(()).ok_or("it is still on"));
+    assert_eq!(is_on(), false);
 
     let undone = desk.until_state(&desk.submit(plan("compensate", &steps), 0), "failed");
     let undos = ["undo mark completed", "undo on completed", "after pending"];

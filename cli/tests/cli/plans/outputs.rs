@@ -84,7 +84,6 @@ fn only_a_plan_that_completes_leaves_its_output_on() {
         std::thread::sleep(std::time::Duration::from_millis(delay_ms));
         desk.steer(&desk.operator, "cancel", &id).unwrap();
         desk.until(&id, |plan| plan["ended_at"].is_string());
-        desk.until_output(Value::Null);
         assert_eq!(desk.read("b1/psu", "output")["enabled"], false);
     }
 

@@ -21,7 +21,7 @@ use crate::Context;
 use crate::state::{PublicKey, bench_offline};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Several times the commands that a bench holds at once.
 const MAX_WAITING: usize = 4096;
 
@@ -70,7 +70,7 @@ impl Gate {
             stops: BTreeMap::new(),
             continuity: Continuity::Unknown,
             orders_version: 0,
-            request: Request::Idle,
+            request: Request::default(),
             waiting: Vec::new(),
         }
     }
@@ -104,7 +104,7 @@ impl Gate {
     }
 
     fn has_carried(&self, stop: StopId) -> bool {
-        self.stops.get(&stop) == Some(&Request::Done)
+        self.stops.get(&stop).is_some_and(Request::is_done)
     }
 
     /// The stops for the link's welcome. They count as carried, because the link carries no call
@@ -112,8 +112,9 @@ impl Gate {
     pub fn take_stops_for_welcome(&mut self, held: &HeldStops, cx: Context) -> Vec<StopOrder> {
         let mut due = self.due_stops(held, cx);
         due.retain(|order| !self.has_carried(order.id));
-        let carried = due.iter().map(|order| (order.id, Request::Done));
-        self.stops.extend(carried);
+        for order in &due {
+            self.stops.entry(order.id).or_default().finish();
+        }
         due.into_iter().cloned().collect()
     }
 
@@ -124,9 +125,7 @@ impl Gate {
         deadline: Instant,
         out: &mut Outbox,
     ) {
-        if !self.has_carried(order.id) {
-            self.stops.insert(order.id, Request::InFlight);
-        }
+        self.stops.entry(order.id).or_default().note_sent();
         out.push(Action::StopBench {
             link: self.link.clone(),
             order: order.clone(),
@@ -226,18 +225,18 @@ impl Gate {
         cx: Context,
         out: &mut Outbox,
     ) {
-        match self.stops.get_mut(&id) {
-            None | Some(Request::Done) => {}
-            Some(stop) if is_carried => *stop = Request::Done,
+        match self.stops.get_mut(&id).filter(|stop| !stop.is_done()) {
+            None => {}
+            Some(stop) if is_carried => stop.finish(),
             Some(stop) => {
-                stop.retry_at(cx.now + RETRY_AFTER, Timer::Link(self.link.clone()), out);
+                stop.retry(LONGEST_PAUSE, Timer::Link(self.link.clone()), cx, out);
                 self.refuse_waiting(&bench_offline(&self.link.bench), out);
             }
         }
     }
 
     pub fn on_compared(&mut self, lineage: Lineage, had_authority: bool, continues: bool) {
-        self.request = Request::Idle;
+        self.request.reset();
         self.continuity = match continues && !lineage.is_forked {
             false => Continuity::Forked,
             true if had_authority => Continuity::Confirmed,
@@ -246,13 +245,13 @@ impl Gate {
     }
 
     pub fn on_orders_carried(&mut self, version: u64) {
-        self.request = Request::Idle;
+        self.request.reset();
         self.orders_version = self.orders_version.max(version);
     }
 
     pub fn on_request_failed(&mut self, cx: Context, out: &mut Outbox) {
         let timer = Timer::Link(self.link.clone());
-        self.request.retry_at(cx.now + RETRY_AFTER, timer, out);
+        self.request.retry(LONGEST_PAUSE, timer, cx, out);
         self.refuse_waiting(&bench_offline(&self.link.bench), out);
     }
 }

@@ -29,8 +29,8 @@ pub(super) const MAX_HELD_STOPS: usize = 256;
 /// How long the answer to a stop waits for its receipt to be committed.
 const COMMIT_WAIT: Duration = Duration::from_secs(1);
 const OFFER_WITHIN: Duration = Duration::from_secs(2);
-const RETRY_AFTER: Duration = Duration::from_millis(250);
-const STORE_AGAIN_AFTER: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const STORE_AGAIN_WITHIN: Duration = Duration::from_secs(5);
 
 /// Whichever members record a stop without its summary, they propose the same receipt id, and so
 /// the record gets one receipt.
@@ -145,7 +145,7 @@ impl HeldStops {
         let entry = Entry {
             stop,
             offers: BTreeMap::new(),
-            commit: Request::Idle,
+            commit: Request::default(),
         };
         self.held.insert(entry.stop.id(), entry);
         self.write.skip_pause();
@@ -223,10 +223,10 @@ impl HeldStops {
     pub fn on_stored(&mut self, is_durable: bool, cx: Context, out: &mut Outbox) {
         if is_durable {
             self.on_disk = std::mem::take(&mut self.being_written);
-            self.write = Request::Idle;
+            self.write.reset();
         } else {
-            let at = cx.now + STORE_AGAIN_AFTER;
-            self.write.retry_at(at, Timer::HeldStops, out);
+            self.write
+                .retry(STORE_AGAIN_WITHIN, Timer::HeldStops, cx, out);
         }
     }
 
@@ -240,8 +240,8 @@ impl HeldStops {
     ) {
         let entry = self.held.get_mut(&id);
         match entry.and_then(|entry| entry.offers.get_mut(member)) {
-            Some(offer) if is_taken => *offer = Request::Done,
-            Some(offer) => offer.retry_at(cx.now + RETRY_AFTER, Timer::HeldStops, out),
+            Some(offer) if is_taken => offer.finish(),
+            Some(offer) => offer.retry(LONGEST_PAUSE, Timer::HeldStops, cx, out),
             None => {}
         }
     }
@@ -279,7 +279,7 @@ impl HeldStops {
                     proposal: Box::new(Proposal::recorded(change, &stop.receipt)),
                 });
             }
-            _ => commit.retry_at(cx.now + RETRY_AFTER, Timer::HeldStops, out),
+            _ => commit.retry(LONGEST_PAUSE, Timer::HeldStops, cx, out),
         }
     }
 
@@ -299,7 +299,7 @@ impl HeldStops {
                 catch_up: false,
             }),
             Some(Entry { commit, .. }) => {
-                commit.retry_at(cx.now + RETRY_AFTER, Timer::HeldStops, out);
+                commit.retry(LONGEST_PAUSE, Timer::HeldStops, cx, out);
             }
             None => {}
         }

@@ -11,7 +11,7 @@ use crate::Context;
 use crate::state::{BenchDescription, Change};
 
 const HELLO_WITHIN: Duration = Duration::from_secs(2);
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Registration {
     link: LinkId,
@@ -31,7 +31,7 @@ impl Registration {
             link,
             is_fresh: true,
             listed_when_asked: None,
-            request: Request::Idle,
+            request: Request::default(),
         }
     }
 
@@ -72,7 +72,7 @@ impl Registration {
         let listed = cx.state.benches.get(name).and_then(|bench| bench.described);
         self.description = BenchDescription::of_hello(name.clone(), hello);
         self.is_fresh = listed == self.listed_when_asked;
-        self.request = Request::Idle;
+        self.request.reset();
     }
 
     pub fn on_proposed(&mut self, refusal: Option<MhsError>, cx: Context, out: &mut Outbox) {
@@ -80,7 +80,7 @@ impl Registration {
             Some(refusal) if !refusal.retryable => {
                 let bench = &self.link.bench;
                 tracing::error!(%bench, %refusal, "the bench's devices were not registered");
-                self.request = Request::Done;
+                self.request.finish();
             }
             _ => self.retry_later(cx, out),
         }
@@ -88,6 +88,6 @@ impl Registration {
 
     fn retry_later(&mut self, cx: Context, out: &mut Outbox) {
         let timer = Timer::Link(self.link.clone());
-        self.request.retry_at(cx.now + RETRY_AFTER, timer, out);
+        self.request.retry(LONGEST_PAUSE, timer, cx, out);
     }
 }

@@ -1,25 +1,40 @@
 //! A request that is sent one at a time, and sent again after a failure.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use fabric_schemas::backoff::Backoff;
 
 use super::protocol::{Action, Outbox, Timer};
+use crate::Context;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Request {
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Request {
+    phase: Phase,
+    /// Present from a failure until the next success.
+    backoff: Option<Backoff>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
     #[default]
     Idle,
     InFlight,
-    RetryAt(Instant),
-    /// It is never sent again.
+    PausedUntil(Instant),
     Done,
 }
 
 impl Request {
-    pub fn may_begin(self, now: Instant) -> bool {
-        match self {
-            Self::Idle => true,
-            Self::RetryAt(at) => at <= now,
-            Self::InFlight | Self::Done => false,
+    pub fn is_done(&self) -> bool {
+        self.phase == Phase::Done
+    }
+
+    pub fn may_begin(&self, now: Instant) -> bool {
+        match self.phase {
+            Phase::Idle => true,
+            Phase::PausedUntil(at) => at <= now,
+            Phase::InFlight | Phase::Done => false,
         }
     }
 
@@ -27,20 +42,41 @@ impl Request {
     pub fn begin(&mut self, now: Instant) -> bool {
         let begins = self.may_begin(now);
         if begins {
-            *self = Self::InFlight;
+            self.note_sent();
         }
         begins
     }
 
-    pub fn retry_at(&mut self, at: Instant, timer: Timer, out: &mut Outbox) {
-        *self = Self::RetryAt(at);
+    pub fn note_sent(&mut self) {
+        if !self.is_done() {
+            self.phase = Phase::InFlight;
+        }
+    }
+
+    /// It has succeeded, and may be sent again when there is something new.
+    pub fn reset(&mut self) {
+        *self = Self::default();
+    }
+
+    /// It is never sent again.
+    pub fn finish(&mut self) {
+        self.phase = Phase::Done;
+    }
+
+    /// The pause grows with each failure, up to `longest`.
+    pub fn retry(&mut self, longest: Duration, timer: Timer, cx: Context, out: &mut Outbox) {
+        let backoff = self
+            .backoff
+            .get_or_insert_with(|| out.backoff(FIRST_PAUSE, longest));
+        let at = cx.now + backoff.next_delay();
+        self.phase = Phase::PausedUntil(at);
         out.push(Action::SetTimer(at, timer));
     }
 
     /// Ends the pause after a failure.
     pub fn skip_pause(&mut self) {
-        if let Self::RetryAt(_) = self {
-            *self = Self::Idle;
+        if let Phase::PausedUntil(_) = self.phase {
+            self.phase = Phase::Idle;
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::Context;
 use crate::state::Access;
 
 const STORE_WITHIN: Duration = Duration::from_secs(3);
-const RETRY_AFTER: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct RevocationFeed {
@@ -44,7 +44,7 @@ impl RevocationFeed {
             self.up_to_date_with = Some(access.clone());
             return;
         }
-        self.request = Request::InFlight;
+        self.request.note_sent();
         out.push(Action::CallBench {
             link: link.clone(),
             purpose: CallPurpose::Revocations(revoked.keys().cloned().collect()),
@@ -55,11 +55,11 @@ impl RevocationFeed {
 
     pub fn on_stored(&mut self, tokens: Vec<TokenId>) {
         self.told.extend(tokens);
-        self.request = Request::Idle;
+        self.request.reset();
     }
 
     pub fn on_failed(&mut self, link: &LinkId, cx: Context, out: &mut Outbox) {
         let timer = Timer::Link(link.clone());
-        self.request.retry_at(cx.now + RETRY_AFTER, timer, out);
+        self.request.retry(LONGEST_PAUSE, timer, cx, out);
     }
 }

@@ -120,7 +120,7 @@ impl Access {
         self.grants = others.chain(new).into();
     }
 
-    /// It follows the clock, so that it also rises across a restore from an older backup.
+    /// The version is at least the time, so it also rises across a restore from an older backup.
     pub fn raise_rights_version(&mut self, now: Timestamp) {
         self.rights_version = now.as_ms().max(self.rights_version + 1);
     }
@@ -312,8 +312,8 @@ impl State {
         Ok(outcome)
     }
 
-    /// Those that it opened, or all of its principal's if it is the last. With a session go its
-    /// work, leases and permits.
+    /// The sessions that end if the token is revoked: those that it opened, or all of its
+    /// principal's if it is their last token. A session's work, leases and permits end with it.
     pub fn sessions_ending_with(&self, token: &Token, now: Timestamp) -> Vec<SessionId> {
         let (id, principal) = (&token.token_id, &token.principal.id);
         let is_last = (self.access.live_tokens(now))

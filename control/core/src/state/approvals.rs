@@ -63,7 +63,7 @@ impl Approval {
                 == (&asked.principal, &asked.device_id, asked.input_digest)
     }
 
-    /// Whether a stop bears on it: it is for a command, and could still give a permit.
+    /// Whether a stop voids it: it is for a command, and could still give a permit.
     fn is_stoppable(&self) -> bool {
         self.denied.is_none() && self.petition.subject.session_id.is_some()
     }
@@ -138,7 +138,7 @@ impl State {
             }
             ApprovalChange::Deny(id, tag) => Approval {
                 denied: Some(tag),
-                // Until the permit is collected, any operator may think again.
+                // Until the permit is collected, any operator may still deny it.
                 ..Approval::clone(self.approval(&id, self.time)?)
             },
         };
@@ -192,7 +192,7 @@ impl State {
         if self.pending_approvals_of(&asked.principal, now) >= hard as usize {
             return Err(Limit::Approvals.refusal(&asked.principal, hard, RETRY_AFTER));
         }
-        // What was asked before the device's latest stop could only give a void permit.
+        // An approval from before the device's latest stop is dropped: its permit would be refused.
         let stands = |held: &&Arc<Approval>| {
             let subject = &held.petition.subject;
             !held.is_stoppable()
@@ -229,7 +229,8 @@ impl State {
         }
     }
 
-    /// A thief may have given them, so they count neither toward a permit nor in one.
+    /// The operator's token was revoked, perhaps because it was stolen. So their sign-offs no
+    /// longer count, and the permits that rest on them end.
     pub(super) fn withdraw_signoffs(&mut self, operator: &str, effects: &mut Effects) {
         for held in self.approvals.clone().values() {
             if held

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 
+use fabric_access::rights::unknown_device;
 use fabric_evidence::{Genesis, key_id};
 use fabric_proto::Hello;
 use fabric_schemas::chain::Head;
@@ -26,17 +27,20 @@ pub struct Bench {
     pub chain: Option<Chain>,
     /// Set for good once it is found not to continue that chain.
     pub fork: Option<Fork>,
-    /// The [`BenchDescription::digest`] of its device list. Absent until this generation has heard it.
+    /// The [`BenchDescription::digest`] of its device list. Absent after a restore, until the
+    /// bench links again.
     pub described: Option<Digest>,
     /// Stops of which the record holds no receipt from this bench, oldest first.
     pub owed: VecDeque<StopOrder>,
-    /// Its latest stops. A bench's receipt often reaches the record before the stop itself does.
+    /// The latest stops that it has recorded. Its receipt often reaches the record before the
+    /// stop is committed, and it must not then come to owe that stop.
     served: VecDeque<StopId>,
     /// Rises with every change to its leases or to `custody`.
     pub orders_version: u64,
     #[serde(default)]
     pub ended_leases: BTreeMap<DeviceId, EndedLease>,
-    /// It outlasts a device's place in the bench's file, so taking one out lifts no lockout.
+    /// Armings and lockouts. They stay when a device is taken out of the bench's file, so that
+    /// taking it out and putting it back lifts no lockout.
     pub custody: BTreeMap<DeviceId, Custody>,
 }
 
@@ -108,10 +112,10 @@ impl Bench {
         }
     }
 
-    /// Takes the bench's word on what was said of a device in a generation that has been lost, or
-    /// of its instrument under a former name. A lock that either side knows of stays on.
-    fn recall(&mut self, device: &DeviceId, recalled: &Custody) {
-        (self.custody.entry(device.clone()).or_default()).merge(recalled);
+    /// Adds the locks that only the bench knows of: those set after the backup that the cluster
+    /// was restored from, or under the instrument's former name. No lock is lifted.
+    fn merge_custody(&mut self, device: &DeviceId, at_bench: &Custody) {
+        (self.custody.entry(device.clone()).or_default()).merge(at_bench);
         self.orders_version += 1;
     }
 
@@ -167,6 +171,10 @@ impl State {
         };
         Err(MhsError::new(Code::Forbidden, message)
             .remedy("Stop this one, or start it with a token from `labfabric bench replace`."))
+    }
+
+    pub fn device(&self, id: &DeviceId) -> Result<&Arc<Manifest>, MhsError> {
+        self.directory.get(id).ok_or_else(|| unknown_device(id))
     }
 
     /// None until the bench has first linked.
@@ -244,10 +252,10 @@ impl State {
             let is_first = bench.described.replace(description.digest).is_none();
             let ids = || description.manifests.iter().map(|device| &device.device_id);
             for id in ids() {
-                if let Some(recalled) = description.custody.get(id)
-                    && (is_first || recalled.is_news_to(bench.custody.get(id)))
+                if let Some(at_bench) = description.custody.get(id)
+                    && (is_first || at_bench.is_news_to(bench.custody.get(id)))
                 {
-                    bench.recall(id, recalled);
+                    bench.merge_custody(id, at_bench);
                 }
             }
             (bench.ended_leases).retain(|leased, _| ids().any(|id| id == leased));

@@ -24,7 +24,7 @@ pub struct Proposal {
     pub id: RequestId,
     #[serde(rename = "command")]
     pub change: Change,
-    /// Joins the facility chain if the change changed something.
+    /// It is recorded only if the change takes effect.
     pub receipt: Option<ClusterReceipt>,
 }
 

@@ -20,7 +20,7 @@ use super::{Effects, Outcome, RowKey, State, bench_offline};
 pub struct Lease {
     #[serde(flatten)]
     pub tenant: Tenant,
-    /// Those that were asked for, and their neighbours.
+    /// Those that were asked for, and those that the topology ties to them.
     pub device_ids: BTreeSet<DeviceId>,
     /// Those that were asked for. The holder needs its right to each for a renewal.
     #[serde(default)]
@@ -118,7 +118,7 @@ impl State {
         found.ok_or_else(|| lease_ended(id))
     }
 
-    /// The first live lease on any of `devices`, as the refusal to lease them again.
+    /// Refuses if any of `devices` is under a live lease.
     pub fn check_unleased(
         &self,
         devices: &BTreeSet<DeviceId>,
@@ -264,7 +264,7 @@ impl State {
         Ok(())
     }
 
-    /// From how a lease ended, its benches know whether to leave its outputs on.
+    /// Keeps how a lease ended for its benches, which leave its outputs on only if it ended in order.
     pub(super) fn note_end(&mut self, lease: &Lease, end: &End, effects: &mut Effects) {
         let ended = EndedLease {
             lease: lease.tenant.lease.clone(),
@@ -278,7 +278,7 @@ impl State {
         }
     }
 
-    /// The leases that a renewal or a close of the session would move.
+    /// The live leases of a session. Their end changes when it is renewed or closed.
     pub(super) fn leases_of(&self, session: &SessionId) -> Vec<Lease> {
         let live = self.live_leases(self.time);
         live.filter(|it| it.tenant.session_id == *session)

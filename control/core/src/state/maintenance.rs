@@ -110,7 +110,7 @@ impl State {
         Ok(*key)
     }
 
-    /// Its chain stays in the record. Whatever let a caller use its devices ends.
+    /// Its chain stays in the record. The plans, leases and permits on its devices end.
     fn retire(&mut self, name: Name, effects: &mut Effects) {
         let is_here = |device: &DeviceId| device.bench().as_ref() == Some(&name);
         self.halt_plans_on(&name, "was retired", effects);
@@ -145,7 +145,7 @@ impl State {
         );
     }
 
-    /// And the approvals that would become such permits.
+    /// Removes the permits that are void, and the approvals that would become such permits.
     pub(super) fn void_permits(
         &mut self,
         is_void: impl Fn(&Subject) -> bool,

@@ -1,24 +1,28 @@
-//! Plans among each other and in the facility: the queue, their sessions and leases, their ends.
+//! The queue of plans, the session and lease that each runs under, and what ends one from outside.
 
 mod progress;
 mod result;
+mod steps;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use fabric_access::Caller;
 use fabric_access::session::{Session, SessionChange};
 use fabric_plan::{Plan, PlanId};
 use fabric_schemas::custody::Tag;
 use fabric_schemas::owner::Cause;
-use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, Timestamp};
+use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::progress::derive_id;
 pub use self::progress::{
-    Attempt, AttemptResult, Choice, Decision, Pause, PlanProgress, QuestionKind, Verdict, derive,
+    Attempt, AttemptResult, Choice, Decision, Pause, PlanProgress, QuestionKind, Verdict,
 };
 pub use self::result::is_still_running;
+pub use self::steps::{approvers_needed, find_binding};
 use super::limits::{MAX_ENDED_PLANS, MAX_LIVE_PLANS, MAX_LIVE_PLANS_OF_PRINCIPAL, MAX_PLAN_LIFE};
 use super::{Effects, Lease, OrderChange, Outcome, RowKey, State, Token};
 
@@ -71,7 +75,7 @@ pub enum PlanChange {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Transition {
-    /// Only shuts out earlier leaders.
+    /// Changes only the term, so that transitions of earlier leaders are declined from now on.
     Adopt,
     Start,
     /// Begins the attempt with this number.
@@ -96,6 +100,14 @@ impl PlanEntry {
     }
 }
 
+/// The id of a plan's own receipt.
+///
+/// It follows from the plan's id, so the record can be asked about a plan that the state has
+/// forgotten.
+pub fn final_receipt_id(plan: PlanId) -> ReceiptId {
+    ReceiptId::from_u128(derive_id(plan, "receipt"))
+}
+
 pub fn unknown_plan(id: PlanId) -> MhsError {
     let message = format!("this principal has no plan {id}, or it ended long ago");
     MhsError::new(Code::OperationUnknown, message)
@@ -116,11 +128,17 @@ impl State {
     }
 
     /// The token that a plan acts with, while that holds.
-    pub fn token_of(&self, spec: &PlanSpec, now: Timestamp) -> Result<&Token, MhsError> {
+    fn token_of(&self, spec: &PlanSpec, now: Timestamp) -> Result<&Token, MhsError> {
         let id = spec.session.opened_with.token_id.as_ref();
         let token = id.and_then(|id| self.access.token(id).ok());
         let token = token.filter(|token| token.check(now).is_ok());
         token.ok_or_else(|| halted("token_ended", "the plan's token has expired or was revoked"))
+    }
+
+    /// The plan's principal, with the grants that it has now.
+    pub fn plan_caller(&self, spec: &PlanSpec, now: Timestamp) -> Result<Caller, MhsError> {
+        let token = self.token_of(spec, now)?;
+        self.access.caller(token, self.directory.clone(), now)
     }
 
     /// Whether the plan still has all that it needs to go on.
@@ -346,7 +364,7 @@ impl State {
         }
     }
 
-    /// A new generation counts its terms afresh.
+    /// Raft's terms start again after a restore, so each plan's term does too.
     pub(super) fn halt_restored_plans(&mut self, effects: &mut Effects) {
         let message = "the cluster was restored from a backup; later steps may have run since \
                        that was taken";

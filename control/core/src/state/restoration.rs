@@ -1,4 +1,4 @@
-//! From a backup's state to a new generation, in which nothing that let a caller act still does.
+//! Restoring from a backup: every token, session, lease and permit in it ends.
 
 use std::sync::Arc;
 
@@ -31,8 +31,8 @@ impl State {
             operator,
             grant,
         } = restoration;
-        // Nobody knows how far the lost generation counted. It began earlier, and did not count
-        // as fast as microseconds pass.
+        // The lost cluster may have given out epochs after the backup. It gave fewer than one a
+        // microsecond, so the present time in microseconds exceeds them all.
         let epoch = (generation.as_ms() * 1000).max(self.next_epoch()?);
         let facility = self.alter_facility(effects)?;
         facility.epoch_offset = epoch - facility.head.seq;

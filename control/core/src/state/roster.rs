@@ -19,8 +19,8 @@ pub type NodeId = u64;
 pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
-    /// A member's raft id comes from its key. A key is admitted once,
-    /// so an id never returns without the votes and entries that it promised to keep.
+    /// A member's raft id comes from its key. A key is admitted only once, so a member that
+    /// has lost its votes and its log can never return under its old id.
     pub fn node_id(&self) -> NodeId {
         let [a, b, c, d, e, f, g, h, ..] = Digest::of_bytes(&self.0).0;
         NodeId::from_be_bytes([a, b, c, d, e, f, g, h])
@@ -184,7 +184,7 @@ impl State {
             }
             Role::Bench => {
                 let mut bench = Bench::new(key, admission.certificate_pem);
-                // Locks stay on the devices, whichever computer drives them.
+                // A bench that replaces another takes over the lockouts on its devices.
                 let former = self.holders(&name).last();
                 bench.custody = former.map(|it| it.custody.clone()).unwrap_or_default();
                 bench.orders_version = epoch;

@@ -1,18 +1,22 @@
-//! `x-fabric.plans.decide`: an operator's answer, which settles an unknown outcome at its bench.
+//! `x-fabric.plans.decide`: an operator's answer, which resolves an unknown outcome at its bench.
 
-use fabric_control_core::state::is_still_running;
+use std::sync::Arc;
+
+use fabric_control_core::runner::found_command;
 use fabric_control_core::state::{
-    AttemptResult, Change, Choice, Decision, PlanChange, QuestionKind,
+    AttemptResult, Change, Choice, Decision, PlanChange, QuestionKind, is_still_running,
 };
 use fabric_facade::methods::{DecidePlan, PlanDecision, PlanView};
-use fabric_facade::{AdminRequest, Handler};
+use fabric_facade::{AdminRequest, Handler, read_answer};
 use fabric_proto::bench::{BenchCall, CommandRef};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, MhsError};
 use serde_json::json;
 
-use super::step::command_of;
-use super::{CATCH_UP_WITHIN, Member};
+use super::view::{find_plan, show_plan};
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::member::recorder::Recorder;
+use crate::member::router::Router;
 
 const DECIDED: &str = "x-cap.labfabric.plan_decided.v1";
 
@@ -25,14 +29,32 @@ fn choice(decision: PlanDecision) -> Choice {
     }
 }
 
-impl Member {
-    /// The bench's word. Where it has none, `continue` and `retry` give it the operator's.
-    async fn settle(
+pub struct Decisions {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+    router: Arc<Router>,
+}
+
+impl Decisions {
+    pub fn new(cluster: &Arc<Cluster>, router: &Arc<Router>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+            router: router.clone(),
+        }
+    }
+
+    /// Asks the bench what became of the command. If the bench does not know either, `continue`
+    /// attests that it took effect, and `retry` that it did not.
+    async fn resolve_unknown(
         &self,
         command: CommandRef,
         params: &DecidePlan,
     ) -> Result<AttemptResult, MhsError> {
-        let Some(receipt) = self.find_command(&command).await? else {
+        let found = self
+            .router
+            .ask_about(&command.device_id, BenchCall::GetCommand(command.clone()));
+        let Some(receipt) = found_command(found.await)? else {
             return Ok(AttemptResult::never_ran());
         };
         if is_still_running(&receipt) {
@@ -50,11 +72,12 @@ impl Member {
             applied,
             reason,
         };
-        Ok(AttemptResult::of(&self.ask_about(&device, resolve).await?))
+        let resolved = self.router.ask_about(&device, resolve).await?;
+        Ok(AttemptResult::of(&read_answer(&resolved)?))
     }
 }
 
-impl Handler<DecidePlan> for Member {
+impl Handler<DecidePlan> for Decisions {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -63,11 +86,12 @@ impl Handler<DecidePlan> for Member {
         let by = &request.caller.principal;
         let (id, question, choice) = (params.plan_id, params.question, choice(params.decision));
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-        let held = self.reach_plan(request.caller, id).await?;
-        let (spec, progress) = (&held.spec, &held.progress);
+        let entry = find_plan(&self.cluster, request.caller, id).await?;
+        let (spec, progress) = (&entry.spec, &entry.progress);
         let attempt = progress.check_choice(question, choice)?;
-        let command =
-            command_of(spec, attempt).filter(|_| progress.question == Some(QuestionKind::Unknown));
+        let command = spec
+            .command_of(attempt)
+            .filter(|_| progress.question == Some(QuestionKind::Unknown));
         let resolved = match command {
             Some(command) => {
                 let principal = by.clone();
@@ -75,7 +99,7 @@ impl Handler<DecidePlan> for Member {
                     principal,
                     ..command
                 };
-                match self.settle(command, &params).await {
+                match self.resolve_unknown(command, &params).await {
                     // Whatever has become of its bench, a plan can be ended.
                     Err(_) if matches!(choice, Choice::Halt | Choice::Compensate) => None,
                     resolved => Some(resolved?),
@@ -96,8 +120,12 @@ impl Handler<DecidePlan> for Member {
             resolved,
         };
         let change = Change::Plan(PlanChange::Decide(id, Box::new(decision)));
-        self.enact(change, &self.on_plan(spec, by, DECIDED, input))
+        self.recorder
+            .commit(
+                change,
+                &self.recorder.receipt_on_plan(spec, by, DECIDED, input),
+            )
             .await?;
-        self.show_plan(id)
+        show_plan(&self.cluster, id)
     }
 }

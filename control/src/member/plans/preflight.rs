@@ -1,11 +1,12 @@
 //! `x-fabric.plans.preflight`: each bench's findings about its own twins, put together.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_access::session::Session;
-use fabric_control_core::state::{DECIDE_WITHIN, State};
+use fabric_control_core::state::{DECIDE_WITHIN, State, approvers_needed, find_binding};
 use fabric_facade::clearance::actor;
 use fabric_facade::methods::{PlanNote, PlanProblem, PreflightPlan, PreflightReport};
 use fabric_facade::{AdminRequest, Handler, read_answer};
@@ -16,9 +17,11 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, Digest, MhsError, SessionId};
 use futures::future::join_all;
 use serde_json::Value;
+use tokio::time::Instant;
 
-use super::casting::{Casting, approvers, binding};
-use super::{Member, after};
+use super::resolve::ResolvedPlan;
+use crate::cluster::Cluster;
+use crate::member::benches::Benches;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(12);
 /// As long as a plan may last.
@@ -73,7 +76,7 @@ fn allow_for_pace(
 }
 
 impl Script {
-    fn of(casting: &Casting, caller: &Caller, state: &State, pace: Pace) -> Self {
+    fn of(resolved: &ResolvedPlan, caller: &Caller, state: &State, pace: Pace) -> Self {
         let (mut script, mut at_ms) = (Self::default(), 0_u64);
         let up_to = |longest_ms: u64| {
             if pace == Pace::Slowest {
@@ -82,9 +85,9 @@ impl Script {
                 0
             }
         };
-        for (place, step) in casting.plan.steps.iter().enumerate() {
+        for (place, step) in resolved.plan.steps.iter().enumerate() {
             at_ms += 1;
-            if let Some(error) = casting.problems.get(&place) {
+            if let Some(error) = resolved.problems.get(&place) {
                 (script.findings).push((place, Finding::Problem(error.clone())));
                 continue;
             }
@@ -108,16 +111,19 @@ impl Script {
                     undo,
                 } => {
                     let device = &state.directory[device_id];
-                    let bound = binding(device, action);
-                    let input = script.input(casting, place, false);
-                    if bound.is_some_and(|it| approvers(caller, device, it, input.as_ref()) > 0) {
+                    let bound =
+                        find_binding(device, &action.capability_id, action.resource.as_ref());
+                    let input = script.input(resolved, place, false);
+                    if bound
+                        .is_some_and(|it| approvers_needed(caller, device, it, input.as_ref()) > 0)
+                    {
                         at_ms += up_to(millis(DECIDE_WITHIN));
                         script.note(place, NoteKind::Approval, "it will wait for approval");
                     }
                     let deed = Deed::Command(action.capability_id.clone(), input);
                     let mut deeds = vec![(&action.resource, deed)];
                     if let Some(undo) = undo
-                        && let Some(input) = script.input(casting, place, true)
+                        && let Some(input) = script.input(resolved, place, true)
                     {
                         let deed = Deed::Undo(undo.capability_id.clone(), input);
                         deeds.push((&undo.resource, deed));
@@ -147,8 +153,8 @@ impl Script {
         self.findings.push((step, note));
     }
 
-    fn input(&mut self, casting: &Casting, step: usize, is_undo: bool) -> Option<Value> {
-        let input = casting.plan.input_of(step, is_undo, |_| None);
+    fn input(&mut self, resolved: &ResolvedPlan, step: usize, is_undo: bool) -> Option<Value> {
+        let input = resolved.plan.input_of(step, is_undo, |_| None);
         let whose = if is_undo { "its undo's" } else { "its" };
         let unchecked = |error: MhsError| {
             let message = format!("{whose} input is not checked: {} yet", error.message);
@@ -158,7 +164,19 @@ impl Script {
     }
 }
 
-impl Member {
+pub struct Preflight {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+}
+
+impl Preflight {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+        }
+    }
+
     /// All findings, in the order of their steps.
     async fn rehearse(
         &self,
@@ -180,10 +198,10 @@ impl Member {
                 device_id,
                 cues,
             }));
-            let origin = Origin::of(caller, tokio::time::Instant::now());
+            let origin = Origin::of(caller, Instant::now());
             let answer = self
                 .benches
-                .call_for(origin, &bench, &call, after(ANSWER_WITHIN))
+                .call_for(origin, &bench, &call, Instant::now() + ANSWER_WITHIN)
                 .await;
             (answer.and_then(|found| read_answer(&found)))
                 .unwrap_or_else(|error| vec![(first, Finding::Problem(error))])
@@ -196,7 +214,7 @@ impl Member {
     }
 }
 
-impl Handler<PreflightPlan> for Member {
+impl Handler<PreflightPlan> for Preflight {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -213,11 +231,11 @@ impl Handler<PreflightPlan> for Member {
             notes: Vec::new(),
             disclaimer: DISCLAIMER.to_owned(),
         };
-        let casting = match Casting::of(&plan, &inputs, request.caller, session, &state) {
-            Ok(casting) => casting,
+        let resolved = match ResolvedPlan::of(&plan, &inputs, request.caller, session, &state) {
+            Ok(resolved) => resolved,
             Err(problems) => return Ok(PreflightReport { problems, ..report }),
         };
-        let cover = state.topology.cover(&casting.acted_on, &state.directory);
+        let cover = state.topology.cover(&resolved.acted_on, &state.directory);
         if let Err(leased) = state.check_unleased(&cover, self.cluster.now()) {
             report.notes.push(PlanNote {
                 step: None,
@@ -226,7 +244,7 @@ impl Handler<PreflightPlan> for Member {
             });
         }
         let rehearse = |pace| {
-            let script = Script::of(&casting, request.caller, &state, pace);
+            let script = Script::of(&resolved, request.caller, &state, pace);
             self.rehearse(script, request.caller, session)
         };
         let mut findings = rehearse(Pace::Fastest).await?;
@@ -234,7 +252,7 @@ impl Handler<PreflightPlan> for Member {
             findings = allow_for_pace(findings, rehearse(Pace::Slowest).await?);
         }
         for (place, finding) in findings {
-            let step = casting.plan.steps.get(place).map(|it| it.name.clone());
+            let step = resolved.plan.steps.get(place).map(|it| it.name.clone());
             match finding {
                 Finding::Problem(error) => report.problems.push(PlanProblem { step, error }),
                 Finding::Note(kind, message) => report.notes.push(PlanNote {
@@ -244,7 +262,7 @@ impl Handler<PreflightPlan> for Member {
                 }),
             }
         }
-        (report.ok, report.steps_total) = (report.problems.is_empty(), casting.plan.steps.len());
+        (report.ok, report.steps_total) = (report.problems.is_empty(), resolved.plan.steps.len());
         Ok(report)
     }
 }

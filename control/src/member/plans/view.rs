@@ -1,11 +1,13 @@
-//! A plan as its owner is shown it.
+//! Who may see a plan, and what they are shown.
 
-use fabric_control_core::state::{Attempt, PlanEntry, QuestionKind, State, Verdict};
+use fabric_access::Caller;
+use fabric_control_core::state::{Attempt, PlanEntry, QuestionKind, State, unknown_plan};
 use fabric_facade::methods::{PlanQuestion, PlanState, PlanView, StepTrouble, StepView};
-use fabric_plan::Plan;
-use fabric_schemas::Timestamp;
+use fabric_plan::{Plan, PlanId};
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, MhsError};
+use fabric_schemas::{MhsError, Timestamp};
+
+use crate::cluster::Cluster;
 
 fn pending_step(plan: &Plan, step: usize) -> StepView {
     StepView {
@@ -30,36 +32,15 @@ fn attempted_step(plan: &Plan, attempt: &Attempt) -> StepView {
     }
 }
 
-/// How a plan that has its verdict ends. While a step's outcome is unknown, so is the plan's (P3).
-pub fn outcome(held: &PlanEntry) -> Option<(Status, Option<MhsError>)> {
-    let (verdict, attempts) = (held.progress.verdict.as_ref()?, &held.progress.attempts);
-    if let Some(attempt) = attempts.iter().find(|it| it.status == Status::Unknown) {
-        let name = &held.spec.plan.steps[attempt.step].name;
-        let message = format!("the plan has ended, and the outcome of step `{name}` is unknown");
-        let error = MhsError::new(Code::OutcomeUnknown, message)
-            .detail("step", name)
-            .detail("command_id", attempt.command_id);
-        return Some((Status::Unknown, Some(error)));
-    }
-    Some(match verdict {
-        Verdict::Completed => (Status::Completed, None),
-        Verdict::Failed(cause) => (Status::Failed, Some(cause.clone())),
-        Verdict::Cancelled(tag) => {
-            let error = MhsError::new(Code::OutcomeAborted, format!("it was cancelled {tag}"));
-            (Status::Cancelled, Some(error.reason("cancelled")))
-        }
-    })
-}
-
-pub fn of(held: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
-    let (spec, progress, plan) = (&held.spec, &held.progress, &held.spec.plan);
+pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
+    let (spec, progress, plan) = (&entry.spec, &entry.progress, &entry.spec.plan);
     let approval = state.live_approvals(now).find(|it| {
         it.is_pending() && it.petition.subject.session_id.as_ref() == Some(&spec.session.id)
     });
     let question = progress.question.zip(progress.attempts.last());
-    let (status, error) = outcome(held).unzip();
+    let (status, error) = entry.outcome().unzip();
     let phase = match status {
-        Some(_) if held.is_live() => PlanState::Ending,
+        Some(_) if entry.is_live() => PlanState::Ending,
         Some(Status::Completed) => PlanState::Completed,
         Some(Status::Cancelled) => PlanState::Cancelled,
         Some(Status::Unknown) => PlanState::Unknown,
@@ -67,16 +48,15 @@ pub fn of(held: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
         _ if question.is_some() => PlanState::AwaitingDecision,
         _ if approval.is_some() => PlanState::AwaitingApproval,
         _ if progress.paused.is_some() && progress.running().is_none() => PlanState::Paused,
-        _ if held.is_queued() => PlanState::Queued,
+        _ if entry.is_queued() => PlanState::Queued,
         _ if progress.is_compensating => PlanState::Compensating,
         _ => PlanState::Running,
     };
-    let waits_for = (phase == PlanState::Queued && held.is_live()).then(|| {
+    let waits_for = (phase == PlanState::Queued && entry.is_live()).then(|| {
         let cover = state.topology.cover(&spec.acted_on, &state.directory);
         let otherwise = || "it starts as soon as the leader reaches all of its benches".to_owned();
-        state.obstacle(held, &cover, now).unwrap_or_else(otherwise)
+        state.obstacle(entry, &cover, now).unwrap_or_else(otherwise)
     });
-    let is_done = |attempt: &&Attempt| !attempt.is_undo && attempt.status == Status::Completed;
     PlanView {
         plan_id: spec.id,
         name: plan.name.clone(),
@@ -89,7 +69,7 @@ pub fn of(held: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
         submitted_at: spec.submitted_at,
         started_at: progress.started_at,
         ended_at: progress.ended_at,
-        steps_done: progress.attempts.iter().filter(is_done).count(),
+        steps_done: entry.steps_done(),
         steps_total: plan.steps.len(),
         waits_for,
         approval_id: approval.map(|it| it.approval_id.clone()),
@@ -107,14 +87,38 @@ pub fn of(held: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
     }
 }
 
-pub fn with_steps(held: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
-    let plan = &held.spec.plan;
-    let attempts = held.progress.attempts.iter();
+fn with_steps(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
+    let plan = &entry.spec.plan;
+    let attempts = entry.progress.attempts.iter();
     let begun = attempts.clone().map(|attempt| attempt.step + 1).max();
     let attempted = attempts.map(|attempt| attempted_step(plan, attempt));
     let pending = (begun.unwrap_or(0)..plan.steps.len()).map(|step| pending_step(plan, step));
     PlanView {
         steps: attempted.chain(pending).collect(),
-        ..of(held, state, now)
+        ..of(entry, state, now)
     }
+}
+
+/// As with a session, a narrower token of the same principal may not see it.
+pub fn may_see(caller: &Caller, entry: &PlanEntry) -> bool {
+    let session = &entry.spec.session;
+    caller.principal.is_operator()
+        || session.principal.id == caller.principal.id
+            && caller.credential().includes(&session.opened_with)
+}
+
+pub async fn find_plan(
+    cluster: &Cluster,
+    caller: &Caller,
+    id: PlanId,
+) -> Result<PlanEntry, MhsError> {
+    let entry = cluster
+        .look_up(|state| state.plans.get(&id).cloned())
+        .await?;
+    (entry.filter(|entry| may_see(caller, entry))).ok_or_else(|| unknown_plan(id))
+}
+
+pub fn show_plan(cluster: &Cluster, id: PlanId) -> Result<PlanView, MhsError> {
+    let state = cluster.state();
+    Ok(with_steps(state.plan(id)?, &state, cluster.now()))
 }

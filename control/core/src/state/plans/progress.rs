@@ -14,7 +14,7 @@ use crate::state::limits::MAX_DECISIONS;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PlanProgress {
-    /// The latest in which a leader has moved the plan.
+    /// The raft term of the latest leader that has advanced the plan.
     pub term: u64,
     pub started_at: Option<Timestamp>,
     /// Every attempt at a step or an undo. Only the last can be running or in question.
@@ -198,10 +198,11 @@ impl PlanProgress {
     ) -> Option<Self> {
         let step = self.due(plan).filter(|_| attempt == self.attempts.len())?;
         let is_undo = self.is_compensating;
-        // A command that was refused keeps its id, so a copy that is still on its way is the same.
+        // A retry of a rejected command keeps its id. If an earlier copy is still on its way, only
+        // one of the two can then act.
         let spent = (self.attempts.iter())
             .filter(|it| (it.step, it.is_undo) == (step, is_undo) && it.status != Status::Rejected);
-        let command_id = CommandId::from_u128(derive(id, (step, is_undo, spent.count())));
+        let command_id = CommandId::from_u128(derive_id(id, (step, is_undo, spent.count())));
         self.with(|progress| {
             progress.attempts.push(Attempt {
                 step,
@@ -238,9 +239,10 @@ impl PlanProgress {
                 _ if progress.verdict.is_some() => {}
                 _ if is_stopped => progress.halt(plan),
                 _ if is_unknown => progress.question = Some(QuestionKind::Unknown),
-                (Status::Completed, _) => progress.pass(plan),
+                (Status::Completed, _) => progress.move_on(plan),
                 (_, OnFailure::Halt) if !progress.is_compensating => progress.halt(plan),
-                // Whoever cut a step short may not want anything else to move.
+                // A step that was cancelled at its bench is not undone without asking: whoever
+                // cancelled it may not want anything else to move.
                 (Status::Failed | Status::Rejected, OnFailure::Compensate)
                     if !progress.is_compensating =>
                 {
@@ -312,7 +314,7 @@ impl PlanProgress {
                     .failed_receipt
                     .take_if(|_| progress.failure.is_none()),
             ),
-            Choice::Continue => progress.pass(plan),
+            Choice::Continue => progress.move_on(plan),
             Choice::Compensate => progress.compensate(plan),
             Choice::Halt => progress.halt(plan),
         }
@@ -374,7 +376,7 @@ impl PlanProgress {
     }
 
     /// The last attempt as the cause of the plan's failure.
-    fn blame(&self, plan: &Plan) -> Option<MhsError> {
+    fn cause_of_failure(&self, plan: &Plan) -> Option<MhsError> {
         let attempt = self.attempts.last()?;
         let name = &plan.steps[attempt.step].name;
         let decision = || halted_by_operator(attempt.status);
@@ -389,24 +391,24 @@ impl PlanProgress {
         Some(error.detail("step", name))
     }
 
-    /// Leaves the last attempt behind, completed or not.
-    fn pass(&mut self, plan: &Plan) {
+    /// Moves on to the next step, whether or not the last attempt completed.
+    fn move_on(&mut self, plan: &Plan) {
         if let Some(attempt) = self.attempts.last() {
             self.cursor = attempt.step + usize::from(!attempt.is_undo);
             if attempt.status != Status::Completed || attempt.error.is_some() {
-                self.failure = self.failure.take().or(self.blame(plan));
+                self.failure = self.failure.take().or(self.cause_of_failure(plan));
             }
         }
-        self.end_if_through(plan);
+        self.end_if_no_step_is_left(plan);
     }
 
     fn compensate(&mut self, plan: &Plan) {
-        self.failure = self.failure.take().or(self.blame(plan));
+        self.failure = self.failure.take().or(self.cause_of_failure(plan));
         (self.is_compensating, self.cursor) = (true, self.cursor + 1);
-        self.end_if_through(plan);
+        self.end_if_no_step_is_left(plan);
     }
 
-    fn end_if_through(&mut self, plan: &Plan) {
+    fn end_if_no_step_is_left(&mut self, plan: &Plan) {
         if self.next_step(plan).is_none() {
             let failure = self.failure.clone();
             self.set_verdict(failure.map_or(Verdict::Completed, Verdict::Failed));
@@ -414,7 +416,7 @@ impl PlanProgress {
     }
 
     fn halt(&mut self, plan: &Plan) {
-        if let Some(cause) = self.blame(plan) {
+        if let Some(cause) = self.cause_of_failure(plan) {
             self.set_verdict(Verdict::Failed(cause));
         }
     }
@@ -425,8 +427,8 @@ fn halted_by_operator(status: Status) -> MhsError {
     super::halted("decided", message)
 }
 
-/// An id that every leader works out alike. It keeps the time of the plan's own.
-pub fn derive(plan: PlanId, what: impl Serialize) -> u128 {
+/// An id that is the same for every leader. Its timestamp is that of the plan's id.
+pub fn derive_id(plan: PlanId, what: impl Serialize) -> u128 {
     const RANDOM_BITS: u32 = 80;
     let digest = Digest::of_json(&(plan, what)).0;
     let random = (digest.iter().take(RANDOM_BITS as usize / 8))

@@ -75,11 +75,12 @@ impl AttemptResult {
                 ..Self::by_error(status, receipt.error.clone().unwrap_or_else(cut_short))
             },
         };
-        // One that merely outlasted its deadline was followed to its end.
-        let settles = receipt.vendor.reconciles.as_ref();
+        // A command that only outlasted its deadline was watched until it ended, so its outcome
+        // was never in doubt.
+        let reconciles = receipt.vendor.reconciles.as_ref();
         Self {
             receipt_id: Some(receipt.receipt_id),
-            was_unknown: settles.is_some_and(|it| it.mhs_code != Code::OutcomeTimeout),
+            was_unknown: reconciles.is_some_and(|it| it.mhs_code != Code::OutcomeTimeout),
             ..ending
         }
     }

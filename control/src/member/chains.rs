@@ -1,29 +1,100 @@
-//! A bench's chain against the record: what a bench asks, and the wait for a quorum.
+//! The benches' chains in the record: taking their batches, and answering their questions.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::coordinator::propose_fork;
 use fabric_control_core::state::{
-    BenchDescription, Chain, Change, Proposal, PublicKey, RequestId, State,
+    BenchDescription, Chain, Change, Outcome, Proposal, PublicKey, RequestId, State,
 };
-use fabric_evidence::MAX_BATCH_BYTES;
+use fabric_evidence::{MAX_BATCH_BYTES, SealedBatch};
+use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::reply::MemberReply;
-use fabric_proto::{Bookmark, Inheritance, Question};
-use fabric_schemas::RawJson;
-use fabric_schemas::chain::{Head, Link};
+use fabric_proto::{Appended, Bookmark, Inheritance, Question};
+use fabric_schemas::chain::Head;
 use fabric_schemas::ids::IdSource;
-use fabric_schemas::{Code, Digest, MhsError, Name};
+use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::Peer;
-use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::recorder::with_context;
-use super::{CATCH_UP_WITHIN, Member};
+use super::benches::Benches;
+use super::recorder::{unexpected_outcome, with_context};
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::store::{Record, StoreError};
 
 const HELLO_WITHIN: Duration = Duration::from_secs(2);
 
-impl Member {
+pub struct Chains {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+}
+
+impl Chains {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+        }
+    }
+
+    /// The end of a bench's chain in this member's copy. A new bench's hello may be under way.
+    async fn chain_head(&self, peer: &Peer) -> Result<Head, MhsError> {
+        let head = |state: &State| Some(state.chain_of(&peer.name)?.head);
+        let (cluster, deadline) = (&self.cluster, Instant::now() + CATCH_UP_WITHIN);
+        cluster
+            .until(deadline, |view| head(&view.state).is_some())
+            .await;
+        let state = cluster.state();
+        let head = head(&state).ok_or_else(|| {
+            let message = format!(
+                "the cluster has not yet registered the chain of {}",
+                peer.name
+            );
+            MhsError::new(Code::Unavailable, message)
+        })?;
+        state
+            .registered(&peer.name, PublicKey::from(&peer.key))
+            .map(|_| head)
+    }
+
+    pub async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError> {
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        self.cluster
+            .state()
+            .registered(&bench.name, PublicKey::from(&bench.key))?;
+        self.chain_head(bench).await
+    }
+
+    pub async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
+        self.chain_head(bench).await?;
+        let (bench, chain) = (bench.name.clone(), batch.chain);
+        let checking = tokio::task::spawn_blocking(|| Change::append(bench, batch));
+        let change = checking
+            .await
+            .map_err(|error| MhsError::new(Code::Internal, error.to_string()))??;
+        let proposal = Proposal::new(RequestId::generate(), change);
+        reach(CrashPoint::BeforeCommit);
+        let outcome = self.cluster.write(&proposal).await?;
+        reach(CrashPoint::AfterCommit);
+        Ok(match outcome {
+            Outcome::Recorded(head) => Appended::Recorded(head),
+            Outcome::Gap(head) => Appended::Gap(head),
+            Outcome::Fork(head) => Appended::Fork(head),
+            Outcome::Earlier { end, head } => {
+                self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+                let cluster = &self.cluster;
+                match cluster
+                    .with_record(move |record| record.passes(Some(chain), end))
+                    .await?
+                {
+                    true => Appended::Recorded(head),
+                    false => Appended::Fork(head),
+                }
+            }
+            _ => return Err(unexpected_outcome()),
+        })
+    }
+
     async fn raise_fork(&self, bench: &Peer, reason: &str) -> Result<(), MhsError> {
         let key = PublicKey::from(&bench.key);
         let fork = with_context(&self.cluster, |cx| {
@@ -46,11 +117,7 @@ impl Member {
         self.cluster.write_everywhere(&proposal).await.map(drop)
     }
 
-    pub(super) async fn answer_bench(
-        &self,
-        bench: &Peer,
-        question: Question,
-    ) -> Result<MemberReply, MhsError> {
+    pub async fn answer(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let state = self.cluster.state();
         let own = state
@@ -75,79 +142,6 @@ impl Member {
                 ))
             }
         }
-    }
-
-    /// With `durability = "quorum"`, holds a bench's receipt back until the record has it.
-    pub(super) async fn await_quorum(
-        &self,
-        bench: &Name,
-        given: RawJson,
-        deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
-        #[derive(Deserialize)]
-        struct Placed {
-            evidence: Link,
-            #[serde(rename = "x-vendor")]
-            vendor: Vendor,
-        }
-        #[derive(Deserialize)]
-        struct Vendor {
-            fabric: Origin,
-        }
-        #[derive(Deserialize)]
-        struct Origin {
-            chain: Digest,
-        }
-        if !self.cluster.state().awaits_quorum() {
-            return Ok(given);
-        }
-        // A receipt that is still `running` has no link, and promises nothing.
-        let Ok(Placed { evidence, vendor }) = serde_json::from_str(given.get()) else {
-            return Ok(given);
-        };
-        let (chain, head) = (
-            vendor.fabric.chain,
-            Head {
-                seq: evidence.seq,
-                digest: evidence.digest,
-            },
-        );
-        // An inherited receipt came from the record in the first place.
-        if self
-            .benches
-            .link_to(bench)
-            .is_ok_and(|linked| linked.chain != chain)
-        {
-            return Ok(given);
-        }
-        let reaching = |state: &State| {
-            let mut chains = state.holders(bench).filter_map(|it| it.chain.as_ref());
-            chains
-                .find(|it| it.id == chain && it.head.seq >= head.seq)
-                .cloned()
-        };
-        self.cluster
-            .until(deadline, |view| reaching(&view.state).is_some())
-            .await;
-        // A clone may have had another receipt recorded under this number.
-        let is_recorded = match reaching(&self.cluster.state()) {
-            None => false,
-            Some(held) if held.head == head || self.cluster.recent.holds(head.digest) => true,
-            Some(held) => {
-                let holds =
-                    move |record: &Record| {
-                        Ok(record.passes(Some(chain), head)?
-                            || head.seq <= record.start_of(&held)?.seq)
-                    };
-                self.cluster.with_record(holds).await == Ok(true)
-            }
-        };
-        is_recorded.then_some(given).ok_or_else(|| {
-            let message = "the bench has a receipt, but no quorum had it by the deadline";
-            MhsError::new(Code::OutcomeUnknown, message)
-                .reason("not_replicated")
-                .remedy("Send it again with the same `command_id`, which returns that receipt.")
-        })
     }
 }
 

@@ -1,12 +1,11 @@
-//! Placeholders, held against the schemas of the outputs that they take from.
+//! Checks placeholders against the schemas of the outputs that they take from.
 
+use fabric_control_core::state::find_binding;
 use fabric_facade::Directory;
 use fabric_plan::{OutputUse, Plan, Step, Work};
 use fabric_schemas::{CapabilityId, Code, MhsError, Object, json};
 use fabric_source::suggest;
 use serde_json::{Value, json};
-
-use super::casting::binding;
 
 /// What stands in place of an output that is too large for its receipt.
 const SPILLED: &str = "x-fabric";
@@ -48,7 +47,11 @@ fn output_schema(step: &Step, directory: &Directory) -> Option<Value> {
                 json!({"applied": closed(applied.into()), "revision": {"type": "integer"}});
             Some(closed(members))
         }
-        Work::Command { action, .. } => binding(device, action)?.output_schema.clone(),
+        Work::Command { action, .. } => {
+            find_binding(device, &action.capability_id, action.resource.as_ref())?
+                .output_schema
+                .clone()
+        }
         Work::DelayMs(_) => None,
     }
 }

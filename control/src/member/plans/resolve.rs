@@ -1,4 +1,5 @@
-//! A document held against the facility's devices and its caller's rights.
+//! Checks a plan against the facility's devices and its caller's rights, and fills in the resource
+//! of each step.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,20 +10,21 @@ use fabric_control_core::state::{PlanSpec, State};
 use fabric_facade::methods::PlanProblem;
 use fabric_facade::{invalid_param, unknown_device};
 use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
-use fabric_schemas::manifest::{Binding, Manifest, Mode, Verb};
-use fabric_schemas::purpose::Purpose;
-use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, Labels, LeaseId, MhsError};
-use fabric_schemas::{Object, ResourceId, SessionId, Timestamp, json};
+use fabric_schemas::manifest::{Manifest, Mode, Verb};
+use fabric_schemas::{
+    CapabilityId, Code, DeviceId, Digest, Labels, LeaseId, MhsError, Object, ResourceId, SessionId,
+    Timestamp, json,
+};
 use fabric_source::suggest;
 use serde_json::Value;
 
-use super::outputs;
+use super::placeholders::check_uses;
 
 /// Without a leader to renew its session, a plan's work goes to its safe state after this long.
 const SESSION_TTL_S: u64 = 120;
 
-/// A plan whose sound steps each name their resource.
-pub struct Casting<'a> {
+/// A plan in which each step without a problem names its resource.
+pub struct ResolvedPlan<'a> {
     pub plan: Plan,
     /// By the step's place.
     pub problems: BTreeMap<usize, MhsError>,
@@ -43,27 +45,7 @@ pub fn refusal(problems: Vec<PlanProblem>) -> MhsError {
     error.detail("problems", problems)
 }
 
-/// How many operators must approve a command.
-pub fn approvers(
-    caller: &Caller,
-    device: &Manifest,
-    binding: &Binding,
-    input: Option<&Value>,
-) -> u8 {
-    if input.is_some_and(|it| device.description.safe_inputs(binding).switches_off(it)) {
-        return 0;
-    }
-    let waits = Purpose::of(&device.description, &binding.capability_id) == Purpose::Effect;
-    (caller.approvers(device, binding)).max((waits && binding.requires_permit).into())
-}
-
-pub fn binding<'a>(device: &'a Manifest, action: &Action) -> Option<&'a Binding> {
-    device.description.capabilities.iter().find(|it| {
-        it.capability_id == action.capability_id && Some(&it.resource) == action.resource.as_ref()
-    })
-}
-
-impl<'a> Casting<'a> {
+impl<'a> ResolvedPlan<'a> {
     /// Fails if the document has mistakes by itself.
     pub fn of(
         document: &Value,
@@ -87,29 +69,29 @@ impl<'a> Casting<'a> {
             let message = "a replay serves a plan's recorded receipts, and runs no plan";
             return Err(whole(MhsError::new(Code::ReadOnly, message)));
         }
-        let mut casting = Self {
+        let mut resolved = Self {
             plan,
             problems: BTreeMap::new(),
             acted_on: BTreeSet::new(),
             bindings: BTreeMap::new(),
             session,
         };
-        let mut steps = std::mem::take(&mut casting.plan.steps);
+        let mut steps = std::mem::take(&mut resolved.plan.steps);
         for (place, step) in steps.iter_mut().enumerate() {
-            if let Err(error) = casting.cast(step, caller, state) {
-                casting.problems.insert(place, error);
+            if let Err(error) = resolved.resolve_step(step, caller, state) {
+                resolved.problems.insert(place, error);
             }
         }
-        casting.plan.steps = steps;
-        for place in 0..casting.plan.steps.len() {
-            if let Err(error) = outputs::check_uses(&casting.plan, place, &state.directory) {
-                casting.problems.entry(place).or_insert(error);
+        resolved.plan.steps = steps;
+        for place in 0..resolved.plan.steps.len() {
+            if let Err(error) = check_uses(&resolved.plan, place, &state.directory) {
+                resolved.problems.entry(place).or_insert(error);
             }
         }
-        Ok(casting)
+        Ok(resolved)
     }
 
-    pub fn sound(self) -> Result<Self, Vec<PlanProblem>> {
+    pub fn without_problems(self) -> Result<Self, Vec<PlanProblem>> {
         if self.problems.is_empty() {
             return Ok(self);
         }
@@ -120,7 +102,12 @@ impl<'a> Casting<'a> {
         Err(problems.collect())
     }
 
-    fn cast(&mut self, step: &mut Step, caller: &Caller, state: &State) -> Result<(), MhsError> {
+    fn resolve_step(
+        &mut self,
+        step: &mut Step,
+        caller: &Caller,
+        state: &State,
+    ) -> Result<(), MhsError> {
         let Some(id) = step.device() else {
             return Ok(());
         };
@@ -134,7 +121,7 @@ impl<'a> Casting<'a> {
         match &mut step.work {
             Work::Command { action, undo, .. } => {
                 let mut actions = [action].into_iter().chain(undo);
-                actions.try_for_each(|action| self.cast_action(action, device, caller))
+                actions.try_for_each(|action| self.resolve_action(action, device, caller))
             }
             Work::Until {
                 resource,
@@ -142,14 +129,14 @@ impl<'a> Casting<'a> {
                 ..
             } => {
                 admit_read(caller, &device.device_id)?;
-                *resource = Some(showing(device, resource.as_ref(), condition)?);
+                *resource = Some(resource_with_field(device, resource.as_ref(), condition)?);
                 Ok(())
             }
             Work::DelayMs(_) => Ok(()),
         }
     }
 
-    fn cast_action(
+    fn resolve_action(
         &mut self,
         action: &mut Action,
         device: &Manifest,
@@ -219,7 +206,7 @@ fn labelled(own: &Labels, id: PlanId) -> Labels {
 }
 
 /// The resource that has the condition's field.
-fn showing(
+fn resource_with_field(
     device: &Manifest,
     named: Option<&ResourceId>,
     condition: &Condition,

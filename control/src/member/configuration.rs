@@ -1,0 +1,139 @@
+//! The methods for what operators set on the facility as a whole: its settings, its extension
+//! profiles and its conformance report. The record holds each profile whole, with its key.
+
+use std::sync::Arc;
+
+use fabric_config::settings::Settings;
+use fabric_conformance_report::Report;
+use fabric_control_core::state::{Change, Maintenance};
+use fabric_facade::methods::{
+    GetSettings, PinExtension, PinnedExtension, RecordConformance, RecordedReport, SetSettings,
+    UnpinExtension, UnpinnedExtension,
+};
+use fabric_facade::{AdminRequest, Handler, features, refuse_tokens};
+use fabric_schemas::secrets::holds_token;
+use fabric_schemas::{Code, MhsError, json};
+
+use super::recorder::Recorder;
+use crate::cluster::Cluster;
+
+const SETTINGS_SET: &str = "x-cap.labfabric.settings_set.v1";
+const PINNED: &str = "x-cap.labfabric.extension_pinned.v1";
+const UNPINNED: &str = "x-cap.labfabric.extension_unpinned.v1";
+const RECORDED: &str = "x-cap.labfabric.conformance_recorded.v1";
+
+pub struct Configuration {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+}
+
+impl Configuration {
+    pub fn new(cluster: &Arc<Cluster>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+        }
+    }
+}
+
+impl Handler<GetSettings> for Configuration {
+    async fn handle(&self, _: &AdminRequest<'_>, _: GetSettings) -> Result<Settings, MhsError> {
+        Ok(self.cluster.state().facility()?.settings)
+    }
+}
+
+impl Handler<SetSettings> for Configuration {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        SetSettings(settings): SetSettings,
+    ) -> Result<Settings, MhsError> {
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, SETTINGS_SET, settings);
+        self.recorder
+            .commit(Change::Maintenance(Maintenance::Set(settings)), &receipt)
+            .await?;
+        Ok(settings)
+    }
+}
+
+impl Handler<PinExtension> for Configuration {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        PinExtension(pin): PinExtension,
+    ) -> Result<PinnedExtension, MhsError> {
+        let offered = features(&self.cluster.state().directory, request.transports);
+        let mut required = pin.profile.requires.iter();
+        if let Some(lacking) = required.find(|feature| !offered.contains(&feature.as_str())) {
+            let lacking = json::abridge(lacking, 80);
+            let offered = offered.join(", ");
+            let message = format!("it requires {lacking:?}, and this facility offers {offered}");
+            return Err(MhsError::new(Code::UnsupportedFeature, message).reason("feature_missing"));
+        }
+        refuse_tokens(request.params)?;
+        pin.profile.verify(&pin.signed_by).map_err(|why| {
+            MhsError::new(Code::InvalidParams, format!("the profile: {why}"))
+                .reason("extension_unverified")
+                .remedy("Ask the organisation for its signed profile and its public key.")
+        })?;
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, PINNED, &pin);
+        let pinned = PinnedExtension {
+            uri: pin.profile.uri.clone(),
+            version: pin.profile.version.clone(),
+        };
+        let command = Change::Maintenance(Maintenance::Pin(Box::new(pin)));
+        self.recorder.commit(command, &receipt).await?;
+        Ok(pinned)
+    }
+}
+
+impl Handler<UnpinExtension> for Configuration {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: UnpinExtension,
+    ) -> Result<UnpinnedExtension, MhsError> {
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, UNPINNED, &params);
+        let command = Change::Maintenance(Maintenance::Unpin(params.uri.clone(), params.major));
+        self.recorder.commit(command, &receipt).await?;
+        Ok(UnpinnedExtension {
+            uri: params.uri,
+            major: params.major,
+        })
+    }
+}
+
+impl Handler<RecordConformance> for Configuration {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: RecordConformance,
+    ) -> Result<RecordedReport, MhsError> {
+        let document = params.report;
+        let refuse = |why: String| MhsError::new(Code::InvalidParams, format!("the report: {why}"));
+        let report = Report::check(&document).map_err(refuse)?;
+        let (ours, subject) = (&self.cluster.endpoint_id, report.subject.id.as_str());
+        if ours.as_str() != subject && !self.cluster.state().directory.contains_key(subject) {
+            return Err(refuse(format!("it is not about {ours}, or a device of it")));
+        }
+        if holds_token(&document) {
+            return Err(refuse("it holds a token".to_owned()));
+        }
+        let summary = RecordedReport {
+            report_digest: report.report_digest,
+            claim: report.badge(),
+        };
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, RECORDED, &summary);
+        let command = Change::Maintenance(Maintenance::Report(document));
+        self.recorder.commit(command, &receipt).await?;
+        Ok(summary)
+    }
+}

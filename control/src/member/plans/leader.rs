@@ -1,0 +1,184 @@
+//! The runtime of the [`PlanRunner`], which exists only while this member leads.
+
+use std::sync::Arc;
+
+use fabric_control_core::runner::{
+    Action, ApiCall, COMMAND_DEADLINE, Event, PlanRunner, Reply, Request, StepCommand,
+};
+use fabric_control_core::state::PlanSpec;
+use fabric_facade::methods::{Heartbeat, ReadResource, RequestPermit, SendCommand};
+use fabric_facade::{Endpoint, IntoRequest};
+use fabric_proto::bench::Origin;
+use fabric_proto::reply::BenchReply;
+use fabric_schemas::MhsError;
+use fabric_schemas::ids::IdSource;
+use fabric_schemas::time::millis;
+use fabric_server::Deputy;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::member::benches::Benches;
+use crate::member::cuts::{ASK_WITHIN, Cuts};
+use crate::member::recorder::with_context;
+
+const READ_DEADLINE_MS: u64 = 10_000;
+
+pub struct PlanLeader {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+    cuts: Arc<Cuts>,
+    api: Arc<dyn Endpoint>,
+}
+
+impl PlanLeader {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        benches: &Benches,
+        cuts: &Arc<Cuts>,
+        api: Arc<dyn Endpoint>,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+            cuts: cuts.clone(),
+            api,
+        }
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        loop {
+            let leadership = self.cluster.leadership();
+            let leading = async {
+                if let Some(term) = leadership.own_term() {
+                    self.lead(term).await;
+                }
+                std::future::pending().await
+            };
+            tokio::select! {
+                raft_runs = self.cluster.leadership_changed(leadership) => if !raft_runs { return },
+                () = leading => {}
+            }
+        }
+    }
+
+    /// Dropping it drops every request that is under way. Commands that were sent go on.
+    async fn lead(self: &Arc<Self>, term: u64) {
+        let cluster = &self.cluster;
+        while cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {}
+        let deputy = Arc::new(Deputy::new(self.api.clone(), term));
+        let mut runner = PlanRunner::new(term, cluster.endpoint_id.clone(), IdSource::random());
+        let mut under_way = JoinSet::new();
+        let mut views = cluster.views();
+        let mut seen = cluster.state().plans;
+        let mut event = Event::PlansChanged;
+        loop {
+            for action in with_context(cluster, |cx| runner.handle(event, cx)) {
+                under_way.spawn(self.clone().perform(action, deputy.clone()));
+            }
+            let changed = async {
+                let view = views.wait_for(|it| !Arc::ptr_eq(&it.state.plans, &seen));
+                Some(view.await.ok()?.state.plans.clone())
+            };
+            event = tokio::select! {
+                Some(done) = under_way.join_next() => match done {
+                    Ok(event) => event,
+                    Err(error) => return tracing::error!(%error, "this leader no longer runs plans"),
+                },
+                plans = changed => {
+                    let Some(plans) = plans else { return };
+                    seen = plans;
+                    Event::PlansChanged
+                }
+            };
+        }
+    }
+
+    async fn perform(self: Arc<Self>, action: Action, deputy: Arc<Deputy>) -> Event {
+        match action {
+            Action::SetTimer(at, plan) => {
+                sleep_until(at.into()).await;
+                Event::Timer(plan)
+            }
+            Action::Request(ticket, request) => {
+                Event::Reply(ticket, self.serve(*request, &deputy).await)
+            }
+        }
+    }
+
+    async fn serve(&self, request: Request, deputy: &Deputy) -> Result<Reply, MhsError> {
+        Ok(match request {
+            Request::Propose(proposal) => Reply::Outcome(self.cluster.write(&proposal).await?),
+            Request::ReadyBenches => Reply::Benches(self.benches.ready()),
+            Request::CallBench {
+                bench,
+                call,
+                deadline,
+            } => {
+                let read = BenchReply::reader(&call);
+                let origin = Origin::unasked(Instant::now());
+                let answer = self.api.ask(&bench, call, origin, deadline.into()).await?;
+                Reply::Bench(read(answer)?)
+            }
+            Request::CallApi(spec, call) => self.call_api(&spec, call, deputy).await?,
+            Request::UntoldCuts { owner, benches } => {
+                let deadline = Instant::now() + ASK_WITHIN;
+                Reply::Cuts(self.cuts.find(&owner, &benches, deadline).await)
+            }
+            Request::MarkCutsTold { owner, cuts } => {
+                self.cuts.mark_told(&owner, &cuts).await;
+                Reply::Done
+            }
+        })
+    }
+
+    async fn call_api(
+        &self,
+        spec: &PlanSpec,
+        call: ApiCall,
+        deputy: &Deputy,
+    ) -> Result<Reply, MhsError> {
+        let caller = self.cluster.state().plan_caller(spec, self.cluster.now())?;
+        let session = &spec.session.id;
+        Ok(match call {
+            ApiCall::Heartbeat => {
+                deputy
+                    .send(caller, Heartbeat {}.in_session(session))
+                    .await?;
+                Reply::Done
+            }
+            ApiCall::Read(device, resource) => {
+                let read = ReadResource::whole(&device, &resource).deadline_ms(READ_DEADLINE_MS);
+                Reply::Reading(deputy.send(caller, read.in_session(session)).await?)
+            }
+            ApiCall::RequestPermit(step) => {
+                let request = RequestPermit::from(&command_of(step)).in_session(session);
+                Reply::Permit(deputy.send(caller, request).await?.permit_id)
+            }
+            ApiCall::Send(step, permit) => {
+                let is_leased = spec.acted_on.contains(&step.device_id);
+                let command = SendCommand {
+                    permit_id: permit.map(|id| id.to_string()),
+                    lease: is_leased.then(|| spec.lease.to_string()),
+                    trace_id: Some(spec.id.to_string()),
+                    ..command_of(step)
+                };
+                let request = command
+                    .deadline_ms(millis(COMMAND_DEADLINE))
+                    .in_session(session);
+                Reply::Receipt(Box::new(deputy.send(caller, request).await?))
+            }
+        })
+    }
+}
+
+fn command_of(step: StepCommand) -> SendCommand {
+    let (class, resource) = (&step.capability_id, step.resource.as_ref());
+    SendCommand::new(
+        &step.device_id,
+        class,
+        resource,
+        step.input,
+        step.command_id,
+    )
+}

@@ -1,0 +1,331 @@
+//! The methods that submit, show, pause, resume and cancel plans.
+
+use std::sync::Arc;
+
+use fabric_access::Caller;
+use fabric_access::quota::MAX_PRIORITY;
+use fabric_access::session::Session;
+use fabric_control_core::state::{
+    Change, Outcome, Pause, PlanChange, PlanEntry, PlanSpec, final_receipt_id, unknown_plan,
+};
+use fabric_facade::methods::{
+    CancelPlan, GetPlan, ListPlans, PausePlan, PlanList, PlanView, ResumePlan, RunPlan,
+};
+use fabric_facade::{AdminRequest, Handler, OperationAction, invalid_param};
+use fabric_plan::PlanId;
+use fabric_schemas::reason::Reason;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{Code, Digest, MhsError, OperationId};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::resolve::{ResolvedPlan, refusal};
+use super::view::{self, find_plan, may_see, show_plan};
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::member::recorder::Recorder;
+
+const SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
+const PAUSED: &str = "x-cap.labfabric.plan_paused.v1";
+const RESUMED: &str = "x-cap.labfabric.plan_resumed.v1";
+const CANCELLED: &str = "x-cap.labfabric.plan_cancelled.v1";
+
+fn digest_of(run: &RunPlan) -> Result<Digest, MhsError> {
+    match (run.plan.as_ref().map(Digest::of_json), run.composition_ref) {
+        (Some(digest), Some(named)) if digest != named => {
+            let cause = format!("the digest of `plan` is {digest}");
+            Err(invalid_param("composition_ref", &cause))
+        }
+        (Some(digest), _) | (None, Some(digest)) => Ok(digest),
+        (None, None) => Err(invalid_param("plan", "send the plan's document")),
+    }
+}
+
+/// Whether `receipt` is of this very call.
+fn answers(receipt: &Receipt, run: &RunPlan, caller: &Caller, digest: Digest) -> bool {
+    let first = &receipt.vendor.fabric.input;
+    let inputs = first["plan"]["inputs"].as_object();
+    let mut inputs = inputs.cloned().unwrap_or_default();
+    inputs.extend(run.inputs.clone());
+    (receipt.principal.as_ref()).is_some_and(|it| it.id == caller.principal.id)
+        && Digest::of_json(&first["plan"]) == digest
+        && Digest::of_json(&first["inputs"]) == Digest::of_json(&inputs)
+}
+
+#[derive(Clone, Copy)]
+enum Steering {
+    Pause,
+    Resume,
+    Cancel,
+}
+
+pub struct Plans {
+    cluster: Arc<Cluster>,
+    recorder: Recorder,
+}
+
+impl Plans {
+    pub fn new(cluster: &Arc<Cluster>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            recorder: Recorder::new(cluster.clone()),
+        }
+    }
+
+    /// None if there has been no plan with this id, as far back as the record goes.
+    async fn plan_receipt(&self, id: PlanId) -> Result<Option<Receipt>, MhsError> {
+        let state = self.cluster.state();
+        let entry = state.plans.get(&id);
+        if entry.is_none_or(|entry| !entry.is_live())
+            && let Some(recorded) = self.recorded_receipt(id).await?
+        {
+            return Ok(Some(recorded));
+        }
+        Ok(entry.map(|entry| {
+            let by = entry.spec.session.principal.clone();
+            let blank = self.recorder.receipt_of(entry.spec.own_act(), by);
+            let view = view::of(entry, &state, self.cluster.now());
+            match entry.progress.ended_at {
+                // Its receipt has been archived, and only that says whether its outputs went off.
+                Some(at) => entry.final_receipt(blank, at, false),
+                None => {
+                    entry.interim_receipt(blank, &view.state.to_string(), view.waits_for.as_deref())
+                }
+            }
+        }))
+    }
+
+    async fn recorded_receipt(&self, id: PlanId) -> Result<Option<Receipt>, MhsError> {
+        let receipt_id = final_receipt_id(id);
+        let found = self.cluster.with_record(move |it| it.find(receipt_id));
+        let Some((run, place)) = found.await?.filter(|(run, _)| run.bench.is_none()) else {
+            return Ok(None);
+        };
+        let receipt = serde_json::from_str(&run.receipts[place].1).map_err(|error| {
+            let message = format!("the receipt of plan {id} cannot be read: {error}");
+            MhsError::new(Code::Internal, message)
+        })?;
+        Ok(Some(Receipt {
+            evidence: self.recorder.link_of(receipt_id).await,
+            ..receipt
+        }))
+    }
+
+    /// False if another call with the same id came first.
+    async fn submit(
+        &self,
+        request: &AdminRequest<'_>,
+        session: &Session,
+        run: &RunPlan,
+    ) -> Result<bool, MhsError> {
+        (request.caller.quota).admit_priority(&request.caller.principal.id, run.priority)?;
+        let (state, digest) = (self.cluster.state(), digest_of(run)?);
+        let mut own = (state.plans.values()).filter(|entry| may_see(request.caller, entry));
+        let known = own.find(|entry| entry.spec.digest == digest);
+        let document = (run.plan.as_ref()).or(known.map(|entry| &entry.spec.document));
+        let document = document.ok_or_else(|| {
+            invalid_param("composition_ref", "no listed plan has it; send `plan`")
+        })?;
+        let resolved = ResolvedPlan::of(document, &run.inputs, request.caller, session, &state)
+            .and_then(ResolvedPlan::without_problems)
+            .map_err(refusal)?;
+        let spec = PlanSpec {
+            priority: run.priority,
+            ..resolved.spec(run.command_id, document, request.caller, self.cluster.now())
+        };
+        let input = json!({
+            "plan_id": spec.id,
+            "name": spec.plan.name,
+            "revision": spec.plan.revision,
+            "composition_digest": digest,
+            "inputs": spec.plan.inputs,
+            "priority": spec.priority,
+        });
+        let receipt = self
+            .recorder
+            .receipt(&request.caller.principal, SUBMITTED, input);
+        let change = Change::Plan(PlanChange::Submit(Box::new(spec)));
+        match self.recorder.commit(change, &session.claim(receipt)).await {
+            Err(error) if error.has_reason("no_quorum") => Err(may_be_submitted(run.command_id)),
+            outcome => Ok(outcome? == Outcome::Done),
+        }
+    }
+
+    async fn await_end(&self, id: PlanId, deadline: Instant) {
+        let is_live = |entry: &PlanEntry| entry.is_live();
+        (self.cluster)
+            .until(deadline, |view| !view.state.plan(id).is_ok_and(is_live))
+            .await;
+    }
+
+    async fn steer_plan(
+        &self,
+        caller: &Caller,
+        id: PlanId,
+        steering: Steering,
+        reason: Option<Reason>,
+    ) -> Result<PlanView, MhsError> {
+        let entry = find_plan(&self.cluster, caller, id).await?;
+        self.steer(caller, &entry, steering, reason.unwrap_or_default())
+            .await?;
+        show_plan(&self.cluster, id)
+    }
+
+    async fn steer(
+        &self,
+        caller: &Caller,
+        entry: &PlanEntry,
+        steering: Steering,
+        reason: Reason,
+    ) -> Result<(), MhsError> {
+        let (plan, by) = (entry.spec.id, &caller.principal);
+        let (input, by_operator) = (json!({ "reason": reason }), by.is_operator());
+        let tag = self.recorder.tag(caller, reason);
+        let (class, change) = match steering {
+            Steering::Pause => (PAUSED, PlanChange::Pause(plan, Pause { tag, by_operator })),
+            Steering::Resume => (RESUMED, PlanChange::Resume { plan, by_operator }),
+            // Cancels are exempt from rate limits, so one that has nothing to end must not fill the log.
+            Steering::Cancel if entry.progress.verdict.is_some() => return Ok(()),
+            Steering::Cancel => (CANCELLED, PlanChange::Cancel(plan, tag)),
+        };
+        let receipt = self.recorder.receipt_on_plan(&entry.spec, by, class, input);
+        self.recorder
+            .commit(Change::Plan(change), &receipt)
+            .await
+            .map(drop)
+    }
+
+    /// None unless the operation is a plan of the caller's.
+    pub async fn plan_as_operation(
+        &self,
+        caller: &Caller,
+        operation: &OperationId,
+        action: OperationAction,
+    ) -> Option<Result<Receipt, MhsError>> {
+        let id = operation.plan()?;
+        let state = self.cluster.state();
+        let entry = (state.plans.get(&id)).filter(|entry| may_see(caller, entry))?;
+        let serve = async {
+            if let OperationAction::Cancel(deadline) = action {
+                self.steer(caller, entry, Steering::Cancel, Reason::default())
+                    .await?;
+                self.await_end(id, deadline).await;
+            }
+            self.plan_receipt(id).await?.ok_or_else(|| unknown_plan(id))
+        };
+        Some(serve.await)
+    }
+}
+
+impl Handler<RunPlan> for Plans {
+    async fn handle(&self, request: &AdminRequest<'_>, run: RunPlan) -> Result<Receipt, MhsError> {
+        let session = request.session()?;
+        let (id, digest) = (run.command_id, digest_of(&run)?);
+        if run.priority > MAX_PRIORITY {
+            let cause = format!("it is {}, not 0 to {MAX_PRIORITY}", run.priority);
+            return Err(invalid_param("priority", &cause));
+        }
+        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let is_new =
+            self.plan_receipt(id).await?.is_none() && self.submit(request, session, &run).await?;
+        // From here on the plan may exist, so any failure must tell the caller to repeat this call.
+        let own = async || match self
+            .plan_receipt(id)
+            .await
+            .map_err(|_| may_be_submitted(id))?
+        {
+            Some(receipt) if answers(&receipt, &run, request.caller, digest) => Ok(receipt),
+            Some(_) => {
+                let message = "this `command_id` belongs to another plan, input or principal";
+                Err(MhsError::new(Code::CommandIdReuse, message))
+            }
+            None => Err(may_be_submitted(id)),
+        };
+        own().await?;
+        self.await_end(id, request.deadline).await;
+        let (receipt, replayed) = (own().await?, !is_new);
+        Ok(Receipt {
+            replayed,
+            ..receipt
+        })
+    }
+}
+
+impl Handler<GetPlan> for Plans {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: GetPlan,
+    ) -> Result<PlanView, MhsError> {
+        find_plan(&self.cluster, request.caller, params.plan_id).await?;
+        show_plan(&self.cluster, params.plan_id)
+    }
+}
+
+impl Handler<ListPlans> for Plans {
+    async fn handle(&self, request: &AdminRequest<'_>, _: ListPlans) -> Result<PlanList, MhsError> {
+        let (state, now) = (self.cluster.state(), self.cluster.now());
+        let own = (state.plans.values()).filter(|entry| may_see(request.caller, entry));
+        let mut own: Vec<_> = own.collect();
+        own.sort_by_key(|entry| std::cmp::Reverse(entry.spec.serial));
+        let plans: Vec<_> = own
+            .iter()
+            .map(|entry| view::of(entry, &state, now))
+            .collect();
+        Ok(PlanList { plans })
+    }
+}
+
+impl Handler<PausePlan> for Plans {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: PausePlan,
+    ) -> Result<PlanView, MhsError> {
+        self.steer_plan(
+            request.caller,
+            params.plan_id,
+            Steering::Pause,
+            params.reason,
+        )
+        .await
+    }
+}
+
+impl Handler<ResumePlan> for Plans {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: ResumePlan,
+    ) -> Result<PlanView, MhsError> {
+        self.steer_plan(
+            request.caller,
+            params.plan_id,
+            Steering::Resume,
+            params.reason,
+        )
+        .await
+    }
+}
+
+impl Handler<CancelPlan> for Plans {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: CancelPlan,
+    ) -> Result<PlanView, MhsError> {
+        self.steer_plan(
+            request.caller,
+            params.plan_id,
+            Steering::Cancel,
+            params.reason,
+        )
+        .await
+    }
+}
+
+fn may_be_submitted(id: PlanId) -> MhsError {
+    let message = "this member lost touch with the cluster, and the plan may have been submitted";
+    MhsError::new(Code::OutcomeUnknown, message)
+        .detail("command_id", id)
+        .remedy("Repeat the call with the same `command_id`: it never starts a second plan.")
+}

@@ -1,0 +1,183 @@
+//! The way of a call from the API to its bench. It passes on this member's own copy of the
+//! state, without raft.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fabric_control_core::state::State;
+use fabric_facade::{read_answer, unknown_device};
+use fabric_proto::bench::{BenchCall, Origin};
+use fabric_schemas::chain::{Head, Link};
+use fabric_schemas::owner::tells_of_cuts;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson};
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::artifacts::Artifacts;
+use super::benches::Benches;
+use super::cuts::Cuts;
+use super::withdrawal::Withdrawals;
+use crate::cluster::Cluster;
+use crate::store::Record;
+
+const OWN_CALL_WITHIN: Duration = Duration::from_secs(10);
+
+pub struct Router {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+    cuts: Arc<Cuts>,
+    artifacts: Arc<Artifacts>,
+    withdrawals: Withdrawals,
+}
+
+impl Router {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        benches: &Benches,
+        cuts: &Arc<Cuts>,
+        artifacts: &Arc<Artifacts>,
+        withdrawals: &Withdrawals,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+            cuts: cuts.clone(),
+            artifacts: artifacts.clone(),
+            withdrawals: withdrawals.clone(),
+        }
+    }
+
+    pub async fn ask(
+        &self,
+        bench: &Name,
+        mut call: BenchCall,
+        origin: Origin,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        // Event streams that are already open come here without passing through a method.
+        if !call.is_urgent() {
+            self.cluster.check_copy()?;
+        }
+        if call.discloses() && origin.token_id.is_some() && self.cluster.authority().is_err() {
+            self.withdrawals
+                .check_rights_version(bench, &call, deadline)
+                .await?;
+        }
+        if let Some(chunk) = self.artifacts.serve_copy(&call).await.transpose()? {
+            // With no authority it may have missed a revocation, which the bench would know of.
+            if self.cluster.authority().is_err()
+                && let Err(error) = self.benches.call_for(origin, bench, &call, deadline).await
+                && error.code == Code::Unauthenticated
+            {
+                return Err(error);
+            }
+            return Ok(chunk);
+        }
+        if let BenchCall::Command(command) = &mut call {
+            command.clearance.awaits_quorum = self.cluster.state().awaits_quorum();
+            if !command.clearance.makes_safe {
+                command.clearance.cuts = self.cuts.at_other_benches(bench, command, deadline).await;
+            }
+        }
+        let answer = self.benches.call_for(origin, bench, &call, deadline).await;
+        if call.is_stop() {
+            self.benches.keep_unless_stored(&call, &answer).await;
+        }
+        let answer = answer?;
+        // If the command was a retry, or was refused for something else, the cuts are still news.
+        if let BenchCall::Command(command) = &call
+            && !command.clearance.cuts.is_empty()
+            && read_answer::<Receipt>(&answer).is_ok_and(|it| tells_of_cuts(&it))
+        {
+            self.cuts
+                .mark_told(&command.by.recipient(), &command.clearance.cuts)
+                .await;
+        }
+        match call.gives_receipt() && !call.is_urgent() {
+            true => self.await_quorum(bench, answer, deadline).await,
+            false => Ok(answer),
+        }
+    }
+
+    /// A call of this member's own, to the bench of `device`.
+    pub async fn ask_about(&self, device: &DeviceId, call: BenchCall) -> Result<RawJson, MhsError> {
+        let bench = device.bench().ok_or_else(|| unknown_device(device))?;
+        let now = Instant::now();
+        self.ask(&bench, call, Origin::unasked(now), now + OWN_CALL_WITHIN)
+            .await
+    }
+
+    /// With `durability = "quorum"`, holds a bench's receipt back until the record has it.
+    async fn await_quorum(
+        &self,
+        bench: &Name,
+        given: RawJson,
+        deadline: Instant,
+    ) -> Result<RawJson, MhsError> {
+        #[derive(Deserialize)]
+        struct Placed {
+            evidence: Link,
+            #[serde(rename = "x-vendor")]
+            vendor: Vendor,
+        }
+        #[derive(Deserialize)]
+        struct Vendor {
+            fabric: Place,
+        }
+        #[derive(Deserialize)]
+        struct Place {
+            chain: Digest,
+        }
+        if !self.cluster.state().awaits_quorum() {
+            return Ok(given);
+        }
+        // A receipt that is still `running` has no link, and promises nothing.
+        let Ok(Placed { evidence, vendor }) = serde_json::from_str(given.get()) else {
+            return Ok(given);
+        };
+        let (chain, head) = (
+            vendor.fabric.chain,
+            Head {
+                seq: evidence.seq,
+                digest: evidence.digest,
+            },
+        );
+        // An inherited receipt came from the record in the first place.
+        if self
+            .benches
+            .link_to(bench)
+            .is_ok_and(|linked| linked.chain != chain)
+        {
+            return Ok(given);
+        }
+        let reaching = |state: &State| {
+            let mut chains = state.holders(bench).filter_map(|it| it.chain.as_ref());
+            chains
+                .find(|it| it.id == chain && it.head.seq >= head.seq)
+                .cloned()
+        };
+        self.cluster
+            .until(deadline, |view| reaching(&view.state).is_some())
+            .await;
+        // A clone may have had another receipt recorded under this number.
+        let is_recorded = match reaching(&self.cluster.state()) {
+            None => false,
+            Some(held) if held.head == head || self.cluster.recent.holds(head.digest) => true,
+            Some(held) => {
+                let holds =
+                    move |record: &Record| {
+                        Ok(record.passes(Some(chain), head)?
+                            || head.seq <= record.start_of(&held)?.seq)
+                    };
+                self.cluster.with_record(holds).await == Ok(true)
+            }
+        };
+        is_recorded.then_some(given).ok_or_else(|| {
+            let message = "the bench has a receipt, but no quorum had it by the deadline";
+            MhsError::new(Code::OutcomeUnknown, message)
+                .reason("not_replicated")
+                .remedy("Send it again with the same `command_id`, which returns that receipt.")
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! `x-fabric.status`: who is in the cluster, and who is online.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fabric_access::Caller;
+use fabric_control_core::state::Feature;
+use fabric_facade::methods::{BenchStatus, ClusterStatus, ForkStatus, MemberStatus};
+use fabric_schemas::Name;
+use futures::future::join_all;
+
+use super::benches::Benches;
+use crate::cluster::Cluster;
+use crate::peer::{self, Request};
+
+/// How long `x-fabric.status` waits for another member's list of benches.
+const ASK_MEMBER_WITHIN: Duration = Duration::from_millis(500);
+
+pub async fn cluster_status(
+    cluster: &Cluster,
+    benches: &Benches,
+    caller: &Caller,
+) -> ClusterStatus {
+    let state = cluster.state();
+    let members = cluster.peers.linked().borrow().clone();
+    let linked = benches.ready();
+    let mut online = linked.clone();
+    if linked.len() < state.benches.len() {
+        let asked = members.iter().map(|member| {
+            let (peers, request) = (&cluster.peers, &Request::Benches);
+            peer::ask::<BTreeSet<Name>>(peers, member, request, ASK_MEMBER_WITHIN)
+        });
+        online.extend(join_all(asked).await.into_iter().flatten().flatten());
+    }
+
+    let alarms = cluster.alarms();
+    let alarm_about = |name| alarms.iter().find(|it| cluster.subject_of(it) == name);
+    let controls = state.roster.members.iter().map(|(name, key)| MemberStatus {
+        name: name.clone(),
+        online: cluster.is_online(name),
+        version: state.versions.of(name),
+        agreed_at: cluster.agreed_at(name),
+        alarm: alarm_about(name).map(ToString::to_string),
+        voter: state.roster.noted_voters.contains(&key.node_id()),
+    });
+    let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
+        name: name.clone(),
+        fork: bench.fork.as_ref().map(|fork| ForkStatus {
+            found_at: fork.found_at,
+            reason: fork.reason.clone(),
+        }),
+        online: online.contains(name),
+        version: state.versions.of(name),
+        linked: linked.contains(name),
+        devices: (state.devices_of(name).map(|held| &held.device_id))
+            .filter(|id| caller.may_read(id))
+            .cloned()
+            .collect(),
+    });
+    let refusals = Feature::ALL.map(|feature| state.require(feature).err());
+    let leader = cluster.leader();
+    ClusterStatus {
+        leader: leader.filter(|leader| cluster.is_online(leader) && cluster.authority().is_ok()),
+        cluster_version: state.versions.cluster(),
+        unavailable_features: refusals.into_iter().flatten().collect(),
+        restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
+        controls: controls.collect(),
+        benches: benches.collect(),
+    }
+}

@@ -1,0 +1,91 @@
+//! Archive files and artifacts, as members list them and copy them from each other.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fabric_proto::bench::ARTIFACT_CHUNK_BYTES;
+use fabric_schemas::{Code, MhsError, Name};
+
+use crate::cluster::Cluster;
+use crate::peer::{self, Chunk, Holdings, Request};
+use crate::store::{Record, Shelf, Shelved};
+
+pub const CHUNK_WITHIN: Duration = Duration::from_secs(10);
+const LIST_WITHIN: Duration = Duration::from_secs(10);
+/// No artifact and no archive file is larger.
+const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
+
+/// A file from its chunks. Each comes with the file's size.
+pub async fn gather<F>(chunk_at: impl Fn(u64) -> F) -> Result<Vec<u8>, MhsError>
+where
+    F: Future<Output = Result<(u64, Bytes), MhsError>>,
+{
+    let mut bytes = Vec::new();
+    loop {
+        let (size, chunk) = chunk_at(bytes.len() as u64).await?;
+        bytes.extend_from_slice(&chunk);
+        if bytes.len() as u64 >= size {
+            return Ok(bytes);
+        }
+        if chunk.is_empty() || size > MAX_FILE_BYTES {
+            return Err(MhsError::new(
+                Code::TransportProtocol,
+                "the file is cut short, or too large",
+            ));
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Transfers {
+    cluster: Arc<Cluster>,
+    shelf: Shelf,
+}
+
+impl Transfers {
+    pub fn new(cluster: &Arc<Cluster>, shelf: &Shelf) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            shelf: shelf.clone(),
+        }
+    }
+
+    pub async fn holdings_of(&self, member: &Name) -> Result<Holdings, MhsError> {
+        if *member != self.cluster.name {
+            return peer::ask(&self.cluster.peers, member, &Request::Holdings, LIST_WITHIN).await;
+        }
+        let shelf = self.shelf.clone();
+        let list = move |record: &Record| {
+            Ok(Holdings {
+                archives: shelf.archives()?.collect::<Result<_, _>>()?,
+                artifacts_wanted: record.count_wanted()?,
+            })
+        };
+        self.cluster.with_record(list).await
+    }
+
+    pub async fn download(&self, from: &Name, file: Shelved) -> Result<Vec<u8>, MhsError> {
+        let chunk_at = |offset| async move {
+            let request = Request::Read(file, offset);
+            let chunk: Option<Chunk> =
+                peer::ask(&self.cluster.peers, from, &request, CHUNK_WITHIN).await?;
+            chunk.map(|it| (it.size, it.data)).ok_or_else(|| {
+                MhsError::new(Code::EvidenceUnknown, format!("{from} lacks {file:?}"))
+            })
+        };
+        gather(chunk_at).await
+    }
+
+    pub async fn read_shelved(
+        &self,
+        file: Shelved,
+        offset: u64,
+    ) -> Result<Option<(u64, Bytes)>, MhsError> {
+        let shelf = self.shelf.clone();
+        let chunk = self
+            .cluster
+            .with_record(move |_| shelf.read(file, offset, ARTIFACT_CHUNK_BYTES as u64));
+        Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
+    }
+}
