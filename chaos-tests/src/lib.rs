@@ -22,6 +22,7 @@ pub mod tally;
 pub mod testbed;
 pub mod timeline;
 pub mod trial;
+pub mod upgrade;
 
 use self::testbed::{PATIENCE, RealTime};
 

@@ -9,7 +9,7 @@ use anyhow::Context;
 use chaos_tests::check::{Observed, Verdict, judge};
 use chaos_tests::tally::Tally;
 use chaos_tests::trial::{SIZE, Trial};
-use chaos_tests::{binary, speed, timeline};
+use chaos_tests::{binary, speed, timeline, upgrade};
 use clap::{Parser, value_parser};
 use futures::StreamExt;
 use tokio::runtime::Builder;
@@ -21,6 +21,8 @@ enum Command {
     Run(Options),
     /// Measure a release build beside etcd, and print a table
     Speed(speed::Options),
+    /// Upgrade a loaded facility from an older build, one process at a time. Exit 1 if a command fails
+    Upgrade(upgrade::Options),
 }
 
 #[derive(clap::Args)]
@@ -61,13 +63,14 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 fn main() -> anyhow::Result<ExitCode> {
     let command = Command::parse();
     let mut runtime = match command {
-        Command::Run(_) => Builder::new_multi_thread(),
+        Command::Run(_) | Command::Upgrade(_) => Builder::new_multi_thread(),
         // The load generator takes one core at most from what it measures.
         Command::Speed(_) => Builder::new_current_thread(),
     };
     let work = async {
         match &command {
             Command::Run(options) => run_all(options).await,
+            Command::Upgrade(options) => upgrade::run(options).await,
             Command::Speed(options) => speed::run(options).await.map(|()| true),
         }
     };

@@ -21,7 +21,6 @@ const LOG_FILE: &str = "log";
 
 pub struct Process {
     host: Host,
-    binary: PathBuf,
     folder: PathBuf,
     pids: Pids,
     state: Mutex<State>,
@@ -29,9 +28,13 @@ pub struct Process {
 
 #[derive(Default)]
 struct State {
+    /// What it runs from its next start.
+    binary: PathBuf,
     /// Until it is reaped, so its id cannot be another process's.
     child: Option<Child>,
     is_wanted: bool,
+    /// It has been asked to shut down in order.
+    is_restarting: bool,
     /// A host's clock stays wrong through a restart. Its disk is sound again.
     clock_offset_ms: i64,
     has_had_bad_disk: bool,
@@ -60,10 +63,12 @@ impl Process {
     pub(super) fn new(host: Host, binary: &Path, facility: &Path, pids: Pids) -> Self {
         Self {
             host,
-            binary: binary.to_owned(),
             folder: facility.join(host.to_string()),
             pids,
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                binary: binary.to_owned(),
+                ..State::default()
+            }),
         }
     }
 
@@ -84,7 +89,8 @@ impl Process {
             if !state.is_wanted {
                 return Ok(None);
             }
-            state.child = Some(self.spawn(state.clock_offset_ms)?);
+            state.child = Some(self.spawn(&state)?);
+            state.is_restarting = false;
             state.has_had_bad_disk = false;
             return Ok(Some(Change::Started));
         };
@@ -94,13 +100,14 @@ impl Process {
         state.child = None;
         Ok(Some(match status.code() {
             Some(EXIT_POWER_CUT) => Change::Ended(status),
+            Some(0) if state.is_restarting => Change::Ended(status),
             // A disk that fails during the start is reported, and ends it.
             Some(1) if state.has_had_bad_disk => Change::Ended(status),
             _ => Change::Failed(status),
         }))
     }
 
-    fn spawn(&self, clock_offset_ms: i64) -> anyhow::Result<Child> {
+    fn spawn(&self, state: &State) -> anyhow::Result<Child> {
         let log = self.folder.join(LOG_FILE);
         let log = File::options().create(true).append(true).open(log)?;
         let role = if self.host.is_member() {
@@ -108,14 +115,14 @@ impl Process {
         } else {
             "node"
         };
-        let child = Command::new(&self.binary)
+        let child = Command::new(&state.binary)
             .args([role, "--config"])
             .arg(self.folder.join(CONFIG_FILE))
             .arg("--join-token-file")
             .arg(self.folder.join(JOIN_TOKEN_FILE))
             .env_clear()
             .envs(std::env::var_os("LABFABRIC_LOG").map(|filter| ("LABFABRIC_LOG", filter)))
-            .env(VARIABLE, Order::Clock(clock_offset_ms).to_string())
+            .env(VARIABLE, Order::Clock(state.clock_offset_ms).to_string())
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(log)
@@ -135,6 +142,15 @@ impl Process {
             let _ = child.kill();
             let _ = child.wait();
         }
+    }
+
+    /// Asks it to shut down. [`Self::tend`] then starts this binary in its place.
+    pub fn restart_as(&self, binary: &Path) {
+        let mut state = self.state.lock();
+        state.binary = binary.to_owned();
+        state.is_restarting = true;
+        drop(state);
+        self.signal(Signal::SIGTERM);
     }
 
     pub fn signal(&self, signal: Signal) {
