@@ -59,7 +59,7 @@ pub async fn await_dismissal(cluster: &Cluster, identity: &Identity) -> String {
     };
     tokio::select! {
         why = removed => why,
-        at = identity.outranked(identity.generation()) => {
+        at = identity.await_later_generation(identity.generation()) => {
             format!("the facility was restored from a backup at {at}")
         }
     }

@@ -12,12 +12,12 @@ const TOLERANCE: Duration = Duration::from_secs(2);
 
 /// The latest facility time seen, carried forward on the monotonic clock.
 #[derive(Clone, Debug)]
-pub struct FacilityClock(Arc<Mutex<Reckoning>>);
+pub struct FacilityClock(Arc<Mutex<Estimate>>);
 
 impl FacilityClock {
     /// Starts from a time known to have passed, such as a certificate's time of issue.
     pub fn new(at_least: Timestamp) -> Self {
-        Self(Arc::new(Mutex::new(Reckoning::new(
+        Self(Arc::new(Mutex::new(Estimate::new(
             at_least,
             Instant::now(),
         ))))
@@ -33,10 +33,10 @@ impl FacilityClock {
     }
 
     /// Takes a time that is known to have passed, such as another certificate's time of issue.
-    pub(crate) fn pass(&self, time: Timestamp) {
-        let (mut reckoning, now) = (self.0.lock(), Instant::now());
-        if time > reckoning.read(now) {
-            (reckoning.latest, reckoning.latest_at) = (time, now);
+    pub(crate) fn advance_to(&self, time: Timestamp) {
+        let (mut estimate, now) = (self.0.lock(), Instant::now());
+        if time > estimate.read(now) {
+            (estimate.latest, estimate.latest_at) = (time, now);
         }
     }
 
@@ -45,35 +45,35 @@ impl FacilityClock {
         self.0.lock().agrees(Timestamp::now(), Instant::now())
     }
 
-    /// The time, if it is good enough to pass on.
+    /// The time, once it has been observed. Before that it is only a bound, and is not passed on.
     pub(crate) fn known(&self) -> Option<Timestamp> {
-        let mut reckoning = self.0.lock();
-        reckoning.observed.then(|| reckoning.read(Instant::now()))
+        let mut estimate = self.0.lock();
+        estimate.observed.then(|| estimate.read(Instant::now()))
     }
 }
 
 #[derive(Debug)]
-struct Reckoning {
+struct Estimate {
     latest: Timestamp,
     latest_at: Instant,
     observed: bool,
-    /// The highest reading given out. A clock that ran fast waits here, so it cannot creep ahead.
-    given: Timestamp,
+    /// Readings never fall: if the estimate ran fast, they stay at this until it catches up.
+    highest_read: Timestamp,
 }
 
-impl Reckoning {
+impl Estimate {
     fn new(at_least: Timestamp, at: Instant) -> Self {
         Self {
             latest: at_least,
             latest_at: at,
             observed: false,
-            given: at_least,
+            highest_read: at_least,
         }
     }
 
     fn read(&mut self, at: Instant) -> Timestamp {
-        self.given = self.given.max(self.latest.plus(at - self.latest_at));
-        self.given
+        self.highest_read = self.highest_read.max(self.latest.plus(at - self.latest_at));
+        self.highest_read
     }
 
     fn observe(&mut self, time: Timestamp, at: Instant) {
@@ -96,15 +96,15 @@ mod tests {
         Timestamp::from_ms(seconds * 1000)
     }
 
-    fn reckoning_from(seconds: u64) -> (Reckoning, impl Fn(u64) -> Instant) {
+    fn estimate_from(seconds: u64) -> (Estimate, impl Fn(u64) -> Instant) {
         let start = Instant::now();
         let after = move |seconds| start + Duration::from_secs(seconds);
-        (Reckoning::new(time(seconds), start), after)
+        (Estimate::new(time(seconds), start), after)
     }
 
     #[test]
     fn it_runs_on_from_the_latest_time_and_ignores_older_ones() {
-        let (mut clock, after) = reckoning_from(100);
+        let (mut clock, after) = estimate_from(100);
         clock.observe(time(500), after(1));
         clock.observe(time(200), after(2));
         assert_eq!(clock.read(after(11)), time(510));
@@ -112,7 +112,7 @@ mod tests {
 
     #[test]
     fn a_clock_that_ran_fast_waits_instead_of_falling() {
-        let (mut clock, after) = reckoning_from(100);
+        let (mut clock, after) = estimate_from(100);
         assert_eq!(clock.read(after(10)), time(110));
         clock.observe(time(107), after(10));
         assert_eq!(clock.read(after(11)), time(110));
@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_host_that_is_ahead_disagrees_only_once_the_time_is_known() {
-        let (mut clock, after) = reckoning_from(100);
+        let (mut clock, after) = estimate_from(100);
         assert!(!clock.agrees(time(0), after(0)));
         assert!(clock.agrees(time(900), after(0)));
         clock.observe(time(200), after(0));

@@ -30,8 +30,8 @@ use fabric_trust::{Identity, JoinToken};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-const FIRST_REMINDER: Duration = Duration::from_secs(3);
-const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+const FIRST_WARNING: Duration = Duration::from_secs(3);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Dials every address that it hears of, and keeps one connection for each member's name.
 pub struct Finder {
@@ -132,37 +132,45 @@ impl Finder {
                 responder.browse(heard).await;
             }
         };
-        tokio::join!(browse, self.remind(), self.tend_all(Arc::new(link)));
+        tokio::join!(
+            browse,
+            self.warn_while_unlinked(),
+            self.dial_all(Arc::new(link))
+        );
     }
 
-    async fn tend_all<F>(self: &Arc<Self>, link: Arc<impl Fn(Found) -> F + Send + Sync + 'static>)
+    async fn dial_all<F>(self: &Arc<Self>, link: Arc<impl Fn(Found) -> F + Send + Sync + 'static>)
     where
         F: Future<Output = String> + Send + 'static,
     {
         let mut directory = self.directory.subscribe();
         let mut tasks = JoinSet::new();
-        let mut tended = HashMap::new();
+        let mut dialling = HashMap::new();
         loop {
             let addresses = directory.borrow_and_update().addresses();
             for address in addresses {
-                tended.entry(address.clone()).or_insert_with(|| {
+                dialling.entry(address.clone()).or_insert_with(|| {
                     let (finder, link) = (self.clone(), link.clone());
-                    let tend = async move { finder.tend(&address, &*link).await };
-                    tasks.spawn(tend).id()
+                    let task = async move { finder.keep_dialling(&address, &*link).await };
+                    tasks.spawn(task).id()
                 });
             }
             tokio::select! {
                 _ = directory.changed() => {}
                 Some(ended) = tasks.join_next_with_id() => {
                     let ended = ended.map_or_else(|error| error.id(), |(id, ())| id);
-                    tended.retain(|_, task| *task != ended);
+                    dialling.retain(|_, task| *task != ended);
                 }
             }
         }
     }
 
-    /// Dials one address for as long as it is listed. A link outlives its listing.
-    async fn tend<F: Future<Output = String>>(&self, address: &str, link: &impl Fn(Found) -> F) {
+    /// Dials one address for as long as it is listed. A link that is open stays open after that.
+    async fn keep_dialling<F: Future<Output = String>>(
+        &self,
+        address: &str,
+        link: &impl Fn(Found) -> F,
+    ) {
         let mut directory = self.directory.subscribe();
         let mut backoff = Backoff::random(FIRST_PAUSE, LONGEST_PAUSE);
         let mut last_reason = String::new();
@@ -211,7 +219,8 @@ impl Finder {
         })
     }
 
-    /// Hangs up, and waits until the address is needed or no longer listed.
+    /// For a member that is linked through another address. Hangs up, and waits until that link
+    /// ends or this address is no longer listed.
     async fn stand_by(&self, found: Found) {
         let Found { name, address, .. } = { found };
         let is_own = self.own_name.as_ref() == Some(&name);
@@ -222,12 +231,12 @@ impl Finder {
         }
     }
 
-    /// Says what to do while no member answers. A member may well be the only one.
-    async fn remind(&self) {
+    /// Logs advice while no member answers. A member logs none, since it may be the only one.
+    async fn warn_while_unlinked(&self) {
         if self.own_name.is_some() {
             return;
         }
-        sleep(FIRST_REMINDER).await;
+        sleep(FIRST_WARNING).await;
         loop {
             if self.reached.borrow().is_empty() {
                 let last_attempt = self.last_failure.lock().take();
@@ -237,12 +246,12 @@ impl Finder {
                      under [discovery] to the members' link addresses (host:port)"
                 );
             }
-            sleep(REMINDER_INTERVAL).await;
+            sleep(WARNING_INTERVAL).await;
         }
     }
 }
 
-/// The right to be the one link to a member.
+/// Held by the one address through which a member is linked, so that it gets no second link.
 struct Claim<'a> {
     reached: &'a watch::Sender<BTreeSet<Name>>,
     name: Name,

@@ -27,11 +27,19 @@ pub async fn join(
     discovery: &Discovery,
     cancel: &CancellationToken,
 ) -> Result<Identity, LinkError> {
-    match join_as(Identity::lasting_key(dir)?, dir, token, discovery, cancel).await {
-        // An earlier token admitted this key, and the answer was never saved. A member's key is
-        // admitted once, so it takes its own name over with another.
+    match join_as(
+        Identity::load_or_create_key(dir)?,
+        dir,
+        token,
+        discovery,
+        cancel,
+    )
+    .await
+    {
+        // An earlier token admitted this key, but the process ended before it saved the answer.
+        // The cluster admits a key only once, so the process joins again with a new key.
         Err(LinkError::Refused(why)) if why.has_reason("key_reused") => {
-            join_as(Identity::fresh_key(dir)?, dir, token, discovery, cancel).await
+            join_as(Identity::create_key(dir)?, dir, token, discovery, cancel).await
         }
         joined => joined,
     }
@@ -46,13 +54,13 @@ pub async fn join_as(
     cancel: &CancellationToken,
 ) -> Result<Identity, LinkError> {
     let finder = Arc::new(Finder::for_joiner(token, discovery)?);
-    let (verdicts, mut verdict) = mpsc::channel(1);
+    let (decisions, mut decision) = mpsc::channel(1);
     let applicant = Arc::new(Applicant {
         application: Mutex::new(application::to_join(token, &key)),
-        verdicts,
+        decisions,
     });
     let admission = tokio::select! {
-        Some(verdict) = verdict.recv() => verdict.map_err(LinkError::Refused)?,
+        Some(decision) = decision.recv() => decision.map_err(LinkError::Refused)?,
         () = finder.keep_linked(move |found| applicant.clone().apply(found)) => {
             return Err(LinkError::Cancelled);
         }
@@ -64,7 +72,7 @@ pub async fn join_as(
 struct Applicant {
     /// Locked while a member is asked, so that they are asked in turn.
     application: Mutex<Application>,
-    verdicts: mpsc::Sender<Result<Admission, MhsError>>,
+    decisions: mpsc::Sender<Result<Admission, MhsError>>,
 }
 
 impl Applicant {
@@ -72,7 +80,7 @@ impl Applicant {
     async fn apply(self: Arc<Self>, found: Found) -> String {
         let application = self.application.lock().await;
         let mut client = JoiningClient::new(found.channel);
-        let verdict = match timeout(JOIN_TIMEOUT, client.join(application.clone())).await {
+        let decision = match timeout(JOIN_TIMEOUT, client.join(application.clone())).await {
             Err(_) => return "it did not answer the join token in time".to_owned(),
             Ok(Ok(admission)) => Ok(admission.into_inner()),
             Ok(Err(status)) => match wire::refusal(&status) {
@@ -80,19 +88,19 @@ impl Applicant {
                 _ => return wire::explain(&status),
             },
         };
-        self.verdicts.send(verdict).await.ok();
+        self.decisions.send(decision).await.ok();
         std::future::pending().await
     }
 }
 
 /// What a member serves to a caller with no certificate.
 #[derive(Clone)]
-pub(crate) struct ForJoiner {
+pub(crate) struct JoiningHandler {
     pub authority: Authority,
     pub service: Arc<dyn MemberService>,
 }
 
-impl ForJoiner {
+impl JoiningHandler {
     fn verify(&self, request: Request<Application>) -> Result<JoinRequest, Status> {
         let request = application::verify(request.into_inner(), self.authority.fingerprint());
         request.ok_or_else(|| {
@@ -103,7 +111,7 @@ impl ForJoiner {
 }
 
 #[async_trait]
-impl Joining for ForJoiner {
+impl Joining for JoiningHandler {
     async fn renew(&self, request: Request<Application>) -> Result<Response<Admission>, Status> {
         let JoinRequest { name, key, .. } = self.verify(request)?;
         Ok(Response::new(Admission {

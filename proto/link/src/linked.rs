@@ -6,7 +6,7 @@ use fabric_schemas::Name;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-/// A name is visible to watchers only while its link can be had.
+/// A watcher that sees a name can get its link: it is inserted first, and removed last.
 pub struct Linked<T> {
     links: Mutex<BTreeMap<Name, T>>,
     names: watch::Sender<BTreeSet<Name>>,

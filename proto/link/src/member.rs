@@ -20,9 +20,9 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 use tonic::body::Body;
 
-use self::benches::{ForBench, HalfOpen};
+use self::benches::{BenchHandler, HalfOpen};
 pub use self::link::BenchLink;
-use crate::joining::ForJoiner;
+use crate::joining::JoiningHandler;
 use crate::peers::ForMember;
 use crate::tls;
 use crate::wire::benches_server::BenchesServer;
@@ -34,7 +34,7 @@ use fabric_proto::Role;
 use fabric_trust::Authority;
 
 /// Connections that have proved no certificate yet. More wait in the listener's backlog.
-const MAX_STRANGERS: usize = 128;
+const MAX_ANONYMOUS_CONNECTIONS: usize = 128;
 const MAX_APPLICATION_BYTES: usize = 4096;
 /// Calls in flight on one connection.
 const JOINER_STREAMS: u32 = 1;
@@ -45,7 +45,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 type Failure = Box<dyn Error + Send + Sync>;
 
-struct Port {
+struct LinkPort {
     peers: Peers,
     authority: Authority,
     service: Arc<dyn MemberService>,
@@ -60,20 +60,20 @@ pub async fn serve_member(
     service: Arc<dyn MemberService>,
 ) {
     let cancel = peers.0.cancel.clone();
-    let port = Arc::new(Port {
+    let port = Arc::new(LinkPort {
         peers,
         authority,
         service,
         half_open: Arc::default(),
     });
-    let strangers = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let anonymous_slots = Arc::new(Semaphore::new(MAX_ANONYMOUS_CONNECTIONS));
     let accepting = async {
-        while let Ok(stranger) = strangers.clone().acquire_owned().await {
+        while let Ok(anonymous_slot) = anonymous_slots.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((tcp, from)) => {
                     let port = port.clone();
                     tokio::spawn(cancel.clone().run_until_cancelled_owned(async move {
-                        if let Err(error) = port.serve(tcp, stranger).await {
+                        if let Err(error) = port.serve(tcp, anonymous_slot).await {
                             tracing::debug!(%from, %error, "a connection to the link port failed");
                         }
                     }));
@@ -88,8 +88,12 @@ pub async fn serve_member(
     cancel.run_until_cancelled(accepting).await;
 }
 
-impl Port {
-    async fn serve(&self, tcp: TcpStream, stranger: OwnedSemaphorePermit) -> Result<(), Failure> {
+impl LinkPort {
+    async fn serve(
+        &self,
+        tcp: TcpStream,
+        anonymous_slot: OwnedSemaphorePermit,
+    ) -> Result<(), Failure> {
         tcp.set_nodelay(true)?;
         let stream = timeout(HANDSHAKE_TIMEOUT, self.peers.0.acceptor.accept(tcp)).await??;
         if !version::is_agreed(stream.get_ref().1) {
@@ -98,21 +102,21 @@ impl Port {
         let (peers, service) = (self.peers.clone(), self.service.clone());
         let Some(caller) = tls::peer(stream.get_ref().1)?.map(Arc::new) else {
             let authority = self.authority.clone();
-            let server = JoiningServer::new(ForJoiner { authority, service })
+            let server = JoiningServer::new(JoiningHandler { authority, service })
                 .max_decoding_message_size(MAX_APPLICATION_BYTES);
-            return timeout(JOIN_TIMEOUT, speak(stream, server, JOINER_STREAMS)).await?;
+            return timeout(JOIN_TIMEOUT, serve_http2(stream, server, JOINER_STREAMS)).await?;
         };
-        drop(stranger);
+        drop(anonymous_slot);
         match caller.role {
             Role::Bench => {
-                let server = BenchesServer::new(ForBench {
+                let server = BenchesServer::new(BenchHandler {
                     caller,
                     peers,
                     service,
                     half_open: self.half_open.clone(),
                 });
                 let server = server.max_decoding_message_size(MAX_FRAME_BYTES);
-                speak(stream, server, BENCH_STREAMS).await
+                serve_http2(stream, server, BENCH_STREAMS).await
             }
             Role::Control => {
                 let server = MembersServer::new(ForMember {
@@ -121,13 +125,17 @@ impl Port {
                     service,
                 });
                 let server = server.max_decoding_message_size(MAX_FRAME_BYTES);
-                speak(stream, server, MEMBER_STREAMS).await
+                serve_http2(stream, server, MEMBER_STREAMS).await
             }
         }
     }
 }
 
-async fn speak<S>(stream: TlsStream<TcpStream>, server: S, streams: u32) -> Result<(), Failure>
+async fn serve_http2<S>(
+    stream: TlsStream<TcpStream>,
+    server: S,
+    streams: u32,
+) -> Result<(), Failure>
 where
     S: tower::Service<
             hyper::Request<Incoming>,
@@ -142,7 +150,8 @@ where
         .keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
         .max_concurrent_streams(streams)
-        // After a pause, every call in the socket may have been given up. That is no attack.
+        // After this process was paused, callers may have reset every call that waits in the
+        // socket. By default hyper takes that many resets for an attack, and closes the connection.
         .max_pending_accept_reset_streams(streams as usize)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(server));
     Ok(connection.await?)

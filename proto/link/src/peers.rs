@@ -43,7 +43,8 @@ pub(crate) struct Cluster {
     pub cancel: CancellationToken,
     finder: Arc<Finder>,
     own_addresses: Vec<String>,
-    /// What each member said of itself. Hearsay is dialled but never passed on, so it dies out.
+    /// The addresses that each member gave for itself. Only these are passed on. One that came
+    /// from a third member is dialled but not repeated, so a stale address cannot circulate.
     greeted: watch::Sender<BTreeMap<Name, Vec<String>>>,
     linked: Linked<Lanes>,
 }

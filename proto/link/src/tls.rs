@@ -1,4 +1,4 @@
-//! TLS 1.3 in which the CA, the role and the facility's time count, and host names do not.
+//! TLS 1.3 that checks a certificate's CA and role against the facility's time, and no host name.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +29,7 @@ pub fn connector(
     clock: FacilityClock,
 ) -> Result<TlsConnector, TrustError> {
     let verifier = Verifier::new(ca, identity.cloned(), clock);
-    let shown = identity.map(|identity| Shown::of(identity, &verifier.provider));
+    let shown = identity.map(|identity| OwnCertificate::of(identity, &verifier.provider));
     let builder = ClientConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
         .map_err(TrustError::certificate)?
@@ -48,7 +48,7 @@ pub fn connector(
 /// Accepts the facility's certificates, and callers with none, who may only join.
 pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor, TrustError> {
     let verifier = Verifier::new(identity.ca().fingerprint(), Some(identity.clone()), clock);
-    let shown = Shown::of(identity, &verifier.provider)?;
+    let shown = OwnCertificate::of(identity, &verifier.provider)?;
     let mut config = ServerConfig::builder_with_provider(verifier.provider.clone())
         .with_protocol_versions(&[&TLS13])
         .map_err(TrustError::certificate)?
@@ -59,7 +59,7 @@ pub fn acceptor(identity: &Identity, clock: FacilityClock) -> Result<TlsAcceptor
     Ok(Arc::new(config).into())
 }
 
-/// Whom a finished handshake proved, if the other side showed a certificate.
+/// Who is at the other end of a finished handshake, if they showed a certificate.
 pub fn peer(session: &CommonState) -> Result<Option<Peer>, TrustError> {
     let shown = session.peer_certificates().and_then(<[_]>::first);
     shown
@@ -78,9 +78,9 @@ pub fn generation(session: &CommonState) -> Timestamp {
 
 /// Whichever certificate the identity has at the time of a handshake.
 #[derive(Debug)]
-struct Shown(Identity, Arc<dyn SigningKey>);
+struct OwnCertificate(Identity, Arc<dyn SigningKey>);
 
-impl Shown {
+impl OwnCertificate {
     fn of(identity: &Identity, provider: &CryptoProvider) -> Result<Arc<Self>, TrustError> {
         let key = provider.key_provider.load_private_key(identity.tls_key()?);
         Ok(Arc::new(Self(
@@ -89,7 +89,7 @@ impl Shown {
         )))
     }
 
-    fn now(&self) -> Option<Arc<CertifiedKey>> {
+    fn current(&self) -> Option<Arc<CertifiedKey>> {
         Some(Arc::new(CertifiedKey::new(
             self.0.tls_chain(),
             self.1.clone(),
@@ -97,15 +97,15 @@ impl Shown {
     }
 }
 
-impl ResolvesServerCert for Shown {
+impl ResolvesServerCert for OwnCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.now()
+        self.current()
     }
 }
 
-impl ResolvesClientCert for Shown {
+impl ResolvesClientCert for OwnCertificate {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.now()
+        self.current()
     }
 
     fn has_certs(&self) -> bool {
@@ -116,7 +116,7 @@ impl ResolvesClientCert for Shown {
 #[derive(Debug)]
 struct Verifier {
     ca: Digest,
-    /// Whose links it guards. A joiner is nobody yet.
+    /// This process's identity. A joiner has none yet.
     own: Option<Identity>,
     clock: FacilityClock,
     provider: Arc<CryptoProvider>,
@@ -151,15 +151,16 @@ impl Verifier {
         Ok((role, UnixTime::since_unix_epoch(now)))
     }
 
-    /// Learns from a certificate that holds. Its date tells a process that was long switched off
-    /// that its own is due, and a member's generation shuts out the members before it.
-    fn heed(&self, der: &CertificateDer<'_>, role: Role) -> Result<(), Error> {
+    /// Takes the time and the generation from a valid certificate. A process that was long switched
+    /// off learns from the date that its own certificate is due. A member of an older generation
+    /// than one seen before is refused.
+    fn learn_from(&self, der: &CertificateDer<'_>, role: Role) -> Result<(), Error> {
         let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
         let own = self.own.as_ref().filter(|_| role == Role::Control);
-        if own.is_some_and(|own| !own.meet(certificate.generation)) {
+        if own.is_some_and(|own| !own.accept_generation(certificate.generation)) {
             return Err(CertificateError::Revoked.into());
         }
-        self.clock.pass(certificate.issued_at);
+        self.clock.advance_to(certificate.issued_at);
         Ok(())
     }
 }
@@ -208,7 +209,7 @@ impl ServerCertVerifier for Verifier {
         let algorithms = self.provider.signature_verification_algorithms.all;
         let parsed = ParsedCertificate::try_from(certificate)?;
         verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &[], now, algorithms)?;
-        self.heed(certificate, Role::Control)?;
+        self.learn_from(certificate, Role::Control)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -237,7 +238,7 @@ impl ClientCertVerifier for Verifier {
                 .build()
                 .map_err(|error| Error::General(error.to_string()))?
                 .verify_client_cert(certificate, &[], now)?;
-        self.heed(certificate, role).map(|()| verified)
+        self.learn_from(certificate, role).map(|()| verified)
     }
 
     handshake_signatures!();

@@ -74,7 +74,7 @@ pub fn refuse(mut error: MhsError) -> Status {
     Status::with_details(tonic::Code::FailedPrecondition, code, Json::of(&error).text)
 }
 
-/// The service's own error, if that is what `status` is, and not the transport's.
+/// The service's error that `status` carries. None if the transport failed.
 pub fn refusal(status: &Status) -> Option<MhsError> {
     serde_json::from_slice(status.details()).ok()
 }

@@ -7,7 +7,7 @@ use fabric_proto::pb::{Admission, Application};
 use fabric_proto::{CLUSTER_VERSION, Role};
 use fabric_schemas::{Digest, Name};
 
-use crate::identity::Admitted;
+use crate::identity::Invitation;
 use crate::token::Secret;
 use crate::{Authority, Certificate, Identity, JoinToken, TrustError};
 
@@ -87,12 +87,12 @@ pub fn accept(
     key: SigningKey,
     dir: &Path,
 ) -> Result<Identity, TrustError> {
-    let admitted = Admitted {
+    let invitation = Invitation {
         seeds: token.seeds.clone(),
         invited_at: token.issued_at,
     };
     let ca_pem = &admission.ca_pem;
-    let identity = Identity::assemble(key, &admission.certificate_pem, ca_pem, admitted)?;
+    let identity = Identity::assemble(key, &admission.certificate_pem, ca_pem, invitation)?;
     if !identity.is_named_by(token) {
         let cause = "it is not the one that the token names";
         return Err(TrustError::certificate(cause));

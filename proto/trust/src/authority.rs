@@ -15,7 +15,7 @@ use rcgen::{
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
-use crate::identity::{self, Admitted};
+use crate::identity::{self, Invitation};
 use crate::{Certificate, Identity, TrustError, key_file};
 
 const FILE: &str = "authority.json";
@@ -146,7 +146,7 @@ impl Authority {
     pub fn enrol(&self, role: Role, name: &Name, now: Timestamp) -> Result<Identity, TrustError> {
         let key = identity::new_key();
         let certificate_pem = self.issue(role, name, &key.verifying_key(), now)?;
-        Identity::assemble(key, &certificate_pem, self.ca_pem(), Admitted::default())
+        Identity::assemble(key, &certificate_pem, self.ca_pem(), Invitation::default())
     }
 }
 

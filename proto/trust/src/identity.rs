@@ -25,27 +25,28 @@ const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// One Ed25519 key opens links and seals evidence. It never leaves its holder.
 #[derive(Clone)]
-pub struct Identity(Arc<Parts>);
+pub struct Identity(Arc<Inner>);
 
-struct Parts {
+struct Inner {
     key: SigningKey,
     holder: Peer,
     ca: Certificate,
-    admitted: Admitted,
-    standing: watch::Sender<Standing>,
+    invitation: Invitation,
+    current: watch::Sender<Current>,
 }
 
-/// What it keeps of its join token.
+/// What a process keeps of its join token.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Admitted {
+pub(crate) struct Invitation {
     pub seeds: Vec<String>,
     pub invited_at: Timestamp,
 }
 
-/// The part that changes while the process runs.
-struct Standing {
+/// The part of an identity that changes while the process runs.
+struct Current {
     certificate: Certificate,
-    /// The newest that any member's certificate has shown. Members of older ones are shut out.
+    /// When the facility was last restored from a backup, by the newest member's certificate seen.
+    /// Members of older generations were left behind by that restore, and are refused.
     generation: Timestamp,
 }
 
@@ -55,7 +56,7 @@ struct Stored {
     ca_pem: String,
     generation: Timestamp,
     #[serde(flatten)]
-    admitted: Admitted,
+    invitation: Invitation,
 }
 
 impl Identity {
@@ -63,19 +64,19 @@ impl Identity {
         key: SigningKey,
         certificate_pem: &str,
         ca_pem: &str,
-        admitted: Admitted,
+        invitation: Invitation,
     ) -> Result<Self, TrustError> {
         let ca = Certificate::from_pem(ca_pem)?;
-        let certificate = certifying(&key, certificate_pem, &ca)?;
-        Ok(Self(Arc::new(Parts {
+        let certificate = check_certificate(&key, certificate_pem, &ca)?;
+        Ok(Self(Arc::new(Inner {
             holder: certificate.holder()?,
-            standing: watch::Sender::new(Standing {
+            current: watch::Sender::new(Current {
                 generation: certificate.generation,
                 certificate,
             }),
             key,
             ca,
-            admitted,
+            invitation,
         })))
     }
 
@@ -91,25 +92,25 @@ impl Identity {
             key,
             &stored.certificate_pem,
             &stored.ca_pem,
-            stored.admitted,
+            stored.invitation,
         );
         let identity = identity.map_err(key_file::damaged(&path))?;
-        identity.meet(stored.generation);
+        identity.accept_generation(stored.generation);
         Ok(Some(identity))
     }
 
     pub fn save(&self, dir: &Path) -> Result<(), TrustError> {
         save_key(dir, &self.0.key)?;
-        self.save_standing(dir)
+        self.save_current(dir)
     }
 
-    fn save_standing(&self, dir: &Path) -> Result<(), TrustError> {
-        let generation = self.0.standing.borrow().generation;
+    fn save_current(&self, dir: &Path) -> Result<(), TrustError> {
+        let generation = self.0.current.borrow().generation;
         let stored = Stored {
             certificate_pem: self.certificate_pem(),
             ca_pem: self.ca_pem().to_owned(),
             generation,
-            admitted: self.0.admitted.clone(),
+            invitation: self.0.invitation.clone(),
         };
         key_file::write_json(dir, FILE, &stored)
     }
@@ -117,11 +118,11 @@ impl Identity {
     /// Saves each new certificate and generation from the moment of this call. It never ends.
     pub fn keep_saved(&self, dir: &Path) -> impl Future<Output = ()> + use<> {
         let (identity, dir, mut changes) =
-            (self.clone(), dir.to_owned(), self.0.standing.subscribe());
+            (self.clone(), dir.to_owned(), self.0.current.subscribe());
         async move {
             while changes.changed().await.is_ok() {
                 let (identity, dir) = (identity.clone(), dir.clone());
-                if let Ok(Err(error)) = spawn_blocking(move || identity.save_standing(&dir)).await {
+                if let Ok(Err(error)) = spawn_blocking(move || identity.save_current(&dir)).await {
                     tracing::error!(%error, "a new certificate or generation could not be saved");
                     sleep(SAVE_AGAIN_AFTER).await;
                     changes.mark_changed();
@@ -130,44 +131,44 @@ impl Identity {
         }
     }
 
-    /// Shows this certificate from now on, if it is newer. The key stays, and so does its chain.
+    /// Uses this certificate from now on, if it is newer. The key stays, and so does its chain.
     pub fn adopt(&self, certificate_pem: &str) -> Result<(), TrustError> {
-        let certificate = certifying(&self.0.key, certificate_pem, &self.0.ca)?;
+        let certificate = check_certificate(&self.0.key, certificate_pem, &self.0.ca)?;
         if certificate.issued_at > self.issued_at() {
             tracing::info!(until = %certificate.expires_at, "the certificate has been renewed");
             self.0
-                .standing
-                .send_modify(|standing| standing.certificate = certificate);
+                .current
+                .send_modify(|current| current.certificate = certificate);
         }
         Ok(())
     }
 
-    /// Takes note of a member's generation. False if that member is shut out.
-    pub fn meet(&self, generation: Timestamp) -> bool {
-        self.0.standing.send_if_modified(|standing| {
-            let is_newer = generation > standing.generation;
-            standing.generation = standing.generation.max(generation);
+    /// Remembers a member's generation if it is the newest. False if it is older than one seen.
+    pub fn accept_generation(&self, generation: Timestamp) -> bool {
+        self.0.current.send_if_modified(|current| {
+            let is_newer = generation > current.generation;
+            current.generation = current.generation.max(generation);
             is_newer
         });
-        generation >= self.0.standing.borrow().generation
+        generation >= self.0.current.borrow().generation
     }
 
     /// Waits until a member shows a later generation than this one, and gives that.
-    pub async fn outranked(&self, generation: Timestamp) -> Timestamp {
-        let mut changes = self.0.standing.subscribe();
+    pub async fn await_later_generation(&self, generation: Timestamp) -> Timestamp {
+        let mut changes = self.0.current.subscribe();
         let later = changes
-            .wait_for(|standing| standing.generation > generation)
+            .wait_for(|current| current.generation > generation)
             .await;
-        later.map_or(generation, |standing| standing.generation)
+        later.map_or(generation, |current| current.generation)
     }
 
-    /// The folder's key, made durable before anyone hears of it.
-    pub fn lasting_key(dir: &Path) -> Result<SigningKey, TrustError> {
-        load_key(dir)?.map_or_else(|| Self::fresh_key(dir), Ok)
+    /// The key is on disk before a member certifies it, so an interrupted join can be repeated.
+    pub fn load_or_create_key(dir: &Path) -> Result<SigningKey, TrustError> {
+        load_key(dir)?.map_or_else(|| Self::create_key(dir), Ok)
     }
 
     /// Replaces the key of a folder that has no identity.
-    pub fn fresh_key(dir: &Path) -> Result<SigningKey, TrustError> {
+    pub fn create_key(dir: &Path) -> Result<SigningKey, TrustError> {
         let key = new_key();
         save_key(dir, &key)?;
         Ok(key)
@@ -213,7 +214,7 @@ impl Identity {
         self.certificate().is_due(now)
     }
 
-    /// A member's own.
+    /// The generation in a member's own certificate.
     pub fn generation(&self) -> Timestamp {
         self.certificate().generation
     }
@@ -225,11 +226,11 @@ impl Identity {
 
     /// When the token that it joined with was issued.
     pub fn invited_at(&self) -> Timestamp {
-        self.0.admitted.invited_at
+        self.0.invitation.invited_at
     }
 
     fn certificate(&self) -> Certificate {
-        self.0.standing.borrow().certificate.clone()
+        self.0.current.borrow().certificate.clone()
     }
 
     pub fn ca(&self) -> &Certificate {
@@ -238,7 +239,7 @@ impl Identity {
 
     /// The addresses that its join token named.
     pub fn seeds(&self) -> &[String] {
-        &self.0.admitted.seeds
+        &self.0.invitation.seeds
     }
 
     /// The chain includes the CA, of which a joiner has only the fingerprint.
@@ -258,7 +259,11 @@ impl fmt::Debug for Identity {
     }
 }
 
-fn certifying(key: &SigningKey, pem: &str, ca: &Certificate) -> Result<Certificate, TrustError> {
+fn check_certificate(
+    key: &SigningKey,
+    pem: &str,
+    ca: &Certificate,
+) -> Result<Certificate, TrustError> {
     let certificate = Certificate::from_pem(pem)?;
     certificate.check_issued_by(ca)?;
     if certificate.holder()?.key != key.verifying_key() {

@@ -15,7 +15,8 @@ use super::directory::{MAX_ANNOUNCED_ADDRESSES, MAX_ANNOUNCEMENTS};
 use crate::LinkError;
 
 const SERVICE: &str = "_labfabric._tcp.local.";
-/// The pauses of one browse double up to an hour, which is too long to wait after a lost answer.
+/// The daemon's pauses between queries double up to an hour. That is too long to wait after a lost
+/// answer, so browsing starts afresh this often.
 const ASK_AGAIN_EVERY: Duration = Duration::from_secs(30);
 /// Long enough for three questions: at once, after 1 s and after 3 s.
 const ASK_FOR_ADDRESSES_MS: u64 = 4000;
@@ -87,7 +88,7 @@ impl Responder {
                 ServiceEvent::ServiceResolved(service)
                     if service.get_property_val_str("ca") == Some(&self.ca) =>
                 {
-                    self.complete(&service);
+                    self.ask_for_ipv4(&service);
                     heard(service.fullname.clone(), addresses(&service));
                 }
                 ServiceEvent::ServiceRemoved(_, instance) => heard(instance, Vec::new()),
@@ -96,9 +97,9 @@ impl Responder {
         }
     }
 
-    /// An answer over IPv6 holds IPv6 addresses only, and once it is known the member keeps
-    /// silent about the service. So the rest is asked for by name, and resolves it again.
-    fn complete(&self, service: &ResolvedService) {
+    /// An answer over IPv6 holds only IPv6 addresses, and a member does not repeat an answer that
+    /// the asker has. So its IPv4 addresses are asked for by host name, which resolves it again.
+    fn ask_for_ipv4(&self, service: &ResolvedService) {
         if service.get_addresses_v4().is_empty()
             && let Ok(answers) =
                 (self.daemon).resolve_hostname(&service.host, Some(ASK_FOR_ADDRESSES_MS))
@@ -117,7 +118,7 @@ impl Drop for Responder {
 }
 
 /// What members announce within `patience`: those under `ca`, or without one, all.
-pub async fn overhear(
+pub async fn listen_for_members(
     mdns: Mdns,
     ca: Option<Digest>,
     patience: Duration,
@@ -133,7 +134,7 @@ pub async fn overhear(
                 && let Some(Ok(name)) = service.get_property_val_str("member").map(str::parse)
                 && heard.len() < MAX_ANNOUNCEMENTS
             {
-                responder.complete(&service);
+                responder.ask_for_ipv4(&service);
                 let known = heard.entry(name).or_default();
                 known.extend(addresses(&service));
                 known.sort();

@@ -1,4 +1,4 @@
-//! One look for members, as a process would find them. It links to none and announces nothing.
+//! Searches for members once, as a process would. It links to none and announces nothing.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -26,7 +26,7 @@ pub async fn announced(
     patience: Duration,
 ) -> Result<BTreeMap<Name, Vec<String>>, LinkError> {
     let ca = identity.map(|identity| identity.ca().fingerprint());
-    mdns::overhear(interfaces, ca, patience).await
+    mdns::listen_for_members(interfaces, ca, patience).await
 }
 
 /// The addresses that the process's join token named, which it dials beside its seeds.

@@ -19,16 +19,16 @@ use super::link::{BenchLink, Frames, LaneKind, Unattached};
 use crate::wire::benches_server::Benches;
 use crate::{MemberService, Peers, wire};
 
-/// For each of the bench's hello, the member's answer and the bench's acting on it.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
-/// A little less than the quiet after which each end would ping the other.
+/// For each step of the handshake: the bench's hello, the member's welcome, and the bench's reply.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+/// A little less than the ping interval, so that an idle link needs no pings besides.
 const TICK_INTERVAL: Duration = wire::PING_INTERVAL.saturating_sub(Duration::from_millis(200));
 
 /// Links that have their stop lane and await their call lane: at most one for each bench.
 pub type HalfOpen = Mutex<HashMap<Name, (AsciiMetadataValue, Unattached)>>;
 
 #[derive(Clone)]
-pub struct ForBench {
+pub struct BenchHandler {
     pub caller: Arc<Peer>,
     pub peers: Peers,
     pub service: Arc<dyn MemberService>,
@@ -39,7 +39,7 @@ type Opening = Request<Streaming<BenchFrame>>;
 type Responded<T> = Result<Response<T>, Status>;
 
 #[async_trait]
-impl Benches for ForBench {
+impl Benches for BenchHandler {
     type StopLaneStream = Frames;
     type CallLaneStream = Frames;
 
@@ -83,12 +83,12 @@ impl Benches for ForBench {
     }
 }
 
-impl ForBench {
+impl BenchHandler {
     async fn run(self, link: BenchLink) {
-        // On the lane of the greeting, so that the bench has the time before its welcome.
+        // The welcome follows on the same lane, so the bench knows the facility's time by then.
         link.tick(LaneKind::Calls, self.tick());
-        let greeting = async {
-            match self.greet(&link).await {
+        let handshake = async {
+            match self.handshake(&link).await {
                 Ok(()) => tracing::info!(bench = %link.name(), "a bench linked"),
                 Err(error) => link.close(&format!("refused: {error}. {}", error.remediation)),
             }
@@ -99,18 +99,17 @@ impl ForBench {
                 link.tick(LaneKind::Calls, self.tick());
             }
         };
-        tokio::join!(greeting, ticking);
+        tokio::join!(handshake, ticking);
         tracing::debug!(bench = %link.name(), reason = link.reason(), "a bench's link ended");
     }
 
-    async fn greet(&self, link: &BenchLink) -> Result<(), MhsError> {
-        let hello = link.hello(Instant::now() + GREETING_TIMEOUT).await?;
+    async fn handshake(&self, link: &BenchLink) -> Result<(), MhsError> {
+        let hello = link.hello(Instant::now() + HELLO_TIMEOUT).await?;
         check_own(&hello, &self.peers.0.identity.endpoint_id(), link.name())?;
-        let welcome = timeout(GREETING_TIMEOUT, self.service.hello(link.clone(), hello))
+        let welcome = timeout(HELLO_TIMEOUT, self.service.hello(link.clone(), hello))
             .await
             .map_err(|_| MhsError::new(Code::Unavailable, "the member is not ready"))??;
-        link.welcome(&welcome, Instant::now() + GREETING_TIMEOUT)
-            .await
+        link.welcome(&welcome, Instant::now() + HELLO_TIMEOUT).await
     }
 
     fn tick(&self) -> Tick {
@@ -121,7 +120,7 @@ impl ForBench {
     }
 }
 
-/// A bench speaks for itself only.
+/// A bench may offer only its own chain and its own devices.
 fn check_own(hello: &Hello, facility: &EndpointId, bench: &Name) -> Result<(), MhsError> {
     let forbidden = |what: String| {
         let message = format!("bench {bench} of {facility} offered {what}");

@@ -37,7 +37,7 @@ pub enum Outcome {
 }
 
 impl Lane {
-    /// The receiver's frames go to the connection, each only if [`depart`](Self::depart) agrees.
+    /// The receiver's frames go to the connection, each only if [`mark_sent`](Self::mark_sent) agrees.
     pub fn new() -> (Self, mpsc::Receiver<MemberFrame>) {
         let (queue, queued) = mpsc::channel(QUEUED_FRAMES);
         let lane = Self {
@@ -52,7 +52,7 @@ impl Lane {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let (reply, mut replied) = oneshot::channel();
         self.open.lock().insert(id, Open { reply, sent: false });
-        let asking = Asking { lane: self, id };
+        let pending = PendingRequest { lane: self, id };
         let request = Some(request);
         let exchange = async {
             self.queue.send(MemberFrame { id, request }).await.ok()?;
@@ -63,22 +63,22 @@ impl Lane {
             Some(reply) = exchange => return Outcome::Answered(reply),
             () = give_up => {}
         }
-        // Withdrawing and departing take the same lock, so exactly one of them comes first.
-        match asking.withdraw() {
+        // Withdrawing and marking as sent take the same lock, so exactly one of them comes first.
+        match pending.withdraw() {
             Some(Open { sent: false, .. }) => Outcome::Unsent,
             Some(_) => Outcome::Unanswered,
             None => replied.await.map_or(Outcome::Unanswered, Outcome::Answered),
         }
     }
 
-    /// A lane that is too full for a tick does without it.
+    /// The tick is dropped if the lane's queue is full.
     pub fn tick(&self, tick: Tick) {
         let (id, request) = (TICK_ID, Some(Request::Tick(tick)));
         self.queue.try_send(MemberFrame { id, request }).ok();
     }
 
     /// Marks a frame as sent. False if its caller has given up.
-    pub fn depart(&self, frame: &MemberFrame) -> bool {
+    pub fn mark_sent(&self, frame: &MemberFrame) -> bool {
         match self.open.lock().get_mut(&frame.id) {
             Some(open) => {
                 open.sent = true;
@@ -96,18 +96,18 @@ impl Lane {
 }
 
 /// Withdraws a request whose caller is dropped.
-struct Asking<'a> {
+struct PendingRequest<'a> {
     lane: &'a Lane,
     id: u64,
 }
 
-impl Asking<'_> {
+impl PendingRequest<'_> {
     fn withdraw(&self) -> Option<Open> {
         self.lane.open.lock().remove(&self.id)
     }
 }
 
-impl Drop for Asking<'_> {
+impl Drop for PendingRequest<'_> {
     fn drop(&mut self) {
         self.withdraw();
     }
@@ -119,18 +119,18 @@ mod tests {
     use fabric_proto::pb::Nothing;
 
     #[tokio::test]
-    async fn a_request_reported_as_unsent_never_departs() {
+    async fn a_request_reported_as_unsent_is_never_sent() {
         let (lane, mut queued) = Lane::new();
         let outcome = lane.ask(Request::Head(Nothing {}), async {}).await;
         assert!(matches!(outcome, Outcome::Unsent));
-        assert!(!lane.depart(&queued.recv().await.unwrap()));
+        assert!(!lane.mark_sent(&queued.recv().await.unwrap()));
     }
 
     #[tokio::test]
-    async fn a_request_that_departed_is_never_reported_as_unsent() {
+    async fn a_request_that_was_sent_is_never_reported_as_unsent() {
         let (lane, mut queued) = Lane::new();
-        let depart = async { assert!(lane.depart(&queued.recv().await.unwrap())) };
-        let outcome = lane.ask(Request::Head(Nothing {}), depart).await;
+        let mark_sent = async { assert!(lane.mark_sent(&queued.recv().await.unwrap())) };
+        let outcome = lane.ask(Request::Head(Nothing {}), mark_sent).await;
         assert!(matches!(outcome, Outcome::Unanswered));
         assert!(lane.open.lock().is_empty());
     }

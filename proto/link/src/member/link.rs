@@ -295,10 +295,10 @@ impl Unattached {
     pub fn attach(self, incoming: Streaming<BenchFrame>) -> Frames {
         let Self { link, kind, queued } = self;
         tokio::spawn(link.clone().listen(kind, incoming));
-        let departures = link.clone();
+        let sender = link.clone();
         ReceiverStream::new(queued)
             .take_until(link.0.closed.clone().cancelled_owned())
-            .filter(move |frame| ready(departures.lane(kind).depart(frame)))
+            .filter(move |frame| ready(sender.lane(kind).mark_sent(frame)))
             .map(Ok)
             .chain(once(async move { Err(Status::aborted(link.reason())) }))
             .boxed()

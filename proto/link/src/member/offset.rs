@@ -12,8 +12,9 @@ use crate::wire::nanos;
 
 /// Two clocks differ in rate by less than one part in this. NTP slews each by up to 1 in 2,000.
 const DRIFT: u64 = 1000;
-/// A reading counts for one or two of these, so a bench's clock that stood still is soon followed.
-const GENERATION: Duration = Duration::from_secs(5);
+/// Only the readings of this window and the one before count. If a bench's clock stands still, as
+/// in a suspended machine, the bound is therefore right again within two windows.
+const WINDOW: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 struct Reading {
@@ -32,7 +33,7 @@ impl Reading {
 
 #[derive(Default)]
 pub struct Offset {
-    /// When this generation began, and its best reading.
+    /// When this window began, and its best reading.
     current: Option<(Instant, Reading)>,
     previous: Option<Reading>,
 }
@@ -41,7 +42,7 @@ impl Offset {
     pub fn observe(&mut self, clock_ns: u64, arrived: Instant) {
         let reading = Reading { clock_ns, arrived };
         match &mut self.current {
-            Some((began, best)) if arrived - *began < GENERATION => {
+            Some((began, best)) if arrived - *began < WINDOW => {
                 if clock_ns > best.bound(arrived) {
                     *best = reading;
                 }
@@ -110,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn a_clock_that_stood_still_is_followed_within_two_generations() {
+    fn a_clock_that_stood_still_is_followed_within_two_windows() {
         let start = Instant::now();
         let at = |s| start + Duration::from_secs(s);
         let mut offset = Offset::default();

@@ -64,7 +64,7 @@ impl Link {
             let ended = tokio::select! {
                 ended = &mut stop_lane => ended,
                 ended = &mut call_lane => ended,
-                since = self.bench.identity.outranked(found.generation) => {
+                since = self.bench.identity.await_later_generation(found.generation) => {
                     Ok(format!("the facility was restored at {since} without this member"))
                 }
                 () = self.welcomed.cancelled(), if listing.is_none() => {
@@ -77,7 +77,7 @@ impl Link {
         }
     }
 
-    /// Each frame reads the clock as late as it can: when the connection takes it.
+    /// The frames to send. Each is stamped when the connection takes it, not when it is queued.
     fn outgoing(
         &self,
     ) -> (
@@ -123,7 +123,7 @@ impl Link {
             };
             if let Some(Request::Tick(tick)) = request {
                 self.tick(tick);
-                // A full queue holds frames enough to carry the clock.
+                // If the queue is full, the frames in it will carry the clock instead.
                 replies.try_send(BenchFrame::default()).ok();
                 continue;
             }
@@ -178,8 +178,8 @@ impl Link {
             return Err(MhsError::new(Code::DeviceNotReady, message));
         }
         let call: BenchCall = field("call", frame.call).map_err(wire::unreadable)?;
-        let place = (!call.is_urgent()).then(|| self.bench.open_calls.try_acquire());
-        let _place = place.transpose().map_err(|_| {
+        let permit = (!call.is_urgent()).then(|| self.bench.open_calls.try_acquire());
+        let _permit = permit.transpose().map_err(|_| {
             let message = format!("the bench is running {MAX_OPEN_CALLS} calls, its limit");
             MhsError::new(Code::Overloaded, message)
         })?;

@@ -1,7 +1,7 @@
 //! A bench renews its certificate by itself.
 //!
-//! It asks as a stranger and proves its key, so an expired certificate is no obstacle. What shuts
-//! a bench out is the cluster's roster.
+//! It connects without a certificate and signs its request, so it can renew one that has expired.
+//! A member refuses only a key that is not on the cluster's roster.
 
 use std::sync::Arc;
 use std::time::Duration;
