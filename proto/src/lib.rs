@@ -5,6 +5,8 @@
 
 pub mod bench;
 mod link;
+#[cfg(test)]
+mod numbers;
 pub mod orders;
 pub mod rehearsal;
 pub mod reply;
