@@ -126,8 +126,8 @@ impl Cluster {
 
     /// As [`Self::views`], but batches of evidence change it at most twice a second. A task that
     /// runs for each link watches this one, so that it does not wake for every batch.
-    pub fn settled_views(&self) -> watch::Receiver<View> {
-        self.machine.settled_views()
+    pub fn synced_views(&self) -> watch::Receiver<View> {
+        self.machine.synced_views()
     }
 
     /// Whether the copy came to meet `condition` by `deadline`.

@@ -76,7 +76,7 @@ use self::versions::report_own_version;
 use self::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
 use crate::search::Search;
-use crate::store::{LogStore, Shelf, StoreError};
+use crate::store::{FileStore, LogStore, StoreError};
 
 pub struct Member {
     pub cluster: Arc<Cluster>,
@@ -94,17 +94,17 @@ impl Member {
         authority: &Authority,
         cluster: Cluster,
         log: LogStore,
-        shelf: &Shelf,
+        file_store: &FileStore,
         search: &Search,
         shutdown: CancellationToken,
     ) -> Result<Self, StoreError> {
         let cluster = &Arc::new(cluster);
         let tasks = Tasks::new(shutdown);
         let benches = &Benches::start(cluster.clone(), log, tasks.clone())?;
-        let notices = &Arc::new(Notices::resume(cluster, shelf));
-        let transfers = &Transfers::new(cluster, shelf);
+        let notices = &Arc::new(Notices::resume(cluster, file_store));
+        let transfers = &Transfers::new(cluster, file_store);
         let admissions = &Admissions::new(cluster, authority);
-        let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, shelf));
+        let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, file_store));
         let collector = &Collector::new(cluster, benches, notices);
         let cuts = &Arc::new(Cuts::new(cluster, benches));
         let orders = &Orders::new(cluster, benches);
@@ -134,7 +134,7 @@ impl Member {
             benches: benches.clone(),
             router: router.clone(),
             notices: notices.clone(),
-            backups: Backups::new(cluster, collector, artifacts, authority, shelf),
+            backups: Backups::new(cluster, collector, artifacts, authority, file_store),
             handlers,
         });
         let service = Arc::new(LinkService {
@@ -150,7 +150,7 @@ impl Member {
         });
 
         tasks.spawn_on(cluster, |it| async move { it.keep_lease().await });
-        tasks.spawn_on(cluster, |it| async move { it.keep_settled().await });
+        tasks.spawn_on(cluster, |it| async move { it.keep_synced().await });
         tasks.spawn_on(cluster, |it| async move { it.keep_comparing_heads().await });
         tasks.spawn_on(cluster, |it| async move { it.keep_compact().await });
         tasks.spawn_on(cluster, |it| async move { it.reconcile_membership().await });
@@ -160,7 +160,7 @@ impl Member {
         tasks.spawn(notices.clone().keep_stored());
         tasks.spawn(artifacts.clone().keep_copying());
         tasks.spawn(withdrawals.clone().keep_withdrawing());
-        tasks.spawn(Archive::new(cluster, transfers, &identity, shelf).keep_archiving());
+        tasks.spawn(Archive::new(cluster, transfers, &identity, file_store).keep_archiving());
         tasks.spawn(Arc::new(PlanLeader::new(cluster, benches, cuts, api.clone())).run());
         Ok(Self {
             cluster: cluster.clone(),
@@ -189,6 +189,6 @@ impl Member {
         if let Err(error) = self.cluster.raft.shutdown().await {
             tracing::error!(%error, "raft did not end cleanly");
         }
-        self.cluster.settle().await;
+        self.cluster.sync().await;
     }
 }

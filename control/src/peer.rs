@@ -17,7 +17,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 
 use crate::raft::{RaftCall, RaftReply};
-use crate::store::Shelved;
+use crate::store::StoredFile;
 
 pub enum Request {
     Raft { to: NodeId, call: RaftCall },
@@ -29,7 +29,7 @@ pub enum Request {
     StopBench(Name, StopOrder),
     Benches,
     Holdings,
-    Read(Shelved, u64),
+    Read(StoredFile, u64),
     Fingerprints,
 }
 
@@ -61,7 +61,7 @@ pub struct Confirmed {
 
 /// The archive files that one member has, and how many artifacts it still lacks.
 pub struct Holdings {
-    pub archives: BTreeSet<Shelved>,
+    pub archives: BTreeSet<StoredFile>,
     pub artifacts_wanted: u64,
 }
 
@@ -97,7 +97,7 @@ oneof!(Reply => pb::Reply, pb::reply::Kind {
     Chunk(chunk) = pb::ChunkIfHeld,
     Fingerprints(recent) = pb::Fingerprints,
 });
-oneof!(Shelved => pb::File, pb::file::Kind {
+oneof!(StoredFile => pb::File, pb::file::Kind {
     Archive { first, last } = pb::ArchiveFile,
     Artifact(digest),
 });

@@ -44,11 +44,11 @@ pub fn back_up(
         |Store {
              log,
              machine,
-             shelf,
+             file_store,
          }| {
             // After a crash, only the log has the last receipts that the member had answered for.
             let logged = log.evidence_after(machine.views().borrow().applied)?;
-            backup::write(&machine.record(), logged, &shelf, &authority, send)
+            backup::write(&machine.record(), logged, &file_store, &authority, send)
         },
     );
     written.map_err(ControlError::in_folder(data_dir))

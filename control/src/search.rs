@@ -34,7 +34,7 @@ pub trait Runs {
     fn last_seq(&self) -> Result<u64, StoreError>;
 
     /// The last that a crash would leave. An index that went further would have to be rebuilt.
-    fn settled_seq(&self) -> Result<u64, StoreError> {
+    fn synced_seq(&self) -> Result<u64, StoreError> {
         self.last_seq()
     }
 
@@ -63,8 +63,8 @@ impl Runs for MachineStore {
         self.record().last_seq()
     }
 
-    fn settled_seq(&self) -> Result<u64, StoreError> {
-        let facility = self.settled_views().borrow().state.facility.clone();
+    fn synced_seq(&self) -> Result<u64, StoreError> {
+        let facility = self.synced_views().borrow().state.facility.clone();
         Ok(facility.map_or(0, |it| it.head.seq))
     }
 }

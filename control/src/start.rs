@@ -121,7 +121,7 @@ pub(crate) async fn start(
         config.advertise.clone(),
         shutdown.clone(),
     )?;
-    let (log, shelf) = (store.log.clone(), store.shelf.clone());
+    let (log, file_store) = (store.log.clone(), store.file_store.clone());
     let machine = store.machine.clone();
     let cluster = Cluster::start(&identity, store, peers.clone(), clock).await?;
     let search = Search::default();
@@ -130,7 +130,7 @@ pub(crate) async fn start(
         &authority,
         cluster,
         log,
-        &shelf,
+        &file_store,
         &search,
         shutdown.clone(),
     );

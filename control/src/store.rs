@@ -3,13 +3,13 @@
 //! The log and the state are two redb files, so that applying never delays an append.
 
 pub mod backup;
+mod file_store;
 mod fingerprints;
 mod format2;
 mod log;
 mod machine;
 mod recent;
 mod record;
-mod shelf;
 mod snapshot;
 mod stored;
 #[cfg(test)]
@@ -30,11 +30,11 @@ use redb::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::file_store::{FileStore, StoredFile};
 pub use self::log::LogStore;
 pub use self::machine::{MachineStore, View};
 pub use self::recent::Recent;
 pub use self::record::Record;
-pub use self::shelf::{Shelf, Shelved};
 
 /// The format of both databases, of snapshots and of backups.
 pub const FORMAT: u32 = 3;
@@ -126,7 +126,7 @@ pub async fn blocking<T: Send + 'static>(
 pub struct Store {
     pub log: LogStore,
     pub machine: MachineStore,
-    pub shelf: Shelf,
+    pub file_store: FileStore,
 }
 
 impl Store {
@@ -143,12 +143,12 @@ impl Store {
         let log = LogStore::open(open_database(folder, LOG_FILE, format2::migrate_log)?)?;
         let state = open_database(folder, STATE_FILE, format2::migrate_state)?;
         let machine = MachineStore::open(state, folder.join(SNAPSHOT_FOLDER))?;
-        let shelf = Shelf::open(folder)?;
+        let file_store = FileStore::open(folder)?;
         File::open(folder)?.sync_all()?;
         Ok(Self {
             log,
             machine,
-            shelf,
+            file_store,
         })
     }
 }
@@ -179,7 +179,7 @@ fn open_database(
 #[derive(Clone, Copy, PartialEq)]
 enum Commit {
     /// Nothing, and the file reopens at once. It takes two syncs, and saves the map of free pages.
-    Settled,
+    QuickRepair,
     /// Nothing, but reopening walks the whole file. It takes one sync.
     Synced,
     /// It is undone, unless a transaction of another kind has followed.
@@ -190,7 +190,7 @@ fn write<T>(
     database: &Database,
     work: impl FnOnce(&WriteTransaction) -> Result<T, StoreError>,
 ) -> Result<T, StoreError> {
-    write_as(Commit::Settled, database, work)
+    write_as(Commit::QuickRepair, database, work)
 }
 
 fn write_as<T>(
@@ -200,7 +200,7 @@ fn write_as<T>(
 ) -> Result<T, StoreError> {
     let mut transaction = database.begin_write()?;
     match commit {
-        Commit::Settled => transaction.set_quick_repair(true),
+        Commit::QuickRepair => transaction.set_quick_repair(true),
         Commit::Synced => {}
         Commit::Deferred => transaction.set_durability(Durability::None)?,
     }

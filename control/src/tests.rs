@@ -136,7 +136,7 @@ async fn the_backup_of_a_crashed_member_has_the_evidence_that_only_its_log_kept(
             .unwrap();
     };
     ship(1).await;
-    assert!(lab.any().cluster.settle().await);
+    assert!(lab.any().cluster.sync().await);
     let (folder, scratch) = (lab.folder("c1"), tempfile::tempdir().unwrap());
     let (state, earlier) = (folder.join("state.redb"), scratch.path().join("state.redb"));
     std::fs::copy(&state, &earlier).unwrap();

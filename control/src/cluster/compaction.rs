@@ -8,26 +8,26 @@ use super::Cluster;
 use crate::store::blocking;
 
 /// How long applied evidence waits for others to share its sync.
-const SETTLE_AFTER: Duration = Duration::from_millis(500);
+const SYNC_AFTER: Duration = Duration::from_millis(500);
 /// The log keeps from once to twice this much.
 pub const COMPACT_EVERY_BYTES: u64 = 4 * 1024 * 1024;
 
 impl Cluster {
-    pub async fn keep_settled(&self) {
+    pub async fn keep_synced(&self) {
         let mut views = self.views();
         while views.changed().await.is_ok() {
-            sleep(SETTLE_AFTER).await;
+            sleep(SYNC_AFTER).await;
             views.mark_unchanged();
-            if !self.settle().await {
+            if !self.sync().await {
                 return;
             }
         }
     }
 
     /// False if the sync failed. The database then takes no further write, so the next entry ends raft.
-    pub async fn settle(&self) -> bool {
+    pub async fn sync(&self) -> bool {
         let machine = self.machine.clone();
-        let synced = blocking(move || machine.settle()).await;
+        let synced = blocking(move || machine.sync()).await;
         if let Err(error) = &synced {
             tracing::error!(%error, "the state cannot be synced");
         }

@@ -19,8 +19,8 @@ use super::pages::Pager;
 use super::recorder::Recorder;
 use super::transfers::Transfers;
 use crate::cluster::Cluster;
-use crate::store::backup::shelve;
-use crate::store::{Record, Shelf, Shelved, StoreError};
+use crate::store::backup::store_file;
+use crate::store::{FileStore, Record, StoreError, StoredFile};
 
 const DAY_MS: u64 = 86_400_000;
 const CHECK_EVERY: Duration = Duration::from_secs(2);
@@ -36,7 +36,7 @@ pub struct Archive {
     recorder: Recorder,
     transfers: Transfers,
     identity: Identity,
-    shelf: Shelf,
+    file_store: FileStore,
 }
 
 impl Archive {
@@ -44,14 +44,14 @@ impl Archive {
         cluster: &Arc<Cluster>,
         transfers: &Transfers,
         identity: &Identity,
-        shelf: &Shelf,
+        file_store: &FileStore,
     ) -> Self {
         Self {
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
             transfers: transfers.clone(),
             identity: identity.clone(),
-            shelf: shelf.clone(),
+            file_store: file_store.clone(),
         }
     }
 
@@ -123,7 +123,7 @@ impl Archive {
     async fn archive_one_page(&self) -> Result<bool, MhsError> {
         let (state, now) = (self.cluster.state(), self.cluster.clock.now());
         let (archived, mut pager) = (state.facility()?.archived, Pager::of(state, None)?);
-        let (identity, shelf) = (self.identity.clone(), self.shelf.clone());
+        let (identity, file_store) = (self.identity.clone(), self.file_store.clone());
         let moving = move |record: &Record| {
             let oldest = record.run_after(None, 0)?;
             let Some(oldest) = oldest.filter(|run| run.end.seq <= archived.seq) else {
@@ -141,12 +141,12 @@ impl Archive {
                 seq: oldest.after.seq + page.count as u64,
                 digest: page.head_digest,
             };
-            let file = Shelved::Archive {
+            let file = StoredFile::Archive {
                 first: oldest.after.seq + 1,
                 last: end.seq,
             };
-            shelf.put(file, format!("{}\n", json::to_raw(&page)).as_bytes())?;
-            let (_, stored) = shelf.read(file, 0, u64::MAX)?.unwrap_or_default();
+            file_store.put(file, format!("{}\n", json::to_raw(&page)).as_bytes())?;
+            let (_, stored) = file_store.read(file, 0, u64::MAX)?.unwrap_or_default();
             file.check(&stored, identity.ca_pem())
                 .map_err(|error| StoreError::Damaged(error.to_string()))?;
             tracing::info!(
@@ -164,13 +164,15 @@ impl Archive {
         let others = peers.linked().borrow().clone();
         for other in &others {
             let mut files = self.transfers.holdings_of(other).await?.archives;
-            files
-                .retain(|file| matches!(file, Shelved::Archive { last, .. } if *last <= floor.seq));
-            for file in files.into_iter().filter(|file| !self.shelf.has(*file)) {
+            files.retain(
+                |file| matches!(file, StoredFile::Archive { last, .. } if *last <= floor.seq),
+            );
+            for file in files.into_iter().filter(|file| !self.file_store.has(*file)) {
                 let bytes = self.transfers.download(other, file).await?;
-                let (shelf, ca_pem) = (self.shelf.clone(), self.identity.ca_pem().to_owned());
+                let (file_store, ca_pem) =
+                    (self.file_store.clone(), self.identity.ca_pem().to_owned());
                 let keeping = move |record: &Record| match file.check(&bytes, &ca_pem) {
-                    Ok(()) => shelve(record, &shelf, file, &bytes).map(Ok),
+                    Ok(()) => store_file(record, &file_store, file, &bytes).map(Ok),
                     Err(fault) => Ok(Err(fault)),
                 };
                 // Another member's copy may be sound.

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::benches::Benches;
 use super::transfers::{CHUNK_WITHIN, Transfers, gather};
 use crate::cluster::Cluster;
-use crate::store::{Record, Shelf, Shelved};
+use crate::store::{FileStore, Record, StoredFile};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ pub struct Artifacts {
     cluster: Arc<Cluster>,
     benches: Benches,
     transfers: Transfers,
-    shelf: Shelf,
+    file_store: FileStore,
     /// Held by whoever is copying.
     copying: tokio::sync::Mutex<()>,
 }
@@ -33,13 +33,13 @@ impl Artifacts {
         cluster: &Arc<Cluster>,
         benches: &Benches,
         transfers: &Transfers,
-        shelf: &Shelf,
+        file_store: &FileStore,
     ) -> Self {
         Self {
             cluster: cluster.clone(),
             benches: benches.clone(),
             transfers: transfers.clone(),
-            shelf: shelf.clone(),
+            file_store: file_store.clone(),
             copying: tokio::sync::Mutex::default(),
         }
     }
@@ -64,15 +64,15 @@ impl Artifacts {
             .with_record(move |record| record.next_wanted(after))
             .await?
         {
-            let (file, shelf) = (Shelved::Artifact(digest), self.shelf.clone());
+            let (file, file_store) = (StoredFile::Artifact(digest), self.file_store.clone());
             after = Some(digest);
-            let fetched = match shelf.has(file) {
+            let fetched = match file_store.has(file) {
                 true => None,
                 false => self.fetch(digest, &device).await,
             };
             let keeping = move |record: &Record| {
-                fetched.map_or(Ok(()), |bytes| shelf.put(file, &bytes))?;
-                let is_here = shelf.has(file);
+                fetched.map_or(Ok(()), |bytes| file_store.put(file, &bytes))?;
+                let is_here = file_store.has(file);
                 is_here
                     .then(|| record.note_copied(digest))
                     .transpose()
@@ -94,7 +94,7 @@ impl Artifacts {
         for other in &others {
             if let Some(bytes) = self
                 .transfers
-                .download(other, Shelved::Artifact(digest))
+                .download(other, StoredFile::Artifact(digest))
                 .await
                 .ok()
                 .filter(is_it)
@@ -163,7 +163,7 @@ impl Artifacts {
         let media_type = self.cluster.with_record(named).await.ok()??;
         let read = self
             .transfers
-            .read_shelved(Shelved::Artifact(digest), offset);
+            .read_file(StoredFile::Artifact(digest), offset);
         let (size_bytes, bytes) = read.await.ok()??;
         Some(ArtifactChunk {
             media_type,

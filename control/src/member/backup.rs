@@ -20,7 +20,7 @@ use super::artifacts::Artifacts;
 use super::collector::Collector;
 use super::recorder::Recorder;
 use crate::cluster::Cluster;
-use crate::store::{Shelf, backup};
+use crate::store::{FileStore, backup};
 
 const BACKUP_TAKEN: &str = "x-cap.labfabric.backup_taken.v1";
 const COPY_WITHIN: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ pub struct Backups {
     collector: Collector,
     artifacts: Arc<Artifacts>,
     authority: Authority,
-    shelf: Shelf,
+    file_store: FileStore,
     slot: Arc<Semaphore>,
 }
 
@@ -41,7 +41,7 @@ impl Backups {
         collector: &Collector,
         artifacts: &Arc<Artifacts>,
         authority: &Authority,
-        shelf: &Shelf,
+        file_store: &FileStore,
     ) -> Self {
         Self {
             cluster: cluster.clone(),
@@ -49,7 +49,7 @@ impl Backups {
             collector: collector.clone(),
             artifacts: artifacts.clone(),
             authority: authority.clone(),
-            shelf: shelf.clone(),
+            file_store: file_store.clone(),
             slot: Arc::new(Semaphore::new(1)),
         }
     }
@@ -75,9 +75,9 @@ impl Backups {
             .write(&Proposal::recorded(Change::Note, &receipt))
             .await?;
 
-        let (record, shelf, authority) = (
+        let (record, file_store, authority) = (
             self.cluster.record.clone(),
-            self.shelf.clone(),
+            self.file_store.clone(),
             self.authority.clone(),
         );
         let (parts, mut stream) = mpsc::channel(1);
@@ -87,9 +87,11 @@ impl Backups {
                     .blocking_send(part)
                     .map_err(|_| io::Error::other("the caller has left"))
             };
-            if let Err(error) = backup::write(&record, Vec::new(), &shelf, &authority, |part| {
-                send(Ok(part.into()))
-            }) {
+            if let Err(error) =
+                backup::write(&record, Vec::new(), &file_store, &authority, |part| {
+                    send(Ok(part.into()))
+                })
+            {
                 tracing::warn!(%error, "a backup was not finished");
                 drop(send(Err(io::Error::other(error))));
             }

@@ -91,7 +91,7 @@ impl Benches {
     }
 
     async fn follow_cluster(self) {
-        let mut views = self.0.cluster.settled_views();
+        let mut views = self.0.cluster.synced_views();
         let mut peers = self.0.cluster.peers.linked();
         peers.mark_changed();
         loop {

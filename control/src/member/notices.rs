@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use super::recorder::Recorder;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
-use crate::store::Shelf;
+use crate::store::FileStore;
 
 const REFUSED: &str = "x-cap.labfabric.refused.v1";
 const PAUSE: Duration = Duration::from_secs(1);
@@ -141,7 +141,7 @@ impl Held {
 pub struct Notices {
     cluster: Arc<Cluster>,
     recorder: Recorder,
-    shelf: Shelf,
+    file_store: FileStore,
     held: Mutex<Held>,
     /// Held by whoever is committing them. True if an attempt at `taken` may have gone through.
     in_doubt: tokio::sync::Mutex<bool>,
@@ -153,8 +153,8 @@ pub struct Notices {
 
 impl Notices {
     /// With those that the member held when it last ended.
-    pub fn resume(cluster: &Arc<Cluster>, shelf: &Shelf) -> Self {
-        let taken = shelf.notices().unwrap_or_else(|error| {
+    pub fn resume(cluster: &Arc<Cluster>, file_store: &FileStore) -> Self {
+        let taken = file_store.notices().unwrap_or_else(|error| {
             tracing::error!(%error, "the refusals that were not yet committed cannot be read");
             Vec::new()
         });
@@ -163,7 +163,7 @@ impl Notices {
         Self {
             cluster: cluster.clone(),
             recorder: Recorder::new(cluster.clone()),
-            shelf: shelf.clone(),
+            file_store: file_store.clone(),
             in_doubt: (!taken.is_empty()).into(),
             held: Mutex::new(Held {
                 taken,
@@ -224,8 +224,8 @@ impl Notices {
             let version = *changes.borrow_and_update();
             let Held { counted, mut taken } = self.held.lock().clone();
             taken.extend(counted.values().flatten().map(|it| self.proposal_of(it)));
-            let shelf = self.shelf.clone();
-            if let Ok(Err(error)) = spawn_blocking(move || shelf.put_notices(&taken)).await {
+            let file_store = self.file_store.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || file_store.put_notices(&taken)).await {
                 tracing::warn!(%error, "a crash would now lose this member's latest refusals");
             }
             self.stored.send_replace(version);

@@ -141,7 +141,7 @@ impl LinkService {
                 Reply::Holdings(self.transfers.holdings_of(&self.cluster.name).await?)
             }
             Request::Read(file, offset) => {
-                let chunk = self.transfers.read_shelved(file, offset).await?;
+                let chunk = self.transfers.read_file(file, offset).await?;
                 Reply::Chunk(chunk.map(|(size, data)| Chunk { size, data }))
             }
             Request::Fingerprints => Reply::Fingerprints(cluster.fingerprints().await?),

@@ -9,7 +9,7 @@ use fabric_schemas::{Code, MhsError, Name};
 
 use crate::cluster::Cluster;
 use crate::peer::{self, Chunk, Holdings, Request};
-use crate::store::{Record, Shelf, Shelved};
+use crate::store::{FileStore, Record, StoredFile};
 
 pub const CHUNK_WITHIN: Duration = Duration::from_secs(10);
 const LIST_WITHIN: Duration = Duration::from_secs(10);
@@ -40,14 +40,14 @@ where
 #[derive(Clone)]
 pub struct Transfers {
     cluster: Arc<Cluster>,
-    shelf: Shelf,
+    file_store: FileStore,
 }
 
 impl Transfers {
-    pub fn new(cluster: &Arc<Cluster>, shelf: &Shelf) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, file_store: &FileStore) -> Self {
         Self {
             cluster: cluster.clone(),
-            shelf: shelf.clone(),
+            file_store: file_store.clone(),
         }
     }
 
@@ -55,17 +55,17 @@ impl Transfers {
         if *member != self.cluster.name {
             return peer::ask(&self.cluster.peers, member, &Request::Holdings, LIST_WITHIN).await;
         }
-        let shelf = self.shelf.clone();
+        let file_store = self.file_store.clone();
         let list = move |record: &Record| {
             Ok(Holdings {
-                archives: shelf.archives()?.collect::<Result<_, _>>()?,
+                archives: file_store.archives()?.collect::<Result<_, _>>()?,
                 artifacts_wanted: record.count_wanted()?,
             })
         };
         self.cluster.with_record(list).await
     }
 
-    pub async fn download(&self, from: &Name, file: Shelved) -> Result<Vec<u8>, MhsError> {
+    pub async fn download(&self, from: &Name, file: StoredFile) -> Result<Vec<u8>, MhsError> {
         let chunk_at = |offset| async move {
             let request = Request::Read(file, offset);
             let chunk: Option<Chunk> =
@@ -77,15 +77,15 @@ impl Transfers {
         gather(chunk_at).await
     }
 
-    pub async fn read_shelved(
+    pub async fn read_file(
         &self,
-        file: Shelved,
+        file: StoredFile,
         offset: u64,
     ) -> Result<Option<(u64, Bytes)>, MhsError> {
-        let shelf = self.shelf.clone();
+        let file_store = self.file_store.clone();
         let chunk = self
             .cluster
-            .with_record(move |_| shelf.read(file, offset, ARTIFACT_CHUNK_BYTES as u64));
+            .with_record(move |_| file_store.read(file, offset, ARTIFACT_CHUNK_BYTES as u64));
         Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
     }
 }

@@ -113,7 +113,7 @@ impl Withdrawals {
     /// A member that missed a change may pass commands under the old grants until its authority
     /// lease runs out. So the pass is repeated then, for those commands and for failed passes.
     pub async fn keep_withdrawing(self) {
-        let mut views = self.cluster.settled_views();
+        let mut views = self.cluster.synced_views();
         let mut done = self.rights_version();
         loop {
             let is_changed = (views

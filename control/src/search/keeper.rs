@@ -125,7 +125,7 @@ impl<R: Runs + Send + 'static> Keeper<R> {
 
     fn extend(&mut self, index: &Index) -> Result<bool, IndexError> {
         let number = index.mark().next_block;
-        if self.runs.settled_seq()? < seq_before(number + 1) {
+        if self.runs.synced_seq()? < seq_before(number + 1) {
             return Ok(false);
         }
         self.check_space()?;

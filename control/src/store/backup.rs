@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::{ROWS, load};
 use super::record::{RUNS, floor_in, read_run};
-use super::{FORMAT, META, Record, Shelf, Shelved, Store, StoreError, check_format};
+use super::{FORMAT, FileStore, META, Record, Store, StoreError, StoredFile, check_format};
 
 const TITLE: &str = "labfabric backup ";
 /// Room for the largest artifact.
@@ -63,7 +63,7 @@ enum Part {
     },
     Row(String, String),
     Run(Box<Run>),
-    File(Shelved, bytes::Bytes),
+    File(StoredFile, bytes::Bytes),
     ArtifactsMissing(u64),
     End(Digest),
 }
@@ -80,7 +80,7 @@ fn damaged(why: impl Into<String>) -> StoreError {
 pub fn write(
     record: &Record,
     logged: Vec<(Proposal, Timestamp)>,
-    shelf: &Shelf,
+    file_store: &FileStore,
     authority: &Authority,
     mut send: impl FnMut(Vec<u8>) -> io::Result<()>,
 ) -> Result<(), StoreError> {
@@ -149,18 +149,18 @@ pub fn write(
     }
     // The files are listed after the record was frozen. An archive file is written before its runs
     // leave the record, so every receipt is in the one or the other.
-    for file in shelf.archives()?.chain(shelf.artifacts()?) {
+    for file in file_store.archives()?.chain(file_store.artifacts()?) {
         let file = file?;
-        if !matches!(file, Shelved::Archive { last, .. } if last > floor.seq)
-            && let Some((_, bytes)) = shelf.read(file, 0, MAX_PART_BYTES)?
+        if !matches!(file, StoredFile::Archive { last, .. } if last > floor.seq)
+            && let Some((_, bytes)) = file_store.read(file, 0, MAX_PART_BYTES)?
         {
             let Err(fault) = file.check(&bytes, authority.ca_pem()) else {
                 put(Part::File(file, bytes.into()))?;
                 continue;
             };
             tracing::error!(?file, %fault, "a file is damaged; another member's copy will replace it");
-            shelf.set_aside(file)?;
-            if let Shelved::Artifact(digest) = file {
+            file_store.set_aside(file)?;
+            if let StoredFile::Artifact(digest) = file {
                 record.want_again(digest)?;
             }
         }
@@ -205,7 +205,7 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
                     held_bytes = 0;
                 }
             }
-            Part::File(file, bytes) => shelve(&record, &store.shelf, file, &bytes)?,
+            Part::File(file, bytes) => store_file(&record, &store.file_store, file, &bytes)?,
             Part::Contents(_) | Part::ArtifactsMissing(_) | Part::End(_) => {}
         }
         Ok(())
@@ -219,13 +219,13 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
 }
 
 /// Keeps a file from elsewhere. An archive's receipts may name artifacts that this member lacks.
-pub fn shelve(
+pub fn store_file(
     record: &Record,
-    shelf: &Shelf,
-    file: Shelved,
+    file_store: &FileStore,
+    file: StoredFile,
     bytes: &[u8],
 ) -> Result<(), StoreError> {
-    if matches!(file, Shelved::Archive { .. }) {
+    if matches!(file, StoredFile::Archive { .. }) {
         for page in read_pages(bytes) {
             let receipts = page.map_err(StoreError::of_decoder)?.receipts;
             record.want(
@@ -236,7 +236,7 @@ pub fn shelve(
             )?;
         }
     }
-    shelf.put(file, bytes)
+    file_store.put(file, bytes)
 }
 
 fn read(
@@ -277,7 +277,7 @@ fn read(
                     )));
                 }
             }
-            Part::File(Shelved::Archive { first, last }, _) => {
+            Part::File(StoredFile::Archive { first, last }, _) => {
                 let held = last.saturating_add(1).saturating_sub(*first);
                 contents.archived_missing = contents.archived_missing.saturating_sub(held);
             }

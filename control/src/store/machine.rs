@@ -2,7 +2,7 @@
 //!
 //! A group of nothing but evidence shares a later sync. Until then it is the raft log that keeps
 //! it: a crash undoes the transaction whole, and the entries are applied again. Only a snapshot
-//! lets the log go, and a snapshot settles first.
+//! lets the log go, and a snapshot syncs first.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -46,7 +46,7 @@ struct Shared {
     working: Mutex<(StateMachine, Progress)>,
     views: watch::Sender<View>,
     /// The latest view that would outlast a crash.
-    settled: watch::Sender<View>,
+    synced: watch::Sender<View>,
     snapshots: Arc<Snapshots>,
     recent: Arc<Recent>,
     fingerprints: Fingerprints,
@@ -97,7 +97,7 @@ impl MachineStore {
         Ok(Self(Arc::new(Shared {
             database,
             views: watch::Sender::new(view_of(&working)),
-            settled: watch::Sender::new(view_of(&working)),
+            synced: watch::Sender::new(view_of(&working)),
             working: Mutex::new(working),
             snapshots: Arc::new(Snapshots::in_folder(snapshots)?),
             recent: Arc::default(),
@@ -109,9 +109,9 @@ impl MachineStore {
         self.0.views.subscribe()
     }
 
-    /// As [`Self::views`], but evidence shows only once it has been [settled](Self::settle).
-    pub fn settled_views(&self) -> watch::Receiver<View> {
-        self.0.settled.subscribe()
+    /// As [`Self::views`], but evidence shows only once it has been [synced](Self::sync).
+    pub fn synced_views(&self) -> watch::Receiver<View> {
+        self.0.synced.subscribe()
     }
 
     fn commit(
@@ -128,22 +128,22 @@ impl MachineStore {
 
     fn publish(&self, view: View, commit: Commit) {
         self.0.views.send_replace(view.clone());
-        if commit == Commit::Settled {
-            self.0.settled.send_replace(view);
+        if commit == Commit::QuickRepair {
+            self.0.synced.send_replace(view);
         }
     }
 
     /// Syncs what was deferred.
-    pub fn settle(&self) -> Result<(), StoreError> {
+    pub fn sync(&self) -> Result<(), StoreError> {
         let _no_entry_is_applied = self.0.working.lock();
-        self.settle_published()
+        self.sync_published()
     }
 
-    fn settle_published(&self) -> Result<(), StoreError> {
+    fn sync_published(&self) -> Result<(), StoreError> {
         let view = self.0.views.borrow().clone();
-        if view.applied != self.0.settled.borrow().applied {
-            self.commit(Commit::Settled, |_| Ok(()))?;
-            self.0.settled.send_replace(view);
+        if view.applied != self.0.synced.borrow().applied {
+            self.commit(Commit::QuickRepair, |_| Ok(()))?;
+            self.0.synced.send_replace(view);
         }
         Ok(())
     }
@@ -209,7 +209,7 @@ impl MachineStore {
         let commit = if is_all_evidence {
             Commit::Deferred
         } else {
-            Commit::Settled
+            Commit::QuickRepair
         };
         self.commit(commit, |transaction| {
             let mut rows = transaction.open_table(ROWS)?;
@@ -245,7 +245,7 @@ impl MachineStore {
             }
             load(&rows)
         })?;
-        self.publish(view_of(&working), Commit::Settled);
+        self.publish(view_of(&working), Commit::QuickRepair);
         Ok(())
     }
 
@@ -268,7 +268,7 @@ impl MachineStore {
             Ok(machine)
         })?;
         *working = (machine, progress);
-        self.publish(view_of(&working), Commit::Settled);
+        self.publish(view_of(&working), Commit::QuickRepair);
         tracing::info!("caught up from the leader's snapshot");
         let frozen = self.0.database.begin_read()?;
         self.0.snapshots.save(meta, &frozen).map(drop)
@@ -276,7 +276,7 @@ impl MachineStore {
 
     fn freeze(&self) -> Result<(SnapshotMeta, redb::ReadTransaction), StoreError> {
         let working = self.0.working.lock();
-        self.settle_published()?;
+        self.sync_published()?;
         let meta = working.1.clone().try_into()?;
         Ok((meta, self.0.database.begin_read()?))
     }

@@ -149,8 +149,8 @@ fn a_member_that_is_too_old_for_the_cluster_neither_applies_nor_opens() {
     });
     let refusal = machine.apply_now(&reports.collect::<Vec<_>>());
     assert!(matches!(refusal, Err(StoreError::TooOld { needed }) if needed == later));
-    machine.settle().unwrap();
-    assert_eq!(machine.settled_views().borrow().applied, applied);
+    machine.sync().unwrap();
+    assert_eq!(machine.synced_views().borrow().applied, applied);
 
     // The row as a later build would have left it.
     let row = format!(r#"{{"versions":{{"cluster":{later},"processes":{{}}}}}}"#);
@@ -180,8 +180,8 @@ fn an_entry_that_is_not_understood_is_not_applied() {
         refusal,
         Err(StoreError::NotUnderstood { index: 2, .. })
     ));
-    machine.settle().unwrap();
-    assert_eq!(machine.settled_views().borrow().applied, 0);
+    machine.sync().unwrap();
+    assert_eq!(machine.synced_views().borrow().applied, 0);
 }
 
 #[tokio::test]
@@ -209,7 +209,7 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
         let copy = TempDir::new().unwrap();
         std::fs::copy(folder.path().join(STATE_FILE), copy.path().join(STATE_FILE)).unwrap();
         let reopened = Store::open(copy.path()).unwrap().machine.views();
-        [reopened, store.settled_views()].map(|views| views.borrow().applied)
+        [reopened, store.synced_views()].map(|views| views.borrow().applied)
     };
 
     apply(1, Change::Note);
@@ -219,7 +219,7 @@ async fn evidence_may_wait_for_its_sync_but_not_past_a_snapshot_or_any_other_cha
     apply(3, Change::Note);
     assert_eq!(after_a_crash(), [3, 3]);
     apply(4, evidence());
-    store.settle().unwrap();
+    store.sync().unwrap();
     assert_eq!(after_a_crash(), [4, 4]);
     apply(5, evidence());
     drop(machine.get_snapshot_builder().await);

@@ -17,7 +17,7 @@ const ARTIFACTS: &str = "artifacts";
 const DRAFT: &str = ".draft";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Shelved {
+pub enum StoredFile {
     /// These receipts of the facility chain, as one signed page of evidence.
     Archive {
         first: u64,
@@ -26,7 +26,7 @@ pub enum Shelved {
     Artifact(Digest),
 }
 
-impl Shelved {
+impl StoredFile {
     /// Whether these bytes are the file that its name promises.
     pub fn check(self, bytes: &[u8], ca_pem: &str) -> Result<(), MhsError> {
         let is_sound = match self {
@@ -66,23 +66,25 @@ fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
 }
 
 #[derive(Clone)]
-pub struct Shelf(PathBuf);
+pub struct FileStore(PathBuf);
 
-impl Shelf {
+impl FileStore {
     pub(super) fn open(folder: &Path) -> io::Result<Self> {
         create_private(&folder.join(ARCHIVE))?;
         create_private(&folder.join(ARTIFACTS))?;
         Ok(Self(folder.to_owned()))
     }
 
-    fn path(&self, file: Shelved) -> PathBuf {
+    fn path(&self, file: StoredFile) -> PathBuf {
         self.0.join(match file {
-            Shelved::Archive { first, last } => format!("{ARCHIVE}/{}", archive_name(first, last)),
-            Shelved::Artifact(digest) => format!("{ARTIFACTS}/{digest}").replace("sha256:", ""),
+            StoredFile::Archive { first, last } => {
+                format!("{ARCHIVE}/{}", archive_name(first, last))
+            }
+            StoredFile::Artifact(digest) => format!("{ARTIFACTS}/{digest}").replace("sha256:", ""),
         })
     }
 
-    pub fn put(&self, file: Shelved, bytes: &[u8]) -> Result<(), StoreError> {
+    pub fn put(&self, file: StoredFile, bytes: &[u8]) -> Result<(), StoreError> {
         put(&self.path(file), bytes)
     }
 
@@ -99,18 +101,18 @@ impl Shelf {
     }
 
     /// Makes way for a sound copy, and keeps what is left of this one.
-    pub fn set_aside(&self, file: Shelved) -> io::Result<()> {
+    pub fn set_aside(&self, file: StoredFile) -> io::Result<()> {
         fs::rename(self.path(file), self.path(file).with_extension("damaged"))
     }
 
-    pub fn has(&self, file: Shelved) -> bool {
+    pub fn has(&self, file: StoredFile) -> bool {
         self.path(file).exists()
     }
 
     /// The file's size, and up to `most` bytes from `offset`. None if it is not here.
     pub fn read(
         &self,
-        file: Shelved,
+        file: StoredFile,
         offset: u64,
         most: u64,
     ) -> Result<Option<(u64, Vec<u8>)>, StoreError> {
@@ -124,19 +126,19 @@ impl Shelf {
         Ok(Some((size, bytes)))
     }
 
-    pub fn archives(&self) -> io::Result<impl Iterator<Item = io::Result<Shelved>> + use<>> {
-        self.list(ARCHIVE, Shelved::of_archive)
+    pub fn archives(&self) -> io::Result<impl Iterator<Item = io::Result<StoredFile>> + use<>> {
+        self.list(ARCHIVE, StoredFile::of_archive)
     }
 
-    pub fn artifacts(&self) -> io::Result<impl Iterator<Item = io::Result<Shelved>> + use<>> {
-        self.list(ARTIFACTS, Shelved::of_artifact)
+    pub fn artifacts(&self) -> io::Result<impl Iterator<Item = io::Result<StoredFile>> + use<>> {
+        self.list(ARTIFACTS, StoredFile::of_artifact)
     }
 
     fn list(
         &self,
         folder: &str,
-        named: fn(&str) -> Option<Shelved>,
-    ) -> io::Result<impl Iterator<Item = io::Result<Shelved>> + use<>> {
+        named: fn(&str) -> Option<StoredFile>,
+    ) -> io::Result<impl Iterator<Item = io::Result<StoredFile>> + use<>> {
         let entries = fs::read_dir(self.0.join(folder))?;
         Ok(entries
             .filter_map(move |entry| entry.map(|it| named(it.file_name().to_str()?)).transpose()))
