@@ -17,6 +17,7 @@ use fabric_link::LinkError;
 use fabric_proto::bench::BenchCall;
 use fabric_proto::{Appended, Role};
 use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, StopId};
 use serde_json::json;
 
@@ -450,5 +451,12 @@ async fn a_member_whose_raft_has_ended_takes_no_commands_but_still_stops() {
         .unwrap();
     assert_eq!(receipt(&summary).status, Status::Completed);
     let heard = bench.stops.lock().clone();
-    assert!(!heard.is_empty() && heard.iter().all(|it| *it == order));
+    // The member raises the order's time to its own, which may be a moment later.
+    let ordered_at = heard[0].ordered_at;
+    assert!(ordered_at >= order.ordered_at);
+    let order = StopOrder {
+        ordered_at,
+        ..order
+    };
+    assert!(heard.iter().all(|it| *it == order));
 }
