@@ -35,8 +35,8 @@ fn entry(index: u64, change: Change) -> Entry {
 }
 
 /// Edits the text of one row, as a failing disk or a faulty build might.
-pub fn damage_row(folder: &Path, key: &str, from: &str, to: &str) {
-    let database = Store::open(folder).unwrap().machine.record().0;
+pub fn damage_row(store: Store, key: &str, from: &str, to: &str) {
+    let database = store.machine.record().0;
     write(&database, |transaction| {
         let mut rows = transaction.open_table(machine::ROWS)?;
         let row = rows.get(key)?.unwrap().value().to_owned();

@@ -5,6 +5,7 @@ use fabric_control_core::heads::Alarm;
 use serde_json::json;
 
 use super::facility::{Facility, eventually};
+use crate::store::Store;
 use crate::store::tests::damage_row;
 
 #[tokio::test(flavor = "multi_thread")]
@@ -15,7 +16,9 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
     assert_eq!(lab.any().cluster.alarms(), []);
 
     lab.stop("c3").await;
-    damage_row(&lab.folder("c3"), r#""access""#, r#""write","#, "");
+    // A stopped member's last connections may hold its files a moment longer.
+    let store = eventually(async || Store::open(&lab.folder("c3")).ok()).await;
+    damage_row(store, r#""access""#, r#""write","#, "");
     lab.start("c3", None).await.unwrap();
     let _linked = lab.link(&bench).await;
     let refusal = eventually(async || lab.members["c3"].cluster.check_copy().err()).await;
