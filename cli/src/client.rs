@@ -49,8 +49,6 @@ pub use self::connection::Connection;
 use self::failure::Exit;
 pub use self::failure::Failure;
 
-/// The `deadline_ms` of a call that only asks.
-const DEADLINE_MS: u64 = 10_000;
 /// How many devices are asked at once.
 const CONCURRENCY: usize = 16;
 

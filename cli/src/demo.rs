@@ -7,6 +7,7 @@ use std::io::BufReader;
 
 use anyhow::{Context, bail, ensure};
 use fabric_evidence::{Verified, Verifier, read_pages};
+use fabric_facade::methods::GetStatus;
 use fabric_schemas::receipt::{Receipt, Status, Verification};
 use fabric_schemas::{Code, CommandId, MhsError, ReceiptId, SAFETY_NOTICE};
 use fabric_up::{Facility, Readers, Spec, founding, retry};
@@ -47,7 +48,7 @@ async fn tour(facility: &mut Facility) -> anyhow::Result<()> {
     facility.start().await?;
     let agent = Caller::open(facility.client(founding::AGENT_TOKEN)?).await?;
     let operator = Caller::open(facility.client(founding::OPERATOR_TOKEN)?).await?;
-    for bench in fabric_up::Status::ask(&operator.client).await?.benches {
+    for bench in operator.client.send(GetStatus {}).await?.benches {
         ensure!(bench.linked, "{} is not linked", bench.name);
         let (name, devices) = (bench.name, bench.devices.len());
         say(format_args!(
@@ -124,7 +125,7 @@ async fn retry_a_dose(agent: &Caller) -> anyhow::Result<()> {
 
 async fn kill_the_leader(facility: &mut Facility, agent: &Caller) -> anyhow::Result<()> {
     let leader = async || {
-        let status = fabric_up::Status::ask(&agent.client).await?;
+        let status = agent.client.send(GetStatus {}).await?;
         status.leader.context("there is no leader")
     };
     let killed = retry(leader).await?;

@@ -135,7 +135,7 @@ mod tests {
     fn a_newer_endpoints_members_are_skipped_and_still_passed_on() {
         let rate = json!({"soft": 1, "hard": 2, "burst": 3});
         let answer = json!({
-            "defaults": {"request_rate": rate},
+            "defaults": {"request_rate": rate, "a_new_limit": rate},
             "default_max_priority": 0,
             "rules": {"agent:*": {"thresholds": {"sessions": rate}}},
         });

@@ -4,11 +4,10 @@ use std::fs;
 use std::time::Duration;
 
 use fabric_facade::client::Client;
+use fabric_facade::methods::{BenchStatus, ClusterStatus, GetStatus, Hello, MemberStatus};
 use fabric_schemas::display::{count, word};
 use fabric_schemas::{MhsError, Name, Timestamp};
 use futures::future::join_all;
-use serde::Deserialize;
-use serde_json::json;
 
 use crate::Connector;
 use crate::clocks::Reading;
@@ -28,28 +27,6 @@ pub struct ClusterView {
     pub time: Option<Reading>,
     /// The members that are said to run.
     pub online: Vec<Name>,
-}
-
-#[derive(Deserialize)]
-struct Status {
-    leader: Option<Name>,
-    controls: Vec<Member>,
-    benches: Vec<Bench>,
-}
-
-#[derive(Deserialize)]
-struct Member {
-    name: Name,
-    online: bool,
-    voter: bool,
-}
-
-#[derive(Deserialize)]
-struct Bench {
-    name: Name,
-    online: bool,
-    linked: bool,
-    fork: Option<serde::de::IgnoredAny>,
 }
 
 impl ClusterView {
@@ -129,15 +106,7 @@ impl ClusterView {
     }
 
     async fn ask(&mut self, client: &Client, is_ready: bool) -> Result<(), MhsError> {
-        #[derive(Deserialize)]
-        struct Hello {
-            time: Time,
-        }
-        #[derive(Deserialize)]
-        struct Time {
-            now: Timestamp,
-        }
-        let status: Status = client.call_as("x-fabric.status", json!({})).await?;
+        let status = client.send(GetStatus {}).await?;
         self.findings.extend(outputs::check(client).await);
         if status.controls.is_empty() {
             self.findings
@@ -152,7 +121,7 @@ impl ClusterView {
         // A member with no leader only reckons the time from what it last heard.
         if is_ready {
             let asked = Timestamp::now();
-            let hello: Hello = client.call_as("mhs.hello", json!({})).await?;
+            let hello = client.send(Hello::default()).await?;
             self.time = Some(Reading {
                 asked,
                 facility: hello.time.now,
@@ -192,7 +161,7 @@ async fn probe(url: &str, client: &Client, process: Option<&Process>) -> (bool, 
     (true, finding)
 }
 
-fn judge_members(status: &Status) -> Vec<Finding> {
+fn judge_members(status: &ClusterStatus) -> Vec<Finding> {
     const START: &str = "Start them, or run `labfabric doctor --config` on their machines.";
     let (voters, learners): (Vec<_>, Vec<_>) = status.controls.iter().partition(|it| it.voter);
     let missing = voters.iter().filter(|it| !it.online).map(|it| &it.name);
@@ -217,7 +186,7 @@ fn judge_members(status: &Status) -> Vec<Finding> {
         Some(_) if all == 2 => CHECK.warning(margin, "Two fail when either does. Add a third."),
         Some(leader) => CHECK.ok(format!("{leader} leads; {margin}")),
     }];
-    findings.extend(learners.iter().map(|Member { name, .. }| {
+    findings.extend(learners.iter().map(|MemberStatus { name, .. }| {
         let remedy =
             "It votes once it runs and has copied the record. If this lasts, read its log.";
         CHECK.warning(format!("{name} has joined, and does not vote"), remedy)
@@ -225,7 +194,7 @@ fn judge_members(status: &Status) -> Vec<Finding> {
     findings
 }
 
-fn judge_bench(bench: &Bench) -> Option<Finding> {
+fn judge_bench(bench: &BenchStatus) -> Option<Finding> {
     if bench.fork.is_some() {
         let message = format!(
             "the bench {} does not continue its chain in the record",
@@ -243,7 +212,7 @@ fn judge_bench(bench: &Bench) -> Option<Finding> {
 }
 
 /// A bench's own endpoint knows only this much of the cluster.
-fn judge_own_link(Bench { name, linked, .. }: &Bench) -> Finding {
+fn judge_own_link(BenchStatus { name, linked, .. }: &BenchStatus) -> Finding {
     match linked {
         true => CHECK.unchecked(
             format!("{name} is linked, and knows no more of the cluster"),

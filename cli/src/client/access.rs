@@ -10,10 +10,9 @@ mod settings;
 mod tokens;
 
 use fabric_facade::client::Client;
-use fabric_schemas::DeviceId;
-use serde::Serialize;
+use fabric_facade::{Document, IntoRequest, Readable};
+use fabric_schemas::{DeviceId, Name};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 pub use self::approvals::{Approvals, await_permit};
 pub use self::custody::{Arm, Lockout};
@@ -51,65 +50,59 @@ impl Desk {
         })
     }
 
-    /// Calls `x-fabric.<method>`.
-    pub(super) async fn ask(&self, method: &str, params: impl Serialize) -> Result<Value, Failure> {
-        let params = fabric_schemas::json::to_value(&params);
-        Ok(self
-            .client
-            .call(&format!("x-fabric.{method}"), params)
-            .await?)
+    /// Makes a call, and keeps the answer's JSON for `--json`.
+    pub(super) async fn ask<R: Readable>(
+        &self,
+        request: impl IntoRequest<Result = R>,
+    ) -> Result<Document<R>, Failure> {
+        Ok(self.client.send(request.verbatim()).await?)
     }
 
     pub(super) async fn device(&self, name: &str) -> Result<DeviceId, Failure> {
         Directory::fetch(&self.client).await?.find(name)
     }
 
-    /// Prints an answer. One that a bench has yet to hear of is not a success.
-    pub(super) fn show(&self, answer: &Value, for_people: impl FnOnce(&Value)) -> Outcome {
+    pub(super) fn show<T>(&self, answer: &Document<T>, for_people: impl FnOnce(&T)) -> Outcome {
+        self.show_change(answer, &[], for_people)
+    }
+
+    /// Prints the answer to a change. It is no success while benches are `pending`.
+    pub(super) fn show_change<T>(
+        &self,
+        answer: &Document<T>,
+        pending: &[Name],
+        for_people: impl FnOnce(&T),
+    ) -> Outcome {
         match self.json {
             true => output::json(answer),
             false => for_people(answer),
         }
-        let pending = word(&answer["pending"]);
         if pending.is_empty() {
             return Ok(Exit::Success);
         }
+        let pending = word(&pending);
         output::note(format!(
             "error: it is recorded, but NOT confirmed by {pending}; it holds there once the bench is back"
         ));
         Ok(Exit::Refused)
     }
+}
 
-    /// Prints the answer's list `name` as a table.
-    pub(super) fn show_list<const N: usize>(
-        &self,
-        answer: &Value,
-        name: &str,
-        header: [&str; N],
-        row: impl Fn(&Value) -> [String; N],
-    ) -> Outcome {
-        self.show(answer, |answer| match items(&answer[name]) {
-            [] => output::line(format!("There are no {name}.")),
-            items => output::table(header, items.iter().map(row)),
-        })
+/// Prints a table of `things`, or says that there are none.
+pub(super) fn list<const N: usize>(
+    things: &str,
+    header: [&str; N],
+    rows: impl ExactSizeIterator<Item = [String; N]>,
+) {
+    match rows.len() {
+        0 => output::line(format!("There are no {things}.")),
+        _ => output::table(header, rows),
     }
 }
 
-pub(super) fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// One device id, or a list of them, as `bench/device`.
-pub(super) fn paths(ids: &Value) -> String {
-    let path = |id: &Value| {
-        word(id)
-            .parse()
-            .map_or(word(id), |id: DeviceId| id.path().to_owned())
-    };
-    match ids {
-        Value::Array(ids) => ids.iter().map(path).collect::<Vec<_>>().join(", "),
-        id => path(id),
-    }
+/// Devices as `bench/device`, with commas between.
+pub(super) fn paths(ids: &[DeviceId]) -> String {
+    Vec::from_iter(ids.iter().map(DeviceId::path)).join(", ")
 }
 
 /// Reads an argument that is one of the wire's words.

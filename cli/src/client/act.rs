@@ -1,10 +1,13 @@
 //! `labfabric write` and `labfabric call`.
 
 use fabric_facade::client::Client;
+use fabric_facade::methods::{GrantedPermit, RequestPermit, SendCommand, WriteResource};
+use fabric_facade::{IntoRequest, Request};
+use fabric_schemas::PermitId;
 use fabric_schemas::manifest::{Binding, Manifest};
-use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, Object, SessionId, json};
-use serde::Serialize;
-use serde_json::{Value, json};
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, Object, SessionId};
+use serde_json::Value;
 
 use super::failure::{Exit, Outcome};
 use super::follow::{Following, INTERRUPTED};
@@ -53,54 +56,43 @@ pub struct Call {
     pub how: How,
 }
 
-/// What a write and a call have in common. It serialises as their common params.
-#[derive(clap::Args, Serialize)]
+/// What a write and a call have in common.
+#[derive(clap::Args)]
 pub struct How {
     /// The device, if it is not the first word
     #[arg(short, long)]
-    #[serde(skip)]
     device: Option<String>,
     /// Repeat an earlier command: you get its receipt, and it does not act again
     #[arg(long, value_name = "ULID")]
-    #[serde(skip)]
     command_id: Option<CommandId>,
     /// Refuse unless the device is still at this revision
     #[arg(long, value_name = "N")]
-    #[serde(skip_serializing_if = "Option::is_none")]
     expected_revision: Option<u64>,
     /// A permit for exactly this input
     #[arg(long, value_name = "ID")]
-    #[serde(skip_serializing_if = "Option::is_none")]
     permit_id: Option<String>,
     /// Ask an operator for a permit first, and wait for the decision
     #[arg(long, conflicts_with = "permit_id")]
-    #[serde(skip)]
     ask: bool,
     /// Act under your lease
     #[arg(long, value_name = "ID")]
-    #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<String>,
     /// An extension profile that the command depends on, and its data, as JSON or @FILE
     #[arg(long = "extension", value_name = "JSON", value_parser = extensions::read_use)]
-    #[serde(rename = "x-extensions", skip_serializing_if = "Vec::is_empty")]
     extensions: Vec<Value>,
     /// Act in this session, not in a new one
     #[arg(long, value_name = "ID", conflicts_with = "labels")]
-    #[serde(skip)]
     session_id: Option<SessionId>,
     #[command(flatten)]
-    #[serde(skip)]
     labelled: Labelled,
     /// With --session-id, wait past the deadline for work that still runs
     #[arg(long)]
-    #[serde(skip)]
     wait: bool,
     /// How long the endpoint may take to answer
     #[arg(long, value_name = "MS", default_value_t = 10_000,
           value_parser = clap::value_parser!(u64).range(1..=600_000))]
     deadline_ms: u64,
     #[command(flatten)]
-    #[serde(skip)]
     pub connection: Connection,
 }
 
@@ -116,11 +108,21 @@ impl Write {
         let (manifest, name) = directory::target(&client, &names, directory::has_resource).await?;
         let binding = writable(&manifest, name)?;
         let schema = &directory::resource(&manifest, binding.resource.as_str())?.state_schema;
-        let params = json!({"resource_id": binding.resource, "patch": typed.complete(schema)?});
-        (self
-            .how
-            .send(&client, &manifest, "mhs.resource.write", params))
-        .await
+        let patch = typed.complete(schema)?;
+        let command = self.how.command(&manifest, binding, patch.clone());
+        let write = WriteResource {
+            expected_revision: command.expected_revision,
+            permit_id: command.permit_id.clone(),
+            lease: command.lease.clone(),
+            extensions: command.extensions.clone(),
+            ..WriteResource::new(
+                &manifest.device_id,
+                &binding.resource,
+                patch,
+                command.command_id,
+            )
+        };
+        self.how.send(&client, &manifest, &command, write).await
     }
 }
 
@@ -164,13 +166,10 @@ impl Call {
             directory::target(&client, &names, directory::has_capability).await?;
         let name = name.ok_or_else(|| which_capability(&manifest))?;
         let binding = directory::binding(&manifest, name, self.resource.as_deref())?;
-        let params = json!({
-            "capability_id": binding.capability_id,
-            "resource": binding.resource,
-            "input": typed.complete(binding.input_schema.as_ref().unwrap_or(&Value::Null))?,
-        });
+        let input = typed.complete(binding.input_schema.as_ref().unwrap_or(&Value::Null))?;
+        let command = self.how.command(&manifest, binding, input);
         self.how
-            .send(&client, &manifest, "mhs.command", params)
+            .send(&client, &manifest, &command, command.clone())
             .await
     }
 }
@@ -185,12 +184,31 @@ fn which_capability(manifest: &Manifest) -> Failure {
 }
 
 impl How {
+    fn command(&self, manifest: &Manifest, binding: &Binding, input: Object) -> SendCommand {
+        let id = self.command_id.unwrap_or_else(CommandId::generate);
+        let resource = Some(&binding.resource);
+        SendCommand {
+            expected_revision: self.expected_revision,
+            permit_id: self.permit_id.clone(),
+            lease: self.lease.clone(),
+            extensions: (!self.extensions.is_empty()).then(|| self.extensions.clone().into()),
+            ..SendCommand::new(
+                &manifest.device_id,
+                &binding.capability_id,
+                resource,
+                input.into(),
+                id,
+            )
+        }
+    }
+
+    /// Sends `request`, which is `command` itself or the write that comes to it.
     async fn send(
         &self,
         client: &Client,
         manifest: &Manifest,
-        method: &str,
-        mut params: Value,
+        command: &SendCommand,
+        request: impl IntoRequest<Result = Receipt>,
     ) -> Outcome {
         let (device, watchdog_ms) = (&manifest.device_id, manifest.description.watchdog_ms);
         let (given, labels) = (self.session_id.as_ref(), self.labelled.checked()?);
@@ -200,19 +218,15 @@ impl How {
             owned_output(client, manifest)
         );
         let session = session?;
-        let command_id = self.command_id.unwrap_or_else(CommandId::generate);
-        let common: Object = fabric_facade::decode(&json::to_value(self))?;
-        for (name, value) in common {
-            params[name] = value;
-        }
-        params["session_id"] = json!(session.id);
-        params["device_id"] = json!(device);
-        params["command_id"] = json!(command_id);
+        let mut request = request
+            .in_session(&session.id)
+            .deadline_ms(self.deadline_ms);
 
         let mut interrupts = Interrupts::listen()?;
         if self.ask {
-            match permit_for(client, &params, &mut interrupts).await {
-                Ok(permit_id) => params["permit_id"] = permit_id,
+            let permit = RequestPermit::from(command).in_session(&session.id);
+            match permit_for(client, permit, &mut interrupts).await {
+                Ok(permit_id) => request = request.with_param("permit_id", permit_id),
                 Err(failure) => {
                     session.leave().await;
                     return Err(failure);
@@ -223,13 +237,13 @@ impl How {
 
         // A session of our own ends with this process, and would take the work with it.
         let waits = self.wait || session.is_own;
-        let following = Following::new(client, &session.id, device, command_id, waits);
-        let answer = following.run(method, params, interrupts).await;
+        let following = Following::new(client, &session.id, device, command.command_id, waits);
+        let answer = following.run(request, interrupts).await;
         let was_interrupted = following.was_interrupted();
         drop(following);
-        let is_refused = (answer.as_ref()).is_ok_and(|receipt| receipt["status"] == "rejected");
+        let is_refused = (answer.as_ref()).is_ok_and(|receipt| receipt.status == Status::Rejected);
         let json = self.connection.json;
-        let shown = answer.and_then(|answer| receipt::show(&answer, Some(manifest), json));
+        let shown = answer.map(|answer| receipt::show(&answer, Some(manifest), json));
         if was_interrupted {
             session.abandon(INTERRUPTED).await;
             return shown.map(|_| Exit::Interrupted);
@@ -247,17 +261,12 @@ impl How {
     }
 }
 
-/// The id of a permit for the write or the call that has these params.
+/// Waits for a permit, until Ctrl-C.
 async fn permit_for(
     client: &Client,
-    params: &Value,
+    asked: Request<GrantedPermit>,
     interrupts: &mut Interrupts,
-) -> Result<Value, Failure> {
-    let mut asked = params.clone();
-    if let Some(patch) = params.get("patch") {
-        asked["capability_id"] = CapabilityId::CONFIGURE.into();
-        (asked["resource"], asked["input"]) = (params["resource_id"].clone(), patch.clone());
-    }
+) -> Result<PermitId, Failure> {
     tokio::select! {
         permit_id = access::await_permit(client, asked) => Ok(permit_id?),
         () = interrupts.next() => Err(Failure::interrupted("left before it was approved", "Nothing was sent.")),

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use fabric_facade::client::Client;
+use fabric_facade::methods::Hello;
 use fabric_schemas::{DeviceId, Digest};
 use serde_json::json;
 
@@ -45,8 +46,7 @@ impl Artifact {
         if let Ok(id) = self.device.parse() {
             return Ok(id);
         }
-        let hello = client.call("mhs.hello", json!({})).await?;
-        let endpoint = hello["endpoint_id"].as_str().unwrap_or_default();
+        let endpoint = client.send(Hello::default()).await?.endpoint_id;
         match format!("{endpoint}/{}", self.device).parse::<DeviceId>() {
             Ok(id) if self.device.contains('/') => Ok(id),
             _ => Directory::fetch(client).await?.find(&self.device),

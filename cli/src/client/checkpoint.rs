@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use fabric_evidence::{Checkpoint, lacking};
-use fabric_schemas::{Name, json};
-use serde::{Deserialize, Serialize};
+use fabric_evidence::lacking;
+use fabric_facade::methods::TakeCheckpoint;
+use fabric_schemas::json;
 
 use super::Connection;
 use super::failure::{Exit, Outcome};
@@ -20,18 +20,10 @@ pub struct Take {
     pub connection: Connection,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Taken {
-    checkpoint: Checkpoint,
-    pending: Vec<Name>,
-}
-
 impl Take {
     pub async fn run(&self) -> Outcome {
         let (client, mut file) = (self.connection.client()?, Staged::create(&self.out)?);
-        let taken: Taken = client
-            .call_as("x-fabric.evidence.checkpoint", serde_json::json!({}))
-            .await?;
+        let taken = client.send(TakeCheckpoint {}).await?;
         file.write(format!("{}\n", json::to_raw(&taken.checkpoint)).as_bytes())?;
         file.commit()?;
         if self.connection.json {

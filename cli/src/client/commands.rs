@@ -1,16 +1,15 @@
 //! `labfabric commands`: what became of a command, and settling those whose outcome is unknown.
 
-use fabric_facade::decode;
+use fabric_facade::methods::{GetCommand, ListCommands, ReconcileCommand, ResolveCommand};
+use fabric_facade::{IntoRequest, decode_raw, parse_param};
 use fabric_schemas::CommandId;
 use fabric_schemas::receipt::Receipt;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::directory::{self, Directory};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
-use super::{Connection, DEADLINE_MS, receipt};
-
-const RECONCILE: &str = "x-fabric.commands.reconcile";
+use super::{Connection, receipt};
 
 #[derive(clap::Subcommand)]
 pub enum Commands {
@@ -64,45 +63,48 @@ impl Commands {
     }
 
     pub async fn run(&self) -> Outcome {
-        match self {
-            Self::List(connection) => list(connection).await,
-            Self::Get(which) => which.ask("x-fabric.commands.get", json!({})).await,
-            Self::Reconcile(which) => {
-                let params = json!({ "deadline_ms": DEADLINE_MS });
-                which.ask(RECONCILE, params).await
+        let which = match self {
+            Self::List(connection) => return list(connection).await,
+            Self::Get(which) | Self::Reconcile(which) | Self::Resolve { which, .. } => which,
+        };
+        let client = which.connection.client()?;
+        let device_id = Directory::fetch(&client).await?.find(&which.device)?;
+        let manifest = directory::manifest(&client, &device_id).await?;
+        let command_id = which.command_id;
+        let request = match self {
+            Self::Reconcile(_) => ReconcileCommand {
+                device_id,
+                command_id,
             }
+            .verbatim(),
             Self::Resolve {
-                verdict,
-                reason,
-                which,
-            } => {
-                let params = json!({"applied": verdict.applied, "reason": reason});
-                which.ask("x-fabric.commands.resolve", params).await
+                verdict, reason, ..
+            } => ResolveCommand {
+                device_id,
+                command_id,
+                applied: verdict.applied,
+                reason: parse_param("reason", reason)?,
             }
-        }
-    }
-}
-
-impl Which {
-    async fn ask(&self, method: &str, mut params: Value) -> Outcome {
-        let client = self.connection.client()?;
-        let device = Directory::fetch(&client).await?.find(&self.device)?;
-        let manifest = directory::manifest(&client, &device).await?;
-        params["device_id"] = json!(device);
-        params["command_id"] = json!(self.command_id);
-        let answer = client.call(method, params).await?;
-        let show = match method {
-            RECONCILE => receipt::show_reconciled,
+            .verbatim(),
+            _ => GetCommand {
+                device_id,
+                command_id,
+            }
+            .verbatim(),
+        };
+        let show = match self {
+            Self::Reconcile(_) => receipt::show_reconciled,
             _ => receipt::show,
         };
-        show(&answer, Some(&manifest), self.connection.json)
+        let answer = client.send(request).await?;
+        Ok(show(&answer, Some(&manifest), which.connection.json))
     }
 }
 
 async fn list(connection: &Connection) -> Outcome {
     let client = connection.client()?;
-    let answer = client.call("x-fabric.commands.list", json!({})).await?;
-    let unreachable = word(&answer["x-fabric"]["unreachable"]);
+    let answer = client.send(ListCommands::default().verbatim()).await?;
+    let unreachable = word(&answer.coverage.unreachable);
     let mut exit = Exit::Success;
     if !unreachable.is_empty() {
         output::note(format!(
@@ -114,7 +116,11 @@ async fn list(connection: &Connection) -> Outcome {
         output::json(&answer);
         return Ok(exit);
     }
-    let receipts: Vec<Receipt> = decode(&answer["commands"])?;
+    let receipts: Vec<Receipt> = answer
+        .commands
+        .iter()
+        .map(decode_raw)
+        .collect::<Result<_, _>>()?;
     let rows = receipts.iter().map(|receipt| {
         [
             receipt.device_id.path().to_owned(),

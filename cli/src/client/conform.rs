@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use fabric_conformance::{Adapter, Fixture, Options};
 use fabric_conformance_report::{DISCLAIMER, Level, Report, Test, Verdict};
 use fabric_facade::client::Client;
+use fabric_facade::methods::RecordConformance;
 use fabric_schemas::{Code, MhsError};
 use fabric_source::Source;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::access::wire_word;
 use super::failure::{Exit, Outcome};
@@ -198,10 +199,8 @@ fn summarise(report: &Report, path: &Path) {
 
 /// Only a Labfabric facility keeps a report this way, and only an operator's.
 async fn record(client: &Client, report: Value) {
-    match client
-        .call("x-fabric.conformance.record", json!({"report": report}))
-        .await
-    {
+    let report = report.into();
+    match client.send(RecordConformance { report }).await {
         Ok(_) => output::note("The endpoint now serves it as mhs.conformance.report."),
         Err(error) if error.code == Code::MethodNotFound => {}
         Err(error) => output::note(format!("The endpoint does not serve it: {}", error.message)),

@@ -1,29 +1,20 @@
 //! From the names that a person types to devices, resources and capabilities.
 
 use fabric_facade::client::Client;
+use fabric_facade::methods::{GetDevice, ListDevices};
 use fabric_schemas::manifest::{Binding, Manifest, Resource};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use fabric_source::suggest;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::json;
 
 use super::Failure;
 
-/// Every device that the caller may see, as a summary or, with `detail` "full", a manifest.
-pub async fn list<T: DeserializeOwned>(client: &Client, detail: &str) -> Result<Vec<T>, MhsError> {
-    #[derive(Deserialize)]
-    struct Listing<T> {
-        devices: Vec<T>,
-    }
-    let params = json!({ "detail": detail });
-    let listing: Listing<T> = client.call_as("mhs.devices.list", params).await?;
-    Ok(listing.devices)
+/// Of every device that the caller may see.
+pub async fn manifests(client: &Client) -> Result<Vec<Manifest>, MhsError> {
+    Ok(client.send(ListDevices::manifests()).await?.devices)
 }
 
 pub async fn manifest(client: &Client, device: &DeviceId) -> Result<Manifest, MhsError> {
-    let params = json!({"device_id": device, "include_state": false});
-    client.call_as("mhs.devices.get", params).await
+    client.send(GetDevice::manifest(device)).await
 }
 
 /// Devices named as plain words or, as the specification has it, with `--device`.
@@ -47,11 +38,7 @@ pub struct Directory(pub Vec<DeviceId>);
 
 impl Directory {
     pub async fn fetch(client: &Client) -> Result<Self, MhsError> {
-        #[derive(Deserialize)]
-        struct Summary {
-            device_id: DeviceId,
-        }
-        let summaries: Vec<Summary> = list(client, "summary").await?;
+        let summaries = client.send(ListDevices::summaries()).await?.devices;
         Ok(Self(summaries.into_iter().map(|s| s.device_id).collect()))
     }
 
@@ -131,7 +118,7 @@ pub async fn target<'a>(
             return Ok((manifest, names.get(1).copied()));
         }
     };
-    let mut found: Vec<Manifest> = list(client, "full").await?;
+    let mut found: Vec<Manifest> = manifests(client).await?;
     found.retain(|manifest| part.is_none_or(|part| has(manifest, part)));
     match (found.len(), part) {
         (1, _) => Ok((found.remove(0), part)),

@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::EmergencyStop;
+use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError};
 use futures::StreamExt;
@@ -62,20 +63,25 @@ impl Estop {
         address: &[String],
         target: Option<&str>,
         command_id: CommandId,
-    ) -> Result<(Value, Receipt), Failure> {
+    ) -> Result<Document<Receipt>, Failure> {
         let client = self.connection.client_of(address)?;
         let reason = match self.reason.join(" ") {
             reason if reason.trim().is_empty() => "labfabric estop".to_owned(),
             reason => reason,
         };
-        let mut params =
-            json!({"reason": reason, "command_id": command_id, "deadline_ms": DEADLINE_MS});
-        if let Some(name) = target {
-            params["device_id"] = json!(device_id(&client, name).await?);
-        }
-        let answer = client.call("mhs.safety.estop", params).await?;
-        let receipt = decode(&answer)?;
-        Ok((answer, receipt))
+        let device_id = match target {
+            Some(name) => Some(device_id(&client, name).await?),
+            None => None,
+        };
+        let stop = EmergencyStop {
+            device_id,
+            reason: Some(reason),
+            command_id: Some(command_id),
+            input: None,
+        };
+        Ok(client
+            .send(stop.deadline_ms(DEADLINE_MS).verbatim())
+            .await?)
     }
 }
 
@@ -104,9 +110,16 @@ struct Reach {
 
 impl<'a> Tally<'a> {
     /// Returns the devices that this answer is the first to confirm.
-    fn add(&mut self, target: &'a str, answer: Result<(Value, Receipt), Failure>) -> Vec<DeviceId> {
+    fn add(
+        &mut self,
+        target: &'a str,
+        answer: Result<Document<Receipt>, Failure>,
+    ) -> Vec<DeviceId> {
         let reach = self.targets.entry(target).or_default();
-        let (answer, receipt) = match answer {
+        let Document {
+            typed: receipt,
+            json: answer,
+        } = match answer {
             Ok(answered) => answered,
             Err(failure) => {
                 reach.failures.push(failure);

@@ -5,16 +5,18 @@ use std::path::{Path, PathBuf};
 
 use fabric_evidence::signer::Signer;
 use fabric_extension::{Pin, Profile};
+use fabric_facade::methods::{ListExtensions, PinExtension, PublishEvent, UnpinExtension};
+use fabric_facade::{IntoRequest, parse_param};
 use fabric_source::{Mistake, Source};
 use serde_json::{Value, json};
 
-use super::access::Desk;
+use super::access::{self, Desk};
 use super::failure::{Exit, Outcome};
 use super::input::read_object;
 use super::output::{self, word};
 use super::session::Session;
 use super::staged::Staged;
-use super::{Connection, DEADLINE_MS, keys};
+use super::{Connection, keys};
 
 #[derive(clap::Subcommand)]
 pub enum Extensions {
@@ -53,20 +55,18 @@ impl Extensions {
             Self::Sign { file, key } => sign(file, key),
             Self::Pin { file, signed_by } => {
                 let (profile, signed_by, desk) = (read(file)?, *signed_by, desk()?);
-                let pinned = desk
-                    .ask("extensions.pin", Pin { profile, signed_by })
-                    .await?;
+                let pinned = desk.ask(PinExtension(Pin { profile, signed_by })).await?;
                 desk.show(&pinned, |it| {
-                    output::line(format!(
-                        "pinned: {} {}",
-                        word(&it["uri"]),
-                        word(&it["version"])
-                    ));
+                    output::line(format!("pinned: {} {}", it.uri, it.version));
                 })
             }
             Self::Unpin { uri, major } => {
-                let (named, desk) = (json!({"uri": uri, "major": major}), desk()?);
-                let unpinned = desk.ask("extensions.unpin", named).await?;
+                let unpin = UnpinExtension {
+                    uri: parse_param("uri", uri)?,
+                    major: *major,
+                };
+                let desk = desk()?;
+                let unpinned = desk.ask(unpin).await?;
                 desk.show(&unpinned, |_| {
                     output::line(format!("unpinned: {uri} {major}"))
                 })
@@ -109,31 +109,34 @@ fn sign(file: &Path, key_file: &Path) -> Outcome {
 }
 
 async fn list(desk: &Desk) -> Outcome {
-    let pinned = desk.ask("extensions.list", json!({})).await?;
+    let pinned = desk.ask(ListExtensions {}).await?;
     let header = ["URI", "VERSION", "CRITICAL", "APPROVED BY", "SIGNED BY"];
-    desk.show_list(&pinned, "extensions", header, |pin| {
-        let it = &pin["profile"];
+    let row = |pin: &Pin| {
+        let it = &pin.profile;
         [
-            &it["uri"],
-            &it["version"],
-            &it["critical"],
-            &it["approved_by"],
-            &pin["signed_by"],
+            word(&it.uri),
+            word(&it.version),
+            word(&it.critical),
+            word(&it.approved_by),
+            word(&pin.signed_by),
         ]
-        .map(word)
+    };
+    desk.show(&pinned, |pinned| {
+        access::list("extensions", header, pinned.extensions.iter().map(row))
     })
 }
 
 async fn publish(desk: &Desk, device: &str, event: &str, extension: &Value) -> Outcome {
     let (devices, labels) = ([desk.device(device).await?], Default::default());
+    let publish = PublishEvent {
+        device_id: Some(devices[0].clone()),
+        event: event.to_owned(),
+        extension: parse_param("extension", extension)?,
+    };
     let session = Session::enter(&desk.client, None, &devices, &labels, None).await?;
-    let params = json!({
-        "session_id": session.id, "device_id": devices[0], "deadline_ms": DEADLINE_MS,
-        "event": event, "extension": extension,
-    });
-    let published = desk.ask("extensions.publish", params).await;
+    let published = desk.ask(publish.in_session(&session.id)).await;
     session.leave().await;
     desk.show(&published?, |receipt| {
-        output::line(format!("recorded: {}", word(&receipt["receipt_id"])));
+        output::line(format!("recorded: {}", receipt.receipt_id));
     })
 }

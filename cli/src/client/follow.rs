@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::{CancelOperation, GetCommand};
+use fabric_facade::{Document, IntoRequest, Request};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError, SessionId};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::interrupt::Interrupts;
-use super::{DEADLINE_MS, Failure, output};
+use super::{Failure, output};
 
 /// Why work is cancelled, and outputs are abandoned, at Ctrl-C.
 pub const INTERRUPTED: &str = "the command line was interrupted";
@@ -65,12 +65,11 @@ impl<'a> Following<'a> {
     /// The command's receipt.
     pub async fn run(
         &self,
-        method: &str,
-        params: Value,
+        request: Request<Receipt>,
         interrupts: Interrupts,
-    ) -> Result<Value, Failure> {
+    ) -> Result<Document<Receipt>, Failure> {
         let answer = tokio::select! {
-            answer = self.send(method, params) => answer.map_err(|error| self.failure(error)),
+            answer = self.send(request) => answer.map_err(|error| self.failure(error)),
             answer = self.poll() => answer.map_err(|error| self.failure(error)),
             failure = self.abandon_on_second(interrupts) => Err(failure),
         };
@@ -78,21 +77,26 @@ impl<'a> Following<'a> {
         answer
     }
 
-    async fn send(&self, method: &str, params: Value) -> Result<Value, MhsError> {
-        let answer = self.client.call(method, params).await?;
-        let receipt: Receipt = decode(&answer)?;
+    async fn send(&self, request: Request<Receipt>) -> Result<Document<Receipt>, MhsError> {
+        let receipt = self.client.send(request.verbatim()).await?;
         // A command that outlasts its deadline is answered `unknown`, and keeps running (CORE-100).
         let is_late = receipt.status == Status::Unknown
-            && (receipt.error).is_some_and(|error| error.code == Code::OutcomeTimeout);
+            && receipt
+                .error
+                .as_ref()
+                .is_some_and(|error| error.code == Code::OutcomeTimeout);
         if (receipt.status.is_in_progress() || is_late) && (self.waits || self.was_interrupted()) {
             self.is_running.store(true, Ordering::Relaxed);
             return std::future::pending().await;
         }
-        Ok(answer)
+        Ok(receipt)
     }
 
-    async fn poll(&self) -> Result<Value, MhsError> {
-        let params = json!({"device_id": self.device, "command_id": self.command_id});
+    async fn poll(&self) -> Result<Document<Receipt>, MhsError> {
+        let which = GetCommand {
+            device_id: self.device.clone(),
+            command_id: self.command_id,
+        };
         let (mut last_seen, mut has_cancelled) = (Instant::now(), false);
         loop {
             tokio::select! {
@@ -100,12 +104,8 @@ impl<'a> Following<'a> {
                 () = self.interrupted.cancelled(), if !self.was_interrupted() => {}
             }
             let is_running = self.is_running.load(Ordering::Relaxed);
-            let answer = match self
-                .client
-                .call("x-fabric.commands.get", params.clone())
-                .await
-            {
-                Ok(answer) => answer,
+            let receipt = match self.client.send(which.clone().verbatim()).await {
+                Ok(receipt) => receipt,
                 Err(error) if is_running && last_seen.elapsed() > MAX_BLIND => {
                     let message = format!("the command was running, and is out of sight: {error}");
                     return Err(MhsError::new(Code::OutcomeUnknown, message));
@@ -113,14 +113,13 @@ impl<'a> Following<'a> {
                 Err(_) => continue,
             };
             last_seen = Instant::now();
-            let receipt: Receipt = decode(&answer)?;
             if receipt.status.is_in_progress() {
                 self.draw(&receipt);
                 if self.was_interrupted() && !has_cancelled {
                     has_cancelled = self.cancel(&receipt).await;
                 }
             } else if is_running {
-                return Ok(answer);
+                return Ok(receipt);
             }
         }
     }
@@ -134,13 +133,8 @@ impl<'a> Following<'a> {
 
     /// False if it is worth asking again.
     async fn cancel(&self, receipt: &Receipt) -> bool {
-        let params = json!({
-            "session_id": self.session,
-            "operation_id": receipt.operation_id,
-            "deadline_ms": DEADLINE_MS,
-            "x-fabric": {"reason": INTERRUPTED},
-        });
-        let Err(error) = self.client.call("mhs.operations.cancel", params).await else {
+        let cancel = CancelOperation::new(&output::word(&receipt.operation_id), Some(INTERRUPTED));
+        let Err(error) = self.client.send(cancel.in_session(self.session)).await else {
             return true;
         };
         let device = self.device.path();

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use fabric_facade::IntoRequest;
 use fabric_facade::client::Client;
+use fabric_facade::methods::GetSafetyStatus;
 use fabric_schemas::manifest::{Manifest, WhenAbandoned};
 use fabric_schemas::owner::{OutputState, OutputStatus};
-use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{Code, MhsError, SessionId};
-use serde_json::json;
 use tokio::time::timeout;
 
 use super::failure::Exit;
@@ -16,18 +16,17 @@ use super::{Failure, output, outputs};
 
 const STATUS_DEADLINE_MS: u64 = 3000;
 /// A command waits no longer to learn whose output it is about to change.
-const LOOK_PATIENCE: Duration = Duration::from_secs(2);
+const OWNER_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 async fn output_of(client: &Client, device: &Manifest) -> Result<Option<OutputStatus>, MhsError> {
-    let params = json!({"device_id": device.device_id, "deadline_ms": STATUS_DEADLINE_MS});
-    let status = client.call_as::<SafetyStatus>("mhs.safety.status", params);
-    Ok(status.await?.output)
+    let request = GetSafetyStatus::of(&device.device_id).deadline_ms(STATUS_DEADLINE_MS);
+    Ok(client.send(request).await?.output)
 }
 
 /// The device's output, if a live session owns it.
 pub async fn owned_output(client: &Client, device: &Manifest) -> Option<OutputStatus> {
     device.description.has_stop_path().then_some(())?;
-    let found = timeout(LOOK_PATIENCE, output_of(client, device)).await;
+    let found = timeout(OWNER_LOOKUP_TIMEOUT, output_of(client, device)).await;
     (found.ok()?.ok()?).filter(|on| on.state == OutputState::Owned)
 }
 
@@ -48,10 +47,13 @@ pub async fn hand_over(
     let holds = device.description.fabric.when_abandoned == WhenAbandoned::Hold;
     let can_go_off = device.description.has_stop_path() && !holds;
     if let Err(cause) = closed
-        && let Some(fate) = fate(found.as_ref(), &cause).filter(|_| can_go_off)
+        && let Some(consequence) = consequence(found.as_ref(), &cause).filter(|_| can_go_off)
     {
         let Failure { exit, error } = cause.into();
-        output::note(format!("error: {} is NOT left on: {fate}", id.path()));
+        output::note(format!(
+            "error: {} is NOT left on: {consequence}",
+            id.path()
+        ));
         output::note(format!("  Its session did not close in order: {error}"));
         output::note("  Set it again when `labfabric status` shows its bench online.");
         return exit;
@@ -70,7 +72,7 @@ pub async fn hand_over(
 }
 
 /// What becomes of the output of a session whose close failed. None if it has lost nothing by that.
-fn fate(found: Option<&Option<OutputStatus>>, cause: &MhsError) -> Option<String> {
+fn consequence(found: Option<&Option<OutputStatus>>, cause: &MhsError) -> Option<String> {
     let had_ended = matches!(cause.code, Code::SessionExpired | Code::SessionUnknown)
         || cause.code.area() == "AUTH";
     let within = |seconds| format!("whatever this switched on goes off within {seconds} s");

@@ -1,11 +1,11 @@
 //! `hello`, `devices` and `describe`: what is there.
 
 use fabric_envelope::reference;
-use fabric_facade::decode;
+use fabric_facade::methods::{Hello, ListDevices, Product};
+use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{CapabilityId, MHS_VERSION};
-use serde_json::{Value, json};
 
 use super::directory::{self, Directory};
 use super::failure::{Exit, Outcome};
@@ -13,33 +13,27 @@ use super::output::{self, word};
 use super::{Connection, outputs};
 
 pub async fn hello(connection: &Connection) -> Outcome {
-    let params = json!({
-        "client": {"name": "labfabric", "version": env!("CARGO_PKG_VERSION")},
-        "protocol_versions": [MHS_VERSION],
-    });
-    let hello = connection.client()?.call("mhs.hello", params).await?;
+    let params = Hello {
+        protocol_versions: Some(vec![MHS_VERSION.to_owned()]),
+        client: Some(Product::labfabric()),
+    };
+    let hello = connection.client()?.send(params.verbatim()).await?;
     if connection.json {
         output::json(&hello);
         return Ok(Exit::Success);
     }
-    let text = |path| word(&hello.pointer(path));
-    let devices = hello["devices"].as_array().map_or(0, Vec::len);
-    output::line(text("/endpoint_id"));
+    output::line(hello.endpoint_id.as_str());
+    let server = format!("{} {}", hello.server.name, hello.server.version);
+    let versions = format!("{}, wire {}", hello.spec_version, hello.mhs_version);
     output::facts([
-        (
-            "server",
-            format!("{} {}", text("/server/name"), text("/server/version")),
-        ),
-        (
-            "OpenMHS",
-            format!("{}, wire {}", text("/spec_version"), text("/mhs_version")),
-        ),
-        ("time", text("/time/now")),
-        ("devices", devices.to_string()),
-        ("features", text("/features")),
+        ("server", server),
+        ("OpenMHS", versions),
+        ("time", word(&hello.time.now)),
+        ("devices", hello.devices.len().to_string()),
+        ("features", word(&hello.features)),
     ]);
     output::line("limits");
-    let limits = hello["limits"].as_object().into_iter().flatten();
+    let limits = hello.limits.iter();
     output::facts(limits.map(|(name, limit)| (name.as_str(), word(limit))));
     output::not_certified();
     Ok(Exit::Success)
@@ -47,12 +41,15 @@ pub async fn hello(connection: &Connection) -> Outcome {
 
 pub async fn devices(connection: &Connection) -> Outcome {
     let client = connection.client()?;
-    let devices: Vec<Value> = directory::list(&client, "full").await?;
+    let devices = client
+        .send(ListDevices::manifests::<Document<Manifest>>())
+        .await?
+        .devices;
     if connection.json {
         output::json(&devices);
         return Ok(Exit::Success);
     }
-    let manifests: Vec<Manifest> = decode(&devices.into())?;
+    let manifests: Vec<Manifest> = devices.into_iter().map(|it| it.typed).collect();
     if manifests.is_empty() {
         output::line("No device: no bench has joined, or you have no grant on any.");
     } else {
@@ -136,7 +133,7 @@ impl Describe {
                 let id = Directory::fetch(&client).await?.find(name)?;
                 vec![directory::manifest(&client, &id).await?]
             }
-            None => directory::list(&client, "full").await?,
+            None => directory::manifests(&client).await?,
         };
         let references: Vec<_> = manifests.iter().map(|m| &m.reference).collect();
         match (self.connection.json, name) {

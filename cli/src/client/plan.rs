@@ -8,24 +8,30 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use fabric_access::quota::MAX_PRIORITY;
+use fabric_facade::methods::{
+    CancelPlan, DecidePlan, GetPlan, Hello, ListPlans, PausePlan, PlanDecision, PlanState,
+    PlanView, PreflightPlan, PreflightReport, ResumePlan, RunPlan,
+};
+use fabric_facade::{Document, IntoRequest, parse_param};
 use fabric_plan as plan;
 use fabric_plan::{Plan, PlanId};
-use fabric_schemas::{EndpointId, MhsError, Object};
+use fabric_schemas::reason::Reason;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{MhsError, Object};
 use fabric_source::Source;
-use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 pub use self::around::{show_waiting, waiting_for_people};
 use self::shown::Commentary;
 use super::Failure;
-use super::access::{Desk, items};
+use super::access::Desk;
 use super::directory::Directory;
 use super::failure::{Exit, Outcome};
 use super::input::Typed;
 use super::interrupt::Interrupts;
 use super::labels::Labelled;
-use super::output::{self, word};
+use super::output::{self};
 use super::session::Session;
 
 const ASK_EVERY: Duration = Duration::from_millis(200);
@@ -86,7 +92,7 @@ pub struct Run {
     no_preflight: bool,
 }
 
-#[derive(clap::Args, Serialize)]
+#[derive(clap::Args)]
 pub struct Steer {
     #[arg(value_name = "ID")]
     plan_id: PlanId,
@@ -95,7 +101,7 @@ pub struct Steer {
     reason: Option<String>,
 }
 
-#[derive(clap::Args, Serialize)]
+#[derive(clap::Args)]
 pub struct Decide {
     #[arg(value_name = "ID")]
     plan_id: PlanId,
@@ -105,11 +111,10 @@ pub struct Decide {
     reason: String,
     /// Refuse unless this is still the open question [default: whichever is]
     #[arg(long, value_name = "NUMBER")]
-    question: Option<u64>,
+    question: Option<u32>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Decision {
     /// Go on: an unknown step took effect, a failed one is skipped
     Continue,
@@ -126,17 +131,26 @@ impl Plans {
         let plan = match self {
             Self::Preflight(script) => {
                 let (session, params) = script.open(desk).await?;
-                let report = desk.ask("plans.preflight", params).await;
+                let report = desk.ask(params.in_session(&session.id)).await;
                 session.leave().await;
                 return Ok(shown::report(&report?, desk.json));
             }
             Self::Run(run) => return run.run(desk).await,
-            Self::List => return shown::list(desk, &desk.ask("plans.list", json!({})).await?),
+            Self::List => return shown::list(desk, &desk.ask(ListPlans {}).await?),
             Self::Follow { id } => return follow(desk, *id).await,
             Self::Show { id } => get(desk, *id).await?,
-            Self::Pause(steer) => desk.ask("plans.pause", steer).await?,
-            Self::Resume(steer) => desk.ask("plans.resume", steer).await?,
-            Self::Cancel(steer) => desk.ask("plans.cancel", steer).await?,
+            Self::Pause(steer) => {
+                let (plan_id, reason) = steer.checked()?;
+                desk.ask(PausePlan { plan_id, reason }).await?
+            }
+            Self::Resume(steer) => {
+                let (plan_id, reason) = steer.checked()?;
+                desk.ask(ResumePlan { plan_id, reason }).await?
+            }
+            Self::Cancel(steer) => {
+                let (plan_id, reason) = steer.checked()?;
+                desk.ask(CancelPlan { plan_id, reason }).await?
+            }
             Self::Decide(decide) => decide.send(desk).await?,
         };
         shown::plan(&plan, desk.json);
@@ -145,21 +159,23 @@ impl Plans {
     }
 }
 
-async fn get(desk: &Desk, id: PlanId) -> Result<Value, MhsError> {
-    (desk
-        .client
-        .call("x-fabric.plans.get", json!({ "plan_id": id })))
-    .await
+async fn get(desk: &Desk, plan_id: PlanId) -> Result<Document<PlanView>, MhsError> {
+    desk.client.send(GetPlan { plan_id }.verbatim()).await
+}
+
+impl Steer {
+    fn checked(&self) -> Result<(PlanId, Option<Reason>), MhsError> {
+        Ok((self.plan_id, parse_param("reason", &self.reason)?))
+    }
 }
 
 impl Script {
     /// A session on the plan's devices, and the params that name the plan in it.
-    async fn open(&self, desk: &Desk) -> Result<(Session, Value), Failure> {
+    async fn open(&self, desk: &Desk) -> Result<(Session, PreflightPlan), Failure> {
         let source = Source::read(&self.file, File::open(&self.file))?;
         let (document, labels) = (plan::read(&source)?, self.labelled.checked()?);
         let inputs = self.inputs_for(&document)?;
-        let hello = desk.client.call("mhs.hello", json!({})).await?;
-        let endpoint: EndpointId = fabric_facade::decode(&hello["endpoint_id"])?;
+        let endpoint = desk.client.send(Hello::default()).await?.endpoint_id;
         let plan = Plan::compile(&document, &inputs, &endpoint).map_err(|flaws| {
             let flaws: Vec<_> = flaws.iter().map(ToString::to_string).collect();
             source.mistake(flaws.join("; "))
@@ -168,7 +184,10 @@ impl Script {
         let mut devices = Directory::fetch(&desk.client).await?.select(&[])?;
         devices.retain(|id| plan.devices().contains(id));
         let session = Session::enter(&desk.client, None, &devices, &labels, None).await?;
-        let params = json!({"session_id": session.id, "plan": document, "inputs": inputs});
+        let params = PreflightPlan {
+            plan: document,
+            inputs,
+        };
         Ok((session, params))
     }
 
@@ -197,7 +216,7 @@ impl Run {
     async fn run(&self, desk: &Desk) -> Outcome {
         let id = self.command_id.unwrap_or_else(PlanId::generate);
         let (session, params) = self.script.open(desk).await?;
-        let submitted = self.submit(desk, id, params).await;
+        let submitted = self.submit(desk, id, &session, params).await;
         session.leave().await;
         let receipt = match submitted? {
             Ok(receipt) => receipt,
@@ -205,12 +224,12 @@ impl Run {
         };
         // Only the record remembers a plan that ended long ago.
         let is_forgotten = |error: MhsError| error.has_reason("plan_unknown");
-        if receipt["replayed"] == true && get(desk, id).await.is_err_and(is_forgotten) {
-            return super::receipt::show(&receipt, None, desk.json);
+        if receipt.replayed && get(desk, id).await.is_err_and(is_forgotten) {
+            return Ok(super::receipt::show(&receipt, None, desk.json));
         }
-        around::note_twin(&desk.client, id).await;
+        around::note_duplicate(&desk.client, id).await;
         match (self.detach, desk.json) {
-            (true, true) => output::json(&receipt["output"]),
+            (true, true) => output::json(&receipt.output),
             (true, false) => output::line(id.to_string()),
             (false, _) => {
                 output::note(format!("Plan {id}. It goes on if this command ends."));
@@ -225,20 +244,26 @@ impl Run {
         &self,
         desk: &Desk,
         id: PlanId,
-        mut params: Value,
-    ) -> Result<Result<Value, Value>, Failure> {
+        session: &Session,
+        params: PreflightPlan,
+    ) -> Result<Result<Document<Receipt>, Document<PreflightReport>>, Failure> {
         // What a plan has done already must not count against a repeat of its call.
         let is_repeat = self.command_id.is_some() && get(desk, id).await.is_ok();
         if !self.no_preflight && !is_repeat {
-            let report = desk.ask("plans.preflight", &params).await?;
-            if !items(&report["problems"]).is_empty() {
+            let report = desk.ask(params.clone().in_session(&session.id)).await?;
+            if !report.problems.is_empty() {
                 return Ok(Err(report));
             }
         }
-        params["command_id"] = json!(id);
-        params["priority"] = self.priority.into();
-        params["deadline_ms"] = 1.into();
-        let receipt = desk.client.call("mhs.composition.run", params).await;
+        let run = RunPlan {
+            command_id: id,
+            plan: Some(params.plan),
+            composition_ref: None,
+            inputs: params.inputs,
+            priority: self.priority,
+        };
+        let request = run.in_session(&session.id).deadline_ms(1);
+        let receipt = desk.client.send(request.verbatim()).await;
         Ok(Ok(receipt.map_err(|error| {
             match error.details.get("command_id") {
                 Some(_) => error.remedy(format!("Repeat it with --command-id {id}.")),
@@ -249,17 +274,31 @@ impl Run {
 }
 
 impl Decide {
-    async fn send(&self, desk: &Desk) -> Result<Value, Failure> {
-        let mut params = json!(self);
-        if self.question.is_none() {
-            let plan = get(desk, self.plan_id).await?;
-            params["question"] = plan["question"]["number"].clone();
-            if params["question"].is_null() {
-                let message = format!("the plan is {}, and asks nothing", word(&plan["state"]));
-                return Err(Failure::usage(message, ""));
+    async fn send(&self, desk: &Desk) -> Result<Document<PlanView>, Failure> {
+        let question = match self.question {
+            Some(number) => number,
+            None => {
+                let plan = get(desk, self.plan_id).await?;
+                let Some(question) = &plan.question else {
+                    let message = format!("the plan is {}, and asks nothing", plan.state);
+                    return Err(Failure::usage(message, ""));
+                };
+                question.number
             }
-        }
-        desk.ask("plans.decide", params).await
+        };
+        let decision = match self.decision {
+            Decision::Continue => PlanDecision::Continue,
+            Decision::Retry => PlanDecision::Retry,
+            Decision::Compensate => PlanDecision::Compensate,
+            Decision::Halt => PlanDecision::Halt,
+        };
+        let decide = DecidePlan {
+            plan_id: self.plan_id,
+            question,
+            decision,
+            reason: parse_param("reason", &self.reason)?,
+        };
+        desk.ask(decide).await
     }
 }
 
@@ -269,7 +308,7 @@ async fn follow(desk: &Desk, id: PlanId) -> Outcome {
     let to_its_end = async {
         loop {
             match get(desk, id).await {
-                Ok(plan) if plan["ended_at"].is_string() => return Ok(plan),
+                Ok(plan) if plan.ended_at.is_some() => return Ok(plan),
                 Ok(plan) => {
                     heard = Instant::now();
                     commentary.tell(&plan);
@@ -289,7 +328,7 @@ async fn follow(desk: &Desk, id: PlanId) -> Outcome {
     };
     shown::plan(&plan, desk.json);
     around::note_held(&desk.client, &plan).await;
-    Ok(match plan["state"] == "completed" {
+    Ok(match plan.state == PlanState::Completed {
         true => Exit::Success,
         false => Exit::Refused,
     })

@@ -1,17 +1,19 @@
 //! `labfabric read`.
 
-use fabric_facade::decode;
+use std::collections::BTreeMap;
+
+use fabric_facade::IntoRequest;
+use fabric_facade::methods::ReadResource;
+use fabric_schemas::SessionId;
 use fabric_schemas::manifest::{Manifest, Resource};
 use fabric_schemas::reading::Reading;
-use fabric_schemas::{Object, SessionId};
 use futures::future::try_join_all;
-use serde_json::json;
 
 use super::failure::{Exit, Outcome};
 use super::labels::Labelled;
 use super::output::{self, word};
 use super::session::Session;
-use super::{Connection, DEADLINE_MS, directory};
+use super::{Connection, directory};
 
 #[derive(clap::Args)]
 #[command(
@@ -47,13 +49,8 @@ impl Read {
         let (given, labels) = (self.session_id.as_ref(), self.labelled.checked()?);
         let session = Session::enter(&client, given, &devices, &labels, None).await?;
         let readings = try_join_all(resources.iter().map(|resource| {
-            let params = json!({
-                "session_id": session.id,
-                "device_id": manifest.device_id,
-                "resource_id": resource.resource_id,
-                "deadline_ms": DEADLINE_MS,
-            });
-            client.call("mhs.resource.read", params)
+            let read = ReadResource::whole(&manifest.device_id, &resource.resource_id);
+            client.send(read.in_session(&session.id).verbatim())
         }))
         .await;
         session.leave().await;
@@ -63,11 +60,11 @@ impl Read {
             (true, [reading]) => output::json(reading),
             (true, _) => {
                 let ids = resources.iter().map(|r| r.resource_id.to_string());
-                output::json(&ids.zip(readings).collect::<Object>());
+                output::json(&ids.zip(readings).collect::<BTreeMap<_, _>>());
             }
             (false, _) => {
                 for (resource, reading) in resources.iter().zip(&readings) {
-                    show(&manifest, resource, &decode(reading)?);
+                    show(&manifest, resource, reading);
                 }
             }
         }

@@ -1,22 +1,26 @@
 //! A receipt as a person reads it.
 
-use fabric_facade::decode;
+use fabric_facade::Document;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Receipt, Status, Verification};
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use serde_json::Value;
 
-use super::failure::{Exit, Outcome};
+use super::failure::Exit;
 use super::output;
 
 /// Prints a receipt, and gives its exit code. The device's manifest supplies the units.
-pub fn show(answer: &Value, manifest: Option<&Manifest>, json: bool) -> Outcome {
+pub fn show(answer: &Document<Receipt>, manifest: Option<&Manifest>, json: bool) -> Exit {
     show_advising(answer, manifest, json, remedy)
 }
 
 /// The same for what `commands reconcile` gave, which is no longer worth trying.
-pub fn show_reconciled(answer: &Value, manifest: Option<&Manifest>, json: bool) -> Outcome {
+pub fn show_reconciled(
+    answer: &Document<Receipt>,
+    manifest: Option<&Manifest>,
+    json: bool,
+) -> Exit {
     show_advising(answer, manifest, json, |receipt, error| {
         let (device, id) = (receipt.device_id.path(), receipt.command_id);
         match receipt.status {
@@ -33,22 +37,22 @@ pub fn show_reconciled(answer: &Value, manifest: Option<&Manifest>, json: bool) 
 type Advice = fn(&Receipt, &MhsError) -> String;
 
 fn show_advising(
-    answer: &Value,
+    answer: &Document<Receipt>,
     manifest: Option<&Manifest>,
     json: bool,
     advice: Advice,
-) -> Outcome {
-    let receipt: Receipt = decode(answer)?;
+) -> Exit {
+    let receipt = &answer.typed;
     if json {
         output::json(answer);
     } else {
         let (status, device) = (receipt.status, receipt.device_id.path());
         let (capability, mode) = (&receipt.capability_id, receipt.mode);
         output::line(format!("{status}: {capability} on {device} ({mode})"));
-        let facts = facts(&receipt, manifest, advice).into_iter();
+        let facts = facts(receipt, manifest, advice).into_iter();
         output::facts(facts.filter(|(_, fact)| !fact.is_empty()));
     }
-    Ok(Exit::of_receipt(receipt.status, receipt.error.as_ref()))
+    Exit::of_receipt(receipt.status, receipt.error.as_ref())
 }
 
 fn facts(

@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 use std::io::{self, BufRead, IsTerminal, Read};
 
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::{ResetAdditions, ResetStop};
+use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{Code, CommandId, Labels, MhsError};
 use futures::{StreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::labels::Labelled;
 use super::session::Session;
 use super::status::{self, Survey};
-use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt};
+use super::{CONCURRENCY, Connection, Failure, output, receipt};
 
 #[derive(clap::Args)]
 pub struct Reset {
@@ -42,7 +43,7 @@ impl Reset {
         let names = self.devices.names();
         let devices = Directory::fetch(&client).await?.select(&names)?;
         let Survey { read, unread } = Survey::of(&client, devices).await;
-        let mut latched: Vec<SafetyStatus> = decode(&read.into())?;
+        let mut latched: Vec<SafetyStatus> = read.into_iter().map(|it| it.typed).collect();
         latched.retain(|status| status.estop.engaged);
         if latched.is_empty() && unread.is_empty() {
             let error = MhsError::new(Code::ResetRefused, "no stop is latched there");
@@ -58,7 +59,7 @@ impl Reset {
         for (shown, answer) in latched.iter().zip(answers) {
             match answer {
                 Ok(answer) => {
-                    exits.push(self.show(&answer)?);
+                    exits.push(self.show(&answer));
                     receipts.push(answer);
                 }
                 Err(error) => errors.push((shown.device_id.path().to_owned(), error.into())),
@@ -74,20 +75,23 @@ impl Reset {
         Ok(Exit::of_all(exits))
     }
 
-    fn show(&self, answer: &Value) -> Outcome {
-        let receipt: Receipt = decode(answer)?;
+    fn show(&self, receipt: &Document<Receipt>) -> Exit {
         if self.connection.json {
-            return Ok(Exit::of_receipt(receipt.status, receipt.error.as_ref()));
+            return Exit::of_receipt(receipt.status, receipt.error.as_ref());
         }
         if receipt.status != Status::Completed {
-            return receipt::show(answer, None, false);
+            return receipt::show(receipt, None, false);
         }
-        let next = match answer["output"]["reenable"].as_str() {
+        let next = match receipt
+            .output
+            .as_ref()
+            .and_then(|it| it["reenable"].as_str())
+        {
             Some(capability) => format!("; {capability} enables it again"),
             None => String::new(),
         };
         output::line(format!("released: {}{next}", receipt.device_id.path()));
-        Ok(Exit::Success)
+        Exit::Success
     }
 }
 
@@ -106,18 +110,21 @@ fn confirm(latched: &[SafetyStatus]) -> Result<(), Failure> {
     Err(error.remedy("Every stop is still latched.").into())
 }
 
-async fn reset(client: &Client, shown: &SafetyStatus, labels: &Labels) -> Result<Value, MhsError> {
+async fn reset(
+    client: &Client,
+    shown: &SafetyStatus,
+    labels: &Labels,
+) -> Result<Document<Receipt>, MhsError> {
     let device = &shown.device_id;
     let session = Session::enter(client, None, std::slice::from_ref(device), labels, None).await?;
-    let params = json!({
-        "session_id": session.id,
-        "device_id": device,
-        "command_id": CommandId::generate(),
-        "deadline_ms": DEADLINE_MS,
-        // The prompt may have stood for long, and what was confirmed is the stops that it showed.
-        "x-fabric": {"epoch": shown.estop.epoch},
-    });
-    let answer = client.call("mhs.safety.reset", params).await;
+    // The prompt may have stood for long, and what was confirmed is the stops that it showed.
+    let epoch = Some(shown.estop.epoch);
+    let reset = ResetStop {
+        device_id: Some(device.clone()),
+        command_id: Some(CommandId::generate()),
+        additions: Some(ResetAdditions { epoch }),
+    };
+    let answer = client.send(reset.in_session(&session.id).verbatim()).await;
     session.leave().await;
     answer
 }

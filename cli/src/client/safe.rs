@@ -1,17 +1,18 @@
 //! `labfabric safe`: the safe state, with no latch.
 
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::{FindSession, MakeSafe};
+use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CommandId, DeviceId, Labels, MhsError, SessionId};
 use futures::{StreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::directory::Directory;
 use super::failure::{Exit, Outcome};
 use super::labels::Labelled;
 use super::session::Session;
-use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, output, receipt, status};
+use super::{CONCURRENCY, Connection, Failure, output, receipt, status};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: labfabric safe b1/psu b2/laser")]
@@ -34,9 +35,8 @@ impl Safe {
     pub async fn run(&self) -> Outcome {
         let (labels, client) = (self.labelled.checked()?, self.connection.client()?);
         let directory = Directory::fetch(&client).await?;
-        let attempt = async |name: &String| -> Result<(Receipt, Value), Failure> {
-            let answer = self.send(&client, &directory.find(name)?, &labels).await?;
-            Ok((decode(&answer)?, answer))
+        let attempt = async |name: &String| -> Result<Document<Receipt>, Failure> {
+            Ok(self.send(&client, &directory.find(name)?, &labels).await?)
         };
         let mut answers = stream::iter(self.devices.iter().chain(&self.more_devices))
             .map(async |name| (name.clone(), attempt(name).await))
@@ -45,9 +45,9 @@ impl Safe {
         let (mut exits, mut unconfirmed) = (Vec::new(), Vec::new());
         while let Some((name, answer)) = answers.next().await {
             let exit = match answer {
-                Ok((receipt, answer)) => {
-                    self.show(&receipt, &answer);
-                    receipts.push(answer);
+                Ok(receipt) => {
+                    self.show(&receipt);
+                    receipts.push(receipt.json.clone());
                     match receipt.status.is_in_progress() {
                         true => Exit::Refused,
                         false => Exit::of_receipt(receipt.status, receipt.error.as_ref()),
@@ -78,7 +78,7 @@ impl Safe {
         client: &Client,
         device: &DeviceId,
         labels: &Labels,
-    ) -> Result<Value, MhsError> {
+    ) -> Result<Document<Receipt>, MhsError> {
         let devices = std::slice::from_ref(device);
         let entered = match &self.session_id {
             Some(given) => Session::enter(client, Some(given), devices, labels, None).await,
@@ -92,29 +92,32 @@ impl Safe {
                 Session::enter(client, Some(&found), devices, labels, None).await?
             }
         };
-        let params = json!({
-            "session_id": session.id,
-            "device_id": device,
-            "command_id": CommandId::generate(),
-            "deadline_ms": DEADLINE_MS,
-        });
-        let answer = client.call("x-fabric.devices.safe", params).await;
+        let safe = MakeSafe {
+            device_id: Some(device.clone()),
+            command_id: Some(CommandId::generate()),
+        };
+        let answer = client.send(safe.in_session(&session.id).verbatim()).await;
         session.leave().await;
         answer
     }
 
-    fn show(&self, receipt: &Receipt, answer: &Value) {
+    fn show(&self, receipt: &Document<Receipt>) {
         match (self.connection.json, receipt.status) {
             (true, _) => {}
             (false, Status::Completed) => {
                 output::line(format!("safe: {}", receipt.device_id.path()));
             }
-            (false, _) => drop(receipt::show(answer, None, false)),
+            (false, _) => {
+                receipt::show(receipt, None, false);
+            }
         }
     }
 }
 
 async fn find_session(client: &Client, device: &DeviceId) -> Option<SessionId> {
-    let found = client.call("x-fabric.sessions.find", json!({ "device_id": device }));
-    decode(&found.await.ok()?["session_id"]).ok()
+    let find = FindSession {
+        device_id: Some(device.clone()),
+        capability_id: None,
+    };
+    client.send(find).await.ok()?.session_id
 }

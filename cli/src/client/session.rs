@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
+use fabric_access::rights::CapabilitySelector;
 use fabric_access::session::MAX_TTL_S;
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::{
+    CloseSession, ClosedSession, Heartbeat, OpenSession, Product, SessionAdditions, SessionHandle,
+};
+use fabric_facade::{Document, IntoRequest, parse_param};
+use fabric_schemas::json;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Labels, MhsError, SessionId};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -14,7 +19,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::directory::{Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::labels::Labelled;
-use super::{Connection, Failure, output};
+use super::output::{self, word};
+use super::{Connection, Failure};
 
 /// If this process dies, its work and its outputs go to the safe state within this time.
 pub const TTL_S: u64 = 30;
@@ -25,44 +31,34 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(20);
 const LAST_HEARTBEAT_PATIENCE: Duration = Duration::from_secs(2);
 
-pub async fn open(
-    client: &Client,
-    devices: &[DeviceId],
-    labels: &Labels,
-    ttl_s: u64,
-) -> Result<Value, MhsError> {
-    open_for(client, devices, &[], labels, ttl_s).await
+/// Asks for a session with all that is granted on `devices`.
+pub fn params(devices: &[DeviceId], labels: &Labels, ttl_s: u64) -> Result<OpenSession, MhsError> {
+    Ok(OpenSession {
+        device_ids: devices.iter().cloned().collect(),
+        ttl_s: parse_param("ttl_s", ttl_s)?,
+        client_info: Some(Product::labfabric()),
+        additions: SessionAdditions {
+            labels: labels.clone(),
+            client: None,
+        },
+        ..OpenSession::default()
+    })
 }
 
-/// With no `capabilities`, it gets all that are granted.
-async fn open_for(
-    client: &Client,
-    devices: &[DeviceId],
-    capabilities: &[&str],
-    labels: &Labels,
-    ttl_s: u64,
-) -> Result<Value, MhsError> {
-    let params = json!({
-        "device_ids": devices,
-        "capabilities": capabilities,
-        "ttl_s": ttl_s,
-        "client_info": {"name": "labfabric", "version": env!("CARGO_PKG_VERSION")},
-        "x-fabric": {"labels": labels},
-    });
-    client.call("mhs.session.open", params).await
+pub async fn open(client: &Client, params: OpenSession) -> Result<SessionId, MhsError> {
+    let opened: SessionHandle = client.send(params.read_as()).await?;
+    Ok(opened.session_id)
 }
 
-pub async fn heartbeat(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
-    (client.call("mhs.session.heartbeat", json!({ "session_id": id }))).await
-}
-
-pub async fn close(client: &Client, id: &SessionId) -> Result<Value, MhsError> {
-    (client.call("mhs.session.close", json!({ "session_id": id }))).await
+pub async fn close(client: &Client, id: &SessionId) -> Result<Document<ClosedSession>, MhsError> {
+    client
+        .send(CloseSession::default().in_session(id).verbatim())
+        .await
 }
 
 /// The error if a bench did not hear of a close. There, the session's outputs go off at its expiry.
-fn check_heard(closed: &Value) -> Result<(), MhsError> {
-    let silent = output::word(&closed["x-fabric"]["unreachable"]);
+fn check_heard(closed: &ClosedSession) -> Result<(), MhsError> {
+    let silent = word(&closed.notes.coverage.unreachable);
     if silent.is_empty() {
         return Ok(());
     }
@@ -92,7 +88,7 @@ impl Session {
     ) -> Result<Self, MhsError> {
         let id = match given {
             Some(id) => id.clone(),
-            None => decode(&open(client, devices, labels, TTL_S).await?["session_id"])?,
+            None => open(client, params(devices, labels, TTL_S)?).await?,
         };
         Ok(Self::keep(client, id, given.is_none(), watchdog_ms))
     }
@@ -103,8 +99,12 @@ impl Session {
         devices: &[DeviceId],
         labels: &Labels,
     ) -> Result<Self, MhsError> {
-        let opened = open_for(client, devices, &[CapabilityId::SAFE_STATE], labels, TTL_S).await?;
-        let id = decode(&opened["session_id"])?;
+        let only_safe_state = CapabilitySelector::Pattern(CapabilityId::SAFE_STATE.to_owned());
+        let params = OpenSession {
+            capabilities: vec![only_safe_state],
+            ..params(devices, labels, TTL_S)?
+        };
+        let id = open(client, params).await?;
         Ok(Self::keep(client, id, true, None))
     }
 
@@ -152,8 +152,8 @@ impl Session {
     /// Ends it, and takes its outputs to their safe state. If this fails, its expiry does that.
     pub async fn abandon(self, reason: &str) {
         if let Some((client, id)) = self.stop_renewing().await {
-            let params = json!({"session_id": id, "x-fabric": {"abandon": reason}});
-            let _ = timeout(CLOSE_PATIENCE, client.call("mhs.session.close", params)).await;
+            let close = CloseSession::abandoning(reason).in_session(&id);
+            let _ = timeout(CLOSE_PATIENCE, client.send(close)).await;
         }
     }
 
@@ -169,7 +169,7 @@ impl Session {
 async fn keep_alive(client: Client, id: SessionId, period: Duration, leaving: CancellationToken) {
     while leaving.run_until_cancelled(sleep(period)).await.is_some() {
         // If the session is lost, the work in it ends, and its receipt says why.
-        let _ = heartbeat(&client, &id).await;
+        let _ = client.send(Heartbeat {}.in_session(&id)).await;
     }
 }
 
@@ -198,44 +198,50 @@ impl Manage {
     pub async fn run(&self) -> Outcome {
         let labels = self.labelled.checked()?;
         let client = self.connection.client()?;
-        let (id, result) = match (&self.renew, &self.close) {
-            (Some(id), _) => (id.clone(), heartbeat(&client, id).await?),
-            (_, Some(id)) => (id.clone(), close(&client, id).await?),
-            _ => {
-                let devices = match &self.devices.names()[..] {
-                    [] => Vec::new(),
-                    names => Directory::fetch(&client).await?.select(names)?,
-                };
-                let opened = open(&client, &devices, &labels, self.ttl).await?;
-                (decode(&opened["session_id"])?, opened)
-            }
+        if let Some(id) = &self.renew {
+            let renewed = client.send(Heartbeat {}.in_session(id).verbatim()).await?;
+            self.show(id, &renewed, [("expires", word(&renewed.expires_at))]);
+            return Ok(Exit::Success);
+        }
+        if let Some(id) = &self.close {
+            let closed = close(&client, id).await?;
+            let unheard = check_heard(&closed).err().map(Failure::from);
+            unheard.iter().for_each(Failure::explain);
+            let summary = output::fields(&json::to_value(&closed.summary), &Value::Null);
+            self.show(
+                id,
+                &closed,
+                [("closed", word(&closed.closed_at)), ("summary", summary)],
+            );
+            return Ok(unheard.map_or(Exit::Success, |failure| failure.exit));
+        }
+        let devices = match &self.devices.names()[..] {
+            [] => Vec::new(),
+            names => Directory::fetch(&client).await?.select(names)?,
         };
-        let exit = check_heard(&result).map_or_else(
-            |error| {
-                let failure = Failure::from(error);
-                failure.explain();
-                failure.exit
-            },
-            |()| Exit::Success,
-        );
+        let opened = client
+            .send(params(&devices, &labels, self.ttl)?.verbatim())
+            .await?;
+        let facts = [
+            ("mode", word(&opened.mode)),
+            ("grants", output::count(opened.granted.len(), "binding")),
+            ("labels", labels.to_string()),
+            ("expires", word(&opened.expires_at)),
+        ];
+        self.show(&opened.session_id, &opened, facts);
+        Ok(Exit::Success)
+    }
+
+    fn show<T, const N: usize>(
+        &self,
+        id: &SessionId,
+        answer: &Document<T>,
+        facts: [(&str, String); N],
+    ) {
         if self.connection.json {
-            output::json(&result);
-            return Ok(exit);
+            return output::json(answer);
         }
         output::line(id.as_str());
-        let granted = result["granted"].as_array();
-        let facts = [
-            ("mode", output::word(&result["mode"])),
-            (
-                "grants",
-                granted.map_or_else(String::new, |g| output::count(g.len(), "binding")),
-            ),
-            ("labels", labels.to_string()),
-            ("expires", output::word(&result["expires_at"])),
-            ("closed", output::word(&result["closed_at"])),
-            ("summary", output::fields(&result["summary"], &Value::Null)),
-        ];
         output::facts(facts.into_iter().filter(|(_, fact)| !fact.is_empty()));
-        Ok(exit)
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::{ClusterStatus, GetSafetyStatus, GetStatus};
+use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::status::{Engagement, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 use super::directory::{self, Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
-use super::{CONCURRENCY, Connection, DEADLINE_MS, Failure, outputs, plan};
+use super::{CONCURRENCY, Connection, Failure, outputs, plan};
 
 #[derive(clap::Args)]
 pub struct Status {
@@ -46,10 +47,10 @@ impl Status {
                 "errors": errors,
             }));
         } else {
-            if !cluster.is_null() {
-                show_cluster(&cluster);
+            if let Some(cluster) = &cluster {
+                show_cluster(cluster);
             }
-            let statuses: Vec<SafetyStatus> = decode(&survey.read.into())?;
+            let statuses: Vec<SafetyStatus> = survey.read.into_iter().map(|it| it.typed).collect();
             let watched = watched_under_plans(&client, &statuses).await;
             (table(&statuses, &watched).into_iter()).for_each(output::line);
             plan::show_waiting(&plans);
@@ -60,11 +61,11 @@ impl Status {
     }
 }
 
-/// Null at a bench's own endpoint.
-async fn cluster(client: &Client) -> Result<Value, MhsError> {
-    match client.call("x-fabric.status", json!({})).await {
-        Err(error) if error.code == Code::MethodNotFound => Ok(Value::Null),
-        answer => answer,
+/// None at an endpoint that is not Labfabric.
+async fn cluster(client: &Client) -> Result<Option<Document<ClusterStatus>>, MhsError> {
+    match client.send(GetStatus {}.verbatim()).await {
+        Err(error) if error.code == Code::MethodNotFound => Ok(None),
+        answer => answer.map(Some),
     }
 }
 
@@ -79,42 +80,39 @@ async fn watched_under_plans(client: &Client, statuses: &[SafetyStatus]) -> BTre
     watched.map(|it| it.device_id).collect()
 }
 
-fn show_cluster(cluster: &Value) {
-    let rows = [("controls", "control"), ("benches", "bench")].map(|(list, role)| {
-        let processes = cluster[list].as_array().into_iter().flatten();
-        processes.map(move |process| {
-            let state = match (&process["online"], process["name"] == cluster["leader"]) {
-                _ if !process["fork"].is_null() => "FORKED; see `labfabric bench replace`",
-                _ if !process["alarm"].is_null() => "DIVERGED; see its log",
-                (Value::Bool(true), _) if process["voter"] == false => "online, catching up",
-                (Value::Bool(true), true) if role == "control" => "online, leader",
-                (Value::Bool(true), _) => "online",
-                _ => "OFFLINE",
-            };
-            [
-                word(&process["name"]),
-                role.to_owned(),
-                state.to_owned(),
-                process["version"].to_string(),
-            ]
-        })
+fn show_cluster(cluster: &ClusterStatus) {
+    let controls = cluster.controls.iter().map(|member| {
+        let state = match member.online {
+            _ if member.alarm.is_some() => "DIVERGED; see its log",
+            false => "OFFLINE",
+            true if !member.voter => "online, catching up",
+            true if cluster.leader.as_ref() == Some(&member.name) => "online, leader",
+            true => "online",
+        };
+        let version = member.version.to_string();
+        [member.name.as_str(), "control", state, &version].map(str::to_owned)
+    });
+    let benches = cluster.benches.iter().map(|bench| {
+        let state = match bench.online {
+            _ if bench.fork.is_some() => "FORKED; see `labfabric bench replace`",
+            true => "online",
+            false => "OFFLINE",
+        };
+        let version = bench.version.to_string();
+        [bench.name.as_str(), "bench", state, &version].map(str::to_owned)
     });
     output::table(
         ["NAME", "ROLE", "STATE", "VERSION"],
-        rows.into_iter().flatten(),
+        controls.chain(benches),
     );
     output::line(format!(
         "The cluster version is {}.",
-        cluster["cluster_version"]
+        cluster.cluster_version
     ));
-    for refusal in cluster["unavailable_features"]
-        .as_array()
-        .into_iter()
-        .flatten()
-    {
-        output::line(format!("Not yet in use: {}.", word(&refusal["message"])));
+    for refusal in &cluster.unavailable_features {
+        output::line(format!("Not yet in use: {}.", word(&refusal.message)));
     }
-    if cluster["leader"].is_null() {
+    if cluster.leader.is_none() {
         output::line("This endpoint knows no leader.");
     }
     output::line("");
@@ -122,15 +120,15 @@ fn show_cluster(cluster: &Value) {
 
 /// The safety status of each device that answered, and why each other did not.
 pub struct Survey {
-    pub read: Vec<Value>,
+    pub read: Vec<Document<SafetyStatus>>,
     pub unread: Vec<(String, Failure)>,
 }
 
 impl Survey {
     pub async fn of(client: &Client, devices: Vec<DeviceId>) -> Self {
         let ask = |device: DeviceId| async move {
-            let params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
-            (client.call("mhs.safety.status", params).await, device)
+            let request = GetSafetyStatus::of(&device).verbatim();
+            (client.send(request).await, device)
         };
         let mut answers = stream::iter(devices).map(ask).buffered(CONCURRENCY);
         let (mut read, mut unread) = (Vec::new(), Vec::new());

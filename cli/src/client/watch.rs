@@ -1,16 +1,20 @@
 //! `labfabric watch`.
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabric_facade::client::Client;
+use fabric_facade::methods::{StreamEntry, StreamFilter, Subscribe};
+use fabric_facade::{IntoRequest, decode};
 use fabric_schemas::MhsError;
+use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::Manifest;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::failure::{Exit, Outcome};
 use super::interrupt::Interrupts;
 use super::labels::Labelled;
 use super::output::{self, word};
 use super::session::Session;
-use super::{Connection, DEADLINE_MS, directory};
+use super::{Connection, directory};
 
 const STREAMS: [&str; 5] = ["state", "telemetry", "events", "log", "progress"];
 
@@ -21,8 +25,9 @@ pub struct Watch {
     devices: Vec<String>,
     /// What to watch; stops, resets and gaps are always shown
     #[arg(short, long = "stream", value_name = "STREAM", value_delimiter = ',',
-          value_parser = STREAMS, default_value = "state,events,log")]
-    streams: Vec<String>,
+          value_parser = PossibleValuesParser::new(STREAMS).try_map(|it| decode::<Stream>(&it.into())),
+          default_value = "state,events,log")]
+    streams: Vec<Stream>,
     /// At most this many samples a second
     #[arg(long, value_name = "HZ")]
     rate_hz: Option<f64>,
@@ -64,20 +69,24 @@ impl Watch {
     ) -> Result<(), MhsError> {
         let mut streams = Vec::new();
         for manifest in manifests {
-            let selector = |stream| json!({"stream": stream, "device_id": manifest.device_id});
+            let filter = StreamFilter {
+                device_id: Some(manifest.device_id.clone()),
+                ..StreamFilter::default()
+            };
+            let selector = |&stream| StreamEntry::Filtered {
+                stream,
+                filter: filter.clone(),
+            };
             streams.extend(self.streams.iter().map(selector));
         }
-        let mut params =
-            json!({"session_id": session.id, "streams": streams, "deadline_ms": DEADLINE_MS});
-        if let Some(rate_hz) = self.rate_hz {
-            params["rate_hz"] = rate_hz.into();
-        }
-        client.call("mhs.subscribe", params).await?;
+        let subscribe = Subscribe {
+            streams,
+            rate_hz: self.rate_hz,
+            ..Subscribe::default()
+        };
+        client.send(subscribe.in_session(&session.id)).await?;
         let mut events = client.events(session.id.clone()).await?;
-        output::note(format!(
-            "Watching {}. Ctrl-C ends it.",
-            self.streams.join(", ")
-        ));
+        output::note(format!("Watching {}. Ctrl-C ends it.", word(&self.streams)));
         for _ in 0..self.count.unwrap_or(u64::MAX) {
             let event = events.next().await?;
             match self.connection.json {

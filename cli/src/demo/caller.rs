@@ -2,13 +2,18 @@
 
 use anyhow::{Context, ensure};
 use fabric_facade::client::Client;
+use fabric_facade::methods::{
+    EmergencyStop, OpenSession, ReadResource, ResetStop, SendCommand, WriteResource,
+};
+use fabric_facade::{IntoRequest, Readable};
+use fabric_schemas::manifest::Mode;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{CommandId, SessionId};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, SessionId};
 use serde_json::{Value, json};
 
-const DEADLINE_MS: u64 = 10_000;
+fn id_of(device: &str) -> anyhow::Result<DeviceId> {
+    Ok(format!("mhs://demo/{device}").parse()?)
+}
 
 /// One principal with a session on every device.
 pub struct Caller {
@@ -18,35 +23,29 @@ pub struct Caller {
 
 impl Caller {
     pub async fn open(client: Client) -> anyhow::Result<Self> {
-        #[derive(Deserialize)]
-        struct Opened {
-            session_id: SessionId,
-        }
-        let params = json!({
-            "principal": {"id": "demo", "kind": "service"},
-            "device_ids": [], "capabilities": [], "mode": "simulated", "ttl_s": 600,
-        });
-        let Opened { session_id } = client.call_as("mhs.session.open", params).await?;
+        let open = OpenSession {
+            mode: Some(Mode::Simulated),
+            ..OpenSession::default()
+        };
+        let session_id = client.send(open).await?.session_id;
         Ok(Self { client, session_id })
     }
 
-    async fn on<T: DeserializeOwned>(
+    async fn on<R: Readable>(
         &self,
         device: &str,
-        method: &str,
-        mut params: Value,
-    ) -> anyhow::Result<T> {
-        params["session_id"] = json!(self.session_id);
-        params["device_id"] = json!(format!("mhs://demo/{device}"));
-        params["deadline_ms"] = json!(DEADLINE_MS);
-        let answer = self.client.call_as(method, params).await;
+        request: impl IntoRequest<Result = R>,
+    ) -> anyhow::Result<R> {
+        let request = request.in_session(&self.session_id);
+        let method = request.method.name();
+        let answer = self.client.send(request).await;
         answer.with_context(|| format!("{method} on {device}"))
     }
 
     pub async fn read(&self, device: &str, resource: &str, field: &str) -> anyhow::Result<f64> {
-        let params = json!({"resource_id": resource});
-        let answer: Value = self.on(device, "mhs.resource.read", params).await?;
-        let number = answer["state"][field].as_f64();
+        let read = ReadResource::whole(&id_of(device)?, &resource.parse()?);
+        let state = self.on(device, read).await?.state;
+        let number = state.get(field).and_then(Value::as_f64);
         number.with_context(|| format!("{device} gave no {field}"))
     }
 
@@ -56,26 +55,39 @@ impl Caller {
         resource: &str,
         patch: Value,
     ) -> anyhow::Result<Receipt> {
-        let command_id = CommandId::generate();
-        let params = json!({"command_id": command_id, "resource_id": resource, "patch": patch});
-        self.on(device, "mhs.resource.write", params).await
+        let patch = serde_json::from_value(patch)?;
+        let write = WriteResource::new(
+            &id_of(device)?,
+            &resource.parse()?,
+            patch,
+            CommandId::generate(),
+        );
+        self.on(device, write).await
     }
 
     pub async fn dose(&self, pump: &str, volume_ul: u32, id: CommandId) -> anyhow::Result<Receipt> {
         let input = json!({"volume": volume_ul, "flow_rate": 1000, "direction": "forward"});
-        let params =
-            json!({"command_id": id, "capability_id": "cap.actuation.pump.v1", "input": input});
-        self.on(pump, "mhs.command", params).await
+        let class = CapabilityId::literal("cap.actuation.pump.v1");
+        let dose = SendCommand::new(&id_of(pump)?, &class, None, input, id);
+        self.on(pump, dose).await
     }
 
     pub async fn reset(&self, device: &str) -> anyhow::Result<Receipt> {
-        let params = json!({"command_id": CommandId::generate()});
-        self.on(device, "mhs.safety.reset", params).await
+        let reset = ResetStop {
+            device_id: Some(id_of(device)?),
+            command_id: None,
+            additions: None,
+        };
+        self.on(device, reset).await
     }
 
     pub async fn stop_everything(&self, reason: &str) -> anyhow::Result<Receipt> {
-        let params = json!({"command_id": CommandId::generate(), "reason": reason});
-        Ok(self.client.call_as("mhs.safety.estop", params).await?)
+        let stop = EmergencyStop {
+            reason: Some(reason.to_owned()),
+            command_id: Some(CommandId::generate()),
+            ..EmergencyStop::default()
+        };
+        Ok(self.client.send(stop).await?)
     }
 
     /// The facility's whole history, one page a line.

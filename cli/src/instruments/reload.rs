@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};
 use fabric_config::{BenchConfig, Source};
+use fabric_facade::IntoRequest;
 use fabric_facade::client::Client;
+use fabric_facade::methods::ReloadBench;
 use fabric_node::LOCAL_TOKEN_FILE;
 use fabric_schemas::MhsError;
-use serde_json::json;
 
 use crate::client::output;
 
@@ -36,27 +37,30 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let refused = |error: MhsError| anyhow!("{}\n{}", error.message, error.remediation);
     let address = format!("http://{}", config.listen);
     let client = Client::new(&[address], Some(token.trim()), None).map_err(refused)?;
-    let reloaded = client
-        .call("x-fabric.bench.reload", json!({"deadline_ms": DEADLINE_MS}))
-        .await;
+    let request = ReloadBench {}.deadline_ms(DEADLINE_MS).verbatim();
+    let reloaded = client.send(request).await;
     let reloaded = reloaded.map_err(refused)?;
     if options.json {
         output::json(&reloaded);
         return Ok(());
     }
-    let changes = ["added", "changed", "removed", "sent_to_safe_state"]
-        .into_iter()
-        .flat_map(|verb| {
-            let devices = reloaded[verb].as_array().into_iter().flatten();
-            let verb = verb.replace('_', " ");
-            devices.map(move |device| format!("{verb}: {}", device.as_str().unwrap_or_default()))
-        });
+    let lists = [
+        ("added", &reloaded.added),
+        ("changed", &reloaded.changed),
+        ("removed", &reloaded.removed),
+        ("sent to safe state", &reloaded.sent_to_safe_state),
+    ];
+    let changes = lists.into_iter().flat_map(|(verb, devices)| {
+        devices
+            .iter()
+            .map(move |device| format!("{verb}: {device}"))
+    });
     let changes: Vec<_> = changes.collect();
     changes.iter().for_each(output::line);
     if changes.is_empty() {
         output::line("nothing has changed");
     }
-    if reloaded["cluster_knows"] == false {
+    if !reloaded.cluster_knows {
         output::note(
             "warning: the cluster will list the changes once it is in touch and has a quorum",
         );

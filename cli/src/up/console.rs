@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
+use fabric_facade::methods::{CreateToken, Hello};
 use fabric_up::{Facility, founding};
-use serde_json::json;
 use tokio::time::timeout;
 
 const TOKEN_HOURS: u64 = 12;
@@ -30,12 +30,13 @@ pub async fn invitation(facility: &Facility, url: &str) -> String {
 /// A token of its own, so that the lasting one stays out of scrollback and browsers.
 async fn issue(facility: &Facility) -> Option<String> {
     let operator = facility.client(founding::OPERATOR_TOKEN).ok()?;
-    let hello = operator.call("mhs.hello", json!({})).await.ok()?;
-    let params = json!({
-        "principal": hello["x-fabric"]["principal"],
-        "ttl_s": TOKEN_HOURS * 3600,
-        "reason": "the console's link, printed by `labfabric up`",
-    });
-    let created = operator.call("x-fabric.tokens.create", params).await.ok()?;
-    created["token"].as_str().map(str::to_owned)
+    let greeting = operator.send(Hello::default()).await.ok()?;
+    let reason = "the console's link, printed by `labfabric up`".to_owned();
+    let create = CreateToken {
+        principal: greeting.parties?.principal,
+        ttl_s: Some(TOKEN_HOURS * 3600),
+        scopes: None,
+        reason: reason.try_into().ok(),
+    };
+    Some(operator.send(create).await.ok()?.token)
 }

@@ -19,7 +19,6 @@ pub use self::attach::Attachment;
 pub use self::facility::{Facility, retry};
 pub use self::folder::{Folder, Readers};
 pub use self::ports::{AddressInUse, MAX_FIRST_PORT};
-pub use self::readiness::Status;
 
 pub const MAX_CONTROLS: u16 = 9;
 pub const MAX_BENCHES: u16 = 32;

@@ -2,65 +2,37 @@
 
 use anyhow::{Context, ensure};
 use fabric_facade::client::Client;
+use fabric_facade::methods::{ClusterStatus, GetStatus};
 use fabric_proto::Role;
-use fabric_schemas::{DeviceId, MhsError, Name};
-use serde::Deserialize;
-use serde_json::json;
+use fabric_schemas::MhsError;
 
 use crate::layout::Process;
 
-/// One member's answer to `x-fabric.status`.
-#[derive(Deserialize)]
-pub struct Status {
-    pub leader: Option<Name>,
-    pub controls: Vec<Member>,
-    pub benches: Vec<Bench>,
-}
-
-#[derive(Deserialize)]
-pub struct Member {
-    name: Name,
-    online: bool,
-    voter: bool,
-}
-
-#[derive(Deserialize)]
-pub struct Bench {
-    pub name: Name,
-    pub linked: bool,
-    pub devices: Vec<DeviceId>,
-}
-
-impl Status {
-    pub async fn ask(client: &Client) -> Result<Self, MhsError> {
-        client.call_as("x-fabric.status", json!({})).await
-    }
-
-    fn check(&self, processes: &[Process]) -> anyhow::Result<()> {
-        ensure!(self.leader.is_some(), "there is no leader");
-        for Process {
-            role,
-            name,
-            devices,
-            ..
-        } in processes
-        {
-            if *role == Role::Control {
-                let member = self.controls.iter().find(|member| member.name == *name);
-                let member = member.with_context(|| format!("{name} has not joined"))?;
-                ensure!(member.online && member.voter, "{name} does not vote");
-            } else {
-                let bench = self.benches.iter().find(|bench| bench.name == *name);
-                let bench = bench.with_context(|| format!("{name} has not joined"))?;
-                ensure!(bench.linked, "{name} is not linked");
-                ensure!(
-                    bench.devices.len() == *devices,
-                    "{name}'s devices are not known"
-                );
-            }
+/// Whether one member's `status` shows all of the processes at work.
+fn check_whole(status: &ClusterStatus, processes: &[Process]) -> anyhow::Result<()> {
+    ensure!(status.leader.is_some(), "there is no leader");
+    for Process {
+        role,
+        name,
+        devices,
+        ..
+    } in processes
+    {
+        if *role == Role::Control {
+            let member = status.controls.iter().find(|member| member.name == *name);
+            let member = member.with_context(|| format!("{name} has not joined"))?;
+            ensure!(member.online && member.voter, "{name} does not vote");
+        } else {
+            let bench = status.benches.iter().find(|bench| bench.name == *name);
+            let bench = bench.with_context(|| format!("{name} has not joined"))?;
+            ensure!(bench.linked, "{name} is not linked");
+            ensure!(
+                bench.devices.len() == *devices,
+                "{name}'s devices are not known"
+            );
         }
-        Ok(())
     }
+    Ok(())
 }
 
 pub struct Probe<'a> {
@@ -81,7 +53,7 @@ impl<'a> Probe<'a> {
         for (Process { role, name, .. }, client) in self.processes.iter().zip(&self.clients) {
             ensure!(client.is_ready().await, "{name} is not ready");
             if *role == Role::Control {
-                let whole = Status::ask(client).await?.check(self.processes);
+                let whole = check_whole(&client.send(GetStatus {}).await?, self.processes);
                 whole.with_context(|| format!("as {name} sees it"))?;
             }
         }

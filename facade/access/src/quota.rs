@@ -22,15 +22,16 @@ pub const DEFAULT_MAX_PRIORITY: u8 = 0;
 )]
 #[serde(rename_all = "snake_case")]
 pub enum Limit {
-    /// Requests in one second at one member.
+    // No doc comments here: with them, the schema of a map by limit would not list its keys.
+    // Requests in one second at one member.
     RequestRate,
-    /// Commands that are under way at one bench.
+    // Commands that are under way at one bench.
     Operations,
-    /// Live sessions in the facility.
+    // Live sessions in the facility.
     Sessions,
-    /// Requests that await an operator.
+    // Requests that await an operator.
     Approvals,
-    /// Times in a row that one request was refused alike at one member.
+    // Times in a row that one request was refused alike at one member.
     Refusals,
 }
 

@@ -2,26 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use fabric_facade::methods::{MethodId, PlanState};
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, DeviceId, MhsError};
+use fabric_schemas::{Code, CommandId, DeviceId, MhsError};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+/// For each method or command that a remedy may name, the tool that does the same.
 const TOOLS_FOR_METHODS: [(&str, &str); 15] = [
-    ("x-fabric.devices.safe", "mhs__safe"),
+    (MethodId::MakeSafe.name(), "mhs__safe"),
     ("labfabric safe", "mhs__safe"),
-    ("mhs.devices.list", "mhs__devices"),
-    ("mhs.devices.get", "mhs__inspect"),
-    ("mhs.schema.get", "mhs__inspect"),
-    ("mhs.resource.read", "mhs__read"),
-    ("mhs.safety.status", "mhs__safety"),
-    ("mhs.safety.permit", "mhs__approval"),
-    ("mhs.safety.estop", "mhs__estop"),
-    ("mhs.operations.get", "mhs__operations"),
-    ("mhs.operations.list", "mhs__operations"),
-    ("x-fabric.commands.get", "mhs__outcome"),
-    ("x-fabric.commands.reconcile", "mhs__outcome"),
+    (MethodId::ListDevices.name(), "mhs__devices"),
+    (MethodId::GetDevice.name(), "mhs__inspect"),
+    (MethodId::GetSchema.name(), "mhs__inspect"),
+    (MethodId::ReadResource.name(), "mhs__read"),
+    (MethodId::GetSafetyStatus.name(), "mhs__safety"),
+    (MethodId::RequestPermit.name(), "mhs__approval"),
+    (MethodId::EmergencyStop.name(), "mhs__estop"),
+    (MethodId::GetOperation.name(), "mhs__operations"),
+    (MethodId::ListOperations.name(), "mhs__operations"),
+    (MethodId::GetCommand.name(), "mhs__outcome"),
+    (MethodId::ReconcileCommand.name(), "mhs__outcome"),
     ("labfabric plan list", "mhs__plans"),
     ("labfabric plan show", "mhs__plans"),
 ];
@@ -30,7 +32,7 @@ const TOOLS_FOR_METHODS: [(&str, &str); 15] = [
 #[derive(Deserialize, JsonSchema)]
 pub struct Plan {
     name: String,
-    state: String,
+    state: PlanState,
     waits_for: Option<String>,
     child_receipts: Vec<Child>,
 }
@@ -39,17 +41,16 @@ pub struct Plan {
 struct Child {
     step: String,
     device_id: DeviceId,
-    command_id: String,
+    command_id: CommandId,
     status: Status,
 }
 
 impl Plan {
     /// The id of the last command that completed on each device.
-    pub fn last_commands(&self) -> BTreeMap<&DeviceId, &str> {
+    pub fn last_commands(&self) -> BTreeMap<&DeviceId, CommandId> {
         let steps = self.child_receipts.iter();
         let done = steps.filter(|it| it.status == Status::Completed);
-        done.map(|it| (&it.device_id, it.command_id.as_str()))
-            .collect()
+        done.map(|it| (&it.device_id, it.command_id)).collect()
     }
 
     pub fn heading(&self, status: Status) -> String {
@@ -71,15 +72,19 @@ impl Plan {
 
     /// None if there is no more to say than the plan's error does.
     pub fn next(&self) -> Option<String> {
-        Some(match self.state.as_str() {
-            "queued" => format!(
+        Some(match self.state {
+            PlanState::Queued => format!(
                 "It has not begun: {}. It waits for a lease of your own too, until mhs__lease releases that.",
                 self.waits_for.as_ref()?
             ),
-            "awaiting_approval" => "A person must approve its next command, so tell one.".into(),
-            "awaiting_decision" => "A person must decide how it goes on, so tell one.".into(),
-            "paused" => "It goes on once it is resumed.".into(),
-            "unknown" => {
+            PlanState::AwaitingApproval => {
+                "A person must approve its next command, so tell one.".into()
+            }
+            PlanState::AwaitingDecision => {
+                "A person must decide how it goes on, so tell one.".into()
+            }
+            PlanState::Paused => "It goes on once it is resumed.".into(),
+            PlanState::Unknown => {
                 let step = (self.child_receipts.iter()).find(|it| it.status == Status::Unknown)?;
                 format!(
                     "{}: it has ended, and step `{}` may have acted. mhs__outcome finds out, \
@@ -143,10 +148,7 @@ fn remedy(error: &MhsError) -> String {
     for (method, tool) in TOOLS_FOR_METHODS {
         remedy = remedy.replace(method, tool);
     }
-    if ["`mhs.", "`x-fabric."]
-        .iter()
-        .any(|prefix| remedy.contains(prefix))
-    {
+    if MethodId::ALL.iter().any(|it| remedy.contains(it.name())) {
         remedy.clear();
     }
     remedy

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 
 use fabric_access::GrantEffect;
+use fabric_facade::IntoRequest;
+use fabric_facade::methods::{ExplainGrants, GetDevice, ListDevices};
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest};
-use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
+use fabric_schemas::{Code, DeviceId, MhsError, json};
 use rmcp::model::Tool;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::Value;
 
 use super::names::{may_name, tool_name};
 use super::{Projection, describe, fixed};
@@ -53,32 +53,25 @@ pub fn is_among(patterns: &[String], device: &DeviceId) -> bool {
     patterns.is_empty() || patterns.iter().any(fits)
 }
 
+fn advise_search(error: MhsError) -> MhsError {
+    match error.code {
+        Code::DeviceUnknown => error.remedy(FIND_DEVICES),
+        _ => error,
+    }
+}
+
 impl Projection {
-    pub(super) async fn list_devices<T: DeserializeOwned>(
-        &self,
-        detail: &str,
-    ) -> Result<Vec<T>, MhsError> {
-        #[derive(Deserialize)]
-        struct Listing<T> {
-            devices: Vec<T>,
-        }
-        let listing: Listing<T> = self
-            .call("mhs.devices.list", json!({"detail": detail}))
-            .await?;
-        Ok(listing.devices)
+    pub(super) async fn manifests(&self) -> Result<Vec<Manifest>, MhsError> {
+        Ok(self.call(ListDevices::manifests()).await?.devices)
     }
 
     pub(super) async fn device_ids(&self) -> Result<Vec<DeviceId>, MhsError> {
-        #[derive(Deserialize)]
-        struct Summary {
-            device_id: DeviceId,
-        }
-        let summaries: Vec<Summary> = self.list_devices("summary").await?;
+        let summaries = self.call(ListDevices::summaries()).await?.devices;
         Ok(summaries.into_iter().map(|it| it.device_id).collect())
     }
 
     pub(super) async fn catalogue(&self) -> Result<Catalogue, MhsError> {
-        self.list_devices("full").await.map(Catalogue::of)
+        self.manifests().await.map(Catalogue::of)
     }
 
     /// A device is named by its id or as `bench/device`.
@@ -97,21 +90,18 @@ impl Projection {
         })
     }
 
-    pub(super) async fn describe<T: DeserializeOwned>(
-        &self,
-        name: &str,
-        with_state: bool,
-    ) -> Result<T, MhsError> {
-        let params = json!({"device_id": self.device_id(name)?, "include_state": with_state});
-        let described = self.call("mhs.devices.get", params).await;
-        described.map_err(|error| match error.code {
-            Code::DeviceUnknown => error.remedy(FIND_DEVICES),
-            _ => error,
-        })
+    /// The manifest with its state, as the endpoint gave it.
+    pub(super) async fn describe(&self, name: &str) -> Result<Value, MhsError> {
+        let params = GetDevice {
+            device_id: Some(self.device_id(name)?),
+            include_state: Some(true),
+        };
+        self.call(params.read_as()).await.map_err(advise_search)
     }
 
     pub(super) async fn manifest(&self, name: &str) -> Result<Manifest, MhsError> {
-        self.describe(name, false).await
+        let request = GetDevice::manifest(&self.device_id(name)?);
+        self.call(request).await.map_err(advise_search)
     }
 
     pub(super) async fn offers<'a>(
@@ -119,20 +109,12 @@ impl Projection {
         catalogue: &Catalogue,
         device: &'a Manifest,
     ) -> Result<Vec<Offer<'a>>, MhsError> {
-        #[derive(Deserialize)]
-        struct Explained {
-            capabilities: Vec<Verdict>,
-        }
-        #[derive(Deserialize)]
-        struct Verdict {
-            capability_id: CapabilityId,
-            decision: GrantEffect,
-        }
-        let params = json!({"device_id": device.device_id});
-        let verdicts = match self
-            .call::<Explained>("x-fabric.grants.explain", params)
-            .await
-        {
+        let explain = ExplainGrants {
+            device_id: device.device_id.clone(),
+            capability_id: None,
+            principal: None,
+        };
+        let verdicts = match self.call(explain).await {
             Ok(explained) => explained.capabilities,
             // A bench's own endpoint has no grants.
             Err(error) if error.code == Code::MethodNotFound => Vec::new(),

@@ -4,23 +4,26 @@ use std::convert::Infallible;
 
 use fabric_envelope::contract::check_structure;
 use fabric_schemas::manifest::{Binding, Manifest};
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, Digest, MhsError, Object, SessionId, json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::catalogue::bindings;
-use super::describe::{acts, stops};
-use super::host::{Host, POLL, Patience};
+use super::describe::acts;
+use super::host::{Host, POLL, WaitArgument};
 use super::repeats::Attempt;
-use super::reply::{Answer, Gist, Reply};
+use super::reply::{Answer, Reply};
 use super::sessions::{Scope, has_lapsed};
-use super::{ASK_MS, Projection, fixed};
+use super::{Projection, fixed};
 use fabric_facade::decode;
 use fabric_facade::invalid_param;
+use fabric_facade::methods::{
+    CancelOperation, EmergencyStop, GetCommand, RequestPermit, SendCommand,
+};
 use fabric_facade::parse_params;
-use fabric_facade::rpc::STOP_METHOD;
+use fabric_facade::{Document, IntoRequest, clearance};
 
 #[derive(Deserialize)]
 pub struct Controls {
@@ -48,7 +51,7 @@ struct Write {
 }
 
 /// A binding, and an input for it.
-struct Order {
+struct BoundCall {
     device: Manifest,
     binding: Binding,
     input: Value,
@@ -71,25 +74,37 @@ impl Controls {
     }
 }
 
-impl Order {
+impl BoundCall {
     fn check(&self) -> Result<(), MhsError> {
         let schema = self.binding.input_schema.as_ref();
         schema.map_or(Ok(()), |schema| check_structure(schema, &self.input))
     }
 
-    fn params(&self) -> Value {
-        json!({
+    fn command(&self, command_id: CommandId) -> SendCommand {
+        let binding = &self.binding;
+        let input = self.input.clone();
+        SendCommand::new(
+            &self.device.device_id,
+            &binding.capability_id,
+            Some(&binding.resource),
+            input,
+            command_id,
+        )
+    }
+
+    /// What is asked for. Every repeat of the call has the same digest.
+    fn digest(&self) -> Digest {
+        Digest::of_json(&json!({
             "device_id": self.device.device_id,
             "capability_id": self.binding.capability_id,
             "resource": self.binding.resource,
             "input": self.input,
-        })
+        }))
     }
 
     /// Whether it is the instrument's own stop, its way to the safe state, or a switch-off.
     fn makes_safe(&self) -> bool {
-        let safe_inputs = self.device.description.safe_inputs(&self.binding);
-        stops(&self.device, &self.binding) || safe_inputs.switches_off(&self.input)
+        clearance::makes_safe(&self.device, &self.binding, &self.input)
     }
 }
 
@@ -99,13 +114,16 @@ impl Projection {
         let named = arguments.get("device_id");
         let id = named.and_then(|name| self.device_id(name.as_str()?).ok());
         let device = id.map(|id| json::to_value(&id)).or(named.cloned());
-        let params = json!({"device_id": device, "reason": arguments.get("reason")});
-        let error = match self.call(STOP_METHOD, params).await {
-            Ok(receipt) => return Reply::receipt(receipt),
+        // The endpoint judges both values, so that a malformed one still stops everything.
+        let stop = EmergencyStop::default()
+            .with_param("device_id", device)
+            .with_param("reason", arguments.get("reason"));
+        let error = match self.call(stop.verbatim()).await {
+            Ok(receipt) => return Ok(Reply::receipt(&receipt)),
             Err(error) => error,
         };
         match error.details.get("receipt") {
-            Some(receipt) => Reply::receipt(receipt.clone()),
+            Some(receipt) => Ok(Reply::receipt(&decode(receipt)?)),
             None if error.code == Code::DeviceUnknown => {
                 Err(error.remedy("NOTHING WAS STOPPED. Leave device_id out to stop every device."))
             }
@@ -114,11 +132,11 @@ impl Projection {
     }
 
     /// The command that a tool's call stands for. Every tool comes to the same for one command.
-    async fn order_of(
+    async fn bind_tool(
         &self,
         tool: &str,
         mut arguments: Object,
-    ) -> Result<(Order, Controls), MhsError> {
+    ) -> Result<(BoundCall, Controls), MhsError> {
         let act = match tool {
             "mhs__call" => parse_params(&arguments)?,
             "mhs__write" => {
@@ -143,7 +161,7 @@ impl Projection {
                 .collect();
                 let input = arguments.into();
                 return Ok((
-                    Order {
+                    BoundCall {
                         device,
                         binding,
                         input,
@@ -152,7 +170,7 @@ impl Projection {
                 ));
             }
         };
-        Ok((self.order(act).await?, parse_params(&arguments)?))
+        Ok((self.bind(act).await?, parse_params(&arguments)?))
     }
 
     pub(super) async fn makes_safe(&self, tool: &str, arguments: &Object) -> bool {
@@ -160,24 +178,24 @@ impl Projection {
         arguments.retain(|_, value| !value.is_null());
         tool == fixed::SAFE
             || fixed::commands(tool)
-                && (self.order_of(tool, arguments).await).is_ok_and(|(order, _)| order.makes_safe())
+                && (self.bind_tool(tool, arguments).await).is_ok_and(|(call, _)| call.makes_safe())
     }
 
     /// It asks in the session that the command will be sent in, which a permit is bound to.
-    pub(super) async fn approval(&self, act: Act, patience: Patience, host: &Host) -> Answer {
-        let order = self.order(act).await?;
-        order.check()?;
-        if order.makes_safe() {
+    pub(super) async fn approval(&self, act: Act, patience: WaitArgument, host: &Host) -> Answer {
+        let call = self.bind(act).await?;
+        call.check()?;
+        if call.makes_safe() {
             let next = "Switching off needs no approval. Send the command with no permit_id.";
             return Ok(Reply::of(json!({"state": "not_needed", "next": next})));
         }
-        let (scope, params) = (self.scope_of(&order), order.params());
+        let scope = self.scope_of(&call);
+        let request = RequestPermit::from(&call.command(CommandId::generate())).verbatim();
         let ask = || async {
-            let error = match self
-                .call_within::<Value>(&scope, "mhs.safety.permit", params.clone())
-                .await
-            {
-                Ok(mut permit) => {
+            let error = match self.call_within(&scope, request.clone()).await {
+                Ok(Document {
+                    json: mut permit, ..
+                }) => {
                     permit["state"] = "granted".into();
                     permit["next"] = "Send the command with this permit_id. It acts once.".into();
                     return Ok((permit, true));
@@ -200,7 +218,7 @@ impl Projection {
         host.wait(&patience, ask).await.map(Reply::of)
     }
 
-    async fn order(&self, act: Act) -> Result<Order, MhsError> {
+    async fn bind(&self, act: Act) -> Result<BoundCall, MhsError> {
         let (device, class) = (self.manifest(&act.device_id).await?, &act.capability_id);
         let is_meant = |it: &&Binding| {
             it.capability_id == *class && act.resource.as_deref().is_none_or(|id| it.resource == id)
@@ -221,51 +239,52 @@ impl Projection {
             }
         };
         let input = act.input.into();
-        Ok(Order {
+        Ok(BoundCall {
             device,
             binding,
             input,
         })
     }
 
-    fn scope_of(&self, order: &Order) -> Scope {
-        Scope::commanding(&order.device, &order.binding, self.memory.presence)
+    fn scope_of(&self, call: &BoundCall) -> Scope {
+        Scope::commanding(&call.device, &call.binding, self.memory.presence)
     }
 
     pub(super) async fn command(&self, tool: &str, arguments: Object, host: &Host) -> Answer {
-        let (order, controls) = self.order_of(tool, arguments).await?;
+        let (call, controls) = self.bind_tool(tool, arguments).await?;
         let chosen = controls.chosen_id(host);
-        if order.binding.capability_id == CapabilityId::MOTION_ESTOP {
-            let mut params = order.params();
-            params["command_id"] = json!(Attempt::harmless(chosen).command_id);
-            return Reply::receipt(self.call(STOP_METHOD, params).await?);
+        if call.binding.capability_id == CapabilityId::MOTION_ESTOP {
+            let stop = EmergencyStop {
+                device_id: Some(call.device.device_id),
+                reason: None,
+                command_id: Some(Attempt::harmless(chosen).command_id),
+                input: Some(call.input),
+            };
+            return Ok(Reply::receipt(&self.call(stop.verbatim()).await?));
         }
-        order.check()?;
-        let (scope, is_harmless) = (
-            self.scope_of(&order),
-            !acts(&order.binding) || order.makes_safe(),
-        );
+        call.check()?;
+        let scope = self.scope_of(&call);
+        let is_harmless = !acts(&call.binding) || call.makes_safe();
         let session = match &controls.session_id {
             Some(named) => self.memory.sessions.own(named)?,
             None => self.session(&scope, is_harmless).await?,
         };
         let attempt = match is_harmless {
             true => Attempt::harmless(chosen),
-            false => self.begin(&session, &order.params(), chosen).await?,
+            false => self.begin(&session, call.digest(), chosen).await?,
         };
-        let mut outcome = self.send(&order, &controls, &attempt, &session, host).await;
-        if order.makes_safe() && outcome.as_ref().is_err_and(has_lapsed) {
+        let mut outcome = self.send(&call, &controls, &attempt, &session, host).await;
+        if call.makes_safe() && outcome.as_ref().is_err_and(has_lapsed) {
             let session = self.session(&scope, is_harmless).await?;
-            outcome = self.send(&order, &controls, &attempt, &session, host).await;
+            outcome = self.send(&call, &controls, &attempt, &session, host).await;
         }
-        let mut answer = self.answer(&attempt, &outcome, Some(&order.device)).await;
-        let has_acted =
-            |receipt: &Value| decode::<Gist>(receipt).is_ok_and(|it| it.status != Status::Rejected);
-        if acts(&order.binding)
+        let mut answer = self.answer(&attempt, &outcome, Some(&call.device)).await;
+        let has_acted = |receipt: &Document<Receipt>| receipt.status != Status::Rejected;
+        if acts(&call.binding)
             && outcome.as_ref().is_ok_and(has_acted)
             && let Ok(reply) = answer
         {
-            answer = Ok(self.with_term(reply, &order.device).await);
+            answer = Ok(self.with_term(reply, &call.device).await);
         }
         self.finish(attempt, &outcome, host).await;
         answer
@@ -273,27 +292,30 @@ impl Projection {
 
     async fn send(
         &self,
-        order: &Order,
+        call: &BoundCall,
         controls: &Controls,
         attempt: &Attempt,
         session: &SessionId,
         host: &Host,
-    ) -> Result<Value, MhsError> {
+    ) -> Result<Document<Receipt>, MhsError> {
         host.still_waits()?;
-        let which = json!({"device_id": order.device.device_id, "command_id": attempt.command_id});
-        let mut params = order.params();
-        params["command_id"] = json!(attempt.command_id);
-        params["deadline_ms"] = attempt
-            .deadline_ms(controls.deadline_ms.unwrap_or(self.options.wait_ms))
-            .into();
-        params["expected_revision"] = controls.expected_revision.into();
-        params["permit_id"] = json!(controls.permit_id);
-        params["trace_id"] = json!(host.traceparent);
-        params["lease"] = json!(self.memory.leases.on(&order.device.device_id));
+        let device_id = &call.device.device_id;
+        let which = GetCommand {
+            device_id: device_id.clone(),
+            command_id: attempt.command_id,
+        };
+        let command = SendCommand {
+            expected_revision: controls.expected_revision,
+            permit_id: controls.permit_id.clone(),
+            trace_id: host.traceparent.clone(),
+            lease: self.memory.leases.on(device_id).map(|id| id.to_string()),
+            ..call.command(attempt.command_id)
+        };
+        let deadline_ms = attempt.deadline_ms(controls.deadline_ms.unwrap_or(self.options.wait_ms));
         let receipt = tokio::select! {
-            receipt = self.deliver(order, session, params) => receipt?,
-            never = self.attend(session, which, host) => match never {},
-            never = self.feed_watchdog(&order.device, session) => match never {},
+            receipt = self.deliver(call, session, command, deadline_ms) => receipt?,
+            never = self.watch_for_cancel(session, which, host) => match never {},
+            never = self.feed_watchdog(&call.device, session) => match never {},
         };
         match host.cancelled.is_cancelled() {
             true => Ok(self.cancel(session, &receipt).await.unwrap_or(receipt)),
@@ -304,24 +326,40 @@ impl Projection {
     /// A lease that has ended refuses its former holder's commands, but must not keep an output on.
     async fn deliver(
         &self,
-        order: &Order,
+        call: &BoundCall,
         session: &SessionId,
-        mut params: Value,
-    ) -> Result<Value, MhsError> {
-        let receipt = self.call_in(session, "mhs.command", params.clone()).await?;
-        let gist: Gist = decode(&receipt)?;
-        let met_old_lease = gist.status == Status::Rejected
-            && gist.error.is_some_and(|it| it.has_reason("lease_ended"));
-        if !(met_old_lease && order.makes_safe()) {
-            return Ok(receipt);
+        command: SendCommand,
+        deadline_ms: u64,
+    ) -> Result<Document<Receipt>, MhsError> {
+        let send = |command: SendCommand| {
+            self.call_in(session, command.deadline_ms(deadline_ms).verbatim())
+        };
+        let receipt = send(command.clone()).await?;
+        let met_old_lease = receipt.status == Status::Rejected
+            && receipt
+                .error
+                .as_ref()
+                .is_some_and(|it| it.has_reason("lease_ended"));
+        match met_old_lease && call.makes_safe() {
+            true => {
+                send(SendCommand {
+                    lease: None,
+                    ..command
+                })
+                .await
+            }
+            false => Ok(receipt),
         }
-        params["lease"] = Value::Null;
-        self.call_in(session, "mhs.command", params).await
     }
 
     /// Asks after the command by its id while its call is open, so that neither progress nor a
     /// cancel waits for a first answer (TPT-040, TPT-041).
-    async fn attend(&self, session: &SessionId, which: Value, host: &Host) -> Infallible {
+    async fn watch_for_cancel(
+        &self,
+        session: &SessionId,
+        which: GetCommand,
+        host: &Host,
+    ) -> Infallible {
         let mut is_cancelling = false;
         loop {
             match (is_cancelling, host.wants_progress()) {
@@ -330,7 +368,7 @@ impl Projection {
                 (false, false) => host.cancelled.cancelled().await,
             }
             is_cancelling = host.cancelled.is_cancelled();
-            let Ok(receipt) = self.call("x-fabric.commands.get", which.clone()).await else {
+            let Ok(receipt) = self.call(which.clone().verbatim()).await else {
                 continue;
             };
             if !is_cancelling {
@@ -343,16 +381,20 @@ impl Projection {
         }
     }
 
-    async fn cancel(&self, session: &SessionId, receipt: &Value) -> Result<Value, MhsError> {
-        let gist: Gist = decode(receipt)?;
-        let Some(id) = gist.operation_id.filter(|_| gist.status.is_in_progress()) else {
+    async fn cancel(
+        &self,
+        session: &SessionId,
+        receipt: &Document<Receipt>,
+    ) -> Result<Document<Receipt>, MhsError> {
+        let Some(id) = receipt
+            .operation_id
+            .as_ref()
+            .filter(|_| receipt.status.is_in_progress())
+        else {
             return Ok(receipt.clone());
         };
-        let params = json!({
-            "operation_id": id,
-            "deadline_ms": ASK_MS,
-            "x-fabric": {"reason": "the MCP host cancelled the call, or timed out"},
-        });
-        self.call_in(session, "mhs.operations.cancel", params).await
+        let reason = "the MCP host cancelled the call, or timed out";
+        let cancel = CancelOperation::new(id.as_str(), Some(reason));
+        self.call_in(session, cancel.verbatim()).await
     }
 }

@@ -23,10 +23,6 @@ pub fn acts(binding: &Binding) -> bool {
     binding.required_right() != Verb::Read
 }
 
-pub fn stops(device: &Manifest, binding: &Binding) -> bool {
-    Purpose::of(&device.description, &binding.capability_id).is_stop()
-}
-
 pub fn tool(device: &Manifest, offer: &Offer, presence: Presence) -> Option<Tool> {
     let (binding, mode) = (offer.binding, device.description.mode);
     let risk = binding.semantics.risk_class.unwrap_or_default();

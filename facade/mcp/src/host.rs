@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabric_schemas::receipt::Progress;
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, Digest, MhsError};
 use parking_lot::Mutex;
 use rmcp::model::{ProgressNotificationParam, ProgressToken};
@@ -49,7 +49,7 @@ pub struct Host {
 
 /// The argument of a tool that can wait for an end.
 #[derive(Deserialize)]
-pub struct Patience {
+pub struct WaitArgument {
     #[serde(default)]
     wait_ms: u64,
 }
@@ -103,8 +103,8 @@ impl Host {
         let _ = timeout(REPORT_WITHIN, self.peer.notify_progress(progress)).await;
     }
 
-    pub async fn report_receipt(&self, receipt: &Value) {
-        let Ok(progress) = Progress::deserialize(&receipt["progress"]) else {
+    pub async fn report_receipt(&self, receipt: &Receipt) {
+        let Some(progress) = receipt.progress.clone() else {
             return;
         };
         let message = progress.message.unwrap_or_else(|| "running".to_owned());
@@ -115,15 +115,19 @@ impl Host {
         }
     }
 
-    /// Looks until `look` says that it is over, the time is up or the host cancels, and gives
-    /// what it saw last. A cancel ends only the wait.
-    pub async fn wait<T, F>(&self, patience: &Patience, look: impl Fn() -> F) -> Result<T, MhsError>
+    /// Polls until `poll` says that the work is over, the time is up or the host cancels, and gives
+    /// the last answer. A cancel ends only the wait.
+    pub async fn wait<T, F>(
+        &self,
+        patience: &WaitArgument,
+        poll: impl Fn() -> F,
+    ) -> Result<T, MhsError>
     where
         F: Future<Output = Result<(T, bool), MhsError>>,
     {
         let until = Instant::now() + Duration::from_millis(patience.wait_ms.min(MAX_WAIT_MS));
         loop {
-            let (seen, is_over) = look().await?;
+            let (seen, is_over) = poll().await?;
             if is_over || Instant::now() >= until {
                 return Ok(seen);
             }

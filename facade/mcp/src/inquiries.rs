@@ -5,12 +5,18 @@ use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Projection;
 use super::catalogue::{Offer, is_among};
 use super::command::chosen_id;
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
-use super::{ASK_MS, Projection};
 use fabric_facade::invalid_param;
+use fabric_facade::methods::{
+    GetSafetyStatus, ReadResource, SafetyReport, SearchEvidence, VerifyEvidence, VerifyReport,
+};
+use fabric_facade::{Document, IntoRequest, parse_param};
+use fabric_schemas::reading::Reading;
+use fabric_schemas::status::{Engagement, SafetyStatus};
 
 const DEVICES_IN_PAGE: usize = 50;
 const USUAL_RECEIPTS: usize = 10;
@@ -48,22 +54,32 @@ struct Overview<'a> {
     resources: Vec<&'a ResourceId>,
     capabilities: Vec<Use<'a>>,
     #[serde(flatten)]
-    condition: Value,
+    condition: Condition<'a>,
 }
 
 /// What is on, and every stop. A device that is off and not stopped costs no words.
-fn condition(status: Option<&Value>) -> Value {
-    let Some(status) = status else {
-        return json!({"output": {"state": "unknown"}});
-    };
-    let mut condition = json!({});
-    if !status["output"].is_null() {
-        condition["output"] = status["output"].clone();
+#[derive(Serialize)]
+struct Condition<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stops: Option<&'a [Engagement]>,
+}
+
+impl<'a> Condition<'a> {
+    fn of(status: Option<&'a SafetyStatus>) -> Self {
+        let Some(status) = status else {
+            let output = Some(json!({"state": "unknown"}));
+            return Self {
+                output,
+                stops: None,
+            };
+        };
+        Self {
+            output: status.output.as_ref().map(|output| json!(output)),
+            stops: status.estop.engaged.then_some(&status.estop.stops),
+        }
     }
-    if status["estop"]["engaged"] == true {
-        condition["stops"] = status["estop"]["stops"].clone();
-    }
-    condition
 }
 
 /// How a capability is called.
@@ -94,13 +110,8 @@ impl Projection {
             *it.device_id.as_str() > *cursor && is_among(pattern.as_slice(), &it.device_id)
         });
         // The list is of use even while no bench answers.
-        let status = self
-            .call::<Value>("mhs.safety.status", json!({"deadline_ms": ASK_MS}))
-            .await;
-        let status = status.unwrap_or_default();
-        let statuses = status["devices"]
-            .as_array()
-            .map_or(std::slice::from_ref(&status), Vec::as_slice);
+        let report = self.call(GetSafetyStatus::default()).await;
+        let statuses = report.map(SafetyReport::into_statuses).unwrap_or_default();
         let mut devices = Vec::new();
         for device in chosen.iter().take(DEVICES_IN_PAGE) {
             let (about, offers) = (&device.description, self.offers(&catalogue, device).await?);
@@ -111,10 +122,8 @@ impl Projection {
                 risk_class: about.safety.risk_class,
                 resources: about.resources.iter().map(|it| &it.resource_id).collect(),
                 capabilities: offers.iter().map(Use::of).collect(),
-                condition: condition(
-                    statuses
-                        .iter()
-                        .find(|it| it["device_id"] == device.device_id.as_str()),
+                condition: Condition::of(
+                    statuses.iter().find(|it| it.device_id == device.device_id),
                 ),
             });
         }
@@ -127,7 +136,7 @@ impl Projection {
 
     pub(super) async fn inspect(&self, subject: Subject) -> Answer {
         let name = subject.device_id.unwrap_or_default();
-        self.describe::<Value>(&name, true).await.map(Reply::of)
+        self.describe(&name).await.map(Reply::of)
     }
 
     pub(super) async fn read(&self, subject: Subject) -> Answer {
@@ -143,7 +152,7 @@ impl Projection {
         &self,
         device: &Manifest,
         resource: Option<&str>,
-    ) -> Result<Value, MhsError> {
+    ) -> Result<Document<Reading>, MhsError> {
         let known = device.description.resources.iter();
         let known: Vec<_> = known.map(|it| it.resource_id.as_str()).collect();
         let resource = match (resource, &known[..]) {
@@ -155,14 +164,13 @@ impl Projection {
                 ));
             }
         };
-        let params =
-            json!({"device_id": device.device_id, "resource_id": resource, "deadline_ms": ASK_MS});
-        self.call_within(&Scope::reading(device), "mhs.resource.read", params)
+        let read = ReadResource::whole(&device.device_id, &parse_param("resource_id", resource)?);
+        self.call_within(&Scope::reading(device), read.verbatim())
             .await
     }
 
     async fn only_device_with(&self, resource: Option<&str>) -> Result<Manifest, MhsError> {
-        let mut devices: Vec<Manifest> = self.list_devices("full").await?;
+        let mut devices: Vec<Manifest> = self.manifests().await?;
         devices.retain(|device| {
             let mut own = device.description.resources.iter();
             resource.is_none_or(|id| own.any(|it| it.resource_id == id))
@@ -186,20 +194,13 @@ impl Projection {
     }
 
     pub(super) async fn safety(&self, subject: Subject) -> Answer {
-        let params = json!({"device_id": self.named(subject.device_id)?, "deadline_ms": ASK_MS});
-        self.call::<Value>("mhs.safety.status", params)
+        let device_id = self.named(subject.device_id)?;
+        self.call(GetSafetyStatus { device_id }.verbatim())
             .await
             .map(Reply::of)
     }
 
     pub(super) async fn evidence(&self, asked: Evidence) -> Answer {
-        #[derive(Deserialize)]
-        struct Page {
-            receipts: Vec<Value>,
-            cursor: Option<Value>,
-            #[serde(default)]
-            pending: Vec<Value>,
-        }
         let device = self.named(asked.device_id)?;
         let command = asked.command_id.as_deref().map(chosen_id);
         let wanted = asked
@@ -208,10 +209,16 @@ impl Projection {
             .clamp(1, MAX_RECEIPTS);
         let (mut receipts, mut pending, mut cursor) = (Vec::new(), Vec::new(), None);
         for _ in 0..MAX_SEARCH_PAGES {
-            let params = json!({"device_id": device, "command_id": command, "limit": wanted, "cursor": cursor});
-            let page: Page = self.call("x-fabric.evidence.search", params).await?;
+            let query = SearchEvidence {
+                device_id: device.clone(),
+                command_id: command,
+                limit: Some(wanted),
+                cursor,
+                ..SearchEvidence::default()
+            };
+            let page = self.call(query).await?;
             receipts.extend(page.receipts);
-            pending.extend(page.pending);
+            pending.extend(page.coverage.pending);
             cursor = page.cursor;
             if cursor.is_none() || receipts.len() >= wanted {
                 break;
@@ -223,15 +230,17 @@ impl Projection {
         if !asked.verify {
             return Ok(Reply::of(result));
         }
-        let verdict: Value = self
-            .call("mhs.evidence.verify", json!({"device_id": device}))
-            .await?;
+        let verify = VerifyEvidence {
+            bundle: None,
+            device_id: device.clone(),
+        };
+        let verdict = self.call(verify.verbatim()).await?;
         let fault = fault_in(&verdict);
         result["valid"] = fault.is_none().into();
         result["whole"] = (fault.is_none() && device.is_none()).into();
-        result["count"] = verdict["checked"].clone();
-        result["head_digest"] = verdict["head_digest"].clone();
-        result["verify"] = verdict;
+        result["count"] = verdict.checked.into();
+        result["head_digest"] = json!(verdict.head_digest);
+        result["verify"] = verdict.json;
         let reply = Reply::of(result)
             .error_if(fault.is_some())
             .and(&fault.unwrap_or_default());
@@ -245,13 +254,16 @@ impl Projection {
 }
 
 /// None only if the whole record was checked, and is sound.
-fn fault_in(verdict: &Value) -> Option<String> {
-    let checked = &verdict["x-fabric"];
-    if verdict["valid"] != true {
-        return Some(format!("The record is NOT sound: {}.", verdict["errors"]));
+fn fault_in(verdict: &VerifyReport) -> Option<String> {
+    if !verdict.valid {
+        return Some(format!(
+            "The record is NOT sound: {}.",
+            json!(verdict.errors)
+        ));
     }
-    let gaps = &checked["gaps"];
-    (checked["partial"] != false).then(|| {
+    let verified = verdict.verified.as_ref();
+    verified.is_none_or(|it| it.partial).then(|| {
+        let gaps = json!(verified.map(|it| &it.gaps));
         format!("The whole record was NOT verified: {gaps}. The part that was checked is sound.")
     })
 }

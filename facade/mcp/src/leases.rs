@@ -6,14 +6,14 @@ use fabric_access::session::MAX_TTL_S;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError};
 use parking_lot::Mutex;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Projection;
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
-use fabric_facade::decode;
 use fabric_facade::invalid_param;
-use schemars::JsonSchema;
+use fabric_facade::methods::{AcquireLease, LeaseView, ListLeases, ReleaseLease, RenewLease};
+use fabric_facade::{Document, IntoRequest, parse_param};
 
 const USUAL_TTL_S: u64 = 600;
 /// What a session is sure to have left.
@@ -34,12 +34,6 @@ pub enum Action {
         lease: LeaseId,
     },
     List {},
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct Granted {
-    lease: LeaseId,
-    device_ids: Vec<DeviceId>,
 }
 
 /// Each device's lease, and the session that it lives in. One that has ended stays until it is
@@ -63,11 +57,10 @@ impl Leases {
             .map(|(_, scope)| scope.clone())
     }
 
-    fn remember(&self, granted: Value, scope: &Scope) -> Answer {
-        let Granted { lease, device_ids } = decode(&granted)?;
-        let entry = |device| (device, (lease.clone(), scope.clone()));
-        self.0.lock().extend(device_ids.into_iter().map(entry));
-        Ok(Reply::of(granted))
+    fn remember(&self, granted: Document<LeaseView>, scope: &Scope) -> Reply {
+        let entry = |device: &DeviceId| (device.clone(), (granted.lease.clone(), scope.clone()));
+        self.0.lock().extend(granted.device_ids.iter().map(entry));
+        Reply::of(granted)
     }
 }
 
@@ -89,44 +82,42 @@ impl Projection {
                 }
                 let ids = device_ids.iter().map(|name| self.device_id(name));
                 let ids: BTreeSet<_> = ids.collect::<Result<_, _>>()?;
-                let params = json!({"device_ids": ids, "ttl_s": ttl_s, "reason": reason});
-                let scope = Scope::reserving(ids);
-                leases.remember(
-                    self.call_within(&scope, "x-fabric.leases.acquire", params)
-                        .await?,
-                    &scope,
-                )
+                let scope = Scope::reserving(ids.clone());
+                let acquire = AcquireLease {
+                    device_ids: ids,
+                    ttl_s,
+                    reason: parse_param("reason", reason)?,
+                };
+                let granted = self.call_within(&scope, acquire.verbatim()).await?;
+                Ok(leases.remember(granted, &scope))
             }
             Action::Renew { lease } => {
-                let (scope, params) = (self.scope_for(&lease).await?, json!({"lease": lease}));
-                leases.remember(
-                    self.call_within(&scope, "x-fabric.leases.renew", params)
-                        .await?,
-                    &scope,
-                )
+                let scope = self.scope_for(&lease).await?;
+                let granted = self
+                    .call_within(&scope, RenewLease { lease }.verbatim())
+                    .await?;
+                Ok(leases.remember(granted, &scope))
             }
             Action::Release { lease } => self.release(lease).await,
-            Action::List {} => self
-                .call::<Value>("x-fabric.leases.list", json!({}))
-                .await
-                .map(Reply::of),
+            Action::List {} => self.call(ListLeases {}.verbatim()).await.map(Reply::of),
         }
     }
 
     async fn release(&self, lease: LeaseId) -> Answer {
-        let (leases, params) = (&self.memory.leases, json!({"lease": lease}));
+        let leases = &self.memory.leases;
+        let release = ReleaseLease {
+            lease: lease.clone(),
+            additions: None,
+        };
         self.check_none_on(&lease).await?;
         let scope = self.scope_for(&lease).await?;
-        let result = match self
-            .call_within(&scope, "x-fabric.leases.release", params)
-            .await
-        {
+        let result = match self.call_within(&scope, release.verbatim()).await {
             Err(error)
                 if error.code == Code::LeaseConflict && leases.scope_of(&lease).is_some() =>
             {
                 json!({"had_ended": true})
             }
-            result => result?,
+            result => result?.json,
         };
         leases.0.lock().retain(|_, (id, _)| *id != lease);
         Ok(Reply::of(result))
@@ -134,19 +125,11 @@ impl Projection {
 
     /// A release leaves on what was switched on under the lease, and only a hand-over may do that.
     async fn check_none_on(&self, lease: &LeaseId) -> Result<(), MhsError> {
-        #[derive(Deserialize)]
-        struct Listed {
-            leases: Vec<Value>,
-        }
-        let listed: Listed = self.call("x-fabric.leases.list", json!({})).await?;
-        let Some(meant) = listed
-            .leases
-            .iter()
-            .find(|it| it["lease"] == lease.as_str())
-        else {
+        let listed = self.call(ListLeases {}).await?;
+        let Some(meant) = listed.leases.iter().find(|it| it.lease == *lease) else {
             return Ok(());
         };
-        for device in &decode::<Granted>(meant)?.device_ids {
+        for device in &meant.device_ids {
             let leased = self.output(device).await?.filter(|it| it.is_leased);
             if self.owner_of(leased.as_ref()).is_some() {
                 let message = format!(

@@ -31,9 +31,6 @@ use fabric_schemas::{
 use rmcp::ServiceExt;
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::async_rw::AsyncRwTransport;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -45,6 +42,8 @@ use self::sessions::Sessions;
 use fabric_facade::client::Client;
 use fabric_facade::invalid_param;
 use fabric_facade::limits::{MAX_DEADLINE_MS, MAX_REQUEST_BYTES};
+use fabric_facade::methods::{Hello, MethodId};
+use fabric_facade::{IntoRequest, Readable, decode_raw};
 
 /// Hosts commonly give up on a tool after 30 or 60 s.
 pub const DEFAULT_WAIT_MS: u64 = 20_000;
@@ -55,8 +54,6 @@ const MAX_PATTERNS: usize = 64;
 const MAX_OPEN_REQUESTS: usize = 64;
 /// Calls that make a device safe, beside those.
 const MAX_OPEN_STOPS: usize = 64;
-/// The `deadline_ms` of a call that only asks.
-const ASK_MS: u64 = 10_000;
 
 /// What a host's configuration chooses. None of it changes what the token may do.
 #[derive(Clone)]
@@ -100,7 +97,7 @@ impl Options {
 /// The endpoint, as one token reaches it.
 #[async_trait]
 pub trait Upstream: Send + Sync {
-    async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError>;
+    async fn call(&self, method: MethodId, params: Object) -> Result<RawJson, MhsError>;
 
     /// It may stop once it has more than `enough` bytes.
     async fn artifact(
@@ -113,8 +110,8 @@ pub trait Upstream: Send + Sync {
 
 #[async_trait]
 impl Upstream for Client {
-    async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
-        self.pass_on(method, params).await
+    async fn call(&self, method: MethodId, params: Object) -> Result<RawJson, MhsError> {
+        self.pass_on(method.name(), params).await
     }
 
     async fn artifact(&self, of: &DeviceId, digest: Digest, _: usize) -> Result<Vec<u8>, MhsError> {
@@ -168,12 +165,12 @@ pub struct Projection {
 }
 
 impl Projection {
-    async fn call<T: DeserializeOwned>(&self, method: &str, params: Value) -> Result<T, MhsError> {
-        let Value::Object(mut params) = params else {
-            return Err(MhsError::new(Code::Internal, "params must be an object"));
-        };
-        params.retain(|_, value| !value.is_null());
-        fabric_facade::read_answer(&self.upstream.call(method, params).await?)
+    async fn call<R: Readable>(
+        &self,
+        request: impl IntoRequest<Result = R>,
+    ) -> Result<R, MhsError> {
+        let request = request.into_request();
+        decode_raw(&self.upstream.call(request.method, request.params).await?)
     }
 }
 
@@ -207,15 +204,11 @@ pub async fn serve(
     output: impl AsyncWrite + Unpin + Send + 'static,
     interrupted: impl Future<Output = ()>,
 ) -> Result<(), MhsError> {
-    #[derive(Deserialize)]
-    struct Hello {
-        endpoint_id: EndpointId,
-    }
     let identity = CommandId::generate().to_string();
     let memory = Arc::new(Memory::new(Presence::Connected, &identity));
     let channel = Channel::default();
     let served = async {
-        let Hello { endpoint_id } = client.call_as("mhs.hello", json!({})).await?;
+        let endpoint_id = client.send(Hello::default()).await?.endpoint_id;
         let projection = Projection {
             upstream: Arc::new(client.clone()),
             endpoint_id,

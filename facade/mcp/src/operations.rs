@@ -2,51 +2,44 @@
 
 use std::cmp::Reverse;
 
-use fabric_proto::bench::OperationSummary;
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{MhsError, OperationId, SessionId};
 use futures::{StreamExt, stream};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::Projection;
 use super::command::chosen_id;
-use super::host::{Host, Patience};
-use super::reply::{Answer, Gist, Reply};
+use super::host::{Host, WaitArgument};
+use super::reply::{Answer, Reply};
 use super::sessions::has_lapsed;
-use super::{ASK_MS, Projection};
-use fabric_facade::decode;
 use fabric_facade::invalid_param;
-use schemars::JsonSchema;
+use fabric_facade::methods::{CancelOperation, GetOperation, ListOperations, ReconcileCommand};
+use fabric_facade::{Document, IntoRequest};
 
 /// The newest operations that are listed, beside all that still run.
 const MAX_ENDED: usize = 50;
 const SESSIONS_AT_ONCE: usize = 8;
 
 #[derive(Deserialize)]
-pub struct Which {
+pub struct WhichOperation {
     operation_id: Option<String>,
     cancel_operation_id: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub struct Command {
+pub struct WhichCommand {
     device_id: String,
     command_id: String,
 }
 
-#[derive(Deserialize)]
-pub struct Listed {
-    operations: Vec<OperationSummary>,
-}
-
-impl Listed {
-    pub fn is_idle(&self) -> bool {
-        !self.operations.iter().any(|it| it.state.is_in_progress())
-    }
-}
-
 impl Projection {
-    pub(super) async fn operations(&self, which: Which, patience: Patience, host: &Host) -> Answer {
+    pub(super) async fn operations(
+        &self,
+        which: WhichOperation,
+        patience: WaitArgument,
+        host: &Host,
+    ) -> Answer {
         match (which.operation_id, which.cancel_operation_id) {
             (None, None) => self.list_operations().await,
             (Some(id), None) => self.follow(&id, patience, host).await,
@@ -60,9 +53,9 @@ impl Projection {
 
     /// Here a cancellation is what was asked for, so it is an error only if the device is not safe.
     async fn cancel_operation(&self, id: &str) -> Answer {
-        let receipt = self.about("mhs.operations.cancel", id).await?;
-        let (gist, reply) = (decode::<Gist>(&receipt)?, Reply::receipt(receipt)?);
-        Ok(match (gist.status, gist.cancellation) {
+        let receipt = self.about(CancelOperation::new(id, None)).await?;
+        let reply = Reply::receipt(&receipt);
+        Ok(match (receipt.status, &receipt.cancellation) {
             (Status::Cancelled, Some(cancel)) => reply.error_if(!cancel.safe_state_achieved),
             (Status::Completed, _) => reply
                 .led_by("Nothing was cancelled: it had already ended.")
@@ -71,69 +64,73 @@ impl Projection {
         })
     }
 
-    pub(super) async fn outcome(&self, command: Command) -> Answer {
-        let (device, id) = (
-            self.device_id(&command.device_id)?,
-            chosen_id(&command.command_id),
-        );
-        if device == self.endpoint_id.control_device() {
-            let of_plan = OperationId::of_plan(id).to_string();
-            return Reply::receipt(self.about("mhs.operations.get", &of_plan).await?);
-        }
-        let params = json!({"device_id": device, "command_id": id, "deadline_ms": ASK_MS});
-        Reply::receipt(self.call("x-fabric.commands.reconcile", params).await?)
+    pub(super) async fn outcome(&self, command: WhichCommand) -> Answer {
+        let device_id = self.device_id(&command.device_id)?;
+        let command_id = chosen_id(&command.command_id);
+        let receipt = if device_id == self.endpoint_id.control_device() {
+            let operation_id = OperationId::of_plan(command_id).to_string();
+            self.about(GetOperation { operation_id }).await?
+        } else {
+            let reconcile = ReconcileCommand {
+                device_id,
+                command_id,
+            };
+            self.call(reconcile.verbatim()).await?
+        };
+        Ok(Reply::receipt(&receipt))
     }
 
     /// An operation is its principal's, so any session will do. One that is open already needs no quorum.
-    async fn about(&self, method: &str, operation: &str) -> Result<Value, MhsError> {
-        let params = json!({"operation_id": operation, "deadline_ms": ASK_MS});
+    async fn about(
+        &self,
+        request: impl IntoRequest<Result = Receipt>,
+    ) -> Result<Document<Receipt>, MhsError> {
+        let request = request.verbatim();
         if self.memory.sessions.is_empty()
             && let Some(session) = self.session_elsewhere(None, None).await
         {
-            match self.call_in(&session, method, params.clone()).await {
+            match self.call_in(&session, request.clone()).await {
                 Err(error) if has_lapsed(&error) => {}
                 outcome => return outcome,
             }
         }
-        self.call_within(&self.any_scope(true).await?, method, params)
+        self.call_within(&self.any_scope(true).await?, request)
             .await
     }
 
-    async fn follow(&self, id: &str, patience: Patience, host: &Host) -> Answer {
-        #[derive(Deserialize, JsonSchema)]
-        struct Origin {
-            device_id: String,
-            session_id: SessionId,
-        }
-        let look = || async {
-            let receipt = self.about("mhs.operations.get", id).await?;
-            let is_over = !decode::<Gist>(&receipt)?.status.is_in_progress();
+    async fn follow(&self, id: &str, patience: WaitArgument, host: &Host) -> Answer {
+        let poll = || async {
+            let operation_id = id.to_owned();
+            let receipt = self.about(GetOperation { operation_id }).await?;
             host.report_receipt(&receipt).await;
+            let is_over = !receipt.status.is_in_progress();
             Ok::<_, MhsError>((receipt, is_over))
         };
-        let (receipt, is_over) = look().await?;
+        let (first, is_over) = poll().await?;
         if is_over {
-            return Reply::receipt(receipt);
+            return Ok(Reply::receipt(&first));
         }
-        let origin: Origin = decode(&receipt)?;
         // A plan's operation is of no instrument.
-        let Ok(device) = self.manifest(&origin.device_id).await else {
-            return Reply::receipt(host.wait(&patience, look).await?);
+        let Ok(device) = self.manifest(first.device_id.as_str()).await else {
+            return Ok(Reply::receipt(&host.wait(&patience, poll).await?));
         };
         let receipt = tokio::select! {
-            never = self.feed_watchdog(&device, &origin.session_id) => match never {},
-            receipt = host.wait(&patience, look) => receipt?,
+            never = self.feed_watchdog(&device, &first.session_id) => match never {},
+            receipt = host.wait(&patience, poll) => receipt?,
         };
-        Ok(self.with_term(Reply::receipt(receipt)?, &device).await)
+        Ok(self.with_term(Reply::receipt(&receipt), &device).await)
     }
 
-    pub(super) async fn operations_in(&self, session: &SessionId) -> Result<Listed, MhsError> {
-        self.call_in(session, "mhs.operations.list", json!({}))
-            .await
+    /// Whether none of the session's work is still running.
+    pub(super) async fn is_idle(&self, session: &SessionId) -> Result<bool, MhsError> {
+        let listed = self.call_in(session, ListOperations::default()).await?;
+        Ok(!listed.operations.iter().any(|it| it.state.is_in_progress()))
     }
 
     async fn list_operations(&self) -> Answer {
-        let ask = |session: SessionId| async move { self.operations_in(&session).await };
+        let ask = |session: SessionId| async move {
+            self.call_in(&session, ListOperations::default()).await
+        };
         let mut answers =
             (stream::iter(self.memory.sessions.commanding()).map(ask)).buffered(SESSIONS_AT_ONCE);
         let (mut operations, mut errors) = (Vec::new(), Vec::new());

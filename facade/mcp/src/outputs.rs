@@ -1,13 +1,15 @@
 //! What an agent has switched on: until when it holds, keeping it on, and making it safe.
 
+use fabric_facade::IntoRequest;
+use fabric_facade::methods::{CloseSession, GetSafetyStatus, MakeSafe};
 use fabric_schemas::manifest::{LinkLoss, Manifest, WhenAbandoned};
 use fabric_schemas::owner::{OutputState, OutputStatus};
 use fabric_schemas::{Code, DeviceId, MhsError, SessionId, Timestamp};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::command::Controls;
-use super::host::{Host, Patience};
+use super::host::{Host, WaitArgument};
 use super::repeats::Attempt;
 use super::reply::{Answer, Reply};
 use super::sessions::{Scope, VISIT_TTL_S, has_lapsed};
@@ -68,15 +70,8 @@ fn unattended(device: &Manifest) -> String {
 impl Projection {
     /// None while the device is off.
     pub(super) async fn output(&self, device: &DeviceId) -> Result<Option<OutputStatus>, MhsError> {
-        #[derive(Deserialize)]
-        struct Status {
-            output: Option<OutputStatus>,
-        }
-        let params = json!({"device_id": device, "deadline_ms": STATUS_MS});
-        Ok(self
-            .call::<Status>("mhs.safety.status", params)
-            .await?
-            .output)
+        let request = GetSafetyStatus::of(device).deadline_ms(STATUS_MS);
+        Ok(self.call(request).await?.output)
     }
 
     /// The session that owns `output`, if that is one of this host's, at whichever member.
@@ -128,7 +123,12 @@ impl Projection {
         })
     }
 
-    pub(super) async fn keep_on(&self, target: Target, patience: Patience, host: &Host) -> Answer {
+    pub(super) async fn keep_on(
+        &self,
+        target: Target,
+        patience: WaitArgument,
+        host: &Host,
+    ) -> Answer {
         let device = self.manifest(&target.device_id).await?;
         let output = self.output(&device.device_id).await?;
         let Some(session) = self.owner_of(output.as_ref()) else {
@@ -164,13 +164,12 @@ impl Projection {
                 .reason("watchdog")
                 .remedy("A plan feeds the watchdog for as long as it runs."));
         }
-        if !self.operations_in(session).await?.is_idle() {
+        if !self.is_idle(session).await? {
             let message =
                 format!("{name} was not handed over, because that would cancel your work on it");
             return Err(MhsError::new(Code::DeviceBusy, message).remedy("Wait for its end."));
         }
-        self.call_in::<Value>(session, "mhs.session.close", json!({}))
-            .await?;
+        self.call_in(session, CloseSession::default()).await?;
         self.memory.sessions.forget(session);
         not_owned(device, self.output(&device.device_id).await?, true)
     }
@@ -183,23 +182,19 @@ impl Projection {
     ) -> Answer {
         let device = self.manifest(&target.device_id).await?;
         let attempt = Attempt::harmless(controls.chosen_id(host));
-        let params = json!({
-            "device_id": device.device_id,
-            "command_id": attempt.command_id,
-            "deadline_ms": self.options.wait_ms,
-        });
-        let method = "x-fabric.devices.safe";
+        let safe = MakeSafe {
+            device_id: Some(device.device_id.clone()),
+            command_id: Some(attempt.command_id),
+        };
+        let request = safe.deadline_ms(self.options.wait_ms).verbatim();
         // One that is open already needs no quorum, and on R3 equipment no person's approval.
         let held = match self.memory.sessions.covering(&device.device_id) {
-            Some(session) => Some(self.call_in(&session, method, params.clone()).await),
+            Some(session) => Some(self.call_in(&session, request.clone()).await),
             None => None,
         };
         let outcome = match held.filter(|it| !it.as_ref().is_err_and(has_lapsed)) {
             Some(outcome) => outcome,
-            None => {
-                self.call_within(&Scope::reading(&device), method, params)
-                    .await
-            }
+            None => self.call_within(&Scope::reading(&device), request).await,
         };
         self.answer(&attempt, &outcome, Some(&device)).await
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::convert::Infallible;
 
 use fabric_plan::Plan;
-use fabric_schemas::{Code, CommandId, MhsError, Object};
+use fabric_schemas::{Code, CommandId, Digest, MhsError, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -12,10 +12,15 @@ use tokio::time::sleep;
 use super::Projection;
 use super::advice::in_words;
 use super::command::{Controls, chosen_id};
-use super::host::{Host, POLL, Patience};
+use super::host::{Host, POLL, WaitArgument};
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
 use fabric_facade::invalid_param;
+use fabric_facade::methods::{
+    CancelPlan, GetPlan, ListPlans, PausePlan, PlanState, PlanView, PreflightPlan, ResumePlan,
+    RunPlan,
+};
+use fabric_facade::{Document, IntoRequest, parse_param};
 
 #[derive(Deserialize)]
 pub struct Submission {
@@ -26,33 +31,49 @@ pub struct Submission {
 
 #[derive(Deserialize)]
 pub struct Request {
-    /// The tool's schema has held it to the methods that an agent may call.
-    action: String,
+    action: Action,
     plan_id: Option<String>,
     reason: Option<String>,
 }
 
+/// An agent may not decide what a plan has asked a person.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Action {
+    List,
+    Get,
+    Pause,
+    Resume,
+    Cancel,
+}
+
 /// A plan that has ended without completing is an error, as its receipt is.
-fn shown(plan: Value) -> Reply {
-    let (state, reply) = (plan["state"].as_str().unwrap_or_default(), Reply::of(&plan));
-    if plan["ended_at"].is_null() || state == "completed" {
+fn shown(plan: Document<PlanView>) -> Reply {
+    let reply = Reply::of(&plan);
+    let PlanView {
+        state,
+        steps_done: done,
+        steps_total: total,
+        ..
+    } = plan.typed;
+    if plan.ended_at.is_none() || state == PlanState::Completed {
         return reply;
     }
-    let (done, total) = (&plan["steps_done"], &plan["steps_total"]);
-    let why = MhsError::deserialize(&plan["error"]).map(|error| in_words(&error));
-    reply
-        .and(&format!(
-            "The plan did not finish: {done} of {total} steps were done. Its state is {state}."
-        ))
-        .and(&why.unwrap_or_default())
-        .error_if(true)
+    let said = format!(
+        "The plan did not finish: {done} of {total} steps were done. Its state is {state}."
+    );
+    let why = plan.error.as_ref().map(in_words).unwrap_or_default();
+    reply.and(&said).and(&why).error_if(true)
 }
 
 impl Projection {
     pub(super) async fn preflight(&self, submission: Submission) -> Answer {
         let scope = self.scope_of_plan(&submission).await?;
-        let params = json!({"plan": submission.plan, "inputs": submission.inputs});
-        let report = self.call_within::<Value>(&scope, "x-fabric.plans.preflight", params);
+        let preflight = PreflightPlan {
+            plan: submission.plan,
+            inputs: submission.inputs.unwrap_or_default(),
+        };
+        let report = self.call_within(&scope, preflight.verbatim());
         report.await.map(Reply::of)
     }
 
@@ -65,24 +86,28 @@ impl Projection {
         let scope = self.scope_of_plan(&submission).await?;
         let session = self.session(&scope, false).await?;
         let inputs = submission.inputs.unwrap_or_default();
-        let mut params = json!({"plan": submission.plan, "inputs": inputs});
+        let asked = Digest::of_json(&json!({"plan": submission.plan, "inputs": inputs}));
+        let priority = parse_param("priority", submission.priority.unwrap_or_default())?;
         let attempt = self
-            .begin(&session, &params, controls.chosen_id(host))
+            .begin(&session, asked, controls.chosen_id(host))
             .await?;
-        let (id, wait_ms) = (
-            attempt.command_id,
-            controls.deadline_ms.unwrap_or(self.options.wait_ms),
-        );
-        params["priority"] = json!(submission.priority);
-        params["command_id"] = json!(id);
-        params["deadline_ms"] = attempt.deadline_ms(wait_ms).into();
+        let id = attempt.command_id;
+        let wait_ms = attempt.deadline_ms(controls.deadline_ms.unwrap_or(self.options.wait_ms));
+        let params = RunPlan {
+            command_id: id,
+            plan: Some(submission.plan),
+            composition_ref: None,
+            inputs,
+            priority,
+        };
         let run = async {
             host.still_waits()?;
-            self.call_in(&session, "mhs.composition.run", params).await
+            self.call_in(&session, params.deadline_ms(wait_ms).verbatim())
+                .await
         };
         let outcome = tokio::select! {
             receipt = run => receipt,
-            never = self.narrate(id, host) => match never {},
+            never = self.report_plan_progress(id, host) => match never {},
         };
         let outcome = outcome.map_err(|error| match error.code {
             Code::OutcomeUnknown => error.detail("plan_id", id),
@@ -93,47 +118,57 @@ impl Projection {
         answer
     }
 
-    pub(super) async fn plans(&self, request: Request, patience: Patience, host: &Host) -> Answer {
-        let method = format!("x-fabric.plans.{}", request.action);
-        let result = match (
-            request.action.as_str(),
-            request.plan_id.as_deref().map(chosen_id),
-        ) {
-            ("list", _) => self.call::<Value>(&method, json!({})).await,
-            (_, None) => Err(invalid_param("plan_id", "this action needs it")),
-            ("get", Some(id)) => {
-                return host
-                    .wait(&patience, || self.look_at_plan(id, host))
-                    .await
-                    .map(shown);
+    pub(super) async fn plans(
+        &self,
+        request: Request,
+        patience: WaitArgument,
+        host: &Host,
+    ) -> Answer {
+        let named = request.plan_id.as_deref().map(chosen_id);
+        let reason = || parse_param("reason", &request.reason);
+        let steering = match (request.action, named) {
+            (Action::List, _) => return self.call(ListPlans {}.verbatim()).await.map(Reply::of),
+            (_, None) => return Err(invalid_param("plan_id", "this action needs it")),
+            (Action::Get, Some(id)) => {
+                let plan = host.wait(&patience, || self.poll_plan(id, host));
+                return plan.await.map(shown);
             }
-            (_, Some(id)) => {
-                self.call(&method, json!({"plan_id": id, "reason": request.reason}))
-                    .await
+            (Action::Pause, Some(plan_id)) => {
+                let reason = reason()?;
+                PausePlan { plan_id, reason }.verbatim()
+            }
+            (Action::Resume, Some(plan_id)) => {
+                let reason = reason()?;
+                ResumePlan { plan_id, reason }.verbatim()
+            }
+            (Action::Cancel, Some(plan_id)) => {
+                let reason = reason()?;
+                CancelPlan { plan_id, reason }.verbatim()
             }
         };
-        result.map(Reply::of)
+        self.call(steering).await.map(Reply::of)
     }
 
-    async fn narrate(&self, id: CommandId, host: &Host) -> Infallible {
+    async fn report_plan_progress(&self, id: CommandId, host: &Host) -> Infallible {
         while host.wants_progress() {
             sleep(POLL).await;
             // The run's own answer reports whatever is wrong.
-            drop(self.look_at_plan(id, host).await);
+            drop(self.poll_plan(id, host).await);
         }
         std::future::pending().await
     }
 
     /// The plan, and whether it has ended.
-    async fn look_at_plan(&self, id: CommandId, host: &Host) -> Result<(Value, bool), MhsError> {
-        let plan: Value = self
-            .call("x-fabric.plans.get", json!({"plan_id": id}))
-            .await?;
-        if let (Some(done), Some(state)) = (plan["steps_done"].as_f64(), plan["state"].as_str()) {
-            host.report(done, plan["steps_total"].as_f64(), state.to_owned())
-                .await;
-        }
-        let has_ended = !plan["ended_at"].is_null();
+    async fn poll_plan(
+        &self,
+        id: CommandId,
+        host: &Host,
+    ) -> Result<(Document<PlanView>, bool), MhsError> {
+        let plan = self.call(GetPlan { plan_id: id }.verbatim()).await?;
+        let total = Some(plan.steps_total as f64);
+        host.report(plan.steps_done as f64, total, plan.state.to_string())
+            .await;
+        let has_ended = plan.ended_at.is_some();
         Ok((plan, has_ended))
     }
 

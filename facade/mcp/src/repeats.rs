@@ -8,18 +8,17 @@ use std::time::Duration;
 
 use fabric_access::unanswered::{CallEvent, CallStep};
 use fabric_schemas::owner::INTERRUPTED;
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, Digest, MhsError, SessionId};
 use parking_lot::Mutex;
-use serde::Deserialize;
-use serde_json::{Value, json};
 use tokio::sync::RwLock;
 use tokio::time::timeout;
 
 use super::Projection;
 use super::host::Host;
-use super::reply::{Gist, leaves_doubt};
-use fabric_facade::decode;
+use super::reply::{is_overdue, may_have_acted};
+use fabric_facade::Document;
+use fabric_facade::methods::NoteCall;
 
 /// A repeat waits no longer for the first call's end: its host has already timed out once.
 const REPEAT_WAIT_MS: u64 = 2000;
@@ -68,28 +67,30 @@ impl Attempt {
     }
 
     /// What to note once the host has the answer to a call that acted, or may have.
-    fn step_after(&self, gist: Option<&Gist>) -> CallStep {
-        match gist {
+    fn step_after(&self, receipt: Option<&Receipt>) -> CallStep {
+        match receipt {
             // The answer gave no outcome, and the command may well complete.
             None => CallStep::Told,
-            Some(gist) if gist.is_overdue() => CallStep::Told,
-            Some(gist) if self.is_repeat && (gist.replayed || self.is_chosen) => CallStep::Told,
-            Some(gist) if self.is_repeat || gist.replayed => CallStep::Dropped,
+            Some(receipt) if is_overdue(receipt) => CallStep::Told,
+            Some(receipt) if self.is_repeat && (receipt.replayed || self.is_chosen) => {
+                CallStep::Told
+            }
+            Some(receipt) if self.is_repeat || receipt.replayed => CallStep::Dropped,
             Some(_) => CallStep::Answered,
         }
     }
 }
 
 impl Projection {
-    /// `asked` is all that the call asks for, in a form that every tool comes to alike.
+    /// `asked` is the digest of all that the call asks for, in a form that every tool comes to alike.
     pub(super) async fn begin(
         &self,
         session: &SessionId,
-        asked: &Value,
+        asked: Digest,
         chosen: Option<CommandId>,
     ) -> Result<Attempt, MhsError> {
         let mut attempt = Attempt {
-            noted: Some((session.clone(), Digest::of_json(asked))),
+            noted: Some((session.clone(), asked)),
             ..Attempt::harmless(chosen)
         };
         let step = chosen.map_or(CallStep::Begun, |_| CallStep::BegunWithId);
@@ -105,7 +106,7 @@ impl Projection {
     pub(super) async fn finish(
         &self,
         attempt: Attempt,
-        outcome: &Result<Value, MhsError>,
+        outcome: &Result<Document<Receipt>, MhsError>,
         host: &Host,
     ) {
         if attempt.noted.is_none() {
@@ -113,17 +114,16 @@ impl Projection {
         }
         let answers = &self.memory.answers;
         let _noting = answers.noting.read().await;
-        let gist = (outcome.as_ref().ok()).and_then(|receipt| decode::<Gist>(receipt).ok());
+        let receipt = outcome.as_deref().ok();
         // The news of a cut is an answer that must not be lost, like that of a command that acted.
-        let tells_of_cut = |it: &Gist| {
+        let tells_of_cut = |it: &Receipt| {
             it.error
                 .as_ref()
                 .is_some_and(|it| it.has_reason(INTERRUPTED))
         };
-        let is_refused = gist
-            .as_ref()
-            .is_some_and(|it| it.status == Status::Rejected && !tells_of_cut(it));
-        if is_refused || outcome.as_ref().is_err_and(|error| !leaves_doubt(error)) {
+        let is_refused =
+            receipt.is_some_and(|it| it.status == Status::Rejected && !tells_of_cut(it));
+        if is_refused || outcome.as_ref().is_err_and(|error| !may_have_acted(error)) {
             return match (attempt.is_repeat, is_refused) {
                 (false, _) => self.try_note(&attempt, CallStep::Answered).await,
                 // The bench found the id free, so the first call did not act either.
@@ -135,8 +135,7 @@ impl Projection {
             // The note's time then counts from now, however long the call has waited.
             return self.try_note(&attempt, CallStep::Begun).await;
         }
-        self.try_note(&attempt, attempt.step_after(gist.as_ref()))
-            .await;
+        self.try_note(&attempt, attempt.step_after(receipt)).await;
         {
             let mut recent = answers.recent.lock();
             recent.push_back((host.request, attempt.clone()));
@@ -164,22 +163,15 @@ impl Projection {
     }
 
     async fn note(&self, attempt: &Attempt, step: CallStep) -> Result<Option<CommandId>, MhsError> {
-        #[derive(Deserialize)]
-        struct Noted {
-            command_id: Option<CommandId>,
-        }
         let Some((session, digest)) = &attempt.noted else {
             return Ok(None);
         };
-        let event = json!(CallEvent {
+        let event = CallEvent {
             digest: *digest,
             command_id: attempt.command_id,
             step,
-        });
-        let noted: Noted = self
-            .call_in(session, "x-fabric.sessions.note", event)
-            .await?;
-        Ok(noted.command_id)
+        };
+        Ok(self.call_in(session, NoteCall(event)).await?.command_id)
     }
 
     /// A note that could not be removed holds back the next such call, which is the safe mistake.
@@ -193,7 +185,7 @@ impl Projection {
 
 /// Whatever became of the note, no command has been sent.
 fn not_sent(error: MhsError) -> MhsError {
-    match leaves_doubt(&error) {
+    match may_have_acted(&error) {
         true => MhsError::new(Code::Unavailable, error.message.clone()).remedy("Call again."),
         false => error,
     }

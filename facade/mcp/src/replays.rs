@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use fabric_schemas::manifest::{Manifest, same_value};
-use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, MhsError, Timestamp};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Projection;
 use super::advice::Plan;
 use super::repeats::Attempt;
 use super::reply::{Answer, Reply};
+use fabric_facade::Document;
 use fabric_facade::decode;
+use fabric_facade::methods::GetCommand;
 
 /// An id that comes back later than this is more likely used again by mistake than retried.
 const RETRY_WITHIN: Duration = Duration::from_secs(600);
@@ -23,16 +24,15 @@ impl Projection {
     pub(super) async fn answer(
         &self,
         attempt: &Attempt,
-        outcome: &Result<Value, MhsError>,
+        outcome: &Result<Document<Receipt>, MhsError>,
         device: Option<&Manifest>,
     ) -> Answer {
-        let receipt = outcome.as_ref().map_err(MhsError::clone)?;
-        let reply = Reply::receipt(receipt.clone())?;
+        let earlier = outcome.as_ref().map_err(MhsError::clone)?;
+        let reply = Reply::receipt(earlier);
         // The replay of an id that was made up for this call is of the client's own failover.
-        if receipt["replayed"] != true || !(attempt.is_repeat || attempt.is_chosen) {
+        if !earlier.replayed || !(attempt.is_repeat || attempt.is_chosen) {
             return Ok(reply);
         }
-        let earlier: Receipt = decode(receipt)?;
         let age = Timestamp::now().since(earlier.accepted_at);
         let why = match attempt.is_repeat {
             true => "The same call was made",
@@ -48,7 +48,7 @@ impl Projection {
         );
         let reply = reply.with_output().led_by(&lead);
         Ok(match earlier.status {
-            Status::Completed if age < RETRY_WITHIN && self.holds(&earlier, device).await => {
+            Status::Completed if age < RETRY_WITHIN && self.holds(earlier, device).await => {
                 match attempt.is_repeat {
                     true => reply.and(ON_PURPOSE).error_if(true),
                     false => reply,
@@ -79,8 +79,11 @@ impl Projection {
     async fn plan_holds(&self, earlier: &Receipt) -> Result<bool, MhsError> {
         let plan: Plan = decode(earlier.output.as_ref().unwrap_or(&Value::Null))?;
         for (device_id, command_id) in plan.last_commands() {
-            let which = json!({"device_id": device_id, "command_id": command_id});
-            let last: Receipt = self.call("x-fabric.commands.get", which).await?;
+            let which = GetCommand {
+                device_id: device_id.clone(),
+                command_id,
+            };
+            let last = self.call(which).await?;
             let device = self.manifest(device_id.as_str()).await?;
             if !self.is_as_left(&last, &device, false).await {
                 return Ok(false);
@@ -104,7 +107,7 @@ impl Projection {
         let is_write = earlier.capability_id == CapabilityId::CONFIGURE;
         for resource in earlier.resource_ids.iter().chain(safe_values.keys()) {
             let read = self.state(device, Some(resource.as_str())).await;
-            let Ok(now) = read.and_then(|it| decode::<Reading>(&it)) else {
+            let Ok(now) = read else {
                 return false;
             };
             let then = origin.state.as_ref().and_then(|it| it.get(resource));

@@ -1,11 +1,11 @@
 //! Results and errors as a host gets them (TPT-037 to TPT-039, TPT-047).
 
+use fabric_facade::Document;
 use fabric_plan::CLASS;
-use fabric_schemas::receipt::{ArtifactRef, Cancellation, Status};
-use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::{CapabilityId, Code, MhsError, json};
 use rmcp::ErrorData;
 use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -37,22 +37,6 @@ pub struct Reply {
     is_error: bool,
 }
 
-/// What is read of a receipt. The receipt itself is passed on whole.
-#[derive(Deserialize, JsonSchema)]
-pub struct Gist {
-    pub status: Status,
-    pub operation_id: Option<String>,
-    device_id: Option<DeviceId>,
-    #[serde(default)]
-    capability_id: String,
-    #[serde(default)]
-    pub replayed: bool,
-    #[serde(default)]
-    artifacts: Vec<ArtifactRef>,
-    pub error: Option<MhsError>,
-    pub cancellation: Option<Cancellation>,
-}
-
 impl Reply {
     /// `result` is a JSON object.
     pub fn of(result: impl Serialize) -> Self {
@@ -66,38 +50,41 @@ impl Reply {
         }
     }
 
-    pub fn receipt(receipt: Value) -> Answer {
-        let gist: Gist = fabric_facade::decode(&receipt)?;
-        let plan = (gist.capability_id == CLASS).then(|| Plan::deserialize(&receipt["output"]));
-        let plan = plan.and_then(Result::ok);
-        let is_error = gist.status != Status::Completed && !gist.status.is_in_progress();
-        let output = receipt.get("output").filter(|_| plan.is_none());
+    pub fn receipt(receipt: &Document<Receipt>) -> Self {
+        let output = receipt.output.as_ref();
+        let plan = output
+            .filter(|_| receipt.capability_id == CLASS)
+            .and_then(|it| Plan::deserialize(it).ok());
+        let is_error = receipt.status != Status::Completed && !receipt.status.is_in_progress();
+        let error = receipt.error.as_ref().filter(|_| is_error);
         let mut reply = Self {
-            document: receipt.to_string(),
-            words: gist.heading(plan.as_ref()),
-            output: output.map(|it| json::abridge(&it.to_string(), MAX_OUTPUT_CHARS)),
-            structured: json!({"receipt": receipt, "mhs_error": gist.error.as_ref().filter(|_| is_error)}),
+            document: receipt.json.to_string(),
+            words: heading(receipt, plan.as_ref()),
+            output: output
+                .filter(|_| plan.is_none())
+                .map(|it| json::abridge(&it.to_string(), MAX_OUTPUT_CHARS)),
+            structured: json!({"receipt": receipt, "mhs_error": error}),
             is_error,
         };
         if is_error {
             reply = reply.with_output();
         }
-        reply = reply.and(&gist.advice(plan.as_ref()));
-        if let Some(id) = &gist.operation_id {
+        reply = reply.and(&advice(receipt, plan.as_ref()));
+        if let Some(id) = &receipt.operation_id {
             reply = reply.with(
                 "operation",
-                json!({"operation_id": id, "status": gist.status}),
+                json!({"operation_id": id, "status": receipt.status}),
             );
         }
-        if let (Some(device), [_, ..]) = (&gist.device_id, &gist.artifacts[..]) {
-            let uris: Value = (gist.artifacts.iter())
-                .map(|it| artifact_uri(device, it.digest))
+        if !receipt.artifacts.is_empty() {
+            let uris: Value = (receipt.artifacts.iter())
+                .map(|it| artifact_uri(&receipt.device_id, it.digest))
                 .collect();
             reply = reply
                 .and(&format!("Its artifacts are the resources {uris}."))
                 .with("artifacts", uris);
         }
-        Ok(reply)
+        reply
     }
 
     pub fn and(mut self, sentence: &str) -> Self {
@@ -138,66 +125,63 @@ impl Reply {
     }
 }
 
-impl Gist {
-    /// What did and did not happen.
-    fn heading(&self, plan: Option<&Plan>) -> String {
-        if let Some(plan) = plan {
-            return plan.heading(self.status);
-        }
-        let makes_safe =
-            [CapabilityId::ESTOP, CapabilityId::SAFE_STATE].contains(&self.capability_id.as_str());
-        let lead = match self.status {
-            Status::Accepted | Status::Running | Status::Completed => "",
-            _ if makes_safe => NOT_SAFE,
-            Status::Rejected => NOT_DONE,
-            Status::Failed | Status::Cancelled => "It did not finish, and may have acted in part. ",
-            Status::Unknown => NOT_KNOWN,
-        };
-        let device = self.device_id.as_ref().map_or("", DeviceId::path);
-        format!("{lead}{}: {} on {device}.", self.status, self.capability_id)
+/// What did and did not happen.
+fn heading(receipt: &Receipt, plan: Option<&Plan>) -> String {
+    if let Some(plan) = plan {
+        return plan.heading(receipt.status);
     }
+    let makes_safe =
+        [CapabilityId::ESTOP, CapabilityId::SAFE_STATE].contains(&receipt.capability_id.as_str());
+    let lead = match receipt.status {
+        Status::Accepted | Status::Running | Status::Completed => "",
+        _ if makes_safe => NOT_SAFE,
+        Status::Rejected => NOT_DONE,
+        Status::Failed | Status::Cancelled => "It did not finish, and may have acted in part. ",
+        Status::Unknown => NOT_KNOWN,
+    };
+    let device = receipt.device_id.path();
+    format!(
+        "{lead}{}: {} on {device}.",
+        receipt.status, receipt.capability_id
+    )
+}
 
-    fn advice(&self, plan: Option<&Plan>) -> String {
-        let mut said = Vec::new();
-        if let Some(cancel) = &self.cancellation {
-            let state = if cancel.safe_state_achieved {
-                "was"
-            } else {
-                "was NOT"
-            };
-            said.push(format!(
-                "Cancelled by {} ({}). The safe state {state} reached.",
-                cancel.requested_by, cancel.reason
-            ));
-        }
-        said.extend(
-            plan.and_then(Plan::next)
-                .or(self.error.as_ref().map(in_words)),
-        );
-        let next = match (self.status.is_in_progress(), plan) {
-            (true, Some(_)) => {
-                Some("Follow it with mhs__plans and its plan_id. Do not send it again.")
-            }
-            (true, None) => {
-                Some("Follow it with mhs__operations and its operation_id. Do not send it again.")
-            }
-            _ => self
-                .is_overdue()
-                .then_some("mhs__outcome gives its end, by the command_id."),
+fn advice(receipt: &Receipt, plan: Option<&Plan>) -> String {
+    let mut said = Vec::new();
+    if let Some(cancel) = &receipt.cancellation {
+        let state = if cancel.safe_state_achieved {
+            "was"
+        } else {
+            "was NOT"
         };
-        said.extend(next.map(str::to_owned));
-        said.join(" ")
+        said.push(format!(
+            "Cancelled by {} ({}). The safe state {state} reached.",
+            cancel.requested_by, cancel.reason
+        ));
     }
+    said.extend(
+        plan.and_then(Plan::next)
+            .or(receipt.error.as_ref().map(in_words)),
+    );
+    let next = match (receipt.status.is_in_progress(), plan) {
+        (true, Some(_)) => Some("Follow it with mhs__plans and its plan_id. Do not send it again."),
+        (true, None) => {
+            Some("Follow it with mhs__operations and its operation_id. Do not send it again.")
+        }
+        _ => is_overdue(receipt).then_some("mhs__outcome gives its end, by the command_id."),
+    };
+    said.extend(next.map(str::to_owned));
+    said.join(" ")
+}
 
-    /// A short command that has outlasted its deadline, and goes on.
-    pub fn is_overdue(&self) -> bool {
-        let is_timeout = |error: &MhsError| error.code == Code::OutcomeTimeout;
-        self.status == Status::Unknown && self.error.as_ref().is_some_and(is_timeout)
-    }
+/// A short command that has outlasted its deadline, and goes on.
+pub fn is_overdue(receipt: &Receipt) -> bool {
+    let is_timeout = |error: &MhsError| error.code == Code::OutcomeTimeout;
+    receipt.status == Status::Unknown && receipt.error.as_ref().is_some_and(is_timeout)
 }
 
 /// Whether a command that was answered with `error`, and no receipt, may have acted.
-pub fn leaves_doubt(error: &MhsError) -> bool {
+pub fn may_have_acted(error: &MhsError) -> bool {
     use Code::{Internal, OutcomeTimeout, OutcomeUnknown, TransportProtocol};
     matches!(
         error.code,
@@ -208,7 +192,7 @@ pub fn leaves_doubt(error: &MhsError) -> bool {
 pub fn tool_result(answer: Answer, tool: &str) -> CallToolResult {
     let lead = match &answer {
         Err(_) if [fixed::STOP, fixed::SAFE].contains(&tool) => NOT_SAFE,
-        Err(error) if fixed::commands(tool) && leaves_doubt(error) => NOT_KNOWN,
+        Err(error) if fixed::commands(tool) && may_have_acted(error) => NOT_KNOWN,
         Err(_) if fixed::commands(tool) => NOT_DONE,
         _ => "",
     };

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use fabric_schemas::manifest::Manifest;
+use fabric_facade::IntoRequest;
+use fabric_facade::methods::ListDevices;
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, json};
 use rmcp::model::{Resource, ResourceContents};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Projection;
 use super::reply::bounded;
@@ -37,7 +38,7 @@ impl Projection {
             "devices".to_owned(),
             "The devices that you may read".to_owned(),
         );
-        for device in self.list_devices::<Manifest>("full").await? {
+        for device in self.manifests().await? {
             let (path, about) = (device.device_id.path(), &device.description);
             let title = format!("{} ({})", about.display_name, about.mode);
             add(
@@ -72,11 +73,11 @@ impl Projection {
         let path = uri.strip_prefix(&format!("{}/", self.endpoint_id));
         let segments: Vec<_> = path.ok_or_else(unknown)?.split('/').collect();
         let document: Value = match segments[..] {
-            ["devices"] => self.call("mhs.devices.list", json!({})).await?,
-            ["devices", bench, device] => self.describe(&format!("{bench}/{device}"), true).await?,
+            ["devices"] => self.call(ListDevices::default().read_as()).await?,
+            ["devices", bench, device] => self.describe(&format!("{bench}/{device}")).await?,
             ["devices", bench, device, "resources", resource] => {
                 let device = self.manifest(&format!("{bench}/{device}")).await?;
-                self.state(&device, Some(resource)).await?
+                self.state(&device, Some(resource)).await?.json
             }
             _ => return Err(unknown()),
         };

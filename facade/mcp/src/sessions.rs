@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
+use fabric_access::rights::CapabilitySelector;
 use fabric_access::session::MAX_TTL_S;
+use fabric_facade::methods::{
+    CloseSession, FindSession, Heartbeat, MethodId, OpenSession, SessionAdditions, SessionHandle,
+};
+use fabric_facade::{IntoRequest, Readable, Request};
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, SessionId};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::describe::acts;
@@ -274,8 +277,7 @@ impl Projection {
 
     pub(super) async fn renew(&self, id: &SessionId) -> Result<(), MhsError> {
         let now = Instant::now();
-        self.call_in::<Value>(id, "mhs.session.heartbeat", json!({}))
-            .await?;
+        self.call_in(id, Heartbeat {}).await?;
         self.memory.sessions.mark_renewed(id, now);
         Ok(())
     }
@@ -286,7 +288,7 @@ impl Projection {
             sleep(wait).await;
             Some(((), pause))
         });
-        let beat = |()| self.call::<Value>("mhs.session.heartbeat", json!({"session_id": id}));
+        let beat = |()| self.call(Heartbeat {}.in_session(id));
         let beats = ticks
             .take_while(|()| std::future::ready(goes_on()))
             .map(beat);
@@ -315,20 +317,14 @@ impl Projection {
         device: Option<&DeviceId>,
         class: Option<&CapabilityId>,
     ) -> Option<SessionId> {
-        #[derive(Deserialize)]
-        struct Found {
-            session_id: Option<SessionId>,
-        }
-        let params = json!({"device_id": device, "capability_id": class});
-        let found = self.call::<Found>("x-fabric.sessions.find", params).await;
-        found.ok()?.session_id
+        let find = FindSession {
+            device_id: device.cloned(),
+            capability_id: class.cloned(),
+        };
+        self.call(find).await.ok()?.session_id
     }
 
     async fn open(&self, scope: &Scope, is_harmless: bool) -> Result<SessionId, MhsError> {
-        #[derive(Deserialize)]
-        struct Opened {
-            session_id: SessionId,
-        }
         // A switch-off or a read may pass the bound. The facility's limit on sessions still holds.
         if !self.make_room().await && !is_harmless {
             let message =
@@ -337,13 +333,18 @@ impl Projection {
                 .remedy("Switch an output off or hand one over, then call again."));
         }
         let renewed = Instant::now();
-        let params = json!({
-            "device_ids": scope.device_ids,
-            "capabilities": scope.capabilities,
-            "ttl_s": scope.ttl_s,
-            "x-fabric": {"client": self.memory.client},
-        });
-        let Opened { session_id: id } = self.call("mhs.session.open", params).await?;
+        let capabilities = scope.capabilities.iter().map(ToString::to_string);
+        let open = OpenSession {
+            device_ids: scope.device_ids.clone(),
+            capabilities: capabilities.map(CapabilitySelector::Pattern).collect(),
+            ttl_s: NonZeroU64::new(scope.ttl_s),
+            additions: SessionAdditions {
+                client: Some(self.memory.client.clone()),
+                ..SessionAdditions::default()
+            },
+            ..OpenSession::default()
+        };
+        let SessionHandle { session_id: id } = self.call(open.read_as()).await?;
         let held = Held {
             id: id.clone(),
             scope: scope.clone(),
@@ -388,7 +389,7 @@ impl Projection {
             (Purpose::Reserving, _) => self.memory.leases.live_in(scope),
             (Purpose::Commanding, Some(device)) => {
                 // Work first: what ends between the two questions then shows as an output.
-                let is_idle = self.operations_in(id).await.is_ok_and(|it| it.is_idle());
+                let is_idle = self.is_idle(id).await.unwrap_or(false);
                 let output = self.output(device).await;
                 !is_idle || !output.is_ok_and(|it| self.owner_of(it.as_ref()).as_ref() != Some(id))
             }
@@ -398,21 +399,19 @@ impl Projection {
 
     /// It is abandoned, so that an output that it has just come to own is not left on.
     async fn discard(&self, id: &SessionId) {
-        let params = json!({"x-fabric": {"abandon": "the MCP server no longer needs the session"}});
-        if let Err(error) = self.call_in::<Value>(id, "mhs.session.close", params).await {
+        let close = CloseSession::abandoning("the MCP server no longer needs the session");
+        if let Err(error) = self.call_in(id, close).await {
             tracing::debug!(%error, "a session is left to expire");
         }
     }
 
     /// A session that has lapsed is forgotten, so that the next call opens another.
-    pub(super) async fn call_in<T: DeserializeOwned>(
+    pub(super) async fn call_in<T: Readable>(
         &self,
         session: &SessionId,
-        method: &str,
-        mut params: Value,
+        request: impl IntoRequest<Result = T>,
     ) -> Result<T, MhsError> {
-        params["session_id"] = session.as_str().into();
-        let outcome = self.call(method, params).await;
+        let outcome = self.call(request.in_session(session)).await;
         outcome.map_err(|error| {
             if !has_lapsed(&error) {
                 return error;
@@ -423,21 +422,23 @@ impl Projection {
     }
 
     /// For a call that may be made again: if its session has lapsed, it is, once, in a new one.
-    pub(super) async fn call_within<T: DeserializeOwned>(
+    pub(super) async fn call_within<T: Readable>(
         &self,
         scope: &Scope,
-        method: &str,
-        params: Value,
+        request: Request<T>,
     ) -> Result<T, MhsError> {
         // A renewal, which needs a quorum, must not hold up a read or a cancel.
-        let is_harmless =
-            scope.purpose == Purpose::Reading || method.starts_with("mhs.operations.");
+        let is_harmless = scope.purpose == Purpose::Reading
+            || matches!(
+                request.method,
+                MethodId::GetOperation | MethodId::CancelOperation
+            );
         let session = self.session(scope, is_harmless).await?;
-        match self.call_in(&session, method, params.clone()).await {
+        match self.call_in(&session, request.clone()).await {
             Err(error) if has_lapsed(&error) => {}
             outcome => return outcome,
         }
-        self.call_in(&self.session(scope, is_harmless).await?, method, params)
+        self.call_in(&self.session(scope, is_harmless).await?, request)
             .await
     }
 

@@ -72,8 +72,8 @@ pub struct GetPlan {
 pub struct ListPlans {}
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PlanList {
-    pub plans: Vec<PlanView>,
+pub struct PlanList<T = PlanView> {
+    pub plans: Vec<T>,
 }
 
 /// Lets the present step end, and begins no other.

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use fabric_facade::client::Client;
-use fabric_schemas::{ApprovalId, Code, MhsError};
-use serde_json::{Value, json};
+use fabric_facade::methods::{
+    ApprovalState, DecideApproval, GetSafetyStatus, GrantedPermit, ListApprovals,
+};
+use fabric_facade::{Request, parse_param};
+use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId};
 
-use super::{Desk, Outcome, items, output, word};
-use crate::client::DEADLINE_MS;
+use super::{Desk, Outcome, output, word};
 
 const ASK_EVERY: Duration = Duration::from_millis(500);
 
@@ -37,48 +39,44 @@ impl Approvals {
             return list(desk).await;
         };
         let approve = matches!(self, Self::Approve { .. });
-        let params = json!({"approval_id": id, "approve": approve, "reason": reason});
-        desk.show(&desk.ask("approvals.decide", params).await?, |decided| {
-            let state = match word(&decided["state"]) {
-                state if state == "pending" => "awaits a second operator".to_owned(),
-                state => state,
+        let decide = DecideApproval {
+            approval_id: id.clone(),
+            approve,
+            reason: parse_param("reason", reason)?,
+        };
+        desk.show(&desk.ask(decide).await?, |decided| {
+            let state = match decided.state {
+                ApprovalState::Pending => "awaits a second operator".to_owned(),
+                state => word(&state),
             };
-            output::line(format!("{state}: {}", word(&decided["summary"])));
+            output::line(format!("{state}: {}", decided.summary));
         })
     }
 }
 
 async fn list(desk: &Desk) -> Outcome {
-    let answer = desk.ask("approvals.list", json!({})).await?;
-    let approvals = items(&answer["approvals"]);
-    if desk.json || approvals.is_empty() {
+    let answer = desk.ask(ListApprovals {}).await?;
+    if desk.json || answer.approvals.is_empty() {
         return desk.show(&answer, |_| output::line("Nothing awaits approval."));
     }
-    for approval in approvals {
-        let field = |name: &str| word(&approval[name]);
-        let so_far: Vec<_> = items(&approval["approved_by"])
-            .iter()
-            .map(|it| &it["by"])
-            .collect();
-        output::line(format!("{}: {}", field("approval_id"), field("summary")));
+    for approval in &answer.approvals {
+        let petition = &approval.petition;
+        let subject = &petition.subject;
+        let so_far: Vec<_> = approval.approved_by.iter().map(|it| &it.by).collect();
+        let risk = format!("{} ({})", word(&petition.risk_class), petition.mode);
+        output::line(format!("{}: {}", approval.approval_id, petition.summary));
         let facts = [
-            ("capability", field("capability_id")),
-            (
-                "risk",
-                format!("{} ({})", field("risk_class"), field("mode")),
-            ),
-            ("hazards", field("hazards")),
+            ("capability", word(&subject.capability_id)),
+            ("risk", risk),
+            ("hazards", word(&petition.hazards)),
             (
                 "interlocks",
-                interlocks(&desk.client, &approval["device_id"]).await,
+                interlocks(&desk.client, &subject.device_id).await,
             ),
-            (
-                "needs",
-                output::count(approval["approvers"].as_u64().unwrap_or(1), "operator"),
-            ),
+            ("needs", output::count(petition.approvers, "operator")),
             ("approved by", word(&so_far)),
-            ("digest", field("input_digest")),
-            ("expires", field("expires_at")),
+            ("digest", word(&subject.input_digest)),
+            ("expires", word(&approval.expires_at)),
         ];
         output::facts(facts.into_iter().filter(|(_, fact)| !fact.is_empty()));
     }
@@ -86,28 +84,26 @@ async fn list(desk: &Desk) -> Outcome {
 }
 
 /// An operator sees every interlock of the device before deciding (SAFE-026).
-async fn interlocks(client: &Client, device: &Value) -> String {
-    let params = json!({"device_id": device, "deadline_ms": DEADLINE_MS});
-    match client.call("mhs.safety.status", params).await {
+async fn interlocks(client: &Client, device: &DeviceId) -> String {
+    match client.send(GetSafetyStatus::of(device)).await {
         Ok(status) => {
-            let state = |it: &Value| format!("{} is {}", word(&it["id"]), word(&it["state"]));
-            word(
-                &items(&status["interlocks"])
-                    .iter()
-                    .map(state)
-                    .collect::<Vec<_>>(),
-            )
+            let interlocks = status.interlocks.iter();
+            let states = interlocks.map(|it| format!("{} is {}", it.id, word(&it.state)));
+            Vec::from_iter(states).join(", ")
         }
         Err(error) => format!("NOT known: {}", error.message),
     }
 }
 
 /// Asks for a permit, and waits until operators decide or the request expires. Gives its id.
-pub async fn await_permit(client: &Client, params: Value) -> Result<Value, MhsError> {
+pub async fn await_permit(
+    client: &Client,
+    request: Request<GrantedPermit>,
+) -> Result<PermitId, MhsError> {
     let mut asked = None;
     loop {
-        let waiting = match client.call("mhs.safety.permit", params.clone()).await {
-            Ok(mut permit) => return Ok(permit["permit_id"].take()),
+        let waiting = match client.send(request.clone()).await {
+            Ok(permit) => return Ok(permit.permit_id),
             Err(error) if error.code == Code::ApprovalRequired => error,
             Err(error) => return Err(error),
         };

@@ -1,8 +1,10 @@
 //! `labfabric arm`, `disarm` and `lockout`.
 
-use serde_json::json;
+use fabric_facade::methods::{ArmDevice, LockOutDevice};
+use fabric_facade::parse_param;
+use fabric_schemas::custody::Tag;
 
-use super::{Connection, Desk, Outcome, items, output, word};
+use super::{Connection, Desk, Outcome, output};
 
 #[derive(clap::Args)]
 pub struct Arm {
@@ -30,8 +32,14 @@ impl Arm {
     pub async fn run(&self, armed: bool) -> Outcome {
         let desk = Desk::at(&self.connection)?;
         let device = desk.device(&self.device).await?;
-        let params = json!({"device_id": device, "armed": armed, "reason": self.reason});
-        desk.show(&desk.ask("devices.arm", params).await?, |_| {
+        let answer = desk
+            .ask(ArmDevice {
+                device_id: device.clone(),
+                armed,
+                reason: parse_param("reason", &self.reason)?,
+            })
+            .await?;
+        desk.show_change(&answer, &answer.pending, |_| {
             let done = if armed { "armed" } else { "disarmed" };
             output::line(format!("{done}: {}", device.path()));
         })
@@ -47,19 +55,20 @@ impl Lockout {
         } = &self.of_device;
         let desk = Desk::at(connection)?;
         let device = desk.device(device).await?;
-        let params = json!({"device_id": device, "locked": !self.lift, "operator": self.of, "reason": reason});
-        desk.show(&desk.ask("devices.lockout", params).await?, |answer| {
-            let lockouts = items(&answer["lockouts"]);
+        let lock = LockOutDevice {
+            device_id: device.clone(),
+            locked: !self.lift,
+            reason: parse_param("reason", reason)?,
+            operator: self.of.clone(),
+        };
+        let answer = desk.ask(lock).await?;
+        desk.show_change(&answer, &answer.pending, |answer| {
+            let lockouts = &answer.lockouts;
             if lockouts.is_empty() {
                 return output::line(format!("no longer locked out: {}", device.path()));
             }
             output::line(format!("locked out: {}", device.path()));
-            let by = |tag: &serde_json::Value| {
-                (
-                    "by",
-                    format!("{}: {}", word(&tag["by"]), word(&tag["reason"])),
-                )
-            };
+            let by = |tag: &Tag| ("by", format!("{}: {}", tag.by, tag.reason));
             output::facts(lockouts.iter().map(by));
             output::not_certified();
         })

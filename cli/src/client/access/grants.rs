@@ -1,11 +1,13 @@
 //! `labfabric grants`.
 
 use fabric_access::GrantEffect;
+use fabric_facade::methods::{
+    AddGrant, ExplainGrants, GrantExplanation, GrantList, ListGrants, RemoveGrant,
+};
+use fabric_facade::parse_param;
 use fabric_schemas::manifest::Verb;
-use serde::Serialize;
-use serde_json::{Value, json};
 
-use super::{Desk, Outcome, items, output, wire_word, word};
+use super::{Desk, Outcome, list, output, wire_word, word};
 use crate::client::directory;
 
 #[derive(clap::Subcommand)]
@@ -35,7 +37,7 @@ pub enum Grants {
     },
 }
 
-#[derive(clap::Args, Serialize)]
+#[derive(clap::Args)]
 pub struct Rule {
     /// A name for the rule
     id: String,
@@ -65,53 +67,104 @@ pub struct Rule {
 impl Grants {
     pub async fn run(&self, desk: &Desk) -> Outcome {
         match self {
-            Self::Add(rule) => desk.show(&desk.ask("grants.add", rule).await?, |added| {
-                let matched = added["devices_matched"].as_u64().unwrap_or_default();
-                output::line(format!("added: {}, which matches {}", rule.id, output::count(matched, "device")));
-                if matched == 0 {
-                    output::note("warning: check its patterns and --ops with `labfabric grants explain DEVICE`");
-                }
-            }),
-            Self::List => {
-                let header = ["ID", "PRINCIPAL", "DEVICE", "CAPABILITY", "OPS", "EFFECT", "APPROVERS"];
-                let row = |grant: &Value| header.map(|column| word(&grant[column.to_lowercase()]));
-                desk.show_list(&desk.ask("grants.list", json!({})).await?, "grants", header, row)
-            }
+            Self::Add(rule) => rule.add(desk).await,
+            Self::List => desk.show(&desk.ask(ListGrants {}).await?, show_grants),
             Self::Remove { id, reason } => {
-                let removed = desk.ask("grants.remove", json!({"id": id, "reason": reason})).await?;
-                desk.show(&removed, |_| output::line(format!("removed: {id}")))
+                let remove = RemoveGrant {
+                    id: id.clone(),
+                    reason: parse_param("reason", reason)?,
+                };
+                let removed = desk.ask(remove).await?;
+                desk.show_change(&removed, &removed.pending, |_| {
+                    output::line(format!("removed: {id}"))
+                })
             }
-            Self::Explain { device, capability, principal } => {
-                let device = desk.device(device).await?;
-                let mut params = json!({"device_id": device, "principal": principal});
+            Self::Explain {
+                device,
+                capability,
+                principal,
+            } => {
+                let mut params = ExplainGrants {
+                    device_id: desk.device(device).await?,
+                    capability_id: None,
+                    principal: principal.clone(),
+                };
                 if let Some(name) = capability {
-                    let manifest = directory::manifest(&desk.client, &device).await?;
-                    params["capability_id"] = json!(directory::binding(&manifest, name, None)?.capability_id);
+                    let manifest = directory::manifest(&desk.client, &params.device_id).await?;
+                    let binding = directory::binding(&manifest, name, None)?;
+                    params.capability_id = Some(binding.capability_id.clone());
                 }
-                desk.show(&desk.ask("grants.explain", params).await?, explain)
+                desk.show(&desk.ask(params).await?, explain)
             }
         }
     }
 }
 
-fn explain(answer: &Value) {
-    let may = |right: &str| {
-        if answer[right] == true {
-            "may"
-        } else {
-            "may not"
-        }
-    };
+impl Rule {
+    async fn add(&self, desk: &Desk) -> Outcome {
+        let add = AddGrant {
+            id: self.id.clone(),
+            principal: self.principal.clone(),
+            device: self.device.clone(),
+            capability: self.capability.clone(),
+            ops: self.ops.clone(),
+            effect: self.effect,
+            approvers: self.approvers,
+            reason: parse_param("reason", &self.reason)?,
+        };
+        let added = desk.ask(add).await?;
+        desk.show_change(&added, &added.pending, |added| {
+            let devices = output::count(added.devices_matched, "device");
+            output::line(format!("added: {}, which matches {devices}", self.id));
+            if added.devices_matched == 0 {
+                output::note(
+                    "warning: check its patterns and --ops with `labfabric grants explain DEVICE`",
+                );
+            }
+        })
+    }
+}
+
+fn show_grants(answer: &GrantList) {
+    let header = [
+        "ID",
+        "PRINCIPAL",
+        "DEVICE",
+        "CAPABILITY",
+        "OPS",
+        "EFFECT",
+        "APPROVERS",
+    ];
+    let rows = answer.grants.iter().map(|it| {
+        [
+            word(&it.id),
+            word(&it.principal),
+            word(&it.device),
+            word(&it.capability),
+            word(&it.ops),
+            word(&it.effect),
+            word(&it.approvers),
+        ]
+    });
+    list("grants", header, rows);
+}
+
+fn explain(answer: &GrantExplanation) {
+    let may = |has_right| if has_right { "may" } else { "may not" };
     output::line(format!(
         "{} {} read {}, and {} lease it.",
-        word(&answer["principal"]),
-        may("may_read"),
-        super::paths(&answer["device_id"]),
-        may("may_lease"),
+        answer.principal,
+        may(answer.may_read),
+        answer.device_id.path(),
+        may(answer.may_lease)
     ));
-    let row = |verdict: &Value| {
-        ["capability_id", "op", "decision", "because"].map(|it| word(&verdict[it]))
-    };
-    let rows = items(&answer["capabilities"]).iter().map(row);
+    let rows = answer.capabilities.iter().map(|it| {
+        [
+            word(&it.capability_id),
+            word(&it.op),
+            word(&it.decision),
+            word(&it.because),
+        ]
+    });
     output::table(["CAPABILITY", "OP", "DECISION", "BECAUSE"], rows);
 }

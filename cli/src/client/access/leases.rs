@@ -5,12 +5,15 @@ use std::path::PathBuf;
 
 use fabric_config::topology;
 use fabric_config::topology::Topology;
-use fabric_facade::decode;
+use fabric_facade::methods::{
+    AcquireLease, BreakLease, GetTopology, Heartbeat, LeaseList, LeaseView, ListLeases,
+    ReleaseLease, RenewLease, SetTopology,
+};
+use fabric_facade::{IntoRequest, parse_param};
 use fabric_schemas::{LeaseId, SessionId};
 use fabric_source::Source;
-use serde_json::{Value, json};
 
-use super::{Desk, Directory, Failure, Outcome, items, output, paths, seconds, word};
+use super::{Desk, Directory, Failure, Outcome, list, output, paths, seconds, word};
 use crate::client::labels::Labelled;
 use crate::client::session;
 
@@ -62,92 +65,115 @@ impl Leases {
             } => {
                 let labels = labelled.checked()?;
                 let devices = Directory::fetch(&desk.client).await?.select(devices)?;
+                let acquire = AcquireLease {
+                    device_ids: devices.iter().cloned().collect(),
+                    ttl_s: *ttl,
+                    reason: parse_param("reason", reason)?,
+                };
                 // A lease ends with its session, so this one is left open, to expire with it.
-                let opened = session::open(&desk.client, &devices, &labels, *ttl).await?;
-                let session_id = decode(&opened["session_id"])?;
-                let params = json!({"session_id": session_id, "device_ids": devices, "ttl_s": ttl, "reason": reason});
-                let acquired = desk.ask("leases.acquire", params).await;
+                let session_id =
+                    session::open(&desk.client, session::params(&devices, &labels, *ttl)?).await?;
+                let acquired = desk.ask(acquire.in_session(&session_id)).await;
                 if acquired.is_err() {
                     drop(session::close(&desk.client, &session_id).await);
                 }
                 desk.show(&acquired?, show)
             }
-            Self::List => {
-                let row = |it: &Value| {
-                    let [lease, holder, epoch, expires] =
-                        ["lease", "principal", "epoch", "expires_at"].map(|name| word(&it[name]));
-                    [lease, holder, epoch, expires, paths(&it["device_ids"])]
-                };
-                let header = ["LEASE", "HOLDER", "EPOCH", "EXPIRES", "DEVICES"];
-                desk.show_list(
-                    &desk.ask("leases.list", json!({})).await?,
-                    "leases",
-                    header,
-                    row,
-                )
-            }
+            Self::List => desk.show(&desk.ask(ListLeases {}).await?, show_leases),
             Self::Renew { lease } => {
                 let session_id = session_of(desk, lease).await?;
-                session::heartbeat(&desk.client, &session_id).await?;
-                let params = json!({"session_id": session_id, "lease": lease});
-                desk.show(&desk.ask("leases.renew", params).await?, show)
+                desk.ask(Heartbeat {}.in_session(&session_id)).await?;
+                let lease = lease.clone();
+                let renewed = desk
+                    .ask(RenewLease { lease }.in_session(&session_id))
+                    .await?;
+                desk.show_change(
+                    &renewed,
+                    renewed.pending.as_deref().unwrap_or_default(),
+                    show,
+                )
             }
             Self::Release { lease } => {
-                let params = json!({"session_id": session_of(desk, lease).await?, "lease": lease});
-                let released = desk.ask("leases.release", params).await?;
-                desk.show(&released, |_| output::line(format!("released: {lease}")))
+                let session_id = session_of(desk, lease).await?;
+                let release = ReleaseLease {
+                    lease: lease.clone(),
+                    additions: None,
+                };
+                let ended = desk.ask(release.in_session(&session_id)).await?;
+                desk.show_change(&ended, &ended.pending, |_| {
+                    output::line(format!("released: {lease}"))
+                })
             }
             Self::Break { lease, reason } => {
-                let broken = desk
-                    .ask("leases.break", json!({"lease": lease, "reason": reason}))
-                    .await?;
-                desk.show(&broken, |_| output::line(format!("broken: {lease}")))
+                let params = BreakLease {
+                    lease: lease.clone(),
+                    reason: parse_param("reason", reason)?,
+                };
+                let ended = desk.ask(params).await?;
+                desk.show_change(&ended, &ended.pending, |_| {
+                    output::line(format!("broken: {lease}"))
+                })
             }
             Self::Topology { file: None, .. } => {
-                desk.show(&desk.ask("topology.get", json!({})).await?, show_topology)
+                desk.show(&desk.ask(GetTopology {}).await?, show_topology)
             }
             Self::Topology {
                 file: Some(file),
                 reason,
             } => {
-                let topology: Topology =
+                let Topology { shared, affects } =
                     Source::read(file, File::open(file))?.parse_versioned(topology::VERSION)?;
-                let mut params = json!(topology);
-                params["reason"] = json!(reason);
-                let set = desk.ask("topology.set", params).await;
-                desk.show(
-                    &set.map_err(|failure| failure.about(file.display()))?,
-                    show_topology,
-                )
+                let reason = parse_param("reason", reason)?;
+                let set = desk
+                    .ask(SetTopology {
+                        shared,
+                        affects,
+                        reason,
+                    })
+                    .await;
+                let set = set.map_err(|failure| failure.about(file.display()))?;
+                desk.show(&set, show_topology)
             }
         }
     }
 }
 
 async fn session_of(desk: &Desk, lease: &LeaseId) -> Result<SessionId, Failure> {
-    let listed = desk.ask("leases.list", json!({})).await?;
-    let held = items(&listed["leases"])
-        .iter()
-        .find(|it| it["lease"] == lease.as_str());
-    let session_id = held.and_then(|held| decode(&held["session_id"]).ok());
+    let leases = desk.client.send(ListLeases {}).await?.leases;
+    let held = leases.into_iter().find(|it| it.lease == *lease);
+    let session_id = held.and_then(|held| held.session_id);
     session_id.ok_or_else(|| fabric_proto::orders::lease_ended(lease).into())
 }
 
-fn show(lease: &Value) {
-    output::line(word(&lease["lease"]));
+fn show(lease: &LeaseView) {
+    output::line(lease.lease.as_str());
     output::facts([
-        ("covers", paths(&lease["device_ids"])),
-        ("epoch", word(&lease["epoch"])),
-        ("expires", word(&lease["expires_at"])),
+        ("covers", paths(&lease.device_ids)),
+        ("epoch", word(&lease.epoch)),
+        ("expires", word(&lease.expires_at)),
     ]);
 }
 
-fn show_topology(topology: &Value) {
-    let rows = [("shared", "is shared by"), ("affects", "affects")].map(|(table, relation)| {
-        let entries = topology[table].as_object().into_iter().flatten();
-        entries.map(move |(name, devices)| [name.clone(), relation.to_owned(), word(devices)])
+fn show_leases(answer: &LeaseList) {
+    let header = ["LEASE", "HOLDER", "EPOCH", "EXPIRES", "DEVICES"];
+    let rows = answer.leases.iter().map(|it| {
+        [
+            word(&it.lease),
+            word(&it.principal),
+            word(&it.epoch),
+            word(&it.expires_at),
+            paths(&it.device_ids),
+        ]
     });
-    match output::columns(rows.into_iter().flatten().collect::<Vec<_>>()) {
+    list("leases", header, rows);
+}
+
+fn show_topology(topology: &Topology) {
+    let shared = (topology.shared.iter())
+        .map(|(name, devices)| [word(name), "is shared by".to_owned(), word(devices)]);
+    let affects = (topology.affects.iter())
+        .map(|(name, devices)| [word(name), "affects".to_owned(), word(devices)]);
+    match output::columns(shared.chain(affects)) {
         lines if lines.iter().all(|line| line.is_empty()) => {
             output::line("The topology links no devices.")
         }

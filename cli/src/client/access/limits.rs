@@ -1,12 +1,13 @@
 //! `labfabric limits` and `labfabric overrides`.
 
-use std::collections::BTreeMap;
-
-use fabric_access::quota::{Limit, Threshold};
+use fabric_access::quota::{Limit, Quota, Threshold};
+use fabric_facade::methods::{
+    ClearLimits, IssueOverride, LimitList, ListLimits, ListOverrides, OverrideList, SetLimits,
+};
+use fabric_facade::parse_param;
 use fabric_schemas::CommandId;
-use serde_json::{Value, json};
 
-use super::{Desk, Outcome, output, paths, seconds, wire_word, word};
+use super::{Desk, Outcome, list, output, seconds, wire_word, word};
 
 #[derive(clap::Subcommand)]
 pub enum Limits {
@@ -75,7 +76,7 @@ fn threshold(text: &str) -> Result<(Limit, Threshold), String> {
 impl Limits {
     pub async fn run(&self, desk: &Desk) -> Outcome {
         let answer = match self {
-            Self::List => desk.ask("limits.list", json!({})).await?,
+            Self::List => desk.ask(ListLimits {}).await?,
             Self::Set {
                 principal,
                 thresholds,
@@ -83,33 +84,32 @@ impl Limits {
                 max_priority,
                 reason,
             } => {
-                let thresholds = BTreeMap::from_iter(thresholds.iter().copied());
-                let params = json!({
-                    "principal": principal,
-                    "thresholds": thresholds,
-                    "weight": weight,
-                    "max_priority": max_priority,
-                    "reason": reason,
-                });
-                desk.ask("limits.set", params).await?
+                let set = SetLimits {
+                    principal: principal.clone(),
+                    thresholds: thresholds.iter().copied().collect(),
+                    weight: *weight,
+                    max_priority: *max_priority,
+                    reason: parse_param("reason", reason)?,
+                };
+                desk.ask(set).await?
             }
             Self::Clear { principal, reason } => {
-                desk.ask(
-                    "limits.clear",
-                    json!({"principal": principal, "reason": reason}),
-                )
-                .await?
+                let clear = ClearLimits {
+                    principal: principal.clone(),
+                    reason: parse_param("reason", reason)?,
+                };
+                desk.ask(clear).await?
             }
         };
         desk.show(&answer, show_limits)
     }
 }
 
-fn show_limits(answer: &Value) {
-    let row = |whose: &str, rule: &Value| {
+fn show_limits(answer: &LimitList) {
+    let row = |whose: &str, rule: &Quota| {
         let [rate, operations, sessions, approvals, refusals] = Limit::ALL.map(|limit| {
-            let set = rule["thresholds"].get(limit.to_string());
-            set.map(|it| format!("{}/{}", it["soft"], it["hard"]))
+            let set = rule.thresholds.get(&limit);
+            set.map(|it| format!("{}/{}", it.soft, it.hard))
                 .unwrap_or_default()
         });
         [
@@ -119,17 +119,17 @@ fn show_limits(answer: &Value) {
             sessions,
             approvals,
             refusals,
-            word(&rule["weight"]),
-            word(&rule["max_priority"]),
+            word(&rule.weight),
+            word(&rule.max_priority),
         ]
     };
-    let rules = answer["rules"].as_object().into_iter().flatten();
+    let rules = answer.rules.iter();
     let rules = rules.map(|(pattern, rule)| row(pattern, rule));
-    let defaults = json!({
-        "thresholds": answer["defaults"],
-        "weight": 1,
-        "max_priority": answer["default_max_priority"],
-    });
+    let defaults = Quota {
+        thresholds: answer.defaults.clone(),
+        weight: Some(1),
+        max_priority: Some(answer.default_max_priority),
+    };
     let header = [
         "PRINCIPAL",
         "REQUEST_RATE",
@@ -154,50 +154,45 @@ impl Overrides {
             reason,
         } = self
         else {
-            let header = [
-                "PRINCIPAL",
-                "LIMIT",
-                "DEVICE",
-                "COMMAND",
-                "EXPIRES",
-                "REASON",
-            ];
-            let row = |it: &Value| {
-                [
-                    "principal",
-                    "limit",
-                    "device_id",
-                    "command_id",
-                    "expires_at",
-                    "reason",
-                ]
-                .map(|name| match name {
-                    "device_id" => paths(&it[name]),
-                    _ => word(&it[name]),
-                })
-            };
-            return desk.show_list(
-                &desk.ask("overrides.list", json!({})).await?,
-                "overrides",
-                header,
-                row,
-            );
+            return desk.show(&desk.ask(ListOverrides {}).await?, show_overrides);
         };
         let command_id = command_id.unwrap_or_else(CommandId::generate);
-        let params = json!({
-            "principal": principal,
-            "limit": limit,
-            "device_id": desk.device(device).await?,
-            "command_id": command_id,
-            "ttl_s": ttl,
-            "reason": reason,
-        });
-        desk.show(&desk.ask("overrides.issue", params).await?, |issued| {
+        let issue = IssueOverride {
+            principal: principal.clone(),
+            limit: *limit,
+            device_id: desk.device(device).await?,
+            command_id,
+            reason: parse_param("reason", reason)?,
+            ttl_s: Some(*ttl),
+        };
+        desk.show(&desk.ask(issue).await?, |issued| {
             output::line(command_id.to_string());
-            let until = word(&issued["expires_at"]);
+            let until = issued.expires_at;
             output::note(format!(
                 "The command of {principal} with this id passes `{limit}` until {until}."
             ));
         })
     }
+}
+
+fn show_overrides(answer: &OverrideList) {
+    let header = [
+        "PRINCIPAL",
+        "LIMIT",
+        "DEVICE",
+        "COMMAND",
+        "EXPIRES",
+        "REASON",
+    ];
+    let rows = answer.overrides.iter().map(|it| {
+        [
+            word(&it.principal),
+            word(&it.limit),
+            it.device_id.path().to_owned(),
+            word(&it.command_id),
+            word(&it.expires_at),
+            word(&it.reason),
+        ]
+    });
+    list("overrides", header, rows);
 }

@@ -1,14 +1,15 @@
 //! `labfabric member` and `labfabric bench`.
 
+use fabric_facade::methods::{RemoveMember, RetireBench, Retirement};
+use fabric_facade::parse_param;
 use fabric_proto::Role;
 use fabric_schemas::Name;
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Desk, Outcome, output, word};
 use crate::join_token::{self, DEFAULT_TTL_S};
 
-#[derive(clap::Args, Serialize)]
+#[derive(clap::Args)]
 pub struct Leaver {
     name: Name,
     /// Why, for the record
@@ -33,9 +34,13 @@ pub enum Bench {
 impl Member {
     pub async fn run(&self, desk: &Desk) -> Outcome {
         let Self::Remove(leaver) = self;
-        desk.show(&desk.ask("members.remove", leaver).await?, |removed| {
+        let remove = RemoveMember {
+            name: leaver.name.clone(),
+            reason: parse_param("reason", &leaver.reason)?,
+        };
+        desk.show(&desk.ask(remove).await?, |removed| {
             output::line(format!("removed: {}", leaver.name));
-            output::facts([("voters", word(&removed["voters"]))]);
+            output::facts([("voters", word(&removed.voters))]);
         })
     }
 }
@@ -43,13 +48,20 @@ impl Member {
 impl Bench {
     pub async fn run(&self, desk: &Desk) -> Outcome {
         let (Self::Retire(leaver) | Self::Replace(leaver)) = self;
-        let (mut retired, name) = (desk.ask("benches.retire", leaver).await?, &leaver.name);
-        warn_of_gaps(name, &retired);
+        let name = &leaver.name;
+        let retire = RetireBench {
+            name: name.clone(),
+            reason: parse_param("reason", &leaver.reason)?,
+        };
+        let mut retired = desk.ask(retire).await?;
+        if let Some(retirement) = &retired.retirement {
+            warn_of_gaps(name, retirement);
+        }
         if let Self::Retire(_) = self {
             return desk.show(&retired, |_| output::line(format!("retired: {name}")));
         }
         let issued = join_token::issue(&desk.client, Role::Bench, name, DEFAULT_TTL_S).await?;
-        retired["join"] = json!(issued);
+        retired.json["join"] = json!(issued);
         desk.show(&retired, |_| {
             output::line(&issued.token);
             output::note(format!(
@@ -59,13 +71,13 @@ impl Bench {
     }
 }
 
-fn warn_of_gaps(name: &Name, retired: &Value) {
-    if retired["stopped"] == false {
+fn warn_of_gaps(name: &Name, retirement: &Retirement) {
+    if !retirement.stopped {
         output::note(format!(
             "warning: {name} did NOT confirm a stop, and no facility stop reaches it now; make its instruments safe"
         ));
     }
-    if retired["collected"] == false {
+    if !retirement.collected {
         output::note(format!(
             "warning: {name} may have given receipts that the facility's record lacks"
         ));

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use fabric_config::settings;
+use fabric_facade::methods::{GetSettings, SetSettings};
 use fabric_source::Source;
-use serde_json::json;
 
 use super::{Connection, Desk, Outcome, output, word};
 
@@ -21,15 +21,18 @@ impl Settings {
     pub async fn run(&self) -> Outcome {
         let desk = Desk::at(&self.connection)?;
         let held = match &self.file {
-            None => desk.ask("settings.get", json!({})).await?,
+            None => desk.ask(GetSettings {}).await?,
             Some(file) => {
                 let source = Source::read(file, File::open(file))?;
                 let written: settings::Settings = source.parse_versioned(settings::VERSION)?;
-                desk.ask("settings.set", written).await?
+                desk.ask(SetSettings(written)).await?
             }
         };
         desk.show(&held, |held| {
-            output::facts(["durability", "retention_days"].map(|name| (name, word(&held[name]))));
+            output::facts([
+                ("durability", word(&held.durability)),
+                ("retention_days", word(&held.retention_days)),
+            ]);
         })
     }
 }

@@ -1,10 +1,11 @@
 //! `labfabric tokens`.
 
 use fabric_access::Scope;
-use fabric_schemas::principal::PrincipalKind;
-use serde_json::{Value, json};
+use fabric_facade::methods::{CreateToken, ListTokens, RevokeToken, TokenView};
+use fabric_facade::parse_param;
+use fabric_schemas::principal::{Principal, PrincipalKind};
 
-use super::{Desk, Outcome, output, seconds, wire_word, word};
+use super::{Desk, Outcome, list, output, seconds, wire_word, word};
 
 #[derive(clap::Subcommand)]
 pub enum Tokens {
@@ -48,35 +49,36 @@ impl Tokens {
                 scopes,
                 reason,
             } => {
-                let params = json!({
-                    "principal": {"id": principal, "kind": kind},
-                    "ttl_s": ttl,
-                    "scopes": (!scopes.is_empty()).then_some(scopes),
-                    "reason": reason,
-                });
-                desk.show(&desk.ask("tokens.create", params).await?, |created| {
-                    output::line(word(&created["token"]));
+                let create = CreateToken {
+                    principal: Principal::new(principal, *kind),
+                    ttl_s: *ttl,
+                    scopes: (!scopes.is_empty()).then(|| scopes.clone()),
+                    reason: parse_param("reason", reason)?,
+                };
+                desk.show(&desk.ask(create).await?, |created| {
+                    output::line(&created.token);
                     output::note(format!(
                         "This is {}, and it is not shown again. `labfabric grants add` gives {principal} rights.",
-                        word(&created["token_id"])
+                        created.token_id
                     ));
                 })
             }
             Self::List => {
                 let header = ["ID", "PRINCIPAL", "KIND", "SCOPES", "ENDS"];
-                desk.show_list(
-                    &desk.ask("tokens.list", json!({})).await?,
-                    "tokens",
-                    header,
-                    row,
-                )
+                desk.show(&desk.ask(ListTokens {}).await?, |answer| {
+                    list("tokens", header, answer.tokens.iter().map(row))
+                })
             }
             Self::Revoke { token_id, reason } => {
-                let params = json!({"token_id": token_id, "reason": reason});
-                desk.show(&desk.ask("tokens.revoke", params).await?, |revoked| {
+                let revoke = RevokeToken {
+                    token_id: parse_param("token_id", token_id)?,
+                    reason: parse_param("reason", reason)?,
+                };
+                let revoked = desk.ask(revoke).await?;
+                desk.show_change(&revoked, &revoked.pending, |revoked| {
                     output::line(format!(
                         "revoked: {token_id} of {}",
-                        word(&revoked["principal"])
+                        revoked.revocation.principal
                     ));
                 })
             }
@@ -84,19 +86,17 @@ impl Tokens {
     }
 }
 
-fn row(token: &Value) -> [String; 5] {
-    let ends = match (&token["revoked_at"], &token["expires_at"]) {
-        (Value::Null, Value::Null) => "never".to_owned(),
-        (Value::Null, at) => word(at),
-        (at, _) => format!("revoked {}", word(at)),
+fn row(token: &TokenView) -> [String; 5] {
+    let ends = match (token.revoked_at, token.expires_at) {
+        (Some(at), _) => format!("revoked {at}"),
+        (None, Some(at)) => at.to_string(),
+        (None, None) => "never".to_owned(),
     };
-    let principal = &token["principal"];
-    let [id, name, kind, scopes] = [
-        &token["token_id"],
-        &principal["id"],
-        &principal["kind"],
-        &token["scopes"],
+    [
+        word(&token.token_id),
+        word(&token.principal.id),
+        word(&token.principal.kind),
+        word(&token.scopes),
+        ends,
     ]
-    .map(word);
-    [id, name, kind, scopes, ends]
 }

@@ -1,30 +1,30 @@
-//! What a person should know beside a plan: its twin, what it leaves on, and the plans that wait.
+//! What a person should know beside a plan: an earlier run of it, what it leaves on, and the plans that wait.
 
 use fabric_facade::client::Client;
-use fabric_facade::decode;
+use fabric_facade::methods::{ListPlans, PlanList, PlanState, PlanView};
+use fabric_facade::{Document, IntoRequest};
 use fabric_plan::PlanId;
 use fabric_schemas::manifest::WhenAbandoned;
 use fabric_schemas::owner::OutputState;
 use fabric_schemas::{Code, DeviceId, MhsError};
-use serde_json::{Value, json};
 
 use super::shown;
-use crate::client::access::items;
 use crate::client::directory;
 use crate::client::output::{self, word};
 
 /// Those that the caller may see, newest first.
-async fn under_way(client: &Client) -> Result<Vec<Value>, MhsError> {
-    let answer = client.call("x-fabric.plans.list", json!({})).await?;
-    let plans = items(&answer["plans"]).iter();
-    Ok((plans.filter(|it| it["ended_at"].is_null()).cloned()).collect())
+async fn under_way(client: &Client) -> Result<Vec<Document<PlanView>>, MhsError> {
+    let request = ListPlans {}.read_as::<PlanList<Document<PlanView>>>();
+    let mut plans = client.send(request).await?.plans;
+    plans.retain(|plan| plan.ended_at.is_none());
+    Ok(plans)
 }
 
 /// The plans that go on only once a person acts: all, or those that use one of `devices`.
 pub async fn waiting_for_people(
     client: &Client,
     devices: Option<&[DeviceId]>,
-) -> Result<Vec<Value>, MhsError> {
+) -> Result<Vec<Document<PlanView>>, MhsError> {
     let mut plans = match under_way(client).await {
         // A bench's own endpoint has no plans, and some tokens may see none.
         Err(error) if error.code == Code::MethodNotFound || error.code.area() == "AUTH" => {
@@ -33,45 +33,46 @@ pub async fn waiting_for_people(
         plans => plans?,
     };
     plans.retain(|plan| {
-        let is_used = |id: &DeviceId| items(&plan["device_ids"]).contains(&json!(id));
-        let state = plan["state"].as_str();
+        let is_used = |id: &DeviceId| plan.device_ids.contains(id);
         matches!(
-            state,
-            Some("paused" | "awaiting_approval" | "awaiting_decision")
+            plan.state,
+            PlanState::Paused | PlanState::AwaitingApproval | PlanState::AwaitingDecision
         ) && devices.is_none_or(|devices| devices.iter().any(is_used))
     });
     Ok(plans)
 }
 
-pub fn show_waiting(plans: &[Value]) {
+pub fn show_waiting(plans: &[Document<PlanView>]) {
     if plans.is_empty() {
         return;
     }
     output::line("");
-    let row = |plan: &Value| {
-        let [id, name, principal, state] =
-            ["plan_id", "name", "principal", "state"].map(|key| word(&plan[key]));
-        [id, name, principal, state, shown::waiting(plan)]
+    let row = |plan: &Document<PlanView>| {
+        [
+            word(&plan.plan_id),
+            word(&plan.name),
+            word(&plan.principal),
+            word(&plan.state),
+            shown::waiting(plan),
+        ]
     };
     let header = ["PLAN", "NAME", "PRINCIPAL", "STATE", "WAITS"];
     output::table(header, plans.iter().map(row));
 }
 
 /// Warns of an earlier run of the same document by the same principal that has not ended.
-pub async fn note_twin(client: &Client, id: PlanId) {
+pub async fn note_duplicate(client: &Client, id: PlanId) {
     let plans = under_way(client).await.unwrap_or_default();
-    let mut from_this = plans.iter().skip_while(|it| it["plan_id"] != json!(id));
+    let mut from_this = plans.iter().skip_while(|it| it.plan_id != id);
     let Some(this) = from_this.next() else {
         return;
     };
-    let is_same = |it: &&Value| {
-        ["composition_digest", "principal"]
-            .iter()
-            .all(|key| it[key] == this[key])
+    let is_same = |it: &&Document<PlanView>| {
+        it.composition_digest == this.composition_digest && it.principal == this.principal
     };
-    if let Some(twin) = from_this.filter(is_same).last() {
-        let other = word(&twin["plan_id"]);
-        let state = if twin["state"] == "queued" {
+    if let Some(earlier) = from_this.filter(is_same).last() {
+        let other = earlier.plan_id;
+        let state = if earlier.state == PlanState::Queued {
             "queued"
         } else {
             "running"
@@ -84,17 +85,19 @@ pub async fn note_twin(client: &Client, id: PlanId) {
 }
 
 /// Names the outputs that stay on although their plan has been cut short.
-pub async fn note_held(client: &Client, plan: &Value) {
-    let state = plan["state"].as_str();
-    if !matches!(state, Some("ending" | "cancelled" | "failed" | "unknown")) {
+pub async fn note_held(client: &Client, plan: &PlanView) {
+    use PlanState::{Cancelled, Ending, Failed, Unknown};
+
+    if !matches!(plan.state, Ending | Cancelled | Failed | Unknown) {
         return;
     }
-    let devices: Vec<DeviceId> = decode(&plan["device_ids"]).unwrap_or_default();
+    let plan_id = plan.plan_id.to_string();
     let statuses = client.survey().await;
-    for device in &devices {
+    for device in &plan.device_ids {
         let on = statuses.get(device).and_then(|it| it.output.as_ref());
         let is_its_own = on.is_some_and(|on| {
-            on.state != OutputState::SwitchingOff && json!(on.labels)["plan"] == plan["plan_id"]
+            on.state != OutputState::SwitchingOff
+                && on.labels.iter().any(|it| it == ("plan", &plan_id))
         });
         if is_its_own
             && let Ok(manifest) = directory::manifest(client, device).await

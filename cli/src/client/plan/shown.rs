@@ -1,118 +1,130 @@
 //! Plans and preflight reports as a person reads them.
 
+use fabric_facade::Document;
+use fabric_facade::methods::{
+    PlanList, PlanState, PlanView, PreflightReport, StepTrouble, StepView,
+};
+use fabric_schemas::MhsError;
 use serde_json::Value;
 
-use crate::client::access::{Desk, items, paths};
+use crate::client::access::{self, Desk, paths};
 use crate::client::failure::{Exit, Outcome};
 use crate::client::output::{self, word};
 
-fn error(error: &Value) -> String {
-    match error.is_null() {
-        true => String::new(),
-        false => format!("{} ({})", word(&error["message"]), word(&error["mhs_code"])),
-    }
+fn error(error: Option<&MhsError>) -> String {
+    error.map_or_else(String::new, |it| format!("{} ({})", it.message, it.code))
 }
 
-fn step_name(step: &Value) -> String {
-    let undo = if step["undo"] == true { "undo " } else { "" };
-    format!("{undo}{}", word(&step["name"]))
+fn step_name(name: &str, is_undo: bool) -> String {
+    let undo = if is_undo { "undo " } else { "" };
+    format!("{undo}{name}")
 }
 
-fn progress(plan: &Value) -> String {
-    format!("{} of {}", plan["steps_done"], plan["steps_total"])
+fn progress(plan: &PlanView) -> String {
+    format!("{} of {}", plan.steps_done, plan.steps_total)
 }
 
 /// Whom the plan waits for, and what that person can type.
-pub fn waiting(plan: &Value) -> String {
-    let (id, question) = (word(&plan["plan_id"]), &plan["question"]);
-    match word(&plan["state"]).as_str() {
-        "queued" => "for its devices to be free and online".to_owned(),
-        "paused" => {
-            let (by, reason) = (word(&plan["paused"]["by"]), word(&plan["paused"]["reason"]));
-            format!("for `labfabric plan resume {id}`; {by} paused it: {reason}")
+pub fn waiting(plan: &PlanView) -> String {
+    let id = plan.plan_id;
+    match (plan.state, &plan.paused, &plan.question) {
+        (PlanState::Queued, ..) => "for its devices to be free and online".to_owned(),
+        (PlanState::Paused, Some(tag), _) => {
+            format!(
+                "for `labfabric plan resume {id}`; {} paused it: {}",
+                tag.by, tag.reason
+            )
         }
-        "awaiting_approval" => format!(
+        (PlanState::AwaitingApproval, ..) => format!(
             "for an operator's `labfabric approvals approve {}`",
-            word(&plan["approval_id"])
+            word(&plan.approval_id)
         ),
-        "awaiting_decision" => format!(
+        (PlanState::AwaitingDecision, _, Some(question)) => format!(
             "for an operator's `labfabric plan decide {id} DECISION --question {} --reason …`, \
              because step {} {}",
-            question["number"],
-            word(&question["step"]),
-            match question["kind"] == "unknown" {
-                true => "had an unknown outcome",
-                false => "did not complete",
+            question.number,
+            question.step,
+            match question.kind {
+                StepTrouble::Unknown => "had an unknown outcome",
+                StepTrouble::Failed => "did not complete",
             }
         ),
         _ => String::new(),
     }
 }
 
-pub fn plan(plan: &Value, json: bool) {
+pub fn plan(plan: &Document<PlanView>, json: bool) {
     if json {
         return output::json(plan);
     }
-    let field = |name: &str| word(&plan[name]);
-    let (name, revision) = (field("name"), field("revision"));
-    output::line(format!("{}: {name} {revision}", field("state")));
+    output::line(format!("{}: {} {}", plan.state, plan.name, plan.revision));
     let facts = [
-        ("plan", field("plan_id")),
-        ("principal", field("principal")),
+        ("plan", word(&plan.plan_id)),
+        ("principal", word(&plan.principal)),
         ("steps", progress(plan)),
         ("waits", waiting(plan)),
-        ("reason", error(&plan["error"])),
+        ("reason", error(plan.error.as_ref())),
     ];
     output::facts(facts.into_iter().filter(|(_, fact)| !fact.is_empty()));
     output::line("");
-    let row = |step: &Value| {
-        let result = step["output"].get("applied").unwrap_or(&step["output"]);
-        let mut result = vec![output::fields(result, &Value::Null), error(&step["error"])];
-        result.retain(|part| !part.is_empty());
-        let result = result.join("; ");
-        let device = paths(&step["device_id"]);
-        [step_name(step), device, word(&step["state"]), result]
-    };
-    let rows = items(&plan["steps"]).iter().map(row);
-    output::table(["STEP", "DEVICE", "STATE", "RESULT"], rows);
+    output::table(
+        ["STEP", "DEVICE", "STATE", "RESULT"],
+        plan.steps.iter().map(step_row),
+    );
 }
 
-pub fn list(desk: &Desk, answer: &Value) -> Outcome {
+fn step_row(step: &StepView) -> [String; 4] {
+    let given = step.output.as_ref().unwrap_or(&Value::Null);
+    let given = output::fields(given.get("applied").unwrap_or(given), &Value::Null);
+    let mut result = vec![given, error(step.error.as_ref())];
+    result.retain(|part| !part.is_empty());
+    [
+        step_name(&step.name, step.undo),
+        paths(step.device_id.as_slice()),
+        step.state.clone(),
+        result.join("; "),
+    ]
+}
+
+pub fn list(desk: &Desk, answer: &Document<PlanList>) -> Outcome {
     let header = ["PLAN", "NAME", "PRINCIPAL", "PRIORITY", "STATE", "STEPS"];
-    desk.show_list(answer, "plans", header, |plan| {
-        let [id, name, principal, priority, state] =
-            ["plan_id", "name", "principal", "priority", "state"].map(|key| word(&plan[key]));
-        [id, name, principal, priority, state, progress(plan)]
-    })
+    let rows = answer.plans.iter().map(|plan| {
+        [
+            word(&plan.plan_id),
+            word(&plan.name),
+            word(&plan.principal),
+            word(&plan.priority),
+            word(&plan.state),
+            progress(plan),
+        ]
+    });
+    desk.show(answer, |_| access::list("plans", header, rows))
 }
 
-pub fn report(report: &Value, json: bool) -> Exit {
-    let (problems, notes) = (items(&report["problems"]), items(&report["notes"]));
+pub fn report(report: &Document<PreflightReport>, json: bool) -> Exit {
     if json {
         output::json(report);
     } else {
-        let steps = output::count(report["steps_total"].as_u64().unwrap_or(0), "step");
-        let found = output::count(problems.len(), "problem");
+        let steps = output::count(report.steps_total, "step");
+        let found = output::count(report.problems.len(), "problem");
         output::line(format!(
             "Preflight found {found} in {steps}. Nothing acted."
         ));
-        let row = |of: &Value, kind: String, text: String| {
-            let of_undo = of["error"]["details"]["undo"] == true;
-            let undo = if of_undo { "undo " } else { "" };
-            [
-                format!("  {kind}"),
-                format!("{undo}{}", word(&of["step"])),
-                text,
-            ]
-        };
-        let problems = (problems.iter()).map(|it| row(it, "PROBLEM".into(), error(&it["error"])));
-        let notes = (notes.iter()).map(|it| row(it, word(&it["kind"]), word(&it["message"])));
+        let problems = report.problems.iter().map(|it| {
+            let is_undo = it.error.details.get("undo") == Some(&Value::Bool(true));
+            let step = step_name(&word(&it.step), is_undo);
+            ["  PROBLEM".to_owned(), step, error(Some(&it.error))]
+        });
+        let notes = report.notes.iter().map(|it| {
+            let kind = format!("  {}", word(&it.kind));
+            [kind, word(&it.step), it.message.clone()]
+        });
         (output::columns(problems.chain(notes)).into_iter()).for_each(output::line);
-        output::line(word(&report["disclaimer"]));
+        output::line(&report.disclaimer);
     }
-    match problems {
-        [] => Exit::Success,
-        _ => Exit::Refused,
+    match report.problems.is_empty() {
+        true => Exit::Success,
+        false => Exit::Refused,
     }
 }
 
@@ -124,11 +136,12 @@ pub struct Commentary {
 }
 
 impl Commentary {
-    pub fn tell(&mut self, plan: &Value) {
-        let untold = items(&plan["steps"]).iter().skip(self.steps_told);
-        for step in untold.take_while(|step| step["ended_at"].is_string()) {
-            let (state, cause) = (word(&step["state"]), error(&step["error"]));
-            output::note(format!("{state}: {} {cause}", step_name(step)).trim_end());
+    pub fn tell(&mut self, plan: &PlanView) {
+        let untold = plan.steps.iter().skip(self.steps_told);
+        for step in untold.take_while(|step| step.ended_at.is_some()) {
+            let name = step_name(&step.name, step.undo);
+            let cause = error(step.error.as_ref());
+            output::note(format!("{}: {name} {cause}", step.state).trim_end());
             self.steps_told += 1;
         }
         let now = waiting(plan);

@@ -3,10 +3,10 @@
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabric_facade::client::Client;
 use fabric_facade::decode;
+use fabric_facade::methods::Hello;
 use fabric_facade::methods::SearchEvidence;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CapabilityId, CommandId, DeviceId, EndpointId, Name, Timestamp};
-use serde_json::json;
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, Name, Timestamp};
 
 use crate::client::directory::Directory;
 use crate::client::output::word;
@@ -74,8 +74,8 @@ async fn device(client: &Client, name: &str) -> Result<DeviceId, Failure> {
     if name != Name::CONTROL {
         return Directory::fetch(client).await?.find(name);
     }
-    let hello = client.call("mhs.hello", json!({})).await?;
-    Ok(decode::<EndpointId>(&hello["endpoint_id"])?.control_device())
+    let greeting = client.send(Hello::default()).await?;
+    Ok(greeting.endpoint_id.control_device())
 }
 
 fn instant(text: &str) -> Result<Timestamp, String> {

@@ -28,6 +28,7 @@ use super::gate::Bearer;
 use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{Site, routes};
+use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Reply, crashed};
 use fabric_mcp::{Channel, DEFAULT_WAIT_MS, Memory, Options, Presence, Projection, Upstream};
 
@@ -206,13 +207,13 @@ struct Inside {
 
 #[async_trait]
 impl Upstream for Inside {
-    async fn call(&self, method: &str, params: Object) -> Result<RawJson, MhsError> {
+    async fn call(&self, method: MethodId, params: Object) -> Result<RawJson, MhsError> {
         let identified =
             (self.site.dispatcher).identify(&self.token, Instant::now(), self.overflow);
         let (mut arrival, site) = (identified.await?, self.site.clone());
         arrival.first_seen = self.first_seen;
         arrival.traceparent.clone_from(&self.traceparent);
-        let request = fabric_facade::client::request(method, params.into());
+        let request = fabric_facade::client::request(method.name(), params.into());
         // Its own task, because a call must run to its end even if nobody waits for it.
         let answered =
             tokio::spawn(async move { site.dispatcher.answer(&arrival, &request).await });

@@ -33,8 +33,8 @@ pub const PUMP: &str = "mhs://demo/b2/pump";
 pub const DOSE: &str = "cap.actuation.pump.v1";
 pub const MEASURE: &str = "cap.measure.temperature.v1";
 pub const HALT: &str = "x-cap.acme.halt.v1";
-/// Spelt as no serialiser would spell it, to show that nothing rewrites a bench's receipt.
-pub const RECEIPT: &str = r#"{"status":  "completed", "output": 1.50}"#;
+/// How every receipt begins. No serialiser spells it so, which shows that nothing rewrites it.
+pub const RECEIPT: &str = r#"{"status":  "completed", "output": 1.50,"#;
 /// Where a stop of every device is noted.
 pub const ALL: &str = "all";
 
@@ -241,7 +241,13 @@ impl Lab {
 }
 
 fn receipt() -> RawJson {
-    RawValue::from_string(RECEIPT.to_owned()).unwrap()
+    let rest = json!({
+        "receipt_id": ReceiptId::generate(), "command_id": fabric_schemas::CommandId::generate(),
+        "session_id": SessionId::transient(), "endpoint_id": "mhs://demo", "device_id": PSU,
+        "capability_id": HALT, "input_digest": Digest::of_bytes(b"{}"), "mode": "simulated",
+        "accepted_at": Timestamp::default(),
+    });
+    RawValue::from_string(rest.to_string().replacen('{', RECEIPT, 1)).unwrap()
 }
 
 fn status(state: &State, id: &DeviceId) -> Value {
