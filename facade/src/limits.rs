@@ -9,8 +9,6 @@ use fabric_schemas::Object;
 use fabric_schemas::json::{MAX_DEPTH, MAX_INPUT_DEPTH};
 use serde_json::Value;
 
-use crate::shares::Sharing;
-
 pub const MAX_REQUEST_BYTES: usize = 1024 * 1024;
 pub const MAX_BATCH: usize = 64;
 /// A batch runs no further call once its answers hold this many bytes.
@@ -19,17 +17,6 @@ pub const MAX_DEADLINE_MS: u64 = 600_000;
 pub const MAX_CONNECTIONS: usize = 1024;
 /// Calls outlive their connections, so they have a bound of their own.
 pub const MAX_OPEN_CALLS: usize = 2048;
-/// A connection counts for the first principal that uses it.
-pub const CONNECTION_SHARING: Sharing = Sharing {
-    places: MAX_CONNECTIONS,
-    reserved: 256,
-    few: 16,
-};
-pub const CALL_SHARING: Sharing = Sharing {
-    places: MAX_OPEN_CALLS,
-    reserved: 512,
-    few: 16,
-};
 /// Exports and verifications at once. Each holds a page in memory.
 pub const MAX_EVIDENCE_CALLS: usize = 4;
 /// Event streams of one principal at one member (CORE-184).

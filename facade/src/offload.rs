@@ -14,19 +14,19 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
 /// For routes and tools. They may call a dispatcher, so they cannot share its threads.
-pub static BESIDE_RPC: LazyLock<Aside> = LazyLock::new(Aside::default);
+pub static OUTSIDE_DISPATCH: LazyLock<Offload> = LazyLock::new(Offload::default);
 
 /// The threads that may compute at once: one for each core but one.
-pub struct Aside(Semaphore);
+pub struct Offload(Semaphore);
 
-impl Default for Aside {
+impl Default for Offload {
     fn default() -> Self {
         let cores = available_parallelism().map_or(1, usize::from);
         Self(Semaphore::new((cores - 1).max(1)))
     }
 }
 
-impl Aside {
+impl Offload {
     /// Computes on this thread, after the runtime has handed its other tasks to another.
     pub async fn compute<T>(&self, work: impl FnOnce() -> T) -> T {
         let _thread = self.0.acquire().await;
@@ -37,7 +37,7 @@ impl Aside {
     }
 
     /// Runs `work`, which takes one of the threads only while it computes, and not while it waits.
-    /// `work` must not use the same [`Aside`]: it would wait for itself.
+    /// `work` must not use the same [`Offload`]: it would wait for itself.
     pub async fn run<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         loop {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Projection;
 use super::host::Host;
 use super::reply::Answer;
-use fabric_facade::offload::BESIDE_RPC;
+use fabric_facade::offload::OUTSIDE_DISPATCH;
 use fabric_facade::parse_params;
 
 pub const STOP: &str = "mhs__estop";
@@ -153,8 +153,8 @@ impl Projection {
             };
         }
         match name {
-            "mhs__search" => BESIDE_RPC.run(self.search(given!())).await,
-            "mhs__devices" => BESIDE_RPC.run(self.devices(given!())).await,
+            "mhs__search" => OUTSIDE_DISPATCH.run(self.search(given!())).await,
+            "mhs__devices" => OUTSIDE_DISPATCH.run(self.devices(given!())).await,
             "mhs__inspect" => self.inspect(given!()).await,
             "mhs__read" => self.read(given!()).await,
             "mhs__safety" => self.safety(given!()).await,

@@ -15,7 +15,7 @@ use tokio::sync::SemaphorePermit;
 use super::host::Host;
 use super::reply::{protocol_error, tool_result};
 use super::{Projection, fixed};
-use fabric_facade::offload::BESIDE_RPC;
+use fabric_facade::offload::OUTSIDE_DISPATCH;
 use fabric_facade::rpc::too_busy;
 
 /// Tools or resources in one answer.
@@ -41,7 +41,10 @@ impl ServerHandler for Projection {
     ) -> Result<ListToolsResult, ErrorData> {
         let _place = self.admit().map_err(protocol_error)?;
         let (tools, next_cursor) = page(
-            BESIDE_RPC.run(self.tools()).await.map_err(protocol_error)?,
+            OUTSIDE_DISPATCH
+                .run(self.tools())
+                .await
+                .map_err(protocol_error)?,
             request,
         );
         Ok(ListToolsResult {
@@ -83,7 +86,7 @@ impl ServerHandler for Projection {
     ) -> Result<ListResourcesResult, ErrorData> {
         let _place = self.admit().map_err(protocol_error)?;
         let (listed, next_cursor) = page(
-            BESIDE_RPC
+            OUTSIDE_DISPATCH
                 .run(self.resources())
                 .await
                 .map_err(protocol_error)?,

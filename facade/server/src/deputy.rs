@@ -7,8 +7,8 @@ use fabric_schemas::MhsError;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
+use crate::admission::RequestSummary;
 use crate::dispatch::{Arrival, Dispatcher};
-use crate::governor::Attempt;
 use crate::methods::{self, Call};
 use crate::observe::Observed;
 use fabric_facade::Endpoint;
@@ -44,27 +44,27 @@ impl Deputy {
         let arrival = Arrival {
             caller,
             token: String::new(),
-            vouched: self.dispatcher.endpoint.authority(),
+            authority: self.dispatcher.endpoint.authority(),
             at: Instant::now(),
             first_seen: Instant::now(),
             overflow: false,
             traceparent: None,
         };
-        let attempt = Attempt::of(&arrival.caller, method, &params);
+        let summary = RequestSummary::of(&arrival.caller, method, &params);
         let mut call = Call::new(&self.dispatcher, &arrival, params);
         call.term = Some(self.term);
         let observed = Observed::begin(method, &arrival, &mut call);
-        let governor = &self.dispatcher.governor;
+        let admission = &self.dispatcher.admission;
         let outcome = async {
             if !methods::is_exempt(id, &call) {
-                governor.admit(&attempt)?;
+                admission.count(&summary)?;
             }
             methods::run(method, call).await
         };
         let answer = outcome.await;
         observed.end(answer.as_ref().err());
         if let Err(error) = &answer {
-            governor.record(&attempt, error).await;
+            admission.record(&summary, error).await;
         }
         read_answer(&answer?)
     }

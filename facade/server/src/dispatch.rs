@@ -12,18 +12,17 @@ use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 use tokio::time::Instant;
 
+use crate::admission::{Admission, Class, RequestSummary};
 use crate::drain::Drain;
-use crate::governor::{Attempt, Governor};
 use crate::methods::{self, Call, stop};
 use crate::observe::Observed;
 use fabric_facade::Endpoint;
-use fabric_facade::limits::{CALL_SHARING, MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
+use fabric_facade::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
 use fabric_facade::methods::{Kind, MethodId};
-use fabric_facade::offload::Aside;
+use fabric_facade::offload::Offload;
 use fabric_facade::rpc::Outcome;
 use fabric_facade::rpc::decode::{self, Message, Request};
 use fabric_facade::rpc::{Reply, Response, STOP_METHOD, too_busy};
-use fabric_facade::shares::Shares;
 
 /// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
 pub const IDENTITY_LASTS: Duration = Duration::from_millis(100);
@@ -35,14 +34,12 @@ pub struct Dispatcher {
     pub endpoint: Arc<dyn Endpoint>,
     pub started_at: Timestamp,
     pub evidence_calls: Semaphore,
-    pub governor: Governor,
+    pub admission: Admission,
     pub drain: Drain,
-    open_calls: Shares,
-    /// Apart from the others, so that a principal's flood leaves room for its own heartbeats.
-    exempt_calls: Shares,
-    broad_calls: Aside,
+    /// For calls whose work may grow with the facility.
+    broad_calls: Offload,
     /// Apart from the calls, because a long message may hold a stop.
-    long_messages: Aside,
+    long_messages: Offload,
     pub transports: &'static [&'static str],
 }
 
@@ -52,7 +49,7 @@ pub struct Arrival {
     pub caller: Caller,
     pub token: String,
     /// Why `caller` may be out of date, if the endpoint had no authority when it was looked up.
-    pub vouched: Result<(), MhsError>,
+    pub authority: Result<(), MhsError>,
     /// Deadlines count from here.
     pub at: Instant,
     /// A stop since then has overtaken it. It is before `at` for a call that a relay or a tool
@@ -67,14 +64,12 @@ impl Dispatcher {
     pub fn new(endpoint: Arc<dyn Endpoint>, transports: &'static [&'static str]) -> Self {
         Self {
             started_at: endpoint.now(),
-            governor: Governor::new(endpoint.clone()),
+            admission: Admission::new(endpoint.clone()),
             endpoint,
             drain: Drain::default(),
             evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
-            open_calls: Shares::new(CALL_SHARING),
-            exempt_calls: Shares::new(CALL_SHARING),
-            broad_calls: Aside::default(),
-            long_messages: Aside::default(),
+            broad_calls: Offload::default(),
+            long_messages: Offload::default(),
             transports,
         }
     }
@@ -100,9 +95,9 @@ impl Dispatcher {
                 (!responses.is_empty()).then_some(Reply::Batch(responses))
             }
             Message::Refused { fault, stops } => {
-                let attempt = Attempt::of(&arrival.caller, "", &Object::new());
-                let error = self.rescue(arrival, fault.clone(), stops).await;
-                self.governor.record(&attempt, &fault).await;
+                let summary = RequestSummary::of(&arrival.caller, "", &Object::new());
+                let error = self.serve_stops_in(arrival, fault.clone(), stops).await;
+                self.admission.record(&summary, &fault).await;
                 Some(Reply::Single(Response::new(Value::Null, Err(error))))
             }
         }
@@ -153,7 +148,7 @@ impl Dispatcher {
     }
 
     /// Serves the stops in a message that is refused, and says so in the refusal.
-    async fn rescue(
+    async fn serve_stops_in(
         &self,
         arrival: &Arrival,
         fault: MhsError,
@@ -180,7 +175,7 @@ impl Dispatcher {
         } else {
             &request.method
         };
-        let attempt = Attempt::of(&arrival.caller, method, &request.params);
+        let summary = RequestSummary::of(&arrival.caller, method, &request.params);
         let mut call = Call::new(self, arrival, request.params);
         let observed = Observed::begin(method, arrival, &mut call);
         let outcome = match request.fault {
@@ -197,38 +192,35 @@ impl Dispatcher {
                 }
                 Kind::Urgent => methods::run(method, call).await,
                 Kind::Query | Kind::Effect | Kind::Upkeep => {
-                    self.govern(arrival, &attempt, method, call).await
+                    self.admit_and_run(arrival, &summary, method, call).await
                 }
             },
         };
         observed.end(outcome.as_ref().err());
         if let Err(error) = &outcome {
-            self.governor.record(&attempt, error).await;
+            self.admission.record(&summary, error).await;
         }
         request.id.map(|id| Response::new(id, outcome))
     }
 
     /// Runs a call within its principal's limits, and in its turn.
-    async fn govern(
+    async fn admit_and_run(
         &self,
         arrival: &Arrival,
-        attempt: &Attempt<'_>,
+        summary: &RequestSummary<'_>,
         method: &str,
         call: Call<'_>,
     ) -> Outcome {
         self.drain.admit(arrival.at)?;
-        let exempt = MethodId::from_name(method).is_some_and(|id| methods::is_exempt(id, &call));
-        let principal = &arrival.caller.principal;
-        let place = match exempt {
-            true => self.exempt_calls.take(&principal.id),
+        let id = MethodId::from_name(method);
+        let class = match id.is_some_and(|id| methods::is_exempt(id, &call)) {
+            true => Class::Exempt,
             // An operator must be able to look before it acts on a flood.
-            false if arrival.overflow && !principal.is_operator() => None,
-            false => self.open_calls.take(&principal.id),
+            false if arrival.overflow && !arrival.caller.principal.is_operator() => {
+                return Err(too_busy());
+            }
+            false => Class::Limited,
         };
-        let _place = place.ok_or_else(too_busy)?;
-        if !exempt {
-            self.governor.admit(attempt)?;
-        }
         let work = async {
             if arrival.at.elapsed() < IDENTITY_LASTS {
                 return methods::run(method, call).await;
@@ -241,37 +233,44 @@ impl Dispatcher {
             renewed.span = call.span;
             methods::run(method, renewed).await
         };
-        let work = match !exempt && attempt.is_broad() {
+        let work = match class == Class::Limited && is_broad(id) {
             true => Either::Left(self.broad_calls.run(work)),
             false => Either::Right(work),
         };
-        let outcome = self.governor.in_turn(&arrival.caller, exempt, work).await;
-        self.governor.observe(attempt, &outcome);
-        outcome
+        self.admission.run(summary, class, work).await
     }
 
-    /// Finds out whose token it is, and whether this endpoint can vouch for that.
+    /// Finds out whose token it is, and whether this endpoint has the authority to say so.
     pub async fn identify(
         &self,
         token: &str,
         at: Instant,
         overflow: bool,
     ) -> Result<Arrival, MhsError> {
-        let mut vouched = self.endpoint.authority();
+        let mut authority = self.endpoint.authority();
         let mut caller = self.endpoint.authenticate(token).await?;
-        if vouched.is_err() && self.endpoint.authority().is_ok() {
+        if authority.is_err() && self.endpoint.authority().is_ok() {
             // It has caught up meanwhile, and may have learnt of a revocation.
-            (vouched, caller) = (Ok(()), self.endpoint.authenticate(token).await?);
+            (authority, caller) = (Ok(()), self.endpoint.authenticate(token).await?);
         }
         let token = token.to_owned();
         Ok(Arrival {
             caller,
             token,
-            vouched,
+            authority,
             at,
             first_seen: at,
             overflow,
             traceparent: None,
         })
     }
+}
+
+/// Whether a method's work may grow with the facility, as that of a call to one device does not.
+fn is_broad(method: Option<MethodId>) -> bool {
+    use MethodId::{GetOperation, ReadResource, SendCommand, WriteResource};
+    !matches!(
+        method,
+        Some(SendCommand | WriteResource | ReadResource | GetOperation)
+    )
 }

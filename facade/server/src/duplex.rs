@@ -2,7 +2,7 @@
 //!
 //! Each message is its own task, so that a stop is read and served whatever is under way.
 
-mod lanes;
+mod order;
 mod outline;
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::lanes::Lanes;
+use self::order::DeviceOrder;
 use self::outline::Outline;
 pub use self::outline::{id_in, requests, stops_device};
 use fabric_facade::rpc::{Response, text_of, too_busy};
@@ -52,7 +52,7 @@ pub trait Backend: Send + Sync + 'static {
 
 pub struct Duplex<B> {
     line: Arc<Line<B>>,
-    lanes: Lanes,
+    order: DeviceOrder,
     open: Arc<Semaphore>,
     overtaking: Arc<Semaphore>,
     stopping: Arc<Semaphore>,
@@ -83,7 +83,7 @@ impl<B: Backend> Duplex<B> {
         };
         let duplex = Self {
             line: Arc::new(line),
-            lanes: Lanes::default(),
+            order: DeviceOrder::default(),
             open: Arc::new(Semaphore::new(B::MAX_OPEN)),
             overtaking: Arc::new(Semaphore::new(MAX_OVERTAKING)),
             stopping: Arc::new(Semaphore::new(MAX_STOPPING)),
@@ -100,7 +100,7 @@ impl<B: Backend> Duplex<B> {
         let overtakes = outline.overtakes || stopping.is_some();
         let place = match stopping {
             Some(place) => {
-                self.lanes.overtake(&outline.device);
+                self.order.overtake(&outline.device);
                 Some(place)
             }
             None if overtakes => self.overtaking.clone().acquire_owned().await.ok(),
@@ -109,7 +109,7 @@ impl<B: Backend> Duplex<B> {
         if place.is_none() {
             return self.refuse(outline.id, too_busy()).await;
         }
-        let turn = (B::IN_ORDER && !overtakes).then(|| self.lanes.join(&outline.device));
+        let turn = (B::IN_ORDER && !overtakes).then(|| self.order.join(&outline.device));
         self.calls.spawn(async move {
             let _place = place;
             if let Some(turn) = &turn {
@@ -162,7 +162,7 @@ impl<B: Backend> Duplex<B> {
     }
 
     /// Returns when every message so far has been answered.
-    pub async fn settled(&self) {
+    pub async fn all_answered(&self) {
         self.calls.close();
         self.calls.wait().await;
     }

@@ -3,7 +3,7 @@
 mod artifacts;
 mod certificate;
 mod events;
-mod gate;
+mod guard;
 mod listener;
 mod mcp;
 mod metrics;
@@ -23,13 +23,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::certificate::ApiCertificate;
-use self::events::Readers;
-use self::gate::Gate;
+use self::guard::AllowedNames;
 use self::mcp::Hosts;
 use crate::dispatch::Dispatcher;
-use fabric_facade::limits::CONNECTION_SHARING;
 use fabric_facade::rpc::BACKUP_PATH;
-use fabric_facade::shares::Shares;
 use fabric_facade::{Endpoint, Role};
 
 const RPC_PATH: &str = "/mhs/v1/rpc";
@@ -87,9 +84,7 @@ pub enum ServeError {
 /// What every route shares.
 struct Site {
     dispatcher: Dispatcher,
-    gate: Gate,
-    readers: Readers,
-    connections: Shares,
+    allowed: AllowedNames,
     /// WebSockets outlive the HTTP connections that they began as.
     sockets: TaskTracker,
     /// None at a bench, which serves no MCP.
@@ -112,30 +107,28 @@ pub async fn serve(
     };
     let site = Arc::new(Site {
         dispatcher: Dispatcher::new(endpoint, transports),
-        gate: Gate {
+        allowed: AllowedNames {
             scheme: if tls.is_some() { "https" } else { "http" },
             allowed_hosts: options.allowed_hosts,
             allowed_origins: options.allowed_origins,
         },
-        readers: Readers::default(),
-        connections: Shares::new(CONNECTION_SHARING),
         sockets: TaskTracker::new(),
         hosts,
         shutdown: drained.clone(),
     });
-    let governed = from_fn_with_state(site.clone(), gate::govern);
+    let admitted = from_fn_with_state(site.clone(), guard::admit);
     // In the order of `ROUTES`.
     let handlers: [MethodRouter<Arc<Site>>; ROUTES.len()] = [
         post(routes::rpc),
-        get(events::stream).route_layer(governed.clone()),
-        get(ws::upgrade).route_layer(governed.clone()),
+        get(events::stream).route_layer(admitted.clone()),
+        get(ws::upgrade).route_layer(admitted.clone()),
         post(mcp::serve),
-        get(routes::schema).route_layer(governed.clone()),
-        get(artifacts::fetch).route_layer(governed.clone()),
-        get(metrics::text).route_layer(governed.clone()),
-        get(metrics::targets).route_layer(governed.clone()),
-        get(routes::backup).route_layer(governed),
-        get(routes::descriptor).route_layer(from_fn(gate::aside)),
+        get(routes::schema).route_layer(admitted.clone()),
+        get(artifacts::fetch).route_layer(admitted.clone()),
+        get(metrics::text).route_layer(admitted.clone()),
+        get(metrics::targets).route_layer(admitted.clone()),
+        get(routes::backup).route_layer(admitted),
+        get(routes::descriptor).route_layer(from_fn(guard::offload)),
         get("alive\n"),
         get(routes::ready),
         get(routes::console_page),
@@ -147,7 +140,7 @@ pub async fn serve(
         })
         .method_not_allowed_fallback(routes::wrong_method)
         .fallback(routes::unknown_path)
-        .layer(from_fn_with_state(site.clone(), gate::guard))
+        .layer(from_fn_with_state(site.clone(), guard::check_origin))
         .with_state(site.clone());
     let drain = async {
         shutdown.cancelled().await;

@@ -1,11 +1,11 @@
 //! Serves the API on every transport, in front of an [`Endpoint`](fabric_facade::Endpoint).
 
+mod admission;
 mod deputy;
 mod dispatch;
 mod drain;
 mod duplex;
 mod feed;
-mod governor;
 mod http;
 mod methods;
 mod observe;

@@ -46,7 +46,7 @@ pub async fn serve(
         if let Err(error) = read(input, &mut duplex).await {
             tracing::warn!(%error, "stdin cannot be read");
         }
-        let _ = timeout(GRACE, duplex.settled()).await;
+        let _ = timeout(GRACE, duplex.all_answered()).await;
     };
     // A session may have been opened elsewhere.
     let learning = async {

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::Site;
-use super::gate::Bearer;
+use super::guard::Bearer;
 use super::refusal::Refusal;
 use fabric_facade::Endpoint;
 use fabric_facade::{ask_for, owner, unknown_device};

@@ -7,7 +7,7 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
 use x509_parser::time::ASN1Time;
 
-use super::{ServeError, Tls, gate, listener};
+use super::{ServeError, Tls, guard, listener};
 
 pub struct ApiCertificate {
     pub valid_from: Timestamp,
@@ -43,7 +43,7 @@ impl Tls {
 impl ApiCertificate {
     /// Whether it names `host`, which is written as in `allowed_hosts`.
     pub fn covers(&self, host: &str) -> bool {
-        let host = gate::host_of(host).unwrap_or_default();
+        let host = guard::host_of(host).unwrap_or_default();
         let name = ServerName::try_from(host.trim_matches(['[', ']'])).ok();
         let parsed = ParsedCertificate::try_from(&self.der).ok();
         (parsed.zip(name)).is_some_and(|(parsed, name)| verify_server_name(&parsed, &name).is_ok())

@@ -1,6 +1,5 @@
 //! Server-sent events (TPT-016 to TPT-019).
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::ready;
 use std::sync::Arc;
@@ -12,16 +11,14 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use fabric_access::session::unknown_subscription;
-use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError, SubscriptionId};
 use futures::{StreamExt, stream};
-use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Site;
-use super::gate::Bearer;
+use super::guard::Bearer;
 use super::refusal::Refusal;
+use crate::admission::{Place, Pool};
 use crate::feed::{Feed, Numbered, Seq};
 use crate::methods::live_session;
 use fabric_facade::limits::MAX_STREAMS;
@@ -30,24 +27,13 @@ use fabric_facade::rpc::{EVENT_METHOD, notification};
 const RECONNECT_AFTER: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// Counts each principal's open streams.
-#[derive(Default)]
-pub struct Readers(Mutex<HashMap<Principal, Arc<Semaphore>>>);
-
-impl Readers {
-    pub fn admit(&self, principal: &Principal) -> Result<OwnedSemaphorePermit, MhsError> {
-        let mut readers = self.0.lock();
-        readers.retain(|_, places| places.available_permits() < MAX_STREAMS);
-        let places = readers.entry(principal.clone());
-        let places = places.or_insert_with(|| Arc::new(Semaphore::new(MAX_STREAMS)));
-        places.clone().try_acquire_owned().map_err(|_| {
-            let message = format!(
-                "{} already has {MAX_STREAMS} event streams here",
-                principal.id
-            );
-            MhsError::new(Code::ConnectionLimit, message)
-        })
-    }
+/// Takes one of the principal's places for event streams and WebSockets.
+pub fn stream_place(site: &Site, principal: &str) -> Result<Place, MhsError> {
+    let place = (site.dispatcher.admission).take_place(Pool::EventStreams, principal);
+    place.ok_or_else(|| {
+        let message = format!("{principal} already has {MAX_STREAMS} event streams here");
+        MhsError::new(Code::ConnectionLimit, message)
+    })
 }
 
 #[derive(Deserialize)]
@@ -70,7 +56,7 @@ pub async fn stream(
         known.map(|(id, _)| id.clone()).ok_or_else(unknown)
     };
     let only = params.subscription_id.map(own).transpose()?;
-    let place = site.readers.admit(&arrival.caller.principal)?;
+    let place = stream_place(&site, &arrival.caller.principal.id)?;
     let feed = Feed::open(endpoint, arrival.token, session, only, last_seen(&headers)).await?;
     let events = stream::unfold((feed, place), |(mut feed, place)| async {
         Some((frame(feed.next().await?), (feed, place)))

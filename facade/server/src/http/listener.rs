@@ -24,8 +24,8 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{ServeError, Tls};
+use crate::admission::{Admission, Place, Pool};
 use fabric_facade::limits::{MAX_CONNECTIONS, MAX_HEADER_BYTES, SOCKET_TIMEOUT};
-use fabric_facade::shares::{Share, Shares};
 
 /// Connections past the limit that are held until their one request shows whether it is a stop.
 const MAX_OVERFLOW: usize = 128;
@@ -43,30 +43,31 @@ pub struct Connection {
     past_limit: bool,
     /// The connection has ended, and not because the server is shutting down.
     pub hung_up: CancellationToken,
-    seat: Weak<Seat>,
+    slot: Weak<ConnectionSlot>,
 }
 
 /// What a connection takes up. It ends with the connection, not with its calls.
-pub struct Seat {
+pub struct ConnectionSlot {
     place: Option<OwnedSemaphorePermit>,
-    /// What its first principal got.
-    share: OnceLock<Option<Share>>,
+    /// Its first principal's place, or None if that principal had none left.
+    share: OnceLock<Option<Place>>,
 }
 
 impl Connection {
     /// Whether it is past the limit or past its principal's share, and so serves one request.
     pub fn is_overflow(&self) -> bool {
-        self.past_limit || (self.seat()).is_some_and(|seat| matches!(seat.share.get(), Some(None)))
+        self.past_limit || (self.slot()).is_some_and(|slot| matches!(slot.share.get(), Some(None)))
     }
 
     /// Whatever takes the socket over must hold this. None once the connection has ended.
-    pub fn seat(&self) -> Option<Arc<Seat>> {
-        self.seat.upgrade()
+    pub fn slot(&self) -> Option<Arc<ConnectionSlot>> {
+        self.slot.upgrade()
     }
 
-    pub fn count_for(&self, principal: &str, shares: &Shares) {
-        if let Some(seat) = self.seat().filter(|_| !self.past_limit) {
-            seat.share.get_or_init(|| shares.take(principal));
+    pub fn count_for(&self, principal: &str, admission: &Admission) {
+        if let Some(slot) = self.slot().filter(|_| !self.past_limit) {
+            slot.share
+                .get_or_init(|| admission.take_place(Pool::Connections, principal));
         }
     }
 }
@@ -115,13 +116,13 @@ pub async fn run(
         };
         let place = places.clone().try_acquire_owned().ok();
         let past_limit = place.is_none();
-        let seat = Seat {
+        let slot = ConnectionSlot {
             place,
             share: OnceLock::new(),
         };
-        let served = secure(
+        let served = serve_connection(
             socket,
-            Arc::new(seat),
+            Arc::new(slot),
             tls.clone(),
             router.clone(),
             shutdown.clone(),
@@ -152,9 +153,9 @@ pub async fn run(
     }
 }
 
-async fn secure(
+async fn serve_connection(
     socket: TcpStream,
-    seat: Arc<Seat>,
+    slot: Arc<ConnectionSlot>,
     tls: Option<TlsAcceptor>,
     router: Router,
     shutdown: CancellationToken,
@@ -165,20 +166,20 @@ async fn secure(
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(SOCKET_TIMEOUT))?;
     let connection = Connection {
         local: socket.local_addr()?,
-        past_limit: seat.place.is_none(),
+        past_limit: slot.place.is_none(),
         hung_up: CancellationToken::new(),
-        seat: Arc::downgrade(&seat),
+        slot: Arc::downgrade(&slot),
     };
     match tls {
-        None => converse(socket, connection, router, shutdown).await,
+        None => serve_http(socket, connection, router, shutdown).await,
         Some(tls) => {
             let socket = timeout(SOCKET_TIMEOUT, tls.accept(socket)).await??;
-            converse(socket, connection, router, shutdown).await
+            serve_http(socket, connection, router, shutdown).await
         }
     }
 }
 
-async fn converse(
+async fn serve_http(
     socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     connection: Connection,
     router: Router,

@@ -24,7 +24,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::artifacts::Download;
-use super::gate::Bearer;
+use super::guard::Bearer;
 use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{Site, routes};
@@ -171,7 +171,7 @@ pub async fn serve(
     if let Some(request) = cancelled_by(&message, &projection.channel) {
         projection.request_cancelled(request).await;
     }
-    // The gate has checked `Host` and `Origin`, as for every route.
+    // The guard has checked `Host` and `Origin`, as for every route.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_json_response(true)

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Site;
-use super::gate::Bearer;
+use super::guard::Bearer;
 use super::refusal::Refusal;
 use fabric_facade::ask_for;
 use fabric_facade::rpc::crashed;

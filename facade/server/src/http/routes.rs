@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::Serialize;
 use tokio::time::{Instant, timeout};
 
-use super::gate::Bearer;
+use super::guard::Bearer;
 use super::refusal::{Refusal, status_of};
 use super::{EVENTS_PATH, MCP_PATH, RPC_PATH, Site, WS_PATH};
 use crate::methods::{Call, schemas};

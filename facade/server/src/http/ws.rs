@@ -23,7 +23,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Site;
-use super::gate::Bearer;
+use super::events::stream_place;
+use super::guard::Bearer;
 use super::listener::Connection;
 use super::refusal::Refusal;
 use crate::dispatch::Arrival;
@@ -40,7 +41,7 @@ const SUBPROTOCOL: &str = "mhs.v1";
 /// A caller must show a sign of life between two pings.
 const PING_EVERY: Duration = Duration::from_secs(20);
 /// How long the last answers may take, and then the closing handshake.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
 /// The pause before attaching again to a subscription, mostly for want of a quorum.
 const REATTACH: Duration = Duration::from_millis(500);
 const MAX_CLOSE_REASON_BYTES: usize = 123;
@@ -75,15 +76,15 @@ pub async fn upgrade(
         None => None,
     };
     site.dispatcher.drain.admit(arrival.at)?;
-    let place = site.readers.admit(&arrival.caller.principal)?;
-    let held = (place, connection.seat(), site.sockets.token());
+    let place = stream_place(&site, &arrival.caller.principal.id)?;
+    let held = (place, connection.slot(), site.sockets.token());
     let caller = Caller {
         site,
         token: arrival.token,
         rejected: CancellationToken::new(),
     };
     Ok(upgrade.on_upgrade(|socket| async move {
-        converse(socket, caller, resumed).await;
+        serve_socket(socket, caller, resumed).await;
         drop(held);
     }))
 }
@@ -167,7 +168,7 @@ impl Backend for Caller {
     }
 }
 
-async fn converse(socket: WebSocket, caller: Caller, resumed: Option<Arc<Session>>) {
+async fn serve_socket(socket: WebSocket, caller: Caller, resumed: Option<Arc<Session>>) {
     let (mut sink, mut frames) = socket.split();
     let caller = Arc::new(caller);
     let (mut duplex, mut unsent) = Duplex::new(caller.clone());
@@ -177,9 +178,9 @@ async fn converse(socket: WebSocket, caller: Caller, resumed: Option<Arc<Session
         }
     }
     let heard = AtomicBool::new(true);
-    let farewell = tokio::select! {
-        farewell = read(&mut frames, &mut duplex, &heard) => farewell,
-        farewell = write(&mut sink, &mut unsent, &caller, &heard) => farewell,
+    let close_frame = tokio::select! {
+        close_frame = read(&mut frames, &mut duplex, &heard) => close_frame,
+        close_frame = write(&mut sink, &mut unsent, &caller, &heard) => close_frame,
         () = caller.rejected.cancelled() => {
             close(close_code::POLICY, "the token has expired or been revoked")
         }
@@ -189,15 +190,15 @@ async fn converse(socket: WebSocket, caller: Caller, resumed: Option<Arc<Session
     };
     drop(duplex);
     // Whatever fails from here on, the connection is over.
-    let _ = timeout(FAREWELL, async {
+    let _ = timeout(CLOSING_TIMEOUT, async {
         while let Some(text) = unsent.recv().await {
             sink.send(Message::text(text)).await.ok()?;
         }
         Some(())
     })
     .await;
-    let _ = timeout(FAREWELL, async {
-        let _ = sink.send(Message::Close(farewell)).await;
+    let _ = timeout(CLOSING_TIMEOUT, async {
+        let _ = sink.send(Message::Close(close_frame)).await;
         while let Some(Ok(_)) = frames.next().await {}
     })
     .await;

@@ -86,16 +86,16 @@ impl<'a> Call<'a> {
     }
 
     /// The caller's `deadline_ms`, if it is valid, within the endpoint's cap.
-    pub fn patience(&self) -> Option<Duration> {
+    pub fn asked_wait(&self) -> Option<Duration> {
         let ms = self.params.get("deadline_ms").and_then(Value::as_u64)?;
         (ms > 0).then(|| Duration::from_millis(ms.min(MAX_DEADLINE_MS)))
     }
 
     pub fn take_deadline(&mut self) -> Result<(), MhsError> {
         let message = "this method needs `deadline_ms`, a whole number of 1 or more";
-        let patience = self.patience();
+        let asked_wait = self.asked_wait();
         self.deadline = self.arrival.at
-            + patience.ok_or_else(|| MhsError::new(Code::DeadlineInvalid, message))?;
+            + asked_wait.ok_or_else(|| MhsError::new(Code::DeadlineInvalid, message))?;
         Ok(())
     }
 
@@ -105,7 +105,7 @@ impl<'a> Call<'a> {
     }
 
     /// A deadline for a bench whose silence must not hold up the answer.
-    pub fn briefly(&self) -> Instant {
+    pub fn brief_deadline(&self) -> Instant {
         Instant::now() + BRIEF_WAIT
     }
 
@@ -115,7 +115,10 @@ impl<'a> Call<'a> {
 
     /// Whether the caller's token and grants are known to be current, as commands need.
     pub fn authority(&self) -> Result<(), MhsError> {
-        self.arrival.vouched.clone().and(self.endpoint.authority())
+        self.arrival
+            .authority
+            .clone()
+            .and(self.endpoint.authority())
     }
 
     pub fn readable_devices(&self) -> Vec<Arc<Manifest>> {

@@ -108,7 +108,9 @@ async fn add_state(call: &Call<'_>, device: &DeviceId, resource: &mut Resource) 
         revision: None,
     };
     if let Some(bench) = device.bench()
-        && let Ok(reading) = call.ask::<Reading>(&bench, read, call.briefly()).await
+        && let Ok(reading) = call
+            .ask::<Reading>(&bench, read, call.brief_deadline())
+            .await
     {
         resource.state = Some(reading.state);
         resource.revision = Some(reading.revision);

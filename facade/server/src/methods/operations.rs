@@ -87,7 +87,7 @@ impl Serve for ListOperations {
         let list = |_: &_| BenchCall::ListOperations {
             session_id: call.session.id.clone(),
         };
-        let answers = call.ask_each::<Vec<OperationSummary>>(asked, call.briefly(), list);
+        let answers = call.ask_each::<Vec<OperationSummary>>(asked, call.brief_deadline(), list);
         let answers = answers.await.some()?;
         let coverage = answers.coverage();
         let mut operations: Vec<_> = answers.given.into_values().flatten().collect();

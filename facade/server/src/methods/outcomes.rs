@@ -52,7 +52,7 @@ impl Serve for ListCommands {
         };
         let ids = || devices.iter().map(|device| &device.device_id);
         let list = |_: &_| BenchCall::ListUnsettled;
-        let answers = call.ask_each::<Vec<RawJson>>(benches(ids()), call.briefly(), list);
+        let answers = call.ask_each::<Vec<RawJson>>(benches(ids()), call.brief_deadline(), list);
         let answers = answers.await.some()?;
         let coverage = answers.coverage();
         let mut commands: Vec<_> = answers.given.into_values().flatten().collect();

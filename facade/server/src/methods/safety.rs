@@ -30,7 +30,7 @@ impl Serve for GetSafetyStatus {
             let status = only(answers.given.into_values().flatten()).ok_or_else(no_status)?;
             return Ok(SafetyReport::One(Box::new(status)).into());
         }
-        let answers = ask(call, &devices, call.deadline.min(call.briefly()))
+        let answers = ask(call, &devices, call.deadline.min(call.brief_deadline()))
             .await
             .some()?;
         let overview = SafetyOverview {
@@ -47,7 +47,7 @@ impl Serve for GetSafetyStatus {
 
 pub async fn context(call: &Call<'_>, session: &Session) -> SafetyContext {
     let devices = devices_of(call, session);
-    worst_case(&devices, &ask(call, &devices, call.briefly()).await)
+    worst_case(&devices, &ask(call, &devices, call.brief_deadline()).await)
 }
 
 fn worst_case(devices: &[Arc<Manifest>], answers: &Answers<Vec<SafetyStatus>>) -> SafetyContext {

@@ -110,7 +110,11 @@ impl Serve for Heartbeat {
             session_id: session.id.clone(),
             remaining_ms,
         };
-        let told = call.ask_each::<()>(benches(session.devices.keys()), call.briefly(), renewed);
+        let told = call.ask_each::<()>(
+            benches(session.devices.keys()),
+            call.brief_deadline(),
+            renewed,
+        );
         let (_, safety_context) = tokio::join!(told, safety::context(call, &session));
         Ok(RenewedSession {
             expires_at: session.expires_at,
@@ -141,7 +145,11 @@ impl Serve for CloseSession {
             end: session.end(),
         };
         let tallies: Answers<SessionTally> = call
-            .ask_each(benches(session.devices.keys()), call.briefly(), closed)
+            .ask_each(
+                benches(session.devices.keys()),
+                call.brief_deadline(),
+                closed,
+            )
             .await;
         Ok(ClosedSession {
             closed_at: session.closed_at,

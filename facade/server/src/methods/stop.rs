@@ -110,7 +110,7 @@ fn wait(call: &Call<'_>, device: Option<&DeviceId>) -> Duration {
         .max();
     let budget_ms = budget_ms.unwrap_or_default().min(MAX_DEADLINE_MS);
     let longest = Duration::from_millis(budget_ms) + TRANSIT;
-    call.patience()
+    call.asked_wait()
         .map_or(longest, |asked| asked.clamp(MIN_WAIT, longest))
 }
 

@@ -60,7 +60,7 @@ impl Serve for Subscribe {
         let (id, by) = (SubscriptionId::generate(), call.actor()?);
         // The benches come first, so that a stream never finds a subscription that they do not know.
         let start = |bench: &Name| BenchCall::Watch(watch(&id, &subscription, by.clone(), bench));
-        let deadline = call.deadline.min(call.briefly());
+        let deadline = call.deadline.min(call.brief_deadline());
         let started = call
             .ask_each::<()>(benches_of(&subscription), deadline, start)
             .await;
@@ -149,7 +149,7 @@ async fn unwatch(
     let end = |_: &_| BenchCall::Unwatch {
         subscription_id: id.clone(),
     };
-    call.ask_each(benches, call.briefly(), end).await
+    call.ask_each(benches, call.brief_deadline(), end).await
 }
 
 fn selectors(

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::lab::{DOSE, HALT, METER, PSU, PUMP};
 use super::server::{Server, each, error_of, request};
 use crate::dispatch::Dispatcher;
-use fabric_facade::limits::CONNECTION_SHARING;
+use fabric_facade::limits::MAX_CONNECTIONS;
 
 #[tokio::test]
 async fn a_scope_on_a_capability_shows_only_the_devices_that_bind_it() {
@@ -141,7 +141,7 @@ async fn one_principal_cannot_keep_every_connection() {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, 4096.clamp(soft, hard), hard).unwrap();
     let server = Server::start().await;
-    let share = CONNECTION_SHARING.places - CONNECTION_SHARING.reserved;
+    let share = MAX_CONNECTIONS - 256;
     let (list, mut kept) = (request("mhs.devices.list", json!({})), Vec::new());
     for count in 0..=share {
         let mut socket = BufReader::new(server.write(&list.to_string()).await);

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 #[derive(Default)]
-pub struct Lanes(HashMap<Option<String>, Lane>);
+pub struct DeviceOrder(HashMap<Option<String>, Lane>);
 
 #[derive(Default)]
 struct Lane {
@@ -28,7 +28,7 @@ fn concerns(lane: &Option<String>, device: &Option<String>) -> bool {
     device.is_none() || lane.is_none() || lane == device
 }
 
-impl Lanes {
+impl DeviceOrder {
     pub fn join(&mut self, device: &Option<String>) -> Turn {
         self.0.retain(|_, lane| !lane.end.is_cancelled());
         let ahead = self.0.iter().filter(|(of, _)| concerns(of, device));
@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn a_message_waits_for_its_own_device_and_for_those_that_name_none() {
-        let mut lanes = Lanes::default();
+        let mut lanes = DeviceOrder::default();
         let mut join = |device: Option<&str>| lanes.join(&device.map(str::to_owned));
         let (dose, write) = (join(Some("pump")), join(Some("psu")));
         let (read, close, late) = (join(Some("pump")), join(None), join(Some("stage")));

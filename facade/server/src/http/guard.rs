@@ -18,9 +18,9 @@ use tokio::time::Instant;
 use super::listener::Connection;
 use super::refusal::Refusal;
 use super::{MCP_PATH, RPC_PATH, Site};
+use crate::admission::RequestSummary;
 use crate::dispatch::Arrival;
-use crate::governor::Attempt;
-use fabric_facade::offload::BESIDE_RPC;
+use fabric_facade::offload::OUTSIDE_DISPATCH;
 use fabric_facade::rpc::{WAITED_HEADER, too_busy};
 
 const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
@@ -28,13 +28,13 @@ const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 const OVERFLOW_PATHS: [&str; 3] = [RPC_PATH, MCP_PATH, "/healthz"];
 
 /// The names under which the API may be reached. A web page cannot forge either header.
-pub struct Gate {
+pub struct AllowedNames {
     pub scheme: &'static str,
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
 }
 
-impl Gate {
+impl AllowedNames {
     fn check(&self, headers: &HeaderMap, local: SocketAddr) -> Result<(), MhsError> {
         let forbidden = |name: &str, value: &str, setting: &str| {
             let message = format!("the {name} {:?} is not allowed", json::abridge(value, 100));
@@ -85,13 +85,13 @@ pub fn host_of(text: &str) -> Option<String> {
 }
 
 /// Guards every route, and lets the pages of allowed origins read the answers.
-pub async fn guard(
+pub async fn check_origin(
     State(site): State<Arc<Site>>,
     Extension(connection): Extension<Connection>,
     request: Request,
     next: Next,
 ) -> Response {
-    if let Err(error) = site.gate.check(request.headers(), connection.local) {
+    if let Err(error) = site.allowed.check(request.headers(), connection.local) {
         return Refusal::from(error).into_response();
     }
     let origin = request.headers().get(header::ORIGIN).cloned();
@@ -147,39 +147,40 @@ impl FromRequestParts<Arc<Site>> for Bearer {
         arrival.traceparent = traceparent.and_then(|it| Some(it.to_str().ok()?.to_owned()));
         arrival.first_seen -= waited(&parts.headers);
         if let Some(connection) = parts.extensions.get::<Connection>() {
-            connection.count_for(&arrival.caller.principal.id, &site.connections);
+            connection.count_for(&arrival.caller.principal.id, &site.dispatcher.admission);
             arrival.overflow = connection.is_overflow();
         }
         Ok(Self { arrival })
     }
 }
 
-/// Counts a request beside JSON-RPC against its principal's rate, and records its refusal.
-pub async fn govern(
+/// Counts a request that is not JSON-RPC against its principal's rate, and records its refusal.
+pub async fn admit(
     State(site): State<Arc<Site>>,
     bearer: Bearer,
     request: Request,
     next: Next,
 ) -> Response {
-    let (governor, path) = (&site.dispatcher.governor, request.uri().path().to_owned());
-    let attempt = Attempt::of(&bearer.arrival.caller, &path, &Object::new());
+    let admission = &site.dispatcher.admission;
+    let path = request.uri().path().to_owned();
+    let summary = RequestSummary::of(&bearer.arrival.caller, &path, &Object::new());
     let admitted = match bearer.arrival.overflow {
         true => Err(too_busy()),
-        false => governor.admit(&attempt),
+        false => admission.count(&summary),
     };
     let response = match admitted {
-        Ok(()) => aside(request, next).await,
+        Ok(()) => offload(request, next).await,
         Err(error) => Refusal::from(error).into_response(),
     };
     if let Some(error) = response.extensions().get::<MhsError>().cloned() {
-        governor.record(&attempt, &error).await;
+        admission.record(&summary, &error).await;
     }
     response
 }
 
 /// For a route whose work may grow with the facility.
-pub async fn aside(request: Request, next: Next) -> Response {
-    BESIDE_RPC.run(next.run(request)).await
+pub async fn offload(request: Request, next: Next) -> Response {
+    OUTSIDE_DISPATCH.run(next.run(request)).await
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {

@@ -1,26 +1,25 @@
-//! One principal's recent requests, with time as an argument.
+//! One principal's recent requests: their rate, and those that are refused again and again.
 
-use std::collections::HashMap;
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use fabric_access::quota::{Limit, Override, Quota};
 use fabric_schemas::{Code, CommandId};
-use tokio::time::Instant;
 
 const SECOND: Duration = Duration::from_secs(1);
 /// Refusals that lie further apart are not in a row.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
+const STREAK_ENDS_AFTER: Duration = Duration::from_secs(60);
 /// Past the hard threshold a request gets one try in this time, in case its cause has gone.
 const COOL_DOWN: Duration = Duration::from_secs(5);
 const MAX_STREAKS: usize = 64;
 
-pub struct Conduct {
-    /// The start of the present second, and the requests in it.
-    second: (Instant, u32),
+pub struct History {
+    second_began: Instant,
+    requests_this_second: u32,
     /// By the request's fingerprint.
-    streaks: HashMap<u64, Streak>,
+    streaks: BTreeMap<u64, Streak>,
     /// The overrides that were used in the present second.
-    excused: Vec<CommandId>,
+    overrides_used: Vec<CommandId>,
 }
 
 struct Streak {
@@ -29,17 +28,18 @@ struct Streak {
     last: Instant,
 }
 
-impl Conduct {
+impl History {
     pub fn new(now: Instant) -> Self {
         Self {
-            second: (now, 0),
-            streaks: HashMap::new(),
-            excused: Vec::new(),
+            second_began: now,
+            requests_this_second: 0,
+            streaks: BTreeMap::new(),
+            overrides_used: Vec::new(),
         }
     }
 
     pub fn is_quiet(&self, now: Instant) -> bool {
-        now - self.second.0 > FORGIVEN_AFTER
+        now - self.second_began > STREAK_ENDS_AFTER
     }
 
     /// The soft threshold that the request passes, or the hard one with the time to wait.
@@ -50,18 +50,21 @@ impl Conduct {
         overridden: Option<&Override>,
         now: Instant,
     ) -> Result<Option<Limit>, (Limit, Duration)> {
-        if now - self.second.0 >= SECOND {
-            self.second = (now, 0);
-            self.excused.clear();
+        if now - self.second_began >= SECOND {
+            self.second_began = now;
+            self.requests_this_second = 0;
+            self.overrides_used.clear();
         }
-        // A rejected command keeps its override. Once a second, that opens no flood.
-        let excuse = overridden.filter(|it| !self.excused.contains(&it.command_id));
-        self.excused.extend(excuse.map(|it| it.command_id));
-        let applies = |limit| excuse.is_none_or(|it| it.limit != limit);
+        // A rejected command keeps its override. It counts only once a second, so that repeating
+        // the command cannot get a flood past the limit.
+        let overriding = overridden.filter(|it| !self.overrides_used.contains(&it.command_id));
+        self.overrides_used
+            .extend(overriding.map(|it| it.command_id));
+        let applies = |limit| overriding.is_none_or(|it| it.limit != limit);
 
         let rate = quota.threshold(Limit::RequestRate);
-        if self.second.1 >= rate.hard && applies(Limit::RequestRate) {
-            return Err((Limit::RequestRate, self.second.0 + SECOND - now));
+        if self.requests_this_second >= rate.hard && applies(Limit::RequestRate) {
+            return Err((Limit::RequestRate, self.second_began + SECOND - now));
         }
         if let Some(streak) = self.streaks.get_mut(&request)
             && streak.count >= quota.threshold(Limit::Refusals).hard
@@ -72,8 +75,8 @@ impl Conduct {
             }
             streak.last = now;
         }
-        self.second.1 = self.second.1.saturating_add(1);
-        Ok((self.second.1 - 1 == rate.soft).then_some(Limit::RequestRate))
+        self.requests_this_second = self.requests_this_second.saturating_add(1);
+        Ok((self.requests_this_second - 1 == rate.soft).then_some(Limit::RequestRate))
     }
 
     /// Notes how a request ended. The result is the soft threshold that this passes.
@@ -84,16 +87,21 @@ impl Conduct {
         refusal: Option<Code>,
         now: Instant,
     ) -> Option<Limit> {
-        let (earlier, code) = (self.streaks.remove(&request), refusal?);
-        let earlier = earlier.filter(|it| it.code == code && now - it.last <= FORGIVEN_AFTER);
+        let earlier = self.streaks.remove(&request);
+        let code = refusal?;
+        let earlier = earlier.filter(|it| it.code == code && now - it.last <= STREAK_ENDS_AFTER);
         let before = earlier.map_or(0, |streak| streak.count);
         if self.streaks.len() >= MAX_STREAKS {
             let stalest = self.streaks.iter().min_by_key(|(_, streak)| streak.last);
             let stalest = stalest.map(|(request, _)| *request);
             self.streaks.retain(|request, _| Some(*request) != stalest);
         }
-        let (count, last) = (before.saturating_add(1), now);
-        self.streaks.insert(request, Streak { code, count, last });
+        let streak = Streak {
+            code,
+            count: before.saturating_add(1),
+            last: now,
+        };
+        self.streaks.insert(request, streak);
         (before == quota.threshold(Limit::Refusals).soft).then_some(Limit::Refusals)
     }
 }
@@ -113,7 +121,7 @@ mod tests {
         }
     }
 
-    fn excuse(limit: Limit) -> Override {
+    fn overriding(limit: Limit) -> Override {
         Override {
             principal: "agent:a".to_owned(),
             limit,
@@ -128,9 +136,10 @@ mod tests {
     #[test]
     fn a_rate_alerts_once_then_refuses_until_its_second_is_over() {
         let (limit, start) = (Limit::RequestRate, Instant::now());
-        let (quota, mut conduct) = (quota(limit), Conduct::new(start));
-        let mut at =
-            |ms, excuse| conduct.admit(&quota, 0, excuse, start + Duration::from_millis(ms));
+        let (quota, mut history) = (quota(limit), History::new(start));
+        let mut at = |ms, overriding| {
+            history.admit(&quota, 0, overriding, start + Duration::from_millis(ms))
+        };
         assert_eq!(
             [0, 1, 2].map(|ms| at(ms, None)),
             [Ok(None), Ok(Some(limit)), Ok(None)]
@@ -138,7 +147,7 @@ mod tests {
         let refused = Err((limit, Duration::from_millis(600)));
         assert_eq!(at(400, None), refused);
 
-        let (fitting, other) = (excuse(limit), excuse(Limit::Refusals));
+        let (fitting, other) = (overriding(limit), overriding(Limit::Refusals));
         assert_eq!(at(400, Some(&other)), refused);
         assert_eq!([0; 2].map(|_| at(400, Some(&fitting))), [Ok(None), refused]);
         assert_eq!(at(1000, None), Ok(None));
@@ -147,21 +156,21 @@ mod tests {
     #[test]
     fn a_request_that_is_always_refused_gets_one_try_in_a_while_until_it_succeeds() {
         let (limit, start) = (Limit::Refusals, Instant::now());
-        let (quota, mut conduct) = (quota(limit), Conduct::new(start));
-        let refuse = |it: &mut Conduct, code| it.observe(&quota, 7, Some(code), start);
-        assert_eq!(refuse(&mut conduct, Code::DeviceBusy), None);
-        let alerts = [0; 3].map(|_| refuse(&mut conduct, Code::EnvelopeViolation));
+        let (quota, mut history) = (quota(limit), History::new(start));
+        let refuse = |it: &mut History, code| it.observe(&quota, 7, Some(code), start);
+        assert_eq!(refuse(&mut history, Code::DeviceBusy), None);
+        let alerts = [0; 3].map(|_| refuse(&mut history, Code::EnvelopeViolation));
         assert_eq!(alerts, [None, Some(limit), None]);
 
         assert_eq!(
-            conduct.admit(&quota, 7, None, start),
+            history.admit(&quota, 7, None, start),
             Err((limit, COOL_DOWN))
         );
-        assert_eq!(conduct.admit(&quota, 8, None, start), Ok(None));
+        assert_eq!(history.admit(&quota, 8, None, start), Ok(None));
         let later = start + COOL_DOWN;
-        assert!(conduct.admit(&quota, 7, None, later).is_ok());
-        assert!(conduct.admit(&quota, 7, None, later).is_err());
-        conduct.observe(&quota, 7, None, later);
-        assert!(conduct.admit(&quota, 7, None, later).is_ok());
+        assert!(history.admit(&quota, 7, None, later).is_ok());
+        assert!(history.admit(&quota, 7, None, later).is_err());
+        history.observe(&quota, 7, None, later);
+        assert!(history.admit(&quota, 7, None, later).is_ok());
     }
 }
