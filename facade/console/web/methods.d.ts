@@ -59,7 +59,7 @@ declare namespace Api {
     "x-fabric.approvals.list": { params: Record<string, any>; result: ApprovalList };
     "x-fabric.approvals.decide": { params: { approval_id: string; approve: boolean; reason?: string | null }; result: DecidedApproval };
     "x-fabric.limits.list": { params: Record<string, any>; result: LimitList };
-    "x-fabric.limits.set": { params: { principal: string; max_priority?: number | null; reason?: string | null; thresholds?: Record<string, { soft: number; hard: number }>; weight?: number | null }; result: LimitList };
+    "x-fabric.limits.set": { params: { principal: string; max_priority?: number | null; reason?: string | null; thresholds?: { approvals?: { soft: number; hard: number }; operations?: { soft: number; hard: number }; refusals?: { soft: number; hard: number }; request_rate?: { soft: number; hard: number }; sessions?: { soft: number; hard: number } }; weight?: number | null }; result: LimitList };
     "x-fabric.limits.clear": { params: { principal: string; reason?: string | null }; result: LimitList };
     "x-fabric.overrides.issue": { params: { principal: string; limit: "request_rate" | "operations" | "sessions" | "approvals" | "refusals"; device_id: string; command_id: string; reason: string; ttl_s?: number | null }; result: Override };
     "x-fabric.overrides.list": { params: Record<string, any>; result: OverrideList };
@@ -166,7 +166,7 @@ declare namespace Api {
   type LeaseStatus = { principal: string; epoch: number; remaining_ms: number };
   type LeaseView = { lease: string; epoch: number; principal: string; device_ids: Array<string>; ttl_s: number; expires_at: string; pending?: Array<string>; session_id?: string };
   type Limit = "request_rate" | "operations" | "sessions" | "approvals" | "refusals";
-  type LimitList = { defaults: Record<string, Threshold>; default_max_priority: number; rules: Record<string, Quota> };
+  type LimitList = { defaults: { approvals?: Threshold; operations?: Threshold; refusals?: Threshold; request_rate?: Threshold; sessions?: Threshold }; default_max_priority: number; rules: Record<string, Quota> };
   type LimitRule = { allowed?: Array<any>; max?: Bound; min?: Bound; names?: Array<string>; per?: Window; reason?: string; ref?: string; source?: LimitSource; unit?: string };
   type LimitSource = "vendor_doc" | "upstream_code" | "class_default" | "operator";
   type Link = { seq: number; prev_digest: string; digest: string };
@@ -210,7 +210,7 @@ declare namespace Api {
   type Progress = { message?: string; percent?: number; ticks?: number };
   type Provenance = { adapter_id?: string; evidence?: Array<string>; generated_by?: string };
   type Quality = "GOOD" | "UNCERTAIN" | "BAD";
-  type Quota = { thresholds: Record<string, Threshold>; max_priority?: number; weight?: number };
+  type Quota = { thresholds: { approvals?: Threshold; operations?: Threshold; refusals?: Threshold; request_rate?: Threshold; sessions?: Threshold }; max_priority?: number; weight?: number };
   type Rate = { max_calls: number; per_ms: number; when_set?: string };
   type Readback = { tolerance: number; settle_ms: number; timeout_ms: number; state_field?: string };
   type Reading = { revision: number; state: Record<string, any>; state_hash: string; sampled_at: string; "x-fabric": ReadingNotes };
