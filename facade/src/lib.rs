@@ -10,7 +10,6 @@ pub mod offload;
 mod params;
 mod request;
 pub mod rpc;
-pub mod shares;
 
 pub use fabric_access::rights::{Directory, invalid_param, unknown_device};
 
