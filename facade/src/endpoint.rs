@@ -14,14 +14,15 @@ use fabric_access::session::{Session, SessionChange};
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{
-    Code, DeviceId, Digest, EndpointId, MhsError, Name, Object, RawJson, SessionId, Timestamp, json,
+    Code, DeviceId, Digest, EndpointId, MhsError, NOT_CERTIFIED, Name, Object, OperationId,
+    RawJson, SessionId, Timestamp, json,
 };
-use fabric_schemas::{NOT_CERTIFIED, OperationId};
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use serde::de::DeserializeOwned;
@@ -88,7 +89,7 @@ pub trait Endpoint: Send + Sync + 'static {
         call: BenchCall,
         origin: Origin,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError>;
+    ) -> Result<BenchReply, MhsError>;
 
     /// Stops every device, and answers with the summary receipt.
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError>;
@@ -207,15 +208,18 @@ pub fn features(devices: &Directory, transports: &[&'static str]) -> Vec<&'stati
     features
 }
 
-/// [`Endpoint::ask`], for an answer that the server looks into.
-pub async fn ask_for<T: DeserializeOwned>(
+/// [`Endpoint::ask`], for a reply of a known kind.
+pub async fn ask_for<T: TryFrom<BenchReply, Error = MhsError>>(
     endpoint: &dyn Endpoint,
     bench: &Name,
     call: BenchCall,
     origin: Origin,
     deadline: Instant,
 ) -> Result<T, MhsError> {
-    read_answer(&endpoint.ask(bench, call, origin, deadline).await?)
+    endpoint
+        .ask(bench, call, origin, deadline)
+        .await?
+        .try_into()
 }
 
 pub fn read_answer<T: DeserializeOwned>(answer: &RawJson) -> Result<T, MhsError> {

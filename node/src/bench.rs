@@ -15,8 +15,10 @@ use std::time::{Duration, Instant};
 
 use fabric_facade::Directory;
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_node_core::{self as core, Action, Answer, CallId, Changes, Entry, Event, Filing};
-use fabric_node_core::{Identity, JournalReply, Query, Report, RequestId, Write};
+use fabric_node_core::{
+    self as core, Action, Answer, CallId, Changes, Entry, Event, Filing, Identity, JournalReply,
+    Query, Report, RequestId, Write,
+};
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use futures::StreamExt;
@@ -27,7 +29,6 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-pub use self::calls::json_of;
 use self::drivers::{Drivers, Job, StopThread};
 use crate::context::Context;
 use crate::fitting::Fitting;

@@ -15,6 +15,7 @@ use fabric_facade::methods::{
 use fabric_facade::{AdminRequest, Directory, Endpoint, Handler, Role, match_method};
 use fabric_node_core::{Arrival, GRACE, Route};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, PrincipalKind};
@@ -25,7 +26,7 @@ use fabric_trust::Identity;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use crate::bench::{Bench, json_of};
+use crate::bench::Bench;
 use crate::journal::{Chained, JournalError, View};
 use crate::reload::Reloader;
 
@@ -109,7 +110,7 @@ impl Endpoint for LocalEndpoint {
         call: BenchCall,
         origin: Origin,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         let arrival = Arrival {
             route: Route::Local,
             at_facility: origin.arrived,
@@ -121,9 +122,7 @@ impl Endpoint for LocalEndpoint {
             false => Code::OutcomeTimeout,
         };
         let answer = timeout_at(deadline + 2 * GRACE, self.bench.call(call, arrival)).await;
-        let reply =
-            answer.map_err(|_| MhsError::new(code, "the bench did not answer in time"))??;
-        Ok(json_of(reply))
+        answer.map_err(|_| MhsError::new(code, "the bench did not answer in time"))?
     }
 
     async fn stop_all(&self, order: StopOrder, deadline: Instant) -> Result<RawJson, MhsError> {

@@ -10,15 +10,16 @@ use fabric_fault_points::{CrashPoint, reach};
 use fabric_link::{BenchService, Timing, Uplink};
 use fabric_node_core::{Arrival, Event, Route};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, MhsError, RawJson};
+use fabric_schemas::{Code, MhsError};
 use tokio::time::{sleep, timeout};
 
-use crate::bench::{Bench, json_of};
+use crate::bench::Bench;
 use crate::context::Context;
 
 const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
@@ -69,7 +70,7 @@ impl BenchService for Bench {
         call: BenchCall,
         origin: Origin,
         timing: Timing,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         let token = origin.token_id.filter(|_| !call.is_stop());
         let check_token =
             || (token.iter()).try_for_each(|it| self.inspect(|core| core.check_token(it)));
@@ -93,7 +94,7 @@ impl BenchService for Bench {
         if !may_actuate {
             check_token()?;
         }
-        answer.map(json_of)
+        answer
     }
 
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {

@@ -1,11 +1,12 @@
 //! What an endpoint asks of a bench, once it has checked the caller (CORE-060, steps 1 and 2).
 //!
 //! A control member sends these over a link; a bench's local endpoint hands them over directly.
-//! Each variant names the JSON that answers it.
+//! Each variant names its [`BenchReply`](crate::reply::BenchReply).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use bytes::Bytes;
 use fabric_access::Caller;
 use fabric_access::permit::Permit;
 use fabric_access::quota::{Limit, Override, Threshold};
@@ -35,22 +36,22 @@ pub const ARTIFACT_CHUNK_BYTES: usize = 512 * 1024;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BenchCall {
-    /// A write or an action. Answer: a receipt.
+    /// A write or an action. Reply: `Receipt`.
     Command(Box<Command>),
-    /// Answer: [`Reading`]. `revision` seeks in a replay device.
+    /// `revision` seeks in a replay device. Reply: `Reading`.
     Read {
         device_id: DeviceId,
         resource: ResourceId,
         revision: Option<u64>,
     },
-    /// Answer: [`SafetyStatus`] for each device, in order, with those of `permits` that are
+    /// Reply: `Statuses`, one for each device, in order, with those of `permits` that are
     /// neither spent nor void.
     SafetyStatus {
         device_ids: Vec<DeviceId>,
         permits: Vec<Permit>,
     },
     /// Checks an input against the latch, custody and limits, before anyone is asked to approve
-    /// it. Nothing is recorded. Answer: the device's stop epoch.
+    /// it. Nothing is recorded. Reply: `StopEpoch`.
     Preview {
         device_id: DeviceId,
         capability_id: CapabilityId,
@@ -58,26 +59,26 @@ pub enum BenchCall {
         input: Value,
     },
     /// Takes a twin of a device through a plan's steps. Nothing acts, and nothing is recorded.
-    /// Answer: pairs of a step's place and a [`crate::rehearsal::Finding`].
+    /// Reply: `Findings`.
     Rehearse(Box<Rehearsal>),
-    /// Replaces the standing orders, unless the bench has newer ones. Answer: null, once they
+    /// Replaces the leases and custody, unless the bench has newer ones. Reply: `Done`, once they
     /// hold; if `durably`, once they are on disk too.
     Orders { orders: Orders, durably: bool },
-    /// Adds to the tokens whose calls the bench refuses. Answer: null, once that is on disk.
+    /// Adds to the tokens whose calls the bench refuses. Reply: `Done`, once that is on disk.
     Revoke(Revocations),
     /// The version of the grants that the member knows, which rises when somebody may have lost
-    /// a right. Answer: the highest that any member has told, once that is on disk.
+    /// a right. Reply: `RightsVersion`, once that is on disk.
     RightsVersion(u64),
-    /// Ends what a session may no longer do. Answer: null, once those devices are safe.
+    /// Ends what a session may no longer do. Reply: `Done`, once those devices are safe.
     Withdraw(Withdrawal),
-    /// Has the bench hold its journal against the record. Answer: whether it continues that.
+    /// Asks whether the bench's journal continues the chain in the record. Reply: `Continues`.
     Compare(Lineage),
-    /// Stops one device. Answer: a receipt.
+    /// Stops one device. Reply: `Receipt`.
     Stop {
         device_id: DeviceId,
         order: StopOrder,
     },
-    /// Answer: a receipt.
+    /// Reply: `Receipt`.
     Reset {
         device_id: DeviceId,
         by: Actor,
@@ -85,75 +86,75 @@ pub enum BenchCall {
         /// The stop epoch that the caller was shown. It is refused if a stop has come since.
         epoch: Option<u64>,
     },
-    /// Takes a device to its safe state, and does not latch it. Answer: a receipt.
+    /// Takes a device to its safe state, and does not latch it. Reply: `Receipt`.
     Safe {
         device_id: DeviceId,
         by: Actor,
         command_id: CommandId,
     },
-    /// Answer: the [`Cut`]s at this bench that the recipient has not been told of.
+    /// The cuts at this bench that the recipient has not been told of. Reply: `Cuts`.
     UntoldCuts(Recipient),
-    /// The recipient has been told of these. Answer: null.
+    /// The recipient has been told of these. Reply: `Done`.
     CutsTold(Recipient, Vec<Cut>),
-    /// Records an extension profile's event, and tells the device's subscribers. Answer: a receipt.
+    /// Records an extension profile's event, and tells the device's subscribers. Reply: `Receipt`.
     Publish {
         device_id: DeviceId,
         by: Actor,
         event: String,
         extension: Use,
     },
-    /// Answer: [`Snapshot`].
+    /// Reply: `Snapshot`.
     Snapshot { device_id: DeviceId },
-    /// Answer: a receipt.
+    /// Reply: `Receipt`.
     Restore {
         device_id: DeviceId,
         by: Actor,
         command_id: CommandId,
         snapshot: Object,
     },
-    /// Answer: the operation's current receipt.
+    /// Reply: `Receipt`.
     GetOperation {
         principal: Principal,
         operation_id: OperationId,
     },
-    /// Answer: the session's [`OperationSummary`]s, oldest first.
+    /// Reply: `Operations`, oldest first.
     ListOperations { session_id: SessionId },
-    /// Answer: the operation's receipt.
+    /// Reply: `Receipt`.
     CancelOperation {
         principal: Principal,
         operation_id: OperationId,
         reason: Option<String>,
     },
-    /// Answer: the command's current receipt.
+    /// Reply: `Receipt`.
     GetCommand(CommandRef),
-    /// Reads the device to settle an unknown outcome. Answer: the command's current receipt.
+    /// Reads the device to learn an unknown outcome. Reply: `Receipt`.
     Reconcile(CommandRef),
-    /// An operator settles an unknown outcome. Answer: the final receipt.
+    /// An operator decides an unknown outcome. Reply: `Receipt`.
     Resolve {
         command: CommandRef,
         applied: bool,
         reason: String,
     },
-    /// Answer: the `unknown` receipts that await a readback or an operator.
+    /// The `unknown` outcomes that await a readback or an operator. Reply: `Receipts`.
     ListUnsettled,
-    /// Answer: null.
+    /// Reply: `Done`.
     SessionRenewed {
         session_id: SessionId,
         remaining_ms: u64,
     },
-    /// Cancels the session's work, sees to its outputs, and waits for both until the deadline.
-    /// Answer: [`SessionTally`].
+    /// Cancels the session's work, releases its outputs, and waits for both until the deadline.
+    /// Reply: `SessionTally`.
     SessionClosed { session_id: SessionId, end: End },
-    /// Starts to queue events for a subscription. Answer: null.
+    /// Starts to queue events for a subscription. Reply: `Done`.
     Watch(Watch),
-    /// Takes queued events, waiting for some until the deadline. Answer: [`EventBatch`].
+    /// Takes queued events, waiting for some until the deadline. Reply: `Events`.
     /// Once a higher `attachment` has asked, lower ones get `MHS.TRANSPORT.CLOSED`.
     TakeEvents { watch: Watch, attachment: u32 },
-    /// Answer: [`WatchTally`].
+    /// Reply: `WatchTally`.
     Unwatch { subscription_id: SubscriptionId },
-    /// Answer: a string, which is the bench's `/metrics`.
+    /// Reply: `Metrics`.
     Metrics,
-    /// Answer: [`ArtifactChunk`].
+    /// Reply: `Artifact`.
     Artifact {
         /// If set, only an artifact of this principal's own commands is given.
         owner: Option<String>,
@@ -228,12 +229,12 @@ pub struct Origin {
     /// When the facility first had that request. A stop since then has overtaken it, however long
     /// it has waited, and wherever.
     pub arrived: Instant,
-    /// None for what a member asks unasked, and at a bench's own endpoint.
+    /// None for a member's own calls, and at a bench's own endpoint.
     pub token_id: Option<TokenId>,
 }
 
 impl Origin {
-    /// Of a call that no token stands behind.
+    /// For a call that no caller's token is behind.
     pub fn unasked(at: impl Into<Instant>) -> Self {
         Self {
             arrived: at.into(),
@@ -428,6 +429,6 @@ pub struct WatchTally {
 pub struct ArtifactChunk {
     pub media_type: String,
     pub size_bytes: u64,
-    /// Standard base64 of up to [`ARTIFACT_CHUNK_BYTES`] from the offset.
-    pub base64: String,
+    /// Up to [`ARTIFACT_CHUNK_BYTES`] from the offset.
+    pub data: Bytes,
 }

@@ -1,4 +1,4 @@
-//! What answers a [`BenchCall`] or a [`Question`](crate::Question).
+//! What answers a [`BenchCall`](crate::bench::BenchCall) or a [`Question`](crate::Question).
 //!
 //! Each kind of reply holds a type of its own. The side that answers converts with `into()`, and
 //! the side that asked with `try_into()`, which fails if the reply is of another kind.
@@ -6,16 +6,12 @@
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::status::SafetyStatus;
-use fabric_schemas::{Code, MhsError, RawJson};
-use serde::de::DeserializeOwned;
+use fabric_schemas::{Code, MhsError, RawJson, json};
 use serde::{Deserialize, Serialize};
 
 use crate::Inheritance;
-use crate::bench::{
-    ArtifactChunk, BenchCall, EventBatch, OperationSummary, SessionTally, WatchTally,
-};
+use crate::bench::{ArtifactChunk, EventBatch, OperationSummary, SessionTally, WatchTally};
 use crate::rehearsal::Finding;
-use crate::wire::WireError;
 
 /// Declares an enum, and the conversions to and from the type that each variant holds.
 macro_rules! replies {
@@ -50,7 +46,7 @@ macro_rules! replies {
 }
 
 replies! {
-    /// A bench's reply to a [`BenchCall`], whose variants say which they get.
+    /// A bench's reply to a [`BenchCall`](crate::bench::BenchCall), whose variants say which they get.
     BenchReply {
         /// Exactly as the bench's chain has it.
         Receipt(RawJson),
@@ -106,32 +102,11 @@ fn wrong_kind(expected: &str) -> MhsError {
 }
 
 impl BenchReply {
-    /// How to read the JSON with which a bench answers `call`.
-    pub fn reader(call: &BenchCall) -> fn(RawJson) -> Result<Self, WireError> {
-        fn read<T: DeserializeOwned + Into<BenchReply>>(
-            json: RawJson,
-        ) -> Result<BenchReply, WireError> {
-            let value = serde_json::from_str::<T>(json.get());
-            value.map(T::into).map_err(WireError::invalid)
-        }
-        match call {
-            call if call.gives_receipt() => |receipt| Ok(Self::Receipt(receipt)),
-            BenchCall::Read { .. } => read::<Reading>,
-            BenchCall::SafetyStatus { .. } => read::<Vec<SafetyStatus>>,
-            BenchCall::Preview { .. } => read::<StopEpoch>,
-            BenchCall::Rehearse(_) => read::<Vec<(usize, Finding)>>,
-            BenchCall::RightsVersion(_) => read::<RightsVersion>,
-            BenchCall::Compare(_) => read::<bool>,
-            BenchCall::UntoldCuts(_) => read::<Vec<Cut>>,
-            BenchCall::Snapshot { .. } => read::<Snapshot>,
-            BenchCall::ListOperations { .. } => read::<Vec<OperationSummary>>,
-            BenchCall::ListUnsettled => read::<Vec<RawJson>>,
-            BenchCall::SessionClosed { .. } => read::<SessionTally>,
-            BenchCall::TakeEvents { .. } => read::<EventBatch>,
-            BenchCall::Unwatch { .. } => read::<WatchTally>,
-            BenchCall::Metrics => read::<String>,
-            BenchCall::Artifact { .. } => read::<ArtifactChunk>,
-            _ => |_| Ok(Self::Done(())),
+    /// The reply as a caller of the API gets it. A receipt keeps its exact text.
+    pub fn into_json(self) -> RawJson {
+        match self {
+            Self::Receipt(receipt) => receipt,
+            other => json::to_raw(&other),
         }
     }
 }

@@ -15,6 +15,7 @@ use fabric_facade::methods::{
 };
 use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
+use fabric_proto::reply::StopEpoch;
 use fabric_schemas::receipt::{Consent, ConsentMethod, Receipt};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde_json::json;
@@ -215,8 +216,9 @@ impl Approvals {
             input: petition.input.clone(),
         };
         let deadline = Instant::now() + ASK_BENCH_WITHIN;
-        match self.benches.call(&bench, &preview, deadline).await {
-            Ok(epoch) => (epoch.get().parse()).is_ok_and(|now: u64| now != subject.stop_epoch),
+        let reply = self.benches.call(&bench, &preview, deadline).await;
+        match reply.and_then(StopEpoch::try_from) {
+            Ok(now) => now.epoch != subject.stop_epoch,
             Err(error) => error.code == Code::EstopEngaged,
         }
     }

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
-use fabric_control_core::state::bench_offline;
 use fabric_proto::bench::{ArtifactChunk, BenchCall};
-use fabric_schemas::{DeviceId, Digest, MhsError, RawJson, json};
+use fabric_proto::reply::BenchReply;
+use fabric_schemas::{DeviceId, Digest, MhsError};
 use tokio::time::{Instant, sleep};
 
 use super::benches::Benches;
@@ -124,16 +122,12 @@ impl Artifacts {
             .benches
             .call(&bench, &call, Instant::now() + CHUNK_WITHIN)
             .await?;
-        let chunk: ArtifactChunk =
-            serde_json::from_str(answer.get()).map_err(|_| bench_offline(&bench))?;
-        Ok((
-            chunk.size_bytes,
-            BASE64.decode(chunk.base64).unwrap_or_default().into(),
-        ))
+        let chunk = ArtifactChunk::try_from(answer)?;
+        Ok((chunk.size_bytes, chunk.data))
     }
 
     /// This member's own answer to a call for an artifact. None leaves the call to the bench.
-    pub async fn serve_copy(&self, call: &BenchCall) -> Option<Result<RawJson, MhsError>> {
+    pub async fn serve_copy(&self, call: &BenchCall) -> Option<Result<BenchReply, MhsError>> {
         let BenchCall::Artifact {
             owner,
             device_id,
@@ -145,7 +139,7 @@ impl Artifacts {
         };
         let copy = self.chunk_of_copy(owner.clone(), device_id.clone(), *digest, *offset);
         if let Some(chunk) = copy.await {
-            return Some(Ok(json::to_raw(&chunk)));
+            return Some(Ok(chunk.into()));
         }
         // A retired bench never returns, so the caller must not be told to try again.
         let is_gone = !(self.cluster.state().benches).contains_key(&device_id.bench()?);
@@ -168,7 +162,7 @@ impl Artifacts {
         Some(ArtifactChunk {
             media_type,
             size_bytes,
-            base64: BASE64.encode(bytes),
+            data: bytes,
         })
     }
 }

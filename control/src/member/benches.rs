@@ -14,6 +14,7 @@ use fabric_control_core::coordinator::{
 use fabric_control_core::state::{PublicKey, bench_offline};
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_proto::{Hello, Welcome};
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::receipt::DeviceStop;
@@ -235,7 +236,7 @@ impl Benches {
         bench: &Name,
         call: &BenchCall,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         let origin = Origin::unasked(Instant::now());
         self.call_for(origin, bench, call, deadline).await
     }
@@ -246,7 +247,7 @@ impl Benches {
         bench: &Name,
         call: &BenchCall,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         let linked = match call.may_actuate() && !call.is_urgent() {
             true => self.cleared(bench, deadline).await?,
             false => self.link_to(bench)?,
@@ -287,7 +288,11 @@ impl Benches {
     }
 
     /// Has the cluster keep a stop of one device, unless its bench has stored it.
-    pub async fn keep_unless_stored(&self, stop: &BenchCall, answer: &Result<RawJson, MhsError>) {
+    pub async fn keep_unless_stored(
+        &self,
+        stop: &BenchCall,
+        answer: &Result<BenchReply, MhsError>,
+    ) {
         if let Some(order) = unstored_stop(stop, answer) {
             let _kept_or_shut_down = self.ask(|call| Event::KeepStop { call, order }).await;
         }

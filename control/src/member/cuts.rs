@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::runner::FoundCuts;
-use fabric_facade::read_answer;
 use fabric_proto::bench::{BenchCall, Command};
 use fabric_schemas::owner::{Cut, Recipient};
 use fabric_schemas::{MhsError, Name};
@@ -133,7 +132,7 @@ impl Cuts {
     ) -> Result<Vec<Cut>, MhsError> {
         let call = BenchCall::UntoldCuts(owner.clone());
         let deadline = deadline.min(Instant::now() + ASK_WITHIN);
-        read_answer(&self.benches.call(bench, &call, deadline).await?)
+        self.benches.call(bench, &call, deadline).await?.try_into()
     }
 
     /// A bench that does not hear this tells the owner again, which errs on the safe side.

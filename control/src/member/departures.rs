@@ -6,7 +6,7 @@ use std::time::Duration;
 use fabric_control_core::state::{Change, Maintenance};
 use fabric_evidence::key_id;
 use fabric_facade::methods::{RemoveMember, RemovedMember, RetireBench, RetiredBench, Retirement};
-use fabric_facade::{AdminRequest, Handler};
+use fabric_facade::{AdminRequest, Handler, read_answer};
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
@@ -148,7 +148,8 @@ impl Handler<RetireBench> for Departures {
                 .benches
                 .call(&name, &BenchCall::Stop { device_id, order }, deadline)
                 .await;
-            stopped.is_ok_and(|receipt| serde_json::from_str(receipt.get()).is_ok_and(is_completed))
+            let receipt = stopped.and_then(|reply| read_answer(&reply.try_into()?));
+            receipt.is_ok_and(is_completed)
         });
         let stopped = !join_all(stops).await.contains(&false);
         let collected = self.collector.collect(&name).await;

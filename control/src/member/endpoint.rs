@@ -17,6 +17,7 @@ use fabric_facade::{
     AdminRequest, Directory, Endpoint, Handler, OperationAction, Role, match_method,
 };
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
@@ -153,7 +154,7 @@ impl Endpoint for Api {
         call: BenchCall,
         origin: Origin,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         self.router.ask(bench, call, origin, deadline).await
     }
 

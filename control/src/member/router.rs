@@ -7,6 +7,7 @@ use std::time::Duration;
 use fabric_control_core::state::State;
 use fabric_facade::{read_answer, unknown_device};
 use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::owner::tells_of_cuts;
 use fabric_schemas::receipt::Receipt;
@@ -54,7 +55,7 @@ impl Router {
         mut call: BenchCall,
         origin: Origin,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         // Event streams that are already open come here without passing through a method.
         if !call.is_urgent() {
             self.cluster.check_copy()?;
@@ -88,20 +89,27 @@ impl Router {
         // If the command was a retry, or was refused for something else, the cuts are still news.
         if let BenchCall::Command(command) = &call
             && !command.clearance.cuts.is_empty()
-            && read_answer::<Receipt>(&answer).is_ok_and(|it| tells_of_cuts(&it))
+            && let BenchReply::Receipt(receipt) = &answer
+            && read_answer::<Receipt>(receipt).is_ok_and(|it| tells_of_cuts(&it))
         {
             self.cuts
                 .mark_told(&command.by.recipient(), &command.clearance.cuts)
                 .await;
         }
-        match call.gives_receipt() && !call.is_urgent() {
-            true => self.await_quorum(bench, answer, deadline).await,
-            false => Ok(answer),
+        match answer {
+            BenchReply::Receipt(receipt) if !call.is_urgent() => {
+                Ok(self.await_quorum(bench, receipt, deadline).await?.into())
+            }
+            other => Ok(other),
         }
     }
 
     /// A call of this member's own, to the bench of `device`.
-    pub async fn ask_about(&self, device: &DeviceId, call: BenchCall) -> Result<RawJson, MhsError> {
+    pub async fn ask_about(
+        &self,
+        device: &DeviceId,
+        call: BenchCall,
+    ) -> Result<BenchReply, MhsError> {
         let bench = device.bench().ok_or_else(|| unknown_device(device))?;
         let now = Instant::now();
         self.ask(&bench, call, Origin::unasked(now), now + OWN_CALL_WITHIN)

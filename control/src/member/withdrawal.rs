@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_control_core::state::State;
-use fabric_facade::read_answer;
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Withdrawal};
+use fabric_proto::reply::RightsVersion;
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::owner::Cause;
@@ -183,7 +183,8 @@ impl Withdrawals {
     /// The result is the highest that the bench knows.
     async fn tell_rights_version(&self, bench: &Name, deadline: Instant) -> Result<u64, MhsError> {
         let call = BenchCall::RightsVersion(self.rights_version());
-        read_answer(&self.benches.call(bench, &call, deadline).await?)
+        let reply = self.benches.call(bench, &call, deadline).await?;
+        Ok(RightsVersion::try_from(reply)?.version)
     }
 
     async fn losses(&self, only: Option<&Name>, by: &Principal) -> Losses {

@@ -2,10 +2,10 @@
 
 use fabric_control_core::fixtures::name;
 use fabric_facade::Endpoint;
-use fabric_proto::bench::BenchCall;
+use fabric_proto::bench::{ArtifactChunk, BenchCall};
+use fabric_schemas::Digest;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::ArtifactRef;
-use fabric_schemas::{Digest, json};
 
 use super::facility::{Facility, deadline, eventually, patiently};
 
@@ -52,9 +52,9 @@ async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {
             .api
             .ask(&name("b1"), call, super::facility::origin(), deadline())
             .await;
-        chunk.map(|chunk| json::parse(chunk.get().as_bytes()).unwrap()["size_bytes"].take())
+        chunk.map(|chunk| ArtifactChunk::try_from(chunk).unwrap().size_bytes)
     };
-    assert_eq!(ask(&lab, "agent:a").await, Ok(bytes.len().into()));
+    assert_eq!(ask(&lab, "agent:a").await, Ok(bytes.len() as u64));
     assert!(ask(&lab, "agent:b").await.is_err());
     assert!(lab.client("c2").artifact(&device, digest).await.unwrap() == bytes);
 

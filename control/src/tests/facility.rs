@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use base64::Engine;
 use fabric_access::Grant;
 use fabric_config::{ApiConfig, ControlConfig};
 use fabric_control_core::fixtures::{Journal, name};
@@ -16,10 +15,10 @@ use fabric_facade::methods::MethodId;
 use fabric_facade::{AdminRequest, Endpoint};
 use fabric_link::{BenchService, Discovery, FacilityClock, LinkError, Mdns, Timing, Uplink};
 use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, Origin, Revocations};
+use fabric_proto::reply::{BenchReply, RightsVersion};
 use fabric_proto::{Hello, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
-use fabric_schemas::owner::Cut;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{DeviceStop, Receipt, Status};
 use fabric_schemas::stop::StopOrder;
@@ -319,11 +318,11 @@ impl BenchService for Bench {
         self.stops.lock().extend(welcome.stops);
     }
 
-    /// Answers every call with the number of stops that it has heard.
-    async fn call(&self, call: BenchCall, _: Origin, _: Timing) -> Result<RawJson, MhsError> {
+    /// In place of a receipt, it gives the number of stops that it has heard.
+    async fn call(&self, call: BenchCall, _: Origin, _: Timing) -> Result<BenchReply, MhsError> {
         if let BenchCall::Compare(lineage) = call {
-            return Ok(json::to_raw(
-                &(lineage.chain == self.journal.lock().genesis.digest()),
+            return Ok(BenchReply::Continues(
+                lineage.chain == self.journal.lock().genesis.digest(),
             ));
         }
         if let BenchCall::Artifact { offset, .. } = call {
@@ -331,24 +330,27 @@ impl BenchService for Bench {
             let chunk = artifact[offset as usize..]
                 .chunks(ARTIFACT_CHUNK_BYTES)
                 .next();
-            return Ok(json::to_raw(&ArtifactChunk {
+            return Ok(BenchReply::Artifact(ArtifactChunk {
                 media_type: "image/png".to_owned(),
                 size_bytes: artifact.len() as u64,
-                base64: base64::engine::general_purpose::STANDARD.encode(chunk.unwrap()),
+                data: chunk.unwrap().to_vec().into(),
             }));
         }
         if let BenchCall::UntoldCuts(_) = call {
             *self.questions_about_cuts.lock() += 1;
-            return Ok(json::to_raw(&Vec::<Cut>::new()));
+            return Ok(BenchReply::Cuts(Vec::new()));
         }
-        if let BenchCall::RightsVersion(told) = call {
-            return Ok(json::to_raw(&told));
+        if let BenchCall::RightsVersion(version) = call {
+            return Ok(RightsVersion { version }.into());
         }
         if let BenchCall::Revoke(tokens) = &call {
             self.revoked.lock().extend(tokens.clone());
         }
         *self.commands.lock() += usize::from(matches!(call, BenchCall::Command(_)));
-        Ok(json::to_raw(&self.stops.lock().len()))
+        Ok(match call.gives_receipt() {
+            true => json::to_raw(&self.stops.lock().len()).into(),
+            false => BenchReply::Done(()),
+        })
     }
 
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop> {

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use base64::Engine;
 use fabric_drivers::{Driver, Recording};
 use fabric_node_core::{Answer, Arrival, Event, Installed, Interlocks, summarise};
-use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch};
-use fabric_proto::bench::{OperationSummary, Watch};
+use fabric_proto::bench::{
+    ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch,
+};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::events::Stream;
 use fabric_schemas::reading::Reading;
@@ -190,19 +190,12 @@ impl Bench {
             ArtifactChunk {
                 media_type: media_type.to_owned(),
                 size_bytes: bytes.len() as u64,
-                base64: base64::engine::general_purpose::STANDARD.encode(part.unwrap_or_default()),
+                data: part.unwrap_or_default().to_vec().into(),
             }
         };
         let journal = &self.context.journal;
         let found = journal.read(move |view| view.artifact(owner, &device_id, digest, chunk));
         (found.await?).ok_or_else(|| fabric_facade::unknown_artifact(digest))
-    }
-}
-
-pub fn json_of(reply: BenchReply) -> RawJson {
-    match reply {
-        BenchReply::Receipt(receipt) => receipt,
-        other => fabric_schemas::json::to_raw(&other),
     }
 }
 

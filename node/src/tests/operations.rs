@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use base64::Engine;
 use fabric_drivers::{Artifact, Output, virtual_lab};
 use fabric_proto::bench::{ArtifactChunk, BenchCall, Command, OperationSummary, SessionTally};
 use fabric_schemas::principal::{Principal, PrincipalKind};
@@ -141,11 +140,7 @@ async fn large_outputs_are_kept_by_digest_beside_the_receipt() {
             assert!(refusal.has_reason("artifact_unknown"));
             assert!(fetch(None).await.is_ok());
             let chunk = fetch(Some("agent:a")).await.unwrap();
-            bytes.extend(
-                base64::engine::general_purpose::STANDARD
-                    .decode(chunk.base64)
-                    .unwrap(),
-            );
+            bytes.extend(chunk.data);
         }
         assert!(bytes == wanted && named.digest == Digest::of_bytes(&bytes));
     }

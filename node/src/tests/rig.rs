@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 pub use super::fixtures::*;
 use super::instrument::{Instrument, Next};
-use crate::bench::{Bench, json_of};
+use crate::bench::Bench;
 use crate::context::Context;
 use crate::fitting::{Configuration, Fitting};
 use crate::journal::Journal;
@@ -159,13 +159,13 @@ impl Rig {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, call: BenchCall) -> Result<T, MhsError> {
-        let answer = json_of(self.bench.call(call, within(PATIENCE)).await?);
+        let answer = self.bench.call(call, within(PATIENCE)).await?.into_json();
         Ok(serde_json::from_str(answer.get()).unwrap())
     }
 
     /// Every receipt that a test sees is held to the published schema.
     pub async fn receipt(&self, call: BenchCall, arrival: Arrival) -> Result<Receipt, MhsError> {
-        let answer = json_of(self.bench.call(call, arrival).await?);
+        let answer = self.bench.call(call, arrival).await?.into_json();
         let value = json::parse(answer.get().as_bytes()).unwrap();
         published::validate("receipt", &value).unwrap_or_else(|why| panic!("{why}: {value}"));
         Ok(serde_json::from_value(value).unwrap())

@@ -7,13 +7,13 @@ use ed25519_dalek::VerifyingKey;
 use fabric_evidence::SealedBatch;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::cluster::{PeerRequest, Reply};
-use fabric_proto::reply::MemberReply;
+use fabric_proto::reply::{BenchReply, MemberReply};
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{MhsError, Name, RawJson, SessionId};
+use fabric_schemas::{MhsError, Name, SessionId};
 use fabric_trust::{JoinRequest, Peer};
 use tokio::time::Instant;
 
@@ -41,7 +41,7 @@ pub trait BenchService: Send + Sync + 'static {
         call: BenchCall,
         origin: Origin,
         timing: Timing,
-    ) -> Result<RawJson, MhsError>;
+    ) -> Result<BenchReply, MhsError>;
 
     /// A stop that the cluster keeps: of every device, unless it names its `only` one.
     async fn stop(&self, order: StopOrder) -> Vec<DeviceStop>;

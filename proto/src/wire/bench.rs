@@ -1,7 +1,5 @@
 //! The conversions for `bench.proto`.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use fabric_access::permit::Permit;
 use fabric_plan::Condition;
 use fabric_schemas::events::{Event, Selector, Stream};
@@ -11,7 +9,6 @@ use fabric_schemas::receipt::{Progress, Status};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{CapabilityId, RawJson};
 
-use super::{Wire, WireError};
 use crate::bench::{
     Actor, ArtifactChunk, BenchCall, Clearance, Command, CommandRef, EventBatch, Lineage,
     OperationSummary, Revocations, SessionTally, Watch, WatchTally, Withdrawal,
@@ -100,24 +97,7 @@ enumeration!(Status => pb::Status {
 });
 message!(Progress => pb::Progress { percent, ticks, message });
 message!(Vec<SafetyStatus> => pb::SafetyStatuses[statuses]);
-
-impl Wire<pb::ArtifactChunk> for ArtifactChunk {
-    fn to_wire(&self) -> pb::ArtifactChunk {
-        pb::ArtifactChunk {
-            media_type: self.media_type.clone(),
-            size_bytes: self.size_bytes,
-            data: BASE64.decode(&self.base64).unwrap_or_default().into(),
-        }
-    }
-
-    fn from_wire(wire: pb::ArtifactChunk) -> Result<Self, WireError> {
-        Ok(Self {
-            media_type: wire.media_type,
-            size_bytes: wire.size_bytes,
-            base64: BASE64.encode(wire.data),
-        })
-    }
-}
+message!(ArtifactChunk => pb::ArtifactChunk { media_type, size_bytes, data });
 
 message!(Orders => pb::Orders { version, leases, ended, custody });
 message!((Tenant, u64) => pb::LiveLease(holder, remaining_ms));

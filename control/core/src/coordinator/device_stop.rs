@@ -1,16 +1,17 @@
 //! Stops of one device that the cluster must keep for their bench.
 
 use fabric_proto::bench::BenchCall;
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
-use fabric_schemas::{Code, MhsError, RawJson, json};
+use fabric_schemas::{Code, MhsError, json};
 
 /// The order that repeats the stop `call`, if its `answer` shows that the latch may be only in
 /// the bench's memory. A restart of the bench would lose that, so the cluster keeps the order, as
 /// it does a facility stop, until the bench's receipt is in the record.
-pub fn unstored_stop(call: &BenchCall, answer: &Result<RawJson, MhsError>) -> Option<StopOrder> {
+pub fn unstored_stop(call: &BenchCall, answer: &Result<BenchReply, MhsError>) -> Option<StopOrder> {
     let receipt = match answer {
-        Ok(answer) => {
+        Ok(BenchReply::Receipt(answer)) => {
             let receipt: Receipt = serde_json::from_str(answer.get()).ok()?;
             if receipt.evidence.is_some() {
                 return None;
@@ -18,7 +19,7 @@ pub fn unstored_stop(call: &BenchCall, answer: &Result<RawJson, MhsError>) -> Op
             Some(receipt)
         }
         Err(error) if error.code == Code::OutcomeUnknown => None,
-        Err(_) => return None,
+        Ok(_) | Err(_) => return None,
     };
     match call {
         BenchCall::Stop { device_id, order } => Some(StopOrder {

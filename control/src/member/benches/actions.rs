@@ -7,7 +7,6 @@ use fabric_control_core::coordinator::{Action, Event, HeldStop, LinkId, Proposal
 use fabric_control_core::state::bench_offline;
 use fabric_link::BenchLink;
 use fabric_proto::bench::Origin;
-use fabric_proto::reply::BenchReply;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, Name, ReceiptId};
 use tokio::time::sleep_until;
@@ -62,8 +61,7 @@ impl Performer {
                 let result = async {
                     // Orders, revocations and the head of the chain all come from this member's copy.
                     self.cluster.check_copy()?;
-                    let json = open(&link)?.call(&call, origin, deadline.into()).await?;
-                    Ok(BenchReply::reader(&call)(json)?)
+                    open(&link)?.call(&call, origin, deadline.into()).await
                 };
                 let result = result.await;
                 Event::BenchAnswered {

@@ -54,7 +54,7 @@ impl Decisions {
         let found = self
             .router
             .ask_about(&command.device_id, BenchCall::GetCommand(command.clone()));
-        let Some(receipt) = found_command(found.await)? else {
+        let Some(receipt) = found_command(found.await.and_then(TryInto::try_into))? else {
             return Ok(AttemptResult::never_ran());
         };
         if is_still_running(&receipt) {
@@ -73,7 +73,7 @@ impl Decisions {
             reason,
         };
         let resolved = self.router.ask_about(&device, resolve).await?;
-        Ok(AttemptResult::of(&read_answer(&resolved)?))
+        Ok(AttemptResult::of(&read_answer(&resolved.try_into()?)?))
     }
 }
 

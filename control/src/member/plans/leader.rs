@@ -9,7 +9,6 @@ use fabric_control_core::state::PlanSpec;
 use fabric_facade::methods::{Heartbeat, ReadResource, RequestPermit, SendCommand};
 use fabric_facade::{Endpoint, IntoRequest};
 use fabric_proto::bench::Origin;
-use fabric_proto::reply::BenchReply;
 use fabric_schemas::MhsError;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::time::millis;
@@ -115,10 +114,9 @@ impl PlanLeader {
                 call,
                 deadline,
             } => {
-                let read = BenchReply::reader(&call);
                 let origin = Origin::unasked(Instant::now());
                 let answer = self.api.ask(&bench, call, origin, deadline.into()).await?;
-                Reply::Bench(read(answer)?)
+                Reply::Bench(answer)
             }
             Request::CallApi(spec, call) => self.call_api(&spec, call, deputy).await?,
             Request::UntoldCuts { owner, benches } => {

@@ -9,7 +9,7 @@ use fabric_access::session::Session;
 use fabric_control_core::state::{DECIDE_WITHIN, State, approvers_needed, find_binding};
 use fabric_facade::clearance::actor;
 use fabric_facade::methods::{PlanNote, PlanProblem, PreflightPlan, PreflightReport};
-use fabric_facade::{AdminRequest, Handler, read_answer};
+use fabric_facade::{AdminRequest, Handler};
 use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
@@ -203,7 +203,7 @@ impl Preflight {
                 .benches
                 .call_for(origin, &bench, &call, Instant::now() + ANSWER_WITHIN)
                 .await;
-            (answer.and_then(|found| read_answer(&found)))
+            (answer.and_then(TryInto::try_into))
                 .unwrap_or_else(|error| vec![(first, Finding::Problem(error))])
         };
         let asked = script.cues.into_iter().map(|(id, cues)| ask(id, cues));

@@ -8,9 +8,8 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::header::{self, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use fabric_access::Caller;
+use fabric_facade::{Endpoint, ask_for, owner, unknown_device};
 use fabric_proto::bench::{ArtifactChunk, BenchCall, Origin};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError};
 use futures::{StreamExt, stream};
@@ -20,8 +19,6 @@ use tokio::time::Instant;
 use super::Site;
 use super::guard::Bearer;
 use super::refusal::Refusal;
-use fabric_facade::Endpoint;
-use fabric_facade::{ask_for, owner, unknown_device};
 
 const CHUNK_WAIT: Duration = Duration::from_secs(10);
 
@@ -68,15 +65,15 @@ impl Download {
     pub async fn collect(mut self, enough: usize) -> Result<Vec<u8>, MhsError> {
         let mut whole = Vec::new();
         loop {
-            let (chunk, bytes) = self.next().await?;
-            whole.extend(bytes);
+            let chunk = self.next().await?;
+            whole.extend_from_slice(&chunk.data);
             if self.offset >= chunk.size_bytes || whole.len() > enough {
                 return Ok(whole);
             }
         }
     }
 
-    async fn next(&mut self) -> Result<(ArtifactChunk, Vec<u8>), MhsError> {
+    async fn next(&mut self) -> Result<ArtifactChunk, MhsError> {
         let question = BenchCall::Artifact {
             owner: self.owner.clone(),
             device_id: self.device_id.clone(),
@@ -92,13 +89,12 @@ impl Download {
             deadline,
         )
         .await?;
-        let bytes = BASE64.decode(&chunk.base64).unwrap_or_default();
-        if bytes.is_empty() && self.offset < chunk.size_bytes {
+        if chunk.data.is_empty() && self.offset < chunk.size_bytes {
             let message = format!("bench {bench} gave nothing at byte {}", self.offset);
             return Err(MhsError::new(Code::Internal, message));
         }
-        self.offset += bytes.len() as u64;
-        Ok((chunk, bytes))
+        self.offset += chunk.data.len() as u64;
+        Ok(chunk)
     }
 }
 
@@ -112,13 +108,13 @@ pub async fn fetch(
     let (Path(digest), Query(Params { device_id })) = (digest?, query?);
     let endpoint = site.dispatcher.endpoint.clone();
     let mut download = Download::new(endpoint, bearer.arrival.caller, device_id, digest)?;
-    let (chunk, first) = download.next().await?;
+    let chunk = download.next().await?;
     let size = chunk.size_bytes;
     let rest = stream::try_unfold(download, move |mut download| async move {
         if download.offset >= size {
             return Ok::<_, MhsError>(None);
         }
-        Ok(Some((download.next().await?.1, download)))
+        Ok(Some((download.next().await?.data, download)))
     });
     let opaque = HeaderValue::from_static("application/octet-stream");
     let headers = [
@@ -135,7 +131,7 @@ pub async fn fetch(
     ];
     Ok((
         headers,
-        Body::from_stream(stream::iter([Ok(first)]).chain(rest)),
+        Body::from_stream(stream::iter([Ok(chunk.data)]).chain(rest)),
     )
         .into_response())
 }

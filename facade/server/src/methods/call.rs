@@ -11,6 +11,7 @@ use fabric_facade::limits::MAX_DEADLINE_MS;
 use fabric_facade::methods::Coverage;
 use fabric_facade::{Endpoint, ask_for, clearance, owner, parse_params, session_required};
 use fabric_proto::bench::{Actor, BenchCall, Origin};
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Object};
 use fabric_telemetry::Span;
@@ -173,10 +174,10 @@ impl<'a> Call<'a> {
         let answer = self
             .endpoint
             .ask(&bench, call, self.origin(), self.deadline);
-        answer.await.map(Encoded::from_bench)
+        Ok(Encoded::from_bench(answer.await?.into_json()))
     }
 
-    pub async fn ask<T: DeserializeOwned>(
+    pub async fn ask<T: TryFrom<BenchReply, Error = MhsError>>(
         &self,
         bench: &Name,
         call: BenchCall,
@@ -186,7 +187,7 @@ impl<'a> Call<'a> {
     }
 
     /// Asks several benches at once.
-    pub async fn ask_each<T: DeserializeOwned>(
+    pub async fn ask_each<T: TryFrom<BenchReply, Error = MhsError>>(
         &self,
         benches: BTreeSet<Name>,
         deadline: Instant,

@@ -121,7 +121,7 @@ async fn route(
         {
             Err(error) if error.code == Code::OperationUnknown => {}
             Err(error) => refusal = error,
-            receipt => return receipt,
+            Ok(receipt) => return receipt.try_into(),
         }
     }
     Err(refusal)

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use fabric_access::permit::{Issued, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S};
-use fabric_access::permit::{Petition, Subject, in_words};
+use fabric_access::permit::{
+    Issued, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S, Petition, Subject, in_words,
+};
 use fabric_access::rights::{self, SessionScope};
 use fabric_facade::clearance::check_depth;
 use fabric_facade::methods::{GrantedPermit, PermitScope, PermitTerms, RequestPermit};
 use fabric_facade::{invalid_param, owner, refuse_tokens};
 use fabric_proto::bench::BenchCall;
+use fabric_proto::reply::StopEpoch;
 use fabric_schemas::manifest::RiskClass;
 use fabric_schemas::receipt::input_digest;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Digest, MhsError, ResourceId, json};
@@ -42,7 +44,8 @@ impl Serve for RequestPermit {
             resource: binding.resource.clone(),
             input: input.clone(),
         };
-        let stop_epoch = call.ask(&owner(device_id)?, preview, call.deadline).await?;
+        let StopEpoch { epoch: stop_epoch } =
+            call.ask(&owner(device_id)?, preview, call.deadline).await?;
         let op = binding.required_right();
         // Switching off needs no permit, so whoever asks for one anyway waits for nobody.
         let approvers = match device.description.safe_inputs(binding).switches_off(&input) {

@@ -95,7 +95,8 @@ async fn engage(
             let stop = BenchCall::Stop { device_id, order };
             call.endpoint
                 .ask(&bench, stop, call.origin(), deadline)
-                .await
+                .await?
+                .try_into()
         }
         None => call.endpoint.stop_all(order, deadline).await,
     }

@@ -5,27 +5,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use fabric_access::permit::{Issued, Permit, Petition};
 use fabric_access::quota::{Notice, Quota};
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Credential, Grant};
 use fabric_evidence::{Bundle, ExportQuery, Genesis, PageNotes};
-use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, BenchCall, EventBatch, Origin, SessionTally};
+use fabric_facade::methods::{ClusterStatus, method_not_found};
+use fabric_facade::{AdminRequest, Directory, Endpoint, Role};
+use fabric_proto::bench::{
+    ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, Origin, SessionTally, WatchTally,
+};
+use fabric_proto::reply::BenchReply;
 use fabric_schemas::manifest::{Manifest, Mode, Verb};
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, DeviceId, Digest, EndpointId, InstanceId, MhsError, Name};
-use fabric_schemas::{RawJson, ReceiptId, SessionId, Timestamp, json};
+use fabric_schemas::{
+    Code, DeviceId, Digest, EndpointId, InstanceId, MhsError, Name, RawJson, ReceiptId, SessionId,
+    Timestamp, json,
+};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
-
-use fabric_facade::methods::{ClusterStatus, method_not_found};
-use fabric_facade::{AdminRequest, Directory, Endpoint, Role};
 
 pub const PSU: &str = "mhs://demo/b1/psu";
 pub const METER: &str = "mhs://demo/b1/meter";
@@ -182,7 +184,7 @@ impl Lab {
         self.arrange(|state| state.record.push(receipt));
     }
 
-    async fn take_events(&self, bench: &str, deadline: Instant) -> Result<RawJson, MhsError> {
+    async fn take_events(&self, bench: &str, deadline: Instant) -> Result<BenchReply, MhsError> {
         let has_news = |state: &State| {
             state.down.contains(&bench) || state.batches.get(bench).is_some_and(|q| !q.is_empty())
         };
@@ -190,7 +192,7 @@ impl Lab {
         self.reachable(bench)?;
         let mut batch = None;
         self.arrange(|state| batch = state.batches.get_mut(bench).and_then(VecDeque::pop_front));
-        Ok(json::to_raw(&batch.unwrap_or_default()))
+        Ok(batch.unwrap_or_default().into())
     }
 
     fn reachable(&self, bench: &str) -> Result<(), MhsError> {
@@ -200,44 +202,60 @@ impl Lab {
         }
     }
 
-    fn answer(&self, bench: &Name, call: BenchCall) -> RawJson {
+    fn answer(&self, bench: &Name, call: BenchCall) -> BenchReply {
         let state = self.state.borrow();
         let (hash, devices) = (
             Digest::of_bytes(bench.as_str().as_bytes()),
             state.devices.keys(),
         );
         let own = devices.filter(|id| id.bench().as_ref() == Some(bench));
-        json::to_raw(&match call {
-            BenchCall::Read { revision, .. } => json!({
+        match call {
+            BenchCall::Read { revision, .. } => BenchReply::Reading(typed(json!({
                 "revision": revision.unwrap_or(7), "state": {"level": 1.5, "on": true},
                 "state_hash": hash, "sampled_at": state.now,
-            }),
-            BenchCall::SafetyStatus { device_ids, .. } => {
-                device_ids.iter().map(|id| status(&state, id)).collect()
-            }
+            }))),
+            BenchCall::SafetyStatus { device_ids, .. } => BenchReply::Statuses(
+                device_ids
+                    .iter()
+                    .map(|id| typed(status(&state, id)))
+                    .collect(),
+            ),
             BenchCall::ListOperations { .. } => {
-                own.map(|id| operation(&state, bench, id)).collect()
+                BenchReply::Operations(own.map(|id| typed(operation(&state, bench, id))).collect())
             }
             BenchCall::GetOperation { .. } if state.shows_operations => {
-                operation(&state, bench, &DeviceId::literal(PUMP))
+                json::to_raw(&operation(&state, bench, &DeviceId::literal(PUMP))).into()
             }
-            BenchCall::Command(_) if state.replay.is_some() => json::to_value(&state.replay),
-            BenchCall::ListUnsettled => own.map(|id| json!({"device_id": id})).collect(),
-            BenchCall::SessionClosed { .. } => json::to_value(&SessionTally {
+            BenchCall::Command(_) if state.replay.is_some() => json::to_raw(&state.replay).into(),
+            BenchCall::ListUnsettled => BenchReply::Receipts(
+                own.map(|id| json::to_raw(&json!({"device_id": id})))
+                    .collect(),
+            ),
+            BenchCall::SessionClosed { .. } => BenchReply::SessionTally(SessionTally {
                 commands: 2,
                 receipts_head: Some(hash),
                 ..SessionTally::default()
             }),
-            BenchCall::Unwatch { .. } => json!({"delivered": 3, "dropped": 1}),
-            BenchCall::SessionRenewed { .. } | BenchCall::Watch(_) => Value::Null,
+            BenchCall::Unwatch { .. } => BenchReply::WatchTally(WatchTally {
+                delivered: 3,
+                dropped: 1,
+            }),
+            BenchCall::SessionRenewed { .. } | BenchCall::Watch(_) => BenchReply::Done(()),
             BenchCall::Artifact { offset, .. } => {
                 let rest = &state.artifact[offset as usize..];
-                let base64 = BASE64.encode(&rest[..rest.len().min(ARTIFACT_CHUNK_BYTES)]);
-                json!({"media_type": "image/png", "size_bytes": state.artifact.len(), "base64": base64})
+                BenchReply::Artifact(ArtifactChunk {
+                    media_type: "image/png".to_owned(),
+                    size_bytes: state.artifact.len() as u64,
+                    data: rest[..rest.len().min(ARTIFACT_CHUNK_BYTES)].to_vec().into(),
+                })
             }
-            _ => return receipt(),
-        })
+            _ => receipt().into(),
+        }
     }
+}
+
+fn typed<T: serde::de::DeserializeOwned>(document: Value) -> T {
+    serde_json::from_value(document).unwrap()
 }
 
 fn receipt() -> RawJson {
@@ -358,7 +376,7 @@ impl Endpoint for Lab {
         call: BenchCall,
         _: Origin,
         by: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         self.reachable(bench.as_str())?;
         self.arrange(|state| match &call {
             BenchCall::Stop { device_id, order } => {

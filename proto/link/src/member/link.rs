@@ -15,7 +15,7 @@ use fabric_proto::{Hello, Welcome, pb};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, MhsError, Name, RawJson, json};
+use fabric_schemas::{Code, MhsError, Name, json};
 use fabric_trust::Peer;
 use futures::StreamExt;
 use futures::stream::{BoxStream, once};
@@ -111,7 +111,7 @@ impl BenchLink {
         call: &BenchCall,
         origin: Origin,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         self.send_call(call, BenchCall::to_wire, origin, deadline)
             .await
     }
@@ -123,7 +123,7 @@ impl BenchLink {
         encode: fn(&BenchCall) -> pb::BenchCall,
         origin: Origin,
         deadline: Instant,
-    ) -> Result<RawJson, MhsError> {
+    ) -> Result<BenchReply, MhsError> {
         let sent = Instant::now();
         let message = wire::check_size(encode(call))?;
         if !self.is_ready() && timeout_at(deadline, self.ready()).await != Ok(true) {
@@ -145,14 +145,10 @@ impl BenchLink {
             Reply::Call(reply) => Some(BenchReply::from_wire(reply)),
             _ => None,
         };
-        match self
+        let reply = self
             .ask(kind, request, call.may_actuate(), deadline, pick)
-            .await
-        {
-            Ok(BenchReply::Receipt(receipt)) => Ok(receipt),
-            Ok(reply) => Ok(json::to_raw(&reply)),
-            Err(error) => Err(wire::name_if_unknown(error, self.name(), call.wire_name())),
-        }
+            .await;
+        reply.map_err(|error| wire::name_if_unknown(error, self.name(), call.wire_name()))
     }
 
     /// Stops every device of the bench. It does not wait for the link to be ready.

@@ -94,7 +94,7 @@ async fn concurrent_calls_each_get_their_own_answer() {
     )
     .await;
     for (call, answer) in calls.iter().zip(answers) {
-        assert!(*call == serde_json::from_str(answer.unwrap().get()).unwrap());
+        assert!(*call == serde_json::from_str(answer.unwrap().into_json().get()).unwrap());
     }
     let head = pair.link.head(far_deadline()).await;
     assert_eq!(head, Ok(pair.bench.script.hello.genesis.head()));

@@ -8,13 +8,13 @@ use ed25519_dalek::VerifyingKey;
 use fabric_evidence::{Genesis, SealedBatch};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::cluster::{PeerRequest, Reply, reply, request};
-use fabric_proto::reply::MemberReply;
+use fabric_proto::reply::{BenchReply, MemberReply};
 use fabric_proto::{Appended, Hello, Question, Role, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, Digest, MhsError, Name, RawJson, SessionId, StopId, json};
+use fabric_schemas::{Code, Digest, MhsError, Name, SessionId, StopId, json};
 use fabric_trust::{Authority, Identity, JoinRequest, Peer};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
@@ -64,16 +64,21 @@ impl BenchService for ScriptedBench {
     }
 
     /// Echoes a call that may actuate. It knows no artifact, and its metrics are too large to send.
-    async fn call(&self, call: BenchCall, _: Origin, timing: Timing) -> Result<RawJson, MhsError> {
+    async fn call(
+        &self,
+        call: BenchCall,
+        _: Origin,
+        timing: Timing,
+    ) -> Result<BenchReply, MhsError> {
         self.calls.send_modify(|all| all.push(timing));
         if !call.is_urgent() {
             drop(self.gate.read().await);
         }
         match call {
             BenchCall::Artifact { .. } => Err(MhsError::new(Code::EvidenceUnknown, "none")),
-            BenchCall::ListUnsettled => Ok(json::to_raw(&[(); 0])),
-            BenchCall::Metrics => Ok(json::to_raw(&"x".repeat(MAX_MESSAGE_BYTES))),
-            call => Ok(json::to_raw(&call)),
+            BenchCall::ListUnsettled => Ok(BenchReply::Receipts(Vec::new())),
+            BenchCall::Metrics => Ok("x".repeat(MAX_MESSAGE_BYTES).into()),
+            call => Ok(json::to_raw(&call).into()),
         }
     }
 

@@ -8,7 +8,6 @@ use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::bench_frame::Reply;
 use fabric_proto::pb::member_frame::Request;
 use fabric_proto::pb::{self, BenchFrame, MemberFrame, Nothing};
-use fabric_proto::reply::BenchReply;
 use fabric_proto::wire::{Wire, WireError, field};
 use fabric_schemas::ids::random_bytes;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
@@ -199,9 +198,8 @@ impl Link {
             arrived: arrived.into(),
             token_id: field("token_id", frame.token_id)?,
         };
-        let read = BenchReply::reader(&call);
         let may_actuate = call.may_actuate();
-        let reply = read(self.bench.service.call(call, origin, timing).await?)?;
+        let reply = self.bench.service.call(call, origin, timing).await?;
         // An answer that is too large to send must not read as a refusal to act.
         wire::check_size(reply.to_wire()).map_err(|error| match may_actuate {
             true => MhsError::new(Code::OutcomeUnknown, &error.message),
