@@ -1,8 +1,8 @@
 //! Runs the core, and carries out what it decides.
 //!
 //! Whoever has an event takes the core's lock and runs the loop in [`Bench::step`] itself: a call's
-//! task, the journal's thread, a driver's task, the stop thread or the timer. So there is no queue
-//! for a stop to wait in. Nothing under the lock waits for a disk, a driver or a socket.
+//! task, the journal's thread, a driver's task or the timer. So a stop waits for that lock and for
+//! no queue. Nothing under the lock waits for a disk, a driver or a socket.
 
 mod calls;
 mod drivers;
@@ -20,7 +20,8 @@ use fabric_node_core::{
     Query, Report, RequestId, Write,
 };
 use fabric_schemas::ids::IdSource;
-use fabric_schemas::{CapabilityId, Code, MhsError};
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{CapabilityId, Code, MhsError, json};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::{Mutex, RwLock};
@@ -31,6 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::drivers::{Drivers, Job, StopThread};
 use crate::context::Context;
+use crate::error::abort_on_panic;
 use crate::fitting::Fitting;
 use crate::journal::{Record, Recovered};
 
@@ -71,6 +73,8 @@ struct Unlocked {
     reports: Vec<Report>,
     answers: Vec<(oneshot::Sender<Outcome>, Outcome)>,
     retired: Vec<drivers::Slot>,
+    /// The journal had no room for them.
+    lost: Vec<Arc<Receipt>>,
     has_intent: bool,
 }
 
@@ -149,11 +153,12 @@ impl Bench {
         F: FnOnce(CallId) -> Event,
     {
         let (tell, answer) = oneshot::channel();
+        let arrived = Instant::now();
         self.spawn(self.step(|state| {
             state.calls += 1;
             let id = CallId(state.calls);
             state.callers.insert(id, tell);
-            self.handle(state, event(id))
+            (state.core).handle_queued(event(id), arrived, self.context.read_clocks())
         }));
         async { answer.await.unwrap_or_else(|_| Err(unanswered())) }
     }
@@ -230,8 +235,9 @@ impl Bench {
     /// that have their result at once. It returns the driver calls, for its caller to run.
     fn step(&self, begin: impl FnOnce(&mut State) -> Vec<Action>) -> Vec<Job> {
         let mut after = Unlocked::default();
-        {
-            let state = &mut *self.state.lock();
+        let mut locked = self.state.lock();
+        abort_on_panic("the bench's core", || {
+            let state = &mut *locked;
             let mut actions = begin(state);
             let mut results = VecDeque::new();
             loop {
@@ -248,11 +254,18 @@ impl Bench {
                 state.timer_at = deadline;
                 self.rearm.notify_one();
             }
-        }
+        });
+        drop(locked);
         if after.has_intent {
             reach(CrashPoint::BeforeIntent);
         }
-        after.reports.into_iter().for_each(reports::take);
+        abort_on_panic("the bench's reporting", || {
+            after.reports.into_iter().for_each(reports::take);
+        });
+        for receipt in after.lost {
+            let receipt = json::canonical(&receipt);
+            tracing::error!(%receipt, "the journal is stuck or closed; this receipt is lost");
+        }
         for (caller, answer) in after.answers {
             let _unless_it_has_left = caller.send(answer);
         }
@@ -271,8 +284,7 @@ impl Bench {
                     .drivers
                     .prepare(request, move |event| submit_to(&me, event));
                 if job.is_stop() {
-                    let me = self.me.clone();
-                    (self.stop_thread).run(async move { submit_to(&me, job.run().await) });
+                    self.run_stop(job);
                 } else {
                     after.jobs.push(job);
                 }
@@ -294,6 +306,16 @@ impl Bench {
         None
     }
 
+    /// The result waits for the core's lock on a thread of its own. On the stop thread it would hold
+    /// up other devices' stops, and in a task it would wait behind commands.
+    fn run_stop(&self, job: Job) {
+        let (me, runtime) = (self.me.clone(), self.runtime.clone());
+        self.stop_thread.run(async move {
+            let result = job.run().await;
+            runtime.spawn_blocking(move || submit_to(&me, result));
+        });
+    }
+
     fn write(&self, write: Write, after: &mut Unlocked) -> Option<Event> {
         match &write.entry {
             Entry::Intent(_) => after.has_intent = true,
@@ -308,10 +330,15 @@ impl Bench {
             _ => {}
         }
         let request = write.request;
-        match self.context.journal.write(write) {
-            true => None,
-            false => Some(Event::Journal(request?, JournalReply::WriteFailed)),
+        let receipt = match &write.entry {
+            Entry::Receipt { receipt, .. } => Some(receipt.clone()),
+            _ => None,
+        };
+        if self.context.journal.write(write) {
+            return None;
         }
+        after.lost.extend(receipt);
+        Some(Event::Journal(request?, JournalReply::WriteFailed))
     }
 
     /// A new command's id is known to be unseen without the disk, so it needs no task.

@@ -1,7 +1,7 @@
 //! One bounded queue for each subscription. Publishing never waits for a reader: a full queue
 //! drops its oldest events and counts them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
@@ -90,16 +90,46 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub struct Events(Mutex<HashMap<SubscriptionId, Queue>>);
+struct Queues {
+    by_id: HashMap<SubscriptionId, Queue>,
+    /// The subscriptions that have a selector for each device.
+    by_device: HashMap<DeviceId, HashSet<SubscriptionId>>,
+}
+
+impl Queues {
+    fn insert(&mut self, id: &SubscriptionId, queue: Queue) {
+        for selector in &queue.selectors {
+            let ids = self.by_device.entry(selector.device_id.clone());
+            ids.or_default().insert(id.clone());
+        }
+        self.by_id.insert(id.clone(), queue);
+    }
+
+    fn remove(&mut self, id: &SubscriptionId) -> Option<Queue> {
+        let queue = self.by_id.remove(id)?;
+        for device in queue.selectors.iter().map(|it| &it.device_id) {
+            if let Some(ids) = self.by_device.get_mut(device) {
+                ids.remove(id);
+                if ids.is_empty() {
+                    self.by_device.remove(device);
+                }
+            }
+        }
+        Some(queue)
+    }
+}
+
+#[derive(Default)]
+pub struct Events(Mutex<Queues>);
 
 impl Events {
     /// Starts to queue for a subscription. False if it already did.
     pub fn watch(&self, watch: &Watch) -> Result<bool, MhsError> {
         let mut queues = self.0.lock();
-        if queues.contains_key(&watch.subscription_id) {
+        if queues.by_id.contains_key(&watch.subscription_id) {
             return Ok(false);
         }
-        if queues.len() >= MAX_QUEUES {
+        if queues.by_id.len() >= MAX_QUEUES {
             let message = format!("a bench serves at most {MAX_QUEUES} subscriptions");
             return Err(MhsError::new(Code::SubscriptionLimit, message));
         }
@@ -115,7 +145,7 @@ impl Events {
             attachment: 0,
             wake: watch::Sender::new(()),
         };
-        queues.insert(watch.subscription_id.clone(), queue);
+        queues.insert(&watch.subscription_id, queue);
         Ok(true)
     }
 
@@ -130,18 +160,22 @@ impl Events {
     /// Offers an event to every subscription, or to one alone.
     pub fn publish(&self, event: Event, only: Option<&SubscriptionId>) {
         let mut queues = self.0.lock();
+        let Queues { by_id, by_device } = &mut *queues;
         let selects = |queue: &Queue| queue.selectors.iter().any(|s| s.selects(&event));
-        let wanting = queues
-            .iter_mut()
-            .filter(|(id, queue)| only.is_none_or(|only| only == *id) && selects(queue));
-        let wanting: Vec<&mut Queue> = wanting.map(|(_, queue)| queue).collect();
+        let listening = by_device.get(&event.device_id).into_iter().flatten();
+        let wanting: Vec<&SubscriptionId> = listening
+            .filter(|id| only.is_none_or(|only| only == *id))
+            .filter(|id| by_id.get(*id).is_some_and(selects))
+            .collect();
         if wanting.is_empty() {
             return;
         }
         let size = json::to_raw(&event).get().len();
         let (shared, now) = (Arc::new((event, size)), Instant::now());
-        for queue in wanting {
-            queue.offer(&shared, now);
+        for id in wanting {
+            if let Some(queue) = by_id.get_mut(id) {
+                queue.offer(&shared, now);
+            }
         }
     }
 
@@ -155,7 +189,10 @@ impl Events {
         let (dropped, events) = loop {
             let (mut wake, until) = {
                 let mut queues = self.0.lock();
-                let queue = queues.get_mut(id).filter(|q| q.attachment <= attachment);
+                let queue = queues
+                    .by_id
+                    .get_mut(id)
+                    .filter(|q| q.attachment <= attachment);
                 let queue = queue.ok_or_else(|| {
                     let message = "the subscription has ended or moved to another stream";
                     MhsError::new(Code::TransportClosed, message)

@@ -38,7 +38,7 @@ pub use self::history::Continuity;
 use self::index::Index;
 use self::log::{Log, Segments};
 pub use self::view::{Chained, View};
-use self::writer::{Waiter, Writer};
+use self::writer::{Submitted, Waiter, Writer};
 
 /// In the data folder: the log's two files, and the database.
 pub const FILES: [&str; 3] = ["journal.wal0", "journal.wal1", "journal.redb"];
@@ -164,13 +164,15 @@ impl Journal {
     /// Queues a write of the core's, and never blocks. False if there was no room for its entry.
     pub fn write(&self, write: Write) -> bool {
         let waiter = write.request.map_or(Waiter::Nobody, Waiter::Core);
-        self.writer.submit(write.entry.into(), write.ledger, waiter)
+        self.writer
+            .submit(Submitted::Entry(write.entry), write.ledger, waiter)
     }
 
     /// Queues a record of the runtime's own. The future ends with the first attempt to write it.
     pub fn submit(&self, record: Record) -> impl Future<Output = Result<(), MhsError>> + use<> {
         let (tell, written) = oneshot::channel();
-        self.writer.submit(record, None, Waiter::Task(tell));
+        self.writer
+            .submit(Submitted::Record(record), None, Waiter::Task(tell));
         async { written.await.map_err(|_| write_failed()) }
     }
 

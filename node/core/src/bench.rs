@@ -93,9 +93,22 @@ impl Bench {
     }
 
     pub fn handle(&mut self, event: Event, now: Now) -> Vec<Action> {
+        self.handle_queued(event, now.instant, now)
+    }
+
+    /// For an event that has waited for its turn since it `arrived`.
+    ///
+    /// A stop latches its devices and calls their drivers, and does nothing else. What follows from
+    /// it is left to the next event, and an [`Event::Tick`] is due at once.
+    pub fn handle_queued(&mut self, event: Event, arrived: Instant, now: Now) -> Vec<Action> {
         self.cx.now = now;
+        self.cx.event_arrived = arrived;
+        let is_stop = event.is_stop();
         self.take(event);
-        self.advance();
+        match is_stop {
+            true => self.wake_at = Some(now.instant),
+            false => self.advance(),
+        }
         self.cx.take_actions()
     }
 
@@ -155,7 +168,7 @@ impl Bench {
             Event::Journal(request, reply) => self.deliver(request, Reply::Journal(reply)),
             Event::Progress(request, progress) => {
                 if let Some(slot) = request.slot {
-                    note_progress(&mut devices[slot].device, request, progress, cx);
+                    note_progress(&mut devices.touch(slot).device, request, progress, cx);
                 }
             }
             Event::Call {
@@ -313,11 +326,7 @@ impl Bench {
 
     fn sessions_in_use(&self) -> BTreeSet<SessionId> {
         let mut sessions = BTreeSet::from_iter(self.cx.subscriptions.sessions());
-        for device in self.devices.machines().map(|it| &it.device) {
-            sessions.extend(device.open.iter().map(|it| &it.receipt().session_id));
-            sessions.extend(device.ledger().output.live_owner().map(|it| &it.session_id));
-            sessions.extend(device.activity.controller.iter().map(|it| &it.session_id));
-        }
+        sessions.extend(self.devices.machines().flat_map(|it| it.device.sessions()));
         sessions.into_iter().cloned().collect()
     }
 
@@ -339,7 +348,7 @@ impl Bench {
 fn let_go_of(devices: &mut Devices, cx: &mut Context) {
     let monitored = devices.machines().filter(|it| it.monitor.is_some());
     for slot in Vec::from_iter(monitored.map(|it| it.device.instrument.slot)) {
-        let machine = &mut devices[slot];
+        let machine = devices.touch(slot);
         machine.monitor = None;
         machine.departure = Some(Departure::for_shutdown(&mut machine.device, cx));
     }
@@ -347,7 +356,7 @@ fn let_go_of(devices: &mut Devices, cx: &mut Context) {
 
 fn note_committed(devices: &mut Devices, stops: &[StopId]) {
     for slot in devices.serving_slots() {
-        devices[slot].device.record.update(|ledger| {
+        devices.touch(slot).device.record.update(|ledger| {
             let uncommitted = ledger.latch.as_mut().map(|it| &mut it.uncommitted);
             let taken = uncommitted.and_then(|it| it.take_if(|order| stops.contains(&order.id)));
             taken.is_some()

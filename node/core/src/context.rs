@@ -10,7 +10,7 @@ use fabric_proto::reply::BenchReply;
 use fabric_schemas::events::Event;
 use fabric_schemas::ids::{Generated, IdSource};
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::{MhsError, OperationId, RawJson};
+use fabric_schemas::{Code, MhsError, OperationId, RawJson};
 
 use self::capacity::{Places, Workload};
 use self::sessions::Sessions;
@@ -76,6 +76,8 @@ pub enum Reply {
 
 pub struct Context {
     pub now: Now,
+    /// When the runtime had the event that is being handled. It may have waited for its turn.
+    pub event_arrived: Instant,
     pub identity: Identity,
     pub continuity: Continuity,
     /// Since when no control member has been linked.
@@ -105,6 +107,7 @@ impl Context {
     pub fn new(identity: Identity, ids: IdSource, continuity: Continuity, now: Now) -> Self {
         Self {
             now,
+            event_arrived: now.instant,
             identity,
             continuity,
             alone_since: Some(now.instant),
@@ -129,6 +132,14 @@ impl Context {
     pub fn principal(&self) -> Principal {
         let id = format!("service:bench/{}", self.identity.name);
         Principal::new(id, PrincipalKind::Service)
+    }
+
+    pub fn check_not_shutting_down(&self) -> Result<(), MhsError> {
+        if self.is_shutting_down {
+            let message = "the bench is shutting down";
+            return Err(MhsError::new(Code::DeviceOffline, message));
+        }
+        Ok(())
     }
 
     pub fn new_id<T: Generated>(&mut self) -> T {

@@ -115,7 +115,7 @@ pub struct Unconfirmed {
 }
 
 /// A command's last receipt, on its way to the disk.
-pub struct Filed {
+pub struct FinalWrite {
     pub ticket: Ticket,
     pub at: Instant,
 }
@@ -213,13 +213,22 @@ impl Device {
         }
     }
 
-    /// Work that passes is open by then, so a reload that comes later finds the device busy.
-    pub fn check_serving(&self) -> Result<(), MhsError> {
-        if self.service == Service::Serving {
+    /// Work runs only under the configuration that it arrived under. Work that passes is open by
+    /// then, so a reload that comes later finds the device busy.
+    pub fn check_serving(&self, arrived_under: &Arc<Installed>) -> Result<(), MhsError> {
+        if self.service == Service::Serving && Arc::ptr_eq(arrived_under, self.installed()) {
             return Ok(());
         }
         let message = "the device's configuration is being reloaded; nothing was sent";
         Err(MhsError::new(Code::DeviceNotReady, message).reason("reconfigured"))
+    }
+
+    /// The sessions that its work, its output or its watchdog depends on.
+    pub fn sessions(&self) -> impl Iterator<Item = &SessionId> {
+        let working = self.open.iter().map(|it| &it.receipt().session_id);
+        let owner = self.ledger().output.live_owner().map(|it| &it.session_id);
+        let controller = self.activity.controller.iter().map(|it| &it.session_id);
+        working.chain(owner).chain(controller)
     }
 
     pub fn commit(&mut self, entry: Entry, cx: &mut Context) -> Ticket {
@@ -227,30 +236,35 @@ impl Device {
     }
 
     /// Gives the journal an open command's last receipt.
-    pub fn file(
+    pub fn commit_final(
         &mut self,
         receipt: Receipt,
         filing: Filing,
         artifacts: Vec<(Digest, Artifact)>,
         cx: &mut Context,
-    ) -> Filed {
+    ) -> FinalWrite {
         let id = receipt.command_id;
         let entry = Entry::Receipt {
             receipt: self.open[id].finish(receipt),
             filing,
             artifacts,
         };
-        Filed {
+        FinalWrite {
             ticket: self.commit(entry, cx),
             at: cx.now.instant,
         }
     }
 
     /// Ends an open command with a refusal, which leaves its id free.
-    pub fn file_refusal(&mut self, id: CommandId, error: MhsError, cx: &mut Context) -> Filed {
+    pub fn commit_refusal(
+        &mut self,
+        id: CommandId,
+        error: MhsError,
+        cx: &mut Context,
+    ) -> FinalWrite {
         let mut receipt = self.open[id].draft_final(cx);
         self.reject(&mut receipt, error);
-        self.file(receipt, Filing::Withdrawn, Vec::new(), cx)
+        self.commit_final(receipt, Filing::Withdrawn, Vec::new(), cx)
     }
 
     pub fn save_ledger(&mut self, cx: &mut Context) {

@@ -119,6 +119,17 @@ pub enum Event {
     Shutdown,
 }
 
+impl Event {
+    pub(crate) fn is_stop(&self) -> bool {
+        match self {
+            Self::FacilityStop { .. } | Self::BenchStop { .. } => true,
+            Self::Welcome { stops, .. } => !stops.is_empty(),
+            Self::Call { call, .. } => call.is_stop(),
+            _ => false,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum DriverReply {
     Sample(Result<Sample, DriverError>),

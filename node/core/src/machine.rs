@@ -46,7 +46,12 @@ impl Machine {
             && self.stops.is_idle()
             && !device.stop_path.is_running()
             && device.safety.reports.is_empty()
-            && (self.departure.as_ref()).is_none_or(|it| it.was_secured().is_some())
+            && self.has_departed()
+    }
+
+    /// True too if it has no departure.
+    pub fn has_departed(&self) -> bool {
+        (self.departure.as_ref()).is_none_or(|it| it.was_secured().is_some())
     }
 
     /// Steps every part until none can move. Whatever makes the device safer goes first.

@@ -3,6 +3,8 @@
 mod status;
 mod unknown;
 
+use std::time::Instant;
+
 use fabric_proto::bench::{CommandRef, OperationSummary};
 use fabric_proto::rehearsal::Rehearsal;
 use fabric_proto::reply::{BenchReply, StopEpoch};
@@ -39,11 +41,14 @@ impl Query {
     pub fn read(
         device: &Device,
         resource: &ResourceId,
+        caller: Caller,
         cx: &mut Context,
     ) -> Result<Self, MhsError> {
         device.installed().check_resource(resource)?;
         Ok(Self::Read {
-            read: device.instrument.read(resource, cx),
+            read: device
+                .instrument
+                .read_until(resource, caller.arrival.deadline, cx),
             revision: device.record.revision,
             asked_at: cx.now.wall,
         })
@@ -65,7 +70,7 @@ impl Query {
     ) -> Self {
         Self::Rehearse(Box::new(Rehearse {
             rehearsal: Some(rehearsal),
-            pending: device.instrument.scan(cx),
+            pending: device.instrument.scan_until(caller.arrival.deadline, cx),
             scan: None,
             interlocks: (device.instrument).read_interlocks(caller.arrival.deadline, cx),
         }))
@@ -114,7 +119,7 @@ impl Query {
                 }))
             }
             Self::Snapshot(snapshot) => {
-                let answer = snapshot.poll(device, cx);
+                let answer = snapshot.poll(deadline, device, cx);
                 let answer =
                     answer.or_else(|| cx.is_due(deadline).then(|| Err(read_timed_out())))?;
                 device.lock.leave(snapshot.holder);
@@ -144,7 +149,7 @@ enum SnapshotPhase {
 }
 
 impl SnapshotRead {
-    fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Option<Answer> {
+    fn poll(&mut self, deadline: Instant, device: &mut Device, cx: &mut Context) -> Option<Answer> {
         loop {
             self.phase = match &mut self.phase {
                 SnapshotPhase::AwaitingLock if device.lock.is_held_by(self.holder) => {
@@ -153,7 +158,7 @@ impl SnapshotRead {
                 }
                 SnapshotPhase::AwaitingTurn if device.turn.is_held_by(self.holder) => {
                     SnapshotPhase::Reading {
-                        scan: device.instrument.scan(cx),
+                        scan: device.instrument.scan_until(deadline, cx),
                         revision: device.record.revision,
                     }
                 }

@@ -9,6 +9,8 @@ mod orders;
 mod owners;
 mod permits;
 mod races;
+mod reads;
+mod reloads;
 mod renaming;
 mod retries;
 mod rig;

@@ -28,7 +28,7 @@ use self::switch_off::SwitchOff;
 use self::waiter::{Waiter, replayed, unrecorded};
 use crate::action::{CommandReport, Report};
 use crate::context::{Caller, Context, DeferredAnswer, Step, Ticket, step_all};
-use crate::device::{Class, Device, Filed, Operation, belongs_to};
+use crate::device::{Class, Device, FinalWrite, Operation, belongs_to};
 use crate::event::{CallId, Trace};
 use crate::journal::{Continuity, Entry, Filing, Recorded, RequestId, write_failed};
 
@@ -49,7 +49,7 @@ impl Work {
         &mut self,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Option<Step<Result<Filed, MhsError>>> {
+    ) -> Option<Step<Result<FinalWrite, MhsError>>> {
         match self {
             Self::Command(work) => work.step(device, cx),
             Self::Reset(work) => Some(work.step(device, cx)?.map(Ok)),
@@ -111,7 +111,7 @@ impl Claims {
         cx: &mut Context,
     ) {
         let operation = own_operation(device, (&by, id), CapabilityId::RESET, json!({}), cx);
-        let work = Work::Reset(Box::new(Reset::new(id, by, epoch, caller.arrival)));
+        let work = Work::Reset(Box::new(Reset::new(device, id, by, epoch, caller.arrival)));
         self.submit(device, Submission::new(caller, operation, work), cx);
     }
 
@@ -254,7 +254,7 @@ impl Claim {
         match self.step_phase(device, cx) {
             Some(Step::Moved) => Some(Step::Moved),
             Some(Step::Finished(answer)) => {
-                self.answer_all(answer, cx);
+                self.answer_all(&answer, cx);
                 let operation = device.open.remove(self.id);
                 if let Some(operation) = operation.filter(|it| !it.class.urgent) {
                     cx.command_places.give_back(&operation.principal.id);
@@ -268,13 +268,15 @@ impl Claim {
         }
     }
 
-    fn answer_all(&mut self, answer: Result<RawJson, MhsError>, cx: &mut Context) {
-        let last = self.waiters.pop();
+    fn answer_all(&mut self, answer: &Result<RawJson, MhsError>, cx: &mut Context) {
+        let mut for_retries = None;
         for waiter in self.waiters.drain(..) {
-            waiter.answer(answer.clone(), cx);
-        }
-        if let Some(last) = last {
-            last.answer(answer, cx);
+            let answer = match waiter.is_retry() {
+                true => &*for_retries.get_or_insert_with(|| answer.clone().map(replayed)),
+                false => answer,
+            };
+            let call = waiter.leave(cx);
+            cx.answer(call, answer.clone());
         }
     }
 
@@ -310,7 +312,9 @@ impl Claim {
             }
             Phase::Working => match self.work.step(device, cx)? {
                 Step::Moved => Phase::Working,
-                Step::Finished(Ok(Filed { ticket, at })) => Phase::Recording { ticket, since: at },
+                Step::Finished(Ok(FinalWrite { ticket, at })) => {
+                    Phase::Recording { ticket, since: at }
+                }
                 Step::Finished(Err(error)) => return Some(Step::Finished(Err(error))),
             },
             Phase::Recording { ticket, since } => {
@@ -323,7 +327,8 @@ impl Claim {
                         Status::Rejected => error,
                         _ => unrecorded().reason("journal_write_failed"),
                     };
-                    self.answer_all(Err(error), cx);
+                    device.open[self.id].is_unrecorded = true;
+                    self.answer_all(&Err(error), cx);
                     return None;
                 }
                 cx.report(Report::Command(CommandReport {
@@ -362,11 +367,7 @@ fn refuse(
 
 fn check_accepting(cx: &Context) -> Result<(), MhsError> {
     cx.continuity.check()?;
-    if cx.is_shutting_down {
-        let message = "the bench is shutting down";
-        return Err(MhsError::new(Code::DeviceOffline, message));
-    }
-    Ok(())
+    cx.check_not_shutting_down()
 }
 
 /// A retry is answered with the receipt, so it must come from someone who may see that.

@@ -8,9 +8,10 @@ use std::time::Instant;
 use fabric_drivers::{Driver, Recording};
 use fabric_node_core::{Answer, Arrival, Event, Installed, Interlocks, summarise};
 use fabric_proto::bench::{
-    ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch,
+    ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch, WatchTally,
 };
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::SubscriptionId;
 use fabric_schemas::events::Stream;
 use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::DeviceStop;
@@ -46,10 +47,7 @@ impl Bench {
                     events.take(id, attachment, deadline).await?.into()
                 }
             },
-            BenchCall::Unwatch { subscription_id } => {
-                self.submit(Event::Unsubscribed(subscription_id.clone()));
-                events.unwatch(&subscription_id).into()
-            }
+            BenchCall::Unwatch { subscription_id } => self.unwatch(subscription_id).into(),
             BenchCall::Metrics => fabric_telemetry::metrics::scrape()?.into(),
             BenchCall::Artifact {
                 owner,
@@ -119,10 +117,28 @@ impl Bench {
         })
     }
 
-    /// True if the subscription is new to this bench.
+    fn unwatch(&self, id: SubscriptionId) -> WatchTally {
+        let mut tally = WatchTally::default();
+        self.spawn(self.step(|state| {
+            tally = self.context.events.unwatch(&id);
+            self.handle(state, Event::Unsubscribed(id))
+        }));
+        tally
+    }
+
+    /// True if the subscription is new to this bench. Its queue and its entry in the core come and
+    /// go in one step, so that neither is left without the other.
     fn watch(&self, watch: &Watch, arrival: Arrival) -> Result<bool, MhsError> {
-        let is_new = self.context.events.watch(watch)?;
-        self.submit(Event::Subscribed(watch.clone(), arrival));
+        let subscribed = Event::Subscribed(watch.clone(), arrival);
+        let mut is_new = Ok(false);
+        self.spawn(self.step(|state| {
+            is_new = self.context.events.watch(watch);
+            match is_new {
+                Ok(_) => self.handle(state, subscribed),
+                Err(_) => Vec::new(),
+            }
+        }));
+        let is_new = is_new?;
         if is_new {
             for id in BTreeSet::from_iter(watch.selectors.iter().map(|it| &it.device_id)) {
                 if let Ok((device, driver)) = self.device(id)

@@ -156,7 +156,7 @@ impl Job {
             id, call, deadline, ..
         } = self.request;
         let Some((driver, retired)) = self.driver else {
-            return Event::Driver(id, DriverReply::TimedOut);
+            return Event::Driver(id, reply_when_retired(&call));
         };
         let (execution, given_up) = self.execution.unzip();
         let expiry = async {
@@ -174,9 +174,19 @@ impl Job {
             biased;
             reply = make_call(&*driver, &call, execution) => reply,
             () = expiry => DriverReply::TimedOut,
-            () = retired.cancelled(), if is_read => DriverReply::TimedOut,
+            () = retired.cancelled(), if is_read => reply_when_retired(&call),
         };
         Event::Driver(id, reply)
+    }
+}
+
+fn reply_when_retired(call: &DriverCall) -> DriverReply {
+    match call {
+        DriverCall::Read(_) => {
+            let why = "a reload has taken its driver out of service".to_owned();
+            DriverReply::Sample(Err(DriverError::Unreachable(why)))
+        }
+        _ => DriverReply::TimedOut,
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fabric_fault_points::{CrashPoint, reach};
-use fabric_node_core::{JournalReply, Ledger, RequestId};
+use fabric_node_core::{Entry, JournalReply, Ledger, RequestId};
 use fabric_schemas::DeviceId;
 use fabric_schemas::chain::Head;
 use fabric_telemetry::metrics;
@@ -17,6 +17,7 @@ use tokio::sync::{oneshot, watch};
 use super::index::Index;
 use super::log::{Group, Log, RESERVE_BYTES};
 use super::{Filing, JournalError, RETRY_AFTER, Record, RunningTime, text_of};
+use crate::error::abort_on_panic;
 
 /// While the disk is stuck, records that no open command waits for are dropped past this.
 /// Commands are bounded before they get here, and a ledger is never dropped.
@@ -37,6 +38,41 @@ pub enum Waiter {
     Task(oneshot::Sender<()>),
 }
 
+/// What the writer is given. It makes an entry into a record itself, because the core's lock is
+/// held while one is submitted, and a receipt's canonical form can take long.
+pub enum Submitted {
+    Entry(Entry),
+    Record(Record),
+}
+
+impl Submitted {
+    fn filing(&self) -> Option<Filing> {
+        match self {
+            Self::Entry(Entry::Receipt { filing, .. }) => Some(*filing),
+            Self::Record(Record::Receipt(filed)) => Some(filed.filing),
+            _ => None,
+        }
+    }
+
+    /// How many may wait ahead of it.
+    fn room(&self) -> usize {
+        match (self, self.filing()) {
+            (Self::Entry(Entry::Intent(_)) | Self::Record(Record::Intent(..)), _) => usize::MAX,
+            (_, Some(filing)) if filing.closes_intent() => usize::MAX,
+            (Self::Entry(Entry::Latch(_)) | Self::Record(Record::Latch(_)), _)
+            | (_, Some(Filing::Stop)) => MAX_QUEUED + MAX_QUEUED_STOPS,
+            _ => MAX_QUEUED,
+        }
+    }
+
+    fn into_record(self) -> Record {
+        match self {
+            Self::Entry(entry) => entry.into(),
+            Self::Record(record) => record,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Queued {
     records: Vec<(Record, Waiter)>,
@@ -45,8 +81,17 @@ struct Queued {
 
 #[derive(Default)]
 struct Queue {
+    /// The records that the disk has refused, and every ledger that waits.
     next: Queued,
+    /// These follow the records of `next`.
+    submitted: Vec<(Submitted, Waiter)>,
     closing: bool,
+}
+
+impl Queue {
+    fn waiting(&self) -> usize {
+        self.next.records.len() + self.submitted.len()
+    }
 }
 
 struct Shared {
@@ -79,8 +124,10 @@ impl Writer {
         let thread = shared.clone();
         std::thread::spawn(move || {
             std::thread::scope(|scope| {
-                scope.spawn(|| thread.index.run());
-                thread.run(log, number, &announce);
+                scope.spawn(|| abort_on_panic("the journal's index", || thread.index.run()));
+                abort_on_panic("the journal's writer", || {
+                    thread.run(log, number, &announce)
+                });
                 thread.index.close();
             });
         });
@@ -102,7 +149,7 @@ impl Writer {
     /// False if the record was not queued. Its waiter is then not told.
     pub fn submit(
         &self,
-        record: Record,
+        record: Submitted,
         ledger: Option<(DeviceId, Box<Ledger>)>,
         waiter: Waiter,
     ) -> bool {
@@ -111,15 +158,9 @@ impl Writer {
             return false;
         }
         queue.next.ledgers.extend(ledger);
-        let room = match record.stopped() {
-            Some(_) => MAX_QUEUED + MAX_QUEUED_STOPS,
-            None => MAX_QUEUED,
-        };
-        let fits = queue.next.records.len() < room || belongs_to_open_command(&record);
+        let fits = queue.waiting() < record.room();
         if fits {
-            queue.next.records.push((record, waiter));
-        } else if let Record::Receipt(filed) = record {
-            tracing::error!(receipt = %filed.body, "the journal is stuck; this receipt is lost");
+            queue.submitted.push((record, waiter));
         }
         drop(queue);
         self.shared.wake.notify_one();
@@ -140,14 +181,6 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-fn belongs_to_open_command(record: &Record) -> bool {
-    match record {
-        Record::Intent(..) => true,
-        Record::Receipt(filed) => filed.filing.closes_intent(),
-        _ => false,
     }
 }
 
@@ -215,7 +248,9 @@ impl Shared {
                 }
             }
         }
-        self.queue.lock().next = Queued::default();
+        let mut queue = self.queue.lock();
+        queue.next = Queued::default();
+        queue.submitted.clear();
     }
 
     /// Writes the stops of `queued` into the log's reserve. What is not written stays in `queued`.
@@ -301,10 +336,17 @@ impl Shared {
     fn take(&self) -> (Queued, bool) {
         let mut queue = self.queue.lock();
         if self.healthy.load(Ordering::Relaxed) {
-            let idle = |queue: &mut Queue| queue.next.records.is_empty() && !queue.closing;
+            let idle = |queue: &mut Queue| queue.waiting() == 0 && !queue.closing;
             self.wake.wait_while_for(&mut queue, idle, SAVE_CLOCK_EVERY);
         }
-        (mem::take(&mut queue.next), queue.closing)
+        let mut queued = mem::take(&mut queue.next);
+        let submitted = mem::take(&mut queue.submitted);
+        let closing = queue.closing;
+        drop(queue);
+        for (record, waiter) in submitted {
+            queued.records.push((record.into_record(), waiter));
+        }
+        (queued, closing)
     }
 
     /// Receipts and ledgers keep their place ahead of newer ones, so that no later ledger
@@ -318,7 +360,6 @@ impl Shared {
             matches!(record, Record::Receipt(_))
         });
         let mut queue = self.queue.lock();
-        failed.records.append(&mut queue.next.records);
         failed.ledgers.append(&mut queue.next.ledgers);
         queue.next = failed;
     }

@@ -63,7 +63,7 @@ pub fn route(
             if is_emergency_stop(&devices[slot].device, &command) {
                 return Ok(Some(stop_by_command(devices, slot, &command, caller, cx)));
             }
-            let machine = &mut devices[slot];
+            let machine = devices.touch(slot);
             (machine.claims).command(&mut machine.device, caller, command, trace, cx);
         }
         BenchCall::Stop { device_id, order } => {
@@ -104,7 +104,7 @@ pub fn route(
             revision: None,
         } => {
             let machine = devices.get_mut(&device_id, cx)?;
-            let query = Query::read(&machine.device, &resource, cx)?;
+            let query = Query::read(&machine.device, &resource, caller, cx)?;
             machine.queries.push((caller, query));
         }
         BenchCall::Snapshot { device_id } => {
@@ -163,7 +163,7 @@ pub fn route(
             let slots: Vec<usize> = slots.collect::<Result<_, _>>()?;
             let mut reads = Vec::new();
             for slot in slots {
-                let read = StatusRead::begin(&mut devices[slot].device, arrival.deadline, cx);
+                let read = StatusRead::begin(&mut devices.touch(slot).device, arrival.deadline, cx);
                 reads.push((slot, read, None));
             }
             return Ok(Some(Waiting::Status { reads, permits }));
@@ -195,7 +195,7 @@ pub fn route(
         }
         BenchCall::Orders { orders, durably } => {
             for slot in devices.serving_slots() {
-                owner::obey(&mut devices[slot].device, &orders, arrival, cx);
+                owner::obey(&mut devices.touch(slot).device, &orders, arrival, cx);
             }
             answer_if_saved(caller, durably, ().into(), cx);
         }
@@ -216,7 +216,7 @@ pub fn route(
             remaining_ms,
         } => {
             cx.sessions.renew(&session_id, remaining_ms, arrival);
-            devices.touch_all();
+            devices.touch_dependents(&session_id);
             cx.answer(id, Ok(()));
         }
         BenchCall::SessionClosed { session_id, end } => {
@@ -296,7 +296,7 @@ fn note_rights_version(devices: &mut Devices, caller: Caller, told: u64, cx: &mu
         let known = devices[slot].device.ledger().rights_version;
         highest = highest.max(known);
         if known < told {
-            let device = &mut devices[slot].device;
+            let device = &mut devices.touch(slot).device;
             device.record.ledger_mut().rights_version = told;
             device.save_ledger(cx);
             is_news = true;
@@ -375,7 +375,10 @@ fn operation(
     cx: &mut Context,
 ) -> Option<Waiting> {
     if let Some((slot, command)) = find(devices, &by, &id) {
-        devices[slot].claims.observe(command, call, cx.now.instant);
+        devices
+            .touch(slot)
+            .claims
+            .observe(command, call, cx.now.instant);
         return None;
     }
     let request = cx.query(None, journal::Query::Operation(id.clone()));
@@ -394,7 +397,7 @@ fn cancel(
     let Some((slot, command)) = find(devices, by, id) else {
         return Ok(false);
     };
-    let machine = &mut devices[slot];
+    let machine = devices.touch(slot);
     let operation = &machine.device.open[command];
     if !operation.is_running() {
         return Ok(false);

@@ -1,11 +1,11 @@
 //! Every device that the bench has, or has had.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Index, IndexMut};
+use std::ops::Index;
 use std::sync::Arc;
 use std::time::Instant;
 
-use fabric_schemas::{Code, DeviceId, MhsError};
+use fabric_schemas::{Code, DeviceId, MhsError, SessionId};
 
 use crate::config::Installed;
 use crate::context::Context;
@@ -13,8 +13,8 @@ use crate::device::{Device, Record, Service};
 use crate::envelope::Ledger;
 use crate::machine::Machine;
 
-/// A device keeps its slot for as long as the bench runs. One that is borrowed mutably is stepped
-/// before the event ends.
+/// A device keeps its slot for as long as the bench runs. It can be changed only through
+/// [`Self::touch`], so every change is followed by a step.
 #[derive(Default)]
 pub struct Devices {
     machines: Vec<Machine>,
@@ -36,7 +36,7 @@ impl Devices {
 
     pub fn get_mut(&mut self, id: &DeviceId, cx: &Context) -> Result<&mut Machine, MhsError> {
         let slot = self.slot(id, cx)?;
-        Ok(&mut self[slot])
+        Ok(self.touch(slot))
     }
 
     fn is_serving(&self, slot: usize) -> bool {
@@ -70,7 +70,7 @@ impl Devices {
     /// A name that is new gets an empty record.
     pub fn record_mut(&mut self, id: &DeviceId) -> &mut Record {
         match self.slots.get(id).copied() {
-            Some(slot) => &mut self[slot].device.record,
+            Some(slot) => &mut self.touch(slot).device.record,
             None => (self.dormant.entry(id.clone())).or_insert_with(|| empty_record(id)),
         }
     }
@@ -79,7 +79,7 @@ impl Devices {
     pub fn install(&mut self, installed: Arc<Installed>, now: Instant) -> (usize, bool) {
         let id = installed.id().clone();
         if let Some(&slot) = self.slots.get(&id) {
-            let device = &mut self[slot].device;
+            let device = &mut self.touch(slot).device;
             device.instrument.installed = installed;
             device.service = Service::Serving;
             return (slot, false);
@@ -98,8 +98,17 @@ impl Devices {
         (slot, true)
     }
 
-    pub fn touch(&mut self, slot: usize) {
+    /// Has the device stepped, and lends it to be changed first.
+    pub fn touch(&mut self, slot: usize) -> &mut Machine {
         self.touched.insert(slot);
+        &mut self.machines[slot]
+    }
+
+    /// Those that depend on this session.
+    pub fn touch_dependents(&mut self, session: &SessionId) {
+        let devices = self.machines.iter().map(|it| &it.device);
+        let dependents = devices.filter(|device| device.sessions().any(|it| it == session));
+        self.touched.extend(dependents.map(|it| it.instrument.slot));
     }
 
     /// For a change that any device may be waiting for.
@@ -132,12 +141,5 @@ impl Index<usize> for Devices {
 
     fn index(&self, slot: usize) -> &Machine {
         &self.machines[slot]
-    }
-}
-
-impl IndexMut<usize> for Devices {
-    fn index_mut(&mut self, slot: usize) -> &mut Machine {
-        self.touch(slot);
-        &mut self.machines[slot]
     }
 }

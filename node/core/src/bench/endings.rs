@@ -43,8 +43,8 @@ impl SessionClose {
         let owned = devices.serving().filter(is_owned);
         let owned = Vec::from_iter(owned.map(|it| it.instrument.slot));
         for slot in &owned {
-            owner::review(&mut devices[*slot].device, cx);
-            devices[*slot].device.save_ledger(cx);
+            owner::review(&mut devices.touch(*slot).device, cx);
+            devices.touch(*slot).device.save_ledger(cx);
         }
         devices.touch_all();
         Self {
@@ -90,13 +90,18 @@ impl SessionClose {
             let open = devices.serving().flat_map(|device| device.open.iter());
             open.filter(|it| it.receipt().session_id == self.session)
         };
-        if !is_saved || unconfirmed.clone().next().is_some() || work().next().is_some() {
+        if !is_saved || unconfirmed.clone().next().is_some() || work().any(is_awaited) {
             cx.wait_until(self.deadline)?;
         }
         self.tally.pending = work().filter_map(Operation::id).cloned().collect();
         self.tally.unconfirmed = unconfirmed.map(|it| it.id().clone()).collect();
         Some(())
     }
+}
+
+/// Work whose receipt the disk has refused has ended, and nobody waits for the disk to recover.
+fn is_awaited(operation: &Operation) -> bool {
+    !operation.is_unrecorded
 }
 
 /// The cuts that only this session could still be told of. One that named a `client` has none,
@@ -132,7 +137,7 @@ impl Withdrawing {
     ) -> Self {
         let (mut cancelled, mut affected) = (Vec::new(), Vec::new());
         for slot in devices.serving_slots() {
-            let device = &mut devices[slot].device;
+            let device = &mut devices.touch(slot).device;
             let work = lost_work(device, lost);
             for id in &work {
                 let why = Interruption::because(lost.cause.clone(), cx);
@@ -157,8 +162,9 @@ impl Withdrawing {
     }
 
     pub fn poll(&self, devices: &Devices, cx: &mut Context) -> Option<Result<(), MhsError>> {
-        let is_open =
-            |(slot, id): &(usize, CommandId)| devices[*slot].device.open.get(*id).is_some();
+        let is_open = |(slot, id): &(usize, CommandId)| {
+            devices[*slot].device.open.get(*id).is_some_and(is_awaited)
+        };
         let is_unsafe = |slot: &usize| devices[*slot].device.ledger().owes_safe_state;
         if !self.cancelled.iter().any(is_open) && !self.affected.iter().any(is_unsafe) {
             return Some(Ok(()));

@@ -87,7 +87,7 @@ impl Reload {
             leaving.push(device.instrument.slot);
         }
         for slot in &leaving {
-            let machine = &mut devices[*slot];
+            let machine = devices.touch(*slot);
             let device = &mut machine.device;
             device.service = Service::Reloading;
             let old = &device.installed().config;
@@ -118,9 +118,9 @@ impl Reload {
             let mut fresh = self.fresh.iter().map(|slot| &devices[*slot]);
             self.phase = match &mut self.phase {
                 Phase::Departing => {
-                    let departures = self.leaving.iter().flat_map(|it| &devices[*it].departure);
-                    for departure in departures {
-                        departure.was_secured()?;
+                    let mut leaving = self.leaving.iter().map(|slot| &devices[*slot]);
+                    if !leaving.all(|it| can_swap(it, &self.configs)) {
+                        return None;
                     }
                     self.swap(devices, cx);
                     if self.changes.is_empty() {
@@ -162,7 +162,7 @@ impl Reload {
     /// Takes the old configurations out of service, and puts the new ones in.
     fn swap(&mut self, devices: &mut Devices, cx: &mut Context) {
         for slot in &self.leaving {
-            let machine = &mut devices[*slot];
+            let machine = devices.touch(*slot);
             let departure = machine.departure.take();
             let (id, driver) = (
                 machine.device.id().clone(),
@@ -193,7 +193,7 @@ impl Reload {
             // No revision that was read under the old configuration is current.
             let skips_revision = config.recorded_revision.is_none();
             let slot = install(devices, &id, config, cx.after(HANDOVER), cx);
-            let device = &mut devices[slot].device;
+            let device = &mut devices.touch(slot).device;
             device.record.revision += u64::from(skips_revision);
             let introduction = introduce(device, None, cx);
             device.record.save(introduction, cx);
@@ -203,6 +203,16 @@ impl Reload {
             cx.emit(Action::DevicesChanged);
         }
     }
+}
+
+/// Whatever makes a device safer ends under the configuration, and on the driver, that it began
+/// with. A run of the stop path goes on after its departure has stopped waiting for it.
+fn can_swap(machine: &Machine, configs: &Configs) -> bool {
+    let device = &machine.device;
+    let driver = device.installed().config.driver;
+    let keeps_driver = (configs.get(device.id())).is_some_and(|it| it.driver == driver);
+    let has_urgent_work = (device.open.iter()).any(|it| it.class.urgent && !it.has_ended());
+    machine.has_departed() && !has_urgent_work && (keeps_driver || !device.stop_path.is_running())
 }
 
 fn install(
@@ -225,7 +235,7 @@ fn install(
     let manifest = Arc::new(contract.manifest(id.clone(), instance_id));
     let installed = Arc::new(Installed { config, manifest });
     let (slot, is_first) = devices.install(installed, cx.now.instant);
-    let machine = &mut devices[slot];
+    let machine = devices.touch(slot);
     owner::resume(&mut machine.device, is_first, cx);
     machine.monitor = Some(Monitor::new(&machine.device, start_at, cx));
     slot

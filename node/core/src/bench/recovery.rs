@@ -73,6 +73,6 @@ pub fn inherit(devices: &mut Devices, receipts: &[Receipt], ended_at: Timestamp,
         ledger.inherit(&rules.contract, receipt, age_ms, cx.now.running_ms);
     }
     for slot in devices.serving_slots() {
-        devices[slot].device.save_ledger(cx);
+        devices.touch(slot).device.save_ledger(cx);
     }
 }

@@ -44,7 +44,7 @@ impl Stopping {
     ) -> Self {
         let deadline = deadline.unwrap_or(cx.after(STOP_WITHIN));
         for slot in &slots {
-            let machine = &mut devices[*slot];
+            let machine = devices.touch(*slot);
             (machine.stops).engage(&mut machine.device, &order, origin, deadline, cx);
         }
         Self {

@@ -20,6 +20,7 @@ struct Session {
     /// The latest heartbeat.
     renewed: Option<Instant>,
     closed: Option<End>,
+    /// When it was last heard of, or found in use.
     last_heard: Instant,
 }
 
@@ -73,6 +74,7 @@ impl Sessions {
         let Some(session) = self.0.get_mut(id) else {
             return;
         };
+        session.last_heard = session.last_heard.max(asked);
         match state {
             SessionState::RemainingMs(ms) => session.extend(asked, ms),
             SessionState::Closed(end) => session.closed = Some(end),
@@ -132,10 +134,15 @@ impl Sessions {
         self.0.len() >= 2 * MAX_SESSIONS
     }
 
+    /// One that has just gone out of use is kept for a while: an output may be given back to it.
     pub fn forget_unused(&mut self, in_use: &BTreeSet<SessionId>, now: Instant) {
         let has_room = !self.is_crowded();
         self.0.retain(|id, session| {
-            in_use.contains(id) || has_room && now < session.last_heard + REMEMBER_UNUSED
+            if in_use.contains(id) {
+                session.last_heard = now;
+                return true;
+            }
+            has_room && now < session.last_heard + REMEMBER_UNUSED
         });
     }
 }

@@ -11,7 +11,7 @@ use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
 
 use crate::action::{Action, DriverCall, DriverRequest};
-use crate::config::Installed;
+use crate::config::{DriverId, Installed};
 use crate::context::{Context, Stamp};
 use crate::envelope::{Interlocks, Readings};
 use crate::event::DriverReply;
@@ -61,18 +61,37 @@ impl Instrument {
     }
 
     pub fn read(&self, resource: &ResourceId, cx: &mut Context) -> PendingRead {
+        self.read_until(resource, cx.after(READ_LIMIT), cx)
+    }
+
+    /// For a caller. The read ends at its deadline, so that reads which nobody waits for do not
+    /// queue up at a slow instrument.
+    pub fn read_until(
+        &self,
+        resource: &ResourceId,
+        deadline: Instant,
+        cx: &mut Context,
+    ) -> PendingRead {
         let call = DriverCall::Read(resource.clone());
+        let limit = cx.after(READ_LIMIT);
         PendingRead {
             resource: resource.clone(),
             began: cx.stamp(),
-            request: self.call(call, Some(cx.after(READ_LIMIT)), cx),
+            request: self.call(call, Some(deadline.min(limit)), cx),
+            driver: self.installed.config.driver,
+            ends_early: deadline < limit,
         }
     }
 
     /// Reads every resource.
     pub fn scan(&self, cx: &mut Context) -> PendingScan {
+        self.scan_until(cx.after(READ_LIMIT), cx)
+    }
+
+    /// For a caller. See [`Self::read_until`].
+    pub fn scan_until(&self, deadline: Instant, cx: &mut Context) -> PendingScan {
         let resources = self.installed.description().resources.iter();
-        self.scan_some(resources.map(|it| &it.resource_id), cx)
+        self.begin_scan(resources.map(|it| &it.resource_id), deadline, cx)
     }
 
     pub fn scan_some<'a>(
@@ -80,9 +99,20 @@ impl Instrument {
         resources: impl IntoIterator<Item = &'a ResourceId>,
         cx: &mut Context,
     ) -> PendingScan {
+        self.begin_scan(resources, cx.after(READ_LIMIT), cx)
+    }
+
+    fn begin_scan<'a>(
+        &self,
+        resources: impl IntoIterator<Item = &'a ResourceId>,
+        deadline: Instant,
+        cx: &mut Context,
+    ) -> PendingScan {
+        let began = cx.stamp();
+        let read = |id| self.read_until(id, deadline, cx);
         PendingScan {
-            began: cx.stamp(),
-            reads: resources.into_iter().map(|id| self.read(id, cx)).collect(),
+            began,
+            reads: resources.into_iter().map(read).collect(),
             readings: Readings::new(),
         }
     }
@@ -129,6 +159,9 @@ pub struct PendingRead {
     pub resource: ResourceId,
     pub began: Stamp,
     request: RequestId,
+    driver: DriverId,
+    /// Its caller's deadline comes before [`READ_LIMIT`], so a timeout says nothing of the instrument.
+    ends_early: bool,
 }
 
 impl PendingRead {
@@ -137,8 +170,15 @@ impl PendingRead {
         instrument: &mut Instrument,
         cx: &mut Context,
     ) -> Option<Result<Sample, MhsError>> {
-        let sample = match cx.driver_reply(self.request)? {
+        let reply = cx.driver_reply(self.request)?;
+        if self.driver != instrument.installed.config.driver {
+            let message = "the device's configuration was reloaded while it was read";
+            let error = MhsError::new(Code::DeviceNotReady, message);
+            return Some(Err(error.reason("reconfigured")));
+        }
+        let sample = match reply {
             DriverReply::Sample(sample) => sample,
+            _ if self.ends_early => return Some(Err(read_timed_out())),
             _ => Err(DriverError::Unreachable(format!(
                 "no answer in {READ_LIMIT:?}"
             ))),

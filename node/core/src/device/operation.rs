@@ -95,6 +95,8 @@ pub struct Operation {
     pub began: Instant,
     /// The driver's call, while that is under way.
     pub execution: Option<RequestId>,
+    /// The disk has refused its last receipt. It stays open while the journal tries again.
+    pub is_unrecorded: bool,
     /// `accepted` until dispatch, then `running`, then final.
     receipt: Arc<Receipt>,
     interruption: Option<Interruption>,
@@ -109,6 +111,7 @@ impl Operation {
             gates: Vec::new(),
             began: cx.now.instant,
             execution: None,
+            is_unrecorded: false,
             receipt: Arc::new(receipt),
             interruption: None,
         }
@@ -130,6 +133,11 @@ impl Operation {
 
     pub fn is_running(&self) -> bool {
         self.receipt.status == Status::Running
+    }
+
+    /// Its last receipt has gone to the journal.
+    pub fn has_ended(&self) -> bool {
+        !self.receipt.status.is_in_progress()
     }
 
     /// It has been dispatched, and is not a measurement or a test hook.

@@ -19,7 +19,7 @@ pub struct Departure {
 
 enum Phase {
     Reading(Option<SafeValuesRead>),
-    Securing(RunWait),
+    AwaitingStopPath(RunWait),
     Done { was_secured: bool },
 }
 
@@ -35,7 +35,7 @@ impl Departure {
         if device.ledger().driven.is_none() || holds(device) {
             return Self::begin(reason, device, cx);
         }
-        let phase = Phase::Securing(secure_unasked(device, reason, cx));
+        let phase = Phase::AwaitingStopPath(secure_unasked(device, reason, cx));
         Self { reason, phase }
     }
 
@@ -63,11 +63,11 @@ impl Departure {
                         read.poll(device, cx)?;
                     }
                     match needs_its_bench(device) {
-                        true => Phase::Securing(secure_unasked(device, self.reason, cx)),
+                        true => Phase::AwaitingStopPath(secure_unasked(device, self.reason, cx)),
                         false => Phase::Done { was_secured: false },
                     }
                 }
-                Phase::Securing(run) => {
+                Phase::AwaitingStopPath(run) => {
                     let _in_its_own_receipt = device.stop_path.result(run, cx)?;
                     Phase::Done { was_secured: true }
                 }

@@ -129,7 +129,7 @@ impl Attempt {
                     let Ok(unknown) = lookup.poll(device, cx)? else {
                         return Some(false);
                     };
-                    match SettleByReading::begin(device, unknown, cx) {
+                    match SettleByReading::begin(device, unknown, None, cx) {
                         Some(reading) => Self::Reading(Box::new(reading)),
                         None => return Some(true),
                     }

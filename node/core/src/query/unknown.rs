@@ -79,7 +79,12 @@ enum ReadingPhase {
 
 impl SettleByReading {
     /// None if no reading can settle it.
-    pub fn begin(device: &Device, unknown: Receipt, cx: &Context) -> Option<Self> {
+    pub fn begin(
+        device: &Device,
+        unknown: Receipt,
+        deadline: Option<Instant>,
+        cx: &Context,
+    ) -> Option<Self> {
         let resource = unknown.resource_ids.first();
         let binding = device.contract().resolve(&unknown.capability_id, resource);
         let (binding, sent) = (binding.ok()?, unknown.vendor.fabric.input.as_object()?);
@@ -87,7 +92,7 @@ impl SettleByReading {
         if !is_verifiable(binding, sent) || disturbance == Disturbance::Overwritten {
             return None;
         }
-        let phase = ReadingPhase::ReadingBack(Readback::begin(binding.clone(), sent, cx));
+        let phase = ReadingPhase::ReadingBack(Readback::begin(binding.clone(), sent, deadline, cx));
         Some(Self { unknown, phase })
     }
 
@@ -153,7 +158,7 @@ impl Reconcile {
             self.phase = match &mut self.phase {
                 ReconcilePhase::LookingUp(lookup) => match lookup.poll(device, cx)? {
                     Ok(found) if found.receipt.status == Status::Unknown => {
-                        match SettleByReading::begin(device, found.receipt, cx) {
+                        match SettleByReading::begin(device, found.receipt, Some(deadline), cx) {
                             Some(reading) => ReconcilePhase::Reading(reading),
                             None => self.after_reading(device, cx),
                         }

@@ -124,6 +124,8 @@ impl Stops {
 struct Stop {
     id: StopId,
     began: Instant,
+    /// From the order's arrival at the bench until the latch was set.
+    latched_after: Duration,
     /// Its caller's.
     deadline: Instant,
     receipt: Arc<Receipt>,
@@ -133,7 +135,7 @@ struct Stop {
 }
 
 enum Phase {
-    Securing,
+    AwaitingStopPath,
     SavingLatch {
         result: Result<(), MhsError>,
         took: Duration,
@@ -184,11 +186,12 @@ impl Stop {
         Self {
             id: order.id,
             began: cx.now.instant,
+            latched_after: cx.since(cx.event_arrived),
             deadline,
             receipt: Arc::new(receipt),
             securing,
             latch,
-            phase: Phase::Securing,
+            phase: Phase::AwaitingStopPath,
         }
     }
 
@@ -196,7 +199,7 @@ impl Stop {
         // The disk may answer before the instrument does.
         self.latch.poll(cx);
         self.phase = match &mut self.phase {
-            Phase::Securing => {
+            Phase::AwaitingStopPath => {
                 let result = device.stop_path.result(self.securing.run, cx)?;
                 let took = cx.since(self.began);
                 cx.report(Report::StopLatency(device.id().clone(), took));
@@ -219,9 +222,11 @@ impl Stop {
                     output.extend([
                         ("estop".into(), kind(device).into()),
                         ("latched".into(), true.into()),
-                        ("latency_ms".into(), millis(*took).into()),
-                        // The latch is set in the step that takes the order.
-                        ("latch_latency_ms".into(), 0.into()),
+                        (
+                            "latency_ms".into(),
+                            millis(self.latched_after + *took).into(),
+                        ),
+                        ("latch_latency_ms".into(), millis(self.latched_after).into()),
                         ("latch_persisted".into(), is_persisted.into()),
                     ]);
                 }

@@ -28,6 +28,8 @@ pub enum Next {
     /// It is acknowledged and ignored.
     Ignored,
     Errs(DriverError),
+    /// It waits for [`Instrument::finish`], and is then refused.
+    RefusedLater,
 }
 
 #[derive(Default)]
@@ -37,6 +39,10 @@ pub struct Panel {
     pub script: VecDeque<Next>,
     pub stops: usize,
     pub stop_fails: bool,
+    /// A stop acts, and its reply waits for [`Instrument::finish`].
+    pub stop_lingers: bool,
+    /// A read is never answered.
+    pub read_hangs: bool,
     pub offline: bool,
     pub door: Option<InterlockState>,
     pub quality: BTreeMap<String, Quality>,
@@ -55,7 +61,10 @@ pub struct Panel {
 pub enum Lingering {
     Command,
     DeafCommand,
+    Refusal,
     Release,
+    Stop,
+    Read,
 }
 
 pub struct Instrument {
@@ -100,6 +109,7 @@ impl Instrument {
         let mut panel = self.panel();
         let unplugged = || DriverError::Unreachable("unplugged".into());
         Ok(match call {
+            DriverCall::Read(_) if panel.read_hangs => return Err(Lingering::Read),
             DriverCall::Read(_) if panel.offline => DriverReply::Sample(Err(unplugged())),
             DriverCall::Read(_) => DriverReply::Sample(Ok(Sample {
                 state: panel.state.clone(),
@@ -124,6 +134,9 @@ impl Instrument {
                 }
                 panel.is_latched = true;
                 self.take_safe_values(&mut panel);
+                if panel.stop_lingers {
+                    return Err(Lingering::Stop);
+                }
                 DriverReply::Done(Ok(()))
             }
             DriverCall::Release => {
@@ -144,12 +157,19 @@ impl Instrument {
             return Some(failed(DriverError::Cancelled));
         }
         let mut panel = self.panel();
-        panel.finished = panel.finished.checked_sub(1)?;
-        if lingering != Lingering::Release {
-            return Some(completed());
-        }
-        panel.is_latched = false;
-        Some(DriverReply::Done(Ok(())))
+        let left = panel.finished.checked_sub(1)?;
+        let reply = match lingering {
+            Lingering::Read => return None,
+            Lingering::Command | Lingering::DeafCommand => completed(),
+            Lingering::Refusal => failed(DriverError::Busy("not now".into())),
+            Lingering::Stop => DriverReply::Done(Ok(())),
+            Lingering::Release => {
+                panel.is_latched = false;
+                DriverReply::Done(Ok(()))
+            }
+        };
+        panel.finished = left;
+        Some(reply)
     }
 
     fn take_safe_values(&self, panel: &mut Panel) {
@@ -162,6 +182,7 @@ fn execute(panel: &mut Panel, command: &Checked) -> Result<DriverReply, Lingerin
     let next = panel.script.pop_front();
     match next {
         Some(Next::Errs(error)) => return Ok(failed(error)),
+        Some(Next::RefusedLater) => return Err(Lingering::Refusal),
         Some(Next::Ignored) => return Ok(completed()),
         _ => {}
     }

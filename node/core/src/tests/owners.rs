@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use fabric_envelope::instrument::DriverError;
 use fabric_proto::bench::{BenchCall, Command, SessionTally};
@@ -15,6 +16,7 @@ use serde_json::Value;
 use super::instrument::{Instrument, Next};
 use super::orders::{free, leased, tell};
 use super::rig::*;
+use super::world::now;
 use crate::DriverId;
 
 const HOUR_MS: u64 = 3_600_000;
@@ -365,4 +367,28 @@ fn cancelled_work_says_what_it_did_and_who_ended_it_and_why() {
     let cancellation = receipt.cancellation.unwrap();
     assert_eq!(cancellation.requested_by, "operator:o");
     assert!(cancellation.reason.ends_with("the tube burst") && cancellation.safe_state_achieved);
+}
+
+#[test]
+fn an_output_that_is_given_back_to_a_long_silent_owner_stays_on() {
+    let first = heating(|device| device["safety"]["interlocks"] = Value::Array(Vec::new()));
+    first.pass(Duration::from_secs(700));
+    let second = first.another();
+    first.instrument.next(Next::RefusedLater);
+    let refused = second.post(&second.write(1.0));
+    first.pass(Duration::from_secs(3));
+    first.instrument.finish();
+    assert_eq!(refused.wait().status, Status::Rejected);
+    assert_eq!(state(&first), Some(OutputState::Owned));
+    assert!(first.is_on());
+}
+
+#[test]
+fn a_close_does_not_wait_for_a_receipt_that_the_disk_has_refused() {
+    let rig = Rig::new(|_| {});
+    rig.start(&rig.dose(1.0), Next::Lingers);
+    rig.world.borrow_mut().is_disk_failing = true;
+    let began = now();
+    assert_eq!(close(&rig, crashed()).pending.len(), 1);
+    assert!(now() - began < PATIENCE / 2);
 }

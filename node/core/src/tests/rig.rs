@@ -70,7 +70,14 @@ impl Call {
             .expect("every call is answered")
     }
 
-    fn value(self) -> Result<Value, MhsError> {
+    pub fn changes(self) -> Result<Changes, MhsError> {
+        match self.answer()? {
+            Answer::Changes(changes) => Ok(changes),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub fn value(self) -> Result<Value, MhsError> {
         match self.answer()? {
             Answer::Reply(reply) => Ok(json::parse(json::to_raw(&reply).get().as_bytes()).unwrap()),
             other => panic!("{other:?}"),
@@ -155,13 +162,11 @@ impl Rig {
     }
 
     pub fn reconfigure(&self, devices: Vec<DeviceConfig>) -> Result<Changes, MhsError> {
-        match self
-            .begin(|id| Event::Reconfigure { id, devices })
-            .answer()?
-        {
-            Answer::Changes(changes) => Ok(changes),
-            other => panic!("{other:?}"),
-        }
+        self.post_reconfigure(devices).changes()
+    }
+
+    pub fn post_reconfigure(&self, devices: Vec<DeviceConfig>) -> Call {
+        self.begin(|id| Event::Reconfigure { id, devices })
     }
 
     pub fn shut_down(&self) {
@@ -248,6 +253,15 @@ impl Rig {
             BenchCall::Command(Box::new(command.clone())),
             within(PATIENCE),
         )
+    }
+
+    pub fn post_read(&self, arrival: Arrival) -> Call {
+        let call = BenchCall::Read {
+            device_id: self.device_id(),
+            resource: self.instrument.description.resources[0].resource_id.clone(),
+            revision: None,
+        };
+        self.call(call, arrival)
     }
 
     pub fn post_stop(&self) -> Call {

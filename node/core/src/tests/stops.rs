@@ -230,3 +230,31 @@ fn a_device_that_cannot_confirm_its_safe_state_takes_no_command_until_it_does() 
     rig.instrument.panel().stop_fails = false;
     rig.eventually(|| verdict(&rig.send(&rig.write(1.0))) == COMPLETED);
 }
+
+#[test]
+fn a_write_whose_intent_waits_for_the_disk_does_not_act_after_a_shutdown() {
+    let rig = Rig::new(as_heater);
+    rig.world.borrow_mut().is_disk_hanging = true;
+    let write = rig.post(&rig.switch(true));
+    rig.pass(Duration::from_millis(10));
+    rig.submit(Event::Shutdown);
+    rig.pass(Duration::from_millis(10));
+    rig.world.borrow_mut().is_disk_hanging = false;
+    assert_eq!(write.wait().status, Status::Rejected);
+    assert!(rig.world.borrow().is_drained && !rig.is_on());
+}
+
+#[test]
+fn a_stop_is_latched_at_once_and_its_receipt_counts_its_wait_for_the_bench() {
+    let rig = Rig::new(|_| {});
+    let stop = Event::FacilityStop {
+        id: crate::CallId(u64::MAX),
+        order: order(),
+    };
+    (rig.world.borrow_mut()).handle_after(Duration::from_millis(40), stop);
+    assert!(rig.ledger().0.latch.is_some());
+    assert!(rig.world.borrow().bench.next_deadline() <= now());
+    rig.eventually(|| !rig.recorded(CapabilityId::ESTOP).is_empty());
+    let output = rig.recorded(CapabilityId::ESTOP).remove(0).output.unwrap();
+    assert_eq!(output["latch_latency_ms"], 40);
+}

@@ -102,6 +102,9 @@ pub struct World {
     pub has_started: bool,
     pub is_drained: bool,
     pub is_disk_hanging: bool,
+    /// Every write is refused, and lost.
+    pub is_disk_failing: bool,
+    pub are_queries_hanging: bool,
     /// With one, whatever is in flight arrives in a random order.
     pub disorder: Option<IdSource>,
     in_flight: VecDeque<InFlight>,
@@ -131,6 +134,8 @@ impl World {
             has_started: false,
             is_drained: false,
             is_disk_hanging: false,
+            is_disk_failing: false,
+            are_queries_hanging: false,
             disorder: None,
             in_flight: VecDeque::new(),
             writes: VecDeque::new(),
@@ -144,6 +149,19 @@ impl World {
     pub fn handle(&mut self, event: Event) {
         let actions = self.bench.handle(event, read_clocks());
         self.perform(actions);
+    }
+
+    /// For an event that has waited this long for the bench.
+    pub fn handle_after(&mut self, wait: Duration, event: Event) {
+        let arrived = now();
+        ELAPSED.set(ELAPSED.get() + wait);
+        let actions = self.bench.handle_queued(event, arrived, read_clocks());
+        self.perform(actions);
+    }
+
+    /// How many calls the instruments are still working on.
+    pub fn lingering_calls(&self) -> usize {
+        self.lingering.len()
     }
 
     fn perform(&mut self, actions: Vec<Action>) {
@@ -173,7 +191,11 @@ impl World {
 
     /// Lets one thing arrive. False if nothing can until time passes.
     pub fn step(&mut self) -> bool {
-        let can_arrive = |it: &InFlight| !(self.is_disk_hanging && matches!(it, InFlight::Sync));
+        let can_arrive = |it: &InFlight| match it {
+            InFlight::Sync => !self.is_disk_hanging,
+            InFlight::Query(..) => !self.are_queries_hanging,
+            _ => true,
+        };
         let ready = (0..self.in_flight.len()).filter(|at| can_arrive(&self.in_flight[*at]));
         let ready: Vec<usize> = ready.collect();
         let choice = self
@@ -191,7 +213,10 @@ impl World {
             InFlight::Query(id, query) => Some(Event::Journal(id, self.disk.answer(query))),
             InFlight::Sync => {
                 let write = self.writes.pop_front().unwrap();
-                let written = JournalReply::Written(self.disk.write(&write));
+                let written = match self.is_disk_failing {
+                    true => JournalReply::WriteFailed,
+                    false => JournalReply::Written(self.disk.write(&write)),
+                };
                 write.request.map(|id| Event::Journal(id, written))
             }
             InFlight::Request(request) => self.reach_instrument(request),

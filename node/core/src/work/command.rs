@@ -19,7 +19,7 @@ use self::job::{Dispatch, Job, max_duration_ms};
 use self::outcome::Outcome;
 pub use self::outcome::write_output;
 use crate::context::{Context, Step};
-use crate::device::{Device, Filed, Operation};
+use crate::device::{Device, FinalWrite, Operation};
 use crate::event::Arrival;
 use crate::journal::Filing;
 
@@ -91,7 +91,7 @@ impl CommandRun {
         &mut self,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Option<Step<Result<Filed, MhsError>>> {
+    ) -> Option<Step<Result<FinalWrite, MhsError>>> {
         let job = &mut self.job;
         let next = match &mut self.phase {
             Phase::Arrived => Admission::begin(job, device, cx).map(Phase::Admitting),
@@ -116,9 +116,9 @@ impl CommandRun {
                 }
             }
             Phase::Recording(dispatch, outcome) => {
-                let filed = outcome.poll(job, dispatch, device, cx)?;
+                let final_write = outcome.poll(job, dispatch, device, cx)?;
                 job.let_go(device, cx);
-                return Some(Step::Finished(Ok(filed)));
+                return Some(Step::Finished(Ok(final_write)));
             }
         };
         match next {
@@ -134,7 +134,12 @@ impl CommandRun {
     }
 
     /// Ends a command that has actuated nothing.
-    fn halt(&self, halt: Halt, device: &mut Device, cx: &mut Context) -> Result<Filed, MhsError> {
+    fn halt(
+        &self,
+        halt: Halt,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> Result<FinalWrite, MhsError> {
         let job = &self.job;
         (device.record).update(|ledger| ledger.refund(job.id, &job.spent));
         match halt {
@@ -149,7 +154,7 @@ impl CommandRun {
                 let mut receipt = device.open[job.id].draft_final(cx);
                 receipt.approvals.clear();
                 device.reject(&mut receipt, refusal);
-                Ok(device.file(receipt, filing, Vec::new(), cx))
+                Ok(device.commit_final(receipt, filing, Vec::new(), cx))
             }
             Halt::Unrecorded(mut error) => {
                 note_refusal(job, &mut error, device, cx);

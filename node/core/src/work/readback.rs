@@ -23,6 +23,8 @@ pub struct Readback {
     binding: Arc<BindingContract>,
     began: Instant,
     give_up: Instant,
+    /// Of the caller that it is done for, if any. No read outlasts that.
+    deadline: Option<Instant>,
     phase: Phase,
 }
 
@@ -32,7 +34,12 @@ enum Phase {
 }
 
 impl Readback {
-    pub fn begin(binding: Arc<BindingContract>, sent: &Object, cx: &Context) -> Self {
+    pub fn begin(
+        binding: Arc<BindingContract>,
+        sent: &Object,
+        deadline: Option<Instant>,
+        cx: &Context,
+    ) -> Self {
         let declared = || sent.keys().filter_map(|it| binding.guards.readback.get(it));
         let after = |ms: Option<u64>| cx.after(Duration::from_millis(ms.unwrap_or(0)));
         Self {
@@ -41,6 +48,7 @@ impl Readback {
             phase: Phase::Waiting {
                 until: after(declared().map(|it| it.settle_ms).max()),
             },
+            deadline,
             binding,
         }
     }
@@ -57,7 +65,11 @@ impl Readback {
             self.phase = match &self.phase {
                 Phase::Waiting { until } => {
                     cx.wait_until(*until)?;
-                    Phase::Reading(instrument.read(&self.binding.resource, cx))
+                    let resource = &self.binding.resource;
+                    Phase::Reading(match self.deadline {
+                        Some(deadline) => instrument.read_until(resource, deadline, cx),
+                        None => instrument.read(resource, cx),
+                    })
                 }
                 Phase::Reading(read) => {
                     let sample = read.poll(instrument, cx)?;

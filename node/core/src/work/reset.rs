@@ -1,5 +1,6 @@
 //! Releasing a latch. Nothing resumes: the device waits for a new command.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_proto::bench::Actor;
@@ -9,8 +10,9 @@ use fabric_schemas::receipt::{Effect, Status};
 use fabric_schemas::status::Engagement;
 use serde_json::{Value, json};
 
+use crate::config::Installed;
 use crate::context::{Context, Step};
-use crate::device::{Device, Filed, PendingInterlocks};
+use crate::device::{Device, FinalWrite, PendingInterlocks};
 use crate::envelope::{Interlocks, Release, check_release};
 use crate::event::Arrival;
 use crate::journal::{Filing, RequestId};
@@ -25,6 +27,7 @@ pub struct Reset {
     /// The stop epoch that its caller was shown.
     epoch: Option<u64>,
     arrival: Arrival,
+    installed: Arc<Installed>,
     phase: Phase,
 }
 
@@ -37,22 +40,29 @@ enum Phase {
     /// The device's latch is off. An instrument with a latch of its own follows.
     ReleasingInstrument {
         request: RequestId,
-        filed: Option<Filed>,
+        final_write: Option<FinalWrite>,
     },
 }
 
 impl Reset {
-    pub fn new(id: CommandId, by: Actor, epoch: Option<u64>, arrival: Arrival) -> Self {
+    pub fn new(
+        device: &Device,
+        id: CommandId,
+        by: Actor,
+        epoch: Option<u64>,
+        arrival: Arrival,
+    ) -> Self {
         Self {
             id,
             by,
             epoch,
             arrival,
+            installed: device.installed().clone(),
             phase: Phase::Arrived,
         }
     }
 
-    pub fn step(&mut self, device: &mut Device, cx: &mut Context) -> Option<Step<Filed>> {
+    pub fn step(&mut self, device: &mut Device, cx: &mut Context) -> Option<Step<FinalWrite>> {
         self.phase = match &mut self.phase {
             Phase::Arrived => Phase::AwaitingQuiet {
                 until: cx.after(WIND_DOWN.min(cx.until(self.arrival.deadline) / 2)),
@@ -67,26 +77,29 @@ impl Reset {
             }
             Phase::ReadingInterlocks(interlocks) => {
                 let interlocks = interlocks.poll(cx)?.clone();
-                let filed = self.decide(&interlocks, device, cx);
+                let final_write = self.decide(&interlocks, device, cx);
                 if device.ledger().latch.is_some() {
-                    return Some(Step::Finished(filed));
+                    return Some(Step::Finished(final_write));
                 }
                 Phase::ReleasingInstrument {
                     request: device.stop_path.release(&device.instrument, cx),
-                    filed: Some(filed),
+                    final_write: Some(final_write),
                 }
             }
-            Phase::ReleasingInstrument { request, filed } => {
+            Phase::ReleasingInstrument {
+                request,
+                final_write,
+            } => {
                 // The disk may answer before the instrument does.
-                filed.as_mut()?.ticket.poll(cx);
+                final_write.as_mut()?.ticket.poll(cx);
                 let is_released = !device.stop_path.is_releasing(*request);
-                return filed.take_if(|_| is_released).map(Step::Finished);
+                return final_write.take_if(|_| is_released).map(Step::Finished);
             }
         };
         Some(Step::Moved)
     }
 
-    fn decide(&self, interlocks: &Interlocks, device: &mut Device, cx: &mut Context) -> Filed {
+    fn decide(&self, interlocks: &Interlocks, device: &mut Device, cx: &mut Context) -> FinalWrite {
         let release = Release {
             by: &self.by.principal,
             interlocks,
@@ -97,10 +110,10 @@ impl Reset {
             epoch: self.epoch,
             overdue: cx.now.instant >= self.arrival.deadline,
         };
-        let allowed = (device.check_serving())
+        let allowed = (device.check_serving(&self.installed))
             .and_then(|()| check_release(device.contract(), device.ledger(), release));
         if let Err(refusal) = allowed {
-            return device.file_refusal(self.id, refusal, cx);
+            return device.commit_refusal(self.id, refusal, cx);
         }
         safe_state::confirm(device, cx);
         cx.cuts.mark_told(&self.by.recipient(), |cut| {
@@ -122,7 +135,7 @@ impl Reset {
             irreversible_reason: None,
         }];
         device.announce_safety("reset", &format!("by {}", self.by.principal.id), cx);
-        device.file(receipt, Filing::Outcome, Vec::new(), cx)
+        device.commit_final(receipt, Filing::Outcome, Vec::new(), cx)
     }
 }
 

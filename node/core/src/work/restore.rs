@@ -1,5 +1,6 @@
 //! A simulation's state, saved and restored.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_proto::bench::Actor;
@@ -11,8 +12,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::action::DriverCall;
+use crate::config::Installed;
 use crate::context::{Context, Stamp, Step, Ticket};
-use crate::device::{Device, Filed, PendingScan, Scan};
+use crate::device::{Device, FinalWrite, PendingScan, Scan};
 use crate::envelope::{check_unlatched, overdue, read_only};
 use crate::event::{Arrival, DriverReply};
 use crate::journal::{Entry, Filing, Intent, RequestId};
@@ -36,6 +38,7 @@ pub struct Restore {
     id: CommandId,
     by: Actor,
     arrival: Arrival,
+    installed: Arc<Installed>,
     /// The snapshot's state, or why it cannot be taken.
     target: Result<DeviceState, MhsError>,
     holder: Stamp,
@@ -76,6 +79,7 @@ impl Restore {
             id,
             by,
             arrival,
+            installed: device.installed().clone(),
             target: check_offer(device, snapshot),
             holder: cx.stamp(),
             has_lock: false,
@@ -89,7 +93,7 @@ impl Restore {
         &mut self,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Option<Step<Result<Filed, MhsError>>> {
+    ) -> Option<Step<Result<FinalWrite, MhsError>>> {
         let step = self.step_phase(device, cx)?;
         if matches!(step, Step::Finished(_)) {
             device.lock.leave(self.holder);
@@ -102,8 +106,8 @@ impl Restore {
         &mut self,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Option<Step<Result<Filed, MhsError>>> {
-        let finished = |filed| Some(Step::Finished(Ok(filed)));
+    ) -> Option<Step<Result<FinalWrite, MhsError>>> {
+        let finished = |final_write| Some(Step::Finished(Ok(final_write)));
         self.phase = match &mut self.phase {
             Phase::Arrived => {
                 self.has_lock = device.lock.join_if_free(self.holder);
@@ -113,7 +117,7 @@ impl Restore {
             Phase::AwaitingTurn if !device.turn.is_held_by(self.holder) => return None,
             Phase::AwaitingTurn => {
                 if let Err(refusal) = self.check(device, cx) {
-                    return finished(device.file_refusal(self.id, refusal, cx));
+                    return finished(device.commit_refusal(self.id, refusal, cx));
                 }
                 let intent = Intent {
                     receipt: device.open[self.id].receipt().clone(),
@@ -129,7 +133,7 @@ impl Restore {
                 self.earlier = scan.poll(&mut device.instrument, cx)?.state().ok();
                 let target = match self.check(device, cx) {
                     Ok(target) => target.clone(),
-                    Err(refusal) => return finished(device.file_refusal(self.id, refusal, cx)),
+                    Err(refusal) => return finished(device.commit_refusal(self.id, refusal, cx)),
                 };
                 device.open[self.id].dispatch(cx);
                 device.record.update(|ledger| ledger.overwrite(None));
@@ -157,7 +161,7 @@ impl Restore {
                 }
                 match self.earlier.take().filter(|_| !holds) {
                     Some(earlier) => put(earlier, device, cx),
-                    None => return finished(self.file(holds, &after, device, cx)),
+                    None => return finished(self.commit_final(holds, &after, device, cx)),
                 }
             }
         };
@@ -165,6 +169,8 @@ impl Restore {
     }
 
     fn check(&self, device: &Device, cx: &Context) -> Result<&DeviceState, MhsError> {
+        device.check_serving(&self.installed)?;
+        cx.check_not_shutting_down()?;
         let ledger = device.ledger();
         check_unlatched(ledger.latch.as_ref(), device.stopped_since(self.arrival))?;
         let target = self.target.as_ref().map_err(Clone::clone)?;
@@ -178,7 +184,13 @@ impl Restore {
     }
 
     /// `holds` says whether the device shows the state that was put last.
-    fn file(&mut self, holds: bool, after: &Scan, device: &mut Device, cx: &mut Context) -> Filed {
+    fn commit_final(
+        &mut self,
+        holds: bool,
+        after: &Scan,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> FinalWrite {
         let mut receipt = device.open[self.id].draft_final(cx);
         (receipt.status, receipt.error) = match self.failure.take() {
             None => (Status::Completed, None),
@@ -208,7 +220,7 @@ impl Restore {
                 irreversible_reason: None,
             }];
         }
-        device.file(receipt, Filing::Outcome, Vec::new(), cx)
+        device.commit_final(receipt, Filing::Outcome, Vec::new(), cx)
     }
 }
 

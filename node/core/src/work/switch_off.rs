@@ -5,7 +5,7 @@ use fabric_schemas::manifest::Mode;
 use fabric_schemas::{CapabilityId, CommandId, MhsError};
 
 use crate::context::{Context, Step};
-use crate::device::{Device, Filed, Interruption, Securing};
+use crate::device::{Device, FinalWrite, Interruption, Securing};
 use crate::envelope::read_only;
 use crate::journal::Filing;
 use crate::safety::safe_state;
@@ -23,14 +23,14 @@ impl SwitchOff {
         Self { id, by, securing }
     }
 
-    pub fn step(&mut self, device: &mut Device, cx: &mut Context) -> Option<Step<Filed>> {
+    pub fn step(&mut self, device: &mut Device, cx: &mut Context) -> Option<Step<FinalWrite>> {
         let Some(securing) = &self.securing else {
             return Some(match self.check(device, cx) {
                 Ok(()) => {
                     self.securing = Some(self.dispatch(device, cx));
                     Step::Moved
                 }
-                Err(refusal) => Step::Finished(device.file_refusal(self.id, refusal, cx)),
+                Err(refusal) => Step::Finished(device.commit_refusal(self.id, refusal, cx)),
             });
         };
         let result = device.stop_path.result(securing.run, cx)?;
@@ -38,8 +38,8 @@ impl SwitchOff {
         securing.loss.enter_if_cut(&mut receipt);
         safe_state::report(device, &mut receipt, result, &securing.cancelled, cx);
         safe_state::await_confirmation(device, &receipt, CapabilityId::SAFE_STATE);
-        let filed = device.file(receipt, Filing::Outcome, Vec::new(), cx);
-        Some(Step::Finished(filed))
+        let final_write = device.commit_final(receipt, Filing::Outcome, Vec::new(), cx);
+        Some(Step::Finished(final_write))
     }
 
     fn check(&self, device: &Device, cx: &Context) -> Result<(), MhsError> {

@@ -61,20 +61,16 @@ impl Waiter {
         self.call
     }
 
-    pub fn answer(&self, answer: Result<RawJson, MhsError>, cx: &mut Context) {
-        let call = self.leave(cx);
-        match self.kind {
-            Kind::Retry(_) => cx.answer(call, answer.map(replayed)),
-            _ => cx.answer(call, answer),
-        }
+    /// Its answer is marked as [`replayed`].
+    pub fn is_retry(&self) -> bool {
+        matches!(self.kind, Kind::Retry(_))
     }
 
     /// Answers it without the final receipt, if the time for that has come.
     pub fn poll(&mut self, id: CommandId, device: &mut Device, cx: &mut Context) -> Option<()> {
         // A retry of long work is shown its progress at once.
-        let shows_progress = matches!(self.kind, Kind::Retry(_))
-            && device.open[id].class.long_running
-            && device.open[id].is_running();
+        let shows_progress =
+            self.is_retry() && device.open[id].class.long_running && device.open[id].is_running();
         if !shows_progress {
             cx.wait_until(self.deadline)?;
         }
@@ -83,7 +79,10 @@ impl Waiter {
         let raw = |receipt: Receipt| json::to_raw(&receipt);
         let answer = match &self.kind {
             Kind::Late(error) => Err(error.clone()),
-            Kind::Retry(_) => operation.snapshot(cx).map(raw).ok_or_else(unrecorded),
+            Kind::Retry(_) => {
+                let running = operation.snapshot(cx).map(raw);
+                running.map(replayed).ok_or_else(unrecorded)
+            }
             Kind::Observer => match operation.snapshot(cx) {
                 Some(running) => Ok(raw(running)),
                 None => return self.wait_longer(not_durable(), cx),
@@ -109,7 +108,8 @@ impl Waiter {
                 return Some(());
             }
         };
-        self.answer(answer, cx);
+        let call = self.leave(cx);
+        cx.answer(call, answer);
         Some(())
     }
 

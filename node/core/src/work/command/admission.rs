@@ -69,7 +69,7 @@ impl Admission {
     pub fn begin(job: &mut Job, device: &mut Device, cx: &mut Context) -> Result<Self, Halt> {
         let class = job.class;
         if !class.urgent {
-            device.check_serving()?;
+            device.check_serving(&job.installed)?;
         }
         let request = job.request(device, cx);
         envelope::screen(device.rules(), device.ledger(), request, cx.now.running_ms)?;
@@ -130,10 +130,11 @@ impl Admission {
                 let is_held = device.turn.is_held_by(job.holder);
                 is_held.then(|| self.read_state(job, device, cx))
             }
-            Phase::ReadingState(scan) => scan.poll(&mut device.instrument, cx).map(|scan| {
+            Phase::ReadingState(scan) => scan.poll(&mut device.instrument, cx).and_then(|scan| {
                 trips::notice_scan(device, &scan, cx);
                 self.scan = scan;
-                read_interlocks(job, device, cx)
+                let is_in_time = cx.now.instant < job.arrival.deadline;
+                is_in_time.then(|| read_interlocks(job, device, cx))
             }),
             Phase::ReadingInterlocks(interlocks) => interlocks.poll(cx).map(|states| {
                 self.interlocks.clone_from(states);
@@ -178,7 +179,7 @@ impl Admission {
         let is_guarded = !guards.slew.is_empty() || !guards.preconditions.is_empty();
         let may_be_last = self.is_admitted || self.has_lock && !self.takes_turn;
         match is_guarded || may_be_last && matches!(purpose, Purpose::Effect | Purpose::TestHook) {
-            true => Phase::ReadingState(device.instrument.scan(cx)),
+            true => Phase::ReadingState(device.instrument.scan_until(job.arrival.deadline, cx)),
             false => read_interlocks(job, device, cx),
         }
     }
@@ -291,12 +292,16 @@ fn give_up_waiting(job: &Job, device: &Device, cx: &mut Context) -> Option<MhsEr
     Some(refusal.unwrap_or_else(envelope::overdue))
 }
 
-/// Nothing is dispatched for a session that ended, or after the device was made safe.
+/// Nothing is dispatched for a session that ended, or after the device was made safe. Nor is
+/// anything switched on during a shutdown, which may have found the device off already.
 fn check_wanted(job: &Job, device: &Device, cx: &Context) -> Result<(), MhsError> {
     if let Some(why) = device.open[job.id].interruption() {
         let message = format!("nothing was sent, because of this: {}", why.reason);
         let aborted = MhsError::new(Code::OutcomeAborted, message);
         return Err((why.failure()).unwrap_or(aborted.reason("cancelled_before_dispatch")));
+    }
+    if job.class.effectful && !job.switches_off {
+        cx.check_not_shutting_down()?;
     }
     match job.class.urgent {
         true => Ok(()),

@@ -74,7 +74,7 @@ impl Execution {
                     let verification = Some(Verification::Unverifiable);
                     return Some(Ok(Ending::Completed(output, verification)));
                 }
-                let readback = Readback::begin(job.binding.clone(), sent, cx);
+                let readback = Readback::begin(job.binding.clone(), sent, None, cx);
                 *self = Self::ReadingBack(readback, Some(output));
                 self.poll(job, checked, device, cx)
             }

@@ -11,6 +11,7 @@ use fabric_schemas::purpose::Purpose;
 use fabric_schemas::time::millis;
 use fabric_schemas::{CommandId, Digest};
 
+use crate::config::Installed;
 use crate::context::{Context, Stamp};
 use crate::device::{Class, Device};
 use crate::envelope::{Output, Owner, Request, Spent};
@@ -20,6 +21,8 @@ use crate::safety::owner;
 pub struct Job {
     pub id: CommandId,
     pub command: Box<Command>,
+    /// The configuration that `binding` is from.
+    pub installed: Arc<Installed>,
     pub binding: Arc<BindingContract>,
     pub class: Class,
     pub arrival: Arrival,
@@ -93,6 +96,7 @@ impl Job {
         Self {
             id: command.command_id,
             tenant: held.ok().flatten().filter(|_| class.effectful).cloned(),
+            installed: device.installed().clone(),
             holder: cx.stamp(),
             is_counted: false,
             outlives_session: false,

@@ -13,7 +13,7 @@ use super::execution::Ending;
 use super::job::{Dispatch, Job};
 use crate::action::DriverCall;
 use crate::context::Context;
-use crate::device::{Device, Filed, Interruption, PendingScan, RunWait, Scan};
+use crate::device::{Device, FinalWrite, Interruption, PendingScan, RunWait, Scan};
 use crate::envelope::{Aim, Disturbance, Unsettled};
 use crate::event::{DriverReply, HashedOutput};
 use crate::journal::{Filing, RequestId};
@@ -60,7 +60,7 @@ impl Outcome {
         dispatch: &Dispatch,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Option<Filed> {
+    ) -> Option<FinalWrite> {
         loop {
             self.phase = match &mut self.phase {
                 Phase::Securing(run) => {
@@ -86,20 +86,20 @@ impl Outcome {
                 }
                 Phase::ReadingState(scan) => {
                     let after = scan.poll(&mut device.instrument, cx)?;
-                    return Some(self.file(job, dispatch, &after, device, cx));
+                    return Some(self.commit_final(job, dispatch, &after, device, cx));
                 }
             };
         }
     }
 
-    fn file(
+    fn commit_final(
         &mut self,
         job: &Job,
         dispatch: &Dispatch,
         after: &Scan,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Filed {
+    ) -> FinalWrite {
         let operation = &device.open[job.id];
         let mut receipt = operation.draft_final(cx);
         let failure = operation.interruption().and_then(Interruption::failure);
@@ -121,7 +121,7 @@ impl Outcome {
         if self.is_safe == Some(false) && device.safety.unconfirmed.is_none() {
             safe_state::await_confirmation(device, &receipt, CapabilityId::SAFE_STATE);
         }
-        device.file(receipt, Filing::Outcome, artifacts, cx)
+        device.commit_final(receipt, Filing::Outcome, artifacts, cx)
     }
 
     /// Enters the ending in the receipt. `failure` is that of whatever interrupted the command.
