@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_envelope::contract::Checked;
+use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::events::Event;
 use fabric_schemas::manifest::DeviceState;
@@ -68,7 +68,6 @@ impl Changes {
 
 /// It must be answered exactly once: at `deadline`, if not before, with
 /// [`crate::DriverReply::TimedOut`].
-#[derive(Debug)]
 pub struct DriverRequest {
     pub id: RequestId,
     pub device: DeviceId,
@@ -76,6 +75,8 @@ pub struct DriverRequest {
     pub call: DriverCall,
     /// Only an `Execute` has none, until it is cancelled.
     pub deadline: Option<Instant>,
+    /// Of an `Execute`, for [`crate::HashedOutput::check`].
+    pub binding: Option<Arc<BindingContract>>,
 }
 
 #[derive(Debug)]

@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::time::Instant;
 
+use fabric_envelope::contract::BindingContract;
 use fabric_envelope::instrument::{Artifact, DriverError, Output, Sample};
 use fabric_proto::bench::{BenchCall, Watch};
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::{Progress, Receipt};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Digest, Object, SessionId, StopId, SubscriptionId, Timestamp};
+use fabric_schemas::{Digest, MhsError, Object, SessionId, StopId, SubscriptionId, Timestamp};
 use serde_json::Value;
 
 use crate::config::DeviceConfig;
@@ -150,6 +151,15 @@ pub struct HashedOutput {
     pub(crate) text: (Digest, Vec<u8>),
     pub(crate) artifacts: Vec<(Digest, Artifact)>,
     pub(crate) seed: Option<u64>,
+    verdict: Option<Result<(), MhsError>>,
+}
+
+impl HashedOutput {
+    /// Holds the value to the schema of its command's binding, once. That can take long too, so a
+    /// runtime may call this first.
+    pub fn check(&mut self, binding: &BindingContract) -> &Result<(), MhsError> {
+        (self.verdict).get_or_insert_with(|| binding.check_output(&self.value))
+    }
 }
 
 impl From<Output> for HashedOutput {
@@ -161,6 +171,7 @@ impl From<Output> for HashedOutput {
             text: (Digest::of_bytes(&text), text),
             artifacts: output.artifacts.into_iter().map(hash).collect(),
             seed: output.seed,
+            verdict: None,
         }
     }
 }

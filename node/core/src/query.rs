@@ -5,7 +5,7 @@ mod unknown;
 
 use std::time::Instant;
 
-use fabric_proto::bench::{CommandRef, OperationSummary};
+use fabric_proto::bench::OperationSummary;
 use fabric_proto::rehearsal::Rehearsal;
 use fabric_proto::reply::{BenchReply, StopEpoch};
 use fabric_schemas::receipt::Receipt;
@@ -13,8 +13,7 @@ use fabric_schemas::{CapabilityId, MhsError, ResourceId, Timestamp};
 use serde_json::Value;
 
 pub use self::status::StatusRead;
-use self::unknown::{CommandLookup, Reconcile, Resolve};
-pub use self::unknown::{Refile, SettleByReading};
+pub use self::unknown::{CommandLookup, Reconcile, Refile, Resolve, SettleByReading};
 use crate::context::{Caller, Context, Stamp};
 use crate::device::{Device, PendingInterlocks, PendingRead, PendingScan, Scan, read_timed_out};
 use crate::envelope::{self, Twin};
@@ -74,25 +73,6 @@ impl Query {
             scan: None,
             interlocks: (device.instrument).read_interlocks(caller.arrival.deadline, cx),
         }))
-    }
-
-    pub fn command(device: &mut Device, asked: CommandRef, cx: &mut Context) -> Self {
-        Self::Command(Box::new(CommandLookup::begin(device, asked, cx)))
-    }
-
-    pub fn reconcile(device: &mut Device, asked: CommandRef, cx: &mut Context) -> Self {
-        Self::Reconcile(Box::new(Reconcile::begin(device, asked, cx)))
-    }
-
-    pub fn resolve(
-        device: &mut Device,
-        asked: CommandRef,
-        applied: bool,
-        reason: String,
-        cx: &mut Context,
-    ) -> Result<Self, MhsError> {
-        let resolve = Resolve::begin(device, asked, applied, reason, cx)?;
-        Ok(Self::Resolve(Box::new(resolve)))
     }
 
     pub fn poll(

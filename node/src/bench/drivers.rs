@@ -153,7 +153,11 @@ impl Job {
     /// The driver's future has been dropped when this returns, so it can no longer act.
     pub async fn run(self) -> Event {
         let DriverRequest {
-            id, call, deadline, ..
+            id,
+            call,
+            deadline,
+            binding,
+            ..
         } = self.request;
         let Some((driver, retired)) = self.driver else {
             return Event::Driver(id, reply_when_retired(&call));
@@ -170,12 +174,15 @@ impl Job {
             }
         };
         let is_read = matches!(call, DriverCall::Read(_) | DriverCall::Interlocks);
-        let reply = tokio::select! {
+        let mut reply = tokio::select! {
             biased;
             reply = make_call(&*driver, &call, execution) => reply,
             () = expiry => DriverReply::TimedOut,
             () = retired.cancelled(), if is_read => reply_when_retired(&call),
         };
+        if let (DriverReply::Executed(Ok(output)), Some(binding)) = (&mut reply, binding) {
+            output.check(&binding);
+        }
         Event::Driver(id, reply)
     }
 }

@@ -22,7 +22,7 @@ use crate::context::{Caller, Context, DeferredAnswer, Ticket};
 use crate::device::{Device, Interruption, Operation, belongs_to};
 use crate::event::{CallId, Trace};
 use crate::journal::{self, Entry, Filing, RequestId};
-use crate::query::{self, Query, StatusRead};
+use crate::query::{self, CommandLookup, Query, Reconcile, Resolve, StatusRead};
 use crate::safety::estop::Origin;
 use crate::safety::{owner, safe_state};
 use crate::work::act_of;
@@ -119,13 +119,13 @@ pub fn route(
         }
         BenchCall::GetCommand(asked) => {
             let machine = devices.get_mut(&asked.device_id, cx)?;
-            let query = Query::command(&mut machine.device, asked, cx);
-            machine.queries.push((caller, query));
+            let lookup = Box::new(CommandLookup::begin(&mut machine.device, asked, cx));
+            machine.queries.push((caller, Query::Command(lookup)));
         }
         BenchCall::Reconcile(asked) => {
             let machine = devices.get_mut(&asked.device_id, cx)?;
-            let query = Query::reconcile(&mut machine.device, asked, cx);
-            machine.queries.push((caller, query));
+            let reconcile = Box::new(Reconcile::begin(&mut machine.device, asked, cx));
+            machine.queries.push((caller, Query::Reconcile(reconcile)));
         }
         BenchCall::Resolve {
             command,
@@ -133,8 +133,8 @@ pub fn route(
             reason,
         } => {
             let machine = devices.get_mut(&command.device_id, cx)?;
-            let query = Query::resolve(&mut machine.device, command, applied, reason, cx)?;
-            machine.queries.push((caller, query));
+            let resolve = Resolve::begin(&mut machine.device, command, applied, reason, cx)?;
+            (machine.queries).push((caller, Query::Resolve(Box::new(resolve))));
         }
         BenchCall::Preview {
             device_id,

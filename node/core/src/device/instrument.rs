@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_envelope::contract::Contract;
+use fabric_envelope::contract::{BindingContract, Checked, Contract};
 use fabric_envelope::instrument::{DriverError, Sample};
 use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::DeviceState;
@@ -49,6 +49,26 @@ impl Instrument {
     }
 
     pub fn call(&self, call: DriverCall, deadline: Option<Instant>, cx: &mut Context) -> RequestId {
+        self.request(call, deadline, None, cx)
+    }
+
+    pub fn execute(
+        &self,
+        binding: &Arc<BindingContract>,
+        checked: &Arc<Checked>,
+        cx: &mut Context,
+    ) -> RequestId {
+        let call = DriverCall::Execute(checked.clone());
+        self.request(call, None, Some(binding.clone()), cx)
+    }
+
+    fn request(
+        &self,
+        call: DriverCall,
+        deadline: Option<Instant>,
+        binding: Option<Arc<BindingContract>>,
+        cx: &mut Context,
+    ) -> RequestId {
         let id = cx.new_request(Some(self.slot));
         cx.emit(Action::Driver(DriverRequest {
             id,
@@ -56,6 +76,7 @@ impl Instrument {
             driver: self.installed.config.driver,
             call,
             deadline,
+            binding,
         }));
         id
     }

@@ -12,7 +12,6 @@ use fabric_schemas::receipt::{Progress, StepKind, Verification};
 use fabric_schemas::{Code, MhsError, json};
 
 use super::job::{Job, max_duration_ms};
-use crate::action::DriverCall;
 use crate::context::Context;
 use crate::device::{Device, Interruption, Trigger};
 use crate::envelope::Shown;
@@ -42,7 +41,7 @@ pub enum Execution {
 
 impl Execution {
     pub fn begin(job: &Job, checked: &Arc<Checked>, device: &mut Device, cx: &mut Context) -> Self {
-        let request = (device.instrument).call(DriverCall::Execute(checked.clone()), None, cx);
+        let request = device.instrument.execute(&job.binding, checked, cx);
         device.open[job.id].execution = Some(request);
         let limit = cx.after(Duration::from_millis(max_duration_ms(&job.binding)));
         Self::Driving { request, limit }

@@ -39,7 +39,7 @@ pub struct Outcome {
 
 enum Phase {
     /// Absent if the command's end calls for no safe state.
-    Securing(Option<RunWait>),
+    AwaitingStopPath(Option<RunWait>),
     ReadingOutputs(RequestId),
     ReadingState(PendingScan),
 }
@@ -47,7 +47,7 @@ enum Phase {
 impl Outcome {
     pub fn begin(job: &Job, ending: Ending, device: &mut Device, cx: &mut Context) -> Self {
         Self {
-            phase: Phase::Securing(leave_safe(job, &ending, device, cx)),
+            phase: Phase::AwaitingStopPath(leave_safe(job, &ending, device, cx)),
             ending,
             is_safe: None,
             outputs_so_far: None,
@@ -63,7 +63,7 @@ impl Outcome {
     ) -> Option<FinalWrite> {
         loop {
             self.phase = match &mut self.phase {
-                Phase::Securing(run) => {
+                Phase::AwaitingStopPath(run) => {
                     if let Some(run) = run {
                         self.is_safe = Some(device.stop_path.result(*run, cx)?.is_ok());
                         device.open[job.id].note_step(StepKind::SafeState, cx);
@@ -238,13 +238,13 @@ fn recordable(outputs: Object) -> Option<Value> {
 /// Checks the driver's output and enters it in the receipt, or beside it if it is large.
 fn keep_output(
     job: &Job,
-    output: HashedOutput,
+    mut output: HashedOutput,
     receipt: &mut Receipt,
 ) -> Result<Artifacts, MhsError> {
     let invalid = |message: String| MhsError::new(Code::OutputInvalid, message);
-    let mut artifacts = output.artifacts;
+    let mut artifacts = std::mem::take(&mut output.artifacts);
     if receipt.capability_id != CapabilityId::CONFIGURE {
-        job.binding.check_output(&output.value)?;
+        output.check(&job.binding).clone()?;
         let (digest, bytes) = output.text;
         if bytes.len() > MAX_INLINE_OUTPUT_BYTES {
             receipt.output = Some(json!({ "x-fabric": { "artifact": digest } }));
