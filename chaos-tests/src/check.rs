@@ -9,6 +9,7 @@ mod evidence;
 mod leases;
 mod outcomes;
 mod outputs;
+mod overtaking;
 mod permits;
 mod plans;
 mod service;
@@ -41,6 +42,8 @@ pub struct Observed {
     pub logs: BTreeMap<Device, Vec<Actuation>>,
     /// Of the ovens.
     pub switchings: BTreeMap<Device, Vec<Switching>>,
+    /// Of instruments with a latch of their own: each time that it was set (true) or lifted.
+    pub latchings: BTreeMap<Device, Vec<(Instant, bool)>>,
     /// With the CA's certificate; or why the healed facility did not get that far.
     pub evidence: Result<(Exports, String), String>,
     pub struck: Vec<Order>,
@@ -127,6 +130,7 @@ pub fn judge(observed: &Observed) -> Verdict {
         evidence::check_kept(&case, exports, &mut verdict);
         evidence::check_sealed(&case, exports, ca_pem, &mut verdict);
         stops::check(&case, &mut verdict);
+        overtaking::check(&case, &mut verdict);
         outputs::check(&case, &mut verdict);
         confirmations::check(&case, &mut verdict);
         permits::check(&case, &mut verdict);

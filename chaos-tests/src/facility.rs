@@ -14,6 +14,7 @@ use std::{fmt, fs};
 
 use anyhow::{Context, ensure};
 use fabric_facade::client::Client;
+use fabric_schemas::Name;
 use futures::future::try_join_all;
 use serde::Deserialize;
 use serde_json::json;
@@ -37,6 +38,10 @@ pub enum Host {
 impl Host {
     pub fn is_member(self) -> bool {
         matches!(self, Self::Member(_))
+    }
+
+    pub fn name(self) -> Name {
+        self.to_string().parse().expect("it is well formed")
     }
 }
 

@@ -111,6 +111,8 @@ pub enum Event {
     Shift(Shift),
     /// A latched oven was switched on by hand at that moment. The wait for it to go off is over.
     Tampered(Device, Instant),
+    /// This member has heard this bench's hello. Only a simulation can tell.
+    Linked(Host, Host),
     Healed,
 }
 

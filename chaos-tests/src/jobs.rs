@@ -39,7 +39,9 @@ pub struct Leased {
 /// Starts jobs until `over`, and returns when the last has ended.
 pub async fn keep_busy<T: Testbed>(trial: &Trial<T>, rng: Rng, over: &CancellationToken) {
     let jobs = futures::stream::unfold(rng, |mut rng| async move {
-        trial.sleep(T::JOB_EVERY.mul_f64(2.0 * rng.f64())).await;
+        trial
+            .sleep(trial.facility.job_every().mul_f64(2.0 * rng.f64()))
+            .await;
         let job = Job::new(trial, rng.fork(), over);
         (!over.is_cancelled()).then_some((job, rng))
     });
@@ -255,14 +257,19 @@ impl<'a, T: Testbed> Job<'a, T> {
         }
     }
 
-    /// Races a stop with a command, and sends another behind it. Later jobs reset the latch.
+    /// Races a stop with a command or a safe state, and sends a command behind it. Later jobs reset the latch.
     async fn stop(&mut self, via: Host, scope: Option<Device>, device: Device) {
         let (trial, racer, other) = (self.trial, self.modest(device), self.member());
+        // A plan whose dose was cut cannot be told to retry it, so the dosers are spared this.
+        let racer = match self.chance(30) && device.kind != Kind::Doser {
+            true => Request::Safe(device),
+            false => Request::Command(racer),
+        };
         let stop = async {
             self.pause(60).await;
             trial.callers.call(via, Request::Stop(scope)).await
         };
-        join(trial.callers.command(other, &racer), stop).await;
+        join(trial.callers.call(other, racer), stop).await;
         self.pause(1500).await;
         let follower = self.modest(device);
         self.ask(Request::Command(follower)).await;

@@ -1,7 +1,7 @@
 //! Runs a real facility under seeded faults, and checks its promises.
 //!
 //! A [`trial`] keeps callers at work on a [`testbed`] while faults strike, and [`check`] judges what
-//! was seen. [`facility`] is the testbed of real processes.
+//! was seen. [`facility`] is the testbed of real processes, and [`simulation`] the one on virtual time.
 
 pub mod binary;
 pub mod callers;
@@ -16,6 +16,7 @@ pub mod recovery;
 pub mod request;
 pub mod schedule;
 pub mod shifts;
+pub mod simulation;
 pub mod speed;
 pub mod stalls;
 pub mod tally;

@@ -1,5 +1,7 @@
 //! The command line of fault runs and of the benchmark.
 
+mod simulate;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -19,6 +21,8 @@ use tokio::runtime::Builder;
 enum Command {
     /// Run one seed or several. Exit 1 if a promise was broken
     Run(Options),
+    /// Run the cores of a facility on virtual time. A seed repeats exactly
+    Simulate(simulate::Options),
     /// Measure a release build beside etcd, and print a table
     Speed(speed::Options),
     /// Upgrade a loaded facility from an older build, one process at a time. Exit 1 if a command fails
@@ -62,15 +66,17 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 
 fn main() -> anyhow::Result<ExitCode> {
     let command = Command::parse();
-    let mut runtime = match command {
+    let mut runtime = match &command {
         Command::Run(_) | Command::Upgrade(_) => Builder::new_multi_thread(),
         // The load generator takes one core at most from what it measures.
         Command::Speed(_) => Builder::new_current_thread(),
+        Command::Simulate(options) => return Ok(ExitCode::from(u8::from(!simulate::run(options)))),
     };
     let work = async {
         match &command {
             Command::Run(options) => run_all(options).await,
             Command::Upgrade(options) => upgrade::run(options).await,
+            Command::Simulate(_) => unreachable!("it needs no runtime"),
             Command::Speed(options) => speed::run(options).await.map(|()| true),
         }
     };

@@ -219,7 +219,7 @@ impl Request {
         (method, params)
     }
 
-    fn named_device(&self) -> Option<Device> {
+    pub(crate) fn named_device(&self) -> Option<Device> {
         match self {
             Self::Command(Command { device, .. })
             | Self::Stop(Some(device))

@@ -31,6 +31,23 @@ impl Tally {
         *counts.entry(name.to_string()).or_default() += count;
     }
 
+    fn total(&self, heading: Heading) -> usize {
+        self.0
+            .get(&heading)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .sum()
+    }
+
+    /// The writes and doses that callers sent.
+    pub fn commands(&self) -> usize {
+        self.total(Heading::Answers)
+    }
+
+    pub fn faults(&self) -> usize {
+        self.total(Heading::Faults)
+    }
+
     pub fn add(&mut self, observed: &Observed, verdict: &Verdict) {
         for call in &observed.calls {
             self.count(Heading::Calls, call.request.kind(), 1);

@@ -1,5 +1,6 @@
 //! What a trial needs of the facility that it tests: real processes, or a simulation.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fabric_drivers::simulated::{Actuation, Switching};
@@ -29,11 +30,13 @@ pub struct Reply {
     pub arrived: Option<Instant>,
 }
 
-/// What the processes say of themselves after a run.
+/// What the processes and instruments say of themselves after a run.
 #[derive(Default)]
 pub struct Aftermath {
     pub struck: Vec<Order>,
     pub panics: Vec<(Host, String)>,
+    /// For instruments with a latch of their own: each time that it was set (true) or lifted.
+    pub latchings: BTreeMap<Device, Vec<(Instant, bool)>>,
 }
 
 pub trait Clock {
@@ -73,7 +76,7 @@ impl Clock for RealTime {
 
 pub trait Testbed: Clock {
     /// The mean time between two jobs of the callers.
-    const JOB_EVERY: Duration;
+    fn job_every(&self) -> Duration;
 
     fn size(&self) -> Size;
 

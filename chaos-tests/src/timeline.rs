@@ -11,13 +11,7 @@ use crate::history::Event;
 
 pub const FILE: &str = "timeline.txt";
 
-/// Writes the timeline, and beside it what each process exported.
-pub fn save(
-    folder: &Path,
-    seed: u64,
-    observed: &Observed,
-    verdict: &Verdict,
-) -> anyhow::Result<()> {
+pub fn text(observed: &Observed) -> String {
     let seconds = |at: Instant| at.saturating_duration_since(observed.began).as_secs_f64();
     let mut lines = Vec::new();
     for (number, call) in observed.calls.iter().enumerate() {
@@ -41,6 +35,12 @@ pub fn save(
             lines.push((*at, format!("INSTRUMENT {oven} {state}, by {by:?}")));
         }
     }
+    for (device, log) in &observed.latchings {
+        for (at, is_set) in log {
+            let state = if *is_set { "latched" } else { "released" };
+            lines.push((*at, format!("INSTRUMENT {device} {state}")));
+        }
+    }
     for (at, event) in &observed.events {
         let line = match event {
             Event::Fault(kind) => format!("FAULT {kind}"),
@@ -54,17 +54,30 @@ pub fn save(
                 format!("SHIFT {oven} in {session} since {since:.3}: {ending:?}, cut by {cut:?}")
             }
             Event::Tampered(oven, at) => format!("WATCHED {oven} since {:.3}", seconds(*at)),
+            Event::Linked(member, bench) => format!("LINK of {bench} to {member}"),
             Event::Healed => "HEALED".to_owned(),
         };
         lines.push((*at, line));
     }
     lines.sort_by_key(|(at, _)| *at);
+    let timed = lines
+        .iter()
+        .map(|(at, line)| format!("{:11.6} {line}\n", seconds(*at)));
+    timed.collect()
+}
 
-    let mut text = format!("seed {seed}\n{verdict}\n");
-    for (at, line) in lines {
-        text += &format!("{:8.3} {line}\n", seconds(at));
-    }
-    fs::write(folder.join(FILE), text)?;
+/// Writes the timeline, and beside it what each process exported.
+pub fn save(
+    folder: &Path,
+    seed: u64,
+    observed: &Observed,
+    verdict: &Verdict,
+) -> anyhow::Result<()> {
+    let history = text(observed);
+    fs::write(
+        folder.join(FILE),
+        format!("seed {seed}\n{verdict}\n{history}"),
+    )?;
     for (host, pages) in observed.evidence.iter().flat_map(|(exports, _)| exports) {
         let pages = pages
             .iter()

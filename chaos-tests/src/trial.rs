@@ -192,7 +192,11 @@ impl<T: Testbed> Trial<T> {
             anyhow::Ok((await_convergence(facility).await?, facility.ca_pem()?))
         };
         let evidence = gather.await.map_err(|setback| format!("{setback:#}"));
-        let Aftermath { struck, panics } = facility.shut_down();
+        let Aftermath {
+            struck,
+            panics,
+            latchings,
+        } = facility.shut_down();
         Observed {
             began: self.began,
             calls: self.history.calls(),
@@ -200,6 +204,7 @@ impl<T: Testbed> Trial<T> {
             logs,
             switchings,
             evidence,
+            latchings,
             struck,
             panics,
         }

@@ -17,6 +17,13 @@ pub struct Latch<'a> {
     pub is_durable: bool,
 }
 
+impl Latch<'_> {
+    /// Otherwise a command that was dispatched before it may still be on its way.
+    pub fn is_confirmed(&self) -> bool {
+        self.receipt.status == Status::Completed
+    }
+}
+
 pub fn latches<'a>(case: &'a Case, device: Device) -> Vec<Latch<'a>> {
     let id = device.id();
     let latch = |call: &'a Call| {
@@ -47,10 +54,9 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
     for (&device, log) in &case.observed.logs {
         for latch in latches(case, device) {
             let (stopped, until) = (latch.call.ended, held_until(case, device, &latch));
-            // Unless the instrument confirmed the stop, an earlier command may still be on its way.
-            let is_confirmed = latch.receipt.status == Status::Completed;
             let intruder = log.iter().find(|arrival| {
-                let is_later = is_confirmed || case.first_sent(device, arrival) > Some(stopped);
+                let is_later =
+                    latch.is_confirmed() || case.first_sent(device, arrival) > Some(stopped);
                 is_later && arrival.at > stopped && until.is_none_or(|until| arrival.at < until)
             });
             verdict.expect(Promise::P6, intruder.is_none(), || {

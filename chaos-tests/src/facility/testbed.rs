@@ -27,7 +27,9 @@ impl Clock for Facility {
 
 impl Testbed for Facility {
     /// Slow enough that several facilities can share two cores.
-    const JOB_EVERY: Duration = Duration::from_millis(170);
+    fn job_every(&self) -> Duration {
+        Duration::from_millis(170)
+    }
 
     fn size(&self) -> Size {
         self.size

@@ -5,6 +5,7 @@ mod lab;
 mod outputs;
 mod plans;
 mod regressions;
+mod simulation;
 
 use std::fs;
 use std::time::Duration;

@@ -1,0 +1,125 @@
+//! The machines of a simulated facility, and what they all share.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ed25519_dalek::SigningKey;
+use fabric_fault_points::DiskState;
+use fabric_schemas::ids::{Generated, IdSource};
+use fabric_schemas::{EndpointId, Name, Timestamp};
+use fastrand::Rng;
+
+use super::executor::{Executor, Process};
+use super::network::{Connection, Network};
+use crate::facility::{Host, NAME, Size};
+use crate::history::{Event, History};
+
+/// The start of 2026.
+const EPOCH_MS: u64 = 1_767_225_600_000;
+
+pub struct Machine {
+    pub key: SigningKey,
+    /// The latest, which may be dead.
+    process: RefCell<Process>,
+    /// Whether its service manager starts it again.
+    pub is_wanted: Cell<bool>,
+    pub clock_offset_ms: Cell<i64>,
+    pub disk: Cell<DiskState>,
+    /// Since its process started.
+    pub has_had_bad_disk: Cell<bool>,
+}
+
+impl Machine {
+    pub fn process(&self) -> Process {
+        self.process.borrow().clone()
+    }
+}
+
+pub struct World {
+    pub executor: Rc<Executor>,
+    pub size: Size,
+    pub endpoint: EndpointId,
+    pub network: Rc<Network>,
+    pub history: Arc<History>,
+    machines: BTreeMap<Host, Machine>,
+    ids: RefCell<IdSource>,
+}
+
+impl Deref for World {
+    type Target = Executor;
+
+    fn deref(&self) -> &Executor {
+        &self.executor
+    }
+}
+
+impl World {
+    pub fn new(size: Size, mut rng: Rng) -> Rc<Self> {
+        let mut ids = IdSource::seeded(rng.u64(..));
+        let executor = Executor::new(rng);
+        let machine = |host| {
+            let process = Process::new(&executor);
+            process.kill();
+            let machine = Machine {
+                key: SigningKey::from_bytes(&ids.bytes()),
+                process: RefCell::new(process),
+                is_wanted: Cell::new(true),
+                clock_offset_ms: Cell::new(0),
+                disk: Cell::new(DiskState::Sound),
+                has_had_bad_disk: Cell::new(false),
+            };
+            (host, machine)
+        };
+        Rc::new(Self {
+            machines: size.hosts().into_iter().map(machine).collect(),
+            endpoint: EndpointId::of(&Name::literal(NAME)),
+            network: Network::new(&executor),
+            history: Arc::default(),
+            ids: RefCell::new(ids),
+            executor,
+            size,
+        })
+    }
+
+    pub fn machine(&self, host: Host) -> &Machine {
+        &self.machines[&host]
+    }
+
+    /// Gives the machine a new process, and a disk that works again.
+    pub fn boot(&self, host: Host) -> Process {
+        let machine = self.machine(host);
+        machine.disk.set(DiskState::Sound);
+        machine.has_had_bad_disk.set(false);
+        machine.process.replace(Process::new(&self.executor));
+        machine.process()
+    }
+
+    pub fn connect(&self, one: Host, other: Host) -> Option<Connection> {
+        let end = |host| (host, self.machine(host).process());
+        self.network.connect([end(one), end(other)])
+    }
+
+    pub fn true_time(&self) -> Timestamp {
+        Timestamp::from_ms(EPOCH_MS).plus(self.elapsed())
+    }
+
+    pub fn time_at(&self, host: Host) -> Timestamp {
+        let offset_ms = self.machine(host).clock_offset_ms.get();
+        Timestamp::from_ms(self.true_time().as_ms().saturating_add_signed(offset_ms))
+    }
+
+    pub fn new_id<T: Generated>(&self) -> T {
+        self.ids.borrow_mut().next(self.true_time())
+    }
+
+    pub fn id_source(&self) -> IdSource {
+        self.ids.borrow_mut().fork()
+    }
+
+    pub fn note(&self, event: Event) {
+        self.history.note(self.now(), event);
+    }
+}
