@@ -98,9 +98,7 @@ async fn forward(member: &Rc<Member>, received: &Received, device: Device) -> Se
     let answer = member
         .call_bench(&device.host().name(), call, received.arrived, deadline)
         .await;
-    if let Some(order) =
-        stop.and_then(|stop| unstored_stop(&stop, &answer.clone().and_then(TryInto::try_into)))
-    {
+    if let Some(order) = stop.and_then(|stop| unstored_stop(&stop, &answer)) {
         member.ask(|call| Event::KeepStop { call, order }).await?;
     }
     Ok(received.result(answer?))

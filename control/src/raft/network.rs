@@ -124,7 +124,7 @@ impl Connection {
                 break;
             }
             let chunk = RaftCall::SnapshotChunk(SnapshotChunk {
-                transfer: transfer.clone(),
+                transfer,
                 offset,
                 data: data.into(),
             });

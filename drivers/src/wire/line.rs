@@ -241,7 +241,7 @@ impl Line {
         let was_identity_due = self.expire_identity();
         let reply = self.transport.ask(query, field).await;
         self.note(&reply, was_identity_due);
-        reply.map_err(|fault| self.to_error(fault))
+        reply.map_err(|fault| self.unactuated(fault))
     }
 
     /// Sends a command, once. [`Line::prepare`] comes first.
@@ -256,7 +256,7 @@ impl Line {
                 let message = format!("{} was sent, and {}", quote(&sent), self.describe(&why));
                 return Err(DriverError::Unknown(message));
             }
-            Err(fault) => return Err(self.to_error(fault)),
+            Err(fault) => return Err(self.unactuated(fault)),
         };
         let text = reply.text.as_deref().unwrap_or_default();
         match order.ack {
@@ -309,7 +309,7 @@ impl Line {
     }
 
     /// The error for a fault after which nothing can have been actuated.
-    fn to_error(&mut self, fault: Fault) -> DriverError {
+    fn unactuated(&mut self, fault: Fault) -> DriverError {
         match fault {
             Fault::Unsent(why) => self.back_off(&why),
             Fault::Unanswered(why) => DriverError::Unreachable(self.describe(&why)),

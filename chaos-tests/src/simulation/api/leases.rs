@@ -58,7 +58,7 @@ pub async fn acquire(
         .state()
         .leases
         .get(&id)
-        .map(|it| show(it))
+        .map(show)
         .ok_or_else(|| lease_ended(&id))
 }
 
