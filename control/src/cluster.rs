@@ -5,6 +5,8 @@ mod heads;
 mod leadership;
 mod lease;
 mod membership;
+mod raft_network;
+mod raft_server;
 mod versions;
 mod writes;
 
@@ -18,13 +20,15 @@ use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
 use fabric_trust::Identity;
 use openraft::async_runtime::WatchReceiver;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::lease::AUTHORITY_LEASE;
+use self::raft_network::Network;
+use self::raft_server::{Raft, RaftServer};
 use crate::ControlError;
-use crate::raft::{self, Metrics, Network, Raft, RaftServer};
+use crate::raft::{self, Metrics};
 use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking};
 
 /// How long a request waits to catch up with the leader. It outlasts an election.
@@ -57,6 +61,7 @@ pub struct Cluster {
     catch_up_wanted: Notify,
     write_slots: Semaphore,
     heads: RwLock<HeadComparison>,
+    has_resigned: Mutex<bool>,
 }
 
 impl Cluster {
@@ -99,6 +104,7 @@ impl Cluster {
             caught_up: watch::Sender::new(None),
             catch_up_wanted: Notify::new(),
             heads: RwLock::new(HeadComparison::resume(outvoted_at)),
+            has_resigned: Mutex::new(false),
             write_slots: Semaphore::new(writes::MAX_OPEN_WRITES),
         })
     }

@@ -1,8 +1,6 @@
 //! How this product uses openraft: its types, its timing, and the form of a log entry.
 
 mod messages;
-mod network;
-mod server;
 
 use std::fmt;
 use std::fs::File;
@@ -14,17 +12,13 @@ use openraft::impls::leader_id_adv::LeaderId;
 use openraft::type_config::alias;
 use openraft::{Config, SnapshotPolicy};
 
-pub use self::messages::{RaftCall, RaftReply};
-pub use self::network::Network;
-pub use self::server::RaftServer;
-use crate::store::MachineStore;
+pub use self::messages::{InstallSnapshot, RaftCall, RaftReply, SnapshotChunk};
 
 openraft::declare_raft_types!(
     /// A node's data is its member's name. Addresses change, so the links look them up.
     pub Types: D = StampedProposal, R = Outcome, NodeId = NodeId, Node = String
 );
 
-pub type Raft = openraft::Raft<Types, MachineStore>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;

@@ -140,8 +140,17 @@ impl Store {
     /// Opens the databases, creating what is absent. The folder is then this process's alone.
     pub fn open(folder: &Path) -> Result<Self, StoreError> {
         create_private(folder)?;
-        let log = LogStore::open(open_database(folder, LOG_FILE, format2::migrate_log)?)?;
-        let state = open_database(folder, STATE_FILE, format2::migrate_state)?;
+        let log = open_database(folder, LOG_FILE)?;
+        let state = open_database(folder, STATE_FILE)?;
+        // Neither commits until both have migrated, so the older release still opens a folder
+        // that this build cannot read.
+        write(&state, |of_state| {
+            raise_format(of_state, STATE_FILE, format2::migrate_state)?;
+            write(&log, |of_log| {
+                raise_format(of_log, LOG_FILE, format2::migrate_log)
+            })
+        })?;
+        let log = LogStore::open(log)?;
         let machine = MachineStore::open(state, folder.join(SNAPSHOT_FOLDER))?;
         let file_store = FileStore::open(folder)?;
         File::open(folder)?.sync_all()?;
@@ -157,22 +166,23 @@ fn create_private(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-fn open_database(
-    folder: &Path,
-    name: &str,
-    migrate: fn(&WriteTransaction) -> Result<(), StoreError>,
-) -> Result<Arc<Database>, StoreError> {
+fn open_database(folder: &Path, name: &str) -> Result<Arc<Database>, StoreError> {
     let path = folder.join(name);
     let database = create_database(Database::builder().set_cache_size(CACHE_BYTES), &path)?;
-    write(&database, |transaction| {
-        let found = get_from(&transaction.open_table(META)?, FORMAT_KEY)?;
-        check_format(name, found.unwrap_or(FORMAT))?;
-        if found == Some(2) {
-            migrate(transaction)?;
-        }
-        put(transaction, FORMAT_KEY, &FORMAT)
-    })?;
     Ok(Arc::new(database))
+}
+
+fn raise_format(
+    transaction: &WriteTransaction,
+    name: &str,
+    migrate: fn(&WriteTransaction) -> Result<(), StoreError>,
+) -> Result<(), StoreError> {
+    let found = get_from(&transaction.open_table(META)?, FORMAT_KEY)?;
+    check_format(name, found.unwrap_or(FORMAT))?;
+    if found == Some(2) {
+        migrate(transaction)?;
+    }
+    put(transaction, FORMAT_KEY, &FORMAT)
 }
 
 /// What a crash does to a transaction that has returned.

@@ -11,6 +11,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use fabric_control_core::fixtures::{name, open_session, stop_order};
+use fabric_control_core::state::{Change, Proposal, RequestId};
 use fabric_evidence::{ExportQuery, SealedBatch};
 use fabric_facade::Endpoint;
 use fabric_link::LinkError;
@@ -23,8 +24,10 @@ use serde_json::json;
 
 use self::facility::{Facility, deadline, eventually, patiently, receipt, whole_chain};
 use crate::ControlError;
+use crate::cluster::CATCH_UP_WITHIN;
 use crate::cluster::compaction::COMPACT_EVERY_BYTES;
 use crate::member::Member;
+use crate::peer::{self, Committed, Request};
 use crate::store::View;
 
 fn records_of(history: &[Receipt], stop: StopId) -> Vec<&Receipt> {
@@ -46,6 +49,23 @@ async fn writes_outlast_the_leader_and_a_member_returns_on_another_port() {
         let found = patiently(async || member.api.session(&session.id).await).await;
         assert_eq!(found, Ok(Some(session.clone())));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_leader_refuses_a_proposal_that_it_does_not_understand() {
+    let lab = Facility::of(&["c1", "c2"]).await;
+    let leader = lab.leader().await;
+    let follower = &lab.members[if leader == "c1" { "c2" } else { "c1" }];
+    let known = Proposal::new(RequestId::generate(), Change::Note).encode();
+    // Field 15, with the value 1.
+    let request = Request::Propose([&known[..], &[15 << 3, 1]].concat().into());
+    let (peers, leader) = (&follower.cluster.peers, name(leader));
+    let answer =
+        patiently(async || peer::ask::<Committed>(peers, &leader, &request, CATCH_UP_WITHIN).await);
+    let refusal = answer.await.err().unwrap();
+    assert!(refusal.has_reason("feature_unavailable"), "{refusal}");
+    let next = patiently(async || follower.api.change_session(open_session()).await);
+    next.await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -56,6 +56,7 @@ fn digest_of(state: &State) -> Digest {
     for grant in grants.collect::<BTreeSet<_>>() {
         facts.add(&grant[..]);
     }
+    facts.add(state.access.rights_version);
     for (pattern, quota) in &state.access.quotas {
         facts.add((pattern, &encode::<entry::Quota>(quota)[..]));
     }

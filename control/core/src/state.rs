@@ -14,6 +14,7 @@ mod change;
 mod leases;
 mod limits;
 mod maintenance;
+mod migrated;
 mod plans;
 mod record;
 mod restoration;
@@ -150,7 +151,11 @@ impl StateMachine {
             Some(answered) => self.repeat(answered),
             None => {
                 let (id, remember) = (proposal.id, !proposal.change.is_idempotent());
+                let is_migrated = proposal.is_migrated;
                 let outcome = self.state.apply(proposal, &mut effects);
+                if is_migrated {
+                    self.state.clear_later_additions(&mut effects);
+                }
                 let outcome = outcome.unwrap_or_else(Outcome::Refused);
                 if remember {
                     self.remember(id, &outcome, &mut effects);

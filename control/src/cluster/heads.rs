@@ -7,7 +7,7 @@ use fabric_control_core::heads::{Alarm, Fingerprint};
 use fabric_control_core::state::Feature;
 use fabric_schemas::{Code, MhsError, Name};
 use futures::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Cluster;
 use crate::peer::{self, Request};
@@ -15,6 +15,8 @@ use crate::store::blocking;
 
 const COMPARE_EVERY: Duration = Duration::from_secs(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+/// How long an outvoted member leaves the election to the others.
+const STAND_AFTER: Duration = Duration::from_secs(5);
 
 impl Cluster {
     /// Refuses to let anything be served from a copy that the majority contradicts.
@@ -53,6 +55,7 @@ impl Cluster {
         // What was found before a restart is logged again.
         let mut logged = Vec::new();
         let mut is_stored_as_outvoted = self.check_copy().is_err();
+        let started = Instant::now();
         loop {
             if let Ok(own) = self.fingerprints().await {
                 let mut round = self.fingerprints_of_others().await;
@@ -74,8 +77,10 @@ impl Cluster {
                 }
             }
             // Its log is sound, so it goes on voting. As a leader it would answer writes and send
-            // snapshots from its copy.
-            self.raft.runtime_config().elect(outvoted_at.is_none());
+            // snapshots from its copy. But if its log is the longest, nobody else can win: it then
+            // stands, passes its log on, and hands over.
+            let leader_seen_at = self.caught_up.borrow().unwrap_or(started);
+            self.allow_elections(outvoted_at.is_none() || leader_seen_at.elapsed() > STAND_AFTER);
             if outvoted_at.is_some() {
                 self.hand_over().await;
             }

@@ -73,8 +73,17 @@ impl Cluster {
 
     /// For a member that is shutting down: it stands for no further election, and hands over.
     pub async fn resign(&self) {
-        self.raft.runtime_config().elect(false);
+        *self.has_resigned.lock() = true;
+        self.allow_elections(false);
         self.hand_over().await;
+    }
+
+    /// Sets whether this member stands for election. One that has resigned never does.
+    pub(super) fn allow_elections(&self, may_stand: bool) {
+        let has_resigned = self.has_resigned.lock();
+        self.raft
+            .runtime_config()
+            .elect(may_stand && !*has_resigned);
     }
 
     /// Whether this member led, and another now does. If not, an ordinary election follows its exit.
@@ -104,21 +113,24 @@ impl Cluster {
     }
 
     /// Of the linked voters that stay, the one with most of the log, and then the one that answered
-    /// last. None unless this member leads.
+    /// last. One whose copy differs from this member's is the last choice.
+    /// None unless this member leads.
     fn successor(&self) -> Option<(NodeId, Name)> {
         let metrics = self.metrics();
         let matched = metrics.replication.as_ref()?;
         let answered = metrics.heartbeat.as_ref()?;
         let voters = metrics.membership_config.membership().get_joint_config();
         let roster = self.state().roster;
+        let alarms = self.alarms();
         let members = roster.members.iter();
         members
             .map(|(name, key)| (key.node_id(), name.clone()))
             .filter(|(id, name)| *id != self.id && self.is_online(name))
             .filter(|(id, _)| voters.iter().all(|config| config.contains(id)))
-            .max_by_key(|(id, _)| {
+            .max_by_key(|(id, name)| {
+                let differs = alarms.iter().any(|alarm| self.subject_of(alarm) == name);
                 let answered_at = answered.get(id).and_then(|at| at.as_deref());
-                (matched.get(id), answered_at)
+                (!differs, matched.get(id), answered_at)
             })
     }
 }

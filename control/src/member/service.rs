@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ed25519_dalek::VerifyingKey;
-use fabric_control_core::state::PublicKey;
+use fabric_control_core::state::{Proposal, PublicKey};
 use fabric_evidence::SealedBatch;
 use fabric_link::{BenchLink, MemberService};
 use fabric_proto::pb::cluster as pb;
 use fabric_proto::reply::MemberReply;
-use fabric_proto::wire::{Wire, field};
+use fabric_proto::wire::{Wire, WireError, field};
 use fabric_proto::{Appended, Hello, Question, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
@@ -121,7 +121,12 @@ impl LinkService {
                 let end = cluster.with_record(move |record| record.backfill(floor, &runs));
                 Reply::RecordEnd(end.await?)
             }
-            Request::Propose(encoded) => Reply::Committed(cluster.propose(encoded).await?),
+            Request::Propose(encoded) => {
+                // Once in the log, an entry stops every member that cannot read it.
+                Proposal::decode(encoded.clone())
+                    .map_err(|cause| not_understood(&cluster.name, &cause))?;
+                Reply::Committed(cluster.propose(encoded).await?)
+            }
             Request::Confirm => Reply::Confirmed(cluster.confirm().await?),
             Request::AwaitApplied(index) => {
                 // A member that is far behind takes no commands, so no write waits for it.
@@ -148,4 +153,11 @@ impl LinkService {
             Request::Benches => Reply::Benches(self.benches.ready()),
         })
     }
+}
+
+fn not_understood(leader: &Name, cause: &WireError) -> MhsError {
+    let message = format!("{leader} leads, and does not understand this change: {cause}");
+    MhsError::new(Code::UnsupportedFeature, message)
+        .reason("feature_unavailable")
+        .remedy("Finish upgrading the members, and try again.")
 }

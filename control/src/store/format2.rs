@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::log::{ENTRIES, PURGED, VOTE};
-use super::machine::PROGRESS;
+use super::machine::{PROGRESS, ROWS, load};
 use super::{META, StoreError, get_from, put, stored};
 
 #[derive(Deserialize)]
@@ -86,6 +86,8 @@ pub fn migrate_log(transaction: &WriteTransaction) -> Result<(), StoreError> {
 }
 
 pub fn migrate_state(transaction: &WriteTransaction) -> Result<(), StoreError> {
+    // The format rises only if this build reads every row.
+    load(&transaction.open_table(ROWS)?)?;
     rewrite(transaction, PROGRESS, |old: Progress| stored::Progress {
         applied: old.applied.map(log_id),
         membership_id: old.membership.log_id.map(log_id),
@@ -136,6 +138,7 @@ fn entry(old: Entry) -> Result<stored::Entry, StoreError> {
 
 fn proposal(json: &[u8]) -> Result<Proposal, StoreError> {
     let mut proposal: Proposal = serde_json::from_slice(json)?;
+    proposal.is_migrated = true;
     // Format 2 checked a batch's receipts as it applied them. One that fails here was refused
     // there, and it is refused again for lacking its summaries.
     if let Change::Append { bench, batch, .. } = &proposal.change

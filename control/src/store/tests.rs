@@ -75,7 +75,7 @@ fn a_folder_has_one_user_at_a_time() {
 fn a_newer_or_an_unreleased_format_is_refused_by_name() {
     for (format, advice) in [(FORMAT + 1, "upgrade it"), (1, "no release wrote")] {
         let folder = TempDir::new().unwrap();
-        let database = open_database(folder.path(), STATE_FILE, format2::migrate_state).unwrap();
+        let database = open_database(folder.path(), STATE_FILE).unwrap();
         write(&database, |transaction| {
             put(transaction, FORMAT_KEY, &format)
         })
@@ -123,12 +123,41 @@ async fn a_log_of_format_2_that_was_never_applied_gives_the_state_that_the_relea
             "sessions": state.sessions.iter().collect::<Vec<_>>(),
             "leases": state.leases,
             "devices": state.directory,
+            "rights_version": state.access.rights_version,
+            "cuts": state.cuts,
+            "ended_leases": state.benches["b1"].ended_leases,
             "custody": state.benches["b1"].custody,
             "chain": state.benches["b1"].chain,
         });
         (facts, runs)
     });
     assert_eq!(released, replayed);
+}
+
+#[test]
+fn a_folder_of_format_2_keeps_its_format_unless_both_files_can_be_read() {
+    for damaged in [STATE_FILE, LOG_FILE] {
+        let folder = folder_of_format_2();
+        let open = |file| open_database(folder.path(), file).unwrap();
+        write(&open(damaged), |transaction| {
+            if damaged == STATE_FILE {
+                transaction
+                    .open_table(machine::ROWS)?
+                    .insert(r#""access""#, "{}")?;
+            } else {
+                transaction
+                    .open_table(log::ENTRIES)?
+                    .insert(1, &[0xff][..])?;
+            }
+            Ok(())
+        })
+        .unwrap();
+        let refusal = Store::open(folder.path());
+        assert!(matches!(refusal, Err(StoreError::Damaged(_))));
+        for file in [STATE_FILE, LOG_FILE] {
+            assert_eq!(get::<u32>(&open(file), FORMAT_KEY).unwrap(), Some(2));
+        }
+    }
 }
 
 #[test]

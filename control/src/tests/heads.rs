@@ -1,12 +1,21 @@
 //! A member whose copy differs from the others'.
 
-use fabric_control_core::fixtures::name;
+use fabric_control_core::fixtures::{name, open_session};
 use fabric_control_core::heads::Alarm;
+use fabric_facade::Endpoint;
 use serde_json::json;
 
-use super::facility::{Facility, eventually};
+use super::facility::{Facility, eventually, patiently};
 use crate::store::Store;
 use crate::store::tests::damage_row;
+
+async fn damage_and_restart(lab: &mut Facility, member: &'static str) {
+    lab.stop(member).await;
+    // A stopped member's last connections may hold its files a moment longer.
+    let store = eventually(async || Store::open(&lab.folder(member)).ok()).await;
+    damage_row(store, r#""access""#, r#""write","#, "");
+    lab.start(member, None).await.unwrap();
+}
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() {
@@ -15,11 +24,7 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
     eventually(async || lab.any().cluster.agreed_at(&name("c3"))).await;
     assert_eq!(lab.any().cluster.alarms(), []);
 
-    lab.stop("c3").await;
-    // A stopped member's last connections may hold its files a moment longer.
-    let store = eventually(async || Store::open(&lab.folder("c3")).ok()).await;
-    damage_row(store, r#""access""#, r#""write","#, "");
-    lab.start("c3", None).await.unwrap();
+    damage_and_restart(&mut lab, "c3").await;
     let _linked = lab.link(&bench).await;
     let refusal = eventually(async || lab.members["c3"].cluster.check_copy().err()).await;
     assert!(refusal.has_reason("diverged"));
@@ -46,4 +51,27 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
     }
     lab.start("c3", None).await.unwrap();
     assert!(lab.any().cluster.check_copy().is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_entry_that_reached_only_an_outvoted_member_outlives_the_leader() {
+    let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
+    eventually(async || lab.any().cluster.agreed_at(&name("c3"))).await;
+    damage_and_restart(&mut lab, "c3").await;
+    eventually(async || lab.members["c3"].cluster.check_copy().err()).await;
+    let (leader, behind) = eventually(async || match lab.leader().await {
+        "c1" => Some(("c1", "c2")),
+        "c2" => Some(("c2", "c1")),
+        _ => None,
+    })
+    .await;
+
+    *lab.members[behind].service.deaf_to.write() = vec![name(leader)];
+    let opened = patiently(async || lab.members[leader].api.change_session(open_session()).await);
+    let session = opened.await.unwrap();
+    lab.stop(leader).await;
+
+    let cluster = &lab.members[behind].cluster;
+    eventually(async || cluster.leadership().own_term()).await;
+    eventually(async || cluster.state().sessions.get(&session.id).cloned()).await;
 }

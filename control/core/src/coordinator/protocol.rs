@@ -133,7 +133,7 @@ pub enum Event {
     },
     HeldStopFound {
         id: ReceiptId,
-        /// As `catch_up` in the action.
+        /// The member caught up before it looked, so a stop that it did not find may be proposed.
         caught_up: bool,
         result: Result<Recorded, MhsError>,
     },
@@ -204,8 +204,8 @@ pub enum Action {
         put: Vec<Arc<HeldStop>>,
         remove: Vec<ReceiptId>,
     },
-    /// Look in the record, after catching up with the leader if `catch_up`.
-    /// [`Event::HeldStopFound`], with an error if either fails.
+    /// Look in the record, after trying to catch up with the leader if `catch_up`.
+    /// [`Event::HeldStopFound`].
     FindHeldStop {
         id: ReceiptId,
         stop: StopId,

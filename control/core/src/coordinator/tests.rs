@@ -302,19 +302,11 @@ impl Rig {
                 self.disk.retain(|id, _| !remove.contains(id));
                 return Some(Event::Stored { is_durable: true });
             }
-            Action::FindHeldStop {
-                id,
-                stop,
-                catch_up: caught_up,
-            } => {
-                let result = match caught_up && !self.has_quorum {
-                    true => no_answer(),
-                    false => Ok(self.recorded(id, stop)),
-                };
+            Action::FindHeldStop { id, stop, catch_up } => {
                 return Some(Event::HeldStopFound {
                     id,
-                    caught_up,
-                    result,
+                    caught_up: catch_up && self.has_quorum,
+                    result: Ok(self.recorded(id, stop)),
                 });
             }
             Action::SortBenchStops { link, stops, .. } => {

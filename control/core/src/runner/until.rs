@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_plan::Condition;
+use fabric_plan::{Condition, DEFAULT_EVERY_MS};
 use fabric_schemas::manifest::Quality;
 use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::Status;
@@ -13,8 +13,6 @@ use serde_json::Value;
 use super::io::{Exchange, Io};
 use super::protocol::{ApiCall, Reply, Request, wrong_reply};
 use crate::state::{AttemptResult, PlanSpec};
-
-const READ_EVERY_MS: u64 = 200;
 
 pub(super) struct Until {
     pub spec: Arc<PlanSpec>,
@@ -59,7 +57,7 @@ impl Until {
                     MhsError::new(Code::PreconditionUnmet, message).reason("until_timed_out");
                 return Some(AttemptResult::by_error(Status::Failed, error));
             }
-            let every = Duration::from_millis(condition.every_ms.unwrap_or(READ_EVERY_MS));
+            let every = Duration::from_millis(condition.every_ms.unwrap_or(DEFAULT_EVERY_MS));
             self.exchange.pause(every.min(left), io);
         }
     }

@@ -26,6 +26,9 @@ pub struct Proposal {
     pub change: Change,
     /// It is recorded only if the change takes effect.
     pub receipt: Option<ClusterReceipt>,
+    /// It comes from a log of format 2, and has only the effects that it had there.
+    #[serde(skip)]
+    pub is_migrated: bool,
 }
 
 impl Proposal {
@@ -34,6 +37,7 @@ impl Proposal {
             id,
             change,
             receipt: None,
+            is_migrated: false,
         }
     }
 
@@ -47,6 +51,7 @@ impl Proposal {
                 stop_id: receipt.vendor.fabric.stop_id,
                 body: json::canonical(receipt),
             }),
+            is_migrated: false,
         }
     }
 }

@@ -27,6 +27,9 @@ impl Proposal {
 
     /// Reads a proposal whole, or not at all. Protobuf and JSON readers skip what they do not
     /// know, and a member that applied only part of an entry would differ from the others.
+    ///
+    /// It is whole if it is no shorter when written again. `documents!` says what that asks of a
+    /// later build.
     pub fn decode(encoded: Bytes) -> Result<Self, WireError> {
         let sent_bytes = encoded.len();
         let message = entry::Proposal::decode(encoded).map_err(WireError::invalid)?;
@@ -45,7 +48,7 @@ impl Proposal {
     }
 }
 
-message!(Proposal => entry::Proposal { id, change, receipt });
+message!(Proposal => entry::Proposal { id, change, receipt, is_migrated });
 message!(ClusterReceipt => entry::ClusterReceipt { id, stop_id, body });
 oneof!(Change => entry::Change, entry::change::Kind {
     Found(foundation),

@@ -115,16 +115,11 @@ impl Performer {
                 is_durable: self.store(put, remove).await,
             },
             Action::FindHeldStop { id, stop, catch_up } => {
-                let finding = async {
-                    if catch_up {
-                        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
-                    }
-                    self.recorder.find_stop(id, stop).await
-                };
+                let caught_up = catch_up && self.cluster.catch_up(CATCH_UP_WITHIN).await.is_ok();
                 Event::HeldStopFound {
                     id,
-                    caught_up: catch_up,
-                    result: finding.await,
+                    caught_up,
+                    result: self.recorder.find_stop(id, stop).await,
                 }
             }
             Action::SortBenchStops {

@@ -1,6 +1,8 @@
 //! The runtime of the [`PlanRunner`], which exists only while this member leads.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_control_core::runner::{
     Action, ApiCall, COMMAND_DEADLINE, Event, PlanRunner, Reply, Request, StepCommand,
@@ -9,12 +11,13 @@ use fabric_control_core::state::PlanSpec;
 use fabric_facade::methods::{Heartbeat, ReadResource, RequestPermit, SendCommand};
 use fabric_facade::{Endpoint, IntoRequest};
 use fabric_proto::bench::Origin;
-use fabric_schemas::MhsError;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::time::millis;
+use fabric_schemas::{Code, MhsError};
 use fabric_server::Deputy;
+use futures::FutureExt;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::member::benches::Benches;
@@ -22,6 +25,7 @@ use crate::member::cuts::{ASK_WITHIN, Cuts};
 use crate::member::recorder::with_context;
 
 const READ_DEADLINE_MS: u64 = 10_000;
+const CATCH_UP_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 pub struct PlanLeader {
     cluster: Arc<Cluster>,
@@ -64,7 +68,9 @@ impl PlanLeader {
     /// Dropping it drops every request that is under way. Commands that were sent go on.
     async fn lead(self: &Arc<Self>, term: u64) {
         let cluster = &self.cluster;
-        while cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {}
+        while cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
+            sleep(CATCH_UP_AGAIN_AFTER).await;
+        }
         let deputy = Arc::new(Deputy::new(self.api.clone(), term));
         let mut runner = PlanRunner::new(term, cluster.endpoint_id.clone(), IdSource::random());
         let mut under_way = JoinSet::new();
@@ -100,7 +106,8 @@ impl PlanLeader {
                 Event::Timer(plan)
             }
             Action::Request(ticket, request) => {
-                Event::Reply(ticket, self.serve(*request, &deputy).await)
+                let served = AssertUnwindSafe(self.serve(*request, &deputy)).catch_unwind();
+                Event::Reply(ticket, served.await.unwrap_or_else(|_| Err(panicked())))
             }
         }
     }
@@ -168,6 +175,12 @@ impl PlanLeader {
             }
         })
     }
+}
+
+/// The answer to a request whose task panicked, so that the other plans go on.
+fn panicked() -> MhsError {
+    let message = "the leader failed while it served a request of this plan";
+    MhsError::new(Code::Internal, message)
 }
 
 fn command_of(step: StepCommand) -> SendCommand {

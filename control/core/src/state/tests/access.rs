@@ -334,3 +334,34 @@ fn an_override_is_gone_once_its_command_has_acted() {
         assert_eq!(lab.machine.state.access.overrides.len(), left);
     }
 }
+
+#[test]
+fn an_entry_of_format_2_sets_nothing_that_its_release_did_not_keep() {
+    for is_migrated in [false, true] {
+        let mut lab = Lab::new();
+        let token = lab.token("agent:a", PrincipalKind::Agent);
+        let Outcome::Session(session) = lab.session_with(&token) else {
+            panic!("no session");
+        };
+        lab.acquire(&session.id, &["b1/psu"]).unwrap();
+        let grant = fabric_access::Grant::everywhere(&session.principal, &[]);
+        for change in [
+            AccessChange::AddGrant(grant.clone()),
+            AccessChange::RemoveGrant(grant.id),
+            AccessChange::RevokeToken(token),
+        ] {
+            let proposal = Proposal {
+                is_migrated,
+                ..Proposal::new(RequestId::generate(), Change::Access(change))
+            };
+            assert_eq!(lab.propose(proposal), Outcome::Done);
+        }
+        lab.restart();
+        let state = &lab.machine.state;
+        let session = state.sessions.get(&session.id).unwrap();
+        assert!(session.closed_at.is_some());
+        assert_eq!(session.abandoned.is_none(), is_migrated);
+        assert_eq!(state.access.rights_version == 0, is_migrated);
+        assert_eq!(state.benches["b1"].ended_leases.is_empty(), is_migrated);
+    }
+}

@@ -6,9 +6,10 @@ use std::io::Write;
 use fabric_schemas::{Code, InstanceId, MhsError};
 use parking_lot::Mutex;
 
-use super::messages::{InstallSnapshot, SnapshotChunk};
-use super::{Raft, RaftCall, RaftReply, Snapshot};
+use crate::raft::{InstallSnapshot, RaftCall, RaftReply, Snapshot, SnapshotChunk, Types};
 use crate::store::{MachineStore, blocking};
+
+pub type Raft = openraft::Raft<Types, MachineStore>;
 
 pub struct RaftServer {
     raft: Raft,

@@ -17,9 +17,8 @@ use openraft::raft::{
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use tokio::io::AsyncReadExt;
 
-use super::messages::{InstallSnapshot, SnapshotChunk};
-use super::{RaftCall, RaftReply, Snapshot, Types, Vote};
 use crate::peer::{self, Reply, Request, unexpected_reply};
+use crate::raft::{InstallSnapshot, RaftCall, RaftReply, Snapshot, SnapshotChunk, Types, Vote};
 use crate::store::{Record, blocking};
 
 // openraft suggests one heartbeat interval for each call. Over a slow link or disk no call would
