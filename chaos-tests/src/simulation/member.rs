@@ -409,18 +409,11 @@ impl Member {
                 }
                 Event::Stored { is_durable }
             }
-            Action::FindHeldStop { id, stop, catch_up } => {
-                let ready = if catch_up {
-                    cluster.catch_up().await
-                } else {
-                    Ok(())
-                };
-                Event::HeldStopFound {
-                    id,
-                    caught_up: catch_up,
-                    result: ready.map(|()| cluster.find_stop(id, stop)),
-                }
-            }
+            Action::FindHeldStop { id, stop, catch_up } => Event::HeldStopFound {
+                id,
+                caught_up: catch_up && cluster.catch_up().await.is_ok(),
+                result: Ok(cluster.find_stop(id, stop)),
+            },
             Action::SortBenchStops {
                 link,
                 stops,
