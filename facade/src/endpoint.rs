@@ -55,8 +55,8 @@ pub trait Endpoint: Send + Sync + 'static {
     /// Whether it may pass on commands right now. Reads, stops and cancels never ask.
     fn authority(&self) -> Result<(), MhsError>;
 
-    /// Fails if its own data is known to be wrong. It then serves only its status, and what makes
-    /// instruments safer.
+    /// Fails if its own data is known to be wrong. It then serves only its status, the list of
+    /// devices, stops, and commands that switch off.
     fn integrity(&self) -> Result<(), MhsError> {
         Ok(())
     }

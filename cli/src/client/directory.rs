@@ -1,10 +1,13 @@
 //! From the names that a person types to devices, resources and capabilities.
 
+use fabric_facade::IntoRequest;
 use fabric_facade::client::Client;
-use fabric_facade::methods::{GetDevice, ListDevices};
+use fabric_facade::methods::{DeviceList, GetDevice, ListDevices};
 use fabric_schemas::manifest::{Binding, Manifest, Resource};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use fabric_source::suggest;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::Failure;
 
@@ -38,7 +41,13 @@ pub struct Directory(pub Vec<DeviceId>);
 
 impl Directory {
     pub async fn fetch(client: &Client) -> Result<Self, MhsError> {
-        let summaries = client.send(ListDevices::summaries()).await?.devices;
+        // A stop depends on this, so nothing else that an endpoint says of a device may fail it.
+        #[derive(Deserialize, JsonSchema)]
+        struct Listed {
+            device_id: DeviceId,
+        }
+        let list = ListDevices::summaries().read_as::<DeviceList<Listed>>();
+        let summaries = client.send(list).await?.devices;
         Ok(Self(summaries.into_iter().map(|s| s.device_id).collect()))
     }
 

@@ -57,7 +57,8 @@ impl Router {
         deadline: Instant,
     ) -> Result<BenchReply, MhsError> {
         // Event streams that are already open come here without passing through a method.
-        if !call.is_urgent() {
+        let makes_safe = matches!(&call, BenchCall::Command(it) if it.clearance.makes_safe);
+        if !call.is_urgent() && !makes_safe {
             self.cluster.check_copy()?;
         }
         if call.discloses() && origin.token_id.is_some() && self.cluster.authority().is_err() {

@@ -39,6 +39,8 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
     let client = lab.client("c3");
     let refusal = client.call("x-fabric.grants.list", json!({})).await;
     assert!(refusal.unwrap_err().has_reason("diverged"));
+    let listed = client.call("mhs.devices.list", json!({})).await;
+    assert_eq!(listed.unwrap()["devices"].as_array().unwrap().len(), 1);
     let stop = client
         .call("mhs.safety.estop", json!({"reason": "smoke"}))
         .await;

@@ -19,7 +19,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use fabric_facade::methods::{
-    Deadline, GetStatus, Kind, Method, MethodId, Rights, method_not_found,
+    Deadline, GetStatus, Kind, ListDevices, Method, MethodId, Rights, method_not_found,
 };
 use fabric_facade::rpc::Outcome;
 use fabric_facade::{AdminRequest, match_method, session_required};
@@ -46,7 +46,7 @@ trait Serve: Method {
 
 type Answer<M> = Result<Encoded<<M as Method>::Result>, MhsError>;
 
-/// A `T` as JSON. A bench's answer is passed on like this, byte for byte, without being parsed.
+/// A `T` as JSON. A bench's receipt is passed on like this, byte for byte, without being parsed.
 pub struct Encoded<T>(RawJson, PhantomData<fn() -> T>);
 
 impl<T> Encoded<T> {
@@ -74,11 +74,20 @@ pub fn is_exempt(method: MethodId, call: &Call<'_>) -> bool {
     }
 }
 
+/// A client needs the list of devices to stop one by its short name.
+fn is_served_despite_damage(method: MethodId, call: &Call<'_>) -> bool {
+    method.info().kind == Kind::Urgent
+        || [GetStatus::ID, ListDevices::ID].contains(&method)
+        || commands::makes_safe(method, call)
+}
+
 pub async fn run(name: &str, mut call: Call<'_>) -> Outcome {
     let method = MethodId::from_name(name).ok_or_else(|| method_not_found(name))?;
     let info = method.info();
-    if info.kind != Kind::Urgent && method != GetStatus::ID {
-        call.endpoint.integrity()?;
+    if let Err(damage) = call.endpoint.integrity()
+        && !is_served_despite_damage(method, &call)
+    {
+        return Err(damage);
     }
     if info.deadline == Deadline::Optional {
         return authorise_and_serve(method, call).await;

@@ -164,7 +164,7 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// Asks the bench that owns `device`, and passes its answer on as it is.
+    /// Asks the bench that owns `device`, and passes its answer on.
     pub async fn forward<T>(
         &self,
         device: &DeviceId,
