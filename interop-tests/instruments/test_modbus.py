@@ -51,5 +51,8 @@ def test_write_multiple_uses_functions_15_and_16_alone(facility, name, tmp_path,
     text = starter("modbus").replace("[modbus]\n", "[modbus]\nwrite_multiple = true\n")
     device = facility.add_profile(name, text, wiring.address)
     assert verdict(device.write(setpoint=55, heating=True)) == verdict(device.stop()) == COMPLETED
-    assert wiring.oven.log == [("setpoint", 55), ("heating", True), ("heating", False)]
-    assert [it[7] for it in wiring.cable.requests if it[7] > 4] == [16, 15, 15]
+    # A stop that cuts into one of the bench's own reads is sent at once, and again for its answer.
+    stops = len(wiring.oven.log) - 2
+    assert stops in (1, 2)
+    assert wiring.oven.log == [("setpoint", 55), ("heating", True)] + [("heating", False)] * stops
+    assert [it[7] for it in wiring.cable.requests if it[7] > 4] == [16, 15] + [15] * stops
