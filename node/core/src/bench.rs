@@ -303,6 +303,7 @@ impl Bench {
         match self.stage {
             Stage::Starting if self.has_started() => {
                 self.stage = Stage::Serving;
+                Stopping::resume(&mut self.devices, &mut self.cx);
                 self.cx.emit(Action::Started);
             }
             Stage::Serving if self.is_drained() => {

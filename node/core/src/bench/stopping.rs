@@ -62,6 +62,16 @@ impl Stopping {
         Self::begin(devices, slots, order, &Origin::Facility, None, cx)
     }
 
+    /// Repeats the stops that a crash cut off between a device's latch and its receipt. The cluster
+    /// may not offer them again: it takes the receipt of any one device as the whole bench's.
+    pub fn resume(devices: &mut Devices, cx: &mut Context) {
+        for slot in devices.serving_slots() {
+            for order in devices[slot].device.ledger().unrecorded_stops() {
+                Self::begin(devices, vec![slot], order, &Origin::Facility, None, cx);
+            }
+        }
+    }
+
     /// The bench's own stop of every device.
     pub fn unasked(devices: &mut Devices, reason: &str, cx: &mut Context) {
         let order = StopOrder {

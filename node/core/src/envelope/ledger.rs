@@ -67,6 +67,9 @@ pub struct Ledger {
     /// Anyone can have any number of these, so they must not crowd out the others.
     pub(super) rule_permits: SpentPermits,
     recorded_stops: VecDeque<StopId>,
+    /// Stops of the cluster's that have latched the device, and have no receipt yet.
+    #[serde(skip_serializing_if = "VecDeque::is_empty")]
+    unrecorded_stops: VecDeque<StopOrder>,
     pub(super) meters: Meters,
     /// By resource and state field.
     pub(super) swings: BTreeMap<String, Vec<Swing>>,
@@ -203,12 +206,26 @@ impl Ledger {
         };
     }
 
+    /// Keeps the order until [`Self::record_stop`].
+    pub fn begin_stop(&mut self, order: &StopOrder) {
+        self.unrecorded_stops.retain(|it| it.id != order.id);
+        if self.unrecorded_stops.len() == MAX_RECORDED_STOPS {
+            self.unrecorded_stops.pop_front();
+        }
+        self.unrecorded_stops.push_back(order.clone());
+    }
+
+    pub fn unrecorded_stops(&self) -> Vec<StopOrder> {
+        self.unrecorded_stops.iter().cloned().collect()
+    }
+
     /// Call it with the stop's receipt: until that is durable, the stop may be offered again.
     pub fn record_stop(&mut self, id: StopId) {
         if self.recorded_stops.len() == MAX_RECORDED_STOPS {
             self.recorded_stops.pop_front();
         }
         self.recorded_stops.push_back(id);
+        self.unrecorded_stops.retain(|order| order.id != id);
     }
 
     pub fn has_recorded(&self, id: StopId) -> bool {

@@ -160,6 +160,9 @@ impl Stop {
         if matches!(origin, Origin::Facility) && order.only.is_none() {
             latch.uncommitted = Some(order.clone());
         }
+        if matches!(origin, Origin::Facility) {
+            device.record.ledger_mut().begin_stop(order);
+        }
         let reason = format!("emergency stop: {}", order.reason);
         let why = Interruption::new(&order.principal, reason)
             .asked_by(owner::asker(device, &order.principal, &order.session_id))

@@ -258,3 +258,25 @@ fn a_stop_is_latched_at_once_and_its_receipt_counts_its_wait_for_the_bench() {
     let output = rig.recorded(CapabilityId::ESTOP).remove(0).output.unwrap();
     assert_eq!(output["latch_latency_ms"], 40);
 }
+
+#[test]
+fn a_facility_stop_that_a_crash_cut_off_gets_its_receipt_after_the_restart() {
+    let (rig, order) = (Rig::new(|_| {}), order());
+    let stop_id = order.id;
+    rig.instrument.panel().stop_lingers = true;
+    rig.submit(Event::FacilityStop {
+        id: crate::CallId(u64::MAX),
+        order,
+    });
+    rig.pass(Duration::from_millis(10));
+    assert!(rig.recorded(CapabilityId::ESTOP).is_empty());
+
+    rig.instrument.panel().stop_lingers = false;
+    let rig = rig.after_power_cut();
+    rig.pass(Duration::from_secs(1));
+    let rig = rig.after_power_cut();
+    rig.pass(Duration::from_secs(1));
+    let receipts = rig.recorded(CapabilityId::ESTOP);
+    let stops = Vec::from_iter(receipts.iter().map(|it| it.vendor.fabric.stop_id));
+    assert_eq!(stops, [Some(stop_id)]);
+}
