@@ -54,6 +54,7 @@ fn owed(loss: Loss, call: &Call) -> Option<Promise> {
 }
 
 /// A stop must be confirmed. Anything else must get the bench's own decision, on its merits.
+/// That includes dropping a waiting command because its device was sent to its safe state.
 fn is_served(call: &Call) -> bool {
     let Some(receipt) = &call.receipt else {
         return false;
@@ -68,6 +69,7 @@ fn is_served(call: &Call) -> bool {
                 Code::DeviceBusy
                     | Code::DeviceNotReady
                     | Code::LeaseConflict
+                    | Code::OutcomeAborted
                     | Code::PreconditionUnmet
             )
     };

@@ -116,16 +116,24 @@ impl Leases {
         }
     }
 
-    fn own_lease(&self, request: &AdminRequest<'_>, id: LeaseId) -> Result<Lease, MhsError> {
-        let state = self.cluster.state();
-        let lease = state.lease(&id, self.cluster.now())?;
+    /// A member that is behind must not say that a lease has ended: whoever wanted to end it would
+    /// leave its outputs on.
+    async fn live_lease(&self, id: &LeaseId) -> Result<Lease, MhsError> {
+        let find = |state: &State| state.lease(id, self.cluster.now()).ok().cloned();
+        let found = self.cluster.look_up(find).await?;
+        found.ok_or_else(|| lease_ended(id))
+    }
+
+    async fn own_lease(&self, request: &AdminRequest<'_>, id: LeaseId) -> Result<Lease, MhsError> {
+        let lease = self.live_lease(&id).await?;
         if lease.tenant.principal != request.caller.principal.id {
             return Err(lease_ended(&id));
         }
         if lease.tenant.is_plan {
             return Err(held_by_plan(&id));
         }
-        (is_in_scope(lease, &state, request.caller).then(|| lease.clone())).ok_or_else(out_of_scope)
+        let is_reachable = is_in_scope(&lease, &self.cluster.state(), request.caller);
+        is_reachable.then_some(lease).ok_or_else(out_of_scope)
     }
 
     fn show_lease(
@@ -235,7 +243,7 @@ impl Handler<RenewLease> for Leases {
         request: &AdminRequest<'_>,
         params: RenewLease,
     ) -> Result<LeaseView, MhsError> {
-        let lease = self.own_lease(request, params.lease)?;
+        let lease = self.own_lease(request, params.lease).await?;
         let caller = request.caller;
         if let Some(device) = lease.asked.iter().find(|id| !caller.may_write(id)) {
             let message = format!("the right to write to {device}, which the lease needs, is gone");
@@ -257,7 +265,7 @@ impl Handler<ReleaseLease> for Leases {
         request: &AdminRequest<'_>,
         params: ReleaseLease,
     ) -> Result<ReleasedLease, MhsError> {
-        let lease = self.own_lease(request, params.lease)?;
+        let lease = self.own_lease(request, params.lease).await?;
         let abandon = params.additions.and_then(|it| it.abandon);
         let by = &request.caller.principal;
         self.end_lease(by, request.session, RELEASED, &lease, abandon)
@@ -272,11 +280,7 @@ impl Handler<BreakLease> for Leases {
         params: BreakLease,
     ) -> Result<ReleasedLease, MhsError> {
         let BreakLease { lease, reason } = params;
-        let lease = self
-            .cluster
-            .state()
-            .lease(&lease, self.cluster.now())?
-            .clone();
+        let lease = self.live_lease(&lease).await?;
         self.end_lease(
             &request.caller.principal,
             request.session,

@@ -63,11 +63,11 @@ pub async fn acquire(
 }
 
 pub async fn end(member: &Rc<Member>, received: &Received, id: &LeaseId) -> Served {
-    let lease = member
-        .cluster
-        .state()
-        .lease(id, member.cluster.time())?
-        .clone();
+    let cluster = &member.cluster;
+    if cluster.state().lease(id, cluster.time()).is_err() {
+        cluster.catch_up().await?;
+    }
+    let lease = cluster.state().lease(id, cluster.time())?.clone();
     let change = match received.request {
         Request::Break(_) => OrderChange::Break(id.clone(), Cause::new("its lease was broken")),
         _ => OrderChange::End(id.clone()),
