@@ -175,13 +175,12 @@ impl<'a> Story<'a> {
 
     /// A plan never goes on: it fails at its next step.
     fn may_know(&self, cut: Instant, again: Instant) -> bool {
-        let tells = |call: &Call| match call.status() {
-            Some(Status::Completed) => false,
-            Some(Status::Rejected) => call.error().is_some_and(|error| {
+        let tells = |call: &Call| match call.was_denied() {
+            true => call.error().is_some_and(|error| {
                 error.has_reason(INTERRUPTED) || error.code == Code::EstopEngaged
             }),
             // Its own work was cut short, or the answer that told it was lost.
-            _ => !call.was_denied(),
+            false => call.status() != Some(Status::Completed),
         };
         let mut calls = self.commands.iter().filter(|it| it.began < again);
         calls.any(|it| it.ended > cut && tells(it) || it.ended <= cut && is_in_doubt(it))

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_proto::bench::{Actor, Command, MAX_OPEN_COMMANDS};
+use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, Object, RawJson};
 use serde_json::{Value, json};
@@ -323,8 +324,12 @@ impl Claim {
                 let receipt = operation.receipt();
                 if let Err(error) = written {
                     // The journal tries again, and the claim stands until it succeeds.
-                    let error = match receipt.status {
-                        Status::Rejected => error,
+                    let error = match (receipt.status, &receipt.error) {
+                        // The news of a cut is given once, so it must not be lost with the receipt.
+                        (Status::Rejected, Some(refusal)) if reports_cut(refusal) => {
+                            refusal.clone().detail("receipt_recorded", false)
+                        }
+                        (Status::Rejected, _) => error,
                         _ => unrecorded().reason("journal_write_failed"),
                     };
                     device.open[self.id].is_unrecorded = true;
@@ -345,6 +350,10 @@ impl Claim {
         };
         Some(Step::Moved)
     }
+}
+
+fn reports_cut(refusal: &MhsError) -> bool {
+    refusal.has_reason(INTERRUPTED) || refusal.code == Code::EstopEngaged
 }
 
 /// Chains a refusal that has no claim on its command id.

@@ -392,3 +392,14 @@ fn a_close_does_not_wait_for_a_receipt_that_the_disk_has_refused() {
     assert_eq!(close(&rig, crashed()).pending.len(), 1);
     assert!(now() - began < PATIENCE / 2);
 }
+
+#[test]
+fn an_owner_hears_of_a_cut_even_if_the_disk_cannot_take_the_refusal() {
+    let rig = heating(|_| {});
+    open_the_door_briefly(&rig);
+    rig.world.borrow_mut().is_disk_failing = true;
+    let refusal = rig.post(&rig.switch(true)).receipt().unwrap_err();
+    assert!(refusal.has_reason("interrupted"), "{refusal}");
+    assert_eq!(refusal.details["receipt_recorded"], false);
+    assert!(!rig.is_on());
+}
