@@ -30,6 +30,10 @@ pub enum Ending {
     Unknown(MhsError),
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a command has one, and a box would cost each readback an allocation"
+)]
 pub enum Execution {
     Driving {
         request: RequestId,
