@@ -17,18 +17,18 @@ use crate::testbed::{Holder, Reply, Testbed, persist};
 enum Caller {
     Agent,
     /// The agent, in a session that holds every lease and always names it.
-    Tenant,
+    LeaseHolder,
     Operator,
 }
 
 impl Caller {
-    const ALL: [Self; 3] = [Self::Agent, Self::Tenant, Self::Operator];
+    const ALL: [Self; 3] = [Self::Agent, Self::LeaseHolder, Self::Operator];
 
     fn of(request: &Request) -> Self {
         match request {
             Request::Command(Command { lease: Some(_), .. })
             | Request::Acquire(..)
-            | Request::Release(_) => Self::Tenant,
+            | Request::Release(_) => Self::LeaseHolder,
             Request::Command(_) | Request::Stop(_) | Request::Permit(..) | Request::Plan(_) => {
                 Self::Agent
             }
@@ -40,7 +40,7 @@ impl Caller {
 
     fn holder(self) -> Holder {
         match self {
-            Self::Agent | Self::Tenant => Holder::Agent,
+            Self::Agent | Self::LeaseHolder => Holder::Agent,
             Self::Operator => Holder::Operator,
         }
     }

@@ -64,7 +64,7 @@ pub use self::gauges::MemberGauges;
 use self::leases::Leases;
 use self::notices::Notices;
 use self::orders::Orders;
-use self::plans::{Decisions, PlanLeader, Plans, Preflight};
+use self::plans::{Decisions, PlanLeader, Plans, Preflights};
 use self::quotas::Quotas;
 use self::router::Router;
 use self::search::Searches;
@@ -122,7 +122,7 @@ impl Member {
             exports: Exports::new(cluster, collector, &identity),
             leases: leases.clone(),
             plans: Plans::new(cluster),
-            preflight: Preflight::new(cluster, benches),
+            preflight: Preflights::new(cluster, benches),
             quotas: Quotas::new(cluster),
             rights: Rights::new(cluster, orders, withdrawals),
             searches: Searches::new(cluster, collector, notices, search),

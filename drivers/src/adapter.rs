@@ -28,7 +28,7 @@ use crate::wire::{
 };
 use crate::wire::{CheckResult, MAX_BLOCK_BYTES, MAX_REPLY_BYTES, MAX_WAIT_MS, Transport};
 use crate::wire::{StopBurst, millis, plain, quote, require, require_ms};
-use crate::{Site, Vouching};
+use crate::{AdapterTrust, Site};
 
 /// The version of the protocol on stdio.
 const PROTOCOL: u32 = 1;
@@ -121,12 +121,14 @@ impl Protocol for Settings {
 
     fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         site.credentials.login()?;
-        let signed = match &site.vouching {
-            Vouching::Caller => Ok(Files::new()),
-            Vouching::Signer(key) => signature::verify(needs.origin, self, key),
-            Vouching::Nobody => Err("an adapter is code, and runs only if signed by a key that \
+        let signed = match &site.adapter_trust {
+            AdapterTrust::Caller => Ok(Files::new()),
+            AdapterTrust::Signer(key) => signature::verify(needs.origin, self, key),
+            AdapterTrust::Nobody => {
+                Err("an adapter is code, and runs only if signed by a key that \
                  the bench's file names in `signed_by`; `labfabric adapter sign` prints it"
-                .into()),
+                    .into())
+            }
         };
         Ok(Box::new(Host {
             settings: self.clone(),

@@ -38,4 +38,4 @@ pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sa
 pub use place::{Place, SamePlace};
 pub use port::{SerialPortEntry, serial_ports};
 pub use profile::{Profile, STARTERS};
-pub use site::{Direction, Site, Tap, Vouching};
+pub use site::{AdapterTrust, Direction, Site, Tap};

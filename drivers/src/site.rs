@@ -13,7 +13,7 @@ pub struct Site {
     pub pki_dir: PathBuf,
     /// Names the device to a broker: the same after a restart, and no other's. A probe has none.
     pub client_name: Option<String>,
-    pub vouching: Vouching,
+    pub adapter_trust: AdapterTrust,
     pub tap: Tap,
 }
 
@@ -28,7 +28,7 @@ impl From<Address> for Site {
 
 /// On whose word an adapter's code may run.
 #[derive(Clone, Default)]
-pub enum Vouching {
+pub enum AdapterTrust {
     #[default]
     Nobody,
     /// The holder of this public key, by a signature.

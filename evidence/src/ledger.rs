@@ -40,7 +40,7 @@ struct Entry {
 
 /// The result for a ledger that agrees with the export.
 #[derive(Serialize)]
-pub struct Agreed {
+pub struct LedgerSummary {
     /// How many of its receipts the export has, with the same content.
     pub checked: usize,
     /// Commands whose end the run did not see.
@@ -48,13 +48,13 @@ pub struct Agreed {
     pub outcome: String,
 }
 
-pub struct Audit {
+pub struct LedgerCheck {
     ledger: Ledger,
     /// For each of the ledger's final receipts, what the export has under that id.
     found: BTreeMap<ReceiptId, Option<Entry>>,
 }
 
-impl Audit {
+impl LedgerCheck {
     /// The error says why `file` is not a ledger that this version reads.
     pub fn read(file: impl Read) -> Result<Self, String> {
         let not_one = |error| format!("it is not a ledger: {error}");
@@ -81,7 +81,7 @@ impl Audit {
     }
 
     /// The verdict, once every page of `endpoint`'s export has been seen.
-    pub fn finish(&self, endpoint: &EndpointId) -> Result<Agreed, MhsError> {
+    pub fn finish(&self, endpoint: &EndpointId) -> Result<LedgerSummary, MhsError> {
         let ledger = &self.ledger;
         let (mut checked, mut missing, mut mismatched) = (0, Vec::new(), Vec::new());
         for entry in ledger.ended().filter(|it| it.endpoint_id == *endpoint) {
@@ -111,7 +111,7 @@ impl Audit {
             faults.push(("mismatched_receipts", why));
         }
         if faults.is_empty() {
-            return Ok(Agreed {
+            return Ok(LedgerSummary {
                 checked,
                 pending: ledger.receipts.len() - ledger.ended().count() + ledger.lost.len(),
                 outcome: ledger.outcome.clone(),

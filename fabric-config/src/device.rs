@@ -42,12 +42,12 @@ pub enum DriverConfig {
         /// A bundled profile's name, or a path from the reach's `base`.
         profile: String,
         signed_by: Option<String>,
-        reach: Reach,
+        reach: DeviceConnection,
     },
     Bridge {
         manifest: PathBuf,
         command: Vec<String>,
-        reach: Reach,
+        reach: DeviceConnection,
     },
     Replay {
         evidence: PathBuf,
@@ -57,7 +57,7 @@ pub enum DriverConfig {
 
 /// How the bench gets to something outside itself.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Reach {
+pub struct DeviceConnection {
     /// The folder of the bench's file.
     pub base: PathBuf,
     pub address: Option<String>,
@@ -296,7 +296,7 @@ impl DeviceTable {
         )
     }
 
-    fn reach(&self, location: &DeviceLocation) -> Result<Reach, Mistake> {
+    fn reach(&self, location: &DeviceLocation) -> Result<DeviceConnection, Mistake> {
         if self.profile.is_some() && self.address.is_none() && self.signed_by.is_none() {
             let fix = "add `address = \"tcp://HOST:PORT\"` or `\"serial:///dev/PORT\"`; \
                        or for an adapter, the `signed_by` that `labfabric adapter sign` prints";
@@ -325,7 +325,7 @@ impl DeviceTable {
                 .map(|it| location.path("credentials", key, &it.to_string_lossy()));
             *path = found.transpose()?;
         }
-        Ok(Reach {
+        Ok(DeviceConnection {
             base: location.file.folder.clone(),
             address: self.address.clone(),
             credentials,

@@ -10,7 +10,7 @@ use fabric_access::rights::{self, Directory, invalid_param, only, unknown_device
 use fabric_access::session::{Session, out_of_scope, unknown_session};
 use fabric_extension::Pins;
 use fabric_proto::bench::{Actor, Clearance, Command};
-use fabric_schemas::extension::{Use, check_uses};
+use fabric_schemas::extension::{ExtensionRef, check_extension_refs};
 use fabric_schemas::json::{self, MAX_INPUT_DEPTH};
 use fabric_schemas::manifest::{Binding, Manifest, Resource, Verb};
 use fabric_schemas::purpose::Purpose;
@@ -228,12 +228,12 @@ pub fn check_depth(value: &Value, enclosing: usize) -> Result<(), MhsError> {
     Err(MhsError::new(Code::InputInvalid, message).reason("too_deep"))
 }
 
-fn extensions_used(given: Option<Value>) -> Result<Vec<Use>, MhsError> {
+fn extensions_used(given: Option<Value>) -> Result<Vec<ExtensionRef>, MhsError> {
     let Some(given) = given else {
         return Ok(Vec::new());
     };
-    let uses: Vec<Use> = parse_param("x-extensions", given)?;
-    check_uses(&uses).map_err(|why| invalid_param("x-extensions", &why))?;
+    let uses: Vec<ExtensionRef> = parse_param("x-extensions", given)?;
+    check_extension_refs(&uses).map_err(|why| invalid_param("x-extensions", &why))?;
     Ok(uses)
 }
 

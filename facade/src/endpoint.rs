@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_access::Caller;
-use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::Notice;
 use fabric_access::rights::{Directory, invalid_param, unknown_device};
 use fabric_access::session::{Session, SessionChange};
@@ -113,9 +113,9 @@ pub trait Endpoint: Send + Sync + 'static {
     async fn petition(
         &self,
         caller: &Caller,
-        petition: Petition,
+        petition: PermitRequest,
         ttl: Duration,
-    ) -> Result<Issued, MhsError>;
+    ) -> Result<IssuedPermit, MhsError>;
 
     /// The principal's permits that have not expired. Only a bench knows which are spent.
     fn permits(&self, principal: &Principal) -> Vec<Permit>;

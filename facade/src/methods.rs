@@ -6,7 +6,7 @@
 //! the type's doc comments are the reference's text.
 //!
 //! To add a method, write its type, its line and its handler. Then renew the generated files with
-//! `LABFABRIC_RENEW=1 cargo test -p fabric-facade generated`.
+//! `RENEW=1 cargo test -p fabric-facade generated`.
 
 mod access;
 mod cluster;

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::sync::Arc;
 
-use fabric_config::{BenchConfig, DeviceConfig, DriverConfig, Reach};
+use fabric_config::{BenchConfig, DeviceConfig, DeviceConnection, DriverConfig};
 use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
 use fabric_drivers::{
-    Address, Credentials, Driver, Place, Profile, SamePlace, Site, Vouching, virtual_lab,
+    AdapterTrust, Address, Credentials, Driver, Place, Profile, SamePlace, Site, virtual_lab,
 };
 use fabric_envelope::contract::Contract;
 use fabric_envelope::site_limits;
@@ -191,7 +191,11 @@ fn client_name(config: &BenchConfig, id: &DeviceId) -> String {
     format!("{id} {} {}", machine.trim(), folder.display())
 }
 
-fn site(config: &BenchConfig, device: &DeviceConfig, reach: &Reach) -> Result<Site, Mistake> {
+fn site(
+    config: &BenchConfig,
+    device: &DeviceConfig,
+    reach: &DeviceConnection,
+) -> Result<Site, Mistake> {
     let address = reach.address.as_deref().map(str::parse).transpose();
     let fabric_config::Credentials {
         user,
@@ -235,7 +239,9 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
             if signed_by.is_some() && profile.permissions().is_none() {
                 return Err(device.mistake("its profile has no `[adapter]`; remove `signed_by`"));
             }
-            site.vouching = signed_by.clone().map_or(Vouching::Nobody, Vouching::Signer);
+            site.adapter_trust = signed_by
+                .clone()
+                .map_or(AdapterTrust::Nobody, AdapterTrust::Signer);
             site.client_name = Some(client_name(config, id));
             meaning = Some(profile.meaning());
             files.extend(trusted(&site));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::Notice;
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Grant};
@@ -166,7 +166,12 @@ impl Endpoint for LocalEndpoint {
     }
 
     /// What needs a permit fails closed.
-    async fn petition(&self, _: &Caller, _: Petition, _: Duration) -> Result<Issued, MhsError> {
+    async fn petition(
+        &self,
+        _: &Caller,
+        _: PermitRequest,
+        _: Duration,
+    ) -> Result<IssuedPermit, MhsError> {
         let message = "a bench's own endpoint issues no permits";
         Err(MhsError::new(Code::PermitInvalid, message)
             .reason("no_cluster")

@@ -12,7 +12,7 @@ use fabric_access::permit::Permit;
 use fabric_access::quota::{Limit, Override, Threshold};
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::{Event, Selector};
-use fabric_schemas::extension::Use;
+use fabric_schemas::extension::ExtensionRef;
 use fabric_schemas::owner::{Cause, Cut, End, Recipient};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Progress, Status};
@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::orders::Orders;
-use crate::rehearsal::Rehearsal;
+use crate::preflight::Preflight;
 
 /// How many commands a bench holds at once, checked or running.
 pub const MAX_OPEN_COMMANDS: usize = 512;
@@ -60,7 +60,7 @@ pub enum BenchCall {
     },
     /// Takes a twin of a device through a plan's steps. Nothing acts, and nothing is recorded.
     /// Reply: `Findings`.
-    Rehearse(Box<Rehearsal>),
+    Preflight(Box<Preflight>),
     /// Replaces the leases and custody, unless the bench has newer ones. Reply: `Done`, once they
     /// hold; if `durably`, once they are on disk too.
     Orders { orders: Orders, durably: bool },
@@ -101,7 +101,7 @@ pub enum BenchCall {
         device_id: DeviceId,
         by: Actor,
         event: String,
-        extension: Use,
+        extension: ExtensionRef,
     },
     /// Reply: `Snapshot`.
     Snapshot { device_id: DeviceId },
@@ -312,7 +312,7 @@ pub struct Command {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub extensions: Vec<Use>,
+    pub extensions: Vec<ExtensionRef>,
     pub clearance: Clearance,
 }
 

@@ -8,7 +8,7 @@ mod link;
 #[cfg(test)]
 mod numbers;
 pub mod orders;
-pub mod rehearsal;
+pub mod preflight;
 pub mod reply;
 mod role;
 pub mod wire;
@@ -19,7 +19,7 @@ mod generated {
 }
 
 pub use self::generated::labfabric as pb;
-pub use self::link::{Appended, Bookmark, Hello, Inheritance, Question, Welcome};
+pub use self::link::{Appended, Hello, LineageCursor, LineagePage, Question, Welcome};
 pub use self::role::Role;
 
 /// Rises with each release that adds a feature which other processes must understand. The cluster

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fabric_evidence::Genesis;
 use fabric_schemas::chain::Head;
-use fabric_schemas::custody::Custody;
+use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{DeviceId, InstanceId, RawJson, StopId, Timestamp};
@@ -20,7 +20,7 @@ pub struct Hello {
     /// Facility stops that the bench has not seen committed.
     pub stops: Vec<StopOrder>,
     /// What operators have said of its devices. A cluster that was restored has forgotten some.
-    pub custody: BTreeMap<DeviceId, Custody>,
+    pub custody: BTreeMap<DeviceId, DeviceControls>,
     /// Random for each start of the process. Two that answer at once are clones.
     pub run: InstanceId,
     /// A reload has changed `manifests`, and the bench is about to ask [`Question::Redescribe`].
@@ -55,7 +55,7 @@ pub enum Appended {
 #[serde(rename_all = "snake_case")]
 pub enum Question {
     /// The next page of what earlier holders of its name have left. Reply: `Inherited`.
-    Inherit(Bookmark),
+    Inherit(LineageCursor),
     /// How many receipts of the bench's chain have moved to the archive. Reply: `Archived`.
     Archived,
     /// The bench does not continue its chain, for this reason. Reply: `Done`, once that is recorded.
@@ -66,7 +66,7 @@ pub enum Question {
 
 /// A place in the chains that earlier holders of a bench's name have left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct LineageCursor {
     /// Counted from the first holder.
     pub holder: usize,
     pub seq: u64,
@@ -74,10 +74,10 @@ pub struct Bookmark {
 
 /// One page of the receipts that earlier holders of a bench's name have left.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Inheritance {
+pub struct LineagePage {
     /// As their callers were given them.
     pub receipts: Vec<RawJson>,
     /// When the last holder was last heard of. No budget's window has run since.
     pub ended_at: Timestamp,
-    pub next: Bookmark,
+    pub next: LineageCursor,
 }

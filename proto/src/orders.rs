@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use fabric_schemas::custody::Custody;
+use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::owner::EndedLease;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, SessionId};
 use schemars::JsonSchema;
@@ -16,15 +16,15 @@ pub struct Orders {
     /// Rises with every change to this bench's orders.
     pub version: u64,
     /// Each with the milliseconds that remain of it.
-    pub leases: BTreeMap<DeviceId, (Tenant, u64)>,
+    pub leases: BTreeMap<DeviceId, (LeaseHolder, u64)>,
     /// A lease that is gone and is not here has run out.
     pub ended: BTreeMap<DeviceId, EndedLease>,
-    pub custody: BTreeMap<DeviceId, Custody>,
+    pub custody: BTreeMap<DeviceId, DeviceControls>,
 }
 
 /// Who holds a lease.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Tenant {
+pub struct LeaseHolder {
     pub lease: LeaseId,
     pub epoch: u64,
     pub principal: String,

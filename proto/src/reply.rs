@@ -9,9 +9,9 @@ use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{Code, MhsError, RawJson, json};
 use serde::{Deserialize, Serialize};
 
-use crate::Inheritance;
+use crate::LineagePage;
 use crate::bench::{ArtifactChunk, EventBatch, OperationSummary, SessionTally, WatchTally};
-use crate::rehearsal::Finding;
+use crate::preflight::Finding;
 
 /// Declares an enum, and the conversions to and from the type that each variant holds.
 macro_rules! replies {
@@ -75,7 +75,7 @@ replies! {
     /// A member's reply to a [`Question`](crate::Question), whose variants say which they get.
     MemberReply {
         /// None after the last page.
-        Inherited(Option<Inheritance>),
+        Inherited(Option<LineagePage>),
         /// A number of receipts.
         Archived(u64),
         Done(()),

@@ -13,17 +13,17 @@ pub const MAX_LOCKOUTS: usize = 16;
 /// What operators have said of a device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Custody {
+pub struct DeviceControls {
     pub arming: Option<Arming>,
     /// One for each operator who has locked it out.
-    pub lockouts: Vec<Tag>,
+    pub lockouts: Vec<OperatorNote>,
     /// Set by a bench that has carried locks over from the instrument's former name. The bench
     /// keeps those locks until its orders repeat this id, which shows that the cluster has them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub handover: Option<InstanceId>,
 }
 
-impl Custody {
+impl DeviceControls {
     /// Keeps every lockout that either has, and the later decision on arming.
     pub fn merge(&mut self, other: &Self) {
         for tag in other.lockouts.iter().take(MAX_LOCKOUTS) {
@@ -51,18 +51,18 @@ pub struct Arming {
     /// The description that the operator saw. Arming lapses with it; disarming does not.
     pub instance_id: InstanceId,
     #[serde(flatten)]
-    pub tag: Tag,
+    pub tag: OperatorNote,
 }
 
 /// Who did it, when and why: shown to whoever is refused for it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Tag {
+pub struct OperatorNote {
     pub by: String,
     pub at: Timestamp,
     pub reason: Reason,
 }
 
-impl fmt::Display for Tag {
+impl fmt::Display for OperatorNote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "by {} at {}: {}", self.by, self.at, self.reason)
     }

@@ -44,7 +44,7 @@ impl std::fmt::Display for Uri {
 /// What a command, an event or a binding says of a profile that it depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Use {
+pub struct ExtensionRef {
     pub uri: Uri,
     #[schemars(with = "String")]
     pub version: Version,
@@ -54,7 +54,7 @@ pub struct Use {
 }
 
 /// Whether a caller's uses may stand in the record.
-pub fn check_uses(uses: &[Use]) -> Result<(), String> {
+pub fn check_extension_refs(uses: &[ExtensionRef]) -> Result<(), String> {
     if uses.len() > MAX_USES || json::canonical(&uses).len() > MAX_USED_BYTES {
         return Err(format!(
             "at most {MAX_USES} profiles, with {MAX_USED_BYTES} bytes in all"

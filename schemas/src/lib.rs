@@ -1,5 +1,6 @@
 //! The OpenMHS contract as Labfabric speaks it. Nothing in this crate does I/O.
 
+pub mod alarm;
 pub mod backoff;
 pub mod catalogue;
 pub mod chain;

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::PermitId;
 use crate::chain::Link;
-use crate::extension::Use;
+use crate::extension::ExtensionRef;
 use crate::manifest::{DeviceState, Mode, RiskClass};
 use crate::owner::Cut;
 use crate::principal::{Principal, WirePrincipal};
@@ -60,7 +60,7 @@ pub struct Receipt {
     pub principal: Option<WirePrincipal>,
     /// Who approved the permit that the command spent.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub approvals: Vec<Consent>,
+    pub approvals: Vec<ApprovalEntry>,
     pub accepted_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
@@ -93,12 +93,12 @@ pub struct Receipt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub evidence: Option<Link>,
     #[serde(rename = "x-vendor", default)]
-    pub vendor: Additions,
+    pub vendor: VendorFields,
 }
 
 /// Who asked for what: the part of a receipt that is known before anything happens.
 #[derive(Clone, Debug)]
-pub struct Act {
+pub struct ReceiptSubject {
     pub endpoint_id: EndpointId,
     pub device_id: DeviceId,
     pub mode: Mode,
@@ -113,7 +113,7 @@ pub struct Act {
 
 impl Receipt {
     /// An `accepted` receipt for `act`, for the writer to fill in.
-    pub fn begin(receipt_id: ReceiptId, act: Act, accepted_at: Timestamp) -> Self {
+    pub fn begin(receipt_id: ReceiptId, act: ReceiptSubject, accepted_at: Timestamp) -> Self {
         Self {
             receipt_id,
             command_id: act.command_id,
@@ -143,13 +143,13 @@ impl Receipt {
             replayed: false,
             seed: None,
             evidence: None,
-            vendor: Additions {
+            vendor: VendorFields {
                 fabric: Origin {
                     input: act.input,
                     labels: act.labels,
                     ..Origin::default()
                 },
-                ..Additions::default()
+                ..VendorFields::default()
             },
         }
     }
@@ -157,7 +157,7 @@ impl Receipt {
 
 /// An entry of a permit's or a receipt's `approvals`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Consent {
+pub struct ApprovalEntry {
     pub permit_id: PermitId,
     pub principal: String,
     pub method: ConsentMethod,
@@ -238,7 +238,7 @@ pub struct ArtifactRef {
 /// A receipt's `x-vendor`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Additions {
+pub struct VendorFields {
     pub fabric: Origin,
     /// The `unknown` receipt that this one settles.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -263,7 +263,7 @@ pub struct Origin {
     pub labels: Labels,
     /// The command's `x-extensions`, as they were sent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub extensions: Vec<Use>,
+    pub extensions: Vec<ExtensionRef>,
     /// The bench that wrote the receipt. Absent from the cluster's own receipts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bench: Option<Name>,

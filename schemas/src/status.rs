@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::custody::Custody;
+use crate::custody::DeviceControls;
 use crate::manifest::{
     EstopKind, InterlockSource, InterlockState, Mode, RiskClass, SafeState, Window,
 };
@@ -34,7 +34,7 @@ pub struct SafetyStatus {
     /// Commands whose outcome is unknown and still open.
     pub unsettled: Vec<CommandId>,
     #[serde(flatten)]
-    pub custody: Custody,
+    pub custody: DeviceControls,
     #[serde(default)]
     pub lease: Option<LeaseStatus>,
     /// The day on which its calibration ran out, if it has.
@@ -87,7 +87,7 @@ pub struct EstopStatus {
     pub engaged_at: Option<Timestamp>,
     /// Each stop since the last reset, oldest first. The three members above are the first one's.
     #[serde(default)]
-    pub stops: Vec<Engagement>,
+    pub stops: Vec<ActiveStop>,
     /// How often the instrument has been found out of its safe state under this latch.
     #[serde(default)]
     pub escapes: u64,
@@ -95,7 +95,7 @@ pub struct EstopStatus {
 
 /// One of the stops that hold a device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Engagement {
+pub struct ActiveStop {
     pub reason: String,
     pub engaged_by: String,
     pub engaged_at: Timestamp,

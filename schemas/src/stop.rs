@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::manifest::Mode;
 use crate::principal::Principal;
-use crate::receipt::{Act, DeviceStop, Effect, Receipt, Status, StopSummary};
+use crate::receipt::{DeviceStop, Effect, Receipt, ReceiptSubject, Status, StopSummary};
 use crate::secrets::redact;
 use crate::time::millis;
 use crate::{
@@ -60,8 +60,8 @@ impl StopOrder {
     }
 
     /// The act that this order is on one device.
-    pub fn act(&self, endpoint_id: EndpointId, device_id: DeviceId, mode: Mode) -> Act {
-        Act {
+    pub fn act(&self, endpoint_id: EndpointId, device_id: DeviceId, mode: Mode) -> ReceiptSubject {
+        ReceiptSubject {
             endpoint_id,
             device_id,
             mode,

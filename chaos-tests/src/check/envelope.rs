@@ -8,19 +8,24 @@ use crate::facility::{Device, Kind, limits};
 pub fn check(case: &Case, verdict: &mut Verdict) {
     for (&device, log) in &case.observed.logs {
         for (place, arrival) in log.iter().enumerate() {
-            let flaw = flaw(case, device, arrival, &log[..place]);
-            verdict.expect(Promise::P1, flaw.is_none(), || {
+            let mistake = mistake(case, device, arrival, &log[..place]);
+            verdict.expect(Promise::P1, mistake.is_none(), || {
                 let (amount, at) = (arrival.amount, case.time(arrival.at));
                 format!(
                     "{device} got {amount} at {at}, {}",
-                    flaw.unwrap_or_default()
+                    mistake.unwrap_or_default()
                 )
             });
         }
     }
 }
 
-fn flaw(case: &Case, device: Device, arrival: &Actuation, before: &[Actuation]) -> Option<String> {
+fn mistake(
+    case: &Case,
+    device: Device,
+    arrival: &Actuation,
+    before: &[Actuation],
+) -> Option<String> {
     let calls = &case.attempts[&(device, arrival.amount.to_bits())].calls;
     let sent = calls.iter().filter(|call| call.began < arrival.at);
     let commands: Vec<_> = sent.clone().filter_map(|call| call.command()).collect();

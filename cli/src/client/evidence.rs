@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
-use fabric_evidence::ledger::{Agreed, Audit};
+use fabric_evidence::ledger::{LedgerCheck, LedgerSummary};
 use fabric_evidence::{Bundle, End, Verified, Verifier, Witness};
 use fabric_evidence::{archive_span, read_pages};
 use fabric_schemas::{Code, MhsError, json};
@@ -104,8 +104,9 @@ impl Verify {
         for path in &self.witnesses {
             main.witness(witness(path, &ca_pem)?);
         }
-        let read_ledger =
-            |path: &Path| Audit::read(open(path)?).map_err(|why| Mistake::new(path.display(), why));
+        let read_ledger = |path: &Path| {
+            LedgerCheck::read(open(path)?).map_err(|why| Mistake::new(path.display(), why))
+        };
         let mut audit = self.ledger.as_deref().map(read_ledger).transpose()?;
         let mut note = |page: &Bundle| audit.iter_mut().for_each(|audit| audit.page(page));
         for path in self.archived_files()? {
@@ -225,7 +226,7 @@ fn witness(path: &Path, ca_pem: &str) -> Result<Witness, Failure> {
     witness.map_err(|error| Failure::from(error).about(subject))
 }
 
-fn show(verified: &Verified, ledger: Option<Agreed>) {
+fn show(verified: &Verified, ledger: Option<LedgerSummary>) {
     let chain = match &verified.bench {
         Some(bench) => format!("{bench}'s chain at {}", verified.endpoint_id),
         None => verified.endpoint_id.to_string(),

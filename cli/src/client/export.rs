@@ -16,7 +16,7 @@ use super::evidence::{Partial, archived};
 use super::failure::Outcome;
 use super::interrupt::Interrupts;
 use super::output::{self, count, word};
-use super::report::{Account, Format, Report};
+use super::report::{Format, Report, ReportHeader};
 use super::{Connection, Failure, progress};
 
 #[derive(clap::Args)]
@@ -151,7 +151,7 @@ fn finish(report: Report, first: &Bundle, exported: &Exported) -> Result<(), Fai
         Some(bench) => format!("An export of the chain of the bench {bench}"),
         None => "An export of the facility chain".to_owned(),
     };
-    report.finish(&Account {
+    report.finish(&ReportHeader {
         endpoint_id: &genesis.endpoint_id,
         selection: vec![("Source", source), ("Order", "Oldest first".to_owned())],
         gaps: &exported.gaps(),

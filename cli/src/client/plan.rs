@@ -176,9 +176,9 @@ impl Script {
         let (document, labels) = (plan::read(&source)?, self.labelled.checked()?);
         let inputs = self.inputs_for(&document)?;
         let endpoint = desk.client.send(Hello::default()).await?.endpoint_id;
-        let plan = Plan::compile(&document, &inputs, &endpoint).map_err(|flaws| {
-            let flaws: Vec<_> = flaws.iter().map(ToString::to_string).collect();
-            source.mistake(flaws.join("; "))
+        let plan = Plan::compile(&document, &inputs, &endpoint).map_err(|mistakes| {
+            let mistakes: Vec<_> = mistakes.iter().map(ToString::to_string).collect();
+            source.mistake(mistakes.join("; "))
         })?;
         // The facility names a device that it lacks, together with the step.
         let mut devices = Directory::fetch(&desk.client).await?.select(&[])?;

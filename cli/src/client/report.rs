@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-pub use fabric_report::{Account, Row};
+pub use fabric_report::{ReportHeader, Row};
 use fabric_report::{csv, html};
 use fabric_schemas::RawJson;
 
@@ -75,7 +75,7 @@ impl Report {
         }
     }
 
-    pub fn finish(mut self, account: &Account<'_>) -> Result<(), Failure> {
+    pub fn finish(mut self, account: &ReportHeader<'_>) -> Result<(), Failure> {
         if let Layout::Html(table) = self.layout {
             self.file.write_with(|file| table.write(file, account))?;
         }

@@ -16,7 +16,7 @@ use super::evidence::{Partial, archived};
 use super::failure::Outcome;
 use super::interrupt::Interrupts;
 use super::output::{self, count, word};
-use super::report::{Account, Format, Report, Row};
+use super::report::{Format, Report, ReportHeader, Row};
 use super::{Connection, Failure, progress};
 
 const DEFAULT_SHOWN: u64 = 50;
@@ -139,7 +139,7 @@ impl Search {
         let (first, last, member) = (reach.first_seq, reach.last_seq, &reach.member);
         let source =
             format!("A search of receipts {first} to {last} of the facility chain, at {member}");
-        report.finish(&Account {
+        report.finish(&ReportHeader {
             endpoint_id: &reach.endpoint_id,
             selection: [vec![("Source", source)], in_words(query)].concat(),
             gaps: &searched.gaps(),

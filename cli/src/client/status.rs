@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fabric_facade::client::Client;
 use fabric_facade::methods::{ClusterStatus, GetSafetyStatus, GetStatus};
 use fabric_facade::{Document, IntoRequest};
-use fabric_schemas::status::{Engagement, SafetyStatus};
+use fabric_schemas::status::{ActiveStop, SafetyStatus};
 use fabric_schemas::{Code, DeviceId, MhsError};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -177,7 +177,7 @@ pub fn table(statuses: &[SafetyStatus], watched: &BTreeSet<DeviceId>) -> Vec<Str
 }
 
 fn notes(status: &SafetyStatus, has_watchdog: bool) -> Vec<String> {
-    let stop = |it: &Engagement| {
+    let stop = |it: &ActiveStop| {
         let (reason, by, at) = (&it.reason, &it.engaged_by, it.engaged_at);
         format!("\"{reason}\" by {by} at {at}")
     };

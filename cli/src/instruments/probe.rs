@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use fabric_drivers::{Address, Direction, Site, Tap, Vouching};
+use fabric_drivers::{AdapterTrust, Address, Direction, Site, Tap};
 use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::json;
 use fabric_schemas::manifest::InterlockState;
@@ -32,7 +32,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (scratch, is_binary) = (tempfile::tempdir()?, profile.protocol() == "modbus");
     let site = Site {
         pki_dir: options.pki_dir.unwrap_or_else(|| scratch.path().to_owned()),
-        vouching: Vouching::Caller,
+        adapter_trust: AdapterTrust::Caller,
         tap: Tap::new(move |direction, bytes| output::line(traffic(direction, bytes, is_binary))),
         ..options.login.at(options.address)
     };

@@ -7,7 +7,7 @@ use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, EndpointId, Labels, Name, Timestamp, json};
 use serde::Serialize;
@@ -77,7 +77,7 @@ impl ClusterAct<'_> {
         at: Timestamp,
         ids: &mut IdSource,
     ) -> Receipt {
-        let act = Act {
+        let act = ReceiptSubject {
             endpoint_id: endpoint.clone(),
             device_id: endpoint.control_device(),
             mode: facility_mode(state),

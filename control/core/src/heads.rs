@@ -77,7 +77,7 @@ fn digest_of(state: &State) -> Digest {
         let head = bench.chain.as_ref().map(|chain| chain.head);
         facts.add((name, bench.key, head, bench.fork.is_some()));
         for (device, custody) in &bench.custody {
-            facts.add((device, &encode::<pb::Custody>(custody)[..]));
+            facts.add((device, &encode::<pb::DeviceControls>(custody)[..]));
         }
     }
     Digest::of_bytes(&facts.0)

@@ -20,14 +20,14 @@ const MAX_FLAWS: usize = 64;
 
 /// A mistake in a document.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Flaw {
+pub struct PlanMistake {
     pub step: Option<Name>,
     pub message: String,
     /// Where it stands.
     pub(super) keys: Vec<String>,
 }
 
-impl Flaw {
+impl PlanMistake {
     fn at(keys: &[&str], message: impl Into<String>) -> Self {
         Self {
             step: None,
@@ -37,7 +37,7 @@ impl Flaw {
     }
 }
 
-impl fmt::Display for Flaw {
+impl fmt::Display for PlanMistake {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let step = self.step.as_ref().map(|name| format!("step `{name}`: "));
         write!(f, "{}{}", step.unwrap_or_default(), self.message)
@@ -57,8 +57,8 @@ impl Plan {
         document: &Value,
         given: &Object,
         endpoint: &EndpointId,
-    ) -> Result<Self, Vec<Flaw>> {
-        let document = parse(document, given).map_err(|flaw| vec![flaw])?;
+    ) -> Result<Self, Vec<PlanMistake>> {
+        let document = parse(document, given).map_err(|mistake| vec![mistake])?;
         let mut draft = Draft {
             inputs: document.inputs.clone(),
             ..Draft::default()
@@ -73,13 +73,13 @@ impl Plan {
             .collect();
         // With no flaw so far, every routine has a step. So each expansion adds steps, and the
         // limit on steps ends it.
-        if draft.flaws.is_empty()
-            && let Err(flaw) = draft.expand(&main, "", &routines, &mut Vec::new())
+        if draft.mistakes.is_empty()
+            && let Err(mistake) = draft.expand(&main, "", &routines, &mut Vec::new())
         {
-            draft.note(flaw);
+            draft.note(mistake);
         }
-        if !draft.flaws.is_empty() {
-            return Err(draft.flaws);
+        if !draft.mistakes.is_empty() {
+            return Err(draft.mistakes);
         }
         Ok(Self {
             name: document.name.clone(),
@@ -91,8 +91,8 @@ impl Plan {
     }
 }
 
-fn parse(document: &Value, given: &Object) -> Result<Document, Flaw> {
-    let refuse = |message: String| Err(Flaw::at(&[], message));
+fn parse(document: &Value, given: &Object) -> Result<Document, PlanMistake> {
+    let refuse = |message: String| Err(PlanMistake::at(&[], message));
     let Some(mut members) = document.as_object().cloned() else {
         return refuse("a plan is an object, with `name`, `revision` and `step`".into());
     };
@@ -124,33 +124,33 @@ struct Draft {
     names: BTreeSet<Name>,
     steps: Vec<Step>,
     bytes: usize,
-    flaws: Vec<Flaw>,
+    mistakes: Vec<PlanMistake>,
 }
 
 impl Draft {
-    fn note(&mut self, flaw: Flaw) {
-        if self.flaws.len() < MAX_FLAWS && !self.flaws.contains(&flaw) {
-            self.flaws.push(flaw);
+    fn note(&mut self, mistake: PlanMistake) {
+        if self.mistakes.len() < MAX_FLAWS && !self.mistakes.contains(&mistake) {
+            self.mistakes.push(mistake);
         }
     }
 
     fn take_heading(&mut self, document: &Document, given: &Object) {
         if !(1..=MAX_REVISION_CHARS).contains(&document.revision.chars().count()) {
             let message = format!("`revision` has 1 to {MAX_REVISION_CHARS} characters");
-            self.note(Flaw::at(&["revision"], message));
+            self.note(PlanMistake::at(&["revision"], message));
         }
         for (name, value) in given {
             if self.inputs.insert(name.clone(), value.clone()).is_none() {
                 let advice = offer(name, document.inputs.keys().map(String::as_str));
                 let message = format!("the plan has no input `{}`; {advice}", abridge(name, 80));
-                self.note(Flaw::at(&[INPUTS], message));
+                self.note(PlanMistake::at(&[INPUTS], message));
             }
         }
         let written = || (document.step.iter()).chain(document.routine.values().flatten());
         for name in document.routine.keys() {
             if !written().any(|step| step.run.as_ref() == Some(name)) {
                 let message = format!("no step runs the routine `{name}`; run it, or remove it");
-                self.note(Flaw::at(&["routine", name.as_str()], message));
+                self.note(PlanMistake::at(&["routine", name.as_str()], message));
             }
         }
     }
@@ -163,11 +163,14 @@ impl Draft {
         endpoint: &EndpointId,
     ) -> Vec<Entry<'a>> {
         if list.is_empty() {
-            self.note(Flaw::at(at, format!("`{}` has no steps", at.join("."))));
+            self.note(PlanMistake::at(
+                at,
+                format!("`{}` has no steps", at.join(".")),
+            ));
         }
         let mut entries = Vec::new();
         for (index, written) in list.iter().enumerate() {
-            let (name, mut keys) = (&written.name, Flaw::at(at, "").keys);
+            let (name, mut keys) = (&written.name, PlanMistake::at(at, "").keys);
             keys.push(index.to_string());
             let kind = match self.names.insert(name.clone()) {
                 false => Err("another step has this name".to_owned()),
@@ -176,7 +179,7 @@ impl Draft {
             };
             match kind {
                 Ok(kind) => entries.push(Entry { name, keys, kind }),
-                Err(message) => self.note(Flaw {
+                Err(message) => self.note(PlanMistake {
                     step: Some(name.clone()),
                     message,
                     keys,
@@ -194,7 +197,7 @@ impl Draft {
         prefix: &str,
         routines: &BTreeMap<&Name, Vec<Entry<'a>>>,
         within: &mut Vec<&'a Name>,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), PlanMistake> {
         for entry in entries {
             let name = format!("{prefix}{}", entry.name);
             let (routine, times) = match &entry.kind {
@@ -210,7 +213,7 @@ impl Draft {
             if is_cycle || within.len() > MAX_NESTING {
                 let chain: Vec<_> = within.iter().map(|name| name.as_str()).collect();
                 let chain = chain.join(" > ");
-                return Err(entry.flaw(match is_cycle {
+                return Err(entry.mistake(match is_cycle {
                     true => format!("the routine `{routine}` runs itself: {chain}"),
                     false => format!("routines nest more than {MAX_NESTING} deep: {chain}"),
                 }));
@@ -225,10 +228,10 @@ impl Draft {
         Ok(())
     }
 
-    fn push(&mut self, entry: &Entry, step: Step) -> Result<(), Flaw> {
+    fn push(&mut self, entry: &Entry, step: Step) -> Result<(), PlanMistake> {
         self.bytes += json::canonical(&step).len();
         if self.steps.len() == MAX_STEPS || self.bytes > MAX_EXPANDED_BYTES {
-            return Err(entry.flaw(format!(
+            return Err(entry.mistake(format!(
                 "with its routines written out, the plan has more than {MAX_STEPS} steps or \
                  {MAX_EXPANDED_BYTES} bytes"
             )));
@@ -238,7 +241,7 @@ impl Draft {
             for (text, parsed) in template.into_iter().flat_map(placeholder::all) {
                 let own = is_undo.then_some(&step);
                 if let Err(why) = parsed.and_then(|it| self.check_source(&it, text, own)) {
-                    self.note(entry.flaw(why));
+                    self.note(entry.mistake(why));
                 }
             }
         }
@@ -274,8 +277,8 @@ impl Draft {
 }
 
 impl Entry<'_> {
-    fn flaw(&self, message: String) -> Flaw {
-        Flaw {
+    fn mistake(&self, message: String) -> PlanMistake {
+        PlanMistake {
             step: Some(self.name.clone()),
             message,
             keys: self.keys.clone(),

@@ -93,12 +93,12 @@ pub fn read(source: &Source) -> Result<Value, Mistake> {
     };
     let document = json::parse(text.as_bytes()).map_err(|error| source.mistake(error))?;
     let anywhere = EndpointId::literal("mhs://facility");
-    let flaws = Plan::compile(&document, &Object::new(), &anywhere).err();
-    match flaws.into_iter().flatten().next() {
+    let mistakes = Plan::compile(&document, &Object::new(), &anywhere).err();
+    match mistakes.into_iter().flatten().next() {
         None => Ok(document),
-        Some(flaw) => {
-            let keys: Vec<_> = flaw.keys.iter().map(String::as_str).collect();
-            Err(source.mistake_at(&keys, &flaw))
+        Some(mistake) => {
+            let keys: Vec<_> = mistake.keys.iter().map(String::as_str).collect();
+            Err(source.mistake_at(&keys, &mistake))
         }
     }
 }

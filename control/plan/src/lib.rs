@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::compile::Flaw;
+pub use self::compile::PlanMistake;
 pub use self::document::{read, schema};
 
 /// The version of a plan's format.

@@ -10,7 +10,7 @@ fn compile(body: &str, given: Value) -> Result<Plan, Vec<String>> {
     let document: Value = toml::from_str(&format!("{HEADING}{body}")).unwrap();
     let endpoint = EndpointId::literal("mhs://lab");
     Plan::compile(&document, given.as_object().unwrap(), &endpoint)
-        .map_err(|flaws| flaws.iter().map(Flaw::to_string).collect())
+        .map_err(|mistakes| mistakes.iter().map(PlanMistake::to_string).collect())
 }
 
 const PULSES: &str = r#"
@@ -59,8 +59,8 @@ fn cycles_and_runaway_nesting_are_refused() {
         (chain(5, 1, "delay_ms = 1"), "nest more than 4 deep"),
         (chain(4, 256, "delay_ms = 1"), "more than 256 steps"),
     ] {
-        let flaws = outcome.unwrap_err();
-        assert!(flaws[0].contains(cause), "{flaws:?}");
+        let mistakes = outcome.unwrap_err();
+        assert!(mistakes[0].contains(cause), "{mistakes:?}");
     }
 }
 
@@ -84,17 +84,17 @@ fn each_mistake_in_a_step_is_named() {
         ("run = 'rinse'", "no routine `rinse`"),
     ];
     for (keys, cause) in cases {
-        let flaws = compile(&format!("step = [{{name = 's', {keys}}}]"), json!({})).unwrap_err();
-        assert!(flaws[0].contains(cause), "{keys}: {flaws:?}");
+        let mistakes = compile(&format!("step = [{{name = 's', {keys}}}]"), json!({})).unwrap_err();
+        assert!(mistakes[0].contains(cause), "{keys}: {mistakes:?}");
     }
 }
 
 #[test]
 fn all_mistakes_are_listed_and_a_file_points_at_the_first() {
     let body = "[[step]]\nname = 'a'\ndelay_ms = 1\n[[step]]\nname = 'a'\ndelay_ms = 1\n";
-    let flaws = compile(body, json!({"volumes": 1})).unwrap_err();
-    assert!(flaws[0].contains("did you mean `volume`"), "{flaws:?}");
-    assert_eq!(flaws[1..], ["step `a`: another step has this name"]);
+    let mistakes = compile(body, json!({"volumes": 1})).unwrap_err();
+    assert!(mistakes[0].contains("did you mean `volume`"), "{mistakes:?}");
+    assert_eq!(mistakes[1..], ["step `a`: another step has this name"]);
     let mistake = read(&Source::new("p.toml", &format!("{HEADING}{body}"))).unwrap_err();
     assert_eq!(mistake.line, Some(8));
 }

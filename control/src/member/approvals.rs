@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::Limit;
 use fabric_control_core::state::{
     Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
@@ -16,7 +16,7 @@ use fabric_facade::methods::{
 use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::StopEpoch;
-use fabric_schemas::receipt::{Consent, ConsentMethod, Receipt};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde_json::json;
 use tokio::time::Instant;
@@ -58,8 +58,8 @@ fn no_permit(approval: &Approval) -> MhsError {
         .detail("expires_at", approval.expires_at)
 }
 
-fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<Consent> {
-    let consent = |signoff: &Signoff| Consent {
+fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<ApprovalEntry> {
+    let consent = |signoff: &Signoff| ApprovalEntry {
         permit_id: permit_id.clone(),
         principal: signoff.by.clone(),
         method: match approval.petition.approvers {
@@ -73,8 +73,12 @@ fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<Consent> {
 }
 
 /// For a call that needs nobody's approval, the grant that allows it stands in.
-fn consent_by_rule(petition: &Petition, permit_id: &PermitId, now: Timestamp) -> Consent {
-    Consent {
+fn consent_by_rule(
+    petition: &PermitRequest,
+    permit_id: &PermitId,
+    now: Timestamp,
+) -> ApprovalEntry {
+    ApprovalEntry {
         permit_id: permit_id.clone(),
         principal: format!("grant:{}", petition.grant.as_deref().unwrap_or_default()),
         method: ConsentMethod::PolicyRule,
@@ -103,9 +107,9 @@ impl Approvals {
     pub async fn petition(
         &self,
         caller: &Caller,
-        petition: Petition,
+        petition: PermitRequest,
         ttl: Duration,
-    ) -> Result<Issued, MhsError> {
+    ) -> Result<IssuedPermit, MhsError> {
         for _ in 0..MAX_ROUNDS {
             let (state, now) = (self.cluster.state(), self.cluster.now());
             let issued = match state.approval_for(&petition, now) {
@@ -126,7 +130,7 @@ impl Approvals {
     }
 
     /// A petition's receipts belong to the session that asked.
-    fn in_session_of(&self, petition: &Petition, receipt: Receipt) -> Receipt {
+    fn in_session_of(&self, petition: &PermitRequest, receipt: Receipt) -> Receipt {
         let (state, id) = (self.cluster.state(), petition.subject.session_id.as_ref());
         match id.and_then(|id| state.sessions.get(id)) {
             Some(session) => session.claim(receipt),
@@ -134,7 +138,11 @@ impl Approvals {
         }
     }
 
-    async fn ask_operators(&self, caller: &Caller, petition: &Petition) -> Result<(), MhsError> {
+    async fn ask_operators(
+        &self,
+        caller: &Caller,
+        petition: &PermitRequest,
+    ) -> Result<(), MhsError> {
         let (by, now) = (&caller.principal, self.cluster.now());
         let approval = Approval {
             approval_id: ApprovalId::generate(),
@@ -163,10 +171,10 @@ impl Approvals {
     async fn issue(
         &self,
         caller: &Caller,
-        petition: &Petition,
+        petition: &PermitRequest,
         approval: Option<&Approval>,
         ttl: Duration,
-    ) -> Result<Option<Issued>, MhsError> {
+    ) -> Result<Option<IssuedPermit>, MhsError> {
         let (id, now) = (PermitId::generate(), self.cluster.now());
         let permit = Permit {
             approvals: match approval {
@@ -200,11 +208,11 @@ impl Approvals {
             return Ok(None);
         }
         let evidence = self.recorder.link_of(receipt.receipt_id).await;
-        Ok(Some(Issued { permit, evidence }))
+        Ok(Some(IssuedPermit { permit, evidence }))
     }
 
     /// Only the bench knows of a stop whose receipt is not yet in the record.
-    async fn was_stopped(&self, petition: &Petition) -> bool {
+    async fn was_stopped(&self, petition: &PermitRequest) -> bool {
         let subject = &petition.subject;
         let (Some(bench), Some(resource)) = (subject.device_id.bench(), &subject.resource) else {
             return false;

@@ -10,7 +10,7 @@ use fabric_control_core::state::{
 use fabric_evidence::{MAX_BATCH_BYTES, SealedBatch};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::reply::MemberReply;
-use fabric_proto::{Appended, Bookmark, Inheritance, Question};
+use fabric_proto::{Appended, LineageCursor, LineagePage, Question};
 use fabric_schemas::chain::Head;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::{Code, MhsError, Name};
@@ -149,15 +149,15 @@ impl Chains {
 fn inheritance(
     record: &Record,
     chains: &[Chain],
-    from: Bookmark,
-) -> Result<Option<Inheritance>, StoreError> {
+    from: LineageCursor,
+) -> Result<Option<LineagePage>, StoreError> {
     let Some(chain) = chains.get(from.holder) else {
         return Ok(None);
     };
     let (mut receipts, mut bytes, mut next) = (Vec::new(), 0, from);
     while bytes < MAX_BATCH_BYTES {
         let Some(run) = record.run_after(Some(chain.id), next.seq)? else {
-            next = Bookmark {
+            next = LineageCursor {
                 holder: from.holder + 1,
                 seq: 0,
             };
@@ -175,7 +175,7 @@ fn inheritance(
         .map(|chain| chain.heard_at)
         .max()
         .unwrap_or_default();
-    Ok(Some(Inheritance {
+    Ok(Some(LineagePage {
         receipts,
         ended_at,
         next,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_access::Caller;
-use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::Notice;
 use fabric_access::session::{Session, SessionChange};
 use fabric_evidence::{Bundle, ExportQuery};
@@ -38,7 +38,7 @@ use super::departures::Departures;
 use super::export::Exports;
 use super::leases::Leases;
 use super::notices::Notices;
-use super::plans::{Decisions, Plans, Preflight};
+use super::plans::{Decisions, Plans, Preflights};
 use super::quotas::Quotas;
 use super::router::Router;
 use super::search::Searches;
@@ -89,7 +89,7 @@ handlers! {
     exports: Exports,
     leases: Leases,
     plans: Plans,
-    preflight: Preflight,
+    preflight: Preflights,
     quotas: Quotas,
     rights: Rights,
     searches: Searches,
@@ -175,9 +175,9 @@ impl Endpoint for Api {
     async fn petition(
         &self,
         caller: &Caller,
-        petition: Petition,
+        petition: PermitRequest,
         ttl: Duration,
-    ) -> Result<Issued, MhsError> {
+    ) -> Result<IssuedPermit, MhsError> {
         self.handlers
             .approvals
             .petition(caller, petition, ttl)

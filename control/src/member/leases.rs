@@ -11,7 +11,7 @@ use fabric_facade::methods::{
     ReleasedLease, RenewLease, SetTopology,
 };
 use fabric_facade::{AdminRequest, Handler, invalid_param};
-use fabric_proto::orders::{Tenant, lease_ended};
+use fabric_proto::orders::{LeaseHolder, lease_ended};
 use fabric_schemas::owner::Cause;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
@@ -159,7 +159,7 @@ impl Leases {
         lease: &Lease,
         reason: Option<Reason>,
     ) -> Result<ReleasedLease, MhsError> {
-        let Tenant {
+        let LeaseHolder {
             lease: id,
             epoch,
             principal,

@@ -10,5 +10,5 @@ mod view;
 
 pub use self::decide::Decisions;
 pub use self::leader::PlanLeader;
-pub use self::preflight::Preflight;
+pub use self::preflight::Preflights;
 pub use self::steering::Plans;

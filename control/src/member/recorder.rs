@@ -9,7 +9,7 @@ use fabric_control_core::coordinator::Recorded;
 use fabric_control_core::state::{Change, Outcome, PlanSpec, Proposal};
 use fabric_proto::Role;
 use fabric_schemas::chain::Link;
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
@@ -97,8 +97,8 @@ impl Recorder {
     }
 
     /// Who did something just now, and why.
-    pub fn tag(&self, caller: &Caller, reason: Reason) -> Tag {
-        Tag {
+    pub fn tag(&self, caller: &Caller, reason: Reason) -> OperatorNote {
+        OperatorNote {
             by: caller.principal.id.clone(),
             at: self.cluster.now(),
             reason,

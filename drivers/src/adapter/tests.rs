@@ -6,7 +6,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
 
 use crate::rig::{Rig, patiently};
-use crate::{Profile, Site, Vouching};
+use crate::{AdapterTrust, Profile, Site};
 
 /// The runtime has one thread, and the adapter's file ends only when that has run a task.
 #[tokio::test]
@@ -20,7 +20,7 @@ async fn other_work_goes_on_while_its_files_are_checked() {
     fs::write(&code, "pass").unwrap();
     let profile = Profile::load("oven.toml", folder.path()).unwrap();
     let site = Site {
-        vouching: Vouching::Signer(profile.sign(&[7; 32].into()).unwrap()),
+        adapter_trust: AdapterTrust::Signer(profile.sign(&[7; 32].into()).unwrap()),
         ..Site::default()
     };
     let rig = Rig::new(profile.driver(site, profile.physical_mode()).unwrap());

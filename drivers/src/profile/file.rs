@@ -150,7 +150,7 @@ pub struct Action {
     pub rate: Option<Rate>,
     #[serde(default)]
     pub preconditions: Vec<Precondition>,
-    pub extension: Option<fabric_schemas::extension::Use>,
+    pub extension: Option<fabric_schemas::extension::ExtensionRef>,
     pub until: Option<Until>,
     pub progress: Option<Progress>,
     #[serde(default)]

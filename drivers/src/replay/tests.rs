@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use fabric_evidence::{Bundle, Genesis, PageNotes};
 use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::{Act, Status};
+use fabric_schemas::receipt::{ReceiptSubject, Status};
 use fabric_schemas::{CommandId, EndpointId, InstanceId, RawJson, ReceiptId, SessionId, Timestamp};
 use serde_json::{Value, json};
 
@@ -38,7 +38,7 @@ impl Recorder {
     }
 
     async fn receipt(&mut self, name: &str, rig: &Rig, capability: &'static str) -> Receipt {
-        let act = Act {
+        let act = ReceiptSubject {
             endpoint_id: self.genesis.endpoint_id.clone(),
             device_id: device(name),
             mode: Mode::Simulated,

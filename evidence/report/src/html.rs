@@ -9,7 +9,7 @@ use fabric_schemas::display::{count, word};
 use fabric_schemas::{NOT_CERTIFIED, Timestamp};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::Account;
+use crate::ReportHeader;
 use crate::row::{MAX_CELL_CHARS, Row, text};
 
 const STYLE: &str = include_str!("report.css");
@@ -44,7 +44,7 @@ impl Table {
         self.rows.write_all(rows.0.as_bytes())
     }
 
-    pub fn write(mut self, file: &mut File, account: &Account<'_>) -> io::Result<()> {
+    pub fn write(mut self, file: &mut File, account: &ReportHeader<'_>) -> io::Result<()> {
         let title = format!("Evidence report for {}", text(account.endpoint_id.as_str()));
         let top = html! {
             (DOCTYPE) (PreEscaped("<html lang=\"en\">"))
@@ -87,7 +87,7 @@ impl Table {
         self.by_status.values().sum()
     }
 
-    fn summary(&self, account: &Account<'_>) -> Markup {
+    fn summary(&self, account: &ReportHeader<'_>) -> Markup {
         html! {
             h2 { "Contents" }
             dl {
@@ -110,7 +110,7 @@ impl Table {
     }
 }
 
-fn assurance(account: &Account<'_>) -> Markup {
+fn assurance(account: &ReportHeader<'_>) -> Markup {
     html! {
         @if let Some(verified) = account.verified {
             h2 { "What was verified" }

@@ -11,7 +11,7 @@ use fabric_schemas::EndpointId;
 pub use self::row::Row;
 
 /// What a report says about the receipts in it.
-pub struct Account<'a> {
+pub struct ReportHeader<'a> {
     pub endpoint_id: &'a EndpointId,
     /// How they were chosen.
     pub selection: Vec<(&'static str, String)>,

@@ -4,7 +4,7 @@ use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::chain::Link;
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass};
 use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::{Consent, ConsentMethod};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod};
 use fabric_schemas::{
     CapabilityId, DeviceId, Digest, PermitId, ResourceId, SessionId, Timestamp, json,
 };
@@ -19,7 +19,7 @@ pub const MAX_APPROVED_INPUT_BYTES: usize = 16 * 1024;
 
 /// Exactly what an approval or a permit is for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Subject {
+pub struct PermitSubject {
     pub principal: String,
     /// Absent if what is asked for is a session on R3 equipment.
     pub session_id: Option<SessionId>,
@@ -33,9 +33,9 @@ pub struct Subject {
 
 /// A request for a permit, with what an operator is shown of it (SAFE-037).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Petition {
+pub struct PermitRequest {
     #[serde(flatten)]
-    pub subject: Subject,
+    pub subject: PermitSubject,
     pub input: Value,
     pub summary: String,
     pub hazards: Vec<String>,
@@ -53,9 +53,9 @@ pub struct Permit {
     pub id: PermitId,
     /// Rises across the facility. A bench spends it by this number.
     pub serial: u64,
-    pub subject: Subject,
+    pub subject: PermitSubject,
     pub expires_at: Timestamp,
-    pub approvals: Vec<Consent>,
+    pub approvals: Vec<ApprovalEntry>,
 }
 
 impl Permit {
@@ -70,7 +70,7 @@ impl Permit {
 
 /// A permit as it was issued, with the link of its receipt (SAFE-035).
 #[derive(Clone, Debug)]
-pub struct Issued {
+pub struct IssuedPermit {
     pub permit: Permit,
     pub evidence: Option<Link>,
 }

@@ -1,5 +1,5 @@
 // Generated from facade/src/methods.rs. To renew it, run
-// LABFABRIC_RENEW=1 cargo test -p fabric-facade generated
+// RENEW=1 cargo test -p fabric-facade generated
 
 declare namespace Api {
   interface Methods {
@@ -82,7 +82,7 @@ declare namespace Api {
   }
 
   type AddedGrant = { grant: Grant; devices_matched: number; pending: Array<string> };
-  type Additions = { fabric: Origin; cut?: Cut; estop?: StopSummary; reconciles?: Reconciles };
+  type VendorFields = { fabric: Origin; cut?: Cut; estop?: StopSummary; reconciles?: Reconciles };
   type ApprovalList = { approvals: Array<ApprovalView> };
   type ApprovalState = "approved" | "denied" | "pending";
   type ApprovalView = { approval_id: string; principal: string; session_id: string | null; device_id: string; capability_id: string; resource: string | null; input_digest: string; stop_epoch: number; input: any; summary: string; hazards: Array<string>; mode: Mode; risk_class: RiskClass; approvers: number; requested_at: string; expires_at: string; approved_by: Array<Approver>; grant?: string };
@@ -105,13 +105,13 @@ declare namespace Api {
   type ClusterStatus = { leader: string | null; cluster_version: number; controls: Array<MemberStatus>; benches: Array<BenchStatus>; restored_at?: string; unavailable_features?: Array<MhsError> };
   type CommandList = { commands: Array<Receipt>; "x-fabric": Coverage };
   type Concurrency = "shared" | "serialized" | "exclusive";
-  type Consent = { permit_id: string; principal: string; method: ConsentMethod; approved_at: string; evidence_ref?: string };
+  type ApprovalEntry = { permit_id: string; principal: string; method: ConsentMethod; approved_at: string; evidence_ref?: string };
   type ConsentMethod = "human_click" | "dual_control" | "policy_rule";
   type Constraints = { cancellable?: boolean; concurrency?: Concurrency; long_running?: boolean; max_duration_ms?: number };
   type Coverage = { unreachable: Array<string> };
   type CreatedJoinToken = { token: string; expires_at: string };
   type CreatedToken = { token_id: string; token: string; expires_at: string | null };
-  type CustodyChanged = { device_id: string; lockouts: Array<Tag>; pending: Array<string> };
+  type CustodyChanged = { device_id: string; lockouts: Array<OperatorNote>; pending: Array<string> };
   type Cut = { device_id: string; at: string; cause: string; principal: string; by_stop?: boolean; unconfirmed?: boolean; untold?: Array<Recipient> };
   type DecidedApproval = { approval_id: string; state: ApprovalState; summary: string };
   type DeclaredLimit = "operator_required" | LimitRule;
@@ -129,11 +129,11 @@ declare namespace Api {
   type End = "signed" | "stated" | "unsigned";
   type EndpointInfo = { endpoint_id: string; mhs_version: string; genesis_digest: string };
   type EndpointTime = { now: string };
-  type Engagement = { reason: string; engaged_by: string; engaged_at: string };
+  type ActiveStop = { reason: string; engaged_by: string; engaged_at: string };
   type ErrorBody = { mhs_code: string; message: string; retryable: boolean; remediation: string; current_revision?: number; details?: Record<string, any>; interlocks?: Array<InterlockReading> };
   type Estop = { kind: EstopKind; latching: boolean; native: string | null; latency_ms: number; physical_ref?: string; reenable?: string; terminal?: string };
   type EstopKind = "hardware" | "software" | "both";
-  type EstopStatus = { engaged: boolean; latching: boolean; kind: EstopKind; latency_ms: number; confirmed: boolean; persisted: boolean; restored: boolean; terminated: boolean; epoch: number; stops: Array<Engagement>; escapes: number; engaged_at?: string; engaged_by?: string; reason?: string };
+  type EstopStatus = { engaged: boolean; latching: boolean; kind: EstopKind; latency_ms: number; confirmed: boolean; persisted: boolean; restored: boolean; terminated: boolean; epoch: number; stops: Array<ActiveStop>; escapes: number; engaged_at?: string; engaged_by?: string; reason?: string };
   type EventSeq = number | string;
   type ExtensionList = { extensions: Array<Pin> };
   type Fact = { text: string; source: FactSource; ref?: string };
@@ -152,9 +152,9 @@ declare namespace Api {
   type GrantList = { grants: Array<Grant> };
   type GrantVerdict = { capability_id: string; op: Verb; decision: GrantEffect; approvers: number; rule: Grant | null; because: string };
   type GrantedBinding = { device_id: string; capability_id: string; resource: string };
-  type GrantedPermit = { permit_id: string; capability_id: string; resource: string; input_digest: string; expires_at: string; single_use: boolean; scope: PermitScope; approvals: Array<Consent>; evidence: Link | null };
+  type GrantedPermit = { permit_id: string; capability_id: string; resource: string; input_digest: string; expires_at: string; single_use: boolean; scope: PermitScope; approvals: Array<ApprovalEntry>; evidence: Link | null };
   type Greeting = { endpoint_id: string; server: Product; implementation: Product; spec_version: string; mhs_version: string; protocol_versions: Array<string>; devices: Array<DeviceSummary>; limits: Record<string, any>; time: EndpointTime; started_at: string; conformance: Array<any>; features: Array<string>; safety: SafetyDisclosure; "x-fabric": Parties };
-  type Guards = { extension?: Use; idempotent?: boolean; preconditions?: Array<Precondition>; rates?: Array<Rate>; readback?: Record<string, Readback>; slew?: Record<string, Slew> };
+  type Guards = { extension?: ExtensionRef; idempotent?: boolean; preconditions?: Array<Precondition>; rates?: Array<Rate>; readback?: Record<string, Readback>; slew?: Record<string, Slew> };
   type Head = { seq: number; digest: string };
   type Interlock = { id: string; description: string; source: InterlockSource; reset_exempt: boolean; required_for?: Array<string> };
   type InterlockReading = { id: string; state: InterlockState; description: string };
@@ -181,7 +181,7 @@ declare namespace Api {
   type OpenedSession = { session_id: string; principal: WirePrincipal; mode: Mode; device_ids: Array<string>; granted: Array<GrantedBinding>; ttl_s: number; expires_at: string; safety_context: SafetyContext; fidelity_context: Record<string, any>; limits: SessionLimits; "x-fabric": SessionAdditions; responsible?: string };
   type OperationList = { operations: Array<OperationSummary>; "x-fabric": Coverage };
   type OperationSummary = { operation_id: string; command_id: string; device_id: string; capability_id: string; state: Status; progress: Progress; accepted_at: string };
-  type Origin = { input: any; bench?: string; chain?: string; clock_unsynchronised?: boolean; configuration?: string; extensions?: Array<Use>; labels?: Record<string, string>; state?: Record<string, any>; steps?: Array<Step>; stop_id?: string; trace_id?: string; verification?: Verification; w3c_trace_id?: string };
+  type Origin = { input: any; bench?: string; chain?: string; clock_unsynchronised?: boolean; configuration?: string; extensions?: Array<ExtensionRef>; labels?: Record<string, string>; state?: Record<string, any>; steps?: Array<Step>; stop_id?: string; trace_id?: string; verification?: Verification; w3c_trace_id?: string };
   type OutputState = "owned" | "left_on" | "abandoned" | "switching_off" | "unowned";
   type OutputStatus = { state: OutputState; since: string; labels: Record<string, string>; is_plan: boolean; client?: string; is_leased?: boolean; left_at?: string; principal?: string; remaining_ms?: number; session_id?: string };
   type Override = { principal: string; limit: Limit; device_id: string; command_id: string; reason: Reason; issued_by: string; expires_at: string };
@@ -198,7 +198,7 @@ declare namespace Api {
   type PlanProblem = { step: string | null; error: MhsError };
   type PlanQuestion = { number: number; step: string; kind: StepTrouble };
   type PlanState = "queued" | "running" | "paused" | "awaiting_approval" | "awaiting_decision" | "compensating" | "ending" | "completed" | "failed" | "cancelled" | "unknown";
-  type PlanView = { plan_id: string; name: string; revision: string; composition_digest: string; principal: string; priority: number; device_ids: Array<string>; state: PlanState; submitted_at: string; started_at: string | null; ended_at: string | null; steps_done: number; steps_total: number; approval_id: string | null; paused: Tag | null; question: PlanQuestion | null; error: MhsError | null; steps?: Array<StepView>; waits_for?: string };
+  type PlanView = { plan_id: string; name: string; revision: string; composition_digest: string; principal: string; priority: number; device_ids: Array<string>; state: PlanState; submitted_at: string; started_at: string | null; ended_at: string | null; steps_done: number; steps_total: number; approval_id: string | null; paused: OperatorNote | null; question: PlanQuestion | null; error: MhsError | null; steps?: Array<StepView>; waits_for?: string };
   type Precondition = { field: string; max_age_ms: number; description: string; equals?: any; max?: number; min?: number; resource?: string; when_set?: string };
   type PreflightReport = { ok: boolean; composition_digest: string; steps_total: number; problems: Array<PlanProblem>; notes: Array<PlanNote>; disclaimer: string };
   type Principal = { id: string; kind: PrincipalKind };
@@ -217,7 +217,7 @@ declare namespace Api {
   type ReadingNotes = { readings: Record<string, FieldReading> };
   type ReadingSource = "instrument" | "model" | "recording";
   type Reason = string;
-  type Receipt = { receipt_id: string; command_id: string; session_id: string; endpoint_id: string; device_id: string; capability_id: string; input_digest: string; status: Status; mode: Mode; accepted_at: string; replayed: boolean; "x-vendor": Additions; approvals?: Array<Consent>; artifacts?: Array<ArtifactRef>; cancellation?: Cancellation; effects?: Array<Effect>; ended_at?: string; error?: MhsError; evidence?: Link; operation_id?: string; output?: any; principal?: WirePrincipal; progress?: Progress; resource_ids?: Array<string>; seed?: number; started_at?: string; state_hash_after?: string; state_revision_after?: number; state_revision_before?: number };
+  type Receipt = { receipt_id: string; command_id: string; session_id: string; endpoint_id: string; device_id: string; capability_id: string; input_digest: string; status: Status; mode: Mode; accepted_at: string; replayed: boolean; "x-vendor": VendorFields; approvals?: Array<ApprovalEntry>; artifacts?: Array<ArtifactRef>; cancellation?: Cancellation; effects?: Array<Effect>; ended_at?: string; error?: MhsError; evidence?: Link; operation_id?: string; output?: any; principal?: WirePrincipal; progress?: Progress; resource_ids?: Array<string>; seed?: number; started_at?: string; state_hash_after?: string; state_revision_after?: number; state_revision_before?: number };
   type Recipient = { principal: string; client: string | null };
   type Reconciles = { receipt_id: string; status: Status; mhs_code: string };
   type RecordedReport = { report_digest: string; claim: string };
@@ -230,7 +230,7 @@ declare namespace Api {
   type Resource = { resource_id: string; kind: string; state_schema: any; hash_exclusions?: Array<string>; revision?: number; sampling?: Sampling; state?: Record<string, any>; title?: string };
   type Retention = number;
   type RetiredBench = { name: string; collected?: boolean; key_id?: string; reason?: Reason; stopped?: boolean; was_retired?: boolean };
-  type RevokedToken = { token_id: string; principal: string; reason: Reason | null; sessions_closed: number; leases_ended: Array<Tenant>; pending: Array<string> };
+  type RevokedToken = { token_id: string; principal: string; reason: Reason | null; sessions_closed: number; leases_ended: Array<LeaseHolder>; pending: Array<string> };
   type RiskClass = "R0" | "R1" | "R2" | "R3";
   type SafeState = { description: string; achieved_by: Array<string> };
   type Safety = { risk_class: RiskClass; estop: Estop; safe_state: SafeState; envelope?: Record<string, Record<string, DeclaredLimit>>; interlocks?: Array<Interlock>; requires_permit?: Array<string> };
@@ -238,7 +238,7 @@ declare namespace Api {
   type SafetyDisclosure = { certified: boolean; notice: string };
   type SafetyOverview = { risk_class: RiskClass; estop: LatchSummary; interlocks: Array<DeviceInterlock>; permits: Array<PermitStatus>; "x-fabric": Coverage; safe_state: SafeState; devices: Array<SafetyStatus> };
   type SafetyReport = SafetyStatus | SafetyOverview;
-  type SafetyStatus = { device_id: string; mode: Mode; risk_class: RiskClass; armed: boolean; unreachable: boolean; estop: EstopStatus; output: OutputStatus | null; last_cut: Cut | null; interlocks: Array<InterlockStatus>; permits: Array<PermitStatus>; safe_state: SafeState; cumulative: Array<BudgetStatus>; unsettled: Array<string>; arming: Arming | null; lockouts: Array<Tag>; lease: LeaseStatus | null; calibration_overdue: string | null; handover?: string };
+  type SafetyStatus = { device_id: string; mode: Mode; risk_class: RiskClass; armed: boolean; unreachable: boolean; estop: EstopStatus; output: OutputStatus | null; last_cut: Cut | null; interlocks: Array<InterlockStatus>; permits: Array<PermitStatus>; safe_state: SafeState; cumulative: Array<BudgetStatus>; unsettled: Array<string>; arming: Arming | null; lockouts: Array<OperatorNote>; lease: LeaseStatus | null; calibration_overdue: string | null; handover?: string };
   type Sampling = { mode: SamplingMode; rate_hz?: number };
   type SamplingMode = "on_change" | "periodic" | "poll";
   type SchemaDocument = { digest: string; schema: any; ref: string; media_type: string };
@@ -263,9 +263,9 @@ declare namespace Api {
   type StopSummary = { scope: string; devices: Array<DeviceStop> };
   type Stream = "progress" | "state" | "telemetry" | "events" | "log" | "control";
   type Subscribed = { subscription_id: string; seq_start: EventSeq; streams: Array<Selector>; expires_at: string; "x-fabric": Coverage };
-  type Tag = { by: string; at: string; reason: Reason };
+  type OperatorNote = { by: string; at: string; reason: Reason };
   type TakenCheckpoint = { checkpoint: Checkpoint; pending: Array<string> };
-  type Tenant = { lease: string; epoch: number; principal: string; session_id: string; is_plan?: boolean };
+  type LeaseHolder = { lease: string; epoch: number; principal: string; session_id: string; is_plan?: boolean };
   type Threshold = { soft: number; hard: number };
   type TokenList = { tokens: Array<TokenView> };
   type TokenView = { token_id: string; principal: Principal; scopes: Array<string> | null; created_at: string; expires_at: string | null; revoked_at: string | null };
@@ -274,7 +274,7 @@ declare namespace Api {
   type UnpinnedExtension = { uri: Uri; major: number };
   type Unsubscribed = { seq_end: EventSeq; delivered: number; dropped: number; "x-fabric": Coverage };
   type Uri = uri;
-  type Use = { uri: Uri; version: string; critical: boolean; data?: any };
+  type ExtensionRef = { uri: Uri; version: string; critical: boolean; data?: any };
   type Validation = { against_device?: string; evidence_ref?: string; metrics?: Record<string, any>; validated_at?: string };
   type Vendor = { name: string };
   type Verb = "read" | "write" | "invoke";

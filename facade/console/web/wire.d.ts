@@ -28,9 +28,9 @@ type Principal = Api.Principal;
 type Reading = Pick<Api.Reading, "state"> & Partial<Api.Reading>;
 type Receipt = Api.Receipt;
 type Safety = Api.SafetyStatus;
-type Stop = Api.Engagement;
+type Stop = Api.ActiveStop;
 type Summary = Pick<Api.DeviceSummary, "device_id" | "display_name" | "mode">;
-type Tag = Api.Tag;
+type OperatorNote = Api.OperatorNote;
 type Token = Api.TokenView;
 type Verdict = Api.GrantVerdict;
 

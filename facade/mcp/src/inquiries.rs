@@ -16,7 +16,7 @@ use fabric_facade::methods::{
 };
 use fabric_facade::{Document, IntoRequest, parse_param};
 use fabric_schemas::reading::Reading;
-use fabric_schemas::status::{Engagement, SafetyStatus};
+use fabric_schemas::status::{ActiveStop, SafetyStatus};
 
 const DEVICES_IN_PAGE: usize = 50;
 const USUAL_RECEIPTS: usize = 10;
@@ -52,7 +52,7 @@ struct Overview<'a> {
     mode: Mode,
     risk_class: RiskClass,
     resources: Vec<&'a ResourceId>,
-    capabilities: Vec<Use<'a>>,
+    capabilities: Vec<Usage<'a>>,
     #[serde(flatten)]
     condition: Condition<'a>,
 }
@@ -63,7 +63,7 @@ struct Condition<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     output: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    stops: Option<&'a [Engagement]>,
+    stops: Option<&'a [ActiveStop]>,
 }
 
 impl<'a> Condition<'a> {
@@ -84,14 +84,14 @@ impl<'a> Condition<'a> {
 
 /// How a capability is called.
 #[derive(Serialize)]
-pub struct Use<'a> {
+pub struct Usage<'a> {
     tool: String,
     capability_id: &'a CapabilityId,
     resource: &'a ResourceId,
     needs_approval: bool,
 }
 
-impl<'a> Use<'a> {
+impl<'a> Usage<'a> {
     pub fn of(offer: &Offer<'a>) -> Self {
         Self {
             tool: offer.tool.as_deref().unwrap_or("mhs__call").to_owned(),
@@ -121,7 +121,7 @@ impl Projection {
                 mode: about.mode,
                 risk_class: about.safety.risk_class,
                 resources: about.resources.iter().map(|it| &it.resource_id).collect(),
-                capabilities: offers.iter().map(Use::of).collect(),
+                capabilities: offers.iter().map(Usage::of).collect(),
                 condition: Condition::of(
                     statuses.iter().find(|it| it.device_id == device.device_id),
                 ),

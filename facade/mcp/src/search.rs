@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::catalogue::bindings;
-use super::inquiries::Use;
+use super::inquiries::Usage;
 use super::reply::{Answer, Reply};
 use super::{Projection, describe};
 
@@ -41,7 +41,7 @@ enum Match<'a> {
     Capability {
         device_id: &'a DeviceId,
         #[serde(flatten)]
-        usage: Use<'a>,
+        usage: Usage<'a>,
         description: String,
         input_schema: &'a Option<Value>,
     },
@@ -76,7 +76,7 @@ impl Projection {
                     let offer = offers[device_id].iter().find(|it| it.binding == binding);
                     matches.extend(offer.map(|offer| Match::Capability {
                         device_id,
-                        usage: Use::of(offer),
+                        usage: Usage::of(offer),
                         description: describe::description(device, offer, self.memory.presence),
                         input_schema: &binding.input_schema,
                     }));

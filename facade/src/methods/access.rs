@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use fabric_access::permit::Petition;
+use fabric_access::permit::PermitRequest;
 use fabric_access::quota::{Limit, Override, Quota, Threshold};
 use fabric_access::{Grant, GrantEffect, Scope};
-use fabric_proto::orders::Tenant;
+use fabric_proto::orders::LeaseHolder;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::reason::Reason;
@@ -73,7 +73,7 @@ pub struct Revocation {
     pub principal: String,
     pub reason: Option<Reason>,
     pub sessions_closed: usize,
-    pub leases_ended: Vec<Tenant>,
+    pub leases_ended: Vec<LeaseHolder>,
 }
 
 /// Adds a rule.
@@ -167,7 +167,7 @@ pub struct ApprovalList {
 pub struct ApprovalView {
     pub approval_id: ApprovalId,
     #[serde(flatten)]
-    pub petition: Petition,
+    pub petition: PermitRequest,
     pub requested_at: Timestamp,
     pub expires_at: Timestamp,
     pub approved_by: Vec<Approver>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fabric_config::settings::Settings;
 use fabric_extension::Pin;
 use fabric_proto::Role;
-use fabric_schemas::extension::{Uri, Use, Version};
+use fabric_schemas::extension::{ExtensionRef, Uri, Version};
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{DeviceId, Digest, MhsError, Name, Timestamp};
 use schemars::JsonSchema;
@@ -207,5 +207,5 @@ pub struct UnpinnedExtension {
 pub struct PublishEvent {
     pub device_id: Option<DeviceId>,
     pub event: String,
-    pub extension: Use,
+    pub extension: ExtensionRef,
 }

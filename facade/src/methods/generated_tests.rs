@@ -1,5 +1,5 @@
 //! The files that follow from the list of methods. Each test fails if its file is stale, and
-//! rewrites it instead if `LABFABRIC_RENEW` is set.
+//! rewrites it instead if `RENEW` is set.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -12,14 +12,14 @@ use serde_json::Value;
 
 use super::{Deadline, MethodId, MethodInfo, Retry, Rights};
 
-const RENEW: &str = "LABFABRIC_RENEW=1 cargo test -p fabric-facade generated";
+const RENEW: &str = "RENEW=1 cargo test -p fabric-facade generated";
 
 fn path_of(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file)
 }
 
 fn check(file: &str, expected: &str) {
-    if env::var_os("LABFABRIC_RENEW").is_some() {
+    if env::var_os("RENEW").is_some() {
         fs::write(path_of(file), expected).unwrap();
     }
     let found = fs::read_to_string(path_of(file)).unwrap();

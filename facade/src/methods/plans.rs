@@ -3,8 +3,8 @@
 use std::fmt;
 
 use fabric_plan::PlanId;
-use fabric_proto::rehearsal::NoteKind;
-use fabric_schemas::custody::Tag;
+use fabric_proto::preflight::NoteKind;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{
     ApprovalId, CommandId, DeviceId, Digest, MhsError, Name, Object, ReceiptId, Timestamp,
@@ -140,7 +140,7 @@ pub struct PlanView {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waits_for: Option<String>,
     pub approval_id: Option<ApprovalId>,
-    pub paused: Option<Tag>,
+    pub paused: Option<OperatorNote>,
     pub question: Option<PlanQuestion>,
     pub error: Option<MhsError>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

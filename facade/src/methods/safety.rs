@@ -3,10 +3,10 @@
 use std::num::NonZeroU64;
 
 use fabric_schemas::chain::Link;
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::manifest::{EstopKind, RiskClass, SafeState};
 use fabric_schemas::reason::Reason;
-use fabric_schemas::receipt::Consent;
+use fabric_schemas::receipt::ApprovalEntry;
 use fabric_schemas::status::{InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, Name, PermitId, ResourceId};
 use fabric_schemas::{SessionId, Timestamp};
@@ -118,7 +118,7 @@ pub struct GrantedPermit {
     #[serde(flatten)]
     pub terms: PermitTerms,
     pub scope: PermitScope,
-    pub approvals: Vec<Consent>,
+    pub approvals: Vec<ApprovalEntry>,
     pub evidence: Option<Link>,
 }
 
@@ -203,7 +203,7 @@ pub struct LockOutDevice {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CustodyChanged {
     pub device_id: DeviceId,
-    pub lockouts: Vec<Tag>,
+    pub lockouts: Vec<OperatorNote>,
     /// Benches that have yet to hear.
     pub pending: Vec<Name>,
 }

@@ -15,7 +15,7 @@ use fabric_proto::bench::Actor;
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Mode};
 use fabric_schemas::owner::Cut;
-use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Digest, Labels, MhsError};
 use fabric_schemas::{OperationId, ReceiptId, SessionId};
 use serde_json::{Value, json};
@@ -291,8 +291,8 @@ impl Device {
         capability_id: CapabilityId,
         input: Value,
         cx: &Context,
-    ) -> Act {
-        Act {
+    ) -> ReceiptSubject {
+        ReceiptSubject {
             endpoint_id: cx.identity.endpoint_id.clone(),
             device_id: self.id().clone(),
             mode: self.description().mode,
@@ -306,7 +306,7 @@ impl Device {
         }
     }
 
-    pub fn begin_receipt(&self, act: Act, cx: &mut Context) -> Receipt {
+    pub fn begin_receipt(&self, act: ReceiptSubject, cx: &mut Context) -> Receipt {
         begin_receipt(act, self.installed().config.digest, cx)
     }
 

@@ -24,7 +24,7 @@ use fabric_schemas::manifest::{
 };
 use fabric_schemas::owner::check_uninterrupted;
 use fabric_schemas::purpose::Purpose;
-use fabric_schemas::status::Engagement;
+use fabric_schemas::status::ActiveStop;
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestamp};
 
 pub use self::cuts::UntoldCuts;
@@ -202,7 +202,7 @@ fn check_latch(latch: Option<&Latch>, request: Request) -> Result<(), MhsError> 
 
 pub fn check_unlatched(latch: Option<&Latch>, sent_before_stop: bool) -> Result<(), MhsError> {
     if let Some(latch) = latch {
-        let describe = |stop: &Engagement| {
+        let describe = |stop: &ActiveStop| {
             let (by, at) = (&stop.engaged_by, stop.engaged_at);
             format!("{by} stopped the device at {at}: {}", stop.reason)
         };

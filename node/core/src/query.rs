@@ -6,7 +6,7 @@ mod unknown;
 use std::time::Instant;
 
 use fabric_proto::bench::OperationSummary;
-use fabric_proto::rehearsal::Rehearsal;
+use fabric_proto::preflight::Preflight;
 use fabric_proto::reply::{BenchReply, StopEpoch};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CapabilityId, MhsError, ResourceId, Timestamp};
@@ -30,7 +30,7 @@ pub enum Query {
         asked_at: Timestamp,
     },
     Snapshot(SnapshotRead),
-    Rehearse(Box<Rehearse>),
+    Preflight(Box<PreflightQuery>),
     Command(Box<CommandLookup>),
     Reconcile(Box<Reconcile>),
     Resolve(Box<Resolve>),
@@ -61,14 +61,14 @@ impl Query {
         Ok(Self::Snapshot(SnapshotRead { holder, phase }))
     }
 
-    pub fn rehearse(
+    pub fn preflight(
         device: &Device,
-        rehearsal: Rehearsal,
+        preflight: Preflight,
         caller: Caller,
         cx: &mut Context,
     ) -> Self {
-        Self::Rehearse(Box::new(Rehearse {
-            rehearsal: Some(rehearsal),
+        Self::Preflight(Box::new(PreflightQuery {
+            preflight: Some(preflight),
             pending: device.instrument.scan_until(caller.arrival.deadline, cx),
             scan: None,
             interlocks: (device.instrument).read_interlocks(caller.arrival.deadline, cx),
@@ -106,7 +106,7 @@ impl Query {
                 device.turn.leave(snapshot.holder);
                 Some(answer)
             }
-            Self::Rehearse(rehearse) => rehearse.poll(device, cx).map(Ok),
+            Self::Preflight(preflight) => preflight.poll(device, cx).map(Ok),
             Self::Command(lookup) => Some(lookup.poll(device, cx)?.map(|found| found.raw.into())),
             Self::Reconcile(reconcile) => {
                 Some(reconcile.poll(deadline, device, cx)?.map(Into::into))
@@ -154,14 +154,14 @@ impl SnapshotRead {
 }
 
 /// It takes a twin of the device through a plan's steps.
-pub struct Rehearse {
-    rehearsal: Option<Rehearsal>,
+pub struct PreflightQuery {
+    preflight: Option<Preflight>,
     pending: PendingScan,
     scan: Option<Scan>,
     interlocks: PendingInterlocks,
 }
 
-impl Rehearse {
+impl PreflightQuery {
     fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Option<BenchReply> {
         if self.scan.is_none() {
             self.scan = self.pending.poll(&mut device.instrument, cx);
@@ -177,7 +177,7 @@ impl Rehearse {
             cx.now.running_ms,
             cx.now.wall,
         );
-        Some(twin.rehearse(self.rehearsal.take()?).into())
+        Some(twin.preflight(self.preflight.take()?).into())
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use fabric_link::Uplink;
 use fabric_node_core::Event;
 use fabric_proto::bench::Lineage;
-use fabric_proto::{Bookmark, Inheritance, Question};
+use fabric_proto::{LineageCursor, LineagePage, Question};
 use fabric_schemas::MhsError;
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::{Receipt, Status};
@@ -83,13 +83,13 @@ impl Bench {
     }
 
     /// Takes one page of the earlier chains: their command ids, unknown outcomes and budget use.
-    async fn inherit(&self, uplink: &Uplink, from: Bookmark) -> Result<(), MhsError> {
+    async fn inherit(&self, uplink: &Uplink, from: LineageCursor) -> Result<(), MhsError> {
         let journal = &self.context.journal;
-        if from == Bookmark::default() && !self.passes(uplink.recorded().await?).await? {
+        if from == LineageCursor::default() && !self.passes(uplink.recorded().await?).await? {
             self.fork();
             return Ok(());
         }
-        let page: Option<Inheritance> = uplink.consult(&Question::Inherit(from)).await?;
+        let page: Option<LineagePage> = uplink.consult(&Question::Inherit(from)).await?;
         let (mut next, mut claims) = (Continuity::Whole, Vec::new());
         if let Some(page) = page {
             next = Continuity::Inheriting(page.next);
@@ -106,7 +106,7 @@ impl Bench {
             self.submit(Event::Inherited {
                 receipts,
                 ended_at: page.ended_at,
-                is_first: from == Bookmark::default(),
+                is_first: from == LineageCursor::default(),
             });
         }
         while (journal

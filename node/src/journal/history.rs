@@ -1,7 +1,7 @@
 //! The journal's two ends in time: what it takes over from earlier chains, and what it forgets
 //! once the facility has archived it.
 
-use fabric_proto::Bookmark;
+use fabric_proto::LineageCursor;
 use fabric_proto::bench::SessionTally;
 use fabric_schemas::Digest;
 use fabric_schemas::chain::Head;
@@ -29,7 +29,7 @@ pub(super) const ARTIFACT_USES: TableDefinition<(&str, Hash), u64> =
 #[serde(rename_all = "snake_case")]
 pub enum Continuity {
     /// It is new, and has read the facility's record up to here.
-    Inheriting(Bookmark),
+    Inheriting(LineageCursor),
     Whole,
     /// The facility holds receipts that it lacks. This never ends.
     Forked,
@@ -58,7 +58,7 @@ struct Ageing {
 pub(super) fn continuity(
     facts: &impl ReadableTable<&'static str, &'static str>,
 ) -> Result<Continuity, JournalError> {
-    Ok(parse(facts, "continuity")?.unwrap_or(Continuity::Inheriting(Bookmark::default())))
+    Ok(parse(facts, "continuity")?.unwrap_or(Continuity::Inheriting(LineageCursor::default())))
 }
 
 impl Tables<'_> {

@@ -3,7 +3,7 @@
 use fabric_access::permit::Permit;
 use fabric_plan::Condition;
 use fabric_schemas::events::{Event, Selector, Stream};
-use fabric_schemas::extension::Use;
+use fabric_schemas::extension::ExtensionRef;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::receipt::{Progress, Status};
 use fabric_schemas::status::SafetyStatus;
@@ -13,8 +13,8 @@ use crate::bench::{
     Actor, ArtifactChunk, BenchCall, Clearance, Command, CommandRef, EventBatch, Lineage,
     OperationSummary, Revocations, SessionTally, Watch, WatchTally, Withdrawal,
 };
-use crate::orders::{Orders, Tenant};
-use crate::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use crate::orders::{LeaseHolder, Orders};
+use crate::preflight::{Finding, NoteKind, Preflight, PreflightAction, PreflightStep};
 use crate::reply::{BenchReply, RightsVersion, StopEpoch};
 use crate::{enumeration, message, oneof, pb};
 
@@ -39,7 +39,7 @@ oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
     Read { device_id, resource, revision } = pb::Read,
     SafetyStatus { device_ids, permits } = pb::GetSafetyStatus,
     Preview { device_id, capability_id, resource, input } = pb::Preview,
-    Rehearse(rehearsal),
+    Preflight(preflight),
     RightsVersion(version) = pb::RightsVersion,
     Compare(lineage),
     UntoldCuts(recipient),
@@ -78,7 +78,7 @@ message!(Command => pb::Command {
     by, device_id, command_id, capability_id, resource, input, expected_revision, permit_id, lease,
     trace_id, traceparent, extensions, clearance
 });
-message!(Use => pb::ExtensionUse { uri, version, critical, data });
+message!(ExtensionRef => pb::ExtensionUse { uri, version, critical, data });
 message!(Clearance => pb::Clearance {
     approvers, permit, operations, overridden, term, awaits_quorum, objection, cuts;
     local makes_safe
@@ -100,8 +100,8 @@ message!(Vec<SafetyStatus> => pb::SafetyStatuses[statuses]);
 message!(ArtifactChunk => pb::ArtifactChunk { media_type, size_bytes, data });
 
 message!(Orders => pb::Orders { version, leases, ended, custody });
-message!((Tenant, u64) => pb::LiveLease(holder, remaining_ms));
-message!(Tenant => pb::LeaseHolder { lease, epoch, principal, session_id, is_plan });
+message!((LeaseHolder, u64) => pb::LiveLease(holder, remaining_ms));
+message!(LeaseHolder => pb::LeaseHolder { lease, epoch, principal, session_id, is_plan });
 message!(Revocations => pb::Revocations[tokens]);
 message!(RightsVersion => pb::RightsVersion { version });
 message!(Withdrawal => pb::Withdrawal { session_id, capabilities, devices, cause });
@@ -123,9 +123,9 @@ message!(Event => pb::Event {
 });
 message!(WatchTally => pb::WatchTally { delivered, dropped });
 
-message!(Rehearsal => pb::Rehearsal { by, device_id, cues });
-message!(Cue => pb::Cue { step, at_ms, resource, deed });
-oneof!(Deed => pb::Deed, pb::deed::Kind {
+message!(Preflight => pb::Preflight { by, device_id, steps });
+message!(PreflightStep => pb::PreflightStep { step, at_ms, resource, action });
+oneof!(PreflightAction => pb::PreflightAction, pb::preflight_action::Kind {
     Command(capability_id, input) = pb::Invocation,
     Undo(capability_id, input) = pb::Invocation,
     Until(condition),

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use fabric_access::permit::Petition;
+use fabric_access::permit::PermitRequest;
 use fabric_access::quota::Quota;
 use fabric_access::session::{Session, SessionChange, Subscription};
 use fabric_access::unanswered::{CallEvent, CallStep, Note, Unanswered};
@@ -49,7 +49,7 @@ message!(Note => entry::CallNote { first, repeat, is_told, at });
 message!(Vec<Scope> => entry::Scopes[scopes]);
 message!(Grant => entry::Grant { id, principal, device, capability, ops, effect, approvers });
 message!(Quota => entry::Quota { thresholds, weight, max_priority });
-message!(Petition => entry::Petition {
+message!(PermitRequest => entry::PermitRequest {
     subject, input, summary, hazards, mode, risk_class, approvers, grant
 });
 message!(BTreeSet<String> => entry::DevicePatterns[patterns]);

@@ -7,7 +7,7 @@ use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 
 use crate::reply::MemberReply;
-use crate::{Appended, Bookmark, Hello, Inheritance, Question, Welcome, message, oneof, pb};
+use crate::{Appended, Hello, LineageCursor, LineagePage, Question, Welcome, message, oneof, pb};
 
 message!(Hello => pb::Hello { version, genesis, manifests, stops, custody, run, is_untold });
 message!(Welcome => pb::Welcome { stops, committed, is_retired });
@@ -24,7 +24,7 @@ oneof!(SessionState => pb::SessionState, pb::session_state::Kind {
 });
 
 oneof!(Question => pb::Question, pb::question::Kind {
-    Inherit(bookmark),
+    Inherit(cursor),
     Archived,
     Forked(reason) = pb::Forked,
     Redescribe,
@@ -34,5 +34,5 @@ oneof!(MemberReply => pb::MemberReply, pb::member_reply::Kind {
     Archived(receipts) = pb::Archived,
     Done(nothing),
 });
-message!(Bookmark => pb::Bookmark { holder, seq });
-message!(Inheritance => pb::Inheritance { receipts, ended_at, next });
+message!(LineageCursor => pb::LineageCursor { holder, seq });
+message!(LineagePage => pb::LineagePage { receipts, ended_at, next });

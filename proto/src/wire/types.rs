@@ -1,16 +1,16 @@
 //! The conversions for `types.proto`.
 
 use bytes::Bytes;
-use fabric_access::permit::{Permit, Subject};
+use fabric_access::permit::{Permit, PermitSubject};
 use fabric_access::quota::{Limit, Override, Threshold};
 use fabric_evidence::{Genesis, SealedBatch, Signature};
 use fabric_schemas::chain::Head;
-use fabric_schemas::custody::{Arming, Custody, Tag};
+use fabric_schemas::custody::{Arming, DeviceControls, OperatorNote};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::{Cause, Cut, End, EndedLease, Recipient};
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::reading::{Reading, Snapshot};
-use fabric_schemas::receipt::{Consent, ConsentMethod, DeviceStop, Receipt};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, DeviceStop, Receipt};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{MhsError, Object, RawJson};
@@ -34,9 +34,9 @@ message!(Head => pb::Head { seq, digest });
 message!(StopOrder => pb::StopOrder {
     id, command_id, principal, session_id, labels, reason, ordered_at, only
 });
-message!(Custody => pb::Custody { arming, lockouts, handover });
+message!(DeviceControls => pb::DeviceControls { arming, lockouts, handover });
 message!(Arming => pb::Arming { armed, instance_id, tag });
-message!(Tag => pb::Tag { by, at, reason });
+message!(OperatorNote => pb::OperatorNote { by, at, reason });
 message!(Cause => pb::Cause { by, reason });
 oneof!(End => pb::End, pb::end::Kind { InOrder, Abandoned(cause) });
 message!(EndedLease => pb::EndedLease { lease, end });
@@ -44,10 +44,10 @@ message!(Cut => pb::Cut { device_id, at, cause, principal, by_stop, unconfirmed,
 message!(Recipient => pb::Recipient { principal, client });
 
 message!(Permit => pb::Permit { id, serial, subject, expires_at, approvals });
-message!(Subject => pb::Subject {
+message!(PermitSubject => pb::PermitSubject {
     principal, session_id, device_id, capability_id, resource, input_digest, stop_epoch
 });
-message!(Consent => pb::Consent { permit_id, principal, method, approved_at, evidence_ref });
+message!(ApprovalEntry => pb::ApprovalEntry { permit_id, principal, method, approved_at, evidence_ref });
 enumeration!(ConsentMethod => pb::ConsentMethod { HumanClick, DualControl, PolicyRule });
 enumeration!(Limit => pb::Limit { RequestRate, Operations, Sessions, Approvals, Refusals });
 message!(Threshold => pb::Threshold { soft, hard });

@@ -2,7 +2,7 @@
 
 use fabric_envelope::contract::schema;
 use fabric_evidence::signer::Signer;
-use fabric_schemas::extension::Use;
+use fabric_schemas::extension::ExtensionRef;
 use fabric_schemas::manifest::Binding;
 use fabric_schemas::{Code, MhsError, Object, json};
 use schemars::JsonSchema;
@@ -87,7 +87,7 @@ impl Pins {
     /// Whether the profiles that a command names, or its binding depends on, let it go on.
     pub fn admit_command(
         &self,
-        uses: &[Use],
+        uses: &[ExtensionRef],
         binding: Option<&Binding>,
         input: &Value,
     ) -> Result<(), MhsError> {
@@ -129,7 +129,7 @@ impl Pins {
         Ok(())
     }
 
-    pub fn admit_event(&self, used: &Use, name: &str) -> Result<(), MhsError> {
+    pub fn admit_event(&self, used: &ExtensionRef, name: &str) -> Result<(), MhsError> {
         let Some(profile) = self.resolve(used)? else {
             return Ok(());
         };
@@ -146,7 +146,7 @@ impl Pins {
 
     /// The pinned profile, or None if it is unknown and not critical. If another major version is
     /// pinned as critical, this one counts as critical too, whatever the caller says.
-    fn resolve(&self, used: &Use) -> Result<Option<&Profile>, MhsError> {
+    fn resolve(&self, used: &ExtensionRef) -> Result<Option<&Profile>, MhsError> {
         let (uri, major) = (&used.uri, used.version.major);
         if let Some(pin) = self.0.iter().find(|pin| pin.is(uri, major)) {
             return Ok(Some(&pin.profile));

@@ -1,4 +1,4 @@
-use fabric_schemas::extension::Use;
+use fabric_schemas::extension::ExtensionRef;
 use fabric_schemas::manifest::Binding;
 use fabric_schemas::{MhsError, published};
 use serde_json::json;
@@ -34,7 +34,7 @@ fn pinned() -> Pins {
     pins
 }
 
-fn used(uri: &str, version: &str, critical: bool, data: Value) -> Use {
+fn used(uri: &str, version: &str, critical: bool, data: Value) -> ExtensionRef {
     let document = json!({"uri": uri, "version": version, "critical": critical, "data": data});
     serde_json::from_value(document).unwrap()
 }

@@ -27,7 +27,10 @@ const HAND_KEPT: [(&str, &str); 10] = [
     ("Rate", "device.schema.json#/$defs/rate"),
     ("Readback", "device.schema.json#/$defs/readback"),
     ("Slew", "device.schema.json#/$defs/slew"),
-    ("Use", "definitions.schema.json#/$defs/extension_use"),
+    (
+        "ExtensionRef",
+        "definitions.schema.json#/$defs/extension_use",
+    ),
 ];
 
 /// Each format's published name, and its schema.

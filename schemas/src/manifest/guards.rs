@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::ResourceId;
-use crate::extension::Use;
+use crate::extension::ExtensionRef;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -27,7 +27,7 @@ pub struct Guards {
     pub readback: BTreeMap<String, Readback>,
     /// The extension profile that gives the command its meaning.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub extension: Option<Use>,
+    pub extension: Option<ExtensionRef>,
 }
 
 /// Within any `per_ms`, no two values of the field lie more than `max_change` apart.

@@ -3,15 +3,15 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use fabric_access::permit::{Permit, Petition, Subject};
+use fabric_access::permit::{Permit, PermitRequest, PermitSubject};
 use fabric_control_core::state::{
     Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
 };
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::StopEpoch;
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::receipt::{Consent, ConsentMethod, input_digest};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, input_digest};
 use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, ResourceId};
 use serde_json::{Value, json};
 
@@ -67,7 +67,7 @@ async fn petition(
     member: &Rc<Member>,
     received: &Received,
     device: Device,
-) -> Result<Petition, MhsError> {
+) -> Result<PermitRequest, MhsError> {
     let capability_id = CapabilityId::literal(CapabilityId::CONFIGURE);
     let resource = ResourceId::literal("output");
     let input = received.params["input"].clone();
@@ -81,8 +81,8 @@ async fn petition(
     let epoch = member
         .call_bench(&device.host().name(), preview, received.arrived, deadline)
         .await?;
-    Ok(Petition {
-        subject: Subject {
+    Ok(PermitRequest {
+        subject: PermitSubject {
             principal: received.caller.principal.id.clone(),
             session_id: Some(received.session().id.clone()),
             device_id: device_id(device),
@@ -103,7 +103,7 @@ async fn petition(
 
 async fn issue(cluster: &Cluster, received: &Received, approval: &Approval) -> Served {
     let id: PermitId = cluster.world.new_id();
-    let consent = |signoff: &Signoff| Consent {
+    let consent = |signoff: &Signoff| ApprovalEntry {
         permit_id: id.clone(),
         principal: signoff.by.clone(),
         method: ConsentMethod::HumanClick,
@@ -153,7 +153,7 @@ pub async fn decide(
         ),
         false => ApprovalChange::Deny(
             id.clone(),
-            Tag {
+            OperatorNote {
                 by,
                 at,
                 reason: Default::default(),

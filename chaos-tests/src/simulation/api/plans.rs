@@ -10,7 +10,7 @@ use fabric_control_core::state::{
 };
 use fabric_plan::{Plan, PlanId, Work};
 use fabric_proto::bench::{BenchCall, CommandRef};
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, Digest, MhsError};
 use serde_json::json;
@@ -111,7 +111,7 @@ pub async fn show(cluster: &Cluster, id: PlanId) -> Served {
 }
 
 pub async fn cancel(cluster: &Cluster, received: &Received, id: PlanId) -> Served {
-    let tag = Tag {
+    let tag = OperatorNote {
         by: received.caller.principal.id.clone(),
         at: cluster.time(),
         reason: Default::default(),

@@ -2,7 +2,7 @@
 
 use fabric_facade::methods::{ArmDevice, LockOutDevice};
 use fabric_facade::parse_param;
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 
 use super::{Connection, Desk, Outcome, output};
 
@@ -68,7 +68,7 @@ impl Lockout {
                 return output::line(format!("no longer locked out: {}", device.path()));
             }
             output::line(format!("locked out: {}", device.path()));
-            let by = |tag: &Tag| ("by", format!("{}: {}", tag.by, tag.reason));
+            let by = |tag: &OperatorNote| ("by", format!("{}: {}", tag.by, tag.reason));
             output::facts(lockouts.iter().map(by));
             output::not_certified();
         })

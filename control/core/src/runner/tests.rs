@@ -6,7 +6,7 @@ use fabric_access::session::SessionChange;
 use fabric_plan::Plan;
 use fabric_proto::bench::{BenchCall, SessionTally};
 use fabric_proto::reply::BenchReply;
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::Reading;
 use fabric_schemas::reason::Reason;
@@ -243,7 +243,7 @@ impl Rig {
     }
 
     fn cancel(&mut self) {
-        let tag = Tag {
+        let tag = OperatorNote {
             by: "operator:o".to_owned(),
             at: self.lab.wall(),
             reason: Reason::default(),

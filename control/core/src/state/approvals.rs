@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_access::permit::{Permit, Petition, Subject};
+use fabric_access::permit::{Permit, PermitRequest, PermitSubject};
 use fabric_access::quota::Limit;
 use fabric_access::session::unknown_session;
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::{ApprovalId, Code, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -21,12 +21,12 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 pub struct Approval {
     pub approval_id: ApprovalId,
     #[serde(flatten)]
-    pub petition: Petition,
+    pub petition: PermitRequest,
     pub requested_at: Timestamp,
     pub expires_at: Timestamp,
     pub approved_by: Vec<Signoff>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub denied: Option<Tag>,
+    pub denied: Option<OperatorNote>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ pub struct Signoff {
 pub enum ApprovalChange {
     Ask(Box<Approval>),
     Approve(ApprovalId, Signoff),
-    Deny(ApprovalId, Tag),
+    Deny(ApprovalId, OperatorNote),
     /// Uses the approval up, if the permit needs one.
     Issue(Option<ApprovalId>, Box<Permit>),
 }
@@ -56,7 +56,7 @@ impl Approval {
     }
 
     /// Neither a new session nor a stop lets a principal ask again for what it was denied.
-    fn denies(&self, asked: &Subject) -> bool {
+    fn denies(&self, asked: &PermitSubject) -> bool {
         let own = &self.petition.subject;
         self.denied.is_some()
             && (&own.principal, &own.device_id, own.input_digest)
@@ -95,7 +95,7 @@ impl State {
     }
 
     /// The denial of the same act, or else the approval that was asked for with just this petition.
-    pub fn approval_for(&self, petition: &Petition, now: Timestamp) -> Option<&Arc<Approval>> {
+    pub fn approval_for(&self, petition: &PermitRequest, now: Timestamp) -> Option<&Arc<Approval>> {
         let denial = (self.live_approvals(now)).find(|held| held.denies(&petition.subject));
         denial.or_else(|| {
             self.live_approvals(now).find(|held| {
@@ -218,7 +218,7 @@ impl State {
     /// Drops the approvals for commands that a stop has overtaken.
     pub(super) fn void_approvals(
         &mut self,
-        is_stopped: impl Fn(&Subject) -> bool,
+        is_stopped: impl Fn(&PermitSubject) -> bool,
         effects: &mut Effects,
     ) {
         for (id, held) in self.approvals.clone().iter() {

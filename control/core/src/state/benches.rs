@@ -8,7 +8,7 @@ use fabric_access::rights::unknown_device;
 use fabric_evidence::{Genesis, key_id};
 use fabric_proto::Hello;
 use fabric_schemas::chain::Head;
-use fabric_schemas::custody::Custody;
+use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::EndedLease;
 use fabric_schemas::stop::StopOrder;
@@ -41,7 +41,7 @@ pub struct Bench {
     pub ended_leases: BTreeMap<DeviceId, EndedLease>,
     /// Armings and lockouts. They stay when a device is taken out of the bench's file, so that
     /// taking it out and putting it back lifts no lockout.
-    pub custody: BTreeMap<DeviceId, Custody>,
+    pub custody: BTreeMap<DeviceId, DeviceControls>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,7 +68,7 @@ pub struct BenchDescription {
     pub manifests: Vec<Arc<Manifest>>,
     /// Of `manifests`. It tells cheaply whether they changed.
     pub digest: Digest,
-    pub custody: BTreeMap<DeviceId, Custody>,
+    pub custody: BTreeMap<DeviceId, DeviceControls>,
 }
 
 impl BenchDescription {
@@ -114,7 +114,7 @@ impl Bench {
 
     /// Adds the locks that only the bench knows of: those set after the backup that the cluster
     /// was restored from, or under the instrument's former name. No lock is lifted.
-    fn merge_custody(&mut self, device: &DeviceId, at_bench: &Custody) {
+    fn merge_custody(&mut self, device: &DeviceId, at_bench: &DeviceControls) {
         (self.custody.entry(device.clone()).or_default()).merge(at_bench);
         self.orders_version += 1;
     }

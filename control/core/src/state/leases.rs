@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use fabric_access::session::{Session, unknown_session};
 use fabric_config::topology::Topology;
-use fabric_proto::orders::{Orders, Tenant, lease_ended};
-use fabric_schemas::custody::{Arming, Custody, MAX_LOCKOUTS, Tag};
+use fabric_proto::orders::{LeaseHolder, Orders, lease_ended};
+use fabric_schemas::custody::{Arming, DeviceControls, MAX_LOCKOUTS, OperatorNote};
 use fabric_schemas::owner::{Cause, End, EndedLease};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
@@ -19,7 +19,7 @@ use super::{Effects, Outcome, RowKey, State, bench_offline};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {
     #[serde(flatten)]
-    pub tenant: Tenant,
+    pub tenant: LeaseHolder,
     /// Those that were asked for, and those that the topology ties to them.
     pub device_ids: BTreeSet<DeviceId>,
     /// Those that were asked for. The holder needs its right to each for a renewal.
@@ -42,7 +42,7 @@ pub enum OrderChange {
     Break(LeaseId, Cause),
     SetTopology(Topology),
     Arm(DeviceId, Arming),
-    LockOut(DeviceId, Tag),
+    LockOut(DeviceId, OperatorNote),
     /// Lifts the lockout of the operator that is named.
     Unlock(DeviceId, String),
 }
@@ -59,7 +59,7 @@ impl Lease {
         state: &State,
     ) -> Self {
         Self {
-            tenant: Tenant {
+            tenant: LeaseHolder {
                 lease,
                 epoch: 0,
                 principal: session.principal.id.clone(),
@@ -103,7 +103,7 @@ impl State {
         (self.leases.values()).filter(move |lease| self.lease_end(lease) > now)
     }
 
-    pub fn leases_in(&self, sessions: &[SessionId], now: Timestamp) -> Vec<&Tenant> {
+    pub fn leases_in(&self, sessions: &[SessionId], now: Timestamp) -> Vec<&LeaseHolder> {
         let tenants = self.live_leases(now).map(|lease| &lease.tenant);
         tenants
             .filter(|it| sessions.contains(&it.session_id))
@@ -296,7 +296,7 @@ impl State {
         &mut self,
         device: &DeviceId,
         effects: &mut Effects,
-        change: impl FnOnce(&mut Custody) -> Result<(), MhsError>,
+        change: impl FnOnce(&mut DeviceControls) -> Result<(), MhsError>,
     ) -> Result<(), MhsError> {
         let name = device
             .bench()

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use fabric_access::permit::Subject;
+use fabric_access::permit::PermitSubject;
 use fabric_config::settings::Settings;
 use fabric_extension::Pin;
 use fabric_schemas::chain::Head;
@@ -148,7 +148,7 @@ impl State {
     /// Removes the permits that are void, and the approvals that would become such permits.
     pub(super) fn void_permits(
         &mut self,
-        is_void: impl Fn(&Subject) -> bool,
+        is_void: impl Fn(&PermitSubject) -> bool,
         effects: &mut Effects,
     ) {
         Arc::make_mut(&mut self.permits).retain(|permit| !is_void(&permit.subject));

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use fabric_access::Caller;
 use fabric_access::session::{Session, SessionChange};
 use fabric_plan::{Plan, PlanId};
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::owner::Cause;
 use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,7 @@ pub enum PlanChange {
         plan: PlanId,
         by_operator: bool,
     },
-    Cancel(PlanId, Tag),
+    Cancel(PlanId, OperatorNote),
     Decide(PlanId, Box<Decision>),
     /// A transition of the leader of `term`. It changes nothing once a later leader has made one.
     #[serde(rename = "conduct")]

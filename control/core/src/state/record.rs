@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_access::permit::Subject;
+use fabric_access::permit::PermitSubject;
 use fabric_evidence::{SealedBatch, Signature};
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, Digest, MhsError, Name, ReceiptId, StopId, Timestamp};
@@ -133,7 +133,8 @@ impl State {
     fn follow(&mut self, receipt: &ReceiptSummary, effects: &mut Effects) {
         let device = &receipt.device_id;
         if let Some(stop) = &receipt.stopped {
-            let is_stopped = |it: &Subject| it.device_id == *device && it.stop_epoch < stop.epoch;
+            let is_stopped =
+                |it: &PermitSubject| it.device_id == *device && it.stop_epoch < stop.epoch;
             self.void_approvals(is_stopped, effects);
             let cause = stopped(device.path());
             self.halt_plans(|id| id == device, stop.accepted_at, &cause, effects);

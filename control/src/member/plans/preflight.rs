@@ -12,7 +12,7 @@ use fabric_facade::methods::{PlanNote, PlanProblem, PreflightPlan, PreflightRepo
 use fabric_facade::{AdminRequest, Handler};
 use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, Origin};
-use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use fabric_proto::preflight::{Finding, NoteKind, Preflight, PreflightAction, PreflightStep};
 use fabric_schemas::time::millis;
 use fabric_schemas::{DeviceId, Digest, MhsError, SessionId};
 use futures::future::join_all;
@@ -32,7 +32,7 @@ const DISCLAIMER: &str = "Preflight models no physics. It applies each device's 
 /// What the benches are asked, and what is known without them.
 #[derive(Default)]
 struct Script {
-    cues: BTreeMap<DeviceId, Vec<Cue>>,
+    steps: BTreeMap<DeviceId, Vec<PreflightStep>>,
     findings: Vec<(usize, Finding)>,
 }
 
@@ -91,7 +91,7 @@ impl Script {
                 (script.findings).push((place, Finding::Problem(error.clone())));
                 continue;
             }
-            let (device_id, deeds, longest_ms) = match &step.work {
+            let (device_id, actions, longest_ms) = match &step.work {
                 Work::DelayMs(delay_ms) => {
                     at_ms += delay_ms;
                     continue;
@@ -102,7 +102,7 @@ impl Script {
                     condition,
                 } => (
                     device_id,
-                    vec![(resource, Deed::Until(condition.clone()))],
+                    vec![(resource, PreflightAction::Until(condition.clone()))],
                     condition.timeout_ms,
                 ),
                 Work::Command {
@@ -120,29 +120,29 @@ impl Script {
                         at_ms += up_to(millis(DECIDE_WITHIN));
                         script.note(place, NoteKind::Approval, "it will wait for approval");
                     }
-                    let deed = Deed::Command(action.capability_id.clone(), input);
-                    let mut deeds = vec![(&action.resource, deed)];
+                    let command = PreflightAction::Command(action.capability_id.clone(), input);
+                    let mut actions = vec![(&action.resource, command)];
                     if let Some(undo) = undo
                         && let Some(input) = script.input(resolved, place, true)
                     {
-                        let deed = Deed::Undo(undo.capability_id.clone(), input);
-                        deeds.push((&undo.resource, deed));
+                        let reverse = PreflightAction::Undo(undo.capability_id.clone(), input);
+                        actions.push((&undo.resource, reverse));
                     }
                     let long = bound.filter(|it| it.constraints.long_running == Some(true));
                     let longest_ms = long.and_then(|it| it.constraints.max_duration_ms);
-                    (device_id, deeds, longest_ms.unwrap_or(0))
+                    (device_id, actions, longest_ms.unwrap_or(0))
                 }
             };
-            let cues = deeds.into_iter().filter_map(|(resource, deed)| {
-                Some(Cue {
+            let steps = actions.into_iter().filter_map(|(resource, action)| {
+                Some(PreflightStep {
                     step: place,
                     at_ms,
                     resource: resource.clone()?,
-                    deed,
+                    action,
                 })
             });
-            let own = script.cues.entry(device_id.clone()).or_default();
-            own.extend(cues);
+            let own = script.steps.entry(device_id.clone()).or_default();
+            own.extend(steps);
             at_ms += up_to(longest_ms);
         }
         script
@@ -164,12 +164,12 @@ impl Script {
     }
 }
 
-pub struct Preflight {
+pub struct Preflights {
     cluster: Arc<Cluster>,
     benches: Benches,
 }
 
-impl Preflight {
+impl Preflights {
     pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
         Self {
             cluster: cluster.clone(),
@@ -178,7 +178,7 @@ impl Preflight {
     }
 
     /// All findings, in the order of their steps.
-    async fn rehearse(
+    async fn preflight(
         &self,
         script: Script,
         caller: &Caller,
@@ -187,16 +187,16 @@ impl Preflight {
         let mut by = actor(session, self.cluster.now())?;
         // The plan will have a session, and so session budgets, of its own.
         by.session_id = SessionId::transient();
-        let ask = async |device_id: DeviceId, cues: Vec<Cue>| {
-            let first = cues.first().map_or(0, |cue| cue.step);
+        let ask = async |device_id: DeviceId, steps: Vec<PreflightStep>| {
+            let first = steps.first().map_or(0, |planned| planned.step);
             let Some(bench) = device_id.bench().filter(|_| caller.may_read(&device_id)) else {
                 let message = format!("a twin of {} needs the right to read it", device_id.path());
                 return vec![(first, Finding::Note(NoteKind::Unchecked, message))];
             };
-            let call = BenchCall::Rehearse(Box::new(Rehearsal {
+            let call = BenchCall::Preflight(Box::new(Preflight {
                 by: by.clone(),
                 device_id,
-                cues,
+                steps,
             }));
             let origin = Origin::of(caller, Instant::now());
             let answer = self
@@ -206,7 +206,7 @@ impl Preflight {
             (answer.and_then(TryInto::try_into))
                 .unwrap_or_else(|error| vec![(first, Finding::Problem(error))])
         };
-        let asked = script.cues.into_iter().map(|(id, cues)| ask(id, cues));
+        let asked = script.steps.into_iter().map(|(id, steps)| ask(id, steps));
         let mut findings = script.findings;
         findings.extend(join_all(asked).await.into_iter().flatten());
         findings.sort_by_key(|(step, _)| *step);
@@ -214,7 +214,7 @@ impl Preflight {
     }
 }
 
-impl Handler<PreflightPlan> for Preflight {
+impl Handler<PreflightPlan> for Preflights {
     async fn handle(
         &self,
         request: &AdminRequest<'_>,
@@ -243,13 +243,13 @@ impl Handler<PreflightPlan> for Preflight {
                 message: leased.message.clone(),
             });
         }
-        let rehearse = |pace| {
+        let preflight = |pace| {
             let script = Script::of(&resolved, request.caller, &state, pace);
-            self.rehearse(script, request.caller, session)
+            self.preflight(script, request.caller, session)
         };
-        let mut findings = rehearse(Pace::Fastest).await?;
+        let mut findings = preflight(Pace::Fastest).await?;
         if findings.iter().any(|(_, finding)| is_too_soon(finding)) {
-            findings = allow_for_pace(findings, rehearse(Pace::Slowest).await?);
+            findings = allow_for_pace(findings, preflight(Pace::Slowest).await?);
         }
         for (place, finding) in findings {
             let step = resolved.plan.steps.get(place).map(|it| it.name.clone());

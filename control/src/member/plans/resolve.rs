@@ -18,7 +18,7 @@ use fabric_schemas::{
 use fabric_source::suggest;
 use serde_json::Value;
 
-use super::placeholders::check_uses;
+use super::placeholders::check_extension_refs;
 
 /// Without a leader to renew its session, a plan's work goes to its safe state after this long.
 const SESSION_TTL_S: u64 = 120;
@@ -56,10 +56,10 @@ impl<'a> ResolvedPlan<'a> {
     ) -> Result<Self, Vec<PlanProblem>> {
         let whole = |error| vec![PlanProblem { step: None, error }];
         let endpoint = &state.facility().map_err(whole)?.genesis.endpoint_id;
-        let plan = Plan::compile(document, inputs, endpoint).map_err(|flaws| {
-            let problems = flaws.into_iter().map(|flaw| PlanProblem {
-                step: flaw.step.map(|name| name.to_string()),
-                error: MhsError::new(Code::InvalidParams, flaw.message)
+        let plan = Plan::compile(document, inputs, endpoint).map_err(|mistakes| {
+            let problems = mistakes.into_iter().map(|mistake| PlanProblem {
+                step: mistake.step.map(|name| name.to_string()),
+                error: MhsError::new(Code::InvalidParams, mistake.message)
                     .reason("plan_invalid")
                     .remedy("Correct the plan. `mhs.schema.get` has its schema, as `plan`."),
             });
@@ -84,7 +84,7 @@ impl<'a> ResolvedPlan<'a> {
         }
         resolved.plan.steps = steps;
         for place in 0..resolved.plan.steps.len() {
-            if let Err(error) = check_uses(&resolved.plan, place, &state.directory) {
+            if let Err(error) = check_extension_refs(&resolved.plan, place, &state.directory) {
                 resolved.problems.entry(place).or_insert(error);
             }
         }

@@ -6,7 +6,7 @@ use ed25519_dalek::SigningKey;
 use ed25519_dalek::pkcs8::EncodePublicKey;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status};
 use fabric_schemas::{
     CapabilityId, CommandId, Digest, EndpointId, Name, SessionId, Timestamp, json,
 };
@@ -68,7 +68,7 @@ impl Record {
     pub fn receipt(&self, bench: Option<&'static str>) -> Value {
         let endpoint = &self.genesis.endpoint_id;
         let bench = bench.map(Name::literal);
-        let act = Act {
+        let act = ReceiptSubject {
             endpoint_id: endpoint.clone(),
             device_id: match &bench {
                 Some(bench) => endpoint.device(bench, &Name::literal("psu")),

@@ -7,7 +7,7 @@ use fabric_facade::methods::{
 };
 use fabric_facade::{invalid_param, refuse_tokens};
 use fabric_proto::bench::BenchCall;
-use fabric_schemas::extension::check_uses;
+use fabric_schemas::extension::check_extension_refs;
 use fabric_schemas::json;
 
 use super::{Answer, Call, Serve};
@@ -56,7 +56,7 @@ impl Serve for PublishEvent {
             let cause = format!("a name has 1 to {MAX_EVENT_NAME_BYTES} bytes");
             return Err(invalid_param("event", &cause));
         }
-        check_uses(std::slice::from_ref(&extension))
+        check_extension_refs(std::slice::from_ref(&extension))
             .map_err(|why| invalid_param("extension", &why))?;
         let device = call.device(device_id.as_ref())?;
         rights::admit_event(call.caller, &device.device_id)?;

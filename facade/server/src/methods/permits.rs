@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use fabric_access::permit::{
-    Issued, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S, Petition, Subject, in_words,
+    IssuedPermit, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S, PermitRequest, PermitSubject,
+    in_words,
 };
 use fabric_access::rights::{self, SessionScope};
 use fabric_facade::clearance::check_depth;
@@ -52,8 +53,8 @@ impl Serve for RequestPermit {
             true => 0,
             false => (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
         };
-        let petition = Petition {
-            subject: Subject {
+        let petition = PermitRequest {
+            subject: PermitSubject {
                 principal: caller.principal.id.clone(),
                 session_id: Some(call.session.id.clone()),
                 device_id: device_id.clone(),
@@ -76,7 +77,7 @@ impl Serve for RequestPermit {
         let issued = call
             .endpoint
             .petition(caller, petition, Duration::from_secs(ttl_s));
-        let Issued { permit, evidence } = issued.await?;
+        let IssuedPermit { permit, evidence } = issued.await?;
         let terms = PermitTerms {
             capability_id: class.clone(),
             resource: binding.resource.clone(),
@@ -139,8 +140,8 @@ pub async fn responsible(
     let class = CapabilityId::literal(CapabilityId::SUPERVISE);
     let input = json!({"device_ids": scope.hazardous, "ttl_s": scope.ttl_s});
     let paths: Vec<_> = scope.hazardous.iter().map(DeviceId::path).collect();
-    let petition = Petition {
-        subject: Subject {
+    let petition = PermitRequest {
+        subject: PermitSubject {
             principal: principal.id.clone(),
             session_id: None,
             device_id: first.clone(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_access::permit::{Issued, Permit, Petition};
+use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::{Notice, Quota};
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Credential, Grant};
@@ -432,7 +432,12 @@ impl Endpoint for Lab {
     }
 
     /// No operator ever answers here.
-    async fn petition(&self, _: &Caller, _: Petition, _: Duration) -> Result<Issued, MhsError> {
+    async fn petition(
+        &self,
+        _: &Caller,
+        _: PermitRequest,
+        _: Duration,
+    ) -> Result<IssuedPermit, MhsError> {
         Err(MhsError::new(
             Code::ApprovalRequired,
             "an operator must approve it",

@@ -112,9 +112,9 @@ pub fn route(
             let query = Query::snapshot(&mut machine.device, cx)?;
             machine.queries.push((caller, query));
         }
-        BenchCall::Rehearse(rehearsal) => {
-            let machine = devices.get_mut(&rehearsal.device_id, cx)?;
-            let query = Query::rehearse(&machine.device, *rehearsal, caller, cx);
+        BenchCall::Preflight(preflight) => {
+            let machine = devices.get_mut(&preflight.device_id, cx)?;
+            let query = Query::preflight(&machine.device, *preflight, caller, cx);
             machine.queries.push((caller, query));
         }
         BenchCall::GetCommand(asked) => {

@@ -1,7 +1,7 @@
 //! What the journal keeps of one device: its ledger and its revision.
 
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::receipt::{Act, Receipt, Status};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status};
 use fabric_schemas::{CapabilityId, DeviceId, Digest, Labels, MhsError};
 use serde_json::Value;
 
@@ -91,7 +91,7 @@ impl Record {
         input: Value,
         cx: &mut Context,
     ) -> Receipt {
-        let act = Act {
+        let act = ReceiptSubject {
             endpoint_id: cx.identity.endpoint_id.clone(),
             device_id: self.id.clone(),
             mode,
@@ -111,7 +111,7 @@ impl Record {
 }
 
 /// A receipt of this bench's chain, for its writer to fill in.
-pub fn begin_receipt(act: Act, configuration: Digest, cx: &mut Context) -> Receipt {
+pub fn begin_receipt(act: ReceiptSubject, configuration: Digest, cx: &mut Context) -> Receipt {
     let mut receipt = Receipt::begin(cx.new_id(), act, cx.now.wall);
     let origin = &mut receipt.vendor.fabric;
     origin.bench = Some(cx.identity.name.clone());

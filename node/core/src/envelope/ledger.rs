@@ -9,7 +9,7 @@ use fabric_schemas::manifest::Mode;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::status::Engagement;
+use fabric_schemas::status::ActiveStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, InstanceId};
 use fabric_schemas::{ResourceId, StopId, Timestamp};
@@ -78,10 +78,10 @@ pub struct Ledger {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Latch {
     #[serde(flatten)]
-    pub first: Engagement,
+    pub first: ActiveStop,
     /// The stops that found the device latched.
     #[serde(default)]
-    pub later: Vec<Engagement>,
+    pub later: Vec<ActiveStop>,
     /// How often the instrument has been found out of its safe state since.
     #[serde(default)]
     pub escapes: u64,
@@ -124,7 +124,7 @@ pub struct Spent {
 }
 
 impl Latch {
-    pub fn stops(&self) -> Vec<Engagement> {
+    pub fn stops(&self) -> Vec<ActiveStop> {
         [&self.first]
             .into_iter()
             .chain(&self.later)
@@ -137,14 +137,14 @@ impl Ledger {
     pub fn engage(&mut self, order: &StopOrder, now: Timestamp) -> &mut Latch {
         self.stop_epoch += 1;
         self.standing.bar_plan();
-        self.add_stop(Engagement {
+        self.add_stop(ActiveStop {
             reason: order.reason.clone(),
             engaged_by: order.principal.id.clone(),
             engaged_at: now,
         })
     }
 
-    fn add_stop(&mut self, stop: Engagement) -> &mut Latch {
+    fn add_stop(&mut self, stop: ActiveStop) -> &mut Latch {
         if let Some(latch) = &mut self.latch {
             if latch.later.len() == MAX_LATER_STOPS {
                 latch.later.remove(0);

@@ -1,8 +1,8 @@
 //! Standing orders as one device keeps them: arming, lockouts and the lease.
 
 use fabric_proto::bench::{Actor, Command};
-use fabric_proto::orders::{Orders, Tenant, lease_ended};
-use fabric_schemas::custody::Custody;
+use fabric_proto::orders::{LeaseHolder, Orders, lease_ended};
+use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::owner::{End, EndedLease};
 use fabric_schemas::status::LeaseStatus;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, SessionId};
@@ -13,9 +13,9 @@ use super::{Ledger, Rules};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
     version: u64,
-    pub custody: Custody,
+    pub custody: DeviceControls,
     /// With its end, on the bench's running-time clock.
-    lease: Option<(Tenant, u64)>,
+    lease: Option<(LeaseHolder, u64)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     fence: Option<Fence>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -65,7 +65,7 @@ impl Standing {
 
     /// The fence of the lease that it holds.
     fn fence(&mut self) -> Option<&mut Fence> {
-        let (Tenant { lease, .. }, _) = self.lease.as_ref()?;
+        let (LeaseHolder { lease, .. }, _) = self.lease.as_ref()?;
         self.fence.take_if(|fence| fence.lease != *lease);
         Some(self.fence.get_or_insert_with(|| Fence {
             lease: lease.clone(),
@@ -108,7 +108,7 @@ impl Standing {
     }
 
     /// The live lease, and the milliseconds that remain of it.
-    fn tenant(&self, now_ms: u64) -> Option<(&Tenant, u64)> {
+    fn tenant(&self, now_ms: u64) -> Option<(&LeaseHolder, u64)> {
         let (tenant, ends_ms) = self.lease.as_ref()?;
         (now_ms < *ends_ms).then(|| (tenant, ends_ms - now_ms))
     }
@@ -152,7 +152,7 @@ impl Standing {
         named: Option<&str>,
         is_step: bool,
         now_ms: u64,
-    ) -> Result<Option<&Tenant>, MhsError> {
+    ) -> Result<Option<&LeaseHolder>, MhsError> {
         let held = self.tenant(now_ms);
         if named.is_some_and(|named| held.is_none_or(|(tenant, _)| tenant.lease != named)) {
             return Err(lease_ended("the lease"));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_plan::Condition;
 use fabric_proto::bench::{Actor, Clearance, Command};
-use fabric_proto::rehearsal::{Cue, Deed, Finding, NoteKind, Rehearsal};
+use fabric_proto::preflight::{Finding, NoteKind, Preflight, PreflightAction, PreflightStep};
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, MhsError, ResourceId, Timestamp};
 use serde_json::Value;
@@ -54,22 +54,22 @@ impl<'a> Twin<'a> {
     }
 
     /// Unlike the envelope, it goes on after a refusal. Each finding comes with its step.
-    pub fn rehearse(mut self, rehearsal: Rehearsal) -> Vec<(usize, Finding)> {
+    pub fn preflight(mut self, preflight: Preflight) -> Vec<(usize, Finding)> {
         let (rules, mut findings) = (self.rules, Vec::new());
-        for cue in &rehearsal.cues {
-            let binding = |class| rules.contract.resolve(class, Some(&cue.resource));
-            let outcome = match &cue.deed {
-                Deed::Command(class, input) => binding(class).and_then(|binding| {
-                    let command = blank(&rehearsal.by, &rehearsal.device_id, binding);
-                    self.command(cue, binding, &command, input.as_ref())
+        for planned in &preflight.steps {
+            let binding = |class| rules.contract.resolve(class, Some(&planned.resource));
+            let outcome = match &planned.action {
+                PreflightAction::Command(class, input) => binding(class).and_then(|binding| {
+                    let command = blank(&preflight.by, &preflight.device_id, binding);
+                    self.command(planned, binding, &command, input.as_ref())
                 }),
-                Deed::Undo(class, input) => binding(class)
+                PreflightAction::Undo(class, input) => binding(class)
                     .and_then(|binding| binding.check(input.clone()).map(drop))
                     .map_err(|error| error.detail("undo", true)),
-                Deed::Until(condition) => self.until(&cue.resource, condition),
+                PreflightAction::Until(condition) => self.until(&planned.resource, condition),
             };
             self.judge(outcome);
-            findings.extend(self.found.drain(..).map(|found| (cue.step, found)));
+            findings.extend(self.found.drain(..).map(|found| (planned.step, found)));
         }
         findings
     }
@@ -86,7 +86,7 @@ impl<'a> Twin<'a> {
 
     fn command(
         &mut self,
-        cue: &Cue,
+        planned: &PreflightStep,
         binding: &BindingContract,
         command: &Command,
         input: Option<&Value>,
@@ -116,12 +116,12 @@ impl<'a> Twin<'a> {
             self.judge(outcome);
         }
         let Some(input) = input else {
-            self.blind.insert(cue.resource.clone());
+            self.blind.insert(planned.resource.clone());
             return Ok(());
         };
         let checked = binding.check(input.clone())?;
         if !request.switches_off {
-            self.admit(request, &checked, self.began_ms + cue.at_ms);
+            self.admit(request, &checked, self.began_ms + planned.at_ms);
         }
         self.take_effect(binding, &checked);
         Ok(())

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use fabric_access::permit::Permit;
-use fabric_schemas::custody::Custody;
+use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::owner::{OutputState, OutputStatus};
 use fabric_schemas::status::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
 use fabric_schemas::time::millis;
@@ -78,7 +78,7 @@ fn status(device: &Device, states: &Interlocks, permits: &[Permit], cx: &Context
         mode: device.description().mode,
         risk_class: safety.risk_class,
         armed: ledger.is_armed(device.rules()),
-        custody: Custody {
+        custody: DeviceControls {
             handover: None,
             ..ledger.standing.custody.clone()
         },

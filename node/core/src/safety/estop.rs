@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_schemas::manifest::Mode;
-use fabric_schemas::receipt::{Act, DeviceStop, Receipt, Status};
+use fabric_schemas::receipt::{DeviceStop, Receipt, ReceiptSubject, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::time::millis;
 use fabric_schemas::{CapabilityId, Code, MhsError, RawJson, StopId, json};
@@ -26,7 +26,7 @@ pub enum Origin {
     /// A call for this device or this bench.
     Direct,
     /// The command `cap.motion.estop.v1`, whose receipt is of this act.
-    Command(Box<Act>),
+    Command(Box<ReceiptSubject>),
     /// The cluster keeps it.
     Facility,
 }

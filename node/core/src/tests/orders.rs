@@ -1,8 +1,8 @@
 //! Leases and lockouts, as the bench enforces them.
 
 use fabric_proto::bench::{BenchCall, Command};
-use fabric_proto::orders::{Orders, Tenant};
-use fabric_schemas::custody::{Custody, Tag};
+use fabric_proto::orders::{LeaseHolder, Orders};
+use fabric_schemas::custody::{DeviceControls, OperatorNote};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{LeaseId, Timestamp};
 
@@ -19,7 +19,7 @@ pub fn tell(rig: &Rig, orders: Orders) {
 
 /// The orders that lease the device to the rig's session, and the lease's id.
 pub fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>) {
-    let tenant = Tenant {
+    let tenant = LeaseHolder {
         lease: LeaseId::generate(),
         epoch: version,
         principal: agent().id,
@@ -127,14 +127,14 @@ fn work_ends_with_its_lease_whether_that_is_broken_or_runs_out() {
 fn a_lockout_ends_work_names_its_reason_and_outlasts_a_reset_and_a_power_cut() {
     let rig = Rig::new(|_| {});
     let running = rig.start(&rig.dose(5.0), Next::Lingers);
-    let tag = Tag {
+    let tag = OperatorNote {
         by: operator().id,
         at: Timestamp::default(),
         reason: serde_json::from_value("a leak".into()).unwrap(),
     };
-    let custody = Custody {
+    let custody = DeviceControls {
         lockouts: vec![tag],
-        ..Custody::default()
+        ..DeviceControls::default()
     };
     let custody = [(rig.device_id(), custody)].into();
     tell(&rig, Orders { custody, ..free(1) });

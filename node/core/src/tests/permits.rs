@@ -1,9 +1,9 @@
 //! A permit acts once (P7).
 
-use fabric_access::permit::{Permit, Subject};
+use fabric_access::permit::{Permit, PermitSubject};
 use fabric_proto::bench::Command;
 use fabric_schemas::manifest::InterlockState;
-use fabric_schemas::receipt::{Consent, ConsentMethod};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod};
 use fabric_schemas::receipt::{Status, input_digest};
 use fabric_schemas::{CommandId, PermitId, SessionId, Timestamp};
 use serde_json::json;
@@ -19,7 +19,7 @@ fn permitted(rig: &Rig, serial: u64) -> Command {
     let resource = "main".parse().unwrap();
     let permit = Permit {
         serial,
-        subject: Subject {
+        subject: PermitSubject {
             principal: dose.by.principal.id.clone(),
             session_id: Some(dose.by.session_id.clone()),
             device_id: dose.device_id.clone(),
@@ -29,7 +29,7 @@ fn permitted(rig: &Rig, serial: u64) -> Command {
             stop_epoch: 0,
         },
         expires_at: Timestamp::default(),
-        approvals: vec![Consent {
+        approvals: vec![ApprovalEntry {
             permit_id: id.clone(),
             principal: operator().id,
             method: ConsentMethod::HumanClick,

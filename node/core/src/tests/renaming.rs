@@ -2,7 +2,7 @@
 
 use fabric_proto::bench::{BenchCall, Command};
 use fabric_proto::orders::Orders;
-use fabric_schemas::custody::{Custody, Tag};
+use fabric_schemas::custody::{DeviceControls, OperatorNote};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, Timestamp};
 use serde_json::json;
@@ -25,16 +25,16 @@ fn a_latch_a_lockout_a_budget_and_an_unknown_outcome_follow_the_instrument() {
         let lost = rig.dose(40.0);
         rig.instrument.next(Next::ActsUnheard);
         assert_eq!(rig.send(&lost).status, Status::Unknown);
-        let lockouts = vec![Tag {
+        let lockouts = vec![OperatorNote {
             by: operator().id,
             at: Timestamp::default(),
             reason: serde_json::from_value("a leak".into()).unwrap(),
         }];
         let custody = [(
             rig.device_id(),
-            Custody {
+            DeviceControls {
                 lockouts,
-                ..Custody::default()
+                ..DeviceControls::default()
             },
         )]
         .into();
@@ -58,9 +58,9 @@ fn a_latch_a_lockout_a_budget_and_an_unknown_outcome_follow_the_instrument() {
         let handover = rig.ledger().0.standing.custody.handover;
         let custody = [(
             rig.device_id(),
-            Custody {
+            DeviceControls {
                 handover,
-                ..Custody::default()
+                ..DeviceControls::default()
             },
         )]
         .into();

@@ -9,7 +9,7 @@ use fabric_envelope::contract::BindingContract;
 use fabric_proto::bench::Command;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::purpose::Purpose;
-use fabric_schemas::receipt::{Act, Receipt};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject};
 use fabric_schemas::{Code, MhsError, json};
 
 use self::admission::{Admission, Halt};
@@ -165,11 +165,11 @@ impl CommandRun {
     }
 }
 
-pub fn act_of(device: &Device, command: &Command, cx: &Context) -> Act {
+pub fn act_of(device: &Device, command: &Command, cx: &Context) -> ReceiptSubject {
     let (class, named) = (&command.capability_id, command.resource.as_ref());
     let bound = device.contract().resolve(class, named).ok();
     let input = command.input.clone();
-    Act {
+    ReceiptSubject {
         resource: bound.map(|it| &it.resource).or(named).cloned(),
         ..device.act(&command.by, command.command_id, class.clone(), input, cx)
     }

@@ -7,7 +7,7 @@ use fabric_proto::bench::Actor;
 use fabric_schemas::CommandId;
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::receipt::{Effect, Status};
-use fabric_schemas::status::Engagement;
+use fabric_schemas::status::ActiveStop;
 use serde_json::{Value, json};
 
 use crate::config::Installed;
@@ -139,7 +139,7 @@ impl Reset {
     }
 }
 
-fn output(device: &Device, interlocks: &Interlocks, released: Option<Vec<Engagement>>) -> Value {
+fn output(device: &Device, interlocks: &Interlocks, released: Option<Vec<ActiveStop>>) -> Value {
     let closed = (interlocks.iter()).filter(|(_, state)| **state == InterlockState::Closed);
     let mut output = json!({
         "reset": true,

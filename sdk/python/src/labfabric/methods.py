@@ -1,6 +1,6 @@
 """Each method's retry class. Generated from `facade/src/methods.rs`; to renew it, run
 
-LABFABRIC_RENEW=1 cargo test -p fabric-facade generated
+RENEW=1 cargo test -p fabric-facade generated
 """
 
 RETRY: dict[str, str] = {

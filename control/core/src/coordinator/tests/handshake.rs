@@ -1,6 +1,6 @@
 //! A link, from its hello to its first command.
 
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{Digest, InstanceId, TokenId};
 
@@ -11,7 +11,7 @@ use crate::state::{AccessChange, Maintenance, OrderChange, Token};
 impl Rig {
     /// The new version of the bench's orders.
     fn lock_out(&mut self, bench: &str) -> u64 {
-        let tag = Tag {
+        let tag = OperatorNote {
             by: "operator:o".to_owned(),
             at: self.lab.context().wall,
             reason: Reason::default(),

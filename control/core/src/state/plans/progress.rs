@@ -3,7 +3,7 @@
 //! A change gives the new progress, or None if it finds nothing to do.
 
 use fabric_plan::{OnFailure, Plan, PlanId};
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, CommandId, Digest, MhsError, ReceiptId, Timestamp};
@@ -76,7 +76,7 @@ pub struct AttemptResult {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Pause {
     #[serde(flatten)]
-    pub tag: Tag,
+    pub tag: OperatorNote,
     pub by_operator: bool,
 }
 
@@ -111,7 +111,7 @@ pub struct Decision {
 pub enum Verdict {
     Completed,
     Failed(MhsError),
-    Cancelled(Tag),
+    Cancelled(OperatorNote),
 }
 
 fn refuse(reason: &str, message: impl Into<String>) -> MhsError {

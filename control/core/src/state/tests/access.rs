@@ -1,10 +1,10 @@
 //! Approvals, permits, leases and tokens, as the cluster decides them.
 
-use fabric_access::permit::{Petition, Subject};
+use fabric_access::permit::{PermitRequest, PermitSubject};
 use fabric_access::quota::Override;
-use fabric_proto::orders::Tenant;
-use fabric_schemas::custody::Tag;
-use fabric_schemas::receipt::{Consent, ConsentMethod};
+use fabric_proto::orders::LeaseHolder;
+use fabric_schemas::custody::OperatorNote;
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod};
 use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{CapabilityId, DeviceId, LeaseId, PermitId, ReceiptId, TokenId};
 
@@ -73,7 +73,7 @@ impl Lab {
     fn acquire(&mut self, session: &SessionId, paths: &[&str]) -> Result<Lease, MhsError> {
         let id = LeaseId::generate();
         let lease = Lease {
-            tenant: Tenant {
+            tenant: LeaseHolder {
                 lease: id.clone(),
                 epoch: 0,
                 principal: "agent:a".to_owned(),
@@ -93,8 +93,8 @@ impl Lab {
     }
 
     fn ask(&mut self, approvers: u8) -> Approval {
-        let petition = Petition {
-            subject: Subject {
+        let petition = PermitRequest {
+            subject: PermitSubject {
                 principal: "agent:a".to_owned(),
                 session_id: Some(self.session()),
                 device_id: device("b1/psu"),
@@ -136,7 +136,7 @@ impl Lab {
 
     fn collect(&mut self, approval: &Approval) -> bool {
         let id = PermitId::generate();
-        let consent = |signoff: &Signoff| Consent {
+        let consent = |signoff: &Signoff| ApprovalEntry {
             permit_id: id.clone(),
             principal: signoff.by.clone(),
             method: ConsentMethod::HumanClick,
@@ -287,7 +287,7 @@ fn a_stop_voids_the_approvals_that_were_asked_for_before_it() {
 fn a_denial_outlasts_its_session_and_a_stop() {
     let mut lab = Lab::new();
     let mut approval = lab.ask(1);
-    let tag = Tag {
+    let tag = OperatorNote {
         by: "operator:day".to_owned(),
         at: lab.now,
         reason: Default::default(),

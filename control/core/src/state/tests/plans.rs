@@ -2,7 +2,7 @@
 
 use fabric_access::Grant;
 use fabric_plan::{Plan, PlanId};
-use fabric_schemas::custody::Tag;
+use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{LeaseId, TokenId};
 
@@ -137,7 +137,7 @@ fn only_a_command_that_ran_gives_up_its_id_and_one_that_completed_is_never_retri
 fn the_next_plan_waits_until_a_cancelled_ones_step_has_stopped() {
     let mut lab = Lab::new();
     let (first, (second, _)) = (lab.begin_plan(), lab.try_submit());
-    let tag = Tag {
+    let tag = OperatorNote {
         by: "agent:a".to_owned(),
         at: lab.now,
         reason: Reason::default(),

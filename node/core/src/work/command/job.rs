@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_proto::bench::Command;
-use fabric_proto::orders::Tenant;
+use fabric_proto::orders::LeaseHolder;
 use fabric_schemas::manifest::DEFAULT_MAX_DURATION_MS;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::purpose::Purpose;
@@ -28,7 +28,7 @@ pub struct Job {
     pub arrival: Arrival,
     input_digest: Digest,
     /// The lease that it arrived under. If that ends, so does the command.
-    pub tenant: Option<Tenant>,
+    pub tenant: Option<LeaseHolder>,
     /// Every field of its input is a safe value.
     pub switches_off: bool,
     /// At least one is.

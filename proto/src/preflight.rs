@@ -10,25 +10,25 @@ use crate::bench::Actor;
 
 /// One device's part in a plan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rehearsal {
+pub struct Preflight {
     pub by: Actor,
     pub device_id: DeviceId,
-    pub cues: Vec<Cue>,
+    pub steps: Vec<PreflightStep>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cue {
+pub struct PreflightStep {
     /// Its place in the plan.
     pub step: usize,
     /// The least time that can have passed since the plan began.
     pub at_ms: u64,
     pub resource: ResourceId,
-    pub deed: Deed,
+    pub action: PreflightAction,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Deed {
+pub enum PreflightAction {
     /// With no input if that depends on an earlier output.
     Command(CapabilityId, Option<Value>),
     /// Nobody knows in what state it would find the device, so only its input is checked.
