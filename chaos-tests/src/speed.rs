@@ -1,5 +1,6 @@
 //! The benchmark: a facility and etcd in turn, under one load generator.
 
+mod cost;
 mod crowd;
 mod etcd;
 mod floor;
@@ -42,12 +43,17 @@ pub struct Options {
     /// The build to measure [default: the one beside this program]
     #[arg(long, env = "LABFABRIC", value_name = "FILE")]
     labfabric: Option<PathBuf>,
+    /// Another build, whose processor time is measured in alternate rounds
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     /// Latency, throughput and a leader's death, beside etcd
     Race,
+    /// The processor time of a command
+    Cost,
     /// A stop and a modest client beside a flood, and a dead collector
     Crowd,
     /// Memory, disk, restarts, look-ups and verifying as the record grows
@@ -81,6 +87,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
         match part {
             _ if !options.only.is_empty() && !options.only.contains(part) => {}
             Part::Race => race::run(&setting).await?,
+            Part::Cost => cost::run(&setting, options.baseline.as_deref()).await?,
             Part::Crowd => crowd::run(&setting).await?,
             Part::History => history::run(&setting, options.receipts).await?,
             Part::Scale => scale::run(&setting, options.benches).await?,

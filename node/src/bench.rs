@@ -16,12 +16,12 @@ use std::time::{Duration, Instant};
 use fabric_facade::Directory;
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_node_core::{
-    self as core, Action, Answer, CallId, Changes, Entry, Event, Filing, Identity, JournalReply,
-    Query, Report, RequestId, Write,
+    self as core, Action, Answer, CallId, Changes, Entry, Event, Filing, Identity, Installed,
+    JournalReply, Query, Report, RequestId, Write,
 };
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{CapabilityId, Code, MhsError, json};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, json};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::{Mutex, RwLock};
@@ -49,6 +49,8 @@ pub struct Bench {
     runtime: Handle,
     state: Mutex<State>,
     directory: RwLock<Arc<Directory>>,
+    /// The devices in service, for those who must not take the core's lock.
+    installed: RwLock<HashMap<DeviceId, Arc<Installed>>>,
     stop_thread: StopThread,
     /// Wakes the timer, when the core's next deadline is earlier than the one it sleeps until.
     rearm: Arc<Notify>,
@@ -114,6 +116,7 @@ impl Bench {
                 timer_at: now.instant,
             }),
             directory: RwLock::default(),
+            installed: RwLock::default(),
             stop_thread: StopThread::start(),
             rearm: Arc::default(),
             reloading: tokio::sync::Mutex::default(),
@@ -361,6 +364,9 @@ impl Bench {
         installed().for_each(|it| reports::start_series(it));
         let manifests = installed().map(|it| (it.id().clone(), it.manifest.clone()));
         *self.directory.write() = Arc::new(manifests.collect());
+        *self.installed.write() = installed()
+            .map(|it| (it.id().clone(), it.clone()))
+            .collect();
     }
 
     /// One task for each driver, so that none waits for another.

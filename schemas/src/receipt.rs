@@ -111,9 +111,26 @@ pub struct ReceiptSubject {
     pub input: Value,
 }
 
+impl ReceiptSubject {
+    pub fn input_digest(&self) -> Digest {
+        input_digest(&self.capability_id, self.resource.as_ref(), &self.input)
+    }
+}
+
 impl Receipt {
     /// An `accepted` receipt for `act`, for the writer to fill in.
     pub fn begin(receipt_id: ReceiptId, act: ReceiptSubject, accepted_at: Timestamp) -> Self {
+        let digest = act.input_digest();
+        Self::begin_hashed(receipt_id, act, digest, accepted_at)
+    }
+
+    /// For a caller that has the input's digest already.
+    pub fn begin_hashed(
+        receipt_id: ReceiptId,
+        act: ReceiptSubject,
+        input_digest: Digest,
+        accepted_at: Timestamp,
+    ) -> Self {
         Self {
             receipt_id,
             command_id: act.command_id,
@@ -121,7 +138,7 @@ impl Receipt {
             session_id: act.session_id,
             endpoint_id: act.endpoint_id,
             device_id: act.device_id,
-            input_digest: input_digest(&act.capability_id, act.resource.as_ref(), &act.input),
+            input_digest,
             capability_id: act.capability_id,
             resource_ids: act.resource.into_iter().collect(),
             status: Status::Accepted,

@@ -180,13 +180,13 @@ impl Bench {
             let own = self.hardware.disk.borrow().head_at(lineage.head.seq);
             return Ok(BenchReply::Continues(own == Some(lineage.head)));
         }
-        let trace = None;
+        let prepared = Default::default();
         match self
             .ask(|id| Event::Call {
                 id,
                 call,
                 arrival,
-                trace,
+                prepared,
             })
             .await?
         {

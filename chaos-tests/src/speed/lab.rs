@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -40,6 +40,15 @@ pub fn register(bench: usize, number: usize) -> String {
 impl Lab {
     pub async fn start(
         setting: &Setting,
+        size: (usize, usize),
+        variables: Vec<(&'static str, String)>,
+    ) -> anyhow::Result<Self> {
+        Self::start_with(&setting.binary, setting, size, variables).await
+    }
+
+    pub async fn start_with(
+        binary: &Path,
+        setting: &Setting,
         (benches, devices): (usize, usize),
         variables: Vec<(&'static str, String)>,
     ) -> anyhow::Result<Self> {
@@ -47,7 +56,7 @@ impl Lab {
             members: Vec::new(),
             benches: Vec::new(),
             addresses: Addresses::claim()?,
-            binary: setting.binary.clone(),
+            binary: std::path::absolute(binary)?,
             variables,
             folder: tempfile::tempdir_in(setting.folder.path())?,
         };

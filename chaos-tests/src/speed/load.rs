@@ -125,6 +125,10 @@ pub async fn drive_for(callers: &mut [Caller], length: Duration) -> anyhow::Resu
 }
 
 impl Served {
+    pub fn count(&self) -> usize {
+        self.calls.len()
+    }
+
     pub fn latency_ms(&self, share: f64) -> f64 {
         quantile(&Vec::from_iter(self.calls.iter().map(|it| it.1)), share)
     }

@@ -3,8 +3,11 @@
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::Context;
+use nix::time::ClockId;
+use nix::unistd::Pid;
 
 /// Dropping it kills the process.
 pub struct Program {
@@ -36,6 +39,12 @@ impl Program {
     /// None while it runs.
     pub fn succeeded(&mut self) -> anyhow::Result<Option<bool>> {
         Ok(self.child.try_wait()?.map(|status| status.success()))
+    }
+
+    /// Of all its threads, in the kernel too.
+    pub fn processor_time(&self) -> anyhow::Result<Duration> {
+        let pid = Pid::from_raw(self.child.id().try_into()?);
+        Ok(ClockId::pid_cpu_clock_id(pid)?.now()?.into())
     }
 
     /// What is in memory, its share of the executable included.

@@ -93,7 +93,10 @@ fn each_mistake_in_a_step_is_named() {
 fn all_mistakes_are_listed_and_a_file_points_at_the_first() {
     let body = "[[step]]\nname = 'a'\ndelay_ms = 1\n[[step]]\nname = 'a'\ndelay_ms = 1\n";
     let mistakes = compile(body, json!({"volumes": 1})).unwrap_err();
-    assert!(mistakes[0].contains("did you mean `volume`"), "{mistakes:?}");
+    assert!(
+        mistakes[0].contains("did you mean `volume`"),
+        "{mistakes:?}"
+    );
     assert_eq!(mistakes[1..], ["step `a`: another step has this name"]);
     let mistake = read(&Source::new("p.toml", &format!("{HEADING}{body}"))).unwrap_err();
     assert_eq!(mistake.line, Some(8));

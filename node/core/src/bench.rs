@@ -175,10 +175,10 @@ impl Bench {
                 id,
                 call,
                 arrival,
-                trace,
+                prepared,
             } => {
                 let caller = Caller { id, arrival };
-                match route(devices, &mut self.revoked, caller, call, trace, cx) {
+                match route(devices, &mut self.revoked, caller, call, prepared, cx) {
                     Ok(waiting) => self.waiting.extend(waiting.map(|it| (id, it))),
                     Err(error) => self.cx.fail(id, error),
                 }

@@ -1,9 +1,12 @@
-//! One device's state, which its commands, stops and monitor all work on.
+//! One device: the parts that its commands, stops and monitor all work on. Each part keeps its own state.
 
+mod activity;
 mod instrument;
 mod lock;
 mod operation;
 mod record;
+mod refreshes;
+mod safety;
 mod stop_path;
 
 use std::sync::Arc;
@@ -14,26 +17,28 @@ use fabric_envelope::instrument::Artifact;
 use fabric_proto::bench::Actor;
 use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::{Description, Mode};
-use fabric_schemas::owner::Cut;
 use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status};
-use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Digest, Labels, MhsError};
-use fabric_schemas::{OperationId, ReceiptId, SessionId};
+use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, Digest, MhsError, SessionId};
 use serde_json::{Value, json};
 
+use self::activity::Activity;
+pub use self::activity::Controller;
 pub use self::instrument::read_timed_out;
 pub use self::instrument::{Instrument, PendingInterlocks, PendingRead, PendingScan, Scan};
-use self::lock::Turns;
+use self::lock::Locks;
 use self::operation::OpenCommands;
 pub use self::operation::{Class, Interruption, Operation, Trigger, belongs_to};
 pub use self::record::Record;
 use self::record::begin_receipt;
+use self::refreshes::Refreshes;
+use self::safety::Safety;
+pub use self::safety::{Loss, Securing};
 use self::stop_path::StopPath;
 pub use self::stop_path::{NO_STOP_PATH, Notice, RunWait};
 use crate::action::{Action, Report};
 use crate::config::Installed;
-use crate::context::{Context, Stamp, Ticket};
+use crate::context::{Context, Ticket};
 use crate::envelope::{Ledger, Occupancy, Rules};
-use crate::event::{Arrival, Route};
 use crate::journal::{Entry, Filing, Query, RequestId};
 
 pub struct Device {
@@ -41,18 +46,11 @@ pub struct Device {
     pub instrument: Instrument,
     pub open: OpenCommands,
     pub stop_path: StopPath,
-    /// The device lock of CORE-061.
-    pub lock: Turns,
-    /// Short `shared` commands write their intents together, then actuate one at a time,
-    /// so that each revision belongs to one command.
-    pub turn: Turns,
+    pub locks: Locks,
     pub service: Service,
     pub activity: Activity,
     pub safety: Safety,
-    /// Reads that nobody takes the result of. They keep subscribers and the ledger up to date.
-    pub refreshes: Vec<PendingScan>,
-    /// How many unknown outcomes have got a later receipt in this run.
-    pub settlements: u64,
+    pub refreshes: Refreshes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,113 +61,24 @@ pub enum Service {
     Removed,
 }
 
-/// What has been done to the device in this run.
-#[derive(Default)]
-pub struct Activity {
-    /// How many commands that can change it have been dispatched.
-    pub dispatches: u64,
-    pub controller: Option<Controller>,
-    /// When a command or the stop path last ended. Earlier readings say nothing of the present.
-    pub touched: Option<Stamp>,
-    /// When a status last had the device read.
-    pub status_read_at: Option<Instant>,
-    /// When a command last ended `unknown`. It may yet arrive, even if a reading has settled it.
-    pub lost_command_at: Option<Instant>,
-}
-
-/// The sender of the latest effectful command: whom the watchdog and the link-loss policy wait for.
-pub struct Controller {
-    pub session_id: SessionId,
-    pub route: Route,
-    pub since: Instant,
-}
-
-impl Controller {
-    /// When its session last sent a command or a heartbeat.
-    pub fn last_heard(&self, cx: &Context) -> Instant {
-        let renewed = cx.sessions.renewed(&self.session_id);
-        renewed.map_or(self.since, |at| at.max(self.since))
-    }
-}
-
-/// Where the device stands with its safe state, beyond what its ledger keeps.
-#[derive(Default)]
-pub struct Safety {
-    /// The stop path has succeeded since it was last demanded.
-    pub is_confirmed: bool,
-    /// The latest emergency stop of this run.
-    pub stopped_at: Option<Instant>,
-    /// The bench's start, if an earlier run stopped the device. Nothing says how long before.
-    stopped_before: Option<Instant>,
-    /// The receipt that reported the safe state as unreached.
-    pub unconfirmed: Option<Unconfirmed>,
-    /// The bench's own receipts that wait for a run of the stop path.
-    pub reports: Vec<(Receipt, Securing)>,
-}
-
-/// A later receipt confirms it, under the same class and labels.
-pub struct Unconfirmed {
-    pub receipt_id: ReceiptId,
-    pub class: &'static str,
-    pub labels: Labels,
-}
-
 /// A command's last receipt, on its way to the disk.
 pub struct FinalWrite {
     pub ticket: Ticket,
     pub at: Instant,
 }
 
-/// A device on its way to its safe state.
-pub struct Securing {
-    pub run: RunWait,
-    pub cancelled: Vec<OperationId>,
-    pub loss: Loss,
-}
-
-/// What an output's owner lost when it was switched off.
-pub struct Loss {
-    pub cut: Option<Cut>,
-    pub labels: Labels,
-}
-
-impl Loss {
-    /// With the owner's labels, a search for its work finds the receipt that ended it.
-    pub fn enter(&self, receipt: &mut Receipt) {
-        receipt.vendor.cut = self.cut.clone().map(|cut| Cut {
-            // That is for the receipt's outcome to say.
-            unconfirmed: false,
-            ..cut
-        });
-        let labels = &mut receipt.vendor.fabric.labels;
-        *labels = self.labels.and(labels);
-    }
-
-    /// For an act that is its caller's own business, unless it cut somebody else's output.
-    pub fn enter_if_cut(&self, receipt: &mut Receipt) {
-        if self.cut.is_some() {
-            self.enter(receipt);
-        }
-    }
-}
-
 impl Device {
     pub fn new(record: Record, installed: Arc<Installed>, slot: usize, now: Instant) -> Self {
         Self {
-            safety: Safety {
-                stopped_before: (record.ledger().stop_epoch > 0).then_some(now),
-                ..Safety::default()
-            },
+            safety: Safety::new(record.ledger(), now),
             record,
             instrument: Instrument::new(installed, slot),
             open: OpenCommands::default(),
             stop_path: StopPath::default(),
-            lock: Turns::default(),
-            turn: Turns::default(),
+            locks: Locks::default(),
             service: Service::Serving,
             activity: Activity::default(),
-            refreshes: Vec::new(),
-            settlements: 0,
+            refreshes: Refreshes::default(),
         }
     }
 
@@ -197,12 +106,6 @@ impl Device {
         self.record.ledger()
     }
 
-    /// Whether an emergency stop has overtaken a call on its way here. A reset does not change that.
-    pub fn stopped_since(&self, arrival: Arrival) -> bool {
-        let latest = self.safety.stopped_at.or(self.safety.stopped_before);
-        latest.is_some_and(|stop| arrival.at_facility <= stop)
-    }
-
     pub fn occupancy(&self, has_its_lock: bool) -> Occupancy {
         if !has_its_lock {
             Occupancy::Busy(self.open.acting().find_map(Operation::id).cloned())
@@ -227,7 +130,7 @@ impl Device {
     pub fn sessions(&self) -> impl Iterator<Item = &SessionId> {
         let working = self.open.iter().map(|it| &it.receipt().session_id);
         let owner = self.ledger().output.live_owner().map(|it| &it.session_id);
-        let controller = self.activity.controller.iter().map(|it| &it.session_id);
+        let controller = self.activity.controller().map(|it| &it.session_id);
         working.chain(owner).chain(controller)
     }
 
@@ -307,7 +210,17 @@ impl Device {
     }
 
     pub fn begin_receipt(&self, act: ReceiptSubject, cx: &mut Context) -> Receipt {
-        begin_receipt(act, self.installed().config.digest, cx)
+        let input_digest = act.input_digest();
+        self.begin_hashed_receipt(act, input_digest, cx)
+    }
+
+    pub fn begin_hashed_receipt(
+        &self,
+        act: ReceiptSubject,
+        input_digest: Digest,
+        cx: &mut Context,
+    ) -> Receipt {
+        begin_receipt(act, input_digest, self.installed().config.digest, cx)
     }
 
     /// The digest of its configuration, and its mode.

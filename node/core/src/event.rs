@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::config::DeviceConfig;
 use crate::envelope::Interlocks;
 use crate::journal::{Continuity, JournalReply, RequestId};
+use crate::precheck::Precheck;
 
 /// The bench's three clocks, read together.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,13 @@ pub struct Trace {
     pub span: Box<dyn Any + Send>,
 }
 
+/// What the runtime has done for a command before it calls the bench.
+#[derive(Default)]
+pub struct Prepared {
+    pub trace: Option<Trace>,
+    pub precheck: Option<Precheck>,
+}
+
 pub enum Event {
     /// [`crate::Bench::next_deadline`] has come.
     Tick,
@@ -67,7 +75,7 @@ pub enum Event {
         id: CallId,
         call: BenchCall,
         arrival: Arrival,
-        trace: Option<Trace>,
+        prepared: Prepared,
     },
     /// A stop that the cluster keeps. It is answered with each device's result.
     FacilityStop {

@@ -15,7 +15,7 @@
 //! | Module | Holds |
 //! |---|---|
 //! | `envelope` | The checks, as functions of a device's ledger, a command and what was just read |
-//! | `event`, `action`, `journal`, `config` | The interface to the runtime |
+//! | `event`, `action`, `journal`, `config`, `precheck` | The interface to the runtime |
 //! | `context` | What all devices share: the time, sessions, capacity, and the actions so far |
 //! | `device` | One device's parts: its record, instrument, open commands, locks and stop path |
 //! | `safety` | The safe state, emergency stops, trips and owners |
@@ -35,6 +35,7 @@ mod event;
 mod journal;
 mod machine;
 mod monitor;
+mod precheck;
 mod query;
 mod safety;
 #[cfg(test)]
@@ -46,7 +47,9 @@ pub use self::bench::{Bench, DeviceView};
 pub use self::config::{DeviceConfig, DriverId, Identity, Installed};
 pub use self::context::GRACE;
 pub use self::envelope::{Interlocks, Ledger, Rules};
-pub use self::event::{Arrival, CallId, DriverReply, Event, HashedOutput, Now, Route, Trace};
+pub use self::event::{Arrival, CallId, DriverReply, Event, HashedOutput, Now, Prepared};
+pub use self::event::{Route, Trace};
 pub use self::journal::{Continuity, Entry, Filing, Intent, JournalReply, Query, Recorded};
 pub use self::journal::{Recovered, RequestId, Write, write_failed};
+pub use self::precheck::Precheck;
 pub use self::query::summarise;

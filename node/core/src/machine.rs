@@ -45,7 +45,7 @@ impl Machine {
         device.open.is_empty()
             && self.stops.is_idle()
             && !device.stop_path.is_running()
-            && device.safety.reports.is_empty()
+            && !device.safety.holds_reports()
             && self.has_departed()
     }
 

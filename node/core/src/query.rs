@@ -56,7 +56,7 @@ impl Query {
     pub fn snapshot(device: &mut Device, cx: &mut Context) -> Result<Self, MhsError> {
         check_takes_snapshots(device)?;
         let holder = cx.stamp();
-        device.lock.join(holder);
+        device.locks.queue_for_lock(holder);
         let phase = SnapshotPhase::AwaitingLock;
         Ok(Self::Snapshot(SnapshotRead { holder, phase }))
     }
@@ -102,8 +102,7 @@ impl Query {
                 let answer = snapshot.poll(deadline, device, cx);
                 let answer =
                     answer.or_else(|| cx.is_due(deadline).then(|| Err(read_timed_out())))?;
-                device.lock.leave(snapshot.holder);
-                device.turn.leave(snapshot.holder);
+                device.locks.release(snapshot.holder);
                 Some(answer)
             }
             Self::Preflight(preflight) => preflight.poll(device, cx).map(Ok),
@@ -132,11 +131,11 @@ impl SnapshotRead {
     fn poll(&mut self, deadline: Instant, device: &mut Device, cx: &mut Context) -> Option<Answer> {
         loop {
             self.phase = match &mut self.phase {
-                SnapshotPhase::AwaitingLock if device.lock.is_held_by(self.holder) => {
-                    device.turn.join(self.holder);
+                SnapshotPhase::AwaitingLock if device.locks.has_lock(self.holder) => {
+                    device.locks.queue_for_turn(self.holder);
                     SnapshotPhase::AwaitingTurn
                 }
-                SnapshotPhase::AwaitingTurn if device.turn.is_held_by(self.holder) => {
+                SnapshotPhase::AwaitingTurn if device.locks.has_turn(self.holder) => {
                     SnapshotPhase::Reading {
                         scan: device.instrument.scan_until(deadline, cx),
                         revision: device.record.revision,

@@ -20,7 +20,7 @@ use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, Object, RawJson};
 use serde_json::{Value, json};
 
 use self::command::{CommandRun, Unresolved};
-pub use self::command::{act_of, note_progress, write_output};
+pub use self::command::{note_progress, take_subject, write_output};
 pub use self::readback::{Readback, is_verifiable};
 use self::reset::Reset;
 use self::restore::Restore;
@@ -30,8 +30,9 @@ use self::waiter::{Waiter, replayed, unrecorded};
 use crate::action::{CommandReport, Report};
 use crate::context::{Caller, Context, DeferredAnswer, Step, Ticket, step_all};
 use crate::device::{Class, Device, FinalWrite, Operation, belongs_to};
-use crate::event::{CallId, Trace};
+use crate::event::{CallId, Prepared, Trace};
 use crate::journal::{Continuity, Entry, Filing, Recorded, RequestId, write_failed};
+use crate::precheck::Precheck;
 
 /// How long a command that makes its device safer waits to learn from the disk whether it is a retry.
 const URGENT_LOOKUP: Duration = Duration::from_millis(100);
@@ -82,11 +83,13 @@ impl Claims {
         device: &mut Device,
         caller: Caller,
         command: Box<Command>,
-        trace: Option<Trace>,
+        Prepared { trace, precheck }: Prepared,
         cx: &mut Context,
     ) {
         let trace_id = trace.as_ref().and_then(|it| it.id.clone());
-        match CommandRun::new(device, command, caller.arrival, trace_id, cx) {
+        let precheck = (precheck.filter(|it| it.is_for(device.installed())))
+            .unwrap_or_else(|| Precheck::new(&command, device.installed()));
+        match CommandRun::new(device, command, precheck, caller.arrival, trace_id, cx) {
             Ok((operation, run)) => {
                 let submission = Submission {
                     caller,

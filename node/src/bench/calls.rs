@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fabric_drivers::{Driver, Recording};
-use fabric_node_core::{Answer, Arrival, Event, Installed, Interlocks, summarise};
+use fabric_node_core::{
+    Answer, Arrival, Event, Installed, Interlocks, Precheck, Prepared, summarise,
+};
 use fabric_proto::bench::{
     ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch, WatchTally,
 };
@@ -60,9 +62,15 @@ impl Bench {
     }
 
     async fn decide(&self, call: BenchCall, arrival: Arrival) -> Result<BenchReply, MhsError> {
-        let trace = match &call {
-            BenchCall::Command(command) if !call.is_stop() => Some(reports::begin_trace(command)),
-            _ => None,
+        let prepared = match &call {
+            BenchCall::Command(command) if !call.is_stop() => {
+                let installed = self.installed.read().get(&command.device_id).cloned();
+                Prepared {
+                    trace: Some(reports::begin_trace(command)),
+                    precheck: installed.map(|it| Precheck::new(command, &it)),
+                }
+            }
+            _ => Prepared::default(),
         };
         if matches!(call, BenchCall::SafetyStatus { .. }) {
             self.submit(Event::JournalHealth(self.context.journal.is_healthy()));
@@ -71,7 +79,7 @@ impl Bench {
             id,
             call,
             arrival,
-            trace,
+            prepared,
         });
         reply_in(answer.await)
     }

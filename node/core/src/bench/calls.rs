@@ -20,12 +20,12 @@ use super::stopping::{Reply, Stopping};
 use crate::action::Action;
 use crate::context::{Caller, Context, DeferredAnswer, Ticket};
 use crate::device::{Device, Interruption, Operation, belongs_to};
-use crate::event::{CallId, Trace};
+use crate::event::{CallId, Prepared};
 use crate::journal::{self, Entry, Filing, RequestId};
 use crate::query::{self, CommandLookup, Query, Reconcile, Resolve, StatusRead};
 use crate::safety::estop::Origin;
 use crate::safety::{owner, safe_state};
-use crate::work::act_of;
+use crate::work::take_subject;
 
 const MAX_UNSETTLED_BYTES: usize = 4 * 1024 * 1024;
 
@@ -53,7 +53,7 @@ pub fn route(
     revoked: &mut Revoked,
     caller: Caller,
     call: BenchCall,
-    trace: Option<Trace>,
+    prepared: Prepared,
     cx: &mut Context,
 ) -> Result<Option<Waiting>, MhsError> {
     let (id, arrival) = (caller.id, caller.arrival);
@@ -61,10 +61,10 @@ pub fn route(
         BenchCall::Command(command) => {
             let slot = devices.slot(&command.device_id, cx)?;
             if is_emergency_stop(&devices[slot].device, &command) {
-                return Ok(Some(stop_by_command(devices, slot, &command, caller, cx)));
+                return Ok(Some(stop_by_command(devices, slot, command, caller, cx)));
             }
             let machine = devices.touch(slot);
-            (machine.claims).command(&mut machine.device, caller, command, trace, cx);
+            (machine.claims).command(&mut machine.device, caller, command, prepared, cx);
         }
         BenchCall::Stop { device_id, order } => {
             let (slots, deadline) = (vec![devices.slot(&device_id, cx)?], arrival.deadline);
@@ -316,11 +316,11 @@ fn is_emergency_stop(device: &Device, command: &Command) -> bool {
 fn stop_by_command(
     devices: &mut Devices,
     slot: usize,
-    command: &Command,
+    mut command: Box<Command>,
     caller: Caller,
     cx: &mut Context,
 ) -> Waiting {
-    let mut act = act_of(&devices[slot].device, command, cx);
+    let mut act = take_subject(&devices[slot].device, &mut command, cx);
     act.input = redact_value(act.input);
     let reason = act.input["reason"].as_str().unwrap_or("no reason given");
     let order = StopOrder {

@@ -103,7 +103,8 @@ impl Record {
             resource: None,
             input,
         };
-        let mut receipt = begin_receipt(act, configuration, cx);
+        let input_digest = act.input_digest();
+        let mut receipt = begin_receipt(act, input_digest, configuration, cx);
         receipt.status = Status::Completed;
         receipt.ended_at = Some(receipt.accepted_at);
         receipt
@@ -111,8 +112,13 @@ impl Record {
 }
 
 /// A receipt of this bench's chain, for its writer to fill in.
-pub fn begin_receipt(act: ReceiptSubject, configuration: Digest, cx: &mut Context) -> Receipt {
-    let mut receipt = Receipt::begin(cx.new_id(), act, cx.now.wall);
+pub fn begin_receipt(
+    act: ReceiptSubject,
+    input_digest: Digest,
+    configuration: Digest,
+    cx: &mut Context,
+) -> Receipt {
+    let mut receipt = Receipt::begin_hashed(cx.new_id(), act, input_digest, cx.now.wall);
     let origin = &mut receipt.vendor.fabric;
     origin.bench = Some(cx.identity.name.clone());
     origin.chain = Some(cx.identity.chain);

@@ -96,7 +96,7 @@ pub fn guard_silence(device: &mut Device, started: Instant, cx: &mut Context) {
 
 fn silence(device: &Device, started: Instant, cx: &mut Context) -> Option<String> {
     let description = device.description();
-    let controller = device.activity.controller.as_ref();
+    let controller = device.activity.controller();
     let heard = controller.map_or(started, |it| it.last_heard(cx));
     if let Some(ms) = description.watchdog_ms
         && cx.is_due(heard + Duration::from_millis(ms))

@@ -24,13 +24,8 @@ pub struct StatusRead {
 
 impl StatusRead {
     pub fn begin(device: &mut Device, deadline: Instant, cx: &mut Context) -> Self {
-        let activity = &mut device.activity;
-        let latest = activity
-            .status_read_at
-            .max(activity.touched.map(|it| it.at));
         let mut safe_values = None;
-        if latest.is_none_or(|at| cx.since(at) >= READ_EVERY) {
-            activity.status_read_at = Some(cx.now.instant);
+        if device.activity.take_status_read(READ_EVERY, cx) {
             let give_up = cx.after(READ_PATIENCE.min(cx.until(deadline) / 2));
             safe_values = SafeValuesRead::if_off(device, give_up, cx);
         }
@@ -103,9 +98,9 @@ fn estop(device: &Device, cx: &Context) -> EstopStatus {
         latching: true,
         kind: declared.kind,
         latency_ms: declared.latency_ms,
-        confirmed: latch.is_some() && device.safety.is_confirmed,
+        confirmed: latch.is_some() && device.safety.is_confirmed(),
         persisted: cx.is_journal_healthy,
-        restored: latch.is_some() && device.safety.stopped_at.is_none(),
+        restored: latch.is_some() && !device.safety.was_stopped_in_this_run(),
         terminated: declared.terminal.is_some() && device.stop_path.has_run(),
         epoch: device.ledger().stop_epoch,
         reason: latch.map(|latch| latch.first.reason.clone()),
@@ -160,7 +155,7 @@ fn owner_remaining(device: &Device, cx: &Context) -> Option<Duration> {
 fn watchdog_remaining(device: &Device, cx: &Context) -> Option<Duration> {
     let patience = Duration::from_millis(device.description().watchdog_ms?);
     device.ledger().driven.as_ref()?;
-    let controller = device.activity.controller.as_ref();
+    let controller = device.activity.controller();
     let silence = controller.map(|it| cx.since(it.last_heard(cx)));
     Some(patience.saturating_sub(silence.unwrap_or_default()))
 }

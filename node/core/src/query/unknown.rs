@@ -199,9 +199,9 @@ pub struct Resolve {
     asked: CommandRef,
     applied: bool,
     reason: String,
-    /// The device's count when the journal was flushed. If another settlement comes before this
+    /// The device's count when the journal was flushed. If another resolution comes before this
     /// one, what was looked up may be stale, and it starts again.
-    settlements: u64,
+    resolutions: u64,
     phase: ResolvePhase,
 }
 
@@ -235,7 +235,7 @@ impl Resolve {
             asked,
             applied,
             reason,
-            settlements: device.settlements,
+            resolutions: device.activity.resolutions(),
             phase: ResolvePhase::Flushing(device.commit(Entry::Checkpoint, cx)),
         })
     }
@@ -255,8 +255,8 @@ impl Resolve {
                     ResolvePhase::LookingUp(Box::new(lookup))
                 }
                 ResolvePhase::LookingUp(lookup) => match lookup.poll(device, cx)? {
-                    _ if device.settlements != self.settlements => {
-                        self.settlements = device.settlements;
+                    _ if device.activity.resolutions() != self.resolutions => {
+                        self.resolutions = device.activity.resolutions();
                         ResolvePhase::Flushing(device.commit(Entry::Checkpoint, cx))
                     }
                     Ok(found) if found.receipt.status == Status::Unknown => {
@@ -335,7 +335,7 @@ impl Refile {
                 receipt.evidence = None;
                 receipt.device_id = device.id().clone();
                 device.advance_revision(&mut receipt, false);
-                device.settlements += 1;
+                device.activity.note_resolution();
                 let entry = Entry::receipt(receipt.clone(), Filing::Outcome);
                 device.record.save(entry, cx);
             }
@@ -369,7 +369,7 @@ fn settle(
     }
     receipt.error = error;
     (device.record.ledger_mut()).remove_unknown(receipt.command_id);
-    device.settlements += 1;
+    device.activity.note_resolution();
     let receipt = Arc::new(receipt);
     device.announce_outcome(&receipt, cx);
     Entry::receipt(receipt, Filing::Outcome)

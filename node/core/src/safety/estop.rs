@@ -155,7 +155,7 @@ impl Stop {
         deadline: Instant,
         cx: &mut Context,
     ) -> Self {
-        device.safety.stopped_at = Some(cx.now.instant);
+        device.safety.note_emergency_stop(cx.now.instant);
         let latch = device.record.ledger_mut().engage(order, cx.now.wall);
         if matches!(origin, Origin::Facility) && order.only.is_none() {
             latch.uncommitted = Some(order.clone());
@@ -234,7 +234,9 @@ impl Stop {
                     ]);
                 }
                 device.record.ledger_mut().record_stop(self.id);
-                safe_state::await_confirmation(device, receipt, CapabilityId::ESTOP);
+                device
+                    .safety
+                    .await_confirmation(receipt, CapabilityId::ESTOP);
                 let entry = Entry::receipt(self.receipt.clone(), Filing::Stop);
                 Phase::Recording {
                     ticket: device.commit(entry, cx),

@@ -6,8 +6,8 @@ use fabric_schemas::{CapabilityId, CommandId, MhsError, OperationId};
 use serde_json::json;
 
 use crate::context::Context;
+use crate::device::Trigger;
 use crate::device::{Device, Interruption, Loss, NO_STOP_PATH, Notice, RunWait, Securing};
-use crate::device::{Trigger, Unconfirmed};
 
 /// Cancels all effectful work and starts the stop path. No effectful command is admitted until
 /// that has succeeded. Every way to the safe state comes through here, so none forgets the owner.
@@ -19,7 +19,7 @@ pub fn interrupt(device: &mut Device, why: &Interruption, cx: &mut Context) -> S
         }
     }
     device.record.ledger_mut().demand_safe_state();
-    device.safety.is_confirmed = false;
+    device.safety.note_demanded();
     Securing {
         run: device.stop_path.start(&device.instrument, cx),
         cancelled,
@@ -66,7 +66,7 @@ pub fn secure(device: &mut Device, why: &Interruption, cx: &mut Context) -> RunW
     securing.loss.enter(&mut receipt);
     device.advance_revision(&mut receipt, true);
     let run = securing.run;
-    device.safety.reports.push((receipt, securing));
+    device.safety.hold_report(receipt, securing);
     run
 }
 
@@ -89,7 +89,7 @@ pub fn advance(device: &mut Device, cx: &mut Context) -> bool {
                 if !is_superseded {
                     end_run(device, &result, cx);
                 }
-                device.refreshes.push(device.instrument.scan(cx));
+                device.refreshes.add(device.instrument.scan(cx));
             }
             Notice::ReleaseFailed(error) => {
                 let message = format!("the instrument's own latch stays engaged: {error}");
@@ -97,21 +97,21 @@ pub fn advance(device: &mut Device, cx: &mut Context) -> bool {
             }
         }
     }
-    for (mut receipt, securing) in std::mem::take(&mut device.safety.reports) {
-        let Some(result) = device.stop_path.result(securing.run, cx) else {
-            device.safety.reports.push((receipt, securing));
-            continue;
-        };
+    while let Some((mut receipt, securing, result)) =
+        device.safety.take_ended_report(&device.stop_path, cx)
+    {
         moved = true;
         report(device, &mut receipt, result, &securing.cancelled, cx);
-        await_confirmation(device, &receipt, CapabilityId::SAFE_STATE);
+        device
+            .safety
+            .await_confirmation(&receipt, CapabilityId::SAFE_STATE);
         device.save_note(receipt, cx);
     }
     moved
 }
 
 fn end_run(device: &mut Device, result: &Result<(), MhsError>, cx: &mut Context) {
-    device.activity.touched = Some(cx.stamp());
+    device.activity.note_change(cx);
     match result {
         Ok(()) => {
             cx.cuts.confirm(device.id());
@@ -120,8 +120,8 @@ fn end_run(device: &mut Device, result: &Result<(), MhsError>, cx: &mut Context)
             if let Some(cut) = &mut ledger.last_cut {
                 cut.unconfirmed = false;
             }
-            device.safety.is_confirmed = true;
-            device.activity.controller = None;
+            device.safety.note_reached();
+            device.activity.set_controller(None);
         }
         // Trying again cannot help, so the device is not held for it.
         Err(error) if error.has_reason(NO_STOP_PATH) => {
@@ -164,19 +164,9 @@ pub fn report(
     receipt.ended_at = Some(cx.now.wall.max(receipt.accepted_at));
 }
 
-/// Remembers a receipt that reports the safe state as unreached, for [`confirm`].
-pub fn await_confirmation(device: &mut Device, receipt: &Receipt, class: &'static str) {
-    device.safety.unconfirmed = (receipt.status != Status::Completed).then(|| Unconfirmed {
-        receipt_id: receipt.receipt_id,
-        class,
-        labels: receipt.vendor.fabric.labels.clone(),
-    });
-}
-
 /// Records that the safe state, reported as unreached, has now been reached (CORE-077).
 pub fn confirm(device: &mut Device, cx: &mut Context) {
-    let failed = device.safety.unconfirmed.take();
-    let Some(failed) = failed.filter(|_| device.safety.is_confirmed) else {
+    let Some(failed) = device.safety.take_confirmed() else {
         return;
     };
     let mut receipt = device.own_receipt(failed.class, json!({}), cx);

@@ -28,17 +28,16 @@ pub fn must_stay_safe(device: &Device, cx: &Context) -> bool {
     let (ledger, activity) = (device.ledger(), &device.activity);
     let is_recent = |at: Option<Instant>| at.is_some_and(|at| cx.since(at) < LATE_COMMAND_WITHIN);
     let awaits_late_command = ledger.driven.is_none()
-        && (!ledger.unsettled.is_empty() || is_recent(activity.lost_command_at))
-        && is_recent(activity.touched.map(|it| it.at));
-    device.safety.is_confirmed && (ledger.latch.is_some() || awaits_late_command)
+        && (!ledger.unsettled.is_empty() || is_recent(activity.last_unknown()))
+        && is_recent(activity.last_change().map(|it| it.at));
+    device.safety.is_confirmed() && (ledger.latch.is_some() || awaits_late_command)
 }
 
 /// By the readings that began after the latest command or stop.
 pub fn showing(device: &Device) -> Showing {
-    device
-        .rules()
-        .safe_fields
-        .showing(|resource| (device.instrument).state_since(resource, device.activity.touched))
+    device.rules().safe_fields.showing(|resource| {
+        (device.instrument).state_since(resource, device.activity.last_change())
+    })
 }
 
 pub fn showing_in(device: &Device, scan: &Scan) -> Showing {
@@ -80,7 +79,7 @@ fn follow_output(device: &mut Device, cx: &mut Context) {
     let showing = showing(device);
     let has_risen = (device.record).update(|ledger| ledger.output.note_risen(&showing));
     if showing.is_on() && device.ledger().output.on_since.is_none() {
-        let touched = device.activity.touched;
+        let touched = device.activity.last_change();
         let follows_command = touched.is_some_and(|it| cx.since(it.at) < FOLLOWS_WITHIN);
         let output = &mut device.record.ledger_mut().output;
         output.note_on(&showing, follows_command, cx.now.wall);
@@ -129,14 +128,8 @@ fn record_trip(device: &mut Device, field: &str, is_safe: bool, cx: &mut Context
 
 /// Takes in the reads that nobody waits for. True if one has ended.
 pub fn advance_refreshes(device: &mut Device, cx: &mut Context) -> bool {
-    for at in 0..device.refreshes.len() {
-        if let Some(scan) = device.refreshes[at].poll(&mut device.instrument, cx) {
-            device.refreshes.remove(at);
-            notice_scan(device, &scan, cx);
-            return true;
-        }
-    }
-    false
+    let scan = device.refreshes.poll(&mut device.instrument, cx);
+    scan.map(|scan| notice_scan(device, &scan, cx)).is_some()
 }
 
 /// A read of the safe values that somebody waits for, for a while.
@@ -151,7 +144,7 @@ impl SafeValuesRead {
         let resources = device.description().fabric.safe_values.keys();
         let scan = device.instrument.scan_some(resources, cx);
         let began = scan.began;
-        device.refreshes.push(scan);
+        device.refreshes.add(scan);
         Self { began, give_up }
     }
 
@@ -165,7 +158,7 @@ impl SafeValuesRead {
 
     /// The read goes on after it is given up, and tells whoever asks next.
     pub fn poll(self, device: &Device, cx: &mut Context) -> Option<()> {
-        if device.refreshes.iter().any(|it| it.began == self.began) {
+        if device.refreshes.is_running(self.began) {
             cx.wait_until(self.give_up?)?;
         }
         Some(())

@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::Status;
 
 use super::instrument::Instrument;
 use super::rig::*;
-use crate::DriverId;
+use crate::{DriverId, Precheck, Prepared};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -57,6 +58,39 @@ fn work_that_arrived_under_the_old_configuration_does_not_run_under_the_new() {
         assert_eq!(verdict(&call.wait()), (Status::Rejected, "reconfigured"));
     }
     assert_eq!(successor.actuations(), 0);
+}
+
+#[test]
+fn an_input_that_was_checked_before_a_reload_is_held_to_the_new_limits() {
+    let rig = Rig::new(|_| {});
+    let write = rig.write(80.0);
+    let installed = rig
+        .world
+        .borrow()
+        .bench
+        .devices()
+        .next()
+        .unwrap()
+        .installed
+        .clone();
+    let prepared = Prepared {
+        precheck: Some(Precheck::new(&write, &installed)),
+        trace: None,
+    };
+    let narrower = describe(|it| it["capabilities"][0]["limits"]["level"]["max"] = 50.into());
+    rig.reconfigure(vec![config("device", narrower)]).unwrap();
+
+    let call = rig.call_prepared(
+        BenchCall::Command(Box::new(write)),
+        within(PATIENCE),
+        prepared,
+    );
+    let refusal = call.wait().error.unwrap();
+    assert!(
+        refusal.message.contains("above the limit of 50"),
+        "{refusal}"
+    );
+    assert_eq!(rig.instrument.actuations(), 0);
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub use super::fixtures::*;
 use super::instrument::{Instrument, Next};
 use super::world::{Disk, World, now};
 pub use crate::Event;
-use crate::{Answer, Arrival, CallId, Changes, DeviceConfig, DriverId, Ledger, Route};
+use crate::{Answer, Arrival, CallId, Changes, DeviceConfig, DriverId, Ledger, Prepared, Route};
 
 pub const DRIVER: DriverId = DriverId(1);
 
@@ -153,11 +153,15 @@ impl Rig {
 
     /// The bench takes the call, and nothing else happens yet.
     pub fn call(&self, call: BenchCall, arrival: Arrival) -> Call {
+        self.call_prepared(call, arrival, Prepared::default())
+    }
+
+    pub fn call_prepared(&self, call: BenchCall, arrival: Arrival, prepared: Prepared) -> Call {
         self.begin(|id| Event::Call {
             id,
             call,
             arrival,
-            trace: None,
+            prepared,
         })
     }
 

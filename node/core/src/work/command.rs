@@ -5,7 +5,9 @@ mod execution;
 mod job;
 mod outcome;
 
-use fabric_envelope::contract::BindingContract;
+use std::sync::Arc;
+
+use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_proto::bench::Command;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::purpose::Purpose;
@@ -22,9 +24,7 @@ use crate::context::{Context, Step};
 use crate::device::{Device, FinalWrite, Operation};
 use crate::event::Arrival;
 use crate::journal::Filing;
-
-/// In canonical form, which can be longer than what was sent.
-const MAX_INPUT_BYTES: usize = 1024 * 1024;
+use crate::precheck::Precheck;
 
 pub struct CommandRun {
     job: Job,
@@ -32,7 +32,8 @@ pub struct CommandRun {
 }
 
 enum Phase {
-    Arrived,
+    /// With the contract's verdict on its input.
+    Arrived(Result<Arc<Checked>, MhsError>),
     Admitting(Admission),
     Executing(Dispatch, Execution),
     Recording(Dispatch, Outcome),
@@ -50,16 +51,14 @@ impl CommandRun {
     pub fn new(
         device: &mut Device,
         mut command: Box<Command>,
+        precheck: Precheck,
         arrival: Arrival,
         trace_id: Option<String>,
         cx: &mut Context,
     ) -> Result<(Operation, Box<Self>), Unresolved> {
-        if json::canonical_value(&command.input).len() > MAX_INPUT_BYTES {
-            let message = format!("an input may take {MAX_INPUT_BYTES} bytes in canonical form");
-            let error = MhsError::new(Code::PayloadTooLarge, message);
-            return Err(Unresolved::Malformed(error));
-        }
-        let mut receipt = device.begin_receipt(act_of(device, &command, cx), cx);
+        let digest = precheck.digest.map_err(Unresolved::Malformed)?;
+        let subject = take_subject(device, &mut command, cx);
+        let mut receipt = device.begin_hashed_receipt(subject, digest, cx);
         let contract = device.contract();
         let binding = match contract.resolve(&command.capability_id, command.resource.as_ref()) {
             Ok(binding) => binding.clone(),
@@ -75,7 +74,7 @@ impl CommandRun {
         origin.trace_id = command.trace_id.take().or_else(|| trace_id.clone());
         origin.w3c_trace_id = trace_id.filter(|id| origin.trace_id.as_ref() != Some(id));
         origin.extensions = std::mem::take(&mut command.extensions);
-        let job = Job::new(device, command, binding, receipt.input_digest, arrival, cx);
+        let job = Job::new(device, command, binding, &receipt, arrival, cx);
         note_terms(&mut receipt, device, &job.command, &job.binding);
 
         let principal = job.command.by.principal.clone();
@@ -83,7 +82,7 @@ impl CommandRun {
         if !job.switches_off {
             operation.gates.clone_from(&job.binding.interlocks);
         }
-        let phase = Phase::Arrived;
+        let phase = Phase::Arrived(precheck.checked);
         Ok((operation, Box::new(Self { job, phase })))
     }
 
@@ -94,7 +93,9 @@ impl CommandRun {
     ) -> Option<Step<Result<FinalWrite, MhsError>>> {
         let job = &mut self.job;
         let next = match &mut self.phase {
-            Phase::Arrived => Admission::begin(job, device, cx).map(Phase::Admitting),
+            Phase::Arrived(checked) => {
+                Admission::begin(job, checked.clone(), device, cx).map(Phase::Admitting)
+            }
             Phase::Admitting(admission) => match admission.step(job, device, cx)? {
                 Ok(Step::Moved) => return Some(Step::Moved),
                 Ok(Step::Finished(dispatch)) => {
@@ -165,10 +166,11 @@ impl CommandRun {
     }
 }
 
-pub fn act_of(device: &Device, command: &Command, cx: &Context) -> ReceiptSubject {
+/// The input moves into the receipt, since a copy of a large one would hold the bench up.
+pub fn take_subject(device: &Device, command: &mut Command, cx: &Context) -> ReceiptSubject {
     let (class, named) = (&command.capability_id, command.resource.as_ref());
     let bound = device.contract().resolve(class, named).ok();
-    let input = command.input.clone();
+    let input = command.input.take();
     ReceiptSubject {
         resource: bound.map(|it| &it.resource).or(named).cloned(),
         ..device.act(&command.by, command.command_id, class.clone(), input, cx)

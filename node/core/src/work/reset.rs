@@ -106,7 +106,7 @@ impl Reset {
             stop_path_started: device.stop_path.has_run(),
             stop_path_running: device.stop_path.is_running(),
             operation_running: device.open.is_any_acting(),
-            sent_before_stop: device.stopped_since(self.arrival),
+            sent_before_stop: device.safety.has_overtaken(self.arrival),
             epoch: self.epoch,
             overdue: cx.now.instant >= self.arrival.deadline,
         };

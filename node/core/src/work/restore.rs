@@ -96,8 +96,7 @@ impl Restore {
     ) -> Option<Step<Result<FinalWrite, MhsError>>> {
         let step = self.step_phase(device, cx)?;
         if matches!(step, Step::Finished(_)) {
-            device.lock.leave(self.holder);
-            device.turn.leave(self.holder);
+            device.locks.release(self.holder);
         }
         Some(step)
     }
@@ -110,11 +109,11 @@ impl Restore {
         let finished = |final_write| Some(Step::Finished(Ok(final_write)));
         self.phase = match &mut self.phase {
             Phase::Arrived => {
-                self.has_lock = device.lock.join_if_free(self.holder);
-                device.turn.join(self.holder);
+                self.has_lock = device.locks.try_lock(self.holder);
+                device.locks.queue_for_turn(self.holder);
                 Phase::AwaitingTurn
             }
-            Phase::AwaitingTurn if !device.turn.is_held_by(self.holder) => return None,
+            Phase::AwaitingTurn if !device.locks.has_turn(self.holder) => return None,
             Phase::AwaitingTurn => {
                 if let Err(refusal) = self.check(device, cx) {
                     return finished(device.commit_refusal(self.id, refusal, cx));
@@ -172,7 +171,10 @@ impl Restore {
         device.check_serving(&self.installed)?;
         cx.check_not_shutting_down()?;
         let ledger = device.ledger();
-        check_unlatched(ledger.latch.as_ref(), device.stopped_since(self.arrival))?;
+        check_unlatched(
+            ledger.latch.as_ref(),
+            device.safety.has_overtaken(self.arrival),
+        )?;
         let target = self.target.as_ref().map_err(Clone::clone)?;
         ledger.check_custody(device.rules())?;
         (ledger.standing).check_lease(&self.by, None, false, cx.now.running_ms)?;

@@ -37,7 +37,9 @@ impl SwitchOff {
         let mut receipt = device.open[self.id].draft_final(cx);
         securing.loss.enter_if_cut(&mut receipt);
         safe_state::report(device, &mut receipt, result, &securing.cancelled, cx);
-        safe_state::await_confirmation(device, &receipt, CapabilityId::SAFE_STATE);
+        device
+            .safety
+            .await_confirmation(&receipt, CapabilityId::SAFE_STATE);
         let final_write = device.commit_final(receipt, Filing::Outcome, Vec::new(), cx);
         Some(Step::Finished(final_write))
     }

@@ -66,14 +66,19 @@ enum Phase {
 
 impl Admission {
     /// Runs the checks that need no instrument.
-    pub fn begin(job: &mut Job, device: &mut Device, cx: &mut Context) -> Result<Self, Halt> {
+    pub fn begin(
+        job: &mut Job,
+        checked: Result<Arc<Checked>, MhsError>,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> Result<Self, Halt> {
         let class = job.class;
         if !class.urgent {
             device.check_serving(&job.installed)?;
         }
         let request = job.request(device, cx);
         envelope::screen(device.rules(), device.ledger(), request, cx.now.running_ms)?;
-        let checked = job.binding.check(job.command.input.take())?;
+        let checked = checked?;
         if let Some(objection) = job.command.clearance.objection.take()
             && !class.urgent
         {
@@ -92,7 +97,7 @@ impl Admission {
 
         let concurrency = job.binding.concurrency;
         let mut admission = Self {
-            checked: Arc::new(checked),
+            checked,
             has_lock: true,
             takes_turn: class.effectful
                 && !class.long_running
@@ -105,9 +110,9 @@ impl Admission {
         match concurrency {
             _ if class.urgent => {}
             Concurrency::Shared => {}
-            Concurrency::Exclusive => admission.has_lock = device.lock.join_if_free(job.holder),
+            Concurrency::Exclusive => admission.has_lock = device.locks.try_lock(job.holder),
             Concurrency::Serialized => {
-                device.lock.join(job.holder);
+                device.locks.queue_for_lock(job.holder);
                 return Ok(admission);
             }
         }
@@ -123,11 +128,11 @@ impl Admission {
     ) -> Option<Result<Step<Dispatch>, Halt>> {
         let next = match &mut self.phase {
             Phase::AwaitingLock => {
-                let is_held = device.lock.is_held_by(job.holder);
+                let is_held = device.locks.has_lock(job.holder);
                 is_held.then(|| self.read_state(job, device, cx))
             }
             Phase::AwaitingTurn => {
-                let is_held = device.turn.is_held_by(job.holder);
+                let is_held = device.locks.has_turn(job.holder);
                 is_held.then(|| self.read_state(job, device, cx))
             }
             Phase::ReadingState(scan) => scan.poll(&mut device.instrument, cx).and_then(|scan| {
@@ -154,7 +159,7 @@ impl Admission {
                 }
                 device.open[job.id].note_step(StepKind::Journalled, cx);
                 Some(if self.takes_turn {
-                    device.turn.join(job.holder);
+                    device.locks.queue_for_turn(job.holder);
                     Phase::AwaitingTurn
                 } else if cx.since(*since) > STILL_FRESH {
                     self.read_state(job, device, cx)
@@ -226,11 +231,11 @@ impl Admission {
             receipt: operation.receipt().clone(),
             idempotent: job.binding.idempotent,
         };
-        device.activity.controller = Some(Controller {
+        device.activity.set_controller(Some(Controller {
             session_id: job.command.by.session_id.clone(),
             route: job.arrival.route,
             since: cx.now.instant,
-        });
+        }));
         Ok(Phase::WritingIntent {
             ticket: device.commit(Entry::Intent(intent), cx),
             since: cx.now.instant,
@@ -254,7 +259,7 @@ impl Admission {
 
         device.open[job.id].dispatch(cx);
         if job.class.effectful || job.class.urgent {
-            device.activity.dispatches += 1;
+            device.activity.note_dispatch();
             (device.record).update(|ledger| ledger.overwrite(Some(&job.binding.resource)));
         }
         if job.class.urgent && device.open.is_any_acting() {
@@ -267,7 +272,7 @@ impl Admission {
         Ok(Dispatch {
             checked: self.checked.clone(),
             before: self.scan.hash(device.contract()),
-            number: device.activity.dispatches,
+            number: device.activity.dispatches(),
             former: job.take_output_over(device, cx),
         })
     }
@@ -286,7 +291,7 @@ fn give_up_waiting(job: &Job, device: &Device, cx: &mut Context) -> Option<MhsEr
         cx.wait_until(job.arrival.deadline)?;
     }
     let latch = device.ledger().latch.as_ref();
-    let stopped = envelope::check_unlatched(latch, device.stopped_since(job.arrival)).err();
+    let stopped = envelope::check_unlatched(latch, device.safety.has_overtaken(job.arrival)).err();
     let refusal = stopped.filter(|_| job.class.effectful);
     let refusal = refusal.or_else(|| check_wanted(job, device, cx).err());
     Some(refusal.unwrap_or_else(envelope::overdue))

@@ -8,6 +8,7 @@ use fabric_proto::orders::LeaseHolder;
 use fabric_schemas::manifest::DEFAULT_MAX_DURATION_MS;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::purpose::Purpose;
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::time::millis;
 use fabric_schemas::{CommandId, Digest};
 
@@ -20,6 +21,7 @@ use crate::safety::owner;
 
 pub struct Job {
     pub id: CommandId,
+    /// Its input has moved into its receipt.
     pub command: Box<Command>,
     /// The configuration that `binding` is from.
     pub installed: Arc<Installed>,
@@ -73,7 +75,7 @@ impl Job {
         device: &Device,
         mut command: Box<Command>,
         binding: Arc<BindingContract>,
-        input_digest: Digest,
+        receipt: &Receipt,
         arrival: Arrival,
         cx: &mut Context,
     ) -> Self {
@@ -83,7 +85,7 @@ impl Job {
             long_running: binding.long_running,
             cancellable: binding.cancellable,
         };
-        let (safe, sent) = (&binding.safe_inputs, &command.input);
+        let (safe, sent) = (&binding.safe_inputs, &receipt.vendor.fabric.input);
         let switches_off = class.effectful && safe.switches_off(sent);
         let sets_safe_value =
             (sent.as_object()).is_some_and(|it| safe.made_safe(it).next().is_some());
@@ -105,7 +107,7 @@ impl Job {
             binding,
             class,
             arrival,
-            input_digest,
+            input_digest: receipt.input_digest,
             switches_off,
             sets_safe_value,
         }
@@ -122,7 +124,7 @@ impl Job {
             cuts: &cx.cuts,
             age_ms: millis(cx.since(self.arrival.sent)),
             date: cx.now.wall,
-            sent_before_stop: device.stopped_since(self.arrival),
+            sent_before_stop: device.safety.has_overtaken(self.arrival),
             switches_off: self.switches_off,
         }
     }
@@ -157,7 +159,7 @@ impl Job {
     /// For a command that did not reach its instrument after all.
     pub fn give_output_back(&self, dispatch: &mut Dispatch, device: &mut Device) {
         if let Some((output, last_cut)) = dispatch.former.take()
-            && device.activity.dispatches == dispatch.number
+            && device.activity.dispatches() == dispatch.number
             && device.open[self.id].interruption().is_none()
         {
             let ledger = device.record.ledger_mut();
@@ -167,8 +169,7 @@ impl Job {
     }
 
     pub fn let_go(&self, device: &mut Device, cx: &mut Context) {
-        device.lock.leave(self.holder);
-        device.turn.leave(self.holder);
+        device.locks.release(self.holder);
         if self.is_counted {
             cx.workload.leave(&self.command.by.principal.id);
         }

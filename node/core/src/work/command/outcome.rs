@@ -118,8 +118,10 @@ impl Outcome {
         if receipt.status == Status::Unknown && job.class.effectful {
             self.list_as_unknown(job, dispatch, &receipt, device, cx);
         }
-        if self.is_safe == Some(false) && device.safety.unconfirmed.is_none() {
-            safe_state::await_confirmation(device, &receipt, CapabilityId::SAFE_STATE);
+        if self.is_safe == Some(false) && !device.safety.awaits_confirmation() {
+            device
+                .safety
+                .await_confirmation(&receipt, CapabilityId::SAFE_STATE);
         }
         device.commit_final(receipt, Filing::Outcome, artifacts, cx)
     }
@@ -179,9 +181,9 @@ impl Outcome {
         cx: &mut Context,
     ) {
         let was_stopped = self.is_safe.is_some()
-            || device.stopped_since(job.arrival)
+            || device.safety.has_overtaken(job.arrival)
             || device.ledger().driven.is_none();
-        let disturbance = if device.activity.dispatches != dispatch.number {
+        let disturbance = if device.activity.dispatches() != dispatch.number {
             Disturbance::Overwritten
         } else if was_stopped {
             Disturbance::Stopped
@@ -190,7 +192,7 @@ impl Outcome {
         };
         let unknown = Unsettled::of(receipt, job.binding.idempotent, disturbance);
         device.record.ledger_mut().add_unknown(unknown);
-        device.activity.lost_command_at = Some(cx.now.instant);
+        device.activity.note_unknown(cx);
         device.warn(&format!("the outcome of command {} is unknown", job.id), cx);
     }
 }
@@ -315,7 +317,7 @@ fn note_output(
     if !device.open[job.id].may_be_changing() {
         return;
     }
-    device.activity.touched = Some(cx.stamp());
+    device.activity.note_change(cx);
     let is_interrupted = device.open[job.id].interruption().is_some();
     let is_alone = (device.open.acting()).all(|it| it.receipt().command_id == job.id);
     if is_interrupted || !is_alone || !device.ledger().output.may_be_on() {
