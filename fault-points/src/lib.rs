@@ -85,6 +85,17 @@ fn create_whole(
     Ok(())
 }
 
+/// Opens a database's file, in which any write may need space.
+#[cfg(feature = "database")]
+pub fn open_sparse_file(path: &std::path::Path) -> std::io::Result<Box<dyn redb::StorageBackend>> {
+    #[cfg(debug_assertions)]
+    if armed::is_listening() {
+        return Ok(Box::new(disk::Disk::open(path, true)?));
+    }
+    let file = std::fs::File::options().read(true).write(true).open(path)?;
+    Ok(Box::new(redb::backends::FileBackend::new(file)))
+}
+
 /// Opens or creates a plain file, on the disk that [`create_database`] uses. Its user writes every
 /// block of it in advance.
 #[cfg(feature = "database")]
