@@ -6,6 +6,7 @@
 
 mod access;
 mod admissions;
+mod alarms;
 mod approvals;
 mod archive;
 mod artifacts;

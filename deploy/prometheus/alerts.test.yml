@@ -70,16 +70,16 @@ tests:
               runbook_url: docs/runbook-alerts.md#a-bench-has-forked
   - interval: 1m
     input_series:
-      - {series: 'labfabric_member_diverged{instance="c1",labfabric_member="c3"}', values: 0+0x59 1+0x60}
+      - {series: 'labfabric_alarms{instance="c1",labfabric_kind="damage",labfabric_process="c3"}', values: 0+0x59 1+0x60}
     alert_rule_test:
-      - {alertname: LabfabricMemberDiverged, eval_time: 59m}
-      - alertname: LabfabricMemberDiverged
+      - {alertname: LabfabricAlarm, eval_time: 59m}
+      - alertname: LabfabricAlarm
         eval_time: 90m
         exp_alerts:
-          - exp_labels: {severity: page, labfabric_member: c3}
+          - exp_labels: {severity: page, labfabric_kind: damage, labfabric_process: c3}
             exp_annotations:
-              summary: The copy of c3 differs from that of other members
-              runbook_url: docs/runbook-alerts.md#a-member-has-diverged
+              summary: c3 has a damage alarm
+              runbook_url: docs/runbook-alerts.md#a-process-has-an-alarm
   - interval: 1m
     input_series:
       - {series: 'labfabric_ready{instance="b1"}', values: 1+0x59 0+0x60}

@@ -36,13 +36,13 @@ groups:
         annotations:
           summary: "{{ $labels.labfabric_bench }} does not continue its chain of evidence"
           runbook_url: docs/runbook-alerts.md#a-bench-has-forked
-      - alert: LabfabricMemberDiverged
-        expr: max by (labfabric_member) (labfabric_member_diverged) == 1
+      - alert: LabfabricAlarm
+        expr: max by (labfabric_kind, labfabric_process) (labfabric_alarms) > 0
         for: 1m
         labels: {severity: page}
         annotations:
-          summary: "The copy of {{ $labels.labfabric_member }} differs from that of other members"
-          runbook_url: docs/runbook-alerts.md#a-member-has-diverged
+          summary: "{{ $labels.labfabric_process }} has a {{ $labels.labfabric_kind }} alarm"
+          runbook_url: docs/runbook-alerts.md#a-process-has-an-alarm
       - alert: LabfabricBenchNotReady
         expr: labfabric_ready == 0 and on (instance) labfabric_members_linked
         for: 2m

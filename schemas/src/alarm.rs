@@ -21,6 +21,10 @@ pub enum AlarmKind {
     Clock,
 }
 
+impl AlarmKind {
+    pub const ALL: [Self; 3] = [Self::Damage, Self::Divergence, Self::Clock];
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Alarm {
     pub kind: AlarmKind,

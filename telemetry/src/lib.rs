@@ -18,6 +18,8 @@ pub mod key {
     pub const USER: &str = "user.id";
     pub const BENCH: &str = "labfabric.bench";
     pub const MEMBER: &str = "labfabric.member";
+    pub const PROCESS: &str = "labfabric.process";
+    pub const KIND: &str = "labfabric.kind";
     pub const DEVICE: &str = "labfabric.device";
     pub const RESOURCE: &str = "labfabric.resource";
     pub const FIELD: &str = "labfabric.field";

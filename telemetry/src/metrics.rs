@@ -1,11 +1,14 @@
 //! Every metric. An attribute's values come from the configuration or the code, never a caller.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::display::word;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, DeviceId, MhsError, Timestamp};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, Timestamp};
 use nix::sys::statvfs::statvfs;
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{AsyncInstrument, Counter, Histogram, Meter};
@@ -38,6 +41,7 @@ macro_rules! gauges {
 
 gauges! {
     Ready "ready" "" "1 while the process can take commands."
+    Alarms "alarms" "{alarm}" "The alarms that this process knows of."
     DiskAvailable "disk.available" "By" "Room left on the data folder's filesystem."
     DiskLimit "disk.limit" "By" "The size of the data folder's filesystem."
     CertificateExpiry "certificate.expiry" "s" "When a certificate ends, in Unix time."
@@ -45,7 +49,6 @@ gauges! {
     RaftTerm "raft.term" "" "The latest term that this member knows."
     RaftLag "raft.lag" "{entry}" "How far a member is behind the leader, which reports it."
     MemberOnline "member.online" "" "1 if this member is in touch with that one."
-    MemberDiverged "member.diverged" "" "1 if this member has found that one's copy to differ."
     ClusterVersion "cluster.version" "" "The lowest version among the facility's processes."
     BenchOnline "bench.online" "" "1 if this member can pass commands to the bench."
     BenchForked "bench.forked" "" "1 if the bench does not continue its chain."
@@ -79,6 +82,21 @@ impl Report<'_> {
 
     pub fn flag(&self, is_set: bool, attributes: &[(&'static str, &str)]) {
         self.value(u8::from(is_set).into(), attributes);
+    }
+
+    /// For [`Gauge::Alarms`]. The reporting process has a series of each kind, even if that is 0.
+    pub fn alarms(&self, own_name: &Name, alarms: &[Alarm]) {
+        let mut counts = BTreeMap::from(AlarmKind::ALL.map(|kind| ((kind, own_name), 0.0)));
+        for alarm in alarms {
+            *counts.entry((alarm.kind, &alarm.process)).or_default() += 1.0;
+        }
+        for ((kind, process), count) in counts {
+            let kind = word(&kind);
+            self.value(
+                count,
+                &[(key::KIND, &kind), (key::PROCESS, process.as_str())],
+            );
+        }
     }
 
     pub fn expiry(&self, certificate: &str, at: Timestamp) {

@@ -14,6 +14,7 @@ pub enum Check {
     Multicast,
     Serial,
     Quorum,
+    Alarms,
     Outputs,
 }
 

@@ -107,6 +107,7 @@ impl ClusterView {
 
     async fn ask(&mut self, client: &Client, is_ready: bool) -> Result<(), MhsError> {
         let status = client.send(GetStatus {}).await?;
+        self.findings.extend(judge_alarms(&status));
         self.findings.extend(outputs::check(client).await);
         if status.controls.is_empty() {
             self.findings
@@ -159,6 +160,17 @@ async fn probe(url: &str, client: &Client, process: Option<&Process>) -> (bool, 
         ),
     };
     (true, finding)
+}
+
+fn judge_alarms(status: &ClusterStatus) -> Vec<Finding> {
+    if status.alarms.is_empty() {
+        return vec![Check::Alarms.ok("there is no alarm")];
+    }
+    let findings = status.alarms.iter().map(|alarm| {
+        let message = format!("{}: {}", alarm.process, alarm.message);
+        Check::Alarms.problem(message, &alarm.remedy)
+    });
+    findings.collect()
 }
 
 fn judge_members(status: &ClusterStatus) -> Vec<Finding> {

@@ -6,7 +6,7 @@ use fabric_facade::client::Client;
 use fabric_facade::methods::{ClusterStatus, GetSafetyStatus, GetStatus};
 use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::status::{ActiveStop, SafetyStatus};
-use fabric_schemas::{Code, DeviceId, MhsError};
+use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
@@ -81,10 +81,11 @@ async fn watched_under_plans(client: &Client, statuses: &[SafetyStatus]) -> BTre
 }
 
 fn show_cluster(cluster: &ClusterStatus) {
+    let has_alarm = |name: &Name| cluster.alarms.iter().any(|it| it.process == *name);
     let controls = cluster.controls.iter().map(|member| {
         let state = match member.online {
-            _ if member.alarm.is_some() => "DIVERGED; see its log",
             false => "OFFLINE",
+            true if has_alarm(&member.name) => "online, ALARM",
             true if !member.voter => "online, catching up",
             true if cluster.leader.as_ref() == Some(&member.name) => "online, leader",
             true => "online",
@@ -95,6 +96,7 @@ fn show_cluster(cluster: &ClusterStatus) {
     let benches = cluster.benches.iter().map(|bench| {
         let state = match bench.online {
             _ if bench.fork.is_some() => "FORKED; see `labfabric bench replace`",
+            true if has_alarm(&bench.name) => "online, ALARM",
             true => "online",
             false => "OFFLINE",
         };
@@ -114,6 +116,9 @@ fn show_cluster(cluster: &ClusterStatus) {
     }
     if cluster.leader.is_none() {
         output::line("This endpoint knows no leader.");
+    }
+    for alarm in &cluster.alarms {
+        output::line(format!("ALARM ({}) {alarm}", word(&alarm.kind)));
     }
     output::line("");
 }

@@ -99,7 +99,7 @@ pub enum Part {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Alarm {
+pub enum Divergence {
     /// Another member's copy differs from this one's.
     Differs {
         member: Name,
@@ -110,7 +110,7 @@ pub enum Alarm {
     Outvoted { applied: u64 },
 }
 
-impl fmt::Display for Alarm {
+impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Differs {
@@ -171,18 +171,18 @@ impl HeadComparison {
     }
 
     /// A member that is outvoted accuses nobody else.
-    pub fn alarms(&self) -> Vec<Alarm> {
+    pub fn divergences(&self) -> Vec<Divergence> {
         if let Some(applied) = self.outvoted_at {
-            return vec![Alarm::Outvoted { applied }];
+            return vec![Divergence::Outvoted { applied }];
         }
-        let alarms = self.others.iter().filter_map(|(member, compared)| {
-            Some(Alarm::Differs {
+        let divergences = self.others.iter().filter_map(|(member, compared)| {
+            Some(Divergence::Differs {
                 member: member.clone(),
                 applied: compared.applied,
                 part: compared.difference?,
             })
         });
-        alarms.collect()
+        divergences.collect()
     }
 
     /// Takes one round: the recent fingerprints of each member that answered, oldest first.
@@ -263,8 +263,8 @@ mod tests {
         comparison.observe(&name("c1"), &round.collect(), &state);
     }
 
-    fn differs(member: &str, applied: u64) -> Alarm {
-        Alarm::Differs {
+    fn differs(member: &str, applied: u64) -> Divergence {
+        Divergence::Differs {
             member: name(member),
             applied,
             part: Part::State,
@@ -279,7 +279,7 @@ mod tests {
             &mut comparison,
             &[c1, ("c2", &[(256, 1), (301, 3)]), ("c3", &[(299, 4)])],
         );
-        assert_eq!(comparison.alarms(), []);
+        assert_eq!(comparison.divergences(), []);
         assert_eq!(comparison.agreed_at(&name("c2")), Some(256));
         assert_eq!(comparison.agreed_at(&name("c3")), None);
     }
@@ -292,7 +292,10 @@ mod tests {
             &mut comparison,
             &[own, ("c2", &[(9, 2)]), ("c4", &[(9, 2)])],
         );
-        assert_eq!(comparison.alarms(), [differs("c2", 9), differs("c4", 9)]);
+        assert_eq!(
+            comparison.divergences(),
+            [differs("c2", 9), differs("c4", 9)]
+        );
         observe(
             &mut comparison,
             &[own, ("c2", &[(9, 2)]), ("c3", &[(9, 3)])],
@@ -302,7 +305,10 @@ mod tests {
             &mut comparison,
             &[own, ("c2", &[(9, 2)]), ("c3", &[(9, 2)])],
         );
-        assert_eq!(comparison.alarms(), [Alarm::Outvoted { applied: 9 }]);
+        assert_eq!(
+            comparison.divergences(),
+            [Divergence::Outvoted { applied: 9 }]
+        );
     }
 
     #[test]
@@ -320,6 +326,6 @@ mod tests {
             ],
         );
         observe(&mut comparison, &[("c1", &[(256, 1)]), ("c3", &[(256, 1)])]);
-        assert_eq!(comparison.alarms(), [differs("c3", 400)]);
+        assert_eq!(comparison.divergences(), [differs("c3", 400)]);
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use fabric_control_core::heads::{Alarm, Fingerprint};
+use fabric_control_core::heads::{Divergence, Fingerprint};
 use fabric_control_core::state::Feature;
+use fabric_schemas::alarm::{Alarm, AlarmKind};
 use fabric_schemas::{Code, MhsError, Name};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
@@ -24,21 +25,23 @@ impl Cluster {
         let Some(applied) = self.heads.read().outvoted_at() else {
             return Ok(());
         };
-        let message = Alarm::Outvoted { applied }.to_string();
+        let message = Divergence::Outvoted { applied }.to_string();
         let error = MhsError::new(Code::Unavailable, message).reason("diverged");
         Err(error.remedy("Use another member, and replace this one. It still passes stops."))
     }
 
-    pub fn alarms(&self) -> Vec<Alarm> {
-        self.heads.read().alarms()
-    }
-
-    /// The member whose copy an alarm is about.
-    pub fn subject_of<'a>(&'a self, alarm: &'a Alarm) -> &'a Name {
-        match alarm {
-            Alarm::Differs { member, .. } => member,
-            Alarm::Outvoted { .. } => &self.name,
-        }
+    pub fn divergence_alarms(&self) -> Vec<Alarm> {
+        let found = self.heads.read().divergences();
+        let alarms = found.into_iter().map(|divergence| Alarm {
+            kind: AlarmKind::Divergence,
+            message: divergence.to_string(),
+            process: match divergence {
+                Divergence::Differs { member, .. } => member,
+                Divergence::Outvoted { .. } => self.name.clone(),
+            },
+            remedy: "See \"A member has diverged\" in the runbook.".to_owned(),
+        });
+        alarms.collect()
     }
 
     pub fn agreed_at(&self, member: &Name) -> Option<u64> {
@@ -101,10 +104,10 @@ impl Cluster {
     /// Logs the alarms that began or ended since `logged`, and returns whom the present ones are about.
     fn log_changes(&self, logged: &[Name]) -> Vec<Name> {
         let mut subjects = Vec::new();
-        for alarm in self.alarms() {
-            let member = self.subject_of(&alarm);
+        for alarm in self.divergence_alarms() {
+            let member = &alarm.process;
             if !logged.contains(member) {
-                tracing::error!(%member, "{alarm}");
+                tracing::error!(%member, "{}", alarm.message);
             }
             subjects.push(member.clone());
         }

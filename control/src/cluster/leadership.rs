@@ -121,14 +121,14 @@ impl Cluster {
         let answered = metrics.heartbeat.as_ref()?;
         let voters = metrics.membership_config.membership().get_joint_config();
         let roster = self.state().roster;
-        let alarms = self.alarms();
+        let alarms = self.divergence_alarms();
         let members = roster.members.iter();
         members
             .map(|(name, key)| (key.node_id(), name.clone()))
             .filter(|(id, name)| *id != self.id && self.is_online(name))
             .filter(|(id, _)| voters.iter().all(|config| config.contains(id)))
             .max_by_key(|(id, name)| {
-                let differs = alarms.iter().any(|alarm| self.subject_of(alarm) == name);
+                let differs = alarms.iter().any(|alarm| alarm.process == *name);
                 let answered_at = answered.get(id).and_then(|at| at.as_deref());
                 (!differs, matched.get(id), answered_at)
             })

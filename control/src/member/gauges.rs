@@ -10,6 +10,7 @@ use fabric_telemetry::metrics::{Gauge, Gauges, Report};
 use fabric_trust::Identity;
 use openraft::ServerState;
 
+use super::alarms::alarms;
 use super::benches::Benches;
 use crate::cluster::Cluster;
 
@@ -63,13 +64,7 @@ impl Gauges for MemberGauges {
                     to.flag(cluster.is_online(name), &[(key::MEMBER, name.as_str())]);
                 }
             }
-            Gauge::MemberDiverged => {
-                let alarms = cluster.alarms();
-                for name in state.roster.members.keys() {
-                    let differs = alarms.iter().any(|it| cluster.subject_of(it) == name);
-                    to.flag(differs, &[(key::MEMBER, name.as_str())]);
-                }
-            }
+            Gauge::Alarms => to.alarms(&cluster.name, &alarms(cluster, &self.benches)),
             Gauge::ClusterVersion => to.value(state.versions.cluster().into(), &[]),
             Gauge::BenchOnline => {
                 let linked = self.benches.ready();

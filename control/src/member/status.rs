@@ -9,6 +9,7 @@ use fabric_facade::methods::{BenchStatus, ClusterStatus, ForkStatus, MemberStatu
 use fabric_schemas::Name;
 use futures::future::join_all;
 
+use super::alarms::alarms;
 use super::benches::Benches;
 use crate::cluster::Cluster;
 use crate::peer::{self, Request};
@@ -33,14 +34,12 @@ pub async fn cluster_status(
         online.extend(join_all(asked).await.into_iter().flatten().flatten());
     }
 
-    let alarms = cluster.alarms();
-    let alarm_about = |name| alarms.iter().find(|it| cluster.subject_of(it) == name);
+    let alarms = alarms(cluster, benches);
     let controls = state.roster.members.iter().map(|(name, key)| MemberStatus {
         name: name.clone(),
         online: cluster.is_online(name),
         version: state.versions.of(name),
         agreed_at: cluster.agreed_at(name),
-        alarm: alarm_about(name).map(ToString::to_string),
         voter: state.roster.noted_voters.contains(&key.node_id()),
     });
     let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
@@ -66,5 +65,6 @@ pub async fn cluster_status(
         restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
         controls: controls.collect(),
         benches: benches.collect(),
+        alarms,
     }
 }

@@ -1,7 +1,6 @@
 //! A member whose copy differs from the others'.
 
 use fabric_control_core::fixtures::{name, open_session};
-use fabric_control_core::heads::Alarm;
 use fabric_facade::Endpoint;
 use serde_json::json;
 
@@ -22,19 +21,20 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
     let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
     let bench = lab.add_bench("b1").await;
     eventually(async || lab.any().cluster.agreed_at(&name("c3"))).await;
-    assert_eq!(lab.any().cluster.alarms(), []);
+    assert_eq!(lab.any().cluster.divergence_alarms(), []);
 
     damage_and_restart(&mut lab, "c3").await;
     let _linked = lab.link(&bench).await;
     let refusal = eventually(async || lab.members["c3"].cluster.check_copy().err()).await;
     assert!(refusal.has_reason("diverged"));
-    let alarm = eventually(async || lab.any().cluster.alarms().pop()).await;
-    assert!(matches!(alarm, Alarm::Differs { member, .. } if member == name("c3")));
+    let alarm = eventually(async || lab.any().cluster.divergence_alarms().pop()).await;
+    assert_eq!(alarm.process, name("c3"));
 
     for member in ["c1", "c3"] {
         let status = lab.client(member).call("x-fabric.status", json!({})).await;
-        let controls = status.unwrap()["controls"].take();
-        assert!(controls[1]["alarm"].is_null() && controls[2]["alarm"].is_string());
+        let alarms = status.unwrap()["alarms"].take();
+        assert_eq!(alarms.as_array().unwrap().len(), 1);
+        assert!(alarms[0]["kind"] == "divergence" && alarms[0]["process"] == "c3");
     }
     let client = lab.client("c3");
     let refusal = client.call("x-fabric.grants.list", json!({})).await;

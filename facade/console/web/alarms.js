@@ -60,7 +60,7 @@ export function alarmsOf(status) {
  * @returns {Concern[]}
  */
 export function concernsOf(view) {
-  const { leader, controls, benches } = view.cluster;
+  const { leader, controls, benches, alarms } = view.cluster;
   /** @type {Concern[]} */
   const concerns = [];
   /** @type {(tone: Tone, found: {name: string}[], detail: string) => void} */
@@ -69,6 +69,7 @@ export function concernsOf(view) {
   };
 
   if (!leader) concerns.push({ tone: "bad", subject: "Cluster", detail: "This member knows no leader. Stops still work." });
+  for (const { process, message, remedy } of alarms) concerns.push({ tone: "bad", subject: process, detail: `Alarm: ${message}. ${remedy}` });
   for (const bench of benches) if (bench.fork) group("bad", [bench], `Its chain has forked: ${bench.fork.reason}`);
   const sound = benches.filter((bench) => !bench.fork);
   group("bad", sound.filter((bench) => !bench.online), "Offline. Instruments there may still be running.");

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fabric_config::settings::Settings;
 use fabric_extension::Pin;
 use fabric_proto::Role;
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::extension::{ExtensionRef, Uri, Version};
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{DeviceId, Digest, MhsError, Name, Timestamp};
@@ -13,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// Shows the cluster. Each of `controls` has `name`, `online`, `voter` and `version`. Each of `benches` has
-/// `name`, `online`, `linked`, `version`, `devices` and perhaps a `fork`. A bench knows only itself.
+/// `name`, `online`, `linked`, `version`, `devices` and perhaps a `fork`. Each of `alarms` has
+/// `kind`, `process`, `message` and `remedy`. A bench knows only itself.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct GetStatus {}
 
@@ -30,6 +32,9 @@ pub struct ClusterStatus {
     pub restored_at: Option<Timestamp>,
     pub controls: Vec<MemberStatus>,
     pub benches: Vec<BenchStatus>,
+    /// All that the process which answered knows of.
+    #[serde(default)]
+    pub alarms: Vec<Alarm>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -42,9 +47,6 @@ pub struct MemberStatus {
     /// The latest raft entry at which its copy was found equal to that of the member that answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agreed_at: Option<u64>,
-    /// Present if its copy was found to differ.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub alarm: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

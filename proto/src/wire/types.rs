@@ -4,6 +4,7 @@ use bytes::Bytes;
 use fabric_access::permit::{Permit, PermitSubject};
 use fabric_access::quota::{Limit, Override, Threshold};
 use fabric_evidence::{Genesis, SealedBatch, Signature};
+use fabric_schemas::alarm::{Alarm, AlarmKind};
 use fabric_schemas::chain::Head;
 use fabric_schemas::custody::{Arming, DeviceControls, OperatorNote};
 use fabric_schemas::manifest::Manifest;
@@ -29,6 +30,9 @@ documents!(Reading, Snapshot, SafetyStatus);
 
 enumeration!(Role => pb::Role { Bench, Control });
 enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });
+enumeration!(AlarmKind => pb::AlarmKind { Damage, Divergence, Clock });
+message!(Alarm => pb::Alarm { kind, process, message, remedy });
+message!(Vec<Alarm> => pb::Alarms[alarms]);
 message!(Principal => pb::Principal { id, kind });
 message!(Head => pb::Head { seq, digest });
 message!(StopOrder => pb::StopOrder {

@@ -1,0 +1,12 @@
+//! The one list of alarms, from which the status and the gauge are made.
+
+use fabric_schemas::alarm::Alarm;
+
+use super::benches::Benches;
+use crate::cluster::Cluster;
+
+pub fn alarms(cluster: &Cluster, _benches: &Benches) -> Vec<Alarm> {
+    let mut alarms = cluster.divergence_alarms();
+    alarms.sort();
+    alarms
+}
