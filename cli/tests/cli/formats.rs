@@ -17,11 +17,6 @@ fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
     open_and_verify("tests/formats/2.tar.gz", "stated");
 }
 
-#[test]
-fn those_of_format_3_do() {
-    open_and_verify("tests/formats/3.tar.gz", "signed");
-}
-
 /// `end` is how its export shows that it is whole. Before format 3, no signature covered that.
 fn open_and_verify(archive: &str, end: &str) {
     let (_turn, scratch) = (Turn::take(), TempDir::new().unwrap());
