@@ -93,8 +93,12 @@ fn a_scrub_takes_no_write_for_damage() {
 
 #[test]
 fn damage_to_the_newest_commit_is_told_from_a_torn_write() {
-    let (folder, path, _crashed, _) = database();
-    let copy = folder.path().join("copy.redb");
+    let folder = TempDir::new().unwrap();
+    let [path, copy] = ["test.redb", "copy.redb"].map(|name| folder.path().join(name));
+    // With a cache, nothing is written after a commit, so the pages of the one before survive.
+    let (crashed, _) = create_database(1 << 20, &path).unwrap();
+    insert(&crashed, "older");
+    insert(&crashed, "newest");
     flip_in_key(&path, "newest");
     fs::copy(&path, &copy).unwrap();
     for _each_start in 0..2 {

@@ -81,8 +81,11 @@ declare namespace Api {
     "x-fabric.bench.reload": { params: Record<string, any>; result: ReloadedBench };
   }
 
+  type ActiveStop = { reason: string; engaged_by: string; engaged_at: string };
   type AddedGrant = { grant: Grant; devices_matched: number; pending: Array<string> };
-  type VendorFields = { fabric: Origin; cut?: Cut; estop?: StopSummary; reconciles?: Reconciles };
+  type Alarm = { kind: AlarmKind; process: string; message: string; remedy: string };
+  type AlarmKind = "damage" | "divergence" | "clock";
+  type ApprovalEntry = { permit_id: string; principal: string; method: ConsentMethod; approved_at: string; evidence_ref?: string };
   type ApprovalList = { approvals: Array<ApprovalView> };
   type ApprovalState = "approved" | "denied" | "pending";
   type ApprovalView = { approval_id: string; principal: string; session_id: string | null; device_id: string; capability_id: string; resource: string | null; input_digest: string; stop_epoch: number; input: any; summary: string; hazards: Array<string>; mode: Mode; risk_class: RiskClass; approvers: number; requested_at: string; expires_at: string; approved_by: Array<Approver>; grant?: string };
@@ -102,10 +105,9 @@ declare namespace Api {
   type Class = { summary: string; risk_class: RiskClass; input_schema: Record<string, any> };
   type CloseNotes = { unreachable: Array<string>; unconfirmed: Array<string>; cuts?: Array<Cut> };
   type ClosedSession = { closed_at: string | null; summary: SessionSummary; "x-fabric": CloseNotes };
-  type ClusterStatus = { leader: string | null; cluster_version: number; controls: Array<MemberStatus>; benches: Array<BenchStatus>; restored_at?: string; unavailable_features?: Array<MhsError> };
+  type ClusterStatus = { leader: string | null; cluster_version: number; controls: Array<MemberStatus>; benches: Array<BenchStatus>; alarms: Array<Alarm>; restored_at?: string; unavailable_features?: Array<MhsError> };
   type CommandList = { commands: Array<Receipt>; "x-fabric": Coverage };
   type Concurrency = "shared" | "serialized" | "exclusive";
-  type ApprovalEntry = { permit_id: string; principal: string; method: ConsentMethod; approved_at: string; evidence_ref?: string };
   type ConsentMethod = "human_click" | "dual_control" | "policy_rule";
   type Constraints = { cancellable?: boolean; concurrency?: Concurrency; long_running?: boolean; max_duration_ms?: number };
   type Coverage = { unreachable: Array<string> };
@@ -129,13 +131,13 @@ declare namespace Api {
   type End = "signed" | "stated" | "unsigned";
   type EndpointInfo = { endpoint_id: string; mhs_version: string; genesis_digest: string };
   type EndpointTime = { now: string };
-  type ActiveStop = { reason: string; engaged_by: string; engaged_at: string };
   type ErrorBody = { mhs_code: string; message: string; retryable: boolean; remediation: string; current_revision?: number; details?: Record<string, any>; interlocks?: Array<InterlockReading> };
   type Estop = { kind: EstopKind; latching: boolean; native: string | null; latency_ms: number; physical_ref?: string; reenable?: string; terminal?: string };
   type EstopKind = "hardware" | "software" | "both";
   type EstopStatus = { engaged: boolean; latching: boolean; kind: EstopKind; latency_ms: number; confirmed: boolean; persisted: boolean; restored: boolean; terminated: boolean; epoch: number; stops: Array<ActiveStop>; escapes: number; engaged_at?: string; engaged_by?: string; reason?: string };
   type EventSeq = number | string;
   type ExtensionList = { extensions: Array<Pin> };
+  type ExtensionRef = { uri: Uri; version: string; critical: boolean; data?: any };
   type Fact = { text: string; source: FactSource; ref?: string };
   type FactSource = "vendor_doc" | "upstream_code" | "operator" | "interview";
   type Fidelity = { engine: string; fidelity_level: FidelityLevel; determinism: Determinism; timestep_ms: number; realtime_factor: number; reset: ResetSupport; snapshot_restore: boolean; gaps: Array<string>; authority?: Record<string, any>; clock?: SimulationClock; validation?: Validation };
@@ -162,6 +164,7 @@ declare namespace Api {
   type InterlockState = "closed" | "open" | "unknown";
   type InterlockStatus = { id: string; state: InterlockState; description: string; source: InterlockSource };
   type LatchSummary = { engaged: boolean | null; latching: boolean; kind: EstopKind; latency_ms: number };
+  type LeaseHolder = { lease: string; epoch: number; principal: string; session_id: string; is_plan?: boolean };
   type LeaseList = { leases: Array<LeaseView> };
   type LeaseStatus = { principal: string; epoch: number; remaining_ms: number };
   type LeaseView = { lease: string; epoch: number; principal: string; device_ids: Array<string>; ttl_s: number; expires_at: string; pending?: Array<string>; session_id?: string };
@@ -173,7 +176,7 @@ declare namespace Api {
   type LinkLoss = "until_session_ends" | { stop_after_ms: number } | "finish";
   type ListedDevice = Manifest | DeviceSummary;
   type Manifest = { mhs_version: string; device_id: string; instance_id: string; "x-mhs-shared-state": boolean; display_name: string; mode: Mode; profile: Overview; resources: Array<Resource>; capabilities: Array<Binding>; safety: Safety; "x-fabric": DeviceAdditions; fidelity?: Fidelity; model?: string; models?: Array<string>; provenance?: Provenance; reference?: any; vendor?: Vendor; watchdog_ms?: number; "x-mhs-experimental"?: boolean };
-  type MemberStatus = { name: string; online: boolean; voter: boolean; version: number; agreed_at?: number; alarm?: string };
+  type MemberStatus = { name: string; online: boolean; voter: boolean; version: number; agreed_at?: number };
   type MhsError = ErrorBody;
   type Mode = "hardware" | "simulated" | "hybrid" | "replay";
   type NoteKind = "approval" | "unchecked" | "assumed" | "queued";
@@ -181,6 +184,7 @@ declare namespace Api {
   type OpenedSession = { session_id: string; principal: WirePrincipal; mode: Mode; device_ids: Array<string>; granted: Array<GrantedBinding>; ttl_s: number; expires_at: string; safety_context: SafetyContext; fidelity_context: Record<string, any>; limits: SessionLimits; "x-fabric": SessionAdditions; responsible?: string };
   type OperationList = { operations: Array<OperationSummary>; "x-fabric": Coverage };
   type OperationSummary = { operation_id: string; command_id: string; device_id: string; capability_id: string; state: Status; progress: Progress; accepted_at: string };
+  type OperatorNote = { by: string; at: string; reason: Reason };
   type Origin = { input: any; bench?: string; chain?: string; clock_unsynchronised?: boolean; configuration?: string; extensions?: Array<ExtensionRef>; labels?: Record<string, string>; state?: Record<string, any>; steps?: Array<Step>; stop_id?: string; trace_id?: string; verification?: Verification; w3c_trace_id?: string };
   type OutputState = "owned" | "left_on" | "abandoned" | "switching_off" | "unowned";
   type OutputStatus = { state: OutputState; since: string; labels: Record<string, string>; is_plan: boolean; client?: string; is_leased?: boolean; left_at?: string; principal?: string; remaining_ms?: number; session_id?: string };
@@ -263,9 +267,7 @@ declare namespace Api {
   type StopSummary = { scope: string; devices: Array<DeviceStop> };
   type Stream = "progress" | "state" | "telemetry" | "events" | "log" | "control";
   type Subscribed = { subscription_id: string; seq_start: EventSeq; streams: Array<Selector>; expires_at: string; "x-fabric": Coverage };
-  type OperatorNote = { by: string; at: string; reason: Reason };
   type TakenCheckpoint = { checkpoint: Checkpoint; pending: Array<string> };
-  type LeaseHolder = { lease: string; epoch: number; principal: string; session_id: string; is_plan?: boolean };
   type Threshold = { soft: number; hard: number };
   type TokenList = { tokens: Array<TokenView> };
   type TokenView = { token_id: string; principal: Principal; scopes: Array<string> | null; created_at: string; expires_at: string | null; revoked_at: string | null };
@@ -274,9 +276,9 @@ declare namespace Api {
   type UnpinnedExtension = { uri: Uri; major: number };
   type Unsubscribed = { seq_end: EventSeq; delivered: number; dropped: number; "x-fabric": Coverage };
   type Uri = uri;
-  type ExtensionRef = { uri: Uri; version: string; critical: boolean; data?: any };
   type Validation = { against_device?: string; evidence_ref?: string; metrics?: Record<string, any>; validated_at?: string };
   type Vendor = { name: string };
+  type VendorFields = { fabric: Origin; cut?: Cut; estop?: StopSummary; reconciles?: Reconciles };
   type Verb = "read" | "write" | "invoke";
   type Verification = "verified" | "mismatch" | "unverifiable" | "attested";
   type Verified = { endpoint_id: string; bench: string | null; chain: string; pages: number; receipts: number; start: Head; head: Head; sealed: Record<string, any>; unsealed: number; signed_by: string | null; end: End; partial: boolean; gaps: Array<string>; archived: boolean; more: boolean; pending: Array<string>; witnesses: number };
