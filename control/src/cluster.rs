@@ -1,6 +1,7 @@
 //! This member's part in raft: getting writes agreed, and knowing how fresh its own copy is.
 
 pub mod compaction;
+mod condition;
 mod heads;
 mod leadership;
 mod lease;
@@ -10,6 +11,7 @@ mod raft_server;
 mod versions;
 mod writes;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,8 +30,11 @@ pub use self::lease::AUTHORITY_LEASE;
 use self::raft_network::Network;
 use self::raft_server::{Raft, RaftServer};
 use crate::ControlError;
+use crate::peer::Condition;
 use crate::raft::{self, Metrics};
-use crate::store::{LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking};
+use crate::store::{
+    FileStore, Health, LogStore, MachineStore, Recent, Record, Store, StoreError, View, blocking,
+};
 
 /// How long a request waits to catch up with the leader. It outlasts an election.
 pub const CATCH_UP_WITHIN: Duration = Duration::from_secs(5);
@@ -53,6 +58,8 @@ pub struct Cluster {
     leader_clock: FacilityClock,
     pub record: Record,
     pub recent: Arc<Recent>,
+    pub health: Health,
+    file_store: FileStore,
     log: LogStore,
     machine: MachineStore,
     views: watch::Receiver<View>,
@@ -61,6 +68,8 @@ pub struct Cluster {
     catch_up_wanted: Notify,
     write_slots: Semaphore,
     heads: RwLock<HeadComparison>,
+    /// What each other member answered when it was last asked.
+    conditions: RwLock<BTreeMap<Name, Condition>>,
     has_resigned: Mutex<bool>,
 }
 
@@ -81,7 +90,12 @@ impl Cluster {
             record: record.clone(),
         };
         let config = Arc::new(raft::config());
-        let Store { log, machine, .. } = store;
+        let Store {
+            log,
+            machine,
+            file_store,
+            health,
+        } = store;
         let outvoted_at = log
             .outvoted_at()
             .map_err(|error| ControlError::Raft(error.to_string()))?;
@@ -98,12 +112,15 @@ impl Cluster {
             leader_clock,
             record,
             recent,
+            health,
+            file_store,
             log,
             machine,
             views,
             caught_up: watch::Sender::new(None),
             catch_up_wanted: Notify::new(),
             heads: RwLock::new(HeadComparison::resume(outvoted_at)),
+            conditions: RwLock::default(),
             has_resigned: Mutex::new(false),
             write_slots: Semaphore::new(writes::MAX_OPEN_WRITES),
         })
@@ -149,6 +166,11 @@ impl Cluster {
     ) -> Result<T, MhsError> {
         let record = self.record.clone();
         blocking(move || work(&record)).await.map_err(|error| {
+            if self.health.damage().is_some()
+                && let Err(damaged) = self.check_copy()
+            {
+                return damaged;
+            }
             tracing::error!(%error, "the record cannot be used");
             MhsError::new(
                 Code::Internal,

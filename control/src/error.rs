@@ -29,12 +29,11 @@ pub enum ControlError {
     )]
     NotJoined(PathBuf),
     #[error(
-        "the member {name} has lost {}. Without it, it could break what it promised the others, \
-         so it will not vote. To rejoin it: move its data folder aside, issue a control token for \
-         {name} with `labfabric join-token` at another member, and start it with that token",
-        missing.display()
+        "the member has lost {}. If a majority of the members is sound, start it, and it takes \
+         a copy from them. Otherwise restore the facility from a backup",
+        .0.display()
     )]
-    LostData { name: Name, missing: PathBuf },
+    LostData(PathBuf),
     #[error(
         "{} holds a member's log but not its identity or the facility's CA. To rejoin it: move \
          the folder aside, and start it with a new token from `labfabric join-token`",

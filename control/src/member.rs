@@ -30,10 +30,13 @@ mod pages;
 mod plans;
 mod quotas;
 mod recorder;
+mod repair;
 mod router;
+mod scrub;
 mod search;
 mod service;
 mod sessions;
+mod spares;
 mod status;
 mod tasks;
 mod transfers;
@@ -41,6 +44,7 @@ mod versions;
 mod withdrawal;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_trust::{Authority, Identity};
 use tokio_util::sync::CancellationToken;
@@ -67,17 +71,20 @@ use self::notices::Notices;
 use self::orders::Orders;
 use self::plans::{Decisions, PlanLeader, Plans, Preflights};
 use self::quotas::Quotas;
+use self::repair::Repair;
 use self::router::Router;
+use self::scrub::{FileScrub, keep_scrubbing_databases};
 use self::search::Searches;
 use self::service::LinkService;
 use self::sessions::Sessions;
+use self::spares::Spares;
 use self::tasks::Tasks;
 use self::transfers::Transfers;
 use self::versions::report_own_version;
 use self::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
 use crate::search::Search;
-use crate::store::{FileStore, LogStore, StoreError};
+use crate::store::{FileChecks, FileStore, LogStore, StoreError};
 
 pub struct Member {
     pub cluster: Arc<Cluster>,
@@ -87,6 +94,15 @@ pub struct Member {
     pub api: Arc<Api>,
     pub service: Arc<LinkService>,
     notices: Arc<Notices>,
+    repair: Repair,
+}
+
+/// Why a member cannot go on under its present identity.
+#[derive(Debug, PartialEq)]
+pub enum Departure {
+    Dismissed(String),
+    /// It must start again, which gives it its new identity.
+    Readmitted,
 }
 
 impl Member {
@@ -101,9 +117,10 @@ impl Member {
     ) -> Result<Self, StoreError> {
         let cluster = &Arc::new(cluster);
         let tasks = Tasks::new(shutdown);
-        let benches = &Benches::start(cluster.clone(), log, tasks.clone())?;
+        let benches = &Benches::start(cluster.clone(), log.clone(), tasks.clone())?;
         let notices = &Arc::new(Notices::resume(cluster, file_store));
-        let transfers = &Transfers::new(cluster, file_store);
+        let checks = FileChecks::new(&cluster.record, file_store, identity.ca_pem());
+        let transfers = &Transfers::new(cluster, file_store, &checks);
         let admissions = &Admissions::new(cluster, authority);
         let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, file_store));
         let collector = &Collector::new(cluster, benches, notices);
@@ -155,6 +172,25 @@ impl Member {
         tasks.spawn_on(cluster, |it| async move { it.keep_comparing_heads().await });
         tasks.spawn_on(cluster, |it| async move { it.keep_compact().await });
         tasks.spawn_on(cluster, |it| async move { it.reconcile_membership().await });
+        tasks.spawn_on(
+            cluster,
+            |it| async move { it.keep_asking_conditions().await },
+        );
+        tasks.spawn_on(cluster, |it| async move { it.watch_for_damage().await });
+        tasks.spawn(keep_scrubbing_databases(cluster.health.clone()));
+        let scrub = FileScrub {
+            cluster: cluster.clone(),
+            file_store: file_store.clone(),
+            checks,
+        };
+        tasks.spawn(scrub.keep_scrubbing());
+        let spares = Spares {
+            cluster: cluster.clone(),
+            identity: identity.clone(),
+            authority: authority.clone(),
+            folder: file_store.folder().to_owned(),
+        };
+        tasks.spawn_to_end(spares.keep_fresh(tasks.clone()));
         tasks.spawn(report_own_version(cluster.clone(), identity.clone()));
         tasks.spawn(admissions.clone().keep_certified(identity.clone()));
         tasks.spawn(notices.clone().keep_recording());
@@ -163,7 +199,15 @@ impl Member {
         tasks.spawn(withdrawals.clone().keep_withdrawing());
         tasks.spawn(Archive::new(cluster, transfers, &identity, file_store).keep_archiving());
         tasks.spawn(Arc::new(PlanLeader::new(cluster, benches, cuts, api.clone())).run());
+        let repair = Repair {
+            cluster: cluster.clone(),
+            identity: identity.clone(),
+            authority: authority.clone(),
+            log,
+            folder: file_store.folder().to_owned(),
+        };
         Ok(Self {
+            repair,
             cluster: cluster.clone(),
             identity,
             tasks,
@@ -174,9 +218,18 @@ impl Member {
         })
     }
 
-    /// Waits until this member is known to have lost its place, and says how.
-    pub async fn dismissal(&self) -> String {
-        await_dismissal(&self.cluster, &self.identity).await
+    /// Waits until this member has lost its place, or has been given a new one. A repair that
+    /// becomes necessary begins after `repair_pause`.
+    pub async fn departure(&self, repair_pause: Duration) -> Departure {
+        let has_new_key = || self.repair.has_begun();
+        tokio::select! {
+            why = await_dismissal(&self.cluster, &self.identity, has_new_key) => {
+                Departure::Dismissed(why)
+            }
+            repaired = self.repair.until_readmitted(repair_pause) => {
+                repaired.map_or_else(Departure::Dismissed, |()| Departure::Readmitted)
+            }
+        }
     }
 
     /// Commits the refusals that are still being counted.

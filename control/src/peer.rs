@@ -6,11 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use fabric_control_core::coordinator::HeldStop;
 use fabric_control_core::heads::Fingerprint;
-use fabric_control_core::state::{NodeId, Outcome, Run};
+use fabric_control_core::state::{NodeId, Outcome, PublicKey, Run};
 use fabric_link::{PeerError, Peers};
 use fabric_proto::pb::cluster as pb;
 use fabric_proto::wire::Wire;
 use fabric_proto::{CLUSTER_VERSION, message, oneof};
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -31,6 +32,8 @@ pub enum Request {
     Holdings,
     Read(StoredFile, u64),
     Fingerprints,
+    Condition,
+    Readmit { key: PublicKey, cause: String },
 }
 
 pub enum Reply {
@@ -44,6 +47,7 @@ pub enum Reply {
     Holdings(Holdings),
     Chunk(Option<Chunk>),
     Fingerprints(Vec<Fingerprint>),
+    Condition(Condition),
 }
 
 /// The leader's answer to a write.
@@ -65,6 +69,12 @@ pub struct Holdings {
     pub artifacts_wanted: u64,
 }
 
+/// What a member says of itself.
+pub struct Condition {
+    pub has_authority: bool,
+    pub alarms: Vec<Alarm>,
+}
+
 /// A part of a file.
 pub struct Chunk {
     /// Of the whole file.
@@ -84,6 +94,8 @@ oneof!(Request => pb::Request, pb::request::Kind {
     Holdings,
     Read(file, offset) = pb::ReadFile,
     Fingerprints,
+    Condition,
+    Readmit { key, cause } = pb::Readmit,
 });
 oneof!(Reply => pb::Reply, pb::reply::Kind {
     Done,
@@ -96,6 +108,7 @@ oneof!(Reply => pb::Reply, pb::reply::Kind {
     Holdings(holdings),
     Chunk(chunk) = pb::ChunkIfHeld,
     Fingerprints(recent) = pb::Fingerprints,
+    Condition(condition),
 });
 oneof!(StoredFile => pb::File, pb::file::Kind {
     Archive { first, last } = pb::ArchiveFile,
@@ -104,6 +117,7 @@ oneof!(StoredFile => pb::File, pb::file::Kind {
 message!(Committed => pb::Committed { index, outcome });
 message!(Confirmed => pb::Confirmed { index, leader_time });
 message!(Holdings => pb::Holdings { archives, artifacts_wanted });
+message!(Condition => pb::Condition { has_authority, alarms });
 message!(Chunk => pb::Chunk { size, data });
 
 /// Lets the caller of [`ask`] name the content of the reply that it expects.
@@ -133,6 +147,7 @@ reply_contents! {
     Holdings: Reply::Holdings(holdings) => holdings,
     Option<Chunk>: Reply::Chunk(chunk) => chunk,
     Vec<Fingerprint>: Reply::Fingerprints(recent) => recent,
+    Condition: Reply::Condition(condition) => condition,
 }
 
 impl Request {

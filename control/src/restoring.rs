@@ -21,8 +21,8 @@ use serde_json::json;
 use crate::ControlError;
 use crate::founding::{begin_log, empty_store};
 use crate::raft::{StampedProposal, encode_proposal};
-use crate::store::Store;
 use crate::store::backup::{self, Contents};
+use crate::store::{Store, recovery, spare};
 
 const RESTORED: &str = "x-cap.labfabric.restored.v1";
 
@@ -38,13 +38,14 @@ pub fn back_up(
     data_dir: &Path,
     send: impl FnMut(Vec<u8>) -> io::Result<()>,
 ) -> Result<(), ControlError> {
-    let authority =
-        Authority::load(data_dir)?.ok_or_else(|| ControlError::NotJoined(data_dir.to_owned()))?;
-    let written = Store::open(data_dir).and_then(
+    let authority = spare::load_key(data_dir, Authority::load)?
+        .ok_or_else(|| ControlError::NotJoined(data_dir.to_owned()))?;
+    let written = recovery::open_for_backup(data_dir).and_then(
         |Store {
              log,
              machine,
              file_store,
+             ..
          }| {
             // After a crash, only the log has the last receipts that the member had answered for.
             let logged = log.evidence_after(machine.views().borrow().applied)?;

@@ -1,11 +1,14 @@
 //! Opens a member's data folder, joining first if need be, and serves until told to stop.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_config::ControlConfig;
 use fabric_link::{FacilityClock, Peers};
 use fabric_proto::Role;
+use fabric_schemas::backoff::Backoff;
 use fabric_server::{ServeOptions, Tls};
 use fabric_trust::{Authority, Identity, JoinToken};
 use tokio::net::TcpListener;
@@ -13,9 +16,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::ControlError;
 use crate::cluster::Cluster;
-use crate::member::{Member, MemberGauges};
+use crate::member::{Departure, Member, MemberGauges};
 use crate::search::{Keeper, Search};
-use crate::store::{Store, blocking};
+use crate::store::{Store, blocking, recovery, spare};
+
+/// The pause before a repair grows with each one, in case the repairs do not help.
+const FIRST_REPAIR_AFTER: Duration = Duration::from_millis(500);
+const LONGEST_REPAIR_AFTER: Duration = Duration::from_secs(3600);
 
 /// Whether a member that has joined still has all its files. It opens no store and no port.
 pub fn check(config: &ControlConfig) -> Result<(), ControlError> {
@@ -23,38 +30,61 @@ pub fn check(config: &ControlConfig) -> Result<(), ControlError> {
     match Enrolment::of(config, None) {
         Err(ControlError::NotJoined(_)) => Ok(()),
         Err(error) => Err(error),
-        Ok(_) if Authority::load(folder)?.is_some() => Ok(()),
-        Ok(_) => Err(ControlError::LostIdentity(folder.clone())),
+        Ok(_) => {
+            load_authority(folder)?;
+            Store::missing_file(folder).map_or(Ok(()), |file| Err(ControlError::LostData(file)))
+        }
     }
 }
 
 /// Runs a member until `shutdown` is cancelled. Only a member that has not joined uses `token`.
 pub async fn run(
     config: ControlConfig,
-    token: Option<JoinToken>,
+    mut token: Option<JoinToken>,
     shutdown: CancellationToken,
 ) -> Result<(), ControlError> {
+    let mut repair_pauses = Backoff::random(FIRST_REPAIR_AFTER, LONGEST_REPAIR_AFTER);
+    loop {
+        match serve(&config, token.take(), &shutdown, repair_pauses.next_delay()).await? {
+            None => return Ok(()),
+            Some(Departure::Dismissed(why)) => return Err(ControlError::Dismissed(why)),
+            Some(Departure::Readmitted) => {
+                tracing::warn!(
+                    "this member has been readmitted, and starts again without its damaged files"
+                );
+            }
+        }
+    }
+}
+
+/// Runs a member under one identity. None if it was told to shut down.
+async fn serve(
+    config: &ControlConfig,
+    token: Option<JoinToken>,
+    shutdown: &CancellationToken,
+    repair_pause: Duration,
+) -> Result<Option<Departure>, ControlError> {
     // Links and raft outlast the API, whose last calls need them.
     let running = CancellationToken::new();
     let _ends_with_us = running.clone().drop_guard();
-    let starting = shutdown.run_until_cancelled(start(&config, token, &running));
+    let starting = shutdown.run_until_cancelled(start(config, token, &running));
     let Some((member, api)) = starting.await.transpose()? else {
-        return Ok(());
+        return Ok(None);
     };
     let options = ServeOptions {
-        tls: config.api.tls.map(|tls| Tls {
-            certificate_pem: tls.certificate_pem,
-            key_pem: tls.key_pem,
+        tls: config.api.tls.as_ref().map(|tls| Tls {
+            certificate_pem: tls.certificate_pem.clone(),
+            key_pem: tls.key_pem.clone(),
         }),
-        allowed_hosts: config.api.allowed_hosts,
-        allowed_origins: config.api.allowed_origins,
+        allowed_hosts: config.api.allowed_hosts.clone(),
+        allowed_origins: config.api.allowed_origins.clone(),
     };
     let certificate = options.tls.as_ref().and_then(|tls| tls.certificate().ok());
     let gauges = Arc::new(MemberGauges {
         cluster: member.cluster.clone(),
         benches: member.benches.clone(),
         identity: member.identity.clone(),
-        folder: config.data_dir,
+        folder: config.data_dir.clone(),
         api_expires_at: certificate.map(|it| it.expires_at),
     });
     fabric_telemetry::metrics::watch(Arc::<MemberGauges>::downgrade(&gauges));
@@ -63,16 +93,18 @@ pub async fn run(
         let _closes = closing.clone().drop_guard();
         fabric_server::serve(member.api.clone(), api, options, closing.clone()).await
     };
-    let dismissal = async {
+    let departure = async {
         let _closes = closing.clone().drop_guard();
-        closing.run_until_cancelled(member.dismissal()).await
+        closing
+            .run_until_cancelled(member.departure(repair_pause))
+            .await
     };
-    let (served, dismissal) = tokio::join!(serving, dismissal);
+    let (served, departure) = tokio::join!(serving, departure);
     member.record_last_notices().await;
     member.cluster.resign().await;
     member.finish().await;
     served?;
-    dismissal.map_or(Ok(()), |why| Err(ControlError::Dismissed(why)))
+    Ok(departure)
 }
 
 /// Starts everything but the API, whose socket it returns.
@@ -82,10 +114,20 @@ pub(crate) async fn start(
     shutdown: &CancellationToken,
 ) -> Result<(Member, TcpListener), ControlError> {
     let folder = &config.data_dir;
+    let repaired = {
+        let folder = folder.clone();
+        blocking(move || recovery::finish_repair(&folder))
+    };
+    repaired.await.map_err(ControlError::in_folder(folder))?;
     let enrolment = Enrolment::of(config, token)?;
+    // The databases are made before the identity, so an identity without them means a loss.
+    let open = match enrolment {
+        Enrolment::Joined(_) => recovery::open_or_stand_in,
+        Enrolment::Invited(_) => Store::open,
+    };
     let store = {
         let folder = folder.clone();
-        blocking(move || Store::open(&folder))
+        blocking(move || open(&folder))
     };
     let store = store.await.map_err(ControlError::in_folder(folder))?;
     // The ports are bound before joining, so that one which is in use does not waste the token.
@@ -102,8 +144,10 @@ pub(crate) async fn start(
             fabric_link::join(folder, &token, &config.discovery, shutdown).await?
         }
     };
-    let authority = Authority::load(folder)?;
-    let authority = authority.ok_or_else(|| ControlError::LostIdentity(folder.clone()))?;
+    let authority = load_authority(folder)?;
+    if authority.fingerprint() != identity.ca().fingerprint() {
+        return Err(ControlError::LostIdentity(folder.clone()));
+    }
 
     let stored_time = store.machine.views().borrow().state.time;
     let clock = FacilityClock::new(stored_time.max(identity.issued_at()));
@@ -154,21 +198,14 @@ enum Enrolment {
 }
 
 impl Enrolment {
-    /// The databases are made before the identity, so an identity without them means a loss.
     fn of(config: &ControlConfig, token: Option<JoinToken>) -> Result<Self, ControlError> {
         let folder = &config.data_dir;
-        match (Identity::load(folder)?, token) {
+        match (spare::load_key(folder, Identity::load)?, token) {
             (Some(identity), _) if identity.role() != Role::Control => {
                 let (what, name) = ("data folder", identity.name().clone());
                 Err(ControlError::NotAMember { what, name })
             }
-            (Some(identity), _) => match Store::missing_file(folder) {
-                None => Ok(Self::Joined(Box::new(identity))),
-                Some(missing) => {
-                    let name = identity.name().clone();
-                    Err(ControlError::LostData { name, missing })
-                }
-            },
+            (Some(identity), _) => Ok(Self::Joined(Box::new(identity))),
             (None, Some(token)) if token.role != Role::Control => {
                 let (what, name) = ("join token", token.name);
                 Err(ControlError::NotAMember { what, name })
@@ -177,6 +214,11 @@ impl Enrolment {
             (None, None) => Err(ControlError::NotJoined(folder.clone())),
         }
     }
+}
+
+fn load_authority(folder: &Path) -> Result<Authority, ControlError> {
+    let authority = spare::load_key(folder, Authority::load)?;
+    authority.ok_or_else(|| ControlError::LostIdentity(folder.to_owned()))
 }
 
 async fn listen(address: SocketAddr) -> Result<TcpListener, ControlError> {

@@ -2,10 +2,13 @@
 
 mod artifacts;
 mod cuts;
+mod damage;
 mod facility;
+pub(crate) mod harm;
 mod heads;
 mod owed;
 mod partition;
+mod repair;
 
 use std::io::Write;
 use std::sync::Arc;
@@ -238,12 +241,11 @@ async fn a_member_that_lost_its_disk_refuses_to_start_and_can_rejoin() {
         .await;
     assert!(refusal.unwrap_err().has_reason("member_running"));
     lab.stop("c3").await;
-    std::fs::remove_file(lab.folder("c3").join("raft-log.redb")).unwrap();
+    std::fs::rename(lab.folder("c3"), lab.folder("c3-aside")).unwrap();
     let refusal = lab.start("c3", None).await.unwrap_err();
-    assert!(matches!(refusal, ControlError::LostData { .. }));
+    assert!(matches!(refusal, ControlError::NotJoined(_)));
     assert!(refusal.to_string().contains("labfabric join-token"));
 
-    std::fs::rename(lab.folder("c3"), lab.folder("c3-aside")).unwrap();
     let is_gone = |member: &Arc<Member>| !member.cluster.is_online(&name("c3"));
     eventually(async || lab.members.values().all(is_gone).then_some(())).await;
     lab.add_member("c3").await;

@@ -55,8 +55,7 @@ pub trait Endpoint: Send + Sync + 'static {
     /// Whether it may pass on commands right now. Reads, stops and cancels never ask.
     fn authority(&self) -> Result<(), MhsError>;
 
-    /// Fails if its own data is known to be wrong. It then serves only its status, the list of
-    /// devices, stops, and commands that switch off.
+    /// Fails if its own data is known to be wrong. [`crate::despite_damage`] says what it then serves.
     fn integrity(&self) -> Result<(), MhsError> {
         Ok(())
     }

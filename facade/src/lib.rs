@@ -2,6 +2,7 @@
 
 pub mod clearance;
 pub mod client;
+pub mod despite_damage;
 mod document;
 mod endpoint;
 pub mod limits;

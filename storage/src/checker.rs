@@ -132,10 +132,13 @@ fn unreadable(offset: u64, error: &BackendError) -> Option<String> {
     if error.kind() == ErrorKind::UnexpectedEof {
         return Some("it has been cut short".to_owned());
     }
-    // Filesystems that keep checksums themselves answer with EIO or EBADMSG.
-    let errno = Errno::from_raw(error.raw_os_error()?);
-    matches!(errno, Errno::EIO | Errno::EBADMSG)
-        .then(|| format!("the disk cannot read byte {offset}: {error}"))
+    is_bad_sector(error).then(|| format!("the disk cannot read byte {offset}: {error}"))
+}
+
+/// Whether a read failed because the disk, or a filesystem with checksums, has lost the bytes.
+pub fn is_bad_sector(error: &io::Error) -> bool {
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    matches!(errno, Some(Errno::EIO | Errno::EBADMSG))
 }
 
 impl fmt::Debug for Checker {

@@ -18,7 +18,7 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
-pub use self::checker::Checker;
+pub use self::checker::{Checker, is_bad_sector};
 pub use self::database::{OpenError, create_database, open_backend, open_database};
 
 /// A file failed its check, or is missing.

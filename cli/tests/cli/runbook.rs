@@ -2,6 +2,7 @@
 
 mod backups;
 mod benches;
+mod member_alarms;
 mod members;
 mod years;
 
@@ -15,11 +16,15 @@ use serde_json::{Value, json};
 
 use crate::harness::{Finished, Lab, Running, eventually, free_ports, labfabric, rpc, run};
 
-const RUNBOOK: &str = include_str!("../../../docs/runbook.md");
-const TESTS: [&str; 5] = [
+const RUNBOOK: &str = concat!(
+    include_str!("../../../docs/runbook.md"),
+    include_str!("../../../docs/runbook-alerts.md"),
+);
+const TESTS: &[&str] = &[
     include_str!("runbook.rs"),
     include_str!("runbook/backups.rs"),
     include_str!("runbook/benches.rs"),
+    include_str!("runbook/member_alarms.rs"),
     include_str!("runbook/members.rs"),
     include_str!("runbook/years.rs"),
 ];

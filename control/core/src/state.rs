@@ -59,7 +59,7 @@ pub use self::plans::{
 };
 pub use self::record::Run;
 pub use self::restoration::Restoration;
-pub use self::roster::{Admission, Invitation, NodeId, PublicKey, Roster};
+pub use self::roster::{Admission, DISMISSED, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Row, RowKey};
 pub use self::summary::{Attachment, ReceiptSummary};
 pub use self::versions::{Feature, Versions};

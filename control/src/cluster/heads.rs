@@ -18,16 +18,17 @@ const COMPARE_EVERY: Duration = Duration::from_secs(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 /// How long an outvoted member leaves the election to the others.
 const STAND_AFTER: Duration = Duration::from_secs(5);
+const REMEDY: &str = "One that a majority contradicts repairs itself. If the alarm lasts, see \
+    \"A member has diverged\" in the runbook.";
 
 impl Cluster {
-    /// Refuses to let anything be served from a copy that the majority contradicts.
-    pub fn check_copy(&self) -> Result<(), MhsError> {
+    pub(super) fn check_not_outvoted(&self) -> Result<(), MhsError> {
         let Some(applied) = self.heads.read().outvoted_at() else {
             return Ok(());
         };
         let message = Divergence::Outvoted { applied }.to_string();
         let error = MhsError::new(Code::Unavailable, message).reason("diverged");
-        Err(error.remedy("Use another member, and replace this one. It still passes stops."))
+        Err(error.remedy("Use another member. This one still passes stops."))
     }
 
     pub fn divergence_alarms(&self) -> Vec<Alarm> {
@@ -39,7 +40,7 @@ impl Cluster {
                 Divergence::Differs { member, .. } => member,
                 Divergence::Outvoted { .. } => self.name.clone(),
             },
-            remedy: "See \"A member has diverged\" in the runbook.".to_owned(),
+            remedy: REMEDY.to_owned(),
         });
         alarms.collect()
     }
@@ -50,6 +51,7 @@ impl Cluster {
 
     pub async fn fingerprints(&self) -> Result<Vec<Fingerprint>, MhsError> {
         self.state().require(Feature::HeadComparison)?;
+        self.check_log()?;
         let machine = self.machine.clone();
         self.with_record(move |_| Ok(machine.fingerprints())).await
     }
@@ -57,7 +59,7 @@ impl Cluster {
     pub async fn keep_comparing_heads(&self) {
         // What was found before a restart is logged again.
         let mut logged = Vec::new();
-        let mut is_stored_as_outvoted = self.check_copy().is_err();
+        let mut is_stored_as_outvoted = self.check_not_outvoted().is_err();
         let started = Instant::now();
         loop {
             if let Ok(own) = self.fingerprints().await {
@@ -79,12 +81,13 @@ impl Cluster {
                     }
                 }
             }
-            // Its log is sound, so it goes on voting. As a leader it would answer writes and send
+            // While its log is sound, it goes on voting. As a leader it would answer writes and send
             // snapshots from its copy. But if its log is the longest, nobody else can win: it then
             // stands, passes its log on, and hands over.
             let leader_seen_at = self.caught_up.borrow().unwrap_or(started);
-            self.allow_elections(outvoted_at.is_none() || leader_seen_at.elapsed() > STAND_AFTER);
-            if outvoted_at.is_some() {
+            let is_sound = self.check_copy().is_ok();
+            self.allow_elections(is_sound || leader_seen_at.elapsed() > STAND_AFTER);
+            if !is_sound {
                 self.hand_over().await;
             }
             sleep(COMPARE_EVERY).await;

@@ -113,7 +113,7 @@ impl Cluster {
     }
 
     /// Of the linked voters that stay, the one with most of the log, and then the one that answered
-    /// last. One whose copy differs from this member's is the last choice.
+    /// last. One that has an alarm is the last choice.
     /// None unless this member leads.
     fn successor(&self) -> Option<(NodeId, Name)> {
         let metrics = self.metrics();
@@ -121,16 +121,16 @@ impl Cluster {
         let answered = metrics.heartbeat.as_ref()?;
         let voters = metrics.membership_config.membership().get_joint_config();
         let roster = self.state().roster;
-        let alarms = self.divergence_alarms();
+        let alarms = [self.divergence_alarms(), self.damage_alarms()].concat();
         let members = roster.members.iter();
         members
             .map(|(name, key)| (key.node_id(), name.clone()))
             .filter(|(id, name)| *id != self.id && self.is_online(name))
             .filter(|(id, _)| voters.iter().all(|config| config.contains(id)))
             .max_by_key(|(id, name)| {
-                let differs = alarms.iter().any(|alarm| alarm.process == *name);
+                let has_alarm = alarms.iter().any(|alarm| alarm.process == *name);
                 let answered_at = answered.get(id).and_then(|at| at.as_deref());
-                (!differs, matched.get(id), answered_at)
+                (!has_alarm, matched.get(id), answered_at)
             })
     }
 }

@@ -35,6 +35,7 @@ impl Cluster {
     /// Waits until this member's copy holds everything that was committed before the call.
     /// Callers share one round with the leader, however many they are.
     pub async fn catch_up(&self, within: Duration) -> Result<(), MhsError> {
+        self.check_copy()?;
         let (asked, mut caught_up) = (Instant::now(), self.caught_up.subscribe());
         self.catch_up_wanted.notify_one();
         let waited = timeout(within, caught_up.wait_for(|at| *at >= Some(asked))).await;

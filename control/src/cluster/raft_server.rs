@@ -7,7 +7,7 @@ use fabric_schemas::{Code, InstanceId, MhsError};
 use parking_lot::Mutex;
 
 use crate::raft::{InstallSnapshot, RaftCall, RaftReply, Snapshot, SnapshotChunk, Types};
-use crate::store::{MachineStore, blocking};
+use crate::store::{MachineStore, blocking, check_snapshot};
 
 pub type Raft = openraft::Raft<Types, MachineStore>;
 
@@ -78,8 +78,11 @@ impl RaftServer {
     }
 
     async fn install(&self, call: InstallSnapshot) -> Result<RaftReply, MhsError> {
+        // An error inside raft would end it. After one here, the leader only sends the file again.
+        let file = self.take_file(&call.transfer, call.size)?;
+        let checked = blocking(move || check_snapshot(&file).map(|()| file));
         let snapshot = Snapshot {
-            snapshot: self.take_file(&call.transfer, call.size)?,
+            snapshot: checked.await.map_err(unavailable)?,
             meta: call.meta,
         };
         let installed = self.raft.install_full_snapshot(call.vote, snapshot).await;

@@ -7,6 +7,7 @@ use crate::cluster::Cluster;
 
 pub fn alarms(cluster: &Cluster, _benches: &Benches) -> Vec<Alarm> {
     let mut alarms = cluster.divergence_alarms();
+    alarms.extend(cluster.damage_alarms());
     alarms.sort();
     alarms
 }

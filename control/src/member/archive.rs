@@ -4,6 +4,7 @@
 //! Where a file ends follows from the record alone, so all members have the same files, and one
 //! that joins late copies them.
 
+use std::cmp::min_by_key;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +27,7 @@ const DAY_MS: u64 = 86_400_000;
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 const AFTER_FAILURE: Duration = Duration::from_secs(60);
 const COMPARE_EVERY: Duration = Duration::from_secs(3600);
+const COMPARE_AFTER_LOSS: Duration = Duration::from_secs(5);
 
 fn midnight_before(ms: u64) -> Timestamp {
     Timestamp::from_ms(ms - ms % DAY_MS)
@@ -79,9 +81,12 @@ impl Archive {
         }
         while self.archive_one_page().await? {}
         let floor = self.cluster.with_record(Record::floor).await?;
-        if floor.seq > 0
-            && compared.is_none_or(|(at, then)| then != floor || at.elapsed() > COMPARE_EVERY)
-        {
+        let interval = match self.file_store.has_lost_an_archive() {
+            true => COMPARE_AFTER_LOSS,
+            false => COMPARE_EVERY,
+        };
+        let is_due = compared.is_none_or(|(at, then)| then != floor || at.elapsed() > interval);
+        if floor.seq > 0 && is_due {
             self.copy_archives(floor).await?;
             *compared = Some((Instant::now(), floor));
         }
@@ -129,9 +134,8 @@ impl Archive {
             let Some(oldest) = oldest.filter(|run| run.end.seq <= archived.seq) else {
                 return Ok(false);
             };
-            pager.end = record
-                .head_before(midnight_before(oldest.at.as_ms() + DAY_MS))?
-                .unwrap_or(oldest.end);
+            let end_of_day = record.head_before(midnight_before(oldest.at.as_ms() + DAY_MS))?;
+            pager.end = min_by_key(end_of_day.unwrap_or(oldest.end), archived, |head| head.seq);
             let Some(mut page) = pager.page(record, None, MAX_PAGE_RECEIPTS, now)? else {
                 return Ok(false);
             };
@@ -154,6 +158,7 @@ impl Archive {
                 last = end.seq,
                 "receipts have moved to the archive"
             );
+            record.note_archive(file, &stored)?;
             record.drop_through(end).map(|()| true)
         };
         self.cluster.with_record(moving).await

@@ -56,29 +56,34 @@ impl Artifacts {
 
     /// One pass over those that this member lacks. False if some could not be had.
     pub async fn copy_missing(&self) -> Result<bool, MhsError> {
-        let _one_pass = self.copying.lock().await;
         let (cluster, mut after, mut is_complete) = (&self.cluster, None, true);
         while let Some((digest, device)) = cluster
             .with_record(move |record| record.next_wanted(after))
             .await?
         {
-            let (file, file_store) = (StoredFile::Artifact(digest), self.file_store.clone());
             after = Some(digest);
-            let fetched = match file_store.has(file) {
-                true => None,
-                false => self.fetch(digest, &device).await,
-            };
-            let keeping = move |record: &Record| {
-                fetched.map_or(Ok(()), |bytes| file_store.put(file, &bytes))?;
-                let is_here = file_store.has(file);
-                is_here
-                    .then(|| record.note_copied(digest))
-                    .transpose()
-                    .map(|_| is_here)
-            };
-            is_complete &= cluster.with_record(keeping).await?;
+            is_complete &= self.copy(digest, &device).await?;
         }
         Ok(is_complete)
+    }
+
+    /// Whether this member has the artifact afterwards.
+    async fn copy(&self, digest: Digest, device: &DeviceId) -> Result<bool, MhsError> {
+        let _one_writer = self.copying.lock().await;
+        let (file, file_store) = (StoredFile::Artifact(digest), self.file_store.clone());
+        let fetched = match file_store.has(file) {
+            true => None,
+            false => self.fetch(digest, device).await,
+        };
+        let keeping = move |record: &Record| {
+            fetched.map_or(Ok(()), |bytes| file_store.put(file, &bytes))?;
+            let is_here = file_store.has(file);
+            if is_here {
+                record.note_copied(digest)?;
+            }
+            Ok(is_here)
+        };
+        self.cluster.with_record(keeping).await
     }
 
     /// From its bench, or else from another member.
@@ -153,12 +158,17 @@ impl Artifacts {
         digest: Digest,
         offset: u64,
     ) -> Option<ArtifactChunk> {
-        let named = move |record: &Record| record.artifact(owner.as_deref(), &device, digest);
+        let of_device = device.clone();
+        let named = move |record: &Record| record.artifact(owner.as_deref(), &of_device, digest);
         let media_type = self.cluster.with_record(named).await.ok()??;
-        let read = self
-            .transfers
-            .read_file(StoredFile::Artifact(digest), offset);
-        let (size_bytes, bytes) = read.await.ok()??;
+        let file = StoredFile::Artifact(digest);
+        let mut read = self.transfers.read_file(file, offset).await.ok()?;
+        // The bench may be gone, so a damaged copy is replaced from any source while the caller waits.
+        if read.is_none() && self.file_store.has_lost(file) {
+            self.copy(digest, &device).await.ok()?;
+            read = self.transfers.read_file(file, offset).await.ok()?;
+        }
+        let (size_bytes, bytes) = read?;
         Some(ArtifactChunk {
             media_type,
             size_bytes,

@@ -12,6 +12,7 @@ use fabric_control_core::coordinator::{
     Action, Answer, CallId, Coordinator, Event, HeldStop, LinkId, unstored_stop,
 };
 use fabric_control_core::state::{PublicKey, bench_offline};
+use fabric_facade::despite_damage;
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
@@ -248,7 +249,10 @@ impl Benches {
         call: &BenchCall,
         deadline: Instant,
     ) -> Result<BenchReply, MhsError> {
-        let linked = match call.may_actuate() && !call.is_urgent() {
+        // A member that cannot trust its copy cannot clear a link, and must not hold back a switch-off.
+        let is_past_clearing =
+            despite_damage::serves_call(call) && self.0.cluster.check_copy().is_err();
+        let linked = match call.may_actuate() && !call.is_urgent() && !is_past_clearing {
             true => self.cleared(bench, deadline).await?,
             false => self.link_to(bench)?,
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_control_core::state::NodeId;
+use fabric_control_core::state::{DISMISSED, NodeId};
 use fabric_schemas::{Code, MhsError, Name};
 use fabric_trust::Identity;
 use futures::future::join_all;
@@ -12,7 +12,6 @@ use tokio::time::sleep;
 use crate::cluster::Cluster;
 use crate::peer::{self, Request};
 
-const DISMISSED: &str = "dismissed";
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// A removed member is still answered until raft has dropped it, because it may be the leader.
@@ -36,7 +35,12 @@ pub fn check_not_dismissed(cluster: &Cluster, name: &Name, id: NodeId) -> Result
 }
 
 /// Waits until this member is known to have lost its place, and says how.
-pub async fn await_dismissal(cluster: &Cluster, identity: &Identity) -> String {
+/// A member that has asked for a new key expects to be refused under its old one.
+pub async fn await_dismissal(
+    cluster: &Cluster,
+    identity: &Identity,
+    has_new_key: impl Fn() -> bool,
+) -> String {
     let removed = async {
         loop {
             sleep(CHECK_EVERY).await;
@@ -52,7 +56,9 @@ pub async fn await_dismissal(cluster: &Cluster, identity: &Identity) -> String {
                 .await
                 .into_iter()
                 .filter_map(Result::err);
-            if let Some(refusal) = refusals.find(|refusal| refusal.has_reason(DISMISSED)) {
+            if let Some(refusal) = refusals.find(|refusal| refusal.has_reason(DISMISSED))
+                && !has_new_key()
+            {
                 return refusal.message.clone();
             }
         }

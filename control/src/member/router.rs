@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::state::State;
-use fabric_facade::{read_answer, unknown_device};
+use fabric_facade::{despite_damage, read_answer, unknown_device};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::{Head, Link};
@@ -56,9 +56,7 @@ impl Router {
         origin: Origin,
         deadline: Instant,
     ) -> Result<BenchReply, MhsError> {
-        // Event streams that are already open come here without passing through a method.
-        let makes_safe = matches!(&call, BenchCall::Command(it) if it.clearance.makes_safe);
-        if !call.is_urgent() && !makes_safe {
+        if !despite_damage::serves_call(&call) {
             self.cluster.check_copy()?;
         }
         if call.discloses() && origin.token_id.is_some() && self.cluster.authority().is_err() {

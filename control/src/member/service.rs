@@ -21,6 +21,7 @@ use super::admissions::Admissions;
 use super::benches::Benches;
 use super::chains::Chains;
 use super::dismissal::check_not_dismissed;
+use super::repair::readmit;
 use super::tasks::Tasks;
 use super::transfers::Transfers;
 use super::versions::accept_version;
@@ -52,6 +53,7 @@ impl MemberService for LinkService {
     }
 
     async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
+        self.cluster.check_copy()?;
         self.chains.answer(bench, question).await
     }
 
@@ -71,6 +73,7 @@ impl MemberService for LinkService {
     }
 
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
+        self.cluster.check_copy()?;
         self.chains.append(bench, batch).await
     }
 
@@ -91,26 +94,27 @@ impl MemberService for LinkService {
         if self.deaf_to.read().contains(&from.name) {
             return std::future::pending().await;
         }
-        check_not_dismissed(
-            &self.cluster,
-            &from.name,
-            PublicKey::from(&from.key).node_id(),
-        )?;
         let request: Request = field("request", message.request)?;
+        // A member whose answer was lost asks again under its old key, which has been replaced.
+        if !matches!(request, Request::Readmit { .. } | Request::Condition) {
+            let id = PublicKey::from(&from.key).node_id();
+            check_not_dismissed(&self.cluster, &from.name, id)?;
+        }
         // A stop is taken from a member of any version.
         if !request.is_stop() {
             let versions = self.cluster.state().versions;
             versions.check(&from.name, message.version)?;
         }
-        Ok(self.answer_member(request).await?.to_wire())
+        Ok(self.answer_member(from, request).await?.to_wire())
     }
 }
 
 impl LinkService {
-    async fn answer_member(&self, request: Request) -> Result<Reply, MhsError> {
+    async fn answer_member(&self, from: &Peer, request: Request) -> Result<Reply, MhsError> {
         let cluster = &self.cluster;
         Ok(match request {
             Request::Raft { to, call } if to == cluster.id => {
+                cluster.check_log()?;
                 Reply::Raft(cluster.raft_server.answer(call).await?)
             }
             Request::Raft { .. } => {
@@ -118,6 +122,7 @@ impl LinkService {
                 return Err(MhsError::new(Code::Unavailable, message));
             }
             Request::Backfill(floor, runs) => {
+                cluster.check_log()?;
                 let end = cluster.with_record(move |record| record.backfill(floor, &runs));
                 Reply::RecordEnd(end.await?)
             }
@@ -150,6 +155,11 @@ impl LinkService {
                 Reply::Chunk(chunk.map(|(size, data)| Chunk { size, data }))
             }
             Request::Fingerprints => Reply::Fingerprints(cluster.fingerprints().await?),
+            Request::Condition => Reply::Condition(cluster.condition()),
+            Request::Readmit { key, cause } => {
+                readmit(cluster, from, key, &cause).await?;
+                Reply::Done
+            }
             Request::Benches => Reply::Benches(self.benches.ready()),
         })
     }

@@ -9,7 +9,7 @@ use fabric_schemas::{Code, MhsError, Name};
 
 use crate::cluster::Cluster;
 use crate::peer::{self, Chunk, Holdings, Request};
-use crate::store::{FileStore, Record, StoredFile};
+use crate::store::{FileChecks, FileStore, Record, StoredFile};
 
 pub const CHUNK_WITHIN: Duration = Duration::from_secs(10);
 const LIST_WITHIN: Duration = Duration::from_secs(10);
@@ -41,13 +41,15 @@ where
 pub struct Transfers {
     cluster: Arc<Cluster>,
     file_store: FileStore,
+    checks: FileChecks,
 }
 
 impl Transfers {
-    pub fn new(cluster: &Arc<Cluster>, file_store: &FileStore) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, file_store: &FileStore, checks: &FileChecks) -> Self {
         Self {
             cluster: cluster.clone(),
             file_store: file_store.clone(),
+            checks: checks.clone(),
         }
     }
 
@@ -82,10 +84,13 @@ impl Transfers {
         file: StoredFile,
         offset: u64,
     ) -> Result<Option<(u64, Bytes)>, MhsError> {
-        let file_store = self.file_store.clone();
-        let chunk = self
-            .cluster
-            .with_record(move |_| file_store.read(file, offset, ARTIFACT_CHUNK_BYTES as u64));
+        let (file_store, checks) = (self.file_store.clone(), self.checks.clone());
+        let most = ARTIFACT_CHUNK_BYTES as u64;
+        let chunk = self.cluster.with_record(move |_| match file {
+            StoredFile::Artifact(digest) => checks.read_artifact(digest, offset, most),
+            // Only other members read these, and they verify the whole file.
+            StoredFile::Archive { .. } => file_store.read(file, offset, most),
+        });
         Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
     }
 }

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use super::index::MARK_KEY;
 use super::walk::MAX_STEPS;
 use super::*;
+use crate::tests::harm::{Image, harm, seeds};
 
 /// Runs by their last `seq`, as in the record, but the oldest can be taken away.
 #[derive(Clone, Default)]
@@ -248,6 +249,36 @@ fn an_index_that_does_not_fit_its_record_is_rebuilt() {
     unlocked();
     fs::write(path.join("db"), vec![0xa5; 600_000]).unwrap();
     reopen("other", 1100);
+}
+
+#[test]
+fn harm_to_the_index_changes_no_result() {
+    let (history, folder) = (History::of("f", 520), TempDir::new().unwrap());
+    let mut rig = Rig::new(&history, &folder);
+    rig.settle();
+    rig.keeper.close();
+    // sled's own threads may hold its lock for a moment after it is dropped.
+    let db = fs::File::open(folder.path().join("search-index/db"));
+    db.unwrap().lock().unwrap();
+    let image = Image::of(folder.path());
+
+    let mut rebuilt = 0;
+    for seed in seeds(8) {
+        let (mut random, folder) = (fastrand::Rng::with_seed(seed), image.unpack());
+        let path = folder.path().join(random.choice(image.0.keys()).unwrap());
+        let mut rig = Rig::new(&history, &folder);
+        if random.bool() {
+            rig.settle();
+        }
+        if path.exists() {
+            println!("seed {seed}, {path:?}: {}", harm(&path, &mut random));
+        }
+        rebuilt += usize::from(!rig.settle().is_empty());
+        rig.assert_finds_exactly();
+        assert_eq!(rig.newest().indexed_seq, Some(512));
+        rig.keeper.close();
+    }
+    println!("{rebuilt} of {} were thrown away", seeds(8).count());
 }
 
 #[test]

@@ -6,8 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
-use fabric_control_core::state::{Attachment, Proposal, Run};
-use fabric_evidence::read_pages;
+use fabric_control_core::state::{Proposal, Run};
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, EndpointId, Timestamp};
 use fabric_trust::Authority;
@@ -16,7 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::{ROWS, load};
 use super::record::{RUNS, floor_in, read_run};
-use super::{FORMAT, FileStore, META, Record, Store, StoreError, StoredFile, check_format};
+use super::{
+    FORMAT, FileChecks, FileStore, META, Record, Store, StoreError, StoredFile, check_format,
+};
 
 const TITLE: &str = "labfabric backup ";
 /// Room for the largest artifact.
@@ -149,20 +150,13 @@ pub fn write(
     }
     // The files are listed after the record was frozen. An archive file is written before its runs
     // leave the record, so every receipt is in the one or the other.
+    let checks = FileChecks::new(record, file_store, authority.ca_pem());
     for file in file_store.archives()?.chain(file_store.artifacts()?) {
         let file = file?;
         if !matches!(file, StoredFile::Archive { last, .. } if last > floor.seq)
-            && let Some((_, bytes)) = file_store.read(file, 0, MAX_PART_BYTES)?
+            && let Some(bytes) = checks.read_whole(file)?
         {
-            let Err(fault) = file.check(&bytes, authority.ca_pem()) else {
-                put(Part::File(file, bytes.into()))?;
-                continue;
-            };
-            tracing::error!(?file, %fault, "a file is damaged; another member's copy will replace it");
-            file_store.set_aside(file)?;
-            if let StoredFile::Artifact(digest) = file {
-                record.want_again(digest)?;
-            }
+            put(Part::File(file, bytes.into()))?;
         }
     }
     let sent = put(Part::ArtifactsMissing(record.count_wanted()?))?;
@@ -218,25 +212,15 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
     ))
 }
 
-/// Keeps a file from elsewhere. An archive's receipts may name artifacts that this member lacks.
+/// Keeps a sound file from elsewhere.
 pub fn store_file(
     record: &Record,
     file_store: &FileStore,
     file: StoredFile,
     bytes: &[u8],
 ) -> Result<(), StoreError> {
-    if matches!(file, StoredFile::Archive { .. }) {
-        for page in read_pages(bytes) {
-            let receipts = page.map_err(StoreError::of_decoder)?.receipts;
-            record.want(
-                &receipts
-                    .iter()
-                    .flat_map(Attachment::all_of)
-                    .collect::<Vec<_>>(),
-            )?;
-        }
-    }
-    file_store.put(file, bytes)
+    file_store.put(file, bytes)?;
+    record.note_archive(file, bytes)
 }
 
 fn read(

@@ -1,20 +1,26 @@
 //! Files that never change: archived pages of the record, and copies of artifacts.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use fabric_control_core::state::Proposal;
 use fabric_evidence::{Verifier, archive_name, archive_span, read_pages};
 use fabric_schemas::{Code, Digest, MhsError};
+use fabric_storage::Damage;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{StoreError, create_private};
+use super::{StoreError, create_private, framed, unframed};
 
-const NOTICES: &str = "notices.json";
+const NOTICES: &str = "notices";
 const ARCHIVE: &str = "archive";
 const ARTIFACTS: &str = "artifacts";
 const DRAFT: &str = ".draft";
+/// The extension of what is left of a file that was damaged or missing.
+const DAMAGED: &str = "damaged";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum StoredFile {
@@ -58,6 +64,7 @@ impl StoredFile {
 
 /// Whole and durable on return. Each folder has one writer, and so needs one draft.
 fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    create_private(&path.with_file_name(""))?;
     let mut draft = File::create(path.with_file_name(DRAFT))?;
     draft.write_all(bytes)?;
     draft.sync_all()?;
@@ -65,18 +72,36 @@ fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
     Ok(File::open(path.with_file_name("."))?.sync_all()?)
 }
 
+/// An operator accepts a loss by deleting what was set aside.
+fn is_lost(path: &Path) -> bool {
+    let is_replaced = path.exists() && !path.ends_with(NOTICES);
+    path.with_extension(DAMAGED).exists() && !is_replaced
+}
+
 #[derive(Clone)]
-pub struct FileStore(PathBuf);
+pub struct FileStore {
+    folder: PathBuf,
+    /// The files that have been set aside, and may not have been replaced yet.
+    lost: Arc<Mutex<BTreeSet<PathBuf>>>,
+}
 
 impl FileStore {
     pub(super) fn open(folder: &Path) -> io::Result<Self> {
         create_private(&folder.join(ARCHIVE))?;
         create_private(&folder.join(ARTIFACTS))?;
-        Ok(Self(folder.to_owned()))
+        Ok(Self {
+            folder: folder.to_owned(),
+            lost: Arc::default(),
+        })
+    }
+
+    /// The data folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     fn path(&self, file: StoredFile) -> PathBuf {
-        self.0.join(match file {
+        self.folder.join(match file {
             StoredFile::Archive { first, last } => {
                 format!("{ARCHIVE}/{}", archive_name(first, last))
             }
@@ -85,24 +110,91 @@ impl FileStore {
     }
 
     pub fn put(&self, file: StoredFile, bytes: &[u8]) -> Result<(), StoreError> {
-        put(&self.path(file), bytes)
+        put(&self.path(file), bytes)?;
+        self.lost.lock().remove(&self.path(file));
+        Ok(())
     }
 
     /// Replaces the receipts of refusals and alerts that may not be in the record yet.
     pub fn put_notices(&self, notices: &[Proposal]) -> Result<(), StoreError> {
-        put(&self.0.join(NOTICES), &serde_json::to_vec(notices)?)
+        put(
+            &self.folder.join(NOTICES),
+            &framed(&serde_json::to_vec(notices)?),
+        )
     }
 
-    pub fn notices(&self) -> Result<Vec<Proposal>, StoreError> {
-        match fs::read(self.0.join(NOTICES)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            read => Ok(serde_json::from_slice(&read?)?),
+    /// From here on the file is always there, so that its loss shows.
+    pub(super) fn begin_notices(&self) -> Result<(), StoreError> {
+        match self.folder.join(NOTICES).exists() {
+            true => Ok(()),
+            false => self.put_notices(&[]),
         }
     }
 
+    /// A damaged file is set aside. No other member has a copy of it.
+    pub fn notices(&self) -> Result<Vec<Proposal>, StoreError> {
+        let path = self.folder.join(NOTICES);
+        let read = || -> Result<_, StoreError> {
+            Ok(serde_json::from_slice(unframed(&fs::read(&path)?)?.0)?)
+        };
+        read().or_else(|problem| {
+            self.set_aside_path(Damage::new(&path, problem))?;
+            self.put_notices(&[]).map(|()| Vec::new())
+        })
+    }
+
     /// Makes way for a sound copy, and keeps what is left of this one.
-    pub fn set_aside(&self, file: StoredFile) -> io::Result<()> {
-        fs::rename(self.path(file), self.path(file).with_extension("damaged"))
+    pub(super) fn set_aside(&self, file: StoredFile, problem: impl ToString) -> io::Result<()> {
+        self.set_aside_path(Damage::new(&self.path(file), problem))
+    }
+
+    fn set_aside_path(&self, damage: Damage) -> io::Result<()> {
+        tracing::error!("{damage}");
+        let aside = damage.file.with_extension(DAMAGED);
+        if damage.file.exists() {
+            fs::rename(&damage.file, aside)?;
+        } else {
+            create_private(&aside.with_file_name(""))?;
+            File::options().create(true).append(true).open(aside)?;
+        }
+        self.lost.lock().insert(damage.file);
+        Ok(())
+    }
+
+    /// Takes up what was set aside before this start.
+    pub fn recall_losses(&self) -> io::Result<()> {
+        let mut lost = BTreeSet::from([self.folder.join(NOTICES)]);
+        for (folder, extension) in [(ARCHIVE, "json"), (ARTIFACTS, "")] {
+            for entry in self.entries_of(folder)? {
+                let path = entry?.path();
+                if path.extension().is_some_and(|it| it == DAMAGED) {
+                    lost.insert(path.with_extension(extension));
+                }
+            }
+        }
+        lost.retain(|path| is_lost(path));
+        self.lost.lock().append(&mut lost);
+        Ok(())
+    }
+
+    /// One of the files that were set aside and have not been replaced, and how many there are.
+    pub fn first_loss(&self) -> Option<(PathBuf, usize)> {
+        let mut lost = self.lost.lock();
+        while lost.first().is_some_and(|path| !is_lost(path)) {
+            lost.pop_first();
+        }
+        lost.first().map(|path| (path.clone(), lost.len()))
+    }
+
+    pub fn has_lost(&self, file: StoredFile) -> bool {
+        self.lost.lock().contains(&self.path(file))
+    }
+
+    pub fn has_lost_an_archive(&self) -> bool {
+        let archive = self.folder.join(ARCHIVE);
+        let first = self.first_loss();
+        // `archive` sorts before the other names.
+        first.is_some_and(|(path, _)| path.starts_with(archive))
     }
 
     pub fn has(&self, file: StoredFile) -> bool {
@@ -110,6 +202,7 @@ impl FileStore {
     }
 
     /// The file's size, and up to `most` bytes from `offset`. None if it is not here.
+    /// The bytes are not checked.
     pub fn read(
         &self,
         file: StoredFile,
@@ -134,12 +227,18 @@ impl FileStore {
         self.list(ARTIFACTS, StoredFile::of_artifact)
     }
 
+    /// A folder that has disappeared is made again.
+    fn entries_of(&self, folder: &str) -> io::Result<fs::ReadDir> {
+        create_private(&self.folder.join(folder))?;
+        fs::read_dir(self.folder.join(folder))
+    }
+
     fn list(
         &self,
         folder: &str,
         named: fn(&str) -> Option<StoredFile>,
     ) -> io::Result<impl Iterator<Item = io::Result<StoredFile>> + use<>> {
-        let entries = fs::read_dir(self.0.join(folder))?;
+        let entries = self.entries_of(folder)?;
         Ok(entries
             .filter_map(move |entry| entry.map(|it| named(it.file_name().to_str()?)).transpose()))
     }

@@ -80,7 +80,7 @@ pub fn migrate_log(transaction: &WriteTransaction) -> Result<(), StoreError> {
         migrated.push(entry(postcard::from_bytes(row?.1.value())?)?);
     }
     for entry in migrated {
-        table.insert(entry.id.index, &*postcard::to_stdvec(&entry)?)?;
+        table.insert(entry.id.index, &*entry.encode()?)?;
     }
     Ok(())
 }

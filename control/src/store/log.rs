@@ -10,7 +10,9 @@ use fabric_schemas::{ReceiptId, Timestamp};
 use fabric_telemetry::metrics;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
-use redb::{Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition};
+use redb::{
+    Database, ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, TableError,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -70,7 +72,11 @@ impl LogStore {
         })
     }
 
-    /// It takes one sync. After a crash redb then checks the whole file, which compaction keeps small.
+    /// The last entry that compaction has dropped.
+    pub(super) fn purged(&self) -> Result<Option<LogId>, StoreError> {
+        Ok(get::<stored::LogId>(&self.database, PURGED)?.map(LogId::from))
+    }
+
     pub fn push(&self, entries: &[Entry]) -> Result<(), StoreError> {
         write_as(Commit::Synced, &self.database, |transaction| {
             let mut table = transaction.open_table(ENTRIES)?;
@@ -156,6 +162,22 @@ impl LogStore {
     }
 }
 
+/// Adds the stops that another log's database holds.
+pub(super) fn copy_stops(from: &Database, to: &LogStore) -> Result<(), StoreError> {
+    let held = match from.begin_read()?.open_table(STOPS) {
+        Err(TableError::TableDoesNotExist(_)) => return Ok(()),
+        opened => opened?,
+    };
+    write(&to.database, |transaction| {
+        let mut table = transaction.open_table(STOPS)?;
+        for row in held.iter()? {
+            let (id, stop) = row?;
+            table.insert(id.value(), stop.value())?;
+        }
+        Ok(())
+    })
+}
+
 impl RaftLogReader<Types> for LogStore {
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
@@ -178,8 +200,7 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         self.off_thread(|log| {
-            let purged: Option<stored::LogId> = get(&log.database, PURGED)?;
-            let last_purged_log_id = purged.map(LogId::from);
+            let last_purged_log_id = log.purged()?;
             let table = log.database.begin_read()?.open_table(ENTRIES)?;
             let last_log_id = match table.last()? {
                 Some((_, entry)) => Some(read_entry(entry.value())?.log_id),

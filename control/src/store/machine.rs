@@ -23,7 +23,7 @@ use tokio::sync::watch;
 
 use super::fingerprints::Fingerprints;
 use super::snapshot::{Frozen, Snapshots, read_rows};
-use super::stored::Progress;
+use super::stored::{self, Progress};
 use super::{Commit, Recent, Record, StoreError, blocking, get, put, record, write, write_as};
 use crate::raft::{Entry, LogId, LoggedMembership, Snapshot, SnapshotMeta, StampedProposal, Types};
 
@@ -128,9 +128,18 @@ impl MachineStore {
 
     fn publish(&self, view: View, commit: Commit) {
         self.0.views.send_replace(view.clone());
-        if commit == Commit::QuickRepair {
+        if commit == Commit::TwoPhase {
             self.0.synced.send_replace(view);
         }
+    }
+
+    pub(super) fn applied(&self) -> Option<stored::LogId> {
+        self.0.working.lock().1.applied
+    }
+
+    /// Shows a state that is not in the database, for a store that stands in for a damaged one.
+    pub(super) fn show(&self, state: State) {
+        self.publish(View { applied: 0, state }, Commit::TwoPhase);
     }
 
     /// Syncs what was deferred.
@@ -142,7 +151,7 @@ impl MachineStore {
     fn sync_published(&self) -> Result<(), StoreError> {
         let view = self.0.views.borrow().clone();
         if view.applied != self.0.synced.borrow().applied {
-            self.commit(Commit::QuickRepair, |_| Ok(()))?;
+            self.commit(Commit::TwoPhase, |_| Ok(()))?;
             self.0.synced.send_replace(view);
         }
         Ok(())
@@ -209,7 +218,7 @@ impl MachineStore {
         let commit = if is_all_evidence {
             Commit::Deferred
         } else {
-            Commit::QuickRepair
+            Commit::TwoPhase
         };
         self.commit(commit, |transaction| {
             let mut rows = transaction.open_table(ROWS)?;
@@ -245,7 +254,7 @@ impl MachineStore {
             }
             load(&rows)
         })?;
-        self.publish(view_of(&working), Commit::QuickRepair);
+        self.publish(view_of(&working), Commit::TwoPhase);
         Ok(())
     }
 
@@ -255,7 +264,7 @@ impl MachineStore {
         let machine = write(&self.0.database, |transaction| {
             transaction.delete_table(ROWS)?;
             let mut rows = transaction.open_table(ROWS)?;
-            read_rows(file, |key, row| Ok(rows.insert(key, row).map(drop)?))?;
+            read_rows(&file, |key, row| Ok(rows.insert(key, row).map(drop)?))?;
             let machine = load(&rows)?;
             if let Some(facility) = &machine.state.facility
                 && facility.head.seq > self.record().floor()?.seq
@@ -268,10 +277,18 @@ impl MachineStore {
             Ok(machine)
         })?;
         *working = (machine, progress);
-        self.publish(view_of(&working), Commit::QuickRepair);
+        self.publish(view_of(&working), Commit::TwoPhase);
         tracing::info!("caught up from the leader's snapshot");
         let frozen = self.0.database.begin_read()?;
         self.0.snapshots.save(meta, &frozen).map(drop)
+    }
+
+    fn current_snapshot(&self) -> Result<Option<Snapshot>, StoreError> {
+        self.0.snapshots.current().or_else(|error| {
+            tracing::error!(%error, "the snapshot cannot be read, and is made again");
+            let (meta, view) = self.freeze()?;
+            self.0.snapshots.save(meta, &view).map(Some)
+        })
     }
 
     fn freeze(&self) -> Result<(SnapshotMeta, redb::ReadTransaction), StoreError> {
@@ -321,7 +338,7 @@ impl RaftStateMachine<Types> for MachineStore {
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        let snapshots = self.0.snapshots.clone();
-        Ok(blocking(move || snapshots.current()).await?)
+        let store = self.clone();
+        Ok(blocking(move || store.current_snapshot()).await?)
     }
 }

@@ -5,10 +5,11 @@
 //! The files are derived from the database: they are not synced, and are made again on demand.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
+use std::io::{self, BufWriter, Read, Seek, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fabric_control_core::state::{Row, State, StateMachine};
 use openraft::RaftSnapshotBuilder;
 use parking_lot::Mutex;
 use redb::{ReadTransaction, ReadableTable, ReadableTableMetadata};
@@ -16,10 +17,10 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::machine::ROWS;
-use super::{FORMAT, StoreError, blocking, check_format, create_private};
+use super::{FORMAT, StoreError, blocking, check_format, create_private, framed, unframed};
 use crate::raft::{Snapshot, SnapshotMeta, Types};
 
-/// The file's first line. Each further line is a key, a tab and a row.
+/// The file's first frame. Each further frame is a key, a tab and a row.
 #[derive(Serialize, Deserialize)]
 struct Header {
     format: u32,
@@ -45,10 +46,14 @@ impl Snapshots {
         Ok(tempfile::tempfile_in(&self.folder)?)
     }
 
+    /// It fails if the file is not as it was written.
     pub fn current(&self) -> Result<Option<Snapshot>, StoreError> {
         let current = self.current.lock();
-        let reopened = current.as_ref().map(|(meta, file)| reopen(meta, file));
-        reopened.transpose()
+        let Some((meta, file)) = current.as_ref() else {
+            return Ok(None);
+        };
+        check_snapshot(&file.reopen()?)?;
+        reopen(meta, file).map(Some)
     }
 
     pub fn save(&self, meta: SnapshotMeta, view: &ReadTransaction) -> Result<Snapshot, StoreError> {
@@ -71,36 +76,54 @@ fn reopen(meta: &SnapshotMeta, file: &NamedTempFile) -> Result<Snapshot, StoreEr
     })
 }
 
-fn write_rows(file: &File, view: &ReadTransaction) -> Result<(), StoreError> {
+pub(super) fn write_rows(file: &File, view: &ReadTransaction) -> Result<(), StoreError> {
     let table = view.open_table(ROWS)?;
     let header = Header {
         format: FORMAT,
         rows: table.len()?,
     };
     let mut file = BufWriter::new(file);
-    writeln!(file, "{}", serde_json::to_string(&header)?)?;
+    file.write_all(&framed(&serde_json::to_vec(&header)?))?;
     for row in table.iter()? {
         let (key, row) = row?;
-        writeln!(file, "{}\t{}", key.value(), row.value())?;
+        let line = format!("{}\t{}", key.value(), row.value());
+        file.write_all(&framed(line.as_bytes()))?;
     }
     Ok(file.flush()?)
 }
 
 pub(super) fn read_rows(
-    mut file: File,
+    mut file: &File,
     mut take: impl FnMut(&str, &str) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
-    let cut_short = || StoreError::Damaged("the snapshot is cut short".to_owned());
+    let mut bytes = Vec::new();
     file.rewind()?;
-    let mut lines = BufReader::new(file).lines();
-    let header: Header = serde_json::from_str(&lines.next().ok_or_else(cut_short)??)?;
-    check_format("the leader's snapshot", header.format)?;
+    file.read_to_end(&mut bytes)?;
+    let (header, mut rest) = unframed(&bytes)?;
+    let header: Header = serde_json::from_slice(header)?;
+    check_format("the snapshot", header.format)?;
     for _ in 0..header.rows {
-        let line = lines.next().ok_or_else(cut_short)??;
-        let (key, row) = line.split_once('\t').ok_or_else(cut_short)?;
+        let line;
+        (line, rest) = unframed(rest)?;
+        let line = str::from_utf8(line).map_err(StoreError::of_decoder)?;
+        let no_key = || StoreError::Damaged("a snapshot's row has no key".to_owned());
+        let (key, row) = line.split_once('\t').ok_or_else(no_key)?;
         take(key, row)?;
     }
     Ok(())
+}
+
+pub fn check_snapshot(file: &File) -> Result<(), StoreError> {
+    read_rows(file, |_, _| Ok(()))
+}
+
+pub(super) fn read_state(file: &File) -> Result<State, StoreError> {
+    let mut rows = Vec::new();
+    read_rows(file, |_, row| {
+        rows.push(serde_json::from_str::<Row>(row)?);
+        Ok(())
+    })?;
+    Ok(StateMachine::from_iter(rows).state)
 }
 
 /// The database at one applied entry, whatever is applied afterwards.

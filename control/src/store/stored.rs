@@ -1,6 +1,6 @@
 //! Raft's state as this product stores it, so that no upgrade of openraft changes a data folder.
 //!
-//! Log entries are postcard, and the rest is JSON. A change to these types is a new format.
+//! Log entries are postcard in a frame, and the rest is JSON. A change to these types is a new format.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use fabric_schemas::Timestamp;
 use openraft::EntryPayload;
 use serde::{Deserialize, Serialize};
 
-use super::StoreError;
+use super::{StoreError, framed, unframed};
 use crate::raft::{self, StampedProposal};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -134,6 +134,12 @@ impl TryFrom<Progress> for raft::SnapshotMeta {
     }
 }
 
+impl Entry {
+    pub fn encode(&self) -> Result<Vec<u8>, StoreError> {
+        Ok(framed(&postcard::to_stdvec(self)?))
+    }
+}
+
 pub fn write_entry(entry: &raft::Entry) -> Result<Vec<u8>, StoreError> {
     let payload = match &entry.payload {
         EntryPayload::Blank => Payload::Blank,
@@ -144,11 +150,11 @@ pub fn write_entry(entry: &raft::Entry) -> Result<Vec<u8>, StoreError> {
         EntryPayload::Membership(membership) => Payload::Membership(membership.into()),
     };
     let id = entry.log_id.into();
-    Ok(postcard::to_stdvec(&Entry { id, payload })?)
+    Entry { id, payload }.encode()
 }
 
 pub fn read_entry(bytes: &[u8]) -> Result<raft::Entry, StoreError> {
-    let entry: Entry = postcard::from_bytes(bytes)?;
+    let entry: Entry = postcard::from_bytes(unframed(bytes)?.0)?;
     let payload = match entry.payload {
         Payload::Blank => EntryPayload::Blank,
         Payload::Proposal {

@@ -1,3 +1,5 @@
+mod migration;
+
 use std::process::Command;
 
 use ed25519_dalek::SigningKey;
@@ -75,7 +77,7 @@ fn a_folder_has_one_user_at_a_time() {
 fn a_newer_or_an_unreleased_format_is_refused_by_name() {
     for (format, advice) in [(FORMAT + 1, "upgrade it"), (1, "no release wrote")] {
         let folder = TempDir::new().unwrap();
-        let database = open_database(folder.path(), STATE_FILE).unwrap();
+        let database = create_database(folder.path(), STATE_FILE).unwrap().0;
         write(&database, |transaction| {
             put(transaction, FORMAT_KEY, &format)
         })
@@ -138,7 +140,7 @@ async fn a_log_of_format_2_that_was_never_applied_gives_the_state_that_the_relea
 fn a_folder_of_format_2_keeps_its_format_unless_both_files_can_be_read() {
     for damaged in [STATE_FILE, LOG_FILE] {
         let folder = folder_of_format_2();
-        let open = |file| open_database(folder.path(), file).unwrap();
+        let open = |file| open_database(folder.path(), file).unwrap().0;
         write(&open(damaged), |transaction| {
             if damaged == STATE_FILE {
                 transaction

@@ -5,6 +5,7 @@ use fabric_facade::Endpoint;
 use serde_json::json;
 
 use super::facility::{Facility, eventually, patiently};
+use super::repair::assert_passes_only_what_makes_safe;
 use crate::store::Store;
 use crate::store::tests::damage_row;
 
@@ -17,14 +18,14 @@ async fn damage_and_restart(lab: &mut Facility, member: &'static str) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() {
+async fn a_member_that_differs_from_the_majority_passes_only_stops_until_it_is_repaired() {
     let mut lab = Facility::of(&["c1", "c2", "c3"]).await;
     let bench = lab.add_bench("b1").await;
     eventually(async || lab.any().cluster.agreed_at(&name("c3"))).await;
     assert_eq!(lab.any().cluster.divergence_alarms(), []);
 
     damage_and_restart(&mut lab, "c3").await;
-    let _linked = lab.link(&bench).await;
+    let linked = lab.link(&bench).await;
     let refusal = eventually(async || lab.members["c3"].cluster.check_copy().err()).await;
     assert!(refusal.has_reason("diverged"));
     let alarm = eventually(async || lab.any().cluster.divergence_alarms().pop()).await;
@@ -36,15 +37,9 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
         assert_eq!(alarms.as_array().unwrap().len(), 1);
         assert!(alarms[0]["kind"] == "divergence" && alarms[0]["process"] == "c3");
     }
-    let client = lab.client("c3");
-    let refusal = client.call("x-fabric.grants.list", json!({})).await;
-    assert!(refusal.unwrap_err().has_reason("diverged"));
-    let listed = client.call("mhs.devices.list", json!({})).await;
-    assert_eq!(listed.unwrap()["devices"].as_array().unwrap().len(), 1);
-    let stop = client
-        .call("mhs.safety.estop", json!({"reason": "smoke"}))
-        .await;
-    assert_eq!(stop.unwrap()["status"], "completed");
+    drop(linked);
+    let _linked = lab.link(&bench).await;
+    assert_passes_only_what_makes_safe(&lab, "c3", &bench, "diverged").await;
     eventually(async || lab.members["c2"].cluster.authority().ok()).await;
 
     // With nobody to compare with, it still knows.
@@ -53,6 +48,14 @@ async fn a_member_that_differs_from_the_majority_serves_only_status_and_stops() 
     }
     lab.start("c3", None).await.unwrap();
     assert!(lab.any().cluster.check_copy().is_err());
+
+    for member in ["c1", "c2"] {
+        lab.start(member, None).await.unwrap();
+    }
+    lab.repair("c3").await;
+    let c3 = &lab.members["c3"].cluster;
+    eventually(async || c3.agreed_at(&name("c1"))).await;
+    assert_eq!(c3.divergence_alarms(), []);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -18,11 +18,9 @@ mod subscriptions;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use fabric_facade::methods::{
-    Deadline, GetStatus, Kind, ListDevices, Method, MethodId, Rights, method_not_found,
-};
+use fabric_facade::methods::{Deadline, Kind, Method, MethodId, Rights, method_not_found};
 use fabric_facade::rpc::Outcome;
-use fabric_facade::{AdminRequest, match_method, session_required};
+use fabric_facade::{AdminRequest, despite_damage, match_method, session_required};
 use fabric_schemas::{Code, MhsError, RawJson, json};
 use futures::future::BoxFuture;
 use serde::Serialize;
@@ -74,18 +72,11 @@ pub fn is_exempt(method: MethodId, call: &Call<'_>) -> bool {
     }
 }
 
-/// A client needs the list of devices to stop one by its short name.
-fn is_served_despite_damage(method: MethodId, call: &Call<'_>) -> bool {
-    method.info().kind == Kind::Urgent
-        || [GetStatus::ID, ListDevices::ID].contains(&method)
-        || commands::makes_safe(method, call)
-}
-
 pub async fn run(name: &str, mut call: Call<'_>) -> Outcome {
     let method = MethodId::from_name(name).ok_or_else(|| method_not_found(name))?;
     let info = method.info();
     if let Err(damage) = call.endpoint.integrity()
-        && !is_served_despite_damage(method, &call)
+        && !despite_damage::serves_method(method, || commands::makes_safe(method, &call))
     {
         return Err(damage);
     }

@@ -18,7 +18,6 @@ use time::OffsetDateTime;
 use crate::identity::{self, Invitation};
 use crate::{Certificate, Identity, TrustError, key_file};
 
-const FILE: &str = "authority.json";
 const YEAR_S: u64 = 31_557_600;
 const CA_LIFE: Duration = Duration::from_secs(50 * YEAR_S);
 const CERTIFICATE_LIFE: Duration = Duration::from_secs(YEAR_S);
@@ -41,6 +40,8 @@ struct Stored {
 }
 
 impl Authority {
+    pub const FILE: &str = "authority.json";
+
     pub fn create(facility: &Name, now: Timestamp) -> Result<Self, TrustError> {
         if now.as_ms() < EARLIEST_FOUNDING_MS {
             return Err(TrustError::ClockUnset(now));
@@ -71,7 +72,7 @@ impl Authority {
     }
 
     pub fn load(dir: &Path) -> Result<Option<Self>, TrustError> {
-        let path = dir.join(FILE);
+        let path = dir.join(Self::FILE);
         key_file::read_json(&path)?
             .map(|stored: Stored| Self::from_pem(&stored.certificate_pem, &stored.key_pem))
             .transpose()
@@ -83,7 +84,7 @@ impl Authority {
             certificate_pem: self.ca_pem().to_owned(),
             key_pem: self.key_pem(),
         };
-        key_file::write_json(dir, FILE, &stored)
+        key_file::write_json(dir, Self::FILE, &stored)
     }
 
     pub fn ca_pem(&self) -> &str {

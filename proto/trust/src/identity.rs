@@ -18,9 +18,6 @@ use tokio::time::sleep;
 
 use crate::{Certificate, JoinToken, Peer, TrustError, key_file};
 
-const KEY_FILE: &str = "identity.key";
-/// Written last: a folder that has it has joined.
-const FILE: &str = "identity.json";
 const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// One Ed25519 key opens links and seals evidence. It never leaves its holder.
@@ -60,6 +57,10 @@ struct Stored {
 }
 
 impl Identity {
+    pub const KEY_FILE: &str = "identity.key";
+    /// Written last: a folder that has it has joined.
+    pub const FILE: &str = "identity.json";
+
     pub(crate) fn assemble(
         key: SigningKey,
         certificate_pem: &str,
@@ -80,14 +81,24 @@ impl Identity {
         })))
     }
 
+    /// The same process under another key.
+    pub fn with_key(&self, key: SigningKey, certificate_pem: &str) -> Result<Self, TrustError> {
+        Self::assemble(
+            key,
+            certificate_pem,
+            self.ca_pem(),
+            self.0.invitation.clone(),
+        )
+    }
+
     /// `None` if the folder has not joined a facility.
     pub fn load(dir: &Path) -> Result<Option<Self>, TrustError> {
-        let path = dir.join(FILE);
+        let path = dir.join(Self::FILE);
         let Some(stored) = key_file::read_json::<Stored>(&path)? else {
             return Ok(None);
         };
         let key = load_key(dir)?.ok_or("it is missing");
-        let key = key.map_err(key_file::damaged(&dir.join(KEY_FILE)))?;
+        let key = key.map_err(key_file::damaged(&dir.join(Self::KEY_FILE)))?;
         let identity = Self::assemble(
             key,
             &stored.certificate_pem,
@@ -112,7 +123,7 @@ impl Identity {
             generation,
             invitation: self.0.invitation.clone(),
         };
-        key_file::write_json(dir, FILE, &stored)
+        key_file::write_json(dir, Self::FILE, &stored)
     }
 
     /// Saves each new certificate and generation from the moment of this call. It never ends.
@@ -277,7 +288,7 @@ pub(super) fn new_key() -> SigningKey {
 }
 
 fn load_key(dir: &Path) -> Result<Option<SigningKey>, TrustError> {
-    let path = dir.join(KEY_FILE);
+    let path = dir.join(Identity::KEY_FILE);
     key_file::read(&path)?
         .map(|pem| SigningKey::from_pkcs8_pem(&pem).map_err(key_file::damaged(&path)))
         .transpose()
@@ -285,5 +296,9 @@ fn load_key(dir: &Path) -> Result<Option<SigningKey>, TrustError> {
 
 fn save_key(dir: &Path, key: &SigningKey) -> Result<(), TrustError> {
     let pem = key.to_pkcs8_pem(Default::default());
-    key_file::write(dir, KEY_FILE, &pem.map_err(TrustError::certificate)?)
+    key_file::write(
+        dir,
+        Identity::KEY_FILE,
+        &pem.map_err(TrustError::certificate)?,
+    )
 }

@@ -290,7 +290,7 @@ fn what_would_stop_the_start_is_a_problem() {
         .examine(&borrowed)
         .says("problem", "config", "control c1");
     fs::remove_file(machine.at("c1/data/raft-log.redb")).unwrap();
-    machine.member("").says("problem", "config", "To rejoin it");
+    machine.member("").says("problem", "config", "has lost");
     run(&mut labfabric(&["doctor", "--config", "/no/such"])).assert_failed(2, "is not a file");
 }
 

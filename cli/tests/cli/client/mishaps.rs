@@ -86,10 +86,6 @@ fn a_member_with_an_empty_disk_does_not_start_and_says_how_to_rejoin() {
     let mut lab = Lab::start(&["--controls", "3", "--benches", "1"]);
     lab.kill("c3");
     let data = lab.dir.join("c3/data");
-    fs::remove_file(data.join("raft-log.redb")).unwrap();
-    let refused = lab.restart("c3").finish();
-    assert_shows(refused, 1, &["will not vote", "labfabric join-token"]);
-
     fs::remove_dir_all(&data).unwrap();
     let refused = lab.restart("c3").finish();
     assert_shows(refused, 1, &["lost its disk", "labfabric join-token"]);

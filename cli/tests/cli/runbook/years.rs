@@ -191,6 +191,9 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
         .types("c2", "backup --out facility.backup")
         .success();
     let first = archive_files(&c2.join("data")).into_iter().min().unwrap();
+    // A folder in the place of the draft keeps it from storing another copy.
+    let draft = first.with_file_name(".draft");
+    fs::create_dir(&draft).unwrap();
     fs::write(&first, "{").unwrap();
     operator
         .types("c2", "backup --out facility.backup")
@@ -204,6 +207,7 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
         .types("c2", "member remove c1 --reason decommissioned")
         .assert_failed(1, "no other member has yet copied");
     member.terminate().success();
+    fs::remove_dir(draft).unwrap();
     let _c2 = operator.starts("c2", "control --config control.toml");
     eventually(|| first.exists().then_some(()).ok_or("not copied again"));
     operator.types("c2", whole).success();

@@ -18,6 +18,8 @@ use super::{Effects, Fork, Outcome, PublicKey, RowKey, State};
 #[serde(rename_all = "snake_case")]
 pub enum Maintenance {
     RemoveMember(Name),
+    /// A member, its former key and its new one.
+    Readmit(Name, PublicKey, PublicKey),
     /// Each of these three names a key, so that a late copy cannot touch the bench's successor.
     Retire(Name, PublicKey),
     Certify(Name, PublicKey, String),
@@ -49,6 +51,9 @@ impl State {
                 roster.members.remove(&name);
                 roster.replaced.insert(id);
                 effects.changed.insert(RowKey::Roster);
+            }
+            Maintenance::Readmit(name, former, key) => {
+                return self.readmit(name, former, key, effects);
             }
             Maintenance::Retire(name, _) => self.retire(name, effects),
             Maintenance::Certify(name, _, pem) => {

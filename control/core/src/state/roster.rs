@@ -15,6 +15,9 @@ use super::{Bench, Effects, Outcome, RowKey, State};
 
 pub type NodeId = u64;
 
+/// The reason with which a member that has lost its place is refused.
+pub const DISMISSED: &str = "dismissed";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublicKey([u8; 32]);
 
@@ -192,6 +195,30 @@ impl State {
                 effects.changed.insert(RowKey::Bench(name));
             }
         }
+        Ok(Outcome::Done)
+    }
+
+    /// A member whose copy is damaged begins again under a new key, and so under a new raft id.
+    pub(super) fn readmit(
+        &mut self,
+        name: Name,
+        former: PublicKey,
+        key: PublicKey,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
+        let held = self.roster.members.get(&name);
+        if held == Some(&key) {
+            return Ok(Outcome::Unchanged);
+        }
+        if held != Some(&former) || self.roster.has_had(&key) {
+            let message =
+                format!("{name} has been removed, or another process has taken its place");
+            return Err(MhsError::new(Code::Forbidden, message).reason(DISMISSED));
+        }
+        let roster = Arc::make_mut(&mut self.roster);
+        roster.members.insert(name, key);
+        roster.replaced.insert(former.node_id());
+        effects.changed.insert(RowKey::Roster);
         Ok(Outcome::Done)
     }
 

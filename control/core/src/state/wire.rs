@@ -127,6 +127,7 @@ message!(Lease => entry::Lease { tenant, device_ids, asked, ttl_s, expires_at, r
 
 oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
     RemoveMember(name),
+    Readmit(name, former_key, key) = entry::ReadmitMember,
     Retire(bench, key) = entry::RetireBench,
     Certify(bench, key, certificate_pem) = entry::CertifyBench,
     Fork(bench, key, reason) = entry::ForkFound,

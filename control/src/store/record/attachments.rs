@@ -1,15 +1,18 @@
 //! Which artifacts the receipts name, whose they are, and which this member has yet to copy.
+//! Also which archive files it has had, so that it misses one that disappears.
 
+use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use fabric_control_core::state::Attachment;
+use fabric_evidence::read_pages;
 use fabric_schemas::{DeviceId, Digest};
 use redb::{
     ReadableDatabase, ReadableTable, ReadableTableMetadata, TableDefinition, WriteTransaction,
 };
 
 use super::Record;
-use crate::store::{StoreError, write};
+use crate::store::{StoreError, StoredFile, write};
 
 type Hash = [u8; 32];
 
@@ -17,6 +20,9 @@ type Hash = [u8; 32];
 const NAMED: TableDefinition<(Hash, &str, &str), &str> = TableDefinition::new("artifacts");
 /// The device whose bench has it, by digest.
 const WANTED: TableDefinition<Hash, &str> = TableDefinition::new("artifacts_wanted");
+
+/// By their first and last receipts.
+const ARCHIVES: TableDefinition<(u64, u64), ()> = TableDefinition::new("archives");
 
 pub(super) fn note<'a>(
     transaction: &WriteTransaction,
@@ -26,6 +32,7 @@ pub(super) fn note<'a>(
         transaction.open_table(NAMED)?,
         transaction.open_table(WANTED)?,
     );
+    transaction.open_table(ARCHIVES)?;
     for it in attachments {
         let (digest, device) = (it.digest.0, it.device_id.as_str());
         named.insert((digest, device, it.owner.as_str()), it.media_type.as_str())?;
@@ -35,12 +42,71 @@ pub(super) fn note<'a>(
 }
 
 impl Record {
-    /// For receipts that this member first meets in an archive file.
-    pub fn want(&self, attachments: &[Attachment]) -> Result<(), StoreError> {
-        write(&self.0, |transaction| note(transaction, attachments))
+    /// Notes a sound archive file. Its receipts may name artifacts that this member has never met.
+    pub fn note_archive(&self, file: StoredFile, bytes: &[u8]) -> Result<(), StoreError> {
+        let StoredFile::Archive { first, last } = file else {
+            return Ok(());
+        };
+        let mut attachments = Vec::new();
+        for page in read_pages(bytes) {
+            let receipts = page.map_err(StoreError::of_decoder)?.receipts;
+            attachments.extend(receipts.iter().flat_map(Attachment::all_of));
+        }
+        write(&self.0, |transaction| {
+            note(transaction, &attachments)?;
+            transaction
+                .open_table(ARCHIVES)?
+                .insert((first, last), ())?;
+            Ok(())
+        })
     }
 
-    pub fn want_again(&self, digest: Digest) -> Result<(), StoreError> {
+    pub fn noted_archives(&self) -> Result<BTreeSet<StoredFile>, StoreError> {
+        let table = self.0.begin_read()?.open_table(ARCHIVES)?;
+        let files = table.iter()?.map(|row| {
+            let (first, last) = row?.0.value();
+            Ok(StoredFile::Archive { first, last })
+        });
+        files.collect()
+    }
+
+    /// The lowest digest above `after` that a receipt names.
+    pub fn next_artifact(&self, after: Option<Digest>) -> Result<Option<Digest>, StoreError> {
+        let table = self.0.begin_read()?.open_table(NAMED)?;
+        // No device's id sorts after this.
+        let last_device = char::MAX.to_string();
+        let from = after.map_or(([0; 32], "", ""), |it| (it.0, last_device.as_str(), ""));
+        let next = table.range(from..)?.next().transpose()?;
+        Ok(next.map(|(key, _)| Digest(key.value().0)))
+    }
+
+    /// Whether this member has had a sound copy of the file, and has not noted its loss.
+    pub(in crate::store) fn holds(&self, file: StoredFile) -> Result<bool, StoreError> {
+        let view = self.0.begin_read()?;
+        match file {
+            StoredFile::Archive { first, last } => {
+                Ok(view.open_table(ARCHIVES)?.get((first, last))?.is_some())
+            }
+            StoredFile::Artifact(Digest(digest)) => {
+                let named = view.open_table(NAMED)?;
+                let first = named.range((digest, "", "")..)?.next().transpose()?;
+                let is_named = first.is_some_and(|(key, _)| key.value().0 == digest);
+                Ok(is_named && view.open_table(WANTED)?.get(digest)?.is_none())
+            }
+        }
+    }
+
+    pub(in crate::store) fn note_lost(&self, file: StoredFile) -> Result<(), StoreError> {
+        match file {
+            StoredFile::Artifact(digest) => self.want_again(digest),
+            StoredFile::Archive { first, last } => write(&self.0, |transaction| {
+                transaction.open_table(ARCHIVES)?.remove((first, last))?;
+                Ok(())
+            }),
+        }
+    }
+
+    fn want_again(&self, digest: Digest) -> Result<(), StoreError> {
         write(&self.0, |transaction| {
             let named = transaction.open_table(NAMED)?;
             let first = named.range((digest.0, "", "")..)?.next().transpose()?;

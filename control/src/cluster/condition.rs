@@ -1,0 +1,120 @@
+//! Whether this member's copy can be trusted, and what the other members say of theirs.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::{Code, MhsError, Name};
+use fabric_storage::Damage;
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use super::Cluster;
+use crate::peer::{self, Condition, Request};
+
+const ASK_EVERY: Duration = Duration::from_secs(1);
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+/// Of one other member.
+const MAX_ALARMS: usize = 16;
+
+const DATABASE_REMEDY: &str = "It repairs itself once a majority of the voters is sound and in \
+    touch. If the alarm lasts, see \"A member's database is damaged\" in the runbook.";
+const FILE_REMEDY: &str = "It takes a copy from a member or bench that has one. If the alarm \
+    lasts, see \"A member has lost a file\" in the runbook.";
+
+fn damaged(damage: Damage) -> MhsError {
+    let error = MhsError::new(Code::Unavailable, damage.to_string()).reason("damaged");
+    error.remedy("Use another member. This one still passes stops.")
+}
+
+impl Cluster {
+    /// Refuses to let anything be served from a copy that is damaged, or that the majority contradicts.
+    pub fn check_copy(&self) -> Result<(), MhsError> {
+        match self.health.damage() {
+            Some(damage) => Err(damaged(damage)),
+            None => self.check_not_outvoted(),
+        }
+    }
+
+    /// A member that may have lost its vote or its log must neither vote nor acknowledge an entry.
+    pub fn check_log(&self) -> Result<(), MhsError> {
+        self.health
+            .log_damage()
+            .map_or(Ok(()), |it| Err(damaged(it)))
+    }
+
+    /// This member takes no further part in raft under its present id.
+    pub async fn leave_raft(&self) {
+        self.resign().await;
+        if let Err(error) = self.raft.shutdown().await {
+            tracing::error!(%error, "raft did not end cleanly");
+        }
+    }
+
+    pub fn condition(&self) -> Condition {
+        let alarm = |message, remedy: &str| Alarm {
+            kind: AlarmKind::Damage,
+            process: self.name.clone(),
+            message,
+            remedy: remedy.to_owned(),
+        };
+        let database = self.health.damage();
+        let database = database.map(|damage| alarm(damage.to_string(), DATABASE_REMEDY));
+        let files = self.file_store.first_loss().map(|(first, count)| {
+            let mut message = format!("{} is damaged or missing", first.display());
+            if count > 1 {
+                message += &format!(", and so are {} more files", count - 1);
+            }
+            alarm(message, FILE_REMEDY)
+        });
+        Condition {
+            has_authority: self.authority().is_ok(),
+            alarms: database.into_iter().chain(files).collect(),
+        }
+    }
+
+    /// This member's, and those of the members that it is in touch with.
+    pub fn damage_alarms(&self) -> Vec<Alarm> {
+        let mut alarms = self.condition().alarms;
+        let others = self.conditions.read();
+        alarms.extend(others.values().flat_map(|it| it.alarms.clone()));
+        alarms
+    }
+
+    /// The other members that are sound, and in touch with a quorum.
+    pub fn sound_members(&self) -> BTreeSet<Name> {
+        let others = self.conditions.read();
+        let sound = others.iter().filter(|(_, it)| it.has_authority);
+        sound.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub async fn keep_asking_conditions(&self) {
+        loop {
+            let linked = self.peers.linked().borrow().clone();
+            let answers = linked.into_iter().map(async |member| {
+                let asked = peer::ask(&self.peers, &member, &Request::Condition, ANSWER_WITHIN);
+                let mut condition: Condition = asked.await.ok()?;
+                condition.alarms.truncate(MAX_ALARMS);
+                Some((member, condition))
+            });
+            let answers = join_all(answers).await;
+            *self.conditions.write() = answers.into_iter().flatten().collect();
+            sleep(ASK_EVERY).await;
+        }
+    }
+
+    pub async fn watch_for_damage(&self) {
+        let mut logged = None;
+        loop {
+            let damage = self.health.damage();
+            if let Some(new) = damage.as_ref().filter(|_| damage != logged) {
+                tracing::error!("ALARM: {new}. {DATABASE_REMEDY}");
+                logged = damage;
+            }
+            if self.check_log().is_err() {
+                return self.leave_raft().await;
+            }
+            sleep(ASK_EVERY).await;
+        }
+    }
+}
