@@ -109,7 +109,7 @@ pub enum Command {
     Lockout(access::Lockout),
     /// Take a control member out of the cluster
     Member(Verbs<access::Member>),
-    /// Retire a bench, or give its name a new computer, key and chain
+    /// Retire a bench, recover it from damage, or give its name a new computer, key and chain
     Bench(Verbs<access::Bench>),
     /// Show the facility's settings, or replace them with a file's
     Settings(access::Settings),

@@ -213,6 +213,7 @@ methods! {
         "mhs.subscribe"                events::Subscribe             => Subscribed,        Session  Query  Required Harmless;
         "mhs.unsubscribe"              events::Unsubscribe           => Unsubscribed,      Session  Query  Optional Harmless;
         "x-fabric.status"              cluster::GetStatus            => ClusterStatus,     Anyone   Query  Optional Harmless;
+        "x-fabric.benches.recover"     cluster::RecoverBench         => RecoveredBench,    Operator Effect Optional Never;
         "mhs.conformance.report"       cluster::GetConformanceReport => Value,             Anyone   Query  Optional Harmless;
         "x-fabric.extensions.list"     cluster::ListExtensions       => ExtensionList,     Anyone   Query  Optional Harmless;
         "x-fabric.extensions.publish"  cluster::PublishEvent         => Receipt,           Session  Effect Required Never;

@@ -7,6 +7,7 @@
 mod calls;
 mod drivers;
 mod lineage;
+mod recovery;
 mod reports;
 
 use std::collections::{HashMap, VecDeque};
@@ -31,6 +32,8 @@ use tokio::time::{timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use self::drivers::{Drivers, Job, StopThread};
+#[cfg(test)]
+pub use self::recovery::FacilityRecord;
 use crate::context::Context;
 use crate::error::abort_on_panic;
 use crate::fitting::Fitting;
@@ -56,6 +59,7 @@ pub struct Bench {
     rearm: Arc<Notify>,
     /// Held for the whole of a reload.
     reloading: tokio::sync::Mutex<()>,
+    recoveries: recovery::Orders,
     started: CancellationToken,
     drained: CancellationToken,
 }
@@ -120,6 +124,7 @@ impl Bench {
             stop_thread: StopThread::start(),
             rearm: Arc::default(),
             reloading: tokio::sync::Mutex::default(),
+            recoveries: recovery::Orders::default(),
             started: CancellationToken::new(),
             drained: CancellationToken::new(),
         });
@@ -215,6 +220,9 @@ impl Bench {
     /// True once the facility holds all that this bench has recorded; false if no member is linked.
     async fn shipped(&self) -> bool {
         let context = &self.context;
+        if !context.journal.is_sound() {
+            return false;
+        }
         // It follows every receipt that still waits for the disk.
         let is_written = context.journal.submit(Record::Checkpoint).await.is_ok();
         let end = *context.journal.head().borrow();

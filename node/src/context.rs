@@ -77,6 +77,9 @@ impl Context {
             return Err(error.reason("shutting_down"));
         }
         self.continuity.borrow().for_core().check()?;
+        if (self.journal.incident()).is_some_and(|it| it.awaits_operator()) {
+            return Err(fabric_node_core::damaged());
+        }
         let healthy = self.journal.is_healthy();
         healthy.then_some(()).ok_or_else(write_failed)
     }

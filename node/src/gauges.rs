@@ -165,6 +165,7 @@ impl Gauges for BenchGauges {
         let context = &self.bench.context;
         match gauge {
             Gauge::Ready => to.flag(context.readiness().is_ok(), &[]),
+            Gauge::Alarms => to.alarms(&context.name, &self.bench.alarms()),
             Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
             Gauge::CertificateExpiry => to.expiry("link", self.identity.expires_at()),
             Gauge::MembersLinked => to.value(self.uplink.members().borrow().len() as f64, &[]),

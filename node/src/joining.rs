@@ -62,6 +62,10 @@ pub fn finish_succession(folder: &Path) -> Result<(), NodeError> {
     if Identity::load(&former)?.is_none() {
         Identity::load(folder)?.map_or(Ok(()), |own| own.save(&former))?;
     }
+    journal::settle(&*journal::file_disk(folder)).map_err(|cause| NodeError::Journal {
+        path: folder.join(journal::DATABASE),
+        cause,
+    })?;
     for file in journal::FILES.iter().filter(|it| folder.join(it).exists()) {
         rename(&folder.join(file), &former.join(file)).map_err(unusable)?;
     }

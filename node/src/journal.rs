@@ -3,13 +3,26 @@
 //!
 //! An entry is durable once it is in the [`log`]. The [`index`] moves entries into redb, many at a
 //! time, and until then the [`backlog`] answers for them.
+//!
+//! Whatever is read is checked first. Damage begins an [`Incident`]: [`salvage`] builds new files
+//! from what is left, and the journal vouches for no command id until an operator has agreed.
 
+mod artifacts;
 mod backlog;
+mod disk;
+mod documents;
+mod draft;
 mod entry;
+mod format2;
+mod frames;
 mod history;
+mod incident;
 mod index;
 mod log;
+mod recovery;
 mod replay;
+mod salvage;
+mod scrub;
 mod tables;
 #[cfg(test)]
 pub mod test_disk;
@@ -18,67 +31,73 @@ mod tests;
 mod view;
 mod writer;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_evidence::Genesis;
-use fabric_fault_points::{create_database, create_file};
 use fabric_node_core::{Filing, JournalReply, Query, Recorded, RequestId, Write, write_failed};
+use fabric_proto::bench::ArtifactChunk;
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, MhsError};
-use redb::{Database, ReadableDatabase};
+use fabric_storage::frame::FrameError;
+use fabric_storage::{Damage, OpenError};
 use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use self::backlog::Known;
-pub use self::entry::Record;
-use self::entry::{CommandKey, Filed, text_of};
+pub use self::disk::{DATABASE, Disk, LOG_FILES, file_disk};
+pub use self::entry::{CommandKey, Record};
+use self::entry::{Filed, text_of};
 pub use self::history::Continuity;
+use self::incident::Health;
+pub use self::incident::{Consent, Incident};
 use self::index::Index;
-use self::log::{Log, Segments};
+pub use self::salvage::Counts;
 pub use self::view::{Chained, View};
 use self::writer::{Submitted, Waiter, Writer};
 
-/// In the data folder: the log's two files, and the database.
-pub const FILES: [&str; 3] = ["journal.wal0", "journal.wal1", "journal.redb"];
-const CACHE_BYTES: usize = 8 * 1024 * 1024;
+/// What a journal consists of, in the data folder.
+pub const FILES: [&str; 4] = [artifacts::FOLDER, LOG_FILES[0], LOG_FILES[1], DATABASE];
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 pub enum JournalError {
     #[error(transparent)]
     Store(redb::Error),
-    #[error("a stored record cannot be read: {0}")]
-    Record(#[from] serde_json::Error),
+    #[error(transparent)]
+    File(#[from] redb::BackendError),
+    #[error(transparent)]
+    Folder(#[from] std::io::Error),
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+    #[error("a stored document cannot be read: {0}")]
+    Document(#[from] serde_json::Error),
+    #[error("a stored frame cannot be read: {0}")]
+    Payload(#[from] postcard::Error),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
     #[error("it has format version {0}, which needs a newer Labfabric than this one")]
     Newer(u64),
+    #[error("it has a frame of version {0}, which needs a newer Labfabric than this one")]
+    NewerFrame(u8),
     #[error("it is closed after a disk error")]
     Closed,
-    #[error(transparent)]
-    Log(#[from] redb::BackendError),
-    #[error("its log cannot be read: {0}")]
-    Frame(#[from] postcard::Error),
     #[error("more is waiting for its database than it can hold")]
     Behind,
 }
 
-/// Opens the database, at the start and again after an I/O error.
-type OpenDatabase = Box<dyn Fn() -> Result<Database, redb::DatabaseError> + Send + Sync>;
-
-pub struct Disk {
-    database: OpenDatabase,
-    segments: Segments,
+impl From<OpenError> for JournalError {
+    fn from(error: OpenError) -> Self {
+        match error {
+            OpenError::Damaged(damage) => damage.into(),
+            OpenError::Database(error) => error.into(),
+        }
+    }
 }
 
-pub fn file_disk(folder: &Path) -> Result<Disk, JournalError> {
-    let [first, second, path] = FILES.map(|name| folder.join(name));
-    let segment = |path| create_file(path).map_err(redb::BackendError::from);
-    let open = move || create_database(Database::builder().set_cache_size(CACHE_BYTES), &path);
-    Ok(Disk {
-        database: Box::new(open),
-        segments: [segment(&first)?, segment(&second)?],
-    })
+/// Completes a replacement of the journal's files that a crash cut short, so that [`FILES`] are all.
+pub fn settle(disk: &dyn Disk) -> Result<(), JournalError> {
+    draft::finish(disk)
 }
 
 /// What the journal held when it was opened.
@@ -110,21 +129,21 @@ pub struct Journal {
 
 impl Journal {
     /// Opens the journal. An empty one starts its chain from `genesis`.
-    pub fn open(disk: Disk, genesis: Genesis) -> Result<(Self, Recovered), JournalError> {
-        let database = (disk.database)()?;
-        tables::prepare(&database, &genesis)?;
-        let genesis = View::new(database.begin_read()?).genesis()?;
-        let mut log = Log::new(disk.segments, genesis.digest());
-        let start = replay::replay(&mut log, &database)?;
-
+    pub fn open(disk: Arc<dyn Disk>, genesis: Genesis) -> Result<(Self, Recovered), JournalError> {
+        let mut start = replay::open(&*disk, &genesis)?;
+        start.recovered.bench.is_damaged =
+            (start.incident.as_ref()).is_some_and(Incident::awaits_operator);
         let clock = RunningTime {
             opened: Instant::now(),
-            earlier_ms: start.running_ms,
+            earlier_ms: start.position.running_ms,
         };
-        let index = Index::new(disk.database, database, start.indexed, start.backlog);
-        let index = Arc::new(index);
+        let files = start.files.map(|it| (it.log, (it.database, it.checker)));
+        let (log, database) = files.unzip();
+        let index = Arc::new(Index::new(disk, Health::new(start.incident)));
+        index.adopt(database, start.indexed, start.backlog);
+        let genesis = start.genesis;
         let journal = Self {
-            writer: Writer::start(log, index.clone(), clock, start.head),
+            writer: Writer::start(log, index.clone(), genesis.clone(), clock, start.position),
             chain: genesis.digest(),
             index,
             clock,
@@ -179,13 +198,10 @@ impl Journal {
     pub async fn answer(&self, query: Query) -> JournalReply {
         let found = match query {
             Query::Outcome { devices, command } => {
-                let mut found = Ok(None);
-                for device in &devices {
-                    if matches!(found, Ok(None)) {
-                        found = self.outcome(device, command).await;
-                    }
+                match self.first_outcome(&devices, command).await {
+                    Ok(None) => self.check_not_lost(command).map(|()| None),
+                    found => found,
                 }
-                found
             }
             Query::Operation(id) => self.read(move |view| view.operation(&id)).await,
             Query::Tally(session) => {
@@ -195,10 +211,24 @@ impl Journal {
         JournalReply::Found(found.map(|it| it.map(Box::new)))
     }
 
+    /// The outcome under the first of a device's names that has one.
+    pub async fn first_outcome(
+        &self,
+        names: &[DeviceId],
+        command: CommandId,
+    ) -> Result<Option<Recorded>, MhsError> {
+        for device in names {
+            if let Some(found) = self.outcome(device, command).await? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
     /// True if it is known, without the disk, that the command has no outcome.
     pub fn is_unseen(&self, device: &DeviceId, command: CommandId) -> bool {
-        self.index
-            .backlog(|it| it.is_unseen(&(device.clone(), command)))
+        let key = (device.clone(), command);
+        self.index.backlog(|it| it.is_unseen(&key)) && self.check_not_lost(command).is_ok()
     }
 
     /// The receipt that a retry of this command is answered with. An id that was made at about the
@@ -255,6 +285,20 @@ impl Journal {
         }
     }
 
+    /// Part of an artifact. None if there is none, or an `owner` is named whose it is not.
+    pub async fn artifact(
+        &self,
+        owner: Option<String>,
+        device: DeviceId,
+        digest: Digest,
+        offset: u64,
+    ) -> Result<Option<ArtifactChunk>, MhsError> {
+        self.read(|_| Ok(())).await?;
+        let read =
+            self.step(move |index| index.artifact(owner.as_deref(), &device, digest, offset));
+        read.await.map_err(|error| self.unreadable(error))
+    }
+
     /// Reads from one consistent view, which holds all that was durable at the call.
     pub async fn read<T: Send + 'static>(
         &self,
@@ -265,23 +309,34 @@ impl Journal {
         self.read_database(read).await
     }
 
-    /// On a thread that may wait for the disk.
     async fn read_database<T: Send + 'static>(
         &self,
         read: impl FnOnce(&View) -> Result<T, JournalError> + Send + 'static,
     ) -> Result<T, MhsError> {
-        let index = self.index.clone();
-        let found = tokio::task::spawn_blocking(move || index.view(read)).await;
-        let found = found.map_err(|error| self.unreadable(error))?;
+        let found = self.step(move |index| index.view(read)).await;
         found.map_err(|error| self.unreadable(error))
     }
 
-    fn unreadable(&self, cause: impl std::fmt::Display) -> MhsError {
-        // Writing shows whether the database must be reopened.
+    /// On a thread that may wait for the disk.
+    async fn step<T: Send + 'static>(
+        &self,
+        step: impl FnOnce(&Index) -> Result<T, JournalError> + Send + 'static,
+    ) -> Result<T, JournalError> {
+        let index = self.index.clone();
+        let done = tokio::task::spawn_blocking(move || step(&index)).await;
+        done.map_err(std::io::Error::from)?
+    }
+
+    fn unreadable(&self, cause: JournalError) -> MhsError {
+        // Writing shows whether the database must be reopened or rebuilt.
         self.index.hurry(1);
         drop(self.submit(Record::Checkpoint));
         let message = format!("the bench cannot read its journal: {cause}");
-        MhsError::new(Code::Internal, message).reason("journal_read_failed")
+        let reason = match cause {
+            JournalError::Damaged(_) => fabric_node_core::DAMAGED,
+            _ => "journal_read_failed",
+        };
+        MhsError::new(Code::Internal, message).reason(reason)
     }
 
     /// Writes what is queued, if the disk allows, and closes the database.

@@ -12,6 +12,7 @@ mod fitting;
 mod gauges;
 mod joining;
 mod journal;
+mod keys;
 mod local;
 mod reload;
 mod start;
@@ -20,4 +21,5 @@ mod tests;
 mod uplink;
 
 pub use error::NodeError;
-pub use start::{LOCAL_TOKEN_FILE, check, is_running, run};
+pub use keys::LOCAL_TOKEN_FILE;
+pub use start::{check, is_running, run};

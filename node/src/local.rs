@@ -200,6 +200,7 @@ impl Endpoint for LocalEndpoint {
         };
         ClusterStatus {
             benches: vec![own],
+            alarms: self.bench.alarms(),
             ..ClusterStatus::default()
         }
     }

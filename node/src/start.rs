@@ -9,10 +9,9 @@ use fabric_config::BenchConfig;
 use fabric_evidence::{Genesis, key_id};
 use fabric_link::{FacilityClock, LinkError, Uplink};
 use fabric_proto::Role;
-use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{DeviceId, EndpointId, Name, Timestamp};
 use fabric_server::ServeOptions;
-use fabric_trust::{Identity, JoinToken, key_file};
+use fabric_trust::{Identity, JoinToken};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -25,10 +24,8 @@ use crate::journal::{self, Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
 use crate::reload::Reloader;
 use crate::uplink::keep_in_touch;
-use crate::{NodeError, joining};
+use crate::{NodeError, joining, keys};
 
-/// In the data folder: the operator's token for the bench's own endpoint.
-pub const LOCAL_TOKEN_FILE: &str = "local.token";
 const LOCK_FILE: &str = "lock";
 
 /// Loads every profile and applies the site limits. It writes nothing and opens no port.
@@ -66,7 +63,7 @@ pub async fn run(
     let folder = &config.data_dir;
     let _only_process = lock(folder)?;
     joining::finish_succession(folder)?;
-    let joined = Identity::load(folder)?;
+    let joined = keys::load_identity(folder)?;
     let (role, facility, name) = match (&joined, &token) {
         (Some(identity), _) => (identity.role(), identity.facility(), identity.name()),
         (None, Some(token)) => (token.role, &token.facility, &token.name),
@@ -79,11 +76,12 @@ pub async fn run(
     let address = config.listen;
     let listener = TcpListener::bind(address).await;
     let listener = listener.map_err(|cause| NodeError::Listen { address, cause })?;
-    let local_token = local_token(folder)?;
+    let local_token = keys::local_token(folder)?;
     let identity = match joining::enrol(folder, joined, token, &config.discovery, &shutdown).await {
         Err(NodeError::Link(LinkError::Cancelled)) => return Ok(()),
         identity => identity?,
     };
+    keys::check_identity(folder, &identity);
 
     let (journal, recovered) = open_journal(folder, &identity)?;
     let clock = FacilityClock::new(identity.issued_at());
@@ -100,6 +98,8 @@ pub async fn run(
                 .clone()
                 .run_until_cancelled_owned(identity.keep_saved(folder)),
         );
+        let checking = keys::keep_checking(folder.clone(), identity.clone());
+        tokio::spawn(doors.clone().run_until_cancelled_owned(checking));
         let discovery = config.discovery.clone();
         let uplink = Uplink::start(
             identity.clone(),
@@ -178,29 +178,15 @@ pub fn is_running(folder: &Path) -> bool {
     lock.is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-fn local_token(folder: &Path) -> Result<String, NodeError> {
-    let path = folder.join(LOCAL_TOKEN_FILE);
-    match key_file::read(&path)? {
-        Some(text) if text.trim().is_empty() => Err(NodeError::EmptyToken(path)),
-        Some(text) => Ok(text.trim().to_owned()),
-        None => {
-            let token = generate_token();
-            key_file::write(folder, LOCAL_TOKEN_FILE, &format!("{token}\n"))?;
-            Ok(token)
-        }
-    }
-}
-
 fn open_journal(folder: &Path, identity: &Identity) -> Result<(Journal, Recovered), NodeError> {
-    let [.., path] = journal::FILES.map(|name| folder.join(name));
+    let path = folder.join(journal::DATABASE);
     let own = Genesis::of_bench(
         identity.endpoint_id(),
         Timestamp::now().max(identity.issued_at()),
         identity.name().clone(),
         key_id(&identity.signing_key().verifying_key()),
     );
-    let opened = file_disk(folder).and_then(|disk| Journal::open(disk, own.clone()));
-    let (journal, recovered) = match opened {
+    let (journal, recovered) = match Journal::open(file_disk(folder), own.clone()) {
         Ok(opened) => opened,
         Err(cause) => return Err(NodeError::Journal { path, cause }),
     };

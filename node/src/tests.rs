@@ -2,6 +2,7 @@
 //! need none of those are tested in `fabric-node-core`, on virtual time.
 
 mod crashes;
+mod damage;
 #[path = "../core/src/tests/fixtures.rs"]
 #[allow(dead_code, reason = "the core's tests use the rest")]
 mod fixtures;

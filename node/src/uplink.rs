@@ -119,6 +119,8 @@ pub async fn keep_in_touch(whole: Arc<Bench>, uplink: Uplink, key: SigningKey) {
             tell_of_reloads(bench, &uplink),
             ship_evidence(&whole, &uplink, &key),
             whole.tend_lineage(&uplink),
+            whole.tend_damage(&uplink),
+            bench.journal.keep_scrubbing(),
         )
     };
     bench.parting.run_until_cancelled(duties).await;
@@ -171,6 +173,10 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
     let mut backoff = Backoff::random(FIRST_RETRY, SLOWEST_RETRY);
     let mut members = uplink.members();
     while members.wait_for(|linked| !linked.is_empty()).await.is_ok() {
+        if !bench.journal.is_sound() {
+            bench.journal.until_sound().await;
+            recorded = None;
+        }
         let shipped = match recorded {
             Some(recorded) => ship_batch(bench, uplink, key, recorded).await,
             None => uplink.recorded().await,
@@ -182,6 +188,8 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
                 backoff.reset();
                 gather(bench, head).await;
             }
+            // A gap that damage has left is no fork.
+            Err(_) if !bench.journal.is_sound() => {}
             Err(error) if error.code == Code::ChainBroken => {
                 if error.has_reason(FORK) {
                     whole.fork();
@@ -229,6 +237,9 @@ async fn ship_batch(
     let room = usize::try_from(durable.seq.saturating_sub(recorded.seq));
     let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
     let page = (bench.journal.after(recorded.seq, limit, MAX_BATCH_BYTES)).await?;
+    if !bench.journal.is_sound() {
+        return Err(fabric_node_core::damaged());
+    }
     let (Some(first), Some(last)) = (page.first(), page.last()) else {
         return Err(forked(recorded));
     };

@@ -154,6 +154,10 @@ pub enum BenchCall {
     Unwatch { subscription_id: SubscriptionId },
     /// Reply: `Metrics`.
     Metrics,
+    /// Reply: `Alarms`.
+    Alarms,
+    /// Has a damaged bench go on. Reply: `Recovered`.
+    Recover(RecoveryOrder),
     /// Reply: `Artifact`.
     Artifact {
         /// If set, only an artifact of this principal's own commands is given.
@@ -248,6 +252,29 @@ impl Origin {
             token_id: caller.credential().token_id.clone(),
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RecoveryOrder {
+    pub by: Principal,
+    pub reason: String,
+    /// The bench goes on with what it has saved, and reads the facility's record when it can.
+    pub without_record: bool,
+    pub ordered_at: Timestamp,
+}
+
+/// The counts of receipts are known only with the facility's record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RecoveryReport {
+    /// Of the journal.
+    pub was_damaged: bool,
+    /// Taken from the record.
+    pub restored: u64,
+    /// Destroyed before the record had them.
+    pub lost: u64,
+    /// They followed a lost one, and so have a new place in the chain.
+    pub moved: u64,
+    pub artifacts_set_aside: u64,
 }
 
 /// Tokens, each with the time at which it was revoked.

@@ -56,6 +56,8 @@ pub enum Appended {
 pub enum Question {
     /// The next page of what earlier holders of its name have left. Reply: `Inherited`.
     Inherit(LineageCursor),
+    /// As `Inherit`, with the bench's own chain last. A damaged bench asks it.
+    Recall(LineageCursor),
     /// How many receipts of the bench's chain have moved to the archive. Reply: `Archived`.
     Archived,
     /// The bench does not continue its chain, for this reason. Reply: `Done`, once that is recorded.

@@ -3,6 +3,7 @@
 //! Each kind of reply holds a type of its own. The side that answers converts with `into()`, and
 //! the side that asked with `try_into()`, which fails if the reply is of another kind.
 
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::status::SafetyStatus;
@@ -10,7 +11,9 @@ use fabric_schemas::{Code, MhsError, RawJson, json};
 use serde::{Deserialize, Serialize};
 
 use crate::LineagePage;
-use crate::bench::{ArtifactChunk, EventBatch, OperationSummary, SessionTally, WatchTally};
+use crate::bench::{
+    ArtifactChunk, EventBatch, OperationSummary, RecoveryReport, SessionTally, WatchTally,
+};
 use crate::preflight::Finding;
 
 /// Declares an enum, and the conversions to and from the type that each variant holds.
@@ -68,6 +71,8 @@ replies! {
         /// The bench's `/metrics`.
         Metrics(String),
         Artifact(ArtifactChunk),
+        Alarms(Vec<Alarm>),
+        Recovered(RecoveryReport),
     }
 }
 

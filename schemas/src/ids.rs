@@ -339,6 +339,8 @@ impl CapabilityId {
     pub const DESCRIBED: &str = "x-cap.labfabric.described.v1";
     /// A device was taken out of its bench's configuration.
     pub const REMOVED: &str = "x-cap.labfabric.removed.v1";
+    /// An operator has had a bench go on after damage to its journal.
+    pub const RECOVERED: &str = "x-cap.labfabric.recovered.v1";
     /// A bench's record of taking a device to its safe state unasked.
     pub const SAFE_STATE: &str = "x-cap.labfabric.safe_state.v1";
     /// The record of a principal that passed a soft threshold.

@@ -2,6 +2,7 @@
 
 mod backups;
 mod benches;
+mod damage;
 mod member_alarms;
 mod members;
 mod years;
@@ -24,6 +25,7 @@ const TESTS: &[&str] = &[
     include_str!("runbook.rs"),
     include_str!("runbook/backups.rs"),
     include_str!("runbook/benches.rs"),
+    include_str!("runbook/damage.rs"),
     include_str!("runbook/member_alarms.rs"),
     include_str!("runbook/members.rs"),
     include_str!("runbook/years.rs"),

@@ -7,6 +7,7 @@ mod actions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_control_core::coordinator::{
     Action, Answer, CallId, Coordinator, Event, HeldStop, LinkId, unstored_stop,
@@ -17,6 +18,7 @@ use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
 use fabric_proto::{Hello, Welcome};
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -30,6 +32,10 @@ use super::recorder::{Recorder, with_context};
 use super::tasks::Tasks;
 use crate::cluster::Cluster;
 use crate::store::{LogStore, StoreError};
+
+const ASK_FOR_ALARMS_EVERY: Duration = Duration::from_secs(1);
+/// Of one bench.
+const MAX_ALARMS: usize = 128;
 
 #[derive(Clone)]
 pub struct Linked {
@@ -52,6 +58,8 @@ struct Shared {
 struct Inner {
     coordinator: Coordinator,
     links: BTreeMap<LinkId, Linked>,
+    /// As each bench last gave them. They outlast its link: a bench that is away has not recovered.
+    alarms: BTreeMap<Name, Vec<Alarm>>,
     callers: BTreeMap<CallId, oneshot::Sender<Result<Answer, MhsError>>>,
     last_number: u64,
 }
@@ -78,6 +86,7 @@ impl Benches {
                 log.stops()?,
             ),
             links: BTreeMap::new(),
+            alarms: BTreeMap::new(),
             callers: BTreeMap::new(),
             last_number: 0,
         };
@@ -180,9 +189,38 @@ impl Benches {
         if link.ready().await {
             self.handle(Event::LinkReady(id.clone()));
         }
-        link.closed().await;
+        let follow_alarms = async {
+            loop {
+                self.ask_for_alarms(&link).await;
+                tokio::time::sleep(ASK_FOR_ALARMS_EVERY).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = link.closed() => {}
+            _ = follow_alarms => {}
+        }
         self.handle(Event::LinkClosed(id.clone()));
         self.0.inner.lock().links.remove(&id);
+    }
+
+    async fn ask_for_alarms(&self, link: &BenchLink) {
+        let now = Instant::now();
+        let deadline = now + ASK_FOR_ALARMS_EVERY;
+        let answer = link.call(&BenchCall::Alarms, Origin::unasked(now), deadline);
+        if let Ok(mut alarms) = answer.await.and_then(Vec::<Alarm>::try_from) {
+            alarms.retain(|alarm| alarm.process == *link.name());
+            alarms.truncate(MAX_ALARMS);
+            (self.0.inner.lock().alarms).insert(link.name().clone(), alarms);
+        }
+    }
+
+    /// Those of the benches that have not been retired.
+    pub fn alarms(&self) -> Vec<Alarm> {
+        let state = self.0.cluster.state();
+        let mut inner = self.0.inner.lock();
+        (inner.alarms).retain(|name, _| state.benches.contains_key(name));
+        inner.alarms.values().flatten().cloned().collect()
     }
 
     /// Acts as if the link had closed. It stays open, so the bench does not dial again.
@@ -256,7 +294,12 @@ impl Benches {
             true => self.cleared(bench, deadline).await?,
             false => self.link_to(bench)?,
         };
-        linked.link.call(call, origin, deadline).await
+        let answer = linked.link.call(call, origin, deadline).await;
+        if matches!(call, BenchCall::Recover(_)) {
+            // Its operator is about to look at the status.
+            self.ask_for_alarms(&linked.link).await;
+        }
+        answer
     }
 
     pub async fn stop_facility(

@@ -133,9 +133,10 @@ impl Chains {
                 let start = self.cluster.with_record(start).await?;
                 Ok(MemberReply::Archived(start.map_or(0, |start| start.seq)))
             }
-            Question::Inherit(from) => {
+            Question::Inherit(from) | Question::Recall(from) => {
                 let former = state.retired.get(&bench.name).into_iter().flatten();
-                let chains: Vec<_> = former.filter_map(|it| it.chain.clone()).collect();
+                let mut chains: Vec<_> = former.filter_map(|it| it.chain.clone()).collect();
+                chains.extend(own.filter(|_| matches!(question, Question::Recall(_))));
                 let page = move |record: &Record| inheritance(record, &chains, from);
                 Ok(MemberReply::Inherited(
                     self.cluster.with_record(page).await?,

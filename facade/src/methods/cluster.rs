@@ -128,6 +128,32 @@ pub struct Retirement {
     pub collected: bool,
 }
 
+/// Has a [damaged](runbook.md#recover-a-bench) bench go on. Its devices stay latched. The result says whether it
+/// `was_damaged`, and how many receipts were `restored` from the record, `lost`, and `moved` in the chain.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RecoverBench {
+    pub name: Name,
+    pub reason: Reason,
+    /// For a bench that cannot reach its cluster
+    #[serde(default)]
+    pub without_record: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RecoveredBench {
+    pub name: Name,
+    /// Of its journal.
+    pub was_damaged: bool,
+    /// Receipts that it took from the facility's record.
+    pub restored: u64,
+    /// Receipts that were destroyed before the record had them.
+    pub lost: u64,
+    /// Receipts that followed a lost one, and so have a new `evidence`.
+    pub moved: u64,
+    pub artifacts_set_aside: u64,
+}
+
 /// [Reloads](instruments.md#reloading) a bench's file. Only the bench's own endpoint serves it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReloadBench {}

@@ -1,6 +1,7 @@
 //! A bench's devices together.
 
 mod calls;
+mod damage;
 mod devices;
 mod endings;
 mod reconfigure;
@@ -19,6 +20,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, SessionId, StopId, TokenId};
 
 use self::calls::{Waiting, route};
+use self::damage::Recount;
 use self::devices::Devices;
 use self::reconfigure::Reload;
 use self::revoked::Revoked;
@@ -41,6 +43,7 @@ pub struct Bench {
     cx: Context,
     devices: Devices,
     revoked: Revoked,
+    recount: Recount,
     waiting: Vec<(CallId, Waiting)>,
     reload: Option<(CallId, Reload)>,
     stage: Stage,
@@ -74,14 +77,20 @@ impl Bench {
         now: Now,
     ) -> (Self, Vec<Action>) {
         let mut cx = Context::new(identity, ids, recovered.continuity, now);
+        cx.is_damaged = recovered.is_damaged;
+        // An intent whose receipt is lost may have one in the facility's record.
+        let intents = match recovered.is_damaged {
+            true => Vec::new(),
+            false => recovered.intents,
+        };
         let revisions = &recovered.revisions;
-        let mut devices =
-            recovery::recover(recovered.ledgers, revisions, recovered.intents, &mut cx);
+        let mut devices = recovery::recover(recovered.ledgers, revisions, intents, &mut cx);
         reconfigure::configure(&mut devices, configs, &mut cx);
         let mut bench = Self {
             cx,
             devices,
             revoked: Revoked::new(recovered.revoked),
+            recount: Recount::default(),
             waiting: Vec::new(),
             reload: None,
             stage: Stage::Starting,
@@ -241,6 +250,7 @@ impl Bench {
                 }
                 recovery::inherit(devices, &receipts, ended_at, cx);
             }
+            Event::Recovery(step) => self.recount.take(step, devices, cx),
             Event::Reconfigure { id, devices } => match self.begin_reload(devices) {
                 Ok(reload) => self.reload = Some((id, reload)),
                 Err(error) => self.cx.emit(Action::Answer(id, Err(error))),
@@ -304,6 +314,9 @@ impl Bench {
             Stage::Starting if self.has_started() => {
                 self.stage = Stage::Serving;
                 Stopping::resume(&mut self.devices, &mut self.cx);
+                if self.cx.is_damaged {
+                    damage::latch(&mut self.devices, &mut self.cx);
+                }
                 self.cx.emit(Action::Started);
             }
             Stage::Serving if self.is_drained() => {

@@ -80,6 +80,8 @@ pub struct Context {
     pub event_arrived: Instant,
     pub identity: Identity,
     pub continuity: Continuity,
+    /// Its journal is damaged, and no operator has had it recover yet.
+    pub is_damaged: bool,
     /// Since when no control member has been linked.
     pub alone_since: Option<Instant>,
     pub is_shutting_down: bool,
@@ -110,6 +112,7 @@ impl Context {
             event_arrived: now.instant,
             identity,
             continuity,
+            is_damaged: false,
             alone_since: Some(now.instant),
             is_shutting_down: false,
             is_journal_healthy: true,
@@ -125,6 +128,14 @@ impl Context {
             wake_at: None,
             deferred: Vec::new(),
             actions: Vec::new(),
+        }
+    }
+
+    /// Whether the journal knows all that has been done, so that the bench may act on it.
+    pub fn check_journal(&self) -> Result<(), MhsError> {
+        match self.is_damaged && self.continuity != Continuity::Forked {
+            true => Err(crate::journal::damaged()),
+            false => self.continuity.check(),
         }
     }
 

@@ -7,14 +7,16 @@ use fabric_envelope::contract::BindingContract;
 use fabric_envelope::instrument::{Artifact, DriverError, Output, Sample};
 use fabric_proto::bench::{BenchCall, Watch};
 use fabric_schemas::owner::SessionState;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Progress, Receipt};
 use fabric_schemas::stop::StopOrder;
+use fabric_schemas::{CommandId, DeviceId};
 use fabric_schemas::{Digest, MhsError, Object, SessionId, StopId, SubscriptionId, Timestamp};
 use serde_json::Value;
 
 use crate::config::DeviceConfig;
 use crate::envelope::Interlocks;
-use crate::journal::{Continuity, JournalReply, RequestId};
+use crate::journal::{Continuity, Intent, JournalReply, RequestId};
 use crate::precheck::Precheck;
 
 /// The bench's three clocks, read together.
@@ -119,6 +121,7 @@ pub enum Event {
         ended_at: Timestamp,
         is_first: bool,
     },
+    Recovery(Recovery),
     /// The bench's files have been read again. It is answered with what changed.
     Reconfigure {
         id: CallId,
@@ -126,6 +129,35 @@ pub enum Event {
     },
     /// Work is cancelled and outputs go off. [`crate::Action::Drained`] follows.
     Shutdown,
+}
+
+/// From damage to the journal until the bench may go on, in order. After a failure it starts over
+/// at `Begun`.
+pub enum Recovery {
+    /// It stops every device.
+    Damaged,
+    Begun,
+    /// A page of all that is known to have been done under the bench's name, without refusals.
+    Receipts {
+        receipts: Vec<Receipt>,
+        /// No budget's window has run since.
+        ended_at: Timestamp,
+    },
+    /// Each ledger takes what those receipts show that it lacks.
+    Recounted,
+    /// Resets and commands are taken again.
+    Mended(Box<Mending>),
+}
+
+pub struct Mending {
+    /// The operator who agreed.
+    pub by: Principal,
+    /// The input of the receipts that record the recovery.
+    pub report: Value,
+    /// Unknown outcomes that a ledger lists, and the journal does not.
+    pub settled: Vec<(DeviceId, CommandId)>,
+    /// Those that no receipt has closed. They become unknown outcomes.
+    pub intents: Vec<Intent>,
 }
 
 impl Event {

@@ -126,6 +126,16 @@ pub fn write_failed() -> MhsError {
         .remedy("Have an operator check the bench's disk. Stops still work.")
 }
 
+/// The reason of every error that damage to a bench's files causes.
+pub const DAMAGED: &str = "damaged";
+
+pub fn damaged() -> MhsError {
+    let message = "the bench's journal is damaged, so it takes only reads and stops";
+    MhsError::new(Code::DeviceOffline, message)
+        .reason(DAMAGED)
+        .remedy("An operator must check its disk, and run `labfabric bench recover`.")
+}
+
 /// Whether the journal knows all that has been done under the bench's name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Continuity {
@@ -165,6 +175,8 @@ impl Continuity {
 #[derive(Clone, Debug, Default)]
 pub struct Recovered {
     pub continuity: Continuity,
+    /// The rest is then only what could be saved.
+    pub is_damaged: bool,
     pub ledgers: BTreeMap<DeviceId, Ledger>,
     /// The highest in each device's receipts.
     pub revisions: BTreeMap<DeviceId, u64>,

@@ -378,7 +378,7 @@ fn refuse(
 }
 
 fn check_accepting(cx: &Context) -> Result<(), MhsError> {
-    cx.continuity.check()?;
+    cx.check_journal()?;
     cx.check_not_shutting_down()
 }
 

@@ -10,7 +10,7 @@ use fabric_node_core::{
     Answer, Arrival, Event, Installed, Interlocks, Precheck, Prepared, summarise,
 };
 use fabric_proto::bench::{
-    ARTIFACT_CHUNK_BYTES, ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch, WatchTally,
+    ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch, WatchTally,
 };
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::SubscriptionId;
@@ -50,6 +50,8 @@ impl Bench {
                 }
             },
             BenchCall::Unwatch { subscription_id } => self.unwatch(subscription_id).into(),
+            BenchCall::Alarms => self.alarms().into(),
+            BenchCall::Recover(order) => self.recover(order).await?.into(),
             BenchCall::Metrics => fabric_telemetry::metrics::scrape()?.into(),
             BenchCall::Artifact {
                 owner,
@@ -208,17 +210,7 @@ impl Bench {
         digest: Digest,
         offset: u64,
     ) -> Result<ArtifactChunk, MhsError> {
-        let chunk = move |media_type: &str, bytes: &[u8]| {
-            let rest = usize::try_from(offset).ok().and_then(|at| bytes.get(at..));
-            let part = rest.unwrap_or_default().chunks(ARTIFACT_CHUNK_BYTES).next();
-            ArtifactChunk {
-                media_type: media_type.to_owned(),
-                size_bytes: bytes.len() as u64,
-                data: part.unwrap_or_default().to_vec().into(),
-            }
-        };
-        let journal = &self.context.journal;
-        let found = journal.read(move |view| view.artifact(owner, &device_id, digest, chunk));
+        let found = (self.context.journal).artifact(owner, device_id, digest, offset);
         (found.await?).ok_or_else(|| fabric_facade::unknown_artifact(digest))
     }
 }

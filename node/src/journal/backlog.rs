@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fabric_schemas::DeviceId;
 use fabric_schemas::chain::Link;
 
-use super::log::Group;
+use super::entry::Group;
 use super::{Chained, CommandKey, Filing, Record};
 
 /// For each device, command ids of which the database holds none: those around the present time.
@@ -62,7 +62,7 @@ impl Backlog {
                         (self.outcomes).insert(filed.key.clone(), (link.seq, filed.filing));
                     }
                 }
-                (Record::Continuity(..), _) => self.inherits = Some(group.number),
+                (Record::Inherited(_), _) => self.inherits = Some(group.number),
                 _ => {}
             }
         }

@@ -1,22 +1,70 @@
-//! What the journal keeps, in the form in which it is stored.
+//! What the journal is given to keep, in the form in which it is stored.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use fabric_node_core::{Entry, Filing};
-use fabric_schemas::receipt::Status;
+use fabric_schemas::chain::{Head, Link};
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, ReceiptId, SessionId, json};
 use serde::{Deserialize, Serialize};
 
 use super::Continuity;
+use super::documents::{CONSENT, CONTINUITY, Document, FORKED, Key, Kind, Position, REVOKED};
+use super::frames::Framed;
 
-/// The log holds these by position: a change to them needs a new format version.
+/// What one sync makes durable.
+#[derive(Serialize, Deserialize)]
+pub struct Group {
+    /// From 1, through all of the journal's runs.
+    pub number: u64,
+    pub running_ms: u64,
+    /// The head that its first receipt follows. So it keeps its place if an earlier group is lost.
+    pub after: Head,
+    pub records: Vec<Record>,
+    /// As JSON.
+    pub ledgers: Vec<(DeviceId, String)>,
+}
+
+impl Framed for Group {
+    const KIND: u8 = b'G';
+}
+
+impl Group {
+    /// A link for each record that is a receipt, and the head after them.
+    pub fn links(&self) -> (Vec<Option<Link>>, Head) {
+        let mut head = self.after;
+        let links = self.records.iter().map(|record| match record {
+            Record::Receipt(filed) => Some(head.append(&filed.body)),
+            _ => None,
+        });
+        (links.collect(), head)
+    }
+
+    /// `head` is the one after its receipts.
+    pub fn position(&self, head: Head) -> Position {
+        Position {
+            number: self.number,
+            running_ms: self.running_ms,
+            head,
+        }
+    }
+
+    pub fn ledger_documents(&self) -> impl Iterator<Item = Document> {
+        self.ledgers.iter().map(|(device, json)| Document {
+            key: Key::new(Kind::Ledger, device.as_str(), 0),
+            group: self.number,
+            json: json.clone(),
+        })
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Record {
     Intent(CommandKey, String),
     Receipt(Box<Filed>),
-    /// With the receipts, by command, that it takes over from earlier chains.
-    Continuity(Continuity, Vec<(CommandKey, String)>),
+    Continuity(Continuity),
+    /// Receipts of earlier chains, by command.
+    Inherited(Vec<(CommandKey, String)>),
     /// Drops some of the receipts up to this `seq`.
     Forget(u64),
     /// Nothing but the ledgers and the clock, which every commit carries.
@@ -25,6 +73,8 @@ pub enum Record {
     Latch(DeviceId),
     /// Every revoked token that the bench keeps, as JSON.
     Revoked(String),
+    /// An operator's [`super::Consent`], as JSON.
+    Consent(String),
 }
 
 impl Record {
@@ -36,10 +86,31 @@ impl Record {
             _ => None,
         }
     }
+
+    /// The documents that it writes, as part of the group with this number.
+    pub(super) fn documents(&self, group: u64) -> Vec<Document> {
+        let document = |key, json: &String| Document {
+            key,
+            group,
+            json: json.clone(),
+        };
+        match self {
+            Self::Intent(key, json) => vec![document(Key::of_command(Kind::Intent, key), json)],
+            Self::Inherited(receipts) => (receipts.iter())
+                .map(|(key, json)| document(Key::of_command(Kind::Kept, key), json))
+                .collect(),
+            Self::Continuity(Continuity::Forked) => vec![Document::fact(FORKED, group, &true)],
+            Self::Continuity(next) => vec![Document::fact(CONTINUITY, group, next)],
+            Self::Revoked(json) => vec![document(Key::fact(REVOKED), json)],
+            Self::Consent(json) => vec![document(Key::fact(CONSENT), json)],
+            Self::Receipt(_) | Self::Forget(_) | Self::Checkpoint | Self::Latch(_) => Vec::new(),
+        }
+    }
 }
 
 pub type CommandKey = (DeviceId, CommandId);
 
+/// A receipt's body, with what the indexes need of it.
 #[derive(Serialize, Deserialize)]
 pub struct Filed {
     pub filing: Filing,
@@ -52,8 +123,47 @@ pub struct Filed {
     pub operation_id: Option<OperationId>,
     pub status: Status,
     pub revision: Option<u64>,
-    /// Each with its media type.
-    pub artifacts: Vec<(Digest, String, Bytes)>,
+    /// Each with its media type and size.
+    pub artifacts: Vec<(Digest, String, u64)>,
+    /// The bytes of those that have no file yet. It is logged only once they all have.
+    #[serde(skip)]
+    pub unstored: Vec<(Digest, Vec<u8>)>,
+}
+
+impl Filed {
+    pub fn new(receipt: &Receipt, body: Arc<str>, filing: Filing) -> Self {
+        let artifacts = receipt.artifacts.iter();
+        Self {
+            filing,
+            body,
+            key: (receipt.device_id.clone(), receipt.command_id),
+            receipt_id: receipt.receipt_id,
+            session_id: receipt.session_id.clone(),
+            principal: (receipt.principal.as_ref())
+                .map(|it| it.id.clone())
+                .unwrap_or_default(),
+            operation_id: receipt.operation_id.clone(),
+            status: receipt.status,
+            revision: receipt.state_revision_after,
+            artifacts: artifacts
+                .map(|it| (it.digest, it.media_type.clone(), it.size_bytes))
+                .collect(),
+            unstored: Vec::new(),
+        }
+    }
+}
+
+/// A receipt in the database.
+#[derive(Serialize, Deserialize)]
+pub struct ReceiptRow {
+    pub link: Link,
+    /// Absent if it came from the facility's record, or from a format that did not keep this.
+    pub filing: Option<Filing>,
+    pub body: Arc<str>,
+}
+
+impl Framed for ReceiptRow {
+    const KIND: u8 = b'R';
 }
 
 impl From<Entry> for Record {
@@ -68,20 +178,10 @@ impl From<Entry> for Record {
                 filing,
                 artifacts,
             } => Self::Receipt(Box::new(Filed {
-                filing,
-                body: json::canonical(&receipt).into(),
-                key: (receipt.device_id.clone(), receipt.command_id),
-                receipt_id: receipt.receipt_id,
-                session_id: receipt.session_id.clone(),
-                principal: (receipt.principal.as_ref())
-                    .map(|it| it.id.clone())
-                    .unwrap_or_default(),
-                operation_id: receipt.operation_id.clone(),
-                status: receipt.status,
-                revision: receipt.state_revision_after,
-                artifacts: (artifacts.into_iter())
-                    .map(|(digest, it)| (digest, it.media_type, it.bytes.into()))
+                unstored: (artifacts.into_iter())
+                    .map(|(digest, it)| (digest, it.bytes))
                     .collect(),
+                ..Filed::new(&receipt, json::canonical(&receipt).into(), filing)
             })),
             Entry::Checkpoint => Self::Checkpoint,
             Entry::Latch(device) => Self::Latch(device),

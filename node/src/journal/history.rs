@@ -1,28 +1,22 @@
 //! The journal's two ends in time: what it takes over from earlier chains, and what it forgets
 //! once the facility has archived it.
 
+use fabric_evidence::Genesis;
 use fabric_proto::LineageCursor;
-use fabric_proto::bench::SessionTally;
-use fabric_schemas::Digest;
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::{Receipt, Status};
-use redb::{ReadableTable, TableDefinition, WriteTransaction};
+use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
 
-use super::tables::{ARTIFACT_OWNERS, ARTIFACTS, Command, FACTS, Hash, Tables, floor, parse};
-use super::{Chained, CommandKey, JournalError, Recorded, View};
+use super::documents::{AGEING, Document, Documents, FLOOR, GENESIS, Key, Kind};
+use super::entry::Group;
+use super::tables::{Tables, tally};
+use super::{Chained, JournalError, artifacts};
 
 /// One commit forgets no more, so that no command waits long behind it.
 const FORGET_AT_ONCE: usize = 256;
 /// Whatever the facility's clock says, a command id is remembered for this much running time.
 const REMEMBER_MS: u64 = 30 * 86_400_000;
-
-/// Receipts that answer a retry and are not in the chain: those of earlier chains, and unknown
-/// outcomes that are older than the chain's oldest receipt.
-pub(super) const KEPT: TableDefinition<Command, &str> = TableDefinition::new("kept");
-/// By device and digest: the newest receipt that names the artifact.
-pub(super) const ARTIFACT_USES: TableDefinition<(&str, Hash), u64> =
-    TableDefinition::new("artifact_uses");
 
 /// Whether the journal knows all that has been done under the bench's name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,89 +49,65 @@ struct Ageing {
     noted_ms: u64,
 }
 
-pub(super) fn continuity(
-    facts: &impl ReadableTable<&'static str, &'static str>,
-) -> Result<Continuity, JournalError> {
-    Ok(parse(facts, "continuity")?.unwrap_or(Continuity::Inheriting(LineageCursor::default())))
+/// The head that the oldest receipt follows.
+pub(super) fn floor(documents: &impl Documents) -> Result<Head, JournalError> {
+    match documents.fact(FLOOR)? {
+        Some(floor) => Ok(floor),
+        None => Ok(documents.required::<Genesis>(GENESIS)?.head()),
+    }
 }
 
 impl Tables<'_> {
-    pub(super) fn go_on(
-        &mut self,
-        transaction: &WriteTransaction,
-        next: Continuity,
-        inherited: &[(CommandKey, String)],
-    ) -> Result<(), JournalError> {
-        let mut kept = transaction.open_table(KEPT)?;
-        for ((device, command), receipt) in inherited {
-            kept.insert((device.as_str(), command.as_u128()), receipt.as_str())?;
-        }
-        if continuity(&self.facts)? != Continuity::Forked {
-            self.facts
-                .insert("continuity", serde_json::to_string(&next)?.as_str())?;
-        }
-        Ok(())
-    }
-
-    fn aged_seq(&mut self, now_ms: u64) -> Result<u64, JournalError> {
-        let mut ageing: Ageing = parse(&self.facts, "ageing")?.unwrap_or_default();
+    fn aged_seq(&mut self, group: &Group) -> Result<u64, JournalError> {
+        let mut ageing: Ageing = self.documents.fact(AGEING)?.unwrap_or_default();
+        let now_ms = group.running_ms;
         if ageing.noted_seq == 0 || now_ms.saturating_sub(ageing.noted_ms) >= REMEMBER_MS {
             ageing = Ageing {
                 aged_seq: ageing.noted_seq,
                 noted_seq: self.receipts.last()?.map_or(0, |(seq, _)| seq.value()),
                 noted_ms: now_ms,
             };
-            self.facts
-                .insert("ageing", serde_json::to_string(&ageing)?.as_str())?;
+            self.put(Document::fact(AGEING, group.number, &ageing))?;
         }
         Ok(ageing.aged_seq)
     }
 
-    pub(super) fn forget(
-        &mut self,
-        transaction: &WriteTransaction,
-        archived: u64,
-        now_ms: u64,
-    ) -> Result<(), JournalError> {
-        let through = archived.min(self.aged_seq(now_ms)?);
+    /// Forgets some of the receipts up to `archived`, as part of `group`.
+    pub(super) fn forget(&mut self, archived: u64, group: &Group) -> Result<(), JournalError> {
+        self.flush()?;
+        let through = archived.min(self.aged_seq(group)?);
+        let mut floor = floor(&self.documents)?;
         for _ in 0..FORGET_AT_ONCE {
-            if floor(&self.facts)?.seq >= through {
+            if floor.seq >= through {
                 break;
             }
             let oldest = self.receipts.pop_first()?;
-            let Some(oldest) =
-                oldest.map(|(seq, stored)| Chained::new(seq.value(), stored.value()))
-            else {
+            let Some(oldest) = oldest.map(|(_, row)| Chained::decode(row.value())) else {
                 break;
             };
-            self.unindex(transaction, &oldest)?;
-            let (seq, digest) = (oldest.link.seq, oldest.link.digest);
-            self.facts.insert(
-                "floor",
-                serde_json::to_string(&Head { seq, digest })?.as_str(),
-            )?;
+            let oldest = oldest?;
+            self.unindex(&oldest, group.number)?;
+            (floor.seq, floor.digest) = (oldest.link.seq, oldest.link.digest);
+            self.put(Document::fact(FLOOR, group.number, &floor))?;
         }
         Ok(())
     }
 
-    fn unindex(
-        &mut self,
-        transaction: &WriteTransaction,
-        oldest: &Chained,
-    ) -> Result<(), JournalError> {
+    fn unindex(&mut self, oldest: &Chained, group: u64) -> Result<(), JournalError> {
         let (raw, seq) = (oldest.raw()?, oldest.link.seq);
         let receipt: Receipt = serde_json::from_str(raw.get())?;
         let (device, session) = (receipt.device_id.as_str(), receipt.session_id.as_str());
         self.receipt_ids.remove(receipt.receipt_id.as_u128())?;
-        let key = (device, receipt.command_id.as_u128());
-        if self.outcomes.get(key)?.is_some_and(|at| at.value() == seq) {
-            self.outcomes.remove(key)?;
-            // It may hold its device until an operator resolves it.
-            let mut kept = transaction.open_table(KEPT)?;
+        let command = (device, receipt.command_id.as_u128());
+        if (self.outcomes.get(command)?).is_some_and(|at| at.value() == seq) {
+            self.outcomes.remove(command)?;
+            let key = Key::new(Kind::Kept, device, command.1);
+            let json = raw.get().to_owned();
             match receipt.status {
-                Status::Unknown => kept.insert(key, raw.get())?,
-                _ => kept.remove(key)?,
-            };
+                // It may hold its device until an operator resolves it.
+                Status::Unknown => self.put(Document { key, group, json })?,
+                _ => self.remove(&key)?,
+            }
         }
         if let Some(operation) = receipt.operation_id.as_ref().map(|id| id.as_str())
             && self
@@ -148,45 +118,20 @@ impl Tables<'_> {
             self.operations.remove(operation)?;
             self.session_operations.remove((session, operation))?;
         }
-        let tally: Option<SessionTally> = parse(&self.tallies, session)?;
-        if tally.is_some_and(|tally| tally.receipts_head == Some(oldest.link.digest)) {
+        if tally(&self.tallies, session)?.receipts_head == Some(oldest.link.digest) {
             self.tallies.remove(session)?;
         }
-        for Digest(digest) in receipt.artifacts.iter().map(|artifact| artifact.digest) {
-            let mut uses = transaction.open_table(ARTIFACT_USES)?;
-            if uses
-                .get((device, digest))?
-                .is_some_and(|at| at.value() == seq)
-            {
-                uses.remove((device, digest))?;
-                transaction
-                    .open_table(ARTIFACTS)?
-                    .remove((device, digest))?;
-                let owners = (device, digest, "")..(device, digest, "\u{80}");
-                transaction
-                    .open_table(ARTIFACT_OWNERS)?
-                    .retain_in(owners, |_, ()| false)?;
+        for digest in receipt.artifacts.iter().map(|artifact| artifact.digest) {
+            (self.forgotten).push(artifacts::file_name(receipt.receipt_id, digest));
+            let key = (device, digest.0);
+            let newest = self.artifacts.get(key)?.map(|row| row.value().2);
+            if newest == Some(receipt.receipt_id.as_u128()) {
+                self.artifacts.remove(key)?;
+                let owners = (device, digest.0, "")..(device, digest.0, "\u{80}");
+                self.artifact_owners.retain_in(owners, |_, ()| false)?;
             }
         }
         Ok(())
-    }
-}
-
-impl View {
-    pub fn floor(&self) -> Result<Head, JournalError> {
-        floor(&self.0.open_table(FACTS)?)
-    }
-
-    pub(super) fn kept(&self, key: (&str, u128)) -> Result<Option<Recorded>, JournalError> {
-        let kept = self.0.open_table(KEPT)?;
-        let Some(text) = kept.get(key)? else {
-            return Ok(None);
-        };
-        let (receipt, raw) = (
-            serde_json::from_str(text.value())?,
-            serde_json::from_str(text.value())?,
-        );
-        Ok(Some(Recorded { receipt, raw }))
     }
 }
 
@@ -195,9 +140,8 @@ mod tests {
     use fabric_node_core::Entry;
     use redb::ReadableDatabase;
 
-    use super::super::log::Group;
     use super::super::tables::commit;
-    use super::super::{Filing, Record};
+    use super::super::{Disk, Filing, Record, View};
     use super::*;
     use crate::tests::rig::Rig;
 
@@ -218,10 +162,14 @@ mod tests {
             fabric_schemas::CommandId::generate(),
         );
         rig.bench.context.journal.read(|_| Ok(())).await.unwrap();
-        let database = (rig.disk.after_power_cut().opener().database)().unwrap();
+        let (database, _) = rig.disk.after_power_cut().open_database().unwrap();
         let remembered_after = |record: Record, now_ms| {
+            let position = View::new(database.begin_read().unwrap())
+                .position()
+                .unwrap();
             let group = Group {
-                number: View::new(database.begin_read().unwrap()).indexed().unwrap() + 1,
+                number: position.number + 1,
+                after: position.head,
                 running_ms: now_ms,
                 records: vec![record],
                 ledgers: Vec::new(),
@@ -251,7 +199,7 @@ mod tests {
         );
 
         let view = View::new(database.begin_read().unwrap());
-        let head = view.head().unwrap();
+        let head = view.position().unwrap().head;
         assert_eq!(
             (view.floor().unwrap(), view.head_at(head.seq).unwrap()),
             (head, Some(head))

@@ -1,9 +1,12 @@
 //! The write-ahead log. A group is durable after one write and one sync, in a file whose size does
 //! not change, and reaches the database later.
 //!
-//! A frame is a little-endian length and CRC-32, and then a [`Group`] in postcard. The checksum
-//! also covers the chain's digest, so another journal's frames do not count. Two files take
-//! turns: one is written from its start again once the database holds all that is in it.
+//! Two files take turns: one is written from its start again once the database holds all that is in
+//! it. The first page of each has the chain's genesis and a mark, and the groups follow.
+//!
+//! A last frame that fails its check may have been torn by a power cut, and then nobody was told
+//! of it. The mark tells that from damage: after each sync it names the group that is now durable.
+//! It is written to the file that is not in use, so that it adds nothing to the next sync.
 //!
 //! Ordinary frames always leave [`RESERVE_BYTES`] of their file unused, with its blocks allocated.
 //! So a stop can be logged on a disk that has no room for anything else.
@@ -11,12 +14,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use fabric_schemas::chain::{Head, Link};
-use fabric_schemas::{DeviceId, Digest};
+use fabric_evidence::Genesis;
+use fabric_storage::Damage;
 use redb::StorageBackend;
-use serde::{Deserialize, Serialize};
 
-use super::{JournalError, Record};
+use super::JournalError;
+use super::disk::{Disk, File, LOG_FILES};
+use super::documents::{Document, GENESIS, Position};
+use super::entry::Group;
+use super::frames::{self, Scan};
 
 /// A file that holds this much is due for the database.
 const FULL_BYTES: u64 = 1024 * 1024;
@@ -24,98 +30,111 @@ const FULL_BYTES: u64 = 1024 * 1024;
 pub const RESERVE_BYTES: u64 = 1024 * 1024;
 /// A frame that would reach into the reserve makes the file grow, until its next turn.
 const FILE_BYTES: u64 = FULL_BYTES + 256 * 1024 + RESERVE_BYTES;
-const HEADER_BYTES: usize = 8;
 const PAGE_BYTES: usize = 4096;
-
-pub type Segments = [Box<dyn StorageBackend>; 2];
-
-/// What one sync makes durable.
-#[derive(Serialize, Deserialize)]
-pub struct Group {
-    /// From 1, through all of the journal's runs.
-    pub number: u64,
-    pub running_ms: u64,
-    pub records: Vec<Record>,
-    /// As JSON.
-    pub ledgers: Vec<(DeviceId, String)>,
-}
-
-impl Group {
-    /// Chains its receipts after `head`. The result has a place for each record.
-    pub fn links(&self, head: &mut Head) -> Vec<Option<Link>> {
-        let links = self.records.iter().map(|record| match record {
-            Record::Receipt(filed) => Some(head.append(&filed.body)),
-            _ => None,
-        });
-        links.collect()
-    }
-}
+/// In a sector of its own, so that no torn write of it harms the genesis.
+pub const MARK_OFFSET: u64 = 3584;
+pub const GROUPS_OFFSET: u64 = PAGE_BYTES as u64;
 
 pub struct Log {
-    segments: Segments,
-    chain: Digest,
+    files: [File; 2],
     current: usize,
     offset: u64,
     /// How much of the current file has its blocks.
     allocated: u64,
     /// The number of the newest group in each file.
     newest: [u64; 2],
+    is_mark_synced: bool,
 }
 
 impl Log {
-    pub fn new(segments: Segments, chain: Digest) -> Self {
+    /// Lays out an empty log, for a database that stands at `position`.
+    pub fn create(
+        files: [File; 2],
+        genesis: &Genesis,
+        position: Position,
+    ) -> Result<(), JournalError> {
+        let header = frames::encode(&Document::fact(GENESIS, 0, genesis))?;
+        for file in &files {
+            allocate(&**file, 0..GROUPS_OFFSET)?;
+            file.write(0, &header)?;
+        }
+        Self::of(files).wipe(position)
+    }
+
+    /// Checks that both files are there, whole, and of this chain.
+    pub fn open(disk: &dyn Disk, genesis: &Genesis) -> Result<Self, JournalError> {
+        let open = |name| -> Result<File, JournalError> {
+            let damage = |problem| JournalError::from(Damage::new(&disk.path(name), problem));
+            let file = disk.open(name)?.ok_or_else(|| damage("it is missing"))?;
+            if file.len()? < FILE_BYTES {
+                return Err(damage("it has been cut short"));
+            }
+            let mut header = vec![0; MARK_OFFSET as usize];
+            let read = file.read(0, &mut header).map_err(JournalError::from);
+            match read.and_then(|()| frames::decode::<Document>(&header)?.parse::<Genesis>()) {
+                Ok(found) if found == *genesis => Ok(file),
+                Ok(_) => Err(damage("it belongs to another journal")),
+                Err(newer @ JournalError::NewerFrame(_)) => Err(newer),
+                Err(_) => Err(damage("its first page cannot be read")),
+            }
+        };
+        Ok(Self::of([open(LOG_FILES[0])?, open(LOG_FILES[1])?]))
+    }
+
+    fn of(files: [File; 2]) -> Self {
         Self {
-            segments,
-            chain,
+            files,
             current: 0,
-            offset: 0,
-            allocated: 0,
+            offset: GROUPS_OFFSET,
+            allocated: FILE_BYTES,
             newest: [0; 2],
+            is_mark_synced: true,
         }
     }
 
-    /// The whole groups after the one numbered `indexed`, in order. The next frame follows them.
-    pub fn read(&mut self, indexed: u64) -> Result<Vec<Group>, JournalError> {
+    /// The groups after the one numbered `indexed`, in order. The next frame follows them.
+    /// It is damage if one is missing that a later group or a mark shows to have been durable.
+    pub fn read(&mut self, disk: &dyn Disk, indexed: u64) -> Result<Vec<Group>, JournalError> {
         let mut groups = BTreeMap::new();
-        for (file, segment) in self.segments.iter().enumerate() {
-            let mut bytes = vec![0; segment.len()? as usize];
-            segment.read(0, &mut bytes)?;
-            let mut rest = bytes.as_slice();
-            while let Some(payload) = self.take_frame(&mut rest) {
-                let group: Group = postcard::from_bytes(payload)?;
-                if group.number > self.newest[self.current] {
-                    (self.current, self.allocated) = (file, bytes.len() as u64);
-                    self.offset = (bytes.len() - rest.len()) as u64;
+        // The newest group that is known to have been durable, and the file that it was in.
+        let mut durable = (indexed, 0);
+        for (index, file) in self.files.iter().enumerate() {
+            for found in Scan::of(&**file)? {
+                if let Some(group) = found.read::<Group>()? {
+                    if group.number > self.newest[self.current] {
+                        self.current = index;
+                        (self.offset, self.allocated) = (found.range.end, file.len()?);
+                    }
+                    self.newest[index] = self.newest[index].max(group.number);
+                    durable = durable.max((group.number, index));
+                    groups.insert(group.number, (index, group));
+                } else if let Some(mark) = found.read::<Document>()?
+                    && mark.group > durable.0
+                {
+                    durable = (mark.group, 1 - index);
                 }
-                self.newest[file] = self.newest[file].max(group.number);
-                groups.insert(group.number, group);
             }
         }
-        Ok(groups.split_off(&(indexed + 1)).into_values().collect())
-    }
-
-    fn take_frame<'a>(&self, rest: &mut &'a [u8]) -> Option<&'a [u8]> {
-        let (length, after) = rest.split_first_chunk()?;
-        let (checksum, after) = after.split_first_chunk()?;
-        let (payload, after) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-        *rest = after;
-        (!payload.is_empty() && *checksum == self.checksum(payload)).then_some(payload)
-    }
-
-    fn checksum(&self, payload: &[u8]) -> [u8; 4] {
-        let mut hasher = crc32fast::Hasher::new();
-        hasher.update(&self.chain.0);
-        hasher.update(payload);
-        hasher.finalize().to_le_bytes()
-    }
-
-    /// Fills both files with zeros, so that no later sync has to allocate their blocks.
-    pub fn wipe(&mut self) -> Result<(), JournalError> {
-        for segment in &self.segments {
-            allocate(&**segment, 0..FILE_BYTES)?;
-            segment.sync_data()?;
+        let groups = groups.split_off(&(indexed + 1));
+        if let Some(lost) = (indexed + 1..=durable.0).find(|it| !groups.contains_key(it)) {
+            let neighbour = (groups.get(&(lost - 1))).or(groups.values().next());
+            let name = LOG_FILES[neighbour.map_or(durable.1, |(index, _)| *index)];
+            let problem = format!("frame {lost} was synced, and is not in the database or the log");
+            return Err(Damage::new(&disk.path(name), problem).into());
         }
-        (self.current, self.offset, self.newest) = (0, 0, [0; 2]);
+        Ok(groups.into_values().map(|(_, group)| group).collect())
+    }
+
+    /// Fills both files with zeros, so that no later sync has to allocate their blocks. The
+    /// database must hold all groups up to `position`.
+    pub fn wipe(&mut self, position: Position) -> Result<(), JournalError> {
+        let mark = frames::encode(&position.document())?;
+        for file in &self.files {
+            allocate(&**file, GROUPS_OFFSET..FILE_BYTES)?;
+            file.write(MARK_OFFSET, &mark)?;
+            file.sync_data()?;
+        }
+        (self.current, self.offset, self.newest) = (0, GROUPS_OFFSET, [0; 2]);
         self.allocated = FILE_BYTES;
         Ok(())
     }
@@ -128,28 +147,36 @@ impl Log {
     /// Returns the frame's size once it is durable, with `leaving` bytes of room behind it.
     /// After an error the next frame takes its place.
     pub fn append(&mut self, group: &Group, leaving: u64) -> Result<usize, JournalError> {
-        let mut frame = postcard::to_io(group, vec![0; HEADER_BYTES])?;
-        let (header, payload) = frame.split_at_mut(HEADER_BYTES);
-        let length = u32::try_from(payload.len()).map_err(|_| JournalError::Behind)?;
-        header.copy_from_slice(&[length.to_le_bytes(), self.checksum(payload)].concat());
-
-        let (segment, end) = (
-            &self.segments[self.current],
-            self.offset + frame.len() as u64,
-        );
+        let frame = frames::encode(group)?;
+        let (file, end) = (&self.files[self.current], self.offset + frame.len() as u64);
         if end + leaving > self.allocated {
-            let grown = allocate(&**segment, self.allocated..end + leaving);
+            let grown = allocate(&**file, self.allocated..end + leaving);
             // The next run would take the hole that is left for room.
-            grown.inspect_err(|_| drop(segment.set_len(self.allocated)))?;
+            grown.inspect_err(|_| drop(file.set_len(self.allocated)))?;
             self.allocated = end + leaving;
-        } else if self.offset == 0 {
+        } else if self.offset == GROUPS_OFFSET {
             // It gives back what it grew by in its last turn.
-            segment.set_len(self.allocated)?;
+            file.set_len(self.allocated)?;
         }
-        segment.write(self.offset, &frame)?;
-        segment.sync_data()?;
+        file.write(self.offset, &frame)?;
+        file.sync_data()?;
         (self.offset, self.newest[self.current]) = (end, group.number);
         Ok(frame.len())
+    }
+
+    /// Notes that the groups up to `position` are durable. If this fails, or a power cut undoes it,
+    /// an older mark stands, which claims less.
+    pub fn mark(&mut self, position: Position) {
+        if let Ok(mark) = frames::encode(&position.document()) {
+            let _or_the_older_stands = self.files[1 - self.current].write(MARK_OFFSET, &mark);
+            self.is_mark_synced = false;
+        }
+    }
+
+    pub fn sync_mark(&mut self) {
+        if !std::mem::replace(&mut self.is_mark_synced, true) {
+            let _or_the_older_stands = self.files[1 - self.current].sync_data();
+        }
     }
 
     /// For right after an append that succeeded, or one number could stand in both files.
@@ -157,7 +184,9 @@ impl Log {
     pub fn turn_over(&mut self, indexed: u64) -> bool {
         let (is_full, other) = (self.offset >= FULL_BYTES, 1 - self.current);
         if is_full && self.newest[other] <= indexed {
-            (self.current, self.offset, self.allocated) = (other, 0, FILE_BYTES);
+            // The mark of the full file's last group is in the other one.
+            self.sync_mark();
+            (self.current, self.offset, self.allocated) = (other, GROUPS_OFFSET, FILE_BYTES);
         }
         is_full
     }

@@ -4,7 +4,8 @@ use fabric_node_core::Entry;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{ReceiptId, Timestamp};
 
-use super::test_disk::{DATABASE, Health, TestDisk};
+use super::log::MARK_OFFSET;
+use super::test_disk::{Health, TestDisk};
 use super::*;
 use crate::tests::rig::{Rig, eventually};
 
@@ -112,42 +113,97 @@ async fn an_id_is_remembered_whatever_time_it_claims() {
 async fn a_frame_that_was_torn_is_dropped_and_the_journal_goes_on() {
     let desk = Desk::new().await;
     let (whole, before, torn) = (desk.file(1).await, desk.head(), desk.file(8).await);
-    let restarted = desk.after_power_cut(|disk| disk.edit(0, |log| log[8192..].fill(0)));
+    let restarted = desk.after_power_cut(|disk| {
+        disk.edit(LOG_FILES[0], |log| log[12_288..].fill(0));
+        // A frame that was torn was never synced, and so never marked.
+        disk.edit(LOG_FILES[1], |log| log[MARK_OFFSET as usize..].fill(0));
+    });
     assert_eq!(restarted.head(), before);
-    assert_ne!(restarted.recovered.continuity, Continuity::Forked);
+    assert_eq!(restarted.journal.incident(), None);
     let next = restarted.file(1).await;
     let again = restarted.after_power_cut(|_| {});
     assert!(again.knows(whole).await && again.knows(next).await && !again.knows(torn).await);
 }
 
 #[tokio::test]
-async fn a_database_that_is_older_than_its_log_reaches_back_is_a_fork() {
+async fn damage_to_the_last_frame_is_told_from_a_torn_write() {
     let desk = Desk::new().await;
-    let old = desk.disk.after_power_cut().edit(DATABASE, std::mem::take);
+    let (whole, damaged) = (desk.file(1).await, desk.file(8).await);
+    // Once the writer is idle, the mark survives a power cut too.
+    let log = |disk: &TestDisk| disk.bytes(LOG_FILES[1]);
+    eventually(async || log(&desk.disk.after_power_cut()) == log(&desk.disk)).await;
+    let restarted = desk.after_power_cut(|disk| disk.edit(LOG_FILES[0], |it| it[12_288..].fill(0)));
+    let incident = restarted.journal.incident().unwrap();
+    assert!(incident.message.starts_with(LOG_FILES[0]), "{incident:?}");
+    assert_eq!(restarted.head(), desk.head());
+    assert!(restarted.knows(whole).await && restarted.journal.check_not_lost(damaged).is_err());
+}
+
+#[tokio::test]
+async fn a_database_that_is_older_than_its_log_reaches_back_is_damage() {
+    let desk = Desk::new().await;
+    let old = desk.disk.after_power_cut().bytes(DATABASE);
     for _ in 0..3 {
         desk.file(1100).await;
         desk.journal.read(|_| Ok(())).await.unwrap();
     }
-    let restored = desk.after_power_cut(|disk| disk.edit(DATABASE, |file| *file = old));
-    assert_eq!(restored.recovered.continuity, Continuity::Forked);
+    let restored = desk.after_power_cut(|disk| disk.edit(DATABASE, |file| *file = old.to_vec()));
+    assert!(restored.recovered.bench.is_damaged);
 }
 
 #[tokio::test]
 async fn the_log_of_another_chain_is_not_replayed() {
     let desk = Desk::new().await;
     desk.file(1).await;
-    let disk = desk.disk.after_power_cut();
-    disk.edit(DATABASE, Vec::clear);
     let mut genesis = desk.journal.genesis().clone();
     genesis.instance_salt.push('0');
-    assert_eq!(Desk::on(disk, &genesis, desk.model).head(), genesis.head());
+    let other = Desk::on(TestDisk::default(), &genesis, desk.model.clone());
+    let foreign = desk.disk.bytes(LOG_FILES[0]).to_vec();
+    let mixed = other.after_power_cut(|disk| disk.edit(LOG_FILES[0], |file| *file = foreign));
+    assert!(mixed.recovered.bench.is_damaged);
+    assert_eq!(mixed.head(), genesis.head());
+}
+
+#[tokio::test]
+async fn a_frame_of_a_newer_version_is_refused_and_left_alone() {
+    let desk = Desk::new().await;
+    let disk = desk.disk.after_power_cut();
+    let frame = [b"\xFFJ\xFE", &fabric_storage::frame::encode(2, b"G")[..]].concat();
+    disk.edit(LOG_FILES[0], |log| {
+        log[4096..][..frame.len()].copy_from_slice(&frame)
+    });
+    let opened = Journal::open(disk.opener(), desk.journal.genesis().clone());
+    assert!(matches!(opened, Err(JournalError::NewerFrame(2))));
+    assert_eq!(disk.names(), desk.disk.names());
+}
+
+#[tokio::test]
+async fn a_power_cut_at_any_step_of_a_salvage_loses_nothing_more() {
+    let desk = Desk::new().await;
+    let ids = [desk.file(1).await, desk.file(1).await];
+    desk.journal.read(|_| Ok(())).await.unwrap();
+    let logged = desk.file(1).await;
+    let disk = desk.disk.after_power_cut();
+    disk.edit(DATABASE, |file| file[..4096].fill(0));
+    let damaged = disk.bytes(DATABASE);
+    let open = |disk| Desk::on(disk, desk.journal.genesis(), desk.model.clone());
+    for cut in disk.power_cuts_during(|| drop(open(disk.clone()))) {
+        let restarted = open(cut.clone());
+        assert!(restarted.recovered.bench.is_damaged);
+        assert_eq!(restarted.head(), desk.head());
+        for id in ids.into_iter().chain([logged]) {
+            assert!(restarted.knows(id).await);
+        }
+        let is_kept = |name: &String| name.starts_with("damaged-") && cut.bytes(name) == damaged;
+        assert!(cut.names().iter().any(is_kept));
+    }
 }
 
 #[tokio::test]
 async fn a_database_that_fails_loses_nothing_and_ends_up_refusing_entries() {
     for health in [Health::Failing, Health::Lying] {
         let desk = Desk::new().await;
-        desk.disk.set_file(DATABASE, health);
+        desk.disk.set_database(health);
         let first = desk.file(1100).await;
         eventually(async || !desk.journal.is_healthy()).await;
         assert!(desk.knows(first).await);
@@ -160,14 +216,17 @@ async fn a_database_that_fails_loses_nothing_and_ends_up_refusing_entries() {
         desk.disk.set(Health::Sound);
         eventually(async || desk.journal.is_healthy()).await;
         desk.file(0).await;
-        assert_eq!(desk.journal.read(View::head).await, Ok(desk.head()));
+        assert_eq!(
+            desk.journal.read(View::position).await.unwrap().head,
+            desk.head()
+        );
     }
 }
 
 #[tokio::test]
 async fn a_file_that_could_not_grow_is_left_with_no_hole() {
     let desk = Desk::new().await;
-    let length = || desk.disk.opener().segments[0].len().unwrap();
+    let length = || desk.disk.bytes(LOG_FILES[0]).len();
     let allocated = length();
     desk.disk.set(Health::Full);
     assert!(desk.try_file(CommandId::generate(), 4096).await.is_err());

@@ -1,6 +1,6 @@
 //! Every read of the journal's database.
 
-use std::ops::Range;
+use std::ops::{Bound, Range};
 use std::time::Duration;
 
 use fabric_evidence::Genesis;
@@ -9,14 +9,16 @@ use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, RawJson};
 use fabric_schemas::{ReceiptId, SessionId, Timestamp};
-use redb::{ReadTransaction, ReadableTable};
+use redb::{ReadOnlyTable, ReadTransaction, ReadableTable};
 
+use super::artifacts::Listed;
 use super::backlog::Gaps;
-use super::history::{self, KEPT};
-use super::tables::{ARTIFACT_OWNERS, ARTIFACTS, FACTS, INTENTS, LEDGERS, OPERATIONS, OUTCOMES};
-use super::tables::{Command, Hash, Stored, fact, head, parse};
+use super::documents::{CONSENT, CONTINUITY, DOCUMENTS, Documents, FORKED, GENESIS, INCIDENT};
+use super::documents::{Key, Kind, POSITION, Position, REVOKED, RowKey};
+use super::entry::ReceiptRow;
+use super::tables::{self, ARTIFACT_OWNERS, ARTIFACTS, OPERATIONS, OUTCOMES};
 use super::tables::{RECEIPT_IDS, RECEIPTS, REVISIONS, SESSION_OPERATIONS, TALLIES};
-use super::{JournalError, Recorded, Recovered};
+use super::{Continuity, Incident, JournalError, Recorded, Recovered, frames, history};
 
 /// Callers' clocks may be this far ahead before their command ids cost a look-up.
 const CLOCKS_AGREE_WITHIN: Duration = Duration::from_secs(60);
@@ -28,48 +30,21 @@ pub struct Chained {
 }
 
 impl Chained {
-    pub(super) fn new(seq: u64, (previous, digest, body): (Hash, Hash, &str)) -> Self {
-        let link = Link {
-            seq,
-            prev_digest: Digest(previous),
-            digest: Digest(digest),
-        };
-        let body = body.to_owned();
-        Self { link, body }
+    pub(super) fn decode(row: &[u8]) -> Result<Self, JournalError> {
+        let ReceiptRow { link, body, .. } = frames::decode(row)?;
+        let body = body.to_string();
+        Ok(Self { link, body })
     }
 
     pub fn raw(&self) -> Result<RawJson, JournalError> {
         Ok(self.link.attach(&self.body)?)
     }
 
-    pub(super) fn recorded(&self) -> Result<Recorded, JournalError> {
+    pub fn recorded(&self) -> Result<Recorded, JournalError> {
         let raw = self.raw()?;
         let receipt = serde_json::from_str(raw.get())?;
         Ok(Recorded { receipt, raw })
     }
-}
-
-fn chained(
-    receipts: &impl ReadableTable<u64, Stored>,
-    seq: Option<u64>,
-) -> Result<Option<Chained>, JournalError> {
-    let Some(seq) = seq else { return Ok(None) };
-    Ok((receipts.get(seq)?).map(|stored| Chained::new(seq, stored.value())))
-}
-
-/// The ids between the device's last row before `id` and its first from `id` on.
-fn gap<V: redb::Value + 'static>(
-    table: &impl ReadableTable<Command, V>,
-    device: &str,
-    id: u128,
-) -> Result<Range<u128>, JournalError> {
-    let before = table.range((device, 0)..(device, id))?.next_back();
-    let after = table.range((device, id)..=(device, u128::MAX))?.next();
-    let start = before.transpose()?.map_or(0, |(key, _)| key.value().1 + 1);
-    Ok(start
-        ..after
-            .transpose()?
-            .map_or(u128::MAX, |(key, _)| key.value().1))
 }
 
 /// One consistent view of the journal.
@@ -80,66 +55,105 @@ impl View {
         Self(transaction)
     }
 
+    fn documents(&self) -> Result<ReadOnlyTable<RowKey, &'static [u8]>, JournalError> {
+        Ok(self.0.open_table(DOCUMENTS)?)
+    }
+
     pub(super) fn genesis(&self) -> Result<Genesis, JournalError> {
-        fact(&self.0.open_table(FACTS)?, "genesis")
+        self.documents()?.required(GENESIS)
     }
 
-    pub(super) fn running_ms(&self) -> Result<u64, JournalError> {
-        fact(&self.0.open_table(FACTS)?, "running_ms")
+    /// After the newest group that it holds.
+    pub(super) fn position(&self) -> Result<Position, JournalError> {
+        self.documents()?.required(POSITION)
     }
 
-    /// The number of the newest group that it holds.
-    pub(super) fn indexed(&self) -> Result<u64, JournalError> {
-        Ok(parse(&self.0.open_table(FACTS)?, "indexed")?.unwrap_or(0))
+    /// The head that the oldest receipt follows.
+    pub fn floor(&self) -> Result<Head, JournalError> {
+        history::floor(&self.documents()?)
+    }
+
+    pub(super) fn incident(&self) -> Result<Option<Incident>, JournalError> {
+        let mut incident: Option<Incident> = self.documents()?.fact(INCIDENT)?;
+        if let (Some(incident), Some(consent)) = (&mut incident, self.documents()?.fact(CONSENT)?) {
+            incident.accept(consent);
+        }
+        Ok(incident)
     }
 
     /// The clock only chooses which gap to name. Each is truly empty, whatever the time.
     pub(super) fn gaps(&self) -> Result<Gaps, JournalError> {
         let soon = u128::from(Timestamp::now().plus(CLOCKS_AGREE_WITHIN).as_ms()) << 80;
-        let (outcomes, kept) = (self.0.open_table(OUTCOMES)?, self.0.open_table(KEPT)?);
         let mut gaps = Gaps::new();
-        for row in self.0.open_table(LEDGERS)?.range(..)? {
-            let (device, _) = row?;
-            let device = device.value();
-            let (one, other) = (gap(&outcomes, device, soon)?, gap(&kept, device, soon)?);
-            let both = one.start.max(other.start)..one.end.min(other.end);
-            gaps.insert(serde_json::from_value(device.into())?, both);
+        for ledger in self.documents()?.all_of(Kind::Ledger)? {
+            gaps.insert(ledger.key.device()?, self.gap(&ledger.key.name, soon)?);
         }
         Ok(gaps)
     }
 
-    pub(super) fn head(&self) -> Result<Head, JournalError> {
-        head(&self.0.open_table(FACTS)?, &self.0.open_table(RECEIPTS)?)
+    /// The ids between the device's last known command before `id` and its first from `id` on.
+    fn gap(&self, device: &str, id: u128) -> Result<Range<u128>, JournalError> {
+        let (outcomes, documents) = (self.0.open_table(OUTCOMES)?, self.documents()?);
+        let kept = |id| (Kind::Kept as u8, device, id);
+        let mut gap = 0..u128::MAX;
+        if let Some(row) = outcomes.range((device, 0)..(device, id))?.next_back() {
+            gap.start = row?.0.value().1 + 1;
+        }
+        if let Some(row) = outcomes.range((device, id)..=(device, u128::MAX))?.next() {
+            gap.end = row?.0.value().1;
+        }
+        if let Some(row) = documents.range(kept(0)..kept(id))?.next_back() {
+            gap.start = gap.start.max(row?.0.value().2 + 1);
+        }
+        if let Some(row) = documents.range(kept(id)..=kept(u128::MAX))?.next() {
+            gap.end = gap.end.min(row?.0.value().2);
+        }
+        Ok(gap)
     }
 
-    pub(super) fn recover(&self) -> Result<Recovered, JournalError> {
-        let device = |id: &str| serde_json::from_value::<DeviceId>(id.into());
-        let facts = self.0.open_table(FACTS)?;
+    pub fn recover(&self) -> Result<Recovered, JournalError> {
+        let documents = self.documents()?;
         let mut recovered = fabric_node_core::Recovered {
-            revoked: parse(&facts, "revoked")?.unwrap_or_default(),
+            revoked: documents.fact(REVOKED)?.unwrap_or_default(),
             ..Default::default()
         };
-        for row in self.0.open_table(LEDGERS)?.range(..)? {
-            let (id, ledger) = row?;
-            let ledger = serde_json::from_str(ledger.value())?;
-            recovered.ledgers.insert(device(id.value())?, ledger);
+        for ledger in documents.all_of(Kind::Ledger)? {
+            (recovered.ledgers).insert(ledger.key.device()?, ledger.parse()?);
         }
         for row in self.0.open_table(REVISIONS)?.range(..)? {
-            let (id, revision) = row?;
-            (recovered.revisions).insert(device(id.value())?, revision.value());
+            let (device, revision) = row?;
+            let device = serde_json::from_value(device.value().into())?;
+            recovered.revisions.insert(device, revision.value());
         }
-        for row in self.0.open_table(INTENTS)?.range(..)? {
-            (recovered.intents).push(serde_json::from_str(row?.1.value())?);
+        for intent in documents.all_of(Kind::Intent)? {
+            recovered.intents.push(intent.parse()?);
         }
+        let continuity = match documents.fact(FORKED)? {
+            Some(true) => Continuity::Forked,
+            _ => {
+                (documents.fact(CONTINUITY)?).unwrap_or(Continuity::Inheriting(Default::default()))
+            }
+        };
         Ok(Recovered {
-            continuity: history::continuity(&facts)?,
+            continuity,
             bench: recovered,
         })
     }
 
+    fn chained(&self, seq: u64) -> Result<Option<Chained>, JournalError> {
+        let receipts = self.0.open_table(RECEIPTS)?;
+        let row = receipts.get(seq)?;
+        row.map(|it| Chained::decode(it.value())).transpose()
+    }
+
     fn receipt_at(&self, seq: Option<u64>) -> Result<Option<Recorded>, JournalError> {
-        let found = chained(&self.0.open_table(RECEIPTS)?, seq)?;
-        found.map(|found| found.recorded()).transpose()
+        let Some(seq) = seq else { return Ok(None) };
+        (self.chained(seq)?.map(|found| found.recorded())).transpose()
+    }
+
+    /// Whether this very receipt stands at its place in the chain.
+    pub(super) fn holds(&self, link: Link) -> Result<bool, JournalError> {
+        Ok(self.chained(link.seq)?.is_some_and(|it| it.link == link))
     }
 
     /// The receipt that a retry of this command is answered with.
@@ -152,8 +166,16 @@ impl View {
         let key = (device.as_str(), command.as_u128());
         match outcomes.get(key)? {
             Some(seq) => self.receipt_at(Some(seq.value())),
-            None => self.kept(key),
+            None => self.kept(&Key::new(Kind::Kept, key.0, key.1)),
         }
+    }
+
+    fn kept(&self, key: &Key) -> Result<Option<Recorded>, JournalError> {
+        let Some(raw) = self.documents()?.document::<RawJson>(key)? else {
+            return Ok(None);
+        };
+        let receipt = serde_json::from_str(raw.get())?;
+        Ok(Some(Recorded { receipt, raw }))
     }
 
     pub fn operation(&self, id: &OperationId) -> Result<Option<Recorded>, JournalError> {
@@ -180,7 +202,7 @@ impl View {
     }
 
     pub fn tally(&self, session: &SessionId) -> Result<SessionTally, JournalError> {
-        Ok(parse(&self.0.open_table(TALLIES)?, session.as_str())?.unwrap_or_default())
+        tables::tally(&self.0.open_table(TALLIES)?, session.as_str())
     }
 
     pub fn seq_of(&self, id: ReceiptId) -> Result<Option<u64>, JournalError> {
@@ -194,8 +216,7 @@ impl View {
         if seq == floor.seq {
             return Ok(Some(floor));
         }
-        let receipts = self.0.open_table(RECEIPTS)?;
-        let digest = receipts.get(seq)?.map(|stored| Digest(stored.value().1));
+        let digest = self.chained(seq)?.map(|it| it.link.digest);
         Ok(digest.map(|digest| Head { seq, digest }))
     }
 
@@ -208,9 +229,9 @@ impl View {
     ) -> Result<Vec<Chained>, JournalError> {
         let (mut page, mut bytes) = (Vec::new(), 0);
         for row in self.0.open_table(RECEIPTS)?.range(seq + 1..)?.take(limit) {
-            let (seq, stored) = row?;
-            bytes += stored.value().2.len();
-            page.push(Chained::new(seq.value(), stored.value()));
+            let chained = Chained::decode(row?.1.value())?;
+            bytes += chained.body.len();
+            page.push(chained);
             if bytes >= max_bytes {
                 break;
             }
@@ -218,24 +239,49 @@ impl View {
         Ok(page)
     }
 
-    /// Hands `read` the artifact's media type and bytes, unless an `owner` is named whose it is not.
-    pub fn artifact<T>(
+    /// None too if an `owner` is named whose it is not.
+    pub(super) fn artifact(
         &self,
-        owner: Option<String>,
+        owner: Option<&str>,
         device: &DeviceId,
         digest: Digest,
-        read: impl FnOnce(&str, &[u8]) -> T,
-    ) -> Result<Option<T>, JournalError> {
+    ) -> Result<Option<Listed>, JournalError> {
         let owners = self.0.open_table(ARTIFACT_OWNERS)?;
         if let Some(owner) = owner
-            && owners
-                .get((device.as_str(), digest.0, owner.as_str()))?
-                .is_none()
+            && owners.get((device.as_str(), digest.0, owner))?.is_none()
         {
             return Ok(None);
         }
         let artifacts = self.0.open_table(ARTIFACTS)?;
-        let stored = artifacts.get((device.as_str(), digest.0))?;
-        Ok(stored.map(|stored| read(stored.value().0, stored.value().1)))
+        let row = artifacts.get((device.as_str(), digest.0))?;
+        Ok(row.map(|it| listed(digest, it.value())))
+    }
+
+    /// Walks all artifacts.
+    pub(super) fn next_artifact(
+        &self,
+        after: Option<(DeviceId, Digest)>,
+    ) -> Result<Option<(DeviceId, Listed)>, JournalError> {
+        let from = match &after {
+            Some((device, digest)) => Bound::Excluded((device.as_str(), digest.0)),
+            None => Bound::Unbounded,
+        };
+        let artifacts = self.0.open_table(ARTIFACTS)?;
+        let Some(row) = artifacts.range((from, Bound::Unbounded))?.next() else {
+            return Ok(None);
+        };
+        let (key, row) = row?;
+        let (device, digest) = key.value();
+        let device = serde_json::from_value(device.into())?;
+        Ok(Some((device, listed(Digest(digest), row.value()))))
+    }
+}
+
+fn listed(digest: Digest, (media_type, size_bytes, receipt): (&str, u64, u128)) -> Listed {
+    Listed {
+        digest,
+        media_type: media_type.to_owned(),
+        size_bytes,
+        receipt: ReceiptId::from_u128(receipt),
     }
 }

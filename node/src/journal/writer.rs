@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use fabric_evidence::Genesis;
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_node_core::{Entry, JournalReply, Ledger, RequestId};
 use fabric_schemas::DeviceId;
@@ -14,9 +15,14 @@ use fabric_telemetry::metrics;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{oneshot, watch};
 
+use super::backlog::Backlog;
+use super::documents::Position;
+use super::draft::{self, Former};
+use super::entry::Group;
 use super::index::Index;
-use super::log::{Group, Log, RESERVE_BYTES};
-use super::{Filing, JournalError, RETRY_AFTER, Record, RunningTime, text_of};
+use super::log::{Log, RESERVE_BYTES};
+use super::salvage::{Counts, Salvage};
+use super::{Filing, JournalError, RETRY_AFTER, Record, RunningTime, artifacts, replay, text_of};
 use crate::error::abort_on_panic;
 
 /// While the disk is stuck, records that no open command waits for are dropped past this.
@@ -26,7 +32,13 @@ const MAX_QUEUED: usize = 4096;
 const MAX_QUEUED_STOPS: usize = 4096;
 /// How much running time a crash can lose. Losing some only makes windows last longer.
 const SAVE_CLOCK_EVERY: Duration = Duration::from_secs(60);
+/// The log's mark is synced once nothing has been written for this long.
+const SYNC_MARK_AFTER: Duration = Duration::from_secs(1);
+/// Each attempt reads all of the files.
+const REBUILD_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
+/// The end of the chain in the facility's record, and who waits for the journal to continue that.
+type Merge = (Head, oneshot::Sender<Result<Counts, JournalError>>);
 type Listener = Box<dyn Fn(RequestId, JournalReply) + Send + Sync>;
 
 /// Who is told what became of a record.
@@ -85,6 +97,7 @@ struct Queue {
     next: Queued,
     /// These follow the records of `next`.
     submitted: Vec<(Submitted, Waiter)>,
+    merge: Option<Merge>,
     closing: bool,
 }
 
@@ -92,10 +105,15 @@ impl Queue {
     fn waiting(&self) -> usize {
         self.next.records.len() + self.submitted.len()
     }
+
+    fn is_idle(&mut self) -> bool {
+        self.waiting() == 0 && self.merge.is_none() && !self.closing
+    }
 }
 
 struct Shared {
     index: Arc<Index>,
+    genesis: Genesis,
     clock: RunningTime,
     queue: Mutex<Queue>,
     wake: Condvar,
@@ -110,23 +128,29 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(log: Log, index: Arc<Index>, clock: RunningTime, head: Head) -> Self {
+    pub fn start(
+        log: Option<Log>,
+        index: Arc<Index>,
+        genesis: Genesis,
+        clock: RunningTime,
+        position: Position,
+    ) -> Self {
         let shared = Arc::new(Shared {
             index,
+            genesis,
             clock,
             queue: Mutex::default(),
             wake: Condvar::new(),
             healthy: AtomicBool::new(true),
             listener: OnceLock::new(),
         });
-        let (announce, head) = watch::channel(head);
-        let number = shared.index.hurry(0) + 1;
+        let (announce, head) = watch::channel(position.head);
         let thread = shared.clone();
         std::thread::spawn(move || {
             std::thread::scope(|scope| {
                 scope.spawn(|| abort_on_panic("the journal's index", || thread.index.run()));
                 abort_on_panic("the journal's writer", || {
-                    thread.run(log, number, &announce)
+                    thread.run(log, position, &announce)
                 });
                 thread.index.close();
             });
@@ -167,6 +191,17 @@ impl Writer {
         fits
     }
 
+    /// Rebuilds the journal with the receipts that were recalled, so that it continues `recorded`.
+    pub async fn merge(&self, recorded: Head) -> Result<Counts, JournalError> {
+        let (tell, merged) = oneshot::channel();
+        {
+            let mut queue = self.shared.queue.lock();
+            queue.merge = (!queue.closing).then_some((recorded, tell));
+        }
+        self.shared.wake.notify_one();
+        merged.await.map_err(|_| JournalError::Closed)?
+    }
+
     pub async fn close(&self) {
         self.stop();
         let _thread_ended = self.head().wait_for(|_| false).await.is_err();
@@ -196,7 +231,7 @@ impl Queued {
     fn take_stops(&mut self, device: &DeviceId) -> Self {
         let is_needed = |record: &Record| match record {
             Record::Receipt(filed) if filed.filing == Filing::Outcome => {
-                filed.artifacts.is_empty() && filed.key.0 == *device
+                filed.unstored.is_empty() && filed.key.0 == *device
             }
             other => other.stopped() == Some(device),
         };
@@ -209,31 +244,48 @@ impl Queued {
 }
 
 /// What only the writer's thread touches.
-struct Position<'a> {
-    log: Log,
-    /// Of the next group.
-    number: u64,
+struct Cursor<'a> {
+    /// None while the journal has no sound files.
+    log: Option<Log>,
+    /// After the newest durable group.
+    position: Position,
     announce: &'a watch::Sender<Head>,
     /// The devices whose stops have been recorded in the reserve since the disk took anything else.
     in_reserve: BTreeSet<DeviceId>,
+    rebuild_at: Instant,
+}
+
+impl Cursor<'_> {
+    fn advance(&mut self, position: Position) {
+        self.position = position;
+        let head = position.head;
+        (self.announce).send_if_modified(|known| mem::replace(known, head) != head);
+    }
 }
 
 impl Shared {
-    fn run(&self, log: Log, number: u64, announce: &watch::Sender<Head>) {
-        let mut position = Position {
+    fn run(&self, log: Option<Log>, position: Position, announce: &watch::Sender<Head>) {
+        let mut cursor = Cursor {
             log,
-            number,
+            position,
             announce,
             in_reserve: BTreeSet::new(),
+            rebuild_at: Instant::now(),
         };
         let mut closing = false;
         while !closing {
+            if !self.await_work(SYNC_MARK_AFTER) {
+                cursor.log.iter_mut().for_each(Log::sync_mark);
+                self.await_work(SAVE_CLOCK_EVERY);
+            }
             let mut queued;
             (queued, closing) = self.take();
-            let has_room = self.index.await_room();
-            match has_room.and_then(|()| self.write(&mut position, &mut queued, RESERVE_BYTES)) {
+            let is_ready = self
+                .mend(&mut cursor)
+                .and_then(|()| self.index.await_room());
+            match is_ready.and_then(|()| self.write(&mut cursor, &mut queued, RESERVE_BYTES)) {
                 Ok(()) => {
-                    position.in_reserve.clear();
+                    cursor.in_reserve.clear();
                     if !self.healthy.swap(true, Ordering::Relaxed) {
                         tracing::info!("the journal can be written again");
                     }
@@ -242,31 +294,80 @@ impl Shared {
                     if self.healthy.swap(false, Ordering::Relaxed) {
                         tracing::error!(%error, "the journal cannot be written; refusing commands");
                     }
-                    self.write_stops(&mut position, &mut queued);
+                    self.write_stops(&mut cursor, &mut queued);
                     self.put_back(queued);
                     std::thread::sleep(RETRY_AFTER);
                 }
             }
         }
+        cursor.log.iter_mut().for_each(Log::sync_mark);
         let mut queue = self.queue.lock();
         queue.next = Queued::default();
         queue.submitted.clear();
+        queue.merge = None;
+    }
+
+    /// Rebuilds the files if they are damaged, or if a recovery asks for that.
+    fn mend(&self, cursor: &mut Cursor) -> Result<(), JournalError> {
+        if self.index.needs_rebuild() {
+            if Instant::now() < cursor.rebuild_at {
+                return Err(JournalError::Closed);
+            }
+            let rebuilt = self.rebuild(cursor, None);
+            rebuilt.inspect_err(|_| cursor.rebuild_at = Instant::now() + REBUILD_AGAIN_AFTER)?;
+        }
+        let merge = self.queue.lock().merge.take();
+        if let Some((recorded, tell)) = merge {
+            let _unless_it_has_left = tell.send(self.rebuild(cursor, Some(recorded)));
+        }
+        Ok(())
+    }
+
+    /// Replaces the files with what can be salvaged from them, and from memory.
+    fn rebuild(&self, cursor: &mut Cursor, recorded: Option<Head>) -> Result<Counts, JournalError> {
+        let (index, disk) = (&self.index, &*self.index.disk);
+        let _paused = index.pause();
+        let incident = index.health.incident.borrow().clone();
+        let mut incident = incident.ok_or(JournalError::Closed)?;
+        draft::finish(disk)?;
+        let mut salvage = Salvage::scan(disk)?;
+        let groups: Vec<_> = index.backlog(|it| it.groups().cloned().collect());
+        groups.iter().try_for_each(|it| salvage.add_group(it))?;
+        let Position { number, head, .. } = cursor.position;
+        salvage.reach(number, self.clock.ms(), head);
+        let (position, counts) = salvage.draft(disk, &self.genesis, &mut incident, recorded)?;
+
+        // A rename that reports an error may have taken effect, so the old files are done with.
+        index.adopt(None, position.number, Backlog::default());
+        cursor.log = None;
+        draft::decide(disk, Former::SetAside)?;
+        cursor.advance(position);
+        let start = replay::open_drafted(disk)?;
+        let files = start.files.ok_or(JournalError::Closed)?;
+        cursor.log = Some(files.log);
+        index.health.revise(incident);
+        index.adopt(
+            Some((files.database, files.checker)),
+            start.indexed,
+            start.backlog,
+        );
+        Ok(counts)
     }
 
     /// Writes the stops of `queued` into the log's reserve. What is not written stays in `queued`.
-    fn write_stops(&self, position: &mut Position, queued: &mut Queued) {
+    fn write_stops(&self, cursor: &mut Cursor, queued: &mut Queued) {
         // Half of it is for first stops, so that stopping one device again and again cannot use up
         // the room of another.
-        let is_short = position.log.room() < RESERVE_BYTES / 2;
+        let is_short = cursor.log.as_ref().map_or(0, Log::room) < RESERVE_BYTES / 2;
         let mut devices = queued.stopped();
-        devices.retain(|device| !(is_short && position.in_reserve.contains(device)));
+        devices.retain(|device| !(is_short && cursor.in_reserve.contains(device)));
         for device in devices {
             let mut stops = queued.take_stops(&device);
             let is_receipt =
                 |it: &Record| matches!(it, Record::Receipt(it) if it.filing == Filing::Stop);
             let has_receipt = stops.records.iter().any(|(it, _)| is_receipt(it));
-            if self.write(position, &mut stops, 0).is_ok() {
-                position.in_reserve.extend(has_receipt.then_some(device));
+            if self.write(cursor, &mut stops, 0).is_ok() {
+                cursor.in_reserve.extend(has_receipt.then_some(device));
             }
             queued.records.splice(..0, stops.records);
             queued.ledgers.append(&mut stops.ledgers);
@@ -276,21 +377,26 @@ impl Shared {
     /// Makes `queued` durable as one group, and empties it. After an error it is as it was.
     fn write(
         &self,
-        position: &mut Position,
+        cursor: &mut Cursor,
         queued: &mut Queued,
         leaving: u64,
     ) -> Result<(), JournalError> {
+        let log = cursor.log.as_mut().ok_or(JournalError::Closed)?;
+        for (record, _) in &mut queued.records {
+            self.store_artifacts(record)?;
+        }
         let (records, waiters): (Vec<_>, Vec<_>) = queued.records.drain(..).unzip();
         let ledgers = queued.ledgers.iter();
         let group = Group {
-            number: position.number,
+            number: cursor.position.number + 1,
             running_ms: self.clock.ms(),
+            after: cursor.position.head,
             records,
             ledgers: ledgers
                 .map(|(device, ledger)| (device.clone(), text_of(ledger)))
                 .collect(),
         };
-        let bytes = match metrics::sync("journal", || position.log.append(&group, leaving)) {
+        let bytes = match metrics::sync("journal", || log.append(&group, leaving)) {
             Ok(bytes) => bytes,
             Err(error) => {
                 queued.records = group.records.into_iter().zip(waiters).collect();
@@ -298,18 +404,19 @@ impl Shared {
             }
         };
         queued.ledgers.clear();
+        let (links, head) = group.links();
+        let position = group.position(head);
+        log.mark(position);
         if (group.records.iter()).any(|it| matches!(it, Record::Intent(..))) {
             reach(CrashPoint::AfterIntent);
         }
-        let mut head = *position.announce.borrow();
-        let links = group.links(&mut head);
         let bodies = group.records.iter().map(|record| match record {
             Record::Receipt(filed) => Some(filed.body.clone()),
             _ => None,
         });
         let bodies: Vec<_> = bodies.collect();
         self.index.push(group, &links, bytes);
-        (position.announce).send_if_modified(|known| mem::replace(known, head) != head);
+        cursor.advance(position);
         for ((waiter, link), body) in waiters.into_iter().zip(links).zip(bodies) {
             match waiter {
                 Waiter::Nobody => {}
@@ -320,9 +427,24 @@ impl Shared {
                 }
             }
         }
-        position.number += 1;
-        if position.log.turn_over(self.index.indexed()) {
+        let indexed = self.index.indexed();
+        if cursor
+            .log
+            .as_mut()
+            .is_some_and(|log| log.turn_over(indexed))
+        {
             self.index.hurry(0);
+        }
+        Ok(())
+    }
+
+    /// Moves a receipt's artifacts from memory to their files.
+    fn store_artifacts(&self, record: &mut Record) -> Result<(), JournalError> {
+        if let Record::Receipt(filed) = record {
+            while let Some((digest, bytes)) = filed.unstored.last() {
+                artifacts::store(&*self.index.disk, filed.receipt_id, *digest, bytes)?;
+                filed.unstored.pop();
+            }
         }
         Ok(())
     }
@@ -333,12 +455,18 @@ impl Shared {
         }
     }
 
+    /// False if none came within `patience`. A disk that is failing is always tried again.
+    fn await_work(&self, patience: Duration) -> bool {
+        let mut queue = self.queue.lock();
+        !self.healthy.load(Ordering::Relaxed)
+            || !(self
+                .wake
+                .wait_while_for(&mut queue, Queue::is_idle, patience))
+            .timed_out()
+    }
+
     fn take(&self) -> (Queued, bool) {
         let mut queue = self.queue.lock();
-        if self.healthy.load(Ordering::Relaxed) {
-            let idle = |queue: &mut Queue| queue.waiting() == 0 && !queue.closing;
-            self.wake.wait_while_for(&mut queue, idle, SAVE_CLOCK_EVERY);
-        }
         let mut queued = mem::take(&mut queue.next);
         let submitted = mem::take(&mut queue.submitted);
         let closing = queue.closing;
@@ -360,6 +488,7 @@ impl Shared {
             matches!(record, Record::Receipt(_))
         });
         let mut queue = self.queue.lock();
+        queue.merge = None;
         failed.ledgers.append(&mut queue.next.ledgers);
         queue.next = failed;
     }

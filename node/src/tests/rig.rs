@@ -90,8 +90,13 @@ impl Rig {
     }
 
     pub async fn after_power_cut_on(&self, health: Health) -> Self {
-        let (disk, instrument) = (self.disk.after_power_cut(), &self.instrument);
+        let disk = self.disk.after_power_cut();
         disk.set(health);
+        self.restarted_on(disk).await
+    }
+
+    pub async fn restarted_on(&self, disk: TestDisk) -> Self {
+        let instrument = &self.instrument;
         Self::boot(instrument.clone(), instrument.clone(), disk, true).await
     }
 

@@ -11,7 +11,8 @@ use fabric_schemas::{CapabilityId, RawJson};
 
 use crate::bench::{
     Actor, ArtifactChunk, BenchCall, Clearance, Command, CommandRef, EventBatch, Lineage,
-    OperationSummary, Revocations, SessionTally, Watch, WatchTally, Withdrawal,
+    OperationSummary, RecoveryOrder, RecoveryReport, Revocations, SessionTally, Watch, WatchTally,
+    Withdrawal,
 };
 use crate::orders::{LeaseHolder, Orders};
 use crate::preflight::{Finding, NoteKind, Preflight, PreflightAction, PreflightStep};
@@ -51,6 +52,8 @@ oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
     Unwatch { subscription_id } = pb::Unwatch,
     Metrics,
     Artifact { owner, device_id, digest, offset } = pb::GetArtifact,
+    Alarms,
+    Recover(order),
 });
 
 oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
@@ -71,6 +74,8 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     WatchTally(tally),
     Metrics(text) = pb::Metrics,
     Artifact(chunk),
+    Alarms(alarms),
+    Recovered(report),
 });
 
 message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client });
@@ -107,6 +112,10 @@ message!(RightsVersion => pb::RightsVersion { version });
 message!(Withdrawal => pb::Withdrawal { session_id, capabilities, devices, cause });
 message!(Vec<CapabilityId> => pb::Capabilities[ids]);
 message!(Lineage => pb::Lineage { chain, head, is_forked });
+message!(RecoveryOrder => pb::RecoveryOrder { by, reason, without_record, ordered_at });
+message!(RecoveryReport => pb::RecoveryReport {
+    was_damaged, restored, lost, moved, artifacts_set_aside
+});
 
 message!(SessionTally => pb::SessionTally {
     commands, completed, rejected, failed, cancelled, unknown, receipts_head, pending, unconfirmed,

@@ -25,6 +25,7 @@ oneof!(SessionState => pb::SessionState, pb::session_state::Kind {
 
 oneof!(Question => pb::Question, pb::question::Kind {
     Inherit(cursor),
+    Recall(cursor),
     Archived,
     Forked(reason) = pb::Forked,
     Redescribe,

@@ -10,6 +10,7 @@ mod certificate;
 mod error;
 mod identity;
 pub mod key_file;
+pub mod spare;
 mod token;
 
 pub use self::application::JoinRequest;

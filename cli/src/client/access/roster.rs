@@ -1,7 +1,8 @@
 //! `labfabric member` and `labfabric bench`.
 
-use fabric_facade::methods::{RemoveMember, RetireBench, Retirement};
-use fabric_facade::parse_param;
+use fabric_facade::limits::MAX_DEADLINE_MS;
+use fabric_facade::methods::{RecoverBench, RecoveredBench, RemoveMember, RetireBench, Retirement};
+use fabric_facade::{IntoRequest, parse_param};
 use fabric_proto::Role;
 use fabric_schemas::Name;
 use serde_json::json;
@@ -29,6 +30,19 @@ pub enum Bench {
     Retire(Leaver),
     /// Retire it, and print the join token with which its successor takes over the device ids
     Replace(Leaver),
+    /// Have it go on after damage to its files, with what it saved and what the record holds
+    Recover(Recover),
+}
+
+#[derive(clap::Args)]
+pub struct Recover {
+    name: Name,
+    /// Why it may go on, for the record
+    #[arg(long)]
+    reason: String,
+    /// With no cluster: go on with what the bench saved. It may have forgotten lockouts and use of budgets
+    #[arg(long)]
+    without_record: bool,
 }
 
 impl Member {
@@ -47,7 +61,10 @@ impl Member {
 
 impl Bench {
     pub async fn run(&self, desk: &Desk) -> Outcome {
-        let (Self::Retire(leaver) | Self::Replace(leaver)) = self;
+        let leaver = match self {
+            Self::Retire(leaver) | Self::Replace(leaver) => leaver,
+            Self::Recover(recover) => return recover.run(desk).await,
+        };
         let name = &leaver.name;
         let retire = RetireBench {
             name: name.clone(),
@@ -68,6 +85,43 @@ impl Bench {
                 "Within an hour, start {name} with this token as --join-token-file. Its devices will be stopped until they are reset."
             ));
         })
+    }
+}
+
+impl Recover {
+    async fn run(&self, desk: &Desk) -> Outcome {
+        let recover = RecoverBench {
+            name: self.name.clone(),
+            reason: parse_param("reason", &self.reason)?,
+            without_record: self.without_record,
+        };
+        let recovered = desk.ask(recover.deadline_ms(MAX_DEADLINE_MS)).await?;
+        desk.show(&recovered, |recovered| self.explain(recovered))
+    }
+
+    fn explain(&self, recovered: &RecoveredBench) {
+        let (name, artifacts) = (&self.name, recovered.artifacts_set_aside);
+        if artifacts > 0 {
+            output::line(format!("damaged artifacts set aside: {artifacts}"));
+        }
+        if !recovered.was_damaged {
+            return output::line(format!("The journal of {name} is sound."));
+        }
+        output::line(format!("recovered: {name}"));
+        if self.without_record {
+            output::note(
+                "warning: until it has read the facility's record, it may lack lockouts and use of budgets",
+            );
+        } else {
+            output::facts([
+                ("receipts restored", recovered.restored.to_string()),
+                ("receipts lost", recovered.lost.to_string()),
+                ("receipts moved", recovered.moved.to_string()),
+            ]);
+        }
+        output::note(
+            "Look at each instrument, settle what `labfabric commands list` shows, and release the stops with `labfabric reset`.",
+        );
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{Operator, acts, copy_folder, count, receipts_in, write};
 use crate::harness::{Lab, Running, eventually, free_ports, rpc};
 
-fn on(device: &str, session: &Value, more: Value) -> Value {
+pub(super) fn on(device: &str, session: &Value, more: Value) -> Value {
     let mut params = json!({
         "device_id": format!("mhs://demo/b1/{device}"), "session_id": session,
         "command_id": CommandId::generate(), "deadline_ms": 60_000,
@@ -22,7 +22,7 @@ fn on(device: &str, session: &Value, more: Value) -> Value {
     params
 }
 
-fn dose(session: &Value) -> Value {
+pub(super) fn dose(session: &Value) -> Value {
     let input = json!({"volume": 70, "flow_rate": 1000, "direction": "forward"});
     on(
         "pump",
@@ -31,13 +31,13 @@ fn dose(session: &Value) -> Value {
     )
 }
 
-fn safety(client: &Client, device: &str) -> Value {
+pub(super) fn safety(client: &Client, device: &str) -> Value {
     let params = json!({"device_id": format!("mhs://demo/b1/{device}"), "deadline_ms": 60_000});
     eventually(|| rpc(client, "mhs.safety.status", params.clone()))
 }
 
 impl Operator {
-    fn local(&self) -> Client {
+    pub(super) fn local(&self) -> Client {
         let token = fs::read_to_string(self.folder("b1").join("data/local.token")).unwrap();
         Client::new([self.lab.url("b1")], Some(token.trim()), None).unwrap()
     }
@@ -154,9 +154,9 @@ fn a_wiped_or_restored_disk_is_latched_until_it_gets_a_new_chain() {
         let receipt = operator.ask("mhs.command", dose.clone()).unwrap();
         operator.record("b1");
         bench.cut_power();
-        fs::remove_file(data.join("journal.redb")).unwrap();
-        if !is_wiped {
-            for file in ["journal.redb", "journal.wal0", "journal.wal1"] {
+        for file in ["journal.redb", "journal.wal0", "journal.wal1"] {
+            fs::remove_file(data.join(file)).unwrap();
+            if !is_wiped {
                 fs::rename(copy.join(file), data.join(file)).unwrap();
             }
         }

@@ -1,22 +1,58 @@
 //! The cluster's status, its conformance report and its extension profiles.
 
+use std::time::Duration;
+
 use fabric_access::rights;
 use fabric_conformance_report::{Profile, Run};
 use fabric_facade::methods::{
-    ExtensionList, GetConformanceReport, GetStatus, ListExtensions, PublishEvent,
+    ExtensionList, GetConformanceReport, GetStatus, ListExtensions, PublishEvent, RecoverBench,
+    RecoveredBench,
 };
-use fabric_facade::{invalid_param, refuse_tokens};
-use fabric_proto::bench::BenchCall;
+use fabric_facade::{Role, invalid_param, refuse_tokens};
+use fabric_proto::bench::{BenchCall, RecoveryOrder, RecoveryReport};
 use fabric_schemas::extension::check_extension_refs;
 use fabric_schemas::json;
+use tokio::time::Instant;
 
 use super::{Answer, Call, Serve};
 
 const MAX_EVENT_NAME_BYTES: usize = 64;
+/// Without `deadline_ms`. A recovery that takes longer goes on all the same.
+const RECOVER_WITHIN: Duration = Duration::from_secs(60);
 
 impl Serve for GetStatus {
     async fn serve(self, call: &Call<'_>) -> Answer<Self> {
         Ok(call.endpoint.status(call.caller).await.into())
+    }
+}
+
+impl Serve for RecoverBench {
+    async fn serve(self, call: &Call<'_>) -> Answer<Self> {
+        if let Role::Bench(own) = call.endpoint.role()
+            && own != self.name
+        {
+            return Err(invalid_param("name", &format!("this is the bench {own}")));
+        }
+        refuse_tokens(&call.params)?;
+        // It lifts a hold, so it needs a token that is known to be still valid.
+        call.authority()?;
+        let order = BenchCall::Recover(RecoveryOrder {
+            by: call.caller.principal.clone(),
+            reason: self.reason.to_string(),
+            without_record: self.without_record,
+            ordered_at: call.endpoint.now(),
+        });
+        let deadline = Instant::now() + call.asked_wait().unwrap_or(RECOVER_WITHIN);
+        let report: RecoveryReport = call.ask(&self.name, order, deadline).await?;
+        let recovered = RecoveredBench {
+            name: self.name,
+            was_damaged: report.was_damaged,
+            restored: report.restored,
+            lost: report.lost,
+            moved: report.moved,
+            artifacts_set_aside: report.artifacts_set_aside,
+        };
+        Ok(recovered.into())
     }
 }
 

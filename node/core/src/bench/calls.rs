@@ -230,6 +230,8 @@ pub fn route(
         | BenchCall::TakeEvents { .. }
         | BenchCall::Unwatch { .. }
         | BenchCall::Metrics
+        | BenchCall::Alarms
+        | BenchCall::Recover(_)
         | BenchCall::Artifact { .. } => {
             let message = "this call decides nothing, so the bench's runtime serves it";
             return Err(MhsError::new(Code::Internal, message));

@@ -69,7 +69,7 @@ impl Reload {
         configs: Vec<DeviceConfig>,
         cx: &mut Context,
     ) -> Result<Self, MhsError> {
-        cx.continuity.check()?;
+        cx.check_journal()?;
         let configs = by_id(configs, cx);
         let mut leaving = Vec::new();
         for device in devices.serving() {

@@ -16,7 +16,7 @@ use crate::journal::{Entry, Filing, Intent};
 
 /// A crash loses the revisions of commands whose receipts were not durable yet. No more
 /// than this many can be open, so no earlier revision is ever current again (CORE-173).
-const REVISION_STRIDE: u64 = 1000;
+pub const REVISION_STRIDE: u64 = 1000;
 
 pub fn recover(
     ledgers: BTreeMap<DeviceId, Ledger>,
@@ -38,7 +38,7 @@ pub fn recover(
 
 /// An intent with no receipt is `unknown` (P3), and its device owes its safe state.
 /// That holds for a device that is no longer configured too: its ledger waits for it.
-fn close_intent(record: &mut Record, intent: Intent, cx: &mut Context) {
+pub fn close_intent(record: &mut Record, intent: Intent, cx: &mut Context) {
     let mut receipt = Arc::unwrap_or_clone(intent.receipt);
     let message = "the bench stopped while this command was open, so it may have acted";
     receipt.error = Some(MhsError::new(Code::OutcomeUnknown, message).reason("endpoint_restarted"));
@@ -64,15 +64,20 @@ pub fn inherit(devices: &mut Devices, receipts: &[Receipt], ended_at: Timestamp,
         let Ok(machine) = devices.get_mut(&receipt.device_id, cx) else {
             continue;
         };
-        let age_ms = match receipt.vendor.fabric.clock_unsynchronised {
-            true => 0,
-            false => millis(ended_at.since(receipt.accepted_at)),
-        };
+        let age_ms = age_ms(receipt, ended_at);
         let rules = machine.device.rules().clone();
         let ledger = machine.device.record.ledger_mut();
         ledger.inherit(&rules.contract, receipt, age_ms, cx.now.running_ms);
     }
     for slot in devices.serving_slots() {
         devices.touch(slot).device.save_ledger(cx);
+    }
+}
+
+/// How much of its budgets' windows had run when its chain ended.
+pub fn age_ms(receipt: &Receipt, ended_at: Timestamp) -> u64 {
+    match receipt.vendor.fabric.clock_unsynchronised {
+        true => 0,
+        false => millis(ended_at.since(receipt.accepted_at)),
     }
 }

@@ -243,6 +243,17 @@ impl Ledger {
         }
     }
 
+    /// Takes the use and the unknown outcomes that `recounted` has, and this ledger may have lost.
+    pub fn take_recount(&mut self, recounted: &Self, now_ms: u64) {
+        self.meters.forget(now_ms);
+        self.meters.keep_fuller(&recounted.meters);
+        for unknown in &recounted.unsettled {
+            if self.disturbance_of(unknown.command_id).is_none() {
+                self.add_unknown(unknown.clone());
+            }
+        }
+    }
+
     /// Every budget with its use. A session's own use is shown only in its refusals.
     pub fn budgets(&self, contract: &Contract, now_ms: u64) -> Vec<BudgetStatus> {
         let mut by_meter = BTreeMap::new();

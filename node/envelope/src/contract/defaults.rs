@@ -216,6 +216,7 @@ fn fill_extension(binding: &mut Binding) -> Result<(), MhsError> {
     }
     let reserved = [
         CapabilityId::DESCRIBED,
+        CapabilityId::RECOVERED,
         CapabilityId::SAFE_STATE,
         CapabilityId::ALERT,
         CapabilityId::EVENT,
