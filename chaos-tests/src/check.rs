@@ -47,7 +47,7 @@ pub struct Observed {
     /// With the CA's certificate; or why the healed facility did not get that far.
     pub evidence: Result<(Exports, String), String>,
     pub struck: Vec<Order>,
-    pub panics: Vec<(Host, String)>,
+    pub panics: Vec<String>,
 }
 
 /// P1 to P12 are those of `docs/architecture.md`.
@@ -145,7 +145,7 @@ fn check_recovery(observed: &Observed, verdict: &mut Verdict) {
         Event::Process(host, change @ Change::Failed(_)) => Some(format!("{host} {change}")),
         _ => None,
     });
-    let panics = (observed.panics.iter()).map(|(host, line)| format!("{host}: {line}"));
+    let panics = observed.panics.iter().cloned();
     let setback = observed.evidence.as_ref().err().cloned();
     for breach in setback.into_iter().chain(panics).chain(failures) {
         verdict.breaches.push((Promise::Recovery, breach));

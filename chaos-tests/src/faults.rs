@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_drivers::faults::Fault;
-use fabric_fault_points::Order;
+use fabric_fault_points::{DiskState, Order};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::sleep;
@@ -89,7 +89,25 @@ impl<T: Testbed> Trial<T> {
     /// Ends every fault. It does not wait for the facility to recover.
     pub fn heal(&self) {
         self.note(Event::Healed);
-        self.facility.heal();
+        let (facility, hosts) = (&self.facility, self.size().hosts());
+        for &host in &hosts {
+            for &other in &hosts {
+                facility.apply(Step::Wire(host, other, Flow::Open));
+            }
+            // The manual has a member restarted once its disk is sound. A bench needs no help.
+            if host.is_member() && facility.has_had_bad_disk(host) {
+                facility.apply(Step::Kill(host));
+            }
+            facility.apply(Step::Thaw(host));
+            for order in [
+                Order::Crash(None),
+                Order::Disk(DiskState::Sound),
+                Order::Clock(0),
+            ] {
+                facility.apply(Step::Tell(host, order));
+            }
+            facility.apply(Step::Start(host));
+        }
     }
 }
 

@@ -13,6 +13,8 @@ use crate::plans::Plan;
 
 /// A deadline that a healthy facility meets however busy its host is.
 pub const PATIENT_MS: u64 = 8000;
+/// A deadline at which the run of a plan is answered with its interim receipt.
+pub(crate) const SUBMIT_ONLY_MS: u64 = 1;
 pub(crate) const FLOW_UL_PER_S: f64 = 1000.0;
 
 /// A dose's class and input.
@@ -169,7 +171,7 @@ impl Request {
             Self::ListLeases => ("x-fabric.leases.list", json!({})),
             Self::Plan(plan) => (
                 "mhs.composition.run",
-                json!({"plan": plan.document(), "command_id": plan.id, "deadline_ms": 1}),
+                json!({"plan": plan.document(), "command_id": plan.id, "deadline_ms": SUBMIT_ONLY_MS}),
             ),
             Self::GetPlan(id) => ("x-fabric.plans.get", json!({"plan_id": id})),
             Self::DecidePlan {
@@ -202,7 +204,7 @@ impl Request {
             ),
             Self::Bake(oven, id, soak_ms) => (
                 "mhs.composition.run",
-                json!({"plan": baking(*oven, *soak_ms), "command_id": id, "deadline_ms": 1}),
+                json!({"plan": baking(*oven, *soak_ms), "command_id": id, "deadline_ms": SUBMIT_ONLY_MS}),
             ),
             Self::CancelPlan(id) => ("x-fabric.plans.cancel", json!({"plan_id": id})),
             Self::Safe(_) => ("x-fabric.devices.safe", json!({})),

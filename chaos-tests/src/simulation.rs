@@ -8,8 +8,8 @@
 //! | `executor` | Time, scheduling, and processes that freeze or die at any step |
 //! | `network`, `world` | Connections, machines and their clocks |
 //! | `disk`, `instrument`, `bench` | What a bench's core runs on |
-//! | `log`, `cluster`, `member`, `uplink` | Raft, and what a member's cores run on |
-//! | `received`, `local`, `api`, `leader` | The endpoints, and what runs plans through them |
+//! | `store`, `log`, `cluster`, `member`, `uplink` | Raft, and what a member's cores run on |
+//! | `runtime`, `received`, `local`, `api`, `leader` | The endpoints, and what runs plans through them |
 //! | `founding`, `export`, `facility` | A whole facility, as a trial's testbed |
 
 mod api;
@@ -27,6 +27,8 @@ mod log;
 mod member;
 mod network;
 mod received;
+mod runtime;
+mod store;
 mod uplink;
 mod world;
 

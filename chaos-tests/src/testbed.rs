@@ -34,7 +34,7 @@ pub struct Reply {
 #[derive(Default)]
 pub struct Aftermath {
     pub struck: Vec<Order>,
-    pub panics: Vec<(Host, String)>,
+    pub panics: Vec<String>,
     /// For instruments with a latch of their own: each time that it was set (true) or lifted.
     pub latchings: BTreeMap<Device, Vec<(Instant, bool)>>,
 }
@@ -91,8 +91,8 @@ pub trait Testbed: Clock {
     /// Any step but an instrument's fault, which is injected by a call.
     fn apply(&self, step: Step);
 
-    /// Ends every fault. It does not wait for the facility to recover.
-    fn heal(&self);
+    /// Whether its disk has been told to fail since its process started.
+    fn has_had_bad_disk(&self, host: Host) -> bool;
 
     /// Every command to act that has reached the instrument, in order, but for an oven's
     /// [switchings](Self::switchings).

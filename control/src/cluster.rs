@@ -131,18 +131,6 @@ impl Cluster {
         self.views.borrow().state.clone()
     }
 
-    /// Looks in this member's copy, and on a miss once more after catching up.
-    pub async fn look_up<T>(
-        &self,
-        find: impl Fn(&State) -> Option<T>,
-    ) -> Result<Option<T>, MhsError> {
-        if let Some(found) = find(&self.state()) {
-            return Ok(Some(found));
-        }
-        self.catch_up(CATCH_UP_WITHIN).await?;
-        Ok(find(&self.state()))
-    }
-
     pub fn views(&self) -> watch::Receiver<View> {
         self.views.clone()
     }

@@ -2,12 +2,12 @@
 //!
 //! `endpoint` serves callers and `service` serves benches and other members. Both only pass each
 //! call to the handler of its area. A handler holds the parts that it needs, and none refers back
-//! to the whole. `benches` and `plans` are the runtimes of the core's two state machines.
+//! to the whole. `benches` and `plans` are the runtimes of the core's two state machines. The
+//! handlers for sessions, permits, leases and plans are in `fabric-control-methods`.
 
 mod access;
 mod admissions;
 mod alarms;
-mod approvals;
 mod archive;
 mod artifacts;
 mod backup;
@@ -22,10 +22,7 @@ mod dismissal;
 mod endpoint;
 mod export;
 mod gauges;
-mod leases;
-mod lifetime;
 mod notices;
-mod orders;
 mod pages;
 mod plans;
 mod quotas;
@@ -35,7 +32,6 @@ mod router;
 mod scrub;
 mod search;
 mod service;
-mod sessions;
 mod spares;
 mod status;
 mod tasks;
@@ -46,12 +42,17 @@ mod withdrawal;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_methods::approvals::Approvals;
+use fabric_control_methods::leases::Leases;
+use fabric_control_methods::orders::Orders;
+use fabric_control_methods::plans::{Decisions, Plans};
+use fabric_control_methods::runtime::Runtime;
+use fabric_control_methods::sessions::Sessions;
 use fabric_trust::{Authority, Identity};
 use tokio_util::sync::CancellationToken;
 
 use self::access::Rights;
 use self::admissions::Admissions;
-use self::approvals::Approvals;
 use self::archive::Archive;
 use self::artifacts::Artifacts;
 use self::backup::Backups;
@@ -66,17 +67,14 @@ use self::dismissal::await_dismissal;
 use self::endpoint::{Api, Handlers};
 use self::export::Exports;
 pub use self::gauges::MemberGauges;
-use self::leases::Leases;
 use self::notices::Notices;
-use self::orders::Orders;
-use self::plans::{Decisions, PlanLeader, Plans, Preflights};
+use self::plans::{PlanLeader, Preflights};
 use self::quotas::Quotas;
 use self::repair::Repair;
 use self::router::Router;
 use self::scrub::{FileScrub, keep_scrubbing_databases};
 use self::search::Searches;
 use self::service::LinkService;
-use self::sessions::Sessions;
 use self::spares::Spares;
 use self::tasks::Tasks;
 use self::transfers::Transfers;
@@ -125,26 +123,35 @@ impl Member {
         let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, file_store));
         let collector = &Collector::new(cluster, benches, notices);
         let cuts = &Arc::new(Cuts::new(cluster, benches));
-        let orders = &Orders::new(cluster, benches);
-        let leases = &Leases::new(cluster, benches, orders);
+        let runtime = &Runtime {
+            cluster: cluster.clone(),
+            benches: Arc::new(benches.clone()),
+            notices: notices.clone(),
+        };
+        let orders = &Orders::new(runtime);
+        let leases = &Leases::new(runtime);
         let withdrawals = &Withdrawals::new(cluster, benches, leases);
         let router = &Arc::new(Router::new(cluster, benches, cuts, artifacts, withdrawals));
 
         let handlers = Handlers {
             admissions: admissions.clone(),
-            approvals: Approvals::new(cluster, benches, notices),
+            approvals: Approvals::new(runtime),
             configuration: Configuration::new(cluster),
             custody: Custody::new(cluster, orders),
-            decisions: Decisions::new(cluster, router),
+            // A decision makes a receipt at the bench, which the router sees to the record.
+            decisions: Decisions::new(&Runtime {
+                benches: router.clone(),
+                ..runtime.clone()
+            }),
             departures: Departures::new(cluster, benches, collector, artifacts, transfers),
             exports: Exports::new(cluster, collector, &identity),
             leases: leases.clone(),
-            plans: Plans::new(cluster),
+            plans: Plans::new(runtime),
             preflight: Preflights::new(cluster, benches),
             quotas: Quotas::new(cluster),
             rights: Rights::new(cluster, orders, withdrawals),
             searches: Searches::new(cluster, collector, notices, search),
-            sessions: Sessions::new(cluster, notices),
+            sessions: Sessions::new(runtime),
         };
         let api = Arc::new(Api {
             cluster: cluster.clone(),

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_schemas::Code;
 use fabric_schemas::receipt::Status;
+use fabric_schemas::{Code, MhsError};
 
 use super::{Case, Promise, Verdict};
 use crate::history::{Call, Event, Loss};
@@ -62,19 +62,15 @@ fn is_served(call: &Call) -> bool {
     if matches!(call.request, Request::Stop(_)) {
         return receipt.status == Status::Completed;
     }
-    let is_on_merits = |code: &Code| {
-        code.area() == "SAFETY"
-            || matches!(
-                code,
-                Code::DeviceBusy
-                    | Code::DeviceNotReady
-                    | Code::LeaseConflict
-                    | Code::OutcomeAborted
-                    | Code::PreconditionUnmet
-            )
+    let is_on_merits = |error: &MhsError| match error.code {
+        Code::OutcomeAborted => error.has_reason("cancelled_before_dispatch"),
+        Code::DeviceBusy | Code::DeviceNotReady | Code::LeaseConflict | Code::PreconditionUnmet => {
+            true
+        }
+        _ => error.code.area() == "SAFETY",
     };
     match receipt.status {
-        Status::Rejected => call.error().is_some_and(|error| is_on_merits(&error.code)),
+        Status::Rejected => call.error().is_some_and(is_on_merits),
         // As when a lease ends, or a stop comes, while the command runs.
         _ => true,
     }

@@ -85,12 +85,6 @@ impl Network {
             self.wires[&ends].cut.notify_waiters();
         }
     }
-
-    pub fn open_all(&self) {
-        for wire in self.wires.values() {
-            wire.flow.send_replace(Flow::Open);
-        }
-    }
 }
 
 #[derive(Clone)]

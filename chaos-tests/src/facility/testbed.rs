@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use fabric_drivers::simulated::{Actuation, Switching};
 use fabric_evidence::Bundle;
-use fabric_fault_points::{DiskState, Order};
+use fabric_fault_points::Order;
 use fabric_schemas::SessionId;
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -74,24 +74,8 @@ impl Testbed for Facility {
         }
     }
 
-    fn heal(&self) {
-        self.network.open_all();
-        for host in self.size.hosts() {
-            let process = self.process(host);
-            // The manual has a member restarted once its disk is sound. A bench needs no help.
-            if host.is_member() && process.has_had_bad_disk() {
-                process.kill();
-            }
-            process.signal(Signal::SIGCONT);
-            for order in [
-                Order::Crash(None),
-                Order::Disk(DiskState::Sound),
-                Order::Clock(0),
-            ] {
-                process.order(order);
-            }
-            process.want(true);
-        }
+    fn has_had_bad_disk(&self, host: Host) -> bool {
+        self.process(host).has_had_bad_disk()
     }
 
     fn log(&self, device: Device) -> Vec<Actuation> {
@@ -141,7 +125,7 @@ impl Testbed for Facility {
             aftermath.struck.extend(process.struck());
             let log = process.log();
             let panics = log.lines().filter(|line| line.contains("panicked at"));
-            (aftermath.panics).extend(panics.map(|line| (host, line.to_owned())));
+            (aftermath.panics).extend(panics.map(|line| format!("{host}: {line}")));
         }
         aftermath
     }

@@ -1,82 +1,76 @@
-//! A model of the API: it turns callers' requests into proposals and calls to benches.
+//! A member's API. Its own methods have their real handlers.
 //!
-//! What a member decides about a command is the real `clear_command`. The other methods are
-//! reduced to what the workload uses of them.
-
-mod leases;
-mod permits;
-mod plans;
+//! What the server does around those is modelled, because it runs on tokio's clock: it passes a
+//! command on after the real `clear_command`, and asks the bench before a permit and after a close.
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_access::Caller;
-use fabric_access::session::{Session, SessionChange};
+use fabric_access::permit::PermitRequest;
+use fabric_access::rights::admit_command;
+use fabric_access::session::SessionChange;
 use fabric_control_core::coordinator::{Answer, Event, unstored_stop};
-use fabric_control_core::state::{Change, Outcome, Proposal};
-use fabric_facade::clearance::live_session;
+use fabric_control_methods::approvals::Approvals;
+use fabric_control_methods::leases::Leases;
+use fabric_control_methods::plans::{Decisions, Plans};
+use fabric_control_methods::sessions::Sessions;
+use fabric_facade::methods::{self, MethodId};
+use fabric_facade::{AdminRequest, parse_params};
 use fabric_proto::bench::{BenchCall, SessionTally};
+use fabric_proto::reply::StopEpoch;
+use fabric_schemas::DeviceId;
 use fabric_schemas::owner::Cause;
-use fabric_schemas::{DeviceId, MhsError, SessionId};
 use serde_json::json;
 
 use super::member::Member;
 use super::received::{Knowledge, Received, Served, device_id, patience};
+use super::runtime::runtime;
 use crate::facility::Device;
-use crate::plans::Plan;
 use crate::request::Request;
 
 /// The longest that a command waits in a batch behind a slow call.
 const LONGEST_BATCH: Duration = Duration::from_millis(1500);
 const BRIEFLY: Duration = Duration::from_secs(2);
-
-/// Looks in the member's copy, and on a miss once more after catching up.
-pub async fn find_session(
-    member: &Member,
-    caller: &Caller,
-    id: &SessionId,
-) -> Result<Arc<Session>, MhsError> {
-    let cluster = &member.cluster;
-    if cluster.state().sessions.get(id).is_none() {
-        cluster.catch_up().await?;
-    }
-    live_session(
-        caller,
-        cluster.state().sessions.get(id).cloned(),
-        cluster.time(),
-    )
-}
+const PERMIT_LASTS: Duration = Duration::from_secs(120);
 
 pub async fn serve(member: &Rc<Member>, received: &Received) -> Served {
-    let cluster = &member.cluster;
-    match &received.request {
-        Request::OpenStanding | Request::Open(..) => open_session(member, received).await,
-        Request::Close { abandons } => close_session(member, received, *abandons).await,
-        Request::Stop(None) => stop_facility(member, received).await,
-        Request::Permit(device, _) => permits::request(member, received, *device).await,
-        Request::ListApprovals => Ok(permits::list(member)),
-        Request::Decide(id, approve) => permits::decide(member, received, id, *approve).await,
-        Request::Acquire(device, ttl_s) => leases::acquire(member, received, *device, *ttl_s).await,
-        Request::Release(lease) | Request::Break(lease) => {
-            leases::end(member, received, lease).await
-        }
-        Request::ListLeases => Ok(leases::list(member)),
-        Request::Plan(Plan { id, .. }) | Request::Bake(_, id, _) => {
-            plans::run(cluster, received, *id).await
-        }
-        Request::GetPlan(id) => plans::show(cluster, *id).await,
-        Request::CancelPlan(id) => plans::cancel(cluster, received, *id).await,
-        Request::DecidePlan { .. } => plans::decide(member, received).await,
-        request => {
-            forward(
-                member,
-                received,
-                request.named_device().expect("the rest name one"),
-            )
-            .await
-        }
+    match (&received.request, received.request.named_device()) {
+        (Request::OpenStanding | Request::Open(..), _) => open_session(member, received).await,
+        (Request::Close { abandons }, _) => close_session(member, received, *abandons).await,
+        (Request::Stop(None), _) => stop_facility(member, received).await,
+        (Request::Permit(device, _), _) => request_permit(member, received, *device).await,
+        (_, Some(device)) => forward(member, received, device).await,
+        (_, None) => administer(member, received).await,
     }
+}
+
+async fn administer(member: &Rc<Member>, received: &Received) -> Served {
+    let (runtime, name) = (&runtime(member), received.request.wire().0);
+    let request = AdminRequest {
+        method: MethodId::from_name(name).expect("the callers use the API's methods"),
+        caller: &received.caller,
+        session: received.session.as_deref(),
+        params: &received.params,
+        deadline: (received.arrived + patience(&received.request)).into(),
+        transports: &[],
+    };
+    macro_rules! serve {
+        ($($handler:ident: $($method:ident)+;)+) => {
+            match request.method {
+                $($(MethodId::$method => {
+                    request.serve::<methods::$method>(&$handler::new(runtime)).await?
+                })+)+
+                _ => panic!("the simulation has no handler for {name}"),
+            }
+        };
+    }
+    let result = serve! {
+        Approvals: ListApprovals DecideApproval;
+        Leases: AcquireLease ReleaseLease BreakLease ListLeases;
+        Plans: RunPlan GetPlan CancelPlan;
+        Decisions: DecidePlan;
+    };
+    Ok(serde_json::from_str(result.get()).expect("a result is JSON"))
 }
 
 async fn forward(member: &Rc<Member>, received: &Received, device: Device) -> Served {
@@ -87,7 +81,7 @@ async fn forward(member: &Rc<Member>, received: &Received, device: Device) -> Se
     }
     let (state, now) = (cluster.state(), cluster.time());
     let known = Knowledge {
-        device: &state.directory[&device_id(device)],
+        device: state.device(&device_id(device))?,
         permits: &state.permits_of(&received.caller.principal.id, now),
         authority: cluster.authority(),
         now,
@@ -108,30 +102,46 @@ async fn stop_facility(member: &Rc<Member>, received: &Received) -> Served {
     let world = &member.cluster.world;
     let order = received.stop_order(world, member.cluster.time());
     let deadline = world.now() + patience(&received.request);
-    match member
-        .ask(|call| Event::StopFacility {
-            call,
-            order,
-            deadline,
-        })
-        .await?
-    {
+    let stop = |call| Event::StopFacility {
+        call,
+        order,
+        deadline,
+    };
+    match member.ask(stop).await? {
         Answer::Summary(receipt) => Ok(json!(receipt)),
         other => panic!("a facility stop was answered with {other:?}"),
     }
 }
 
-async fn change_session(member: &Member, change: SessionChange) -> Result<Arc<Session>, MhsError> {
-    let proposal = Proposal::new(member.cluster.world.new_id(), Change::Session(change));
-    match member.cluster.write_everywhere(&proposal).await? {
-        Outcome::Session(session) => Ok(session),
-        other => panic!("a session's change came to {other:?}"),
-    }
+async fn request_permit(member: &Rc<Member>, received: &Received, device: Device) -> Served {
+    let params: methods::RequestPermit = parse_params(&received.params)?;
+    let (caller, session) = (&received.caller, received.session());
+    let manifest = member.cluster.state().device(&device_id(device))?.clone();
+    let binding = admit_command(caller, session, &manifest, &params.capability_id, None)?;
+    let binding = binding.expect("the callers ask for what the device binds");
+    member.cluster.authority()?;
+
+    let input = params.input.unwrap_or_default();
+    let preview = BenchCall::Preview {
+        device_id: manifest.device_id.clone(),
+        capability_id: params.capability_id,
+        resource: binding.resource.clone(),
+        input: input.clone(),
+    };
+    let (bench, arrived) = (device.host().name(), received.arrived);
+    let deadline = arrived + patience(&received.request);
+    let previewed = member.call_bench(&bench, preview, arrived, deadline);
+    let StopEpoch { epoch } = previewed.await?.try_into()?;
+    let request = PermitRequest::for_command(caller, &session.id, &manifest, binding, input, epoch);
+    let approvals = Approvals::new(&runtime(member));
+    let issued = approvals.petition(caller, request, PERMIT_LASTS).await?;
+    Ok(json!({"permit_id": issued.permit.id}))
 }
 
-async fn open_session(member: &Member, received: &Received) -> Served {
+async fn open_session(member: &Rc<Member>, received: &Received) -> Served {
     let session = received.new_session(&member.cluster.world, &member.cluster.state().directory)?;
-    let session = change_session(member, SessionChange::Open(Box::new(session))).await?;
+    let open = SessionChange::Open(Box::new(session));
+    let session = Sessions::new(&runtime(member)).change(open).await?;
     Ok(json!({"session_id": session.id}))
 }
 
@@ -142,21 +152,16 @@ async fn close_session(member: &Rc<Member>, received: &Received, abandons: bool)
         true => SessionChange::Abandon(id.clone(), Cause::new("its program has failed")),
         false => SessionChange::Close(id.clone()),
     };
-    let session = change_session(member, change).await?;
-    let bench = session
-        .devices
-        .keys()
-        .find_map(DeviceId::bench)
-        .expect("it has a device");
+    let session = Sessions::new(&runtime(member)).change(change).await?;
+    let bench = session.devices.keys().find_map(DeviceId::bench);
+    let bench = bench.expect("it has a device");
     let closed = BenchCall::SessionClosed {
         session_id: id,
         end: session.end(),
     };
     let deadline = member.cluster.world.now() + BRIEFLY;
-    let notes = match member
-        .call_bench(&bench, closed, received.arrived, deadline)
-        .await
-    {
+    let told = member.call_bench(&bench, closed, received.arrived, deadline);
+    let notes = match told.await {
         Ok(tally) => {
             json!({"unreachable": [], "unconfirmed": SessionTally::try_from(tally)?.unconfirmed})
         }

@@ -124,7 +124,7 @@ impl Clock {
 
 impl Bench {
     pub fn start(world: &Rc<World>, hardware: &Rc<Hardware>) -> Rc<Self> {
-        hardware.disk.borrow_mut().crash(&mut world.rng());
+        let recovered = hardware.disk.borrow_mut().reopen(&mut world.rng());
         let clock = Clock {
             host: hardware.host,
             booted: world.now(),
@@ -135,7 +135,7 @@ impl Bench {
             endpoint_id: world.endpoint.clone(),
             chain: hardware.genesis.digest(),
         };
-        let recovered = hardware.disk.borrow().recovered.clone();
+
         let (ids, now) = (world.id_source(), clock.now(world));
         let (core, actions) = Core::start(identity, ids, recovered, DEVICES.clone(), now);
         let bench = Rc::new(Self {

@@ -3,22 +3,22 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use fabric_control_core::Context;
-use fabric_control_core::acts::ClusterAct;
-use fabric_control_core::coordinator::Recorded;
-use fabric_control_core::state::{Change, Outcome, Proposal, State};
-use fabric_schemas::chain::Link;
-use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, MhsError, ReceiptId, StopId, Timestamp};
+use fabric_control_core::state::{Outcome, Proposal, Run, State};
+use fabric_control_methods::runtime::Replica;
+use fabric_schemas::ids::IdSource;
+use fabric_schemas::{Code, EndpointId, MhsError, Name, ReceiptId, StopId, Timestamp};
 use futures::future::join_all;
-use serde_json::Value;
+use send_wrapper::SendWrapper;
 
 use super::executor::Process;
-use super::log::{Log, Replica};
+use super::log::Log;
 use super::network::{Connection, Lane};
+use super::store::Store;
 use super::world::World;
 use crate::facility::Host;
 
@@ -30,7 +30,7 @@ const ASK_WITHIN: Duration = Duration::from_secs(2);
 const WRITE_WITHIN: Duration = Duration::from_secs(8);
 const COMMIT_LATENCY: Duration = Duration::from_millis(4);
 
-pub fn no_quorum() -> MhsError {
+fn no_quorum() -> MhsError {
     MhsError::new(Code::Unavailable, "no leader with a majority answers").reason("no_quorum")
 }
 
@@ -49,6 +49,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(world: &Rc<World>, log: &Rc<Log>, host: Host) -> Rc<Self> {
+        log.store(host).reopen();
         let cluster = Rc::new(Self {
             world: world.clone(),
             host,
@@ -69,12 +70,12 @@ impl Cluster {
         cluster
     }
 
-    pub fn replica(&self) -> &Replica {
-        self.log.replica(self.host)
+    pub fn store(&self) -> &Store {
+        self.log.store(self.host)
     }
 
     pub fn state(&self) -> State {
-        self.replica().state()
+        self.store().state()
     }
 
     /// The leader's time, as far as this member has heard of it.
@@ -191,43 +192,79 @@ impl Cluster {
         join_all(self.world.size.members().into_iter().map(tell)).await;
     }
 
-    pub fn receipt(&self, by: &Principal, class: &'static str, input: Value) -> Receipt {
-        self.receipt_of(ClusterAct::of(class, input), by)
+    pub fn shared(self: &Rc<Self>) -> Arc<dyn Replica> {
+        Arc::new(Shared(SendWrapper::new(self.clone())))
+    }
+}
+
+/// The cluster as the real handlers see it. [`super::runtime`] says why it is wrapped.
+struct Shared(SendWrapper<Rc<Cluster>>);
+
+#[async_trait]
+impl Replica for Shared {
+    fn name(&self) -> Name {
+        self.0.host.name()
     }
 
-    pub fn receipt_of(&self, act: ClusterAct, by: &Principal) -> Receipt {
-        let (endpoint, ids) = (&self.world.endpoint, &mut self.world.id_source());
-        act.receipt(endpoint, &self.state(), by.clone(), self.time(), ids)
+    fn endpoint_id(&self) -> &EndpointId {
+        &self.0.world.endpoint
     }
 
-    /// Applies a change everywhere, and records it if it changed anything.
-    pub async fn enact(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
-        self.write_everywhere(&Proposal::recorded(change, receipt))
-            .await
+    fn state(&self) -> State {
+        self.0.state()
     }
 
-    /// The place of one of the cluster's own receipts, if this member has applied it.
-    pub fn link_of(&self, id: ReceiptId) -> Option<Link> {
-        let record = self.replica().record();
-        let run = record
-            .iter()
-            .rfind(|run| run.bench.is_none() && run.receipts[0].0 == id)?;
-        Some(Link {
-            seq: run.end.seq,
-            prev_digest: run.after.digest,
-            digest: run.end.digest,
-        })
+    fn now(&self) -> Timestamp {
+        self.0.time()
     }
 
-    pub fn has_stop(&self, stop: StopId) -> bool {
-        let record = self.replica().record();
-        record.iter().rev().any(|run| run.stop_id == Some(stop))
+    fn wall(&self) -> Timestamp {
+        self.0.time()
     }
 
-    pub fn find_stop(&self, receipt: ReceiptId, stop: StopId) -> Recorded {
-        Recorded {
-            has_stop: self.has_stop(stop),
-            link: self.link_of(receipt),
-        }
+    fn id_source(&self) -> IdSource {
+        self.0.world.id_source()
+    }
+
+    async fn catch_up(&self) -> Result<(), MhsError> {
+        SendWrapper::new(async { self.0.catch_up().await }).await
+    }
+
+    async fn until(
+        &self,
+        deadline: Instant,
+        condition: &(dyn for<'a> Fn(&'a State) -> bool + Sync),
+    ) {
+        let wait = async {
+            let world = &self.0.world;
+            while world.now() < deadline && !condition(&self.0.state()) {
+                world
+                    .sleep_until(deadline.min(world.now() + RETRY_AFTER))
+                    .await;
+            }
+        };
+        SendWrapper::new(wait).await;
+    }
+
+    async fn write(&self, proposal: &Proposal) -> Result<Outcome, MhsError> {
+        SendWrapper::new(async { self.0.write(proposal).await }).await
+    }
+
+    async fn write_everywhere(&self, proposal: &Proposal) -> Result<Outcome, MhsError> {
+        SendWrapper::new(async { self.0.write_everywhere(proposal).await }).await
+    }
+
+    async fn find_receipt(&self, id: ReceiptId) -> Result<Option<(Run, usize)>, MhsError> {
+        let find = |run: &Run| {
+            let place = run.receipts.iter().position(|(held, _)| *held == id)?;
+            Some((run.clone(), place))
+        };
+        Ok(self.0.store().record().iter().rev().find_map(find))
+    }
+
+    async fn seq_of_stop(&self, stop: StopId) -> Result<Option<u64>, MhsError> {
+        let record = self.0.store().record();
+        let run = record.iter().rfind(|run| run.stop_id == Some(stop));
+        Ok(run.map(|run| run.end.seq))
     }
 }

@@ -7,11 +7,19 @@ use fabric_node_core::{Entry, Filing, JournalReply, Query, Recorded, Recovered, 
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::{CommandId, DeviceId, OperationId, RawJson, json};
 use fastrand::Rng;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub type Replies = Vec<(RequestId, JournalReply)>;
 
+/// A value as a restart finds it: without whatever its stored form leaves out.
+pub fn read_back<T: Serialize + DeserializeOwned>(value: &T) -> T {
+    let stored = serde_json::to_vec(value).expect("it can be stored");
+    serde_json::from_slice(&stored).expect("what was stored reads back")
+}
+
 pub struct Disk {
-    pub recovered: Recovered,
+    recovered: Recovered,
     /// The bench's running time at the latest sync.
     pub running_ms: u64,
     genesis: Head,
@@ -75,10 +83,16 @@ impl Disk {
         replies
     }
 
-    pub fn crash(&mut self, rng: &mut Rng) {
+    /// What a start finds, however the last process ended.
+    pub fn reopen(&mut self, rng: &mut Rng) -> Recovered {
         self.syncing = rng.usize(..=self.syncing);
         self.finish_sync(self.running_ms);
         self.unsynced.clear();
+        Recovered {
+            ledgers: read_back(&self.recovered.ledgers),
+            intents: read_back(&self.recovered.intents),
+            ..self.recovered.clone()
+        }
     }
 
     fn store(&mut self, write: &Write) -> Option<RawJson> {

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -43,6 +44,7 @@ pub struct Executor {
     ready: Ready,
     timers: RefCell<BTreeMap<(Instant, u64), Waker>>,
     last_serial: Cell<u64>,
+    panics: RefCell<Vec<String>>,
 }
 
 impl Executor {
@@ -57,6 +59,7 @@ impl Executor {
             ready: Ready::default(),
             timers: RefCell::default(),
             last_serial: Cell::new(MAIN),
+            panics: RefCell::default(),
         })
     }
 
@@ -70,6 +73,11 @@ impl Executor {
 
     pub fn rng(&self) -> RefMut<'_, Rng> {
         self.rng.borrow_mut()
+    }
+
+    /// The message of each panic that has ended a process.
+    pub fn panics(&self) -> Vec<String> {
+        self.panics.borrow().clone()
     }
 
     /// A number that is never given twice.
@@ -154,13 +162,26 @@ impl Executor {
         let Some(mut task) = self.tasks.borrow_mut().remove(&id) else {
             return;
         };
-        let is_over = task.process.may_step(&task.waker) && {
-            let context = &mut Context::from_waker(&task.waker);
-            task.future.as_mut().poll(context).is_ready()
-        };
+        let is_over = task.process.may_step(&task.waker) && self.step(&mut task);
         if !is_over && !task.process.is_dead() {
             self.tasks.borrow_mut().insert(id, task);
         }
+    }
+
+    /// Whether the task is over. A panic ends only its process, so that the run leaves a history.
+    fn step(&self, task: &mut Task) -> bool {
+        let context = &mut Context::from_waker(&task.waker);
+        let poll = AssertUnwindSafe(|| task.future.as_mut().poll(context).is_ready());
+        catch_unwind(poll).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            let (name, text) = (&task.process.0.name, text.unwrap_or_default());
+            self.panics
+                .borrow_mut()
+                .push(format!("{name} panicked: {text}"));
+            task.process.kill();
+            true
+        })
     }
 }
 
@@ -178,6 +199,7 @@ impl Drop for Timer<'_> {
 pub struct Process(Rc<Life>);
 
 struct Life {
+    name: String,
     executor: Rc<Executor>,
     ended: CancellationToken,
     /// While it is frozen: the tasks that have become ready meanwhile.
@@ -186,8 +208,9 @@ struct Life {
 }
 
 impl Process {
-    pub fn new(executor: &Rc<Executor>) -> Self {
+    pub fn new(executor: &Rc<Executor>, name: impl ToString) -> Self {
         Self(Rc::new(Life {
+            name: name.to_string(),
             executor: executor.clone(),
             ended: CancellationToken::new(),
             frozen: RefCell::default(),
@@ -255,5 +278,20 @@ impl Process {
             left => self.0.steps_left.set(left.map(|steps| steps - 1)),
         }
         !self.is_dead()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_ends_its_process_and_no_other() {
+        let executor = Executor::new(Rng::with_seed(1));
+        let [faulty, sound] = ["b1", "b2"].map(|name| Process::new(&executor, name));
+        faulty.spawn(async { panic!("a broken invariant") });
+        executor.block_on(faulty.ended());
+        assert!(sound.is_running());
+        assert_eq!(executor.panics(), ["b1 panicked: a broken invariant"]);
     }
 }

@@ -1,17 +1,17 @@
-//! A replica's record as the pages of an export.
+//! A member's record as the pages of an export.
 
 use std::collections::BTreeMap;
 
 use fabric_evidence::{Bundle, PageNotes, Seal};
 use fabric_schemas::Timestamp;
 
-use super::log::Replica;
+use super::store::Store;
 
 const RUNS_PER_PAGE: usize = 32;
 
 /// The pages are not yet signed.
-pub fn pages(replica: &Replica, now: Timestamp) -> anyhow::Result<Vec<Bundle>> {
-    let (state, record) = (replica.state(), replica.record());
+pub fn pages(store: &Store, now: Timestamp) -> anyhow::Result<Vec<Bundle>> {
+    let (state, record) = (store.state(), store.record());
     let facility = state.facility()?;
     let mut head = facility.genesis.head();
     let mut pages = Vec::new();

@@ -6,11 +6,13 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use fabric_control_methods::sessions::Sessions;
 use fabric_drivers::simulated::{Actuation, Switcher, Switching};
 use fabric_evidence::{Bundle, PageNotes};
+use fabric_facade::clearance::live_session;
 use fabric_fault_points::{DiskState, Order};
 use fabric_proto::Role;
-use fabric_schemas::secrets::token_hash;
+
 use fabric_schemas::{Code, MhsError, Object, SessionId};
 use fabric_trust::Authority;
 use futures::channel::oneshot;
@@ -24,6 +26,7 @@ use super::local::Local;
 use super::log::Log;
 use super::member::{Member, Members};
 use super::received::{Received, Served, patience};
+use super::runtime::runtime;
 use super::uplink::Uplink;
 use super::world::World;
 use super::{api, export, founding, leader};
@@ -116,13 +119,13 @@ impl Processes {
             return local.serve(session, request, params).await;
         }
         let member = self.member(via).expect("its process runs this");
-        let (state, arrived) = (member.cluster.state(), self.world.now());
-        let token = &state.access.tokens[&token_hash(founding::token(holder))];
-        let caller = state
-            .access
-            .caller(token, state.directory.clone(), member.cluster.time())?;
+        let (sessions, arrived) = (Sessions::new(&runtime(&member)), self.world.now());
+        let caller = sessions.authenticate(founding::token(holder)).await?;
         let session = match session {
-            Some(id) => Some(api::find_session(&member, &caller, &id).await?),
+            Some(id) => {
+                let found = sessions.find(&id).await?;
+                Some(live_session(&caller, found, member.cluster.time())?)
+            }
             None => None,
         };
         api::serve(
@@ -160,7 +163,7 @@ impl Simulated {
             hardware: hardware.collect(),
             benches: RefCell::default(),
         });
-        let outside = Process::new(&world.executor);
+        let outside = Process::new(&world.executor, "the testbed");
         outside.spawn(log.hold_elections());
         outside.spawn(processes.clone().tend());
         Ok(Self {
@@ -266,22 +269,8 @@ impl Testbed for Simulated {
         }
     }
 
-    fn heal(&self) {
-        self.world.network.open_all();
-        for host in self.world.size.hosts() {
-            if host.is_member() && self.world.machine(host).has_had_bad_disk.get() {
-                self.apply(Step::Kill(host));
-            }
-            let orders = [
-                Order::Crash(None),
-                Order::Disk(DiskState::Sound),
-                Order::Clock(0),
-            ];
-            let steps = orders.map(|order| Step::Tell(host, order)).into_iter();
-            steps
-                .chain([Step::Thaw(host), Step::Start(host)])
-                .for_each(|step| self.apply(step));
-        }
+    fn has_had_bad_disk(&self, host: Host) -> bool {
+        self.world.machine(host).has_had_bad_disk.get()
     }
 
     fn log(&self, device: Device) -> Vec<Actuation> {
@@ -308,7 +297,7 @@ impl Testbed for Simulated {
                 .catch_up()
                 .await
                 .with_context(|| format!("{host}"))?;
-            let benches = member.coordinator.borrow().ready_benches(&cluster.state());
+            let benches = member.ready_benches();
             let counts = (cluster.peers.borrow().len() + 1, benches.len());
             ensure!(
                 counts == (size.members.into(), size.benches.into()) && member.is_linked_afresh(),
@@ -335,7 +324,7 @@ impl Testbed for Simulated {
         }
         let log = &self.processes.log;
         log.apply(host, log.len());
-        let state = log.replica(host).state();
+        let state = log.store(host).state();
         for (bench, hardware) in &self.processes.hardware {
             let recorded = state
                 .bench(&bench.name())?
@@ -351,7 +340,7 @@ impl Testbed for Simulated {
         let certificate =
             self.authority
                 .issue(Role::Control, &host.name(), &key.verifying_key(), now)?;
-        let mut pages = export::pages(log.replica(host), now)?;
+        let mut pages = export::pages(log.store(host), now)?;
         pages
             .iter_mut()
             .for_each(|page| page.sign(key, &certificate, true));
@@ -371,7 +360,8 @@ impl Testbed for Simulated {
         };
         Aftermath {
             latchings: self.size().devices().into_iter().map(latchings).collect(),
-            ..Aftermath::default()
+            panics: self.world.panics(),
+            struck: Vec::new(),
         }
     }
 }

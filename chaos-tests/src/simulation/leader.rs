@@ -9,16 +9,19 @@ use fabric_access::session::SessionChange;
 use fabric_control_core::runner::{
     Action, ApiCall, COMMAND_DEADLINE, Event, FoundCuts, PlanRunner, Reply, Request,
 };
-use fabric_control_core::state::{Change, PlanSpec, Proposal};
+use fabric_control_core::state::PlanSpec;
+use fabric_control_methods::plans::step_as_command;
+use fabric_control_methods::sessions::Sessions;
 use fabric_facade::clearance::{CommandContext, clear_command, live_session};
-use fabric_facade::methods::SendCommand;
+
+use fabric_facade::{owner, read_answer};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::owner::{Cut, Recipient};
 use fabric_schemas::{MhsError, Name};
 
 use super::member::Member;
-use super::received::receipt;
+use super::runtime::runtime;
 
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 const BRIEFLY: Duration = Duration::from_secs(2);
@@ -85,9 +88,7 @@ impl Leader {
         let (member, cluster) = (&self.member, &self.member.cluster);
         Ok(match request {
             Request::Propose(proposal) => Reply::Outcome(cluster.write(&proposal).await?),
-            Request::ReadyBenches => {
-                Reply::Benches(member.coordinator.borrow().ready_benches(&cluster.state()))
-            }
+            Request::ReadyBenches => Reply::Benches(member.ready_benches()),
             Request::CallBench {
                 bench,
                 call,
@@ -139,13 +140,11 @@ impl Leader {
         let (state, now) = (cluster.state(), cluster.time());
         let caller = state.plan_caller(spec, now)?;
         let session = live_session(&caller, state.sessions.get(&spec.session.id).cloned(), now)?;
-        let step = match call {
-            ApiCall::Send(step, _) => step,
+        let (step, permit) = match call {
+            ApiCall::Send(step, permit) => (step, permit),
             ApiCall::Heartbeat => {
-                let renew = Change::Session(SessionChange::Renew(session.id.clone()));
-                cluster
-                    .write(&Proposal::new(cluster.world.new_id(), renew))
-                    .await?;
+                let renew = SessionChange::Renew(session.id.clone());
+                Sessions::new(&runtime(&self.member)).change(renew).await?;
                 return Ok(Reply::Done);
             }
             ApiCall::Read(..) | ApiCall::RequestPermit(_) => {
@@ -155,7 +154,7 @@ impl Leader {
         let context = CommandContext {
             caller: &caller,
             session: &session,
-            device: &state.directory[&step.device_id],
+            device: state.device(&step.device_id)?,
             params: &Default::default(),
             permits: &[],
             extensions: &state.extensions,
@@ -164,21 +163,10 @@ impl Leader {
             term: Some(self.term),
             traceparent: None,
         };
-        let (class, resource) = (&step.capability_id, step.resource.as_ref());
-        let command = SendCommand {
-            lease: Some(spec.lease.to_string()),
-            ..SendCommand::new(
-                &step.device_id,
-                class,
-                resource,
-                step.input,
-                step.command_id,
-            )
-        };
-        let call = BenchCall::Command(Box::new(clear_command(&context, command)?));
-        let bench = step.device_id.bench().expect("it is a bench's device");
-        Ok(Reply::Receipt(Box::new(receipt(
-            self.ask(&bench, call, COMMAND_DEADLINE).await?,
-        )?)))
+        let bench = owner(&step.device_id)?;
+        let command = clear_command(&context, step_as_command(spec, step, permit))?;
+        let call = BenchCall::Command(Box::new(command));
+        let receipt = self.ask(&bench, call, COMMAND_DEADLINE).await?.try_into()?;
+        Ok(Reply::Receipt(Box::new(read_answer(&receipt)?)))
     }
 }

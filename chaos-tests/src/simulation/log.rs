@@ -4,15 +4,15 @@
 //! go wrong is what raft's users must cope with: lost answers, entries that are in the log twice,
 //! members that lag, and leaders that do not know that they have been deposed.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use fabric_control_core::state::{Outcome, Proposal, Run, State, StateMachine};
+use fabric_control_core::state::{Outcome, Proposal};
 use fabric_schemas::Timestamp;
-use tokio::sync::Notify;
 
+use super::store::Store;
 use super::world::World;
 use crate::facility::Host;
 use crate::schedule::pick;
@@ -20,30 +20,10 @@ use crate::schedule::pick;
 const CHECK_EVERY: Duration = Duration::from_millis(100);
 const ELECTION_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// What one member has applied. It is on that member's disk.
-#[derive(Default)]
-pub struct Replica {
-    machine: RefCell<StateMachine>,
-    applied: Cell<usize>,
-    record: RefCell<Vec<Run>>,
-    /// After each entry that is not evidence.
-    pub changed: Notify,
-}
-
-impl Replica {
-    pub fn state(&self) -> State {
-        self.machine.borrow().state.clone()
-    }
-
-    pub fn record(&self) -> Ref<'_, Vec<Run>> {
-        self.record.borrow()
-    }
-}
-
 pub struct Log {
     world: Rc<World>,
     entries: RefCell<Vec<(Proposal, Timestamp)>>,
-    replicas: BTreeMap<Host, Replica>,
+    stores: BTreeMap<Host, Store>,
     /// With its term.
     leader: Cell<(Host, u64)>,
     /// How far some leader's clock has moved the facility's time, which never falls.
@@ -56,14 +36,14 @@ impl Log {
         Rc::new(Self {
             world: world.clone(),
             entries: RefCell::default(),
-            replicas: members.map(|it| (it, Replica::default())).collect(),
+            stores: members.map(|it| (it, Store::default())).collect(),
             leader: Cell::new((Host::Member(1), 1)),
             ahead: Cell::default(),
         })
     }
 
-    pub fn replica(&self, member: Host) -> &Replica {
-        &self.replicas[&member]
+    pub fn store(&self, member: Host) -> &Store {
+        &self.stores[&member]
     }
 
     pub fn leader(&self) -> (Host, u64) {
@@ -84,8 +64,8 @@ impl Log {
         let follows = |member: &&Host| {
             self.takes_part(**member) && self.world.network.carries_both_ways(candidate, **member)
         };
-        let followers = self.replicas.keys().filter(follows).count();
-        self.takes_part(candidate) && 2 * followers > self.replicas.len()
+        let followers = self.stores.keys().filter(follows).count();
+        self.takes_part(candidate) && 2 * followers > self.stores.len()
     }
 
     /// How far the facility's time is ahead of the true time, if `member` leads a majority.
@@ -107,16 +87,10 @@ impl Log {
 
     /// Has `member` apply the first `count` entries. The result is that of the last new one.
     pub fn apply(&self, member: Host, count: usize) -> Option<Outcome> {
-        let (replica, entries) = (self.replica(member), self.entries.borrow());
+        let (store, entries) = (self.store(member), self.entries.borrow());
         let mut outcome = None;
-        for (proposal, time) in entries.iter().take(count).skip(replica.applied.get()) {
-            let applied = replica.machine.borrow_mut().apply(proposal.clone(), *time);
-            replica.record.borrow_mut().extend(applied.effects.runs);
-            replica.applied.update(|applied| applied + 1);
-            outcome = Some(applied.outcome);
-            if !proposal.change.is_evidence() {
-                replica.changed.notify_one();
-            }
+        for (proposal, time) in entries.iter().take(count).skip(store.applied()) {
+            outcome = Some(store.apply(proposal, *time));
         }
         outcome
     }

@@ -1,7 +1,7 @@
 //! The real coordinator of a member, run on simulated links and the modelled log.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use fabric_control_core::coordinator::{
     Action, Answer, CallId, Coordinator, Event, HeldStop, LinkId, ProposalPurpose,
 };
 use fabric_control_core::state::{PublicKey, bench_offline};
+use fabric_control_methods::recorder::Recorder;
 use fabric_fault_points::DiskState;
 use fabric_node_core::{Arrival, Route};
 use fabric_proto::bench::BenchCall;
@@ -30,7 +31,7 @@ const HANDSHAKE_WITHIN: Duration = Duration::from_secs(5);
 const GRACE: Duration = Duration::from_secs(1);
 const SYNC_LATENCY: Duration = Duration::from_millis(3);
 
-/// What outlasts a member's processes, besides its replica.
+/// What outlasts a member's processes, besides its store.
 #[derive(Default)]
 pub struct MemberHost {
     stops_on_disk: RefCell<BTreeMap<ReceiptId, Arc<HeldStop>>>,
@@ -55,7 +56,7 @@ struct Link {
 /// One run of a member's process.
 pub struct Member {
     pub cluster: Rc<Cluster>,
-    pub coordinator: RefCell<Coordinator>,
+    coordinator: RefCell<Coordinator>,
     members: Members,
     links: RefCell<BTreeMap<LinkId, Link>>,
     callers: RefCell<BTreeMap<CallId, oneshot::Sender<Result<Answer, MhsError>>>>,
@@ -78,7 +79,7 @@ impl Member {
         cluster.process.spawn(async move {
             loop {
                 follower.handle(Event::StateChanged);
-                follower.cluster.replica().changed.notified().await;
+                follower.cluster.store().changed.notified().await;
             }
         });
         for other in members.keys().filter(|other| **other != cluster.host) {
@@ -159,6 +160,15 @@ impl Member {
             Ok(())
         };
         self.on_link(id, Lane::Calls, false, within(), obey).await
+    }
+
+    pub fn ready_benches(&self) -> BTreeSet<Name> {
+        let state = self.cluster.state();
+        self.coordinator.borrow().ready_benches(&state)
+    }
+
+    fn recorder(&self) -> Recorder {
+        Recorder::new(self.cluster.shared())
     }
 
     /// Whether no link or connection is left over from a process that has died.
@@ -388,7 +398,7 @@ impl Member {
             } => {
                 let id = stop.id();
                 let offer = async move |peer: Rc<Self>| {
-                    let recorded = peer.cluster.find_stop(id, stop.order.id);
+                    let recorded = peer.recorder().find_stop(id, stop.order.id).await?;
                     peer.handle(Event::Offered { stop, recorded });
                     Ok(())
                 };
@@ -412,7 +422,7 @@ impl Member {
             Action::FindHeldStop { id, stop, catch_up } => Event::HeldStopFound {
                 id,
                 caught_up: catch_up && cluster.catch_up().await.is_ok(),
-                result: Ok(cluster.find_stop(id, stop)),
+                result: self.recorder().find_stop(id, stop).await,
             },
             Action::SortBenchStops {
                 link,
@@ -420,9 +430,13 @@ impl Member {
                 deadline,
             } => {
                 let _caught_up_or_not = world.timeout_at(deadline, cluster.catch_up()).await;
-                let (committed, uncommitted): (Vec<_>, _) =
-                    stops.into_iter().partition(|it| cluster.has_stop(it.id));
-                let committed = committed.iter().map(|it| it.id).collect();
+                let (mut committed, mut uncommitted) = (Vec::new(), Vec::new());
+                for stop in stops {
+                    match self.recorder().has_stop(stop.id).await {
+                        Ok(true) => committed.push(stop.id),
+                        _ => uncommitted.push(stop),
+                    }
+                }
                 Event::BenchStopsSorted {
                     link,
                     committed,

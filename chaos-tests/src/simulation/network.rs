@@ -33,7 +33,7 @@ impl Network {
     pub fn new(executor: &Rc<Executor>) -> Rc<Self> {
         Rc::new(Self {
             executor: executor.clone(),
-            wires: Process::new(executor),
+            wires: Process::new(executor, "the network"),
             flows: RefCell::default(),
             cuts: RefCell::default(),
         })
@@ -41,10 +41,6 @@ impl Network {
 
     pub fn set(&self, from: Host, to: Host, flow: Flow) {
         self.flows.borrow_mut().insert((from, to), flow);
-    }
-
-    pub fn open_all(&self) {
-        self.flows.borrow_mut().clear();
     }
 
     pub fn cut(&self, one: Host, other: Host) {

@@ -14,14 +14,14 @@ use fabric_facade::parse_params;
 use fabric_proto::bench::{BenchCall, CommandRef};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::manifest::Manifest;
-use fabric_schemas::receipt::Receipt;
+
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{DeviceId, MhsError, Object, RawJson, Timestamp};
+use fabric_schemas::{DeviceId, MhsError, Object, Timestamp};
 use serde_json::{Value, json};
 
 use super::world::World;
 use crate::facility::Device;
-use crate::request::{PATIENT_MS, Request};
+use crate::request::{PATIENT_MS, Request, SUBMIT_ONLY_MS};
 
 const STOP_WITHIN: Duration = Duration::from_secs(4);
 
@@ -36,19 +36,16 @@ pub struct Received {
     pub arrived: Instant,
 }
 
-pub fn receipt(reply: BenchReply) -> Result<Receipt, MhsError> {
-    Ok(serde_json::from_str(RawJson::try_from(reply)?.get()).expect("a receipt reads back"))
-}
-
 pub fn device_id(device: Device) -> DeviceId {
     device.id().parse().expect("it is well formed")
 }
 
-/// How long its caller waits for the bench.
+/// From a request's arrival to its deadline.
 pub fn patience(request: &Request) -> Duration {
     match request {
         Request::Command(command) => Duration::from_millis(command.deadline_ms),
         Request::Stop(_) => STOP_WITHIN,
+        Request::Plan(_) | Request::Bake(..) => Duration::from_millis(SUBMIT_ONLY_MS),
         _ => Duration::from_millis(PATIENT_MS),
     }
 }
@@ -78,22 +75,7 @@ impl Received {
             ttl_s: params.ttl_s,
         };
         let scope = wanted.scope(&self.caller, directory)?;
-        Ok(Session {
-            id: world.new_id(),
-            principal: self.caller.principal.clone(),
-            opened_with: self.caller.credential().clone(),
-            responsible: None,
-            labels: Default::default(),
-            mode: scope.mode,
-            ttl_s: scope.ttl_s,
-            expires_at: Timestamp::default(),
-            closed_at: None,
-            abandoned: None,
-            client: None,
-            devices: scope.devices,
-            subscriptions: Default::default(),
-            unanswered: Default::default(),
-        })
+        Ok(scope.into_session(world.new_id(), &self.caller))
     }
 
     pub fn stop_order(&self, world: &World, now: Timestamp) -> StopOrder {

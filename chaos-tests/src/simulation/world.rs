@@ -60,8 +60,8 @@ impl World {
     pub fn new(size: Size, mut rng: Rng) -> Rc<Self> {
         let mut ids = IdSource::seeded(rng.u64(..));
         let executor = Executor::new(rng);
-        let machine = |host| {
-            let process = Process::new(&executor);
+        let machine = |host: Host| {
+            let process = Process::new(&executor, host);
             process.kill();
             let machine = Machine {
                 key: SigningKey::from_bytes(&ids.bytes()),
@@ -93,7 +93,7 @@ impl World {
         let machine = self.machine(host);
         machine.disk.set(DiskState::Sound);
         machine.has_had_bad_disk.set(false);
-        machine.process.replace(Process::new(&self.executor));
+        machine.process.replace(Process::new(&self.executor, host));
         machine.process()
     }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use fabric_access::{Caller, Grant, GrantEffect};
 use fabric_control_core::state::{AccessChange, Change, Token};
+use fabric_control_methods::lifetime::lifetime;
+use fabric_control_methods::orders::Orders;
 use fabric_facade::methods::{
     AddGrant, AddedGrant, CreateToken, CreatedToken, ExplainGrants, GrantExplanation, GrantList,
     GrantVerdict, ListGrants, ListTokens, RemoveGrant, RemovedGrant, Revocation, RevokeToken,
@@ -17,8 +19,6 @@ use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{Code, MhsError, TokenId};
 use serde_json::json;
 
-use super::lifetime::lifetime;
-use super::orders::Orders;
 use super::recorder::Recorder;
 use super::withdrawal::Withdrawals;
 use crate::cluster::Cluster;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ed25519_dalek::VerifyingKey;
 use fabric_control_core::acts::{self, ClusterAct};
 use fabric_control_core::state::{Admission, Change, Invitation, Maintenance, Proposal, PublicKey};
+use fabric_control_methods::lifetime::lifetime;
 use fabric_evidence::key_id;
 use fabric_facade::methods::{CreateJoinToken, CreatedJoinToken};
 use fabric_facade::{AdminRequest, Handler};
@@ -15,7 +16,6 @@ use fabric_trust::{Authority, Identity, JoinRequest, JoinToken, TrustError};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::lifetime::lifetime;
 use super::recorder::Recorder;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 

@@ -9,10 +9,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use fabric_control_core::coordinator::{
     Action, Answer, CallId, Coordinator, Event, HeldStop, LinkId, unstored_stop,
 };
 use fabric_control_core::state::{PublicKey, bench_offline};
+use fabric_control_methods::runtime::BenchLinks;
 use fabric_facade::despite_damage;
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Origin};
@@ -351,5 +353,21 @@ impl Benches {
             stop: Arc::new(stop),
             recorded: recorded.unwrap_or_default(),
         });
+    }
+}
+
+#[async_trait]
+impl BenchLinks for Benches {
+    fn ready(&self) -> BTreeSet<Name> {
+        Benches::ready(self)
+    }
+
+    async fn call(
+        &self,
+        bench: &Name,
+        call: BenchCall,
+        within: Duration,
+    ) -> Result<BenchReply, MhsError> {
+        Benches::call(self, bench, &call, Instant::now() + within).await
     }
 }

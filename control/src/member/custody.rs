@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use fabric_control_core::state::OrderChange;
+use fabric_control_methods::orders::Orders;
 use fabric_facade::methods::{ArmDevice, CustodyChanged, LockOutDevice};
 use fabric_facade::{AdminRequest, Handler, invalid_param};
 use fabric_schemas::custody::Arming;
@@ -10,7 +11,6 @@ use fabric_schemas::principal::check_pattern;
 use fabric_schemas::{DeviceId, MhsError};
 use serde::Serialize;
 
-use super::orders::Orders;
 use super::recorder::Recorder;
 use crate::cluster::Cluster;
 

@@ -10,6 +10,10 @@ use fabric_access::Caller;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::Notice;
 use fabric_access::session::{Session, SessionChange};
+use fabric_control_methods::approvals::Approvals;
+use fabric_control_methods::leases::Leases;
+use fabric_control_methods::plans::{Decisions, Plans};
+use fabric_control_methods::sessions::Sessions;
 use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_facade::methods::{ClusterStatus, Method, method_not_found};
@@ -29,20 +33,17 @@ use tokio::time::Instant;
 
 use super::access::Rights;
 use super::admissions::Admissions;
-use super::approvals::Approvals;
 use super::backup::Backups;
 use super::benches::Benches;
 use super::configuration::Configuration;
 use super::custody::Custody;
 use super::departures::Departures;
 use super::export::Exports;
-use super::leases::Leases;
 use super::notices::Notices;
-use super::plans::{Decisions, Plans, Preflights};
+use super::plans::Preflights;
 use super::quotas::Quotas;
 use super::router::Router;
 use super::search::Searches;
-use super::sessions::Sessions;
 use super::status::cluster_status;
 use crate::cluster::Cluster;
 
@@ -135,9 +136,7 @@ impl Endpoint for Api {
     }
 
     async fn session(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
-        self.cluster
-            .look_up(|state| state.sessions.get(id).cloned())
-            .await
+        self.handlers.sessions.find(id).await
     }
 
     async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {

@@ -9,8 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use fabric_access::quota::{Limit, Notice};
 use fabric_control_core::state::{Change, Proposal};
+use fabric_control_methods::runtime::NoticeLog;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, ReceiptId, Timestamp, json};
@@ -193,15 +195,6 @@ impl Notices {
         self.news.notify_one();
     }
 
-    /// Raises an alert if the `count` that the principal now holds is past its soft threshold.
-    pub fn check_soft_limit(&self, by: &Principal, limit: Limit, count: usize) {
-        let quota = self.cluster.state().access.quota(&by.id);
-        let soft = quota.threshold(limit).soft;
-        if count > soft as usize {
-            self.note(by, Notice::Alert { limit, soft });
-        }
-    }
-
     /// Waits until every kind that has been noted is on disk.
     pub async fn stored(&self) {
         let version = *self.version.borrow();
@@ -308,6 +301,17 @@ impl Notices {
         };
         receipt.receipt_id = tally.receipt_id;
         Proposal::recorded(Change::Note, &receipt)
+    }
+}
+
+#[async_trait]
+impl NoticeLog for Notices {
+    fn note(&self, by: &Principal, notice: Notice) {
+        Notices::note(self, by, notice);
+    }
+
+    async fn stored(&self) {
+        Notices::stored(self).await;
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fabric_access::quota::{DEFAULT_MAX_PRIORITY, Limit, Override, Quota};
 use fabric_control_core::state::{AccessChange, Change};
+use fabric_control_methods::lifetime::lifetime;
 use fabric_facade::methods::{
     ClearLimits, IssueOverride, LimitList, ListLimits, ListOverrides, OverrideList, SetLimits,
 };
@@ -12,7 +13,6 @@ use fabric_schemas::glob::glob;
 use fabric_schemas::principal::{Principal, check_pattern};
 use fabric_schemas::{Code, MhsError};
 
-use super::lifetime::lifetime;
 use super::recorder::Recorder;
 use crate::cluster::Cluster;
 

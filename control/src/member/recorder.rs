@@ -1,25 +1,15 @@
-//! Records the cluster's own acts, and finds them again.
+//! This member's cluster, as the core's machines and the handlers see it.
 
-use std::sync::Arc;
-
-use fabric_access::Caller;
+use async_trait::async_trait;
 use fabric_control_core::Context;
-use fabric_control_core::acts::{self, ClusterAct};
-use fabric_control_core::coordinator::Recorded;
-use fabric_control_core::state::{Change, Outcome, PlanSpec, Proposal};
-use fabric_proto::Role;
-use fabric_schemas::chain::Link;
-use fabric_schemas::custody::OperatorNote;
+use fabric_control_core::state::{Outcome, Proposal, Run, State};
+pub use fabric_control_methods::recorder::{Recorder, unexpected_outcome};
+use fabric_control_methods::runtime::Replica;
 use fabric_schemas::ids::IdSource;
-use fabric_schemas::principal::Principal;
-use fabric_schemas::reason::Reason;
-use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, MhsError, ReceiptId, StopId};
-use serde::Serialize;
-use serde_json::Value;
+use fabric_schemas::{EndpointId, MhsError, Name, ReceiptId, StopId, Timestamp};
 use tokio::time::Instant;
 
-use crate::cluster::Cluster;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 
 /// Runs `decide` with the member's present state and clocks.
 pub fn with_context<T>(cluster: &Cluster, decide: impl FnOnce(Context) -> T) -> T {
@@ -34,109 +24,58 @@ pub fn with_context<T>(cluster: &Cluster, decide: impl FnOnce(Context) -> T) -> 
     })
 }
 
-/// For an outcome that the state machine does not give to that kind of change.
-pub fn unexpected_outcome() -> MhsError {
-    let message = "the cluster answered a write with the outcome of another kind";
-    MhsError::new(Code::Internal, message)
-}
-
-#[derive(Clone)]
-pub struct Recorder {
-    cluster: Arc<Cluster>,
-}
-
-impl Recorder {
-    pub fn new(cluster: Arc<Cluster>) -> Self {
-        Self { cluster }
+#[async_trait]
+impl Replica for Cluster {
+    fn name(&self) -> Name {
+        self.name.clone()
     }
 
-    /// Who acts when nobody asked.
-    pub fn own_principal(&self) -> Principal {
-        acts::process(Role::Control, &self.cluster.name)
+    fn endpoint_id(&self) -> &EndpointId {
+        &self.endpoint_id
     }
 
-    pub fn receipt_of(&self, act: ClusterAct, by: Principal) -> Receipt {
-        let cluster = &self.cluster;
-        let (endpoint, now) = (&cluster.endpoint_id, cluster.clock.now());
-        act.receipt(endpoint, &cluster.state(), by, now, &mut IdSource::random())
+    fn state(&self) -> State {
+        Cluster::state(self)
     }
 
-    /// The receipt of something that `by` does, which `input` describes.
-    pub fn receipt(&self, by: &Principal, class: &'static str, input: impl Serialize) -> Receipt {
-        self.receipt_of(ClusterAct::of(class, input), by.clone())
+    fn now(&self) -> Timestamp {
+        Cluster::now(self)
     }
 
-    /// Applies a change at every member in touch, and records it if it changed anything.
-    pub async fn commit(&self, change: Change, receipt: &Receipt) -> Result<Outcome, MhsError> {
-        let proposal = Proposal::recorded(change, receipt);
-        self.cluster.write_everywhere(&proposal).await
+    fn wall(&self) -> Timestamp {
+        self.clock.now()
     }
 
-    /// As [`Self::commit`], with the receipt of what `by` does.
-    pub async fn record(
+    fn id_source(&self) -> IdSource {
+        IdSource::random()
+    }
+
+    async fn catch_up(&self) -> Result<(), MhsError> {
+        Cluster::catch_up(self, CATCH_UP_WITHIN).await
+    }
+
+    async fn until(
         &self,
-        by: &Principal,
-        change: Change,
-        class: &'static str,
-        input: impl Serialize,
-    ) -> Result<Outcome, MhsError> {
-        self.commit(change, &self.receipt(by, class, input)).await
+        deadline: std::time::Instant,
+        condition: &(dyn for<'a> Fn(&'a State) -> bool + Sync),
+    ) {
+        Cluster::until(self, deadline.into(), |view| condition(&view.state)).await;
     }
 
-    /// The receipt of something that `by` does to a plan. It has the plan's labels.
-    pub fn receipt_on_plan(
-        &self,
-        spec: &PlanSpec,
-        by: &Principal,
-        class: &'static str,
-        input: Value,
-    ) -> Receipt {
-        let mut receipt = self.receipt_of(spec.act_on(class, input), by.clone());
-        receipt.vendor.fabric.labels = spec.session.labels.clone();
-        receipt
+    async fn write(&self, proposal: &Proposal) -> Result<Outcome, MhsError> {
+        Cluster::write(self, proposal).await
     }
 
-    /// Who did something just now, and why.
-    pub fn tag(&self, caller: &Caller, reason: Reason) -> OperatorNote {
-        OperatorNote {
-            by: caller.principal.id.clone(),
-            at: self.cluster.now(),
-            reason,
-        }
+    async fn write_everywhere(&self, proposal: &Proposal) -> Result<Outcome, MhsError> {
+        Cluster::write_everywhere(self, proposal).await
     }
 
-    /// The place of one of the cluster's own receipts, if this member has applied it.
-    pub async fn link_of(&self, id: ReceiptId) -> Option<Link> {
-        let applied = self.cluster.state().facility?.head.seq;
-        let found = self.cluster.with_record(move |record| record.find(id));
-        let (run, _) = found.await.ok()??;
-        (run.bench.is_none() && run.end.seq <= applied).then_some(Link {
-            seq: run.end.seq,
-            prev_digest: run.after.digest,
-            digest: run.end.digest,
-        })
+    async fn find_receipt(&self, id: ReceiptId) -> Result<Option<(Run, usize)>, MhsError> {
+        self.with_record(move |record| record.find(id)).await
     }
 
-    /// Whether one of the cluster's own receipts names the stop.
-    pub async fn has_stop(&self, stop: StopId) -> Result<bool, MhsError> {
-        let found = self.cluster.with_record(move |it| it.seq_of_stop(stop));
-        let Some(seq) = found.await? else {
-            return Ok(false);
-        };
-        // The record is written a moment before the state is published.
-        if seq > self.cluster.state().facility()?.head.seq {
-            return Err(MhsError::new(
-                Code::Unavailable,
-                "the stop is being applied",
-            ));
-        }
-        Ok(true)
-    }
-
-    pub async fn find_stop(&self, receipt: ReceiptId, stop: StopId) -> Result<Recorded, MhsError> {
-        Ok(Recorded {
-            has_stop: self.has_stop(stop).await?,
-            link: self.link_of(receipt).await,
-        })
+    async fn seq_of_stop(&self, stop: StopId) -> Result<Option<u64>, MhsError> {
+        self.with_record(move |record| record.seq_of_stop(stop))
+            .await
     }
 }

@@ -1,17 +1,20 @@
 //! The way of a call from the API to its bench. It passes on this member's own copy of the
 //! state, without raft.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use fabric_control_core::state::State;
-use fabric_facade::{despite_damage, read_answer, unknown_device};
+use fabric_control_methods::runtime::BenchLinks;
+use fabric_facade::{despite_damage, read_answer};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::owner::tells_of_cuts;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, DeviceId, Digest, MhsError, Name, RawJson};
+use fabric_schemas::{Code, Digest, MhsError, Name, RawJson};
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -21,8 +24,6 @@ use super::cuts::Cuts;
 use super::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
 use crate::store::Record;
-
-const OWN_CALL_WITHIN: Duration = Duration::from_secs(10);
 
 pub struct Router {
     cluster: Arc<Cluster>,
@@ -103,18 +104,6 @@ impl Router {
         }
     }
 
-    /// A call of this member's own, to the bench of `device`.
-    pub async fn ask_about(
-        &self,
-        device: &DeviceId,
-        call: BenchCall,
-    ) -> Result<BenchReply, MhsError> {
-        let bench = device.bench().ok_or_else(|| unknown_device(device))?;
-        let now = Instant::now();
-        self.ask(&bench, call, Origin::unasked(now), now + OWN_CALL_WITHIN)
-            .await
-    }
-
     /// With `durability = "quorum"`, holds a bench's receipt back until the record has it.
     async fn await_quorum(
         &self,
@@ -186,5 +175,23 @@ impl Router {
                 .reason("not_replicated")
                 .remedy("Send it again with the same `command_id`, which returns that receipt.")
         })
+    }
+}
+
+#[async_trait]
+impl BenchLinks for Router {
+    fn ready(&self) -> BTreeSet<Name> {
+        self.benches.ready()
+    }
+
+    async fn call(
+        &self,
+        bench: &Name,
+        call: BenchCall,
+        within: Duration,
+    ) -> Result<BenchReply, MhsError> {
+        let now = Instant::now();
+        self.ask(bench, call, Origin::unasked(now), now + within)
+            .await
     }
 }

@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_control_core::state::State;
+use fabric_control_methods::leases::{BROKEN, Leases};
+use fabric_control_methods::orders::failing;
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Withdrawal};
 use fabric_proto::reply::RightsVersion;
@@ -25,8 +27,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::benches::Benches;
-use super::leases::{BROKEN, Leases};
-use super::orders::failing;
 use super::recorder::Recorder;
 use crate::cluster::{AUTHORITY_LEASE, CATCH_UP_WITHIN, Cluster};
 

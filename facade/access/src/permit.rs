@@ -4,13 +4,15 @@ use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::chain::Link;
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass};
 use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod};
+use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, input_digest};
 use fabric_schemas::{
     CapabilityId, DeviceId, Digest, PermitId, ResourceId, SessionId, Timestamp, json,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::Caller;
 
 /// The longest life of a permit (SAFE-033).
 pub const MAX_PERMIT_TTL_S: u64 = 300;
@@ -46,6 +48,44 @@ pub struct PermitRequest {
     /// The id of the grant that lets the principal ask.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grant: Option<String>,
+}
+
+impl PermitRequest {
+    /// For one command of `binding`, on a device that has been stopped `stop_epoch` times.
+    pub fn for_command(
+        caller: &Caller,
+        session: &SessionId,
+        device: &Manifest,
+        binding: &Binding,
+        input: Value,
+        stop_epoch: u64,
+    ) -> Self {
+        let (device_id, class) = (&device.device_id, &binding.capability_id);
+        // Switching off needs no permit, so whoever asks for one anyway waits for nobody.
+        let approvers = match device.description.safe_inputs(binding).switches_off(&input) {
+            true => 0,
+            false => (caller.approvers(device, binding)).max(binding.requires_permit.into()),
+        };
+        let grant = caller.rule(binding.required_right(), device_id, class);
+        Self {
+            subject: PermitSubject {
+                principal: caller.principal.id.clone(),
+                session_id: Some(session.clone()),
+                device_id: device_id.clone(),
+                capability_id: class.clone(),
+                resource: Some(binding.resource.clone()),
+                input_digest: input_digest(class, Some(&binding.resource), &input),
+                stop_epoch,
+            },
+            summary: in_words(&caller.principal, device, binding, &input),
+            input,
+            hazards: binding.semantics.hazards.clone(),
+            mode: device.description.mode,
+            risk_class: binding.semantics.risk_class.unwrap_or_default(),
+            approvers,
+            grant: grant.map(|rule| rule.id.clone()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

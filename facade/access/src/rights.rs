@@ -7,7 +7,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{Binding, Manifest, Mode, RiskClass, Verb};
-use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
+use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId, SessionId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +50,28 @@ pub struct SessionScope {
     /// The R3 equipment that it may act on.
     pub hazardous: Vec<DeviceId>,
     pub ttl_s: u64,
+}
+
+impl SessionScope {
+    /// The session that the caller gets. Its time starts when it is stored.
+    pub fn into_session(self, id: SessionId, caller: &Caller) -> Session {
+        Session {
+            id,
+            principal: caller.principal.clone(),
+            opened_with: caller.credential().clone(),
+            responsible: None,
+            labels: Default::default(),
+            mode: self.mode,
+            ttl_s: self.ttl_s,
+            expires_at: Default::default(),
+            closed_at: None,
+            abandoned: None,
+            client: None,
+            devices: self.devices,
+            subscriptions: BTreeMap::new(),
+            unanswered: Default::default(),
+        }
+    }
 }
 
 impl CapabilitySelector {

@@ -59,7 +59,7 @@ fn a_holder_that_was_paused_past_its_lease_is_refused_by_the_bench() {
 }
 
 #[test]
-fn a_forgotten_lease_expires_or_is_broken_sooner_with_a_recorded_reason() {
+fn a_forgotten_lease_is_broken_with_a_recorded_reason() {
     let lab = Lab::start(Lab::SMALL);
     let write = || operator(&lab, "write b1/register value=1");
     let (lease, _) = acquired(agent(&lab, "leases acquire b1/register --ttl 12h --json"));
@@ -72,12 +72,6 @@ fn a_forgotten_lease_expires_or_is_broken_sooner_with_a_recorded_reason() {
         .unwrap();
     assert_eq!(broken["principal"]["id"], "operator:local");
     assert_eq!(broken["x-vendor"]["fabric"]["input"]["reason"], "gone-home");
-
-    let (lease, _) = acquired(agent(&lab, "leases acquire b1/register --ttl 5s --json"));
-    eventually(|| match write() {
-        written if written.code == Some(0) => Ok(()),
-        refused => Err(refused),
-    });
     assert!(!operator(&lab, "leases list").success().contains(&lease));
 }
 

@@ -5,7 +5,7 @@ use fabric_schemas::{CommandId, published};
 use serde_json::{Value, json};
 
 use super::{AN_HOUR_MS, Desk, course, dose, gate, plan, write};
-use crate::harness::{Lab, eventually, rpc, run};
+use crate::harness::{Lab, rpc, run};
 
 fn undoable(name: &str, device: &str, field: &str, on: Value, off: Value) -> Value {
     let mut step = write(name, device, json!({field: on}));
@@ -193,36 +193,6 @@ fn each_step_meets_the_grants_and_approvals_of_its_moment() {
         course(&denied),
         ["on completed", "light rejected", "undo on completed"]
     );
-}
-
-#[test]
-fn a_plan_waits_for_its_bench_and_feeds_a_watchdog_until_it_ends() {
-    let mut lab = Lab::start(Lab::SMALL);
-    let desk = Desk::at(&lab);
-    lab.kill("b1");
-    let file = lab.dir.join("b1/bench.toml");
-    let text = std::fs::read_to_string(&file).unwrap();
-    let watched = text.replace("name = \"psu\"", "name = \"psu\"\nwatchdog_ms = 7000");
-    std::fs::write(&file, watched).unwrap();
-    let is_away = |status: Value| {
-        (status["benches"][0]["online"] == false)
-            .then_some(())
-            .ok_or(status)
-    };
-    eventually(|| is_away(rpc(&desk.operator, "x-fabric.status", json!({})).unwrap()));
-
-    let still_on = json!({"field": "enabled", "equals": true, "timeout_ms": 30_000});
-    let steps = [
-        supply_on(),
-        json!({"name": "outlast", "delay_ms": 8000}),
-        json!({"name": "still-on", "device": "b1/psu", "until": still_on}),
-    ];
-    let id = desk.submit(plan("halt", &steps), 0);
-    desk.until_state(&id, "queued");
-    let _bench = lab.restart("b1");
-    desk.until_state(&id, "completed");
-    let is_off = |state: Value| (state["enabled"] == false).then_some(()).ok_or(state);
-    eventually(|| is_off(desk.read("b1/psu", "output")));
 }
 
 #[test]

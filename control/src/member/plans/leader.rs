@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_control_core::runner::{
-    Action, ApiCall, COMMAND_DEADLINE, Event, PlanRunner, Reply, Request, StepCommand,
+    Action, ApiCall, COMMAND_DEADLINE, Event, PlanRunner, Reply, Request,
 };
 use fabric_control_core::state::PlanSpec;
-use fabric_facade::methods::{Heartbeat, ReadResource, RequestPermit, SendCommand};
+use fabric_control_methods::plans::step_as_command;
+use fabric_facade::methods::{Heartbeat, ReadResource, RequestPermit};
 use fabric_facade::{Endpoint, IntoRequest};
 use fabric_proto::bench::Origin;
 use fabric_schemas::ids::IdSource;
@@ -157,18 +158,12 @@ impl PlanLeader {
                 Reply::Reading(deputy.send(caller, read.in_session(session)).await?)
             }
             ApiCall::RequestPermit(step) => {
-                let request = RequestPermit::from(&command_of(step)).in_session(session);
+                let request =
+                    RequestPermit::from(&step_as_command(spec, step, None)).in_session(session);
                 Reply::Permit(deputy.send(caller, request).await?.permit_id)
             }
             ApiCall::Send(step, permit) => {
-                let is_leased = spec.acted_on.contains(&step.device_id);
-                let command = SendCommand {
-                    permit_id: permit.map(|id| id.to_string()),
-                    lease: is_leased.then(|| spec.lease.to_string()),
-                    trace_id: Some(spec.id.to_string()),
-                    ..command_of(step)
-                };
-                let request = command
+                let request = step_as_command(spec, step, permit)
                     .deadline_ms(millis(COMMAND_DEADLINE))
                     .in_session(session);
                 Reply::Receipt(Box::new(deputy.send(caller, request).await?))
@@ -181,15 +176,4 @@ impl PlanLeader {
 fn panicked() -> MhsError {
     let message = "the leader failed while it served a request of this plan";
     MhsError::new(Code::Internal, message)
-}
-
-fn command_of(step: StepCommand) -> SendCommand {
-    let (class, resource) = (&step.capability_id, step.resource.as_ref());
-    SendCommand::new(
-        &step.device_id,
-        class,
-        resource,
-        step.input,
-        step.command_id,
-    )
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use fabric_access::Caller;
 use fabric_access::session::Session;
 use fabric_control_core::state::{DECIDE_WITHIN, State, approvers_needed, find_binding};
+use fabric_control_methods::plans::ResolvedPlan;
 use fabric_facade::clearance::actor;
 use fabric_facade::methods::{PlanNote, PlanProblem, PreflightPlan, PreflightReport};
 use fabric_facade::{AdminRequest, Handler};
@@ -19,7 +20,6 @@ use futures::future::join_all;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::resolve::ResolvedPlan;
 use crate::cluster::Cluster;
 use crate::member::benches::Benches;
 

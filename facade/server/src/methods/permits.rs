@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use fabric_access::permit::{
     IssuedPermit, MAX_APPROVED_INPUT_BYTES, MAX_PERMIT_TTL_S, PermitRequest, PermitSubject,
-    in_words,
 };
 use fabric_access::rights::{self, SessionScope};
 use fabric_facade::clearance::check_depth;
@@ -47,32 +46,9 @@ impl Serve for RequestPermit {
         };
         let StopEpoch { epoch: stop_epoch } =
             call.ask(&owner(device_id)?, preview, call.deadline).await?;
-        let op = binding.required_right();
-        // Switching off needs no permit, so whoever asks for one anyway waits for nobody.
-        let approvers = match device.description.safe_inputs(binding).switches_off(&input) {
-            true => 0,
-            false => (caller.approvers(&device, binding)).max(binding.requires_permit.into()),
-        };
-        let petition = PermitRequest {
-            subject: PermitSubject {
-                principal: caller.principal.id.clone(),
-                session_id: Some(call.session.id.clone()),
-                device_id: device_id.clone(),
-                capability_id: class.clone(),
-                resource: Some(binding.resource.clone()),
-                input_digest: digest,
-                stop_epoch,
-            },
-            summary: in_words(&caller.principal, &device, binding, &input),
-            input,
-            hazards: binding.semantics.hazards.clone(),
-            mode: device.description.mode,
-            risk_class: binding.semantics.risk_class.unwrap_or_default(),
-            approvers,
-            grant: caller
-                .rule(op, device_id, class)
-                .map(|rule| rule.id.clone()),
-        };
+        let session = &call.session.id;
+        let petition =
+            PermitRequest::for_command(caller, session, &device, binding, input, stop_epoch);
         let ttl_s = (self.ttl_s).map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_PERMIT_TTL_S));
         let issued = call
             .endpoint

@@ -16,7 +16,7 @@ use fabric_proto::bench::{BenchCall, SessionTally};
 use fabric_schemas::owner::{Cause, MAX_CLIENT_BYTES};
 use fabric_schemas::secrets::redact;
 use fabric_schemas::stop::recordable_reason;
-use fabric_schemas::{DeviceId, MhsError, SessionId, Timestamp};
+use fabric_schemas::{DeviceId, MhsError, SessionId};
 
 use super::call::{Answers, benches};
 use super::{Answer, Call, Serve, permits, safety};
@@ -46,20 +46,10 @@ impl Serve for OpenSession {
         };
         let scope = request.scope(call.caller, &call.endpoint.devices())?;
         let session = Box::new(Session {
-            id: SessionId::generate(),
-            principal: call.caller.principal.clone(),
-            opened_with: call.caller.credential().clone(),
             responsible: permits::responsible(call, &scope).await?,
             labels: additions.labels.clone(),
-            mode: scope.mode,
-            ttl_s: scope.ttl_s,
-            expires_at: Timestamp::default(),
-            closed_at: None,
-            abandoned: None,
             client: additions.client.clone(),
-            devices: scope.devices,
-            subscriptions: BTreeMap::new(),
-            unanswered: Default::default(),
+            ..scope.into_session(SessionId::generate(), call.caller)
         });
         // Asked first, so that a slow bench uses up none of the session's time.
         let safety_context = safety::context(call, &session).await;

@@ -201,6 +201,20 @@ fn a_lease_is_whole_or_nothing_and_its_successor_has_a_higher_epoch() {
 }
 
 #[test]
+fn a_forgotten_lease_is_listed_and_told_to_its_bench_until_it_expires() {
+    let mut lab = Lab::new();
+    let session = lab.session();
+    let end = lab.acquire(&session, &["b1/psu"]).unwrap().expires_at;
+    let state = &lab.machine.state;
+    let held_at = |now| {
+        let told = state.orders_for(&name("b1"), now).leases;
+        (state.live_leases(now).count(), told.len())
+    };
+    assert_eq!(held_at(Timestamp::from_ms(end.as_ms() - 1)), (1, 1));
+    assert_eq!(held_at(end), (0, 0));
+}
+
+#[test]
 fn a_principals_last_token_takes_its_leases_with_it() {
     let mut lab = Lab::new();
     let token = lab.token("agent:a", PrincipalKind::Agent);

@@ -1,24 +1,26 @@
 //! `x-fabric.plans.decide`: an operator's answer, which resolves an unknown outcome at its bench.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_control_core::runner::found_command;
 use fabric_control_core::state::{
     AttemptResult, Change, Choice, Decision, PlanChange, QuestionKind, is_still_running,
 };
 use fabric_facade::methods::{DecidePlan, PlanDecision, PlanView};
-use fabric_facade::{AdminRequest, Handler, read_answer};
+use fabric_facade::{AdminRequest, Handler, owner, read_answer};
 use fabric_proto::bench::{BenchCall, CommandRef};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, MhsError};
 use serde_json::json;
 
 use super::view::{find_plan, show_plan};
-use crate::cluster::{CATCH_UP_WITHIN, Cluster};
-use crate::member::recorder::Recorder;
-use crate::member::router::Router;
+use crate::recorder::Recorder;
+use crate::runtime::{BenchLinks, Replica, Runtime};
 
 const DECIDED: &str = "x-cap.labfabric.plan_decided.v1";
+
+const ASK_BENCH_WITHIN: Duration = Duration::from_secs(10);
 
 fn choice(decision: PlanDecision) -> Choice {
     match decision {
@@ -30,17 +32,17 @@ fn choice(decision: PlanDecision) -> Choice {
 }
 
 pub struct Decisions {
-    cluster: Arc<Cluster>,
+    cluster: Arc<dyn Replica>,
     recorder: Recorder,
-    router: Arc<Router>,
+    benches: Arc<dyn BenchLinks>,
 }
 
 impl Decisions {
-    pub fn new(cluster: &Arc<Cluster>, router: &Arc<Router>) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
-            cluster: cluster.clone(),
-            recorder: Recorder::new(cluster.clone()),
-            router: router.clone(),
+            cluster: runtime.cluster.clone(),
+            recorder: Recorder::new(runtime.cluster.clone()),
+            benches: runtime.benches.clone(),
         }
     }
 
@@ -51,9 +53,9 @@ impl Decisions {
         command: CommandRef,
         params: &DecidePlan,
     ) -> Result<AttemptResult, MhsError> {
-        let found = self
-            .router
-            .ask_about(&command.device_id, BenchCall::GetCommand(command.clone()));
+        let bench = owner(&command.device_id)?;
+        let get = BenchCall::GetCommand(command.clone());
+        let found = self.benches.call(&bench, get, ASK_BENCH_WITHIN);
         let Some(receipt) = found_command(found.await.and_then(TryInto::try_into))? else {
             return Ok(AttemptResult::never_ran());
         };
@@ -66,13 +68,13 @@ impl Decisions {
             (Status::Unknown, Choice::Retry) => false,
             _ => return Ok(AttemptResult::of(&receipt)),
         };
-        let (device, reason) = (command.device_id.clone(), params.reason.to_string());
+
         let resolve = BenchCall::Resolve {
             command,
             applied,
-            reason,
+            reason: params.reason.to_string(),
         };
-        let resolved = self.router.ask_about(&device, resolve).await?;
+        let resolved = self.benches.call(&bench, resolve, ASK_BENCH_WITHIN).await?;
         Ok(AttemptResult::of(&read_answer(&resolved.try_into()?)?))
     }
 }
@@ -85,7 +87,7 @@ impl Handler<DecidePlan> for Decisions {
     ) -> Result<PlanView, MhsError> {
         let by = &request.caller.principal;
         let (id, question, choice) = (params.plan_id, params.question, choice(params.decision));
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        self.cluster.catch_up().await?;
         let entry = find_plan(&self.cluster, request.caller, id).await?;
         let (spec, progress) = (&entry.spec, &entry.progress);
         let attempt = progress.check_choice(question, choice)?;

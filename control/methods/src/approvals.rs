@@ -17,14 +17,11 @@ use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::StopEpoch;
 use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt};
-use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
+use fabric_schemas::{CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde_json::json;
-use tokio::time::Instant;
 
-use super::benches::Benches;
-use super::notices::Notices;
-use super::recorder::Recorder;
-use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::recorder::Recorder;
+use crate::runtime::{BenchLinks, NoticeLog, Replica, Runtime};
 
 const REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
@@ -88,19 +85,19 @@ fn consent_by_rule(
 }
 
 pub struct Approvals {
-    cluster: Arc<Cluster>,
+    cluster: Arc<dyn Replica>,
     recorder: Recorder,
-    benches: Benches,
-    notices: Arc<Notices>,
+    benches: Arc<dyn BenchLinks>,
+    notices: Arc<dyn NoticeLog>,
 }
 
 impl Approvals {
-    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, notices: &Arc<Notices>) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
-            cluster: cluster.clone(),
-            recorder: Recorder::new(cluster.clone()),
-            benches: benches.clone(),
-            notices: notices.clone(),
+            cluster: runtime.cluster.clone(),
+            recorder: Recorder::new(runtime.cluster.clone()),
+            benches: runtime.benches.clone(),
+            notices: runtime.notices.clone(),
         }
     }
 
@@ -123,7 +120,7 @@ impl Approvals {
             if let Some(issued) = issued {
                 return Ok(issued);
             }
-            self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+            self.cluster.catch_up().await?;
         }
         let message = "other calls keep collecting the approvals for this same request";
         Err(MhsError::new(Code::Overloaded, message))
@@ -145,7 +142,7 @@ impl Approvals {
     ) -> Result<(), MhsError> {
         let (by, now) = (&caller.principal, self.cluster.now());
         let approval = Approval {
-            approval_id: ApprovalId::generate(),
+            approval_id: self.cluster.new_id(),
             petition: petition.clone(),
             requested_at: now,
             expires_at: now.plus(DECIDE_WITHIN),
@@ -159,11 +156,10 @@ impl Approvals {
                 &receipt,
             )
             .await?;
-        self.notices.check_soft_limit(
-            by,
-            Limit::Approvals,
-            self.cluster.state().pending_approvals_of(&by.id, now),
-        );
+        let state = self.cluster.state();
+        let pending = state.pending_approvals_of(&by.id, now);
+        self.notices
+            .check_soft_limit(&state, by, Limit::Approvals, pending);
         Ok(())
     }
 
@@ -175,7 +171,7 @@ impl Approvals {
         approval: Option<&Approval>,
         ttl: Duration,
     ) -> Result<Option<IssuedPermit>, MhsError> {
-        let (id, now) = (PermitId::generate(), self.cluster.now());
+        let (id, now) = (self.cluster.new_id::<PermitId>(), self.cluster.now());
         let permit = Permit {
             approvals: match approval {
                 Some(approval) => consents(approval, &id),
@@ -223,8 +219,8 @@ impl Approvals {
             resource: resource.clone(),
             input: petition.input.clone(),
         };
-        let deadline = Instant::now() + ASK_BENCH_WITHIN;
-        let reply = self.benches.call(&bench, &preview, deadline).await;
+
+        let reply = self.benches.call(&bench, preview, ASK_BENCH_WITHIN).await;
         match reply.and_then(StopEpoch::try_from) {
             Ok(now) => now.epoch != subject.stop_epoch,
             Err(error) => error.code == Code::EstopEngaged,

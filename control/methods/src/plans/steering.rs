@@ -1,12 +1,13 @@
 //! The methods that submit, show, pause, resume and cancel plans.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use fabric_access::Caller;
 use fabric_access::quota::MAX_PRIORITY;
 use fabric_access::session::Session;
 use fabric_control_core::state::{
-    Change, Outcome, Pause, PlanChange, PlanEntry, PlanSpec, final_receipt_id, unknown_plan,
+    Change, Outcome, Pause, PlanChange, PlanEntry, PlanSpec, State, final_receipt_id, unknown_plan,
 };
 use fabric_facade::methods::{
     CancelPlan, GetPlan, ListPlans, PausePlan, PlanList, PlanView, ResumePlan, RunPlan,
@@ -17,12 +18,11 @@ use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, Digest, MhsError, OperationId};
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::resolve::{ResolvedPlan, refusal};
 use super::view::{self, find_plan, may_see, show_plan};
-use crate::cluster::{CATCH_UP_WITHIN, Cluster};
-use crate::member::recorder::Recorder;
+use crate::recorder::Recorder;
+use crate::runtime::{Replica, Runtime};
 
 const SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
 const PAUSED: &str = "x-cap.labfabric.plan_paused.v1";
@@ -59,15 +59,15 @@ enum Steering {
 }
 
 pub struct Plans {
-    cluster: Arc<Cluster>,
+    cluster: Arc<dyn Replica>,
     recorder: Recorder,
 }
 
 impl Plans {
-    pub fn new(cluster: &Arc<Cluster>) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
-            cluster: cluster.clone(),
-            recorder: Recorder::new(cluster.clone()),
+            cluster: runtime.cluster.clone(),
+            recorder: Recorder::new(runtime.cluster.clone()),
         }
     }
 
@@ -96,7 +96,7 @@ impl Plans {
 
     async fn recorded_receipt(&self, id: PlanId) -> Result<Option<Receipt>, MhsError> {
         let receipt_id = final_receipt_id(id);
-        let found = self.cluster.with_record(move |it| it.find(receipt_id));
+        let found = self.cluster.find_receipt(receipt_id);
         let Some((run, place)) = found.await?.filter(|(run, _)| run.bench.is_none()) else {
             return Ok(None);
         };
@@ -128,9 +128,10 @@ impl Plans {
         let resolved = ResolvedPlan::of(document, &run.inputs, request.caller, session, &state)
             .and_then(ResolvedPlan::without_problems)
             .map_err(refusal)?;
+        let (now, ids) = (self.cluster.now(), &mut self.cluster.id_source());
         let spec = PlanSpec {
             priority: run.priority,
-            ..resolved.spec(run.command_id, document, request.caller, self.cluster.now())
+            ..resolved.spec(run.command_id, document, request.caller, now, ids)
         };
         let input = json!({
             "plan_id": spec.id,
@@ -151,10 +152,8 @@ impl Plans {
     }
 
     async fn await_end(&self, id: PlanId, deadline: Instant) {
-        let is_live = |entry: &PlanEntry| entry.is_live();
-        (self.cluster)
-            .until(deadline, |view| !view.state.plan(id).is_ok_and(is_live))
-            .await;
+        let has_ended = |state: &State| !state.plan(id).is_ok_and(PlanEntry::is_live);
+        self.cluster.until(deadline, &has_ended).await;
     }
 
     async fn steer_plan(
@@ -208,7 +207,7 @@ impl Plans {
             if let OperationAction::Cancel(deadline) = action {
                 self.steer(caller, entry, Steering::Cancel, Reason::default())
                     .await?;
-                self.await_end(id, deadline).await;
+                self.await_end(id, deadline.into_std()).await;
             }
             self.plan_receipt(id).await?.ok_or_else(|| unknown_plan(id))
         };
@@ -224,7 +223,7 @@ impl Handler<RunPlan> for Plans {
             let cause = format!("it is {}, not 0 to {MAX_PRIORITY}", run.priority);
             return Err(invalid_param("priority", &cause));
         }
-        self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        self.cluster.catch_up().await?;
         let is_new =
             self.plan_receipt(id).await?.is_none() && self.submit(request, session, &run).await?;
         // From here on the plan may exist, so any failure must tell the caller to repeat this call.
@@ -241,7 +240,7 @@ impl Handler<RunPlan> for Plans {
             None => Err(may_be_submitted(id)),
         };
         own().await?;
-        self.await_end(id, request.deadline).await;
+        self.await_end(id, request.deadline.into_std()).await;
         let (receipt, replayed) = (own().await?, !is_new);
         Ok(Receipt {
             replayed,

@@ -19,11 +19,10 @@ use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name};
 use serde_json::{Value, json};
 
-use super::benches::Benches;
-use super::lifetime::lifetime;
-use super::orders::Orders;
-use super::recorder::Recorder;
-use crate::cluster::Cluster;
+use crate::lifetime::lifetime;
+use crate::orders::Orders;
+use crate::recorder::Recorder;
+use crate::runtime::{BenchLinks, Replica, Runtime};
 
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
 const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
@@ -85,19 +84,19 @@ fn check_leasable(caller: &Caller, session: &Session, device: &DeviceId) -> Resu
 
 #[derive(Clone)]
 pub struct Leases {
-    cluster: Arc<Cluster>,
+    cluster: Arc<dyn Replica>,
     recorder: Recorder,
-    benches: Benches,
+    benches: Arc<dyn BenchLinks>,
     orders: Orders,
 }
 
 impl Leases {
-    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, orders: &Orders) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
-            cluster: cluster.clone(),
-            recorder: Recorder::new(cluster.clone()),
-            benches: benches.clone(),
-            orders: orders.clone(),
+            cluster: runtime.cluster.clone(),
+            recorder: Recorder::new(runtime.cluster.clone()),
+            benches: runtime.benches.clone(),
+            orders: Orders::new(runtime),
         }
     }
 
@@ -206,7 +205,7 @@ impl Handler<AcquireLease> for Leases {
             return Err(invalid_param("device_ids", "name at least one device"));
         }
         (device_ids.iter()).try_for_each(|id| check_leasable(caller, session, id))?;
-        let (state, id) = (self.cluster.state(), LeaseId::generate());
+        let (state, id) = (self.cluster.state(), self.cluster.new_id::<LeaseId>());
         let lease = Lease::new(id.clone(), session, device_ids, ttl_s, &state);
         // A caller that waits for a lease by asking again causes no writes.
         state.check_unleased(&lease.device_ids, self.cluster.now())?;

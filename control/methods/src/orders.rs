@@ -11,11 +11,9 @@ use fabric_proto::bench::BenchCall;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{MhsError, Name, Timestamp, TokenId};
 use futures::future::join_all;
-use tokio::time::Instant;
 
-use super::benches::Benches;
-use super::recorder::Recorder;
-use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::recorder::Recorder;
+use crate::runtime::{BenchLinks, Replica, Runtime};
 
 const STORE_WITHIN: Duration = Duration::from_secs(3);
 
@@ -38,17 +36,17 @@ where
 
 #[derive(Clone)]
 pub struct Orders {
-    cluster: Arc<Cluster>,
+    cluster: Arc<dyn Replica>,
     recorder: Recorder,
-    benches: Benches,
+    benches: Arc<dyn BenchLinks>,
 }
 
 impl Orders {
-    pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
-            cluster: cluster.clone(),
-            recorder: Recorder::new(cluster.clone()),
-            benches: benches.clone(),
+            cluster: runtime.cluster.clone(),
+            recorder: Recorder::new(runtime.cluster.clone()),
+            benches: runtime.benches.clone(),
         }
     }
 
@@ -64,7 +62,7 @@ impl Orders {
             .await?;
         // The orders are read from this member's copy, so that must have the change.
         if self.recorder.link_of(receipt.receipt_id).await.is_none()
-            && self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err()
+            && self.cluster.catch_up().await.is_err()
         {
             return Ok(benches.into_iter().collect());
         }
@@ -78,17 +76,17 @@ impl Orders {
             orders: state.orders_for(bench, self.cluster.now()),
             durably: true,
         };
-        let deadline = Instant::now() + STORE_WITHIN;
-        self.benches.call(bench, &call, deadline).await.map(drop)
+
+        self.benches.call(bench, call, STORE_WITHIN).await.map(drop)
     }
 
     /// Has every bench store a revocation. The result is those that are not known to have.
     pub async fn spread_revocation(&self, token: &TokenId, at: Timestamp) -> Vec<Name> {
         let call = BenchCall::Revoke([(token.clone(), at)].into());
-        let deadline = Instant::now() + STORE_WITHIN;
+
         let benches = self.cluster.state().benches;
         failing(benches.keys(), |bench| {
-            self.benches.call(bench, &call, deadline)
+            self.benches.call(bench, call.clone(), STORE_WITHIN)
         })
         .await
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fabric_access::Caller;
 use fabric_access::quota::{Limit, Notice};
 use fabric_access::session::{Session, SessionChange};
-use fabric_control_core::state::{Change, Outcome, Proposal, RequestId, State};
+use fabric_control_core::state::{Change, Outcome, Proposal, State};
 use fabric_facade::methods::{FindSession, FoundSession};
 use fabric_facade::{AdminRequest, Handler};
 use fabric_schemas::receipt::Receipt;
@@ -13,9 +13,8 @@ use fabric_schemas::secrets::token_hash;
 use fabric_schemas::{CapabilityId, Code, MhsError, SessionId};
 use serde_json::json;
 
-use super::notices::Notices;
-use super::recorder::{Recorder, unexpected_outcome};
-use crate::cluster::Cluster;
+use crate::recorder::{Recorder, unexpected_outcome};
+use crate::runtime::{NoticeLog, Replica, Runtime};
 
 const SUPERVISED: &str = "x-cap.labfabric.session_supervised.v1";
 const ENDED: &str = "x-cap.labfabric.leases_ended.v1";
@@ -29,18 +28,24 @@ fn covers(session: &Session, wanted: &FindSession) -> bool {
 }
 
 pub struct Sessions {
-    cluster: Arc<Cluster>,
+    cluster: Arc<dyn Replica>,
     recorder: Recorder,
-    notices: Arc<Notices>,
+    notices: Arc<dyn NoticeLog>,
 }
 
 impl Sessions {
-    pub fn new(cluster: &Arc<Cluster>, notices: &Arc<Notices>) -> Self {
+    pub fn new(runtime: &Runtime) -> Self {
         Self {
-            cluster: cluster.clone(),
-            recorder: Recorder::new(cluster.clone()),
-            notices: notices.clone(),
+            cluster: runtime.cluster.clone(),
+            recorder: Recorder::new(runtime.cluster.clone()),
+            notices: runtime.notices.clone(),
         }
+    }
+
+    /// The session, live or ended.
+    pub async fn find(&self, id: &SessionId) -> Result<Option<Arc<Session>>, MhsError> {
+        let find = |state: &State| state.sessions.get(id).cloned();
+        self.cluster.look_up(find).await
     }
 
     pub async fn authenticate(&self, token: &str) -> Result<Caller, MhsError> {
@@ -84,7 +89,7 @@ impl Sessions {
         };
         let proposal = match receipt {
             Some(receipt) => Proposal::recorded(Change::Session(change), &receipt),
-            None => Proposal::new(RequestId::generate(), Change::Session(change)),
+            None => Proposal::new(self.cluster.new_id(), Change::Session(change)),
         };
         let outcome = match is_note {
             true => self.cluster.write(&proposal).await?,
@@ -95,11 +100,9 @@ impl Sessions {
         };
         if opens {
             let (state, by) = (self.cluster.state(), &session.principal);
-            self.notices.check_soft_limit(
-                by,
-                Limit::Sessions,
-                state.sessions.live_of(&by.id, state.time).count(),
-            );
+            let live = state.sessions.live_of(&by.id, state.time).count();
+            self.notices
+                .check_soft_limit(&state, by, Limit::Sessions, live);
         }
         Ok(session)
     }

@@ -10,15 +10,15 @@ use fabric_control_core::state::{PlanSpec, State};
 use fabric_facade::methods::PlanProblem;
 use fabric_facade::{invalid_param, unknown_device};
 use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
+use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::{Manifest, Mode, Verb};
 use fabric_schemas::{
-    CapabilityId, Code, DeviceId, Digest, Labels, LeaseId, MhsError, Object, ResourceId, SessionId,
-    Timestamp, json,
+    CapabilityId, Code, DeviceId, Digest, Labels, MhsError, Object, ResourceId, Timestamp, json,
 };
 use fabric_source::suggest;
 use serde_json::Value;
 
-use super::placeholders::check_extension_refs;
+use super::placeholders::check_uses;
 
 /// Without a leader to renew its session, a plan's work goes to its safe state after this long.
 const SESSION_TTL_S: u64 = 120;
@@ -84,7 +84,7 @@ impl<'a> ResolvedPlan<'a> {
         }
         resolved.plan.steps = steps;
         for place in 0..resolved.plan.steps.len() {
-            if let Err(error) = check_extension_refs(&resolved.plan, place, &state.directory) {
+            if let Err(error) = check_uses(&resolved.plan, place, &state.directory) {
                 resolved.problems.entry(place).or_insert(error);
             }
         }
@@ -170,10 +170,17 @@ impl<'a> ResolvedPlan<'a> {
     }
 
     /// The plan's session has no more than its caller's (COMP-001).
-    pub fn spec(self, id: PlanId, document: &Value, caller: &Caller, now: Timestamp) -> PlanSpec {
+    pub fn spec(
+        self,
+        id: PlanId,
+        document: &Value,
+        caller: &Caller,
+        now: Timestamp,
+        ids: &mut IdSource,
+    ) -> PlanSpec {
         let bindings = self.bindings.into_iter();
         let session = Session {
-            id: SessionId::generate(),
+            id: ids.next(now),
             opened_with: caller.credential().clone(),
             labels: labelled(&self.session.labels, id),
             client: None,
@@ -190,7 +197,7 @@ impl<'a> ResolvedPlan<'a> {
             plan: self.plan,
             priority: 0,
             session,
-            lease: LeaseId::generate(),
+            lease: ids.next(now),
             acted_on: self.acted_on,
             submitted_at: now,
             serial: 0,

@@ -1,5 +1,7 @@
 //! Who may see a plan, and what they are shown.
 
+use std::sync::Arc;
+
 use fabric_access::Caller;
 use fabric_control_core::state::{Attempt, PlanEntry, QuestionKind, State, unknown_plan};
 use fabric_facade::methods::{PlanQuestion, PlanState, PlanView, StepTrouble, StepView};
@@ -7,7 +9,7 @@ use fabric_plan::{Plan, PlanId};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{MhsError, Timestamp};
 
-use crate::cluster::Cluster;
+use crate::runtime::Replica;
 
 fn pending_step(plan: &Plan, step: usize) -> StepView {
     StepView {
@@ -108,7 +110,7 @@ pub fn may_see(caller: &Caller, entry: &PlanEntry) -> bool {
 }
 
 pub async fn find_plan(
-    cluster: &Cluster,
+    cluster: &Arc<dyn Replica>,
     caller: &Caller,
     id: PlanId,
 ) -> Result<PlanEntry, MhsError> {
@@ -118,7 +120,7 @@ pub async fn find_plan(
     (entry.filter(|entry| may_see(caller, entry))).ok_or_else(|| unknown_plan(id))
 }
 
-pub fn show_plan(cluster: &Cluster, id: PlanId) -> Result<PlanView, MhsError> {
+pub fn show_plan(cluster: &Arc<dyn Replica>, id: PlanId) -> Result<PlanView, MhsError> {
     let state = cluster.state();
     Ok(with_steps(state.plan(id)?, &state, cluster.now()))
 }

@@ -11,11 +11,7 @@ use serde_json::{Value, json};
 const SPILLED: &str = "x-fabric";
 
 /// Refuses only a path that no output of the earlier step can have.
-pub fn check_extension_refs(
-    plan: &Plan,
-    step: usize,
-    directory: &Directory,
-) -> Result<(), MhsError> {
+pub fn check_uses(plan: &Plan, step: usize, directory: &Directory) -> Result<(), MhsError> {
     for is_undo in [false, true] {
         for OutputUse { text, of, path } in plan.uses(step, is_undo) {
             let schema = output_schema(of, directory).filter(|_| !path.starts_with(&[SPILLED]));
