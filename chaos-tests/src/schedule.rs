@@ -22,6 +22,7 @@ pub enum Trouble {
     Kill,
     Freeze,
     PowerCut,
+    TornWrite,
     Partition,
     OneWayPartition,
     FlappingPartition,
@@ -37,10 +38,11 @@ pub enum Trouble {
 }
 
 /// With how often each strikes. Faults of everything are rare, since nothing happens during them.
-const MIX: [(Trouble, usize); 17] = [
+const MIX: [(Trouble, usize); 18] = [
     (Trouble::Kill, 5),
     (Trouble::Freeze, 5),
     (Trouble::PowerCut, 5),
+    (Trouble::TornWrite, 8),
     (Trouble::Partition, 5),
     (Trouble::OneWayPartition, 5),
     (Trouble::FlappingPartition, 4),
@@ -63,6 +65,7 @@ impl Trouble {
             Self::Kill => "SIGKILL",
             Self::Freeze => "SIGSTOP",
             Self::PowerCut => "power cut",
+            Self::TornWrite => "torn write",
             Self::Partition => "partition",
             Self::OneWayPartition => "partition, one-way",
             Self::FlappingPartition => "partition, flapping",
@@ -203,6 +206,14 @@ impl Episode {
                 };
                 let tell = |point| vec![Step::Tell(victim, Order::Crash(point))];
                 (tell(Some(point)), tell(None))
+            }
+            Trouble::TornWrite => {
+                let cut = |point| Step::Tell(victim, Order::Crash(point));
+                let begin = vec![
+                    Step::Tell(victim, Order::Tear),
+                    cut(Some(CrashPoint::BeforeSync)),
+                ];
+                (begin, vec![cut(None)])
             }
             Trouble::Instrument => {
                 let step = Step::Instrument(pick(rng, &size.devices()), pick(rng, &Fault::ALL));

@@ -38,6 +38,8 @@ fn obey(line: &str) {
         Ok(Order::PowerCut) => cut_power(Order::PowerCut),
         #[cfg(feature = "database")]
         Ok(Order::Disk(state)) => crate::disk::set(state),
+        #[cfg(feature = "database")]
+        Ok(Order::Tear) => crate::disk::tear_next(),
         _ => {
             say(&format!("{VARIABLE}: cannot obey {line:?}"));
             process::exit(1);

@@ -1,11 +1,12 @@
 //! Real files on a disk that can fail and lose its power.
 //!
 //! Writes go straight to the file, so SIGKILL keeps them, as the kernel's cache would. What each
-//! replaced is remembered until the next sync, and a power cut puts that back. The host's own disk
-//! is never synced: the only power cuts are these.
+//! replaced is remembered until the next sync, and a power cut puts that back: all of it, or some
+//! sectors. The host's own disk is never synced: the only power cuts are these.
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -16,15 +17,20 @@ use redb::{BackendError, StorageBackend};
 use crate::armed::{lock, reach, report};
 use crate::{CrashPoint, DiskState, Order};
 
+/// The least that a disk writes whole.
+const SECTOR_BYTES: u64 = 512;
+
 static DRIVE: Mutex<Drive> = Mutex::new(Drive {
     state: DiskState::Sound,
     has_struck: false,
+    tears: false,
     unsynced: BTreeMap::new(),
 });
 
 struct Drive {
     state: DiskState,
     has_struck: bool,
+    tears: bool,
     /// By path, so that it outlasts a database that is reopened after an error. Oldest first.
     unsynced: BTreeMap<PathBuf, Vec<Undo>>,
 }
@@ -35,6 +41,7 @@ struct Undo {
     len: u64,
     offset: u64,
     bytes: Vec<u8>,
+    is_resize: bool,
 }
 
 impl Drive {
@@ -60,17 +67,64 @@ pub fn set(state: DiskState) {
     }
 }
 
-/// Takes every file back to its last sync. Nothing reaches the disk while the result is held.
+pub fn tear_next() {
+    lock(&DRIVE).tears = true;
+}
+
+/// Takes every file back to its last sync, or a part of the way. Nothing reaches the disk while the
+/// result is held.
 pub fn drop_unsynced() -> impl Sized {
     let drive = lock(&DRIVE);
-    for undo in drive.unsynced.values().flat_map(|file| file.iter().rev()) {
-        let restored = undo.file.write_all_at(&undo.bytes, undo.offset);
-        if restored.and(undo.file.set_len(undo.len)).is_err() {
+    for changes in drive.unsynced.values() {
+        let random = RandomState::new();
+        let kept = |part| match drive.tears {
+            true => random.hash_one(part) as usize % (changes.len() + 1),
+            false => 0,
+        };
+        if roll_back(changes, kept).is_err() {
             // The host's own disk has failed. The exit code must not pass for an orderly cut.
             std::process::exit(1);
         }
     }
+    if drive.tears && !drive.unsynced.is_empty() {
+        report(Order::Tear);
+    }
     drive
+}
+
+/// What a disk makes durable apart from the rest of a file.
+#[derive(Hash)]
+enum Part {
+    Length,
+    Sector(u64),
+}
+
+/// Leaves each part of a file as it was after the first `kept` of its changes.
+fn roll_back(changes: &[Undo], kept: impl Fn(Part) -> usize) -> io::Result<()> {
+    let Some(Undo { file, .. }) = changes.first() else {
+        return Ok(());
+    };
+    let resizes_kept = kept(Part::Length);
+    let len = match changes.get(resizes_kept) {
+        Some(first_lost) => first_lost.len,
+        None => file.metadata()?.len(),
+    };
+    for (number, undo) in changes.iter().enumerate().rev() {
+        let (mut at, mut left) = (undo.offset, &undo.bytes[..]);
+        while !left.is_empty() {
+            let room = (SECTOR_BYTES - at % SECTOR_BYTES) as usize;
+            let (piece, rest) = left.split_at(room.min(left.len()));
+            let first_lost = match undo.is_resize {
+                true => resizes_kept,
+                false => kept(Part::Sector(at / SECTOR_BYTES)),
+            };
+            if number >= first_lost {
+                file.write_all_at(piece, at)?;
+            }
+            (at, left) = (at + piece.len() as u64, rest);
+        }
+    }
+    file.set_len(len)
 }
 
 #[derive(Debug)]
@@ -98,7 +152,8 @@ impl Disk {
         drive.fail_if(&[DiskState::WriteError])?;
         let len = self.file.metadata()?.len();
         // A new length destroys all that follows it.
-        let reaches = if end == u64::MAX { offset } else { end };
+        let is_resize = end == u64::MAX;
+        let reaches = if is_resize { offset } else { end };
         if self.is_sparse || reaches > len {
             drive.fail_if(&[DiskState::Full])?;
         }
@@ -109,6 +164,7 @@ impl Disk {
             len,
             offset,
             bytes,
+            is_resize,
         };
         let unsynced = drive.unsynced.entry(self.path.clone()).or_default();
         unsynced.push(undo);

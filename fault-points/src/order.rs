@@ -82,6 +82,8 @@ pub enum Order {
     Crash(Option<CrashPoint>),
     /// Drops every write that was not synced, and ends the process.
     PowerCut,
+    /// Its next power cut keeps some sectors of what was not synced.
+    Tear,
 }
 
 impl fmt::Display for Order {
@@ -91,6 +93,7 @@ impl fmt::Display for Order {
             Self::Disk(state) => write!(f, "disk {}", state.name()),
             Self::Crash(point) => write!(f, "crash {}", point.map_or("nowhere", CrashPoint::name)),
             Self::PowerCut => f.write_str("power cut"),
+            Self::Tear => f.write_str("tear"),
         }
     }
 }
@@ -106,7 +109,7 @@ impl FromStr for Order {
         (offset_ms.map(Self::Clock).into_iter())
             .chain(disks.into_iter().chain(DiskState::FAILURES).map(Self::Disk))
             .chain(points.map(Self::Crash))
-            .chain([Self::PowerCut])
+            .chain([Self::PowerCut, Self::Tear])
             .find(|order| order.to_string() == line)
             .ok_or_else(|| format!("{line:?} is no order for a fault point"))
     }

@@ -165,7 +165,7 @@ impl Process {
         match order {
             Order::Clock(offset_ms) => state.clock_offset_ms = offset_ms,
             Order::Disk(disk) => state.has_had_bad_disk |= DiskState::FAILURES.contains(&disk),
-            Order::Crash(_) | Order::PowerCut => {}
+            Order::Crash(_) | Order::PowerCut | Order::Tear => {}
         }
         if let Some(stdin) = state.child.as_mut().and_then(|child| child.stdin.as_mut()) {
             let _ = stdin.write_all(format!("{order}\n").as_bytes());

@@ -265,7 +265,8 @@ impl Testbed for Simulated {
             }
             Step::Wire(from, to, flow) => world.network.set(from, to, flow),
             Step::CutLinks(one, other) => world.network.cut(one, other),
-            Step::Instrument(..) => {}
+            // Every crash of a simulated bench tears what it was syncing.
+            Step::Tell(_, Order::Tear) | Step::Instrument(..) => {}
         }
     }
 
