@@ -14,6 +14,7 @@ mod survey;
 mod tests;
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -145,19 +146,30 @@ impl Client {
 
     /// An artifact that a receipt of `device` names, checked against its digest.
     pub async fn artifact(&self, device: &DeviceId, digest: Digest) -> Result<Vec<u8>, MhsError> {
-        let path = format!("/mhs/v1/artifacts/{digest}");
+        self.save_artifact(device, digest, || Ok(Vec::new())).await
+    }
+
+    /// The same, written as it comes to what `begin` makes. If a member fails on the way, `begin`
+    /// is called again for the next.
+    pub async fn save_artifact<W: io::Write>(
+        &self,
+        device: &DeviceId,
+        digest: Digest,
+        begin: impl Fn() -> io::Result<W>,
+    ) -> Result<W, MhsError> {
+        let (path, begin) = (format!("/mhs/v1/artifacts/{digest}"), &begin);
         let attempt = |member: &Member| {
             let request = member.get(&path, &[("device_id", device.as_str())]);
-            member::fetch(request.timeout(BULK_PATIENCE), MAX_ARTIFACT_BYTES)
+            member::save(request.timeout(BULK_PATIENCE), MAX_ARTIFACT_BYTES, begin)
         };
-        let bytes = self.read(attempt).await?;
-        if Digest::of_bytes(&bytes) != digest {
-            let message = format!("the {} bytes that came are not {digest}", bytes.len());
+        let (saved, came) = self.read(attempt).await?;
+        if came != digest {
+            let message = format!("the bytes that came are not {digest}");
             return Err(MhsError::new(Code::ChainBroken, message)
                 .reason("artifact_digest_mismatch")
                 .remedy("Fetch it again. If that fails too, treat the stored copy as damaged."));
         }
-        Ok(bytes)
+        Ok(saved)
     }
 
     /// Fails over a request that changes nothing.

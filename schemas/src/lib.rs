@@ -28,7 +28,7 @@ pub mod status;
 pub mod stop;
 pub mod time;
 
-pub use digest::Digest;
+pub use digest::{Digest, Digester};
 pub use error::{Code, MhsError};
 pub use ids::{
     ApprovalId, CapabilityId, CommandId, DeviceId, EndpointId, InstanceId, LeaseId, Name,

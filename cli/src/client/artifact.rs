@@ -29,11 +29,11 @@ impl Artifact {
     pub async fn run(&self) -> Outcome {
         let client = self.connection.client()?;
         let device = self.device(&client).await?;
-        let bytes = client.artifact(&device, self.digest).await?;
-        let mut file = Staged::create(&self.out)?;
-        file.write(&bytes)?;
-        file.commit()?;
-        let (file, size) = (self.out.display().to_string(), bytes.len());
+        let staged = Staged::create(&self.out)?;
+        let saved = client.save_artifact(&device, self.digest, || staged.start_over());
+        let size = saved.await?.metadata().map_or(0, |it| it.len() as usize);
+        staged.commit()?;
+        let file = self.out.display().to_string();
         match self.connection.json {
             true => output::json(&json!({"file": file, "digest": self.digest, "size_bytes": size})),
             false => output::line(format!("Saved {} to {file}.", output::count(size, "byte"))),

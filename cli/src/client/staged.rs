@@ -60,6 +60,12 @@ impl Staged {
             .map_err(|error| failed(&self.destination, &error))
     }
 
+    /// The file, with nothing in it.
+    pub fn start_over(&self) -> io::Result<File> {
+        let file = self.file.reopen()?;
+        file.set_len(0).map(|()| file)
+    }
+
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         self.write_with(|file| file.write_all(bytes))
     }

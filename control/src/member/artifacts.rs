@@ -7,12 +7,13 @@ use bytes::Bytes;
 use fabric_proto::bench::{ArtifactChunk, BenchCall};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::{DeviceId, Digest, MhsError};
+use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
 use super::benches::Benches;
-use super::transfers::{CHUNK_WITHIN, Transfers, gather};
+use super::transfers::{CHUNK_WITHIN, Chunks, Transfers, chunks};
 use crate::cluster::Cluster;
-use crate::store::{FileStore, Record, StoredFile};
+use crate::store::{ArtifactDraft, FileStore, Record, StoredFile};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -70,42 +71,45 @@ impl Artifacts {
     /// Whether this member has the artifact afterwards.
     async fn copy(&self, digest: Digest, device: &DeviceId) -> Result<bool, MhsError> {
         let _one_writer = self.copying.lock().await;
-        let (file, file_store) = (StoredFile::Artifact(digest), self.file_store.clone());
-        let fetched = match file_store.has(file) {
-            true => None,
-            false => self.fetch(digest, device).await,
-        };
-        let keeping = move |record: &Record| {
-            fetched.map_or(Ok(()), |bytes| file_store.put(file, &bytes))?;
-            let is_here = file_store.has(file);
-            if is_here {
-                record.note_copied(digest)?;
-            }
-            Ok(is_here)
-        };
-        self.cluster.with_record(keeping).await
+        let is_here =
+            self.file_store.has(StoredFile::Artifact(digest)) || self.fetch(digest, device).await?;
+        if is_here {
+            (self
+                .cluster
+                .with_record(move |record| record.note_copied(digest)))
+            .await?;
+        }
+        Ok(is_here)
     }
 
-    /// From its bench, or else from another member.
-    async fn fetch(&self, digest: Digest, device: &DeviceId) -> Option<Vec<u8>> {
-        let is_it = |bytes: &Vec<u8>| Digest::of_bytes(bytes) == digest;
-        let from_bench = gather(|offset| self.chunk_from_bench(digest, device, offset)).await;
-        if let Some(bytes) = from_bench.ok().filter(is_it) {
-            return Some(bytes);
+    /// From its bench, or else from another member. False if none has a sound copy.
+    async fn fetch(&self, digest: Digest, device: &DeviceId) -> Result<bool, MhsError> {
+        let from_bench = chunks(move |offset| self.chunk_from_bench(digest, device, offset));
+        if self.receive(digest, from_bench).await? {
+            return Ok(true);
         }
         let others = self.cluster.peers.linked().borrow().clone();
         for other in &others {
-            if let Some(bytes) = self
-                .transfers
-                .download(other, StoredFile::Artifact(digest))
-                .await
-                .ok()
-                .filter(is_it)
-            {
-                return Some(bytes);
+            let from_member = (self.transfers).chunks_from(other, StoredFile::Artifact(digest));
+            if self.receive(digest, from_member).await? {
+                return Ok(true);
             }
         }
-        None
+        Ok(false)
+    }
+
+    /// Writes each chunk as it comes. False if they do not all come, or are not the artifact.
+    async fn receive(&self, digest: Digest, mut chunks: Chunks<'_>) -> Result<bool, MhsError> {
+        let (cluster, file_store) = (&self.cluster, self.file_store.clone());
+        let begun = cluster.with_record(move |_| ArtifactDraft::begin(file_store, digest));
+        let mut draft = begun.await?;
+        while let Some(chunk) = chunks.next().await {
+            let Ok(chunk) = chunk else {
+                return Ok(false);
+            };
+            draft = cluster.with_record(move |_| draft.add(&chunk)).await?;
+        }
+        cluster.with_record(move |_| draft.finish()).await
     }
 
     async fn chunk_from_bench(

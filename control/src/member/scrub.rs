@@ -96,6 +96,9 @@ impl FileScrub {
     async fn check(&self, file: StoredFile, is_unnoted: bool) {
         let checks = self.checks.clone();
         let checking = move |record: &Record| {
+            if let StoredFile::Artifact(digest) = file {
+                return Ok(checks.check_artifact(digest)?.unwrap_or(0));
+            }
             let Some(bytes) = checks.read_whole(file)? else {
                 return Ok(0);
             };

@@ -6,6 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fabric_proto::bench::ARTIFACT_CHUNK_BYTES;
 use fabric_schemas::{Code, MhsError, Name};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 
 use crate::cluster::Cluster;
 use crate::peer::{self, Chunk, Holdings, Request};
@@ -16,25 +18,29 @@ const LIST_WITHIN: Duration = Duration::from_secs(10);
 /// No artifact and no archive file is larger.
 const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
 
-/// A file from its chunks. Each comes with the file's size.
-pub async fn gather<F>(chunk_at: impl Fn(u64) -> F) -> Result<Vec<u8>, MhsError>
+pub type Chunks<'a> = BoxStream<'a, Result<Bytes, MhsError>>;
+
+/// A file's chunks, each asked for once the last has been taken. Each comes with the file's size.
+pub fn chunks<'a, F>(chunk_at: impl Fn(u64) -> F + Send + 'a) -> Chunks<'a>
 where
-    F: Future<Output = Result<(u64, Bytes), MhsError>>,
+    F: Future<Output = Result<(u64, Bytes), MhsError>> + Send + 'a,
 {
-    let mut bytes = Vec::new();
-    loop {
-        let (size, chunk) = chunk_at(bytes.len() as u64).await?;
-        bytes.extend_from_slice(&chunk);
-        if bytes.len() as u64 >= size {
-            return Ok(bytes);
+    let next = move |offset: Option<u64>| {
+        let asked = offset.map(|offset| (offset, chunk_at(offset)));
+        async move {
+            let Some((offset, asked)) = asked else {
+                return Ok(None);
+            };
+            let (size, chunk) = asked.await?;
+            let rest = Some(offset + chunk.len() as u64).filter(|end| *end < size);
+            if rest.is_some() && (chunk.is_empty() || size > MAX_FILE_BYTES) {
+                let message = "the file is cut short, or too large";
+                return Err(MhsError::new(Code::TransportProtocol, message));
+            }
+            Ok(Some((chunk, rest)))
         }
-        if chunk.is_empty() || size > MAX_FILE_BYTES {
-            return Err(MhsError::new(
-                Code::TransportProtocol,
-                "the file is cut short, or too large",
-            ));
-        }
-    }
+    };
+    stream::try_unfold(Some(0), next).boxed()
 }
 
 #[derive(Clone)]
@@ -68,7 +74,14 @@ impl Transfers {
     }
 
     pub async fn download(&self, from: &Name, file: StoredFile) -> Result<Vec<u8>, MhsError> {
-        let chunk_at = |offset| async move {
+        self.chunks_from(from, file)
+            .map_ok(Vec::from)
+            .try_concat()
+            .await
+    }
+
+    pub fn chunks_from<'a>(&'a self, from: &'a Name, file: StoredFile) -> Chunks<'a> {
+        let chunk_at = move |offset| async move {
             let request = Request::Read(file, offset);
             let chunk: Option<Chunk> =
                 peer::ask(&self.cluster.peers, from, &request, CHUNK_WITHIN).await?;
@@ -76,7 +89,7 @@ impl Transfers {
                 MhsError::new(Code::EvidenceUnknown, format!("{from} lacks {file:?}"))
             })
         };
-        gather(chunk_at).await
+        chunks(chunk_at)
     }
 
     pub async fn read_file(

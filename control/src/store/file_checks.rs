@@ -4,12 +4,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use fabric_schemas::Digest;
+use fabric_schemas::{Digest, Digester};
 use parking_lot::Mutex;
 
 use super::{FileStore, Record, StoreError, StoredFile};
 
 const BLOCK_BYTES: u64 = 64 * 1024;
+/// How much of an artifact is in memory while it is verified.
+const PART_BYTES: u64 = 8 * BLOCK_BYTES;
 const MAX_VERIFIED: usize = 256;
 
 /// An artifact that matched its digest. Its blocks' checksums spare each chunk a read of the whole.
@@ -48,13 +50,62 @@ impl FileChecks {
 
     /// None if this member has no sound copy.
     pub fn read_whole(&self, file: StoredFile) -> Result<Option<Vec<u8>>, StoreError> {
+        self.if_sound(file, || {
+            let read = self.file_store.read(file, 0, u64::MAX)?;
+            Ok(
+                read.map(|(_, bytes)| match file.check(&bytes, &self.ca_pem) {
+                    Ok(()) => Ok(bytes),
+                    Err(fault) => Err(fault.message.clone()),
+                }),
+            )
+        })
+    }
+
+    /// Reads all of an artifact, a part at a time. Returns its size, or None if it has no sound copy.
+    pub fn check_artifact(&self, digest: Digest) -> Result<Option<u64>, StoreError> {
+        Ok(self.verify(digest)?.map(|it| it.size))
+    }
+
+    fn verify(&self, digest: Digest) -> Result<Option<Verified>, StoreError> {
+        let file = StoredFile::Artifact(digest);
+        self.if_sound(file, || {
+            let (mut read, mut blocks, mut size) = (Digester::default(), Vec::new(), 0);
+            loop {
+                let Some((_, part)) = self.file_store.read(file, size, PART_BYTES)? else {
+                    return Ok(None);
+                };
+                read.add(&part);
+                blocks.extend(checksums(&part));
+                size += part.len() as u64;
+                if (part.len() as u64) < PART_BYTES {
+                    break;
+                }
+            }
+            let verified = Verified {
+                digest,
+                size,
+                blocks,
+            };
+            let is_sound = read.finish() == digest;
+            Ok(Some(
+                is_sound
+                    .then_some(verified)
+                    .ok_or_else(|| "it does not match its digest".to_owned()),
+            ))
+        })
+    }
+
+    /// `read` gives None if the file is not there, and otherwise its result or what is wrong with it.
+    fn if_sound<T>(
+        &self,
+        file: StoredFile,
+        read: impl FnOnce() -> Result<Option<Result<T, String>>, StoreError>,
+    ) -> Result<Option<T>, StoreError> {
         // This comes first, because a file is written before the record notes that it is here.
         let should_be_here = self.record.holds(file)?;
-        let problem = match self.file_store.read(file, 0, u64::MAX) {
-            Ok(Some((_, bytes))) => match file.check(&bytes, &self.ca_pem) {
-                Ok(()) => return Ok(Some(bytes)),
-                Err(fault) => fault.message.clone(),
-            },
+        let problem = match read() {
+            Ok(Some(Ok(sound))) => return Ok(Some(sound)),
+            Ok(Some(Err(problem))) => problem,
             Ok(None) if should_be_here => "it is missing".to_owned(),
             Ok(None) => return Ok(None),
             Err(StoreError::Io(error)) if fabric_storage::is_bad_sector(&error) => {
@@ -84,23 +135,18 @@ impl FileChecks {
         {
             return Ok(Some((known.size, chunk)));
         }
-        let Some(bytes) = self.read_whole(StoredFile::Artifact(digest))? else {
+        let Some(sound) = self.verify(digest)?.map(Arc::new) else {
             return Ok(None);
         };
-        let size = bytes.len() as u64;
         if known.is_none() {
-            let blocks = checksums(&bytes);
             let mut verified = self.verified.lock();
             if verified.len() == MAX_VERIFIED {
                 verified.pop_front();
             }
-            verified.push_back(Arc::new(Verified {
-                digest,
-                size,
-                blocks,
-            }));
+            verified.push_back(sound.clone());
         }
-        Ok(Some((size, slice(&bytes, offset, most))))
+        let chunk = self.read_blocks(&sound, offset, most);
+        Ok(chunk.map(|chunk| (sound.size, chunk)))
     }
 
     /// None unless the blocks that hold the chunk are as they were.

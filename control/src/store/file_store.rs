@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use fabric_control_core::state::Proposal;
 use fabric_evidence::{Verifier, archive_name, archive_span, read_pages};
-use fabric_schemas::{Code, Digest, MhsError};
+use fabric_schemas::{Code, Digest, Digester, MhsError};
 use fabric_storage::Damage;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -62,14 +62,61 @@ impl StoredFile {
     }
 }
 
-/// Whole and durable on return. Each folder has one writer, and so needs one draft.
-fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+/// Each folder has one writer, and so needs one draft.
+fn begin_draft(path: &Path) -> io::Result<File> {
     create_private(&path.with_file_name(""))?;
-    let mut draft = File::create(path.with_file_name(DRAFT))?;
-    draft.write_all(bytes)?;
+    // A writer that was given up may still hold the old one.
+    let _unless_there_is_none = fs::remove_file(path.with_file_name(DRAFT));
+    File::create(path.with_file_name(DRAFT))
+}
+
+fn finish_draft(draft: &File, path: &Path) -> io::Result<()> {
     draft.sync_all()?;
     fs::rename(path.with_file_name(DRAFT), path)?;
-    Ok(File::open(path.with_file_name("."))?.sync_all()?)
+    File::open(path.with_file_name("."))?.sync_all()
+}
+
+/// Whole and durable on return.
+fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    let mut draft = begin_draft(path)?;
+    draft.write_all(bytes)?;
+    Ok(finish_draft(&draft, path)?)
+}
+
+/// An artifact that is arriving a chunk at a time.
+pub struct ArtifactDraft {
+    store: FileStore,
+    digest: Digest,
+    file: File,
+    written: Digester,
+}
+
+impl ArtifactDraft {
+    pub fn begin(store: FileStore, digest: Digest) -> Result<Self, StoreError> {
+        Ok(Self {
+            file: begin_draft(&store.path(StoredFile::Artifact(digest)))?,
+            written: Digester::default(),
+            store,
+            digest,
+        })
+    }
+
+    pub fn add(mut self, chunk: &[u8]) -> Result<Self, StoreError> {
+        self.file.write_all(chunk)?;
+        self.written.add(chunk);
+        Ok(self)
+    }
+
+    /// Keeps it if it matches its digest, and says whether it did.
+    pub fn finish(self) -> Result<bool, StoreError> {
+        let is_sound = self.written.finish() == self.digest;
+        if is_sound {
+            let path = self.store.path(StoredFile::Artifact(self.digest));
+            finish_draft(&self.file, &path)?;
+            self.store.lost.lock().remove(&path);
+        }
+        Ok(is_sound)
+    }
 }
 
 /// An operator accepts a loss by deleting what was set aside.

@@ -3,9 +3,11 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use fabric_control_core::state::State;
+pub use fabric_trust::spare::load_key;
+use fabric_trust::spare::{mend_key, spare_folder};
 use fabric_trust::{Authority, Identity, TrustError};
 use redb::ReadableDatabase;
 
@@ -15,49 +17,16 @@ use super::{Record, STATE_FILE, StoreError, create_private, open_database};
 
 const STATE_COPY: &str = "state";
 
-fn spare_folder(folder: &Path) -> PathBuf {
-    folder.join("spare")
-}
-
-/// Loads a key from the data folder, or else from its spare copy.
-pub fn load_key<T>(
-    folder: &Path,
-    load: fn(&Path) -> Result<Option<T>, TrustError>,
-) -> Result<Option<T>, TrustError> {
-    match load(folder) {
-        Ok(Some(key)) => Ok(Some(key)),
-        own => load(&spare_folder(folder))
-            .ok()
-            .flatten()
-            .map_or(own, |key| Ok(Some(key))),
-    }
-}
-
 /// Writes both copies of the keys again, unless they are there and equal.
 pub fn mend_keys(
     folder: &Path,
     identity: &Identity,
     authority: &Authority,
 ) -> Result<(), TrustError> {
-    let spare = spare_folder(folder);
-    let is_equal = |name| match (fs::read(folder.join(name)), fs::read(spare.join(name))) {
-        (Ok(own), Ok(copy)) => own == copy,
-        _ => false,
-    };
-    let files = [Identity::KEY_FILE, Identity::FILE, Authority::FILE];
-    if files.into_iter().all(is_equal) {
-        return Ok(());
-    }
-    match Identity::load(folder).and_then(|own| Ok(own.zip(Authority::load(folder)?))) {
-        Ok(Some(_)) => {}
-        Ok(None) => tracing::error!("a key file was missing, and is written again"),
-        Err(error) => tracing::error!(%error, "a key file is written again"),
-    }
-    for folder in [folder, &spare] {
-        authority.save(folder)?;
-        identity.save(folder)?;
-    }
-    Ok(())
+    mend_key(folder, &[Authority::FILE], Authority::load, |to| {
+        authority.save(to)
+    })?;
+    identity.mend_files(folder)
 }
 
 pub(super) fn forget_identity(folder: &Path) -> io::Result<()> {

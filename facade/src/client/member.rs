@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fabric_evidence::MAX_PAGE_TEXT_BYTES;
 use fabric_schemas::time::millis;
-use fabric_schemas::{Code, MhsError, Object, RawJson, json};
+use fabric_schemas::{Code, Digest, Digester, MhsError, Object, RawJson, json};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Certificate, RequestBuilder, Response, Url, redirect};
 use rustls::CertificateError;
@@ -219,16 +219,62 @@ pub(super) async fn fetch(request: RequestBuilder, max_bytes: usize) -> Attempt<
     }
 }
 
-async fn read_body(mut response: Response, max_bytes: usize) -> Attempt<Vec<u8>> {
+/// Writes the body to what `begin` makes, and yields that with the body's digest.
+pub(super) async fn save<W: io::Write>(
+    request: RequestBuilder,
+    max_bytes: usize,
+    begin: &impl Fn() -> io::Result<W>,
+) -> Attempt<(W, Digest)> {
+    let unsaved = |error| MhsError::new(Code::Internal, format!("it cannot be saved: {error}"));
+    let response = match open(request).await.answer() {
+        Ok(response) => response,
+        Err(failed) => return failed,
+    };
+    let (mut saved, mut digester) = match begin() {
+        Ok(saved) => (saved, Digester::default()),
+        Err(error) => return Attempt::Refused(unsaved(error)),
+    };
+    let write = |chunk: &[u8]| {
+        digester.add(chunk);
+        saved.write_all(chunk).map_err(unsaved)
+    };
+    match pass_body(response, max_bytes, write).await.answer() {
+        Ok(_) => Attempt::Answered((saved, digester.finish())),
+        Err(failed) => failed,
+    }
+}
+
+async fn read_body(response: Response, max_bytes: usize) -> Attempt<Vec<u8>> {
     let mut body = Vec::new();
+    let keep = |chunk: &[u8]| {
+        body.extend_from_slice(chunk);
+        Ok(())
+    };
+    match pass_body(response, max_bytes, keep).await.answer() {
+        Ok(_) => Attempt::Answered(body),
+        Err(failed) => failed,
+    }
+}
+
+/// Gives `take` the body as it comes, and yields its size.
+async fn pass_body(
+    mut response: Response,
+    max_bytes: usize,
+    mut take: impl FnMut(&[u8]) -> Result<(), MhsError>,
+) -> Attempt<usize> {
+    let mut size = 0;
     loop {
-        match response.chunk().await {
-            Ok(Some(chunk)) if body.len() + chunk.len() > max_bytes => {
-                return Attempt::Dropped(format!("the answer is over {} MiB", max_bytes >> 20));
-            }
-            Ok(Some(chunk)) => body.extend_from_slice(&chunk),
-            Ok(None) => return Attempt::Answered(body),
+        let chunk = match response.chunk().await {
+            Ok(Some(chunk)) => chunk,
+            Ok(None) => return Attempt::Answered(size),
             Err(error) => return failure(&error),
+        };
+        size += chunk.len();
+        if size > max_bytes {
+            return Attempt::Dropped(format!("the answer is over {} MiB", max_bytes >> 20));
+        }
+        if let Err(error) = take(&chunk) {
+            return Attempt::Refused(error);
         }
     }
 }

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use crate::{Certificate, JoinToken, Peer, TrustError, key_file};
+use crate::{Certificate, JoinToken, Peer, TrustError, key_file, spare};
 
 const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
@@ -113,6 +113,12 @@ impl Identity {
     pub fn save(&self, dir: &Path) -> Result<(), TrustError> {
         save_key(dir, &self.0.key)?;
         self.save_current(dir)
+    }
+
+    /// Repairs its files in `dir`, or their spare copies.
+    pub fn mend_files(&self, dir: &Path) -> Result<(), TrustError> {
+        let files = [Self::KEY_FILE, Self::FILE];
+        spare::mend_key(dir, &files, Self::load, |to| self.save(to))
     }
 
     fn save_current(&self, dir: &Path) -> Result<(), TrustError> {
