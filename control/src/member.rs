@@ -239,9 +239,16 @@ impl Member {
         }
     }
 
-    /// Commits the refusals that are still being counted.
-    pub async fn record_last_notices(&self) {
-        self.notices.record_before_exit().await;
+    /// Commits what only this process holds: the refusals that are still being counted, and the
+    /// receipts that it has given and their benches have not shipped.
+    pub async fn record_before_exit(&self) {
+        let ((), tails) = tokio::join!(
+            self.notices.record_before_exit(),
+            self.benches.record_tails()
+        );
+        if let Err(error) = tails {
+            tracing::warn!(%error, "some receipts are left for their benches to ship");
+        }
     }
 
     /// Ends the member's tasks and raft, and waits for them.

@@ -100,7 +100,7 @@ async fn serve(
             .await
     };
     let (served, departure) = tokio::join!(serving, departure);
-    member.record_last_notices().await;
+    member.record_before_exit().await;
     member.cluster.resign().await;
     member.finish().await;
     served?;

@@ -9,6 +9,7 @@ mod heads;
 mod owed;
 mod partition;
 mod repair;
+mod tails;
 
 use std::io::Write;
 use std::sync::Arc;

@@ -97,6 +97,18 @@ pub struct SealedBatch {
     pub signature: Signature,
 }
 
+impl SealedBatch {
+    /// The `seq` of its last receipt.
+    pub fn end_seq(&self) -> u64 {
+        self.after.seq.saturating_add(self.bodies.len() as u64)
+    }
+
+    /// Of its receipts.
+    pub fn bytes(&self) -> usize {
+        self.bodies.iter().map(String::len).sum()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

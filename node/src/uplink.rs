@@ -1,5 +1,6 @@
 //! The bench's side of its links: serving the members, and shipping evidence to them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,10 +18,12 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError};
+use futures::FutureExt;
 use tokio::time::{sleep, timeout};
 
 use crate::bench::Bench;
 use crate::context::Context;
+use crate::journal::{Continuity, Journal};
 
 const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -107,6 +110,23 @@ impl BenchService for Bench {
         self.context.ship_now.notify_one();
         *self.context.journal.head().borrow()
     }
+
+    fn unrecorded(&self) -> Range<u64> {
+        let newest = self.context.journal.head().borrow().seq;
+        match *self.context.continuity.borrow() {
+            Continuity::Forked => newest..newest,
+            _ if !self.context.journal.is_sound() => newest..newest,
+            _ => self.context.recorded.borrow().seq.min(newest)..newest,
+        }
+    }
+
+    async fn seal(&self, after: u64, key: &SigningKey) -> Result<SealedBatch, MhsError> {
+        let batch = seal(&self.context.journal, after, key).await?;
+        batch.ok_or_else(|| {
+            let message = format!("the journal has no receipt after number {after}");
+            MhsError::new(Code::Internal, message)
+        })
+    }
 }
 
 /// Runs until the bench shuts down.
@@ -172,13 +192,22 @@ async fn ship_evidence(whole: &Bench, uplink: &Uplink, key: &SigningKey) {
     let mut recorded = None;
     let mut backoff = Backoff::random(FIRST_RETRY, SLOWEST_RETRY);
     let mut members = uplink.members();
-    while members.wait_for(|linked| !linked.is_empty()).await.is_ok() {
+    let mut linked = uplink.members();
+    while linked.wait_for(|linked| !linked.is_empty()).await.is_ok() {
         if !bench.journal.is_sound() {
             bench.journal.until_sound().await;
             recorded = None;
         }
+        let mut head = bench.journal.head();
         let shipped = match recorded {
-            Some(recorded) => ship_batch(bench, uplink, key, recorded).await,
+            Some(recorded) => tokio::select! {
+                biased;
+                // A new link may be to a cluster that was restored, whose record is shorter.
+                _ = members.changed() => uplink.recorded().await,
+                () = head.wait_for(|head| *head != recorded).map(drop) => {
+                    ship_batch(bench, uplink, key, recorded).await
+                }
+            },
             None => uplink.recorded().await,
         };
         recorded = shipped.as_ref().ok().copied();
@@ -220,38 +249,42 @@ async fn gather(bench: &Context, recorded: Head) {
     }
 }
 
-/// Waits for receipts beyond `recorded`, ships one batch, and returns the record's new end.
+/// One batch of the durable receipts that follow the `seq` `after`. None if there are none.
+pub async fn seal(
+    journal: &Journal,
+    after: u64,
+    key: &SigningKey,
+) -> Result<Option<SealedBatch>, MhsError> {
+    let room = usize::try_from(journal.head().borrow().seq.saturating_sub(after));
+    let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
+    let page = journal.after(after, limit, MAX_BATCH_BYTES).await?;
+    if !journal.is_sound() {
+        return Err(fabric_node_core::damaged());
+    }
+    let (Some(first), Some(last)) = (page.first(), page.last()) else {
+        return Ok(None);
+    };
+    Ok(Some(SealedBatch {
+        chain: journal.chain(),
+        after: Head {
+            seq: first.link.seq - 1,
+            digest: first.link.prev_digest,
+        },
+        signature: Signature::sign(key, &last.link.digest),
+        bodies: page.into_iter().map(|chained| chained.body).collect(),
+    }))
+}
+
+/// Ships one batch of the receipts beyond `recorded`, and returns the record's new end.
 async fn ship_batch(
     bench: &Context,
     uplink: &Uplink,
     key: &SigningKey,
     recorded: Head,
 ) -> Result<Head, MhsError> {
-    let _moved_or_closed = bench
-        .journal
-        .head()
-        .wait_for(|head| *head != recorded)
-        .await
-        .is_ok();
-    let durable = *bench.journal.head().borrow();
-    let room = usize::try_from(durable.seq.saturating_sub(recorded.seq));
-    let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
-    let page = (bench.journal.after(recorded.seq, limit, MAX_BATCH_BYTES)).await?;
-    if !bench.journal.is_sound() {
-        return Err(fabric_node_core::damaged());
-    }
-    let (Some(first), Some(last)) = (page.first(), page.last()) else {
-        return Err(forked(recorded));
-    };
-    if first.link.prev_digest != recorded.digest {
-        return Err(forked(recorded));
-    }
-    let batch = SealedBatch {
-        chain: bench.journal.chain(),
-        after: recorded,
-        signature: Signature::sign(key, &last.link.digest),
-        bodies: page.into_iter().map(|chained| chained.body).collect(),
-    };
+    let batch = seal(&bench.journal, recorded.seq, key).await?;
+    let batch = batch.filter(|batch| batch.after == recorded);
+    let batch = batch.ok_or_else(|| forked(recorded))?;
     reach(CrashPoint::AfterSeal);
     let appended = uplink.append(batch).await?;
     reach(CrashPoint::AfterAppend);

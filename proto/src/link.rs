@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fabric_evidence::Genesis;
+use fabric_evidence::{Genesis, SealedBatch};
 use fabric_schemas::chain::Head;
 use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::manifest::Manifest;
@@ -36,6 +36,16 @@ pub struct Welcome {
     pub committed: Vec<StopId>,
     /// Its key has been revoked. It must latch for good, and the link then closes.
     pub is_retired: bool,
+}
+
+/// Receipts that the facility's record may lack. They reach a member ahead of the answer that
+/// tells of them, so the member can record them if the bench's disk is lost.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tail {
+    /// It follows the lane's previous tail, or a receipt that the record has.
+    pub batch: SealedBatch,
+    /// The bench knows that the record has its receipts up to this `seq`.
+    pub recorded: u64,
 }
 
 /// What became of a batch. Each holds the end of the bench's chain in the facility's record.

@@ -4,6 +4,7 @@
 //! the side that asked with `try_into()`, which fails if the reply is of another kind.
 
 use fabric_schemas::alarm::Alarm;
+use fabric_schemas::events::Stream;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::status::SafetyStatus;
@@ -107,6 +108,30 @@ fn wrong_kind(expected: &str) -> MhsError {
 }
 
 impl BenchReply {
+    /// Whether a caller may learn from it that a receipt exists, or how a command ended.
+    pub fn tells_of_receipts(&self) -> bool {
+        match self {
+            Self::Receipt(_) | Self::Receipts(_) | Self::Operations(_) | Self::SessionTally(_) => {
+                true
+            }
+            Self::Events(batch) => batch.events.iter().any(|it| it.stream == Stream::Events),
+            Self::Done(())
+            | Self::Reading(_)
+            | Self::Statuses(_)
+            | Self::StopEpoch(_)
+            | Self::Findings(_)
+            | Self::RightsVersion(_)
+            | Self::Continues(_)
+            | Self::Cuts(_)
+            | Self::Snapshot(_)
+            | Self::WatchTally(_)
+            | Self::Metrics(_)
+            | Self::Alarms(_)
+            | Self::Recovered(_)
+            | Self::Artifact(_) => false,
+        }
+    }
+
     /// The reply as a caller of the API gets it. A receipt keeps its exact text.
     pub fn into_json(self) -> RawJson {
         match self {

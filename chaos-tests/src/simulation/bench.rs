@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use fabric_drivers::Profile;
 use fabric_envelope::contract::Contract;
-use fabric_evidence::{Genesis, key_id};
+use fabric_evidence::{Genesis, MAX_BATCH_RECEIPTS, SealedBatch, Signature, key_id};
 use fabric_fault_points::DiskState;
 use fabric_node_core::Bench as Core;
 use fabric_node_core::{Action, Answer, Arrival, CallId, DriverReply, DriverRequest, Event};
 use fabric_node_core::{DeviceConfig, DriverId, Identity, Now, RequestId, Rules};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
-use fabric_proto::{CLUSTER_VERSION, Hello};
+use fabric_proto::{CLUSTER_VERSION, Hello, Tail};
+use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -94,6 +95,8 @@ pub struct Bench {
     /// Cancelled once it takes calls.
     pub started: CancellationToken,
     pub core: RefCell<Core>,
+    /// The end of its chain in the record, as last heard.
+    pub recorded: Cell<Head>,
     run: InstanceId,
     clock: Clock,
     callers: RefCell<BTreeMap<CallId, oneshot::Sender<Result<Answer, MhsError>>>>,
@@ -145,6 +148,7 @@ impl Bench {
             started: CancellationToken::new(),
             next_tick: Cell::new(core.next_deadline()),
             core: RefCell::new(core),
+            recorded: Cell::new(hardware.genesis.head()),
             run: world.new_id(),
             clock,
             callers: RefCell::default(),
@@ -178,6 +182,9 @@ impl Bench {
     ) -> Result<BenchReply, MhsError> {
         if let BenchCall::Compare(lineage) = &call {
             let own = self.hardware.disk.borrow().head_at(lineage.head.seq);
+            if own == Some(lineage.head) && lineage.head.seq > self.recorded.get().seq {
+                self.recorded.set(lineage.head);
+            }
             return Ok(BenchReply::Continues(own == Some(lineage.head)));
         }
         let prepared = Default::default();
@@ -200,6 +207,29 @@ impl Bench {
             Answer::Stopped(devices) => Ok(devices),
             other => panic!("a stop was answered with {other:?}"),
         }
+    }
+
+    pub fn seal_after(&self, seq: u64) -> Option<SealedBatch> {
+        let hardware = &self.hardware;
+        let disk = hardware.disk.borrow();
+        let bodies = disk.bodies_after(seq).take(MAX_BATCH_RECEIPTS);
+        let bodies: Vec<_> = bodies.cloned().collect();
+        let (after, end) = (disk.head_at(seq)?, disk.head_at(seq + bodies.len() as u64)?);
+        let key = &self.world.machine(hardware.host).key;
+        (end != after).then(|| SealedBatch {
+            chain: hardware.genesis.digest(),
+            signature: Signature::sign(key, &end.digest),
+            after,
+            bodies,
+        })
+    }
+
+    /// What goes ahead of an answer, on a link that has carried the receipts up to `carried`.
+    pub fn tails_after(&self, carried: u64) -> Vec<Tail> {
+        let recorded = self.recorded.get().seq;
+        let first = self.seal_after(carried.max(recorded));
+        let batches = std::iter::successors(first, |batch| self.seal_after(batch.end_seq()));
+        batches.map(|batch| Tail { batch, recorded }).collect()
     }
 
     pub fn hello(&self) -> Hello {

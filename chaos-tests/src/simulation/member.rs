@@ -1,6 +1,6 @@
 //! The real coordinator of a member, run on simulated links and the modelled log.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
@@ -51,6 +51,8 @@ struct Link {
     connection: Connection,
     bench: Rc<Bench>,
     welcomed: CancellationToken,
+    /// The last `seq` of the tails that have arrived.
+    carried: Rc<Cell<u64>>,
 }
 
 /// One run of a member's process.
@@ -123,6 +125,7 @@ impl Member {
             connection,
             bench,
             welcomed,
+            carried: Rc::default(),
         };
         self.links.borrow_mut().insert(id.clone(), link.clone());
         match self.shake_hands(&id, &link).await {
@@ -233,7 +236,7 @@ impl Member {
     }
 
     async fn call_on(
-        &self,
+        self: &Rc<Self>,
         id: &LinkId,
         call: BenchCall,
         arrived: Instant,
@@ -258,8 +261,37 @@ impl Member {
         };
         let may_actuate = call.may_actuate();
         let work = async move |bench: Rc<Bench>| bench.call(call, arrival).await;
-        self.on_link(id, lane, may_actuate, deadline + GRACE, work)
+        let tells = BenchReply::tells_of_receipts;
+        self.on_link_with_tails(id, lane, may_actuate, deadline + GRACE, work, tells)
             .await
+    }
+
+    /// As [`Self::on_link`]. An answer that `tells_of_receipts` brings those that the record lacks.
+    async fn on_link_with_tails<T: 'static>(
+        self: &Rc<Self>,
+        id: &LinkId,
+        lane: Lane,
+        may_actuate: bool,
+        deadline: Instant,
+        work: impl AsyncFnOnce(Rc<Bench>) -> Result<T, MhsError> + 'static,
+        tells_of_receipts: fn(&T) -> bool,
+    ) -> Result<T, MhsError> {
+        let Link { carried, bench, .. } = self.link(id)?;
+        let key = &self.cluster.world.machine(bench.hardware.host).key;
+        let key = PublicKey::from(&key.verifying_key());
+        let known = carried.clone();
+        let work = async move |bench: Rc<Bench>| {
+            let answer = work(bench.clone()).await?;
+            let tails = tells_of_receipts(&answer).then(|| bench.tails_after(known.get()));
+            Ok((answer, tails.unwrap_or_default()))
+        };
+        let (answer, tails) = self.on_link(id, lane, may_actuate, deadline, work).await?;
+        for tail in tails {
+            carried.update(|seq| seq.max(tail.batch.end_seq()));
+            let bench = id.bench.clone();
+            self.handle(Event::Tail { bench, key, tail });
+        }
+        Ok(answer)
     }
 
     fn link(&self, id: &LinkId) -> Result<Link, MhsError> {
@@ -306,7 +338,7 @@ impl Member {
     }
 
     /// The event that answers the action.
-    async fn perform(&self, action: Action) -> Option<Event> {
+    async fn perform(self: &Rc<Self>, action: Action) -> Option<Event> {
         let (cluster, world) = (&self.cluster, &self.cluster.world);
         Some(match action {
             Action::Answer(call, answer) => {
@@ -327,7 +359,7 @@ impl Member {
                 let stop = order.id;
                 let work = async move |bench: Rc<Bench>| bench.stop(order).await;
                 let result = self
-                    .on_link(&link, Lane::Stops, true, deadline + GRACE, work)
+                    .on_link_with_tails(&link, Lane::Stops, true, deadline + GRACE, work, |_| true)
                     .await;
                 Event::BenchStopped {
                     link,

@@ -6,10 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fabric_control_core::state::{Change, Outcome, Proposal};
-use fabric_evidence::{MAX_BATCH_RECEIPTS, SealedBatch, Signature};
 use fabric_node_core::Event;
 use fabric_schemas::MhsError;
-use fabric_schemas::chain::Head;
 use tokio_util::sync::CancellationToken;
 
 use super::bench::Bench;
@@ -100,7 +98,7 @@ impl Uplink {
         let mut recorded = hardware.genesis.head();
         loop {
             world.sleep(SHIP_EVERY).await;
-            let Some(batch) = self.seal_after(recorded) else {
+            let Some(batch) = self.bench.seal_after(recorded.seq) else {
                 continue;
             };
             let append = Change::append(hardware.host.name(), batch);
@@ -113,26 +111,12 @@ impl Uplink {
                     Outcome::Recorded(head) | Outcome::Gap(head) | Outcome::Earlier { head, .. },
                 ) => {
                     recorded = head;
+                    self.bench.recorded.set(head);
                 }
                 Some(other) => panic!("a batch of {} got {other:?}", hardware.host),
                 None => {}
             }
         }
-    }
-
-    fn seal_after(&self, after: Head) -> Option<SealedBatch> {
-        let hardware = &self.bench.hardware;
-        let disk = hardware.disk.borrow();
-        let bodies = disk.bodies_after(after.seq).take(MAX_BATCH_RECEIPTS);
-        let bodies: Vec<_> = bodies.cloned().collect();
-        let end = disk.head_at(after.seq + bodies.len() as u64)?;
-        let key = &self.bench.world.machine(hardware.host).key;
-        (end != after).then(|| SealedBatch {
-            chain: hardware.genesis.digest(),
-            signature: Signature::sign(key, &end.digest),
-            after,
-            bodies,
-        })
     }
 
     async fn follow_sessions(self: Rc<Self>) {

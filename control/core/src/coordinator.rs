@@ -1,6 +1,7 @@
-//! A member's dealings with its benches: facility stops, and each link's handshake.
+//! A member's dealings with its benches: facility stops, each link's handshake, and the receipts
+//! that benches have yet to ship.
 //!
-//! The two are one state machine because of the promise that joins them: from the moment that a
+//! The first two are one state machine because of the promise that joins them: from the moment that a
 //! member knows of a stop, it passes no command to a bench that has not had that stop.
 
 mod device_stop;
@@ -13,6 +14,7 @@ mod protocol;
 mod registration;
 mod request;
 mod revocations;
+mod tails;
 #[cfg(test)]
 mod tests;
 
@@ -36,7 +38,8 @@ use self::protocol::Outbox;
 pub use self::protocol::{
     Action, Answer, CallId, CallPurpose, Event, HeldStop, LinkId, ProposalPurpose, Recorded, Timer,
 };
-use crate::state::{State, bench_offline};
+use self::tails::Tails;
+use crate::state::{Outcome, State, bench_offline};
 use crate::{Context, acts};
 
 /// How long a facility stop waits for a bench that only another member can reach.
@@ -51,6 +54,7 @@ pub struct Coordinator {
     held: HeldStops,
     fan_outs: BTreeMap<CallId, FanOut>,
     links: Links,
+    tails: Tails,
     out: Outbox,
 }
 
@@ -58,6 +62,7 @@ pub struct Coordinator {
 enum Affected {
     HeldStops,
     Link(Name),
+    Tail(Name),
     Everything,
 }
 
@@ -76,6 +81,7 @@ impl Coordinator {
             held: HeldStops::from_disk(stored),
             fan_outs: BTreeMap::new(),
             links: Links::default(),
+            tails: Tails::default(),
             out: Outbox::new(endpoint, ids),
         }
     }
@@ -95,15 +101,22 @@ impl Coordinator {
         self.links.ready_benches(state)
     }
 
+    /// Whether a bench has sent receipts that the record may lack.
+    pub fn holds_tails(&self) -> bool {
+        !self.tails.is_empty()
+    }
+
     pub fn handle(&mut self, event: Event, cx: Context) -> Vec<Action> {
         let affected = self.apply(event, cx);
         let out = &mut self.out;
         match affected {
             Affected::HeldStops => self.held.advance(&self.peers, cx, out),
             Affected::Link(bench) => self.links.advance(&bench, &self.held, cx, out),
+            Affected::Tail(bench) => self.tails.advance(&bench, cx, out),
             Affected::Everything => {
                 self.links.advance_all(&self.held, cx, out);
                 self.held.advance(&self.peers, cx, out);
+                self.tails.advance_all(cx, out);
             }
         }
         out.take()
@@ -119,6 +132,19 @@ impl Coordinator {
             }
             Event::Timer(Timer::HeldStops) => Affected::HeldStops,
             Event::Timer(Timer::Link(link)) => Affected::Link(link.bench),
+            Event::Timer(Timer::Tail(bench)) => Affected::Tail(bench),
+
+            Event::Tail { bench, key, tail } => {
+                // A retired bench may have been stolen, so it adds nothing to its chain.
+                if !cx.state.is_revoked(&bench, key) {
+                    self.tails.hold(bench.clone(), tail, cx);
+                }
+                Affected::Tail(bench)
+            }
+            Event::RecordTails { call } => {
+                self.tails.record_all(call);
+                Affected::Everything
+            }
 
             Event::Hello {
                 call,
@@ -150,6 +176,8 @@ impl Coordinator {
             }
             Event::LinkClosed(link) => {
                 self.links.on_closed(&link, out);
+                self.tails.hurry(&link.bench);
+                self.tails.advance(&link.bench, cx, out);
                 Affected::Link(link.bench)
             }
             Event::Clear { call, bench } => {
@@ -244,24 +272,24 @@ impl Coordinator {
                 self.held.on_found(id, caught_up, result, cx, out);
                 Affected::HeldStops
             }
-            Event::Proposed { purpose, result } => self.on_proposed(purpose, result.err(), cx),
+            Event::Proposed { purpose, result } => self.on_proposed(purpose, result, cx),
         }
     }
 
     fn on_proposed(
         &mut self,
         purpose: ProposalPurpose,
-        error: Option<MhsError>,
+        result: Result<Outcome, MhsError>,
         cx: Context,
     ) -> Affected {
         let out = &mut self.out;
         match purpose {
             ProposalPurpose::Stop(id) => {
-                self.held.on_proposed(id, error.is_none(), cx, out);
+                self.held.on_proposed(id, result.is_ok(), cx, out);
                 Affected::HeldStops
             }
             ProposalPurpose::Fork(link) => {
-                if let Some(error) = error {
+                if let Err(error) = result {
                     tracing::error!(bench = %link.bench, %error, "a clone could not be recorded");
                 }
                 self.links.accept_suspect(link.clone(), cx, out);
@@ -269,9 +297,13 @@ impl Coordinator {
             }
             ProposalPurpose::Description(link) => {
                 if let Some(registration) = self.links.registration(&link) {
-                    registration.on_proposed(error, cx, out);
+                    registration.on_proposed(result.err(), cx, out);
                 }
                 Affected::Link(link.bench)
+            }
+            ProposalPurpose::Tail(bench, chain) => {
+                self.tails.on_proposed(&bench, chain, result, cx, out);
+                Affected::Tail(bench)
             }
         }
     }

@@ -19,20 +19,21 @@ use fabric_facade::despite_damage;
 use fabric_link::BenchLink;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
-use fabric_proto::{Hello, Welcome};
+use fabric_proto::{Hello, Tail, Welcome};
 use fabric_schemas::alarm::Alarm;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson};
+use fabric_trust::Peer;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use self::actions::Performer;
 use super::recorder::{Recorder, with_context};
 use super::tasks::Tasks;
-use crate::cluster::Cluster;
+use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::store::{LogStore, StoreError};
 
 const ASK_FOR_ALARMS_EVERY: Duration = Duration::from_secs(1);
@@ -345,6 +346,26 @@ impl Benches {
         if let Some(order) = unstored_stop(stop, answer) {
             let _kept_or_shut_down = self.ask(|call| Event::KeepStop { call, order }).await;
         }
+    }
+
+    pub fn hold(&self, bench: &Peer, tail: Tail) {
+        let (bench, key) = (bench.name.clone(), PublicKey::from(&bench.key));
+        self.handle(Event::Tail { bench, key, tail });
+    }
+
+    /// Puts the receipts that benches have sent this member, and not shipped, into the record.
+    pub async fn record_tails(&self) -> Result<(), MhsError> {
+        if !self.0.inner.lock().coordinator.holds_tails() {
+            return Ok(());
+        }
+        // So that no call waits in the coordinator for as long as there is no quorum.
+        self.0.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        let recorded = self.ask(|call| Event::RecordTails { call });
+        let recorded = timeout(CATCH_UP_WITHIN, recorded).await.map_err(|_| {
+            let message = "the benches' last receipts were not recorded in time";
+            MhsError::new(Code::Unavailable, message)
+        });
+        recorded?.map(drop)
     }
 
     pub async fn take_offer(&self, stop: HeldStop) {

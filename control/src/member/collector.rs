@@ -11,10 +11,13 @@ use tokio::time::Instant;
 use super::benches::Benches;
 use super::notices::Notices;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::peer::{self, Request};
 use crate::store::Record;
 
 /// How long it waits for benches to name their newest receipts and ship them.
 const COLLECT_WITHIN: Duration = Duration::from_secs(5);
+/// A member that takes longer records its tails all the same.
+const ASK_MEMBER_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Collector {
@@ -43,7 +46,31 @@ impl Collector {
             .keys()
             .filter(|name| only.is_none_or(|only| only == *name));
         let collected = asked.map(async |name| (!self.collect(name).await).then(|| name.clone()));
-        Ok(join_all(collected).await.into_iter().flatten().collect())
+        let pending: Vec<_> = join_all(collected).await.into_iter().flatten().collect();
+        if !pending.is_empty() {
+            self.collect_from_members().await;
+        }
+        Ok(pending)
+    }
+
+    /// For a bench that cannot ship: brings this member's record up to the receipts that members
+    /// have given.
+    pub async fn collect_from_members(&self) {
+        let (cluster, roster) = (&self.cluster, self.cluster.state().roster);
+        let asked = roster.members.keys().map(async |member| {
+            if *member == cluster.name {
+                return self.benches.record_tails().await;
+            }
+            peer::ask(
+                &cluster.peers,
+                member,
+                &Request::RecordTails,
+                ASK_MEMBER_WITHIN,
+            )
+            .await
+        });
+        join_all(asked).await;
+        let _caught_up_or_not = cluster.catch_up(CATCH_UP_WITHIN).await;
     }
 
     /// Whether this member's record came to hold every receipt that the bench has given.

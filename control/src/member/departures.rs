@@ -153,6 +153,9 @@ impl Handler<RetireBench> for Departures {
         });
         let stopped = !join_all(stops).await.contains(&false);
         let collected = self.collector.collect(&name).await;
+        if !collected {
+            self.collector.collect_from_members().await;
+        }
         let _copied_or_not =
             tokio::time::timeout(RETIRE_STEP_WITHIN, self.artifacts.copy_missing()).await;
 

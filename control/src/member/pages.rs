@@ -85,9 +85,8 @@ impl Pager {
                 return Err(damaged_after(run.start(self.chain)));
             }
             if let Some(span) = &run.bench {
-                let mut holders = self.state.holders(&span.name);
-                let bench =
-                    holders.find(|it| it.chain.as_ref().is_some_and(|it| it.id == span.chain));
+                let bench = self.state.holder_of(&span.name, span.chain);
+                let (bench, _) = bench.ok_or_else(|| damaged_after(head))?;
                 let earlier: Option<Seal> = seals.remove(&span.chain);
                 let seal = Seal {
                     bench: span.name.clone(),
@@ -98,10 +97,7 @@ impl Pager {
                     },
                     head_digest: span.end.digest,
                     signature: span.signature.clone(),
-                    certificate: bench
-                        .ok_or_else(|| damaged_after(head))?
-                        .certificate_pem
-                        .clone(),
+                    certificate: bench.certificate_pem.clone(),
                 };
                 seals.insert(span.chain, seal);
             }

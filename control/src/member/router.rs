@@ -148,10 +148,8 @@ impl Router {
             return Ok(given);
         }
         let reaching = |state: &State| {
-            let mut chains = state.holders(bench).filter_map(|it| it.chain.as_ref());
-            chains
-                .find(|it| it.id == chain && it.head.seq >= head.seq)
-                .cloned()
+            let (_, held) = state.holder_of(bench, chain)?;
+            (held.head.seq >= head.seq).then(|| held.clone())
         };
         self.cluster
             .until(deadline, |view| reaching(&view.state).is_some())

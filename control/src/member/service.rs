@@ -11,7 +11,7 @@ use fabric_link::{BenchLink, MemberService};
 use fabric_proto::pb::cluster as pb;
 use fabric_proto::reply::MemberReply;
 use fabric_proto::wire::{Wire, WireError, field};
-use fabric_proto::{Appended, Hello, Question, Welcome};
+use fabric_proto::{Appended, Hello, Question, Tail, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::{Code, MhsError, Name, SessionId};
@@ -75,6 +75,10 @@ impl MemberService for LinkService {
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError> {
         self.cluster.check_copy()?;
         self.chains.append(bench, batch).await
+    }
+
+    fn hold(&self, bench: &Peer, tail: Tail) {
+        self.benches.hold(bench, tail);
     }
 
     async fn sessions(
@@ -158,6 +162,10 @@ impl LinkService {
             Request::Condition => Reply::Condition(cluster.condition()),
             Request::Readmit { key, cause } => {
                 readmit(cluster, from, key, &cause).await?;
+                Reply::Done
+            }
+            Request::RecordTails => {
+                self.benches.record_tails().await?;
                 Reply::Done
             }
             Request::Benches => Reply::Benches(self.benches.ready()),

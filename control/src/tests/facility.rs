@@ -1,15 +1,17 @@
 //! Real members in this process, linked over TLS on loopback, and a bench that only keeps a chain.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use ed25519_dalek::SigningKey;
 use fabric_access::Grant;
 use fabric_config::{ApiConfig, ControlConfig};
 use fabric_control_core::fixtures::{Journal, name};
-use fabric_evidence::{Bundle, ExportQuery, Verified, Verifier};
+use fabric_evidence::{Bundle, ExportQuery, SealedBatch, Verified, Verifier};
 use fabric_facade::client::Client;
 use fabric_facade::methods::MethodId;
 use fabric_facade::{AdminRequest, Endpoint};
@@ -229,6 +231,7 @@ impl Facility {
             journal: Mutex::new(journal),
             stops: Mutex::default(),
             commands: Mutex::default(),
+            unrecorded: Mutex::default(),
             questions_about_cuts: Mutex::default(),
             revoked: Mutex::default(),
             artifact: Mutex::default(),
@@ -297,6 +300,8 @@ pub struct Bench {
     pub journal: Mutex<Journal>,
     pub stops: Mutex<Vec<StopOrder>>,
     pub commands: Mutex<usize>,
+    /// The receipts that go ahead of its answers.
+    pub unrecorded: Mutex<Range<u64>>,
     pub questions_about_cuts: Mutex<usize>,
     pub revoked: Mutex<Revocations>,
     /// The one artifact that it serves.
@@ -336,6 +341,9 @@ impl BenchService for Bench {
                 data: chunk.unwrap().to_vec().into(),
             }));
         }
+        if let BenchCall::ListUnsettled = call {
+            return Ok(BenchReply::Receipts(Vec::new()));
+        }
         if let BenchCall::UntoldCuts(_) = call {
             *self.questions_about_cuts.lock() += 1;
             return Ok(BenchReply::Cuts(Vec::new()));
@@ -369,5 +377,14 @@ impl BenchService for Bench {
     async fn head(&self) -> Head {
         let journal = self.journal.lock();
         journal.head(journal.bodies.len())
+    }
+
+    fn unrecorded(&self) -> Range<u64> {
+        self.unrecorded.lock().clone()
+    }
+
+    async fn seal(&self, after: u64, _: &SigningKey) -> Result<SealedBatch, MhsError> {
+        let journal = self.journal.lock();
+        Ok(journal.batch(after as usize, journal.bodies.len()))
     }
 }

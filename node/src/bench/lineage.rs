@@ -36,6 +36,13 @@ impl Bench {
             }
         } else if !self.passes(lineage.head).await? {
             self.fork();
+        } else {
+            // Without a quorum, this is how a bench that has just started learns what is recorded.
+            self.context.recorded.send_if_modified(|known| {
+                let is_later = lineage.head.seq > known.seq;
+                *known = if is_later { lineage.head } else { *known };
+                is_later
+            });
         }
         Ok(*self.context.continuity.borrow() != Continuity::Forked)
     }

@@ -1,14 +1,15 @@
 //! The traits through which a bench and a member hear their links.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use async_trait::async_trait;
-use ed25519_dalek::VerifyingKey;
+use ed25519_dalek::{SigningKey, VerifyingKey};
 use fabric_evidence::SealedBatch;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::cluster::{PeerRequest, Reply};
 use fabric_proto::reply::{BenchReply, MemberReply};
-use fabric_proto::{Appended, Hello, Question, Welcome};
+use fabric_proto::{Appended, Hello, Question, Tail, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
@@ -48,6 +49,13 @@ pub trait BenchService: Send + Sync + 'static {
 
     /// The newest durable receipt.
     async fn head(&self) -> Head;
+
+    /// From the last `seq` that the facility's record is known to have, to the newest durable one.
+    /// It is empty if the record will take no more of this chain.
+    fn unrecorded(&self) -> Range<u64>;
+
+    /// One batch of the durable receipts that follow the `seq` `after`.
+    async fn seal(&self, after: u64, key: &SigningKey) -> Result<SealedBatch, MhsError>;
 }
 
 /// A control member, as its links see it.
@@ -73,6 +81,9 @@ pub trait MemberService: Send + Sync + 'static {
     async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError>;
 
     async fn append(&self, bench: &Peer, batch: SealedBatch) -> Result<Appended, MhsError>;
+
+    /// It is called before the answers that follow the tail on its lane are delivered.
+    fn hold(&self, bench: &Peer, tail: Tail);
 
     /// How long each session has left, or how it ended.
     async fn sessions(

@@ -7,5 +7,6 @@ mod facility;
 mod members;
 mod relay;
 mod scripted;
+mod tails;
 mod trust;
 mod versions;

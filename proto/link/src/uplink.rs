@@ -2,6 +2,7 @@
 
 mod answering;
 mod renewal;
+mod replies;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

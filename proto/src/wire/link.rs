@@ -7,10 +7,13 @@ use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
 
 use crate::reply::MemberReply;
-use crate::{Appended, Hello, LineageCursor, LineagePage, Question, Welcome, message, oneof, pb};
+use crate::{
+    Appended, Hello, LineageCursor, LineagePage, Question, Tail, Welcome, message, oneof, pb,
+};
 
 message!(Hello => pb::Hello { version, genesis, manifests, stops, custody, run, is_untold });
 message!(Welcome => pb::Welcome { stops, committed, is_retired });
+message!(Tail => pb::Tail { batch, recorded });
 message!(Vec<DeviceStop> => pb::Stopped[devices]);
 
 oneof!(Appended => pb::Appended, pb::appended::Kind { Recorded(head), Gap(head), Fork(head) });

@@ -133,7 +133,7 @@ fn warn_of_gaps(name: &Name, retirement: &Retirement) {
     }
     if !retirement.collected {
         output::note(format!(
-            "warning: {name} may have given receipts that the facility's record lacks"
+            "warning: {name} could not be asked for its last receipts; the record has those that members held, and gets the rest only if a successor starts in its data folder"
         ));
     }
 }

@@ -9,11 +9,11 @@ use std::time::Instant;
 
 use fabric_proto::bench::{BenchCall, Lineage};
 use fabric_proto::reply::BenchReply;
-use fabric_proto::{Hello, Welcome};
+use fabric_proto::{Hello, Tail, Welcome};
 use fabric_schemas::chain::Link;
 use fabric_schemas::receipt::{DeviceStop, Receipt};
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{MhsError, Name, RawJson, ReceiptId, StopId, Timestamp, TokenId};
+use fabric_schemas::{Digest, MhsError, Name, RawJson, ReceiptId, StopId, Timestamp, TokenId};
 use serde::{Deserialize, Serialize};
 
 use crate::state::{Outcome, Proposal, PublicKey};
@@ -73,6 +73,17 @@ pub enum Event {
     Clear {
         call: CallId,
         bench: Name,
+    },
+
+    /// The runtime sends it before it delivers the answer that followed the tail.
+    Tail {
+        bench: Name,
+        key: PublicKey,
+        tail: Tail,
+    },
+    /// Answer: [`Answer::Kept`], once the record has every tail that is held now. That takes a quorum.
+    RecordTails {
+        call: CallId,
     },
 
     /// Answer: [`Answer::Summary`].
@@ -255,6 +266,7 @@ pub enum Answer {
 pub enum Timer {
     HeldStops,
     Link(LinkId),
+    Tail(Name),
 }
 
 /// Why a bench was called. The runtime only hands it back.
@@ -278,6 +290,8 @@ pub enum ProposalPurpose {
     /// Callers should find a new device at any member, so the runtime also waits for the other
     /// members to apply this one.
     Description(LinkId),
+    /// With the chain that it belongs to.
+    Tail(Name, Digest),
 }
 
 pub(super) type Outbox = crate::context::Outbox<Action>;

@@ -30,6 +30,10 @@ impl Request {
         self.phase == Phase::Done
     }
 
+    pub fn is_in_flight(&self) -> bool {
+        self.phase == Phase::InFlight
+    }
+
     pub fn may_begin(&self, now: Instant) -> bool {
         match self.phase {
             Phase::Idle => true,

@@ -2,6 +2,7 @@
 
 mod handshake;
 mod stops;
+mod tails;
 
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;

@@ -183,12 +183,20 @@ impl State {
     }
 
     /// Every holder of the name, oldest first.
-    pub fn holders(&self, name: &Name) -> impl Iterator<Item = &Arc<Bench>> {
+    pub fn holders(&self, name: &Name) -> impl DoubleEndedIterator<Item = &Arc<Bench>> {
         self.retired
             .get(name)
             .into_iter()
             .flatten()
             .chain(self.benches.get(name))
+    }
+
+    /// The present or earlier holder of the name that keeps this chain.
+    pub fn holder_of(&self, name: &Name, chain: Digest) -> Option<(&Bench, &Chain)> {
+        self.holders(name).rev().find_map(|holder| {
+            let own = holder.chain.as_ref().filter(|own| own.id == chain)?;
+            Some((&**holder, own))
+        })
     }
 
     pub fn is_revoked(&self, name: &Name, key: PublicKey) -> bool {
@@ -302,6 +310,24 @@ impl State {
             }
         }
         Outcome::Done
+    }
+
+    /// Changes the earlier holder of the name that keeps this chain.
+    pub(super) fn alter_retired(
+        &mut self,
+        name: &Name,
+        chain: Digest,
+        effects: &mut Effects,
+        change: impl FnOnce(&mut Bench),
+    ) {
+        let mut holders = (Arc::make_mut(&mut self.retired).get_mut(name))
+            .into_iter()
+            .flatten();
+        if let Some(holder) = holders.find(|it| it.chain.as_ref().is_some_and(|it| it.id == chain))
+        {
+            change(Arc::make_mut(holder));
+            effects.changed.insert(RowKey::Retired(name.clone()));
+        }
     }
 
     pub(super) fn alter_bench(

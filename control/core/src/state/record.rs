@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::benches::{is_of_bench, push_bounded};
 use super::limits::MAX_CUTS;
 use super::plans::stopped;
-use super::{Attachment, ClusterReceipt, Effects, Outcome, ReceiptSummary, RowKey, State};
+use super::{Attachment, Bench, ClusterReceipt, Effects, Outcome, ReceiptSummary, RowKey, State};
 
 /// Consecutive receipts of the facility chain: a bench's batch, or one act of the cluster.
 /// A run never changes, and is the same on every member.
@@ -50,6 +50,8 @@ pub struct BenchSpan {
 }
 
 impl State {
+    /// It continues a retired chain too. The retired bench itself is not heard: such a batch comes
+    /// from a member that held it, or from the bench's successor.
     pub(super) fn append(
         &mut self,
         name: &Name,
@@ -57,7 +59,10 @@ impl State {
         summaries: Vec<ReceiptSummary>,
         effects: &mut Effects,
     ) -> Result<Outcome, MhsError> {
-        let bench = self.bench(name)?;
+        let bench = match self.holder_of(name, batch.chain) {
+            Some((holder, _)) => holder,
+            None => self.bench(name)?,
+        };
         let chain = bench.chain.as_ref().ok_or_else(|| {
             let message = format!("the cluster has not yet registered the chain of {name}");
             MhsError::new(Code::Unavailable, message)
@@ -115,10 +120,18 @@ impl State {
             attachments: attachments.cloned().collect(),
             ..run
         });
-        self.alter_bench(name, effects, |bench| {
+        let move_head = |bench: &mut Bench| {
             if let Some(chain) = &mut bench.chain {
                 (chain.head, chain.heard_at) = (end, now);
             }
+        };
+        if self.chain_of(name).is_none_or(|it| it.id != batch.chain) {
+            // Its stops and cuts say nothing about its successor's devices.
+            self.alter_retired(name, batch.chain, effects, move_head);
+            return Ok(Outcome::Recorded(end));
+        }
+        self.alter_bench(name, effects, |bench| {
+            move_head(bench);
             for stop in added.iter().filter_map(|receipt| receipt.stop_id) {
                 bench.note_served(stop);
             }

@@ -51,7 +51,9 @@ impl Benches for BenchHandler {
         if let Some((_, earlier)) = self.half_open.lock().insert(name, (id, calls)) {
             earlier.link.close("the bench began another link");
         }
-        Ok(Response::new(stops.attach(request.into_inner())))
+        Ok(Response::new(
+            stops.attach(request.into_inner(), self.service.clone()),
+        ))
     }
 
     async fn call_lane(&self, request: Opening) -> Responded<Frames> {
@@ -63,7 +65,9 @@ impl Benches for BenchHandler {
             .next()
             .ok_or_else(|| Status::failed_precondition("this link has no stop lane"))?;
         tokio::spawn(self.clone().run(calls.link.clone()));
-        Ok(Response::new(calls.attach(request.into_inner())))
+        Ok(Response::new(
+            calls.attach(request.into_inner(), self.service.clone()),
+        ))
     }
 
     async fn recorded(&self, _: Request<Nothing>) -> Responded<pb::Head> {

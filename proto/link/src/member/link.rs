@@ -11,7 +11,7 @@ use fabric_proto::pb::member_frame::Request;
 use fabric_proto::pb::{BenchFrame, MemberFrame, Nothing, Tick};
 use fabric_proto::reply::BenchReply;
 use fabric_proto::wire::{Wire, WireError};
-use fabric_proto::{Hello, Welcome, pb};
+use fabric_proto::{Hello, Tail, Welcome, pb};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
@@ -28,7 +28,7 @@ use tonic::{Status, Streaming};
 
 use super::lane::{Lane, Outcome};
 use super::offset::Offset;
-use crate::wire;
+use crate::{MemberService, wire};
 
 /// A bench answers by the deadline. This is the time that its answer gets to travel.
 const GRACE: Duration = Duration::from_secs(1);
@@ -269,13 +269,24 @@ impl BenchLink {
         MhsError::new(Code::DeviceOffline, message).reason("bench_unreachable")
     }
 
-    async fn listen(self, kind: LaneKind, mut frames: Streaming<BenchFrame>) {
+    async fn listen(
+        self,
+        kind: LaneKind,
+        mut frames: Streaming<BenchFrame>,
+        service: Arc<dyn MemberService>,
+    ) {
         let reason = loop {
             match self.0.closed.run_until_cancelled(frames.message()).await {
                 Some(Ok(Some(frame))) => {
                     // Before the reply is seen, so that the next call is stamped after it.
                     self.0.offset.lock().observe(frame.clock_ns, Instant::now());
-                    self.lane(kind).deliver(frame.id, frame.reply);
+                    match frame.reply {
+                        Some(Reply::Tail(tail)) => match Tail::from_wire(tail) {
+                            Ok(tail) => service.hold(self.peer(), tail),
+                            Err(unreadable) => break unreadable.within("tail").to_string(),
+                        },
+                        reply => self.lane(kind).deliver(frame.id, reply),
+                    }
                 }
                 Some(Ok(None)) => break "the bench hung up".to_owned(),
                 Some(Err(status)) => break wire::explain(&status),
@@ -288,9 +299,13 @@ impl BenchLink {
 
 impl Unattached {
     /// Reads the bench's frames, and returns those to send it. The last says why the link closed.
-    pub fn attach(self, incoming: Streaming<BenchFrame>) -> Frames {
+    pub fn attach(
+        self,
+        incoming: Streaming<BenchFrame>,
+        service: Arc<dyn MemberService>,
+    ) -> Frames {
         let Self { link, kind, queued } = self;
-        tokio::spawn(link.clone().listen(kind, incoming));
+        tokio::spawn(link.clone().listen(kind, incoming, service));
         let sender = link.clone();
         ReceiverStream::new(queued)
             .take_until(link.0.closed.clone().cancelled_owned())

@@ -1,15 +1,16 @@
 //! A bench and a member that record what they hear.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use ed25519_dalek::VerifyingKey;
-use fabric_evidence::{Genesis, SealedBatch};
+use ed25519_dalek::{SigningKey, VerifyingKey};
+use fabric_evidence::{Genesis, SealedBatch, Signature};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::pb::cluster::{PeerRequest, Reply, reply, request};
 use fabric_proto::reply::{BenchReply, MemberReply};
-use fabric_proto::{Appended, Hello, Question, Role, Welcome};
+use fabric_proto::{Appended, Hello, Question, Role, Tail, Welcome};
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::DeviceStop;
@@ -29,6 +30,7 @@ pub struct ScriptedBench {
     pub welcomes: watch::Sender<Vec<Welcome>>,
     pub calls: watch::Sender<Vec<Timing>>,
     pub stops: Mutex<Vec<(StopId, Instant)>>,
+    pub unrecorded: Mutex<Range<u64>>,
 }
 
 impl ScriptedBench {
@@ -48,6 +50,7 @@ impl ScriptedBench {
             welcomes: watch::Sender::default(),
             calls: watch::Sender::default(),
             stops: Mutex::default(),
+            unrecorded: Mutex::default(),
         }
     }
 }
@@ -90,6 +93,21 @@ impl BenchService for ScriptedBench {
     async fn head(&self) -> Head {
         self.hello.genesis.head()
     }
+
+    fn unrecorded(&self) -> Range<u64> {
+        self.unrecorded.lock().clone()
+    }
+
+    /// A batch of one receipt.
+    async fn seal(&self, after: u64, key: &SigningKey) -> Result<SealedBatch, MhsError> {
+        let digest = self.hello.genesis.digest();
+        Ok(SealedBatch {
+            chain: digest,
+            after: Head { seq: after, digest },
+            bodies: vec!["{}".to_owned()],
+            signature: Signature::sign(key, &digest),
+        })
+    }
 }
 
 pub struct ScriptedMember {
@@ -105,6 +123,8 @@ pub struct ScriptedMember {
     pub links: watch::Sender<Vec<BenchLink>>,
     /// Who asked or sent something.
     pub heard: watch::Sender<Vec<Name>>,
+    /// The last `seq` of each tail.
+    pub tails: Mutex<Vec<u64>>,
 }
 
 impl ScriptedMember {
@@ -118,6 +138,7 @@ impl ScriptedMember {
             failure: Mutex::default(),
             links: watch::Sender::default(),
             heard: watch::Sender::default(),
+            tails: Mutex::default(),
         })
     }
 
@@ -178,6 +199,10 @@ impl MemberService for ScriptedMember {
             head.append(body);
         }
         Ok(Appended::Recorded(head))
+    }
+
+    fn hold(&self, _: &Peer, tail: Tail) {
+        self.tails.lock().push(tail.batch.end_seq());
     }
 
     async fn sessions(

@@ -19,10 +19,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Response, Status, Streaming};
 
+use super::replies::Replies;
 use super::{Bench, Client, MAX_OPEN_CALLS};
 use crate::find::{Found, Source};
 use crate::wire::{HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES};
 use crate::{Timing, wire};
+
+/// The time that a tail gets once its answer is ready, even if the call's deadline has passed.
+const TAIL_WITHIN: Duration = Duration::from_millis(500);
 
 struct Link {
     bench: Arc<Bench>,
@@ -114,6 +118,7 @@ impl Link {
         mut requests: Streaming<MemberFrame>,
         replies: mpsc::Sender<BenchFrame>,
     ) -> String {
+        let replies = Arc::new(Replies::new(replies));
         loop {
             let MemberFrame { id, request } = match requests.message().await {
                 Ok(Some(frame)) => frame,
@@ -122,21 +127,14 @@ impl Link {
             };
             if let Some(Request::Tick(tick)) = request {
                 self.tick(tick);
-                // If the queue is full, the frames in it will carry the clock instead.
-                replies.try_send(BenchFrame::default()).ok();
+                replies.answer_tick();
                 continue;
             }
             let (link, replies) = (self.clone(), replies.clone());
             tokio::spawn(async move {
-                let answer = link.answer(request).await;
+                let answer = link.answer(request, &replies).await;
                 let reply = answer.unwrap_or_else(|error| Reply::Error(error.to_wire()));
-                let frame = BenchFrame {
-                    id,
-                    reply: Some(reply),
-                    ..BenchFrame::default()
-                };
-                // If the link is gone, the member has reported the answer as lost.
-                replies.send(frame).await.ok();
+                replies.send(id, reply).await;
             });
         }
     }
@@ -149,13 +147,28 @@ impl Link {
         self.bench.finder.learn(source, tick.member_addresses);
     }
 
-    async fn answer(&self, request: Option<Request>) -> Result<Reply, MhsError> {
+    async fn send_tail(&self, replies: &Replies, deadline: Instant) -> Result<(), MhsError> {
+        let (service, key) = (&*self.bench.service, self.bench.identity.signing_key());
+        let deadline = deadline.max(Instant::now() + TAIL_WITHIN);
+        replies.send_tail(service, key, deadline).await
+    }
+
+    /// Whoever stops an instrument, or makes it safe, must hear the result, even without the tail.
+    async fn try_to_send_tail(&self, replies: &Replies) {
+        if let Err(error) = self.send_tail(replies, Instant::now()).await {
+            tracing::warn!(member = %self.member, "{}", error.message);
+        }
+    }
+
+    async fn answer(&self, request: Option<Request>, replies: &Replies) -> Result<Reply, MhsError> {
         let service = &self.bench.service;
         Ok(match request {
-            Some(Request::Call(call)) => Reply::Call(self.call(call).await?),
+            Some(Request::Call(call)) => Reply::Call(self.call(call, replies).await?),
             Some(Request::Stop(order)) => {
                 let order = field("stop", order).map_err(wire::unreadable)?;
-                Reply::Stopped(wire::check_size(service.stop(order).await.to_wire())?)
+                let stopped = service.stop(order).await;
+                self.try_to_send_tail(replies).await;
+                Reply::Stopped(wire::check_size(stopped.to_wire())?)
             }
             Some(Request::Head(_)) => Reply::Head(service.head().await.to_wire()),
             Some(Request::Hello(_)) => Reply::Hello(wire::check_size(service.hello().to_wire())?),
@@ -171,7 +184,7 @@ impl Link {
         })
     }
 
-    async fn call(&self, frame: pb::Call) -> Result<pb::BenchReply, MhsError> {
+    async fn call(&self, frame: pb::Call, replies: &Replies) -> Result<pb::BenchReply, MhsError> {
         if !self.welcomed.is_cancelled() {
             let message = "the bench has not yet learned the facility's stops";
             return Err(MhsError::new(Code::DeviceNotReady, message));
@@ -199,7 +212,13 @@ impl Link {
             token_id: field("token_id", frame.token_id)?,
         };
         let may_actuate = call.may_actuate();
+        let is_urgent = call.is_urgent() || call.is_stop();
         let reply = self.bench.service.call(call, origin, timing).await?;
+        match reply.tells_of_receipts() {
+            true if is_urgent => self.try_to_send_tail(replies).await,
+            true => self.send_tail(replies, timing.deadline).await?,
+            false => {}
+        }
         // An answer that is too large to send must not read as a refusal to act.
         wire::check_size(reply.to_wire()).map_err(|error| match may_actuate {
             true => MhsError::new(Code::OutcomeUnknown, &error.message),
