@@ -113,6 +113,8 @@ pub enum Command {
     Bench(Verbs<access::Bench>),
     /// Show the facility's settings, or replace them with a file's
     Settings(access::Settings),
+    /// Correct the facility's time
+    Time(Verbs<access::Time>),
     /// Sign and pin an organisation's own classes, events and data
     Extensions(Verbs<extensions::Extensions>),
     /// Make a key that signs adapters, extension profiles and registry records
@@ -173,6 +175,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Overrides(it) => verbs!(it),
         Command::Member(it) => verbs!(it),
         Command::Bench(it) => verbs!(it),
+        Command::Time(it) => verbs!(it),
         Command::Settings(it) => (it.connection.json, it.run().await),
         Command::Extensions(it) => (it.connection.json, it.verb.run(&it.connection).await),
         Command::Keygen(it) => (false, it.run()),

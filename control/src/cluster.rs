@@ -8,6 +8,7 @@ mod lease;
 mod membership;
 mod raft_network;
 mod raft_server;
+mod time;
 mod versions;
 mod writes;
 
@@ -19,7 +20,7 @@ use fabric_control_core::heads::HeadComparison;
 use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Peers};
 use fabric_schemas::backoff::Backoff;
-use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
+use fabric_schemas::{Code, EndpointId, MhsError, Name};
 use fabric_trust::Identity;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::{Mutex, RwLock};
@@ -29,6 +30,7 @@ use tokio::time::{Instant, timeout_at};
 pub use self::lease::AUTHORITY_LEASE;
 use self::raft_network::Network;
 use self::raft_server::{Raft, RaftServer};
+use self::time::Timekeeping;
 use crate::ControlError;
 use crate::peer::Condition;
 use crate::raft::{self, Metrics};
@@ -52,10 +54,7 @@ pub struct Cluster {
     pub raft: Raft,
     pub raft_server: RaftServer,
     pub peers: Peers,
-    /// The later of the leader's time and this host's at the start. Receipts use it.
-    pub clock: FacilityClock,
-    /// The leader's time alone, so that a fast clock here ends no session or certificate early.
-    leader_clock: FacilityClock,
+    time: Timekeeping,
     pub record: Record,
     pub recent: Arc<Recent>,
     pub health: Health,
@@ -78,13 +77,12 @@ impl Cluster {
         identity: &Identity,
         store: Store,
         peers: Peers,
-        leader_clock: FacilityClock,
+        clock: FacilityClock,
     ) -> Result<Self, ControlError> {
         let id = PublicKey::from(&identity.signing_key().verifying_key()).node_id();
         let views = store.machine.views();
         let record = store.machine.record();
         let recent = store.machine.recent();
-        let clock = FacilityClock::new(leader_clock.now().max(Timestamp::now()));
         let network = Network {
             peers: peers.clone(),
             record: record.clone(),
@@ -108,8 +106,7 @@ impl Cluster {
             raft_server: RaftServer::new(raft.clone(), machine.clone()),
             raft,
             peers,
-            clock,
-            leader_clock,
+            time: Timekeeping::new(clock),
             record,
             recent,
             health,
@@ -167,36 +164,12 @@ impl Cluster {
         })
     }
 
-    /// The leader's time, as far as this member has heard of it. It never falls.
-    pub fn now(&self) -> Timestamp {
-        self.leader_clock.now().max(self.views.borrow().state.time)
-    }
-
     pub fn metrics(&self) -> Metrics {
         self.raft.metrics().borrow_watched().clone()
     }
 
     pub fn is_online(&self, member: &Name) -> bool {
         *member == self.name || self.peers.linked().borrow().contains(member)
-    }
-
-    /// The time that a leader stamps on entries and hands to its followers.
-    fn lead_time(&self) -> Timestamp {
-        // The facility's time only moves forward, even if this host's clock is set back.
-        let at_least = Timestamp::now().max(self.views.borrow().state.time);
-        let step = at_least.since(self.leader_clock.now());
-        if step > Duration::from_secs(86_400) {
-            tracing::warn!(to = %at_least, "the facility's time jumps ahead by this host's clock, and never falls");
-        }
-        if !step.is_zero() {
-            self.observe(at_least);
-        }
-        self.leader_clock.now()
-    }
-
-    fn observe(&self, leader_time: Timestamp) {
-        self.leader_clock.observe(leader_time);
-        self.clock.observe(leader_time);
     }
 }
 

@@ -74,7 +74,7 @@ pub fn init(data_dir: &Path, founding: Founding) -> Result<Founded, ControlError
         access,
     }));
     let first = StampedProposal {
-        leader_time: now,
+        leader_time: now.into(),
         encoded: raft::encode_proposal(&Proposal::recorded(command, &receipt))?,
     };
     begin_log(&store, key.node_id(), &founding.member, first)

@@ -177,6 +177,10 @@ impl Member {
         tasks.spawn_on(cluster, |it| async move { it.keep_lease().await });
         tasks.spawn_on(cluster, |it| async move { it.keep_synced().await });
         tasks.spawn_on(cluster, |it| async move { it.keep_comparing_heads().await });
+        tasks.spawn_on(
+            cluster,
+            |it| async move { it.keep_comparing_clocks().await },
+        );
         tasks.spawn_on(cluster, |it| async move { it.keep_compact().await });
         tasks.spawn_on(cluster, |it| async move { it.reconcile_membership().await });
         tasks.spawn_on(

@@ -15,6 +15,7 @@ use fabric_schemas::alarm::Alarm;
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 
 use crate::raft::{RaftCall, RaftReply};
@@ -29,6 +30,7 @@ pub enum Request {
     Offer(Box<HeldStop>),
     StopBench(Name, StopOrder),
     RecordTails,
+    Clock,
     Benches,
     Holdings,
     Read(StoredFile, u64),
@@ -43,6 +45,7 @@ pub enum Reply {
     RecordEnd(u64),
     Committed(Committed),
     Confirmed(Confirmed),
+    Clock(ClockReport),
     Stopped(Vec<DeviceStop>),
     Benches(BTreeSet<Name>),
     Holdings(Holdings),
@@ -61,7 +64,15 @@ pub struct Committed {
 pub struct Confirmed {
     /// Everything committed so far is at or before this index.
     pub index: u64,
-    pub leader_time: Timestamp,
+    pub leader_time: FacilityTime,
+    /// If not, the time is only known to have passed.
+    pub is_time_agreed: bool,
+}
+
+pub struct ClockReport {
+    pub host_time: Timestamp,
+    /// None while the member does not know it.
+    pub facility_time: Option<FacilityTime>,
 }
 
 /// The archive files that one member has, and how many artifacts it still lacks.
@@ -92,6 +103,7 @@ oneof!(Request => pb::Request, pb::request::Kind {
     Offer(stop),
     StopBench(bench, order) = pb::StopBench,
     RecordTails,
+    Clock,
     Benches,
     Holdings,
     Read(file, offset) = pb::ReadFile,
@@ -105,6 +117,7 @@ oneof!(Reply => pb::Reply, pb::reply::Kind {
     RecordEnd(seq),
     Committed(committed),
     Confirmed(confirmed),
+    Clock(report),
     Stopped(devices) = pb::StoppedDevices,
     Benches(names) = pb::LinkedBenches,
     Holdings(holdings),
@@ -117,7 +130,8 @@ oneof!(StoredFile => pb::File, pb::file::Kind {
     Artifact(digest),
 });
 message!(Committed => pb::Committed { index, outcome });
-message!(Confirmed => pb::Confirmed { index, leader_time });
+message!(Confirmed => pb::Confirmed { index, leader_time, is_time_agreed });
+message!(ClockReport => pb::ClockReport { host_time, facility_time });
 message!(Holdings => pb::Holdings { archives, artifacts_wanted });
 message!(Condition => pb::Condition { has_authority, alarms });
 message!(Chunk => pb::Chunk { size, data });
@@ -144,6 +158,7 @@ reply_contents! {
     u64: Reply::RecordEnd(seq) => seq,
     Committed: Reply::Committed(committed) => committed,
     Confirmed: Reply::Confirmed(confirmed) => confirmed,
+    ClockReport: Reply::Clock(report) => report,
     Vec<DeviceStop>: Reply::Stopped(devices) => devices,
     BTreeSet<Name>: Reply::Benches(names) => names,
     Holdings: Reply::Holdings(holdings) => holdings,

@@ -7,7 +7,8 @@ use std::fs::File;
 
 use bytes::Bytes;
 use fabric_control_core::state::{NodeId, Outcome, Proposal};
-use fabric_schemas::{Code, MhsError, Timestamp};
+use fabric_schemas::time::FacilityTime;
+use fabric_schemas::{Code, MhsError};
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::type_config::alias;
 use openraft::{Config, SnapshotPolicy};
@@ -67,13 +68,18 @@ pub fn vote(term: u64, candidate: NodeId, is_committed: bool) -> Vote {
 /// sending it cost a copy and no more.
 #[derive(Clone, Debug)]
 pub struct StampedProposal {
-    pub leader_time: Timestamp,
+    pub leader_time: FacilityTime,
     pub encoded: Bytes,
 }
 
 impl fmt::Display for StampedProposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes at {}", self.encoded.len(), self.leader_time)
+        write!(
+            f,
+            "{} bytes at {}",
+            self.encoded.len(),
+            self.leader_time.time
+        )
     }
 }
 

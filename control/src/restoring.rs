@@ -14,6 +14,7 @@ use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::secrets::{generate_token, token_hash};
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
 use fabric_trust::Authority;
 use serde_json::json;
@@ -77,8 +78,13 @@ pub fn restore(
         .into());
     }
     let generation = Timestamp::now().max(state.time.plus(Duration::from_millis(1)));
+    // The lost cluster may have begun eras after the backup, and benches remember the latest.
+    let now = FacilityTime {
+        era: generation.as_ms().max(state.facility_time().era + 1),
+        time: generation,
+    };
     let authority = authority.in_generation(generation);
-    let identity = authority.enrol(Role::Control, member, generation)?;
+    let identity = authority.enrol(Role::Control, member, now)?;
     let (key, token) = (identity.signing_key().verifying_key(), generate_token());
 
     let input = json!({
@@ -113,7 +119,7 @@ pub fn restore(
         ),
     }));
     let first = StampedProposal {
-        leader_time: generation,
+        leader_time: now,
         encoded: encode_proposal(&Proposal::recorded(command, &receipt))?,
     };
     // The log does not hold the history, so a member that joins must be sent a snapshot.

@@ -149,8 +149,8 @@ pub(crate) async fn start(
         return Err(ControlError::LostIdentity(folder.clone()));
     }
 
-    let stored_time = store.machine.views().borrow().state.time;
-    let clock = FacilityClock::new(stored_time.max(identity.issued_at()));
+    let stored_time = store.machine.views().borrow().state.facility_time();
+    let clock = FacilityClock::new(stored_time.max(identity.issued()));
     let authority = authority.in_generation(identity.generation());
     let saving = identity.keep_saved(folder);
     let address = links.local_addr().map_err(|cause| ControlError::Listen {

@@ -230,6 +230,7 @@ methods! {
         "x-fabric.benches.retire"      cluster::RetireBench          => RetiredBench,      Operator Effect Optional Never;
         "x-fabric.settings.get"        cluster::GetSettings          => Settings,          Anyone   Query  Optional Harmless;
         "x-fabric.settings.set"        cluster::SetSettings          => Settings,          Operator Effect Optional Never;
+        "x-fabric.time.set"            cluster::SetTime              => TimeSet,           Operator Effect Optional Never;
         "x-fabric.conformance.record"  cluster::RecordConformance    => RecordedReport,    Operator Effect Optional Never;
         "x-fabric.extensions.pin"      cluster::PinExtension         => PinnedExtension,   Operator Effect Optional Never;
         "x-fabric.extensions.unpin"    cluster::UnpinExtension       => UnpinnedExtension, Operator Effect Optional Never;

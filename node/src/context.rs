@@ -58,15 +58,16 @@ impl Context {
 
     /// For the record, and for calibration dates. No window or expiry runs on it.
     pub fn now(&self) -> Timestamp {
-        Timestamp::now().max(self.clock.now())
+        self.clock.wall().0
     }
 
     pub fn read_clocks(&self) -> Now {
+        let (wall, is_synchronised) = self.clock.wall();
         Now {
             instant: std::time::Instant::now(),
             running_ms: self.journal.running_ms(),
-            wall: self.now(),
-            is_synchronised: self.clock.is_synchronised(),
+            wall,
+            is_synchronised,
         }
     }
 

@@ -27,7 +27,7 @@ pub async fn enrol(
         (None, None) => return Err(NodeError::NotJoined(folder.to_owned())),
         (None, Some(token)) => return Ok(join(folder, &token, discovery, cancel).await?),
         // A service's command line may name its first token for years.
-        (Some(own), Some(token)) if token.issued_at > own.invited_at() => (own, token),
+        (Some(own), Some(token)) if own.predates(&token) => (own, token),
         (Some(own), _) => return Ok(own),
     };
     if !own.is_named_by(&token) {

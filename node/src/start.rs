@@ -84,7 +84,7 @@ pub async fn run(
     keys::check_identity(folder, &identity);
 
     let (journal, recovered) = open_journal(folder, &identity)?;
-    let clock = FacilityClock::new(identity.issued_at());
+    let clock = FacilityClock::new(identity.issued());
     let name = identity.name().clone();
     let context = Context::new(name, clock.clone(), journal, shutdown.child_token());
     context.continuity.send_replace(recovered.continuity);

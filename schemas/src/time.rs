@@ -32,9 +32,32 @@ impl Timestamp {
         Self::from_ms(self.0.saturating_add(millis(duration)))
     }
 
+    /// It stops at 1970.
+    pub fn minus(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(millis(duration)))
+    }
+
     /// The time from `earlier` to this instant; zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// How far a host's clock may be from the facility's time and still agree with it.
+pub const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
+
+/// The facility's time never falls, except that an operator may set it. That begins a new era, and
+/// any time of a later era outranks every time of an earlier one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FacilityTime {
+    pub era: u64,
+    pub time: Timestamp,
+}
+
+/// In the era that a facility is founded with.
+impl From<Timestamp> for FacilityTime {
+    fn from(time: Timestamp) -> Self {
+        Self { era: 0, time }
     }
 }
 

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use fabric_schemas::Timestamp;
+use fabric_schemas::time::CLOCK_TOLERANCE;
 use fabric_trust::Identity;
 
 use crate::finding::{Check, Finding};
 
-/// Beyond it a bench marks its receipts as unsynchronised.
-const TOLERANCE: Duration = Duration::from_secs(2);
 const SET_IT: &str = "Synchronise the clocks of this machine and of the members, such as with \
                       `timedatectl set-ntp true`.";
 
@@ -31,12 +30,12 @@ pub fn check(identity: Option<&Identity>, reading: Option<Reading>) -> Finding {
         let seconds = by.as_secs();
         format!("this machine's clock is {seconds} s {side} the facility's")
     };
-    if behind > TOLERANCE {
+    if behind > CLOCK_TOLERANCE {
         Check::Clocks.warning(off(behind, "behind"), SET_IT)
-    } else if ahead <= TOLERANCE {
+    } else if ahead <= CLOCK_TOLERANCE {
         Check::Clocks.ok("this machine's clock agrees with the facility's")
     } else if identity.is_some_and(|it| it.role() == fabric_proto::Role::Control) {
-        let harm = "once this member leads, the facility's time jumps ahead for good";
+        let harm = "if most members' clocks are, the facility's time follows them";
         Check::Clocks.problem(format!("{}; {harm}", off(ahead, "ahead of")), SET_IT)
     } else {
         Check::Clocks.warning(off(ahead, "ahead of"), SET_IT)
@@ -45,7 +44,7 @@ pub fn check(identity: Option<&Identity>, reading: Option<Reading>) -> Finding {
 
 fn check_alone(identity: Option<&Identity>) -> Finding {
     let now = Timestamp::now();
-    if identity.is_some_and(|it| it.issued_at().since(now) > TOLERANCE) {
+    if identity.is_some_and(|it| it.issued_at().since(now) > CLOCK_TOLERANCE) {
         let message = format!("this machine's clock says {now}, before its certificate was issued");
         return Check::Clocks.warning(message, SET_IT);
     }

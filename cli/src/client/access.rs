@@ -7,6 +7,7 @@ mod leases;
 mod limits;
 mod roster;
 mod settings;
+mod time;
 mod tokens;
 
 use fabric_facade::client::Client;
@@ -21,6 +22,7 @@ pub use self::leases::Leases;
 pub use self::limits::{Limits, Overrides};
 pub use self::roster::{Bench, Member};
 pub use self::settings::Settings;
+pub use self::time::Time;
 pub use self::tokens::Tokens;
 use super::directory::Directory;
 use super::failure::{Exit, Outcome};

@@ -4,6 +4,7 @@ mod backups;
 mod benches;
 mod damage;
 mod member_alarms;
+mod clocks;
 mod members;
 mod years;
 
@@ -27,6 +28,7 @@ const TESTS: &[&str] = &[
     include_str!("runbook/benches.rs"),
     include_str!("runbook/damage.rs"),
     include_str!("runbook/member_alarms.rs"),
+    include_str!("runbook/clocks.rs"),
     include_str!("runbook/members.rs"),
     include_str!("runbook/years.rs"),
 ];

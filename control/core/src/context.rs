@@ -18,7 +18,7 @@ pub struct Context<'a> {
     pub state: &'a State,
     /// For deadlines and retries.
     pub now: Instant,
-    /// For receipts: the later of this host's time and the leader's.
+    /// For receipts. It is this host's time while the facility's is not known.
     pub wall: Timestamp,
     /// For expiry, so that a fast clock on this host ends no session or lease early.
     pub leader_time: Timestamp,

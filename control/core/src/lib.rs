@@ -4,10 +4,12 @@
 //! - [`state`] is what the members agree on through raft.
 //! - [`coordinator`] is one member's dealings with its benches: stops, and each link's handshake.
 //! - [`runner`] is the leader's work on plans.
+//! - [`clocks`] takes the facility's time from a majority of clocks.
 //! - [`heads`] compares the members' copies.
 //! - [`acts`] writes the receipts of the cluster's own acts.
 
 pub mod acts;
+pub mod clocks;
 mod context;
 pub mod coordinator;
 #[cfg(any(test, feature = "fixtures"))]

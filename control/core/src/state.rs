@@ -23,11 +23,13 @@ mod rows;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod time;
 mod versions;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_access::permit::Permit;
 use fabric_access::quota::Limit;
@@ -39,6 +41,7 @@ use fabric_evidence::Genesis;
 use fabric_extension::Pins;
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::{Cut, SessionState};
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +74,8 @@ pub struct State {
     pub facility: Option<Arc<Facility>>,
     /// The latest time that a leader stamped on an entry.
     pub time: Timestamp,
+    /// That of `time`.
+    era: u64,
     pub roster: Arc<Roster>,
     pub versions: Arc<Versions>,
     pub access: Arc<Access>,
@@ -142,10 +147,9 @@ pub struct StateMachine {
 
 impl StateMachine {
     /// Applies a proposal once, however often it is in the log. A refused one changes nothing.
-    pub fn apply(&mut self, proposal: Proposal, leader_time: Timestamp) -> Applied {
+    pub fn apply(&mut self, proposal: Proposal, leader_time: impl Into<FacilityTime>) -> Applied {
         let mut effects = Effects::default();
-        self.state.time = self.state.time.max(leader_time);
-        effects.changed.insert(RowKey::Time);
+        self.state.advance_time(leader_time.into(), &mut effects);
 
         let outcome = match self.requests.get(&proposal.id) {
             Some(answered) => self.repeat(answered),
@@ -179,6 +183,13 @@ impl StateMachine {
 
     fn remember(&mut self, id: RequestId, outcome: &Outcome, effects: &mut Effects) {
         let at = self.state.time;
+        // The time has been set back. These would otherwise stay for as long as it was wrong.
+        let after_now = (at.plus(Duration::from_millis(1)), RequestId::from_u128(0));
+        for (_, later) in self.requests_by_age.split_off(&after_now) {
+            self.requests.entry(later).and_modify(|it| it.at = at);
+            self.requests_by_age.insert((at, later));
+            effects.changed.insert(RowKey::Request(later));
+        }
         while let Some(&(then, oldest)) = self.requests_by_age.first()
             && self.requests.len() >= MIN_REMEMBERED_REQUESTS
             && (at.since(then) > REMEMBER_REQUESTS

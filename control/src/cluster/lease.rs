@@ -80,10 +80,16 @@ impl Cluster {
             }
             peer::ask(&self.peers, &leader, &Request::Confirm, ROUND_WITHIN).await
         });
-        let Confirmed { index, leader_time } = asking.await?;
-        self.observe(leader_time);
+        let Confirmed {
+            index,
+            leader_time,
+            is_time_agreed,
+        } = asking.await?;
         let applied = self.until(deadline, |view| view.applied >= index).await;
-        applied.then_some(()).ok_or_else(no_quorum)
+        applied.then_some(()).ok_or_else(no_quorum)?;
+        // Only now: if the time has been set back, the state's expiries have moved with it.
+        self.follow_time(leader_time, is_time_agreed);
+        Ok(())
     }
 
     /// The leader's side of a catch-up.
@@ -95,9 +101,11 @@ impl Cluster {
         let Ok(Ok(read)) = read.await else {
             return Err(no_quorum());
         };
+        let (leader_time, is_time_agreed) = self.lead_time().await;
         Ok(Confirmed {
             index: read.read_log_id().index(),
-            leader_time: self.lead_time(),
+            leader_time,
+            is_time_agreed,
         })
     }
 

@@ -109,7 +109,7 @@ impl Cluster {
                     &self.endpoint_id,
                     &state,
                     by,
-                    self.clock.now(),
+                    self.wall(),
                     &mut IdSource::random(),
                 );
                 let proposal = Proposal::recorded(Change::NoteVoters(ids), &receipt);

@@ -82,8 +82,9 @@ impl Cluster {
 
     /// The leader's side of a write.
     pub async fn propose(&self, encoded: Bytes) -> Result<Committed, MhsError> {
+        let (leader_time, _) = self.lead_time().await;
         let proposal = StampedProposal {
-            leader_time: self.lead_time(),
+            leader_time,
             encoded,
         };
         let written = self.raft.client_write(proposal).await;

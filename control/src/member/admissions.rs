@@ -62,7 +62,7 @@ impl Admissions {
         }
         let issued = self
             .authority
-            .issue(role, name, &request.key, self.cluster.now());
+            .issue(role, name, &request.key, self.cluster.facility_time());
         let certificate = issued.map_err(uncertified)?;
         admission.certificate_pem = certificate.clone();
 
@@ -96,7 +96,7 @@ impl Admissions {
             .clone();
         let renewed = self
             .authority
-            .renew(&bench.certificate_pem, self.cluster.now());
+            .renew(&bench.certificate_pem, self.cluster.facility_time());
         let Some(certificate) = renewed.map_err(uncertified)? else {
             return Ok(bench.certificate_pem.clone());
         };
@@ -122,7 +122,7 @@ impl Admissions {
         loop {
             let renewed = self
                 .authority
-                .renew(&identity.certificate_pem(), self.cluster.now());
+                .renew(&identity.certificate_pem(), self.cluster.facility_time());
             if let Err(error) =
                 renewed.and_then(|new| new.map_or(Ok(()), |pem| identity.adopt(&pem)))
             {

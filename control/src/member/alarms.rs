@@ -8,6 +8,7 @@ use crate::cluster::Cluster;
 pub fn alarms(cluster: &Cluster, benches: &Benches) -> Vec<Alarm> {
     let mut alarms = cluster.divergence_alarms();
     alarms.extend(cluster.damage_alarms());
+    alarms.extend(cluster.clock_alarms());
     alarms.extend(benches.alarms());
     alarms.sort();
     alarms

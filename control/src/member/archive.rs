@@ -100,11 +100,15 @@ impl Archive {
             facility.archived,
             millis(facility.settings.retention_days.length()),
         );
-        let limit = midnight_before(self.cluster.now().as_ms().saturating_sub(kept_ms));
+        let now = self.cluster.now();
+        let limit = midnight_before(now.as_ms().saturating_sub(kept_ms));
         let old =
             self.cluster
                 .with_record(move |record| match record.run_after(None, archived.seq)? {
-                    Some(oldest) if oldest.at < limit => record.head_before(limit),
+                    // One that is dated ahead is from before the time was set back.
+                    Some(oldest) if oldest.at < limit || oldest.at > now => {
+                        record.head_before(limit)
+                    }
                     _ => Ok(None),
                 });
         if let Some(through) = old.await? {
@@ -126,7 +130,7 @@ impl Archive {
 
     /// False if nothing is left to move. Runs are dropped only once their file reads back and verifies.
     async fn archive_one_page(&self) -> Result<bool, MhsError> {
-        let (state, now) = (self.cluster.state(), self.cluster.clock.now());
+        let (state, now) = (self.cluster.state(), self.cluster.wall());
         let (archived, mut pager) = (state.facility()?.archived, Pager::of(state, None)?);
         let (identity, file_store) = (self.identity.clone(), self.file_store.clone());
         let moving = move |record: &Record| {

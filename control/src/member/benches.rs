@@ -40,6 +40,8 @@ const ASK_FOR_ALARMS_EVERY: Duration = Duration::from_secs(1);
 /// Of one bench.
 const MAX_ALARMS: usize = 128;
 
+const READ_CLOCK_EVERY: Duration = Duration::from_secs(2);
+
 #[derive(Clone)]
 pub struct Linked {
     pub link: BenchLink,
@@ -174,6 +176,7 @@ impl Benches {
             inner.links.insert(id.clone(), linked);
             id
         };
+        self.note_clock(&link);
         let answer = self.ask(|call| Event::Hello {
             call,
             link: id.clone(),
@@ -198,9 +201,16 @@ impl Benches {
                 tokio::time::sleep(ASK_FOR_ALARMS_EVERY).await;
             }
         };
+        let follow_clock = async {
+            loop {
+                tokio::time::sleep(READ_CLOCK_EVERY).await;
+                self.note_clock(&link);
+            }
+        };
         tokio::select! {
             biased;
             _ = link.closed() => {}
+            _ = follow_clock => {}
             _ = follow_alarms => {}
         }
         self.handle(Event::LinkClosed(id.clone()));
@@ -224,6 +234,13 @@ impl Benches {
         let mut inner = self.0.inner.lock();
         (inner.alarms).retain(|name, _| state.benches.contains_key(name));
         inner.alarms.values().flatten().cloned().collect()
+    }
+
+    fn note_clock(&self, link: &BenchLink) {
+        let (cluster, key) = (&self.0.cluster, PublicKey::from(&link.peer().key));
+        if cluster.state().registered(link.name(), key).is_ok() {
+            cluster.note_clock(link.name(), link.host_time());
+        }
     }
 
     /// Acts as if the link had closed. It stays open, so the bench does not dial again.

@@ -1,14 +1,15 @@
-//! The methods for what operators set on the facility as a whole: its settings, its extension
-//! profiles and its conformance report. The record holds each profile whole, with its key.
+//! The methods for what operators set on the facility as a whole: its settings, its time, its
+//! extension profiles and its conformance report. The record holds each profile whole, with its key.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_config::settings::Settings;
 use fabric_conformance_report::Report;
 use fabric_control_core::state::{Change, Maintenance};
 use fabric_facade::methods::{
     GetSettings, PinExtension, PinnedExtension, RecordConformance, RecordedReport, SetSettings,
-    UnpinExtension, UnpinnedExtension,
+    SetTime, TimeSet, UnpinExtension, UnpinnedExtension,
 };
 use fabric_facade::{AdminRequest, Handler, features, refuse_tokens};
 use fabric_schemas::secrets::holds_token;
@@ -18,9 +19,13 @@ use super::recorder::Recorder;
 use crate::cluster::Cluster;
 
 const SETTINGS_SET: &str = "x-cap.labfabric.settings_set.v1";
+const TIME_SET: &str = "x-cap.labfabric.time_set.v1";
 const PINNED: &str = "x-cap.labfabric.extension_pinned.v1";
 const UNPINNED: &str = "x-cap.labfabric.extension_unpinned.v1";
 const RECORDED: &str = "x-cap.labfabric.conformance_recorded.v1";
+
+/// How far the time that an operator names may be from the members' clocks.
+const MAX_TIME_ERROR: Duration = Duration::from_secs(60);
 
 pub struct Configuration {
     cluster: Arc<Cluster>,
@@ -55,6 +60,36 @@ impl Handler<SetSettings> for Configuration {
             .commit(Change::Maintenance(Maintenance::Set(settings)), &receipt)
             .await?;
         Ok(settings)
+    }
+}
+
+/// The time goes on following the members' clocks, so it can be set only to what they show. That
+/// the operator names the same time guards against a wrong clock and a wrong entry alike.
+impl Handler<SetTime> for Configuration {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: SetTime,
+    ) -> Result<TimeSet, MhsError> {
+        let to = self.cluster.time_of_majority().await.ok_or_else(|| {
+            let message = "this member cannot read the clocks of a majority of the members";
+            MhsError::new(Code::Unavailable, message).reason("no_quorum")
+        })?;
+        if to.since(params.time).max(params.time.since(to)) > MAX_TIME_ERROR {
+            let message = format!("the members' clocks say {to}, and not {}", params.time);
+            return Err(MhsError::new(Code::InvalidParams, message)
+                .reason("clocks_disagree")
+                .remedy("Set the clocks of the members' machines first."));
+        }
+        let set = TimeSet {
+            from: self.cluster.now(),
+            to,
+            reason: params.reason,
+        };
+        let change = Change::Maintenance(Maintenance::SetTime(to));
+        let by = &request.caller.principal;
+        self.recorder.record(by, change, TIME_SET, &set).await?;
+        Ok(set)
     }
 }
 

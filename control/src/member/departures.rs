@@ -139,7 +139,7 @@ impl Handler<RetireBench> for Departures {
         let order = StopOrder::new(
             by.clone(),
             "the bench is being retired",
-            self.cluster.clock.now(),
+            self.cluster.wall(),
         );
         let deadline = Instant::now() + RETIRE_STEP_WITHIN;
         let stops = state.devices_of(&name).map(async |device| {

@@ -37,7 +37,7 @@ impl Exports {
             })?),
         };
         let pending = self.collector.collect_from(bench.as_ref()).await?;
-        let (state, now) = (self.cluster.state(), self.cluster.clock.now());
+        let (state, now) = (self.cluster.state(), self.cluster.wall());
         let pager = Pager::of(state, bench.as_ref())?;
         let paging =
             move |record: &Record| pager.page(record, query.since_receipt, query.limit, now);

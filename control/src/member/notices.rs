@@ -189,7 +189,7 @@ impl Notices {
             .filter(|it| it.principal == *by);
         let labels = own.map(|it| it.labels.clone()).unwrap_or_default();
         let mut held = self.held.lock();
-        if held.add(by, labels, notice, self.cluster.clock.now()) {
+        if held.add(by, labels, notice, self.cluster.wall()) {
             self.version.send_modify(|version| *version += 1);
         }
         self.news.notify_one();

@@ -18,7 +18,7 @@ pub fn with_context<T>(cluster: &Cluster, decide: impl FnOnce(Context) -> T) -> 
     decide(Context {
         state: &cluster.state(),
         now: Instant::now().into_std(),
-        wall: cluster.clock.now(),
+        wall: cluster.wall(),
         leader_time: cluster.now(),
         has_authority,
     })
@@ -43,7 +43,7 @@ impl Replica for Cluster {
     }
 
     fn wall(&self) -> Timestamp {
-        self.clock.now()
+        Cluster::wall(self)
     }
 
     fn id_source(&self) -> IdSource {

@@ -168,6 +168,7 @@ impl LinkService {
                 self.benches.record_tails().await?;
                 Reply::Done
             }
+            Request::Clock => Reply::Clock(cluster.clock_report()),
             Request::Benches => Reply::Benches(self.benches.ready()),
         })
     }

@@ -8,6 +8,7 @@ use std::io::{self, BufRead, Read};
 
 use fabric_control_core::state::{Proposal, Run};
 use fabric_schemas::chain::Head;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Digest, EndpointId, Timestamp};
 use fabric_trust::Authority;
 use redb::{ReadableDatabase, ReadableTable};
@@ -80,7 +81,7 @@ fn damaged(why: impl Into<String>) -> StoreError {
 /// `logged` is evidence that follows the applied state. It is applied to the backup alone.
 pub fn write(
     record: &Record,
-    logged: Vec<(Proposal, Timestamp)>,
+    logged: Vec<(Proposal, FacilityTime)>,
     file_store: &FileStore,
     authority: &Authority,
     mut send: impl FnMut(Vec<u8>) -> io::Result<()>,

@@ -128,6 +128,7 @@ fn entry(old: Entry) -> Result<stored::Entry, StoreError> {
             proposal_json,
             ..
         } => stored::Payload::Proposal {
+            leader_era: 0,
             leader_time_ms,
             encoded: proposal(&proposal_json)?.encode(),
         },

@@ -6,7 +6,8 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use fabric_control_core::state::Proposal;
-use fabric_schemas::{ReceiptId, Timestamp};
+use fabric_schemas::ReceiptId;
+use fabric_schemas::time::FacilityTime;
 use fabric_telemetry::metrics;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, LogState, RaftLogReader};
@@ -90,7 +91,10 @@ impl LogStore {
     }
 
     /// The batches of evidence that follow the entry `applied`, up to an entry of another kind.
-    pub fn evidence_after(&self, applied: u64) -> Result<Vec<(Proposal, Timestamp)>, StoreError> {
+    pub fn evidence_after(
+        &self,
+        applied: u64,
+    ) -> Result<Vec<(Proposal, FacilityTime)>, StoreError> {
         let table = self.database.begin_read()?.open_table(ENTRIES)?;
         let mut batches = Vec::new();
         for row in table.range(applied + 1..)? {

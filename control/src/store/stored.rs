@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use fabric_control_core::state::NodeId;
 use fabric_schemas::Timestamp;
+use fabric_schemas::time::FacilityTime;
 use openraft::EntryPayload;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +46,7 @@ pub struct Entry {
 pub enum Payload {
     Blank,
     Proposal {
+        leader_era: u64,
         leader_time_ms: u64,
         /// The protobuf message, exactly as it was proposed.
         encoded: Bytes,
@@ -144,7 +146,8 @@ pub fn write_entry(entry: &raft::Entry) -> Result<Vec<u8>, StoreError> {
     let payload = match &entry.payload {
         EntryPayload::Blank => Payload::Blank,
         EntryPayload::Normal(proposal) => Payload::Proposal {
-            leader_time_ms: proposal.leader_time.as_ms(),
+            leader_era: proposal.leader_time.era,
+            leader_time_ms: proposal.leader_time.time.as_ms(),
             encoded: proposal.encoded.clone(),
         },
         EntryPayload::Membership(membership) => Payload::Membership(membership.into()),
@@ -158,10 +161,14 @@ pub fn read_entry(bytes: &[u8]) -> Result<raft::Entry, StoreError> {
     let payload = match entry.payload {
         Payload::Blank => EntryPayload::Blank,
         Payload::Proposal {
+            leader_era,
             leader_time_ms,
             encoded,
         } => EntryPayload::Normal(StampedProposal {
-            leader_time: Timestamp::from_ms(leader_time_ms),
+            leader_time: FacilityTime {
+                era: leader_era,
+                time: Timestamp::from_ms(leader_time_ms),
+            },
             encoded,
         }),
         Payload::Membership(membership) => EntryPayload::Membership(membership.try_into()?),

@@ -27,7 +27,7 @@ impl StoreBuilder<Types, LogStore, MachineStore, TempDir> for OnDisk {
 
 fn entry(index: u64, change: Change) -> Entry {
     let proposal = StampedProposal {
-        leader_time: Timestamp::default(),
+        leader_time: Timestamp::default().into(),
         encoded: Proposal::new(RequestId::generate(), change).encode(),
     };
     Entry {

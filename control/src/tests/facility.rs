@@ -242,7 +242,7 @@ impl Facility {
     /// Links the bench to every running member, until the guard is dropped.
     pub async fn link(&self, bench: &Arc<Bench>) -> (Uplink, DropGuard) {
         let (identity, cut) = (bench.identity.clone(), self.shutdown.child_token());
-        let clock = FacilityClock::new(identity.issued_at());
+        let clock = FacilityClock::new(identity.issued());
         let uplink = Uplink::start(
             identity,
             clock,

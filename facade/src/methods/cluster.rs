@@ -154,6 +154,22 @@ pub struct RecoveredBench {
     pub artifacts_set_aside: u64,
 }
 
+/// [Sets the facility's time](runbook.md#a-clock-is-wrong), backwards too, to what a majority of the
+/// members' clocks shows. It is refused unless `time` is within a minute of that.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SetTime {
+    pub time: Timestamp,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct TimeSet {
+    pub from: Timestamp,
+    pub to: Timestamp,
+    pub reason: Reason,
+}
+
 /// [Reloads](instruments.md#reloading) a bench's file. Only the bench's own endpoint serves it.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReloadBench {}

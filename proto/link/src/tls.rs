@@ -147,7 +147,9 @@ impl Verifier {
         let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
         let holder = certificate.holder();
         let role = holder.map_err(|_| CertificateError::BadEncoding)?.role;
-        let now = Duration::from_millis(self.clock.now().max(certificate.issued_at).as_ms());
+        let now = self.clock.read().max(certificate.issued()).time;
+        // One from before the time was set back is dated ahead, and must still reach its renewal.
+        let now = Duration::from_millis(now.max(certificate.issued_at).as_ms());
         Ok((role, UnixTime::since_unix_epoch(now)))
     }
 
@@ -160,7 +162,7 @@ impl Verifier {
         if own.is_some_and(|own| !own.accept_generation(certificate.generation)) {
             return Err(CertificateError::Revoked.into());
         }
-        self.clock.advance_to(certificate.issued_at);
+        self.clock.advance_to(certificate.issued());
         Ok(())
     }
 }

@@ -14,6 +14,7 @@ use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, DeviceStop, Receipt};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::stop::StopOrder;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{MhsError, Object, RawJson};
 use serde_json::Value;
 
@@ -34,6 +35,7 @@ enumeration!(AlarmKind => pb::AlarmKind { Damage, Divergence, Clock });
 message!(Alarm => pb::Alarm { kind, process, message, remedy });
 message!(Vec<Alarm> => pb::Alarms[alarms]);
 message!(Principal => pb::Principal { id, kind });
+message!(FacilityTime => pb::FacilityTime { era, time });
 message!(Head => pb::Head { seq, digest });
 message!(StopOrder => pb::StopOrder {
     id, command_id, principal, session_id, labels, reason, ordered_at, only

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ed25519_dalek::VerifyingKey;
 use fabric_proto::Role;
 use fabric_schemas::ids::random_bytes;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Digest, Name, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
@@ -22,6 +23,7 @@ const YEAR_S: u64 = 31_557_600;
 const CA_LIFE: Duration = Duration::from_secs(50 * YEAR_S);
 const CERTIFICATE_LIFE: Duration = Duration::from_secs(YEAR_S);
 const DN_QUALIFIER: [u64; 4] = [2, 5, 4, 46];
+const GENERATION_QUALIFIER: [u64; 4] = [2, 5, 4, 44];
 /// The start of 2025. A facility founded on an unset clock would expire when the clock is set.
 const EARLIEST_FOUNDING_MS: u64 = 1_735_689_600_000;
 
@@ -110,13 +112,17 @@ impl Authority {
         role: Role,
         name: &Name,
         key: &VerifyingKey,
-        now: Timestamp,
+        now: impl Into<FacilityTime>,
     ) -> Result<String, TrustError> {
-        let mut params = params(self.facility(), name.as_str(), now, CERTIFICATE_LIFE)?;
+        let FacilityTime { era, time } = now.into();
+        let mut params = params(self.facility(), name.as_str(), time, CERTIFICATE_LIFE)?;
         let subject = &mut params.distinguished_name;
         subject.push(DnType::OrganizationalUnitName, role.to_string());
         if role == Role::Control && self.generation != Timestamp::default() {
             subject.push(DnType::from_oid(&DN_QUALIFIER), self.generation.to_string());
+        }
+        if era > 0 {
+            subject.push(DnType::from_oid(&GENERATION_QUALIFIER), era.to_string());
         }
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -132,7 +138,7 @@ impl Authority {
     pub fn renew(
         &self,
         certificate_pem: &str,
-        now: Timestamp,
+        now: FacilityTime,
     ) -> Result<Option<String>, TrustError> {
         let certificate = Certificate::from_pem(certificate_pem)?;
         if !certificate.is_due(now) {
@@ -144,7 +150,12 @@ impl Authority {
     }
 
     /// A new key and its certificate, for a holder on the CA's own host.
-    pub fn enrol(&self, role: Role, name: &Name, now: Timestamp) -> Result<Identity, TrustError> {
+    pub fn enrol(
+        &self,
+        role: Role,
+        name: &Name,
+        now: impl Into<FacilityTime>,
+    ) -> Result<Identity, TrustError> {
         let key = identity::new_key();
         let certificate_pem = self.issue(role, name, &key.verifying_key(), now)?;
         Identity::assemble(key, &certificate_pem, self.ca_pem(), Invitation::default())

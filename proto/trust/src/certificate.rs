@@ -1,5 +1,6 @@
 //! What a certificate says. The subject's O is the facility, OU the role and CN the name.
-//! A member's dnQualifier is its generation.
+//! A member's dnQualifier is its generation. The generationQualifier is the era of the facility's
+//! time in which it was issued, unless that is 0.
 
 use std::str::FromStr;
 
@@ -8,10 +9,11 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use ed25519_dalek::VerifyingKey;
 use ed25519_dalek::pkcs8::DecodePublicKey;
 use fabric_proto::Role;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Digest, Name, Timestamp};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use x509_parser::oid_registry::OID_X509_DN_QUALIFIER;
+use x509_parser::oid_registry::{OID_X509_DN_QUALIFIER, OID_X509_GENERATION_QUALIFIER};
 use x509_parser::prelude::{ASN1Time, AttributeTypeAndValue, X509Certificate};
 
 use crate::TrustError;
@@ -33,6 +35,7 @@ pub struct Certificate {
     pub facility: Name,
     pub issued_at: Timestamp,
     pub expires_at: Timestamp,
+    era: u64,
     /// Of a member: when its cluster was restored from a backup. Zero if it never was.
     pub generation: Timestamp,
 }
@@ -50,7 +53,9 @@ impl Certificate {
             Timestamp::from_ms(seconds.saturating_mul(1000))
         };
         let generation = parsed.subject().iter_by_oid(&OID_X509_DN_QUALIFIER);
+        let era = (parsed.subject()).iter_by_oid(&OID_X509_GENERATION_QUALIFIER);
         Ok(Self {
+            era: attribute(era, "era").unwrap_or_default(),
             facility: attribute(parsed.subject().iter_organization(), "facility")?,
             issued_at: time(parsed.validity().not_before),
             expires_at: time(parsed.validity().not_after),
@@ -64,11 +69,23 @@ impl Certificate {
         Digest::of_bytes(&self.der)
     }
 
-    /// A third of its life has passed, which leaves the rest for whatever goes wrong.
-    pub fn is_due(&self, now: Timestamp) -> bool {
-        now >= self
-            .issued_at
-            .plus(self.expires_at.since(self.issued_at) / 3)
+    /// A time that the facility is known to have reached.
+    pub fn issued(&self) -> FacilityTime {
+        FacilityTime {
+            era: self.era,
+            time: self.issued_at,
+        }
+    }
+
+    /// A third of its life has passed, which leaves the rest for whatever goes wrong. Or the
+    /// facility's time has been set since, so its dates may be wrong.
+    pub fn is_due(&self, now: impl Into<FacilityTime>) -> bool {
+        let third = self.expires_at.since(self.issued_at) / 3;
+        let due = FacilityTime {
+            era: self.era,
+            time: self.issued_at.plus(third),
+        };
+        now.into() >= due
     }
 
     pub fn holder(&self) -> Result<Peer, TrustError> {

@@ -9,6 +9,7 @@ use ed25519_dalek::SigningKey;
 use ed25519_dalek::pkcs8::{DecodePrivateKey, EncodePrivateKey};
 use fabric_proto::Role;
 use fabric_schemas::ids::random_bytes;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{EndpointId, Name, Timestamp};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
@@ -151,7 +152,7 @@ impl Identity {
     /// Uses this certificate from now on, if it is newer. The key stays, and so does its chain.
     pub fn adopt(&self, certificate_pem: &str) -> Result<(), TrustError> {
         let certificate = check_certificate(&self.0.key, certificate_pem, &self.0.ca)?;
-        if certificate.issued_at > self.issued_at() {
+        if certificate.issued() > self.issued() {
             tracing::info!(until = %certificate.expires_at, "the certificate has been renewed");
             self.0
                 .current
@@ -223,11 +224,16 @@ impl Identity {
         self.certificate().issued_at
     }
 
+    /// A time that the facility is known to have reached.
+    pub fn issued(&self) -> FacilityTime {
+        self.certificate().issued()
+    }
+
     pub fn expires_at(&self) -> Timestamp {
         self.certificate().expires_at
     }
 
-    pub fn is_due(&self, now: Timestamp) -> bool {
+    pub fn is_due(&self, now: impl Into<FacilityTime>) -> bool {
         self.certificate().is_due(now)
     }
 
@@ -239,6 +245,14 @@ impl Identity {
     /// Whether the token names this facility, role and name.
     pub fn is_named_by(&self, token: &JoinToken) -> bool {
         (token.ca, token.role, &token.name) == (self.ca().fingerprint(), self.role(), self.name())
+    }
+
+    /// Whether the token was issued after the one that it joined with. The facility's time may have
+    /// been set back since that one, and its certificate is then the earlier of the two.
+    pub fn predates(&self, token: &JoinToken) -> bool {
+        token.issued_at != self.invited_at()
+            && (token.issued_at > self.invited_at()
+                || self.issued().era > 0 && token.issued_at > self.issued_at())
     }
 
     /// When the token that it joined with was issued.

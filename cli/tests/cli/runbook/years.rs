@@ -14,7 +14,7 @@ const DAY_MS: u64 = 86_400_000;
 
 impl Operator {
     /// Starts a member or a bench whose host's clock is this many days ahead.
-    fn starts_later(&self, name: &str, days: u64) -> Running {
+    pub(super) fn starts_later(&self, name: &str, days: u64) -> Running {
         let line = if name.starts_with('c') {
             "control --config control.toml"
         } else {
@@ -28,8 +28,18 @@ impl Operator {
         Running::start(command.stdin(Stdio::piped()))
     }
 
+    /// The bench's clock has not moved, so a lone member needs an operator's word.
     #[track_caller]
-    fn until_certified(&self, name: &str, days: u64) {
+    fn confirm_days_ahead(&self, days: u64) {
+        eventually(|| {
+            let to = Timestamp::from_ms(Timestamp::now().as_ms() + days * DAY_MS);
+            let set = self.types("c1", &format!("time set --to {to} --reason days-passed"));
+            (set.code == Some(0)).then_some(()).ok_or(set)
+        });
+    }
+
+    #[track_caller]
+    pub(super) fn until_certified(&self, name: &str, days: u64) {
         let at_least = Timestamp::from_ms(Timestamp::now().as_ms() + days * DAY_MS);
         eventually(|| {
             let expires_at = Identity::load(&self.folder(name).join("data"))
@@ -109,9 +119,11 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
 
     operator.lab.kill("c1");
     let mut c1 = operator.starts_later("c1", 20);
+    operator.confirm_days_ahead(20);
     let young = operator.until_b1_writes();
     c1.cut_power();
     let mut c1 = operator.starts_later("c1", 32);
+    operator.confirm_days_ahead(32);
     let record = eventually(|| {
         Some(operator.record("c1"))
             .filter(|it| count(it, "receipt_id", &old["receipt_id"]) == 0)

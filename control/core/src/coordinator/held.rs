@@ -15,7 +15,7 @@ use fabric_proto::pb::cluster;
 use fabric_schemas::chain::Link;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, MhsError, Name, ReceiptId, StopId, json};
+use fabric_schemas::{Code, MhsError, Name, ReceiptId, StopId, Timestamp, json};
 
 use super::protocol::{Action, Answer, CallId, HeldStop, Outbox, ProposalPurpose, Recorded, Timer};
 use super::request::Request;
@@ -41,6 +41,12 @@ fn bare_id(stop: StopId) -> ReceiptId {
 message!(HeldStop => cluster::HeldStop { order, confirmed, receipt, awaits_summary_until });
 
 impl HeldStop {
+    /// A time that is too far ahead came from a wrong clock, and must not hold the stop back.
+    fn awaits_summary(&self, now: Timestamp) -> bool {
+        let latest = now.plus(2 * super::SUMMARY_WITHIN);
+        (self.awaits_summary_until).is_some_and(|until| now < until && until <= latest)
+    }
+
     /// A stop without a summary of the benches' answers.
     pub(super) fn bare(order: StopOrder, by: Principal, cx: Context, out: &mut Outbox) -> Self {
         let mut receipt = out.receipt(&ClusterAct::StopRelayed { order: &order }, by, cx);
@@ -192,7 +198,7 @@ impl HeldStops {
                 out.push(Action::FindHeldStop {
                     id,
                     stop: entry.stop.order.id,
-                    catch_up: entry.stop.awaits_summary_until <= Some(cx.wall),
+                    catch_up: !entry.stop.awaits_summary(cx.wall),
                 });
             }
         }

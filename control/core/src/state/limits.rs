@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// How long a request id is remembered. A member repeats a request for seconds only.
 pub const REMEMBER_REQUESTS: Duration = Duration::from_secs(600);
-/// So many stay whatever their age, because a leader's clock can jump past any age.
+/// So many stay whatever their age, because the facility's time can jump past any age.
 pub const MIN_REMEMBERED_REQUESTS: usize = 4096;
 pub const MAX_REMEMBERED_REQUESTS: usize = 65_536;
 

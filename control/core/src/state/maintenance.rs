@@ -8,7 +8,7 @@ use fabric_config::settings::Settings;
 use fabric_extension::Pin;
 use fabric_schemas::chain::Head;
 use fabric_schemas::extension::Uri;
-use fabric_schemas::{Code, DeviceId, MhsError, Name};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::plans::halted;
@@ -29,6 +29,7 @@ pub enum Maintenance {
     Pin(Box<Pin>),
     Unpin(Uri, u64),
     Report(Arc<serde_json::Value>),
+    SetTime(Timestamp),
 }
 
 impl State {
@@ -70,6 +71,7 @@ impl State {
                 self.halt_plans_on(&name, "no longer continues its chain", effects);
             }
             Maintenance::Set(settings) => self.alter_facility(effects)?.settings = settings,
+            Maintenance::SetTime(time) => self.set_time(time, effects),
             Maintenance::Archive(head) if head.seq <= self.facility()?.archived.seq => {
                 return Ok(Outcome::Unchanged);
             }
@@ -92,11 +94,15 @@ impl State {
         Ok(Outcome::Done)
     }
 
-    /// The members that would vote without this one.
-    pub fn voters_without<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
+    pub fn voters(&self) -> impl Iterator<Item = &Name> {
         let votes = |key: &PublicKey| self.roster.noted_voters.contains(&key.node_id());
         let members = self.roster.members.iter();
-        members.filter_map(move |(other, key)| (other != name && votes(key)).then_some(other))
+        members.filter_map(move |(name, key)| votes(key).then_some(name))
+    }
+
+    /// The members that would vote without this one.
+    pub fn voters_without<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
+        self.voters().filter(move |other| *other != name)
     }
 
     pub fn check_removable(&self, name: &Name) -> Result<PublicKey, MhsError> {

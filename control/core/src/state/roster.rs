@@ -58,7 +58,7 @@ pub struct Roster {
     pub replaced: BTreeSet<NodeId>,
     /// Raft's voters, as the facility chain last recorded them.
     pub noted_voters: BTreeSet<NodeId>,
-    invitations: BTreeMap<Digest, Invitation>,
+    pub(super) invitations: BTreeMap<Digest, Invitation>,
 }
 
 impl Roster {

@@ -25,6 +25,7 @@ use super::{PlanEntry, PlanProgress, PlanSpec};
 pub enum RowKey {
     Facility,
     Time,
+    Era,
     Roster,
     Access,
     Bench(Name),
@@ -50,6 +51,7 @@ pub enum RowKey {
 pub enum Row {
     Facility(Arc<Facility>),
     Time(Timestamp),
+    Era(u64),
     Roster(Arc<Roster>),
     Access(Arc<Access>),
     Bench(Name, Arc<Bench>),
@@ -77,6 +79,7 @@ impl StateMachine {
         Some(match key {
             RowKey::Facility => Row::Facility(state.facility.clone()?),
             RowKey::Time => Row::Time(state.time),
+            RowKey::Era => Row::Era(state.era),
             RowKey::Roster => Row::Roster(state.roster.clone()),
             RowKey::Access => Row::Access(state.access.clone()),
             RowKey::Bench(name) => Row::Bench(name.clone(), state.benches.get(name)?.clone()),
@@ -110,6 +113,7 @@ impl FromIterator<Row> for StateMachine {
             match row {
                 Row::Facility(facility) => state.facility = Some(facility),
                 Row::Time(time) => state.time = time,
+                Row::Era(era) => state.era = era,
                 Row::Roster(roster) => state.roster = roster,
                 Row::Access(access) => state.access = access,
                 Row::Bench(name, bench) => {

@@ -50,7 +50,9 @@ impl Lab {
     /// Every proposal passes through the form that it has in the log.
     fn propose(&mut self, proposal: Proposal) -> Outcome {
         let proposal = Proposal::decode(proposal.encode()).unwrap();
-        let Applied { outcome, effects } = self.machine.apply(proposal, self.now);
+        let (era, time) = (self.machine.state.era, self.now);
+        let stamp = FacilityTime { era, time };
+        let Applied { outcome, effects } = self.machine.apply(proposal, stamp);
         for key in effects.changed {
             match self.machine.row(&key) {
                 Some(row) => self.rows.insert(key, serde_json::to_string(&row).unwrap()),

@@ -136,6 +136,7 @@ oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
     Pin(pin) = entry::AddPin,
     Unpin(uri, major) = entry::Unpin,
     Report(report),
+    SetTime(time),
 });
 
 oneof!(PlanChange => entry::PlanChange, entry::plan_change::Kind {

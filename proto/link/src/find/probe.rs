@@ -12,7 +12,7 @@ use crate::{FacilityClock, LinkError, tls};
 
 /// The member of this facility that answers at `address`, or why none does.
 pub async fn member_at(identity: &Identity, address: &str) -> Result<Name, String> {
-    let clock = FacilityClock::new(identity.issued_at());
+    let clock = FacilityClock::new(identity.issued());
     let connector = tls::connector(identity.ca().fingerprint(), None, clock);
     let found = dial(&connector.map_err(|error| error.to_string())?, address).await?;
     Ok(found.name)

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use fabric_proto::Hello;
 use fabric_proto::pb::{self, BenchFrame, Nothing, Tick};
 use fabric_proto::wire::Wire;
-use fabric_schemas::{Code, EndpointId, MhsError, Name, Timestamp};
+use fabric_schemas::{Code, EndpointId, MhsError, Name};
 use fabric_trust::Peer;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -113,12 +113,14 @@ impl BenchHandler {
         let welcome = timeout(HELLO_TIMEOUT, self.service.hello(link.clone(), hello))
             .await
             .map_err(|_| MhsError::new(Code::Unavailable, "the member is not ready"))??;
+        // This bench's clock may just have settled the time.
+        link.tick(LaneKind::Calls, self.tick());
         link.welcome(&welcome, Instant::now() + HELLO_TIMEOUT).await
     }
 
     fn tick(&self) -> Tick {
         Tick {
-            facility_time_ms: self.peers.0.clock.known().map(Timestamp::as_ms),
+            facility_time: self.peers.0.clock.known().map(|time| time.to_wire()),
             member_addresses: self.peers.addresses(),
         }
     }

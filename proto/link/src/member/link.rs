@@ -15,7 +15,7 @@ use fabric_proto::{Hello, Tail, Welcome, pb};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
-use fabric_schemas::{Code, MhsError, Name, json};
+use fabric_schemas::{Code, MhsError, Name, Timestamp, json};
 use fabric_trust::Peer;
 use futures::StreamExt;
 use futures::stream::{BoxStream, once};
@@ -43,6 +43,8 @@ struct Shared {
     peer: Arc<Peer>,
     lanes: [Lane; 2],
     offset: Mutex<Offset>,
+    /// The bench's wall clock in its latest frame, with its monotonic one.
+    host_time: Mutex<(Timestamp, u64)>,
     welcomed: CancellationToken,
     closed: CancellationToken,
     reason: OnceLock<String>,
@@ -69,6 +71,7 @@ impl BenchLink {
             peer,
             lanes: [calls, stops],
             offset: Mutex::default(),
+            host_time: Mutex::default(),
             welcomed: CancellationToken::new(),
             closed,
             reason: OnceLock::new(),
@@ -90,6 +93,13 @@ impl BenchLink {
 
     pub fn name(&self) -> &Name {
         &self.0.peer.name
+    }
+
+    /// What the wall clock of the bench's host shows now, or a little less.
+    pub fn host_time(&self) -> Timestamp {
+        let (shown, shown_ns) = *self.0.host_time.lock();
+        let now_ns = self.0.offset.lock().bench_ns(Instant::now());
+        shown.plus(Duration::from_nanos(now_ns.saturating_sub(shown_ns)))
     }
 
     /// Whether the bench has acted on its welcome, and the link is open still.
@@ -280,6 +290,8 @@ impl BenchLink {
                 Some(Ok(Some(frame))) => {
                     // Before the reply is seen, so that the next call is stamped after it.
                     self.0.offset.lock().observe(frame.clock_ns, Instant::now());
+                    *self.0.host_time.lock() =
+                        (Timestamp::from_ms(frame.host_time), frame.clock_ns);
                     match frame.reply {
                         Some(Reply::Tail(tail)) => match Tail::from_wire(tail) {
                             Ok(tail) => service.hold(self.peer(), tail),

@@ -140,7 +140,7 @@ async fn a_bench_whose_clock_is_decades_behind_joins_and_works() {
     let b1 = Bench::start(identity, c2.seed());
     until_linked(b1.uplink.members(), &["c2"]).await;
     assert!(b1.uplink.recorded().await.is_ok());
-    assert!(b1.clock.now() >= later && !b1.clock.is_synchronised());
+    assert!(b1.clock.now() >= later && !b1.clock.wall().1);
 }
 
 /// Field case N3.

@@ -103,7 +103,7 @@ impl Facility {
     }
 
     pub fn enrol(&self, role: Role, name: &'static str) -> Identity {
-        let (name, now) = (Name::literal(name), self.clock.now());
+        let (name, now) = (Name::literal(name), self.clock.read());
         self.authority.enrol(role, &name, now).unwrap()
     }
 
@@ -176,7 +176,7 @@ impl Bench {
 
     pub fn scripted(script: ScriptedBench, identity: Identity, discovery: Discovery) -> Self {
         let (script, cancel) = (Arc::new(script), CancellationToken::new());
-        let clock = FacilityClock::new(identity.issued_at());
+        let clock = FacilityClock::new(identity.issued());
         let uplink = Uplink::start(
             identity,
             clock.clone(),

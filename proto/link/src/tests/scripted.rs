@@ -159,14 +159,14 @@ impl MemberService for ScriptedMember {
             return Err(MhsError::new(Code::Unauthenticated, "unknown or spent"));
         }
         drop(self.gate.read().await);
-        let (role, name, now) = (request.role, &request.name, self.clock.now());
+        let (role, name, now) = (request.role, &request.name, self.clock.read());
         Ok(self.authority.issue(role, name, &request.key, now).unwrap())
     }
 
     async fn renew(&self, bench: &Name, key: &VerifyingKey) -> Result<String, MhsError> {
         Ok(self
             .authority
-            .issue(Role::Bench, bench, key, self.clock.now())
+            .issue(Role::Bench, bench, key, self.clock.read())
             .unwrap())
     }
 

@@ -201,3 +201,23 @@ fn no_facility_is_founded_on_an_unset_clock() {
     let founded = Authority::create(&Name::literal("lab"), Timestamp::from_ms(60_000));
     assert!(matches!(founded, Err(TrustError::ClockUnset(_))));
 }
+
+#[tokio::test]
+async fn a_bench_that_was_away_while_the_time_was_set_back_links_and_renews_its_certificate() {
+    let (lab, now) = (Facility::new(), Timestamp::now());
+    lab.clock.observe(now.plus(5 * YEAR));
+    let from_the_future = lab.enrol(Role::Bench, "b1");
+    let set_back = fabric_schemas::time::FacilityTime { era: 1, time: now };
+    lab.clock.observe(set_back);
+    let member = lab.member("c1", seeds(&[])).await;
+
+    let bench = Bench::start(from_the_future.clone(), member.seed());
+    until_linked(bench.uplink.members(), &["c1"]).await;
+    assert!(bench.clock.now() < now.plus(YEAR) && lab.clock.now() < now.plus(YEAR));
+    let renewed = async {
+        while from_the_future.issued_at() > now.plus(YEAR) {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, renewed).await.unwrap();
+}

@@ -10,6 +10,7 @@ use fabric_proto::pb::member_frame::Request;
 use fabric_proto::pb::{self, BenchFrame, MemberFrame, Nothing};
 use fabric_proto::wire::{Wire, WireError, field};
 use fabric_schemas::ids::random_bytes;
+use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Code, MhsError, Name, Timestamp};
 use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
@@ -92,6 +93,7 @@ impl Link {
         let frames = ReceiverStream::new(queued)
             .map(move |frame| BenchFrame {
                 clock_ns: wire::nanos(epoch.elapsed()),
+                host_time: Timestamp::now().as_ms(),
                 ..frame
             })
             .take_until(self.ended.clone().cancelled_owned());
@@ -140,8 +142,8 @@ impl Link {
     }
 
     fn tick(&self, tick: pb::Tick) {
-        if let Some(ms) = tick.facility_time_ms {
-            self.bench.clock.observe(Timestamp::from_ms(ms));
+        if let Some(Ok(time)) = tick.facility_time.map(FacilityTime::from_wire) {
+            self.bench.clock.observe(time);
         }
         let source = Source::Roster(self.member.clone());
         self.bench.finder.learn(source, tick.member_addresses);

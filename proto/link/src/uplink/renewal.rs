@@ -23,7 +23,7 @@ pub async fn keep_certified(bench: Arc<Bench>, anonymous: TlsConnector) {
     let mut backoff = Backoff::random(CHECK_EVERY, LONGEST_PAUSE);
     loop {
         sleep(backoff.next_delay()).await;
-        if !bench.identity.is_due(bench.clock.now()) {
+        if !bench.identity.is_due(bench.clock.read()) {
             backoff.reset();
             continue;
         }

@@ -379,3 +379,53 @@ fn an_entry_of_format_2_sets_nothing_that_its_release_did_not_keep() {
         assert_eq!(state.benches["b1"].ended_leases.is_empty(), is_migrated);
     }
 }
+
+#[test]
+fn a_time_that_is_set_back_revives_only_older_tokens_and_stretches_nothing() {
+    let mut lab = Lab::new();
+    let (right, minute) = (lab.now, Duration::from_secs(60));
+    let hourly = |lab: &mut Lab| {
+        let id = TokenId::generate();
+        let token = Token {
+            expires_at: Some(lab.now.plus(60 * minute)),
+            ..Token::lasting(id.clone(), stop_order().principal, lab.now)
+        };
+        let create = AccessChange::CreateToken(token_hash(id.as_str()), token);
+        lab.enact(Change::Access(create));
+        id
+    };
+    let (older_token, ended) = (hourly(&mut lab), lab.session());
+    let ended_lease = lab.acquire(&ended, &["b1/psu"]).unwrap().tenant.lease;
+
+    lab.now = right.plus(7 * 1440 * minute);
+    let (wrong, live) = (lab.now, lab.session());
+    let newer_token = hourly(&mut lab);
+    let lease = lab.acquire(&live, &["b1/psu"]).unwrap();
+    lab.enact(Change::Maintenance(Maintenance::SetTime(right)));
+    // It was stamped before the correction had been applied.
+    let late = Proposal::new(RequestId::generate(), Change::Note);
+    lab.machine.apply(late, wrong);
+    assert_eq!(lab.machine.state.time, right);
+    lab.restart();
+
+    let state = &lab.machine.state;
+    assert_eq!(
+        state.facility_time(),
+        FacilityTime {
+            era: 1,
+            time: right
+        }
+    );
+    for token in [older_token, newer_token] {
+        let expires_at = state.access.token(&token).unwrap().expires_at;
+        assert_eq!(expires_at, Some(right.plus(60 * minute)));
+    }
+    let remaining = |id| state.sessions.get(id)?.remaining(right).ok();
+    assert_eq!(
+        (remaining(&ended), remaining(&live)),
+        (None, Some(10 * minute))
+    );
+    assert!(state.lease(&ended_lease, right).is_err());
+    let moved = state.lease(&lease.tenant.lease, right).unwrap();
+    assert_eq!(moved.expires_at.since(right), lease.expires_at.since(wrong));
+}
