@@ -13,24 +13,29 @@ use crate::shell;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A file from `labfabric backup`
-    #[arg(long, value_name = "FILE")]
-    from: PathBuf,
+    /// A file from `labfabric backup`. Of several, the newest is restored, and the others add their receipts and lockouts
+    #[arg(long, value_name = "FILE", required = true)]
+    from: Vec<PathBuf>,
     #[command(flatten)]
     first: FirstMember,
 }
 
 pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
-    let backup = File::open(&from).with_context(|| format!("cannot read {}", from.display()))?;
+    let mut backups = Vec::new();
+    for path in &from {
+        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        backups.push(BufReader::new(file));
+    }
     let folder = first.prepare()?;
     let restored = fabric_control::restore(
         folder.at(DRAFT).as_ref(),
-        BufReader::new(backup),
+        backups,
         &first.name,
         founding::operator(),
     );
+    let names: Vec<_> = from.iter().map(|path| path.to_string_lossy()).collect();
     let restored =
-        restored.with_context(|| format!("nothing was restored from {}", from.display()))?;
+        restored.with_context(|| format!("nothing was restored from {}", names.join(" and ")))?;
     folder.write(CA_FILE, &restored.ca_pem, Readers::Anyone)?;
     folder.write(
         OPERATOR_TOKEN,
@@ -41,6 +46,18 @@ pub fn run(Options { from, first }: Options) -> anyhow::Result<()> {
 
     if let Some(gaps) = restored.contents.gaps() {
         shell::remark(format_args!("warning: {gaps}"));
+    }
+    if from.len() > 1 {
+        let merged = restored.merged;
+        shell::say(format_args!(
+            "The other backups added {merged} receipts to the newest.\n"
+        ));
+    }
+    if restored.left_out > 0 {
+        shell::remark(format_args!(
+            "warning: {} of their receipts do not continue its record; keep those backups",
+            restored.left_out
+        ));
     }
     let (contents, start) = (
         restored.contents,

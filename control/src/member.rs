@@ -167,7 +167,7 @@ impl Member {
             tasks: tasks.clone(),
             benches: benches.clone(),
             admissions: admissions.clone(),
-            chains: Chains::new(cluster, benches),
+            chains: Chains::new(cluster, benches, identity.ca()),
             transfers: transfers.clone(),
             withdrawals: withdrawals.clone(),
             #[cfg(test)]

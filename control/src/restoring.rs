@@ -1,7 +1,9 @@
 //! Backups outside a running member: taking one from a data folder, checking one, restoring one.
 //! All of these block.
 
-use std::io::{self, BufRead};
+mod merging;
+
+use std::io::{self, BufRead, Seek};
 use std::path::Path;
 use std::time::Duration;
 
@@ -19,6 +21,7 @@ use fabric_schemas::{Code, MhsError, Name, Timestamp, TokenId};
 use fabric_trust::Authority;
 use serde_json::json;
 
+use self::merging::Merger;
 use crate::ControlError;
 use crate::founding::{begin_log, empty_store};
 use crate::raft::{StampedProposal, encode_proposal};
@@ -32,6 +35,10 @@ pub struct Restored {
     pub ca_pem: String,
     /// The operator's bearer token. Every other has been revoked.
     pub token: String,
+    /// How many receipts the other backups added to the newest.
+    pub merged: u64,
+    /// How many more they hold that contradict it, or follow a gap.
+    pub left_out: u64,
 }
 
 /// For a member that is not running, such as the last one of a cluster that has lost its quorum.
@@ -60,14 +67,32 @@ pub fn check_backup(file: impl BufRead) -> Result<Contents, ControlError> {
     backup::check(file).map_err(ControlError::Backup)
 }
 
-/// Starts a new generation in an empty data folder, as a cluster of `member` alone.
+/// Takes out the backup of the latest change.
+fn take_newest<F: BufRead + Seek>(files: &mut Vec<F>) -> Result<F, ControlError> {
+    let mut newest = (Timestamp::default(), 0);
+    if files.len() > 1 {
+        for (place, file) in files.iter_mut().enumerate() {
+            newest = newest.max((check_backup(&mut *file)?.as_of, place));
+            file.rewind()
+                .map_err(|error| ControlError::Backup(error.into()))?;
+        }
+    }
+    let none = || MhsError::new(Code::InvalidParams, "a restore needs a backup").into();
+    (!files.is_empty())
+        .then(|| files.remove(newest.1))
+        .ok_or_else(none)
+}
+
+/// Starts a new generation in an empty data folder, as a cluster of `member` alone. The newest
+/// backup gives the state. The others add their receipts, artifacts, lockouts and retirements.
 pub fn restore(
     data_dir: &Path,
-    file: impl BufRead,
+    mut files: Vec<impl BufRead + Seek>,
     member: &Name,
     operator: Principal,
 ) -> Result<Restored, ControlError> {
     let store = empty_store(data_dir, member)?;
+    let file = take_newest(&mut files)?;
     let (contents, authority) = backup::load_into(&store, file).map_err(ControlError::Backup)?;
     let state = store.machine.views().borrow().state.clone();
     if state.benches.contains_key(member) {
@@ -77,7 +102,11 @@ pub fn restore(
         )
         .into());
     }
-    let generation = Timestamp::now().max(state.time.plus(Duration::from_millis(1)));
+    // If the time has been set back, the last restore may be dated later than the last change.
+    let latest = state
+        .time
+        .max(state.facility()?.restored_at.unwrap_or_default());
+    let generation = Timestamp::now().max(latest.plus(Duration::from_millis(1)));
     // The lost cluster may have begun eras after the backup, and benches remember the latest.
     let now = FacilityTime {
         era: generation.as_ms().max(state.facility_time().era + 1),
@@ -123,9 +152,17 @@ pub fn restore(
         encoded: encode_proposal(&Proposal::recorded(command, &receipt))?,
     };
     // The log does not hold the history, so a member that joins must be sent a snapshot.
-    begin_log(&store, key.node_id(), member, first)
-        .and_then(|last| store.log.drop_through(last))
+    let last = begin_log(&store, key.node_id(), member, first)
+        .and_then(|last| store.log.drop_through(last).map(|()| last))
         .map_err(ControlError::in_folder(data_dir))?;
+    let mut merger = Merger::new(&store, last, now);
+    for file in files {
+        merger
+            .merge(file, data_dir, &authority)
+            .map_err(ControlError::Backup)?;
+    }
+    let left_out = merger.left_out();
+    let merged = store.machine.views().borrow().state.facility()?.head.seq - contents.head.seq - 1;
     authority.save(data_dir)?;
     identity.save(data_dir)?;
     let ca_pem = authority.ca_pem().to_owned();
@@ -133,5 +170,7 @@ pub fn restore(
         contents,
         ca_pem,
         token,
+        merged,
+        left_out,
     })
 }

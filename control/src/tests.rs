@@ -177,7 +177,13 @@ async fn the_backup_of_a_crashed_member_has_the_evidence_that_only_its_log_kept(
         scratch.path().join("restored"),
         fabric_control_core::acts::process(Role::Control, &name("c1")),
     );
-    let restored = crate::restore(&restored, &backup[..], &name("c1"), by).unwrap();
+    let restored = crate::restore(
+        &restored,
+        vec![std::io::Cursor::new(backup)],
+        &name("c1"),
+        by,
+    )
+    .unwrap();
     assert_eq!(restored.contents.head, head);
 }
 

@@ -15,6 +15,8 @@ use crate::{NodeError, journal};
 
 /// The new identity waits here until the facility has admitted it.
 const SUCCESSOR: &str = "successor";
+/// The name of each folder with an old identity and journal begins with this.
+pub const FORMER: &str = "former-";
 
 pub async fn enrol(
     folder: &Path,
@@ -58,7 +60,7 @@ pub fn finish_succession(folder: &Path) -> Result<(), NodeError> {
         path: folder.to_owned(),
         cause,
     };
-    let former = folder.join(format!("former-{}", successor.invited_at().as_ms()));
+    let former = folder.join(format!("{FORMER}{}", successor.invited_at().as_ms()));
     if Identity::load(&former)?.is_none() {
         Identity::load(folder)?.map_or(Ok(()), |own| own.save(&former))?;
     }

@@ -9,12 +9,14 @@ mod context;
 mod error;
 mod events;
 mod fitting;
+mod former;
 mod gauges;
 mod joining;
 mod journal;
 mod keys;
 mod local;
 mod reload;
+mod sealing;
 mod start;
 #[cfg(test)]
 mod tests;

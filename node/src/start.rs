@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::bench::Bench;
 use crate::context::Context;
 use crate::fitting::fit;
+use crate::former::FormerJournals;
 use crate::gauges::BenchGauges;
 use crate::journal::{self, Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
@@ -116,7 +117,8 @@ pub async fn run(
         );
         tokio::spawn(doors.clone().run_until_cancelled_owned(gauges));
         let key = identity.signing_key().clone();
-        tokio::spawn(keep_in_touch(bench.clone(), uplink, key));
+        let former = FormerJournals::in_folder(folder, bench.context.clock.clone(), open_journal);
+        tokio::spawn(keep_in_touch(bench.clone(), uplink, key, former));
         tracing::info!(bench = %identity.name(), local = %address, "the bench has started");
         let reloader = Arc::new(Reloader {
             bench: bench.clone(),

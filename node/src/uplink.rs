@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use ed25519_dalek::SigningKey;
-use fabric_evidence::{MAX_BATCH_BYTES, MAX_BATCH_RECEIPTS, SealedBatch, Signature};
+use fabric_evidence::{MAX_BATCH_RECEIPTS, SealedBatch};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_link::{BenchService, Timing, Uplink};
 use fabric_node_core::{Arrival, Event, Route};
@@ -23,7 +23,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::bench::Bench;
 use crate::context::Context;
-use crate::journal::{Continuity, Journal};
+use crate::former::FormerJournals;
+use crate::journal::Continuity;
+use crate::sealing::seal;
 
 const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -130,15 +132,27 @@ impl BenchService for Bench {
 }
 
 /// Runs until the bench shuts down.
-pub async fn keep_in_touch(whole: Arc<Bench>, uplink: Uplink, key: SigningKey) {
+pub async fn keep_in_touch(
+    whole: Arc<Bench>,
+    uplink: Uplink,
+    key: SigningKey,
+    former: FormerJournals,
+) {
     let bench = &whole.context;
+    let lineage = async {
+        let era = former.hand_over(&uplink).await;
+        tokio::join!(
+            whole.tend_lineage(&uplink),
+            former.keep_handed_over(&uplink, era)
+        )
+    };
     let duties = async {
         tokio::join!(
             follow_members(&whole, &uplink),
             follow_sessions(&whole, &uplink),
             tell_of_reloads(bench, &uplink),
             ship_evidence(&whole, &uplink, &key),
-            whole.tend_lineage(&uplink),
+            lineage,
             whole.tend_damage(&uplink),
             bench.journal.keep_scrubbing(),
         )
@@ -247,32 +261,6 @@ async fn gather(bench: &Context, recorded: Head) {
     if waiting < MAX_BATCH_RECEIPTS as u64 / 2 {
         let _either_way = timeout(GATHER_FOR, bench.ship_now.notified()).await;
     }
-}
-
-/// One batch of the durable receipts that follow the `seq` `after`. None if there are none.
-pub async fn seal(
-    journal: &Journal,
-    after: u64,
-    key: &SigningKey,
-) -> Result<Option<SealedBatch>, MhsError> {
-    let room = usize::try_from(journal.head().borrow().seq.saturating_sub(after));
-    let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
-    let page = journal.after(after, limit, MAX_BATCH_BYTES).await?;
-    if !journal.is_sound() {
-        return Err(fabric_node_core::damaged());
-    }
-    let (Some(first), Some(last)) = (page.first(), page.last()) else {
-        return Ok(None);
-    };
-    Ok(Some(SealedBatch {
-        chain: journal.chain(),
-        after: Head {
-            seq: first.link.seq - 1,
-            digest: first.link.prev_digest,
-        },
-        signature: Signature::sign(key, &last.link.digest),
-        bodies: page.into_iter().map(|chained| chained.body).collect(),
-    }))
 }
 
 /// Ships one batch of the receipts beyond `recorded`, and returns the record's new end.

@@ -19,7 +19,9 @@ mod generated {
 }
 
 pub use self::generated::labfabric as pb;
-pub use self::link::{Appended, Hello, LineageCursor, LineagePage, Question, Tail, Welcome};
+pub use self::link::{
+    Appended, FormerChain, Hello, LineageCursor, LineagePage, Question, Tail, Welcome,
+};
 pub use self::role::Role;
 
 /// Rises with each release that adds a feature which other processes must understand. The cluster

@@ -74,6 +74,17 @@ pub enum Question {
     Forked(String),
     /// The bench's devices have changed. Reply: `Done`, once the cluster holds its new [`Hello`].
     Redescribe,
+    /// The bench has the journal of an earlier holder of its name, and will ship what the record
+    /// lacks of it. Reply: `Recorded`, once the cluster has that chain and its locks.
+    HandOver(Box<FormerChain>),
+}
+
+/// What an earlier holder of a bench's name has left.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FormerChain {
+    pub certificate_pem: String,
+    pub genesis: Genesis,
+    pub controls: BTreeMap<DeviceId, DeviceControls>,
 }
 
 /// A place in the chains that earlier holders of a bench's name have left.

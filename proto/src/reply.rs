@@ -4,6 +4,7 @@
 //! the side that asked with `try_into()`, which fails if the reply is of another kind.
 
 use fabric_schemas::alarm::Alarm;
+use fabric_schemas::chain::Head;
 use fabric_schemas::events::Stream;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::{Reading, Snapshot};
@@ -84,6 +85,8 @@ replies! {
         Inherited(Option<LineagePage>),
         /// A number of receipts.
         Archived(u64),
+        /// The end of a chain in the facility's record.
+        Recorded(Head),
         Done(()),
     }
 }

@@ -20,6 +20,7 @@ mod record;
 mod restoration;
 mod roster;
 mod rows;
+mod succession;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -64,6 +65,7 @@ pub use self::record::Run;
 pub use self::restoration::Restoration;
 pub use self::roster::{Admission, DISMISSED, Invitation, NodeId, PublicKey, Roster};
 pub use self::rows::{Row, RowKey};
+pub use self::succession::HandOver;
 pub use self::summary::{Attachment, ReceiptSummary};
 pub use self::versions::{Feature, Versions};
 

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use fabric_control_core::coordinator::propose_fork;
 use fabric_control_core::state::{
-    BenchDescription, Chain, Change, Outcome, Proposal, PublicKey, RequestId, State,
+    BenchDescription, Chain, Change, HandOver, Maintenance, Outcome, Proposal, PublicKey,
+    RequestId, State,
 };
 use fabric_evidence::{MAX_BATCH_BYTES, SealedBatch};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::reply::MemberReply;
-use fabric_proto::{Appended, LineageCursor, LineagePage, Question};
+use fabric_proto::{Appended, FormerChain, LineageCursor, LineagePage, Question, Role};
 use fabric_schemas::chain::Head;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::{Code, MhsError, Name};
-use fabric_trust::Peer;
+use fabric_trust::{Certificate, Peer};
 use tokio::time::Instant;
 
 use super::benches::Benches;
@@ -27,13 +28,15 @@ const HELLO_WITHIN: Duration = Duration::from_secs(2);
 pub struct Chains {
     cluster: Arc<Cluster>,
     benches: Benches,
+    ca: Certificate,
 }
 
 impl Chains {
-    pub fn new(cluster: &Arc<Cluster>, benches: &Benches) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, ca: &Certificate) -> Self {
         Self {
             cluster: cluster.clone(),
             benches: benches.clone(),
+            ca: ca.clone(),
         }
     }
 
@@ -117,6 +120,30 @@ impl Chains {
         self.cluster.write_everywhere(&proposal).await.map(drop)
     }
 
+    /// The bench proves that it has the former key by the seals of the batches that it then ships.
+    async fn take_over(&self, bench: &Peer, former: FormerChain) -> Result<Head, MhsError> {
+        let certificate = Certificate::from_pem(&former.certificate_pem);
+        let holder = certificate.and_then(|it| it.check_issued_by(&self.ca).and(it.holder()));
+        let is_former =
+            |it: &Peer| (it.role, &it.name) == (Role::Bench, &bench.name) && it.key != bench.key;
+        let holder = holder.ok().filter(is_former).ok_or_else(|| {
+            let message = format!("the certificate is not that of an earlier {}", bench.name);
+            MhsError::new(Code::Forbidden, message)
+        })?;
+        let genesis = former.genesis.head();
+        let change = Change::Maintenance(Maintenance::HandOver(Box::new(HandOver {
+            bench: holder.name,
+            key: PublicKey::from(&holder.key),
+            former,
+            is_from_journal: true,
+        })));
+        let proposal = Proposal::new(RequestId::generate(), change);
+        self.cluster.write_everywhere(&proposal).await?;
+        let state = self.cluster.state();
+        let recorded = state.holder_of(&bench.name, genesis.digest);
+        Ok(recorded.map_or(genesis, |(_, chain)| chain.head))
+    }
+
     pub async fn answer(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
         let state = self.cluster.state();
@@ -127,6 +154,7 @@ impl Chains {
         match question {
             Question::Forked(reason) => self.raise_fork(bench, &reason).await.map(Into::into),
             Question::Redescribe => self.redescribe(&bench.name).await.map(Into::into),
+            Question::HandOver(former) => self.take_over(bench, *former).await.map(Into::into),
             Question::Archived => {
                 let start =
                     move |record: &Record| own.map(|chain| record.start_of(&chain)).transpose();

@@ -66,7 +66,10 @@ pub async fn await_dismissal(
     tokio::select! {
         why = removed => why,
         at = identity.await_later_generation(identity.generation()) => {
-            format!("the facility was restored from a backup at {at}")
+            format!(
+                "the facility was restored from a backup at {at}. If this member's record is \
+                 newer than that backup, save it with `labfabric backup --config`"
+            )
         }
     }
 }

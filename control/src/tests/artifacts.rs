@@ -68,7 +68,13 @@ async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {
         file.extend(part);
     }
     let operator = Principal::new("operator:o", PrincipalKind::Operator);
-    let restored = crate::restore(&lab.folder("new"), &file[..], &name("new"), operator).unwrap();
+    let restored = crate::restore(
+        &lab.folder("new"),
+        vec![std::io::Cursor::new(file)],
+        &name("new"),
+        operator,
+    )
+    .unwrap();
     assert_eq!(restored.contents.artifacts_missing, 0);
     assert!(copied(&lab, "new").await == bytes);
 }

@@ -13,6 +13,7 @@ use crate::{
 
 message!(Hello => pb::Hello { version, genesis, manifests, stops, custody, run, is_untold });
 message!(Welcome => pb::Welcome { stops, committed, is_retired });
+message!(FormerChain => pb::FormerChain { certificate_pem, genesis, controls });
 message!(Tail => pb::Tail { batch, recorded });
 message!(Vec<DeviceStop> => pb::Stopped[devices]);
 
@@ -32,11 +33,13 @@ oneof!(Question => pb::Question, pb::question::Kind {
     Archived,
     Forked(reason) = pb::Forked,
     Redescribe,
+    HandOver(former),
 });
 oneof!(MemberReply => pb::MemberReply, pb::member_reply::Kind {
     Inherited(page) = pb::Inherited,
     Archived(receipts) = pb::Archived,
     Done(nothing),
+    Recorded(head),
 });
 message!(LineageCursor => pb::LineageCursor { holder, seq });
 message!(LineagePage => pb::LineagePage { receipts, ended_at, next });

@@ -19,10 +19,17 @@ impl Operator {
             "restore --from facility.backup --dir new --advertise c1.lab.example:7401",
         )
         .success();
-        let new = self.folder(machine).join("new");
+        self.turn_to_restored(machine, "new")
+    }
+
+    fn turn_to_restored(&mut self, machine: &str, dir: &str) -> Running {
+        let new = self.folder(machine).join(dir);
         self.urls = vec![self.configure_member(&new.join("control.toml"))];
         self.token_file = new.join("operator.token");
-        self.starts(machine, "control --config new/control.toml")
+        self.starts(
+            machine,
+            &"control --config new/control.toml".replace("new", dir),
+        )
     }
 
     fn lease(&self, device: &str) -> Value {
@@ -217,4 +224,52 @@ fn a_restore_ends_a_plan_and_finds_out_what_became_of_its_step() {
     assert_eq!(plan["error"]["details"]["reason"], "restored", "{plan:#}");
     assert_eq!(plan["steps"][0]["state"], "cancelled");
     assert!(pump(&operator).contains(r#""doses":1,"running":false"#));
+}
+
+#[test]
+fn a_members_disk_that_turns_up_after_a_restore_adds_what_only_it_holds() {
+    let mut operator = Operator::at(crate::harness::Lab::SMALL);
+    let backup = "backup --out facility.backup";
+    operator.types("spare", backup).success();
+    let only_there = operator.until_b1_writes();
+    operator
+        .types("c1", "lockout b1/psu --reason rewiring")
+        .success();
+    operator.record("c1");
+    operator.lab.kill("c1");
+    operator.lab.kill("b1");
+    fs::remove_dir_all(operator.folder("b1").join("data")).unwrap();
+
+    let mut restored = operator.restore("spare");
+    operator.until_voters(&["c1"]);
+    operator.types("spare", backup).success();
+    restored.terminate().success();
+    let survivor = "backup --config control.toml --out ../spare/survivor.backup";
+    operator.types("c1", survivor).success();
+    let merge = "restore --from facility.backup --from survivor.backup --dir merged";
+    let merged = operator.types("spare", merge);
+    assert!(
+        merged.code == Some(0) && merged.stderr.is_empty(),
+        "{merged:?}"
+    );
+    let _merged = operator.turn_to_restored("spare", "merged");
+    operator.until_voters(&["c1"]);
+
+    let _bench = operator.replace_b1();
+    let mut again = write(&operator.session(), 1);
+    again["command_id"] = only_there["command_id"].clone();
+    let replayed = operator.ask("mhs.resource.write", again).unwrap();
+    assert_eq!(replayed["receipt_id"], only_there["receipt_id"]);
+    assert!(
+        operator
+            .types("spare", "write b1/psu voltage=1")
+            .stdout
+            .contains("rewiring")
+    );
+    let record = operator.record("spare");
+    assert_eq!(count(&record, "receipt_id", &only_there["receipt_id"]), 1);
+    assert_eq!(
+        (acts(&record, "locked_out"), acts(&record, "restored")),
+        (1, 2)
+    );
 }

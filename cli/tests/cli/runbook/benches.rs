@@ -60,10 +60,14 @@ impl Operator {
         );
     }
 
-    fn replace_b1(&self) -> Running {
+    fn rejoin_b1(&self) -> Running {
         self.types("b1", "bench replace b1 --reason disk-failed > b1.join")
             .success();
-        let bench = self.starts("b1", "node --config bench.toml --join-token-file b1.join");
+        self.starts("b1", "node --config bench.toml --join-token-file b1.join")
+    }
+
+    pub(super) fn replace_b1(&self) -> Running {
+        let bench = self.rejoin_b1();
         for device in ["register", "pump", "laser"] {
             // A reset succeeds only on a latched device.
             eventually(|| {
@@ -200,6 +204,45 @@ fn a_wiped_or_restored_disk_is_latched_until_it_gets_a_new_chain() {
             1,
             "the old journal is kept"
         );
+    }
+}
+
+#[test]
+fn a_restore_and_a_replacement_lose_nothing_of_a_whole_journal_in_either_order() {
+    for is_replaced_first in [false, true] {
+        let mut operator = Operator::at(Lab::SMALL);
+        operator.until_b1_writes();
+        operator
+            .types("spare", "backup --out facility.backup")
+            .success();
+        let dose = dose(&operator.session());
+        let receipt = operator.ask("mhs.command", dose.clone()).unwrap();
+        operator
+            .types("c1", "lockout b1/psu --reason rewiring")
+            .success();
+        operator.lab.kill("b1");
+        if is_replaced_first {
+            operator.replace_b1().terminate().success();
+        }
+        operator.lab.kill("c1");
+
+        let _new = operator.restore("spare");
+        operator.until_voters(&["c1"]);
+        let _bench = match is_replaced_first {
+            false => operator.replace_b1(),
+            // It keeps its chain, on which the devices have been reset.
+            true => operator.rejoin_b1(),
+        };
+        operator.until_b1_writes();
+        let is_recorded = |record: &Vec<_>| count(record, "receipt_id", &receipt["receipt_id"]) > 0;
+        eventually(|| {
+            Some(operator.record("b1"))
+                .filter(is_recorded)
+                .ok_or("not recorded")
+        });
+        operator.assert_inherited(&dose, &receipt);
+        let lockouts = &safety(&operator.client(), "psu")["lockouts"];
+        assert_eq!(lockouts[0]["reason"], "rewiring");
     }
 }
 

@@ -15,7 +15,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, DeviceId, Digest, EndpointId, MhsError, Name, StopId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::limits::{MAX_OWED_STOPS, MAX_SERVED_STOPS};
+use super::limits::{MAX_CONTROLLED_DEVICES, MAX_OWED_STOPS, MAX_SERVED_STOPS};
 use super::plans::stopped;
 use super::{Effects, Outcome, PublicKey, RowKey, State};
 
@@ -52,6 +52,18 @@ pub struct Chain {
     pub head: Head,
     /// When the latest batch was recorded.
     pub heard_at: Timestamp,
+}
+
+impl Chain {
+    pub(super) fn begin(genesis: Genesis, heard_at: Timestamp) -> Self {
+        let head = genesis.head();
+        Self {
+            genesis,
+            id: head.digest,
+            head,
+            heard_at,
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -114,9 +126,24 @@ impl Bench {
 
     /// Adds the locks that only the bench knows of: those set after the backup that the cluster
     /// was restored from, or under the instrument's former name. No lock is lifted.
-    fn merge_custody(&mut self, device: &DeviceId, at_bench: &DeviceControls) {
-        (self.custody.entry(device.clone()).or_default()).merge(at_bench);
-        self.orders_version += 1;
+    pub(super) fn merge_custody(&mut self, device: &DeviceId, at_bench: &DeviceControls) {
+        if self.make_room_for_controls(device) {
+            (self.custody.entry(device.clone()).or_default()).merge(at_bench);
+            self.orders_version += 1;
+        } else {
+            tracing::error!(%device, "too many devices of its bench are armed, disarmed or locked out");
+        }
+    }
+
+    /// When the table is full, the entries that say nothing make way. No lock ever does.
+    pub(super) fn make_room_for_controls(&mut self, device: &DeviceId) -> bool {
+        let is_full = |table: &BTreeMap<_, _>| {
+            table.len() >= MAX_CONTROLLED_DEVICES && !table.contains_key(device)
+        };
+        if is_full(&self.custody) {
+            (self.custody).retain(|_, it| it.arming.is_some() || !it.lockouts.is_empty());
+        }
+        !is_full(&self.custody)
     }
 
     fn owe(&mut self, order: &StopOrder) {
@@ -215,10 +242,13 @@ impl State {
             .map(|(_, manifest)| manifest)
     }
 
-    /// Whether the description says something new, or why it cannot be taken.
-    pub fn check_description(&self, description: &BenchDescription) -> Result<bool, MhsError> {
-        let (name, genesis) = (&description.bench, &description.genesis);
-        let bench = self.bench(name)?;
+    /// Refuses a chain that is not, or cannot become, the one that `bench` keeps under `name`.
+    pub(super) fn check_genesis(
+        &self,
+        name: &Name,
+        bench: &Bench,
+        genesis: &Genesis,
+    ) -> Result<(), MhsError> {
         let endpoint = &self.facility()?.genesis.endpoint_id;
         let key = bench.key.verifying_key().map(|key| key_id(&key));
         let named = (
@@ -230,14 +260,19 @@ impl State {
             let message = format!("the chain of {name} names another facility, bench or key");
             return Err(MhsError::new(Code::ChainBroken, message).reason("foreign_genesis"));
         }
-        if bench
-            .chain
-            .as_ref()
-            .is_some_and(|held| held.genesis != *genesis)
-        {
+        if (bench.chain.as_ref()).is_some_and(|held| held.genesis != *genesis) {
             let message = format!("{name} keeps another chain than the one in the record");
             return Err(MhsError::new(Code::ChainBroken, message).reason("fork"));
         }
+        Ok(())
+    }
+
+    /// Whether the description says something new, or why it cannot be taken.
+    pub fn check_description(&self, description: &BenchDescription) -> Result<bool, MhsError> {
+        let name = &description.bench;
+        let bench = self.bench(name)?;
+        self.check_genesis(name, bench, &description.genesis)?;
+        let endpoint = &self.facility()?.genesis.endpoint_id;
         let mut ids = description.manifests.iter().map(|device| &device.device_id);
         if let Some(id) = ids.find(|id| !is_of_bench(id, endpoint, name)) {
             let message = format!("{name} may describe only its own devices, not {id}");
@@ -254,8 +289,10 @@ impl State {
         if !self.check_description(&description)? {
             return Ok(Outcome::Unchanged);
         }
-        let (name, head) = (description.bench, description.genesis.head());
-        let heard_at = self.time;
+        let (name, chain) = (
+            description.bench,
+            Chain::begin(description.genesis, self.time),
+        );
         self.alter_bench(&name, effects, |bench| {
             let is_first = bench.described.replace(description.digest).is_none();
             let ids = || description.manifests.iter().map(|device| &device.device_id);
@@ -267,12 +304,7 @@ impl State {
                 }
             }
             (bench.ended_leases).retain(|leased, _| ids().any(|id| id == leased));
-            bench.chain.get_or_insert(Chain {
-                genesis: description.genesis,
-                id: head.digest,
-                head,
-                heard_at,
-            });
+            bench.chain.get_or_insert(chain);
         });
         self.set_devices(&name, description.manifests);
         effects.changed.insert(RowKey::Devices(name));
@@ -310,24 +342,6 @@ impl State {
             }
         }
         Outcome::Done
-    }
-
-    /// Changes the earlier holder of the name that keeps this chain.
-    pub(super) fn alter_retired(
-        &mut self,
-        name: &Name,
-        chain: Digest,
-        effects: &mut Effects,
-        change: impl FnOnce(&mut Bench),
-    ) {
-        let mut holders = (Arc::make_mut(&mut self.retired).get_mut(name))
-            .into_iter()
-            .flatten();
-        if let Some(holder) = holders.find(|it| it.chain.as_ref().is_some_and(|it| it.id == chain))
-        {
-            change(Arc::make_mut(holder));
-            effects.changed.insert(RowKey::Retired(name.clone()));
-        }
     }
 
     pub(super) fn alter_bench(

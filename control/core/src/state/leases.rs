@@ -13,8 +13,8 @@ use fabric_schemas::time::millis;
 use fabric_schemas::{Code, DeviceId, LeaseId, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::limits::RENEWAL_PAUSE;
-use super::{Effects, Outcome, RowKey, State, bench_offline};
+use super::limits::{MAX_CONTROLLED_DEVICES, RENEWAL_PAUSE};
+use super::{Bench, Effects, Outcome, RowKey, State, bench_offline};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {
@@ -301,17 +301,16 @@ impl State {
         let name = device
             .bench()
             .ok_or_else(|| fabric_access::rights::unknown_device(device))?;
-        let mut custody = self
-            .bench(&name)?
-            .custody
-            .get(device)
-            .cloned()
-            .unwrap_or_default();
-        change(&mut custody)?;
-        self.alter_bench(&name, effects, |bench| {
-            bench.orders_version += 1;
-            bench.custody.insert(device.clone(), custody);
-        });
+        let mut changed = Bench::clone(self.bench(&name)?);
+        if !changed.make_room_for_controls(device) {
+            let message = format!(
+                "{MAX_CONTROLLED_DEVICES} devices of {name} have been armed, disarmed or locked out"
+            );
+            return Err(MhsError::new(Code::OperationLimit, message));
+        }
+        change(changed.custody.entry(device.clone()).or_default())?;
+        changed.orders_version += 1;
+        self.alter_bench(&name, effects, |bench| *bench = changed);
         Ok(())
     }
 }

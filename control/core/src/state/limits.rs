@@ -18,6 +18,12 @@ pub const MAX_REMEMBERED_REQUESTS: usize = 65_536;
 
 pub const MAX_MEMBERS: usize = 9;
 pub const MAX_BENCHES: usize = 1024;
+/// Keys over a facility's life, present and former together. A former one is never forgotten, so
+/// it can never return.
+pub const MAX_MEMBER_KEYS: usize = 16_384;
+pub const MAX_BENCH_KEYS: usize = 32_768;
+/// Of one bench: its devices, present or gone, that an operator has armed, disarmed or locked out.
+pub const MAX_CONTROLLED_DEVICES: usize = 4096;
 /// Join tokens that have not expired, used or not.
 pub const MAX_INVITATIONS: usize = 2048;
 /// Of the facility, and of each device. Past this the oldest makes way: any one of them latches.

@@ -12,7 +12,7 @@ use fabric_schemas::{Code, DeviceId, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::plans::halted;
-use super::{Effects, Fork, Outcome, PublicKey, RowKey, State};
+use super::{Effects, Fork, HandOver, Outcome, PublicKey, RowKey, State};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,6 +30,7 @@ pub enum Maintenance {
     Unpin(Uri, u64),
     Report(Arc<serde_json::Value>),
     SetTime(Timestamp),
+    HandOver(Box<HandOver>),
 }
 
 impl State {
@@ -72,6 +73,7 @@ impl State {
             }
             Maintenance::Set(settings) => self.alter_facility(effects)?.settings = settings,
             Maintenance::SetTime(time) => self.set_time(time, effects),
+            Maintenance::HandOver(hand_over) => return self.hand_over(*hand_over, effects),
             Maintenance::Archive(head) if head.seq <= self.facility()?.archived.seq => {
                 return Ok(Outcome::Unchanged);
             }

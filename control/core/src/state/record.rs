@@ -67,7 +67,7 @@ impl State {
             let message = format!("the cluster has not yet registered the chain of {name}");
             MhsError::new(Code::Unavailable, message)
         })?;
-        let head = chain.head;
+        let (head, holder) = (chain.head, bench.key);
         let endpoint = &self.facility()?.genesis.endpoint_id;
         let is_own = |receipt: &ReceiptSummary| is_of_bench(&receipt.device_id, endpoint, name);
         if summaries.len() != batch.bodies.len() || !summaries.iter().all(is_own) {
@@ -127,7 +127,7 @@ impl State {
         };
         if self.chain_of(name).is_none_or(|it| it.id != batch.chain) {
             // Its stops and cuts say nothing about its successor's devices.
-            self.alter_retired(name, batch.chain, effects, move_head);
+            self.alter_holder(name, holder, effects, move_head);
             return Ok(Outcome::Recorded(end));
         }
         self.alter_bench(name, effects, |bench| {

@@ -10,7 +10,7 @@ use fabric_proto::wire::{Wire, WireError};
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::limits::{MAX_BENCHES, MAX_INVITATIONS, MAX_MEMBERS};
+use super::limits::{MAX_BENCHES, MAX_INVITATIONS, MAX_MEMBER_KEYS, MAX_MEMBERS};
 use super::{Bench, Effects, Outcome, RowKey, State};
 
 pub type NodeId = u64;
@@ -77,6 +77,14 @@ impl Roster {
             noted_voters: [key.node_id()].into(),
             ..Self::default()
         }
+    }
+
+    fn check_room_for_key(&self) -> Result<(), MhsError> {
+        if self.members.len() + self.replaced.len() < MAX_MEMBER_KEYS {
+            return Ok(());
+        }
+        let message = format!("a facility admits {MAX_MEMBER_KEYS} members in its life");
+        Err(MhsError::new(Code::InvalidParams, message).reason("roster_full"))
     }
 
     fn has_had(&self, key: &PublicKey) -> bool {
@@ -257,7 +265,8 @@ impl State {
             Role::Bench if bench.is_none() && self.benches.len() >= MAX_BENCHES => {
                 format!("a facility has at most {MAX_BENCHES} benches")
             }
-            _ => return Ok(()),
+            Role::Bench => return self.check_room_for_bench_key(),
+            Role::Control => return self.roster.check_room_for_key(),
         };
         let error = MhsError::new(Code::InvalidParams, problem).reason("name_unavailable");
         Err(error

@@ -1,5 +1,6 @@
 mod access;
 mod plans;
+mod succession;
 mod versions;
 
 use std::time::Duration;

@@ -15,9 +15,9 @@ use super::record::BenchSpan;
 use super::summary::{DeviceStopped, ReceiptSummary};
 use super::{
     Access, AccessChange, Admission, Approval, ApprovalChange, Attachment, AttemptResult,
-    BenchDescription, Change, Choice, ClusterReceipt, Decision, Foundation, Invitation, Lease,
-    Maintenance, OrderChange, Outcome, Pause, PlanChange, PlanSpec, Proposal, Restoration, Run,
-    Signoff, Token, Transition,
+    BenchDescription, Change, Choice, ClusterReceipt, Decision, Foundation, HandOver, Invitation,
+    Lease, Maintenance, OrderChange, Outcome, Pause, PlanChange, PlanSpec, Proposal, Restoration,
+    Run, Signoff, Token, Transition,
 };
 
 impl Proposal {
@@ -137,7 +137,9 @@ oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
     Unpin(uri, major) = entry::Unpin,
     Report(report),
     SetTime(time),
+    HandOver(hand_over),
 });
+message!(HandOver => entry::HandOver { bench, key, former, is_from_journal });
 
 oneof!(PlanChange => entry::PlanChange, entry::plan_change::Kind {
     Submit(spec),

@@ -176,6 +176,7 @@ impl MemberService for ScriptedMember {
         Ok(match question {
             Question::Archived => MemberReply::Archived(7),
             Question::Inherit(_) => MemberReply::Inherited(None),
+            Question::HandOver(former) => former.genesis.head().into(),
             Question::Forked(_) | Question::Redescribe => MemberReply::Done(()),
         })
     }
