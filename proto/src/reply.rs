@@ -4,6 +4,8 @@
 //! the side that asked with `try_into()`, which fails if the reply is of another kind.
 
 use fabric_schemas::alarm::Alarm;
+use std::marker::PhantomData;
+
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::Stream;
 use fabric_schemas::owner::Cut;
@@ -17,6 +19,7 @@ use crate::bench::{
     ArtifactChunk, EventBatch, OperationSummary, RecoveryReport, SessionTally, WatchTally,
 };
 use crate::preflight::Finding;
+use crate::wire::WireError;
 
 /// Declares an enum, and the conversions to and from the type that each variant holds.
 macro_rules! replies {
@@ -56,7 +59,7 @@ replies! {
         /// Exactly as the bench's chain has it.
         Receipt(RawJson),
         Done(()),
-        Reading(Reading),
+        Reading(Verbatim<Reading>),
         Statuses(Vec<SafetyStatus>),
         StopEpoch(StopEpoch),
         /// Each with its step's place in the plan.
@@ -64,7 +67,7 @@ replies! {
         RightsVersion(RightsVersion),
         Continues(bool),
         Cuts(Vec<Cut>),
-        Snapshot(Snapshot),
+        Snapshot(Verbatim<Snapshot>),
         Operations(Vec<OperationSummary>),
         Receipts(Vec<RawJson>),
         SessionTally(SessionTally),
@@ -90,6 +93,45 @@ replies! {
         Done(()),
     }
 }
+
+/// A `T` in the bench's own text. A member passes it on as it is, with the members that only a
+/// later build knows.
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
+pub struct Verbatim<T> {
+    pub text: RawJson,
+    #[serde(skip)]
+    kind: PhantomData<T>,
+}
+
+impl<T> From<RawJson> for Verbatim<T> {
+    fn from(text: RawJson) -> Self {
+        let kind = PhantomData;
+        Self { text, kind }
+    }
+}
+
+/// Lets both sides name the type inside a [`Verbatim`] reply.
+macro_rules! verbatim {
+    ($($variant:ident),+) => {$(
+        impl From<$variant> for BenchReply {
+            fn from(value: $variant) -> Self {
+                Self::$variant(json::to_raw(&value).into())
+            }
+        }
+
+        impl TryFrom<BenchReply> for $variant {
+            type Error = MhsError;
+
+            fn try_from(reply: BenchReply) -> Result<Self, MhsError> {
+                let text = Verbatim::<Self>::try_from(reply)?.text;
+                Ok(serde_json::from_str(text.get()).map_err(WireError::invalid)?)
+            }
+        }
+    )+};
+}
+
+verbatim!(Reading, Snapshot);
 
 /// How often a device has been stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

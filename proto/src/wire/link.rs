@@ -8,7 +8,8 @@ use fabric_schemas::receipt::DeviceStop;
 
 use crate::reply::MemberReply;
 use crate::{
-    Appended, Hello, LineageCursor, LineagePage, Question, Tail, Welcome, message, oneof, pb,
+    Appended, FormerChain, Hello, LineageCursor, LineagePage, Question, Tail, Welcome, message,
+    oneof, pb,
 };
 
 message!(Hello => pb::Hello { version, genesis, manifests, stops, custody, run, is_untold });

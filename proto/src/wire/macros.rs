@@ -136,10 +136,9 @@ macro_rules! enumeration {
 
 /// Lets types travel as `Json`. It is for documents that OpenMHS or a published schema defines.
 ///
-/// A member refuses a log entry that comes out shorter when it is read and written again, because
-/// that shows a field which it skipped. So a later build must never write a document that entries
-/// carry in fewer bytes than an earlier one did: it may not drop or shorten a member's name, or
-/// begin to omit a default. Such a change needs a new data format, which migrates the log.
+/// A member refuses a log entry whose document loses or changes a member when it is read and written
+/// again. So a later build may add members to a document that entries carry. It may not drop or
+/// rename one, or begin to omit a default: that needs a new data format, which migrates the log.
 #[macro_export]
 macro_rules! documents {
     ($($rust:ty),+ $(,)?) => {$(

@@ -125,3 +125,16 @@ fn a_batch_keeps_its_exact_bodies_and_cannot_unpack_without_bound() {
     let error = SealedBatch::from_wire(wire).unwrap_err();
     assert!(error.to_string().contains("is the most"), "{error}");
 }
+
+#[test]
+fn a_reading_and_a_snapshot_pass_through_with_the_members_of_a_later_build() {
+    use crate::reply::BenchReply;
+    use pb::bench_reply::Kind;
+
+    let document = json!({"revision": 1, "x-fabric": {"later": true}, "later": 2});
+    for kind in [Kind::Reading, Kind::Snapshot] {
+        let kind = Some(kind(document.to_wire()));
+        let reply = BenchReply::from_wire(pb::BenchReply { kind }).unwrap();
+        assert_eq!(reply.into_json().get(), document.to_string());
+    }
+}

@@ -10,7 +10,6 @@ use fabric_schemas::custody::{Arming, DeviceControls, OperatorNote};
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::{Cause, Cut, End, EndedLease, Recipient};
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, DeviceStop, Receipt};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::stop::StopOrder;
@@ -19,6 +18,7 @@ use fabric_schemas::{MhsError, Object, RawJson};
 use serde_json::Value;
 
 use super::{Wire, WireError, decode, encode, field};
+use crate::reply::Verbatim;
 use crate::{Role, documents, enumeration, message, oneof, pb};
 
 /// What members can still pass on in one message, uncompressed.
@@ -27,7 +27,17 @@ const MAX_BODIES_BYTES: usize = 7 * 1024 * 1024;
 documents!(
     Value, Object, RawJson, MhsError, Manifest, Receipt, DeviceStop, Genesis
 );
-documents!(Reading, Snapshot, SafetyStatus);
+documents!(SafetyStatus);
+
+impl<T> Wire<pb::Json> for Verbatim<T> {
+    fn to_wire(&self) -> pb::Json {
+        self.text.to_wire()
+    }
+
+    fn from_wire(json: pb::Json) -> Result<Self, WireError> {
+        RawJson::from_wire(json).map(Self::from)
+    }
+}
 
 enumeration!(Role => pb::Role { Bench, Control });
 enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });

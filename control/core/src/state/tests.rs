@@ -216,13 +216,27 @@ fn a_proposal_with_anything_unknown_in_it_is_not_read_in_part() {
 
     let mut message: entry::Proposal =
         Proposal::new(RequestId::generate(), lab.b1.describe()).to_wire();
-    let Some(Kind::Describe(description)) = &mut message.change.as_mut().unwrap().kind else {
+    let Some(Kind::Describe(description)) = message.change.take().unwrap().kind else {
         panic!("no description");
     };
     let mut manifest: serde_json::Value = description.manifests[0].parse().unwrap();
-    manifest["member_of_a_later_version"] = true.into();
-    description.manifests[0] = manifest.to_wire();
-    assert!(refusal(message.encode_to_vec()).contains("this version does not know"));
+    // As an earlier build wrote it, without a member that this one fills in.
+    let filled_in = manifest
+        .as_object_mut()
+        .unwrap()
+        .remove("x-mhs-shared-state");
+    assert!(filled_in.is_some());
+    let mut with_manifest = |manifest: &serde_json::Value| {
+        let mut description = description.clone();
+        description.manifests[0] = manifest.to_wire();
+        let kind = Some(Kind::Describe(description));
+        message.change = Some(entry::Change { kind });
+        message.encode_to_vec()
+    };
+    assert!(Proposal::decode(with_manifest(&manifest).into()).is_ok());
+    // The entry is no shorter for losing this.
+    manifest["x"] = 1.into();
+    assert!(refusal(with_manifest(&manifest)).contains("this version does not know"));
 
     message.change = Some(entry::Change { kind: None });
     assert!(refusal(message.encode_to_vec()).contains("`change` is of a kind"));

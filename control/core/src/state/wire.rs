@@ -1,5 +1,7 @@
 //! Proposals, outcomes and runs as the messages of `entries.proto` and `cluster.proto`.
 
+mod documents;
+
 use bytes::Bytes;
 use fabric_config::settings::{Durability, Settings};
 use fabric_config::topology::Topology;
@@ -11,6 +13,7 @@ use fabric_proto::{enumeration, message, oneof};
 use fabric_schemas::Digest;
 use prost::Message;
 
+use self::documents::keeps_documents;
 use super::record::BenchSpan;
 use super::summary::{DeviceStopped, ReceiptSummary};
 use super::{
@@ -27,24 +30,18 @@ impl Proposal {
 
     /// Reads a proposal whole, or not at all. Protobuf and JSON readers skip what they do not
     /// know, and a member that applied only part of an entry would differ from the others.
-    ///
-    /// It is whole if it is no shorter when written again. `documents!` says what that asks of a
-    /// later build.
     pub fn decode(encoded: Bytes) -> Result<Self, WireError> {
-        let sent_bytes = encoded.len();
-        let message = entry::Proposal::decode(encoded).map_err(WireError::invalid)?;
-        let message_bytes = message.encoded_len();
-        let proposal = Self::from_wire(message)?;
-        let kept_bytes = match proposal.change.is_evidence() {
-            // Its receipts stay text, and another build might compress them to another size.
-            true => message_bytes,
-            false => proposal.to_wire().encoded_len(),
-        };
-        if kept_bytes < sent_bytes {
-            let cause = "it has a field that this version does not know";
-            return Err(WireError::invalid(cause));
+        let message = entry::Proposal::decode(encoded.clone()).map_err(WireError::invalid)?;
+        let mut is_whole = message.encode_to_vec() == encoded;
+        let proposal = Self::from_wire(message.clone())?;
+        // A batch has no documents: its receipts stay text.
+        if !proposal.change.is_evidence() {
+            is_whole &= keeps_documents(message, proposal.to_wire());
         }
-        Ok(proposal)
+        let cause = "it has a field that this version does not know";
+        is_whole
+            .then_some(proposal)
+            .ok_or_else(|| WireError::invalid(cause))
     }
 }
 

@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 use fabric_access::rights;
 use fabric_facade::clearance::resource;
 use fabric_facade::methods::{ReadResource, TakeSnapshot};
-use fabric_facade::owner;
+use fabric_facade::{owner, read_answer};
 use fabric_proto::bench::BenchCall;
+use fabric_proto::reply::Verbatim;
 use fabric_schemas::manifest::Resource;
 use fabric_schemas::reading::Reading;
 use fabric_schemas::{Code, MhsError, json};
+use serde_json::Value;
 
-use super::{Answer, Call, Serve};
+use super::{Answer, Call, Encoded, Serve};
 
 impl Serve for ReadResource {
     async fn serve(self, call: &Call<'_>) -> Answer<Self> {
@@ -29,13 +31,14 @@ impl Serve for ReadResource {
         if fields.is_empty() {
             return call.forward(id, read).await;
         }
-        let mut reading: Reading = call.ask(&owner(id)?, read, call.deadline).await?;
-        reading.state.retain(|name, _| fields.contains(name));
-        reading
-            .fabric
-            .readings
-            .retain(|name, _| fields.contains(name));
-        Ok(reading.into())
+        let reading: Verbatim<Reading> = call.ask(&owner(id)?, read, call.deadline).await?;
+        let mut reading: Value = read_answer(&reading.text)?;
+        for by_field in ["/state", "/x-fabric/readings"] {
+            if let Some(Value::Object(members)) = reading.pointer_mut(by_field) {
+                members.retain(|name, _| fields.contains(name));
+            }
+        }
+        Ok(Encoded::from_bench(json::to_raw(&reading)))
     }
 }
 

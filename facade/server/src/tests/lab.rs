@@ -210,10 +210,13 @@ impl Lab {
         );
         let own = devices.filter(|id| id.bench().as_ref() == Some(bench));
         match call {
-            BenchCall::Read { revision, .. } => BenchReply::Reading(typed(json!({
-                "revision": revision.unwrap_or(7), "state": {"level": 1.5, "on": true},
-                "state_hash": hash, "sampled_at": state.now,
-            }))),
+            BenchCall::Read { revision, .. } => {
+                let reading = json!({
+                    "revision": revision.unwrap_or(7), "state": {"level": 1.5, "on": true},
+                    "state_hash": hash, "sampled_at": state.now, "x-fabric": {"readings": {}},
+                });
+                BenchReply::Reading(fabric_schemas::json::to_raw(&reading).into())
+            }
             BenchCall::SafetyStatus { device_ids, .. } => BenchReply::Statuses(
                 device_ids
                     .iter()
