@@ -102,6 +102,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.bench.reload", json!({}), operators("MHS.PROTOCOL.METHOD_NOT_FOUND")),
         ("x-fabric.settings.get", json!({}), ANYONE),
         ("x-fabric.settings.set", json!({}), OPERATORS),
+        ("x-fabric.time.set", json!({"time": "2020-01-01T00:00:00Z", "reason": "a test"}), operators(NO_SUCH)),
         ("x-fabric.evidence.checkpoint", json!({}), ANYONE),
         ("mhs.conformance.report", json!({}), ANYONE),
         ("x-fabric.conformance.record", json!({"report": {}}), operators(NO_SUCH)),

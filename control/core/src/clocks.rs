@@ -93,6 +93,11 @@ fn not_passed_by_majority(clocks: &[Shown], electorate: usize) -> Option<Timesta
     times.into_iter().nth(electorate / 2)
 }
 
+/// A facility that has only been founded has nothing but this clock's word anyway.
+fn is_unused(state: &State) -> bool {
+    state.benches.is_empty() && state.facility().is_ok_and(|it| it.head.seq <= 1)
+}
+
 impl Clocks {
     pub fn new(started: Instant) -> Self {
         Self {
@@ -132,6 +137,7 @@ impl Clocks {
         let in_time: Vec<_> = in_time.copied().collect();
         let longest_step = match carried {
             _ if voters > 1 => Duration::MAX,
+            Carried::AtLeast(_) if is_unused(state) => Duration::MAX,
             Carried::AtLeast(_) => RESTART_STEP,
             Carried::Agreed(_) => CLOCK_TOLERANCE,
         };

@@ -100,11 +100,12 @@ fn members_that_are_down_count_against_a_step() {
 }
 
 #[test]
-fn a_lone_member_takes_only_a_restarts_worth_from_its_own_clock() {
+fn a_lone_member_takes_only_a_restarts_worth_from_its_own_clock_once_it_is_in_use() {
     let alone = |seconds| Rig::new(&[Some(seconds)], &[None]);
     assert_eq!(alone(200).restarted(), Some(at(200)));
     assert_eq!(alone(200).running(), None);
     assert_eq!(alone(WEEK).restarted(), None);
+    assert_eq!(Rig::new(&[Some(WEEK)], &[]).restarted(), Some(at(WEEK)));
     let rig = alone(WEEK);
     assert_eq!(
         rig.clocks.time_of_majority(&rig.state, rig.now),
