@@ -2,9 +2,9 @@
 
 mod backups;
 mod benches;
+mod clocks;
 mod damage;
 mod member_alarms;
-mod clocks;
 mod members;
 mod years;
 
