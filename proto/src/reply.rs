@@ -3,9 +3,9 @@
 //! Each kind of reply holds a type of its own. The side that answers converts with `into()`, and
 //! the side that asked with `try_into()`, which fails if the reply is of another kind.
 
-use fabric_schemas::alarm::Alarm;
 use std::marker::PhantomData;
 
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::Stream;
 use fabric_schemas::owner::Cut;
