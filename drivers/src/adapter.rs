@@ -312,7 +312,7 @@ impl Transport for Host {
             "gave no block of up to 32 MiB in base64".into(),
         ))?;
         Ok(Reply {
-            block,
+            blocks: vec![block],
             ..Reply::default()
         })
     }

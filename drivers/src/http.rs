@@ -144,7 +144,7 @@ impl Server {
         let (status, body) = fetched?;
         if status.is_success() && is_block {
             return Ok(Reply {
-                block: body,
+                blocks: vec![body],
                 ..Reply::default()
             });
         }

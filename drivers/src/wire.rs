@@ -3,10 +3,14 @@
 //! A protocol only moves text and values. Spelling, scaling, identity, back-off and what a
 //! fault says about a command are decided here, once.
 
+mod decimal;
+mod extraction;
 mod field;
 mod line;
 mod message;
 mod notation;
+mod pattern;
+mod spelling;
 mod stop_burst;
 mod values;
 
@@ -16,16 +20,22 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fabric_schemas::json;
 
-pub use self::field::{Commands, Field, Format, Identity};
+pub use self::extraction::spellings;
+pub use self::field::{ByteOrder, Commands, Field, Format, Identity};
 pub use self::line::{Line, Values};
 pub use self::message::{Encoded, Message, Outgoing};
-pub use self::notation::{Pattern, SERIAL, Template, VALUE};
+pub use self::notation::{SERIAL, Template, VALUE, from_latin1, latin1, with_bytes};
+pub use self::notation::{one_or_more, one_or_more_schema};
+pub use self::pattern::{BLOCK_MARK, Pattern, number};
+pub use self::spelling::MAX_NUMBER_CHARS;
 pub use self::stop_burst::StopBurst;
 pub use self::values::plain;
 use crate::Site;
 use crate::port::SerialSettings;
 
 pub const MAX_WAIT_MS: u32 = 120_000;
+/// The longest wait for one reply that the profile says is slow.
+pub const MAX_SLOW_REPLY_MS: u32 = 3_600_000;
 /// How long a stop waits for an answer that it can do without, before it goes on.
 pub const BRIEF_WAIT_MS: u32 = 250;
 pub const MAX_REPLY_BYTES: usize = 64 * 1024;
@@ -148,6 +158,16 @@ pub trait Transport: Send {
     /// the next reply.
     fn mark_out_of_step(&mut self) {}
 
+    /// The reply by which the instrument refused the latest request, if it did.
+    fn refused_reply(&self) -> Option<&str> {
+        None
+    }
+
+    /// Empties the instrument's error queue, if the profile names one, and returns what was in it.
+    async fn queued_errors(&mut self) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
     fn is_quarantined(&self) -> bool {
         false
     }
@@ -169,8 +189,8 @@ pub enum IdentityScope {
 pub struct Reply {
     /// None if the instrument says that it has no usable value.
     pub text: Option<String>,
-    /// The answer to a query for a block.
-    pub block: Vec<u8>,
+    /// The blocks of binary data in it, if the query was for any.
+    pub blocks: Vec<Vec<u8>>,
     pub age: Duration,
 }
 
@@ -189,6 +209,8 @@ pub enum Fault {
     Unsent(String),
     /// The request may have reached the instrument, and no usable answer came.
     Unanswered(String),
+    /// The instrument answered, and the answer was damaged on its way, or is of another kind.
+    Garbled(String),
     /// The instrument said that it failed.
     Refused(String),
     /// The instrument said that it is occupied, and did nothing.
@@ -202,8 +224,11 @@ impl Fault {
     }
 
     pub fn into_message(self) -> String {
-        let (Self::Unsent(why) | Self::Unanswered(why) | Self::Refused(why) | Self::Busy(why)) =
-            self;
+        let (Self::Unsent(why)
+        | Self::Unanswered(why)
+        | Self::Garbled(why)
+        | Self::Refused(why)
+        | Self::Busy(why)) = self;
         why
     }
 }

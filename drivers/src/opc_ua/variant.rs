@@ -18,6 +18,7 @@ fn from_json(value: &Value, format: Format) -> Result<Variant, String> {
     Ok(match format {
         Format::String => plain(value).into_owned().into(),
         Format::Boolean => (number()? == 1.0).into(),
+        Format::Int8 => (number()? as i8).into(),
         Format::Uint8 => (number()? as u8).into(),
         Format::Int16 | Format::Hex16 => (number()? as i16).into(),
         Format::Uint16 => (number()? as u16).into(),

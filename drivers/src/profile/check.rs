@@ -2,6 +2,7 @@
 
 mod action;
 mod contract;
+mod spelling;
 mod wire;
 
 use std::collections::BTreeSet;

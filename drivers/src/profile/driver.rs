@@ -89,7 +89,12 @@ impl ProfileDriver {
             let value = input.get(name).unwrap_or(&Value::Null);
             spelled(name, field(name).unwrap_or(&plain), value)
         };
-        let order = |message| self.order(message, commands.ack.as_ref(), &spell);
+        let order = |message| {
+            Ok(Outgoing {
+                timeout_ms: commands.timeout_ms,
+                ..self.order(message, commands.ack.as_ref(), &spell)?
+            })
+        };
         commands.send.iter().map(order).collect()
     }
 
@@ -108,7 +113,11 @@ impl ProfileDriver {
         for property in &resource.properties {
             let (name, wire) = (&property.name, &property.wire);
             if let (Some(value), Some(set)) = (patch.get(name), &wire.set) {
-                orders.push(self.order(set, wire.ack.as_ref(), &|_| spelled(name, wire, value))?);
+                orders.push(Outgoing {
+                    before: &wire.before,
+                    timeout_ms: wire.timeout_ms,
+                    ..self.order(set, wire.ack.as_ref(), &|_| spelled(name, wire, value))?
+                });
             }
         }
         run.actuate(&orders).await?;

@@ -200,7 +200,8 @@ impl Line {
         for (kind, field) in fields {
             let query = field.query.as_deref().unwrap_or_default();
             if let Some(media_type) = &field.block {
-                let bytes = self.ask(query, field).await?.block;
+                let blocks = self.ask(query, field).await?.blocks;
+                let bytes = blocks.into_iter().next().unwrap_or_default();
                 read.values
                     .push(Digest::of_bytes(&bytes).to_string().into());
                 read.blocks.push(Artifact {
@@ -210,8 +211,8 @@ impl Line {
                 });
                 continue;
             }
-            let key = (query, field.format);
-            if let Entry::Vacant(unasked) = replies.entry(key) {
+            let key = field.request();
+            if let Entry::Vacant(unasked) = replies.entry(key.clone()) {
                 unasked.insert(self.ask(query, field).await?);
             }
             read.age = read.age.max(replies[&key].age);
@@ -252,7 +253,7 @@ impl Line {
         self.note(&reply, was_identity_due);
         let reply = match reply {
             Ok(reply) => reply,
-            Err(Fault::Unanswered(why)) => {
+            Err(Fault::Unanswered(why) | Fault::Garbled(why)) => {
                 let message = format!("{} was sent, and {}", quote(&sent), self.describe(&why));
                 return Err(DriverError::Unknown(message));
             }
@@ -313,7 +314,9 @@ impl Line {
         match fault {
             Fault::Unsent(why) => self.back_off(&why),
             Fault::Unanswered(why) => DriverError::Unreachable(self.describe(&why)),
-            Fault::Refused(why) => DriverError::Failed(Code::DeviceFailed, self.describe(&why)),
+            Fault::Refused(why) | Fault::Garbled(why) => {
+                DriverError::Failed(Code::DeviceFailed, self.describe(&why))
+            }
             Fault::Busy(why) => DriverError::Busy(self.describe(&why)),
         }
     }

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use fabric_schemas::CommandId;
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use super::notation::{one_or_more, one_or_more_schema};
 use super::{Format, Pattern, SERIAL, Template, VALUE, plain};
 
 /// One command: a table, or a string that stands for its `to`.
@@ -22,8 +23,12 @@ pub struct Message {
     #[schemars(with = "Option<Value>")]
     pub value: Option<Payload>,
     #[serde(default, rename = "as", deserialize_with = "one_or_more")]
-    #[schemars(schema_with = "one_or_more_schema")]
+    #[schemars(schema_with = "one_or_more_schema::<Format>")]
     pub formats: Vec<Format>,
+    /// The reply to this command, where it differs from that to its neighbours.
+    pub ack: Option<Pattern>,
+    /// How long the instrument needs after this command. A stop does not wait for it.
+    pub wait_ms: Option<u32>,
 }
 
 /// A value in which each text is a template.
@@ -53,6 +58,10 @@ pub struct Outgoing<'a> {
     pub ack: Option<&'a Pattern>,
     /// What `{#}` stood for, if the command has it. Its acknowledgement repeats this.
     pub serial: Option<String>,
+    /// Commands that go ahead of it, and actuate nothing.
+    pub before: &'a [Message],
+    /// The wait for its reply, if that is not the protocol's usual one.
+    pub timeout_ms: Option<u32>,
 }
 
 impl<'de> Deserialize<'de> for Message {
@@ -71,6 +80,8 @@ impl<'de> Deserialize<'de> for Message {
                     on: None,
                     value: None,
                     formats: Vec::new(),
+                    ack: None,
+                    wait_ms: None,
                 })
             }
 
@@ -80,19 +91,6 @@ impl<'de> Deserialize<'de> for Message {
         }
         deserializer.deserialize_any(Either)
     }
-}
-
-fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Format>, D::Error> {
-    let listed = match Value::deserialize(deserializer)? {
-        list @ Value::Array(_) => list,
-        one => Value::Array(vec![one]),
-    };
-    Vec::deserialize(listed).map_err(de::Error::custom)
-}
-
-fn one_or_more_schema(generator: &mut SchemaGenerator) -> Schema {
-    let one = generator.subschema_for::<Format>();
-    json_schema!({"anyOf": [one, {"type": "array", "items": one}]})
 }
 
 impl TryFrom<Value> for Payload {
@@ -195,6 +193,11 @@ impl Message {
         }
     }
 
+    /// A command that has no placeholders.
+    pub fn constant(&self) -> Result<Outgoing<'_>, String> {
+        self.order(None, &|name| Err(format!("`{{{name}}}` has no value here")))
+    }
+
     pub fn order<'a>(
         &'a self,
         ack: Option<&'a Pattern>,
@@ -213,8 +216,10 @@ impl Message {
             message: self,
             to: self.to.fill(|name| spell(name).map(|it| it.text))?,
             value: self.value.as_ref().map(|it| it.fill(&spell)).transpose()?,
-            ack,
+            ack: self.ack.as_ref().or(ack),
             serial,
+            before: &[],
+            timeout_ms: None,
         })
     }
 }

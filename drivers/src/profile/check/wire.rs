@@ -1,17 +1,30 @@
 //! Mistakes under the `wire` keys. Each protocol checks the rules that are its alone.
 
-use std::collections::BTreeSet;
-
+use super::spelling::{self, spelling};
 use super::{Checked, KeyPath, MAX_ENTRIES};
 use crate::profile::file::{File, Kind, Shape};
-use crate::wire::{Commands, Encoded, Field, Message, Protocol, SERIAL, VALUE, plain};
+use crate::wire::{Commands, Field, MAX_SLOW_REPLY_MS, Message, Protocol, SERIAL, VALUE};
 
-const MAX_DECIMALS: u8 = 15;
 /// The keys that not every protocol has.
-const PARTICULAR: [&str; 5] = ["reply", "pointer", "ack", "as", "block"];
-const READING: [&str; 7] = [
-    "query", "reply", "pointer", "as", "words", "scale", "offset",
+const PARTICULAR: [&str; 7] = ["reply", "pointer", "ack", "as", "block", "before", "binary"];
+const READING: &[&str] = &[
+    "query",
+    "reply",
+    "pointer",
+    "as",
+    "words",
+    "scale",
+    "offset",
+    "units",
+    "list",
+    "bits",
+    "before",
+    "timeout_ms",
 ];
+
+fn is_for_reading(key: &str) -> bool {
+    READING.contains(&key) || spelling::BOTH_WAYS.contains(&key)
+}
 
 pub fn protocol(file: &File, root: &KeyPath) -> Checked {
     let mut tables = file.protocols();
@@ -83,13 +96,16 @@ fn message(protocol: &dyn Protocol, message: &Message, known: &[&str], place: &K
     if let Some(name) = names.find(|name| *name != SERIAL && !known.contains(name)) {
         return Err(place.unknown(name, "a placeholder here", known.iter().copied()));
     }
+    place.require(
+        protocol.name() == "text" || message.ack.is_none() && message.wait_ms.is_none(),
+        "only a command of `[text]` has its own `ack` and `wait_ms`; remove them",
+    )?;
     protocol
         .check_message(message)
         .map_err(|why| place.mistake(why))?;
     // A command with no placeholders is built here, so that a mistake in it shows now and not
     // during a stop.
-    let unspelled = |_: &str| Err::<Encoded, _>(String::new());
-    let order = message.order(None, &unspelled).ok();
+    let order = message.constant().ok();
     (order.map_or(Ok(()), |order| protocol.check_order(&order))).map_err(|why| place.mistake(why))
 }
 
@@ -100,11 +116,23 @@ pub fn commands(
     place: &KeyPath,
 ) -> Checked {
     offered(protocol, "ack", commands.ack.is_some(), place)?;
+    place.at("timeout_ms").require(
+        protocol.name() == "text" || commands.timeout_ms.is_none(),
+        "only commands of `[text]` have their own `wire.timeout_ms`; remove it",
+    )?;
+    timeout(commands.timeout_ms, place)?;
     let place = place.at("send");
     let too_many = format!("write at most {MAX_ENTRIES} commands");
     place.require(commands.send.len() <= MAX_ENTRIES, too_many)?;
     (commands.send.iter().enumerate())
         .try_for_each(|(index, each)| message(protocol, each, known, &place.at(index)))
+}
+
+fn timeout(timeout_ms: Option<u32>, place: &KeyPath) -> Checked {
+    place.at("timeout_ms").require(
+        timeout_ms.is_none_or(|ms| (1..=MAX_SLOW_REPLY_MS).contains(&ms)),
+        format!("write 1 to {MAX_SLOW_REPLY_MS} milliseconds"),
+    )
 }
 
 fn given(field: &Field) -> impl Iterator<Item = &'static str> {
@@ -120,6 +148,21 @@ fn given(field: &Field) -> impl Iterator<Item = &'static str> {
         ("scale", field.scale.is_some()),
         ("offset", field.offset.is_some()),
         ("also_allow", !field.also_allow.is_empty()),
+        ("set_words", !field.set_words.is_empty()),
+        ("units", !field.units.is_empty()),
+        ("list", field.list.is_some()),
+        ("bits", field.bits.is_some()),
+        ("digits", field.digits.is_some()),
+        ("width", field.width.is_some()),
+        ("pad", field.pad.is_some()),
+        ("plus", field.plus),
+        ("exponent", field.exponent),
+        ("decimal_comma", field.decimal_comma),
+        ("hex", field.hex),
+        ("binary", field.binary.is_some()),
+        ("byte_order", field.byte_order.is_some()),
+        ("before", !field.before.is_empty()),
+        ("timeout_ms", field.timeout_ms.is_some()),
         ("block", field.block.is_some()),
     ];
     keys.into_iter()
@@ -131,7 +174,13 @@ fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &KeyPath) 
         "`wire.{key}` has no meaning with this `[{}]`; remove it",
         protocol.name()
     );
-    let is_offered = !PARTICULAR.contains(&key) || protocol.keys().contains(&key);
+    // A protocol that has no reply patterns moves numbers, and not their spellings.
+    let needed = if key == "list" || spelling::SHAPES.contains(&key) {
+        "reply"
+    } else {
+        key
+    };
+    let is_offered = !PARTICULAR.contains(&needed) || protocol.keys().contains(&needed);
     place.at(key).require(!is_given || is_offered, message)
 }
 
@@ -157,12 +206,7 @@ pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Chec
             (place.at("set")).require(has_value, "write `{value}` where the value goes")?;
             no_free_text_in_target(protocol, shape, VALUE, set, &place.at("set"))?;
         }
-        None => only(
-            field,
-            |key| READING.contains(&key),
-            "a value that is only read",
-            place,
-        )?,
+        None => only(field, is_for_reading, "a value that is only read", place)?,
     }
     query(protocol, field, place)?;
     spelling(shape, place)
@@ -173,7 +217,7 @@ pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checke
     if let Some(media_type) = &field.block {
         only(
             field,
-            |key| ["query", "block"].contains(&key),
+            |key| ["query", "block", "before", "timeout_ms"].contains(&key),
             "a block",
             place,
         )?;
@@ -183,12 +227,7 @@ pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checke
              the output is the digest of the block's artifact",
         )?;
     } else {
-        only(
-            field,
-            |key| READING.contains(&key),
-            "a value that is only read",
-            place,
-        )?;
+        only(field, is_for_reading, "a value that is only read", place)?;
     }
     match field.query {
         Some(_) => query(protocol, field, place)?,
@@ -198,8 +237,21 @@ pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checke
 }
 
 pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &KeyPath) -> Checked {
-    let allowed = ["words", "decimals", "scale", "offset", "also_allow"];
-    only(shape.wire, |key| allowed.contains(&key), "an input", place)?;
+    let allowed = [
+        "words",
+        "decimals",
+        "digits",
+        "scale",
+        "offset",
+        "also_allow",
+    ];
+    let is_allowed = |key: &str| {
+        allowed.contains(&key)
+            || spelling::SHAPES.contains(&key)
+            || spelling::BOTH_WAYS.contains(&key)
+    };
+    only(shape.wire, is_allowed, "an input", place)?;
+    given(shape.wire).try_for_each(|key| offered(protocol, key, true, place))?;
     (sent.iter())
         .try_for_each(|it| no_free_text_in_target(protocol, shape, shape.name, it, place))?;
     spelling(shape, place)
@@ -225,12 +277,13 @@ fn no_free_text_in_target(
 }
 
 pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
-    let allowed = ["query", "reply", "pointer", "as", "words"];
-    only(field, |key| allowed.contains(&key), "an interlock", place)?;
+    let allowed = ["query", "reply", "pointer", "as", "words", "bits", "before"];
+    let is_allowed = |key: &str| allowed.contains(&key) || spelling::BOTH_WAYS.contains(&key);
+    only(field, is_allowed, "an interlock", place)?;
+    spelling::coding(field, place)?;
     query(protocol, field, place)?;
-    let words = &field.words;
     place.at("words").require(
-        words.keys().eq(["closed", "open"]) && plain(&words["closed"]) != plain(&words["open"]),
+        field.words.keys().eq(["closed", "open"]) && spelling::are_distinct(&field.words),
         "write `wire.words = { closed = …, open = … }` with the instrument's two answers",
     )
 }
@@ -240,6 +293,14 @@ fn query(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     let query =
         query.ok_or_else(|| place.mistake("add `wire.query`, which says how to read it"))?;
     reply(protocol, field, place)?;
+    timeout(field.timeout_ms, place)?;
+    let too_many = format!("write at most {MAX_ENTRIES} commands");
+    place
+        .at("before")
+        .require(field.before.len() <= MAX_ENTRIES, too_many)?;
+    for (index, step) in field.before.iter().enumerate() {
+        message(protocol, step, &[], &place.at("before").at(index))?;
+    }
     (protocol.check_query(query, field.format)).map_err(|why| place.at("query").mistake(why))
 }
 
@@ -255,58 +316,5 @@ fn reply(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     place.at("reply").require(
         field.reply.as_ref().is_none_or(|reply| reply.has_value()),
         "write `{value}` where the reply has the value",
-    )
-}
-
-fn spelling(shape: &Shape, place: &KeyPath) -> Checked {
-    let field = shape.wire;
-    let misfit = |key: &str, fits: bool| {
-        let message = format!(
-            "`wire.{key}` does not suit `{}`; remove it, or change `type`",
-            shape.name
-        );
-        place.at(key).require(fits, message)
-    };
-    let (is_numeric, has_words) = (shape.kind.is_numeric(), !field.words.is_empty());
-    misfit("decimals", is_numeric || field.decimals.is_none())?;
-    misfit("scale", is_numeric || field.scale.is_none())?;
-    misfit("offset", is_numeric || field.offset.is_none())?;
-    misfit("words", !is_numeric || !has_words)?;
-    let is_free_text = shape.kind == Kind::String && !has_words;
-    misfit("also_allow", is_free_text || field.also_allow.is_empty())?;
-
-    place.at("decimals").require(
-        field
-            .decimals
-            .is_none_or(|decimals| decimals <= MAX_DECIMALS),
-        format!("write 0 to {MAX_DECIMALS}"),
-    )?;
-    place.at("scale").require(
-        field
-            .scale
-            .is_none_or(|scale| (1e-15..=1e15).contains(&scale)),
-        "write a factor from 1e-15 to 1e15",
-    )?;
-    place.at("also_allow").require(
-        !field
-            .also_allow
-            .contains(|c: char| c.is_control() || c == ';'),
-        "`;` and control characters would let a caller add a command; remove them",
-    )?;
-    let place = place.at("words");
-    place.require(
-        shape.kind != Kind::Boolean || !has_words || field.words.keys().eq(["false", "true"]),
-        "write `wire.words = { true = \"…\", false = \"…\" }`",
-    )?;
-    place.require(
-        field
-            .words
-            .values()
-            .all(|word| !word.is_array() && !word.is_object()),
-        "a word is a text, a number, true or false",
-    )?;
-    place.require(
-        BTreeSet::from_iter(field.words.values().map(plain)).len() == field.words.len(),
-        "two values share a word, so a reading would be a guess; give each its own",
     )
 }
