@@ -16,12 +16,64 @@ pub enum Address {
     Serial(String),
     /// It has a host, and no credentials, query or fragment.
     Url(Url),
+    /// One of several instruments at a TCP address or a serial port.
+    Shared(Box<Address>, Station),
+}
+
+/// Which instrument is meant, of those on one port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Station {
+    /// What `{address}` in its profile's frames stands for.
+    Unit(String),
+    /// Its primary address behind a Prologix adapter.
+    Gpib(u8),
+}
+
+impl Station {
+    pub(crate) fn is_unit(text: &str) -> bool {
+        (1..=8).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric())
+    }
+
+    fn parse(query: &str) -> Option<Self> {
+        match query.split_once('=')? {
+            ("address", unit) => Self::is_unit(unit).then(|| Self::Unit(unit.into())),
+            ("gpib", number) => number.parse().ok().filter(|it| *it <= 30).map(Self::Gpib),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Station {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unit(unit) => write!(f, "address={unit}"),
+            Self::Gpib(number) => write!(f, "gpib={number}"),
+        }
+    }
+}
+
+impl Address {
+    /// The address without the choice of one instrument on it.
+    pub fn port(&self) -> &Self {
+        match self {
+            Self::Shared(port, _) => port,
+            own => own,
+        }
+    }
+
+    pub fn station(&self) -> Option<&Station> {
+        match self {
+            Self::Shared(_, station) => Some(station),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{0:?} is not an instrument's address; write tcp://host:port or serial:///dev/…, or a URL of \
-     http, https, mqtt, mqtts or opc.tcp with no password or query"
+    "{0:?} is not an instrument's address; write tcp://host:port or serial:///dev/…, which may \
+     end in ?address=A or ?gpib=5 (0 to 30), or a URL of http, https, mqtt, mqtts or opc.tcp with \
+     no password or query"
 )]
 pub struct InvalidAddress(String);
 
@@ -29,6 +81,15 @@ impl FromStr for Address {
     type Err = InvalidAddress;
 
     fn from_str(text: &str) -> Result<Self, InvalidAddress> {
+        if let Some((port, query)) = text.split_once('?')
+            && let Ok(port @ (Self::Tcp(_) | Self::Serial(_))) = port.parse()
+        {
+            let invalid = InvalidAddress(json::abridge(&format!("{port}?…"), 120));
+            return Ok(Self::Shared(
+                port.into(),
+                Station::parse(query).ok_or(invalid)?,
+            ));
+        }
         let printable = !text.contains(char::is_control);
         match text.split_once("://") {
             Some(("tcp", peer)) if is_host_and_port(peer) => Ok(Self::Tcp(peer.into())),
@@ -61,6 +122,7 @@ impl fmt::Display for Address {
             Self::Tcp(peer) => write!(f, "tcp://{peer}"),
             Self::Serial(path) => write!(f, "serial://{path}"),
             Self::Url(url) => url.fmt(f),
+            Self::Shared(port, station) => write!(f, "{port}?{station}"),
         }
     }
 }
@@ -76,6 +138,8 @@ mod tests {
             "tcp://[::1]:23",
             "serial:///dev/a b",
             "mqtt://hub:1883",
+            "serial:///dev/bus?address=B",
+            "tcp://gpib.lab:1234?gpib=5",
         ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
         }
@@ -90,6 +154,9 @@ mod tests {
             "tcp://:5025",
             "tcp://psu:70000",
             "ftp://psu",
+            "tcp://gpib.lab:1234?gpib=31",
+            "serial:///dev/bus?address=A;B",
+            "tcp://psu:1?key=hunter2",
             "http://lab:hunter2@psu",
             "http://psu/?key=hunter2",
         ] {

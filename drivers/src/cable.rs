@@ -57,6 +57,7 @@ impl Cable {
     ) -> io::Result<Self> {
         let line = Arc::<Mutex<Line>>::default();
         let shared = line.clone();
+        let (station, to) = (to.station(), to.port());
         let (address, relay) = match to {
             Address::Serial(_) => {
                 let far = port::open(to, &serial, CONNECT_TIMEOUT).await?;
@@ -74,6 +75,10 @@ impl Cable {
                 let (near, far) = detour(to, listener.local_addr()?.port())?;
                 (near, tokio::spawn(accept(listener, far, shared)))
             }
+        };
+        let address = match station {
+            Some(station) => Address::Shared(address.into(), station.clone()),
+            None => address,
         };
         let _relay = AbortOnDropHandle::new(relay);
         Ok(Self {

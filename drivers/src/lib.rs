@@ -32,7 +32,7 @@ mod web_fake;
 mod wire;
 
 pub use adapter::Permissions;
-pub use address::{Address, InvalidAddress};
+pub use address::{Address, InvalidAddress, Station};
 pub use credentials::Credentials;
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};
 pub use place::{Place, SamePlace};

@@ -23,7 +23,7 @@ pub(crate) use self::file::Kind;
 use crate::adapter::signature;
 use crate::cable::Cable;
 use crate::wire::{Line, TransportNeeds};
-use crate::{Address, Driver, Permissions, Place, Site};
+use crate::{Address, Driver, Permissions, Place, Site, Station};
 
 const BUNDLED_TEXTS: [&str; 6] = [
     include_str!("../profiles/julabo.toml"),
@@ -169,19 +169,48 @@ impl Profile {
         Some(Source::read(&path, std::fs::File::open(&path)).ok()?.text)
     }
 
-    /// Why it cannot be at the same address as `other`, if it cannot.
-    pub fn clash(&self, other: &Self, address: &Address) -> Option<&'static str> {
-        let is_serial = matches!(address, Address::Serial(_));
+    /// Which of the text instruments on its port it is, if it can share the port.
+    fn station(&self, address: &Address) -> Option<Station> {
+        let by_default = || self.file.text.as_ref()?.address.clone().map(Station::Unit);
+        address.station().cloned().or_else(by_default)
+    }
+
+    /// Why it cannot be on the same port as `other`, if it cannot.
+    pub fn clash(
+        &self,
+        address: &Address,
+        other: &Self,
+        other_address: &Address,
+    ) -> Option<&'static str> {
+        let is_serial = matches!(address.port(), Address::Serial(_));
+        let has_other_settings = is_serial && self.file.serial != other.file.serial;
+        let other_settings =
+            "is on this bus with other `[serial]` settings; give all units the same";
+        match (self.station(address), other.station(other_address)) {
+            (None, None) => {}
+            (ours, theirs) if ours == theirs => {
+                return Some(
+                    "is the same instrument on this port; give each its own `?address=` or `?gpib=`",
+                );
+            }
+            (Some(Station::Gpib(_)), Some(Station::Gpib(_))) => return None,
+            (Some(Station::Unit(_)), Some(Station::Unit(_))) => {
+                return has_other_settings.then_some(other_settings);
+            }
+            _ => {
+                return Some(
+                    "uses this port in another way; all on it need `?address=`, or all `?gpib=`",
+                );
+            }
+        }
         let units = (self.file.modbus.as_ref()).zip(other.file.modbus.as_ref());
         match units {
             Some((ours, theirs)) if is_serial && ours.unit == theirs.unit => {
                 Some("is the same Modbus `unit` on this bus; give each its own")
             }
-            Some(_) if is_serial && self.file.serial != other.file.serial => {
-                Some("is on this bus with other `[serial]` settings; give all units the same")
-            }
+            Some(_) if has_other_settings => Some(other_settings),
             None if is_serial => {
-                Some("uses this serial port already; only Modbus units can share one")
+                Some("uses this serial port already; only units with addresses can share one")
             }
             _ => None,
         }
@@ -195,11 +224,11 @@ impl Profile {
             return Some(Place::new(file.display(), []));
         };
         let parts = match (&self.file.text, &self.file.modbus) {
-            (Some(_), _) => Vec::new(),
+            (Some(_), _) => Vec::from_iter(self.station(address).map(|it| it.to_string())),
             (_, Some(modbus)) => vec![format!("unit {}", modbus.unit)],
             _ => self.file.targets(),
         };
-        Some(Place::new(address, parts))
+        Some(Place::new(address.port(), parts))
     }
 
     /// The mode in which it drives the real instrument.

@@ -84,6 +84,12 @@ impl Tap {
 impl Site {
     /// The address, for a protocol that runs on a stream of bytes.
     pub(crate) fn stream(&self) -> Result<Address, String> {
+        let stream = Some(self.shared_stream()?).filter(|it| it.station().is_none());
+        stream.ok_or("only an instrument of `[text]` has `?address=` or `?gpib=`; remove it".into())
+    }
+
+    /// The same, where it may name one of several instruments on the stream.
+    pub(crate) fn shared_stream(&self) -> Result<Address, String> {
         self.credentials.expect_none()?;
         let stream = (self.address.clone()).filter(|it| !matches!(it, Address::Url(_)));
         stream.ok_or_else(|| misplaced("tcp://HOST:PORT or serial:///dev/PORT"))

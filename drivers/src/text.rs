@@ -1,6 +1,11 @@
 //! Instruments that speak lines of text, SCPI among them.
 
+mod bus;
+mod checksum;
 mod exchange;
+mod framing;
+mod link;
+mod prologix;
 mod settings;
 mod terminal;
 

@@ -24,7 +24,7 @@ pub use self::extraction::spellings;
 pub use self::field::{ByteOrder, Commands, Field, Format, Identity};
 pub use self::line::{Line, Values};
 pub use self::message::{Encoded, Message, Outgoing};
-pub use self::notation::{SERIAL, Template, VALUE, from_latin1, latin1, with_bytes};
+pub use self::notation::{Piece, SERIAL, Template, VALUE, from_latin1, latin1, with_bytes};
 pub use self::notation::{one_or_more, one_or_more_schema};
 pub use self::pattern::{BLOCK_MARK, Pattern, number};
 pub use self::spelling::MAX_NUMBER_CHARS;
@@ -52,6 +52,11 @@ pub trait Protocol: Send + Sync {
     fn check(&self) -> CheckResult;
 
     fn check_query(&self, query: &str, format: Option<Format>) -> Result<(), String>;
+
+    /// Why a value cannot be spelled so in this protocol.
+    fn check_field(&self, _field: &Field) -> Result<(), String> {
+        Ok(())
+    }
 
     fn check_message(&self, message: &Message) -> Result<(), String>;
 

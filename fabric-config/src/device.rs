@@ -185,7 +185,9 @@ impl DeviceConfig {
     pub fn serial_port(&self) -> Option<&str> {
         match &self.driver {
             DriverConfig::Profile { reach, .. } => {
-                reach.address.as_ref()?.strip_prefix("serial://")
+                let port = reach.address.as_ref()?.strip_prefix("serial://")?;
+                // What follows a `?` chooses one of several instruments on the port.
+                port.split('?').next()
             }
             _ => None,
         }

@@ -173,7 +173,7 @@ def test_a_latch_outlasts_a_change_and_a_removal(facility, name, oven):
         ),
         (
             'profile = "julabo"\nmode = "hardware"\naddress = "serial:///dev/null"',
-            "only Modbus units can share",
+            "only units with addresses can share",
         ),
         ("virtual = register", "not TOML"),
     ],

@@ -149,8 +149,10 @@ fn check_addresses(devices: &[DeviceConfig], wirings: &[Wiring]) -> Result<(), M
         Some((device, profile, address.as_ref()?))
     });
     for (index, (device, profile, address)) in placed.clone().enumerate() {
-        for (earlier, theirs, _) in placed.clone().take(index).filter(|it| it.2 == address) {
-            if let Some(what) = profile.clash(theirs, address) {
+        for (earlier, theirs, their_address) in placed.clone().take(index) {
+            if their_address.port() == address.port()
+                && let Some(what) = profile.clash(address, theirs, their_address)
+            {
                 return Err(device.clash(earlier, what));
             }
         }

@@ -288,8 +288,9 @@ impl Driver for ProfileDriver {
             }
         }
         if let Some(stop) = &self.file.stop {
-            line.stop(&self.orders(&stop.wire, &Object::new(), |_| None)?)
-                .await?;
+            let orders = self.orders(&stop.wire, &Object::new(), |_| None)?;
+            let has_safe_values = self.file.safe_readings().next().is_some();
+            line.stop(&orders, has_safe_values).await?;
             stop::confirm(&self.file, stop, &mut line, give_up).await?;
         }
         Ok(())

@@ -34,7 +34,9 @@ impl Proof {
         let mut commands = stop.wire.send.iter();
         if file.safe_readings().next().is_some() {
             Some(Self::SafeValues)
-        } else if commands.any(|command| protocol.is_answered(&command.to.written, ack)) {
+        } else if commands
+            .any(|command| protocol.is_answered(&command.to.written, command.ack.as_ref().or(ack)))
+        {
             Some(Self::Answer)
         } else if !file.harmless_readings().is_empty() {
             Some(Self::Query)

@@ -8,28 +8,29 @@
 
 mod block;
 mod echo;
+mod frames;
 
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use self::echo::Echo;
+use super::framing::{Framing, Heard, trimmed};
+use super::link::Link;
 use super::settings::{Identity, Settings};
-use crate::Tap;
-use crate::port::{self, Port};
-use crate::wire::{MAX_REPLY_BYTES, Pattern, millis, quote};
+use crate::wire::{BRIEF_WAIT_MS, Fault, Outgoing, Pattern, millis, quote, with_bytes};
 
 /// One open port. Its errors are sentences whose subject is the instrument.
 pub struct Exchange {
     settings: Arc<Settings>,
-    port: Port,
-    tap: Tap,
+    framing: Arc<Framing>,
+    link: Link,
     inbox: Vec<u8>,
+    expecting: Expecting,
+    /// The most bytes of a list that have been in the inbox at once.
+    longest_piece: usize,
     heard_at: Instant,
     /// When something was last sent, or last waited for in vain.
     asked_at: Instant,
@@ -38,6 +39,10 @@ pub struct Exchange {
     /// The quiet that the instrument needs before the next command.
     gap: Duration,
     stage: Stage,
+    /// The instrument has had the profile's `wake`, and has not fallen silent since.
+    is_awake: bool,
+    /// The same for its `on_connect`.
+    pub is_set_up: bool,
     in_step: bool,
     /// The reply to the latest request has not been seen.
     is_awaiting: bool,
@@ -56,6 +61,18 @@ enum Stage {
     Identified,
 }
 
+/// What the latest request is answered with.
+#[derive(Clone, Copy, PartialEq)]
+enum Expecting {
+    Acknowledgement,
+    Answer,
+    /// An answer that may be long, and may take as long as it keeps coming.
+    List {
+        each_piece: Duration,
+    },
+    Blocks,
+}
+
 /// The identity queries that are unanswered: lost, or late.
 #[derive(Default)]
 struct Markers {
@@ -68,27 +85,27 @@ struct Markers {
     confirmed_at: Option<Instant>,
 }
 
-fn trimmed(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || c == '\0')
-}
-
 impl Exchange {
-    pub fn new(port: Port, settings: Arc<Settings>, tap: Tap) -> Self {
+    pub fn new(link: Link, settings: Arc<Settings>, framing: Arc<Framing>) -> Self {
         Self {
-            port,
-            tap,
             inbox: Vec::new(),
+            expecting: Expecting::Answer,
+            longest_piece: 0,
             heard_at: Instant::now(),
-            asked_at: Instant::now(),
+            asked_at: link.opened_at(),
             silent_since: None,
             gap: millis(settings.startup_ms),
             stage: Stage::Starting,
+            is_awake: false,
+            is_set_up: false,
             in_step: false,
             is_awaiting: false,
             is_overdue: false,
             broken: false,
             markers: Markers::default(),
-            echo: Echo::default(),
+            echo: Echo::new(settings.echo),
+            link,
+            framing,
             settings,
         }
     }
@@ -97,18 +114,27 @@ impl Exchange {
     pub async fn is_in_step(&mut self) -> Result<bool, String> {
         self.take_arrivals().await?;
         let is_echoing = self.echo.strip(&mut self.inbox);
+        self.skip_unasked();
         self.in_step &= is_echoing || self.is_inbox_blank();
+        if self.in_step && !is_echoing {
+            // A NUL that pads the last reply is no damage to the next.
+            self.inbox.retain(|byte| *byte != 0);
+        }
         Ok(self.in_step)
+    }
+
+    pub fn has_all_replies(&self) -> bool {
+        self.in_step
     }
 
     /// Whether the port is known to lead to the right instrument.
     pub fn is_identified(&self) -> bool {
-        self.stage == Stage::Identified && !self.broken
+        self.stage == Stage::Identified && !self.is_broken()
     }
 
     /// Whether the port must be closed and opened again.
     pub fn is_broken(&self) -> bool {
-        self.broken
+        self.broken || self.link.is_closed()
     }
 
     /// The last reply made no sense, so more of it may follow.
@@ -122,7 +148,7 @@ impl Exchange {
     }
 
     pub fn abandon(self) {
-        port::discard_unsent(&self.port);
+        self.link.abandon();
     }
 
     /// Returns once a command can be sent, and the next reply will be its own.
@@ -138,14 +164,32 @@ impl Exchange {
                 false => Stage::Unidentified,
             };
         }
+        self.await_rest_of_unasked().await?;
         if !self.is_in_step().await? {
             self.echo.reconsider();
+            // With no terminator, only a fresh start finds the beginning of a reply again.
+            if self.settings.reply_length.is_some() {
+                self.inbox.clear();
+            }
+            let timeout_ms = self.settings.timeout_ms;
             match self.settings.identity.clone() {
-                Some(identity) => drop(self.identify(&identity).await?),
+                Some(identity) => drop(self.identify(&identity, timeout_ms).await?),
                 None => self.await_quiet().await?,
             }
         }
         self.pause().await;
+        Ok(())
+    }
+
+    /// A line that is still arriving may turn out to be one of those that come unasked.
+    async fn await_rest_of_unasked(&mut self) -> Result<(), String> {
+        if self.in_step && self.settings.skips_lines() {
+            self.take_arrivals().await?;
+            if !self.is_inbox_blank() {
+                self.await_end(Instant::now() + millis(BRIEF_WAIT_MS))
+                    .await?;
+            }
+        }
         Ok(())
     }
 
@@ -161,8 +205,28 @@ impl Exchange {
         }
     }
 
-    pub async fn send_query(&mut self, query: &str) -> Result<(), String> {
-        self.send(query, false).await
+    async fn send_query(&mut self, query: &str) -> Result<(), String> {
+        self.pause().await;
+        self.send(&with_bytes(query), false).await?;
+        self.expecting = Expecting::Answer;
+        Ok(())
+    }
+
+    /// With `is_list`, the answer may be long, and the timeout is for each piece of it.
+    pub async fn query(
+        &mut self,
+        query: &str,
+        timeout_ms: u32,
+        is_list: bool,
+    ) -> Result<String, Fault> {
+        self.send_query(query).await.map_err(Fault::Unanswered)?;
+        if is_list {
+            let each_piece = millis(timeout_ms);
+            (self.expecting, self.longest_piece) = (Expecting::List { each_piece }, 0);
+        }
+        let is_identity = (self.settings.identity.as_ref()).is_some_and(|it| it.query == query);
+        self.next_reply(query, false, timeout_ms, |_| is_identity)
+            .await
     }
 
     pub async fn send_command(
@@ -182,110 +246,192 @@ impl Exchange {
         self.write(line, echo_could_answer).await
     }
 
-    /// The reply to what was just sent.
-    pub async fn reply(&mut self, sent: &str, timeout_ms: u32) -> Result<String, String> {
-        self.next_reply(sent, false, timeout_ms).await
+    /// Sends a stop's command on a shared port, and gives its reply a moment, so that the next
+    /// instrument's stop does not collide with that. With `is_doubtful`, no reply is believed.
+    pub async fn send_briefly(
+        &mut self,
+        order: &Outgoing<'_>,
+        is_doubtful: bool,
+    ) -> Result<(), String> {
+        let was_in_step = self.in_step && !is_doubtful;
+        self.send_command(&order.to, order.ack).await?;
+        let is_over = match order.ack.is_some() || self.settings.answers_every_command() {
+            true => {
+                let may_be_blank = order.ack.is_none();
+                let reply =
+                    self.next_reply(&order.to, may_be_blank, BRIEF_WAIT_MS, |_| was_in_step);
+                reply.await.is_ok()
+            }
+            // It may yet be refused, which the identity would show.
+            false => self.settings.identity.is_none(),
+        };
+        self.in_step = was_in_step && is_over;
+        Ok(())
+    }
+
+    /// The reply to a command that was just sent.
+    pub async fn acknowledgement(
+        &mut self,
+        order: &Outgoing<'_>,
+        is_stop: bool,
+        timeout_ms: u32,
+    ) -> Result<String, Fault> {
+        let is_marker_owed = self.markers.owed > 0;
+        let fits = |reply: &str| is_stop || order.ack.is_some_and(|ack| ack.matches(reply));
+        self.next_reply(&order.to, false, timeout_ms, |reply| {
+            !is_marker_owed && fits(reply)
+        })
+        .await
     }
 
     /// Takes the echo or the prompt that follows a command, if the profile has either.
-    pub async fn skip_prompt_or_echo(&mut self, sent: &str) -> Result<(), String> {
-        if self.settings.prompt.is_some() || self.settings.echo {
-            self.skip_echo(sent).await?;
+    pub async fn skip_prompt_or_echo(&mut self, sent: &str) -> Result<(), Fault> {
+        if self.settings.answers_every_command() {
+            self.next_reply(sent, true, self.settings.timeout_ms, |_| false)
+                .await?;
         }
         Ok(())
     }
 
-    async fn skip_echo(&mut self, sent: &str) -> Result<String, String> {
-        self.next_reply(sent, true, self.settings.timeout_ms).await
-    }
-
     /// Follows up a command that has no acknowledgement with the best sign of its arrival
     /// that the instrument offers. Returns what it said meanwhile.
-    pub async fn follow_up(&mut self, sent: &str) -> Result<String, String> {
-        match (
-            self.settings.prompt.is_some(),
-            self.settings.identity.clone(),
-        ) {
-            (false, Some(identity)) => self.identify(&identity).await,
-            (false, None) if !self.settings.echo => {
-                self.in_step = true;
-                Ok(String::new())
-            }
-            _ => self.skip_echo(sent).await,
+    pub async fn follow_up(
+        &mut self,
+        sent: &str,
+        is_stop: bool,
+        timeout_ms: u32,
+    ) -> Result<String, Fault> {
+        let settings = self.settings.clone();
+        if let Some(identity) = settings
+            .identity
+            .as_ref()
+            .filter(|_| settings.prompt.is_empty())
+        {
+            let said = self.identify(identity, timeout_ms).await;
+            return undamaged(sent, said.map_err(Fault::Unanswered)?);
         }
+        if !settings.answers_every_command() {
+            self.in_step = true;
+            return Ok(String::new());
+        }
+        let may_be_identity = is_stop && self.markers.owed == 0;
+        self.next_reply(sent, true, timeout_ms, |_| may_be_identity)
+            .await
     }
 
+    /// A reply that looks like the identity is skipped as a late one, unless it `is_own`.
     async fn next_reply(
         &mut self,
         sent: &str,
         may_be_blank: bool,
         timeout_ms: u32,
-    ) -> Result<String, String> {
+        is_own: impl Fn(&str) -> bool,
+    ) -> Result<String, Fault> {
         let deadline = Instant::now() + millis(timeout_ms);
-        let mut echo_due = self.settings.echo;
+        let mut echo_due = self.settings.echoes_text();
         self.is_awaiting = true;
-        while let Some(frame) = self.frame(deadline).await? {
-            let mut reply = frame.as_str();
+        while let Some(mut heard) = self.frame(deadline).await.map_err(Fault::Unanswered)? {
             if echo_due {
-                let Some((_, rest)) = reply.split_once(trimmed(sent)) else {
+                let Some((_, rest)) = heard.text.split_once(trimmed(&with_bytes(sent))) else {
                     continue;
                 };
-                (reply, echo_due) = (trimmed(rest), false);
+                (heard.text, echo_due) = (trimmed(rest).into(), false);
+            }
+            if heard.damage.is_some() {
+                // The damage may have made two lines of one, so the line stays out of step.
+                self.is_awaiting = false;
+                return undamaged(sent, heard);
             }
             let is_marker = (self.settings.identity.as_ref())
-                .is_some_and(|id| sent != id.query && reply.contains(&id.contains));
-            if !is_marker && (may_be_blank || !reply.is_empty()) {
-                (self.in_step, self.is_awaiting) = (true, false);
-                self.markers = Markers::default();
-                self.echo.note_reply();
-                return Ok(reply.into());
+                .is_some_and(|identity| identity.is_in(&heard.text) && !is_own(&heard.text));
+            if !is_marker && (may_be_blank || !heard.text.is_empty()) {
+                self.note_reply();
+                return Ok(heard.text);
             }
         }
+        Err(self.give_up(sent, timeout_ms))
+    }
+
+    fn note_reply(&mut self) {
+        (self.in_step, self.is_awaiting) = (true, false);
+        self.expecting = Expecting::Acknowledgement;
+        self.markers = Markers::default();
+        self.echo.note_reply();
+    }
+
+    fn give_up(&mut self, sent: &str, timeout_ms: u32) -> Fault {
         self.asked_at = Instant::now();
-        Err(self.silence(sent, timeout_ms))
+        Fault::Unanswered(self.silence(sent, timeout_ms))
+    }
+
+    async fn ask_identity(&mut self, identity: &Identity) -> Result<(), String> {
+        if !self.is_awake {
+            for step in &self.settings.clone().wake {
+                self.pause().await;
+                self.send_command(&step.constant()?.to, None).await?;
+                sleep(millis(step.wait_ms.unwrap_or(0))).await;
+            }
+            self.is_awake = true;
+        }
+        self.pause().await;
+        self.silent_since.get_or_insert_with(Instant::now);
+        self.markers.owed = self.markers.owed.saturating_add(1);
+        self.write(&with_bytes(&identity.query), false).await?;
+        self.expecting = Expecting::Answer;
+        Ok(())
+    }
+
+    /// Whether the identity has been asked just once on this connection, and not given. Many
+    /// instruments lose the first line after their port is opened.
+    fn may_have_lost_first_line(&self) -> bool {
+        self.stage != Stage::Identified && self.markers.owed == 1
     }
 
     /// Gets in step. Returns the last thing that the instrument said before its identity.
-    async fn identify(&mut self, identity: &Identity) -> Result<String, String> {
+    async fn identify(&mut self, identity: &Identity, timeout_ms: u32) -> Result<Heard, String> {
         // Each caller may give up before its own timeout. So silence is counted across callers, or
         // a dead connection would stay open for good.
-        let time_limit = millis(self.settings.timeout_ms);
-        if self.is_tcp()
-            && self
-                .silent_since
-                .is_some_and(|at| at.elapsed() > time_limit)
-        {
-            return Err(self.unidentified(identity, ""));
+        let time_limit = millis(timeout_ms);
+        let is_overdue = self
+            .silent_since
+            .is_some_and(|at| at.elapsed() > time_limit);
+        if self.link.is_tcp() && is_overdue && !self.may_have_lost_first_line() {
+            return Err(self.unidentified(identity, "", timeout_ms));
         }
         if self.markers.confirmed_at.is_none() {
-            self.pause().await;
-            self.silent_since.get_or_insert_with(Instant::now);
-            self.markers.owed = self.markers.owed.saturating_add(1);
-            self.write(&identity.query, false).await?;
+            self.ask_identity(identity).await?;
         }
-        let deadline = self.deadline();
-        let mut said = String::new();
+        let mut deadline = match self.may_have_lost_first_line() {
+            true => Instant::now() + time_limit / 2,
+            false => Instant::now() + time_limit,
+        };
+        let mut said = Heard::default();
         loop {
             match self
                 .frame(self.markers.confirmed_at.unwrap_or(deadline))
                 .await?
             {
-                Some(frame) if frame.contains(&identity.contains) => {
+                Some(heard) if heard.damage.is_none() && identity.is_in(&heard.text) => {
                     self.stage = Stage::Identified;
                     self.markers.owed = self.markers.owed.saturating_sub(1);
                     if self.markers.early == 0 {
                         break;
                     }
                     self.markers.early -= 1;
-                    self.markers.confirmed_at = Some(self.deadline());
+                    self.markers.confirmed_at = Some(Instant::now() + time_limit);
                 }
-                Some(frame) if frame.is_empty() || frame == identity.query => {}
-                Some(frame) => said = frame,
+                Some(heard) if heard.text.is_empty() || heard.text == identity.query => {}
+                Some(heard) => said = heard,
                 None if self.markers.confirmed_at.is_some() => {
                     self.markers = Markers::default();
                     break;
                 }
-                None => return Err(self.unidentified(identity, &said)),
+                None if self.may_have_lost_first_line() => {
+                    self.is_awake = false;
+                    self.ask_identity(identity).await?;
+                    deadline = Instant::now() + time_limit;
+                }
+                None => return Err(self.unidentified(identity, &said.text, timeout_ms)),
             }
         }
         self.markers.confirmed_at = None;
@@ -297,19 +443,22 @@ impl Exchange {
         Ok(said)
     }
 
-    fn unidentified(&mut self, identity: &Identity, said: &str) -> String {
+    fn unidentified(&mut self, identity: &Identity, said: &str, waited_ms: u32) -> String {
         let is_other_instrument = self.stage != Stage::Identified && !said.is_empty();
         // A serial port stays open, because opening it resets some boards.
-        self.broken = is_other_instrument || self.is_tcp();
-        port::discard_unsent(&self.port);
+        self.broken = is_other_instrument || self.link.is_tcp();
+        self.link.discard_unsent();
+        // It may have been switched off, and then it has forgotten what it was told.
+        (self.is_awake, self.is_set_up) = (false, false);
         if !is_other_instrument {
-            return self.silence(&identity.query, self.settings.timeout_ms);
+            return self.silence(&identity.query, waited_ms);
         }
+        let wanted = Vec::from_iter(identity.contains.iter().map(|part| quote(part)));
         format!(
             "answered {} with {}, which lacks {}: it is not the instrument of this profile",
             quote(&identity.query),
             quote(said),
-            quote(&identity.contains),
+            wanted.join(" or "),
         )
     }
 
@@ -317,17 +466,26 @@ impl Exchange {
     async fn await_quiet(&mut self) -> Result<(), String> {
         let quiet = millis(self.settings.timeout_ms);
         let give_up = Instant::now() + 2 * quiet;
+        let mut noise_at = self.heard_at;
         loop {
             let is_echoing = self.echo.strip(&mut self.inbox);
-            // A prompt may be blank, and the whole reply.
-            let may_be_prompt = self.settings.prompt.is_some() && !self.inbox.is_empty();
-            self.is_awaiting &= is_echoing || self.is_inbox_blank() && !may_be_prompt;
-            if !is_echoing {
-                self.inbox.clear();
+            self.skip_unasked();
+            let may_be_unasked =
+                self.settings.skips_lines() && self.framing.find_end(&self.inbox, 0).is_none();
+            if !may_be_unasked {
+                // A prompt may be blank, and the whole reply.
+                let may_be_prompt = !self.settings.prompt.is_empty() && !self.inbox.is_empty();
+                self.is_awaiting &= is_echoing || self.is_inbox_blank() && !may_be_prompt;
+                if !is_echoing {
+                    self.inbox.clear();
+                }
+                noise_at = self.heard_at;
             }
-            let quiet_at = self.asked_at.max(self.heard_at) + quiet;
+            let quiet_at = self.asked_at.max(noise_at) + quiet;
             if quiet_at > give_up {
-                return Err("keeps talking unasked".into());
+                return Err(
+                    "keeps talking unasked; list such lines in the profile's `unasked`".into(),
+                );
             }
             match timeout_at(quiet_at, poll_fn(|cx| self.poll_receive(cx))).await {
                 Ok(received) => received?,
@@ -335,10 +493,11 @@ impl Exchange {
             }
         }
         self.inbox.clear();
+        self.is_set_up &= !self.is_awaiting;
         self.is_overdue |= std::mem::take(&mut self.is_awaiting);
         // Reconnecting discards a reply that comes later still, and shows whether the peer has
         // gone.
-        if self.is_tcp() {
+        if self.link.is_tcp() {
             self.broken = true;
             return Err("needs a new connection".into());
         }
@@ -346,98 +505,10 @@ impl Exchange {
         Ok(())
     }
 
-    async fn write(&mut self, command: &str, echo_could_answer: bool) -> Result<(), String> {
-        let line = format!("{command}{}", self.settings.send_terminator);
-        // Echoes are expected only of lines that end in a control character. Otherwise a reply that
-        // begins like its query would look like one.
-        if !self.settings.echo && line.ends_with(char::is_control) {
-            self.echo.expect(&line, echo_could_answer);
-        }
-        self.in_step = false;
-        // If this write is cut short, the port stays broken, so that the next command cannot
-        // complete half of this one.
-        self.broken = true;
-        self.tap.sent(&line);
-        let time_limit = millis(self.settings.timeout_ms);
-        match timeout(time_limit, self.port.write_all(line.as_bytes())).await {
-            Ok(Ok(())) => self.broken = false,
-            Ok(Err(error)) => return Err(format!("was disconnected: {error}")),
-            Err(_) => return Err("takes no more data".into()),
-        }
-        self.asked_at = Instant::now();
-        self.gap = millis(self.settings.min_gap_ms);
-        Ok(())
-    }
-
-    /// The next reply, trimmed; None if it is not complete by the deadline.
-    async fn frame(&mut self, deadline: Instant) -> Result<Option<String>, String> {
-        loop {
-            if !self.echo.strip(&mut self.inbox)
-                && let Some(end) = self.settings.reply_end().map(str::as_bytes)
-                && let Some(at) = self.inbox.windows(end.len()).position(|bytes| bytes == end)
-            {
-                return Ok(Some(self.cut(at, end.len())));
-            }
-            let idle_at = (self.settings.idle_gap_ms)
-                .map(|gap| self.heard_at + millis(gap))
-                .filter(|idle_at| !self.inbox.is_empty() && *idle_at <= deadline);
-            let receive = poll_fn(|cx| self.poll_receive(cx));
-            match timeout_at(idle_at.unwrap_or(deadline), receive).await {
-                Ok(received) => received?,
-                Err(_) => return Ok(idle_at.map(|_| self.cut(self.inbox.len(), 0))),
-            }
-        }
-    }
-
-    fn cut(&mut self, length: usize, end_length: usize) -> String {
-        let frame = trimmed(&String::from_utf8_lossy(&self.inbox[..length])).to_owned();
-        self.inbox.drain(..length + end_length);
-        frame
-    }
-
-    /// Takes in what has arrived, without waiting for more.
-    async fn take_arrivals(&mut self) -> Result<(), String> {
-        poll_fn(|cx| {
-            while self.poll_receive(cx)?.is_ready() {}
-            Poll::Ready(Ok(()))
-        })
-        .await
-    }
-
-    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
-        let mut chunk = [0; 1024];
-        let mut chunk = ReadBuf::new(&mut chunk);
-        let trouble = match ready!(Pin::new(&mut self.port).poll_read(cx, &mut chunk)) {
-            Err(error) => format!("was disconnected: {error}"),
-            Ok(()) if chunk.filled().is_empty() => "was disconnected".into(),
-            Ok(()) if self.inbox.len() >= MAX_REPLY_BYTES => "sent a reply of over 64 KiB".into(),
-            Ok(()) => {
-                self.tap.received(chunk.filled());
-                self.inbox.extend(chunk.filled());
-                (self.heard_at, self.silent_since) = (Instant::now(), None);
-                return Poll::Ready(Ok(()));
-            }
-        };
-        self.broken = true;
-        Poll::Ready(Err(trouble))
-    }
-
-    fn is_inbox_blank(&self) -> bool {
-        trimmed(&String::from_utf8_lossy(&self.inbox)).is_empty()
-    }
-
-    fn is_tcp(&self) -> bool {
-        matches!(self.port, Port::Left(_))
-    }
-
-    fn deadline(&self) -> Instant {
-        Instant::now() + millis(self.settings.timeout_ms)
-    }
-
     fn silence(&self, sent: &str, waited: u32) -> String {
         let sent = quote(sent);
-        let heard = String::from_utf8_lossy(&self.inbox);
-        if trimmed(&heard).is_empty() {
+        let heard = self.framing.untrimmed(&self.inbox);
+        if self.is_inbox_blank() {
             return format!("did not answer {sent} within {waited} ms");
         }
         format!(
@@ -446,4 +517,14 @@ impl Exchange {
             quote(&heard)
         )
     }
+}
+
+fn undamaged(sent: &str, heard: Heard) -> Result<String, Fault> {
+    let Some(damage) = heard.damage else {
+        return Ok(heard.text);
+    };
+    let (sent, text) = (quote(sent), quote(&heard.text));
+    Err(Fault::Garbled(format!(
+        "answered {sent} with {text}, which has {damage}"
+    )))
 }

@@ -1,18 +1,27 @@
-//! A profile's `[text]`, and the mistakes that can be made in it.
+//! A profile's `[text]`.
+
+mod check;
 
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::checksum::Checksum;
 use super::terminal::Terminal;
 use crate::Site;
+use crate::wire::MAX_WAIT_MS;
 use crate::wire::{
-    self, CheckResult, Format, Message, Outgoing, Pattern, Protocol, Transport, TransportNeeds,
+    self, CheckResult, Field, Format, Message, Outgoing, Pattern, Protocol, Template,
 };
-use crate::wire::{MAX_WAIT_MS, require, require_ms};
+use crate::wire::{
+    BRIEF_WAIT_MS, Transport, TransportNeeds, from_latin1, one_or_more, one_or_more_schema,
+};
 
-const MAX_END_BYTES: usize = 32;
+/// The placeholders of a frame.
+pub const TEXT: &str = "text";
+pub const ADDRESS: &str = "address";
+pub const CHECKSUM: &str = "checksum";
 
 /// A profile's `[text]`: how the instrument talks.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -20,8 +29,22 @@ const MAX_END_BYTES: usize = 32;
 #[schemars(rename = "TextSettings")]
 pub struct Settings {
     pub send_terminator: String,
-    pub reply_terminator: Option<String>,
-    pub prompt: Option<String>,
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<String>")]
+    pub reply_terminator: Vec<String>,
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<String>")]
+    pub prompt: Vec<String>,
+    /// The prompt stays at the end of each reply, because it says something.
+    pub keep_prompt: bool,
+    pub reply_length: Option<ReplyLength>,
+    pub encoding: Encoding,
+    /// What stands around each command, with `{text}` for the command.
+    pub send_frame: Option<Template>,
+    pub reply_frame: Option<Template>,
+    pub checksum: Option<Checksum>,
+    /// What `{address}` in a frame stands for, unless the device's address says otherwise.
+    pub address: Option<String>,
     pub idle_gap_ms: Option<u32>,
     pub echo: bool,
     #[schemars(range(min = 1))]
@@ -29,7 +52,14 @@ pub struct Settings {
     pub min_gap_ms: u32,
     pub gap_after_set_ms: u32,
     pub startup_ms: u32,
+    /// Commands without which the instrument would not answer the identity query.
+    pub wake: Vec<Message>,
     pub identity: Option<Identity>,
+    /// Commands that set the instrument up, once its identity is known.
+    pub on_connect: Vec<Message>,
+    pub fetch: Option<Fetch>,
+    /// Lines that the instrument sends by itself, and that are skipped.
+    pub unasked: Vec<Pattern>,
     /// Replies by which the instrument says that it failed.
     pub errors: Vec<Pattern>,
     /// Replies by which it says that it is occupied, and did nothing.
@@ -38,7 +68,44 @@ pub struct Settings {
     pub no_value: Vec<Pattern>,
     /// The query that takes one entry from SCPI's error queue.
     pub error_queue: Option<String>,
+    /// Its answer when the queue is empty, if that has no code 0.
+    pub no_error: Option<Pattern>,
     pub complete: Option<Completion>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Encoding {
+    #[default]
+    Utf8,
+    Latin1,
+    /// Each byte is one character, and blanks are data.
+    Binary,
+}
+
+/// How many bytes a reply has.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "a number of bytes, or `{ at = 2, plus = 4 }`"
+)]
+pub enum ReplyLength {
+    Fixed(u16),
+    /// The byte `at`, counted from 0, holds a number, and the reply is longer than that by `plus`.
+    Counted {
+        at: u8,
+        plus: u8,
+    },
+}
+
+/// The instrument answers a query with `after`, and gives the value only when it is sent `send`.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Fetch {
+    pub after: Pattern,
+    /// It goes out as it is, with no frame and no terminator.
+    pub send: String,
 }
 
 /// A query that is answered with 1 once the commands before it have been carried out.
@@ -57,15 +124,36 @@ pub struct Completion {
 #[schemars(rename = "TextIdentity")]
 pub struct Identity {
     pub query: String,
-    pub contains: String,
+    /// The answer has this in it, or one of these.
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<String>")]
+    pub contains: Vec<String>,
+}
+
+impl Identity {
+    pub fn is_in(&self, reply: &str) -> bool {
+        self.contains.iter().any(|part| reply.contains(part))
+    }
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
             send_terminator: "\n".into(),
-            reply_terminator: None,
-            prompt: None,
+            reply_terminator: Vec::new(),
+            prompt: Vec::new(),
+            keep_prompt: false,
+            reply_length: None,
+            encoding: Encoding::default(),
+            send_frame: None,
+            reply_frame: None,
+            checksum: None,
+            address: None,
+            wake: Vec::new(),
+            on_connect: Vec::new(),
+            fetch: None,
+            unasked: Vec::new(),
+            no_error: None,
             idle_gap_ms: None,
             echo: false,
             timeout_ms: wire::default_timeout_ms(),
@@ -83,12 +171,65 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// What ends a reply, unless a pause does.
-    pub(super) fn reply_end(&self) -> Option<&str> {
-        let declared = self.prompt.as_deref().or(self.reply_terminator.as_deref());
-        self.idle_gap_ms
-            .is_none()
-            .then_some(declared.unwrap_or("\n"))
+    /// What may end a reply, unless a pause or its length does.
+    pub(super) fn reply_ends(&self) -> Vec<&str> {
+        let declared = match self.prompt.is_empty() {
+            true => &self.reply_terminator,
+            false => &self.prompt,
+        };
+        match declared.is_empty() && self.idle_gap_ms.is_none() && self.reply_length.is_none() {
+            true => vec!["\n"],
+            false => declared.iter().map(String::as_str).collect(),
+        }
+    }
+
+    pub(super) fn is_binary(&self) -> bool {
+        self.encoding == Encoding::Binary
+    }
+
+    /// The checks have ruled out a character that the encoding lacks.
+    pub(super) fn bytes(&self, text: &str) -> Vec<u8> {
+        let bytes = from_latin1(text).filter(|_| self.encoding != Encoding::Utf8);
+        bytes.unwrap_or_else(|| text.into())
+    }
+
+    pub(super) fn replies_have(&self, placeholder: &str) -> bool {
+        (self.reply_frame.iter().flat_map(Template::placeholders)).any(|name| name == placeholder)
+    }
+
+    pub(super) fn is_refusal(&self, reply: &str) -> bool {
+        self.errors
+            .iter()
+            .chain(&self.busy)
+            .any(|it| it.matches(reply))
+    }
+
+    pub(super) fn means_no_value(&self, reply: &str) -> bool {
+        self.no_value.iter().any(|it| it.matches(reply))
+    }
+
+    /// Whether some lines on the port are no replies of this instrument.
+    pub(super) fn skips_lines(&self) -> bool {
+        !self.unasked.is_empty() || self.replies_have(ADDRESS)
+    }
+
+    /// Whether a declared echo is looked for in the text of a reply. That of a frame or of binary
+    /// data is taken out byte for byte, like an adapter's.
+    pub(super) fn echoes_text(&self) -> bool {
+        self.echo && self.send_frame.is_none() && !self.is_binary()
+    }
+
+    /// An undeclared echo is expected only of a line that ends in a control character. Otherwise a
+    /// reply that begins like its query would look like one.
+    pub(super) fn may_echo_bytes(&self, line: &[u8]) -> bool {
+        match self.echo {
+            true => !self.echoes_text(),
+            false => !self.is_binary() && line.last().is_some_and(u8::is_ascii_control),
+        }
+    }
+
+    pub(super) fn answers_every_command(&self) -> bool {
+        !self.prompt.is_empty() || self.echoes_text()
     }
 
     /// Whether the echo of `command` would pass for what the instrument answers to it.
@@ -96,62 +237,15 @@ impl Settings {
         let line = format!("{command}{}", self.send_terminator);
         match ack {
             Some(ack) => !ack.is_more_than_an_echo_of(command),
-            None => (self.prompt.as_ref()).is_some_and(|prompt| line.contains(prompt)),
+            None => self.prompt.iter().any(|prompt| line.contains(prompt)),
         }
     }
 
     /// Whether the instrument could take `command` for more than one.
     fn splits(&self, command: &str) -> bool {
         let end = &self.send_terminator;
-        command.contains(['\r', '\n']) || !end.is_empty() && command.contains(end)
-    }
-
-    fn one_command(&self, command: &str) -> Result<(), String> {
-        let is_foreign = |c: &char| !c.is_ascii() && !c.is_alphanumeric() && *c != '°';
-        if let Some(c) = command.chars().find(is_foreign) {
-            let code = u32::from(c);
-            return Err(format!(
-                "`{c}` (U+{code:04X}) only looks like a plain character; type it again"
-            ));
-        }
-        if command.trim().is_empty() || self.splits(command) {
-            return Err("write one command, without its terminator".into());
-        }
-        Ok(())
-    }
-
-    fn check_ends(&self) -> CheckResult {
-        for (key, end, least) in [
-            ("send_terminator", Some(&self.send_terminator), 0),
-            ("reply_terminator", self.reply_terminator.as_ref(), 1),
-            ("prompt", self.prompt.as_ref(), 1),
-        ] {
-            let Some(end) = end else { continue };
-            let message = format!("write {least} to {MAX_END_BYTES} characters");
-            require(
-                (least..=MAX_END_BYTES).contains(&end.len()),
-                &[key],
-                message,
-            )?;
-            require(
-                !end.contains("\\r") && !end.contains("\\n"),
-                &[key],
-                "this is a backslash and a letter; write \"\\r\" or \"\\n\" in double quotes",
-            )?;
-        }
-        let Some(gap) = self.idle_gap_ms else {
-            return Ok(());
-        };
-        require(
-            self.prompt.is_none() && self.reply_terminator.is_none(),
-            &["idle_gap_ms"],
-            "a reply ends either in a pause, or in `reply_terminator` or `prompt`; remove one",
-        )?;
-        require(
-            gap < self.timeout_ms,
-            &["idle_gap_ms"],
-            "write less than `timeout_ms`",
-        )
+        !self.is_binary() && command.contains(['\r', '\n'])
+            || !end.is_empty() && command.contains(end)
     }
 }
 
@@ -161,49 +255,35 @@ impl Protocol for Settings {
     }
 
     fn keys(&self) -> &'static [&'static str] {
-        &["reply", "pointer", "ack", "block", "as"]
+        &["reply", "pointer", "ack", "block", "as", "before", "binary"]
     }
 
     fn check(&self) -> CheckResult {
-        for (key, ms, least) in [
-            ("timeout_ms", self.timeout_ms, 1),
-            ("idle_gap_ms", self.idle_gap_ms.unwrap_or(1), 1),
-            ("min_gap_ms", self.min_gap_ms, 0),
-            ("gap_after_set_ms", self.gap_after_set_ms, 0),
-            ("startup_ms", self.startup_ms, 0),
-            (
-                "complete",
-                self.complete.as_ref().map_or(1, |it| it.timeout_ms),
-                1,
-            ),
-        ] {
-            require_ms(ms, key, least..=MAX_WAIT_MS)?;
-        }
+        self.check_waits()?;
         self.check_ends()?;
-        for (key, query) in [
-            ("identity", self.identity.as_ref().map(|it| &it.query)),
-            ("error_queue", self.error_queue.as_ref()),
-            ("complete", self.complete.as_ref().map(|it| &it.query)),
-        ] {
-            let checked = query.map_or(Ok(()), |query| self.one_command(query));
-            checked.map_err(|why| (vec![key, "query"], why))?;
-        }
-        let marks_its_place = |Identity { query, contains }: &Identity| {
-            contains.trim().len() >= 3 && contains.trim() == contains && !query.contains(contains)
-        };
-        require(
-            self.identity.iter().all(marks_its_place),
-            &["identity", "contains"],
-            "write at least 3 characters, without spaces around them, that are in the \
-             instrument's answer to this query, in no other answer, and not in the query itself",
-        )
+        self.check_frames()?;
+        self.check_own_commands()
+    }
+
+    fn check_field(&self, field: &Field) -> Result<(), String> {
+        let message = "raw bytes would be taken for text; add `encoding = \"binary\"` to `[text]`, \
+                       or `wire.hex = true` if they come as hexadecimal digits";
+        let is_raw = field.binary.is_some() && !field.hex && !field.is_binary();
+        (!is_raw || self.is_binary())
+            .then_some(())
+            .ok_or(message.into())
     }
 
     fn check_query(&self, query: &str, format: Option<Format>) -> Result<(), String> {
         if format.is_some_and(|format| format != Format::Hex16) {
-            return Err("text has no types; remove `wire.as`, unless it is \"hex16\"".into());
+            return Err(
+                "text has no types; remove `wire.as`, or write `wire.binary` for raw bytes".into(),
+            );
         }
-        self.one_command(query)
+        match query.is_empty() && self.send_frame.is_some() {
+            true => Ok(()),
+            false => self.one_command(query),
+        }
     }
 
     fn check_message(&self, message: &Message) -> Result<(), String> {
@@ -212,10 +292,16 @@ impl Protocol for Settings {
                 "write the command as one text, with `{value}` where the value goes".into(),
             );
         }
+        if message.wait_ms > Some(MAX_WAIT_MS) {
+            return Err(format!("write a `wait_ms` of up to {MAX_WAIT_MS}"));
+        }
         self.one_command(&message.to.written)
     }
 
     fn check_order(&self, order: &Outgoing) -> Result<(), String> {
+        if self.encoding != Encoding::Utf8 && from_latin1(&order.to).is_none() {
+            return Err("the command has a character that does not fit in one byte".into());
+        }
         let message = "the input would put the instrument's terminator inside a command";
         (!self.splits(&order.to))
             .then_some(())
@@ -229,7 +315,7 @@ impl Protocol for Settings {
 
     fn is_answered(&self, command: &str, ack: Option<&Pattern>) -> bool {
         let is_followed_up = self.error_queue.is_some() || ack.is_none() && self.complete.is_some();
-        let has_reply = ack.is_some() || self.prompt.is_some() || self.identity.is_some();
+        let has_reply = ack.is_some() || !self.prompt.is_empty() || self.identity.is_some();
         is_followed_up || has_reply && !self.echo_could_answer(command, ack)
     }
 
@@ -242,24 +328,28 @@ impl Protocol for Settings {
         };
         let per_query = u64::from(self.min_gap_ms) + u64::from(self.idle_gap_ms.unwrap_or(0));
         let per_command = 1 + 2 * usize::from(self.error_queue.is_some());
+        let setup = self.wake.iter().chain(&self.on_connect);
+        let for_setup: u64 = setup
+            .map(|it| after_set + u64::from(it.wait_ms.unwrap_or(0)))
+            .sum();
+        // Another unit may have the port, and after it the line must fall silent.
+        let for_others = match (&self.address, self.replies_have(ADDRESS)) {
+            (None, _) => 0,
+            (Some(_), true) => 4 * BRIEF_WAIT_MS,
+            (Some(_), false) => 2 * BRIEF_WAIT_MS + self.timeout_ms,
+        };
         (2 * commands as u64 + 1) * after_set
             + (queries + commands * per_command + 1) as u64 * per_query
             + for_quiet
+            + for_setup
+            + u64::from(for_others)
     }
 
     fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
-        Ok(Box::new(Terminal {
-            address: site.stream()?,
-            serial: needs.serial,
-            settings: Arc::new(self.clone()),
-            tap: site.tap.clone(),
-            exchange: None,
-            openings: 0,
-            has_event_register: None,
-            kept_events: 0,
-            has_safe_values: needs.has_safe_values,
-            is_stop: false,
-            is_reply_owed: false,
-        }))
+        Ok(Box::new(Terminal::new(
+            Arc::new(self.clone()),
+            site,
+            needs,
+        )?))
     }
 }

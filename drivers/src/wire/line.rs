@@ -34,6 +34,8 @@ pub struct Line {
     identified: Option<u64>,
     /// The identity must be asked for again, though the connection has not changed.
     is_identity_due: bool,
+    /// The latest request got an answer, if only a refusal or nonsense.
+    was_answered: bool,
     /// It lasts until a request gets out, so that the pause grows.
     failure: Option<Failure>,
     backoff: Backoff,
@@ -65,6 +67,7 @@ impl Line {
             identity,
             identified: None,
             is_identity_due: false,
+            was_answered: false,
             failure: None,
             backoff: Backoff::random(FIRST_RETRY, SLOWEST_RETRY),
         }
@@ -180,6 +183,7 @@ impl Line {
     /// Records how a request ended. If its future is dropped this never runs, so the identity stays
     /// due.
     fn note(&mut self, reply: &Result<Reply, Fault>, was_identity_due: bool) {
+        self.was_answered = !matches!(reply, Err(Fault::Unsent(_) | Fault::Unanswered(_)));
         if !matches!(reply, Err(Fault::Unanswered(_))) {
             self.is_identity_due = was_identity_due;
         }
@@ -270,7 +274,14 @@ impl Line {
     }
 
     /// Sends the stop's commands. No back-off and no refusal of one holds the others back.
-    pub async fn stop(&mut self, orders: &[Outgoing<'_>]) -> Result<(), DriverError> {
+    ///
+    /// With `has_safe_values`, any answer will do: an idle pump may refuse to stop, and the safe
+    /// values then show whether it has.
+    pub async fn stop(
+        &mut self,
+        orders: &[Outgoing<'_>],
+        has_safe_values: bool,
+    ) -> Result<(), DriverError> {
         self.transport.set_stop_mode(true);
         self.failure = None;
         let skip_identity = self.stop_may_skip_identity().await;
@@ -286,7 +297,12 @@ impl Line {
             // Something may have been sent, so silence no longer means that nothing happened.
             (self.prepare_write(skip_identity).await)
                 .map_err(|error| DriverError::Unknown(error.to_string()))?;
-            stopped = stopped.and(self.send(order).await.map(drop));
+            match self.send(order).await {
+                Err(error) if has_safe_values && self.was_answered => {
+                    tracing::info!(%error, "the safe values will show whether the stop worked");
+                }
+                sent => stopped = stopped.and(sent.map(drop)),
+            }
         }
         stopped
     }

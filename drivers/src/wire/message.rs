@@ -27,7 +27,7 @@ pub struct Message {
     pub formats: Vec<Format>,
     /// The reply to this command, where it differs from that to its neighbours.
     pub ack: Option<Pattern>,
-    /// How long the instrument needs after this command. A stop does not wait for it.
+    /// How long the instrument needs after this command. A stop interrupts that wait.
     pub wait_ms: Option<u32>,
 }
 

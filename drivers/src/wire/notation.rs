@@ -12,7 +12,7 @@ pub const SERIAL: &str = "#";
 const MAX_CHARS: usize = 512;
 
 #[derive(Clone, Debug)]
-pub(super) enum Piece {
+pub enum Piece {
     Text(String),
     /// What `{hex 02 0A}` stands for: one character for each byte.
     Bytes(String),
@@ -120,6 +120,22 @@ impl Template {
             Piece::Text(_) | Piece::Bytes(_) => None,
             Piece::Placeholder(name) => Some(name.as_str()),
         })
+    }
+
+    pub fn pieces(&self) -> &[Piece] {
+        &self.pieces
+    }
+
+    /// What stands before this placeholder, and what after it.
+    pub fn around(&self, placeholder: &str) -> Option<(Self, Self)> {
+        let is_it =
+            |piece: &Piece| matches!(piece, Piece::Placeholder(name) if name == placeholder);
+        let at = self.pieces.iter().position(is_it)?;
+        let part = |pieces: &[Piece]| Self {
+            written: String::new(),
+            pieces: pieces.into(),
+        };
+        Some((part(&self.pieces[..at]), part(&self.pieces[at + 1..])))
     }
 
     /// The placeholder that is the whole of it.

@@ -184,6 +184,13 @@ fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &KeyPath) 
     place.at(key).require(!is_given || is_offered, message)
 }
 
+fn all_offered(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
+    given(field).try_for_each(|key| offered(protocol, key, true, place))?;
+    protocol
+        .check_field(field)
+        .map_err(|why| place.mistake(why))
+}
+
 /// Refuses a key that would silently do nothing on `what`.
 fn only(field: &Field, allowed: impl Fn(&str) -> bool, what: &str, place: &KeyPath) -> Checked {
     given(field).try_for_each(|key| {
@@ -251,7 +258,7 @@ pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &K
             || spelling::BOTH_WAYS.contains(&key)
     };
     only(shape.wire, is_allowed, "an input", place)?;
-    given(shape.wire).try_for_each(|key| offered(protocol, key, true, place))?;
+    all_offered(protocol, shape.wire, place)?;
     (sent.iter())
         .try_for_each(|it| no_free_text_in_target(protocol, shape, shape.name, it, place))?;
     spelling(shape, place)
@@ -305,7 +312,7 @@ fn query(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
 }
 
 fn reply(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
-    given(field).try_for_each(|key| offered(protocol, key, true, place))?;
+    all_offered(protocol, field, place)?;
     place.at("pointer").require(
         field
             .pointer

@@ -1,59 +1,115 @@
 //! IEEE 488.2 blocks of definite length: `#`, one digit, that many digits of length, the bytes.
 
-use std::future::poll_fn;
+use tokio::time::Instant;
 
-use tokio::time::{Instant, timeout_at};
+use super::{Exchange, Expecting};
+use crate::wire::{BLOCK_MARK, Fault, MAX_BLOCK_BYTES, Reply, millis, quote};
 
-use super::{Exchange, Markers};
-use crate::wire::{MAX_BLOCK_BYTES, quote};
-
-/// Room for an echo of the query, or its header, before the block's own.
-const MAX_LEAD_BYTES: usize = 1024;
+const MAX_BLOCKS: usize = 64;
 
 impl Exchange {
+    /// Asks for a reply that has blocks in it. Its text has [`BLOCK_MARK`] in place of each.
     /// The timeout is for each piece, so a long block may take its time on a slow line.
-    pub async fn block(&mut self, query: &str) -> Result<Vec<u8>, String> {
-        self.send_query(query).await?;
-        let length = loop {
-            if let Some((start, length)) = self.header(query)? {
-                self.inbox.drain(..start);
-                break length;
+    pub async fn blocks(&mut self, query: &str, timeout_ms: u32) -> Result<Reply, Fault> {
+        self.send_query(query).await.map_err(Fault::Unanswered)?;
+        self.expecting = Expecting::Blocks;
+        let (mut text, mut blocks) = (String::new(), Vec::<Vec<u8>>::new());
+        // The latest line that came ahead of any block, such as an echo.
+        let mut lead = String::new();
+        let mut deadline = Instant::now() + millis(timeout_ms);
+        loop {
+            let is_echoing = blocks.is_empty() && self.echo.strip(&mut self.inbox);
+            let end = self
+                .framing
+                .find_end(&self.inbox, 0)
+                .filter(|_| !is_echoing);
+            let line = &self.inbox[..end.as_ref().map_or(self.inbox.len(), |end| end.length)];
+            let mark = memchr::memchr(b'#', line).filter(|_| !is_echoing);
+            if let Some(mark) = mark {
+                if let Some((start, length)) = self.header(query, mark, &blocks)? {
+                    text += &self.between_blocks(&self.inbox[..mark]);
+                    text.push(BLOCK_MARK);
+                    self.inbox.drain(..start);
+                    blocks.push(self.block(query, length, timeout_ms).await?);
+                    deadline = Instant::now() + millis(timeout_ms);
+                    continue;
+                }
+            } else if let Some(end) = end {
+                if !blocks.is_empty() {
+                    text += &self.between_blocks(&self.inbox[..end.at]);
+                    self.inbox.drain(..end.length);
+                    break;
+                }
+                lead = self.cut(&end).map(|heard| heard.text).unwrap_or(lead);
+                if self.settings.is_refusal(&lead) || self.settings.means_no_value(&lead) {
+                    text = lead;
+                    break;
+                }
+                continue;
             }
-            self.more(query).await?;
-        };
+            let idle_gap = self.settings.idle_gap_ms.filter(|_| !blocks.is_empty());
+            let idle_at = idle_gap.map(|gap| self.heard_at + millis(gap));
+            let received = self.receive(idle_at.unwrap_or(deadline)).await;
+            match received.map_err(Fault::Unanswered)? {
+                true => {}
+                false if idle_at.is_some() => {
+                    let rest = std::mem::take(&mut self.inbox);
+                    text += &self.between_blocks(&rest);
+                    break;
+                }
+                false if blocks.is_empty() && !lead.is_empty() && lead != query => {
+                    return Err(no_block(query, &lead));
+                }
+                false => return Err(self.give_up(query, timeout_ms)),
+            }
+        }
+        let rest = std::mem::take(&mut self.inbox);
+        self.framing.take_in(&mut self.inbox, &rest);
+        self.note_reply();
+        Ok(Reply {
+            blocks,
+            ..text.trim().to_owned().into()
+        })
+    }
+
+    fn between_blocks(&self, bytes: &[u8]) -> String {
+        let mut kept = Vec::new();
+        self.framing.take_in(&mut kept, bytes);
+        self.framing.untrimmed(&kept).replace(BLOCK_MARK, "?")
+    }
+
+    async fn block(
+        &mut self,
+        query: &str,
+        length: usize,
+        timeout_ms: u32,
+    ) -> Result<Vec<u8>, Fault> {
         let mut block = Vec::new();
         loop {
             let part = self.inbox.len().min(length - block.len());
             block.extend(self.inbox.drain(..part));
             if block.len() == length {
-                break;
+                return Ok(block);
             }
-            self.more(query).await?;
+            let received = self.receive(Instant::now() + millis(timeout_ms)).await;
+            if !received.map_err(Fault::Unanswered)? {
+                self.asked_at = Instant::now();
+                let (query, came) = (quote(query), block.len());
+                return Err(Fault::Unanswered(format!(
+                    "fell silent after {came} of the {length} bytes of its block for {query}"
+                )));
+            }
         }
-        // Anything but a terminator means that the length was not the block's.
-        if self.settings.reply_end().is_some()
-            && self.frame(self.deadline()).await?.as_deref() != Some("")
-        {
-            let query = quote(query);
-            return Err(format!(
-                "did not end its block for {query} after {length} bytes"
-            ));
-        }
-        (self.in_step, self.markers) = (true, Markers::default());
-        Ok(block)
     }
 
     /// Where the bytes start and how many they are, once the whole header has come.
-    fn header(&self, query: &str) -> Result<Option<(usize, usize)>, String> {
-        let no_block = || {
-            let (query, heard) = (quote(query), quote(&String::from_utf8_lossy(&self.inbox)));
-            format!("answered {query} with {heard}, which is not a block of definite length")
-        };
-        let Some(mark) = self.inbox.iter().position(|byte| *byte == b'#') else {
-            return (self.inbox.len() < MAX_LEAD_BYTES)
-                .then_some(None)
-                .ok_or_else(no_block);
-        };
+    fn header(
+        &self,
+        query: &str,
+        mark: usize,
+        earlier: &[Vec<u8>],
+    ) -> Result<Option<(usize, usize)>, Fault> {
+        let no_block = || no_block(query, &self.framing.text(&self.inbox));
         let start = match self.inbox.get(mark + 1) {
             Some(digit @ b'1'..=b'9') => mark + 2 + usize::from(digit - b'0'),
             Some(_) => return Err(no_block()),
@@ -65,19 +121,19 @@ impl Exchange {
         let length: usize = String::from_utf8_lossy(digits)
             .parse()
             .map_err(|_| no_block())?;
-        if length > MAX_BLOCK_BYTES {
-            return Err(format!(
-                "offered a block of {length} bytes; the limit is 32 MiB"
-            ));
+        let total = length + earlier.iter().map(Vec::len).sum::<usize>();
+        if total > MAX_BLOCK_BYTES || earlier.len() == MAX_BLOCKS {
+            return Err(Fault::Garbled(format!(
+                "offered a block of {length} bytes; the limit is 32 MiB, in up to {MAX_BLOCKS} blocks"
+            )));
         }
         Ok(Some((start, length)))
     }
+}
 
-    async fn more(&mut self, query: &str) -> Result<(), String> {
-        let received = timeout_at(self.deadline(), poll_fn(|cx| self.poll_receive(cx))).await;
-        received.unwrap_or_else(|_| {
-            self.asked_at = Instant::now();
-            Err(self.silence(query, self.settings.timeout_ms))
-        })
-    }
+fn no_block(query: &str, heard: &str) -> Fault {
+    let (query, heard) = (quote(query), quote(heard));
+    Fault::Garbled(format!(
+        "answered {query} with {heard}, which is not a block of definite length"
+    ))
 }
