@@ -1,8 +1,10 @@
 mod amounts;
+mod exchanges;
 mod fake;
 mod field_cases;
 mod mistakes;
 mod outcomes;
+mod shared_ports;
 mod stops;
 
 use fabric_source::Source;

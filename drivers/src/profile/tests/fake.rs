@@ -2,9 +2,10 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -12,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::Address;
 use crate::rig::eventually;
 use crate::simulated::pty;
+use crate::wire::{from_latin1, latin1};
 
 /// From a command to the bytes of its reply.
 pub trait Script: FnMut(&str) -> String + Send + 'static {}
@@ -35,9 +37,25 @@ pub fn healthy_but(replies: &'static [(&str, &str)]) -> impl Script {
     }
 }
 
+/// For a [`Fake::bytewise`]: it gives a reply as soon as the last byte of its request has come.
+pub fn by_table(replies: &'static [(&str, &str)]) -> impl Script {
+    let mut pending = String::new();
+    move |byte: &str| {
+        pending += byte;
+        let found = replies
+            .iter()
+            .find(|(request, _)| pending.ends_with(request));
+        found
+            .inspect(|_| pending.clear())
+            .map_or("", |(_, reply)| reply)
+            .to_owned()
+    }
+}
+
 pub struct Fake {
     pub address: Address,
     heard: Arc<Mutex<Vec<String>>>,
+    is_bytewise: Arc<AtomicBool>,
     unasked: mpsc::Sender<&'static str>,
     serving: AbortOnDropHandle<()>,
 }
@@ -45,6 +63,7 @@ pub struct Fake {
 struct Player<S> {
     script: S,
     heard: Arc<Mutex<Vec<String>>>,
+    is_bytewise: Arc<AtomicBool>,
     unasked: mpsc::Receiver<&'static str>,
 }
 
@@ -54,17 +73,29 @@ impl<S: Script> Player<S> {
         commands: impl AsyncRead + Unpin,
         mut replies: impl AsyncWrite + Unpin,
     ) {
-        let mut commands = BufReader::new(commands).lines();
+        let (mut commands, mut line) = (BufReader::new(commands), Vec::new());
         loop {
             let reply = tokio::select! {
                 Some(text) = self.unasked.recv() => text.to_owned(),
-                command = commands.next_line() => {
-                    let Ok(Some(command)) = command else { return };
+                byte = commands.read_u8() => {
+                    let command = match byte {
+                        Err(_) => return,
+                        Ok(byte) if self.is_bytewise.load(Ordering::SeqCst) => latin1(&[byte]),
+                        Ok(b'\n') => latin1(&std::mem::take(&mut line)).trim_end_matches('\r').into(),
+                        Ok(byte) => {
+                            line.push(byte);
+                            continue;
+                        }
+                    };
                     self.heard.lock().push(command.clone());
                     (self.script)(&command)
                 }
             };
-            if replies.write_all(reply.as_bytes()).await.is_err() {
+            let reply = match self.is_bytewise.load(Ordering::SeqCst) {
+                true => from_latin1(&reply).unwrap(),
+                false => reply.into(),
+            };
+            if replies.write_all(&reply).await.is_err() {
                 return;
             }
         }
@@ -77,7 +108,9 @@ impl Fake {
         F: Future<Output = ()> + Send + 'static,
     {
         let (heard, (sender, unasked)) = (Arc::default(), mpsc::channel(1));
+        let is_bytewise = Arc::default();
         let serving = serve(Player {
+            is_bytewise: Arc::clone(&is_bytewise),
             heard: Arc::clone(&heard),
             script,
             unasked,
@@ -87,6 +120,7 @@ impl Fake {
             unasked: sender,
             address,
             heard,
+            is_bytewise,
         }
     }
 
@@ -108,6 +142,12 @@ impl Fake {
             let (_link, mut cable) = (link, cable);
             player.play(&mut cable.commands, &mut cable.replies).await;
         })
+    }
+
+    /// From now on each byte is a command, and each character of a reply is one byte.
+    pub fn bytewise(self) -> Self {
+        self.is_bytewise.store(true, Ordering::SeqCst);
+        self
     }
 
     pub fn heard(&self) -> Vec<String> {

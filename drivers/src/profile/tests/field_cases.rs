@@ -232,7 +232,7 @@ async fn another_instrument_on_the_port_hears_nothing_but_the_identity_query() {
     assert!(error.starts_with("Unreachable"), "{error}");
     assert!(error.contains("OTHER 2"), "{error}");
     assert!(rig.driver.stop().await.is_err());
-    assert_eq!(other.heard(), ["ID?", "ID?"]);
+    assert_eq!(other.heard(), ["ID?"; 4]);
 }
 
 #[tokio::test]
