@@ -10,11 +10,10 @@ mod block;
 mod echo;
 mod frames;
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use self::echo::Echo;
 use super::framing::{Framing, Heard, trimmed};
@@ -487,9 +486,8 @@ impl Exchange {
                     "keeps talking unasked; list such lines in the profile's `unasked`".into(),
                 );
             }
-            match timeout_at(quiet_at, poll_fn(|cx| self.poll_receive(cx))).await {
-                Ok(received) => received?,
-                Err(_) => break,
+            if !self.receive(quiet_at).await? {
+                break;
             }
         }
         self.inbox.clear();

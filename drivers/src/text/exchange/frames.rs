@@ -142,7 +142,7 @@ impl Exchange {
         .await
     }
 
-    pub(super) fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
+    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), String>> {
         let (limit, in_words) = match self.expecting {
             Expecting::List { .. } => (MAX_BLOCK_BYTES, "32 MiB"),
             _ => (MAX_REPLY_BYTES, "64 KiB"),
