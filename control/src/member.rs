@@ -167,7 +167,7 @@ impl Member {
             tasks: tasks.clone(),
             benches: benches.clone(),
             admissions: admissions.clone(),
-            chains: Chains::new(cluster, benches, identity.ca()),
+            chains: Chains::new(cluster, benches, collector, identity.ca()),
             transfers: transfers.clone(),
             withdrawals: withdrawals.clone(),
             #[cfg(test)]

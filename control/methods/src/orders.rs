@@ -17,21 +17,21 @@ use crate::runtime::{BenchLinks, Replica, Runtime};
 
 const STORE_WITHIN: Duration = Duration::from_secs(3);
 
-/// The benches for which `work` fails. It runs for all of them at once.
+/// The processes for which `work` fails. It runs for all of them at once.
 pub async fn failing<'a, T, F>(
-    benches: impl IntoIterator<Item = &'a Name>,
+    processes: impl IntoIterator<Item = &'a Name>,
     work: impl Fn(&'a Name) -> F,
 ) -> Vec<Name>
 where
     F: Future<Output = Result<T, MhsError>>,
 {
-    let benches = Vec::from_iter(benches);
-    let results = join_all(benches.iter().copied().map(work).collect::<Vec<_>>()).await;
-    let failed = benches
+    let processes = Vec::from_iter(processes);
+    let results = join_all(processes.iter().copied().map(work).collect::<Vec<_>>()).await;
+    let failed = processes
         .into_iter()
         .zip(results)
         .filter(|(_, it)| it.is_err());
-    failed.map(|(bench, _)| bench.clone()).collect()
+    failed.map(|(process, _)| process.clone()).collect()
 }
 
 #[derive(Clone)]

@@ -19,6 +19,7 @@ use fabric_trust::{Certificate, Peer};
 use tokio::time::Instant;
 
 use super::benches::Benches;
+use super::collector::Collector;
 use super::recorder::{unexpected_outcome, with_context};
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::store::{Record, StoreError};
@@ -28,14 +29,21 @@ const HELLO_WITHIN: Duration = Duration::from_secs(2);
 pub struct Chains {
     cluster: Arc<Cluster>,
     benches: Benches,
+    collector: Collector,
     ca: Certificate,
 }
 
 impl Chains {
-    pub fn new(cluster: &Arc<Cluster>, benches: &Benches, ca: &Certificate) -> Self {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        benches: &Benches,
+        collector: &Collector,
+        ca: &Certificate,
+    ) -> Self {
         Self {
             cluster: cluster.clone(),
             benches: benches.clone(),
+            collector: collector.clone(),
             ca: ca.clone(),
         }
     }
@@ -144,8 +152,34 @@ impl Chains {
         Ok(recorded.map_or(genesis, |(_, chain)| chain.head))
     }
 
+    /// A member that is cut off may hold the only copy of a receipt that it gave. A bench that went
+    /// on from the record without that receipt could let its command act again.
+    async fn await_tails(&self, bench: &Name, question: &Question) -> Result<(), MhsError> {
+        let begins_reading = match question {
+            Question::Inherit(from) if self.cluster.state().retired.contains_key(bench) => {
+                *from == LineageCursor::default()
+            }
+            Question::Recall(from) => *from == LineageCursor::default(),
+            _ => false,
+        };
+        if !begins_reading {
+            return Ok(());
+        }
+        if let Some(member) = self.collector.collect_from_members().await.first() {
+            let message = format!(
+                "the member {member} does not answer, and may hold the last receipts of {bench}"
+            );
+            tracing::warn!("{message}; start it, or remove it if it is gone for good");
+            return Err(MhsError::new(Code::Unavailable, message)
+                .reason("member_silent")
+                .remedy("Start that member, or remove it if it is gone for good."));
+        }
+        self.cluster.catch_up(CATCH_UP_WITHIN).await
+    }
+
     pub async fn answer(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
         self.cluster.catch_up(CATCH_UP_WITHIN).await?;
+        self.await_tails(&bench.name, &question).await?;
         let state = self.cluster.state();
         let own = state
             .registered(&bench.name, PublicKey::from(&bench.key))?

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_methods::orders::failing;
 use fabric_schemas::{MhsError, Name};
 use futures::future::join_all;
 use tokio::time::Instant;
@@ -54,10 +55,10 @@ impl Collector {
     }
 
     /// For a bench that cannot ship: brings this member's record up to the receipts that members
-    /// have given.
-    pub async fn collect_from_members(&self) {
+    /// have given. The result is the members that may hold more.
+    pub async fn collect_from_members(&self) -> Vec<Name> {
         let (cluster, roster) = (&self.cluster, self.cluster.state().roster);
-        let asked = roster.members.keys().map(async |member| {
+        let silent = failing(roster.members.keys(), async |member| {
             if *member == cluster.name {
                 return self.benches.record_tails().await;
             }
@@ -69,8 +70,9 @@ impl Collector {
             )
             .await
         });
-        join_all(asked).await;
+        let silent = silent.await;
         let _caught_up_or_not = cluster.catch_up(CATCH_UP_WITHIN).await;
+        silent
     }
 
     /// Whether this member's record came to hold every receipt that the bench has given.
