@@ -4,9 +4,11 @@
 //! says of itself, in answers and in evidence, is what is judged. No rule fails a thing for being slow.
 
 mod confirmations;
+mod damage;
 mod envelope;
 mod evidence;
 mod leases;
+mod losses;
 mod outcomes;
 mod outputs;
 mod overtaking;
@@ -14,6 +16,7 @@ mod permits;
 mod plans;
 mod service;
 mod stops;
+mod time;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -23,10 +26,11 @@ use std::time::{Duration, Instant};
 use fabric_drivers::simulated::{Actuation, Switching};
 use fabric_evidence::Bundle;
 use fabric_fault_points::Order;
-use fabric_schemas::CommandId;
 use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{CommandId, Timestamp};
 use porcupine_rs::{CheckResult, Model, Operation};
 
+use self::losses::DiskLoss;
 use crate::facility::{Change, Device, Host};
 use crate::history::{Call, Event};
 use crate::recovery::Exports;
@@ -37,6 +41,8 @@ const LONGEST_SEARCH: Duration = Duration::from_secs(120);
 /// All that is known of one run.
 pub struct Observed {
     pub began: Instant,
+    /// By a right clock.
+    pub ended_at: Timestamp,
     pub calls: Vec<Arc<Call>>,
     pub events: Vec<(Instant, Event)>,
     pub logs: BTreeMap<Device, Vec<Actuation>>,
@@ -50,7 +56,7 @@ pub struct Observed {
     pub panics: Vec<String>,
 }
 
-/// P1 to P12 are those of `docs/architecture.md`.
+/// P1 to P13 are those of `docs/architecture.md`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
     P1,
@@ -65,6 +71,9 @@ pub enum Promise {
     P10,
     P11,
     P12,
+    P13,
+    /// A wrong clock ends no session or token early.
+    Time,
     /// A plan repeats no step, whatever becomes of its leader.
     Plans,
     /// Once healed it works and converges, and no process ever fails by itself.
@@ -79,6 +88,10 @@ pub struct Verdict {
     /// Calls that had to be served, and whose failure a stall of this machine explains.
     pub excused: usize,
     pub receipts: usize,
+    /// Receipts that callers were given and the record lacks, as P4 allows after a disk's loss.
+    pub lost: usize,
+    /// How often a member has taken a sound copy from the others.
+    pub repairs: usize,
 }
 
 impl Verdict {
@@ -123,6 +136,7 @@ pub fn judge(observed: &Observed) -> Verdict {
     plans::check_steps(&case, &mut verdict);
     leases::check(&case, &mut verdict);
     service::check(&case, &mut verdict);
+    time::check(&case, &mut verdict);
     // The other rules read the record. Without one, the run has failed already.
     if let Ok((exports, ca_pem)) = &observed.evidence {
         verdict.receipts = case.record.len();
@@ -135,6 +149,7 @@ pub fn judge(observed: &Observed) -> Verdict {
         confirmations::check(&case, &mut verdict);
         permits::check(&case, &mut verdict);
         plans::check_receipts(&case, &mut verdict);
+        damage::check(&case, &mut verdict);
     }
     verdict.breaches.sort_by_key(|(promise, _)| *promise);
     verdict
@@ -188,6 +203,7 @@ struct Case<'a> {
     record: Vec<Receipt>,
     /// Places in `record`.
     by_command: HashMap<CommandId, Vec<usize>>,
+    losses: Vec<DiskLoss>,
 }
 
 impl<'a> Case<'a> {
@@ -222,6 +238,7 @@ impl<'a> Case<'a> {
             attempts,
             record,
             by_command,
+            losses: losses::of(observed),
         }
     }
 

@@ -1,22 +1,26 @@
 //! A facility of real processes on loopback, set up as the manual says.
 
+mod damage;
 mod dialler;
 mod files;
 mod instruments;
 mod network;
 mod process;
+mod runbook;
 mod testbed;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::{fmt, fs};
 
 use anyhow::{Context, ensure};
 use fabric_facade::client::Client;
+use fabric_facade::methods::{BenchStatus, ClusterStatus, CreatedToken};
 use fabric_schemas::Name;
 use futures::future::try_join_all;
-use serde::Deserialize;
+use parking_lot::Mutex;
 use serde_json::json;
 
 pub(crate) use self::files::Addresses;
@@ -27,6 +31,8 @@ use crate::persist;
 use crate::testbed::Holder;
 
 pub(crate) const NAME: &str = "chaos";
+/// The life of the agent's token. It outlasts any run, and no clock that is years ahead.
+pub(crate) const AGENT_TOKEN_S: u64 = 86_400;
 
 /// One process, numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,30 +97,10 @@ pub struct Facility {
     pub network: Network,
     pub instruments: Instruments,
     /// Those that the callers use.
-    clients: BTreeMap<(Host, Holder), Client>,
+    clients: Mutex<BTreeMap<(Host, Holder), Arc<Client>>>,
     addresses: Addresses,
     binary: PathBuf,
     folder: PathBuf,
-}
-
-/// One member's answer to `x-fabric.status`.
-#[derive(Deserialize)]
-struct Status {
-    leader: Option<String>,
-    controls: Vec<MemberStatus>,
-    benches: Vec<BenchStatus>,
-}
-
-#[derive(Deserialize)]
-struct MemberStatus {
-    online: bool,
-    voter: bool,
-}
-
-#[derive(Deserialize)]
-struct BenchStatus {
-    linked: bool,
-    devices: Vec<String>,
 }
 
 impl Facility {
@@ -123,9 +109,9 @@ impl Facility {
         let addresses = Addresses::claim()?;
         let network = Network::start(&addresses, size).await?;
         let process = |host| (host, Process::new(host, binary, folder, network.pids()));
-        let mut facility = Self {
+        let facility = Self {
             size,
-            clients: BTreeMap::new(),
+            clients: Mutex::default(),
             processes: size.hosts().into_iter().map(process).collect(),
             instruments: Instruments::start(folder, size).await?,
             network,
@@ -142,33 +128,35 @@ impl Facility {
         }
         facility.process(first).launch()?;
         let others = size.hosts().into_iter().filter(|host| *host != first);
-        try_join_all(others.map(|host| facility.invite(host))).await?;
+        try_join_all(others.map(|host| facility.enrol(host))).await?;
         persist(|| facility.check_whole()).await?;
-        for host in size.hosts() {
-            for (holder, name) in [(Holder::Agent, "agent"), (Holder::Operator, "operator")] {
-                let client = facility.client(host, name)?;
-                facility.clients.insert((host, holder), client);
-            }
-        }
+        persist(|| facility.give_the_agent_a_token_that_expires()).await?;
         Ok(facility)
     }
 
-    async fn invite(&self, host: Host) -> anyhow::Result<()> {
+    async fn enrol(&self, host: Host) -> anyhow::Result<()> {
         let first = Host::Member(1);
-        let client = &self.client(first, "operator")?;
-        persist(|| async move {
-            ensure!(client.is_ready().await, "{first} is not ready");
-            Ok(())
+        persist(|| async {
+            ensure!(
+                self.client(first, "operator")?.is_ready().await,
+                "{first} is not ready"
+            );
+            self.invite(first, host).await
         })
         .await?;
-        let role = if host.is_member() { "control" } else { "bench" };
-        let (name, url) = (host.to_string(), self.addresses.url(first));
-        let token_file = self.token_file(first, "operator").display().to_string();
-        let connection = ["--endpoint", &url, "--token-file", &token_file];
-        let arguments = [&["join-token", role, &name][..], &connection].concat();
-        let token = persist(|| self.command(&arguments)).await?;
-        fs::write(self.folder_of(host).join(process::JOIN_TOKEN_FILE), token)?;
         self.process(host).launch()
+    }
+
+    async fn give_the_agent_a_token_that_expires(&self) -> anyhow::Result<()> {
+        let first = Host::Member(1);
+        let own = self
+            .client(first, "agent")?
+            .call("x-fabric.tokens.list", json!({}))
+            .await?;
+        let wanted = json!({"principal": own["tokens"][0]["principal"], "ttl_s": AGENT_TOKEN_S});
+        let operator = self.client(first, "operator")?;
+        let created: CreatedToken = operator.call_as("x-fabric.tokens.create", wanted).await?;
+        Ok(fs::write(self.token_file(first, "agent"), created.token)?)
     }
 
     /// Runs the binary to its end, and returns its stdout.
@@ -191,7 +179,7 @@ impl Facility {
             if !host.is_member() {
                 continue;
             }
-            let status: Status = client.call_as("x-fabric.status", json!({})).await?;
+            let status = self.status(host).await?;
             let voting = status.controls.iter().filter(|it| it.online && it.voter);
             let is_known = |it: &&BenchStatus| it.linked && it.devices.len() == Kind::ALL.len();
             let counts = (
@@ -209,8 +197,28 @@ impl Facility {
             );
         }
         let mut members = self.size.members().into_iter();
-        let leader = members.find(|member| Some(member.to_string()) == leader);
+        let leader = members.find(|member| Some(member.name()) == leader);
         leader.context("the leader is no member")
+    }
+
+    async fn status(&self, host: Host) -> anyhow::Result<ClusterStatus> {
+        let client = self.caller(host, Holder::Operator)?;
+        Ok(client.call_as("x-fabric.status", json!({})).await?)
+    }
+
+    /// The client that callers share, with its connections.
+    fn caller(&self, host: Host, holder: Holder) -> anyhow::Result<Arc<Client>> {
+        let mut clients = self.clients.lock();
+        if let Some(client) = clients.get(&(host, holder)) {
+            return Ok(client.clone());
+        }
+        let name = match holder {
+            Holder::Agent => "agent",
+            Holder::Operator => "operator",
+        };
+        let client = Arc::new(self.client(host, name)?);
+        clients.insert((host, holder), client.clone());
+        Ok(client)
     }
 
     pub fn process(&self, host: Host) -> &Process {

@@ -26,6 +26,8 @@ pub enum Step {
     /// Likewise. After a crash at a named point it starts again by itself.
     CutPower(Host),
     Start(Host),
+    /// Kills it and empties its disk. It stays down until an operator admits it.
+    Wipe(Host),
     Freeze(Host),
     Thaw(Host),
     Tell(Host, Order),
@@ -40,6 +42,7 @@ impl fmt::Display for Step {
             Self::Kill(host) => write!(f, "SIGKILL {host}"),
             Self::CutPower(host) => write!(f, "cut the power of {host}"),
             Self::Start(host) => write!(f, "let {host} start"),
+            Self::Wipe(host) => write!(f, "wipe the disk of {host}"),
             Self::Freeze(host) => write!(f, "SIGSTOP {host}"),
             Self::Thaw(host) => write!(f, "SIGCONT {host}"),
             Self::Tell(host, order) => write!(f, "{host}: {order}"),

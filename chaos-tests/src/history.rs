@@ -5,6 +5,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use fabric_config::settings::Durability;
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, MhsError, SessionId};
 use parking_lot::Mutex;
@@ -13,9 +15,11 @@ use serde_json::Value;
 
 use crate::facility::{Change, Device, Host};
 use crate::faults::Step;
+use crate::incidents::Harm;
 use crate::plans::Plan;
 use crate::request::{Command, Request};
 use crate::shifts::Shift;
+use crate::testbed::Procedure;
 
 #[derive(Debug)]
 pub struct Call {
@@ -113,6 +117,16 @@ pub enum Event {
     Tampered(Device, Instant),
     /// This member has heard this bench's hello. Only a simulation can tell.
     Linked(Host, Host),
+    /// From here on. Without it, the facility has the default.
+    Durability(Durability),
+    /// With where the bits are.
+    Flipped(Host, String),
+    /// The operator has just seen it.
+    Alarm(Alarm),
+    /// Through this member, with why it failed if it did.
+    Followed(Host, Procedure, Option<String>),
+    /// Its victim serves again, or the operator has given up.
+    Mended(Harm),
     Healed,
 }
 

@@ -10,6 +10,7 @@ pub mod drill;
 pub mod facility;
 pub mod faults;
 pub mod history;
+pub mod incidents;
 pub mod jobs;
 pub mod plans;
 pub mod recovery;

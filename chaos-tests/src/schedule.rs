@@ -12,6 +12,15 @@ use crate::history::Event;
 
 const HOUR_MS: i64 = 3_600_000;
 const YEAR_MS: i64 = 365 * 24 * HOUR_MS;
+const CLOCK_OFFSETS_MS: [i64; 7] = [
+    -100 * YEAR_MS,
+    -HOUR_MS,
+    -5000,
+    5000,
+    HOUR_MS,
+    5 * YEAR_MS,
+    30 * YEAR_MS,
+];
 const FLAP_MS: std::ops::Range<u64> = 100..900;
 
 /// Events by their time from the start.
@@ -48,7 +57,7 @@ const MIX: [(Trouble, usize); 18] = [
     (Trouble::FlappingPartition, 4),
     (Trouble::DelayedLinks, 5),
     (Trouble::CutLinks, 5),
-    (Trouble::ClockJump, 5),
+    (Trouble::ClockJump, 8),
     (Trouble::Disk(DiskState::Full), 3),
     (Trouble::Disk(DiskState::WriteError), 3),
     (Trouble::Disk(DiskState::SyncError), 3),
@@ -92,10 +101,17 @@ pub fn pick<T: Copy>(rng: &mut Rng, from: &[T]) -> T {
 pub fn storm(rng: &mut Rng, size: Size, length: Duration) -> Script {
     let mix = MIX.iter().flat_map(|(trouble, n)| vec![*trouble; *n]);
     let (mix, mut script, mut at) = (mix.collect::<Vec<_>>(), Script::new(), Duration::ZERO);
+    let wrong_clocks = minority_of_clocks(rng, size);
     while at < length {
-        let (trouble, victim) = (pick(rng, &mix), pick(rng, &size.hosts()));
+        let trouble = pick(rng, &mix);
+        let victim = match trouble {
+            Trouble::ClockJump => pick(rng, &wrong_clocks),
+            _ => pick(rng, &size.hosts()),
+        };
         // A few outlast the pings of a link (6 s) or a member's authority (10 s).
         let lasts_ms = match rng.u8(..14) {
+            // Long enough to meet an election or a restart.
+            _ if trouble == Trouble::ClockJump => rng.u64(1000..12_000),
             0 => rng.u64(6500..12_000),
             _ => rng.u64(200..2500),
         };
@@ -117,6 +133,14 @@ pub fn storm(rng: &mut Rng, size: Size, length: Duration) -> Script {
     }
     script.sort_by_key(|(at, _)| *at);
     script
+}
+
+/// The facility's time is that of most members, or of a lone member and its benches.
+fn minority_of_clocks(rng: &mut Rng, size: Size) -> Vec<Host> {
+    match size.members {
+        3.. => vec![pick(rng, &size.members()), pick(rng, &size.benches())],
+        _ => vec![pick(rng, &size.hosts())],
+    }
 }
 
 /// One fault, from its beginning to its end.
@@ -184,7 +208,7 @@ impl Episode {
                 (begin, cuts.chain(open).collect())
             }
             Trouble::ClockJump => (
-                tell(Order::Clock(clock_offset(rng, victim))),
+                tell(Order::Clock(pick(rng, &CLOCK_OFFSETS_MS))),
                 tell(Order::Clock(0)),
             ),
             Trouble::Disk(state) => {
@@ -221,17 +245,6 @@ impl Episode {
             }
         }
     }
-}
-
-/// The facility's time follows a leader's clock forward and never falls, so a member's goes ahead
-/// by less than the callers' sessions last.
-fn clock_offset(rng: &mut Rng, host: Host) -> i64 {
-    let furthest = if host.is_member() {
-        HOUR_MS
-    } else {
-        30 * YEAR_MS
-    };
-    pick(rng, &[-100 * YEAR_MS, -HOUR_MS, -5000, 5000, furthest])
 }
 
 #[cfg(test)]

@@ -8,9 +8,9 @@
 //! | `executor` | Time, scheduling, and processes that freeze or die at any step |
 //! | `network`, `world` | Connections, machines and their clocks |
 //! | `disk`, `instrument`, `bench` | What a bench's core runs on |
-//! | `store`, `log`, `cluster`, `member`, `uplink` | Raft, and what a member's cores run on |
+//! | `store`, `log`, `cluster`, `member`, `uplink`, `lineage` | Raft, and what members and benches say to each other |
 //! | `runtime`, `received`, `local`, `api`, `leader` | The endpoints, and what runs plans through them |
-//! | `founding`, `export`, `facility` | A whole facility, as a trial's testbed |
+//! | `founding`, `runbook`, `export`, `facility` | A whole facility, as a trial's testbed |
 
 mod api;
 mod bench;
@@ -22,11 +22,13 @@ mod facility;
 mod founding;
 mod instrument;
 mod leader;
+mod lineage;
 mod local;
 mod log;
 mod member;
 mod network;
 mod received;
+mod runbook;
 mod runtime;
 mod store;
 mod uplink;

@@ -7,6 +7,7 @@ use fabric_schemas::receipt::Receipt;
 
 use crate::check::{Observed, Verdict};
 use crate::history::{Event, Loss};
+use crate::incidents::Incident;
 use crate::plans::{Shown, submitted};
 use crate::request::Request;
 
@@ -19,6 +20,7 @@ enum Heading {
     Totals,
     Faults,
     Struck,
+    Damage,
     Judged,
 }
 
@@ -68,6 +70,20 @@ impl Tally {
                     self.count(Heading::Shifts, format!("{:?}", shift.ending), 1);
                     self.count(Heading::Shifts, "with a cut", shift.cut.is_some().into());
                 }
+                Event::Durability(it) => {
+                    self.count(Heading::Totals, format!("seeds with durability {it:?}"), 1)
+                }
+                Event::Mended(harm) if matches!(harm.incident, Incident::FlippedBits { .. }) => {
+                    let outcome = match (harm.victim.is_member(), harm.alarmed.is_some()) {
+                        (true, true) => "a member's alarm was seen",
+                        (true, false) => {
+                            "a member was unharmed, or sound again before anybody looked"
+                        }
+                        (false, true) => "a bench raised an alarm, and was recovered",
+                        (false, false) => "a bench was unharmed",
+                    };
+                    self.count(Heading::Damage, outcome, 1);
+                }
                 Event::Stalled(_) => self.count(Heading::Totals, "seconds with a stall", 1),
                 _ => {}
             }
@@ -83,6 +99,16 @@ impl Tally {
             }
         }
         self.count(Heading::Totals, "receipts in the record", verdict.receipts);
+        self.count(
+            Heading::Totals,
+            "receipts that went with a bench's disk",
+            verdict.lost,
+        );
+        self.count(
+            Heading::Damage,
+            "repairs of members in the record",
+            verdict.repairs,
+        );
         self.count(Heading::Totals, "calls excused by a stall", verdict.excused);
         for (promise, count) in &verdict.judged {
             self.count(Heading::Judged, format!("{promise:?}"), *count);
@@ -122,6 +148,7 @@ impl fmt::Display for Tally {
                 Heading::Totals => "Totals",
                 Heading::Faults => "Faults begun",
                 Heading::Struck => "Faults that a process or an instrument says it suffered",
+                Heading::Damage => "What came of flipped bits",
                 Heading::Judged => "Observations judged",
             };
             writeln!(f, "\n{title}")?;

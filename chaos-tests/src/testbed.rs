@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use fabric_config::settings::Durability;
 use fabric_drivers::simulated::{Actuation, Switching};
 use fabric_evidence::Bundle;
 use fabric_fault_points::Order;
-use fabric_schemas::{MhsError, SessionId};
+use fabric_schemas::alarm::Alarm;
+use fabric_schemas::{MhsError, SessionId, Timestamp};
+use fastrand::Rng;
 use serde_json::Value;
 
 use crate::facility::{Device, Host, Size};
@@ -22,6 +25,17 @@ const POLL: Duration = Duration::from_millis(150);
 pub enum Holder {
     Agent,
     Operator,
+}
+
+/// A procedure of the runbook. Each may be repeated.
+#[derive(Clone, Copy, Debug)]
+pub enum Procedure {
+    Remove(Host),
+    /// Starts a machine with an empty disk as a new member, or as a bench's successor.
+    Admit(Host),
+    /// Has a damaged bench recover from the record.
+    Recover(Host),
+    SetDurability(Durability),
 }
 
 pub struct Reply {
@@ -80,6 +94,9 @@ pub trait Testbed: Clock {
 
     fn size(&self) -> Size;
 
+    /// What a right clock says.
+    fn true_time(&self) -> Timestamp;
+
     fn send(
         &self,
         via: Host,
@@ -93,6 +110,21 @@ pub trait Testbed: Clock {
 
     /// Whether its disk has been told to fail since its process started.
     fn has_had_bad_disk(&self, host: Host) -> bool;
+
+    /// Damages what the host has stored, and says where.
+    fn flip_bits(&self, host: Host, rng: &mut Rng) -> anyhow::Result<String>;
+
+    /// One attempt, through the member `via`.
+    fn follow(&self, via: Host, procedure: Procedure) -> impl Future<Output = anyhow::Result<()>>;
+
+    /// Whether it stays down until it is [admitted](Procedure::Admit).
+    fn awaits_token(&self, host: Host) -> bool;
+
+    /// Those that its own status shows.
+    fn alarms(&self, host: Host) -> impl Future<Output = anyhow::Result<Vec<Alarm>>>;
+
+    /// Whether it takes commands and, if it is a member, votes.
+    fn serves(&self, host: Host) -> impl Future<Output = bool>;
 
     /// Every command to act that has reached the instrument, in order, but for an oven's
     /// [switchings](Self::switchings).

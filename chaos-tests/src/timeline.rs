@@ -55,6 +55,19 @@ pub fn text(observed: &Observed) -> String {
             }
             Event::Tampered(oven, at) => format!("WATCHED {oven} since {:.3}", seconds(*at)),
             Event::Linked(member, bench) => format!("LINK of {bench} to {member}"),
+            Event::Durability(durability) => format!("DURABILITY {durability:?}"),
+            Event::Flipped(host, place) => format!("FLIPPED bits of {host}: {place}"),
+            Event::Alarm(alarm) => format!("ALARM {alarm}"),
+            Event::Followed(via, procedure, failure) => {
+                let outcome = failure.as_deref().map_or("done", str::trim);
+                format!("OPERATOR {procedure:?} at {via}: {outcome}")
+            }
+            Event::Mended(it) => format!(
+                "MENDED {} after {:?} at {:.3}",
+                it.victim,
+                it.incident,
+                seconds(it.began)
+            ),
             Event::Healed => "HEALED".to_owned(),
         };
         lines.push((*at, line));

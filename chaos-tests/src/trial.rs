@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_schemas::Timestamp;
+use fabric_config::settings::Durability;
 use fabric_schemas::ids::{Generated, IdSource};
 use fastrand::Rng;
 use futures::future::{join, join_all, join3};
@@ -18,8 +18,9 @@ use crate::drill::Drill;
 use crate::facility::{Facility, Size};
 use crate::history::{Event, History};
 use crate::recovery::{await_convergence, await_progress, await_whole};
+use crate::schedule::pick;
 use crate::testbed::{Aftermath, Clock, Testbed};
-use crate::{faults, jobs, plans, schedule, shifts, stalls};
+use crate::{faults, incidents, jobs, plans, schedule, shifts, stalls};
 
 pub const SIZE: Size = Size {
     members: 3,
@@ -87,10 +88,8 @@ impl<T: Testbed> Trial<T> {
         self.facility.size()
     }
 
-    /// Ids sort by the time into the trial at which they were made.
     pub fn new_id<I: Generated>(&self) -> I {
-        let at = Timestamp::default().plus(self.now() - self.began);
-        self.ids.lock().next(at)
+        self.ids.lock().next(self.facility.true_time())
     }
 
     pub(crate) fn new_rng(&self) -> Rng {
@@ -109,6 +108,13 @@ impl<T: Testbed> Trial<T> {
     /// Runs callers and the seed's faults for `duration`, and then [concludes](Self::conclude).
     pub async fn run(&self, seed: u64, duration: Duration) -> Observed {
         let mut rng = Rng::with_seed(seed);
+        let durability = pick(
+            &mut rng,
+            &[Durability::Bench, Durability::Bench, Durability::Quorum],
+        );
+        if let Err(setback) = incidents::choose(self, durability).await {
+            return self.observe(Err(setback)).await;
+        }
         let count = duration.div_duration_f64(LONGEST_ROUND).ceil() as u32;
         let over = CancellationToken::new();
         let ovens = self.size().ovens().into_iter();
@@ -140,9 +146,14 @@ impl<T: Testbed> Trial<T> {
         // A storm that began with no cluster would often keep it from doing any work at all.
         await_whole(self).await?;
         let left = length.saturating_sub(drilled).max(length / 2);
-        let storm = self.work_through(self.play(&script, left), rng.fork());
-        join(storm, self.inject(&script, left)).await;
-        Ok(())
+        let over = CancellationToken::new();
+        let faults = async {
+            self.play(&script, left).await;
+            over.cancel();
+        };
+        let storm = self.work_through(faults, rng.fork());
+        let incidents = incidents::keep_causing(self, rng.fork(), &over);
+        join3(storm, self.inject(&script, left), incidents).await.2
     }
 
     /// Keeps callers at work while `faults` last, and heals. The result is how long they lasted.
@@ -177,7 +188,8 @@ impl<T: Testbed> Trial<T> {
         *self.calm_since.lock() = Some(self.now());
     }
 
-    async fn observe(&self, whole: anyhow::Result<()>) -> Observed {
+    /// Ends the processes. Unless `whole` is a setback, it first demands progress and convergence.
+    pub async fn observe(&self, whole: anyhow::Result<()>) -> Observed {
         let (facility, size) = (&*self.facility, self.size());
         let recovered = match whole {
             Ok(()) => await_progress(self).await,
@@ -199,6 +211,7 @@ impl<T: Testbed> Trial<T> {
         } = facility.shut_down();
         Observed {
             began: self.began,
+            ended_at: facility.true_time(),
             calls: self.history.calls(),
             events: self.history.events(),
             logs,

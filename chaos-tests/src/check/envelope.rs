@@ -42,7 +42,15 @@ fn mistake(
             Some("with no permit".to_owned())
         }
         Kind::Reagent => {
-            let total = arrival.amount + done.map(|earlier| earlier.amount).sum::<f64>();
+            let is_counted = |earlier: &&Actuation| {
+                let attempts = &case.attempts[&(device, earlier.amount.to_bits())];
+                !case.may_forget(device.host(), attempts)
+            };
+            let total = arrival.amount
+                + done
+                    .filter(is_counted)
+                    .map(|earlier| earlier.amount)
+                    .sum::<f64>();
             (total > limits::REAGENT_BUDGET_UL).then(|| format!("which makes {total} uL in all"))
         }
         Kind::Psu => {

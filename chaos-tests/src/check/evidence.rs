@@ -32,7 +32,7 @@ pub fn check_kept(case: &Case, exports: &Exports, verdict: &mut Verdict) {
         let copies = recorded.entry(receipt.receipt_id).or_default();
         copies.push(body(receipt));
     }
-    let mut expect_once = |receipt: &Receipt, whose: &dyn Fn() -> String| {
+    let expect_once = |verdict: &mut Verdict, receipt: &Receipt, whose: &dyn Fn() -> String| {
         let id = receipt.receipt_id;
         let copies = recorded.get(&id).map_or(&[][..], Vec::as_slice);
         verdict.expect(Promise::P4, copies == [body(receipt)], || {
@@ -50,12 +50,17 @@ pub fn check_kept(case: &Case, exports: &Exports, verdict: &mut Verdict) {
             _ => it.evidence.is_some() || !is_stop,
         };
         if let Some(receipt) = call.receipt.as_ref().filter(is_promised) {
-            expect_once(receipt, &|| format!("given at {}", case.time(call.ended)));
+            if !recorded.contains_key(&receipt.receipt_id) && case.loss_of_receipt(call).is_some() {
+                verdict.lost += 1;
+                continue;
+            }
+            let whose = || format!("given by {} at {}", call.via, case.time(call.ended));
+            expect_once(verdict, receipt, &whose);
         }
     }
     for (bench, pages) in exports.iter().filter(|(host, _)| !host.is_member()) {
         for receipt in receipts(pages) {
-            expect_once(&receipt, &|| format!("of {bench}'s own chain"));
+            expect_once(verdict, &receipt, &|| format!("of {bench}'s own chain"));
         }
     }
     check_grants_kept(case, verdict);
@@ -132,19 +137,25 @@ const FORGERIES: [(&str, Forge); 3] = [
     }),
 ];
 
-/// The newest receipt that a caller got from each bench. It vouches for all before it.
+/// The newest receipt that a caller got from each bench's chain. It vouches for all before it.
 fn witnesses<'a>(case: &Case<'a>) -> Vec<&'a Value> {
     let mut given: Vec<_> = (case.observed.calls.iter())
         .filter_map(|call| {
-            let receipt = call.receipt.as_ref()?;
-            let bench = receipt.vendor.fabric.bench.as_ref()?;
-            Some((receipt.evidence?.seq, bench, call.answer.as_ref().ok()?))
+            let receipt = call
+                .receipt
+                .as_ref()
+                .filter(|_| case.loss_of_receipt(call).is_none())?;
+            Some((
+                receipt.evidence?.seq,
+                receipt.vendor.fabric.chain?,
+                call.answer.as_ref().ok()?,
+            ))
         })
         .collect();
     given.sort_by_key(|(seq, ..)| *seq);
     let newest: BTreeMap<_, _> = given
         .into_iter()
-        .map(|(_, bench, it)| (bench, it))
+        .map(|(_, chain, it)| (chain, it))
         .collect();
     newest.into_values().collect()
 }

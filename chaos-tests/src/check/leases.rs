@@ -6,15 +6,14 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use fabric_fault_points::Order;
 use fabric_schemas::{Code, LeaseId};
 use porcupine_rs::{Model, Operation};
 use serde::Deserialize;
 
 use super::{Case, Verdict};
-use crate::facility::{Device, Host, Kind};
-use crate::faults::Step;
-use crate::history::{Call, Event};
+use crate::facility::{Device, Kind};
+
+use crate::history::Call;
 use crate::jobs::{Leased, SHORT_LEASE_S};
 use crate::request::Request;
 
@@ -36,6 +35,8 @@ enum Op {
         is_short: bool,
     },
     Ended(u64),
+    /// Its bench was replaced, which ends any lease.
+    Voided,
     /// Under this lease, or under none.
     Acted(Option<u64>),
     /// The bench said that this lease had ended.
@@ -44,8 +45,7 @@ enum Op {
 
 impl Model for Lock {
     type State = State;
-    /// With whether a member's clock had jumped by its end, which may expire any lease.
-    type Op = (Op, bool);
+    type Op = Op;
     type Metadata = ();
 
     fn init() -> State {
@@ -53,8 +53,8 @@ impl Model for Lock {
     }
 
     /// When a short lease expires is not modelled. Once anything shows that it has, it stays so.
-    fn step(state: &State, (op, time_jumped): &(Op, bool)) -> (bool, State) {
-        let may_be_free = !state.is_held || state.is_short || *time_jumped;
+    fn step(state: &State, op: &Op) -> (bool, State) {
+        let may_be_free = !state.is_held || state.is_short;
         let holds = |epoch| state.is_held && state.epoch == epoch;
         let free = State {
             is_held: false,
@@ -71,6 +71,7 @@ impl Model for Lock {
             }
             Op::Acted(Some(epoch)) => (holds(epoch), *state),
             Op::Acted(None) => (may_be_free, free),
+            Op::Voided => (true, free),
             Op::Ended(epoch) if holds(epoch) => (true, free),
             Op::Refused(epoch) if holds(epoch) => (may_be_free, free),
             Op::Ended(_) | Op::Refused(_) => (true, *state),
@@ -120,23 +121,11 @@ fn history(case: &Case, device: Device) -> Vec<Operation<Lock>> {
             history.extend(refused.map(|epoch| (Op::Refused(epoch), call.began, Some(call.ended))));
         }
     }
+    let losses = case.losses_after(device.host(), case.observed.began);
+    let replacements = losses.filter(|it| it.is_replaced);
+    history.extend(replacements.map(|it| (Op::Voided, it.began, Some(it.mended))));
     history.sort_by_key(|(_, began, _)| *began);
-
-    let is_jump = |event: &Event| {
-        matches!(
-            event,
-            Event::Step(Step::Tell(Host::Member(_), Order::Clock(_)))
-        )
-    };
-    let first_jump = case
-        .observed
-        .events
-        .iter()
-        .find(|(_, event)| is_jump(event));
-    let operation = |(op, began, ended): (Op, Instant, Option<Instant>)| {
-        let time_jumped = first_jump.is_some_and(|(at, _)| Some(*at) < ended);
-        case.operation((op, time_jumped), began, ended)
-    };
+    let operation = |(op, began, ended)| case.operation(op, began, ended);
     history.into_iter().map(operation).collect()
 }
 
@@ -180,7 +169,7 @@ mod tests {
             client_id: None,
             call_time,
             return_time,
-            op: (op, false),
+            op,
             metadata: None,
         };
         porcupine_rs::check_operations(&history.iter().map(operation).collect::<Vec<_>>())

@@ -15,8 +15,12 @@ fn is_outcome(receipt: &Receipt) -> bool {
     )
 }
 
+fn remembered<'a>(case: &'a Case<'a>) -> impl Iterator<Item = (Device, f64, &'a Attempts<'a>)> {
+    (case.attempts()).filter(|(device, _, attempts)| !case.may_forget(device.host(), attempts))
+}
+
 pub fn check_once(case: &Case, verdict: &mut Verdict) {
-    for (device, amount, attempts) in case.attempts() {
+    for (device, amount, attempts) in remembered(case) {
         // Several ids with one amount are the racers for a permit, whom P7 holds to one arrival.
         let (ids, arrivals) = (attempts.command_ids(), attempts.arrivals.len());
         verdict.expect(Promise::P2, arrivals <= ids.len().max(1), || {
@@ -41,7 +45,7 @@ pub fn check_once(case: &Case, verdict: &mut Verdict) {
 }
 
 pub fn check_truth(case: &Case, verdict: &mut Verdict) {
-    for (device, amount, attempts) in case.attempts() {
+    for (device, amount, attempts) in remembered(case) {
         let untruth = untruth(case, device, amount, attempts);
         verdict.expect(Promise::P3, untruth.is_none(), || {
             format!("{amount} for {device} {}", untruth.unwrap_or_default())

@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use fabric_drivers::simulated::{Switcher, Switching};
-use fabric_fault_points::Order;
+
 use fabric_schemas::Code;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use serde_json::json;
 
 use super::{Case, Promise, Verdict};
-use crate::facility::{Change, Host};
-use crate::faults::Step;
+use crate::facility::Change;
+
 use crate::history::{Call, Event};
 use crate::request::Request;
 use crate::shifts::{Ending, Shift};
@@ -64,7 +64,11 @@ impl<'a> Story<'a> {
             let has_acted = case.recorded(id).any(|it| it.status != Status::Rejected);
             is_in_doubt(call) && has_acted && call.began < over && !was_seen(case, shift, call)
         });
-        (!log.is_empty() && !is_disputed).then_some(Self {
+        // A bench that loses its disk stops the oven, and forgets whom to tell.
+        let is_forgotten = case
+            .losses_after(shift.oven.host(), shift.began)
+            .any(|it| it.began < over);
+        (!log.is_empty() && !is_disputed && !is_forgotten).then_some(Self {
             case,
             shift,
             over,
@@ -127,7 +131,7 @@ impl<'a> Story<'a> {
         });
     }
 
-    /// Whether a stop, a restart of the bench or a jump of the facility's time may have come into it.
+    /// Whether a stop or a restart of the bench may have come into it.
     fn was_disturbed(&self) -> bool {
         let (observed, oven) = (self.case.observed, self.shift.oven);
         let is_stopped = observed.calls.iter().any(|call| {
@@ -143,8 +147,7 @@ impl<'a> Story<'a> {
         });
         let upsets = |(at, event): &(Instant, Event)| match event {
             Event::Process(host, Change::Started) => *host == oven.host() && *at > self.shift.began,
-            // It moves the facility's time when that member next leads.
-            Event::Step(Step::Tell(Host::Member(_), Order::Clock(ms))) => *ms > 0,
+
             _ => false,
         };
         let mut events = observed.events.iter().filter(|(at, _)| *at < self.over);

@@ -83,7 +83,10 @@ pub fn held_until(case: &Case, device: Device, latch: &Latch) -> Option<Instant>
                     it.status == Status::Completed
                         && it.state_revision_after > latch.receipt.state_revision_after
                 };
-                !was_over && case.recorded(id).any(releases)
+                // Revisions do not compare across the loss of a disk, which may take the reset's receipt too.
+                let is_unsure = !call.was_denied()
+                    && case.losses_after(device.host(), latch.call.began).count() > 0;
+                !was_over && (is_unsure || case.recorded(id).any(releases))
             }
             _ => false,
         });
@@ -111,6 +114,9 @@ fn check_kept_stops(case: &Case, device: Device, verdict: &mut Verdict) {
         let Some(stop) = committed.and_then(|it| it.vendor.fabric.stop_id) else {
             continue;
         };
+        if case.losses_after(device.host(), call.began).count() > 0 {
+            continue;
+        }
         let is_own =
             |it: &Receipt| it.vendor.fabric.stop_id == Some(stop) && it.device_id.as_str() == id;
         verdict.expect(Promise::P6, case.record.iter().any(is_own), || {

@@ -16,6 +16,7 @@ use super::Host;
 use super::network::Pids;
 
 pub(super) const CONFIG_FILE: &str = "config.toml";
+pub(super) const DATA_FOLDER: &str = "data";
 pub(super) const JOIN_TOKEN_FILE: &str = "join.token";
 const LOG_FILE: &str = "log";
 
@@ -33,6 +34,10 @@ struct State {
     /// Until it is reaped, so its id cannot be another process's.
     child: Option<Child>,
     is_wanted: bool,
+    /// It has no place in the facility, so nothing starts it.
+    awaits_token: bool,
+    /// It is being removed, or is joining. It ends by itself if the facility turns it away.
+    may_be_refused: bool,
     /// It has been asked to shut down in order.
     is_restarting: bool,
     /// A host's clock stays wrong through a restart. Its disk is sound again.
@@ -86,7 +91,7 @@ impl Process {
     pub fn tend(&self) -> anyhow::Result<Option<Change>> {
         let mut state = self.state.lock();
         let Some(child) = &mut state.child else {
-            if !state.is_wanted {
+            if !state.is_wanted || state.awaits_token {
                 return Ok(None);
             }
             state.child = Some(self.spawn(&state)?);
@@ -103,6 +108,10 @@ impl Process {
             Some(0) if state.is_restarting => Change::Ended(status),
             // A disk that fails during the start is reported, and ends it.
             Some(1) if state.has_had_bad_disk => Change::Ended(status),
+            Some(1) if state.may_be_refused => {
+                state.awaits_token = true;
+                Change::Ended(status)
+            }
             _ => Change::Failed(status),
         }))
     }
@@ -142,6 +151,29 @@ impl Process {
             let _ = child.kill();
             let _ = child.wait();
         }
+    }
+
+    /// Kills it, and takes all that it has stored.
+    pub(super) fn wipe(&self) {
+        let mut state = self.state.lock();
+        (state.awaits_token, state.may_be_refused) = (true, true);
+        drop(state);
+        self.kill();
+        let _may_be_gone = fs::remove_dir_all(self.folder.join(DATA_FOLDER));
+    }
+
+    pub(super) fn awaits_token(&self) -> bool {
+        self.state.lock().awaits_token
+    }
+
+    /// It has been given a token.
+    pub(super) fn put_in_service(&self) {
+        let mut state = self.state.lock();
+        (state.awaits_token, state.is_wanted) = (false, true);
+    }
+
+    pub(super) fn expect_refusal(&self, may_be_refused: bool) {
+        self.state.lock().may_be_refused = may_be_refused;
     }
 
     /// Asks it to shut down. [`Self::tend`] then starts this binary in its place.

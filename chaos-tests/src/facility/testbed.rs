@@ -6,14 +6,17 @@ use anyhow::Context;
 use fabric_drivers::simulated::{Actuation, Switching};
 use fabric_evidence::Bundle;
 use fabric_fault_points::Order;
-use fabric_schemas::SessionId;
+use fabric_schemas::alarm::Alarm;
+use fabric_schemas::{Code, MhsError, SessionId, Timestamp};
+use fastrand::Rng;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::{Device, Facility, Host, Size};
+use super::process::DATA_FOLDER;
+use super::{Device, Facility, Host, Size, damage};
 use crate::faults::Step;
 use crate::request::Request;
-use crate::testbed::{Aftermath, Clock, Holder, RealTime, Reply, Testbed};
+use crate::testbed::{Aftermath, Clock, Holder, Procedure, RealTime, Reply, Testbed};
 
 impl Clock for Facility {
     fn now(&self) -> Instant {
@@ -35,6 +38,10 @@ impl Testbed for Facility {
         self.size
     }
 
+    fn true_time(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
     async fn send(
         &self,
         via: Host,
@@ -46,8 +53,12 @@ impl Testbed for Facility {
         if let Some(session) = session {
             params["session_id"] = json!(session);
         }
+        let answer = match self.caller(via, holder) {
+            Ok(client) => client.call(method, params).await,
+            Err(error) => Err(MhsError::new(Code::Unavailable, format!("{error:#}"))),
+        };
         Reply {
-            answer: self.clients[&(via, holder)].call(method, params).await,
+            answer,
             arrived: None,
         }
     }
@@ -65,6 +76,11 @@ impl Testbed for Facility {
                 process(host).signal(Signal::SIGCONT);
             }
             Step::Start(host) => process(host).want(true),
+            Step::Wipe(host) => {
+                process(host).wipe();
+                // A bench's own token goes with its disk.
+                self.clients.lock().retain(|(of, _), _| *of != host);
+            }
             Step::Freeze(host) => process(host).signal(Signal::SIGSTOP),
             Step::Thaw(host) => process(host).signal(Signal::SIGCONT),
             Step::Tell(host, order) => process(host).order(order),
@@ -76,6 +92,41 @@ impl Testbed for Facility {
 
     fn has_had_bad_disk(&self, host: Host) -> bool {
         self.process(host).has_had_bad_disk()
+    }
+
+    fn flip_bits(&self, host: Host, rng: &mut Rng) -> anyhow::Result<String> {
+        damage::flip_bits(host, &self.folder_of(host).join(DATA_FOLDER), rng)
+    }
+
+    async fn follow(&self, via: Host, procedure: Procedure) -> anyhow::Result<()> {
+        self.follow_runbook(via, procedure).await
+    }
+
+    fn awaits_token(&self, host: Host) -> bool {
+        self.process(host).awaits_token()
+    }
+
+    async fn alarms(&self, host: Host) -> anyhow::Result<Vec<Alarm>> {
+        Ok(self.status(host).await?.alarms)
+    }
+
+    async fn serves(&self, host: Host) -> bool {
+        let Ok(client) = self.caller(host, Holder::Operator) else {
+            return false;
+        };
+        let votes = async || {
+            let members = self
+                .status(host)
+                .await
+                .map(|it| it.controls)
+                .unwrap_or_default();
+            members.iter().any(|it| it.name == host.name() && it.voter)
+        };
+        let serves = client.is_ready().await && (!host.is_member() || votes().await);
+        if serves {
+            self.process(host).expect_refusal(false);
+        }
+        serves
     }
 
     fn log(&self, device: Device) -> Vec<Actuation> {

@@ -12,7 +12,7 @@ use fabric_evidence::{Genesis, MAX_BATCH_RECEIPTS, SealedBatch, Signature, key_i
 use fabric_fault_points::DiskState;
 use fabric_node_core::Bench as Core;
 use fabric_node_core::{Action, Answer, Arrival, CallId, DriverReply, DriverRequest, Event};
-use fabric_node_core::{DeviceConfig, DriverId, Identity, Now, RequestId, Rules};
+use fabric_node_core::{Continuity, DeviceConfig, DriverId, Identity, Now, RequestId, Rules};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
 use fabric_proto::{CLUSTER_VERSION, Hello, Tail};
@@ -65,7 +65,7 @@ static DEVICES: LazyLock<Vec<DeviceConfig>> = LazyLock::new(|| {
 /// What outlasts a bench's processes.
 pub struct Hardware {
     pub host: Host,
-    pub genesis: Genesis,
+
     pub disk: RefCell<Disk>,
     /// In the order of [`Kind::ALL`].
     pub instruments: [Instrument; Kind::ALL.len()],
@@ -73,17 +73,23 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn new(world: &World, host: Host) -> Rc<Self> {
-        let key = key_id(&world.machine(host).key.verifying_key());
-        let genesis = Genesis {
-            instance_salt: "0".repeat(32),
-            ..Genesis::of_bench(world.endpoint.clone(), world.true_time(), host.name(), key)
-        };
         Rc::new(Self {
             host,
-            disk: RefCell::new(Disk::new(genesis.head())),
-            genesis,
+            disk: RefCell::new(Disk::new(new_chain(world, host), Continuity::Whole)),
             instruments: Kind::ALL.map(|kind| Instrument::new(&world.executor, kind)),
         })
+    }
+
+    pub fn genesis(&self) -> Genesis {
+        self.disk.borrow().genesis.clone()
+    }
+}
+
+fn new_chain(world: &World, host: Host) -> Genesis {
+    let key = key_id(&world.machine(host).key().verifying_key());
+    Genesis {
+        instance_salt: "0".repeat(32),
+        ..Genesis::of_bench(world.endpoint.clone(), world.true_time(), host.name(), key)
     }
 }
 
@@ -127,7 +133,17 @@ impl Clock {
 
 impl Bench {
     pub fn start(world: &Rc<World>, hardware: &Rc<Hardware>) -> Rc<Self> {
-        let recovered = hardware.disk.borrow_mut().reopen(&mut world.rng());
+        // A bench gets a new key only with a new disk.
+        let genesis = new_chain(world, hardware.host);
+        if genesis.key_id != hardware.genesis().key_id {
+            hardware
+                .disk
+                .replace(Disk::new(genesis, Continuity::Inheriting));
+        }
+        let recovered = hardware
+            .disk
+            .borrow_mut()
+            .reopen(&mut world.rng(), world.true_time());
         let clock = Clock {
             host: hardware.host,
             booted: world.now(),
@@ -136,7 +152,7 @@ impl Bench {
         let identity = Identity {
             name: hardware.host.name(),
             endpoint_id: world.endpoint.clone(),
-            chain: hardware.genesis.digest(),
+            chain: hardware.genesis().digest(),
         };
 
         let (ids, now) = (world.id_source(), clock.now(world));
@@ -148,7 +164,7 @@ impl Bench {
             started: CancellationToken::new(),
             next_tick: Cell::new(core.next_deadline()),
             core: RefCell::new(core),
-            recorded: Cell::new(hardware.genesis.head()),
+            recorded: Cell::new(hardware.genesis().head()),
             run: world.new_id(),
             clock,
             callers: RefCell::default(),
@@ -181,6 +197,10 @@ impl Bench {
         arrival: Arrival,
     ) -> Result<BenchReply, MhsError> {
         if let BenchCall::Compare(lineage) = &call {
+            // Its recovery will make it continue the record.
+            if self.hardware.disk.borrow().is_damaged() {
+                return Ok(BenchReply::Continues(true));
+            }
             let own = self.hardware.disk.borrow().head_at(lineage.head.seq);
             if own == Some(lineage.head) && lineage.head.seq > self.recorded.get().seq {
                 self.recorded.set(lineage.head);
@@ -212,12 +232,15 @@ impl Bench {
     pub fn seal_after(&self, seq: u64) -> Option<SealedBatch> {
         let hardware = &self.hardware;
         let disk = hardware.disk.borrow();
+        if disk.is_damaged() {
+            return None;
+        }
         let bodies = disk.bodies_after(seq).take(MAX_BATCH_RECEIPTS);
         let bodies: Vec<_> = bodies.cloned().collect();
         let (after, end) = (disk.head_at(seq)?, disk.head_at(seq + bodies.len() as u64)?);
-        let key = &self.world.machine(hardware.host).key;
+        let key = &self.world.machine(hardware.host).key();
         (end != after).then(|| SealedBatch {
-            chain: hardware.genesis.digest(),
+            chain: disk.genesis.digest(),
             signature: Signature::sign(key, &end.digest),
             after,
             bodies,
@@ -240,7 +263,7 @@ impl Bench {
         });
         Hello {
             version: CLUSTER_VERSION,
-            genesis: self.hardware.genesis.clone(),
+            genesis: self.hardware.genesis(),
             manifests: core
                 .devices()
                 .map(|it| (*it.installed.manifest).clone())

@@ -25,6 +25,7 @@ use crate::facility::Host;
 const AUTHORITY_LEASE: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// For one attempt at the leader, or for another member to apply an entry.
 const ASK_WITHIN: Duration = Duration::from_secs(2);
 const WRITE_WITHIN: Duration = Duration::from_secs(8);
@@ -192,6 +193,16 @@ impl Cluster {
         join_all(self.world.size.members().into_iter().map(tell)).await;
     }
 
+    /// Whether this member's copy came to meet `condition` by `deadline`.
+    pub async fn until(&self, deadline: Instant, condition: impl Fn(&State) -> bool) -> bool {
+        let met = async {
+            while !condition(&self.state()) {
+                self.world.sleep(LOOK_EVERY).await;
+            }
+        };
+        self.world.timeout_at(deadline, met).await.is_some()
+    }
+
     pub fn shared(self: &Rc<Self>) -> Arc<dyn Replica> {
         Arc::new(Shared(SendWrapper::new(self.clone())))
     }
@@ -235,15 +246,7 @@ impl Replica for Shared {
         deadline: Instant,
         condition: &(dyn for<'a> Fn(&'a State) -> bool + Sync),
     ) {
-        let wait = async {
-            let world = &self.0.world;
-            while world.now() < deadline && !condition(&self.0.state()) {
-                world
-                    .sleep_until(deadline.min(world.now() + RETRY_AFTER))
-                    .await;
-            }
-        };
-        SendWrapper::new(wait).await;
+        SendWrapper::new(async { self.0.until(deadline, condition).await }).await;
     }
 
     async fn write(&self, proposal: &Proposal) -> Result<Outcome, MhsError> {

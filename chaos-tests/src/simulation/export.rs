@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Context;
 use fabric_evidence::{Bundle, PageNotes, Seal};
 use fabric_schemas::Timestamp;
 
@@ -24,13 +25,15 @@ pub fn pages(store: &Store, now: Timestamp) -> anyhow::Result<Vec<Bundle>> {
         let mut seals = BTreeMap::<_, Seal>::new();
         for span in runs.iter().filter_map(|run| run.bench.as_ref()) {
             let earlier = seals.get(&span.chain).map(|seal| seal.start_digest);
+            let holder = state.holder_of(&span.name, span.chain);
+            let (holder, _) = holder.context("a chain has no holder")?;
             let seal = Seal {
                 bench: span.name.clone(),
                 chain: span.chain,
                 start_digest: earlier.unwrap_or(span.after.digest),
                 head_digest: span.end.digest,
                 signature: span.signature.clone(),
-                certificate: state.bench(&span.name)?.certificate_pem.clone(),
+                certificate: holder.certificate_pem.clone(),
             };
             seals.insert(span.chain, seal);
         }

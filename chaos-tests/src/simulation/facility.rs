@@ -13,8 +13,11 @@ use fabric_facade::clearance::live_session;
 use fabric_fault_points::{DiskState, Order};
 use fabric_proto::Role;
 
-use fabric_schemas::{Code, MhsError, Object, SessionId};
+use fabric_node_core::Continuity;
+use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::{Code, MhsError, Object, SessionId, Timestamp};
 use fabric_trust::Authority;
+use fastrand::Rng;
 use futures::channel::oneshot;
 use serde_json::Value;
 
@@ -29,12 +32,12 @@ use super::received::{Received, Served, patience};
 use super::runtime::runtime;
 use super::uplink::Uplink;
 use super::world::World;
-use super::{api, export, founding, leader};
+use super::{api, export, founding, leader, lineage, runbook};
 use crate::facility::{Change, Device, Host, Kind, Size};
 use crate::faults::Step;
 use crate::history::Event;
 use crate::request::Request;
-use crate::testbed::{Aftermath, Clock, Holder, Reply, Testbed};
+use crate::testbed::{Aftermath, Clock, Holder, Procedure, Reply, Testbed};
 
 const TEND_EVERY: Duration = Duration::from_millis(100);
 const CALLER_LATENCY: Duration = Duration::from_millis(1);
@@ -57,6 +60,7 @@ struct Processes {
     members: Members,
     hardware: BTreeMap<Host, Rc<Hardware>>,
     benches: RefCell<BTreeMap<Host, Rc<Local>>>,
+    uplinks: RefCell<BTreeMap<Host, Rc<Uplink>>>,
 }
 
 impl Processes {
@@ -66,7 +70,8 @@ impl Processes {
         loop {
             for host in world.size.hosts() {
                 let machine = world.machine(host);
-                if machine.is_wanted.get() && machine.process().is_dead() {
+                let may_start = machine.is_wanted.get() && !machine.awaits_token.get();
+                if may_start && machine.process().is_dead() {
                     world.note(Event::Process(host, Change::Started));
                     self.start(host);
                 }
@@ -78,13 +83,14 @@ impl Processes {
     fn start(&self, host: Host) {
         if host.is_member() {
             let member = Member::start(Cluster::start(&self.world, &self.log, host), &self.members);
-            member
-                .cluster
-                .process
-                .spawn(leader::run_plans(member.clone()));
+            let process = &member.cluster.process;
+            process.spawn(leader::run_plans(member.clone()));
+            process.spawn(runbook::repair(member.clone()));
         } else {
             let bench = Bench::start(&self.world, &self.hardware[&host]);
-            Uplink::start(&bench, &self.members);
+            let uplink = Uplink::start(&bench, &self.members);
+            bench.process.spawn(lineage::inherit(uplink.clone()));
+            self.uplinks.borrow_mut().insert(host, uplink);
             self.benches
                 .borrow_mut()
                 .insert(host, Rc::new(Local::new(bench)));
@@ -162,6 +168,7 @@ impl Simulated {
             members: Rc::new(members.collect()),
             hardware: hardware.collect(),
             benches: RefCell::default(),
+            uplinks: RefCell::default(),
         });
         let outside = Process::new(&world.executor, "the testbed");
         outside.spawn(log.hold_elections());
@@ -197,6 +204,10 @@ impl Testbed for Simulated {
 
     fn size(&self) -> Size {
         self.world.size
+    }
+
+    fn true_time(&self) -> Timestamp {
+        self.world.true_time()
     }
 
     async fn send(
@@ -247,6 +258,14 @@ impl Testbed for Simulated {
                 machine(host).process().kill();
             }
             Step::Start(host) => machine(host).is_wanted.set(true),
+            Step::Wipe(host) => {
+                machine(host).awaits_token.set(true);
+                machine(host).process().kill();
+                if let Some(member) = self.processes.members.get(&host) {
+                    member.wipe();
+                    self.processes.log.store(host).wipe();
+                }
+            }
             Step::Freeze(host) => machine(host).process().freeze(),
             Step::Thaw(host) => machine(host).process().thaw(),
             Step::Tell(host, Order::Clock(offset_ms)) => {
@@ -272,6 +291,53 @@ impl Testbed for Simulated {
 
     fn has_had_bad_disk(&self, host: Host) -> bool {
         self.world.machine(host).has_had_bad_disk.get()
+    }
+
+    fn flip_bits(&self, host: Host, _: &mut Rng) -> anyhow::Result<String> {
+        match self.processes.hardware.get(&host) {
+            Some(bench) => bench.disk.borrow_mut().has_flipped_bit = true,
+            None => self.world.machine(host).is_damaged.set(true),
+        }
+        Ok("its log".to_owned())
+    }
+
+    async fn follow(&self, via: Host, procedure: Procedure) -> anyhow::Result<()> {
+        let process = self.world.machine(via).process();
+        let member = self.processes.member(via).filter(|_| process.is_running());
+        let member = member.with_context(|| format!("{via} is down"))?;
+        let (authority, (answer, answered)) = (self.authority.clone(), oneshot::channel());
+        let processes = self.processes.clone();
+        process.spawn(async move {
+            let uplink_of = |bench| processes.uplinks.borrow()[&bench].clone();
+            drop(answer.send(runbook::follow(&member, &authority, uplink_of, procedure).await));
+        });
+        Ok(answered.await.with_context(|| format!("{via} died"))??)
+    }
+
+    fn awaits_token(&self, host: Host) -> bool {
+        self.world.machine(host).awaits_token.get()
+    }
+
+    async fn alarms(&self, host: Host) -> anyhow::Result<Vec<Alarm>> {
+        ensure!(self.processes.is_listening(host), "{host} is down");
+        let bench = self.processes.hardware.get(&host);
+        let is_damaged = self.world.machine(host).is_damaged.get()
+            || bench.is_some_and(|it| it.disk.borrow().is_damaged());
+        Ok(Vec::from_iter(is_damaged.then(|| Alarm {
+            kind: AlarmKind::Damage,
+            process: host.name(),
+            message: "its log is damaged".to_owned(),
+            remedy: "Follow the runbook.".to_owned(),
+        })))
+    }
+
+    async fn serves(&self, host: Host) -> bool {
+        let Processes { hardware, log, .. } = &*self.processes;
+        let is_ready = match hardware.get(&host) {
+            Some(bench) => bench.disk.borrow().continuity() == Continuity::Whole,
+            None => log.votes(host),
+        };
+        is_ready && self.processes.is_listening(host)
     }
 
     fn log(&self, device: Device) -> Vec<Actuation> {
@@ -310,9 +376,8 @@ impl Testbed for Simulated {
 
     async fn export(&self, host: Host) -> anyhow::Result<Vec<Bundle>> {
         let now = self.world.true_time();
-        if let Some(Hardware { genesis, disk, .. }) =
-            self.processes.hardware.get(&host).map(|it| &**it)
-        {
+        if let Some(hardware) = self.processes.hardware.get(&host) {
+            let (genesis, disk) = (&hardware.genesis(), &hardware.disk);
             let (receipts, end) = (disk.borrow().receipts(), disk.borrow().head().digest);
             return Ok(vec![Bundle::page(
                 genesis,
@@ -337,7 +402,7 @@ impl Testbed for Simulated {
                 "it lacks receipts of {bench}"
             );
         }
-        let key = &self.world.machine(host).key;
+        let key = &self.world.machine(host).key();
         let certificate =
             self.authority
                 .issue(Role::Control, &host.name(), &key.verifying_key(), now)?;

@@ -11,12 +11,12 @@ use fabric_evidence::Genesis;
 use fabric_proto::{CLUSTER_VERSION, Role};
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::{Digest, Name};
+use fabric_schemas::{Digest, Name, Timestamp};
 use fabric_trust::Authority;
 
 use super::log::Log;
 use super::world::World;
-use crate::facility::{Host, NAME};
+use crate::facility::{AGENT_TOKEN_S, Host, NAME};
 use crate::testbed::Holder;
 
 pub fn token(holder: Holder) -> &'static str {
@@ -30,7 +30,7 @@ pub fn token(holder: Holder) -> &'static str {
 pub fn found(world: &World, log: &Log) -> anyhow::Result<Authority> {
     let (founder, now) = (Host::Member(1), world.true_time());
     let authority = Authority::create(&Name::literal(NAME), now)?;
-    let key = |host| world.machine(host).key.verifying_key();
+
     let commit = |change| {
         let outcome = log.append(founder, Proposal::new(world.new_id(), change));
         ensure!(outcome == Outcome::Done, "the founding came to {outcome:?}");
@@ -44,11 +44,11 @@ pub fn found(world: &World, log: &Log) -> anyhow::Result<Authority> {
     ] {
         let principal = Principal::new(token(holder), kind);
         let grants = vec![Grant::everywhere(&principal, &Verb::ALL)];
-        access.add(
-            Token::lasting(world.new_id(), principal, now),
-            token(holder),
-            grants,
-        );
+        let stored = Token {
+            expires_at: Some(now.plus(Duration::from_secs(AGENT_TOKEN_S))),
+            ..Token::lasting(world.new_id(), principal, now)
+        };
+        access.add(stored, token(holder), grants);
     }
     commit(Change::Found(Box::new(Foundation {
         genesis: Genesis {
@@ -56,32 +56,14 @@ pub fn found(world: &World, log: &Log) -> anyhow::Result<Authority> {
             ..Genesis::of_facility(world.endpoint.clone(), now)
         },
         member: founder.name(),
-        key: PublicKey::from(&key(founder)),
+        key: world.machine(founder).public_key(),
         access,
     })))?;
 
     for host in world.size.hosts().into_iter().filter(|it| *it != founder) {
-        let role = if host.is_member() {
-            Role::Control
-        } else {
-            Role::Bench
-        };
-        let token_hash = Digest::of_json(&host.name());
-        let invitation = Invitation {
-            role,
-            name: host.name(),
-            expires_at: now.plus(Duration::from_secs(60)),
-            used_by: None,
-        };
-        commit(Change::Invite(token_hash, invitation))?;
-        commit(Change::Admit(Admission {
-            version: CLUSTER_VERSION,
-            token_hash,
-            role,
-            name: host.name(),
-            key: PublicKey::from(&key(host)),
-            certificate_pem: authority.issue(role, &host.name(), &key(host), now)?,
-        }))?;
+        admission(world, &authority, host, now)?
+            .into_iter()
+            .try_for_each(commit)?;
     }
     world
         .size
@@ -89,4 +71,38 @@ pub fn found(world: &World, log: &Log) -> anyhow::Result<Authority> {
         .into_iter()
         .for_each(|member| drop(log.apply(member, log.len())));
     Ok(authority)
+}
+
+/// The changes that let a machine join with the key that it has now.
+pub fn admission(
+    world: &World,
+    authority: &Authority,
+    host: Host,
+    now: Timestamp,
+) -> anyhow::Result<[Change; 2]> {
+    let role = if host.is_member() {
+        Role::Control
+    } else {
+        Role::Bench
+    };
+    let (name, key) = (host.name(), world.machine(host).key().verifying_key());
+    let token_hash = Digest::of_json(&name);
+    let invitation = Invitation {
+        role,
+        name: name.clone(),
+        expires_at: now.plus(Duration::from_secs(60)),
+        used_by: None,
+    };
+    let admission = Admission {
+        version: CLUSTER_VERSION,
+        token_hash,
+        role,
+        key: PublicKey::from(&key),
+        certificate_pem: authority.issue(role, &name, &key, now)?,
+        name,
+    };
+    Ok([
+        Change::Invite(token_hash, invitation),
+        Change::Admit(admission),
+    ])
 }

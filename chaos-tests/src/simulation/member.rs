@@ -9,14 +9,17 @@ use std::time::{Duration, Instant};
 use fabric_control_core::coordinator::{
     Action, Answer, CallId, Coordinator, Event, HeldStop, LinkId, ProposalPurpose,
 };
-use fabric_control_core::state::{PublicKey, bench_offline};
+use fabric_control_core::state::{State, bench_offline};
 use fabric_control_methods::recorder::Recorder;
+use fabric_facade::read_answer;
 use fabric_fault_points::DiskState;
 use fabric_node_core::{Arrival, Route};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, Name, ReceiptId};
 use futures::channel::oneshot;
+use futures::future::try_join_all;
 use tokio_util::sync::CancellationToken;
 
 use super::bench::Bench;
@@ -27,6 +30,7 @@ use crate::history;
 
 const DIAL_EVERY: Duration = Duration::from_millis(200);
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(5);
+const COLLECT_WITHIN: Duration = Duration::from_secs(2);
 /// A bench answers by the deadline. This is the time that its answer gets to travel.
 const GRACE: Duration = Duration::from_secs(1);
 const SYNC_LATENCY: Duration = Duration::from_millis(3);
@@ -39,6 +43,10 @@ pub struct MemberHost {
 }
 
 impl MemberHost {
+    pub fn wipe(&self) {
+        self.stops_on_disk.take();
+    }
+
     pub fn member(&self) -> Option<Rc<Member>> {
         self.running.borrow().upgrade()
     }
@@ -151,7 +159,7 @@ impl Member {
         let answer = self.ask(|call| Event::Hello {
             call,
             link: id.clone(),
-            key: PublicKey::from(&world.machine(host).key.verifying_key()),
+            key: world.machine(host).public_key(),
             hello,
         });
         let Answer::Welcome(welcome) = answer.await? else {
@@ -168,6 +176,16 @@ impl Member {
     pub fn ready_benches(&self) -> BTreeSet<Name> {
         let state = self.cluster.state();
         self.coordinator.borrow().ready_benches(&state)
+    }
+
+    /// Has every member put the receipts that it holds into the record, and catches up with that.
+    pub async fn collect_tails(self: &Rc<Self>) -> Result<(), MhsError> {
+        let (cluster, roster) = (&self.cluster, self.cluster.state().roster);
+        let record = async |member: Rc<Self>| member.ask(|call| Event::RecordTails { call }).await;
+        let deadline = cluster.world.now() + COLLECT_WITHIN;
+        let members = roster.members.keys();
+        try_join_all(members.map(|member| self.on_peer(member, deadline, record))).await?;
+        cluster.catch_up().await
     }
 
     fn recorder(&self) -> Recorder {
@@ -232,7 +250,34 @@ impl Member {
             self.coordinator.borrow().link_to(bench).cloned()
         };
         let link = link.ok_or_else(|| bench_offline(bench))?;
-        self.call_on(&link, call, arrived, deadline).await
+        let awaits_quorum = !call.is_urgent() && self.cluster.state().awaits_quorum();
+        let reply = self.call_on(&link, call, arrived, deadline).await?;
+        if let (true, BenchReply::Receipt(receipt)) = (awaits_quorum, &reply) {
+            self.await_quorum(bench, &read_answer(receipt)?, deadline)
+                .await?;
+        }
+        Ok(reply)
+    }
+
+    async fn await_quorum(
+        &self,
+        bench: &Name,
+        given: &Receipt,
+        deadline: Instant,
+    ) -> Result<(), MhsError> {
+        let Some((link, chain)) = given.evidence.zip(given.vendor.fabric.chain) else {
+            return Ok(());
+        };
+        let has_it = |state: &State| {
+            (state.holder_of(bench, chain)).is_some_and(|(_, held)| held.head.seq >= link.seq)
+        };
+        match self.cluster.until(deadline, has_it).await {
+            true => Ok(()),
+            false => Err(MhsError::new(
+                Code::OutcomeUnknown,
+                "no quorum has the receipt",
+            )),
+        }
     }
 
     async fn call_on(
@@ -277,8 +322,7 @@ impl Member {
         tells_of_receipts: fn(&T) -> bool,
     ) -> Result<T, MhsError> {
         let Link { carried, bench, .. } = self.link(id)?;
-        let key = &self.cluster.world.machine(bench.hardware.host).key;
-        let key = PublicKey::from(&key.verifying_key());
+        let key = self.cluster.world.machine(bench.hardware.host).public_key();
         let known = carried.clone();
         let work = async move |bench: Rc<Bench>| {
             let answer = work(bench.clone()).await?;
@@ -292,6 +336,19 @@ impl Member {
             self.handle(Event::Tail { bench, key, tail });
         }
         Ok(answer)
+    }
+
+    /// Has a bench do `work` that is no call to its core.
+    pub async fn on_bench(
+        &self,
+        bench: &Name,
+        work: impl AsyncFnOnce(Rc<Bench>) -> Result<(), MhsError> + 'static,
+    ) -> Result<(), MhsError> {
+        let link = self.coordinator.borrow().link_to(bench).cloned();
+        let link = link.ok_or_else(|| bench_offline(bench))?;
+        let deadline = self.cluster.world.now() + HANDSHAKE_WITHIN;
+        self.on_link(&link, Lane::Calls, false, deadline, work)
+            .await
     }
 
     fn link(&self, id: &LinkId) -> Result<Link, MhsError> {
@@ -324,7 +381,7 @@ impl Member {
         }
     }
 
-    async fn on_peer<T: 'static>(
+    pub async fn on_peer<T: 'static>(
         &self,
         name: &Name,
         deadline: Instant,

@@ -8,7 +8,7 @@ use std::cell::{Cell, Ref, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 
 use fabric_control_core::state::{Outcome, Proposal, Row, RowKey, Run, State, StateMachine};
-use fabric_schemas::Timestamp;
+use fabric_schemas::{Digest, RawJson, Timestamp};
 use tokio::sync::Notify;
 
 use super::disk::read_back;
@@ -40,6 +40,22 @@ impl Store {
         self.record.borrow()
     }
 
+    /// Those of a bench's chain, each with its link in that chain.
+    pub fn receipts_of(&self, chain: Digest) -> Vec<RawJson> {
+        let mut receipts = Vec::new();
+        for run in self.record().iter() {
+            if run.bench.as_ref().is_some_and(|span| span.chain == chain) {
+                let mut head = run.start(Some(chain));
+                let linked = run
+                    .receipts
+                    .iter()
+                    .map(|(_, body)| head.append(body).attach(body));
+                receipts.extend(linked.map(|it| it.expect("a canonical body is JSON")));
+            }
+        }
+        receipts
+    }
+
     /// How many of the log's entries it has.
     pub fn applied(&self) -> usize {
         self.applied.get()
@@ -66,6 +82,11 @@ impl Store {
             };
         }
         (synced.applied, synced.runs) = (self.applied(), self.record().len());
+    }
+
+    pub fn wipe(&self) {
+        self.synced.take();
+        self.reopen();
     }
 
     /// Goes back to what was synced.

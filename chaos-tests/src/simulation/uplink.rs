@@ -11,8 +11,8 @@ use fabric_schemas::MhsError;
 use tokio_util::sync::CancellationToken;
 
 use super::bench::Bench;
-use super::cluster::Cluster;
-use super::member::Members;
+
+use super::member::{Member, Members};
 use super::network::{Connection, Lane};
 use crate::facility::Host;
 
@@ -22,13 +22,13 @@ const CHECK_SESSIONS_EVERY: Duration = Duration::from_secs(1);
 const ASK_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Uplink {
-    bench: Rc<Bench>,
+    pub bench: Rc<Bench>,
     members: Members,
-    links: RefCell<BTreeMap<Host, (Connection, Rc<Cluster>)>>,
+    links: RefCell<BTreeMap<Host, (Connection, Rc<Member>)>>,
 }
 
 impl Uplink {
-    pub fn start(bench: &Rc<Bench>, members: &Members) {
+    pub fn start(bench: &Rc<Bench>, members: &Members) -> Rc<Self> {
         let uplink = Rc::new(Self {
             bench: bench.clone(),
             members: members.clone(),
@@ -38,7 +38,9 @@ impl Uplink {
             bench.process.spawn(uplink.clone().keep_linked(*member));
         }
         bench.process.spawn(uplink.clone().ship_evidence());
-        bench.process.spawn(uplink.follow_sessions());
+
+        bench.process.spawn(uplink.clone().follow_sessions());
+        uplink
     }
 
     async fn keep_linked(self: Rc<Self>, host: Host) {
@@ -51,9 +53,9 @@ impl Uplink {
             let Some((connection, member)) = connection.zip(self.members[&host].member()) else {
                 continue;
             };
-            let cluster = member.cluster.clone();
+
             let welcomed = CancellationToken::new();
-            cluster.process.spawn(member.serve(
+            member.cluster.process.spawn(member.clone().serve(
                 bench.clone(),
                 connection.clone(),
                 welcomed.clone(),
@@ -67,7 +69,7 @@ impl Uplink {
             }
             self.links
                 .borrow_mut()
-                .insert(host, (connection.clone(), cluster));
+                .insert(host, (connection.clone(), member));
             bench.handle(Event::Linked(true));
             connection.closed().await;
             self.links.borrow_mut().remove(&host);
@@ -77,14 +79,14 @@ impl Uplink {
     }
 
     /// Has any linked member do `work`.
-    async fn ask<T: 'static>(
+    pub async fn ask<T: 'static>(
         &self,
-        work: impl AsyncFnOnce(Rc<Cluster>) -> Result<T, MhsError> + 'static,
+        work: impl AsyncFnOnce(Rc<Member>) -> Result<T, MhsError> + 'static,
     ) -> Option<T> {
         let world = &self.bench.world;
-        let (connection, cluster) = world.rng().choice(self.links.borrow().values())?.clone();
+        let (connection, member) = world.rng().choice(self.links.borrow().values())?.clone();
         let (host, deadline) = (self.bench.hardware.host, world.now() + ASK_WITHIN);
-        let work = async move { work(cluster).await };
+        let work = async move { work(member).await };
         connection
             .call(host, Lane::Calls, deadline, work)
             .await
@@ -95,7 +97,7 @@ impl Uplink {
     /// It starts from the beginning of its chain, so the cluster must pass over what it has.
     async fn ship_evidence(self: Rc<Self>) {
         let (world, hardware) = (&self.bench.world, &self.bench.hardware);
-        let mut recorded = hardware.genesis.head();
+        let mut recorded = hardware.genesis().head();
         loop {
             world.sleep(SHIP_EVERY).await;
             let Some(batch) = self.bench.seal_after(recorded.seq) else {
@@ -104,7 +106,7 @@ impl Uplink {
             let append = Change::append(hardware.host.name(), batch);
             let proposal = Proposal::new(world.new_id(), append.expect("its receipts are sound"));
             match self
-                .ask(async move |cluster| cluster.write(&proposal).await)
+                .ask(async move |member| member.cluster.write(&proposal).await)
                 .await
             {
                 Some(
@@ -125,7 +127,8 @@ impl Uplink {
             world.sleep(CHECK_SESSIONS_EVERY).await;
             let asked = world.now();
             let ids = bench.core.borrow().followed_sessions(asked);
-            let states = self.ask(async move |cluster| {
+            let states = self.ask(async move |member| {
+                let cluster = &member.cluster;
                 cluster.catch_up().await?;
                 Ok(cluster.state().session_states(ids, cluster.time()))
             });

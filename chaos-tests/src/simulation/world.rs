@@ -7,9 +7,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use ed25519_dalek::SigningKey;
+use fabric_control_core::state::PublicKey;
 use fabric_fault_points::DiskState;
 use fabric_schemas::ids::{Generated, IdSource};
-use fabric_schemas::{EndpointId, Name, Timestamp};
+use fabric_schemas::{Digest, EndpointId, Name, Timestamp};
 use fastrand::Rng;
 
 use super::executor::{Executor, Process};
@@ -21,11 +22,15 @@ use crate::history::{Event, History};
 const EPOCH_MS: u64 = 1_767_225_600_000;
 
 pub struct Machine {
-    pub key: SigningKey,
+    key: RefCell<SigningKey>,
     /// The latest, which may be dead.
     process: RefCell<Process>,
     /// Whether its service manager starts it again.
     pub is_wanted: Cell<bool>,
+    /// Its disk is empty, and nothing starts it until it has been admitted.
+    pub awaits_token: Cell<bool>,
+    /// A member whose copy is damaged. It takes no part in raft until it has been readmitted.
+    pub is_damaged: Cell<bool>,
     pub clock_offset_ms: Cell<i64>,
     pub disk: Cell<DiskState>,
     /// Since its process started.
@@ -33,6 +38,23 @@ pub struct Machine {
 }
 
 impl Machine {
+    pub fn key(&self) -> SigningKey {
+        self.key.borrow().clone()
+    }
+
+    /// The key that follows its present one.
+    pub fn next_key(&self) -> SigningKey {
+        SigningKey::from_bytes(&Digest::of_bytes(self.key.borrow().as_bytes()).0)
+    }
+
+    pub fn renew_key(&self) {
+        self.key.replace(self.next_key());
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        PublicKey::from(&self.key.borrow().verifying_key())
+    }
+
     pub fn process(&self) -> Process {
         self.process.borrow().clone()
     }
@@ -64,7 +86,9 @@ impl World {
             let process = Process::new(&executor, host);
             process.kill();
             let machine = Machine {
-                key: SigningKey::from_bytes(&ids.bytes()),
+                key: RefCell::new(SigningKey::from_bytes(&ids.bytes())),
+                awaits_token: Cell::new(false),
+                is_damaged: Cell::new(false),
                 process: RefCell::new(process),
                 is_wanted: Cell::new(true),
                 clock_offset_ms: Cell::new(0),

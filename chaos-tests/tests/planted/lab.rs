@@ -89,6 +89,10 @@ impl Lab {
         let bench = self.trial.facility.process(BENCH);
         self.until("the power cut", || bench.pid().is_none()).await;
         self.trial.apply(Step::CutLinks(BENCH, MEMBER));
+        self.start_the_bench().await;
+    }
+
+    pub async fn start_the_bench(&self) {
         self.trial.apply(Step::Start(BENCH));
         let client = self.trial.facility.client(BENCH, "operator").unwrap();
         let ready = || async {

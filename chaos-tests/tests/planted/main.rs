@@ -1,6 +1,7 @@
 //! Tests of the checker. Each breaks a real facility in one way, and expects to be caught.
 #![allow(clippy::unwrap_used)]
 
+mod incidents;
 mod lab;
 mod outputs;
 mod plans;

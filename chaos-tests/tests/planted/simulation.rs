@@ -23,6 +23,8 @@ fn a_seed_gives_every_rule_something_to_judge() {
     let judged = Vec::from_iter(verdict.judged.into_keys());
     assert_eq!(
         judged,
-        [P1, P2, P3, P4, P5, P6, P7, P8, P9, P10, P11, P12, Plans]
+        [
+            P1, P2, P3, P4, P5, P6, P7, P8, P9, P10, P11, P12, P13, Time, Plans
+        ]
     );
 }
