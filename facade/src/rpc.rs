@@ -110,3 +110,11 @@ pub fn too_busy() -> MhsError {
     let message = "the endpoint has as many connections or calls open as it takes";
     MhsError::new(Code::ConnectionLimit, message).detail("retry_after_ms", 1000)
 }
+
+pub fn out_of_memory() -> MhsError {
+    let message = "this principal's requests and unread answers fill its share of the memory";
+    MhsError::new(Code::ConnectionLimit, message)
+        .reason("memory_limit")
+        .detail("retry_after_ms", 1000)
+        .remedy("Finish sending your other requests, read their answers, and try again.")
+}

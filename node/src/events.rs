@@ -6,6 +6,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_access::share::{Holdings, Pool};
 use fabric_proto::bench::{EventBatch, Watch, WatchTally};
 use fabric_schemas::events::{Event, Selector, Stream};
 use fabric_schemas::{Code, DeviceId, MhsError, ResourceId, SubscriptionId, json};
@@ -13,7 +14,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-const MAX_QUEUES: usize = 1024;
+const QUEUES: Pool = Pool {
+    size: 1024,
+    reserve: 256,
+    small_share: 16,
+};
 pub const MAX_QUEUED_EVENTS: usize = 1024;
 const MAX_QUEUED_BYTES: usize = 1024 * 1024;
 const LONGEST_PACE: Duration = Duration::from_secs(86_400);
@@ -23,6 +28,7 @@ type Shared = Arc<(Event, usize)>;
 type Topic = (Stream, DeviceId, Option<ResourceId>);
 
 struct Queue {
+    principal: String,
     selectors: Vec<Selector>,
     /// The least time between two samples of one topic.
     pace: Option<Duration>,
@@ -92,6 +98,7 @@ impl Queue {
 #[derive(Default)]
 struct Queues {
     by_id: HashMap<SubscriptionId, Queue>,
+    holdings: Holdings,
     /// The subscriptions that have a selector for each device.
     by_device: HashMap<DeviceId, HashSet<SubscriptionId>>,
 }
@@ -102,11 +109,13 @@ impl Queues {
             let ids = self.by_device.entry(selector.device_id.clone());
             ids.or_default().insert(id.clone());
         }
+        self.holdings.add(&queue.principal, 1);
         self.by_id.insert(id.clone(), queue);
     }
 
     fn remove(&mut self, id: &SubscriptionId) -> Option<Queue> {
         let queue = self.by_id.remove(id)?;
+        self.holdings.remove(&queue.principal, 1);
         for device in queue.selectors.iter().map(|it| &it.device_id) {
             if let Some(ids) = self.by_device.get_mut(device) {
                 ids.remove(id);
@@ -129,12 +138,16 @@ impl Events {
         if queues.by_id.contains_key(&watch.subscription_id) {
             return Ok(false);
         }
-        if queues.by_id.len() >= MAX_QUEUES {
-            let message = format!("a bench serves at most {MAX_QUEUES} subscriptions");
+        let principal = &watch.by.principal;
+        if !queues.holdings.has_room(&QUEUES, principal) {
+            let (who, total) = (&principal.id, queues.holdings.total());
+            let own = queues.holdings.of(who);
+            let message = format!("the bench serves {total} subscriptions, and {who} has {own}");
             return Err(MhsError::new(Code::SubscriptionLimit, message));
         }
         let pace = |hz: f64| Duration::try_from_secs_f64(1.0 / hz).unwrap_or(LONGEST_PACE);
         let queue = Queue {
+            principal: principal.id.clone(),
             selectors: watch.selectors.clone(),
             pace: watch.rate_hz.map(|hz| pace(hz).min(LONGEST_PACE)),
             paced: HashMap::new(),
@@ -160,7 +173,9 @@ impl Events {
     /// Offers an event to every subscription, or to one alone.
     pub fn publish(&self, event: Event, only: Option<&SubscriptionId>) {
         let mut queues = self.0.lock();
-        let Queues { by_id, by_device } = &mut *queues;
+        let Queues {
+            by_id, by_device, ..
+        } = &mut *queues;
         let selects = |queue: &Queue| queue.selectors.iter().any(|s| s.selects(&event));
         let listening = by_device.get(&event.device_id).into_iter().flatten();
         let wanting: Vec<&SubscriptionId> = listening

@@ -10,6 +10,7 @@ pub mod rights;
 #[cfg(test)]
 mod rights_tests;
 pub mod session;
+pub mod share;
 pub mod unanswered;
 
 pub use self::caller::{Caller, Credential};

@@ -19,12 +19,24 @@ use fabric_schemas::{
 use serde::{Deserialize, Serialize};
 
 use crate::Credential;
+use crate::share::{Holdings, Pool};
 use crate::unanswered::{CallEvent, Unanswered};
 
 pub const MAX_TTL_S: u64 = 86_400;
 pub const MAX_SUBSCRIPTIONS: usize = 64;
 /// Live and ended sessions together. Ended ones make way first.
 pub const MAX_SESSIONS: usize = 10_000;
+pub const LIVE_SESSIONS: Pool = Pool {
+    size: MAX_SESSIONS,
+    reserve: 2500,
+    small_share: 64,
+};
+/// Pairs of a stream and a device, in all subscriptions. A bench that is away refuses none.
+pub const SUBSCRIBED_STREAMS: Pool = Pool {
+    size: 262_144,
+    reserve: 65_536,
+    small_share: 4096,
+};
 /// How long an ended session is still told apart from one that never existed.
 pub const REMEMBER_ENDED: Duration = Duration::from_secs(3600);
 
@@ -120,6 +132,15 @@ impl Session {
         self.closed_at.unwrap_or(self.expires_at)
     }
 
+    fn is_live(&self, now: Timestamp) -> bool {
+        self.closed_at.is_none() && now < self.expires_at
+    }
+
+    fn subscribed_streams(&self) -> usize {
+        let subscriptions = self.subscriptions.values();
+        subscriptions.map(|it| it.selectors.len()).sum()
+    }
+
     fn renew(&mut self, now: Timestamp) {
         let end = now.plus(Duration::from_secs(self.ttl_s));
         self.expires_at = end.min(self.opened_with.expires_at.unwrap_or(end));
@@ -162,7 +183,7 @@ impl Sessions {
 
     pub fn live_of(&self, principal: &str, now: Timestamp) -> impl Iterator<Item = &Arc<Session>> {
         let own = self.iter().filter(move |it| it.principal.id == principal);
-        own.filter(move |it| it.closed_at.is_none() && it.expires_at > now)
+        own.filter(move |it| it.is_live(now))
     }
 
     /// Applies a change at `now`. A refused change alters nothing.
@@ -176,15 +197,7 @@ impl Sessions {
             SessionChange::Close(id) => self.close(&id, None, now),
             SessionChange::Abandon(id, cause) => self.close(&id, Some(cause), now),
             SessionChange::Subscribe(id, subscription_id, subscription) => {
-                self.alter(&id, now, |session| {
-                    if session.subscriptions.len() >= MAX_SUBSCRIPTIONS {
-                        let message =
-                            format!("a session holds at most {MAX_SUBSCRIPTIONS} subscriptions");
-                        return Err(MhsError::new(Code::SubscriptionLimit, message));
-                    }
-                    session.subscriptions.insert(subscription_id, subscription);
-                    Ok(())
-                })
+                self.subscribe(&id, subscription_id, subscription, now)
             }
             SessionChange::Unsubscribe(id, subscription_id) => self.alter(&id, now, |session| {
                 let removed = session.subscriptions.remove(&subscription_id);
@@ -203,11 +216,17 @@ impl Sessions {
     }
 
     fn open(&mut self, mut session: Session, now: Timestamp) -> Result<Changed, MhsError> {
-        let forgotten = self.to_forget(now);
-        if self.0.len() - forgotten.len() >= MAX_SESSIONS {
-            let message = format!("the endpoint already has {MAX_SESSIONS} live sessions");
-            return Err(MhsError::new(Code::ConnectionLimit, message).reason("session_limit"));
+        let live = self.iter().filter(|it| it.is_live(now));
+        let live: Holdings = live.map(|it| (&it.principal, 1)).collect();
+        if !live.has_room(&LIVE_SESSIONS, &session.principal) {
+            let (who, total) = (&session.principal.id, live.total());
+            let own = live.of(who);
+            let message = format!("the endpoint has {total} live sessions, and {who} has {own}");
+            return Err(MhsError::new(Code::ConnectionLimit, message)
+                .reason("session_limit")
+                .remedy("Close the sessions that you no longer need."));
         }
+        let forgotten = self.to_forget(now);
         for id in &forgotten {
             self.0.remove(id);
         }
@@ -215,6 +234,50 @@ impl Sessions {
         let session = Arc::new(session);
         self.0.insert(session.id.clone(), session.clone());
         Ok(Changed { session, forgotten })
+    }
+
+    fn subscribe(
+        &mut self,
+        id: &SessionId,
+        subscription_id: SubscriptionId,
+        subscription: Subscription,
+        now: Timestamp,
+    ) -> Result<Changed, MhsError> {
+        let own = self.0.get(id).ok_or_else(unknown_session)?;
+        own.remaining(now)?;
+        if own.subscriptions.len() >= MAX_SUBSCRIPTIONS {
+            let message = format!("a session holds at most {MAX_SUBSCRIPTIONS} subscriptions");
+            return Err(MhsError::new(Code::SubscriptionLimit, message));
+        }
+        let (live, expired): (Vec<_>, Vec<_>) = (self.iter())
+            .filter(|it| !it.subscriptions.is_empty())
+            .partition(|it| it.is_live(now));
+        let streams: Holdings = (live.iter())
+            .map(|it| (&it.principal, it.subscribed_streams()))
+            .collect();
+        if !streams.has_room(&SUBSCRIBED_STREAMS, &own.principal) {
+            let (who, total) = (&own.principal.id, streams.total());
+            let own = streams.of(who);
+            let message = format!("subscriptions cover {total} device streams, {own} for {who}");
+            return Err(MhsError::new(Code::SubscriptionLimit, message));
+        }
+        // A session that has expired keeps its subscriptions for as long as it is remembered.
+        let unused: usize = expired.iter().map(|it| it.subscribed_streams()).sum();
+        let forgotten = match unused > SUBSCRIBED_STREAMS.size {
+            true => expired.iter().map(|it| it.id.clone()).collect(),
+            false => Vec::new(),
+        };
+        let changed = self.alter(id, now, |session| {
+            session.subscriptions.insert(subscription_id, subscription);
+            Ok(())
+        })?;
+        for id in &forgotten {
+            self.0.remove(id);
+        }
+        Ok(Changed {
+            forgotten,
+            ..changed
+        })
     }
 
     fn note(
@@ -251,15 +314,20 @@ impl Sessions {
         })
     }
 
+    /// In a full table, the principal with the most ended sessions loses them early. So one that
+    /// opens and closes sessions without pause cannot flush out the notes of others' calls.
     fn to_forget(&self, now: Timestamp) -> Vec<SessionId> {
-        let grace = if self.0.len() < MAX_SESSIONS {
-            REMEMBER_ENDED
-        } else {
-            Duration::ZERO
+        let ended = || self.iter().filter(|it| !it.is_live(now));
+        let crowding: Holdings = match self.0.len() >= MAX_SESSIONS {
+            true => ended().map(|it| (&it.principal, 1)).collect(),
+            false => Holdings::default(),
         };
-        self.iter()
-            .filter(|session| session.ends_at().plus(grace) <= now)
-            .map(|session| session.id.clone())
+        let largest = crowding.largest();
+        ended()
+            .filter(|it| {
+                it.ends_at().plus(REMEMBER_ENDED) <= now || largest == Some(&it.principal.id)
+            })
+            .map(|it| it.id.clone())
             .collect()
     }
 
@@ -304,6 +372,8 @@ pub fn unknown_subscription() -> MhsError {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use fabric_schemas::principal::PrincipalKind;
 
     use super::*;
@@ -312,10 +382,10 @@ mod tests {
         Timestamp::from_ms(seconds * 1000)
     }
 
-    fn open(sessions: &mut Sessions, now: Timestamp) -> Changed {
-        let session = Session {
+    fn session(principal: &str, kind: PrincipalKind, now: Timestamp) -> Session {
+        Session {
             id: SessionId::generate(),
-            principal: Principal::new("agent:a", PrincipalKind::Agent),
+            principal: Principal::new(principal, kind),
             opened_with: Credential {
                 expires_at: Some(now.plus(Duration::from_secs(25))),
                 ..Credential::default()
@@ -331,10 +401,72 @@ mod tests {
             devices: BTreeMap::new(),
             subscriptions: BTreeMap::new(),
             unanswered: Default::default(),
+        }
+    }
+
+    fn open(sessions: &mut Sessions, now: Timestamp) -> Changed {
+        let session = session("agent:a", PrincipalKind::Agent, now);
+        sessions.open(session, now).unwrap()
+    }
+
+    /// Sessions that expire at second 10.
+    fn many(principal: &str, count: usize) -> impl Iterator<Item = Session> {
+        (0..count).map(move |_| Session {
+            expires_at: at(10),
+            ..session(principal, PrincipalKind::Agent, at(0))
+        })
+    }
+
+    #[test]
+    fn a_crowd_of_sessions_leaves_room_for_a_newcomer_and_a_full_table_for_an_operator() {
+        let opens = |sessions: &mut Sessions, principal, kind| {
+            sessions
+                .open(session(principal, kind, at(0)), at(0))
+                .is_ok()
         };
-        sessions
-            .apply(SessionChange::Open(Box::new(session)), now)
-            .unwrap()
+        let mut crowded: Sessions = many("flood", 7500).collect();
+        assert!(!opens(&mut crowded, "flood", PrincipalKind::Agent));
+        assert!(opens(&mut crowded, "modest", PrincipalKind::Agent));
+
+        let mut full: Sessions = many("flood", MAX_SESSIONS).collect();
+        assert!(!opens(&mut full, "modest", PrincipalKind::Agent));
+        assert!(opens(&mut full, "operator", PrincipalKind::Operator));
+    }
+
+    #[test]
+    fn a_full_table_forgets_the_ended_sessions_of_whoever_filled_it() {
+        let ended = many("flood", MAX_SESSIONS - 1).chain(many("modest", 1));
+        let mut sessions: Sessions = ended.collect();
+        open(&mut sessions, at(11));
+        let left = BTreeSet::from_iter(sessions.iter().map(|it| it.principal.id.as_str()));
+        assert_eq!(left, ["agent:a", "modest"].into());
+    }
+
+    #[test]
+    fn one_principal_cannot_subscribe_to_all_the_streams_that_an_endpoint_keeps() {
+        let selector = Selector {
+            stream: fabric_schemas::events::Stream::State,
+            device_id: DeviceId::literal("mhs://demo/b1/psu"),
+            resource_id: None,
+            capability_id: None,
+        };
+        let subscribes = |sessions: &mut Sessions, principal, streams, now| {
+            let opened = sessions.open(session(principal, PrincipalKind::Agent, now), now);
+            let subscription = Subscription {
+                selectors: vec![selector.clone(); streams],
+                rate_hz: None,
+                attachments: 0,
+            };
+            let id = opened.unwrap().session.id.clone();
+            let changed = sessions.subscribe(&id, SubscriptionId::generate(), subscription, now);
+            changed.map(|it| it.forgotten.len()).ok()
+        };
+        let (sessions, most) = (&mut Sessions::default(), 196_608);
+        assert_eq!(subscribes(sessions, "flood", most, at(0)), Some(0));
+        assert_eq!(subscribes(sessions, "flood", 1, at(0)), None);
+        assert_eq!(subscribes(sessions, "modest", 1, at(0)), Some(0));
+        assert_eq!(subscribes(sessions, "flood", most, at(20)), Some(0));
+        assert_eq!(subscribes(sessions, "flood", 1, at(40)), Some(3));
     }
 
     #[test]

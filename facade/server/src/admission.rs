@@ -5,17 +5,20 @@
 
 mod history;
 mod scheduler;
+mod share;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_access::Caller;
 use fabric_access::quota::{Limit, Notice};
 use fabric_facade::Endpoint;
 use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Outcome, too_busy};
+use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::secrets::redact;
 use fabric_schemas::{CapabilityId, Code, CommandId, DeviceId, MhsError};
@@ -24,26 +27,55 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use self::scheduler::{CallId, Candidate, Scheduler, Started};
-pub use self::scheduler::{Class, Pool};
+pub use self::scheduler::{Class, Resource};
+pub use self::share::{Share, parsed_size};
 
 /// What differs between two sendings of what is the same request.
 const INCIDENTAL_PARAMS: [&str; 4] = ["command_id", "deadline_ms", "trace_id", "session_id"];
 
+/// How long a drain waits for the messages in flight: the usual deadline of a command.
+const DRAIN_WITHIN: Duration = Duration::from_secs(10);
+/// How long an export or a search waits for its slot.
+const SLOT_WITHIN: Duration = Duration::from_secs(10);
+
+/// Who sent a message, and when.
+#[derive(Clone)]
+pub struct Arrival {
+    pub caller: Caller,
+    pub token: String,
+    /// Why `caller` may be out of date, if the endpoint had no authority when it was looked up.
+    pub authority: Result<(), MhsError>,
+    /// Deadlines count from here.
+    pub at: Instant,
+    /// A stop since then has overtaken it. It is before `at` for a call that a relay or a tool
+    /// makes for an earlier message.
+    pub first_seen: Instant,
+    /// Its principal had no room for the connection, so only stops, exempt calls and operators
+    /// are served.
+    pub overflow: bool,
+    /// What the message and its results take up.
+    pub memory: Arc<Share>,
+    pub traceparent: Option<String>,
+}
+
 pub struct Admission {
     endpoint: Arc<dyn Endpoint>,
-    shared: Arc<Mutex<Shared>>,
+    state: Arc<Mutex<State>>,
+    in_flight: TaskTracker,
 }
 
 #[derive(Default)]
-struct Shared {
+struct State {
     scheduler: Scheduler,
     waiting: BTreeMap<CallId, oneshot::Sender<Started>>,
 }
 
-impl Shared {
+impl State {
     fn start_calls(&mut self) {
         let now = now();
         while let Some(started) = self.scheduler.start_next(now) {
@@ -59,41 +91,27 @@ fn now() -> std::time::Instant {
     Instant::now().into_std()
 }
 
-/// One of a pool's places, until it is dropped.
-pub struct Place {
-    shared: Arc<Mutex<Shared>>,
-    pool: Pool,
-    principal: String,
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        let scheduler = &mut self.shared.lock().scheduler;
-        scheduler.free_place(self.pool, &self.principal);
-    }
-}
-
 /// An admitted call, until it is dropped.
 struct Ticket<'a> {
-    shared: &'a Mutex<Shared>,
+    state: &'a Mutex<State>,
     id: CallId,
 }
 
 impl Ticket<'_> {
     fn age(&self) -> Option<std::time::Instant> {
-        let mut shared = self.shared.lock();
-        let again = shared.scheduler.age(self.id, now());
-        shared.start_calls();
+        let mut state = self.state.lock();
+        let again = state.scheduler.age(self.id, now());
+        state.start_calls();
         again
     }
 }
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        let mut shared = self.shared.lock();
-        shared.waiting.remove(&self.id);
-        shared.scheduler.finish(self.id);
-        shared.start_calls();
+        let mut state = self.state.lock();
+        state.waiting.remove(&self.id);
+        state.scheduler.finish(self.id);
+        state.start_calls();
     }
 }
 
@@ -110,7 +128,8 @@ pub struct RequestSummary<'a> {
 }
 
 impl<'a> RequestSummary<'a> {
-    pub fn of(caller: &'a Caller, method: &'a str, params: &Object) -> Self {
+    pub fn of(arrival: &'a Arrival, method: &'a str, params: &Object) -> Self {
+        let caller = &arrival.caller;
         let mut hasher = DefaultHasher::new();
         method.hash(&mut hasher);
         for (name, value) in params {
@@ -127,10 +146,13 @@ impl<'a> RequestSummary<'a> {
         );
         let command = device_id.as_ref().zip(command_id).filter(|_| is_command);
         let candidate = Candidate {
-            principal: &caller.principal.id,
+            principal: &caller.principal,
             quota: &caller.quota,
             fingerprint: hasher.finish(),
             overridden: command.and_then(|(device, id)| caller.override_for(device, id)),
+            arrived: arrival.at.into(),
+            overflow: arrival.overflow,
+            own_memory: arrival.memory.amount(),
         };
         Self {
             caller,
@@ -146,27 +168,59 @@ impl<'a> RequestSummary<'a> {
 
 impl Admission {
     pub fn new(endpoint: Arc<dyn Endpoint>) -> Self {
-        let shared = Arc::default();
-        Self { endpoint, shared }
+        Self {
+            endpoint,
+            state: Arc::default(),
+            in_flight: TaskTracker::new(),
+        }
     }
 
-    pub fn take_place(&self, pool: Pool, principal: &str) -> Option<Place> {
-        let is_taken = self
-            .shared
-            .lock()
-            .scheduler
-            .take_place(pool, principal, now());
-        is_taken.then(|| Place {
-            shared: self.shared.clone(),
-            pool,
-            principal: principal.to_owned(),
-        })
+    /// One unit of `resource`, if there is room for this principal.
+    pub fn take(&self, resource: Resource, principal: &Principal) -> Option<Share> {
+        let share = Share::new(self.state.clone(), resource, principal.clone());
+        share.try_resize(1).then_some(share)
     }
 
-    /// Counts a request that takes no turn, and refuses it if its principal is past a hard threshold.
+    /// A message of `caller` that came `at` that time, and takes up no memory yet.
+    pub fn arrival(&self, caller: Caller, at: Instant) -> Arrival {
+        let principal = caller.principal.clone();
+        Arrival {
+            memory: Arc::new(Share::new(self.state.clone(), Resource::Memory, principal)),
+            caller,
+            token: String::new(),
+            authority: Ok(()),
+            at,
+            first_seen: at,
+            overflow: false,
+            traceparent: None,
+        }
+    }
+
+    /// Fails for what `arrived` after a drain began.
+    pub fn check_open(&self, arrived: Instant) -> Result<(), MhsError> {
+        self.state.lock().scheduler.check_open(arrived.into())
+    }
+
+    /// A drain waits until the token is dropped. Latecomers cannot prolong it.
+    pub fn track(&self, arrived: Instant) -> Option<TaskTrackerToken> {
+        let is_open = self.check_open(arrived).is_ok();
+        is_open.then(|| self.in_flight.token())
+    }
+
+    /// Sends new requests elsewhere, and waits until the messages in flight are answered.
+    pub async fn drain(&self) {
+        self.state.lock().scheduler.drain(now());
+        self.in_flight.close();
+        if timeout(DRAIN_WITHIN, self.in_flight.wait()).await.is_err() {
+            let calls = self.in_flight.len();
+            tracing::warn!(calls, "ending without answering every call");
+        }
+    }
+
+    /// Admits a request that takes no turn, or refuses it.
     pub fn count(&self, request: &RequestSummary) -> Result<(), MhsError> {
         let alert = self
-            .shared
+            .state
             .lock()
             .scheduler
             .count(request.candidate, now())?;
@@ -183,19 +237,23 @@ impl Admission {
     ) -> Outcome {
         let (start, started) = oneshot::channel();
         let admitted = {
-            let mut shared = self.shared.lock();
-            let admitted = shared.scheduler.admit(request.candidate, class, now())?;
-            shared.waiting.insert(admitted.id, start);
-            shared.start_calls();
+            let mut state = self.state.lock();
+            let admitted = state.scheduler.admit(request.candidate, class, now())?;
+            state.waiting.insert(admitted.id, start);
+            state.start_calls();
             admitted
         };
         let ticket = Ticket {
-            shared: &self.shared,
+            state: &self.state,
             id: admitted.id,
         };
         self.alert(request.caller, admitted.alert);
 
-        let mut ages_at = Some(started.await.map_err(|_| too_busy())?.ages_at);
+        let started = match class.slot() {
+            Some(_) => timeout(SLOT_WITHIN, started).await.map_err(|_| no_slot())?,
+            None => started.await,
+        };
+        let mut ages_at = Some(started.map_err(|_| too_busy())?.ages_at);
         let mut work = pin!(work);
         let outcome = loop {
             let Some(at) = ages_at else {
@@ -212,7 +270,7 @@ impl Admission {
             Ok(result) => rejection(result),
             Err(error) => is_refusal(error).then(|| error.code.clone()),
         };
-        let alert = (self.shared.lock().scheduler).observe(request.candidate, refusal, now());
+        let alert = (self.state.lock().scheduler).observe(request.candidate, refusal, now());
         self.alert(request.caller, alert);
         outcome
     }
@@ -240,6 +298,11 @@ impl Admission {
             (self.endpoint).note(&caller.principal, Notice::Alert { limit, soft });
         }
     }
+}
+
+fn no_slot() -> MhsError {
+    let message = "the endpoint is busy with other exports, verifications or searches";
+    MhsError::new(Code::Overloaded, message)
 }
 
 /// Whether the facility said no, as against being unable to answer. Waiting for an approval is

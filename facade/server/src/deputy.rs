@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use crate::admission::RequestSummary;
-use crate::dispatch::{Arrival, Dispatcher};
+use crate::dispatch::Dispatcher;
 use crate::methods::{self, Call};
 use crate::observe::Observed;
 use fabric_facade::Endpoint;
@@ -41,20 +41,13 @@ impl Deputy {
             method: id, params, ..
         } = request;
         let method = id.name();
-        let arrival = Arrival {
-            caller,
-            token: String::new(),
-            authority: self.dispatcher.endpoint.authority(),
-            at: Instant::now(),
-            first_seen: Instant::now(),
-            overflow: false,
-            traceparent: None,
-        };
-        let summary = RequestSummary::of(&arrival.caller, method, &params);
+        let admission = &self.dispatcher.admission;
+        let mut arrival = admission.arrival(caller, Instant::now());
+        arrival.authority = self.dispatcher.endpoint.authority();
+        let summary = RequestSummary::of(&arrival, method, &params);
         let mut call = Call::new(&self.dispatcher, &arrival, params);
         call.term = Some(self.term);
         let observed = Observed::begin(method, &arrival, &mut call);
-        let admission = &self.dispatcher.admission;
         let outcome = async {
             if !methods::is_exempt(id, &call) {
                 admission.count(&summary)?;

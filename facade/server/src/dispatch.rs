@@ -4,25 +4,22 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_access::Caller;
-use fabric_schemas::{Code, MhsError, Object, Timestamp};
+use fabric_schemas::{Code, MhsError, Object, RawJson, Timestamp};
 use futures::future::{Either, join_all};
 use serde_json::Value;
-use tokio::sync::Semaphore;
 use tokio::task::yield_now;
 use tokio::time::Instant;
 
-use crate::admission::{Admission, Class, RequestSummary};
-use crate::drain::Drain;
+use crate::admission::{Admission, Arrival, Class, RequestSummary, parsed_size};
 use crate::methods::{self, Call, stop};
 use crate::observe::Observed;
 use fabric_facade::Endpoint;
-use fabric_facade::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, MAX_EVIDENCE_CALLS};
+use fabric_facade::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, SMALL_MESSAGE_BYTES};
 use fabric_facade::methods::{Kind, MethodId};
 use fabric_facade::offload::Offload;
 use fabric_facade::rpc::Outcome;
 use fabric_facade::rpc::decode::{self, Message, Request};
-use fabric_facade::rpc::{Reply, Response, STOP_METHOD, too_busy};
+use fabric_facade::rpc::{Reply, Response, STOP_METHOD};
 
 /// A call that waited longer, in a queue or a batch, meets the token and grants of that moment.
 pub const IDENTITY_LASTS: Duration = Duration::from_millis(100);
@@ -33,31 +30,12 @@ const SHORT_MESSAGE_BYTES: usize = 32 * 1024;
 pub struct Dispatcher {
     pub endpoint: Arc<dyn Endpoint>,
     pub started_at: Timestamp,
-    pub evidence_calls: Semaphore,
     pub admission: Admission,
-    pub drain: Drain,
     /// For calls whose work may grow with the facility.
     broad_calls: Offload,
     /// Apart from the calls, because a long message may hold a stop.
     long_messages: Offload,
     pub transports: &'static [&'static str],
-}
-
-/// Who sent a message, and when.
-#[derive(Clone)]
-pub struct Arrival {
-    pub caller: Caller,
-    pub token: String,
-    /// Why `caller` may be out of date, if the endpoint had no authority when it was looked up.
-    pub authority: Result<(), MhsError>,
-    /// Deadlines count from here.
-    pub at: Instant,
-    /// A stop since then has overtaken it. It is before `at` for a call that a relay or a tool
-    /// makes for an earlier message.
-    pub first_seen: Instant,
-    /// The transport is past its limit, so only stops, exempt calls and operators are served.
-    pub overflow: bool,
-    pub traceparent: Option<String>,
 }
 
 impl Dispatcher {
@@ -66,8 +44,6 @@ impl Dispatcher {
             started_at: endpoint.now(),
             admission: Admission::new(endpoint.clone()),
             endpoint,
-            drain: Drain::default(),
-            evidence_calls: Semaphore::new(MAX_EVIDENCE_CALLS),
             broad_calls: Offload::default(),
             long_messages: Offload::default(),
             transports,
@@ -83,7 +59,10 @@ impl Dispatcher {
     /// A transport runs this to its end even if the caller leaves: a stop, a command or a
     /// session's close must not be dropped between two of its steps.
     pub async fn answer(&self, arrival: &Arrival, bytes: &[u8]) -> Option<Reply> {
-        let _in_flight = self.drain.track(arrival.at);
+        let _in_flight = self.admission.track(arrival.at);
+        if let Err(error) = arrival.memory.reserve(parsed_size(bytes)) {
+            return Some(Reply::Single(Response::new(Value::Null, Err(error))));
+        }
         let message = match bytes.len() > SHORT_MESSAGE_BYTES {
             true => self.long_messages.compute(|| decode::decode(bytes)).await,
             false => decode::decode(bytes),
@@ -95,7 +74,7 @@ impl Dispatcher {
                 (!responses.is_empty()).then_some(Reply::Batch(responses))
             }
             Message::Refused { fault, stops } => {
-                let summary = RequestSummary::of(&arrival.caller, "", &Object::new());
+                let summary = RequestSummary::of(arrival, "", &Object::new());
                 let error = self.serve_stops_in(arrival, fault.clone(), stops).await;
                 self.admission.record(&summary, &fault).await;
                 Some(Reply::Single(Response::new(Value::Null, Err(error))))
@@ -175,7 +154,7 @@ impl Dispatcher {
         } else {
             &request.method
         };
-        let summary = RequestSummary::of(&arrival.caller, method, &request.params);
+        let summary = RequestSummary::of(arrival, method, &request.params);
         let mut call = Call::new(self, arrival, request.params);
         let observed = Observed::begin(method, arrival, &mut call);
         let outcome = match request.fault {
@@ -196,6 +175,7 @@ impl Dispatcher {
                 }
             },
         };
+        let outcome = outcome.and_then(|result| keep(arrival, method, result));
         observed.end(outcome.as_ref().err());
         if let Err(error) = &outcome {
             self.admission.record(&summary, error).await;
@@ -211,29 +191,24 @@ impl Dispatcher {
         method: &str,
         call: Call<'_>,
     ) -> Outcome {
-        self.drain.admit(arrival.at)?;
         let id = MethodId::from_name(method);
-        let class = match id.is_some_and(|id| methods::is_exempt(id, &call)) {
-            true => Class::Exempt,
-            // An operator must be able to look before it acts on a flood.
-            false if arrival.overflow && !arrival.caller.principal.is_operator() => {
-                return Err(too_busy());
-            }
-            false => Class::Limited,
+        let class = match id {
+            Some(id) if methods::is_exempt(id, &call) => Class::Exempt,
+            Some(MethodId::ExportEvidence | MethodId::VerifyEvidence) => Class::Export,
+            Some(MethodId::SearchEvidence) => Class::Search,
+            _ => Class::Limited,
         };
         let work = async {
             if arrival.at.elapsed() < IDENTITY_LASTS {
                 return methods::run(method, call).await;
             }
-            let mut again = self
-                .identify(&arrival.token, arrival.at, arrival.overflow)
-                .await?;
+            let mut again = self.identify(&arrival.token, arrival.at).await?;
             again.first_seen = arrival.first_seen;
             let mut renewed = Call::new(self, &again, call.params);
             renewed.span = call.span;
             methods::run(method, renewed).await
         };
-        let work = match class == Class::Limited && is_broad(id) {
+        let work = match class != Class::Exempt && is_broad(id) {
             true => Either::Left(self.broad_calls.run(work)),
             false => Either::Right(work),
         };
@@ -241,29 +216,31 @@ impl Dispatcher {
     }
 
     /// Finds out whose token it is, and whether this endpoint has the authority to say so.
-    pub async fn identify(
-        &self,
-        token: &str,
-        at: Instant,
-        overflow: bool,
-    ) -> Result<Arrival, MhsError> {
+    pub async fn identify(&self, token: &str, at: Instant) -> Result<Arrival, MhsError> {
         let mut authority = self.endpoint.authority();
         let mut caller = self.endpoint.authenticate(token).await?;
         if authority.is_err() && self.endpoint.authority().is_ok() {
             // It has caught up meanwhile, and may have learnt of a revocation.
             (authority, caller) = (Ok(()), self.endpoint.authenticate(token).await?);
         }
-        let token = token.to_owned();
         Ok(Arrival {
-            caller,
-            token,
+            token: token.to_owned(),
             authority,
-            at,
-            first_seen: at,
-            overflow,
-            traceparent: None,
+            ..self.admission.arrival(caller, at)
         })
     }
+}
+
+/// Counts a result against its principal's memory until it is sent. Many calls may have been
+/// admitted while there was room, so a query's result is dropped if there is none now. It can be
+/// asked for again, which is not true of the others.
+fn keep(arrival: &Arrival, method: &str, result: RawJson) -> Outcome {
+    let bytes = arrival.memory.amount() + result.get().len();
+    match methods::kind(MethodId::from_name(method)) {
+        Kind::Query if result.get().len() > SMALL_MESSAGE_BYTES => arrival.memory.reserve(bytes)?,
+        _ => arrival.memory.resize(bytes),
+    }
+    Ok(result)
 }
 
 /// Whether a method's work may grow with the facility, as that of a call to one device does not.

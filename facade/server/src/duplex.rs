@@ -21,7 +21,7 @@ use tokio_util::task::TaskTracker;
 
 use self::order::DeviceOrder;
 use self::outline::Outline;
-pub use self::outline::{id_in, requests, stops_device};
+pub use self::outline::{id_in, id_of, requests, stops_device};
 use fabric_facade::rpc::{Response, text_of, too_busy};
 
 /// Stops, cancels, heartbeats and refusals under way. Past it, reading waits.
@@ -41,7 +41,7 @@ pub trait Backend: Send + Sync + 'static {
     /// Whether a message waits for the earlier ones of its device (CORE-079).
     const IN_ORDER: bool;
 
-    async fn answer(&self, message: Bytes, arrived: Instant) -> Option<String>;
+    async fn answer(&self, message: Bytes, arrived: Instant) -> Option<Bytes>;
 
     /// Whether such a command stops an instrument or makes it safe, as far as is known at once.
     fn makes_safe(&self, device: Option<&str>, class: &CapabilityId) -> bool;
@@ -61,7 +61,7 @@ pub struct Duplex<B> {
 
 struct Line<B> {
     backend: Arc<B>,
-    outbox: mpsc::Sender<String>,
+    outbox: mpsc::Sender<Bytes>,
     stops_seen: AtomicU64,
     carried: Arc<Semaphore>,
     /// Held by a `mhs.subscribe` until its answer is queued, so that no event precedes that.
@@ -71,7 +71,7 @@ struct Line<B> {
 
 impl<B: Backend> Duplex<B> {
     /// The receiver has what is to be written. It ends once this is dropped and all is answered.
-    pub fn new(backend: Arc<B>) -> (Self, mpsc::Receiver<String>) {
+    pub fn new(backend: Arc<B>) -> (Self, mpsc::Receiver<Bytes>) {
         let (outbox, unsent) = mpsc::channel(MAX_UNSENT);
         let line = Line {
             backend,
@@ -223,8 +223,8 @@ impl<B: Backend> Line<B> {
         }
     }
 
-    async fn send(&self, message: String) {
+    async fn send(&self, message: impl Into<Bytes>) {
         // It fails only when the other side has gone.
-        let _ = self.outbox.send(message).await;
+        let _ = self.outbox.send(message.into()).await;
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Events wait at their bench, in a bounded queue. A feed asks a bench again only once its
 //! reader has had the last answer, so a slow reader holds one batch for each queue and no more.
+//! Those count against its principal's memory, and one that has no room is reported as lost.
 
 mod numbering;
 
@@ -12,12 +13,13 @@ use std::time::Duration;
 use fabric_access::Caller;
 use fabric_access::session::{Session, SessionChange};
 use fabric_proto::bench::{BenchCall, EventBatch, Origin};
-use fabric_schemas::{Code, DeviceId, MhsError, Name, SubscriptionId};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, SubscriptionId, json};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::numbering::{Loss, Numbering};
 pub use self::numbering::{Numbered, Seq};
+use crate::admission::{Arrival, Share, parsed_size};
 use crate::methods::{benches_of, live_session, watch};
 use fabric_facade::Endpoint;
 use fabric_facade::ask_for;
@@ -40,8 +42,10 @@ pub struct Feed {
     only: Option<SubscriptionId>,
     /// None: a later stream has taken it over.
     carried: BTreeMap<SubscriptionId, Option<Numbering>>,
-    polls: JoinSet<(Source, Result<EventBatch, MhsError>)>,
+    polls: JoinSet<(Source, Result<EventBatch, MhsError>, Share)>,
     ready: VecDeque<Numbered>,
+    /// What `ready` takes up.
+    memory: Share,
     refresh_at: Instant,
     defer_until: Option<Instant>,
 }
@@ -60,15 +64,16 @@ impl Feed {
     /// Takes over the session's subscriptions, or `only` one. `seen` is the reader's last event.
     pub async fn open(
         endpoint: Arc<dyn Endpoint>,
-        token: String,
+        arrival: Arrival,
         session: Arc<Session>,
         only: Option<SubscriptionId>,
         seen: Option<(SubscriptionId, Seq)>,
     ) -> Result<Self, MhsError> {
         let mut feed = Self {
-            caller: endpoint.authenticate(&token).await?,
+            memory: arrival.memory.another(),
+            caller: arrival.caller,
             endpoint,
-            token,
+            token: arrival.token,
             session,
             only,
             carried: BTreeMap::new(),
@@ -95,13 +100,17 @@ impl Feed {
             if let Some(event) = self.ready.pop_front() {
                 return Some(event);
             }
+            if self.memory.amount() > 0 {
+                self.memory.resize(0);
+            }
             if self.carried.values().flatten().any(Numbering::is_spent) {
                 return None;
             }
             tokio::select! {
                 () = sleep_until(self.refresh_at) => {}
                 Some(polled) = self.polls.join_next() => {
-                    let (source, answer) = polled.ok()?;
+                    let (source, answer, memory) = polled.ok()?;
+                    self.memory = memory;
                     // The bench knows of a revocation that this member has missed.
                     if answer.as_ref().is_err_and(|it| it.code == Code::Unauthenticated) {
                         return None;
@@ -209,13 +218,14 @@ impl Feed {
         };
         let endpoint = self.endpoint.clone();
         let origin = Origin::of(&self.caller, Instant::now());
+        let memory = self.memory.another();
         self.polls.spawn(async move {
             if source.failed {
                 sleep(RETRY).await;
             }
             let deadline = Instant::now() + if source.failed { RETRY } else { POLL_WAIT };
             let answer = ask_for(&*endpoint, &source.bench, take, origin, deadline).await;
-            (source, answer)
+            (source, answer.map(|batch| fit(batch, &memory)), memory)
         });
     }
 
@@ -263,4 +273,13 @@ impl Feed {
         source.failed = failed;
         self.poll(source);
     }
+}
+
+/// The batch, with its events counted as dropped if there is no memory for them.
+fn fit(mut batch: EventBatch, memory: &Share) -> EventBatch {
+    let size = parsed_size(json::to_raw(&batch.events).get().as_bytes());
+    if memory.reserve(size).is_err() {
+        batch.dropped += std::mem::take(&mut batch.events).len() as u64;
+    }
+    batch
 }

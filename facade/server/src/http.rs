@@ -1,7 +1,9 @@
 //! The HTTP binding (TPT-010 to TPT-020).
 
 mod artifacts;
+mod body;
 mod certificate;
+mod connections;
 mod events;
 mod guard;
 mod listener;
@@ -144,7 +146,7 @@ pub async fn serve(
         .with_state(site.clone());
     let drain = async {
         shutdown.cancelled().await;
-        site.dispatcher.drain.run().await;
+        site.dispatcher.admission.drain().await;
         drained.cancel();
         site.sockets.close();
         site.sockets.wait().await;

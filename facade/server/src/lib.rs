@@ -3,7 +3,6 @@
 mod admission;
 mod deputy;
 mod dispatch;
-mod drain;
 mod duplex;
 mod feed;
 mod http;

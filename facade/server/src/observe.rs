@@ -6,7 +6,7 @@ use fabric_telemetry::{Span, key, metrics};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::dispatch::Arrival;
+use crate::admission::Arrival;
 use crate::methods::{self, Call};
 
 pub struct Observed {

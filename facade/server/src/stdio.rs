@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc;
@@ -85,12 +86,12 @@ async fn read(input: impl AsyncRead + Unpin, duplex: &mut Duplex<Relay>) -> io::
 }
 
 async fn write(
-    mut unsent: mpsc::Receiver<String>,
+    mut unsent: mpsc::Receiver<Bytes>,
     mut output: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
     while let Some(message) = unsent.recv().await {
         // In JSON a raw line break can only be white space.
-        let line = message.replace(['\r', '\n'], " ") + "\n";
+        let line = String::from_utf8_lossy(&message).replace(['\r', '\n'], " ") + "\n";
         output.write_all(line.as_bytes()).await?;
         output.flush().await?;
     }

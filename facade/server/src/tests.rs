@@ -12,6 +12,7 @@ mod mcp;
 mod messages;
 mod server;
 mod sessions;
+mod shares;
 mod stdio;
 mod stops;
 mod ws;

@@ -173,13 +173,13 @@ impl Claims {
                 return cx.fail(caller.id, error);
             }
         }
-        let (id, principal) = (operation.receipt().command_id, &operation.principal.id);
+        let (id, principal) = (operation.receipt().command_id, &operation.principal);
         match device.open.get(id) {
             Some(first) if !is_retry(operation, first.receipt()) => {
                 refuse(device, caller.id, operation.draft_final(cx), reuse(), cx);
             }
             Some(_) if cx.retry_places.take(principal) => {
-                self.join(id, Waiter::retry(caller, principal.clone()));
+                self.join(id, Waiter::retry(caller, principal.id.clone()));
             }
             Some(_) => cx.fail(caller.id, unrecorded()),
             None if is_urgent || cx.command_places.take(principal) => {

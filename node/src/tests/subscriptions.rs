@@ -3,6 +3,7 @@
 use fabric_drivers::virtual_lab;
 use fabric_proto::bench::{BenchCall, EventBatch, Watch};
 use fabric_schemas::events::{Selector, Stream};
+use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::{Code, MhsError, SubscriptionId};
 use serde_json::json;
 
@@ -143,4 +144,32 @@ async fn a_periodic_resource_is_sampled_while_someone_subscribes() {
     let watch = subscribe(&rig, &[Stream::Telemetry], None).await;
     let events = take(&rig, &watch, 1).await.unwrap().events;
     assert!(events[0].payload["temperature"].is_number(), "{events:?}");
+}
+
+#[tokio::test]
+async fn one_principals_subscriptions_leave_room_for_others_and_always_for_an_operator() {
+    let rig = Rig::new(|_| {}).await;
+    let first = subscribe(&rig, &[Stream::State], None).await;
+    let take_all = async |id: &str, kind| {
+        let by = rig.actor(Principal::new(id, kind));
+        for taken in 0..2000 {
+            let watch = Watch {
+                subscription_id: SubscriptionId::generate(),
+                by: by.clone(),
+                ..first.clone()
+            };
+            if let Err(error) = rig.ask::<()>(BenchCall::Watch(watch)).await {
+                assert_eq!(error.code, Code::SubscriptionLimit);
+                return taken;
+            }
+        }
+        panic!("{id} was never refused");
+    };
+    assert_eq!(take_all(&agent().id, PrincipalKind::Agent).await, 767);
+    for other in 0..16 {
+        let id = format!("agent:{other}");
+        assert_eq!(take_all(&id, PrincipalKind::Agent).await, 16);
+    }
+    assert_eq!(take_all("agent:late", PrincipalKind::Agent).await, 0);
+    assert_eq!(take_all("operator:o", PrincipalKind::Operator).await, 16);
 }

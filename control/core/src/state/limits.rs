@@ -66,6 +66,7 @@ pub const MAX_DECISIONS: u32 = 64;
 mod tests {
     use fabric_access::quota::Limit;
     use fabric_access::session::{self, MAX_SESSIONS, MAX_SUBSCRIPTIONS};
+    use fabric_access::share::Pool;
     use fabric_access::unanswered::{MAX_NOTES, NOTE_LIFETIME};
     use fabric_extension::MAX_PINS;
     use fabric_schemas::custody::MAX_LOCKOUTS;
@@ -77,6 +78,12 @@ mod tests {
         assert_eq!(Limit::Sessions.default_threshold().hard, 1000);
         assert_eq!(Limit::Approvals.default_threshold().hard, 32);
         assert_eq!(MAX_SESSIONS, 10_000);
+        let numbers = |it: Pool| (it.size, it.reserve, it.small_share);
+        assert_eq!(numbers(session::LIVE_SESSIONS), (10_000, 2500, 64));
+        assert_eq!(
+            numbers(session::SUBSCRIBED_STREAMS),
+            (262_144, 65_536, 4096)
+        );
         assert_eq!(MAX_SUBSCRIPTIONS, 64);
         assert_eq!(session::REMEMBER_ENDED.as_secs(), 3600);
         assert_eq!(MAX_NOTES, 64);

@@ -1,22 +1,26 @@
 //! Decides which requests are admitted, and when each call starts. It does no I/O and reads no clock.
 //!
-//! A call is refused if its principal has no place for it, is past a limit, or has a full queue.
-//! Otherwise it waits in its principal's queue until it may start:
+//! A call is refused if the endpoint is shutting down, or if its principal has used up its share of
+//! a [`Resource`], is past a limit, or has a full queue. Otherwise it waits in its principal's queue
+//! until it may start:
 //!
 //! - At most [`TURNS`] calls run at once. A freed turn goes to the queue that holds the fewest for
 //!   its weight, so a flood waits behind itself and nobody else waits behind it.
 //! - A running call still waits on links, processors and disks behind all that started earlier. So
 //!   while several principals are calling, each may have only a few calls that have just started.
 //!
-//! A call that runs long is waiting for an instrument, and stops counting for either rule.
+//! A call that runs long is waiting for an instrument, and stops counting for either rule. An export
+//! or a search also waits for one of a few slots, which it keeps to its end.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_access::quota::{Limit, Override, Quota};
-use fabric_facade::limits::{MAX_CONNECTIONS, MAX_OPEN_CALLS, MAX_STREAMS};
-use fabric_facade::rpc::too_busy;
+use fabric_access::share::{Holdings, Pool};
+use fabric_facade::limits::{BULK_CALLS, CONNECTIONS, EVENT_STREAMS, MEMORY, OPEN_CALLS};
+use fabric_facade::rpc::{out_of_memory, too_busy};
+use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
 
 use super::history::History;
@@ -30,34 +34,33 @@ const PACED_CALLS: usize = 4;
 const JUST_STARTED: Duration = Duration::from_millis(10);
 /// A principal is paced for this long after another one's call.
 const PACED_FOR: Duration = Duration::from_secs(1);
-/// A principal that holds fewer places than this may take the last quarter of a pool.
-const FEW_PLACES: usize = 16;
 /// Past this many principals, those that have been idle are forgotten.
 const MAX_PRINCIPALS: usize = 4096;
 
-/// Places of which no few principals can take all.
+/// What principals share at one endpoint.
 #[derive(Clone, Copy, Debug)]
-pub enum Pool {
+pub enum Resource {
     LimitedCalls,
     /// Apart from the others, so that a principal's flood leaves room for its own heartbeats.
     ExemptCalls,
-    /// A connection counts for the first principal that uses it.
     Connections,
     EventStreams,
+    Memory,
+    Exports,
+    Searches,
 }
 
-const POOLS: usize = 4;
+const RESOURCES: usize = 7;
 
-impl Pool {
-    /// `taken` is by all principals, and `held` by the one that asks.
-    fn has_room(self, taken: usize, held: usize) -> bool {
-        let places = match self {
-            Self::LimitedCalls | Self::ExemptCalls => MAX_OPEN_CALLS,
-            Self::Connections => MAX_CONNECTIONS,
-            Self::EventStreams => return held < MAX_STREAMS,
-        };
-        let reserved = if held < FEW_PLACES { 0 } else { places / 4 };
-        taken + reserved < places
+impl Resource {
+    fn pool(self) -> &'static Pool {
+        match self {
+            Self::LimitedCalls | Self::ExemptCalls => &OPEN_CALLS,
+            Self::Connections => &CONNECTIONS,
+            Self::EventStreams => &EVENT_STREAMS,
+            Self::Memory => &MEMORY,
+            Self::Exports | Self::Searches => &BULK_CALLS,
+        }
     }
 }
 
@@ -68,13 +71,28 @@ pub enum Class {
     /// Heartbeats, closes, switch-offs and an operator's own methods. No limit refuses them, and
     /// they are not paced.
     Exempt,
+    /// Exports and verifications. Like searches, they are limited and also wait for a slot.
+    Export,
+    Search,
 }
 
+const CLASSES: usize = 4;
+
 impl Class {
-    fn pool(self) -> Pool {
+    /// What a call holds from its admission to its end.
+    fn place(self) -> Resource {
         match self {
-            Self::Limited => Pool::LimitedCalls,
-            Self::Exempt => Pool::ExemptCalls,
+            Self::Exempt => Resource::ExemptCalls,
+            _ => Resource::LimitedCalls,
+        }
+    }
+
+    /// What a call holds from its start to its end.
+    pub fn slot(self) -> Option<Resource> {
+        match self {
+            Self::Export => Some(Resource::Exports),
+            Self::Search => Some(Resource::Searches),
+            Self::Limited | Self::Exempt => None,
         }
     }
 }
@@ -82,11 +100,16 @@ impl Class {
 /// A request, as far as the limits need to know it.
 #[derive(Clone, Copy)]
 pub struct Candidate<'a> {
-    pub principal: &'a str,
+    pub principal: &'a Principal,
     pub quota: &'a Quota,
     /// The same for each repeat of the request.
     pub fingerprint: u64,
     pub overridden: Option<&'a Override>,
+    pub arrived: Instant,
+    /// Its principal had no room for the connection that it came on.
+    pub overflow: bool,
+    /// What its own message holds of [`Resource::Memory`]. That does not count against it.
+    pub own_memory: usize,
 }
 
 /// Ids rise in the order of admission.
@@ -109,24 +132,27 @@ pub struct Started {
 
 #[derive(Default)]
 pub struct Scheduler {
-    principals: BTreeMap<Arc<str>, Principal>,
+    accounts: BTreeMap<Arc<str>, Account>,
     calls: BTreeMap<CallId, Call>,
     /// The queues in which calls wait.
     backlog: BTreeSet<(Arc<str>, Class)>,
     turns_taken: usize,
-    places_taken: [usize; POOLS],
+    /// By resource.
+    holdings: [Holdings; RESOURCES],
+    draining_since: Option<Instant>,
     calls_admitted: u64,
     /// The last two principals to make a limited call, the latest first, each with when it did.
     latest_callers: [Option<(Arc<str>, Instant)>; 2],
 }
 
-struct Principal {
+/// What is kept of one principal.
+struct Account {
     id: Arc<str>,
+    principal: Principal,
     weight: usize,
     history: History,
-    places: [usize; POOLS],
     /// By class.
-    queues: [Queue; 2],
+    queues: [Queue; CLASSES],
     /// Its paced calls that have just started.
     just_started: usize,
 }
@@ -155,31 +181,56 @@ enum Stage {
 }
 
 impl Scheduler {
-    /// Takes one of the pool's places, if there is one for this principal.
-    pub fn take_place(&mut self, pool: Pool, principal: &str, now: Instant) -> bool {
-        let taken = self.places_taken[pool as usize];
-        let held = &mut self.principal(principal, now).places[pool as usize];
-        let has_room = pool.has_room(taken, *held);
-        if has_room {
-            *held += 1;
-            self.places_taken[pool as usize] += 1;
-        }
-        has_room
+    /// Whether `principal` could take more of `resource`, if it did not hold `own` of it.
+    pub fn has_room(&self, resource: Resource, principal: &Principal, own: usize) -> bool {
+        let holdings = &self.holdings[resource as usize];
+        let (taken, held) = (holdings.total() - own, holdings.of(&principal.id) - own);
+        resource.pool().admits(principal, taken, held)
     }
 
-    pub fn free_place(&mut self, pool: Pool, principal: &str) {
-        if let Some(principal) = self.principals.get_mut(principal) {
-            principal.places[pool as usize] -= 1;
-            self.places_taken[pool as usize] -= 1;
-        }
+    /// Notes that something of `principal` that held `from` of `resource` now holds `to`.
+    pub fn resize(&mut self, resource: Resource, principal: &str, from: usize, to: usize) {
+        let holdings = &mut self.holdings[resource as usize];
+        holdings.add(principal, to);
+        holdings.remove(principal, from);
     }
 
-    /// Counts a request against its principal's limits. The result is the soft threshold that it passes.
+    /// From now on, new requests are sent elsewhere.
+    pub fn drain(&mut self, now: Instant) {
+        self.draining_since.get_or_insert(now);
+    }
+
+    /// Refuses what arrived after the drain began.
+    pub fn check_open(&self, arrived: Instant) -> Result<(), MhsError> {
+        if self.draining_since.is_none_or(|began| arrived < began) {
+            return Ok(());
+        }
+        let error = MhsError::new(Code::Unavailable, "this endpoint is shutting down");
+        Err(error
+            .reason("shutting_down")
+            .remedy("Try another member, or this one once it has restarted."))
+    }
+
+    /// Admits a request that takes no turn. The result is the soft threshold that it passes.
     pub fn count(&mut self, request: Candidate, now: Instant) -> Result<Option<Limit>, MhsError> {
-        let history = &mut self.principal(request.principal, now).history;
+        self.check_open(request.arrived)?;
+        // An operator must be able to look before it acts on a flood.
+        if !request.principal.is_operator() {
+            if request.overflow {
+                return Err(too_busy());
+            }
+            if !self.has_room(Resource::Memory, request.principal, request.own_memory) {
+                return Err(out_of_memory());
+            }
+        }
+        let history = &mut self.account(request.principal, now).history;
         let counted = history.admit(request.quota, request.fingerprint, request.overridden, now);
         counted.map_err(|(limit, wait)| {
-            limit.refusal(request.principal, request.quota.threshold(limit).hard, wait)
+            limit.refusal(
+                &request.principal.id,
+                request.quota.threshold(limit).hard,
+                wait,
+            )
         })
     }
 
@@ -191,7 +242,7 @@ impl Scheduler {
         refusal: Option<Code>,
         now: Instant,
     ) -> Option<Limit> {
-        let history = &mut self.principal(request.principal, now).history;
+        let history = &mut self.account(request.principal, now).history;
         history.observe(request.quota, request.fingerprint, refusal, now)
     }
 
@@ -202,36 +253,29 @@ impl Scheduler {
         class: Class,
         now: Instant,
     ) -> Result<Admitted, MhsError> {
-        if !self.take_place(class.pool(), request.principal, now) {
+        self.check_open(request.arrived)?;
+        if !self.has_room(class.place(), request.principal, 0) {
             return Err(too_busy());
         }
-        let admitted = self.enqueue(request, class, now);
-        admitted.inspect_err(|_| self.free_place(class.pool(), request.principal))
-    }
-
-    fn enqueue(
-        &mut self,
-        request: Candidate,
-        class: Class,
-        now: Instant,
-    ) -> Result<Admitted, MhsError> {
-        let principal = self.principal(request.principal, now);
-        if principal.queues[class as usize].waiting.len() >= MAX_WAITING {
+        let account = self.account(request.principal, now);
+        if account.queues[class as usize].waiting.len() >= MAX_WAITING {
             let message = format!("this principal already has {MAX_WAITING} calls waiting");
             return Err(MhsError::new(Code::Backpressure, message).detail("retry_after_ms", 1000));
         }
         let alert = match class {
-            Class::Limited => self.count(request, now)?,
             Class::Exempt => None,
+            _ => self.count(request, now)?,
         };
 
+        self.resize(class.place(), &request.principal.id, 0, 1);
         self.calls_admitted += 1;
         let id = CallId(self.calls_admitted);
-        let principal = self.principal(request.principal, now);
-        principal.weight = request.quota.weight().max(1) as usize;
-        principal.queues[class as usize].waiting.push_back(id);
-        let principal = principal.id.clone();
-        if class == Class::Limited {
+        let account = self.account(request.principal, now);
+        account.principal.kind = request.principal.kind;
+        account.weight = request.quota.weight().max(1) as usize;
+        account.queues[class as usize].waiting.push_back(id);
+        let principal = account.id.clone();
+        if class != Class::Exempt {
             self.note_caller(&principal, now);
         }
         self.backlog.insert((principal.clone(), class));
@@ -253,11 +297,13 @@ impl Scheduler {
             return None;
         }
         let heads = self.backlog.iter().filter_map(|(id, class)| {
-            let principal = self.principals.get(id)?;
-            let queue = &principal.queues[*class as usize];
-            let is_paced = *class == Class::Limited && self.has_another_called(id, now);
-            let must_wait = is_paced && principal.just_started >= PACED_CALLS * principal.weight;
-            let share = ((queue.turns as u64) << 20) / principal.weight as u64;
+            let account = self.accounts.get(id)?;
+            let queue = &account.queues[*class as usize];
+            let is_paced = *class != Class::Exempt && self.has_another_called(id, now);
+            let is_full = |slot| !self.has_room(slot, &account.principal, 0);
+            let must_wait = class.slot().is_some_and(is_full)
+                || is_paced && account.just_started >= PACED_CALLS * account.weight;
+            let share = ((queue.turns as u64) << 20) / account.weight as u64;
             (!must_wait).then_some((share, *queue.waiting.front()?, is_paced))
         });
         let (_, id, is_paced) = heads.min()?;
@@ -266,6 +312,10 @@ impl Scheduler {
             false => (Stage::Running(now), LONGEST_TURN),
         };
         self.move_to(id, stage);
+        let call = self.calls.get(&id)?;
+        if let Some(slot) = call.class.slot() {
+            self.holdings[slot as usize].add(&call.principal, 1);
+        }
         let ages_at = now + lasts;
         Some(Started { id, ages_at })
     }
@@ -286,17 +336,21 @@ impl Scheduler {
 
     /// Frees all that a call holds: it has ended, or its caller has left the queue.
     pub fn finish(&mut self, id: CallId) {
-        self.move_to(id, Stage::Slow);
+        let before = self.move_to(id, Stage::Slow);
         if let Some(call) = self.calls.remove(&id) {
-            self.free_place(call.class.pool(), &call.principal);
+            let has_started = !matches!(before, Some(Stage::Waiting));
+            if let Some(slot) = call.class.slot().filter(|_| has_started) {
+                self.resize(slot, &call.principal, 1, 0);
+            }
+            self.resize(call.class.place(), &call.principal, 1, 0);
         }
     }
 
-    /// The one place where turns, queues and the pace are counted.
-    fn move_to(&mut self, id: CallId, stage: Stage) -> Option<()> {
+    /// The one place where turns, queues and the pace are counted. The result is the stage before.
+    fn move_to(&mut self, id: CallId, stage: Stage) -> Option<Stage> {
         let call = self.calls.get_mut(&id)?;
-        let principal = self.principals.get_mut(&call.principal)?;
-        let queue = &mut principal.queues[call.class as usize];
+        let account = self.accounts.get_mut(&call.principal)?;
+        let queue = &mut account.queues[call.class as usize];
         let before = std::mem::replace(&mut call.stage, stage);
         if let Stage::Waiting = before {
             let place = queue.waiting.iter().position(|waiting| *waiting == id)?;
@@ -309,8 +363,8 @@ impl Scheduler {
         let paced = |stage| usize::from(matches!(stage, Stage::JustStarted(_)));
         queue.turns = queue.turns + turns(stage) - turns(before);
         self.turns_taken = self.turns_taken + turns(stage) - turns(before);
-        principal.just_started = principal.just_started + paced(stage) - paced(before);
-        Some(())
+        account.just_started = account.just_started + paced(stage) - paced(before);
+        Some(before)
     }
 
     fn note_caller(&mut self, principal: &Arc<str>, now: Instant) {
@@ -326,23 +380,22 @@ impl Scheduler {
         callers.any(|(id, at)| **id != *principal && now < *at + PACED_FOR)
     }
 
-    fn principal(&mut self, id: &str, now: Instant) -> &mut Principal {
-        let known = self.principals.get(id).map(|it| it.id.clone());
-        if known.is_none() && self.principals.len() >= MAX_PRINCIPALS {
-            let is_idle = |it: &Principal| it.places == [0; POOLS] && it.history.is_quiet(now);
-            self.principals.retain(|_, principal| !is_idle(principal));
+    fn account(&mut self, principal: &Principal, now: Instant) -> &mut Account {
+        let id = principal.id.as_str();
+        let known = self.accounts.get(id).map(|it| it.id.clone());
+        if known.is_none() && self.accounts.len() >= MAX_PRINCIPALS {
+            let calling = BTreeSet::from_iter(self.calls.values().map(|call| &call.principal));
+            (self.accounts).retain(|id, it| calling.contains(id) || !it.history.is_quiet(now));
         }
         let id = known.unwrap_or_else(|| id.into());
-        self.principals
-            .entry(id)
-            .or_insert_with_key(|id| Principal {
-                id: id.clone(),
-                weight: 1,
-                history: History::new(now),
-                places: [0; POOLS],
-                queues: Default::default(),
-                just_started: 0,
-            })
+        self.accounts.entry(id).or_insert_with_key(|id| Account {
+            id: id.clone(),
+            principal: principal.clone(),
+            weight: 1,
+            history: History::new(now),
+            queues: Default::default(),
+            just_started: 0,
+        })
     }
 }
 

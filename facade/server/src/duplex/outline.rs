@@ -17,6 +17,9 @@ const ACTING: [MethodId; 3] = [
     MethodId::RestoreSnapshot,
 ];
 
+/// An outline keeps no longer text, because its memory counts for no principal.
+const MAX_TEXT_BYTES: usize = 1024;
+
 pub struct Outline {
     /// What a refusal of the whole message answers to. None for a notification.
     pub id: Option<Value>,
@@ -46,7 +49,7 @@ impl Outline {
             |it: &Request| kind(it.method_id()) == Kind::Urgent || it.is(MethodId::Heartbeat);
         let subscribes = all.iter().filter(|it| it.is(MethodId::Subscribe));
         Self {
-            id: single.map_or(Some(Value::Null), |request| request.id.clone()),
+            id: refusal_id(&message),
             stops,
             resets: !stops && all.iter().any(|it| it.is(MethodId::ResetStop)),
             overtakes: stops || single.is_some_and(cannot_wait),
@@ -85,12 +88,28 @@ pub fn requests(message: &Message) -> &[Request] {
 }
 
 fn param<T: FromStr>(request: &Request, name: &str) -> Option<T> {
-    request.params.get(name)?.as_str()?.parse().ok()
+    let text = request.params.get(name)?.as_str()?;
+    (text.len() <= MAX_TEXT_BYTES).then(|| text.parse().ok())?
+}
+
+/// The id that a refusal of the whole message answers to. None for a notification.
+pub fn id_of(message: &[u8]) -> Option<Value> {
+    refusal_id(&decode(message))
+}
+
+fn refusal_id(message: &Message) -> Option<Value> {
+    let Message::Single(request) = message else {
+        return Some(Value::Null);
+    };
+    match request.id.as_ref()? {
+        Value::String(id) if id.len() > MAX_TEXT_BYTES => Some(Value::Null),
+        id => Some(id.clone()),
+    }
 }
 
 /// The identifier `member` of the result that `answer`, perhaps a batch, has for one request.
-pub fn id_in<T: FromStr>(answer: &str, request_id: &Value, member: &str) -> Option<T> {
-    let responses = match serde_json::from_str(answer).ok()? {
+pub fn id_in<T: FromStr>(answer: &[u8], request_id: &Value, member: &str) -> Option<T> {
+    let responses = match serde_json::from_slice(answer).ok()? {
         Value::Array(responses) => responses,
         response => vec![response],
     };

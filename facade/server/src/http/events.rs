@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use fabric_access::session::unknown_subscription;
+use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError, SubscriptionId};
 use futures::{StreamExt, stream};
 use serde::Deserialize;
@@ -18,7 +19,7 @@ use serde::Deserialize;
 use super::Site;
 use super::guard::Bearer;
 use super::refusal::Refusal;
-use crate::admission::{Place, Pool};
+use crate::admission::{Resource, Share};
 use crate::feed::{Feed, Numbered, Seq};
 use crate::methods::live_session;
 use fabric_facade::limits::MAX_STREAMS;
@@ -28,10 +29,13 @@ const RECONNECT_AFTER: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// Takes one of the principal's places for event streams and WebSockets.
-pub fn stream_place(site: &Site, principal: &str) -> Result<Place, MhsError> {
-    let place = (site.dispatcher.admission).take_place(Pool::EventStreams, principal);
+pub fn stream_place(site: &Site, principal: &Principal) -> Result<Share, MhsError> {
+    let place = (site.dispatcher.admission).take(Resource::EventStreams, principal);
     place.ok_or_else(|| {
-        let message = format!("{principal} already has {MAX_STREAMS} event streams here");
+        let message = format!(
+            "{} already has {MAX_STREAMS} event streams here",
+            principal.id
+        );
         MhsError::new(Code::ConnectionLimit, message)
     })
 }
@@ -56,8 +60,8 @@ pub async fn stream(
         known.map(|(id, _)| id.clone()).ok_or_else(unknown)
     };
     let only = params.subscription_id.map(own).transpose()?;
-    let place = stream_place(&site, &arrival.caller.principal.id)?;
-    let feed = Feed::open(endpoint, arrival.token, session, only, last_seen(&headers)).await?;
+    let place = stream_place(&site, &arrival.caller.principal)?;
+    let feed = Feed::open(endpoint, arrival, session, only, last_seen(&headers)).await?;
     let events = stream::unfold((feed, place), |(mut feed, place)| async {
         Some((frame(feed.next().await?), (feed, place)))
     });

@@ -15,17 +15,14 @@ use axum::response::{IntoResponse, Response};
 use fabric_schemas::{Code, MhsError, Object, json};
 use tokio::time::Instant;
 
-use super::listener::Connection;
+use super::connections::Connection;
 use super::refusal::Refusal;
-use super::{MCP_PATH, RPC_PATH, Site};
-use crate::admission::RequestSummary;
-use crate::dispatch::Arrival;
+use super::{Site, body};
+use crate::admission::{Arrival, RequestSummary};
 use fabric_facade::offload::OUTSIDE_DISPATCH;
-use fabric_facade::rpc::{WAITED_HEADER, too_busy};
+use fabric_facade::rpc::WAITED_HEADER;
 
 const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
-/// What a connection past the limit may ask for: where a stop can be sent, and a sign of life.
-const OVERFLOW_PATHS: [&str; 3] = [RPC_PATH, MCP_PATH, "/healthz"];
 
 /// The names under which the API may be reached. A web page cannot forge either header.
 pub struct AllowedNames {
@@ -95,20 +92,17 @@ pub async fn check_origin(
         return Refusal::from(error).into_response();
     }
     let origin = request.headers().get(header::ORIGIN).cloned();
-    let mut response =
-        if connection.is_overflow() && !OVERFLOW_PATHS.contains(&request.uri().path()) {
-            Refusal::from(too_busy()).into_response()
-        } else if origin.is_some() && request.method() == Method::OPTIONS {
-            let allowed = "authorization, content-type, last-event-id, mcp-protocol-version, \
+    let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
+        let allowed = "authorization, content-type, last-event-id, mcp-protocol-version, \
                            mcp-session-id, mcp-method, mcp-name, traceparent, tracestate";
-            (
-                StatusCode::NO_CONTENT,
-                [(header::ACCESS_CONTROL_ALLOW_HEADERS, allowed)],
-            )
-                .into_response()
-        } else {
-            next.run(request).await
-        };
+        (
+            StatusCode::NO_CONTENT,
+            [(header::ACCESS_CONTROL_ALLOW_HEADERS, allowed)],
+        )
+            .into_response()
+    } else {
+        next.run(request).await
+    };
     let headers = response.headers_mut();
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.insert(
@@ -141,20 +135,20 @@ impl FromRequestParts<Arc<Site>> for Bearer {
         let token = bearer_token(&parts.headers).ok_or_else(|| {
             MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
         })?;
-        let identified = site.dispatcher.identify(token, Instant::now(), false);
+        let identified = site.dispatcher.identify(token, Instant::now());
         let mut arrival = identified.await?;
         let traceparent = parts.headers.get("traceparent");
         arrival.traceparent = traceparent.and_then(|it| Some(it.to_str().ok()?.to_owned()));
         arrival.first_seen -= waited(&parts.headers);
         if let Some(connection) = parts.extensions.get::<Connection>() {
-            connection.count_for(&arrival.caller.principal.id, &site.dispatcher.admission);
+            connection.count_for(&arrival.caller.principal, &site.dispatcher.admission);
             arrival.overflow = connection.is_overflow();
         }
         Ok(Self { arrival })
     }
 }
 
-/// Counts a request that is not JSON-RPC against its principal's rate, and records its refusal.
+/// Takes a request that is not JSON-RPC through admission, and records its refusal.
 pub async fn admit(
     State(site): State<Arc<Site>>,
     bearer: Bearer,
@@ -163,15 +157,16 @@ pub async fn admit(
 ) -> Response {
     let admission = &site.dispatcher.admission;
     let path = request.uri().path().to_owned();
-    let summary = RequestSummary::of(&bearer.arrival.caller, &path, &Object::new());
-    let admitted = match bearer.arrival.overflow {
-        true => Err(too_busy()),
-        false => admission.count(&summary),
+    let summary = RequestSummary::of(&bearer.arrival, &path, &Object::new());
+    let memory = &bearer.arrival.memory;
+    let served = async {
+        admission.count(&summary)?;
+        let response = offload(request, next).await;
+        // It has changed nothing, so it can still be refused if the room has gone meanwhile.
+        memory.reserve(body::length(&response).unwrap_or(0))?;
+        Ok::<_, Refusal>(body::track(response, memory.clone()))
     };
-    let response = match admitted {
-        Ok(()) => offload(request, next).await,
-        Err(error) => Refusal::from(error).into_response(),
-    };
+    let response = served.await.into_response();
     if let Some(error) = response.extensions().get::<MhsError>().cloned() {
         admission.record(&summary, &error).await;
     }

@@ -1,13 +1,13 @@
-//! Connections: TLS, their timeouts, and how many there may be.
+//! Connections: TLS and their timeouts.
 
-use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use futures::FutureExt;
+use hyper::Method;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -16,61 +16,24 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
+use super::connections::{Connection, ConnectionSlot, Connections};
 use super::{ServeError, Tls};
-use crate::admission::{Admission, Place, Pool};
-use fabric_facade::limits::{MAX_CONNECTIONS, MAX_HEADER_BYTES, SOCKET_TIMEOUT};
+use fabric_facade::limits::{MAX_HEADER_BYTES, SOCKET_TIMEOUT};
 
-/// Connections past the limit that are held until their one request shows whether it is a stop.
-const MAX_OVERFLOW: usize = 128;
+/// What a connection buffers in each direction, beside what counts for its principal.
+const BUFFER_BYTES: usize = 2 * MAX_HEADER_BYTES;
 /// How long answers in progress may take once the server is told to end.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// How long the rest of a refused request is read and thrown away.
 const LINGER: Duration = Duration::from_secs(2);
 /// The pause after a failed accept, which is mostly a lack of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-
-/// What a request's handler knows about its connection.
-#[derive(Clone)]
-pub struct Connection {
-    pub local: SocketAddr,
-    past_limit: bool,
-    /// The connection has ended, and not because the server is shutting down.
-    pub hung_up: CancellationToken,
-    slot: Weak<ConnectionSlot>,
-}
-
-/// What a connection takes up. It ends with the connection, not with its calls.
-pub struct ConnectionSlot {
-    place: Option<OwnedSemaphorePermit>,
-    /// Its first principal's place, or None if that principal had none left.
-    share: OnceLock<Option<Place>>,
-}
-
-impl Connection {
-    /// Whether it is past the limit or past its principal's share, and so serves one request.
-    pub fn is_overflow(&self) -> bool {
-        self.past_limit || (self.slot()).is_some_and(|slot| matches!(slot.share.get(), Some(None)))
-    }
-
-    /// Whatever takes the socket over must hold this. None once the connection has ended.
-    pub fn slot(&self) -> Option<Arc<ConnectionSlot>> {
-        self.slot.upgrade()
-    }
-
-    pub fn count_for(&self, principal: &str, admission: &Admission) {
-        if let Some(slot) = self.slot().filter(|_| !self.past_limit) {
-            slot.share
-                .get_or_init(|| admission.take_place(Pool::Connections, principal));
-        }
-    }
-}
 
 pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, ServeError> {
     let chain = CertificateDer::pem_slice_iter(pem(&tls.certificate_pem))
@@ -97,8 +60,7 @@ pub async fn run(
     router: Router,
     shutdown: CancellationToken,
 ) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let mut overflow = VecDeque::<AbortHandle>::new();
+    let connections = Connections::default();
     let mut tasks = JoinSet::new();
     loop {
         let accepted = tokio::select! {
@@ -106,42 +68,21 @@ pub async fn run(
             Some(_) = tasks.join_next() => continue,
             accepted = listener.accept() => accepted,
         };
-        let socket = match accepted {
-            Ok((socket, _)) => socket,
+        let (socket, peer) = match accepted {
+            Ok(accepted) => accepted,
             Err(error) => {
                 tracing::warn!(%error, "could not accept a connection");
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             }
         };
-        let place = places.clone().try_acquire_owned().ok();
-        let past_limit = place.is_none();
-        let slot = ConnectionSlot {
-            place,
-            share: OnceLock::new(),
-        };
-        let served = serve_connection(
-            socket,
-            Arc::new(slot),
-            tls.clone(),
-            router.clone(),
-            shutdown.clone(),
-        );
-        let task = tasks.spawn(async move {
-            if let Err(error) = served.await {
+        let (slot, evicted) = connections.accept(peer.ip());
+        let served = serve_connection(socket, slot, tls.clone(), router.clone(), shutdown.clone());
+        tasks.spawn(async move {
+            if let Some(Err(error)) = evicted.run_until_cancelled(served).await {
                 tracing::debug!(%error, "a connection ended badly");
             }
         });
-        if past_limit {
-            // The newest always gets in, so that idle connections cannot shut out a stop.
-            overflow.retain(|task| !task.is_finished());
-            overflow.push_back(task);
-            if overflow.len() > MAX_OVERFLOW
-                && let Some(oldest) = overflow.pop_front()
-            {
-                oldest.abort();
-            }
-        }
     }
     drop(listener);
     let drained = async { while tasks.join_next().await.is_some() {} };
@@ -164,12 +105,7 @@ async fn serve_connection(
     // Ends a connection whose peer has vanished or has stopped reading.
     #[cfg(target_os = "linux")]
     socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(SOCKET_TIMEOUT))?;
-    let connection = Connection {
-        local: socket.local_addr()?,
-        past_limit: slot.place.is_none(),
-        hung_up: CancellationToken::new(),
-        slot: Arc::downgrade(&slot),
-    };
+    let connection = Connection::new(socket.local_addr()?, &slot);
     match tls {
         None => serve_http(socket, connection, router, shutdown).await,
         Some(tls) => {
@@ -185,19 +121,25 @@ async fn serve_http(
     router: Router,
     shutdown: CancellationToken,
 ) -> io::Result<()> {
-    let (keep_alive, hung_up) = (!connection.past_limit, connection.hung_up.clone());
-    // Each request is its own task from the moment that it is parsed: a caller who sends
-    // a stop and hangs up has still sent a stop.
+    let hung_up = connection.hung_up.clone();
     let service = service_fn(move |mut request: hyper::Request<Incoming>| {
         request.extensions_mut().insert(connection.clone());
-        let answered = tokio::spawn(router.clone().oneshot(request));
-        async { answered.await.map(|Ok(response)| response) }
+        let may_act = request.method() == Method::POST;
+        let answered = router.clone().oneshot(request).map(|Ok(response)| response);
+        // A call is its own task from the moment that it is parsed: a caller who sends a stop and
+        // hangs up has still sent a stop. Any other request ends with its connection.
+        match may_act {
+            true => tokio::spawn(answered).left_future(),
+            false => answered.map(Ok).right_future(),
+        }
     });
     let mut served = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(SOCKET_TIMEOUT)
         .max_header_size(MAX_HEADER_BYTES)
-        .keep_alive(keep_alive)
+        .max_buf_size(BUFFER_BYTES)
+        // An answer is then held, and counted, until it is written. Otherwise it would be copied.
+        .writev(true)
         .serve_connection(TokioIo::new(socket), service)
         .with_upgrades();
     let Some(outcome) = shutdown.run_until_cancelled(&mut served).await else {

@@ -24,10 +24,11 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::artifacts::Download;
+use super::connections::Connection;
 use super::guard::Bearer;
-use super::listener::Connection;
 use super::refusal::Refusal;
-use super::{Site, routes};
+use super::{MCP_PATH, Site, body};
+use crate::admission::{Arrival, RequestSummary, parsed_size};
 use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Reply, crashed};
 use fabric_mcp::{Channel, DEFAULT_WAIT_MS, Memory, Options, Presence, Projection, Upstream};
@@ -135,7 +136,9 @@ pub async fn serve(
         params.max_tools,
         wait_ms,
     )?;
-    let body = routes::read(body).await?;
+    let body = body::read(body, &arrival.memory).await?;
+    arrival.memory.reserve(parsed_size(&body))?;
+    let answer_memory = arrival.memory.another();
     // `rmcp` answers a body that is not JSON.
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
     let mcp_session = head
@@ -158,10 +161,7 @@ pub async fn serve(
         endpoint_id: site.dispatcher.endpoint.endpoint_id().clone(),
         upstream: Arc::new(Inside {
             site,
-            token: arrival.token,
-            first_seen: arrival.first_seen,
-            overflow: arrival.overflow,
-            traceparent: arrival.traceparent,
+            arrival,
             _request: notified,
         }),
         memory,
@@ -186,7 +186,8 @@ pub async fn serve(
     {
         response.headers_mut().insert(SESSION_HEADER, id);
     }
-    Ok(response.map(Body::new))
+    let answer_memory = Arc::new(answer_memory);
+    Ok(body::track(response.map(Body::new), answer_memory))
 }
 
 fn cancels_by_hanging_up(headers: &HeaderMap) -> bool {
@@ -197,22 +198,28 @@ fn cancels_by_hanging_up(headers: &HeaderMap) -> bool {
 /// The dispatch that `/mhs/v1/rpc` has, with the request's token.
 struct Inside {
     site: Arc<Site>,
-    token: String,
-    first_seen: Instant,
-    overflow: bool,
-    traceparent: Option<String>,
+    arrival: Arrival,
     /// Keeps the request known to `Visits` for as long as it is served.
     _request: Arc<CancellationToken>,
+}
+
+impl Inside {
+    /// Each call meets the token and grants of its own moment.
+    async fn identify(&self) -> Result<Arrival, MhsError> {
+        let (dispatcher, request) = (&self.site.dispatcher, &self.arrival);
+        Ok(Arrival {
+            first_seen: request.first_seen,
+            overflow: request.overflow,
+            traceparent: request.traceparent.clone(),
+            ..dispatcher.identify(&request.token, Instant::now()).await?
+        })
+    }
 }
 
 #[async_trait]
 impl Upstream for Inside {
     async fn call(&self, method: MethodId, params: Object) -> Result<RawJson, MhsError> {
-        let identified =
-            (self.site.dispatcher).identify(&self.token, Instant::now(), self.overflow);
-        let (mut arrival, site) = (identified.await?, self.site.clone());
-        arrival.first_seen = self.first_seen;
-        arrival.traceparent.clone_from(&self.traceparent);
+        let (arrival, site) = (self.identify().await?, self.site.clone());
         let request = fabric_facade::client::request(method.name(), params.into());
         // Its own task, because a call must run to its end even if nobody waits for it.
         let answered =
@@ -229,10 +236,16 @@ impl Upstream for Inside {
         digest: Digest,
         enough: usize,
     ) -> Result<Vec<u8>, MhsError> {
-        let endpoint = self.site.dispatcher.endpoint.clone();
-        let caller = endpoint.authenticate(&self.token).await?;
-        Download::new(endpoint, caller, of.clone(), digest)?
-            .collect(enough)
-            .await
+        let (dispatcher, arrival) = (&self.site.dispatcher, self.identify().await?);
+        (dispatcher.admission).count(&RequestSummary::of(&arrival, MCP_PATH, &Object::new()))?;
+        arrival.memory.reserve(enough)?;
+        Download::new(
+            dispatcher.endpoint.clone(),
+            arrival.caller,
+            of.clone(),
+            digest,
+        )?
+        .collect(enough)
+        .await
     }
 }

@@ -3,23 +3,21 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use fabric_schemas::{Code, DeviceId, EndpointId, MHS_VERSION, MhsError, Object};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::Serialize;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::guard::Bearer;
 use super::refusal::{Refusal, status_of};
-use super::{EVENTS_PATH, MCP_PATH, RPC_PATH, Site, WS_PATH};
+use super::{EVENTS_PATH, MCP_PATH, RPC_PATH, Site, WS_PATH, body};
 use crate::methods::{Call, schemas};
 use fabric_facade::Role;
-use fabric_facade::limits::{MAX_REQUEST_BYTES, SOCKET_TIMEOUT};
-use fabric_facade::rpc::{Reply, too_large};
+use fabric_facade::rpc::Reply;
 
 pub async fn rpc(
     State(site): State<Arc<Site>>,
@@ -42,15 +40,17 @@ pub async fn rpc(
             remedy,
         ));
     }
-    let bytes = read(body).await?;
-    match site.dispatcher.answer(&bearer.arrival, &bytes).await {
-        None => Ok(StatusCode::NO_CONTENT.into_response()),
+    let Bearer { arrival } = bearer;
+    let bytes = body::read(body, &arrival.memory).await?;
+    let response = match site.dispatcher.answer(&arrival, &bytes).await {
+        None => StatusCode::NO_CONTENT.into_response(),
         Some(Reply::Single(response)) => match response.error().and_then(transport_status) {
-            Some(status) => Err(Refusal::of(status, response)),
-            None => Ok(Json(response).into_response()),
+            Some(status) => Refusal::of(status, response).into_response(),
+            None => Json(response).into_response(),
         },
-        Some(batch) => Ok(Json(batch).into_response()),
-    }
+        Some(batch) => Json(batch).into_response(),
+    };
+    Ok(body::track(response, arrival.memory))
 }
 
 /// A method's own error travels with status 200.
@@ -61,27 +61,6 @@ fn transport_status(error: &MhsError) -> Option<StatusCode> {
         ParseError | InvalidRequest | BatchTooLarge | ConnectionLimit
     )
     .then(|| status_of(error))
-}
-
-pub async fn read(body: Body) -> Result<Bytes, Refusal> {
-    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-        return Err(too_large().into());
-    }
-    let incomplete = |status| {
-        let remedy = format!("Send the whole body within {} s.", SOCKET_TIMEOUT.as_secs());
-        Refusal::invalid(status, "the request's body did not arrive", &remedy)
-    };
-    match timeout(
-        SOCKET_TIMEOUT,
-        Limited::new(body, MAX_REQUEST_BYTES).collect(),
-    )
-    .await
-    {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large().into()),
-        Ok(Err(_)) => Err(incomplete(StatusCode::BAD_REQUEST)),
-        Err(_) => Err(incomplete(StatusCode::REQUEST_TIMEOUT)),
-    }
 }
 
 /// It needs no token, but lists devices only to one that may read them.
@@ -161,7 +140,8 @@ pub async fn backup(State(site): State<Arc<Site>>, bearer: Bearer) -> Result<Res
 
 pub async fn ready(State(site): State<Arc<Site>>) -> Result<&'static str, Refusal> {
     let dispatcher = &site.dispatcher;
-    let readiness = (dispatcher.drain.admit(Instant::now())).and(dispatcher.endpoint.readiness());
+    let readiness =
+        (dispatcher.admission.check_open(Instant::now())).and(dispatcher.endpoint.readiness());
     readiness.map_err(|error| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
     Ok("ready\n")
 }

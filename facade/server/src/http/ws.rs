@@ -23,18 +23,16 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Site;
+use super::connections::Connection;
 use super::events::stream_place;
 use super::guard::Bearer;
-use super::listener::Connection;
 use super::refusal::Refusal;
-use crate::dispatch::Arrival;
-use crate::duplex::{Backend, Duplex, stops_device};
+use crate::admission::{Arrival, Share, parsed_size};
+use crate::duplex::{Backend, Duplex, id_of, stops_device};
 use crate::feed::Feed;
 use crate::methods::live_session;
 use fabric_facade::limits::{MAX_REQUEST_BYTES, SOCKET_TIMEOUT};
 use fabric_facade::rpc;
-use fabric_facade::rpc::decode;
-use fabric_facade::rpc::decode::decode;
 use fabric_facade::rpc::{notification, text_of};
 
 const SUBPROTOCOL: &str = "mhs.v1";
@@ -75,12 +73,12 @@ pub async fn upgrade(
         Some(id) => Some(live_session(&*site.dispatcher.endpoint, &arrival.caller, id).await?),
         None => None,
     };
-    site.dispatcher.drain.admit(arrival.at)?;
-    let place = stream_place(&site, &arrival.caller.principal.id)?;
+    let place = stream_place(&site, &arrival.caller.principal)?;
     let held = (place, connection.slot(), site.sockets.token());
     let caller = Caller {
         site,
         token: arrival.token,
+        memory: arrival.memory,
         rejected: CancellationToken::new(),
     };
     Ok(upgrade.on_upgrade(|socket| async move {
@@ -93,13 +91,15 @@ pub async fn upgrade(
 struct Caller {
     site: Arc<Site>,
     token: String,
+    /// Answers count against it until they are written.
+    memory: Arc<Share>,
     /// The token has expired or been revoked.
     rejected: CancellationToken,
 }
 
 impl Caller {
     async fn identify(&self, at: Instant) -> Result<Arrival, MhsError> {
-        let arrival = self.site.dispatcher.identify(&self.token, at, false).await;
+        let arrival = self.site.dispatcher.identify(&self.token, at).await;
         if arrival.as_ref().is_err_and(|it| it.code.area() == "AUTH") {
             self.rejected.cancel();
         }
@@ -111,13 +111,12 @@ impl Caller {
         let endpoint = &self.site.dispatcher.endpoint;
         loop {
             let attempt = async {
-                let caller = self.identify(Instant::now()).await?.caller;
-                let session = live_session(&**endpoint, &caller, session.as_str()).await?;
+                let arrival = self.identify(Instant::now()).await?;
+                let session = live_session(&**endpoint, &arrival.caller, session.as_str()).await?;
                 if !session.subscriptions.contains_key(id) {
                     return Ok(None);
                 }
-                let (token, only) = (self.token.clone(), Some(id.clone()));
-                let feed = Feed::open(endpoint.clone(), token, session, only, None);
+                let feed = Feed::open(endpoint.clone(), arrival, session, Some(id.clone()), None);
                 feed.await.map(Some)
             };
             match attempt.await {
@@ -134,19 +133,19 @@ impl Backend for Caller {
     const MAX_OPEN: usize = 64;
     const IN_ORDER: bool = false;
 
-    async fn answer(&self, message: Bytes, arrived: Instant) -> Option<String> {
-        let error = match self.identify(arrived).await {
-            Ok(arrival) => {
-                let reply = self.site.dispatcher.answer(&arrival, &message).await;
-                return reply.as_ref().map(text_of);
-            }
-            Err(error) => error,
+    async fn answer(&self, message: Bytes, arrived: Instant) -> Option<Bytes> {
+        let served = async {
+            let arrival = self.identify(arrived).await?;
+            // The dispatcher would refuse it too, but without its id.
+            arrival.memory.reserve(parsed_size(&message))?;
+            let reply = self.site.dispatcher.answer(&arrival, &message).await;
+            Ok(reply.as_ref().map(text_of))
         };
-        let id = match decode(&message) {
-            decode::Message::Single(request) => request.id?,
-            _ => serde_json::Value::Null,
+        let text = match served.await {
+            Ok(text) => text?,
+            Err(error) => text_of(&rpc::Response::new(id_of(&message)?, Err(error))),
         };
-        Some(text_of(&rpc::Response::new(id, Err(error))))
+        Some(self.memory.track(text.into()))
     }
 
     fn makes_safe(&self, device: Option<&str>, class: &CapabilityId) -> bool {
@@ -192,7 +191,7 @@ async fn serve_socket(socket: WebSocket, caller: Caller, resumed: Option<Arc<Ses
     // Whatever fails from here on, the connection is over.
     let _ = timeout(CLOSING_TIMEOUT, async {
         while let Some(text) = unsent.recv().await {
-            sink.send(Message::text(text)).await.ok()?;
+            sink.send(Message::Text(text.try_into().ok()?)).await.ok()?;
         }
         Some(())
     })
@@ -222,14 +221,14 @@ async fn read(
 
 async fn write(
     sink: &mut SplitSink<WebSocket, Message>,
-    unsent: &mut mpsc::Receiver<String>,
+    unsent: &mut mpsc::Receiver<Bytes>,
     caller: &Caller,
     heard: &AtomicBool,
 ) -> Option<CloseFrame> {
     let mut ping_at = Instant::now() + PING_EVERY;
     loop {
         let message = tokio::select! {
-            text = unsent.recv() => Message::text(text?),
+            text = unsent.recv() => Message::Text(text?.try_into().ok()?),
             () = sleep_until(ping_at) => {
                 if !heard.swap(false, Ordering::Relaxed) {
                     return close(close_code::AWAY, "a ping got no answer");

@@ -23,7 +23,8 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::Encoded;
-use crate::dispatch::{Arrival, Dispatcher};
+use crate::admission::Arrival;
+use crate::dispatch::Dispatcher;
 
 /// How long a method without `deadline_ms` waits for what it cannot do without.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);

@@ -8,9 +8,8 @@ use fabric_facade::invalid_param;
 use fabric_facade::methods::{ExportEvidence, VerifyEvidence, VerifyFault, VerifyReport};
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, RawJson, ReceiptId, json};
 use serde::Deserialize;
-use tokio::sync::SemaphorePermit;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::{Answer, Call, Serve};
 
@@ -32,7 +31,6 @@ impl Serve for ExportEvidence {
             limit,
             sign: self.sign,
         };
-        let _turn = turn(call).await?;
         Ok(call.endpoint.export(query).await?.into())
     }
 }
@@ -44,7 +42,6 @@ impl Serve for VerifyEvidence {
             return Err(MhsError::new(Code::UnsupportedFeature, message)
                 .remedy("Send `bundle`, or run `labfabric evidence verify` on the file."));
         }
-        let _turn = turn(call).await?;
         let verifier = Verifier::new(call.endpoint.ca_pem())?;
         let report = match self.bundle.map(Bundle::deserialize) {
             None => verify_own(call, self.device_id, verifier).await?,
@@ -170,14 +167,6 @@ async fn permitted_chain(
     let whole = bench.map_or("the endpoint".to_owned(), |bench| format!("bench {bench}"));
     let message = format!("this chain needs the right to read every device of {whole}");
     Err(MhsError::new(Code::Forbidden, message))
-}
-
-async fn turn<'a>(call: &Call<'a>) -> Result<SemaphorePermit<'a>, MhsError> {
-    let turn = timeout_at(call.deadline, call.dispatcher.evidence_calls.acquire()).await;
-    let message = "the endpoint is busy with other exports and verifications";
-    turn.ok()
-        .and_then(Result::ok)
-        .ok_or_else(|| MhsError::new(Code::Overloaded, message))
 }
 
 fn receipt_id(receipt: &RawJson) -> Option<ReceiptId> {

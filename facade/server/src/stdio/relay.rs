@@ -94,7 +94,7 @@ impl Relay {
         Ok(result)
     }
 
-    fn track_sessions(&self, requests: &[Request], answer: &str) {
+    fn track_sessions(&self, requests: &[Request], answer: &[u8]) {
         let mut opened = self.opened.lock();
         for (request, id) in requests.iter().filter_map(|it| Some((it, it.id.as_ref()?))) {
             let named = request.params.get("session_id").and_then(Value::as_str);
@@ -121,7 +121,7 @@ impl Backend for Relay {
     const MAX_OPEN: usize = 1024;
     const IN_ORDER: bool = true;
 
-    async fn answer(&self, bytes: Bytes, arrived: Instant) -> Option<String> {
+    async fn answer(&self, bytes: Bytes, arrived: Instant) -> Option<Bytes> {
         let message = decode(&bytes);
         let (id, whole) = match &message {
             Message::Single(it) => (it.id.clone(), it.fault.is_none().then_some(it)),
@@ -141,12 +141,12 @@ impl Backend for Relay {
                 }
             }
         };
-        self.track_sessions(requests(&message), &answer);
+        self.track_sessions(requests(&message), answer.as_bytes());
         let all = requests(&message);
         if all.iter().any(|it| it.is(MethodId::OpenSession)) && !all.iter().any(Request::is_stop) {
             self.learn_stops().await;
         }
-        Some(answer)
+        Some(answer.into())
     }
 
     fn makes_safe(&self, device: Option<&str>, class: &CapabilityId) -> bool {

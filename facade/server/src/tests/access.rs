@@ -6,15 +6,12 @@ use fabric_access::quota::{Limit, Threshold};
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::secrets::generate_token;
 use fabric_schemas::{CapabilityId, Code, DeviceId, Name, OperationId};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::Instant;
 
 use super::lab::{DOSE, HALT, METER, PSU, PUMP};
-use super::server::{Server, each, error_of, request};
+use super::server::{Server, each, error_of};
 use crate::dispatch::Dispatcher;
-use fabric_facade::limits::MAX_CONNECTIONS;
 
 #[tokio::test]
 async fn a_scope_on_a_capability_shows_only_the_devices_that_bind_it() {
@@ -120,42 +117,14 @@ async fn past_the_connection_limit_heartbeats_and_operators_are_served() {
     let agent = server.session("agent").await;
     let dispatcher = Dispatcher::new(server.lab.clone(), &[]);
     let answer = async |token: &str, method: &str| {
-        let arrival = dispatcher.identify(token, Instant::now(), true).await;
+        let mut arrival = dispatcher.identify(token, Instant::now()).await.unwrap();
+        arrival.overflow = true;
         let message = agent.request(method, json!({})).to_string();
-        json!(
-            dispatcher
-                .answer(&arrival.unwrap(), message.as_bytes())
-                .await
-        )
+        json!(dispatcher.answer(&arrival, message.as_bytes()).await)
     };
     assert!(answer("agent", "mhs.session.heartbeat").await["result"].is_object());
     assert!(answer("operator", "mhs.devices.list").await["result"].is_object());
     // It got as far as the endpoint, which here keeps no tokens.
     let revoked = answer("operator", "x-fabric.tokens.revoke").await;
     assert_eq!(error_of(&revoked).code, Code::MethodNotFound);
-}
-
-#[tokio::test]
-async fn one_principal_cannot_keep_every_connection() {
-    // Both ends of each connection are in this process.
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, 4096.clamp(soft, hard), hard).unwrap();
-    let server = Server::start().await;
-    let share = MAX_CONNECTIONS - 256;
-    let (list, mut kept) = (request("mhs.devices.list", json!({})), Vec::new());
-    for count in 0..=share {
-        let mut socket = BufReader::new(server.write(&list.to_string()).await);
-        let mut status = String::new();
-        socket.read_line(&mut status).await.unwrap();
-        let expected = if count < share { " 200 " } else { " 429 " };
-        assert!(status.contains(expected), "{count}: {status}");
-        kept.push(socket);
-    }
-    let stop = request("mhs.safety.estop", json!({}));
-    let stopped = server.user("agent").post(stop).send().await.unwrap();
-    assert!(stopped.status() == 200 && stopped.headers()["connection"] == "close");
-    server
-        .user("viewer")
-        .ok("mhs.devices.list", json!({}))
-        .await;
 }

@@ -50,7 +50,7 @@ async fn a_stop_overtakes_another_callers_batch_even_on_one_thread() {
     lab.arrange(|state| state.during_hello = Some(Arc::new(count)));
     let dispatcher = Dispatcher::new(lab.clone(), &[]);
     let hellos_after = async |token, message: Value| {
-        let arrival = dispatcher.identify(token, Instant::now(), false).await;
+        let arrival = dispatcher.identify(token, Instant::now()).await;
         let (arrival, text) = (arrival.unwrap(), message.to_string());
         dispatcher.answer(&arrival, text.as_bytes()).await.unwrap();
         hellos.load(Ordering::Relaxed)

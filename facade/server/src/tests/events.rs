@@ -318,7 +318,11 @@ async fn a_reader_that_does_not_read_takes_one_batch_and_no_more() {
     subscribe(&agent, PSU).await;
     let session = lab.state.borrow().sessions.iter().next().unwrap().clone();
     (0..3).for_each(|n| queue(&server, "b1", batch(PSU, &[n])));
-    let feed = crate::feed::Feed::open(lab.clone(), "agent".to_owned(), session, None, None);
+    let dispatcher = crate::dispatch::Dispatcher::new(lab.clone(), &[]);
+    let arrival = dispatcher
+        .identify("agent", tokio::time::Instant::now())
+        .await;
+    let feed = crate::feed::Feed::open(lab.clone(), arrival.unwrap(), session, None, None);
     let mut feed = feed.await.unwrap();
     lab.until(|state| state.batches["b1"].len() < 3).await;
     agent
@@ -329,4 +333,25 @@ async fn a_reader_that_does_not_read_takes_one_batch_and_no_more() {
         .await;
     assert_eq!(lab.state.borrow().batches["b1"].len(), 2);
     assert_eq!(json!(feed.next().await)["payload"], 0);
+}
+
+#[tokio::test]
+async fn events_that_have_no_room_in_their_readers_memory_become_a_gap() {
+    let server = Server::start().await;
+    let (lab, agent) = (server.lab.clone(), server.session("agent").await);
+    subscribe(&agent, PSU).await;
+    let session = lab.state.borrow().sessions.iter().next().unwrap().clone();
+    let dispatcher = crate::dispatch::Dispatcher::new(lab.clone(), &[]);
+    let arrival = dispatcher.identify("agent", tokio::time::Instant::now());
+    let arrival = arrival.await.unwrap();
+    let flood = arrival.memory.another();
+    flood.resize(fabric_facade::limits::MEMORY.size);
+    let feed = crate::feed::Feed::open(lab.clone(), arrival, session, None, None);
+    let mut feed = feed.await.unwrap();
+
+    queue(&server, "b1", batch(PSU, &[7; 100]));
+    assert_eq!(json!(feed.next().await)["payload"]["dropped"], 100);
+    drop(flood);
+    queue(&server, "b1", batch(PSU, &[8; 100]));
+    assert_eq!(json!(feed.next().await)["payload"], 8);
 }

@@ -193,10 +193,8 @@ async fn a_stop_latches_although_its_sender_hangs_up_at_once() {
 async fn past_the_connection_limit_only_what_stops_something_is_served() {
     let lab = Lab::new();
     let dispatcher = Dispatcher::new(lab.clone(), &[]);
-    let arrival = dispatcher
-        .identify("agent", Instant::now(), true)
-        .await
-        .unwrap();
+    let mut arrival = dispatcher.identify("agent", Instant::now()).await.unwrap();
+    arrival.overflow = true;
     let batch = json!([request("mhs.hello", json!({})), request(ESTOP, json!({}))]).to_string();
     let reply: Value = json!(dispatcher.answer(&arrival, batch.as_bytes()).await);
     assert_eq!(error_of(&reply[0]).code, Code::ConnectionLimit);

@@ -12,7 +12,7 @@ use super::lab::{HALT, PSU, PUMP};
 use super::server::{Server, User, error_of, request};
 use fabric_facade::limits::{MAX_REQUEST_BYTES, MAX_STREAMS};
 
-struct Socket(WebSocketStream<MaybeTlsStream<TcpStream>>);
+pub struct Socket(WebSocketStream<MaybeTlsStream<TcpStream>>);
 
 /// The socket, or the status that refused it.
 async fn connect(server: &Server, token: &str, query: &str, protocol: &str) -> Result<Socket, u16> {
@@ -29,18 +29,18 @@ async fn connect(server: &Server, token: &str, query: &str, protocol: &str) -> R
 }
 
 impl Socket {
-    async fn open(server: &Server) -> Self {
+    pub async fn open(server: &Server) -> Self {
         connect(server, "agent", "", "mhs.v1").await.unwrap()
     }
 
-    async fn send(&mut self, message: impl ToString) {
+    pub async fn send(&mut self, message: impl ToString) {
         self.0
             .send(Message::text(message.to_string()))
             .await
             .unwrap();
     }
 
-    async fn next(&mut self) -> Value {
+    pub async fn next(&mut self) -> Value {
         loop {
             match self.0.next().await.unwrap().unwrap() {
                 Message::Text(text) => return serde_json::from_str(&text).unwrap(),

@@ -4,71 +4,38 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fabric_access::quota::{Limit, Threshold};
+use fabric_access::share::{Holdings, Pool};
 use fabric_proto::bench::{Command, MAX_OPEN_COMMANDS};
 use fabric_schemas::MhsError;
+use fabric_schemas::principal::Principal;
 
-/// The last of the places go only to principals that hold fewer than [`FEW`].
-const RESERVED: usize = 64;
-const FEW: usize = 4;
+const PLACES: Pool = Pool {
+    size: MAX_OPEN_COMMANDS,
+    reserve: 64,
+    small_share: 4,
+};
 const ALERT_EVERY: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// A count for each principal that has any.
+/// The [`MAX_OPEN_COMMANDS`] places that principals share.
 #[derive(Default)]
-struct Counts(BTreeMap<String, usize>);
-
-impl Counts {
-    fn of(&self, principal: &str) -> usize {
-        self.0.get(principal).copied().unwrap_or(0)
-    }
-
-    fn add(&mut self, principal: &str) {
-        match self.0.get_mut(principal) {
-            Some(count) => *count += 1,
-            None => drop(self.0.insert(principal.to_owned(), 1)),
-        }
-    }
-
-    fn remove(&mut self, principal: &str) {
-        match self.0.get_mut(principal) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => drop(self.0.remove(principal)),
-        }
-    }
-}
-
-/// [`MAX_OPEN_COMMANDS`] places, of which no few principals can take all.
-#[derive(Default)]
-pub struct Places {
-    total: usize,
-    held: Counts,
-}
+pub struct Places(Holdings);
 
 impl Places {
     /// False if none is free for this principal.
-    pub fn take(&mut self, principal: &str) -> bool {
-        let barred = match self.held.of(principal) < FEW {
-            true => 0,
-            false => RESERVED,
-        };
-        let is_free = self.total + barred < MAX_OPEN_COMMANDS;
-        if is_free {
-            self.total += 1;
-            self.held.add(principal);
-        }
-        is_free
+    pub fn take(&mut self, principal: &Principal) -> bool {
+        self.0.take(&PLACES, principal)
     }
 
     pub fn give_back(&mut self, principal: &str) {
-        self.total -= 1;
-        self.held.remove(principal);
+        self.0.remove(principal, 1);
     }
 }
 
 /// Each principal's commands, against the threshold that the cluster has set for it.
 #[derive(Default)]
 pub struct Workload {
-    open: Counts,
+    open: Holdings,
     alerted: BTreeMap<String, Instant>,
 }
 
@@ -83,7 +50,7 @@ impl Workload {
         if open >= hard as usize && !is_excused {
             return Err(Limit::Operations.refusal(principal, hard, RETRY_AFTER));
         }
-        self.open.add(principal);
+        self.open.add(principal, 1);
         let alerts = open >= soft as usize && !self.alerted.contains_key(principal);
         if alerts {
             self.alerted.insert(principal.clone(), now);
@@ -92,7 +59,7 @@ impl Workload {
     }
 
     pub fn leave(&mut self, principal: &str) {
-        self.open.remove(principal);
+        self.open.remove(principal, 1);
     }
 
     pub fn forget_old_alerts(&mut self, now: Instant) {

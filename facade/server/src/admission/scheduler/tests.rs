@@ -1,8 +1,13 @@
 //! The scheduler on virtual time.
 
 use fabric_access::quota::Threshold;
+use fabric_schemas::principal::PrincipalKind;
 
 use super::*;
+
+fn agent(id: &str) -> Principal {
+    Principal::new(id, PrincipalKind::Agent)
+}
 
 struct Endpoint {
     scheduler: Scheduler,
@@ -30,10 +35,13 @@ impl Endpoint {
 
     fn send(&mut self, principal: &'static str, class: Class) -> Result<CallId, MhsError> {
         let request = Candidate {
-            principal,
+            principal: &agent(principal),
             quota: self.quotas.entry(principal).or_default(),
             fingerprint: 0,
             overridden: None,
+            arrived: self.now,
+            overflow: false,
+            own_memory: 0,
         };
         let id = self.scheduler.admit(request, class, self.now)?.id;
         self.start_all();
@@ -73,11 +81,9 @@ impl Endpoint {
     fn assert_holds_nothing(&self) {
         let scheduler = &self.scheduler;
         assert!(scheduler.calls.is_empty() && scheduler.backlog.is_empty());
-        assert_eq!(
-            (scheduler.turns_taken, scheduler.places_taken),
-            (0, [0; POOLS])
-        );
-        assert!(scheduler.principals.values().all(|it| it.just_started == 0));
+        assert_eq!(scheduler.turns_taken, 0);
+        assert!(scheduler.holdings.iter().all(|it| it.total() == 0));
+        assert!(scheduler.accounts.values().all(|it| it.just_started == 0));
     }
 }
 
@@ -180,29 +186,46 @@ fn a_caller_that_leaves_the_queue_frees_its_place_and_never_starts() {
 }
 
 #[test]
-fn those_who_take_all_the_places_that_they_can_leave_the_reserve_to_others() {
-    let mut scheduler = Scheduler::default();
-    let now = Instant::now();
-    let mut take_all = |pool, principal: &str| {
-        let taken = (0..=MAX_OPEN_CALLS).take_while(|_| scheduler.take_place(pool, principal, now));
-        taken.count()
-    };
-    assert_eq!(take_all(Pool::Connections, "greedy"), 768);
-    for principal in 0..16 {
-        assert_eq!(
-            take_all(Pool::Connections, &principal.to_string()),
-            FEW_PLACES
-        );
-    }
-    assert_eq!(take_all(Pool::Connections, "late"), 0);
-    assert_eq!(take_all(Pool::LimitedCalls, "greedy"), 1536);
-    assert_eq!(take_all(Pool::ExemptCalls, "greedy"), 1536);
-    assert_eq!(take_all(Pool::EventStreams, "greedy"), MAX_STREAMS);
-    assert_eq!(take_all(Pool::EventStreams, "late"), MAX_STREAMS);
+fn a_flood_of_exports_leaves_a_slot_to_another_principal() {
+    let mut endpoint = Endpoint::new();
+    let flood = [0; 10].map(|_| endpoint.send("flood", Class::Export).unwrap());
+    endpoint.pass(2 * LONGEST_TURN);
+    assert_eq!(endpoint.running_of(&flood), 3);
+    let others = [
+        endpoint.send("other", Class::Export).unwrap(),
+        endpoint.send("flood", Class::Search).unwrap(),
+        endpoint.send("flood", Class::Limited).unwrap(),
+    ];
+    assert_eq!(endpoint.running_of(&others), 3);
+    endpoint.finish(&[flood[9], flood[0], others[0]]);
+    assert_eq!(endpoint.running_of(&flood), 3);
+    endpoint.finish(&[&flood[..], &others].concat());
+    endpoint.assert_holds_nothing();
+}
 
-    scheduler.free_place(Pool::Connections, "greedy");
-    assert!(!scheduler.take_place(Pool::Connections, "greedy", now));
-    assert!(scheduler.take_place(Pool::Connections, "late", now));
+#[test]
+fn a_principal_whose_memory_is_used_up_keeps_only_its_exempt_calls() {
+    let mut endpoint = Endpoint::new();
+    let most = MEMORY.size - MEMORY.reserve;
+    (endpoint.scheduler).resize(Resource::Memory, "flood", 0, most);
+    let refusal = endpoint.send("flood", Class::Limited).unwrap_err();
+    assert!(refusal.has_reason("memory_limit"));
+    assert!(endpoint.send("flood", Class::Exempt).is_ok());
+    assert!(endpoint.send("other", Class::Limited).is_ok());
+}
+
+#[test]
+fn a_drain_refuses_only_what_arrives_after_it_began() {
+    let mut endpoint = Endpoint::new();
+    let before = endpoint.now;
+    endpoint.pass(JUST_STARTED);
+    endpoint.scheduler.drain(endpoint.now);
+    assert!(endpoint.scheduler.check_open(before).is_ok());
+    for class in [Class::Limited, Class::Exempt] {
+        let refusal = endpoint.send("a", class).unwrap_err();
+        assert!(refusal.has_reason("shutting_down"));
+    }
+    endpoint.assert_holds_nothing();
 }
 
 #[test]
@@ -212,11 +235,11 @@ fn only_idle_principals_are_forgotten() {
     for principal in 1..MAX_PRINCIPALS {
         endpoint
             .scheduler
-            .principal(&principal.to_string(), endpoint.now);
+            .account(&agent(&principal.to_string()), endpoint.now);
     }
     endpoint.now += Duration::from_secs(61);
     let newer = endpoint.flood("new", 1);
-    assert_eq!(endpoint.scheduler.principals.len(), 2);
+    assert_eq!(endpoint.scheduler.accounts.len(), 2);
     endpoint.finish(&[open, newer].concat());
     endpoint.assert_holds_nothing();
 }
