@@ -115,8 +115,8 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Up(options) => up::run(options, on_signal()?).await?,
         Command::Init(options) => init::run(options)?,
         Command::Restore(options) => restore::run(options)?,
-        Command::Control(options) => serve::control(options, on_signal()?).await?,
-        Command::Node(options) => serve::node(options, on_signal()?).await?,
+        Command::Control(options) => serve::control(options, with_up(on_signal()?)).await?,
+        Command::Node(options) => serve::node(options, with_up(on_signal()?)).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -138,4 +138,16 @@ fn on_signal() -> io::Result<CancellationToken> {
         drop(guard);
     });
     Ok(cancel)
+}
+
+/// Also cancels `cancel` when the `up` that started this process, if one did, has gone.
+fn with_up(cancel: CancellationToken) -> CancellationToken {
+    if std::env::var_os(fabric_up::SUPERVISED_VARIABLE).is_some() {
+        let guard = cancel.clone().drop_guard();
+        std::thread::spawn(move || {
+            let _ended = io::copy(&mut io::stdin(), &mut io::sink());
+            drop(guard);
+        });
+    }
+    cancel
 }

@@ -114,6 +114,25 @@ fn a_first_start_that_was_cut_short_is_taken_up_again() {
 }
 
 #[test]
+fn the_children_of_a_killed_up_end_and_the_next_one_reopens_the_folder() {
+    let (_turn, scratch) = (Turn::take(), TempDir::new().unwrap());
+    let start = || Running::start(up(scratch.path(), Lab::SMALL).arg("--json"));
+    // They are kept, because dropping one would kill its children.
+    let mut killed = Vec::new();
+    for reached in ["c1/log", "b1/log", "facility.json"] {
+        let mut up = start();
+        up.until(|_| File::open(scratch.path().join(reached)));
+        up.signal(Signal::SIGKILL);
+        eventually(|| File::open(scratch.path()).unwrap().try_lock());
+        killed.push(up);
+    }
+    // It could not start while a child of theirs had a data folder.
+    let mut last = start();
+    last.until_it_says("mhs_ready");
+    last.terminate().success();
+}
+
+#[test]
 fn a_killed_bench_stays_down_until_its_argv_is_run_and_its_instruments_live_on() {
     let mut lab = Lab::start(Lab::SMALL);
     let dose = [

@@ -1,11 +1,14 @@
 //! The processes that `up` started. They share its process group, and are never restarted.
+//!
+//! If `up` is killed, each sees its stdin end, and shuts down. Its log stays locked until it has,
+//! so the next `up` knows what to wait for.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 use std::{fmt, future, io};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use fabric_proto::Role;
 use fabric_schemas::{Name, SAFETY_NOTICE};
 use fabric_trust::JoinToken;
@@ -14,13 +17,15 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tokio::time::timeout;
+use tokio::process::ChildStdin;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::layout::Process;
-use crate::{AddressInUse, JOIN_TOKEN_VARIABLE};
+use crate::{AddressInUse, JOIN_TOKEN_VARIABLE, SUPERVISED_VARIABLE};
 
 /// How long a process may take to leave its instruments safe, ship its receipts and close its store.
 const GRACE: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(50);
 const QUOTED_LOG_LINES: usize = 5;
 
 #[derive(Default)]
@@ -31,6 +36,8 @@ struct Child {
     role: Role,
     log: String,
     process: tokio::process::Child,
+    /// Kept apart, because waiting for `process` would close it.
+    _stdin: Option<ChildStdin>,
 }
 
 pub struct Ended {
@@ -39,17 +46,41 @@ pub struct Ended {
     status: io::Result<ExitStatus>,
 }
 
+/// Waits until no process that an earlier `up` started in `folder` is left.
+pub async fn await_orphans(folder: &str) -> anyhow::Result<()> {
+    let give_up = Instant::now() + 2 * GRACE;
+    for entry in fs::read_dir(folder).with_context(|| format!("cannot read {folder}"))? {
+        let dir = entry?.path();
+        let Ok(log) = File::open(dir.join("log")) else {
+            continue;
+        };
+        while let Err(TryLockError::WouldBlock) = log.try_lock() {
+            ensure!(
+                Instant::now() < give_up,
+                "the process that an earlier `labfabric up` started in {} has not ended; \
+                 see its `log`, and end it",
+                dir.display()
+            );
+            sleep(POLL).await;
+        }
+    }
+    Ok(())
+}
+
 impl Children {
     pub fn spawn(&mut self, process: &Process, token: Option<&JoinToken>) -> anyhow::Result<()> {
         let log = format!("{}/log", process.dir);
         // The last run's log is kept, and no older one.
         let _ = fs::rename(&log, format!("{log}.previous"));
         let output = File::create(&log).with_context(|| format!("cannot write {log}"))?;
-        let child = tokio::process::Command::new(&process.argv[0])
+        // The lock passes to the child with the file.
+        (output.try_lock()).with_context(|| format!("cannot lock {log}"))?;
+        let mut child = tokio::process::Command::new(&process.argv[0])
             .args(&process.argv[1..])
             .env_remove(JOIN_TOKEN_VARIABLE)
             .envs(token.map(|token| (JOIN_TOKEN_VARIABLE, token.to_string())))
-            .stdin(Stdio::null())
+            .env(SUPERVISED_VARIABLE, "1")
+            .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(output)
             .kill_on_drop(true)
@@ -59,6 +90,7 @@ impl Children {
             name: process.name.clone(),
             role: process.role,
             log,
+            _stdin: child.stdin.take(),
             process: child,
         });
         Ok(())

@@ -13,7 +13,7 @@ use fabric_trust::{Identity, JoinToken};
 use tokio::time::sleep;
 
 use crate::attach::Attachment;
-use crate::children::{Children, Ended};
+use crate::children::{Children, Ended, await_orphans};
 use crate::folder::Folder;
 use crate::layout::{self, Process, Size};
 use crate::ports::Ports;
@@ -85,6 +85,7 @@ impl Facility {
 
     /// Returns once the facility is ready. Whatever comes of it, call [`Self::stop`] in the end.
     pub async fn start(&mut self) -> anyhow::Result<()> {
+        await_orphans(self.folder.path()).await?;
         for _ in 1..MAX_ATTEMPTS {
             let outcome = self.try_to_start().await;
             match outcome.as_ref().map_err(anyhow::Error::downcast_ref) {

@@ -26,6 +26,9 @@ pub const MAX_BENCHES: u16 = 32;
 /// How a process is given its join token. Every user of the machine could read an argument.
 pub const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
 
+/// Set for the processes of `up`. Their stdin is a pipe from it, which ends however `up` ends.
+pub const SUPERVISED_VARIABLE: &str = "LABFABRIC_END_WITH_STDIN";
+
 /// The facility to run.
 #[derive(Default)]
 pub struct Spec {
