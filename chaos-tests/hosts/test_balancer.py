@@ -1,5 +1,6 @@
 """The facility behind deploy/haproxy.cfg, while its members are killed."""
 
+import json
 import time
 
 import pytest
@@ -28,6 +29,15 @@ def restart(facility, names):
     for name in names:
         facility.hosts[name].start("labfabric control --config control.toml")
     facility.until_sound()
+
+
+def test_each_bench_is_scraped_at_the_balancers_own_address(balanced):
+    viewer = {"Authorization": f"Bearer {balanced.token('viewer')}"}
+    groups = json.loads(balanced.request("mhs", "GET", "/metrics/targets", None, viewer)[1])
+    assert {tuple(group["targets"]) for group in groups} == {("mhs.lab.example:7400",)}
+    scrape = "/metrics?bench=" + BATH.split("/")[3]
+    assert scrape in [f"/metrics?bench={group['labels']['__param_bench']}" for group in groups]
+    assert balanced.request("mhs", "GET", scrape, None, viewer)[0] == 200
 
 
 def test_no_command_fails_when_a_member_dies_and_a_stop_passes_when_two_have(balanced):

@@ -220,3 +220,23 @@ tests:
             exp_annotations:
               summary: The api certificate of c1 ends within 30 days
               runbook_url: docs/runbook-alerts.md#a-certificate-is-ending
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="labfabric-control",instance="c1"}', values: 1+0x120}
+      - {series: 'up{job="labfabric-node",instance="b1"}', values: 1+0x59 0+0x60}
+      - {series: 'up{job="other",instance="printer"}', values: 0+0x120}
+      - {series: 'labfabric_bench_online{instance="c1",labfabric_bench="b1"}', values: 1+0x120}
+      - {series: 'labfabric_bench_online{instance="c1",labfabric_bench="b2"}', values: _x60 1+0x60}
+    alert_rule_test:
+      - {alertname: LabfabricNotScraped, eval_time: 59m}
+      - alertname: LabfabricNotScraped
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: ticket, instance: b1}
+            exp_annotations:
+              summary: Prometheus gets no metrics of b1, so its alerts cannot fire
+              runbook_url: docs/runbook-alerts.md#a-process-is-not-scraped
+          - exp_labels: {severity: ticket, instance: b2}
+            exp_annotations:
+              summary: Prometheus gets no metrics of b2, so its alerts cannot fire
+              runbook_url: docs/runbook-alerts.md#a-process-is-not-scraped

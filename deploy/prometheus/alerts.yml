@@ -121,3 +121,14 @@ groups:
         annotations:
           summary: "The {{ $labels.labfabric_certificate }} certificate of {{ $labels.instance }} ends within 30 days"
           runbook_url: docs/runbook-alerts.md#a-certificate-is-ending
+      - alert: LabfabricNotScraped
+        # A target that fails, or a bench that the members know and that is no target.
+        expr: >-
+          max by (instance) (up{job=~"labfabric-.+"}) == 0
+          or max by (instance) (label_replace(max by (labfabric_bench) (labfabric_bench_online), "instance", "$1", "labfabric_bench", "(.+)"))
+          unless on (instance) up
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Prometheus gets no metrics of {{ $labels.instance }}, so its alerts cannot fire"
+          runbook_url: docs/runbook-alerts.md#a-process-is-not-scraped

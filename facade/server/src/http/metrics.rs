@@ -1,6 +1,5 @@
 //! What Prometheus scrapes. A bench opens no port to the network, so a member passes its metrics on.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use fabric_proto::bench::{BenchCall, Origin};
-use fabric_schemas::{Code, DeviceId, MhsError, Name};
+use fabric_schemas::{Code, MhsError, Name};
 use fabric_telemetry::metrics::{MEDIA_TYPE, scrape};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -55,14 +54,21 @@ pub async fn targets(
     headers: HeaderMap,
 ) -> Result<Json<Vec<Value>>, Refusal> {
     admit(&site, &bearer)?;
-    let host = headers.get(header::HOST).and_then(|it| it.to_str().ok());
-    let devices = site.dispatcher.endpoint.devices();
-    let benches: BTreeSet<Name> = devices.keys().filter_map(DeviceId::bench).collect();
+    // A target is the address that this caller used. A proxy puts a name of its own in `Host`.
+    let host = (headers.get("x-forwarded-host")).or(headers.get(header::HOST));
+    let host = host.and_then(|it| it.to_str().ok()?.split(',').next());
+    let status = site
+        .dispatcher
+        .endpoint
+        .status(&bearer.arrival.caller)
+        .await;
     let target = |bench| {
         let labels = json!({"__param_bench": bench, "instance": bench});
         json!({"targets": [host], "labels": labels})
     };
-    Ok(Json(benches.iter().map(target).collect()))
+    Ok(Json(
+        status.benches.iter().map(|it| target(&it.name)).collect(),
+    ))
 }
 
 /// Metrics name devices and show readings.
