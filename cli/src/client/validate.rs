@@ -11,6 +11,7 @@ use fabric_config::{BenchConfig, ControlConfig};
 use fabric_conformance_report::Report;
 use fabric_drivers::Profile;
 use fabric_envelope::site_limits::SiteLimits;
+use fabric_envelope::{contract, foreign};
 use fabric_node::NodeError;
 use fabric_plan as plan;
 use fabric_schemas::{json, published};
@@ -204,10 +205,17 @@ fn check(kind: Kind, path: &Path, source: &Source) -> Result<(), Mistake> {
             (Report::check(&document(source)?).map(drop)).map_err(|why| source.mistake(why))
         }
         Kind::RegistryRecord => fabric_registry::Record::read(path).map(drop),
+        Kind::Device => check_device(document(source)?).map_err(|why| source.mistake(why)),
         Kind::Plan => plan::read(source).map(drop),
         Kind::Endpoints => discover::read_file(path).map(drop),
         _ => {
             published::validate(&word(&kind), &document(source)?).map_err(|why| source.mistake(why))
         }
     }
+}
+
+fn check_device(document: serde_json::Value) -> Result<(), String> {
+    published::validate("device", &document)?;
+    let manifest = foreign::read_manifest(document)?;
+    contract::check_bindings(manifest.description).map_err(|error| error.message.clone())
 }

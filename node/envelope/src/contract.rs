@@ -197,6 +197,13 @@ impl Contract {
     }
 }
 
+/// The rules for any endpoint's device that its JSON Schema cannot state: each binding fits its
+/// class, and each limit names a field, in that field's unit and shape.
+pub fn check_bindings(mut description: Description) -> Result<(), MhsError> {
+    defaults::fill(&mut description)?;
+    limits::intersect(&description, &Overlay::default()).map(drop)
+}
+
 fn exclude(state: &mut Object, pointer: &str) {
     match pointer.split_once('/') {
         None => drop(state.remove(pointer)),

@@ -2,6 +2,7 @@
 //! Nothing here does I/O.
 
 pub mod contract;
+pub mod foreign;
 pub mod instrument;
 pub mod reference;
 pub mod site_limits;

@@ -60,6 +60,41 @@ fn validate_knows_each_kind_of_file_and_points_at_the_mistake() {
 }
 
 #[test]
+fn validate_holds_a_devices_limits_and_verbs_against_its_fields_and_classes() {
+    let folder = TempDir::new().unwrap();
+    let validate = |verb: &str, limits: Value| {
+        let state = json!({"type": "object", "properties": {}});
+        let device = json!({
+            "mhs_version": "1.0", "device_id": "mhs://other/oven", "display_name": "Oven",
+            "instance_id": fabric_schemas::InstanceId::generate(), "mode": "hardware",
+            "resources": [{"resource_id": "zone", "kind": "thermal.zone", "state_schema": state}],
+            "capabilities": [{
+                "capability_id": "cap.thermal.setpoint.v1", "resource": "zone",
+                "verb": verb, "limits": limits,
+            }],
+            "safety": {
+                "risk_class": "R2", "interlocks": [{"id": "door"}],
+                "estop": {"kind": "hardware", "latching": true},
+                "safe_state": {"description": "Cold.", "achieved_by": []},
+            },
+        });
+        fs::write(folder.path().join("oven.json"), device.to_string()).unwrap();
+        in_folder(&folder, "validate oven.json")
+    };
+    let limit = |field: &str, max: Value, unit: &str| json!({field: {"max": max, "unit": unit}});
+    let field = "target_temperature";
+    for (verb, limits, code, saying) in [
+        ("write", limit(field, json!(90), "Cel"), 0, "a valid device"),
+        ("write", limit("target", json!(90), "Cel"), 1, field),
+        ("write", limit(field, json!(90), "K"), 1, "Cel"),
+        ("write", limit(field, json!([90, 80]), "Cel"), 1, field),
+        ("read", json!({}), 1, "its verb is not its class's"),
+    ] {
+        assert_shows(validate(verb, limits), code, &[saying]);
+    }
+}
+
+#[test]
 fn discover_lists_only_what_was_named_and_launches_nothing() {
     let folder = TempDir::new().unwrap();
     assert_shows(
