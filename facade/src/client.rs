@@ -78,6 +78,8 @@ impl Client {
     /// A receipt of any status is `Ok`. A call that acts is sent again only if its `command_id`
     /// makes that harmless. Once an attempt may have acted, a later failure is
     /// `MHS.OUTCOME.UNKNOWN`, never an error that says that nothing happened.
+    ///
+    /// It does not wait for a bench that is away: the error is then `retryable`.
     pub async fn call(&self, method: &str, params: Value) -> Result<Value, MhsError> {
         self.call_as(method, params).await
     }

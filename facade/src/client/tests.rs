@@ -138,6 +138,19 @@ async fn what_was_never_sent_is_not_reported_as_unknown() {
 }
 
 #[tokio::test]
+async fn a_bench_that_is_away_is_asked_for_once_at_each_member_and_the_caller_may_retry() {
+    for code in [Code::DeviceOffline, Code::DeviceNotReady] {
+        let first = Scripted::start([refusal(code.clone()), result(json!("done"))]).await;
+        let second = Scripted::start([refusal(code.clone())]).await;
+        let client = client(&[&first.url, &second.url]);
+        let error = command(&client).await.unwrap_err();
+        assert_eq!((&error.code, error.retryable), (&code, true));
+        assert_eq!((first.requests().len(), second.requests().len()), (1, 1));
+        assert_eq!(command(&client).await.unwrap(), "done");
+    }
+}
+
+#[tokio::test]
 async fn an_act_that_could_happen_twice_is_sent_once() {
     for method in ["mhs.command", "mhs.safety.reset", "x-fabric.tokens.create"] {
         let (first, second) = (Scripted::start([]).await, Scripted::start([]).await);

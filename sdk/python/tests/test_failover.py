@@ -88,6 +88,13 @@ def test_a_command_that_was_never_sent_is_not_unknown(stand_in, dead_url):
         call([stand_in(OFFLINE).url, dead_url], "mhs.command", COMMAND)
 
 
+def test_a_bench_that_is_away_is_asked_for_once_at_each_member(stand_in):
+    members = [stand_in(OFFLINE), stand_in(OFFLINE)]
+    with pytest.raises(labfabric.DeviceError, match="OFFLINE"):
+        call([member.url for member in members], "mhs.command", COMMAND)
+    assert [len(member.requests) for member in members] == [1, 1]
+
+
 def test_silence_is_a_timeout_for_a_read_and_unknown_for_a_command(stand_in):
     urls = [stand_in(HANG).url]
     with pytest.raises(labfabric.TransportError, match="MHS.OUTCOME.TIMEOUT"):
