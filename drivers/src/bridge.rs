@@ -15,8 +15,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_envelope::contract::Checked;
+use fabric_envelope::foreign::read_manifest;
+use fabric_facade::methods::MethodId;
 use fabric_schemas::manifest::{
-    Binding, Description, InterlockReading, InterlockState, Manifest, Mode, Quality,
+    Binding, Description, EstopKind, InterlockReading, InterlockState, Manifest, Mode, Quality,
+    RiskClass,
 };
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::{Progress, Status, input_digest};
@@ -86,31 +89,32 @@ struct Receipt {
 /// The device's manifest as a file to pin: without its state.
 pub async fn pin(remote: &Remote, device_id: &DeviceId) -> Result<Manifest, DriverError> {
     let params = json!({"device_id": device_id, "include_state": false});
-    let served = remote.ask("mhs.devices.get", params).await?;
-    let mut manifest = Manifest::deserialize(&served).map_err(|error| {
-        let error = remote.redact(&error.to_string());
+    let served = remote.ask(MethodId::GetDevice, params).await?;
+    read_manifest(served).map_err(|error| {
+        let error = remote.redact(&error);
         DriverError::Unreachable(format!(
             "the other endpoint's manifest cannot be read: {error}"
         ))
-    })?;
-    manifest.reference = None;
-    for resource in &mut manifest.description.resources {
-        (resource.state, resource.revision) = (None, None);
-    }
-    Ok(manifest)
+    })
 }
 
 impl Bridge {
     pub fn new(pinned: &Source, remote: Remote) -> Result<Self, Mistake> {
-        let manifest: Manifest = pinned.parse_json()?;
+        let manifest = read_manifest(pinned.parse_json()?).map_err(|why| pinned.mistake(why))?;
         let mut description = manifest.description.clone();
         if description.mode == Mode::Replay {
             return Err(pinned.mistake("a replay cannot be bridged; replay its evidence here"));
         }
-        // The other endpoint's stop runs these itself.
-        description.safety.safe_state.achieved_by.clear();
+        // The other endpoint's stop runs these itself, so the bench repeats them only where it
+        // may not serve the device without them.
+        if !needs_safe_state_actions(&description) {
+            description.safety.safe_state.achieved_by.clear();
+        }
+        // The bench has a latch of its own.
+        description.safety.estop.latching = true;
         description.safety.estop.native = Some("mhs.safety.estop at the other endpoint".into());
-        description.safety.estop.latency_ms += STOP_MARGIN_MS;
+        let latency_ms = &mut description.safety.estop.latency_ms;
+        *latency_ms = latency_ms.saturating_add(STOP_MARGIN_MS);
         description
             .fidelity
             .iter_mut()
@@ -164,7 +168,7 @@ impl Bridge {
             "mode": self.pinned.mode,
             "ttl_s": SESSION_TTL.as_secs(),
         });
-        let id = self.remote.ask("mhs.session.open", params).await?["session_id"].take();
+        let id = self.remote.ask(MethodId::OpenSession, params).await?["session_id"].take();
         let (remote, params) = (self.remote.clone(), json!({"session_id": id}));
         // The device's watchdog is kept here, against the real caller.
         let every_ms = self
@@ -174,7 +178,7 @@ impl Bridge {
         let every = Duration::from_millis(every_ms);
         let renewing = tokio::spawn(async move {
             let beat =
-                || remote.ask_until_answered("mhs.session.heartbeat", &params, every, SESSION_TTL);
+                || remote.ask_until_answered(MethodId::Heartbeat, &params, every, SESSION_TTL);
             while beat().await.is_ok() {
                 sleep(every).await;
             }
@@ -187,20 +191,23 @@ impl Bridge {
 
     async fn status(&self) -> Result<Value, DriverError> {
         self.remote
-            .ask("mhs.safety.status", json!({"device_id": self.device_id}))
+            .ask(
+                MethodId::GetSafetyStatus,
+                json!({"device_id": self.device_id}),
+            )
             .await
     }
 
     /// The method and params that carry `command` there.
-    async fn request(&self, command: &Checked) -> Result<(&'static str, Value), DriverError> {
+    async fn request(&self, command: &Checked) -> Result<(MethodId, Value), DriverError> {
         let (id, resource, input) = (command.capability_id(), command.resource(), command.input());
         let call = json!({"capability_id": id, "resource": resource, "input": input});
         let (method, own) = match *id == CapabilityId::CONFIGURE {
             true => (
-                "mhs.resource.write",
+                MethodId::WriteResource,
                 json!({"resource_id": resource, "patch": input}),
             ),
-            false => ("mhs.command", call.clone()),
+            false => (MethodId::SendCommand, call.clone()),
         };
         let mut params = self.in_session(own).await?;
         let mut bindings = self.description.capabilities.iter();
@@ -209,10 +216,10 @@ impl Bridge {
             params["deadline_ms"] = ms.into();
         }
         if binding.is_some_and(|it| it.requires_permit) {
-            let mut petition = self.in_session(call).await?;
-            petition["input_digest"] = json!(input_digest(id, Some(resource), input));
+            let mut permit = self.in_session(call).await?;
+            permit["input_digest"] = json!(input_digest(id, Some(resource), input));
             params["permit_id"] =
-                self.remote.ask("mhs.safety.permit", petition).await?["permit_id"].take();
+                self.remote.ask(MethodId::RequestPermit, permit).await?["permit_id"].take();
         }
         params["command_id"] = json!(CommandId::generate());
         Ok((method, params))
@@ -221,7 +228,7 @@ impl Bridge {
     async fn follow(
         &self,
         command: &Checked,
-        (method, params): (&str, Value),
+        (method, params): (MethodId, Value),
         execution: &Execution,
     ) -> Result<Output, DriverError> {
         let mut asked = json!({"session_id": params["session_id"]});
@@ -255,7 +262,7 @@ impl Bridge {
                 asked["operation_id"] = id.into();
             }
             let polled = (self.remote).ask_until_answered(
-                "mhs.operations.get",
+                MethodId::GetOperation,
                 &asked,
                 POLL_AGAIN,
                 SESSION_TTL,
@@ -263,6 +270,13 @@ impl Bridge {
             answer = (polled.await).map_err(|error| DriverError::Unknown(error.to_string()))?;
         }
     }
+}
+
+/// Whether it is hazardous hardware with no physical stop (SAFE-045).
+fn needs_safe_state_actions(device: &Description) -> bool {
+    let estop = &device.safety.estop;
+    let has_physical_stop = estop.kind != EstopKind::Software && estop.physical_ref.is_some();
+    device.mode.is_physical() && device.safety.risk_class >= RiskClass::R2 && !has_physical_stop
 }
 
 /// The deadline of a short command, after which its outcome is unknown. None for a long one, which
@@ -325,7 +339,7 @@ impl Driver for Bridge {
 
     async fn read(&self, resource: &ResourceId) -> Result<Sample, DriverError> {
         let params = self.in_session(json!({"resource_id": resource})).await?;
-        let reading = self.remote.ask("mhs.resource.read", params).await?;
+        let reading = self.remote.ask(MethodId::ReadResource, params).await?;
         let stateless =
             || DriverError::Failed(Code::StateInvalid, "the reading has no state".into());
         let state = reading["state"].as_object().ok_or_else(stateless)?.clone();

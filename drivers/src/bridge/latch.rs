@@ -2,13 +2,16 @@
 
 use std::sync::atomic::Ordering;
 
+use fabric_facade::methods::MethodId;
 use fabric_schemas::Code;
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 
-use super::{Bridge, read_receipt, remote};
+use super::{Bridge, read_receipt};
 use crate::DriverError;
 
-/// Marks the latches that are the bridge's own to release.
+/// The reason is the only thing that the specification keeps with a latch, so it is what marks a
+/// stop as a bridge's, also after the bench has restarted. Latches hold it, so it never changes.
 const STOP_REASON: &str = "stopped by the Labfabric bench that bridges this device";
 
 #[derive(Default)]
@@ -17,6 +20,37 @@ pub struct Latch {
     is_release_pending: bool,
     /// A reset was sent and not answered, so it may yet undo a stop.
     is_reset_in_flight: bool,
+}
+
+/// `estop` in the other endpoint's status.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RemoteLatch {
+    engaged: bool,
+    reason: Option<String>,
+    /// Only Labfabric lists each stop, and counts them.
+    stops: Option<Vec<RemoteStop>>,
+    epoch: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct RemoteStop {
+    reason: String,
+    engaged_by: Option<String>,
+}
+
+impl RemoteLatch {
+    /// Whether it is engaged, and nobody else has added a stop: no person, and no other bench's
+    /// bridge. `principal` is this bridge's, if the other endpoint names it.
+    fn is_only_ours(&self, principal: Option<&str>) -> bool {
+        let is_ours = |stop: &RemoteStop| {
+            let ids = stop.engaged_by.as_deref().zip(principal);
+            stop.reason == STOP_REASON && ids.is_none_or(|(theirs, ours)| theirs == ours)
+        };
+        self.engaged
+            && self.reason.as_deref() == Some(STOP_REASON)
+            && self.stops.iter().flatten().all(is_ours)
+    }
 }
 
 impl Bridge {
@@ -40,7 +74,7 @@ impl Bridge {
         let deadline_ms = self.description.safety.estop.latency_ms;
         let params =
             json!({"device_id": self.device_id, "reason": STOP_REASON, "deadline_ms": deadline_ms});
-        let answer = self.remote.act(remote::STOP, params).await?;
+        let answer = self.remote.act(MethodId::EmergencyStop, params).await?;
         let output = read_receipt(&answer, &self.remote)?.outcome(&self.remote)?;
         if output.value["safe_state_achieved"] == false {
             let message = "the other endpoint is latched, and has not reached its safe state";
@@ -79,8 +113,13 @@ impl Bridge {
 
     async fn send_reset(&self, latch: &mut Latch) -> Result<(), DriverError> {
         let status = self.status().await?;
-        let estop = &status["estop"];
-        if is_only_ours(estop) {
+        let estop = RemoteLatch::deserialize(&status["estop"]).map_err(|error| {
+            let error = self.remote.redact(&error.to_string());
+            DriverError::Unreachable(format!(
+                "the other endpoint's latch cannot be read: {error}"
+            ))
+        })?;
+        if estop.is_only_ours(self.remote.principal().as_deref()) {
             let _idle = self.acting.write().await;
             // A delayed command or reset could still arrive, and would act once the latch is reset.
             // Closing its session first makes the other endpoint refuse it.
@@ -90,11 +129,11 @@ impl Bridge {
             }
             let mut params = self.in_session(json!({})).await?;
             // Labfabric then refuses the reset if anyone has stopped the device since.
-            if estop["stops"].is_array() && estop["epoch"].is_u64() {
-                params["x-fabric"] = json!({"epoch": estop["epoch"]});
+            if let (Some(_), Some(epoch)) = (&estop.stops, estop.epoch) {
+                params["x-fabric"] = json!({"epoch": epoch});
             }
             latch.is_reset_in_flight = true;
-            let answer = self.remote.act("mhs.safety.reset", params).await;
+            let answer = self.remote.act(MethodId::ResetStop, params).await;
             let receipt = answer.and_then(|answer| read_receipt(&answer, &self.remote));
             let reset = receipt.and_then(|receipt| receipt.outcome(&self.remote));
             latch.is_reset_in_flight = matches!(reset, Err(DriverError::Unknown(_)));
@@ -108,19 +147,9 @@ impl Bridge {
         let mut session = self.session.lock().await;
         if let Some(former) = session.as_ref().filter(|it| !it.renewing.is_finished()) {
             let params = json!({"session_id": former.id});
-            self.remote.ask("mhs.session.close", params).await?;
+            self.remote.ask(MethodId::CloseSession, params).await?;
         }
         *session = None;
         Ok(())
     }
-}
-
-/// Whether the latch is engaged, and nobody at the other endpoint has added a stop of their own.
-fn is_only_ours(estop: &Value) -> bool {
-    let mut stops = estop["stops"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .chain([estop]);
-    estop["engaged"] == true && stops.all(|stop| stop["reason"] == STOP_REASON)
 }

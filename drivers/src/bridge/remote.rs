@@ -1,16 +1,18 @@
-//! Calls of another endpoint, over HTTP or on a child's stdio. None that acts is sent twice.
+//! Calls of another endpoint, over HTTP or on a child's stdio. None that may have acted is
+//! sent twice.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use fabric_schemas::{Code, json};
+use fabric_facade::methods::{Hello, MethodId, Product};
+use fabric_schemas::{Code, MHS_VERSION, json};
 use parking_lot::Mutex;
 use reqwest::Method;
 use serde_json::Value;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
-use crate::child::{self, Answer, Child, Response, Supervisor};
+use crate::child::{self, Answer, Child, Refusal, Response, Supervisor};
 use crate::web::{Request, Web};
 use crate::wire::Fault;
 use crate::{DriverError, Site};
@@ -20,11 +22,20 @@ const DEADLINE_MS: u64 = 2000;
 /// Extra time for an answer to travel, or for a child to start.
 const GRACE: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 8 * 1024 * 1024;
-pub const STOP: &str = "mhs.safety.estop";
 const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
 const RPC_PATH: &str = "/mhs/v1/rpc";
 
-pub struct Remote(Channel);
+pub struct Remote {
+    channel: Channel,
+    greeted: Mutex<Option<Greeted>>,
+}
+
+/// The latest `mhs.hello` that was answered.
+struct Greeted {
+    connection: Option<u64>,
+    /// Whom the other endpoint takes the bridge for, if it says.
+    principal: Option<String>,
+}
 
 enum Channel {
     Http(Box<Web>),
@@ -40,13 +51,13 @@ impl Remote {
     /// With a `command`, which runs in `folder`, the site has no address.
     pub fn new(site: &Site, command: &[String], folder: PathBuf) -> Result<Self, String> {
         if command.is_empty() {
-            return Web::new(site, None, GRACE).map(|web| Self(Channel::Http(web.into())));
+            return Web::new(site, None, GRACE).map(|web| Self::over(Channel::Http(web.into())));
         }
         if site.address.is_some() {
             return Err("a bridge has an address or a command, not both".into());
         }
         site.credentials.expect_none()?;
-        Ok(Self(Channel::Stdio {
+        Ok(Self::over(Channel::Stdio {
             command: command.to_vec(),
             supervisor: Mutex::default(),
             withheld: vec![JOIN_TOKEN_VARIABLE.into()],
@@ -54,38 +65,100 @@ impl Remote {
         }))
     }
 
+    fn over(channel: Channel) -> Self {
+        let greeted = Mutex::default();
+        Self { channel, greeted }
+    }
+
     /// Keeps these variables of the environment from a command.
     pub fn withholding(mut self, variables: impl IntoIterator<Item = String>) -> Self {
-        if let Channel::Stdio { withheld, .. } = &mut self.0 {
+        if let Channel::Stdio { withheld, .. } = &mut self.channel {
             withheld.extend(variables);
         }
         self
     }
 
     pub(super) fn is_quarantined(&self) -> bool {
-        matches!(&self.0, Channel::Stdio { supervisor, .. } if supervisor.lock().is_quarantined())
+        matches!(&self.channel, Channel::Stdio { supervisor, .. } if supervisor.lock().is_quarantined())
     }
 
     /// Hides the token in text from the other endpoint, which may repeat it.
     pub(super) fn redact(&self, said: &str) -> String {
-        match &self.0 {
+        match &self.channel {
             Channel::Http(web) => web.credentials.redact(said),
             Channel::Stdio { .. } => said.to_owned(),
         }
     }
 
-    async fn call(&self, method: &str, mut params: Value) -> Result<Answer, Fault> {
+    pub(super) fn principal(&self) -> Option<String> {
+        self.greeted.lock().as_ref()?.principal.clone()
+    }
+
+    /// Which start of the child is running. None if none is, and over HTTP.
+    fn connection(&self) -> Option<u64> {
+        match &self.channel {
+            Channel::Stdio { supervisor, .. } => supervisor.lock().running().map(|(_, it)| it),
+            Channel::Http(_) => None,
+        }
+    }
+
+    /// Says hello first on each connection (PROTO-013). A stop needs none, and waits for none.
+    async fn call(&self, method: MethodId, params: Value) -> Result<Answer, Fault> {
+        if method == MethodId::EmergencyStop {
+            return self.send(method, params).await;
+        }
+        let greeted_on = self.greeted.lock().as_ref().map(|it| it.connection);
+        if greeted_on == Some(self.connection()) {
+            match self.send(method, params.clone()).await? {
+                // Over HTTP, this is the only sign that it has restarted and wants another hello.
+                Err(refusal) if area(&refusal) == Some(Code::InvalidRequest.area()) => {}
+                answer => return Ok(answer),
+            }
+        }
+        self.greet().await?;
+        self.send(method, params).await
+    }
+
+    /// If it fails, the call that was to follow is unsent.
+    async fn greet(&self) -> Result<(), Fault> {
+        let hello = json::to_value(&Hello {
+            protocol_versions: Some(vec![MHS_VERSION.to_owned()]),
+            client: Some(Product::labfabric()),
+        });
+        let answer = self.send(MethodId::Hello, hello).await;
+        let answer = answer.map_err(|fault| Fault::Unsent(fault.into_message()))?;
+        let greeting = answer.map_err(|it| Fault::Unsent(self.refused(MethodId::Hello, &it)))?;
+        let principal = greeting["x-fabric"]["principal"]["id"].as_str();
+        *self.greeted.lock() = Some(Greeted {
+            connection: self.connection(),
+            principal: principal.map(str::to_owned),
+        });
+        Ok(())
+    }
+
+    fn refused(&self, method: MethodId, refusal: &Refusal) -> String {
+        let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
+        let message = self.redact(&format!("{code} {}", refusal.message));
+        format!(
+            "refused {}: {}",
+            method.name(),
+            json::abridge(&message, 300)
+        )
+    }
+
+    async fn send(&self, method: MethodId, mut params: Value) -> Result<Answer, Fault> {
+        let (is_stop, method) = (method == MethodId::EmergencyStop, method.name());
         let deadline_ms = params["deadline_ms"].as_u64().unwrap_or(DEADLINE_MS);
         params["deadline_ms"] = deadline_ms.into();
         let time_limit = Duration::from_millis(deadline_ms) + GRACE;
-        match &self.0 {
+        match &self.channel {
             Channel::Stdio {
                 command,
                 folder,
                 supervisor,
                 withheld,
             } => {
-                let child = supervisor.lock().get_or_start(method == STOP, || {
+                let child = supervisor.lock().get_or_start(is_stop, || {
                     let mut start = Command::new(&command[0]);
                     start.args(&command[1..]).current_dir(folder);
                     for variable in withheld {
@@ -120,22 +193,18 @@ impl Remote {
     }
 
     /// For a call that may actuate.
-    pub(super) async fn act(&self, method: &str, params: Value) -> Result<Value, DriverError> {
+    pub(super) async fn act(&self, method: MethodId, params: Value) -> Result<Value, DriverError> {
         self.judge(method, self.call(method, params).await)
     }
 
-    fn judge(&self, method: &str, answer: Result<Answer, Fault>) -> Result<Value, DriverError> {
+    fn judge(&self, method: MethodId, answer: Result<Answer, Fault>) -> Result<Value, DriverError> {
         let describe = |why: String| format!("the other endpoint {why}");
         match answer {
             Ok(Ok(result)) => Ok(result),
             Ok(Err(refusal)) => {
-                let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
-                let message = self.redact(&format!("{code} {}", refusal.message));
-                let message = json::abridge(&message, 300);
-                let words = describe(format!("refused {method}: {message}"));
+                let words = describe(self.refused(method, &refusal));
                 // An error says that nothing acted, unless it is about the outcome or the endpoint.
-                let has_code =
-                    |area: Code| code.split('.').nth(1).is_none_or(|it| it == area.area());
+                let has_code = |code: Code| area(&refusal).is_none_or(|it| it == code.area());
                 let may_have_acted = [Code::OutcomeUnknown, Code::Internal, Code::TransportClosed];
                 Err(match may_have_acted.into_iter().any(has_code) {
                     true => DriverError::Unknown(words),
@@ -148,7 +217,7 @@ impl Remote {
     }
 
     /// For a call that actuates nothing.
-    pub(super) async fn ask(&self, method: &str, params: Value) -> Result<Value, DriverError> {
+    pub(super) async fn ask(&self, method: MethodId, params: Value) -> Result<Value, DriverError> {
         let answer = self.act(method, params).await;
         answer.map_err(|error| DriverError::Unreachable(error.to_string()))
     }
@@ -157,7 +226,7 @@ impl Remote {
     /// endpoint's word, or because `ttl` has passed.
     pub(super) async fn ask_until_answered(
         &self,
-        method: &str,
+        method: MethodId,
         params: &Value,
         pause: Duration,
         ttl: Duration,
@@ -167,10 +236,7 @@ impl Remote {
             let answer = self.call(method, params.clone()).await;
             let is_final = match &answer {
                 Ok(Ok(_)) => true,
-                Ok(Err(refusal)) => {
-                    let code = refusal.data["mhs_code"].as_str().unwrap_or_default();
-                    code.split('.').nth(1) == Some(Code::SessionExpired.area())
-                }
+                Ok(Err(refusal)) => area(refusal) == Some(Code::SessionExpired.area()),
                 Err(_) => self.is_quarantined(),
             };
             if is_final || Instant::now() >= give_up {
@@ -179,4 +245,9 @@ impl Remote {
             sleep(pause).await;
         }
     }
+}
+
+/// The middle part of a refusal's code, which may be one that this build does not know.
+fn area(refusal: &Refusal) -> Option<&str> {
+    refusal.data["mhs_code"].as_str()?.split('.').nth(1)
 }

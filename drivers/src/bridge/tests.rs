@@ -18,7 +18,11 @@ const MOVE: &str = "x-cap.labfabric.move.v1";
 
 #[derive(Default)]
 struct Endpoint {
-    /// The reasons of the stops since the last reset.
+    /// If absent, that of a stage.
+    manifest: Option<Value>,
+    /// Until it has had a hello, it refuses all but stops.
+    is_greeted: bool,
+    /// The stops since the last reset.
     stops: Vec<Value>,
     sessions: u64,
     closed: Vec<Value>,
@@ -45,7 +49,11 @@ impl Endpoint {
         let ended =
             |is_done: bool| json!({"status": if is_done { "completed" } else { "rejected" }});
         match method {
-            "mhs.devices.get" => manifest(),
+            "mhs.hello" => {
+                self.is_greeted = params["protocol_versions"] == json!(["1.0"]);
+                json!({"x-fabric": {"principal": {"id": "service:bridge"}}})
+            }
+            "mhs.devices.get" => self.manifest.clone().unwrap_or_else(manifest),
             "mhs.session.open" => {
                 self.sessions += 1;
                 json!({"session_id": self.sessions})
@@ -55,14 +63,15 @@ impl Endpoint {
                 json!({})
             }
             "mhs.safety.estop" => {
-                self.stops.push(params["reason"].clone());
+                let stop = json!({"reason": params["reason"], "engaged_by": "service:bridge"});
+                self.stops.push(stop);
                 let output = json!({"safe_state_achieved": !self.misses_safe_state});
                 json!({"status": "completed", "output": output})
             }
             "mhs.safety.status" => {
-                let stops = Vec::from_iter(self.stops.iter().map(|it| json!({"reason": it})));
-                let (engaged, reason) = (!stops.is_empty(), self.stops.first());
-                json!({"estop": {"engaged": engaged, "reason": reason, "stops": stops}})
+                let reason = self.stops.first().map(|it| &it["reason"]);
+                let engaged = reason.is_some();
+                json!({"estop": {"engaged": engaged, "reason": reason, "stops": self.stops}})
             }
             "mhs.safety.reset" => {
                 self.resets_ended += 1;
@@ -102,6 +111,11 @@ async fn bridged(pinned: Value) -> Bridged {
             if method == "mhs.safety.reset" {
                 endpoint.lock().resets_begun += 1;
                 held.wait_for(|is_held| !is_held).await.unwrap();
+            }
+            if !endpoint.lock().is_greeted && !["mhs.hello", "mhs.safety.estop"].contains(&method) {
+                let data = json!({"mhs_code": "MHS.PROTOCOL.INVALID_REQUEST"});
+                let error = json!({"code": -32600, "message": "say hello", "data": data});
+                return json!({"jsonrpc": "2.0", "id": 1, "error": error}).to_string();
             }
             let result = endpoint.lock().answer(method, &request["params"]);
             json!({"jsonrpc": "2.0", "id": 1, "result": result}).to_string()
@@ -151,11 +165,18 @@ async fn a_release_that_was_refused_is_made_before_the_next_command() {
 
 #[tokio::test]
 async fn a_stop_that_someone_added_at_the_other_endpoint_is_not_released() {
-    let it = bridged(manifest()).await;
-    it.rig.driver.stop().await.unwrap();
-    it.other.lock().stops.push("a hand is in the way".into());
-    it.rig.driver.release().await.unwrap();
-    assert_eq!(it.other.lock().stops.len(), 2);
+    for (member, value) in [
+        ("reason", "a hand is in the way"),
+        ("engaged_by", "service:another-bridge"),
+    ] {
+        let it = bridged(manifest()).await;
+        it.rig.driver.stop().await.unwrap();
+        let mut theirs = it.other.lock().stops[0].clone();
+        theirs[member] = value.into();
+        it.other.lock().stops.push(theirs);
+        it.rig.driver.release().await.unwrap();
+        assert_eq!(it.other.lock().stops.len(), 2);
+    }
 }
 
 #[tokio::test]
@@ -201,4 +222,60 @@ async fn safe_values_are_passed_on_and_a_manifest_pinned_without_them_still_fits
     older["x-fabric"]["safe_values"] = json!({});
     let it = bridged(older).await;
     it.rig.call(MOVE, json!({"position": 1})).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_endpoint_is_greeted_again_after_its_restart_and_a_stop_waits_for_no_hello() {
+    let it = bridged(manifest()).await;
+    for _ in 0..2 {
+        it.rig.call(MOVE, json!({"position": 1})).await.unwrap();
+        it.other.lock().is_greeted = false;
+    }
+    let it = bridged(manifest()).await;
+    it.rig.driver.stop().await.unwrap();
+    assert!(!it.other.lock().is_greeted);
+}
+
+#[tokio::test]
+async fn each_start_of_a_process_on_stdio_is_greeted() {
+    // It ends at a first message that is no hello, and after the second.
+    let script = r#"read first; case $first in *mhs.hello*) ;; *) exit;; esac
+        echo '{"id": 1, "result": {}}'; read second; echo '{"id": 2, "result": 7}'; read third"#;
+    let command = ["sh", "-c", script].map(str::to_owned);
+    let remote = Remote::new(&Site::default(), &command, ".".into()).unwrap();
+    let ask = || remote.ask(super::MethodId::GetSafetyStatus, json!({}));
+    for _ in 0..2 {
+        assert_eq!(ask().await.unwrap(), 7);
+        assert!(ask().await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_manifest_with_only_what_the_specification_requires_is_served() {
+    const PURGE: &str = "x-cap.acme.purge.v1";
+    let least = json!({
+        "mhs_version": "1.0", "device_id": "mhs://other/valve", "display_name": "Valve",
+        "instance_id": InstanceId::generate(), "mode": "hardware",
+        "resources": [
+            {"resource_id": "main", "kind": "valve", "state_schema": {}, "sampling": {}, "revision": "7"},
+        ],
+        "capabilities": [{"capability_id": PURGE, "resource": "main"}],
+        "safety": {
+            "risk_class": "R1", "interlocks": [{"id": "lid"}],
+            "estop": {"kind": "software", "latching": false},
+            "safe_state": {"description": "", "achieved_by": ["close the valve"]},
+        },
+    });
+    let mut simulated = least.clone();
+    simulated["mode"] = "simulated".into();
+    simulated["fidelity"] = json!({});
+    let mut hazardous = least.clone();
+    hazardous["safety"]["risk_class"] = "R2".into();
+    hazardous["safety"]["safe_state"]["achieved_by"] = json!([PURGE]);
+    for manifest in [least, simulated, hazardous] {
+        fabric_schemas::published::validate("device", &manifest).unwrap();
+        let it = bridged(manifest.clone()).await;
+        it.other.lock().manifest = Some(manifest);
+        it.rig.call(PURGE, json!({})).await.unwrap();
+    }
 }

@@ -41,6 +41,13 @@ pub fn read_manifest(mut manifest: Value) -> Result<Manifest, String> {
         default(interlock, "description", id);
         default(interlock, "source", source);
     }
+    if let Some(safe_state) = manifest.pointer_mut("/safety/safe_state") {
+        default(
+            safe_state,
+            "description",
+            "As its endpoint's stop leaves it.",
+        );
+    }
     // The schema also allows actions in words, which only their own endpoint can take.
     if let Some(Value::Array(actions)) = manifest.pointer_mut("/safety/safe_state/achieved_by") {
         actions.retain(|it| {
@@ -96,11 +103,15 @@ fn items<'a>(
     array.into_iter().flatten()
 }
 
-/// The member `name` of an object, which is set to `value` if it is absent.
+/// The member `name` of an object, which is set to `value` if it is absent or an empty text.
 fn default<'a>(
     object: &'a mut Value,
     name: &str,
     value: impl Into<Value>,
 ) -> Option<&'a mut Value> {
-    Some(object.as_object_mut()?.entry(name).or_insert(value.into()))
+    let member = object.as_object_mut()?.entry(name).or_insert(Value::Null);
+    if member.is_null() || *member == "" {
+        *member = value.into();
+    }
+    Some(member)
 }
