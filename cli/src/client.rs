@@ -44,7 +44,7 @@ mod watch;
 
 use std::process::ExitCode;
 
-use self::access::{Desk, Verbs};
+use self::access::{Context, Verbs};
 pub use self::connection::Connection;
 use self::failure::Exit;
 pub use self::failure::Failure;
@@ -142,7 +142,7 @@ pub enum Command {
 pub async fn run(command: Command) -> ExitCode {
     macro_rules! verbs {
         ($it:ident) => {{
-            let outcome = async { $it.verb.run(&Desk::at(&$it.connection)?).await };
+            let outcome = async { $it.verb.run(&Context::at(&$it.connection)?).await };
             ($it.connection.json, outcome.await)
         }};
     }

@@ -4,13 +4,13 @@
 //! from the record and checked there. So a missing or broken index costs time, never a result.
 //!
 //! `facts` says what matches. `block` sums up 256 receipts, `index` stores such blocks in sled,
-//! and `keeper` adds them behind raft. `sieve` reads the index, and `walk` reads the record.
+//! and `keeper` adds them behind raft. `filter` reads the index, and `walk` reads the record.
 
 mod block;
 mod facts;
+mod filter;
 mod index;
 mod keeper;
-mod sieve;
 #[cfg(test)]
 mod tests;
 mod walk;

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_access::Caller;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
-use fabric_access::quota::Notice;
+use fabric_access::quota::AuditEvent;
 use fabric_access::rights::{Directory, invalid_param, unknown_device};
 use fabric_access::session::{Session, SessionChange};
 use fabric_evidence::{Bundle, ExportQuery};
@@ -107,12 +107,12 @@ pub trait Endpoint: Send + Sync + 'static {
         Err(error.remedy("Use a member's address."))
     }
 
-    /// Issues a permit that lives for `ttl`, once the petition has its approvals. Until then it
-    /// puts the petition before the operators, and answers `MHS.SAFETY.APPROVAL_REQUIRED`.
-    async fn petition(
+    /// Issues a permit that lives for `ttl`, once the request has its approvals. Until then it
+    /// puts the request before the operators, and answers `MHS.SAFETY.APPROVAL_REQUIRED`.
+    async fn request_permit(
         &self,
         caller: &Caller,
-        petition: PermitRequest,
+        permit_request: PermitRequest,
         ttl: Duration,
     ) -> Result<IssuedPermit, MhsError>;
 
@@ -120,7 +120,7 @@ pub trait Endpoint: Send + Sync + 'static {
     fn permits(&self, principal: &Principal) -> Vec<Permit>;
 
     /// Takes something for the record. It does not wait.
-    fn note(&self, by: &Principal, notice: Notice);
+    fn note(&self, by: &Principal, event: AuditEvent);
 
     /// Waits, briefly, until what was noted would survive a crash.
     async fn notes_stored(&self) {}

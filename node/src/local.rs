@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
-use fabric_access::quota::Notice;
+use fabric_access::quota::AuditEvent;
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Grant};
 use fabric_evidence::{Bundle, ExportQuery, MAX_PAGE_BYTES, PageNotes, Seal, Signature};
@@ -166,7 +166,7 @@ impl Endpoint for LocalEndpoint {
     }
 
     /// What needs a permit fails closed.
-    async fn petition(
+    async fn request_permit(
         &self,
         _: &Caller,
         _: PermitRequest,
@@ -183,8 +183,8 @@ impl Endpoint for LocalEndpoint {
     }
 
     /// Its one principal is an operator at the host itself, so the host's log is told.
-    fn note(&self, by: &Principal, notice: Notice) {
-        tracing::info!(by = by.id, ?notice, "at the bench's own endpoint");
+    fn note(&self, by: &Principal, event: AuditEvent) {
+        tracing::info!(by = by.id, ?event, "at the bench's own endpoint");
     }
 
     /// A bench alone knows no leader and no members: only whether it is linked to any.

@@ -134,7 +134,9 @@ async fn request_permit(member: &Rc<Member>, received: &Received, device: Device
     let StopEpoch { epoch } = previewed.await?.try_into()?;
     let request = PermitRequest::for_command(caller, &session.id, &manifest, binding, input, epoch);
     let approvals = Approvals::new(&runtime(member));
-    let issued = approvals.petition(caller, request, PERMIT_LASTS).await?;
+    let issued = approvals
+        .request_permit(caller, request, PERMIT_LASTS)
+        .await?;
     Ok(json!({"permit_id": issued.permit.id}))
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_access::quota::Notice;
+use fabric_access::quota::AuditEvent;
 use fabric_control_methods::runtime::{BenchLinks, NoticeLog, Runtime};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
@@ -50,7 +50,7 @@ impl BenchLinks for Shared {
 /// No rule reads the receipts of refusals and alerts.
 #[async_trait]
 impl NoticeLog for Shared {
-    fn note(&self, _: &Principal, _: Notice) {}
+    fn note(&self, _: &Principal, _: AuditEvent) {}
 
     async fn stored(&self) {}
 }

@@ -39,12 +39,12 @@ pub struct Verbs<V: clap::Subcommand> {
 }
 
 /// A facility, and how its answers are printed.
-pub struct Desk {
+pub struct Context {
     pub(super) client: Client,
     pub(super) json: bool,
 }
 
-impl Desk {
+impl Context {
     pub fn at(connection: &Connection) -> Result<Self, Failure> {
         Ok(Self {
             client: connection.client()?,

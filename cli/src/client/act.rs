@@ -31,7 +31,7 @@ pub struct Write {
     #[arg(long, value_name = "JSON")]
     patch: Option<String>,
     #[command(flatten)]
-    pub how: How,
+    pub how: ActOptions,
 }
 
 #[derive(clap::Args)]
@@ -53,12 +53,12 @@ pub struct Call {
     #[arg(long)]
     resource: Option<String>,
     #[command(flatten)]
-    pub how: How,
+    pub how: ActOptions,
 }
 
 /// What a write and a call have in common.
 #[derive(clap::Args)]
-pub struct How {
+pub struct ActOptions {
     /// The device, if it is not the first word
     #[arg(short, long)]
     device: Option<String>,
@@ -183,7 +183,7 @@ fn which_capability(manifest: &Manifest) -> Failure {
     Failure::usage(message, format!("Add one of: {}", names.join(", ")))
 }
 
-impl How {
+impl ActOptions {
     fn command(&self, manifest: &Manifest, binding: &Binding, input: Object) -> SendCommand {
         let id = self.command_id.unwrap_or_else(CommandId::generate);
         let resource = Some(&binding.resource);

@@ -10,7 +10,7 @@ use fabric_facade::{IntoRequest, parse_param};
 use fabric_source::{Mistake, Source};
 use serde_json::{Value, json};
 
-use super::access::{self, Desk};
+use super::access::{self, Context};
 use super::failure::{Exit, Outcome};
 use super::input::read_object;
 use super::output::{self, word};
@@ -50,13 +50,15 @@ pub enum Extensions {
 
 impl Extensions {
     pub async fn run(&self, connection: &Connection) -> Outcome {
-        let desk = || Desk::at(connection);
+        let context = || Context::at(connection);
         match self {
             Self::Sign { file, key } => sign(file, key),
             Self::Pin { file, signed_by } => {
-                let (profile, signed_by, desk) = (read(file)?, *signed_by, desk()?);
-                let pinned = desk.ask(PinExtension(Pin { profile, signed_by })).await?;
-                desk.show(&pinned, |it| {
+                let (profile, signed_by, context) = (read(file)?, *signed_by, context()?);
+                let pinned = context
+                    .ask(PinExtension(Pin { profile, signed_by }))
+                    .await?;
+                context.show(&pinned, |it| {
                     output::line(format!("pinned: {} {}", it.uri, it.version));
                 })
             }
@@ -65,18 +67,18 @@ impl Extensions {
                     uri: parse_param("uri", uri)?,
                     major: *major,
                 };
-                let desk = desk()?;
-                let unpinned = desk.ask(unpin).await?;
-                desk.show(&unpinned, |_| {
+                let context = context()?;
+                let unpinned = context.ask(unpin).await?;
+                context.show(&unpinned, |_| {
                     output::line(format!("unpinned: {uri} {major}"))
                 })
             }
-            Self::List => list(&desk()?).await,
+            Self::List => list(&context()?).await,
             Self::Publish {
                 device,
                 event,
                 extension,
-            } => publish(&desk()?, device, event, extension).await,
+            } => publish(&context()?, device, event, extension).await,
         }
     }
 }
@@ -108,8 +110,8 @@ fn sign(file: &Path, key_file: &Path) -> Outcome {
     Ok(Exit::Success)
 }
 
-async fn list(desk: &Desk) -> Outcome {
-    let pinned = desk.ask(ListExtensions {}).await?;
+async fn list(context: &Context) -> Outcome {
+    let pinned = context.ask(ListExtensions {}).await?;
     let header = ["URI", "VERSION", "CRITICAL", "APPROVED BY", "SIGNED BY"];
     let row = |pin: &Pin| {
         let it = &pin.profile;
@@ -121,22 +123,22 @@ async fn list(desk: &Desk) -> Outcome {
             word(&pin.signed_by),
         ]
     };
-    desk.show(&pinned, |pinned| {
+    context.show(&pinned, |pinned| {
         access::list("extensions", header, pinned.extensions.iter().map(row))
     })
 }
 
-async fn publish(desk: &Desk, device: &str, event: &str, extension: &Value) -> Outcome {
-    let (devices, labels) = ([desk.device(device).await?], Default::default());
+async fn publish(context: &Context, device: &str, event: &str, extension: &Value) -> Outcome {
+    let (devices, labels) = ([context.device(device).await?], Default::default());
     let publish = PublishEvent {
         device_id: Some(devices[0].clone()),
         event: event.to_owned(),
         extension: parse_param("extension", extension)?,
     };
-    let session = Session::enter(&desk.client, None, &devices, &labels, None).await?;
-    let published = desk.ask(publish.in_session(&session.id)).await;
+    let session = Session::enter(&context.client, None, &devices, &labels, None).await?;
+    let published = context.ask(publish.in_session(&session.id)).await;
     session.leave().await;
-    desk.show(&published?, |receipt| {
+    context.show(&published?, |receipt| {
         output::line(format!("recorded: {}", receipt.receipt_id));
     })
 }

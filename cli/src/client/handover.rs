@@ -105,7 +105,7 @@ fn standing(device: &Manifest, on: &OutputStatus, is_own_session: bool) -> Strin
     let device = device.device_id.path();
     let state = match on.state {
         OutputState::LeftOn if is_own_session => "left on".to_owned(),
-        _ => outputs::in_words(on),
+        _ => outputs::describe(on),
     };
     match outputs::term(on, has_watchdog) {
         None if on.state == OutputState::SwitchingOff => format!("{device} is {state}."),

@@ -6,7 +6,7 @@ use fabric_schemas::status::SafetyStatus;
 pub const SILENT: &str = "its instrument does NOT answer";
 
 /// For a table's cell. `off` is the word for a device that is known to be off.
-pub fn in_brief(status: &SafetyStatus, off: &'static str) -> &'static str {
+pub fn summary(status: &SafetyStatus, off: &'static str) -> &'static str {
     match (&status.output, status.unreachable) {
         _ if status.may_still_be_on() => "MAY BE ON",
         (Some(_), true) => "ON, NOT ANSWERING",
@@ -17,7 +17,7 @@ pub fn in_brief(status: &SafetyStatus, off: &'static str) -> &'static str {
 }
 
 /// `on since 2026-03-02T18:04:11.020Z, left on by operator:ada`
-pub fn in_words(output: &OutputStatus) -> String {
+pub fn describe(output: &OutputStatus) -> String {
     let who = output.principal.as_deref().unwrap_or("nobody");
     let who = match output.is_plan {
         true => format!("a plan of {who}"),
@@ -35,7 +35,7 @@ pub fn in_words(output: &OutputStatus) -> String {
     format!("on since {}, {whose}", output.since)
 }
 
-pub fn cut_in_words(cut: &Cut) -> String {
+pub fn describe_cut(cut: &Cut) -> String {
     let (whose, at, cause) = (&cut.principal, cut.at, &cut.cause);
     match cut.unconfirmed {
         true => format!("the output of {whose} was ordered off at {at}, NOT confirmed: {cause}"),

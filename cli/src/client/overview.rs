@@ -57,9 +57,9 @@ pub async fn devices(connection: &Connection) -> Outcome {
         let row = |manifest: &Manifest| {
             let state = match found.get(&manifest.device_id) {
                 Some(status) if manifest.description.has_stop_path() => {
-                    outputs::in_brief(status, "off")
+                    outputs::summary(status, "off")
                 }
-                Some(status) => outputs::in_brief(status, ""),
+                Some(status) => outputs::summary(status, ""),
                 None => "UNKNOWN",
             };
             device_row(manifest, state)
@@ -79,7 +79,7 @@ pub async fn devices(connection: &Connection) -> Outcome {
 /// A sentence about a device that is not known to be off.
 fn remark(status: &SafetyStatus) -> Option<String> {
     let mut facts = Vec::from_iter(match &status.output {
-        Some(on) => Some(format!("is {}", outputs::in_words(on))),
+        Some(on) => Some(format!("is {}", outputs::describe(on))),
         None if status.may_still_be_on() => {
             Some("is stopped, and has NOT confirmed its safe state".to_owned())
         }

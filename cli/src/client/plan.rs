@@ -23,9 +23,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 pub use self::around::{show_waiting, waiting_for_people};
-use self::shown::Commentary;
+use self::shown::ProgressPrinter;
 use super::Failure;
-use super::access::Desk;
+use super::access::Context;
 use super::directory::Directory;
 use super::failure::{Exit, Outcome};
 use super::input::Typed;
@@ -127,40 +127,40 @@ enum Decision {
 }
 
 impl Plans {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let plan = match self {
             Self::Preflight(script) => {
-                let (session, params) = script.open(desk).await?;
-                let report = desk.ask(params.in_session(&session.id)).await;
+                let (session, params) = script.open(context).await?;
+                let report = context.ask(params.in_session(&session.id)).await;
                 session.leave().await;
-                return Ok(shown::report(&report?, desk.json));
+                return Ok(shown::report(&report?, context.json));
             }
-            Self::Run(run) => return run.run(desk).await,
-            Self::List => return shown::list(desk, &desk.ask(ListPlans {}).await?),
-            Self::Follow { id } => return follow(desk, *id).await,
-            Self::Show { id } => get(desk, *id).await?,
+            Self::Run(run) => return run.run(context).await,
+            Self::List => return shown::list(context, &context.ask(ListPlans {}).await?),
+            Self::Follow { id } => return follow(context, *id).await,
+            Self::Show { id } => get(context, *id).await?,
             Self::Pause(steer) => {
                 let (plan_id, reason) = steer.checked()?;
-                desk.ask(PausePlan { plan_id, reason }).await?
+                context.ask(PausePlan { plan_id, reason }).await?
             }
             Self::Resume(steer) => {
                 let (plan_id, reason) = steer.checked()?;
-                desk.ask(ResumePlan { plan_id, reason }).await?
+                context.ask(ResumePlan { plan_id, reason }).await?
             }
             Self::Cancel(steer) => {
                 let (plan_id, reason) = steer.checked()?;
-                desk.ask(CancelPlan { plan_id, reason }).await?
+                context.ask(CancelPlan { plan_id, reason }).await?
             }
-            Self::Decide(decide) => decide.send(desk).await?,
+            Self::Decide(decide) => decide.send(context).await?,
         };
-        shown::plan(&plan, desk.json);
-        around::note_held(&desk.client, &plan).await;
+        shown::plan(&plan, context.json);
+        around::note_held(&context.client, &plan).await;
         Ok(Exit::Success)
     }
 }
 
-async fn get(desk: &Desk, plan_id: PlanId) -> Result<Document<PlanView>, MhsError> {
-    desk.client.send(GetPlan { plan_id }.verbatim()).await
+async fn get(context: &Context, plan_id: PlanId) -> Result<Document<PlanView>, MhsError> {
+    context.client.send(GetPlan { plan_id }.verbatim()).await
 }
 
 impl Steer {
@@ -171,19 +171,19 @@ impl Steer {
 
 impl Script {
     /// A session on the plan's devices, and the params that name the plan in it.
-    async fn open(&self, desk: &Desk) -> Result<(Session, PreflightPlan), Failure> {
+    async fn open(&self, context: &Context) -> Result<(Session, PreflightPlan), Failure> {
         let source = Source::read(&self.file, File::open(&self.file))?;
         let (document, labels) = (plan::read(&source)?, self.labelled.checked()?);
         let inputs = self.inputs_for(&document)?;
-        let endpoint = desk.client.send(Hello::default()).await?.endpoint_id;
+        let endpoint = context.client.send(Hello::default()).await?.endpoint_id;
         let plan = Plan::compile(&document, &inputs, &endpoint).map_err(|mistakes| {
             let mistakes: Vec<_> = mistakes.iter().map(ToString::to_string).collect();
             source.mistake(mistakes.join("; "))
         })?;
         // The facility names a device that it lacks, together with the step.
-        let mut devices = Directory::fetch(&desk.client).await?.select(&[])?;
+        let mut devices = Directory::fetch(&context.client).await?.select(&[])?;
         devices.retain(|id| plan.devices().contains(id));
-        let session = Session::enter(&desk.client, None, &devices, &labels, None).await?;
+        let session = Session::enter(&context.client, None, &devices, &labels, None).await?;
         let params = PreflightPlan {
             plan: document,
             inputs,
@@ -213,27 +213,27 @@ impl Script {
 }
 
 impl Run {
-    async fn run(&self, desk: &Desk) -> Outcome {
+    async fn run(&self, context: &Context) -> Outcome {
         let id = self.command_id.unwrap_or_else(PlanId::generate);
-        let (session, params) = self.script.open(desk).await?;
-        let submitted = self.submit(desk, id, &session, params).await;
+        let (session, params) = self.script.open(context).await?;
+        let submitted = self.submit(context, id, &session, params).await;
         session.leave().await;
         let receipt = match submitted? {
             Ok(receipt) => receipt,
-            Err(report) => return Ok(shown::report(&report, desk.json)),
+            Err(report) => return Ok(shown::report(&report, context.json)),
         };
         // Only the record remembers a plan that ended long ago.
         let is_forgotten = |error: MhsError| error.has_reason("plan_unknown");
-        if receipt.replayed && get(desk, id).await.is_err_and(is_forgotten) {
-            return Ok(super::receipt::show(&receipt, None, desk.json));
+        if receipt.replayed && get(context, id).await.is_err_and(is_forgotten) {
+            return Ok(super::receipt::show(&receipt, None, context.json));
         }
-        around::note_duplicate(&desk.client, id).await;
-        match (self.detach, desk.json) {
+        around::note_duplicate(&context.client, id).await;
+        match (self.detach, context.json) {
             (true, true) => output::json(&receipt.output),
             (true, false) => output::line(id.to_string()),
             (false, _) => {
                 output::note(format!("Plan {id}. It goes on if this command ends."));
-                return follow(desk, id).await;
+                return follow(context, id).await;
             }
         }
         Ok(Exit::Success)
@@ -242,15 +242,15 @@ impl Run {
     /// The plan's receipt, or the report that kept it from being submitted.
     async fn submit(
         &self,
-        desk: &Desk,
+        context: &Context,
         id: PlanId,
         session: &Session,
         params: PreflightPlan,
     ) -> Result<Result<Document<Receipt>, Document<PreflightReport>>, Failure> {
         // What a plan has done already must not count against a repeat of its call.
-        let is_repeat = self.command_id.is_some() && get(desk, id).await.is_ok();
+        let is_repeat = self.command_id.is_some() && get(context, id).await.is_ok();
         if !self.no_preflight && !is_repeat {
-            let report = desk.ask(params.clone().in_session(&session.id)).await?;
+            let report = context.ask(params.clone().in_session(&session.id)).await?;
             if !report.problems.is_empty() {
                 return Ok(Err(report));
             }
@@ -263,7 +263,7 @@ impl Run {
             priority: self.priority,
         };
         let request = run.in_session(&session.id).deadline_ms(1);
-        let receipt = desk.client.send(request.verbatim()).await;
+        let receipt = context.client.send(request.verbatim()).await;
         Ok(Ok(receipt.map_err(|error| {
             match error.details.get("command_id") {
                 Some(_) => error.remedy(format!("Repeat it with --command-id {id}.")),
@@ -274,11 +274,11 @@ impl Run {
 }
 
 impl Decide {
-    async fn send(&self, desk: &Desk) -> Result<Document<PlanView>, Failure> {
+    async fn send(&self, context: &Context) -> Result<Document<PlanView>, Failure> {
         let question = match self.question {
             Some(number) => number,
             None => {
-                let plan = get(desk, self.plan_id).await?;
+                let plan = get(context, self.plan_id).await?;
                 let Some(question) = &plan.question else {
                     let message = format!("the plan is {}, and asks nothing", plan.state);
                     return Err(Failure::usage(message, ""));
@@ -298,16 +298,16 @@ impl Decide {
             decision,
             reason: parse_param("reason", &self.reason)?,
         };
-        desk.ask(decide).await
+        context.ask(decide).await
     }
 }
 
-async fn follow(desk: &Desk, id: PlanId) -> Outcome {
+async fn follow(context: &Context, id: PlanId) -> Outcome {
     let mut interrupts = Interrupts::listen()?;
-    let (mut commentary, mut heard) = (Commentary::default(), Instant::now());
+    let (mut commentary, mut heard) = (ProgressPrinter::default(), Instant::now());
     let to_its_end = async {
         loop {
-            match get(desk, id).await {
+            match get(context, id).await {
                 Ok(plan) if plan.ended_at.is_some() => return Ok(plan),
                 Ok(plan) => {
                     heard = Instant::now();
@@ -326,8 +326,8 @@ async fn follow(desk: &Desk, id: PlanId) -> Outcome {
             return Err(Failure::interrupted("the plan goes on", remedy));
         }
     };
-    shown::plan(&plan, desk.json);
-    around::note_held(&desk.client, &plan).await;
+    shown::plan(&plan, context.json);
+    around::note_held(&context.client, &plan).await;
     Ok(match plan.state == PlanState::Completed {
         true => Exit::Success,
         false => Exit::Refused,

@@ -123,7 +123,7 @@ fn facts(
     facts.extend(
         origin
             .verification
-            .map(|how| ("effect", in_words(how).to_owned())),
+            .map(|how| ("effect", describe_verification(how).to_owned())),
     );
     facts.extend(receipt.artifacts.iter().map(|artifact| {
         let (name, size, digest) = (&artifact.name, artifact.size_bytes, artifact.digest);
@@ -140,7 +140,7 @@ fn facts(
     facts
 }
 
-fn in_words(verification: Verification) -> &'static str {
+fn describe_verification(verification: Verification) -> &'static str {
     match verification {
         Verification::Verified => "verified by reading it back",
         Verification::Mismatch => "the reading disagrees",

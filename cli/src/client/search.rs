@@ -11,7 +11,7 @@ use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{RawJson, json};
 use serde::Serialize;
 
-use self::conditions::{Conditions, in_words};
+use self::conditions::{Conditions, describe_query};
 use super::evidence::{Partial, archived};
 use super::failure::Outcome;
 use super::interrupt::Interrupts;
@@ -141,7 +141,7 @@ impl Search {
             format!("A search of receipts {first} to {last} of the facility chain, at {member}");
         report.finish(&ReportHeader {
             endpoint_id: &reach.endpoint_id,
-            selection: [vec![("Source", source)], in_words(query)].concat(),
+            selection: [vec![("Source", source)], describe_query(query)].concat(),
             gaps: &searched.gaps(),
             verified: None,
         })?;

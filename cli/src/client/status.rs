@@ -166,7 +166,7 @@ pub fn table(statuses: &[SafetyStatus], watched: &BTreeSet<DeviceId>) -> Vec<Str
     let header = ["DEVICE", "MODE", "RISK", "STATE", "NOTES"].map(str::to_owned);
     let rows = statuses.iter().map(|status| {
         let state = match (status.estop.engaged, status.estop.confirmed) {
-            (false, _) => outputs::in_brief(status, "clear"),
+            (false, _) => outputs::summary(status, "clear"),
             (true, true) => "LATCHED",
             (true, false) => "LATCHED, safe state NOT confirmed",
         };
@@ -193,7 +193,7 @@ fn notes(status: &SafetyStatus, has_watchdog: bool) -> Vec<String> {
         notes.push(format!("LEFT its safe state {times} while stopped"));
     }
     if let Some(on) = &status.output {
-        notes.push(outputs::in_words(on));
+        notes.push(outputs::describe(on));
         notes.extend((!on.labels.is_empty()).then(|| format!("labels {}", on.labels)));
         notes.extend(outputs::term(on, has_watchdog));
     }
@@ -201,7 +201,7 @@ fn notes(status: &SafetyStatus, has_watchdog: bool) -> Vec<String> {
     if let Some(cut) = &status.last_cut
         && !(cut.by_stop && status.estop.engaged)
     {
-        notes.push(outputs::cut_in_words(cut));
+        notes.push(outputs::describe_cut(cut));
     }
     notes.extend(
         status

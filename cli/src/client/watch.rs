@@ -91,7 +91,7 @@ impl Watch {
             let event = events.next().await?;
             match self.connection.json {
                 true => output::json(&event),
-                false => output::line(in_words(&event, manifests)),
+                false => output::line(format_event(&event, manifests)),
             }
             if output::is_closed() {
                 break;
@@ -101,7 +101,7 @@ impl Watch {
     }
 }
 
-fn in_words(event: &Value, manifests: &[Manifest]) -> String {
+fn format_event(event: &Value, manifests: &[Manifest]) -> String {
     let (time, mut payload) = (word(&event["ts"]), event["payload"].clone());
     if event["type"] == "gap" && payload["reason"] == "forbidden" {
         let device = word(&payload["device_id"]);

@@ -1,4 +1,4 @@
-//! From a petition, through operators' decisions, to a permit.
+//! From a request, through operators' decisions, to a permit.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +31,7 @@ const MAX_ROUNDS: usize = 4;
 /// If the bench has not said by then whether it was stopped, the decision goes ahead.
 const ASK_BENCH_WITHIN: Duration = Duration::from_secs(2);
 
-/// Why the petitioner has no permit yet, or will get none.
+/// Why the requester has no permit yet, or will get none.
 fn no_permit(approval: &Approval) -> MhsError {
     let id = &approval.approval_id;
     let error = match &approval.denied {
@@ -39,7 +39,8 @@ fn no_permit(approval: &Approval) -> MhsError {
             .reason("approval_denied")
             .remedy("Do not ask for the same again; act on the operator's reason."),
         None => {
-            let missing = usize::from(approval.petition.approvers) - approval.approved_by.len();
+            let missing =
+                usize::from(approval.permit_request.approvers) - approval.approved_by.len();
             let whom = if missing == 1 {
                 "an operator"
             } else {
@@ -59,7 +60,7 @@ fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<ApprovalEntry> {
     let consent = |signoff: &Signoff| ApprovalEntry {
         permit_id: permit_id.clone(),
         principal: signoff.by.clone(),
-        method: match approval.petition.approvers {
+        method: match approval.permit_request.approvers {
             1 => ConsentMethod::HumanClick,
             _ => ConsentMethod::DualControl,
         },
@@ -71,13 +72,16 @@ fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<ApprovalEntry> {
 
 /// For a call that needs nobody's approval, the grant that allows it stands in.
 fn consent_by_rule(
-    petition: &PermitRequest,
+    permit_request: &PermitRequest,
     permit_id: &PermitId,
     now: Timestamp,
 ) -> ApprovalEntry {
     ApprovalEntry {
         permit_id: permit_id.clone(),
-        principal: format!("grant:{}", petition.grant.as_deref().unwrap_or_default()),
+        principal: format!(
+            "grant:{}",
+            permit_request.grant.as_deref().unwrap_or_default()
+        ),
         method: ConsentMethod::PolicyRule,
         approved_at: now,
         evidence_ref: None,
@@ -101,21 +105,26 @@ impl Approvals {
         }
     }
 
-    pub async fn petition(
+    pub async fn request_permit(
         &self,
         caller: &Caller,
-        petition: PermitRequest,
+        permit_request: PermitRequest,
         ttl: Duration,
     ) -> Result<IssuedPermit, MhsError> {
         for _ in 0..MAX_ROUNDS {
             let (state, now) = (self.cluster.state(), self.cluster.now());
-            let issued = match state.approval_for(&petition, now) {
-                _ if petition.approvers == 0 => self.issue(caller, &petition, None, ttl).await?,
+            let issued = match state.approval_for(&permit_request, now) {
+                _ if permit_request.approvers == 0 => {
+                    self.issue(caller, &permit_request, None, ttl).await?
+                }
                 Some(held) if held.is_granted() => {
-                    self.issue(caller, &petition, Some(held), ttl).await?
+                    self.issue(caller, &permit_request, Some(held), ttl).await?
                 }
                 Some(held) => return Err(no_permit(held)),
-                None => self.ask_operators(caller, &petition).await.map(|()| None)?,
+                None => self
+                    .ask_operators(caller, &permit_request)
+                    .await
+                    .map(|()| None)?,
             };
             if let Some(issued) = issued {
                 return Ok(issued);
@@ -126,9 +135,12 @@ impl Approvals {
         Err(MhsError::new(Code::Overloaded, message))
     }
 
-    /// A petition's receipts belong to the session that asked.
-    fn in_session_of(&self, petition: &PermitRequest, receipt: Receipt) -> Receipt {
-        let (state, id) = (self.cluster.state(), petition.subject.session_id.as_ref());
+    /// A request's receipts belong to the session that asked.
+    fn in_session_of(&self, permit_request: &PermitRequest, receipt: Receipt) -> Receipt {
+        let (state, id) = (
+            self.cluster.state(),
+            permit_request.subject.session_id.as_ref(),
+        );
         match id.and_then(|id| state.sessions.get(id)) {
             Some(session) => session.claim(receipt),
             None => receipt,
@@ -138,18 +150,21 @@ impl Approvals {
     async fn ask_operators(
         &self,
         caller: &Caller,
-        petition: &PermitRequest,
+        permit_request: &PermitRequest,
     ) -> Result<(), MhsError> {
         let (by, now) = (&caller.principal, self.cluster.now());
         let approval = Approval {
             approval_id: self.cluster.new_id(),
-            petition: petition.clone(),
+            permit_request: permit_request.clone(),
             requested_at: now,
             expires_at: now.plus(DECIDE_WITHIN),
             approved_by: Vec::new(),
             denied: None,
         };
-        let receipt = self.in_session_of(petition, self.recorder.receipt(by, REQUESTED, &approval));
+        let receipt = self.in_session_of(
+            permit_request,
+            self.recorder.receipt(by, REQUESTED, &approval),
+        );
         self.recorder
             .commit(
                 Change::Approval(ApprovalChange::Ask(Box::new(approval))),
@@ -167,7 +182,7 @@ impl Approvals {
     async fn issue(
         &self,
         caller: &Caller,
-        petition: &PermitRequest,
+        permit_request: &PermitRequest,
         approval: Option<&Approval>,
         ttl: Duration,
     ) -> Result<Option<IssuedPermit>, MhsError> {
@@ -175,11 +190,11 @@ impl Approvals {
         let permit = Permit {
             approvals: match approval {
                 Some(approval) => consents(approval, &id),
-                None => vec![consent_by_rule(petition, &id, now)],
+                None => vec![consent_by_rule(permit_request, &id, now)],
             },
             id,
             serial: 0,
-            subject: petition.subject.clone(),
+            subject: permit_request.subject.clone(),
             expires_at: now.plus(ttl),
         };
         let approval_id = approval.map(|it| it.approval_id.clone());
@@ -192,7 +207,7 @@ impl Approvals {
         let receipt = self
             .recorder
             .receipt(&caller.principal, CapabilityId::PERMIT, input);
-        let mut receipt = self.in_session_of(petition, receipt);
+        let mut receipt = self.in_session_of(permit_request, receipt);
         receipt.approvals.clone_from(&permit.approvals);
         let change = ApprovalChange::Issue(approval_id, Box::new(permit.clone()));
         if self
@@ -208,8 +223,8 @@ impl Approvals {
     }
 
     /// Only the bench knows of a stop whose receipt is not yet in the record.
-    async fn was_stopped(&self, petition: &PermitRequest) -> bool {
-        let subject = &petition.subject;
+    async fn was_stopped(&self, permit_request: &PermitRequest) -> bool {
+        let subject = &permit_request.subject;
         let (Some(bench), Some(resource)) = (subject.device_id.bench(), &subject.resource) else {
             return false;
         };
@@ -217,7 +232,7 @@ impl Approvals {
             device_id: subject.device_id.clone(),
             capability_id: subject.capability_id.clone(),
             resource: resource.clone(),
-            input: petition.input.clone(),
+            input: permit_request.input.clone(),
         };
 
         let reply = self.benches.call(&bench, preview, ASK_BENCH_WITHIN).await;
@@ -238,7 +253,8 @@ impl Handler<ListApprovals> for Approvals {
         let pending = state
             .live_approvals(self.cluster.now())
             .filter(|it| it.is_pending());
-        let shown = pending.filter(|it| by.is_operator() || it.petition.subject.principal == by.id);
+        let shown =
+            pending.filter(|it| by.is_operator() || it.permit_request.subject.principal == by.id);
         let approvals = shown.map(|it| view(it)).collect();
         Ok(ApprovalList { approvals })
     }
@@ -260,7 +276,7 @@ impl Handler<DecideApproval> for Approvals {
             .look_up(|state| state.approvals.get(&id).map(drop))
             .await?;
         let asked = self.cluster.state().approval(&id, now)?.clone();
-        if approve && asked.is_pending() && self.was_stopped(&asked.petition).await {
+        if approve && asked.is_pending() && self.was_stopped(&asked.permit_request).await {
             let message = format!("the device has been stopped since {id} was asked for");
             return Err(MhsError::new(Code::InvalidParams, message)
                 .reason("approval_unknown")
@@ -270,8 +286,8 @@ impl Handler<DecideApproval> for Approvals {
             "approval_id": id,
             "approve": approve,
             "reason": reason,
-            "scope": asked.petition.subject,
-            "summary": asked.petition.summary,
+            "scope": asked.permit_request.subject,
+            "summary": asked.permit_request.summary,
         });
         let receipt = self.recorder.receipt(by, DECIDED, input);
         let change = if approve {
@@ -304,7 +320,7 @@ impl Handler<DecideApproval> for Approvals {
         Ok(DecidedApproval {
             approval_id: id,
             state,
-            summary: asked.petition.summary.clone(),
+            summary: asked.permit_request.summary.clone(),
         })
     }
 }
@@ -317,7 +333,7 @@ fn view(approval: &Approval) -> ApprovalView {
     };
     ApprovalView {
         approval_id: approval.approval_id.clone(),
-        petition: approval.petition.clone(),
+        permit_request: approval.permit_request.clone(),
         requested_at: approval.requested_at,
         expires_at: approval.expires_at,
         approved_by: approval.approved_by.iter().map(approver).collect(),

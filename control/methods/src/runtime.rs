@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use fabric_access::quota::{Limit, Notice};
+use fabric_access::quota::{AuditEvent, Limit};
 use fabric_control_core::state::{Outcome, Proposal, Run, State};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
@@ -98,7 +98,7 @@ pub trait BenchLinks: Send + Sync {
 #[async_trait]
 pub trait NoticeLog: Send + Sync {
     /// It does not wait.
-    fn note(&self, by: &Principal, notice: Notice);
+    fn note(&self, by: &Principal, notice: AuditEvent);
 
     /// Waits, briefly, until what was noted would survive a crash.
     async fn stored(&self);
@@ -109,7 +109,7 @@ impl dyn NoticeLog {
     pub fn check_soft_limit(&self, state: &State, by: &Principal, limit: Limit, count: usize) {
         let soft = state.access.quota(&by.id).threshold(limit).soft;
         if count > soft as usize {
-            self.note(by, Notice::Alert { limit, soft });
+            self.note(by, AuditEvent::Alert { limit, soft });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fabric_access::Caller;
-use fabric_access::quota::{Limit, Notice};
+use fabric_access::quota::{AuditEvent, Limit};
 use fabric_access::session::{Session, SessionChange};
 use fabric_control_core::state::{Change, Outcome, Proposal, State};
 use fabric_facade::methods::{FindSession, FoundSession};
@@ -64,7 +64,7 @@ impl Sessions {
         let token = &access.tokens[&hash];
         let caller = access.caller(token, self.cluster.state().directory, self.cluster.now());
         if let Err(error) = &caller {
-            let notice = Notice::Refusal {
+            let notice = AuditEvent::Refusal {
                 method: "authenticate".to_owned(),
                 device_id: None,
                 capability_id: None,

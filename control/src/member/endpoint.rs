@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use fabric_access::Caller;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
-use fabric_access::quota::Notice;
+use fabric_access::quota::AuditEvent;
 use fabric_access::session::{Session, SessionChange};
 use fabric_control_methods::approvals::Approvals;
 use fabric_control_methods::leases::Leases;
@@ -171,15 +171,15 @@ impl Endpoint for Api {
         self.cluster.state().report
     }
 
-    async fn petition(
+    async fn request_permit(
         &self,
         caller: &Caller,
-        petition: PermitRequest,
+        permit_request: PermitRequest,
         ttl: Duration,
     ) -> Result<IssuedPermit, MhsError> {
         self.handlers
             .approvals
-            .petition(caller, petition, ttl)
+            .request_permit(caller, permit_request, ttl)
             .await
     }
 
@@ -195,7 +195,7 @@ impl Endpoint for Api {
         self.backups.stream(by).await
     }
 
-    fn note(&self, by: &Principal, notice: Notice) {
+    fn note(&self, by: &Principal, notice: AuditEvent) {
         self.notices.note(by, notice);
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_access::quota::{Limit, Notice};
+use fabric_access::quota::{AuditEvent, Limit};
 use fabric_control_core::state::{Change, Proposal};
 use fabric_control_methods::runtime::NoticeLog;
 use fabric_schemas::principal::Principal;
@@ -55,7 +55,7 @@ struct Tally {
     labels: Labels,
     /// The first of its kind.
     #[serde(flatten)]
-    notice: Notice,
+    notice: AuditEvent,
     /// Of the first few.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     command_ids: BTreeSet<CommandId>,
@@ -71,18 +71,18 @@ fn is_zero(count: &u64) -> bool {
     *count == 0
 }
 
-fn are_alike(one: &Notice, other: &Notice) -> bool {
+fn are_alike(one: &AuditEvent, other: &AuditEvent) -> bool {
     let kind = |error: &MhsError| (error.code.clone(), error.details.get("reason").cloned());
     match (one, other) {
         (
-            Notice::Refusal {
+            AuditEvent::Refusal {
                 method,
                 device_id,
                 capability_id,
                 error,
                 ..
             },
-            Notice::Refusal {
+            AuditEvent::Refusal {
                 method: other_method,
                 device_id: other_device,
                 capability_id: other_capability,
@@ -99,13 +99,13 @@ fn are_alike(one: &Notice, other: &Notice) -> bool {
 
 impl Held {
     /// Whether it is the first of its kind.
-    fn add(&mut self, by: &Principal, labels: Labels, notice: Notice, now: Timestamp) -> bool {
+    fn add(&mut self, by: &Principal, labels: Labels, notice: AuditEvent, now: Timestamp) -> bool {
         let command_id = match &notice {
-            Notice::Refusal { command_id, .. } => *command_id,
-            Notice::Alert { .. } => None,
+            AuditEvent::Refusal { command_id, .. } => *command_id,
+            AuditEvent::Alert { .. } => None,
         };
         let tallies = self.counted.entry(by.id.clone()).or_default();
-        let is_refusal = |notice: &Notice| matches!(notice, Notice::Refusal { .. });
+        let is_refusal = |notice: &AuditEvent| matches!(notice, AuditEvent::Refusal { .. });
         let alike = tallies
             .iter()
             .position(|tally| tally.labels == labels && are_alike(&tally.notice, &notice));
@@ -177,12 +177,12 @@ impl Notices {
         }
     }
 
-    pub fn note(&self, by: &Principal, notice: Notice) {
+    pub fn note(&self, by: &Principal, notice: AuditEvent) {
         // A refusal has the labels of its session, unless that is another principal's.
         let sessions = self.cluster.state().sessions;
         let session = match &notice {
-            Notice::Refusal { session_id, .. } => session_id.as_ref(),
-            Notice::Alert { .. } => None,
+            AuditEvent::Refusal { session_id, .. } => session_id.as_ref(),
+            AuditEvent::Alert { .. } => None,
         };
         let own = session
             .and_then(|id| sessions.get(id))
@@ -279,7 +279,7 @@ impl Notices {
     fn take_counted(&self) -> Vec<Proposal> {
         let mut held = self.held.lock();
         for tally in std::mem::take(&mut held.counted).into_values().flatten() {
-            if let Notice::Alert { limit, soft } = tally.notice {
+            if let AuditEvent::Alert { limit, soft } = tally.notice {
                 tracing::warn!(principal = tally.by.id, %limit, soft, "past a soft threshold");
             }
             held.taken.push(self.proposal_of(&tally));
@@ -290,8 +290,10 @@ impl Notices {
     fn proposal_of(&self, tally: &Tally) -> Proposal {
         let input = json::to_value(tally);
         let mut receipt = match &tally.notice {
-            Notice::Alert { .. } => self.recorder.receipt(&tally.by, CapabilityId::ALERT, input),
-            Notice::Refusal { error, .. } => {
+            AuditEvent::Alert { .. } => {
+                self.recorder.receipt(&tally.by, CapabilityId::ALERT, input)
+            }
+            AuditEvent::Refusal { error, .. } => {
                 let mut receipt = self.recorder.receipt(&tally.by, REFUSED, input);
                 receipt.status = Status::Rejected;
                 receipt.error = Some(error.clone().redacted());
@@ -306,7 +308,7 @@ impl Notices {
 
 #[async_trait]
 impl NoticeLog for Notices {
-    fn note(&self, by: &Principal, notice: Notice) {
+    fn note(&self, by: &Principal, notice: AuditEvent) {
         Notices::note(self, by, notice);
     }
 
@@ -331,7 +333,7 @@ mod tests {
                 format!("m{}", n % 100),
                 MhsError::new(Code::Forbidden, "no"),
             );
-            let notice = Notice::Refusal {
+            let notice = AuditEvent::Refusal {
                 method,
                 device_id: None,
                 capability_id: None,
@@ -354,7 +356,7 @@ mod tests {
         let by = Principal::new("agent:a", PrincipalKind::Agent);
         let refused = [CapabilityId::CONFIGURE, CapabilityId::CALIBRATE].map(|class| {
             let id = CommandId::generate();
-            let notice = Notice::Refusal {
+            let notice = AuditEvent::Refusal {
                 method: "mhs.command".to_owned(),
                 device_id: None,
                 capability_id: Some(CapabilityId::literal(class)),

@@ -134,7 +134,7 @@ impl Handler<IssueOverride> for Quotas {
                 "no token has been issued under this id",
             ));
         }
-        if !params.limit.bears_on_commands() {
+        if !params.limit.is_overridable() {
             let cause = "a command meets only request_rate, operations and refusals";
             return Err(invalid_param("limit", cause));
         }

@@ -7,8 +7,8 @@ use fabric_schemas::{DeviceId, RawJson};
 
 use super::Runs;
 use super::facts::Facts;
+use super::filter::IndexFilter;
 use super::index::{Index, IndexError, contained};
-use super::sieve::Sieve;
 use crate::store::StoreError;
 
 /// Receipts checked and look-ups in the index, together, after which a page ends.
@@ -40,7 +40,8 @@ pub fn page(
     // The mark comes first, so that all that is read later covers at least as much.
     let mark = index.map(Index::mark);
     let mut first_seq = runs.first_seq()?;
-    let mut sieve = index.and_then(|index| trusting(index, || Sieve::new(index, query, sight)));
+    let mut filter =
+        index.and_then(|index| trusting(index, || IndexFilter::new(index, query, sight)));
     let (mut reader, mut receipts) = (Reader::default(), Vec::new());
     let (mut seq, mut steps, mut found_bytes) = (top, 0, 0);
     let limit = query.limit.unwrap_or(DEFAULT_SEARCH_LIMIT);
@@ -51,18 +52,18 @@ pub fn page(
         && found_bytes < MAX_FOUND_BYTES
         && reader.bytes < MAX_READ_BYTES
     {
-        if let (Some(index), Some(mark), Some(sifting)) = (index, mark, &mut sieve)
+        if let (Some(index), Some(mark), Some(filtering)) = (index, mark, &mut filter)
             && (mark.first_seq..=mark.last_seq()).contains(&seq)
         {
-            let lower = trusting(index, || sifting.lower(seq));
-            steps += std::mem::take(&mut sifting.look_ups);
+            let lower = trusting(index, || filtering.lower(seq));
+            steps += std::mem::take(&mut filtering.look_ups);
             match lower {
                 Some(lower) if lower < seq => {
                     seq = lower.max(mark.first_seq - 1);
                     continue;
                 }
                 Some(_) => {}
-                None => sieve = None,
+                None => filter = None,
             }
         }
         steps += 1;
@@ -85,7 +86,7 @@ pub fn page(
         receipts,
         cursor: is_left(seq, first_seq).then_some(seq),
         first_seq,
-        indexed_seq: sieve.and(mark).map(|mark| mark.last_seq()),
+        indexed_seq: filter.and(mark).map(|mark| mark.last_seq()),
         steps,
     })
 }

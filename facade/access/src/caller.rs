@@ -72,7 +72,7 @@ impl Caller {
 
     /// Limits the caller to its token's scopes. An operator could grant itself anything, so with a
     /// scoped token it counts as an ordinary person.
-    pub fn within(mut self, credential: Credential) -> Self {
+    pub fn with_credential(mut self, credential: Credential) -> Self {
         if credential.scopes.is_some() && self.principal.is_operator() {
             self.principal.kind = PrincipalKind::Human;
         }

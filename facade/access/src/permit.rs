@@ -77,7 +77,7 @@ impl PermitRequest {
                 input_digest: input_digest(class, Some(&binding.resource), &input),
                 stop_epoch,
             },
-            summary: in_words(&caller.principal, device, binding, &input),
+            summary: describe_call(&caller.principal, device, binding, &input),
             input,
             hazards: binding.semantics.hazards.clone(),
             mode: device.description.mode,
@@ -116,7 +116,12 @@ pub struct IssuedPermit {
 }
 
 /// What a call would do, with every value of its input and that value's unit.
-pub fn in_words(by: &Principal, device: &Manifest, binding: &Binding, input: &Value) -> String {
+pub fn describe_call(
+    by: &Principal,
+    device: &Manifest,
+    binding: &Binding,
+    input: &Value,
+) -> String {
     let what = (binding.semantics.summary.as_deref())
         .or(binding.title.as_deref())
         .unwrap_or(binding.capability_id.as_str());

@@ -64,7 +64,7 @@ impl Limit {
     }
 
     /// Whether this limit applies to single commands, so that an [`Override`] can lift it for one.
-    pub fn bears_on_commands(self) -> bool {
+    pub fn is_overridable(self) -> bool {
         matches!(self, Self::RequestRate | Self::Operations | Self::Refusals)
     }
 
@@ -187,7 +187,7 @@ pub struct Override {
 /// Something about a principal that the record should hold, though no bench wrote it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
-pub enum Notice {
+pub enum AuditEvent {
     Refusal {
         method: String,
         #[serde(skip_serializing_if = "Option::is_none")]

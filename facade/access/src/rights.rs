@@ -353,13 +353,15 @@ fn admit(
     if may(caller) {
         return Ok(());
     }
-    Err(match may(&caller.clone().within(Credential::default())) {
-        true => {
-            let message = format!("the scopes of this token leave out {}", what());
-            MhsError::new(Code::ScopeInsufficient, message)
-        }
-        false => not_granted(caller, &what()),
-    })
+    Err(
+        match may(&caller.clone().with_credential(Credential::default())) {
+            true => {
+                let message = format!("the scopes of this token leave out {}", what());
+                MhsError::new(Code::ScopeInsufficient, message)
+            }
+            false => not_granted(caller, &what()),
+        },
+    )
 }
 
 fn not_granted(caller: &Caller, what: &str) -> MhsError {

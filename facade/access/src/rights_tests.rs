@@ -119,7 +119,9 @@ fn the_strictest_matching_grant_decides_in_any_order() {
 #[test]
 fn a_scope_only_takes_away() {
     let scoped = |ops: &[Verb], scopes: &[&str]| {
-        rights(&caller(&tunable_laser(), [&rule(Allow, "*", "*", ops)]).within(token(scopes)))
+        rights(
+            &caller(&tunable_laser(), [&rule(Allow, "*", "*", ops)]).with_credential(token(scopes)),
+        )
     };
     assert_eq!(scoped(&Verb::ALL, &[]), (false, 0, false, false));
     assert_eq!(scoped(&Verb::ALL, &["read"]), (false, 0, true, false));
@@ -134,7 +136,7 @@ fn a_scope_only_takes_away() {
     assert_eq!(scoped(&[Read], &["read", "write"]), (false, 0, true, false));
 
     let operator = Principal::new("operator:o", PrincipalKind::Operator);
-    let caller = Caller::new(operator, [], Arc::default()).within(token(&[]));
+    let caller = Caller::new(operator, [], Arc::default()).with_credential(token(&[]));
     assert!(caller.principal.is_person() && !caller.principal.is_operator());
 }
 
@@ -187,7 +189,8 @@ fn a_capability_pattern_opens_only_a_device_that_binds_a_match() {
         let granted = caller(&device, [&rule(Allow, "*", pattern, &Verb::ALL)]);
         assert_eq!(device_rights(&granted), expected, "{pattern}");
         let scopes = ["read", "write", "invoke"].map(|op| format!("{op}:*:{pattern}"));
-        let scoped = caller(&device, [&all]).within(token(&scopes.each_ref().map(String::as_str)));
+        let scoped =
+            caller(&device, [&all]).with_credential(token(&scopes.each_ref().map(String::as_str)));
         assert_eq!(device_rights(&scoped), expected, "{pattern}");
     }
     for (pattern, expected) in [("*", true), ("cap.*", false)] {

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Credential;
 use crate::share::{Holdings, Pool};
-use crate::unanswered::{CallEvent, Unanswered};
+use crate::unanswered::{CallEvent, UnansweredCalls};
 
 pub const MAX_TTL_S: u64 = 86_400;
 pub const MAX_SUBSCRIPTIONS: usize = 64;
@@ -67,8 +67,8 @@ pub struct Session {
     pub devices: BTreeMap<DeviceId, Vec<(CapabilityId, ResourceId)>>,
     pub subscriptions: BTreeMap<SubscriptionId, Subscription>,
     /// They outlast the session, for as long as it is remembered.
-    #[serde(default, skip_serializing_if = "Unanswered::is_empty")]
-    pub unanswered: Unanswered,
+    #[serde(default, skip_serializing_if = "UnansweredCalls::is_empty")]
+    pub unanswered: UnansweredCalls,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -55,15 +55,15 @@ pub struct Note {
 
 /// One session's notes, by the digest of what was asked for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Unanswered(BTreeMap<Digest, Note>);
+pub struct UnansweredCalls(BTreeMap<Digest, Note>);
 
-impl FromIterator<(Digest, Note)> for Unanswered {
+impl FromIterator<(Digest, Note)> for UnansweredCalls {
     fn from_iter<I: IntoIterator<Item = (Digest, Note)>>(notes: I) -> Self {
         Self(notes.into_iter().collect())
     }
 }
 
-impl Unanswered {
+impl UnansweredCalls {
     pub fn notes(&self) -> impl Iterator<Item = (Digest, Note)> {
         self.0.iter().map(|(digest, note)| (*digest, *note))
     }
@@ -154,7 +154,7 @@ mod tests {
             (&told, &[(BegunWithId, 3)], 3),
         ];
         for (earlier, last, expected) in cases {
-            let (mut notes, now) = (Unanswered::default(), Timestamp::default());
+            let (mut notes, now) = (UnansweredCalls::default(), Timestamp::default());
             for &(step, id) in earlier.iter().chain(last) {
                 notes.apply(event(0, step, id), now);
             }
@@ -166,7 +166,7 @@ mod tests {
 
     #[test]
     fn notes_are_bounded_in_number_and_in_time() {
-        let mut notes = Unanswered::default();
+        let mut notes = UnansweredCalls::default();
         for asked in 0..=MAX_NOTES {
             notes.apply(event(asked, Begun, 1), Timestamp::from_ms(asked as u64));
         }

@@ -101,7 +101,7 @@ impl Plan {
 }
 
 /// The code first (TPT-039), and last the way forward.
-pub fn in_words(error: &MhsError) -> String {
+pub fn describe_error(error: &MhsError) -> String {
     if error.has_reason(INTERRUPTED) {
         return interruption(error);
     }
@@ -161,7 +161,7 @@ mod tests {
     #[test]
     fn no_remedy_asks_a_model_to_call_a_method() {
         for code in Code::KNOWN {
-            let said = in_words(&MhsError::new(code.clone(), "no"));
+            let said = describe_error(&MhsError::new(code.clone(), "no"));
             assert!(
                 !said.contains("`mhs.") && !said.contains("`x-fabric."),
                 "{said}"

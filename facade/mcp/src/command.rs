@@ -26,7 +26,7 @@ use fabric_facade::parse_params;
 use fabric_facade::{Document, IntoRequest, clearance};
 
 #[derive(Deserialize)]
-pub struct Controls {
+pub struct ControlArguments {
     session_id: Option<String>,
     command_id: Option<String>,
     expected_revision: Option<u64>,
@@ -66,7 +66,7 @@ pub fn chosen_id(text: &str) -> CommandId {
     })
 }
 
-impl Controls {
+impl ControlArguments {
     pub fn chosen_id(&self, host: &Host) -> Option<CommandId> {
         let given = self.command_id.as_ref().filter(|text| !text.is_empty());
         let text = given.or(host.retry_token.as_ref());
@@ -136,7 +136,7 @@ impl Projection {
         &self,
         tool: &str,
         mut arguments: Object,
-    ) -> Result<(BoundCall, Controls), MhsError> {
+    ) -> Result<(BoundCall, ControlArguments), MhsError> {
         let act = match tool {
             "mhs__call" => parse_params(&arguments)?,
             "mhs__write" => {
@@ -293,7 +293,7 @@ impl Projection {
     async fn send(
         &self,
         call: &BoundCall,
-        controls: &Controls,
+        controls: &ControlArguments,
         attempt: &Attempt,
         session: &SessionId,
         host: &Host,

@@ -161,7 +161,7 @@ impl Projection {
             "mhs__evidence" => self.evidence(given!()).await,
             "mhs__call" | "mhs__write" => self.command(name, arguments, host).await,
             SAFE => self.make_safe(given!(), given!(), host).await,
-            "mhs__keep_on" => self.keep_on(given!(), given!(), host).await,
+            "mhs__keep_on" => self.hold_output(given!(), given!(), host).await,
             "mhs__approval" => self.approval(given!(), given!(), host).await,
             "mhs__operations" => self.operations(given!(), given!(), host).await,
             "mhs__outcome" => self.outcome(given!()).await,

@@ -125,11 +125,11 @@ pub enum Presence {
     /// On stdio it is there until the input ends, so its outputs hold until then.
     Connected,
     /// Over HTTP nothing says that it has gone, so its outputs hold for a stated time.
-    Visiting,
+    Stateless,
 }
 
 /// What is kept between one token's requests.
-pub struct Memory {
+pub struct HostState {
     presence: Presence,
     /// All of the host's sessions carry it, which makes them one owner to a bench.
     client: String,
@@ -140,7 +140,7 @@ pub struct Memory {
     stops: Semaphore,
 }
 
-impl Memory {
+impl HostState {
     /// `identity` tells the host from others. It may be secret: only a digest of it is sent.
     pub fn new(presence: Presence, identity: &str) -> Self {
         Self {
@@ -159,7 +159,7 @@ impl Memory {
 pub struct Projection {
     pub upstream: Arc<dyn Upstream>,
     pub endpoint_id: EndpointId,
-    pub memory: Arc<Memory>,
+    pub memory: Arc<HostState>,
     pub options: Options,
     pub channel: Channel,
 }
@@ -205,7 +205,7 @@ pub async fn serve(
     interrupted: impl Future<Output = ()>,
 ) -> Result<(), MhsError> {
     let identity = CommandId::generate().to_string();
-    let memory = Arc::new(Memory::new(Presence::Connected, &identity));
+    let memory = Arc::new(HostState::new(Presence::Connected, &identity));
     let channel = Channel::default();
     let served = async {
         let endpoint_id = client.send(Hello::default()).await?.endpoint_id;

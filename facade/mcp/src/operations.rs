@@ -58,7 +58,7 @@ impl Projection {
         Ok(match (receipt.status, &receipt.cancellation) {
             (Status::Cancelled, Some(cancel)) => reply.error_if(!cancel.safe_state_achieved),
             (Status::Completed, _) => reply
-                .led_by("Nothing was cancelled: it had already ended.")
+                .prefixed_with("Nothing was cancelled: it had already ended.")
                 .with_output(),
             _ => reply,
         })

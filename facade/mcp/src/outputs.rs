@@ -8,7 +8,7 @@ use fabric_schemas::{Code, DeviceId, MhsError, SessionId, Timestamp};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::command::Controls;
+use super::command::ControlArguments;
 use super::host::{Host, WaitArgument};
 use super::repeats::Attempt;
 use super::reply::{Answer, Reply};
@@ -37,10 +37,10 @@ pub fn term(device: &Manifest, presence: Presence) -> String {
         (Presence::Connected, Some(ms)) => {
             format!("holds while this host is connected, which feeds its {ms} ms watchdog")
         }
-        (Presence::Visiting, Some(ms)) if is_kept || ms < VISIT_TTL_S * 1000 => {
+        (Presence::Stateless, Some(ms)) if is_kept || ms < VISIT_TTL_S * 1000 => {
             format!("goes off {ms} ms after your last command or mhs__keep_on (a watchdog)")
         }
-        (Presence::Visiting, _) => format!(
+        (Presence::Stateless, _) => format!(
             "goes off at the time that the answer states, {} min or more from now, unless mhs__keep_on extends it",
             VISIT_TTL_S / 60 - 1
         ),
@@ -102,7 +102,7 @@ impl Projection {
         }
         let is_leased = output.as_ref().is_some_and(|it| it.is_leased);
         let remaining = output.and_then(|it| it.remaining_ms);
-        let mut reply = match remaining.filter(|_| presence == Presence::Visiting) {
+        let mut reply = match remaining.filter(|_| presence == Presence::Stateless) {
             Some(ms) => {
                 let until = Timestamp::from_ms(Timestamp::now().as_ms().saturating_add(ms));
                 let said = format!(
@@ -119,11 +119,13 @@ impl Projection {
         reply.and(match (is_fed, presence) {
             (false, _) => "To leave it on when you go, use mhs__keep_on with hand_over.",
             (true, Presence::Connected) => "",
-            (true, Presence::Visiting) => "That time is its watchdog's. A plan feeds that for you.",
+            (true, Presence::Stateless) => {
+                "That time is its watchdog's. A plan feeds that for you."
+            }
         })
     }
 
-    pub(super) async fn keep_on(
+    pub(super) async fn hold_output(
         &self,
         target: Target,
         patience: WaitArgument,
@@ -177,7 +179,7 @@ impl Projection {
     pub(super) async fn make_safe(
         &self,
         target: Target,
-        controls: Controls,
+        controls: ControlArguments,
         host: &Host,
     ) -> Answer {
         let device = self.manifest(&target.device_id).await?;

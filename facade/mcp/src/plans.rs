@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::Projection;
-use super::advice::in_words;
-use super::command::{Controls, chosen_id};
+use super::advice::describe_error;
+use super::command::{ControlArguments, chosen_id};
 use super::host::{Host, POLL, WaitArgument};
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
@@ -62,7 +62,7 @@ fn shown(plan: Document<PlanView>) -> Reply {
     let said = format!(
         "The plan did not finish: {done} of {total} steps were done. Its state is {state}."
     );
-    let why = plan.error.as_ref().map(in_words).unwrap_or_default();
+    let why = plan.error.as_ref().map(describe_error).unwrap_or_default();
     reply.and(&said).and(&why).error_if(true)
 }
 
@@ -80,7 +80,7 @@ impl Projection {
     pub(super) async fn run_plan(
         &self,
         submission: Submission,
-        controls: Controls,
+        controls: ControlArguments,
         host: &Host,
     ) -> Answer {
         let scope = self.scope_of_plan(&submission).await?;

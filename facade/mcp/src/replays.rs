@@ -44,9 +44,9 @@ impl Projection {
         };
         let lead = format!(
             "Nothing was done now. {why} {} ago{lost}. That call:",
-            spoken(age)
+            format_age(age)
         );
-        let reply = reply.with_output().led_by(&lead);
+        let reply = reply.with_output().prefixed_with(&lead);
         Ok(match earlier.status {
             Status::Completed if age < RETRY_WITHIN && self.holds(earlier, device).await => {
                 match attempt.is_repeat {
@@ -132,7 +132,7 @@ impl Projection {
     }
 }
 
-fn spoken(age: Duration) -> String {
+fn format_age(age: Duration) -> String {
     match age.as_secs() {
         seconds @ ..120 => format!("{seconds} s"),
         seconds @ ..7200 => format!("{} min", seconds / 60),

@@ -9,7 +9,7 @@ use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::advice::{Plan, in_words};
+use super::advice::{Plan, describe_error};
 use super::fixed;
 use super::resources::artifact_uri;
 
@@ -92,7 +92,7 @@ impl Reply {
         self
     }
 
-    pub fn led_by(mut self, sentence: &str) -> Self {
+    pub fn prefixed_with(mut self, sentence: &str) -> Self {
         self.words = format!("{sentence} {}", self.words);
         self
     }
@@ -161,7 +161,7 @@ fn advice(receipt: &Receipt, plan: Option<&Plan>) -> String {
     }
     said.extend(
         plan.and_then(Plan::next)
-            .or(receipt.error.as_ref().map(in_words)),
+            .or(receipt.error.as_ref().map(describe_error)),
     );
     let next = match (receipt.status.is_in_progress(), plan) {
         (true, Some(_)) => Some("Follow it with mhs__plans and its plan_id. Do not send it again."),
@@ -205,7 +205,7 @@ pub fn tool_result(answer: Answer, tool: &str) -> CallToolResult {
     result.unwrap_or_else(|error| {
         let error = error.redacted();
         // The code stays first (TPT-039).
-        let words = in_words(&error).replacen(": ", &format!(": {lead}"), 1);
+        let words = describe_error(&error).replacen(": ", &format!(": {lead}"), 1);
         let text = format!("{words}\n{}", json::to_value(&error));
         let mut result = CallToolResult::error(vec![ContentBlock::text(text)]);
         result.structured_content = Some(json!({"receipt": null, "mhs_error": error}));
@@ -235,5 +235,5 @@ pub fn protocol_error(error: MhsError) -> ErrorData {
         Code::InvalidParams => ErrorCode::INVALID_PARAMS,
         _ => ErrorCode::INTERNAL_ERROR,
     };
-    ErrorData::new(code, in_words(&error), Some(json::to_value(&error)))
+    ErrorData::new(code, describe_error(&error), Some(json::to_value(&error)))
 }

@@ -30,7 +30,7 @@ pub struct Query {
 }
 
 #[derive(Clone, Copy)]
-enum Thing<'a> {
+enum SearchItem<'a> {
     Capability(&'a Binding),
     Reading(&'a Resource),
 }
@@ -62,14 +62,14 @@ impl Projection {
         for (device, thing) in rank(&catalogue.devices, &query) {
             let device_id = &device.device_id;
             match thing {
-                Thing::Reading(resource) => matches.push(Match::Reading {
+                SearchItem::Reading(resource) => matches.push(Match::Reading {
                     device_id,
                     tool: "mhs__read",
                     resource_id: resource.resource_id.as_str(),
                     description: &device.description.display_name,
                     state_schema: &resource.state_schema,
                 }),
-                Thing::Capability(binding) => {
+                SearchItem::Capability(binding) => {
                     if !offers.contains_key(device_id) {
                         offers.insert(device_id, self.offers(&catalogue, device).await?);
                     }
@@ -100,14 +100,14 @@ impl Projection {
 }
 
 /// What has any of the query's words, best first. A word counts for more the rarer it is.
-fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, Thing<'a>)> {
+fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, SearchItem<'a>)> {
     let asked: BTreeSet<_> = stems(query).collect();
     let mut things = Vec::new();
     for device in devices {
-        let around = weigh(&asked, device_texts(device));
-        let readings = device.description.resources.iter().map(Thing::Reading);
-        for thing in bindings(device).map(Thing::Capability).chain(readings) {
-            let own = weigh(&asked, thing.texts(device));
+        let around = score_words(&asked, device_texts(device));
+        let readings = device.description.resources.iter().map(SearchItem::Reading);
+        for thing in bindings(device).map(SearchItem::Capability).chain(readings) {
+            let own = score_words(&asked, thing.texts(device));
             let weights: Vec<_> = own.iter().zip(&around).map(|(a, b)| a + b).collect();
             things.push((device, thing, weights));
         }
@@ -127,7 +127,7 @@ fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, Thing<'a
             .map(|(it, rarity)| it.sqrt() * rarity)
             .sum();
         let is_hook =
-            matches!(thing, Thing::Capability(it) if it.capability_id.matches(TEST_HOOKS));
+            matches!(thing, SearchItem::Capability(it) if it.capability_id.matches(TEST_HOOKS));
         let sum = if is_named(device, &asked) {
             sum * OF_NAMED_DEVICE
         } else {
@@ -150,7 +150,7 @@ fn is_named(device: &Manifest, asked: &BTreeSet<String>) -> bool {
 }
 
 /// For each word that is asked for, the most that any of the texts gives it.
-fn weigh(asked: &BTreeSet<String>, texts: Vec<(f64, &str)>) -> Vec<f64> {
+fn score_words(asked: &BTreeSet<String>, texts: Vec<(f64, &str)>) -> Vec<f64> {
     let mut weights = vec![0.0_f64; asked.len()];
     for (weight, text) in texts {
         for stem in stems(text) {
@@ -180,7 +180,7 @@ fn device_texts(device: &Manifest) -> Vec<(f64, &str)> {
     texts
 }
 
-impl<'a> Thing<'a> {
+impl<'a> SearchItem<'a> {
     fn texts(self, device: &'a Manifest) -> Vec<(f64, &'a str)> {
         let mut texts = Vec::new();
         let (resource, schemas) = match self {

@@ -84,7 +84,7 @@ impl Scope {
         let (ttl_s, heartbeat) = match (acts(binding), presence) {
             // A call begins with at least a third of the session left, which must outlast the work.
             (false, _) => ((3 * longest_s).max(TTL_S), None),
-            (true, Presence::Visiting) => (
+            (true, Presence::Stateless) => (
                 (longest_s + 2 * VISIT_HEARTBEAT.as_secs()).max(VISIT_TTL_S),
                 None,
             ),
@@ -120,13 +120,13 @@ fn feeding_pause(device: &Manifest) -> Option<Duration> {
 }
 
 #[derive(Clone)]
-struct Held {
+struct HeldSession {
     id: SessionId,
     scope: Scope,
     renewed: Instant,
 }
 
-impl Held {
+impl HeldSession {
     /// One with a heartbeat stays even if it has lapsed, so that the next command learns of that.
     fn has_time_left(&self) -> bool {
         self.scope.heartbeat.is_some() || self.renewed.elapsed().as_secs() < self.scope.ttl_s
@@ -139,7 +139,7 @@ pub struct Sessions(Mutex<Pool>);
 #[derive(Default)]
 struct Pool {
     /// The one that was used last comes last.
-    held: Vec<Held>,
+    held: Vec<HeldSession>,
     has_ended: bool,
 }
 
@@ -152,7 +152,7 @@ impl Sessions {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.0.lock().held.iter().any(Held::has_time_left)
+        !self.0.lock().held.iter().any(HeldSession::has_time_left)
     }
 
     pub fn commanding(&self) -> Vec<SessionId> {
@@ -166,7 +166,7 @@ impl Sessions {
 
     pub fn covering(&self, device: &DeviceId) -> Option<SessionId> {
         let pool = self.0.lock();
-        let covers = |it: &&Held| it.has_time_left() && it.scope.device_ids.contains(device);
+        let covers = |it: &&HeldSession| it.has_time_left() && it.scope.device_ids.contains(device);
         pool.held.iter().rfind(covers).map(|it| it.id.clone())
     }
 
@@ -193,9 +193,9 @@ impl Sessions {
         })
     }
 
-    fn find(&self, scope: &Scope) -> Option<Held> {
+    fn find(&self, scope: &Scope) -> Option<HeldSession> {
         let mut pool = self.0.lock();
-        pool.held.retain(Held::has_time_left);
+        pool.held.retain(HeldSession::has_time_left);
         let place = pool.held.iter().position(|it| it.scope == *scope)?;
         pool.held[place..].rotate_left(1);
         pool.held.last().cloned()
@@ -203,7 +203,7 @@ impl Sessions {
 
     /// The session to use, or None if the host has gone. A permit is bound to its session, so of
     /// two that were opened at once for one scope, the first stays.
-    fn keep(&self, opened: Held) -> Option<SessionId> {
+    fn keep(&self, opened: HeldSession) -> Option<SessionId> {
         let mut pool = self.0.lock();
         let rival = pool.held.iter().find(|it| it.scope == opened.scope);
         if rival.is_some() || pool.has_ended {
@@ -214,7 +214,7 @@ impl Sessions {
     }
 
     /// The one that was used longest ago, if the table is full.
-    fn surplus(&self) -> Option<Held> {
+    fn least_recently_used(&self) -> Option<HeldSession> {
         let pool = self.0.lock();
         pool.held
             .first()
@@ -250,7 +250,7 @@ impl Projection {
         scope: &Scope,
         is_harmless: bool,
     ) -> Result<SessionId, MhsError> {
-        if let Some(Held { id, renewed, .. }) = self.memory.sessions.find(scope) {
+        if let Some(HeldSession { id, renewed, .. }) = self.memory.sessions.find(scope) {
             let fresh_for = match scope.purpose {
                 // A look or a cancel must not extend an output past the time that was stated.
                 Purpose::Commanding if is_harmless => Duration::MAX,
@@ -345,7 +345,7 @@ impl Projection {
             ..OpenSession::default()
         };
         let SessionHandle { session_id: id } = self.call(open.read_as()).await?;
-        let held = Held {
+        let held = HeldSession {
             id: id.clone(),
             scope: scope.clone(),
             renewed,
@@ -370,7 +370,7 @@ impl Projection {
     async fn make_room(&self) -> bool {
         let sessions = &self.memory.sessions;
         for _ in 0..MAX_RETIRE_TRIES {
-            let Some(oldest) = sessions.surplus() else {
+            let Some(oldest) = sessions.least_recently_used() else {
                 return true;
             };
             if self.is_needed(&oldest).await {
@@ -380,11 +380,11 @@ impl Projection {
                 self.discard(&oldest.id).await;
             }
         }
-        sessions.surplus().is_none()
+        sessions.least_recently_used().is_none()
     }
 
     /// True if that cannot be found out.
-    async fn is_needed(&self, Held { id, scope, .. }: &Held) -> bool {
+    async fn is_needed(&self, HeldSession { id, scope, .. }: &HeldSession) -> bool {
         match (scope.purpose, scope.device_ids.first()) {
             (Purpose::Reserving, _) => self.memory.leases.live_in(scope),
             (Purpose::Commanding, Some(device)) => {

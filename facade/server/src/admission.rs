@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_access::quota::{Limit, Notice};
+use fabric_access::quota::{AuditEvent, Limit};
 use fabric_facade::Endpoint;
 use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Outcome, too_busy};
@@ -279,7 +279,7 @@ impl Admission {
     pub async fn record(&self, request: &RequestSummary<'_>, error: &MhsError) {
         if is_refusal(error) {
             let is_clean = |id: &str| redact(id) == id;
-            let notice = Notice::Refusal {
+            let event = AuditEvent::Refusal {
                 method: redact(&json::abridge(request.method, 80)),
                 device_id: (request.device_id.clone()).filter(|id| is_clean(id.as_str())),
                 capability_id: (request.capability_id.clone()).filter(|id| is_clean(id.as_str())),
@@ -287,7 +287,7 @@ impl Admission {
                 session_id: request.session_id.clone(),
                 error: error.clone().redacted(),
             };
-            self.endpoint.note(&request.caller.principal, notice);
+            self.endpoint.note(&request.caller.principal, event);
             self.endpoint.notes_stored().await;
         }
     }
@@ -295,7 +295,7 @@ impl Admission {
     fn alert(&self, caller: &Caller, passed: Option<Limit>) {
         if let Some(limit) = passed {
             let soft = caller.quota.threshold(limit).soft;
-            (self.endpoint).note(&caller.principal, Notice::Alert { limit, soft });
+            (self.endpoint).note(&caller.principal, AuditEvent::Alert { limit, soft });
         }
     }
 }

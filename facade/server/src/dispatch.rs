@@ -142,7 +142,7 @@ impl Dispatcher {
         }
         let served = stops.into_iter().map(|request| async {
             let call = Call::new(self, arrival, request.params);
-            stop::in_spite_of(&call, &fault).await
+            stop::serve_malformed(&call, &fault).await
         });
         let outcomes = join_all(served).await;
         stop::report(fault, outcomes)
@@ -159,7 +159,7 @@ impl Dispatcher {
         let observed = Observed::begin(method, arrival, &mut call);
         let outcome = match request.fault {
             Some(fault) if method == STOP_METHOD => {
-                let outcome = stop::in_spite_of(&call, &fault).await;
+                let outcome = stop::serve_malformed(&call, &fault).await;
                 Err(stop::report(fault, vec![outcome]))
             }
             Some(fault) => Err(fault),

@@ -167,7 +167,7 @@ pub struct ApprovalList {
 pub struct ApprovalView {
     pub approval_id: ApprovalId,
     #[serde(flatten)]
-    pub petition: PermitRequest,
+    pub permit_request: PermitRequest,
     pub requested_at: Timestamp,
     pub expires_at: Timestamp,
     pub approved_by: Vec<Approver>,

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use fabric_access::permit::PermitRequest;
 use fabric_access::quota::Quota;
 use fabric_access::session::{Session, SessionChange, Subscription};
-use fabric_access::unanswered::{CallEvent, CallStep, Note, Unanswered};
+use fabric_access::unanswered::{CallEvent, CallStep, Note, UnansweredCalls};
 use fabric_access::{Credential, Grant, GrantEffect, Scope};
 use fabric_plan::Plan;
 use fabric_schemas::manifest::{Mode, RiskClass, Verb};
@@ -65,7 +65,7 @@ impl Wire<String> for Scope {
     }
 }
 
-impl Wire<entry::UnansweredCalls> for Unanswered {
+impl Wire<entry::UnansweredCalls> for UnansweredCalls {
     fn to_wire(&self) -> entry::UnansweredCalls {
         let calls = self.notes().collect::<Vec<_>>().to_field();
         entry::UnansweredCalls { calls }

@@ -9,7 +9,7 @@ use fabric_facade::methods::{
 use fabric_facade::{Request, parse_param};
 use fabric_schemas::{ApprovalId, Code, DeviceId, MhsError, PermitId};
 
-use super::{Desk, Outcome, output, word};
+use super::{Context, Outcome, output, word};
 
 const ASK_EVERY: Duration = Duration::from_millis(500);
 
@@ -34,9 +34,9 @@ pub enum Approvals {
 }
 
 impl Approvals {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let (Self::Approve { id, reason } | Self::Deny { id, reason }) = self else {
-            return list(desk).await;
+            return list(context).await;
         };
         let approve = matches!(self, Self::Approve { .. });
         let decide = DecideApproval {
@@ -44,7 +44,7 @@ impl Approvals {
             approve,
             reason: parse_param("reason", reason)?,
         };
-        desk.show(&desk.ask(decide).await?, |decided| {
+        context.show(&context.ask(decide).await?, |decided| {
             let state = match decided.state {
                 ApprovalState::Pending => "awaits a second operator".to_owned(),
                 state => word(&state),
@@ -54,33 +54,40 @@ impl Approvals {
     }
 }
 
-async fn list(desk: &Desk) -> Outcome {
-    let answer = desk.ask(ListApprovals {}).await?;
-    if desk.json || answer.approvals.is_empty() {
-        return desk.show(&answer, |_| output::line("Nothing awaits approval."));
+async fn list(context: &Context) -> Outcome {
+    let answer = context.ask(ListApprovals {}).await?;
+    if context.json || answer.approvals.is_empty() {
+        return context.show(&answer, |_| output::line("Nothing awaits approval."));
     }
     for approval in &answer.approvals {
-        let petition = &approval.petition;
-        let subject = &petition.subject;
+        let permit_request = &approval.permit_request;
+        let subject = &permit_request.subject;
         let so_far: Vec<_> = approval.approved_by.iter().map(|it| &it.by).collect();
-        let risk = format!("{} ({})", word(&petition.risk_class), petition.mode);
-        output::line(format!("{}: {}", approval.approval_id, petition.summary));
+        let risk = format!(
+            "{} ({})",
+            word(&permit_request.risk_class),
+            permit_request.mode
+        );
+        output::line(format!(
+            "{}: {}",
+            approval.approval_id, permit_request.summary
+        ));
         let facts = [
             ("capability", word(&subject.capability_id)),
             ("risk", risk),
-            ("hazards", word(&petition.hazards)),
+            ("hazards", word(&permit_request.hazards)),
             (
                 "interlocks",
-                interlocks(&desk.client, &subject.device_id).await,
+                interlocks(&context.client, &subject.device_id).await,
             ),
-            ("needs", output::count(petition.approvers, "operator")),
+            ("needs", output::count(permit_request.approvers, "operator")),
             ("approved by", word(&so_far)),
             ("digest", word(&subject.input_digest)),
             ("expires", word(&approval.expires_at)),
         ];
         output::facts(facts.into_iter().filter(|(_, fact)| !fact.is_empty()));
     }
-    desk.show(&answer, |_| output::not_certified())
+    context.show(&answer, |_| output::not_certified())
 }
 
 /// An operator sees every interlock of the device before deciding (SAFE-026).

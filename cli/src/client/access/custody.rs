@@ -4,7 +4,7 @@ use fabric_facade::methods::{ArmDevice, LockOutDevice};
 use fabric_facade::parse_param;
 use fabric_schemas::custody::OperatorNote;
 
-use super::{Connection, Desk, Outcome, output};
+use super::{Connection, Context, Outcome, output};
 
 #[derive(clap::Args)]
 pub struct Arm {
@@ -30,16 +30,16 @@ pub struct Lockout {
 
 impl Arm {
     pub async fn run(&self, armed: bool) -> Outcome {
-        let desk = Desk::at(&self.connection)?;
-        let device = desk.device(&self.device).await?;
-        let answer = desk
+        let context = Context::at(&self.connection)?;
+        let device = context.device(&self.device).await?;
+        let answer = context
             .ask(ArmDevice {
                 device_id: device.clone(),
                 armed,
                 reason: parse_param("reason", &self.reason)?,
             })
             .await?;
-        desk.show_change(&answer, &answer.pending, |_| {
+        context.show_change(&answer, &answer.pending, |_| {
             let done = if armed { "armed" } else { "disarmed" };
             output::line(format!("{done}: {}", device.path()));
         })
@@ -53,16 +53,16 @@ impl Lockout {
             reason,
             connection,
         } = &self.of_device;
-        let desk = Desk::at(connection)?;
-        let device = desk.device(device).await?;
+        let context = Context::at(connection)?;
+        let device = context.device(device).await?;
         let lock = LockOutDevice {
             device_id: device.clone(),
             locked: !self.lift,
             reason: parse_param("reason", reason)?,
             operator: self.of.clone(),
         };
-        let answer = desk.ask(lock).await?;
-        desk.show_change(&answer, &answer.pending, |answer| {
+        let answer = context.ask(lock).await?;
+        context.show_change(&answer, &answer.pending, |answer| {
             let lockouts = &answer.lockouts;
             if lockouts.is_empty() {
                 return output::line(format!("no longer locked out: {}", device.path()));

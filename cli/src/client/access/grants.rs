@@ -7,7 +7,7 @@ use fabric_facade::methods::{
 use fabric_facade::parse_param;
 use fabric_schemas::manifest::Verb;
 
-use super::{Desk, Outcome, list, output, wire_word, word};
+use super::{Context, Outcome, list, output, wire_word, word};
 use crate::client::directory;
 
 #[derive(clap::Subcommand)]
@@ -65,17 +65,17 @@ pub struct Rule {
 }
 
 impl Grants {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         match self {
-            Self::Add(rule) => rule.add(desk).await,
-            Self::List => desk.show(&desk.ask(ListGrants {}).await?, show_grants),
+            Self::Add(rule) => rule.add(context).await,
+            Self::List => context.show(&context.ask(ListGrants {}).await?, show_grants),
             Self::Remove { id, reason } => {
                 let remove = RemoveGrant {
                     id: id.clone(),
                     reason: parse_param("reason", reason)?,
                 };
-                let removed = desk.ask(remove).await?;
-                desk.show_change(&removed, &removed.pending, |_| {
+                let removed = context.ask(remove).await?;
+                context.show_change(&removed, &removed.pending, |_| {
                     output::line(format!("removed: {id}"))
                 })
             }
@@ -85,23 +85,23 @@ impl Grants {
                 principal,
             } => {
                 let mut params = ExplainGrants {
-                    device_id: desk.device(device).await?,
+                    device_id: context.device(device).await?,
                     capability_id: None,
                     principal: principal.clone(),
                 };
                 if let Some(name) = capability {
-                    let manifest = directory::manifest(&desk.client, &params.device_id).await?;
+                    let manifest = directory::manifest(&context.client, &params.device_id).await?;
                     let binding = directory::binding(&manifest, name, None)?;
                     params.capability_id = Some(binding.capability_id.clone());
                 }
-                desk.show(&desk.ask(params).await?, explain)
+                context.show(&context.ask(params).await?, explain)
             }
         }
     }
 }
 
 impl Rule {
-    async fn add(&self, desk: &Desk) -> Outcome {
+    async fn add(&self, context: &Context) -> Outcome {
         let add = AddGrant {
             id: self.id.clone(),
             principal: self.principal.clone(),
@@ -112,8 +112,8 @@ impl Rule {
             approvers: self.approvers,
             reason: parse_param("reason", &self.reason)?,
         };
-        let added = desk.ask(add).await?;
-        desk.show_change(&added, &added.pending, |added| {
+        let added = context.ask(add).await?;
+        context.show_change(&added, &added.pending, |added| {
             let devices = output::count(added.devices_matched, "device");
             output::line(format!("added: {}, which matches {devices}", self.id));
             if added.devices_matched == 0 {

@@ -13,7 +13,7 @@ use fabric_facade::{IntoRequest, parse_param};
 use fabric_schemas::{LeaseId, SessionId};
 use fabric_source::Source;
 
-use super::{Desk, Directory, Failure, Outcome, list, output, paths, seconds, word};
+use super::{Context, Directory, Failure, Outcome, list, output, paths, seconds, word};
 use crate::client::labels::Labelled;
 use crate::client::session;
 
@@ -55,7 +55,7 @@ pub enum Leases {
 }
 
 impl Leases {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         match self {
             Self::Acquire {
                 devices,
@@ -64,7 +64,7 @@ impl Leases {
                 labelled,
             } => {
                 let labels = labelled.checked()?;
-                let devices = Directory::fetch(&desk.client).await?.select(devices)?;
+                let devices = Directory::fetch(&context.client).await?.select(devices)?;
                 let acquire = AcquireLease {
                     device_ids: devices.iter().cloned().collect(),
                     ttl_s: *ttl,
@@ -72,35 +72,36 @@ impl Leases {
                 };
                 // A lease ends with its session, so this one is left open, to expire with it.
                 let session_id =
-                    session::open(&desk.client, session::params(&devices, &labels, *ttl)?).await?;
-                let acquired = desk.ask(acquire.in_session(&session_id)).await;
+                    session::open(&context.client, session::params(&devices, &labels, *ttl)?)
+                        .await?;
+                let acquired = context.ask(acquire.in_session(&session_id)).await;
                 if acquired.is_err() {
-                    drop(session::close(&desk.client, &session_id).await);
+                    drop(session::close(&context.client, &session_id).await);
                 }
-                desk.show(&acquired?, show)
+                context.show(&acquired?, show)
             }
-            Self::List => desk.show(&desk.ask(ListLeases {}).await?, show_leases),
+            Self::List => context.show(&context.ask(ListLeases {}).await?, show_leases),
             Self::Renew { lease } => {
-                let session_id = session_of(desk, lease).await?;
-                desk.ask(Heartbeat {}.in_session(&session_id)).await?;
+                let session_id = session_of(context, lease).await?;
+                context.ask(Heartbeat {}.in_session(&session_id)).await?;
                 let lease = lease.clone();
-                let renewed = desk
+                let renewed = context
                     .ask(RenewLease { lease }.in_session(&session_id))
                     .await?;
-                desk.show_change(
+                context.show_change(
                     &renewed,
                     renewed.pending.as_deref().unwrap_or_default(),
                     show,
                 )
             }
             Self::Release { lease } => {
-                let session_id = session_of(desk, lease).await?;
+                let session_id = session_of(context, lease).await?;
                 let release = ReleaseLease {
                     lease: lease.clone(),
                     additions: None,
                 };
-                let ended = desk.ask(release.in_session(&session_id)).await?;
-                desk.show_change(&ended, &ended.pending, |_| {
+                let ended = context.ask(release.in_session(&session_id)).await?;
+                context.show_change(&ended, &ended.pending, |_| {
                     output::line(format!("released: {lease}"))
                 })
             }
@@ -109,13 +110,13 @@ impl Leases {
                     lease: lease.clone(),
                     reason: parse_param("reason", reason)?,
                 };
-                let ended = desk.ask(params).await?;
-                desk.show_change(&ended, &ended.pending, |_| {
+                let ended = context.ask(params).await?;
+                context.show_change(&ended, &ended.pending, |_| {
                     output::line(format!("broken: {lease}"))
                 })
             }
             Self::Topology { file: None, .. } => {
-                desk.show(&desk.ask(GetTopology {}).await?, show_topology)
+                context.show(&context.ask(GetTopology {}).await?, show_topology)
             }
             Self::Topology {
                 file: Some(file),
@@ -124,7 +125,7 @@ impl Leases {
                 let Topology { shared, affects } =
                     Source::read(file, File::open(file))?.parse_versioned(topology::VERSION)?;
                 let reason = parse_param("reason", reason)?;
-                let set = desk
+                let set = context
                     .ask(SetTopology {
                         shared,
                         affects,
@@ -132,14 +133,14 @@ impl Leases {
                     })
                     .await;
                 let set = set.map_err(|failure| failure.about(file.display()))?;
-                desk.show(&set, show_topology)
+                context.show(&set, show_topology)
             }
         }
     }
 }
 
-async fn session_of(desk: &Desk, lease: &LeaseId) -> Result<SessionId, Failure> {
-    let leases = desk.client.send(ListLeases {}).await?.leases;
+async fn session_of(context: &Context, lease: &LeaseId) -> Result<SessionId, Failure> {
+    let leases = context.client.send(ListLeases {}).await?.leases;
     let held = leases.into_iter().find(|it| it.lease == *lease);
     let session_id = held.and_then(|held| held.session_id);
     session_id.ok_or_else(|| fabric_proto::orders::lease_ended(lease).into())

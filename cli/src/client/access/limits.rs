@@ -7,7 +7,7 @@ use fabric_facade::methods::{
 use fabric_facade::parse_param;
 use fabric_schemas::CommandId;
 
-use super::{Desk, Outcome, list, output, seconds, wire_word, word};
+use super::{Context, Outcome, list, output, seconds, wire_word, word};
 
 #[derive(clap::Subcommand)]
 pub enum Limits {
@@ -74,9 +74,9 @@ fn threshold(text: &str) -> Result<(Limit, Threshold), String> {
 }
 
 impl Limits {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let answer = match self {
-            Self::List => desk.ask(ListLimits {}).await?,
+            Self::List => context.ask(ListLimits {}).await?,
             Self::Set {
                 principal,
                 thresholds,
@@ -91,17 +91,17 @@ impl Limits {
                     max_priority: *max_priority,
                     reason: parse_param("reason", reason)?,
                 };
-                desk.ask(set).await?
+                context.ask(set).await?
             }
             Self::Clear { principal, reason } => {
                 let clear = ClearLimits {
                     principal: principal.clone(),
                     reason: parse_param("reason", reason)?,
                 };
-                desk.ask(clear).await?
+                context.ask(clear).await?
             }
         };
-        desk.show(&answer, show_limits)
+        context.show(&answer, show_limits)
     }
 }
 
@@ -144,7 +144,7 @@ fn show_limits(answer: &LimitList) {
 }
 
 impl Overrides {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let Self::Issue {
             principal,
             limit,
@@ -154,18 +154,18 @@ impl Overrides {
             reason,
         } = self
         else {
-            return desk.show(&desk.ask(ListOverrides {}).await?, show_overrides);
+            return context.show(&context.ask(ListOverrides {}).await?, show_overrides);
         };
         let command_id = command_id.unwrap_or_else(CommandId::generate);
         let issue = IssueOverride {
             principal: principal.clone(),
             limit: *limit,
-            device_id: desk.device(device).await?,
+            device_id: context.device(device).await?,
             command_id,
             reason: parse_param("reason", reason)?,
             ttl_s: Some(*ttl),
         };
-        desk.show(&desk.ask(issue).await?, |issued| {
+        context.show(&context.ask(issue).await?, |issued| {
             output::line(command_id.to_string());
             let until = issued.expires_at;
             output::note(format!(

@@ -7,11 +7,11 @@ use fabric_proto::Role;
 use fabric_schemas::Name;
 use serde_json::json;
 
-use super::{Desk, Outcome, output, word};
+use super::{Context, Outcome, output, word};
 use crate::join_token::{self, DEFAULT_TTL_S};
 
 #[derive(clap::Args)]
-pub struct Leaver {
+pub struct RemovalOptions {
     name: Name,
     /// Why, for the record
     #[arg(long)]
@@ -21,15 +21,15 @@ pub struct Leaver {
 #[derive(clap::Subcommand)]
 pub enum Member {
     /// Remove it, running or dead. A running one exits once it no longer votes
-    Remove(Leaver),
+    Remove(RemovalOptions),
 }
 
 #[derive(clap::Subcommand)]
 pub enum Bench {
     /// Stop its devices, collect its receipts and revoke its certificate. Its history stays
-    Retire(Leaver),
+    Retire(RemovalOptions),
     /// Retire it, and print the join token with which its successor takes over the device ids
-    Replace(Leaver),
+    Replace(RemovalOptions),
     /// Have it go on after damage to its files, with what it saved and what the record holds
     Recover(Recover),
 }
@@ -46,13 +46,13 @@ pub struct Recover {
 }
 
 impl Member {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let Self::Remove(leaver) = self;
         let remove = RemoveMember {
             name: leaver.name.clone(),
             reason: parse_param("reason", &leaver.reason)?,
         };
-        desk.show(&desk.ask(remove).await?, |removed| {
+        context.show(&context.ask(remove).await?, |removed| {
             output::line(format!("removed: {}", leaver.name));
             output::facts([("voters", word(&removed.voters))]);
         })
@@ -60,26 +60,26 @@ impl Member {
 }
 
 impl Bench {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let leaver = match self {
             Self::Retire(leaver) | Self::Replace(leaver) => leaver,
-            Self::Recover(recover) => return recover.run(desk).await,
+            Self::Recover(recover) => return recover.run(context).await,
         };
         let name = &leaver.name;
         let retire = RetireBench {
             name: name.clone(),
             reason: parse_param("reason", &leaver.reason)?,
         };
-        let mut retired = desk.ask(retire).await?;
+        let mut retired = context.ask(retire).await?;
         if let Some(retirement) = &retired.retirement {
             warn_of_gaps(name, retirement);
         }
         if let Self::Retire(_) = self {
-            return desk.show(&retired, |_| output::line(format!("retired: {name}")));
+            return context.show(&retired, |_| output::line(format!("retired: {name}")));
         }
-        let issued = join_token::issue(&desk.client, Role::Bench, name, DEFAULT_TTL_S).await?;
+        let issued = join_token::issue(&context.client, Role::Bench, name, DEFAULT_TTL_S).await?;
         retired.json["join"] = json!(issued);
-        desk.show(&retired, |_| {
+        context.show(&retired, |_| {
             output::line(&issued.token);
             output::note(format!(
                 "Within an hour, start {name} with this token as --join-token-file. Its devices will be stopped until they are reset."
@@ -89,14 +89,14 @@ impl Bench {
 }
 
 impl Recover {
-    async fn run(&self, desk: &Desk) -> Outcome {
+    async fn run(&self, context: &Context) -> Outcome {
         let recover = RecoverBench {
             name: self.name.clone(),
             reason: parse_param("reason", &self.reason)?,
             without_record: self.without_record,
         };
-        let recovered = desk.ask(recover.deadline_ms(MAX_DEADLINE_MS)).await?;
-        desk.show(&recovered, |recovered| self.explain(recovered))
+        let recovered = context.ask(recover.deadline_ms(MAX_DEADLINE_MS)).await?;
+        context.show(&recovered, |recovered| self.explain(recovered))
     }
 
     fn explain(&self, recovered: &RecoveredBench) {

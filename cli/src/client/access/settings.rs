@@ -7,7 +7,7 @@ use fabric_config::settings;
 use fabric_facade::methods::{GetSettings, SetSettings};
 use fabric_source::Source;
 
-use super::{Connection, Desk, Outcome, output, word};
+use super::{Connection, Context, Outcome, output, word};
 
 #[derive(clap::Args)]
 pub struct Settings {
@@ -19,16 +19,16 @@ pub struct Settings {
 
 impl Settings {
     pub async fn run(&self) -> Outcome {
-        let desk = Desk::at(&self.connection)?;
+        let context = Context::at(&self.connection)?;
         let held = match &self.file {
-            None => desk.ask(GetSettings {}).await?,
+            None => context.ask(GetSettings {}).await?,
             Some(file) => {
                 let source = Source::read(file, File::open(file))?;
                 let written: settings::Settings = source.parse_versioned(settings::VERSION)?;
-                desk.ask(SetSettings(written)).await?
+                context.ask(SetSettings(written)).await?
             }
         };
-        desk.show(&held, |held| {
+        context.show(&held, |held| {
             output::facts([
                 ("durability", word(&held.durability)),
                 ("retention_days", word(&held.retention_days)),

@@ -4,7 +4,7 @@ use fabric_facade::methods::SetTime;
 use fabric_facade::parse_param;
 use fabric_schemas::Timestamp;
 
-use super::{Desk, Outcome, output};
+use super::{Context, Outcome, output};
 
 #[derive(clap::Subcommand)]
 pub enum Time {
@@ -20,13 +20,13 @@ pub enum Time {
 }
 
 impl Time {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         let Self::Set { to, reason } = self;
         let set = SetTime {
             time: to.unwrap_or_else(Timestamp::now),
             reason: parse_param("reason", reason)?,
         };
-        desk.show(&desk.ask(set).await?, |set| {
+        context.show(&context.ask(set).await?, |set| {
             output::line(format!(
                 "the facility's time was {}, and is now {}",
                 set.from, set.to

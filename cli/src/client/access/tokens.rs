@@ -5,7 +5,7 @@ use fabric_facade::methods::{CreateToken, ListTokens, RevokeToken, TokenView};
 use fabric_facade::parse_param;
 use fabric_schemas::principal::{Principal, PrincipalKind};
 
-use super::{Desk, Outcome, list, output, seconds, wire_word, word};
+use super::{Context, Outcome, list, output, seconds, wire_word, word};
 
 #[derive(clap::Subcommand)]
 pub enum Tokens {
@@ -40,7 +40,7 @@ pub enum Tokens {
 }
 
 impl Tokens {
-    pub async fn run(&self, desk: &Desk) -> Outcome {
+    pub async fn run(&self, context: &Context) -> Outcome {
         match self {
             Self::Create {
                 principal,
@@ -55,7 +55,7 @@ impl Tokens {
                     scopes: (!scopes.is_empty()).then(|| scopes.clone()),
                     reason: parse_param("reason", reason)?,
                 };
-                desk.show(&desk.ask(create).await?, |created| {
+                context.show(&context.ask(create).await?, |created| {
                     output::line(&created.token);
                     output::note(format!(
                         "This is {}, and it is not shown again. `labfabric grants add` gives {principal} rights.",
@@ -65,7 +65,7 @@ impl Tokens {
             }
             Self::List => {
                 let header = ["ID", "PRINCIPAL", "KIND", "SCOPES", "ENDS"];
-                desk.show(&desk.ask(ListTokens {}).await?, |answer| {
+                context.show(&context.ask(ListTokens {}).await?, |answer| {
                     list("tokens", header, answer.tokens.iter().map(row))
                 })
             }
@@ -74,8 +74,8 @@ impl Tokens {
                     token_id: parse_param("token_id", token_id)?,
                     reason: parse_param("reason", reason)?,
                 };
-                let revoked = desk.ask(revoke).await?;
-                desk.show_change(&revoked, &revoked.pending, |revoked| {
+                let revoked = context.ask(revoke).await?;
+                context.show_change(&revoked, &revoked.pending, |revoked| {
                     output::line(format!(
                         "revoked: {token_id} of {}",
                         revoked.revocation.principal

@@ -7,7 +7,7 @@ use fabric_facade::methods::{
 use fabric_schemas::MhsError;
 use serde_json::Value;
 
-use crate::client::access::{self, Desk, paths};
+use crate::client::access::{self, Context, paths};
 use crate::client::failure::{Exit, Outcome};
 use crate::client::output::{self, word};
 
@@ -86,7 +86,7 @@ fn step_row(step: &StepView) -> [String; 4] {
     ]
 }
 
-pub fn list(desk: &Desk, answer: &Document<PlanList>) -> Outcome {
+pub fn list(context: &Context, answer: &Document<PlanList>) -> Outcome {
     let header = ["PLAN", "NAME", "PRINCIPAL", "PRIORITY", "STATE", "STEPS"];
     let rows = answer.plans.iter().map(|plan| {
         [
@@ -98,7 +98,7 @@ pub fn list(desk: &Desk, answer: &Document<PlanList>) -> Outcome {
             progress(plan),
         ]
     });
-    desk.show(answer, |_| access::list("plans", header, rows))
+    context.show(answer, |_| access::list("plans", header, rows))
 }
 
 pub fn report(report: &Document<PreflightReport>, json: bool) -> Exit {
@@ -130,12 +130,12 @@ pub fn report(report: &Document<PreflightReport>, json: bool) -> Exit {
 
 /// Says on stderr, once each, what has happened to a plan that is under way.
 #[derive(Default)]
-pub struct Commentary {
+pub struct ProgressPrinter {
     steps_told: usize,
     waiting: String,
 }
 
-impl Commentary {
+impl ProgressPrinter {
     pub fn tell(&mut self, plan: &PlanView) {
         let untold = plan.steps.iter().skip(self.steps_told);
         for step in untold.take_while(|step| step.ended_at.is_some()) {

@@ -92,7 +92,7 @@ fn instant(text: &str) -> Result<Timestamp, String> {
     })
 }
 
-pub fn in_words(query: &SearchEvidence) -> Vec<(&'static str, String)> {
+pub fn describe_query(query: &SearchEvidence) -> Vec<(&'static str, String)> {
     let labels = (query.labels.iter()).map(|(key, value)| ("Label", format!("{key}={value}")));
     let others = [
         ("Device", word(&query.device_id)),

@@ -53,15 +53,15 @@ fn every_receipt_of_a_session_keeps_its_labels() {
     let mut world = json!({"device_id": "mhs://demo/b1/world"});
     world["snapshot"] = call("mhs.snapshot", world.clone()).unwrap();
     call("mhs.restore", world).unwrap();
-    let mut petition = json!({
+    let mut permit_request = json!({
         "device_id": "mhs://demo/b1/laser", "capability_id": "cap.optics.set_power.v1",
         "input": {"power": 1},
     });
-    let asked = call("mhs.safety.permit", petition.clone()).unwrap_err();
+    let asked = call("mhs.safety.permit", permit_request.clone()).unwrap_err();
     let decision = json!({"approval_id": asked.details["approval_id"], "approve": true});
     let operator = lab.client("operator", "c1");
     rpc(&operator, "x-fabric.approvals.decide", decision).unwrap();
-    call("mhs.safety.permit", petition.take()).unwrap();
+    call("mhs.safety.permit", permit_request.take()).unwrap();
     let lease = json!({"device_ids": [REGISTER], "ttl_s": 60});
     let lease = json!({"lease": call("x-fabric.leases.acquire", lease).unwrap()["lease"]});
     call("x-fabric.leases.renew", lease.clone()).unwrap();

@@ -133,7 +133,7 @@ impl Access {
     ) -> Result<Caller, MhsError> {
         token.check(now)?;
         let caller = Caller::new(token.principal.clone(), self.grants.clone(), devices);
-        let mut caller = caller.within(Credential {
+        let mut caller = caller.with_credential(Credential {
             token_id: Some(token.token_id.clone()),
             scopes: token.scopes.clone(),
             expires_at: token.expires_at,

@@ -1,4 +1,4 @@
-//! Petitions that await operators, and the permits that they become.
+//! Requests for permits that await operators, and the permits that they become.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 pub struct Approval {
     pub approval_id: ApprovalId,
     #[serde(flatten)]
-    pub petition: PermitRequest,
+    pub permit_request: PermitRequest,
     pub requested_at: Timestamp,
     pub expires_at: Timestamp,
     pub approved_by: Vec<Signoff>,
@@ -48,7 +48,7 @@ pub enum ApprovalChange {
 
 impl Approval {
     pub fn is_granted(&self) -> bool {
-        self.denied.is_none() && self.approved_by.len() >= self.petition.approvers.into()
+        self.denied.is_none() && self.approved_by.len() >= self.permit_request.approvers.into()
     }
 
     pub fn is_pending(&self) -> bool {
@@ -57,7 +57,7 @@ impl Approval {
 
     /// Neither a new session nor a stop lets a principal ask again for what it was denied.
     fn denies(&self, asked: &PermitSubject) -> bool {
-        let own = &self.petition.subject;
+        let own = &self.permit_request.subject;
         self.denied.is_some()
             && (&own.principal, &own.device_id, own.input_digest)
                 == (&asked.principal, &asked.device_id, asked.input_digest)
@@ -65,7 +65,7 @@ impl Approval {
 
     /// Whether a stop voids it: it is for a command, and could still give a permit.
     fn is_stoppable(&self) -> bool {
-        self.denied.is_none() && self.petition.subject.session_id.is_some()
+        self.denied.is_none() && self.permit_request.subject.session_id.is_some()
     }
 }
 
@@ -78,7 +78,7 @@ impl State {
     /// Those that have not expired, and whose session has not ended. A denial outlasts its session.
     pub fn live_approvals(&self, now: Timestamp) -> impl Iterator<Item = &Arc<Approval>> {
         self.approvals.values().filter(move |approval| {
-            let session = approval.petition.subject.session_id.as_ref();
+            let session = approval.permit_request.subject.session_id.as_ref();
             approval.expires_at > now
                 && (approval.denied.is_some()
                     || session.is_none_or(|id| self.session_end(id) > now))
@@ -94,13 +94,17 @@ impl State {
         })
     }
 
-    /// The denial of the same act, or else the approval that was asked for with just this petition.
-    pub fn approval_for(&self, petition: &PermitRequest, now: Timestamp) -> Option<&Arc<Approval>> {
-        let denial = (self.live_approvals(now)).find(|held| held.denies(&petition.subject));
+    /// The denial of the same act, or else the approval that was asked for with just this request.
+    pub fn approval_for(
+        &self,
+        permit_request: &PermitRequest,
+        now: Timestamp,
+    ) -> Option<&Arc<Approval>> {
+        let denial = (self.live_approvals(now)).find(|held| held.denies(&permit_request.subject));
         denial.or_else(|| {
             self.live_approvals(now).find(|held| {
-                (&held.petition.subject, held.petition.approvers)
-                    == (&petition.subject, petition.approvers)
+                (&held.permit_request.subject, held.permit_request.approvers)
+                    == (&permit_request.subject, permit_request.approvers)
             })
         })
     }
@@ -119,7 +123,7 @@ impl State {
     pub fn pending_approvals_of(&self, principal: &str, now: Timestamp) -> usize {
         let own = self
             .live_approvals(now)
-            .filter(|it| it.petition.subject.principal == principal);
+            .filter(|it| it.permit_request.subject.principal == principal);
         own.filter(|approval| approval.is_pending()).count()
     }
 
@@ -159,7 +163,7 @@ impl State {
     /// The approval, if the operator `by` may add to it.
     fn undecided(&self, id: &ApprovalId, by: &str) -> Result<Approval, MhsError> {
         let approval = self.approval(id, self.time)?;
-        if approval.petition.subject.principal == by {
+        if approval.permit_request.subject.principal == by {
             let message = "nobody approves their own request".to_owned();
             return Err(
                 refuse(Code::Forbidden, "own_request", message).remedy("Ask another operator.")
@@ -180,8 +184,8 @@ impl State {
     }
 
     fn ask(&mut self, approval: Approval, effects: &mut Effects) -> Result<Outcome, MhsError> {
-        let (now, asked) = (self.time, &approval.petition.subject);
-        if self.approval_for(&approval.petition, now).is_some() {
+        let (now, asked) = (self.time, &approval.permit_request.subject);
+        if self.approval_for(&approval.permit_request, now).is_some() {
             return Ok(Outcome::Unchanged);
         }
         let hard = self
@@ -194,7 +198,7 @@ impl State {
         }
         // An approval from before the device's latest stop is dropped: its permit would be refused.
         let stands = |held: &&Arc<Approval>| {
-            let subject = &held.petition.subject;
+            let subject = &held.permit_request.subject;
             !held.is_stoppable()
                 || subject.device_id != asked.device_id
                 || subject.stop_epoch >= asked.stop_epoch
@@ -222,7 +226,7 @@ impl State {
         effects: &mut Effects,
     ) {
         for (id, held) in self.approvals.clone().iter() {
-            if held.is_stoppable() && is_stopped(&held.petition.subject) {
+            if held.is_stoppable() && is_stopped(&held.permit_request.subject) {
                 Arc::make_mut(&mut self.approvals).remove(id);
                 effects.changed.insert(RowKey::Approval(id.clone()));
             }

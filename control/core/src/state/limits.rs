@@ -43,7 +43,7 @@ pub const REMEMBER_ENDED_TOKENS: Duration = Duration::from_secs(30 * 86_400);
 
 // Approvals and permits
 
-/// How long a decision stands: to be collected, or to refuse the same petition.
+/// How long a decision stands: to be collected, or to refuse the same request.
 pub const DECISION_STANDS: Duration = Duration::from_secs(5 * 60);
 pub const MAX_APPROVALS: usize = 1024;
 /// Of one principal. Its oldest makes way, and is most likely spent.

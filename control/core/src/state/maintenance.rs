@@ -166,7 +166,8 @@ impl State {
     ) {
         Arc::make_mut(&mut self.permits).retain(|permit| !is_void(&permit.subject));
         let approvals = Arc::make_mut(&mut self.approvals);
-        let void = approvals.extract_if(.., |_, approval| is_void(&approval.petition.subject));
+        let void =
+            approvals.extract_if(.., |_, approval| is_void(&approval.permit_request.subject));
         effects.changed.extend(
             void.map(|(id, _)| RowKey::Approval(id))
                 .chain([RowKey::Permits]),

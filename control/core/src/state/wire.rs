@@ -106,7 +106,7 @@ oneof!(ApprovalChange => entry::ApprovalChange, entry::approval_change::Kind {
     Issue(approval_id, permit) = entry::IssuePermit,
 });
 message!(Approval => entry::Approval {
-    approval_id, petition, requested_at, expires_at, approved_by, denied
+    approval_id, permit_request, requested_at, expires_at, approved_by, denied
 });
 message!(Signoff => entry::Signoff { by, at, receipt_id });
 

@@ -37,7 +37,7 @@ fn attempted_step(plan: &Plan, attempt: &Attempt) -> StepView {
 pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
     let (spec, progress, plan) = (&entry.spec, &entry.progress, &entry.spec.plan);
     let approval = state.live_approvals(now).find(|it| {
-        it.is_pending() && it.petition.subject.session_id.as_ref() == Some(&spec.session.id)
+        it.is_pending() && it.permit_request.subject.session_id.as_ref() == Some(&spec.session.id)
     });
     let question = progress.question.zip(progress.attempts.last());
     let (status, error) = entry.outcome().unzip();

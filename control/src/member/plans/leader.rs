@@ -15,7 +15,7 @@ use fabric_proto::bench::Origin;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, MhsError};
-use fabric_server::Deputy;
+use fabric_server::PlanClient;
 use futures::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -72,7 +72,7 @@ impl PlanLeader {
         while cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
             sleep(CATCH_UP_AGAIN_AFTER).await;
         }
-        let deputy = Arc::new(Deputy::new(self.api.clone(), term));
+        let plan_client = Arc::new(PlanClient::new(self.api.clone(), term));
         let mut runner = PlanRunner::new(term, cluster.endpoint_id.clone(), IdSource::random());
         let mut under_way = JoinSet::new();
         let mut views = cluster.views();
@@ -80,7 +80,7 @@ impl PlanLeader {
         let mut event = Event::PlansChanged;
         loop {
             for action in with_context(cluster, |cx| runner.handle(event, cx)) {
-                under_way.spawn(self.clone().perform(action, deputy.clone()));
+                under_way.spawn(self.clone().perform(action, plan_client.clone()));
             }
             let changed = async {
                 let view = views.wait_for(|it| !Arc::ptr_eq(&it.state.plans, &seen));
@@ -100,20 +100,20 @@ impl PlanLeader {
         }
     }
 
-    async fn perform(self: Arc<Self>, action: Action, deputy: Arc<Deputy>) -> Event {
+    async fn perform(self: Arc<Self>, action: Action, plan_client: Arc<PlanClient>) -> Event {
         match action {
             Action::SetTimer(at, plan) => {
                 sleep_until(at.into()).await;
                 Event::Timer(plan)
             }
             Action::Request(ticket, request) => {
-                let served = AssertUnwindSafe(self.serve(*request, &deputy)).catch_unwind();
+                let served = AssertUnwindSafe(self.serve(*request, &plan_client)).catch_unwind();
                 Event::Reply(ticket, served.await.unwrap_or_else(|_| Err(panicked())))
             }
         }
     }
 
-    async fn serve(&self, request: Request, deputy: &Deputy) -> Result<Reply, MhsError> {
+    async fn serve(&self, request: Request, plan_client: &PlanClient) -> Result<Reply, MhsError> {
         Ok(match request {
             Request::Propose(proposal) => Reply::Outcome(self.cluster.write(&proposal).await?),
             Request::ReadyBenches => Reply::Benches(self.benches.ready()),
@@ -126,7 +126,7 @@ impl PlanLeader {
                 let answer = self.api.ask(&bench, call, origin, deadline.into()).await?;
                 Reply::Bench(answer)
             }
-            Request::CallApi(spec, call) => self.call_api(&spec, call, deputy).await?,
+            Request::CallApi(spec, call) => self.call_api(&spec, call, plan_client).await?,
             Request::UntoldCuts { owner, benches } => {
                 let deadline = Instant::now() + ASK_WITHIN;
                 Reply::Cuts(self.cuts.find(&owner, &benches, deadline).await)
@@ -142,31 +142,31 @@ impl PlanLeader {
         &self,
         spec: &PlanSpec,
         call: ApiCall,
-        deputy: &Deputy,
+        plan_client: &PlanClient,
     ) -> Result<Reply, MhsError> {
         let caller = self.cluster.state().plan_caller(spec, self.cluster.now())?;
         let session = &spec.session.id;
         Ok(match call {
             ApiCall::Heartbeat => {
-                deputy
+                plan_client
                     .send(caller, Heartbeat {}.in_session(session))
                     .await?;
                 Reply::Done
             }
             ApiCall::Read(device, resource) => {
                 let read = ReadResource::whole(&device, &resource).deadline_ms(READ_DEADLINE_MS);
-                Reply::Reading(deputy.send(caller, read.in_session(session)).await?)
+                Reply::Reading(plan_client.send(caller, read.in_session(session)).await?)
             }
             ApiCall::RequestPermit(step) => {
                 let request =
                     RequestPermit::from(&step_as_command(spec, step, None)).in_session(session);
-                Reply::Permit(deputy.send(caller, request).await?.permit_id)
+                Reply::Permit(plan_client.send(caller, request).await?.permit_id)
             }
             ApiCall::Send(step, permit) => {
                 let request = step_as_command(spec, step, permit)
                     .deadline_ms(millis(COMMAND_DEADLINE))
                     .in_session(session);
-                Reply::Receipt(Box::new(deputy.send(caller, request).await?))
+                Reply::Receipt(Box::new(plan_client.send(caller, request).await?))
             }
         })
     }

@@ -31,7 +31,7 @@ use super::{MCP_PATH, Site, body};
 use crate::admission::{Arrival, RequestSummary, parsed_size};
 use fabric_facade::methods::MethodId;
 use fabric_facade::rpc::{Reply, crashed};
-use fabric_mcp::{Channel, DEFAULT_WAIT_MS, Memory, Options, Presence, Projection, Upstream};
+use fabric_mcp::{Channel, DEFAULT_WAIT_MS, HostState, Options, Presence, Projection, Upstream};
 
 const SESSION_HEADER: &str = "mcp-session-id";
 const VERSION_HEADER: &str = "mcp-protocol-version";
@@ -44,10 +44,10 @@ const MAX_EARLY_CANCELS: usize = 64;
 
 /// What is kept for each token, by its hash.
 #[derive(Default)]
-pub struct Hosts(Mutex<HashMap<Digest, Visits>>);
+pub struct Hosts(Mutex<HashMap<Digest, HostEntry>>);
 
-struct Visits {
-    memory: Arc<Memory>,
+struct HostEntry {
+    memory: Arc<HostState>,
     latest: Instant,
     /// By the digest of a request's MCP session and id.
     open: HashMap<Digest, Weak<CancellationToken>>,
@@ -55,7 +55,7 @@ struct Visits {
 }
 
 impl Hosts {
-    fn visit<T>(&self, token: &str, step: impl FnOnce(&mut Visits) -> T) -> T {
+    fn with_entry<T>(&self, token: &str, step: impl FnOnce(&mut HostEntry) -> T) -> T {
         let (mut hosts, key, now) = (self.0.lock(), token_hash(token), Instant::now());
         if !hosts.contains_key(&key) {
             hosts.retain(|_, it| now - it.latest < FORGET_AFTER);
@@ -67,18 +67,18 @@ impl Hosts {
                 hosts.remove(&quietest);
             }
         }
-        let visits = hosts.entry(key).or_insert_with(|| Visits {
-            memory: Arc::new(Memory::new(Presence::Visiting, token)),
+        let entry = hosts.entry(key).or_insert_with(|| HostEntry {
+            memory: Arc::new(HostState::new(Presence::Stateless, token)),
             latest: now,
             open: HashMap::new(),
             cancelled_early: VecDeque::new(),
         });
-        visits.latest = now;
-        step(visits)
+        entry.latest = now;
+        step(entry)
     }
 }
 
-impl Visits {
+impl HostEntry {
     /// Before MCP 2026-07-28 a host cancels with a notification, and hanging up means nothing.
     fn follow(&mut self, message: &Value, channel: &Channel) -> Arc<CancellationToken> {
         let cancelled = Arc::new(CancellationToken::new());
@@ -150,8 +150,8 @@ pub async fn serve(
         closed: connection.hung_up.clone(),
         mcp_session: mcp_session.map(str::to_owned),
     };
-    let (memory, notified) = hosts.visit(&arrival.token, |visits| {
-        (visits.memory.clone(), visits.follow(&message, &channel))
+    let (memory, notified) = hosts.with_entry(&arrival.token, |entry| {
+        (entry.memory.clone(), entry.follow(&message, &channel))
     });
     channel.cancelled = Some(match cancels_by_hanging_up(&head.headers) {
         true => connection.hung_up,
@@ -159,7 +159,7 @@ pub async fn serve(
     });
     let projection = Projection {
         endpoint_id: site.dispatcher.endpoint.endpoint_id().clone(),
-        upstream: Arc::new(Inside {
+        upstream: Arc::new(InProcess {
             site,
             arrival,
             _request: notified,
@@ -196,14 +196,14 @@ fn cancels_by_hanging_up(headers: &HeaderMap) -> bool {
 }
 
 /// The dispatch that `/mhs/v1/rpc` has, with the request's token.
-struct Inside {
+struct InProcess {
     site: Arc<Site>,
     arrival: Arrival,
-    /// Keeps the request known to `Visits` for as long as it is served.
+    /// Keeps the request known to `HostEntry` for as long as it is served.
     _request: Arc<CancellationToken>,
 }
 
-impl Inside {
+impl InProcess {
     /// Each call meets the token and grants of its own moment.
     async fn identify(&self) -> Result<Arrival, MhsError> {
         let (dispatcher, request) = (&self.site.dispatcher, &self.arrival);
@@ -217,7 +217,7 @@ impl Inside {
 }
 
 #[async_trait]
-impl Upstream for Inside {
+impl Upstream for InProcess {
     async fn call(&self, method: MethodId, params: Object) -> Result<RawJson, MhsError> {
         let (arrival, site) = (self.identify().await?, self.site.clone());
         let request = fabric_facade::client::request(method.name(), params.into());

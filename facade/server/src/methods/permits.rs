@@ -47,12 +47,12 @@ impl Serve for RequestPermit {
         let StopEpoch { epoch: stop_epoch } =
             call.ask(&owner(device_id)?, preview, call.deadline).await?;
         let session = &call.session.id;
-        let petition =
+        let permit_request =
             PermitRequest::for_command(caller, session, &device, binding, input, stop_epoch);
         let ttl_s = (self.ttl_s).map_or(DEFAULT_TTL_S, |asked| asked.get().min(MAX_PERMIT_TTL_S));
-        let issued = call
-            .endpoint
-            .petition(caller, petition, Duration::from_secs(ttl_s));
+        let issued =
+            call.endpoint
+                .request_permit(caller, permit_request, Duration::from_secs(ttl_s));
         let IssuedPermit { permit, evidence } = issued.await?;
         let terms = PermitTerms {
             capability_id: class.clone(),
@@ -116,7 +116,7 @@ pub async fn responsible(
     let class = CapabilityId::literal(CapabilityId::SUPERVISE);
     let input = json!({"device_ids": scope.hazardous, "ttl_s": scope.ttl_s});
     let paths: Vec<_> = scope.hazardous.iter().map(DeviceId::path).collect();
-    let petition = PermitRequest {
+    let permit_request = PermitRequest {
         subject: PermitSubject {
             principal: principal.id.clone(),
             session_id: None,
@@ -141,7 +141,7 @@ pub async fn responsible(
     };
     let issued = call
         .endpoint
-        .petition(call.caller, petition, Duration::ZERO)
+        .request_permit(call.caller, permit_request, Duration::ZERO)
         .await?;
     Ok(issued
         .permit

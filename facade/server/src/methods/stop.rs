@@ -40,13 +40,13 @@ impl Serve for EmergencyStop {
     }
 
     async fn refuse(fault: MhsError, call: &Call<'_>) -> MhsError {
-        let outcome = in_spite_of(call, &fault).await;
+        let outcome = serve_malformed(call, &fault).await;
         report(fault, vec![outcome])
     }
 }
 
 /// Serves a stop whose request has a `fault`. Unless it clearly names a device, it means all.
-pub async fn in_spite_of(call: &Call<'_>, fault: &MhsError) -> Outcome {
+pub async fn serve_malformed(call: &Call<'_>, fault: &MhsError) -> Outcome {
     // Only its `device_id` can keep a stop's params from being read.
     let stop: EmergencyStop = call.params().unwrap_or_else(|_| {
         let mut rest = call.params.clone();

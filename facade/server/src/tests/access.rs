@@ -69,7 +69,7 @@ async fn a_token_in_the_wrong_place_reaches_no_bench_no_error_and_no_notice() {
     agent.ok("mhs.command", halt).await;
     let asked = server.lab.take_asked();
     assert!(matches!(asked[..], [(_, BenchCall::Command(_))]));
-    let kept = format!("{asked:?} {:?}", server.lab.state.borrow().notices);
+    let kept = format!("{asked:?} {:?}", server.lab.state.borrow().audit_events);
     assert!(!kept.contains(&token), "{kept}");
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
-use fabric_access::quota::{Notice, Quota};
+use fabric_access::quota::{AuditEvent, Quota};
 use fabric_access::session::{Session, SessionChange, Sessions};
 use fabric_access::{Caller, Credential, Grant};
 use fabric_evidence::{Bundle, ExportQuery, Genesis, PageNotes};
@@ -71,7 +71,7 @@ pub struct State {
     pub record: Vec<Receipt>,
     /// The answer to every command, in place of `RECEIPT`.
     pub replay: Option<Receipt>,
-    pub notices: Vec<Notice>,
+    pub audit_events: Vec<AuditEvent>,
     pub quota: Quota,
     /// Runs within each `mhs.hello`, on its thread.
     pub during_hello: Option<Arc<dyn Fn() + Send + Sync>>,
@@ -351,10 +351,11 @@ impl Endpoint for Lab {
         let principal = Principal::new(token, kind);
         let mut grant = Grant::everywhere(&principal, ops);
         grant.device = device.to_owned();
-        let mut caller = Caller::new(principal, [&grant], self.devices()).within(Credential {
-            scopes,
-            ..Credential::default()
-        });
+        let mut caller =
+            Caller::new(principal, [&grant], self.devices()).with_credential(Credential {
+                scopes,
+                ..Credential::default()
+            });
         caller.quota = self.state.borrow().quota.clone();
         Ok(caller)
     }
@@ -435,7 +436,7 @@ impl Endpoint for Lab {
     }
 
     /// No operator ever answers here.
-    async fn petition(
+    async fn request_permit(
         &self,
         _: &Caller,
         _: PermitRequest,
@@ -451,8 +452,8 @@ impl Endpoint for Lab {
         Vec::new()
     }
 
-    fn note(&self, _: &Principal, notice: Notice) {
-        self.arrange(|state| state.notices.push(notice));
+    fn note(&self, _: &Principal, event: AuditEvent) {
+        self.arrange(|state| state.audit_events.push(event));
     }
 
     async fn status(&self, _: &Caller) -> ClusterStatus {

@@ -184,5 +184,5 @@ async fn a_later_call_of_a_batch_meets_a_revocation_that_came_meanwhile() {
         Code::Unauthenticated
     );
     assert_eq!(server.lab.take_asked().len(), 1);
-    assert_eq!(server.lab.state.borrow().notices.len(), 1);
+    assert_eq!(server.lab.state.borrow().audit_events.len(), 1);
 }

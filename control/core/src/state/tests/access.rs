@@ -93,7 +93,7 @@ impl Lab {
     }
 
     fn ask(&mut self, approvers: u8) -> Approval {
-        let petition = PermitRequest {
+        let permit_request = PermitRequest {
             subject: PermitSubject {
                 principal: "agent:a".to_owned(),
                 session_id: Some(self.session()),
@@ -113,7 +113,7 @@ impl Lab {
         };
         let approval = Approval {
             approval_id: ApprovalId::generate(),
-            petition,
+            permit_request,
             requested_at: self.now,
             expires_at: self.now.plus(Duration::from_secs(60)),
             approved_by: Vec::new(),
@@ -149,7 +149,7 @@ impl Lab {
             approvals: assents.map(consent).collect(),
             id,
             serial: 0,
-            subject: approval.petition.subject.clone(),
+            subject: approval.permit_request.subject.clone(),
             expires_at: self.now.plus(Duration::from_secs(60)),
         };
         let issue = ApprovalChange::Issue(Some(approval.approval_id.clone()), Box::new(permit));
@@ -177,7 +177,7 @@ fn an_approval_ends_with_its_time_or_its_session() {
     let mut lab = Lab::new();
     let (closed, late) = (lab.ask(1), lab.ask(1));
     lab.approve(&closed, "operator:day");
-    let session = closed.petition.subject.session_id.clone().unwrap();
+    let session = closed.permit_request.subject.session_id.clone().unwrap();
     lab.run(Change::Session(SessionChange::Close(session)));
     assert!(!lab.collect(&closed));
     lab.now = late.expires_at;
@@ -308,12 +308,15 @@ fn a_denial_outlasts_its_session_and_a_stop() {
     };
     let deny = ApprovalChange::Deny(approval.approval_id.clone(), tag);
     lab.enact(Change::Approval(deny));
-    let subject = &mut approval.petition.subject;
+    let subject = &mut approval.permit_request.subject;
     let first = subject.session_id.replace(lab.session()).unwrap();
     lab.run(Change::Session(SessionChange::Close(first)));
     lab.stop(&stop_order());
     subject.stop_epoch += 1;
-    let held = lab.machine.state.approval_for(&approval.petition, lab.now);
+    let held = lab
+        .machine
+        .state
+        .approval_for(&approval.permit_request, lab.now);
     assert!(held.unwrap().denied.is_some());
 }
 

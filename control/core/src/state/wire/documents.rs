@@ -51,7 +51,7 @@ fn take_documents(proposal: &mut entry::Proposal) -> Vec<Json> {
 
 fn of_approval(change: &mut entry::ApprovalChange) -> Option<&mut Json> {
     match change.kind.as_mut()? {
-        approval_change::Kind::Ask(it) => it.petition.as_mut()?.input.as_mut(),
+        approval_change::Kind::Ask(it) => it.permit_request.as_mut()?.input.as_mut(),
         _ => None,
     }
 }

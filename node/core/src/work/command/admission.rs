@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_access::quota::{Limit, Notice};
+use fabric_access::quota::{AuditEvent, Limit};
 use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::Concurrency;
 use fabric_schemas::principal::WirePrincipal;
@@ -323,7 +323,7 @@ fn count_in_workload(job: &mut Job, device: &mut Device, cx: &mut Context) -> Re
         let message = format!("{} has more than {soft} commands under way", principal.id);
         device.warn(&message, cx);
         let limit = Limit::Operations;
-        let input = json::to_value(&Notice::Alert { limit, soft });
+        let input = json::to_value(&AuditEvent::Alert { limit, soft });
         let mut receipt = device.own_receipt(CapabilityId::ALERT, input, cx);
         receipt.principal = Some(WirePrincipal::from(principal));
         device.save_note(receipt, cx);

@@ -7,7 +7,7 @@ use super::block::{Places, Span, locate, seq_before};
 use super::facts::{Term, fingerprint};
 use super::index::{Index, IndexError, SPAN_LEVEL_BITS, SPAN_LEVELS};
 
-pub struct Sieve<'a> {
+pub struct IndexFilter<'a> {
     index: &'a Index,
     /// A match has a term of each.
     required: Vec<Vec<Trail>>,
@@ -31,7 +31,7 @@ enum Sifted {
     Before(u64),
 }
 
-impl<'a> Sieve<'a> {
+impl<'a> IndexFilter<'a> {
     pub fn new(
         index: &'a Index,
         query: &SearchEvidence,

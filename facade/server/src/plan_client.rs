@@ -16,12 +16,12 @@ use fabric_facade::Request;
 use fabric_facade::read_answer;
 
 /// Its calls meet the same checks as any that arrive on a socket.
-pub struct Deputy {
+pub struct PlanClient {
     dispatcher: Dispatcher,
     term: u64,
 }
 
-impl Deputy {
+impl PlanClient {
     /// Its commands carry `term`. A bench that has seen a later one refuses them.
     pub fn new(endpoint: Arc<dyn Endpoint>, term: u64) -> Self {
         let dispatcher = Dispatcher::new(endpoint, &[]);
