@@ -141,6 +141,7 @@ impl Registry {
 
     async fn verify(&self, indexes: &[String], signers: &[Signer]) -> Outcome {
         let (mut verdicts, mut lines) = (Vec::new(), Vec::new());
+        let mut exit = Exit::Success;
         for named in indexes {
             let check = async {
                 let index = Index::open(named, signers).await?;
@@ -158,18 +159,15 @@ impl Registry {
             let (faults, summary, trust) = check
                 .await
                 .unwrap_or_else(|it| (vec![it.to_string()], String::new(), None));
-            match faults.is_empty() {
-                true => lines.push(summary),
-                false => lines.extend(faults.iter().map(|fault| format!("INVALID {fault}"))),
+            if faults.is_empty() {
+                lines.push(summary);
+            } else {
+                lines.extend(faults.iter().map(|fault| format!("INVALID {fault}")));
+                exit = Exit::Refused;
             }
             verdicts.push(json!({"index": named, "valid": faults.is_empty(), "trust": trust, "faults": faults}));
         }
-        let is_valid = verdicts.iter().all(|verdict| verdict["valid"] == true);
         self.say(json!({"indexes": verdicts}), lines);
-        Ok(if is_valid {
-            Exit::Success
-        } else {
-            Exit::Refused
-        })
+        Ok(exit)
     }
 }

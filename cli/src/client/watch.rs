@@ -4,9 +4,10 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fabric_facade::client::Client;
 use fabric_facade::methods::{StreamEntry, StreamFilter, Subscribe};
 use fabric_facade::{IntoRequest, decode};
-use fabric_schemas::MhsError;
-use fabric_schemas::events::Stream;
+use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::{DeviceId, MhsError, Timestamp};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::failure::{Exit, Outcome};
@@ -101,30 +102,50 @@ impl Watch {
     }
 }
 
+/// A gap is the only event that is of no device.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Shown {
+    Event(Box<Event>),
+    Gap { ts: Timestamp, payload: Loss },
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "reason", rename_all = "snake_case")]
+enum Loss {
+    Forbidden {
+        device_id: DeviceId,
+    },
+    #[serde(other)]
+    Other,
+}
+
 fn format_event(event: &Value, manifests: &[Manifest]) -> String {
-    let (time, mut payload) = (word(&event["ts"]), event["payload"].clone());
-    if event["type"] == "gap" && payload["reason"] == "forbidden" {
-        let device = word(&payload["device_id"]);
-        return format!("{time}  GAP: you may no longer read {device}, so its events are left out");
-    }
-    if event["type"] == "gap" {
-        return format!("{time}  GAP: events were missed; read the device for its present state");
-    }
-    let manifest = (manifests.iter()).find(|m| event["device_id"] == m.device_id.as_str());
-    let is_state = event["stream"] == "state" || event["stream"] == "telemetry";
-    let schema = (manifest
-        .zip(event["resource_id"].as_str())
-        .filter(|_| is_state))
-    .and_then(|(manifest, name)| directory::resource(manifest, name).ok())
-    .map_or(&Value::Null, |resource| &resource.state_schema);
-    if let Some(fields) = payload.as_object_mut().filter(|_| !is_state) {
+    let mut event = match Shown::deserialize(event) {
+        Ok(Shown::Event(event)) => *event,
+        Ok(Shown::Gap { ts, payload }) => return format!("{ts}  GAP: {}", describe_loss(payload)),
+        Err(_) => return event.to_string(),
+    };
+    let manifest = manifests.iter().find(|it| it.device_id == event.device_id);
+    let mut schema = &Value::Null;
+    if matches!(event.stream, Stream::State | Stream::Telemetry) {
+        let resource = manifest.zip(event.resource_id.as_ref());
+        let resource = resource.and_then(|(device, id)| device.description.resource(id));
+        schema = resource.map_or(schema, |it| &it.state_schema);
+    } else if let Some(fields) = event.payload.as_object_mut() {
         // The command's id is the one that a person can ask after.
         fields.retain(|name, _| name != "operation_id" && name != "receipt_id");
     }
-    let device = manifest.map_or("", |manifest| manifest.device_id.path());
-    let kind = word(event.get("type").unwrap_or(&event["stream"]));
-    format!(
-        "{time}  {device}  {kind}  {}",
-        output::fields(&payload, schema)
-    )
+    let kind = event.kind.unwrap_or_else(|| word(&event.stream));
+    let fields = output::fields(&event.payload, schema);
+    format!("{}  {}  {kind}  {fields}", event.ts, event.device_id.path())
+}
+
+fn describe_loss(loss: Loss) -> String {
+    match loss {
+        Loss::Forbidden { device_id } => {
+            format!("you may no longer read {device_id}, so its events are left out")
+        }
+        Loss::Other => "events were missed; read the device for its present state".to_owned(),
+    }
 }

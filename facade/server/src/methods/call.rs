@@ -63,6 +63,10 @@ impl<T> Answers<T> {
         Coverage { unreachable }
     }
 
+    pub fn sum(&self, count: impl Fn(&T) -> u64) -> u64 {
+        self.given.values().map(count).fold(0, u64::saturating_add)
+    }
+
     /// Fails if benches were asked and none answered: an empty result would mislead.
     pub fn some(self) -> Result<Self, MhsError> {
         match self.missing.values().next() {

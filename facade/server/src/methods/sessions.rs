@@ -171,13 +171,6 @@ impl Serve for NoteCall {
 }
 
 fn summary(tallies: &Answers<SessionTally>) -> SessionSummary {
-    let sum = |count: fn(&SessionTally) -> u64| {
-        tallies
-            .given
-            .values()
-            .map(count)
-            .fold(0, u64::saturating_add)
-    };
     let receipts_heads: BTreeMap<_, _> = tallies
         .given
         .iter()
@@ -189,12 +182,12 @@ fn summary(tallies: &Answers<SessionTally>) -> SessionSummary {
         .flat_map(|tally| tally.pending.clone())
         .collect();
     SessionSummary {
-        commands: sum(|tally| tally.commands),
-        completed: sum(|tally| tally.completed),
-        rejected: sum(|tally| tally.rejected),
-        failed: sum(|tally| tally.failed),
-        cancelled: sum(|tally| tally.cancelled),
-        unknown: sum(|tally| tally.unknown),
+        commands: tallies.sum(|tally| tally.commands),
+        completed: tallies.sum(|tally| tally.completed),
+        rejected: tallies.sum(|tally| tally.rejected),
+        failed: tallies.sum(|tally| tally.failed),
+        cancelled: tallies.sum(|tally| tally.cancelled),
+        unknown: tallies.sum(|tally| tally.unknown),
         receipts_head: only(receipts_heads.values().copied()),
         receipts_heads,
         // A bench that did not hear of the close may still be running the session's work.

@@ -99,17 +99,10 @@ impl Serve for Unsubscribe {
         let change = SessionChange::Unsubscribe(call.session.id.clone(), id.clone());
         call.endpoint.change_session(change).await?;
         let tallies = unwatch(call, id, benches_of(subscription)).await;
-        let sum = |count: fn(&WatchTally) -> u64| {
-            tallies
-                .given
-                .values()
-                .map(count)
-                .fold(0, u64::saturating_add)
-        };
         Ok(Unsubscribed {
             seq_end: Seq::ceiling(subscription.attachments).0.into(),
-            delivered: sum(|tally| tally.delivered),
-            dropped: sum(|tally| tally.dropped),
+            delivered: tallies.sum(|tally| tally.delivered),
+            dropped: tallies.sum(|tally| tally.dropped),
             coverage: tallies.coverage(),
         }
         .into())
