@@ -3,6 +3,7 @@
 mod adapter;
 mod probe;
 mod reload;
+mod replay;
 
 use std::path::{Path, PathBuf};
 
@@ -42,6 +43,11 @@ pub enum ProfileCommand {
         #[arg(value_parser = PossibleValuesParser::new(STARTERS.map(|(name, _)| name)))]
         protocol: String,
     },
+    /// Print a bundled profile, or list them all
+    Show {
+        #[arg(value_parser = PossibleValuesParser::new(Profile::BUNDLED), hide_possible_values = true)]
+        name: Option<String>,
+    },
     /// Check a profile, with no instrument
     Check {
         /// A file, or a bundled profile's name
@@ -50,6 +56,8 @@ pub enum ProfileCommand {
     },
     /// Read each value once, and show what was sent and received. It sends no command
     Probe(Box<probe::Options>),
+    /// Stand in for an instrument, by a transcript. It prints its address, and runs until Ctrl-C
+    Replay(replay::Options),
 }
 
 #[derive(clap::Args)]
@@ -105,6 +113,11 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             let starter = STARTERS.iter().find(|(name, _)| *name == protocol);
             shell::say(starter.context("no such protocol")?.1);
         }
+        Command::Profile(ProfileCommand::Show { name: Some(name) }) => {
+            shell::say(load(&name)?.text());
+        }
+        Command::Profile(ProfileCommand::Show { name: None }) => list_bundled()?,
+        Command::Profile(ProfileCommand::Replay(options)) => replay::run(options).await?,
         Command::Profile(ProfileCommand::Check { profile }) => check(&profile)?,
         Command::Profile(ProfileCommand::Probe(options)) => probe::run(*options).await?,
         Command::Adapter(command) => adapter::run(command)?,
@@ -123,6 +136,20 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
 
 fn load(name_or_path: &str) -> anyhow::Result<Profile> {
     Ok(Profile::load(name_or_path, Path::new(""))?)
+}
+
+fn list_bundled() -> anyhow::Result<()> {
+    let width = Profile::BUNDLED
+        .map(str::len)
+        .into_iter()
+        .max()
+        .unwrap_or(0);
+    for name in Profile::BUNDLED {
+        let profile = load(name)?;
+        let title = profile.description(profile.physical_mode())?.display_name;
+        output::line(format!("{name:width$}  {title}"));
+    }
+    Ok(())
 }
 
 fn check(name_or_path: &str) -> anyhow::Result<()> {

@@ -214,6 +214,7 @@ impl Host {
         method: &str,
         name: &str,
         value: Option<&Value>,
+        timeout_ms: Option<u32>,
     ) -> Result<Value, Fault> {
         let (child, _) = self
             .supervisor
@@ -221,7 +222,11 @@ impl Host {
             .ok_or(Fault::Unsent("lost its adapter".into()))?;
         let (child, params) = (child.clone(), self.params(name, value));
         let answer = child
-            .call(method, params, millis(self.settings.timeout_ms))
+            .call(
+                method,
+                params,
+                millis(timeout_ms.unwrap_or(self.settings.timeout_ms)),
+            )
             .await;
         let answer = answer.inspect_err(|_| self.supervisor.give_up_on(&child))?;
         answer.map_err(|refusal| {
@@ -302,7 +307,10 @@ impl Transport for Host {
     }
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
-        let value = self.call("read", query, None).await?;
+        let value = self.call("read", query, None, field.timeout_ms).await?;
+        if field.holds_array && value.is_array() {
+            return Ok(value.to_string().into());
+        }
         if field.block.is_none() {
             return reply(&value);
         }
@@ -320,7 +328,7 @@ impl Transport for Host {
     async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
         reply(
             &self
-                .call("command", &order.to, order.value.as_ref())
+                .call("command", &order.to, order.value.as_ref(), None)
                 .await?,
         )
     }

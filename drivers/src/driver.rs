@@ -3,7 +3,7 @@
 //! A driver translates. It never checks a limit, clamps a value, repeats an actuation or
 //! writes a receipt: the bench does the first and last, and nobody does the others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -22,6 +22,22 @@ pub trait Driver: Send + Sync + 'static {
 
     /// Reads one resource's present state.
     async fn read(&self, resource: &ResourceId) -> Result<Sample, DriverError>;
+
+    /// Reads it for the bench's own checks, as before and after each command. Of the fields that are
+    /// not `needed`, a driver may leave out those that are large or slow, and give as `BAD` those
+    /// that have lately been silent.
+    async fn read_briefly(
+        &self,
+        resource: &ResourceId,
+        _needed: &BTreeSet<String>,
+    ) -> Result<Sample, DriverError> {
+        self.read(resource).await
+    }
+
+    /// Empties the instrument's error queue, if it has one, and returns what was in it.
+    async fn queued_errors(&self) -> Result<Vec<String>, DriverError> {
+        Ok(Vec::new())
+    }
 
     /// Carries out one command and returns when its effect is complete.
     ///

@@ -125,15 +125,15 @@ impl Server {
         &mut self,
         to: &str,
         body: Option<&Value>,
-        is_block: bool,
+        field: &Field,
     ) -> Result<Reply, Fault> {
         let (method, path) = method_and_path(to).map_err(Fault::Unsent)?;
         let request = Request {
             method,
             path,
             body,
-            time_limit: millis(self.timeout_ms),
-            max_reply_bytes: if is_block {
+            time_limit: millis(field.timeout_ms.unwrap_or(self.timeout_ms)),
+            max_reply_bytes: if field.is_large() {
                 MAX_BLOCK_BYTES
             } else {
                 MAX_REPLY_BYTES
@@ -142,7 +142,7 @@ impl Server {
         let fetched = self.web.fetch(request).await;
         self.absences += u64::from(matches!(fetched, Err(Fault::Unsent(_))));
         let (status, body) = fetched?;
-        if status.is_success() && is_block {
+        if status.is_success() && field.block.is_some() {
             return Ok(Reply {
                 blocks: vec![body],
                 ..Reply::default()
@@ -172,12 +172,12 @@ impl Transport for Server {
     }
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
-        self.fetch(&format!("GET {query}"), None, field.block.is_some())
-            .await
+        self.fetch(&format!("GET {query}"), None, field).await
     }
 
     async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
-        self.fetch(&order.to, order.value.as_ref(), false).await
+        self.fetch(&order.to, order.value.as_ref(), &Field::default())
+            .await
     }
 
     async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {

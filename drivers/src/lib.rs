@@ -24,6 +24,7 @@ mod site;
 #[cfg(test)]
 mod suite;
 mod text;
+pub mod transcript;
 mod turns;
 pub mod virtual_lab;
 mod web;
@@ -35,6 +36,7 @@ pub use adapter::Permissions;
 pub use address::{Address, InvalidAddress, Station};
 pub use credentials::Credentials;
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};
+pub use opc_ua::OpcUaCertificate;
 pub use place::{Place, SamePlace};
 pub use port::{SerialPortEntry, serial_ports};
 pub use profile::{Profile, STARTERS};

@@ -20,12 +20,15 @@ use crate::wire::{
 use crate::wire::{MAX_WAIT_MS, require, require_ms};
 use crate::{Address, Site};
 
+/// On TCP, unit 0 is the device at that address.
+const BROADCAST: &str = "on a serial bus, unit 0 is a broadcast, which every unit obeys and none \
+                         answers; write the instrument's `unit`, from 1 to 255";
+
 /// A profile's `[modbus]`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "ModbusSettings")]
 pub struct Settings {
-    #[schemars(range(min = 1))]
     pub unit: u8,
     #[schemars(required)]
     pub numbering: Option<Numbering>,
@@ -65,6 +68,10 @@ pub enum WordOrder {
 }
 
 impl Settings {
+    pub fn is_rtu(&self, address: &Address) -> bool {
+        self.rtu_over_tcp || matches!(address, Address::Serial(_))
+    }
+
     fn target(&self, message: &Message) -> Result<Point, String> {
         Point::parse(&message.to.written, message.formats.first().copied(), self)
     }
@@ -86,8 +93,7 @@ impl Protocol for Settings {
             "manuals number registers in three ways; say what yours calls the first holding \
              register: `numbering = \"from_0\"`, `\"from_1\"` or `\"from_40001\"`",
         )?;
-        let message = "unit 0 is a broadcast, which nothing answers; write 1 to 255";
-        require(self.unit > 0, &["unit"], message)?;
+        require(self.unit > 0 || !self.rtu_over_tcp, &["unit"], BROADCAST)?;
         require_ms(self.timeout_ms, "timeout_ms", 1..=MAX_WAIT_MS)
     }
 
@@ -125,7 +131,10 @@ impl Protocol for Settings {
 
     fn transport(&self, site: &Site, needs: &TransportNeeds) -> Result<Box<dyn Transport>, String> {
         let address = site.stream()?;
-        let is_rtu = self.rtu_over_tcp || matches!(address, Address::Serial(_));
+        let is_rtu = self.is_rtu(&address);
+        if is_rtu && self.unit == 0 {
+            return Err(BROADCAST.into());
+        }
         let bus = Bus::at(address, needs.serial, is_rtu, site.tap.clone());
         Ok(Box::new(Unit::new(self.clone(), bus)))
     }

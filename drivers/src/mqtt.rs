@@ -217,11 +217,12 @@ impl Subscriber {
         self.session()?.publish(&order.to, &payload)
     }
 
-    async fn hear<T>(&self, find: impl Fn(&Inbox) -> Option<T>) -> Result<Option<T>, Fault> {
-        let heard = self
-            .session()?
-            .hear(millis(self.settings.timeout_ms), find)
-            .await;
+    async fn hear<T>(
+        &self,
+        timeout_ms: u32,
+        find: impl Fn(&Inbox) -> Option<T>,
+    ) -> Result<Option<T>, Fault> {
+        let heard = self.session()?.hear(millis(timeout_ms), find).await;
         heard.map_err(Fault::Unanswered)
     }
 }
@@ -266,12 +267,13 @@ impl Transport for Subscriber {
                 ..heard.text.clone().into()
             })
         };
-        let heard = self.hear(fresh).await?;
+        let waited = field.timeout_ms.unwrap_or(self.settings.timeout_ms);
+        let heard = self.hear(waited, fresh).await?;
         // With no answer, the connection is dropped: a late answer on it would be taken for the
         // next one.
         (self.session).take_if(|_| heard.is_none() && self.settings.refresh.is_some());
         heard.ok_or_else(|| {
-            let (topic, waited) = (quote(topic), self.settings.timeout_ms);
+            let topic = quote(topic);
             Fault::Unanswered(format!(
                 "published nothing fresh on {topic} within {waited} ms; a retained message is no reading"
             ))
@@ -292,14 +294,16 @@ impl Transport for Subscriber {
                         .clone(),
                 )
             };
-            self.hear(ack).await?
+            self.hear(self.settings.timeout_ms, ack).await?
         } else {
             let receipt = self
                 .session()?
                 .ask_for_receipt()
                 .map_err(Fault::Unanswered)?;
-            self.hear(|inbox| (inbox.receipts >= receipt).then(String::new))
-                .await?
+            self.hear(self.settings.timeout_ms, |inbox| {
+                (inbox.receipts >= receipt).then(String::new)
+            })
+            .await?
         };
         self.session.take_if(|_| heard.is_none());
         let silence = || Fault::silence(&order.to, self.settings.timeout_ms);

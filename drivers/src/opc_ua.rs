@@ -1,5 +1,6 @@
 //! OPC UA: reading and writing nodes, and calling methods.
 
+mod certificate;
 mod variant;
 
 use std::fs::DirBuilder;
@@ -7,9 +8,10 @@ use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use fabric_schemas::Timestamp;
 use futures::FutureExt;
 use opcua::client::{Client, ClientBuilder, IdentityToken, Session};
-use opcua::crypto::SecurityPolicy;
+use opcua::crypto::{SecurityPolicy, X509};
 use opcua::types::{CallMethodRequest, MessageSecurityMode, NodeId, StatusCode};
 use opcua::types::{TimestampsToReturn, WriteValue};
 use reqwest::Url;
@@ -19,6 +21,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::certificate::OpcUaCertificate;
 use crate::Site;
 use crate::wire::{
     self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
@@ -28,6 +31,7 @@ use crate::wire::{StopBurst, millis, plain, quote, require_ms};
 
 /// Short, because a server has few sessions, and one that is given up is not closed.
 const SESSION_TIMEOUT_MS: u32 = 30_000;
+const MAX_ARRAY_LENGTH: usize = 32 * 1024;
 
 /// A profile's `[opcua]`.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -162,21 +166,25 @@ impl Operation {
 
 /// The first secure client makes its key, which takes a while.
 fn client(site: &Site, is_secure: bool) -> Result<Client, String> {
-    // Devices that start together share one key, so only one of them may make it.
-    static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let _alone = ONE_AT_A_TIME.lock();
+    if is_secure {
+        // The old one may still serve, and a stop must get its chance with it.
+        let renewed = OpcUaCertificate::renew(&site.pki_dir, Timestamp::now());
+        renewed.unwrap_or_else(|error| tracing::warn!(%error, "cannot renew the certificate"));
+    }
+    let _alone = certificate::ONE_AT_A_TIME.lock();
     let private = DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(&site.pki_dir);
     private.map_err(|error| format!("the folder for certificates cannot be made: {error}"))?;
     let builder = ClientBuilder::new()
-        .application_name("Labfabric")
-        .application_uri("urn:labfabric:bench")
+        .application_name(certificate::APPLICATION_NAME)
+        .application_uri(certificate::APPLICATION_URI)
         .pki_dir(&site.pki_dir)
         .create_sample_keypair(is_secure)
         .max_string_length(MAX_REPLY_BYTES)
-        .request_timeout(millis(MAX_WAIT_MS))
+        .max_array_length(MAX_ARRAY_LENGTH)
+        .request_timeout(millis(wire::MAX_SLOW_REPLY_MS))
         .session_timeout(SESSION_TIMEOUT_MS)
         .session_retry_limit(0);
     builder.client().map_err(|errors| errors.join("; "))
@@ -203,19 +211,44 @@ impl Server {
         tokio::select! {
             true = session.wait_for_connection() => {}
             ended = &mut running => return Err(match ended {
-                Ok(StatusCode::BadCertificateUntrusted) => "its certificate is not trusted; if it is \
-                    the right one, move it from opcua/rejected to opcua/trusted in the bench's data folder".into(),
-                Ok(status) => status.to_string(),
+                Ok(status) => self.explain(&client, status).await,
                 Err(_) => "the client failed".into(),
             }),
         }
         Ok(Link { session, running })
     }
 
+    /// Either side may distrust the other, and the statuses are the same for both.
+    async fn explain(&self, client: &Client, status: StatusCode) -> String {
+        const DISTRUST: [StatusCode; 3] = [
+            StatusCode::BadCertificateUntrusted,
+            StatusCode::BadCertificateTimeInvalid,
+            StatusCode::BadSecurityChecksFailed,
+        ];
+        if !DISTRUST.contains(&status) {
+            return status.to_string();
+        }
+        let endpoints = client
+            .get_server_endpoints_from_url(self.url.as_str())
+            .await;
+        let mut certificates = (endpoints.iter().flatten())
+            .filter_map(|endpoint| X509::from_byte_string(&endpoint.server_certificate).ok());
+        if certificates.any(|it| certificate::is_rejected(&self.site.pki_dir, &it)) {
+            return "its certificate is not trusted; if it is the right one, move it from \
+                    opcua/rejected to opcua/trusted in the bench's data folder"
+                .into();
+        }
+        format!(
+            "{status}; have it trust opcua/own/cert.der from the bench's data folder, \
+             and check its clock and the dates of its own certificate"
+        )
+    }
+
     /// A session that fails to answer is given up, and with it whatever is queued there.
     async fn request<T, F>(
         &mut self,
         what: &str,
+        timeout_ms: Option<u32>,
         make: impl FnOnce(Arc<Session>) -> F,
     ) -> Result<T, Fault>
     where
@@ -225,12 +258,12 @@ impl Server {
             .link
             .as_ref()
             .ok_or(Fault::Unsent("is not connected".into()))?;
-        let time_limit = millis(self.settings.timeout_ms);
-        let fault = match timeout(time_limit, make(link.session.clone())).await {
+        let timeout_ms = timeout_ms.unwrap_or(self.settings.timeout_ms);
+        let fault = match timeout(millis(timeout_ms), make(link.session.clone())).await {
             Ok(Ok(mut results)) if results.len() == 1 => return Ok(results.remove(0)),
             Ok(Ok(_)) => Fault::Unanswered(format!("gave no one result for {}", quote(what))),
             Ok(Err(error)) => Fault::Unanswered(format!("was disconnected: {}", error.status())),
-            Err(_) => Fault::silence(what, self.settings.timeout_ms),
+            Err(_) => Fault::silence(what, timeout_ms),
         };
         self.link = None;
         Err(fault)
@@ -283,13 +316,13 @@ impl Transport for Server {
         Ok(())
     }
 
-    async fn ask(&mut self, query: &str, _: &Field) -> Result<Reply, Fault> {
+    async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
         let nodes = [node(query).map_err(Fault::Unsent)?.into()];
         self.site.tap.sent(format!("read {query}"));
         let read = |it: Arc<Session>| async move {
             it.read(&nodes, TimestampsToReturn::Neither, 0.0).await
         };
-        let data = self.request(query, read).await?;
+        let data = self.request(query, field.timeout_ms, read).await?;
         let status = data.status();
         let value = data.value.as_ref().map_or(Value::Null, variant::to_json);
         self.site.tap.received(format!("{status} {value}"));
@@ -312,12 +345,12 @@ impl Transport for Server {
             Operation::Call(method) => *method,
             Operation::Write(value) => {
                 let write = |it: Arc<Session>| async move { it.write(&[*value]).await };
-                let status = self.request(&order.to, write).await?;
+                let status = self.request(&order.to, None, write).await?;
                 return check_status(&order.to, status).map(|()| Reply::default());
             }
         };
         let call = |it: Arc<Session>| async move { it.call(vec![method]).await };
-        let result = self.request(&order.to, call).await?;
+        let result = self.request(&order.to, None, call).await?;
         check_status(&order.to, result.status_code)?;
         let outputs: Value = result
             .output_arguments

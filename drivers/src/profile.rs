@@ -1,11 +1,13 @@
 //! Profiles: TOML files that describe an instrument well enough to drive it.
 
+mod arrays;
 mod check;
 mod describe;
 mod driver;
 mod file;
 mod outputs;
 mod run;
+mod state;
 mod stop;
 #[cfg(test)]
 mod tests;
@@ -99,9 +101,11 @@ impl Profile {
     }
 
     pub fn parse(source: &Source) -> Result<Self, Mistake> {
-        let mut file: File = source.parse_versioned(file::VERSION)?;
-        file.complete_sets();
-        check::check(&file, source)?;
+        let read = source.salvage_versioned::<File>(file::VERSION)?;
+        let mut file = read.value;
+        file.complete();
+        let checked = check::check(&file, source, &read.left_out);
+        Mistake::gather(read.mistakes.into_iter().chain(checked.err()))?;
         Ok(Self {
             file: Arc::new(file),
             origin: Origin {
@@ -146,6 +150,15 @@ impl Profile {
     /// The key of its protocol's table.
     pub fn protocol(&self) -> &'static str {
         self.file.protocol().name()
+    }
+
+    /// What a transcript must say of how its requests travel. None if they are plain bytes.
+    pub fn framing(&self, address: Option<&Address>) -> Option<&'static str> {
+        match (&self.file.text, self.file.modbus.as_ref().zip(address)) {
+            (Some(_), _) => None,
+            (_, Some((modbus, address))) => (!modbus.is_rtu(address)).then_some("modbus-tcp"),
+            _ => Some(self.protocol()),
+        }
     }
 
     /// What its adapter says that it needs, if it has one.

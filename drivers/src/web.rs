@@ -92,6 +92,8 @@ impl Web {
             // Connecting times out before the request does, because only that error shows that
             // nothing was sent.
             .connect_timeout(least_time_limit * 3 / 4)
+            // Some embedded servers know a header only as `Content-Length`, in this case.
+            .http1_title_case_headers()
             .retry(retry::never())
             .redirect(redirect::Policy::none())
             .no_proxy();

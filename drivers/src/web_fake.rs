@@ -30,13 +30,13 @@ pub async fn serve(script: impl Script) -> (Address, AbortOnDropHandle<()>) {
 async fn answer(stream: TcpStream, script: Arc<impl Script>) -> std::io::Result<()> {
     let (mut stream, mut head) = (BufReader::new(stream), String::new());
     while stream.read_line(&mut head).await? > "\r\n".len() {}
-    let head = head.to_lowercase();
+    // Like an embedded server, it knows this header in one spelling.
     let length = head
         .lines()
-        .find_map(|it| it.strip_prefix("content-length: "));
+        .find_map(|it| it.strip_prefix("Content-Length: "));
     let mut body = vec![0; length.map_or(0, |it| it.parse().unwrap())];
     stream.read_exact(&mut body).await?;
-    let reply = script(head, String::from_utf8(body).unwrap()).await;
+    let reply = script(head.to_lowercase(), String::from_utf8(body).unwrap()).await;
     let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", reply.len());
     stream.write_all((head + &reply).as_bytes()).await
 }

@@ -3,6 +3,8 @@
 //! A protocol only moves text and values. Spelling, scaling, identity, back-off and what a
 //! fault says about a command are decided here, once.
 
+mod condition;
+mod conversion;
 mod decimal;
 mod extraction;
 mod field;
@@ -20,9 +22,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fabric_schemas::json;
 
+pub use self::condition::Condition;
+pub use self::conversion::{NoValue, Table, Term};
 pub use self::extraction::spellings;
 pub use self::field::{ByteOrder, Commands, Field, Format, Identity};
-pub use self::line::{Line, Values};
+pub use self::line::{Line, Reader, Reading, Watch};
 pub use self::message::{Encoded, Message, Outgoing};
 pub use self::notation::{Piece, SERIAL, Template, VALUE, from_latin1, latin1, with_bytes};
 pub use self::notation::{one_or_more, one_or_more_schema};

@@ -83,7 +83,13 @@ pub fn accepts(input: &[u8]) -> bool {
         .block_on(async { tokio::join!(driver.read(&main), answer_once(answer)) });
     drop(connection);
     match read {
-        Ok(Sample { state, quality, .. }) => {
+        Ok(Sample {
+            state,
+            quality,
+            reasons,
+            ..
+        }) => {
+            reasons.values().for_each(|why| assert_brief(why));
             let (level, is_bad) = (&state["level"], quality.get("level") == Some(&Quality::Bad));
             assert!(if is_bad {
                 level.is_null()
@@ -93,7 +99,7 @@ pub fn accepts(input: &[u8]) -> bool {
             let hashed = json::canonical(&state);
             json::parse(json::respell_large_numbers(&hashed).as_bytes())
                 .expect("a verifier reads it");
-            true
+            !is_bad
         }
         Err(error) => {
             assert_brief(&error.to_string());

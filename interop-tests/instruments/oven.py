@@ -201,6 +201,10 @@ def join_broker(oven, port, login=None):
             client.publish("lab/oven/state", json.dumps(oven.state()))
         elif what.startswith("set/"):
             oven.set(what.removeprefix("set/"), json.loads(message.payload))
+        elif what == "announce/setpoint":
+            oven.set("setpoint", json.loads(message.payload))
+            client.publish("lab/oven/state", json.dumps(oven.state()))
+            client.publish("lab/oven/ack", "done")
         elif what == "purge":
             asked = json.loads(message.payload)
             client.publish("lab/oven/ack", "done 01EARLIER")

@@ -49,9 +49,9 @@ def test_a_stranger_is_not_read_after_an_unanswered_request(facility, name, tmp_
     device = wiring.plug_in(name)
     eventually(device.try_to_read)
     wiring.cable.break_at(b"GET")
+    wiring.oven.model = "OTHER,FURNACE,1"
     with pytest.raises(Refused):
         device.read()
-    wiring.oven.model = "OTHER,FURNACE,1"
     with pytest.raises(Refused, match="not the instrument of this profile"):
         device.read()
 

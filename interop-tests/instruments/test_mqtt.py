@@ -1,6 +1,7 @@
 """A stop through a broker, when the way there or the instrument goes quiet."""
 
 import contextlib
+import re
 
 import pytest
 from facility import Facility, Refused, eventually, succeed, verdict
@@ -48,3 +49,14 @@ def test_a_stop_is_published_to_an_instrument_that_no_longer_answers(wiring, nam
         device.read()
     assert verdict(device.stop())[0] == "failed"
     eventually(lambda: not wiring.oven.heating, within_s=30)
+
+
+def test_a_state_published_before_the_acknowledgement_verifies_a_write(wiring, name):
+    text = starter("mqtt").replace('refresh = "lab/oven/get"', "max_age_ms = 60000")
+    text = re.sub(r"(?m)^identity.*\n", "", text)
+    text = text.replace('required_for = ["cap.device.configure.v1"]', "required_for = []")
+    text = text.replace('set/setpoint"', 'announce/setpoint"\nwire.ack = "done"')
+    device = wiring.facility.add_profile(name, text, wiring.address)
+    for setpoint in range(60, 65):
+        receipt = device.write(setpoint=setpoint)
+        assert receipt["x-vendor"]["fabric"]["verification"] == "verified", receipt

@@ -163,10 +163,27 @@ def test_an_opc_ua_server_is_trusted_by_its_certificate_and_logged_in_to(facilit
     text = starter("opcua", 20_000).replace('security = "none"', 'security = "sign_and_encrypt"')
     login = 'credentials = { user = "lab", secret_env = "OVEN_SECRET" }'
     device = facility.add_profile(name, text, address, login)
+    profile = tmp_path / "secure.toml"
+    profile.write_text(text)
 
     eventually(lambda: "opcua/trusted" in device.purge(10)["error"]["message"], within_s=180)
+    for _ in range(3):
+        probed = labfabric("profile", "probe", profile, address, "--pki-dir", tmp_path / "pki")
+        assert "opcua/trusted" in probed.stdout
     [rejected] = facility.folder.glob("b1/**/opcua/rejected/*")
     rejected.rename(rejected.parents[1] / "trusted" / rejected.name)
     eventually(device.try_to_read)
     assert device.purge(20)["output"] == {"purged": 20}
     assert oven.purges() == [20]
+
+
+@pytest.mark.parametrize("kind", ["modbus-tcp", "mqtt", "http", "opcua"])
+def test_a_value_that_means_no_reading_is_bad_alone(kind, facility, name, tmp_path, stack):
+    wiring = Wiring(kind, facility, tmp_path, stack)
+    wiring.oven.temperature = -999.0
+    text = starter(wiring.protocol).replace("drifts = true", "drifts = true\nwire.no_value = [-999]")
+    device = facility.add_profile(name, text, wiring.address)
+    assert eventually(device.try_to_read) == {"temperature": None, "setpoint": 25, "heating": False}
+    reading = device.rpc("mhs.resource.read", resource_id="chamber")["x-fabric"]["readings"]
+    assert [it for it in reading if reading[it]["quality"] == "BAD"] == ["temperature"]
+    assert verdict(device.write(setpoint=30)) == COMPLETED

@@ -19,7 +19,7 @@ use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
 
 /// In the data folder.
-const OPC_UA_FOLDER: &str = "opcua";
+pub const OPC_UA_FOLDER: &str = "opcua";
 const MACHINE_ID_FILE: &str = "/etc/machine-id";
 
 /// A device before it has a bench.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fabric_drivers::OpcUaCertificate;
 use fabric_link::Uplink;
 use fabric_node_core::{Arrival, Installed, Interlocks, Ledger, Route};
 use fabric_proto::bench::BenchCall;
@@ -19,6 +20,7 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::bench::Bench;
+use crate::fitting::OPC_UA_FOLDER;
 
 const POLL_EVERY: Duration = Duration::from_secs(5);
 /// It outlasts the bench's own limit on a read, so an instrument that is silent counts as offline.
@@ -167,7 +169,13 @@ impl Gauges for BenchGauges {
             Gauge::Ready => to.flag(context.readiness().is_ok(), &[]),
             Gauge::Alarms => to.alarms(&context.name, &self.bench.alarms()),
             Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
-            Gauge::CertificateExpiry => to.expiry("link", self.identity.expires_at()),
+            Gauge::CertificateExpiry => {
+                to.expiry("link", self.identity.expires_at());
+                if let Some(certificate) = OpcUaCertificate::read(&self.folder.join(OPC_UA_FOLDER))
+                {
+                    to.expiry("opcua", certificate.ends_at);
+                }
+            }
             Gauge::MembersLinked => to.value(self.uplink.members().borrow().len() as f64, &[]),
             Gauge::Unreplicated => {
                 let (written, recorded) = (context.journal.head(), context.recorded.borrow().seq);

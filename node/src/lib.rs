@@ -15,6 +15,7 @@ mod joining;
 mod journal;
 mod keys;
 mod local;
+mod opc_ua;
 mod reload;
 mod sealing;
 mod start;

@@ -6,6 +6,7 @@ mod guards;
 mod limits;
 mod outputs;
 mod safety;
+mod steps;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -20,6 +21,7 @@ pub use self::guards::*;
 pub use self::limits::*;
 pub use self::outputs::*;
 pub use self::safety::*;
+pub use self::steps::*;
 use crate::{CapabilityId, DeviceId, Digest, InstanceId, Name, Object, ResourceId};
 
 /// How long a command may run if its binding declares no bound (CORE-100).

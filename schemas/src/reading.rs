@@ -25,11 +25,14 @@ pub struct ReadingNotes {
     pub readings: BTreeMap<String, FieldReading>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FieldReading {
     pub sampled_at: Timestamp,
     pub source: ReadingSource,
     pub quality: Quality,
+    /// Why it is not `GOOD`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 /// The result of `mhs.snapshot`.

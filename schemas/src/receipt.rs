@@ -117,7 +117,15 @@ impl ReceiptSubject {
     }
 }
 
+/// The member of `x-vendor` that holds an input whose numbers were put on the instrument's steps.
+pub const SENT: &str = "sent";
+
 impl Receipt {
+    /// The input as the instrument got it.
+    pub fn sent(&self) -> &Value {
+        (self.vendor.other.get(SENT)).unwrap_or(&self.vendor.fabric.input)
+    }
+
     /// An `accepted` receipt for `act`, for the writer to fill in.
     pub fn begin(receipt_id: ReceiptId, act: ReceiptSubject, accepted_at: Timestamp) -> Self {
         let digest = act.input_digest();

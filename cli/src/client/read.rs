@@ -91,4 +91,9 @@ fn show(manifest: &Manifest, resource: &Resource, reading: &Reading) {
         ]
     });
     output::table(["FIELD", "VALUE", "QUALITY", "SOURCE"], rows);
+    for (field, notes) in &reading.fabric.readings {
+        if let Some(reason) = &notes.reason {
+            output::line(format!("{field}: {reason}"));
+        }
+    }
 }

@@ -22,6 +22,7 @@ use serde_json::json;
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
 use super::{Failure, discover, extensions};
+use crate::shell;
 
 #[derive(clap::Args)]
 pub struct Validate {
@@ -125,8 +126,8 @@ impl Validate {
                          them against its devices"
                     )),
                     (None, _) => output::line(format!("{file}: a valid {}", word(kind))),
-                    (Some(error), None) => output::line(error),
-                    (Some(error), _) => output::line(format!("{error} [read as {}]", word(kind))),
+                    (Some(error), None) => shell::say(error),
+                    (Some(error), _) => shell::say(format!("{error} [read as {}]", word(kind))),
                 }
             }
         }

@@ -13,6 +13,7 @@ mod offline;
 mod outputs;
 mod partial;
 mod plans;
+mod profiles;
 mod record;
 mod refusals;
 mod reports;

@@ -59,3 +59,24 @@ async fn with_nothing_else_to_read_the_identity_is_asked_after_a_stop() {
     };
     assert!(sent.starts_with("post /off") && last.starts_with("get /name"));
 }
+
+#[tokio::test]
+async fn a_server_that_knows_one_spelling_of_content_length_gets_the_body() {
+    let bodies = Arc::new(Mutex::new(Vec::new()));
+    let log = bodies.clone();
+    let (address, _server) = web_fake::serve(move |_, body| {
+        log.lock().push(body);
+        std::future::ready("0".to_owned()).boxed()
+    })
+    .await;
+    let text = "version = 1\nname = 'heater'\ntitle = 'Heater'\nrisk = 'R1'\n\
+                http.timeout_ms = 120000\n\
+                stop = { safe_state = 'Off.', wire.send = ['POST /off'] }\n\
+                [[resource]]\nname = 'main'\nkind = 'thermal.zone'\n\
+                [[resource.property]]\nname = 'on'\ntype = 'boolean'\n\
+                wire = { query = '/on', set = 'PUT /on' }";
+    let profile = Profile::parse(&Source::new("heater.toml", text)).unwrap();
+    let rig = crate::rig::Rig::new(profile.driver(address, Mode::Hardware).unwrap());
+    rig.write(serde_json::json!({"on": true})).await.unwrap();
+    assert_eq!(*bodies.lock(), ["true"]);
+}

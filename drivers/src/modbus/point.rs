@@ -1,9 +1,13 @@
 //! One value in a unit's tables, and the requests that read and write it.
 
+use serde_json::Value;
 use tokio_modbus::{Request, Response};
 
 use super::{Numbering, Settings, WordOrder};
 use crate::wire::{Format, Outgoing};
+
+/// What one request can read.
+const MAX_REGISTERS: u16 = 125;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Table {
@@ -21,6 +25,8 @@ pub struct Point {
     format: Format,
     /// One bit of a register, from 0 for the lowest.
     bit: Option<u8>,
+    /// For an array: how many values follow each other.
+    count: Option<u16>,
     is_low_first: bool,
 }
 
@@ -28,8 +34,14 @@ impl Point {
     pub fn parse(text: &str, format: Option<Format>, settings: &Settings) -> Result<Self, String> {
         let malformed = "write `holding`, `input`, `coil` or `discrete` and a number, \
                          such as \"holding 40\" or \"input 7 bit 0\"";
+        let mut count = None;
         let (table, number, bit) = match *Vec::from_iter(text.split_whitespace()) {
             [table, number] => (table, number, None),
+            [table @ ("holding" | "input"), number, "count", written] => {
+                let counted = written.parse().ok().filter(|count| *count > 0);
+                count = Some(counted.ok_or("write how many values follow each other")?);
+                (table, number, None)
+            }
             [table @ ("holding" | "input"), number, "bit", bit] => {
                 let bit = bit.parse().ok().filter(|bit| *bit < 16);
                 (
@@ -62,9 +74,15 @@ impl Point {
             address: address(number, lead, settings.numbering)?,
             format,
             bit,
+            count,
             is_low_first: settings.word_order == Some(WordOrder::LowFirst),
         };
-        if point.words() > 1 && settings.word_order.is_none() {
+        if point.words() > MAX_REGISTERS {
+            return Err(format!(
+                "one request reads at most {MAX_REGISTERS} registers"
+            ));
+        }
+        if width(format) > Some(1) && settings.word_order.is_none() {
             return Err(
                 "this value spans registers, and makers differ on their order; \
                  add `word_order = \"high_first\"` or `\"low_first\"` to `[modbus]`"
@@ -77,11 +95,13 @@ impl Point {
     }
 
     fn words(self) -> u16 {
-        width(self.format).unwrap_or(1)
+        (width(self.format).unwrap_or(1)).saturating_mul(self.count.unwrap_or(1))
     }
 
     pub fn check_writable(self) -> Result<(), String> {
-        let is_writable = matches!(self.table, Table::Coil | Table::Holding) && self.bit.is_none();
+        let is_writable = matches!(self.table, Table::Coil | Table::Holding)
+            && self.bit.is_none()
+            && self.count.is_none();
         let message = "only a coil or a whole holding register can be written";
         is_writable.then_some(()).ok_or(message.into())
     }
@@ -97,7 +117,7 @@ impl Point {
 
     /// None if the response is not of the length that was asked for.
     pub fn decode(self, response: Response) -> Option<String> {
-        let mut words = match response {
+        let words = match response {
             Response::ReadCoils(bits) | Response::ReadDiscreteInputs(bits) => {
                 let bit = bits.first().filter(|_| bits.len() <= 8)?;
                 return Some(u8::from(*bit).to_string());
@@ -108,18 +128,29 @@ impl Point {
         if words.len() != usize::from(self.words()) {
             return None;
         }
+        let values = words.chunks(width(self.format).unwrap_or(1).into());
+        let mut texts = values.map(|words| self.text_of(words.to_vec()));
+        if self.count.is_none() {
+            return texts.next();
+        }
+        // JSON has null for a float that is not finite.
+        let numbers: Value = texts.map(|text| text.parse::<f64>().ok()).collect();
+        Some(numbers.to_string())
+    }
+
+    fn text_of(self, mut words: Vec<u16>) -> String {
         if self.is_low_first {
             words.reverse();
         }
         let bits = (words.iter()).fold(0u64, |bits, word| bits << 16 | u64::from(*word));
-        Some(match (self.bit, self.format) {
+        match (self.bit, self.format) {
             (Some(bit), _) => (bits >> bit & 1).to_string(),
             (_, Format::Int16) => (bits as i16).to_string(),
             (_, Format::Int32) => (bits as i32).to_string(),
             (_, Format::Float32) => f32::from_bits(bits as u32).to_string(),
             (_, Format::Float64) => f64::from_bits(bits).to_string(),
             _ => bits.to_string(),
-        })
+        }
     }
 
     /// The request, and the response by which the unit confirms it.
@@ -200,7 +231,7 @@ fn address(written: &str, lead: char, numbering: Option<Numbering>) -> Result<u1
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::wire::Message;

@@ -120,3 +120,16 @@ fn an_echo_is_found_after_noise_and_in_pieces() {
         assert_eq!(Vec::from(echo.passed), [noise, &STOP_FRAME].concat());
     }
 }
+
+#[test]
+fn unit_0_is_for_tcp_and_never_a_broadcast() {
+    let parse = |keys| Profile::parse(&Source::new("drive.toml", &DRIVE.replace("unit = 1", keys)));
+    let driver = |address: &str| {
+        let address: crate::Address = address.parse().unwrap();
+        parse("unit = 0").unwrap().driver(address, Mode::Hardware)
+    };
+    assert!(driver("tcp://127.0.0.1:502").is_ok());
+    let refusal = driver("serial:///absent").err().unwrap();
+    assert!(refusal.message.contains("broadcast"), "{refusal}");
+    assert!(parse("unit = 0, rtu_over_tcp = true").is_err());
+}

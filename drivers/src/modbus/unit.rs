@@ -66,12 +66,17 @@ impl Unit {
         &mut self,
         what: &str,
         request: Request<'static>,
+        timeout_ms: Option<u32>,
         accept: impl FnOnce(Response) -> Option<T>,
     ) -> Result<T, Fault> {
         let looks_like_marker = self.markers.resembles(&request);
         self.markers.note_request(&request);
-        let answer = self.call(request, millis(self.settings.timeout_ms)).await;
-        match answer.map_err(|bus_error| self.fault(what, bus_error))? {
+        let timeout_ms = timeout_ms.unwrap_or(self.settings.timeout_ms);
+        let answer = match self.call(request, millis(timeout_ms)).await {
+            Err(BusError::Silence) => return Err(Fault::silence(what, timeout_ms)),
+            other => other.map_err(|bus_error| self.fault(what, bus_error))?,
+        };
+        match answer {
             Ok(response) => {
                 let accepted = accept(response).ok_or(self.fault(what, BusError::Garbled))?;
                 self.is_out_of_step = false;
@@ -188,7 +193,9 @@ impl Transport for Unit {
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
         let point = Point::parse(query, field.format, &self.settings).map_err(Fault::Unsent)?;
-        let text = self.request(query, point.read(), |response| point.decode(response));
+        let text = self.request(query, point.read(), field.timeout_ms, |response| {
+            point.decode(response)
+        });
         text.await.map(Reply::from)
     }
 
@@ -196,7 +203,7 @@ impl Transport for Unit {
         let point = self.settings.target(order.message).map_err(Fault::Unsent)?;
         let (request, echo) = point.write(order, &self.settings).map_err(Fault::Unsent)?;
         let confirmed = |response| (response == echo).then(Reply::default);
-        self.request(&order.to, request, confirmed).await
+        self.request(&order.to, request, None, confirmed).await
     }
 
     async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {

@@ -2,6 +2,7 @@
 
 mod action;
 mod contract;
+mod meaning;
 mod spelling;
 mod wire;
 
@@ -21,11 +22,18 @@ const MAX_ENTRIES: usize = 64;
 
 type Checked = Result<(), Mistake>;
 
+/// The mistakes of checks that do not depend on each other.
+fn all(checks: impl IntoIterator<Item = Checked>) -> Checked {
+    Mistake::gather(checks.into_iter().filter_map(Result::err))
+}
+
 /// A key of the file.
 #[derive(Clone)]
 struct KeyPath<'a> {
     source: &'a Source,
     keys: Vec<String>,
+    /// The keys that could not be read, and so are missing from what is checked.
+    left_out: &'a [Vec<String>],
 }
 
 impl KeyPath<'_> {
@@ -44,6 +52,15 @@ impl KeyPath<'_> {
         holds.then_some(()).ok_or_else(|| self.mistake(message))
     }
 
+    /// Skips `check` if a key under this one was left out. It would blame what only follows from
+    /// that.
+    fn if_whole(&self, check: impl FnOnce() -> Checked) -> Checked {
+        match self.left_out.iter().any(|it| it.starts_with(&self.keys)) {
+            true => Ok(()),
+            false => check(),
+        }
+    }
+
     /// Checks each entry of the list at `key`, and that no two share a name.
     fn each<T>(
         &self,
@@ -57,13 +74,14 @@ impl KeyPath<'_> {
             format!("at most {MAX_ENTRIES} of `{key}` fit here; split the profile"),
         )?;
         let mut names = BTreeSet::new();
-        for (index, entry) in entries.iter().enumerate() {
+        all(entries.iter().enumerate().map(|(index, entry)| {
             let (place, name) = (self.at(key).at(index), name(entry));
             let repeated = format!("the {key} `{name}` is declared twice; remove or rename one");
-            place.require(names.insert(name), repeated)?;
-            check(entry, &place)?;
-        }
-        Ok(())
+            all([
+                place.require(names.insert(name), repeated),
+                check(entry, &place),
+            ])
+        }))
     }
 
     /// `what` is as in "an input of this action".
@@ -77,128 +95,166 @@ impl KeyPath<'_> {
     }
 }
 
-pub fn check(file: &File, source: &Source) -> Checked {
+/// Finds all the mistakes that it can. `left_out` are the keys that could not be read.
+pub fn check(file: &File, source: &Source, left_out: &[Vec<String>]) -> Checked {
     let root = KeyPath {
         source,
         keys: Vec::new(),
+        left_out,
     };
-    let model = file.model.as_ref().unwrap_or(&file.title);
-    for (key, text) in [("title", &file.title), ("model", model)] {
-        let fits = (1..=200).contains(&text.trim().chars().count());
-        root.at(key).require(fits, "write 1 to 200 characters")?;
+    if file.protocols().count() != 1 {
+        return root.if_whole(|| wire::protocol(file, &root));
     }
-    wire::protocol(file, &root)?;
-    serial(file, &root.at("serial"))?;
-    root.each(
-        "resource",
-        &file.resources,
-        |r| r.name.as_str(),
-        |entry, place| resource(file, entry, place),
-    )?;
-    root.each(
-        "interlock",
-        &file.interlocks,
-        |i| &i.name,
-        |entry, place| wire::interlock(file.protocol(), &entry.wire, &place.at("wire")),
-    )?;
-    root.each("fact", &file.facts, |fact| &fact.text, |_, _| Ok(()))?;
+    let protocol = root.at(file.protocol().name());
+    let names = [("title", Some(&file.title)), ("model", file.model.as_ref())];
+    let names = names.map(|(key, text)| {
+        let fits = text.is_none_or(|text| (1..=200).contains(&text.trim().chars().count()));
+        root.at(key).require(fits, "write 1 to 200 characters")
+    });
+    let parts = all([
+        all(names),
+        protocol.if_whole(|| wire::protocol(file, &root)),
+        serial(file, &root.at("serial")),
+        root.each(
+            "resource",
+            &file.resources,
+            |r| r.name.as_str(),
+            |entry, place| protocol.if_whole(|| resource(file, entry, place)),
+        ),
+        root.each(
+            "interlock",
+            &file.interlocks,
+            |i| &i.name,
+            |entry, place| {
+                place.if_whole(|| wire::interlock(file.protocol(), &entry.wire, &place.at("wire")))
+            },
+        ),
+        root.each("fact", &file.facts, |fact| &fact.text, |_, _| Ok(())),
+        root.if_whole(|| device(file, &root)),
+    ]);
+    let is_alone = parts.is_ok();
+    all([
+        parts,
+        root.if_whole(|| contract::compile(file, is_alone, &root)),
+    ])
+}
+
+/// What concerns the device as a whole.
+fn device(file: &File, root: &KeyPath) -> Checked {
     let device = describe(file, file.physical_mode());
-    root.at("resource").require(
-        !device.capabilities.is_empty(),
-        "a device must offer something: give a property `wire.set`, \
-         or add a `[[resource.action]]`, such as cap.measure.voltage.v1",
-    )?;
-    stop(file, device.safety.risk_class, &root)?;
-    if let Some(hook) = file.simulation.as_ref().and_then(|s| s.wire.as_ref()) {
-        let place = root.at("simulation").at("wire");
-        wire::commands(file.protocol(), hook, &["fault", "enabled"], &place)?;
-    }
-    wire::loops(file, &root)?;
-    contract::compile(file, &root)
+    let hook = file.simulation.as_ref().and_then(|it| it.wire.as_ref());
+    all([
+        root.at("resource").require(
+            !device.capabilities.is_empty(),
+            "a device must offer something: add a `[[resource.property]]` or a \
+             `[[resource.action]]`",
+        ),
+        stop(file, device.safety.risk_class, root),
+        hook.map_or(Ok(()), |hook| {
+            let place = root.at("simulation").at("wire");
+            wire::commands(file.protocol(), hook, &["fault", "enabled"], &place)
+        }),
+        wire::loops(file, root),
+    ])
 }
 
 fn serial(file: &File, place: &KeyPath) -> Checked {
     let serial = &file.serial;
-    (place.at("baud")).require(serial.baud > 0, "write a baud rate, such as 9600")?;
-    (place.at("data_bits")).require((5..=8).contains(&serial.data_bits), "write 5, 6, 7 or 8")?;
-    (place.at("stop_bits")).require((1..=2).contains(&serial.stop_bits), "write 1 or 2")
+    all([
+        (place.at("baud")).require(serial.baud > 0, "write a baud rate, such as 9600"),
+        (place.at("data_bits")).require((5..=8).contains(&serial.data_bits), "write 5, 6, 7 or 8"),
+        (place.at("stop_bits")).require((1..=2).contains(&serial.stop_bits), "write 1 or 2"),
+    ])
 }
 
 fn resource(file: &File, resource: &Resource, place: &KeyPath) -> Checked {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "_.".contains(c);
-    place.at("kind").require(
-        resource.kind.starts_with(|c: char| c.is_ascii_lowercase())
-            && resource.kind.chars().all(plain),
-        "write lower-case words joined by dots, such as \"thermal.zone\"",
-    )?;
-    place.at("sample_hz").require(
-        (resource.sample_hz).is_none_or(|hz| (0.001..=100.0).contains(&hz)),
-        "write a rate from 0.001 to 100",
-    )?;
-    place.each(
-        "property",
-        &resource.properties,
-        |p| &p.name,
-        |entry, place| property(file, resource, entry, place),
-    )?;
-    place.at("action").require(
-        !resource.is_model() || resource.actions.is_empty(),
-        "a model resource only holds values; move this action to one of the instrument's",
-    )?;
     let writes = resource.properties.iter().any(Property::is_writable);
-    place.require(
-        writes || resource.preconditions.is_empty() && !resource.requires_permit,
-        "`preconditions` and `requires_permit` here guard writes, and no property is writable; \
-         move them to the action that they should guard",
-    )?;
-    place.each(
-        "action",
-        &resource.actions,
-        |a| a.capability.as_str(),
-        |entry, place| action::check(file, resource, entry, place),
-    )
+    all([
+        place.at("kind").require(
+            resource.kind.starts_with(|c: char| c.is_ascii_lowercase())
+                && resource.kind.chars().all(plain),
+            "write lower-case words joined by dots, such as \"thermal.zone\"",
+        ),
+        place.at("sample_hz").require(
+            (resource.sample_hz).is_none_or(|hz| (0.001..=100.0).contains(&hz)),
+            "write a rate from 0.001 to 100",
+        ),
+        place.each(
+            "property",
+            &resource.properties,
+            |p| &p.name,
+            |entry, place| place.if_whole(|| property(file, resource, entry, place)),
+        ),
+        place.at("action").require(
+            !resource.is_model() || resource.actions.is_empty(),
+            "a model resource only holds values; move this action to one of the instrument's",
+        ),
+        place.if_whole(|| {
+            place.require(
+                writes || resource.preconditions.is_empty() && !resource.requires_permit,
+                "`preconditions` and `requires_permit` here guard writes, and no property is \
+                 writable; move them to the action that they should guard",
+            )
+        }),
+        place.each(
+            "action",
+            &resource.actions,
+            |a| a.capability.as_str(),
+            |entry, place| place.if_whole(|| action::check(file, resource, entry, place)),
+        ),
+    ])
 }
 
 fn property(file: &File, resource: &Resource, property: &Property, place: &KeyPath) -> Checked {
     let own = property.shape();
-    shape(&own, place)?;
-    let is_text = property.metric && property.kind == Kind::String;
-    (place.at("metric")).require(!is_text, "a metric is a number or a boolean, not a string")?;
+    let is_array = property.kind == Kind::Array;
+    let is_text = property.metric && (property.kind == Kind::String || is_array);
     let has_no_safe = property.stays_on && property.safe.is_none();
-    (place.at("stays_on")).require(!has_no_safe, "`stays_on` needs `safe`, its value when off")?;
-    for (key, given) in [("safe", &property.safe), ("initial", &property.initial)] {
-        (given.iter()).try_for_each(|given| value(&own, given, &place.at(key)))?;
-    }
-    if resource.is_model() {
-        let message = "a model's property needs `initial`, its first value";
-        place.require(property.initial.is_some(), message)?;
-        wire::unused(&property.wire, "a model's property", &place.at("wire"))?;
-    } else {
-        let message = "`initial` is for a resource with `authority = \"model\"`; remove it";
-        (place.at("initial")).require(property.initial.is_none(), message)?;
-        wire::property(file.protocol(), &own, &place.at("wire"))?;
-        let is_confirmed = property.wire.ack.is_some() || property.readback.is_some();
-        wire::heard(
-            file,
-            is_confirmed || !property.is_writable(),
-            "`readback`",
-            place,
-        )?;
-    }
+    let constants = [("safe", &property.safe), ("initial", &property.initial)];
+    let constants = constants.map(|(key, given)| {
+        (given.iter()).try_for_each(|given| value(&own, given, &place.at(key)))
+    });
     let is_guarded = property.limit.is_some()
         || property.slew.is_some()
         || property.rate.is_some()
         || property.readback.is_some()
         || !property.preconditions.is_empty();
-    place.require(
-        property.is_writable() || !is_guarded,
-        "limits and guards apply to writes; add `wire.set`, or remove them",
-    )?;
-    limited(
-        &own,
-        property.limit.is_some() || !property.is_writable(),
-        place,
-    )
+    let needs_no_limit = property.limit.is_some() || !property.is_writable();
+    all([
+        shape(&own, place),
+        (place.at("metric")).require(
+            !is_text,
+            "a metric is a number or a boolean, not a string or an array",
+        ),
+        (place.at("type")).require(
+            !is_array || !property.is_writable(),
+            "an array can only be read; remove `wire.set` or `initial`",
+        ),
+        (place.at("stays_on")).require(!has_no_safe, "`stays_on` needs `safe`, its value when off"),
+        all(constants),
+        origin(file, resource, property, place),
+        place.require(
+            property.is_writable() || !is_guarded,
+            "limits and guards apply to writes; add `wire.set`, or remove them",
+        ),
+        limited(&own, needs_no_limit, place),
+    ])
+}
+
+/// Where a property's value comes from: its model, or the instrument.
+fn origin(file: &File, resource: &Resource, property: &Property, place: &KeyPath) -> Checked {
+    if resource.is_model() {
+        let message = "a model's property needs `initial`, its first value";
+        place.require(property.initial.is_some(), message)?;
+        return wire::unused(&property.wire, "a model's property", &place.at("wire"));
+    }
+    let message = "`initial` is for a resource with `authority = \"model\"`; remove it";
+    (place.at("initial")).require(property.initial.is_none(), message)?;
+    wire::property(file.protocol(), &property.shape(), &place.at("wire"))?;
+    let is_confirmed =
+        property.wire.ack.is_some() || property.readback.is_some() || !property.is_writable();
+    wire::heard(file, is_confirmed, "`readback`", place)
 }
 
 /// DRV-022, whatever the mode: a profile that passes on a simulator works on the instrument.
@@ -220,13 +276,13 @@ fn shape(shape: &Shape, place: &KeyPath) -> Checked {
         "a name is up to 64 letters, digits and `_`, and starts with a letter",
     )?;
     match (shape.unit, shape.kind) {
-        (None, Kind::Number) => Err(place.mistake(format!(
+        (None, Kind::Number | Kind::Array) => Err(place.mistake(format!(
             "`{}` is a number and needs a UCUM `unit`, such as \"V\", or \"1\" for none; \
              or give it another `type`",
             shape.name
         ))),
         (None, _) => Ok(()),
-        (Some(unit), Kind::Number | Kind::Integer) => {
+        (Some(unit), Kind::Number | Kind::Integer | Kind::Array) => {
             catalogue::check_unit(unit).map_err(|why| place.at("unit").mistake(why))
         }
         (Some(_), kind) => Err((place.at("unit")).mistake(format!("a {kind} has no unit"))),
@@ -241,6 +297,7 @@ fn value(shape: &Shape, value: &Value, place: &KeyPath) -> Checked {
         Kind::Integer => value.is_i64(),
         Kind::Boolean => value.is_boolean(),
         Kind::String => value.is_string(),
+        Kind::Array => return Err(place.mistake(format!("`{name}` is an array, and no constant"))),
     };
     let message = format!(
         "{value} does not fit `{name}`; write a value of type {}",
@@ -259,12 +316,17 @@ fn value(shape: &Shape, value: &Value, place: &KeyPath) -> Checked {
 fn stop(file: &File, risk: RiskClass, root: &KeyPath) -> Checked {
     let Some(stop) = &file.stop else {
         let stops = (file.resources.iter().flat_map(|r| &r.actions)).any(|a| a.is_stop());
-        let needs_one = file.actuates() && risk > RiskClass::R0;
+        let message = "an instrument that only measures is of risk R0 or R1; add a `[stop]`";
+        (root.at("only_measures")).require(!file.only_measures || risk < RiskClass::R2, message)?;
+        let needs_one = file.actuates() && risk > RiskClass::R0 && !file.only_measures;
         return root.at("risk").require(
             !(needs_one || stops || file.safe_readings().next().is_some()),
-            "this instrument needs a `[stop]`, with its `safe_state` and its `wire.send`",
+            "this instrument needs a `[stop]`, with its `safe_state` and its `wire.send`; or, if \
+             it has no output to switch off, `only_measures = true`",
         );
     };
+    let message = "this instrument has a `[stop]`, so it does more; remove one of the two";
+    (root.at("only_measures")).require(!file.only_measures, message)?;
     let place = root.at("stop");
     let message = "add `wire.send`, the commands that stop the instrument";
     place.require(!stop.wire.send.is_empty(), message)?;

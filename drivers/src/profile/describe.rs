@@ -6,18 +6,26 @@ use fabric_schemas::manifest::{self as m, Binding, Description, Limit, LimitMap,
 use fabric_schemas::{CapabilityId, Object, ResourceId, catalogue, json};
 use serde_json::{Value, json};
 
-use super::file::{Action, File, Interlock, Kind, Property, Resource, Shape};
+use super::arrays;
+use super::file::{Action, File, Interlock, Kind, Output, Property, Resource, Shape};
 use crate::faults::Injection;
 
 /// What a stop is allowed beyond the waits that its profile asks for.
 const STOP_MARGIN_MS: u64 = 1000;
 const DEFAULT_SAMPLE_HZ: f64 = 1.0;
+/// What a profile with no action and nothing to write offers.
+pub const READ_CLASSES: [&str; 2] = ["cap.sensing.read.v1", "x-cap.labfabric.read.v1"];
 
 pub fn describe(file: &File, mode: Mode) -> Description {
     let mut capabilities = Vec::new();
     for resource in &file.resources {
         capabilities.extend(configure(file, resource));
         capabilities.extend(resource.actions.iter().map(|a| action(file, resource, a)));
+    }
+    // A manifest must offer something, so one that could only be read offers a read with a receipt.
+    if capabilities.is_empty() {
+        let readable = file.resources.iter().filter(|it| !it.properties.is_empty());
+        capabilities.extend(readable.map(recorded_read));
     }
     let takes_faults = file.simulation.as_ref().is_some_and(|s| s.wire.is_some());
     if let Some(resource) = file.resources.first()
@@ -87,7 +95,10 @@ fn resource(resource: &Resource) -> m::Resource {
         }
         (property.name.clone(), schema)
     });
-    let drifting = resource.properties.iter().filter(|p| p.drifts);
+    let drifting = resource
+        .properties
+        .iter()
+        .filter(|p| p.drifts || p.kind == Kind::Array);
     let sampling = match (resource.is_model(), resource.telemetry) {
         (_, true) => m::SamplingMode::Periodic,
         (true, _) => m::SamplingMode::OnChange,
@@ -117,6 +128,9 @@ fn field_schema(shape: &Shape) -> Value {
     if let Some(summary) = shape.summary {
         schema["description"] = summary.into();
     }
+    if shape.kind == Kind::Array {
+        schema["items"] = json!({"type": ["number", "null"]});
+    }
     if shape.kind == Kind::String && !shape.wire.words.is_empty() {
         schema["enum"] = shape.wire.words.keys().cloned().collect();
     }
@@ -134,6 +148,52 @@ fn record_schema<'a>(shapes: impl Iterator<Item = Shape<'a>>) -> Value {
     let mut schema = object_schema(properties);
     schema["required"] = required;
     schema
+}
+
+/// A large array is absent, and its artifact's digest is there instead.
+fn output_schema(action: &Action) -> Value {
+    let mut schema = record_schema(action.outputs.iter().map(|it| it.shape()));
+    let (arrays, others): (Vec<_>, Vec<_>) =
+        action.outputs.iter().partition(|it| it.kind == Kind::Array);
+    if !arrays.is_empty() {
+        schema["required"] = others.iter().map(|it| it.name.clone()).collect();
+    }
+    for Output { name, .. } in arrays {
+        let summary = format!("The digest of `{name}.npy`, which holds `{name}` if that is large.");
+        schema["properties"][arrays::reference_to(name)] =
+            json!({"type": "string", "description": summary});
+    }
+    schema
+}
+
+/// The catalogue's class where it suits the resource, and else one of the same shape.
+fn recorded_read(resource: &Resource) -> Binding {
+    let mut id = CapabilityId::literal(READ_CLASSES[0]);
+    let class = catalogue::class(&id);
+    let suits = class.is_some_and(|class| class.binds_to(&resource.kind));
+    if !suits {
+        id = CapabilityId::literal(READ_CLASSES[1]);
+    }
+    let mut binding = Binding::new(id, resource.name.clone());
+    binding.input_schema = Some(object_schema(Object::new()));
+    binding.output_schema = class.filter(|_| !suits).map(|it| it.output_schema.clone());
+    binding.semantics.summary = Some("Reads every property, and keeps them in a receipt.".into());
+    binding.semantics.risk_class = Some(m::RiskClass::R0);
+    binding.constraints.concurrency = Some(m::Concurrency::Shared);
+    binding.constraints.max_duration_ms = Some(m::DEFAULT_MAX_DURATION_MS);
+    binding.guards.idempotent = Some(true);
+    binding
+}
+
+/// Time enough for an action's slow replies, where the profile sets no limit.
+fn slow_duration_ms(action: &Action) -> u64 {
+    let of_outputs = action.measured().filter_map(|it| it.wire.timeout_ms);
+    let of_commands = action
+        .wire
+        .send
+        .iter()
+        .filter_map(|_| action.wire.timeout_ms);
+    m::DEFAULT_MAX_DURATION_MS + of_outputs.chain(of_commands).map(u64::from).sum::<u64>()
 }
 
 fn configure(file: &File, resource: &Resource) -> Option<Binding> {
@@ -167,17 +227,21 @@ fn action(file: &File, resource: &Resource, action: &Action) -> Binding {
     binding.semantics.summary = action.summary.clone();
     binding.semantics.risk_class = action.risk;
     binding.requires_permit = action.requires_permit;
+    // Whoever stops waiting for long work is shown its progress, and not an unknown outcome.
+    let is_slow = action.measures_slowly() || action.wire.timeout_ms.is_some();
+    let is_long = is_slow || action.until.is_some();
+    let needs_time = is_slow && action.until.is_none();
     binding.constraints = m::Constraints {
-        long_running: action.until.as_ref().map(|_| true),
-        cancellable: None,
-        max_duration_ms: action.max_duration_ms,
+        long_running: is_long.then_some(true),
+        cancellable: needs_time.then_some(true),
+        max_duration_ms: (action.max_duration_ms).or(needs_time.then(|| slow_duration_ms(action))),
         concurrency: action.concurrency,
     };
     if catalogue::class(&action.capability).is_none() {
         binding.verb = Some(m::Verb::Invoke);
-        binding.output_schema = Some(record_schema(action.outputs.iter().map(|o| o.shape())));
+        binding.output_schema = Some(output_schema(action));
         binding.semantics.risk_class = Some(action.risk.unwrap_or(file.risk));
-        binding.constraints.cancellable = Some(action.until.is_some());
+        binding.constraints.cancellable = Some(is_long);
     }
     binding.guards.idempotent = action.idempotent;
     binding.guards.extension = action.extension.clone();
@@ -200,6 +264,13 @@ fn guard_field(
     let name = || shape.name.to_owned();
     let guards = &mut binding.guards;
     (binding.limits).extend(limit.clone().map(|limit| (name(), in_unit(limit, shape))));
+    // A value that is only read has no steps to keep to.
+    let is_sent = shape.wire.set.is_some() || shape.wire.query.is_none();
+    let steps = shape
+        .wire
+        .steps()
+        .filter(|_| is_sent && shape.kind.is_numeric());
+    (guards.steps).extend(steps.map(|steps| (name(), steps)));
     (guards.slew).extend(slew.clone().map(|slew| (name(), slew)));
     (guards.readback).extend(readback.clone().map(|readback| (name(), readback)));
 }
@@ -247,8 +318,11 @@ fn safety(file: &File, mode: Mode, bindings: &[Binding]) -> m::Safety {
 fn estop(file: &File) -> m::Estop {
     let Some(stop) = &file.stop else {
         // An instrument that is only read must not make every facility stop a failed one.
-        let native = "nothing to stop: the instrument is only read";
-        return m::Estop::software((!file.actuates()).then_some(native));
+        let native = match file.actuates() {
+            false => Some("nothing to stop: the instrument is only read"),
+            true => (file.only_measures).then_some("nothing to stop: the instrument only measures"),
+        };
+        return m::Estop::software(native);
     };
     let commands: Vec<_> = stop
         .wire

@@ -1,25 +1,29 @@
 //! The driver that a profile yields.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_envelope::contract::Checked;
-use fabric_schemas::manifest::{Description, DeviceState, InterlockState, Quality};
-use fabric_schemas::{CapabilityId, Code, Object, ResourceId, Timestamp, catalogue};
+use fabric_schemas::manifest::{Description, DeviceState, InterlockState};
+use fabric_schemas::{CapabilityId, Code, Digest, Object, ResourceId, Timestamp, catalogue};
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::file::{Action, File, Kind, Resource};
+use super::describe::READ_CLASSES;
+use super::file::{Action, File, Input, Kind, Resource};
 use super::outputs::{self, AcceptedAction};
 use super::run::Run;
-use super::stop;
+use super::state::{Needed, StateReader};
+use super::{arrays, stop};
 use crate::faults::{FAULT_INJECT, Injection};
 use crate::latest::Latest;
 use crate::turns::Turns;
-use crate::wire::{Commands, Encoded, Field, Line, Message, Outgoing, Pattern, Protocol, Values};
+use crate::wire::{Commands, Encoded, Field, Line, Message, Outgoing, Pattern, Protocol};
+use crate::wire::{Reader, Reading};
 use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample};
 
 /// The output that the driver adds when a class has it.
@@ -32,6 +36,7 @@ pub struct ProfileDriver {
     credentials: Credentials,
     models: Mutex<DeviceState>,
     taken: Latest<AcceptedAction>,
+    state: StateReader,
 }
 
 impl ProfileDriver {
@@ -46,6 +51,7 @@ impl ProfileDriver {
             line: Turns::new(line),
             models: Mutex::new(models.collect()),
             taken: Latest::default(),
+            state: StateReader::default(),
             description,
             file,
         }
@@ -56,14 +62,41 @@ impl ProfileDriver {
         self.file.resource(id).ok_or_else(unknown)
     }
 
-    /// Reads `fields`. A stop interrupts the read, which starts again afterwards.
-    async fn query(&self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
+    /// Runs work that only asks. A stop interrupts it, and it starts again afterwards.
+    async fn around_stops<T, F: Future<Output = T>>(&self, work: impl Fn() -> F) -> T {
         loop {
-            let read = async { self.line.take().await.read(fields).await };
-            if let Some(values) = self.line.until_stop(self.line.epoch(), read).await {
-                return values;
+            if let Some(done) = self.line.until_stop(self.line.epoch(), work()).await {
+                return done;
             }
         }
+    }
+
+    async fn read_state(&self, id: &ResourceId, needed: Needed<'_>) -> Result<Sample, DriverError> {
+        if let Some(state) = self.models.lock().get(id) {
+            return Ok(state.clone().into());
+        }
+        let resource = self.resource(id)?;
+        let read = || self.state.read(&self.file, resource, needed, &self.line);
+        self.around_stops(read).await
+    }
+
+    /// The field with the scale that its instrument has now, for a write.
+    async fn in_present_scale<'a>(
+        &self,
+        name: &str,
+        field: &'a Field,
+    ) -> Result<Cow<'a, Field>, DriverError> {
+        if field.terms().next().is_none() {
+            return Ok(Cow::Borrowed(field));
+        }
+        let read = || async {
+            let mut line = self.line.take().await;
+            line.leave_stop_mode();
+            Reader::begin().present_conversion(&mut line, field).await
+        };
+        let conversion = self.around_stops(read).await?;
+        let unknown = |why| DriverError::Invalid(format!("the scale of {name} is unknown: {why}"));
+        Ok(Cow::Owned(field.inverting(conversion.map_err(unknown)?)))
     }
 
     fn order<'a>(
@@ -113,10 +146,12 @@ impl ProfileDriver {
         for property in &resource.properties {
             let (name, wire) = (&property.name, &property.wire);
             if let (Some(value), Some(set)) = (patch.get(name), &wire.set) {
+                let scaled = self.in_present_scale(name, wire).await?;
+                let spell = |_: &str| spelled(name, &scaled, value);
                 orders.push(Outgoing {
                     before: &wire.before,
                     timeout_ms: wire.timeout_ms,
-                    ..self.order(set, wire.ack.as_ref(), &|_| spelled(name, wire, value))?
+                    ..self.order(set, wire.ack.as_ref(), &spell)?
                 });
             }
         }
@@ -132,10 +167,8 @@ impl ProfileDriver {
         run: &Run<'_>,
     ) -> Result<(), DriverError> {
         let last = self.file.text.as_ref().zip(orders.last());
-        if last.is_some_and(|(text, order)| !text.is_answered(&order.to, order.ack))
-            && let Some(reading) = self.file.harmless_readings().first()
-        {
-            run.observe(&[*reading]).await?;
+        if last.is_some_and(|(text, order)| !text.is_answered(&order.to, order.ack)) {
+            run.hear_any(self.file.harmless_readings()).await?;
         }
         Ok(())
     }
@@ -149,10 +182,19 @@ impl ProfileDriver {
     ) -> Result<Object, DriverError> {
         let (resource, input) = (self.resource(command.resource())?, command.fields());
         self.taken.forget(&resource.name);
-        let orders = self.orders(&action.wire, input, |name| Some(&action.input(name)?.wire))?;
+        let mut fields = BTreeMap::new();
+        for Input { name, wire, .. } in &action.inputs {
+            fields.insert(name.as_str(), self.in_present_scale(name, wire).await?);
+        }
+        let orders = self.orders(&action.wire, input, |name| Some(&**fields.get(name)?))?;
+        let until = action.until.as_ref();
+        let ending = until.and_then(|until| Some((until, resource.property(&until.property)?)));
+        if let Some((until, watched)) = ending {
+            run.watch_for(until, watched);
+        }
         let given = outputs::replied(action, run.actuate(&orders).await?, &self.credentials)?;
-        let ended = match &action.until {
-            Some(until) => run.follow(resource, action, until, input).await,
+        let ended = match ending {
+            Some(ending) => run.follow(action, ending, input).await,
             None => self.confirm_arrival(&orders, run).await,
         };
         let taken = AcceptedAction {
@@ -176,14 +218,38 @@ impl ProfileDriver {
         let mut output = Object::new();
         let read = if sends {
             output = self.carry_out(command, action, &mut run).await?;
-            run.observe(&fields).await?
+            let has_amount = action
+                .outputs
+                .iter()
+                .any(|it| action.expectation(it).is_some());
+            match action.measures_slowly() && !has_amount {
+                true => run.fetch(&fields).await?,
+                false => run.observe(&fields).await?,
+            }
         } else {
             if action.is_stop() {
                 self.stop().await?;
             }
-            self.query(&fields).await?
+            let read = || async { self.line.take().await.read(&fields).await };
+            run.unless_cancelled(self.around_stops(read)).await?
         };
-        output.extend(action.measured().map(|o| o.name.clone()).zip(read.values));
+        let (mut artifacts, mut numbers, mut missing) = (Vec::new(), Vec::new(), None);
+        for (declared, reading) in action.measured().zip(read) {
+            let name = declared.name.clone();
+            match reading {
+                Reading::Value(value) => drop(output.insert(name, value)),
+                Reading::Array(array) => numbers.push((declared, array)),
+                Reading::Block(bytes) => {
+                    output.insert(name.clone(), Digest::of_bytes(&bytes).to_string().into());
+                    artifacts.push(Artifact {
+                        name,
+                        media_type: declared.wire.block.clone().unwrap_or_default(),
+                        bytes,
+                    });
+                }
+                Reading::NoValue(why) => missing = Some(format!("{name} has no value: {why}")),
+            }
+        }
         if sends {
             let taken = AcceptedAction {
                 given: output.clone(),
@@ -192,7 +258,11 @@ impl ProfileDriver {
             };
             self.taken.remember(command, taken);
         }
+        if let Some(why) = missing {
+            return Err(DriverError::Failed(Code::DeviceFailed, why));
+        }
         outputs::check(action, input, &output)?;
+        artifacts.extend(arrays::place(action, numbers, &mut output));
         for declared in &action.outputs {
             let repeated = declared.input.as_ref().and_then(|name| input.get(name));
             if let Some(value) = repeated.or(declared.value.as_ref()) {
@@ -204,16 +274,8 @@ impl ProfileDriver {
         {
             output.insert(SAMPLED_AT.into(), Timestamp::now().to_string().into());
         }
-        let blocks = action
-            .measured()
-            .filter(|o| o.wire.block.is_some())
-            .zip(read.blocks);
-        let artifacts = blocks.map(|(o, block)| Artifact {
-            name: o.name.clone(),
-            ..block
-        });
         Ok(Output {
-            artifacts: artifacts.collect(),
+            artifacts,
             ..Value::from(output).into()
         })
     }
@@ -230,23 +292,28 @@ impl Driver for ProfileDriver {
     }
 
     async fn read(&self, resource: &ResourceId) -> Result<Sample, DriverError> {
-        if let Some(state) = self.models.lock().get(resource) {
-            return Ok(state.clone().into());
+        self.read_state(resource, None).await
+    }
+
+    async fn read_briefly(
+        &self,
+        resource: &ResourceId,
+        needed: &BTreeSet<String>,
+    ) -> Result<Sample, DriverError> {
+        self.read_state(resource, Some(needed)).await
+    }
+
+    async fn queued_errors(&self) -> Result<Vec<String>, DriverError> {
+        if self
+            .file
+            .text
+            .as_ref()
+            .is_none_or(|it| it.error_queue.is_none())
+        {
+            return Ok(Vec::new());
         }
-        let properties = &self.resource(resource)?.properties;
-        let fields: Vec<_> = properties.iter().map(|p| (p.kind, &p.wire)).collect();
-        let Values { values, age, .. } = self.query(&fields).await?;
-        let mut sample = Sample {
-            age,
-            ..Sample::default()
-        };
-        for (property, value) in properties.iter().zip(values) {
-            if value.is_null() {
-                sample.quality.insert(property.name.clone(), Quality::Bad);
-            }
-            sample.state.insert(property.name.clone(), value);
-        }
-        Ok(sample)
+        self.around_stops(|| async { self.line.take().await.queued_errors().await })
+            .await
     }
 
     async fn execute(
@@ -263,6 +330,12 @@ impl Driver for ProfileDriver {
         }
         if let Some(action) = resource.actions.iter().find(|a| a.capability == *id) {
             return self.act(command, action, run).await;
+        }
+        if READ_CLASSES.contains(&id.as_str()) {
+            let sample = run
+                .unless_cancelled(self.read_state(&resource.name, None))
+                .await?;
+            return Ok(json!({"values": sample.state, SAMPLED_AT: Timestamp::now()}).into());
         }
         let is_bound = (self.description.capabilities.iter()).any(|b| b.capability_id == *id);
         match self.file.simulation.as_ref().and_then(|s| s.wire.as_ref()) {
@@ -302,19 +375,15 @@ impl Driver for ProfileDriver {
         let Some(action) = actions.find(|it| it.capability == *command.capability_id()) else {
             return Object::new();
         };
-        let read = async |line: &mut Line| {
+        let read = || async {
+            let mut line = self.line.take().await;
             // Recalled while the line is held, so that no later command resets the count first.
             match self.taken.recall(command) {
-                Some(taken) => taken.so_far(action, line).await,
+                Some(taken) => taken.so_far(action, &mut line).await,
                 None => Object::new(),
             }
         };
-        loop {
-            let work = async { read(&mut *self.line.take().await).await };
-            if let Some(outputs) = self.line.until_stop(self.line.epoch(), work).await {
-                return outputs;
-            }
-        }
+        self.around_stops(read).await
     }
 
     fn is_quarantined(&self) -> bool {
@@ -324,10 +393,13 @@ impl Driver for ProfileDriver {
     async fn interlocks(&self) -> BTreeMap<String, InterlockState> {
         let mut states = BTreeMap::new();
         for interlock in &self.file.interlocks {
-            let read = self.query(&[(Kind::String, &interlock.wire)]).await;
-            let state = match read.map(|read| read.values).as_deref() {
-                Ok([word]) if word == "closed" => InterlockState::Closed,
-                Ok([word]) if word == "open" => InterlockState::Open,
+            let read = || async {
+                let mut line = self.state.take_for_interlock(&self.line).await;
+                line.read(&[(Kind::String, &interlock.wire)]).await
+            };
+            let state = match self.around_stops(read).await.as_deref() {
+                Ok([Reading::Value(word)]) if word == "closed" => InterlockState::Closed,
+                Ok([Reading::Value(word)]) if word == "open" => InterlockState::Open,
                 _ => InterlockState::Unknown,
             };
             states.insert(interlock.name.clone(), state);

@@ -48,6 +48,9 @@ pub struct File {
     pub link_loss: LinkLoss,
     #[serde(default)]
     pub when_abandoned: WhenAbandoned,
+    /// Its commands only set up or trigger measurements, so it has nothing to stop.
+    #[serde(default)]
+    pub only_measures: bool,
     #[serde(default)]
     pub serial: SerialSettings,
     pub text: Option<text::Settings>,
@@ -100,6 +103,8 @@ pub enum Kind {
     Integer,
     Boolean,
     String,
+    /// Of numbers.
+    Array,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -161,13 +166,63 @@ pub struct Action {
     pub outputs: Vec<Output>,
 }
 
-/// The action is over when a property of its resource has this value.
+/// The action is over when a property of its resource has one of these values.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Until {
     pub property: String,
-    pub equals: Value,
+    #[serde(deserialize_with = "wire::one_or_more")]
+    #[schemars(with = "Value")]
+    pub equals: Vec<Value>,
+    #[serde(default)]
+    pub fails: Vec<Failing>,
     pub every_ms: u32,
+}
+
+/// A state in which a running action has failed.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Failing {
+    /// A value of the property that ends the action.
+    Value(Value),
+    Condition(Box<wire::Condition>),
+}
+
+fabric_schemas::schema_as!(Failing, Value);
+
+impl TryFrom<Value> for Failing {
+    type Error = serde_json::Error;
+
+    fn try_from(written: Value) -> Result<Self, serde_json::Error> {
+        match written.is_object() {
+            true => serde_json::from_value(written).map(Self::Condition),
+            false => Ok(Self::Value(written)),
+        }
+    }
+}
+
+impl Until {
+    /// `watched` is its `property`.
+    pub fn failures(&self, watched: &Property) -> Vec<wire::Condition> {
+        let condition = |failing: &Failing| match failing {
+            Failing::Condition(condition) => (**condition).clone(),
+            Failing::Value(value) => wire::Condition {
+                source: watched.wire.clone(),
+                equals: Some(value.clone()),
+                means: Some(format!("{} is {value}", watched.name)),
+                ..wire::Condition::default()
+            },
+        };
+        self.fails.iter().map(condition).collect()
+    }
+
+    pub fn conditions(&self) -> impl Iterator<Item = (usize, &wire::Condition)> {
+        let fails = self.fails.iter().enumerate();
+        fails.filter_map(|(index, failing)| match failing {
+            Failing::Condition(condition) => Some((index, &**condition)),
+            Failing::Value(_) => None,
+        })
+    }
 }
 
 /// How far a running action is: an output, as a share of an input.
@@ -335,18 +390,36 @@ impl File {
             .expect("the first check is for a protocol")
     }
 
-    /// On every protocol but text, a property's `set` may name only where its value goes. This adds
-    /// the value.
-    pub fn complete_sets(&mut self) {
-        let properties = self.resources.iter_mut().flat_map(|r| &mut r.properties);
-        for field in properties
-            .map(|p| &mut p.wire)
-            .filter(|_| self.text.is_none())
-        {
-            field
-                .set
-                .iter_mut()
-                .for_each(|set| set.carry_value(field.format));
+    /// Fills in what a profile may leave out, and what each `wire` must know of its surroundings.
+    pub fn complete(&mut self) {
+        let is_text = self.text.is_some();
+        let complete_reading = |kind: Kind, field: &mut wire::Field| {
+            field.complete_sources();
+            field.holds_array = kind == Kind::Array;
+            if field.holds_array && is_text && !field.is_array() && field.pointer.is_none() {
+                field.list = Some(",".into());
+            }
+        };
+        for resource in &mut self.resources {
+            for Property { kind, wire, .. } in &mut resource.properties {
+                complete_reading(*kind, wire);
+                // Outside text, a `set` may name only where its value goes.
+                if let Some(set) = wire.set.as_mut().filter(|_| !is_text) {
+                    set.carry_value(wire.format);
+                    wire.sent_as = set.format_of(wire::VALUE);
+                }
+            }
+            for action in &mut resource.actions {
+                for Input { name, wire, .. } in &mut action.inputs {
+                    wire.sent_as = action.wire.send.iter().find_map(|it| it.format_of(name));
+                }
+                for output in &mut action.outputs {
+                    complete_reading(output.kind, &mut output.wire);
+                }
+            }
+        }
+        for interlock in &mut self.interlocks {
+            interlock.wire.complete_sources();
         }
     }
 
@@ -361,18 +434,30 @@ impl File {
     }
 
     pub fn queries(&self) -> Vec<&str> {
-        (self.readings().filter_map(|it| it.wire.query.as_deref())).collect()
+        let fields = (self.readings()).flat_map(|it| it.wire.sources().chain([it.wire]));
+        let actions = self.resources.iter().flat_map(|it| &it.actions);
+        let failures = (actions.clone().flat_map(|it| &it.until)).flat_map(Until::conditions);
+        let inputs = actions.flat_map(|it| &it.inputs);
+        let fields = fields.chain(inputs.flat_map(|it| it.wire.sources()));
+        let fields = fields.chain(failures.map(|(_, condition)| &condition.source));
+        fields.filter_map(|it| it.query.as_deref()).collect()
+    }
+
+    pub fn has_identity(&self) -> bool {
+        let of_text = self.text.as_ref().is_some_and(|it| it.identity.is_some());
+        of_text || self.protocol().identity().is_some()
     }
 
     /// What can be asked just to hear from the instrument. Settings come first, since an
     /// instrument that is off may measure nothing. An action's query may start a measurement.
     pub fn harmless_readings(&self) -> Vec<(Kind, &wire::Field)> {
         let properties = self.resources.iter().flat_map(|r| &r.properties);
+        let properties = properties.filter(|it| !it.is_costly());
         let mut readings: Vec<_> = (properties.map(|p| (p.kind, &p.wire)))
             .chain(self.interlocks.iter().map(|i| (Kind::String, &i.wire)))
             .filter(|(_, field)| field.query.is_some())
             .collect();
-        readings.sort_by_key(|(_, field)| field.set.is_none());
+        readings.sort_by_key(|(_, field)| (!field.valid.is_empty(), field.set.is_none()));
         readings
     }
 
@@ -429,6 +514,11 @@ impl Resource {
 }
 
 impl Property {
+    /// It is large or slow, and outside the state's hash, so it is read only for those who ask.
+    pub fn is_costly(&self) -> bool {
+        self.kind == Kind::Array || self.drifts && self.wire.timeout_ms.is_some()
+    }
+
     pub fn is_writable(&self) -> bool {
         self.wire.set.is_some() || self.initial.is_some()
     }
@@ -450,6 +540,11 @@ impl Action {
     /// The outputs that have a query of their own.
     pub fn measured(&self) -> impl Iterator<Item = &Output> {
         self.outputs.iter().filter(|o| o.wire.query.is_some())
+    }
+
+    /// Whether one of those is large, or has a timeout of its own.
+    pub fn measures_slowly(&self) -> bool {
+        (self.measured()).any(|it| it.wire.is_large() || it.wire.timeout_ms.is_some())
     }
 
     /// The output's own `expect`, or else what `progress` or the pump's class implies.

@@ -5,7 +5,7 @@ use fabric_schemas::{Code, Object};
 use serde_json::Value;
 
 use super::file::{Action, Expectation, Output};
-use crate::wire::{Line, Reply};
+use crate::wire::{Line, Reader, Reading, Reply};
 use crate::{Credentials, DriverError};
 
 /// How far an output may be from its input, where the profile states no tolerance.
@@ -43,11 +43,20 @@ impl AcceptedAction {
     async fn read_now(&self, action: &Action, line: &mut Line) -> Option<Object> {
         let single: Vec<_> = action
             .measured()
-            .filter(|o| o.wire.block.is_none())
+            .filter(|o| !o.wire.is_large() && o.wire.timeout_ms.is_none())
             .collect();
-        let fields: Vec<_> = single.iter().map(|o| (o.kind, &o.wire)).collect();
-        let values = line.read(&fields).await.ok()?.values;
-        let read: Object = single.iter().map(|o| o.name.clone()).zip(values).collect();
+        line.leave_stop_mode();
+        let (mut reader, mut read) = (Reader::begin(), Object::new());
+        for Output {
+            name, kind, wire, ..
+        } in single
+        {
+            match reader.read(line, *kind, wire).await {
+                Ok(Reading::Value(value)) => drop(read.insert(name.clone(), value)),
+                Err(DriverError::Unreachable(_)) => break,
+                _ => {}
+            }
+        }
         // On a new connection the instrument may have been reset, and then it counts from zero.
         // The stop itself can cause a new one, so a count that has kept its height is believed.
         let done = (action.progress.as_ref()).and_then(|it| read.get(&it.output)?.as_f64());

@@ -1,16 +1,17 @@
 //! Runs one command: sends it, follows it, and says what is known if it breaks off.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_schemas::manifest::same_value;
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Code, Object};
 use serde_json::Value;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::file::{Action, Kind, Resource, Until};
+use super::file::{Action, Kind, Output, Property, Until};
 use crate::turns::{Epoch, Turns};
-use crate::wire::{Field, Line, Outgoing, Reply, Values};
+use crate::wire::{BRIEF_WAIT_MS, Field, Line, Outgoing, Reader, Reading, Reply, Watch, millis};
 use crate::{DriverError, Execution};
 
 /// A running action is given up as unknown after this many failed polls in a row.
@@ -25,6 +26,8 @@ pub struct Run<'a> {
     pub connection: Option<u64>,
     /// The highest reading of the action's `progress` output.
     pub furthest: f64,
+    /// Present from before a long action's commands until its end.
+    watch: Option<Arc<Watch>>,
 }
 
 impl<'a> Run<'a> {
@@ -33,6 +36,7 @@ impl<'a> Run<'a> {
             epoch: line.epoch(),
             connection: None,
             furthest: 0.0,
+            watch: None,
             line,
             execution,
         }
@@ -45,17 +49,31 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    async fn interruptibly<T>(
+    pub async fn unless_cancelled<T>(
         &self,
         work: impl Future<Output = Result<T, DriverError>>,
     ) -> Result<T, DriverError> {
         tokio::select! {
             biased;
             () = self.execution.cancelled() => Err(DriverError::Cancelled),
-            done = self.line.until_stop(self.epoch, work) => {
-                done.unwrap_or(Err(DriverError::Cancelled))
-            }
+            done = work => done,
         }
+    }
+
+    async fn interruptibly<T>(
+        &self,
+        work: impl Future<Output = Result<T, DriverError>>,
+    ) -> Result<T, DriverError> {
+        let work = async {
+            let done = self.line.until_stop(self.epoch, work).await;
+            done.unwrap_or(Err(DriverError::Cancelled))
+        };
+        self.unless_cancelled(work).await
+    }
+
+    /// Has the line look out for the action's failure, from the moment that its commands are taken.
+    pub fn watch_for(&mut self, until: &Until, watched: &Property) {
+        self.watch = Some(Arc::new(Watch::new(until.failures(watched))));
     }
 
     /// Returns the reply to the last command.
@@ -71,6 +89,7 @@ impl<'a> Run<'a> {
                 reply = line.send(order).await?;
                 taken += 1;
             }
+            self.watch.iter().for_each(|watch| line.watch(watch));
             Ok(line.connection())
         };
         let outcome = self.interruptibly(work).await;
@@ -93,9 +112,9 @@ impl<'a> Run<'a> {
     }
 
     /// Reads what came of a command that the instrument took. The line is free in between.
-    pub async fn observe(&self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
+    pub async fn observe(&self, fields: &[(Kind, &Field)]) -> Result<Vec<Reading>, DriverError> {
         if fields.is_empty() {
-            return Ok(Values::default());
+            return Ok(Vec::new());
         }
         let work = async {
             let mut failures = 0;
@@ -103,14 +122,18 @@ impl<'a> Run<'a> {
                 let mut line = self.line.take().await;
                 // An instrument that was stopped, or reset, looks like one that has finished.
                 self.check()?;
-                let read = line.read(fields).await;
+                let read = self.poll(&mut line, fields).await;
+                if let Some(failure) = self.watch.as_ref().and_then(|watch| watch.failure()) {
+                    let message = format!("the instrument {failure}");
+                    return Err(DriverError::Failed(Code::DeviceFailed, message));
+                }
                 let was_lost = line.connection() != self.connection;
                 let pause = line.pause_left();
                 drop(line);
                 failures += 1;
                 let why = match read {
                     _ if was_lost => "the connection was lost".into(),
-                    Ok(values) => return Ok(values),
+                    Ok(readings) => return Ok(readings),
                     Err(error) if failures == MAX_FAILED_POLLS => error.to_string(),
                     // Wait out the back-off first. A poll that it refused would count as failed
                     // without having been sent.
@@ -126,21 +149,85 @@ impl<'a> Run<'a> {
         self.interruptibly(work).await
     }
 
-    /// Polls until the action is over.
+    /// Observes the one of these fields that the instrument is likeliest to answer.
+    pub async fn hear_any(&self, fields: Vec<(Kind, &Field)>) -> Result<(), DriverError> {
+        let choose = async { Ok(self.line.take().await.likeliest_first(fields)) };
+        let mut fields = self.interruptibly(choose).await?;
+        fields.truncate(1);
+        self.observe(&fields).await.map(drop)
+    }
+
+    /// The failing states are asked for last, so that an action which has ended by failing is never
+    /// taken for complete.
+    async fn poll(
+        &self,
+        line: &mut Line,
+        fields: &[(Kind, &Field)],
+    ) -> Result<Vec<Reading>, DriverError> {
+        line.leave_stop_mode();
+        let (mut reader, mut readings) = (Reader::begin(), Vec::new());
+        for (kind, field) in fields {
+            readings.push(reader.read(line, *kind, field).await?);
+        }
+        for condition in self.watch.iter().flat_map(|watch| watch.polled()) {
+            reader.test(line, condition).await?;
+        }
+        Ok(readings)
+    }
+
+    /// Fetches a measurement once. Its action is known to be over, so if it cannot be fetched, the
+    /// action has failed, and its outcome is not unknown.
+    pub async fn fetch(&self, fields: &[(Kind, &Field)]) -> Result<Vec<Reading>, DriverError> {
+        let work = async {
+            let mut line = self.line.take().await;
+            self.check()?;
+            let why = match line.read(fields).await {
+                Ok(readings) if line.connection() == self.connection => return Ok(readings),
+                Ok(_) => "the connection was lost, so the instrument may have been reset".into(),
+                Err(error) => error.to_string(),
+            };
+            let message = format!("the action was carried out, but its result was not read: {why}");
+            Err(DriverError::Failed(Code::DeviceFailed, message))
+        };
+        self.interruptibly(work).await
+    }
+
+    /// Adds to the message of a failure how far the action got. The bench has yet to stop the
+    /// instrument, so this waits only briefly.
+    async fn with_amount(&self, error: DriverError, done: Option<&Output>) -> DriverError {
+        let (DriverError::Failed(code, message), Some(done)) = (&error, done) else {
+            return error;
+        };
+        let read = async {
+            let mut line = self.line.take().await;
+            let read = line.read(&[(done.kind, &done.wire)]).await?;
+            Ok(read
+                .first()
+                .and_then(Reading::value)
+                .and_then(Value::as_f64))
+        };
+        let amount = match timeout(millis(BRIEF_WAIT_MS), self.interruptibly(read)).await {
+            Ok(Ok(Some(amount))) if amount >= self.furthest => amount.to_string(),
+            _ => format!("at least {}", self.furthest),
+        };
+        let unit = done.unit.as_deref().filter(|unit| *unit != "1");
+        let unit = unit.map(|unit| format!(" {unit}")).unwrap_or_default();
+        let message = format!("{message}; {} was {amount}{unit} by then", done.name);
+        DriverError::Failed(code.clone(), message)
+    }
+
+    /// Polls until the action is over. `watched` is the property of `until`.
     pub async fn follow(
         &mut self,
-        resource: &Resource,
         action: &Action,
-        until: &Until,
+        (until, watched): (&Until, &Property),
         input: &Object,
     ) -> Result<(), DriverError> {
         let progress = action.progress.as_ref();
         let whole = progress.and_then(|progress| input.get(&progress.of_input)?.as_f64());
         let done = progress.and_then(|progress| action.output(&progress.output));
-        let watched = resource.property(&until.property);
-        let fields: Vec<_> = (watched.map(|p| (p.kind, &p.wire)).into_iter())
-            .chain(done.map(|o| (o.kind, &o.wire)))
-            .collect();
+        let mut fields = vec![(watched.kind, &watched.wire)];
+        fields.extend(done.map(|it| (it.kind, &it.wire)));
         let mut reported = None;
         loop {
             let pause = async {
@@ -148,14 +235,17 @@ impl<'a> Run<'a> {
                 Ok(())
             };
             self.interruptibly(pause).await?;
-            let values = self.observe(&fields).await?.values;
-            if values
-                .first()
-                .is_some_and(|value| same_value(value, &until.equals))
-            {
+            let readings = match self.observe(&fields).await {
+                Ok(readings) => readings,
+                Err(error) => return Err(self.with_amount(error, done).await),
+            };
+            let value = |index: usize| readings.get(index).and_then(Reading::value);
+            let is_end = |shown| until.equals.iter().any(|end| same_value(shown, end));
+            if value(0).is_some_and(is_end) {
+                self.watch = None;
                 return Ok(());
             }
-            let done = values.get(1).and_then(Value::as_f64);
+            let done = value(1).and_then(Value::as_f64);
             self.furthest = self.furthest.max(done.unwrap_or(0.0));
             let percent = (done.zip(whole))
                 .map(|(done, whole)| (100.0 * done / whole).floor().clamp(0.0, 100.0))

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use fabric_schemas::Code;
 use fabric_schemas::manifest::same_value;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::file::{File, Stop};
+use super::file::{File, Property, Stop};
 use crate::DriverError;
-use crate::wire::Line;
+use crate::wire::{Line, Reading};
 
 const SAFE_STATE_POLL: Duration = Duration::from_millis(50);
 
@@ -82,12 +83,20 @@ async fn await_safe_values(
     loop {
         let read = line.confirm(&fields).await;
         let read = read.map_err(|error| DriverError::Unknown(error.to_string()))?;
-        let mut readings = safe.iter().zip(read.values);
-        let Some(((property, safe), value)) = readings.find(|((_, a), b)| !same_value(a, b)) else {
+        let finding = |((property, safe), reading): (&(&Property, &Value), Reading)| match reading {
+            Reading::Value(value) if same_value(safe, &value) => None,
+            Reading::NoValue(why) => Some(format!("{} is BAD: {why}", property.name)),
+            other => Some(format!(
+                "{} is {}, not {safe}",
+                property.name,
+                json!(other.value())
+            )),
+        };
+        let Some(finding) = safe.iter().zip(read).find_map(finding) else {
             return Ok(());
         };
         if Instant::now() + SAFE_STATE_POLL >= give_up {
-            let message = format!("after the stop, {} is {value}, not {safe}", property.name);
+            let message = format!("after the stop, {finding}");
             return Err(DriverError::Failed(Code::SafeStateUnreached, message));
         }
         sleep(SAFE_STATE_POLL).await;
@@ -102,9 +111,9 @@ async fn await_any_reading(
     give_up: Instant,
 ) -> Result<(), DriverError> {
     let mut trouble = DriverError::Unreachable("the instrument had no value to give".into());
-    for reading in file.harmless_readings() {
+    for reading in line.likeliest_first(file.harmless_readings()) {
         match line.confirm(&[reading]).await {
-            Ok(read) if read.values.iter().all(|value| !value.is_null()) => return Ok(()),
+            Ok(read) if read.iter().all(|it| it.value().is_some()) => return Ok(()),
             Ok(_) => {}
             Err(error) => trouble = error,
         }

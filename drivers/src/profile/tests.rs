@@ -4,12 +4,15 @@ mod fake;
 mod field_cases;
 mod mistakes;
 mod outcomes;
+mod quality;
 mod shared_ports;
 mod stops;
+mod values;
 
 use fabric_source::Source;
 
 use crate::rig::Rig;
+use crate::transcript::{Playback, Transcript};
 use crate::{Address, DriverError, Profile};
 
 /// A writable `level`, and `OFF` to stop.
@@ -47,6 +50,14 @@ fn rig(address: &Address, text: &[&str], rest: &str) -> Rig {
     let profile = Profile::parse(&Source::new("fake.toml", &profile_text(text, rest))).unwrap();
     let mode = profile.physical_mode();
     Rig::new(profile.driver(address.clone(), mode).unwrap())
+}
+
+/// A driver whose instrument is a transcript.
+async fn played(transcript: &str, text: &[&str], rest: &str) -> (Rig, Playback) {
+    let transcript = Transcript::parse(&Source::new("fake.txt", transcript)).unwrap();
+    let playback = Playback::on_socket(transcript, "127.0.0.1:0", |_| {});
+    let playback = playback.await.unwrap();
+    (rig(&playback.address, text, rest), playback)
 }
 
 /// [`METER`] with more properties or actions.

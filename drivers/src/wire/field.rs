@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use fabric_schemas::manifest::widen;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Message, Pattern, plain};
+use super::{Condition, Message, NoValue, Pattern, Table, Term};
+use super::{one_or_more, one_or_more_schema, plain};
 
 /// How one value is asked for, set and spelled.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -63,6 +65,36 @@ pub struct Field {
     pub timeout_ms: Option<u32>,
     /// The reply is binary data of this media type.
     pub block: Option<String>,
+    /// What the instrument gives when it has no reading: numbers, before any scale, and patterns.
+    pub no_value: Vec<NoValue>,
+    /// A reading is good only if all of these hold.
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<Condition>")]
+    pub valid: Vec<Condition>,
+    /// The instrument's number, less `minus`, times `times`, plus `add`, is the value.
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<Term>")]
+    pub minus: Vec<Term>,
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<Term>")]
+    pub times: Vec<Term>,
+    #[serde(deserialize_with = "one_or_more")]
+    #[schemars(schema_with = "one_or_more_schema::<Term>")]
+    pub add: Vec<Term>,
+    pub table: Option<Table>,
+    /// Only multiples of this are sent. It is in the declared unit.
+    pub step: Option<f64>,
+    /// A value between two steps is rounded, and not refused.
+    pub round: bool,
+    /// An array is this column, from 1, of a reply that has rows of `columns` numbers.
+    pub column: Option<u8>,
+    pub columns: Option<u8>,
+    /// The type in which its command carries it, if that has types.
+    #[serde(skip)]
+    pub sent_as: Option<Format>,
+    /// Its value is an array, though no key may say so.
+    #[serde(skip)]
+    pub holds_array: bool,
     #[serde(skip)]
     pub is_identity: bool,
 }
@@ -79,7 +111,7 @@ impl Field {
 
     /// Whether its reply may be of many megabytes, so that a timeout is for each piece of it.
     pub fn is_large(&self) -> bool {
-        self.list.is_some() || self.is_binary()
+        self.holds_array || self.list.is_some() || self.is_binary()
     }
 
     /// Whether its keys say that its value is a list or a block of numbers.
@@ -242,9 +274,4 @@ impl Format {
         }
         Ok(number)
     }
-}
-
-/// The double that is written with the same digits, so that 0.1 stays 0.1.
-fn widen(single: f32) -> f64 {
-    single.to_string().parse().unwrap_or(f64::NAN)
 }

@@ -1,24 +1,27 @@
 //! The connection to one instrument. It is opened when needed, checks the identity, and decides
 //! what a fault means for the outcome of a command.
 
+mod reader;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use fabric_schemas::Code;
 use fabric_schemas::backoff::Backoff;
-use fabric_schemas::{Code, Digest};
-use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
+pub use self::reader::{Reader, Reading};
+pub use self::watch::Watch;
 use super::{
     BRIEF_WAIT_MS, Fault, Field, Identity, IdentityScope, Message, Outgoing, Reply, Transport,
     millis, quote,
 };
 use crate::profile::Kind;
-use crate::{Address, Artifact, Credentials, DriverError, Site};
+use crate::{Address, Credentials, DriverError, Site};
 
 /// After a failure to reach the instrument, callers are refused at once for a while, instead of
 /// each waiting out a timeout of its own. That pause grows with each failure.
@@ -39,23 +42,28 @@ pub struct Line {
     /// It lasts until a request gets out, so that the pause grows.
     failure: Option<Failure>,
     backoff: Backoff,
+    /// How many commands have been sent.
+    commands: u64,
+    /// How many times in a row each query has gone unanswered.
+    silences: BTreeMap<String, u32>,
+    /// One for each running action.
+    watches: Vec<Weak<Watch>>,
+    /// What the latest reply turned out to be.
+    latest_reply: LatestReply,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum LatestReply {
+    Ordinary,
+    /// It told of a running action's failure, so it is no sign that the line is out of step.
+    Alarm,
+    Unexpected,
 }
 
 struct Failure {
     at: Instant,
     pause: Duration,
     error: DriverError,
-}
-
-/// Some fields, as just read.
-#[derive(Default)]
-pub struct Values {
-    /// Null for a field that has no usable value, and the digest for a block.
-    pub values: Vec<Value>,
-    /// One for each block, in order, and as yet unnamed.
-    pub blocks: Vec<Artifact>,
-    /// The age of the oldest value.
-    pub age: Duration,
 }
 
 impl Line {
@@ -70,6 +78,10 @@ impl Line {
             was_answered: false,
             failure: None,
             backoff: Backoff::random(FIRST_RETRY, SLOWEST_RETRY),
+            commands: 0,
+            silences: BTreeMap::new(),
+            watches: Vec::new(),
+            latest_reply: LatestReply::Ordinary,
         }
     }
 
@@ -192,66 +204,98 @@ impl Line {
         }
     }
 
-    pub async fn read(&mut self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
+    /// Until this is called, reads keep the priority of a stop, which they confirm.
+    pub fn leave_stop_mode(&mut self) {
         self.transport.set_stop_mode(false);
+    }
+
+    /// Reads these fields, and fails if one of them cannot be read.
+    pub async fn read(&mut self, fields: &[(Kind, &Field)]) -> Result<Vec<Reading>, DriverError> {
+        self.leave_stop_mode();
         self.confirm(fields).await
     }
 
-    /// Reads without leaving stop mode, so that the reads which confirm a stop keep its priority.
-    /// Fields that share a query are read from one reply.
-    pub async fn confirm(&mut self, fields: &[(Kind, &Field)]) -> Result<Values, DriverError> {
-        let (mut replies, mut read) = (BTreeMap::new(), Values::default());
-        for (kind, field) in fields {
-            let query = field.query.as_deref().unwrap_or_default();
-            if let Some(media_type) = &field.block {
-                let blocks = self.ask(query, field).await?.blocks;
-                let bytes = blocks.into_iter().next().unwrap_or_default();
-                read.values
-                    .push(Digest::of_bytes(&bytes).to_string().into());
-                read.blocks.push(Artifact {
-                    name: String::new(),
-                    media_type: media_type.clone(),
-                    bytes,
-                });
-                continue;
-            }
-            let key = field.request();
-            if let Entry::Vacant(unasked) = replies.entry(key.clone()) {
-                unasked.insert(self.ask(query, field).await?);
-            }
-            read.age = read.age.max(replies[&key].age);
-            let value = self.interpret(*kind, field, query, &replies[&key]);
-            let value = value.map_err(|why| DriverError::Failed(Code::DeviceFailed, why))?;
-            read.values.push(self.credentials.redact_value(value));
-        }
-        Ok(read)
-    }
-
-    fn interpret(
+    /// Reads without leaving stop mode.
+    pub async fn confirm(
         &mut self,
-        kind: Kind,
-        field: &Field,
-        asked: &str,
-        reply: &Reply,
-    ) -> Result<Value, String> {
-        let Some(text) = &reply.text else {
-            return Ok(Value::Null);
-        };
-        (field.interpret(kind, text))
-            .map_err(|expected| self.unexpected_reply(asked, text, &expected))
+        fields: &[(Kind, &Field)],
+    ) -> Result<Vec<Reading>, DriverError> {
+        let (mut reader, mut readings) = (Reader::begin(), Vec::new());
+        for (kind, field) in fields {
+            readings.push(reader.read(self, *kind, field).await?);
+        }
+        Ok(readings)
     }
 
-    async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, DriverError> {
+    /// Puts the fields whose queries have lately gone unanswered last.
+    pub fn likeliest_first<'a>(
+        &self,
+        mut fields: Vec<(Kind, &'a Field)>,
+    ) -> Vec<(Kind, &'a Field)> {
+        fields.sort_by_key(|(_, field)| self.silences.get(field.query.as_ref()?));
+        fields
+    }
+
+    pub fn commands(&self) -> u64 {
+        self.commands
+    }
+
+    /// Whether the latest reply made no sense.
+    pub fn is_out_of_step(&self) -> bool {
+        self.latest_reply == LatestReply::Unexpected
+    }
+
+    /// Shows `watch` every reply to a query, for as long as it lives.
+    pub fn watch(&mut self, watch: &Arc<Watch>) {
+        self.watches.retain(|it| it.strong_count() > 0);
+        self.watches.push(Arc::downgrade(watch));
+    }
+
+    /// Whether an action is running.
+    pub fn is_watched(&self) -> bool {
+        self.watches.iter().any(|it| it.strong_count() > 0)
+    }
+
+    async fn ask(&mut self, field: &Field) -> Result<Reply, DriverError> {
+        let query = field.query.as_deref().unwrap_or_default();
+        self.latest_reply = LatestReply::Ordinary;
         self.ensure_connected(false).await?;
         let was_identity_due = self.expire_identity();
         let reply = self.transport.ask(query, field).await;
         self.note(&reply, was_identity_due);
+        if let Err(Fault::Unanswered(_)) = reply {
+            let silences = self.silences.entry(query.to_owned()).or_default();
+            *silences = silences.saturating_add(1);
+        } else {
+            self.silences.remove(query);
+        }
+        self.latest_reply = match &reply {
+            Ok(reply) => self.show_watches(field, reply),
+            Err(Fault::Refused(_) | Fault::Busy(_)) => {
+                let text = self.transport.refused_reply().map(str::to_owned);
+                let refusal = text.map(Reply::from).unwrap_or_default();
+                self.show_watches(field, &refusal)
+            }
+            Err(Fault::Garbled(_)) => LatestReply::Unexpected,
+            Err(_) => LatestReply::Ordinary,
+        };
         reply.map_err(|fault| self.unactuated(fault))
+    }
+
+    fn show_watches(&self, asked: &Field, reply: &Reply) -> LatestReply {
+        let watches = self.watches.iter().filter_map(Weak::upgrade);
+        let failed = watches.filter(|watch| watch.note(asked, reply, &self.credentials));
+        match failed.count() {
+            0 => LatestReply::Ordinary,
+            _ => LatestReply::Alarm,
+        }
     }
 
     /// Sends a command, once. [`Line::prepare`] comes first.
     pub async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, DriverError> {
         let sent = order.to_string();
+        self.commands += 1;
+        self.latest_reply = LatestReply::Ordinary;
         let was_identity_due = self.expire_identity();
         let reply = self.transport.send(order).await;
         self.note(&reply, was_identity_due);
@@ -310,19 +354,36 @@ impl Line {
     /// Asks for the identity, though it is known.
     pub async fn identify_again(&mut self) -> Result<(), DriverError> {
         self.is_identity_due = true;
+        // A line of text asks for the identity itself, to get back in step.
+        self.transport.mark_out_of_step();
         self.ensure_connected(false).await
     }
 
-    /// Reads what `command` writes. A refusal is an answer too.
+    /// Reads what `command` writes.
     pub async fn read_target(&mut self, command: &Message) -> Result<(), DriverError> {
         let field = Field {
+            query: Some(command.to.written.clone()),
             format: command.formats.first().copied(),
             ..Field::default()
         };
-        match self.ask(&command.to.written, &field).await {
+        self.hear(&field).await
+    }
+
+    /// Asks a field's query, only to hear from the instrument. A refusal is an answer too.
+    pub async fn hear(&mut self, field: &Field) -> Result<(), DriverError> {
+        match self.ask(field).await {
+            // Noise, or an echo, is not the instrument's word.
+            Err(garbled) if self.is_out_of_step() => Err(garbled),
             Ok(_) | Err(DriverError::Failed(..) | DriverError::Busy(_)) => Ok(()),
             Err(error) => Err(error),
         }
+    }
+
+    /// Empties the instrument's error queue, and returns what was in it.
+    pub async fn queued_errors(&mut self) -> Result<Vec<String>, DriverError> {
+        self.ensure_connected(false).await?;
+        let errors = self.transport.queued_errors().await;
+        errors.map_err(|fault| self.unactuated(fault))
     }
 
     /// The error for a fault after which nothing can have been actuated.
@@ -338,7 +399,10 @@ impl Line {
     }
 
     fn unexpected_reply(&mut self, sent: &str, reply: &str, expected: &str) -> String {
-        self.transport.mark_out_of_step();
+        if self.latest_reply != LatestReply::Alarm {
+            self.latest_reply = LatestReply::Unexpected;
+            self.transport.mark_out_of_step();
+        }
         let (sent, reply) = (quote(sent), self.credentials.quote(reply));
         self.describe(&format!(
             "answered {sent} with {reply}, which is not {expected}"

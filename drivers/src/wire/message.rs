@@ -183,6 +183,16 @@ impl Message {
             .ok_or(message.into())
     }
 
+    /// The type in which it carries a placeholder's value, if it has types.
+    pub fn format_of(&self, placeholder: &str) -> Option<Format> {
+        let arguments = match self.value.as_ref()? {
+            Payload::List(items) => items,
+            single => std::slice::from_ref(single),
+        };
+        let is_it = |argument: &Payload| argument.placeholders() == [placeholder];
+        self.formats.get(arguments.iter().position(is_it)?).copied()
+    }
+
     /// Completes a property's `set`, which may name no more than where the value goes.
     pub fn carry_value(&mut self, format: Option<Format>) {
         if self.value.is_none() && self.placeholders().next().is_none() {

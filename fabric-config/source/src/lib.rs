@@ -7,10 +7,13 @@ use std::path::Path;
 
 use fabric_schemas::json;
 use serde::de::DeserializeOwned;
+use serde_path_to_error::Segment;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 pub const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// How many mistakes of one file are listed.
+const MAX_MISTAKES: usize = 50;
 
 /// Serde's words for the shapes of values, and ours.
 const PLAIN_WORDS: [(&str, &str); 6] = [
@@ -31,6 +34,8 @@ pub struct Mistake {
     pub file: String,
     pub line: Option<usize>,
     pub message: String,
+    /// The file's later mistakes, if they were looked for.
+    pub others: Vec<Mistake>,
 }
 
 impl Mistake {
@@ -40,7 +45,25 @@ impl Mistake {
             file: file.to_string(),
             line: None,
             message: message.to_string(),
+            others: Vec::new(),
         }
+    }
+
+    /// Fails with all of these, if there are any, in the order of their lines.
+    pub fn gather(mistakes: impl IntoIterator<Item = Self>) -> Result<(), Self> {
+        let mut all = Vec::new();
+        for mut mistake in mistakes {
+            let others = std::mem::take(&mut mistake.others);
+            all.push(mistake);
+            all.extend(others);
+        }
+        all.sort_by_key(|mistake| mistake.line);
+        all.dedup();
+        let mut all = all.into_iter().take(MAX_MISTAKES);
+        all.next().map_or(Ok(()), |first| {
+            let others = all.collect();
+            Err(Self { others, ..first })
+        })
     }
 }
 
@@ -53,11 +76,20 @@ impl fmt::Display for Mistake {
             .try_for_each(|c| match c.is_control() {
                 true => write!(f, "{}", c.escape_default()),
                 false => write!(f, "{c}"),
-            })
+            })?;
+        (self.others.iter()).try_for_each(|other| write!(f, "\n{other}"))
     }
 }
 
 impl std::error::Error for Mistake {}
+
+/// A file as it reads without the keys that could not be read.
+pub struct Salvaged<T> {
+    pub value: T,
+    pub mistakes: Vec<Mistake>,
+    /// The path of each of those keys, as [`Source::mistake_at`] takes it.
+    pub left_out: Vec<Vec<String>>,
+}
 
 #[derive(Clone, Debug)]
 pub struct Source {
@@ -105,6 +137,51 @@ impl Source {
     ///
     /// The version is checked first, so that a newer file is not refused for its newer keys.
     pub fn parse_versioned<T: DeserializeOwned>(&self, version: u32) -> Result<T, Mistake> {
+        self.interpret(self.versioned_table(version)?)
+    }
+
+    /// Like [`Self::parse_versioned`], but it goes on after a key that it cannot read, so that its
+    /// caller can list all mistakes at once. It fails if a whole entry of a list had to be left out.
+    pub fn salvage_versioned<T: DeserializeOwned>(
+        &self,
+        version: u32,
+    ) -> Result<Salvaged<T>, Mistake> {
+        let mut table = self.versioned_table(version)?;
+        self.keep_all_to_json(&mut table)?;
+        let (mut mistakes, mut left_out) = (Vec::new(), Vec::<Vec<String>>::new());
+        let mut has_every_entry = true;
+        for _ in 0..MAX_MISTAKES {
+            let (mistake, mut path) = match self.deserialize(table.clone()) {
+                Ok(value) if has_every_entry => {
+                    return Ok(Salvaged {
+                        value,
+                        mistakes,
+                        left_out,
+                    });
+                }
+                Ok(_) => break,
+                Err(failure) => failure,
+            };
+            // A table that lacks a key which was left out here has no new mistake.
+            if !left_out.iter().any(|gone| gone.starts_with(&path)) {
+                mistakes.push(mistake);
+            }
+            let Some(depth) = remove_key(table.get_mut(), &path) else {
+                break;
+            };
+            path.truncate(depth);
+            if path.pop_if(|key| key.parse::<usize>().is_ok()).is_some() {
+                // The entries after it have moved up, so paths into the list no longer hold.
+                left_out.retain(|gone| !gone.starts_with(&path));
+                has_every_entry = false;
+            }
+            left_out.push(path);
+        }
+        Mistake::gather(mistakes)?;
+        Err(self.mistake("it cannot be read"))
+    }
+
+    fn versioned_table(&self, version: u32) -> Result<Spanned<DeTable<'_>>, Mistake> {
         let mut table = self.table()?;
         let Some(stated) = table.get_mut().remove("version") else {
             let message =
@@ -113,7 +190,7 @@ impl Source {
         };
         let number = stated.get_ref().as_integer();
         let message = match number.and_then(|n| u32::from_str_radix(n.as_str(), n.radix()).ok()) {
-            Some(found) if found == version => return self.interpret(table),
+            Some(found) if found == version => return Ok(table),
             Some(found) if found > version => format!(
                 "the file is of version {found}, and this Labfabric reads version {version}; \
                  upgrade Labfabric"
@@ -228,13 +305,55 @@ impl Source {
         &self,
         mut table: Spanned<DeTable<'_>>,
     ) -> Result<T, Mistake> {
-        for (_, value) in table.get_mut().iter_mut() {
-            self.keep_to_json(value)?;
-        }
+        self.keep_all_to_json(&mut table)?;
+        self.deserialize(table).map_err(|(mistake, _)| mistake)
+    }
+
+    fn keep_all_to_json(&self, table: &mut Spanned<DeTable<'_>>) -> Result<(), Mistake> {
+        let mut keys = table.get_mut().iter_mut();
+        keys.try_for_each(|(_, value)| self.keep_to_json(value))
+    }
+
+    /// A mistake comes with the path of its key.
+    fn deserialize<T: DeserializeOwned>(
+        &self,
+        table: Spanned<DeTable<'_>>,
+    ) -> Result<T, (Mistake, Vec<String>)> {
         serde_path_to_error::deserialize(toml::de::Deserializer::from(table)).map_err(|error| {
             let message = explain(error.path(), error.inner().message());
-            self.mistake_in(error.inner().span().unwrap_or_default(), message)
+            let mistake = self.mistake_in(error.inner().span().unwrap_or_default(), message);
+            let key = |segment: &Segment| match segment {
+                Segment::Seq { index } => index.to_string(),
+                named => named.to_string(),
+            };
+            (mistake, error.path().iter().map(key).collect())
         })
+    }
+}
+
+/// Removes the innermost value that `path` leads to. Returns how many of its keys led there.
+fn remove_key(table: &mut DeTable<'_>, path: &[String]) -> Option<usize> {
+    let (key, rest) = path.split_first()?;
+    match remove_within(table.get_mut(key.as_str())?.get_mut(), rest) {
+        Some(depth) => Some(depth + 1),
+        None => table.remove(key.as_str()).map(|_| 1),
+    }
+}
+
+fn remove_within(value: &mut DeValue<'_>, path: &[String]) -> Option<usize> {
+    match value {
+        DeValue::Table(table) => remove_key(table, path),
+        DeValue::Array(items) => {
+            let (index, rest) = path.split_first()?;
+            let index: usize = index.parse().ok()?;
+            if let Some(depth) = remove_within(items.get_mut(index)?.get_mut(), rest) {
+                return Some(depth + 1);
+            }
+            let kept = items[..index].iter().chain(&items[index + 1..]);
+            *items = kept.cloned().collect();
+            Some(1)
+        }
+        _ => None,
     }
 }
 

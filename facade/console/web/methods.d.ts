@@ -143,7 +143,7 @@ declare namespace Api {
   type Fidelity = { engine: string; fidelity_level: FidelityLevel; determinism: Determinism; timestep_ms: number; realtime_factor: number; reset: ResetSupport; snapshot_restore: boolean; gaps: Array<string>; authority?: Record<string, any>; clock?: SimulationClock; validation?: Validation };
   type FidelityLevel = "F0" | "F1" | "F2" | "F3";
   type FidelitySummary = { fidelity_level: FidelityLevel; engine: string; determinism: DeterminismKind; gap_count: number };
-  type FieldReading = { sampled_at: string; source: ReadingSource; quality: Quality };
+  type FieldReading = { sampled_at: string; source: ReadingSource; quality: Quality; reason?: string };
   type ForkStatus = { found_at: string; reason: string };
   type FoundSession = { session_id: string | null };
   type Genesis = { endpoint_id: string; created_at: string; mhs_version: string; instance_salt: string; bench?: string; key_id?: string };

@@ -1,5 +1,6 @@
 //! What a bench wants done.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -80,9 +81,17 @@ pub struct DriverRequest {
 }
 
 #[derive(Debug)]
+pub struct StateRead {
+    pub resource: ResourceId,
+    /// Present if the bench reads for its own checks: the fields that it cannot do without. The
+    /// driver need not wait for another that is slow or silent.
+    pub needed: Option<BTreeSet<String>>,
+}
+
+#[derive(Debug)]
 pub enum DriverCall {
     /// Reply: `Sample`.
-    Read(ResourceId),
+    Read(StateRead),
     /// Reply: `Interlocks`.
     Interlocks,
     /// Reply: `Executed`.

@@ -121,6 +121,7 @@ impl Installed {
             sampled_at,
             source: self.source(resource),
             quality: sample.quality.get(field).copied().unwrap_or_default(),
+            reason: sample.reasons.get(field).cloned(),
         };
         let readings = sample.state.keys().map(|f| (f.clone(), note(f))).collect();
         let contract = &self.config.rules.contract;

@@ -28,7 +28,7 @@ use fabric_schemas::status::ActiveStop;
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestamp};
 
 pub use self::cuts::UntoldCuts;
-pub use self::guards::{Readings, Shown, read_back};
+pub use self::guards::{Readings, Shown, guarded_fields, read_back, why_not_good};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
 pub use self::output::{Aim, Left, Output, Owner};
 pub use self::release::{Release, check_release};

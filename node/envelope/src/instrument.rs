@@ -18,6 +18,8 @@ pub struct Sample {
     pub state: Object,
     /// The fields that are not `GOOD`.
     pub quality: BTreeMap<String, Quality>,
+    /// Why they are not, where the driver knows.
+    pub reasons: BTreeMap<String, String>,
     /// How old the values already were when the read began.
     pub age: Duration,
 }

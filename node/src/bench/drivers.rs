@@ -207,7 +207,10 @@ async fn make_call(
         contained(async { driver.execute(command, &execution).await }).await
     };
     match call {
-        DriverCall::Read(resource) => DriverReply::Sample(contained(driver.read(resource)).await),
+        DriverCall::Read(read) => DriverReply::Sample(match &read.needed {
+            Some(needed) => contained(driver.read_briefly(&read.resource, needed)).await,
+            None => contained(driver.read(&read.resource)).await,
+        }),
         DriverCall::Interlocks => {
             let states = contained(driver.interlocks().map(Ok)).await;
             DriverReply::Interlocks(states.unwrap_or_default())

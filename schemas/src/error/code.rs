@@ -103,7 +103,7 @@ codes! {
     DeviceBusy "MHS.DEVICE.BUSY" -32013 true
         "Let the running operation end, or cancel it, and try again."
     DeviceOffline "MHS.DEVICE.OFFLINE" -32013 true
-        "Check the bench and the instrument's cable and power, and try again."
+        "Put right what the message names, and try again."
     DeviceNotReady "MHS.DEVICE.NOT_READY" -32013 true
         "Try again shortly."
     DeviceFaulted "MHS.DEVICE.FAULTED" -32013 false

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Steps;
 use crate::ResourceId;
 use crate::extension::ExtensionRef;
 
@@ -25,6 +26,9 @@ pub struct Guards {
     /// By input field.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub readback: BTreeMap<String, Readback>,
+    /// By input field.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub steps: BTreeMap<String, Steps>,
     /// The extension profile that gives the command its meaning.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub extension: Option<ExtensionRef>,

@@ -6,40 +6,39 @@ use fabric_schemas::{CapabilityId, json};
 use fabric_source::Mistake;
 use serde_json::Value;
 
-use super::{Checked, KeyPath, limited, shape, value, wire};
+use super::{Checked, KeyPath, all, limited, meaning, shape, value, wire};
 use crate::profile::driver::SAMPLED_AT;
-use crate::profile::file::{Action, File, Input, Output, Resource, Shape};
+use crate::profile::file::{Action, Failing, File, Input, Kind, Output, Resource, Shape};
 
 pub fn check(file: &File, resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
     let inputs: Vec<_> = action.inputs.iter().map(|i| i.name.as_str()).collect();
-    wire::commands(file.protocol(), &action.wire, &inputs, &place.at("wire"))?;
     let is_confirmed = action.wire.ack.is_some()
+        || action.wire.send.is_empty()
         || !action.inputs.is_empty() && action.inputs.iter().all(|i| i.readback.is_some());
-    wire::heard(
-        file,
-        is_confirmed || action.wire.send.is_empty(),
-        "`readback` on each input",
-        place,
-    )?;
-    place.each(
-        "input",
-        &action.inputs,
-        |i| &i.name,
-        |entry, place| input(file, action, entry, place),
-    )?;
-    place.each(
-        "output",
-        &action.outputs,
-        |o| &o.name,
-        |entry, place| output(file, action, entry, place),
-    )?;
-    class(resource, action, place)?;
-    check_ending(resource, action, place)
+    all([
+        wire::commands(file.protocol(), &action.wire, &inputs, &place.at("wire")),
+        wire::heard(file, is_confirmed, "`readback` on each input", place),
+        place.each(
+            "input",
+            &action.inputs,
+            |i| &i.name,
+            |entry, place| input(file, action, entry, place),
+        ),
+        place.each(
+            "output",
+            &action.outputs,
+            |o| &o.name,
+            |entry, place| output(file, action, entry, place),
+        ),
+        class(resource, action, place),
+        check_ending(file, resource, action, place),
+    ])
 }
 
 fn input(file: &File, action: &Action, input: &Input, place: &KeyPath) -> Checked {
     let (own, name) = (input.shape(), &input.name);
     shape(&own, place)?;
+    (place.at("type")).require(input.kind != Kind::Array, "an input is a single value")?;
     wire::input(file.protocol(), &own, &action.wire.send, &place.at("wire"))?;
     limited(&own, input.limit.is_some(), place)?;
     let is_sent = (action.wire.send.iter()).any(|t| t.placeholders().any(|used| used == name));
@@ -183,7 +182,8 @@ fn fields(schema: &Value, key: &str, declared: &[Shape], action: &KeyPath) -> Ch
             *kind == json::to_value(&shape.kind),
             format!("in this class `{name}` has `type = {kind}`"),
         )?;
-        if let Some(unit) = field[catalogue::UNIT].as_str() {
+        let of_items = field["items"][catalogue::UNIT].as_str();
+        if let Some(unit) = field[catalogue::UNIT].as_str().or(of_items) {
             place.at("unit").require(
                 shape.unit == Some(unit),
                 format!(
@@ -203,7 +203,7 @@ fn fields(schema: &Value, key: &str, declared: &[Shape], action: &KeyPath) -> Ch
     Ok(())
 }
 
-fn check_ending(resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
+fn check_ending(file: &File, resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
     if let Some(until) = &action.until {
         let place = place.at("until");
         let message = "only an action with `wire.send` has an end to wait for; remove `until`";
@@ -212,7 +212,18 @@ fn check_ending(resource: &Resource, action: &Action, place: &KeyPath) -> Checke
             let known = resource.properties.iter().map(|p| p.name.as_str());
             return Err(place.unknown(&until.property, "a property of this resource", known));
         };
-        value(&property.shape(), &until.equals, &place.at("equals"))?;
+        let message = "write the value that the property has at the end, or a list of them";
+        (place.at("equals")).require(!until.equals.is_empty(), message)?;
+        for end in &until.equals {
+            value(&property.shape(), end, &place.at("equals"))?;
+        }
+        for (index, failing) in until.fails.iter().enumerate() {
+            let place = place.at("fails").at(index);
+            match failing {
+                Failing::Value(failed) => value(&property.shape(), failed, &place)?,
+                Failing::Condition(it) => meaning::condition(file.protocol(), it, &place)?,
+            }
+        }
         let message = "write 10 to 60000 milliseconds";
         (place.at("every_ms")).require((10..=60_000).contains(&until.every_ms), message)?;
     }
@@ -225,7 +236,8 @@ fn check_ending(resource: &Resource, action: &Action, place: &KeyPath) -> Checke
     place.require(
         action.until.is_some()
             && whole.kind.is_numeric()
-            && done.is_some_and(|o| o.wire.query.is_some() && o.unit == whole.unit),
+            && done.is_some_and(|o| o.kind.is_numeric() && o.wire.query.is_some())
+            && done.is_some_and(|o| o.unit == whole.unit),
         "`progress` needs `until`, and an output with `wire.query` in the unit of a numeric input",
     )
 }

@@ -3,12 +3,16 @@
 use fabric_envelope::contract::Contract;
 use fabric_envelope::site_limits::Overlay;
 use fabric_schemas::manifest::Mode;
+use fabric_source::Mistake;
 
 use super::{Checked, KeyPath};
 use crate::profile::describe::describe;
 use crate::profile::file::File;
 
-pub fn compile(file: &File, root: &KeyPath) -> Checked {
+/// Unless the profile `is_sound` otherwise, an objection that no part can be blamed for is left
+/// out: it most likely follows from a mistake that has been found.
+pub fn compile(file: &File, is_sound: bool, root: &KeyPath) -> Checked {
+    let (mut rest, mut mistakes) = (file.clone(), Vec::new());
     for (mode, fallback) in [
         (file.physical_mode(), "risk"),
         (Mode::Simulated, "simulation"),
@@ -17,58 +21,70 @@ pub fn compile(file: &File, root: &KeyPath) -> Checked {
             let compiled = Contract::compile(describe(file, mode), &Overlay::default());
             compiled.err().map(|error| error.message.clone())
         };
-        let Some(message) = objection(file) else {
-            continue;
-        };
-        // The contract's errors name no line. So parts are removed one by one, and the part whose
-        // removal ends the error is blamed.
-        let mut rest = file.clone();
-        let culprit = std::iter::from_fn(|| Some((strip(&mut rest, root)?, objection(&rest))))
-            .find(|(_, still)| still.as_ref() != Some(&message));
-        let place = culprit.map_or(root.at(fallback), |(place, _)| place);
-        return Err(place.mistake(message));
+        // The contract names one error, and no line. So each part is left out in turn, and the one
+        // without which the error goes is blamed. It stays out, to show the next error.
+        while let Some(message) = objection(&rest) {
+            let mut trials = (0..).map_while(|index| {
+                let mut trial = rest.clone();
+                Some((strip(&mut trial, index, root)?, trial))
+            });
+            let culprit = trials.find(|(_, trial)| objection(trial).as_ref() != Some(&message));
+            let Some((place, without)) = culprit else {
+                if is_sound && mistakes.is_empty() {
+                    mistakes.push(root.at(fallback).mistake(message));
+                }
+                return Mistake::gather(mistakes);
+            };
+            mistakes.push(place.mistake(message));
+            rest = without;
+        }
     }
-    Ok(())
+    Mistake::gather(mistakes)
 }
 
-/// Takes one part out, and says where it stood. What refers to others goes first.
-fn strip<'a>(file: &mut File, root: &KeyPath<'a>) -> Option<KeyPath<'a>> {
+/// Takes out the part with this index, and says where it stood. An entry of a list takes those
+/// after it along, so that no entry moves.
+fn strip<'a>(file: &mut File, index: usize, root: &KeyPath<'a>) -> Option<KeyPath<'a>> {
+    let mut parts = 0..;
     macro_rules! clear {
         ($entry:ident at $place:expr => $($key:ident)*) => {$(
-            if empty(&mut $entry.$key) {
+            if !is_empty(&$entry.$key) && parts.next() == Some(index) {
+                $entry.$key = Default::default();
                 return Some($place.at(stringify!($key)));
             }
         )*};
     }
-    macro_rules! pop {
+    macro_rules! cut {
         ($list:expr, $place:expr) => {
-            if $list.pop().is_some() {
-                return Some($place.at($list.len()));
+            for length in (0..$list.len()).rev() {
+                if parts.next() == Some(index) {
+                    $list.truncate(length);
+                    return Some($place.at(length));
+                }
             }
         };
     }
     clear!(file at root => tags summary watchdog_ms link_loss);
-    pop!(file.facts, root.at("fact"));
-    pop!(file.interlocks, root.at("interlock"));
-    for (index, resource) in file.resources.iter_mut().enumerate() {
-        let place = root.at("resource").at(index);
-        pop!(resource.preconditions, place.at("preconditions"));
-        for (index, property) in resource.properties.iter_mut().enumerate() {
-            let place = place.at("property").at(index);
+    cut!(file.facts, root.at("fact"));
+    cut!(file.interlocks, root.at("interlock"));
+    for (at, resource) in file.resources.iter_mut().enumerate() {
+        let place = root.at("resource").at(at);
+        cut!(resource.preconditions, place.at("preconditions"));
+        for (at, property) in resource.properties.iter_mut().enumerate() {
+            let place = place.at("property").at(at);
             clear!(property at place => limit slew rate readback preconditions);
         }
-        for (index, action) in resource.actions.iter_mut().enumerate() {
-            let place = place.at("action").at(index);
+        for (at, action) in resource.actions.iter_mut().enumerate() {
+            let place = place.at("action").at(at);
             clear!(action at place => risk concurrency max_duration_ms rate preconditions);
-            for (index, input) in action.inputs.iter_mut().enumerate() {
-                clear!(input at place.at("input").at(index) => budget limit slew readback);
+            for (at, input) in action.inputs.iter_mut().enumerate() {
+                clear!(input at place.at("input").at(at) => budget limit slew readback);
             }
         }
     }
     None
 }
 
-/// Returns whether there was anything in it.
-fn empty<T: Default + PartialEq>(part: &mut T) -> bool {
-    std::mem::take(part) != T::default()
+fn is_empty<T: Default + PartialEq>(part: &T) -> bool {
+    *part == T::default()
 }

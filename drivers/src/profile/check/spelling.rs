@@ -25,12 +25,13 @@ pub fn spelling(shape: &Shape, place: &KeyPath) -> Checked {
     };
     let (is_numeric, has_words) = (shape.kind.is_numeric(), !field.words.is_empty());
     misfit("decimals", is_numeric || field.decimals.is_none())?;
-    misfit("scale", is_numeric || field.scale.is_none())?;
-    misfit("offset", is_numeric || field.offset.is_none())?;
+    let has_numbers = is_numeric || shape.kind == Kind::Array;
+    misfit("scale", has_numbers || field.scale.is_none())?;
+    misfit("offset", has_numbers || field.offset.is_none())?;
     misfit("digits", is_numeric || field.digits.is_none())?;
-    misfit("units", is_numeric || field.units.is_empty())?;
+    misfit("units", has_numbers || field.units.is_empty())?;
     misfit("set_words", !is_numeric || field.set_words.is_empty())?;
-    misfit("words", !is_numeric || !has_words)?;
+    misfit("words", !has_numbers || !has_words)?;
     let is_free_text = shape.kind == Kind::String && !has_words;
     misfit("also_allow", is_free_text || field.also_allow.is_empty())?;
 

@@ -1,5 +1,6 @@
 //! Mistakes under the `wire` keys. Each protocol checks the rules that are its alone.
 
+use super::meaning::{self, meaning};
 use super::spelling::{self, spelling};
 use super::{Checked, KeyPath, MAX_ENTRIES};
 use crate::profile::file::{File, Kind, Shape};
@@ -20,9 +21,16 @@ const READING: &[&str] = &[
     "bits",
     "before",
     "timeout_ms",
+    "no_value",
+    "valid",
+    "minus",
+    "times",
+    "add",
+    "table",
+    "column",
 ];
 
-fn is_for_reading(key: &str) -> bool {
+pub fn is_for_reading(key: &str) -> bool {
     READING.contains(&key) || spelling::BOTH_WAYS.contains(&key)
 }
 
@@ -164,6 +172,15 @@ fn given(field: &Field) -> impl Iterator<Item = &'static str> {
         ("before", !field.before.is_empty()),
         ("timeout_ms", field.timeout_ms.is_some()),
         ("block", field.block.is_some()),
+        ("no_value", !field.no_value.is_empty()),
+        ("valid", !field.valid.is_empty()),
+        ("minus", !field.minus.is_empty()),
+        ("times", !field.times.is_empty()),
+        ("add", !field.add.is_empty()),
+        ("table", field.table.is_some()),
+        ("step", field.step.is_some()),
+        ("round", field.round),
+        ("column", field.column.or(field.columns).is_some()),
     ];
     keys.into_iter()
         .filter_map(|(key, is_given)| is_given.then_some(key))
@@ -184,7 +201,7 @@ fn offered(protocol: &dyn Protocol, key: &str, is_given: bool, place: &KeyPath) 
     place.at(key).require(!is_given || is_offered, message)
 }
 
-fn all_offered(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
+pub fn all_offered(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     given(field).try_for_each(|key| offered(protocol, key, true, place))?;
     protocol
         .check_field(field)
@@ -192,7 +209,7 @@ fn all_offered(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Check
 }
 
 /// Refuses a key that would silently do nothing on `what`.
-fn only(field: &Field, allowed: impl Fn(&str) -> bool, what: &str, place: &KeyPath) -> Checked {
+pub fn only(field: &Field, allowed: impl Fn(&str) -> bool, what: &str, place: &KeyPath) -> Checked {
     given(field).try_for_each(|key| {
         let message = format!("`wire.{key}` has no meaning on {what}; remove it");
         place.at(key).require(allowed(key), message)
@@ -216,7 +233,8 @@ pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Chec
         None => only(field, is_for_reading, "a value that is only read", place)?,
     }
     query(protocol, field, place)?;
-    spelling(shape, place)
+    spelling(shape, place)?;
+    meaning(protocol, shape, place)
 }
 
 pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checked {
@@ -238,9 +256,20 @@ pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checke
     }
     match field.query {
         Some(_) => query(protocol, field, place)?,
-        None => reply(protocol, field, place)?,
+        None => {
+            let what = "an output with no `wire.query`";
+            only(
+                field,
+                |key| !meaning::OF_QUERIES.contains(&key),
+                what,
+                place,
+            )?;
+            place.require(shape.kind != Kind::Array, "an array needs `wire.query`")?;
+            reply(protocol, field, place)?;
+        }
     }
-    spelling(shape, place)
+    spelling(shape, place)?;
+    meaning(protocol, shape, place)
 }
 
 pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &KeyPath) -> Checked {
@@ -251,7 +280,18 @@ pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &K
         "scale",
         "offset",
         "also_allow",
+        "table",
+        "step",
+        "round",
+        "no_value",
+        "minus",
+        "times",
+        "add",
     ];
+    place.require(
+        shape.wire.sources().all(|source| source.query.is_some()),
+        "an input has no reply of its own; give each term its `query`",
+    )?;
     let is_allowed = |key: &str| {
         allowed.contains(&key)
             || spelling::SHAPES.contains(&key)
@@ -261,7 +301,8 @@ pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &K
     all_offered(protocol, shape.wire, place)?;
     (sent.iter())
         .try_for_each(|it| no_free_text_in_target(protocol, shape, shape.name, it, place))?;
-    spelling(shape, place)
+    spelling(shape, place)?;
+    meaning(protocol, shape, place)
 }
 
 /// In a topic or a path, even letters would let a caller choose where a command goes.
@@ -284,10 +325,13 @@ fn no_free_text_in_target(
 }
 
 pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
-    let allowed = ["query", "reply", "pointer", "as", "words", "bits", "before"];
+    let allowed = [
+        "query", "reply", "pointer", "as", "words", "bits", "before", "valid",
+    ];
     let is_allowed = |key: &str| allowed.contains(&key) || spelling::BOTH_WAYS.contains(&key);
     only(field, is_allowed, "an interlock", place)?;
     spelling::coding(field, place)?;
+    meaning::sources(protocol, field, place)?;
     query(protocol, field, place)?;
     place.at("words").require(
         field.words.keys().eq(["closed", "open"]) && spelling::are_distinct(&field.words),
@@ -296,10 +340,14 @@ pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Che
 }
 
 fn query(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
+    request(protocol, field, place)?;
+    reply(protocol, field, place)
+}
+
+pub fn request(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     let query = field.query.as_ref();
     let query =
         query.ok_or_else(|| place.mistake("add `wire.query`, which says how to read it"))?;
-    reply(protocol, field, place)?;
     timeout(field.timeout_ms, place)?;
     let too_many = format!("write at most {MAX_ENTRIES} commands");
     place

@@ -40,7 +40,8 @@ async fn a_late_reply_is_never_taken_as_the_next_answer() {
     let on_pty = Fake::on_pty(&folder.path().join("port"), slow_at_first(1));
     for fake in [on_pty, Fake::on_socket(slow_at_first(1)).await] {
         let rig = rig(&fake.address, &[IDENTITY], &meter_with(CURRENT));
-        assert!(failure(rig.read().await).starts_with("Unreachable"));
+        let state = Value::from(rig.read().await.unwrap().state);
+        assert_eq!(state, json!({"level": null, "curr": 0.05}));
         let state = Value::from(rig.read().await.unwrap().state);
         assert_eq!(state, json!({"level": 2.0, "curr": 0.05}));
     }
@@ -51,7 +52,6 @@ async fn a_late_identity_does_not_vouch_for_what_was_sent_after_it() {
     let folder = tempfile::tempdir().unwrap();
     let fake = Fake::on_pty(&folder.path().join("port"), slow_at_first(3));
     let rig = rig(&fake.address, &[IDENTITY], &meter_with(CURRENT));
-    assert!(rig.read().await.is_err());
     assert!(rig.read().await.is_err());
     rig.driver.stop().await.unwrap();
     let state = Value::from(rig.read().await.unwrap().state);
@@ -180,11 +180,12 @@ async fn an_overload_is_a_bad_reading_with_no_value() {
 }
 
 #[tokio::test]
-async fn a_malformed_number_is_an_error_that_quotes_it() {
+async fn a_malformed_number_is_a_bad_reading_whose_reason_quotes_it() {
     let fake = Fake::on_socket(healthy_but(&[("LEVEL?", "-0.-1\n")])).await;
     let rig = rig(&fake.address, &[IDENTITY, NO_TIMEOUT], METER);
-    let error = failure(rig.read().await);
-    assert!(error.starts_with("Failed"), "{error}");
+    let sample = rig.read().await.unwrap();
+    assert_eq!(sample.state["level"], Value::Null);
+    let error = &sample.reasons["level"];
     assert!(
         error.contains(r#""-0.-1", which is not a number"#),
         "{error}"

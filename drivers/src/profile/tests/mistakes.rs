@@ -17,9 +17,10 @@ fn assert_refused(profile: &str, rows: &[[&str; 4]]) {
     for [from, to, blamed, advice] in rows {
         let text = profile.replacen(from, to, 1);
         let mistake = Profile::parse(&Source::new("p.toml", &text)).err();
-        let line = mistake.as_ref().and_then(|m| text.lines().nth(m.line? - 1));
-        let advised = mistake.as_ref().is_some_and(|m| m.message.contains(advice));
-        if !advised || !line.is_some_and(|line| line.contains(blamed)) {
+        let mut all = (mistake.iter()).flat_map(|first| [first].into_iter().chain(&first.others));
+        let advised = all.find(|mistake| mistake.message.contains(advice));
+        let line = advised.and_then(|mistake| text.lines().nth(mistake.line? - 1));
+        if !line.is_some_and(|line| line.contains(blamed)) {
             wrong.push(format!("{to}: {mistake:?} at {line:?}"));
         }
     }
@@ -81,6 +82,39 @@ fn what_only_the_contract_objects_to_is_traced_to_its_line() {
         ["\"scpi\"", "\"SCPI!\"", "tags", "SCPI!"],
         ["setpoint.\"\nsource = \"operator\"", "setpoint.\"\nsource = \"vendor_doc\"", "[[fact]]", "ref"],
     ]);
+}
+
+#[test]
+fn all_mistakes_are_listed_at_once_and_none_that_only_follows_from_another() {
+    let keys = [
+        ["[text]", "colour = 1\n[text]", "unknown key `colour`"],
+        ["wire.set", "wire.sett", "did you mean `set`"],
+        ["safe = false", "safe = 0", "type boolean"],
+    ];
+    let entries = [
+        [
+            "name = \"voltage\"",
+            "nmae = \"voltage\"",
+            "did you mean `name`",
+        ],
+        ["name = \"enabled\"", "", "the key `name` is missing"],
+        ["safe_state =", "safe_stat =", "did you mean `safe_state`"],
+    ];
+    let meanings = [
+        ["min = 0, max = 12", "min = 13, max = 12", "voltage"],
+        ["max_change = 2", "max_change = -2", "max_change must be"],
+        ["latency_ms = 2000", "latency_ms = 0", "allow more"],
+    ];
+    for edits in [keys, entries, meanings] {
+        let edit = |text: String, [from, to, _]: &[&str; 3]| text.replacen(from, to, 1);
+        let text = edits.iter().fold(PSU.to_owned(), edit);
+        let listed = Profile::parse(&Source::new("p.toml", &text)).unwrap_err();
+        let listed = listed.to_string();
+        assert_eq!(listed.lines().count(), edits.len(), "{listed}");
+        for (line, [.., advice]) in listed.lines().zip(edits) {
+            assert!(line.contains(advice), "{listed}");
+        }
+    }
 }
 
 #[test]

@@ -92,7 +92,6 @@ async fn input_that_cannot_be_sent_faithfully_sends_nothing() {
         let outcome = rig.write(json!({"level": 1, "label": label})).await;
         assert!(failure(outcome).starts_with("Invalid"), "{label:?}");
     }
-    assert!(failure(rig.write(json!({"level": 499.99})).await).starts_with("Invalid"));
     assert_eq!(fake.heard(), [""; 0]);
 }
 

@@ -1,6 +1,6 @@
 //! A device's line to its driver, and what has been read through it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
 
-use crate::action::{Action, DriverCall, DriverRequest};
+use crate::action::{Action, DriverCall, DriverRequest, StateRead};
 use crate::config::{DriverId, Installed};
 use crate::context::{Context, Stamp};
 use crate::envelope::{Interlocks, Readings};
@@ -93,8 +93,33 @@ impl Instrument {
         deadline: Instant,
         cx: &mut Context,
     ) -> PendingRead {
-        let call = DriverCall::Read(resource.clone());
+        self.begin_read(resource, None, Some(deadline), cx)
+    }
+
+    /// For a check of the bench's own, which needs only these fields.
+    pub fn read_for(
+        &self,
+        resource: &ResourceId,
+        needed: BTreeSet<String>,
+        deadline: Option<Instant>,
+        cx: &mut Context,
+    ) -> PendingRead {
+        self.begin_read(resource, Some(needed), deadline, cx)
+    }
+
+    fn begin_read(
+        &self,
+        resource: &ResourceId,
+        needed: Option<BTreeSet<String>>,
+        deadline: Option<Instant>,
+        cx: &mut Context,
+    ) -> PendingRead {
+        let call = DriverCall::Read(StateRead {
+            resource: resource.clone(),
+            needed,
+        });
         let limit = cx.after(READ_LIMIT);
+        let deadline = deadline.unwrap_or(limit);
         PendingRead {
             resource: resource.clone(),
             began: cx.stamp(),
@@ -104,38 +129,35 @@ impl Instrument {
         }
     }
 
-    /// Reads every resource.
+    /// Reads every resource, as far as that takes no long wait.
     pub fn scan(&self, cx: &mut Context) -> PendingScan {
-        self.scan_until(cx.after(READ_LIMIT), cx)
+        self.scan_for(&BTreeSet::new(), None, cx)
     }
 
-    /// For a caller. See [`Self::read_until`].
+    /// The same, and the `needed` fields in any case.
+    pub fn scan_for(
+        &self,
+        needed: &BTreeSet<String>,
+        deadline: Option<Instant>,
+        cx: &mut Context,
+    ) -> PendingScan {
+        let resources = self.installed.description().resources.iter();
+        let read = |id, cx: &mut Context| self.read_for(id, needed.clone(), deadline, cx);
+        PendingScan::begin(resources.map(|it| &it.resource_id), read, cx)
+    }
+
+    /// Reads every field, for a caller. See [`Self::read_until`].
     pub fn scan_until(&self, deadline: Instant, cx: &mut Context) -> PendingScan {
         let resources = self.installed.description().resources.iter();
-        self.begin_scan(resources.map(|it| &it.resource_id), deadline, cx)
+        let read = |id, cx: &mut Context| self.read_until(id, deadline, cx);
+        PendingScan::begin(resources.map(|it| &it.resource_id), read, cx)
     }
 
-    pub fn scan_some<'a>(
-        &self,
-        resources: impl IntoIterator<Item = &'a ResourceId>,
-        cx: &mut Context,
-    ) -> PendingScan {
-        self.begin_scan(resources, cx.after(READ_LIMIT), cx)
-    }
-
-    fn begin_scan<'a>(
-        &self,
-        resources: impl IntoIterator<Item = &'a ResourceId>,
-        deadline: Instant,
-        cx: &mut Context,
-    ) -> PendingScan {
-        let began = cx.stamp();
-        let read = |id| self.read_until(id, deadline, cx);
-        PendingScan {
-            began,
-            reads: resources.into_iter().map(read).collect(),
-            readings: Readings::new(),
-        }
+    /// Reads the resources that `state` has, and needs its fields.
+    pub fn scan_like(&self, state: &DeviceState, cx: &mut Context) -> PendingScan {
+        let needed = |id| state[id].keys().cloned().collect();
+        let read = |id, cx: &mut Context| self.read_for(id, needed(id), None, cx);
+        PendingScan::begin(state.keys(), read, cx)
     }
 
     pub fn read_interlocks(&self, deadline: Instant, cx: &mut Context) -> PendingInterlocks {
@@ -229,6 +251,18 @@ pub struct PendingScan {
 }
 
 impl PendingScan {
+    fn begin<'a>(
+        resources: impl Iterator<Item = &'a ResourceId>,
+        read: impl Fn(&'a ResourceId, &mut Context) -> PendingRead,
+        cx: &mut Context,
+    ) -> Self {
+        Self {
+            began: cx.stamp(),
+            reads: resources.map(|id| read(id, cx)).collect(),
+            readings: Readings::new(),
+        }
+    }
+
     /// It gives its readings once.
     pub fn poll(&mut self, instrument: &mut Instrument, cx: &mut Context) -> Option<Scan> {
         self.reads.retain(|read| match read.poll(instrument, cx) {
@@ -298,6 +332,20 @@ impl Scan {
 
     pub fn is_whole(&self) -> bool {
         self.readings.values().all(Result::is_ok)
+    }
+
+    /// Whether a field that can be written has no value, so that a change of it would not show.
+    pub fn lacks_a_setting(&self, contract: &Contract) -> bool {
+        self.states().any(|(id, state)| {
+            let mut unread = state.iter().filter(|(_, value)| value.is_null());
+            let schema = contract
+                .description()
+                .resource(id)
+                .map(|it| &it.state_schema);
+            unread.any(|(field, _)| {
+                schema.is_some_and(|it| it["properties"][field]["readOnly"] != true)
+            })
+        })
     }
 
     pub fn state(&self) -> Result<DeviceState, MhsError> {

@@ -1,6 +1,6 @@
 //! The checks beyond the specification: slew, rate, preconditions and readback.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_envelope::instrument::Sample;
@@ -51,8 +51,28 @@ pub(super) fn sample<'a>(
     }
 }
 
-fn no_good_reading(field: &str) -> MhsError {
-    let message = format!("there is no GOOD reading of {field} to check the command against");
+/// The driver's words for why a field has no good value, to end a sentence with.
+pub fn why_not_good(sample: &Sample, field: &str) -> String {
+    let reason = sample.reasons.get(field);
+    reason.map(|why| format!(": {why}")).unwrap_or_default()
+}
+
+/// The state fields against which this command's slew and preconditions are checked.
+pub fn guarded_fields(binding: &BindingContract, command: &Checked) -> BTreeSet<String> {
+    let guards = &binding.guards;
+    let slews = (guards.slew.iter()).filter(|(field, _)| command.number(field).is_some());
+    let slewed = slews.map(|(field, slew)| slew.state_field.as_ref().unwrap_or(field));
+    let conditions =
+        (guards.preconditions.iter()).filter(|it| applies(it.when_set.as_ref(), command));
+    slewed
+        .chain(conditions.map(|it| &it.field))
+        .cloned()
+        .collect()
+}
+
+fn no_good_reading(sample: &Sample, field: &str) -> MhsError {
+    let why = why_not_good(sample, field);
+    let message = format!("there is no GOOD reading of {field} to check the command against{why}");
     MhsError::new(Code::PreconditionUnmet, message)
         .reason("reading_unusable")
         .detail("field", field)
@@ -103,9 +123,10 @@ pub(super) fn check_slew(
             continue;
         };
         let shown = slew.state_field.as_ref().unwrap_or(field);
-        let present = good(sample(moment.readings, &binding.resource)?, shown)
+        let sample = sample(moment.readings, &binding.resource)?;
+        let present = good(sample, shown)
             .and_then(Value::as_f64)
-            .ok_or_else(|| no_good_reading(shown))?;
+            .ok_or_else(|| no_good_reading(sample, shown))?;
         let name = format!("{} {shown}", binding.resource);
         let history = ledger.swings.get(&name).into_iter().flatten();
         let (low, high) = history
@@ -201,7 +222,7 @@ pub(super) fn check_preconditions(
 
 fn check_precondition(condition: &Precondition, sample: &Sample) -> Result<(), MhsError> {
     let field = &condition.field;
-    let value = good(sample, field).ok_or_else(|| no_good_reading(field))?;
+    let value = good(sample, field).ok_or_else(|| no_good_reading(sample, field))?;
     let unmet = |finding: String, reason| {
         let message = format!(
             "the command needs that {}, but {finding}",

@@ -232,7 +232,7 @@ impl Ledger {
         {
             return;
         }
-        let amounts = binding.draws_of(&receipt.vendor.fabric.input);
+        let amounts = binding.draws_of(receipt.sent());
         for (budget, amount) in binding.budgets.iter().zip(amounts) {
             let draw = Draw {
                 meter: budget_meter(binding, budget, Some(&receipt.session_id)),

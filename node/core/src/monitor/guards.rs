@@ -203,7 +203,7 @@ impl LimitCheck {
                     if let Some(finding) = live_excess(device, &scan) {
                         let reason = format!("a limit was tightened: {finding}");
                         Self::Cutting(secure_unasked(device, &reason, cx))
-                    } else if scan.is_whole() {
+                    } else if scan.is_whole() && !may_hide_excess(device, &scan) {
                         Self::finish(false, device, cx)
                     } else {
                         let at = cx.after(CHECK_ON_EVERY);
@@ -226,9 +226,16 @@ impl LimitCheck {
     }
 }
 
+fn may_hide_excess(device: &Device, scan: &Scan) -> bool {
+    scan.lacks_a_setting(device.contract()) && may_be_on(device, scan)
+}
+
+fn may_be_on(device: &Device, scan: &Scan) -> bool {
+    let showing = trips::showing_in(device, scan);
+    showing.is_on() || !showing.is_safe() && device.ledger().output.may_be_on()
+}
+
 /// A value beyond its limit, on a device that may be on.
 fn live_excess(device: &Device, scan: &Scan) -> Option<String> {
-    let showing = trips::showing_in(device, scan);
-    let is_on = showing.is_on() || !showing.is_safe() && device.ledger().output.may_be_on();
-    excess(device.contract(), &scan.readings, |_, _| true).filter(|_| is_on)
+    excess(device.contract(), &scan.readings, |_, _| true).filter(|_| may_be_on(device, scan))
 }

@@ -87,12 +87,13 @@ impl SettleByReading {
     ) -> Option<Self> {
         let resource = unknown.resource_ids.first();
         let binding = device.contract().resolve(&unknown.capability_id, resource);
-        let (binding, sent) = (binding.ok()?, unknown.vendor.fabric.input.as_object()?);
+        let (binding, sent) = (binding.ok()?, unknown.sent().as_object()?);
         let disturbance = device.ledger().disturbance_of(unknown.command_id)?;
         if !is_verifiable(binding, sent) || disturbance == Disturbance::Overwritten {
             return None;
         }
-        let phase = ReadingPhase::ReadingBack(Readback::begin(binding.clone(), sent, deadline, cx));
+        let readback = Readback::begin(binding.clone(), sent, cx.now.instant, deadline, cx);
+        let phase = ReadingPhase::ReadingBack(readback);
         Some(Self { unknown, phase })
     }
 
@@ -101,7 +102,7 @@ impl SettleByReading {
         loop {
             self.phase = match &mut self.phase {
                 ReadingPhase::ReadingBack(readback) => {
-                    let sent = self.unknown.vendor.fabric.input.as_object()?;
+                    let sent = self.unknown.sent().as_object()?;
                     match readback.poll(sent, &mut device.instrument, cx)? {
                         Ok(shown) => ReadingPhase::ReadingState(shown, device.instrument.scan(cx)),
                         Err(unread) => return Some(Err(unread)),

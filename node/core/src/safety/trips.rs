@@ -141,8 +141,8 @@ pub struct SafeValuesRead {
 
 impl SafeValuesRead {
     pub fn begin(device: &mut Device, give_up: Option<Instant>, cx: &mut Context) -> Self {
-        let resources = device.description().fabric.safe_values.keys();
-        let scan = device.instrument.scan_some(resources, cx);
+        let safe_values = &device.description().fabric.safe_values;
+        let scan = device.instrument.scan_like(safe_values, cx);
         let began = scan.began;
         device.refreshes.add(scan);
         Self { began, give_up }

@@ -47,6 +47,8 @@ pub struct Panel {
     pub door: Option<InterlockState>,
     pub quality: BTreeMap<String, Quality>,
     pub age: Duration,
+    /// What each read has needed. None for one of everything.
+    pub needs: Vec<Option<Vec<String>>>,
     /// Its own latch, which a stop engages and a release lifts.
     pub is_latched: bool,
     /// A release waits for [`Instrument::finish`].
@@ -108,6 +110,9 @@ impl Instrument {
     pub fn take(&self, call: &DriverCall, is_cancelled: bool) -> Result<DriverReply, Lingering> {
         let mut panel = self.panel();
         let unplugged = || DriverError::Unreachable("unplugged".into());
+        if let DriverCall::Read(read) = call {
+            panel.needs.push(read.needed.clone().map(Vec::from_iter));
+        }
         Ok(match call {
             DriverCall::Read(_) if panel.read_hangs => return Err(Lingering::Read),
             DriverCall::Read(_) if panel.offline => DriverReply::Sample(Err(unplugged())),
@@ -115,6 +120,7 @@ impl Instrument {
                 state: panel.state.clone(),
                 quality: panel.quality.clone(),
                 age: panel.age,
+                ..Sample::default()
             })),
             DriverCall::Interlocks => {
                 let door = panel.door.map(|state| ("door".to_owned(), state));

@@ -11,7 +11,7 @@ use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_proto::bench::Command;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::purpose::Purpose;
-use fabric_schemas::receipt::{Receipt, ReceiptSubject};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject, SENT};
 use fabric_schemas::{Code, MhsError, json};
 
 use self::admission::{Admission, Halt};
@@ -74,6 +74,12 @@ impl CommandRun {
         origin.trace_id = command.trace_id.take().or_else(|| trace_id.clone());
         origin.w3c_trace_id = trace_id.filter(|id| origin.trace_id.as_ref() != Some(id));
         origin.extensions = std::mem::take(&mut command.extensions);
+        if let Ok(checked) = &precheck.checked
+            && !binding.guards.steps.is_empty()
+            && *checked.input() != origin.input
+        {
+            (receipt.vendor.other).insert(SENT.to_owned(), checked.input().clone());
+        }
         let job = Job::new(device, command, binding, &receipt, arrival, cx);
         note_terms(&mut receipt, device, &job.command, &job.binding);
 
@@ -154,6 +160,7 @@ impl CommandRun {
                 };
                 let mut receipt = device.open[job.id].draft_final(cx);
                 receipt.approvals.clear();
+                receipt.vendor.other.remove(SENT);
                 device.reject(&mut receipt, refusal);
                 Ok(device.commit_final(receipt, filing, Vec::new(), cx))
             }

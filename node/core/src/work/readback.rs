@@ -9,7 +9,7 @@ use fabric_schemas::{Code, MhsError, Object};
 
 use crate::context::Context;
 use crate::device::{Instrument, PendingRead};
-use crate::envelope::{Shown, read_back};
+use crate::envelope::{Shown, read_back, why_not_good};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -21,6 +21,8 @@ pub fn is_verifiable(binding: &BindingContract, sent: &Object) -> bool {
 
 pub struct Readback {
     binding: Arc<BindingContract>,
+    /// When the command went to its driver.
+    dispatched: Instant,
     began: Instant,
     give_up: Instant,
     /// Of the caller that it is done for, if any. No read outlasts that.
@@ -37,12 +39,14 @@ impl Readback {
     pub fn begin(
         binding: Arc<BindingContract>,
         sent: &Object,
+        dispatched: Instant,
         deadline: Option<Instant>,
         cx: &Context,
     ) -> Self {
         let declared = || sent.keys().filter_map(|it| binding.guards.readback.get(it));
         let after = |ms: Option<u64>| cx.after(Duration::from_millis(ms.unwrap_or(0)));
         Self {
+            dispatched,
             began: cx.now.instant,
             give_up: after(declared().map(|it| it.timeout_ms).max()),
             phase: Phase::Waiting {
@@ -66,14 +70,16 @@ impl Readback {
                 Phase::Waiting { until } => {
                     cx.wait_until(*until)?;
                     let resource = &self.binding.resource;
-                    Phase::Reading(match self.deadline {
-                        Some(deadline) => instrument.read_until(resource, deadline, cx),
-                        None => instrument.read(resource, cx),
-                    })
+                    let declared = self.binding.guards.readback.iter();
+                    let declared = declared.filter(|(field, _)| sent.contains_key(*field));
+                    let shown =
+                        declared.map(|(field, it)| it.state_field.as_ref().unwrap_or(field));
+                    let needed = shown.cloned().collect();
+                    Phase::Reading(instrument.read_for(resource, needed, self.deadline, cx))
                 }
                 Phase::Reading(read) => {
                     let sample = read.poll(instrument, cx)?;
-                    let shown = sample.and_then(|it| self.compare(sent, &it, read.began.at));
+                    let shown = sample.and_then(|it| self.compare(sent, &it, read.began.at, cx));
                     if shown == Ok(Shown::Sent) || cx.now.instant >= self.give_up {
                         return Some(shown);
                     }
@@ -84,12 +90,24 @@ impl Readback {
         }
     }
 
-    fn compare(&self, sent: &Object, sample: &Sample, asked: Instant) -> Result<Shown, MhsError> {
-        if sample.age > asked - self.began {
-            return Err(unusable("the only reading is older than the command"));
-        }
+    /// An instrument may publish its new state before it acknowledges the command. A reading from
+    /// between the two can confirm the command, but not refute it: it may have been on its way.
+    fn compare(
+        &self,
+        sent: &Object,
+        sample: &Sample,
+        asked: Instant,
+        cx: &Context,
+    ) -> Result<Shown, MhsError> {
         match read_back(&self.binding, sent, sample) {
-            Shown::Nothing(field) => Err(unusable(format!("{field} has no GOOD reading"))),
+            Shown::Sent if sample.age <= cx.since(self.dispatched) => Ok(Shown::Sent),
+            _ if sample.age > asked - self.began => {
+                Err(unusable("the only reading is older than the command"))
+            }
+            Shown::Nothing(field) => {
+                let why = why_not_good(sample, &field);
+                Err(unusable(format!("{field} has no GOOD reading{why}")))
+            }
             shown => Ok(shown),
         }
     }

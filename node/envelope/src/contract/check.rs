@@ -9,7 +9,7 @@ use jsonschema::paths::LocationSegment;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::allowance::{Allowance, Breach, BreachKind, quantity};
+use super::allowance::{Allowance, Breach, BreachKind, number, quantity};
 use super::field::{Content, Field};
 use super::path::{Path, Step};
 use super::schema::Kind;
@@ -38,7 +38,8 @@ impl Checked {
         &self.resource
     }
 
-    /// Exactly what the caller sent: nothing is clamped, converted or filled in.
+    /// What the caller sent, put on the instrument's steps. Nothing is
+    /// clamped, converted or filled in.
     pub fn input(&self) -> &Value {
         &self.input
     }
@@ -63,6 +64,7 @@ impl Checked {
 impl BindingContract {
     pub fn check(&self, input: Value) -> Result<Checked, MhsError> {
         check_hashable(&input)?;
+        let input = self.on_steps(input);
         if let Some(state) = &self.patches {
             check_patch(state, &input)?;
         }
@@ -87,6 +89,7 @@ impl BindingContract {
                 }),
             );
         }
+        self.check_steps(&input)?;
         // A binding that is exempt from budgets lists none.
         draws.truncate(self.budgets.len());
         Ok(Checked {
@@ -95,6 +98,49 @@ impl BindingContract {
             input,
             draws,
         })
+    }
+
+    /// An input as the instrument is sent it. A number that misses a step only by floating-point
+    /// noise is put on it, and so is any other if its field rounds. Limits apply to the result.
+    fn on_steps(&self, mut input: Value) -> Value {
+        for (field, steps) in &self.guards.steps {
+            if let Some(value) = input.get_mut(field)
+                && let Some(asked) = value.as_f64()
+                && let Ok(fitted) = steps.fit(asked)
+                && fitted != asked
+            {
+                *value = number(fitted);
+            }
+        }
+        input
+    }
+
+    fn check_steps(&self, input: &Value) -> Result<(), MhsError> {
+        for (field, steps) in &self.guards.steps {
+            let Some(Err(around)) = input[field].as_f64().map(|asked| steps.fit(asked)) else {
+                continue;
+            };
+            let passes = |value: &Value| self.breach(field, value).is_none();
+            let nearest: Vec<_> = around.into_iter().map(number).filter(passes).collect();
+            let declared = self.envelope.input.child(Step::Member(field));
+            let in_unit = |value| quantity(value, declared.and_then(|it| it.unit.as_deref()));
+            let advice = match &nearest[..] {
+                [] => "no step near it is within the limits".to_owned(),
+                [only] => format!("the nearest value that passes is {}", in_unit(only)),
+                [below, .., above] => format!(
+                    "the nearest values that pass are {} and {}",
+                    in_unit(below),
+                    in_unit(above)
+                ),
+            };
+            let asked = in_unit(&input[field]);
+            let message = format!("{field} {asked} is not one of the instrument's steps; {advice}");
+            return Err(MhsError::new(Code::InputInvalid, message)
+                .reason("between_steps")
+                .detail("field", field)
+                .detail("nearest", &nearest));
+        }
+        Ok(())
     }
 
     /// What an input that has acted took from each budget, whatever the limits are today.

@@ -1,6 +1,6 @@
 //! Every guard must name fields that exist and ask something that can be true of them.
 
-use fabric_schemas::manifest::{Binding, Description, Precondition, Readback, Slew};
+use fabric_schemas::manifest::{Binding, Description, Precondition, Readback, Slew, Steps};
 use fabric_schemas::{MhsError, ResourceId};
 
 use super::defaults::refuse;
@@ -47,6 +47,10 @@ impl Scope<'_> {
             self.readback(name, readback)
                 .map_err(|why| format!("the readback of {name:?}: {why}"))?;
         }
+        for (name, steps) in &guards.steps {
+            self.steps(name, steps)
+                .map_err(|why| format!("the steps of {name:?}: {why}"))?;
+        }
         for rate in &guards.rates {
             let refuse = |why| format!("a rate limit: {why}");
             if !(1..=MAX_RATE_CALLS).contains(&rate.max_calls) {
@@ -74,6 +78,17 @@ impl Scope<'_> {
             return Err("max_change must be above 0".into());
         }
         window(slew.per_ms)
+    }
+
+    fn steps(&self, name: &str, steps: &Steps) -> Result<(), String> {
+        if !member(self.input, name, "the input")?.kind.is_numeric() {
+            return Err("only a number has steps".into());
+        }
+        let has_no_size = steps.size.is_some_and(|size| size <= 0.0) || steps.digits == Some(0);
+        if has_no_size || steps.scale == Some(0.0) {
+            return Err("`size` and `digits` must be above 0, and `scale` not 0".into());
+        }
+        Ok(())
     }
 
     fn readback(&self, name: &str, readback: &Readback) -> Result<(), String> {

@@ -184,7 +184,11 @@ impl Admission {
         let is_guarded = !guards.slew.is_empty() || !guards.preconditions.is_empty();
         let may_be_last = self.is_admitted || self.has_lock && !self.takes_turn;
         match is_guarded || may_be_last && matches!(purpose, Purpose::Effect | Purpose::TestHook) {
-            true => Phase::ReadingState(device.instrument.scan_until(job.arrival.deadline, cx)),
+            true => {
+                let needed = envelope::guarded_fields(&job.binding, &self.checked);
+                let deadline = Some(job.arrival.deadline);
+                Phase::ReadingState(device.instrument.scan_for(&needed, deadline, cx))
+            }
             false => read_interlocks(job, device, cx),
         }
     }

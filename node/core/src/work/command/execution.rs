@@ -37,6 +37,7 @@ pub enum Ending {
 pub enum Execution {
     Driving {
         request: RequestId,
+        began: Instant,
         /// The end of its `max_duration_ms`.
         limit: Instant,
     },
@@ -48,7 +49,11 @@ impl Execution {
         let request = device.instrument.execute(&job.binding, checked, cx);
         device.open[job.id].execution = Some(request);
         let limit = cx.after(Duration::from_millis(max_duration_ms(&job.binding)));
-        Self::Driving { request, limit }
+        Self::Driving {
+            request,
+            began: cx.now.instant,
+            limit,
+        }
     }
 
     /// An error means that nothing was actuated after all.
@@ -61,7 +66,11 @@ impl Execution {
     ) -> Option<Result<Ending, MhsError>> {
         let sent = checked.fields();
         match self {
-            Self::Driving { request, limit } => {
+            Self::Driving {
+                request,
+                began,
+                limit,
+            } => {
                 let Some(reply) = cx.driver_reply(*request) else {
                     supervise(job, Some(*limit), device, cx);
                     return None;
@@ -77,7 +86,7 @@ impl Execution {
                     let verification = Some(Verification::Unverifiable);
                     return Some(Ok(Ending::Completed(output, verification)));
                 }
-                let readback = Readback::begin(job.binding.clone(), sent, None, cx);
+                let readback = Readback::begin(job.binding.clone(), sent, *began, None, cx);
                 *self = Self::ReadingBack(readback, Some(output));
                 self.poll(job, checked, device, cx)
             }

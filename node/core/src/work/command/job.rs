@@ -85,7 +85,7 @@ impl Job {
             long_running: binding.long_running,
             cancellable: binding.cancellable,
         };
-        let (safe, sent) = (&binding.safe_inputs, &receipt.vendor.fabric.input);
+        let (safe, sent) = (&binding.safe_inputs, receipt.sent());
         let switches_off = class.effectful && safe.switches_off(sent);
         let sets_safe_value =
             (sent.as_object()).is_some_and(|it| safe.made_safe(it).next().is_some());

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fabric_envelope::contract::Checked;
 use fabric_envelope::instrument::Artifact;
+use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{ArtifactRef, Receipt, Status, StepKind};
 use fabric_schemas::{CapabilityId, Code, Digest, MhsError, Object, json};
@@ -104,9 +105,10 @@ impl Outcome {
         let mut receipt = operation.draft_final(cx);
         let failure = operation.interruption().and_then(Interruption::failure);
         let artifacts = self.describe(job, failure, &mut receipt);
+        let may_hide_change = after.lacks_a_setting(device.contract());
         let changed = |after: Option<Digest>| match dispatch.before.zip(after) {
             _ if job.binding.purpose == Purpose::Read => false,
-            Some((before, after)) => before != after || job.class.urgent,
+            Some((before, after)) => before != after || job.class.urgent || may_hide_change,
             None => true,
         };
         device.record_state(&mut receipt, after, changed, cx);
@@ -221,7 +223,7 @@ fn leave_safe(
 
 fn read_state(job: &Job, device: &Device, cx: &mut Context) -> Phase {
     Phase::ReadingState(match job.binding.purpose {
-        Purpose::Read => device.instrument.scan_some([], cx),
+        Purpose::Read => device.instrument.scan_like(&DeviceState::new(), cx),
         _ => device.instrument.scan(cx),
     })
 }
@@ -294,7 +296,7 @@ pub fn write_output(receipt: &Receipt, after: &Scan) -> Option<Value> {
     if receipt.capability_id != CapabilityId::CONFIGURE {
         return None;
     }
-    let mut applied = receipt.vendor.fabric.input.as_object()?.clone();
+    let mut applied = receipt.sent().as_object()?.clone();
     let reading = (receipt.resource_ids.first()).and_then(|id| after.readings.get(id));
     if let Some(Ok(sample)) = reading {
         for (field, value) in &mut applied {

@@ -1,0 +1,230 @@
+//! Reading a resource's state, so that a property which cannot be read spoils nothing else.
+//!
+//! A query that goes unanswered holds the line for its whole timeout. So a property that has been
+//! silent twice is asked for less and less often, and gives way to commands.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use fabric_schemas::ResourceId;
+use fabric_schemas::manifest::Quality;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::sync::{MutexGuard, Notify};
+use tokio::time::{Instant, sleep};
+
+use super::file::{File, Property, Resource};
+use crate::turns::Turns;
+use crate::wire::{BRIEF_WAIT_MS, Field, Line, Reader, Reading, millis};
+use crate::{DriverError, Sample};
+
+/// A read has no receipt that could hold an artifact, so a longer array must be an action's output.
+const MAX_ARRAY_NUMBERS: usize = 16_384;
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How long a silent property is left out of the reads that the bench makes for its own checks.
+const PAUSE_OF_BRIEF_READS: Duration = Duration::from_secs(300);
+/// A bench counts an interlock as unknown after two seconds, and then cuts the outputs that it gates.
+const INTERLOCK_PATIENCE: Duration = Duration::from_millis(1500);
+
+/// The fields that a brief read must ask for. None for a full one.
+pub type Needed<'a> = Option<&'a BTreeSet<String>>;
+
+/// A property whose latest queries were in vain, and cost time.
+struct Trouble {
+    times: u32,
+    at: Instant,
+    why: String,
+    /// How many commands the line had sent by then. Another may make the instrument answer.
+    commands: u64,
+    /// It took a new connection to get over it, which would end a running action as unknown.
+    costs_connection: bool,
+}
+
+impl Trouble {
+    fn is_due(&self, needed: Needed, line: &Line) -> bool {
+        let growing = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.times.saturating_sub(2)));
+        let pause = match needed {
+            _ if self.costs_connection && line.is_watched() => return false,
+            // One lost reply may be chance.
+            _ if self.times == 1 => Duration::ZERO,
+            Some(_) => PAUSE_OF_BRIEF_READS,
+            None if line.commands() != self.commands => Duration::ZERO,
+            None => growing.min(LONGEST_PAUSE),
+        };
+        self.at.elapsed() >= pause
+    }
+}
+
+#[derive(Default)]
+pub struct StateReader {
+    troubles: Mutex<BTreeMap<(ResourceId, String), Trouble>>,
+    command_waits: Notify,
+    interlock_waits: Notify,
+}
+
+impl StateReader {
+    /// Takes the line, if need be from a property that is slow to answer.
+    pub async fn take_for_interlock<'a>(&self, line: &'a Turns<Line>) -> MutexGuard<'a, Line> {
+        take_soon(line, &self.interlock_waits, INTERLOCK_PATIENCE).await
+    }
+
+    async fn take<'a>(&self, line: &'a Turns<Line>, needed: Needed<'_>) -> MutexGuard<'a, Line> {
+        match needed {
+            Some(_) => take_soon(line, &self.command_waits, millis(BRIEF_WAIT_MS)).await,
+            None => line.take().await,
+        }
+    }
+
+    /// It fails only if the instrument as a whole is away or busy.
+    pub async fn read(
+        &self,
+        file: &File,
+        resource: &Resource,
+        needed: Needed<'_>,
+        turns: &Turns<Line>,
+    ) -> Result<Sample, DriverError> {
+        let (mut reader, mut sample) = (Reader::begin(), Sample::default());
+        let mut line = self.take(turns, needed).await;
+        line.leave_stop_mode();
+        let (mut busy, mut is_all_busy, mut skipped) = (None, true, None);
+        for property in &resource.properties {
+            let key = (resource.name.clone(), property.name.clone());
+            let is_needed = needed.is_some_and(|names| names.contains(&property.name));
+            if needed.is_some() && !is_needed && property.is_costly() {
+                continue;
+            }
+            let mut is_retry = false;
+            if let Some(trouble) = self.troubles.lock().get(&key).filter(|_| !is_needed) {
+                is_retry = trouble.is_due(needed, &line);
+                if !is_retry {
+                    enter(
+                        &mut sample,
+                        property,
+                        Err(format!("when last asked, {}", trouble.why)),
+                    );
+                    skipped = Some(DriverError::Unreachable(trouble.why.clone()));
+                    continue;
+                }
+            }
+            let (queries, connection) = (reader.queries(), line.connection());
+            let read = tokio::select! {
+                biased;
+                read = reader.read(&mut line, property.kind, &property.wire) => Some(read),
+                () = self.interlock_waits.notified() => None,
+                () = self.command_waits.notified(), if is_retry => None,
+            };
+            let was_asked = read.is_none() || reader.queries() > queries;
+            let read = read.unwrap_or_else(|| Err(gave_way(property)));
+            is_all_busy &= matches!(read, Err(DriverError::Busy(_)));
+            let error = match read {
+                Ok(reading) => {
+                    self.troubles.lock().remove(&key);
+                    enter(&mut sample, property, value_of(reading));
+                    continue;
+                }
+                Err(error) => error,
+            };
+            let is_silence = matches!(error, DriverError::Unreachable(_));
+            if is_silence && was_asked {
+                if !line.pause_left().is_zero() {
+                    return Err(error);
+                }
+                // Whoever has waited behind the timeout goes first.
+                drop(line);
+                line = self.take(turns, needed).await;
+                check_presence(file, &mut line, Some(property), &error).await?;
+            }
+            // After a reply that does not fit, such a line is waited on until it is quiet.
+            let is_slow_to_recover = file.text.is_some() && !file.has_identity();
+            if let DriverError::Busy(_) = error {
+                busy = Some(error.clone());
+            } else if is_silence || is_slow_to_recover && line.is_out_of_step() {
+                let times = self.troubles.lock().get(&key).map_or(0, |it| it.times);
+                let trouble = Trouble {
+                    times: times.saturating_add(1),
+                    at: Instant::now(),
+                    why: error.to_string(),
+                    commands: line.commands(),
+                    costs_connection: !is_silence || line.connection() != connection,
+                };
+                self.troubles.lock().insert(key, trouble);
+            }
+            enter(&mut sample, property, Err(error.to_string()));
+        }
+        match (busy, skipped) {
+            (Some(busy), _) if is_all_busy => return Err(busy),
+            (_, Some(silence)) if reader.queries() == 0 => {
+                check_presence(file, &mut line, None, &silence).await?;
+            }
+            _ => {}
+        }
+        sample.age = reader.age();
+        Ok(sample)
+    }
+}
+
+/// Waits for the line, and tells its holder so each time that `patience` has passed.
+async fn take_soon<'a>(
+    line: &'a Turns<Line>,
+    waits: &Notify,
+    patience: Duration,
+) -> MutexGuard<'a, Line> {
+    let mut taking = std::pin::pin!(line.take());
+    let mut pause = patience;
+    loop {
+        tokio::select! {
+            biased;
+            line = &mut taking => return line,
+            () = sleep(pause) => waits.notify_waiters(),
+        }
+        pause = millis(BRIEF_WAIT_MS);
+    }
+}
+
+/// Succeeds if the instrument answers something else than the query of a `silent` property.
+async fn check_presence(
+    file: &File,
+    line: &mut Line,
+    silent: Option<&Property>,
+    silence: &DriverError,
+) -> Result<(), DriverError> {
+    line.leave_stop_mode();
+    if file.has_identity() && file.protocol().hears_the_instrument() {
+        return line.identify_again().await;
+    }
+    let is_other = |field: &Field| silent.is_none_or(|it| it.wire.request() != field.request());
+    let mut fields = line.likeliest_first(file.harmless_readings()).into_iter();
+    match fields.find(|(_, field)| is_other(field)) {
+        Some((_, field)) => line.hear(field).await,
+        None => Err(silence.clone()),
+    }
+}
+
+fn gave_way(property: &Property) -> DriverError {
+    DriverError::Unreachable(format!(
+        "the instrument had not given {} by the time that other work needed the line",
+        property.name
+    ))
+}
+
+fn value_of(reading: Reading) -> Result<Value, String> {
+    match reading {
+        Reading::Value(value) => Ok(value),
+        Reading::Array(numbers) if numbers.len() <= MAX_ARRAY_NUMBERS => Ok(numbers.into()),
+        Reading::Array(_) | Reading::Block(_) => Err(format!(
+            "the instrument gave over {MAX_ARRAY_NUMBERS} numbers; make them an action's output, \
+             which becomes an artifact"
+        )),
+        Reading::NoValue(why) => Err(why),
+    }
+}
+
+fn enter(sample: &mut Sample, property: &Property, value: Result<Value, String>) {
+    let value = value.unwrap_or_else(|why| {
+        sample.quality.insert(property.name.clone(), Quality::Bad);
+        sample.reasons.insert(property.name.clone(), why);
+        Value::Null
+    });
+    sample.state.insert(property.name.clone(), value);
+}
