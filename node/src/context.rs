@@ -1,5 +1,6 @@
 //! What the parts of a bench's runtime share.
 
+use fabric_drivers::OpcUaCertificate;
 use fabric_link::FacilityClock;
 use fabric_node_core::{Now, write_failed};
 use fabric_schemas::chain::Head;
@@ -25,6 +26,8 @@ pub struct Context {
     pub run: InstanceId,
     /// The end of this bench's chain in the facility's record, as last heard.
     pub recorded: watch::Sender<Head>,
+    /// As last read, if a device has needed one.
+    pub opc_ua_certificate: watch::Sender<Option<OpcUaCertificate>>,
     /// Somebody waits for the newest receipts to reach the record.
     pub ship_now: Notify,
     pub shutdown: CancellationToken,
@@ -50,6 +53,7 @@ impl Context {
             continuity: watch::Sender::new(Continuity::Whole),
             untold: watch::Sender::new(false),
             run: InstanceId::generate(),
+            opc_ua_certificate: watch::Sender::new(None),
             ship_now: Notify::new(),
             shutdown,
             parting: CancellationToken::new(),

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_drivers::OpcUaCertificate;
 use fabric_link::Uplink;
 use fabric_node_core::{Arrival, Installed, Interlocks, Ledger, Route};
 use fabric_proto::bench::BenchCall;
@@ -20,7 +19,6 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use crate::bench::Bench;
-use crate::fitting::OPC_UA_FOLDER;
 
 const POLL_EVERY: Duration = Duration::from_secs(5);
 /// It outlasts the bench's own limit on a read, so an instrument that is silent counts as offline.
@@ -171,8 +169,7 @@ impl Gauges for BenchGauges {
             Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
             Gauge::CertificateExpiry => {
                 to.expiry("link", self.identity.expires_at());
-                if let Some(certificate) = OpcUaCertificate::read(&self.folder.join(OPC_UA_FOLDER))
-                {
+                if let Some(certificate) = *context.opc_ua_certificate.borrow() {
                     to.expiry("opcua", certificate.ends_at);
                 }
             }

@@ -1,25 +1,47 @@
 //! Looking after the certificate by which OPC UA servers know this bench.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_drivers::OpcUaCertificate;
 use fabric_schemas::Timestamp;
+use fabric_schemas::alarm::{Alarm, AlarmKind};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use crate::bench::Bench;
+use crate::context::Context;
 use crate::fitting::OPC_UA_FOLDER;
 
-const CHECK_EVERY: Duration = Duration::from_secs(3600);
+/// Short, so that the alarm ends soon after an operator has put the next certificate in place.
+const CHECK_EVERY: Duration = Duration::from_secs(60);
 
 /// A driver renews it too, but only when it connects, and a session can last for a year.
-pub async fn keep_certificate(data_dir: PathBuf) {
+pub async fn keep_certificate(bench: Arc<Bench>, data_dir: PathBuf) {
     loop {
         let pki_dir = data_dir.join(OPC_UA_FOLDER);
-        let renew = move || OpcUaCertificate::renew(&pki_dir, Timestamp::now());
-        if let Ok(Err(error)) = spawn_blocking(renew).await {
-            tracing::warn!(%error, "the OPC UA certificate cannot be renewed");
-        }
+        let renewing = spawn_blocking(move || {
+            if let Err(error) = OpcUaCertificate::renew(&pki_dir, Timestamp::now()) {
+                tracing::warn!(%error, "the OPC UA certificate cannot be renewed");
+            }
+            OpcUaCertificate::read(&pki_dir)
+        });
+        let certificate = renewing.await.unwrap_or_default();
+        bench.context.opc_ua_certificate.send_replace(certificate);
         sleep(CHECK_EVERY).await;
     }
+}
+
+pub fn alarm(context: &Context) -> Option<Alarm> {
+    let certificate = (*context.opc_ua_certificate.borrow()).filter(|it| it.has_next)?;
+    Some(Alarm {
+        kind: AlarmKind::Certificate,
+        process: context.name.clone(),
+        message: format!("its OPC UA certificate ends at {}", certificate.ends_at),
+        remedy: format!(
+            "Have each OPC UA server trust {OPC_UA_FOLDER}/own/next.der from the bench's data \
+             folder, and then rename it to cert.der."
+        ),
+    })
 }

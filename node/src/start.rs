@@ -116,7 +116,7 @@ pub async fn run(
             folder.clone(),
         );
         tokio::spawn(doors.clone().run_until_cancelled_owned(gauges));
-        let renewal = crate::opc_ua::keep_certificate(folder.clone());
+        let renewal = crate::opc_ua::keep_certificate(bench.clone(), folder.clone());
         tokio::spawn(doors.clone().run_until_cancelled_owned(renewal));
         let key = identity.signing_key().clone();
         let former = FormerJournals::in_folder(folder, bench.context.clock.clone(), open_journal);

@@ -19,10 +19,17 @@ pub enum AlarmKind {
     Divergence,
     /// A clock disagrees with the facility's time.
     Clock,
+    /// A certificate is ending, and somebody must have the next one trusted.
+    Certificate,
 }
 
 impl AlarmKind {
-    pub const ALL: [Self; 3] = [Self::Damage, Self::Divergence, Self::Clock];
+    pub const ALL: [Self; 4] = [
+        Self::Damage,
+        Self::Divergence,
+        Self::Clock,
+        Self::Certificate,
+    ];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

@@ -84,7 +84,7 @@ declare namespace Api {
   type ActiveStop = { reason: string; engaged_by: string; engaged_at: string };
   type AddedGrant = { grant: Grant; devices_matched: number; pending: Array<string> };
   type Alarm = { kind: AlarmKind; process: string; message: string; remedy: string };
-  type AlarmKind = "damage" | "divergence" | "clock";
+  type AlarmKind = "damage" | "divergence" | "clock" | "certificate";
   type ApprovalEntry = { permit_id: string; principal: string; method: ConsentMethod; approved_at: string; evidence_ref?: string };
   type ApprovalList = { approvals: Array<ApprovalView> };
   type ApprovalState = "approved" | "denied" | "pending";

@@ -92,7 +92,12 @@ impl Bench {
         let remedy = format!("Members serve their own copies. Check the disk, and run {recover}.");
         let artifacts = journal.damaged_artifacts().into_iter();
         let of_artifacts = artifacts.map(|message| alarm(message, remedy.clone()));
-        of_journal.into_iter().chain(of_artifacts).collect()
+        let of_certificate = crate::opc_ua::alarm(&self.context);
+        (of_journal
+            .into_iter()
+            .chain(of_artifacts)
+            .chain(of_certificate))
+        .collect()
     }
 
     pub(super) async fn recover(&self, order: RecoveryOrder) -> Result<RecoveryReport, MhsError> {

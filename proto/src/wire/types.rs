@@ -41,7 +41,7 @@ impl<T> Wire<pb::Json> for Verbatim<T> {
 
 enumeration!(Role => pb::Role { Bench, Control });
 enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });
-enumeration!(AlarmKind => pb::AlarmKind { Damage, Divergence, Clock });
+enumeration!(AlarmKind => pb::AlarmKind { Damage, Divergence, Clock, Certificate });
 message!(Alarm => pb::Alarm { kind, process, message, remedy });
 message!(Vec<Alarm> => pb::Alarms[alarms]);
 message!(Principal => pb::Principal { id, kind });
