@@ -27,14 +27,8 @@ use crate::cable::Cable;
 use crate::wire::{Line, TransportNeeds};
 use crate::{Address, Driver, Permissions, Place, Site, Station};
 
-const BUNDLED_TEXTS: [&str; 6] = [
-    include_str!("../profiles/julabo.toml"),
-    include_str!("../profiles/psu.toml"),
-    include_str!("../profiles/pump.toml"),
-    include_str!("../profiles/cryocon.toml"),
-    include_str!("../profiles/linkam-t95.toml"),
-    include_str!("../profiles/pace.toml"),
-];
+// `BUNDLED_NAMES` and `BUNDLED_TEXTS`, from the files in `profiles/`.
+include!(concat!(env!("OUT_DIR"), "/bundled.rs"));
 
 /// A commented profile to start from, for each kind of instrument.
 pub const STARTERS: [(&str, &str); 7] = [
@@ -82,7 +76,7 @@ impl Profile {
         schemars::schema_for!(File)
     }
 
-    pub const BUNDLED: [&str; 6] = ["julabo", "psu", "pump", "cryocon", "linkam-t95", "pace"];
+    pub const BUNDLED: [&str; BUNDLED_NAMES.len()] = BUNDLED_NAMES;
 
     /// Loads a bundled profile by its name, or else a file. `base` resolves a relative path.
     pub fn load(name_or_path: &str, base: &Path) -> Result<Self, Mistake> {

@@ -2,6 +2,7 @@ mod amounts;
 mod exchanges;
 mod fake;
 mod field_cases;
+mod library;
 mod mistakes;
 mod outcomes;
 mod quality;

@@ -8,8 +8,8 @@ use fabric_source::Source;
 use crate::Profile;
 use crate::profile::BUNDLED_TEXTS;
 
-const PSU: &str = BUNDLED_TEXTS[1];
-const PUMP: &str = BUNDLED_TEXTS[2];
+const PSU: &str = include_str!("../../../profiles/psu.toml");
+const PUMP: &str = include_str!("../../../profiles/pump.toml");
 
 /// Each row: what to replace, by what, a piece of the line that is blamed, and of the advice.
 fn assert_refused(profile: &str, rows: &[[&str; 4]]) {
@@ -136,7 +136,7 @@ fn a_missing_profile_lists_the_bundled_ones() {
     assert!(
         mistake
             .to_string()
-            .ends_with("julabo, psu, pump, cryocon, linkam-t95, pace")
+            .contains("ika-ret, julabo, keithley-2400")
     );
 }
 

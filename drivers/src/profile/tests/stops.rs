@@ -104,25 +104,6 @@ async fn an_instrument_may_acknowledge_a_stop_by_repeating_it() {
 }
 
 #[tokio::test]
-async fn the_heating_stage_is_stopped_only_when_its_status_says_so() {
-    let bundled = Profile::load("linkam-t95", "".as_ref()).unwrap();
-    // The fake reads lines.
-    let text = (bundled.text()).replace(r#"send_terminator = "\r""#, r#"send_terminator = "\n""#);
-    let profile = Profile::parse(&Source::new("linkam.toml", &text)).unwrap();
-    for (byte, status) in [('\x01', "stopped"), ('\x10', "heating"), (' ', "cooling")] {
-        let fake = Fake::on_socket(move |command: &str| match command {
-            "T" => format!("{byte}{}00f0\r", "\u{fffd}".repeat(5)),
-            _ => "\r".into(),
-        });
-        let fake = fake.await;
-        let driver = profile.driver(fake.address.clone(), Mode::Hardware);
-        let rig = Rig::new(driver.unwrap());
-        assert_eq!(rig.value("status").await, status);
-        assert_eq!(rig.driver.stop().await.is_ok(), status == "stopped");
-    }
-}
-
-#[tokio::test]
 async fn with_nothing_to_read_only_an_answer_to_the_stop_confirms_it() {
     for (text, ack, reply, is_confirmed) in [
         ("", "", "", false),
