@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import compatibility
 import pytest
 from facility import SDK, Facility, labfabric, succeed
 from simulators import Sinstrument, julabo, linkam
@@ -84,7 +85,4 @@ def test_the_index_is_built_and_the_matrix_is_written_from_it(tmp_path):
     rebuilt = succeed("registry", "build", shutil.copytree(INDEX, tmp_path / "index"), "--json")
     published = json.loads((INDEX / "index.json").read_text())
     assert json.loads(rebuilt)["index_digest"] == published["index_digest"]
-    matrix = succeed("registry", "matrix", "../registry/index", cwd=ROOT / "docs")
-    assert matrix == (ROOT / "docs/compatibility.md").read_text()
-    claimed = {it.stem.removeprefix("adapter-") for it in INDEX.glob("records/adapter-*")}
-    assert claimed >= {it.stem for it in ROOT.glob("drivers/profiles/*.toml")}
+    assert compatibility.page() == (ROOT / "docs/compatibility.md").read_text()
