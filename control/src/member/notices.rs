@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use fabric_access::quota::{AuditEvent, Limit};
+use fabric_access::quota::AuditEvent;
 use fabric_control_core::state::{Change, Proposal};
 use fabric_control_methods::runtime::NoticeLog;
 use fabric_schemas::principal::Principal;
