@@ -175,7 +175,7 @@ impl MemberService for ScriptedMember {
         self.hear(bench)?;
         Ok(match question {
             Question::Archived => MemberReply::Archived(7),
-            Question::Inherit(_) => MemberReply::Inherited(None),
+            Question::Inherit(_) | Question::Recall(_) => MemberReply::Inherited(None),
             Question::HandOver(former) => former.genesis.head().into(),
             Question::Forked(_) | Question::Redescribe => MemberReply::Done(()),
         })
