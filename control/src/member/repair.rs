@@ -122,7 +122,7 @@ impl Repair {
         peer::ask::<()>(&self.cluster.peers, member, &request, ANSWER_WITHIN).await?;
 
         let (identity, authority) = (self.identity.clone(), self.authority.clone());
-        let now = self.cluster.now();
+        let now = self.cluster.facility_time();
         on_disk(move || {
             let certificate =
                 authority.issue(Role::Control, identity.name(), &key.verifying_key(), now)?;

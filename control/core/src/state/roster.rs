@@ -223,6 +223,7 @@ impl State {
                 format!("{name} has been removed, or another process has taken its place");
             return Err(MhsError::new(Code::Forbidden, message).reason(DISMISSED));
         }
+        self.roster.check_room_for_key()?;
         let roster = Arc::make_mut(&mut self.roster);
         roster.members.insert(name, key);
         roster.replaced.insert(former.node_id());
