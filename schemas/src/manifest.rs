@@ -156,6 +156,9 @@ pub struct DeviceAdditions {
     pub stays_on: BTreeMap<ResourceId, Vec<String>>,
     #[serde(skip_serializing_if = "WhenAbandoned::is_safe")]
     pub when_abandoned: WhenAbandoned,
+    /// It has no output, so nothing of it can be left on, and a stop has nothing to do.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub only_measures: bool,
     /// Resources that it has in common with other devices, on any bench.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<Name>,

@@ -59,12 +59,18 @@ pub fn describe(file: &File, mode: Mode) -> Description {
             facts: file.facts.clone(),
             link_loss: file.link_loss,
             when_abandoned: file.when_abandoned,
+            only_measures: has_no_output(file),
             safe_values: file.resources.iter().filter_map(safe_values).collect(),
             stays_on: marked(&file.resources, |it| it.stays_on),
             metrics: marked(&file.resources, |it| it.metric),
             ..m::DeviceAdditions::default()
         },
     }
+}
+
+fn has_no_output(file: &File) -> bool {
+    let has_model = file.resources.iter().any(Resource::is_model);
+    file.stop.is_none() && !has_model && (file.only_measures || !file.actuates())
 }
 
 fn safe_values(resource: &Resource) -> Option<(ResourceId, Object)> {

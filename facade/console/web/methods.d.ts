@@ -121,7 +121,7 @@ declare namespace Api {
   type DescribedDevice = { mhs_version: string; device_id: string; instance_id: string; "x-mhs-shared-state": boolean; display_name: string; mode: Mode; profile: Overview; resources: Array<Resource>; capabilities: Array<Binding>; safety: Safety; "x-fabric": DeviceAdditions; "x-fabric-digest": string | null; fidelity?: Fidelity; model?: string; models?: Array<string>; provenance?: Provenance; reference?: any; vendor?: Vendor; watchdog_ms?: number; "x-mhs-experimental"?: boolean };
   type Determinism = { kind: DeterminismKind; notes?: string; seed_control?: SeedControl };
   type DeterminismKind = "exact" | "seeded" | "statistical" | "none";
-  type DeviceAdditions = { link_loss: LinkLoss; affects?: Array<string>; calibration?: Calibration; facts?: Array<Fact>; metrics?: Record<string, any>; safe_values?: Record<string, any>; shares?: Array<string>; stays_on?: Record<string, any>; when_abandoned?: WhenAbandoned };
+  type DeviceAdditions = { link_loss: LinkLoss; affects?: Array<string>; calibration?: Calibration; facts?: Array<Fact>; metrics?: Record<string, any>; only_measures?: boolean; safe_values?: Record<string, any>; shares?: Array<string>; stays_on?: Record<string, any>; when_abandoned?: WhenAbandoned };
   type DeviceInterlock = { device_id: string; id: string; state: InterlockState; description: string; source: InterlockSource };
   type DeviceList = { devices: Array<ListedDevice> };
   type DeviceStop = { device_id: string; status: Status; safe_state_achieved: boolean; error?: MhsError; receipt_id?: string };

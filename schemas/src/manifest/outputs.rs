@@ -62,7 +62,8 @@ impl SafeInputs {
 impl Description {
     /// Whether a stop does anything to it. If not, it has no output that could be left on.
     pub fn has_stop_path(&self) -> bool {
-        self.safety.estop.native.is_some() || !self.safety.safe_state.achieved_by.is_empty()
+        let (estop, safe_state) = (&self.safety.estop, &self.safety.safe_state);
+        !self.fabric.only_measures && (estop.native.is_some() || !safe_state.achieved_by.is_empty())
     }
 
     pub fn safe_inputs(&self, binding: &Binding) -> SafeInputs {

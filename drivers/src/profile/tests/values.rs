@@ -340,7 +340,7 @@ async fn an_instrument_that_only_measures_needs_no_action_and_no_stop() {
                  property = [{ name = 'level', unit = 'V', wire.query = 'LEVEL?' }]";
     let rig = rig(&fake.address, &[NO_TIMEOUT], gauge);
     assert_eq!(rig.driver.stop().await, Ok(()));
-    assert!(rig.driver.description().has_stop_path());
+    assert!(rig.driver.description().fabric.only_measures);
     let recorded = rig
         .call("x-cap.labfabric.read.v1", json!({}))
         .await
@@ -361,7 +361,8 @@ async fn an_instrument_that_only_measures_needs_no_action_and_no_stop() {
         declared
             .description(Mode::Hardware)
             .unwrap()
-            .has_stop_path()
+            .fabric
+            .only_measures
     );
 }
 

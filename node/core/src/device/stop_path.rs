@@ -285,7 +285,8 @@ fn safe_state_actions(device: &Installed) -> VecDeque<Result<Checked, MhsError>>
 fn check_has_stop_path(device: &Installed) -> Result<(), MhsError> {
     let description = device.description();
     let mut bindings = device.config.rules.contract.bindings();
-    let can_act = bindings.any(|it| it.purpose == Purpose::Effect);
+    let can_act =
+        !description.fabric.only_measures && bindings.any(|it| it.purpose == Purpose::Effect);
     if description.mode.is_physical() && can_act && !description.has_stop_path() {
         let why = "the device declares no way to stop";
         return Err(unreached(NO_STOP_PATH, why));

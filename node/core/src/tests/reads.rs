@@ -95,3 +95,19 @@ fn a_rounded_write_is_verified_and_recorded_as_it_was_sent() {
     assert_eq!(*receipt.sent(), json!({"level": 20.5}));
     assert_eq!(rig.instrument.panel().actuations, [json!({"level": 20.5})]);
 }
+
+#[test]
+fn a_device_that_only_measures_is_never_left_on_and_confirms_a_stop() {
+    let rig = Rig::new(|device| {
+        device["mode"] = "hardware".into();
+        device.as_object_mut().unwrap().remove("fidelity");
+        device["safety"]["estop"]
+            .as_object_mut()
+            .unwrap()
+            .remove("native");
+        device["x-fabric"]["only_measures"] = true.into();
+    });
+    assert_eq!(rig.send(&rig.write(1.0)).status, Status::Completed);
+    assert!(!rig.ledger().0.output.may_be_on());
+    assert_eq!(rig.stop().status, Status::Completed);
+}
