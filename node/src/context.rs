@@ -1,10 +1,13 @@
 //! What the parts of a bench's runtime share.
 
+use std::sync::Arc;
+
 use fabric_drivers::OpcUaCertificate;
 use fabric_link::FacilityClock;
 use fabric_node_core::{Now, write_failed};
 use fabric_schemas::chain::Head;
 use fabric_schemas::{Code, EndpointId, InstanceId, MhsError, Name, Timestamp};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +19,8 @@ pub struct Context {
     pub endpoint_id: EndpointId,
     pub clock: FacilityClock,
     pub journal: Journal,
+    /// Those that were handed over in this run. They stay open so that members can copy their artifacts.
+    pub former_journals: Mutex<Vec<Arc<Journal>>>,
     pub events: Events,
     /// Whether any control member is linked.
     pub is_linked: watch::Sender<bool>,
@@ -48,6 +53,7 @@ impl Context {
             recorded: watch::Sender::new(journal.genesis().head()),
             clock,
             journal,
+            former_journals: Mutex::default(),
             events: Events::default(),
             is_linked: watch::Sender::new(false),
             continuity: watch::Sender::new(Continuity::Whole),

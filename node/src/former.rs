@@ -6,9 +6,10 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use fabric_link::{FacilityClock, Uplink};
+use fabric_link::Uplink;
 use fabric_proto::{Appended, FormerChain, Question};
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::chain::Head;
@@ -18,6 +19,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::NodeError;
+use crate::context::Context;
 use crate::joining::FORMER;
 use crate::journal::{Journal, Recovered};
 use crate::sealing::seal;
@@ -33,34 +35,39 @@ type OpenJournal = fn(&Path, &Identity) -> Result<(Journal, Recovered), NodeErro
 pub struct FormerJournals {
     /// Oldest first.
     folders: Vec<PathBuf>,
-    clock: FacilityClock,
     open_journal: OpenJournal,
 }
 
 impl FormerJournals {
-    pub fn in_folder(data: &Path, clock: FacilityClock, open_journal: OpenJournal) -> Self {
+    pub fn in_folder(data: &Path, open_journal: OpenJournal) -> Self {
         let entries = fs::read_dir(data).into_iter().flatten().flatten();
         let former = entries.filter(|it| it.file_name().to_string_lossy().starts_with(FORMER));
         let mut folders: Vec<_> = former.map(|entry| entry.path()).collect();
         folders.sort();
         Self {
             folders,
-            clock,
             open_journal,
         }
     }
 
     /// Returns once the facility has taken or refused each journal, and gives the era of that.
-    pub async fn hand_over(&self, uplink: &Uplink) -> u64 {
-        let era = self.clock.read().era;
+    pub async fn hand_over(&self, bench: &Context, uplink: &Uplink) -> u64 {
+        let era = bench.clock.read().era;
+        let open = std::mem::take(&mut *bench.former_journals.lock());
+        for journal in open {
+            journal.close().await;
+        }
         for folder in &self.folders {
             let (mark, text) = (folder.join(HANDED_OVER), era.to_string());
             if fs::read_to_string(&mark).is_ok_and(|done| done == text) {
                 continue;
             }
             match hand_over(folder, self.open_journal, uplink).await {
-                // Without the mark it is offered again, which does no harm.
-                Ok(()) => drop(fs::write(mark, text)),
+                Ok(journal) => {
+                    bench.former_journals.lock().push(Arc::new(journal));
+                    // Without the mark it is offered again, which does no harm.
+                    drop(fs::write(mark, text));
+                }
                 Err(error) => {
                     let folder = folder.display();
                     tracing::error!(%folder, "the record may lack some of this journal: {}", error.message);
@@ -71,12 +78,12 @@ impl FormerJournals {
     }
 
     /// Hands them over again to a cluster that was restored since `era`.
-    pub async fn keep_handed_over(&self, uplink: &Uplink, mut era: u64) {
+    pub async fn keep_handed_over(&self, bench: &Context, uplink: &Uplink, mut era: u64) {
         let mut members = uplink.members();
         members.mark_changed();
         while members.changed().await.is_ok() {
-            if self.clock.read().era != era {
-                era = self.hand_over(uplink).await;
+            if bench.clock.read().era != era {
+                era = self.hand_over(bench, uplink).await;
             }
         }
     }
@@ -86,7 +93,7 @@ async fn hand_over(
     folder: &Path,
     open_journal: OpenJournal,
     uplink: &Uplink,
-) -> Result<(), MhsError> {
+) -> Result<Journal, MhsError> {
     let folder = folder.to_owned();
     let opened = spawn_blocking(move || open(&folder, open_journal)).await;
     let (identity, journal, recovered) = opened.map_err(unreadable)??;
@@ -97,14 +104,13 @@ async fn hand_over(
         controls: ledgers.map(|(id, it)| (id, it.standing.custody)).collect(),
     }));
     let mut backoff = Backoff::random(FIRST_RETRY, SLOWEST_RETRY);
-    let shipped = loop {
-        match ship(&former, &identity, &journal, uplink).await {
-            Err(error) if error.retryable => sleep(backoff.next_delay()).await,
-            shipped => break shipped,
+    while let Err(error) = ship(&former, &identity, &journal, uplink).await {
+        if !error.retryable {
+            return Err(error);
         }
-    };
-    journal.close().await;
-    shipped
+        sleep(backoff.next_delay()).await;
+    }
+    Ok(journal)
 }
 
 fn open(

@@ -119,7 +119,7 @@ pub async fn run(
         let renewal = crate::opc_ua::keep_certificate(bench.clone(), folder.clone());
         tokio::spawn(doors.clone().run_until_cancelled_owned(renewal));
         let key = identity.signing_key().clone();
-        let former = FormerJournals::in_folder(folder, bench.context.clock.clone(), open_journal);
+        let former = FormerJournals::in_folder(folder, open_journal);
         tokio::spawn(keep_in_touch(bench.clone(), uplink, key, former));
         tracing::info!(bench = %identity.name(), local = %address, "the bench has started");
         let reloader = Arc::new(Reloader {

@@ -140,10 +140,10 @@ pub async fn keep_in_touch(
 ) {
     let bench = &whole.context;
     let lineage = async {
-        let era = former.hand_over(&uplink).await;
+        let era = former.hand_over(bench, &uplink).await;
         tokio::join!(
             whole.tend_lineage(&uplink),
-            former.keep_handed_over(&uplink, era)
+            former.keep_handed_over(bench, &uplink, era)
         )
     };
     let duties = async {

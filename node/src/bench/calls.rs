@@ -210,8 +210,16 @@ impl Bench {
         digest: Digest,
         offset: u64,
     ) -> Result<ArtifactChunk, MhsError> {
-        let found = (self.context.journal).artifact(owner, device_id, digest, offset);
-        (found.await?).ok_or_else(|| fabric_facade::unknown_artifact(digest))
+        let former = self.context.former_journals.lock().clone();
+        let mut journals = vec![&self.context.journal];
+        journals.extend(former.iter().map(Arc::as_ref));
+        for journal in journals {
+            let found = journal.artifact(owner.clone(), device_id.clone(), digest, offset);
+            if let Some(chunk) = found.await? {
+                return Ok(chunk);
+            }
+        }
+        Err(fabric_facade::unknown_artifact(digest))
     }
 }
 
