@@ -3,6 +3,7 @@ mod exchanges;
 mod fake;
 mod field_cases;
 mod library;
+mod manual;
 mod mistakes;
 mod outcomes;
 mod quality;

@@ -139,14 +139,3 @@ fn a_missing_profile_lists_the_bundled_ones() {
             .contains("ika-ret, julabo, keithley-2400")
     );
 }
-
-#[test]
-fn the_manual_s_profiles_load() {
-    let manual = include_str!("../../../../docs/profiles.md");
-    let blocks = manual.split("```toml\n").skip(1);
-    let blocks: Vec<_> = blocks.filter_map(|b| b.split("```").next()).collect();
-    for count in 1..=blocks.len() {
-        Profile::parse(&Source::new("profiles.md", &blocks[..count].concat())).unwrap();
-    }
-    assert!(blocks.len() > 1);
-}
