@@ -15,17 +15,33 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::assert_brief;
 
-const MANNERS: [&str; 2] = [
+const MANNERS: [&str; 6] = [
     r#"errors = ["ERR {*}"]
        busy = ["BUSY"]"#,
     r#"echo = true
        prompt = "\r> ""#,
+    r#"prompt = ["\n:", "\n>", "\n>*"]
+       keep_prompt = true
+       unasked = ["!{*}"]
+       fetch = { after = "\u0006 {word}", send = "\u0005" }
+       [serial]
+       parity = "even""#,
+    r#"address = "01"
+       send_frame = "{address}{text}"
+       reply_frame = "${address}{text}*{checksum}"
+       checksum = { kind = "xor8", skip_first = 1, skip_last = 1 }"#,
+    r#"encoding = "latin1"
+       reply_frame = "\u0002{text}\u0003{checksum}"
+       reply_terminator = "\u0003"
+       checksum = { kind = "sum8", as = "bytes" }"#,
+    r#"encoding = "binary"
+       reply_length = { at = 0, plus = 1 }"#,
 ];
 
 /// A property's keys, and what its value must be.
 type Property = (&'static str, fn(&Value) -> bool);
 
-const PROPERTIES: [Property; 5] = [
+const PROPERTIES: [Property; 13] = [
     ("unit = 'V'", Value::is_number),
     (
         "unit = 'W'\nwire.scale = 1000\nwire.reply = 'P= {value} mW{*}'",
@@ -37,6 +53,38 @@ const PROPERTIES: [Property; 5] = [
     ),
     ("type = 'boolean'", Value::is_boolean),
     ("type = 'string'", Value::is_string),
+    (
+        "unit = 'g'\nwire.reply = '{S|D} {sign} {value}{unit}{*}'\nwire.units = { g = 1, kg = 1e3 }",
+        Value::is_number,
+    ),
+    (
+        "unit = 'V'\nwire.reply = ['{*:4}{value:4}{*:1}', '{*}{value:5}']\nwire.decimal_comma = true",
+        Value::is_number,
+    ),
+    (
+        "type = 'string'\nwire.reply = '{word} {number} {value:word}{*}'",
+        Value::is_string,
+    ),
+    (
+        "type = 'boolean'\nwire.hex = true\nwire.bits = 0x40",
+        Value::is_boolean,
+    ),
+    (
+        "unit = 'V'\nwire.hex = true\nwire.binary = 'float64'\nwire.scale = 1e-15",
+        Value::is_number,
+    ),
+    (
+        "type = 'integer'\nwire.reply = '{*:1}{value:2}'\nwire.hex = true",
+        Value::is_i64,
+    ),
+    (
+        "type = 'array'\nunit = 'V'\nwire.list = ';'",
+        Value::is_array,
+    ),
+    (
+        "type = 'array'\nunit = 'V'\nwire.reply = '{block},{value:block}'\nwire.binary = 'float32'",
+        Value::is_array,
+    ),
 ];
 
 struct Rig {
