@@ -35,8 +35,8 @@ fn real_profiles() -> impl Iterator<Item = &'static str> {
 }
 
 fn source(path: String) -> Result<Source, String> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(path);
-    Source::read(&path, std::fs::File::open(&path)).map_err(|it| it.to_string())
+    let path = Path::new(&path);
+    Source::read(path, std::fs::File::open(path)).map_err(|it| it.to_string())
 }
 
 fn load(name: &str) -> Result<Profile, String> {
