@@ -13,22 +13,28 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use fabric_envelope::contract::Contract;
-use fabric_envelope::site_limits::SiteLimits;
+use fabric_envelope::site_limits::{Overlay, SiteLimits};
 use fabric_schemas::manifest::{Mode, Quality};
 use fabric_schemas::{CapabilityId, Object};
 use fabric_source::Source;
 use serde_json::{Value, json};
 
-use crate::rig::{Outcome, Rig, patiently};
+use crate::rig::patiently;
 use crate::transcript::{Playback, Transcript};
-use crate::{Execution, Profile};
+use crate::{Driver, Execution, Profile};
 
 /// These describe Labfabric's own simulators.
 const NOT_REAL: [&str; 2] = ["psu", "pump"];
 
 type Verdict = Result<(), String>;
+type Outcome = Result<Value, String>;
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}
 
 fn real_profiles() -> impl Iterator<Item = &'static str> {
     (Profile::BUNDLED.into_iter()).filter(|name| !NOT_REAL.contains(name))
@@ -36,11 +42,11 @@ fn real_profiles() -> impl Iterator<Item = &'static str> {
 
 fn source(path: String) -> Result<Source, String> {
     let path = Path::new(&path);
-    Source::read(path, std::fs::File::open(path)).map_err(|it| it.to_string())
+    Source::read(path, std::fs::File::open(path)).map_err(text)
 }
 
 fn load(name: &str) -> Result<Profile, String> {
-    Profile::parse(&source(format!("profiles/{name}.toml"))?).map_err(|it| it.to_string())
+    Profile::parse(&source(format!("profiles/{name}.toml"))?).map_err(text)
 }
 
 /// Whether `found` has all that `wanted` has. Numbers may differ by what arithmetic does to them.
@@ -59,13 +65,13 @@ fn fits(found: &Value, wanted: &Value) -> bool {
     }
 }
 
-fn object(text: &str) -> Object {
-    serde_json::from_str(text).unwrap_or_else(|why| panic!("{text}: {why}"))
+fn object(json: &str) -> Object {
+    serde_json::from_str(json).unwrap_or_else(|why| panic!("{json}: {why}"))
 }
 
 /// A profile under test, and what its steps have not tried yet.
 struct Trial {
-    rig: Rig,
+    driver: Arc<dyn Driver>,
     untried: BTreeSet<String>,
 }
 
@@ -82,8 +88,8 @@ impl Trial {
             untried.extend(actions.map(|action| format!("call {}", action.capability)));
         }
         let driver = profile.driver(instrument.address.clone(), Mode::Hardware);
-        let rig = Rig::new(driver.unwrap());
-        Self { rig, untried }
+        let driver = driver.unwrap();
+        Self { driver, untried }
     }
 
     async fn step(&mut self, step: &str) -> Verdict {
@@ -96,18 +102,20 @@ impl Trial {
                 self.execute(capability, Some(resource), patch).await
             }
             ["call", capability, input] => self.execute(capability, None, object(input)).await,
-            ["stop"] => (self.rig.driver.stop().await).map(|()| json!({}).into()),
+            ["stop"] => self.driver.stop().await.map(|()| json!({})).map_err(text),
             _ => return Err("this is no step".into()),
         };
         match (outcome, expected.strip_prefix("fails "), &words[..]) {
-            (Err(error), Some(text), _) if error.to_string().contains(text) => Ok(()),
+            (Err(error), Some(part), _) if error.contains(part) => Ok(()),
             (Ok(_), None, ["write", resource, patch]) => {
                 for field in object(patch).keys() {
                     self.untried.remove(&format!("write {resource} {field}"));
                 }
                 self.read(resource, object(patch)).await
             }
-            (Ok(output), None, _) if fits(&output.value, &object(expected).into()) => {
+            (Ok(output), None, _)
+                if expected == "{}" || fits(&output, &object(expected).into()) =>
+            {
                 self.untried.remove(&words[..words.len().min(2)].join(" "));
                 Ok(())
             }
@@ -116,8 +124,8 @@ impl Trial {
     }
 
     async fn read(&mut self, resource: &str, wanted: Object) -> Verdict {
-        let sample = self.rig.driver.read(&resource.parse().unwrap()).await;
-        let sample = sample.map_err(|error| error.to_string())?;
+        let sample = self.driver.read(&resource.parse().unwrap()).await;
+        let sample = sample.map_err(text)?;
         for (field, value) in &wanted {
             let is_bad = sample.quality.get(field) == Some(&Quality::Bad);
             let is_right = sample.state.get(field).is_some_and(|it| fits(it, value));
@@ -131,27 +139,36 @@ impl Trial {
         Ok(())
     }
 
-    /// At a site whose limits allow just this input.
     async fn execute(&self, capability: &str, resource: Option<&str>, input: Object) -> Outcome {
-        let limited = input.iter().filter(|(_, value)| !value.is_boolean());
-        let rules = limited.map(|(field, value)| (field.clone(), json!({"allowed": [value]})));
-        let rules = match resource {
-            Some(_) => json!(Object::from_iter(rules)),
-            None => json!({ capability: Object::from_iter(rules) }),
-        };
-        let site: SiteLimits = serde_json::from_value(json!({"devices": {"it": rules}})).unwrap();
-        let overlay = site.overlay(&"mhs://lab/b1/it".parse().unwrap());
-        let contract = Contract::compile(self.rig.driver.description().clone(), &overlay).unwrap();
+        let description = self.driver.description().clone();
+        let contract = Contract::compile(description, &allowing(capability, &input)?);
+        let contract = contract.map_err(text)?;
         let resource = resource.map(|name| name.parse().unwrap());
         let binding = contract.resolve(&capability.parse().unwrap(), resource.as_ref());
-        let command = binding.unwrap().check(input.into()).unwrap();
-        (self.rig.driver.execute(&command, &Execution::unattended())).await
+        let command = binding.map_err(text)?.check(input.into()).map_err(text)?;
+        let execution = Execution::unattended();
+        let output = self.driver.execute(&command, &execution).await;
+        Ok(output.map_err(text)?.value)
     }
+}
+
+/// The limits of a site that allows just this input.
+fn allowing(capability: &str, input: &Object) -> Result<Overlay, String> {
+    let limited = input.iter().filter(|(_, value)| !value.is_boolean());
+    let rules = limited.map(|(field, value)| (field.clone(), json!({"allowed": [value]})));
+    let rules = match Object::from_iter(rules) {
+        none if none.is_empty() => return Ok(Overlay::default()),
+        rules if capability == CapabilityId::CONFIGURE => json!(rules),
+        rules => json!({ capability: rules }),
+    };
+    let site = serde_json::from_value::<SiteLimits>(json!({"devices": {"it": rules}}));
+    let device = "mhs://lab/b1/it".parse().unwrap();
+    Ok(site.map_err(text)?.overlay(&device))
 }
 
 async fn follow_transcript(name: &str) -> Verdict {
     let (profile, script) = (load(name)?, source(format!("transcripts/{name}.txt"))?);
-    let transcript = Transcript::parse(&script).map_err(|it| it.to_string())?;
+    let transcript = Transcript::parse(&script).map_err(text)?;
     let instrument = Playback::on_socket(transcript, "127.0.0.1:0", |_| ());
     let instrument = instrument.await.unwrap();
     let mut trial = Trial::new(&profile, &instrument);
