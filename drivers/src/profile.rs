@@ -24,6 +24,7 @@ use self::file::File;
 pub(crate) use self::file::Kind;
 use crate::adapter::signature;
 use crate::cable::Cable;
+use crate::text::SHARED_PORT_WAIT_MS;
 use crate::wire::{Line, TransportNeeds};
 use crate::{Address, Driver, Permissions, Place, Site, Station};
 
@@ -260,8 +261,13 @@ impl Profile {
 
     /// A driver that connects when it is first used.
     pub fn driver(&self, site: impl Into<Site>, mode: Mode) -> Result<Arc<dyn Driver>, MhsError> {
-        let (description, protocol) = (self.description(mode)?, self.file.protocol());
+        let (mut description, protocol) = (self.description(mode)?, self.file.protocol());
         let mut site: Site = site.into();
+        // Only the address says that a stop may have to wait for others behind a GPIB adapter.
+        let station = site.address.as_ref().and_then(Address::station);
+        if matches!(station, Some(Station::Gpib(_))) {
+            description.safety.estop.latency_ms += u64::from(SHARED_PORT_WAIT_MS);
+        }
         site.tap = site.tap.hiding(site.credentials.clone());
         let needs = TransportNeeds {
             serial: self.file.serial,

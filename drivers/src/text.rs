@@ -9,4 +9,5 @@ mod prologix;
 mod settings;
 mod terminal;
 
+pub use self::bus::SHARED_PORT_WAIT_MS;
 pub use self::settings::Settings;

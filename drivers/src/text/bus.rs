@@ -19,6 +19,8 @@ use crate::port::{self, SerialSettings};
 use crate::wire::{BRIEF_WAIT_MS, millis};
 use crate::{Address, Tap};
 
+/// What a stop allows for a silent neighbour: its request, its own stop, and the silence after each.
+pub const SHARED_PORT_WAIT_MS: u32 = 4 * BRIEF_WAIT_MS;
 /// A stop is several turns. After each, other stops leave it this long to take its next.
 const STOP_KEEPS_BUS: Duration = Duration::from_millis(20);
 /// The same for ordinary work, which also stays out while a stop polls its safe values.

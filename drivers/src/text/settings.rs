@@ -7,6 +7,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::SHARED_PORT_WAIT_MS;
 use super::checksum::Checksum;
 use super::terminal::Terminal;
 use crate::Site;
@@ -14,9 +15,7 @@ use crate::wire::MAX_WAIT_MS;
 use crate::wire::{
     self, CheckResult, Field, Format, Message, Outgoing, Pattern, Protocol, Template,
 };
-use crate::wire::{
-    BRIEF_WAIT_MS, Transport, TransportNeeds, from_latin1, one_or_more, one_or_more_schema,
-};
+use crate::wire::{Transport, TransportNeeds, from_latin1, one_or_more, one_or_more_schema};
 
 /// The placeholders of a frame.
 pub const TEXT: &str = "text";
@@ -335,8 +334,8 @@ impl Protocol for Settings {
         // Another unit may have the port, and after it the line must fall silent.
         let for_others = match (&self.address, self.replies_have(ADDRESS)) {
             (None, _) => 0,
-            (Some(_), true) => 4 * BRIEF_WAIT_MS,
-            (Some(_), false) => 2 * BRIEF_WAIT_MS + self.timeout_ms,
+            (Some(_), true) => SHARED_PORT_WAIT_MS,
+            (Some(_), false) => SHARED_PORT_WAIT_MS + self.timeout_ms,
         };
         (2 * commands as u64 + 1) * after_set
             + (queries + commands * per_command + 1) as u64 * per_query

@@ -254,6 +254,29 @@ async fn unasked_lines_and_flow_control_are_skipped() {
 }
 
 #[tokio::test]
+async fn xon_is_kept_where_the_profile_gives_it_a_meaning() {
+    let fake = Fake::on_socket(|_: &str| "7\x11".to_owned()).await;
+    let rig = rig(&fake.address, &[NO_TIMEOUT, r#"prompt = "\u0011""#], METER);
+    assert_eq!(patiently(rig.value("level")).await, 7.0);
+}
+
+#[tokio::test]
+async fn a_list_may_be_longer_than_any_other_reply() {
+    let fake = Fake::on_socket(|command: &str| match command {
+        "CURV?" => "+1.500000E+00,".repeat(10_000) + "\n",
+        other => healthy(other),
+    });
+    let fake = fake.await;
+    let curve = "[[resource.property]]\nname = 'curve'\ntype = 'array'\nunit = 'V'\n\
+                 wire = { query = 'CURV?', list = ',' }";
+    let rig = rig(&fake.address, &[NO_TIMEOUT], &meter_with(curve));
+    assert_eq!(
+        patiently(rig.value("curve")).await,
+        json!(vec![1.5; 10_000])
+    );
+}
+
+#[tokio::test]
 async fn any_prompt_ends_a_reply_and_says_the_state() {
     let mut prompts = ["\n:", "\n>", "\n>*", "\nT*"].into_iter();
     let fake = Fake::on_socket(move |_: &str| format!("\n1.5 ml/min\r{}", prompts.next().unwrap()));

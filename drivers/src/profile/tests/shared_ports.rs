@@ -202,6 +202,16 @@ async fn a_gpib_instrument_is_read_again_until_it_answers_and_a_stop_passes_it()
 }
 
 #[test]
+fn a_stop_behind_a_gpib_adapter_is_given_time_for_a_silent_neighbour() {
+    let latency_ms = |address: &str| {
+        let rig = rig(&address.parse().unwrap(), &[IDENTITY], METER);
+        rig.driver.description().safety.estop.latency_ms
+    };
+    assert_eq!(latency_ms("serial:///absent"), 1000);
+    assert_eq!(latency_ms("serial:///absent?gpib=5"), 2000);
+}
+
+#[test]
 fn devices_on_one_port_must_be_different_instruments() {
     let load =
         |text| Profile::parse(&Source::new("p.toml", &profile_text(&[text], METER))).unwrap();
