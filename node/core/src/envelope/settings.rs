@@ -43,12 +43,13 @@ pub fn excess(
             if (safe.and_then(|it| it.get(shown))).is_some_and(|safe| same_value(safe, value)) {
                 return None;
             }
-            breach(
-                binding,
-                input,
-                value,
-                readback.map_or(0.0, |it| it.tolerance),
-            )
+            let tolerance = readback.map_or(0.0, |it| it.tolerance);
+            let finding = breach(binding, input, value, tolerance)?;
+            // The channels of a supply have fields of the same names.
+            Some(match contract.description().resources.len() {
+                1 => finding,
+                _ => format!("{finding}, on `{}`", binding.resource),
+            })
         })
     })
 }
