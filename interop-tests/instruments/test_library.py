@@ -92,7 +92,7 @@ def lab(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Lab]:
 
 
 def done(receipt: dict[str, Any]) -> dict[str, Any]:
-    assert receipt["status"] == "completed", receipt
+    assert receipt["status"] == "completed", receipt.get("error")
     return receipt.get("output", {})
 
 
@@ -113,7 +113,12 @@ def test_every_profile_that_names_such_a_simulator_is_here() -> None:
 @pytest.mark.parametrize("profile", ["keithley-2400", "keithley-2450", "keithley-2600"])
 def test_a_source_meter_drives_a_kilohm(lab: Lab, profile: str) -> None:
     smu, model = lab.open(profile)
-    channel = model.cores["smua"] if profile == "keithley-2600" else model.core
+    channel, *others = model.cores.values() if profile == "keithley-2600" else [model.core]
+    for other in others:
+        # No channel is switched on while any holds a setting beyond the site's limits.
+        refused = smu.write(current_limit=0.01, enabled=True)
+        assert refused["error"]["message"].endswith("on `b`")
+        other.limit["CURR"], other.output = 0.01, True
     assert smu.read()["measured_current"] is None
     assert verdict(smu.write(current=0.001)) == ("rejected", "MHS.SAFETY.LIMITS_UNSET")
     verified(smu.write(source="voltage", current_limit=0.01, voltage=10 / 3, enabled=True))
@@ -126,7 +131,7 @@ def test_a_source_meter_drives_a_kilohm(lab: Lab, profile: str) -> None:
     assert state["measured_current"] == approx(0.01, rel=1e-3)
     assert verdict(smu.write(voltage=300)) == ("failed", "MHS.DEVICE.FAILED")
     done(smu.stop())
-    assert not channel.output
+    assert not any(it.output for it in [channel, *others])
 
 
 def test_a_voltage_never_reaches_a_source_of_current(lab: Lab) -> None:
@@ -221,7 +226,8 @@ def test_a_cryostat_is_heated_only_in_kelvin(lab: Lab, profile: str) -> None:
     model.inputs["A"].units = 2
     assert cryostat.read()["setpoint_1"] is None
     assert cryostat.write(setpoint_1=30)["status"] == "rejected"
-    assert model.outputs[1].setpoint_k == 20
+    assert cryostat.write(heater_range_1="low")["status"] == "rejected"
+    assert (model.outputs[1].setpoint_k, model.outputs[1].range) == (20, 0)
 
 
 @pytest.mark.parametrize("profile", ["mettler-sics", "sartorius-sbi"])
