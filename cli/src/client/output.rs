@@ -87,7 +87,12 @@ pub(super) fn unit(schema: &Value) -> Option<&str> {
 
 /// A field's value with its unit.
 pub(super) fn quantity(value: &Value, schema: &Value) -> String {
-    let text = value.to_string();
+    /// A longer array would fill the screen. `--json` has all of it.
+    const MAX_SHOWN: usize = 16;
+    let text = match value.as_array().filter(|all| all.len() > MAX_SHOWN) {
+        Some(all) => format!("[{}, {}, … {} values]", all[0], all[1], all.len()),
+        None => value.to_string(),
+    };
     let text = (text.strip_suffix(".0")).unwrap_or(&text);
     match unit(schema) {
         Some(unit) if !value.is_null() => format!("{text} {unit}"),

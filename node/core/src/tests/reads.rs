@@ -99,8 +99,7 @@ fn a_rounded_write_is_verified_and_recorded_as_it_was_sent() {
 #[test]
 fn a_device_that_only_measures_is_never_left_on_and_confirms_a_stop() {
     let rig = Rig::new(|device| {
-        device["mode"] = "hardware".into();
-        device.as_object_mut().unwrap().remove("fidelity");
+        as_hardware(device);
         device["safety"]["estop"]
             .as_object_mut()
             .unwrap()
