@@ -37,6 +37,8 @@ struct Writer {
     /// The commit that the header names.
     written_commit: u64,
     synced_commit: u64,
+    /// While it opens, redb syncs a header before it has verified the commit that this names.
+    is_verified: bool,
     is_closed: bool,
 }
 
@@ -57,6 +59,10 @@ impl Checker {
             writer: Mutex::new(writer),
             damage: OnceLock::new(),
         }))
+    }
+
+    pub(crate) fn mark_verified(&self) {
+        self.0.writer.lock().is_verified = true;
     }
 
     /// The first damage that a read, a scrub or the database's user found.
@@ -206,7 +212,7 @@ impl StorageBackend for Checker {
         let commit = self.0.writer.lock().written_commit;
         self.0.disk.sync_data()?;
         let mut writer = self.0.writer.lock();
-        if commit > writer.synced_commit {
+        if writer.is_verified && commit > writer.synced_commit {
             writer.synced_commit = commit;
             // The commit is durable, so a failure here must not fail it.
             let _noted_or_not = self.0.disk.write(NOTE_OFFSET, &header::write_note(commit));

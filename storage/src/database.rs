@@ -72,7 +72,10 @@ fn open(cache_bytes: usize, checker: Checker) -> Result<(Database, Checker), Ope
             .create_with_backend(checker.clone())
     }));
     let problem = match opened {
-        Ok(Ok(database)) => return Ok((database, checker)),
+        Ok(Ok(database)) => {
+            checker.mark_verified();
+            return Ok((database, checker));
+        }
         Ok(Err(error)) if checker.damage().is_none() && !means_damage(&error) => {
             return Err(error.into());
         }
