@@ -158,8 +158,11 @@ async fn a_member_that_lost_its_log_casts_no_vote_and_returns_under_a_new_id() {
     lab.start("c3", None).await.unwrap();
     lab.repair("c3").await;
 
-    let (history, verified) = (lab.history("c3").await, lab.history("c1").await);
-    assert_eq!(history, verified);
+    // Once it has archived the same receipts, both exports begin at the same one.
+    let floor_at = |member| lab.members[member].cluster.record.floor().unwrap();
+    eventually(async || (floor_at("c3") == floor_at("c1")).then_some(())).await;
+    let history = lab.history("c3").await;
+    assert!(history == lab.history("c1").await);
     let repairs = history
         .iter()
         .filter(|it| it.capability_id.as_str().contains("member_repaired"));
@@ -183,8 +186,10 @@ async fn a_leader_whose_scrub_finds_damage_takes_a_sound_copy_from_the_others() 
 #[tokio::test(flavor = "multi_thread")]
 async fn damaged_files_are_replaced_from_another_member_and_never_served() {
     let mut lab = Facility::of(&["c1", "c2"]).await;
-    let [artifact, archive] = fill(&lab).await.map(|name| lab.folder("c2").join(name));
-    let [sound_artifact, sound_archive] = [&artifact, &archive].map(|it| fs::read(it).unwrap());
+    let names = fill(&lab).await;
+    let [artifact, archive] = names.clone().map(|name| lab.folder("c2").join(name));
+    let at_c1 = names.map(|name| fs::read(lab.folder("c1").join(name)).unwrap());
+    let [sound_artifact, sound_archive] = at_c1;
     let digest = Digest::of_bytes(&sound_artifact);
     let state = lab.any().cluster.state();
     let device = state.directory.keys().next().unwrap();
