@@ -53,38 +53,6 @@ pub fn size_limit(bytes: u64) -> u64 {
     bytes
 }
 
-/// Opens or creates the database at `path`.
-#[cfg(feature = "database")]
-pub fn create_database(
-    builder: &redb::Builder,
-    path: &std::path::Path,
-) -> Result<redb::Database, redb::DatabaseError> {
-    create_whole(builder, path)?;
-    #[cfg(debug_assertions)]
-    if armed::is_listening() {
-        return builder.create_with_backend(disk::Disk::open(path, true)?);
-    }
-    builder.create(path)
-}
-
-/// redb refuses a file whose creation was cut short, so a new one gets its name only once it is whole.
-#[cfg(feature = "database")]
-fn create_whole(
-    builder: &redb::Builder,
-    path: &std::path::Path,
-) -> Result<(), redb::DatabaseError> {
-    let folder = std::fs::File::open(path.with_file_name("."))?;
-    folder.lock()?;
-    if !path.try_exists()? {
-        let draft = path.with_added_extension("new");
-        std::fs::File::create(&draft)?;
-        drop(builder.create(&draft)?);
-        std::fs::rename(draft, path)?;
-        folder.sync_all()?;
-    }
-    Ok(())
-}
-
 /// Opens a database's file, in which any write may need space.
 #[cfg(feature = "database")]
 pub fn open_sparse_file(path: &std::path::Path) -> std::io::Result<Box<dyn redb::StorageBackend>> {
@@ -96,7 +64,7 @@ pub fn open_sparse_file(path: &std::path::Path) -> std::io::Result<Box<dyn redb:
     Ok(Box::new(redb::backends::FileBackend::new(file)))
 }
 
-/// Opens or creates a plain file, on the disk that [`create_database`] uses. Its user writes every
+/// Opens or creates a plain file, on the disk that [`open_sparse_file`] uses. Its user writes every
 /// block of it in advance.
 #[cfg(feature = "database")]
 pub fn create_file(path: &std::path::Path) -> std::io::Result<Box<dyn redb::StorageBackend>> {
