@@ -260,12 +260,8 @@ fn a_members_disk_that_turns_up_after_a_restore_adds_what_only_it_holds() {
     again["command_id"] = only_there["command_id"].clone();
     let replayed = operator.ask("mhs.resource.write", again).unwrap();
     assert_eq!(replayed["receipt_id"], only_there["receipt_id"]);
-    assert!(
-        operator
-            .types("spare", "write b1/psu voltage=1")
-            .stdout
-            .contains("rewiring")
-    );
+    let lockouts = &super::benches::safety(&operator.client(), "psu")["lockouts"];
+    assert_eq!(lockouts[0]["reason"], "rewiring");
     let record = operator.record("spare");
     assert_eq!(count(&record, "receipt_id", &only_there["receipt_id"]), 1);
     assert_eq!(

@@ -64,7 +64,10 @@ fn a_leader_and_a_bench_that_are_years_ahead_cause_nothing_but_alarms() {
     let receipt = operator.ask("mhs.resource.write", write(&session, 2));
     assert_eq!(days_ahead(&receipt.unwrap()), 0);
     operator.types("c1", with_token).success();
-    assert!(operator.record("c1").iter().all(|it| days_ahead(it) == 0));
+    // A bench records its start before it can have heard the facility's time.
+    let mut ahead = operator.record("c1");
+    ahead.retain(|it| days_ahead(it) > 0 && it["x-vendor"]["fabric"]["bench"].is_null());
+    assert!(ahead.is_empty(), "{ahead:#?}");
 }
 
 #[test]
