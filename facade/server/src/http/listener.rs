@@ -28,6 +28,9 @@ use fabric_facade::limits::{MAX_HEADER_BYTES, SOCKET_TIMEOUT};
 
 /// What a connection buffers in each direction, beside what counts for its principal.
 const BUFFER_BYTES: usize = 2 * MAX_HEADER_BYTES;
+/// Connections that wait to be accepted. Past it, the kernel makes a newcomer wait for a second,
+/// and in a burst of connections that newcomer may be a stop.
+const BACKLOG: i32 = 4096;
 /// How long answers in progress may take once the server is told to end.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// How long the rest of a refused request is read and thrown away.
@@ -60,6 +63,9 @@ pub async fn run(
     router: Router,
     shutdown: CancellationToken,
 ) {
+    if let Err(error) = socket2::SockRef::from(&listener).listen(BACKLOG) {
+        tracing::warn!(%error, "the queue of new connections keeps its default length");
+    }
     let connections = Connections::default();
     let mut tasks = JoinSet::new();
     loop {
