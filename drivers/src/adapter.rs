@@ -320,7 +320,7 @@ impl Transport for Host {
             "gave no block of up to 32 MiB in base64".into(),
         ))?;
         Ok(Reply {
-            blocks: vec![block],
+            blocks: vec![block.into()],
             ..Reply::default()
         })
     }

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -14,6 +15,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Site;
+use crate::spool::Spool;
 use crate::web::{Request, Web};
 use crate::wire::{
     self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
@@ -107,6 +109,7 @@ impl Protocol for Settings {
             web: Arc::new(Web::new(site, secret_header, millis(self.timeout_ms))?),
             stop_burst: StopBurst::default(),
             timeout_ms: self.timeout_ms,
+            spool_dir: site.spool_dir.clone(),
             absences: 0,
         }))
     }
@@ -116,6 +119,7 @@ struct Server {
     web: Arc<Web>,
     stop_burst: StopBurst,
     timeout_ms: u32,
+    spool_dir: Option<PathBuf>,
     /// Each request has its own connection, so only a refused one shows that the instrument left.
     absences: u64,
 }
@@ -139,12 +143,13 @@ impl Server {
                 MAX_REPLY_BYTES
             },
         };
-        let fetched = self.web.fetch(request).await;
+        let mut block = (field.block.as_ref()).map(|_| Spool::new(self.spool_dir.as_deref()));
+        let fetched = self.web.fetch_into(request, block.as_mut()).await;
         self.absences += u64::from(matches!(fetched, Err(Fault::Unsent(_))));
         let (status, body) = fetched?;
-        if status.is_success() && field.block.is_some() {
+        if let Some(block) = block.filter(|_| status.is_success()) {
             return Ok(Reply {
-                blocks: vec![body],
+                blocks: vec![block.finish()],
                 ..Reply::default()
             });
         }

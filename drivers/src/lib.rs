@@ -21,6 +21,7 @@ pub mod replay;
 mod rig;
 pub mod simulated;
 mod site;
+mod spool;
 #[cfg(test)]
 mod suite;
 mod text;

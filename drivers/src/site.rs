@@ -11,6 +11,8 @@ pub struct Site {
     pub credentials: Credentials,
     /// Where an OPC UA client keeps its own certificate, and those of the servers that it trusts.
     pub pki_dir: PathBuf,
+    /// Where a large block waits until its command has ended. With none, it waits in memory.
+    pub spool_dir: Option<PathBuf>,
     /// Names the device to a broker: the same after a restart, and no other's. A probe has none.
     pub client_name: Option<String>,
     pub adapter_trust: AdapterTrust,

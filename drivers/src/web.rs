@@ -15,6 +15,7 @@ use reqwest::{Certificate, Client, Method, StatusCode, Url, redirect, retry};
 use rustls::{CertificateError, OtherError};
 use serde_json::Value;
 
+use crate::spool::Spool;
 use crate::wire::{Fault, plain};
 use crate::{Credentials, Site, Tap};
 
@@ -117,6 +118,15 @@ impl Web {
     }
 
     pub async fn fetch(&self, request: Request<'_>) -> Result<(StatusCode, Vec<u8>), Fault> {
+        self.fetch_into(request, None).await
+    }
+
+    /// With a `spool`, the body of a success goes there, and the one that is returned is empty.
+    pub async fn fetch_into(
+        &self,
+        request: Request<'_>,
+        spool: Option<&mut Spool>,
+    ) -> Result<(StatusCode, Vec<u8>), Fault> {
         let url = format!(
             "{}{}",
             self.base.as_str().trim_end_matches('/'),
@@ -170,10 +180,15 @@ impl Web {
         } else {
             unframed_body_fault
         };
-        let mut body = Vec::new();
+        let mut spool = spool.filter(|_| response.status().is_success());
+        let (mut body, mut size) = (Vec::new(), 0);
         while let Some(chunk) = response.chunk().await.map_err(body_fault)? {
-            body.extend(chunk);
-            if body.len() > request.max_reply_bytes {
+            match &mut spool {
+                Some(spool) => spool.add(&chunk).await,
+                None => body.extend_from_slice(&chunk),
+            }
+            size += chunk.len();
+            if size > request.max_reply_bytes {
                 let limit = request.max_reply_bytes / 1024;
                 return Err(Fault::Unanswered(format!(
                     "sent a reply of over {limit} KiB"

@@ -20,6 +20,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use fabric_envelope::instrument::Blob;
 use fabric_schemas::json;
 
 pub use self::condition::Condition;
@@ -199,7 +200,7 @@ pub struct Reply {
     /// None if the instrument says that it has no usable value.
     pub text: Option<String>,
     /// The blocks of binary data in it, if the query was for any.
-    pub blocks: Vec<Vec<u8>>,
+    pub blocks: Vec<Blob>,
     pub age: Duration,
 }
 

@@ -215,6 +215,7 @@ fn site(
             ..Credentials::default()
         },
         pki_dir: config.data_dir.join(OPC_UA_FOLDER),
+        spool_dir: Some(config.data_dir.clone()),
         ..Site::default()
     })
 }

@@ -1,6 +1,7 @@
 //! An action's arrays: in its output if they fit a receipt, and else as NumPy files beside it.
 
-use fabric_schemas::{Digest, Object, catalogue};
+use fabric_envelope::instrument::Blob;
+use fabric_schemas::{Object, catalogue};
 use serde_json::Value;
 
 use super::file::{Action, Output};
@@ -34,13 +35,13 @@ pub fn place(
     }
     let class = catalogue::class(&action.capability);
     let store = |(declared, numbers): (&Output, Vec<f64>)| {
-        let bytes = npy(&numbers);
+        let bytes = Blob::from(npy(&numbers));
         let reference = match class {
             Some(class) => (class.output_schema["properties"].get(CLASS_REFERENCE))
                 .map(|_| CLASS_REFERENCE.to_owned()),
             None => Some(reference_to(&declared.name)),
         };
-        output.extend(reference.map(|name| (name, Digest::of_bytes(&bytes).to_string().into())));
+        output.extend(reference.map(|name| (name, bytes.digest().to_string().into())));
         let unit = declared.unit.as_deref().unwrap_or("1");
         Artifact {
             name: format!("{}.npy", declared.name),

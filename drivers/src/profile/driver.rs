@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fabric_envelope::contract::Checked;
 use fabric_schemas::manifest::{Description, DeviceState, InterlockState};
-use fabric_schemas::{CapabilityId, Code, Digest, Object, ResourceId, Timestamp, catalogue};
+use fabric_schemas::{CapabilityId, Code, Object, ResourceId, Timestamp, catalogue};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -240,7 +240,7 @@ impl ProfileDriver {
                 Reading::Value(value) => drop(output.insert(name, value)),
                 Reading::Array(array) => numbers.push((declared, array)),
                 Reading::Block(bytes) => {
-                    output.insert(name.clone(), Digest::of_bytes(&bytes).to_string().into());
+                    output.insert(name.clone(), bytes.digest().to_string().into());
                     artifacts.push(Artifact {
                         name,
                         media_type: declared.wire.block.clone().unwrap_or_default(),

@@ -4,6 +4,7 @@ mod completion;
 mod error_queue;
 mod steps;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +37,7 @@ pub struct Terminal {
     bus: BusUser,
     gpib: Option<u8>,
     tap: Tap,
+    spool_dir: Option<PathBuf>,
     exchange: Option<Exchange>,
     openings: u64,
     /// Whether `*ESR?` shows when work is done. None until that was tried.
@@ -102,6 +104,7 @@ impl Terminal {
             framing: Arc::new(framing),
             bus: BusUser::new(address.port().clone(), serial, site.tap.clone(), silence),
             tap: site.tap.clone(),
+            spool_dir: site.spool_dir.clone(),
             exchange: None,
             openings: 0,
             has_event_register: None,
@@ -204,10 +207,14 @@ impl Terminal {
     async fn read_once(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
         self.run_steps(&field.before).await?;
         let timeout_ms = field.timeout_ms.unwrap_or(self.settings.timeout_ms);
-        let exchange = self.prepared().map_err(Fault::Unanswered)?;
         if field.is_binary() {
-            return exchange.blocks(query, timeout_ms).await;
+            let spool_dir = self.spool_dir.clone();
+            let exchange = self.prepared().map_err(Fault::Unanswered)?;
+            return exchange
+                .blocks(query, timeout_ms, spool_dir.as_deref())
+                .await;
         }
+        let exchange = self.prepared().map_err(Fault::Unanswered)?;
         let reply = exchange.query(query, timeout_ms, field.is_large()).await?;
         Ok(self.with_kept_events(query, reply).into())
     }
@@ -225,7 +232,7 @@ impl Terminal {
         // Anything but a terminator after the block means that the length was not the block's.
         if field.block.is_some() && !(reply.blocks.len() == 1 && text.ends_with(BLOCK_MARK)) {
             self.mark_out_of_step();
-            let (query, length) = (quote(query), reply.blocks.first().map_or(0, Vec::len));
+            let (query, length) = (quote(query), reply.blocks.first().map_or(0, |it| it.size()));
             let why = format!("did not end its block for {query} after {length} bytes");
             return Err(Fault::Garbled(why));
         }

@@ -77,6 +77,7 @@ impl Field {
         let converted = |native: f64| usable(native, factor);
         if let Some(index) = found.block {
             let block = reply.blocks.get(index).ok_or("a block")?;
+            let block = (block.read(0, usize::MAX)).map_err(|_| "a block that can be read back")?;
             let format = self.binary.unwrap_or(Format::Uint8);
             let (size, order) = (
                 format.size().unwrap_or(1),

@@ -91,7 +91,7 @@ impl Field {
         }
         let too_many = || format!("at most {MAX_ARRAY_NUMBERS} numbers");
         let size = self.binary.and_then(Format::size).unwrap_or(1);
-        if (reply.blocks.iter()).any(|block| block.len() / size > MAX_ARRAY_NUMBERS) {
+        if (reply.blocks.iter()).any(|block| block.size() / size > MAX_ARRAY_NUMBERS) {
             return Err(too_many());
         }
         let mut numbers = self.numbers(reply)?;

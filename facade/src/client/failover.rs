@@ -111,6 +111,12 @@ impl Failover {
                 };
                 return Some(Err(self.conclude(address, error)));
             }
+            // It is the bench's own word, and every member would pass on the same.
+            Attempt::Refused(error)
+                if error.code == Code::OutcomeUnknown && error.has_reason("damaged") =>
+            {
+                return Some(Err(error));
+            }
             Attempt::Refused(error) => {
                 let may_have_acted = match error.code {
                     Code::OutcomeUnknown => true,

@@ -205,7 +205,7 @@ impl HashedOutput {
 impl From<Output> for HashedOutput {
     fn from(output: Output) -> Self {
         let text = output.value.to_string().into_bytes();
-        let hash = |artifact: Artifact| (Digest::of_bytes(&artifact.bytes), artifact);
+        let hash = |artifact: Artifact| (artifact.bytes.digest(), artifact);
         Self {
             value: output.value,
             text: (Digest::of_bytes(&text), text),

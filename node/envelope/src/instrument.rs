@@ -1,7 +1,9 @@
 //! What a driver tells its bench: readings, results, failures, and where its instrument is.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use fabric_schemas::manifest::{DeviceState, Quality};
 use fabric_schemas::{Code, Digest, Object};
@@ -55,7 +57,64 @@ impl From<Value> for Output {
 pub struct Artifact {
     pub name: String,
     pub media_type: String,
-    pub bytes: Vec<u8>,
+    pub bytes: Blob,
+}
+
+/// Bytes that may be too many to hold in memory.
+#[derive(Clone, Debug)]
+pub struct Blob {
+    digest: Digest,
+    size: usize,
+    source: Arc<dyn BlobSource>,
+}
+
+/// Where a [`Blob`]'s bytes are. Reading may wait for a disk, so the core never does.
+pub trait BlobSource: fmt::Debug + Send + Sync {
+    fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()>;
+}
+
+impl BlobSource for Vec<u8> {
+    fn read_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        let part = self.get(offset..offset + out.len());
+        out.copy_from_slice(part.ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(())
+    }
+}
+
+impl Blob {
+    pub fn new(digest: Digest, size: usize, source: impl BlobSource + 'static) -> Self {
+        Self {
+            digest,
+            size,
+            source: Arc::new(source),
+        }
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Up to `most` bytes from `offset`.
+    pub fn read(&self, offset: usize, most: usize) -> io::Result<Vec<u8>> {
+        let mut part = vec![0; self.size.saturating_sub(offset).min(most)];
+        self.source.read_at(offset, &mut part).map(|()| part)
+    }
+}
+
+impl From<Vec<u8>> for Blob {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::new(Digest::of_bytes(&bytes), bytes.len(), bytes)
+    }
+}
+
+impl PartialEq for Blob {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
 }
 
 /// Each variant is a claim about what the instrument did, and becomes a receipt's status.

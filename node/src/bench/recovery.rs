@@ -193,14 +193,17 @@ impl Bench {
             Some(record) => self.take_from_record(record, &mut ended_at).await?,
             None => Counts::default(),
         };
-        self.recount_own_chain(ended_at).await?;
-
-        consent.has_record = record.is_some();
         // Once commands are taken again, an intent in the journal is of one that is running.
         let intents = match incident.awaits_operator() {
             true => journal.read(|view| view.recover()).await?.bench.intents,
             false => Vec::new(),
         };
+        // Those commands may have acted, so they count against budgets too.
+        let open = intents.iter().map(|it| Receipt::clone(&it.receipt));
+        self.recount(open.collect(), ended_at);
+        self.recount_own_chain(ended_at).await?;
+
+        consent.has_record = record.is_some();
         let mending = Mending {
             settled: self.settled_unknowns(incident.awaits_operator()).await?,
             intents,

@@ -1,10 +1,11 @@
-//! Artifacts are files beside the database, so that none is ever in memory as a whole again.
+//! Artifacts are files beside the database, which are written and read a chunk at a time.
 //!
 //! A file is a row of frames, one for each chunk that a call returns. So a chunk is checked before it
 //! is served, without the rest being read.
 
+use fabric_envelope::instrument::Blob;
 use fabric_proto::bench::{ARTIFACT_CHUNK_BYTES, ArtifactChunk};
-use fabric_schemas::{Digest, ReceiptId};
+use fabric_schemas::{Digest, Digester, ReceiptId};
 use fabric_storage::{Damage, frame};
 
 use super::JournalError;
@@ -30,25 +31,29 @@ fn place_of(chunk: u64) -> u64 {
     chunk * (CHUNK_BYTES + OVERHEAD as u64)
 }
 
-/// The file is durable when this returns.
-pub fn store(
-    disk: &dyn Disk,
-    receipt: ReceiptId,
-    digest: Digest,
-    bytes: &[u8],
-) -> Result<(), JournalError> {
-    let name = file_name(receipt, digest);
-    let write = || {
-        let file = disk.create(&name)?;
-        for (chunk, data) in (0..).zip(bytes.chunks(ARTIFACT_CHUNK_BYTES)) {
-            let frame = frame::encode(VERSION, &[&label(digest, chunk)[..], data].concat());
+/// The file is durable when this returns. If the bytes themselves have been damaged while they
+/// waited, there is no file: their receipt must not be held back, and a missing file is an alarm.
+pub fn store(disk: &dyn Disk, receipt: ReceiptId, bytes: &Blob) -> Result<(), JournalError> {
+    let (digest, name) = (bytes.digest(), file_name(receipt, bytes.digest()));
+    let write = || -> Result<bool, JournalError> {
+        let (file, mut written) = (disk.create(&name)?, Digester::default());
+        for (chunk, offset) in (0..).zip((0..bytes.size()).step_by(ARTIFACT_CHUNK_BYTES)) {
+            let Ok(data) = bytes.read(offset, ARTIFACT_CHUNK_BYTES) else {
+                return Ok(false);
+            };
+            written.add(&data);
+            let frame = frame::encode(VERSION, &[label(digest, chunk), data].concat());
             file.set_len(place_of(chunk) + frame.len() as u64)?;
             file.write(place_of(chunk), &frame)?;
         }
-        Ok(file.sync_data()?)
+        file.sync_data()?;
+        Ok(written.finish() == digest)
     };
-    // On a full disk, what was written of it would keep smaller things out.
-    write().inspect_err(|_| drop(disk.remove(&name)))
+    match write() {
+        Ok(true) => Ok(()),
+        // On a full disk, what was written of it would keep smaller things out.
+        failed => failed.and(disk.remove(&name).map_err(Into::into)),
+    }
 }
 
 /// An artifact as the database lists it.

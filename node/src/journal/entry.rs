@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use fabric_envelope::instrument::Blob;
 use fabric_node_core::{Entry, Filing};
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::{Receipt, Status};
@@ -127,7 +128,7 @@ pub struct Filed {
     pub artifacts: Vec<(Digest, String, u64)>,
     /// The bytes of those that have no file yet. It is logged only once they all have.
     #[serde(skip)]
-    pub unstored: Vec<(Digest, Vec<u8>)>,
+    pub unstored: Vec<Blob>,
 }
 
 impl Filed {
@@ -178,9 +179,7 @@ impl From<Entry> for Record {
                 filing,
                 artifacts,
             } => Self::Receipt(Box::new(Filed {
-                unstored: (artifacts.into_iter())
-                    .map(|(digest, it)| (digest, it.bytes))
-                    .collect(),
+                unstored: artifacts.into_iter().map(|(_, it)| it.bytes).collect(),
                 ..Filed::new(&receipt, json::canonical(&receipt).into(), filing)
             })),
             Entry::Checkpoint => Self::Checkpoint,

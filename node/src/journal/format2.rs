@@ -192,7 +192,7 @@ fn copy_artifacts(
             Some(named_by) => serde_json::from_str::<Receipt>(named_by.value().2)?.receipt_id,
             None => ReceiptId::from_u128(0),
         };
-        artifacts::store(disk, receipt_id, Digest(key.value().1), bytes)?;
+        artifacts::store(disk, receipt_id, &bytes.to_vec().into())?;
         let listed = (media_type, bytes.len() as u64, receipt_id.as_u128());
         tables.artifacts.insert(key.value(), listed)?;
     }
@@ -265,8 +265,8 @@ fn convert(old: OldGroup, after: Head, disk: &dyn Disk) -> Result<Group, Journal
         match record {
             OldRecord::Intent(key, intent) => records.push(Record::Intent(key, intent)),
             OldRecord::Receipt(filed) => {
-                for (digest, _, bytes) in &filed.artifacts {
-                    artifacts::store(disk, filed.receipt_id, *digest, bytes)?;
+                for (_, _, bytes) in &filed.artifacts {
+                    artifacts::store(disk, filed.receipt_id, &bytes.to_vec().into())?;
                 }
                 let receipt = serde_json::from_str(&filed.body)?;
                 let filed = Filed::new(&receipt, filed.body, filed.filing);

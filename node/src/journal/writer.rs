@@ -438,11 +438,11 @@ impl Shared {
         Ok(())
     }
 
-    /// Moves a receipt's artifacts from memory to their files.
+    /// Moves a receipt's artifacts to their files.
     fn store_artifacts(&self, record: &mut Record) -> Result<(), JournalError> {
         if let Record::Receipt(filed) = record {
-            while let Some((digest, bytes)) = filed.unstored.last() {
-                artifacts::store(&*self.index.disk, filed.receipt_id, *digest, bytes)?;
+            while let Some(bytes) = filed.unstored.last() {
+                artifacts::store(&*self.index.disk, filed.receipt_id, bytes)?;
                 filed.unstored.pop();
             }
         }

@@ -216,7 +216,7 @@ fn with_artifact(bytes: &[u8]) -> Output {
     let artifact = Artifact {
         name: "frame".into(),
         media_type: "image/png".into(),
-        bytes: bytes.to_vec(),
+        bytes: bytes.to_vec().into(),
     };
     Output {
         artifacts: vec![artifact],
@@ -452,11 +452,9 @@ async fn journal_trial(scene: &Scene, name: &str, rng: &mut Rng) -> Ending {
     assert!(rig.status().await.estop.engaged);
     let chain = rig.chain().await;
     assert!(chain.starts_with(&Vec::from_iter(record.receipts.iter().map(parse))));
-    let is_kept = |given: &&RawJson| {
-        chain
-            .iter()
-            .any(|it| it.receipt_id == parse(given).receipt_id)
-    };
+    // A lost receipt whose intent is left comes back as an unknown outcome.
+    let kept = Vec::from_iter(chain.iter().map(|it| (it.receipt_id, it.status)));
+    let is_kept = |given: &&RawJson| kept.contains(&(parse(given).receipt_id, parse(given).status));
     let missing = scene.chain.len() - scene.chain.iter().filter(is_kept).count();
     assert!(
         missing as u64 <= report.lost,

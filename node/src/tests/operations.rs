@@ -113,7 +113,7 @@ async fn large_outputs_are_kept_by_digest_beside_the_receipt() {
     let artifacts = vec![Artifact {
         name: "frame".into(),
         media_type: "image/png".into(),
-        bytes: image.clone(),
+        bytes: image.clone().into(),
     }];
     rig.instrument.next(Next::Gives(Output {
         value: value.clone(),

@@ -298,11 +298,12 @@ async fn two_blocks_of_one_reply_are_scaled_and_large_ones_become_typed_artifact
     };
     assert_eq!(
         large.value["first_ref"],
-        Digest::of_bytes(&first.bytes).to_string()
+        Digest::of_bytes(&first.bytes.read(0, usize::MAX).unwrap()).to_string()
     );
     assert_eq!(second.name, "second.npy");
     assert_eq!(second.media_type, "application/x-npy; unit=\"mA\"");
-    let (header, data) = second.bytes.split_at(128);
+    let second = second.bytes.read(0, usize::MAX).unwrap();
+    let (header, data) = second.split_at(128);
     assert!(String::from_utf8_lossy(header).contains("'shape': (20000,)"));
     assert_eq!(data.len(), 8 * 20_000);
     assert_eq!(data[data.len() - 8..], (-20_000f64).to_le_bytes());

@@ -1,8 +1,12 @@
 //! IEEE 488.2 blocks of definite length: `#`, one digit, that many digits of length, the bytes.
 
+use std::path::Path;
+
+use fabric_envelope::instrument::Blob;
 use tokio::time::Instant;
 
 use super::{Exchange, Expecting};
+use crate::spool::Spool;
 use crate::wire::{BLOCK_MARK, Fault, MAX_BLOCK_BYTES, Reply, millis, quote};
 
 const MAX_BLOCKS: usize = 64;
@@ -10,10 +14,15 @@ const MAX_BLOCKS: usize = 64;
 impl Exchange {
     /// Asks for a reply that has blocks in it. Its text has [`BLOCK_MARK`] in place of each.
     /// The timeout is for each piece, so a long block may take its time on a slow line.
-    pub async fn blocks(&mut self, query: &str, timeout_ms: u32) -> Result<Reply, Fault> {
+    pub async fn blocks(
+        &mut self,
+        query: &str,
+        timeout_ms: u32,
+        spool_dir: Option<&Path>,
+    ) -> Result<Reply, Fault> {
         self.send_query(query).await.map_err(Fault::Unanswered)?;
         self.expecting = Expecting::Blocks;
-        let (mut text, mut blocks) = (String::new(), Vec::<Vec<u8>>::new());
+        let (mut text, mut blocks) = (String::new(), Vec::<Blob>::new());
         // The latest line that came ahead of any block, such as an echo.
         let mut lead = String::new();
         let mut deadline = Instant::now() + millis(timeout_ms);
@@ -30,7 +39,8 @@ impl Exchange {
                     text += &self.between_blocks(&self.inbox[..mark]);
                     text.push(BLOCK_MARK);
                     self.inbox.drain(..start);
-                    blocks.push(self.block(query, length, timeout_ms).await?);
+                    let spool = Spool::new(spool_dir);
+                    blocks.push(self.block(query, length, timeout_ms, spool).await?);
                     deadline = Instant::now() + millis(timeout_ms);
                     continue;
                 }
@@ -83,18 +93,19 @@ impl Exchange {
         query: &str,
         length: usize,
         timeout_ms: u32,
-    ) -> Result<Vec<u8>, Fault> {
-        let mut block = Vec::new();
+        mut block: Spool,
+    ) -> Result<Blob, Fault> {
         loop {
-            let part = self.inbox.len().min(length - block.len());
-            block.extend(self.inbox.drain(..part));
-            if block.len() == length {
-                return Ok(block);
+            let part = self.inbox.len().min(length - block.size());
+            block.add(&self.inbox[..part]).await;
+            self.inbox.drain(..part);
+            if block.size() == length {
+                return Ok(block.finish());
             }
             let received = self.receive(Instant::now() + millis(timeout_ms)).await;
             if !received.map_err(Fault::Unanswered)? {
                 self.asked_at = Instant::now();
-                let (query, came) = (quote(query), block.len());
+                let (query, came) = (quote(query), block.size());
                 return Err(Fault::Unanswered(format!(
                     "fell silent after {came} of the {length} bytes of its block for {query}"
                 )));
@@ -107,7 +118,7 @@ impl Exchange {
         &self,
         query: &str,
         mark: usize,
-        earlier: &[Vec<u8>],
+        earlier: &[Blob],
     ) -> Result<Option<(usize, usize)>, Fault> {
         let no_block = || no_block(query, &self.framing.text(&self.inbox));
         let start = match self.inbox.get(mark + 1) {
@@ -121,7 +132,7 @@ impl Exchange {
         let length: usize = String::from_utf8_lossy(digits)
             .parse()
             .map_err(|_| no_block())?;
-        let total = length + earlier.iter().map(Vec::len).sum::<usize>();
+        let total = length + earlier.iter().map(Blob::size).sum::<usize>();
         if total > MAX_BLOCK_BYTES || earlier.len() == MAX_BLOCKS {
             return Err(Fault::Garbled(format!(
                 "offered a block of {length} bytes; the limit is 32 MiB, in up to {MAX_BLOCKS} blocks"

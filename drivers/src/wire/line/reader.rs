@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_envelope::instrument::Blob;
 use fabric_schemas::Code;
 use serde_json::Value;
 use tokio::task::spawn_blocking;
@@ -20,7 +21,7 @@ pub enum Reading {
     Value(Value),
     /// NaN stands for a number that has no value.
     Array(Vec<f64>),
-    Block(Vec<u8>),
+    Block(Blob),
     /// The instrument says that it has no valid value, in this way.
     NoValue(String),
 }
@@ -94,7 +95,10 @@ impl<'a> Reader<'a> {
         if field.block.is_some() {
             let blocks = line.ask(field).await?.blocks;
             return Ok(Reading::Block(
-                blocks.into_iter().next().unwrap_or_default(),
+                blocks
+                    .into_iter()
+                    .next()
+                    .unwrap_or_else(|| Vec::new().into()),
             ));
         }
         match self.read_valid(line, kind, field).await {

@@ -99,6 +99,9 @@ class Failover:
             self._timed_out |= isinstance(failure, TimedOut)
             self._untrusted |= isinstance(failure, Untrusted)
             may_have_acted, is_final = not isinstance(failure, Unsent), False
+        elif failure.code == _UNKNOWN and failure.details.get("reason") == "damaged":
+            # It is the bench's own word, and every member would pass on the same.
+            raise failure from None
         else:
             self._failures.append(f"{address}: {failure.code}: {failure.message}")
             self._refusal = failure

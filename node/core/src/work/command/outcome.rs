@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fabric_envelope::contract::Checked;
-use fabric_envelope::instrument::Artifact;
+use fabric_envelope::instrument::{Artifact, Blob};
 use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{ArtifactRef, Receipt, Status, StepKind};
@@ -255,7 +255,7 @@ fn keep_output(
             let artifact = Artifact {
                 name: "output.json".into(),
                 media_type: "application/json".into(),
-                bytes,
+                bytes: Blob::new(digest, bytes.len(), bytes),
             };
             artifacts.push((digest, artifact));
         } else if is_faithful(&output.value, &bytes) {
@@ -265,7 +265,7 @@ fn keep_output(
             return Err(invalid(message.to_owned()));
         }
     }
-    let size: usize = artifacts.iter().map(|(_, it)| it.bytes.len()).sum();
+    let size: usize = artifacts.iter().map(|(_, it)| it.bytes.size()).sum();
     if size > MAX_ARTIFACT_BYTES || artifacts.len() > MAX_ARTIFACTS {
         receipt.output = None;
         return Err(invalid(format!(
@@ -282,7 +282,7 @@ fn keep_output(
         name: artifact.name.clone(),
         digest: *digest,
         media_type: artifact.media_type.clone(),
-        size_bytes: artifact.bytes.len() as u64,
+        size_bytes: artifact.bytes.size() as u64,
     });
     receipt.artifacts.extend(references);
     Ok(artifacts)
