@@ -197,10 +197,10 @@ impl Contract {
     }
 }
 
-/// The rules for any endpoint's device that its JSON Schema cannot state: each binding fits its
-/// class, and each limit names a field, in that field's unit and shape.
+/// The rules for any endpoint's device that its JSON Schema cannot state: a binding has its class's
+/// verb, and each limit names a field, in that field's unit and shape. A bench asks for more.
 pub fn check_bindings(mut description: Description) -> Result<(), MhsError> {
-    defaults::fill(&mut description)?;
+    defaults::fill_schemas(&mut description)?;
     limits::intersect(&description, &Overlay::default()).map(drop)
 }
 

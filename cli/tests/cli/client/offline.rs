@@ -64,10 +64,11 @@ fn validate_holds_a_devices_limits_and_verbs_against_its_fields_and_classes() {
     let folder = TempDir::new().unwrap();
     let validate = |verb: &str, limits: Value| {
         let state = json!({"type": "object", "properties": {}});
+        // A bench would refuse this kind of resource for the class, but the document is valid.
         let device = json!({
             "mhs_version": "1.0", "device_id": "mhs://other/oven", "display_name": "Oven",
             "instance_id": fabric_schemas::InstanceId::generate(), "mode": "hardware",
-            "resources": [{"resource_id": "zone", "kind": "thermal.zone", "state_schema": state}],
+            "resources": [{"resource_id": "zone", "kind": "oven", "state_schema": state}],
             "capabilities": [{
                 "capability_id": "cap.thermal.setpoint.v1", "resource": "zone",
                 "verb": verb, "limits": limits,

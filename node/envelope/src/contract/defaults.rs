@@ -42,6 +42,20 @@ pub(super) fn fill(device: &mut Description) -> Result<(), MhsError> {
     Ok(())
 }
 
+/// Fills in only what limits are held against.
+pub(super) fn fill_schemas(device: &mut Description) -> Result<(), MhsError> {
+    for binding in &mut device.capabilities {
+        let mut resources = device.resources.iter();
+        let resource = resources.find(|it| it.resource_id == binding.resource);
+        if let Some((resource, class)) = resource.zip(catalogue::class(&binding.capability_id)) {
+            check_verb(binding, class)?;
+            // A binding whose schemas depart from its class's keeps its own.
+            take_schemas(resource, binding, class).ok();
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn refuse(binding: &Binding, reason: &str, why: impl Display) -> MhsError {
     let Binding {
         capability_id,
@@ -113,13 +127,7 @@ fn check_against_class(
         let why = format!("this class is only for the modes {}", list(&class.modes));
         return Err(refuse(binding, "mode_unsupported", why));
     }
-    if binding.verb.is_some_and(|verb| verb != class.verb) {
-        return Err(refuse(
-            binding,
-            "verb_differs",
-            "its verb is not its class's; leave `verb` out",
-        ));
-    }
+    check_verb(binding, class)?;
     if let Some(risk) = binding
         .semantics
         .risk_class
@@ -130,6 +138,14 @@ fn check_against_class(
             "its risk {risk:?} is below its class's; raise it to {floor:?} or leave it out"
         );
         return Err(refuse(binding, "risk_floor", why));
+    }
+    Ok(())
+}
+
+fn check_verb(binding: &Binding, class: &Class) -> Result<(), MhsError> {
+    if binding.verb.is_some_and(|verb| verb != class.verb) {
+        let why = "its verb is not its class's; leave `verb` out";
+        return Err(refuse(binding, "verb_differs", why));
     }
     Ok(())
 }
