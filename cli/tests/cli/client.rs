@@ -2,7 +2,7 @@
 
 mod access;
 mod acting;
-mod artifacts;
+pub mod artifacts;
 mod doctor;
 mod doubts;
 mod draining;

@@ -1,7 +1,9 @@
 //! What earlier versions stored opens, whole, in this one.
 //!
-//! Each archive in `tests/formats` was written by `make` there, with the first version of its
+//! Each archive in `tests/formats` was written by a script there, with the first version of its
 //! format. Its keys and tokens belong to that facility alone.
+
+mod killed;
 
 use std::fs;
 use std::path::Path;
@@ -12,20 +14,21 @@ use tempfile::TempDir;
 
 use crate::harness::{Finished, Running, Turn, labfabric, run, up};
 
-#[test]
-fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
-    open_and_verify("tests/formats/2.tar.gz", "stated");
-}
-
-/// `end` is how its export shows that it is whole. Before format 3, no signature covered that.
-fn open_and_verify(archive: &str, end: &str) {
-    let (_turn, scratch) = (Turn::take(), TempDir::new().unwrap());
-    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join(archive);
-    run(Command::new("tar")
-        .arg("-xzf")
-        .arg(archive)
+fn unpack(archive: &str) -> TempDir {
+    let scratch = TempDir::new().unwrap();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats");
+    let mut tar = Command::new("tar");
+    run(tar
+        .arg("-xf")
+        .arg(folder.join(archive))
         .current_dir(&scratch))
     .success();
+    scratch
+}
+
+#[test]
+fn the_data_folders_evidence_and_backup_of_format_2_open_and_verify() {
+    let (_turn, scratch) = (Turn::take(), unpack("2.tar.gz"));
     let parse = |text: String| serde_json::from_str::<Value>(&text).unwrap();
     let mut facility = Running::start(&mut up(&scratch.path().join("lab"), &["--json"]));
     let ready = parse(facility.until_it_says("\n"));
@@ -43,7 +46,8 @@ fn open_and_verify(archive: &str, end: &str) {
         kept["partial"] == false && kept["sealed"]["b1"].as_u64() >= Some(2),
         "{kept}"
     );
-    assert_eq!(kept["end"], end);
+    // No signature of the first release covered the end of an export.
+    assert_eq!(kept["end"], "stated");
 
     let dose = parse(fs::read_to_string(scratch.path().join("dose.json")).unwrap());
     let id = dose["command_id"].as_str().unwrap();

@@ -6,40 +6,7 @@ use std::{fs, thread};
 
 use super::*;
 
-const PROFILE: &str = r#"
-version = 1
-name = "camera"
-title = "Camera"
-risk = "R0"
-
-[text]
-identity = { query = "*IDN?", contains = "ACME,CAMERA" }
-
-[[resource]]
-name = "sensor"
-kind = "optics.camera"
-
-[[resource.property]]
-name = "exposing"
-type = "boolean"
-safe = false
-wire.query = "EXP?"
-
-[[resource.action]]
-capability = "x-cap.ourlab.snap.v1"
-summary = "Takes a frame."
-wire.send = ["SNAP"]
-
-[[resource.action.output]]
-name = "frame"
-type = "string"
-wire.query = "FRAME?"
-wire.block = "application/octet-stream"
-
-[stop]
-safe_state = "The shutter is closed."
-wire.send = ["ABORT"]
-"#;
+const PROFILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/camera.toml");
 
 /// The port of a camera that serves one connection.
 fn camera() -> u16 {
@@ -60,24 +27,33 @@ fn camera() -> u16 {
     port
 }
 
+/// Gives `b1` a camera, whose `snap` makes the artifact `frame`. The result takes it away again.
+pub fn add_camera(lab: &Lab) -> impl FnOnce(&Lab) + use<> {
+    let file = format!("{}/bench.toml", lab.process("b1")["dir"].as_str().unwrap());
+    let (without, port) = (fs::read_to_string(&file).unwrap(), camera());
+    let reload = move |lab: &Lab, text: &str| {
+        fs::write(&file, text).unwrap();
+        run(&mut typed(
+            lab,
+            "operator",
+            &format!("reload --config {file}"),
+        ))
+        .success();
+    };
+    let table = format!(
+        "[[device]]\nname = 'camera'\nprofile = '{PROFILE}'\n\
+         address = 'tcp://127.0.0.1:{port}'\nmode = 'simulated'\n"
+    );
+    reload(lab, &format!("{without}\n{table}"));
+    move |lab: &Lab| reload(lab, &without)
+}
+
 #[test]
 fn whoever_may_read_a_receipt_can_fetch_its_artifact_after_the_device_has_left() {
     let mut lab = Lab::start(Lab::SMALL);
     let folder = lab.scratch.path().to_owned();
     let by = |lab: &Lab, role: &str, line: &str| run(typed(lab, role, line).current_dir(&folder));
-    let file = format!("{}/bench.toml", lab.process("b1")["dir"].as_str().unwrap());
-    let (without, port) = (fs::read_to_string(&file).unwrap(), camera());
-    fs::write(folder.join("camera.toml"), PROFILE).unwrap();
-    let table = format!(
-        "[[device]]\nname = 'camera'\nprofile = '{}/camera.toml'\n\
-         address = 'tcp://127.0.0.1:{port}'\nmode = 'simulated'\n",
-        folder.display()
-    );
-    let reload = |text: &str| {
-        fs::write(&file, text).unwrap();
-        by(&lab, "operator", &format!("reload --config {file}")).success();
-    };
-    reload(&format!("{without}\n{table}"));
+    let remove_camera = add_camera(&lab);
     for (who, device, ops) in [("taker", "camera", "invoke"), ("other", "psu", "read")] {
         let token = by(&lab, "operator", &format!("tokens create agent:{who}")).success();
         fs::write(folder.join(who), token).unwrap();
@@ -100,7 +76,7 @@ fn whoever_may_read_a_receipt_can_fetch_its_artifact_after_the_device_has_left()
     };
     readers_get_it(&lab);
 
-    reload(&without);
+    remove_camera(&lab);
     by(&lab, "operator", "read b1/camera").assert_failed(1, "no device is named");
     readers_get_it(&lab);
 

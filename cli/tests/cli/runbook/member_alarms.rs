@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{Operator, count};
+use crate::client::artifacts::add_camera;
 use crate::harness::{Lab, eventually};
 
 /// Flips one bit in every copy of `text`.
@@ -108,9 +109,8 @@ fn a_lone_member_with_a_damaged_log_says_so_passes_stops_and_is_restored() {
 #[test]
 fn a_file_of_which_nobody_has_a_copy_is_an_alarm_until_it_is_put_back_or_given_up() {
     let mut operator = Operator::at(Lab::SMALL);
-    let captured = operator
-        .types("c1", "call b1/camera capture --json")
-        .success();
+    let _stays = add_camera(&operator.lab);
+    let captured = operator.types("c1", "call b1/camera snap --json").success();
     let captured: Value = serde_json::from_str(&captured).unwrap();
     let digest = captured["artifacts"][0]["digest"].as_str().unwrap();
     let name = format!("data/artifacts/{}", digest.trim_start_matches("sha256:"));

@@ -18,12 +18,12 @@ fn released_journals() -> Vec<TestDisk> {
     let mut disks = Vec::new();
     for archive in fs::read_dir(archives).unwrap().map(Result::unwrap) {
         let name = archive.file_name().into_string().unwrap();
-        if !(name.starts_with('2') && name.ends_with(".tar.gz")) {
+        if !name.starts_with('2') {
             continue;
         }
         let (scratch, disk) = (TempDir::new().unwrap(), TestDisk::default());
         let mut tar = Command::new("tar");
-        tar.arg("-xzf").arg(archive.path()).arg("lab/b1/data");
+        tar.arg("-xf").arg(archive.path()).arg("lab/b1/data");
         assert!(tar.current_dir(&scratch).status().unwrap().success());
         for name in [DATABASE, LOG_FILES[0], LOG_FILES[1]] {
             let bytes = fs::read(scratch.path().join("lab/b1/data").join(name)).unwrap();
