@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use fabric_schemas::CommandId;
 use serde_json::{Value, json};
 
 use super::{Operator, count};
@@ -71,7 +72,18 @@ fn a_member_whose_deny_grant_was_flipped_never_forgets_it_and_repairs_itself() {
 fn a_lone_member_with_a_damaged_log_says_so_passes_stops_and_is_restored() {
     let mut operator = Operator::at(Lab::SMALL);
     let receipt = operator.until_b1_writes();
+    let session = operator.session();
+    let switch = |operator: &Operator, enabled: bool| {
+        let params = json!({
+            "session_id": session, "command_id": CommandId::generate(), "deadline_ms": 60_000,
+            "device_id": "mhs://demo/b1/psu", "resource_id": "output", "patch": {"enabled": enabled},
+        });
+        operator.ask("mhs.resource.write", params)
+    };
+    assert_eq!(switch(&operator, true).unwrap()["status"], "completed");
     operator.record("c1");
+    // The entry that this adds syncs the receipts to the state too.
+    operator.session();
     operator.lab.kill("c1");
     fs::write(operator.lab.dir.join("c1/data/raft-log.redb"), "").unwrap();
 
@@ -85,6 +97,8 @@ fn a_lone_member_with_a_damaged_log_says_so_passes_stops_and_is_restored() {
         .types("c1", "write b1/register value=2")
         .assert_failed(3, "raft-log.redb is damaged");
     operator.until_status(|status| status["benches"][0]["linked"] == true);
+    assert!(switch(&operator, true).unwrap_err().has_reason("damaged"));
+    assert_eq!(switch(&operator, false).unwrap()["status"], "completed");
     operator
         .types("c1", "estop --device b1/stage smoke")
         .success();
