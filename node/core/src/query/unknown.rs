@@ -332,8 +332,7 @@ impl Refile {
                 let former =
                     json!({"device_id": receipt.device_id, "receipt_id": receipt.receipt_id});
                 receipt.vendor.other.insert("formerly".to_owned(), former);
-                receipt.receipt_id = cx.new_id();
-                receipt.evidence = None;
+                reissue(&mut receipt, cx);
                 receipt.device_id = device.id().clone();
                 device.advance_revision(&mut receipt, false);
                 device.activity.note_resolution();
@@ -343,6 +342,14 @@ impl Refile {
             receipt
         }))
     }
+}
+
+/// Turns a stored receipt into a new one of this chain. It may have been inherited from an earlier
+/// chain, and the record takes no batch with a receipt that names another.
+fn reissue(receipt: &mut Receipt, cx: &mut Context) {
+    receipt.receipt_id = cx.new_id();
+    receipt.evidence = None;
+    receipt.vendor.fabric.chain = Some(cx.identity.chain);
 }
 
 /// Makes the final receipt of an `unknown` one, and lifts its hold. The caller writes it.
@@ -355,8 +362,7 @@ fn settle(
     cx: &mut Context,
 ) -> Entry {
     receipt.vendor.reconciles = Some(Reconciles::of(&receipt));
-    receipt.receipt_id = cx.new_id();
-    receipt.evidence = None;
+    reissue(&mut receipt, cx);
     receipt.ended_at = Some(cx.now.wall.max(receipt.accepted_at));
     receipt.vendor.fabric.verification = Some(how);
     receipt.vendor.fabric.state = None;

@@ -2,8 +2,8 @@
 
 use fabric_envelope::instrument::DriverError;
 use fabric_proto::bench::{BenchCall, Command};
-use fabric_schemas::Code;
 use fabric_schemas::receipt::{Receipt, Status, Verification};
+use fabric_schemas::{Code, Digest};
 
 use super::instrument::Next;
 use super::rig::*;
@@ -113,4 +113,17 @@ fn a_reading_settles_nothing_that_a_later_act_may_explain() {
             "stops: {stops}"
         );
     }
+}
+
+#[test]
+fn an_unknown_outcome_of_an_earlier_chain_is_resolved_in_the_present_one() {
+    let rig = Rig::new(|_| {});
+    let dose = rig.dose(1.0);
+    rig.instrument.next(Next::ActsUnheard);
+    let present = rig.send(&dose).vendor.fabric.chain;
+    for (_, stored) in &mut rig.world.borrow_mut().disk.chain {
+        stored.receipt.vendor.fabric.chain = Some(Digest::of_bytes(b"an earlier genesis"));
+    }
+    let settled = resolve(&rig, &dose, true).unwrap();
+    assert_eq!(settled.vendor.fabric.chain, present);
 }
