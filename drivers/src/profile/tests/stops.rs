@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fabric_schemas::CapabilityId;
-use fabric_schemas::manifest::Mode;
 use fabric_source::Source;
 use serde_json::json;
 
 use super::fake::{Fake, Script, healthy};
 use super::{IDENTITY, METER, NO_TIMEOUT, failure, rig};
-use crate::rig::{Rig, eventually, patiently};
+use crate::rig::{eventually, patiently};
 use crate::{Profile, STARTERS};
 
 const SHORT_TIMEOUT: &str = "timeout_ms = 300";
