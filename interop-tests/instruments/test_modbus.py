@@ -15,8 +15,7 @@ def test_a_dead_connection_to_a_serial_server_is_replaced(facility, name, tmp_pa
     eventually(device.try_to_read)
     wiring.oven.heating = True
     wiring.cable.stall(b"")
-    with pytest.raises(Refused):
-        device.read()
+    assert device.read() == {"temperature": None, "setpoint": 25, "heating": True}
     device.stop()
     eventually(lambda: device.rpc("mhs.safety.status")["estop"]["confirmed"], within_s=30)
     assert not wiring.oven.heating
@@ -35,8 +34,8 @@ def test_a_unit_that_ignores_function_2_gets_back_in_step(facility, name, tmp_pa
         cable.lose(b"\x01\x04")
     else:
         cable.hold()
-    with pytest.raises(Refused):
-        device.read()
+    # The read fails, unless the unit is back in step in time for the other properties.
+    assert (device.try_to_read() or {}).get("temperature") is None
     oven.temperature = 99.5
     if fault == "late":
         # The reply stays away until the marker of function 2 has been given up.
@@ -44,6 +43,13 @@ def test_a_unit_that_ignores_function_2_gets_back_in_step(facility, name, tmp_pa
             device.read()
         cable.deliver_with_the_next_request()
     assert eventually(device.try_to_read) == {"temperature": 99.5, "setpoint": 25, "heating": False}
+
+
+def function_codes(frames):
+    """A stop's frame may arrive together with the read that it cuts into."""
+    while frames:
+        yield frames[7]
+        frames = frames[6 + int.from_bytes(frames[4:6], "big") :]
 
 
 def test_write_multiple_uses_functions_15_and_16_alone(facility, name, tmp_path, stack):
@@ -55,4 +61,5 @@ def test_write_multiple_uses_functions_15_and_16_alone(facility, name, tmp_path,
     stops = len(wiring.oven.log) - 2
     assert stops in (1, 2)
     assert wiring.oven.log == [("setpoint", 55), ("heating", True)] + [("heating", False)] * stops
-    assert [it[7] for it in wiring.cable.requests if it[7] > 4] == [16, 15] + [15] * stops
+    functions = [it for sent in wiring.cable.requests for it in function_codes(sent)]
+    assert [it for it in functions if it > 4] == [16, 15] + [15] * stops

@@ -181,7 +181,9 @@ def test_an_opc_ua_server_is_trusted_by_its_certificate_and_logged_in_to(facilit
 def test_a_value_that_means_no_reading_is_bad_alone(kind, facility, name, tmp_path, stack):
     wiring = Wiring(kind, facility, tmp_path, stack)
     wiring.oven.temperature = -999.0
-    text = starter(wiring.protocol).replace("drifts = true", "drifts = true\nwire.no_value = [-999]")
+    text = starter(wiring.protocol).replace(
+        "drifts = true", "drifts = true\nwire.no_value = [-999]"
+    )
     device = facility.add_profile(name, text, wiring.address)
     assert eventually(device.try_to_read) == {"temperature": None, "setpoint": 25, "heating": False}
     reading = device.rpc("mhs.resource.read", resource_id="chamber")["x-fabric"]["readings"]

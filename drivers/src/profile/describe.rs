@@ -234,7 +234,9 @@ fn action(file: &File, resource: &Resource, action: &Action) -> Binding {
     binding.semantics.risk_class = action.risk;
     binding.requires_permit = action.requires_permit;
     // Whoever stops waiting for long work is shown its progress, and not an unknown outcome.
-    let is_slow = action.measures_slowly() || action.wire.timeout_ms.is_some();
+    // A block alone does not make it so: long work that goes wrong costs the device its outputs.
+    let is_slow = action.wire.timeout_ms.is_some()
+        || (action.measured()).any(|it| it.kind == Kind::Array || it.wire.timeout_ms.is_some());
     let is_long = is_slow || action.until.is_some();
     let needs_time = is_slow && action.until.is_none();
     binding.constraints = m::Constraints {
