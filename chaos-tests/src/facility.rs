@@ -149,11 +149,8 @@ impl Facility {
 
     async fn give_the_agent_a_token_that_expires(&self) -> anyhow::Result<()> {
         let first = Host::Member(1);
-        let own = self
-            .client(first, "agent")?
-            .call("x-fabric.tokens.list", json!({}))
-            .await?;
-        let wanted = json!({"principal": own["tokens"][0]["principal"], "ttl_s": AGENT_TOKEN_S});
+        let agent = json!({"id": format!("agent:{NAME}"), "kind": "agent"});
+        let wanted = json!({"principal": agent, "ttl_s": AGENT_TOKEN_S});
         let operator = self.client(first, "operator")?;
         let created: CreatedToken = operator.call_as("x-fabric.tokens.create", wanted).await?;
         Ok(fs::write(self.token_file(first, "agent"), created.token)?)
