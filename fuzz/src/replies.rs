@@ -2,7 +2,7 @@
 //!
 //! The first byte chooses how the instrument talks and what it is asked. The rest is its answer.
 
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use fabric_drivers::{Address, Profile, Sample};
 use fabric_schemas::manifest::{Mode, Quality};
@@ -89,7 +89,8 @@ const PROPERTIES: [Property; 13] = [
 
 struct Rig {
     runtime: Runtime,
-    listener: TcpListener,
+    /// Tests may run side by side, and each must get its own driver's connection.
+    listener: Mutex<TcpListener>,
     profiles: Vec<(Profile, Property)>,
 }
 
@@ -97,22 +98,19 @@ static RIG: LazyLock<Rig> = LazyLock::new(|| {
     let runtime = Builder::new_current_thread().enable_all().build().unwrap();
     let pairs = MANNERS.map(|manner| PROPERTIES.map(|it| (profile(manner, it.0), it)));
     Rig {
-        listener: runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap(),
+        listener: Mutex::new(runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap()),
         profiles: pairs.into_iter().flatten().collect(),
         runtime,
     }
 });
 
+/// It has one property, so that after a failure the driver has nothing else to ask.
 fn profile(manner: &str, property: &str) -> Profile {
     let text = format!(
         "version = 1\nname = 'meter'\ntitle = 'Meter'\nrisk = 'R1'\n\
          [text]\ntimeout_ms = 120000\n{manner}\n\
          [[resource]]\nname = 'main'\nkind = 'instrument.dmm'\n\
-         [[resource.property]]\nname = 'level'\nwire.query = 'L?'\n{property}\n\
-         [[resource]]\nname = 'lamp'\nkind = 'instrument.dmm'\n\
-         [[resource.property]]\nname = 'lit'\ntype = 'boolean'\n\
-         wire.query = 'LIT?'\nwire.set = 'LIT {{value}}'\n\
-         [stop]\nsafe_state = 'Off.'\nwire.send = ['OFF']\n"
+         [[resource.property]]\nname = 'level'\nwire.query = 'L?'\n{property}\n"
     );
     Profile::parse(&Source::new("meter.toml", &text)).unwrap()
 }
@@ -123,13 +121,15 @@ pub fn accepts(input: &[u8]) -> bool {
     };
     let choice = usize::from(choice.wrapping_sub(b'0')) % RIG.profiles.len();
     let (profile, (_, has_its_type)) = &RIG.profiles[choice];
-    let address = Address::Tcp(RIG.listener.local_addr().unwrap().to_string());
+    let listener = RIG.listener.lock().unwrap();
+    let address = Address::Tcp(listener.local_addr().unwrap().to_string());
     let driver = profile.driver(address, Mode::Hardware).unwrap();
     let main = ResourceId::literal("main");
     let (read, connection) = RIG
         .runtime
-        .block_on(async { tokio::join!(driver.read(&main), answer_once(answer)) });
+        .block_on(async { tokio::join!(driver.read(&main), answer_once(&listener, answer)) });
     drop(connection);
+    drop(listener);
     match read {
         Ok(Sample {
             state,
@@ -157,8 +157,8 @@ pub fn accepts(input: &[u8]) -> bool {
 }
 
 /// It says no more after `answer`, so that no run waits for a timeout.
-async fn answer_once(answer: &[u8]) -> tokio::net::TcpStream {
-    let (mut connection, _) = RIG.listener.accept().await.unwrap();
+async fn answer_once(listener: &TcpListener, answer: &[u8]) -> tokio::net::TcpStream {
+    let (mut connection, _) = listener.accept().await.unwrap();
     // Otherwise closed connections would soon hold every port.
     connection.set_zero_linger().unwrap();
     connection.read_exact(&mut [0; 3]).await.unwrap();
