@@ -33,6 +33,7 @@ declare namespace Api {
     "mhs.subscribe": { params: { streams: Array<"progress" | "state" | "telemetry" | "events" | "log" | "control" | { stream: "progress" | "state" | "telemetry" | "events" | "log" | "control"; capability_id?: string | null; device_id?: string | null; resource_id?: string | null }>; capability_id?: string | null; device_id?: string | null; filter?: { capability_id?: string | null; device_id?: string | null; resource_id?: string | null } | null; rate_hz?: number | null; resource_id?: string | null }; result: Subscribed };
     "mhs.unsubscribe": { params: { subscription_id: string }; result: Unsubscribed };
     "x-fabric.status": { params: Record<string, any>; result: ClusterStatus };
+    "x-fabric.benches.recover": { params: { name: string; reason: string; without_record?: boolean }; result: RecoveredBench };
     "mhs.conformance.report": { params: Record<string, any>; result: any };
     "x-fabric.extensions.list": { params: Record<string, any>; result: ExtensionList };
     "x-fabric.extensions.publish": { params: { event: string; extension: { uri: uri; version: string; critical: boolean; data?: any }; device_id?: string | null }; result: Receipt };
@@ -46,6 +47,7 @@ declare namespace Api {
     "x-fabric.benches.retire": { params: { name: string; reason: string }; result: RetiredBench };
     "x-fabric.settings.get": { params: Record<string, any>; result: Settings };
     "x-fabric.settings.set": { params: { durability?: "bench" | "quorum"; retention_days?: number }; result: Settings };
+    "x-fabric.time.set": { params: { time: string; reason: string }; result: TimeSet };
     "x-fabric.conformance.record": { params: { report: any }; result: RecordedReport };
     "x-fabric.extensions.pin": { params: { profile: { format: 1; uri: uri; version: extension_version; critical: boolean; approved_by: string; schema: { classes?: Record<string, any>; data?: Record<string, any> | null; events?: Record<string, Record<string, any>> }; requires?: Array<string>; schema_digest?: string | null; signature?: { alg: string; key_id: string; jws: string } | null }; signed_by: string }; result: PinnedExtension };
     "x-fabric.extensions.unpin": { params: { uri: uri; major: number }; result: UnpinnedExtension };
@@ -156,7 +158,7 @@ declare namespace Api {
   type GrantedBinding = { device_id: string; capability_id: string; resource: string };
   type GrantedPermit = { permit_id: string; capability_id: string; resource: string; input_digest: string; expires_at: string; single_use: boolean; scope: PermitScope; approvals: Array<ApprovalEntry>; evidence: Link | null };
   type Greeting = { endpoint_id: string; server: Product; implementation: Product; spec_version: string; mhs_version: string; protocol_versions: Array<string>; devices: Array<DeviceSummary>; limits: Record<string, any>; time: EndpointTime; started_at: string; conformance: Array<any>; features: Array<string>; safety: SafetyDisclosure; "x-fabric": Parties };
-  type Guards = { extension?: ExtensionRef; idempotent?: boolean; preconditions?: Array<Precondition>; rates?: Array<Rate>; readback?: Record<string, Readback>; slew?: Record<string, Slew> };
+  type Guards = { extension?: ExtensionRef; idempotent?: boolean; preconditions?: Array<Precondition>; rates?: Array<Rate>; readback?: Record<string, Readback>; slew?: Record<string, Slew>; steps?: Record<string, Steps> };
   type Head = { seq: number; digest: string };
   type Interlock = { id: string; description: string; source: InterlockSource; reset_exempt: boolean; required_for?: Array<string> };
   type InterlockReading = { id: string; state: InterlockState; description: string };
@@ -225,6 +227,7 @@ declare namespace Api {
   type Recipient = { principal: string; client: string | null };
   type Reconciles = { receipt_id: string; status: Status; mhs_code: string };
   type RecordedReport = { report_digest: string; claim: string };
+  type RecoveredBench = { name: string; was_damaged: boolean; restored: number; lost: number; moved: number; artifacts_set_aside: number };
   type ReleasedLease = { lease: string; pending: Array<string> };
   type ReloadedBench = { added: Array<string>; changed: Array<string>; removed: Array<string>; sent_to_safe_state: Array<string>; cluster_knows: boolean };
   type RemovedGrant = { grant: Grant; reason: Reason | null; pending: Array<string> };
@@ -264,11 +267,13 @@ declare namespace Api {
   type StepKind = "checked" | "journalled" | "dispatched" | "answered" | "read_back" | "safe_state";
   type StepTrouble = "failed" | "unknown";
   type StepView = { name: string; state: string; command_id?: string; device_id?: string; ended_at?: string; error?: MhsError; output?: any; receipt_id?: string; started_at?: string; undo?: boolean };
+  type Steps = { digits?: number; float32?: boolean; offset?: number; round?: boolean; scale?: number; size?: number; values?: Array<number> };
   type StopSummary = { scope: string; devices: Array<DeviceStop> };
   type Stream = "progress" | "state" | "telemetry" | "events" | "log" | "control";
   type Subscribed = { subscription_id: string; seq_start: EventSeq; streams: Array<Selector>; expires_at: string; "x-fabric": Coverage };
   type TakenCheckpoint = { checkpoint: Checkpoint; pending: Array<string> };
   type Threshold = { soft: number; hard: number };
+  type TimeSet = { from: string; to: string; reason: Reason };
   type TokenList = { tokens: Array<TokenView> };
   type TokenView = { token_id: string; principal: Principal; scopes: Array<string> | null; created_at: string; expires_at: string | null; revoked_at: string | null };
   type Topology = { shared: Record<string, any>; affects: Record<string, Array<string>> };
