@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod artifacts;
 mod bridges;
 mod client;
 mod demo;
