@@ -52,7 +52,7 @@ pub use self::history::Continuity;
 use self::incident::Health;
 pub use self::incident::{Consent, Incident};
 use self::index::Index;
-pub use self::salvage::Counts;
+pub use self::salvage::{Counts, RecordedSpan};
 pub use self::view::{Chained, View};
 use self::writer::{Submitted, Waiter, Writer};
 

@@ -99,6 +99,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.join_tokens.create", json!({"role": "bench", "name": "b9"}), OPERATORS),
         ("x-fabric.members.remove", json!({"name": "c9", "reason": "a test"}), operators(NO_SUCH)),
         ("x-fabric.benches.retire", json!({"name": "b8", "reason": "a test"}), operators(NO_DEVICE)),
+        ("x-fabric.benches.recover", json!({"name": "b1", "reason": "a test"}), OPERATORS),
         ("x-fabric.bench.reload", json!({}), operators("MHS.PROTOCOL.METHOD_NOT_FOUND")),
         ("x-fabric.settings.get", json!({}), ANYONE),
         ("x-fabric.settings.set", json!({}), OPERATORS),

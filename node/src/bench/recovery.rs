@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use super::lineage::claims_in;
 use super::{Bench, unanswered};
-use crate::journal::{Consent, Continuity, Counts, Incident, Record};
+use crate::journal::{Consent, Continuity, Counts, Incident, Record, RecordedSpan};
 
 /// How many operators' orders may wait for the one that is being carried out.
 const MAX_WAITING: usize = 8;
@@ -231,6 +231,7 @@ impl Bench {
     ) -> Result<Counts, MhsError> {
         let journal = &self.context.journal;
         let mut end = record.end().await.map_err(needs_record)?;
+        let mut archived = end.seq;
         journal.begin_recall().await?;
         let mut from = LineageCursor::default();
         while let Some(page) = record.page(from).await.map_err(needs_record)? {
@@ -245,6 +246,7 @@ impl Bench {
                     _ => earlier.push(raw),
                 }
             }
+            archived = (own.first()).map_or(archived, |(first, _)| archived.min(first.seq - 1));
             // A member may have added receipts that it held for the bench.
             if let Some((last, _)) = own.last().filter(|(last, _)| last.seq > end.seq) {
                 (end.seq, end.digest) = (last.seq, last.digest);
@@ -256,7 +258,7 @@ impl Bench {
                 self.recount(receipts, *ended_at);
             }
         }
-        let counts = journal.merge(end).await?;
+        let counts = journal.merge(RecordedSpan { archived, end }).await?;
         // A journal that was still new has now read all that it had to.
         self.go_on(Continuity::Whole).await;
         Ok(counts)

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use fabric_node_core::{DAMAGED, damaged};
-use fabric_schemas::chain::{Head, Link};
+use fabric_schemas::chain::Link;
 use fabric_schemas::{Code, CommandId, MhsError};
 use tokio::sync::watch;
 
 use super::entry::ReceiptRow;
-use super::salvage::RECALLED;
+use super::salvage::{RECALLED, RecordedSpan};
 use super::{Consent, Counts, Incident, Journal, JournalError, Record};
 use super::{artifacts, frames, text_of};
 
@@ -100,7 +100,7 @@ impl Journal {
     }
 
     /// Fills the chain's gaps with what was recalled, and has it continue `recorded`.
-    pub async fn merge(&self, recorded: Head) -> Result<Counts, MhsError> {
+    pub async fn merge(&self, recorded: RecordedSpan) -> Result<Counts, MhsError> {
         let merged = self.writer.merge(recorded).await;
         let _or_it_only_takes_room = self.step(|index| Ok(index.disk.remove(RECALLED)?)).await;
         merged.map_err(failed)

@@ -12,6 +12,7 @@ use fabric_node_core::{Filing, Intent};
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Digest, Timestamp};
+use fabric_storage::Damage;
 use redb::ReadableTable;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -41,6 +42,14 @@ pub struct Counts {
     pub lost: u64,
     /// They followed a lost one, and so have a new place in the chain.
     pub moved: u64,
+}
+
+/// What the facility's record holds of the chain.
+#[derive(Clone, Copy)]
+pub struct RecordedSpan {
+    /// It has archived the receipts up to this `seq`.
+    pub archived: u64,
+    pub end: Head,
 }
 
 pub struct Salvage {
@@ -197,20 +206,20 @@ impl Salvage {
         Ok(recovered)
     }
 
-    /// Writes the new journal's drafts. With `recorded`, the end of the chain in the facility's
-    /// record, it takes in [`RECALLED`] and continues that record with no gap.
+    /// Writes the new journal's drafts. With `recorded`, it takes in [`RECALLED`] and continues the
+    /// facility's record with no gap.
     pub fn draft(
         &mut self,
         disk: &dyn Disk,
         genesis: &Genesis,
         incident: &mut Incident,
-        recorded: Option<Head>,
+        recorded: Option<RecordedSpan>,
     ) -> Result<(Position, Counts), JournalError> {
         let before = self.position(genesis);
         let floor = self.fact(FLOOR)?.unwrap_or_else(|| genesis.head());
         let mut counts = Counts::default();
         let unrecorded = match recorded {
-            Some(recorded) => self.merge_record(disk, recorded, &mut counts)?,
+            Some(recorded) => self.merge_record(disk, recorded.end, &mut counts)?,
             None => Vec::new(),
         };
         let position = draft::write(disk, genesis, |tables| {
@@ -221,9 +230,13 @@ impl Salvage {
             for place in self.receipts.range(floor.seq + 1..).map(|(_, place)| place) {
                 chain.file(self.load(place)?, tables)?;
             }
-            chain.skip_to(recorded.unwrap_or(before.head));
-            if recorded.is_some() {
-                // The only gaps that are left are of receipts that the facility has archived.
+            chain.skip_to(recorded.map_or(before.head, |it| it.end));
+            if let Some(recorded) = recorded {
+                // The only gaps that may be left are of receipts that the facility has archived.
+                if chain.unbroken_from.seq > recorded.archived.max(floor.seq) {
+                    let problem = "it has lost receipts during the recovery";
+                    return Err(Damage::new(&disk.path(DATABASE), problem).into());
+                }
                 tables.put(Document::fact(FLOOR, before.number, &chain.unbroken_from))?;
                 incident.whole_until = chain.newest_at;
                 for place in &unrecorded {

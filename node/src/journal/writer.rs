@@ -21,7 +21,7 @@ use super::draft::{self, Former};
 use super::entry::Group;
 use super::index::Index;
 use super::log::{Log, RESERVE_BYTES};
-use super::salvage::{Counts, Salvage};
+use super::salvage::{Counts, RecordedSpan, Salvage};
 use super::{Filing, JournalError, RETRY_AFTER, Record, RunningTime, artifacts, replay, text_of};
 use crate::error::abort_on_panic;
 
@@ -37,8 +37,8 @@ const SYNC_MARK_AFTER: Duration = Duration::from_secs(1);
 /// Each attempt reads all of the files.
 const REBUILD_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
-/// The end of the chain in the facility's record, and who waits for the journal to continue that.
-type Merge = (Head, oneshot::Sender<Result<Counts, JournalError>>);
+/// With whoever waits for the journal to continue that record.
+type Merge = (RecordedSpan, oneshot::Sender<Result<Counts, JournalError>>);
 type Listener = Box<dyn Fn(RequestId, JournalReply) + Send + Sync>;
 
 /// Who is told what became of a record.
@@ -192,7 +192,7 @@ impl Writer {
     }
 
     /// Rebuilds the journal with the receipts that were recalled, so that it continues `recorded`.
-    pub async fn merge(&self, recorded: Head) -> Result<Counts, JournalError> {
+    pub async fn merge(&self, recorded: RecordedSpan) -> Result<Counts, JournalError> {
         let (tell, merged) = oneshot::channel();
         {
             let mut queue = self.shared.queue.lock();
@@ -324,7 +324,11 @@ impl Shared {
     }
 
     /// Replaces the files with what can be salvaged from them, and from memory.
-    fn rebuild(&self, cursor: &mut Cursor, recorded: Option<Head>) -> Result<Counts, JournalError> {
+    fn rebuild(
+        &self,
+        cursor: &mut Cursor,
+        recorded: Option<RecordedSpan>,
+    ) -> Result<Counts, JournalError> {
         let (index, disk) = (&self.index, &*self.index.disk);
         let _paused = index.pause();
         let incident = index.health.incident.borrow().clone();

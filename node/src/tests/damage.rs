@@ -23,7 +23,7 @@ use super::instrument::Next;
 use super::rig::*;
 use crate::bench::FacilityRecord;
 use crate::journal::test_disk::{Health, TestDisk};
-use crate::journal::{DATABASE, Disk, LOG_FILES};
+use crate::journal::{DATABASE, Disk, LOG_FILES, RecordedSpan};
 use crate::keys;
 
 const DOSES: usize = 8;
@@ -339,6 +339,21 @@ async fn with_no_cluster_a_bench_goes_on_and_joins_the_record_later() {
     assert_eq!(doses[DOSES - 1].receipt_id, later.receipt_id);
     assert_eq!(used(&rig).await, VOLUME * DOSES as f64 + 1.0);
     assert!(!rig.status().await.estop.engaged);
+}
+
+#[tokio::test]
+async fn a_recovery_leaves_no_gap_that_the_record_could_fill() {
+    let scene = Scene::new().await;
+    let rig = scene.without_dose(5).await;
+    // As if that receipt had been there when the record was read, and had been damaged since.
+    let (journal, end) = (&rig.bench.context.journal, scene.record(8).end);
+    journal.begin_recall().await.unwrap();
+    let merged = journal.merge(RecordedSpan { archived: 0, end }).await;
+    assert!(merged.unwrap_err().message.contains("lost receipts"));
+
+    let record = scene.record(8);
+    tended(&rig, &record, recover(&rig, false)).await.unwrap();
+    scene.assert_nothing_is_forgotten(&rig).await;
 }
 
 #[tokio::test]
