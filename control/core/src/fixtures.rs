@@ -199,7 +199,7 @@ impl Facility {
 
     /// Admits a bench with the key of this seed, and registers its device.
     pub fn add_bench(&mut self, bench: &str, seed: u8) -> Journal {
-        let token_hash = Digest::of_json(&bench);
+        let token_hash = Digest::of_json(&(bench, seed));
         let invitation = Invitation {
             role: Role::Bench,
             name: name(bench),

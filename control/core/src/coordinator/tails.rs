@@ -19,14 +19,23 @@ use crate::state::{Change, Outcome};
 /// How long a linked bench has to ship a receipt itself.
 const LEAVE_TO_BENCH: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// Of one bench. It sends at most 32 MiB on each of its two lanes, so only a faulty one gets here.
+/// Of one chain. A bench sends at most 32 MiB on each of its two lanes, so only a faulty one gets here.
 const MAX_HELD_BYTES: usize = 128 << 20;
+/// Under one bench's name. The chain that the record continues is held besides.
+const MAX_CHAINS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Tails {
-    held: BTreeMap<Name, HeldTail>,
-    /// Each is answered once these benches' chains are recorded up to these `seq`s.
-    waiters: Vec<(CallId, BTreeMap<Name, u64>)>,
+    /// By bench and chain: a successor may send its own before its predecessor's is recorded.
+    held: BTreeMap<Name, BTreeMap<Digest, HeldTail>>,
+    /// Each is answered once the record has reached all of these.
+    waiters: Vec<(CallId, Vec<ChainEnd>)>,
+}
+
+struct ChainEnd {
+    bench: Name,
+    chain: Digest,
+    seq: u64,
 }
 
 struct HeldTail {
@@ -49,19 +58,20 @@ struct Piece {
 
 impl Tails {
     pub fn is_empty(&self) -> bool {
-        self.held.values().all(|held| held.pieces.is_empty())
+        let mut tails = self.held.values().flat_map(BTreeMap::values);
+        tails.all(|held| held.pieces.is_empty())
     }
 
     pub fn hold(&mut self, bench: Name, tail: Tail, cx: Context) {
         let Tail { batch, recorded } = tail;
-        let held = (self.held.entry(bench.clone())).or_insert_with(|| HeldTail::new(batch.chain));
-        if held.chain != batch.chain {
-            // A successor has joined, or the journal was wiped. The record's chain comes first.
-            if cx.state.chain_of(&bench).map(|it| it.id) != Some(batch.chain) {
-                return;
-            }
-            *held = HeldTail::new(batch.chain);
+        let chain = batch.chain;
+        let is_present = cx.state.chain_of(&bench).is_some_and(|it| it.id == chain);
+        let chains = self.held.entry(bench.clone()).or_default();
+        if chains.len() >= MAX_CHAINS && !is_present && !chains.contains_key(&chain) {
+            tracing::error!(%bench, "the bench sends receipts of too many chains");
+            return;
         }
+        let held = chains.entry(chain).or_insert_with(|| HeldTail::new(chain));
         held.recorded = held.recorded.max(recorded);
         if held.bytes >= MAX_HELD_BYTES {
             tracing::error!(%bench, "the bench sends more unrecorded receipts than a link allows");
@@ -72,17 +82,24 @@ impl Tails {
 
     /// The bench may be gone, so what it has sent waits no longer.
     pub fn hurry(&mut self, bench: &Name) {
-        if let Some(held) = self.held.get_mut(bench) {
+        let chains = self.held.get_mut(bench).into_iter();
+        for held in chains.flat_map(BTreeMap::values_mut) {
             held.hurried = held.end_seq();
         }
     }
 
     /// Answers `call` once the record has all that is held now.
     pub fn record_all(&mut self, call: CallId) {
-        let mut ends = BTreeMap::new();
-        for (bench, held) in &mut self.held {
-            held.hurried = held.end_seq();
-            ends.insert(bench.clone(), held.hurried);
+        let mut ends = Vec::new();
+        for (bench, chains) in &mut self.held {
+            for held in chains.values_mut() {
+                held.hurried = held.end_seq();
+                ends.push(ChainEnd {
+                    bench: bench.clone(),
+                    chain: held.chain,
+                    seq: held.hurried,
+                });
+            }
         }
         self.waiters.push((call, ends));
     }
@@ -95,7 +112,10 @@ impl Tails {
         cx: Context,
         out: &mut Outbox,
     ) {
-        let Some(held) = self.held.get_mut(bench).filter(|it| it.chain == chain) else {
+        let Some(chains) = self.held.get_mut(bench) else {
+            return;
+        };
+        let Some(held) = chains.get_mut(&chain) else {
             return;
         };
         match result {
@@ -109,28 +129,34 @@ impl Tails {
             }
             refused => {
                 tracing::error!(%bench, ?refused, "the record does not take the bench's last receipts");
-                self.held.remove(bench);
+                chains.remove(&chain);
             }
         }
     }
 
     pub fn advance(&mut self, bench: &Name, cx: Context, out: &mut Outbox) {
-        if let Some(held) = self.held.get_mut(bench)
-            && !held.advance(bench, cx, out)
-        {
-            self.held.remove(bench);
+        if let Some(chains) = self.held.get_mut(bench) {
+            chains.retain(|_, held| held.advance(bench, cx, out));
+            if chains.is_empty() {
+                self.held.remove(bench);
+            }
         }
         self.answer_waiters(out);
     }
 
     pub fn advance_all(&mut self, cx: Context, out: &mut Outbox) {
-        self.held.retain(|bench, held| held.advance(bench, cx, out));
+        self.held.retain(|bench, chains| {
+            chains.retain(|_, held| held.advance(bench, cx, out));
+            !chains.is_empty()
+        });
         self.answer_waiters(out);
     }
 
     fn answer_waiters(&mut self, out: &mut Outbox) {
-        let is_recorded =
-            |(bench, end): (&Name, &u64)| self.held.get(bench).is_none_or(|it| it.recorded >= *end);
+        let is_recorded = |end: &ChainEnd| {
+            let held = self.held.get(&end.bench).and_then(|it| it.get(&end.chain));
+            held.is_none_or(|it| it.recorded >= end.seq)
+        };
         let served = (self.waiters).extract_if(.., |(_, ends)| ends.iter().all(is_recorded));
         for (call, _) in served {
             out.push(Action::Answer(call, Ok(Answer::Kept)));

@@ -90,3 +90,24 @@ fn a_tail_that_contradicts_the_record_is_given_up() {
     assert!(rig.answers.contains_key(&call));
     assert_eq!(rig.batches(), [1]);
 }
+
+#[test]
+fn a_successors_tail_does_not_displace_that_of_the_bench_which_it_replaces() {
+    let mut rig = Rig::new();
+    rig.has_quorum = false;
+    rig.tail(0, 3);
+    let key = rig.lab.state().bench(&name("b1")).unwrap().key;
+    rig.change(Change::Maintenance(Maintenance::Retire(name("b1"), key)));
+    let successor = rig.lab.add_bench("b1", 9);
+    rig.bench("b1").journal = successor;
+    rig.tail(0, 1);
+    let call = rig.ask(|call| Event::RecordTails { call });
+    assert!(!rig.answers.contains_key(&call));
+
+    rig.has_quorum = true;
+    rig.pass(2 * SECOND);
+    let mut batches = rig.batches();
+    batches.sort_unstable();
+    assert_eq!(batches, [1, 3]);
+    assert!(matches!(rig.answers[&call], Ok(Answer::Kept)));
+}
