@@ -3,7 +3,7 @@
 use fabric_proto::FormerChain;
 use fabric_schemas::custody::{DeviceControls, OperatorNote};
 
-use super::super::limits::{MAX_BENCH_KEYS, MAX_MEMBER_KEYS};
+use super::super::limits::{MAX_BENCH_KEYS, MAX_CONTROLLED_DEVICES, MAX_MEMBER_KEYS};
 use super::*;
 
 impl Lab {
@@ -19,15 +19,18 @@ impl Lab {
         );
     }
 
-    /// The journal has a lockout on its device.
-    fn hand_over(&mut self, journal: &Journal) -> Outcome {
-        let lockout = OperatorNote {
+    fn lockout(&self) -> OperatorNote {
+        OperatorNote {
             by: "operator:o".to_owned(),
             at: self.now,
             reason: "rewiring".to_owned().try_into().unwrap(),
-        };
+        }
+    }
+
+    /// The journal has a lockout on its device.
+    fn hand_over(&mut self, journal: &Journal) -> Outcome {
         let controls = DeviceControls {
-            lockouts: vec![lockout],
+            lockouts: vec![self.lockout()],
             ..DeviceControls::default()
         };
         let former = FormerChain {
@@ -112,4 +115,33 @@ fn a_full_roster_admits_nobody_and_still_retires() {
         lab.propose(Proposal::new(RequestId::generate(), retire)),
         Outcome::Done
     );
+}
+
+#[test]
+fn a_full_table_of_locks_gives_up_only_entries_that_say_nothing() {
+    let mut lab = Lab::new();
+    let own = lab.b1.manifest.device_id.clone();
+    let gone = |number: usize| -> fabric_schemas::DeviceId {
+        format!("{}-{number}", own.as_str()).parse().unwrap()
+    };
+    let locked = DeviceControls {
+        lockouts: vec![lab.lockout()],
+        ..DeviceControls::default()
+    };
+    let benches = Arc::make_mut(&mut lab.machine.state.benches);
+    let table = (0..MAX_CONTROLLED_DEVICES).map(|number| (gone(number), locked.clone()));
+    Arc::make_mut(benches.get_mut(&name("b1")).unwrap()).custody = table.collect();
+    let lock_out = |lab: &mut Lab| {
+        let order = OrderChange::LockOut(own.clone(), lab.lockout());
+        lab.propose(Proposal::new(RequestId::generate(), Change::Orders(order)))
+    };
+    assert_eq!(refusal(lock_out(&mut lab)).code, Code::OperationLimit);
+
+    let unlock = OrderChange::Unlock(gone(0), "operator:o".to_owned());
+    lab.propose(Proposal::new(RequestId::generate(), Change::Orders(unlock)));
+    assert_eq!(lab.lockouts(), MAX_CONTROLLED_DEVICES - 1);
+    lock_out(&mut lab);
+    let table = &lab.machine.state.benches["b1"].custody;
+    assert!(table.len() == MAX_CONTROLLED_DEVICES && table[&own] == locked);
+    assert_eq!(lab.lockouts(), MAX_CONTROLLED_DEVICES);
 }
