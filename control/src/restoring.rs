@@ -69,10 +69,11 @@ pub fn check_backup(file: impl BufRead) -> Result<Contents, ControlError> {
 
 /// Takes out the backup of the latest change.
 fn take_newest<F: BufRead + Seek>(files: &mut Vec<F>) -> Result<F, ControlError> {
-    let mut newest = (Timestamp::default(), 0);
+    let mut newest = (FacilityTime::from(Timestamp::default()), 0);
     if files.len() > 1 {
         for (place, file) in files.iter_mut().enumerate() {
-            newest = newest.max((check_backup(&mut *file)?.as_of, place));
+            let changed = backup::last_change(&mut *file).map_err(ControlError::Backup)?;
+            newest = newest.max((changed, place));
             file.rewind()
                 .map_err(|error| ControlError::Backup(error.into()))?;
         }
@@ -103,6 +104,7 @@ pub fn restore(
         .into());
     }
     // If the time has been set back, the last restore may be dated later than the last change.
+    // The generation must outrank it, but the facility's time must not return to that date.
     let latest = state
         .time
         .max(state.facility()?.restored_at.unwrap_or_default());
@@ -110,7 +112,7 @@ pub fn restore(
     // The lost cluster may have begun eras after the backup, and benches remember the latest.
     let now = FacilityTime {
         era: generation.as_ms().max(state.facility_time().era + 1),
-        time: generation,
+        time: Timestamp::now().max(state.time),
     };
     let authority = authority.in_generation(generation);
     let identity = authority.enrol(Role::Control, member, now)?;
@@ -133,7 +135,7 @@ pub fn restore(
         &contents.endpoint_id,
         &state,
         by,
-        generation,
+        now.time,
         &mut IdSource::random(),
     );
     let key = PublicKey::from(&key);
@@ -144,7 +146,7 @@ pub fn restore(
         grant: Grant::everywhere(&operator, &Verb::ALL),
         operator: (
             token_hash(&token),
-            Token::lasting(TokenId::generate(), operator, generation),
+            Token::lasting(TokenId::generate(), operator, now.time),
         ),
     }));
     let first = StampedProposal {

@@ -9,6 +9,7 @@ mod heads;
 mod owed;
 mod partition;
 mod repair;
+mod restoring;
 mod tails;
 
 use std::io::Write;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read};
 
-use fabric_control_core::state::{Proposal, Run};
+use fabric_control_core::state::{Proposal, Row, RowKey, Run};
 use fabric_schemas::chain::Head;
 use fabric_schemas::time::FacilityTime;
 use fabric_schemas::{Digest, EndpointId, Timestamp};
@@ -167,6 +167,23 @@ pub fn write(
 /// Reads a backup to its end, and checks its digest and its chain.
 pub fn check(file: impl BufRead) -> Result<Contents, StoreError> {
     read(file, |_, _| Ok(()))
+}
+
+/// Checks a backup, and gives the time of its last change. That orders the backups of a facility
+/// even if its time has been set back between them.
+pub fn last_change(file: impl BufRead) -> Result<FacilityTime, StoreError> {
+    let (era_key, mut era) = (serde_json::to_string(&RowKey::Era)?, 0);
+    let contents = read(file, |_, part| {
+        if let Part::Row(key, row) = part
+            && key == era_key
+            && let Row::Era(stated) = serde_json::from_str::<Row>(&row)?
+        {
+            era = stated;
+        }
+        Ok(())
+    })?;
+    let time = contents.as_of;
+    Ok(FacilityTime { era, time })
 }
 
 /// Fills an empty store. After an error it holds a part, and must be thrown away.
