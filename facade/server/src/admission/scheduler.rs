@@ -184,8 +184,10 @@ impl Scheduler {
     /// Whether `principal` could take more of `resource`, if it did not hold `own` of it.
     pub fn has_room(&self, resource: Resource, principal: &Principal, own: usize) -> bool {
         let holdings = &self.holdings[resource as usize];
-        let (taken, held) = (holdings.total() - own, holdings.of(&principal.id) - own);
-        resource.pool().admits(principal, taken, held)
+        let held = holdings.of(&principal.id);
+        // Another task may have freed some of `own` since it was read.
+        let own = own.min(held);
+        (resource.pool()).admits(principal, holdings.total() - own, held - own)
     }
 
     /// Notes that something of `principal` that held `from` of `resource` now holds `to`.

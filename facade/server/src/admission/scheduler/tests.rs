@@ -243,3 +243,9 @@ fn only_idle_principals_are_forgotten() {
     endpoint.finish(&[open, newer].concat());
     endpoint.assert_holds_nothing();
 }
+
+#[test]
+fn a_request_whose_memory_was_freed_before_its_admission_has_room() {
+    let scheduler = Scheduler::default();
+    assert!(scheduler.has_room(Resource::Memory, &agent("a"), 1024));
+}
