@@ -19,7 +19,7 @@ pub struct Context {
     pub endpoint_id: EndpointId,
     pub clock: FacilityClock,
     pub journal: Journal,
-    /// Those that were handed over in this run. They stay open so that members can copy their artifacts.
+    /// Those of earlier holders of its name. They stay open so that members can copy their artifacts.
     pub former_journals: Mutex<Vec<Arc<Journal>>>,
     pub events: Events,
     /// Whether any control member is linked.

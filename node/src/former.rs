@@ -17,6 +17,7 @@ use fabric_schemas::{Code, MhsError};
 use fabric_trust::Identity;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use crate::NodeError;
 use crate::context::Context;
@@ -24,9 +25,6 @@ use crate::joining::FORMER;
 use crate::journal::{Journal, Recovered};
 use crate::sealing::seal;
 
-/// In a former folder: the era of the facility's time in which it was last handed over. A restore
-/// begins a new era.
-const HANDED_OVER: &str = "handed-over";
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
@@ -50,81 +48,92 @@ impl FormerJournals {
         }
     }
 
-    /// Returns once the facility has taken or refused each journal, and gives the era of that.
-    pub async fn hand_over(&self, bench: &Context, uplink: &Uplink) -> u64 {
-        let era = bench.clock.read().era;
-        let open = std::mem::take(&mut *bench.former_journals.lock());
-        for journal in open {
-            journal.close().await;
-        }
-        for folder in &self.folders {
-            let (mark, text) = (folder.join(HANDED_OVER), era.to_string());
-            if fs::read_to_string(&mark).is_ok_and(|done| done == text) {
-                continue;
-            }
-            match hand_over(folder, self.open_journal, uplink).await {
-                Ok(journal) => {
-                    bench.former_journals.lock().push(Arc::new(journal));
-                    // Without the mark it is offered again, which does no harm.
-                    drop(fs::write(mark, text));
-                }
-                Err(error) => {
-                    let folder = folder.display();
-                    tracing::error!(%folder, "the record may lack some of this journal: {}", error.message);
-                }
-            }
-        }
-        era
-    }
-
-    /// Hands them over again to a cluster that was restored since `era`.
-    pub async fn keep_handed_over(&self, bench: &Context, uplink: &Uplink, mut era: u64) {
+    /// Offers each journal to the facility at every start, and again after a restore, which begins
+    /// a new era. `offered` is cancelled once the facility has first taken or refused them all.
+    pub async fn keep_handed_over(
+        &self,
+        bench: &Context,
+        uplink: &Uplink,
+        offered: &CancellationToken,
+    ) {
+        let journals = self.open_all().await;
+        *bench.former_journals.lock() = journals.iter().map(|it| it.journal.clone()).collect();
         let mut members = uplink.members();
-        members.mark_changed();
-        while members.changed().await.is_ok() {
-            if bench.clock.read().era != era {
-                era = self.hand_over(bench, uplink).await;
+        loop {
+            let era = bench.clock.read().era;
+            for former in &journals {
+                if let Err(error) = former.hand_over(uplink).await {
+                    report(&former.folder, &error);
+                }
+            }
+            offered.cancel();
+            while bench.clock.read().era == era {
+                if members.changed().await.is_err() {
+                    return;
+                }
+            }
+        }
+    }
+
+    async fn open_all(&self) -> Vec<FormerJournal> {
+        let mut journals = Vec::new();
+        for folder in &self.folders {
+            let (path, open_journal) = (folder.clone(), self.open_journal);
+            let opened = spawn_blocking(move || FormerJournal::open(path, open_journal)).await;
+            match opened.unwrap_or_else(|error| Err(unreadable(error))) {
+                Ok(journal) => journals.push(journal),
+                Err(error) => report(folder, &error),
+            }
+        }
+        journals
+    }
+}
+
+struct FormerJournal {
+    folder: PathBuf,
+    identity: Identity,
+    journal: Arc<Journal>,
+    offer: Question,
+}
+
+impl FormerJournal {
+    fn open(folder: PathBuf, open_journal: OpenJournal) -> Result<Self, MhsError> {
+        let identity = Identity::load(&folder).map_err(unreadable)?;
+        let identity = identity.ok_or_else(|| unreadable("its identity is missing"))?;
+        let (journal, recovered) = open_journal(&folder, &identity).map_err(unreadable)?;
+        // Its ledgers may be wrong, and nothing may be sealed from it.
+        if !journal.is_sound() {
+            return Err(unreadable("it is damaged"));
+        }
+        let ledgers = recovered.bench.ledgers.into_iter();
+        let offer = Question::HandOver(Box::new(FormerChain {
+            certificate_pem: identity.certificate_pem(),
+            genesis: journal.genesis().clone(),
+            controls: ledgers.map(|(id, it)| (id, it.standing.custody)).collect(),
+        }));
+        Ok(Self {
+            folder,
+            identity,
+            journal: Arc::new(journal),
+            offer,
+        })
+    }
+
+    /// Returns once the facility has taken or refused it.
+    async fn hand_over(&self, uplink: &Uplink) -> Result<(), MhsError> {
+        let mut backoff = Backoff::random(FIRST_RETRY, SLOWEST_RETRY);
+        loop {
+            match ship(&self.offer, &self.identity, &self.journal, uplink).await {
+                Err(error) if error.retryable => sleep(backoff.next_delay()).await,
+                ended => return ended,
             }
         }
     }
 }
 
-async fn hand_over(
-    folder: &Path,
-    open_journal: OpenJournal,
-    uplink: &Uplink,
-) -> Result<Journal, MhsError> {
-    let folder = folder.to_owned();
-    let opened = spawn_blocking(move || open(&folder, open_journal)).await;
-    let (identity, journal, recovered) = opened.map_err(unreadable)??;
-    let ledgers = recovered.bench.ledgers.into_iter();
-    let former = Question::HandOver(Box::new(FormerChain {
-        certificate_pem: identity.certificate_pem(),
-        genesis: journal.genesis().clone(),
-        controls: ledgers.map(|(id, it)| (id, it.standing.custody)).collect(),
-    }));
-    let mut backoff = Backoff::random(FIRST_RETRY, SLOWEST_RETRY);
-    while let Err(error) = ship(&former, &identity, &journal, uplink).await {
-        if !error.retryable {
-            return Err(error);
-        }
-        sleep(backoff.next_delay()).await;
-    }
-    Ok(journal)
-}
-
-fn open(
-    folder: &Path,
-    open_journal: OpenJournal,
-) -> Result<(Identity, Journal, Recovered), MhsError> {
-    let identity = Identity::load(folder).map_err(unreadable)?;
-    let identity = identity.ok_or_else(|| unreadable("its identity is missing"))?;
-    let (journal, recovered) = open_journal(folder, &identity).map_err(unreadable)?;
-    // Its ledgers may be wrong, and nothing may be sealed from it.
-    if !journal.is_sound() {
-        return Err(unreadable("it is damaged"));
-    }
-    Ok((identity, journal, recovered))
+fn report(folder: &Path, error: &MhsError) {
+    let folder = folder.display();
+    tracing::error!(%folder, "the record may lack some of this journal: {}", error.message);
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> MhsError {

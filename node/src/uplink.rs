@@ -20,6 +20,7 @@ use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError};
 use futures::FutureExt;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::bench::Bench;
 use crate::context::Context;
@@ -139,12 +140,13 @@ pub async fn keep_in_touch(
     former: FormerJournals,
 ) {
     let bench = &whole.context;
+    let offered = CancellationToken::new();
     let lineage = async {
-        let era = former.hand_over(bench, &uplink).await;
-        tokio::join!(
-            whole.tend_lineage(&uplink),
-            former.keep_handed_over(bench, &uplink, era)
-        )
+        // A new chain inherits from the record only once that has what the former journals hold.
+        let mut continuity = bench.continuity.subscribe();
+        let has_inherited = continuity.wait_for(|it| !matches!(it, Continuity::Inheriting(_)));
+        offered.run_until_cancelled(has_inherited.map(drop)).await;
+        whole.tend_lineage(&uplink).await;
     };
     let duties = async {
         tokio::join!(
@@ -152,6 +154,7 @@ pub async fn keep_in_touch(
             follow_sessions(&whole, &uplink),
             tell_of_reloads(bench, &uplink),
             ship_evidence(&whole, &uplink, &key),
+            former.keep_handed_over(bench, &uplink, &offered),
             lineage,
             whole.tend_damage(&uplink),
             bench.journal.keep_scrubbing(),

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{Operator, acts, copy_folder, count, receipts_in, write};
+use crate::client::artifacts::add_camera;
 use crate::harness::{Lab, Running, eventually, free_ports, rpc};
 
 pub(super) fn on(device: &str, session: &Value, more: Value) -> Value {
@@ -244,6 +245,30 @@ fn a_restore_and_a_replacement_lose_nothing_of_a_whole_journal_in_either_order()
         let lockouts = &safety(&operator.client(), "psu")["lockouts"];
         assert_eq!(lockouts[0]["reason"], "rewiring");
     }
+}
+
+#[test]
+fn a_successor_serves_the_artifacts_of_a_former_journal_after_a_restart_too() {
+    let mut operator = Operator::at(Lab::SMALL);
+    let _stays = add_camera(&operator.lab);
+    let receipt = operator.types("b1", "call b1/camera snap --json").success();
+    let receipt: Value = serde_json::from_str(&receipt).unwrap();
+    let digest = receipt["artifacts"][0]["digest"].as_str().unwrap();
+    operator.lab.kill("b1");
+    operator.replace_b1().terminate().success();
+
+    let _bench = operator.lab.restart("b1");
+    // At the bench's own endpoint, no member's copy can stand in.
+    let local = format!(
+        "-e {} --token-file data/local.token",
+        operator.lab.url("b1")
+    );
+    let fetch = format!("artifact b1/camera {digest} --out frame {local}");
+    let frame = eventually(|| {
+        let fetched = operator.types("b1", &fetch);
+        fs::read(operator.folder("b1").join("frame")).map_err(|_| fetched)
+    });
+    assert_eq!(frame, b"frame");
 }
 
 #[test]
