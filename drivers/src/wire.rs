@@ -24,7 +24,7 @@ use fabric_envelope::instrument::Blob;
 use fabric_schemas::json;
 
 pub use self::condition::Condition;
-pub use self::conversion::{NoValue, Table, Term};
+pub use self::conversion::{Conversion, NoValue, Table, Term};
 pub use self::extraction::spellings;
 pub use self::field::{ByteOrder, Commands, Field, Format, Identity};
 pub use self::line::{Line, Reader, Reading, Watch};

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::describe::READ_CLASSES;
 use super::file::{Action, File, Input, Kind, Resource};
 use super::outputs::{self, AcceptedAction};
-use super::run::Run;
+use super::run::{Run, Scale};
 use super::state::{Needed, StateReader};
 use super::{arrays, stop};
 use crate::faults::{FAULT_INJECT, Injection};
@@ -80,11 +80,13 @@ impl ProfileDriver {
         self.around_stops(read).await
     }
 
-    /// The field with the scale that its instrument has now, for a write.
+    /// The field with the scale that its instrument has now, for the commands at `carriers`.
     async fn in_present_scale<'a>(
         &self,
         name: &str,
         field: &'a Field,
+        carriers: Vec<usize>,
+        run: &mut Run<'_>,
     ) -> Result<Cow<'a, Field>, DriverError> {
         if field.terms().next().is_none() {
             return Ok(Cow::Borrowed(field));
@@ -96,7 +98,14 @@ impl ProfileDriver {
         };
         let conversion = self.around_stops(read).await?;
         let unknown = |why| DriverError::Invalid(format!("the scale of {name} is unknown: {why}"));
-        Ok(Cow::Owned(field.inverting(conversion.map_err(unknown)?)))
+        let conversion = conversion.map_err(unknown)?;
+        run.rely_on(Scale {
+            name: name.to_owned(),
+            field: field.clone(),
+            conversion,
+            carriers,
+        });
+        Ok(Cow::Owned(field.inverting(conversion)))
     }
 
     fn order<'a>(
@@ -146,7 +155,10 @@ impl ProfileDriver {
         for property in &resource.properties {
             let (name, wire) = (&property.name, &property.wire);
             if let (Some(value), Some(set)) = (patch.get(name), &wire.set) {
-                let scaled = self.in_present_scale(name, wire).await?;
+                let carriers = vec![orders.len()];
+                let scaled = self
+                    .in_present_scale(name, wire, carriers, &mut run)
+                    .await?;
                 let spell = |_: &str| spelled(name, &scaled, value);
                 orders.push(Outgoing {
                     before: &wire.before,
@@ -184,7 +196,9 @@ impl ProfileDriver {
         self.taken.forget(&resource.name);
         let mut fields = BTreeMap::new();
         for Input { name, wire, .. } in &action.inputs {
-            fields.insert(name.as_str(), self.in_present_scale(name, wire).await?);
+            let carriers = action.wire.carriers(name);
+            let scaled = self.in_present_scale(name, wire, carriers, run).await?;
+            fields.insert(name.as_str(), scaled);
         }
         let orders = self.orders(&action.wire, input, |name| Some(&**fields.get(name)?))?;
         let until = action.until.as_ref();

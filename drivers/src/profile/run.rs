@@ -11,11 +11,21 @@ use tokio::time::{sleep, timeout};
 
 use super::file::{Action, Kind, Output, Property, Until};
 use crate::turns::{Epoch, Turns};
-use crate::wire::{BRIEF_WAIT_MS, Field, Line, Outgoing, Reader, Reading, Reply, Watch, millis};
+use crate::wire::{BRIEF_WAIT_MS, Conversion, Field, Line, Outgoing, Reader, Reading, Reply};
+use crate::wire::{Watch, millis};
 use crate::{DriverError, Execution};
 
 /// A running action is given up as unknown after this many failed polls in a row.
 const MAX_FAILED_POLLS: u32 = 3;
+
+/// A scale that the instrument gave, and in which a value was then spelled.
+pub struct Scale {
+    pub name: String,
+    pub field: Field,
+    pub conversion: Conversion,
+    /// The indices of the commands that carry the value.
+    pub carriers: Vec<usize>,
+}
 
 /// A command under way. It may go on until it is cancelled, or a stop begins.
 pub struct Run<'a> {
@@ -28,6 +38,7 @@ pub struct Run<'a> {
     pub furthest: f64,
     /// Present from before a long action's commands until its end.
     watch: Option<Arc<Watch>>,
+    scales: Vec<Scale>,
 }
 
 impl<'a> Run<'a> {
@@ -37,6 +48,7 @@ impl<'a> Run<'a> {
             connection: None,
             furthest: 0.0,
             watch: None,
+            scales: Vec::new(),
             line,
             execution,
         }
@@ -76,12 +88,34 @@ impl<'a> Run<'a> {
         self.watch = Some(Arc::new(Watch::new(until.failures(watched))));
     }
 
+    pub fn rely_on(&mut self, scale: Scale) {
+        self.scales.push(scale);
+    }
+
+    /// An earlier command may have chosen another range, unit or channel. The digits in the command
+    /// at `index` would then mean another value than the one that passed the limits.
+    async fn check_scales(&self, line: &mut Line, index: usize) -> Result<(), DriverError> {
+        for scale in &self.scales {
+            if index == 0 || !scale.carriers.contains(&index) {
+                continue;
+            }
+            let mut reader = Reader::begin();
+            if reader.present_conversion(line, &scale.field).await? != Ok(scale.conversion) {
+                let name = &scale.name;
+                let why = format!("{name} had another scale, so it was not sent; send it again");
+                return Err(DriverError::Failed(Code::DeviceFailed, why));
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the reply to the last command.
     pub async fn actuate(&mut self, orders: &[Outgoing<'_>]) -> Result<Reply, DriverError> {
         let (mut sent, mut taken, mut reply) = (0, 0, Reply::default());
         let work = async {
             let mut line = self.line.take().await;
-            for order in orders {
+            for (index, order) in orders.iter().enumerate() {
+                self.check_scales(&mut line, index).await?;
                 line.prepare().await?;
                 // Checked while the line is held, so that no actuation can follow a stop.
                 self.check()?;

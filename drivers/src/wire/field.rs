@@ -136,6 +136,14 @@ pub struct Commands {
     pub timeout_ms: Option<u32>,
 }
 
+impl Commands {
+    /// The indices of those that have this placeholder.
+    pub fn carriers(&self, placeholder: &str) -> Vec<usize> {
+        let carries = |at: &usize| self.send[*at].placeholders().any(|it| it == placeholder);
+        (0..self.send.len()).filter(carries).collect()
+    }
+}
+
 /// A query whose answer tells the instrument from others.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -40,11 +40,18 @@ impl Field {
     /// Gives its own query to each source that has none.
     pub fn complete_sources(&mut self) {
         let flags = self.valid.iter_mut().map(|condition| &mut condition.source);
-        let terms = [&mut self.minus, &mut self.times, &mut self.add];
-        let numbers = terms.into_iter().flatten().filter_map(|term| match term {
-            Term::Constant(_) => None,
-            Term::Read { source, .. } => Some(&mut **source),
-        });
+        let mut numbers: Vec<&mut Self> = Vec::new();
+        for terms in [&mut self.minus, &mut self.times, &mut self.add] {
+            for term in terms {
+                if let Term::Read { source, .. } = term {
+                    // A write must get the scale of its own channel, and not of the last one chosen.
+                    if self.set.is_some() && source.before.is_empty() {
+                        source.before.clone_from(&self.before);
+                    }
+                    numbers.push(source.as_mut());
+                }
+            }
+        }
         for source in flags.chain(numbers).filter(|it| it.query.is_none()) {
             source.query.clone_from(&self.query);
             source.before.clone_from(&self.before);

@@ -158,6 +158,61 @@ async fn a_scale_that_the_instrument_gives_holds_for_writes_and_must_not_change_
     assert_eq!(instrument.unused(), [""; 0]);
 }
 
+const READ_SCALE: &str = "wire.decimals = 0\nwire.times = { query = 'GAIN?' }";
+
+/// Its gain is 0.1 until it is sent `RANGE 1`, and then 10.
+async fn with_two_ranges() -> Fake {
+    let mut gain = "0.1\n";
+    let script = move |command: &str| {
+        match command {
+            "GAIN?" => return gain.to_owned(),
+            "RANGE 0" => gain = "0.1\n",
+            "RANGE 1" => gain = "10\n",
+            _ => {}
+        }
+        healthy(command)
+    };
+    Fake::on_socket(script).await
+}
+
+#[tokio::test]
+async fn a_value_is_not_sent_in_a_scale_that_the_command_before_it_has_changed() {
+    let range = "[[resource.property]]\nname = 'high'\ntype = 'boolean'\n\
+                 wire = { query = 'RANGE?', set = 'RANGE {value}', ack = 'OK' }\n\
+                 [[resource.property]]";
+    let action = format!(
+        "[[resource.action]]\ncapability = '{DOSE}'\n\
+         wire = {{ send = ['RANGE 0', 'DOSE {{volume}}'], ack = 'OK' }}\n\
+         [[resource.action.input]]\nname = 'volume'\nunit = 'uL'\n\
+         limit = {{ min = 0, max = 500 }}\n{READ_SCALE}"
+    );
+    let meter = meter_with(&action).replace("wire.decimals = 1", READ_SCALE);
+    let meter = meter.replace("[[resource.property]]", range);
+    let fake = with_two_ranges().await;
+    let rig = rig(&fake.address, &[NO_TIMEOUT], &meter);
+
+    let patch = json!({"high": true, "level": 400});
+    let changed = failure(rig.write(patch.clone()).await);
+    assert!(changed.contains("level had another scale"), "{changed}");
+    rig.write(patch).await.unwrap();
+    assert_eq!((fake.count("LEVEL 4000"), fake.count("LEVEL 40")), (0, 1));
+
+    let changed = failure(rig.call(DOSE, json!({"volume": 20})).await);
+    assert!(changed.contains("volume had another scale"), "{changed}");
+    rig.call(DOSE, json!({"volume": 20})).await.unwrap();
+    assert_eq!((fake.count("DOSE 2"), fake.count("DOSE 200")), (0, 1));
+}
+
+#[tokio::test]
+async fn the_scale_of_a_write_is_read_after_the_commands_that_go_before_it() {
+    let keys = format!("{READ_SCALE}\nwire.before = [{{ to = 'RANGE 1', ack = 'OK' }}]");
+    let meter = METER.replace("wire.decimals = 1", &keys);
+    let fake = with_two_ranges().await;
+    let rig = rig(&fake.address, &[NO_TIMEOUT], &meter);
+    rig.write(json!({"level": 400})).await.unwrap();
+    assert_eq!((fake.count("LEVEL 4000"), fake.count("LEVEL 40")), (0, 1));
+}
+
 const PUMP: &str = r#"
 [[resource.property]]
 name = "status"
