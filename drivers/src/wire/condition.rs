@@ -5,7 +5,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Field, Reply, number, plain};
+use super::pattern::is_same_number;
+use super::{Field, Reply, plain};
 use crate::profile::Kind;
 
 /// It holds if its source passes each test that it has. With no test, it holds if the reply fits
@@ -60,7 +61,6 @@ impl Condition {
             _ => Kind::String,
         };
         let shown = self.source.value_in(kind, reply)?;
-        let as_number = |value| number(&plain(value));
-        Ok(shown == *wanted || as_number(wanted).is_some_and(|it| as_number(&shown) == Some(it)))
+        Ok(shown == *wanted || is_same_number(&plain(wanted), &plain(&shown)))
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::decimal::multiply;
 use super::notation::from_latin1;
-use super::pattern::Found;
+use super::pattern::{Found, is_same_number};
 use super::{Field, Format, Pattern, Reply, number, plain};
 use crate::profile::Kind;
 
@@ -166,9 +166,7 @@ impl Field {
             let first = values.next().map(|(value, _)| value.as_str());
             first.filter(|_| values.next().is_none())
         };
-        let given = number(text);
-        let value = only(&|word| word == text)
-            .or_else(|| only(&|word| given.is_some() && number(word) == given));
+        let value = only(&|word| word == text).or_else(|| only(&|word| is_same_number(word, text)));
         value.ok_or_else(|| {
             let words = self.words.values().flat_map(spellings).map(plain);
             format!("one of {:?}", Vec::from_iter(words))

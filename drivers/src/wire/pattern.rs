@@ -34,6 +34,14 @@ pub fn number(text: &str) -> Option<f64> {
     })
 }
 
+/// Whether two texts spell one number. Hexadecimal codes of one length, such as `0E10` and `0000`,
+/// do not, though the first can be read as zero with an exponent.
+pub fn is_same_number(a: &str, b: &str) -> bool {
+    let is_code = |text: &str| text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let are_two_codes = a != b && a.len() == b.len() && is_code(a) && is_code(b);
+    !are_two_codes && number(a).is_some_and(|it| number(b) == Some(it))
+}
+
 /// A whole reply, such as `P={value} mW`; or a list of them, of which the first that fits counts.
 #[derive(Clone, Debug)]
 pub struct Pattern {

@@ -196,6 +196,17 @@ fn any_spelling_of_a_number_is_that_number() {
 }
 
 #[test]
+fn a_hexadecimal_code_is_not_taken_for_a_number_with_an_exponent() {
+    let door = "words = { closed = '0000', open = '0001' }";
+    assert_eq!(read(door, Kind::String, "0E10"), None);
+    assert_eq!(read(door, Kind::String, "1E00"), None);
+    assert_eq!(read(door, Kind::String, "0"), Some(json!("closed")));
+    let no_fault: crate::wire::Condition = toml::from_str("equals = '0000'").unwrap();
+    assert_eq!(no_fault.holds(&"0E10".to_owned().into()), Ok(false));
+    assert_eq!(no_fault.holds(&"+0".to_owned().into()), Ok(true));
+}
+
+#[test]
 fn a_list_is_read_whole_or_not_at_all() {
     let numbers = |keys, reply: &str| {
         let numbers = field(keys).numbers(&reply.to_owned().into());
