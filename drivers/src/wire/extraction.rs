@@ -68,13 +68,28 @@ impl Field {
         Some(self.locate(&reply).ok()?.text.to_owned())
     }
 
+    /// The number in a reply before any unit applies: all of it, and what its `bits` leave.
+    pub(super) fn own_numbers(&self, reply: &Reply) -> Vec<f64> {
+        let Ok(Some(text)) = self.pointed_text(reply) else {
+            return Vec::new();
+        };
+        let Ok(found) = self.locate(&text) else {
+            return Vec::new();
+        };
+        let both = [self.with_all_bits(&found), self.native(&found)];
+        both.into_iter().flatten().collect()
+    }
+
     /// The numbers of a list, a block or a list in JSON, before any scale or offset. One that has
     /// no value is NaN. An error says what was expected.
     pub fn numbers(&self, reply: &Reply) -> Result<Vec<f64>, String> {
         let text = self.pointed_text(reply)?.ok_or("a list of numbers")?;
         let found = self.locate(&text)?;
         let factor = self.unit_factor(&found)?;
-        let converted = |native: f64| usable(native, factor);
+        let converted = |native: f64| match self.stands_for_no_value(native) {
+            true => f64::NAN,
+            false => usable(native, factor),
+        };
         if let Some(index) = found.block {
             let block = reply.blocks.get(index).ok_or("a block")?;
             let block = (block.read(0, usize::MAX)).map_err(|_| "a block that can be read back")?;
@@ -175,6 +190,15 @@ impl Field {
 
     /// The number as the instrument gives it.
     fn native(&self, found: &Found) -> Result<f64, String> {
+        let native = self.with_all_bits(found)?;
+        match self.bits {
+            Some(mask) if is_whole(native) => Ok((native as i64 & i64::from(mask)) as f64),
+            Some(_) => Err("a whole number".into()),
+            None => Ok(native),
+        }
+    }
+
+    fn with_all_bits(&self, found: &Found) -> Result<f64, String> {
         let text = found.text;
         let native = if let Some(format) = self.binary {
             let bytes = match self.hex {
@@ -196,15 +220,10 @@ impl Field {
         } else {
             number(text).ok_or("a number")?
         };
-        let native = match found.is_negative {
-            true if native < 0.0 => return Err("a number with one sign".into()),
-            true => 0.0 - native,
-            false => native,
-        };
-        match self.bits {
-            Some(mask) if is_whole(native) => Ok((native as i64 & i64::from(mask)) as f64),
-            Some(_) => Err("a whole number".into()),
-            None => Ok(native),
+        match found.is_negative {
+            true if native < 0.0 => Err("a number with one sign".into()),
+            true => Ok(0.0 - native),
+            false => Ok(native),
         }
     }
 

@@ -116,7 +116,7 @@ impl Field {
         let is_short = numbers.len() <= MAX_TIDIED_NUMBERS;
         for number in &mut numbers {
             *number = match *number {
-                raw if raw.is_nan() || self.stands_for_no_value(raw) => f64::NAN,
+                raw if raw.is_nan() => f64::NAN,
                 raw if is_short => self.in_declared_unit(raw, by),
                 raw => ((raw - by.minus) * by.times + by.add - offset) / scale,
             };
@@ -133,7 +133,7 @@ impl Field {
         self.scale.map_or(native, |scale| divide(native, scale))
     }
 
-    fn stands_for_no_value(&self, raw: f64) -> bool {
+    pub(super) fn stands_for_no_value(&self, raw: f64) -> bool {
         (self.no_value.iter()).any(|listed| matches!(listed, NoValue::Number(it) if *it == raw))
     }
 
@@ -142,12 +142,9 @@ impl Field {
             return false;
         }
         let text = self.value_text(reply);
-        let raw = match self.units.is_empty() {
-            true => (self.extract(Kind::Number, reply).ok()).and_then(|raw| raw.as_f64()),
-            false => text.as_deref().and_then(number),
-        };
+        let given = self.own_numbers(reply);
         self.no_value.iter().any(|listed| match listed {
-            NoValue::Number(number) => raw == Some(*number),
+            NoValue::Number(number) => given.contains(number),
             NoValue::Text(pattern) => text.iter().chain(&reply.text).any(|said| {
                 let is_same_number = |it| number(&pattern.written) == Some(it);
                 pattern.matches(said) || number(said).is_some_and(is_same_number)

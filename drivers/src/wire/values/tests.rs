@@ -207,6 +207,21 @@ fn a_hexadecimal_code_is_not_taken_for_a_number_with_an_exponent() {
 }
 
 #[test]
+fn a_number_that_means_no_value_is_known_before_any_mask_sign_or_unit() {
+    let flag = "bits = 0x40\nno_value = [65535]";
+    assert_eq!(read(flag, Kind::Boolean, "65535"), Some(Value::Null));
+    assert_eq!(read(flag, Kind::Boolean, "64"), Some(json!(true)));
+    let volts = "units = { mV = 0.001 }\nno_value = [-999]";
+    let signed = format!("{volts}\nreply = '{{sign}}T {{value}} {{unit}}'");
+    assert_eq!(read(&signed, Kind::Number, "-T 999 mV"), Some(Value::Null));
+    let trace = field(&format!(
+        "{volts}\nlist = ','\nreply = '{{value}} {{unit}}'"
+    ));
+    let numbers = trace.array(&"500,-999 mV".to_owned().into(), Conversion::NONE);
+    assert_eq!(Value::from(numbers.unwrap()), json!([0.5, null]));
+}
+
+#[test]
 fn a_list_is_read_whole_or_not_at_all() {
     let numbers = |keys, reply: &str| {
         let numbers = field(keys).numbers(&reply.to_owned().into());
