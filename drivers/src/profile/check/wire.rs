@@ -228,6 +228,12 @@ pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Chec
             message(protocol, set, &[VALUE], &place.at("set"))?;
             let has_value = set.placeholders().any(|name| name == VALUE);
             (place.at("set")).require(has_value, "write `{value}` where the value goes")?;
+            let sets_all_bits = field.query.as_ref() == Some(&set.to.written);
+            place.at("bits").require(
+                field.bits.is_none() || !sets_all_bits || !field.set_words.is_empty(),
+                "a write would set other bits than these; remove `wire.set`, or give the whole \
+                 number for each value in `wire.set_words`",
+            )?;
             no_free_text_in_target(protocol, shape, VALUE, set, &place.at("set"))?;
         }
         None => only(field, is_for_reading, "a value that is only read", place)?,

@@ -450,3 +450,22 @@ fn a_mistake_in_what_a_reading_means_is_named() {
         assert!(mistakes.to_string().contains(advice), "{mistakes}");
     }
 }
+
+#[test]
+fn one_bit_of_a_register_is_not_written_as_if_it_were_the_whole() {
+    let parse = |keys: &str| {
+        let text = format!(
+            "version = 1\nname = 'relays'\ntitle = 'Relays'\nrisk = 'R1'\n\
+             [modbus]\nunit = 1\nnumbering = 'from_0'\n\
+             [stop]\nsafe_state = 'Off.'\n\
+             wire.send = [{{ to = 'holding 5', value = 0, as = 'uint16' }}]\n\
+             [[resource]]\nname = 'main'\nkind = 'lab.relays'\n\
+             [[resource.property]]\nname = 'third'\ntype = 'boolean'\n\
+             wire = {{ query = 'holding 5', set = 'holding 5', as = 'uint16', bits = 4{keys} }}"
+        );
+        Profile::parse(&Source::new("relays.toml", &text))
+    };
+    let mistakes = parse("").unwrap_err().to_string();
+    assert!(mistakes.contains("other bits"), "{mistakes}");
+    parse(", set_words = { true = 4, false = 0 }").unwrap();
+}
