@@ -66,7 +66,7 @@ pub struct Trace {
 #[derive(Default)]
 pub struct Prepared {
     pub trace: Option<Trace>,
-    pub precheck: Option<Precheck>,
+    pub precheck: Option<Box<Precheck>>,
 }
 
 pub enum Event {

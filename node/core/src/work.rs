@@ -88,8 +88,8 @@ impl Claims {
     ) {
         let trace_id = trace.as_ref().and_then(|it| it.id.clone());
         let precheck = (precheck.filter(|it| it.is_for(device.installed())))
-            .unwrap_or_else(|| Precheck::new(&command, device.installed()));
-        match CommandRun::new(device, command, precheck, caller.arrival, trace_id, cx) {
+            .unwrap_or_else(|| Box::new(Precheck::new(&command, device.installed())));
+        match CommandRun::new(device, command, *precheck, caller.arrival, trace_id, cx) {
             Ok((operation, run)) => {
                 let submission = Submission {
                     caller,

@@ -69,7 +69,7 @@ impl Bench {
                 let installed = self.installed.read().get(&command.device_id).cloned();
                 Prepared {
                     trace: Some(reports::begin_trace(command)),
-                    precheck: installed.map(|it| Precheck::new(command, &it)),
+                    precheck: installed.map(|it| Box::new(Precheck::new(command, &it))),
                 }
             }
             _ => Prepared::default(),

@@ -74,7 +74,7 @@ fn an_input_that_was_checked_before_a_reload_is_held_to_the_new_limits() {
         .installed
         .clone();
     let prepared = Prepared {
-        precheck: Some(Precheck::new(&write, &installed)),
+        precheck: Some(Box::new(Precheck::new(&write, &installed))),
         trace: None,
     };
     let narrower = describe(|it| it["capabilities"][0]["limits"]["level"]["max"] = 50.into());
