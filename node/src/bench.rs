@@ -35,8 +35,8 @@ use self::drivers::{Drivers, Job, StopThread};
 #[cfg(test)]
 pub use self::recovery::FacilityRecord;
 use crate::context::Context;
+use crate::device_setup::DeviceSetup;
 use crate::error::abort_on_panic;
-use crate::fitting::Fitting;
 use crate::journal::{Record, Recovered};
 
 /// How long a shutdown waits for commands to end and devices to reach their safe state.
@@ -89,15 +89,15 @@ impl Bench {
     pub async fn start(
         context: Context,
         recovered: Recovered,
-        fittings: Vec<Fitting>,
+        setups: Vec<DeviceSetup>,
     ) -> Arc<Self> {
         let mut recovered = recovered.bench;
         recovered.continuity = context.continuity.borrow().for_core();
         let places = Vec::from_iter(recovered.ledgers.values().filter_map(|it| it.place.clone()));
         let mut drivers = Drivers::default();
-        let configs = fittings.into_iter().map(|fitting| {
-            let aliases = fitting.aliases(&places);
-            drivers.adopt(fitting, aliases, None)
+        let configs = setups.into_iter().map(|setup| {
+            let aliases = setup.aliases(&places);
+            drivers.adopt(setup, aliases, None)
         });
         let configs = configs.collect();
         let identity = Identity {
@@ -178,16 +178,16 @@ impl Bench {
 
     /// Touches only the devices whose configuration differs. If one of those is at work,
     /// nothing changes.
-    pub async fn refit(&self, fittings: Vec<Fitting>) -> Result<Changes, MhsError> {
+    pub async fn reconfigure(&self, setups: Vec<DeviceSetup>) -> Result<Changes, MhsError> {
         let _only_reload = self.reloading.lock().await;
         let places = self.inspect(core::Bench::places);
         let mut devices = Vec::new();
-        for fitting in fittings {
-            let aliases = fitting.aliases(&places);
+        for setup in setups {
+            let aliases = setup.aliases(&places);
             let State { core, drivers, .. } = &mut *self.state.lock();
             let mut running = core.devices().map(|it| &it.installed.config);
-            let former = running.find(|it| it.name == fitting.name);
-            devices.push(drivers.adopt(fitting, aliases, former));
+            let former = running.find(|it| it.name == setup.name);
+            devices.push(drivers.adopt(setup, aliases, former));
         }
         let answer = self.ask(|id| Event::Reconfigure { id, devices }).await;
         let _unused = {

@@ -6,9 +6,9 @@
 
 mod bench;
 mod context;
+mod device_setup;
 mod error;
 mod events;
-mod fitting;
 mod former;
 mod gauges;
 mod joining;

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use crate::bench::Bench;
 use crate::context::Context;
-use crate::fitting::OPC_UA_FOLDER;
+use crate::device_setup::OPC_UA_FOLDER;
 
 /// Short, so that the alarm ends soon after an operator has put the next certificate in place.
 const CHECK_EVERY: Duration = Duration::from_secs(60);

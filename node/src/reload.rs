@@ -10,7 +10,7 @@ use fabric_source::Mistake;
 use tokio::time::timeout;
 
 use crate::bench::Bench;
-use crate::fitting::{Fitting, fit};
+use crate::device_setup::{DeviceSetup, fit};
 
 /// It outlasts an election.
 const TELL_WITHIN: Duration = Duration::from_secs(10);
@@ -27,12 +27,12 @@ impl Reloader {
         let (context, reloader) = (&self.bench.context, self.clone());
         let work = tokio::spawn(async move {
             let reading = reloader.clone();
-            let fittings = tokio::task::spawn_blocking(move || reading.read()).await;
-            let fittings = fittings.map_err(crashed)?.map_err(|mistake| {
+            let setups = tokio::task::spawn_blocking(move || reading.read()).await;
+            let setups = setups.map_err(crashed)?.map_err(|mistake| {
                 MhsError::new(Code::ManifestInvalid, mistake.to_string())
                     .remedy("Nothing was changed. Correct the file, and reload again.")
             })?;
-            reloader.bench.refit(fittings).await
+            reloader.bench.reconfigure(setups).await
         });
         let changes = work.await.map_err(crashed)?;
         let changes =
@@ -55,7 +55,7 @@ impl Reloader {
         })
     }
 
-    fn read(&self) -> Result<Vec<Fitting>, Mistake> {
+    fn read(&self) -> Result<Vec<DeviceSetup>, Mistake> {
         let (running, context) = (&self.config, &self.bench.context);
         let config = BenchConfig::load(&running.path)?;
         for (key, is_same) in [

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::bench::Bench;
 use crate::context::Context;
-use crate::fitting::fit;
+use crate::device_setup::fit;
 use crate::former::FormerJournals;
 use crate::gauges::BenchGauges;
 use crate::journal::{self, Journal, Recovered, file_disk};
@@ -73,7 +73,7 @@ pub async fn run(
     if role != Role::Bench {
         return Err(NodeError::NotABench(format!("the name `{name}`")));
     }
-    let fittings = fit(&config, &EndpointId::of(facility), name)?;
+    let setups = fit(&config, &EndpointId::of(facility), name)?;
     let address = config.listen;
     let listener = TcpListener::bind(address).await;
     let listener = listener.map_err(|cause| NodeError::Listen { address, cause })?;
@@ -89,7 +89,7 @@ pub async fn run(
     let name = identity.name().clone();
     let context = Context::new(name, clock.clone(), journal, shutdown.child_token());
     context.continuity.send_replace(recovered.continuity);
-    let bench = Bench::start(context, recovered, fittings).await;
+    let bench = Bench::start(context, recovered, setups).await;
     // The ways in outlast the devices' shutdown, so that cancelled commands are still answered.
     let doors = CancellationToken::new();
     let _close_with_us = doors.clone().drop_guard();

@@ -64,7 +64,7 @@ fn digest_of(state: &State) -> Digest {
         facts.add((&session.id, &session.principal.id, session.expires_at));
     }
     for lease in state.live_leases(now) {
-        let holder = &lease.tenant;
+        let holder = &lease.holder;
         facts.add((&holder.session_id, holder.epoch, &lease.device_ids));
     }
     for approval in state.live_approvals(now) {

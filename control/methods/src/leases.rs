@@ -32,19 +32,19 @@ const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";
 
 /// Whether the caller's token reaches as far as the one that the lease was taken with.
 fn is_in_scope(lease: &Lease, state: &State, caller: &Caller) -> bool {
-    let session = state.sessions.get(&lease.tenant.session_id);
+    let session = state.sessions.get(&lease.holder.session_id);
     session.is_some_and(|it| caller.credential().includes(&it.opened_with))
 }
 
 fn show(lease: &Lease, state: &State, caller: &Caller) -> LeaseView {
-    let (tenant, by) = (&lease.tenant, &caller.principal);
+    let (holder, by) = (&lease.holder, &caller.principal);
     let devices = lease.device_ids.iter();
     LeaseView {
-        lease: tenant.lease.clone(),
-        epoch: tenant.epoch,
-        principal: tenant.principal.clone(),
-        session_id: (tenant.principal == by.id && is_in_scope(lease, state, caller))
-            .then(|| tenant.session_id.clone()),
+        lease: holder.lease.clone(),
+        epoch: holder.epoch,
+        principal: holder.principal.clone(),
+        session_id: (holder.principal == by.id && is_in_scope(lease, state, caller))
+            .then(|| holder.session_id.clone()),
         device_ids: devices
             .filter(|id| by.is_operator() || caller.may_use(id))
             .cloned()
@@ -125,10 +125,10 @@ impl Leases {
 
     async fn own_lease(&self, request: &AdminRequest<'_>, id: LeaseId) -> Result<Lease, MhsError> {
         let lease = self.live_lease(&id).await?;
-        if lease.tenant.principal != request.caller.principal.id {
+        if lease.holder.principal != request.caller.principal.id {
             return Err(lease_ended(&id));
         }
-        if lease.tenant.is_plan {
+        if lease.holder.is_plan {
             return Err(held_by_plan(&id));
         }
         let is_reachable = is_in_scope(&lease, &self.cluster.state(), request.caller);
@@ -163,7 +163,7 @@ impl Leases {
             epoch,
             principal,
             ..
-        } = &lease.tenant;
+        } = &lease.holder;
         let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
         let mut receipt = self.recorder.receipt(by, class, input);
         if let Some(session) = session {
@@ -248,7 +248,7 @@ impl Handler<RenewLease> for Leases {
             let message = format!("the right to write to {device}, which the lease needs, is gone");
             return Err(MhsError::new(Code::CapabilityNotGranted, message));
         }
-        let id = &lease.tenant.lease;
+        let id = &lease.holder.lease;
         let receipt =
             self.receipt_in_session(request, RENEWED, json!({"lease": id, "ttl_s": lease.ttl_s}));
         let pending = self

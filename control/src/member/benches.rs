@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use self::actions::Performer;
+use self::actions::ActionRunner;
 use super::recorder::{Recorder, with_context};
 use super::tasks::Tasks;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
@@ -56,7 +56,7 @@ struct Shared {
     cluster: Arc<Cluster>,
     recorder: Recorder,
     tasks: Tasks,
-    performer: Performer,
+    performer: ActionRunner,
     inner: Mutex<Inner>,
 }
 
@@ -97,7 +97,7 @@ impl Benches {
         };
         let benches = Self(Arc::new(Shared {
             recorder: Recorder::new(cluster.clone()),
-            performer: Performer::new(cluster.clone(), log),
+            performer: ActionRunner::new(cluster.clone(), log),
             inner: Mutex::new(inner),
             tasks: tasks.clone(),
             cluster,

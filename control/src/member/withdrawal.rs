@@ -223,13 +223,13 @@ impl Withdrawals {
         let why = Reason::try_from(WHY.to_owned()).unwrap_or_default();
         let (state, now) = (self.cluster.state(), self.cluster.now());
         for lease in state.live_leases(now) {
-            let tenant = &lease.tenant;
-            if tenant.session_id == withdrawal.session_id
-                && !tenant.is_plan
+            let holder = &lease.holder;
+            if holder.session_id == withdrawal.session_id
+                && !holder.is_plan
                 && lease.asked.iter().any(is_lost)
                 && let Err(error) = self.leases.end_lease(by, None, BROKEN, lease, Some(why.clone())).await
                 // The pass for another of its benches may have come first.
-                && self.cluster.state().lease(&tenant.lease, now).is_ok()
+                && self.cluster.state().lease(&holder.lease, now).is_ok()
             {
                 return Err(error);
             }

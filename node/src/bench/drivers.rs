@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::fitting::Fitting;
+use crate::device_setup::DeviceSetup;
 
 #[derive(Default)]
 pub struct Drivers {
@@ -41,11 +41,11 @@ impl Drivers {
     /// kept: its connection stays open, and a simulated device keeps its state.
     pub fn adopt(
         &mut self,
-        fitting: Fitting,
+        setup: DeviceSetup,
         aliases: Vec<Place>,
         former: Option<&DeviceConfig>,
     ) -> DeviceConfig {
-        let configuration = fitting.configuration;
+        let configuration = setup.configuration;
         let kept = former.filter(|former| {
             self.slots.get(&former.driver).is_some_and(|slot| {
                 let is_same =
@@ -55,12 +55,12 @@ impl Drivers {
         });
         let driver = match kept {
             Some(former) => former.driver,
-            None => self.add(fitting.driver, configuration.wiring),
+            None => self.add(setup.driver, configuration.wiring),
         };
         let recording = self.slots[&driver].driver.recording();
         DeviceConfig {
-            name: fitting.name,
-            rules: Arc::new(fitting.rules),
+            name: setup.name,
+            rules: Arc::new(setup.rules),
             driver,
             files: configuration.files,
             digest: configuration.digest,

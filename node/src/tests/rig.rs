@@ -19,14 +19,14 @@ pub use super::fixtures::*;
 use super::instrument::{Instrument, Next};
 use crate::bench::Bench;
 use crate::context::Context;
-use crate::fitting::{Configuration, Fitting};
+use crate::device_setup::{Configuration, DeviceSetup};
 use crate::journal::Journal;
 use crate::journal::test_disk::{Health, TestDisk};
 
 /// The device `name`, whose instrument is at the one address that these tests know.
-pub fn fitting(name: &'static str, driver: Arc<dyn Driver>, armed: bool) -> Fitting {
+pub fn setup(name: &'static str, driver: Arc<dyn Driver>, armed: bool) -> DeviceSetup {
     let rules = rules(driver.description().clone(), armed);
-    Fitting {
+    DeviceSetup {
         name: Name::literal(name),
         configuration: Configuration {
             place: Some(Place::new("tcp://instrument:1", [])),
@@ -118,13 +118,13 @@ impl Rig {
         disk: TestDisk,
         armed: bool,
     ) -> Self {
-        let fitting = fitting("device", driver, armed);
+        let setup = setup("device", driver, armed);
         let (name, now) = (Name::literal("b1"), Timestamp::now());
         let key = Digest::of_bytes(b"key").to_string();
         let genesis = Genesis::of_bench(EndpointId::literal("mhs://lab"), now, name.clone(), key);
         let (journal, recovered) = Journal::open(disk.opener(), genesis).unwrap();
         let context = Context::new(name, FacilityClock::new(now), journal, Default::default());
-        let bench = Bench::start(context, recovered, vec![fitting]).await;
+        let bench = Bench::start(context, recovered, vec![setup]).await;
         bench.set_linked(true);
         Self {
             bench,

@@ -19,7 +19,7 @@ use super::{Bench, Effects, Outcome, RowKey, State, bench_offline};
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lease {
     #[serde(flatten)]
-    pub tenant: LeaseHolder,
+    pub holder: LeaseHolder,
     /// Those that were asked for, and those that the topology ties to them.
     pub device_ids: BTreeSet<DeviceId>,
     /// Those that were asked for. The holder needs its right to each for a renewal.
@@ -59,7 +59,7 @@ impl Lease {
         state: &State,
     ) -> Self {
         Self {
-            tenant: LeaseHolder {
+            holder: LeaseHolder {
                 lease,
                 epoch: 0,
                 principal: session.principal.id.clone(),
@@ -96,7 +96,7 @@ impl State {
     pub fn lease_end(&self, lease: &Lease) -> Timestamp {
         lease
             .expires_at
-            .min(self.session_end(&lease.tenant.session_id))
+            .min(self.session_end(&lease.holder.session_id))
     }
 
     pub fn live_leases(&self, now: Timestamp) -> impl Iterator<Item = &Lease> {
@@ -104,8 +104,8 @@ impl State {
     }
 
     pub fn leases_in(&self, sessions: &[SessionId], now: Timestamp) -> Vec<&LeaseHolder> {
-        let tenants = self.live_leases(now).map(|lease| &lease.tenant);
-        tenants
+        let holders = self.live_leases(now).map(|lease| &lease.holder);
+        holders
             .filter(|it| sessions.contains(&it.session_id))
             .collect()
     }
@@ -126,7 +126,7 @@ impl State {
     ) -> Result<(), MhsError> {
         for held in self.live_leases(now) {
             if let Some(device) = held.device_ids.intersection(devices).next() {
-                let (holder, end) = (&held.tenant.principal, self.lease_end(held));
+                let (holder, end) = (&held.holder.principal, self.lease_end(held));
                 let message = format!("{holder} has leased {} until {end}", device.path());
                 return Err(MhsError::new(Code::LeaseConflict, message)
                     .reason("leased")
@@ -150,7 +150,7 @@ impl State {
         let mut leases = BTreeMap::new();
         for lease in self.live_leases(now) {
             let terms = (
-                lease.tenant.clone(),
+                lease.holder.clone(),
                 millis(self.lease_end(lease).since(now)),
             );
             let devices = lease.device_ids.iter().filter(|id| is_here(id));
@@ -175,13 +175,13 @@ impl State {
         let now = self.time;
         match change {
             OrderChange::Acquire(mut lease) => {
-                let session = self.sessions.get(&lease.tenant.session_id);
+                let session = self.sessions.get(&lease.holder.session_id);
                 session.ok_or_else(unknown_session)?.remaining(now)?;
                 self.check_unleased(&lease.device_ids, now)?;
-                lease.tenant.epoch = self.next_epoch()?;
+                lease.holder.epoch = self.next_epoch()?;
                 let live = self
                     .live_leases(now)
-                    .map(|it| (it.tenant.lease.clone(), it.clone()));
+                    .map(|it| (it.holder.lease.clone(), it.clone()));
                 self.leases = Arc::new(live.collect());
                 self.start_term(lease, effects);
             }
@@ -246,7 +246,7 @@ impl State {
     fn start_term(&mut self, mut lease: Lease, effects: &mut Effects) {
         lease.expires_at = self.time.plus(Duration::from_secs(lease.ttl_s));
         self.reissue_orders(lease.benches(), effects);
-        Arc::make_mut(&mut self.leases).insert(lease.tenant.lease.clone(), lease);
+        Arc::make_mut(&mut self.leases).insert(lease.holder.lease.clone(), lease);
         effects.changed.insert(RowKey::Leases);
     }
 
@@ -267,7 +267,7 @@ impl State {
     /// Keeps how a lease ended for its benches, which leave its outputs on only if it ended in order.
     pub(super) fn note_end(&mut self, lease: &Lease, end: &End, effects: &mut Effects) {
         let ended = EndedLease {
-            lease: lease.tenant.lease.clone(),
+            lease: lease.holder.lease.clone(),
             end: end.clone(),
         };
         for name in lease.benches() {
@@ -281,7 +281,7 @@ impl State {
     /// The live leases of a session. Their end changes when it is renewed or closed.
     pub(super) fn leases_of(&self, session: &SessionId) -> Vec<Lease> {
         let live = self.live_leases(self.time);
-        live.filter(|it| it.tenant.session_id == *session)
+        live.filter(|it| it.holder.session_id == *session)
             .cloned()
             .collect()
     }

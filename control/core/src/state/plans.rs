@@ -292,7 +292,7 @@ impl State {
         self.change_session(SessionChange::Open(Box::new(session.clone())), effects)?;
         let (id, devices) = (spec.lease.clone(), spec.acted_on.clone());
         let mut lease = Lease::new(id, session, devices, MAX_PLAN_LIFE.as_secs(), self);
-        lease.tenant.is_plan = true;
+        lease.holder.is_plan = true;
         self.change_orders(OrderChange::Acquire(lease), effects)?;
         let mut progress = PlanProgress::clone(&entry.progress);
         progress.started_at = Some(self.time);

@@ -120,7 +120,7 @@ oneof!(OrderChange => entry::OrderChange, entry::order_change::Kind {
     LockOut(device_id, tag) = entry::LockOut,
     Unlock(device_id, by) = entry::Unlock,
 });
-message!(Lease => entry::Lease { tenant, device_ids, asked, ttl_s, expires_at, renewed_at });
+message!(Lease => entry::Lease { holder, device_ids, asked, ttl_s, expires_at, renewed_at });
 
 oneof!(Maintenance => entry::Maintenance, entry::maintenance::Kind {
     RemoveMember(name),

@@ -16,13 +16,13 @@ use crate::member::recorder::Recorder;
 use crate::peer::{self, Reply, Request};
 use crate::store::{LogStore, blocking};
 
-pub(super) struct Performer {
+pub(super) struct ActionRunner {
     cluster: Arc<Cluster>,
     recorder: Recorder,
     log: LogStore,
 }
 
-impl Performer {
+impl ActionRunner {
     pub fn new(cluster: Arc<Cluster>, log: LogStore) -> Self {
         Self {
             recorder: Recorder::new(cluster.clone()),

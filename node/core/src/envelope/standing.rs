@@ -56,7 +56,7 @@ impl Standing {
                 version: orders.version,
                 custody,
                 ended: orders.ended.get(device).cloned(),
-                lease: lease.map(|(tenant, left_ms)| (tenant, ends_ms(left_ms))),
+                lease: lease.map(|(holder, left_ms)| (holder, ends_ms(left_ms))),
                 fence: self.fence.take(),
             };
         }
@@ -108,19 +108,19 @@ impl Standing {
     }
 
     /// The live lease, and the milliseconds that remain of it.
-    fn tenant(&self, now_ms: u64) -> Option<(&LeaseHolder, u64)> {
-        let (tenant, ends_ms) = self.lease.as_ref()?;
-        (now_ms < *ends_ms).then(|| (tenant, ends_ms - now_ms))
+    fn holder(&self, now_ms: u64) -> Option<(&LeaseHolder, u64)> {
+        let (holder, ends_ms) = self.lease.as_ref()?;
+        (now_ms < *ends_ms).then(|| (holder, ends_ms - now_ms))
     }
 
     pub fn remaining_ms(&self, lease: &LeaseId, now_ms: u64) -> Option<u64> {
-        let (tenant, remaining_ms) = self.tenant(now_ms)?;
-        (tenant.lease == *lease).then_some(remaining_ms)
+        let (holder, remaining_ms) = self.holder(now_ms)?;
+        (holder.lease == *lease).then_some(remaining_ms)
     }
 
     pub fn lease_of(&self, session: &SessionId) -> Option<&LeaseId> {
-        let (tenant, _) = self.lease.as_ref()?;
-        (tenant.session_id == *session).then_some(&tenant.lease)
+        let (holder, _) = self.lease.as_ref()?;
+        (holder.session_id == *session).then_some(&holder.lease)
     }
 
     /// How a lease was ended, if that happened before its time.
@@ -131,15 +131,15 @@ impl Standing {
 
     /// Whoever holds the lease may make the device safe from any of its sessions.
     pub fn check_holder(&self, by: &Actor, now_ms: u64) -> Result<(), MhsError> {
-        let held = self.tenant(now_ms).map(|(tenant, _)| tenant.lease.as_str());
+        let held = self.holder(now_ms).map(|(holder, _)| holder.lease.as_str());
         self.check_lease(by, held, false, now_ms).map(drop)
     }
 
     pub fn lease_status(&self, now_ms: u64) -> Option<LeaseStatus> {
-        self.tenant(now_ms)
-            .map(|(tenant, remaining_ms)| LeaseStatus {
-                principal: tenant.principal.clone(),
-                epoch: tenant.epoch,
+        self.holder(now_ms)
+            .map(|(holder, remaining_ms)| LeaseStatus {
+                principal: holder.principal.clone(),
+                epoch: holder.epoch,
                 remaining_ms,
             })
     }
@@ -153,30 +153,31 @@ impl Standing {
         is_step: bool,
         now_ms: u64,
     ) -> Result<Option<&LeaseHolder>, MhsError> {
-        let held = self.tenant(now_ms);
-        if named.is_some_and(|named| held.is_none_or(|(tenant, _)| tenant.lease != named)) {
+        let held = self.holder(now_ms);
+        if named.is_some_and(|named| held.is_none_or(|(holder, _)| holder.lease != named)) {
             return Err(lease_ended("the lease"));
         }
-        let Some((tenant, remaining_ms)) = held else {
+        let Some((holder, remaining_ms)) = held else {
             return Ok(None);
         };
-        let is_its_session = tenant.session_id == by.session_id;
-        let has_key = match tenant.is_plan {
+        let is_its_session = holder.session_id == by.session_id;
+        let has_key = match holder.is_plan {
             true => is_step && is_its_session,
             false => named.is_some() || is_its_session,
         };
-        if has_key && tenant.principal == by.principal.id {
-            return Ok(Some(tenant));
+        if has_key && holder.principal == by.principal.id {
+            return Ok(Some(holder));
         }
-        let (holder, seconds) = (&tenant.principal, remaining_ms.div_ceil(1000));
-        let message = match tenant.is_plan {
-            true => format!("a plan of {holder} has the device until it ends"),
-            false => format!("{holder} has leased the device for another {seconds} s"),
+        let principal = &holder.principal;
+        let seconds = remaining_ms.div_ceil(1000);
+        let message = match holder.is_plan {
+            true => format!("a plan of {principal} has the device until it ends"),
+            false => format!("{principal} has leased the device for another {seconds} s"),
         };
         Err(MhsError::new(Code::LeaseConflict, message)
             .reason("leased")
-            .detail("holder", holder)
-            .detail("epoch", tenant.epoch)
+            .detail("holder", principal)
+            .detail("epoch", holder.epoch)
             .detail("retry_after_ms", remaining_ms))
     }
 }

@@ -19,15 +19,15 @@ pub fn tell(rig: &Rig, orders: Orders) {
 
 /// The orders that lease the device to the rig's session, and the lease's id.
 pub fn leased(rig: &Rig, version: u64, remaining_ms: u64) -> (Orders, Option<String>) {
-    let tenant = LeaseHolder {
+    let holder = LeaseHolder {
         lease: LeaseId::generate(),
         epoch: version,
         principal: agent().id,
         session_id: rig.session.clone(),
         is_plan: false,
     };
-    let lease = Some(tenant.lease.to_string());
-    let leases = [(rig.device_id(), (tenant, remaining_ms))].into();
+    let lease = Some(holder.lease.to_string());
+    let leases = [(rig.device_id(), (holder, remaining_ms))].into();
     (
         Orders {
             leases,

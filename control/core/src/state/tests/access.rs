@@ -73,7 +73,7 @@ impl Lab {
     fn acquire(&mut self, session: &SessionId, paths: &[&str]) -> Result<Lease, MhsError> {
         let id = LeaseId::generate();
         let lease = Lease {
-            tenant: LeaseHolder {
+            holder: LeaseHolder {
                 lease: id.clone(),
                 epoch: 0,
                 principal: "agent:a".to_owned(),
@@ -194,10 +194,10 @@ fn a_lease_is_whole_or_nothing_and_its_successor_has_a_higher_epoch() {
     lab.acquire(&first, &["b1/pump"]).unwrap();
 
     lab.now = held.expires_at;
-    let renewal = OrderChange::Renew(held.tenant.lease.clone());
+    let renewal = OrderChange::Renew(held.holder.lease.clone());
     assert!(refusal(lab.enact(Change::Orders(renewal))).has_reason("lease_ended"));
     let taken = lab.acquire(&second, &["b1/psu"]).unwrap();
-    assert!(taken.tenant.epoch > held.tenant.epoch);
+    assert!(taken.holder.epoch > held.holder.epoch);
 }
 
 #[test]
@@ -265,7 +265,7 @@ fn a_revoked_token_takes_the_sessions_that_it_opened_and_opens_no_more() {
 fn a_flood_of_renewals_adds_one_receipt_a_second() {
     let mut lab = Lab::new();
     let session = lab.session();
-    let id = lab.acquire(&session, &["b1/psu"]).unwrap().tenant.lease;
+    let id = lab.acquire(&session, &["b1/psu"]).unwrap().holder.lease;
     let before = lab.recorded().len();
     for _ in 0..21 {
         lab.now = lab.now.plus(Duration::from_millis(100));
@@ -398,7 +398,7 @@ fn a_time_that_is_set_back_revives_only_older_tokens_and_stretches_nothing() {
         id
     };
     let (older_token, ended) = (hourly(&mut lab), lab.session());
-    let ended_lease = lab.acquire(&ended, &["b1/psu"]).unwrap().tenant.lease;
+    let ended_lease = lab.acquire(&ended, &["b1/psu"]).unwrap().holder.lease;
 
     lab.now = right.plus(7 * 1440 * minute);
     let (wrong, live) = (lab.now, lab.session());
@@ -429,6 +429,6 @@ fn a_time_that_is_set_back_revives_only_older_tokens_and_stretches_nothing() {
         (None, Some(10 * minute))
     );
     assert!(state.lease(&ended_lease, right).is_err());
-    let moved = state.lease(&lease.tenant.lease, right).unwrap();
+    let moved = state.lease(&lease.holder.lease, right).unwrap();
     assert_eq!(moved.expires_at.since(right), lease.expires_at.since(wrong));
 }

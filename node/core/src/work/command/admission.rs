@@ -89,8 +89,8 @@ impl Admission {
             (cx.sessions).check(&job.command.by.session_id, cx.now.instant)?;
             count_in_workload(job, device, cx)?;
         }
-        if let Some(tenant) = &job.tenant {
-            let lease = json!({"lease": tenant.lease, "epoch": tenant.epoch});
+        if let Some(holder) = &job.lease_holder {
+            let lease = json!({"lease": holder.lease, "epoch": holder.epoch});
             let notes = &mut device.open[job.id].receipt_mut().vendor.other;
             notes.insert("lease".to_owned(), lease);
         }
@@ -110,9 +110,9 @@ impl Admission {
         match concurrency {
             _ if class.urgent => {}
             Concurrency::Shared => {}
-            Concurrency::Exclusive => admission.has_lock = device.locks.try_lock(job.holder),
+            Concurrency::Exclusive => admission.has_lock = device.locks.try_lock(job.stamp),
             Concurrency::Serialized => {
-                device.locks.queue_for_lock(job.holder);
+                device.locks.queue_for_lock(job.stamp);
                 return Ok(admission);
             }
         }
@@ -128,11 +128,11 @@ impl Admission {
     ) -> Option<Result<Step<Dispatch>, Halt>> {
         let next = match &mut self.phase {
             Phase::AwaitingLock => {
-                let is_held = device.locks.has_lock(job.holder);
+                let is_held = device.locks.has_lock(job.stamp);
                 is_held.then(|| self.read_state(job, device, cx))
             }
             Phase::AwaitingTurn => {
-                let is_held = device.locks.has_turn(job.holder);
+                let is_held = device.locks.has_turn(job.stamp);
                 is_held.then(|| self.read_state(job, device, cx))
             }
             Phase::ReadingState(scan) => scan.poll(&mut device.instrument, cx).and_then(|scan| {
@@ -159,7 +159,7 @@ impl Admission {
                 }
                 device.open[job.id].note_step(StepKind::Journalled, cx);
                 Some(if self.takes_turn {
-                    device.locks.queue_for_turn(job.holder);
+                    device.locks.queue_for_turn(job.stamp);
                     Phase::AwaitingTurn
                 } else if cx.since(*since) > STILL_FRESH {
                     self.read_state(job, device, cx)

@@ -183,8 +183,8 @@ fn lost_support(job: &mut Job, device: &Device, cx: &mut Context) -> Option<Caus
         return Some(cause(end, "its session was closed"));
     }
     // P7: nothing goes on for a lease's former holder.
-    if let Some(tenant) = &job.tenant
-        && let Some(end) = owner::lease_end(device, &tenant.lease, cx)
+    if let Some(holder) = &job.lease_holder
+        && let Some(end) = owner::lease_end(device, &holder.lease, cx)
     {
         return Some(cause(end, "its lease was released"));
     }

@@ -30,13 +30,13 @@ pub struct Job {
     pub arrival: Arrival,
     input_digest: Digest,
     /// The lease that it arrived under. If that ends, so does the command.
-    pub tenant: Option<LeaseHolder>,
+    pub lease_holder: Option<LeaseHolder>,
     /// Every field of its input is a safe value.
     pub switches_off: bool,
     /// At least one is.
     pub sets_safe_value: bool,
     /// Its name in the device's queues.
-    pub holder: Stamp,
+    pub stamp: Stamp,
     /// It counts in its principal's workload.
     pub is_counted: bool,
     /// Its session ran out while the cluster was away, and the link-loss policy lets it finish.
@@ -97,9 +97,9 @@ impl Job {
         let held = standing.check_lease(&command.by, named, is_step, cx.now.running_ms);
         Self {
             id: command.command_id,
-            tenant: held.ok().flatten().filter(|_| class.effectful).cloned(),
+            lease_holder: held.ok().flatten().filter(|_| class.effectful).cloned(),
             installed: device.installed().clone(),
-            holder: cx.stamp(),
+            stamp: cx.stamp(),
             is_counted: false,
             outlives_session: false,
             spent: Spent::default(),
@@ -115,7 +115,10 @@ impl Job {
 
     /// The command as the envelope sees it now.
     pub fn request<'a>(&'a self, device: &Device, cx: &'a Context) -> Request<'a> {
-        let held = self.tenant.as_ref().map(|tenant| tenant.lease.as_str());
+        let held = self
+            .lease_holder
+            .as_ref()
+            .map(|holder| holder.lease.as_str());
         Request {
             binding: &self.binding,
             command: &self.command,
@@ -143,9 +146,9 @@ impl Job {
             recipient: by.recipient(),
             session_id: by.session_id.clone(),
             labels: by.labels.clone(),
-            lease: self.tenant.as_ref().map(|it| it.lease.clone()),
+            lease: self.lease_holder.as_ref().map(|it| it.lease.clone()),
             later_lease: None,
-            is_plan: self.tenant.as_ref().is_some_and(|it| it.is_plan),
+            is_plan: self.lease_holder.as_ref().is_some_and(|it| it.is_plan),
             is_local: self.arrival.route == Route::Local,
             session_ends_ms: owner::session_ends_ms(&by.session_id, cx),
             left: None,
@@ -169,7 +172,7 @@ impl Job {
     }
 
     pub fn let_go(&self, device: &mut Device, cx: &mut Context) {
-        device.locks.release(self.holder);
+        device.locks.release(self.stamp);
         if self.is_counted {
             cx.workload.leave(&self.command.by.principal.id);
         }

@@ -23,14 +23,14 @@ pub const OPC_UA_FOLDER: &str = "opcua";
 const MACHINE_ID_FILE: &str = "/etc/machine-id";
 
 /// A device before it has a bench.
-pub struct Fitting {
+pub struct DeviceSetup {
     pub name: Name,
     pub rules: Rules,
     pub driver: Arc<dyn Driver>,
     pub configuration: Configuration,
 }
 
-impl Fitting {
+impl DeviceSetup {
     /// Those of `places` that lead to its instrument.
     pub fn aliases(&self, places: &[Place]) -> Vec<Place> {
         let own = self.configuration.place.as_ref();
@@ -79,7 +79,7 @@ pub fn fit(
     config: &BenchConfig,
     endpoint: &EndpointId,
     bench: &Name,
-) -> Result<Vec<Fitting>, Mistake> {
+) -> Result<Vec<DeviceSetup>, Mistake> {
     let id = |device: &DeviceConfig| endpoint.device(bench, &device.name);
     check_site_devices(config, &config.devices.iter().map(id).collect::<Vec<_>>())?;
     let wirings = config
@@ -130,7 +130,7 @@ pub fn fit(
         if overlay != Overlay::default() {
             files.insert("site_limits".into(), json::to_value(&overlay));
         }
-        Ok(Fitting {
+        Ok(DeviceSetup {
             configuration: Configuration {
                 place,
                 ..Configuration::new(files, wiring)
