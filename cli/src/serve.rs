@@ -8,6 +8,7 @@ use anyhow::Context;
 use fabric_config::{BenchConfig, ControlConfig, Source};
 use fabric_schemas::SAFETY_NOTICE;
 use fabric_telemetry::{Process, Telemetry};
+use fabric_trust::spare::load_key;
 use fabric_trust::{Identity, JoinToken};
 use fabric_up::{AddressInUse, JOIN_TOKEN_VARIABLE};
 use tokio::signal::unix::{SignalKind, signal};
@@ -58,7 +59,7 @@ fn observe(
     data_dir: &Path,
     token: Option<&JoinToken>,
 ) -> anyhow::Result<Telemetry> {
-    let joined = Identity::load(data_dir).ok().flatten();
+    let joined = load_key(data_dir, Identity::load).ok().flatten();
     let (facility, name) = match (&joined, token) {
         (Some(identity), _) => (identity.facility().as_str(), identity.name().as_str()),
         (None, Some(token)) => (token.facility.as_str(), token.name.as_str()),
@@ -82,7 +83,7 @@ impl Options {
     fn join_token(&self, data_dir: &Path) -> anyhow::Result<Option<JoinToken>> {
         let source = match (&self.join_token_file, env::var(JOIN_TOKEN_VARIABLE)) {
             // A spent token's file may be deleted while a service's command line still names it.
-            (Some(path), _) if !path.exists() && Identity::load(data_dir)?.is_some() => {
+            (Some(path), _) if !path.exists() && load_key(data_dir, Identity::load)?.is_some() => {
                 return Ok(None);
             }
             (Some(path), _) => Source::read(path, File::open(path))?,

@@ -1,5 +1,6 @@
 //! Faults of the product that take real links to show.
 
+use std::fs;
 use std::time::Duration;
 
 use chaos_tests::facility::{Flow, Kind};
@@ -57,5 +58,16 @@ async fn the_cluster_keeps_the_stop_of_a_device_whose_disk_takes_no_write() {
     lab.complete(MEMBER, &Command::new(device(Kind::Heater), 1.5))
         .await;
     // P6 looks for the device's own receipt of the stop.
+    assert_eq!(lab.verdict().await.breaches, []);
+}
+
+#[tokio::test]
+async fn a_member_whose_command_line_names_no_token_that_exists_starts_from_its_spare_identity() {
+    let lab = Lab::start(1).await;
+    let data = lab.trial.facility.folder_of(MEMBER).join("data");
+    let has_spare = || data.join("spare/identity.json").exists();
+    lab.until("the spare copy", has_spare).await;
+    lab.trial.apply(Step::Kill(MEMBER));
+    fs::write(data.join("identity.json"), "{").unwrap();
     assert_eq!(lab.verdict().await.breaches, []);
 }

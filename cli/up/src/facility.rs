@@ -9,6 +9,7 @@ use fabric_drivers::simulated::{Psu, Pump};
 use fabric_facade::client::Client;
 use fabric_proto::Role;
 use fabric_schemas::Name;
+use fabric_trust::spare::load_key;
 use fabric_trust::{Identity, JoinToken};
 use tokio::time::sleep;
 
@@ -104,7 +105,7 @@ impl Facility {
         // Those that have joined go first: it takes their quorum to invite the others.
         let mut newcomers = Vec::new();
         for process in processes {
-            match Identity::load(&process.data_dir())? {
+            match load_key(&process.data_dir(), Identity::load)? {
                 Some(_) => children.spawn(process, None)?,
                 None => newcomers.push(process),
             }
