@@ -144,8 +144,10 @@ pub async fn keep_in_touch(
     let lineage = async {
         // A new chain inherits from the record only once that has what the former journals hold.
         let mut continuity = bench.continuity.subscribe();
-        let has_inherited = continuity.wait_for(|it| !matches!(it, Continuity::Inheriting(_)));
-        offered.run_until_cancelled(has_inherited.map(drop)).await;
+        let is_inheriting = || matches!(*bench.continuity.borrow(), Continuity::Inheriting(_));
+        while is_inheriting() && !offered.is_cancelled() {
+            offered.run_until_cancelled(continuity.changed()).await;
+        }
         whole.tend_lineage(&uplink).await;
     };
     let duties = async {
