@@ -273,6 +273,11 @@ impl State {
             Change::Access(change) => self.change_access(change, effects)?,
             Change::Approval(change) => self.change_approval(change, effects)?,
             Change::Orders(change) => self.change_orders(change, effects)?,
+            Change::Maintenance(retire @ Maintenance::Retire(..)) if !proposal.is_migrated => {
+                let outcome = self.maintain(retire, effects)?;
+                self.end_steps_of_retired_benches(effects);
+                outcome
+            }
             Change::Maintenance(maintenance) => self.maintain(maintenance, effects)?,
             Change::Restore(restoration) => self.restore(*restoration, effects)?,
             Change::Plan(change) => self.change_plan(change, effects)?,

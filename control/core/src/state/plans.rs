@@ -13,6 +13,7 @@ use fabric_access::session::{Session, SessionChange};
 use fabric_plan::{Plan, PlanId};
 use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::owner::Cause;
+use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -360,6 +361,25 @@ impl State {
                 && let Some(progress) = progress.with_verdict(Verdict::Failed(cause.clone()))
             {
                 self.set_progress(*id, progress, effects);
+            }
+        }
+    }
+
+    /// The command of a running step is unknown once its bench is retired. A successor that has never
+    /// heard of the command cannot show that it did not act.
+    pub(super) fn end_steps_of_retired_benches(&mut self, effects: &mut Effects) {
+        let message = "its bench was retired while the command was under way";
+        let error = MhsError::new(Code::OutcomeUnknown, message).reason("bench_lost");
+        for (id, PlanEntry { spec, progress }) in self.plans.clone().iter() {
+            let command = progress.running().and_then(|it| spec.command_of(it));
+            let bench = command.and_then(|it| it.device_id.bench());
+            if bench.is_none_or(|bench| self.benches.contains_key(&bench)) {
+                continue;
+            }
+            let result = AttemptResult::by_error(Status::Unknown, error.clone());
+            let attempt = progress.attempts.len() - 1;
+            if let Some(ended) = progress.end_attempt(&spec.plan, attempt, result, self.time) {
+                self.set_progress(*id, ended, effects);
             }
         }
     }

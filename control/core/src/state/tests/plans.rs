@@ -172,6 +172,16 @@ fn a_plan_halts_when_its_bench_is_retired_or_forks() {
 }
 
 #[test]
+fn a_step_whose_bench_is_retired_stays_unknown_whatever_a_successor_says() {
+    let mut lab = Lab::new();
+    let id = lab.begin_plan();
+    lab.run(Change::Maintenance(Maintenance::Retire(name("b1"), key(2))));
+    let never_ran = Transition::End(0, Box::new(AttemptResult::never_ran()));
+    assert_eq!(lab.advance(id, 5, never_ran), Outcome::Unchanged);
+    assert_eq!(lab.held(id).attempts[0].status, Status::Unknown);
+}
+
+#[test]
 fn a_stop_halts_the_plans_that_were_submitted_before_it() {
     let mut lab = Lab::new();
     let id = lab.begin_plan();
