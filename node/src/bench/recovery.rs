@@ -160,7 +160,8 @@ impl Bench {
                 incident: incident.found_at,
                 by: order.by,
                 reason: order.reason,
-                at: order.ordered_at,
+                // Ids that were made since an earlier consent are new.
+                at: (incident.consent.as_ref()).map_or(order.ordered_at, |it| it.at),
                 has_record: false,
             };
             let record = (!order.without_record).then_some(record);

@@ -23,6 +23,8 @@ pub struct Incident {
     pub message: String,
     /// No receipt is missing from before this time.
     pub whole_until: Timestamp,
+    /// The same, of all earlier incidents. Their recoveries have closed the gaps that showed it.
+    pub formerly_whole_until: Option<Timestamp>,
     /// The time of the newest receipt from before the damage. No budget's window has run since.
     pub ended_at: Timestamp,
     /// It is a fact of its own, which counts only for the incident that it names.
@@ -50,6 +52,7 @@ impl Incident {
             found_at: Timestamp::now().max(after_earlier.unwrap_or_default()),
             message: damage.to_string(),
             whole_until: Timestamp::default(),
+            formerly_whole_until: earlier.map(Self::first_loss_at),
             ended_at: Timestamp::default(),
             consent: None,
         }
@@ -79,9 +82,14 @@ impl Incident {
             return true;
         };
         let made_at = Timestamp::from_ms((command.as_u128() >> 80) as u64);
-        // A bench whose clock is ahead must not go on refusing new ids.
-        let until = self.found_at.max(self.ended_at).min(consent.at);
-        made_at.plus(ID_AGE) >= self.whole_until.min(until) && made_at <= until
+        // Not `found_at`: the clock of a bench that has just started may be anywhere.
+        let until = consent.at;
+        made_at.plus(ID_AGE) >= self.first_loss_at().min(until) && made_at <= until
+    }
+
+    fn first_loss_at(&self) -> Timestamp {
+        let formerly = self.formerly_whole_until;
+        formerly.map_or(self.whole_until, |it| it.min(self.whole_until))
     }
 }
 
@@ -122,5 +130,57 @@ impl Health {
         if known.len() < MAX_DAMAGED_ARTIFACTS && known.insert(name, damage.clone()).is_none() {
             tracing::error!("ALARM: {damage}");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::tests::rig::operator;
+
+    fn day(number: u64) -> Timestamp {
+        Timestamp::from_ms((20_000 + number) * 86_400_000)
+    }
+
+    fn id_of_day(number: u64) -> CommandId {
+        CommandId::from_u128(u128::from(day(number).as_ms()) << 80)
+    }
+
+    /// Its last sound receipt is of the day `whole_until`, and the operator agrees two days later.
+    fn recovered(whole_until: u64, found_at: Timestamp, earlier: Option<&Incident>) -> Incident {
+        let damage = Damage::new(Path::new("journal.wal0"), "it is missing");
+        Incident {
+            found_at,
+            whole_until: day(whole_until),
+            ended_at: day(whole_until),
+            consent: Some(Consent {
+                incident: found_at,
+                by: operator(),
+                reason: "the disk was checked".into(),
+                at: day(whole_until + 2),
+                has_record: true,
+            }),
+            ..Incident::new(&damage, earlier)
+        }
+    }
+
+    #[test]
+    fn a_wrong_clock_at_the_bench_frees_no_lost_id_and_refuses_no_new_one() {
+        for found_at in [Timestamp::default(), day(10), day(9000)] {
+            let incident = recovered(10, found_at, None);
+            let is_refused = [8, 11, 13].map(|it| incident.may_have_lost(id_of_day(it)));
+            assert_eq!(is_refused, [false, true, false], "{found_at}");
+        }
+    }
+
+    #[test]
+    fn later_damage_frees_no_id_that_was_lost_before() {
+        let first = recovered(10, day(12), None);
+        let second = recovered(20, day(22), Some(&first));
+        let third = recovered(30, day(32), Some(&second));
+        let is_refused = [8, 11, 21, 31, 33].map(|it| third.may_have_lost(id_of_day(it)));
+        assert_eq!(is_refused, [false, true, true, true, false]);
     }
 }

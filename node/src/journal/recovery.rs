@@ -42,8 +42,8 @@ impl Journal {
             Some(incident) if incident.awaits_operator() => Err(damaged()),
             Some(incident) if incident.may_have_lost(command) => {
                 let message = format!(
-                    "nothing was done now: this `command_id` is from before {}, when the bench \
-                     found its journal damaged, so it cannot tell whether it has acted on it",
+                    "nothing was done now: the bench found its journal damaged at {}, and this \
+                     `command_id` is from before its recovery, so it may have acted on it",
                     incident.found_at
                 );
                 Err(MhsError::new(Code::OutcomeUnknown, message)

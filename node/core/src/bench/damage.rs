@@ -38,13 +38,12 @@ impl Recount {
 
     fn add(&mut self, receipts: &[Receipt], ended_at: Timestamp, devices: &Devices, cx: &Context) {
         for receipt in receipts {
-            let Ok(slot) = devices.slot(&receipt.device_id, cx) else {
+            let Some(device) = devices.known_as(&receipt.device_id) else {
                 continue;
             };
-            let (ledger, revision) = self.0.entry(receipt.device_id.clone()).or_default();
-            let contract = devices[slot].device.contract();
+            let (ledger, revision) = self.0.entry(device.id().clone()).or_default();
             ledger.inherit(
-                contract,
+                device.contract(),
                 receipt,
                 age_ms(receipt, ended_at),
                 cx.now.running_ms,

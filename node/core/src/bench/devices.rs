@@ -53,6 +53,12 @@ impl Devices {
         self.serving().map(|it| it.instrument.slot).collect()
     }
 
+    /// The device in service that has this name, or else whose instrument once had it.
+    pub fn known_as(&self, id: &DeviceId) -> Option<&Device> {
+        let named = self.serving().find(|it| it.id() == id);
+        named.or_else(|| (self.serving()).find(|it| it.ledger().former_ids.contains(id)))
+    }
+
     /// Those that have been removed too.
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.machines.iter()

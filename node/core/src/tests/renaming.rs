@@ -10,6 +10,7 @@ use serde_json::json;
 use super::instrument::Next;
 use super::orders::{free, tell};
 use super::rig::*;
+use crate::event::{Event, Recovery};
 
 fn refusal(rig: &Rig, volume: f64) -> fabric_schemas::MhsError {
     rig.send(&rig.dose(volume)).error.unwrap()
@@ -86,4 +87,21 @@ fn a_latch_a_lockout_a_budget_and_an_unknown_outcome_follow_the_instrument() {
         assert_eq!(verdict(&rig.send(&rig.dose(1.0))), COMPLETED);
         assert_eq!(rig.instrument.actuations(), 2);
     }
+}
+
+#[test]
+fn a_recovery_counts_what_the_instrument_did_under_its_former_name() {
+    let rig = Rig::new(|device| {
+        let budget = json!({ "volume": { "max": 50, "per": "rolling_24h" } });
+        device["safety"]["envelope"][DOSE] = budget;
+    });
+    let dose = rig.send(&rig.dose(20.0));
+    let rig = rig.renamed("pump2");
+
+    // The receipts show one more dose than the ledger remembers.
+    let ended_at = dose.accepted_at;
+    let receipts = vec![dose.clone(), dose];
+    rig.submit(Event::Recovery(Recovery::Receipts { receipts, ended_at }));
+    rig.submit(Event::Recovery(Recovery::Recounted));
+    assert_eq!(rig.status().cumulative[0].used, 40.0);
 }
