@@ -106,7 +106,10 @@ async fn lost_on_the_cable(suite: &Suite<'_>) -> Outcome {
     let cable = suite.cable().ok_or_else(|| {
         NotPassed::Blocked(format!("no device that may be used binds {FAULT_INJECT}"))
     })?;
-    for after in 0..MAX_REQUESTS {
+    // A device that takes many requests to read before a command takes as many to confirm it, so
+    // longer strides do not step over the confirmation.
+    let later = (MAX_REQUESTS..8 * MAX_REQUESTS).step_by(4);
+    for after in (0..MAX_REQUESTS).chain(later) {
         let order = session.gentle(action).await?;
         let (answer, has_struck) =
             send_damaged(&session, cable, &order, Damage::Silence, after).await?;
