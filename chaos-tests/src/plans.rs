@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use fabric_node_core::DAMAGED;
 use fabric_plan::{PlanId, VERSION};
 use fabric_schemas::{Code, MhsError};
 use fastrand::Rng;
@@ -136,8 +137,14 @@ async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Re
             place,
             repeats,
         };
-        if call(decision).await.answer.is_ok() && repeats {
+        let decided = call(decision).await;
+        if decided.answer.is_ok() && repeats {
             job.resolve_unknowns(via, device).await;
+        }
+        // A bench that has recovered from damage takes no step of a plan that is older than that.
+        let is_too_old = |it: &MhsError| it.code == Code::OutcomeUnknown && it.has_reason(DAMAGED);
+        if decided.error().is_some_and(is_too_old) {
+            call(Request::CancelPlan(plan.id)).await;
         }
     }
     ensure!(shown.ended_at.is_some(), "it is {}", shown.state);
