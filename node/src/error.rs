@@ -33,7 +33,8 @@ pub enum NodeError {
         cause: io::Error,
     },
     #[error(
-        "the bench in {} has not joined a facility; give it a token from `labfabric join-token`",
+        "the bench in {} has not joined a facility; give it a token from `labfabric join-token`, \
+         or from `labfabric bench replace` if it has lost its data folder",
         .0.display()
     )]
     NotJoined(PathBuf),

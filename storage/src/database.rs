@@ -79,8 +79,8 @@ fn open(cache_bytes: usize, checker: Checker) -> Result<(Database, Checker), Ope
         Ok(Err(error)) if checker.damage().is_none() && !means_damage(&error) => {
             return Err(error.into());
         }
-        Ok(Err(error)) => error.to_string(),
-        Err(_panic) => "redb cannot make sense of it".to_owned(),
+        // An error of redb, or its panic. Its words are about its own insides.
+        Ok(Err(_)) | Err(_) => "its contents are not as they were written",
     };
     Err(checker.report(problem).into())
 }

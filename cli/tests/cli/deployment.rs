@@ -197,7 +197,9 @@ fn only_an_operator_invites_and_a_token_fits_one_role() {
     site.run(&as_agent).assert_failed(4, "MHS.AUTH.FORBIDDEN");
 
     site.write("b1/bench.toml", &site.bench_config(4, REGISTER));
-    site.run(&NODE[..3]).assert_failed(1, "join-token");
+    let refused = site.run(&NODE[..3]);
+    refused.assert_failed(1, "join-token");
+    refused.assert_failed(1, "bench replace");
     site.write("b1.join", &token);
     site.run(NODE).assert_failed(1, "control");
     site.write("b1.join", &token[..token.len() / 2]);

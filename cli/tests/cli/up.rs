@@ -246,3 +246,34 @@ fn every_class_that_is_served_holds_to_the_published_schema() {
     }
     assert!(extensions > 0);
 }
+
+#[test]
+fn a_damaged_lone_member_is_told_with_a_url_that_answers() {
+    let mut lab = Lab::start(Lab::SMALL);
+    lab.up.terminate().success();
+    let file = lab.dir.join("c1/data/state.redb");
+    let mut bytes = fs::read(&file).unwrap();
+    bytes.iter_mut().skip(4096).for_each(|byte| *byte ^= 1);
+    fs::write(&file, bytes).unwrap();
+
+    let mut up = Running::start(&mut up(&lab.dir, &[]));
+    let said = up.until(|up| match up.stderr() {
+        said if said.contains("--token-file") && said.ends_with('\n') => Ok(said),
+        said => Err(said),
+    });
+    let alarm = "state.redb is damaged: its contents are not as they were written";
+    assert!(said.contains(alarm), "{said}");
+    assert!(said.contains("needs a restore"), "{said}");
+    assert!(!said.contains("repairs itself"), "{said}");
+    let pasted = said.lines().find(|line| line.contains("--token-file"));
+    let mut shell = Command::new("/bin/sh");
+    let status = run(shell.args(["-c", pasted.unwrap()]).env_clear());
+    assert!(status.stdout.contains(alarm), "{status:?}");
+
+    let log = eventually(|| match fs::read_to_string(lab.dir.join("c1/log")).unwrap() {
+        log if log.contains("has stopped voting") => Ok(log),
+        log => Err(log),
+    });
+    assert!(!log.contains("until it restarts"), "{log}");
+    up.terminate().success();
+}

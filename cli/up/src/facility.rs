@@ -13,6 +13,7 @@ use fabric_trust::spare::load_key;
 use fabric_trust::{Identity, JoinToken};
 use tokio::time::sleep;
 
+use crate::alarms::{AlarmWatch, Tell};
 use crate::attach::Attachment;
 use crate::children::{Children, Ended, await_orphans};
 use crate::folder::Folder;
@@ -86,20 +87,27 @@ impl Facility {
 
     /// Returns once the facility is ready. Whatever comes of it, call [`Self::stop`] in the end.
     pub async fn start(&mut self) -> anyhow::Result<()> {
+        self.start_telling(&|_, _| {}).await
+    }
+
+    /// Like [`Self::start`], but `tell` is given each alarm meanwhile, with a member's URL.
+    pub async fn start_telling(&mut self, tell: Tell<'_>) -> anyhow::Result<()> {
         await_orphans(self.folder.path()).await?;
         for _ in 1..MAX_ATTEMPTS {
-            let outcome = self.try_to_start().await;
+            let outcome = self.try_to_start(tell).await;
             match outcome.as_ref().map_err(anyhow::Error::downcast_ref) {
                 Err(Some(AddressInUse(_))) if self.first_port == 0 => self.stop().await,
                 _ => return outcome,
             }
         }
-        self.try_to_start().await
+        self.try_to_start(tell).await
     }
 
-    async fn try_to_start(&mut self) -> anyhow::Result<()> {
+    async fn try_to_start(&mut self, tell: Tell<'_>) -> anyhow::Result<()> {
         self.configure()?;
         let operator = self.client(founding::OPERATOR_TOKEN)?;
+        let operator_token = self.token(founding::OPERATOR_TOKEN)?;
+        let mut alarms = AlarmWatch::new(self.urls(), &operator_token, tell)?;
         let (processes, children) = (&self.processes, &mut self.children);
 
         // Those that have joined go first: it takes their quorum to invite the others.
@@ -118,15 +126,15 @@ impl Facility {
                     .await
                     .with_context(|| format!("{name} got no join token"))
             };
-            let mut token: JoinToken = wait(children, invite).await?.token.parse()?;
+            let mut token: JoinToken = wait(children, &mut alarms, invite).await?.token.parse()?;
             // A token's seeds are dialled for ever, and the ports may differ at the next start.
             token.seeds.clear();
             children.spawn(process, Some(&token))?;
         }
 
-        let token = self.token(founding::OPERATOR_TOKEN)?;
-        let probe = readiness::Probe::new(&self.processes, &token)?;
-        wait(&mut self.children, async || probe.check().await).await?;
+        let probe = readiness::Probe::new(&self.processes, &operator_token)?;
+        wait(&mut self.children, &mut alarms, async || probe.check().await).await?;
+        alarms.look().await;
         layout::publish(&self.folder, &self.processes, &self.children)
     }
 
@@ -184,14 +192,23 @@ impl Facility {
     }
 }
 
-/// Repeats `attempt` until it succeeds, a child ends, or the step times out.
+/// Repeats `attempt` until it succeeds, a child ends, or the step times out. It does not time out
+/// during an alarm, because the operator needs the processes to look at it and to stop instruments.
 async fn wait<T>(
     children: &mut Children,
+    alarms: &mut AlarmWatch<'_>,
     attempt: impl AsyncFn() -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
-    tokio::select! {
-        ended = children.next_exit() => Err(ended.into_error()),
-        outcome = retry(attempt) => outcome.context("the facility did not start; each process's folder has its `log`"),
+    loop {
+        let outcome = tokio::select! {
+            ended = children.next_exit() => return Err(ended.into_error()),
+            outcome = retry(&attempt) => outcome,
+            never = alarms.keep_looking() => match never {},
+        };
+        if outcome.is_ok() || !alarms.is_raised() {
+            let advice = "the facility did not start; each process's folder has its `log`";
+            return outcome.context(advice);
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! `labfabric init`, `up`, `demo` and `conform` are built on it. The processes are this same
 //! program, started as `labfabric control` and `labfabric node`.
 
+mod alarms;
 mod attach;
 mod children;
 mod facility;

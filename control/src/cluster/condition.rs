@@ -17,8 +17,11 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 /// Of one other member.
 const MAX_ALARMS: usize = 16;
 
-const DATABASE_REMEDY: &str = "It repairs itself once a majority of the voters is sound and in \
+const REMEDY_WITH_OTHERS: &str = "It repairs itself once a majority of the voters is sound and in \
     touch. If the alarm lasts, see \"A member's database is damaged\" in the runbook.";
+const REMEDY_ALONE: &str = "A repair takes at least two other members that are sound, so start \
+    any that are down. A facility of one or two members needs a restore: see \"A member's \
+    database is damaged\" in the runbook.";
 const FILE_REMEDY: &str = "It takes a copy from a member or bench that has one. If the alarm \
     lasts, see \"A member has lost a file\" in the runbook.";
 
@@ -51,6 +54,14 @@ impl Cluster {
         }
     }
 
+    /// It goes by who is in touch, since the list of the voters may be lost with the database.
+    fn database_remedy(&self) -> &'static str {
+        match self.sound_members().len() {
+            0 | 1 => REMEDY_ALONE,
+            _ => REMEDY_WITH_OTHERS,
+        }
+    }
+
     pub fn condition(&self) -> Condition {
         let alarm = |message, remedy: &str| Alarm {
             kind: AlarmKind::Damage,
@@ -59,7 +70,7 @@ impl Cluster {
             remedy: remedy.to_owned(),
         };
         let database = self.health.damage();
-        let database = database.map(|damage| alarm(damage.to_string(), DATABASE_REMEDY));
+        let database = database.map(|damage| alarm(damage.to_string(), self.database_remedy()));
         let files = self.file_store.first_loss().map(|(first, count)| {
             let mut message = format!("{} is damaged or missing", first.display());
             if count > 1 {
@@ -108,7 +119,7 @@ impl Cluster {
         loop {
             let damage = self.health.damage();
             if let Some(new) = damage.as_ref().filter(|_| damage != logged) {
-                tracing::error!("ALARM: {new}. {DATABASE_REMEDY}");
+                tracing::error!("ALARM: {new}. {}", self.database_remedy());
                 logged = damage;
             }
             if self.check_log().is_err() {

@@ -70,7 +70,11 @@ impl Cluster {
         // The lease ends at once. The others still see this member as linked, and would take its
         // silence after a write to mean that it has applied the write.
         self.caught_up.send_replace(None);
-        tracing::error!("{}", failure.message);
+        match self.check_copy() {
+            Ok(()) => tracing::error!("{}", failure.message),
+            // It left raft on purpose, and may yet repair itself without an operator's restart.
+            Err(fault) => tracing::warn!("this member has stopped voting: {}", fault.message),
+        }
     }
 
     async fn round(&self, deadline: Instant) -> Result<(), MhsError> {
