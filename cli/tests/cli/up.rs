@@ -143,7 +143,8 @@ fn a_killed_bench_stays_down_until_its_argv_is_run_and_its_instruments_live_on()
         "flow_rate=1000",
         "direction=forward",
     ];
-    run(&mut lab.command("agent", &dose)).success();
+    let receipt = run(&mut lab.command("agent", &dose)).success();
+    assert!(receipt.contains("as the device reports it"), "{receipt}");
     lab.kill("b1");
     assert!(field(&lab, "b1/pump", "doses").is_err());
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use fabric_schemas::CapabilityId;
+use fabric_envelope::instrument::DriverError;
+use fabric_schemas::{CapabilityId, Code};
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::Status;
@@ -151,6 +152,22 @@ fn an_interlock_guards_an_output_that_was_left_on_across_a_restart() {
     rig.instrument.panel().door = Some(InterlockState::Open);
     rig.eventually(|| rig.recorded(CapabilityId::SAFE_STATE).len() == 1);
     assert!(!rig.status().estop.engaged);
+}
+
+#[test]
+fn long_work_that_goes_wrong_is_stopped_for_its_true_cause() {
+    let stall = DriverError::Failed(Code::DeviceFailed, "it stalled".into());
+    let silence = DriverError::Unknown("no reply".into());
+    for (error, reason) in [
+        (stall, "a running command failed: it stalled"),
+        (silence, "the bench lost track of a running command"),
+    ] {
+        let rig = Rig::new(|_| {});
+        rig.instrument.next(Next::Errs(error));
+        let receipt = rig.send(&rig.dose(1.0));
+        assert_eq!(receipt.cancellation.unwrap().reason, reason);
+        assert_eq!(rig.instrument.stops(), 1);
+    }
 }
 
 #[test]

@@ -25,6 +25,8 @@ const MAX_INLINE_OUTPUT_BYTES: usize = 64 * 1024;
 /// For all of one command's artifacts together.
 const MAX_ARTIFACT_BYTES: usize = 64 * 1024 * 1024;
 const MAX_ARTIFACTS: usize = 64;
+/// Of a failure's message, where it is the reason for the safe state.
+const MAX_CAUSE_CHARS: usize = 200;
 const READ_OUTPUTS_WITHIN: Duration = Duration::from_secs(5);
 
 type Artifacts = Vec<(Digest, Artifact)>;
@@ -209,9 +211,15 @@ fn leave_safe(
     let reason = match ending {
         _ if !job.class.effectful => return None,
         Ending::Completed(..) => return None,
-        Ending::Cancelled => Some("the instrument ended the command"),
+        Ending::Cancelled => Some("the instrument ended the command".to_owned()),
         // Long work that went wrong may still be going on, with nobody left to supervise it.
-        _ if job.class.long_running => Some("the bench lost track of a running command"),
+        Ending::Failed(error, _) if job.class.long_running => {
+            let cause = json::abridge(&error.message, MAX_CAUSE_CHARS);
+            Some(format!("a running command failed: {cause}"))
+        }
+        Ending::Unknown(_) if job.class.long_running => {
+            Some("the bench lost track of a running command".to_owned())
+        }
         _ => None,
     };
     if let Some(reason) = reason {
