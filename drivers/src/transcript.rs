@@ -67,7 +67,7 @@ impl Transcript {
     pub fn parse(source: &Source) -> Result<Self, Mistake> {
         let mut transcript = Self::default();
         let mut entries = Vec::new();
-        for (index, line) in source.text.lines().enumerate() {
+        for (index, line) in source.text.split(['\n', '\r']).enumerate() {
             let read = transcript.read_line(line.trim(), &mut entries);
             read.map_err(|why| Mistake {
                 line: Some(index + 1),

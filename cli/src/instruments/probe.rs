@@ -67,7 +67,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             is_whole = false;
             continue;
         };
-        is_whole &= sample.quality.is_empty();
+        is_whole &= (sample.quality.keys()).all(|field| sample.declared_invalid.contains(field));
         for (field, value) in &sample.state {
             let unit = resource.state_schema["properties"][field][UNIT].as_str();
             let value = json::abridge(&value.to_string(), MAX_SHOWN_BYTES);

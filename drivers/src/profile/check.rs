@@ -61,6 +61,16 @@ impl KeyPath<'_> {
         }
     }
 
+    /// Like [`Self::if_whole`], for a check that does not look under `key`.
+    fn if_whole_but(&self, key: &str, check: impl FnOnce() -> Checked) -> Checked {
+        let unused = self.at(key).keys;
+        let matters = |it: &Vec<String>| it.starts_with(&self.keys) && !it.starts_with(&unused);
+        match self.left_out.iter().any(matters) {
+            true => Ok(()),
+            false => check(),
+        }
+    }
+
     /// Checks each entry of the list at `key`, and that no two share a name.
     fn each<T>(
         &self,
@@ -184,7 +194,12 @@ fn resource(file: &File, resource: &Resource, place: &KeyPath) -> Checked {
             "property",
             &resource.properties,
             |p| &p.name,
-            |entry, place| place.if_whole(|| property(file, resource, entry, place)),
+            |entry, place| {
+                all([
+                    place.if_whole_but("wire", || shape(&entry.shape(), place)),
+                    place.if_whole(|| property(file, resource, entry, place)),
+                ])
+            },
         ),
         place.at("action").require(
             !resource.is_model() || resource.actions.is_empty(),
@@ -222,7 +237,6 @@ fn property(file: &File, resource: &Resource, property: &Property, place: &KeyPa
         || !property.preconditions.is_empty();
     let needs_no_limit = property.limit.is_some() || !property.is_writable();
     all([
-        shape(&own, place),
         (place.at("metric")).require(
             !is_text,
             "a metric is a number or a boolean, not a string or an array",
@@ -269,13 +283,13 @@ fn limited(shape: &Shape, has_limit: bool, place: &KeyPath) -> Checked {
 
 fn shape(shape: &Shape, place: &KeyPath) -> Checked {
     let plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    place.at("name").require(
+    let name = place.at("name").require(
         shape.name.starts_with(|c: char| c.is_ascii_alphabetic())
             && shape.name.chars().all(plain)
             && shape.name.len() <= 64,
         "a name is up to 64 letters, digits and `_`, and starts with a letter",
-    )?;
-    match (shape.unit, shape.kind) {
+    );
+    let unit = match (shape.unit, shape.kind) {
         (None, Kind::Number | Kind::Array) => Err(place.mistake(format!(
             "`{}` is a number and needs a UCUM `unit`, such as \"V\", or \"1\" for none; \
              or give it another `type`",
@@ -286,7 +300,8 @@ fn shape(shape: &Shape, place: &KeyPath) -> Checked {
             catalogue::check_unit(unit).map_err(|why| place.at("unit").mistake(why))
         }
         (Some(_), kind) => Err((place.at("unit")).mistake(format!("a {kind} has no unit"))),
-    }
+    };
+    all([name, unit])
 }
 
 /// A constant that stands for a value of `shape`.

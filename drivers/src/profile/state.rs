@@ -120,6 +120,11 @@ impl StateReader {
             let error = match read {
                 Ok(reading) => {
                     self.troubles.lock().remove(&key);
+                    let Field { valid, no_value, .. } = &property.wire;
+                    let is_foreseen = !valid.is_empty() || !no_value.is_empty();
+                    if is_foreseen && matches!(reading, Reading::NoValue(_)) {
+                        sample.declared_invalid.insert(property.name.clone());
+                    }
                     enter(&mut sample, property, value_of(reading));
                     continue;
                 }
@@ -216,7 +221,7 @@ fn value_of(reading: Reading) -> Result<Value, String> {
             "the instrument gave over {MAX_ARRAY_NUMBERS} numbers; make them an action's output, \
              which becomes an artifact"
         )),
-        Reading::NoValue(why) => Err(why),
+        Reading::NoValue(why) | Reading::NoScale(why) => Err(why),
     }
 }
 

@@ -265,8 +265,13 @@ impl Protocol for Settings {
     }
 
     fn check_field(&self, field: &Field) -> Result<(), String> {
-        let message = "raw bytes would be taken for text; add `encoding = \"binary\"` to `[text]`, \
-                       or `wire.hex = true` if they come as hexadecimal digits";
+        let message = if field.holds_array {
+            "raw bytes would be taken for text; add `wire.reply = \"{value:block}\"` if they come \
+             as a block, as in `#41000…`"
+        } else {
+            "raw bytes would be taken for text; add `encoding = \"binary\"` to `[text]`, \
+             or `wire.hex = true` if they come as hexadecimal digits"
+        };
         let is_raw = field.binary.is_some() && !field.hex && !field.is_binary();
         (!is_raw || self.is_binary())
             .then_some(())

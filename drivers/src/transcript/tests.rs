@@ -79,6 +79,14 @@ fn a_recording_keeps_every_byte_and_tells_the_steps_of_exchanges_apart() {
 }
 
 #[test]
+fn a_file_may_have_any_line_ends() {
+    for end in ["\n", "\r\n", "\r"] {
+        let text = ["# A meter.", "> A?", "< 1", ""].join(end);
+        assert_eq!(parse(&text).unwrap().answer(b"A?"), Some(b"1".to_vec()));
+    }
+}
+
+#[test]
 fn a_mistake_names_its_line() {
     for (text, advice) in [
         ("> A\nB", "t.txt:2: begin a line with"),

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use fabric_schemas::manifest::widen;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::{Condition, Message, NoValue, Pattern, Table, Term};
@@ -57,6 +58,7 @@ pub struct Field {
     /// A number, or each of its bytes, is written in hexadecimal digits.
     pub hex: bool,
     /// A number is given as the bytes of this type.
+    #[serde(deserialize_with = "binary_format")]
     pub binary: Option<Format>,
     pub byte_order: Option<ByteOrder>,
     /// Commands that go ahead of its query and of its `set`. They must actuate nothing.
@@ -190,6 +192,18 @@ pub enum Format {
     String,
     /// Four hexadecimal digits of a signed number.
     Hex16,
+}
+
+/// Takes only a format that is a number's bytes, and offers only those.
+fn binary_format<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Format>, D::Error> {
+    const NAMES: &[&str] = &[
+        "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "float32", "float64",
+    ];
+    let name = String::deserialize(from)?;
+    match serde_json::from_value::<Format>(name.as_str().into()) {
+        Ok(format) if format.size().is_some() => Ok(Some(format)),
+        _ => Err(D::Error::unknown_variant(&name, NAMES)),
+    }
 }
 
 /// Which end of a number's bytes comes first.

@@ -22,6 +22,8 @@ pub struct Sample {
     pub quality: BTreeMap<String, Quality>,
     /// Why they are not, where the driver knows.
     pub reasons: BTreeMap<String, String>,
+    /// Those of them that were read without a fault, and that the instrument gives as not valid.
+    pub declared_invalid: BTreeSet<String>,
     /// How old the values already were when the read began.
     pub age: Duration,
 }

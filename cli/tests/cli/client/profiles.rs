@@ -96,3 +96,26 @@ fn a_probe_asks_the_error_queue_and_its_transcript_stands_in_for_the_instrument(
     probed.assert_failed(1, "error queue");
     assert!(probed.stdout.contains("error: -113"), "{probed:?}");
 }
+
+#[test]
+fn a_value_that_its_profile_calls_invalid_does_not_fail_a_probe() {
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    write(
+        "off.txt",
+        "> *IDN?\\n\n< ACME 1\\n\n> READ?\\n\n< 1.5\\n\n> OUTP?\\n\n< 0\\n\n\
+         > SYST:ERR?\\n\n< 0 No Error\\n\n",
+    );
+    let (_instrument, address) = replay(&folder, &["off.txt"]);
+    for (keys, code) in [
+        ("wire.valid = { query = 'OUTP?', equals = 1 }", 0),
+        ("wire.no_value = [1.5]", 0),
+        ("wire.no_value = [9]\nwire.reply = 'V={value}'", 1),
+        ("wire.no_value = [9]\nwire.times = { query = 'OUTP?' }", 1),
+    ] {
+        write("meter.toml", &format!("{METER}{keys}"));
+        let probed = profile(&folder, &["probe", "meter.toml", &address]);
+        assert!(probed.stdout.contains("no value (BAD)"), "{probed:?}");
+        assert_eq!(probed.code, Some(code), "{probed:?}");
+    }
+}

@@ -88,10 +88,6 @@ fn padding(field: &Field, place: &KeyPath) -> Checked {
 
 /// The keys for a number that is not in decimal digits.
 pub fn coding(field: &Field, place: &KeyPath) -> Checked {
-    place.at("binary").require(
-        field.binary.is_none_or(|format| format.size().is_some()),
-        "write int8, uint8, int16, uint16, int32, uint32, int64, float32 or float64",
-    )?;
     place.at("byte_order").require(
         field.byte_order.is_none() || field.binary.is_some(),
         "this is the order of the bytes of `wire.binary`; add that, or remove it",

@@ -2,7 +2,7 @@
 
 use super::meaning::{self, meaning};
 use super::spelling::{self, spelling};
-use super::{Checked, KeyPath, MAX_ENTRIES};
+use super::{Checked, KeyPath, MAX_ENTRIES, all};
 use crate::profile::file::{File, Kind, Shape};
 use crate::wire::{Commands, Field, MAX_SLOW_REPLY_MS, Message, Protocol, SERIAL, VALUE};
 
@@ -239,8 +239,7 @@ pub fn property(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Chec
         None => only(field, is_for_reading, "a value that is only read", place)?,
     }
     query(protocol, field, place)?;
-    spelling(shape, place)?;
-    meaning(protocol, shape, place)
+    all([spelling(shape, place), meaning(protocol, shape, place)])
 }
 
 pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checked {
@@ -274,8 +273,7 @@ pub fn output(protocol: &dyn Protocol, shape: &Shape, place: &KeyPath) -> Checke
             reply(protocol, field, place)?;
         }
     }
-    spelling(shape, place)?;
-    meaning(protocol, shape, place)
+    all([spelling(shape, place), meaning(protocol, shape, place)])
 }
 
 pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &KeyPath) -> Checked {
@@ -307,8 +305,7 @@ pub fn input(protocol: &dyn Protocol, shape: &Shape, sent: &[Message], place: &K
     all_offered(protocol, shape.wire, place)?;
     (sent.iter())
         .try_for_each(|it| no_free_text_in_target(protocol, shape, shape.name, it, place))?;
-    spelling(shape, place)?;
-    meaning(protocol, shape, place)
+    all([spelling(shape, place), meaning(protocol, shape, place)])
 }
 
 /// In a topic or a path, even letters would let a caller choose where a command goes.

@@ -49,6 +49,11 @@ fn a_mistake_in_a_property_names_its_line_and_its_fix() {
         ["safe = false", "safe = 0", "safe = 0", "type boolean"],
         ["safe = false", "wire.decimals = 1", "decimals", "does not suit"],
         ["[text]", "[text]\nsend_terminator = '\\r'", "send_terminator", "double quotes"],
+        ["[text]", "[text]\nsend_terminator = 'CRLF'", "send_terminator", r#"write "\r\n""#],
+        ["[text]", "[text]\nreply_terminator = '<cr>'", "reply_terminator", r#"write "\r""#],
+        ["safe = false", "wire.binary = 'i16'", "i16", "allowed: int8, uint8, int16, uint16, int32, uint32, int64, float32, float64"],
+        ["safe = false", "wire.binary = 'hex16'", "hex16", "allowed: int8,"],
+        ["[stop]", "[[resource.property]]\nname = 'trace'\ntype = 'array'\nunit = 'V'\nwire = { query = 'CURV?', binary = 'int16' }\n[stop]", "CURV?", "{value:block}"],
         ["Labfabric,SIM-PSU", "", "identity", "at least 3"],
         ["latency_ms = 2000", "latency_ms = 0", "latency_ms", "allow more"],
     ]);
@@ -105,7 +110,12 @@ fn all_mistakes_are_listed_at_once_and_none_that_only_follows_from_another() {
         ["max_change = 2", "max_change = -2", "max_change must be"],
         ["latency_ms = 2000", "latency_ms = 0", "allow more"],
     ];
-    for edits in [keys, entries, meanings] {
+    let in_one_property = [
+        ["name = \"voltage\"", "name = \"volt age\"", "a name is"],
+        ["unit = \"V\"", "unit = \"volts\"", "UCUM"],
+        ["wire.set", "wire.sett", "did you mean `set`"],
+    ];
+    for edits in [keys, entries, meanings, in_one_property] {
         let edit = |text: String, [from, to, _]: &[&str; 3]| text.replacen(from, to, 1);
         let text = edits.iter().fold(PSU.to_owned(), edit);
         let listed = Profile::parse(&Source::new("p.toml", &text)).unwrap_err();

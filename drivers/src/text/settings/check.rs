@@ -8,6 +8,18 @@ use crate::wire::{from_latin1, require, require_ms, with_bytes};
 const MAX_END_BYTES: usize = 32;
 const MAX_ENTRIES: usize = 64;
 
+/// How to write the line end that `text` only names, as manuals do with `CRLF` or `<CR><LF>`.
+fn line_end_named(text: &str) -> Option<&'static str> {
+    let name = text.replace(|c: char| "<>[]+-/_, ".contains(c), "");
+    match name.to_ascii_uppercase().as_str() {
+        "CR" => Some(r"\r"),
+        "LF" | "NL" => Some(r"\n"),
+        "CRLF" | "CRNL" => Some(r"\r\n"),
+        "LFCR" => Some(r"\n\r"),
+        _ => None,
+    }
+}
+
 impl Settings {
     /// Whether the profile's encoding has each character of a text that is sent.
     fn encodable(&self, written: &str) -> Result<(), String> {
@@ -82,6 +94,12 @@ impl Settings {
                     &[key],
                     "this is a backslash and a letter; write \"\\r\" or \"\\n\" in double quotes",
                 )?;
+                if let Some(meant) = line_end_named(end).filter(|_| key != "prompt") {
+                    let message = format!(
+                        "these are letters, and not a line end; write \"{meant}\" in double quotes"
+                    );
+                    return Err((vec![key], message));
+                }
                 self.encodable(end).map_err(|why| (vec![key], why))?;
             }
         }

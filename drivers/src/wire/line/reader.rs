@@ -24,6 +24,8 @@ pub enum Reading {
     Block(Blob),
     /// The instrument says that it has no valid value, in this way.
     NoValue(String),
+    /// The scale that the instrument gave is of no use, for this reason.
+    NoScale(String),
 }
 
 impl Reading {
@@ -38,6 +40,7 @@ impl Reading {
 
 enum Unread {
     NoValue(String),
+    NoScale(String),
     Failed(DriverError),
 }
 
@@ -104,6 +107,7 @@ impl<'a> Reader<'a> {
         match self.read_valid(line, kind, field).await {
             Ok(reading) => Ok(reading),
             Err(Unread::NoValue(why)) => Ok(Reading::NoValue(why)),
+            Err(Unread::NoScale(why)) => Ok(Reading::NoScale(why)),
             Err(Unread::Failed(error)) => Err(error),
         }
     }
@@ -127,7 +131,7 @@ impl<'a> Reader<'a> {
     ) -> Result<Result<Conversion, String>, DriverError> {
         match self.conversion(line, field, 0, |_| true).await {
             Ok(conversion) => Ok(Ok(conversion)),
-            Err(Unread::NoValue(why) | Unread::Failed(DriverError::Failed(_, why))) => Ok(Err(why)),
+            Err(Unread::NoValue(why) | Unread::NoScale(why) | Unread::Failed(DriverError::Failed(_, why))) => Ok(Err(why)),
             Err(Unread::Failed(error)) => Err(error),
         }
     }
@@ -149,7 +153,7 @@ impl<'a> Reader<'a> {
         self.validate(line, field, own, |_| true).await?;
         if self.conversion(line, field, own, is_apart).await? != before {
             let why = line.describe("changed its scale while it was read");
-            return Err(Unread::NoValue(why));
+            return Err(Unread::NoScale(why));
         }
         let by = self.conversion(line, field, own, |_| true).await?;
         let reading = if kind == Kind::Array {
@@ -210,7 +214,7 @@ impl<'a> Reader<'a> {
         let times: f64 = times.into_iter().product();
         if !times.is_normal() {
             let why = line.describe(&format!("gives {times} as the factor of its readings"));
-            return Err(Unread::NoValue(why));
+            return Err(Unread::NoScale(why));
         }
         Ok(Conversion {
             minus: minus.into_iter().fold(0.0, sum),
