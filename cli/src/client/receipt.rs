@@ -144,7 +144,9 @@ fn describe_verification(verification: Verification) -> &'static str {
     match verification {
         Verification::Verified => "verified by reading it back",
         Verification::Mismatch => "the reading disagrees",
-        Verification::Unverifiable => "as the device reports it; no readback covers the whole command",
+        Verification::Unverifiable => {
+            "as the device reports it; no readback covers the whole command"
+        }
         Verification::Attested => "as an operator states it",
     }
 }

@@ -271,10 +271,12 @@ fn a_damaged_lone_member_is_told_with_a_url_that_answers() {
     let status = run(shell.args(["-c", pasted.unwrap()]).env_clear());
     assert!(status.stdout.contains(alarm), "{status:?}");
 
-    let log = eventually(|| match fs::read_to_string(lab.dir.join("c1/log")).unwrap() {
-        log if log.contains("has stopped voting") => Ok(log),
-        log => Err(log),
-    });
+    let log = eventually(
+        || match fs::read_to_string(lab.dir.join("c1/log")).unwrap() {
+            log if log.contains("has stopped voting") => Ok(log),
+            log => Err(log),
+        },
+    );
     assert!(!log.contains("until it restarts"), "{log}");
     up.terminate().success();
 }

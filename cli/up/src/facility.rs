@@ -133,7 +133,10 @@ impl Facility {
         }
 
         let probe = readiness::Probe::new(&self.processes, &operator_token)?;
-        wait(&mut self.children, &mut alarms, async || probe.check().await).await?;
+        wait(&mut self.children, &mut alarms, async || {
+            probe.check().await
+        })
+        .await?;
         alarms.look().await;
         layout::publish(&self.folder, &self.processes, &self.children)
     }

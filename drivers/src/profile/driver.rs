@@ -261,7 +261,9 @@ impl ProfileDriver {
                         bytes,
                     });
                 }
-                Reading::NoValue(why) | Reading::NoScale(why) => missing = Some(format!("{name} has no value: {why}")),
+                Reading::NoValue(why) | Reading::NoScale(why) => {
+                    missing = Some(format!("{name} has no value: {why}"))
+                }
             }
         }
         if sends {

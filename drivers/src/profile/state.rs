@@ -120,7 +120,9 @@ impl StateReader {
             let error = match read {
                 Ok(reading) => {
                     self.troubles.lock().remove(&key);
-                    let Field { valid, no_value, .. } = &property.wire;
+                    let Field {
+                        valid, no_value, ..
+                    } = &property.wire;
                     let is_foreseen = !valid.is_empty() || !no_value.is_empty();
                     if is_foreseen && matches!(reading, Reading::NoValue(_)) {
                         sample.declared_invalid.insert(property.name.clone());

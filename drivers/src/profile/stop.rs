@@ -85,7 +85,9 @@ async fn await_safe_values(
         let read = read.map_err(|error| DriverError::Unknown(error.to_string()))?;
         let finding = |((property, safe), reading): (&(&Property, &Value), Reading)| match reading {
             Reading::Value(value) if same_value(safe, &value) => None,
-            Reading::NoValue(why) | Reading::NoScale(why) => Some(format!("{} is BAD: {why}", property.name)),
+            Reading::NoValue(why) | Reading::NoScale(why) => {
+                Some(format!("{} is BAD: {why}", property.name))
+            }
             other => Some(format!(
                 "{} is {}, not {safe}",
                 property.name,

@@ -131,7 +131,11 @@ impl<'a> Reader<'a> {
     ) -> Result<Result<Conversion, String>, DriverError> {
         match self.conversion(line, field, 0, |_| true).await {
             Ok(conversion) => Ok(Ok(conversion)),
-            Err(Unread::NoValue(why) | Unread::NoScale(why) | Unread::Failed(DriverError::Failed(_, why))) => Ok(Err(why)),
+            Err(
+                Unread::NoValue(why)
+                | Unread::NoScale(why)
+                | Unread::Failed(DriverError::Failed(_, why)),
+            ) => Ok(Err(why)),
             Err(Unread::Failed(error)) => Err(error),
         }
     }

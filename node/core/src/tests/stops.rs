@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use fabric_envelope::instrument::DriverError;
-use fabric_schemas::{CapabilityId, Code};
 use fabric_schemas::manifest::InterlockState;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::receipt::Status;
+use fabric_schemas::{CapabilityId, Code};
 use serde_json::json;
 
 use super::instrument::Next;
