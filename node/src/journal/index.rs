@@ -190,12 +190,21 @@ impl Index {
         number
     }
 
-    pub fn push(&self, group: Group, links: &[Option<Link>], bytes: usize) {
+    /// Makes the group readable. `announce` runs under the same lock, so whoever has read one of
+    /// its receipts finds the head moved, and whoever has seen the head can read up to it.
+    pub fn push(
+        &self,
+        group: Group,
+        links: &[Option<Link>],
+        bytes: usize,
+        announce: impl FnOnce(),
+    ) {
         let mut work = self.work.lock();
         if group.number <= work.wanted {
             self.changed.notify_all();
         }
         work.backlog.push(group, links, bytes);
+        announce();
     }
 
     /// Returns once the database holds all that was durable at the call.

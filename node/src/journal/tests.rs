@@ -233,3 +233,27 @@ async fn a_file_that_could_not_grow_is_left_with_no_hole() {
     desk.journal.close().await;
     assert_eq!(length(), allocated);
 }
+
+#[tokio::test]
+async fn no_receipt_can_be_read_before_the_head_has_reached_it() {
+    let desk = Desk::new().await;
+    let (index, head) = (desk.journal.index.clone(), desk.journal.head());
+    // While this is held, the writer cannot move the head.
+    let held = head.borrow();
+    let filing = desk.try_file(CommandId::generate(), 1);
+    let _it_is_queued = futures::FutureExt::now_or_never(filing);
+    let (tell, read) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for _ in 0..60_000 {
+            if index.backlog(|it| it.after(0).is_some()) {
+                return tell.send(()).unwrap();
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
+    let is_read_early = read.recv_timeout(Duration::from_millis(300)).is_ok();
+    drop(held);
+    assert!(!is_read_early);
+    read.recv().unwrap();
+    assert_eq!(desk.head().seq, 1);
+}

@@ -419,8 +419,7 @@ impl Shared {
             _ => None,
         });
         let bodies: Vec<_> = bodies.collect();
-        self.index.push(group, &links, bytes);
-        cursor.advance(position);
+        (self.index).push(group, &links, bytes, || cursor.advance(position));
         for ((waiter, link), body) in waiters.into_iter().zip(links).zip(bodies) {
             match waiter {
                 Waiter::Nobody => {}
