@@ -126,9 +126,21 @@ impl Bench {
 
     /// Adds the locks that only the bench knows of: those set after the backup that the cluster
     /// was restored from, or under the instrument's former name. No lock is lifted.
-    pub(super) fn merge_custody(&mut self, device: &DeviceId, at_bench: &DeviceControls) {
+    pub(super) fn merge_custody(
+        &mut self,
+        device: &DeviceId,
+        at_bench: &DeviceControls,
+        now: Timestamp,
+    ) {
         if self.make_room_for_controls(device) {
-            (self.custody.entry(device.clone()).or_default()).merge(at_bench);
+            let held = self.custody.entry(device.clone()).or_default();
+            let mut at_bench = at_bench.clone();
+            // A date in the future is from a wrong time, and does not show which decision is later.
+            if held.arming.as_ref().is_some_and(|it| !it.armed) {
+                at_bench.arming.take_if(|it| it.armed && it.tag.at > now);
+            }
+            date_no_later(&mut at_bench, now);
+            held.merge(&at_bench);
             self.orders_version += 1;
         } else {
             tracing::error!(%device, "too many devices of its bench are armed, disarmed or locked out");
@@ -161,6 +173,15 @@ impl Bench {
         if !self.served.contains(&stop) {
             push_bounded(&mut self.served, stop, MAX_SERVED_STOPS);
         }
+    }
+}
+
+/// What was decided under a wrong time then counts as later than all that came before it, and as
+/// earlier than all that follows.
+pub(super) fn date_no_later(controls: &mut DeviceControls, now: Timestamp) {
+    let arming = controls.arming.iter_mut().map(|it| &mut it.tag);
+    for note in arming.chain(&mut controls.lockouts) {
+        note.at = note.at.min(now);
     }
 }
 
@@ -293,6 +314,7 @@ impl State {
             description.bench,
             Chain::begin(description.genesis, self.time),
         );
+        let now = self.time;
         self.alter_bench(&name, effects, |bench| {
             let is_first = bench.described.replace(description.digest).is_none();
             let ids = || description.manifests.iter().map(|device| &device.device_id);
@@ -300,7 +322,7 @@ impl State {
                 if let Some(at_bench) = description.custody.get(id)
                     && (is_first || at_bench.is_news_to(bench.custody.get(id)))
                 {
-                    bench.merge_custody(id, at_bench);
+                    bench.merge_custody(id, at_bench, now);
                 }
             }
             (bench.ended_leases).retain(|leased, _| ids().any(|id| id == leased));

@@ -76,11 +76,12 @@ impl State {
             holder.described = is_from_journal.then(|| Digest::of_json(&former.controls));
         });
         let endpoint = self.facility()?.genesis.endpoint_id.clone();
+        let now = self.time;
         let latest = self.holders(&name).next_back().map_or(key, |it| it.key);
         self.alter_holder(&name, latest, effects, |latest| {
             let controls = former.controls.iter();
             for (device, controls) in controls.filter(|(id, _)| is_of_bench(id, &endpoint, &name)) {
-                latest.merge_custody(device, controls);
+                latest.merge_custody(device, controls, now);
             }
         });
         Ok(Outcome::Done)

@@ -7,7 +7,8 @@ use fabric_access::session::Session;
 use fabric_schemas::Timestamp;
 use fabric_schemas::time::FacilityTime;
 
-use super::{Effects, RowKey, State};
+use super::benches::date_no_later;
+use super::{Bench, Effects, RowKey, State};
 
 impl State {
     pub fn facility_time(&self) -> FacilityTime {
@@ -34,6 +35,32 @@ impl State {
         self.advance_time(FacilityTime { era, time }, effects);
         if !back_by.is_zero() {
             self.move_deadlines_back(back_by, effects);
+            self.move_bench_dates_back(back_by, effects);
+        }
+    }
+
+    /// An arming that stayed in the future would outrank every later decision after a restore, and
+    /// a chain that was last heard of in the future would drain the budgets that are inherited.
+    fn move_bench_dates_back(&mut self, by: Duration, effects: &mut Effects) {
+        let now = self.time;
+        let correct = |holder: &mut Arc<Bench>| {
+            let holder = Arc::make_mut(holder);
+            for chain in holder.chain.iter_mut().filter(|it| it.heard_at > now) {
+                chain.heard_at = chain.heard_at.minus(by);
+            }
+            for controls in holder.custody.values_mut() {
+                date_no_later(controls, now);
+            }
+            // The bench keeps a copy of its controls.
+            holder.orders_version += 1;
+        };
+        for (name, bench) in Arc::make_mut(&mut self.benches).iter_mut() {
+            correct(bench);
+            effects.changed.insert(RowKey::Bench(name.clone()));
+        }
+        for (name, holders) in Arc::make_mut(&mut self.retired).iter_mut() {
+            holders.iter_mut().for_each(correct);
+            effects.changed.insert(RowKey::Retired(name.clone()));
         }
     }
 

@@ -1,7 +1,7 @@
 //! What a former holder of a bench's name adds, and the bounds on those that are remembered.
 
 use fabric_proto::FormerChain;
-use fabric_schemas::custody::{DeviceControls, OperatorNote};
+use fabric_schemas::custody::{Arming, DeviceControls, OperatorNote};
 
 use super::super::limits::{MAX_BENCH_KEYS, MAX_CONTROLLED_DEVICES, MAX_MEMBER_KEYS};
 use super::*;
@@ -144,4 +144,46 @@ fn a_full_table_of_locks_gives_up_only_entries_that_say_nothing() {
     let table = &lab.machine.state.benches["b1"].custody;
     assert!(table.len() == MAX_CONTROLLED_DEVICES && table[&own] == locked);
     assert_eq!(lab.lockouts(), MAX_CONTROLLED_DEVICES);
+}
+
+#[test]
+fn an_arming_from_a_wrong_time_outranks_no_later_disarm() {
+    let mut lab = Lab::new();
+    let (right, device) = (lab.now, lab.b1.manifest.device_id.clone());
+    let decide = |lab: &mut Lab, armed| {
+        let arming = Arming {
+            armed,
+            instance_id: fabric_schemas::InstanceId::generate(),
+            tag: lab.lockout(),
+        };
+        lab.run(Change::Orders(OrderChange::Arm(device.clone(), arming)));
+    };
+    let told = |lab: &Lab| lab.machine.state.orders_for(&name("b1"), lab.now);
+    lab.now = right.plus(Duration::from_secs(7 * 86_400));
+    decide(&mut lab, true);
+    lab.b1.grow(1);
+    lab.append(lab.b1.batch(0, 1));
+    let misdated = told(&lab);
+    lab.enact(Change::Maintenance(Maintenance::SetTime(right)));
+    lab.restart();
+    let (corrected, state) = (told(&lab), &lab.machine.state);
+    assert!(corrected.version > misdated.version);
+    assert_eq!(state.chain_of(&name("b1")).unwrap().heard_at, right);
+
+    // A backup from now meets a bench that has been disarmed since.
+    let later = right.plus(Duration::from_secs(60));
+    let mut disarmed = corrected.custody[&device].clone();
+    let arming = disarmed.arming.as_mut().unwrap();
+    (arming.armed, arming.tag.at) = (false, later);
+    let mut restored = Bench::clone(&state.benches["b1"]);
+    restored.merge_custody(&device, &disarmed, later);
+    assert_eq!(restored.custody[&device], disarmed);
+
+    // A disk that never heard of the correction turns up.
+    restored.merge_custody(
+        &device,
+        &misdated.custody[&device],
+        later.plus(Duration::from_secs(1)),
+    );
+    assert_eq!(restored.custody[&device], disarmed);
 }
