@@ -21,6 +21,12 @@ pub struct Context {
     pub journal: Journal,
     /// Those of earlier holders of its name. They stay open so that members can copy their artifacts.
     pub former_journals: Mutex<Vec<Arc<Journal>>>,
+    /// What the record may lack of those journals. Each message names a file.
+    pub former_losses: Mutex<Vec<String>>,
+    /// How many inherited receipts a restored record lacks, until an operator has seen that.
+    pub stranded: Mutex<Option<u64>>,
+    /// Former journals have been offered to the facility, as at every start and after every restore.
+    pub handed_over: Notify,
     pub events: Events,
     /// Whether any control member is linked.
     pub is_linked: watch::Sender<bool>,
@@ -54,6 +60,9 @@ impl Context {
             clock,
             journal,
             former_journals: Mutex::default(),
+            former_losses: Mutex::default(),
+            stranded: Mutex::default(),
+            handed_over: Notify::new(),
             events: Events::default(),
             is_linked: watch::Sender::new(false),
             continuity: watch::Sender::new(Continuity::Whole),

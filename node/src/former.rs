@@ -3,6 +3,8 @@
 //! One may hold receipts and locks that the facility lacks, because it was replaced while out of
 //! touch, or because the cluster was restored. The bench hands those over before it inherits from
 //! the record, and so takes over their command ids and budgets too.
+//! One that is damaged gives what still continues the record. It raises an alarm, as does one that
+//! the facility refuses.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -22,8 +24,8 @@ use tokio_util::sync::CancellationToken;
 use crate::NodeError;
 use crate::context::Context;
 use crate::joining::FORMER;
-use crate::journal::{Journal, Recovered};
-use crate::sealing::seal;
+use crate::journal::{Continuity, DATABASE, Journal, Recovered};
+use crate::sealing::seal_unbroken;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
@@ -56,17 +58,23 @@ impl FormerJournals {
         uplink: &Uplink,
         offered: &CancellationToken,
     ) {
-        let journals = self.open_all().await;
+        let (journals, unopened) = self.open_all().await;
         *bench.former_journals.lock() = journals.iter().map(|it| it.journal.clone()).collect();
         let mut members = uplink.members();
         loop {
             let era = bench.clock.read().era;
+            let mut losses = unopened.clone();
             for former in &journals {
-                if let Err(error) = former.hand_over(uplink).await {
-                    report(&former.folder, &error);
+                let refusal = former.hand_over(uplink).await.err();
+                let damage = former.journal.incident().map(|it| it.message);
+                let causes = Vec::from_iter(damage.into_iter().chain(refusal.map(|it| it.message)));
+                if !causes.is_empty() {
+                    losses.push(report(&former.folder, &causes.join("; ")));
                 }
             }
+            *bench.former_losses.lock() = losses;
             offered.cancel();
+            bench.handed_over.notify_one();
             while bench.clock.read().era == era {
                 if members.changed().await.is_err() {
                     return;
@@ -75,17 +83,18 @@ impl FormerJournals {
         }
     }
 
-    async fn open_all(&self) -> Vec<FormerJournal> {
-        let mut journals = Vec::new();
+    /// With a message for each that cannot be opened.
+    async fn open_all(&self) -> (Vec<FormerJournal>, Vec<String>) {
+        let (mut journals, mut unopened) = (Vec::new(), Vec::new());
         for folder in &self.folders {
             let (path, open_journal) = (folder.clone(), self.open_journal);
             let opened = spawn_blocking(move || FormerJournal::open(path, open_journal)).await;
             match opened.unwrap_or_else(|error| Err(unreadable(error))) {
                 Ok(journal) => journals.push(journal),
-                Err(error) => report(folder, &error),
+                Err(error) => unopened.push(report(folder, &error.message)),
             }
         }
-        journals
+        (journals, unopened)
     }
 }
 
@@ -101,11 +110,18 @@ impl FormerJournal {
         let identity = Identity::load(&folder).map_err(unreadable)?;
         let identity = identity.ok_or_else(|| unreadable("its identity is missing"))?;
         let (journal, recovered) = open_journal(&folder, &identity).map_err(unreadable)?;
-        // Its ledgers may be wrong, and nothing may be sealed from it.
-        if !journal.is_sound() {
-            return Err(unreadable("it is damaged"));
+        let mut ledgers = recovered.bench.ledgers;
+        if let Some(incident) = journal.incident() {
+            // Nothing may be left that names its chain.
+            if recovered.continuity == Continuity::Forked {
+                return Err(unreadable(incident.message));
+            }
+            // Its ledgers may be old ones. An old lock does no harm, but an old arming could.
+            for ledger in ledgers.values_mut() {
+                ledger.standing.custody.arming.take_if(|it| it.armed);
+            }
         }
-        let ledgers = recovered.bench.ledgers.into_iter();
+        let ledgers = ledgers.into_iter();
         let offer = Question::HandOver(Box::new(FormerChain {
             certificate_pem: identity.certificate_pem(),
             genesis: journal.genesis().clone(),
@@ -131,9 +147,12 @@ impl FormerJournal {
     }
 }
 
-fn report(folder: &Path, error: &MhsError) {
-    let folder = folder.display();
-    tracing::error!(%folder, "the record may lack some of this journal: {}", error.message);
+/// Logs the alarm's message, and returns it.
+fn report(folder: &Path, cause: &str) -> String {
+    let file = folder.join(DATABASE);
+    let message = format!("the record may lack some of {}: {cause}", file.display());
+    tracing::error!("ALARM: {message}");
+    message
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> MhsError {
@@ -147,14 +166,17 @@ async fn ship(
     uplink: &Uplink,
 ) -> Result<(), MhsError> {
     let mut recorded: Head = uplink.consult(former).await?;
-    while let Some(batch) = seal(journal, recorded.seq, identity.signing_key()).await? {
+    while let Some(batch) = seal_unbroken(journal, recorded.seq, identity.signing_key()).await? {
         let continues = batch.after == recorded;
         recorded = match uplink.append(batch).await? {
             Appended::Recorded(head) if continues => head,
             _ => {
                 return Err(MhsError::new(
                     Code::ChainBroken,
-                    "it does not continue the record",
+                    format!(
+                        "it does not continue the record after receipt {}",
+                        recorded.seq
+                    ),
                 ));
             }
         };

@@ -13,12 +13,25 @@ pub async fn seal(
     after: u64,
     key: &SigningKey,
 ) -> Result<Option<SealedBatch>, MhsError> {
+    let batch = seal_unbroken(journal, after, key).await?;
+    let is_sound = journal.is_sound();
+    is_sound
+        .then_some(batch)
+        .ok_or_else(fabric_node_core::damaged)
+}
+
+/// The same of a journal that may be damaged, up to the next gap. It is only for one that will never
+/// recover, because a recovery can give receipts other places in the chain.
+pub async fn seal_unbroken(
+    journal: &Journal,
+    after: u64,
+    key: &SigningKey,
+) -> Result<Option<SealedBatch>, MhsError> {
     let room = usize::try_from(journal.head().borrow().seq.saturating_sub(after));
     let limit = room.unwrap_or(usize::MAX).min(MAX_BATCH_RECEIPTS);
-    let page = journal.after(after, limit, MAX_BATCH_BYTES).await?;
-    if !journal.is_sound() {
-        return Err(fabric_node_core::damaged());
-    }
+    let mut page = journal.after(after, limit, MAX_BATCH_BYTES).await?;
+    let gap = (page.windows(2)).position(|pair| pair[1].link.prev_digest != pair[0].link.digest);
+    page.truncate(gap.map_or(usize::MAX, |before| before + 1));
     let (Some(first), Some(last)) = (page.first(), page.last()) else {
         return Ok(None);
     };

@@ -158,6 +158,7 @@ pub async fn keep_in_touch(
             ship_evidence(&whole, &uplink, &key),
             former.keep_handed_over(bench, &uplink, &offered),
             lineage,
+            whole.keep_inheriting(&uplink),
             whole.tend_damage(&uplink),
             bench.journal.keep_scrubbing(),
         )

@@ -1,6 +1,7 @@
 //! The bench's chain against the facility's record: finding a fork, starting a new chain from
-//! what earlier ones did, and forgetting what has been archived.
+//! what earlier ones did, learning what they add later, and forgetting what has been archived.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fabric_link::Uplink;
@@ -9,17 +10,31 @@ use fabric_proto::bench::Lineage;
 use fabric_proto::{LineageCursor, LineagePage, Question};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{Code, MhsError, RawJson};
+use fabric_schemas::{Code, Digest, MhsError, RawJson, Timestamp};
 use tokio::time::{sleep, timeout};
 
 use super::Bench;
-use crate::journal::{CommandKey, Continuity, Record};
+use crate::journal::{CommandKey, Continuity, Record, View};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// A fork is reported again, because a restored cluster may have forgotten it.
 const REMIND_EVERY: Duration = Duration::from_secs(60);
 const FORGET_EVERY: Duration = Duration::from_secs(3600);
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(5);
+const CLOCKS_AGREE_WITHIN: Duration = Duration::from_secs(2);
 const WHY_FORKED: &str = fabric_node_core::Continuity::WHY_FORKED;
+
+/// What a running bench has read of the earlier chains in the record.
+#[derive(Clone, Default)]
+struct Seen {
+    /// The last `seq`, by the holder's place in a [`LineageCursor`].
+    read_to: BTreeMap<usize, u64>,
+    /// The same, by the chain's id.
+    ends: BTreeMap<Digest, u64>,
+    ended_at: Timestamp,
+    /// The record has been found to hold every receipt that the bench has inherited.
+    lacks_nothing: bool,
+}
 
 impl Bench {
     /// Whether the journal continues the record. If not, the bench is latched from now on.
@@ -105,7 +120,6 @@ impl Bench {
 
     /// Takes one page of the earlier chains: their command ids, unknown outcomes and budget use.
     async fn inherit(&self, uplink: &Uplink, from: LineageCursor) -> Result<(), MhsError> {
-        let journal = &self.context.journal;
         if from == LineageCursor::default() && !self.passes(uplink.recorded().await?).await? {
             self.fork();
             return Ok(());
@@ -115,17 +129,127 @@ impl Bench {
             self.go_on(Continuity::Whole).await;
             return Ok(());
         };
+        let next = page.next;
+        self.take_over(page, from == LineageCursor::default()).await;
+        self.go_on(Continuity::Inheriting(next)).await;
+        Ok(())
+    }
+
+    async fn take_over(&self, page: LineagePage, is_first: bool) {
+        let journal = &self.context.journal;
         let (receipts, claims) = claims_in(page.receipts);
         // Ledgers go first. A crash between the two counts a page's use twice, never not at all.
         self.submit(Event::Inherited {
             receipts,
             ended_at: page.ended_at,
-            is_first: from == LineageCursor::default(),
+            is_first,
         });
         while (journal.submit(Record::Inherited(claims.clone())).await).is_err() {
             sleep(RETRY_AFTER).await;
         }
-        self.go_on(Continuity::Inheriting(page.next)).await;
+    }
+
+    /// Earlier chains can grow after this one has begun, from a former journal or a merged backup.
+    /// So the bench looks at them again on every new link, and after every hand-over.
+    pub async fn keep_inheriting(&self, uplink: &Uplink) {
+        let context = &self.context;
+        let (mut members, mut continuity) = (uplink.members(), context.continuity.subscribe());
+        let mut seen = Seen::default();
+        context.handed_over.notified().await;
+        loop {
+            let is_whole = |it: &Continuity| *it == Continuity::Whole;
+            let _its_sender_is_ours = continuity.wait_for(is_whole).await.is_ok();
+            context.journal.until_sound().await;
+            let has_failed = self.inherit_again(uplink, &mut seen).await.is_err();
+            tokio::select! {
+                // After a restore or a hand-over, the chains may stand in another order.
+                () = context.handed_over.notified() => seen = Seen::default(),
+                Ok(()) = members.changed() => {}
+                () = sleep(LOOK_AGAIN_AFTER), if has_failed => {}
+            }
+        }
+    }
+
+    async fn inherit_again(&self, uplink: &Uplink, seen: &mut Seen) -> Result<(), MhsError> {
+        let mut holder = 0;
+        loop {
+            let seq = seen.read_to.get(&holder).copied().unwrap_or(0);
+            let question = Question::Inherit(LineageCursor { holder, seq });
+            let page: Option<LineagePage> = uplink.consult(&question).await?;
+            let Some(page) = page else { break };
+            let end = page.receipts.last().and_then(parse);
+            let end = end.and_then(|it| place_of(&it));
+            let (next, ended_at) = (page.next, page.ended_at);
+            self.take_news(page).await?;
+            let read_to = end.map_or(next.seq.max(seq), |(_, seq)| seq);
+            seen.read_to.insert(holder, read_to);
+            seen.ends.extend(end);
+            (holder, seen.ended_at) = (next.holder, ended_at);
+        }
+        if !seen.lacks_nothing {
+            seen.lacks_nothing = self.count_stranded(seen.clone()).await? == 0;
+        }
+        Ok(())
+    }
+
+    /// A restored record may lack receipts that this chain inherited before. The bench has no seals
+    /// for those, so it can only raise an alarm.
+    async fn count_stranded(&self, seen: Seen) -> Result<u64, MhsError> {
+        let (journal, own) = (&self.context.journal, self.context.journal.chain());
+        let is_stranded = move |receipt: &Receipt| {
+            let place = place_of(receipt).filter(|(chain, _)| *chain != own);
+            place.is_some_and(|(chain, seq)| match seen.ends.get(&chain) {
+                Some(end) => seq > *end,
+                // The record also shows nothing of a chain that it has archived.
+                None => receipt.accepted_at > seen.ended_at.plus(CLOCKS_AGREE_WITHIN),
+            })
+        };
+        let counts =
+            journal.read(move |view| Ok((view.count_kept(is_stranded)?, view.conceded()?)));
+        let (count, conceded) = counts.await?;
+        let stranded = (count > 0 && conceded != Some(count)).then_some(count);
+        *self.context.stranded.lock() = stranded;
+        if let Some(receipts) = stranded {
+            tracing::error!(
+                receipts,
+                "ALARM: the record has lost receipts of earlier chains"
+            );
+        }
+        Ok(count)
+    }
+
+    /// Takes those receipts of a page that the journal has not heard of. So no use is counted twice,
+    /// and an outcome that has been settled stays settled.
+    pub async fn take_news(&self, mut page: LineagePage) -> Result<(), MhsError> {
+        let (journal, all) = (&self.context.journal, std::mem::take(&mut page.receipts));
+        let news = move |view: &View| {
+            let mut news = Vec::new();
+            for raw in all {
+                let Some(receipt) = parse(&raw).filter(|it| it.status != Status::Rejected) else {
+                    continue;
+                };
+                let settles =
+                    receipt.vendor.reconciles.is_some() && receipt.status != Status::Unknown;
+                let held = view.outcome(&receipt.device_id, receipt.command_id)?;
+                if held.is_none_or(|it| settles && it.receipt.status == Status::Unknown) {
+                    news.push(raw);
+                }
+            }
+            Ok(news)
+        };
+        page.receipts = journal.read(news).await?;
+        // What a damaged journal lacks is for its recovery to count.
+        if !journal.is_sound() {
+            return Err(fabric_node_core::damaged());
+        }
+        if !page.receipts.is_empty() {
+            let receipts = page.receipts.len();
+            self.take_over(page, false).await;
+            tracing::warn!(
+                receipts,
+                "the bench has inherited more from its earlier chains"
+            );
+        }
         Ok(())
     }
 
@@ -159,10 +283,19 @@ impl Bench {
     }
 }
 
+/// Its chain, and its `seq` in that.
+fn place_of(receipt: &Receipt) -> Option<(Digest, u64)> {
+    Some((receipt.vendor.fabric.chain?, receipt.evidence?.seq))
+}
+
+fn parse(raw: &RawJson) -> Option<Receipt> {
+    serde_json::from_str(raw.get()).ok()
+}
+
 /// Those of an earlier chain's receipts that hold their command ids: for the core, and for the journal.
 pub(super) fn claims_in(page: Vec<RawJson>) -> (Vec<Receipt>, Vec<(CommandKey, String)>) {
     let claim = |raw: RawJson| {
-        let receipt = serde_json::from_str::<Receipt>(raw.get()).ok()?;
+        let receipt = parse(&raw)?;
         let key = (receipt.device_id.clone(), receipt.command_id);
         (receipt.status != Status::Rejected).then(|| (receipt, (key, raw.get().to_owned())))
     };

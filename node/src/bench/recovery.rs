@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use super::lineage::claims_in;
 use super::{Bench, unanswered};
-use crate::journal::{Consent, Continuity, Counts, Incident, Record, RecordedSpan};
+use crate::journal::{Consent, Continuity, Counts, DATABASE, Incident, Record, RecordedSpan};
 
 /// How many operators' orders may wait for the one that is being carried out.
 const MAX_WAITING: usize = 8;
@@ -92,9 +92,26 @@ impl Bench {
         let remedy = format!("Members serve their own copies. Check the disk, and run {recover}.");
         let artifacts = journal.damaged_artifacts().into_iter();
         let of_artifacts = artifacts.map(|message| alarm(message, remedy.clone()));
+        let remedy = "Check the instruments, their budgets and their lockouts. Then move that \
+                      journal's folder out of the data folder, keep it, and restart the bench.";
+        let losses = self.context.former_losses.lock().clone().into_iter();
+        let of_former = losses.map(|message| alarm(message, remedy.to_owned()));
+        let stranded = *self.context.stranded.lock();
+        let of_stranded = stranded.map(|count| {
+            let message = format!(
+                "the record has lost receipts of this bench's earlier chains, and {DATABASE} has \
+                 only unsealed copies, which it cannot take: {count} in all"
+            );
+            let remedy = format!(
+                "Look for the old bench's data folder, or a newer backup. If there is none, run {recover}."
+            );
+            alarm(message, remedy)
+        });
         let of_certificate = crate::opc_ua::alarm(&self.context);
         (of_journal
             .into_iter()
+            .chain(of_former)
+            .chain(of_stranded)
             .chain(of_artifacts)
             .chain(of_certificate))
         .collect()
@@ -168,6 +185,11 @@ impl Bench {
             let counts = self.mend(&incident, consent, record).await?;
             (report.restored, report.lost) = (counts.restored, counts.lost);
             (report.moved, report.was_damaged) = (counts.moved, true);
+        }
+        let stranded = *self.context.stranded.lock();
+        if let Some(count) = stranded {
+            journal.submit(Record::Conceded(count)).await?;
+            *self.context.stranded.lock() = None;
         }
         report.artifacts_set_aside = journal.set_artifacts_aside().await?;
         Ok(report)

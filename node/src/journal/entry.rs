@@ -10,7 +10,9 @@ use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, ReceiptId, Sessio
 use serde::{Deserialize, Serialize};
 
 use super::Continuity;
-use super::documents::{CONSENT, CONTINUITY, Document, FORKED, Key, Kind, Position, REVOKED};
+use super::documents::{
+    CONCEDED, CONSENT, CONTINUITY, Document, FORKED, Key, Kind, Position, REVOKED,
+};
 use super::frames::Framed;
 
 /// What one sync makes durable.
@@ -76,6 +78,8 @@ pub enum Record {
     Revoked(String),
     /// An operator's [`super::Consent`], as JSON.
     Consent(String),
+    /// An operator has seen that the record lacks this many of the receipts that were inherited.
+    Conceded(u64),
 }
 
 impl Record {
@@ -103,6 +107,7 @@ impl Record {
             Self::Continuity(Continuity::Forked) => vec![Document::fact(FORKED, group, &true)],
             Self::Continuity(next) => vec![Document::fact(CONTINUITY, group, next)],
             Self::Revoked(json) => vec![document(Key::fact(REVOKED), json)],
+            Self::Conceded(count) => vec![Document::fact(CONCEDED, group, count)],
             Self::Consent(json) => vec![document(Key::fact(CONSENT), json)],
             Self::Receipt(_) | Self::Forget(_) | Self::Checkpoint | Self::Latch(_) => Vec::new(),
         }

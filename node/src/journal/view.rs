@@ -13,8 +13,8 @@ use redb::{ReadOnlyTable, ReadTransaction, ReadableTable};
 
 use super::artifacts::Listed;
 use super::backlog::Gaps;
+use super::documents::{CONCEDED, Document, Key, Kind, POSITION, Position, REVOKED, RowKey};
 use super::documents::{CONSENT, CONTINUITY, DOCUMENTS, Documents, FORKED, GENESIS, INCIDENT};
-use super::documents::{Key, Kind, POSITION, Position, REVOKED, RowKey};
 use super::entry::ReceiptRow;
 use super::tables::{self, ARTIFACT_OWNERS, ARTIFACTS, OPERATIONS, OUTCOMES};
 use super::tables::{RECEIPT_IDS, RECEIPTS, REVISIONS, SESSION_OPERATIONS, TALLIES};
@@ -176,6 +176,21 @@ impl View {
         };
         let receipt = serde_json::from_str(raw.get())?;
         Ok(Some(Recorded { receipt, raw }))
+    }
+
+    /// Counts among the receipts that answer a retry and are not in the chain.
+    pub fn count_kept(&self, counts: impl Fn(&Receipt) -> bool) -> Result<u64, JournalError> {
+        let (documents, kind, mut count) = (self.documents()?, Kind::Kept as u8, 0);
+        for row in documents.range((kind, "", 0)..(kind + 1, "", 0))? {
+            let document: Document = frames::decode(row?.1.value())?;
+            count += u64::from(counts(&document.parse::<Receipt>()?));
+        }
+        Ok(count)
+    }
+
+    /// As the latest [`super::Record::Conceded`] says.
+    pub fn conceded(&self) -> Result<Option<u64>, JournalError> {
+        self.documents()?.fact(CONCEDED)
     }
 
     pub fn operation(&self, id: &OperationId) -> Result<Option<Recorded>, JournalError> {

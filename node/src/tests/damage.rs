@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use ed25519_dalek::SigningKey;
 use fabric_drivers::{Artifact, Output};
 use fabric_proto::bench::{ArtifactChunk, BenchCall, Command, RecoveryOrder, RecoveryReport};
 use fabric_proto::orders::Orders;
@@ -25,6 +26,7 @@ use crate::bench::FacilityRecord;
 use crate::journal::test_disk::{Health, TestDisk};
 use crate::journal::{DATABASE, Disk, LOG_FILES, RecordedSpan};
 use crate::keys;
+use crate::sealing::{seal, seal_unbroken};
 
 const DOSES: usize = 8;
 const VOLUME: f64 = 5.0;
@@ -339,6 +341,42 @@ async fn with_no_cluster_a_bench_goes_on_and_joins_the_record_later() {
     assert_eq!(doses[DOSES - 1].receipt_id, later.receipt_id);
     assert_eq!(used(&rig).await, VOLUME * DOSES as f64 + 1.0);
     assert!(!rig.status().await.estop.engaged);
+}
+
+#[tokio::test]
+async fn a_damaged_former_journal_is_sealed_up_to_its_gap_and_from_there_on() {
+    let scene = Scene::new().await;
+    let rig = scene.without_dose(5).await;
+    let (journal, key) = (&rig.bench.context.journal, SigningKey::from_bytes(&[1; 32]));
+    assert!(seal(journal, 0, &key).await.is_err());
+
+    let lost = scene.doses[5].1.evidence.unwrap().seq;
+    let before = seal_unbroken(journal, 0, &key).await.unwrap().unwrap();
+    assert_eq!(before.bodies.len() as u64, lost - 1);
+    let behind = seal_unbroken(journal, lost, &key).await.unwrap().unwrap();
+    assert_eq!(behind.after, scene.record(lost as usize).end);
+}
+
+#[tokio::test]
+async fn receipts_that_an_earlier_chain_adds_later_are_inherited_once_and_with_no_stop() {
+    let scene = Scene::new().await;
+    let rig = scene.rig.restarted_on(TestDisk::default()).await;
+    assert_eq!(verdict(&rig.send(&rig.dose(1.0)).await), COMPLETED);
+    for known in [3, 3, scene.chain.len(), scene.chain.len()] {
+        let page = LineagePage {
+            receipts: scene.chain[..known].to_vec(),
+            ended_at: Timestamp::now(),
+            next: LineageCursor::default(),
+        };
+        rig.bench.take_news(page).await.unwrap();
+    }
+    let rig = rig.after_power_cut().await;
+    assert!(!rig.status().await.estop.engaged);
+    assert_eq!(used(&rig).await, VOLUME * DOSES as f64 + 1.0);
+    for (dose, given) in &scene.doses {
+        assert_eq!(rig.send(dose).await, replayed(given));
+    }
+    assert_eq!(rig.instrument.actuations(), DOSES + 1);
 }
 
 #[tokio::test]

@@ -81,6 +81,18 @@ impl Operator {
         bench
     }
 
+    /// There is one `damage` alarm for each of `texts`, whose message holds it.
+    fn until_damage_alarms(&self, texts: &[&str]) {
+        self.until_status(|status| {
+            let alarms = status["alarms"].as_array().into_iter().flatten();
+            let damage = Vec::from_iter(alarms.filter(|it| it["kind"] == "damage"));
+            let says = |(alarm, text): (&&Value, &&str)| {
+                alarm["message"].as_str().unwrap().contains(*text)
+            };
+            damage.len() == texts.len() && damage.iter().zip(texts).all(says)
+        });
+    }
+
     /// The new chain answers the old dose from the record, and knows what it drew.
     fn assert_inherited(&self, dose: &Value, receipt: &Value) {
         let mut again = dose.clone();
@@ -194,6 +206,9 @@ fn a_wiped_or_restored_disk_is_latched_until_it_gets_a_new_chain() {
         bench.terminate().success();
         let _bench = operator.replace_b1();
         operator.assert_inherited(&dose, &receipt);
+        if is_wiped {
+            operator.until_damage_alarms(&["former-"]);
+        }
         assert_eq!(acts(&operator.record("b1"), "fork_found"), 1);
         let folders = fs::read_dir(&data)
             .unwrap()
@@ -245,6 +260,61 @@ fn a_restore_and_a_replacement_lose_nothing_of_a_whole_journal_in_either_order()
         let lockouts = &safety(&operator.client(), "psu")["lockouts"];
         assert_eq!(lockouts[0]["reason"], "rewiring");
     }
+}
+
+#[test]
+fn an_old_folder_that_turns_up_late_and_damaged_is_inherited_with_an_alarm() {
+    let mut operator = Operator::at(Lab::SMALL);
+    let [data, old] = ["data", "old"].map(|it| operator.folder("b1").join(it));
+    operator.until_b1_writes();
+    operator
+        .types("spare", "backup --out facility.backup")
+        .success();
+    let dose = dose(&operator.session());
+    let receipt = operator.ask("mhs.command", dose.clone()).unwrap();
+    operator.lab.kill("b1");
+    operator.lab.kill("c1");
+    fs::rename(&data, &old).unwrap();
+    let _new = operator.restore("spare");
+    operator.until_voters(&["c1"]);
+    operator.replace_b1().terminate().success();
+
+    fs::remove_file(old.join("journal.wal1")).unwrap();
+    fs::rename(&old, data.join("former-old")).unwrap();
+    let _bench = operator.lab.restart("b1");
+    operator.until_damage_alarms(&["former-old/journal.wal1"]);
+    let which = json!({"device_id": dose["device_id"], "command_id": dose["command_id"]});
+    eventually(|| operator.ask("x-fabric.commands.get", which.clone()));
+    operator.assert_inherited(&dose, &receipt);
+    let pump = safety(&operator.client(), "pump");
+    assert_eq!(pump["estop"]["engaged"], false);
+}
+
+#[test]
+fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm() {
+    let mut operator = Operator::at(Lab::SMALL);
+    operator.until_b1_writes();
+    operator
+        .types("spare", "backup --out facility.backup")
+        .success();
+    let dose = dose(&operator.session());
+    let receipt = operator.ask("mhs.command", dose.clone()).unwrap();
+    operator.record("b1");
+    operator.lab.kill("b1");
+    fs::remove_dir_all(operator.folder("b1").join("data")).unwrap();
+    operator.replace_b1().terminate().success();
+    operator.lab.kill("c1");
+
+    let _new = operator.restore("spare");
+    operator.until_voters(&["c1"]);
+    let _bench = operator.rejoin_b1();
+    operator.until_damage_alarms(&["earlier chains"]);
+    operator.until_b1_writes();
+    operator.assert_inherited(&dose, &receipt);
+    operator
+        .types("spare", "bench recover b1 --reason disk-checked")
+        .success();
+    operator.until_damage_alarms(&[]);
 }
 
 #[test]
