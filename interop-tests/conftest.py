@@ -6,6 +6,14 @@ import subprocess
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share a worker and its fixtures. Claims share none, and each takes minutes."""
+    for item in items:
+        if item.path.name != "test_claims.py":
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts a program with its output in a file, and ends its whole group after the test."""

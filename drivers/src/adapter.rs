@@ -22,7 +22,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use self::signature::Files;
 use crate::child::{Child, Supervisor};
-use crate::profile::Origin;
+use crate::origin::Origin;
 use crate::wire::{
     self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
 };

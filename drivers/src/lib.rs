@@ -13,6 +13,7 @@ mod latest;
 mod modbus;
 mod mqtt;
 mod opc_ua;
+mod origin;
 mod place;
 mod port;
 mod profile;

@@ -12,7 +12,7 @@ mod stop;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{Description, Mode};
@@ -21,9 +21,9 @@ use fabric_source::{Mistake, Source};
 
 use self::driver::ProfileDriver;
 use self::file::File;
-pub(crate) use self::file::Kind;
 use crate::adapter::signature;
 use crate::cable::Cable;
+use crate::origin::Origin;
 use crate::text::SHARED_PORT_WAIT_MS;
 use crate::wire::{Line, TransportNeeds};
 use crate::{Address, Driver, Permissions, Place, Site, Station};
@@ -47,25 +47,6 @@ pub const STARTERS: [(&str, &str); 7] = [
 pub struct Profile {
     file: Arc<File>,
     origin: Origin,
-}
-
-#[derive(Clone, Debug)]
-pub struct Origin {
-    /// With plain line ends and no byte-order mark, however it was saved.
-    pub text: Arc<str>,
-    path: Option<PathBuf>,
-}
-
-impl Origin {
-    pub fn file(&self) -> Result<&Path, String> {
-        self.path
-            .as_deref()
-            .ok_or("an adapter's manifest must be a file".into())
-    }
-
-    pub fn folder(&self) -> Result<&Path, String> {
-        self.file().map(|file| file.parent().unwrap_or(file))
-    }
 }
 
 impl Profile {

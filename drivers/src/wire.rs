@@ -8,6 +8,7 @@ mod conversion;
 mod decimal;
 mod extraction;
 mod field;
+mod kind;
 mod line;
 mod message;
 mod notation;
@@ -27,6 +28,7 @@ pub use self::condition::Condition;
 pub use self::conversion::{Conversion, NoValue, Table, Term};
 pub use self::extraction::spellings;
 pub use self::field::{ByteOrder, Commands, Field, Format, Identity};
+pub use self::kind::Kind;
 pub use self::line::{Line, Reader, Reading, Watch};
 pub use self::message::{Encoded, Message, Outgoing};
 pub use self::notation::{Piece, SERIAL, Template, VALUE, from_latin1, latin1, with_bytes};
@@ -113,7 +115,7 @@ pub struct TransportNeeds<'a> {
     pub serial: SerialSettings,
     pub queries: Vec<&'a str>,
     pub has_safe_values: bool,
-    pub origin: &'a crate::profile::Origin,
+    pub origin: &'a crate::origin::Origin,
 }
 
 /// A mistake in a protocol's table: the keys that lead to it, and the fix.

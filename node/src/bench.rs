@@ -36,8 +36,8 @@ use self::drivers::{Drivers, Job, StopThread};
 pub use self::recovery::FacilityRecord;
 use crate::context::Context;
 use crate::device_setup::DeviceSetup;
-use crate::error::abort_on_panic;
 use crate::journal::{Record, Recovered};
+use crate::panics::abort_on_panic;
 
 /// How long a shutdown waits for commands to end and devices to reach their safe state.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(8);

@@ -16,6 +16,7 @@ mod journal;
 mod keys;
 mod local;
 mod opc_ua;
+mod panics;
 mod reload;
 mod sealing;
 mod start;

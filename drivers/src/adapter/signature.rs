@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::Settings;
-use crate::profile::Origin;
+use crate::origin::Origin;
 
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 256 * 1024 * 1024;

@@ -10,10 +10,11 @@ use fabric_schemas::manifest::{
 use fabric_schemas::published::definition;
 use fabric_schemas::{CapabilityId, Name, ResourceId};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::port::SerialSettings;
+pub use crate::wire::Kind;
 use crate::wire::{self, Protocol};
 use crate::{adapter, http, modbus, mqtt, opc_ua, text};
 
@@ -93,18 +94,6 @@ pub struct Resource {
     pub properties: Vec<Property>,
     #[serde(default, rename = "action")]
     pub actions: Vec<Action>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    #[default]
-    Number,
-    Integer,
-    Boolean,
-    String,
-    /// Of numbers.
-    Array,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::pattern::is_same_number;
 use super::{Field, Reply, plain};
-use crate::profile::Kind;
+use crate::wire::Kind;
 
 /// It holds if its source passes each test that it has. With no test, it holds if the reply fits
 /// the source's pattern.

@@ -9,7 +9,7 @@ use super::decimal::multiply;
 use super::notation::from_latin1;
 use super::pattern::{Found, is_same_number};
 use super::{Field, Format, Pattern, Reply, number, plain};
-use crate::profile::Kind;
+use crate::wire::Kind;
 
 /// SCPI's "infinity". Its "not a number" is larger still.
 const OVERLOAD: f64 = 9.9e37;

@@ -20,7 +20,7 @@ use super::{
     BRIEF_WAIT_MS, Fault, Field, Identity, IdentityScope, Message, Outgoing, Reply, Transport,
     millis, quote,
 };
-use crate::profile::Kind;
+use crate::wire::Kind;
 use crate::{Address, Credentials, DriverError, Site};
 
 /// After a failure to reach the instrument, callers are refused at once for a while, instead of

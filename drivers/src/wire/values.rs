@@ -12,7 +12,7 @@ use super::conversion::{Conversion, NoValue, Table, Term, sum};
 use super::decimal::{Decimal, divide, subtract};
 use super::extraction::is_whole;
 use super::{Encoded, Field, Format, Reply, number};
-use crate::profile::Kind;
+use crate::wire::Kind;
 
 /// As doubles, these are 32 MiB.
 const MAX_ARRAY_NUMBERS: usize = 4 * 1024 * 1024;

@@ -23,7 +23,7 @@ use super::index::Index;
 use super::log::{Log, RESERVE_BYTES};
 use super::salvage::{Counts, RecordedSpan, Salvage};
 use super::{Filing, JournalError, RETRY_AFTER, Record, RunningTime, artifacts, replay, text_of};
-use crate::error::abort_on_panic;
+use crate::panics::abort_on_panic;
 
 /// While the disk is stuck, records that no open command waits for are dropped past this.
 /// Commands are bounded before they get here, and a ledger is never dropped.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Line;
 use crate::DriverError;
-use crate::profile::Kind;
+use crate::wire::Kind;
 use crate::wire::conversion::{Conversion, Term, sum};
 use crate::wire::{Condition, Field, Reply, quote};
 
