@@ -1,8 +1,6 @@
 //! A profile as it is written. All that depends on the protocol stands in the protocol's
 //! table, or under a `wire` key.
 
-use std::fmt;
-
 use fabric_schemas::manifest::{
     Authority, Concurrency, Fact, Limit, LimitRule, LinkLoss, Mode, Precondition, Rate, Readback,
     RiskClass, Slew, WhenAbandoned,
@@ -341,18 +339,6 @@ impl Interlock {
             summary: Some(&self.summary),
             wire: &self.wire,
         }
-    }
-}
-
-impl Kind {
-    pub fn is_numeric(self) -> bool {
-        matches!(self, Self::Number | Self::Integer)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
     }
 }
 

@@ -1,5 +1,7 @@
 //! The type of a property, an input or an output.
 
+use std::fmt;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,4 +15,16 @@ pub enum Kind {
     String,
     /// Of numbers.
     Array,
+}
+
+impl Kind {
+    pub fn is_numeric(self) -> bool {
+        matches!(self, Self::Number | Self::Integer)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
