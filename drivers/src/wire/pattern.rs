@@ -98,6 +98,8 @@ pub struct Found<'a> {
     reply: &'a str,
     place: Range<usize>,
     has_fixed_width: bool,
+    /// The `{sign}` is empty, and the wildcard before it ends with the minus.
+    wildcard_took_the_minus: bool,
     wildcards: Vec<Range<usize>>,
 }
 
@@ -272,7 +274,15 @@ impl Form {
                 }
                 Part::Skipped(Shape::Width(_)) | Part::Literal(_) | Part::Optional(_) => {}
                 Part::Skipped(_) => found.wildcards.push(group.range()),
-                Part::Sign { minus, .. } => found.is_negative = group.as_str() == minus,
+                Part::Sign { minus, .. } => {
+                    found.is_negative = group.as_str() == minus;
+                    let took_it = |it: &Range<usize>| {
+                        it.end == group.start() && reply[it.clone()].ends_with(minus.as_str())
+                    };
+                    found.wildcard_took_the_minus = group.is_empty()
+                        && !found.is_negative
+                        && found.wildcards.iter().any(took_it);
+                }
                 Part::Unit => found.unit = Some(group.as_str()),
             }
         }
@@ -293,6 +303,9 @@ impl<'a> Found<'a> {
 
     /// Whether the value is only a part of a number in the reply, and a wildcard took the rest.
     pub fn splits_a_number(&self) -> bool {
+        if self.wildcard_took_the_minus || self.wildcard_took_more_decimals() {
+            return true;
+        }
         let overlap = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
         NUMBERS.find_iter(self.reply).any(|whole| {
             let range = whole.range();
@@ -301,6 +314,15 @@ impl<'a> Found<'a> {
                 && number(whole.as_str()) != number(self.text)
                 && !self.only_looks_like_one_number(range)
         })
+    }
+
+    /// As the `.3` of `1.2.3`. Only a width can say where such a number ends.
+    fn wildcard_took_more_decimals(&self) -> bool {
+        let after = &self.reply[self.place.end..];
+        let has_more = after.starts_with('.')
+            && (after.trim_start_matches('.')).starts_with(|c: char| c.is_ascii_digit());
+        let is_taken = self.wildcards.iter().any(|it| it.contains(&self.place.end));
+        has_more && is_taken && !self.has_fixed_width
     }
 
     fn only_looks_like_one_number(&self, range: Range<usize>) -> bool {

@@ -120,6 +120,13 @@ fn a_wildcard_never_takes_a_sign_or_a_part_of_a_number() {
             ("{*} {*} {value}", "IDLE -- 40", Some(40.0)),
             ("{sign}g {value}", "-g 2", Some(-2.0)),
             ("{sign}g {value}", "-g -2", None),
+            ("{word}{sign} g {value}", "N- g 2", None),
+            ("{word}{sign} g {value}", "N+ g 2", Some(2.0)),
+            ("{value} {word}{sign}", "2 g-", None),
+            ("{value} {word}{sign}", "2 g", Some(2.0)),
+            ("{value:number}{*}", "1.2.3", None),
+            ("{value:number}{*}", "1..2", None),
+            ("{value:number}{*}", "1.2. Done", Some(1.2)),
             ("{value}{sign:P|N}", "25N", Some(-25.0)),
         ],
     );
