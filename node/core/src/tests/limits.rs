@@ -119,6 +119,37 @@ fn a_bad_or_old_reading_confirms_no_write() {
 }
 
 #[test]
+fn a_slow_read_does_not_make_a_state_from_before_the_command_confirm_it() {
+    let (rig, age) = (Rig::new(|_| {}), Duration::from_millis(100));
+    rig.instrument.panel().age = age;
+    let call = rig.post(&rig.write(1.0));
+    while rig.instrument.actuations() == 0 {
+        assert!(rig.world.borrow_mut().step());
+    }
+    rig.instrument.panel().needs.clear();
+    while rig.instrument.panel().needs.is_empty() {
+        assert!(rig.world.borrow_mut().step());
+    }
+    // The reading is on its way back, and no later one is of any use.
+    rig.instrument.panel().age = Duration::from_secs(3600);
+    rig.world.borrow_mut().handle_after(2 * age, Event::Tick);
+    assert_eq!(
+        verdict(&call.wait()),
+        (Status::Unknown, "readback_unavailable")
+    );
+}
+
+#[test]
+fn a_state_from_between_a_command_and_its_acknowledgement_confirms_it() {
+    let (rig, age) = (Rig::new(|_| {}), Duration::from_millis(100));
+    let call = rig.start(&rig.write(1.0), Next::Lingers);
+    rig.pass(2 * age);
+    rig.instrument.panel().age = age;
+    rig.instrument.finish();
+    assert_eq!(verdict(&call.wait()), COMPLETED);
+}
+
+#[test]
 fn what_the_instrument_never_got_is_given_back_and_frees_its_id() {
     let rig = Rig::new(|device| {
         device["safety"]["envelope"][DOSE] =

@@ -79,7 +79,7 @@ impl Readback {
                 }
                 Phase::Reading(read) => {
                     let sample = read.poll(instrument, cx)?;
-                    let shown = sample.and_then(|it| self.compare(sent, &it, read.began.at, cx));
+                    let shown = sample.and_then(|it| self.compare(sent, &it, read.began.at));
                     if shown == Ok(Shown::Sent) || cx.now.instant >= self.give_up {
                         return Some(shown);
                     }
@@ -92,15 +92,10 @@ impl Readback {
 
     /// An instrument may publish its new state before it acknowledges the command. A reading from
     /// between the two can confirm the command, but not refute it: it may have been on its way.
-    fn compare(
-        &self,
-        sent: &Object,
-        sample: &Sample,
-        asked: Instant,
-        cx: &Context,
-    ) -> Result<Shown, MhsError> {
+    /// Its age counts back from when it was `asked` for, however long the read then took.
+    fn compare(&self, sent: &Object, sample: &Sample, asked: Instant) -> Result<Shown, MhsError> {
         match read_back(&self.binding, sent, sample) {
-            Shown::Sent if sample.age <= cx.since(self.dispatched) => Ok(Shown::Sent),
+            Shown::Sent if sample.age <= asked - self.dispatched => Ok(Shown::Sent),
             _ if sample.age > asked - self.began => {
                 Err(unusable("the only reading is older than the command"))
             }
