@@ -10,6 +10,7 @@ mod owners;
 mod permits;
 mod races;
 mod reads;
+mod recoveries;
 mod reloads;
 mod renaming;
 mod retries;

@@ -10,13 +10,15 @@ use serde_json::Value;
 
 use super::devices::Devices;
 use super::recovery::{REVISION_STRIDE, age_ms, close_intent};
-use super::stopping::Stopping;
+use super::stopping::{Stopping, own_order};
 use crate::context::Context;
 use crate::envelope::Ledger;
 use crate::event::{Mending, Recovery};
 use crate::journal::{Entry, Filing};
 
 const WHY_STOPPED: &str = "the bench's journal is damaged; `labfabric status` says what to do";
+const WHY_ABSENT_STOPPED: &str = "the bench's journal was damaged while this device was out of its \
+    file; check the instrument, since a stop, an unknown outcome or a budget's use may be forgotten";
 /// More stops than a lost ledger can have counted since the last time that it was damaged.
 const EPOCH_STRIDE: u64 = 1000;
 
@@ -38,16 +40,14 @@ impl Recount {
 
     fn add(&mut self, receipts: &[Receipt], ended_at: Timestamp, devices: &Devices, cx: &Context) {
         for receipt in receipts {
-            let Some(device) = devices.known_as(&receipt.device_id) else {
-                continue;
-            };
-            let (ledger, revision) = self.0.entry(device.id().clone()).or_default();
-            ledger.inherit(
-                device.contract(),
-                receipt,
-                age_ms(receipt, ended_at),
-                cx.now.running_ms,
-            );
+            // One that is out of service gets a record too, in case its ledger is lost.
+            let device = devices.known_as(&receipt.device_id);
+            let id = device.map_or(&receipt.device_id, |it| it.id());
+            let (ledger, revision) = self.0.entry(id.clone()).or_default();
+            if let Some(device) = device {
+                let age_ms = age_ms(receipt, ended_at, cx);
+                ledger.inherit(device.contract(), receipt, age_ms, cx.now.running_ms);
+            }
             *revision = receipt.state_revision_after.unwrap_or(0).max(*revision);
         }
     }
@@ -68,14 +68,40 @@ pub fn latch(devices: &mut Devices, cx: &mut Context) {
     let mut is_latched = true;
     for slot in devices.serving_slots() {
         let ledger = devices.touch(slot).device.record.ledger_mut();
-        // It may have forgotten that a permit is spent. A permit holds for one epoch, so the new
-        // epoch must be one that the device has never had, whatever the ledger remembers.
-        ledger.stop_epoch = (ledger.stop_epoch + EPOCH_STRIDE).max(cx.now.wall.as_ms() / 1000);
-        let mut stops = ledger.latch.iter().flat_map(|latch| latch.stops());
-        is_latched &= stops.any(|stop| stop.reason == WHY_STOPPED);
+        void_permits(ledger, cx);
+        is_latched &= is_stopped_for(ledger, WHY_STOPPED);
     }
     if !is_latched {
         Stopping::unasked(devices, WHY_STOPPED, cx);
+    }
+}
+
+/// It may have forgotten that a permit is spent. A permit holds for one epoch, so the new epoch
+/// must be one that the device has never had, whatever the ledger remembers.
+fn void_permits(ledger: &mut Ledger, cx: &Context) {
+    ledger.stop_epoch = (ledger.stop_epoch + EPOCH_STRIDE).max(cx.now.wall.as_ms() / 1000);
+}
+
+fn is_stopped_for(ledger: &Ledger, reason: &str) -> bool {
+    let mut stops = ledger.latch.iter().flat_map(|latch| latch.stops());
+    stops.any(|stop| stop.reason == reason)
+}
+
+/// A device that is out of service has no driver to stop it, and no contract to recount it by.
+/// So it returns latched, and the latch tells the operator what may be missing.
+fn latch_absent(devices: &mut Devices, cx: &mut Context) {
+    let ids = devices.records().map(|it| it.id().clone());
+    let absent = Vec::from_iter(ids.filter(|id| devices.slot(id, cx).is_err()));
+    for id in absent {
+        let record = devices.record_mut(&id);
+        let ledger = record.ledger_mut();
+        void_permits(ledger, cx);
+        if !is_stopped_for(ledger, WHY_ABSENT_STOPPED) {
+            let order = own_order(WHY_ABSENT_STOPPED, cx);
+            ledger.engage(&order, cx.now.wall);
+            ledger.demand_safe_state();
+        }
+        record.save(Entry::Checkpoint, cx);
     }
 }
 
@@ -91,6 +117,7 @@ fn mend(mending: Mending, devices: &mut Devices, cx: &mut Context) {
             close_intent(devices.record_mut(device), intent, cx);
         }
     }
+    latch_absent(devices, cx);
     for slot in devices.serving_slots() {
         record_recovery(devices, slot, &mending.by, mending.report.clone(), cx);
     }

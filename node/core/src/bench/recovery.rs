@@ -64,7 +64,7 @@ pub fn inherit(devices: &mut Devices, receipts: &[Receipt], ended_at: Timestamp,
         let Ok(machine) = devices.get_mut(&receipt.device_id, cx) else {
             continue;
         };
-        let age_ms = age_ms(receipt, ended_at);
+        let age_ms = age_ms(receipt, ended_at, cx);
         let rules = machine.device.rules().clone();
         let ledger = machine.device.record.ledger_mut();
         ledger.inherit(&rules.contract, receipt, age_ms, cx.now.running_ms);
@@ -74,10 +74,11 @@ pub fn inherit(devices: &mut Devices, receipts: &[Receipt], ended_at: Timestamp,
     }
 }
 
-/// How much of its budgets' windows had run when its chain ended.
-pub fn age_ms(receipt: &Receipt, ended_at: Timestamp) -> u64 {
+/// How much of its budgets' windows had run when its chain ended. That was no later than now,
+/// even if a wrong clock has dated some of its receipts ahead.
+pub fn age_ms(receipt: &Receipt, ended_at: Timestamp, cx: &Context) -> u64 {
     match receipt.vendor.fabric.clock_unsynchronised {
         true => 0,
-        false => millis(ended_at.since(receipt.accepted_at)),
+        false => millis(ended_at.min(cx.now.wall).since(receipt.accepted_at)),
     }
 }

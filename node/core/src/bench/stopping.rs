@@ -74,16 +74,7 @@ impl Stopping {
 
     /// The bench's own stop of every device.
     pub fn unasked(devices: &mut Devices, reason: &str, cx: &mut Context) {
-        let order = StopOrder {
-            id: cx.new_id(),
-            command_id: cx.new_id(),
-            principal: cx.principal(),
-            session_id: cx.new_id(),
-            labels: Default::default(),
-            reason: reason.to_owned(),
-            ordered_at: cx.now.wall,
-            only: None,
-        };
+        let order = own_order(reason, cx);
         let slots = devices.serving_slots();
         Self::begin(devices, slots, order, &Origin::Direct, None, cx);
     }
@@ -137,4 +128,18 @@ impl Stopping {
             ..DeferredAnswer::new(call, ticket)
         });
     }
+}
+
+/// A stop that the bench orders itself.
+pub fn own_order(reason: &str, cx: &mut Context) -> StopOrder {
+        StopOrder {
+            id: cx.new_id(),
+            command_id: cx.new_id(),
+            principal: cx.principal(),
+            session_id: cx.new_id(),
+            labels: Default::default(),
+            reason: reason.to_owned(),
+            ordered_at: cx.now.wall,
+            only: None,
+        }
 }
