@@ -93,8 +93,8 @@ fn empty_database(folder: &Path, name: &str) -> Result<Opened, OpenError> {
     }
 }
 
-/// Gives a member that has been readmitted its new identity, and empty databases. After a crash,
-/// it goes on from where it was.
+/// Gives a member that has been readmitted its new identity, and databases that hold only its
+/// stops. After a crash, it goes on from where it was.
 pub fn finish_repair(folder: &Path) -> Result<(), StoreError> {
     let repair = repair_folder(folder);
     if !repair.join(Identity::FILE).exists() {
@@ -111,13 +111,58 @@ pub fn finish_repair(folder: &Path) -> Result<(), StoreError> {
         }
         move_file(Identity::KEY_FILE, &repair, folder)?;
     }
-    drop(Store::open(folder)?);
+    let store = Store::open(folder)?;
+    if let Err(error) = carry_over_stops(folder, &store) {
+        tracing::error!(%error, "the stops in the former log cannot be carried over");
+    }
+    drop(store);
     move_file(Identity::FILE, &repair, folder)?;
     Ok(fs::remove_dir_all(repair)?)
+}
+
+/// The member has gone on taking stops since it passed its own to the others. They are in the log
+/// on which it last ran: the stand-in if it had one, or else the one that was set aside.
+fn carry_over_stops(folder: &Path, store: &Store) -> Result<(), StoreError> {
+    let places = [repair_folder(folder), folder.join(DAMAGED_FOLDER)];
+    match places.iter().find(|it| it.join(LOG_FILE).exists()) {
+        Some(place) => copy_stops(&open_database(place, LOG_FILE)?.0, &store.log),
+        None => Ok(()),
+    }
 }
 
 fn move_file(name: &str, from: &Path, to: &Path) -> io::Result<()> {
     fs::rename(from.join(name), to.join(name))?;
     File::open(to)?.sync_all()?;
     File::open(from)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::ReceiptId;
+
+    use super::*;
+
+    #[test]
+    fn a_stop_that_comes_after_the_readmission_is_in_the_new_log() {
+        for has_stand_in in [false, true] {
+            let temporary = tempfile::tempdir().unwrap();
+            let (folder, repair) = (temporary.path(), repair_folder(temporary.path()));
+            let store = match has_stand_in {
+                true => stand_in(folder, Damage::new(folder, "it is missing")),
+                false => Store::open(folder),
+            };
+            let store = store.unwrap();
+            create_private(&repair).unwrap();
+            for name in [Identity::KEY_FILE, Identity::FILE] {
+                fs::write(repair.join(name), "new").unwrap();
+            }
+            let id = ReceiptId::generate();
+            store.log.set_stop(id, Some(&"smoke")).unwrap();
+            drop(store);
+
+            finish_repair(folder).unwrap();
+            let log = Store::reopen(folder).unwrap().log;
+            assert_eq!(log.stops::<String>().unwrap(), ["smoke"]);
+        }
+    }
 }
