@@ -45,3 +45,25 @@ pub fn alarm(context: &Context) -> Option<Alarm> {
         ),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::rig::Rig;
+
+    #[tokio::test]
+    async fn the_alarm_lasts_while_a_next_certificate_waits_to_be_trusted() {
+        let (rig, ends_at) = (Rig::new(|_| {}).await, Timestamp::now());
+        let alarms_with = |has_next| {
+            let certificate = Some(OpcUaCertificate { ends_at, has_next });
+            (rig.bench.context.opc_ua_certificate).send_replace(certificate);
+            rig.bench.alarms()
+        };
+        assert!(rig.bench.alarms().is_empty());
+        let alarms = alarms_with(true);
+        assert!(alarms.len() == 1 && alarms[0].kind == AlarmKind::Certificate);
+        assert!(alarms[0].message.contains(&ends_at.to_string()));
+        assert!(alarms[0].remedy.contains("own/next.der"));
+        assert!(alarms_with(false).is_empty());
+    }
+}
