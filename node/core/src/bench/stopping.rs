@@ -132,14 +132,14 @@ impl Stopping {
 
 /// A stop that the bench orders itself.
 pub fn own_order(reason: &str, cx: &mut Context) -> StopOrder {
-        StopOrder {
-            id: cx.new_id(),
-            command_id: cx.new_id(),
-            principal: cx.principal(),
-            session_id: cx.new_id(),
-            labels: Default::default(),
-            reason: reason.to_owned(),
-            ordered_at: cx.now.wall,
-            only: None,
-        }
+    StopOrder {
+        id: cx.new_id(),
+        command_id: cx.new_id(),
+        principal: cx.principal(),
+        session_id: cx.new_id(),
+        labels: Default::default(),
+        reason: reason.to_owned(),
+        ordered_at: cx.now.wall,
+        only: None,
+    }
 }
