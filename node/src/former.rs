@@ -67,7 +67,11 @@ impl FormerJournals {
             for former in &journals {
                 let refusal = former.hand_over(uplink).await.err();
                 let damage = former.journal.incident().map(|it| it.message);
-                let causes = Vec::from_iter(damage.into_iter().chain(refusal.map(|it| it.message)));
+                let causes = Vec::from_iter(
+                    damage
+                        .into_iter()
+                        .chain(refusal.map(|it| it.message.clone())),
+                );
                 if !causes.is_empty() {
                     losses.push(report(&former.folder, &causes.join("; ")));
                 }

@@ -164,7 +164,10 @@ fn an_arming_from_a_wrong_time_outranks_no_later_disarm() {
     lab.b1.grow(1);
     lab.append(lab.b1.batch(0, 1));
     let misdated = told(&lab);
-    lab.enact(Change::Maintenance(Maintenance::SetTime(right)));
+    lab.propose(Proposal::new(
+        RequestId::generate(),
+        Change::Maintenance(Maintenance::SetTime(right)),
+    ));
     lab.restart();
     let (corrected, state) = (told(&lab), &lab.machine.state);
     assert!(corrected.version > misdated.version);
