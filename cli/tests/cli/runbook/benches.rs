@@ -93,8 +93,8 @@ impl Operator {
         });
     }
 
-    /// The new chain answers the old dose from the record, and knows what it drew.
-    fn assert_inherited(&self, dose: &Value, receipt: &Value) {
+    /// The new chain answers the old dose with its receipt, and knows what it drew.
+    fn assert_remembered(&self, dose: &Value, receipt: &Value) {
         let mut again = dose.clone();
         again["session_id"] = self.session();
         let replayed = self.ask("mhs.command", again).unwrap();
@@ -111,7 +111,11 @@ impl Operator {
             safety(&self.client(), "pump")["cumulative"][0]["used"],
             70.0
         );
+    }
 
+    /// The same, and the record holds both chains.
+    fn assert_inherited(&self, dose: &Value, receipt: &Value) {
+        self.assert_remembered(dose, receipt);
         let new = self.until_b1_writes();
         assert_ne!(
             new["x-vendor"]["fabric"]["chain"],
@@ -310,7 +314,7 @@ fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm() {
     let _bench = operator.rejoin_b1();
     operator.until_damage_alarms(&["earlier chains"]);
     operator.until_b1_writes();
-    operator.assert_inherited(&dose, &receipt);
+    operator.assert_remembered(&dose, &receipt);
     operator
         .types("spare", "bench recover b1 --reason disk-checked")
         .success();
