@@ -58,7 +58,7 @@ export function clock(time) {
   return date.toDateString() === today.toDateString() ? hour : `${day} ${hour}`;
 }
 
-export const tagged = (/** @type {Tag} */ tag) =>
+export const tagged = (/** @type {OperatorNote} */ tag) =>
   `by ${tag.by} at ${clock(tag.at)}${tag.reason ? `: ${quantity(tag.reason)}` : ""}`;
 
 /** Puts `b2` before `b10`. */
