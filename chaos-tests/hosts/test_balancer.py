@@ -31,7 +31,7 @@ def restart(facility, names):
     facility.until_sound()
 
 
-def test_each_bench_is_scraped_at_the_balancers_own_address(balanced):
+def check_that_each_bench_is_scraped_at_the_balancers_own_address(balanced):
     viewer = {"Authorization": f"Bearer {balanced.token('viewer')}"}
     groups = json.loads(balanced.request("mhs", "GET", "/metrics/targets", None, viewer)[1])
     assert {tuple(group["targets"]) for group in groups} == {("mhs.lab.example:7400",)}
@@ -41,6 +41,7 @@ def test_each_bench_is_scraped_at_the_balancers_own_address(balanced):
 
 
 def test_no_command_fails_when_a_member_dies_and_a_stop_passes_when_two_have(balanced):
+    check_that_each_bench_is_scraped_at_the_balancers_own_address(balanced)
     facility, bath = balanced, balanced.bath
     session = facility.rpc("mhs", "mhs.session.open", device_ids=[BATH], ttl_s=600)["session_id"]
     on_bath = {"session_id": session, "device_id": BATH, "deadline_ms": 30_000}
