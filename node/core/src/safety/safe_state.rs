@@ -78,7 +78,8 @@ pub fn secure_unasked(device: &mut Device, reason: &str, cx: &mut Context) -> Ru
 /// Steps the stop path, and chains the receipts that waited for it. True if anything moved.
 pub fn advance(device: &mut Device, cx: &mut Context) -> bool {
     let mut moved = false;
-    let is_latched = device.ledger().latch.is_some();
+    // A damaged bench may have forgotten a stop, so it never lifts an instrument's own latch.
+    let is_latched = device.ledger().latch.is_some() || cx.is_damaged;
     while let Some(notice) = device.stop_path.poll(&device.instrument, is_latched, cx) {
         moved = true;
         match notice {
