@@ -67,3 +67,12 @@ fn a_receipt_that_is_dated_years_ahead_frees_no_budget() {
     recover(&rig, vec![dose, ahead], ended_at);
     assert_eq!(rig.status().cumulative[0].used, 40.0);
 }
+
+#[test]
+fn a_start_with_a_damaged_journal_never_lifts_an_instruments_own_latch() {
+    let rig = Rig::new(|_| {});
+    rig.world.borrow_mut().disk.lose_latches();
+    let rig = rig.after_power_cut();
+    rig.eventually(|| rig.ledger().0.latch.is_some() && !rig.ledger().0.owes_safe_state);
+    assert_eq!(rig.instrument.panel().releases, 0);
+}

@@ -43,6 +43,15 @@ pub struct Disk {
 }
 
 impl Disk {
+    /// Damage leaves ledgers from before the latest stop, when a safe state was under way.
+    pub fn lose_latches(&mut self) {
+        self.recovered.is_damaged = true;
+        for ledger in self.recovered.ledgers.values_mut() {
+            ledger.latch = None;
+            ledger.owes_safe_state = true;
+        }
+    }
+
     fn write(&mut self, write: &Write) -> Option<RawJson> {
         if let Some((_, ledger)) = &write.ledger {
             let stored: Ledger = serde_json::from_str(json::to_raw(ledger).get()).unwrap();
