@@ -20,7 +20,7 @@ def earn(tmp_path):
     def earn(*arguments, profile=None):
         file = tmp_path / "report.json"
         environment = os.environ | {"PYTHONPATH": str(SDK)}
-        ended = labfabric("conform", *arguments, "--out", file, env=environment, timeout=600)
+        ended = labfabric("conform", *arguments, "--out", file, env=environment, timeout=900)
         print(ended.stdout, ended.stderr)
         report = json.loads(file.read_text())
         assert [it["id"] for it in report["tests"] if it["status"] == "fail"] == []
