@@ -1,0 +1,1 @@
+//! Sends notifications by mail and webhook.

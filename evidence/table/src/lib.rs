@@ -1,0 +1,1 @@
+//! A run's receipts as a table, in CSV or Parquet.

@@ -1,0 +1,1 @@
+//! Samples of readings as Parquet files, and the queries over them.
