@@ -8,6 +8,7 @@ mod reconfigure;
 mod recovery;
 mod revoked;
 mod stopping;
+mod unknowns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

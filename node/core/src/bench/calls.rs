@@ -10,13 +10,14 @@ use fabric_schemas::receipt::Status;
 use fabric_schemas::secrets::redact_value;
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::stop::{MAX_REASON_CHARS, StopOrder};
-use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, OperationId, RawJson, json};
+use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, OperationId, json};
 use serde_json::{Value, json};
 
 use super::devices::Devices;
 use super::endings::{SessionClose, Withdrawing};
 use super::revoked::Revoked;
 use super::stopping::{Reply, Stopping};
+use super::unknowns::UnknownList;
 use crate::action::Action;
 use crate::context::{Caller, Context, DeferredAnswer, Ticket};
 use crate::device::{Device, Interruption, Operation, belongs_to};
@@ -26,8 +27,6 @@ use crate::query::{self, CommandLookup, Query, Reconcile, Resolve, StatusRead};
 use crate::safety::estop::Origin;
 use crate::safety::{owner, safe_state};
 use crate::work::take_subject;
-
-const MAX_UNSETTLED_BYTES: usize = 4 * 1024 * 1024;
 
 /// A call that no single device answers.
 pub enum Waiting {
@@ -182,7 +181,10 @@ pub fn route(
             }
         }
         BenchCall::ListUnsettled => {
-            return Ok(Some(Waiting::Unknowns(UnknownList::of(devices))));
+            return Ok(Some(Waiting::Unknowns(UnknownList::of(
+                devices,
+                arrival.deadline,
+            ))));
         }
         BenchCall::UntoldCuts(owner) => {
             let untold = cx.cuts.iter().filter(|cut| cut.is_news_to(&owner, None));
@@ -413,50 +415,4 @@ fn cancel(
     safe_state::cancel(&mut machine.device, command, &why.asked_by(asker), cx);
     (machine.claims).observe(command, caller.id, caller.arrival.deadline);
     Ok(true)
-}
-
-/// Collects the receipts of unknown outcomes: as many as fit in one answer.
-pub struct UnknownList {
-    remaining: std::vec::IntoIter<(usize, CommandId)>,
-    request: Option<RequestId>,
-    receipts: Vec<RawJson>,
-    bytes: usize,
-}
-
-impl UnknownList {
-    fn of(devices: &Devices) -> Self {
-        let listed = devices.serving().flat_map(|device| {
-            let unknown = device.ledger().unsettled.iter();
-            unknown.map(|it| (device.instrument.slot, it.command_id))
-        });
-        Self {
-            remaining: Vec::from_iter(listed).into_iter(),
-            request: None,
-            receipts: Vec::new(),
-            bytes: 0,
-        }
-    }
-
-    fn poll(
-        &mut self,
-        devices: &Devices,
-        cx: &mut Context,
-    ) -> Option<Result<Vec<RawJson>, MhsError>> {
-        if let Some(request) = self.request {
-            let found = match cx.found(request)? {
-                Ok(found) => found.map(|it| it.raw),
-                Err(error) => return Some(Err(error)),
-            };
-            self.bytes += found.as_ref().map_or(0, |raw| raw.get().len());
-            if self.bytes > MAX_UNSETTLED_BYTES {
-                return Some(Ok(std::mem::take(&mut self.receipts)));
-            }
-            self.receipts.extend(found);
-        }
-        let Some((slot, command)) = self.remaining.next() else {
-            return Some(Ok(std::mem::take(&mut self.receipts)));
-        };
-        self.request = Some(devices[slot].device.look_up(command, cx));
-        None
-    }
 }

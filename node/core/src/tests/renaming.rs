@@ -50,6 +50,8 @@ fn a_latch_a_lockout_a_budget_and_an_unknown_outcome_follow_the_instrument() {
                 rig.renamed("pump2")
             }
         };
+        let listed: Vec<Receipt> = rig.ask(BenchCall::ListUnsettled).unwrap();
+        assert_eq!(listed[0].device_id, rig.device_id());
         assert_eq!(refusal(&rig, 1.0).code, Code::EstopEngaged);
         assert_eq!(verdict(&rig.reset()), COMPLETED);
 
@@ -74,10 +76,6 @@ fn a_latch_a_lockout_a_budget_and_an_unknown_outcome_follow_the_instrument() {
             ..lost.clone()
         };
         assert!(rig.send(&again).replayed);
-        rig.eventually(|| {
-            let listed: Vec<Receipt> = rig.ask(BenchCall::ListUnsettled).unwrap();
-            listed[0].device_id == rig.device_id()
-        });
         let resolve = BenchCall::Resolve {
             command: rig.about(&lost, operator()),
             applied: true,
