@@ -31,9 +31,8 @@ class Bath:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         adapter = f"julabo-version-1: {{bind_address: 127.0.0.1, port: {self.port}}}"
-        self.log = start(
-            "lewis", sys.executable, "-m", "lewis", "julabo", "-o", "debug", "-p", adapter
-        )
+        lewis = Path(__file__).with_name("run_lewis.py")
+        self.log = start("lewis", sys.executable, lewis, "julabo", "-o", "debug", "-p", adapter)
         eventually(lambda: "Listening on" in self.log.read_text())
 
     def ask(self, request):

@@ -2,8 +2,11 @@
 
 import json
 import sys
+from pathlib import Path
 
 from facility import eventually, free_port, listens
+
+RUN_LEWIS = Path(__file__).parents[1] / "run_lewis.py"
 
 
 class Lewis:
@@ -13,9 +16,7 @@ class Lewis:
         self.port = free_port()
         self.address = f"tcp://127.0.0.1:{self.port}"
         adapter = f"{protocol}: {{bind_address: 127.0.0.1, port: {self.port}}}"
-        self.log = start(
-            "lewis", sys.executable, "-m", "lewis", device, "-o", "debug", "-p", adapter
-        )
+        self.log = start("lewis", sys.executable, RUN_LEWIS, device, "-o", "debug", "-p", adapter)
         eventually(lambda: "Listening on" in self.log.read_text())
 
 
