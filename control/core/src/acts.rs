@@ -2,18 +2,23 @@
 //!
 //! The record is exported whole, so no input here may hold a secret or its hash.
 
+use std::time::Duration;
+
 use fabric_access::Grant;
 use fabric_proto::Role;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::{Principal, PrincipalKind};
-use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status};
+use fabric_schemas::receipt::{Receipt, ReceiptSubject, Status, input_digest};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{CapabilityId, EndpointId, Labels, Name, Timestamp, json};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::state::State;
+
+/// A receipt that is further ahead of the facility's time than this was dated by a wrong clock.
+const MAY_BE_AHEAD: Duration = Duration::from_secs(60);
 
 /// An act, which is also the `input` of its receipt.
 #[derive(Serialize)]
@@ -95,6 +100,35 @@ impl ClusterAct<'_> {
             ..Receipt::begin(ids.next(at), act, at)
         }
     }
+}
+
+/// A member that has yet to hear the facility's time dates its receipts by its own clock. Before
+/// such a receipt is proposed, its dates in the future become `now`. False if it has none.
+pub fn correct_dates(receipt: &mut Receipt, now: Timestamp) -> bool {
+    let is_dated_ahead = receipt.accepted_at > now.plus(MAY_BE_AHEAD);
+    if is_dated_ahead {
+        (receipt.accepted_at, receipt.ended_at) = (now, Some(now));
+    }
+    let input = &mut receipt.vendor.fabric.input;
+    let has_input_ahead = correct_input_dates(input, now);
+    if has_input_ahead {
+        receipt.input_digest = input_digest(&receipt.capability_id, None, input);
+    }
+    is_dated_ahead || has_input_ahead
+}
+
+/// The members that a refusal and a relayed stop have for when they happened.
+fn correct_input_dates(input: &mut Value, now: Timestamp) -> bool {
+    let mut has_changed = false;
+    for place in ["/first_at", "/last_at", "/order/ordered_at"] {
+        if let Some(date) = input.pointer_mut(place)
+            && Timestamp::deserialize(&*date).is_ok_and(|it| it > now.plus(MAY_BE_AHEAD))
+        {
+            *date = json::to_value(&now);
+            has_changed = true;
+        }
+    }
+    has_changed
 }
 
 /// A member or a bench, acting by itself.

@@ -58,6 +58,10 @@ impl Cluster {
         self.time.clock.wall().0
     }
 
+    pub fn knows_time(&self) -> bool {
+        self.time.clock.known().is_some()
+    }
+
     pub fn clock_report(&self) -> ClockReport {
         ClockReport {
             host_time: Timestamp::now(),

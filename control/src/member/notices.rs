@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use fabric_access::quota::AuditEvent;
+use fabric_control_core::acts::correct_dates;
 use fabric_control_core::state::{Change, Proposal};
 use fabric_control_methods::runtime::NoticeLog;
 use fabric_schemas::principal::Principal;
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, CommandId, Labels, MhsError, ReceiptId, Timestamp, json};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -242,6 +243,10 @@ impl Notices {
     /// With no quorum, what was taken waits, and later notices go on being counted.
     pub async fn record_now(&self) {
         let mut in_doubt = self.in_doubt.lock().await;
+        // Catching up tells a member that has just started the facility's time.
+        if !self.cluster.knows_time() && self.cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
+            return self.news.notify_one();
+        }
         let mut taken = self.held.lock().taken.clone();
         if *in_doubt {
             self.news.notify_one();
@@ -263,6 +268,8 @@ impl Notices {
             }
         }
         *in_doubt = true;
+        let now = self.cluster.wall();
+        let taken = Vec::from_iter(taken.into_iter().map(|it| with_correct_dates(it, now)));
         let write =
             async |proposal: Proposal| self.cluster.write(&proposal).await.err().map(|_| proposal);
         let failed = stream::iter(taken).map(write).buffered(WRITES_AT_ONCE);
@@ -303,6 +310,17 @@ impl Notices {
         };
         receipt.receipt_id = tally.receipt_id;
         Proposal::recorded(Change::Note, &receipt)
+    }
+}
+
+fn with_correct_dates(proposal: Proposal, now: Timestamp) -> Proposal {
+    let body = proposal.receipt.as_ref().map_or("", |it| &it.body);
+    let Ok(mut receipt) = serde_json::from_str::<Receipt>(body) else {
+        return proposal;
+    };
+    match correct_dates(&mut receipt, now) {
+        true => Proposal::recorded(proposal.change, &receipt),
+        false => proposal,
     }
 }
 

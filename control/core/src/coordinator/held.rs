@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use fabric_proto::message;
 use fabric_proto::pb::cluster;
-use fabric_schemas::chain::Link;
+use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name, ReceiptId, StopId, Timestamp, json};
@@ -20,7 +20,7 @@ use fabric_schemas::{Code, MhsError, Name, ReceiptId, StopId, Timestamp, json};
 use super::protocol::{Action, Answer, CallId, HeldStop, Outbox, ProposalPurpose, Recorded, Timer};
 use super::request::Request;
 use crate::Context;
-use crate::acts::ClusterAct;
+use crate::acts::{ClusterAct, correct_dates};
 use crate::state::{Change, Proposal};
 
 /// Past this, the oldest held stop is dropped, one of a single device first. Its benches' own
@@ -91,10 +91,16 @@ struct Waiter {
 impl Waiter {
     fn answer(self, link: Option<Link>, out: &mut Outbox) {
         let receipt = &self.stop.receipt;
-        let answer = match link {
+        let body = json::canonical(receipt);
+        // If its dates had to be corrected, the record's link is not that of this copy.
+        let is_its = |link: &Link| {
+            let (seq, digest) = (link.seq.saturating_sub(1), link.prev_digest);
+            Head { seq, digest }.append(&body) == *link
+        };
+        let answer = match link.filter(is_its) {
             _ if self.stop.is_bare() => Ok(Answer::Kept),
             None => Ok(Answer::Summary(json::to_raw(receipt))),
-            Some(link) => match link.attach(&json::canonical(receipt)) {
+            Some(link) => match link.attach(&body) {
                 Ok(linked) => Ok(Answer::Summary(linked)),
                 Err(error) => {
                     let message = format!("the stop's receipt is malformed: {error}");
@@ -278,11 +284,14 @@ impl HeldStops {
                     true => cx.state.benches.keys().cloned().collect(),
                     false => stop.confirmed.clone(),
                 };
-                let order = stop.order.clone();
+                let (mut order, mut receipt) = (stop.order.clone(), stop.receipt.clone());
+                if correct_dates(&mut receipt, cx.wall) {
+                    order.ordered_at = order.ordered_at.min(cx.wall);
+                }
                 let change = Change::Stop { order, confirmed };
                 out.push(Action::Propose {
                     purpose: ProposalPurpose::Stop(id),
-                    proposal: Box::new(Proposal::recorded(change, &stop.receipt)),
+                    proposal: Box::new(Proposal::recorded(change, &receipt)),
                 });
             }
             _ => commit.retry(LONGEST_PAUSE, Timer::HeldStops, cx, out),

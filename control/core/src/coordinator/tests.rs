@@ -38,6 +38,8 @@ struct Rig {
     lab: Facility,
     coordinator: Coordinator,
     has_quorum: bool,
+    /// How far the member's own clock is ahead.
+    clock_error: Duration,
     disk: BTreeMap<ReceiptId, Arc<HeldStop>>,
     disk_is_full: bool,
     benches: BTreeMap<Name, Bench>,
@@ -82,6 +84,7 @@ impl Rig {
             lab,
             coordinator: Coordinator::new(&name("c1"), endpoint(), IdSource::seeded(1), Vec::new()),
             has_quorum: true,
+            clock_error: Duration::ZERO,
             disk: BTreeMap::new(),
             disk_is_full: false,
             benches: benches.into(),
@@ -107,6 +110,7 @@ impl Rig {
     fn send(&mut self, event: Event) {
         let cx = Context {
             has_authority: self.has_quorum,
+            wall: self.lab.wall().plus(self.clock_error),
             ..self.lab.context()
         };
         for action in self.coordinator.handle(event, cx) {

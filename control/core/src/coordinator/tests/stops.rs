@@ -110,6 +110,31 @@ fn with_no_quorum_a_stop_is_answered_once_stored_and_is_committed_after_a_restar
 }
 
 #[test]
+fn a_stop_that_a_wrong_clock_dated_is_recorded_by_the_facilitys_time() {
+    for has_summary in [true, false] {
+        let mut rig = Rig::new();
+        rig.has_quorum = false;
+        rig.clock_error = 5 * 365 * 86_400 * SECOND;
+        rig.link("b1");
+        rig.bench("b1").is_frozen = !has_summary;
+        rig.stop_facility();
+
+        rig.restart();
+        (rig.has_quorum, rig.clock_error) = (true, Duration::ZERO);
+        rig.pass(60 * SECOND);
+        let run = rig.lab.runs.iter().find(|it| it.stop_id.is_some()).unwrap();
+        let receipt: Receipt = serde_json::from_str(&run.receipts[0].1).unwrap();
+        assert!(receipt.ended_at.unwrap() <= rig.lab.wall());
+        assert!(receipt.accepted_at <= rig.lab.wall());
+        let input = &receipt.vendor.fabric.input;
+        let digest = fabric_schemas::receipt::input_digest(&receipt.capability_id, None, input);
+        assert_eq!(receipt.input_digest, digest);
+        let owed = &rig.lab.state().benches[&name("b2")].owed;
+        assert!(owed[0].ordered_at <= rig.lab.wall());
+    }
+}
+
+#[test]
 fn a_full_disk_delays_the_answer_by_a_second_and_the_stop_is_stored_later() {
     let mut rig = Rig::new();
     rig.has_quorum = false;
