@@ -12,6 +12,8 @@ use tokio::sync::watch;
 
 /// How much older than its command an id is taken to be, at most.
 const ID_AGE: Duration = Duration::from_secs(86_400);
+/// The start of 2020. An id that claims to be older was not dated by a clock.
+const EARLIEST_ID_MS: u64 = 1_577_836_800_000;
 /// Others are found again once an operator has dealt with these.
 const MAX_DAMAGED_ARTIFACTS: usize = 64;
 
@@ -76,14 +78,18 @@ impl Incident {
     }
 
     /// Whether a command that the journal does not know may be among those that it lost. An id is
-    /// a ULID, which says when it was made.
-    pub fn may_have_lost(&self, command: CommandId) -> bool {
+    /// a ULID, which says when it was made. One with no credible date, such as the hash of an
+    /// agent's text, may be lost for as long as an id is taken to live.
+    pub fn may_have_lost(&self, command: CommandId, now: Timestamp) -> bool {
         let Some(consent) = &self.consent else {
             return true;
         };
         let made_at = Timestamp::from_ms((command.as_u128() >> 80) as u64);
         // Not `found_at`: the clock of a bench that has just started may be anywhere.
         let until = consent.at;
+        if made_at.as_ms() < EARLIEST_ID_MS || made_at > now.max(until).plus(ID_AGE) {
+            return now <= until.plus(ID_AGE);
+        }
         made_at.plus(ID_AGE) >= self.first_loss_at().min(until) && made_at <= until
     }
 
@@ -170,8 +176,17 @@ mod tests {
     fn a_wrong_clock_at_the_bench_frees_no_lost_id_and_refuses_no_new_one() {
         for found_at in [Timestamp::default(), day(10), day(9000)] {
             let incident = recovered(10, found_at, None);
-            let is_refused = [8, 11, 13].map(|it| incident.may_have_lost(id_of_day(it)));
+            let is_refused = [8, 11, 13].map(|it| incident.may_have_lost(id_of_day(it), day(13)));
             assert_eq!(is_refused, [false, true, false], "{found_at}");
+        }
+    }
+
+    #[test]
+    fn an_id_with_no_credible_date_is_refused_for_a_day() {
+        let incident = recovered(10, day(12), None);
+        for id in [7, u128::MAX / 3].map(CommandId::from_u128) {
+            let is_refused = [12, 13, 14].map(|it| incident.may_have_lost(id, day(it)));
+            assert_eq!(is_refused, [true, true, false]);
         }
     }
 
@@ -180,7 +195,7 @@ mod tests {
         let first = recovered(10, day(12), None);
         let second = recovered(20, day(22), Some(&first));
         let third = recovered(30, day(32), Some(&second));
-        let is_refused = [8, 11, 21, 31, 33].map(|it| third.may_have_lost(id_of_day(it)));
+        let is_refused = [8, 11, 21, 31, 33].map(|it| third.may_have_lost(id_of_day(it), day(33)));
         assert_eq!(is_refused, [false, true, true, true, false]);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fabric_node_core::{DAMAGED, damaged};
 use fabric_schemas::chain::Link;
-use fabric_schemas::{Code, CommandId, MhsError};
+use fabric_schemas::{Code, CommandId, MhsError, Timestamp};
 use tokio::sync::watch;
 
 use super::entry::ReceiptRow;
@@ -40,15 +40,15 @@ impl Journal {
     pub(super) fn check_not_lost(&self, command: CommandId) -> Result<(), MhsError> {
         match &*self.index.health.incident.borrow() {
             Some(incident) if incident.awaits_operator() => Err(damaged()),
-            Some(incident) if incident.may_have_lost(command) => {
+            Some(incident) if incident.may_have_lost(command, Timestamp::now()) => {
                 let message = format!(
                     "nothing was done now: the bench found its journal damaged at {}, and this \
-                     `command_id` is from before its recovery, so it may have acted on it",
+                     `command_id` may be from before its recovery, so it may have acted on it",
                     incident.found_at
                 );
                 Err(MhsError::new(Code::OutcomeUnknown, message)
                     .reason(DAMAGED)
-                    .remedy("Check the instrument. To act on purpose, use a new `command_id`."))
+                    .remedy("Check the instrument. To act on purpose, send a new ULID as `command_id`; through MCP, leave it out."))
             }
             _ => Ok(()),
         }
