@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::events::Events;
 use crate::journal::{Continuity, Journal};
+use crate::stranded::Stranded;
 
 pub struct Context {
     pub name: Name,
@@ -23,8 +24,8 @@ pub struct Context {
     pub former_journals: Mutex<Vec<Arc<Journal>>>,
     /// What the record may lack of those journals. Each message names a file.
     pub former_losses: Mutex<Vec<String>>,
-    /// How many inherited receipts a restored record lacks, until an operator has seen that.
-    pub stranded: Mutex<Option<u64>>,
+    /// Inherited receipts that a restored record lacks.
+    pub stranded: Mutex<Option<Stranded>>,
     /// Former journals have been offered to the facility, as at every start and after every restore.
     pub handed_over: Notify,
     pub events: Events,

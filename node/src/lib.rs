@@ -20,6 +20,7 @@ mod panics;
 mod reload;
 mod sealing;
 mod start;
+mod stranded;
 #[cfg(test)]
 mod tests;
 mod uplink;

@@ -275,6 +275,8 @@ pub struct RecoveryReport {
     /// They followed a lost one, and so have a new place in the chain.
     pub moved: u64,
     pub artifacts_set_aside: u64,
+    /// Of earlier chains, lost by a restored record, and now written into this chain.
+    pub adopted: u64,
 }
 
 /// Tokens, each with the time at which it was revoked.

@@ -227,7 +227,7 @@ declare namespace Api {
   type Recipient = { principal: string; client: string | null };
   type Reconciles = { receipt_id: string; status: Status; mhs_code: string };
   type RecordedReport = { report_digest: string; claim: string };
-  type RecoveredBench = { name: string; was_damaged: boolean; restored: number; lost: number; moved: number; artifacts_set_aside: number };
+  type RecoveredBench = { name: string; was_damaged: boolean; restored: number; lost: number; moved: number; artifacts_set_aside: number; adopted: number };
   type ReleasedLease = { lease: string; pending: Array<string> };
   type ReloadedBench = { added: Array<string>; changed: Array<string>; removed: Array<string>; sent_to_safe_state: Array<string>; cluster_knows: boolean };
   type RemovedGrant = { grant: Grant; reason: Reason | null; pending: Array<string> };

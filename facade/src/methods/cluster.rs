@@ -152,6 +152,7 @@ pub struct RecoveredBench {
     /// Receipts that followed a lost one, and so have a new `evidence`.
     pub moved: u64,
     pub artifacts_set_aside: u64,
+    pub adopted: u64,
 }
 
 /// [Sets the facility's time](runbook.md#a-clock-is-wrong), backwards too, to what a majority of the

@@ -147,6 +147,8 @@ pub enum Recovery {
     Recounted,
     /// Resets and commands are taken again.
     Mended(Box<Mending>),
+    /// At any time: receipts of earlier chains that the record has lost become this chain's.
+    Adopted(Vec<Receipt>),
 }
 
 pub struct Mending {

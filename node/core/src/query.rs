@@ -13,7 +13,7 @@ use fabric_schemas::{CapabilityId, MhsError, ResourceId, Timestamp};
 use serde_json::Value;
 
 pub use self::status::StatusRead;
-pub use self::unknown::{CommandLookup, Reconcile, Refile, Resolve, SettleByReading};
+pub use self::unknown::{CommandLookup, Reconcile, Refile, Resolve, SettleByReading, reissue};
 use crate::context::{Caller, Context, Stamp};
 use crate::device::{Device, PendingInterlocks, PendingRead, PendingScan, Scan, read_timed_out};
 use crate::envelope::{self, Twin};

@@ -5,23 +5,25 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fabric_link::Uplink;
-use fabric_node_core::Event;
+use fabric_node_core::{Event, Recovery};
 use fabric_proto::bench::Lineage;
 use fabric_proto::{LineageCursor, LineagePage, Question};
 use fabric_schemas::chain::Head;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{Code, Digest, MhsError, RawJson, Timestamp};
+use fabric_schemas::{Code, MhsError, RawJson};
 use tokio::time::{sleep, timeout};
 
 use super::Bench;
 use crate::journal::{CommandKey, Continuity, Record, View};
+use crate::stranded::{RecordedEnds, Stranded, place_of};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// A fork is reported again, because a restored cluster may have forgotten it.
 const REMIND_EVERY: Duration = Duration::from_secs(60);
 const FORGET_EVERY: Duration = Duration::from_secs(3600);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(5);
-const CLOCKS_AGREE_WITHIN: Duration = Duration::from_secs(2);
+/// How many stranded receipts are held in memory at once.
+const ADOPT_AT_ONCE: usize = 1024;
 const WHY_FORKED: &str = fabric_node_core::Continuity::WHY_FORKED;
 
 /// What a running bench has read of the earlier chains in the record.
@@ -29,9 +31,7 @@ const WHY_FORKED: &str = fabric_node_core::Continuity::WHY_FORKED;
 struct Seen {
     /// The last `seq`, by the holder's place in a [`LineageCursor`].
     read_to: BTreeMap<usize, u64>,
-    /// The same, by the chain's id.
-    ends: BTreeMap<Digest, u64>,
-    ended_at: Timestamp,
+    ends: RecordedEnds,
     /// The record has been found to hold every receipt that the bench has inherited.
     lacks_nothing: bool,
 }
@@ -183,39 +183,54 @@ impl Bench {
             self.take_news(page).await?;
             let read_to = end.map_or(next.seq.max(seq), |(_, seq)| seq);
             seen.read_to.insert(holder, read_to);
-            seen.ends.extend(end);
-            (holder, seen.ended_at) = (next.holder, ended_at);
+            seen.ends.seqs.extend(end);
+            (holder, seen.ends.ended_at) = (next.holder, ended_at);
         }
         if !seen.lacks_nothing {
-            seen.lacks_nothing = self.count_stranded(seen.clone()).await? == 0;
+            seen.lacks_nothing = self.count_stranded(seen.ends.clone()).await? == 0;
         }
         Ok(())
     }
 
-    /// A restored record may lack receipts that this chain inherited before. The bench has no seals
-    /// for those, so it can only raise an alarm.
-    async fn count_stranded(&self, seen: Seen) -> Result<u64, MhsError> {
-        let (journal, own) = (&self.context.journal, self.context.journal.chain());
-        let is_stranded = move |receipt: &Receipt| {
-            let place = place_of(receipt).filter(|(chain, _)| *chain != own);
-            place.is_some_and(|(chain, seq)| match seen.ends.get(&chain) {
-                Some(end) => seq > *end,
-                // The record also shows nothing of a chain that it has archived.
-                None => receipt.accepted_at > seen.ended_at.plus(CLOCKS_AGREE_WITHIN),
-            })
-        };
-        let counts =
-            journal.read(move |view| Ok((view.count_kept(is_stranded)?, view.conceded()?)));
-        let (count, conceded) = counts.await?;
-        let stranded = (count > 0 && conceded != Some(count)).then_some(count);
-        *self.context.stranded.lock() = stranded;
-        if let Some(receipts) = stranded {
+    async fn count_stranded(&self, after: RecordedEnds) -> Result<u64, MhsError> {
+        let (journal, ends) = (&self.context.journal, after.clone());
+        let own = journal.chain();
+        let counting = journal.read(move |view| {
+            let mut stranded = view.stranded(own, &ends)?;
+            stranded.try_fold(0, |count, receipt| receipt.map(|_| count + 1))
+        });
+        let count = counting.await?;
+        *self.context.stranded.lock() = (count > 0).then_some(Stranded { count, after });
+        if count > 0 {
             tracing::error!(
-                receipts,
+                receipts = count,
                 "ALARM: the record has lost receipts of earlier chains"
             );
         }
         Ok(count)
+    }
+
+    /// Writes the stranded receipts into this chain, and returns how many there were. Each then
+    /// answers for its command, so a repeat after a crash takes only the rest.
+    pub(super) async fn adopt_stranded(&self) -> Result<u64, MhsError> {
+        let Some(Stranded { count, after }) = self.context.stranded.lock().clone() else {
+            return Ok(0);
+        };
+        let journal = &self.context.journal;
+        let (own, mut adopted) = (journal.chain(), 0);
+        while adopted < count {
+            let ends = after.clone();
+            let page = move |view: &View| view.stranded(own, &ends)?.take(ADOPT_AT_ONCE).collect();
+            let receipts: Vec<Receipt> = journal.read(page).await?;
+            if receipts.is_empty() {
+                break;
+            }
+            adopted += receipts.len() as u64;
+            self.submit(Event::Recovery(Recovery::Adopted(receipts)));
+            journal.submit(Record::Checkpoint).await?;
+        }
+        *self.context.stranded.lock() = None;
+        Ok(adopted)
     }
 
     /// Takes those receipts of a page that the journal has not heard of. So no use is counted twice,
@@ -281,11 +296,6 @@ impl Bench {
             }
         }
     }
-}
-
-/// Its chain, and its `seq` in that.
-fn place_of(receipt: &Receipt) -> Option<(Digest, u64)> {
-    Some((receipt.vendor.fabric.chain?, receipt.evidence?.seq))
 }
 
 fn parse(raw: &RawJson) -> Option<Receipt> {

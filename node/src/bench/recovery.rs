@@ -96,14 +96,14 @@ impl Bench {
                       journal's folder out of the data folder, keep it, and restart the bench.";
         let losses = self.context.former_losses.lock().clone().into_iter();
         let of_former = losses.map(|message| alarm(message, remedy.to_owned()));
-        let stranded = *self.context.stranded.lock();
+        let stranded = self.context.stranded.lock().as_ref().map(|it| it.count);
         let of_stranded = stranded.map(|count| {
             let message = format!(
                 "the record has lost receipts of this bench's earlier chains, and {DATABASE} has \
-                 only unsealed copies, which it cannot take: {count} in all"
+                 only unsealed copies: {count} in all"
             );
             let remedy = format!(
-                "Look for the old bench's data folder, or a newer backup. If there is none, run {recover}."
+                "Look for the old bench's data folder, or a newer backup. If there is none, {recover} puts the copies in the record."
             );
             alarm(message, remedy)
         });
@@ -186,11 +186,7 @@ impl Bench {
             (report.restored, report.lost) = (counts.restored, counts.lost);
             (report.moved, report.was_damaged) = (counts.moved, true);
         }
-        let stranded = *self.context.stranded.lock();
-        if let Some(count) = stranded {
-            journal.submit(Record::Conceded(count)).await?;
-            *self.context.stranded.lock() = None;
-        }
+        report.adopted = self.adopt_stranded().await?;
         report.artifacts_set_aside = journal.set_artifacts_aside().await?;
         Ok(report)
     }

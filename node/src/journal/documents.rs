@@ -25,7 +25,6 @@ pub const FORKED: &str = "forked";
 pub const REVOKED: &str = "revoked";
 pub const INCIDENT: &str = "incident";
 pub const CONSENT: &str = "consent";
-pub const CONCEDED: &str = "conceded";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Kind {

@@ -78,8 +78,6 @@ pub enum Record {
     Revoked(String),
     /// An operator's [`super::Consent`], as JSON.
     Consent(String),
-    /// An operator has seen that the record lacks this many of the receipts that were inherited.
-    Conceded(u64),
 }
 
 impl Record {
@@ -107,7 +105,6 @@ impl Record {
             Self::Continuity(Continuity::Forked) => vec![Document::fact(FORKED, group, &true)],
             Self::Continuity(next) => vec![Document::fact(CONTINUITY, group, next)],
             Self::Revoked(json) => vec![document(Key::fact(REVOKED), json)],
-            Self::Conceded(count) => vec![Document::fact(CONCEDED, group, count)],
             Self::Consent(json) => vec![document(Key::fact(CONSENT), json)],
             Self::Receipt(_) | Self::Forget(_) | Self::Checkpoint | Self::Latch(_) => Vec::new(),
         }

@@ -196,7 +196,7 @@ impl Start {
                     }
                 }
                 Record::Continuity(_) | Record::Inherited(_) | Record::Forget(_) => {}
-                Record::Checkpoint | Record::Latch(_) | Record::Conceded(_) => {}
+                Record::Checkpoint | Record::Latch(_) => {}
             }
         }
         for (device, ledger) in &group.ledgers {

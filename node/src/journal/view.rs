@@ -13,12 +13,13 @@ use redb::{ReadOnlyTable, ReadTransaction, ReadableTable};
 
 use super::artifacts::Listed;
 use super::backlog::Gaps;
-use super::documents::{CONCEDED, Document, Key, Kind, POSITION, Position, REVOKED, RowKey};
 use super::documents::{CONSENT, CONTINUITY, DOCUMENTS, Documents, FORKED, GENESIS, INCIDENT};
+use super::documents::{Document, Key, Kind, POSITION, Position, REVOKED, RowKey};
 use super::entry::ReceiptRow;
 use super::tables::{self, ARTIFACT_OWNERS, ARTIFACTS, OPERATIONS, OUTCOMES};
 use super::tables::{RECEIPT_IDS, RECEIPTS, REVISIONS, SESSION_OPERATIONS, TALLIES};
 use super::{Continuity, Incident, JournalError, Recorded, Recovered, frames, history};
+use crate::stranded::RecordedEnds;
 
 /// Callers' clocks may be this far ahead before their command ids cost a look-up.
 const CLOCKS_AGREE_WITHIN: Duration = Duration::from_secs(60);
@@ -178,19 +179,26 @@ impl View {
         Ok(Some(Recorded { receipt, raw }))
     }
 
-    /// Counts among the receipts that answer a retry and are not in the chain.
-    pub fn count_kept(&self, counts: impl Fn(&Receipt) -> bool) -> Result<u64, JournalError> {
-        let (documents, kind, mut count) = (self.documents()?, Kind::Kept as u8, 0);
-        for row in documents.range((kind, "", 0)..(kind + 1, "", 0))? {
-            let document: Document = frames::decode(row?.1.value())?;
-            count += u64::from(counts(&document.parse::<Receipt>()?));
-        }
-        Ok(count)
-    }
-
-    /// As the latest [`super::Record::Conceded`] says.
-    pub fn conceded(&self) -> Result<Option<u64>, JournalError> {
-        self.documents()?.fact(CONCEDED)
+    /// The inherited receipts that lie past `ends`, unless the chain `own` has an outcome for them.
+    pub fn stranded<'a>(
+        &'a self,
+        own: Digest,
+        ends: &'a RecordedEnds,
+    ) -> Result<impl Iterator<Item = Result<Receipt, JournalError>> + 'a, JournalError> {
+        let (outcomes, kind) = (self.0.open_table(OUTCOMES)?, Kind::Kept as u8);
+        let kept = self.documents()?.range((kind, "", 0)..(kind + 1, "", 0))?;
+        Ok(kept.filter_map(move |row| {
+            let find = || -> Result<Option<Receipt>, JournalError> {
+                let document: Document = frames::decode(row?.1.value())?;
+                let receipt: Receipt = document.parse()?;
+                let key = (receipt.device_id.as_str(), receipt.command_id.as_u128());
+                let is_stranded = receipt.vendor.fabric.chain != Some(own)
+                    && ends.lacks(&receipt)
+                    && outcomes.get(key)?.is_none();
+                Ok(is_stranded.then_some(receipt))
+            };
+            find().transpose()
+        }))
     }
 
     pub fn operation(&self, id: &OperationId) -> Result<Option<Recorded>, JournalError> {

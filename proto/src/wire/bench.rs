@@ -114,7 +114,7 @@ message!(Vec<CapabilityId> => pb::Capabilities[ids]);
 message!(Lineage => pb::Lineage { chain, head, is_forked });
 message!(RecoveryOrder => pb::RecoveryOrder { by, reason, without_record, ordered_at });
 message!(RecoveryReport => pb::RecoveryReport {
-    was_damaged, restored, lost, moved, artifacts_set_aside
+    was_damaged, restored, lost, moved, artifacts_set_aside, adopted
 });
 
 message!(SessionTally => pb::SessionTally {

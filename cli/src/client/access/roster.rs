@@ -104,6 +104,10 @@ impl Recover {
         if artifacts > 0 {
             output::line(format!("damaged artifacts set aside: {artifacts}"));
         }
+        if recovered.adopted > 0 {
+            let count = recovered.adopted;
+            output::line(format!("receipts of earlier chains put back: {count}"));
+        }
         if !recovered.was_damaged {
             return output::line(format!("The journal of {name} is sound."));
         }

@@ -295,7 +295,7 @@ fn an_old_folder_that_turns_up_late_and_damaged_is_inherited_with_an_alarm() {
 }
 
 #[test]
-fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm() {
+fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm_and_are_put_back() {
     let mut operator = Operator::at(Lab::SMALL);
     operator.until_b1_writes();
     operator
@@ -311,7 +311,7 @@ fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm() {
 
     let _new = operator.restore("spare");
     operator.until_voters(&["c1"]);
-    let _bench = operator.rejoin_b1();
+    let bench = operator.rejoin_b1();
     operator.until_damage_alarms(&["earlier chains"]);
     operator.until_b1_writes();
     operator.assert_remembered(&dose, &receipt);
@@ -319,6 +319,22 @@ fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm() {
         .types("spare", "bench recover b1 --reason disk-checked")
         .success();
     operator.until_damage_alarms(&[]);
+
+    // Neither a restart nor a second order puts them back again.
+    bench.terminate().success();
+    let _bench = operator.lab.restart("b1");
+    operator.until_b1_writes();
+    let again = operator.types("spare", "bench recover b1 --reason again");
+    assert_eq!(again.success().trim(), "The journal of b1 is sound.");
+    let mut record = operator.record("b1");
+    record.retain(|it| it["command_id"] == dose["command_id"]);
+    let [copy] = &record[..] else {
+        panic!("{record:?}");
+    };
+    let former = &copy["x-vendor"]["formerly"]["receipt_id"];
+    assert_eq!(former, &receipt["receipt_id"]);
+    assert_eq!(copy["output"], receipt["output"]);
+    operator.assert_remembered(&dose, copy);
 }
 
 #[test]

@@ -51,6 +51,7 @@ impl Serve for RecoverBench {
             lost: report.lost,
             moved: report.moved,
             artifacts_set_aside: report.artifacts_set_aside,
+            adopted: report.adopted,
         };
         Ok(recovered.into())
     }

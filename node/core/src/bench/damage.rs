@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Timestamp};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::devices::Devices;
 use super::recovery::{REVISION_STRIDE, age_ms, close_intent};
@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::envelope::Ledger;
 use crate::event::{Mending, Recovery};
 use crate::journal::{Entry, Filing};
+use crate::query::reissue;
 
 const WHY_STOPPED: &str = "the bench's journal is damaged; `labfabric status` says what to do";
 const WHY_ABSENT_STOPPED: &str = "the bench's journal was damaged while this device was out of its \
@@ -35,6 +36,7 @@ impl Recount {
             Recovery::Receipts { receipts, ended_at } => self.add(&receipts, ended_at, devices, cx),
             Recovery::Recounted => self.merge(devices, cx),
             Recovery::Mended(mending) => mend(*mending, devices, cx),
+            Recovery::Adopted(receipts) => adopt(receipts, devices, cx),
         }
     }
 
@@ -120,6 +122,18 @@ fn mend(mending: Mending, devices: &mut Devices, cx: &mut Context) {
     latch_absent(devices, cx);
     for slot in devices.serving_slots() {
         record_recovery(devices, slot, &mending.by, mending.report.clone(), cx);
+    }
+}
+
+/// The ledgers count these already, since the bench inherited them.
+fn adopt(receipts: Vec<Receipt>, devices: &mut Devices, cx: &mut Context) {
+    for mut receipt in receipts {
+        let former =
+            json!({"receipt_id": receipt.receipt_id, "chain": receipt.vendor.fabric.chain});
+        receipt.vendor.other.insert("formerly".to_owned(), former);
+        reissue(&mut receipt, cx);
+        let record = devices.record_mut(&receipt.device_id);
+        record.save(Entry::receipt(receipt, Filing::Outcome), cx);
     }
 }
 

@@ -346,7 +346,7 @@ impl Refile {
 
 /// Turns a stored receipt into a new one of this chain. It may have been inherited from an earlier
 /// chain, and the record takes no batch with a receipt that names another.
-fn reissue(receipt: &mut Receipt, cx: &mut Context) {
+pub fn reissue(receipt: &mut Receipt, cx: &mut Context) {
     receipt.receipt_id = cx.new_id();
     receipt.evidence = None;
     receipt.vendor.fabric.chain = Some(cx.identity.chain);
