@@ -69,6 +69,8 @@ pub enum Command {
     Safe(safe::Safe),
     /// Run a Python script that uses the SDK, and write its ledger
     Run(script::Run),
+    /// Draft a profile and its adapter from a PyMeasure, QCoDeS, ophyd or PyLabRobot driver
+    Wrap(script::Wrap),
     /// Print a device's events as they happen
     Watch(watch::Watch),
     /// Show the cluster, what is on, and each device's stops and interlocks
@@ -158,6 +160,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Call(it) => (it.how.connection.json, it.run().await),
         Command::Safe(it) => (it.connection.json, it.run().await),
         Command::Run(it) => (it.connection.json, it.run()),
+        Command::Wrap(it) => (false, it.run()),
         Command::Watch(it) => (it.connection.json, it.run().await),
         Command::Status(it) => (it.connection.json, it.run().await),
         Command::Estop(it) => (it.connection.json, it.run().await),

@@ -77,6 +77,7 @@ impl Profile {
     }
 
     pub fn parse(source: &Source) -> Result<Self, Mistake> {
+        source.refuse_marks()?;
         let read = source.salvage_versioned::<File>(file::VERSION)?;
         let mut file = read.value;
         file.complete();

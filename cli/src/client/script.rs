@@ -1,4 +1,5 @@
-//! `labfabric run`: hands a code file to the Python SDK's runner, which writes its ledger.
+//! The commands that the Python SDK carries out: `run`, whose runner writes a script's ledger, and
+//! `wrap`.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -9,6 +10,7 @@ use super::failure::Outcome;
 use super::{Connection, Failure};
 
 const RUNNER: &str = "labfabric.run";
+const WRAPPER: &str = "labfabric.wrap";
 /// Keeps files of the working folder from standing in for the SDK or the standard library.
 const SAFE_PATH: &str = "-P";
 const HOW_TO_INSTALL: &str = "Install Python 3.11 or later and `pip install ./sdk/python`, \
@@ -20,6 +22,69 @@ pub struct Run {
     /// The script; all that follows it is the script's own
     #[arg(value_name = "SCRIPT", required = true, trailing_var_arg = true)]
     words: Vec<OsString>,
+    #[command(flatten)]
+    python: Python,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl Run {
+    /// Becomes the interpreter, so that signals and the exit code are the script's.
+    pub fn run(&self) -> Outcome {
+        let mut runner = self.python.command(RUNNER)?;
+        runner
+            .args(self.connection.json.then_some("--json"))
+            .arg("--")
+            .args(&self.words);
+        self.connection.hand_to(&mut runner)?;
+        Err(self.python.unusable(runner.exec()))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Wrap {
+    #[arg(value_parser = ["pymeasure", "qcodes", "ophyd", "pylabrobot"])]
+    library: String,
+    /// The driver, such as pymeasure.instruments.keithley:Keithley2400
+    #[arg(value_name = "MODULE:CLASS")]
+    driver: String,
+    /// Where NAME.toml and NAME_adapter.py go
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    out: PathBuf,
+    /// The profile's name [default: the class's, in lower case]
+    #[arg(long)]
+    name: Option<String>,
+    /// The properties and methods that you need, with commas. `*` stands for any text
+    #[arg(long, value_name = "NAMES")]
+    only: Vec<String>,
+    /// An argument of the driver's constructor
+    #[arg(long = "arg", value_name = "KEY=VALUE")]
+    arguments: Vec<String>,
+    /// Let the driver connect to its instrument while it is inspected
+    #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "")]
+    connect: Option<String>,
+    #[command(flatten)]
+    python: Python,
+}
+
+impl Wrap {
+    pub fn run(&self) -> Outcome {
+        let mut out = OsString::from("--out=");
+        out.push(&self.out);
+        let mut wrapper = self.python.command(WRAPPER)?;
+        wrapper
+            .arg(out)
+            .args(self.name.iter().map(|it| format!("--name={it}")))
+            .args(self.only.iter().map(|it| format!("--only={it}")))
+            .args(self.arguments.iter().map(|it| format!("--arg={it}")))
+            .args(self.connect.iter().map(|it| format!("--connect={it}")))
+            .args(["--", self.library.as_str(), self.driver.as_str()]);
+        Err(self.python.unusable(wrapper.exec()))
+    }
+}
+
+#[derive(clap::Args)]
+struct Python {
     /// The interpreter, which must have the `labfabric` package
     #[arg(
         long,
@@ -28,27 +93,20 @@ pub struct Run {
         default_value = "python3"
     )]
     python: PathBuf,
-    #[command(flatten)]
-    pub connection: Connection,
 }
 
-impl Run {
-    /// Becomes the interpreter, so that signals and the exit code are the script's.
-    pub fn run(&self) -> Outcome {
-        self.check_interpreter()?;
-        let mut runner = Command::new(&self.python);
-        runner
-            .args([SAFE_PATH, "-m", RUNNER])
-            .args(self.connection.json.then_some("--json"))
-            .arg("--")
-            .args(&self.words);
-        self.connection.hand_to(&mut runner)?;
-        Err(self.unusable(runner.exec()))
+impl Python {
+    /// The command that runs a module of the SDK.
+    fn command(&self, module: &str) -> Result<Command, Failure> {
+        self.check_interpreter(module)?;
+        let mut command = Command::new(&self.python);
+        command.args([SAFE_PATH, "-m", module]);
+        Ok(command)
     }
 
-    fn check_interpreter(&self) -> Result<(), Failure> {
+    fn check_interpreter(&self, module: &str) -> Result<(), Failure> {
         let probe = Command::new(&self.python)
-            .args([SAFE_PATH, "-c", &format!("import {RUNNER}")])
+            .args([SAFE_PATH, "-c", &format!("import {module}")])
             .stdin(Stdio::null())
             .output()
             .map_err(|error| self.unusable(error))?;

@@ -1,5 +1,7 @@
 //! A file that a person wrote, and mistakes that point into it.
 
+mod marks;
+
 use std::fmt;
 use std::io::{self, Read};
 use std::ops::Range;

@@ -99,3 +99,18 @@ fn json_gets_the_same_advice_and_may_not_repeat_a_key() {
     let repeated = Source::new("f.json", r#"{"a": 1, "a": 2}"#);
     assert!(repeated.parse_json::<serde_json::Value>().is_err());
 }
+
+#[test]
+fn every_mark_of_a_draft_is_listed_with_its_line() {
+    let entry = "[[device]]\nname = 'oven'\nwire.send = ['FILL IN: its stop']\n";
+    let text = format!("risk = 'FILL IN: R0 to R3'\n{}", entry.repeat(70));
+    let refusal = Source::new("f.toml", &text).refuse_marks().unwrap_err();
+    let lines = Vec::from_iter(refusal.to_string().lines().map(String::from));
+    assert_eq!(lines.len(), 72);
+    assert!(lines[0].ends_with("(71 left)"), "{refusal}");
+    assert_eq!(lines[1], "f.toml:1: risk: R0 to R3");
+    assert_eq!(lines[71], "f.toml:211: oven.wire.send: its stop");
+
+    let finished = "# FILL IN: done\nnotes = ['TODO: check the cable']";
+    assert_eq!(Source::new("f.toml", finished).refuse_marks(), Ok(()));
+}

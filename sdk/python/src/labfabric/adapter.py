@@ -4,6 +4,7 @@ An adapter only talks to its instrument. Limits, interlocks and the record are t
 """
 
 import base64
+import enum
 import io
 import json
 import os
@@ -14,11 +15,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-__all__ = ["Adapter", "Busy", "Failed", "Offline"]
+__all__ = ["Adapter", "Busy", "Failed", "NotFound", "Offline", "explain"]
 
 _PROTOCOL = 1
 _NOT_FOUND = -32601
 _CRASHED = -32603
+_MAX_CAUSES = 16
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Message = dict[str, Any]
@@ -42,8 +44,34 @@ class Offline(Failed):
     code = 3
 
 
-class _NotFound(Failed):
+class NotFound(Failed):
+    """The manifest names a function that the adapter does not have."""
+
     code = _NOT_FOUND
+
+
+def explain(error: BaseException) -> str:
+    """An exception as the user is told of it. Libraries often hide a denial behind their own."""
+    text = str(error)
+    if len(error.args) > 1 and text == str(error.args):
+        text = "; ".join(map(str, error.args))
+    if not isinstance(error, Failed):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        cause = cause and (cause.__cause__ or cause.__context__)
+        if isinstance(cause, PermissionError) and str(cause) not in text:
+            return f"{text} ({cause})"
+    return text
+
+
+def _plain(value: object) -> object:
+    """What JSON has for an enum's member, or for NumPy's numbers and arrays."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is no value that a bench can take")
 
 
 class Adapter:
@@ -53,6 +81,7 @@ class Adapter:
         #: Set while a stop waits for a function to return. A slow function should watch it.
         self.stopping = threading.Event()
         self._functions: dict[tuple[str, str], Callable[..., object]] = {}
+        self._fallback: Callable[..., object] | None = None
         self._waiting: queue.SimpleQueue[tuple[_Message, int]] = queue.SimpleQueue()
         self._stops = 0
         self._is_working = False
@@ -73,6 +102,14 @@ class Adapter:
     def command(self, function: _Function) -> _Function:
         """Offers a function that acts. A table in `value` gives it keyword arguments."""
         self._functions["command", function.__name__] = function
+        return function
+
+    def fallback(self, function: _Function) -> _Function:
+        """Offers a function for all other names.
+
+        It gets "read" or "command", the name, and the value if there is one.
+        """
+        self._fallback = function
         return function
 
     def serve(self) -> None:
@@ -115,17 +152,21 @@ class Adapter:
             if isinstance(result, bytes):
                 result = base64.b64encode(result).decode()
             # JSON has no NaN or infinity. To a bench, null is a reading with no value.
-            return {"result": json.loads(json.dumps(result), parse_constant=lambda _: None)}
+            text = json.dumps(result, default=_plain)
+            return {"result": json.loads(text, parse_constant=lambda _: None)}
         except Failed as error:
-            return {"error": {"code": error.code, "message": str(error)}}
+            return {"error": {"code": error.code, "message": explain(error)}}
         except Exception as error:  # noqa: BLE001 - any of them makes the outcome unknown
             traceback.print_exc()
-            return {"error": {"code": _CRASHED, "message": type(error).__name__}}
+            return {"error": {"code": _CRASHED, "message": explain(error)}}
 
     def _call(self, method: str, params: _Message) -> object:
         function = self._functions.get((method, params["name"]))
         if function is None:
-            raise _NotFound("the adapter has no such function")
+            if self._fallback is None:
+                raise NotFound("the adapter has no such function")
+            values = [params["value"]] if "value" in params else []
+            return self._fallback(method, params["name"], *values)
         if "value" not in params:
             return function()
         value = params["value"]
