@@ -195,11 +195,8 @@ impl Bench {
     async fn count_stranded(&self, after: RecordedEnds) -> Result<u64, MhsError> {
         let (journal, ends) = (&self.context.journal, after.clone());
         let own = journal.chain();
-        let counting = journal.read(move |view| {
-            let mut stranded = view.stranded(own, &ends)?;
-            stranded.try_fold(0, |count, receipt| receipt.map(|_| count + 1))
-        });
-        let count = counting.await?;
+        let counting = journal.read(move |view| view.stranded(own, &ends, 0));
+        let (count, _) = counting.await?;
         *self.context.stranded.lock() = (count > 0).then_some(Stranded { count, after });
         if count > 0 {
             tracing::error!(
@@ -220,8 +217,8 @@ impl Bench {
         let (own, mut adopted) = (journal.chain(), 0);
         while adopted < count {
             let ends = after.clone();
-            let page = move |view: &View| view.stranded(own, &ends)?.take(ADOPT_AT_ONCE).collect();
-            let receipts: Vec<Receipt> = journal.read(page).await?;
+            let page = journal.read(move |view| view.stranded(own, &ends, ADOPT_AT_ONCE));
+            let (_, receipts) = page.await?;
             if receipts.is_empty() {
                 break;
             }

@@ -10,9 +10,7 @@ use fabric_schemas::{CommandId, DeviceId, Digest, OperationId, ReceiptId, Sessio
 use serde::{Deserialize, Serialize};
 
 use super::Continuity;
-use super::documents::{
-    CONCEDED, CONSENT, CONTINUITY, Document, FORKED, Key, Kind, Position, REVOKED,
-};
+use super::documents::{CONSENT, CONTINUITY, Document, FORKED, Key, Kind, Position, REVOKED};
 use super::frames::Framed;
 
 /// What one sync makes durable.

@@ -179,26 +179,29 @@ impl View {
         Ok(Some(Recorded { receipt, raw }))
     }
 
-    /// The inherited receipts that lie past `ends`, unless the chain `own` has an outcome for them.
-    pub fn stranded<'a>(
-        &'a self,
+    /// Counts the inherited receipts that lie past `ends` and have no outcome in the chain `own`.
+    /// It also gives the first `limit` of them.
+    pub fn stranded(
+        &self,
         own: Digest,
-        ends: &'a RecordedEnds,
-    ) -> Result<impl Iterator<Item = Result<Receipt, JournalError>> + 'a, JournalError> {
-        let (outcomes, kind) = (self.0.open_table(OUTCOMES)?, Kind::Kept as u8);
-        let kept = self.documents()?.range((kind, "", 0)..(kind + 1, "", 0))?;
-        Ok(kept.filter_map(move |row| {
-            let find = || -> Result<Option<Receipt>, JournalError> {
-                let document: Document = frames::decode(row?.1.value())?;
-                let receipt: Receipt = document.parse()?;
-                let key = (receipt.device_id.as_str(), receipt.command_id.as_u128());
-                let is_stranded = receipt.vendor.fabric.chain != Some(own)
-                    && ends.lacks(&receipt)
-                    && outcomes.get(key)?.is_none();
-                Ok(is_stranded.then_some(receipt))
-            };
-            find().transpose()
-        }))
+        ends: &RecordedEnds,
+        limit: usize,
+    ) -> Result<(u64, Vec<Receipt>), JournalError> {
+        let (documents, outcomes) = (self.documents()?, self.0.open_table(OUTCOMES)?);
+        let (kind, mut count, mut first) = (Kind::Kept as u8, 0, Vec::new());
+        for row in documents.range((kind, "", 0)..(kind + 1, "", 0))? {
+            let document: Document = frames::decode(row?.1.value())?;
+            let receipt: Receipt = document.parse()?;
+            let key = (receipt.device_id.as_str(), receipt.command_id.as_u128());
+            let is_inherited = receipt.vendor.fabric.chain != Some(own);
+            if is_inherited && ends.lacks(&receipt) && outcomes.get(key)?.is_none() {
+                count += 1;
+                if first.len() < limit {
+                    first.push(receipt);
+                }
+            }
+        }
+        Ok((count, first))
     }
 
     pub fn operation(&self, id: &OperationId) -> Result<Option<Recorded>, JournalError> {
