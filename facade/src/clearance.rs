@@ -12,7 +12,7 @@ use fabric_extension::Pins;
 use fabric_proto::bench::{Actor, Clearance, Command};
 use fabric_schemas::extension::{ExtensionRef, check_extension_refs};
 use fabric_schemas::json::{self, MAX_INPUT_DEPTH};
-use fabric_schemas::manifest::{Binding, Manifest, Resource, Verb};
+use fabric_schemas::manifest::{Binding, Manifest, Mode, Resource, Verb};
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::secrets::{redact, redact_value};
 use fabric_schemas::time::millis;
@@ -165,7 +165,11 @@ pub fn session_device(
     }
     let device = directory.get(id).ok_or_else(|| unknown_device(id))?;
     // A bench may have restarted with a real instrument where the session met a simulated one.
-    let (mode, opened_as) = (device.description.mode, session.mode);
+    let mode = device.description.mode;
+    let opened_as = match session.simulated.contains(id) {
+        true => Mode::Simulated,
+        false => session.mode,
+    };
     if mode != opened_as {
         let message = format!("{id} is now in mode {mode}, and the session in {opened_as}");
         return Err(MhsError::new(Code::ModeMismatch, message));
@@ -191,6 +195,7 @@ pub fn actor(session: &Session, now: Timestamp) -> Result<Actor, MhsError> {
         session_remaining_ms: millis(session.remaining(now)?),
         labels: session.labels.clone(),
         client: session.client.clone(),
+        step: None,
     })
 }
 

@@ -313,6 +313,9 @@ pub struct Actor {
     /// That of its session.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client: Option<String>,
+    /// Set for a step of a plan, and copied into its receipts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<std::sync::Arc<fabric_schemas::step::StepMark>>,
 }
 
 impl Actor {

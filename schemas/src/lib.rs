@@ -25,6 +25,7 @@ pub mod receipt;
 pub mod secrets;
 mod spelled;
 pub mod status;
+pub mod step;
 pub mod stop;
 pub mod time;
 

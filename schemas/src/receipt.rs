@@ -1,6 +1,7 @@
 //! The record of one act (`receipt.schema.json`).
 
 use std::fmt;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::extension::ExtensionRef;
 use crate::manifest::{DeviceState, Mode, RiskClass};
 use crate::owner::Cut;
 use crate::principal::{Principal, WirePrincipal};
+use crate::step::StepMark;
 use crate::{
     CapabilityId, CommandId, DeviceId, Digest, EndpointId, Labels, MhsError, Name, Object,
     OperationId, ReceiptId, ResourceId, SessionId, StopId, Timestamp,
@@ -286,6 +288,9 @@ pub struct Origin {
     /// Those of the session in which it was made.
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// The step of a plan that made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<Arc<StepMark>>,
     /// The command's `x-extensions`, as they were sent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub extensions: Vec<ExtensionRef>,

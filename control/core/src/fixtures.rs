@@ -66,6 +66,7 @@ pub fn open_session() -> SessionChange {
         mode: Mode::Simulated,
         ttl_s: 600,
         expires_at: Timestamp::default(),
+        simulated: Vec::new(),
         closed_at: None,
         abandoned: None,
         client: None,

@@ -21,6 +21,7 @@ async fn a_bench_is_asked_once_about_all_its_cuts_and_not_again_once_they_are_to
         session_remaining_ms: 1000,
         labels: Default::default(),
         client: None,
+        step: None,
     };
     for at_ms in 1..=3 {
         cut_at.journal.lock().write(|receipt| {

@@ -53,6 +53,7 @@ fn command(bench: &Bench, makes_safe: bool) -> BenchCall {
             session_remaining_ms: 1000,
             labels: Default::default(),
             client: None,
+            step: None,
         },
         device_id: bench.journal.lock().manifest.device_id.clone(),
         command_id: CommandId::generate(),

@@ -64,6 +64,7 @@ impl SessionScope {
             mode: self.mode,
             ttl_s: self.ttl_s,
             expires_at: Default::default(),
+            simulated: Vec::new(),
             closed_at: None,
             abandoned: None,
             client: None,

@@ -56,6 +56,9 @@ pub struct Session {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client: Option<String>,
     pub mode: Mode,
+    /// The devices that are simulated, whatever `mode` is. Only a plan's session has any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub simulated: Vec<DeviceId>,
     pub ttl_s: u64,
     /// Set when the session is opened or renewed, from the time of that change.
     pub expires_at: Timestamp,
@@ -395,6 +398,7 @@ mod tests {
             mode: Mode::Simulated,
             ttl_s: 10,
             expires_at: Timestamp::default(),
+            simulated: Vec::new(),
             closed_at: None,
             abandoned: None,
             client: None,

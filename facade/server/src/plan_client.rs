@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use fabric_access::Caller;
 use fabric_schemas::MhsError;
+use fabric_schemas::step::StepMark;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
@@ -37,6 +38,16 @@ impl PlanClient {
         caller: Caller,
         request: Request<R>,
     ) -> Result<R, MhsError> {
+        self.send_step(caller, None, request).await
+    }
+
+    /// The call's receipt says which `step` it is.
+    pub async fn send_step<R: DeserializeOwned>(
+        &self,
+        caller: Caller,
+        step: Option<Arc<StepMark>>,
+        request: Request<R>,
+    ) -> Result<R, MhsError> {
         let Request {
             method: id, params, ..
         } = request;
@@ -47,6 +58,7 @@ impl PlanClient {
         let summary = RequestSummary::of(&arrival, method, &params);
         let mut call = Call::new(&self.dispatcher, &arrival, params);
         call.term = Some(self.term);
+        call.step = step;
         let observed = Observed::begin(method, &arrival, &mut call);
         let outcome = async {
             if !methods::is_exempt(id, &call) {

@@ -78,7 +78,7 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     Recovered(report),
 });
 
-message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client });
+message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client, step });
 message!(Command => pb::Command {
     by, device_id, command_id, capability_id, resource, input, expected_revision, permit_id, lease,
     trace_id, traceparent, extensions, clearance

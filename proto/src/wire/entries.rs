@@ -36,7 +36,7 @@ oneof!(SessionChange => entry::SessionChange, entry::session_change::Kind {
 });
 message!(Session => entry::Session {
     id, principal, opened_with, responsible, labels, client, mode, ttl_s, expires_at, closed_at,
-    abandoned, devices, subscriptions, unanswered
+    abandoned, devices, subscriptions, unanswered, simulated
 });
 message!(Credential => entry::Credential { token_id, scopes, expires_at });
 message!(Vec<(CapabilityId, ResourceId)> => entry::Bindings[bindings]);

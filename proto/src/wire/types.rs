@@ -27,7 +27,7 @@ const MAX_BODIES_BYTES: usize = 7 * 1024 * 1024;
 documents!(
     Value, Object, RawJson, MhsError, Manifest, Receipt, DeviceStop, Genesis
 );
-documents!(SafetyStatus);
+documents!(SafetyStatus, fabric_schemas::step::StepMark);
 
 impl<T> Wire<pb::Json> for Verbatim<T> {
     fn to_wire(&self) -> pb::Json {

@@ -13,6 +13,7 @@ use fabric_facade::{Endpoint, ask_for, clearance, owner, parse_params, session_r
 use fabric_proto::bench::{Actor, BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::step::StepMark;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Object};
 use fabric_telemetry::Span;
 use futures::FutureExt;
@@ -41,6 +42,8 @@ pub struct Call<'a> {
     pub session: Option<Arc<Session>>,
     /// Set for a step of a plan: the raft term of the leader that runs it.
     pub term: Option<u64>,
+    /// Set for a step of a plan that leaves a receipt.
+    pub step: Option<Arc<StepMark>>,
     pub span: Span,
     arrival: &'a Arrival,
 }
@@ -86,6 +89,7 @@ impl<'a> Call<'a> {
             deadline: Instant::now() + DEFAULT_WAIT,
             session: None,
             term: None,
+            step: None,
             span: Span::default(),
             arrival,
         }
@@ -223,7 +227,10 @@ impl<'a> Deref for InSession<'a> {
 
 impl InSession<'_> {
     pub fn actor(&self) -> Result<Actor, MhsError> {
-        clearance::actor(self.session, self.endpoint.now())
+        Ok(Actor {
+            step: self.step.clone(),
+            ..clearance::actor(self.session, self.endpoint.now())?
+        })
     }
 
     /// The device that the call names, or the only one of its session.

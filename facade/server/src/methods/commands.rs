@@ -101,7 +101,8 @@ async fn send(call: &InSession<'_>, device: &Manifest, params: SendCommand) -> A
         term: call.term,
         traceparent: call.span.traceparent(),
     };
-    let command = Box::new(clearance::clear_command(&context, params)?);
+    let mut command = Box::new(clearance::clear_command(&context, params)?);
+    command.by.step.clone_from(&call.step);
     act(
         call,
         &device.device_id,

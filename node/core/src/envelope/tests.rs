@@ -55,6 +55,7 @@ impl Model {
             session_id: self.session.clone(),
             session_remaining_ms: HOUR_MS,
             client: None,
+            step: None,
             labels: Default::default(),
         };
         let request = Request {

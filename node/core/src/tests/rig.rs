@@ -209,6 +209,7 @@ impl Rig {
             session_id: self.session.clone(),
             session_remaining_ms: 3_600_000,
             client: None,
+            step: None,
             labels: Default::default(),
         }
     }

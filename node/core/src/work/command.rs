@@ -59,6 +59,7 @@ impl CommandRun {
         let digest = precheck.digest.map_err(Unresolved::Malformed)?;
         let subject = take_subject(device, &mut command, cx);
         let mut receipt = device.begin_hashed_receipt(subject, digest, cx);
+        receipt.vendor.fabric.step = command.by.step.take();
         let contract = device.contract();
         let binding = match contract.resolve(&command.capability_id, command.resource.as_ref()) {
             Ok(binding) => binding.clone(),

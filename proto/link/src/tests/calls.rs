@@ -56,6 +56,7 @@ fn actuation(padding: usize) -> BenchCall {
             session_id: order.session_id,
             session_remaining_ms: 1000,
             client: None,
+            step: None,
             labels: Default::default(),
         },
         command_id: order.command_id,
