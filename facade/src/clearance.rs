@@ -57,7 +57,9 @@ pub fn clear_command(context: &CommandContext, params: SendCommand) -> Result<Co
         &params.capability_id,
         params.resource.as_ref(),
     )?;
-    let makes_safe = binding.is_some_and(|binding| makes_safe(device, binding, &input));
+    // On its way to a safe value, a ramp passes through others.
+    let ramp = (params.ramp).filter(|_| !binding.is_some_and(|binding| is_stop(device, binding)));
+    let makes_safe = ramp.is_none() && binding.is_some_and(|it| makes_safe(device, it, &input));
     let only_reads = binding.is_some_and(|binding| binding.required_right() == Verb::Read);
     // A member without a quorum may still read a device, or make it safe.
     if !makes_safe && !only_reads {
@@ -96,6 +98,7 @@ pub fn clear_command(context: &CommandContext, params: SendCommand) -> Result<Co
         capability_id: params.capability_id,
         resource: params.resource,
         input,
+        ramp,
         expected_revision: params.expected_revision,
         permit_id: label("permit_id", params.permit_id)?,
         lease: label("lease", params.lease)?,
@@ -124,6 +127,7 @@ pub fn write_as_command(device: &Manifest, write: WriteResource) -> Result<SendC
         capability_id: configure,
         resource: Some(id),
         input: Some(write.patch.into()),
+        ramp: write.ramp,
         command_id: write.command_id,
         expected_revision: write.expected_revision,
         permit_id: write.permit_id,

@@ -346,6 +346,8 @@ pub struct Command {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub extensions: Vec<ExtensionRef>,
     pub clearance: Clearance,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ramp: Option<fabric_schemas::manifest::Ramp>,
 }
 
 /// What the cluster's state says about a command. It can only add to the bench's own checks.

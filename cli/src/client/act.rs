@@ -4,7 +4,7 @@ use fabric_facade::client::Client;
 use fabric_facade::methods::{GrantedPermit, RequestPermit, SendCommand, WriteResource};
 use fabric_facade::{IntoRequest, Request};
 use fabric_schemas::PermitId;
-use fabric_schemas::manifest::{Binding, Manifest};
+use fabric_schemas::manifest::{Binding, Manifest, Ramp};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, Object, SessionId};
 use serde_json::Value;
@@ -30,6 +30,12 @@ pub struct Write {
     /// The values as a JSON object, or @FILE
     #[arg(long, value_name = "JSON")]
     patch: Option<String>,
+    /// Reach the values in small steps within the slew limit, as one operation that Ctrl-C cancels
+    #[arg(long)]
+    ramp: bool,
+    /// Ramp, and take at least this long, such as 90s or 15m
+    #[arg(long, value_name = "DURATION", value_parser = access::seconds)]
+    over: Option<u64>,
     #[command(flatten)]
     pub how: ActOptions,
 }
@@ -110,7 +116,9 @@ impl Write {
         let schema = &directory::resource(&manifest, binding.resource.as_str())?.state_schema;
         let patch = typed.complete(schema)?;
         let command = self.how.command(&manifest, binding, patch.clone());
+        let over_ms = self.over.map(|over_s| over_s.saturating_mul(1000));
         let write = WriteResource {
+            ramp: (self.ramp || over_ms.is_some()).then_some(Ramp { over_ms }),
             expected_revision: command.expected_revision,
             permit_id: command.permit_id.clone(),
             lease: command.lease.clone(),

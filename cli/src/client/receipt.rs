@@ -84,6 +84,10 @@ fn facts(
         ),
         false => ("output", fields(result, output_schema)),
     });
+    if receipt.capability_id == CapabilityId::CONFIGURE {
+        let ramped = |name| (name, fields(result.map(|it| &it[name]), input_schema));
+        facts.extend(["reached", "unconfirmed"].map(ramped));
+    }
     let approvers: Vec<_> = receipt.approvals.iter().map(|it| &it.principal).collect();
     facts.push(("approved by", output::word(&approvers)));
     if let Some(due) = receipt.vendor.other.get("calibration_overdue") {

@@ -49,6 +49,7 @@ async fn a_bench_is_asked_once_about_all_its_cuts_and_not_again_once_they_are_to
         capability_id: CapabilityId::literal(CapabilityId::CONFIGURE),
         resource: None,
         input: json!({}),
+        ramp: None,
         expected_revision: None,
         permit_id: None,
         lease: None,

@@ -60,6 +60,7 @@ fn command(bench: &Bench, makes_safe: bool) -> BenchCall {
         capability_id: CapabilityId::literal(CapabilityId::CONFIGURE),
         resource: None,
         input: json!({}),
+        ramp: None,
         expected_revision: None,
         permit_id: None,
         lease: None,

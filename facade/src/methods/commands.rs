@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use fabric_proto::bench::OperationSummary;
+use fabric_schemas::manifest::Ramp;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{CapabilityId, CommandId, DeviceId, Object, ResourceId};
 use schemars::JsonSchema;
@@ -52,6 +53,8 @@ pub struct WriteResource {
     pub device_id: Option<DeviceId>,
     pub resource_id: ResourceId,
     pub patch: Object,
+    /// reaches the values in steps, as one long operation
+    pub ramp: Option<Ramp>,
     pub command_id: CommandId,
     pub capability_id: Option<CapabilityId>,
     pub expected_revision: Option<u64>,
@@ -73,6 +76,7 @@ impl WriteResource {
             device_id: Some(device.clone()),
             resource_id: resource.clone(),
             patch,
+            ramp: None,
             command_id,
             capability_id: None,
             expected_revision: None,
@@ -93,6 +97,8 @@ pub struct SendCommand {
     /// needed if the capability is bound to several
     pub resource: Option<ResourceId>,
     pub input: Option<Value>,
+    /// for a write
+    pub ramp: Option<Ramp>,
     pub command_id: CommandId,
     pub expected_revision: Option<u64>,
     pub permit_id: Option<String>,
@@ -116,6 +122,7 @@ impl SendCommand {
             capability_id: capability.clone(),
             resource: resource.cloned(),
             input: Some(input),
+            ramp: None,
             command_id,
             expected_revision: None,
             permit_id: None,

@@ -27,7 +27,7 @@ pub use self::instrument::read_timed_out;
 pub use self::instrument::{Instrument, PendingInterlocks, PendingRead, PendingScan, Scan};
 use self::lock::Locks;
 use self::operation::OpenCommands;
-pub use self::operation::{Class, Interruption, Operation, Trigger, belongs_to};
+pub use self::operation::{Class, Interruption, Operation, RAMP, Trigger, belongs_to};
 pub use self::record::Record;
 use self::record::begin_receipt;
 use self::refreshes::Refreshes;

@@ -29,6 +29,7 @@ use fabric_schemas::{CapabilityId, Code, Digest, MhsError, OperationId, Timestam
 
 pub use self::cuts::UntoldCuts;
 pub use self::guards::{Readings, Shown, guarded_fields, read_back, why_not_good};
+pub use self::guards::{is_slew, passes_after, present_number};
 pub use self::ledger::{Disturbance, Latch, Ledger, Spent, Unsettled};
 pub use self::output::{Aim, Left, Output, Owner};
 pub use self::release::{Release, check_release};
@@ -63,6 +64,17 @@ impl Rules {
     }
 }
 
+/// How much of a command is being checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Whole,
+    /// It spends the permit, and is refused if the ramp's first step would be for good.
+    RampStart,
+    /// What concerns the caller was checked at the start. From then on a ramp is supervised as other
+    /// long work is.
+    RampStep,
+}
+
 /// A command whose binding has been resolved.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -70,6 +82,7 @@ pub struct Request<'a> {
     /// Its input has been taken out, to be checked.
     pub command: &'a Command,
     pub input_digest: Digest,
+    pub part: Part,
     /// The lease that it names, or that its session held when it arrived.
     pub lease: Option<&'a str>,
     pub cuts: &'a UntoldCuts,
@@ -115,6 +128,9 @@ pub fn screen(
 ) -> Result<(), MhsError> {
     check_latch(ledger.latch.as_ref(), request)?;
     check_mode(rules, ledger, request.binding)?;
+    if request.part == Part::RampStep {
+        return Ok(());
+    }
     if !request.binding.purpose.is_stop() && request.binding.purpose != Purpose::Read {
         let is_step = request.command.clearance.term.is_some();
         (ledger.standing).check_lease(&request.command.by, request.lease, is_step, now_ms)?;
@@ -143,9 +159,14 @@ pub fn admit(
         return confirm(rules, ledger, request, command, moment).map(|()| Spent::default());
     }
     screen(rules, ledger, request, moment.now_ms)?;
-    let swings = guards::check_slew(ledger, binding, command, moment)?;
-    let mut draws = guards::check_rates(ledger, binding, command, moment.now_ms)?;
-    let permit = permit::check(ledger, request)?;
+    let swings = guards::check_slew(ledger, binding, command, moment);
+    let mut swings = unless_it_can_wait(request, swings)?;
+    let draws = guards::check_rates(ledger, binding, command, moment.now_ms);
+    let mut draws = unless_it_can_wait(request, draws)?;
+    let permit = match request.part {
+        Part::RampStep => None,
+        _ => permit::check(ledger, request)?,
+    };
     draws.extend(meter::check_budgets(
         &rules.contract,
         ledger,
@@ -154,7 +175,22 @@ pub fn admit(
         moment.now_ms,
     )?);
     confirm(rules, ledger, request, command, moment)?;
+    if request.part == Part::RampStart {
+        swings.clear();
+        draws.clear();
+    }
     Ok(ledger.spend(request, permit, swings, draws, moment.now_ms))
+}
+
+/// A ramp may start before its first step would pass.
+fn unless_it_can_wait<T>(
+    request: Request,
+    verdict: Result<Vec<T>, MhsError>,
+) -> Result<Vec<T>, MhsError> {
+    match verdict {
+        Err(it) if request.part == Part::RampStart && passes_after(&it).is_some() => Ok(Vec::new()),
+        other => other,
+    }
 }
 
 /// The checks that can go stale while an intent is written: repeated just before dispatch.
@@ -167,16 +203,22 @@ pub fn confirm(
 ) -> Result<(), MhsError> {
     let binding = request.binding;
     screen(rules, ledger, request, moment.now_ms)?;
+    let is_new = request.part != Part::RampStep;
     if !request.switches_off {
-        permit::check_current(request)?;
+        if is_new {
+            permit::check_current(request)?;
+        }
         check_interlocks(rules, binding, moment.interlocks)?;
         guards::check_preconditions(binding, command, moment.readings)?;
         check_hold(ledger, binding)?;
-        check_cuts(request)?;
+        if is_new {
+            check_cuts(request)?;
+        }
         settings::check(&rules.contract, binding, command, moment.readings)?;
     }
     check_occupancy(request, moment.occupancy)?;
-    check_revision(request.command.expected_revision, moment.revision)?;
+    let expected_revision = request.command.expected_revision.filter(|_| is_new);
+    check_revision(expected_revision, moment.revision)?;
     if moment.overdue {
         return Err(overdue());
     }

@@ -189,7 +189,7 @@ impl Recovered {
     /// Adds a write that has become durable.
     pub fn apply(&mut self, write: &Write) {
         match &write.entry {
-            Entry::Intent(intent) => self.intents.push(intent.clone()),
+            Entry::Intent(intent) => self.apply_intent(intent.clone()),
             Entry::Receipt {
                 receipt, filing, ..
             } => {
@@ -202,6 +202,15 @@ impl Recovered {
         if let Some((device, ledger)) = &write.ledger {
             self.ledgers.insert(device.clone(), (**ledger).clone());
         }
+    }
+
+    /// A ramp writes its intent again at each step.
+    pub fn apply_intent(&mut self, intent: Intent) {
+        let new = &intent.receipt;
+        self.intents.retain(|it| {
+            (&it.receipt.device_id, it.receipt.command_id) != (&new.device_id, new.command_id)
+        });
+        self.intents.push(intent);
     }
 
     pub fn apply_receipt(

@@ -9,6 +9,7 @@ mod orders;
 mod owners;
 mod permits;
 mod races;
+mod ramps;
 mod reads;
 mod recoveries;
 mod reloads;

@@ -12,6 +12,7 @@ mod guards;
 mod limits;
 mod lint;
 pub(crate) mod path;
+mod ramp;
 mod rule;
 pub mod schema;
 #[cfg(test)]
@@ -37,6 +38,7 @@ pub(crate) use self::allowance::quantity;
 pub use self::binding::BindingContract;
 pub use self::check::{Checked, check_structure};
 pub use self::limits::{Budget, EffectiveLimits};
+pub use self::ramp::{Course, MAX_RAMP_MS};
 use crate::reference::Reference;
 use crate::site_limits::Overlay;
 

@@ -181,7 +181,7 @@ impl Start {
         } = &mut self.recovered;
         for record in &group.records {
             match record {
-                Record::Intent(_, intent) => recovered.intents.push(serde_json::from_str(intent)?),
+                Record::Intent(_, intent) => recovered.apply_intent(serde_json::from_str(intent)?),
                 Record::Receipt(filed) => {
                     let (device, command) = &filed.key;
                     recovered.apply_receipt(device, *command, filed.filing, filed.revision);

@@ -4,6 +4,7 @@ use fabric_access::permit::Permit;
 use fabric_plan::Condition;
 use fabric_schemas::events::{Event, Selector, Stream};
 use fabric_schemas::extension::ExtensionRef;
+use fabric_schemas::manifest::Ramp;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::receipt::{Progress, Status};
 use fabric_schemas::status::SafetyStatus;
@@ -81,8 +82,9 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
 message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client, step });
 message!(Command => pb::Command {
     by, device_id, command_id, capability_id, resource, input, expected_revision, permit_id, lease,
-    trace_id, traceparent, extensions, clearance
+    trace_id, traceparent, extensions, clearance, ramp
 });
+message!(Ramp => pb::Ramp { over_ms });
 message!(ExtensionRef => pb::ExtensionUse { uri, version, critical, data });
 message!(Clearance => pb::Clearance {
     approvers, permit, operations, overridden, term, awaits_quorum, objection, cuts;

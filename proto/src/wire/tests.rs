@@ -50,6 +50,7 @@ fn command() -> BenchCall {
     let command = json!({
         "by": by, "device_id": DEVICE, "command_id": id, "capability_id": "cap.device.configure.v1",
         "resource": "output", "input": {"voltage": 0.1, "mode": null}, "expected_revision": 0,
+        "ramp": {"over_ms": 1500},
         "permit_id": "permit_1", "lease": "lease_1", "trace_id": "t", "traceparent": "p",
         "extensions": [extension], "clearance": clearance,
     });

@@ -45,6 +45,15 @@ pub struct Slew {
     pub state_field: Option<String>,
 }
 
+/// Asks that a write reach its values in small steps, as one long operation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Ramp {
+    /// It takes at least this long. Without it, it goes as fast as the slew limit lets it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub over_ms: Option<u64>,
+}
+
 /// At most `max_calls` are dispatched within any `per_ms`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

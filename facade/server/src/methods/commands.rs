@@ -127,6 +127,7 @@ async fn act(
 pub fn makes_safe(method: MethodId, call: &Call<'_>) -> bool {
     let text = |name| call.params.get(name).and_then(Value::as_str);
     let (class, resource, input) = match (method, text("capability_id")) {
+        _ if call.params.get("ramp").is_some_and(|it| !it.is_null()) => return false,
         (MethodId::SendCommand, Some(class)) => (class, text("resource"), "input"),
         (MethodId::WriteResource, _) => (CapabilityId::CONFIGURE, text("resource_id"), "patch"),
         _ => return false,

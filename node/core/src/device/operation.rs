@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fabric_schemas::owner::{Cause, Recipient};
 use fabric_schemas::principal::{Principal, WirePrincipal};
 use fabric_schemas::receipt::{Cancellation, Receipt, Reconciles, Status, Step, StepKind};
-use fabric_schemas::{CommandId, MhsError, OperationId, Timestamp};
+use fabric_schemas::{CapabilityId, CommandId, MhsError, OperationId, Timestamp};
 
 use crate::action::Action;
 use crate::context::Context;
@@ -16,6 +16,9 @@ use crate::journal::RequestId;
 
 /// A driver that has not returned this long after its cancellation is given up.
 const WIND_DOWN: Duration = Duration::from_secs(5);
+
+/// The member of a receipt's `x-vendor` that marks a ramp.
+pub const RAMP: &str = "ramp";
 
 /// How a command is to be treated.
 #[derive(Clone, Copy, Debug, Default)]
@@ -133,6 +136,11 @@ impl Operation {
 
     pub fn is_running(&self) -> bool {
         self.receipt.status == Status::Running
+    }
+
+    pub fn is_ramp(&self) -> bool {
+        self.receipt.capability_id == CapabilityId::CONFIGURE
+            && self.receipt.vendor.other.contains_key(RAMP)
     }
 
     /// Its last receipt has gone to the journal.

@@ -1,10 +1,11 @@
 //! The checks beyond the specification: slew, rate, preconditions and readback.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_envelope::instrument::Sample;
-use fabric_schemas::manifest::{Precondition, Quality};
+use fabric_schemas::manifest::{Precondition, Quality, Slew};
 use fabric_schemas::time::millis;
 use fabric_schemas::{Code, CommandId, MhsError, Object, ResourceId, json};
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,8 @@ use serde_json::Value;
 
 use super::meter::Draw;
 use super::{Ledger, Moment};
+
+const SLEW: &str = "slew";
 
 /// Each resource's sample, its `age` counted up to now, or why it could not be read.
 pub type Readings = BTreeMap<ResourceId, Result<Sample, MhsError>>;
@@ -95,6 +98,17 @@ impl Swing {
         self.command_id.is_some() || now_ms <= self.ended_ms.saturating_add(self.window_ms)
     }
 
+    /// The furthest that `value` lies from any of its values.
+    fn distance_to(&self, value: f64) -> f64 {
+        (value - self.low).max(self.high - value)
+    }
+
+    /// Until it no longer counts. For a command that still runs, that is the least it can be.
+    fn remaining_ms(&self, now_ms: u64) -> u64 {
+        let ended_ms = self.command_id.map_or(self.ended_ms, |_| now_ms);
+        (ended_ms.saturating_add(self.window_ms).saturating_add(1)).saturating_sub(now_ms)
+    }
+
     /// Keeps a history short by joining its oldest swings, which only makes the limit stricter.
     pub fn merge_oldest(history: &mut Vec<Self>, max_len: usize) {
         let mut ended = (0..history.len()).filter(|at| history[*at].command_id.is_none());
@@ -123,37 +137,10 @@ pub(super) fn check_slew(
             continue;
         };
         let shown = slew.state_field.as_ref().unwrap_or(field);
-        let sample = sample(moment.readings, &binding.resource)?;
-        let present = good(sample, shown)
-            .and_then(Value::as_f64)
-            .ok_or_else(|| no_good_reading(sample, shown))?;
+        let present = present_number(moment.readings, &binding.resource, shown)?;
         let name = format!("{} {shown}", binding.resource);
-        let history = ledger.swings.get(&name).into_iter().flatten();
-        let (low, high) = history
-            .filter(|swing| swing.counts_at(moment.now_ms))
-            .fold((present, present), |(low, high), swing| {
-                (low.min(swing.low), high.max(swing.high))
-            });
-        let change = (value - low).max(high - value);
-        if exceeds(change, slew.max_change) {
-            let message = format!(
-                "{field} {value} would be a change of {} within {} ms; the limit is {}",
-                quantity(change, None),
-                slew.per_ms,
-                slew.max_change,
-            );
-            return Err(MhsError::new(Code::EnvelopeViolation, message)
-                .detail("path", field)
-                .detail("kind", "slew")
-                .detail("bound", slew.max_change)
-                .detail("value", value)
-                .detail("per_ms", slew.per_ms)
-                .detail("present", present)
-                .remedy(format!(
-                    "Move in steps of at most {}, more than {} ms apart.",
-                    slew.max_change, slew.per_ms
-                )));
-        }
+        let history = ledger.swings.get(&name).map_or(&[][..], Vec::as_slice);
+        check_change(field, slew, (present, value), history, moment.now_ms)?;
         let swing = Swing {
             low: present.min(value),
             high: present.max(value),
@@ -164,6 +151,73 @@ pub(super) fn check_slew(
         swings.push((name, swing));
     }
     Ok(swings)
+}
+
+/// The refusal says when the value would pass, or that waiting will not help.
+fn check_change(
+    field: &str,
+    slew: &Slew,
+    (present, value): (f64, f64),
+    history: &[Swing],
+    now_ms: u64,
+) -> Result<(), MhsError> {
+    let (limit, per_ms) = (slew.max_change, slew.per_ms);
+    let blocking = (history.iter())
+        .filter(|swing| swing.counts_at(now_ms) && exceeds(swing.distance_to(value), limit));
+    let step = (value - present).abs();
+    let change = (blocking.clone().map(|it| it.distance_to(value))).fold(step, f64::max);
+    if !exceeds(change, limit) {
+        return Ok(());
+    }
+    let wait_ms = blocking.map(|swing| swing.remaining_ms(now_ms)).max();
+    let wait_ms = wait_ms.filter(|_| !exceeds(step, limit));
+    let when = match wait_ms {
+        Some(wait_ms) => format!("it would pass in {wait_ms} ms"),
+        None => format!(
+            "from {present} it never passes in one step, and a ramp takes about {} ms",
+            (step / limit * per_ms as f64).ceil()
+        ),
+    };
+    let message = format!(
+        "{field} {value} would be a change of {} within {per_ms} ms; the limit is {limit}; {when}",
+        quantity(change, None),
+    );
+    let error = MhsError::new(Code::EnvelopeViolation, message)
+        .detail("path", field)
+        .detail("kind", SLEW)
+        .detail("bound", limit)
+        .detail("value", value)
+        .detail("per_ms", per_ms)
+        .detail("present", present)
+        .remedy(format!(
+            "Write it as a ramp (`--ramp`, or `ramp`), or move in steps of at most {limit}, more \
+             than {per_ms} ms apart."
+        ));
+    Err(match wait_ms {
+        Some(wait_ms) => error.detail("retry_after_ms", wait_ms),
+        None => error,
+    })
+}
+
+pub fn is_slew(refusal: &MhsError) -> bool {
+    refusal.details.get("kind").is_some_and(|kind| kind == SLEW)
+}
+
+/// How long a command that its slew or its rate refused has to wait.
+pub fn passes_after(refusal: &MhsError) -> Option<Duration> {
+    let wait_ms = refusal.details.get("retry_after_ms")?.as_u64()?;
+    (is_slew(refusal) || refusal.code == Code::RateExceeded).then(|| Duration::from_millis(wait_ms))
+}
+
+/// A field's `GOOD` reading.
+pub fn present_number(
+    readings: &Readings,
+    resource: &ResourceId,
+    field: &str,
+) -> Result<f64, MhsError> {
+    let sample = sample(readings, resource)?;
+    let number = good(sample, field).and_then(Value::as_f64);
+    number.ok_or_else(|| no_good_reading(sample, field))
 }
 
 fn applies(when_set: Option<&String>, command: &Checked) -> bool {

@@ -62,6 +62,7 @@ impl Model {
             binding,
             command: &command_of(by, class, Value::Null),
             input_digest: Digest::of_json(&input),
+            part: super::Part::Whole,
             lease: None,
             cuts: &UntoldCuts::default(),
             age_ms: 0,

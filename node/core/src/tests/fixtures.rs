@@ -73,6 +73,7 @@ pub fn command_of(by: Actor, class: &'static str, input: Value) -> Command {
         capability_id: CapabilityId::literal(class),
         resource: None,
         input,
+        ramp: None,
         expected_revision: None,
         permit_id: None,
         lease: None,

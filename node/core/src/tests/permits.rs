@@ -15,16 +15,20 @@ type Edit = fn(&mut Command);
 
 /// A dose that needs an approval, with the permit that an operator gave for it.
 fn permitted(rig: &Rig, serial: u64) -> Command {
-    let (mut dose, id) = (rig.dose(5.0), PermitId::generate());
+    with_permit(rig.dose(5.0), serial)
+}
+
+pub fn with_permit(mut command: Command, serial: u64) -> Command {
+    let id = PermitId::generate();
     let resource = "main".parse().unwrap();
     let permit = Permit {
         serial,
         subject: PermitSubject {
-            principal: dose.by.principal.id.clone(),
-            session_id: Some(dose.by.session_id.clone()),
-            device_id: dose.device_id.clone(),
-            capability_id: dose.capability_id.clone(),
-            input_digest: input_digest(&dose.capability_id, Some(&resource), &dose.input),
+            principal: command.by.principal.id.clone(),
+            session_id: Some(command.by.session_id.clone()),
+            device_id: command.device_id.clone(),
+            capability_id: command.capability_id.clone(),
+            input_digest: input_digest(&command.capability_id, Some(&resource), &command.input),
             resource: Some(resource),
             stop_epoch: 0,
         },
@@ -38,10 +42,10 @@ fn permitted(rig: &Rig, serial: u64) -> Command {
         }],
         id,
     };
-    dose.permit_id = Some(permit.id.to_string());
-    dose.clearance.approvers = 1;
-    dose.clearance.permit = Some((permit, 120_000));
-    dose
+    command.permit_id = Some(permit.id.to_string());
+    command.clearance.approvers = 1;
+    command.clearance.permit = Some((permit, 120_000));
+    command
 }
 
 fn again(command: &Command) -> Command {

@@ -4,10 +4,11 @@ mod admission;
 mod execution;
 mod job;
 mod outcome;
+mod ramp;
 
 use std::sync::Arc;
 
-use fabric_envelope::contract::{BindingContract, Checked};
+use fabric_envelope::contract::{BindingContract, Checked, MAX_RAMP_MS};
 use fabric_proto::bench::Command;
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::purpose::Purpose;
@@ -20,8 +21,9 @@ pub use self::execution::note_progress;
 use self::job::{Dispatch, Job, max_duration_ms};
 use self::outcome::Outcome;
 pub use self::outcome::write_output;
+use self::ramp::Ramping;
 use crate::context::{Context, Step};
-use crate::device::{Device, FinalWrite, Operation};
+use crate::device::{Device, FinalWrite, Operation, RAMP};
 use crate::event::Arrival;
 use crate::journal::Filing;
 use crate::precheck::Precheck;
@@ -36,6 +38,7 @@ enum Phase {
     Arrived(Result<Arc<Checked>, MhsError>),
     Admitting(Admission),
     Executing(Dispatch, Execution),
+    Ramping(Dispatch, Box<Ramping>),
     Recording(Dispatch, Outcome),
 }
 
@@ -105,10 +108,16 @@ impl CommandRun {
             }
             Phase::Admitting(admission) => match admission.step(job, device, cx)? {
                 Ok(Step::Moved) => return Some(Step::Moved),
-                Ok(Step::Finished(dispatch)) => {
-                    let execution = Execution::begin(job, &dispatch.checked, device, cx);
-                    Ok(Phase::Executing(dispatch, execution))
-                }
+                Ok(Step::Finished(mut dispatch)) => Ok(match dispatch.ramp.take() {
+                    Some(start) => {
+                        let ramping = Ramping::begin(job, start, device, cx);
+                        Phase::Ramping(dispatch, Box::new(ramping))
+                    }
+                    None => {
+                        let execution = Execution::begin(job, &dispatch.checked, device, cx);
+                        Phase::Executing(dispatch, execution)
+                    }
+                }),
                 Err(halt) => Err(halt),
             },
             Phase::Executing(dispatch, execution) => {
@@ -122,6 +131,11 @@ impl CommandRun {
                         Err(Halt::Refused(refusal))
                     }
                 }
+            }
+            Phase::Ramping(dispatch, ramping) => {
+                let ending = ramping.poll(job, device, cx)?;
+                let outcome = Outcome::begin(job, ending, device, cx);
+                Ok(Phase::Recording(dispatch.take(), outcome))
             }
             Phase::Recording(dispatch, outcome) => {
                 let final_write = outcome.poll(job, dispatch, device, cx)?;
@@ -206,8 +220,11 @@ fn note_terms(
         let due = calibration.due.to_string();
         notes.insert("calibration_overdue".to_owned(), due.into());
     }
-    if binding.long_running {
-        let limit_ms = max_duration_ms(binding);
+    if let Some(ramp) = &command.ramp {
+        notes.insert(RAMP.to_owned(), json::to_value(ramp));
+    }
+    if binding.long_running || command.ramp.is_some() {
+        let limit_ms = (command.ramp).map_or(max_duration_ms(binding), |_| MAX_RAMP_MS);
         notes.insert("long_running".to_owned(), true.into());
         notes.insert("max_duration_ms".to_owned(), limit_ms.into());
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_access::quota::{AuditEvent, Limit};
-use fabric_envelope::contract::Checked;
+use fabric_envelope::contract::{Checked, Course};
 use fabric_schemas::manifest::Concurrency;
 use fabric_schemas::principal::WirePrincipal;
 use fabric_schemas::purpose::Purpose;
@@ -15,7 +15,7 @@ use serde_json::json;
 use super::job::{Dispatch, Job};
 use crate::context::{Context, Step, Ticket};
 use crate::device::{Controller, Device, Interruption, PendingInterlocks, PendingScan, Scan};
-use crate::envelope::{self, Interlocks, Moment, Occupancy};
+use crate::envelope::{self, Interlocks, Moment, Occupancy, Part};
 use crate::journal::{Entry, Intent};
 use crate::safety::{safe_state, trips};
 
@@ -48,6 +48,8 @@ pub struct Admission {
     /// The device as it was last read.
     scan: Scan,
     interlocks: Interlocks,
+    /// Once the start of a ramp is admitted: its course, and its first step.
+    ramp: Option<(Course, Arc<Checked>)>,
     phase: Phase,
 }
 
@@ -79,6 +81,9 @@ impl Admission {
         let request = job.request(device, cx);
         envelope::screen(device.rules(), device.ledger(), request, cx.now.running_ms)?;
         let checked = checked?;
+        if let Some(ramp) = job.command.ramp {
+            job.binding.check_ramp(&checked, ramp)?;
+        }
         if let Some(objection) = job.command.clearance.objection.take()
             && !class.urgent
         {
@@ -95,17 +100,12 @@ impl Admission {
             notes.insert("lease".to_owned(), lease);
         }
 
-        let concurrency = job.binding.concurrency;
+        let concurrency = concurrency_beside_ramps(job, device, cx);
         let mut admission = Self {
-            checked,
-            has_lock: true,
             takes_turn: class.effectful
                 && !class.long_running
                 && concurrency == Concurrency::Shared,
-            is_admitted: false,
-            scan: Scan::empty(cx),
-            interlocks: Interlocks::new(),
-            phase: Phase::AwaitingLock,
+            ..Self::new(checked, cx)
         };
         match concurrency {
             _ if class.urgent => {}
@@ -118,6 +118,26 @@ impl Admission {
         }
         admission.phase = admission.read_state(job, device, cx);
         Ok(admission)
+    }
+
+    /// For a step of a ramp, which holds the device already.
+    pub fn of_step(job: &Job, step: Arc<Checked>, device: &Device, cx: &mut Context) -> Self {
+        let mut admission = Self::new(step, cx);
+        admission.phase = admission.read_state(job, device, cx);
+        admission
+    }
+
+    fn new(checked: Arc<Checked>, cx: &mut Context) -> Self {
+        Self {
+            checked,
+            has_lock: true,
+            takes_turn: false,
+            is_admitted: false,
+            scan: Scan::empty(cx),
+            interlocks: Interlocks::new(),
+            ramp: None,
+            phase: Phase::AwaitingLock,
+        }
     }
 
     pub fn step(
@@ -183,9 +203,14 @@ impl Admission {
         let (guards, purpose) = (&job.binding.guards, job.binding.purpose);
         let is_guarded = !guards.slew.is_empty() || !guards.preconditions.is_empty();
         let may_be_last = self.is_admitted || self.has_lock && !self.takes_turn;
-        match is_guarded || may_be_last && matches!(purpose, Purpose::Effect | Purpose::TestHook) {
+        let shows_change = may_be_last && matches!(purpose, Purpose::Effect | Purpose::TestHook);
+        match is_guarded || shows_change || job.part == Part::RampStart {
             true => {
-                let needed = envelope::guarded_fields(&job.binding, &self.checked);
+                let mut needed = envelope::guarded_fields(&job.binding, &self.checked);
+                if job.part == Part::RampStart {
+                    let fields = self.checked.fields().keys();
+                    needed.extend(fields.map(|it| job.binding.shown_as(it).to_owned()));
+                }
                 let deadline = Some(job.arrival.deadline);
                 Phase::ReadingState(device.instrument.scan_for(&needed, deadline, cx))
             }
@@ -210,6 +235,17 @@ impl Admission {
         }
     }
 
+    fn plan_ramp(&self, job: &Job) -> Result<Option<(Course, Arc<Checked>)>, MhsError> {
+        let (Some(ramp), Part::RampStart) = (job.command.ramp, job.part) else {
+            return Ok(None);
+        };
+        let (binding, readings) = (&job.binding, &self.scan.readings);
+        let present = |field: &str| envelope::present_number(readings, &binding.resource, field);
+        let course = binding.plan_ramp(&self.checked, ramp, present)?;
+        let first = course.next_step(binding)?;
+        Ok(Some((course, Arc::new(first))))
+    }
+
     /// Passes the envelope, and writes the intent together with all that the command spends.
     fn admit(
         &mut self,
@@ -218,12 +254,14 @@ impl Admission {
         cx: &mut Context,
     ) -> Result<Phase, MhsError> {
         self.scan.age(cx.now.instant);
+        self.ramp = self.plan_ramp(job)?;
+        let checked = self.ramp.as_ref().map_or(&self.checked, |(_, first)| first);
         let (rules, occupancy) = (device.rules().clone(), device.occupancy(self.has_lock));
         let moment = self.moment(job, device, &occupancy, cx);
         let request = job.request(device, cx);
         job.spent = device
             .record
-            .spend(|ledger| envelope::admit(&rules, ledger, request, &self.checked, moment))?;
+            .spend(|ledger| envelope::admit(&rules, ledger, request, checked, moment))?;
         self.is_admitted = true;
 
         let operation = &mut device.open[job.id];
@@ -235,11 +273,14 @@ impl Admission {
             receipt: operation.receipt().clone(),
             idempotent: job.binding.idempotent,
         };
-        device.activity.set_controller(Some(Controller {
-            session_id: job.command.by.session_id.clone(),
-            route: job.arrival.route,
-            since: cx.now.instant,
-        }));
+        // A ramp's own steps are no sign of life from its caller, and must not feed the watchdog.
+        if job.part != Part::RampStep {
+            device.activity.set_controller(Some(Controller {
+                session_id: job.command.by.session_id.clone(),
+                route: job.arrival.route,
+                since: cx.now.instant,
+            }));
+        }
         Ok(Phase::WritingIntent {
             ticket: device.commit(Entry::Intent(intent), cx),
             since: cx.now.instant,
@@ -261,6 +302,17 @@ impl Admission {
         envelope::confirm(device.rules(), ledger, request, &self.checked, moment)?;
         check_wanted(job, device, cx)?;
 
+        let mut dispatch = Dispatch {
+            checked: self.checked.clone(),
+            before: self.scan.hash(device.contract()),
+            number: device.activity.dispatches(),
+            former: None,
+            ramp: self.ramp.take(),
+        };
+        if job.part == Part::RampStep {
+            device.open[job.id].note_step(StepKind::Dispatched, cx);
+            return Ok(dispatch);
+        }
         device.open[job.id].dispatch(cx);
         if job.class.effectful || job.class.urgent {
             device.activity.note_dispatch();
@@ -273,12 +325,33 @@ impl Admission {
             let loss = safe_state::interrupt(device, &why, cx).loss;
             loss.enter_if_cut(device.open[job.id].receipt_mut());
         }
-        Ok(Dispatch {
-            checked: self.checked.clone(),
-            before: self.scan.hash(device.contract()),
-            number: device.activity.dispatches(),
-            former: job.take_output_over(device, cx),
-        })
+        dispatch.number = device.activity.dispatches();
+        dispatch.former = job.take_output_over(device, cx);
+        Ok(dispatch)
+    }
+}
+
+/// A ramp has its device to itself, since its next step would undo another's write. A write that
+/// only switches off is never refused for it: it ends the ramp, and follows it.
+fn concurrency_beside_ramps(job: &Job, device: &mut Device, cx: &mut Context) -> Concurrency {
+    let ramps = device
+        .open
+        .iter()
+        .filter(|it| it.is_ramp() && !it.has_ended());
+    let ramps: Vec<_> = ramps.map(|it| it.receipt().command_id).collect();
+    match job.binding.concurrency {
+        usual if ramps.is_empty() || !job.class.effectful => usual,
+        _ if job.switches_off => {
+            let by = &job.command.by;
+            let reason = format!("{} switched it off", by.principal.id);
+            let why = Interruption::new(&by.principal, reason).asked_by(Some(by.recipient()));
+            for ramp in ramps {
+                safe_state::cancel(device, ramp, &why, cx);
+            }
+            Concurrency::Serialized
+        }
+        Concurrency::Shared => Concurrency::Exclusive,
+        usual => usual,
     }
 }
 
@@ -312,7 +385,7 @@ fn check_wanted(job: &Job, device: &Device, cx: &Context) -> Result<(), MhsError
     if job.class.effectful && !job.switches_off {
         cx.check_not_shutting_down()?;
     }
-    match job.class.urgent {
+    match job.class.urgent || job.part == Part::RampStep {
         true => Ok(()),
         false => (cx.sessions).check(&job.command.by.session_id, cx.now.instant),
     }

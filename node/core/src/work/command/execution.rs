@@ -9,7 +9,7 @@ use fabric_schemas::events::{Event, Stream};
 use fabric_schemas::owner::{Cause, End};
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{Progress, StepKind, Verification};
-use fabric_schemas::{Code, MhsError, json};
+use fabric_schemas::{Code, CommandId, MhsError, json};
 
 use super::job::{Job, max_duration_ms};
 use crate::context::Context;
@@ -153,7 +153,12 @@ fn given_up(why: Option<&Interruption>) -> MhsError {
 }
 
 /// Cancels the command if its time, its session, its lease or its bench has ended. True if it did.
-fn supervise(job: &mut Job, limit: Option<Instant>, device: &mut Device, cx: &mut Context) -> bool {
+pub fn supervise(
+    job: &mut Job,
+    limit: Option<Instant>,
+    device: &mut Device,
+    cx: &mut Context,
+) -> bool {
     if device.open[job.id].interruption().is_some() {
         return false;
     }
@@ -196,14 +201,23 @@ fn lost_support(job: &mut Job, device: &Device, cx: &mut Context) -> Option<Caus
 pub fn note_progress(
     device: &mut Device,
     request: RequestId,
+    progress: Progress,
+    cx: &mut Context,
+) {
+    let executing = (device.open.iter()).find(|it| it.execution == Some(request) && !it.is_ramp());
+    if let Some(id) = executing.map(|it| it.receipt().command_id) {
+        report_progress(device, id, progress, cx);
+    }
+}
+
+pub fn report_progress(
+    device: &mut Device,
+    id: CommandId,
     mut progress: Progress,
     cx: &mut Context,
 ) {
     let installed = device.installed().clone();
-    let mut open = device.open.iter_mut();
-    let Some(operation) = open.find(|it| it.execution == Some(request)) else {
-        return;
-    };
+    let operation = &mut device.open[id];
     progress.percent = (progress.percent.filter(|p| p.is_finite())).map(|p| p.clamp(0.0, 100.0));
     progress.ticks = progress.ticks.map(|t| t.min(json::MAX_SAFE_INTEGER));
     progress.message = (progress.message).map(|text| json::abridge(&text, MAX_PROGRESS_CHARS));

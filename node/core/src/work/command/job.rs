@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_envelope::contract::{BindingContract, Checked};
+use fabric_envelope::contract::{BindingContract, Checked, Course};
 use fabric_proto::bench::Command;
 use fabric_proto::orders::LeaseHolder;
 use fabric_schemas::manifest::DEFAULT_MAX_DURATION_MS;
@@ -15,7 +15,7 @@ use fabric_schemas::{CommandId, Digest};
 use crate::config::Installed;
 use crate::context::{Context, Stamp};
 use crate::device::{Class, Device};
-use crate::envelope::{Output, Owner, Request, Spent};
+use crate::envelope::{Output, Owner, Part, Request, Spent};
 use crate::event::{Arrival, Route};
 use crate::safety::owner;
 
@@ -27,6 +27,9 @@ pub struct Job {
     pub installed: Arc<Installed>,
     pub binding: Arc<BindingContract>,
     pub class: Class,
+    /// What the envelope is asked about next.
+    pub part: Part,
+    /// For the step of a ramp, the deadline is that step's.
     pub arrival: Arrival,
     input_digest: Digest,
     /// The lease that it arrived under. If that ends, so does the command.
@@ -53,6 +56,8 @@ pub struct Dispatch {
     pub number: u64,
     /// The output and its last cut, if the command took it over.
     pub former: Option<(Output, Option<Cut>)>,
+    /// For the start of a ramp: its course, and its first step.
+    pub ramp: Option<(Course, Arc<Checked>)>,
 }
 
 impl Dispatch {
@@ -61,6 +66,7 @@ impl Dispatch {
         Self {
             checked: self.checked.clone(),
             former: self.former.take(),
+            ramp: None,
             ..*self
         }
     }
@@ -79,14 +85,15 @@ impl Job {
         arrival: Arrival,
         cx: &mut Context,
     ) -> Self {
+        let is_ramp = command.ramp.is_some();
         let class = Class {
             effectful: binding.purpose == Purpose::Effect,
             urgent: matches!(binding.purpose, Purpose::Stop | Purpose::SafeState),
-            long_running: binding.long_running,
-            cancellable: binding.cancellable,
+            long_running: binding.long_running || is_ramp,
+            cancellable: binding.cancellable || is_ramp,
         };
         let (safe, sent) = (&binding.safe_inputs, receipt.sent());
-        let switches_off = class.effectful && safe.switches_off(sent);
+        let switches_off = class.effectful && !is_ramp && safe.switches_off(sent);
         let sets_safe_value =
             (sent.as_object()).is_some_and(|it| safe.made_safe(it).next().is_some());
         if switches_off {
@@ -106,6 +113,11 @@ impl Job {
             command,
             binding,
             class,
+            part: if is_ramp {
+                Part::RampStart
+            } else {
+                Part::Whole
+            },
             arrival,
             input_digest: receipt.input_digest,
             switches_off,
@@ -123,6 +135,7 @@ impl Job {
             binding: &self.binding,
             command: &self.command,
             input_digest: self.input_digest,
+            part: self.part,
             lease: held.or(self.command.lease.as_deref()),
             cuts: &cx.cuts,
             age_ms: millis(cx.since(self.arrival.sent)),
@@ -155,7 +168,7 @@ impl Job {
         };
         let ledger = device.record.ledger_mut();
         let former = (ledger.output.clone(), ledger.last_cut.take());
-        (ledger.output).take_over(owner, self.class.long_running, cx.now.wall);
+        (ledger.output).take_over(owner, self.binding.long_running, cx.now.wall);
         Some(former)
     }
 

@@ -138,7 +138,7 @@ impl Outcome {
         receipt: &mut Receipt,
     ) -> Artifacts {
         let mut artifacts = Artifacts::new();
-        receipt.output = self.outputs_so_far.take();
+        receipt.output = self.outputs_so_far.take().or(receipt.output.take());
         (receipt.status, receipt.error) =
             match std::mem::replace(&mut self.ending, Ending::Cancelled) {
                 Ending::Completed(output, verification) => {

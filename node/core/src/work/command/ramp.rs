@@ -1,0 +1,175 @@
+//! A ramp that has been dispatched. Each of its steps is admitted and executed as a write is.
+//!
+//! The ramp holds the device and its permit from start to end, and has one receipt. Each step
+//! rewrites its intent, so after a crash that receipt still says how far it got.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fabric_envelope::contract::{Checked, Course, MAX_RAMP_MS};
+use fabric_schemas::MhsError;
+use fabric_schemas::receipt::Progress;
+use serde_json::json;
+
+use super::admission::{Admission, Halt};
+use super::execution::{Ending, Execution, report_progress, supervise};
+use super::job::{Job, max_duration_ms};
+use crate::context::{Context, Step};
+use crate::device::Device;
+use crate::envelope::{self, Part, Spent};
+
+/// For reading the device and writing the intent of one step.
+const ADMIT_WITHIN: Duration = Duration::from_secs(30);
+/// How often a step is tried while the slew's reading lags too far behind it.
+const LAG_POLL: Duration = Duration::from_millis(250);
+
+pub struct Ramping {
+    course: Course,
+    /// The step that is awaited, or under way.
+    step: Arc<Checked>,
+    steps_taken: u64,
+    /// When the latest step was dispatched, or else the ramp.
+    last_sent: Instant,
+    /// The end of its `max_duration_ms`.
+    limit: Instant,
+    /// How many of the receipt's `steps` are from its start. Those of the latest step follow them.
+    noted_at_start: usize,
+    phase: Phase,
+}
+
+enum Phase {
+    Waiting { until: Instant },
+    Admitting(Box<Admission>),
+    Executing(Box<Execution>),
+}
+
+impl Ramping {
+    pub fn begin(
+        job: &mut Job,
+        (course, first): (Course, Arc<Checked>),
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> Self {
+        // What the start has spent, which is its permit, is never given back.
+        job.spent = Spent::default();
+        job.part = Part::RampStep;
+        let ramping = Self {
+            phase: Phase::Waiting {
+                until: cx.after(course.pause_before(&first)),
+            },
+            course,
+            step: first,
+            steps_taken: 0,
+            last_sent: cx.now.instant,
+            limit: cx.after(Duration::from_millis(MAX_RAMP_MS)),
+            noted_at_start: device.open[job.id].receipt().vendor.fabric.steps.len(),
+        };
+        ramping.report(job, device, cx);
+        ramping
+    }
+
+    pub fn poll(&mut self, job: &mut Job, device: &mut Device, cx: &mut Context) -> Option<Ending> {
+        loop {
+            supervise(job, Some(self.limit), device, cx);
+            let next = match &mut self.phase {
+                Phase::Waiting { .. } if device.open[job.id].interruption().is_some() => {
+                    Break(Ending::Cancelled)
+                }
+                Phase::Waiting { until } => {
+                    cx.wait_until(*until)?;
+                    Continue(self.begin_step(job, device, cx))
+                }
+                Phase::Admitting(admission) => match admission.step(job, device, cx)? {
+                    Ok(Step::Moved) => continue,
+                    Ok(Step::Finished(_)) => {
+                        self.last_sent = cx.now.instant;
+                        let execution = Execution::begin(job, &self.step, device, cx);
+                        Continue(Phase::Executing(Box::new(execution)))
+                    }
+                    Err(Halt::Refused(error) | Halt::Unrecorded(error)) => {
+                        self.after_refusal(error, job, device, cx)
+                    }
+                },
+                Phase::Executing(execution) => match execution.poll(job, &self.step, device, cx)? {
+                    Ok(done @ Ending::Completed(..)) => self.after_step(done, job, device, cx),
+                    Ok(other) => Break(other),
+                    Err(refusal) => self.after_refusal(refusal, job, device, cx),
+                },
+            };
+            match next {
+                Continue(next) => self.phase = next,
+                Break(ending) => return Some(ending),
+            }
+        }
+    }
+
+    fn begin_step(&self, job: &mut Job, device: &mut Device, cx: &mut Context) -> Phase {
+        let receipt = device.open[job.id].receipt_mut();
+        receipt.vendor.fabric.steps.truncate(self.noted_at_start);
+        let (reached, unconfirmed) = (self.course.reached(), self.step.input());
+        receipt.output = Some(json!({ "reached": reached, "unconfirmed": unconfirmed }));
+        job.arrival.deadline = cx.after(ADMIT_WITHIN);
+        let admission = Admission::of_step(job, self.step.clone(), device, cx);
+        Phase::Admitting(Box::new(admission))
+    }
+
+    fn after_step(
+        &mut self,
+        done: Ending,
+        job: &mut Job,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> ControlFlow<Ending, Phase> {
+        job.spent = Spent::default();
+        (device.record).update(|ledger| ledger.end_swings(Some(job.id), cx.now.running_ms));
+        self.course.advance(&self.step);
+        self.steps_taken += 1;
+        self.report(job, device, cx);
+        if self.course.has_arrived() {
+            return Break(done);
+        }
+        self.step = match self.course.next_step(&job.binding) {
+            Ok(next) => Arc::new(next),
+            Err(refusal) => return Break(Ending::Failed(refusal, None)),
+        };
+        let until = self.last_sent + self.course.pause_before(&self.step);
+        Continue(Phase::Waiting { until })
+    }
+
+    /// The step was not sent. It waits if time will let it pass, and otherwise the ramp ends.
+    fn after_refusal(
+        &self,
+        mut refusal: MhsError,
+        job: &mut Job,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> ControlFlow<Ending, Phase> {
+        let spent = std::mem::take(&mut job.spent);
+        (device.record).update(|ledger| ledger.refund(job.id, &spent));
+        device.open[job.id].receipt_mut().output = Some(json!({"reached": self.course.reached()}));
+        if device.open[job.id].interruption().is_some() {
+            return Break(Ending::Cancelled);
+        }
+        let patience = Duration::from_millis(max_duration_ms(&job.binding));
+        let may_catch_up = envelope::is_slew(&refusal) && cx.since(self.last_sent) < patience;
+        if let Some(wait) = envelope::passes_after(&refusal).or(may_catch_up.then_some(LAG_POLL)) {
+            let until = cx.after(wait);
+            return Continue(Phase::Waiting { until });
+        }
+        let reached = self.course.describe();
+        refusal.message = format!("the ramp got to {reached}; then {}", refusal.message);
+        Break(Ending::Failed(refusal, None))
+    }
+
+    fn report(&self, job: &Job, device: &mut Device, cx: &mut Context) {
+        let output = json!({ "reached": self.course.reached() });
+        device.open[job.id].receipt_mut().output = Some(output);
+        let progress = Progress {
+            percent: Some(self.course.percent()),
+            ticks: Some(self.steps_taken),
+            message: Some(self.course.describe()),
+        };
+        report_progress(device, job.id, progress, cx);
+    }
+}
