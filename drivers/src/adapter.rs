@@ -2,6 +2,7 @@
 //!
 //! An adapter's manifest is a profile, so it has no say in limits, and no part in the record.
 
+mod link;
 pub mod signature;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use self::link::Link;
 use self::signature::Files;
 use crate::child::{Child, Supervisor};
 use crate::origin::Origin;
@@ -40,6 +42,7 @@ const ALWAYS_PASSED: [&str; 3] = ["PATH", "LANG", "TZ"];
 const FAILED: i64 = 1;
 const BUSY: i64 = 2;
 const OFFLINE: i64 = 3;
+const SILENT: i64 = 4;
 const NOT_FOUND: i64 = -32601;
 
 /// A profile's `[adapter]`.
@@ -77,7 +80,7 @@ pub struct Permissions {
 }
 
 fn check_function(name: &str) -> Result<(), String> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
+    let is_plain = |c: char| c.is_ascii_graphic();
     let message = "write the name of one of the adapter's functions; values go in `value`";
     (!name.is_empty() && name.chars().all(is_plain))
         .then_some(())
@@ -90,7 +93,7 @@ impl Protocol for Settings {
     }
 
     fn keys(&self) -> &'static [&'static str] {
-        &["reply", "pointer", "ack", "block"]
+        &["reply", "pointer", "ack", "block", "accept_uncertain"]
     }
 
     fn check(&self) -> CheckResult {
@@ -139,6 +142,7 @@ impl Protocol for Settings {
             supervisor: Supervisor::default(),
             stop_burst: StopBurst::default(),
             greeted: None,
+            link: Link::default(),
             is_stop: false,
         }))
     }
@@ -157,6 +161,7 @@ struct Host {
     stop_burst: StopBurst,
     /// The number of the start whose process has answered `hello`.
     greeted: Option<u64>,
+    link: Link,
     is_stop: bool,
 }
 
@@ -201,33 +206,32 @@ impl Host {
         child.map_err(|error| format!("its adapter's command cannot be run: {error}"))
     }
 
-    fn params(&self, name: &str, value: Option<&Value>) -> Value {
-        let mut params = json!({"name": name, "stop": self.is_stop});
+    fn params(&self, name: &str, value: Option<&Value>, timeout_ms: Option<u32>) -> Value {
+        let timeout_ms = timeout_ms.unwrap_or(self.settings.timeout_ms);
+        let mut params = json!({"name": name, "stop": self.is_stop, "timeout_ms": timeout_ms});
         if let Some(value) = value {
             params["value"] = value.clone();
         }
         params
     }
 
-    async fn call(
+    fn is_greeted(&self) -> bool {
+        (self.supervisor.running()).is_some_and(|(_, start)| self.greeted == Some(start))
+    }
+
+    async fn request(
         &mut self,
         method: &str,
-        name: &str,
-        value: Option<&Value>,
-        timeout_ms: Option<u32>,
+        params: Value,
+        limit: Duration,
     ) -> Result<Value, Fault> {
         let (child, _) = self
             .supervisor
             .running()
             .ok_or(Fault::Unsent("lost its adapter".into()))?;
-        let (child, params) = (child.clone(), self.params(name, value));
-        let answer = child
-            .call(
-                method,
-                params,
-                millis(timeout_ms.unwrap_or(self.settings.timeout_ms)),
-            )
-            .await;
+        let child = child.clone();
+        let name = &params["name"].as_str().unwrap_or(method).to_owned();
+        let answer = child.call(method, params, limit).await;
         let answer = answer.inspect_err(|_| self.supervisor.give_up_on(&child))?;
         answer.map_err(|refusal| {
             let said = self.site.credentials.quote(&refusal.message);
@@ -235,7 +239,8 @@ impl Host {
             match refusal.code {
                 FAILED | NOT_FOUND => Fault::Refused(words),
                 BUSY => Fault::Busy(words),
-                OFFLINE => Fault::Unsent(words),
+                OFFLINE => Fault::Unsent(format!("cannot be reached: {said}")),
+                SILENT => Fault::Unanswered(format!("did not answer {}: {said}", quote(name))),
                 _ => {
                     Fault::Unanswered(format!("has an adapter that broke down in {}", quote(name)))
                 }
@@ -252,6 +257,19 @@ async fn send_heartbeats(child: Weak<Child>, time_limit: Duration) {
             tracing::warn!("an adapter's instrument {}", fault.into_message());
             return child.end("was killed for missing its heartbeat");
         }
+    }
+}
+
+/// A reading's value, and what the instrument holds against it. One that is `BAD` has no value.
+fn with_quality(mut result: Value) -> (Value, Option<String>) {
+    let Some(quality) = result["x-quality"].as_str().map(str::to_owned) else {
+        return (result, None);
+    };
+    let reason = result["reason"].as_str().unwrap_or(&quality).to_owned();
+    match quality.as_str() {
+        "GOOD" => (result["value"].take(), None),
+        "UNCERTAIN" => (result["value"].take(), Some(reason)),
+        _ => (Value::Null, Some(reason)),
     }
 }
 
@@ -272,13 +290,12 @@ fn reply(value: &Value) -> Result<Reply, Fault> {
 #[async_trait]
 impl Transport for Host {
     fn connection(&self) -> Option<u64> {
-        (self.supervisor.running().map(|(_, start)| start))
-            .filter(|start| self.greeted == Some(*start))
+        self.link.connection().filter(|_| self.is_greeted())
     }
 
     async fn ensure_connected(&mut self) -> Result<(), String> {
-        if self.connection().is_some() && (self.is_stop || !self.is_quarantined()) {
-            return Ok(());
+        if self.is_greeted() && (self.is_stop || !self.is_quarantined()) {
+            return self.ensure_linked().await.map_err(Fault::into_message);
         }
         let may_start =
             self.supervisor.running().is_none() && (self.is_stop || !self.is_quarantined());
@@ -297,7 +314,8 @@ impl Transport for Host {
             Ok(Ok(answer)) if answer["protocol"] == PROTOCOL => {
                 self.greeted = self.supervisor.running().map(|(_, start)| start);
                 tokio::spawn(send_heartbeats(Arc::downgrade(&child), time_limit));
-                return Ok(());
+                self.link.begin(&answer);
+                return self.ensure_linked().await.map_err(Fault::into_message);
             }
             Ok(_) => format!("has an adapter that does not speak protocol {PROTOCOL}"),
             Err(fault) => fault.into_message(),
@@ -307,12 +325,25 @@ impl Transport for Host {
     }
 
     async fn ask(&mut self, query: &str, field: &Field) -> Result<Reply, Fault> {
-        let value = self.call("read", query, None, field.timeout_ms).await?;
+        let method = if field.is_progress {
+            "progress"
+        } else {
+            "read"
+        };
+        let params = self.params(query, None, field.timeout_ms);
+        let limit = millis(field.timeout_ms.unwrap_or(self.settings.timeout_ms));
+        let (value, doubt) = with_quality(self.request(method, params, limit).await?);
         if field.holds_array && value.is_array() {
-            return Ok(value.to_string().into());
+            return Ok(Reply {
+                doubt,
+                ..value.to_string().into()
+            });
         }
         if field.block.is_none() {
-            return reply(&value);
+            return Ok(Reply {
+                doubt,
+                ..reply(&value)?
+            });
         }
         let block = value.as_str().and_then(|text| STANDARD.decode(text).ok());
         let block = block.filter(|bytes| bytes.len() <= MAX_BLOCK_BYTES);
@@ -326,18 +357,19 @@ impl Transport for Host {
     }
 
     async fn send(&mut self, order: &Outgoing<'_>) -> Result<Reply, Fault> {
-        reply(
-            &self
-                .call("command", &order.to, order.value.as_ref(), None)
-                .await?,
-        )
+        let mut params = self.params(&order.to, order.value.as_ref(), None);
+        if order.is_followed {
+            params["follow"] = true.into();
+        }
+        let limit = millis(self.settings.timeout_ms);
+        reply(&self.request("command", params, limit).await?)
     }
 
     async fn send_stop_now(&mut self, orders: &[Outgoing<'_>]) {
         let time_limit = millis(self.settings.timeout_ms);
         let requests = orders.iter().filter_map(|order| {
             let child = self.supervisor.running()?.0.clone();
-            let params = self.params(&order.to, order.value.as_ref());
+            let params = self.params(&order.to, order.value.as_ref(), None);
             Some(async move { drop(child.call("command", params, time_limit).await) }.boxed())
         });
         let requests = requests.collect();

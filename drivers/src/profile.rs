@@ -11,6 +11,7 @@ mod state;
 mod stop;
 #[cfg(test)]
 mod tests;
+mod world;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -32,13 +33,16 @@ use crate::{Address, Driver, Permissions, Place, Site, Station};
 include!(concat!(env!("OUT_DIR"), "/bundled.rs"));
 
 /// A commented profile to start from, for each kind of instrument.
-pub const STARTERS: [(&str, &str); 7] = [
+pub const STARTERS: [(&str, &str); 10] = [
     ("scpi", include_str!("../starters/scpi.toml")),
     ("line", include_str!("../starters/line.toml")),
     ("modbus", include_str!("../starters/modbus.toml")),
     ("mqtt", include_str!("../starters/mqtt.toml")),
     ("http", include_str!("../starters/http.toml")),
     ("opcua", include_str!("../starters/opcua.toml")),
+    ("sila", include_str!("../starters/sila.toml")),
+    ("epics", include_str!("../starters/epics.toml")),
+    ("tango", include_str!("../starters/tango.toml")),
     ("adapter", include_str!("../starters/adapter.toml")),
 ];
 
@@ -221,7 +225,7 @@ impl Profile {
         Some(Place::new(address.port(), parts))
     }
 
-    /// The mode in which it drives the real instrument.
+    /// The mode in which it drives the real instrument. A world has none, and is `simulated`.
     pub fn physical_mode(&self) -> Mode {
         self.file.physical_mode()
     }
@@ -231,10 +235,15 @@ impl Profile {
         if mode != physical && mode != Mode::Simulated {
             let (name, models) = (self.name(), physical == Mode::Hybrid);
             let count = if models { "a" } else { "no" };
-            let message = format!(
-                "the profile {name} has {count} resource with `authority = \"model\"`, \
-                 so its mode is {physical} or simulated, not {mode}"
-            );
+            let message = match physical {
+                Mode::Simulated => format!(
+                    "the profile {name} is of a simulator, so its mode is simulated, not {mode}"
+                ),
+                _ => format!(
+                    "the profile {name} has {count} resource with `authority = \"model\"`, \
+                     so its mode is {physical} or simulated, not {mode}"
+                ),
+            };
             let remedy = "Change the device's mode in the bench's file.";
             return Err(MhsError::new(Code::ManifestInvalid, message).remedy(remedy));
         }

@@ -204,6 +204,9 @@ pub struct Reply {
     /// The blocks of binary data in it, if the query was for any.
     pub blocks: Vec<Blob>,
     pub age: Duration,
+    /// What the instrument holds against its own value, such as an alarm. A value that comes with
+    /// this is uncertain.
+    pub doubt: Option<String>,
 }
 
 impl From<String> for Reply {

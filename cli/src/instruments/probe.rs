@@ -72,6 +72,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             let unit = resource.state_schema["properties"][field][UNIT].as_str();
             let value = json::abridge(&value.to_string(), MAX_SHOWN_BYTES);
             output::line(match sample.reasons.get(field) {
+                Some(why) if value != "null" => {
+                    format!("{id}.{field} = {value} (UNCERTAIN): {why}")
+                }
                 Some(why) => format!("{id}.{field} has no value (BAD): {why}"),
                 None => format!("{id}.{field} = {value} {}", unit.unwrap_or_default())
                     .trim_end()

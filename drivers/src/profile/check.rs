@@ -16,6 +16,7 @@ use serde_json::Value;
 
 use super::describe::describe;
 use super::file::{File, Kind, Property, Resource, Shape};
+use super::world;
 
 /// How many entries any one list may have.
 const MAX_ENTRIES: usize = 64;
@@ -165,6 +166,16 @@ fn device(file: &File, root: &KeyPath) -> Checked {
             wire::commands(file.protocol(), hook, &["fault", "enabled"], &place)
         }),
         wire::loops(file, root),
+        root.at("simulation").at("world").require(
+            file.world().is_none_or(|it| {
+                let is_alone = file.resources.len() == 1 && !it.is_model();
+                file.adapter.is_some() && is_alone && it.kind == world::KIND
+            }),
+            format!(
+                "a world has an `[adapter]` and one resource, of kind \"{}\"",
+                world::KIND
+            ),
+        ),
     ])
 }
 

@@ -6,8 +6,8 @@ use fabric_schemas::manifest::{self as m, Binding, Description, Limit, LimitMap,
 use fabric_schemas::{CapabilityId, Object, ResourceId, catalogue, json};
 use serde_json::{Value, json};
 
-use super::arrays;
 use super::file::{Action, File, Interlock, Kind, Output, Property, Resource, Shape};
+use super::{arrays, world};
 use crate::faults::Injection;
 
 /// What a stop is allowed beyond the waits that its profile asks for.
@@ -22,6 +22,11 @@ pub fn describe(file: &File, mode: Mode) -> Description {
         capabilities.extend(configure(file, resource));
         capabilities.extend(resource.actions.iter().map(|a| action(file, resource, a)));
     }
+    capabilities.extend(
+        file.world()
+            .into_iter()
+            .flat_map(|it| world::bindings(file, it)),
+    );
     // A manifest must offer something, so one that could only be read offers a read with a receipt.
     if capabilities.is_empty() {
         let readable = file.resources.iter().filter(|it| !it.properties.is_empty());
@@ -126,7 +131,7 @@ fn resource(resource: &Resource) -> m::Resource {
     }
 }
 
-fn field_schema(shape: &Shape) -> Value {
+pub fn field_schema(shape: &Shape) -> Value {
     let mut schema = json!({"type": shape.kind});
     if let Some(unit) = shape.unit {
         schema[catalogue::UNIT] = unit.into();
@@ -143,7 +148,7 @@ fn field_schema(shape: &Shape) -> Value {
     schema
 }
 
-fn object_schema(properties: Object) -> Value {
+pub fn object_schema(properties: Object) -> Value {
     json!({"type": "object", "properties": properties, "additionalProperties": false})
 }
 
@@ -237,8 +242,8 @@ fn action(file: &File, resource: &Resource, action: &Action) -> Binding {
     // A block alone does not make it so: long work that goes wrong costs the device its outputs.
     let is_slow = action.wire.timeout_ms.is_some()
         || (action.measured()).any(|it| it.kind == Kind::Array || it.wire.timeout_ms.is_some());
-    let is_long = is_slow || action.until.is_some();
-    let needs_time = is_slow && action.until.is_none();
+    let is_long = is_slow || action.has_an_end();
+    let needs_time = is_slow && !action.has_an_end();
     binding.constraints = m::Constraints {
         long_running: is_long.then_some(true),
         cancellable: needs_time.then_some(true),
@@ -284,7 +289,7 @@ fn guard_field(
 }
 
 /// A limit stands beside its field's unit, so it need not repeat it.
-fn in_unit(mut limit: Limit, shape: &Shape) -> Limit {
+pub fn in_unit(mut limit: Limit, shape: &Shape) -> Limit {
     if let Limit::Rule(rule) = &mut limit {
         rule.unit = rule.unit.take().or(shape.unit.map(str::to_owned));
     }
@@ -365,11 +370,14 @@ fn interlock(interlock: &Interlock, mode: Mode) -> m::Interlock {
     }
 }
 
-/// A profile does not know how good its simulator is, so this claims the lowest fidelity that the
-/// contract allows.
+/// Unless it is of a world, a profile does not know how good its simulator is, so this claims the
+/// lowest fidelity that the contract allows.
 fn fidelity(file: &File, mode: Mode) -> Option<m::Fidelity> {
     let (engine, gaps) = match (mode, &file.simulation) {
-        (Mode::Simulated, Some(known)) => (known.engine.as_str(), known.gaps.clone()),
+        (Mode::Simulated, Some(known)) => match &known.world {
+            Some(contract) => return Some(world::fidelity(known, contract)),
+            None => (known.engine.as_str(), known.gaps.clone()),
+        },
         (Mode::Simulated, None) => (
             "external simulator",
             vec!["The profile does not say what the simulator models.".into()],

@@ -18,7 +18,7 @@ use super::file::{Action, File, Input, Kind, Resource};
 use super::outputs::{self, AcceptedAction};
 use super::run::{Run, Scale};
 use super::state::{Needed, StateReader};
-use super::{arrays, stop};
+use super::{arrays, stop, world};
 use crate::faults::{FAULT_INJECT, Injection};
 use crate::latest::Latest;
 use crate::turns::Turns;
@@ -200,13 +200,20 @@ impl ProfileDriver {
             let scaled = self.in_present_scale(name, wire, carriers, run).await?;
             fields.insert(name.as_str(), scaled);
         }
-        let orders = self.orders(&action.wire, input, |name| Some(&**fields.get(name)?))?;
+        let mut orders = self.orders(&action.wire, input, |name| Some(&**fields.get(name)?))?;
+        if let Some(last) = orders.last_mut() {
+            last.is_followed = action.follow_ms.is_some();
+        }
         let until = action.until.as_ref();
         let ending = until.and_then(|until| Some((until, resource.property(&until.property)?)));
         if let Some((until, watched)) = ending {
             run.watch_for(until, watched);
         }
-        let given = outputs::replied(action, run.actuate(&orders).await?, &self.credentials)?;
+        let mut reply = run.actuate(&orders).await?;
+        if let Some((every_ms, last)) = action.follow_ms.zip(orders.last()) {
+            reply = run.follow_command(&last.to, every_ms).await?;
+        }
+        let given = outputs::replied(action, reply, &self.credentials)?;
         let ended = match ending {
             Some(ending) => run.follow(action, ending, input).await,
             None => self.confirm_arrival(&orders, run).await,
@@ -219,6 +226,19 @@ impl ProfileDriver {
         };
         self.taken.remember(command, taken);
         ended.map(|()| given)
+    }
+
+    /// Adds to a step's output the hash of the state that it left.
+    async fn with_state_hash(&self, mut output: Output) -> Result<Output, DriverError> {
+        for resource in &self.description.resources {
+            let read = self
+                .read_briefly(&resource.resource_id, &BTreeSet::new())
+                .await;
+            let lost = |error| DriverError::Unknown(format!("it was stepped, and then {error}"));
+            let hash = world::state_hash(resource, read.map_err(lost)?.state);
+            output.value["state_hash"] = hash.to_string().into();
+        }
+        Ok(output)
     }
 
     async fn act(
@@ -264,6 +284,7 @@ impl ProfileDriver {
                 Reading::NoValue(why) | Reading::NoScale(why) => {
                     missing = Some(format!("{name} has no value: {why}"))
                 }
+                Reading::Uncertain(_, why) => missing = Some(format!("{name} is UNCERTAIN: {why}")),
             }
         }
         if sends {
@@ -347,6 +368,14 @@ impl Driver for ProfileDriver {
         if let Some(action) = resource.actions.iter().find(|a| a.capability == *id) {
             return self.act(command, action, run).await;
         }
+        if self.file.world().is_some()
+            && let Some(output) = world::execute(resource, command, &mut run).await?
+        {
+            return match *id == world::STEP {
+                true => self.with_state_hash(output).await,
+                false => Ok(output),
+            };
+        }
         if READ_CLASSES.contains(&id.as_str()) {
             let sample = run
                 .unless_cancelled(self.read_state(&resource.name, None))
@@ -400,6 +429,21 @@ impl Driver for ProfileDriver {
             }
         };
         self.around_stops(read).await
+    }
+
+    async fn restore(&self, state: &DeviceState) -> Result<(), DriverError> {
+        let Some(state) = self.file.world().and_then(|it| state.get(&it.name)) else {
+            let message = "this device cannot be restored";
+            return Err(DriverError::Failed(
+                Code::RestoreUnsupported,
+                message.into(),
+            ));
+        };
+        let execution = Execution::unattended();
+        let mut run = Run::new(&self.line, &execution);
+        world::send("restore", state.clone(), &mut run)
+            .await
+            .map(drop)
     }
 
     fn is_quarantined(&self) -> bool {

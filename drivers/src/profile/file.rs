@@ -2,8 +2,8 @@
 //! table, or under a `wire` key.
 
 use fabric_schemas::manifest::{
-    Authority, Concurrency, Fact, Limit, LimitRule, LinkLoss, Mode, Precondition, Rate, Readback,
-    RiskClass, Slew, WhenAbandoned,
+    Authority, Concurrency, Determinism, Fact, FidelityLevel, Limit, LimitRule, LinkLoss, Mode,
+    Precondition, Rate, Readback, RiskClass, Slew, Validation, WhenAbandoned,
 };
 use fabric_schemas::published::definition;
 use fabric_schemas::{CapabilityId, Name, ResourceId};
@@ -144,6 +144,10 @@ pub struct Action {
     pub preconditions: Vec<Precondition>,
     pub extension: Option<fabric_schemas::extension::ExtensionRef>,
     pub until: Option<Until>,
+    /// Its last command goes on after the adapter has started it. The bench asks this often how far
+    /// it is, until it is over.
+    #[schemars(range(min = 10, max = 60_000))]
+    pub follow_ms: Option<u32>,
     pub progress: Option<Progress>,
     #[serde(default)]
     pub wire: wire::Commands,
@@ -301,6 +305,21 @@ pub struct Simulation {
     pub gaps: Vec<String>,
     /// Tells the simulator to inject a fault.
     pub wire: Option<wire::Commands>,
+    pub world: Option<World>,
+}
+
+/// The adapter is itself the simulator, and is reset and stepped. This is its fidelity contract.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct World {
+    pub fidelity_level: FidelityLevel,
+    pub determinism: Determinism,
+    /// The simulated time of one tick; 0 if the model has no time.
+    #[schemars(range(min = 0))]
+    pub timestep_ms: f64,
+    /// Its properties hold its whole state, and its adapter can take them back.
+    pub snapshot_restore: bool,
+    pub validation: Option<Validation>,
 }
 
 /// What properties, inputs and outputs have in common.
@@ -458,8 +477,15 @@ impl File {
         self.resources.iter().find(|found| found.name == *name)
     }
 
+    /// The resource that is reset and stepped, if the profile is of a world.
+    pub fn world(&self) -> Option<&Resource> {
+        self.simulation.as_ref()?.world.as_ref()?;
+        self.resources.first()
+    }
+
     pub fn physical_mode(&self) -> Mode {
         match self.resources.iter().any(Resource::is_model) {
+            _ if self.world().is_some() => Mode::Simulated,
             true => Mode::Hybrid,
             false => Mode::Hardware,
         }
@@ -510,6 +536,11 @@ impl Action {
     /// Such an action is the device's stop under another name.
     pub fn is_stop(&self) -> bool {
         [CapabilityId::MOTION_STOP, CapabilityId::MOTION_ESTOP].contains(&self.capability.as_str())
+    }
+
+    /// Whether it goes on after its commands were taken, until the instrument says that it is over.
+    pub fn has_an_end(&self) -> bool {
+        self.until.is_some() || self.follow_ms.is_some()
     }
 
     /// The outputs that have a query of their own.

@@ -1,18 +1,19 @@
 //! Runs one command: sends it, follows it, and says what is known if it breaks off.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use fabric_schemas::json::abridge;
 use fabric_schemas::manifest::same_value;
 use fabric_schemas::receipt::Progress;
 use fabric_schemas::{Code, Object};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::file::{Action, Kind, Output, Property, Until};
 use crate::turns::{Epoch, Turns};
 use crate::wire::{BRIEF_WAIT_MS, Conversion, Field, Line, Outgoing, Reader, Reading, Reply};
-use crate::wire::{Watch, millis};
+use crate::wire::{Watch, millis, plain, quote};
 use crate::{DriverError, Execution};
 
 /// A running action is given up as unknown after this many failed polls in a row.
@@ -25,6 +26,17 @@ pub struct Scale {
     pub conversion: Conversion,
     /// The indices of the commands that carry the value.
     pub carriers: Vec<usize>,
+}
+
+/// What an adapter says of a command that it follows.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Report {
+    done: bool,
+    percent: Option<f64>,
+    /// Why it failed, if it did.
+    failure: Option<String>,
+    result: Value,
 }
 
 /// A command under way. It may go on until it is cancelled, or a stop begins.
@@ -250,6 +262,47 @@ impl<'a> Run<'a> {
         DriverError::Failed(code.clone(), message)
     }
 
+    async fn pause(&self, ms: u32) -> Result<(), DriverError> {
+        let pause = async {
+            sleep(millis(ms)).await;
+            Ok(())
+        };
+        self.interruptibly(pause).await
+    }
+
+    /// Asks the adapter how far `command` is, until it is over. Returns its result.
+    pub async fn follow_command(&self, command: &str, every_ms: u32) -> Result<Reply, DriverError> {
+        let field = Field {
+            query: Some(command.to_owned()),
+            is_progress: true,
+            ..Field::default()
+        };
+        let (command, mut reported) = (quote(command), None);
+        loop {
+            self.pause(every_ms).await?;
+            let readings = self.observe(&[(Kind::String, &field)]).await?;
+            let text = readings.first().and_then(|it| it.value()?.as_str());
+            let report: Report = serde_json::from_str(text.unwrap_or_default()).map_err(|_| {
+                DriverError::Unknown(format!("the adapter does not say how far {command} is"))
+            })?;
+            if let Some(why) = report.failure {
+                let message = format!("the instrument failed in {command}: {}", abridge(&why, 500));
+                return Err(DriverError::Failed(Code::DeviceFailed, message));
+            }
+            if report.done {
+                return Ok(plain(&report.result).into_owned().into());
+            }
+            let percent = report.percent.map(|it| it.floor().clamp(0.0, 100.0));
+            if percent > reported {
+                reported = percent;
+                self.execution.report(Progress {
+                    percent,
+                    ..Progress::default()
+                });
+            }
+        }
+    }
+
     /// Polls until the action is over. `watched` is the property of `until`.
     pub async fn follow(
         &mut self,
@@ -264,11 +317,7 @@ impl<'a> Run<'a> {
         fields.extend(done.map(|it| (it.kind, &it.wire)));
         let mut reported = None;
         loop {
-            let pause = async {
-                sleep(Duration::from_millis(until.every_ms.into())).await;
-                Ok(())
-            };
-            self.interruptibly(pause).await?;
+            self.pause(until.every_ms).await?;
             let readings = match self.observe(&fields).await {
                 Ok(readings) => readings,
                 Err(error) => return Err(self.with_amount(error, done).await),

@@ -127,6 +127,12 @@ impl StateReader {
                     if is_foreseen && matches!(reading, Reading::NoValue(_)) {
                         sample.declared_invalid.insert(property.name.clone());
                     }
+                    if let Reading::Uncertain(_, why) = &reading {
+                        let name = &property.name;
+                        sample.quality.insert(name.clone(), Quality::Uncertain);
+                        sample.reasons.insert(name.clone(), why.clone());
+                        sample.declared_invalid.insert(name.clone());
+                    }
                     enter(&mut sample, property, value_of(reading));
                     continue;
                 }
@@ -218,6 +224,7 @@ fn gave_way(property: &Property) -> DriverError {
 fn value_of(reading: Reading) -> Result<Value, String> {
     match reading {
         Reading::Value(value) => Ok(value),
+        Reading::Uncertain(reading, _) => value_of(*reading),
         Reading::Array(numbers) if numbers.len() <= MAX_ARRAY_NUMBERS => Ok(numbers.into()),
         Reading::Array(_) | Reading::Block(_) => Err(format!(
             "the instrument gave over {MAX_ARRAY_NUMBERS} numbers; make them an action's output, \

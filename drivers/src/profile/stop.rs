@@ -88,6 +88,7 @@ async fn await_safe_values(
             Reading::NoValue(why) | Reading::NoScale(why) => {
                 Some(format!("{} is BAD: {why}", property.name))
             }
+            Reading::Uncertain(_, why) => Some(format!("{} is UNCERTAIN: {why}", property.name)),
             other => Some(format!(
                 "{} is {}, not {safe}",
                 property.name,

@@ -10,6 +10,7 @@ mod quality;
 mod shared_ports;
 mod stops;
 mod values;
+mod worlds;
 
 use fabric_source::Source;
 

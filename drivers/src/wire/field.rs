@@ -73,6 +73,8 @@ pub struct Field {
     #[serde(deserialize_with = "one_or_more")]
     #[schemars(schema_with = "one_or_more_schema::<Condition>")]
     pub valid: Vec<Condition>,
+    /// A value that the instrument gives as uncertain, such as a PV's in alarm, counts as good.
+    pub accept_uncertain: bool,
     /// The instrument's number, less `minus`, times `times`, plus `add`, is the value.
     #[serde(deserialize_with = "one_or_more")]
     #[schemars(schema_with = "one_or_more_schema::<Term>")]
@@ -99,6 +101,9 @@ pub struct Field {
     pub holds_array: bool,
     #[serde(skip)]
     pub is_identity: bool,
+    /// Its query names a command that is being followed, and asks how far that is.
+    #[serde(skip)]
+    pub is_progress: bool,
 }
 
 impl Field {

@@ -62,6 +62,8 @@ pub struct Outgoing<'a> {
     pub before: &'a [Message],
     /// The wait for its reply, if that is not the protocol's usual one.
     pub timeout_ms: Option<u32>,
+    /// It is answered as soon as it is accepted, and the driver then asks how far it is.
+    pub is_followed: bool,
 }
 
 impl<'de> Deserialize<'de> for Message {
@@ -75,14 +77,7 @@ impl<'de> Deserialize<'de> for Message {
             }
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Message, E> {
-                Ok(Message {
-                    to: text.to_owned().try_into().map_err(E::custom)?,
-                    on: None,
-                    value: None,
-                    formats: Vec::new(),
-                    ack: None,
-                    wait_ms: None,
-                })
+                Message::plain(text).map_err(E::custom)
             }
 
             fn visit_map<A: MapAccess<'de>>(self, keys: A) -> Result<Message, A::Error> {
@@ -158,6 +153,18 @@ impl Payload {
 }
 
 impl Message {
+    /// A command that has only its `to`.
+    pub fn plain(to: &str) -> Result<Self, String> {
+        Ok(Self {
+            to: to.to_owned().try_into()?,
+            on: None,
+            value: None,
+            formats: Vec::new(),
+            ack: None,
+            wait_ms: None,
+        })
+    }
+
     pub fn placeholders(&self) -> impl Iterator<Item = &str> {
         (self.to.placeholders()).chain(self.value.iter().flat_map(Payload::placeholders))
     }
@@ -230,6 +237,7 @@ impl Message {
             serial,
             before: &[],
             timeout_ms: None,
+            is_followed: false,
         })
     }
 }

@@ -131,8 +131,9 @@ fn class(resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
             !id.matches("x-cap.mhs-test.*") && !id.matches("x-cap.labfabric.*"),
             "this name is reserved; write `x-cap.<your lab>.<action>.v1`",
         )?;
-        place.at("until").require(
-            action.until.is_none() || action.max_duration_ms.is_some(),
+        let ending = action.follow_ms.map_or("until", |_| "follow_ms");
+        place.at(ending).require(
+            !action.has_an_end() || action.max_duration_ms.is_some(),
             "add `max_duration_ms`, so that the action cannot run for ever",
         )?;
         let reads = action.outputs.iter().any(|o| o.wire.query.is_some());
@@ -204,6 +205,16 @@ fn fields(schema: &Value, key: &str, declared: &[Shape], action: &KeyPath) -> Ch
 }
 
 fn check_ending(file: &File, resource: &Resource, action: &Action, place: &KeyPath) -> Checked {
+    if let Some(every_ms) = action.follow_ms {
+        let place = place.at("follow_ms");
+        let can_follow = file.adapter.is_some() && !action.wire.send.is_empty();
+        let message = "only a command in the `wire.send` of an `[adapter]` can be followed";
+        place.require(can_follow, message)?;
+        let message = "an action ends in one way; remove `until` or `follow_ms`";
+        place.require(action.until.is_none(), message)?;
+        let message = "write 10 to 60000 milliseconds";
+        place.require((10..=60_000).contains(&every_ms), message)?;
+    }
     if let Some(until) = &action.until {
         let place = place.at("until");
         let message = "only an action with `wire.send` has an end to wait for; remove `until`";

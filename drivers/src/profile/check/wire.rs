@@ -7,7 +7,16 @@ use crate::profile::file::{File, Kind, Shape};
 use crate::wire::{Commands, Field, MAX_SLOW_REPLY_MS, Message, Protocol, SERIAL, VALUE};
 
 /// The keys that not every protocol has.
-const PARTICULAR: [&str; 7] = ["reply", "pointer", "ack", "as", "block", "before", "binary"];
+const PARTICULAR: [&str; 8] = [
+    "reply",
+    "pointer",
+    "ack",
+    "as",
+    "block",
+    "before",
+    "binary",
+    "accept_uncertain",
+];
 const READING: &[&str] = &[
     "query",
     "reply",
@@ -23,6 +32,7 @@ const READING: &[&str] = &[
     "timeout_ms",
     "no_value",
     "valid",
+    "accept_uncertain",
     "minus",
     "times",
     "add",
@@ -174,6 +184,7 @@ fn given(field: &Field) -> impl Iterator<Item = &'static str> {
         ("block", field.block.is_some()),
         ("no_value", !field.no_value.is_empty()),
         ("valid", !field.valid.is_empty()),
+        ("accept_uncertain", field.accept_uncertain),
         ("minus", !field.minus.is_empty()),
         ("times", !field.times.is_empty()),
         ("add", !field.add.is_empty()),
@@ -329,7 +340,15 @@ fn no_free_text_in_target(
 
 pub fn interlock(protocol: &dyn Protocol, field: &Field, place: &KeyPath) -> Checked {
     let allowed = [
-        "query", "reply", "pointer", "as", "words", "bits", "before", "valid",
+        "query",
+        "reply",
+        "pointer",
+        "as",
+        "words",
+        "bits",
+        "before",
+        "valid",
+        "accept_uncertain",
     ];
     let is_allowed = |key: &str| allowed.contains(&key) || spelling::BOTH_WAYS.contains(&key);
     only(field, is_allowed, "an interlock", place)?;

@@ -22,6 +22,9 @@ pub enum Reading {
     /// NaN stands for a number that has no value.
     Array(Vec<f64>),
     Block(Blob),
+    /// A value or an array that the instrument doubts, for this reason. It can be shown, and
+    /// decides nothing.
+    Uncertain(Box<Reading>, String),
     /// The instrument says that it has no valid value, in this way.
     NoValue(String),
     /// The scale that the instrument gave is of no use, for this reason.
@@ -29,7 +32,7 @@ pub enum Reading {
 }
 
 impl Reading {
-    /// None for an array, a block, or a field with no value.
+    /// None for an array, a block, or a field with no good value.
     pub fn value(&self) -> Option<&Value> {
         match self {
             Self::Value(value) => Some(value),
@@ -57,6 +60,8 @@ pub struct Reader<'a> {
     replies: Vec<(&'a Field, Result<Arc<Reply>, DriverError>)>,
     /// The latest of those that the present field has used.
     latest_used: usize,
+    /// What the instrument holds against one of the replies that the present field has used.
+    doubt: Option<String>,
     age: Duration,
 }
 
@@ -74,6 +79,7 @@ impl<'a> Reader<'a> {
             began: Instant::now(),
             replies: Vec::new(),
             latest_used: 0,
+            doubt: None,
             age: Duration::ZERO,
         }
     }
@@ -104,8 +110,14 @@ impl<'a> Reader<'a> {
                     .unwrap_or_else(|| Vec::new().into()),
             ));
         }
+        self.doubt = None;
         match self.read_valid(line, kind, field).await {
-            Ok(reading) => Ok(reading),
+            Ok(reading) => Ok(
+                match self.doubt.take().filter(|_| !field.accept_uncertain) {
+                    Some(why) => Reading::Uncertain(reading.into(), why),
+                    None => reading,
+                },
+            ),
             Err(Unread::NoValue(why)) => Ok(Reading::NoValue(why)),
             Err(Unread::NoScale(why)) => Ok(Reading::NoScale(why)),
             Err(Unread::Failed(error)) => Err(error),
@@ -269,11 +281,22 @@ impl<'a> Reader<'a> {
             self.replies.push((field, reply.map(Arc::new)));
         }
         self.latest_used = self.latest_used.max(index);
-        self.replies[index].1.clone()
+        let reply = self.replies[index].1.clone()?;
+        self.doubt = self.doubt.take().or_else(|| doubt(line, field, &reply));
+        Ok(reply)
     }
 }
 
+fn doubt(line: &Line, field: &Field, reply: &Reply) -> Option<String> {
+    let (asked, said) = (query_of(field), reply.doubt.as_deref()?);
+    let said = line.credentials.quote(said);
+    Some(line.describe(&format!("says of {}: {said}", quote(asked))))
+}
+
 fn no_value(line: &Line, field: &Field, reply: &Reply, means: &str) -> Unread {
+    if let Some(why) = doubt(line, field, reply).filter(|_| reply.text.is_none()) {
+        return Unread::NoValue(why);
+    }
     let asked = quote(query_of(field));
     Unread::NoValue(line.describe(&match &reply.text {
         Some(text) => {
