@@ -311,7 +311,7 @@ fn receipts_that_only_a_successor_has_after_a_restore_raise_an_alarm_and_are_put
 
     let _new = operator.restore("spare");
     operator.until_voters(&["c1"]);
-    let bench = operator.rejoin_b1();
+    let mut bench = operator.rejoin_b1();
     operator.until_damage_alarms(&["earlier chains"]);
     operator.until_b1_writes();
     operator.assert_remembered(&dose, &receipt);
