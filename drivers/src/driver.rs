@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use fabric_envelope::contract::Checked;
+pub use fabric_envelope::instrument::SampleRead;
 pub use fabric_envelope::instrument::{Artifact, DriverError, Output, Recording, Sample};
 use fabric_schemas::manifest::{Description, DeviceState, InterlockState};
 use fabric_schemas::receipt::Progress;
@@ -32,6 +33,20 @@ pub trait Driver: Send + Sync + 'static {
         _needed: &BTreeSet<String>,
     ) -> Result<Sample, DriverError> {
         self.read(resource).await
+    }
+
+    /// Reads it for the bench's sampler, which must not get in the way of other work. Once
+    /// `execution` is cancelled, a driver that holds a line asks nothing more, and gives `Cancelled`.
+    /// It gives that too if it has nothing that it may ask.
+    async fn sample(
+        &self,
+        read: &SampleRead,
+        _execution: &Execution,
+    ) -> Result<Sample, DriverError> {
+        match read.fields.is_empty() && read.exempt.contains_key(&read.resource) {
+            true => Err(DriverError::Cancelled),
+            false => self.read(&read.resource).await,
+        }
     }
 
     /// Empties the instrument's error queue, if it has one, and returns what was in it.

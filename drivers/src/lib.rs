@@ -37,7 +37,7 @@ mod wire;
 pub use adapter::Permissions;
 pub use address::{Address, InvalidAddress, Station};
 pub use credentials::Credentials;
-pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample};
+pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample, SampleRead};
 pub use opc_ua::OpcUaCertificate;
 pub use place::{Place, SamePlace};
 pub use port::{SerialPortEntry, serial_ports};

@@ -1,10 +1,11 @@
 //! One `[[device]]` of a bench's file.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fabric_schemas::manifest::{Calibration, LinkLoss, Mode, WhenAbandoned};
+use fabric_schemas::manifest::{Calibration, LinkLoss, Mode, WhenAbandoned, check_sample_ms};
 use fabric_schemas::{DeviceId, Name};
 use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
@@ -24,6 +25,9 @@ pub struct DeviceConfig {
     pub link_loss: Option<LinkLoss>,
     pub when_abandoned: Option<WhenAbandoned>,
     pub watchdog_ms: Option<u64>,
+    pub sample_ms: Option<u64>,
+    /// By `FIELD` or `RESOURCE.FIELD`.
+    pub sample: BTreeMap<String, FieldSampling>,
     pub shares: Vec<Name>,
     pub affects: Vec<Name>,
     pub calibration: Option<Calibration>,
@@ -53,6 +57,14 @@ pub enum DriverConfig {
         evidence: PathBuf,
         device: DeviceId,
     },
+}
+
+/// A field's period in milliseconds; `false` to exempt it; or `true` to sample it with the others.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a period in milliseconds, `true` or `false`")]
+pub enum FieldSampling {
+    Allowed(bool),
+    PeriodMs(u64),
 }
 
 /// How the bench gets to something outside itself.
@@ -103,6 +115,11 @@ pub(crate) struct DeviceTable {
     when_abandoned: Option<WhenAbandoned>,
     #[schemars(range(min = 1, max = MAX_WATCHDOG_MS))]
     watchdog_ms: Option<u64>,
+    /// How often its fields are read for the history, in place of its profile's. 0 for never.
+    sample_ms: Option<u64>,
+    /// The same for single fields, each named `FIELD` or `"RESOURCE.FIELD"`.
+    #[serde(default)]
+    sample: BTreeMap<String, FieldSampling>,
     /// Resources that it has in common with other devices.
     #[serde(default)]
     shares: Vec<Name>,
@@ -255,6 +272,15 @@ impl DeviceTable {
                 format!("write 1 to {MAX_WATCHDOG_MS}, or remove the key for no watchdog");
             return Err(location.mistake("watchdog_ms", &message));
         }
+        if let Some(ms) = self.sample_ms {
+            check_sample_ms(ms).map_err(|why| location.mistake("sample_ms", &why))?;
+        }
+        for (field, sampling) in &self.sample {
+            if let FieldSampling::PeriodMs(ms) = sampling {
+                let mistake = |why| location.mistake("sample", &format!("`{field}`: {why}"));
+                check_sample_ms(*ms).map_err(mistake)?;
+            }
+        }
         Ok(DeviceConfig {
             name: self.name,
             driver,
@@ -262,6 +288,8 @@ impl DeviceTable {
             link_loss: self.link_loss,
             when_abandoned: self.when_abandoned,
             watchdog_ms: self.watchdog_ms,
+            sample_ms: self.sample_ms,
+            sample: self.sample,
             shares: self.shares,
             affects: self.affects,
             calibration: self.calibration,

@@ -18,7 +18,7 @@ pub use fabric_source::{Mistake, Source};
 
 pub use self::bench::{BenchConfig, MAX_DEVICES};
 pub use self::control::{ApiConfig, ControlConfig, TlsConfig};
-pub use self::device::{Credentials, DeviceConfig, DeviceConnection, DriverConfig};
+pub use self::device::{Credentials, DeviceConfig, DeviceConnection, DriverConfig, FieldSampling};
 pub use self::discovery::{Discovery, Mdns};
 pub use self::file::check_host_port;
 

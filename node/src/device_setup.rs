@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::sync::Arc;
 
-use fabric_config::{BenchConfig, DeviceConfig, DeviceConnection, DriverConfig};
+use fabric_config::{BenchConfig, DeviceConfig, DeviceConnection, DriverConfig, FieldSampling};
 use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
 use fabric_drivers::{
@@ -13,6 +13,7 @@ use fabric_envelope::contract::Contract;
 use fabric_envelope::site_limits;
 use fabric_envelope::site_limits::Overlay;
 use fabric_node_core::Rules;
+use fabric_schemas::manifest::{DEFAULT_SAMPLE_MS, Description};
 use fabric_schemas::secrets::redact_value;
 use fabric_schemas::{DeviceId, Digest, EndpointId, Name, Object, json};
 use fabric_source::{Mistake, Source, suggest};
@@ -112,6 +113,7 @@ pub fn fit(
         description.fabric.shares.clone_from(&device.shares);
         description.fabric.affects.clone_from(&device.affects);
         description.fabric.calibration = device.calibration;
+        set_sampling(device, &mut description)?;
         let overlay = config.site_limits.overlay(&id(device));
         let contract = Contract::compile(description.clone(), &overlay).map_err(|error| {
             let is_sites = Contract::compile(description, &Overlay::default()).is_ok();
@@ -174,6 +176,47 @@ fn check_site_devices(config: &BenchConfig, ids: &[DeviceId]) -> Result<(), Mist
     };
     let message = format!("this bench has no device `{key}`; {}", suggest(key, known));
     Err(file.mistake_at(&["devices", key], message))
+}
+
+/// The bench's file has the last word on what is sampled, since it knows how the instrument is used.
+fn set_sampling(device: &DeviceConfig, description: &mut Description) -> Result<(), Mistake> {
+    let sampling = &mut description.fabric.sampling;
+    let period_ms = (device.sample_ms.or(sampling.period_ms)).filter(|ms| *ms > 0);
+    sampling.period_ms = device.sample_ms.or(sampling.period_ms);
+    if device.sample_ms == Some(0) {
+        sampling.periods_ms.clear();
+    }
+    let fields = description.resources.iter().flat_map(|resource| {
+        let id = &resource.resource_id;
+        resource.fields().map(move |(field, _)| (id, field))
+    });
+    let fields = Vec::from_iter(fields);
+    for (key, wish) in &device.sample {
+        let period_ms = match *wish {
+            FieldSampling::Allowed(true) => Some(period_ms.unwrap_or(DEFAULT_SAMPLE_MS)),
+            FieldSampling::Allowed(false) => None,
+            FieldSampling::PeriodMs(ms) => Some(ms),
+        };
+        let mut named = (fields.iter())
+            .filter(|(id, field)| key == *field || *key == format!("{id}.{field}"))
+            .peekable();
+        if named.peek().is_none() {
+            let advice = suggest(key, fields.iter().map(|(_, field)| field.as_str()));
+            return Err(device.mistake(format!("it has no field `{key}` to `sample`; {advice}")));
+        }
+        for (id, field) in named {
+            sampling.set(id, field, period_ms);
+        }
+    }
+    // A bridge can only read a whole resource.
+    if matches!(device.driver, DriverConfig::Bridge { .. }) {
+        for (id, field) in fields {
+            if sampling.exempt.contains_key(id) {
+                sampling.set(id, field, None);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Like every site setting, a bench's watchdog may only be stricter than the profile's.

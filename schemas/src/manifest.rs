@@ -6,6 +6,7 @@ mod guards;
 mod limits;
 mod outputs;
 mod safety;
+mod sampled;
 mod steps;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ pub use self::guards::*;
 pub use self::limits::*;
 pub use self::outputs::*;
 pub use self::safety::*;
+pub use self::sampled::*;
 pub use self::steps::*;
 use crate::{CapabilityId, DeviceId, Digest, InstanceId, Name, Object, ResourceId};
 
@@ -170,6 +172,8 @@ pub struct DeviceAdditions {
     /// The fields of each resource that its bench reports as metrics.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub metrics: BTreeMap<ResourceId, Vec<String>>,
+    #[serde(skip_serializing_if = "SampledFields::is_default")]
+    pub sampling: SampledFields,
 }
 
 /// Something true of the instrument that its schemas cannot say (CORE-032).

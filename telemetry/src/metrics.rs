@@ -183,7 +183,7 @@ pub fn watch(source: Weak<dyn Gauges>) {
     }
 }
 
-/// Whether it is worth polling instruments.
+/// Whether it is worth reading interlocks for their gauge.
 pub fn is_watched() -> bool {
     COLLECTED
         .lock()

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use fabric_schemas::catalogue;
-use fabric_schemas::manifest::RiskClass;
+use fabric_schemas::manifest::{RiskClass, check_sample_ms};
 use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
 
@@ -126,6 +126,7 @@ pub fn check(file: &File, source: &Source, left_out: &[Vec<String>]) -> Checked 
         all(names),
         protocol.if_whole(|| wire::protocol(file, &root)),
         serial(file, &root.at("serial")),
+        sample_period(file.sample_ms, &root),
         root.each(
             "resource",
             &file.resources,
@@ -177,6 +178,11 @@ fn device(file: &File, root: &KeyPath) -> Checked {
             ),
         ),
     ])
+}
+
+fn sample_period(ms: Option<u64>, place: &KeyPath) -> Checked {
+    ms.map_or(Ok(()), check_sample_ms)
+        .map_err(|why| place.at("sample_ms").mistake(why))
 }
 
 fn serial(file: &File, place: &KeyPath) -> Checked {
@@ -257,6 +263,11 @@ fn property(file: &File, resource: &Resource, property: &Property, place: &KeyPa
             "an array can only be read; remove `wire.set` or `initial`",
         ),
         (place.at("stays_on")).require(!has_no_safe, "`stays_on` needs `safe`, its value when off"),
+        sample_period(property.sample_ms, place),
+        (place.at("sample_ms")).require(
+            property.sample_ms.is_none() || !is_array && property.sample != Some(false),
+            "an array, or a property with `sample = false`, has no history; remove this key",
+        ),
         all(constants),
         origin(file, resource, property, place),
         place.require(

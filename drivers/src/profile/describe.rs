@@ -68,9 +68,31 @@ pub fn describe(file: &File, mode: Mode) -> Description {
             safe_values: file.resources.iter().filter_map(safe_values).collect(),
             stays_on: marked(&file.resources, |it| it.stays_on),
             metrics: marked(&file.resources, |it| it.metric),
+            sampling: sampled_fields(file),
             ..m::DeviceAdditions::default()
         },
     }
+}
+
+/// A slow property would keep commands waiting, so it has a history only if its profile wants one.
+fn sampled_fields(file: &File) -> m::SampledFields {
+    let mut sampled = m::SampledFields {
+        period_ms: file.sample_ms,
+        ..m::SampledFields::default()
+    };
+    for resource in &file.resources {
+        for property in &resource.properties {
+            let is_wanted = property.metric || property.sample == Some(true);
+            let is_slow = property.is_costly() && property.kind != Kind::Array;
+            let period_ms = property.sample_ms.or((is_slow && !is_wanted).then_some(0));
+            if property.sample == Some(false) {
+                sampled.set(&resource.name, &property.name, None);
+            } else if period_ms.is_some() {
+                sampled.set(&resource.name, &property.name, period_ms);
+            }
+        }
+    }
+    sampled
 }
 
 fn has_no_output(file: &File) -> bool {

@@ -17,14 +17,14 @@ use super::describe::READ_CLASSES;
 use super::file::{Action, File, Input, Kind, Resource};
 use super::outputs::{self, AcceptedAction};
 use super::run::{Run, Scale};
-use super::state::{Needed, StateReader};
+use super::state::{Scope, StateReader};
 use super::{arrays, stop, world};
 use crate::faults::{FAULT_INJECT, Injection};
 use crate::latest::Latest;
 use crate::turns::Turns;
 use crate::wire::{Commands, Encoded, Field, Line, Message, Outgoing, Pattern, Protocol};
 use crate::wire::{Reader, Reading};
-use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample};
+use crate::{Artifact, Credentials, Driver, DriverError, Execution, Output, Sample, SampleRead};
 
 /// The output that the driver adds when a class has it.
 pub const SAMPLED_AT: &str = "sampled_at";
@@ -71,12 +71,12 @@ impl ProfileDriver {
         }
     }
 
-    async fn read_state(&self, id: &ResourceId, needed: Needed<'_>) -> Result<Sample, DriverError> {
+    async fn read_state(&self, id: &ResourceId, scope: Scope<'_>) -> Result<Sample, DriverError> {
         if let Some(state) = self.models.lock().get(id) {
             return Ok(state.clone().into());
         }
         let resource = self.resource(id)?;
-        let read = || self.state.read(&self.file, resource, needed, &self.line);
+        let read = || self.state.read(&self.file, resource, scope, &self.line);
         self.around_stops(read).await
     }
 
@@ -329,7 +329,7 @@ impl Driver for ProfileDriver {
     }
 
     async fn read(&self, resource: &ResourceId) -> Result<Sample, DriverError> {
-        self.read_state(resource, None).await
+        self.read_state(resource, Scope::Whole).await
     }
 
     async fn read_briefly(
@@ -337,7 +337,16 @@ impl Driver for ProfileDriver {
         resource: &ResourceId,
         needed: &BTreeSet<String>,
     ) -> Result<Sample, DriverError> {
-        self.read_state(resource, Some(needed)).await
+        self.read_state(resource, Scope::Brief(needed)).await
+    }
+
+    async fn sample(
+        &self,
+        read: &SampleRead,
+        execution: &Execution,
+    ) -> Result<Sample, DriverError> {
+        let scope = Scope::Sample(read, execution);
+        self.read_state(&read.resource, scope).await
     }
 
     async fn queued_errors(&self) -> Result<Vec<String>, DriverError> {

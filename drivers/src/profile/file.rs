@@ -43,6 +43,8 @@ pub struct File {
     pub notes: Vec<String>,
     #[schemars(range(min = 1))]
     pub watchdog_ms: Option<u64>,
+    /// How often its properties are read for the history. 5,000 if absent, and 0 for never.
+    pub sample_ms: Option<u64>,
     #[serde(default)]
     pub link_loss: LinkLoss,
     #[serde(default)]
@@ -113,6 +115,10 @@ pub struct Property {
     /// Its bench reports it as a metric.
     #[serde(default)]
     pub metric: bool,
+    /// False if reading it has side effects, so that the bench's sampler must leave it alone.
+    pub sample: Option<bool>,
+    /// How often it is read for the history, in place of the profile's `sample_ms`.
+    pub sample_ms: Option<u64>,
     /// Its value in the safe state.
     pub safe: Option<Value>,
     /// Its first value, in a `model` resource.

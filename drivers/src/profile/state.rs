@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 use super::file::{File, Property, Resource};
 use crate::turns::Turns;
 use crate::wire::{BRIEF_WAIT_MS, Field, Line, Reader, Reading, millis};
-use crate::{DriverError, Sample};
+use crate::{DriverError, Execution, Sample, SampleRead};
 
 /// A read has no receipt that could hold an artifact, so a longer array must be an action's output.
 const MAX_ARRAY_NUMBERS: usize = 16_384;
@@ -27,8 +27,56 @@ const PAUSE_OF_BRIEF_READS: Duration = Duration::from_secs(300);
 /// A bench counts an interlock as unknown after two seconds, and then cuts the outputs that it gates.
 const INTERLOCK_PATIENCE: Duration = Duration::from_millis(1500);
 
-/// The fields that a brief read must ask for. None for a full one.
-pub type Needed<'a> = Option<&'a BTreeSet<String>>;
+/// Whom a read is for, which decides what it asks and whom it waits for.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    Whole,
+    /// The bench's own checks, which cannot do without these fields.
+    Brief(&'a BTreeSet<String>),
+    Sample(&'a SampleRead, &'a Execution),
+}
+
+impl Scope<'_> {
+    fn needs(self, property: &Property) -> bool {
+        matches!(self, Self::Brief(needed) if needed.contains(&property.name))
+    }
+
+    fn includes(self, property: &Property) -> bool {
+        match self {
+            Self::Whole => true,
+            Self::Brief(_) => self.needs(property) || !property.is_costly(),
+            Self::Sample(read, _) => read.fields.contains(&property.name),
+        }
+    }
+
+    /// Whether this query may be sent just to hear from the instrument.
+    fn allows(self, file: &File, field: &Field) -> bool {
+        let Self::Sample(read, _) = self else {
+            return true;
+        };
+        let mut exempt = read.exempt.iter().flat_map(|(id, names)| {
+            names
+                .iter()
+                .filter_map(move |name| file.resource(id)?.property(name))
+        });
+        !exempt.any(|it| it.wire.request() == field.request())
+    }
+}
+
+/// A turn at the line. After a failure, callers are refused at once for a while. A sample's failure
+/// leaves no such pause, or a command could be refused by an instrument that has just come back.
+struct Turn<'a> {
+    line: MutexGuard<'a, Line>,
+    leaves_no_pause: bool,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if self.leaves_no_pause {
+            self.line.end_pause();
+        }
+    }
+}
 
 /// A property whose latest queries were in vain, and cost time.
 struct Trouble {
@@ -42,15 +90,15 @@ struct Trouble {
 }
 
 impl Trouble {
-    fn is_due(&self, needed: Needed, line: &Line) -> bool {
+    fn is_due(&self, scope: Scope, line: &Line) -> bool {
         let growing = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.times.saturating_sub(2)));
-        let pause = match needed {
+        let pause = match scope {
             _ if self.costs_connection && line.is_watched() => return false,
             // One lost reply may be chance.
             _ if self.times == 1 => Duration::ZERO,
-            Some(_) => PAUSE_OF_BRIEF_READS,
-            None if line.commands() != self.commands => Duration::ZERO,
-            None => growing.min(LONGEST_PAUSE),
+            Scope::Brief(_) => PAUSE_OF_BRIEF_READS,
+            Scope::Whole if line.commands() != self.commands => Duration::ZERO,
+            Scope::Whole | Scope::Sample(..) => growing.min(LONGEST_PAUSE),
         };
         self.at.elapsed() >= pause
     }
@@ -69,11 +117,25 @@ impl StateReader {
         take_soon(line, &self.interlock_waits, INTERLOCK_PATIENCE).await
     }
 
-    async fn take<'a>(&self, line: &'a Turns<Line>, needed: Needed<'_>) -> MutexGuard<'a, Line> {
-        match needed {
-            Some(_) => take_soon(line, &self.command_waits, millis(BRIEF_WAIT_MS)).await,
-            None => line.take().await,
-        }
+    async fn take<'a>(
+        &self,
+        turns: &'a Turns<Line>,
+        scope: Scope<'_>,
+    ) -> Result<Turn<'a>, DriverError> {
+        let mut line = match scope {
+            Scope::Whole => turns.take().await,
+            Scope::Brief(_) => take_soon(turns, &self.command_waits, millis(BRIEF_WAIT_MS)).await,
+            Scope::Sample(_, execution) => tokio::select! {
+                biased;
+                () = execution.cancelled() => return Err(DriverError::Cancelled),
+                line = turns.take() => line,
+            },
+        };
+        line.leave_stop_mode();
+        Ok(Turn {
+            leaves_no_pause: matches!(scope, Scope::Sample(..)) && line.pause_left().is_zero(),
+            line,
+        })
     }
 
     /// It fails only if the instrument as a whole is away or busy.
@@ -81,22 +143,30 @@ impl StateReader {
         &self,
         file: &File,
         resource: &Resource,
-        needed: Needed<'_>,
+        scope: Scope<'_>,
         turns: &Turns<Line>,
     ) -> Result<Sample, DriverError> {
         let (mut reader, mut sample) = (Reader::begin(), Sample::default());
-        let mut line = self.take(turns, needed).await;
-        line.leave_stop_mode();
+        let mut turn = self.take(turns, scope).await?;
+        let mut queries_before_turn = 0;
         let (mut busy, mut is_all_busy, mut skipped) = (None, true, None);
-        for property in &resource.properties {
+        for property in resource.properties.iter().filter(|it| scope.includes(it)) {
             let key = (resource.name.clone(), property.name.clone());
-            let is_needed = needed.is_some_and(|names| names.contains(&property.name));
-            if needed.is_some() && !is_needed && property.is_costly() {
-                continue;
+            let is_needed = scope.needs(property);
+            // A sample takes a turn for each property, so nobody waits for more than one.
+            if matches!(scope, Scope::Sample(..)) && reader.queries() > queries_before_turn {
+                let commands = turn.line.commands();
+                drop(turn);
+                turn = self.take(turns, scope).await?;
+                // An earlier reply may no longer tell the scale, or whether a value is valid.
+                if turn.line.commands() != commands {
+                    reader.forget_replies();
+                }
+                queries_before_turn = reader.queries();
             }
             let mut is_retry = false;
             if let Some(trouble) = self.troubles.lock().get(&key).filter(|_| !is_needed) {
-                is_retry = trouble.is_due(needed, &line);
+                is_retry = trouble.is_due(scope, &turn.line);
                 if !is_retry {
                     enter(
                         &mut sample,
@@ -107,10 +177,10 @@ impl StateReader {
                     continue;
                 }
             }
-            let (queries, connection) = (reader.queries(), line.connection());
+            let (queries, connection) = (reader.queries(), turn.line.connection());
             let read = tokio::select! {
                 biased;
-                read = reader.read(&mut line, property.kind, &property.wire) => Some(read),
+                read = reader.read(&mut turn.line, property.kind, &property.wire) => Some(read),
                 () = self.interlock_waits.notified() => None,
                 () = self.command_waits.notified(), if is_retry => None,
             };
@@ -140,26 +210,26 @@ impl StateReader {
             };
             let is_silence = matches!(error, DriverError::Unreachable(_));
             if is_silence && was_asked {
-                if !line.pause_left().is_zero() {
+                if !turn.line.pause_left().is_zero() {
                     return Err(error);
                 }
                 // Whoever has waited behind the timeout goes first.
-                drop(line);
-                line = self.take(turns, needed).await;
-                check_presence(file, &mut line, Some(property), &error).await?;
+                drop(turn);
+                turn = self.take(turns, scope).await?;
+                check_presence(file, scope, &mut turn.line, Some(property), &error).await?;
             }
             // After a reply that does not fit, such a line is waited on until it is quiet.
             let is_slow_to_recover = file.text.is_some() && !file.has_identity();
             if let DriverError::Busy(_) = error {
                 busy = Some(error.clone());
-            } else if is_silence || is_slow_to_recover && line.is_out_of_step() {
+            } else if is_silence || is_slow_to_recover && turn.line.is_out_of_step() {
                 let times = self.troubles.lock().get(&key).map_or(0, |it| it.times);
                 let trouble = Trouble {
                     times: times.saturating_add(1),
                     at: Instant::now(),
                     why: error.to_string(),
-                    commands: line.commands(),
-                    costs_connection: !is_silence || line.connection() != connection,
+                    commands: turn.line.commands(),
+                    costs_connection: !is_silence || turn.line.connection() != connection,
                 };
                 self.troubles.lock().insert(key, trouble);
             }
@@ -168,7 +238,10 @@ impl StateReader {
         match (busy, skipped) {
             (Some(busy), _) if is_all_busy => return Err(busy),
             (_, Some(silence)) if reader.queries() == 0 => {
-                check_presence(file, &mut line, None, &silence).await?;
+                check_presence(file, scope, &mut turn.line, None, &silence).await?;
+            }
+            _ if matches!(scope, Scope::Sample(read, _) if read.fields.is_empty()) => {
+                check_presence(file, scope, &mut turn.line, None, &DriverError::Cancelled).await?;
             }
             _ => {}
         }
@@ -198,17 +271,17 @@ async fn take_soon<'a>(
 /// Succeeds if the instrument answers something else than the query of a `silent` property.
 async fn check_presence(
     file: &File,
+    scope: Scope<'_>,
     line: &mut Line,
     silent: Option<&Property>,
     silence: &DriverError,
 ) -> Result<(), DriverError> {
-    line.leave_stop_mode();
     if file.has_identity() && file.protocol().hears_the_instrument() {
         return line.identify_again().await;
     }
     let is_other = |field: &Field| silent.is_none_or(|it| it.wire.request() != field.request());
     let mut fields = line.likeliest_first(file.harmless_readings()).into_iter();
-    match fields.find(|(_, field)| is_other(field)) {
+    match fields.find(|(_, field)| is_other(field) && scope.allows(file, field)) {
         Some((_, field)) => line.hear(field).await,
         None => Err(silence.clone()),
     }

@@ -105,6 +105,11 @@ impl Line {
         self.failure.as_ref().map(left).unwrap_or_default()
     }
 
+    /// Lets the next caller try the instrument itself, though the latest attempt has just failed.
+    pub fn end_pause(&mut self) {
+        self.failure = None;
+    }
+
     /// Does all the waiting that comes before a command. It actuates nothing.
     pub async fn prepare(&mut self) -> Result<(), DriverError> {
         self.transport.set_stop_mode(false);

@@ -1,17 +1,18 @@
 //! What a bench wants done.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_envelope::contract::{BindingContract, Checked};
+use fabric_envelope::instrument::{Sample, SampleRead};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::events::Event;
 use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::receipt::{DeviceStop, Receipt};
-use fabric_schemas::{DeviceId, MhsError, ResourceId, SubscriptionId};
+use fabric_schemas::{DeviceId, MhsError, ResourceId, SubscriptionId, Timestamp};
 
-use crate::config::DriverId;
+use crate::config::{DriverId, Installed};
 use crate::event::{CallId, Trace};
 use crate::journal::{Query, RequestId, Write};
 
@@ -19,7 +20,8 @@ use crate::journal::{Query, RequestId, Write};
 pub enum Action {
     Answer(CallId, Result<Answer, MhsError>),
     Driver(DriverRequest),
-    /// From now on this [`DriverCall::Execute`] must not actuate. It is given up at `deadline`.
+    /// From now on this [`DriverCall::Execute`] must not actuate, and this
+    /// [`DriverCall::Sample`] asks nothing more. It is given up at `deadline`.
     Cancel {
         request: RequestId,
         deadline: Instant,
@@ -92,6 +94,8 @@ pub struct StateRead {
 pub enum DriverCall {
     /// Reply: `Sample`.
     Read(StateRead),
+    /// A read that nobody waits for. Reply: `Sample`, which is `Cancelled` if it gave way.
+    Sample(SampleRead),
     /// Reply: `Interlocks`.
     Interlocks,
     /// Reply: `Executed`.
@@ -108,7 +112,7 @@ pub enum DriverCall {
     Restore(DeviceState),
 }
 
-/// For logs, metrics and traces. Nothing depends on them.
+/// For logs, metrics, traces and the history. No decision depends on them.
 pub enum Report {
     Warning(DeviceId, String),
     /// A stopped instrument was found out of its safe state.
@@ -119,6 +123,18 @@ pub enum Report {
     Outcome(Arc<Receipt>),
     /// A command's receipt has become durable, and its caller is answered next.
     Command(CommandReport),
+    Sampled(Box<Sampled>),
+}
+
+/// One reading of a resource, for the history.
+pub struct Sampled {
+    pub device: Arc<Installed>,
+    pub resource: ResourceId,
+    pub at: Timestamp,
+    /// The fields to keep, each with the time until its next sample.
+    pub periods: BTreeMap<String, Duration>,
+    /// None if it could not be read.
+    pub sample: Option<Sample>,
 }
 
 pub struct CommandReport {

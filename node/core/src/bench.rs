@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 use fabric_envelope::instrument::Place;
 use fabric_proto::bench::OperationSummary;
 use fabric_schemas::ids::IdSource;
+use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, SessionId, StopId, TokenId};
 
@@ -66,6 +67,10 @@ pub struct DeviceView<'a> {
     pub ledger: &'a Ledger,
     pub revision: u64,
     pub open_commands: usize,
+    /// By its latest read.
+    pub is_unreachable: bool,
+    /// The latest good values of the fields that are metrics. None until its first sample.
+    pub metrics: Option<&'a DeviceState>,
 }
 
 impl Bench {
@@ -139,6 +144,9 @@ impl Bench {
             ledger: device.ledger(),
             revision: device.record.revision,
             open_commands: device.open.iter().count(),
+            is_unreachable: device.instrument.is_unreachable(),
+            metrics: (self.devices[device.instrument.slot].monitor.as_ref())
+                .and_then(Monitor::metrics),
         })
     }
 

@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 
 use self::activity::Activity;
 pub use self::activity::Controller;
-pub use self::instrument::read_timed_out;
+pub use self::instrument::{GAVE_WAY, read_timed_out};
 pub use self::instrument::{Instrument, PendingInterlocks, PendingRead, PendingScan, Scan};
 use self::lock::Locks;
 use self::operation::OpenCommands;

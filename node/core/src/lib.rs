@@ -42,6 +42,7 @@ mod safety;
 mod tests;
 mod work;
 
+pub use self::action::Sampled;
 pub use self::action::{Action, Answer, Changes, CommandReport, DriverCall, DriverRequest, Report};
 pub use self::bench::{Bench, DeviceView};
 pub use self::config::{DeviceConfig, DriverId, Identity, Installed};

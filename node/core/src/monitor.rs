@@ -8,6 +8,8 @@ mod startup;
 
 use std::time::Instant;
 
+use fabric_schemas::manifest::DeviceState;
+
 pub use self::departure::Departure;
 use self::guards::{InterlockGuard, LimitCheck, SafeValueGuard};
 use self::retries::{ReadbackRetry, StopRetry};
@@ -31,12 +33,11 @@ pub struct Monitor {
     limits: LimitCheck,
     stop_retry: StopRetry,
     readback_retry: ReadbackRetry,
-    samplers: Vec<Sampler>,
+    sampler: Sampler,
 }
 
 impl Monitor {
     pub fn new(device: &Device, start_at: Instant, cx: &mut Context) -> Self {
-        let resources = device.description().resources.iter();
         Self {
             startup: Startup::new(start_at),
             started: start_at,
@@ -45,7 +46,7 @@ impl Monitor {
             limits: LimitCheck::Due { at: start_at },
             stop_retry: StopRetry::new(cx),
             readback_retry: ReadbackRetry::new(cx),
-            samplers: (resources.filter_map(|it| Sampler::of(it, start_at))).collect(),
+            sampler: Sampler::new(device, start_at),
         }
     }
 
@@ -59,6 +60,11 @@ impl Monitor {
         self.limits.was_cut()
     }
 
+    /// The latest good values of the fields that are metrics. None until the first sample.
+    pub fn metrics(&self) -> Option<&DeviceState> {
+        self.sampler.metrics()
+    }
+
     pub fn advance(&mut self, device: &mut Device, cx: &mut Context) {
         if self.startup.poll(device, cx).is_none() {
             return;
@@ -70,8 +76,6 @@ impl Monitor {
         self.limits.poll(device, cx);
         self.stop_retry.poll(device, cx);
         self.readback_retry.poll(device, cx);
-        for sampler in &mut self.samplers {
-            sampler.poll(device, cx);
-        }
+        self.sampler.poll(device, cx);
     }
 }

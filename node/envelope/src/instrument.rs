@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use fabric_schemas::manifest::{DeviceState, Quality};
-use fabric_schemas::{Code, Digest, Object};
+use fabric_schemas::{Code, Digest, Object, ResourceId};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -35,6 +35,16 @@ impl From<Object> for Sample {
             ..Self::default()
         }
     }
+}
+
+/// What a bench's sampler asks of a driver.
+#[derive(Clone, Debug)]
+pub struct SampleRead {
+    pub resource: ResourceId,
+    /// With none, it only asks whether the instrument answers.
+    pub fields: BTreeSet<String>,
+    /// The fields of all resources that must not be read for it.
+    pub exempt: BTreeMap<ResourceId, Vec<String>>,
 }
 
 /// What a command produced. For a write the bench fills in the value itself.

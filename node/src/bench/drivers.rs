@@ -98,7 +98,7 @@ impl Drivers {
         unused.map(|(_, slot)| slot).collect()
     }
 
-    /// From here on an `Execute` can be cancelled, even if its job has not begun. Its progress goes
+    /// From here on an `Execute` or a `Sample` can be cancelled, even if its job has not begun. Its progress goes
     /// to `submit`.
     pub fn prepare(
         &mut self,
@@ -106,7 +106,8 @@ impl Drivers {
         submit: impl Fn(Event) + Send + Sync + 'static,
     ) -> Job {
         let id = request.id;
-        let execution = matches!(request.call, DriverCall::Execute(_)).then(|| {
+        let is_cancellable = matches!(request.call, DriverCall::Execute(_) | DriverCall::Sample(_));
+        let execution = is_cancellable.then(|| {
             let (cancel, (tell, given_up)) = (CancellationToken::new(), oneshot::channel());
             self.executions.insert(id, (cancel.clone(), tell));
             let report = move |progress| submit(Event::Progress(id, progress));
@@ -164,16 +165,19 @@ impl Job {
         };
         let (execution, given_up) = self.execution.unzip();
         let expiry = async {
-            let deadline = match given_up {
-                Some(given_up) => given_up.await.ok(),
-                None => deadline,
+            let deadline = match (deadline, given_up) {
+                (None, Some(given_up)) => given_up.await.ok(),
+                (deadline, _) => deadline,
             };
             match deadline {
                 Some(deadline) => sleep_until(deadline.into()).await,
                 None => pending().await,
             }
         };
-        let is_read = matches!(call, DriverCall::Read(_) | DriverCall::Interlocks);
+        let is_read = matches!(
+            call,
+            DriverCall::Read(_) | DriverCall::Sample(_) | DriverCall::Interlocks
+        );
         let mut reply = tokio::select! {
             biased;
             reply = make_call(&*driver, &call, execution) => reply,
@@ -189,7 +193,7 @@ impl Job {
 
 fn reply_when_retired(call: &DriverCall) -> DriverReply {
     match call {
-        DriverCall::Read(_) => {
+        DriverCall::Read(_) | DriverCall::Sample(_) => {
             let why = "a reload has taken its driver out of service".to_owned();
             DriverReply::Sample(Err(DriverError::Unreachable(why)))
         }
@@ -202,15 +206,17 @@ async fn make_call(
     call: &DriverCall,
     execution: Option<Execution>,
 ) -> DriverReply {
-    let execute = async |command| {
-        let execution = execution.unwrap_or_else(Execution::unattended);
-        contained(async { driver.execute(command, &execution).await }).await
-    };
+    let execution = || execution.clone().unwrap_or_else(Execution::unattended);
+    let execute =
+        async |command| contained(async { driver.execute(command, &execution()).await }).await;
     match call {
         DriverCall::Read(read) => DriverReply::Sample(match &read.needed {
             Some(needed) => contained(driver.read_briefly(&read.resource, needed)).await,
             None => contained(driver.read(&read.resource)).await,
         }),
+        DriverCall::Sample(read) => {
+            DriverReply::Sample(contained(driver.sample(read, &execution())).await)
+        }
         DriverCall::Interlocks => {
             let states = contained(driver.interlocks().map(Ok)).await;
             DriverReply::Interlocks(states.unwrap_or_default())

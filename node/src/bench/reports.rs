@@ -30,6 +30,7 @@ pub fn start_series(device: &Installed) {
 
 pub fn take(report: Report) {
     match report {
+        Report::Sampled(_) => {}
         Report::Warning(device, message) => tracing::warn!(%device, message = ?message),
         Report::StopEscaped(device, reason) => {
             tracing::error!(%device, "ALARM: {reason}");

@@ -60,6 +60,8 @@ pub struct Reader<'a> {
     replies: Vec<(&'a Field, Result<Arc<Reply>, DriverError>)>,
     /// The latest of those that the present field has used.
     latest_used: usize,
+    /// How many earlier replies are no longer used.
+    forgotten: usize,
     /// What the instrument holds against one of the replies that the present field has used.
     doubt: Option<String>,
     age: Duration,
@@ -79,6 +81,7 @@ impl<'a> Reader<'a> {
             began: Instant::now(),
             replies: Vec::new(),
             latest_used: 0,
+            forgotten: 0,
             doubt: None,
             age: Duration::ZERO,
         }
@@ -86,7 +89,13 @@ impl<'a> Reader<'a> {
 
     /// How many queries it has sent.
     pub fn queries(&self) -> usize {
-        self.replies.len()
+        self.forgotten + self.replies.len()
+    }
+
+    /// From here on it asks anew for what it has had replies to.
+    pub fn forget_replies(&mut self) {
+        self.forgotten += std::mem::take(&mut self.replies).len();
+        self.latest_used = 0;
     }
 
     /// How old the oldest reply already was when it began.

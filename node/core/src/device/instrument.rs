@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_envelope::contract::{BindingContract, Checked, Contract};
-use fabric_envelope::instrument::{DriverError, Sample};
+use fabric_envelope::instrument::{DriverError, Sample, SampleRead};
 use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
@@ -19,6 +19,10 @@ use crate::journal::RequestId;
 
 /// No read of an instrument waits longer, whatever its driver does.
 const READ_LIMIT: Duration = Duration::from_secs(10);
+/// For a sample that may have to wait for a command's slow reply.
+const SHARED_SAMPLE_LIMIT: Duration = Duration::from_secs(9);
+/// The reason of a sample's error, if its driver broke off or had nothing to ask.
+pub const GAVE_WAY: &str = "gave_way";
 /// An interlock that takes longer to read counts as unknown.
 const INTERLOCK_LIMIT: Duration = Duration::from_secs(2);
 /// A larger state is left out of receipts, which keep only its hash.
@@ -31,6 +35,8 @@ pub struct Instrument {
     /// Each resource's last announced state, and when its read began.
     announced: BTreeMap<ResourceId, (Stamp, Object)>,
     is_unreachable: bool,
+    /// For each resource whose sample is waiting: what other reads have shown of it since.
+    kept: BTreeMap<ResourceId, Option<Result<Sample, MhsError>>>,
 }
 
 impl Instrument {
@@ -40,6 +46,7 @@ impl Instrument {
             slot,
             announced: BTreeMap::new(),
             is_unreachable: false,
+            kept: BTreeMap::new(),
         }
     }
 
@@ -81,8 +88,22 @@ impl Instrument {
         id
     }
 
-    pub fn read(&self, resource: &ResourceId, cx: &mut Context) -> PendingRead {
-        self.read_until(resource, cx.after(READ_LIMIT), cx)
+    /// For the sampler. If the line `is_shared` with running work, a timeout says nothing of the
+    /// instrument.
+    pub fn sample(&self, read: SampleRead, is_shared: bool, cx: &mut Context) -> PendingRead {
+        let deadline = is_shared.then(|| cx.after(SHARED_SAMPLE_LIMIT));
+        let resource = read.resource.clone();
+        self.begin_call(resource, DriverCall::Sample(read), deadline, cx)
+    }
+
+    /// Has the result of the next read of a resource kept, unless that is the sampler's own.
+    pub fn keep_next_reading(&mut self, resource: &ResourceId) {
+        self.kept.insert(resource.clone(), None);
+    }
+
+    pub fn take_kept_reading(&mut self, resource: &ResourceId) -> Option<Result<Sample, MhsError>> {
+        self.kept.get(resource)?.as_ref()?;
+        self.kept.remove(resource).flatten()
     }
 
     /// For a caller. The read ends at its deadline, so that reads which nobody waits for do not
@@ -118,12 +139,24 @@ impl Instrument {
             resource: resource.clone(),
             needed,
         });
+        self.begin_call(resource.clone(), call, deadline, cx)
+    }
+
+    fn begin_call(
+        &self,
+        resource: ResourceId,
+        call: DriverCall,
+        deadline: Option<Instant>,
+        cx: &mut Context,
+    ) -> PendingRead {
         let limit = cx.after(READ_LIMIT);
-        let deadline = deadline.unwrap_or(limit);
+        let deadline = deadline.unwrap_or(limit).min(limit);
         PendingRead {
-            resource: resource.clone(),
+            resource,
             began: cx.stamp(),
-            request: self.call(call, Some(deadline.min(limit)), cx),
+            is_sample: matches!(call, DriverCall::Sample(_)),
+            request: self.call(call, Some(deadline), cx),
+            deadline,
             driver: self.installed.config.driver,
             ends_early: deadline < limit,
         }
@@ -202,12 +235,22 @@ pub struct PendingRead {
     pub resource: ResourceId,
     pub began: Stamp,
     request: RequestId,
+    deadline: Instant,
+    is_sample: bool,
     driver: DriverId,
     /// Its caller's deadline comes before [`READ_LIMIT`], so a timeout says nothing of the instrument.
     ends_early: bool,
 }
 
 impl PendingRead {
+    /// Has a sample end after the exchange that is under way.
+    pub fn give_way(&self, cx: &mut Context) {
+        cx.emit(Action::Cancel {
+            request: self.request,
+            deadline: self.deadline,
+        });
+    }
+
     pub fn poll(
         &self,
         instrument: &mut Instrument,
@@ -220,6 +263,10 @@ impl PendingRead {
             return Some(Err(error.reason("reconfigured")));
         }
         let sample = match reply {
+            DriverReply::Sample(Err(DriverError::Cancelled)) if self.is_sample => {
+                let error = MhsError::new(Code::DeviceBusy, "the sample was not taken");
+                return Some(Err(error.reason(GAVE_WAY)));
+            }
             DriverReply::Sample(sample) => sample,
             _ if self.ends_early => return Some(Err(read_timed_out())),
             _ => Err(DriverError::Unreachable(format!(
@@ -230,7 +277,16 @@ impl PendingRead {
         let failure = sample.as_ref().err();
         instrument.is_unreachable = failure.is_some_and(|it| it.code == Code::DeviceOffline);
         let contract = &instrument.installed.config.rules.contract;
-        Some(sample.and_then(|it| contract.check_state(&self.resource, &it.state).map(|()| it)))
+        let sample =
+            sample.and_then(|it| contract.check_state(&self.resource, &it.state).map(|()| it));
+        if let Some(kept @ None) = instrument
+            .kept
+            .get_mut(&self.resource)
+            .filter(|_| !self.is_sample)
+        {
+            *kept = Some(sample.clone());
+        }
+        Some(sample)
     }
 
     fn unreadable(&self, failure: &DriverError) -> MhsError {

@@ -49,6 +49,8 @@ pub struct Panel {
     pub age: Duration,
     /// What each read has needed. None for one of everything.
     pub needs: Vec<Option<Vec<String>>>,
+    /// The fields that each sample has asked for.
+    pub sampled: Vec<Vec<String>>,
     /// Its own latch, which a stop engages and a release lifts.
     pub is_latched: bool,
     /// A release waits for [`Instrument::finish`].
@@ -113,10 +115,20 @@ impl Instrument {
         if let DriverCall::Read(read) = call {
             panel.needs.push(read.needed.clone().map(Vec::from_iter));
         }
+        if let DriverCall::Sample(read) = call {
+            panel.sampled.push(Vec::from_iter(read.fields.clone()));
+        }
         Ok(match call {
-            DriverCall::Read(_) if panel.read_hangs => return Err(Lingering::Read),
-            DriverCall::Read(_) if panel.offline => DriverReply::Sample(Err(unplugged())),
-            DriverCall::Read(_) => DriverReply::Sample(Ok(Sample {
+            DriverCall::Sample(_) if is_cancelled => {
+                DriverReply::Sample(Err(DriverError::Cancelled))
+            }
+            DriverCall::Read(_) | DriverCall::Sample(_) if panel.read_hangs => {
+                return Err(Lingering::Read);
+            }
+            DriverCall::Read(_) | DriverCall::Sample(_) if panel.offline => {
+                DriverReply::Sample(Err(unplugged()))
+            }
+            DriverCall::Read(_) | DriverCall::Sample(_) => DriverReply::Sample(Ok(Sample {
                 state: panel.state.clone(),
                 quality: panel.quality.clone(),
                 age: panel.age,
