@@ -182,7 +182,9 @@ fn check(name_or_path: &str) -> anyhow::Result<()> {
         "  safe state: {}",
         device.safety.safe_state.description
     ));
-    profile.permissions().into_iter().for_each(adapter::show);
+    if let Some(permissions) = profile.permissions() {
+        adapter::show(permissions, name_or_path);
+    }
     Ok(())
 }
 

@@ -2,28 +2,36 @@
 //!
 //! An adapter's manifest is a profile, so it has no say in limits, and no part in the record.
 
+mod launch;
 mod link;
+mod permissions;
+mod secrets;
 pub mod signature;
+mod software;
 #[cfg(test)]
 mod tests;
 
-use std::env;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use fabric_schemas::json::abridge;
 use futures::FutureExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::process::Command;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+pub use self::launch::withheld;
+use self::launch::{Launch, Replaceable};
 use self::link::Link;
+pub use self::permissions::Permissions;
 use self::signature::Files;
-use crate::child::{Child, Supervisor};
+use self::software::Reporter;
+pub use self::software::Software;
+use crate::child::{Child, Refusal, Supervisor};
 use crate::origin::Origin;
 use crate::wire::{
     self, Fault, Field, Format, Identity, Message, Outgoing, Protocol, Reply, TransportNeeds,
@@ -35,8 +43,8 @@ use crate::{AdapterTrust, Site};
 /// The version of the protocol on stdio.
 const PROTOCOL: u32 = 1;
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// What any program needs of the bench's environment.
-const ALWAYS_PASSED: [&str; 3] = ["PATH", "LANG", "TZ"];
+/// Of what an adapter says, this much reaches the user.
+const MAX_MESSAGE_CHARS: usize = 400;
 
 /// The codes of the errors that say what became of a command. After any other it is unknown.
 const FAILED: i64 = 1;
@@ -52,8 +60,10 @@ const NOT_FOUND: i64 = -32601;
 pub struct Settings {
     /// It runs in the manifest's folder.
     pub command: Vec<String>,
-    /// The code that the signature covers.
+    /// The code that the signature covers. The adapter can read no other file of its folder.
+    #[serde(default)]
     pub files: Vec<String>,
+    #[serde(default)]
     pub permissions: Permissions,
     #[serde(default = "wire::default_timeout_ms")]
     #[schemars(range(min = 1, max = MAX_WAIT_MS))]
@@ -67,16 +77,6 @@ pub struct Settings {
 
 fn default_patience_ms() -> u32 {
     10_000
-}
-
-/// Only `environment` is enforced. The others are there for whoever signs or trusts it to read.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Permissions {
-    pub environment: Vec<String>,
-    pub network: Vec<String>,
-    pub devices: Vec<String>,
-    pub paths: Vec<String>,
 }
 
 fn check_function(name: &str) -> Result<(), String> {
@@ -99,8 +99,11 @@ impl Protocol for Settings {
     fn check(&self) -> CheckResult {
         let message = "write the program and its arguments, such as [\"python3\", \"oven.py\"]";
         require(!self.command.is_empty(), &["command"], message)?;
-        let message = "list the adapter's 1 to 256 files, so that its signature covers them";
-        require((1..=256).contains(&self.files.len()), &["files"], message)?;
+        let message =
+            "an adapter has at most 256 files; put a folder of data in `permissions.paths`";
+        require(self.files.len() <= 256, &["files"], message)?;
+        let message = "each list has at most 256 entries";
+        require(self.permissions.is_bounded(), &["permissions"], message)?;
         require_ms(self.patience_ms, "patience_ms", 100..=MAX_WAIT_MS)?;
         require_ms(self.timeout_ms, "timeout_ms", 1..=MAX_WAIT_MS)
     }
@@ -138,7 +141,8 @@ impl Protocol for Settings {
             site: site.clone(),
             origin: needs.origin.clone(),
             signed: signed?,
-            checking: None,
+            preparing: None,
+            process: Process::default(),
             supervisor: Supervisor::default(),
             stop_burst: StopBurst::default(),
             greeted: None,
@@ -154,9 +158,9 @@ struct Host {
     origin: Origin,
     /// The digests that the signature covered when the bench read it.
     signed: Files,
-    /// The running check of those files. It is kept when a caller gives up, so that only one runs
-    /// at a time.
-    checking: Option<JoinHandle<Result<(), String>>>,
+    /// What comes before a start. It is kept when a caller gives up, so that only one runs at a time.
+    preparing: Option<JoinHandle<Result<Launch, String>>>,
+    process: Process,
     supervisor: Supervisor,
     stop_burst: StopBurst,
     /// The number of the start whose process has answered `hello`.
@@ -165,45 +169,113 @@ struct Host {
     is_stop: bool,
 }
 
+/// What is known of the latest process.
+#[derive(Default)]
+struct Process {
+    replaceable: Replaceable,
+    not_enforced: Vec<&'static str>,
+    /// Its latest call failed.
+    has_failed: bool,
+    /// Why it never answered `hello`.
+    failed_start: Option<String>,
+}
+
 impl Host {
     /// Checks the files again before a start, since they may have changed since the bench read
     /// them.
-    async fn check_files(&mut self) -> Result<(), String> {
-        self.checking.take_if(|former| former.is_finished());
+    async fn prepare_launch(&mut self) -> Result<Launch, String> {
+        self.preparing.take_if(|former| former.is_finished());
+        let (settings, site) = (self.settings.clone(), self.site.clone());
         let (origin, signed) = (self.origin.clone(), self.signed.clone());
-        let check = || spawn_blocking(move || signature::check_files(&origin, &signed));
-        let checked = self.checking.get_or_insert_with(check).await;
-        self.checking = None;
-        checked.map_err(|error| error.to_string())?
+        let prepare = move || {
+            signature::check_files(&origin, &signed)?;
+            Launch::prepare(&settings, &origin, &site)
+        };
+        let preparing = self
+            .preparing
+            .get_or_insert_with(|| spawn_blocking(prepare));
+        let prepared = preparing.await;
+        self.preparing = None;
+        prepared.map_err(|error| error.to_string())?
     }
 
-    fn start(&self) -> Result<Child, String> {
-        let (program, arguments) = self.settings.command.split_first().ok_or("no command")?;
-        let folder = self.origin.folder()?;
-        let mut command = match program.contains('/') {
-            true => Command::new(folder.join(program)),
-            false => Command::new(program),
+    /// The running process, which is started if there is none.
+    async fn child(&mut self) -> Result<Arc<Child>, String> {
+        let may_start =
+            self.supervisor.running().is_none() && (self.is_stop || !self.is_quarantined());
+        let launch = match may_start {
+            true => self.prepare_launch().await,
+            false => Err("its adapter has just ended".into()),
         };
-        let permitted = self
-            .settings
-            .permissions
-            .environment
-            .iter()
-            .map(String::as_str);
-        let passed = permitted.chain(ALWAYS_PASSED);
-        command.args(arguments).current_dir(folder).env_clear();
-        command.envs(passed.filter_map(|name| Some((name, env::var_os(name)?))));
-        if let Some((user, secret)) = self.site.credentials.login()? {
-            command.envs([("LABFABRIC_USER", user), ("LABFABRIC_SECRET", secret)]);
+        let child = self.supervisor.get_or_start(self.is_stop, || {
+            let started = launch?.start(self.settings.command.join(" "), &self.site)?;
+            self.process = Process {
+                replaceable: started.replaceable,
+                not_enforced: started.not_enforced,
+                ..Process::default()
+            };
+            Ok(started.child)
+        });
+        child.map_err(|why| match &self.process.failed_start {
+            Some(cause) if self.is_quarantined() => format!("{why}. At its last start it {cause}"),
+            _ => why,
+        })
+    }
+
+    /// A process that has failed makes way for a new one, if its device was plugged in again.
+    fn follow_devices(&mut self) {
+        let Some((child, _)) = self.supervisor.running() else {
+            return;
+        };
+        if std::mem::take(&mut self.process.has_failed)
+            && self.process.replaceable
+                != Replaceable::now(&self.settings, &self.origin, &self.site)
+        {
+            let child = child.clone();
+            self.supervisor.give_up_on(&child);
         }
-        command.envs(
-            self.site
-                .address
-                .iter()
-                .map(|it| ("LABFABRIC_ADDRESS", it.to_string())),
-        );
-        let child = Child::spawn(command, self.settings.command.join(" "), &self.site);
-        child.map_err(|error| format!("its adapter's command cannot be run: {error}"))
+    }
+
+    /// Takes the secret and the instrument's address out of an adapter's words. Callers may know
+    /// neither.
+    fn redact(&self, said: &str) -> String {
+        let said = self.site.credentials.redact(said);
+        match &self.site.address {
+            Some(address) => said.replace(&address.to_string(), "[address]"),
+            None => said,
+        }
+    }
+
+    /// Adds what to do, if `said` tells of a denial.
+    fn with_advice(&self, message: String, said: &str) -> String {
+        match permissions::advice(said).filter(|_| !self.site.is_unconfined) {
+            Some(advice) => format!("{message}; {advice}"),
+            None => message,
+        }
+    }
+
+    fn refusal(&self, name: &str, refusal: &Refusal) -> Fault {
+        let said = abridge(&self.redact(&refusal.message), MAX_MESSAGE_CHARS);
+        let (name, said) = (quote(name), self.with_advice(format!("{said:?}"), &said));
+        match refusal.code {
+            FAILED | NOT_FOUND => Fault::Refused(format!("refused {name}: {said}")),
+            BUSY => Fault::Busy(format!("refused {name}: {said}")),
+            OFFLINE => Fault::Unsent(format!("cannot be reached: {said}")),
+            SILENT => Fault::Unanswered(format!("did not answer {name}: {said}")),
+            _ => Fault::Unanswered(format!("has an adapter that broke down in {name}: {said}")),
+        }
+    }
+
+    /// Why a process did not answer `hello`. To Python, a module that it may not read is missing.
+    fn failed_start(&self, fault: Fault) -> String {
+        let why = self.redact(&fault.into_message());
+        match why.contains("ModuleNotFoundError") && !self.site.is_unconfined {
+            true => format!(
+                "{why}; install it for the Python that `command` names, or if it is a file of \
+                 yours, add it to `files`, or its folder to `permissions.paths`"
+            ),
+            false => self.with_advice(why.clone(), &why),
+        }
     }
 
     fn params(&self, name: &str, value: Option<&Value>, timeout_ms: Option<u32>) -> Value {
@@ -233,29 +305,21 @@ impl Host {
         let name = &params["name"].as_str().unwrap_or(method).to_owned();
         let answer = child.call(method, params, limit).await;
         let answer = answer.inspect_err(|_| self.supervisor.give_up_on(&child))?;
-        answer.map_err(|refusal| {
-            let said = self.site.credentials.quote(&refusal.message);
-            let words = format!("refused {}: {said}", quote(name));
-            match refusal.code {
-                FAILED | NOT_FOUND => Fault::Refused(words),
-                BUSY => Fault::Busy(words),
-                OFFLINE => Fault::Unsent(format!("cannot be reached: {said}")),
-                SILENT => Fault::Unanswered(format!("did not answer {}: {said}", quote(name))),
-                _ => {
-                    Fault::Unanswered(format!("has an adapter that broke down in {}", quote(name)))
-                }
-            }
-        })
+        self.process.has_failed = answer.is_err();
+        answer.map_err(|refusal| self.refusal(name, &refusal))
     }
 }
 
-async fn send_heartbeats(child: Weak<Child>, time_limit: Duration) {
+async fn send_heartbeats(child: Weak<Child>, time_limit: Duration, mut software: Reporter) {
     loop {
         tokio::time::sleep(HEARTBEAT).await;
         let Some(child) = child.upgrade() else { return };
-        if let Err(fault) = child.call("ping", json!({}), time_limit).await {
-            tracing::warn!("an adapter's instrument {}", fault.into_message());
-            return child.end("was killed for missing its heartbeat");
+        match child.call("ping", json!({}), time_limit).await {
+            Ok(answer) => software.note(&answer.unwrap_or_default()),
+            Err(fault) => {
+                tracing::warn!("an adapter's instrument {}", fault.into_message());
+                return child.end("was killed for missing its heartbeat");
+            }
         }
     }
 }
@@ -294,33 +358,32 @@ impl Transport for Host {
     }
 
     async fn ensure_connected(&mut self) -> Result<(), String> {
+        self.follow_devices();
         if self.is_greeted() && (self.is_stop || !self.is_quarantined()) {
             return self.ensure_linked().await.map_err(Fault::into_message);
         }
-        let may_start =
-            self.supervisor.running().is_none() && (self.is_stop || !self.is_quarantined());
-        let checked = match may_start {
-            true => self.check_files().await,
-            false => Err("its adapter has just ended".into()),
-        };
-        let mut supervisor = std::mem::take(&mut self.supervisor);
-        let child = supervisor.get_or_start(self.is_stop, || checked.and_then(|()| self.start()));
-        self.supervisor = supervisor;
-        let (child, time_limit) = (child?, millis(self.settings.patience_ms));
+        let (child, time_limit) = (self.child().await?, millis(self.settings.patience_ms));
         let why = match child
             .call("hello", json!({"protocol": PROTOCOL}), time_limit)
             .await
         {
             Ok(Ok(answer)) if answer["protocol"] == PROTOCOL => {
                 self.greeted = self.supervisor.running().map(|(_, start)| start);
-                tokio::spawn(send_heartbeats(Arc::downgrade(&child), time_limit));
+                let mut software = Reporter::new(&self.site, &self.process.not_enforced);
+                software.note(&answer);
+                tokio::spawn(send_heartbeats(
+                    Arc::downgrade(&child),
+                    time_limit,
+                    software,
+                ));
                 self.link.begin(&answer);
                 return self.ensure_linked().await.map_err(Fault::into_message);
             }
             Ok(_) => format!("has an adapter that does not speak protocol {PROTOCOL}"),
-            Err(fault) => fault.into_message(),
+            Err(fault) => self.failed_start(fault),
         };
         child.end("failed to start");
+        self.process.failed_start = Some(why.clone());
         Err(why)
     }
 

@@ -7,6 +7,10 @@ use fabric_schemas::json;
 use reqwest::Url;
 
 const URL_SCHEMES: [&str; 5] = ["http", "https", "mqtt", "mqtts", "opc.tcp"];
+/// A VISA resource begins with one of these.
+const VISA_INTERFACES: [&str; 8] = [
+    "ASRL", "GPIB", "PRLGX", "PXI", "TCPIP", "USB", "VICP", "VXI",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
@@ -16,6 +20,8 @@ pub enum Address {
     Serial(String),
     /// It has a host, and no credentials, query or fragment.
     Url(Url),
+    /// A VISA resource, or a URL of any other scheme. Only an adapter understands it.
+    Other(String),
     /// One of several instruments at a TCP address or a serial port.
     Shared(Box<Address>, Station),
 }
@@ -73,7 +79,7 @@ impl Address {
 #[error(
     "{0:?} is not an instrument's address; write tcp://host:port or serial:///dev/…, which may \
      end in ?address=A or ?gpib=5 (0 to 30), or a URL of http, https, mqtt, mqtts or opc.tcp with \
-     no password or query"
+     no password or query. An adapter may also take a VISA resource, or a URL of its own scheme"
 )]
 pub struct InvalidAddress(String);
 
@@ -96,6 +102,7 @@ impl FromStr for Address {
             Some(("serial", path)) if printable && path.starts_with('/') && path.len() > 1 => {
                 Ok(Self::Serial(path.into()))
             }
+            _ if printable && is_for_an_adapter(text) => Ok(Self::Other(text.into())),
             _ => {
                 let is_bare = printable && !text.contains(['@', '?', '#']);
                 let fits = |url: &Url| URL_SCHEMES.contains(&url.scheme()) && url.has_host();
@@ -107,6 +114,22 @@ impl FromStr for Address {
             }
         }
     }
+}
+
+fn is_for_an_adapter(text: &str) -> bool {
+    let has_its_form = match text.split_once("://") {
+        Some((scheme, rest)) => {
+            let is_plain =
+                |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c);
+            let is_ours = URL_SCHEMES.contains(&scheme) || ["", "tcp", "serial"].contains(&scheme);
+            scheme.chars().all(is_plain) && !is_ours && !rest.is_empty()
+        }
+        None => {
+            let text = text.to_ascii_uppercase();
+            text.contains("::") && VISA_INTERFACES.iter().any(|it| text.starts_with(it))
+        }
+    };
+    has_its_form && !text.contains(['@', '?'])
 }
 
 fn is_host_and_port(peer: &str) -> bool {
@@ -122,6 +145,7 @@ impl fmt::Display for Address {
             Self::Tcp(peer) => write!(f, "tcp://{peer}"),
             Self::Serial(path) => write!(f, "serial://{path}"),
             Self::Url(url) => url.fmt(f),
+            Self::Other(text) => text.fmt(f),
             Self::Shared(port, station) => write!(f, "{port}?{station}"),
         }
     }
@@ -138,6 +162,8 @@ mod tests {
             "tcp://[::1]:23",
             "serial:///dev/a b",
             "mqtt://hub:1883",
+            "GPIB0::24::INSTR",
+            "tango://db:10000/a/b/c#dbase=no",
             "serial:///dev/bus?address=B",
             "tcp://gpib.lab:1234?gpib=5",
         ] {
@@ -153,7 +179,7 @@ mod tests {
             "tcp://psu",
             "tcp://:5025",
             "tcp://psu:70000",
-            "ftp://psu",
+            "tango://lab:hunter2@db:10000/a/b/c",
             "tcp://gpib.lab:1234?gpib=31",
             "serial:///dev/bus?address=A;B",
             "tcp://psu:1?key=hunter2",

@@ -49,7 +49,8 @@ pub struct Cable {
 }
 
 impl Cable {
-    /// Fails with [`io::ErrorKind::Unsupported`] for TLS, whose certificate names the real host.
+    /// Fails with [`io::ErrorKind::Unsupported`] for TLS, whose certificate names the real host,
+    /// and for an address that only an adapter understands.
     pub(crate) async fn lay(
         to: &Address,
         serial: SerialSettings,
@@ -70,6 +71,7 @@ impl Cable {
                 };
                 (address, tokio::spawn(relay))
             }
+            Address::Other(_) => return Err(io::ErrorKind::Unsupported.into()),
             _ => {
                 let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
                 let (near, far) = detour(to, listener.local_addr()?.port())?;

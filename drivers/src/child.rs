@@ -15,8 +15,9 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
-use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
+use tokio::process::{self, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
@@ -29,6 +30,9 @@ use crate::{Credentials, Site, Tap};
 const MAX_LINE_BYTES: usize = 48 * 1024 * 1024;
 const MAX_LOG_LINE_BYTES: usize = 64 * 1024;
 const MAX_QUEUED: usize = 64;
+/// How long the rest of a process's log may take to arrive, once it has ended.
+const LOG_ENDS_WITHIN: Duration = Duration::from_millis(250);
+const ENDED: &str = "ended";
 
 /// Dropping it kills the process, and all that it started.
 pub struct Child {
@@ -41,6 +45,9 @@ struct Shared {
     calls: Mutex<Calls>,
     ended: CancellationToken,
     why: OnceLock<String>,
+    /// The last line of its log. Python's names the exception that ended it.
+    last_words: Mutex<String>,
+    log_ended: CancellationToken,
 }
 
 #[derive(Default)]
@@ -78,16 +85,28 @@ pub fn request(id: u64, method: &str, params: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
 }
 
+pub fn connect_pipes(command: &mut Command) {
+    command.stdin(Stdio::piped());
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    // In a group of its own it outlasts a Ctrl-C, and can still be told to stop.
+    command.process_group(0);
+}
+
 impl Child {
     /// `name` marks what it logs.
     pub fn spawn(mut command: Command, name: String, site: &Site) -> io::Result<Self> {
+        connect_pipes(&mut command);
+        Self::attend(command.spawn()?, None, name, site)
+    }
+
+    /// Takes a process whose command went through [`connect_pipes`]. `scratch` goes when it ends.
+    pub fn attend(
+        mut process: process::Child,
+        scratch: Option<TempDir>,
+        name: String,
+        site: &Site,
+    ) -> io::Result<Self> {
         let (tap, credentials) = (site.tap.clone(), site.credentials.clone());
-        let piped = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        // In a group of its own it outlasts a Ctrl-C, and can still be told to stop.
-        let mut process = piped.process_group(0).spawn()?;
         let pipes = process
             .stdin
             .take()
@@ -100,8 +119,10 @@ impl Child {
             calls: Mutex::default(),
             ended: CancellationToken::new(),
             why: OnceLock::new(),
+            last_words: Mutex::default(),
+            log_ended: CancellationToken::new(),
         });
-        tokio::spawn(log(stderr, name, credentials.clone()));
+        tokio::spawn(log(stderr, name, credentials.clone(), shared.clone()));
         let own = shared.clone();
         tokio::spawn(async move {
             let why = tokio::select! {
@@ -113,6 +134,7 @@ impl Child {
             // The process is reaped only after the kill. Until then its id cannot be reused, so the
             // kill cannot hit another process.
             drop(process.wait().await);
+            tokio::task::spawn_blocking(move || drop(scratch));
         });
         Ok(Self { requests, shared })
     }
@@ -137,7 +159,10 @@ impl Child {
         }
         match timeout(time_limit, answer).await {
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(_)) => Err(Fault::Unanswered(self.why())),
+            Ok(Err(_)) => {
+                let _or_late = timeout(LOG_ENDS_WITHIN, self.shared.log_ended.cancelled()).await;
+                Err(Fault::Unanswered(self.why()))
+            }
             Err(_) => Err(Fault::silence(method, time_limit.as_millis() as u32)),
         }
     }
@@ -157,7 +182,12 @@ impl Child {
             .why
             .get()
             .map_or("takes no more requests", String::as_str);
-        format!("is out of reach: its process {why}")
+        match self.shared.last_words.lock().as_str() {
+            words if why == ENDED && !words.is_empty() => {
+                format!("is out of reach: its process ended, and had last logged {words:?}")
+            }
+            _ => format!("is out of reach: its process {why}"),
+        }
     }
 }
 
@@ -198,7 +228,7 @@ impl Shared {
                 let _gave_up = caller.send(response.answer());
             }
         }
-        "ended".into()
+        ENDED.into()
     }
 }
 
@@ -213,15 +243,19 @@ async fn feed(mut stdin: ChildStdin, mut queued: mpsc::Receiver<String>, tap: &T
             break;
         }
     }
-    "ended".into()
+    ENDED.into()
 }
 
-async fn log(stderr: ChildStderr, name: String, credentials: Credentials) {
+async fn log(stderr: ChildStderr, name: String, credentials: Credentials, shared: Arc<Shared>) {
+    let _when_it_ends = shared.log_ended.clone().drop_guard();
     let mut lines = FramedRead::new(stderr, by_line(MAX_LOG_LINE_BYTES));
     while let Some(Ok(line)) = lines.next().await {
         let line = credentials.redact(&String::from_utf8_lossy(&line));
         let line = json::abridge(line.trim_end(), 500);
         tracing::info!(process = name, line);
+        if !line.is_empty() {
+            *shared.last_words.lock() = line;
+        }
     }
     // After an overlong line, the rest of the log is discarded, so that the child never blocks on a
     // full pipe.

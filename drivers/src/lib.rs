@@ -34,7 +34,7 @@ mod web;
 mod web_fake;
 mod wire;
 
-pub use adapter::Permissions;
+pub use adapter::{Permissions, Software};
 pub use address::{Address, InvalidAddress, Station};
 pub use credentials::Credentials;
 pub use driver::{Artifact, Driver, DriverError, Execution, Output, Recording, Sample, SampleRead};
@@ -42,4 +42,4 @@ pub use opc_ua::OpcUaCertificate;
 pub use place::{Place, SamePlace};
 pub use port::{SerialPortEntry, serial_ports};
 pub use profile::{Profile, STARTERS};
-pub use site::{AdapterTrust, Direction, Site, Tap};
+pub use site::{AdapterTrust, Direction, Secrets, Site, Tap};

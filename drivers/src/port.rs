@@ -72,7 +72,9 @@ pub async fn open(
             Ok(Either::Left(stream))
         }
         Address::Serial(path) => open_serial(path, serial).map(Either::Right),
-        Address::Url(_) | Address::Shared(..) => Err(io::ErrorKind::InvalidInput.into()),
+        Address::Url(_) | Address::Other(_) | Address::Shared(..) => {
+            Err(io::ErrorKind::InvalidInput.into())
+        }
     }
 }
 

@@ -22,7 +22,7 @@ use fabric_source::{Mistake, Source};
 
 use self::driver::ProfileDriver;
 use self::file::File;
-use crate::adapter::signature;
+use crate::adapter::{self, signature};
 use crate::cable::Cable;
 use crate::origin::Origin;
 use crate::text::SHARED_PORT_WAIT_MS;
@@ -148,6 +148,19 @@ impl Profile {
             .adapter
             .as_ref()
             .map(|adapter| &adapter.permissions)
+    }
+
+    /// Those of the site's secrets that its adapter asks for, and does not get.
+    pub fn withheld(&self, site: &Site) -> Vec<String> {
+        let settings = self.file.adapter.as_ref();
+        settings.map_or_else(Vec::new, |it| adapter::withheld(it, &self.origin, site))
+    }
+
+    /// The key whose signature holds for its adapter as that is now.
+    pub fn signer(&self) -> Option<String> {
+        let key = self.claimed_signer()?.ok()?;
+        signature::verify(&self.origin, self.file.adapter.as_ref()?, &key).ok()?;
+        Some(key)
     }
 
     /// Signs an adapter's manifest and files, and returns the public key.

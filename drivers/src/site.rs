@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Address, Credentials};
+use tokio::sync::watch;
+
+use crate::{Address, Credentials, Software};
 
 #[derive(Clone, Default)]
 pub struct Site {
@@ -16,7 +18,19 @@ pub struct Site {
     /// Names the device to a broker: the same after a restart, and no other's. A probe has none.
     pub client_name: Option<String>,
     pub adapter_trust: AdapterTrust,
+    /// Its adapter runs with all of this process's rights.
+    pub is_unconfined: bool,
+    pub secrets: Secrets,
+    /// Where its adapter's libraries are reported.
+    pub software: watch::Sender<Option<Software>>,
     pub tap: Tap,
+}
+
+/// What a bench keeps from an adapter, whatever its manifest asks for.
+#[derive(Clone, Default)]
+pub struct Secrets {
+    pub paths: Vec<PathBuf>,
+    pub variables: Vec<String>,
 }
 
 impl From<Address> for Site {
@@ -93,7 +107,8 @@ impl Site {
     /// The same, where it may name one of several instruments on the stream.
     pub(crate) fn shared_stream(&self) -> Result<Address, String> {
         self.credentials.expect_none()?;
-        let stream = (self.address.clone()).filter(|it| !matches!(it, Address::Url(_)));
+        let stream =
+            (self.address.clone()).filter(|it| !matches!(it, Address::Url(_) | Address::Other(_)));
         stream.ok_or_else(|| misplaced("tcp://HOST:PORT or serial:///dev/PORT"))
     }
 

@@ -1,5 +1,6 @@
 //! A bench's file, and the site limits that it names.
 
+use std::fs::File;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -59,7 +60,12 @@ impl BenchConfig {
     }
 
     pub fn load(path: &Path) -> Result<Self, Mistake> {
-        let file = ConfigFile::open(path)?;
+        Self::parse(path, Source::read(path, File::open(path))?)
+    }
+
+    /// As if `source` were the file at `path`.
+    pub fn parse(path: &Path, source: Source) -> Result<Self, Mistake> {
+        let file = ConfigFile::new(path, source)?;
         let written: BenchFile = file.source.parse_versioned(VERSION)?;
         let data_dir = file.path(&["data_dir"], &written.data_dir)?;
         let listen = file.listen(&["listen"], written.listen.as_deref(), Self::DEFAULT_LISTEN)?;

@@ -46,6 +46,7 @@ pub enum DriverConfig {
         /// A bundled profile's name, or a path from the reach's `base`.
         profile: String,
         signed_by: Option<String>,
+        is_confined: bool,
         reach: DeviceConnection,
     },
     Bridge {
@@ -103,11 +104,13 @@ pub(crate) struct DeviceTable {
     profile: Option<String>,
     replay: Option<ReplayTable>,
     bridge: Option<BridgeTable>,
-    #[schemars(pattern(r"^(tcp|serial|https?|mqtts?|opc\.tcp)://"))]
+    #[schemars(pattern(r"^[a-z0-9+.-]+://|::"))]
     address: Option<String>,
     credentials: Option<Credentials>,
     /// The public key that must have signed its adapter.
     signed_by: Option<String>,
+    /// False lets its adapter run with all of the bench's rights.
+    confined: Option<bool>,
     mode: Option<Mode>,
     /// If absent, false for whatever can reach physical equipment.
     armed: Option<bool>,
@@ -170,20 +173,24 @@ fn require_one_driver(schema: &mut Schema) {
         },
         "bridge": {"required": ["mode"]},
         "signed_by": {"required": ["profile"]},
+        "confined": {"required": ["signed_by"]},
     });
     schema.insert("oneOf".to_owned(), drivers);
     schema.insert("dependentSchemas".to_owned(), companions);
 }
 
 impl DeviceConfig {
-    /// The variable of the bench's environment that holds its secret.
-    pub fn secret_env(&self) -> Option<String> {
+    /// None for a device that lives in the bench's process.
+    pub fn connection(&self) -> Option<&DeviceConnection> {
         match &self.driver {
-            DriverConfig::Profile { reach, .. } | DriverConfig::Bridge { reach, .. } => {
-                reach.credentials.secret_env.clone()
-            }
+            DriverConfig::Profile { reach, .. } | DriverConfig::Bridge { reach, .. } => Some(reach),
             _ => None,
         }
+    }
+
+    /// The variable of the bench's environment that holds its secret.
+    pub fn secret_env(&self) -> Option<String> {
+        self.connection()?.credentials.secret_env.clone()
     }
 
     /// A mistake that points at this device's table, and names the device.
@@ -267,6 +274,10 @@ impl DeviceTable {
                 return Err(location.mistake(key, &message));
             }
         }
+        if self.confined.is_some() && self.signed_by.is_none() {
+            let message = "only an adapter, with its `signed_by`, has this; remove `confined`";
+            return Err(location.mistake("confined", message));
+        }
         if (self.watchdog_ms).is_some_and(|ms| !(1..=MAX_WATCHDOG_MS).contains(&ms)) {
             let message =
                 format!("write 1 to {MAX_WATCHDOG_MS}, or remove the key for no watchdog");
@@ -306,6 +317,7 @@ impl DeviceTable {
                 (None, Some(profile), None, None) => DriverConfig::Profile {
                     profile: profile.clone(),
                     signed_by: self.signed_by.clone(),
+                    is_confined: self.confined.unwrap_or(true),
                     reach: self.reach(location)?,
                 },
                 (None, None, Some(bridge), None) => DriverConfig::Bridge {

@@ -23,7 +23,11 @@ pub(crate) struct ConfigFile {
 
 impl ConfigFile {
     pub fn open(path: &Path) -> Result<Self, Mistake> {
-        let source = Arc::new(Source::read(path, File::open(path))?);
+        Self::new(path, Source::read(path, File::open(path))?)
+    }
+
+    pub fn new(path: &Path, source: Source) -> Result<Self, Mistake> {
+        let source = Arc::new(source);
         let mut folder = path::absolute(path).map_err(|error| source.mistake(error))?;
         folder.pop();
         Ok(Self { source, folder })

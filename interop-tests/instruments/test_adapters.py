@@ -73,7 +73,7 @@ def test_one_that_misses_its_heartbeat_is_replaced_and_one_that_is_removed_ends(
 def test_it_sees_only_the_variables_that_its_manifest_names(wiring, name):
     seen = set(process(wiring.plug_in(name))["environment"].split())
     assert {"PYTHONPATH", "LABFABRIC_ADDRESS"} <= seen
-    assert seen.isdisjoint({"OVEN_SECRET", "HOME", "LABFABRIC"})
+    assert seen.isdisjoint({"OVEN_SECRET", "LABFABRIC"})
 
 
 def test_what_it_prints_is_logged_and_its_secret_is_not(wiring, facility, name):

@@ -9,6 +9,7 @@ mod drivers;
 mod lineage;
 mod recovery;
 mod reports;
+mod software;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Weak};
@@ -95,6 +96,7 @@ impl Bench {
         recovered.continuity = context.continuity.borrow().for_core();
         let places = Vec::from_iter(recovered.ledgers.values().filter_map(|it| it.place.clone()));
         let mut drivers = Drivers::default();
+        let adapters = software::watches(&setups);
         let configs = setups.into_iter().map(|setup| {
             let aliases = setup.aliases(&places);
             drivers.adopt(setup, aliases, None)
@@ -138,6 +140,7 @@ impl Bench {
             bench.list_devices(state);
             actions
         }));
+        software::follow(&bench, adapters);
         tokio::spawn(keep_time(bench.me.clone(), bench.rearm.clone()));
         bench.started.cancelled().await;
         bench
@@ -181,6 +184,7 @@ impl Bench {
     pub async fn reconfigure(&self, setups: Vec<DeviceSetup>) -> Result<Changes, MhsError> {
         let _only_reload = self.reloading.lock().await;
         let places = self.inspect(core::Bench::places);
+        let adapters = software::watches(&setups);
         let mut devices = Vec::new();
         for setup in setups {
             let aliases = setup.aliases(&places);
@@ -190,6 +194,7 @@ impl Bench {
             devices.push(drivers.adopt(setup, aliases, former));
         }
         let answer = self.ask(|id| Event::Reconfigure { id, devices }).await;
+        software::follow(self, adapters);
         let _unused = {
             let State { core, drivers, .. } = &mut *self.state.lock();
             drivers.take_unused(core)

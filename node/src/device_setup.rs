@@ -1,13 +1,15 @@
 //! From a bench's configuration to drivers and their rules. No instrument is contacted.
 
 use std::fs::{self, File};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use fabric_config::{BenchConfig, DeviceConfig, DeviceConnection, DriverConfig, FieldSampling};
 use fabric_drivers::bridge::{Bridge, Remote};
 use fabric_drivers::replay::Replay;
 use fabric_drivers::{
-    AdapterTrust, Address, Credentials, Driver, Place, Profile, SamePlace, Site, virtual_lab,
+    AdapterTrust, Address, Credentials, Driver, Place, Profile, SamePlace, Secrets, Site, Software,
+    virtual_lab,
 };
 use fabric_envelope::contract::Contract;
 use fabric_envelope::site_limits;
@@ -18,10 +20,12 @@ use fabric_schemas::secrets::redact_value;
 use fabric_schemas::{DeviceId, Digest, EndpointId, Name, Object, json};
 use fabric_source::{Mistake, Source, suggest};
 use serde_json::Value;
+use tokio::sync::watch;
 
 /// In the data folder.
 pub const OPC_UA_FOLDER: &str = "opcua";
 const MACHINE_ID_FILE: &str = "/etc/machine-id";
+const JOIN_TOKEN_VARIABLE: &str = "LABFABRIC_JOIN_TOKEN";
 
 /// A device before it has a bench.
 pub struct DeviceSetup {
@@ -29,6 +33,8 @@ pub struct DeviceSetup {
     pub rules: Rules,
     pub driver: Arc<dyn Driver>,
     pub configuration: Configuration,
+    /// What its adapter has loaded, once it runs.
+    pub software: Option<watch::Receiver<Option<Software>>>,
 }
 
 impl DeviceSetup {
@@ -74,6 +80,7 @@ struct Wiring {
     meaning: Option<Digest>,
     profile: Option<(Profile, Option<Address>)>,
     place: Option<Place>,
+    software: Option<watch::Receiver<Option<Software>>>,
 }
 
 pub fn fit(
@@ -96,6 +103,7 @@ pub fn fit(
             mut files,
             meaning,
             place,
+            software,
             ..
         },
     ): (&DeviceConfig, Wiring)| {
@@ -103,6 +111,7 @@ pub fn fit(
             format!("{:?}", device.driver),
             meaning,
             files.get("ca_file"),
+            files.get("withheld"),
         ));
         let mut description = driver.description().clone();
         description.watchdog_ms = shorter_watchdog(device, description.watchdog_ms)?;
@@ -140,6 +149,7 @@ pub fn fit(
             name,
             rules: Rules::new(contract, armed),
             driver,
+            software,
         })
     };
     config.devices.iter().zip(wirings).map(fit).collect()
@@ -263,9 +273,31 @@ fn site(
     })
 }
 
+/// What `device`'s adapter must not get at. Its own secret is handed to it in any case.
+fn secrets(config: &BenchConfig, device: &DeviceConfig) -> Secrets {
+    let mut secrets = Secrets {
+        paths: vec![config.data_dir.clone(), config.path.clone()],
+        variables: vec![JOIN_TOKEN_VARIABLE.to_owned()],
+    };
+    let limits = config.site_limits_source.as_ref();
+    (secrets.paths).extend(limits.map(|source| PathBuf::from(&source.name)));
+    let own = device.connection().map(|it| it.credentials.clone());
+    let own = own.unwrap_or_default();
+    for other in config.devices.iter().filter_map(DeviceConfig::connection) {
+        let theirs = other.credentials.clone();
+        if theirs.secret_file != own.secret_file {
+            secrets.paths.extend(theirs.secret_file);
+        }
+        if theirs.secret_env != own.secret_env {
+            secrets.variables.extend(theirs.secret_env);
+        }
+    }
+    secrets
+}
+
 fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wiring, Mistake> {
     let (mut files, mut placed, mut meaning) = (Object::new(), None, None);
-    let mut place = None;
+    let (mut place, mut software) = (None, None);
     let trusted = |site: &Site| {
         let digest = site.credentials.ca_digest()?;
         Some(("ca_file".to_owned(), Value::from(digest.to_string())))
@@ -278,6 +310,7 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
         DriverConfig::Profile {
             profile,
             signed_by,
+            is_confined,
             reach,
         } => {
             let mut site = site(config, device, reach)?;
@@ -289,6 +322,17 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
                 .clone()
                 .map_or(AdapterTrust::Nobody, AdapterTrust::Signer);
             site.client_name = Some(client_name(config, id));
+            if profile.permissions().is_some() {
+                site.is_unconfined = !is_confined;
+                site.secrets = secrets(config, device);
+                software = Some(site.software.subscribe());
+                // A process keeps what it was once allowed. So a new secret within its reach must
+                // change its configuration, and have it started anew.
+                let withheld = profile.withheld(&site);
+                if *is_confined && !withheld.is_empty() {
+                    files.insert("withheld".into(), withheld.into());
+                }
+            }
             meaning = Some(profile.meaning());
             files.extend(trusted(&site));
             files.insert("profile".into(), profile.text().into());
@@ -346,5 +390,6 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
         meaning,
         profile: placed,
         place,
+        software,
     })
 }

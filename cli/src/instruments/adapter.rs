@@ -1,6 +1,6 @@
 //! `labfabric adapter`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use fabric_drivers::Permissions;
@@ -27,13 +27,21 @@ pub fn run(command: Command) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn show(permissions: &Permissions) {
-    for (name, listed, standing) in [
-        ("environment", &permissions.environment, "enforced"),
-        ("network", &permissions.network, "NOT enforced"),
-        ("devices", &permissions.devices, "NOT enforced"),
-        ("paths", &permissions.paths, "NOT enforced"),
+pub fn show(permissions: &Permissions, manifest: &str) {
+    for (name, listed) in [
+        ("environment", &permissions.environment),
+        ("network", &permissions.network),
+        ("devices", &permissions.devices),
+        ("paths", &permissions.paths),
     ] {
-        output::line(format!("  {name} ({standing}): {listed:?}"));
+        output::line(format!("  permissions.{name}: {listed:?}"));
+    }
+    warn_of_idle_entries(permissions, manifest);
+}
+
+pub fn warn_of_idle_entries(permissions: &Permissions, manifest: &str) {
+    let folder = Path::new(".").join(manifest).with_file_name("");
+    for entry in permissions.idle_entries(&folder) {
+        output::note(format!("warning: in `permissions`, {entry}"));
     }
 }

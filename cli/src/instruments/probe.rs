@@ -20,10 +20,14 @@ pub struct Options {
     /// A file, or a bundled profile's name. An adapter is run, signed or not
     #[arg(value_name = "FILE")]
     profile: String,
-    /// tcp://HOST:PORT, serial:///dev/PORT, or an http, https, mqtt, mqtts or opc.tcp URL
+    /// tcp://HOST:PORT, serial:///dev/PORT, or an http, https, mqtt, mqtts or opc.tcp URL. For an adapter,
+    /// also a VISA resource or a URL of its own
     address: Option<Address>,
     #[command(flatten)]
     login: Login,
+    /// Let an adapter run with all of your rights
+    #[arg(long)]
+    unconfined: bool,
     /// For OPC UA: the `opcua` folder in a bench's data folder [default: a temporary one]
     #[arg(long, value_name = "FOLDER")]
     pki_dir: Option<PathBuf>,
@@ -52,6 +56,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let site = Site {
         pki_dir: options.pki_dir.unwrap_or_else(|| scratch.path().to_owned()),
         adapter_trust: AdapterTrust::Caller,
+        is_unconfined: options.unconfined,
         tap,
         ..options.login.at(options.address)
     };

@@ -65,7 +65,10 @@ impl Files {
         let mut not_system = hidden.clone();
         not_system.extend(SYSTEM_SECRETS.map(|path| resolve(path.as_ref())));
 
-        let (system, devices) = (SYSTEM.map(PathBuf::from), HARMLESS_DEVICES.map(PathBuf::from));
+        let (system, devices) = (
+            SYSTEM.map(PathBuf::from),
+            HARMLESS_DEVICES.map(PathBuf::from),
+        );
         let mut listed = self.list.clone();
         listed.push("/dev".into());
         for (roots, access, hidden) in [

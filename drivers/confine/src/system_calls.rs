@@ -47,7 +47,13 @@ fn rule(tests: Vec<Test>) -> Result<SeccompRule, BackendError> {
 #[allow(clippy::useless_conversion, reason = "a call's number is a C long")]
 fn refused(network: &Network) -> Vec<(i64, Cases)> {
     // TCP Fast Open connects without Landlock's check.
-    let fast_open = |flags| vec![vec![(flags, masked(libc::MSG_FASTOPEN), libc::MSG_FASTOPEN)]];
+    let fast_open = |flags| {
+        vec![vec![(
+            flags,
+            masked(libc::MSG_FASTOPEN),
+            libc::MSG_FASTOPEN,
+        )]]
+    };
     let mut refused = vec![
         (libc::SYS_socket, sockets(network)),
         (libc::SYS_sendto, fast_open(3)),

@@ -26,7 +26,13 @@ for attempt in sys.argv[1:]:
         print(attempt)
 ";
 
-async fn check(python: &Path, files: &Files, network: &Network, allowed: &[&str], refused: &[&str]) {
+async fn check(
+    python: &Path,
+    files: &Files,
+    network: &Network,
+    allowed: &[&str],
+    refused: &[&str],
+) {
     let mut command = Sandbox::command(python);
     command.args(["-c", TRY_EACH]).args(allowed).args(refused);
     command.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -50,7 +56,13 @@ fn create(folder: &Path, name: &str, text: &str) {
 async fn what_is_hidden_stays_so_inside_a_folder_that_is_open() {
     let folder = tempfile::tempdir().unwrap();
     let at = |name: &str| folder.path().join(name);
-    for name in ["open/lab/data/key", "open/lab/notes", "open/out/old", "fixed", "other"] {
+    for name in [
+        "open/lab/data/key",
+        "open/lab/notes",
+        "open/out/old",
+        "fixed",
+        "other",
+    ] {
         create(folder.path(), name, "text");
     }
     symlink(at("open/lab/data"), at("open/link")).unwrap();
@@ -151,11 +163,17 @@ async fn a_virtual_environment_runs_with_its_editable_installs_and_no_more() {
     let folder = tempfile::tempdir().unwrap();
     let at = |name: &str| folder.path().join(name);
     let mut venv = std::process::Command::new(PYTHON);
-    venv.args(["-m", "venv", "--without-pip"]).arg(at("project"));
+    venv.args(["-m", "venv", "--without-pip"])
+        .arg(at("project"));
     assert!(venv.status().unwrap().success());
     let version = fs::read_dir(at("project/lib")).unwrap().next().unwrap();
     let site = version.unwrap().path().join("site-packages");
-    for name in ["src/by_path.py", "flat/by_finder.py", "flat/notes", "project/notes"] {
+    for name in [
+        "src/by_path.py",
+        "flat/by_finder.py",
+        "flat/notes",
+        "project/notes",
+    ] {
         create(folder.path(), name, "");
     }
     create(&site, "installed.py", "");

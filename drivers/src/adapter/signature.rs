@@ -19,7 +19,8 @@ use crate::origin::Origin;
 
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 256 * 1024 * 1024;
-const SIGN_AGAIN: &str = "if that is meant, run `labfabric adapter sign` on it again, and reload";
+const SIGN_AGAIN: &str = "if that is meant, run `labfabric adapter sign` on it again, and reload; \
+                          or repeat the `labfabric add` or `up --attach` that brought it";
 
 /// The digests of an adapter's code, by the names in its manifest.
 pub type Files = BTreeMap<String, Digest>;

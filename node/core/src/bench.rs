@@ -189,6 +189,11 @@ impl Bench {
                     note_progress(&mut devices.touch(slot).device, request, progress, cx);
                 }
             }
+            Event::Software(id, software) => {
+                if let Ok(machine) = devices.get_mut(&id, cx) {
+                    machine.device.unrecorded_software = Some(software);
+                }
+            }
             Event::Call {
                 id,
                 call,

@@ -51,6 +51,8 @@ pub struct Device {
     pub activity: Activity,
     pub safety: Safety,
     pub refreshes: Refreshes,
+    /// What its adapter has loaded, until the record has been told.
+    pub unrecorded_software: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +81,7 @@ impl Device {
             service: Service::Serving,
             activity: Activity::default(),
             refreshes: Refreshes::default(),
+            unrecorded_software: None,
         }
     }
 

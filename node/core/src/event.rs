@@ -99,6 +99,8 @@ pub enum Event {
     Driver(RequestId, DriverReply),
     /// From a command that its driver is executing.
     Progress(RequestId, Progress),
+    /// A device's adapter has started, or has loaded more libraries. It goes into the record.
+    Software(DeviceId, Value),
     Journal(RequestId, JournalReply),
     /// Whether the disk takes writes. A status shows it.
     JournalHealth(bool),

@@ -4,6 +4,7 @@ mod departure;
 mod guards;
 mod retries;
 mod sampling;
+mod software;
 mod startup;
 
 use std::time::Instant;
@@ -69,6 +70,7 @@ impl Monitor {
         if self.startup.poll(device, cx).is_none() {
             return;
         }
+        software::record(device, cx);
         self.interlocks.poll(device, cx);
         guards::guard_silence(device, self.started, cx);
         owner::review(device, cx);

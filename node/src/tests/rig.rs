@@ -39,6 +39,7 @@ pub fn setup(name: &'static str, driver: Arc<dyn Driver>, armed: bool) -> Device
         },
         rules,
         driver,
+        software: None,
     }
 }
 

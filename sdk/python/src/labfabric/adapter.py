@@ -15,6 +15,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from . import _libraries
+
 __all__ = ["Adapter", "Busy", "Failed", "NotFound", "Offline", "explain"]
 
 _PROTOCOL = 1
@@ -118,7 +120,8 @@ class Adapter:
         for line in sys.stdin.buffer:
             request = json.loads(line)
             if request["method"] in ("hello", "ping"):
-                self._send(request, {"result": {"protocol": _PROTOCOL}})
+                facts = {"protocol": _PROTOCOL, "libraries": _libraries.loaded()}
+                self._send(request, {"result": facts})
                 continue
             if request["method"] == "command" and request["params"]["stop"]:
                 self._overtake(request)
