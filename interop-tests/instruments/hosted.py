@@ -1,7 +1,6 @@
 """Simulators that others wrote as Python objects, each served on a loopback port."""
 
 import importlib
-import importlib.util
 import socketserver
 import sys
 import threading
@@ -52,7 +51,7 @@ def labmcp(package: str, maker: str, *arguments: Any, ends: tuple[str, str] = ("
 
 def qcodes(file: str) -> Hosted:
     """QCoDeS only supplies the file, which pyvisa-sim plays."""
-    folder = Path(importlib.util.find_spec("qcodes").origin).parent / "instrument/sims"
+    folder = Path(sys.prefix, "sims/qcodes/instrument/sims")
     devices = get_devices(folder / file, bundled=False)
     model = devices[devices.list_resources()[0]]
 

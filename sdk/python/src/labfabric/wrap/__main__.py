@@ -42,7 +42,7 @@ def wrap(options: argparse.Namespace) -> tuple[Path, Selection]:
     sys.path.append(os.getcwd())
     if options.connect is None:
         os.environ.update(WITHOUT_EPICS)
-    driver = load(options.library, options.driver, options.arg)
+    driver = load(options.library, options.driver, options.arg, options.connect)
     inspection = _inspect(driver, options.connect)
     patterns = [it.strip() for listed in options.only for it in listed.split(",") if it.strip()]
     selection = select(inspection.members, patterns)

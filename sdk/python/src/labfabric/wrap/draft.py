@@ -63,13 +63,12 @@ def _device(heading: Heading, selection: Selection) -> str:
     keys["risk"] = mark(
         "R0 only measures, R1 can spoil a sample, R2 can damage equipment, R3 can hurt someone"
     )
-    if not selection.is_chosen:
-        keys["notes"] = [
-            mark(
-                "the bench reads every property below every few seconds. Keep only those that you "
-                "need and that are harmless to read, or wrap again with --only; then remove this line"
-            )
-        ]
+    if any(isinstance(it, Value) for it in selection.picked):
+        advice = (
+            "the bench reads each property every 5 s. Add `sample = false` to any whose reading "
+            "disturbs the instrument; then remove this line"
+        )
+        keys["notes"] = [mark(advice)]
     origin = f"{heading.driver}, with {heading.library} {heading.version}"
     return _table(_comment(f"Drafted by `labfabric wrap` from {origin}."), keys)
 
@@ -116,7 +115,9 @@ def _property(value: Value, heading: Heading) -> str:
         keys |= {"wire.query": value.path, "wire.set": value.path}
     else:
         keys |= {"drifts": True, "wire.query": value.path}
-        if value.kind != "boolean":
+        if value.caution:
+            keys["sample"] = False
+        if value.kind != "boolean" or value.caution:
             # A measurement may be slow. With a timeout of its own, commands do not read it.
             keys["wire.timeout_ms"] = _CALL_MS
     return _table("[[resource.property]]", keys | _words(value))

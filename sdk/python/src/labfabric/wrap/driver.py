@@ -4,6 +4,7 @@ import abc
 import contextlib
 import importlib
 import json
+import os
 import pkgutil
 import re
 from collections.abc import Iterator, Sequence
@@ -99,12 +100,15 @@ class Driver(abc.ABC):
         return owner, name
 
 
-def load(library: str, name: str, arguments: Sequence[str]) -> Driver:
+def load(library: str, name: str, arguments: Sequence[str], address: str | None) -> Driver:
     for argument in arguments:
         if not re.match(r"\w+=", argument):
             raise Unusable(f"{argument!r} is no argument of a driver; write KEY=VALUE")
     if not re.fullmatch(r"[\w.]+:[\w.]+", name):
         raise Unusable(f"{name!r} names no driver; write MODULE:CLASS")
+    if host := re.match(r"ca://([^/]+)/", address or ""):
+        # EPICS clients read these once, when they are imported.
+        os.environ.update(EPICS_CA_ADDR_LIST=host[1], EPICS_CA_AUTO_ADDR_LIST="NO")
     try:
         module = importlib.import_module(f"{__package__}.{library}")
     except ImportError as error:

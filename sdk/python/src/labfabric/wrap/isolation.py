@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -31,27 +32,26 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event in _REACHING_OUT:
         raise ReachesOut(_REACHING_OUT[event])
-    if event == "open" and str(arguments[0]).startswith("/dev/"):
-        if arguments[0] not in ("/dev/null", "/dev/urandom"):
-            raise ReachesOut("a device file")
+    if event == "open" and re.match(r"/dev/(?!null$|urandom$)", str(arguments[0])):
+        raise ReachesOut("a device file")
 
 
 sys.addaudithook(_audit)
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Within it nothing is opened, waited for, printed or logged."""
+def isolated() -> Iterator[list[logging.LogRecord]]:
+    """Within it nothing is opened, waited for or printed. What is logged goes in the list."""
     global _is_isolated
-    logging.disable()
+    logged: list[logging.LogRecord] = []
     _is_isolated = True
     try:
         with (
             mock.patch("time.sleep", lambda _: None),
+            mock.patch("logging.Logger.handle", logged.append),
             contextlib.redirect_stdout(io.StringIO()),
             warnings.catch_warnings(action="ignore"),
         ):
-            yield
+            yield logged
     finally:
         _is_isolated = False
-        logging.disable(logging.NOTSET)

@@ -144,7 +144,9 @@ def required(function: Callable[..., object]) -> list[inspect.Parameter]:
 def _method(path: str, function: Callable[..., object], doc: str) -> Method:
     method = Method(path, first_sentence(doc), caution="a method")
     for parameter in required(function):
-        said = re.search(rf"^\s*(?::param (?:\w+ )?)?{parameter.name}\b[^:\n]*:(.*)", doc, re.MULTILINE)
+        said = re.search(
+            rf"^\s*(?::param (?:\w+ )?)?{parameter.name}\b[^:\n]*:(.*)", doc, re.MULTILINE
+        )
         value = Value(parameter.name, first_sentence(said[1] if said else ""), is_writable=True)
         is_sole = len(required(function)) == 1 and not said
         value.unit = units.stated_in(method.summary if is_sole else value.summary)

@@ -42,8 +42,8 @@ class Wrapped(Driver):
         if not isinstance(target, type):
             return target
         given = {"name": "wrapped"}
-        if address and address.startswith("epics://"):
-            given["prefix"] = address.removeprefix("epics://")
+        if address and address.startswith("ca://"):
+            given["prefix"] = address.removeprefix("ca://").partition("/")[2]
         return target(**given | self.arguments(address))
 
     def close(self) -> None:
@@ -104,14 +104,16 @@ class Wrapped(Driver):
         self.require_arguments()
         is_class = isinstance(self.target, type)
         has_prefix = is_class and "prefix" in inspect.signature(self.target.__init__).parameters
+        if not is_class and self._uses_epics():
+            raise Unusable("this device is one of EPICS; add --connect, or name its class")
         with isolated():
             try:
                 fake = sim.make_fake_device(self.target) if is_class else self.target
-                self.instrument = self._build(fake, "epics://STAND:IN:" if has_prefix else None)
+                self.instrument = self._build(fake, "ca:///STAND:IN:" if has_prefix else None)
             except Exception as error:
                 raise Unusable(
                     f"the device cannot be built without its IOC ({explain(error)}); "
-                    "add --connect epics://PREFIX"
+                    "add --connect ca://HOST/PREFIX"
                 ) from error
             return Inspection(self.members())
 

@@ -38,6 +38,8 @@ class Wrapped(Driver):
         elif issubclass(self.target, VisaInstrument) or self._takes("address"):
             given["address"] = visa.resource_name(address)
         self.instrument = self.target(**given | self.arguments(address))
+        # Its name would otherwise stay taken, and the next connection be refused.
+        self.target.remove_instance(self.instrument)
 
     def _takes(self, name: str) -> bool:
         return name in inspect.signature(self.target.__init__).parameters
@@ -48,7 +50,6 @@ class Wrapped(Driver):
 
     def close(self) -> None:
         # A driver's own `close` may switch things, and a lost connection is no reason for that.
-        Instrument.remove_instance(self.instrument)
         if (resource := self.visa_resource()) is not None:
             resource.close()
         else:

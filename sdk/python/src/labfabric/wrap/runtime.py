@@ -6,15 +6,12 @@ import importlib.util
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..adapter import Adapter, Failed, Offline, explain
+from ..adapter import Adapter, Failed, Offline, Silent, explain
 from .driver import Driver, load
 
-#: For so long, a failure to connect also answers the next calls, as those of one read.
-_RETRY_AFTER_S = 1.0
 _MAX_CAUSES = 16
 
 
@@ -25,10 +22,9 @@ def serve(library: str, driver: str, modules: Mapping[str, str | None] | None = 
     """
     adapter = Adapter()
     sys.meta_path.append(_Finder(modules or {}))
-    connection = _Connection(load(library, driver, sys.argv[1:]), adapter.stopping)
-    # A constructor may take longer than a call, so it runs within the time for starting.
-    with contextlib.suppress(Offline):
-        connection.open()
+    address = os.environ.get("LABFABRIC_ADDRESS")
+    connection = _Connection(load(library, driver, sys.argv[1:], address), address, adapter)
+    adapter.is_connected = lambda: connection.is_open
     adapter.fallback(connection.answer)
     adapter.serve()
 
@@ -50,44 +46,49 @@ class _Finder:
 class _Connection:
     """Keeps a driver connected, and its replies in step with its queries."""
 
-    def __init__(self, driver: Driver, stopping: threading.Event) -> None:
+    def __init__(self, driver: Driver, address: str | None, adapter: Adapter) -> None:
+        self.is_open = False
         self._driver = driver
-        self._stopping = stopping
-        self._is_open = False
-        self._failure: tuple[float, str] | None = None
+        self._address = address
+        self._stopping = adapter.stopping
         self._is_out_of_step = False
         self._was_out_of_step = False
         self._calls = 0
         self._idle = threading.Condition()
 
-    def open(self) -> None:
-        # A stop tries again, however late the last failure was.
-        if self._failure and time.monotonic() < self._failure[0] and not self._stopping.is_set():
-            raise Offline(self._failure[1])
-        try:
-            self._driver.connect(os.environ.get("LABFABRIC_ADDRESS"))
-        except Exception as error:
-            self._failure = (time.monotonic() + _RETRY_AFTER_S, explain(error))
-            raise Offline(self._failure[1]) from error
-        self._is_open, self._failure = True, None
-
     def answer(self, method: str, path: str, *value: Any) -> object:
         with self._turn(may_overtake=method == "command") as is_alone:
+            if method == "connect":
+                self._open()
+                return None
             if is_alone:
-                self._prepare()
-            elif not self._is_open:
-                raise Offline("the driver is not connected yet")
+                self._get_in_step()
+            if not self.is_open:
+                raise Offline("the driver has lost its connection")
             try:
                 if method == "read":
                     return self._driver.read(path)
                 result = self._driver.command(path, *value)
                 return result if isinstance(result, bool | int | float | str) else None
             except Exception as error:
-                is_silence = self._note(error)
+                if self._note_silence(error):
+                    raise Silent(explain(error)) from error
                 # A getter that objects spoils only its own value. A command may have acted.
-                if method == "read" and not is_silence and not isinstance(error, Failed):
+                if method == "read" and not isinstance(error, Failed):
                     raise Failed(explain(error)) from error
                 raise
+
+    def _open(self) -> None:
+        """A constructor may reset its instrument, so it runs again only if nothing less helps."""
+        if self.is_open:
+            return
+        with contextlib.suppress(Exception):
+            self._driver.close()
+        try:
+            self._driver.connect(self._address)
+        except Exception as error:
+            raise Offline(explain(error)) from error
+        self.is_open, self._is_out_of_step = True, False
 
     @contextlib.contextmanager
     def _turn(self, may_overtake: bool) -> Iterator[bool]:
@@ -106,24 +107,21 @@ class _Connection:
                 self._calls -= 1
                 self._idle.notify_all()
 
-    def _prepare(self) -> None:
-        """A constructor may reset its instrument, so it runs again only if nothing less helps."""
+    def _get_in_step(self) -> None:
         is_out_of_step, self._is_out_of_step = self._is_out_of_step, False
         self._was_out_of_step |= is_out_of_step
-        resource = self._driver.visa_resource() if self._is_open else None
-        if resource is not None and self._was_out_of_step:
-            from . import visa
+        resource = self._driver.visa_resource() if self.is_open else None
+        if resource is None or not self._was_out_of_step:
+            return
+        from . import visa
 
-            try:
-                (visa.discard_replies if is_out_of_step else visa.discard_waiting)(resource)
-            except Exception:  # noqa: BLE001 - whatever it is, a new connection is the remedy
-                self._is_open = False
-        if not self._is_open:
-            with contextlib.suppress(Exception):
-                self._driver.close()
-            self.open()
+        try:
+            (visa.discard_replies if is_out_of_step else visa.discard_waiting)(resource)
+        except Exception as error:
+            self.is_open = False
+            raise Offline(explain(error)) from error
 
-    def _note(self, error: BaseException) -> bool:
+    def _note_silence(self, error: BaseException) -> bool:
         """Whether the line to the instrument failed, and not the driver."""
         cause: BaseException | None = error
         for _ in range(_MAX_CAUSES):
@@ -133,7 +131,7 @@ class _Connection:
                 self._is_out_of_step = True
                 return True
             if isinstance(cause, OSError) or code:
-                self._is_open = False
+                self.is_open = False
                 return True
             cause = cause and (cause.__cause__ or cause.__context__)
         return False

@@ -40,6 +40,8 @@ def select(members: list[Member], patterns: Sequence[str]) -> Selection:
         wanted = {it.path for pattern in patterns for it in _matches(pattern, members)}
     else:
         usual = [it.path for it in members if not it.caution and not _obstacle(it)]
+        # Some instruments can only be told, and never asked.
+        usual = usual or [it.path for it in members if isinstance(it, Method) and it.is_setter]
         wanted = set(usual[:MAX_ENTRIES])
     for method in (it for it in members if isinstance(it, Method) and it.path in wanted):
         needs = filter(None, [method.runs_while, *(it.shown_by for it in method.inputs)])

@@ -9,6 +9,7 @@ through. Whatever may depend on such an answer is no fact, and must not enter a 
 
 import ast
 import functools
+import logging
 import re
 import sys
 import traceback
@@ -25,6 +26,7 @@ from .isolation import isolated
 ADDRESS = "tcp://stand-in.invalid:1"
 
 _MAX_RUNS = 1500
+_COST_OF_A_WHOLE_RUN = 15
 _MAX_EXCHANGES = 5000
 #: How many of the questions before a failure may be to blame for it.
 _SUSPECTS = 3
@@ -44,6 +46,8 @@ class Run:
     sent: list[str] = field(default_factory=list)
     asked: list[str] = field(default_factory=list)
     error: BaseException | None = None
+    #: Some constructors only warn of an answer, and leave out most of their parameters.
+    has_warned: bool = False
 
     def write(self, command: str | bytes, *_: object, **__: object) -> int:
         text = command.decode("latin1") if isinstance(command, bytes | bytearray) else command
@@ -67,29 +71,29 @@ class Run:
     def frames(self) -> list[tuple[Any, int]]:
         return list(traceback.walk_tb(self.error and self.error.__traceback__))
 
-    def progress(self) -> tuple[int, list[int]]:
-        return len(set(self.sent)), [line for _, line in self.frames()]
+    def progress(self) -> tuple[bool, bool, int, list[int]]:
+        is_through = self.error is None
+        lines = [line for _, line in self.frames()]
+        return is_through, is_through and not self.has_warned, len(set(self.sent)), lines
 
 
 def construct(target: type, connect: Callable[[str], None]) -> Run:
-    """The run that got through, or else the one that got furthest."""
-    models = _models(target)
-    best = _run(connect, {_IDENTITY: f"Vendor,{models[0]},0,1.0.0"})
-    trials = _trials(best, target)
-    for _ in range(_MAX_RUNS):
-        if best.error is None or (answers := next(trials, None)) is None:
-            break
-        run = _run(connect, answers)
-        if run.error is None or run.progress() > best.progress():
-            best, trials = run, _trials(run, target)
-    return best
+    """The run that got through, or else the one that got furthest. It is the last that was made."""
+    last = best = _run(connect, {_IDENTITY: f"Vendor,{_models(target)[0]},0,1.0.0"})
+    trials, runs_left = _trials(best, target), _MAX_RUNS
+    while runs_left > 0 and (best.error or best.has_warned) and (answers := next(trials, None)):
+        last = _run(connect, answers)
+        runs_left -= 1 if last.error else _COST_OF_A_WHOLE_RUN
+        if last.progress() > best.progress():
+            best, trials = last, _trials(last, target)
+    return best if last is best else _run(connect, best.answers)
 
 
 def _run(connect: Callable[[str], None], answers: dict[str, str]) -> Run:
     run = Run(answers)
     resource = _Resource(run)
     with (
-        isolated(),
+        isolated() as logged,
         mock.patch("pyvisa.ResourceManager", lambda *_, **__: resource),
         mock.patch("socket.socket", lambda *_, **__: resource),
     ):
@@ -97,6 +101,7 @@ def _run(connect: Callable[[str], None], answers: dict[str, str]) -> Run:
             connect(ADDRESS)
         except (Exception, _Endless) as error:  # noqa: BLE001 - any may follow from an answer
             run.error = error
+    run.has_warned = any(it.levelno >= logging.WARNING for it in logged)
     return run
 
 

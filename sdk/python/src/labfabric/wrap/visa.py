@@ -24,7 +24,7 @@ def resource_name(address: str | None) -> str:
     if scheme == "tcp":
         host, _, port = rest.rpartition(":")
         return f"TCPIP0::{host}::{port}::SOCKET"
-    return f"ASRL{rest}::INSTR" if scheme == "serial" else address
+    return f"ASRL{rest}::INSTR" if scheme == "serial" else address.removeprefix("visa://")
 
 
 def discard_replies(resource: Any) -> None:

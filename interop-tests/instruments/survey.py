@@ -1,6 +1,6 @@
 """Runs `labfabric wrap` on every instrument class of PyMeasure and QCoDeS, and counts the drafts.
 
-    LABFABRIC=target/debug/labfabric target/interop/bin/python interop-tests/wrapped/survey.py
+    LABFABRIC=target/debug/labfabric target/interop/bin/python interop-tests/instruments/survey.py
 
 A draft counts if `profile check` refuses it for its marks, and passes it once they are filled in.
 The survey runs in a network namespace of its own, one class at a time. An argument keeps it to
