@@ -9,6 +9,7 @@ mod checkpoint;
 mod commands;
 mod conform;
 mod connection;
+mod data;
 mod directory;
 mod discover;
 mod doctor;
@@ -84,6 +85,8 @@ pub enum Command {
     /// Look up a command, and settle one whose outcome is unknown
     #[command(subcommand)]
     Commands(commands::Commands),
+    /// Save a run's data as a table, or list the runs
+    Data(data::Data),
     /// Search or export the facility's record, or verify an export offline
     #[command(subcommand)]
     Evidence(evidence::Evidence),
@@ -167,6 +170,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Reset(it) => (it.connection.json, it.run().await),
         Command::Commands(it) => (it.connection().json, it.run().await),
         Command::Evidence(it) => (it.json(), it.run().await),
+        Command::Data(it) => (it.connection.json, it.run().await),
         Command::Artifact(it) => (it.connection.json, it.run().await),
         Command::Session(it) => (it.connection.json, it.run().await),
         Command::Plan(it) => verbs!(it),

@@ -73,7 +73,7 @@ use self::quotas::Quotas;
 use self::repair::Repair;
 use self::router::Router;
 use self::scrub::{FileScrub, keep_scrubbing_databases};
-use self::search::Searches;
+use self::search::{Searches, Tables};
 use self::service::LinkService;
 use self::spares::Spares;
 use self::tasks::Tasks;
@@ -133,6 +133,7 @@ impl Member {
         let withdrawals = &Withdrawals::new(cluster, benches, leases);
         let router = &Arc::new(Router::new(cluster, benches, cuts, artifacts, withdrawals));
 
+        let searches = Searches::new(cluster, collector, notices, search);
         let handlers = Handlers {
             admissions: admissions.clone(),
             approvals: Approvals::new(runtime),
@@ -150,7 +151,8 @@ impl Member {
             preflight: Preflights::new(cluster, benches),
             quotas: Quotas::new(cluster),
             rights: Rights::new(cluster, orders, withdrawals),
-            searches: Searches::new(cluster, collector, notices, search),
+            tables: Tables::new(&searches),
+            searches,
             sessions: Sessions::new(runtime),
         };
         let api = Arc::new(Api {

@@ -23,7 +23,7 @@ use parking_lot::RwLock;
 
 use self::index::Index;
 pub use self::keeper::Keeper;
-pub use self::walk::{Page, Sight};
+pub use self::walk::{Page, Sight, Visitor, fetch};
 use crate::store::{MachineStore, Record, StoreError};
 
 /// What searching needs of the record.
@@ -82,6 +82,25 @@ impl Search {
         sight: Sight<'_>,
         top: u64,
     ) -> Result<Page, StoreError> {
-        walk::page(runs, self.0.read().as_ref(), query, sight, top)
+        walk::page(runs, self.0.read().as_ref(), query, sight, top, None)
+    }
+
+    /// As [`Self::page`], but the matches go to `visitor`, and the page holds none.
+    pub fn walk(
+        &self,
+        runs: &impl Runs,
+        query: &SearchEvidence,
+        sight: Sight<'_>,
+        top: u64,
+        visitor: Visitor<'_>,
+    ) -> Result<Page, StoreError> {
+        walk::page(
+            runs,
+            self.0.read().as_ref(),
+            query,
+            sight,
+            top,
+            Some(visitor),
+        )
     }
 }

@@ -417,6 +417,7 @@ async fn a_bench_that_lost_its_chain_takes_stops_but_no_commands() {
             session_remaining_ms: 1000,
             client: None,
             step: None,
+            turn: None,
             labels: Default::default(),
         },
         command_id: stop_order().command_id,

@@ -134,6 +134,7 @@ pub fn write_as_command(device: &Manifest, write: WriteResource) -> Result<SendC
         lease: write.lease,
         trace_id: write.trace_id,
         extensions: write.extensions,
+        additions: write.additions,
     })
 }
 
@@ -200,6 +201,7 @@ pub fn actor(session: &Session, now: Timestamp) -> Result<Actor, MhsError> {
         labels: session.labels.clone(),
         client: session.client.clone(),
         step: None,
+        turn: None,
     })
 }
 

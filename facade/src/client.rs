@@ -3,6 +3,7 @@
 mod backup;
 #[cfg(test)]
 mod certificate_tests;
+mod data;
 mod events;
 mod export;
 mod failover;
@@ -24,6 +25,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::backup::Backup;
+pub use self::data::DataPages;
 pub use self::events::Events;
 pub use self::export::{Export, Page};
 use self::failover::{Attempt, Failover};

@@ -11,6 +11,7 @@
 mod access;
 mod cluster;
 mod commands;
+mod data;
 mod discovery;
 mod events;
 mod evidence;
@@ -37,6 +38,7 @@ use serde_json::Value;
 pub use self::access::*;
 pub use self::cluster::*;
 pub use self::commands::*;
+pub use self::data::*;
 pub use self::discovery::*;
 pub use self::events::*;
 pub use self::evidence::*;
@@ -225,6 +227,8 @@ methods! {
         "x-fabric.devices.lockout"     safety::LockOutDevice         => CustodyChanged,    Operator Effect Optional Never;
         "x-fabric.evidence.search"     evidence::SearchEvidence      => SearchPage,        Anyone   Query  Optional Harmless;
         "x-fabric.evidence.checkpoint" evidence::TakeCheckpoint      => TakenCheckpoint,   Anyone   Query  Optional Harmless;
+        "x-fabric.data.get"            data::GetData                 => DataPage,          Anyone   Query  Optional Harmless;
+        "x-fabric.data.list"           data::ListRuns                => RunList,           Anyone   Query  Optional Harmless;
         "x-fabric.join_tokens.create"  cluster::CreateJoinToken      => CreatedJoinToken,  Operator Effect Optional Never;
         "x-fabric.members.remove"      cluster::RemoveMember         => RemovedMember,     Operator Effect Optional Never;
         "x-fabric.benches.retire"      cluster::RetireBench          => RetiredBench,      Operator Effect Optional Never;

@@ -44,6 +44,13 @@ pub enum BenchCall {
         resource: ResourceId,
         revision: Option<u64>,
     },
+    /// Reads these fields, or all, and records that. Reply: `KeptReading`.
+    KeepRead {
+        device_id: DeviceId,
+        resource: ResourceId,
+        fields: BTreeSet<String>,
+        by: Actor,
+    },
     /// Reply: `Statuses`, one for each device, in order, with those of `permits` that are
     /// neither spent nor void.
     SafetyStatus {
@@ -207,6 +214,7 @@ impl BenchCall {
         matches!(
             self,
             Self::Read { .. }
+                | Self::KeepRead { .. }
                 | Self::SafetyStatus { .. }
                 | Self::Snapshot { .. }
                 | Self::TakeEvents { .. }
@@ -316,6 +324,9 @@ pub struct Actor {
     /// Set for a step of a plan, and copied into its receipts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<std::sync::Arc<fabric_schemas::step::StepMark>>,
+    /// Set for a labelled call of no plan, and copied into its receipts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<fabric_schemas::data::Turn>,
 }
 
 impl Actor {

@@ -60,6 +60,7 @@ replies! {
         Receipt(RawJson),
         Done(()),
         Reading(Verbatim<Reading>),
+        KeptReading(KeptReading),
         Statuses(Vec<SafetyStatus>),
         StopEpoch(StopEpoch),
         /// Each with its step's place in the plan.
@@ -133,6 +134,13 @@ macro_rules! verbatim {
 
 verbatim!(Reading, Snapshot);
 
+/// A reading, and the receipt that keeps it.
+#[derive(Clone, Debug, Serialize)]
+pub struct KeptReading {
+    pub reading: Verbatim<Reading>,
+    pub receipt: RawJson,
+}
+
 /// How often a device has been stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -159,6 +167,7 @@ impl BenchReply {
             Self::Receipt(_) | Self::Receipts(_) | Self::Operations(_) | Self::SessionTally(_) => {
                 true
             }
+            Self::KeptReading(_) => true,
             Self::Events(batch) => batch.events.iter().any(|it| it.stream == Stream::Events),
             Self::Done(())
             | Self::Reading(_)
@@ -181,6 +190,7 @@ impl BenchReply {
     pub fn into_json(self) -> RawJson {
         match self {
             Self::Receipt(receipt) => receipt,
+            Self::KeptReading(kept) => kept.reading.text,
             other => json::to_raw(&other),
         }
     }

@@ -347,6 +347,9 @@ impl CapabilityId {
     pub const ALERT: &str = "x-cap.labfabric.alert.v1";
     /// An event of an extension profile.
     pub const EVENT: &str = "x-cap.labfabric.event.v1";
+    /// A read that was kept.
+    pub const READ: &str = "x-cap.labfabric.read.v1";
+    pub const LEASE_RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
     /// What an operator approves by taking responsibility for a session on R3 equipment.
     pub const SUPERVISE: &str = "x-cap.labfabric.supervise.v1";
 

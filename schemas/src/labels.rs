@@ -1,4 +1,4 @@
-//! A session's labels: the caller's own words, such as a run or a sample, that its receipts keep.
+//! Labels: a caller's own words, such as a run or a sample, that its receipts keep.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -5,6 +5,7 @@ pub mod backoff;
 pub mod catalogue;
 pub mod chain;
 pub mod custody;
+pub mod data;
 pub mod digest;
 pub mod display;
 pub mod error;

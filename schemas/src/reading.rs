@@ -1,12 +1,12 @@
 //! A device's state, as a read or a snapshot gives it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::{DeviceState, Mode, Quality, ReadingSource};
-use crate::{DeviceId, Digest, InstanceId, Object, Timestamp};
+use crate::{DeviceId, Digest, InstanceId, Object, ReceiptId, Timestamp};
 
 /// The result of `mhs.resource.read`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -19,10 +19,24 @@ pub struct Reading {
     pub fabric: ReadingNotes,
 }
 
+impl Reading {
+    /// With these fields alone, unless there are none. The hash stays that of the whole state.
+    pub fn only(mut self, fields: &BTreeSet<String>) -> Self {
+        if !fields.is_empty() {
+            self.state.retain(|name, _| fields.contains(name));
+            self.fabric.readings.retain(|name, _| fields.contains(name));
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReadingNotes {
     /// By state field.
     pub readings: BTreeMap<String, FieldReading>,
+    /// The receipt that keeps it, if the read was labelled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub receipt_id: Option<ReceiptId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::PermitId;
 use crate::chain::Link;
+use crate::data::{Turn, Units};
 use crate::extension::ExtensionRef;
 use crate::manifest::{DeviceState, Mode, RiskClass};
 use crate::owner::Cut;
@@ -285,12 +286,18 @@ pub struct VendorFields {
 #[serde(default)]
 pub struct Origin {
     pub input: Value,
-    /// Those of the session in which it was made.
+    /// Those of its call, and of the session in which that was made.
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
     /// The step of a plan that made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step: Option<Arc<StepMark>>,
+    /// Where a labelled call of no plan stands among its caller's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<Turn>,
+    /// Of a labelled call's values. For a write, `input` also holds for what was `applied`.
+    #[serde(skip_serializing_if = "Units::is_empty")]
+    pub units: Units,
     /// The command's `x-extensions`, as they were sent.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub extensions: Vec<ExtensionRef>,

@@ -1,7 +1,9 @@
 //! `labfabric write` and `labfabric call`.
 
 use fabric_facade::client::Client;
-use fabric_facade::methods::{GrantedPermit, RequestPermit, SendCommand, WriteResource};
+use fabric_facade::methods::{
+    CommandAdditions, GrantedPermit, RequestPermit, SendCommand, WriteResource,
+};
 use fabric_facade::{IntoRequest, Request};
 use fabric_schemas::PermitId;
 use fabric_schemas::manifest::{Binding, Manifest, Ramp};
@@ -87,7 +89,7 @@ pub struct ActOptions {
     #[arg(long = "extension", value_name = "JSON", value_parser = extensions::read_use)]
     extensions: Vec<Value>,
     /// Act in this session, not in a new one
-    #[arg(long, value_name = "ID", conflicts_with = "labels")]
+    #[arg(long, value_name = "ID")]
     session_id: Option<SessionId>,
     #[command(flatten)]
     labelled: Labelled,
@@ -229,6 +231,9 @@ impl ActOptions {
         let mut request = request
             .in_session(&session.id)
             .deadline_ms(self.deadline_ms);
+        if given.is_some() && !labels.is_empty() {
+            request = request.with_param("x-fabric", CommandAdditions::labelled(labels));
+        }
 
         let mut interrupts = Interrupts::listen()?;
         if self.ask {

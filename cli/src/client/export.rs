@@ -152,6 +152,7 @@ fn finish(report: Report, first: &Bundle, exported: &Exported) -> Result<(), Fai
         None => "An export of the facility chain".to_owned(),
     };
     report.finish(&ReportHeader {
+        plot: None,
         endpoint_id: &genesis.endpoint_id,
         selection: vec![("Source", source), ("Order", "Oldest first".to_owned())],
         gaps: &exported.gaps(),

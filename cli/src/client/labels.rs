@@ -8,10 +8,10 @@ use fabric_schemas::secrets::redact;
 
 use super::Failure;
 
-/// For a command that opens a session.
+/// They go to the session that the command opens, or with `--session-id` to the call itself.
 #[derive(clap::Args)]
 pub struct Labelled {
-    /// A label that the session's receipts keep, such as run=42; may be repeated
+    /// A label that the receipts keep, such as run=42; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE")]
     labels: Vec<String>,
 }

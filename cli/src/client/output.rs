@@ -46,10 +46,14 @@ pub fn fault() -> Option<&'static io::Error> {
 }
 
 /// The lines of a table with no borders.
-pub(super) fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
+pub(super) fn columns(
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> Vec<String> {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| plain(&cell))));
+    for row in rows {
+        table.add_row(Vec::from_iter(row.into_iter().map(|cell| plain(&cell))));
+    }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }

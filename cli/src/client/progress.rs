@@ -15,6 +15,15 @@ pub fn of_receipts(doing: &'static str, total: Option<u64>) -> ProgressBar {
     start(doing, total.unwrap_or_default(), template)
 }
 
+pub fn of_rows(doing: &'static str, total: u64) -> ProgressBar {
+    let template = "{prefix} {bar:30} {human_pos}/{human_len} rows  {elapsed}";
+    start(doing, total, template)
+}
+
+pub fn spinner(doing: &'static str) -> ProgressBar {
+    start(doing, 0, "{prefix} {spinner} {elapsed}")
+}
+
 pub fn of_bytes(doing: &'static str, total: u64) -> ProgressBar {
     let template = "{prefix} {bar:30} {bytes}/{total_bytes}  {elapsed}";
     start(doing, total, template)

@@ -28,7 +28,7 @@ pub struct Read {
     #[arg(short, long)]
     device: Option<String>,
     /// Read in this session, not in a new one
-    #[arg(long, value_name = "ID", conflicts_with = "labels")]
+    #[arg(long, value_name = "ID")]
     session_id: Option<SessionId>,
     #[command(flatten)]
     labelled: Labelled,
@@ -49,7 +49,8 @@ impl Read {
         let (given, labels) = (self.session_id.as_ref(), self.labelled.checked()?);
         let session = Session::enter(&client, given, &devices, &labels, None).await?;
         let readings = try_join_all(resources.iter().map(|resource| {
-            let read = ReadResource::whole(&manifest.device_id, &resource.resource_id);
+            let mut read = ReadResource::whole(&manifest.device_id, &resource.resource_id);
+            read.additions.labels = labels.clone();
             client.send(read.in_session(&session.id).verbatim())
         }))
         .await;

@@ -1,7 +1,7 @@
 //! `labfabric safe`: the safe state, with no latch.
 
 use fabric_facade::client::Client;
-use fabric_facade::methods::{FindSession, MakeSafe};
+use fabric_facade::methods::{CommandAdditions, FindSession, MakeSafe};
 use fabric_facade::{Document, IntoRequest};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CommandId, DeviceId, Labels, MhsError, SessionId};
@@ -23,7 +23,7 @@ pub struct Safe {
     #[arg(short = 'd', long = "device", hide = true)]
     more_devices: Vec<String>,
     /// Act in this session, not in a new one
-    #[arg(long, value_name = "ID", conflicts_with = "labels")]
+    #[arg(long, value_name = "ID")]
     session_id: Option<SessionId>,
     #[command(flatten)]
     labelled: Labelled,
@@ -95,6 +95,7 @@ impl Safe {
         let safe = MakeSafe {
             device_id: Some(device.clone()),
             command_id: Some(CommandId::generate()),
+            additions: CommandAdditions::labelled(labels.clone()),
         };
         let answer = client.send(safe.in_session(&session.id).verbatim()).await;
         session.leave().await;

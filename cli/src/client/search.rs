@@ -6,12 +6,14 @@ use std::path::{Path, PathBuf};
 
 use fabric_evidence::lacking;
 use fabric_facade::client::Client;
-use fabric_facade::methods::{MAX_SEARCH_LIMIT, SearchCoverage, SearchEvidence};
+use fabric_facade::methods::{GetData, MAX_SEARCH_LIMIT, SearchCoverage, SearchEvidence};
+use fabric_report::Plot;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{RawJson, json};
+use fabric_schemas::{MhsError, RawJson, json};
 use serde::Serialize;
 
-use self::conditions::{Conditions, describe_query};
+pub use self::conditions::instant;
+use self::conditions::{Conditions, ORDER, describe_query};
 use super::evidence::{Partial, archived};
 use super::failure::Outcome;
 use super::interrupt::Interrupts;
@@ -47,6 +49,7 @@ pub struct Search {
 #[derive(Serialize)]
 struct Searched {
     count: u64,
+    order: &'static str,
     /// It stopped at the limit, and older receipts may match too.
     more: bool,
     #[serde(flatten)]
@@ -131,10 +134,20 @@ impl Search {
         query: &SearchEvidence,
         path: &Path,
     ) -> Result<Searched, Failure> {
-        let mut report = Report::create(path, Format::of(self.format, path))?;
+        let format = Format::of(self.format, path);
+        let mut report = Report::create(path, format)?;
         let take = |page: Vec<RawJson>| report.add(&page, &page);
         let limit = self.limit.unwrap_or(u64::MAX);
         let mut searched = page_through(client, query, limit, take).await?;
+        let mut gaps = searched.gaps();
+        let plot = match format == Format::Html && !query.labels.is_empty() {
+            true => plot(client, query).await.map(Some),
+            false => Ok(None),
+        };
+        let plot = plot.unwrap_or_else(|error| {
+            gaps.push(format!("There is no plot: {}", error.message));
+            None
+        });
         let reach = &searched.reach;
         let (first, last, member) = (reach.first_seq, reach.last_seq, &reach.member);
         let source =
@@ -142,12 +155,29 @@ impl Search {
         report.finish(&ReportHeader {
             endpoint_id: &reach.endpoint_id,
             selection: [vec![("Source", source)], describe_query(query)].concat(),
-            gaps: &searched.gaps(),
+            gaps: &gaps,
             verified: None,
+            plot: plot.as_ref(),
         })?;
         searched.file = Some(path.display().to_string());
         Ok(searched)
     }
+}
+
+/// Of all that was measured under the search's labels, in its time.
+async fn plot(client: &Client, search: &SearchEvidence) -> Result<Plot, MhsError> {
+    let query = GetData {
+        labels: search.labels.clone(),
+        since: search.since,
+        until: search.until,
+        ..GetData::default()
+    };
+    let mut pages = client.data(query).await?;
+    let mut plot = Plot::new(&pages.columns, pages.total_rows);
+    while let Some(rows) = pages.next_rows().await? {
+        plot.add(&rows);
+    }
+    Ok(plot)
 }
 
 /// Hands `take` up to `limit` receipts, newest first, one page at a time.
@@ -174,6 +204,7 @@ async fn page_through(
         let Some(cursor) = found.cursor.filter(|_| count < limit) else {
             return Ok(Searched {
                 count,
+                order: ORDER,
                 more: found.cursor.is_some(),
                 reach,
                 receipts: None,
@@ -232,5 +263,8 @@ fn show(receipts: &[RawJson]) -> Result<(), Failure> {
         "REASON",
     ];
     output::table(header, rows.iter().map(cells));
+    output::note(format!(
+        "{ORDER}: `labfabric data` gives a run in its own order."
+    ));
     Ok(())
 }

@@ -70,10 +70,10 @@ impl Staged {
         self.write_with(|file| file.write_all(bytes))
     }
 
-    pub fn write_with(
+    pub fn write_with<T>(
         &mut self,
-        write: impl FnOnce(&mut File) -> io::Result<()>,
-    ) -> Result<(), Failure> {
+        write: impl FnOnce(&mut File) -> io::Result<T>,
+    ) -> Result<T, Failure> {
         write(self.file.as_file_mut()).map_err(|error| failed(&self.destination, &error))
     }
 

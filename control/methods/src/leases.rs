@@ -25,7 +25,7 @@ use crate::recorder::Recorder;
 use crate::runtime::{BenchLinks, Replica, Runtime};
 
 const ACQUIRED: &str = "x-cap.labfabric.lease_acquired.v1";
-const RENEWED: &str = "x-cap.labfabric.lease_renewed.v1";
+const RENEWED: &str = fabric_schemas::CapabilityId::LEASE_RENEWED;
 const RELEASED: &str = "x-cap.labfabric.lease_released.v1";
 pub const BROKEN: &str = "x-cap.labfabric.lease_broken.v1";
 const TOPOLOGY_SET: &str = "x-cap.labfabric.topology_set.v1";

@@ -43,7 +43,7 @@ use super::notices::Notices;
 use super::plans::Preflights;
 use super::quotas::Quotas;
 use super::router::Router;
-use super::search::Searches;
+use super::search::{Searches, Tables};
 use super::status::cluster_status;
 use crate::cluster::Cluster;
 
@@ -95,6 +95,7 @@ handlers! {
     rights: Rights,
     searches: Searches,
     sessions: Sessions,
+    tables: Tables,
 }
 
 #[async_trait]

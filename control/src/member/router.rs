@@ -100,6 +100,10 @@ impl Router {
             BenchReply::Receipt(receipt) if !call.is_urgent() => {
                 Ok(self.await_quorum(bench, receipt, deadline).await?.into())
             }
+            BenchReply::KeptReading(mut kept) => {
+                kept.receipt = self.await_quorum(bench, kept.receipt, deadline).await?;
+                Ok(kept.into())
+            }
             other => Ok(other),
         }
     }

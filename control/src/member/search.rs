@@ -1,25 +1,33 @@
-//! `x-fabric.evidence.search`: who sees what, and how fresh the answer is.
+//! Searches and tables: who sees what, and how fresh the answer is.
+
+mod draft;
+mod runs;
+mod tables;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_access::Caller;
+use fabric_evidence::lacking;
 use fabric_facade::methods::{MAX_SEARCH_LIMIT, SearchCoverage, SearchEvidence, SearchPage};
 use fabric_facade::{AdminRequest, Handler, invalid_param, unknown_device};
-use fabric_schemas::{Code, DeviceId, MhsError, Name};
+use fabric_schemas::{Code, DeviceId, MhsError, Name, Timestamp};
 use futures::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+pub use self::tables::Tables;
 use super::collector::Collector;
 use super::notices::Notices;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::search::Search;
-use crate::store::Record;
+use crate::store::{Record, StoreError};
 
 const SEARCHES_AT_ONCE: usize = 4;
 const SLOT_WITHIN: Duration = Duration::from_secs(10);
+/// A survey or a list goes on with the next page after this long.
+const WORK_FOR_A_PAGE: Duration = Duration::from_secs(2);
 const MAX_STATUSES: usize = 7;
 /// An index that is further behind than this is said to be indexing.
 const MAX_UNINDEXED: u64 = 2048;
@@ -41,6 +49,7 @@ impl Reader {
     }
 }
 
+#[derive(Clone)]
 pub struct Searches {
     cluster: Arc<Cluster>,
     collector: Collector,
@@ -97,7 +106,50 @@ impl Searches {
             .map(async |bench| (!self.collector.collect(&bench).await).then_some(bench));
         let (own, theirs) = tokio::join!(timeout(CATCH_UP_WITHIN, own), join_all(theirs));
         let stale = !own.is_ok_and(|caught_up| caught_up.is_ok());
-        (stale, theirs.into_iter().flatten().collect())
+        let pending: Vec<_> = theirs.into_iter().flatten().collect();
+        if !pending.is_empty() && !stale {
+            self.collector.collect_from_members().await;
+        }
+        (stale, pending)
+    }
+
+    /// As [`Self::collect_recent`], with what may be missing in words.
+    async fn gaps(&self, reader: &Reader) -> Vec<String> {
+        let (stale, pending) = self.collect_recent(reader, None).await;
+        let member = &self.cluster.name;
+        let gaps = [
+            stale.then(|| format!("{member} could not reach a quorum, and may be behind")),
+            (!pending.is_empty()).then(|| lacking(&pending)),
+        ];
+        gaps.into_iter().flatten().collect()
+    }
+
+    /// The highest `seq` to look at: the cursor's, or else the newest.
+    fn top(&self, cursor: Option<u64>) -> Result<u64, MhsError> {
+        let last_seq = self.cluster.state().facility()?.head.seq;
+        if cursor.is_some_and(|top| top > last_seq) {
+            let message = format!("the cursor is past this member's last receipt, {last_seq}");
+            let remedy = "Try again, or at the member that gave the cursor.";
+            return Err(MhsError::new(Code::Unavailable, message).remedy(remedy));
+        }
+        Ok(cursor.unwrap_or(last_seq))
+    }
+
+    /// Does `work` on the record, once one of the few slots for that is free.
+    async fn read<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Record, &Search) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, MhsError> {
+        let slot = timeout(SLOT_WITHIN, self.slots.clone().acquire_owned()).await;
+        let busy = || MhsError::new(Code::Overloaded, "the member is busy with other searches");
+        let slot = slot.ok().and_then(Result::ok).ok_or_else(busy)?;
+        let search = self.search.clone();
+        let working = move |record: &Record| {
+            // The slot lasts as long as the work, even if the caller has gone.
+            let _slot = slot;
+            work(record, &search)
+        };
+        self.cluster.with_record(working).await
     }
 }
 
@@ -116,24 +168,12 @@ impl Handler<SearchEvidence> for Searches {
             None => self.collect_recent(&reader, query.device_id.as_ref()).await,
             Some(_) => (false, Vec::new()),
         };
-        let last_seq = self.cluster.state().facility()?.head.seq;
-        let top = query.cursor.unwrap_or(last_seq);
-        if top > last_seq {
-            let message = format!("the cursor is past this member's last receipt, {last_seq}");
-            let remedy = "Try again, or at the member that gave the cursor.";
-            return Err(MhsError::new(Code::Unavailable, message).remedy(remedy));
-        }
-
-        let slot = timeout(SLOT_WITHIN, self.slots.clone().acquire_owned()).await;
-        let busy = || MhsError::new(Code::Overloaded, "the member is busy with other searches");
-        let slot = slot.ok().and_then(Result::ok).ok_or_else(busy)?;
-        let (search, restricted) = (self.search.clone(), !reader.reads_all);
-        let paging = move |record: &Record| {
-            // The slot lasts as long as the work, even if the caller has gone.
-            let _slot = slot;
+        let (top, last_seq) = (self.top(query.cursor)?, self.top(None)?);
+        let restricted = !reader.reads_all;
+        let paging = self.read(move |record, search| {
             search.page(record, &query, &|device| reader.sees(device), top)
-        };
-        let page = self.cluster.with_record(paging).await?;
+        });
+        let page = paging.await?;
         tracing::debug!(steps = page.steps, found = page.receipts.len(), "searched");
         Ok(SearchPage {
             receipts: page.receipts,
@@ -165,7 +205,11 @@ fn check(query: &SearchEvidence) -> Result<(), MhsError> {
         let cause = format!("the record holds only outcomes, and `{status}` is none");
         return Err(invalid_param("statuses", &cause));
     }
-    if let Some((since, until)) = (query.since.zip(query.until)).filter(|(a, b)| a >= b) {
+    check_times(query.since, query.until)
+}
+
+fn check_times(since: Option<Timestamp>, until: Option<Timestamp>) -> Result<(), MhsError> {
+    if let Some((since, until)) = since.zip(until).filter(|(a, b)| a >= b) {
         let cause = format!("{until} is not after `since`, {since}");
         return Err(invalid_param("until", &cause));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fabric_facade::methods::SearchEvidence;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CommandId, DeviceId, Digest, Timestamp};
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, Digest, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// The members of a receipt's body that a query can name. Reading them skips all the rest.
@@ -55,7 +55,12 @@ impl Facts {
     pub fn meet(&self, query: &SearchEvidence) -> bool {
         let has_label = |(key, value)| self.labels().get(key).is_some_and(|it| it == value);
         let has_status = self.status.is_some_and(|it| query.statuses.contains(&it));
+        // A lease is renewed every few seconds, which would bury all else.
+        let shows_renewals =
+            query.renewals || query.capability_id.is_some() || query.command_id.is_some();
         query.labels.iter().all(has_label)
+            && (shows_renewals || self.capability_id != CapabilityId::LEASE_RENEWED)
+            && !(query.labelled && self.labels().is_empty())
             && (query.statuses.is_empty() || has_status)
             && (query.device_id.is_none() || query.device_id == self.device_id)
             && (query.command_id.is_none() || query.command_id == self.command_id)
@@ -72,6 +77,7 @@ impl Facts {
             self.status.map(Term::status),
             Some(Term::principal(&self.principal.id)),
             Some(Term::capability(&self.capability_id)),
+            (!self.labels().is_empty()).then_some(Term::LABELLED),
         ];
         let labels = (self.labels().iter()).map(|(key, value)| Term::label(key, value));
         own.into_iter().flatten().chain(labels)
@@ -87,6 +93,8 @@ impl Facts {
 pub struct Term(pub u8, pub [u8; 8]);
 
 impl Term {
+    const LABELLED: Self = Self(b'L', [0; 8]);
+
     fn of(kind: u8, text: &str) -> Self {
         Self(kind, short_hash(text.as_bytes()))
     }
@@ -121,6 +129,7 @@ impl Term {
     /// A match has at least one term of each of these lists.
     pub fn required_by(query: &SearchEvidence) -> Vec<Vec<Self>> {
         let single = [
+            query.labelled.then_some(Self::LABELLED),
             query.command_id.map(Self::command),
             query.device_id.as_ref().map(Self::device),
             query.principal.as_deref().map(Self::principal),

@@ -15,7 +15,7 @@ use super::facts::{Term, short_hash};
 use crate::store::StoreError;
 
 /// Changes with the keys, the values or the terms. Any other format is rebuilt, even a newer one.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const CACHE_BYTES: u64 = 4 * 1024 * 1024;
 /// sled syncs the disk that raft uses at this pace. What a crash loses is indexed again.
 const FLUSH_EVERY_MS: u64 = 10_000;

@@ -1,5 +1,7 @@
 //! One page of a search: down the facility chain, checking each candidate against the record.
 
+use std::collections::BTreeSet;
+
 use fabric_control_core::state::Run;
 use fabric_facade::methods::{DEFAULT_SEARCH_LIMIT, SearchEvidence};
 use fabric_schemas::chain::Link;
@@ -19,6 +21,9 @@ const MAX_FOUND_BYTES: usize = 4 * 1024 * 1024;
 /// Whether the caller may see a device's receipts.
 pub type Sight<'a> = &'a dyn Fn(&DeviceId) -> bool;
 
+/// Takes a match's `seq` and body, in place of the page.
+pub type Visitor<'a> = &'a mut dyn FnMut(u64, &str);
+
 pub struct Page {
     pub receipts: Vec<RawJson>,
     pub cursor: Option<u64>,
@@ -36,6 +41,7 @@ pub fn page(
     query: &SearchEvidence,
     sight: Sight<'_>,
     top: u64,
+    mut visitor: Option<Visitor<'_>>,
 ) -> Result<Page, StoreError> {
     // The mark comes first, so that all that is read later covers at least as much.
     let mark = index.map(Index::mark);
@@ -74,7 +80,10 @@ pub fn page(
         let facts = Facts::of(body);
         if facts.meet(query) && facts.device_id.as_ref().is_some_and(sight) {
             found_bytes += body.len();
-            receipts.extend(reader.linked(seq)?);
+            match &mut visitor {
+                Some(visit) => visit(seq, body),
+                None => receipts.extend(reader.linked(seq)?),
+            }
         }
         seq -= 1;
     }
@@ -89,6 +98,21 @@ pub fn page(
         indexed_seq: filter.and(mark).map(|mark| mark.last_seq()),
         steps,
     })
+}
+
+/// Visits those of the receipts with these numbers that are still in the record.
+pub fn fetch(
+    runs: &impl Runs,
+    numbers: &BTreeSet<u64>,
+    mut visit: impl FnMut(u64, &str),
+) -> Result<(), StoreError> {
+    let mut reader = Reader::default();
+    for &seq in numbers {
+        if let Some(body) = reader.body(runs, seq)? {
+            visit(seq, body);
+        }
+    }
+    Ok(())
 }
 
 /// After a fault the search goes on without the index, and its keeper rebuilds it.

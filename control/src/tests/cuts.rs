@@ -22,6 +22,7 @@ async fn a_bench_is_asked_once_about_all_its_cuts_and_not_again_once_they_are_to
         labels: Default::default(),
         client: None,
         step: None,
+        turn: None,
     };
     for at_ms in 1..=3 {
         cut_at.journal.lock().write(|receipt| {

@@ -54,6 +54,7 @@ fn command(bench: &Bench, makes_safe: bool) -> BenchCall {
             labels: Default::default(),
             client: None,
             step: None,
+            turn: None,
         },
         device_id: bench.journal.lock().manifest.device_id.clone(),
         command_id: CommandId::generate(),

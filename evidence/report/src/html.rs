@@ -47,21 +47,9 @@ impl Table {
     pub fn write(mut self, file: &mut File, account: &ReportHeader<'_>) -> io::Result<()> {
         let title = format!("Evidence report for {}", text(account.endpoint_id.as_str()));
         let top = html! {
-            (DOCTYPE) (PreEscaped("<html lang=\"en\">"))
-            head {
-                meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content=(POLICY);
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) }
-                style { (PreEscaped(STYLE)) }
-            }
-            (PreEscaped("<body>"))
-            h1 { (title) }
-            p.notice {
-                code { (NOT_CERTIFIED) } ": Labfabric is not a certified safety system. This is a "
-                "record of what its software was asked and reported."
-            }
+            (opening(&title))
             (self.summary(account))
+            @if let Some(plot) = account.plot { (plot.render()) }
             (assurance(account))
             h2 { "Receipts" }
             p.aside {
@@ -106,6 +94,26 @@ impl Table {
                 h2 { "What may be missing" }
                 ul { @for gap in account.gaps { li { (text(gap)) "." } } }
             }
+        }
+    }
+}
+
+/// A report up to its notice. Its `body` and `html` stay open.
+pub(crate) fn opening(title: &str) -> Markup {
+    html! {
+        (DOCTYPE) (PreEscaped("<html lang=\"en\">"))
+        head {
+            meta charset="utf-8";
+            meta http-equiv="Content-Security-Policy" content=(POLICY);
+            meta name="viewport" content="width=device-width, initial-scale=1";
+            title { (title) }
+            style { (PreEscaped(STYLE)) }
+        }
+        (PreEscaped("<body>"))
+        h1 { (title) }
+        p.notice {
+            code { (NOT_CERTIFIED) } ": Labfabric is not a certified safety system. This is a "
+            "record of what its software was asked and reported."
         }
     }
 }

@@ -2,12 +2,16 @@
 //! receipts at a time, so a record of any length fits in memory.
 
 pub mod csv;
+mod data;
 pub mod html;
+mod plot;
 mod row;
 
 use fabric_evidence::Verified;
 use fabric_schemas::EndpointId;
 
+pub use self::data::DataReport;
+pub use self::plot::Plot;
 pub use self::row::Row;
 
 /// What a report says about the receipts in it.
@@ -19,4 +23,6 @@ pub struct ReportHeader<'a> {
     pub gaps: &'a [String],
     /// None if nothing was verified.
     pub verified: Option<&'a Verified>,
+    /// Of the run that they are from.
+    pub plot: Option<&'a Plot>,
 }

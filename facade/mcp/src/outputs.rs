@@ -187,6 +187,7 @@ impl Projection {
         let safe = MakeSafe {
             device_id: Some(device.device_id.clone()),
             command_id: Some(attempt.command_id),
+            additions: Default::default(),
         };
         let request = safe.deadline_ms(self.options.wait_ms).verbatim();
         // One that is open already needs no quorum, and on R3 equipment no person's approval.

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use crate::admission::{Admission, Arrival, Class, RequestSummary, parsed_size};
 use crate::methods::{self, Call, stop};
 use crate::observe::Observed;
+use crate::turns::Turns;
 use fabric_facade::Endpoint;
 use fabric_facade::limits::{MAX_BATCH, MAX_BATCH_ANSWER_BYTES, SMALL_MESSAGE_BYTES};
 use fabric_facade::methods::{Kind, MethodId};
@@ -31,6 +32,7 @@ pub struct Dispatcher {
     pub endpoint: Arc<dyn Endpoint>,
     pub started_at: Timestamp,
     pub admission: Admission,
+    pub turns: Turns,
     /// For calls whose work may grow with the facility.
     broad_calls: Offload,
     /// Apart from the calls, because a long message may hold a stop.
@@ -43,6 +45,7 @@ impl Dispatcher {
         Self {
             started_at: endpoint.now(),
             admission: Admission::new(endpoint.clone()),
+            turns: Turns::default(),
             endpoint,
             broad_calls: Offload::default(),
             long_messages: Offload::default(),
@@ -195,7 +198,9 @@ impl Dispatcher {
         let class = match id {
             Some(id) if methods::is_exempt(id, &call) => Class::Exempt,
             Some(MethodId::ExportEvidence | MethodId::VerifyEvidence) => Class::Export,
-            Some(MethodId::SearchEvidence) => Class::Search,
+            Some(MethodId::SearchEvidence | MethodId::GetData | MethodId::ListRuns) => {
+                Class::Search
+            }
             _ => Class::Limited,
         };
         let work = async {

@@ -11,6 +11,7 @@ mod plan_client;
 pub mod stdio;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 pub use http::{ApiCertificate, ROUTES, ServeError, ServeOptions, Tls, serve};
 pub use plan_client::PlanClient;

@@ -6,9 +6,10 @@
 use std::collections::BTreeSet;
 
 use fabric_proto::bench::OperationSummary;
+use fabric_schemas::data::Turn;
 use fabric_schemas::manifest::Ramp;
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{CapabilityId, CommandId, DeviceId, Object, ResourceId};
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, Labels, Object, ResourceId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -17,7 +18,7 @@ use super::Coverage;
 use crate::params::or_absent;
 
 /// Reads a resource. `state_hash` is of the whole resource. `x-fabric.readings` has each field's
-/// time, source and quality.
+/// time, source and quality. A labelled read is [kept](data.md#kept-reads) as a receipt.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReadResource {
     pub device_id: Option<DeviceId>,
@@ -26,6 +27,46 @@ pub struct ReadResource {
     pub fields: BTreeSet<String>,
     /// for replay devices
     pub filter: Option<ReadFilter>,
+    #[serde(
+        rename = "x-fabric",
+        default,
+        skip_serializing_if = "ReadAdditions::is_empty"
+    )]
+    pub additions: ReadAdditions,
+}
+
+/// A misspelt member is refused, because a call cannot be labelled afterwards.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CommandAdditions {
+    /// They add to the session's, and replace those with the same key.
+    pub labels: Labels,
+    pub turn: Option<Turn>,
+}
+
+impl CommandAdditions {
+    pub fn labelled(labels: Labels) -> Self {
+        Self { labels, turn: None }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReadAdditions {
+    pub labels: Labels,
+    pub turn: Option<Turn>,
+    /// Whether the read leaves a receipt. By default it does if it, or its session, has a label.
+    pub keep: Option<bool>,
+}
+
+impl ReadAdditions {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl ReadResource {
@@ -36,6 +77,7 @@ impl ReadResource {
             resource_id: resource.clone(),
             fields: BTreeSet::new(),
             filter: None,
+            additions: ReadAdditions::default(),
         }
     }
 }
@@ -63,6 +105,12 @@ pub struct WriteResource {
     pub trace_id: Option<String>,
     #[serde(rename = "x-extensions")]
     pub extensions: Option<Value>,
+    #[serde(
+        rename = "x-fabric",
+        default,
+        skip_serializing_if = "CommandAdditions::is_empty"
+    )]
+    pub additions: CommandAdditions,
 }
 
 impl WriteResource {
@@ -84,6 +132,7 @@ impl WriteResource {
             lease: None,
             trace_id: None,
             extensions: None,
+            additions: CommandAdditions::default(),
         }
     }
 }
@@ -107,6 +156,12 @@ pub struct SendCommand {
     // Read only once the capability is known, because a malformed one must not hold up a stop.
     #[serde(rename = "x-extensions")]
     pub extensions: Option<Value>,
+    #[serde(
+        rename = "x-fabric",
+        default,
+        skip_serializing_if = "CommandAdditions::is_empty"
+    )]
+    pub additions: CommandAdditions,
 }
 
 impl SendCommand {
@@ -129,6 +184,7 @@ impl SendCommand {
             lease: None,
             trace_id: None,
             extensions: None,
+            additions: CommandAdditions::default(),
         }
     }
 }

@@ -49,7 +49,8 @@ pub struct VerifyFault {
     pub detail: String,
 }
 
-/// Finds the receipts that meet every condition that is given, newest first. The result also says
+/// Finds the receipts that meet every condition that is given. They come in the order in which the
+/// record took them, newest first, which between benches is not that of time. The result also says
 /// [what the search could see](evidence.md#searching).
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -61,6 +62,12 @@ pub struct SearchEvidence {
     pub statuses: Vec<Status>,
     pub command_id: Option<CommandId>,
     pub capability_id: Option<CapabilityId>,
+    /// only receipts that have a label
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub labelled: bool,
+    /// also renewals of leases, which otherwise only their `capability_id` or `command_id` finds
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub renewals: bool,
     /// accepted then or later
     pub since: Option<Timestamp>,
     /// accepted before then
@@ -74,7 +81,7 @@ pub struct SearchEvidence {
 /// One page of a search.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SearchPage {
-    /// Newest first, each with its link in the facility chain.
+    /// Each with its link in the facility chain, by falling `seq`.
     #[schemars(with = "Vec<Receipt>")]
     pub receipts: Vec<RawJson>,
     /// Where to go on. A call does bounded work, so even an empty page may have one.

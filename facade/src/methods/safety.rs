@@ -14,7 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Coverage, SendCommand};
+use super::{CommandAdditions, Coverage, SendCommand};
 use crate::params::or_absent;
 use crate::request::{IntoRequest, Request};
 
@@ -177,6 +177,12 @@ pub struct ResetAdditions {
 pub struct MakeSafe {
     pub device_id: Option<DeviceId>,
     pub command_id: Option<CommandId>,
+    #[serde(
+        rename = "x-fabric",
+        default,
+        skip_serializing_if = "CommandAdditions::is_empty"
+    )]
+    pub additions: CommandAdditions,
 }
 
 /// Arms or disarms a device.

@@ -130,7 +130,10 @@ impl Installed {
             state_hash: contract.resource_hash(resource, &sample.state),
             state: sample.state,
             sampled_at,
-            fabric: ReadingNotes { readings },
+            fabric: ReadingNotes {
+                readings,
+                receipt_id: None,
+            },
         }
     }
 

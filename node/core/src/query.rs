@@ -1,5 +1,6 @@
 //! Calls that ask about one device, and claim no command id.
 
+mod kept;
 mod status;
 mod unknown;
 
@@ -8,10 +9,12 @@ use std::time::Instant;
 use fabric_proto::bench::OperationSummary;
 use fabric_proto::preflight::Preflight;
 use fabric_proto::reply::{BenchReply, StopEpoch};
+use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CapabilityId, MhsError, ResourceId, Timestamp};
 use serde_json::Value;
 
+pub use self::kept::KeptRead;
 pub use self::status::StatusRead;
 pub use self::unknown::{CommandLookup, Reconcile, Refile, Resolve, SettleByReading, reissue};
 use crate::context::{Caller, Context, Stamp};
@@ -23,12 +26,8 @@ use crate::work::{check_takes_snapshots, snapshot_of};
 type Answer = Result<BenchReply, MhsError>;
 
 pub enum Query {
-    Read {
-        read: PendingRead,
-        /// Taken first: a revision older than its state can only make a stale write fail.
-        revision: u64,
-        asked_at: Timestamp,
-    },
+    Read(Read),
+    KeptRead(Box<KeptRead>),
     Snapshot(SnapshotRead),
     Preflight(Box<PreflightQuery>),
     Command(Box<CommandLookup>),
@@ -37,22 +36,6 @@ pub enum Query {
 }
 
 impl Query {
-    pub fn read(
-        device: &Device,
-        resource: &ResourceId,
-        caller: Caller,
-        cx: &mut Context,
-    ) -> Result<Self, MhsError> {
-        device.installed().check_resource(resource)?;
-        Ok(Self::Read {
-            read: device
-                .instrument
-                .read_until(resource, caller.arrival.deadline, cx),
-            revision: device.record.revision,
-            asked_at: cx.now.wall,
-        })
-    }
-
     pub fn snapshot(device: &mut Device, cx: &mut Context) -> Result<Self, MhsError> {
         check_takes_snapshots(device)?;
         let holder = cx.stamp();
@@ -83,21 +66,8 @@ impl Query {
     ) -> Option<Answer> {
         let deadline = caller.arrival.deadline;
         match self {
-            Self::Read {
-                read,
-                revision,
-                asked_at,
-            } => {
-                let Some(sample) = read.poll(&mut device.instrument, cx) else {
-                    return cx.is_due(deadline).then(|| Err(read_timed_out()));
-                };
-                Some(sample.map(|sample| {
-                    let resource = &read.resource;
-                    trips::notice(device, [(resource, &sample.state)], read.began, cx);
-                    let installed = device.installed();
-                    (installed.reading(resource, sample, *revision, *asked_at)).into()
-                }))
-            }
+            Self::Read(read) => Some(read.poll(deadline, device, cx)?.map(Into::into)),
+            Self::KeptRead(read) => Some(read.poll(deadline, device, cx)?.map(Into::into)),
             Self::Snapshot(snapshot) => {
                 let answer = snapshot.poll(deadline, device, cx);
                 let answer =
@@ -112,6 +82,45 @@ impl Query {
             }
             Self::Resolve(resolve) => Some(resolve.poll(device, cx)?.map(Into::into)),
         }
+    }
+}
+
+pub struct Read {
+    read: PendingRead,
+    /// Taken first: a revision older than its state can only make a stale write fail.
+    revision: u64,
+    asked_at: Timestamp,
+}
+
+impl Read {
+    pub fn begin(
+        device: &Device,
+        resource: &ResourceId,
+        caller: Caller,
+        cx: &mut Context,
+    ) -> Result<Self, MhsError> {
+        device.installed().check_resource(resource)?;
+        Ok(Self {
+            read: (device.instrument).read_until(resource, caller.arrival.deadline, cx),
+            revision: device.record.revision,
+            asked_at: cx.now.wall,
+        })
+    }
+
+    fn poll(
+        &self,
+        deadline: Instant,
+        device: &mut Device,
+        cx: &mut Context,
+    ) -> Option<Result<Reading, MhsError>> {
+        let Some(sample) = self.read.poll(&mut device.instrument, cx) else {
+            return cx.is_due(deadline).then(|| Err(read_timed_out()));
+        };
+        Some(sample.map(|sample| {
+            let resource = &self.read.resource;
+            trips::notice(device, [(resource, &sample.state)], self.read.began, cx);
+            (device.installed()).reading(resource, sample, self.revision, self.asked_at)
+        }))
     }
 }
 

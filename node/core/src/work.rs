@@ -20,7 +20,7 @@ use fabric_schemas::{CapabilityId, Code, CommandId, MhsError, Object, RawJson};
 use serde_json::{Value, json};
 
 use self::command::{CommandRun, Unresolved};
-pub use self::command::{note_progress, take_subject, write_output};
+pub use self::command::{MAX_INLINE_OUTPUT_BYTES, note_progress, take_subject, write_output};
 pub use self::readback::{Readback, is_verifiable};
 use self::reset::Reset;
 use self::restore::Restore;
@@ -129,6 +129,7 @@ impl Claims {
         let class = CapabilityId::SAFE_STATE;
         let mut operation = own_operation(device, (&by, id), class, json!({}), cx);
         operation.class.urgent = true;
+        operation.receipt_mut().vendor.fabric.turn = by.turn.clone();
         let work = Work::SwitchOff(Box::new(SwitchOff::new(id, by)));
         self.submit(device, Submission::new(caller, operation, work), cx);
     }

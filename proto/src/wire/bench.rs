@@ -2,6 +2,7 @@
 
 use fabric_access::permit::Permit;
 use fabric_plan::Condition;
+use fabric_schemas::data::Turn;
 use fabric_schemas::events::{Event, Selector, Stream};
 use fabric_schemas::extension::ExtensionRef;
 use fabric_schemas::manifest::Ramp;
@@ -17,7 +18,7 @@ use crate::bench::{
 };
 use crate::orders::{LeaseHolder, Orders};
 use crate::preflight::{Finding, NoteKind, Preflight, PreflightAction, PreflightStep};
-use crate::reply::{BenchReply, RightsVersion, StopEpoch};
+use crate::reply::{BenchReply, KeptReading, RightsVersion, StopEpoch};
 use crate::{enumeration, message, oneof, pb};
 
 oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
@@ -39,6 +40,7 @@ oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
     SessionRenewed { session_id, remaining_ms } = pb::SessionRenewed,
     Watch(watch),
     Read { device_id, resource, revision } = pb::Read,
+    KeepRead { device_id, resource, fields, by } = pb::KeepRead,
     SafetyStatus { device_ids, permits } = pb::GetSafetyStatus,
     Preview { device_id, capability_id, resource, input } = pb::Preview,
     Preflight(preflight),
@@ -61,6 +63,7 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     Receipt(receipt),
     Done(nothing),
     Reading(reading),
+    KeptReading(kept),
     Statuses(statuses),
     StopEpoch(epoch),
     Findings(findings),
@@ -79,7 +82,7 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     Recovered(report),
 });
 
-message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client, step });
+message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client, step, turn });
 message!(Command => pb::Command {
     by, device_id, command_id, capability_id, resource, input, expected_revision, permit_id, lease,
     trace_id, traceparent, extensions, clearance, ramp
@@ -91,6 +94,8 @@ message!(Clearance => pb::Clearance {
     local makes_safe
 });
 message!((Permit, u64) => pb::LivePermit(permit, remaining_ms));
+message!(Turn => pb::Turn { client, number });
+message!(KeptReading => pb::KeptReading { reading, receipt });
 message!(StopEpoch => pb::StopEpoch { epoch });
 
 message!(CommandRef => pb::CommandRef { principal, device_id, command_id });

@@ -12,6 +12,8 @@ use crate::client::directory::Directory;
 use crate::client::output::word;
 use crate::client::{Failure, access, labels};
 
+pub const ORDER: &str =
+    "Newest first, as the record took them. Between benches, that is not the order of time";
 const OUTCOMES: [&str; 5] = ["completed", "failed", "rejected", "cancelled", "unknown"];
 
 #[derive(clap::Args)]
@@ -35,6 +37,9 @@ pub struct Conditions {
     /// Only those of this capability, such as cap.actuation.pump.v1
     #[arg(long, value_name = "ID")]
     capability: Option<CapabilityId>,
+    /// Show the renewals of leases too
+    #[arg(long)]
+    renewals: bool,
     /// Accepted then or later: 2026-01-31T09:30:00+01:00, a day in UTC, or a time ago such as 8h
     #[arg(long, value_name = "TIME", value_parser = instant)]
     since: Option<Timestamp>,
@@ -59,6 +64,7 @@ impl Conditions {
             statuses: self.statuses.clone(),
             command_id: self.command_id,
             capability_id: self.capability.clone(),
+            renewals: self.renewals,
             since: self.since,
             until: self.until,
             ..SearchEvidence::default()
@@ -78,7 +84,7 @@ async fn device(client: &Client, name: &str) -> Result<DeviceId, Failure> {
     Ok(greeting.endpoint_id.control_device())
 }
 
-fn instant(text: &str) -> Result<Timestamp, String> {
+pub fn instant(text: &str) -> Result<Timestamp, String> {
     // A bare number is more likely a year than some seconds ago.
     let ago_s = (access::seconds(text).ok()).filter(|_| text.ends_with(char::is_alphabetic));
     if let Some(ago_s) = ago_s {
@@ -94,6 +100,11 @@ fn instant(text: &str) -> Result<Timestamp, String> {
 
 pub fn describe_query(query: &SearchEvidence) -> Vec<(&'static str, String)> {
     let labels = (query.labels.iter()).map(|(key, value)| ("Label", format!("{key}={value}")));
+    let is_narrowed = query.capability_id.is_some() || query.command_id.is_some();
+    let left_out = match query.renewals || is_narrowed {
+        true => "",
+        false => "Renewals of leases",
+    };
     let others = [
         ("Device", word(&query.device_id)),
         ("Principal", word(&query.principal)),
@@ -102,7 +113,8 @@ pub fn describe_query(query: &SearchEvidence) -> Vec<(&'static str, String)> {
         ("Capability", word(&query.capability_id)),
         ("Since", word(&query.since)),
         ("Before", word(&query.until)),
-        ("Order", "Newest first".to_owned()),
+        ("Left out", left_out.to_owned()),
+        ("Order", ORDER.to_owned()),
     ];
     let stated = labels.chain(others);
     stated.filter(|(_, value)| !value.is_empty()).collect()

@@ -8,11 +8,15 @@ use std::time::Duration;
 use fabric_access::Caller;
 use fabric_access::session::{Session, unknown_session};
 use fabric_facade::limits::MAX_DEADLINE_MS;
-use fabric_facade::methods::Coverage;
-use fabric_facade::{Endpoint, ask_for, clearance, owner, parse_params, session_required};
+use fabric_facade::methods::{CommandAdditions, Coverage};
+use fabric_facade::{Endpoint, ask_for, clearance, invalid_param, owner};
+use fabric_facade::{parse_params, session_required};
 use fabric_proto::bench::{Actor, BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::labels::MAX_LABELS;
 use fabric_schemas::manifest::Manifest;
+use fabric_schemas::owner::MAX_CLIENT_BYTES;
+use fabric_schemas::secrets::redact;
 use fabric_schemas::step::StepMark;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Object};
 use fabric_telemetry::Span;
@@ -231,6 +235,41 @@ impl InSession<'_> {
             step: self.step.clone(),
             ..clearance::actor(self.session, self.endpoint.now())?
         })
+    }
+
+    /// Who acts, with the call's own labels and its turn. Nothing in them holds up a call that
+    /// `makes_safe`: what is wrong is left out.
+    pub fn labelled_actor(
+        &self,
+        own: CommandAdditions,
+        makes_safe: bool,
+    ) -> Result<Actor, MhsError> {
+        let mut actor = self.actor()?;
+        let keys = own.labels.iter().chain(actor.labels.iter()).map(|it| it.0);
+        let count = BTreeSet::from_iter(keys).len();
+        if count > MAX_LABELS && !makes_safe {
+            let cause =
+                format!("with the session's, {count} are more than the {MAX_LABELS} allowed");
+            return Err(invalid_param("x-fabric.labels", &cause));
+        }
+        let is_fit = |id: &String| (1..=MAX_CLIENT_BYTES).contains(&id.len()) && redact(id) == *id;
+        let turn = match own.turn {
+            Some(turn) if turn.client.as_ref().is_some_and(is_fit) => Some(turn),
+            Some(_) if !makes_safe => {
+                let cause =
+                    format!("it needs a `client` of 1 to {MAX_CLIENT_BYTES} bytes, and no token");
+                return Err(invalid_param("x-fabric.turn", &cause));
+            }
+            _ => None,
+        };
+        if !own.labels.is_empty() {
+            actor.labels = own.labels.and(&actor.labels);
+        }
+        // A plan's steps have their own order.
+        if !actor.labels.is_empty() && self.term.is_none() {
+            actor.turn = turn.or_else(|| Some(self.dispatcher.turns.next(self.endpoint)));
+        }
+        Ok(actor)
     }
 
     /// The device that the call names, or the only one of its session.

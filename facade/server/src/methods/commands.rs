@@ -77,7 +77,7 @@ impl Serve for MakeSafe {
         let command_id = self.command_id.unwrap_or_else(CommandId::generate);
         let safe = BenchCall::Safe {
             device_id: device.device_id.clone(),
-            by: call.actor()?,
+            by: call.labelled_actor(self.additions, true)?,
             command_id,
         };
         act(call, &device.device_id, command_id, safe).await
@@ -101,8 +101,9 @@ async fn send(call: &InSession<'_>, device: &Manifest, params: SendCommand) -> A
         term: call.term,
         traceparent: call.span.traceparent(),
     };
+    let own = params.additions.clone();
     let mut command = Box::new(clearance::clear_command(&context, params)?);
-    command.by.step.clone_from(&call.step);
+    command.by = call.labelled_actor(own, command.clearance.makes_safe)?;
     act(
         call,
         &device.device_id,

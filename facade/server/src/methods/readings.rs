@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fabric_access::rights;
 use fabric_facade::clearance::resource;
-use fabric_facade::methods::{ReadResource, TakeSnapshot};
+use fabric_facade::methods::{CommandAdditions, ReadAdditions, ReadResource, TakeSnapshot};
 use fabric_facade::{owner, read_answer};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::Verbatim;
@@ -23,10 +23,25 @@ impl Serve for ReadResource {
         let id = &device.device_id;
         rights::admit_read(call.caller, id)?;
         check_fields(resource(&device, &self.resource_id)?, &fields)?;
+        let revision = self.filter.and_then(|filter| filter.revision);
+        let ReadAdditions { labels, turn, keep } = self.additions;
+        let is_labelled = !labels.is_empty() || !call.session.labels.is_empty();
+        // A plan polls in a labelled session, so only the reads that are its steps are kept.
+        let is_data = call.step.is_some() || is_labelled && call.term.is_none();
+        // An earlier revision is a part of a recording, and no reading of today.
+        if keep.unwrap_or(is_data) && revision.is_none() {
+            let read = BenchCall::KeepRead {
+                device_id: id.clone(),
+                resource: self.resource_id,
+                fields,
+                by: call.labelled_actor(CommandAdditions { labels, turn }, false)?,
+            };
+            return call.forward(id, read).await;
+        }
         let read = BenchCall::Read {
             device_id: id.clone(),
             resource: self.resource_id,
-            revision: self.filter.and_then(|filter| filter.revision),
+            revision,
         };
         if fields.is_empty() {
             return call.forward(id, read).await;

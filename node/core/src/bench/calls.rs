@@ -23,7 +23,7 @@ use crate::context::{Caller, Context, DeferredAnswer, Ticket};
 use crate::device::{Device, Interruption, Operation, belongs_to};
 use crate::event::{CallId, Prepared};
 use crate::journal::{self, Entry, Filing, RequestId};
-use crate::query::{self, CommandLookup, Query, Reconcile, Resolve, StatusRead};
+use crate::query::{self, CommandLookup, KeptRead, Query, Read, Reconcile, Resolve, StatusRead};
 use crate::safety::estop::Origin;
 use crate::safety::{owner, safe_state};
 use crate::work::take_subject;
@@ -103,8 +103,18 @@ pub fn route(
             revision: None,
         } => {
             let machine = devices.get_mut(&device_id, cx)?;
-            let query = Query::read(&machine.device, &resource, caller, cx)?;
-            machine.queries.push((caller, query));
+            let read = Read::begin(&machine.device, &resource, caller, cx)?;
+            machine.queries.push((caller, Query::Read(read)));
+        }
+        BenchCall::KeepRead {
+            device_id,
+            resource,
+            fields,
+            by,
+        } => {
+            let machine = devices.get_mut(&device_id, cx)?;
+            let read = KeptRead::begin(&machine.device, (resource, fields), by, caller, cx)?;
+            (machine.queries).push((caller, Query::KeptRead(Box::new(read))));
         }
         BenchCall::Snapshot { device_id } => {
             let machine = devices.get_mut(&device_id, cx)?;

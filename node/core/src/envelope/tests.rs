@@ -56,6 +56,7 @@ impl Model {
             session_remaining_ms: HOUR_MS,
             client: None,
             step: None,
+            turn: None,
             labels: Default::default(),
         };
         let request = Request {

@@ -210,6 +210,7 @@ impl Rig {
             session_remaining_ms: 3_600_000,
             client: None,
             step: None,
+            turn: None,
             labels: Default::default(),
         }
     }

@@ -10,17 +10,19 @@ use std::sync::Arc;
 
 use fabric_envelope::contract::{BindingContract, Checked, MAX_RAMP_MS};
 use fabric_proto::bench::Command;
+use fabric_schemas::data::{Units, units_in};
 use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::receipt::{Receipt, ReceiptSubject, SENT};
-use fabric_schemas::{Code, MhsError, json};
+use fabric_schemas::{CapabilityId, Code, MhsError, json};
+use serde_json::Value;
 
 use self::admission::{Admission, Halt};
 use self::execution::Execution;
 pub use self::execution::note_progress;
 use self::job::{Dispatch, Job, max_duration_ms};
 use self::outcome::Outcome;
-pub use self::outcome::write_output;
+pub use self::outcome::{MAX_INLINE_OUTPUT_BYTES, write_output};
 use self::ramp::Ramping;
 use crate::context::{Context, Step};
 use crate::device::{Device, FinalWrite, Operation, RAMP};
@@ -63,6 +65,7 @@ impl CommandRun {
         let subject = take_subject(device, &mut command, cx);
         let mut receipt = device.begin_hashed_receipt(subject, digest, cx);
         receipt.vendor.fabric.step = command.by.step.take();
+        receipt.vendor.fabric.turn = command.by.turn.take();
         let contract = device.contract();
         let binding = match contract.resolve(&command.capability_id, command.resource.as_ref()) {
             Ok(binding) => binding.clone(),
@@ -86,6 +89,9 @@ impl CommandRun {
         }
         let job = Job::new(device, command, binding, &receipt, arrival, cx);
         note_terms(&mut receipt, device, &job.command, &job.binding);
+        if !receipt.vendor.fabric.labels.is_empty() {
+            receipt.vendor.fabric.units = units(device, &job.binding, receipt.sent());
+        }
 
         let principal = job.command.by.principal.clone();
         let mut operation = Operation::new(receipt, principal, job.class, cx);
@@ -197,6 +203,26 @@ pub fn take_subject(device: &Device, command: &mut Command, cx: &Context) -> Rec
         resource: bound.map(|it| &it.resource).or(named).cloned(),
         ..device.act(&command.by, command.command_id, class.clone(), input, cx)
     }
+}
+
+/// A labelled receipt says its units, so that its table outlasts the device and its profile.
+fn units(device: &Device, binding: &BindingContract, input: &Value) -> Units {
+    let description = device.description();
+    let is_given = |name: &str| input.get(name).is_some();
+    let mut units = Units::default();
+    if binding.capability_id == CapabilityId::CONFIGURE {
+        if let Some(resource) = description.resource(&binding.resource) {
+            units.input = units_in(&resource.state_schema, &is_given);
+        }
+    } else if let Some(declared) = (description.capabilities.iter())
+        .find(|it| it.capability_id == binding.capability_id && it.resource == binding.resource)
+    {
+        let input_schema = declared.input_schema.as_ref().unwrap_or(&Value::Null);
+        let output_schema = declared.output_schema.as_ref().unwrap_or(&Value::Null);
+        units.input = units_in(input_schema, &is_given);
+        units.output = units_in(output_schema, &|_| true);
+    }
+    units
 }
 
 /// Enters in a receipt what its command was allowed by, and what its reader should be told.

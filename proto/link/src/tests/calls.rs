@@ -57,6 +57,7 @@ fn actuation(padding: usize) -> BenchCall {
             session_remaining_ms: 1000,
             client: None,
             step: None,
+            turn: None,
             labels: Default::default(),
         },
         command_id: order.command_id,

@@ -21,7 +21,7 @@ use crate::journal::{Filing, RequestId};
 use crate::safety::{safe_state, trips};
 
 /// A larger output is stored as the artifact `output.json`.
-const MAX_INLINE_OUTPUT_BYTES: usize = 64 * 1024;
+pub const MAX_INLINE_OUTPUT_BYTES: usize = 64 * 1024;
 /// For all of one command's artifacts together.
 const MAX_ARTIFACT_BYTES: usize = 64 * 1024 * 1024;
 const MAX_ARTIFACTS: usize = 64;

@@ -1,0 +1,206 @@
+//! A table in the making: it surveys the record, and then fills pages from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use fabric_facade::methods::{DataPage, GetData, SearchEvidence};
+use fabric_schemas::display::count;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{Code, CommandId, DeviceId, Labels, MhsError};
+use fabric_table::{Layout, Selection, Survey, TableError};
+
+use super::{Reader, WORK_FOR_A_PAGE};
+use crate::search::{self, Search};
+use crate::store::{Record, StoreError};
+
+const PLAN_SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
+
+pub struct Draft {
+    query: SearchEvidence,
+    plan_id: Option<CommandId>,
+    /// Absent once there is a layout.
+    survey: Option<Survey>,
+    layout: Option<Layout>,
+    /// The highest `seq` that is left to survey.
+    next_seq: Option<u64>,
+    /// Whoever may read these may go on with it.
+    devices: BTreeSet<DeviceId>,
+    receipts: usize,
+    unreadable: u64,
+    /// The record holds the plan's first receipt, and so all the others.
+    has_beginning: bool,
+    first_seq: u64,
+}
+
+pub struct Sheet {
+    /// Without its cursor.
+    pub page: DataPage,
+    pub next_row: usize,
+}
+
+impl Draft {
+    pub fn new(query: &GetData, selection: Selection, labels: Labels, top: u64) -> Self {
+        Self {
+            query: SearchEvidence {
+                labels,
+                since: query.since,
+                until: query.until,
+                ..SearchEvidence::default()
+            },
+            plan_id: query.plan_id,
+            survey: Some(Survey::new(selection)),
+            layout: None,
+            next_seq: Some(top),
+            devices: BTreeSet::new(),
+            receipts: 0,
+            unreadable: 0,
+            has_beginning: false,
+            first_seq: 1,
+        }
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = &DeviceId> {
+        self.devices.iter()
+    }
+
+    pub fn receipts(&self) -> usize {
+        self.receipts
+    }
+
+    /// One call's work. None while the survey goes on.
+    pub fn advance(
+        &mut self,
+        record: &Record,
+        search: &Search,
+        reader: &Reader,
+        row: usize,
+        limit: usize,
+    ) -> Result<Result<Option<Sheet>, MhsError>, StoreError> {
+        if let Err(refusal) = self.survey(record, search, reader)? {
+            return Ok(Err(refusal));
+        }
+        let Some(layout) = &self.layout else {
+            return Ok(Ok(None));
+        };
+        let rows = layout.page(row, limit);
+        let mut receipts = BTreeMap::new();
+        search::fetch(record, &layout.receipts_of(rows.clone()), |seq, body| {
+            receipts.extend(serde_json::from_str::<Receipt>(body).map(|it| (seq, it)));
+        })?;
+        let sheet = layout.fill(rows.clone(), &receipts).map(|filled| Sheet {
+            next_row: rows.end,
+            page: DataPage {
+                columns: layout.columns().to_vec(),
+                rows: filled,
+                total_rows: Some(layout.total_rows() as u64),
+                cursor: None,
+                gaps: self.gaps(),
+                notes: self.notes(layout, reader),
+            },
+        });
+        Ok(sheet.map(Some).map_err(refusal))
+    }
+
+    fn survey(
+        &mut self,
+        record: &Record,
+        search: &Search,
+        reader: &Reader,
+    ) -> Result<Result<(), MhsError>, StoreError> {
+        let (began, query) = (Instant::now(), self.query.clone());
+        while let Some(top) = self.next_seq {
+            let mut taken = Ok(());
+            let sight = |id: &DeviceId| reader.sees(id) || *id == reader.control;
+            let walked = search.walk(record, &query, &sight, top, &mut |seq, body| {
+                if taken.is_ok() {
+                    taken = self.take(seq, body, reader);
+                }
+            })?;
+            if let Err(error) = taken {
+                return Ok(Err(refusal(error)));
+            }
+            self.next_seq = walked.cursor;
+            self.first_seq = walked.first_seq.unwrap_or(top + 1);
+            if self.next_seq.is_some() && began.elapsed() > WORK_FOR_A_PAGE {
+                return Ok(Ok(()));
+            }
+        }
+        let Some(survey) = self.survey.take() else {
+            return Ok(Ok(()));
+        };
+        let is_whole_record = query.since.is_none() && query.until.is_none() && self.first_seq <= 1;
+        if let Some(id) = self.plan_id
+            && is_whole_record
+            && self.receipts == 0
+            && !(self.has_beginning && reader.reads_all)
+        {
+            let message = format!("the record has no receipt of a plan {id} that you may read");
+            let error = MhsError::new(Code::OperationUnknown, message).reason("plan_unknown");
+            return Ok(Err(error.remedy("`labfabric data` lists the runs.")));
+        }
+        Ok((survey.finish().map(|it| self.layout = Some(it))).map_err(refusal))
+    }
+
+    /// The cluster's receipt of a plan's step is for whoever may read that step's device.
+    fn take(&mut self, seq: u64, body: &str, reader: &Reader) -> Result<(), TableError> {
+        let Ok(receipt) = serde_json::from_str::<Receipt>(body) else {
+            self.unreadable += 1;
+            return Ok(());
+        };
+        self.has_beginning |= receipt.capability_id == PLAN_SUBMITTED;
+        let device = fabric_table::subject(&receipt);
+        if let Some(survey) = self.survey.as_mut().filter(|_| reader.sees(&device)) {
+            survey.add(seq, body.len(), &receipt)?;
+            self.receipts = survey.receipts();
+            self.devices.insert(device);
+        }
+        Ok(())
+    }
+
+    fn gaps(&self) -> Vec<String> {
+        let mut gaps = Vec::new();
+        if self.unreadable > 0 {
+            gaps.push(format!(
+                "{} could not be read",
+                count(self.unreadable, "receipt")
+            ));
+        }
+        let is_narrowed = self.query.since.is_some() || self.query.until.is_some();
+        if self.plan_id.is_some() && self.first_seq > 1 && !self.has_beginning && !is_narrowed {
+            gaps.push("The plan's first receipts have left the record for its archive".to_owned());
+        }
+        gaps
+    }
+
+    fn notes(&self, layout: &Layout, reader: &Reader) -> Vec<String> {
+        let mut notes = Vec::new();
+        if !reader.reads_all {
+            notes.push("This token may read only some of the devices".to_owned());
+        }
+        if self.first_seq > 1 && !self.has_beginning {
+            let first = self.first_seq;
+            notes.push(format!(
+                "Receipts before {first} have left the record for its archive"
+            ));
+        }
+        if layout.has_unnumbered {
+            let note = "Some receipts are from a version that recorded neither units nor order, \
+                        and are sorted by the times in their command ids";
+            notes.push(note.to_owned());
+        }
+        notes
+    }
+}
+
+fn refusal(error: TableError) -> MhsError {
+    match error {
+        TableError::Missing(_) => {
+            MhsError::new(Code::EvidenceTruncated, error.to_string()).remedy("Ask for it anew.")
+        }
+        TableError::TooLong | TableError::TooWide => {
+            MhsError::new(Code::InvalidParams, error.to_string())
+                .reason("table_too_large")
+                .remedy("Ask for a part of it, with more labels or with `since` and `until`.")
+        }
+    }
+}
