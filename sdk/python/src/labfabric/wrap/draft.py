@@ -3,7 +3,7 @@
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from .members import MAX_ENTRIES, Member, Method, Scalar, Value
@@ -239,7 +239,7 @@ def _comment(text: str) -> str:
     return "\n".join(f"# {line}" for line in lines)
 
 
-def _table(head: str, keys: dict[str, object] | dict[str, list[str]]) -> str:
+def _table(head: str, keys: Mapping[str, object]) -> str:
     return "\n".join([head, *(f"{key} = {_toml(value)}" for key, value in keys.items())])
 
 

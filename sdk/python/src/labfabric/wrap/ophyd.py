@@ -51,7 +51,7 @@ class Wrapped(Driver):
             self.instrument.destroy()
 
     def _uses_epics(self) -> bool:
-        device = self.target if isinstance(self.target, type) else type(self.target)
+        device: Any = self.target if isinstance(self.target, type) else type(self.target)
         parts = device.walk_components() if issubclass(device, Device) else ()
         classes = [device, *(it.item.cls for it in parts)]
         return any(issubclass(it, EpicsSignalBase) for it in classes)

@@ -20,7 +20,7 @@ class Program:
         self._modules = dict(sorted(self._local_modules()))
 
     def _local_modules(self) -> list[tuple[str, str | None]]:
-        found = []
+        found: list[tuple[str, str | None]] = []
         for name, module in list(sys.modules.items()):
             place = Path.cwd().joinpath(*name.split("."))
             file = getattr(module, "__dict__", {}).get("__file__")

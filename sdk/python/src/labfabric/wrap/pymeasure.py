@@ -190,4 +190,4 @@ def _kind(value: Value, stated: dict[str, Any]) -> str | None:
 
 
 def _is_identity(process: object) -> bool:
-    return getattr(process, "__module__", None) == CommonBase.__module__
+    return getattr(process, "__qualname__", "") == "CommonBase.<lambda>"

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
@@ -155,7 +155,7 @@ class _Source:
         return name not in self._reassigned and (is_written or not is_doubtful)
 
 
-_source = functools.cache(_Source)
+_source: Callable[[type], _Source] = functools.cache(_Source)
 
 
 def _member(value: Value, parameter: Any) -> Member:

@@ -69,7 +69,7 @@ class Run:
             raise _Endless("the constructor waits for a certain answer")
 
     def frames(self) -> list[tuple[Any, int]]:
-        return list(traceback.walk_tb(self.error and self.error.__traceback__))
+        return list(traceback.walk_tb(self.error.__traceback__ if self.error else None))
 
     def progress(self) -> tuple[bool, bool, int, list[int]]:
         is_through = self.error is None
