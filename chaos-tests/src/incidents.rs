@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use fabric_config::settings::Durability;
-use fabric_schemas::alarm::AlarmKind;
 use fabric_schemas::receipt::Status;
 use fastrand::Rng;
 use futures::future::join_all;
@@ -177,7 +176,7 @@ impl<'a, T: Testbed> Operator<'a, T> {
             self.follow(Procedure::Admit(victim)).await?;
         }
         let mut alarms = trial.facility.alarms(victim).await?;
-        alarms.retain(|it| it.kind != AlarmKind::Clock && it.process == victim.name());
+        alarms.retain(|it| it.kind.is_about_integrity() && it.process == victim.name());
         let Some(alarm) = alarms.first() else {
             ensure!(trial.facility.serves(victim).await, "it is not ready");
             return Ok(());

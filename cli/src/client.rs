@@ -80,6 +80,11 @@ pub enum Command {
     Estop(estop::Estop),
     /// Release the latched stops of all devices, or of those named; needs a person at a terminal
     Reset(reset::Reset),
+    /// List, set, acknowledge and shelve alarms
+    #[command(alias = "alarms")]
+    Alarm(Verbs<access::Alarms>),
+    /// Say who gets mail or a webhook about alarms, approvals and plans, and send a test
+    Notify(Verbs<access::Receivers>),
     /// Check, run and steer a plan: steps across benches that the cluster runs for you
     Plan(Verbs<plan::Plans>),
     /// Look up a command, and settle one whose outcome is unknown
@@ -174,6 +179,8 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Artifact(it) => (it.connection.json, it.run().await),
         Command::Session(it) => (it.connection.json, it.run().await),
         Command::Plan(it) => verbs!(it),
+        Command::Alarm(it) => verbs!(it),
+        Command::Notify(it) => verbs!(it),
         Command::Tokens(it) => verbs!(it),
         Command::Grants(it) => verbs!(it),
         Command::Approvals(it) => verbs!(it),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 use fabric_schemas::SAFETY_NOTICE;
-use fabric_schemas::alarm::Alarm;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_up::{Attachment, Facility, MAX_BENCHES, MAX_CONTROLS, MAX_FIRST_PORT, Spec, founding};
 use tokio_util::sync::CancellationToken;
 
@@ -45,7 +45,7 @@ pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<
     };
     let mut facility = Facility::open(&spec).await?;
     let token = facility.folder().at(founding::OPERATOR_TOKEN);
-    let tell = |alarm: &Alarm, url: &str| show_alarm(alarm, url, &token);
+    let tell = |alarm: &AlarmStatus, url: &str| show_alarm(alarm, url, &token);
     let serve = async {
         facility.start_telling(&tell).await?;
         announce(&facility, &options).await;
@@ -66,7 +66,7 @@ pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<
     outcome
 }
 
-fn show_alarm(alarm: &Alarm, url: &str, token_file: &str) {
+fn show_alarm(alarm: &AlarmStatus, url: &str, token_file: &str) {
     let status = shell::command(&["status", "--endpoint", url, "--token-file", token_file]);
     shell::remark(format_args!(
         "ALARM {alarm}\nA member answers `status` and `estop` at {url}:\n  {status}"

@@ -23,9 +23,11 @@ mod endpoint;
 mod export;
 mod gauges;
 mod notices;
+mod notifier;
 mod pages;
 mod plans;
 mod quotas;
+mod receivers;
 mod recorder;
 mod repair;
 mod router;
@@ -68,8 +70,10 @@ use self::endpoint::{Api, Handlers};
 use self::export::Exports;
 pub use self::gauges::MemberGauges;
 use self::notices::Notices;
+use self::notifier::keep_notifying;
 use self::plans::{PlanLeader, Preflights};
 use self::quotas::Quotas;
+use self::receivers::Receivers;
 use self::repair::Repair;
 use self::router::Router;
 use self::scrub::{FileScrub, keep_scrubbing_databases};
@@ -150,6 +154,7 @@ impl Member {
             plans: Plans::new(runtime),
             preflight: Preflights::new(cluster, benches),
             quotas: Quotas::new(cluster),
+            receivers: Receivers::new(cluster),
             rights: Rights::new(cluster, orders, withdrawals),
             tables: Tables::new(&searches),
             searches,
@@ -208,6 +213,7 @@ impl Member {
         tasks.spawn(admissions.clone().keep_certified(identity.clone()));
         tasks.spawn(notices.clone().keep_recording());
         tasks.spawn(notices.clone().keep_stored());
+        tasks.spawn(keep_notifying(cluster.clone(), benches.clone()));
         tasks.spawn(artifacts.clone().keep_copying());
         tasks.spawn(withdrawals.clone().keep_withdrawing());
         tasks.spawn(Archive::new(cluster, transfers, &identity, file_store).keep_archiving());

@@ -15,6 +15,7 @@ use fabric_evidence::{Bundle, ExportQuery};
 use fabric_extension::Pins;
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::alarm::{AlarmOrder, AlarmStatus};
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
@@ -126,6 +127,22 @@ pub trait Endpoint: Send + Sync + 'static {
     async fn notes_stored(&self) {}
 
     async fn status(&self, caller: &Caller) -> ClusterStatus;
+
+    /// Every alarm that it knows of without asking. A member has devices' alarms from the record.
+    fn alarms(&self) -> Vec<AlarmStatus> {
+        Vec::new()
+    }
+
+    /// Acknowledges or shelves an alarm that is about no device.
+    async fn order_alarm(
+        &self,
+        _by: &Principal,
+        _id: &str,
+        _order: AlarmOrder,
+    ) -> Result<AlarmStatus, MhsError> {
+        let message = "an alarm about a whole process is the cluster's";
+        Err(MhsError::new(Code::UnsupportedFeature, message).remedy("Use a member's address."))
+    }
 
     /// The conformance report that an operator last recorded.
     fn conformance_report(&self) -> Option<Arc<Value>> {

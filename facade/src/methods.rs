@@ -9,6 +9,7 @@
 //! `RENEW=1 cargo test -p fabric-facade generated`.
 
 mod access;
+mod alarms;
 mod cluster;
 mod commands;
 mod data;
@@ -27,6 +28,7 @@ use fabric_access::quota::Override;
 use fabric_config::settings::Settings;
 use fabric_config::topology::Topology;
 use fabric_evidence::Bundle;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, MhsError, Name, json};
@@ -36,6 +38,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::access::*;
+pub use self::alarms::*;
 pub use self::cluster::*;
 pub use self::commands::*;
 pub use self::data::*;
@@ -210,6 +213,11 @@ methods! {
         "mhs.safety.estop"             safety::EmergencyStop         => Receipt,           Anyone   Urgent Optional Replays;
         "mhs.safety.reset"             safety::ResetStop             => Receipt,           Session  Effect Required Never;
         "x-fabric.devices.safe"        safety::MakeSafe              => Receipt,           Session  Urgent Required ReplaysById;
+        "x-fabric.alarms.list"         alarms::ListAlarms           => AlarmList,         Anyone   Query  Optional Harmless;
+        "x-fabric.alarms.set"          alarms::SetAlarm             => AlarmStatus,       Operator Effect Optional Replays;
+        "x-fabric.alarms.remove"       alarms::RemoveAlarm          => AlarmStatus,       Operator Effect Optional Never;
+        "x-fabric.alarms.acknowledge"  alarms::AcknowledgeAlarm     => AlarmStatus,       Operator Effect Optional Never;
+        "x-fabric.alarms.shelve"       alarms::ShelveAlarm          => AlarmStatus,       Operator Effect Optional Never;
         "mhs.evidence.export"          evidence::ExportEvidence      => Bundle,            Anyone   Query  Optional Harmless;
         "mhs.evidence.verify"          evidence::VerifyEvidence      => VerifyReport,      Anyone   Query  Optional Harmless;
         "mhs.subscribe"                events::Subscribe             => Subscribed,        Session  Query  Required Harmless;
@@ -225,6 +233,10 @@ methods! {
         "x-fabric.sessions.find"       sessions::FindSession         => FoundSession,      Anyone   Upkeep Optional Harmless;
         "x-fabric.devices.arm"         safety::ArmDevice             => CustodyChanged,    Operator Effect Optional Never;
         "x-fabric.devices.lockout"     safety::LockOutDevice         => CustodyChanged,    Operator Effect Optional Never;
+        "x-fabric.receivers.list"      alarms::ListReceivers        => ReceiverList,      Operator Query  Optional Harmless;
+        "x-fabric.receivers.set"       alarms::SetReceiver          => ReceiverList,      Operator Effect Optional Replays;
+        "x-fabric.receivers.remove"    alarms::RemoveReceiver       => ReceiverList,      Operator Effect Optional Never;
+        "x-fabric.receivers.test"      alarms::TestReceiver         => TestedReceiver,    Operator Effect Optional Never;
         "x-fabric.evidence.search"     evidence::SearchEvidence      => SearchPage,        Anyone   Query  Optional Harmless;
         "x-fabric.evidence.checkpoint" evidence::TakeCheckpoint      => TakenCheckpoint,   Anyone   Query  Optional Harmless;
         "x-fabric.data.get"            data::GetData                 => DataPage,          Anyone   Query  Optional Harmless;

@@ -1,5 +1,6 @@
 //! What the parts of a bench's runtime share.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use fabric_drivers::OpcUaCertificate;
@@ -20,6 +21,8 @@ pub struct Context {
     pub endpoint_id: EndpointId,
     pub clock: FacilityClock,
     pub journal: Journal,
+    /// Its data folder. None if its journal is on a disk that a test simulates.
+    pub folder: Option<PathBuf>,
     /// Those of earlier holders of its name. They stay open so that members can copy their artifacts.
     pub former_journals: Mutex<Vec<Arc<Journal>>>,
     /// What the record may lack of those journals. Each message names a file.
@@ -56,6 +59,7 @@ impl Context {
     ) -> Self {
         Self {
             name,
+            folder: None,
             endpoint_id: journal.genesis().endpoint_id.clone(),
             recorded: watch::Sender::new(journal.genesis().head()),
             clock,

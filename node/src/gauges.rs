@@ -121,7 +121,7 @@ impl Gauges for BenchGauges {
         let context = &self.bench.context;
         match gauge {
             Gauge::Ready => to.flag(context.readiness().is_ok(), &[]),
-            Gauge::Alarms => to.alarms(&context.name, &self.bench.alarms()),
+            Gauge::Alarms => to.alarms(&context.name, &self.bench.alarm_list()),
             Gauge::DiskAvailable | Gauge::DiskLimit => to.disk(gauge, &self.folder),
             Gauge::CertificateExpiry => {
                 to.expiry("link", self.identity.expires_at());

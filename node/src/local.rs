@@ -16,6 +16,7 @@ use fabric_facade::{AdminRequest, Directory, Endpoint, Handler, Role, match_meth
 use fabric_node_core::{Arrival, GRACE, Route};
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::chain::Head;
 use fabric_schemas::manifest::Verb;
 use fabric_schemas::principal::{Principal, PrincipalKind};
@@ -200,9 +201,12 @@ impl Endpoint for LocalEndpoint {
         };
         ClusterStatus {
             benches: vec![own],
-            alarms: self.bench.alarms(),
             ..ClusterStatus::default()
         }
+    }
+
+    fn alarms(&self) -> Vec<AlarmStatus> {
+        self.bench.alarm_list()
     }
 
     async fn administer(&self, request: AdminRequest<'_>) -> Result<RawJson, MhsError> {

@@ -87,7 +87,8 @@ pub async fn run(
     let (journal, recovered) = open_journal(folder, &identity)?;
     let clock = FacilityClock::new(identity.issued());
     let name = identity.name().clone();
-    let context = Context::new(name, clock.clone(), journal, shutdown.child_token());
+    let mut context = Context::new(name, clock.clone(), journal, shutdown.child_token());
+    context.folder = Some(folder.to_path_buf());
     context.continuity.send_replace(recovered.continuity);
     let bench = Bench::start(context, recovered, setups).await;
     // The ways in outlast the devices' shutdown, so that cancelled commands are still answered.

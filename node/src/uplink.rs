@@ -90,6 +90,7 @@ impl BenchService for Bench {
         };
         let is_awaited = match &call {
             BenchCall::Command(command) => command.clearance.awaits_quorum,
+            BenchCall::OrderAlarm { .. } => true,
             other => other.gives_receipt(),
         };
         let answer = Bench::call(self, call, arrival).await;

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use fabric_access::Caller;
 use fabric_access::permit::Permit;
 use fabric_access::quota::{Limit, Override, Threshold};
+use fabric_schemas::alarm::AlarmOrder;
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::{Event, Selector};
 use fabric_schemas::extension::ExtensionRef;
@@ -161,8 +162,17 @@ pub enum BenchCall {
     Unwatch { subscription_id: SubscriptionId },
     /// Reply: `Metrics`.
     Metrics,
-    /// Reply: `Alarms`.
+    /// What is wrong with the bench itself. Reply: `Alarms`.
     Alarms,
+    /// Those of its devices. Reply: `AlarmList`.
+    ListAlarms,
+    /// Reply: `OrderedAlarm`, once the change is on disk.
+    OrderAlarm {
+        device_id: DeviceId,
+        by: Principal,
+        id: String,
+        order: AlarmOrder,
+    },
     /// Has a damaged bench go on. Reply: `Recovered`.
     Recover(RecoveryOrder),
     /// Reply: `Artifact`.
@@ -219,6 +229,7 @@ impl BenchCall {
                 | Self::Snapshot { .. }
                 | Self::TakeEvents { .. }
                 | Self::Metrics
+                | Self::ListAlarms
                 | Self::Artifact { .. }
         )
     }

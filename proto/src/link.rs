@@ -77,6 +77,8 @@ pub enum Question {
     /// The bench has the journal of an earlier holder of its name, and will ship what the record
     /// lacks of it. Reply: `Recorded`, once the cluster has that chain and its locks.
     HandOver(Box<FormerChain>),
+    /// Its devices' alarms, as the record last had them. Reply: `Alarms`.
+    Alarms,
 }
 
 /// What an earlier holder of a bench's name has left.

@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use fabric_schemas::alarm::Alarm;
+use fabric_schemas::alarm::{Alarm, AlarmStatus};
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::Stream;
 use fabric_schemas::owner::Cut;
@@ -78,6 +78,8 @@ replies! {
         Metrics(String),
         Artifact(ArtifactChunk),
         Alarms(Vec<Alarm>),
+        AlarmList(Vec<AlarmStatus>),
+        OrderedAlarm(Box<AlarmStatus>),
         Recovered(RecoveryReport),
     }
 }
@@ -91,6 +93,7 @@ replies! {
         Archived(u64),
         /// The end of a chain in the facility's record.
         Recorded(Head),
+        Alarms(Vec<AlarmStatus>),
         Done(()),
     }
 }
@@ -168,6 +171,7 @@ impl BenchReply {
                 true
             }
             Self::KeptReading(_) => true,
+            Self::OrderedAlarm(_) => true,
             Self::Events(batch) => batch.events.iter().any(|it| it.stream == Stream::Events),
             Self::Done(())
             | Self::Reading(_)
@@ -181,6 +185,7 @@ impl BenchReply {
             | Self::WatchTally(_)
             | Self::Metrics(_)
             | Self::Alarms(_)
+            | Self::AlarmList(_)
             | Self::Recovered(_)
             | Self::Artifact(_) => false,
         }

@@ -1,10 +1,20 @@
-//! Conditions of the facility itself that need an operator. Each lasts until its cause has ended.
+//! Conditions that need a person, and what people have done about them.
+//!
+//! Every alarm is an [`AlarmStatus`], and goes through the same changes. A device's alarms belong to
+//! its bench, which judges [`AlarmRule`]s. Those about a whole process belong to the cluster, which
+//! makes them of the [`Alarm`]s that processes find.
+
+mod rule;
+mod status;
 
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::rule::{AlarmAction, AlarmRule, MAX_ALARMS_OF_DEVICE};
+pub use self::status::{AlarmChange, AlarmEvent, AlarmOrder, AlarmState, AlarmStatus, Shelf};
+pub use self::status::{MAX_SHELF_MS, unknown_alarm};
 use crate::Name;
 
 /// Each kind has its steps in the runbook.
@@ -21,21 +31,65 @@ pub enum AlarmKind {
     Clock,
     /// A certificate is ending, and somebody must have the next one trusted.
     Certificate,
+    /// An instrument has not confirmed its safe state.
+    Stop,
+    /// A reading breaks a rule, or is missing.
+    Reading,
+    /// No member is linked to a bench.
+    Offline,
+    /// A data folder's disk is nearly full.
+    Disk,
+    /// Samples were dropped or lost.
+    History,
+    /// Notifications do not reach a receiver.
+    Receiver,
 }
 
 impl AlarmKind {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 10] = [
         Self::Damage,
         Self::Divergence,
         Self::Clock,
         Self::Certificate,
+        Self::Stop,
+        Self::Reading,
+        Self::Offline,
+        Self::Disk,
+        Self::History,
+        Self::Receiver,
     ];
+
+    /// Whether stored data is in doubt, so that a process may refuse to serve.
+    pub fn is_about_integrity(self) -> bool {
+        matches!(self, Self::Damage | Self::Divergence)
+    }
+
+    /// That of an alarm which no rule gives another.
+    pub fn severity(self) -> Severity {
+        match self {
+            Self::Clock | Self::Certificate | Self::History => Severity::Minor,
+            _ => Severity::Major,
+        }
+    }
 }
 
+/// From the least to the most urgent.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Info,
+    Minor,
+    #[default]
+    Major,
+}
+
+/// Something wrong with a process, as it is found now. It lasts until its cause has ended.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct Alarm {
     pub kind: AlarmKind,
-    /// The bench or member that it is about.
+    /// The bench, member or receiver that it is about.
     pub process: Name,
     /// What was found, with the file's name if it is about one.
     pub message: String,

@@ -16,6 +16,7 @@ pub mod ids;
 pub mod json;
 pub mod labels;
 pub mod manifest;
+pub mod notify;
 pub mod owner;
 pub mod principal;
 pub mod published;

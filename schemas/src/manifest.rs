@@ -24,6 +24,7 @@ pub use self::outputs::*;
 pub use self::safety::*;
 pub use self::sampled::*;
 pub use self::steps::*;
+use crate::alarm::AlarmRule;
 use crate::{CapabilityId, DeviceId, Digest, InstanceId, Name, Object, ResourceId};
 
 /// How long a command may run if its binding declares no bound (CORE-100).
@@ -172,6 +173,9 @@ pub struct DeviceAdditions {
     /// The fields of each resource that its bench reports as metrics.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub metrics: BTreeMap<ResourceId, Vec<String>>,
+    /// Those that its profile declares.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub alarms: Vec<AlarmRule>,
     #[serde(skip_serializing_if = "SampledFields::is_default")]
     pub sampling: SampledFields,
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::alarm::{Alarm, AlarmKind, AlarmStatus, Severity};
 use fabric_schemas::display::word;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, DeviceId, MhsError, Name, Timestamp};
@@ -41,7 +41,7 @@ macro_rules! gauges {
 
 gauges! {
     Ready "ready" "" "1 while the process can take commands."
-    Alarms "alarms" "{alarm}" "The alarms that this process knows of."
+    Alarms "alarms" "{alarm}" "The raised alarms that this process knows of, but for those that are shelved or only `info`."
     DiskAvailable "disk.available" "By" "Room left on the data folder's filesystem."
     DiskLimit "disk.limit" "By" "The size of the data folder's filesystem."
     CertificateExpiry "certificate.expiry" "s" "When a certificate ends, in Unix time."
@@ -85,9 +85,10 @@ impl Report<'_> {
     }
 
     /// For [`Gauge::Alarms`]. The reporting process has a series of each kind, even if that is 0.
-    pub fn alarms(&self, own_name: &Name, alarms: &[Alarm]) {
+    pub fn alarms(&self, own_name: &Name, alarms: &[AlarmStatus]) {
         let mut counts = BTreeMap::from(AlarmKind::ALL.map(|kind| ((kind, own_name), 0.0)));
-        for alarm in alarms {
+        let is_counted = |it: &&AlarmStatus| it.severity > Severity::Info && it.shelved.is_none();
+        for alarm in alarms.iter().filter(|it| it.is_raised()).filter(is_counted) {
             *counts.entry((alarm.kind, &alarm.process)).or_default() += 1.0;
         }
         for ((kind, process), count) in counts {
@@ -114,6 +115,23 @@ impl Report<'_> {
             self.value(blocks as f64 * disk.fragment_size() as f64, &[]);
         }
     }
+}
+
+/// The alarm of a process whose data `folder` is on a disk with little room left.
+pub fn low_disk(process: &Name, folder: &Path) -> Option<Alarm> {
+    const LOW_MIB: u32 = 256;
+    let disk = statvfs(folder).ok()?;
+    let left_mib =
+        disk.blocks_available() as f64 * disk.fragment_size() as f64 / f64::from(1 << 20);
+    (left_mib < f64::from(LOW_MIB)).then(|| Alarm {
+        kind: AlarmKind::Disk,
+        process: process.clone(),
+        message: format!("its data folder's disk has under {LOW_MIB} MiB left"),
+        remedy:
+            "Make room before it is full, which refuses commands. See \"A disk is filling\" in \
+                 the runbook."
+                .to_owned(),
+    })
 }
 
 struct Instruments {

@@ -107,7 +107,14 @@ impl Testbed for Facility {
     }
 
     async fn alarms(&self, host: Host) -> anyhow::Result<Vec<Alarm>> {
-        Ok(self.status(host).await?.alarms)
+        let alarms = self.status(host).await?.alarms.into_iter();
+        let found = alarms.map(|it| Alarm {
+            kind: it.kind,
+            process: it.process,
+            message: it.message,
+            remedy: it.guidance,
+        });
+        Ok(found.collect())
     }
 
     async fn serves(&self, host: Host) -> bool {

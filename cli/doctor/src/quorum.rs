@@ -167,8 +167,11 @@ fn judge_alarms(status: &ClusterStatus) -> Vec<Finding> {
         return vec![Check::Alarms.ok("there is no alarm")];
     }
     let findings = status.alarms.iter().map(|alarm| {
-        let message = format!("{}: {}", alarm.process, alarm.message);
-        Check::Alarms.problem(message, &alarm.remedy)
+        let message = format!("{}: {}", alarm.subject(), alarm.message);
+        match alarm.has_cause() && alarm.shelved.is_none() {
+            true => Check::Alarms.problem(message, &alarm.guidance),
+            false => Check::Alarms.warning(message, "See `labfabric alarm list`."),
+        }
     });
     findings.collect()
 }

@@ -1,10 +1,12 @@
 //! The commands that say who belongs and who may do what. Each is a call or two, and a way to show the answer.
 
+mod alarms;
 mod approvals;
 mod custody;
 mod grants;
 mod leases;
 mod limits;
+mod receivers;
 mod roster;
 mod settings;
 mod time;
@@ -15,11 +17,13 @@ use fabric_facade::{Document, IntoRequest, Readable};
 use fabric_schemas::{DeviceId, Name};
 use serde::de::DeserializeOwned;
 
+pub use self::alarms::{Alarms, show_alarm};
 pub use self::approvals::{Approvals, await_permit};
 pub use self::custody::{Arm, Lockout};
 pub use self::grants::Grants;
 pub use self::leases::Leases;
 pub use self::limits::{Limits, Overrides};
+pub use self::receivers::Receivers;
 pub use self::roster::{Bench, Member};
 pub use self::settings::Settings;
 pub use self::time::Time;

@@ -10,6 +10,7 @@ use fabric_schemas::{Code, DeviceId, MhsError, Name};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
+use super::access::show_alarm;
 use super::directory::{self, Directory, Named};
 use super::failure::{Exit, Outcome};
 use super::output::{self, word};
@@ -117,9 +118,7 @@ fn show_cluster(cluster: &ClusterStatus) {
     if cluster.leader.is_none() {
         output::line("This endpoint knows no leader.");
     }
-    for alarm in &cluster.alarms {
-        output::line(format!("ALARM ({}) {alarm}", word(&alarm.kind)));
-    }
+    cluster.alarms.iter().for_each(show_alarm);
     output::line("");
 }
 

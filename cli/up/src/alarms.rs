@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fabric_facade::client::Client;
 use fabric_facade::methods::GetStatus;
-use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::alarm::{AlarmKind, AlarmStatus};
 use fabric_schemas::{MhsError, Name};
 use tokio::time::{sleep, timeout};
 
@@ -14,7 +14,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 
 /// Is given an alarm, and the URL of the member that showed it.
-pub type Tell<'a> = &'a (dyn Fn(&Alarm, &str) + Sync);
+pub type Tell<'a> = &'a (dyn Fn(&AlarmStatus, &str) + Sync);
 
 pub struct AlarmWatch<'a> {
     /// Each member's URL, and a client of that member alone.
@@ -43,7 +43,7 @@ impl<'a> AlarmWatch<'a> {
         })
     }
 
-    /// Whether the latest look found an alarm.
+    /// Whether the latest look found an alarm that can keep a process from being ready.
     pub fn is_raised(&self) -> bool {
         self.is_raised
     }
@@ -55,8 +55,9 @@ impl<'a> AlarmWatch<'a> {
             let Ok(Ok(status)) = timeout(ANSWER_WITHIN, client.send(GetStatus {})).await else {
                 continue;
             };
-            for alarm in &status.alarms {
-                is_raised = true;
+            // A bench is offline until it has been started.
+            for alarm in (status.alarms.iter()).filter(|it| it.kind != AlarmKind::Offline) {
+                is_raised |= alarm.kind.is_about_integrity() || alarm.kind == AlarmKind::Clock;
                 if self.told.insert((alarm.process.clone(), alarm.kind)) {
                     (self.tell)(alarm, url);
                 }

@@ -4,14 +4,17 @@
 //! - [`state`] is what the members agree on through raft.
 //! - [`coordinator`] is one member's dealings with its benches: stops, and each link's handshake.
 //! - [`runner`] is the leader's work on plans.
+//! - [`alarms`] lists the alarms, and [`delivery`] decides what each receiver is sent.
 //! - [`clocks`] takes the facility's time from a majority of clocks.
 //! - [`heads`] compares the members' copies.
 //! - [`acts`] writes the receipts of the cluster's own acts.
 
 pub mod acts;
+pub mod alarms;
 pub mod clocks;
 mod context;
 pub mod coordinator;
+pub mod delivery;
 #[cfg(any(test, feature = "fixtures"))]
 pub mod fixtures;
 pub mod heads;

@@ -8,6 +8,7 @@
 //! depends on the state and on `limits`. Only the wording of an error may differ between builds.
 
 mod access;
+mod alarms;
 mod approvals;
 mod benches;
 mod change;
@@ -40,6 +41,7 @@ use fabric_config::settings::{Durability, Settings};
 use fabric_config::topology::Topology;
 use fabric_evidence::Genesis;
 use fabric_extension::Pins;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::chain::Head;
 use fabric_schemas::owner::{Cut, SessionState};
 use fabric_schemas::time::FacilityTime;
@@ -47,6 +49,8 @@ use fabric_schemas::{ApprovalId, Code, MhsError, Name, SessionId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Access, AccessChange, Token};
+pub use self::alarms::{AlarmKey, AlarmUpdate, ReceiverChange, ReceiverEntry};
+pub use self::alarms::{key_of, unknown_receiver};
 pub use self::approvals::{Approval, ApprovalChange, DECIDE_WITHIN, Signoff};
 pub use self::benches::{Bench, BenchDescription, Chain, Fork, bench_offline};
 pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, RequestId};
@@ -89,6 +93,9 @@ pub struct State {
     /// The latest outputs that went off without their owner's asking, oldest first. Only the bench
     /// knows whether the owner has been told. This list says which benches to ask.
     pub cuts: Arc<VecDeque<Cut>>,
+    /// The facility's own, and a copy of those of every device. A device's bench has the last word.
+    pub alarms: Arc<BTreeMap<AlarmKey, Arc<AlarmStatus>>>,
+    pub receivers: Arc<BTreeMap<Name, Arc<ReceiverEntry>>>,
     pub topology: Arc<Topology>,
     pub extensions: Arc<Pins>,
     /// The last conformance report that an operator recorded.
@@ -286,6 +293,8 @@ impl State {
                 key,
                 version,
             } => self.report_version(process, key, version, effects)?,
+            Change::Alarm(update) => self.change_alarm(update, effects),
+            Change::Receiver(change) => self.change_receiver(change, effects)?,
             Change::Note => Outcome::Done,
             Change::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };

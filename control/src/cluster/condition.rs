@@ -6,6 +6,7 @@ use std::time::Duration;
 use fabric_schemas::alarm::{Alarm, AlarmKind};
 use fabric_schemas::{Code, MhsError, Name};
 use fabric_storage::Damage;
+use fabric_telemetry::metrics::low_disk;
 use futures::future::join_all;
 use tokio::time::sleep;
 
@@ -78,9 +79,10 @@ impl Cluster {
             }
             alarm(message, FILE_REMEDY)
         });
+        let disk = low_disk(&self.name, self.file_store.folder());
         Condition {
             has_authority: self.authority().is_ok(),
-            alarms: database.into_iter().chain(files).collect(),
+            alarms: database.into_iter().chain(files).chain(disk).collect(),
         }
     }
 

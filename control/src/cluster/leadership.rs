@@ -6,9 +6,10 @@ use fabric_control_core::state::NodeId;
 use fabric_schemas::{MhsError, Name};
 use openraft::async_runtime::WatchReceiver;
 
-use super::{Cluster, no_quorum};
+use super::{CATCH_UP_WITHIN, Cluster, no_quorum};
 use crate::raft::Vote;
 
+const CATCH_UP_AGAIN_AFTER: Duration = Duration::from_millis(200);
 const HAND_OVER_WITHIN: Duration = Duration::from_secs(2);
 
 /// This member's view of who leads.
@@ -52,6 +53,27 @@ impl Cluster {
             }
         }
         true
+    }
+
+    /// Runs `lead` for each term in which this member leads, once it has caught up, and drops it
+    /// when that term ends. It returns when raft does.
+    pub async fn whenever_leading<F: Future<Output = ()>>(&self, lead: impl Fn(u64) -> F) {
+        loop {
+            let leadership = self.leadership();
+            let leading = async {
+                if let Some(term) = leadership.own_term() {
+                    while self.catch_up(CATCH_UP_WITHIN).await.is_err() {
+                        tokio::time::sleep(CATCH_UP_AGAIN_AFTER).await;
+                    }
+                    lead(term).await;
+                }
+                std::future::pending().await
+            };
+            tokio::select! {
+                raft_runs = self.leadership_changed(leadership) => if !raft_runs { return },
+                () = leading => {}
+            }
+        }
     }
 
     /// Runs `attempt` on the present leader, and gives it up as soon as that changes.

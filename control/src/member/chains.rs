@@ -12,6 +12,7 @@ use fabric_evidence::{MAX_BATCH_BYTES, SealedBatch};
 use fabric_fault_points::{CrashPoint, reach};
 use fabric_proto::reply::MemberReply;
 use fabric_proto::{Appended, FormerChain, LineageCursor, LineagePage, Question, Role};
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::chain::Head;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::{Code, MhsError, Name};
@@ -189,6 +190,11 @@ impl Chains {
             Question::Forked(reason) => self.raise_fork(bench, &reason).await.map(Into::into),
             Question::Redescribe => self.redescribe(&bench.name).await.map(Into::into),
             Question::HandOver(former) => self.take_over(bench, *former).await.map(Into::into),
+            Question::Alarms => {
+                let alarms = state.alarms.values().map(|it| AlarmStatus::clone(it));
+                let own = alarms.filter(|it| it.process == bench.name && it.device_id.is_some());
+                Ok(MemberReply::Alarms(own.collect()))
+            }
             Question::Archived => {
                 let start =
                     move |record: &Record| own.map(|chain| record.start_of(&chain)).transpose();

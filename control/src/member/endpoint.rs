@@ -22,6 +22,7 @@ use fabric_facade::{
 };
 use fabric_proto::bench::{BenchCall, Origin};
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::alarm::{AlarmOrder, AlarmStatus};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
@@ -33,6 +34,7 @@ use tokio::time::Instant;
 
 use super::access::Rights;
 use super::admissions::Admissions;
+use super::alarms::{alarms, order_alarm};
 use super::backup::Backups;
 use super::benches::Benches;
 use super::configuration::Configuration;
@@ -42,6 +44,7 @@ use super::export::Exports;
 use super::notices::Notices;
 use super::plans::Preflights;
 use super::quotas::Quotas;
+use super::receivers::Receivers;
 use super::router::Router;
 use super::search::{Searches, Tables};
 use super::status::cluster_status;
@@ -92,6 +95,7 @@ handlers! {
     plans: Plans,
     preflight: Preflights,
     quotas: Quotas,
+    receivers: Receivers,
     rights: Rights,
     searches: Searches,
     sessions: Sessions,
@@ -206,6 +210,19 @@ impl Endpoint for Api {
 
     async fn status(&self, caller: &Caller) -> ClusterStatus {
         cluster_status(&self.cluster, &self.benches, caller).await
+    }
+
+    fn alarms(&self) -> Vec<AlarmStatus> {
+        alarms(&self.cluster, &self.benches)
+    }
+
+    async fn order_alarm(
+        &self,
+        by: &Principal,
+        id: &str,
+        order: AlarmOrder,
+    ) -> Result<AlarmStatus, MhsError> {
+        order_alarm(&self.cluster, &self.benches, by, id, order).await
     }
 
     async fn plan_operation(

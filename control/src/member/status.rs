@@ -9,7 +9,6 @@ use fabric_facade::methods::{BenchStatus, ClusterStatus, ForkStatus, MemberStatu
 use fabric_schemas::Name;
 use futures::future::join_all;
 
-use super::alarms::alarms;
 use super::benches::Benches;
 use crate::cluster::Cluster;
 use crate::peer::{self, Request};
@@ -17,24 +16,28 @@ use crate::peer::{self, Request};
 /// How long `x-fabric.status` waits for another member's list of benches.
 const ASK_MEMBER_WITHIN: Duration = Duration::from_millis(500);
 
-pub async fn cluster_status(
-    cluster: &Cluster,
-    benches: &Benches,
-    caller: &Caller,
-) -> ClusterStatus {
-    let state = cluster.state();
+/// Those that any member is linked to.
+pub async fn online_benches(cluster: &Cluster, benches: &Benches) -> BTreeSet<Name> {
     let members = cluster.peers.linked().borrow().clone();
-    let linked = benches.ready();
-    let mut online = linked.clone();
-    if linked.len() < state.benches.len() {
+    let mut online = benches.ready();
+    if online.len() < cluster.state().benches.len() {
         let asked = members.iter().map(|member| {
             let (peers, request) = (&cluster.peers, &Request::Benches);
             peer::ask::<BTreeSet<Name>>(peers, member, request, ASK_MEMBER_WITHIN)
         });
         online.extend(join_all(asked).await.into_iter().flatten().flatten());
     }
+    online
+}
 
-    let alarms = alarms(cluster, benches);
+/// The server adds the alarms.
+pub async fn cluster_status(
+    cluster: &Cluster,
+    benches: &Benches,
+    caller: &Caller,
+) -> ClusterStatus {
+    let state = cluster.state();
+    let (linked, online) = (benches.ready(), online_benches(cluster, benches).await);
     let controls = state.roster.members.iter().map(|(name, key)| MemberStatus {
         name: name.clone(),
         online: cluster.is_online(name),
@@ -65,6 +68,6 @@ pub async fn cluster_status(
         restored_at: state.facility.as_ref().and_then(|it| it.restored_at),
         controls: controls.collect(),
         benches: benches.collect(),
-        alarms,
+        alarms: Vec::new(),
     }
 }

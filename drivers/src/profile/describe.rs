@@ -62,6 +62,7 @@ pub fn describe(file: &File, mode: Mode) -> Description {
         watchdog_ms: file.watchdog_ms,
         fabric: m::DeviceAdditions {
             facts: file.facts.clone(),
+            alarms: file.alarms.clone(),
             link_loss: file.link_loss,
             when_abandoned: file.when_abandoned,
             only_measures: has_no_output(file),

@@ -1,6 +1,7 @@
 //! A profile as it is written. All that depends on the protocol stands in the protocol's
 //! table, or under a `wire` key.
 
+use fabric_schemas::alarm::AlarmRule;
 use fabric_schemas::manifest::{
     Authority, Concurrency, Determinism, Fact, FidelityLevel, Limit, LimitRule, LinkLoss, Mode,
     Precondition, Rate, Readback, RiskClass, Slew, Validation, WhenAbandoned,
@@ -68,6 +69,8 @@ pub struct File {
     pub interlocks: Vec<Interlock>,
     #[serde(default, rename = "fact")]
     pub facts: Vec<Fact>,
+    #[serde(default, rename = "alarm")]
+    pub alarms: Vec<AlarmRule>,
     pub simulation: Option<Simulation>,
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
 use fabric_schemas::principal::{Principal, PrincipalKind};
@@ -128,6 +129,11 @@ impl Caller {
         !bindings.iter().any(is_withheld)
             && classes(&bindings)
                 .any(|class| self.has(Verb::Read, device, class, GrantEffect::RequireApproval))
+    }
+
+    /// A device's alarm tells what it read.
+    pub fn may_see_alarm(&self, alarm: &AlarmStatus) -> bool {
+        alarm.device_id.iter().all(|device| self.may_read(device))
     }
 
     /// Whether it may write something on the device without asking, which allows a lease.

@@ -69,7 +69,13 @@ export function concernsOf(view) {
   };
 
   if (!leader) concerns.push({ tone: "bad", subject: "Cluster", detail: "This member knows no leader. Stops still work." });
-  for (const { process, message, remedy } of alarms) concerns.push({ tone: "bad", subject: process, detail: `Alarm: ${message}. ${remedy}` });
+  for (const { kind, state, severity, process, device_id: id, message, guidance, shelved } of alarms) {
+    // These two are shown below, from the benches' and the devices' own status.
+    if (kind === "offline" || kind === "stop" || shelved) continue;
+    const tone = severity === "major" && state !== "unacknowledged" ? "bad" : "warn";
+    const word = { acknowledged: "Acknowledged alarm", unacknowledged: "Ended alarm, not acknowledged" }[/** @type {string} */ (state)] ?? "Alarm";
+    concerns.push({ tone, subject: id ? pathOf(id) : process, detail: `${word}: ${message}. ${guidance}`, href: id ? deviceLink(id) : undefined });
+  }
   for (const bench of benches) if (bench.fork) group("bad", [bench], `Its chain has forked: ${bench.fork.reason}`);
   const sound = benches.filter((bench) => !bench.fork);
   group("bad", sound.filter((bench) => !bench.online), "Offline. Instruments there may still be running.");

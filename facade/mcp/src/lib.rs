@@ -1,6 +1,7 @@
 //! The MCP projection (TPT-030 to TPT-048). It is a caller like any other: the endpoint decides.
 
 mod advice;
+mod alarms;
 mod catalogue;
 mod command;
 mod describe;

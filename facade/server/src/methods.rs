@@ -1,5 +1,6 @@
 //! Checks a caller's rights for a method, and runs its handler.
 
+mod alarms;
 mod call;
 mod cluster;
 mod commands;

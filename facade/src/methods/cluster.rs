@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fabric_config::settings::Settings;
 use fabric_extension::Pin;
 use fabric_proto::Role;
-use fabric_schemas::alarm::Alarm;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::extension::{ExtensionRef, Uri, Version};
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{DeviceId, Digest, MhsError, Name, Timestamp};
@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// Shows the cluster. Each of `controls` has `name`, `online`, `voter` and `version`. Each of `benches` has
-/// `name`, `online`, `linked`, `version`, `devices` and perhaps a `fork`. Each of `alarms` has
-/// `kind`, `process`, `message` and `remedy`. A bench knows only itself.
+/// `name`, `online`, `linked`, `version`, `devices` and perhaps a `fork`. `alarms` has those
+/// of `x-fabric.alarms.list` that are raised. A bench knows only itself.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct GetStatus {}
 
@@ -34,7 +34,7 @@ pub struct ClusterStatus {
     pub benches: Vec<BenchStatus>,
     /// All that the process which answered knows of.
     #[serde(default)]
-    pub alarms: Vec<Alarm>,
+    pub alarms: Vec<AlarmStatus>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

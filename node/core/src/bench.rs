@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use fabric_envelope::instrument::Place;
 use fabric_proto::bench::OperationSummary;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::DeviceState;
 use fabric_schemas::stop::StopOrder;
@@ -34,7 +35,7 @@ use crate::envelope::Ledger;
 use crate::event::{CallId, Event, Now};
 use crate::journal::{Continuity, Entry, Recovered, RequestId};
 use crate::machine::Machine;
-use crate::monitor::{Departure, Monitor};
+use crate::monitor::{Departure, Monitor, alarms};
 use crate::query::summarise;
 use crate::safety::estop::Origin;
 use crate::work::note_progress;
@@ -150,6 +151,11 @@ impl Bench {
         })
     }
 
+    /// Those of its devices.
+    pub fn alarms(&self) -> Vec<AlarmStatus> {
+        self.devices.alarms(&self.cx)
+    }
+
     /// Where the instruments of all its devices were, former ones too. See [`DeviceConfig::aliases`].
     pub fn places(&self) -> Vec<Place> {
         let places = self.devices.records().flat_map(|it| &it.ledger().place);
@@ -263,6 +269,13 @@ impl Bench {
                     Stopping::unasked(devices, reason, cx);
                 }
                 recovery::inherit(devices, &receipts, ended_at, cx);
+            }
+            Event::InheritedAlarms(copies) => {
+                for copy in copies {
+                    if let Some(device) = copy.device_id.clone() {
+                        alarms::restore(devices.record_mut(&device), copy, cx);
+                    }
+                }
             }
             Event::Recovery(step) => self.recount.take(step, devices, cx),
             Event::Reconfigure { id, devices } => match self.begin_reload(devices) {

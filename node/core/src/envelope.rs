@@ -213,6 +213,7 @@ pub fn confirm(
         check_hold(ledger, binding)?;
         if is_new {
             check_cuts(request)?;
+            check_alarms(ledger, binding)?;
         }
         settings::check(&rules.contract, binding, command, moment.readings)?;
     }
@@ -386,6 +387,19 @@ fn check_cuts(request: Request) -> Result<(), MhsError> {
     let news = news.filter(|cut| cut.is_news_to(&caller, Some(device)));
     let (own, others): (Vec<_>, Vec<_>) = news.partition(|cut| cut.device_id == *device);
     check_uninterrupted(own.into_iter().chain(&command.clearance.cuts).chain(others))
+}
+
+fn check_alarms(ledger: &Ledger, binding: &BindingContract) -> Result<(), MhsError> {
+    let acting = ledger.acting_alarm();
+    let Some(alarm) = acting.filter(|_| binding.purpose == Purpose::Effect) else {
+        return Ok(());
+    };
+    let (id, found) = (&alarm.id, &alarm.message);
+    let message = format!("the alarm `{id}` keeps the device in its safe state: {found}");
+    Err(MhsError::new(Code::PreconditionUnmet, message)
+        .reason("alarm_active")
+        .detail("alarm", id)
+        .remedy("Wait until it clears, or have an operator shelve it and suspend its action."))
 }
 
 fn check_occupancy(request: Request, occupancy: &Occupancy) -> Result<(), MhsError> {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use fabric_envelope::contract::BindingContract;
 use fabric_envelope::instrument::{Artifact, DriverError, Output, Sample};
 use fabric_proto::bench::{BenchCall, Watch};
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::owner::SessionState;
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Progress, Receipt};
@@ -123,6 +124,8 @@ pub enum Event {
         ended_at: Timestamp,
         is_first: bool,
     },
+    /// The cluster's copy of its devices' alarms, for a journal that is new or damaged.
+    InheritedAlarms(Vec<AlarmStatus>),
     Recovery(Recovery),
     /// The bench's files have been read again. It is answered with what changed.
     Reconfigure {

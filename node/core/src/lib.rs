@@ -21,7 +21,7 @@
 //! | `safety` | The safe state, emergency stops, trips and owners |
 //! | `work` | Whatever claims a command id: commands, resets, switch-offs and restores |
 //! | `query` | Reads, statuses, and settling unknown outcomes |
-//! | `monitor` | What is done unasked: start-up, interlocks, the watchdog, retries, sampling |
+//! | `monitor` | What is done unasked: start-up, interlocks, the watchdog, retries, sampling, alarms |
 //! | `machine` | One device with everything that is under way on it |
 //! | `bench` | All devices: routing, calls that span them, reloads and recovery |
 

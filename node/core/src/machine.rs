@@ -68,7 +68,7 @@ impl Machine {
                 answer.map(|it| cx.answer(caller.id, it)).is_none()
             });
             if let Some(monitor) = &mut self.monitor {
-                monitor.advance(device, cx);
+                monitor.advance(device, &mut self.stops, cx);
             }
             if let Some(departure) = &mut self.departure {
                 departure.poll(device, cx);

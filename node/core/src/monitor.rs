@@ -1,5 +1,6 @@
 //! What a bench does for a device when nobody is asking.
 
+pub mod alarms;
 mod departure;
 mod guards;
 mod retries;
@@ -11,6 +12,7 @@ use std::time::Instant;
 
 use fabric_schemas::manifest::DeviceState;
 
+use self::alarms::AlarmWatch;
 pub use self::departure::Departure;
 use self::guards::{InterlockGuard, LimitCheck, SafeValueGuard};
 use self::retries::{ReadbackRetry, StopRetry};
@@ -19,6 +21,7 @@ use self::startup::Startup;
 pub use self::startup::introduce;
 use crate::context::Context;
 use crate::device::Device;
+use crate::safety::estop::Stops;
 use crate::safety::owner;
 
 /// It lasts as long as one configuration of its device, and until the bench shuts down.
@@ -32,6 +35,7 @@ pub struct Monitor {
     interlocks: InterlockGuard,
     safe_values: SafeValueGuard,
     limits: LimitCheck,
+    pub alarms: AlarmWatch,
     stop_retry: StopRetry,
     readback_retry: ReadbackRetry,
     sampler: Sampler,
@@ -45,6 +49,7 @@ impl Monitor {
             interlocks: InterlockGuard::Idle { until: start_at },
             safe_values: SafeValueGuard::Idle,
             limits: LimitCheck::Due { at: start_at },
+            alarms: AlarmWatch::new(cx),
             stop_retry: StopRetry::new(cx),
             readback_retry: ReadbackRetry::new(cx),
             sampler: Sampler::new(device, start_at),
@@ -66,7 +71,7 @@ impl Monitor {
         self.sampler.metrics()
     }
 
-    pub fn advance(&mut self, device: &mut Device, cx: &mut Context) {
+    pub fn advance(&mut self, device: &mut Device, stops: &mut Stops, cx: &mut Context) {
         if self.startup.poll(device, cx).is_none() {
             return;
         }
@@ -76,8 +81,11 @@ impl Monitor {
         owner::review(device, cx);
         self.safe_values.poll(device, cx);
         self.limits.poll(device, cx);
+        self.alarms.poll(device, stops, cx);
         self.stop_retry.poll(device, cx);
         self.readback_retry.poll(device, cx);
-        self.sampler.poll(device, cx);
+        for taken in self.sampler.poll(device, cx) {
+            self.alarms.observe(device, &taken, cx);
+        }
     }
 }

@@ -126,6 +126,8 @@ impl Bench {
         }
         let page: Option<LineagePage> = uplink.consult(&Question::Inherit(from)).await?;
         let Some(page) = page else {
+            let alarms = uplink.consult(&Question::Alarms).await?;
+            self.submit(Event::InheritedAlarms(alarms));
             self.go_on(Continuity::Whole).await;
             return Ok(());
         };

@@ -13,10 +13,11 @@ use fabric_link::Uplink;
 use fabric_node_core::{Event, Mending, Recovery};
 use fabric_proto::bench::{RecoveryOrder, RecoveryReport};
 use fabric_proto::{LineageCursor, LineagePage, Question};
-use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::alarm::{Alarm, AlarmKind, AlarmStatus};
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, MhsError, Object, RawJson, Timestamp, json};
+use fabric_telemetry::metrics::low_disk;
 use serde_json::json;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -39,6 +40,10 @@ pub trait FacilityRecord: Send + Sync {
     async fn end(&self) -> Result<Head, MhsError>;
     /// The next receipts under this bench's name. Its own chain comes last.
     async fn page(&self, from: LineageCursor) -> Result<Option<LineagePage>, MhsError>;
+    /// Its devices' alarms. The receipts that set them may have been archived.
+    async fn alarms(&self) -> Result<Vec<AlarmStatus>, MhsError> {
+        Ok(Vec::new())
+    }
 }
 
 #[async_trait]
@@ -49,6 +54,10 @@ impl FacilityRecord for Uplink {
 
     async fn page(&self, from: LineageCursor) -> Result<Option<LineagePage>, MhsError> {
         self.consult(&Question::Recall(from)).await
+    }
+
+    async fn alarms(&self) -> Result<Vec<AlarmStatus>, MhsError> {
+        self.consult(&Question::Alarms).await
     }
 }
 
@@ -68,6 +77,14 @@ impl Default for Orders {
 }
 
 impl Bench {
+    /// Its own alarms, and those of its devices.
+    pub fn alarm_list(&self) -> Vec<AlarmStatus> {
+        let mut alarms = AlarmStatus::of_findings(self.alarms(), self.context.clock.now());
+        alarms.extend(self.inspect(|core| core.alarms()));
+        alarms
+    }
+
+    /// What is wrong with the bench itself.
     pub fn alarms(&self) -> Vec<Alarm> {
         let (journal, name) = (&self.context.journal, &self.context.name);
         let alarm = |message, remedy| Alarm {
@@ -108,11 +125,13 @@ impl Bench {
             alarm(message, remedy)
         });
         let of_certificate = crate::opc_ua::alarm(&self.context);
+        let of_disk = (self.context.folder.as_ref()).and_then(|folder| low_disk(name, folder));
         (of_journal
             .into_iter()
             .chain(of_former)
             .chain(of_stranded)
             .chain(of_artifacts)
+            .chain(of_disk)
             .chain(of_certificate))
         .collect()
     }
@@ -277,6 +296,8 @@ impl Bench {
                 self.recount(receipts, *ended_at);
             }
         }
+        let alarms = record.alarms().await.map_err(needs_record)?;
+        self.submit(Event::InheritedAlarms(alarms));
         let counts = journal.merge(RecordedSpan { archived, end }).await?;
         // A journal that was still new has now read all that it had to.
         self.go_on(Continuity::Whole).await;

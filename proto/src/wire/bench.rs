@@ -2,6 +2,7 @@
 
 use fabric_access::permit::Permit;
 use fabric_plan::Condition;
+use fabric_schemas::alarm::AlarmOrder;
 use fabric_schemas::data::Turn;
 use fabric_schemas::events::{Event, Selector, Stream};
 use fabric_schemas::extension::ExtensionRef;
@@ -57,6 +58,8 @@ oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
     Artifact { owner, device_id, digest, offset } = pb::GetArtifact,
     Alarms,
     Recover(order),
+    ListAlarms,
+    OrderAlarm { device_id, by, id, order } = pb::OrderAlarm,
 });
 
 oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
@@ -80,6 +83,15 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     Artifact(chunk),
     Alarms(alarms),
     Recovered(report),
+    AlarmList(alarms),
+    OrderedAlarm(alarm),
+});
+
+oneof!(AlarmOrder => pb::AlarmOrder, pb::alarm_order::Kind {
+    Set(rule),
+    Remove,
+    Acknowledge(reason),
+    Shelve { for_ms, suspends_action, reason } = pb::Shelve,
 });
 
 message!(Actor => pb::Actor { principal, session_id, session_remaining_ms, labels, client, step, turn });

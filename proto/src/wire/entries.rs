@@ -10,6 +10,7 @@ use fabric_access::unanswered::{CallEvent, CallStep, Note, UnansweredCalls};
 use fabric_access::{Credential, Grant, GrantEffect, Scope};
 use fabric_plan::Plan;
 use fabric_schemas::manifest::{Mode, RiskClass, Verb};
+use fabric_schemas::notify::{Mail, Receiver, Topic, Webhook};
 use fabric_schemas::{CapabilityId, Digest, ReceiptId, ResourceId};
 
 use super::{Field, Wire, WireError, field};
@@ -76,3 +77,10 @@ impl Wire<entry::UnansweredCalls> for UnansweredCalls {
         Ok(calls.into_iter().collect())
     }
 }
+
+message!(Receiver => entry::Receiver {
+    name, mail, webhook, ca_pem, devices, topics, min_severity, escalate_after_ms
+});
+enumeration!(Topic => entry::Topic { Alarms, Approvals, Unknowns, Plans });
+message!(Mail => entry::Mail { to, server, from, user, password_file, plaintext });
+message!(Webhook => entry::Webhook { url, url_file, token_file });

@@ -35,11 +35,13 @@ oneof!(Question => pb::Question, pb::question::Kind {
     Forked(reason) = pb::Forked,
     Redescribe,
     HandOver(former),
+    Alarms,
 });
 oneof!(MemberReply => pb::MemberReply, pb::member_reply::Kind {
     Inherited(page) = pb::Inherited,
     Archived(receipts) = pb::Archived,
     Done(nothing),
+    Alarms(alarms),
     Recorded(head),
 });
 message!(LineageCursor => pb::LineageCursor { holder, seq });

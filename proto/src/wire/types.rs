@@ -4,7 +4,9 @@ use bytes::Bytes;
 use fabric_access::permit::{Permit, PermitSubject};
 use fabric_access::quota::{Limit, Override, Threshold};
 use fabric_evidence::{Genesis, SealedBatch, Signature};
-use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::alarm::{
+    Alarm, AlarmAction, AlarmKind, AlarmRule, AlarmState, AlarmStatus, Severity, Shelf,
+};
 use fabric_schemas::chain::Head;
 use fabric_schemas::custody::{Arming, DeviceControls, OperatorNote};
 use fabric_schemas::manifest::Manifest;
@@ -41,9 +43,24 @@ impl<T> Wire<pb::Json> for Verbatim<T> {
 
 enumeration!(Role => pb::Role { Bench, Control });
 enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Service });
-enumeration!(AlarmKind => pb::AlarmKind { Damage, Divergence, Clock, Certificate });
+enumeration!(AlarmKind => pb::AlarmKind {
+    Damage, Divergence, Clock, Certificate, Stop, Reading, Offline, Disk, History, Receiver
+});
 message!(Alarm => pb::Alarm { kind, process, message, remedy });
 message!(Vec<Alarm> => pb::Alarms[alarms]);
+enumeration!(Severity => pb::Severity { Info, Minor, Major });
+enumeration!(AlarmState => pb::AlarmState { Ok, Active, Acknowledged, Unacknowledged, NoData });
+enumeration!(AlarmAction => pb::AlarmAction { Notify, Safe, Stop });
+message!(AlarmRule => pb::AlarmRule {
+    id, field, resource, min, max, max_rate, rate_window_ms, no_data_ms, for_ms, hysteresis,
+    severity, guidance, latch, action
+});
+message!(AlarmStatus => pb::AlarmStatus {
+    id, kind, state, severity, process, device_id, message, guidance, raised_at, acknowledged,
+    shelved, rule, revision
+});
+message!(Vec<AlarmStatus> => pb::AlarmStatuses[alarms]);
+message!(Shelf => pb::Shelf { note, until, suspends_action });
 message!(Principal => pb::Principal { id, kind });
 message!(FacilityTime => pb::FacilityTime { era, time });
 message!(Head => pb::Head { seq, digest });

@@ -15,6 +15,7 @@ use super::{
     Access, AccessChange, Admission, ApprovalChange, BenchDescription, Invitation, Maintenance,
     NodeId, OrderChange, PlanChange, PublicKey, ReceiptSummary, Restoration,
 };
+use super::{AlarmUpdate, ReceiverChange};
 
 /// Stays the same when a write is sent again, so that it is applied once.
 pub type RequestId = CommandId;
@@ -98,6 +99,8 @@ pub enum Change {
         confirmed: BTreeSet<Name>,
     },
     Plan(PlanChange),
+    Alarm(AlarmUpdate),
+    Receiver(ReceiverChange),
     ReportVersion {
         process: Name,
         key: PublicKey,

@@ -49,6 +49,12 @@ pub const MAX_APPROVALS: usize = 1024;
 /// Of one principal. Its oldest makes way, and is most likely spent.
 pub const MAX_PERMITS: usize = 64;
 
+// Alarms and notifications
+
+/// Beyond it a bench still judges, acts and notifies, but the cluster keeps no copy.
+pub const MAX_ALARMS: usize = 65_536;
+pub const MAX_RECEIVERS: usize = 32;
+
 // Leases
 
 /// No limit refuses a renewal, so one that follows the last so closely is not written.

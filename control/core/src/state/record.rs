@@ -152,6 +152,9 @@ impl State {
             let cause = stopped(device.path());
             self.halt_plans(|id| id == device, stop.accepted_at, &cause, effects);
         }
+        if let Some(update) = &receipt.alarm {
+            self.keep_alarm(update.clone(), effects);
+        }
         if let Some(cut) = &receipt.cut {
             push_bounded(Arc::make_mut(&mut self.cuts), cut.clone(), MAX_CUTS);
             effects.changed.insert(RowKey::Cuts);

@@ -8,6 +8,7 @@ use fabric_access::session::Session;
 use fabric_config::topology::Topology;
 use fabric_extension::Pins;
 use fabric_plan::PlanId;
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::manifest::Manifest;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::{ApprovalId, Name, SessionId, Timestamp};
@@ -17,6 +18,7 @@ use super::Versions;
 use super::{
     Access, Approval, Bench, Facility, Leases, RememberedRequest, RequestId, Roster, StateMachine,
 };
+use super::{AlarmKey, ReceiverEntry, key_of};
 use super::{PlanEntry, PlanProgress, PlanSpec};
 
 /// Its JSON is the name under which the store keeps the row.
@@ -43,6 +45,8 @@ pub enum RowKey {
     Extensions,
     Report,
     Cuts,
+    Alarm(AlarmKey),
+    Receiver(Name),
     Versions,
 }
 
@@ -69,6 +73,8 @@ pub enum Row {
     Extensions(Arc<Pins>),
     Report(Arc<serde_json::Value>),
     Cuts(Arc<VecDeque<Cut>>),
+    Alarm(Arc<AlarmStatus>),
+    Receiver(Arc<ReceiverEntry>),
     Versions(Arc<Versions>),
 }
 
@@ -92,6 +98,8 @@ impl StateMachine {
             RowKey::Permits => Row::Permits(state.permits.clone()),
             RowKey::Leases => Row::Leases(state.leases.clone()),
             RowKey::Versions => Row::Versions(state.versions.clone()),
+            RowKey::Alarm(key) => Row::Alarm(state.alarms.get(key)?.clone()),
+            RowKey::Receiver(name) => Row::Receiver(state.receivers.get(name)?.clone()),
             RowKey::Cuts => Row::Cuts(state.cuts.clone()),
             RowKey::Topology => Row::Topology(state.topology.clone()),
             RowKey::Extensions => Row::Extensions(state.extensions.clone()),
@@ -130,6 +138,10 @@ impl FromIterator<Row> for StateMachine {
                 Row::Permits(permits) => state.permits = permits,
                 Row::Leases(leases) => state.leases = leases,
                 Row::Versions(versions) => state.versions = versions,
+                Row::Alarm(it) => drop(Arc::make_mut(&mut state.alarms).insert(key_of(&it), it)),
+                Row::Receiver(it) => {
+                    Arc::make_mut(&mut state.receivers).insert(it.receiver.name.clone(), it);
+                }
                 Row::Cuts(cuts) => state.cuts = cuts,
                 Row::Topology(topology) => state.topology = topology,
                 Row::Extensions(pins) => state.extensions = pins,

@@ -4,14 +4,16 @@
 //! change between releases, so members that each parsed the receipts could disagree about them.
 
 use fabric_evidence::{MAX_BATCH_RECEIPTS, SealedBatch};
+use fabric_schemas::alarm::AlarmChange;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::principal::WirePrincipal;
-use fabric_schemas::receipt::{ArtifactRef, Status};
+use fabric_schemas::receipt::{ArtifactRef, Receipt, Status};
 use fabric_schemas::{Code, CommandId, DeviceId, Digest, EndpointId, MhsError, Name};
 use fabric_schemas::{RawJson, ReceiptId, StopId, Timestamp, json};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::AlarmUpdate;
 use super::benches::is_of_bench;
 
 #[derive(Clone)]
@@ -25,6 +27,7 @@ pub struct ReceiptSummary {
     pub(super) stopped: Option<DeviceStopped>,
     /// An output that was cut, if a client has yet to be told.
     pub(super) cut: Option<Cut>,
+    pub(super) alarm: Option<AlarmUpdate>,
     pub(super) attachments: Vec<Attachment>,
 }
 
@@ -98,6 +101,7 @@ impl ReceiptSummary {
                 epoch,
                 accepted_at: body.accepted_at,
             }),
+            alarm: body.alarm(text, bench),
             attachments: body.attachments(),
             cut: body.vendor.cut.filter(is_untold),
             device_id: body.device_id,
@@ -112,6 +116,7 @@ struct Body {
     device_id: DeviceId,
     command_id: CommandId,
     status: Status,
+    capability_id: Option<String>,
     accepted_at: Option<Timestamp>,
     principal: Option<WirePrincipal>,
     #[serde(default)]
@@ -141,6 +146,17 @@ fn is_present<'de, D: Deserializer<'de>>(member: D) -> Result<bool, D::Error> {
 }
 
 impl Body {
+    /// The change that it records, if that is to an alarm of its own device.
+    fn alarm(&self, text: &str, bench: &Name) -> Option<AlarmUpdate> {
+        let is_of_alarm = self.capability_id.as_deref() == Some(AlarmChange::CLASS);
+        (is_of_alarm && self.status == Status::Completed).then_some(())?;
+        let receipt: Receipt = serde_json::from_str(text).ok()?;
+        let change = AlarmChange::deserialize(&receipt.vendor.fabric.input).ok()?;
+        let alarm = &change.alarm;
+        (alarm.process == *bench && alarm.device_id.as_ref() == Some(&self.device_id))
+            .then(|| AlarmUpdate::from(&change))
+    }
+
     fn attachments(&self) -> Vec<Attachment> {
         let owner = self.principal.as_ref().map_or("", |it| it.id.as_str());
         let attachment = |artifact: &ArtifactRef| Attachment {

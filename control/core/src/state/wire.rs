@@ -22,6 +22,7 @@ use super::{
     Lease, Maintenance, OrderChange, Outcome, Pause, PlanChange, PlanSpec, Proposal, Restoration,
     Run, Signoff, Token, Transition,
 };
+use super::{AlarmUpdate, ReceiverChange};
 
 impl Proposal {
     pub fn encode(&self) -> Bytes {
@@ -63,6 +64,8 @@ oneof!(Change => entry::Change, entry::change::Kind {
     Note,
     Stop { order, confirmed } = entry::Stop,
     Plan(change),
+    Alarm(update),
+    Receiver(change),
     ReportVersion { process, key, version } = entry::ReportVersion,
 });
 oneof!(Outcome => entry::Outcome, entry::outcome::Kind {
@@ -81,12 +84,19 @@ message!(Admission => entry::Admission { token_hash, role, name, key, certificat
 message!(BenchDescription => entry::BenchDescription { bench, genesis, manifests, digest, custody });
 
 message!(ReceiptSummary => entry::ReceiptSummary {
-    receipt_id, device_id, spent_command_id, stop_id, stopped, cut, attachments
+    receipt_id, device_id, spent_command_id, stop_id, stopped, cut, alarm, attachments
 });
 message!(DeviceStopped => entry::DeviceStopped { epoch, accepted_at });
 message!(Attachment => entry::Attachment { digest, device_id, owner, media_type });
 message!(Run => cluster::Run { after, end, at, receipts, bench, stop_id, attachments });
 message!(BenchSpan => cluster::BenchSpan { name, chain, after, end, signature });
+
+message!(AlarmUpdate => entry::AlarmUpdate { alarm, is_gone });
+oneof!(ReceiverChange => entry::ReceiverChange, entry::receiver_change::Kind {
+    Set(receiver),
+    Remove(name),
+    Told(name, seq) = entry::ReceiverTold,
+});
 
 oneof!(AccessChange => entry::AccessChange, entry::access_change::Kind {
     CreateToken(hash, token) = entry::HashedToken,

@@ -22,7 +22,10 @@ const RECOVER_WITHIN: Duration = Duration::from_secs(60);
 
 impl Serve for GetStatus {
     async fn serve(self, call: &Call<'_>) -> Answer<Self> {
-        Ok(call.endpoint.status(call.caller).await.into())
+        let mut status = call.endpoint.status(call.caller).await;
+        status.alarms = call.endpoint.alarms();
+        (status.alarms).retain(|it| it.is_raised() && call.caller.may_see_alarm(it));
+        Ok(status.into())
     }
 }
 

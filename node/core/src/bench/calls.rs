@@ -23,7 +23,9 @@ use crate::context::{Caller, Context, DeferredAnswer, Ticket};
 use crate::device::{Device, Interruption, Operation, belongs_to};
 use crate::event::{CallId, Prepared};
 use crate::journal::{self, Entry, Filing, RequestId};
+use crate::monitor::alarms;
 use crate::query::{self, CommandLookup, KeptRead, Query, Read, Reconcile, Resolve, StatusRead};
+use crate::query::{self, CommandLookup, Query, Reconcile, Resolve, StatusRead};
 use crate::safety::estop::Origin;
 use crate::safety::{owner, safe_state};
 use crate::work::take_subject;
@@ -189,6 +191,17 @@ pub fn route(
             if !cancel(devices, caller, &principal, &operation_id, reason, cx)? {
                 return Ok(operation(devices, id, principal, operation_id, cx));
             }
+        }
+        BenchCall::ListAlarms => cx.answer(id, Ok(devices.alarms(cx))),
+        BenchCall::OrderAlarm {
+            device_id,
+            by,
+            id,
+            order,
+        } => {
+            let device = &mut devices.get_mut(&device_id, cx)?.device;
+            let alarm = alarms::obey(device, &by, id, order, cx)?;
+            answer_if_saved(caller, true, Box::new(alarm).into(), cx);
         }
         BenchCall::ListUnsettled => {
             return Ok(Some(Waiting::Unknowns(UnknownList::of(

@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 
 use super::devices::Devices;
 use super::recovery::{REVISION_STRIDE, age_ms, close_intent};
-use super::stopping::{Stopping, own_order};
+use super::stopping::Stopping;
 use crate::context::Context;
 use crate::envelope::Ledger;
 use crate::event::{Mending, Recovery};
 use crate::journal::{Entry, Filing};
 use crate::query::reissue;
+use crate::safety::estop::own_order;
 
 const WHY_STOPPED: &str = "the bench's journal is damaged; `labfabric status` says what to do";
 const WHY_ABSENT_STOPPED: &str = "the bench's journal was damaged while this device was out of its \

@@ -5,6 +5,7 @@ use std::ops::Index;
 use std::sync::Arc;
 use std::time::Instant;
 
+use fabric_schemas::alarm::AlarmStatus;
 use fabric_schemas::{Code, DeviceId, MhsError, SessionId};
 
 use crate::config::Installed;
@@ -12,6 +13,7 @@ use crate::context::Context;
 use crate::device::{Device, Record, Service};
 use crate::envelope::Ledger;
 use crate::machine::Machine;
+use crate::monitor::alarms::AlarmWatch;
 
 /// A device keeps its slot for as long as the bench runs. It can be changed only through
 /// [`Self::touch`], so every change is followed by a step.
@@ -51,6 +53,15 @@ impl Devices {
 
     pub fn serving_slots(&self) -> Vec<usize> {
         self.serving().map(|it| it.instrument.slot).collect()
+    }
+
+    /// Of those that are in service.
+    pub fn alarms(&self, cx: &Context) -> Vec<AlarmStatus> {
+        let of_device = |device: &Device| {
+            let monitor = self.machines[device.instrument.slot].monitor.as_ref();
+            AlarmWatch::list(monitor.map(|it| &it.alarms), device, cx)
+        };
+        self.serving().flat_map(of_device).collect()
     }
 
     /// The device in service that has this name, or else whose instrument once had it.

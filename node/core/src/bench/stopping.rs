@@ -1,6 +1,6 @@
 //! A stop of one device or of all, and its answer.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fabric_schemas::receipt::{DeviceStop, Status};
 use fabric_schemas::stop::{StopOrder, summarise};
@@ -11,10 +11,7 @@ use crate::action::{Action, Answer};
 use crate::context::{Context, DeferredAnswer, GRACE};
 use crate::event::CallId;
 use crate::journal::{Entry, Filing};
-use crate::safety::estop::{Origin, Stopped};
-
-/// For a stop that has no caller's deadline. Each device's own budget bounds it sooner.
-const STOP_WITHIN: Duration = Duration::from_secs(20);
+use crate::safety::estop::{Origin, STOP_WITHIN, Stopped, own_order};
 
 /// What the stop's caller is answered with.
 pub enum Reply {
@@ -127,19 +124,5 @@ impl Stopping {
             otherwise: Ok(unchained),
             ..DeferredAnswer::new(call, ticket)
         });
-    }
-}
-
-/// A stop that the bench orders itself.
-pub fn own_order(reason: &str, cx: &mut Context) -> StopOrder {
-    StopOrder {
-        id: cx.new_id(),
-        command_id: cx.new_id(),
-        principal: cx.principal(),
-        session_id: cx.new_id(),
-        labels: Default::default(),
-        reason: reason.to_owned(),
-        ordered_at: cx.now.wall,
-        only: None,
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use fabric_access::permit::Permit;
 use fabric_envelope::contract::BindingContract;
 use fabric_envelope::instrument::Place;
+use fabric_schemas::alarm::{AlarmAction, AlarmStatus};
 use fabric_schemas::manifest::Mode;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::purpose::Purpose;
@@ -57,6 +58,9 @@ pub struct Ledger {
     /// gated the short ones: what those switched on may still be on.
     pub driven: Option<BTreeSet<String>>,
     pub unsettled: Vec<Unsettled>,
+    /// By id.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub alarms: BTreeMap<String, AlarmStatus>,
     /// How often the device has been stopped. A permit holds for one epoch.
     pub stop_epoch: u64,
     pub standing: Standing,
@@ -179,6 +183,11 @@ impl Ledger {
             .unsettled
             .iter()
             .for_each(|it| self.add_unknown(it.clone()));
+        for (id, alarm) in &former.alarms {
+            self.alarms
+                .entry(id.clone())
+                .or_insert_with(|| alarm.clone());
+        }
         self.meters.keep_fuller(&former.meters);
         for (field, swings) in &former.swings {
             self.swings
@@ -243,6 +252,12 @@ impl Ledger {
         self.owes_safe_state = false;
         self.driven = None;
         self.output = Output::default();
+    }
+
+    /// An alarm that keeps the device off. One that stops it goes first.
+    pub fn acting_alarm(&self) -> Option<&AlarmStatus> {
+        let find = |action| (self.alarms.values()).find(|it| it.present_action() == action);
+        find(AlarmAction::Stop).or_else(|| find(AlarmAction::Safe))
     }
 
     pub fn hold_on(&self, binding: &BindingContract) -> Option<&Unsettled> {

@@ -13,13 +13,13 @@ use fabric_schemas::manifest::{DEFAULT_SAMPLE_MS, DeviceState, Mode};
 use fabric_schemas::manifest::{Resource, SamplingMode};
 use fabric_schemas::{Code, MhsError, Object, ResourceId};
 
+use super::alarms::{self, Taken};
 use crate::action::{Report, Sampled};
 use crate::context::{Context, Stamp};
 use crate::device::{Device, GAVE_WAY, Operation, PendingRead};
 use crate::safety::trips;
 
 const DEFAULT_PERIOD: Duration = Duration::from_millis(DEFAULT_SAMPLE_MS);
-const ALARM_PERIOD: Duration = Duration::from_secs(1);
 /// Work that neither ends nor reads its device keeps a sample waiting for one period, but for at
 /// least this long. The sample then takes turns with it at the instrument.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
@@ -36,6 +36,7 @@ pub struct Sampler {
     unreadable: BTreeSet<ResourceId>,
     /// The good values of the fields that are metrics. None until the first sample.
     metrics: Option<DeviceState>,
+    taken: Vec<Taken>,
 }
 
 /// A reason to read a resource at a steady rate.
@@ -105,7 +106,7 @@ impl Sampler {
         for resource in resources {
             let period = period_for_subscribers(resource);
             beats.extend(period.map(|period| beat(resource, Purpose::Subscribers, period)));
-            beats.push(beat(resource, Purpose::Alarms, ALARM_PERIOD));
+            beats.push(beat(resource, Purpose::Alarms, alarms::WATCH_EVERY));
         }
         Self {
             beats,
@@ -113,6 +114,7 @@ impl Sampler {
             reading: None,
             unreadable: BTreeSet::new(),
             metrics: None,
+            taken: Vec::new(),
         }
     }
 
@@ -120,13 +122,14 @@ impl Sampler {
         self.metrics.as_ref()
     }
 
-    pub fn poll(&mut self, device: &mut Device, cx: &mut Context) {
+    pub fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Vec<Taken> {
         self.poll_read(device, cx);
         self.borrow_readings(device, cx);
         self.queue_what_is_due(device, cx);
         if self.reading.is_none() {
             self.begin_read(device, cx);
         }
+        std::mem::take(&mut self.taken)
     }
 
     fn queue_what_is_due(&mut self, device: &mut Device, cx: &mut Context) {
@@ -269,6 +272,13 @@ impl Sampler {
             }
             Err(_) => drop(self.unreadable.insert(resource.clone())),
         }
+        if !device.ledger().alarms.is_empty() {
+            self.taken.push(Taken {
+                resource: resource.clone(),
+                fields: due.fields.clone(),
+                read: read.clone(),
+            });
+        }
         self.note_metrics(&due, read.as_ref().ok(), device);
         if !due.kept.is_empty() {
             cx.report(Report::Sampled(Box::new(Sampled {
@@ -301,7 +311,7 @@ impl Beat {
         match self.purpose {
             Purpose::History(_) => true,
             Purpose::Subscribers => wants(Stream::State) || wants(Stream::Telemetry),
-            Purpose::Alarms => watched_by_alarms(device, &self.resource).next().is_some(),
+            Purpose::Alarms => alarms::watched(device, &self.resource).next().is_some(),
         }
     }
 
@@ -317,7 +327,7 @@ impl Beat {
                     .flat_map(Resource::fields);
                 fields.map(|(field, _)| field.clone()).collect()
             }
-            Purpose::Alarms => watched_by_alarms(device, resource)
+            Purpose::Alarms => alarms::watched(device, resource)
                 .map(str::to_owned)
                 .collect(),
         };
@@ -345,14 +355,6 @@ impl Due {
         self.overdue_at = self.overdue_at.min(other.overdue_at);
         self.revision = self.revision.min(other.revision);
     }
-}
-
-/// The fields of a resource that an alarm watches.
-fn watched_by_alarms<'a>(
-    _device: &'a Device,
-    _resource: &'a ResourceId,
-) -> impl Iterator<Item = &'a str> {
-    std::iter::empty()
 }
 
 /// None if only commands change the resource.

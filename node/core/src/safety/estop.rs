@@ -19,6 +19,8 @@ use crate::journal::{Entry, Filing};
 
 /// How long a stop's answer waits for a slow disk. The instrument never does.
 const DISK_PATIENCE: Duration = Duration::from_secs(3);
+/// For a stop that has no caller's deadline. Each device's own budget bounds it sooner.
+pub const STOP_WITHIN: Duration = Duration::from_secs(20);
 const MAX_REMEMBERED_STOPS: usize = 64;
 
 /// How a stop came to the device.
@@ -269,5 +271,19 @@ fn kind(device: &Device) -> &'static str {
     match (description.mode, &description.safety.estop.native) {
         (Mode::Simulated | Mode::Replay, None) => "software_only",
         _ => "engaged",
+    }
+}
+
+/// A stop that the bench orders itself.
+pub fn own_order(reason: &str, cx: &mut Context) -> StopOrder {
+    StopOrder {
+        id: cx.new_id(),
+        command_id: cx.new_id(),
+        principal: cx.principal(),
+        session_id: cx.new_id(),
+        labels: Default::default(),
+        reason: reason.to_owned(),
+        ordered_at: cx.now.wall,
+        only: None,
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use fabric_schemas::alarm::MAX_ALARMS_OF_DEVICE;
 use fabric_schemas::manifest::{
     Description, DeterminismKind, EstopKind, FactSource, Fidelity, FidelityLevel, InterlockSource,
     Mode, Resource, RiskClass,
@@ -75,6 +76,7 @@ pub(super) fn device(device: &Description) -> Result<(), MhsError> {
     patterns(device)?;
     interlocks(device)?;
     identity(device)?;
+    alarms(device)?;
     device
         .fidelity
         .iter()
@@ -89,6 +91,24 @@ pub(super) fn device(device: &Description) -> Result<(), MhsError> {
             let message =
                 format!("the fact {text:?} needs a `ref` that says where its source states it");
             return Err(invalid("fact_unsourced", message));
+        }
+    }
+    Ok(())
+}
+
+/// A replay device has its recording's description, and watches nothing.
+fn alarms(device: &Description) -> Result<(), MhsError> {
+    let mut ids = BTreeSet::new();
+    for rule in (device.fabric.alarms.iter()).filter(|_| device.mode != Mode::Replay) {
+        let refuse =
+            |why: &str| invalid("alarm_invalid", format!("the alarm `{}`: {why}", rule.id));
+        rule.resolve(device).map_err(|why| refuse(&why))?;
+        if !ids.insert(&rule.id) {
+            return Err(refuse("another alarm has this id"));
+        }
+        if ids.len() > MAX_ALARMS_OF_DEVICE {
+            let why = format!("a device has {MAX_ALARMS_OF_DEVICE} alarms at most");
+            return Err(refuse(&why));
         }
     }
     Ok(())

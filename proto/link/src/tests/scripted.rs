@@ -174,6 +174,7 @@ impl MemberService for ScriptedMember {
     async fn consult(&self, bench: &Peer, question: Question) -> Result<MemberReply, MhsError> {
         self.hear(bench)?;
         Ok(match question {
+            Question::Alarms => MemberReply::Alarms(Vec::new()),
             Question::Archived => MemberReply::Archived(7),
             Question::Inherit(_) | Question::Recall(_) => MemberReply::Inherited(None),
             Question::HandOver(former) => former.genesis.head().into(),

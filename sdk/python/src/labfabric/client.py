@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from . import ending, evidence, ledger, names, settings, stop
+from .alarms import Alarms, Receivers
 from .errors import MhsError
 from .records import Json, Receipt, Status
 from .session import TTL_S, Session
@@ -36,6 +37,8 @@ class Client:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._sessions: set[Session] = set()
+        self.alarms = Alarms(transport, self._id)
+        self.receivers = Receivers(transport)
 
     def call(
         self,

@@ -1,0 +1,151 @@
+//! What the leader sends one receiver, and when.
+//!
+//! The record is the queue. A receiver has a place in it, which is in the raft state and moves on
+//! only after a message has been taken. So a leader that dies leaves nothing unsent, and at worst
+//! its successor sends one message again. A receiver that escalates reads the same record, late.
+
+mod news;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::backoff::Backoff;
+use fabric_schemas::notify::{Notification, Receiver};
+use fabric_schemas::time::CLOCK_TOLERANCE;
+use fabric_schemas::{Timestamp, json};
+
+use self::news::News;
+use crate::Context;
+use crate::state::{ReceiverEntry, Run};
+
+/// A message is full once it has this many. The rest of their run of receipts still joins it.
+const FULL_MESSAGE: usize = 200;
+/// So many messages may leave in quick succession. After that, news is gathered into one a minute.
+const BURST: u32 = 5;
+const PACE: Duration = Duration::from_secs(60);
+const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
+const DOWN_AFTER_FAILURES: u32 = 3;
+/// With nothing to send, its place is saved after this many receipts, to spare a successor the reading.
+const SAVE_EVERY: u64 = 10_000;
+
+pub struct Delivery {
+    receiver: Receiver,
+    /// The `seq` up to which the record has been read.
+    read_to: u64,
+    /// The same, when its place was last due to be saved.
+    told_to: u64,
+    /// When the next run was recorded, if that is too recent to escalate.
+    next_run_at: Option<Timestamp>,
+    pending: Vec<News>,
+    /// When the messages so far would all have left, at one for each [`PACE`].
+    paced_until: Instant,
+    retry_at: Instant,
+    retries: Backoff,
+    failures: u32,
+    last_failure: String,
+}
+
+impl Delivery {
+    pub fn new(entry: &ReceiverEntry, seed: u64, cx: Context) -> Self {
+        let name = &entry.receiver.name;
+        let mut alarms = cx.state.alarms.values();
+        // An earlier leader's finding stands until a message gets through.
+        let was_down = alarms
+            .any(|it| it.kind == AlarmKind::Receiver && it.process == *name && it.is_raised());
+        Self {
+            receiver: entry.receiver.clone(),
+            read_to: entry.told_to,
+            told_to: entry.told_to,
+            next_run_at: None,
+            pending: Vec::new(),
+            paced_until: cx.now,
+            retry_at: cx.now,
+            retries: Backoff::new(RETRY.0, RETRY.1, seed),
+            failures: if was_down { DOWN_AFTER_FAILURES } else { 0 },
+            last_failure: "the latest attempt failed".to_owned(),
+        }
+    }
+
+    /// The `seq` after which it wants to [read](Self::read) more of the record.
+    pub fn wants(&self, cx: Context) -> Option<u64> {
+        let is_due = self.next_run_at.is_none_or(|at| self.is_ripe(at, cx));
+        (is_due && self.read_to < head(cx) && self.pending.len() < FULL_MESSAGE)
+            .then_some(self.read_to)
+    }
+
+    pub fn read(&mut self, runs: &[Run], cx: Context) {
+        // The record is written a moment before the state that judges what still waits.
+        for run in runs.iter().take_while(|run| run.end.seq <= head(cx)) {
+            self.next_run_at = Some(run.at).filter(|at| !self.is_ripe(*at, cx));
+            if self.next_run_at.is_some() || self.pending.len() >= FULL_MESSAGE {
+                return;
+            }
+            let news =
+                (run.receipts.iter()).filter_map(|(_, body)| News::in_receipt(body, cx.state));
+            let news = news.filter(|it| it.concerns(&self.receiver, cx));
+            self.pending.extend(news);
+            self.read_to = run.end.seq;
+        }
+    }
+
+    /// A run from the future was recorded under a time that has been corrected since.
+    fn is_ripe(&self, recorded_at: Timestamp, cx: Context) -> bool {
+        let delay = Duration::from_millis(self.receiver.escalate_after_ms.unwrap_or(0));
+        cx.leader_time.since(recorded_at) >= delay
+            || recorded_at > cx.leader_time.plus(CLOCK_TOLERANCE)
+    }
+
+    /// The message to send now. Its fate must be [reported](Self::sent) before the next call.
+    pub fn due(&mut self, cx: Context) -> Option<Vec<Notification>> {
+        self.pending.retain(|it| it.concerns(&self.receiver, cx));
+        if self.pending.is_empty() && self.wants(cx).is_none() {
+            self.failures = 0;
+        }
+        // Waiting would not make a full message any fuller.
+        let is_in_pace = self.paced_until.saturating_duration_since(cx.now) <= PACE * (BURST - 1)
+            || self.pending.len() >= FULL_MESSAGE;
+        (!self.pending.is_empty() && is_in_pace && cx.now >= self.retry_at)
+            .then(|| self.pending.iter().map(News::notification).collect())
+    }
+
+    pub fn sent(&mut self, result: Result<(), String>, now: Instant) {
+        match result {
+            Ok(()) => {
+                self.pending.clear();
+                (self.told_to, self.failures) = (self.read_to, 0);
+                self.paced_until = (self.paced_until.max(now) + PACE).min(now + PACE * BURST);
+                self.retries.reset();
+            }
+            Err(why) => {
+                self.failures = self.failures.saturating_add(1);
+                self.last_failure = json::abridge(&why, 300);
+                self.retry_at = now + self.retries.next_delay();
+            }
+        }
+    }
+
+    /// The place to commit, if the state has an earlier one.
+    pub fn unsaved(&mut self, cx: Context) -> Option<u64> {
+        if self.pending.is_empty() && self.read_to - self.told_to >= SAVE_EVERY {
+            self.told_to = self.read_to;
+        }
+        let saved = cx.state.receivers.get(&self.receiver.name)?.told_to;
+        (saved < self.told_to).then_some(self.told_to)
+    }
+
+    pub fn alarm(&self) -> Option<Alarm> {
+        let name = &self.receiver.name;
+        (self.failures >= DOWN_AFTER_FAILURES).then(|| Alarm {
+            kind: AlarmKind::Receiver,
+            process: name.clone(),
+            message: format!("notifications do not reach it: {}", self.last_failure),
+            remedy: format!("They are kept and sent again. Try `labfabric notify test {name}`."),
+        })
+    }
+}
+
+fn head(cx: Context) -> u64 {
+    cx.state.facility.as_ref().map_or(0, |it| it.head.seq)
+}

@@ -1,0 +1,120 @@
+//! Mail, through the site's own SMTP server.
+
+use fabric_schemas::notify::{Mail, Notification};
+use fabric_schemas::{CommandId, EndpointId, json};
+use lettre::message::header::{ContentType, HeaderName, HeaderValue};
+use lettre::message::{Mailbox, Message};
+use lettre::transport::smtp::AsyncSmtpTransportBuilder;
+use lettre::transport::smtp::authentication::Credentials;
+use lettre::transport::smtp::client::{Certificate, CertificateStore, Tls, TlsParameters};
+use lettre::{AsyncSmtpTransport, AsyncTransport, Tokio1Executor};
+use reqwest::Url;
+
+use crate::{Failure, is_loopback, secret, text};
+
+const MAX_ADDRESSES: usize = 32;
+
+pub struct Mailer {
+    transport: AsyncSmtpTransportBuilder,
+    from: Mailbox,
+    to: Vec<Mailbox>,
+}
+
+impl Mailer {
+    pub fn new(mail: &Mail, ca_pem: Option<&str>) -> Result<Self, Failure> {
+        if !(1..=MAX_ADDRESSES).contains(&mail.to.len()) {
+            return Err(Failure(format!(
+                "`to` takes 1 to {MAX_ADDRESSES} addresses"
+            )));
+        }
+        let to = mail.to.iter().map(|it| mailbox(it));
+        let to: Vec<Mailbox> = to.collect::<Result<_, _>>()?;
+        let from = match (&mail.from, mail.user.as_deref().map(mailbox)) {
+            (Some(from), _) => mailbox(from)?,
+            (None, Some(Ok(user))) => user,
+            (None, _) => to[0].clone(),
+        };
+        Ok(Self {
+            transport: transport(mail, ca_pem)?,
+            from,
+            to,
+        })
+    }
+
+    pub async fn send(
+        self,
+        facility: &EndpointId,
+        notifications: &[Notification],
+    ) -> Result<(), Failure> {
+        let id = format!("<{}@{}>", CommandId::generate(), self.from.email.domain());
+        // So that no out-of-office reply comes back (RFC 3834).
+        let automatic = HeaderName::new_from_ascii_str("Auto-Submitted");
+        let mut message = Message::builder()
+            .from(self.from)
+            .subject(text::subject(facility, notifications))
+            .message_id(Some(id))
+            .raw_header(HeaderValue::new(automatic, "auto-generated".to_owned()))
+            .header(ContentType::TEXT_PLAIN);
+        for to in self.to {
+            message = message.to(to);
+        }
+        let message = message.body(text::body(notifications));
+        let message = message.map_err(|error| Failure::caused_by(&error))?;
+        // A mailbox that has been closed must not keep an alarm from the others, and a test must show it.
+        let is_test = notifications
+            .iter()
+            .all(|it| it.event == Notification::TEST);
+        let transport = self.transport.allow_partial_recipients(!is_test);
+        let sent = transport.build::<Tokio1Executor>().send(message).await;
+        sent.map(drop).map_err(|error| Failure::caused_by(&error))
+    }
+}
+
+fn mailbox(text: &str) -> Result<Mailbox, Failure> {
+    let mailbox = text.trim().parse().ok();
+    (mailbox.filter(|_| !text.trim().contains(char::is_control)))
+        .ok_or_else(|| Failure(format!("{:?} is no mail address", json::abridge(text, 80))))
+}
+
+/// TLS is required, never merely tried, except to this machine itself or on the operator's word.
+fn transport(mail: &Mail, ca_pem: Option<&str>) -> Result<AsyncSmtpTransportBuilder, Failure> {
+    let malformed = "`server` is smtp://HOST[:PORT] or smtps://HOST[:PORT], with nothing else";
+    let url = Url::parse(&mail.server).map_err(|_| malformed)?;
+    let is_bare = url.username().is_empty()
+        && url.password().is_none()
+        && url.path().len() <= 1
+        && url.query().is_none();
+    let host = url.host_str().filter(|_| is_bare).ok_or(malformed)?;
+    let host = host.trim_matches(['[', ']']);
+    if mail.plaintext && (mail.user.is_some() || url.scheme() == "smtps") {
+        return Err("`plaintext` is for an smtp:// server that needs no password".into());
+    }
+    let is_plain = mail.plaintext || is_loopback(host) && ca_pem.is_none();
+    let (tls, port) = match url.scheme() {
+        "smtps" => (Tls::Wrapper(tls_parameters(host, ca_pem)?), 465),
+        "smtp" if is_plain => (Tls::None, 25),
+        "smtp" => (Tls::Required(tls_parameters(host, ca_pem)?), 587),
+        _ => return Err(malformed.into()),
+    };
+    let builder = AsyncSmtpTransport::<Tokio1Executor>::builder_dangerous(host)
+        .port(url.port().unwrap_or(port))
+        .tls(tls);
+    Ok(match (&mail.user, &mail.password_file) {
+        (Some(user), Some(file)) => {
+            let credentials = Credentials::new(user.clone(), secret::read(file)?);
+            builder.credentials(credentials)
+        }
+        (None, None) => builder,
+        _ => return Err("`user` and `password_file` go together".into()),
+    })
+}
+
+fn tls_parameters(host: &str, ca_pem: Option<&str>) -> Result<TlsParameters, Failure> {
+    let mut builder = TlsParameters::builder(host.to_owned());
+    if let Some(pem) = ca_pem {
+        let root = Certificate::from_pem(pem.as_bytes());
+        let root = root.map_err(|_| "`ca_pem` holds no certificate")?;
+        builder = (builder.certificate_store(CertificateStore::None)).add_root_certificate(root);
+    }
+    builder.build().map_err(|error| Failure::caused_by(&error))
+}
