@@ -71,6 +71,7 @@ fn paths_are_relative_to_the_file() {
     let expected = DriverConfig::Profile {
         profile: "julabo".into(),
         signed_by: None,
+        is_confined: true,
         reach: crate::DeviceConnection {
             base: folder.path().into(),
             address: Some("serial:///dev/ttyUSB0".into()),
