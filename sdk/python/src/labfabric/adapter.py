@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from . import _libraries
 
-__all__ = ["Adapter", "Busy", "Failed", "NotFound", "Offline", "explain"]
+__all__ = ["Adapter", "Busy", "Failed", "NotFound", "Offline", "Silent", "explain"]
 
 _PROTOCOL = 1
 _NOT_FOUND = -32601
@@ -44,6 +44,12 @@ class Offline(Failed):
     """The instrument cannot be reached, and nothing was sent."""
 
     code = 3
+
+
+class Silent(Failed):
+    """The instrument did not answer. What became of a command is unknown."""
+
+    code = 4
 
 
 class NotFound(Failed):
@@ -82,6 +88,9 @@ class Adapter:
     def __init__(self) -> None:
         #: Set while a stop waits for a function to return. A slow function should watch it.
         self.stopping = threading.Event()
+        #: If this is set, the bench calls the fallback with "connect" whenever it returns false.
+        self.is_connected: Callable[[], bool] | None = None
+        self._thread = threading.local()
         self._functions: dict[tuple[str, str], Callable[..., object]] = {}
         self._fallback: Callable[..., object] | None = None
         self._waiting: queue.SimpleQueue[tuple[_Message, int]] = queue.SimpleQueue()
@@ -114,6 +123,11 @@ class Adapter:
         self._fallback = function
         return function
 
+    @property
+    def params(self) -> _Message:
+        """All that the bench sent with the call that this thread is answering."""
+        return dict(self._thread.params)
+
     def serve(self) -> None:
         """Returns when the bench has gone."""
         threading.Thread(target=self._work, daemon=True).start()
@@ -121,6 +135,8 @@ class Adapter:
             request = json.loads(line)
             if request["method"] in ("hello", "ping"):
                 facts = {"protocol": _PROTOCOL, "libraries": _libraries.loaded()}
+                if self.is_connected:
+                    facts["connected"] = self.is_connected()
                 self._send(request, {"result": facts})
                 continue
             if request["method"] == "command" and request["params"]["stop"]:
@@ -164,6 +180,7 @@ class Adapter:
             return {"error": {"code": _CRASHED, "message": explain(error)}}
 
     def _call(self, method: str, params: _Message) -> object:
+        self._thread.params = params
         function = self._functions.get((method, params["name"]))
         if function is None:
             if self._fallback is None:

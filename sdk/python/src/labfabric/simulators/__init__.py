@@ -1,0 +1,1 @@
+"""Simulators as devices. Each module has an engine, and describes it for `labfabric wrap`."""
