@@ -43,9 +43,10 @@ impl Run {
 
 #[derive(clap::Args)]
 pub struct Wrap {
-    #[arg(value_parser = ["pymeasure", "qcodes", "ophyd", "pylabrobot"])]
+    #[arg(value_parser = ["pymeasure", "qcodes", "ophyd", "pylabrobot", "gymnasium", "mujoco"])]
     library: String,
-    /// The driver, such as pymeasure.instruments.keithley:Keithley2400
+    /// The driver, such as pymeasure.instruments.keithley:Keithley2400; or a Gymnasium
+    /// environment's id, or a MuJoCo model's file
     #[arg(value_name = "MODULE:CLASS")]
     driver: String,
     /// Where NAME.toml and NAME_adapter.py go

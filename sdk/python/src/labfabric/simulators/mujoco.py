@@ -16,7 +16,11 @@ from labfabric.simulators.world import Control, Quantity
 
 _WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 _UNITS = {int(mujoco.mjtJoint.mjJNT_HINGE): "rad", int(mujoco.mjtJoint.mjJNT_SLIDE): "m"}
-_DIVERGED = [mujoco.mjtWarning.mjWARN_BADQPOS, mujoco.mjtWarning.mjWARN_BADQVEL, mujoco.mjtWarning.mjWARN_BADQACC]
+_DIVERGED = [
+    mujoco.mjtWarning.mjWARN_BADQPOS,
+    mujoco.mjtWarning.mjWARN_BADQVEL,
+    mujoco.mjtWarning.mjWARN_BADQACC,
+]
 
 
 class Model:
@@ -119,6 +123,9 @@ class Model:
         for joint, label in labels.items():
             unit, summary = _UNITS[model.jnt_type[joint]], f"The velocity of the joint {label}"
             add(f"{label}_velocity", summary, f"{unit}/s", "qvel", int(model.jnt_dofadr[joint]))
+
+    def compile_to(self, path: str) -> None:
+        mujoco.mj_saveModel(self.model, path)
 
     def reset(self, seed: int) -> None:
         model, data = self.model, self._data

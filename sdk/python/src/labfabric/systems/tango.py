@@ -26,7 +26,9 @@ class Tango:
             self._device.set_source(tango.DevSource.DEV)
             self._allow(call)
             # With the types at hand, a stop needs no reply before it goes out.
-            self._attributes = {it.name.lower(): it for it in self._device.attribute_list_query_ex()}
+            self._attributes = {
+                it.name.lower(): it for it in self._device.attribute_list_query_ex()
+            }
             self._commands = {it.cmd_name.lower(): it for it in self._device.command_list_query()}
         except tango.DevFailed as error:
             print(error)

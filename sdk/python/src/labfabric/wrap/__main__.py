@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from ..adapter import explain
-from . import draft
+from . import draft, simulator
 from .driver import LIBRARIES, WITHOUT_EPICS, Driver, Inspection, Unusable, load
 from .isolation import ReachesOut
 from .members import Value
@@ -23,7 +23,7 @@ _MANY = 8
 
 def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("labfabric wrap")
-    parser.add_argument("library", choices=LIBRARIES)
+    parser.add_argument("library", choices=LIBRARIES + simulator.SIMULATORS)
     parser.add_argument("driver")
     parser.add_argument("--out", type=Path, default=Path())
     parser.add_argument("--name")
@@ -33,11 +33,42 @@ def parse(words: list[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-def wrap(options: argparse.Namespace) -> tuple[Path, Selection]:
-    title = options.driver.rpartition(":")[2]
-    name = options.name or re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:40]
+def _name(options: argparse.Namespace, title: str) -> str:
     if options.name is not None and not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,39}", options.name):
         raise Unusable("a name is up to 40 lower-case letters, digits, `_` and `-`")
+    return options.name or re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-")[:40]
+
+
+def wrap_simulator(options: argparse.Namespace) -> tuple[Path, simulator.Trial]:
+    library, target, out = options.library, options.driver, options.out
+    if options.only or options.connect is not None:
+        raise Unusable("--only and --connect are for drivers, and this is a simulator")
+    title = Path(target).stem if library == "mujoco" else target.rpartition(":")[2]
+    name = _name(options, title)
+    sys.path.append(os.getcwd())
+    engine, twin = (simulator.load(library, target, options.arg) for _ in range(2))
+    trial = simulator.try_out(engine, twin)
+
+    profile, adapter = out / f"{name}.toml", out / f"{name}_adapter.py"
+    # Compiled, a model holds the files that it includes, so the signature covers them all.
+    compiled = [f"{name}.mjb"] if library == "mujoco" else []
+    program = Program(library, compiled[0] if compiled else target, out)
+    flags = [] if trial.restores else [simulator.NO_SNAPSHOTS]
+    keys: dict[str, object] = {
+        "command": [sys.executable, "-P", adapter.name, *options.arg, *flags],
+        "files": [adapter.name, *compiled, *program.files()],
+    }
+    if program.folders:
+        keys["permissions.paths"] = [f"ro:{it}" for it in program.folders]
+    text = simulator.profile(name, library, title, engine, trial, keys)
+    _save(profile, text, adapter, program.text({}))
+    for file in compiled:
+        engine.compile_to(str(out / file))
+    return profile, trial
+
+
+def wrap(options: argparse.Namespace) -> tuple[Path, Selection]:
+    name = _name(options, options.driver.rpartition(":")[2])
     # Last, so that a file of the working folder cannot stand in for a library.
     sys.path.append(os.getcwd())
     if options.connect is None:
@@ -118,9 +149,24 @@ def _save(profile: Path, text: str, adapter: Path, program: str) -> None:
     profile.write_text(text, "utf-8")
 
 
+def _report_on_simulator(profile: Path, trial: simulator.Trial) -> None:
+    print(f"Wrote {profile} and its adapter.")
+    print(f"  the same run from the same seed: {'yes' if trial.repeats else 'no'}")
+    print(f"  snapshot and restore: {'yes' if trial.restores else 'no'}")
+    if marks := profile.read_text("utf-8").count(draft.MARK):
+        check = f"labfabric profile check {shlex.quote(str(profile))}"
+        print(f"It has {marks} marks for you to fill in. `{check}` lists them.")
+    else:
+        print(f"`labfabric add {shlex.quote(str(profile))}` puts it on a bench.")
+
+
 def main() -> int:
+    options = parse(sys.argv[1:])
     try:
-        profile, selection = wrap(parse(sys.argv[1:]))
+        if options.library in simulator.SIMULATORS:
+            _report_on_simulator(*wrap_simulator(options))
+            return 0
+        profile, selection = wrap(options)
     except (Unusable, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -49,7 +49,7 @@ def profile(heading: Heading, selection: Selection) -> str:
         name = re.sub(r"[^a-z0-9_.-]", "_", owner.lower())[-60:].lstrip("_.-") or "main"
         name = f"{name}-{len(names)}" if name in names else name
         names.add(name)
-        parts.append(_table("[[resource]]", {"name": name, "kind": "instrument"}))
+        parts.append(table("[[resource]]", {"name": name, "kind": "instrument"}))
         values = [it for it in members if isinstance(it, Value)]
         parts += [_property(it, heading) for it in values]
         parts += [_action(it, values, heading) for it in members if isinstance(it, Method)]
@@ -70,18 +70,18 @@ def _device(heading: Heading, selection: Selection) -> str:
         )
         keys["notes"] = [mark(advice)]
     origin = f"{heading.driver}, with {heading.library} {heading.version}"
-    return _table(_comment(f"Drafted by `labfabric wrap` from {origin}."), keys)
+    return table(_comment(f"Drafted by `labfabric wrap` from {origin}."), keys)
 
 
 def _adapter(heading: Heading) -> str:
     keys = {"command": heading.command, "files": heading.files}
     keys |= {f"permissions.{key}": listed for key, listed in heading.permissions.items() if listed}
-    table = _table("[adapter]", keys | {"timeout_ms": _CALL_MS, "patience_ms": _START_MS})
+    keys_text = table("[adapter]", keys | {"timeout_ms": _CALL_MS, "patience_ms": _START_MS})
     if not heading.greeting:
-        return table
+        return keys_text
     sent = textwrap.shorten(" | ".join(dict.fromkeys(heading.greeting)), 600, placeholder=" …")
     return _comment(f"Each time that it connects, even for a probe, the driver sends: {sent}") + (
-        f"\n{table}"
+        f"\n{keys_text}"
     )
 
 
@@ -105,7 +105,7 @@ def _stop(selection: Selection) -> str:
             "add a line such as `safe = false` to each property that shows the instrument to be "
             "off; then remove this line"
         )
-    return _table("[stop]", keys)
+    return table("[stop]", keys)
 
 
 def _property(value: Value, heading: Heading) -> str:
@@ -120,7 +120,7 @@ def _property(value: Value, heading: Heading) -> str:
         if value.kind != "boolean" or value.caution:
             # A measurement may be slow. With a timeout of its own, commands do not read it.
             keys["wire.timeout_ms"] = _CALL_MS
-    return _table("[[resource.property]]", keys | _words(value))
+    return table("[[resource.property]]", keys | _words(value))
 
 
 def _action(method: Method, values: list[Value], heading: Heading) -> str:
@@ -134,14 +134,14 @@ def _action(method: Method, values: list[Value], heading: Heading) -> str:
     arguments = {it.name: f"{{{it.name}}}" for it in method.inputs}
     carried = next(iter(arguments.values())) if method.is_setter else arguments
     keys["wire.send"] = [{"to": method.path, "value": carried} if arguments else method.path]
-    tables = [_table("[[resource.action]]", keys)]
+    tables = [table("[[resource.action]]", keys)]
     for value in method.inputs:
         keys = _shape(value) | _guards(value, heading)
         keys["readback"] = _input_readback(value, values)
-        tables.append(_table("[[resource.action.input]]", keys | _words(value)))
+        tables.append(table("[[resource.action.input]]", keys | _words(value)))
     if method.output:
         keys = _shape(method.output) | {"wire.reply": "{value}"}
-        tables.append(_table("[[resource.action.output]]", keys))
+        tables.append(table("[[resource.action.output]]", keys))
     return "\n\n".join(tables)
 
 
@@ -239,7 +239,7 @@ def _comment(text: str) -> str:
     return "\n".join(f"# {line}" for line in lines)
 
 
-def _table(head: str, keys: Mapping[str, object]) -> str:
+def table(head: str, keys: Mapping[str, object]) -> str:
     return "\n".join([head, *(f"{key} = {_toml(value)}" for key, value in keys.items())])
 
 

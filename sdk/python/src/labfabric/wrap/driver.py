@@ -86,7 +86,7 @@ class Driver(abc.ABC):
             raise Unusable(f"the driver needs more arguments; add {options}")
 
     def arguments(self, address: str | None) -> dict[str, Any]:
-        return {key: _argument(text, address) for key, text in self._arguments.items()}
+        return {key: parse_argument(text, address) for key, text in self._arguments.items()}
 
     def locate(self, path: str) -> tuple[Any, str]:
         """The object that has a member, and the member's name there."""
@@ -147,7 +147,7 @@ def checking(*value: Any) -> Iterator[None]:
         raise Failed(explain(error)) from error
 
 
-def _argument(text: str, address: str | None) -> Any:
+def parse_argument(text: str, address: str | None) -> Any:
     if re.fullmatch(r"[\w.]+:[\w.]+\(\)", text):
         return pkgutil.resolve_name(text.removesuffix("()"))()
     for key in re.findall(r"\{(address|host|port|path)\}", text):

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..adapter import Adapter, Failed, Offline, Silent, explain
+from ..simulators import world
+from . import simulator
 from .driver import Driver, load
 
 _MAX_CAUSES = 16
@@ -20,8 +22,12 @@ def serve(library: str, driver: str, modules: Mapping[str, str | None] | None = 
 
     `modules` has the file of each module that is not installed, or None for a plain folder.
     """
-    adapter = Adapter()
     sys.meta_path.append(_Finder(modules or {}))
+    if library in simulator.SIMULATORS:
+        takes_snapshots = simulator.NO_SNAPSHOTS not in sys.argv
+        world.serve(lambda: simulator.load(library, driver, sys.argv[1:]), takes_snapshots)
+        return
+    adapter = Adapter()
     address = os.environ.get("LABFABRIC_ADDRESS")
     connection = _Connection(load(library, driver, sys.argv[1:], address), address, adapter)
     adapter.is_connected = lambda: connection.is_open

@@ -12,7 +12,12 @@ from labfabric.adapter import Failed, Silent
 from labfabric.systems.epics.record import Record, await_search, is_number, whole, widen
 from labfabric.systems.relay import POLL_S, Call
 
-_INTEGERS = {ChannelType.INT: "h", ChannelType.LONG: "i", ChannelType.CHAR: "B", ChannelType.ENUM: "H"}
+_INTEGERS = {
+    ChannelType.INT: "h",
+    ChannelType.LONG: "i",
+    ChannelType.CHAR: "B",
+    ChannelType.ENUM: "H",
+}
 _MAX_STRING_BYTES = 39
 
 
