@@ -37,7 +37,7 @@ mod reset;
 mod safe;
 mod script;
 mod search;
-mod session;
+pub mod session;
 mod staged;
 mod status;
 mod validate;

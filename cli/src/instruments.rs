@@ -1,11 +1,12 @@
 //! The commands with which someone puts an instrument on a bench.
 
 mod adapter;
+mod add;
 mod probe;
 mod reload;
 mod replay;
 
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
@@ -21,6 +22,8 @@ pub enum Command {
     /// Start, check and try out an instrument's profile
     #[command(subcommand)]
     Profile(ProfileCommand),
+    /// Put an instrument on a running bench: check, probe, sign, write the bench's file and reload
+    Add(Box<add::Options>),
     /// Sign an adapter
     #[command(subcommand)]
     Adapter(adapter::Command),
@@ -75,18 +78,18 @@ pub struct Pin {
 }
 
 /// A device's `credentials`, as options.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args, serde::Serialize)]
 struct Login {
     #[arg(long)]
     user: Option<String>,
     /// A file that holds the password or token
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = |it: &str| path::absolute(it))]
     secret_file: Option<PathBuf>,
     /// A variable that holds it
     #[arg(long, value_name = "NAME", conflicts_with = "secret_file")]
     secret_env: Option<String>,
     /// Trust this CA for an https or mqtts address
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = |it: &str| path::absolute(it))]
     ca_file: Option<PathBuf>,
 }
 
@@ -120,6 +123,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Profile(ProfileCommand::Replay(options)) => replay::run(options).await?,
         Command::Profile(ProfileCommand::Check { profile }) => check(&profile)?,
         Command::Profile(ProfileCommand::Probe(options)) => probe::run(*options).await?,
+        Command::Add(options) => add::run(*options).await?,
         Command::Adapter(command) => adapter::run(command)?,
         Command::Bridge(pin) => {
             let remote = Remote::new(&pin.login.at(pin.address), &pin.command, ".".into());

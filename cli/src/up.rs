@@ -26,10 +26,17 @@ pub struct Options {
     /// The first member's port; the other processes use some of the next 60. 0 picks free ports
     #[arg(long, default_value_t = 7400, value_parser = value_parser!(u16).range(..=i64::from(MAX_FIRST_PORT)))]
     port: u16,
-    /// Put a real instrument on b1, armed: a bundled profile's name or a file, and
-    /// tcp://HOST:PORT or serial:///dev/PORT. Repeatable
-    #[arg(long, value_name = "PROFILE=ADDRESS")]
+    /// Put an instrument on a bench, armed. It stays there after a restart. PROFILE is a bundled
+    /// profile's name, a profile's file or an adapter's manifest. The bench is b1 by default, and
+    /// the name is the profile's. Repeatable
+    #[arg(long, value_name = "[BENCH/][NAME=]PROFILE[=ADDRESS]")]
     attach: Vec<Attachment>,
+    /// Leave out the simulated devices, from now on
+    #[arg(long)]
+    no_simulated: bool,
+    /// Put the simulated devices back
+    #[arg(long, conflicts_with = "no_simulated")]
+    simulated: bool,
     /// Print one JSON line when the facility is ready, and nothing else
     #[arg(long)]
     json: bool,
@@ -41,6 +48,7 @@ pub async fn run(options: Options, cancel: CancellationToken) -> anyhow::Result<
         benches: options.benches,
         controls: options.controls,
         port: options.port,
+        simulated: (options.simulated || options.no_simulated).then_some(options.simulated),
         attach: options.attach.clone(),
     };
     let mut facility = Facility::open(&spec).await?;
@@ -84,12 +92,19 @@ async fn announce(facility: &Facility, options: &Options) {
         let (role, name) = (process.role.to_string(), process.name.as_str());
         text += &format!("  {role:8}{name:5}{}\n", process.url());
     }
-    text += "\nEach bench has simulated instruments.\n";
-    for attached in &options.attach {
-        let place = attached.address.as_ref().map(|it| format!(" at {it}"));
-        let (name, place) = (&attached.name, place.unwrap_or_default());
-        text += &format!("b1/{name} is a real instrument{place}, and it is armed.\n");
+    text += "\n";
+    for process in facility.processes() {
+        for device in process.bench.iter().flat_map(|it| &it.devices) {
+            let Some(reach) = device.connection().filter(|it| it.mode.is_physical()) else {
+                continue;
+            };
+            let place = reach.address.as_ref().map(|it| format!(" at {it}"));
+            let (bench, name, place) = (&process.name, &device.name, place.unwrap_or_default());
+            let state = if device.armed { "armed" } else { "disarmed" };
+            text += &format!("{bench}/{name} is a real instrument{place}, and it is {state}.\n");
+        }
     }
+    text += "Any other device is simulated. `labfabric add PROFILE ADDRESS` adds an instrument.\n";
     let token = folder.at(founding::OPERATOR_TOKEN);
     let next = shell::command(&["devices", "--endpoint", &url, "--token-file", &token]);
     let console = console::invitation(facility, &url).await;

@@ -274,15 +274,15 @@ fn site(
 }
 
 /// What `device`'s adapter must not get at. Its own secret is handed to it in any case.
-fn secrets(config: &BenchConfig, device: &DeviceConfig) -> Secrets {
+pub fn secrets(config: &BenchConfig, device: Option<&DeviceConfig>) -> Secrets {
     let mut secrets = Secrets {
         paths: vec![config.data_dir.clone(), config.path.clone()],
         variables: vec![JOIN_TOKEN_VARIABLE.to_owned()],
     };
     let limits = config.site_limits_source.as_ref();
     (secrets.paths).extend(limits.map(|source| PathBuf::from(&source.name)));
-    let own = device.connection().map(|it| it.credentials.clone());
-    let own = own.unwrap_or_default();
+    let own = device.and_then(DeviceConfig::connection);
+    let own = own.map(|it| it.credentials.clone()).unwrap_or_default();
     for other in config.devices.iter().filter_map(DeviceConfig::connection) {
         let theirs = other.credentials.clone();
         if theirs.secret_file != own.secret_file {
@@ -324,7 +324,7 @@ fn wire(config: &BenchConfig, device: &DeviceConfig, id: &DeviceId) -> Result<Wi
             site.client_name = Some(client_name(config, id));
             if profile.permissions().is_some() {
                 site.is_unconfined = !is_confined;
-                site.secrets = secrets(config, device);
+                site.secrets = secrets(config, Some(device));
                 software = Some(site.software.subscribe());
                 // A process keeps what it was once allowed. So a new secret within its reach must
                 // change its configuration, and have it started anew.

@@ -25,6 +25,7 @@ mod stranded;
 mod tests;
 mod uplink;
 
+pub use device_setup::secrets;
 pub use error::NodeError;
 pub use keys::LOCAL_TOKEN_FILE;
 pub use start::{check, is_running, run};

@@ -38,6 +38,9 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let profile = super::load(&options.profile)?;
+    if let Some(permissions) = profile.permissions() {
+        super::adapter::warn_of_idle_entries(permissions, &options.profile);
+    }
     let (scratch, is_binary) = (tempfile::tempdir()?, profile.protocol() == "modbus");
     let mut transcript = format!(
         "# `{}`, as Labfabric {} probed it at {}.\n",
@@ -64,33 +67,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let driver = driver.map_err(|error| anyhow::Error::msg(error.message.clone()))?;
     // What is in the queue already may be from another program.
     let mut is_whole = show_queue(&*driver, "earlier error").await.is_some();
-    for resource in &driver.description().resources {
-        let id = &resource.resource_id;
-        let sample = driver.read(id).await;
-        let sample = sample.inspect_err(|error| output::line(format!("{id}: {error}")));
-        let Ok(sample) = sample else {
-            is_whole = false;
-            continue;
-        };
-        is_whole &= (sample.quality.keys()).all(|field| sample.declared_invalid.contains(field));
-        for (field, value) in &sample.state {
-            let unit = resource.state_schema["properties"][field][UNIT].as_str();
-            let value = json::abridge(&value.to_string(), MAX_SHOWN_BYTES);
-            output::line(match sample.reasons.get(field) {
-                Some(why) if value != "null" => {
-                    format!("{id}.{field} = {value} (UNCERTAIN): {why}")
-                }
-                Some(why) => format!("{id}.{field} has no value (BAD): {why}"),
-                None => format!("{id}.{field} = {value} {}", unit.unwrap_or_default())
-                    .trim_end()
-                    .to_owned(),
-            });
-        }
-    }
-    for (id, state) in driver.interlocks().await {
-        is_whole &= state != InterlockState::Unknown;
-        output::line(format!("interlock {id} = {}", json::to_value(&state)));
-    }
+    is_whole &= read_all(&*driver, output::line).await;
     let errors = show_queue(&*driver, "error").await;
     if let Some(path) = &options.save {
         let mut recorder = Recorder::default();
@@ -107,6 +84,39 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         "the instrument's error queue is not empty"
     );
     Ok(())
+}
+
+/// Reads and shows each value and interlock. False if one could not be read.
+pub async fn read_all(driver: &dyn Driver, show: impl Fn(String)) -> bool {
+    let mut is_whole = true;
+    for resource in &driver.description().resources {
+        let id = &resource.resource_id;
+        let sample = driver.read(id).await;
+        let sample = sample.inspect_err(|error| show(format!("{id}: {error}")));
+        let Ok(sample) = sample else {
+            is_whole = false;
+            continue;
+        };
+        is_whole &= (sample.quality.keys()).all(|field| sample.declared_invalid.contains(field));
+        for (field, value) in &sample.state {
+            let unit = resource.state_schema["properties"][field][UNIT].as_str();
+            let value = json::abridge(&value.to_string(), MAX_SHOWN_BYTES);
+            show(match sample.reasons.get(field) {
+                Some(why) if value != "null" => {
+                    format!("{id}.{field} = {value} (UNCERTAIN): {why}")
+                }
+                Some(why) => format!("{id}.{field} has no value (BAD): {why}"),
+                None => format!("{id}.{field} = {value} {}", unit.unwrap_or_default())
+                    .trim_end()
+                    .to_owned(),
+            });
+        }
+    }
+    for (id, state) in driver.interlocks().await {
+        is_whole &= state != InterlockState::Unknown;
+        show(format!("interlock {id} = {}", json::to_value(&state)));
+    }
+    is_whole
 }
 
 /// Empties the instrument's error queue, and returns how many entries it had.

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};
 use fabric_config::{BenchConfig, Source};
-use fabric_facade::IntoRequest;
 use fabric_facade::client::Client;
-use fabric_facade::methods::ReloadBench;
+use fabric_facade::methods::{ReloadBench, ReloadedBench};
+use fabric_facade::{Document, IntoRequest};
 use fabric_node::LOCAL_TOKEN_FILE;
 use fabric_schemas::MhsError;
 
@@ -26,23 +26,36 @@ pub struct Options {
     json: bool,
 }
 
-pub async fn run(options: Options) -> anyhow::Result<()> {
-    let config = BenchConfig::load(&options.config)?;
+pub fn refused(error: MhsError) -> anyhow::Error {
+    anyhow!("{}\n{}", error.message, error.remediation)
+}
+
+/// A client of the running bench's own endpoint.
+pub fn connect(config: &BenchConfig) -> anyhow::Result<Client> {
     let path = config.data_dir.join(LOCAL_TOKEN_FILE);
     let token = Source::read(&path, File::open(&path))?.text;
     ensure!(
         fabric_node::is_running(&config.data_dir),
         "no bench is running on this file's `data_dir`"
     );
-    let refused = |error: MhsError| anyhow!("{}\n{}", error.message, error.remediation);
     let address = format!("http://{}", config.listen);
-    let client = Client::new(&[address], Some(token.trim()), None).map_err(refused)?;
+    Client::new(&[address], Some(token.trim()), None).map_err(refused)
+}
+
+pub async fn reload(bench: &Client) -> anyhow::Result<Document<ReloadedBench>> {
     let request = ReloadBench {}.deadline_ms(DEADLINE_MS).verbatim();
-    let reloaded = client.send(request).await;
-    let reloaded = reloaded.map_err(refused)?;
-    if options.json {
-        output::json(&reloaded);
-        return Ok(());
+    bench.send(request).await.map_err(refused)
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let reloaded = reload(&connect(&BenchConfig::load(&options.config)?)?).await?;
+    show(&reloaded, options.json);
+    Ok(())
+}
+
+pub fn show(reloaded: &Document<ReloadedBench>, as_json: bool) {
+    if as_json {
+        return output::json(reloaded);
     }
     let lists = [
         ("added", &reloaded.added),
@@ -65,5 +78,4 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             "warning: the cluster will list the changes once it is in touch and has a quorum",
         );
     }
-    Ok(())
 }

@@ -203,10 +203,11 @@ fn bad_options_are_refused_before_anything_is_written() {
         (&["--attach", "julaba=serial:///no/such/port"], 2, "julabo"),
         (
             &["--attach", "psu=serial:///no/such/port"],
-            2,
+            1,
             "already has a simulated `psu`",
         ),
-        (&["--attach", bath, "--attach", bath], 1, "named `julabo`"),
+        (&["--attach", bath, "--attach", bath], 1, "attached twice"),
+        (&["--attach", &format!("b4/{bath}")], 1, "no bench b4"),
     ] {
         run(&mut up(&dir, options)).assert_failed(code, advice);
         assert!(!dir.exists());

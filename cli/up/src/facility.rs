@@ -4,7 +4,7 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use fabric_drivers::simulated::{Psu, Pump};
 use fabric_facade::client::Client;
 use fabric_proto::Role;
@@ -17,7 +17,7 @@ use crate::alarms::{AlarmWatch, Tell};
 use crate::attach::Attachment;
 use crate::children::{Children, Ended, await_orphans};
 use crate::folder::Folder;
-use crate::layout::{self, Process, Size};
+use crate::layout::{self, Process, Simulated, Size};
 use crate::ports::Ports;
 use crate::{AddressInUse, founding, join_token};
 use crate::{Spec, readiness};
@@ -33,6 +33,8 @@ pub struct Facility {
     size: Size,
     first_port: u16,
     attached: Vec<Attachment>,
+    /// Simulated devices that are missing from a bench's file are put back.
+    restores_simulated: bool,
     /// Each bench's. They live here, so that they outlive a killed bench as real ones would.
     instruments: Vec<(Psu, Pump)>,
     /// The members, then the benches.
@@ -43,28 +45,17 @@ pub struct Facility {
 impl Facility {
     /// Creates or reopens the facility in `spec.dir`. No process runs yet.
     pub async fn open(spec: &Spec) -> anyhow::Result<Self> {
-        for (index, one) in spec.attach.iter().enumerate() {
-            for earlier in &spec.attach[..index] {
-                ensure!(
-                    earlier.name != one.name,
-                    "two attached instruments are named `{}`; \
-                     attach a copy of the profile with another `name`",
-                    one.name
-                );
-                if let Some(address) = &one.address {
-                    ensure!(
-                        earlier.address != one.address,
-                        "{address} is attached twice"
-                    );
-                }
-            }
-        }
+        let before = Size::saved(&spec.dir)?;
+        Size::choose(before, spec)?.check(&spec.attach, before.is_none())?;
         let folder = Folder::claim(&spec.dir)?;
-        let size = Size::choose(&folder, spec)?;
+        // Another `up` may have had the folder until now.
+        let size = Size::choose(Size::saved(&spec.dir)?, spec)?;
+        size.save(&folder)?;
         layout::found(&folder)?;
 
         let mut instruments = Vec::new();
-        for bench in (0..size.benches).map(layout::bench_name) {
+        let simulating = if size.simulated { size.benches } else { 0 };
+        for bench in (0..simulating).map(layout::bench_name) {
             let dir = folder.at(&bench);
             fs::create_dir_all(&dir).with_context(|| format!("cannot create {dir}"))?;
             let psu = Psu::start((Ipv4Addr::LOCALHOST, 0).into()).await;
@@ -79,6 +70,7 @@ impl Facility {
             size,
             first_port: spec.port,
             attached: spec.attach.clone(),
+            restores_simulated: spec.simulated == Some(true),
             instruments,
             processes: Vec::new(),
             children: Children::default(),
@@ -144,10 +136,15 @@ impl Facility {
     fn configure(&mut self) -> anyhow::Result<()> {
         let (folder, mut ports) = (&self.folder, Ports::starting_at(self.first_port));
         self.processes = layout::configure_members(folder, self.size.controls, &mut ports)?;
-        for (index, (psu, pump)) in (0..).zip(&self.instruments) {
-            let instruments = [psu.address(), pump.address()];
-            let attached = if index == 0 { &self.attached[..] } else { &[] };
-            let bench = layout::configure_bench(folder, index, &mut ports, instruments, attached)?;
+        for index in 0..self.size.benches {
+            let instruments = self.instruments.get(usize::from(index));
+            let simulated = match instruments.map(|(psu, pump)| [psu.address(), pump.address()]) {
+                Some(addresses) if self.restores_simulated => Simulated::All(addresses),
+                Some(addresses) => Simulated::Kept(addresses),
+                None => Simulated::None,
+            };
+            let bench =
+                layout::configure_bench(folder, index, &mut ports, simulated, &self.attached)?;
             self.processes.push(bench);
         }
         Ok(())

@@ -7,17 +7,18 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use fabric_config::{Discovery, Mdns, Source, VERSION};
+use fabric_config::{BenchConfig, Discovery, Mdns, Source, VERSION};
 use fabric_drivers::Address;
 use fabric_node::LOCAL_TOKEN_FILE;
 use fabric_proto::Role;
-use fabric_schemas::manifest::Mode;
 use fabric_schemas::{EndpointId, Name};
 use serde::{Deserialize, Serialize};
-use toml::Value;
+use toml_edit::{Array, Item, Value};
 
 use crate::attach::Attachment;
+use crate::bench_file::{BenchFile, SameProfile, check_name};
 use crate::children::Children;
+use crate::edited::{Edited, set};
 use crate::folder::{Folder, Readers};
 use crate::founding::{self, CONTROL_FILE, DATA};
 use crate::ports::{self, Ports};
@@ -25,12 +26,12 @@ use crate::{MAX_BENCHES, MAX_CONTROLS, Spec};
 
 const FACILITY: &str = "demo";
 const FACILITY_FILE: &str = "facility.json";
-const SIZE_FILE: &str = "up.toml";
-const BENCH_FILE: &str = "bench.toml";
+pub const SIZE_FILE: &str = "up.toml";
+pub const BENCH_FILE: &str = "bench.toml";
+pub const ADAPTER_KEY: &str = "adapters.key";
 const REWRITTEN: &str = "# `labfabric up` rewrites this file each time it starts.\n";
-const VIRTUAL_DEVICES: [&str; 5] = ["register", "laser", "stage", "thermo", "world"];
-/// In the order of the addresses that [`bench_file`] takes.
-const PROFILE_DEVICES: [&str; 2] = ["psu", "pump"];
+const KEPT: &str = "# At each start, `labfabric up` sets the addresses of its processes and \
+                    simulators here.\n# All else is yours to change, and stays.\n";
 
 /// Creates the facility, unless the folder has it already.
 pub fn found(folder: &Folder) -> anyhow::Result<()> {
@@ -43,31 +44,30 @@ pub fn found(folder: &Folder) -> anyhow::Result<()> {
     founding::found(folder, &data, &facility, &member)
 }
 
-/// The devices that every bench has.
-pub fn simulated_devices() -> impl Iterator<Item = &'static str> {
-    VIRTUAL_DEVICES.into_iter().chain(PROFILE_DEVICES)
-}
-
 #[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Size {
     pub controls: u16,
     pub benches: u16,
+    #[serde(default = "by_default")]
+    pub simulated: bool,
+}
+
+fn by_default() -> bool {
+    true
 }
 
 impl Size {
-    /// The size asked for, which the folder remembers.
-    ///
+    /// The size that the folder has, if `up` has run in it.
+    pub fn saved(dir: &Path) -> anyhow::Result<Option<Self>> {
+        let path = dir.join(SIZE_FILE);
+        let read = || Source::read(&path, File::open(&path))?.parse_versioned(VERSION);
+        Ok(path.exists().then(read).transpose()?)
+    }
+
     /// A facility can grow but not shrink: a member that was left out would count against
     /// the quorum, and a bench would fail every facility-wide stop.
-    pub fn choose(folder: &Folder, spec: &Spec) -> anyhow::Result<Self> {
-        let before: Option<Self> = if folder.has(SIZE_FILE) {
-            let path = folder.at(SIZE_FILE);
-            Some(Source::read(path.as_ref(), File::open(&path))?.parse_versioned(VERSION)?)
-        } else {
-            folder.expect_none_of(&[FACILITY_FILE, founding::CA_FILE, "c1", "b1"])?;
-            None
-        };
+    pub fn choose(before: Option<Self>, spec: &Spec) -> anyhow::Result<Self> {
         let choose = |what: &str, asked: Option<u16>, before: Option<u16>, max: u16| {
             let (count, least) = (asked.or(before).unwrap_or(3), before.unwrap_or(1));
             ensure!(
@@ -78,7 +78,7 @@ impl Size {
                 count >= least,
                 "the facility in {} has {least} {what} and cannot shrink; \
                  leave out `--{what}`, or choose another folder",
-                folder.path()
+                spec.dir.display()
             );
             Ok(count)
         };
@@ -94,11 +94,71 @@ impl Size {
             before.map(|s| s.benches),
             MAX_BENCHES,
         )?;
-        let text =
-            format!("{REWRITTEN}version = {VERSION}\ncontrols = {controls}\nbenches = {benches}\n");
-        folder.write(SIZE_FILE, &text, Readers::Anyone)?;
-        Ok(Self { controls, benches })
+        let simulated = spec.simulated.or(before.map(|it| it.simulated));
+        Ok(Self {
+            controls,
+            benches,
+            simulated: simulated.unwrap_or_else(by_default),
+        })
     }
+
+    pub fn save(self, folder: &Folder) -> anyhow::Result<()> {
+        if !folder.has(SIZE_FILE) {
+            folder.expect_none_of(&[FACILITY_FILE, founding::CA_FILE, "c1", "b1"])?;
+        }
+        let (controls, benches) = (self.controls, self.benches);
+        let mut text =
+            format!("{REWRITTEN}version = {VERSION}\ncontrols = {controls}\nbenches = {benches}\n");
+        if !self.simulated {
+            text += "simulated = false\n";
+        }
+        folder.write(SIZE_FILE, &text, Readers::Anyone)
+    }
+
+    /// Refuses what can be seen to be wrong without the benches' files.
+    pub fn check(self, attachments: &[Attachment], is_new: bool) -> anyhow::Result<()> {
+        for (index, one) in attachments.iter().enumerate() {
+            let bench = bench_of(one);
+            ensure!(
+                (0..self.benches).any(|index| bench_name(index) == bench),
+                "the facility has no bench {bench}; `--benches` adds more"
+            );
+            check_name(one, |_| self.simulated && is_new)?;
+            for earlier in &attachments[..index] {
+                let is_same_bench = bench_of(earlier) == bench;
+                if let Some(name) = one.name.as_ref().filter(|_| is_same_bench) {
+                    ensure!(
+                        earlier.name != one.name,
+                        "two attached instruments are named `{name}`"
+                    );
+                }
+                if let Some(address) = &one.address {
+                    let is_neighbour = is_same_bench && earlier.source != one.source;
+                    ensure!(
+                        earlier.address != one.address || is_neighbour,
+                        "{address} is attached twice"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn bench_of(attachment: &Attachment) -> String {
+    let named = attachment.bench.as_ref();
+    named.map_or_else(|| bench_name(0), Name::to_string)
+}
+
+/// A process's file, or `new` if it has none yet.
+fn open_or(path: &str, new: &str) -> anyhow::Result<Edited> {
+    let path = Path::new(path);
+    if !path.exists() {
+        return Edited::new(path, &format!("{KEPT}{new}"));
+    }
+    let mut file = Edited::open(path)?;
+    file.rewrite(|text| text.replacen(REWRITTEN, KEPT, 1))?;
+    Ok(file)
 }
 
 /// One control member or bench.
@@ -108,24 +168,16 @@ pub struct Process {
     api: SocketAddr,
     pub dir: String,
     pub argv: [String; 4],
-    /// How many devices a bench has.
-    pub devices: usize,
+    /// What a bench was started with.
+    pub bench: Option<BenchConfig>,
 }
 
 impl Process {
-    /// Writes a process's configuration into a folder of its own.
-    fn configure(
-        folder: &Folder,
-        role: Role,
-        name: &str,
-        api: SocketAddr,
-        config: &str,
-    ) -> anyhow::Result<Self> {
+    fn new(folder: &Folder, role: Role, name: &str, api: SocketAddr) -> anyhow::Result<Self> {
         let (command, file) = match role {
             Role::Control => ("control", format!("{name}/{CONTROL_FILE}")),
             Role::Bench => ("node", format!("{name}/{BENCH_FILE}")),
         };
-        folder.write(&file, &format!("{REWRITTEN}{config}"), Readers::Anyone)?;
         let program = env::current_exe()?;
         let program = program
             .to_str()
@@ -136,8 +188,12 @@ impl Process {
             api,
             dir: folder.at(name),
             argv: [program, command, "--config", &folder.at(&file)].map(str::to_owned),
-            devices: 0,
+            bench: None,
         })
+    }
+
+    pub fn file(&self) -> &str {
+        &self.argv[3]
     }
 
     pub fn url(&self) -> String {
@@ -145,7 +201,8 @@ impl Process {
     }
 
     pub fn data_dir(&self) -> PathBuf {
-        Path::new(&self.dir).join(DATA)
+        let own = self.bench.as_ref().map(|it| it.data_dir.clone());
+        own.unwrap_or_else(|| Path::new(&self.dir).join(DATA))
     }
 }
 
@@ -157,21 +214,26 @@ pub fn configure_members(
 ) -> anyhow::Result<Vec<Process>> {
     let links = (0..count).map(|index| ports.take(ports::MEMBER_LINK + index));
     let links = links.collect::<anyhow::Result<Vec<_>>>()?;
-    let configure = |(index, link): (u16, &SocketAddr)| {
+    let configure = |(index, link): (u16, &SocketAddr)| -> anyhow::Result<_> {
         let others = links.iter().filter(|other| *other != link);
         let discovery = Discovery {
             mdns: Mdns::Loopback,
             seeds: others.map(SocketAddr::to_string).collect(),
         };
         let api = ports.take(ports::MEMBER_API + index)?;
-        let config = founding::control_file(api, *link, None, &discovery)?;
-        Process::configure(
-            folder,
-            Role::Control,
-            &format!("c{}", index + 1),
-            api,
-            &config,
-        )
+        let process = Process::new(folder, Role::Control, &format!("c{}", index + 1), api)?;
+        let new = founding::control_file(api, *link, None, &discovery)?;
+        let mut file = open_or(process.file(), &new)?;
+        set(file.table("api")?, "listen", api.to_string());
+        set(file.table("link")?, "listen", link.to_string());
+        let table = file.table("discovery")?;
+        let former = table.get("seeds").and_then(Item::as_array);
+        let former = former.into_iter().flatten().filter_map(Value::as_str);
+        let users = former.filter(|seed| !seed.starts_with("127.0.0.1:"));
+        let seeds = Array::from_iter(discovery.seeds.iter().map(String::as_str).chain(users));
+        set(table, "seeds", seeds);
+        file.save()?;
+        Ok(process)
     };
     (0..).zip(&links).map(configure).collect()
 }
@@ -180,48 +242,59 @@ pub fn bench_name(index: u16) -> String {
     format!("b{}", index + 1)
 }
 
+/// What a bench's file is to have of the simulated devices.
+pub enum Simulated {
+    /// Those that it has now, at these addresses. A new file has them all.
+    Kept([Address; 2]),
+    All([Address; 2]),
+    None,
+}
+
+/// The file is written only if its bench would accept the attachments.
 pub fn configure_bench(
     folder: &Folder,
     index: u16,
     ports: &mut Ports,
-    instruments: [Address; 2],
+    simulated: Simulated,
     attached: &[Attachment],
 ) -> anyhow::Result<Process> {
-    let api = ports.take(ports::BENCH_API + index)?;
-    let config = bench_file(api, instruments, attached);
-    Ok(Process {
-        devices: simulated_devices().count() + attached.len(),
-        ..Process::configure(folder, Role::Bench, &bench_name(index), api, &config)?
-    })
-}
-
-fn bench_file(api: SocketAddr, instruments: [Address; 2], attached: &[Attachment]) -> String {
-    let mut text = format!(
+    let (name, api) = (bench_name(index), ports.take(ports::BENCH_API + index)?);
+    let mut process = Process::new(folder, Role::Bench, &name, api)?;
+    let is_new = !Path::new(process.file()).exists();
+    let new = format!(
         "version = {VERSION}\ndata_dir = \"{DATA}\"\nlisten = \"{api}\"\n\n\
          [discovery]\nmdns = \"loopback\"\n"
     );
-    for kind in VIRTUAL_DEVICES {
-        text += &format!("\n[[device]]\nname = \"{kind}\"\nvirtual = \"{kind}\"\n");
+    let mut file = BenchFile::new(open_or(process.file(), &new)?);
+    set(file.0.document.as_table_mut(), "listen", api.to_string());
+    match &simulated {
+        Simulated::Kept(addresses) if !is_new => file.move_simulated(addresses)?,
+        Simulated::Kept(addresses) | Simulated::All(addresses) => {
+            file.move_simulated(addresses)?;
+            file.add_simulated(addresses)?;
+        }
+        Simulated::None => file.remove_simulated(),
     }
-    let simulated =
-        (PROFILE_DEVICES.into_iter().zip(instruments)).map(|(name, address)| Attachment {
-            name: Name::literal(name),
-            profile: name.to_owned(),
-            address: Some(address),
-            mode: Mode::Simulated,
-            more: toml::Table::new(),
-        });
-    for device in simulated.chain(attached.iter().cloned()) {
-        let (name, mode, profile) = (device.name, device.mode, Value::from(device.profile));
-        text += &format!(
-            "\n[[device]]\nname = \"{name}\"\nprofile = {profile}\nmode = \"{mode}\"\narmed = true\n"
-        );
-        let address = (device.address).map(|it| ("address".to_owned(), it.to_string().into()));
-        for (key, value) in address.into_iter().chain(device.more) {
-            text += &format!("{key} = {value}\n");
+    let own = attached.iter().filter(|it| bench_of(it) == name);
+    let mut attached = Vec::from_iter(own.cloned());
+    for attachment in &mut attached {
+        attachment.sign(folder.at(ADAPTER_KEY).as_ref())?;
+    }
+    let placed = file.attach(&attached, SameProfile::Moved)?;
+    let config = process.bench.insert(file.config()?);
+    if !attached.is_empty() {
+        fabric_node::check(config)?;
+    }
+    file.save()?;
+    for device in placed {
+        if let Some(former) = device.moved_from {
+            tracing::warn!(
+                "{name}/{} has moved from {former}. To have both, attach both",
+                device.name
+            );
         }
     }
-    text
+    Ok(process)
 }
 
 /// Writes `facility.json`, from which scripts learn how to reach, kill and restart each process.
@@ -239,7 +312,7 @@ pub fn publish(folder: &Folder, processes: &[Process], children: &Children) -> a
         name: &'a Name,
         url: String,
         #[serde(skip_serializing_if = "Option::is_none")]
-        token_file: Option<String>,
+        token_file: Option<PathBuf>,
         pid: Option<u32>,
         dir: &'a str,
         argv: &'a [String],
@@ -249,8 +322,7 @@ pub fn publish(folder: &Folder, processes: &[Process], children: &Children) -> a
         let entries = of_role.map(|process| Entry {
             name: &process.name,
             url: process.url(),
-            token_file: (role == Role::Bench)
-                .then(|| format!("{}/{DATA}/{LOCAL_TOKEN_FILE}", process.dir)),
+            token_file: (role == Role::Bench).then(|| process.data_dir().join(LOCAL_TOKEN_FILE)),
             pid: children.pid(&process.name),
             dir: &process.dir,
             argv: &process.argv,

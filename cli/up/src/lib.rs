@@ -5,7 +5,9 @@
 
 mod alarms;
 mod attach;
+mod bench_file;
 mod children;
+mod edited;
 mod facility;
 mod folder;
 pub mod founding;
@@ -13,10 +15,13 @@ pub mod join_token;
 mod layout;
 mod ports;
 mod readiness;
+pub mod running;
 
 use std::path::PathBuf;
 
 pub use self::attach::Attachment;
+pub use self::bench_file::{BenchFile, Placed, SameProfile};
+pub use self::edited::replace_file;
 pub use self::facility::{Facility, retry};
 pub use self::folder::{Folder, Readers};
 pub use self::ports::{AddressInUse, MAX_FIRST_PORT};
@@ -41,6 +46,8 @@ pub struct Spec {
     pub controls: Option<u16>,
     /// The first member's port, from which the others are counted. 0 picks free ports.
     pub port: u16,
-    /// Real instruments, for the first bench.
+    /// Whether benches have simulated devices. If absent, as the folder has it, or else true.
+    pub simulated: Option<bool>,
+    /// Instruments to put into the benches' files, where they stay.
     pub attach: Vec<Attachment>,
 }

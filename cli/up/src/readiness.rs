@@ -14,7 +14,7 @@ fn check_whole(status: &ClusterStatus, processes: &[Process]) -> anyhow::Result<
     for Process {
         role,
         name,
-        devices,
+        bench: config,
         ..
     } in processes
     {
@@ -27,7 +27,7 @@ fn check_whole(status: &ClusterStatus, processes: &[Process]) -> anyhow::Result<
             let bench = bench.with_context(|| format!("{name} has not joined"))?;
             ensure!(bench.linked, "{name} is not linked");
             ensure!(
-                bench.devices.len() == *devices,
+                Some(bench.devices.len()) == config.as_ref().map(|it| it.devices.len()),
                 "{name}'s devices are not known"
             );
         }

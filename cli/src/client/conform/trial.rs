@@ -30,6 +30,9 @@ pub struct Trial {
     /// The instrument is this simulator, and not hardware. The report names it
     #[arg(long, value_name = "NAME", requires = "profile")]
     simulator: Option<String>,
+    /// Let an adapter run with all of your rights
+    #[arg(long, requires = "profile")]
+    unconfined: bool,
     #[command(flatten)]
     login: Login,
 }
@@ -80,11 +83,7 @@ impl Trial {
             None => None,
         };
         let attachment = Attachment {
-            name: Name::literal(DEVICE),
-            profile: match Profile::BUNDLED.contains(&name) {
-                true => name.to_owned(),
-                false => path::absolute(name)?.display().to_string(),
-            },
+            name: Some(Name::literal(DEVICE)),
             address: cable
                 .as_ref()
                 .map(|cable| cable.address.clone())
@@ -93,6 +92,7 @@ impl Trial {
                 .as_ref()
                 .map_or(profile.physical_mode(), |_| Mode::Simulated),
             more: self.more(profile)?,
+            ..Attachment::new(name, None)?
         };
         let spec = Spec {
             dir: folder.path().join("facility"),
@@ -131,6 +131,9 @@ impl Trial {
                 "signed_by".to_owned(),
                 signer.map_err(|why| anyhow!(why))?.into(),
             );
+        }
+        if self.unconfined {
+            more.insert("confined".to_owned(), false.into());
         }
         let credentials = toml::Table::try_from(&self.login)?;
         if !credentials.is_empty() {
