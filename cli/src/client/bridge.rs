@@ -13,7 +13,7 @@ pub struct Mcp {
     /// List the tools of these devices only, however many they are, such as 'b1/*'
     #[arg(long, value_name = "PATTERNS", value_delimiter = ',')]
     devices: Vec<String>,
-    /// With more tools than this, list only the fixed ones [default: 100, or no limit with --devices]
+    /// With more tools than this, list only the fixed ones [default: as many as fit 8,000 tokens, or no limit with --devices]
     #[arg(long, value_name = "N")]
     max_tools: Option<usize>,
     /// How long a tool waits for an outcome before it answers `running`

@@ -7,6 +7,7 @@ use fabric_facade::IntoRequest;
 use fabric_facade::methods::{ExplainGrants, GetDevice, ListDevices};
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest};
+use fabric_schemas::purpose::TEST_HOOKS;
 use fabric_schemas::{Code, DeviceId, MhsError, json};
 use rmcp::model::Tool;
 use serde_json::Value;
@@ -29,6 +30,13 @@ pub struct Offer<'a> {
     /// None if another binding comes to the same name. Neither is then a tool (TPT-032).
     pub tool: Option<String>,
     pub needs_approval: bool,
+}
+
+impl Offer<'_> {
+    /// A test hook breaks a simulated instrument on purpose. It can be called, but is never listed.
+    pub fn is_listed(&self) -> bool {
+        !self.binding.capability_id.matches(TEST_HOOKS)
+    }
 }
 
 impl Catalogue {
@@ -135,12 +143,15 @@ impl Projection {
         Ok(bindings(device).filter_map(offer).collect())
     }
 
-    /// By name. If they are too many for a host, only the fixed ones.
+    /// By name. If they are too many or too long for a host, only the fixed ones.
     pub(super) async fn tools(&self) -> Result<BTreeMap<String, Tool>, MhsError> {
         let catalogue = self.catalogue().await?;
         let (mut tools, mut may_act) = (Vec::new(), false);
         let fits = |tools: &[Tool], may_act| {
-            tools.len() + fixed::tools(may_act).count() <= self.options.max_tools
+            let all: Vec<_> = tools.iter().chain(fixed::tools(may_act)).collect();
+            let max_bytes = self.options.max_list_bytes;
+            all.len() <= self.options.max_tools
+                && (max_bytes == usize::MAX || json::to_raw(&all).get().len() <= max_bytes)
         };
         for device in &catalogue.devices {
             let is_wanted = is_among(&self.options.devices, &device.device_id);
@@ -150,7 +161,7 @@ impl Projection {
             }
             let offers = self.offers(&catalogue, device).await?;
             may_act |= offers.iter().any(|offer| describe::acts(offer.binding));
-            let listed = offers.iter().filter(|_| is_listed);
+            let listed = offers.iter().filter(|it| is_listed && it.is_listed());
             tools.extend(
                 listed.filter_map(|offer| describe::tool(device, offer, self.memory.presence)),
             );

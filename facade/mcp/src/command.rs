@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 
 use fabric_envelope::contract::check_structure;
-use fabric_schemas::manifest::{Binding, Manifest};
+use fabric_schemas::labels::Labels;
+use fabric_schemas::manifest::{Binding, Manifest, Ramp};
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CapabilityId, Code, CommandId, Digest, MhsError, Object, SessionId, json};
 use serde::Deserialize;
@@ -32,6 +33,8 @@ pub struct ControlArguments {
     expected_revision: Option<u64>,
     permit_id: Option<String>,
     pub deadline_ms: Option<u64>,
+    #[serde(default)]
+    pub labels: Labels,
 }
 
 #[derive(Deserialize)]
@@ -41,6 +44,8 @@ pub struct Act {
     resource: Option<String>,
     #[serde(default)]
     input: Object,
+    #[serde(skip)]
+    ramp: Option<Ramp>,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +53,9 @@ struct Write {
     device_id: String,
     resource_id: Option<String>,
     patch: Object,
+    #[serde(default)]
+    ramp: bool,
+    over_ms: Option<u64>,
 }
 
 /// A binding, and an input for it.
@@ -55,6 +63,7 @@ struct BoundCall {
     device: Manifest,
     binding: Binding,
     input: Value,
+    ramp: Option<Ramp>,
 }
 
 /// A command's or a plan's id as a model writes it. Text that is no ULID stands for one, whatever
@@ -104,7 +113,7 @@ impl BoundCall {
 
     /// Whether it is the instrument's own stop, its way to the safe state, or a switch-off.
     fn makes_safe(&self) -> bool {
-        clearance::makes_safe(&self.device, &self.binding, &self.input)
+        self.ramp.is_none() && clearance::makes_safe(&self.device, &self.binding, &self.input)
     }
 }
 
@@ -141,7 +150,9 @@ impl Projection {
             "mhs__call" => parse_params(&arguments)?,
             "mhs__write" => {
                 let write: Write = parse_params(&arguments)?;
+                let over_ms = write.over_ms;
                 Act {
+                    ramp: (write.ramp || over_ms.is_some()).then_some(Ramp { over_ms }),
                     device_id: write.device_id,
                     capability_id: CapabilityId::literal(CapabilityId::CONFIGURE),
                     resource: write.resource_id,
@@ -165,6 +176,7 @@ impl Projection {
                         device,
                         binding,
                         input,
+                        ramp: None,
                     },
                     parse_params(&controls)?,
                 ));
@@ -243,6 +255,7 @@ impl Projection {
             device,
             binding,
             input,
+            ramp: act.ramp,
         })
     }
 
@@ -305,6 +318,7 @@ impl Projection {
             command_id: attempt.command_id,
         };
         let command = SendCommand {
+            ramp: call.ramp,
             expected_revision: controls.expected_revision,
             permit_id: controls.permit_id.clone(),
             trace_id: host.traceparent.clone(),

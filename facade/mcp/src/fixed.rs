@@ -115,7 +115,7 @@ pub fn receipt_schema() -> Arc<Object> {
     output_schema(&TEXTS.receipt)
 }
 
-pub fn tools(may_act: bool) -> impl Iterator<Item = &'static Tool> {
+pub fn tools<'a>(may_act: bool) -> impl Iterator<Item = &'a Tool> {
     let is_of_use =
         move |effect: &Effect| may_act || matches!(effect, Effect::Reads | Effect::Stops);
     (TOOLS.iter().filter(move |(_, effect)| is_of_use(effect))).map(|(tool, _)| tool)

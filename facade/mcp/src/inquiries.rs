@@ -1,5 +1,6 @@
 //! The tools that only look: at devices, their state, their safety and the record.
 
+use fabric_schemas::labels::Labels;
 use fabric_schemas::manifest::{Manifest, Mode, RiskClass};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, ResourceId};
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use super::catalogue::{Offer, is_among};
 use super::command::chosen_id;
 use super::reply::{Answer, Reply};
 use super::sessions::Scope;
+use super::summary::summarise_arrays;
 use fabric_facade::invalid_param;
 use fabric_facade::methods::{
     GetSafetyStatus, ReadResource, SafetyReport, SearchEvidence, VerifyEvidence, VerifyReport,
@@ -34,12 +36,16 @@ pub struct Selection {
 pub struct Subject {
     device_id: Option<String>,
     resource_id: Option<String>,
+    #[serde(default)]
+    whole_arrays: bool,
 }
 
 #[derive(Deserialize)]
 pub struct Evidence {
     device_id: Option<String>,
     command_id: Option<String>,
+    #[serde(default)]
+    labels: Labels,
     last_n: Option<usize>,
     #[serde(default)]
     verify: bool,
@@ -121,7 +127,9 @@ impl Projection {
                 mode: about.mode,
                 risk_class: about.safety.risk_class,
                 resources: about.resources.iter().map(|it| &it.resource_id).collect(),
-                capabilities: offers.iter().map(Usage::of).collect(),
+                capabilities: (offers.iter().filter(|it| it.is_listed()))
+                    .map(Usage::of)
+                    .collect(),
                 condition: Condition::of(
                     statuses.iter().find(|it| it.device_id == device.device_id),
                 ),
@@ -136,7 +144,13 @@ impl Projection {
 
     pub(super) async fn inspect(&self, subject: Subject) -> Answer {
         let name = subject.device_id.unwrap_or_default();
-        self.describe(&name).await.map(Reply::of)
+        let mut manifest = self.describe(&name).await?;
+        let resources = manifest.get_mut("resources").and_then(Value::as_array_mut);
+        let states = resources.into_iter().flatten();
+        for state in states.filter_map(|it| it.get_mut("state")) {
+            summarise_arrays(state);
+        }
+        Ok(Reply::of(manifest))
     }
 
     pub(super) async fn read(&self, subject: Subject) -> Answer {
@@ -145,7 +159,12 @@ impl Projection {
             Some(name) => self.manifest(name).await?,
             None => self.only_device_with(resource).await?,
         };
-        self.state(&device, resource).await.map(Reply::of)
+        let mut reading = self.state(&device, resource).await?.json;
+        let is_summarised = !subject.whole_arrays && summarise_arrays(&mut reading["state"]);
+        Ok(match is_summarised {
+            true => Reply::of(reading).and("Long arrays are summarised; whole_arrays gives them."),
+            false => Reply::of(reading),
+        })
     }
 
     pub(super) async fn state(
@@ -212,6 +231,7 @@ impl Projection {
             let query = SearchEvidence {
                 device_id: device.clone(),
                 command_id: command,
+                labels: asked.labels.clone(),
                 limit: Some(wanted),
                 cursor,
                 ..SearchEvidence::default()

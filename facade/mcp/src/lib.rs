@@ -18,8 +18,10 @@ mod repeats;
 mod replays;
 mod reply;
 mod resources;
+mod results;
 mod search;
 mod sessions;
+mod summary;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -48,8 +50,9 @@ use fabric_facade::{IntoRequest, Readable, decode_raw};
 
 /// Hosts commonly give up on a tool after 30 or 60 s.
 pub const DEFAULT_WAIT_MS: u64 = 20_000;
-/// Hosts commonly take 128 tools, from all of their servers together.
-const DEFAULT_MAX_TOOLS: usize = 100;
+/// Of a list that no option has shaped, as JSON. A model reads it at every turn, and at four
+/// characters to a token this stays under 8,000 however the host spaces it.
+const DEFAULT_MAX_LIST_BYTES: usize = 28_000;
 const MAX_PATTERNS: usize = 64;
 /// Requests of one token under way, beside stops and cancels.
 const MAX_OPEN_REQUESTS: usize = 64;
@@ -61,11 +64,12 @@ const MAX_OPEN_STOPS: usize = 64;
 pub struct Options {
     devices: Vec<String>,
     max_tools: usize,
+    max_list_bytes: usize,
     wait_ms: u64,
 }
 
 impl Options {
-    /// `devices` are patterns of `bench/device`; with none, every device's tools are listed.
+    /// `devices` are patterns of `bench/device`; with none, every device's tools are listed if they fit.
     pub fn new(
         devices: Vec<String>,
         max_tools: Option<usize>,
@@ -82,14 +86,14 @@ impl Options {
                 &format!("from 1 to {MAX_DEADLINE_MS}"),
             ));
         }
-        let usual = if devices.is_empty() {
-            DEFAULT_MAX_TOOLS
-        } else {
-            usize::MAX
+        let max_list_bytes = match devices.is_empty() && max_tools.is_none() {
+            true => DEFAULT_MAX_LIST_BYTES,
+            false => usize::MAX,
         };
         Ok(Self {
             devices,
-            max_tools: max_tools.unwrap_or(usual),
+            max_tools: max_tools.unwrap_or(usize::MAX),
+            max_list_bytes,
             wait_ms,
         })
     }

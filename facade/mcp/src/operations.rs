@@ -54,7 +54,7 @@ impl Projection {
     /// Here a cancellation is what was asked for, so it is an error only if the device is not safe.
     async fn cancel_operation(&self, id: &str) -> Answer {
         let receipt = self.about(CancelOperation::new(id, None)).await?;
-        let reply = Reply::receipt(&receipt);
+        let reply = self.reply(&receipt).await;
         Ok(match (receipt.status, &receipt.cancellation) {
             (Status::Cancelled, Some(cancel)) => reply.error_if(!cancel.safe_state_achieved),
             (Status::Completed, _) => reply
@@ -77,7 +77,7 @@ impl Projection {
             };
             self.call(reconcile.verbatim()).await?
         };
-        Ok(Reply::receipt(&receipt))
+        Ok(Reply::whole_receipt(&receipt))
     }
 
     /// An operation is its principal's, so any session will do. One that is open already needs no quorum.
@@ -108,17 +108,17 @@ impl Projection {
         };
         let (first, is_over) = poll().await?;
         if is_over {
-            return Ok(Reply::receipt(&first));
+            return Ok(self.reply(&first).await);
         }
         // A plan's operation is of no instrument.
         let Ok(device) = self.manifest(first.device_id.as_str()).await else {
-            return Ok(Reply::receipt(&host.wait(&patience, poll).await?));
+            return Ok(self.reply(&host.wait(&patience, poll).await?).await);
         };
         let receipt = tokio::select! {
             never = self.feed_watchdog(&device, &first.session_id) => match never {},
             receipt = host.wait(&patience, poll) => receipt?,
         };
-        Ok(self.with_term(Reply::receipt(&receipt), &device).await)
+        Ok(self.with_term(self.reply(&receipt).await, &device).await)
     }
 
     /// Whether none of the session's work is still running.

@@ -14,7 +14,9 @@ use super::advice::describe_error;
 use super::command::{ControlArguments, chosen_id};
 use super::host::{Host, POLL, WaitArgument};
 use super::reply::{Answer, Reply};
+use super::results::keep_notable_steps;
 use super::sessions::Scope;
+use super::summary::summarise_arrays;
 use fabric_facade::invalid_param;
 use fabric_facade::methods::{
     CancelPlan, GetPlan, ListPlans, PausePlan, PlanState, PlanView, PreflightPlan, ResumePlan,
@@ -47,9 +49,18 @@ enum Action {
     Cancel,
 }
 
+fn brief(plan: &Document<PlanView>) -> Reply {
+    let mut shown = plan.json.clone();
+    if let Some(steps) = shown.get_mut("steps") {
+        keep_notable_steps(steps);
+    }
+    summarise_arrays(&mut shown);
+    Reply::of(shown)
+}
+
 /// A plan that has ended without completing is an error, as its receipt is.
 fn shown(plan: Document<PlanView>) -> Reply {
-    let reply = Reply::of(&plan);
+    let reply = brief(&plan);
     let PlanView {
         state,
         steps_done: done,
@@ -84,6 +95,7 @@ impl Projection {
         host: &Host,
     ) -> Answer {
         let scope = self.scope_of_plan(&submission).await?;
+        let scope = scope.labelled(controls.labels.clone());
         let session = self.session(&scope, false).await?;
         let inputs = submission.inputs.unwrap_or_default();
         let asked = Digest::of_json(&json!({"plan": submission.plan, "inputs": inputs}));
@@ -146,7 +158,7 @@ impl Projection {
                 CancelPlan { plan_id, reason }.verbatim()
             }
         };
-        self.call(steering).await.map(Reply::of)
+        self.call(steering).await.map(|plan| brief(&plan))
     }
 
     async fn report_plan_progress(&self, id: CommandId, host: &Host) -> Infallible {

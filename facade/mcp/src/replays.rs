@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::Projection;
 use super::advice::Plan;
 use super::repeats::Attempt;
-use super::reply::{Answer, Reply};
+use super::reply::Answer;
 use fabric_facade::Document;
 use fabric_facade::decode;
 use fabric_facade::methods::GetCommand;
@@ -28,7 +28,7 @@ impl Projection {
         device: Option<&Manifest>,
     ) -> Answer {
         let earlier = outcome.as_ref().map_err(MhsError::clone)?;
-        let reply = Reply::receipt(earlier);
+        let reply = self.reply(earlier).await;
         // The replay of an id that was made up for this call is of the client's own failover.
         if !earlier.replayed || !(attempt.is_repeat || attempt.is_chosen) {
             return Ok(reply);

@@ -2,7 +2,7 @@
 
 use fabric_facade::Document;
 use fabric_plan::CLASS;
-use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::receipt::{Receipt, Status, Verification};
 use fabric_schemas::{CapabilityId, Code, MhsError, json};
 use rmcp::ErrorData;
 use rmcp::model::{CallToolResult, ContentBlock, ErrorCode};
@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::advice::{Plan, describe_error};
 use super::fixed;
 use super::resources::artifact_uri;
+use super::summary::{brief_receipt, summarise_arrays};
 
 /// 4 MiB, less room for what surrounds a result.
 const MAX_RESULT_BYTES: usize = 4 * 1024 * 1024 - 4096;
@@ -50,27 +51,51 @@ impl Reply {
         }
     }
 
+    /// What a model needs of a receipt.
     pub fn receipt(receipt: &Document<Receipt>) -> Self {
-        let output = receipt.output.as_ref();
-        let plan = output
+        Self::receipt_with_output(receipt, receipt.output.clone())
+    }
+
+    /// `output` stands in for the receipt's own.
+    pub fn receipt_with_output(receipt: &Document<Receipt>, mut output: Option<Value>) -> Self {
+        let mut shown = brief_receipt(&receipt.json, receipt.status == Status::Completed);
+        let is_summarised = output.as_mut().is_some_and(summarise_arrays);
+        shown.extend(output.map(|it| ("output".to_owned(), it)));
+        // The words name these two.
+        let mut in_text = shown.clone();
+        in_text.retain(|name, _| name != "device_id" && name != "capability_id");
+        let reply = Self::showing(receipt, shown.into(), &in_text.into());
+        match is_summarised {
+            true => reply.and("Long arrays are summarised; mhs__outcome has the whole receipt."),
+            false => reply,
+        }
+    }
+
+    pub fn whole_receipt(receipt: &Document<Receipt>) -> Self {
+        Self::showing(receipt, receipt.json.clone(), &receipt.json)
+    }
+
+    fn showing(receipt: &Receipt, shown: Value, in_text: &Value) -> Self {
+        let plan = (receipt.output.as_ref())
             .filter(|_| receipt.capability_id == CLASS)
             .and_then(|it| Plan::deserialize(it).ok());
         let is_error = receipt.status != Status::Completed && !receipt.status.is_in_progress();
         let error = receipt.error.as_ref().filter(|_| is_error);
+        let operation_id = shown.get("operation_id").cloned();
         let mut reply = Self {
-            document: receipt.json.to_string(),
+            document: in_text.to_string(),
             words: heading(receipt, plan.as_ref()),
-            output: output
+            output: (shown.get("output"))
                 .filter(|_| plan.is_none())
                 .map(|it| json::abridge(&it.to_string(), MAX_OUTPUT_CHARS)),
-            structured: json!({"receipt": receipt, "mhs_error": error}),
+            structured: json!({"receipt": shown, "mhs_error": error}),
             is_error,
         };
         if is_error {
             reply = reply.with_output();
         }
         reply = reply.and(&advice(receipt, plan.as_ref()));
-        if let Some(id) = &receipt.operation_id {
+        if let Some(id) = operation_id {
             reply = reply.with(
                 "operation",
                 json!({"operation_id": id, "status": receipt.status}),
@@ -148,6 +173,9 @@ fn heading(receipt: &Receipt, plan: Option<&Plan>) -> String {
 
 fn advice(receipt: &Receipt, plan: Option<&Plan>) -> String {
     let mut said = Vec::new();
+    if receipt.vendor.fabric.verification == Some(Verification::Unverifiable) {
+        said.push("Not read back.".to_owned());
+    }
     if let Some(cancel) = &receipt.cancellation {
         let state = if cancel.safe_state_achieved {
             "was"

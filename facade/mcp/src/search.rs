@@ -1,19 +1,23 @@
 //! `mhs__search`: from plain words to capabilities and readings.
 
+mod words;
+
 use std::collections::{BTreeSet, HashMap};
 
+use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::manifest::{Binding, Manifest, Resource};
 use fabric_schemas::purpose::TEST_HOOKS;
 use fabric_schemas::{CapabilityId, DeviceId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use self::words::{meanings, quantity, stems};
 use super::catalogue::bindings;
 use super::inquiries::Usage;
 use super::reply::{Answer, Reply};
 use super::{Projection, describe};
 
-const USUAL_MATCHES: usize = 10;
+const USUAL_MATCHES: usize = 5;
 const MAX_MATCHES: usize = 50;
 /// How much a word counts where it names the thing, describes it, or describes its device.
 const NAMES: f64 = 3.0;
@@ -21,7 +25,6 @@ const DESCRIBES: f64 = 2.0;
 const SURROUNDS: f64 = 1.0;
 /// How much more a thing counts if the query names its device.
 const OF_NAMED_DEVICE: f64 = 2.0;
-const FILLERS: &str = "a an and at by can for from i in is it me my of on or some that the to with";
 
 #[derive(Deserialize)]
 pub struct Query {
@@ -94,6 +97,8 @@ impl Projection {
                 "mhs__safe switches a device off. mhs__operations cancels your own work. mhs__estop is for emergencies.".into();
         } else if matches.is_empty() {
             result["next"] = "Try other words, or list all with mhs__devices.".into();
+        } else {
+            result["next"] = "Use mhs__call for a match whose tool is not in your list.".into();
         }
         Ok(Reply::of(result))
     }
@@ -101,12 +106,15 @@ impl Projection {
 
 /// What has any of the query's words, best first. A word counts for more the rarer it is.
 fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, SearchItem<'a>)> {
-    let asked: BTreeSet<_> = stems(query).collect();
+    let asked = meanings(query);
+    let wants_hooks = stems("test hook fault").any(|word| asked.contains(&word));
+    let is_offered = |it: &&Binding| wants_hooks || !it.capability_id.matches(TEST_HOOKS);
     let mut things = Vec::new();
     for device in devices {
         let around = score_words(&asked, device_texts(device));
         let readings = device.description.resources.iter().map(SearchItem::Reading);
-        for thing in bindings(device).map(SearchItem::Capability).chain(readings) {
+        let capabilities = bindings(device).filter(is_offered);
+        for thing in capabilities.map(SearchItem::Capability).chain(readings) {
             let own = score_words(&asked, thing.texts(device));
             let weights: Vec<_> = own.iter().zip(&around).map(|(a, b)| a + b).collect();
             things.push((device, thing, weights));
@@ -126,14 +134,12 @@ fn rank<'a>(devices: &'a [Manifest], query: &str) -> Vec<(&'a Manifest, SearchIt
             .zip(&rarities)
             .map(|(it, rarity)| it.sqrt() * rarity)
             .sum();
-        let is_hook =
-            matches!(thing, SearchItem::Capability(it) if it.capability_id.matches(TEST_HOOKS));
         let sum = if is_named(device, &asked) {
             sum * OF_NAMED_DEVICE
         } else {
             sum
         };
-        (if is_hook { sum / 2.0 } else { sum }, device, thing)
+        (sum, device, thing)
     });
     let mut scored: Vec<_> = scored.filter(|(score, ..)| *score > 0.0).collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -219,26 +225,10 @@ impl<'a> SearchItem<'a> {
             .flatten()
         {
             texts.push((DESCRIBES, name));
+            let measured = field[UNIT].as_str().and_then(quantity);
+            texts.extend(measured.map(|it| (DESCRIBES, it)));
             texts.extend(field["description"].as_str().map(|text| (SURROUNDS, text)));
         }
         texts
     }
-}
-
-/// Words without their English endings, so that "dosing" finds "dose" and "doses".
-fn stems(text: &str) -> impl Iterator<Item = String> {
-    let words = text
-        .split(|c: char| !c.is_alphanumeric())
-        .map(str::to_lowercase);
-    let words = words.filter(|word| !word.is_empty() && !FILLERS.split(' ').any(|it| it == word));
-    words.map(|word| {
-        let mut stem = word.as_str();
-        for ending in ["s", "ing", "ed", "er", "ment", "e"] {
-            stem = stem
-                .strip_suffix(ending)
-                .filter(|rest| rest.len() >= 3)
-                .unwrap_or(stem);
-        }
-        stem.to_owned()
-    })
 }

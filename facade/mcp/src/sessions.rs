@@ -11,6 +11,7 @@ use fabric_facade::methods::{
     CloseSession, FindSession, Heartbeat, MethodId, OpenSession, SessionAdditions, SessionHandle,
 };
 use fabric_facade::{IntoRequest, Readable, Request};
+use fabric_schemas::labels::Labels;
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::{CapabilityId, Code, DeviceId, MhsError, SessionId};
 use futures::{StreamExt, stream};
@@ -49,6 +50,7 @@ pub struct Scope {
     purpose: Purpose,
     /// How often it is renewed unasked, for as long as the server runs.
     heartbeat: Option<Duration>,
+    labels: Labels,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +76,7 @@ impl Scope {
             ttl_s: TTL_S,
             purpose: Purpose::Reading,
             heartbeat: None,
+            labels: Labels::default(),
         }
     }
 
@@ -99,6 +102,7 @@ impl Scope {
             ttl_s: ttl_s.min(MAX_TTL_S),
             purpose: Purpose::Commanding,
             heartbeat,
+            labels: Labels::default(),
         }
     }
 
@@ -110,7 +114,13 @@ impl Scope {
             ttl_s: MAX_TTL_S,
             purpose: Purpose::Reserving,
             heartbeat: None,
+            labels: Labels::default(),
         }
+    }
+
+    /// A plan's receipts have the labels of the session that submits it.
+    pub fn labelled(self, labels: Labels) -> Self {
+        Self { labels, ..self }
     }
 }
 
@@ -340,7 +350,7 @@ impl Projection {
             ttl_s: NonZeroU64::new(scope.ttl_s),
             additions: SessionAdditions {
                 client: Some(self.memory.client.clone()),
-                ..SessionAdditions::default()
+                labels: scope.labels.clone(),
             },
             ..OpenSession::default()
         };
