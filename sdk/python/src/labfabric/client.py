@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any, Self
 
-from . import ending, evidence, ledger, names, settings, stop
+from . import ending, evidence, ledger, names, settings, stop, times
 from .alarms import Alarms, Receivers
 from .errors import MhsError
 from .records import Json, Receipt, Status
@@ -14,6 +13,8 @@ from .session import TTL_S, Session
 from .transport import Transport
 
 _MAX_LABELS = 8
+#: It must not wait for a look-up, or fail with one. `Client.estop` takes short names.
+_STOP = "mhs.safety.estop"
 
 
 def connect(
@@ -51,7 +52,10 @@ class Client:
 
         `patience_s` is how long each member may take: by default 15 s, or `deadline_ms` and 5 s.
         """
-        return self._transport.call(method, dict(params or {}), patience_s)
+        params = dict(params or {})
+        if isinstance(device := params.get("device_id"), str) and method != _STOP:
+            params["device_id"] = self._id(device)
+        return self._transport.call(method, params, patience_s)
 
     def hello(self) -> Json:
         """The endpoint's identity, versions, features and limits."""
@@ -59,6 +63,8 @@ class Client:
 
     def devices(self, **conditions: str) -> list[Json]:
         """Summaries of the devices, by `mode`, `risk_class`, `tag` or `capability` if given."""
+        if capability := conditions.get("capability"):
+            conditions["capability"] = self._capability_id(capability)
         return list(self.call("mhs.devices.list", {"filter": conditions or None})["devices"])
 
     def describe(self, device: str) -> Json:
@@ -70,7 +76,7 @@ class Client:
         *devices: str,
         labels: Mapping[str, str] | None = None,
         mode: str | None = None,
-        ttl_s: int = TTL_S,
+        ttl_s: times.Duration = TTL_S,
     ) -> Session:
         """Opens a session on the devices, or on all that the token is granted."""
         labels = dict(labels or {})
@@ -79,7 +85,7 @@ class Client:
         params = {
             "device_ids": self._ids(devices),
             "mode": mode,
-            "ttl_s": ttl_s,
+            "ttl_s": times.whole_seconds(ttl_s),
             "x-fabric": {"labels": labels},
         }
         session = Session(self, self.call("mhs.session.open", params))
@@ -119,8 +125,8 @@ class Client:
         statuses: Status | Iterable[Status] | None = None,
         command_id: str | None = None,
         capability_id: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
+        since: times.Time | None = None,
+        until: times.Time | None = None,
         page_size: int = 100,
         partial: bool = False,
     ) -> Iterator[Receipt]:
@@ -132,11 +138,13 @@ class Client:
             "labels": dict(labels) if labels else None,
             "device_id": device and self._id(device),
             "principal": principal,
-            "statuses": [statuses] if isinstance(statuses, str) else statuses and list(statuses),
+            "statuses": statuses.split(",")
+            if isinstance(statuses, str)
+            else statuses and list(statuses),
             "command_id": command_id,
-            "capability_id": capability_id,
-            "since": since and since.astimezone().isoformat(),
-            "until": until and until.astimezone().isoformat(),
+            "capability_id": capability_id and self._capability_id(capability_id),
+            "since": None if since is None else times.instant(since),
+            "until": None if until is None else times.instant(until),
             "limit": page_size,
         }
         return evidence.search(self._transport, query, partial=partial)
@@ -172,7 +180,16 @@ class Client:
             raise failures[0]
 
     def _id(self, device: str) -> str:
+        if device == "control":
+            return f"{self.hello()['endpoint_id']}/control"
         return self._ids([device])[0]
+
+    def _capability_id(self, name: str) -> str:
+        if names.is_capability_id(name):
+            return name
+        listed = self.call("mhs.devices.list", {"detail": "full"})["devices"]
+        known = {it["capability_id"] for device in listed for it in device["capabilities"]}
+        return names.find_capability(name, known)
 
     def _ids(self, devices: Sequence[str]) -> list[str]:
         short = [name for name in devices if not names.is_device_id(name)]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from . import names
+from . import names, times, waiting
 from .background import log
 from .errors import ApprovalRequired, Interrupted, MhsError, RequestError, mistake
 from .operation import Operation
@@ -17,7 +16,7 @@ from .transport import DEADLINE_MS, encode
 if TYPE_CHECKING:
     from .session import Session
 
-_CONFIGURE = "cap.device.configure.v1"
+CONFIGURE = "cap.device.configure.v1"
 _ASK_EVERY_S = 0.5
 
 
@@ -37,6 +36,10 @@ class Options(TypedDict, total=False):
     deadline_ms: int
     #: With False, a receipt that was rejected, failed or cancelled is returned and not raised.
     check: bool
+    #: For a write: reaches the values in steps within the slew limit, as one long operation.
+    ramp: bool
+    #: Ramps, and takes at least this long.
+    over: times.Duration | None
 
 
 class Device:
@@ -60,12 +63,18 @@ class Device:
         """Its `output` (None while it is off), last cut, stops, interlocks, budgets and lease."""
         return self._ask("mhs.safety.status", {})
 
-    def write(self, values: Mapping[str, Any], **options: Unpack[Options]) -> Receipt:
-        """Sets writable fields, and waits for the outcome."""
-        if not any(it["capability_id"] == _CONFIGURE for it in self.manifest["capabilities"]):
+    def write(
+        self,
+        values: Mapping[str, Any],
+        *,
+        on_progress: Callable[[Receipt], object] | None = None,
+        **options: Unpack[Options],
+    ) -> Receipt:
+        """Sets writable fields, and waits for the outcome. Ctrl-C cancels a ramp."""
+        if not any(it["capability_id"] == CONFIGURE for it in self.manifest["capabilities"]):
             message = f"{names.path_of(self.id)} has no writable field"
             raise RequestError("MHS.RESOURCE.NOT_WRITABLE", message, "Use `call`.")
-        return self._send(_CONFIGURE, values, options).wait()
+        return self._send(CONFIGURE, values, options).wait(on_progress=on_progress)
 
     def call(
         self,
@@ -131,6 +140,7 @@ class Device:
             # A copy, so that what is sent is what was approved.
             "input": json.loads(encode(dict(values or {}))),
         }
+        ramp = _ramp(options)
         must_ask = options.get("ask") and not self._has_taken(options.get("command_id"))
         params = {
             "session_id": self._session.id,
@@ -139,10 +149,11 @@ class Device:
             "deadline_ms": options.get("deadline_ms", DEADLINE_MS),
             "expected_revision": options.get("expected_revision"),
             "permit_id": self._await_permit(action) if must_ask else options.get("permit_id"),
+            "ramp": ramp,
             "lease": self._session._lease_on(self.id),
         }
         method = "mhs.command"
-        if action["capability_id"] == _CONFIGURE:
+        if action["capability_id"] == CONFIGURE:
             method = "mhs.resource.write"
             action = {"resource_id": action["resource"], "patch": action["input"]}
         return self._session._operate(self, method, params | action, options.get("check", True))
@@ -164,14 +175,22 @@ class Device:
             try:
                 permit = self._session.call("mhs.safety.permit", action | {"device_id": self.id})
                 return str(permit["permit_id"])
-            except ApprovalRequired as waiting:
-                approval_id = waiting.details.get("approval_id")
+            except ApprovalRequired as pending:
+                approval_id = pending.details.get("approval_id")
                 if approval_id is None:
                     raise
                 if asked is None:
-                    log.warning("Waiting: %s", waiting.message)
+                    log.warning("Waiting: %s", pending.message)
                 elif asked != approval_id:
                     message = "the request expired, or the device was stopped, before an approval"
-                    raise ApprovalRequired(waiting.code, message, waiting.remediation) from None
+                    raise ApprovalRequired(pending.code, message, pending.remediation) from None
                 asked = approval_id
-            time.sleep(_ASK_EVERY_S)
+            waiting.sleep(_ASK_EVERY_S)
+
+
+def _ramp(options: Options) -> Json | None:
+    if (over := options.get("over")) is not None:
+        return {"over_ms": round(times.seconds(over) * 1000)}
+    if not isinstance(ramp := options.get("ramp", False), bool):
+        raise mistake(f"ramp={ramp!r} is not True or False", 'Give its time as over="90s".')
+    return {} if ramp else None

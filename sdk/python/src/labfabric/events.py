@@ -13,6 +13,7 @@ from http.client import HTTPException, HTTPResponse
 from typing import TYPE_CHECKING, Self
 from urllib.parse import urlencode
 
+from . import waiting
 from .errors import AuthError, MhsError, SessionError, TransportError, nonsense
 from .member import Member, Stream
 from .records import Event
@@ -62,6 +63,7 @@ class Events:
             try:
                 item = self._queue.get(timeout=min(_NOTICE_CLOSING_S, self._timeout_s or 1))
             except queue.Empty:
+                waiting.check()
                 if self._timeout_s is not None and time.monotonic() - began >= self._timeout_s:
                     raise TimeoutError(f"no event came in {self._timeout_s} s") from None
                 continue

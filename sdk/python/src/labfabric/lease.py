@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import weakref
+from types import FrameType
 from typing import TYPE_CHECKING, Self
 
-from . import ending, reliance
+from . import caller, ending, names, reliance
 from .background import log
 from .errors import AuthError, LeaseConflict, MhsError, SessionError
 from .records import Json
@@ -13,6 +15,35 @@ from .renewal import Renewal
 
 if TYPE_CHECKING:
     from .session import Session
+
+#: Every lease of this process that its session still has.
+_leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+
+
+def from_earlier_cells(session: Session, device_ids: list[str]) -> Lease | None:
+    """The lease that an earlier cell of a notebook has on these devices, now the session's.
+
+    One that has only some of them is released. Another thread's or token's stays in the way.
+    """
+    here, token = caller.current(), session.client._transport.connection.token
+    for lease in list(_leases):
+        is_held = not (lease._is_released or lease._renewal.lost)
+        is_own = lease._session.client._transport.connection.token == token
+        shared = set(device_ids) & set(lease.device_ids)
+        if not (is_held and is_own and shared and here.follows(lease._cell)):
+            continue
+        if shared == set(device_ids):
+            if lease._pass_to(session):
+                return lease
+        elif not lease._has_work():
+            paths = ", ".join(map(names.path_of, lease.device_ids))
+            log.warning("Releasing an earlier cell's lease on %s. What it set stays on.", paths)
+            lease._end(None)
+    return None
+
+
+def _present_cell() -> FrameType | None:
+    return next(iter(caller.current().cells), None)
 
 
 class Lease:
@@ -23,7 +54,8 @@ class Lease:
         self.epoch: int = granted["epoch"]
         #: The devices that were asked for, and their neighbours.
         self.device_ids: list[str] = granted["device_ids"]
-        self._session = session
+        self._session = self._acquirer = session
+        self._cell = _present_cell()
         self._is_released = False
         self._reliance = session._reliance
         self._renewal = Renewal(
@@ -33,6 +65,7 @@ class Lease:
             "x-fabric.leases.renew",
             {"session_id": session.id, "lease": self.id},
         )
+        _leases.add(self)
 
     @property
     def lost(self) -> MhsError | None:
@@ -54,6 +87,22 @@ class Lease:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._end(ending.reason_of(error))
+
+    def _pass_to(self, session: Session) -> bool:
+        """False if it has ended, which its renewals may not have found out yet."""
+        try:
+            session.client.call(
+                "x-fabric.leases.renew", {"session_id": session.id, "lease": self.id}
+            )
+        except LeaseConflict:
+            return False
+        self._session, self._reliance, self._cell = session, session._reliance, _present_cell()
+        return True
+
+    def _has_work(self) -> bool:
+        """Whether a release would cancel something."""
+        listed = self._session.call("mhs.operations.list", {"state": "running"})["operations"]
+        return any(it["device_id"] in self.device_ids for it in listed)
 
     def _end(self, failure: str | None) -> None:
         # A forked child has a copy of the lease, which is still its parent's.

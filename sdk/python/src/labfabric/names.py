@@ -80,6 +80,31 @@ def find_resource(manifest: Json, name: str | None) -> str:
     return name
 
 
+def find_field(manifest: Json, name: str, known: Collection[str]) -> str:
+    """The name, if it is among those of a state, an input or an output."""
+    if name not in known:
+        message = f"{path_of(manifest['device_id'])} has no field {name!r} there"
+        raise RequestError("MHS.RESOURCE.FIELD_UNKNOWN", message, _suggest(name, list(known)))
+    return name
+
+
+def is_capability_id(name: str) -> bool:
+    """Whether a name needs no looking up."""
+    return str(name).startswith(("cap.", "x-cap.")) or "*" in str(name)
+
+
+def find_capability(name: str, capability_ids: Collection[str]) -> str:
+    """The one class called `actuation.pump` or `pump`."""
+    found = sorted(it for it in capability_ids if name in _spellings(it))
+    if not found:
+        remediation = _suggest(name, sorted({_spellings(it)[-1] for it in capability_ids}))
+        message = f"no device has a capability {name!r}"
+        raise RequestError("MHS.CAPABILITY.UNKNOWN", message, remediation)
+    if len(found) > 1:
+        raise mistake(f"{name!r} means several things", f"Name one: {', '.join(found)}.")
+    return found[0]
+
+
 def _spellings(capability_id: str) -> tuple[str, str, str]:
     words = capability_id.split(".")[1:-1]
     return capability_id, ".".join(words), words[-1]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 
+from . import waiting
 from .background import in_background, log
 from .ending import in_brief
 from .errors import MhsError, OutcomeUnknown
@@ -100,15 +101,21 @@ class Operation:
     ) -> Receipt:
         try:
             return self._follow(is_enough, timeout_s, is_watched)
+        except waiting.Withdrawn:
+            self._give_up("its task was cancelled")
+            raise
         except KeyboardInterrupt:
             log.warning(
                 "Cancelling. Press Ctrl-C again to leave without waiting for the safe state."
             )
-            try:
-                self._cancel("the script was interrupted", _CANCEL_PATIENCE_S)
-            except (MhsError, TimeoutError) as error:
-                log.warning("The command %s may still be running: %s", self.command_id, error)
+            self._give_up("the script was interrupted")
             raise
+
+    def _give_up(self, reason: str) -> None:
+        try:
+            self._cancel(reason, _CANCEL_PATIENCE_S)
+        except (MhsError, TimeoutError) as error:
+            log.warning("The command %s may still be running: %s", self.command_id, error)
 
     def _follow(
         self, is_enough: Callable[[Receipt], bool], timeout_s: float | None, is_watched: bool
@@ -119,8 +126,9 @@ class Operation:
             pause_s = min(_POLL_S, max(deadline - time.monotonic(), 0))
             if not self._answer.done():
                 futures.wait([self._answer], pause_s)
+                waiting.check()
             elif not self._has_outcome():
-                time.sleep(pause_s)
+                waiting.sleep(pause_s)
             is_answered = self._answer.done()
             running = None
             if (is_answered and not self._has_outcome()) or (is_watched and not is_answered):

@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from . import waiting
 from .background import log
 from .errors import AuthError, MhsError, SessionError, mistake
 from .failover import unknown_outcome
@@ -93,7 +94,7 @@ class Plan:
                 on_progress(self._receipt)
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"the plan {self.id} has not ended in {timeout_s} s")
-            time.sleep(_POLL_S)
+            waiting.sleep(_POLL_S)
             try:
                 self._receipt = Receipt.of(self._session.call("mhs.operations.get", params))
                 seen_at = time.monotonic()

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from . import ending, names, reliance
+from . import caller, ending, names, reliance, times, waiting
 from .background import log
 from .device import Device
 from .errors import MhsError
 from .events import Events
 from .keeper import HEARTBEAT
-from .lease import Lease
+from .lease import Lease, from_earlier_cells
 from .operation import Operation
 from .plan import Plan, Source, document
 from .records import Json, Receipt
@@ -54,7 +54,7 @@ class Session:
         self._pid = os.getpid()
         self._reliance = reliance.Reliance()
         #: An exception that was being handled already is not why this session ends.
-        self._earlier_exception = sys.exception()
+        self._earlier_exception = caller.current().exception
         subject, params = f"The session {self.id}", {"session_id": self.id}
         self._renewal = Renewal(subject, opened["ttl_s"], client._transport, HEARTBEAT, params)
         atexit.register(self._end_at_exit)
@@ -76,12 +76,21 @@ class Session:
             self._devices[device_id] = Device(self, manifest)
         return self._devices[device_id]
 
-    def lease(self, *devices: str, ttl_s: int = TTL_S, reason: str | None = None) -> Lease:
-        """Reserves the devices, or all of the session's. It takes all of them or none."""
-        params = {"device_ids": self._select(devices), "ttl_s": ttl_s, "reason": reason}
-        lease = Lease(self, self.call("x-fabric.leases.acquire", params), ttl_s)
+    def lease(
+        self, *devices: str, ttl_s: times.Duration = TTL_S, reason: str | None = None
+    ) -> Lease:
+        """Reserves the devices, or all of the session's. It takes all of them or none.
+
+        In a notebook, it takes over the lease that an earlier cell has on them.
+        """
+        device_ids, term_s = self._select(devices), times.whole_seconds(ttl_s)
+        lease = from_earlier_cells(self, device_ids)
+        if lease is None:
+            params = {"device_ids": device_ids, "ttl_s": term_s, "reason": reason}
+            lease = Lease(self, self.call("x-fabric.leases.acquire", params), term_s)
         with self._lock:
-            self._leases = [it for it in self._leases if not it._is_released] + [lease]
+            others = [it for it in self._leases if not it._is_released and it is not lease]
+            self._leases = [*others, lease]
         return lease
 
     def events(
@@ -121,6 +130,7 @@ class Session:
         command_id: str | None = None,
     ) -> Plan:
         """Hands a plan to the cluster. With an earlier plan's id, it finds that plan again."""
+        waiting.check()
         params = {
             "plan": document(plan),
             "inputs": dict(inputs or {}),
@@ -173,7 +183,7 @@ class Session:
 
     def _failure(self) -> str | None:
         """What has gone wrong in the code that calls `close` or `release`, if anything has."""
-        exception = sys.exception()
+        exception = caller.current().exception
         is_new = exception is not self._earlier_exception
         return ending.reason_of(exception if is_new else None) or ending.script.failure()
 
@@ -192,7 +202,10 @@ class Session:
                 return
             self._is_closed = True
         atexit.unregister(self._end_at_exit)
-        # The leases end with the session.
+        # A lease ends with the session that acquired it. One that was taken over needs a release.
+        for lease in [it for it in self._leases if it._acquirer is not self]:
+            with suppress(MhsError):
+                lease._end(failure)
         for lease in [it for it in self._leases if not it._is_released]:
             lease._is_released = True
             lease._renewal.stop()
@@ -246,6 +259,7 @@ class Session:
         return next((it.id for it in held if device_id in it.device_ids), None)
 
     def _operate(self, device: Device, method: str, params: Json, check: bool) -> Operation:
+        waiting.check()
         on_news = partial(self._reliance.note_outcome, device.manifest, params)
         with self._lock:
             operation = Operation(self.client._transport, method, params, check, on_news)

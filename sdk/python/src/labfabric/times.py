@@ -29,15 +29,24 @@ def seconds(duration: Duration) -> float:
         with suppress(TypeError):
             amount = float(duration)
     if not 0 <= amount < math.inf:
-        raise mistake(f"{duration!r} is not a duration", 'Give seconds, or "90s", "15m", "8h", "30d".')
+        raise mistake(
+            f"{duration!r} is not a duration", 'Give seconds, or "90s", "15m", "8h", "30d".'
+        )
     return amount
+
+
+def whole_seconds(duration: Duration) -> int:
+    """Rounded up."""
+    return math.ceil(seconds(duration))
 
 
 def instant(when: Time) -> str:
     """RFC 3339. A time with no zone is local. A day begins in UTC, as on the command line."""
     with suppress(ValueError, OverflowError, TypeError):
         return _moment(when).astimezone().isoformat()
-    remediation = 'Give a datetime, "2026-01-31T09:30:00Z", "2026-01-31" or a time ago such as "8h".'
+    remediation = (
+        'Give a datetime, "2026-01-31T09:30:00Z", "2026-01-31" or a time ago such as "8h".'
+    )
     raise mistake(f"{when!r} is not a time", remediation)
 
 

@@ -1,0 +1,305 @@
+"""A session's devices as Bluesky's motors and detectors.
+
+    voltage = Motor(session["b1/psu"], "voltage")
+    thermo = Detector(session["b2/thermo"], call="temperature")
+    RunEngine()(scan([thermo], voltage, 0, 5, 11))
+
+Bluesky knows a device by its methods, so nothing here imports it.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from datetime import datetime
+from typing import Any, Self, Unpack
+
+from . import names
+from .device import CONFIGURE, Device, Options
+from .errors import Cancelled, EstopEngaged, mistake
+from .records import Json, Receipt
+from .waiting import Job, Withdrawn
+
+_DTYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
+#: Bluesky's alarm severities, by a reading's quality. Any other quality is 2.
+_SEVERITIES = {"GOOD": 0, "UNCERTAIN": 1}
+
+
+class Status:
+    """A move or a measurement that is under way. A refusal is its `exception`."""
+
+    def __init__(self, subject: str, work: Callable[[], object]) -> None:
+        self._subject = subject
+        self._job = Job(work)
+
+    def __repr__(self) -> str:
+        error = self.exception() if self.done else None
+        return f"<{self._subject}: {error or ('done' if self.done else 'under way')}>"
+
+    @property
+    def done(self) -> bool:
+        return self._job.outcome.done()
+
+    @property
+    def success(self) -> bool:
+        return self.done and self.exception() is None
+
+    def exception(self, timeout: float | None = 0.0) -> BaseException | None:
+        """Why it failed, if it did. It raises `TimeoutError` if it has not ended by `timeout`."""
+        return self._job.outcome.exception(timeout)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns at its end, or raises why it failed."""
+        self._job.outcome.result(timeout)
+
+    def add_callback(self, callback: Callable[[Self], None]) -> None:
+        self._job.outcome.add_done_callback(lambda _: callback(self))
+
+    def _end(self) -> None:
+        self._job.withdraw()
+        futures.wait([self._job.outcome])
+
+
+class _Instrument:
+    """What a motor and a detector have in common."""
+
+    parent = None
+
+    def __init__(self, device: Device, name: str) -> None:
+        self.name = name
+        self.device = device
+        self._status: Status | None = None
+        self._is_stop_planned = False
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def stage(self) -> list[Self]:
+        """Keeps a run from beginning while the device is stopped or cannot be reached."""
+        if self.device.status()["estop"]["engaged"]:
+            message = f"{names.path_of(self.device.id)} is stopped"
+            raise EstopEngaged("MHS.SAFETY.ESTOP_ENGAGED", message, "Have a person reset it.")
+        return [self]
+
+    def unstage(self) -> list[Self]:
+        """Cancels what is still under way. What has been set stays the session's."""
+        self.stop(success=False)
+        return [self]
+
+    def stop(self, *, success: bool = False) -> None:
+        """Cancels what is under way, and waits for the safe state. An idle device stays as it is."""
+        if self._status:
+            self._is_stop_planned = success
+            self._status._end()
+
+    def read_configuration(self) -> Json:
+        """What ties a run to the facility's record, and says whether the device was real."""
+        now = datetime.now().timestamp()
+        return {key: {"value": it, "timestamp": now} for key, it in self._configuration().items()}
+
+    def describe_configuration(self) -> Json:
+        return {key: self._data_key("", {}, it) for key, it in self._configuration().items()}
+
+    def _configuration(self) -> dict[str, str]:
+        mode, session_id = self.device.manifest["mode"], self.device._session.id
+        return {f"{self.name}_mode": mode, f"{self.name}_session_id": session_id}
+
+    def _begin(self, subject: str, work: Callable[[], object]) -> Status:
+        self._is_stop_planned = False
+        self._status = Status(f"{subject} {self.name}", work)
+        return self._status
+
+    def _act(self, capability: str, values: Json, options: Options) -> Receipt | None:
+        """None if a pause cut it short, and the plan can do it again when it resumes."""
+        operation = None
+        try:
+            operation = self.device._send(capability, values, options | {"check": True})
+            try:
+                return operation.wait()
+            except Withdrawn:
+                # It has been cancelled by now, unless it ended first.
+                return operation.wait(timeout_s=0)
+        except (Withdrawn, Cancelled) as ending:
+            # The safe state switches such a device off, and a plan that resumed would not know.
+            has_switch = bool(self.device.manifest.get("x-fabric", {}).get("safe_values"))
+            if self._is_stop_planned and not (operation and has_switch):
+                return None
+            if isinstance(ending, Cancelled):
+                raise
+            raise Cancelled("MHS.OUTCOME.ABORTED", "it was stopped before it was sent") from None
+
+    def _read_state(self, resource: str) -> Json:
+        """Bluesky's readings, by field."""
+        reading = self.device.read(resource)
+        details = reading.raw.get("x-fabric", {}).get("readings", {})
+        return {
+            field: _reading(value, {"sampled_at": reading.sampled_at} | details.get(field, {}))
+            for field, value in reading.items()
+        }
+
+    def _state_schema(self, resource: str) -> Json:
+        resources = self.device.manifest["resources"]
+        found = next(it for it in resources if it["resource_id"] == resource)
+        return dict(found["state_schema"].get("properties", {}))
+
+    def _data_key(self, field: str, schema: Json, value: Any) -> Json:
+        declared = schema.get("type")
+        is_known = declared in ("integer", *_DTYPES.values())
+        key = {
+            "source": f"{self.device.id}#{field}".rstrip("#"),
+            "dtype": declared if is_known else _DTYPES.get(type(value), "number"),
+            "shape": _shape(value),
+        }
+        unit = schema.get("x-mhs-unit") or schema.get("items", {}).get("x-mhs-unit")
+        return key | ({"units": unit} if unit not in (None, "1") else {})
+
+
+class Motor(_Instrument):
+    """One number that a plan sets: a writable field, or with `call` an input of that capability.
+
+    A field with a slew limit is ramped, unless `ramp=False`. `values` go with every move.
+    `readback` is the state field that shows the position, if it is not named like `field`.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        field: str,
+        *,
+        call: str | None = None,
+        values: Mapping[str, Any] | None = None,
+        readback: str | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(device, name or f"{_name_of(device)}_{field}")
+        binding = names.find_binding(device.manifest, call or CONFIGURE, options.get("resource"))
+        self._capability: str = binding["capability_id"]
+        self._resource: str = binding["resource"]
+        self._field, self._readback, self._values = field, readback or field, dict(values or {})
+        names.find_field(device.manifest, field, binding["input_schema"].get("properties", {}))
+        names.find_field(device.manifest, self._readback, self._state_schema(self._resource))
+        if "command_id" in options:
+            raise mistake("a motor takes no command_id", "Each move is a command of its own.")
+        if not call and field in binding.get("x-fabric", {}).get("slew", {}):
+            options.setdefault("ramp", True)
+        self._options = options
+
+    @property
+    def hints(self) -> Json:
+        return {"fields": [self.name]}
+
+    @property
+    def position(self) -> Any:
+        """As the instrument reports it now."""
+        return self.read()[self.name]["value"]
+
+    def set(self, value: Any) -> Status:
+        values = self._values | {self._field: value}
+        return self._begin("set", lambda: self._act(self._capability, values, self._options))
+
+    def read(self) -> Json:
+        return {self.name: self._read_state(self._resource)[self._readback]}
+
+    def describe(self) -> Json:
+        schema = self._state_schema(self._resource)[self._readback]
+        return {self.name: self._data_key(self._readback, schema, None)}
+
+
+class Detector(_Instrument):
+    """A resource's state, or with `call` what that capability gives for `values`.
+
+    Each field is a column `NAME_FIELD`. `fields` chooses among them.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        *,
+        call: str | None = None,
+        values: Mapping[str, Any] | None = None,
+        fields: list[str] | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(device, name or _name_of(device))
+        self._call, self._values, self._options = call, dict(values or {}), options
+        if call:
+            binding = names.find_binding(device.manifest, call, options.get("resource"))
+            self._resource: str = binding["resource"]
+            self._schema: Json = binding.get("output_schema", {}).get("properties", {})
+        else:
+            self._resource = names.find_resource(device.manifest, options.get("resource"))
+            self._schema = self._state_schema(self._resource)
+        if "command_id" in options:
+            raise mistake("a detector takes no command_id", "Each trigger is a command of its own.")
+        self._fields = [names.find_field(device.manifest, it, self._schema) for it in fields or []]
+        #: What the last trigger measured, until it is read.
+        self._unread: Json | None = None
+
+    @property
+    def hints(self) -> Json:
+        """The numbers, which Bluesky's live tables and plots show."""
+        fields = self._fields or self._schema
+        numbers = [it for it in fields if self._schema.get(it, {}).get("type") == "number"]
+        return {"fields": [f"{self.name}_{field}" for field in numbers]}
+
+    def stage(self) -> list[Self]:
+        self._unread = None
+        return super().stage()
+
+    def trigger(self) -> Status:
+        self._unread = None
+        return self._begin("trigger", self._measure)
+
+    def read(self) -> Json:
+        """What the last trigger measured. If that has been read, it measures again."""
+        measured, self._unread = self._measured(), None
+        absent = _reading(None, {"quality": "BAD"})
+        return {f"{self.name}_{field}": measured.get(field, absent) for field in self._fields}
+
+    def describe(self) -> Json:
+        measured, keys = self._measured(), {}
+        for field in self._fields:
+            schema, value = self._schema.get(field, {}), measured.get(field, {}).get("value")
+            keys[f"{self.name}_{field}"] = self._data_key(field, schema, value)
+        return keys
+
+    def _measured(self) -> Json:
+        if self._unread is None:
+            self._measure()
+        measured = self._unread or {}
+        # An output's schema also has fields that this instrument never gives.
+        columns = [field for field, it in measured.items() if type(it["value"]) in _DTYPES]
+        self._fields = self._fields or columns
+        return measured
+
+    def _measure(self) -> None:
+        if not self._call:
+            self._unread = self._read_state(self._resource)
+        elif receipt := self._act(self._call, self._values, self._options):
+            output = receipt.output or {}
+            if digest := output.get("x-fabric", {}).get("artifact"):
+                output = json.loads(self.device._session.client.artifact(self.device.id, digest))
+            detail = {"sampled_at": receipt.raw["ended_at"]}
+            self._unread = {field: _reading(value, detail) for field, value in output.items()}
+
+
+def _name_of(device: Device) -> str:
+    return names.path_of(device.id).replace("/", "_").replace("-", "_").replace(".", "_")
+
+
+def _reading(value: Any, detail: Json) -> Json:
+    """An event has no place for a quality, so a value that is `BAD` becomes NaN."""
+    quality, at = detail.get("quality", "GOOD"), detail.get("sampled_at")
+    return {
+        "value": math.nan if value is None or quality == "BAD" else value,
+        "timestamp": (datetime.fromisoformat(at) if at else datetime.now()).timestamp(),
+        "alarm_severity": _SEVERITIES.get(quality, 2),
+    }
+
+
+def _shape(value: Any) -> list[int]:
+    return [len(value), *_shape(value[0] if value else None)] if isinstance(value, list) else []

@@ -1,0 +1,46 @@
+"""Calls on threads of their own, which their caller can withdraw as Ctrl-C would a script's."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from .background import in_background
+
+T = TypeVar("T")
+
+_withdrawal: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("withdrawal")
+
+
+class Withdrawn(BaseException):
+    """The caller no longer wants this call. It is raised once, where the SDK waits or would act."""
+
+
+class Job(Generic[T]):
+    """Starts `work` at once, with the caller's context variables."""
+
+    def __init__(self, work: Callable[[], T], context: contextvars.Context | None = None) -> None:
+        self._withdrawal = threading.Event()
+        own = contextvars.copy_context() if context is None else context
+        own.run(_withdrawal.set, self._withdrawal)
+        self.outcome = in_background(lambda: own.run(work))
+
+    def withdraw(self) -> None:
+        self._withdrawal.set()
+
+
+def sleep(seconds: float) -> None:
+    """Every pause of the SDK is this one, so that a withdrawn call ends in it."""
+    withdrawal = _withdrawal.get(None)
+    if withdrawal is None:
+        time.sleep(seconds)
+    elif withdrawal.wait(seconds):
+        withdrawal.clear()
+        raise Withdrawn
+
+
+def check() -> None:
+    """Raises if the call has been withdrawn."""
+    if _withdrawal.get(None):
+        sleep(0)
