@@ -18,8 +18,8 @@ async function connect() {
   const headers = { Authorization: `Bearer ${MHS_TOKEN}` };
   await client.connect(
     transport === "stdio"
-      ? new StdioClientTransport({ command: LABFABRIC, args: ["mcp", "-e", url], env: { MHS_TOKEN } })
-      : new StreamableHTTPClientTransport(new URL("/mcp", url), { requestInit: { headers } }),
+      ? new StdioClientTransport({ command: LABFABRIC, args: ["mcp", "-e", url, "--devices", "*/pump"], env: { MHS_TOKEN } })
+      : new StreamableHTTPClientTransport(new URL("/mcp?devices=*/pump", url), { requestInit: { headers } }),
   );
   return client;
 }

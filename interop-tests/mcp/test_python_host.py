@@ -29,11 +29,15 @@ def slow() -> dict[str, Any]:
 
 
 @contextlib.asynccontextmanager
-async def connect(facility, transport, token, mode="auto", member=-1, wait_ms=100_000):
+async def connect(
+    facility, transport, token, mode="auto", member=-1, wait_ms=100_000, devices=None
+):
     url = facility.urls[member]
+    query = f"?wait_ms={wait_ms}" + (f"&devices={devices}" if devices else "")
     with anyio.fail_after(PATIENCE_S):
         if transport == "stdio":
             arguments = ["mcp", "--endpoint", url, "--wait-ms", str(wait_ms)]
+            arguments += ["--devices", devices] if devices else []
             server = StdioServerParameters(
                 command=facility.binary, args=arguments, env={"MHS_TOKEN": token}
             )
@@ -42,7 +46,7 @@ async def connect(facility, transport, token, mode="auto", member=-1, wait_ms=10
             return
         headers = {"Authorization": f"Bearer {token}"}
         async with httpx2.AsyncClient(headers=headers, timeout=PATIENCE_S, trust_env=False) as http:
-            server = streamable_http_client(f"{url}/mcp?wait_ms={wait_ms}", http_client=http)
+            server = streamable_http_client(f"{url}/mcp{query}", http_client=http)
             async with Client(server, mode=mode) as client:
                 yield client
 
@@ -91,9 +95,41 @@ async def newest_dose(client):
     return next((it for it in receipts if it["capability_id"] == "cap.actuation.pump.v1"), None)
 
 
-async def test_every_tool_suits_a_strict_host(agent):
-    assert agent.protocol_version == "2026-07-28"
-    tools = {tool.name: tool for tool in (await agent.list_tools()).tools}
+def tokens(result):
+    return len(json.dumps(result.model_dump(by_alias=True, mode="json", exclude_none=True))) / 4
+
+
+async def test_the_tool_list_and_a_doses_answer_are_short(agent):
+    listed = await agent.list_tools()
+    assert tokens(listed) <= 8000 and "mhs_test" not in str(listed)
+    for tool, arguments in [("mhs__devices", {}), ("mhs__search", {"query": "laser door"})]:
+        assert "mhs-test" not in str(await use(agent, tool, **arguments))
+
+    found = (await use(agent, "mhs__search", query="Add 50 uL of reagent"))["matches"][0]
+    assert found["device_id"].endswith("/pump")
+    call = {name: found[name] for name in ("device_id", "capability_id")}
+    answer = await agent.call_tool("mhs__call", {**call, "input": {**QUICK, "volume": 50}})
+    receipt = answer.structured_content["receipt"]
+    assert receipt["output"] == {"dispensed_volume": 50} and tokens(answer) <= 200
+    which = {name: receipt[name] for name in ("device_id", "command_id")}
+    whole = await receipt_of(agent, "mhs__outcome", **which)
+    assert receipt.items() <= whole.items() and whole["evidence"]["digest"]
+
+
+async def test_a_write_ramps(facility, agent):
+    to = 2.5 if facility.state("b2/psu")["voltage"] == 0 else 0
+    write = {"device_id": "b2/psu", "patch": {"voltage": to}}
+    refused = await receipt_of(agent, "mhs__write", **write)
+    assert "ramp" in refused["error"]["remediation"]
+    assert (await receipt_of(agent, "mhs__write", **write, ramp=True))["status"] == "completed"
+    assert facility.state("b2/psu")["voltage"] == to
+
+
+async def test_every_tool_suits_a_strict_host(facility, transport):
+    async with connect(facility, transport, facility.token("agent"), devices="*") as agent:
+        assert agent.protocol_version == "2026-07-28"
+        tools = {tool.name: tool for tool in (await agent.list_tools()).tools}
+    assert not [name for name in tools if "mhs_test" in name]
     assert {"mhs__search", "mhs__call", "mhs__write", "mhs__estop", DOSE} <= set(tools)
     for name, tool in tools.items():
         assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)
@@ -139,6 +175,9 @@ async def test_plain_words_find_the_instrument(agent):
         ("read the pump", "mhs__read"),
         ("laser power", "mhs__b1_laser__optics_set_power"),
         ("home the stage", "mhs__b1_stage__motion_home"),
+        ("dispense 2mL of buffer", "mhs__b1_pump__actuation_pump"),
+        ("50 µl", "mhs__b1_pump__actuation_pump"),
+        ("apply 3 V", "mhs__b1_psu__device_configure"),
     ]:
         assert (await use(agent, "mhs__search", query=query))["matches"][0]["tool"] == tool, query
     found = await use(agent, "mhs__search", query="stop the pump")
@@ -173,7 +212,9 @@ async def test_a_dose_acts_once_and_a_refused_one_never(facility, agent, transpo
     result = await agent.call_tool(DOSE, {**QUICK, "command_id": f"first on {transport}"})
     receipt = result.structured_content["receipt"]
     assert receipt["status"] == "completed" and receipt["output"]["dispensed_volume"] == 5
-    assert json.loads(result.content[0].text.splitlines()[0]) == receipt
+    document, words = result.content[0].text.splitlines()
+    assert set(receipt) - set(json.loads(document)) == {"device_id", "capability_id"}
+    assert words.startswith("completed: cap.actuation.pump.v1 on b1/pump.")
     again = await receipt_of(agent, DOSE, **QUICK, command_id=f"first on {transport}")
     assert again["replayed"] and again["receipt_id"] == receipt["receipt_id"]
 

@@ -55,13 +55,9 @@ fn fit_watchdog(lab: &mut Lab, watchdog_ms: u64) -> Running {
 }
 
 fn description(host: &mut Host) -> String {
-    let list = host.request("tools/list", json!({}));
-    let listed = host.answer(list);
-    let tool = listed["tools"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|it| it["name"] == WRITE);
+    let (found, _) = host.succeeds("mhs__search", &json!({"query": "set the supply voltage"}));
+    let matches = found["matches"].as_array().unwrap();
+    let tool = matches.iter().find(|it| it["tool"] == WRITE);
     tool.unwrap()["description"].as_str().unwrap().to_owned()
 }
 

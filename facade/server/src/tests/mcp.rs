@@ -109,7 +109,7 @@ async fn names_fit_every_host_and_each_leads_to_its_own_binding() {
                 .collect(),
         );
     }
-    let host = Host::of(&server, "agent", "");
+    let host = Host::of(&server, "agent", "?max_tools=100");
     let mut tools = host.list("tools").await;
     tools.retain(|tool| tool.get("_meta").is_some());
     assert_eq!(tools.len(), 11);
@@ -140,7 +140,9 @@ async fn names_fit_every_host_and_each_leads_to_its_own_binding() {
         &format!("{long}/a"),
         vec![binding(&classes[0], "main", "invoke")],
     );
-    let after = Host::of(&restarted, "agent", "").capabilities().await;
+    let after = Host::of(&restarted, "agent", "?max_tools=100")
+        .capabilities()
+        .await;
     assert!(after.len() == 12 && before.iter().all(|name| after.contains(name)));
 }
 
@@ -151,7 +153,7 @@ async fn a_name_that_two_devices_come_to_stands_for_neither() {
         add(&server, path, vec![binding(DOSE, "main", "invoke")]);
     }
     let (host, name) = (
-        Host::of(&server, "agent", ""),
+        Host::of(&server, "agent", "?devices=*"),
         "mhs__b_3_pump__actuation_pump",
     );
     assert!(!host.capabilities().await.contains(&name.to_owned()));
@@ -183,7 +185,8 @@ async fn the_fixed_tools_reach_each_of_two_thousand_capabilities() {
         );
     }
     let host = Host::of(&server, "agent", "");
-    assert_eq!(host.list("tools").await.len(), 18);
+    let fixed = host.list("tools").await.len();
+    assert!(fixed >= 18 && host.capabilities().await.is_empty());
     let found = host
         .call("mhs__search", json!({"query": "turn the knob1234"}))
         .await;
@@ -215,11 +218,11 @@ async fn the_fixed_tools_reach_each_of_two_thousand_capabilities() {
     assert_eq!(seen, 2000);
 
     for (query, count) in [
-        ("?devices=r1/*,b1/psu", 202),
-        ("?devices=r1/d2*&max_tools=118", 100),
-        ("?devices=r1/d2*&max_tools=117", 0),
+        ("?devices=r1/*,b1/psu".to_owned(), 202),
+        (format!("?devices=r1/d2*&max_tools={}", fixed + 100), 100),
+        (format!("?devices=r1/d2*&max_tools={}", fixed + 99), 0),
     ] {
-        let listed = Host::of(&server, "agent", query).capabilities().await;
+        let listed = Host::of(&server, "agent", &query).capabilities().await;
         assert_eq!(listed.len(), count, "{query}");
     }
     let resources = host.list("resources").await;
