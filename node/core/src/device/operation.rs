@@ -226,6 +226,13 @@ impl Operation {
         true
     }
 
+    /// Takes back the interruption of a command that has not been dispatched.
+    pub fn spare(&mut self) {
+        if !self.is_running() && self.interruption.take().is_some() {
+            self.receipt_mut().cancellation = None;
+        }
+    }
+
     /// A copy of the receipt, to complete as the final one.
     pub fn draft_final(&self, cx: &Context) -> Receipt {
         let mut receipt = Receipt::clone(&self.receipt);

@@ -348,6 +348,8 @@ fn concurrency_beside_ramps(job: &Job, device: &mut Device, cx: &mut Context) ->
             for ramp in ramps {
                 safe_state::cancel(device, ramp, &why, cx);
             }
+            // The safe state ends all of the device's commands, but this one asked for it.
+            device.open[job.id].spare();
             Concurrency::Serialized
         }
         Concurrency::Shared => Concurrency::Exclusive,
