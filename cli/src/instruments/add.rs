@@ -47,8 +47,11 @@ pub struct Options {
     /// `simulated`, if what answers at the address is no real instrument
     #[arg(long, value_parser = mode)]
     mode: Option<Mode>,
-    /// It can be read and stopped, but takes no command until its bench's file arms it
+    /// It takes commands at once. This is the default without `--config`
     #[arg(long)]
+    armed: bool,
+    /// It can only be read and stopped. With `--config`, this is the default for hardware
+    #[arg(long, conflicts_with = "armed")]
     disarmed: bool,
     #[command(flatten)]
     login: Login,
@@ -152,13 +155,14 @@ impl Options {
         );
         attachment.name.clone_from(&self.name);
         attachment.mode = self.mode.unwrap_or(attachment.mode);
+        attachment.arms = self.config.is_none();
         let more = &mut attachment.more;
         let credentials = toml::Table::try_from(&self.login)?;
         if !credentials.is_empty() {
             more.insert("credentials".into(), credentials.into());
         }
-        if self.disarmed {
-            more.insert("armed".into(), false.into());
+        if self.armed || self.disarmed {
+            more.insert("armed".into(), self.armed.into());
         }
         if self.unconfined {
             more.insert("confined".into(), false.into());
@@ -180,7 +184,8 @@ impl Options {
         let mut file = BenchFile::open(&running.path)?;
         let placed = file.attach(std::slice::from_ref(&attachment), SameProfile::Another)?;
         let name = &placed.first().context("it got no name")?.name;
-        fabric_node::check(&file.config()?)?;
+        let next = file.config()?;
+        fabric_node::check(&next)?;
 
         let began = Instant::now();
         if !self.no_probe && can_be_probed(&attachment, name, running) {
@@ -193,6 +198,13 @@ impl Options {
             let read = read_at_bench(bench, running, name, &attachment, patience).await;
             read.context("the bench cannot read it")?;
         }
+        let device = next.devices.iter().find(|it| it.name == *name);
+        output::note(match device.is_some_and(|it| it.armed) {
+            true => format!("`{name}` is armed: it takes commands."),
+            false => {
+                format!("`{name}` is disarmed. To arm it, repeat this command with `--armed`.")
+            }
+        });
         Ok(reloaded)
     }
 

@@ -28,6 +28,8 @@ pub struct Attachment {
     pub profile: Profile,
     pub address: Option<Address>,
     pub mode: Mode,
+    /// Whether a new device gets `armed = true`.
+    pub arms: bool,
     /// Any other keys of its `[[device]]`.
     pub more: toml::Table,
 }
@@ -45,6 +47,7 @@ impl Attachment {
             name: None,
             source,
             mode: loaded.physical_mode(),
+            arms: true,
             profile: loaded,
             address,
             more: toml::Table::new(),

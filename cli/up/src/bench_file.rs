@@ -253,7 +253,7 @@ impl BenchFile {
             if !(is_usual_mode && moved_from.is_none() && device.contains_key("mode")) {
                 set(device, "mode", attachment.mode.to_string());
             }
-            if !keeps_profile && !device.contains_key("armed") {
+            if attachment.arms && !keeps_profile && !device.contains_key("armed") {
                 set(device, "armed", true);
             }
             for (key, value) in more {
