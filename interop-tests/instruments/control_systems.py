@@ -6,7 +6,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +19,7 @@ from facility import Facility, Refused, eventually, free_port, succeed, verdict
 from test_suite import *
 from test_suite import COMPLETED, UNKNOWN
 
-if [
-    name for _, name in socket.if_nameindex() if name.startswith(("e", "w")) and "rspan" not in name
-]:
+if len(Path("/proc/net/route").read_text().splitlines()) > 1:
     raise RuntimeError("this file must run in a network namespace; see test_control_systems.py")
 
 FAILED = ("failed", "MHS.DEVICE.FAILED")

@@ -5,8 +5,8 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-from caproto import AccessRights, AlarmStatus, ChannelType
-from caproto.threading.client import Context
+from caproto import AccessRights, AlarmStatus, ChannelType, ErrorResponse
+from caproto.threading.client import Context, VirtualCircuitManager
 
 from labfabric.adapter import Failed, Silent
 from labfabric.systems.epics.record import Record, await_search, is_number, whole, widen
@@ -19,6 +19,21 @@ _INTEGERS = {
     ChannelType.ENUM: "H",
 }
 _MAX_STRING_BYTES = 39
+
+
+_process_message = VirtualCircuitManager._process_command
+
+
+def _process_errors_too(circuit: Any, message: Any) -> None:
+    """caproto drops a server's error message, so a request that was refused would seem lost."""
+    _process_message(circuit, message)
+    if isinstance(message, ErrorResponse):
+        request = circuit.ioids.get(message.original_request.parameter2)
+        if request and request["request"].ID == message.original_request.command:
+            request["callback"](message)
+
+
+VirtualCircuitManager._process_command = _process_errors_too
 
 
 class ChannelAccess:

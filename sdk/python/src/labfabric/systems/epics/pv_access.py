@@ -41,7 +41,10 @@ class PvAccess:
             raise Failed("a put needs a `value`")
 
         def fill(request: Any) -> None:
-            _assign(request, value[0])
+            try:
+                _assign(request, value[0])
+            except (KeyError, TypeError, ValueError) as error:
+                raise Failed(f"the value does not fit the PV's type: {error}") from error
             call.check_in_time()
             call.has_started = True
 
@@ -88,6 +91,8 @@ class PvAccess:
             value, *limits = map(widen, [value, *limits])
         elif hasattr(value, "tolist"):
             value = value.tolist()
+            if pv.type()["value"] == "af":
+                value = [widen(it) for it in value]
         severity, alarm = pv.get("alarm.severity", 0), pv.get("alarm.message", "")
         return Record(value, severity, alarm, (limits[0], limits[1]))
 
