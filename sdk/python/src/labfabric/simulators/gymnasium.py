@@ -1,5 +1,6 @@
 """A Gymnasium environment as a world. A tick is one call of its `step`."""
 
+# mypy: disable-error-code="import-not-found,import-untyped"
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -1,5 +1,6 @@
 """A MuJoCo model as a world. A tick is one step of its physics."""
 
+# mypy: disable-error-code="import-not-found,import-untyped"
 import math
 import os
 from typing import Any

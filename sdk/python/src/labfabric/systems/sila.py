@@ -1,5 +1,6 @@
 """SiLA 2, through the `sila2` package. A name is FEATURE/PROPERTY or FEATURE/COMMAND."""
 
+# mypy: disable-error-code="import-not-found,import-untyped"
 import datetime
 import os
 import time

@@ -1,5 +1,6 @@
 """Tango, through PyTango. A name is an attribute, `attribute/set_point`, or a `Command()`."""
 
+# mypy: disable-error-code="import-not-found,import-untyped"
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,5 +1,6 @@
 """Channel Access, through caproto."""
 
+# mypy: disable-error-code="import-not-found,import-untyped"
 import os
 import queue
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """PV Access, through p4p."""
 
+# mypy: disable-error-code="import-not-found,import-untyped"
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
