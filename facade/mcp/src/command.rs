@@ -21,7 +21,7 @@ use super::{Projection, fixed};
 use fabric_facade::decode;
 use fabric_facade::invalid_param;
 use fabric_facade::methods::{
-    CancelOperation, EmergencyStop, GetCommand, RequestPermit, SendCommand,
+    CancelOperation, CommandAdditions, EmergencyStop, GetCommand, RequestPermit, SendCommand,
 };
 use fabric_facade::parse_params;
 use fabric_facade::{Document, IntoRequest, clearance};
@@ -319,6 +319,7 @@ impl Projection {
         };
         let command = SendCommand {
             ramp: call.ramp,
+            additions: CommandAdditions::labelled(controls.labels.clone()),
             expected_revision: controls.expected_revision,
             permit_id: controls.permit_id.clone(),
             trace_id: host.traceparent.clone(),

@@ -158,6 +158,7 @@ impl Projection {
             "mhs__inspect" => self.inspect(given!()).await,
             "mhs__read" => self.read(given!()).await,
             "mhs__safety" => self.safety(given!()).await,
+            "mhs__data" => self.data(given!()).await,
             "mhs__evidence" => self.evidence(given!()).await,
             "mhs__call" | "mhs__write" => self.command(name, arguments, host).await,
             SAFE => self.make_safe(given!(), given!(), host).await,

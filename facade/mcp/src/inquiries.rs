@@ -38,6 +38,8 @@ pub struct Subject {
     resource_id: Option<String>,
     #[serde(default)]
     whole_arrays: bool,
+    #[serde(default)]
+    labels: Labels,
 }
 
 #[derive(Deserialize)]
@@ -159,7 +161,7 @@ impl Projection {
             Some(name) => self.manifest(name).await?,
             None => self.only_device_with(resource).await?,
         };
-        let mut reading = self.state(&device, resource).await?.json;
+        let mut reading = self.state(&device, resource, subject.labels).await?.json;
         let is_summarised = !subject.whole_arrays && summarise_arrays(&mut reading["state"]);
         Ok(match is_summarised {
             true => Reply::of(reading).and("Long arrays are summarised; whole_arrays gives them."),
@@ -167,10 +169,12 @@ impl Projection {
         })
     }
 
+    /// With labels, the bench keeps the reading in its record.
     pub(super) async fn state(
         &self,
         device: &Manifest,
         resource: Option<&str>,
+        labels: Labels,
     ) -> Result<Document<Reading>, MhsError> {
         let known = device.description.resources.iter();
         let known: Vec<_> = known.map(|it| it.resource_id.as_str()).collect();
@@ -183,7 +187,9 @@ impl Projection {
                 ));
             }
         };
-        let read = ReadResource::whole(&device.device_id, &parse_param("resource_id", resource)?);
+        let mut read =
+            ReadResource::whole(&device.device_id, &parse_param("resource_id", resource)?);
+        read.additions.labels = labels;
         self.call_within(&Scope::reading(device), read.verbatim())
             .await
     }

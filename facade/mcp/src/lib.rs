@@ -22,6 +22,7 @@ mod results;
 mod search;
 mod sessions;
 mod summary;
+mod tables;
 
 use std::pin::Pin;
 use std::sync::Arc;

@@ -143,7 +143,11 @@ impl Projection {
             (_, None) => return Err(invalid_param("plan_id", "this action needs it")),
             (Action::Get, Some(id)) => {
                 let plan = host.wait(&patience, || self.poll_plan(id, host));
-                return plan.await.map(shown);
+                let plan = plan.await?;
+                return Ok(match plan.ended_at {
+                    Some(_) => self.with_table(shown(plan), id).await,
+                    None => shown(plan),
+                });
             }
             (Action::Pause, Some(plan_id)) => {
                 let reason = reason()?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fabric_schemas::manifest::{Manifest, same_value};
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{CapabilityId, MhsError, Timestamp};
+use fabric_schemas::{CapabilityId, Labels, MhsError, Timestamp};
 use serde_json::Value;
 
 use super::Projection;
@@ -106,7 +106,9 @@ impl Projection {
         );
         let is_write = earlier.capability_id == CapabilityId::CONFIGURE;
         for resource in earlier.resource_ids.iter().chain(safe_values.keys()) {
-            let read = self.state(device, Some(resource.as_str())).await;
+            let read = self
+                .state(device, Some(resource.as_str()), Labels::default())
+                .await;
             let Ok(now) = read else {
                 return false;
             };

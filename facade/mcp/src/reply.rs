@@ -29,7 +29,7 @@ pub type Answer = Result<Reply, MhsError>;
 /// Many hosts show a model nothing but the text, so that has all that `structured` has.
 pub struct Reply {
     /// The receipt or the result.
-    document: String,
+    document: Value,
     /// What happened and what to do next, on one line.
     words: String,
     /// The receipt's `output`, until the words have it.
@@ -43,7 +43,7 @@ impl Reply {
     pub fn of(result: impl Serialize) -> Self {
         let structured = json::to_value(&result);
         Self {
-            document: structured.to_string(),
+            document: structured.clone(),
             words: String::new(),
             output: None,
             structured,
@@ -83,7 +83,7 @@ impl Reply {
         let error = receipt.error.as_ref().filter(|_| is_error);
         let operation_id = shown.get("operation_id").cloned();
         let mut reply = Self {
-            document: in_text.to_string(),
+            document: in_text.clone(),
             words: heading(receipt, plan.as_ref()),
             output: (shown.get("output"))
                 .filter(|_| plan.is_none())
@@ -135,6 +135,12 @@ impl Reply {
         self
     }
 
+    /// Adds a member that the text has too.
+    pub fn showing_also(mut self, name: &str, member: Value) -> Self {
+        self.document[name] = member.clone();
+        self.with(name, member)
+    }
+
     pub fn error_if(self, is_error: bool) -> Self {
         Self { is_error, ..self }
     }
@@ -143,7 +149,7 @@ impl Reply {
     fn text(&self) -> String {
         let words = self.words.replace(char::is_control, " ");
         match (words.is_empty(), self.is_error) {
-            (true, _) => self.document.clone(),
+            (true, _) => self.document.to_string(),
             (false, true) => format!("{words}\n{}", self.document),
             (false, false) => format!("{}\n{words}", self.document),
         }

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use fabric_facade::IntoRequest;
 use fabric_facade::methods::ListDevices;
-use fabric_schemas::{Code, DeviceId, Digest, MhsError, json};
+use fabric_schemas::{Code, DeviceId, Digest, Labels, MhsError, json};
 use rmcp::model::{Resource, ResourceContents};
 use serde_json::Value;
 
@@ -77,7 +77,9 @@ impl Projection {
             ["devices", bench, device] => self.describe(&format!("{bench}/{device}")).await?,
             ["devices", bench, device, "resources", resource] => {
                 let device = self.manifest(&format!("{bench}/{device}")).await?;
-                self.state(&device, Some(resource)).await?.json
+                self.state(&device, Some(resource), Labels::default())
+                    .await?
+                    .json
             }
             _ => return Err(unknown()),
         };

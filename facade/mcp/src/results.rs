@@ -4,7 +4,7 @@ use fabric_facade::Document;
 use fabric_facade::offload::OUTSIDE_DISPATCH;
 use fabric_plan::CLASS;
 use fabric_schemas::json;
-use fabric_schemas::receipt::Receipt;
+use fabric_schemas::receipt::{Receipt, Status};
 use serde_json::Value;
 
 use super::Projection;
@@ -27,7 +27,11 @@ impl Projection {
             if let Some(steps) = output.as_mut().and_then(|it| it.get_mut("child_receipts")) {
                 keep_notable_steps(steps);
             }
-            return Reply::receipt_with_output(receipt, output);
+            let reply = Reply::receipt_with_output(receipt, output);
+            return match receipt.status.is_in_progress() || receipt.status == Status::Rejected {
+                true => reply,
+                false => self.with_table(reply, receipt.command_id).await,
+            };
         }
         match OUTSIDE_DISPATCH
             .run(self.summarise_large_output(receipt))

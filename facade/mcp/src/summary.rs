@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 /// A longer array of numbers is summarised.
-const MAX_NUMBERS: usize = 32;
+pub const MAX_NUMBERS: usize = 32;
 /// How many of its values a summary shows.
 const SAMPLES: usize = 16;
 
