@@ -16,6 +16,8 @@ Scalar = bool | int | float | str
 
 #: The longest list that a profile may have.
 MAX_ENTRIES = 64
+#: Cautions against what no instrument confirms.
+NO_GETTER, ONLY_HELD = "the instrument cannot be asked for it", "only the driver holds it"
 KINDS = {"float": "number", "int": "integer", "bool": "boolean", "str": "string"}
 
 # Getters that empty a queue, clear a register, or keep the instrument busy.
@@ -116,8 +118,7 @@ Member = Value | Method
 
 def setter(value: Value) -> Method:
     """A property that can only be written cannot be read back, so it becomes an action."""
-    caution = "the instrument cannot be asked for it"
-    return Method(value.path, value.summary, [value], is_setter=True, caution=caution)
+    return Method(value.path, value.summary, [value], is_setter=True, caution=NO_GETTER)
 
 
 def first_sentence(text: str | None) -> str:

@@ -5,6 +5,7 @@
 import ast
 import contextlib
 import functools
+import importlib.resources
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ from ..adapter import explain
 from . import members, visa
 from .driver import Driver, Inspection, Unusable, call, checking, method_of
 from .members import KINDS, Member, Value
+
+_MANUAL_GET, _MANUAL_SET = "_get_manual_parameter", "_set_manual_parameter"
 
 
 def accepts(target: object) -> bool:
@@ -80,7 +83,7 @@ class Wrapped(Driver):
         self.require_arguments()
         # It asks for the identity only to print it.
         with mock.patch.object(Instrument, "connect_message"):
-            run = stand_in.construct(self.target, self.connect)
+            run = stand_in.construct(self.target, self.connect, _simulated_answers)
         if run.error is not None:
             raise Unusable(
                 f"the driver's constructor fails without its instrument ({explain(run.error)}); "
@@ -91,6 +94,18 @@ class Wrapped(Driver):
 
     def members(self) -> list[Member]:
         return list(_members(self.instrument, "", set(), is_doubtful=False))
+
+
+def _simulated_answers(question: str) -> list[str]:
+    """What the simulators that come with QCoDeS answer."""
+    exchange = rf'q: *"{re.escape(question)}"\s+r: *"([^"{{]+)"'
+    return list(dict.fromkeys(re.findall(exchange, _simulators())))
+
+
+@functools.cache
+def _simulators() -> str:
+    files = sorted(importlib.resources.files("qcodes.instrument.sims").iterdir(), key=str)
+    return "".join(it.read_text("utf-8") for it in files if it.name.endswith(".yaml"))
 
 
 def _parameter(owner: Any, name: str) -> Any:
@@ -164,13 +179,14 @@ def _member(value: Value, parameter: Any) -> Member:
         source = source.source
     getter = getattr(source, "get_raw", None)
     # With no `get_cmd`, QCoDeS answers with what was last set. That would pass any readback.
-    is_remembered = getattr(getter, "__name__", "") == "_get_manual_parameter"
-    if not parameter.gettable or is_remembered and value.is_writable:
+    is_remembered = getattr(getter, "__name__", "") == _MANUAL_GET
+    is_sent = value.is_writable and getattr(source.set_raw, "__name__", "") != _MANUAL_SET
+    if not parameter.gettable or is_remembered and is_sent:
         return members.setter(value)
     value.check_getter(getattr(getter, "cmd_str", ""))
     is_compound = isinstance(parameter, parameters.MultiParameter)
     if is_remembered:
-        value.caution = "only the driver holds it"
+        value.caution = members.ONLY_HELD
     elif is_compound or value.kind == "array":
         value.caution = "reading it may start a long measurement"
     return value

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .driver import Unusable
-from .members import MAX_ENTRIES, Member, Method, Value
+from .members import MAX_ENTRIES, NO_GETTER, ONLY_HELD, Member, Method, Value
 
 _NAMEABLE = re.compile(r"(\w+\.)*[A-Za-z]\w{0,63}", re.ASCII)
 
@@ -41,7 +41,7 @@ def select(members: list[Member], patterns: Sequence[str]) -> Selection:
     else:
         usual = [it.path for it in members if not it.caution and not _obstacle(it)]
         # Some instruments can only be told, and never asked.
-        usual = usual or [it.path for it in members if isinstance(it, Method) and it.is_setter]
+        usual = usual or [it.path for it in members if it.caution in (NO_GETTER, ONLY_HELD)]
         wanted = set(usual[:MAX_ENTRIES])
     for method in (it for it in members if isinstance(it, Method) and it.path in wanted):
         needs = filter(None, [method.runs_while, *(it.shown_by for it in method.inputs)])

@@ -1,4 +1,4 @@
-"""Runs a VISA driver's constructor with no instrument.
+"""Runs a driver's constructor with no instrument.
 
 Many constructors ask the instrument for its model or its mode, and fail on an answer that they
 do not know. So answers are tried, from the words in the driver's own code, until one run gets
@@ -32,6 +32,9 @@ _MAX_EXCHANGES = 5000
 _SUSPECTS = 3
 _IDENTITY = "*IDN?"
 _NUMBERS = ["1", "0", *(",".join(digit * count) for count in range(2, 9) for digit in "10")]
+
+#: Gives the answers that instruments are known to give to a question.
+Known = Callable[[str], list[str]]
 
 
 class _Endless(BaseException):
@@ -77,15 +80,15 @@ class Run:
         return is_through, is_through and not self.has_warned, len(set(self.sent)), lines
 
 
-def construct(target: type, connect: Callable[[str], None]) -> Run:
+def construct(target: type, connect: Callable[[str], None], known: Known = lambda _: []) -> Run:
     """The run that got through, or else the one that got furthest. It is the last that was made."""
     last = best = _run(connect, {_IDENTITY: f"Vendor,{_models(target)[0]},0,1.0.0"})
-    trials, runs_left = _trials(best, target), _MAX_RUNS
+    trials, runs_left = _trials(best, target, known), _MAX_RUNS
     while runs_left > 0 and (best.error or best.has_warned) and (answers := next(trials, None)):
         last = _run(connect, answers)
         runs_left -= 1 if last.error else _COST_OF_A_WHOLE_RUN
         if last.progress() > best.progress():
-            best, trials = last, _trials(last, target)
+            best, trials = last, _trials(last, target, known)
     return best if last is best else _run(connect, best.answers)
 
 
@@ -96,6 +99,8 @@ def _run(connect: Callable[[str], None], answers: dict[str, str]) -> Run:
         isolated() as logged,
         mock.patch("pyvisa.ResourceManager", lambda *_, **__: resource),
         mock.patch("socket.socket", lambda *_, **__: resource),
+        mock.patch("ctypes.CDLL", lambda *_, **__: _Library(run)),
+        mock.patch("ctypes.cdll.LoadLibrary", lambda *_: _Library(run)),
     ):
         try:
             connect(ADDRESS)
@@ -131,11 +136,23 @@ class _Resource:
         return self
 
 
-def _trials(failed: Run, target: type) -> Iterator[dict[str, str]]:
+class _Library:
+    """A vendor's library. Each function answers as a question with its name is answered."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        return lambda *_: int(self._run.query(f"{name}()"))
+
+
+def _trials(failed: Run, target: type, known: Known) -> Iterator[dict[str, str]]:
     """The failed run's answers, each time with one of them changed."""
     suspects = list(dict.fromkeys(reversed(failed.asked)))[:_SUSPECTS]
     if _IDENTITY in failed.asked and _IDENTITY not in suspects:
         suspects.append(_IDENTITY)
+    for question in suspects:
+        yield from (failed.answers | {question: it} for it in known(question))
     near = list(_words_near(failed))
     for words in (_models(target) + near, _words_of(target)):
         for question in suspects:
@@ -147,7 +164,8 @@ def _answers(question: str, failed: Run, words: list[str]) -> Iterator[str]:
     if question != _IDENTITY:
         yield from _NUMBERS + words
         return
-    vendor, model, rest = failed.answers[_IDENTITY].split(",", 2)
+    vendor, model, *others = [*failed.answers[_IDENTITY].split(","), "0"]
+    rest = ",".join(others[:2])
     for word in (it for it in words if "," not in it):
         yield f"{vendor},{word},{rest}"
         yield f"{word},{model},{rest}"
