@@ -2,6 +2,7 @@
 //! it is latched, and takes no command and no reset, until it has recovered.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::Receipt;
@@ -114,7 +115,9 @@ fn mend(mending: Mending, devices: &mut Devices, cx: &mut Context) {
     for (device, command) in mending.settled {
         (devices.record_mut(&device).ledger_mut()).remove_unknown(command);
     }
-    for intent in mending.intents {
+    for mut intent in mending.intents {
+        // Its caller may hold a final receipt that is now lost. No other may have that one's id.
+        Arc::make_mut(&mut intent.receipt).receipt_id = cx.new_id();
         let (device, command) = (&intent.receipt.device_id, intent.receipt.command_id);
         if !is_open(devices, device, command, cx) {
             close_intent(devices.record_mut(device), intent, cx);

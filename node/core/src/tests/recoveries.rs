@@ -2,19 +2,25 @@
 
 use std::time::Duration;
 
-use fabric_schemas::receipt::Receipt;
+use fabric_proto::bench::BenchCall;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, Timestamp};
 use serde_json::json;
 
 use super::rig::*;
 use crate::event::{Mending, Recovery};
+use crate::journal::Intent;
 
 fn recover(rig: &Rig, receipts: Vec<Receipt>, ended_at: Timestamp) {
+    recover_with(rig, receipts, Vec::new(), ended_at);
+}
+
+fn recover_with(rig: &Rig, receipts: Vec<Receipt>, intents: Vec<Intent>, ended_at: Timestamp) {
     let mending = Mending {
         by: operator(),
         report: json!({}),
         settled: Vec::new(),
-        intents: Vec::new(),
+        intents,
     };
     for step in [
         Recovery::Damaged,
@@ -52,6 +58,22 @@ fn a_device_of_which_only_receipts_are_left_returns_latched() {
     let rig = rig.renamed("pump2");
     let refusal = rig.send(&rig.dose(1.0)).error.unwrap();
     assert_eq!(refusal.code, Code::EstopEngaged);
+}
+
+#[test]
+fn an_unknown_outcome_never_has_the_id_of_a_receipt_that_was_lost() {
+    let former = Rig::new(|_| {});
+    let given = former.send(&former.dose(1.0));
+    let intent = Intent {
+        receipt: given.clone().into(),
+        idempotent: false,
+    };
+    let rig = Rig::new(|_| {});
+    recover_with(&rig, Vec::new(), vec![intent], given.accepted_at);
+    let listed: Vec<Receipt> = rig.ask(BenchCall::ListUnsettled).unwrap();
+    assert_eq!(listed[0].status, Status::Unknown);
+    assert_eq!(listed[0].command_id, given.command_id);
+    assert_ne!(listed[0].receipt_id, given.receipt_id);
 }
 
 #[test]
