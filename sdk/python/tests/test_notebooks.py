@@ -62,7 +62,8 @@ def test_a_lease_still_keeps_out_its_own_cell_a_thread_and_another_token(noteboo
 
 def test_times_are_spelt_as_on_the_command_line():
     for ago in ("8h", "480m", timedelta(hours=8)):
-        age = datetime.now(UTC) - datetime.fromisoformat(times.instant(ago))
+        then = datetime.fromisoformat(times.instant(ago))
+        age = datetime.now(UTC) - then
         assert timedelta(hours=8) <= age < timedelta(hours=8, minutes=5)
     for day in ("2026-01-31", date(2026, 1, 31), "2026-01-31T01:00:00+01:00"):
         assert datetime.fromisoformat(times.instant(day)) == datetime(2026, 1, 31, tzinfo=UTC)

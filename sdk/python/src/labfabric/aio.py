@@ -27,6 +27,7 @@ from .session import Session
 from .waiting import Job
 
 _END = object()
+_CANCELLED = "its task was cancelled"
 
 
 def connect(
@@ -139,7 +140,7 @@ async def _run(work: Callable[[], Any], on_unwanted: Callable[[Any], None]) -> A
     try:
         return await _end_of(job)
     except asyncio.CancelledError:
-        job.withdraw()
+        job.withdraw(_CANCELLED)
 
         def wind_down() -> None:
             if job.outcome.exception() is None:
@@ -166,7 +167,7 @@ def _undo(unwanted: Any) -> None:
     """Ends what a cancelled task began, since nobody has its handle."""
     try:
         if isinstance(unwanted, Operation):
-            unwanted._give_up("its task was cancelled")
+            unwanted._give_up(_CANCELLED)
         elif _is_handle(unwanted) and hasattr(unwanted, "__exit__"):
             unwanted.__exit__(None, None, None)
     except MhsError as error:

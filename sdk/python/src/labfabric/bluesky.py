@@ -58,7 +58,7 @@ class Status:
         self._job.outcome.add_done_callback(lambda _: callback(self))
 
     def _end(self) -> None:
-        self._job.withdraw()
+        self._job.withdraw("Bluesky stopped the device")
         futures.wait([self._job.outcome])
 
 
@@ -113,6 +113,9 @@ class _Instrument:
 
     def _act(self, capability: str, values: Json, options: Options) -> Receipt | None:
         """None if a pause cut it short, and the plan can do it again when it resumes."""
+        binding = names.find_binding(self.device.manifest, capability, options.get("resource"))
+        # A cancel switches the device off, and a plan that resumed would not know what it had lost.
+        can_repeat = binding.get("x-fabric", {}).get("idempotent") and self._is_off()
         operation = None
         try:
             operation = self.device._send(capability, values, options | {"check": True})
@@ -122,13 +125,14 @@ class _Instrument:
                 # It has been cancelled by now, unless it ended first.
                 return operation.wait(timeout_s=0)
         except (Withdrawn, Cancelled) as ending:
-            # The safe state switches such a device off, and a plan that resumed would not know.
-            has_switch = bool(self.device.manifest.get("x-fabric", {}).get("safe_values"))
-            if self._is_stop_planned and not (operation and has_switch):
+            if self._is_stop_planned and (can_repeat or operation is None):
                 return None
             if isinstance(ending, Cancelled):
                 raise
             raise Cancelled("MHS.OUTCOME.ABORTED", "it was stopped before it was sent") from None
+
+    def _is_off(self) -> bool:
+        return self.device.status()["output"] is None
 
     def _read_state(self, resource: str) -> Json:
         """Bluesky's readings, by field."""
@@ -236,8 +240,9 @@ class Detector(_Instrument):
         if "command_id" in options:
             raise mistake("a detector takes no command_id", "Each trigger is a command of its own.")
         self._fields = [names.find_field(device.manifest, it, self._schema) for it in fields or []]
-        #: What the last trigger measured, until it is read.
-        self._unread: Json | None = None
+        #: Bluesky's readings of the last measurement, by field.
+        self._measured: Json = {}
+        self._is_unread = False
 
     @property
     def hints(self) -> Json:
@@ -247,44 +252,46 @@ class Detector(_Instrument):
         return {"fields": [f"{self.name}_{field}" for field in numbers]}
 
     def stage(self) -> list[Self]:
-        self._unread = None
+        self._is_unread = False
         return super().stage()
 
     def trigger(self) -> Status:
-        self._unread = None
+        self._is_unread = False
         return self._begin("trigger", self._measure)
 
     def read(self) -> Json:
         """What the last trigger measured. If that has been read, it measures again."""
-        measured, self._unread = self._measured(), None
+        if not self._is_unread:
+            self._measure()
+        self._is_unread = False
         absent = _reading(None, {"quality": "BAD"})
-        return {f"{self.name}_{field}": measured.get(field, absent) for field in self._fields}
+        return {f"{self.name}_{it}": self._measured.get(it, absent) for it in self._fields}
 
     def describe(self) -> Json:
-        measured, keys = self._measured(), {}
+        """An array's shape shows only in a measurement, so it makes one if there has been none."""
+        if not self._measured:
+            self._measure()
+        keys = {}
         for field in self._fields:
-            schema, value = self._schema.get(field, {}), measured.get(field, {}).get("value")
+            schema, value = self._schema.get(field, {}), self._measured.get(field, {}).get("value")
             keys[f"{self.name}_{field}"] = self._data_key(field, schema, value)
         return keys
 
-    def _measured(self) -> Json:
-        if self._unread is None:
-            self._measure()
-        measured = self._unread or {}
-        # An output's schema also has fields that this instrument never gives.
-        columns = [field for field, it in measured.items() if type(it["value"]) in _DTYPES]
-        self._fields = self._fields or columns
-        return measured
-
     def _measure(self) -> None:
         if not self._call:
-            self._unread = self._read_state(self._resource)
+            measured = self._read_state(self._resource)
         elif receipt := self._act(self._call, self._values, self._options):
             output = receipt.output or {}
             if digest := output.get("x-fabric", {}).get("artifact"):
                 output = json.loads(self.device._session.client.artifact(self.device.id, digest))
             detail = {"sampled_at": receipt.raw["ended_at"]}
-            self._unread = {field: _reading(value, detail) for field, value in output.items()}
+            measured = {field: _reading(value, detail) for field, value in output.items()}
+        else:
+            return
+        # An output's schema also has fields that this instrument never gives.
+        columns = [field for field, it in measured.items() if type(it["value"]) in _DTYPES]
+        self._fields = self._fields or columns
+        self._measured, self._is_unread = measured, True
 
 
 def _name_of(device: Device) -> str:

@@ -96,6 +96,9 @@ class Lease:
             )
         except LeaseConflict:
             return False
+        if session is not self._session:
+            # What becomes of these outputs is no longer news to the earlier cell's session.
+            self._reliance.note_off(self.device_ids)
         self._session, self._reliance, self._cell = session, session._reliance, _present_cell()
         return True
 

@@ -101,8 +101,8 @@ class Operation:
     ) -> Receipt:
         try:
             return self._follow(is_enough, timeout_s, is_watched)
-        except waiting.Withdrawn:
-            self._give_up("its task was cancelled")
+        except waiting.Withdrawn as withdrawn:
+            self._give_up(str(withdrawn))
             raise
         except KeyboardInterrupt:
             log.warning(

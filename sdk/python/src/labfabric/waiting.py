@@ -1,16 +1,18 @@
 """Calls on threads of their own, which their caller can withdraw as Ctrl-C would a script's."""
 
 import contextvars
-import threading
+import queue
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from .background import in_background
 
 T = TypeVar("T")
 
-_withdrawal: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("withdrawal")
+#: Gets the reason once the call is withdrawn.
+_withdrawal: contextvars.ContextVar[queue.SimpleQueue[str]] = contextvars.ContextVar("withdrawal")
 
 
 class Withdrawn(BaseException):
@@ -21,13 +23,13 @@ class Job(Generic[T]):
     """Starts `work` at once, with the caller's context variables."""
 
     def __init__(self, work: Callable[[], T], context: contextvars.Context | None = None) -> None:
-        self._withdrawal = threading.Event()
+        self._withdrawal = queue.SimpleQueue[str]()
         own = contextvars.copy_context() if context is None else context
         own.run(_withdrawal.set, self._withdrawal)
         self.outcome = in_background(lambda: own.run(work))
 
-    def withdraw(self) -> None:
-        self._withdrawal.set()
+    def withdraw(self, reason: str) -> None:
+        self._withdrawal.put(reason)
 
 
 def sleep(seconds: float) -> None:
@@ -35,9 +37,9 @@ def sleep(seconds: float) -> None:
     withdrawal = _withdrawal.get(None)
     if withdrawal is None:
         time.sleep(seconds)
-    elif withdrawal.wait(seconds):
-        withdrawal.clear()
-        raise Withdrawn
+        return
+    with suppress(queue.Empty):
+        raise Withdrawn(withdrawal.get(timeout=seconds))
 
 
 def check() -> None:
