@@ -19,6 +19,7 @@ use std::time::Duration;
 use fabric_control_core::heads::HeadComparison;
 use fabric_control_core::state::{NodeId, PublicKey, State};
 use fabric_link::{FacilityClock, Peers};
+use fabric_schemas::alarm::Alarm;
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::{Code, EndpointId, MhsError, Name};
 use fabric_trust::Identity;
@@ -70,6 +71,7 @@ pub struct Cluster {
     /// What each other member answered when it was last asked.
     conditions: RwLock<BTreeMap<Name, Condition>>,
     has_resigned: Mutex<bool>,
+    history_alarm: Mutex<Option<Alarm>>,
 }
 
 impl Cluster {
@@ -119,6 +121,7 @@ impl Cluster {
             heads: RwLock::new(HeadComparison::resume(outvoted_at)),
             conditions: RwLock::default(),
             has_resigned: Mutex::new(false),
+            history_alarm: Mutex::default(),
             write_slots: Semaphore::new(writes::MAX_OPEN_WRITES),
         })
     }

@@ -22,6 +22,7 @@ mod dismissal;
 mod endpoint;
 mod export;
 mod gauges;
+mod history;
 mod notices;
 mod notifier;
 mod pages;
@@ -44,6 +45,7 @@ mod withdrawal;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_config::HistoryLimits;
 use fabric_control_methods::approvals::Approvals;
 use fabric_control_methods::leases::Leases;
 use fabric_control_methods::orders::Orders;
@@ -69,6 +71,7 @@ use self::dismissal::await_dismissal;
 use self::endpoint::{Api, Handlers};
 use self::export::Exports;
 pub use self::gauges::MemberGauges;
+use self::history::{Histories, Keeper};
 use self::notices::Notices;
 use self::notifier::keep_notifying;
 use self::plans::{PlanLeader, Preflights};
@@ -108,6 +111,7 @@ pub enum Departure {
 }
 
 impl Member {
+    #[allow(clippy::too_many_arguments, reason = "this is where the parts meet")]
     pub fn start(
         identity: Identity,
         authority: &Authority,
@@ -115,6 +119,7 @@ impl Member {
         log: LogStore,
         file_store: &FileStore,
         search: &Search,
+        history_limits: HistoryLimits,
         shutdown: CancellationToken,
     ) -> Result<Self, StoreError> {
         let cluster = &Arc::new(cluster);
@@ -126,6 +131,16 @@ impl Member {
         let admissions = &Admissions::new(cluster, authority);
         let artifacts = &Arc::new(Artifacts::new(cluster, benches, transfers, file_store));
         let collector = &Collector::new(cluster, benches, notices);
+        let keeper = Keeper::new(
+            cluster,
+            benches,
+            transfers,
+            file_store,
+            &checks,
+            history_limits,
+        );
+        let keeper = &Arc::new(keeper);
+        let histories = &Histories::new(cluster, benches, collector, &checks, keeper);
         let cuts = &Arc::new(Cuts::new(cluster, benches));
         let runtime = &Runtime {
             cluster: cluster.clone(),
@@ -135,7 +150,14 @@ impl Member {
         let orders = &Orders::new(runtime);
         let leases = &Leases::new(runtime);
         let withdrawals = &Withdrawals::new(cluster, benches, leases);
-        let router = &Arc::new(Router::new(cluster, benches, cuts, artifacts, withdrawals));
+        let router = &Arc::new(Router::new(
+            cluster,
+            benches,
+            cuts,
+            artifacts,
+            histories,
+            withdrawals,
+        ));
 
         let searches = Searches::new(cluster, collector, notices, search);
         let handlers = Handlers {
@@ -148,8 +170,11 @@ impl Member {
                 benches: router.clone(),
                 ..runtime.clone()
             }),
-            departures: Departures::new(cluster, benches, collector, artifacts, transfers),
+            departures: Departures::new(
+                cluster, benches, collector, artifacts, transfers, histories,
+            ),
             exports: Exports::new(cluster, collector, &identity),
+            histories: histories.clone(),
             leases: leases.clone(),
             plans: Plans::new(runtime),
             preflight: Preflights::new(cluster, benches),
@@ -166,7 +191,9 @@ impl Member {
             benches: benches.clone(),
             router: router.clone(),
             notices: notices.clone(),
-            backups: Backups::new(cluster, collector, artifacts, authority, file_store),
+            backups: Backups::new(
+                cluster, collector, artifacts, histories, authority, file_store,
+            ),
             handlers,
         });
         let service = Arc::new(LinkService {
@@ -215,6 +242,8 @@ impl Member {
         tasks.spawn(notices.clone().keep_stored());
         tasks.spawn(keep_notifying(cluster.clone(), benches.clone()));
         tasks.spawn(artifacts.clone().keep_copying());
+        tasks.spawn(keeper.clone().keep_copying());
+        tasks.spawn(keeper.clone().keep_scrubbing());
         tasks.spawn(withdrawals.clone().keep_withdrawing());
         tasks.spawn(Archive::new(cluster, transfers, &identity, file_store).keep_archiving());
         tasks.spawn(Arc::new(PlanLeader::new(cluster, benches, cuts, api.clone())).run());

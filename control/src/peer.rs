@@ -79,6 +79,8 @@ pub struct ClockReport {
 pub struct Holdings {
     pub archives: BTreeSet<StoredFile>,
     pub artifacts_wanted: u64,
+    /// How many files of history it has.
+    pub history_files: u64,
 }
 
 /// What a member says of itself.
@@ -128,11 +130,12 @@ oneof!(Reply => pb::Reply, pb::reply::Kind {
 oneof!(StoredFile => pb::File, pb::file::Kind {
     Archive { first, last } = pb::ArchiveFile,
     Artifact(digest),
+    History { first, digest } = pb::HistoryFile,
 });
 message!(Committed => pb::Committed { index, outcome });
 message!(Confirmed => pb::Confirmed { index, leader_time, is_time_agreed });
 message!(ClockReport => pb::ClockReport { host_time, facility_time });
-message!(Holdings => pb::Holdings { archives, artifacts_wanted });
+message!(Holdings => pb::Holdings { archives, artifacts_wanted, history_files });
 message!(Condition => pb::Condition { has_authority, alarms });
 message!(Chunk => pb::Chunk { size, data });
 

@@ -176,6 +176,7 @@ pub(crate) async fn start(
         log,
         &file_store,
         &search,
+        config.history,
         shutdown.clone(),
     );
     let member = member.map_err(ControlError::in_folder(folder))?;

@@ -41,7 +41,7 @@ pub use self::health::Health;
 pub use self::log::LogStore;
 pub use self::machine::{MachineStore, View};
 pub use self::recent::Recent;
-pub use self::record::Record;
+pub use self::record::{ListedFile, Record};
 pub use self::snapshot::check_snapshot;
 
 /// The format of both databases, of snapshots and of backups.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use fabric_envelope::site_limits::SiteLimits;
 use fabric_source::suggest;
@@ -11,6 +12,7 @@ use serde::Deserialize;
 
 use crate::device::{DeviceConfig, DeviceTable};
 use crate::file::{ConfigFile, IP_AND_PORT, PATH};
+use crate::history::{BenchHistoryTable, HistoryLimits};
 use crate::{Discovery, Mistake, Source, VERSION};
 
 pub const MAX_DEVICES: usize = 256;
@@ -24,6 +26,9 @@ pub struct BenchConfig {
     /// The local endpoint, always on loopback.
     pub listen: SocketAddr,
     pub discovery: Discovery,
+    pub history: HistoryLimits,
+    /// How long a file of history stays open.
+    pub history_file_span: Duration,
     pub site_limits: SiteLimits,
     /// The file that `site_limits` came from, for mistakes that only the devices reveal.
     pub site_limits_source: Option<Source>,
@@ -46,6 +51,8 @@ struct BenchFile {
     site_limits: Option<String>,
     #[serde(default)]
     discovery: Discovery,
+    #[serde(default)]
+    history: BenchHistoryTable,
     #[serde(default)]
     #[schemars(length(max = MAX_DEVICES))]
     device: Vec<DeviceTable>,
@@ -78,6 +85,7 @@ impl BenchConfig {
             return Err(file.source.mistake_at(&["listen"], message));
         }
         file.check_discovery(&written.discovery)?;
+        let (history, history_file_span) = written.history.check(&file)?;
         let devices = check_devices(&file, written.device)?;
 
         let (site_limits, site_limits_source) = match &written.site_limits {
@@ -92,6 +100,8 @@ impl BenchConfig {
             data_dir,
             listen,
             discovery: written.discovery,
+            history,
+            history_file_span,
             site_limits,
             site_limits_source,
             devices,

@@ -8,6 +8,7 @@ use schemars::{JsonSchema, Schema, schema_for};
 use serde::Deserialize;
 
 use crate::file::{ConfigFile, HOST_AND_PORT, IP_AND_PORT, PATH};
+use crate::history::{HistoryLimits, MemberHistoryTable};
 use crate::{Discovery, Mistake, Source, VERSION, check_host_port};
 
 #[derive(Clone, Debug)]
@@ -19,6 +20,7 @@ pub struct ControlConfig {
     /// The `host:port` that others dial. Always given if `link_listen` is every interface.
     pub advertise: Option<String>,
     pub discovery: Discovery,
+    pub history: HistoryLimits,
 }
 
 #[derive(Clone, Debug)]
@@ -56,6 +58,8 @@ struct ControlFile {
     link: LinkTable,
     #[serde(default)]
     discovery: Discovery,
+    #[serde(default)]
+    history: MemberHistoryTable,
 }
 
 /// Where clients connect.
@@ -138,6 +142,7 @@ impl ControlConfig {
             link_listen,
             advertise,
             discovery: written.discovery,
+            history: written.history.check(&file)?,
         })
     }
 }

@@ -7,6 +7,7 @@ mod control;
 mod device;
 mod discovery;
 mod file;
+mod history;
 #[cfg(test)]
 mod schema_tests;
 pub mod settings;
@@ -21,6 +22,7 @@ pub use self::control::{ApiConfig, ControlConfig, TlsConfig};
 pub use self::device::{Credentials, DeviceConfig, DeviceConnection, DriverConfig, FieldSampling};
 pub use self::discovery::{Discovery, Mdns};
 pub use self::file::check_host_port;
+pub use self::history::HistoryLimits;
 
 /// The `version` that a configuration file states.
 pub const VERSION: u32 = 1;

@@ -217,6 +217,9 @@ impl Bench {
             tracing::warn!("the facility's record lacks receipts; they follow at the next start");
         }
         context.parting.cancel();
+        if let Some(history) = &context.history {
+            let _synced_or_stuck = timeout(SHIPPING_PATIENCE, history.sync()).await;
+        }
         if (timeout(SHUTDOWN_PATIENCE, context.journal.close()).await).is_err() {
             tracing::error!("the disk does not answer; the journal was not closed");
         }
@@ -276,7 +279,9 @@ impl Bench {
             reach(CrashPoint::BeforeIntent);
         }
         abort_on_panic("the bench's reporting", || {
-            after.reports.into_iter().for_each(reports::take);
+            for report in after.reports {
+                reports::take(report, &self.context);
+            }
         });
         for receipt in after.lost {
             let receipt = json::canonical(&receipt);

@@ -13,6 +13,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::events::Events;
+use crate::history::History;
 use crate::journal::{Continuity, Journal};
 use crate::stranded::Stranded;
 
@@ -32,6 +33,8 @@ pub struct Context {
     /// Former journals have been offered to the facility, as at every start and after every restore.
     pub handed_over: Notify,
     pub events: Events,
+    /// Absent from a bench that was not started from a file.
+    pub history: Option<History>,
     /// Whether any control member is linked.
     pub is_linked: watch::Sender<bool>,
     pub continuity: watch::Sender<Continuity>,
@@ -69,6 +72,7 @@ impl Context {
             stranded: Mutex::default(),
             handed_over: Notify::new(),
             events: Events::default(),
+            history: None,
             is_linked: watch::Sender::new(false),
             continuity: watch::Sender::new(Continuity::Whole),
             untold: watch::Sender::new(false),
@@ -93,6 +97,11 @@ impl Context {
             wall,
             is_synchronised,
         }
+    }
+
+    pub fn history(&self) -> Result<&History, MhsError> {
+        let absent = || MhsError::new(Code::UnsupportedFeature, "this bench keeps no history");
+        self.history.as_ref().ok_or_else(absent)
     }
 
     /// Whether it can take commands, and if not, why.

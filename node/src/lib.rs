@@ -11,6 +11,7 @@ mod error;
 mod events;
 mod former;
 mod gauges;
+mod history;
 mod joining;
 mod journal;
 mod keys;

@@ -62,6 +62,11 @@ impl Reloader {
             ("data_dir", config.data_dir == running.data_dir),
             ("listen", config.listen == running.listen),
             ("discovery", config.discovery == running.discovery),
+            ("history", config.history == running.history),
+            (
+                "file_minutes",
+                config.history_file_span == running.history_file_span,
+            ),
         ] {
             if !is_same {
                 let message = format!("`{key}` has changed, and that takes a restart of the bench");

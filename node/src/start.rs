@@ -21,6 +21,7 @@ use crate::context::Context;
 use crate::device_setup::fit;
 use crate::former::FormerJournals;
 use crate::gauges::BenchGauges;
+use crate::history::History;
 use crate::journal::{self, Journal, Recovered, file_disk};
 use crate::local::LocalEndpoint;
 use crate::reload::Reloader;

@@ -19,6 +19,7 @@ use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError};
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -162,6 +163,7 @@ pub async fn keep_in_touch(
             whole.keep_inheriting(&uplink),
             whole.tend_damage(&uplink),
             bench.journal.keep_scrubbing(),
+            OptionFuture::from(bench.history.as_ref().map(|it| it.keep_recording(&whole))),
         )
     };
     bench.parting.run_until_cancelled(duties).await;

@@ -14,6 +14,7 @@ use fabric_schemas::alarm::AlarmOrder;
 use fabric_schemas::chain::Head;
 use fabric_schemas::events::{Event, Selector};
 use fabric_schemas::extension::ExtensionRef;
+use fabric_schemas::history::{History, Selection};
 use fabric_schemas::owner::{Cause, Cut, End, Recipient};
 use fabric_schemas::principal::Principal;
 use fabric_schemas::receipt::{Progress, Status};
@@ -160,6 +161,14 @@ pub enum BenchCall {
     TakeEvents { watch: Watch, attachment: u32 },
     /// Reply: `WatchTally`.
     Unwatch { subscription_id: SubscriptionId },
+    /// To a member, a bench answers only for the samples that no member has. Reply: `History`.
+    QueryHistory(Selection),
+    /// Closes the open file of history. Reply: `Done`, once that is in the bench's chain.
+    CloseHistory,
+    /// A part of a closed file of history. Reply: `Artifact`.
+    ReadHistory { digest: Digest, offset: u64 },
+    /// The member has these files of history. Reply: `Unshipped`.
+    HistoryKept(Vec<Digest>),
     /// Reply: `Metrics`.
     Metrics,
     /// What is wrong with the bench itself. Reply: `Alarms`.
@@ -229,6 +238,7 @@ impl BenchCall {
                 | Self::Snapshot { .. }
                 | Self::TakeEvents { .. }
                 | Self::Metrics
+                | Self::QueryHistory(_)
                 | Self::ListAlarms
                 | Self::Artifact { .. }
         )
@@ -296,6 +306,14 @@ pub struct RecoveryReport {
     pub artifacts_set_aside: u64,
     /// Of earlier chains, lost by a restored record, and now written into this chain.
     pub adopted: u64,
+}
+
+/// A bench's answer to a query of the history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HistoryPart {
+    pub history: History,
+    /// The closed files that it is from, which a member must not count again.
+    pub files: Vec<Digest>,
 }
 
 /// Tokens, each with the time at which it was revoked.

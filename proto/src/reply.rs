@@ -11,12 +11,13 @@ use fabric_schemas::events::Stream;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::{Reading, Snapshot};
 use fabric_schemas::status::SafetyStatus;
-use fabric_schemas::{Code, MhsError, RawJson, json};
+use fabric_schemas::{Code, Digest, MhsError, RawJson, json};
 use serde::{Deserialize, Serialize};
 
 use crate::LineagePage;
 use crate::bench::{
-    ArtifactChunk, EventBatch, OperationSummary, RecoveryReport, SessionTally, WatchTally,
+    ArtifactChunk, EventBatch, HistoryPart, OperationSummary, RecoveryReport, SessionTally,
+    WatchTally,
 };
 use crate::preflight::Finding;
 use crate::wire::WireError;
@@ -77,6 +78,9 @@ replies! {
         /// The bench's `/metrics`.
         Metrics(String),
         Artifact(ArtifactChunk),
+        History(HistoryPart),
+        /// The oldest files of history that no member is known to have.
+        Unshipped(Vec<Digest>),
         Alarms(Vec<Alarm>),
         AlarmList(Vec<AlarmStatus>),
         OrderedAlarm(Box<AlarmStatus>),
@@ -184,6 +188,8 @@ impl BenchReply {
             | Self::Snapshot(_)
             | Self::WatchTally(_)
             | Self::Metrics(_)
+            | Self::History(_)
+            | Self::Unshipped(_)
             | Self::Alarms(_)
             | Self::AlarmList(_)
             | Self::Recovered(_)

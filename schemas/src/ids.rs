@@ -305,6 +305,11 @@ impl EndpointId {
         DeviceId(format!("{self}/{bench}/{device}").into())
     }
 
+    /// The device that a bench's receipts for its files of history are of.
+    pub fn history_device(&self, bench: &Name) -> DeviceId {
+        DeviceId(format!("{self}/{bench}/{}", crate::history::HistoryFile::DEVICE).into())
+    }
+
     /// The device that the cluster's own acts are receipts of.
     pub fn control_device(&self) -> DeviceId {
         DeviceId(format!("{self}/{}", Name::CONTROL).into())

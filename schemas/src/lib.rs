@@ -12,6 +12,7 @@ pub mod error;
 pub mod events;
 pub mod extension;
 pub mod glob;
+pub mod history;
 pub mod ids;
 pub mod json;
 pub mod labels;

@@ -80,10 +80,24 @@ impl Cluster {
             alarm(message, FILE_REMEDY)
         });
         let disk = low_disk(&self.name, self.file_store.folder());
+        let history = self.history_alarm.lock().clone();
         Condition {
             has_authority: self.authority().is_ok(),
-            alarms: database.into_iter().chain(files).chain(disk).collect(),
+            alarms: database
+                .into_iter()
+                .chain(files)
+                .chain(disk)
+                .chain(history)
+                .collect(),
         }
+    }
+
+    pub fn note_history_alarm(&self, alarm: Option<Alarm>) {
+        let mut known = self.history_alarm.lock();
+        if let Some(alarm) = alarm.as_ref().filter(|_| alarm != *known) {
+            tracing::error!("ALARM: {alarm}");
+        }
+        *known = alarm;
     }
 
     /// This member's, and those of the members that it is in touch with.

@@ -14,22 +14,25 @@ use futures::stream::{BoxStream, poll_fn};
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::artifacts::Artifacts;
 use super::collector::Collector;
+use super::history::Histories;
 use super::recorder::Recorder;
 use crate::cluster::Cluster;
 use crate::store::{FileStore, backup};
 
 const BACKUP_TAKEN: &str = "x-cap.labfabric.backup_taken.v1";
 const COPY_WITHIN: Duration = Duration::from_secs(10);
+const CLOSE_HISTORY_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Backups {
     cluster: Arc<Cluster>,
     recorder: Recorder,
     collector: Collector,
     artifacts: Arc<Artifacts>,
+    histories: Histories,
     authority: Authority,
     file_store: FileStore,
     slot: Arc<Semaphore>,
@@ -40,6 +43,7 @@ impl Backups {
         cluster: &Arc<Cluster>,
         collector: &Collector,
         artifacts: &Arc<Artifacts>,
+        histories: &Histories,
         authority: &Authority,
         file_store: &FileStore,
     ) -> Self {
@@ -48,6 +52,7 @@ impl Backups {
             recorder: Recorder::new(cluster.clone()),
             collector: collector.clone(),
             artifacts: artifacts.clone(),
+            histories: histories.clone(),
             authority: authority.clone(),
             file_store: file_store.clone(),
             slot: Arc::new(Semaphore::new(1)),
@@ -64,6 +69,9 @@ impl Backups {
         let slot = slot.map_err(|_| {
             MhsError::new(Code::Overloaded, "this member is serving another backup")
         })?;
+        let benches = self.cluster.state().benches.keys().cloned().collect();
+        let deadline = Instant::now() + CLOSE_HISTORY_WITHIN;
+        let _in_the_next_backup = self.histories.close(benches, deadline).await;
         let pending = self.collector.collect_from(None).await?;
         let _copied_or_not = timeout(COPY_WITHIN, self.artifacts.copy_missing()).await;
         let receipt = self.recorder.receipt(

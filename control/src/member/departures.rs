@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use super::artifacts::Artifacts;
 use super::benches::Benches;
 use super::collector::Collector;
+use super::history::Histories;
 use super::recorder::Recorder;
 use super::transfers::Transfers;
 use crate::cluster::Cluster;
@@ -25,7 +26,7 @@ use crate::peer::Holdings;
 const MEMBER_REMOVED: &str = "x-cap.labfabric.member_removed.v1";
 const BENCH_RETIRED: &str = "x-cap.labfabric.bench_retired.v1";
 
-/// For each of stopping a bench that retires, and copying its last artifacts.
+/// For each of stopping a bench that retires, and copying its last history and artifacts.
 const RETIRE_STEP_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Departures {
@@ -35,6 +36,7 @@ pub struct Departures {
     collector: Collector,
     artifacts: Arc<Artifacts>,
     transfers: Transfers,
+    histories: Histories,
 }
 
 impl Departures {
@@ -44,6 +46,7 @@ impl Departures {
         collector: &Collector,
         artifacts: &Arc<Artifacts>,
         transfers: &Transfers,
+        histories: &Histories,
     ) -> Self {
         Self {
             cluster: cluster.clone(),
@@ -52,6 +55,7 @@ impl Departures {
             collector: collector.clone(),
             artifacts: artifacts.clone(),
             transfers: transfers.clone(),
+            histories: histories.clone(),
         }
     }
 
@@ -65,12 +69,13 @@ impl Departures {
         let has_all = |other: &Holdings| {
             other.archives.is_superset(&own.archives)
                 && other.artifacts_wanted <= own.artifacts_wanted
+                && other.history_files >= own.history_files
         };
         if others.iter().flatten().any(has_all) {
             return Ok(());
         }
         let message = format!(
-            "no other member has yet copied all of the archive files and artifacts of {leaver}"
+            "no other member has yet copied all of the archive files and artifacts of {leaver}, and its history"
         );
         Err(MhsError::new(Code::InvalidParams, message)
             .reason("files_not_copied")
@@ -152,6 +157,15 @@ impl Handler<RetireBench> for Departures {
             receipt.is_ok_and(is_completed)
         });
         let stopped = !join_all(stops).await.contains(&false);
+        let deadline = Instant::now() + RETIRE_STEP_WITHIN;
+        if !self
+            .histories
+            .close(vec![name.clone()], deadline)
+            .await
+            .is_empty()
+        {
+            tracing::warn!(bench = %name, "its newest samples stay in its own data folder");
+        }
         let collected = self.collector.collect(&name).await;
         if !collected {
             self.collector.collect_from_members().await;

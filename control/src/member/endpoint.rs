@@ -41,6 +41,7 @@ use super::configuration::Configuration;
 use super::custody::Custody;
 use super::departures::Departures;
 use super::export::Exports;
+use super::history::Histories;
 use super::notices::Notices;
 use super::plans::Preflights;
 use super::quotas::Quotas;
@@ -91,6 +92,7 @@ handlers! {
     decisions: Decisions,
     departures: Departures,
     exports: Exports,
+    histories: Histories,
     leases: Leases,
     plans: Plans,
     preflight: Preflights,

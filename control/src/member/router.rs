@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use fabric_control_core::state::State;
 use fabric_control_methods::runtime::BenchLinks;
 use fabric_facade::{despite_damage, read_answer};
-use fabric_proto::bench::{BenchCall, Origin};
+use fabric_proto::bench::{BenchCall, HistoryPart, Origin};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::owner::tells_of_cuts;
@@ -21,6 +21,7 @@ use tokio::time::Instant;
 use super::artifacts::Artifacts;
 use super::benches::Benches;
 use super::cuts::Cuts;
+use super::history::Histories;
 use super::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
 use crate::store::Record;
@@ -30,6 +31,7 @@ pub struct Router {
     benches: Benches,
     cuts: Arc<Cuts>,
     artifacts: Arc<Artifacts>,
+    histories: Histories,
     withdrawals: Withdrawals,
 }
 
@@ -39,6 +41,7 @@ impl Router {
         benches: &Benches,
         cuts: &Arc<Cuts>,
         artifacts: &Arc<Artifacts>,
+        histories: &Histories,
         withdrawals: &Withdrawals,
     ) -> Self {
         Self {
@@ -46,6 +49,7 @@ impl Router {
             benches: benches.clone(),
             cuts: cuts.clone(),
             artifacts: artifacts.clone(),
+            histories: histories.clone(),
             withdrawals: withdrawals.clone(),
         }
     }
@@ -64,6 +68,11 @@ impl Router {
             self.withdrawals
                 .check_rights_version(bench, &call, deadline)
                 .await?;
+        }
+        if let BenchCall::QueryHistory(selection) = call {
+            let history = self.histories.query(selection, origin, deadline).await?;
+            let files = Vec::new();
+            return Ok(HistoryPart { history, files }.into());
         }
         if let Some(chunk) = self.artifacts.serve_copy(&call).await.transpose()? {
             // With no authority it may have missed a revocation, which the bench would know of.

@@ -19,13 +19,13 @@ const REST_FACTOR: u32 = 20;
 const SHORTEST_REST: Duration = Duration::from_secs(10);
 const LONGEST_REST: Duration = Duration::from_secs(86_400);
 
-async fn pace(bytes: u64) {
+pub async fn pace(bytes: u64) {
     // Opening a small file costs as much as reading a larger one.
     let bytes = bytes.max(STEP_BYTES / 4);
     sleep(Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND)).await;
 }
 
-async fn rest(round_began: Instant) {
+pub async fn rest(round_began: Instant) {
     sleep((round_began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)).await;
 }
 

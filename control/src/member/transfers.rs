@@ -1,4 +1,4 @@
-//! Archive files and artifacts, as members list them and copy them from each other.
+//! Archive files, artifacts and history, as members list them and copy them from each other.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::store::{FileChecks, FileStore, Record, StoredFile};
 
 pub const CHUNK_WITHIN: Duration = Duration::from_secs(10);
 const LIST_WITHIN: Duration = Duration::from_secs(10);
-/// No artifact and no archive file is larger.
+/// No file of these kinds is larger.
 const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
 
 pub type Chunks<'a> = BoxStream<'a, Result<Bytes, MhsError>>;
@@ -65,9 +65,11 @@ impl Transfers {
         }
         let file_store = self.file_store.clone();
         let list = move |record: &Record| {
+            let history = record.history_files()?.into_iter();
             Ok(Holdings {
                 archives: file_store.archives()?.collect::<Result<_, _>>()?,
                 artifacts_wanted: record.count_wanted()?,
+                history_files: history.filter(|it| file_store.has(it.stored())).count() as u64,
             })
         };
         self.cluster.with_record(list).await
@@ -102,7 +104,9 @@ impl Transfers {
         let chunk = self.cluster.with_record(move |_| match file {
             StoredFile::Artifact(digest) => checks.read_artifact(digest, offset, most),
             // Only other members read these, and they verify the whole file.
-            StoredFile::Archive { .. } => file_store.read(file, offset, most),
+            StoredFile::Archive { .. } | StoredFile::History { .. } => {
+                file_store.read(file, offset, most)
+            }
         });
         Ok(chunk.await?.map(|(size, bytes)| (size, bytes.into())))
     }

@@ -73,12 +73,16 @@ impl<'a> Merger<'a> {
             self.add(runs)?;
         }
         let (record, files) = (self.store.machine.record(), &self.store.file_store);
-        for artifact in other.file_store.artifacts()? {
-            let artifact = artifact?;
-            if !files.has(artifact)
-                && let Some((_, bytes)) = other.file_store.read(artifact, 0, u64::MAX)?
+        let history = record
+            .history_files()?
+            .into_iter()
+            .map(|it| Ok(it.stored()));
+        for file in other.file_store.artifacts()?.chain(history) {
+            let file = file?;
+            if !files.has(file)
+                && let Some((_, bytes)) = other.file_store.read(file, 0, u64::MAX)?
             {
-                backup::store_file(&record, files, artifact, &bytes)?;
+                backup::store_file(&record, files, file, &bytes)?;
             }
         }
         self.store.machine.sync()

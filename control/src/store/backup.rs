@@ -40,6 +40,9 @@ pub struct Contents {
     pub archived_missing: u64,
     /// Likewise, artifacts that the member had not copied, or had found damaged.
     pub artifacts_missing: u64,
+    /// Likewise, files of history.
+    #[serde(skip)]
+    pub history_missing: u64,
 }
 
 impl Contents {
@@ -47,9 +50,13 @@ impl Contents {
     pub fn gaps(&self) -> Option<String> {
         let receipts = self.archived_missing;
         let artifacts = self.artifacts_missing;
-        (receipts + artifacts > 0).then(|| {
+        let history = match self.history_missing {
+            0 => String::new(),
+            files => format!("{files} files of history, "),
+        };
+        (receipts + artifacts + self.history_missing > 0).then(|| {
             format!(
-                "the backup lacks {receipts} archived receipts and {artifacts} artifacts, \
+                "the backup lacks {history}{receipts} archived receipts and {artifacts} artifacts, \
                  which its member did not have"
             )
         })
@@ -68,6 +75,7 @@ enum Part {
     File(StoredFile, bytes::Bytes),
     ArtifactsMissing(u64),
     End(Digest),
+    HistoryMissing(u64),
 }
 
 fn digest_with(earlier: Digest, part: &[u8]) -> Digest {
@@ -126,6 +134,7 @@ pub fn write(
         floor,
         archived_missing: floor.seq,
         artifacts_missing: 0,
+        history_missing: 0,
     };
     put(Part::Contents(contents))?;
     put(Part::Authority {
@@ -160,6 +169,18 @@ pub fn write(
             put(Part::File(file, bytes.into()))?;
         }
     }
+    let (mut history_missing, mut has_older) = (0, false);
+    for listed in record.history_files()? {
+        // Not counted: what has gone for the budget, and losses that have had their own alarm.
+        let is_expected = has_older && file_store.lost_for(listed.stored()).is_none();
+        let was_here = file_store.has(listed.stored());
+        has_older |= was_here;
+        match checks.read_whole(listed.stored())? {
+            Some(bytes) => put(Part::File(listed.stored(), bytes.into())).map(drop)?,
+            None => history_missing += u64::from(was_here || is_expected),
+        }
+    }
+    put(Part::HistoryMissing(history_missing))?;
     let sent = put(Part::ArtifactsMissing(record.count_wanted()?))?;
     put(Part::End(sent)).map(drop)
 }
@@ -218,7 +239,10 @@ pub fn load_into(store: &Store, file: impl BufRead) -> Result<(Contents, Authori
                 }
             }
             Part::File(file, bytes) => store_file(&record, &store.file_store, file, &bytes)?,
-            Part::Contents(_) | Part::ArtifactsMissing(_) | Part::End(_) => {}
+            Part::Contents(_)
+            | Part::ArtifactsMissing(_)
+            | Part::HistoryMissing(_)
+            | Part::End(_) => {}
         }
         Ok(())
     })?;
@@ -284,6 +308,7 @@ fn read(
                 contents.archived_missing = contents.archived_missing.saturating_sub(held);
             }
             Part::ArtifactsMissing(count) => contents.artifacts_missing = *count,
+            Part::HistoryMissing(count) => contents.history_missing = *count,
             _ => {}
         }
         take(&contents, part)?;

@@ -1,13 +1,15 @@
-//! Reads archive files and artifacts only as far as they are sound. One that is damaged or missing
+//! Reads archive files, artifacts and history only as far as they are sound. One that is damaged or missing
 //! is set aside, which raises an alarm and has it copied again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use fabric_history::Table;
+use fabric_schemas::history::Selection;
 use fabric_schemas::{Digest, Digester};
 use parking_lot::Mutex;
 
-use super::{FileStore, Record, StoreError, StoredFile};
+use super::{FileStore, ListedFile, Record, StoreError, StoredFile};
 
 const BLOCK_BYTES: u64 = 64 * 1024;
 /// How much of an artifact is in memory while it is verified.
@@ -59,6 +61,25 @@ impl FileChecks {
                 }),
             )
         })
+    }
+
+    /// One field of a file of history. None if this member has no sound copy.
+    pub fn read_history(
+        &self,
+        listed: &ListedFile,
+        selection: &Selection,
+    ) -> Result<Option<Table>, StoreError> {
+        let opened = self.file_store.open_file(listed.stored()).ok();
+        let read = opened.map(|it| fabric_history::file::read(&it, &listed.file, selection));
+        if let Some(Ok(table)) = read {
+            return Ok(Some(table));
+        }
+        // Only the whole file's digest tells damage from a passing fault.
+        let Some(bytes) = self.read_whole(listed.stored())? else {
+            return Ok(None);
+        };
+        let read = fabric_history::file::read(&bytes::Bytes::from(bytes), &listed.file, selection);
+        read.map(Some).map_err(StoreError::of_decoder)
     }
 
     /// Reads all of an artifact, a part at a time. Returns its size, or None if it has no sound copy.

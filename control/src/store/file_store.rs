@@ -1,14 +1,15 @@
-//! Files that never change: archived pages of the record, and copies of artifacts.
+//! Files that never change: archived pages of the record, copies of artifacts, and history.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_control_core::state::Proposal;
 use fabric_evidence::{Verifier, archive_name, archive_span, read_pages};
-use fabric_schemas::{Code, Digest, Digester, MhsError};
+use fabric_schemas::{Code, Digest, Digester, MhsError, Timestamp};
 use fabric_storage::Damage;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,7 @@ use super::{StoreError, create_private, framed, unframed};
 const NOTICES: &str = "notices";
 const ARCHIVE: &str = "archive";
 const ARTIFACTS: &str = "artifacts";
+const HISTORY: &str = "history";
 const DRAFT: &str = ".draft";
 /// The extension of what is left of a file that was damaged or missing.
 const DAMAGED: &str = "damaged";
@@ -30,13 +32,20 @@ pub enum StoredFile {
         last: u64,
     },
     Artifact(Digest),
+    /// It stands in the folder of the day of its `first` sample.
+    History {
+        first: Timestamp,
+        digest: Digest,
+    },
 }
 
 impl StoredFile {
     /// Whether these bytes are the file that its name promises.
     pub fn check(self, bytes: &[u8], ca_pem: &str) -> Result<(), MhsError> {
         let is_sound = match self {
-            Self::Artifact(digest) => Digest::of_bytes(bytes) == digest,
+            Self::Artifact(digest) | Self::History { digest, .. } => {
+                Digest::of_bytes(bytes) == digest
+            }
             Self::Archive { first, last } => {
                 let mut verifier = Verifier::new(ca_pem)?;
                 read_pages(bytes).try_for_each(|page| verifier.page(&page?))?;
@@ -153,13 +162,59 @@ impl FileStore {
                 format!("{ARCHIVE}/{}", archive_name(first, last))
             }
             StoredFile::Artifact(digest) => format!("{ARTIFACTS}/{digest}").replace("sha256:", ""),
+            StoredFile::History { first, digest } => {
+                let time = first.to_string();
+                let day = time.split('T').next().unwrap_or_default();
+                format!("{HISTORY}/{day}/{}.parquet", digest.hex())
+            }
         })
     }
 
     pub fn put(&self, file: StoredFile, bytes: &[u8]) -> Result<(), StoreError> {
         put(&self.path(file), bytes)?;
         self.lost.lock().remove(&self.path(file));
+        let _unless_it_was_never_lost = fs::remove_file(self.remains(file));
         Ok(())
+    }
+
+    /// What is left of a lost file of history. It is hidden, so that pandas still opens the folder.
+    fn remains(&self, file: StoredFile) -> PathBuf {
+        let path = self.path(file);
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        path.with_file_name(format!(".{stem}.{DAMAGED}"))
+    }
+
+    /// Notes when a file of history was first found to have no sound copy.
+    pub fn mark_lost(&self, file: StoredFile) -> io::Result<()> {
+        let remains = self.remains(file);
+        create_private(&remains.with_file_name(""))?;
+        File::options()
+            .create(true)
+            .append(true)
+            .open(remains)
+            .map(drop)
+    }
+
+    /// How long ago a file of history was set aside or marked.
+    pub fn lost_for(&self, file: StoredFile) -> Option<Duration> {
+        let since = fs::metadata(self.remains(file)).ok()?.modified().ok()?;
+        Some(since.elapsed().unwrap_or_default())
+    }
+
+    /// Deletes a file of history, and its day's folder if that is then empty.
+    pub fn remove(&self, file: StoredFile) -> io::Result<()> {
+        for path in [self.path(file), self.remains(file)] {
+            match fs::remove_file(&path) {
+                Ok(()) => drop(fs::remove_dir(path.with_file_name(""))),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn open_file(&self, file: StoredFile) -> io::Result<File> {
+        File::open(self.path(file))
     }
 
     /// Replaces the receipts of refusals and alerts that may not be in the record yet.
@@ -192,7 +247,13 @@ impl FileStore {
 
     /// Makes way for a sound copy, and keeps what is left of this one.
     pub(super) fn set_aside(&self, file: StoredFile, problem: impl ToString) -> io::Result<()> {
-        self.set_aside_path(Damage::new(&self.path(file), problem))
+        let damage = Damage::new(&self.path(file), problem);
+        if !matches!(file, StoredFile::History { .. }) {
+            return self.set_aside_path(damage);
+        }
+        tracing::error!("{damage}");
+        fs::rename(&damage.file, self.remains(file))?;
+        File::open(self.remains(file))?.set_modified(std::time::SystemTime::now())
     }
 
     fn set_aside_path(&self, damage: Damage) -> io::Result<()> {

@@ -4,6 +4,7 @@
 //! it is committed, so applying those entries later finds the same runs in place.
 
 mod attachments;
+mod history;
 mod retention;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use fabric_schemas::chain::Head;
 use fabric_schemas::{Digest, ReceiptId, StopId};
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
+pub use self::history::ListedFile;
 pub(super) use self::retention::floor_in;
 use super::{META, StoreError, write};
 
@@ -46,6 +48,10 @@ pub(super) fn extend(transaction: &WriteTransaction, runs: &[Run]) -> Result<u64
     let floor = floor_in(&transaction.open_table(META)?)?;
     let mut last = table.last()?.map_or(floor.seq, |(seq, _)| seq.value());
     attachments::note(transaction, runs.iter().flat_map(|run| &run.attachments))?;
+    let of_benches = runs.iter().filter(|run| run.bench.is_some());
+    let bodies =
+        of_benches.flat_map(|run| run.receipts.iter().map(|it| (it.1.as_str(), Some(run.at))));
+    history::note(transaction, bodies)?;
     for run in runs {
         if run.after.seq != last {
             continue;

@@ -148,6 +148,7 @@ impl Facility {
             },
             link_listen: any_port,
             advertise: None,
+            history: fabric_config::HistoryLimits::OF_MEMBER,
             discovery: self.discovery(),
         };
         let ends = self.shutdown.child_token();

@@ -6,6 +6,7 @@ mod cluster;
 mod commands;
 mod discovery;
 mod evidence;
+mod history;
 mod operations;
 mod outcomes;
 mod permits;

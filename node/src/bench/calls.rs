@@ -1,11 +1,12 @@
 //! Calls go to the core, except those that only fetch what the runtime holds: subscribers' queues,
-//! metrics, artifacts and recordings.
+//! metrics, artifacts, recordings and history.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use fabric_drivers::{Driver, Recording};
+use fabric_node_core::Route;
 use fabric_node_core::{
     Answer, Arrival, Event, Installed, Interlocks, Precheck, Prepared, summarise,
 };
@@ -52,6 +53,22 @@ impl Bench {
             BenchCall::Unwatch { subscription_id } => self.unwatch(subscription_id).into(),
             BenchCall::Alarms => self.alarms().into(),
             BenchCall::Recover(order) => self.recover(order).await?.into(),
+            BenchCall::QueryHistory(selection) => {
+                let is_for_member = arrival.route == Route::Cluster;
+                (self
+                    .context
+                    .history()?
+                    .query(selection, is_for_member)
+                    .await?)
+                    .into()
+            }
+            BenchCall::CloseHistory => self.context.history()?.close(self).await?.into(),
+            BenchCall::ReadHistory { digest, offset } => {
+                self.context.history()?.read(digest, offset).await?.into()
+            }
+            BenchCall::HistoryKept(files) => {
+                self.context.history()?.note_shipped(files).await?.into()
+            }
             BenchCall::Metrics => fabric_telemetry::metrics::scrape()?.into(),
             BenchCall::Artifact {
                 owner,

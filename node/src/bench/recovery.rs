@@ -125,12 +125,14 @@ impl Bench {
             alarm(message, remedy)
         });
         let of_certificate = crate::opc_ua::alarm(&self.context);
+        let of_history = (self.context.history.as_ref()).and_then(|it| it.alarm(name));
         let of_disk = (self.context.folder.as_ref()).and_then(|folder| low_disk(name, folder));
         (of_journal
             .into_iter()
             .chain(of_former)
             .chain(of_stranded)
             .chain(of_artifacts)
+            .chain(of_history)
             .chain(of_disk)
             .chain(of_certificate))
         .collect()

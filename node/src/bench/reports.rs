@@ -9,6 +9,8 @@ use fabric_proto::bench::Command;
 use fabric_schemas::receipt::StepKind;
 use fabric_telemetry::{Span, key, metrics};
 
+use crate::context::Context;
+
 /// Puts a command in its caller's trace.
 pub fn begin_trace(command: &Command) -> Trace {
     let (parent, label) = (command.traceparent.as_deref(), command.trace_id.as_deref());
@@ -28,9 +30,13 @@ pub fn start_series(device: &Installed) {
     }
 }
 
-pub fn take(report: Report) {
+pub fn take(report: Report, context: &Context) {
     match report {
-        Report::Sampled(_) => {}
+        Report::Sampled(sampled) => {
+            if let Some(history) = &context.history {
+                history.take(sampled);
+            }
+        }
         Report::Warning(device, message) => tracing::warn!(%device, message = ?message),
         Report::StopEscaped(device, reason) => {
             tracing::error!(%device, "ALARM: {reason}");

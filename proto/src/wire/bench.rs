@@ -6,12 +6,14 @@ use fabric_schemas::alarm::AlarmOrder;
 use fabric_schemas::data::Turn;
 use fabric_schemas::events::{Event, Selector, Stream};
 use fabric_schemas::extension::ExtensionRef;
+use fabric_schemas::history::{History, Selection};
 use fabric_schemas::manifest::Ramp;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::receipt::{Progress, Status};
 use fabric_schemas::status::SafetyStatus;
 use fabric_schemas::{CapabilityId, RawJson};
 
+use crate::bench::HistoryPart;
 use crate::bench::{
     Actor, ArtifactChunk, BenchCall, Clearance, Command, CommandRef, EventBatch, Lineage,
     OperationSummary, RecoveryOrder, RecoveryReport, Revocations, SessionTally, Watch, WatchTally,
@@ -56,6 +58,10 @@ oneof!(BenchCall => pb::BenchCall, pb::bench_call::Kind {
     Unwatch { subscription_id } = pb::Unwatch,
     Metrics,
     Artifact { owner, device_id, digest, offset } = pb::GetArtifact,
+    QueryHistory(selection),
+    CloseHistory,
+    ReadHistory { digest, offset } = pb::ReadHistory,
+    HistoryKept(files),
     Alarms,
     Recover(order),
     ListAlarms,
@@ -81,6 +87,8 @@ oneof!(BenchReply => pb::BenchReply, pb::bench_reply::Kind {
     WatchTally(tally),
     Metrics(text) = pb::Metrics,
     Artifact(chunk),
+    History(part),
+    Unshipped(files),
     Alarms(alarms),
     Recovered(report),
     AlarmList(alarms),
@@ -122,6 +130,11 @@ enumeration!(Status => pb::Status {
 message!(Progress => pb::Progress { percent, ticks, message });
 message!(Vec<SafetyStatus> => pb::SafetyStatuses[statuses]);
 message!(ArtifactChunk => pb::ArtifactChunk { media_type, size_bytes, data });
+
+message!(Selection => pb::Selection { device_id, field, resource, since, until, count, is_reduced });
+message!(HistoryPart => pb::HistoryPart { history, files });
+message!(Vec<fabric_schemas::Digest> => pb::HistoryFiles[digests]);
+crate::documents!(History);
 
 message!(Orders => pb::Orders { version, leases, ended, custody });
 message!((LeaseHolder, u64) => pb::LiveLease(holder, remaining_ms));

@@ -47,13 +47,15 @@ impl Record {
         let StoredFile::Archive { first, last } = file else {
             return Ok(());
         };
-        let mut attachments = Vec::new();
+        let (mut attachments, mut archived) = (Vec::new(), Vec::new());
         for page in read_pages(bytes) {
             let receipts = page.map_err(StoreError::of_decoder)?.receipts;
             attachments.extend(receipts.iter().flat_map(Attachment::all_of));
+            archived.extend(receipts);
         }
         write(&self.0, |transaction| {
             note(transaction, &attachments)?;
+            super::history::note(transaction, archived.iter().map(|it| (it.get(), None)))?;
             transaction
                 .open_table(ARCHIVES)?
                 .insert((first, last), ())?;
@@ -84,6 +86,8 @@ impl Record {
     pub(in crate::store) fn holds(&self, file: StoredFile) -> Result<bool, StoreError> {
         let view = self.0.begin_read()?;
         match file {
+            // The record's list of these says what should be here, and is compared in every round.
+            StoredFile::History { .. } => Ok(false),
             StoredFile::Archive { first, last } => {
                 Ok(view.open_table(ARCHIVES)?.get((first, last))?.is_some())
             }
@@ -98,6 +102,7 @@ impl Record {
 
     pub(in crate::store) fn note_lost(&self, file: StoredFile) -> Result<(), StoreError> {
         match file {
+            StoredFile::History { .. } => Ok(()),
             StoredFile::Artifact(digest) => self.want_again(digest),
             StoredFile::Archive { first, last } => write(&self.0, |transaction| {
                 transaction.open_table(ARCHIVES)?.remove((first, last))?;

@@ -255,6 +255,10 @@ pub fn route(
         | BenchCall::TakeEvents { .. }
         | BenchCall::Unwatch { .. }
         | BenchCall::Metrics
+        | BenchCall::QueryHistory(_)
+        | BenchCall::CloseHistory
+        | BenchCall::ReadHistory { .. }
+        | BenchCall::HistoryKept(_)
         | BenchCall::Alarms
         | BenchCall::Recover(_)
         | BenchCall::Artifact { .. } => {

@@ -1,0 +1,301 @@
+//! Keeps this member's files of history equal to the record's list of them: it copies what is
+//! missing, replaces what is damaged, and deletes what is too old or beyond the budget.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fabric_config::HistoryLimits;
+use fabric_proto::bench::{ArtifactChunk, BenchCall};
+use fabric_schemas::alarm::{Alarm, AlarmKind};
+use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
+use futures::TryStreamExt;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::cluster::Cluster;
+use crate::member::benches::Benches;
+use crate::member::scrub::{pace, rest};
+use crate::member::transfers::{CHUNK_WITHIN, Transfers, chunks};
+use crate::store::{FileChecks, FileStore, ListedFile, Record, StoreError};
+
+/// After a round it rests this many times as long as the round took, within the bounds below.
+const REST_FACTOR: u32 = 100;
+const SHORTEST_REST: Duration = Duration::from_secs(3);
+const LONGEST_REST: Duration = Duration::from_secs(60);
+const TELL_WITHIN: Duration = Duration::from_secs(2);
+/// Nothing may bring a lost file back, so its alarm ends by itself. Queries go on telling of it.
+const ALARM_FOR: Duration = Duration::from_secs(86_400);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fetched {
+    Held,
+    /// Somebody who may have it cannot be asked now.
+    Unreachable,
+    /// Its bench and every member have said that they have no sound copy.
+    Lost,
+    NoRoom,
+    BeyondBudget,
+}
+
+pub struct Keeper {
+    cluster: Arc<Cluster>,
+    benches: Benches,
+    transfers: Transfers,
+    file_store: FileStore,
+    checks: FileChecks,
+    limits: HistoryLimits,
+    /// Files that begin at this time or before it do not fit the budget.
+    dropped_through: Mutex<Option<Timestamp>>,
+    /// Held by whoever is copying.
+    copying: tokio::sync::Mutex<()>,
+}
+
+impl Keeper {
+    pub fn new(
+        cluster: &Arc<Cluster>,
+        benches: &Benches,
+        transfers: &Transfers,
+        file_store: &FileStore,
+        checks: &FileChecks,
+        limits: HistoryLimits,
+    ) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            benches: benches.clone(),
+            transfers: transfers.clone(),
+            file_store: file_store.clone(),
+            checks: checks.clone(),
+            limits,
+            dropped_through: Mutex::default(),
+            copying: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub async fn keep_copying(self: Arc<Self>) {
+        loop {
+            let began = Instant::now();
+            if self.cluster.check_copy().is_ok() {
+                // `with_record` has logged the cause of a failure.
+                let _finished_or_not = self.round().await;
+            }
+            sleep((began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)).await;
+        }
+    }
+
+    pub async fn keep_scrubbing(self: Arc<Self>) {
+        loop {
+            let began = Instant::now();
+            let files = self.cluster.with_record(Record::history_files).await;
+            for listed in files.unwrap_or_default() {
+                let _set_aside_if_damaged = self.is_sound(&listed).await;
+                pace(listed.file.size_bytes).await;
+            }
+            rest(began).await;
+        }
+    }
+
+    /// Reads the whole file. A damaged one is set aside.
+    pub async fn is_sound(&self, listed: &ListedFile) -> Result<bool, MhsError> {
+        let (checks, file) = (self.checks.clone(), listed.stored());
+        self.cluster
+            .with_record(move |_| Ok(checks.read_whole(file)?.is_some()))
+            .await
+    }
+
+    /// Returns the benches that have files which this member could yet get, and has not.
+    pub async fn round(&self) -> Result<BTreeSet<Name>, MhsError> {
+        // A member that is cut off may be wrong about the time, so nothing expires then.
+        let now = self.cluster.authority().is_ok().then(|| self.cluster.now());
+        let (file_store, limits) = (self.file_store.clone(), self.limits);
+        let survey = move |record: &Record| Survey::take(record, &file_store, limits, now);
+        let mut survey = self.cluster.with_record(survey).await?;
+        *self.dropped_through.lock() = survey.dropped_through;
+        let (mut behind, mut lost, mut has_room) = (BTreeSet::new(), Vec::new(), true);
+        for listed in survey.missing {
+            let fetched = self.fetch(&listed).await?;
+            has_room &= fetched != Fetched::NoRoom;
+            if fetched == Fetched::Held {
+                survey
+                    .held
+                    .entry(listed.bench)
+                    .or_default()
+                    .insert(listed.file.digest);
+                continue;
+            }
+            if fetched != Fetched::Lost {
+                behind.insert(listed.bench.clone());
+            }
+            if (self.file_store.lost_for(listed.stored())).is_some_and(|it| it < ALARM_FOR) {
+                lost.push(listed);
+            }
+        }
+        self.cluster.note_history_alarm(self.alarm(&lost, has_room));
+        join_all(
+            survey
+                .held
+                .iter()
+                .map(|(bench, held)| self.tell(bench, held)),
+        )
+        .await;
+        Ok(behind)
+    }
+
+    fn alarm(&self, lost: &[ListedFile], has_room: bool) -> Option<Alarm> {
+        let (message, remedy) = match lost.first() {
+            _ if !has_room => (
+                "the disk is nearly full, so history is no longer copied".to_owned(),
+                "Make room, or lower `max_mb` in the member's `[history]`. Benches keep their files meanwhile.",
+            ),
+            Some(ListedFile { bench, file, .. }) => (
+                format!(
+                    "no sound copy can be had of the history of {bench} from {} to {} (files in all: {})",
+                    file.first,
+                    file.last,
+                    lost.len()
+                ),
+                "Start the bench and every member. `labfabric history verify` lists the files. The alarm ends after a day.",
+            ),
+            None => return None,
+        };
+        Some(Alarm {
+            kind: AlarmKind::History,
+            process: self.cluster.name.clone(),
+            message,
+            remedy: remedy.to_owned(),
+        })
+    }
+
+    /// Tells a bench which of its unshipped files are here, so that it may let go of them.
+    async fn tell(&self, bench: &Name, held: &BTreeSet<Digest>) -> Result<(), MhsError> {
+        let tell = async |files| {
+            let (call, deadline) = (BenchCall::HistoryKept(files), Instant::now() + TELL_WITHIN);
+            Vec::<Digest>::try_from(self.benches.call(bench, &call, deadline).await?)
+        };
+        let mut unshipped = tell(Vec::new()).await?;
+        unshipped.retain(|it| held.contains(it));
+        if !unshipped.is_empty() {
+            tell(unshipped).await?;
+        }
+        Ok(())
+    }
+
+    /// From its bench, or else from another member.
+    pub async fn fetch(&self, listed: &ListedFile) -> Result<Fetched, MhsError> {
+        let _one_writer = self.copying.lock().await;
+        let (file, state) = (listed.stored(), self.cluster.state());
+        if self.file_store.has(file) {
+            return Ok(Fetched::Held);
+        }
+        if Some(listed.file.first) <= *self.dropped_through.lock() {
+            return Ok(Fetched::BeyondBudget);
+        }
+        if fabric_history::room_in(self.file_store.folder()) < listed.file.size_bytes {
+            return Ok(Fetched::NoRoom);
+        }
+        let mut sources = Vec::new();
+        if state.benches.contains_key(&listed.bench) {
+            sources.push(chunks(move |offset| self.chunk_from_bench(listed, offset)));
+        }
+        let others = state
+            .roster
+            .members
+            .keys()
+            .filter(|it| **it != self.cluster.name);
+        let (online, offline): (Vec<_>, Vec<_>) = others.partition(|it| self.cluster.is_online(it));
+        for other in online {
+            sources.push(self.transfers.chunks_from(other, file));
+        }
+        let mut have_all_answered = offline.is_empty();
+        for source in sources {
+            match source.map_ok(Vec::from).try_concat().await {
+                Ok(bytes) => {
+                    if self.keep_if_sound(listed, bytes).await? {
+                        return Ok(Fetched::Held);
+                    }
+                }
+                Err(error) => have_all_answered &= error.code == Code::EvidenceUnknown,
+            }
+        }
+        if !have_all_answered {
+            return Ok(Fetched::Unreachable);
+        }
+        let file_store = self.file_store.clone();
+        let marking = move |_: &Record| Ok(file_store.mark_lost(file)?);
+        self.cluster
+            .with_record(marking)
+            .await
+            .map(|()| Fetched::Lost)
+    }
+
+    async fn keep_if_sound(&self, listed: &ListedFile, bytes: Vec<u8>) -> Result<bool, MhsError> {
+        let (file_store, file, digest) =
+            (self.file_store.clone(), listed.stored(), listed.file.digest);
+        let keeping = move |_: &Record| match Digest::of_bytes(&bytes) == digest {
+            true => file_store.put(file, &bytes).map(|()| true),
+            false => Ok(false),
+        };
+        self.cluster.with_record(keeping).await
+    }
+
+    async fn chunk_from_bench(
+        &self,
+        listed: &ListedFile,
+        offset: u64,
+    ) -> Result<(u64, Bytes), MhsError> {
+        let digest = listed.file.digest;
+        let (call, deadline) = (
+            BenchCall::ReadHistory { digest, offset },
+            Instant::now() + CHUNK_WITHIN,
+        );
+        let chunk =
+            ArtifactChunk::try_from(self.benches.call(&listed.bench, &call, deadline).await?)?;
+        Ok((chunk.size_bytes, chunk.data))
+    }
+}
+
+/// The record's list against the disk, after what must go has gone.
+#[derive(Default)]
+struct Survey {
+    held: BTreeMap<Name, BTreeSet<Digest>>,
+    /// Newest first.
+    missing: Vec<ListedFile>,
+    dropped_through: Option<Timestamp>,
+}
+
+impl Survey {
+    fn take(
+        record: &Record,
+        file_store: &FileStore,
+        limits: HistoryLimits,
+        now: Option<Timestamp>,
+    ) -> Result<Self, StoreError> {
+        let (mut survey, mut expired, mut bytes) = (Self::default(), Vec::new(), 0);
+        for listed in record.history_files()?.into_iter().rev() {
+            if now.is_some_and(|now| now.since(listed.recorded_at) > limits.keep_for) {
+                file_store.remove(listed.stored())?;
+                expired.push(listed);
+                continue;
+            }
+            bytes += listed.file.size_bytes;
+            if bytes > limits.max_bytes {
+                survey.dropped_through.get_or_insert(listed.file.first);
+                file_store.remove(listed.stored())?;
+            } else if file_store.has(listed.stored()) {
+                survey
+                    .held
+                    .entry(listed.bench)
+                    .or_default()
+                    .insert(listed.file.digest);
+            } else {
+                survey.missing.push(listed);
+            }
+        }
+        if !expired.is_empty() {
+            record.forget_history(&expired)?;
+        }
+        Ok(survey)
+    }
+}
