@@ -1,5 +1,6 @@
 //! A whole bench on virtual time, judged by what reaches its instrument.
 
+mod alarms;
 pub mod fixtures;
 mod instrument;
 mod latches;

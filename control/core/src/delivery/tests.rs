@@ -1,1 +1,265 @@
+//! From a bench's receipt, or the leader's own finding, to a receiver's message, on virtual time.
 
+use std::collections::BTreeSet;
+
+use fabric_schemas::alarm::{AlarmChange, AlarmEvent, AlarmOrder, AlarmState, AlarmStatus};
+use fabric_schemas::ids::IdSource;
+use fabric_schemas::principal::{Principal, PrincipalKind};
+use fabric_schemas::reason::Reason;
+use fabric_schemas::receipt::Status;
+use fabric_schemas::{CapabilityId, Name};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::acts::ClusterAct;
+use crate::alarms::{AlarmReview, Findings, list};
+use crate::fixtures::{Facility, Journal, endpoint, name};
+use crate::state::{Change, Outcome, Proposal, ReceiverChange};
+
+struct Lab {
+    facility: Facility,
+    benches: [Journal; 2],
+}
+
+impl Lab {
+    fn new() -> Self {
+        let mut facility = Facility::founded();
+        let benches = [facility.add_bench("b1", 2), facility.add_bench("b2", 3)];
+        Self { facility, benches }
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        let later = self.facility.now() + Duration::from_secs(seconds);
+        self.facility.advance_to(later);
+    }
+
+    fn add_receiver(&mut self, receiver: Value) -> Delivery {
+        let receiver: Receiver = serde_json::from_value(receiver).unwrap();
+        let name = receiver.name.clone();
+        let set = ReceiverChange::Set(Box::new(receiver));
+        self.facility.apply(Change::Receiver(set));
+        self.at_new_leader(&name)
+    }
+
+    fn at_new_leader(&self, receiver: &Name) -> Delivery {
+        let entry = &self.facility.state().receivers[receiver];
+        Delivery::new(entry, 1, self.facility.context())
+    }
+
+    fn ship(&mut self, bench: usize, edit: impl FnOnce(&mut fabric_schemas::receipt::Receipt)) {
+        let journal = &mut self.benches[bench];
+        journal.write(edit);
+        let end = journal.bodies.len();
+        let append = Change::append(journal.bench.clone(), journal.batch(end - 1, end));
+        self.facility.apply(append.unwrap());
+    }
+
+    fn ship_change(&mut self, bench: usize, change: AlarmChange) {
+        self.ship(bench, |receipt| {
+            receipt.capability_id = CapabilityId::literal(AlarmChange::CLASS);
+            receipt.vendor.fabric.input = json::to_value(&change);
+        });
+    }
+
+    fn raise(&mut self, bench: usize, id: &str, severity: &str) -> AlarmStatus {
+        let journal = &self.benches[bench];
+        let mut alarm = AlarmStatus::new(id.into(), AlarmKind::Reading, journal.bench.clone());
+        alarm.device_id = Some(journal.manifest.device_id.clone());
+        alarm.severity = serde_json::from_value(severity.into()).unwrap();
+        alarm.raise(AlarmState::Active, "too hot", self.facility.wall());
+        self.ship_change(bench, alarm.record(AlarmEvent::Raised));
+        alarm
+    }
+
+    fn record(&mut self, change: &AlarmChange) -> Outcome {
+        let by = Principal::new("control:c1", PrincipalKind::Service);
+        let (state, at) = (self.facility.state(), self.facility.wall());
+        let act = ClusterAct::of(AlarmChange::CLASS, change);
+        let receipt = act.receipt(&endpoint(), state, by, at, &mut IdSource::random());
+        let proposal = Proposal::recorded(change.into(), &receipt);
+        self.facility.propose(proposal).unwrap()
+    }
+
+    /// The leader's review, once a second, while only these benches are online.
+    fn review(&mut self, review: &mut AlarmReview, online: &[&str], seconds: u64) {
+        let online = BTreeSet::from_iter(online.iter().map(|it| name(it)));
+        for _ in 0..seconds {
+            self.pass(1);
+            for change in review.changes(Findings::default(), &online, self.facility.context()) {
+                assert_eq!(self.record(&change), Outcome::Done);
+            }
+        }
+    }
+
+    /// What the runtime does in one round. It gives each notification's event and id.
+    fn attempt(&mut self, delivery: &mut Delivery, result: Result<(), String>) -> Vec<String> {
+        let cx = self.facility.context();
+        while let Some(seq) = delivery.wants(cx) {
+            let runs = &self.facility.runs;
+            delivery.read(&runs[runs.partition_point(|it| it.end.seq <= seq)..], cx);
+        }
+        let message = delivery.due(cx).unwrap_or_default();
+        if !message.is_empty() {
+            delivery.sent(result, cx.now);
+        }
+        let words = message.iter().map(|it| format!("{} {}", it.event, it.id));
+        words.collect()
+    }
+
+    fn deliver(&mut self, delivery: &mut Delivery) -> Vec<String> {
+        let told = self.attempt(delivery, Ok(()));
+        if let Some(seq) = delivery.unsaved(self.facility.context()) {
+            let told = ReceiverChange::Told(delivery.receiver.name.clone(), seq);
+            self.facility.apply(Change::Receiver(told));
+        }
+        told
+    }
+}
+
+const NOTHING: [&str; 0] = [];
+
+fn shelve(for_ms: u64) -> AlarmOrder {
+    AlarmOrder::Shelve {
+        for_ms,
+        suspends_action: false,
+        reason: Reason::default(),
+    }
+}
+
+#[test]
+fn news_is_routed_by_device_severity_and_topic() {
+    let mut lab = Lab::new();
+    lab.raise(0, "earlier", "major");
+    let mut all = lab.add_receiver(json!({ "name": "all" }));
+    let mut of_b2 = lab.add_receiver(json!({ "name": "of-b2", "devices": ["b2/psu"] }));
+    let grave = json!({ "name": "grave", "min_severity": "major", "topics": ["alarms"] });
+    let mut grave = lab.add_receiver(grave);
+    lab.raise(0, "one", "major");
+    lab.raise(1, "two", "minor");
+    lab.ship(0, |_| ());
+    lab.ship(0, |receipt| receipt.status = Status::Unknown);
+    lab.review(&mut AlarmReview::default(), &["b1"], 20);
+
+    let told = lab.deliver(&mut all);
+    assert_eq!(told[..2], ["raised one", "raised two"]);
+    assert!(told[2].starts_with("unknown ") && told.len() == 4);
+    assert_eq!(lab.deliver(&mut of_b2), ["raised two", "raised b2:offline"]);
+    assert_eq!(lab.deliver(&mut grave), ["raised one", "raised b2:offline"]);
+}
+
+#[test]
+fn a_new_leader_sends_all_that_is_not_known_to_have_arrived() {
+    let mut lab = Lab::new();
+    let mut first = lab.add_receiver(json!({ "name": "r" }));
+    lab.raise(0, "saved", "major");
+    assert_eq!(lab.deliver(&mut first), ["raised saved"]);
+    lab.raise(0, "sent", "major");
+    assert_eq!(lab.attempt(&mut first, Ok(())), ["raised sent"]);
+    lab.raise(0, "unsent", "major");
+
+    let mut second = lab.at_new_leader(&name("r"));
+    assert_eq!(lab.deliver(&mut second), ["raised sent", "raised unsent"]);
+    let mut third = lab.at_new_leader(&name("r"));
+    assert_eq!(lab.deliver(&mut third), NOTHING);
+}
+
+#[test]
+fn only_what_nobody_attends_to_escalates() {
+    let mut lab = Lab::new();
+    let mut chief = lab.add_receiver(json!({ "name": "chief", "escalate_after_ms": 60_000 }));
+    lab.raise(0, "ignored", "major");
+    let orders = [AlarmOrder::Acknowledge(Reason::default()), shelve(600_000)];
+    let [_, mut shelved] = [("known", &orders[0]), ("shelved", &orders[1])].map(|(id, order)| {
+        let mut alarm = lab.raise(0, id, "major");
+        let change = alarm.obey(order.clone(), "operator:o", lab.facility.wall());
+        lab.ship_change(0, change.unwrap());
+        alarm
+    });
+    lab.pass(59);
+    assert_eq!(lab.deliver(&mut chief), NOTHING);
+    let mut chief = lab.at_new_leader(&name("chief"));
+    lab.pass(1);
+    assert_eq!(lab.deliver(&mut chief), ["raised ignored"]);
+
+    lab.pass(600);
+    let change = shelved.end_shelf(lab.facility.wall()).unwrap();
+    lab.ship_change(0, change);
+    lab.pass(60);
+    assert_eq!(lab.deliver(&mut chief), ["unshelved shelved"]);
+}
+
+#[test]
+fn a_storm_is_grouped_into_few_messages_and_nothing_is_left_out() {
+    let mut lab = Lab::new();
+    let mut delivery = lab.add_receiver(json!({ "name": "r" }));
+    let mut sizes = Vec::new();
+    for second in 0..190 {
+        if second < 100 {
+            lab.raise(0, &format!("a{second}"), "major");
+        }
+        sizes.push(lab.deliver(&mut delivery).len());
+        lab.pass(1);
+    }
+    sizes.retain(|size| *size > 0);
+    assert_eq!(sizes, [1, 1, 1, 1, 1, 56, 39]);
+}
+
+#[test]
+fn a_receiver_that_is_down_is_an_alarm_and_gets_everything_later() {
+    let mut lab = Lab::new();
+    let mut delivery = lab.add_receiver(json!({ "name": "r" }));
+    lab.raise(0, "one", "major");
+    let mut attempts = 0;
+    for _ in 0..600 {
+        attempts += lab.attempt(&mut delivery, Err("refused".into())).len();
+        lab.pass(1);
+    }
+    assert!((20..=45).contains(&attempts), "{attempts}");
+    let findings = Findings {
+        alarms: Vec::from_iter(delivery.alarm()),
+        ..Findings::default()
+    };
+    let online = BTreeSet::from([name("b1"), name("b2")]);
+    let changes = AlarmReview::default().changes(findings, &online, lab.facility.context());
+    lab.record(&changes[0]);
+
+    let mut delivery = lab.at_new_leader(&name("r"));
+    assert!(delivery.alarm().is_some());
+    let told = lab.deliver(&mut delivery);
+    assert_eq!(told, ["raised one", "raised r:receiver"]);
+    assert_eq!(delivery.alarm(), None);
+}
+
+#[test]
+fn an_offline_bench_stays_an_alarm_under_a_new_leader_and_can_be_shelved() {
+    let mut lab = Lab::new();
+    let mut delivery = lab.add_receiver(json!({ "name": "r" }));
+    let review = &mut AlarmReview::default();
+    lab.review(review, &["b1"], 10);
+    lab.review(review, &["b1", "b2"], 1);
+    lab.review(review, &["b1"], 10);
+    assert_eq!(lab.deliver(&mut delivery), NOTHING);
+    lab.review(review, &["b1"], 10);
+    let review = &mut AlarmReview::default();
+    lab.review(review, &["b1"], 60);
+    assert_eq!(lab.deliver(&mut delivery), ["raised b2:offline"]);
+
+    let silent = Findings {
+        silent: [name("b2")].into(),
+        ..Findings::default()
+    };
+    let alarm = list(lab.facility.state(), silent, lab.facility.wall()).remove(0);
+    let now = lab.facility.wall();
+    let change = alarm.clone().obey(shelve(100_000), "o", now).unwrap();
+    assert_eq!(lab.record(&change), Outcome::Done);
+    let crossing = alarm.clone().obey(shelve(1), "another", now).unwrap();
+    assert_eq!(lab.record(&crossing), Outcome::Unchanged);
+    lab.review(review, &["b1", "b2"], 20);
+    lab.review(review, &["b1"], 70);
+    assert_eq!(lab.deliver(&mut delivery), NOTHING);
+    lab.review(review, &["b1"], 20);
+    lab.review(review, &["b1", "b2"], 20);
+    let told = lab.deliver(&mut delivery);
+    assert_eq!(told, ["unshelved b2:offline", "cleared b2:offline"]);
+    assert!(lab.facility.state().alarms.is_empty());
+}

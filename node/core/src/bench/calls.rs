@@ -25,7 +25,6 @@ use crate::event::{CallId, Prepared};
 use crate::journal::{self, Entry, Filing, RequestId};
 use crate::monitor::alarms;
 use crate::query::{self, CommandLookup, KeptRead, Query, Read, Reconcile, Resolve, StatusRead};
-use crate::query::{self, CommandLookup, Query, Reconcile, Resolve, StatusRead};
 use crate::safety::estop::Origin;
 use crate::safety::{owner, safe_state};
 use crate::work::take_subject;
