@@ -410,6 +410,23 @@ async def test_a_plan_is_checked_and_then_runs_once(facility, agent, transport):
     assert facility.state("b2/register")["value"] == len(transport)
 
 
+async def test_labelled_work_becomes_a_table(agent, transport):
+    labels = {"sweep": transport}
+    for value in (1, 2):
+        await use(
+            agent, "mhs__write", device_id="b1/register", patch={"value": value}, labels=labels
+        )
+        await use(agent, "mhs__read", device_id="b2/psu", labels=labels)
+    table = await use(agent, "mhs__data", labels=labels)
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["rows"]]
+    (value,) = (name for name in table["columns"] if "register" in name)
+    assert [row[value] for row in rows] == [1, 2] and "gaps" not in table
+    assert any(name.endswith("voltage [V]") for name in table["columns"])
+    assert len((await use(agent, "mhs__evidence", labels=labels))["receipts"]) == 4
+    runs = (await use(agent, "mhs__data"))["runs"]
+    assert ("sweep", transport) in [(it["key"], it["value"]) for it in runs]
+
+
 async def test_a_plan_outlives_its_host_and_another_steers_it(facility, transport):
     plan = plan_of(
         {"device": "b2/register", "write": {"value": len(transport)}}, {"delay_ms": 600_000}

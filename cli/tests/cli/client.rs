@@ -14,6 +14,7 @@ mod outputs;
 mod partial;
 mod plans;
 mod profiles;
+mod ramps;
 mod record;
 mod refusals;
 mod reports;

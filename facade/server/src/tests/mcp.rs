@@ -545,3 +545,49 @@ async fn yesterdays_id_is_an_error_with_its_age_though_nothing_is_seen_to_have_c
         assert_eq!(text.starts_with(&lead), is_error, "{text}");
     }
 }
+
+#[tokio::test]
+async fn a_small_lab_has_its_own_tools_until_the_list_would_pass_8000_tokens() {
+    let server = Server::start().await;
+    let host = Host::of(&server, "agent", "");
+    let hook = binding("x-cap.mhs-test.fault_inject.v1", "main", "invoke");
+    let mut own_tools = Vec::new();
+    for n in 0..12 {
+        let bindings = vec![binding(DOSE, "main", "invoke"), hook.clone()];
+        add(&server, &format!("b3/d{n}"), bindings);
+        let list = json!(host.list("tools").await).to_string();
+        assert!(list.len() <= 4 * 8000 && !list.contains("mhs_test"));
+        own_tools.push(host.capabilities().await.len());
+    }
+    assert!(own_tools[0] > 0 && own_tools[11] == 0, "{own_tools:?}");
+}
+
+#[tokio::test]
+async fn a_long_array_is_summarised_whether_the_receipt_or_an_artifact_has_it() {
+    let server = Server::start().await;
+    server.lab.add_to_record("any completed receipt will do");
+    let host = Host::of(&server, "agent", "");
+    let output = json!({"trace": Vec::from_iter(0..1001)});
+    let bytes = output.to_string().into_bytes();
+    let digest = Digest::of_bytes(&bytes);
+    let artifact = json!({
+        "name": "output.json", "media_type": "application/json",
+        "digest": digest, "size_bytes": bytes.len(),
+    });
+    for (output, artifacts) in [
+        (output, json!([])),
+        (json!({"x-fabric": {"artifact": digest}}), json!([artifact])),
+    ] {
+        server.lab.arrange(|state| {
+            let mut receipt = state.record[0].clone();
+            receipt.output = Some(output);
+            receipt.artifacts = serde_json::from_value(artifacts).unwrap();
+            state.replay = Some(receipt);
+            state.artifact.clone_from(&bytes);
+        });
+        let call = json!({"device_id": PUMP, "capability_id": DOSE});
+        let answer = host.call("mhs__call", call).await;
+        let summary = &answer["receipt"]["output"]["trace"]["summary"];
+        assert_eq!(summary["mean"], 500.0, "{answer}");
+    }
+}
