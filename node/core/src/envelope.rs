@@ -69,10 +69,19 @@ impl Rules {
 pub enum Part {
     Whole,
     /// It spends the permit, and is refused if the ramp's first step would be for good.
-    RampStart,
+    RampStart {
+        /// Every step is nearer to the safe state than the last, so it needs no permit.
+        ends_safe: bool,
+    },
     /// What concerns the caller was checked at the start. From then on a ramp is supervised as other
     /// long work is.
     RampStep,
+}
+
+impl Part {
+    pub fn is_ramp_start(self) -> bool {
+        matches!(self, Self::RampStart { .. })
+    }
 }
 
 /// A command whose binding has been resolved.
@@ -164,7 +173,7 @@ pub fn admit(
     let draws = guards::check_rates(ledger, binding, command, moment.now_ms);
     let mut draws = unless_it_can_wait(request, draws)?;
     let permit = match request.part {
-        Part::RampStep => None,
+        Part::RampStep | Part::RampStart { ends_safe: true } => None,
         _ => permit::check(ledger, request)?,
     };
     draws.extend(meter::check_budgets(
@@ -175,7 +184,7 @@ pub fn admit(
         moment.now_ms,
     )?);
     confirm(rules, ledger, request, command, moment)?;
-    if request.part == Part::RampStart {
+    if request.part.is_ramp_start() {
         swings.clear();
         draws.clear();
     }
@@ -188,7 +197,7 @@ fn unless_it_can_wait<T>(
     verdict: Result<Vec<T>, MhsError>,
 ) -> Result<Vec<T>, MhsError> {
     match verdict {
-        Err(it) if request.part == Part::RampStart && passes_after(&it).is_some() => Ok(Vec::new()),
+        Err(it) if request.part.is_ramp_start() && passes_after(&it).is_some() => Ok(Vec::new()),
         other => other,
     }
 }

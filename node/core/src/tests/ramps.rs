@@ -294,6 +294,23 @@ fn one_permit_covers_a_whole_ramp_and_is_spent_by_it() {
 }
 
 #[test]
+fn a_ramp_down_to_the_safe_value_keeps_the_slew_and_needs_no_permit() {
+    let rig = slewed(|it| it["x-fabric"]["safe_values"]["main"]["level"] = 0.into());
+    assert_eq!(verdict(&rig.send(&ramp(&rig, 5.0))), COMPLETED);
+    let gated = |level| {
+        let mut command = ramp(&rig, level);
+        command.clearance.approvers = 1;
+        command
+    };
+    let refused = rig.send(&gated(1.0));
+    assert_eq!(verdict(&refused), (Status::Rejected, "permit_required"));
+    let call = rig.post(&gated(0.0));
+    watch(&rig, 0.0);
+    assert_eq!(verdict(&call.wait()), COMPLETED);
+    assert!(rig.status().output.is_none());
+}
+
+#[test]
 fn after_a_power_cut_a_ramp_is_unknown_once_says_how_far_it_got_and_does_not_go_on() {
     let rig = slewed(|_| {});
     let command = ramp(&rig, 50.0);

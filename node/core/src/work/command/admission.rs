@@ -204,10 +204,10 @@ impl Admission {
         let is_guarded = !guards.slew.is_empty() || !guards.preconditions.is_empty();
         let may_be_last = self.is_admitted || self.has_lock && !self.takes_turn;
         let shows_change = may_be_last && matches!(purpose, Purpose::Effect | Purpose::TestHook);
-        match is_guarded || shows_change || job.part == Part::RampStart {
+        match is_guarded || shows_change || job.part.is_ramp_start() {
             true => {
                 let mut needed = envelope::guarded_fields(&job.binding, &self.checked);
-                if job.part == Part::RampStart {
+                if job.part.is_ramp_start() {
                     let fields = self.checked.fields().keys();
                     needed.extend(fields.map(|it| job.binding.shown_as(it).to_owned()));
                 }
@@ -236,7 +236,7 @@ impl Admission {
     }
 
     fn plan_ramp(&self, job: &Job) -> Result<Option<(Course, Arc<Checked>)>, MhsError> {
-        let (Some(ramp), Part::RampStart) = (job.command.ramp, job.part) else {
+        let (Some(ramp), Part::RampStart { .. }) = (job.command.ramp, job.part) else {
             return Ok(None);
         };
         let (binding, readings) = (&job.binding, &self.scan.readings);

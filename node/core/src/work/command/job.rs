@@ -34,7 +34,7 @@ pub struct Job {
     input_digest: Digest,
     /// The lease that it arrived under. If that ends, so does the command.
     pub lease_holder: Option<LeaseHolder>,
-    /// Every field of its input is a safe value.
+    /// Every field of its input is a safe value, and it is no ramp.
     pub switches_off: bool,
     /// At least one is.
     pub sets_safe_value: bool,
@@ -93,10 +93,10 @@ impl Job {
             cancellable: binding.cancellable || is_ramp,
         };
         let (safe, sent) = (&binding.safe_inputs, receipt.sent());
-        let switches_off = class.effectful && !is_ramp && safe.switches_off(sent);
+        let ends_safe = class.effectful && safe.switches_off(sent);
         let sets_safe_value =
             (sent.as_object()).is_some_and(|it| safe.made_safe(it).next().is_some());
-        if switches_off {
+        if ends_safe {
             command.clearance.permit = None;
         }
         let (named, is_step) = (command.lease.as_deref(), command.clearance.term.is_some());
@@ -114,13 +114,13 @@ impl Job {
             binding,
             class,
             part: if is_ramp {
-                Part::RampStart
+                Part::RampStart { ends_safe }
             } else {
                 Part::Whole
             },
             arrival,
             input_digest: receipt.input_digest,
-            switches_off,
+            switches_off: ends_safe && !is_ramp,
             sets_safe_value,
         }
     }
