@@ -9,6 +9,7 @@ mod lab;
 mod load;
 mod program;
 mod race;
+mod readings;
 mod scale;
 mod table;
 
@@ -37,6 +38,9 @@ pub struct Options {
     /// The length of the long history. The short one is a tenth of it
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(100..))]
     receipts: u64,
+    /// How many days of readings the larger store has
+    #[arg(long, default_value_t = 365, value_parser = value_parser!(u64).range(31..=390))]
+    days: u64,
     /// The size of the large facility
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u8).range(3..=250))]
     benches: u8,
@@ -58,6 +62,8 @@ enum Part {
     Crowd,
     /// Memory, disk, restarts, look-ups and verifying as the record grows
     History,
+    /// The history of 10,000 fields, and a query in a year of it
+    Readings,
     /// Many benches
     Scale,
 }
@@ -90,6 +96,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
             Part::Cost => cost::run(&setting, options.baseline.as_deref()).await?,
             Part::Crowd => crowd::run(&setting).await?,
             Part::History => history::run(&setting, options.receipts).await?,
+            Part::Readings => readings::run(&setting, options.days).await?,
             Part::Scale => scale::run(&setting, options.benches).await?,
         }
     }

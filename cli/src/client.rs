@@ -20,6 +20,7 @@ mod extensions;
 mod failure;
 mod follow;
 mod handover;
+mod history;
 mod input;
 mod interrupt;
 pub mod keys;
@@ -74,6 +75,8 @@ pub enum Command {
     Wrap(script::Wrap),
     /// Print a device's events as they happen
     Watch(watch::Watch),
+    /// Show what a field has read over time
+    History(history::History),
     /// Show the cluster, what is on, and each device's stops and interlocks
     Status(status::Status),
     /// Stop every device, or those named; this does not replace a physical emergency stop
@@ -170,6 +173,7 @@ pub async fn run(command: Command) -> ExitCode {
         Command::Run(it) => (it.connection.json, it.run()),
         Command::Wrap(it) => (false, it.run()),
         Command::Watch(it) => (it.connection.json, it.run().await),
+        Command::History(it) => (it.connection.json, it.run().await),
         Command::Status(it) => (it.connection.json, it.run().await),
         Command::Estop(it) => (it.connection.json, it.run().await),
         Command::Reset(it) => (it.connection.json, it.run().await),

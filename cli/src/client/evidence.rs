@@ -1,5 +1,7 @@
 //! The `labfabric evidence` commands, and `verify` itself.
 
+mod history;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::BufReader;
@@ -12,6 +14,7 @@ use fabric_schemas::{Code, MhsError, json};
 use fabric_source::Mistake;
 use serde_json::json;
 
+use self::history::ClosedFiles;
 use super::checkpoint::Take;
 use super::connection::read_text;
 use super::export::Export;
@@ -89,6 +92,9 @@ pub struct Verify {
     /// The ledger of a `labfabric run`, whose receipts the file must contain
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
+    /// A folder of history, each of whose Parquet files a receipt must name by its digest
+    #[arg(long, value_name = "DIR")]
+    history: Option<PathBuf>,
     #[command(flatten)]
     partial: Partial,
     /// Print JSON, for scripts
@@ -108,7 +114,11 @@ impl Verify {
             LedgerCheck::read(open(path)?).map_err(|why| Mistake::new(path.display(), why))
         };
         let mut audit = self.ledger.as_deref().map(read_ledger).transpose()?;
-        let mut note = |page: &Bundle| audit.iter_mut().for_each(|audit| audit.page(page));
+        let mut closed = ClosedFiles::default();
+        let mut note = |page: &Bundle| {
+            audit.iter_mut().for_each(|audit| audit.page(page));
+            closed.note(page);
+        };
         for path in self.archived_files()? {
             let mut pages = read_pages(BufReader::new(open(&path)?));
             // The verifier remembers a fault in a page, and names it below.
@@ -132,6 +142,13 @@ impl Verify {
             (Err(error), Some(_)) => Err(error.detail("reasons", ["chain_invalid"])),
             (outcome, None) => outcome.map(|verified| (verified, None)),
         };
+        let history = self
+            .history
+            .as_deref()
+            .map(|folder| closed.check(folder))
+            .transpose();
+        let outcome = outcome.and_then(|verified| history.clone().map(|_| verified));
+        let history = history.ok().flatten();
         let is_partial = outcome.as_ref().is_ok_and(|(verified, _)| verified.partial);
         match (outcome, self.json) {
             (Ok((verified, agreed)), true) => {
@@ -140,9 +157,20 @@ impl Verify {
                 if let Some(agreed) = agreed {
                     result["ledger"] = json::to_value(&agreed);
                 }
+                if let Some((files, absent)) = history {
+                    result["history"] = json!({"files": files, "absent": absent});
+                }
                 output::json(&result);
             }
-            (Ok((verified, agreed)), false) => show(&verified, agreed),
+            (Ok((verified, agreed)), false) => {
+                show(&verified, agreed);
+                if let Some((files, absent)) = history {
+                    let files = count(files, "file");
+                    output::line(format!(
+                        "Verified {files} of history. The record names {absent} more, which the folder lacks."
+                    ));
+                }
+            }
             (Err(error), true) => {
                 output::json(&json!({"valid": false, "error": Failure::from(error)}));
                 return Ok(Exit::Refused);

@@ -12,6 +12,7 @@ mod deployment;
 mod formats;
 mod fuzz_seeds;
 mod harness;
+mod history;
 mod overtaken;
 mod plans;
 mod registry;

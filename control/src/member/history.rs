@@ -177,7 +177,7 @@ impl Histories {
                 closed.is_ok() && self.collector.collect(bench).await
             };
             let closed = join_all(benches.iter().map(close)).await;
-            let behind = self.keeper.round().await.ok()?;
+            let behind = self.keeper.round().await.ok()?.behind;
             let pending = benches.iter().zip(closed);
             let pending =
                 pending.filter(|(bench, is_closed)| !is_closed || behind.contains(*bench));

@@ -7,6 +7,7 @@ mod manual;
 mod mistakes;
 mod outcomes;
 mod quality;
+mod sampling;
 mod shared_ports;
 mod stops;
 mod values;

@@ -167,6 +167,7 @@ impl Projection {
             "mhs__operations" => self.operations(given!(), given!(), host).await,
             "mhs__outcome" => self.outcome(given!()).await,
             "mhs__alarms" => self.alarms().await,
+            "mhs__history" => self.history(given!()).await,
             "mhs__lease" => self.lease(given!()).await,
             "mhs__plan_preflight" => self.preflight(given!()).await,
             "mhs__plan_run" => self.run_plan(given!(), given!(), host).await,

@@ -7,6 +7,7 @@ mod command;
 mod describe;
 mod fixed;
 mod handler;
+mod history;
 mod host;
 mod inquiries;
 mod leases;

@@ -17,6 +17,7 @@ mod reloads;
 mod renaming;
 mod retries;
 mod rig;
+mod sampling;
 mod stops;
 mod switching_off;
 mod trips;

@@ -40,6 +40,13 @@ pub enum Fetched {
     BeyondBudget,
 }
 
+#[derive(Default)]
+pub struct Round {
+    has_copied: bool,
+    /// The benches that have files which this member could yet get, and has not.
+    pub behind: BTreeSet<Name>,
+}
+
 pub struct Keeper {
     cluster: Arc<Cluster>,
     benches: Benches,
@@ -77,11 +84,14 @@ impl Keeper {
     pub async fn keep_copying(self: Arc<Self>) {
         loop {
             let began = Instant::now();
-            if self.cluster.check_copy().is_ok() {
+            let round = match self.cluster.check_copy() {
                 // `with_record` has logged the cause of a failure.
-                let _finished_or_not = self.round().await;
-            }
-            sleep((began.elapsed() * REST_FACTOR).clamp(SHORTEST_REST, LONGEST_REST)).await;
+                Ok(()) => self.round().await.unwrap_or_default(),
+                Err(_) => Round::default(),
+            };
+            // A bench that was away for long may still be recording its files.
+            let factor = if round.has_copied { 0 } else { REST_FACTOR };
+            sleep((began.elapsed() * factor).clamp(SHORTEST_REST, LONGEST_REST)).await;
         }
     }
 
@@ -105,19 +115,19 @@ impl Keeper {
             .await
     }
 
-    /// Returns the benches that have files which this member could yet get, and has not.
-    pub async fn round(&self) -> Result<BTreeSet<Name>, MhsError> {
+    pub async fn round(&self) -> Result<Round, MhsError> {
         // A member that is cut off may be wrong about the time, so nothing expires then.
         let now = self.cluster.authority().is_ok().then(|| self.cluster.now());
         let (file_store, limits) = (self.file_store.clone(), self.limits);
         let survey = move |record: &Record| Survey::take(record, &file_store, limits, now);
         let mut survey = self.cluster.with_record(survey).await?;
         *self.dropped_through.lock() = survey.dropped_through;
-        let (mut behind, mut lost, mut has_room) = (BTreeSet::new(), Vec::new(), true);
+        let (mut round, mut lost, mut has_room) = (Round::default(), Vec::new(), true);
         for listed in survey.missing {
             let fetched = self.fetch(&listed).await?;
             has_room &= fetched != Fetched::NoRoom;
             if fetched == Fetched::Held {
+                round.has_copied = true;
                 survey
                     .held
                     .entry(listed.bench)
@@ -126,7 +136,7 @@ impl Keeper {
                 continue;
             }
             if fetched != Fetched::Lost {
-                behind.insert(listed.bench.clone());
+                round.behind.insert(listed.bench.clone());
             }
             if (self.file_store.lost_for(listed.stored())).is_some_and(|it| it < ALARM_FOR) {
                 lost.push(listed);
@@ -140,7 +150,7 @@ impl Keeper {
                 .map(|(bench, held)| self.tell(bench, held)),
         )
         .await;
-        Ok(behind)
+        Ok(round)
     }
 
     fn alarm(&self, lost: &[ListedFile], has_room: bool) -> Option<Alarm> {

@@ -171,6 +171,9 @@ impl Instrument {
 
     /// The reply to a lingering call, if it may end.
     pub fn end(&self, lingering: Lingering, is_cancelled: bool) -> Option<DriverReply> {
+        if lingering == Lingering::Read && is_cancelled {
+            return Some(DriverReply::Sample(Err(DriverError::Cancelled)));
+        }
         if lingering == Lingering::Command && is_cancelled {
             return Some(failed(DriverError::Cancelled));
         }

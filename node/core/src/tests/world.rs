@@ -119,6 +119,7 @@ pub struct World {
     in_flight: VecDeque<InFlight>,
     writes: VecDeque<Write>,
     lingering: Vec<(DriverRequest, Lingering)>,
+    pub sampled: Vec<crate::Sampled>,
     cancelled: BTreeMap<RequestId, Instant>,
 }
 
@@ -149,6 +150,7 @@ impl World {
             in_flight: VecDeque::new(),
             writes: VecDeque::new(),
             lingering: Vec::new(),
+            sampled: Vec::new(),
             cancelled: BTreeMap::new(),
         };
         world.perform(actions);
@@ -191,6 +193,7 @@ impl World {
                     self.in_flight.push_back(InFlight::Sync);
                 }
                 Action::Query(id, query) => self.in_flight.push_back(InFlight::Query(id, query)),
+                Action::Report(crate::Report::Sampled(sampled)) => self.sampled.push(*sampled),
                 Action::Started => self.has_started = true,
                 Action::Drained => self.is_drained = true,
                 _ => {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from . import ending, evidence, ledger, names, settings, stop, times
+from . import ending, evidence, history, ledger, names, settings, stop, times
 from .alarms import Alarms, Receivers
 from .errors import MhsError
 from .records import Json, Receipt, Status
@@ -148,6 +148,32 @@ class Client:
             "limit": page_size,
         }
         return evidence.search(self._transport, query, partial=partial)
+
+    def history(
+        self,
+        device: str,
+        field: str,
+        *,
+        since: times.Time = "1h",
+        until: times.Time | None = None,
+        points: int | None = None,
+        resource: str | None = None,
+    ) -> Any:
+        """What a field has read, as a pandas DataFrame by time, with its unit in `attrs`.
+
+        The columns are `value` and `quality`, and a gap is NaN. With `points`, they are the `min`,
+        `mean`, `max`, `count` and `gaps` of that many equal spans. It warns if samples may be
+        missing, as when the bench is offline.
+        """
+        query = {
+            "device_id": self._id(device),
+            "field": field,
+            "resource": resource,
+            "since": times.instant(since),
+            "until": None if until is None else times.instant(until),
+            "points": points,
+        }
+        return history.frame(self._transport, query)
 
     def artifact(self, device: str, digest: str) -> bytes:
         """A large output that a receipt names, checked against its digest.
