@@ -387,7 +387,7 @@ impl Driver for ProfileDriver {
         }
         if READ_CLASSES.contains(&id.as_str()) {
             let sample = run
-                .unless_cancelled(self.read_state(&resource.name, None))
+                .unless_cancelled(self.read_state(&resource.name, Scope::Whole))
                 .await?;
             return Ok(json!({"values": sample.state, SAMPLED_AT: Timestamp::now()}).into());
         }
