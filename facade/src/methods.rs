@@ -284,6 +284,7 @@ methods! {
         "x-fabric.plans.pause"         plans::PausePlan              => PlanView,          Anyone   Effect Optional Replays;
         "x-fabric.plans.resume"        plans::ResumePlan             => PlanView,          Anyone   Effect Optional Never;
         "x-fabric.plans.cancel"        plans::CancelPlan             => PlanView,          Anyone   Upkeep Optional Replays;
+        "x-fabric.plans.confirm"       plans::ConfirmStep            => PlanView,          Operator Effect Optional Never;
         "x-fabric.plans.decide"        plans::DecidePlan             => PlanView,          Operator Effect Optional Never;
     }
     // Handled by a bench's own endpoint.

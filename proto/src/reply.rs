@@ -19,7 +19,7 @@ use crate::bench::{
     ArtifactChunk, EventBatch, HistoryPart, OperationSummary, RecoveryReport, SessionTally,
     WatchTally,
 };
-use crate::preflight::Finding;
+use crate::preflight::StepFinding;
 use crate::wire::WireError;
 
 /// Declares an enum, and the conversions to and from the type that each variant holds.
@@ -65,7 +65,7 @@ replies! {
         Statuses(Vec<SafetyStatus>),
         StopEpoch(StopEpoch),
         /// Each with its step's place in the plan.
-        Findings(Vec<(usize, Finding)>),
+        Findings(Vec<StepFinding>),
         RightsVersion(RightsVersion),
         Continues(bool),
         Cuts(Vec<Cut>),

@@ -164,7 +164,9 @@ impl Leader {
             traceparent: None,
         };
         let bench = owner(&step.device_id)?;
-        let command = clear_command(&context, step_as_command(spec, step, permit))?;
+        let mark = step.mark.clone();
+        let mut command = clear_command(&context, step_as_command(spec, step, permit))?;
+        command.by.step = Some(mark);
         let call = BenchCall::Command(Box::new(command));
         let receipt = self.ask(&bench, call, COMMAND_DEADLINE).await?.try_into()?;
         Ok(Reply::Receipt(Box::new(read_answer(&receipt)?)))

@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use fabric_access::quota::MAX_PRIORITY;
 use fabric_facade::methods::{
-    CancelPlan, DecidePlan, GetPlan, Hello, ListPlans, PausePlan, PlanDecision, PlanState,
-    PlanView, PreflightPlan, PreflightReport, ResumePlan, RunPlan,
+    CancelPlan, ConfirmStep, DecidePlan, GetPlan, Hello, ListPlans, PausePlan, PlanDecision,
+    PlanState, PlanView, PreflightPlan, PreflightReport, ResumePlan, RunPlan,
 };
 use fabric_facade::{Document, IntoRequest, parse_param};
 use fabric_plan as plan;
 use fabric_plan::{Plan, PlanId};
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{MhsError, Object};
+use fabric_schemas::{Code, MhsError, Object};
 use fabric_source::Source;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -54,8 +54,16 @@ pub enum Plans {
     Pause(Steer),
     /// Let a paused plan go on
     Resume(Steer),
-    /// End a plan: what it has on goes to the safe state, unless that is held; nothing is undone
-    Cancel(Steer),
+    /// End a plan: its `finally` runs, and what it has on goes to the safe state, unless that is held
+    Cancel {
+        #[command(flatten)]
+        steer: Steer,
+        /// End it at once, without its `finally` steps
+        #[arg(long)]
+        skip_finally: bool,
+    },
+    /// As an operator, say that you have done the step that a plan waits for
+    Confirm(Confirm),
     /// As an operator, say how a plan goes on after a failed step or an unknown outcome
     Decide(Decide),
 }
@@ -114,6 +122,30 @@ pub struct Decide {
     question: Option<u32>,
 }
 
+#[derive(clap::Args)]
+pub struct Confirm {
+    #[arg(value_name = "ID")]
+    plan_id: PlanId,
+    /// The numbers that the step asks for
+    #[arg(value_name = "NAME=NUMBER", value_parser = named_number)]
+    values: Vec<(String, f64)>,
+    /// Refuse unless this task still waits [default: the only one that does]
+    #[arg(long, value_name = "NUMBER")]
+    task: Option<usize>,
+    /// What you saw, for the record
+    #[arg(long)]
+    note: Option<String>,
+}
+
+fn named_number(word: &str) -> Result<(String, f64), &'static str> {
+    let (name, number) = word.split_once('=').unwrap_or_default();
+    let number = number.trim().parse().ok().filter(|it: &f64| it.is_finite());
+    Ok((
+        name.to_owned(),
+        number.ok_or("write NAME=NUMBER, with a point and no unit")?,
+    ))
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Decision {
     /// Go on: an unknown step took effect, a failed one is skipped
@@ -147,10 +179,21 @@ impl Plans {
                 let (plan_id, reason) = steer.checked()?;
                 context.ask(ResumePlan { plan_id, reason }).await?
             }
-            Self::Cancel(steer) => {
+            Self::Cancel {
+                steer,
+                skip_finally,
+            } => {
                 let (plan_id, reason) = steer.checked()?;
-                context.ask(CancelPlan { plan_id, reason }).await?
+                let skip_finally = *skip_finally;
+                context
+                    .ask(CancelPlan {
+                        plan_id,
+                        reason,
+                        skip_finally,
+                    })
+                    .await?
             }
+            Self::Confirm(confirm) => confirm.send(context).await?,
             Self::Decide(decide) => decide.send(context).await?,
         };
         shown::plan(&plan, context.json);
@@ -182,8 +225,14 @@ impl Script {
         })?;
         // The facility names a device that it lacks, together with the step.
         let mut devices = Directory::fetch(&context.client).await?.select(&[])?;
-        devices.retain(|id| plan.devices().contains(id));
-        let session = Session::enter(&context.client, None, &devices, &labels, None).await?;
+        devices.retain(|id| plan.session_devices().contains(id));
+        let entered = Session::enter(&context.client, None, &devices, &labels, None).await;
+        let session = entered.map_err(|error| match error.code {
+            Code::ModeMismatch => error.remedy(
+                "To mix simulated devices with hardware, name them in the plan: simulated = [\"BENCH/DEVICE\"].",
+            ),
+            _ => error,
+        })?;
         let params = PreflightPlan {
             plan: document,
             inputs,
@@ -299,6 +348,32 @@ impl Decide {
             reason: parse_param("reason", &self.reason)?,
         };
         context.ask(decide).await
+    }
+}
+
+impl Confirm {
+    async fn send(&self, context: &Context) -> Result<Document<PlanView>, Failure> {
+        let task = match self.task {
+            Some(number) => number,
+            None => {
+                let plan = get(context, self.plan_id).await?;
+                let [only] = &plan.tasks[..] else {
+                    let tasks = output::count(plan.tasks.len(), "task");
+                    let message =
+                        format!("the plan is {}, and has {tasks} for a person", plan.state);
+                    let remedy = "`labfabric plan show` lists them, each with its --task.";
+                    return Err(Failure::usage(message, remedy));
+                };
+                only.number
+            }
+        };
+        let confirm = ConfirmStep {
+            plan_id: self.plan_id,
+            task,
+            values: self.values.iter().cloned().collect(),
+            note: parse_param("note", &self.note)?,
+        };
+        context.ask(confirm).await
     }
 }
 

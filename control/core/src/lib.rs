@@ -23,3 +23,4 @@ pub mod runner;
 pub mod state;
 
 pub use self::context::Context;
+pub use self::plan_receipts::STEP_CLASS;

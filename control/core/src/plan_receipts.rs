@@ -1,5 +1,7 @@
 //! A plan's own receipt, and those of what is done to a plan.
 
+use std::collections::BTreeMap;
+
 use fabric_plan::{CLASS, PlanId};
 use fabric_schemas::receipt::{Cancellation, Progress, Receipt, Status};
 use fabric_schemas::{
@@ -9,9 +11,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::acts::ClusterAct;
-use crate::state::{Attempt, PlanEntry, PlanSpec, Verdict, final_receipt_id};
+use crate::state::{PlanEntry, PlanSpec, Verdict, final_receipt_id};
+
+/// The class of a step that no bench writes a receipt of: a person's, or an `until`.
+pub const STEP_CLASS: &str = "x-cap.labfabric.plan_step.v1";
 
 const MAX_STEP_NAME_CHARS: usize = 160;
+const MAX_RESULTS: usize = 64;
 
 #[derive(Serialize)]
 struct Output<'a> {
@@ -20,6 +26,9 @@ struct Output<'a> {
     revision: &'a str,
     composition_digest: Digest,
     state: &'a str,
+    steps_done: usize,
+    steps_total: usize,
+    results: BTreeMap<String, Value>,
     child_receipts: Vec<Child<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     waits_for: Option<&'a str>,
@@ -29,7 +38,7 @@ struct Output<'a> {
 
 #[derive(Serialize)]
 struct Child<'a> {
-    step: &'a str,
+    step: String,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     undo: bool,
     device_id: Option<&'a DeviceId>,
@@ -61,7 +70,7 @@ impl PlanEntry {
         let verdict = self.progress.verdict.as_ref()?;
         let mut attempts = self.progress.attempts.iter();
         if let Some(attempt) = attempts.find(|it| it.status == Status::Unknown) {
-            let name = &self.spec.plan.steps[attempt.step].name;
+            let name = self.spec.plan.path(&attempt.at);
             let message =
                 format!("the plan has ended, and the outcome of step `{name}` is unknown");
             let error = MhsError::new(Code::OutcomeUnknown, message)
@@ -79,9 +88,22 @@ impl PlanEntry {
         })
     }
 
-    pub fn steps_done(&self) -> usize {
-        let is_done = |it: &&Attempt| !it.is_undo && it.status == Status::Completed;
-        self.progress.attempts.iter().filter(is_done).count()
+    /// The latest output of each step that has completed, by its name in the file.
+    pub fn results(&self) -> BTreeMap<String, Value> {
+        let mut results = BTreeMap::new();
+        for attempt in self.progress.attempts.iter().rev() {
+            let step = &self.spec.plan.steps[attempt.at.step];
+            let is_result =
+                step.has_output() && !attempt.is_undo && attempt.status == Status::Completed;
+            if let Some(output) = attempt.output.as_ref().filter(|_| is_result)
+                && results.len() < MAX_RESULTS
+            {
+                results
+                    .entry(step.own_name().to_owned())
+                    .or_insert_with(|| output.clone());
+            }
+        }
+        results
     }
 
     /// The receipt of a plan that has not ended, and is in `state`. `blank` is a receipt of
@@ -95,18 +117,21 @@ impl PlanEntry {
             revision: &plan.revision,
             composition_digest: spec.digest,
             state,
+            steps_done: progress.steps_done,
+            steps_total: plan.steps_total(),
+            results: self.results(),
             child_receipts: self.children(),
             waits_for,
             failed_receipt: progress.failed_receipt.as_ref(),
         };
-        let message = match progress.running() {
+        let message = match progress.running().next() {
             Some(attempt) => {
-                let step = json::abridge(&plan.steps[attempt.step].name, MAX_STEP_NAME_CHARS);
+                let step = json::abridge(&plan.path(&attempt.at), MAX_STEP_NAME_CHARS);
                 format!("{state}: {step}")
             }
             None => state.to_owned(),
         };
-        let cancellation = match &progress.verdict {
+        let cancellation = match progress.verdict.as_ref().or(progress.ending.as_ref()) {
             Some(Verdict::Cancelled(tag)) => Some(Cancellation {
                 requested_at: tag.at,
                 requested_by: tag.by.clone(),
@@ -127,8 +152,8 @@ impl PlanEntry {
             ended_at: None,
             output: Some(json::to_value(&output)),
             progress: Some(Progress {
-                percent: Some((self.steps_done() * 100 / plan.steps.len()) as f64),
-                ticks: Some(self.steps_done() as u64),
+                percent: Some((progress.steps_done * 100 / plan.steps_total().max(1)) as f64),
+                ticks: Some(progress.steps_done as u64),
                 message: Some(message),
             }),
             cancellation,
@@ -157,9 +182,9 @@ impl PlanEntry {
 
     fn children(&self) -> Vec<Child<'_>> {
         let commands = self.progress.attempts.iter().filter_map(|attempt| {
-            let step = &self.spec.plan.steps[attempt.step];
+            let step = &self.spec.plan.steps[attempt.at.step];
             Some(Child {
-                step: &step.name,
+                step: self.spec.plan.path(&attempt.at),
                 undo: attempt.is_undo,
                 device_id: step.device(),
                 command_id: attempt.command_id?,

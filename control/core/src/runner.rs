@@ -3,18 +3,20 @@
 //! What a step's result means for its plan is decided in [`state`](crate::state), where every
 //! member applies it. The runner only finds that result.
 
+mod announcements;
 mod attempt;
 mod command;
 mod cuts;
+mod guards;
 mod io;
 mod keep_alive;
 mod protocol;
+mod readings;
 mod retries;
 mod run;
 mod shutdown;
 #[cfg(test)]
 mod tests;
-mod until;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

@@ -51,15 +51,15 @@ use serde::{Deserialize, Serialize};
 pub use self::access::{Access, AccessChange, Token};
 pub use self::alarms::{AlarmKey, AlarmUpdate, ReceiverChange, ReceiverEntry};
 pub use self::alarms::{key_of, unknown_receiver};
-pub use self::approvals::{Approval, ApprovalChange, DECIDE_WITHIN, Signoff};
+pub use self::approvals::{APPROVAL_REQUESTED, Approval, ApprovalChange, DECIDE_WITHIN, Signoff};
 pub use self::benches::{Bench, BenchDescription, Chain, Fork, bench_offline};
 pub use self::change::{Change, ClusterReceipt, Foundation, Outcome, Proposal, RequestId};
 pub use self::leases::{Lease, Leases, OrderChange};
 use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_REQUESTS};
 pub use self::maintenance::Maintenance;
 pub use self::plans::{
-    Attempt, Choice, Plans, Verdict, approvers_needed, final_receipt_id, find_binding,
-    is_still_running, stopped, unknown_plan,
+    Attempt, Choice, Consent, Phase, Plans, Verdict, approvers_needed, final_receipt_id,
+    find_binding, is_still_running, not_awaited, stopped, unknown_plan,
 };
 pub use self::plans::{
     AttemptResult, Decision, Pause, PlanChange, PlanEntry, PlanProgress, PlanSpec, QuestionKind,

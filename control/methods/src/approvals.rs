@@ -7,7 +7,7 @@ use fabric_access::Caller;
 use fabric_access::permit::{IssuedPermit, Permit, PermitRequest};
 use fabric_access::quota::Limit;
 use fabric_control_core::state::{
-    Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
+    APPROVAL_REQUESTED, Approval, ApprovalChange, Change, DECIDE_WITHIN, Outcome, Signoff,
 };
 use fabric_facade::methods::{
     ApprovalList, ApprovalState, ApprovalView, Approver, DecideApproval, DecidedApproval,
@@ -17,13 +17,12 @@ use fabric_facade::{AdminRequest, Handler};
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::StopEpoch;
 use fabric_schemas::receipt::{ApprovalEntry, ConsentMethod, Receipt};
-use fabric_schemas::{CapabilityId, Code, MhsError, PermitId, Timestamp};
+use fabric_schemas::{ApprovalId, CapabilityId, Code, MhsError, PermitId, Timestamp};
 use serde_json::json;
 
 use crate::recorder::Recorder;
 use crate::runtime::{BenchLinks, NoticeLog, Replica, Runtime};
 
-const REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 const DECIDED: &str = "x-cap.labfabric.approval_decided.v1";
 
 /// How often a call starts over, because another has collected or withdrawn its approval.
@@ -34,10 +33,8 @@ const ASK_BENCH_WITHIN: Duration = Duration::from_secs(2);
 /// Why the requester has no permit yet, or will get none.
 fn no_permit(approval: &Approval) -> MhsError {
     let id = &approval.approval_id;
-    let error = match &approval.denied {
-        Some(tag) => MhsError::new(Code::Forbidden, format!("it was denied {tag}"))
-            .reason("approval_denied")
-            .remedy("Do not ask for the same again; act on the operator's reason."),
+    let error = match approval.denial() {
+        Some(denial) => denial,
         None => {
             let missing =
                 usize::from(approval.permit_request.approvers) - approval.approved_by.len();
@@ -56,18 +53,18 @@ fn no_permit(approval: &Approval) -> MhsError {
         .detail("expires_at", approval.expires_at)
 }
 
-fn consents(approval: &Approval, permit_id: &PermitId) -> Vec<ApprovalEntry> {
+fn consents(signoffs: &[Signoff], permit_id: &PermitId) -> Vec<ApprovalEntry> {
     let consent = |signoff: &Signoff| ApprovalEntry {
         permit_id: permit_id.clone(),
         principal: signoff.by.clone(),
-        method: match approval.permit_request.approvers {
+        method: match signoffs.len() {
             1 => ConsentMethod::HumanClick,
             _ => ConsentMethod::DualControl,
         },
         approved_at: signoff.at,
         evidence_ref: Some(signoff.receipt_id.to_string()),
     };
-    approval.approved_by.iter().map(consent).collect()
+    signoffs.iter().map(consent).collect()
 }
 
 /// For a call that needs nobody's approval, the grant that allows it stands in.
@@ -115,10 +112,16 @@ impl Approvals {
             let (state, now) = (self.cluster.state(), self.cluster.now());
             let issued = match state.approval_for(&permit_request, now) {
                 _ if permit_request.approvers == 0 => {
-                    self.issue(caller, &permit_request, None, ttl).await?
+                    self.issue(caller, &permit_request, None, &[], ttl).await?
+                }
+                None if let Some(signoffs) = state.signoffs_for_step(&permit_request) => {
+                    self.issue(caller, &permit_request, None, signoffs, ttl)
+                        .await?
                 }
                 Some(held) if held.is_granted() => {
-                    self.issue(caller, &permit_request, Some(held), ttl).await?
+                    let (id, signoffs) = (held.approval_id.clone(), &held.approved_by);
+                    self.issue(caller, &permit_request, Some(id), signoffs, ttl)
+                        .await?
                 }
                 Some(held) => return Err(no_permit(held)),
                 None => self
@@ -163,7 +166,7 @@ impl Approvals {
         };
         let receipt = self.in_session_of(
             permit_request,
-            self.recorder.receipt(by, REQUESTED, &approval),
+            self.recorder.receipt(by, APPROVAL_REQUESTED, &approval),
         );
         self.recorder
             .commit(
@@ -183,21 +186,21 @@ impl Approvals {
         &self,
         caller: &Caller,
         permit_request: &PermitRequest,
-        approval: Option<&Approval>,
+        approval_id: Option<ApprovalId>,
+        signoffs: &[Signoff],
         ttl: Duration,
     ) -> Result<Option<IssuedPermit>, MhsError> {
         let (id, now) = (self.cluster.new_id::<PermitId>(), self.cluster.now());
         let permit = Permit {
-            approvals: match approval {
-                Some(approval) => consents(approval, &id),
-                None => vec![consent_by_rule(permit_request, &id, now)],
+            approvals: match signoffs {
+                [] => vec![consent_by_rule(permit_request, &id, now)],
+                _ => consents(signoffs, &id),
             },
             id,
             serial: 0,
             subject: permit_request.subject.clone(),
             expires_at: now.plus(ttl),
         };
-        let approval_id = approval.map(|it| it.approval_id.clone());
         let input = json!({
             "permit_id": permit.id,
             "approval_id": approval_id,

@@ -1,6 +1,7 @@
 //! The methods for plans, and the command that a step becomes.
 
 mod decide;
+mod gates;
 mod placeholders;
 mod resolve;
 mod steering;
@@ -12,6 +13,7 @@ use fabric_facade::methods::SendCommand;
 use fabric_schemas::PermitId;
 
 pub use self::decide::Decisions;
+pub use self::gates::add_approval;
 pub use self::resolve::ResolvedPlan;
 pub use self::steering::Plans;
 
@@ -26,6 +28,7 @@ pub fn step_as_command(
     SendCommand {
         permit_id: permit.map(|id| id.to_string()),
         lease: (spec.acted_on.contains(device)).then(|| spec.lease.to_string()),
+        ramp: step.ramp,
         trace_id: Some(spec.id.to_string()),
         ..SendCommand::new(device, class, resource, step.input, step.command_id)
     }

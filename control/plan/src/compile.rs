@@ -11,10 +11,12 @@ use fabric_source::explain;
 use serde_json::Value;
 
 use super::document::{Document, StepTable};
-use super::step::{StepKind, offer};
-use super::{INPUTS, MAX_DOCUMENT_BYTES, MAX_EXPANDED_BYTES, MAX_NESTING, MAX_STEPS};
-use super::{Plan, Step, VERSION, Work, placeholder};
+use super::step::{Body, CheckedStep, device_id, offer};
+use super::{Guard, Plan, Step, VERSION, Work};
+use super::{INPUTS, LIFE_S, MAX_BRANCHES, MAX_DOCUMENT_BYTES, MAX_EXPANDED_BYTES, MAX_GUARDS};
+use super::{MAX_NESTING, MAX_REMEMBERED_STEPS, MAX_RUN_STEPS, MAX_STEPS};
 
+const FINALLY: &str = "finally";
 const MAX_REVISION_CHARS: usize = 64;
 const MAX_FLAWS: usize = 64;
 
@@ -44,12 +46,14 @@ impl fmt::Display for PlanMistake {
     }
 }
 
-/// A step that is sound by itself.
+/// A step of the file.
 struct Entry<'a> {
     name: &'a Name,
     keys: Vec<String>,
-    kind: StepKind<'a>,
+    step: CheckedStep<'a>,
 }
+
+type Routines<'a> = BTreeMap<&'a Name, Vec<Entry<'a>>>;
 
 impl Plan {
     /// `given` replaces defaults among the document's inputs.
@@ -59,35 +63,33 @@ impl Plan {
         endpoint: &EndpointId,
     ) -> Result<Self, Vec<PlanMistake>> {
         let document = parse(document, given).map_err(|mistake| vec![mistake])?;
-        let mut draft = Draft {
-            inputs: document.inputs.clone(),
-            ..Draft::default()
-        };
+        let mut draft = Draft::of(&document);
         draft.take_heading(&document, given);
         let main = draft.entries(&document.step, &["step"], &document, endpoint);
-        let routines: BTreeMap<_, _> = (document.routine.iter())
+        let routines: Routines = (document.routine.iter())
             .map(|(name, steps)| {
                 let keys = ["routine", name.as_str()];
                 (name, draft.entries(steps, &keys, &document, endpoint))
             })
             .collect();
+        let finally = match document.finally.is_empty() {
+            true => Vec::new(),
+            false => draft.entries(&document.finally, &[FINALLY], &document, endpoint),
+        };
         // With no flaw so far, every routine has a step. So each expansion adds steps, and the
         // limit on steps ends it.
-        if draft.mistakes.is_empty()
-            && let Err(mistake) = draft.expand(&main, "", &routines, &mut Vec::new())
-        {
-            draft.note(mistake);
+        if draft.mistakes.is_empty() {
+            // Expressions were parsed while only the inputs had names.
+            draft.plan.expressions = Default::default();
+            match draft.write_out(&main, &finally, &routines) {
+                Ok(()) => draft.check_whole(&document, endpoint),
+                Err(mistake) => draft.note(mistake),
+            }
         }
-        if !draft.mistakes.is_empty() {
-            return Err(draft.mistakes);
+        match draft.mistakes.is_empty() {
+            true => Ok(draft.plan),
+            false => Err(draft.mistakes),
         }
-        Ok(Self {
-            name: document.name.clone(),
-            revision: document.revision.clone(),
-            on_failure: document.on_failure,
-            inputs: draft.inputs,
-            steps: draft.steps,
-        })
     }
 }
 
@@ -118,16 +120,43 @@ fn parse(document: &Value, given: &Object) -> Result<Document, PlanMistake> {
         .or_else(|error| refuse(explain(error.path(), &error.inner().to_string())))
 }
 
-#[derive(Default)]
 struct Draft {
-    inputs: Object,
+    plan: Plan,
     names: BTreeSet<Name>,
-    steps: Vec<Step>,
+    /// For each of the plan's steps, where a mistake in it stands.
+    origins: Vec<PlanMistake>,
+    /// The routines and the loops around the step that is being written out.
+    routines: Vec<Name>,
+    loops: Vec<usize>,
+    counted: usize,
     bytes: usize,
     mistakes: Vec<PlanMistake>,
 }
 
 impl Draft {
+    fn of(document: &Document) -> Self {
+        Self {
+            plan: Plan {
+                name: document.name.clone(),
+                revision: document.revision.clone(),
+                on_failure: document.on_failure,
+                inputs: document.inputs.clone(),
+                steps: Vec::new(),
+                guards: Vec::new(),
+                simulated: BTreeSet::new(),
+                life_s: LIFE_S,
+                expressions: Default::default(),
+            },
+            names: BTreeSet::new(),
+            origins: Vec::new(),
+            routines: Vec::new(),
+            loops: Vec::new(),
+            counted: 0,
+            bytes: 0,
+            mistakes: Vec::new(),
+        }
+    }
+
     fn note(&mut self, mistake: PlanMistake) {
         if self.mistakes.len() < MAX_FLAWS && !self.mistakes.contains(&mistake) {
             self.mistakes.push(mistake);
@@ -140,15 +169,23 @@ impl Draft {
             self.note(PlanMistake::at(&["revision"], message));
         }
         for (name, value) in given {
-            if self.inputs.insert(name.clone(), value.clone()).is_none() {
+            if self
+                .plan
+                .inputs
+                .insert(name.clone(), value.clone())
+                .is_none()
+            {
                 let advice = offer(name, document.inputs.keys().map(String::as_str));
                 let message = format!("the plan has no input `{}`; {advice}", abridge(name, 80));
                 self.note(PlanMistake::at(&[INPUTS], message));
             }
         }
-        let written = || (document.step.iter()).chain(document.routine.values().flatten());
+        let written = || {
+            let own = document.step.iter().chain(&document.finally);
+            own.chain(document.routine.values().flatten())
+        };
         for name in document.routine.keys() {
-            if !written().any(|step| step.run.as_ref() == Some(name)) {
+            if !written().any(|step| step.routines().any(|it| it == name)) {
                 let message = format!("no step runs the routine `{name}`; run it, or remove it");
                 self.note(PlanMistake::at(&["routine", name.as_str()], message));
             }
@@ -172,13 +209,13 @@ impl Draft {
         for (index, written) in list.iter().enumerate() {
             let (name, mut keys) = (&written.name, PlanMistake::at(at, "").keys);
             keys.push(index.to_string());
-            let kind = match self.names.insert(name.clone()) {
+            let checked = match self.names.insert(name.clone()) {
                 false => Err("another step has this name".to_owned()),
                 true if *name == INPUTS => Err("this name stands for the plan's inputs".to_owned()),
-                true => written.kind(document, endpoint),
+                true => written.check(document, &self.plan, endpoint),
             };
-            match kind {
-                Ok(kind) => entries.push(Entry { name, keys, kind }),
+            match checked {
+                Ok(step) => entries.push(Entry { name, keys, step }),
                 Err(message) => self.note(PlanMistake {
                     step: Some(name.clone()),
                     message,
@@ -189,90 +226,228 @@ impl Draft {
         entries
     }
 
-    /// Writes routines out in place, and stops at a flaw that would make that endless. `within` are
-    /// the routines being expanded.
-    fn expand<'a>(
+    fn write_out(
         &mut self,
-        entries: &[Entry<'a>],
+        main: &[Entry],
+        finally: &[Entry],
+        routines: &Routines,
+    ) -> Result<(), PlanMistake> {
+        self.expand(main, "", routines)?;
+        if let Some(first) = finally.first() {
+            self.push(first, FINALLY, Work::Finally)?;
+        }
+        self.expand(finally, "", routines)
+    }
+
+    /// Writes routines out in place, and stops at a flaw that would make that endless.
+    fn expand(
+        &mut self,
+        entries: &[Entry],
         prefix: &str,
-        routines: &BTreeMap<&Name, Vec<Entry<'a>>>,
-        within: &mut Vec<&'a Name>,
+        routines: &Routines,
     ) -> Result<(), PlanMistake> {
         for entry in entries {
-            let name = format!("{prefix}{}", entry.name);
-            let (routine, times) = match &entry.kind {
-                StepKind::Run(routine, times) => (*routine, *times),
-                StepKind::Work(work) => {
-                    let work = Work::clone(work);
-                    self.push(entry, Step { name, work })?;
-                    continue;
-                }
-            };
-            let is_cycle = within.contains(&routine);
-            within.push(routine);
-            if is_cycle || within.len() > MAX_NESTING {
-                let chain: Vec<_> = within.iter().map(|name| name.as_str()).collect();
-                let chain = chain.join(" > ");
-                return Err(entry.mistake(match is_cycle {
-                    true => format!("the routine `{routine}` runs itself: {chain}"),
-                    false => format!("routines nest more than {MAX_NESTING} deep: {chain}"),
-                }));
+            let (name, step) = (format!("{prefix}{}", entry.name), &entry.step);
+            let first = self.plan.steps.len();
+            if let Some(condition) = step.only_if.clone() {
+                self.push(entry, &name, Work::If { condition, end: 0 })?;
             }
-            for round in 1..=times.unwrap_or(1) {
-                let round = times.map(|_| format!("{round}/")).unwrap_or_default();
-                let inner = format!("{name}/{round}");
-                self.expand(&routines[routine], &inner, routines, within)?;
+            let start = self.plan.steps.len();
+            if let Some(looping) = &step.looping {
+                let (passes, variable) = (looping.passes, looping.variable.clone());
+                self.push(
+                    entry,
+                    &name,
+                    Work::Loop {
+                        passes,
+                        variable,
+                        end: 0,
+                    },
+                )?;
+                self.loops.push(start);
             }
-            within.pop();
+            self.expand_body(entry, &name, routines)?;
+            if let Some(looping) = &step.looping {
+                let until = looping.until.clone();
+                self.push(entry, &name, Work::Next { start, until })?;
+                self.loops.pop();
+                self.close(start);
+            }
+            if step.only_if.is_some() {
+                self.close(first);
+            }
+            for guard in step.guards.iter().cloned() {
+                let steps = start..self.plan.steps.len();
+                self.plan.guards.push(Guard { steps, ..guard });
+            }
         }
         Ok(())
     }
 
-    fn push(&mut self, entry: &Entry, step: Step) -> Result<(), PlanMistake> {
+    fn expand_body(
+        &mut self,
+        entry: &Entry,
+        name: &str,
+        routines: &Routines,
+    ) -> Result<(), PlanMistake> {
+        let branches = match &entry.step.body {
+            Body::Work(work) => return self.push(entry, name, Work::clone(work)),
+            Body::Run(routine) => return self.expand_routine(entry, name, routine, routines),
+            Body::Parallel(branches) => *branches,
+        };
+        let (fork, mut starts) = (self.plan.steps.len(), Vec::new());
+        // The fork replaces this once its branches' places are known.
+        self.push(entry, name, Work::Join { fork })?;
+        for routine in branches {
+            starts.push(self.plan.steps.len());
+            self.expand_routine(entry, name, routine, routines)?;
+            self.push(entry, name, Work::Join { fork })?;
+        }
+        self.plan.steps[fork].work = Work::Fork {
+            branches: starts,
+            end: self.plan.steps.len(),
+        };
+        Ok(())
+    }
+
+    fn expand_routine(
+        &mut self,
+        entry: &Entry,
+        name: &str,
+        routine: &Name,
+        routines: &Routines,
+    ) -> Result<(), PlanMistake> {
+        let is_cycle = self.routines.contains(routine);
+        self.routines.push(routine.clone());
+        if is_cycle || self.routines.len() > MAX_NESTING {
+            let chain: Vec<_> = self.routines.iter().map(Name::as_str).collect();
+            let chain = chain.join(" > ");
+            return Err(entry.mistake(match is_cycle {
+                true => format!("the routine `{routine}` runs itself: {chain}"),
+                false => format!("routines nest more than {MAX_NESTING} deep: {chain}"),
+            }));
+        }
+        self.expand(&routines[routine], &format!("{name}/"), routines)?;
+        self.routines.pop();
+        Ok(())
+    }
+
+    /// The condition or the loop at this place ends here.
+    fn close(&mut self, place: usize) {
+        let here = self.plan.steps.len();
+        if let Work::If { end, .. } | Work::Loop { end, .. } = &mut self.plan.steps[place].work {
+            *end = here;
+        }
+    }
+
+    fn push(&mut self, entry: &Entry, name: &str, work: Work) -> Result<(), PlanMistake> {
+        let step = Step {
+            name: name.to_owned(),
+            work,
+            loops: self.loops.clone(),
+        };
         self.bytes += json::canonical(&step).len();
-        if self.steps.len() == MAX_STEPS || self.bytes > MAX_EXPANDED_BYTES {
+        self.counted += usize::from(step.is_counted());
+        if self.counted > MAX_STEPS || self.bytes > MAX_EXPANDED_BYTES {
             return Err(entry.mistake(format!(
                 "with its routines written out, the plan has more than {MAX_STEPS} steps or \
-                 {MAX_EXPANDED_BYTES} bytes"
+                 {MAX_EXPANDED_BYTES} bytes; a loop's steps count only once"
             )));
         }
-        for is_undo in [false, true] {
-            let template = step.action(is_undo).map(|action| &action.input);
-            for (text, parsed) in template.into_iter().flat_map(placeholder::all) {
-                let own = is_undo.then_some(&step);
-                if let Err(why) = parsed.and_then(|it| self.check_source(&it, text, own)) {
-                    self.note(entry.mistake(why));
-                }
-            }
-        }
-        self.steps.push(step);
+        self.origins.push(entry.mistake(String::new()));
+        self.plan.steps.push(step);
         Ok(())
     }
 
-    fn check_source(
-        &self,
-        placeholder: &placeholder::Placeholder,
-        text: &str,
-        own: Option<&Step>,
-    ) -> Result<(), String> {
-        let (source, text) = (placeholder.source, abridge(text, 80));
-        if source == INPUTS {
-            let value = placeholder.value(|_, name| self.inputs.get(name));
-            return value.map(drop).ok_or_else(|| {
-                let advice = offer("", self.inputs.keys().map(String::as_str));
-                format!("{text} is not among the plan's inputs; {advice}")
-            });
+    /// What shows only with all steps in place.
+    fn check_whole(&mut self, document: &Document, endpoint: &EndpointId) {
+        let main = 0..self.plan.finally().unwrap_or(self.plan.steps.len());
+        for (index, guard) in document.guard.iter().enumerate() {
+            let steps = main.clone();
+            match guard.check(endpoint) {
+                Ok(guard) => self.plan.guards.push(Guard { steps, ..guard }),
+                Err(why) => self.note(PlanMistake::at(&["guard", &index.to_string()], why)),
+            }
         }
-        let earlier = self.steps.iter().chain(own);
-        let with_output = earlier.filter(|step| step.device().is_some());
-        let names: BTreeSet<_> = with_output.map(Step::own_name).collect();
-        if names.contains(source) {
-            return Ok(());
+        for text in &document.simulated {
+            let why = match device_id(text, endpoint) {
+                Ok(id) if self.plan.devices().contains(&id) => {
+                    self.plan.simulated.insert(id);
+                    continue;
+                }
+                Ok(id) => format!("`simulated` names {}, which no step uses", id.path()),
+                Err(why) => why,
+            };
+            self.note(PlanMistake::at(&["simulated"], why));
         }
-        let advice = offer(source, names);
+        if let Err(why) = check_size(&self.plan) {
+            return self.note(PlanMistake::at(&[], why));
+        }
+        for place in 0..self.plan.steps.len() {
+            let mut found = self.plan.check_references(place);
+            found.extend(check_place(&self.plan, place).err());
+            for message in found {
+                let origin = self.origins[place].clone();
+                self.note(PlanMistake { message, ..origin });
+            }
+        }
+    }
+}
+
+fn check_size(plan: &Plan) -> Result<(), String> {
+    let joins = plan
+        .steps
+        .iter()
+        .filter(|it| matches!(it.work, Work::Join { .. }));
+    let least_s = plan.least_ms(0..plan.steps.len()) / 1000;
+    if plan.count(Step::needs_leader) > MAX_RUN_STEPS {
         Err(format!(
-            "{text} names no earlier step that has an output; {advice}"
+            "with all passes of its loops, it has more than {MAX_RUN_STEPS} steps"
         ))
+    } else if plan.count(|step| step.action(true).is_some()) > MAX_REMEMBERED_STEPS {
+        Err(format!(
+            "steps with an `undo` may run {MAX_REMEMBERED_STEPS} times in all; \
+             tidy up after a longer loop in `finally`"
+        ))
+    } else if plan.guards.len() > MAX_GUARDS {
+        Err(format!("it has more than {MAX_GUARDS} guards"))
+    } else if joins.count() > 4 * MAX_BRANCHES {
+        Err(format!(
+            "it has more than {} branches in all",
+            4 * MAX_BRANCHES
+        ))
+    } else if least_s >= LIFE_S {
+        Err(format!(
+            "its waits take {least_s} s, and a plan may last {LIFE_S} s (90 days)"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// Whether the step can stand where it does.
+fn check_place(plan: &Plan, place: usize) -> Result<(), String> {
+    let step = &plan.steps[place];
+    let gives = |other: &Step, name: &str| other.has_output() && other.own_name() == name;
+    if let Some(name) = step.variable_name() {
+        let mut outer = step.loops.iter().map(|it| plan.steps[*it].variable_name());
+        if name == INPUTS
+            || outer.any(|it| it == Some(name))
+            || plan.steps.iter().any(|it| gives(it, name))
+        {
+            return Err(format!(
+                "`{name}` already names a step or an outer loop's variable"
+            ));
+        }
+    }
+    if step.action(true).is_some() && plan.finally().is_some_and(|start| place > start) {
+        return Err("nothing undoes `finally`, so a step in it can have no `undo`".to_owned());
+    }
+    let mut twins =
+        (0..place).filter(|it| step.has_output() && gives(&plan.steps[*it], step.own_name()));
+    match twins.any(|twin| plan.are_concurrent(twin, place)) {
+        true => Err("two branches would run it at the same time".to_owned()),
+        false => Ok(()),
     }
 }
 

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use fabric_schemas::manifest::Ramp;
 use fabric_schemas::{CapabilityId, EndpointId, Name, Object, ResourceId, json};
 use fabric_source::{Mistake, Source};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema, schema_for};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Condition, MAX_STEPS, MAX_WAIT_MS, OnFailure, Plan, VERSION};
+use super::{Bounds, Condition, MAX_STEPS, OnFailure, Plan, Quantity, VERSION};
 
 /// Steps that the cluster runs under one lease: a TOML file, or the `plan` of
-/// `mhs.composition.run`. In an input or a write, "${inputs.NAME}" stands for an input and
-/// "${STEP.FIELD}" for a part of an earlier step's output.
+/// `mhs.composition.run`. "${...}" holds an expression, in which `inputs.NAME` stands for an input,
+/// `STEP.FIELD` for a part of an earlier step's output, and `NAME` for a loop's variable.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(title = "Plan")]
@@ -34,9 +35,19 @@ pub struct Document {
     #[serde(default)]
     #[schemars(schema_with = "routines_schema")]
     pub routine: BTreeMap<Name, Vec<StepTable>>,
+    /// Steps that run however the others end, unless a stop ended them.
+    #[serde(default)]
+    pub finally: Vec<StepTable>,
+    /// Conditions that must hold from the first step to the last, but not during `finally`.
+    #[serde(default)]
+    pub guard: Vec<GuardTable>,
+    /// The devices that are simulated. A plan that also uses hardware must name them all.
+    #[serde(default)]
+    pub simulated: Vec<String>,
 }
 
-/// A step has exactly one of `call`, `write`, `until`, `delay_ms` and `run`.
+/// A step has exactly one of `call`, `write`, `read`, `until`, `delay_ms`, `person`, `run` and
+/// `parallel`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StepTable {
@@ -48,14 +59,35 @@ pub struct StepTable {
     pub input: Option<Object>,
     /// Writable fields and their new values.
     pub write: Option<Object>,
+    pub ramp: Option<RampKey>,
+    /// The range that each of these computed values must lie in.
+    pub within: Option<BTreeMap<String, Bounds>>,
     /// Sent to the same device if the plan compensates.
     pub undo: Option<CommandKeys>,
-    pub until: Option<Condition>,
-    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
-    pub delay_ms: Option<u64>,
+    /// Reads the resource, and keeps the reading in the record.
+    pub read: Option<bool>,
+    pub until: Option<Condition<Quantity>>,
+    pub delay_ms: Option<Quantity>,
+    /// What a person must do, and then confirm.
+    pub person: Option<String>,
+    /// The numbers that the person enters, each with its unit.
+    #[schemars(with = "Option<BTreeMap<String, String>>")]
+    pub enter: Option<BTreeMap<Name, String>>,
+    /// How long the person has.
+    pub timeout_ms: Option<u64>,
     pub run: Option<Name>,
-    #[schemars(range(min = 1, max = MAX_STEPS))]
-    pub times: Option<usize>,
+    /// Routines that run side by side.
+    pub parallel: Option<Vec<Name>>,
+    pub times: Option<Quantity>,
+    #[serde(rename = "for")]
+    pub each: Option<ForTable>,
+    pub repeat: Option<RepeatTable>,
+    /// The step is passed over unless this expression is true.
+    #[serde(rename = "if")]
+    pub only_if: Option<String>,
+    /// Conditions that must hold throughout the step.
+    #[serde(default)]
+    pub guard: Vec<GuardTable>,
 }
 
 /// A call or a write.
@@ -66,6 +98,54 @@ pub struct CommandKeys {
     pub call: Option<CapabilityId>,
     pub input: Option<Object>,
     pub write: Option<Object>,
+    pub ramp: Option<RampKey>,
+    pub within: Option<BTreeMap<String, Bounds>>,
+}
+
+/// The write reaches its values within the slew limit, and no sooner than `over_ms`.
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected true, or { over_ms = ... }")]
+pub enum RampKey {
+    Flag(bool),
+    Table(Ramp),
+}
+
+/// Runs the step once for each of `points` even values `from` one `to` another, or of `values`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ForTable {
+    pub name: Name,
+    pub from: Option<Quantity>,
+    pub to: Option<Quantity>,
+    pub points: Option<Quantity>,
+    /// A list, or "${inputs.NAME}".
+    pub values: Option<Value>,
+}
+
+/// Runs the step again and again, until the expression is true after a pass.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RepeatTable {
+    pub until: String,
+    /// The step fails if this many passes were not enough.
+    pub max: Quantity,
+}
+
+/// A reading that must equal a value, or lie within `min` and `max`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GuardTable {
+    pub device: String,
+    pub resource: Option<ResourceId>,
+    pub field: String,
+    pub equals: Option<Value>,
+    pub min: Option<Quantity>,
+    pub max: Option<Quantity>,
+    pub every_ms: Option<u64>,
+    /// How long the reading may be wrong before the guard is broken.
+    pub for_ms: Option<u64>,
+    /// How long there may be no good reading before the guard is broken.
+    pub timeout_ms: Option<u64>,
 }
 
 /// The JSON Schema of a plan, without the `version` key.

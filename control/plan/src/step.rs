@@ -1,15 +1,37 @@
 //! Checks one step of a plan by itself, and says what it does.
 
 use fabric_schemas::json::abridge;
+use fabric_schemas::manifest::Ramp;
 use fabric_schemas::{CapabilityId, DeviceId, EndpointId, Name};
 use fabric_source::suggest;
+use serde_json::Value;
 
-use super::document::{CommandKeys, Document, StepTable};
-use super::{Action, Condition, MAX_STEPS, MAX_WAIT_MS, MIN_EVERY_MS, Work, placeholder};
+use super::document::{CommandKeys, Document, ForTable, GuardTable, RampKey, StepTable};
+use super::{Action, Condition, Guard, Plan, Position, Quantity, Scope, Unfilled, Values};
+use super::{DEFAULT_GUARD_TIMEOUT_MS, MAX_BRANCHES, MAX_RUN_STEPS, MAX_WAIT_MS, MIN_EVERY_MS};
+use super::{Variable, Work};
 
-pub enum StepKind<'a> {
+const MAX_MESSAGE_CHARS: usize = 2000;
+const MAX_ENTRIES: usize = 8;
+
+/// A step that is sound by itself.
+pub struct CheckedStep<'a> {
+    pub body: Body<'a>,
+    pub only_if: Option<String>,
+    pub looping: Option<Looping>,
+    pub guards: Vec<Guard>,
+}
+
+pub enum Body<'a> {
     Work(Box<Work>),
-    Run(&'a Name, Option<usize>),
+    Run(&'a Name),
+    Parallel(&'a [Name]),
+}
+
+pub struct Looping {
+    pub passes: u64,
+    pub variable: Option<Variable>,
+    pub until: Option<String>,
 }
 
 /// What to write in place of a name that is not among `names`.
@@ -21,120 +43,325 @@ pub fn offer<'a>(written: &str, names: impl IntoIterator<Item = &'a str>) -> Str
 }
 
 impl StepTable {
-    pub fn kind(&self, document: &Document, endpoint: &EndpointId) -> Result<StepKind<'_>, String> {
+    /// `heading` is the plan with its inputs, and no steps yet.
+    pub fn check(
+        &self,
+        document: &Document,
+        heading: &Plan,
+        endpoint: &EndpointId,
+    ) -> Result<CheckedStep<'_>, String> {
         self.check_keys()?;
-        if let Some(routine) = &self.run {
-            if !document.routine.contains_key(routine) {
-                let advice = offer(routine.as_str(), document.routine.keys().map(Name::as_str));
-                return Err(format!("there is no routine `{routine}`; {advice}"));
-            }
-            within("times", self.times.unwrap_or(1) as u64, 1, MAX_STEPS as u64)?;
-            return Ok(StepKind::Run(routine, self.times));
+        if let Some(routine) = self
+            .routines()
+            .find(|it| !document.routine.contains_key(*it))
+        {
+            let advice = offer(routine.as_str(), document.routine.keys().map(Name::as_str));
+            return Err(format!("there is no routine `{routine}`; {advice}"));
         }
-        let resource = self.resource.clone();
-        let work = match (self.delay_ms, &self.until) {
-            (Some(delay_ms), _) => Work::DelayMs(within("delay_ms", delay_ms, 1, MAX_WAIT_MS)?),
-            (_, Some(condition)) => Work::Until {
-                device_id: self.device_id(endpoint)?,
-                resource,
-                condition: check_condition(condition)?,
-            },
-            _ => {
-                let command = CommandKeys {
-                    resource,
-                    call: self.call.clone(),
-                    input: self.input.clone(),
-                    write: self.write.clone(),
-                };
-                let undo = self.undo.clone().map(|mut undo| {
-                    undo.resource = undo.resource.or(self.resource.clone());
-                    undo.action().map_err(|why| format!("`undo`: {why}"))
-                });
-                Work::Command {
-                    device_id: self.device_id(endpoint)?,
-                    action: command.action()?,
-                    undo: undo.transpose()?,
-                }
+        let body = match (&self.run, &self.parallel) {
+            (Some(routine), _) => Body::Run(routine),
+            (_, Some(routines)) if (2..=MAX_BRANCHES).contains(&routines.len()) => {
+                Body::Parallel(routines)
             }
+            (_, Some(_)) => return Err(format!("`parallel` names 2 to {MAX_BRANCHES} routines")),
+            _ => Body::Work(Box::new(self.work(endpoint)?)),
         };
-        Ok(StepKind::Work(Box::new(work)))
+        let guards = self.guard.iter().map(|guard| guard.check(endpoint));
+        Ok(CheckedStep {
+            body,
+            only_if: self.only_if.as_deref().map(as_template),
+            looping: self.looping(heading)?,
+            guards: guards.collect::<Result<_, _>>()?,
+        })
+    }
+
+    pub fn routines(&self) -> impl Iterator<Item = &Name> {
+        self.run.iter().chain(self.parallel.iter().flatten())
+    }
+
+    fn work(&self, endpoint: &EndpointId) -> Result<Work, String> {
+        if let Some(delay) = &self.delay_ms {
+            check_quantity("delay_ms", delay)?;
+            if let Some(ms) = delay
+                .plain()
+                .filter(|ms| !(1.0..=MAX_WAIT_MS as f64).contains(ms))
+            {
+                return Err(format!("`delay_ms` is {ms}, not 1 to {MAX_WAIT_MS}"));
+            }
+            return Ok(Work::DelayMs(delay.clone()));
+        }
+        if let Some(message) = &self.person {
+            return self.person_work(message);
+        }
+        let device = self.device.as_deref();
+        let device_id = device_id(
+            device.ok_or("the key `device` is missing; add it")?,
+            endpoint,
+        )?;
+        let resource = self.resource.clone();
+        match (&self.until, self.read) {
+            (_, Some(false)) => Err("`read` can only be true".into()),
+            (_, Some(true)) => Ok(Work::Read {
+                device_id,
+                resource,
+            }),
+            (Some(condition), _) if condition.for_ms >= Some(condition.timeout_ms) => {
+                Err("`for_ms` must be shorter than `timeout_ms`, which includes it".into())
+            }
+            (Some(condition), _) => Ok(Work::Until {
+                device_id,
+                resource,
+                condition: check_condition("until", condition.clone())?,
+            }),
+            _ => self.command(device_id),
+        }
+    }
+
+    fn person_work(&self, message: &str) -> Result<Work, String> {
+        if message.trim().is_empty() || message.chars().count() > MAX_MESSAGE_CHARS {
+            return Err(format!(
+                "`person` says what to do, in 1 to {MAX_MESSAGE_CHARS} characters"
+            ));
+        }
+        let enter = self.enter.iter().flatten();
+        if enter.clone().count() > MAX_ENTRIES {
+            return Err(format!("`enter` names at most {MAX_ENTRIES} numbers"));
+        }
+        let timeout_ms = self
+            .timeout_ms
+            .map(|ms| within("timeout_ms", ms, 1, MAX_WAIT_MS));
+        Ok(Work::Person {
+            message: message.to_owned(),
+            enter: (enter.map(|(name, unit)| (name.to_string(), unit.clone()))).collect(),
+            timeout_ms: timeout_ms.transpose()?,
+        })
+    }
+
+    fn command(&self, device_id: DeviceId) -> Result<Work, String> {
+        let command = CommandKeys {
+            resource: self.resource.clone(),
+            call: self.call.clone(),
+            input: self.input.clone(),
+            write: self.write.clone(),
+            ramp: self.ramp,
+            within: self.within.clone(),
+        };
+        let undo = self.undo.clone().map(|mut undo| {
+            undo.resource = undo.resource.or(self.resource.clone());
+            undo.action().map_err(|why| format!("`undo`: {why}"))
+        });
+        Ok(Work::Command {
+            device_id,
+            action: command.action()?,
+            undo: undo.transpose()?,
+        })
+    }
+
+    fn looping(&self, heading: &Plan) -> Result<Option<Looping>, String> {
+        let (passes, variable, until) = match (&self.times, &self.each, &self.repeat) {
+            (None, None, None) => return Ok(None),
+            (Some(times), None, None) => (count("times", times, heading)?, None, None),
+            (None, Some(each), None) => {
+                let (passes, values) = each.values(heading)?;
+                let name = each.name.clone();
+                (passes, Some(Variable { name, values }), None)
+            }
+            (None, None, Some(repeat)) => {
+                let until = as_template(&repeat.until);
+                (count("max", &repeat.max, heading)?, None, Some(until))
+            }
+            _ => return Err("it can have only one of `times`, `for` and `repeat`".into()),
+        };
+        Ok(Some(Looping {
+            passes,
+            variable,
+            until,
+        }))
     }
 
     /// A key that would be ignored is a mistake.
     fn check_keys(&self) -> Result<(), String> {
-        const KINDS: [(&str, &[&str]); 5] = [
-            ("call", &["device", "resource", "input", "undo"]),
-            ("write", &["device", "resource", "undo"]),
+        const KINDS: [(&str, &[&str]); 8] = [
+            ("call", &["device", "resource", "input", "undo", "within"]),
+            ("write", &["device", "resource", "undo", "within", "ramp"]),
+            ("read", &["device", "resource"]),
             ("until", &["device", "resource"]),
             ("delay_ms", &[]),
-            ("run", &["times"]),
+            ("person", &["enter", "timeout_ms"]),
+            ("run", &[]),
+            ("parallel", &[]),
         ];
         let keys = [
             ("call", self.call.is_some()),
             ("write", self.write.is_some()),
+            ("read", self.read.is_some()),
             ("until", self.until.is_some()),
             ("delay_ms", self.delay_ms.is_some()),
+            ("person", self.person.is_some()),
             ("run", self.run.is_some()),
+            ("parallel", self.parallel.is_some()),
             ("device", self.device.is_some()),
             ("resource", self.resource.is_some()),
             ("input", self.input.is_some()),
             ("undo", self.undo.is_some()),
-            ("times", self.times.is_some()),
+            ("within", self.within.is_some()),
+            ("ramp", self.ramp.is_some()),
+            ("enter", self.enter.is_some()),
+            ("timeout_ms", self.timeout_ms.is_some()),
         ];
         let mut present = keys.iter().filter(|(_, is)| *is).map(|(key, _)| *key);
         let first = present.next();
         let Some((kind, allowed)) = KINDS.iter().find(|(kind, _)| Some(*kind) == first) else {
-            return Err("it needs one of `call`, `write`, `until`, `delay_ms` and `run`".into());
+            let kinds = KINDS.map(|(kind, _)| format!("`{kind}`"));
+            return Err(format!("it needs one of {}", kinds.join(", ")));
         };
         match present.find(|key| !allowed.contains(key)) {
             Some(key) => Err(format!("`{key}` does not go with `{kind}`")),
             None => Ok(()),
         }
     }
+}
 
-    fn device_id(&self, endpoint: &EndpointId) -> Result<DeviceId, String> {
-        let text = self.device.as_deref();
-        let text = text.ok_or("the key `device` is missing; add it")?;
-        let by_path = || {
-            let (bench, device) = text.split_once('/')?;
-            Some(endpoint.device(&bench.parse().ok()?, &device.parse().ok()?))
-        };
-        text.parse().ok().or_else(by_path).ok_or_else(|| {
-            let text = abridge(text, 80);
-            format!("{text:?} is not a device; write bench/device, such as b1/psu")
-        })
-    }
+pub fn device_id(text: &str, endpoint: &EndpointId) -> Result<DeviceId, String> {
+    let by_path = || {
+        let (bench, device) = text.split_once('/')?;
+        Some(endpoint.device(&bench.parse().ok()?, &device.parse().ok()?))
+    };
+    text.parse().ok().or_else(by_path).ok_or_else(|| {
+        let text = abridge(text, 80);
+        format!("{text:?} is not a device; write bench/device, such as b1/psu")
+    })
 }
 
 impl CommandKeys {
     fn action(self) -> Result<Action, String> {
         let (capability_id, input) = match (self.call, self.input, self.write) {
+            (Some(_), ..) if self.ramp.is_some() => return Err("only a `write` can `ramp`".into()),
             (Some(class), input, None) => (class, input.unwrap_or_default()),
             (None, None, Some(patch)) => (CapabilityId::literal(CapabilityId::CONFIGURE), patch),
             _ => return Err("it needs either `call`, with its `input`, or `write`".into()),
         };
+        let within = self.within.unwrap_or_default();
+        if let Some(field) = within.keys().find(|field| !input.contains_key(*field)) {
+            let field = abridge(field, 80);
+            return Err(format!(
+                "`within` names `{field}`, which the step does not set"
+            ));
+        }
         Ok(Action {
             capability_id,
             resource: self.resource,
             input: input.into(),
             is_idempotent: false,
+            ramp: self.ramp.and_then(|ramp| match ramp {
+                RampKey::Flag(is_wanted) => is_wanted.then(Ramp::default),
+                RampKey::Table(ramp) => Some(ramp),
+            }),
+            within,
+            is_in_approval: false,
         })
     }
 }
 
-fn check_condition(condition: &Condition) -> Result<Condition, String> {
+impl ForTable {
+    fn values(&self, heading: &Plan) -> Result<(u64, Values), String> {
+        match (&self.from, &self.to, &self.points, &self.values) {
+            (Some(from), Some(to), Some(points), None) => {
+                check_quantity("from", from)?;
+                check_quantity("to", to)?;
+                let points = count("points", points, heading)?;
+                match points == 1 && from != to {
+                    true => Err("`points` is 1, so the loop would not reach `to`".into()),
+                    false => Ok((points, Values::Range(from.clone(), to.clone()))),
+                }
+            }
+            (None, None, None, Some(values)) => match from_inputs("values", values, heading)? {
+                Value::Array(items) if !items.is_empty() => {
+                    Ok((items.len() as u64, Values::List(items)))
+                }
+                _ => Err("`values` must be a list of one value or more".into()),
+            },
+            _ => Err("`for` needs either `from`, `to` and `points`, or `values`".into()),
+        }
+    }
+}
+
+impl GuardTable {
+    /// Its steps have yet to be filled in.
+    pub fn check(&self, endpoint: &EndpointId) -> Result<Guard, String> {
+        let condition = Condition {
+            field: self.field.clone(),
+            equals: self.equals.clone(),
+            min: self.min.clone(),
+            max: self.max.clone(),
+            timeout_ms: self.timeout_ms.unwrap_or(DEFAULT_GUARD_TIMEOUT_MS),
+            every_ms: self.every_ms,
+            for_ms: self.for_ms,
+        };
+        Ok(Guard {
+            device_id: device_id(&self.device, endpoint)?,
+            resource: self.resource.clone(),
+            condition: check_condition("guard", condition)?,
+            steps: 0..0,
+        })
+    }
+}
+
+/// A condition is an expression, with `${` and `}` around it or without.
+fn as_template(condition: &str) -> String {
+    match condition.contains("${") {
+        true => condition.trim().to_owned(),
+        false => format!("${{{condition}}}"),
+    }
+}
+
+/// How often a loop runs is known before the plan starts, so only inputs can say it.
+fn from_inputs(key: &str, template: &Value, heading: &Plan) -> Result<Value, String> {
+    let filled = Scope::new(heading, &Position::default(), None).fill(template);
+    filled.map_err(|unfilled| match unfilled {
+        Unfilled::Unknown(text) => format!("`{key}` can use only the plan's inputs, not {text}"),
+        Unfilled::Failed(why) => format!("`{key}`: {why}"),
+    })
+}
+
+fn count(key: &str, quantity: &Quantity, heading: &Plan) -> Result<u64, String> {
+    let value = from_inputs(key, &quantity.template(), heading)?;
+    match value.as_f64().filter(|it| it.fract() == 0.0 && *it >= 0.0) {
+        Some(whole) => within(key, whole as u64, 1, MAX_RUN_STEPS),
+        None => Err(format!("`{key}` must be a whole number from 1")),
+    }
+}
+
+fn check_quantity(key: &str, quantity: &Quantity) -> Result<(), String> {
+    match quantity {
+        Quantity::Expression(text) if !(text.starts_with("${") && text.ends_with('}')) => {
+            let text = abridge(text, 80);
+            Err(format!(
+                "`{key}` is {text:?}; write a number, or \"${{...}}\""
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_condition(
+    key: &str,
+    condition: Condition<Quantity>,
+) -> Result<Condition<Quantity>, String> {
     within("timeout_ms", condition.timeout_ms, 1, MAX_WAIT_MS)?;
+    within("for_ms", condition.for_ms.unwrap_or(0), 0, MAX_WAIT_MS)?;
     let every_ms = condition.every_ms.unwrap_or(MIN_EVERY_MS);
     within("every_ms", every_ms, MIN_EVERY_MS, MAX_WAIT_MS)?;
-    match (&condition.equals, condition.min, condition.max) {
-        (None, None, None) | (Some(_), Some(_), _) | (Some(_), _, Some(_)) => {
-            Err("`until` needs either `equals`, or one or both of `min` and `max`".into())
-        }
-        (Some(wanted), ..) if !placeholder::all(wanted).is_empty() => {
-            Err("`until` takes no placeholder".into())
-        }
-        (_, Some(min), Some(max)) if min > max => Err(format!("`min` {min} is above `max` {max}")),
-        _ => Ok(condition.clone()),
+    (condition.min.iter()).try_for_each(|min| check_quantity("min", min))?;
+    (condition.max.iter()).try_for_each(|max| check_quantity("max", max))?;
+    if condition.equals.is_some() == (condition.min.is_some() || condition.max.is_some()) {
+        return Err(format!(
+            "`{key}` needs either `equals`, or one or both of `min` and `max`"
+        ));
+    }
+    match [&condition.min, &condition.max].map(|it| it.as_ref()?.plain()) {
+        [Some(min), Some(max)] if min > max => Err(format!("`min` {min} is above `max` {max}")),
+        _ => Ok(condition),
     }
 }
 

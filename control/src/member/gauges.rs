@@ -96,7 +96,7 @@ impl Gauges for MemberGauges {
 }
 
 fn phase_of(plan: &PlanEntry) -> &'static str {
-    match plan.progress.question {
+    match plan.progress.question() {
         Some(_) => "awaiting_decision",
         None if plan.is_queued() => "queued",
         None => "running",

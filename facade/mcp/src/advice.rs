@@ -77,11 +77,12 @@ impl Plan {
                 "It has not begun: {}. It waits for a lease of your own too, until mhs__lease releases that.",
                 self.waits_for.as_ref()?
             ),
-            PlanState::AwaitingApproval => {
-                "A person must approve its next command, so tell one.".into()
-            }
+            PlanState::AwaitingApproval => "A person must approve it, so tell one.".into(),
             PlanState::AwaitingDecision => {
                 "A person must decide how it goes on, so tell one.".into()
+            }
+            PlanState::AwaitingPerson => {
+                "A person must do a step and confirm it, so tell one.".into()
             }
             PlanState::Paused => "It goes on once it is resumed.".into(),
             PlanState::Unknown => {

@@ -159,7 +159,12 @@ impl Projection {
             }
             (Action::Cancel, Some(plan_id)) => {
                 let reason = reason()?;
-                CancelPlan { plan_id, reason }.verbatim()
+                CancelPlan {
+                    plan_id,
+                    reason,
+                    skip_finally: false,
+                }
+                .verbatim()
             }
         };
         self.call(steering).await.map(|plan| brief(&plan))
@@ -193,7 +198,11 @@ impl Projection {
     async fn scope_of_plan(&self, submission: &Submission) -> Result<Scope, MhsError> {
         let inputs = submission.inputs.clone().unwrap_or_default();
         let plan = Plan::compile(&submission.plan, &inputs, &self.endpoint_id);
-        let mut named: BTreeSet<_> = plan.iter().flat_map(Plan::devices).cloned().collect();
+        let mut named: BTreeSet<_> = plan
+            .iter()
+            .flat_map(Plan::session_devices)
+            .cloned()
+            .collect();
         let known = self.device_ids().await?;
         named.retain(|id| known.contains(id));
         match named.is_empty() {

@@ -1,5 +1,6 @@
 //! Checking, running and steering plans.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use fabric_plan::PlanId;
@@ -92,12 +93,28 @@ pub struct ResumePlan {
     pub reason: Option<Reason>,
 }
 
-/// Ends a plan. It is `ending` until its running step has stopped.
+/// Ends a plan: it stops its running steps, runs its `finally`, and switches its outputs off.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CancelPlan {
     pub plan_id: PlanId,
     pub reason: Option<Reason>,
+    /// false
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skip_finally: bool,
+}
+
+/// Says that a person has done the step that a plan waits for.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ConfirmStep {
+    pub plan_id: PlanId,
+    /// its `number`
+    pub task: usize,
+    /// a number for each name in its `enter`
+    #[serde(default)]
+    pub values: BTreeMap<String, f64>,
+    pub note: Option<Reason>,
 }
 
 /// Says how a plan goes on after a failed step or an unknown outcome.
@@ -142,7 +159,13 @@ pub struct PlanView {
     pub approval_id: Option<ApprovalId>,
     pub paused: Option<OperatorNote>,
     pub question: Option<PlanQuestion>,
+    /// The steps that wait for a person to do them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<PersonTask>,
     pub error: Option<MhsError>,
+    /// The latest output of each step, by its name in the file.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub results: BTreeMap<String, Value>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<StepView>,
 }
@@ -155,7 +178,9 @@ pub enum PlanState {
     Paused,
     AwaitingApproval,
     AwaitingDecision,
+    AwaitingPerson,
     Compensating,
+    Finalizing,
     Ending,
     Completed,
     Failed,
@@ -167,6 +192,16 @@ impl fmt::Display for PlanState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
+}
+
+/// A step that a person is asked to do.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PersonTask {
+    pub number: usize,
+    pub step: String,
+    pub message: String,
+    /// The numbers to enter, each with its unit.
+    pub enter: BTreeMap<String, String>,
 }
 
 /// What an operator is asked to decide.
@@ -186,10 +221,13 @@ pub enum StepTrouble {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct StepView {
+    /// It rises with each attempt. A pending step has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<usize>,
     pub name: String,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub undo: bool,
-    /// `pending`, or the status of its receipt.
+    /// `pending`, `skipped`, or the status of its receipt.
     pub state: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device_id: Option<DeviceId>,

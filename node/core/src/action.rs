@@ -13,6 +13,7 @@ use fabric_schemas::receipt::{DeviceStop, Receipt};
 use fabric_schemas::{DeviceId, MhsError, ResourceId, SubscriptionId, Timestamp};
 
 use crate::config::{DriverId, Installed};
+use crate::envelope::Twin;
 use crate::event::{CallId, Trace};
 use crate::journal::{Query, RequestId, Write};
 
@@ -51,6 +52,8 @@ pub enum Answer {
     Stopped(Vec<DeviceStop>),
     /// To a [`crate::Event::Reconfigure`].
     Changes(Changes),
+    /// To the call for a preflight. The runtime has the twin go through the plan, which may take long.
+    Twin(Box<Twin>),
 }
 
 /// What a reload did.

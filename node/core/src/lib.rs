@@ -47,7 +47,7 @@ pub use self::action::{Action, Answer, Changes, CommandReport, DriverCall, Drive
 pub use self::bench::{Bench, DeviceView};
 pub use self::config::{DeviceConfig, DriverId, Identity, Installed};
 pub use self::context::GRACE;
-pub use self::envelope::{Interlocks, Ledger, Rules};
+pub use self::envelope::{Interlocks, Ledger, Rules, Twin};
 pub use self::event::{Arrival, CallId, DriverReply, Event, HashedOutput, Now, Prepared};
 pub use self::event::{Mending, Recovery};
 pub use self::event::{Route, Trace};

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use crate::action::{Action, Answer};
 use crate::context::{Caller, Context};
 use crate::device::Device;
 use crate::monitor::{Departure, Monitor};
@@ -64,6 +65,14 @@ impl Machine {
             moved |= trips::advance_refreshes(device, cx);
             moved |= self.claims.advance(device, cx);
             self.queries.retain_mut(|(caller, query)| {
+                if let Query::Preflight(preflight) = query {
+                    let twin = preflight
+                        .poll(device, cx)
+                        .map(|it| Answer::Twin(Box::new(it)));
+                    return twin
+                        .map(|it| cx.emit(Action::Answer(caller.id, Ok(it))))
+                        .is_none();
+                }
                 let answer = query.poll(*caller, device, cx);
                 answer.map(|it| cx.answer(caller.id, it)).is_none()
             });

@@ -75,7 +75,8 @@ impl Query {
                 device.locks.release(snapshot.holder);
                 Some(answer)
             }
-            Self::Preflight(preflight) => preflight.poll(device, cx).map(Ok),
+            // Its answer is a twin, and no reply yet.
+            Self::Preflight(_) => None,
             Self::Command(lookup) => Some(lookup.poll(device, cx)?.map(|found| found.raw.into())),
             Self::Reconcile(reconcile) => {
                 Some(reconcile.poll(deadline, device, cx)?.map(Into::into))
@@ -170,22 +171,21 @@ pub struct PreflightQuery {
 }
 
 impl PreflightQuery {
-    fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Option<BenchReply> {
+    pub fn poll(&mut self, device: &mut Device, cx: &mut Context) -> Option<Twin> {
         if self.scan.is_none() {
             self.scan = self.pending.poll(&mut device.instrument, cx);
         }
         let interlocks = self.interlocks.poll(cx)?.clone();
         let readings = self.scan.take()?.readings;
-        let (rules, ledger) = (device.rules(), device.ledger().clone());
-        let twin = Twin::new(
-            rules,
-            ledger,
+        Some(Twin::new(
+            self.preflight.take()?,
+            device.rules().clone(),
+            device.ledger().clone(),
             readings,
             interlocks,
             cx.now.running_ms,
             cx.now.wall,
-        );
-        Some(twin.preflight(self.preflight.take()?).into())
+        ))
     }
 }
 

@@ -3,12 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fabric_drivers::{Driver, Recording};
 use fabric_node_core::Route;
 use fabric_node_core::{
-    Answer, Arrival, Event, Installed, Interlocks, Precheck, Prepared, summarise,
+    Answer, Arrival, Event, Installed, Interlocks, Precheck, Prepared, Twin, summarise,
 };
 use fabric_proto::bench::{
     ArtifactChunk, BenchCall, EventBatch, OperationSummary, Watch, WatchTally,
@@ -21,12 +21,15 @@ use fabric_schemas::receipt::DeviceStop;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, DeviceId, Digest, MhsError, Object, RawJson, ResourceId, SessionId};
 use futures::FutureExt;
+use tokio::sync::Semaphore;
 
 use super::drivers::contained;
 use super::{Bench, Outcome, reports, unanswered};
 
 /// Of a session's ended operations, a list shows this many of the newest.
 const MAX_LISTED: usize = 1000;
+/// A twin stops this long before its call's deadline, and says how far it has come.
+const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 
 impl Bench {
     pub async fn call(&self, call: BenchCall, arrival: Arrival) -> Result<BenchReply, MhsError> {
@@ -100,7 +103,10 @@ impl Bench {
             arrival,
             prepared,
         });
-        reply_in(answer.await)
+        match answer.await {
+            Ok(Answer::Twin(twin)) => run_twin(*twin, arrival.deadline).await,
+            answer => reply_in(answer),
+        }
     }
 
     /// A stop of this bench alone.
@@ -238,6 +244,18 @@ impl Bench {
         }
         Err(fabric_facade::unknown_artifact(digest))
     }
+}
+
+/// One twin works at a time, so preflights take at most one core from the bench.
+async fn run_twin(twin: Twin, deadline: Instant) -> Result<BenchReply, MhsError> {
+    static TURN: Semaphore = Semaphore::const_new(1);
+    let turn = TURN.acquire().await;
+    let is_late = move || Instant::now() + TIME_TO_ANSWER >= deadline;
+    let findings = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        twin.preflight(is_late)
+    });
+    Ok(findings.await.map_err(|_| unanswered())?.into())
 }
 
 fn reply_in(answer: Outcome) -> Result<BenchReply, MhsError> {

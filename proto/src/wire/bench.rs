@@ -1,7 +1,7 @@
 //! The conversions for `bench.proto`.
 
 use fabric_access::permit::Permit;
-use fabric_plan::Condition;
+use fabric_plan::Pace;
 use fabric_schemas::alarm::AlarmOrder;
 use fabric_schemas::data::Turn;
 use fabric_schemas::events::{Event, Selector, Stream};
@@ -20,7 +20,7 @@ use crate::bench::{
     Withdrawal,
 };
 use crate::orders::{LeaseHolder, Orders};
-use crate::preflight::{Finding, NoteKind, Preflight, PreflightAction, PreflightStep};
+use crate::preflight::{Finding, NoteKind, Preflight, StepFinding};
 use crate::reply::{BenchReply, KeptReading, RightsVersion, StopEpoch};
 use crate::{enumeration, message, oneof, pb};
 
@@ -164,16 +164,10 @@ message!(Event => pb::Event {
 });
 message!(WatchTally => pb::WatchTally { delivered, dropped });
 
-message!(Preflight => pb::Preflight { by, device_id, steps });
-message!(PreflightStep => pb::PreflightStep { step, at_ms, resource, action });
-oneof!(PreflightAction => pb::PreflightAction, pb::preflight_action::Kind {
-    Command(capability_id, input) = pb::Invocation,
-    Undo(capability_id, input) = pb::Invocation,
-    Until(condition),
-});
-message!(Condition => pb::Condition { field, equals, min, max, timeout_ms, every_ms });
-message!(Vec<(usize, Finding)> => pb::Findings[findings]);
-message!((usize, Finding) => pb::StepFinding(step, finding));
+message!(Preflight => pb::Preflight { by, device_id, plan, pace, left_out });
+message!(Pace => pb::Pace { waits_ms, lasts_ms });
+message!(Vec<StepFinding> => pb::Findings[findings]);
+message!(StepFinding => pb::StepFinding { step, path, finding });
 oneof!(Finding => pb::Finding, pb::finding::Kind {
     Problem(error),
     Note(note_kind, text) = pb::Note,

@@ -36,7 +36,10 @@ pub async fn waiting_for_people(
         let is_used = |id: &DeviceId| plan.device_ids.contains(id);
         matches!(
             plan.state,
-            PlanState::Paused | PlanState::AwaitingApproval | PlanState::AwaitingDecision
+            PlanState::Paused
+                | PlanState::AwaitingApproval
+                | PlanState::AwaitingDecision
+                | PlanState::AwaitingPerson
         ) && devices.is_none_or(|devices| devices.iter().any(is_used))
     });
     Ok(plans)

@@ -1,8 +1,10 @@
 //! Plans and preflight reports as a person reads them.
 
+use std::collections::BTreeSet;
+
 use fabric_facade::Document;
 use fabric_facade::methods::{
-    PlanList, PlanState, PlanView, PreflightReport, StepTrouble, StepView,
+    PersonTask, PlanList, PlanState, PlanView, PreflightReport, StepTrouble, StepView,
 };
 use fabric_schemas::MhsError;
 use serde_json::Value;
@@ -26,6 +28,30 @@ fn progress(plan: &PlanView) -> String {
 
 /// Whom the plan waits for, and what that person can type.
 pub fn waiting(plan: &PlanView) -> String {
+    let tasks = plan.tasks.iter().map(|it| task(plan, it));
+    let all = tasks.chain([obstacle(plan)]).filter(|it| !it.is_empty());
+    all.collect::<Vec<_>>().join("; and ")
+}
+
+fn task(plan: &PlanView, task: &PersonTask) -> String {
+    let PersonTask {
+        number,
+        step,
+        message,
+        enter,
+    } = task;
+    let values: String = enter
+        .iter()
+        .map(|(name, unit)| format!(" {name}=<{unit}>"))
+        .collect();
+    let confirm = format!(
+        "labfabric plan confirm {}{values} --task {number}",
+        plan.plan_id
+    );
+    format!("for a person to do step {step}: {message} (then `{confirm}`)")
+}
+
+fn obstacle(plan: &PlanView) -> String {
     let id = plan.plan_id;
     match (plan.state, &plan.paused, &plan.question) {
         (PlanState::Queued, ..) => "for its devices to be free and online".to_owned(),
@@ -131,18 +157,22 @@ pub fn report(report: &Document<PreflightReport>, json: bool) -> Exit {
 /// Says on stderr, once each, what has happened to a plan that is under way.
 #[derive(Default)]
 pub struct ProgressPrinter {
-    steps_told: usize,
+    /// The numbers of those ended attempts that the plan still shows.
+    told: BTreeSet<usize>,
     waiting: String,
 }
 
 impl ProgressPrinter {
     pub fn tell(&mut self, plan: &PlanView) {
-        let untold = plan.steps.iter().skip(self.steps_told);
-        for step in untold.take_while(|step| step.ended_at.is_some()) {
+        let ended = plan.steps.iter().filter(|step| step.ended_at.is_some());
+        let told = std::mem::replace(
+            &mut self.told,
+            ended.clone().filter_map(|it| it.number).collect(),
+        );
+        for step in ended.filter(|step| step.number.is_some_and(|it| !told.contains(&it))) {
             let name = step_name(&step.name, step.undo);
             let cause = error(step.error.as_ref());
             output::note(format!("{}: {name} {cause}", step.state).trim_end());
-            self.steps_told += 1;
         }
         let now = waiting(plan);
         if now != self.waiting && !now.is_empty() {

@@ -10,9 +10,8 @@ use fabric_schemas::{ApprovalId, DeviceId, Name, json};
 use serde::Deserialize;
 
 use crate::Context;
-use crate::state::{Approval, State, key_of};
+use crate::state::{APPROVAL_REQUESTED, Approval, State, key_of};
 
-const APPROVAL_REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 const PLAN_WAITING: &str = "x-cap.labfabric.plan_waiting.v1";
 /// A receipt with none of these in its text is not even parsed.
 const MARKS: [&str; 5] = [
@@ -82,8 +81,9 @@ impl News {
             Some(Waiting::Approval(id)) => {
                 (state.approval(id, cx.leader_time)).is_ok_and(|it| it.is_pending())
             }
-            Some(Waiting::Plan(id)) => (state.plans.get(id))
-                .is_some_and(|it| it.is_live() && it.progress.question.is_some()),
+            Some(Waiting::Plan(id)) => {
+                (state.plans.get(id)).is_some_and(|it| it.waits_for_person())
+            }
             None => false,
         }
     }

@@ -3,73 +3,125 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fabric_access::rights::invalid_param;
-use fabric_plan::Work;
+use fabric_plan::{Scope, Work};
 use fabric_schemas::owner::Cut;
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{Receipt, Status};
+use fabric_schemas::step::StepMark;
 use fabric_schemas::{Code, MhsError};
 
+use super::announcements;
 use super::command::CommandRun;
 use super::cuts::{ASK_EVERY, CutCheck, interruption, mention_cuts, with_error};
-use super::io::{Exchange, Io};
+use super::io::Io;
 use super::protocol::{FoundCuts, StepCommand};
-use super::retries::RetryBudget;
-use super::until::Until;
-use crate::state::{Attempt, AttemptResult, PlanEntry, PlanSpec};
+use super::readings::{Read, Reader, Until, Watch};
+use super::retries::{RetryBudget, called_off};
+use crate::state::{Attempt, AttemptResult, PlanEntry};
 
-#[allow(clippy::large_enum_variant, reason = "a plan has only one")]
+#[allow(clippy::large_enum_variant, reason = "a branch has only one")]
 enum Stage {
     Command(CommandRun),
-    Until(Until),
+    Read(Read),
+    Until(Until, Arc<StepMark>),
     Delay(Instant),
+    /// With the time by which the person must have confirmed it.
+    Person(Option<Instant>),
     /// The work has ended so, and the outputs have yet to be checked.
     Ended(AttemptResult),
 }
 
+/// What the leader commits when an attempt is over.
+pub(super) struct AttemptEnd {
+    pub result: AttemptResult,
+    /// They count as told once the result is committed.
+    pub cuts: Vec<Cut>,
+    /// For a step of which no bench writes one.
+    pub receipt: Option<Box<Receipt>>,
+}
+
+impl From<AttemptResult> for AttemptEnd {
+    fn from(result: AttemptResult) -> Self {
+        Self {
+            result,
+            cuts: Vec::new(),
+            receipt: None,
+        }
+    }
+}
+
 pub(super) struct AttemptRun {
-    spec: Arc<PlanSpec>,
-    is_wait: bool,
-    is_undo: bool,
-    is_last_step: bool,
     stage: Stage,
     cuts: CutCheck,
     budget: RetryBudget,
+    receipt: Option<Box<Receipt>>,
 }
 
 impl AttemptRun {
     /// If `is_resumed`, an earlier leader may have sent the attempt's command.
     pub fn new(entry: &PlanEntry, attempt: &Attempt, is_resumed: bool, io: &mut Io) -> Self {
-        let stage = first_stage(entry, attempt, is_resumed, io);
+        let PlanEntry { spec, progress } = entry;
+        let stage = progress.in_scope(&spec.plan, &attempt.at, attempt.is_undo, |scope| {
+            first_stage(entry, attempt, scope, is_resumed, io)
+        });
         let rejected = |error| Stage::Ended(AttemptResult::by_error(Status::Rejected, error));
+        let stage = stage.unwrap_or_else(rejected);
         let mut cuts = CutCheck::default();
-        if matches!(stage, Ok(Stage::Until(_) | Stage::Delay(_))) {
+        if !matches!(stage, Stage::Ended(_)) {
             cuts.pause(ASK_EVERY, io);
         }
         Self {
-            spec: entry.spec.clone(),
-            is_wait: attempt.command_id.is_none(),
-            is_undo: attempt.is_undo,
-            is_last_step: attempt.step + 1 == entry.spec.plan.steps.len(),
-            stage: stage.unwrap_or_else(rejected),
+            stage,
             cuts,
             budget: RetryBudget::new(io),
+            receipt: None,
         }
     }
 
     /// A wait ends at a cut. A command runs to its end, and then carries the cut as its error.
-    /// The cuts are returned too: they count as told once the result is committed.
-    pub fn poll(&mut self, io: &mut Io) -> Option<(AttemptResult, Vec<Cut>)> {
+    pub fn poll(
+        &mut self,
+        entry: &PlanEntry,
+        attempt: &Attempt,
+        io: &mut Io,
+    ) -> Option<AttemptEnd> {
         loop {
             let result = match &mut self.stage {
-                Stage::Command(command) => Some(command.poll(io)?),
-                Stage::Until(until) => until.poll(io),
+                Stage::Ended(result) => {
+                    let result = result.clone();
+                    let (result, cuts) = self.check_outputs(entry, attempt, result, io)?;
+                    let receipt = self.receipt.take();
+                    return Some(AttemptEnd {
+                        result,
+                        cuts,
+                        receipt,
+                    });
+                }
+                Stage::Command(command) => {
+                    if attempt.is_called_off {
+                        command.call_off(io);
+                    }
+                    Some(command.poll(io)?)
+                }
+                _ if attempt.is_called_off => {
+                    Some(AttemptResult::by_error(Status::Cancelled, called_off()))
+                }
+                Stage::Read(read) => read.poll(io),
+                Stage::Until(until, mark) => until.poll(io).map(|(result, reading)| {
+                    let (spec, reader) = (&entry.spec, &until.watch.reader);
+                    let reached =
+                        reading.map(|it| announcements::reached(spec, reader, &it, mark, io));
+                    self.receipt = reached.map(Box::new);
+                    result
+                }),
                 Stage::Delay(until) => io
                     .wait_until(*until)
                     .map(|()| AttemptResult::completed(None)),
-                Stage::Ended(result) => {
-                    let result = result.clone();
-                    return self.check_outputs(result, io);
-                }
+                Stage::Person(deadline) => match &attempt.output {
+                    Some(entered) => Some(AttemptResult::completed(entered.as_object().cloned())),
+                    None => deadline
+                        .and_then(|at| io.wait_until(at))
+                        .map(|()| unconfirmed()),
+                },
             };
             if let Some(result) = result {
                 self.stage = Stage::Ended(result);
@@ -77,9 +129,10 @@ impl AttemptRun {
                 self.cuts = CutCheck::default();
                 continue;
             }
-            let FoundCuts { cuts, .. } = self.cuts.poll(&self.spec, io)?;
+            let FoundCuts { cuts, .. } = self.cuts.poll(&entry.spec, io)?;
             if let Some(error) = interruption(&cuts) {
-                return Some((with_error(None, error), cuts));
+                let ended = with_error(None, error).into();
+                return Some(AttemptEnd { cuts, ..ended });
             }
             self.cuts.pause(ASK_EVERY, io);
         }
@@ -87,14 +140,16 @@ impl AttemptRun {
 
     fn check_outputs(
         &mut self,
+        entry: &PlanEntry,
+        attempt: &Attempt,
         result: AttemptResult,
         io: &mut Io,
     ) -> Option<(AttemptResult, Vec<Cut>)> {
-        if self.is_undo {
+        if attempt.is_undo {
             return Some((result, Vec::new()));
         }
         let (error, cuts) = loop {
-            let FoundCuts { cuts, unreachable } = self.cuts.poll(&self.spec, io)?;
+            let FoundCuts { cuts, unreachable } = self.cuts.poll(&entry.spec, io)?;
             if result.status != Status::Completed {
                 return Some((mention_cuts(result, &cuts), cuts));
             }
@@ -102,7 +157,8 @@ impl AttemptRun {
                 break (error, cuts);
             }
             // If a bench cannot be asked, a later step asks it again. The last step must insist.
-            let Some(mut error) = unreachable.filter(|_| self.is_last_step) else {
+            let Some(mut error) = unreachable.filter(|_| may_be_last(entry, attempt, &result))
+            else {
                 return Some((result, cuts));
             };
             let Some(pause) = self.budget.next_pause() else {
@@ -112,20 +168,33 @@ impl AttemptRun {
             };
             self.cuts.pause(pause, io);
         };
-        let command = (!self.is_wait).then_some(result);
+        let command = attempt.command_id.map(|_| result);
         Some((with_error(command, error), cuts))
     }
+}
+
+/// Whether no step would follow it, if the other branches ended first.
+fn may_be_last(entry: &PlanEntry, attempt: &Attempt, result: &AttemptResult) -> bool {
+    let mut following = Vec::new();
+    (entry.spec.plan).advance(&mut following, &attempt.at, result.holds());
+    following.is_empty()
+}
+
+fn unconfirmed() -> AttemptResult {
+    let error = MhsError::new(Code::PreconditionUnmet, "nobody confirmed it in time");
+    AttemptResult::by_error(Status::Failed, error.reason("person_timed_out"))
 }
 
 /// An error means that the step cannot begin.
 fn first_stage(
     entry: &PlanEntry,
     attempt: &Attempt,
+    scope: &Scope,
     is_resumed: bool,
     io: &mut Io,
 ) -> Result<Stage, MhsError> {
     let PlanEntry { spec, progress } = entry;
-    if progress.needs_consent(&spec.plan) {
+    if progress.needs_consent(&spec.plan, attempt) {
         let message = "it was not sent, because its step may have acted only in part";
         let remedy =
             "Look at the device. Then `retry` sends this undo, and `continue` passes over it.";
@@ -136,37 +205,67 @@ fn first_stage(
     let cx = io.cx;
     let waited = cx.leader_time.since(attempt.started_at);
     let end_of = |wait_ms| cx.now + Duration::from_millis(wait_ms).saturating_sub(waited);
-    let step = &spec.plan.steps[attempt.step];
+    let mark = || Arc::new(scope.mark(spec.id, attempt.number, attempt.is_undo));
+    let step = &spec.plan.steps[attempt.at.step];
     Ok(match &step.work {
-        Work::DelayMs(delay_ms) => Stage::Delay(end_of(*delay_ms)),
+        Work::DelayMs(delay) => Stage::Delay(end_of(scope.delay_ms(delay)?)),
+        Work::Read {
+            device_id,
+            resource,
+        } => Stage::Read(Read {
+            reader: Reader::new(spec, device_id, resource.as_ref())?,
+            mark: mark(),
+            budget: RetryBudget::new(io),
+        }),
         Work::Until {
             device_id,
             resource,
             condition,
-        } => Stage::Until(Until {
-            spec: spec.clone(),
-            device: device_id.clone(),
-            resource: resource
-                .clone()
-                .ok_or_else(|| invalid_param("resource", "the step names none"))?,
-            condition: condition.clone(),
-            deadline: end_of(condition.timeout_ms),
-            exchange: Exchange::default(),
-        }),
+        } => {
+            let reader = Reader::new(spec, device_id, resource.as_ref())?;
+            let watch = Watch::new(reader, scope.condition(condition)?, io);
+            Stage::Until(Until::new(watch, end_of(condition.timeout_ms)), mark())
+        }
+        Work::Person {
+            message,
+            timeout_ms,
+            ..
+        } => {
+            scope.text(message)?;
+            Stage::Person(timeout_ms.map(end_of))
+        }
         Work::Command { device_id, .. } => {
             let Some((action, command_id)) = step.action(attempt.is_undo).zip(attempt.command_id)
             else {
                 return Ok(Stage::Ended(AttemptResult::never_ran()));
             };
-            let output = |step| progress.completed(step)?.output.as_ref();
             let command = StepCommand {
                 device_id: device_id.clone(),
                 command_id,
                 capability_id: action.capability_id.clone(),
                 resource: action.resource.clone(),
-                input: spec.plan.input_of(attempt.step, attempt.is_undo, output)?,
+                input: scope.input(action)?,
+                ramp: action.ramp,
+                mark: mark(),
             };
             Stage::Command(CommandRun::new(spec.clone(), command, is_resumed, io))
         }
+        Work::If { condition, .. } => Stage::Ended(AttemptResult::tested(scope.holds(condition)?)),
+        Work::Next {
+            start,
+            until: Some(until),
+        } => {
+            let (holds, passes) = (scope.holds(until)?, spec.plan.passes_of(*start));
+            if !holds && attempt.at.passes.last() == Some(&passes) {
+                let message = format!("after {passes} passes, {until} is still false");
+                return Err(
+                    MhsError::new(Code::PreconditionUnmet, message).reason("repeat_exhausted")
+                );
+            }
+            Stage::Ended(AttemptResult::tested(holds))
+        }
+        // `finally` opens with the check of the outputs alone. A bench would refuse the first of
+        // its commands otherwise, to tell of a cut.
+        _ => Stage::Ended(AttemptResult::completed(None)),
     })
 }

@@ -9,14 +9,16 @@ use fabric_access::permit::Permit;
 use fabric_proto::bench::{BenchCall, CommandRef};
 use fabric_schemas::receipt::{Status, input_digest};
 use fabric_schemas::status::SafetyStatus;
-use fabric_schemas::{ApprovalId, Code, MhsError, PermitId};
+use fabric_schemas::{ApprovalId, Code, MhsError, OperationId, PermitId};
 use serde::Deserialize;
 
 use super::io::{Exchange, Io};
 use super::protocol::{ApiCall, Reply, Request, StepCommand, wrong_reply};
-use super::retries::{APPROVAL_LAPSED, Next, Retries, Tried, outcome_unknown};
+use super::retries::{
+    APPROVAL_LAPSED, FOLLOW_EVERY, Next, Retries, Tried, called_off, outcome_unknown,
+};
 use crate::Context;
-use crate::state::{AttemptResult, PlanSpec, approvers_needed, find_binding};
+use crate::state::{AttemptResult, PlanSpec, approvers_needed, find_binding, is_still_running};
 
 enum Stage {
     /// The next try begins at this time.
@@ -40,6 +42,41 @@ pub(super) struct CommandRun {
     stage: Stage,
     exchange: Exchange,
     retries: Retries,
+    /// Present once the step has been called off. No further copy is sent then.
+    cancel: Option<Cancel>,
+}
+
+/// Cancels the command's operation as soon as its bench shows one. A copy may still be on its way.
+#[derive(Default)]
+struct Cancel {
+    operation: Option<OperationId>,
+    exchange: Exchange,
+    is_done: bool,
+}
+
+impl Cancel {
+    fn poll(&mut self, command: &CommandRef, io: &mut Io) -> Option<()> {
+        while !self.is_done {
+            if let Some(operation_id) = self.operation.clone() {
+                let cancel = || BenchCall::CancelOperation {
+                    principal: command.principal.clone(),
+                    operation_id,
+                    reason: Some("its plan is ending".to_owned()),
+                };
+                let answer = self.exchange.call_bench(io, &command.device_id, cancel)?;
+                self.is_done = answer.is_ok();
+                self.operation = None;
+            } else {
+                let found = self.exchange.find_command(io, command)?;
+                let running = found.ok().flatten().filter(is_still_running);
+                self.operation = running.and_then(|it| it.operation_id);
+            }
+            if self.operation.is_none() {
+                self.exchange.pause(FOLLOW_EVERY, io);
+            }
+        }
+        Some(())
+    }
 }
 
 impl CommandRun {
@@ -55,6 +92,25 @@ impl CommandRun {
             stage: Stage::Paused(io.cx.now),
             exchange: Exchange::default(),
             retries,
+            cancel: None,
+        }
+    }
+
+    /// The command is followed to its end all the same, so that the plan knows what it did.
+    pub fn call_off(&mut self, io: &mut Io) {
+        let reference = self.reference();
+        self.cancel.get_or_insert_default().poll(&reference, io);
+        if let Stage::FindPermit(_) | Stage::RequestPermit | Stage::AwaitApproval(_) = self.stage {
+            self.exchange = Exchange::default();
+            self.stage = self.begin_sending(io.cx);
+        }
+    }
+
+    fn reference(&self) -> CommandRef {
+        CommandRef {
+            principal: self.spec.session.principal.clone(),
+            device_id: self.command.device_id.clone(),
+            command_id: self.command.command_id,
         }
     }
 
@@ -69,11 +125,7 @@ impl CommandRun {
 
     fn next_stage(&mut self, io: &mut Io) -> Option<Stage> {
         let cx = io.cx;
-        let reference = CommandRef {
-            principal: self.spec.session.principal.clone(),
-            device_id: self.command.device_id.clone(),
-            command_id: self.command.command_id,
-        };
+        let reference = self.reference();
         Some(match &self.stage {
             Stage::Paused(until) => {
                 io.wait_until(*until)?;
@@ -154,6 +206,9 @@ impl CommandRun {
     }
 
     fn begin_sending(&mut self, cx: Context) -> Stage {
+        if self.cancel.is_some() {
+            return self.after(Tried::Refused(called_off()), cx);
+        }
         let command = &self.command;
         let caller = match cx.state.plan_caller(&self.spec, cx.leader_time) {
             Ok(caller) => caller,

@@ -57,6 +57,11 @@ impl Exchange {
         self.not_before = Some(io.cx.now + pause);
     }
 
+    /// Whether a request is out.
+    pub fn is_waiting(&self) -> bool {
+        self.ticket.is_some()
+    }
+
     pub fn poll(
         &mut self,
         io: &mut Io,

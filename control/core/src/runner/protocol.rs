@@ -7,9 +7,11 @@ use std::time::Instant;
 use fabric_plan::PlanId;
 use fabric_proto::bench::BenchCall;
 use fabric_proto::reply::BenchReply;
+use fabric_schemas::manifest::Ramp;
 use fabric_schemas::owner::{Cut, Recipient};
 use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::Receipt;
+use fabric_schemas::step::StepMark;
 use fabric_schemas::{
     CapabilityId, Code, CommandId, DeviceId, MhsError, Name, PermitId, ResourceId,
 };
@@ -70,8 +72,8 @@ pub enum Request {
 pub enum ApiCall {
     /// `Done`.
     Heartbeat,
-    /// `Reading`.
-    Read(DeviceId, ResourceId),
+    /// `Reading`. Its bench keeps it in the record only if it has a mark.
+    Read(DeviceId, ResourceId, Option<Arc<StepMark>>),
     /// `Permit`.
     RequestPermit(StepCommand),
     /// `Receipt`. It must be sent with [`COMMAND_DEADLINE`](super::COMMAND_DEADLINE).
@@ -86,6 +88,8 @@ pub struct StepCommand {
     pub capability_id: CapabilityId,
     pub resource: Option<ResourceId>,
     pub input: Value,
+    pub ramp: Option<Ramp>,
+    pub mark: Arc<StepMark>,
 }
 
 #[allow(

@@ -13,7 +13,9 @@ use crate::state::{AttemptResult, is_still_running};
 pub const COMMAND_DEADLINE: Duration = Duration::from_secs(20);
 /// The reason of a refusal for an approval that nobody gave in time.
 pub(super) const APPROVAL_LAPSED: &str = "approval_lapsed";
-const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+/// The reason with which a step ends because its plan has turned to something else.
+pub(super) const CALLED_OFF: &str = "called_off";
+pub(super) const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 /// How long a refusal that may pass, or a bench that is away, is waited out.
 const RETRY_FOR: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -62,6 +64,10 @@ pub(super) enum Next {
     End(AttemptResult),
     /// A refusal, which stands only if the bench has run no copy by that time.
     ConfirmAt(Instant, AttemptResult),
+}
+
+pub(super) fn called_off() -> MhsError {
+    MhsError::new(Code::OutcomeAborted, "the plan ended during this step").reason(CALLED_OFF)
 }
 
 pub(super) fn outcome_unknown(cause: &MhsError) -> AttemptResult {
@@ -113,8 +119,8 @@ impl Retries {
                 (AttemptResult::of(&receipt), may_pass)
             }
             Tried::Refused(error) => {
-                let is_final =
-                    error.has_reason("approval_denied") || error.has_reason(APPROVAL_LAPSED);
+                let final_reasons = ["approval_denied", APPROVAL_LAPSED, CALLED_OFF];
+                let is_final = final_reasons.iter().any(|it| error.has_reason(it));
                 let may_pass = error.retryable || self.bench_may_have_it && !is_final;
                 (AttemptResult::by_error(Status::Rejected, error), may_pass)
             }

@@ -1,37 +1,39 @@
 //! One plan under one leader. The next task follows from the plan's committed progress, so any
 //! leader resumes where another died.
 //!
-//! A step is committed as begun before it is sent, and as ended before the next begins.
+//! A step is committed as begun before it is sent, and as ended before the next of its branch
+//! begins. The branches' steps run side by side, and the leader commits one thing at a time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fabric_schemas::backoff::Backoff;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, DeviceId, MhsError};
-use serde_json::json;
 
-use super::attempt::AttemptRun;
+use super::announcements;
+use super::attempt::{AttemptEnd, AttemptRun};
+use super::guards::Guards;
 use super::io::{Exchange, Io};
 use super::keep_alive::KeepAlive;
 use super::protocol::{Reply, Request};
+use super::retries::{APPROVAL_LAPSED, called_off};
 use super::shutdown::{Abort, SwitchOff};
 use crate::state::{
-    AttemptResult, Change, Outcome, PlanChange, PlanEntry, Proposal, Transition, Verdict,
+    Approval, Attempt, AttemptResult, Change, Consent, DECIDE_WITHIN, Outcome, Phase, PlanChange,
+    PlanEntry, Proposal, Transition, Verdict,
 };
-
-const STARTED: &str = "x-cap.labfabric.plan_started.v1";
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
+/// What `finally` gets, beyond its waits, before the plan's token or its life ends.
+const TIME_FOR_FINALLY: Duration = Duration::from_secs(60);
 
 #[allow(clippy::large_enum_variant, reason = "a plan has only one")]
 enum Task {
     /// The plan's turn has come, if all of its benches are linked.
     CheckLinks(Exchange),
-    Attempt(usize, AttemptRun),
-    Abort(usize, Abort),
     SwitchOff(SwitchOff),
     /// The proposal is sent until the cluster has taken or declined it, so no result is lost.
     Propose {
@@ -45,21 +47,28 @@ enum Task {
     Pause(Instant),
 }
 
-/// The attempt whose result this leader has proposed.
-#[derive(Clone, Copy, PartialEq)]
-struct Reported {
-    attempt: usize,
-    by_abort: bool,
+/// What this leader is doing about an attempt that the state shows as running.
+#[allow(clippy::large_enum_variant, reason = "a branch has only one")]
+enum Running {
+    Working(AttemptRun),
+    /// The plan has its verdict.
+    Aborting(Abort),
+    /// It ended at this time, and the cluster has yet to be told.
+    Ended(AttemptEnd, Instant),
+    Reported {
+        after_verdict: bool,
+    },
 }
 
 pub(super) struct PlanRun {
     term: u64,
     task: Option<Task>,
+    running: BTreeMap<usize, Running>,
     keep_alive: KeepAlive,
+    guards: Guards,
     /// The attempt that this leader has begun and not yet sent. Any other that is running may
     /// have been sent by an earlier leader.
     begun_here: Option<usize>,
-    reported: Option<Reported>,
 }
 
 impl PlanRun {
@@ -67,27 +76,37 @@ impl PlanRun {
         Self {
             term,
             task: None,
+            running: BTreeMap::new(),
             keep_alive: KeepAlive::default(),
+            guards: Guards::default(),
             begun_here: None,
-            reported: None,
         }
     }
 
     pub fn poll(&mut self, entry: &PlanEntry, io: &mut Io) {
-        let progress = &entry.progress;
-        let is_running = progress.started_at.is_some()
-            && progress.term >= self.term
-            && progress.verdict.is_none()
-            && io
-                .cx
-                .state
-                .check_may_continue(entry, io.cx.leader_time)
-                .is_ok();
-        if is_running {
+        let (progress, cx) = (&entry.progress, io.cx);
+        let is_own = progress.started_at.is_some() && progress.term >= self.term;
+        let may_continue = progress.verdict.is_none()
+            && cx.state.check_may_continue(entry, cx.leader_time).is_ok();
+        let mut former = std::mem::take(&mut self.running);
+        for attempt in progress.running().filter(|_| is_own) {
+            let held = former.remove(&attempt.number);
+            let held = match &progress.verdict {
+                Some(_) => Some(abort(entry, attempt, held, io)),
+                None if may_continue => Some(self.work(entry, attempt, held, io)),
+                None => held.filter(|it| !matches!(it, Running::Working(_))),
+            };
+            self.running.extend(held.map(|it| (attempt.number, it)));
+        }
+        if is_own && may_continue {
             self.keep_alive.poll(&entry.spec, io);
+            let ended: Vec<_> = self
+                .ended(entry)
+                .map(|(it, _, at)| (it.at.step, at))
+                .collect();
+            self.guards.poll(entry, &ended, io);
         } else {
-            self.keep_alive = KeepAlive::default();
-            self.task.take_if(|task| matches!(task, Task::Attempt(..)));
+            (self.keep_alive, self.guards) = Default::default();
         }
         while let Some(mut task) = self.task.take().or_else(|| self.next_task(entry, io)) {
             match self.poll_task(&mut task, entry, io) {
@@ -100,7 +119,43 @@ impl PlanRun {
         }
     }
 
-    /// None if the plan must wait for its turn, an operator, or this member's copy to catch up.
+    fn work(
+        &mut self,
+        entry: &PlanEntry,
+        attempt: &Attempt,
+        held: Option<Running>,
+        io: &mut Io,
+    ) -> Running {
+        let mut run = match held {
+            Some(Running::Working(run)) => run,
+            Some(other) => return other,
+            None => {
+                let is_resumed = self
+                    .begun_here
+                    .take_if(|it| *it == attempt.number)
+                    .is_none();
+                AttemptRun::new(entry, attempt, is_resumed, io)
+            }
+        };
+        match run.poll(entry, attempt, io) {
+            Some(end) => Running::Ended(end, io.cx.now),
+            None => Running::Working(run),
+        }
+    }
+
+    fn ended<'a>(
+        &'a self,
+        entry: &'a PlanEntry,
+    ) -> impl Iterator<Item = (&'a Attempt, &'a AttemptEnd, Instant)> {
+        (entry.progress.running()).filter_map(|attempt| {
+            match self.running.get(&attempt.number)? {
+                Running::Ended(end, at) => Some((attempt, end, *at)),
+                _ => None,
+            }
+        })
+    }
+
+    /// None if the plan must wait for its turn, a step, a person, or this member's copy to catch up.
     fn next_task(&mut self, entry: &PlanEntry, io: &mut Io) -> Option<Task> {
         let PlanEntry { spec, progress } = entry;
         let cx = io.cx;
@@ -108,54 +163,107 @@ impl PlanRun {
             return Some(self.propose(Transition::Adopt, None, io));
         }
         if progress.verdict.is_some() {
-            return self.next_task_of_ending(entry, io);
+            return self.report(entry, io).or_else(|| self.conclude(entry, io));
         }
         if let Err(cause) = cx.state.check_may_continue(entry, cx.leader_time) {
             return Some(self.propose(Transition::Halt(cause), None, io));
+        }
+        if entry.awaits_approval() {
+            return self.seek_approval(entry, io);
         }
         if entry.is_queued() {
             cx.state.devices_to_lease(entry, cx.leader_time)?;
             return Some(Task::CheckLinks(Exchange::default()));
         }
-        let count = progress.attempts.len();
-        let Some(attempt) = progress.running() else {
-            progress.due(&spec.plan)?;
-            self.begun_here = Some(count);
-            return Some(self.propose(Transition::Begin(count), None, io));
+        if let Some(cause) = self
+            .guards
+            .broken()
+            .cloned()
+            .or_else(|| runs_out(entry, io))
+        {
+            let in_finally = progress.phase == Phase::Finally;
+            return Some(self.propose(Transition::BreakOff { cause, in_finally }, None, io));
+        }
+        if let Some(report) = self.report(entry, io) {
+            return Some(report);
+        }
+        let is_at_work = |it: &&Attempt| {
+            matches!(
+                self.running.get(&it.number),
+                None | Some(Running::Working(_))
+            )
         };
-        let number = count - 1;
-        if self.reported.is_some_and(|it| it.attempt == number) {
+        if let Some(attempt) = progress.unannounced(&spec.plan).filter(is_at_work) {
+            let receipt = announcements::waiting(entry, attempt, io);
+            return Some(self.propose(Transition::Announce(attempt.number), Some(receipt), io));
+        }
+        // Which branch's step begins is settled when this is applied, so all guards must hold.
+        progress.due(&spec.plan)?;
+        let mut cursors = progress.cursors.iter();
+        if !cursors.all(|at| self.guards.hold_for(entry, at.step, None)) {
             return None;
         }
-        let is_resumed = self.begun_here.take() != Some(number);
-        let run = AttemptRun::new(entry, attempt, is_resumed, io);
-        Some(Task::Attempt(number, run))
+        self.begun_here = Some(progress.begun);
+        Some(self.propose(Transition::Begin(progress.begun), None, io))
     }
 
-    fn next_task_of_ending(&mut self, entry: &PlanEntry, io: &mut Io) -> Option<Task> {
+    fn seek_approval(&self, entry: &PlanEntry, io: &mut Io) -> Option<Task> {
+        let (spec, now) = (&entry.spec, io.cx.leader_time);
+        let asked = spec.approval.as_ref()?;
+        let next = match (
+            io.cx.state.approval_for(asked, now),
+            &entry.progress.consent,
+        ) {
+            (Some(approval), _) if approval.is_granted() => Transition::TakeApproval,
+            (Some(approval), _) => Transition::Halt(approval.denial()?),
+            (None, Consent::NotAsked) => {
+                let approval = Approval {
+                    approval_id: io.out.ids.next(io.cx.wall),
+                    permit_request: asked.clone(),
+                    requested_at: now,
+                    expires_at: now.plus(DECIDE_WITHIN),
+                    approved_by: Vec::new(),
+                    denied: None,
+                };
+                let receipt = announcements::approval_requested(spec, &approval, io);
+                let ask = Transition::AskApproval(Box::new(approval));
+                return Some(self.propose(ask, Some(receipt), io));
+            }
+            (None, _) => {
+                let message = "nobody approved the plan before its request lapsed";
+                let error = MhsError::new(Code::ApprovalRequired, message);
+                Transition::Halt(error.reason(APPROVAL_LAPSED))
+            }
+        };
+        Some(self.propose(next, None, io))
+    }
+
+    /// Commits the end of an attempt. One that completed waits until its guards have been read.
+    fn report(&mut self, entry: &PlanEntry, io: &mut Io) -> Option<Task> {
+        let (attempt, ..) = self.ended(entry).find(|(attempt, end, at)| {
+            end.result.status != Status::Completed
+                || self.guards.hold_for(entry, attempt.at.step, Some(*at))
+        })?;
+        let (number, after_verdict) = (attempt.number, entry.progress.verdict.is_some());
+        let reported = Running::Reported { after_verdict };
+        let Running::Ended(end, _) = self.running.insert(number, reported)? else {
+            return None;
+        };
+        let next = Transition::End(number, Box::new(end.result));
+        Some(self.propose_telling(next, end.receipt.map(|it| *it), end.cuts, io))
+    }
+
+    /// For a plan that has its verdict.
+    fn conclude(&self, entry: &PlanEntry, io: &mut Io) -> Option<Task> {
         let PlanEntry { spec, progress } = entry;
-        let Some(attempt) = progress.running() else {
-            let is_completed = matches!(progress.verdict, Some(Verdict::Completed));
-            let has_sent = progress.attempts.iter().any(|it| it.command_id.is_some());
-            return Some(match has_sent && !is_completed {
-                true => Task::SwitchOff(SwitchOff::new(spec, io)),
-                false => self.finish(entry, true, io),
-            });
-        };
-        let reported = Reported {
-            attempt: progress.attempts.len() - 1,
-            by_abort: true,
-        };
-        if self.reported == Some(reported) {
+        if progress.running().next().is_some() {
             return None;
         }
-        Some(match spec.command_of(attempt) {
-            Some(command) => Task::Abort(reported.attempt, Abort::new(command, io)),
-            None => {
-                let error = MhsError::new(Code::OutcomeAborted, "the plan ended during this step");
-                let result = AttemptResult::by_error(Status::Cancelled, error);
-                self.report(reported, result, Vec::new(), io)
-            }
+        let is_completed = matches!(progress.verdict, Some(Verdict::Completed));
+        let has_sent = progress.attempts.iter().any(|it| it.command_id.is_some());
+        Some(match has_sent && !is_completed {
+            true => Task::SwitchOff(SwitchOff::new(spec, io)),
+            false => self.finish(entry, true, io),
         })
     }
 
@@ -172,22 +280,6 @@ impl PlanRun {
                 let ready = exchange.poll(io, || Request::ReadyBenches)?;
                 let start = ready.ok().and_then(|ready| self.start(entry, ready, io));
                 start.or(Some(Task::Pause(io.cx.now + RETRY_AFTER)))
-            }
-            Task::Attempt(attempt, run) => {
-                let (result, cuts) = run.poll(io)?;
-                let reported = Reported {
-                    attempt: *attempt,
-                    by_abort: false,
-                };
-                Some(self.report(reported, result, cuts, io))
-            }
-            Task::Abort(attempt, abort) => {
-                let result = abort.poll(&spec.session.id, io)?;
-                let reported = Reported {
-                    attempt: *attempt,
-                    by_abort: true,
-                };
-                Some(self.report(reported, result, Vec::new(), io))
             }
             Task::SwitchOff(switch_off) => {
                 let outputs_are_off = switch_off.poll(&spec.session.id, io)?;
@@ -237,14 +329,8 @@ impl PlanRun {
         if !matches!(ready, Reply::Benches(ready) if benches.is_subset(&ready)) {
             return None;
         }
-        let input = json!({
-            "lease": spec.lease,
-            "device_ids": leased,
-            "responsible": spec.session.responsible,
-        });
-        let by = spec.session.principal.clone();
-        let receipt = io.out.receipt(&spec.act_on(STARTED, input), by, cx);
-        Some(self.propose(Transition::Start, Some(spec.session.claim(receipt)), io))
+        let receipt = announcements::started(spec, &leased, io);
+        Some(self.propose(Transition::Start, Some(receipt), io))
     }
 
     fn finish(&self, entry: &PlanEntry, outputs_are_off: bool, io: &mut Io) -> Task {
@@ -253,18 +339,6 @@ impl PlanRun {
         let blank = io.out.receipt(&spec.own_act(), by, io.cx);
         let receipt = entry.final_receipt(blank, at, outputs_are_off);
         self.propose(Transition::Finish(at), Some(receipt), io)
-    }
-
-    fn report(
-        &mut self,
-        reported: Reported,
-        result: AttemptResult,
-        cuts: Vec<Cut>,
-        io: &mut Io,
-    ) -> Task {
-        self.reported = Some(reported);
-        let end = Transition::End(reported.attempt, Box::new(result));
-        self.propose_telling(end, None, cuts, io)
     }
 
     fn propose(&self, next: Transition, receipt: Option<Receipt>, io: &mut Io) -> Task {
@@ -300,4 +374,40 @@ impl PlanRun {
             cuts,
         }
     }
+}
+
+/// Finds out what became of an attempt whose plan has its verdict.
+fn abort(entry: &PlanEntry, attempt: &Attempt, held: Option<Running>, io: &mut Io) -> Running {
+    let mut abort = match (held, entry.spec.command_of(attempt)) {
+        (Some(Running::Aborting(abort)), _) => abort,
+        (
+            Some(
+                held @ (Running::Ended(..)
+                | Running::Reported {
+                    after_verdict: true,
+                }),
+            ),
+            _,
+        ) => return held,
+        (_, Some(command)) => Abort::new(command, io),
+        (_, None) => {
+            let result = AttemptResult::by_error(Status::Cancelled, called_off());
+            return Running::Ended(result.into(), io.cx.now);
+        }
+    };
+    match abort.poll(&entry.spec.session.id, io) {
+        Some(result) => Running::Ended(result.into(), io.cx.now),
+        None => Running::Aborting(abort),
+    }
+}
+
+/// Why the plan must turn to `finally` now, if that is to run before its token or its life ends.
+fn runs_out(entry: &PlanEntry, io: &Io) -> Option<MhsError> {
+    let (plan, now) = (&entry.spec.plan, io.cx.leader_time);
+    let start = plan
+        .finally()
+        .filter(|_| entry.progress.phase != Phase::Finally)?;
+    let needed = TIME_FOR_FINALLY + Duration::from_millis(plan.least_ms(start..plan.steps.len()));
+    let (deadline, cause) = io.cx.state.plan_deadline(&entry.spec, now);
+    (now.plus(needed) >= deadline).then_some(cause)
 }

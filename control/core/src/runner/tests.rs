@@ -98,6 +98,7 @@ impl Rig {
             acted_on: [device].into(),
             submitted_at: lab.wall(),
             serial: 0,
+            approval: None,
         }))));
         Self {
             lab,
@@ -352,7 +353,10 @@ fn a_bench_that_stays_away_after_a_command_leaves_the_decision_to_an_operator() 
     rig.is_linked = false;
     rig.pass(600 * SECOND);
     assert_eq!(rig.steps(), [Status::Unknown]);
-    assert_eq!(rig.entry().progress.question, Some(QuestionKind::Unknown));
+    assert_eq!(
+        rig.entry().progress.questions[0].kind,
+        QuestionKind::Unknown
+    );
 }
 
 #[test]

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::limits::{DECISION_STANDS, MAX_APPROVALS, MAX_PERMITS};
 use super::{Effects, Outcome, RowKey, State};
 
+/// The class of the receipt of a request.
+pub const APPROVAL_REQUESTED: &str = "x-cap.labfabric.approval_requested.v1";
 /// How long operators have to decide.
 pub const DECIDE_WITHIN: Duration = Duration::from_secs(15 * 60);
 const RETRY_AFTER: Duration = Duration::from_secs(10);
@@ -55,6 +57,14 @@ impl Approval {
         self.denied.is_none() && !self.is_granted()
     }
 
+    /// What its requester is told, if it was denied.
+    pub fn denial(&self) -> Option<MhsError> {
+        let tag = self.denied.as_ref()?;
+        let error = MhsError::new(Code::Forbidden, format!("it was denied {tag}"));
+        let remedy = "Do not ask for the same again; act on the operator's reason.";
+        Some(error.reason("approval_denied").remedy(remedy))
+    }
+
     /// Neither a new session nor a stop lets a principal ask again for what it was denied.
     fn denies(&self, asked: &PermitSubject) -> bool {
         let own = &self.permit_request.subject;
@@ -79,9 +89,12 @@ impl State {
     pub fn live_approvals(&self, now: Timestamp) -> impl Iterator<Item = &Arc<Approval>> {
         self.approvals.values().filter(move |approval| {
             let session = approval.permit_request.subject.session_id.as_ref();
-            approval.expires_at > now
-                && (approval.denied.is_some()
-                    || session.is_none_or(|id| self.session_end(id) > now))
+            // A plan asks for its approval before its session opens.
+            let is_live = |id| {
+                self.session_end(id) > now
+                    || self.plan_in_session(id).is_some_and(|it| it.is_queued())
+            };
+            approval.expires_at > now && (approval.denied.is_some() || session.is_none_or(is_live))
         })
     }
 
@@ -183,7 +196,11 @@ impl State {
         Ok(Approval::clone(approval))
     }
 
-    fn ask(&mut self, approval: Approval, effects: &mut Effects) -> Result<Outcome, MhsError> {
+    pub(super) fn ask(
+        &mut self,
+        approval: Approval,
+        effects: &mut Effects,
+    ) -> Result<Outcome, MhsError> {
         let (now, asked) = (self.time, &approval.permit_request.subject);
         if self.approval_for(&approval.permit_request, now).is_some() {
             return Ok(Outcome::Unchanged);
@@ -249,6 +266,7 @@ impl State {
                 self.put_approval(approval, effects);
             }
         }
+        self.withdraw_signoffs_from_plans(operator, effects);
         let permits = Arc::make_mut(&mut self.permits);
         permits.retain(|held| held.approvals.iter().all(|it| it.principal != operator));
         effects.changed.insert(RowKey::Permits);
@@ -280,6 +298,12 @@ impl State {
             }
             Arc::make_mut(&mut self.approvals).remove(&id);
             effects.changed.insert(RowKey::Approval(id));
+        } else {
+            // A sign-off of its plan may have been withdrawn while this was on its way.
+            let plan = (permit.subject.session_id.as_ref()).and_then(|id| self.plan_in_session(id));
+            if plan.is_some_and(|it| it.signoffs().len() < permit.approvers()) {
+                return Ok(Outcome::Unchanged);
+            }
         }
         let permits = Arc::make_mut(&mut self.permits);
         permits.retain(|held| held.expires_at > now);

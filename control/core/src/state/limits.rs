@@ -65,7 +65,8 @@ pub const RENEWAL_PAUSE: Duration = Duration::from_secs(1);
 pub const MAX_LIVE_PLANS: usize = 64;
 pub const MAX_LIVE_PLANS_OF_PRINCIPAL: usize = 16;
 pub const MAX_ENDED_PLANS: usize = 64;
-pub const MAX_PLAN_LIFE: Duration = Duration::from_secs(7 * 86_400);
+/// A long plan remembers so many attempts, whether or not it needs them.
+pub const RECENT_ATTEMPTS: usize = 32;
 pub const MAX_DECISIONS: u32 = 64;
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! The queue of plans, the session and lease that each runs under, and what ends one from outside.
 
+mod attempts;
+mod consent;
 mod progress;
 mod result;
 mod steps;
@@ -7,8 +9,10 @@ mod steps;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fabric_access::Caller;
+use fabric_access::permit::PermitRequest;
 use fabric_access::session::{Session, SessionChange};
 use fabric_plan::{Plan, PlanId};
 use fabric_schemas::custody::OperatorNote;
@@ -18,14 +22,16 @@ use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, ReceiptId, Times
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::attempts::Attempt;
 use self::progress::derive_id;
 pub use self::progress::{
-    Attempt, AttemptResult, Choice, Decision, Pause, PlanProgress, QuestionKind, Verdict,
+    AttemptResult, Choice, Consent, Decision, Pause, Phase, PlanProgress, QuestionKind, Verdict,
+    not_awaited,
 };
 pub use self::result::is_still_running;
 pub use self::steps::{approvers_needed, find_binding};
-use super::limits::{MAX_ENDED_PLANS, MAX_LIVE_PLANS, MAX_LIVE_PLANS_OF_PRINCIPAL, MAX_PLAN_LIFE};
-use super::{Effects, Lease, OrderChange, Outcome, RowKey, State, Token};
+use super::limits::{MAX_ENDED_PLANS, MAX_LIVE_PLANS, MAX_LIVE_PLANS_OF_PRINCIPAL};
+use super::{Approval, Effects, Lease, OrderChange, Outcome, RowKey, State, Token};
 
 /// What was submitted. It never changes.
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,6 +49,9 @@ pub struct PlanSpec {
     pub submitted_at: Timestamp,
     /// The order of submission. It is set when that is applied.
     pub serial: u64,
+    /// What operators must approve before it starts, if it has gated steps.
+    #[serde(default)]
+    pub approval: Option<PermitRequest>,
 }
 
 #[derive(Clone)]
@@ -62,7 +71,20 @@ pub enum PlanChange {
         plan: PlanId,
         by_operator: bool,
     },
+    /// Ends it at once, without `finally`.
     Cancel(PlanId, OperatorNote),
+    /// Ends it by way of `finally`.
+    CancelInOrder {
+        plan: PlanId,
+        tag: OperatorNote,
+        by_operator: bool,
+    },
+    /// A person has done the step of the attempt with this number.
+    Confirm {
+        plan: PlanId,
+        attempt: usize,
+        output: Value,
+    },
     Decide(PlanId, Box<Decision>),
     /// A transition of the leader of `term`. It changes nothing once a later leader has made one.
     #[serde(rename = "conduct")]
@@ -78,11 +100,22 @@ pub enum PlanChange {
 pub enum Transition {
     /// Changes only the term, so that transitions of earlier leaders are declined from now on.
     Adopt,
+    AskApproval(Box<Approval>),
+    /// Moves the approval, once it is granted, into the plan.
+    TakeApproval,
     Start,
     /// Begins the attempt with this number.
     Begin(usize),
     End(usize, Box<AttemptResult>),
+    /// Comes with the receipt which says that this attempt waits for a person.
+    Announce(usize),
+    /// Ends the plan at once: it has lost what it needs to run a step.
     Halt(MhsError),
+    /// Ends the plan by way of `finally`, as when a guard is broken.
+    BreakOff {
+        cause: MhsError,
+        in_finally: bool,
+    },
     /// Ends a plan that has its verdict. Its receipt comes with this.
     Finish(Timestamp),
 }
@@ -94,6 +127,17 @@ impl PlanEntry {
 
     pub fn is_queued(&self) -> bool {
         self.progress.started_at.is_none() && self.progress.verdict.is_none()
+    }
+
+    /// To decide about a step, or to do one.
+    pub fn waits_for_person(&self) -> bool {
+        let mut awaiting = self.progress.awaiting_person(&self.spec.plan);
+        !self.progress.questions.is_empty() || awaiting.next().is_some()
+    }
+
+    /// A queued plan that is paused, or awaits its approval, keeps no other waiting.
+    fn is_in_line(&self) -> bool {
+        self.is_queued() && self.progress.paused.is_none() && !self.awaits_approval()
     }
 
     fn rank(&self) -> (Reverse<u8>, u64) {
@@ -123,6 +167,17 @@ pub(super) fn halted(reason: &str, message: impl Into<String>) -> MhsError {
         .remedy("Read the devices, and submit a plan for what is still wanted.")
 }
 
+fn too_long(spec: &PlanSpec) -> MhsError {
+    let days = spec.plan.life_s / 86_400;
+    halted("too_long", format!("the plan may last {days} days"))
+}
+
+impl PlanSpec {
+    fn end_of_life(&self) -> Timestamp {
+        (self.submitted_at).plus(Duration::from_secs(self.plan.life_s))
+    }
+}
+
 impl State {
     pub fn plan(&self, id: PlanId) -> Result<&PlanEntry, MhsError> {
         self.plans.get(&id).ok_or_else(|| unknown_plan(id))
@@ -146,8 +201,8 @@ impl State {
     pub fn check_may_continue(&self, entry: &PlanEntry, now: Timestamp) -> Result<(), MhsError> {
         let spec = &entry.spec;
         self.token_of(spec, now)?;
-        if now.since(spec.submitted_at) >= MAX_PLAN_LIFE {
-            return Err(halted("too_long", "a plan may last 7 days"));
+        if now >= spec.end_of_life() {
+            return Err(too_long(spec));
         }
         if entry.progress.started_at.is_none() {
             return Ok(());
@@ -160,13 +215,25 @@ impl State {
             .map_err(|_| halted("lease_ended", "the plan's lease was broken"))
     }
 
+    /// When the plan's token or its life ends, and why it must then end too.
+    pub fn plan_deadline(&self, spec: &PlanSpec, now: Timestamp) -> (Timestamp, MhsError) {
+        let token_ends = self.token_of(spec, now).ok().and_then(|it| it.expires_at);
+        match token_ends.filter(|at| *at < spec.end_of_life()) {
+            Some(at) => (
+                at,
+                halted("token_ended", format!("the plan's token expires at {at}")),
+            ),
+            None => (spec.end_of_life(), too_long(spec)),
+        }
+    }
+
     /// The devices to lease, if it is the plan's turn to have them.
     pub fn devices_to_lease(
         &self,
         entry: &PlanEntry,
         now: Timestamp,
     ) -> Option<BTreeSet<DeviceId>> {
-        if !entry.is_queued() || entry.progress.paused.is_some() {
+        if !entry.is_in_line() {
             return None;
         }
         let cover = (self.topology).cover(&entry.spec.acted_on, &self.directory);
@@ -182,7 +249,7 @@ impl State {
     ) -> Option<String> {
         let is_in_the_way = |other: &&PlanEntry| {
             let goes_first = match other.is_queued() {
-                true => other.progress.paused.is_none() && other.rank() < entry.rank(),
+                true => other.is_in_line() && other.rank() < entry.rank(),
                 // One that is ending has no lease, but its last step may still be stopping.
                 false => other.is_live() && other.progress.started_at.is_some(),
             };
@@ -216,6 +283,22 @@ impl State {
                     .progress
                     .with_verdict(Verdict::Cancelled(tag)),
             ),
+            PlanChange::CancelInOrder {
+                plan,
+                tag,
+                by_operator,
+            } => {
+                let PlanEntry { spec, progress } = self.plan(plan)?;
+                (plan, progress.cancel(&spec.plan, tag, by_operator))
+            }
+            PlanChange::Confirm {
+                plan,
+                attempt,
+                output,
+            } => {
+                let PlanEntry { spec, progress } = self.plan(plan)?;
+                (plan, Some(progress.confirm(&spec.plan, attempt, output)?))
+            }
             PlanChange::Decide(id, decision) => {
                 let PlanEntry { spec, progress } = self.plan(id)?;
                 let progress = progress.decide(&spec.plan, *decision, self.time)?;
@@ -272,10 +355,16 @@ impl State {
                 return Err(cause);
             }
             Transition::Adopt => Some(PlanProgress::clone(progress)),
+            Transition::AskApproval(approval) => self.ask_for_plan(&entry, *approval, effects)?,
+            Transition::TakeApproval => self.take_approval(&entry, effects),
             Transition::Start => self.start(&entry, effects)?,
             Transition::Begin(attempt) => progress.begin_attempt(id, plan, attempt, now),
             Transition::End(attempt, result) => progress.end_attempt(plan, attempt, *result, now),
             Transition::Halt(cause) => progress.with_verdict(Verdict::Failed(cause)),
+            Transition::Announce(attempt) => progress.announce(plan, attempt),
+            Transition::BreakOff { cause, in_finally } => {
+                progress.break_off(plan, cause, in_finally)
+            }
             Transition::Finish(at) => progress.finish(at),
         };
         Ok(changed.map(|progress| PlanProgress { term, ..progress }))
@@ -292,11 +381,12 @@ impl State {
         let (spec, session) = (&entry.spec, &entry.spec.session);
         self.change_session(SessionChange::Open(Box::new(session.clone())), effects)?;
         let (id, devices) = (spec.lease.clone(), spec.acted_on.clone());
-        let mut lease = Lease::new(id, session, devices, MAX_PLAN_LIFE.as_secs(), self);
+        let mut lease = Lease::new(id, session, devices, spec.plan.life_s, self);
         lease.holder.is_plan = true;
         self.change_orders(OrderChange::Acquire(lease), effects)?;
         let mut progress = PlanProgress::clone(&entry.progress);
         progress.started_at = Some(self.time);
+        progress.cursors = spec.plan.first_cursors();
         Ok(Some(progress))
     }
 
@@ -331,7 +421,7 @@ impl State {
         let SessionChange::Close(id) = &change else {
             return change;
         };
-        let Some(entry) = self.plans.values().find(|it| it.spec.session.id == *id) else {
+        let Some(entry) = self.plan_in_session(id) else {
             return change;
         };
         let cause = match &entry.progress.verdict {
@@ -371,15 +461,19 @@ impl State {
         let message = "its bench was retired while the command was under way";
         let error = MhsError::new(Code::OutcomeUnknown, message).reason("bench_lost");
         for (id, PlanEntry { spec, progress }) in self.plans.clone().iter() {
-            let command = progress.running().and_then(|it| spec.command_of(it));
-            let bench = command.and_then(|it| it.device_id.bench());
-            if bench.is_none_or(|bench| self.benches.contains_key(&bench)) {
-                continue;
-            }
-            let result = AttemptResult::by_error(Status::Unknown, error.clone());
-            let attempt = progress.attempts.len() - 1;
-            if let Some(ended) = progress.end_attempt(&spec.plan, attempt, result, self.time) {
-                self.set_progress(*id, ended, effects);
+            let mut latest = progress.clone();
+            for attempt in progress.running() {
+                let bench = spec.command_of(attempt).and_then(|it| it.device_id.bench());
+                if bench.is_none_or(|bench| self.benches.contains_key(&bench)) {
+                    continue;
+                }
+                let result = AttemptResult::by_error(Status::Unknown, error.clone());
+                if let Some(ended) =
+                    latest.end_attempt(&spec.plan, attempt.number, result, self.time)
+                {
+                    latest = Arc::new(ended.clone());
+                    self.set_progress(*id, ended, effects);
+                }
             }
         }
     }

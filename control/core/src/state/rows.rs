@@ -69,7 +69,10 @@ pub enum Row {
     Request(RequestId, RememberedRequest),
     Plan(Arc<PlanSpec>),
     #[serde(rename = "course")]
-    Progress(PlanId, Arc<PlanProgress>),
+    Progress(
+        PlanId,
+        #[serde(deserialize_with = "super::migrated::read_progress")] Arc<PlanProgress>,
+    ),
     Extensions(Arc<Pins>),
     Report(Arc<serde_json::Value>),
     Cuts(Arc<VecDeque<Cut>>),
@@ -156,7 +159,9 @@ impl FromIterator<Row> for StateMachine {
         }
         state.sessions = Arc::new(sessions.into_iter().collect());
         let plans = specs.into_iter().filter_map(|spec| {
-            let progress = progresses.remove(&spec.id)?;
+            let mut progress: Arc<PlanProgress> = progresses.remove(&spec.id)?;
+            // The first release kept a cursor behind the last step of a plan that had done them all.
+            (Arc::make_mut(&mut progress).cursors).retain(|at| at.step < spec.plan.steps.len());
             Some((spec.id, PlanEntry { spec, progress }))
         });
         state.plans = Arc::new(plans.collect());

@@ -153,19 +153,26 @@ oneof!(PlanChange => entry::PlanChange, entry::plan_change::Kind {
     Pause(plan, pause) = entry::PausePlan,
     Resume { plan, by_operator } = entry::ResumePlan,
     Cancel(plan, tag) = entry::CancelPlan,
+    CancelInOrder { plan, tag, by_operator } = entry::CancelPlanInOrder,
+    Confirm { plan, attempt, output } = entry::ConfirmStep,
     Decide(plan, decision) = entry::DecidePlan,
     Advance { plan, term, next } = entry::AdvancePlan,
 });
 oneof!(Transition => entry::Transition, entry::transition::Kind {
     Adopt,
+    AskApproval(approval),
+    TakeApproval,
     Start,
     Begin(attempt),
     End(attempt, result) = entry::EndAttempt,
+    Announce(attempt),
     Halt(error),
+    BreakOff { cause, in_finally } = entry::BreakOff,
     Finish(at),
 });
 message!(PlanSpec => entry::PlanSpec {
-    id, document, digest, plan, priority, session, lease, acted_on, submitted_at, serial
+    id, document, digest, plan, priority, session, lease, acted_on, submitted_at, serial,
+    approval
 });
 message!(Pause => entry::Pause { tag, by_operator });
 message!(Decision => entry::Decision { question, choice, resolved });

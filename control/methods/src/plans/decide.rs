@@ -1,17 +1,21 @@
-//! `x-fabric.plans.decide`: an operator's answer, which resolves an unknown outcome at its bench.
+//! What a plan asks of a person: a decision, which may resolve an unknown outcome at its bench, or
+//! to do a step.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use fabric_control_core::STEP_CLASS;
 use fabric_control_core::runner::found_command;
 use fabric_control_core::state::{
     AttemptResult, Change, Choice, Decision, PlanChange, QuestionKind, is_still_running,
+    not_awaited,
 };
-use fabric_facade::methods::{DecidePlan, PlanDecision, PlanView};
-use fabric_facade::{AdminRequest, Handler, owner, read_answer};
+use fabric_facade::methods::{ConfirmStep, DecidePlan, PlanDecision, PlanView};
+use fabric_facade::{AdminRequest, Handler, invalid_param, owner, read_answer};
+use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, CommandRef};
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{Code, MhsError};
+use fabric_schemas::{Code, MhsError, Object, json};
 use serde_json::json;
 
 use super::view::{find_plan, show_plan};
@@ -93,7 +97,7 @@ impl Handler<DecidePlan> for Decisions {
         let attempt = progress.check_choice(question, choice)?;
         let command = spec
             .command_of(attempt)
-            .filter(|_| progress.question == Some(QuestionKind::Unknown));
+            .filter(|_| matches!(progress.question(), Some((QuestionKind::Unknown, _))));
         let resolved = match command {
             Some(command) => {
                 let principal = by.clone();
@@ -111,7 +115,7 @@ impl Handler<DecidePlan> for Decisions {
         };
         let input = json!({
             "question": question,
-            "step": spec.plan.steps[attempt.step].name,
+            "step": spec.plan.path(&attempt.at),
             "command_id": attempt.command_id,
             "decision": choice,
             "reason": params.reason,
@@ -129,5 +133,60 @@ impl Handler<DecidePlan> for Decisions {
             )
             .await?;
         show_plan(&self.cluster, id)
+    }
+}
+
+impl Handler<ConfirmStep> for Decisions {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: ConfirmStep,
+    ) -> Result<PlanView, MhsError> {
+        let ConfirmStep {
+            plan_id,
+            task,
+            values,
+            note,
+        } = params;
+        self.cluster.catch_up().await?;
+        let entry = find_plan(&self.cluster, request.caller, plan_id).await?;
+        let (spec, progress, plan) = (&entry.spec, &entry.progress, &entry.spec.plan);
+        let attempt = progress.awaiting_person(plan).find(|it| it.number == task);
+        let attempt = attempt.ok_or_else(|| not_awaited(task))?;
+        let Work::Person { message, enter, .. } = &plan.steps[attempt.at.step].work else {
+            return Err(not_awaited(task));
+        };
+        if !values.keys().eq(enter.keys()) {
+            let wanted = enter
+                .iter()
+                .map(|(name, unit)| format!("`{name}` in {unit}"));
+            let cause = match wanted.collect::<Vec<_>>().join(", ") {
+                none if none.is_empty() => "the step asks for none".to_owned(),
+                wanted => format!("the step asks for exactly {wanted}"),
+            };
+            return Err(invalid_param("values", &cause));
+        }
+        let (message, mark) = progress.in_scope(plan, &attempt.at, false, |scope| {
+            (scope.text(message).ok(), scope.mark(plan_id, task, false))
+        });
+        let by = &request.caller.principal;
+        let input = json!({"kind": "person", "message": message});
+        let mut receipt = self.recorder.receipt_on_plan(spec, by, STEP_CLASS, input);
+        let units = enter
+            .iter()
+            .map(|(name, unit)| (name.clone(), json!({ "unit": unit })));
+        let readings = Object::from_iter(units);
+        receipt.output =
+            Some(json!({"state": values, "readings": readings, "by": by.id, "note": note}));
+        receipt.vendor.fabric.step = Some(Arc::new(mark));
+        let confirm = PlanChange::Confirm {
+            plan: plan_id,
+            attempt: task,
+            output: json::to_value(&values),
+        };
+        self.recorder
+            .commit(Change::Plan(confirm), &receipt)
+            .await?;
+        show_plan(&self.cluster, plan_id)
     }
 }

@@ -12,31 +12,44 @@ const SPILLED: &str = "x-fabric";
 
 /// Refuses only a path that no output of the earlier step can have.
 pub fn check_uses(plan: &Plan, step: usize, directory: &Directory) -> Result<(), MhsError> {
-    for is_undo in [false, true] {
-        for OutputUse { text, of, path } in plan.uses(step, is_undo) {
-            let schema = output_schema(of, directory).filter(|_| !path.starts_with(&[SPILLED]));
-            if let Some(why) = schema.and_then(|schema| dead_end(&schema, &path)) {
-                let (text, why) = (json::abridge(text, 80), json::abridge(&why, 300));
-                let message = format!("{text} is not in the output of `{}`: {why}", of.name);
-                let error = MhsError::new(Code::FieldUnknown, message)
-                    .reason("output_unknown")
-                    .remedy("Name a part of that step's output.");
-                return Err(if is_undo {
-                    error.detail("undo", true)
-                } else {
-                    error
-                });
-            }
+    for OutputUse {
+        text,
+        of,
+        path,
+        is_undo,
+    } in plan.uses(step)
+    {
+        let path: Vec<_> = path.iter().map(String::as_str).collect();
+        let schema = output_schema(of, directory).filter(|_| !path.starts_with(&[SPILLED]));
+        if let Some(why) = schema.and_then(|schema| dead_end(&schema, &path)) {
+            let why = json::abridge(&why, 300);
+            let message = format!("{text} is not in the output of `{}`: {why}", of.name);
+            let error = MhsError::new(Code::FieldUnknown, message)
+                .reason("output_unknown")
+                .remedy("Name a part of that step's output.");
+            return Err(if is_undo {
+                error.detail("undo", true)
+            } else {
+                error
+            });
         }
     }
     Ok(())
 }
 
 fn output_schema(step: &Step, directory: &Directory) -> Option<Value> {
+    if let Work::Person { enter, .. } = &step.work {
+        let numbers = enter
+            .keys()
+            .map(|name| (name.clone(), json!({"type": "number"})));
+        return Some(closed(Object::from_iter(numbers).into()));
+    }
     let device = directory.get(step.device()?)?;
     let state = |id| Some(&device.description.resource(id)?.state_schema);
     match &step.work {
-        Work::Until { resource, .. } => state(resource.as_ref()?).cloned(),
+        Work::Until { resource, .. } | Work::Read { resource, .. } => {
+            Some(closed(state(resource.as_ref()?)?["properties"].clone()))
+        }
         Work::Command { action, .. } if action.capability_id == CapabilityId::CONFIGURE => {
             let fields = &state(action.resource.as_ref()?)?["properties"];
             let written = action.input.as_object()?.keys();
@@ -52,7 +65,7 @@ fn output_schema(step: &Step, directory: &Directory) -> Option<Value> {
                 .output_schema
                 .clone()
         }
-        Work::DelayMs(_) => None,
+        _ => None,
     }
 }
 

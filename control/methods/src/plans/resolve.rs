@@ -2,14 +2,15 @@
 //! of each step.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use fabric_access::Caller;
-use fabric_access::rights::{admit_command, admit_read};
+use fabric_access::rights::{SessionRequest, admit_command, admit_read};
 use fabric_access::session::Session;
 use fabric_control_core::state::{PlanSpec, State};
 use fabric_facade::methods::PlanProblem;
 use fabric_facade::{invalid_param, unknown_device};
-use fabric_plan::{Action, Condition, Plan, PlanId, Step, Work};
+use fabric_plan::{Action, Guard, Plan, PlanId, Step, Work};
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::{Manifest, Mode, Verb};
 use fabric_schemas::{
@@ -24,13 +25,16 @@ use super::placeholders::check_uses;
 const SESSION_TTL_S: u64 = 120;
 
 /// A plan in which each step without a problem names its resource.
-pub struct ResolvedPlan<'a> {
+pub struct ResolvedPlan {
     pub plan: Plan,
     /// By the step's place.
     pub problems: BTreeMap<usize, MhsError>,
     pub acted_on: BTreeSet<DeviceId>,
+    /// The names of the steps that do more than read.
+    acting: BTreeSet<String>,
     bindings: BTreeMap<DeviceId, BTreeSet<(CapabilityId, ResourceId)>>,
-    session: &'a Session,
+    /// The caller's, and beside its devices those that the plan names as simulated.
+    session: Session,
 }
 
 /// The first problem, with all of them in its details.
@@ -45,14 +49,15 @@ pub fn refusal(problems: Vec<PlanProblem>) -> MhsError {
     error.detail("problems", problems)
 }
 
-impl<'a> ResolvedPlan<'a> {
+impl ResolvedPlan {
     /// Fails if the document has mistakes by itself.
     pub fn of(
         document: &Value,
         inputs: &Object,
         caller: &Caller,
-        session: &'a Session,
+        session: &Session,
         state: &State,
+        now: Timestamp,
     ) -> Result<Self, Vec<PlanProblem>> {
         let whole = |error| vec![PlanProblem { step: None, error }];
         let endpoint = &state.facility().map_err(whole)?.genesis.endpoint_id;
@@ -69,10 +74,13 @@ impl<'a> ResolvedPlan<'a> {
             let message = "a replay serves a plan's recorded receipts, and runs no plan";
             return Err(whole(MhsError::new(Code::ReadOnly, message)));
         }
+        check_token_lasts(&plan, caller, now).map_err(whole)?;
+        let session = with_simulated(session, &plan, caller, state).map_err(whole)?;
         let mut resolved = Self {
             plan,
             problems: BTreeMap::new(),
             acted_on: BTreeSet::new(),
+            acting: BTreeSet::new(),
             bindings: BTreeMap::new(),
             session,
         };
@@ -83,8 +91,18 @@ impl<'a> ResolvedPlan<'a> {
             }
         }
         resolved.plan.steps = steps;
+        let mut guards = std::mem::take(&mut resolved.plan.guards);
+        for guard in &mut guards {
+            if let Err(mut error) = resolved.resolve_guard(guard, caller, state) {
+                error.message = format!("a guard: {}", error.message);
+                resolved.problems.entry(guard.steps.start).or_insert(error);
+            }
+        }
+        resolved.plan.guards = guards;
         for place in 0..resolved.plan.steps.len() {
-            if let Err(error) = check_uses(&resolved.plan, place, &state.directory) {
+            let checked = check_uses(&resolved.plan, place, &state.directory)
+                .and_then(|()| resolved.check_branches(place));
+            if let Err(error) = checked {
                 resolved.problems.entry(place).or_insert(error);
             }
         }
@@ -102,6 +120,62 @@ impl<'a> ResolvedPlan<'a> {
         Err(problems.collect())
     }
 
+    /// Two branches that set one resource would leave its state to chance.
+    fn check_branches(&self, place: usize) -> Result<(), MhsError> {
+        let plan = &self.plan;
+        let target = |place: usize| {
+            let step = &plan.steps[place];
+            Some((step.device()?, &step.action(false)?.resource))
+                .filter(|_| self.acting.contains(&step.name))
+        };
+        let own = target(place);
+        let mut earlier = (0..place).filter(|other| own.is_some() && target(*other) == own);
+        let Some(other) = earlier.find(|other| plan.are_concurrent(*other, place)) else {
+            return Ok(());
+        };
+        let other = &plan.steps[other].name;
+        let message =
+            format!("`{other}` acts on the same resource, in a branch that runs at the same time");
+        let error = MhsError::new(Code::InvalidParams, message).reason("plan_invalid");
+        Err(error.remedy("Put the two steps in one branch."))
+    }
+
+    fn device<'s>(
+        &mut self,
+        id: &DeviceId,
+        caller: &Caller,
+        state: &'s State,
+    ) -> Result<&'s Manifest, MhsError> {
+        let device = state.directory.get(id).filter(|_| caller.may_use(id));
+        let device = device.ok_or_else(|| unknown_device(id))?;
+        let (mode, own) = (device.description.mode, self.session.mode);
+        if mode != own && !self.session.simulated.contains(id) {
+            let message = format!("{} is {mode}, and the plan's session is {own}", id.path());
+            let remedy = "To mix simulated devices with hardware, list them in the plan's \
+                          `simulated`, and open the session on the hardware.";
+            return Err(MhsError::new(Code::ModeMismatch, message).remedy(remedy));
+        }
+        if !self.session.devices.contains_key(id) {
+            let message = format!("the session does not cover {id}");
+            return Err(MhsError::new(Code::DeviceNotGranted, message));
+        }
+        self.bindings.entry(id.clone()).or_default();
+        Ok(device)
+    }
+
+    fn resolve_guard(
+        &mut self,
+        guard: &mut Guard,
+        caller: &Caller,
+        state: &State,
+    ) -> Result<(), MhsError> {
+        let device = self.device(&guard.device_id, caller, state)?;
+        admit_read(caller, &device.device_id)?;
+        let field = &guard.condition.field;
+        guard.resource = Some(resource_with_field(device, guard.resource.as_ref(), field)?);
+        Ok(())
+    }
+
     fn resolve_step(
         &mut self,
         step: &mut Step,
@@ -111,17 +185,15 @@ impl<'a> ResolvedPlan<'a> {
         let Some(id) = step.device() else {
             return Ok(());
         };
-        let device = state.directory.get(id).filter(|_| caller.may_use(id));
-        let device = device.ok_or_else(|| unknown_device(id))?;
-        if !self.session.devices.contains_key(id) {
-            let message = format!("the session does not cover {id}");
-            return Err(MhsError::new(Code::DeviceNotGranted, message));
-        }
-        self.bindings.entry(id.clone()).or_default();
+        let device = self.device(id, caller, state)?;
         match &mut step.work {
             Work::Command { action, undo, .. } => {
-                let mut actions = [action].into_iter().chain(undo);
-                actions.try_for_each(|action| self.resolve_action(action, device, caller))
+                if self.resolve_action(action, device, caller)? {
+                    self.acting.insert(step.name.clone());
+                }
+                if let Some(undo) = undo {
+                    self.resolve_action(undo, device, caller)?;
+                }
             }
             Work::Until {
                 resource,
@@ -129,22 +201,31 @@ impl<'a> ResolvedPlan<'a> {
                 ..
             } => {
                 admit_read(caller, &device.device_id)?;
-                *resource = Some(resource_with_field(device, resource.as_ref(), condition)?);
-                Ok(())
+                *resource = Some(resource_with_field(
+                    device,
+                    resource.as_ref(),
+                    &condition.field,
+                )?);
             }
-            Work::DelayMs(_) => Ok(()),
+            Work::Read { resource, .. } => {
+                admit_read(caller, &device.device_id)?;
+                *resource = Some(resource_to_read(device, resource.as_ref())?);
+            }
+            _ => {}
         }
+        Ok(())
     }
 
+    /// Whether it does more than read.
     fn resolve_action(
         &mut self,
         action: &mut Action,
         device: &Manifest,
         caller: &Caller,
-    ) -> Result<(), MhsError> {
+    ) -> Result<bool, MhsError> {
         let (id, class) = (&device.device_id, &action.capability_id);
         let named = action.resource.as_ref();
-        let binding = admit_command(caller, self.session, device, class, named)?;
+        let binding = admit_command(caller, &self.session, device, class, named)?;
         let binding = binding.ok_or_else(|| {
             let bound = device.description.capabilities.iter();
             let bound: Vec<_> = bound
@@ -155,7 +236,8 @@ impl<'a> ResolvedPlan<'a> {
             let message = format!("{device} does not bind {class}{on}; it binds {bound}");
             MhsError::new(Code::NotBound, message)
         })?;
-        if binding.required_right() != Verb::Read {
+        let acts = binding.required_right() != Verb::Read;
+        if acts {
             if !caller.may_write(id) {
                 let message = format!("the plan's lease on {id} needs the right to write to it");
                 return Err(MhsError::new(Code::CapabilityNotGranted, message));
@@ -166,7 +248,7 @@ impl<'a> ResolvedPlan<'a> {
         used.insert((class.clone(), binding.resource.clone()));
         action.resource = Some(binding.resource.clone());
         action.is_idempotent = binding.guards.idempotent == Some(true);
-        Ok(())
+        Ok(acts)
     }
 
     /// The plan's session has no more than its caller's (COMP-001).
@@ -201,6 +283,76 @@ impl<'a> ResolvedPlan<'a> {
             acted_on: self.acted_on,
             submitted_at: now,
             serial: 0,
+            approval: None,
+        }
+    }
+}
+
+/// A plan ends with its token, so one that is sure to outlast that does not start.
+fn check_token_lasts(plan: &Plan, caller: &Caller, now: Timestamp) -> Result<(), MhsError> {
+    let least = Duration::from_millis(plan.least_ms(0..plan.steps.len()));
+    let Some(expires_at) = caller
+        .credential()
+        .expires_at
+        .filter(|at| *at <= now.plus(least))
+    else {
+        return Ok(());
+    };
+    let message = format!(
+        "the plan's waits take {} s, and its token expires at {expires_at}",
+        least.as_secs()
+    );
+    let error = MhsError::new(Code::InvalidParams, message).reason("token_too_short");
+    Err(error.remedy("Submit it with a token that lasts longer."))
+}
+
+/// A session has one mode, so the caller's cannot cover the simulated devices of a plan that also
+/// uses hardware. The plan gets what a second session of the caller's would have of them.
+fn with_simulated(
+    session: &Session,
+    plan: &Plan,
+    caller: &Caller,
+    state: &State,
+) -> Result<Session, MhsError> {
+    let mut session = session.clone();
+    for id in &plan.simulated {
+        let device = state.directory.get(id).filter(|_| caller.may_use(id));
+        let mode = device.ok_or_else(|| unknown_device(id))?.description.mode;
+        if mode != Mode::Simulated {
+            let message = format!(
+                "the plan names {} as simulated, and it is {mode}",
+                id.path()
+            );
+            return Err(MhsError::new(Code::ModeMismatch, message));
+        }
+    }
+    if session.mode != Mode::Simulated && !plan.simulated.is_empty() {
+        let request = SessionRequest {
+            device_ids: plan.simulated.clone(),
+            ..SessionRequest::default()
+        };
+        session
+            .devices
+            .extend(request.scope(caller, &state.directory)?.devices);
+        session.simulated = plan.simulated.iter().cloned().collect();
+    }
+    Ok(session)
+}
+
+fn resource_to_read(device: &Manifest, named: Option<&ResourceId>) -> Result<ResourceId, MhsError> {
+    match (named, &device.description.resources[..]) {
+        (Some(id), _) => Ok(fabric_facade::clearance::resource(device, id)?
+            .resource_id
+            .clone()),
+        (None, [only]) => Ok(only.resource_id.clone()),
+        (None, all) => {
+            let names: Vec<_> = all.iter().map(|it| it.resource_id.as_str()).collect();
+            let cause = format!(
+                "name one of those of {}: {}",
+                device.device_id.path(),
+                names.join(", ")
+            );
+            Err(invalid_param("resource", &cause).reason("resource_required"))
         }
     }
 }
@@ -212,13 +364,13 @@ fn labelled(own: &Labels, id: PlanId) -> Labels {
     pairs.try_into().unwrap_or_else(|_| own.clone())
 }
 
-/// The resource that has the condition's field.
+/// The resource that has this field.
 fn resource_with_field(
     device: &Manifest,
     named: Option<&ResourceId>,
-    condition: &Condition,
+    field: &str,
 ) -> Result<ResourceId, MhsError> {
-    let (path, field) = (device.device_id.path(), &condition.field);
+    let path = device.device_id.path();
     let resources = device.description.resources.iter();
     let resources = resources.filter(|it| named.is_none_or(|id| *id == it.resource_id));
     let fields: Vec<_> = resources
@@ -228,7 +380,7 @@ fn resource_with_field(
             names.map(|name| (name.as_str(), &resource.resource_id))
         })
         .collect();
-    let mut having = fields.iter().filter(|(name, _)| name == field);
+    let mut having = fields.iter().filter(|(name, _)| *name == field);
     match (having.next(), having.next(), named) {
         (Some((_, only)), None, _) => Ok(ResourceId::clone(only)),
         (Some(_), Some(_), _) => {

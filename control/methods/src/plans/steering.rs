@@ -19,6 +19,7 @@ use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, Digest, MhsError, OperationId};
 use serde_json::json;
 
+use super::gates::add_approval;
 use super::resolve::{ResolvedPlan, refusal};
 use super::view::{self, find_plan, may_see, show_plan};
 use crate::recorder::Recorder;
@@ -56,6 +57,7 @@ enum Steering {
     Pause,
     Resume,
     Cancel,
+    CancelAtOnce,
 }
 
 pub struct Plans {
@@ -125,14 +127,16 @@ impl Plans {
         let document = document.ok_or_else(|| {
             invalid_param("composition_ref", "no listed plan has it; send `plan`")
         })?;
-        let resolved = ResolvedPlan::of(document, &run.inputs, request.caller, session, &state)
-            .and_then(ResolvedPlan::without_problems)
-            .map_err(refusal)?;
         let (now, ids) = (self.cluster.now(), &mut self.cluster.id_source());
-        let spec = PlanSpec {
+        let resolved =
+            ResolvedPlan::of(document, &run.inputs, request.caller, session, &state, now)
+                .and_then(ResolvedPlan::without_problems)
+                .map_err(refusal)?;
+        let mut spec = PlanSpec {
             priority: run.priority,
             ..resolved.spec(run.command_id, document, request.caller, now, ids)
         };
+        add_approval(&mut spec, request.caller, &state);
         let input = json!({
             "plan_id": spec.id,
             "name": spec.plan.name,
@@ -178,13 +182,30 @@ impl Plans {
     ) -> Result<(), MhsError> {
         let (plan, by) = (entry.spec.id, &caller.principal);
         let (input, by_operator) = (json!({ "reason": reason }), by.is_operator());
-        let tag = self.recorder.tag(caller, reason);
+        let (tag, progress) = (self.recorder.tag(caller, reason), &entry.progress);
         let (class, change) = match steering {
             Steering::Pause => (PAUSED, PlanChange::Pause(plan, Pause { tag, by_operator })),
             Steering::Resume => (RESUMED, PlanChange::Resume { plan, by_operator }),
             // Cancels are exempt from rate limits, so one that has nothing to end must not fill the log.
-            Steering::Cancel if entry.progress.verdict.is_some() => return Ok(()),
-            Steering::Cancel => (CANCELLED, PlanChange::Cancel(plan, tag)),
+            Steering::Cancel | Steering::CancelAtOnce if progress.verdict.is_some() => {
+                return Ok(());
+            }
+            Steering::Cancel
+                if progress.ending.is_some()
+                    && progress.questions.is_empty()
+                    && progress.paused.is_none() =>
+            {
+                return Ok(());
+            }
+            Steering::Cancel => (
+                CANCELLED,
+                PlanChange::CancelInOrder {
+                    plan,
+                    tag,
+                    by_operator,
+                },
+            ),
+            Steering::CancelAtOnce => (CANCELLED, PlanChange::Cancel(plan, tag)),
         };
         let receipt = self.recorder.receipt_on_plan(&entry.spec, by, class, input);
         self.recorder
@@ -312,13 +333,12 @@ impl Handler<CancelPlan> for Plans {
         request: &AdminRequest<'_>,
         params: CancelPlan,
     ) -> Result<PlanView, MhsError> {
-        self.steer_plan(
-            request.caller,
-            params.plan_id,
-            Steering::Cancel,
-            params.reason,
-        )
-        .await
+        let steering = match params.skip_finally {
+            true => Steering::CancelAtOnce,
+            false => Steering::Cancel,
+        };
+        self.steer_plan(request.caller, params.plan_id, steering, params.reason)
+            .await
     }
 }
 

@@ -3,35 +3,90 @@
 use std::sync::Arc;
 
 use fabric_access::Caller;
-use fabric_control_core::state::{Attempt, PlanEntry, QuestionKind, State, unknown_plan};
-use fabric_facade::methods::{PlanQuestion, PlanState, PlanView, StepTrouble, StepView};
-use fabric_plan::{Plan, PlanId};
+use fabric_control_core::state::{Attempt, Phase, PlanEntry, QuestionKind, State, unknown_plan};
+use fabric_facade::methods::{
+    PersonTask, PlanQuestion, PlanState, PlanView, StepTrouble, StepView,
+};
+use fabric_plan::{Plan, PlanId, Position, Work};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{MhsError, Timestamp};
 
 use crate::runtime::Replica;
 
-fn pending_step(plan: &Plan, step: usize) -> StepView {
+/// A long plan shows so many of the steps that have not begun.
+const NEXT_STEPS: usize = 16;
+
+fn pending_step(plan: &Plan, at: &Position) -> StepView {
     StepView {
-        name: plan.steps[step].name.clone(),
+        name: plan.path(at),
         state: "pending".to_owned(),
-        device_id: plan.steps[step].device().cloned(),
+        device_id: plan.steps[at.step].device().cloned(),
         ..StepView::default()
     }
 }
 
-fn attempted_step(plan: &Plan, attempt: &Attempt) -> StepView {
-    StepView {
+/// The test of a condition shows only if it failed, or had its step passed over.
+fn attempted_step(plan: &Plan, attempt: &Attempt) -> Option<StepView> {
+    let step = &plan.steps[attempt.at.step];
+    let state = match (attempt.status, &step.work) {
+        (status, _) if step.is_counted() => status.to_string(),
+        (Status::Completed, Work::If { .. }) if !attempt.holds() => "skipped".to_owned(),
+        (Status::Completed | Status::Running, _) => return None,
+        (status, _) => status.to_string(),
+    };
+    Some(StepView {
+        number: Some(attempt.number),
         undo: attempt.is_undo,
-        state: attempt.status.to_string(),
+        state,
         command_id: attempt.command_id,
         receipt_id: attempt.receipt_id,
-        output: attempt.output.clone(),
+        output: attempt.output.clone().filter(|_| step.is_counted()),
         error: attempt.error.clone(),
         started_at: Some(attempt.started_at),
         ended_at: attempt.ended_at,
-        ..pending_step(plan, attempt.step)
-    }
+        ..pending_step(plan, &attempt.at)
+    })
+}
+
+/// The steps that would follow if every condition held.
+fn pending_steps(entry: &PlanEntry) -> Vec<StepView> {
+    let (plan, progress) = (&entry.spec.plan, &entry.progress);
+    let mut cursors = match progress.started_at {
+        Some(_) => progress.cursors.clone(),
+        None => plan.first_cursors(),
+    };
+    let ahead = std::iter::from_fn(|| {
+        let at = cursors.first()?.clone();
+        plan.advance(&mut cursors, &at, true);
+        Some(at)
+    });
+    let is_pending = |at: &Position| {
+        plan.steps[at.step].is_counted() && progress.attempts.iter().all(|it| it.at != *at)
+    };
+    let most = if plan.is_short() {
+        usize::MAX
+    } else {
+        NEXT_STEPS
+    };
+    (ahead.filter(is_pending).take(most))
+        .map(|at| pending_step(plan, &at))
+        .collect()
+}
+
+fn tasks(entry: &PlanEntry) -> Vec<PersonTask> {
+    let (plan, progress) = (&entry.spec.plan, &entry.progress);
+    let task = |attempt: &Attempt| {
+        let Work::Person { message, enter, .. } = &plan.steps[attempt.at.step].work else {
+            return None;
+        };
+        Some(PersonTask {
+            number: attempt.number,
+            step: plan.path(&attempt.at),
+            message: (progress.in_scope(plan, &attempt.at, false, |it| it.text(message))).ok()?,
+            enter: enter.clone(),
+        })
+    };
+    progress.awaiting_person(plan).filter_map(task).collect()
 }
 
 pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
@@ -39,7 +94,7 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
     let approval = state.live_approvals(now).find(|it| {
         it.is_pending() && it.permit_request.subject.session_id.as_ref() == Some(&spec.session.id)
     });
-    let question = progress.question.zip(progress.attempts.last());
+    let (question, tasks) = (progress.question(), tasks(entry));
     let (status, error) = entry.outcome().unzip();
     let phase = match status {
         Some(_) if entry.is_live() => PlanState::Ending,
@@ -49,9 +104,11 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
         Some(_) => PlanState::Failed,
         _ if question.is_some() => PlanState::AwaitingDecision,
         _ if approval.is_some() => PlanState::AwaitingApproval,
-        _ if progress.paused.is_some() && progress.running().is_none() => PlanState::Paused,
+        _ if !tasks.is_empty() => PlanState::AwaitingPerson,
+        _ if progress.paused.is_some() && progress.running().next().is_none() => PlanState::Paused,
         _ if entry.is_queued() => PlanState::Queued,
-        _ if progress.is_compensating => PlanState::Compensating,
+        _ if progress.phase == Phase::Compensating => PlanState::Compensating,
+        _ if progress.phase == Phase::Finally => PlanState::Finalizing,
         _ => PlanState::Running,
     };
     let waits_for = (phase == PlanState::Queued && entry.is_live()).then(|| {
@@ -71,20 +128,22 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
         submitted_at: spec.submitted_at,
         started_at: progress.started_at,
         ended_at: progress.ended_at,
-        steps_done: entry.steps_done(),
-        steps_total: plan.steps.len(),
+        steps_done: progress.steps_done,
+        steps_total: plan.steps_total(),
         waits_for,
         approval_id: approval.map(|it| it.approval_id.clone()),
         paused: progress.paused.as_ref().map(|pause| pause.tag.clone()),
         question: question.map(|(kind, attempt)| PlanQuestion {
             number: progress.question_number(),
-            step: plan.steps[attempt.step].name.clone(),
+            step: plan.path(&attempt.at),
             kind: match kind {
                 QuestionKind::Failed => StepTrouble::Failed,
                 QuestionKind::Unknown => StepTrouble::Unknown,
             },
         }),
         error: error.flatten().or(progress.failure.clone()),
+        tasks,
+        results: Default::default(),
         steps: Vec::new(),
     }
 }
@@ -92,11 +151,10 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
 fn with_steps(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
     let plan = &entry.spec.plan;
     let attempts = entry.progress.attempts.iter();
-    let begun = attempts.clone().map(|attempt| attempt.step + 1).max();
-    let attempted = attempts.map(|attempt| attempted_step(plan, attempt));
-    let pending = (begun.unwrap_or(0)..plan.steps.len()).map(|step| pending_step(plan, step));
+    let attempted = attempts.filter_map(|attempt| attempted_step(plan, attempt));
     PlanView {
-        steps: attempted.chain(pending).collect(),
+        results: entry.results(),
+        steps: attempted.chain(pending_steps(entry)).collect(),
         ..of(entry, state, now)
     }
 }

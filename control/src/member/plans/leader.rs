@@ -153,9 +153,13 @@ impl PlanLeader {
                     .await?;
                 Reply::Done
             }
-            ApiCall::Read(device, resource) => {
+            ApiCall::Read(device, resource, mark) => {
                 let read = ReadResource::whole(&device, &resource).deadline_ms(READ_DEADLINE_MS);
-                Reply::Reading(plan_client.send(caller, read.in_session(session)).await?)
+                Reply::Reading(
+                    plan_client
+                        .send_step(caller, mark, read.in_session(session))
+                        .await?,
+                )
             }
             ApiCall::RequestPermit(step) => {
                 let request =
@@ -163,10 +167,13 @@ impl PlanLeader {
                 Reply::Permit(plan_client.send(caller, request).await?.permit_id)
             }
             ApiCall::Send(step, permit) => {
+                let mark = Some(step.mark.clone());
                 let request = step_as_command(spec, step, permit)
                     .deadline_ms(millis(COMMAND_DEADLINE))
                     .in_session(session);
-                Reply::Receipt(Box::new(plan_client.send(caller, request).await?))
+                Reply::Receipt(Box::new(
+                    plan_client.send_step(caller, mark, request).await?,
+                ))
             }
         })
     }

@@ -2,61 +2,73 @@
 //!
 //! A change gives the new progress, or None if it finds nothing to do.
 
-use fabric_plan::{OnFailure, Plan, PlanId};
+use std::collections::BTreeSet;
+
+use fabric_plan::{OnFailure, Plan, PlanId, Position, Work};
 use fabric_schemas::custody::OperatorNote;
-use fabric_schemas::owner::INTERRUPTED;
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{Code, CommandId, Digest, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Attempt;
+use crate::state::Signoff;
 use crate::state::limits::MAX_DECISIONS;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PlanProgress {
     /// The raft term of the latest leader that has advanced the plan.
     pub term: u64,
+    pub consent: Consent,
     pub started_at: Option<Timestamp>,
-    /// Every attempt at a step or an undo. Only the last can be running or in question.
-    #[serde(rename = "turns")]
+    /// The attempts that it remembers, oldest first.
     pub attempts: Vec<Attempt>,
-    /// The next step; while compensating, the steps before it have yet to be undone.
-    pub cursor: usize,
-    pub is_compensating: bool,
+    /// How many attempts have begun, which is the number of the next.
+    pub begun: usize,
+    pub steps_done: usize,
+    pub phase: Phase,
+    /// The present or next step of each live branch.
+    pub cursors: Vec<Position>,
+    /// The steps whose undo has completed, or was passed over.
+    pub undone: BTreeSet<Position>,
     pub paused: Option<Pause>,
-    /// What an operator must decide about the last attempt.
-    pub question: Option<QuestionKind>,
+    /// What an operator must decide, first things first. No step begins meanwhile.
+    pub questions: Vec<Question>,
     pub decisions: u32,
     /// The first step that went wrong and was not put right.
     pub failure: Option<MhsError>,
     pub failed_receipt: Option<Value>,
+    /// Why the plan has turned to `finally` early. It becomes the verdict.
+    pub ending: Option<Verdict>,
     /// Once it has one, no step begins.
     pub verdict: Option<Verdict>,
     pub ended_at: Option<Timestamp>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Attempt {
-    pub step: usize,
-    pub is_undo: bool,
-    pub command_id: Option<CommandId>,
-    pub status: Status,
-    pub receipt_id: Option<ReceiptId>,
-    pub output: Option<Value>,
-    pub error: Option<MhsError>,
-    pub started_at: Timestamp,
-    pub ended_at: Option<Timestamp>,
+/// How far the plan's own approval has come, if it needs one.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Consent {
+    #[default]
+    NotAsked,
+    Asked,
+    Given(Vec<Signoff>),
 }
 
-impl Attempt {
-    /// The cut that ended it, or that came to light as it failed for a reason of its own.
-    fn cut(&self) -> Option<MhsError> {
-        let error = self.error.as_ref()?;
-        match error.has_reason(INTERRUPTED) {
-            true => Some(error.clone()),
-            false => MhsError::deserialize(error.details.get(INTERRUPTED)?).ok(),
-        }
-    }
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Steps,
+    Compensating,
+    Finally,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    /// The number of the attempt that it is about.
+    pub attempt: usize,
+    pub kind: QuestionKind,
 }
 
 /// How an attempt ended. `Rejected` means that nothing acted, with a receipt or without. `Completed`
@@ -121,69 +133,36 @@ fn refuse(reason: &str, message: impl Into<String>) -> MhsError {
 }
 
 impl PlanProgress {
-    pub fn running(&self) -> Option<&Attempt> {
-        self.attempts
-            .last()
-            .filter(|it| it.status == Status::Running)
-    }
-
     /// The number that an answer to the present question must name.
     pub fn question_number(&self) -> u32 {
         self.decisions + 1
     }
 
-    pub fn completed(&self, step: usize) -> Option<&Attempt> {
-        let mut attempts = self.attempts.iter();
-        attempts.rfind(|it| (it.step, it.is_undo, it.status) == (step, false, Status::Completed))
-    }
-
-    /// A command that failed or was cut short at its instrument may have acted in part.
-    fn has_acted(&self, step: usize) -> bool {
-        let mut own = self
-            .attempts
-            .iter()
-            .filter(|it| (it.step, it.is_undo) == (step, false));
-        own.any(|it| {
-            matches!(
-                it.status,
-                Status::Completed | Status::Failed | Status::Cancelled
-            )
-        })
-    }
-
-    /// Whether a person must first agree to the undo that is running. One that counts on its
-    /// step's whole effect, such as a dose in reverse, could overshoot a step that did not complete.
-    pub fn needs_consent(&self, plan: &Plan) -> bool {
-        self.running().is_some_and(|attempt| {
-            let undos = self
-                .attempts
-                .iter()
-                .filter(|it| it.is_undo && it.step == attempt.step);
-            let undo = plan.steps[attempt.step]
-                .action(true)
-                .filter(|_| attempt.is_undo);
-            undo.is_some_and(|it| !it.is_idempotent)
-                && self.completed(attempt.step).is_none()
-                && undos.count() == 1
-        })
+    /// The question that is open now, with the attempt that it is about.
+    pub fn question(&self) -> Option<(QuestionKind, &Attempt)> {
+        let question = self.questions.first()?;
+        Some((question.kind, self.attempt(question.attempt)?))
     }
 
     /// The step whose turn it is, if one may begin now.
-    pub fn due(&self, plan: &Plan) -> Option<usize> {
-        let is_held = self.paused.is_some() || self.question.is_some() || self.verdict.is_some();
-        let is_ready = self.started_at.is_some() && self.running().is_none() && !is_held;
-        self.next_step(plan).filter(|_| is_ready)
-    }
-
-    fn next_step(&self, plan: &Plan) -> Option<usize> {
-        if !self.is_compensating {
-            return Some(self.cursor).filter(|step| *step < plan.steps.len());
+    pub fn due(&self, plan: &Plan) -> Option<&Position> {
+        let is_held = self.paused.is_some() || !self.questions.is_empty() || self.verdict.is_some();
+        if is_held || self.running().any(|it| it.is_called_off || it.is_undo) {
+            return None;
         }
-        (0..self.cursor)
-            .rfind(|step| plan.steps[*step].action(true).is_some() && self.has_acted(*step))
+        match self.phase {
+            Phase::Compensating => self.next_undo(plan),
+            _ => (self.cursors.iter()).find(|at| self.running().all(|it| it.at != **at)),
+        }
     }
 
-    fn with(&self, change: impl FnOnce(&mut Self)) -> Option<Self> {
+    fn next_undo(&self, plan: &Plan) -> Option<&Position> {
+        let acted = self.attempts.iter().filter(|it| it.has_acted());
+        (acted.map(|it| &it.at))
+            .rfind(|at| plan.steps[at.step].action(true).is_some() && !self.undone.contains(*at))
+    }
+
+    pub(super) fn with(&self, change: impl FnOnce(&mut Self)) -> Option<Self> {
         let mut progress = self.clone();
         change(&mut progress);
         Some(progress)
@@ -193,78 +172,98 @@ impl PlanProgress {
         &self,
         id: PlanId,
         plan: &Plan,
-        attempt: usize,
+        number: usize,
         now: Timestamp,
     ) -> Option<Self> {
-        let step = self.due(plan).filter(|_| attempt == self.attempts.len())?;
-        let is_undo = self.is_compensating;
+        let at = self.due(plan).filter(|_| number == self.begun)?;
+        let is_undo = self.phase == Phase::Compensating;
         // A retry of a rejected command keeps its id. If an earlier copy is still on its way, only
         // one of the two can then act.
-        let spent = (self.attempts.iter())
-            .filter(|it| (it.step, it.is_undo) == (step, is_undo) && it.status != Status::Rejected);
-        let command_id = CommandId::from_u128(derive_id(id, (step, is_undo, spent.count())));
+        let earlier = self.attempts_at(at, is_undo);
+        let spent = earlier.filter(|it| it.status != Status::Rejected).count();
+        let command_id = CommandId::from_u128(match at.passes.is_empty() {
+            true => derive_id(id, (at.step, is_undo, spent)),
+            false => derive_id(id, (at.step, is_undo, spent, &at.passes)),
+        });
         self.with(|progress| {
             progress.attempts.push(Attempt {
-                step,
+                number,
+                at: at.clone(),
                 is_undo,
-                command_id: plan.steps[step].action(is_undo).map(|_| command_id),
+                command_id: plan.steps[at.step].action(is_undo).map(|_| command_id),
                 status: Status::Running,
                 receipt_id: None,
                 output: None,
                 error: None,
                 started_at: now,
                 ended_at: None,
+                is_called_off: false,
+                is_announced: false,
             });
+            progress.begun += 1;
+            progress.forget_old_attempts(plan);
         })
     }
 
     pub(super) fn end_attempt(
         &self,
         plan: &Plan,
-        attempt: usize,
+        number: usize,
         result: AttemptResult,
         now: Timestamp,
     ) -> Option<Self> {
-        self.running()
-            .filter(|_| attempt + 1 == self.attempts.len())?;
+        let attempt = self.attempt(number).filter(|it| it.is_running())?;
         let is_unknown = result.status == Status::Unknown || result.was_unknown;
         let is_stopped = (result.error.as_ref()).is_some_and(|it| it.code == Code::EstopEngaged);
         let status = match result.status {
             Status::Completed if result.error.is_some() => Status::Failed,
             status => status,
         };
-        self.with(|progress| {
-            progress.record_result(result, now);
-            match (status, plan.on_failure) {
-                _ if progress.verdict.is_some() => {}
-                _ if is_stopped => progress.halt(plan),
-                _ if is_unknown => progress.question = Some(QuestionKind::Unknown),
-                (Status::Completed, _) => progress.move_on(plan),
-                (_, OnFailure::Halt) if !progress.is_compensating => progress.halt(plan),
-                // A step that was cancelled at its bench is not undone without asking: whoever
-                // cancelled it may not want anything else to move.
-                (Status::Failed | Status::Rejected, OnFailure::Compensate)
-                    if !progress.is_compensating =>
-                {
-                    progress.compensate(plan);
-                }
-                _ => progress.question = Some(QuestionKind::Failed),
+        let opens_finally = plan.steps[attempt.at.step].work == Work::Finally;
+        let mut progress = self.clone();
+        let ended = progress.record_result(plan, number, result, now)?;
+        match (status, plan.on_failure, self.phase) {
+            _ if self.verdict.is_some() => {}
+            _ if is_stopped => progress.set_verdict(Verdict::Failed(cause(plan, &ended))),
+            // No undo goes out while nobody knows what the step did. But `finally` is not held up.
+            (.., Phase::Finally) if ended.is_called_off => {}
+            _ if is_unknown => progress.ask(number, QuestionKind::Unknown),
+            _ if ended.is_called_off => progress.end_if_no_step_is_left(plan),
+            (Status::Completed, ..) => progress.move_on(plan, &ended),
+            // It has only learnt of a cut, and `finally` runs all the same.
+            _ if opens_finally => progress.move_on(plan, &ended),
+            (_, OnFailure::Halt, Phase::Steps)
+            | (_, OnFailure::Halt | OnFailure::Compensate, Phase::Finally) => {
+                progress.fail(plan, cause(plan, &ended));
             }
-        })
+            // A step that was cancelled at its bench is not undone without asking: whoever
+            // cancelled it may not want anything else to move.
+            (Status::Failed | Status::Rejected, OnFailure::Compensate, Phase::Steps) => {
+                progress.compensate(plan, &ended);
+            }
+            _ => progress.ask(number, QuestionKind::Failed),
+        }
+        Some(progress)
+    }
+
+    fn ask(&mut self, attempt: usize, kind: QuestionKind) {
+        self.questions.push(Question { attempt, kind });
     }
 
     /// The attempt that `question` is about, if that is the open question and `choice` can answer it.
     pub fn check_choice(&self, question: u32, choice: Choice) -> Result<&Attempt, MhsError> {
-        let is_open = self.question.is_some() && question == self.question_number();
-        let attempt = self.attempts.last().filter(|_| is_open);
+        let open = self
+            .question()
+            .filter(|_| question == self.question_number());
         let closed = || refuse("not_asked", format!("question {question} is not open"));
-        let attempt = attempt.ok_or_else(closed)?;
+        let (_, attempt) = open.ok_or_else(closed)?;
         if self.decisions >= MAX_DECISIONS && choice != Choice::Halt {
             let message = format!("after {MAX_DECISIONS} decisions a plan can only halt");
             return Err(refuse("decision_limit", message));
         }
         if choice == Choice::Retry
             && !attempt.is_undo
+            && self.phase != Phase::Compensating
             && let Some(cut) = attempt.cut()
         {
             let message = format!(
@@ -274,11 +273,17 @@ impl PlanProgress {
             );
             return Err(refuse("output_cut", message));
         }
-        if self.is_compensating && choice == Choice::Compensate {
-            let message = "it is compensating already; `continue` passes over this undo";
-            return Err(refuse("compensating", message));
+        match choice {
+            Choice::Compensate if attempt.is_undo => {
+                let message = "it is compensating already; `continue` passes over this undo";
+                Err(refuse("compensating", message))
+            }
+            Choice::Compensate if self.phase == Phase::Finally => {
+                let message = "nothing is undone once `finally` has begun";
+                Err(refuse("finalizing", message))
+            }
+            _ => Ok(attempt),
         }
-        Ok(attempt)
     }
 
     pub(super) fn decide(
@@ -303,22 +308,55 @@ impl PlanProgress {
             _ => {}
         }
         let mut progress = self.clone();
-        (progress.question, progress.decisions) = (None, self.decisions + 1);
-        if let Some(mut resolved) = decision.resolved {
-            resolved.error = resolved.error.or_else(|| attempt.cut());
-            progress.record_result(resolved, now);
+        progress.questions.remove(0);
+        progress.decisions += 1;
+        if self.failure.is_none() && decision.resolved.is_some() {
+            progress.failed_receipt = None;
         }
+        let resolved = decision.resolved.and_then(|mut resolved| {
+            resolved.error = resolved.error.or_else(|| attempt.cut());
+            progress.record_result(plan, attempt.number, resolved, now)
+        });
+        let attempt = resolved.as_ref().unwrap_or(attempt);
         match decision.choice {
-            Choice::Retry => drop(
-                progress
-                    .failed_receipt
-                    .take_if(|_| progress.failure.is_none()),
-            ),
-            Choice::Continue => progress.move_on(plan),
-            Choice::Compensate => progress.compensate(plan),
-            Choice::Halt => progress.halt(plan),
+            Choice::Retry => {
+                if self.failure.is_none() && self.ending.is_none() {
+                    progress.failed_receipt = None;
+                }
+                progress.end_if_no_step_is_left(plan);
+            }
+            Choice::Continue => progress.move_on(plan, attempt),
+            Choice::Compensate => progress.compensate(plan, attempt),
+            Choice::Halt => progress.fail(plan, cause(plan, attempt)),
         }
         Ok(progress)
+    }
+
+    /// The leader ends the step when it sees this, once it has checked the plan's outputs.
+    pub(super) fn confirm(
+        &self,
+        plan: &Plan,
+        number: usize,
+        output: Value,
+    ) -> Result<Self, MhsError> {
+        let mut progress = self.clone();
+        let is_open = self.awaiting_person(plan).any(|it| it.number == number);
+        let attempt = progress.attempt_mut(number).filter(|_| is_open);
+        attempt.ok_or_else(|| not_awaited(number))?.output = Some(output);
+        Ok(progress)
+    }
+
+    /// The attempt that waits for a person, and of which the record does not say so yet.
+    pub fn unannounced<'a>(&'a self, plan: &'a Plan) -> Option<&'a Attempt> {
+        let asked = self.question().map(|(_, attempt)| attempt);
+        (self.awaiting_person(plan).chain(asked)).find(|it| !it.is_announced)
+    }
+
+    pub(super) fn announce(&self, plan: &Plan, number: usize) -> Option<Self> {
+        self.unannounced(plan).filter(|it| it.number == number)?;
+        let mut progress = self.clone();
+        progress.attempt_mut(number)?.is_announced = true;
+        Some(progress)
     }
 
     pub(super) fn pause(&self, pause: Pause) -> Result<Option<Self>, MhsError> {
@@ -342,14 +380,53 @@ impl PlanProgress {
         }
     }
 
-    /// The first verdict stands.
+    fn is_held_by_operator(&self) -> bool {
+        self.paused.as_ref().is_some_and(|it| it.by_operator)
+    }
+
+    /// The first verdict stands. It leaves out `finally`.
     pub(super) fn with_verdict(&self, verdict: Verdict) -> Option<Self> {
         self.check_undecided().ok()?;
         self.with(|progress| progress.set_verdict(verdict))
     }
 
+    /// Cancels the plan by way of `finally`. If that could not run now, the plan ends at once,
+    /// since a cancel must not leave outputs on: nothing moves under an operator's pause.
+    pub(super) fn cancel(&self, plan: &Plan, tag: OperatorNote, by_operator: bool) -> Option<Self> {
+        self.check_undecided().ok()?;
+        let (verdict, is_finalizing) = (Verdict::Cancelled(tag), self.phase == Phase::Finally);
+        if self.is_held_by_operator() && !by_operator || is_finalizing && !self.questions.is_empty()
+        {
+            return self.with_verdict(self.ending.clone().unwrap_or(verdict));
+        }
+        if self.ending.is_some() && self.paused.is_none() {
+            return None;
+        }
+        self.with(|progress| {
+            progress.paused = None;
+            match is_finalizing {
+                true => drop(progress.ending.get_or_insert(verdict)),
+                false => progress.wind_up(plan, verdict),
+            }
+        })
+    }
+
+    /// The leader has found that the plan must not go on. It found so during `finally`, or before.
+    pub(super) fn break_off(&self, plan: &Plan, cause: MhsError, in_finally: bool) -> Option<Self> {
+        self.check_undecided().ok()?;
+        if in_finally != (self.phase == Phase::Finally) {
+            return None;
+        }
+        match self.is_held_by_operator() {
+            true => self.with_verdict(Verdict::Failed(cause)),
+            false => self.with(|progress| progress.fail(plan, cause)),
+        }
+    }
+
     pub(super) fn finish(&self, at: Timestamp) -> Option<Self> {
-        self.verdict.as_ref().filter(|_| self.running().is_none())?;
+        self.verdict
+            .as_ref()
+            .filter(|_| self.running().next().is_none())?;
         self.with(|progress| progress.ended_at = Some(at))
     }
 
@@ -361,65 +438,132 @@ impl PlanProgress {
     }
 
     fn set_verdict(&mut self, verdict: Verdict) {
-        (self.verdict, self.question, self.paused) = (Some(verdict), None, None);
+        (self.verdict, self.paused) = (Some(verdict), None);
+        self.questions.clear();
     }
 
-    fn record_result(&mut self, result: AttemptResult, now: Timestamp) {
-        if self.failure.is_none() {
+    /// Gives the attempt as it has ended.
+    fn record_result(
+        &mut self,
+        plan: &Plan,
+        number: usize,
+        result: AttemptResult,
+        now: Timestamp,
+    ) -> Option<Attempt> {
+        if self.failure.is_none() && self.failed_receipt.is_none() {
             self.failed_receipt = result.receipt;
         }
-        if let Some(attempt) = self.attempts.last_mut() {
-            (attempt.status, attempt.receipt_id) = (result.status, result.receipt_id);
-            (attempt.output, attempt.error, attempt.ended_at) =
-                (result.output, result.error, Some(now));
+        let attempt = self.attempt_mut(number)?;
+        let counts = !attempt.is_undo && plan.steps[attempt.at.step].is_counted();
+        let done = |status: Status| usize::from(counts && status == Status::Completed);
+        let (before, after) = (done(attempt.status), done(result.status));
+        (attempt.status, attempt.receipt_id) = (result.status, result.receipt_id);
+        (attempt.output, attempt.error) = (result.output, result.error);
+        (attempt.ended_at, attempt.is_announced) = (Some(now), false);
+        let ended = attempt.clone();
+        self.steps_done = self.steps_done + after - before;
+        Some(ended)
+    }
+
+    /// Moves on to the next step, whether or not the attempt completed.
+    fn move_on(&mut self, plan: &Plan, attempt: &Attempt) {
+        if attempt.status != Status::Completed || attempt.error.is_some() {
+            self.failure.get_or_insert_with(|| cause(plan, attempt));
         }
-    }
-
-    /// The last attempt as the cause of the plan's failure.
-    fn cause_of_failure(&self, plan: &Plan) -> Option<MhsError> {
-        let attempt = self.attempts.last()?;
-        let name = &plan.steps[attempt.step].name;
-        let decision = || halted_by_operator(attempt.status);
-        let mut error = attempt.error.clone().unwrap_or_else(decision);
-        let what = if attempt.is_undo {
-            "the undo of"
-        } else {
-            "step"
-        };
-        error.message = format!("{what} `{name}`: {}", error.message);
-        error.retryable = false;
-        Some(error.detail("step", name))
-    }
-
-    /// Moves on to the next step, whether or not the last attempt completed.
-    fn move_on(&mut self, plan: &Plan) {
-        if let Some(attempt) = self.attempts.last() {
-            self.cursor = attempt.step + usize::from(!attempt.is_undo);
-            if attempt.status != Status::Completed || attempt.error.is_some() {
-                self.failure = self.failure.take().or(self.cause_of_failure(plan));
+        if attempt.is_undo {
+            self.undone.insert(attempt.at.clone());
+        } else if self.phase != Phase::Compensating {
+            plan.advance(&mut self.cursors, &attempt.at, attempt.holds());
+            if (self.cursors.iter()).any(|at| plan.steps[at.step].work == Work::Finally) {
+                self.phase = Phase::Finally;
             }
         }
         self.end_if_no_step_is_left(plan);
     }
 
-    fn compensate(&mut self, plan: &Plan) {
-        self.failure = self.failure.take().or(self.cause_of_failure(plan));
-        (self.is_compensating, self.cursor) = (true, self.cursor + 1);
+    fn compensate(&mut self, plan: &Plan, failed: &Attempt) {
+        self.failure.get_or_insert_with(|| cause(plan, failed));
+        self.phase = Phase::Compensating;
+        self.questions.retain(|it| it.kind == QuestionKind::Unknown);
+        self.call_off();
         self.end_if_no_step_is_left(plan);
     }
 
-    fn end_if_no_step_is_left(&mut self, plan: &Plan) {
-        if self.next_step(plan).is_none() {
-            let failure = self.failure.clone();
-            self.set_verdict(failure.map_or(Verdict::Completed, Verdict::Failed));
+    fn call_off(&mut self) {
+        for attempt in self.attempts.iter_mut().filter(|it| it.is_running()) {
+            attempt.is_called_off = true;
         }
     }
 
-    fn halt(&mut self, plan: &Plan) {
-        if let Some(cause) = self.cause_of_failure(plan) {
-            self.set_verdict(Verdict::Failed(cause));
+    fn end_if_no_step_is_left(&mut self, plan: &Plan) {
+        let is_left = match self.phase {
+            Phase::Compensating => {
+                self.running().next().is_some()
+                    || !self.questions.is_empty()
+                    || self.next_undo(plan).is_some()
+            }
+            _ => !self.cursors.is_empty(),
+        };
+        if !is_left {
+            let failed = self.failure.clone().map(Verdict::Failed);
+            let verdict = self.ending.clone().or(failed);
+            self.wind_up(plan, verdict.unwrap_or(Verdict::Completed));
         }
     }
+
+    /// If `finally` fails too, the plan's error tells of both.
+    fn fail(&mut self, plan: &Plan, mut error: MhsError) {
+        match &self.ending {
+            Some(Verdict::Failed(first)) => {
+                let then = std::mem::replace(&mut error, first.clone());
+                error.message = format!("{}; then in `finally`, {}", first.message, then.message);
+            }
+            Some(Verdict::Cancelled(tag)) => {
+                error.message = format!(
+                    "it was cancelled {tag}; then in `finally`, {}",
+                    error.message
+                );
+            }
+            _ => {}
+        }
+        self.wind_up(plan, Verdict::Failed(error));
+    }
+
+    /// Ends the plan so, after `finally` if that is still to come.
+    fn wind_up(&mut self, plan: &Plan, verdict: Verdict) {
+        let is_to_come = self.started_at.is_some() && self.phase != Phase::Finally;
+        let Some(step) = plan.finally().filter(|_| is_to_come) else {
+            return self.set_verdict(verdict);
+        };
+        self.call_off();
+        self.questions.clear();
+        self.paused.take_if(|pause| !pause.by_operator);
+        (self.phase, self.ending) = (Phase::Finally, Some(verdict));
+        let passes = Vec::new();
+        self.cursors = vec![Position { step, passes }];
+    }
+}
+
+pub fn not_awaited(number: usize) -> MhsError {
+    refuse(
+        "not_asked",
+        format!("no step with the number {number} waits for a person"),
+    )
+}
+
+/// An attempt as the cause of the plan's failure.
+fn cause(plan: &Plan, attempt: &Attempt) -> MhsError {
+    let name = plan.path(&attempt.at);
+    let decision = || halted_by_operator(attempt.status);
+    let mut error = attempt.error.clone().unwrap_or_else(decision);
+    let what = if attempt.is_undo {
+        "the undo of"
+    } else {
+        "step"
+    };
+    error.message = format!("{what} `{name}`: {}", error.message);
+    error.retryable = false;
+    error.detail("step", name)
 }
 
 fn halted_by_operator(status: Status) -> MhsError {

@@ -5,6 +5,7 @@ use fabric_schemas::{Code, MhsError, Object, json};
 use serde_json::Value;
 
 use super::AttemptResult;
+use super::attempts::HOLDS;
 
 const MAX_OUTPUT_BYTES: usize = 1024;
 const MAX_RECEIPT_BYTES: usize = 16 * 1024;
@@ -42,6 +43,15 @@ impl AttemptResult {
             receipt: None,
             was_unknown: false,
         }
+    }
+
+    /// For the test of a condition.
+    pub fn tested(holds: bool) -> Self {
+        Self::completed(Some(Object::from_iter([(HOLDS.to_owned(), holds.into())])))
+    }
+
+    pub fn holds(&self) -> bool {
+        self.output.as_ref().is_some_and(|it| it[HOLDS] == true)
     }
 
     /// For a step that has no receipt.

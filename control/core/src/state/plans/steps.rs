@@ -40,7 +40,7 @@ impl PlanSpec {
     pub fn command_of(&self, attempt: &Attempt) -> Option<CommandRef> {
         Some(CommandRef {
             principal: self.session.principal.clone(),
-            device_id: self.plan.steps[attempt.step].device()?.clone(),
+            device_id: self.plan.steps[attempt.at.step].device()?.clone(),
             command_id: attempt.command_id?,
         })
     }

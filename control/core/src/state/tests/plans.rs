@@ -41,6 +41,7 @@ impl Lab {
             acted_on: [device].into(),
             submitted_at: self.now,
             serial: 0,
+            approval: None,
         };
         (
             id,
@@ -103,7 +104,7 @@ fn a_former_leaders_word_on_a_step_changes_nothing() {
     ] {
         assert_eq!(lab.advance(id, 6, late), Outcome::Unchanged);
     }
-    assert_eq!(lab.held(id).cursor, 1);
+    assert_eq!(lab.held(id).cursors[0].step, 1);
 }
 
 #[test]

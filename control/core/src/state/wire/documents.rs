@@ -68,11 +68,23 @@ fn of_maintenance(change: &mut entry::Maintenance) -> Option<&mut Json> {
 fn of_plan_change(change: &mut entry::PlanChange) -> Option<Vec<&mut Json>> {
     let result = match change.kind.as_mut()? {
         plan_change::Kind::Submit(it) => {
-            return Some(it.document.iter_mut().chain(&mut it.plan).collect());
+            let shown = it.approval.as_mut().and_then(|it| it.input.as_mut());
+            return Some(
+                it.document
+                    .iter_mut()
+                    .chain(&mut it.plan)
+                    .chain(shown)
+                    .collect(),
+            );
         }
+        plan_change::Kind::Confirm(it) => return Some(it.output.iter_mut().collect()),
         plan_change::Kind::Decide(it) => it.decision.as_mut()?.resolved.as_mut()?,
         plan_change::Kind::Advance(it) => match it.next.as_mut()?.kind.as_mut()? {
             transition::Kind::Halt(error) => return Some(vec![error]),
+            transition::Kind::BreakOff(it) => return Some(it.cause.iter_mut().collect()),
+            transition::Kind::AskApproval(it) => {
+                return Some(it.permit_request.as_mut()?.input.iter_mut().collect());
+            }
             transition::Kind::End(it) => it.result.as_mut()?,
             _ => return None,
         },

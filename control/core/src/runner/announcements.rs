@@ -1,0 +1,88 @@
+//! The receipts that the leader writes about a plan while it runs.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fabric_plan::Work;
+use fabric_schemas::catalogue::UNIT;
+use fabric_schemas::reading::Reading;
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::step::StepMark;
+use fabric_schemas::{DeviceId, json};
+use serde_json::{Value, json};
+
+use super::io::Io;
+use super::readings::Reader;
+use crate::acts::ClusterAct;
+use crate::plan_receipts::STEP_CLASS;
+use crate::state::{APPROVAL_REQUESTED, Approval, Attempt, PlanEntry, PlanSpec};
+
+const STARTED: &str = "x-cap.labfabric.plan_started.v1";
+const WAITING: &str = "x-cap.labfabric.plan_waiting.v1";
+
+fn receipt(spec: &PlanSpec, act: &ClusterAct, io: &mut Io) -> Receipt {
+    let by = spec.session.principal.clone();
+    spec.session.claim(io.out.receipt(act, by, io.cx))
+}
+
+pub(super) fn approval_requested(spec: &PlanSpec, approval: &Approval, io: &mut Io) -> Receipt {
+    receipt(spec, &ClusterAct::of(APPROVAL_REQUESTED, approval), io)
+}
+
+pub(super) fn started(spec: &PlanSpec, leased: &BTreeSet<DeviceId>, io: &mut Io) -> Receipt {
+    let input = json!({
+        "lease": spec.lease,
+        "device_ids": leased,
+        "responsible": spec.session.responsible,
+    });
+    receipt(spec, &spec.act_on(STARTED, input), io)
+}
+
+/// The attempt waits for a person: to do its step, or to decide about it.
+pub(super) fn waiting(entry: &PlanEntry, attempt: &Attempt, io: &mut Io) -> Receipt {
+    let PlanEntry { spec, progress } = entry;
+    let (kind, message) = match &spec.plan.steps[attempt.at.step].work {
+        Work::Person { message, .. } if attempt.is_running() => {
+            let text = progress.in_scope(&spec.plan, &attempt.at, false, |it| it.text(message));
+            (Value::from("person"), text.ok())
+        }
+        _ => (
+            json::to_value(&progress.question().map(|(kind, _)| kind)),
+            attempt.error.as_ref().map(|it| it.message.clone()),
+        ),
+    };
+    let input = json!({
+        "name": spec.plan.name,
+        "step": spec.plan.path(&attempt.at),
+        "kind": kind,
+        "message": message,
+    });
+    receipt(spec, &spec.act_on(WAITING, input), io)
+}
+
+/// The reading that ended an `until`. Those before it are not kept.
+pub(super) fn reached(
+    spec: &PlanSpec,
+    reader: &Reader,
+    reading: &Reading,
+    mark: &Arc<StepMark>,
+    io: &mut Io,
+) -> Receipt {
+    let device = io.cx.state.directory.get(&reader.device);
+    let resource = device.and_then(|it| it.description.resource(&reader.resource));
+    let mut readings = json::to_value(&reading.fabric.readings);
+    for (field, noted) in readings.as_object_mut().into_iter().flatten() {
+        if let Some(unit) = resource.and_then(|it| it.state_schema["properties"][field].get(UNIT)) {
+            noted["unit"] = unit.clone();
+        }
+    }
+    let input = json!({"kind": "until", "device_id": reader.device, "resource": reader.resource});
+    let mut receipt = receipt(spec, &spec.act_on(STEP_CLASS, input), io);
+    receipt.output = Some(json!({
+        "state": reading.state,
+        "readings": readings,
+        "observed_at": reading.sampled_at,
+    }));
+    receipt.vendor.fabric.step = Some(mark.clone());
+    receipt
+}

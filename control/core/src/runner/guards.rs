@@ -1,0 +1,138 @@
+//! Conditions that must hold throughout a part of a plan.
+//!
+//! A guard is read at its own pace for as long as the run is among its steps, whatever those do.
+//! It is also read before the first of them begins and after each ends, so none slips past it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use fabric_plan::{Guard, Position};
+use fabric_schemas::{Code, MhsError};
+
+use super::io::Io;
+use super::readings::{Reader, Seen, Watch};
+use crate::state::{Phase, PlanEntry};
+
+#[derive(Default)]
+pub(super) struct Guards {
+    /// By the guard's place in the plan, and where it came into force.
+    in_force: BTreeMap<(usize, Position), Result<GuardRun, MhsError>>,
+}
+
+struct GuardRun {
+    watch: Watch,
+    /// When the latest reading was asked for, if it met the condition.
+    held_at: Option<Instant>,
+    wrong_since: Option<Instant>,
+    /// Since when a good reading has been wanted, and what came instead.
+    blind: Option<(Instant, String)>,
+}
+
+impl Guards {
+    /// `ended` has the place of each step whose work has just ended, and when it did.
+    pub fn poll(&mut self, entry: &PlanEntry, ended: &[(usize, Instant)], io: &mut Io) {
+        let (plan, progress) = (&entry.spec.plan, &entry.progress);
+        let mut former = std::mem::take(&mut self.in_force);
+        if progress.phase == Phase::Compensating {
+            return;
+        }
+        for (index, guard) in plan.guards.iter().enumerate() {
+            let mut cursors = progress.cursors.iter();
+            let Some(cursor) = cursors.find(|at| guard.steps.contains(&at.step)) else {
+                continue;
+            };
+            let key = (index, plan.start_of(guard, cursor));
+            let run = former.remove(&key);
+            let run = run.unwrap_or_else(|| GuardRun::new(entry, guard, &key.1, io));
+            let own = ended.iter().filter(|(step, _)| guard.steps.contains(step));
+            let wanted_since = own.map(|(_, at)| *at).max();
+            let run = run.and_then(|mut run| run.poll(wanted_since, io).map(|()| run));
+            self.in_force.insert(key, run);
+        }
+    }
+
+    pub fn broken(&self) -> Option<&MhsError> {
+        self.in_force.values().find_map(|run| run.as_ref().err())
+    }
+
+    /// Whether each guard of this step met its latest reading, and that is no older than `since`.
+    pub fn hold_for(&self, entry: &PlanEntry, step: usize, since: Option<Instant>) -> bool {
+        self.in_force.iter().all(|((index, _), run)| {
+            let held_at = run.as_ref().ok().and_then(|it| it.held_at);
+            !entry.spec.plan.guards[*index].steps.contains(&step)
+                || held_at.is_some() && held_at >= since
+        })
+    }
+}
+
+impl GuardRun {
+    fn new(entry: &PlanEntry, guard: &Guard, start: &Position, io: &Io) -> Result<Self, MhsError> {
+        let PlanEntry { spec, progress } = entry;
+        let reader = Reader::new(spec, &guard.device_id, guard.resource.as_ref())?;
+        let condition = progress.in_scope(&spec.plan, start, false, |it| {
+            it.condition(&guard.condition)
+        })?;
+        Ok(Self {
+            watch: Watch::new(reader, condition, io),
+            held_at: None,
+            wrong_since: None,
+            blind: None,
+        })
+    }
+
+    /// An error means that the guard is broken.
+    fn poll(&mut self, wanted_since: Option<Instant>, io: &mut Io) -> Result<(), MhsError> {
+        let now = io.cx.now;
+        let for_ms = self.watch.condition.for_ms.unwrap_or(0);
+        loop {
+            if wanted_since > Some(self.watch.asked_at) {
+                self.watch.hurry(now);
+            }
+            let Some(seen) = self.watch.poll(io) else {
+                break;
+            };
+            let (asked_at, blind) = (self.watch.asked_at, self.blind.take());
+            self.held_at = None;
+            match seen {
+                Seen::Holds(_) => (self.held_at, self.wrong_since) = (Some(asked_at), None),
+                Seen::Fails(finding) => {
+                    let limit =
+                        *self.wrong_since.get_or_insert(now) + Duration::from_millis(for_ms);
+                    if now >= limit {
+                        return Err(self.broken(&finding));
+                    }
+                    self.watch.hurry(limit);
+                }
+                Seen::NoGoodReading(finding) => {
+                    self.blind = Some((blind.map_or(asked_at, |(since, _)| since), finding));
+                }
+                Seen::Refused(error) => return Err(self.broken(&error.message)),
+            }
+        }
+        if self.watch.is_waiting() && self.blind.is_none() {
+            self.blind = Some((self.watch.asked_at, "it does not answer".to_owned()));
+        }
+        let timeout_ms = self.watch.condition.timeout_ms;
+        match &self.blind {
+            Some((since, finding)) if now >= *since + Duration::from_millis(timeout_ms) => {
+                Err(self.broken(&format!(
+                    "it had no good reading for {timeout_ms} ms: {finding}"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn broken(&self, finding: &str) -> MhsError {
+        let (device, condition) = (&self.watch.reader.device, &self.watch.condition);
+        let message = format!(
+            "a guard wants that {} {condition}, and {finding}",
+            device.path()
+        );
+        let mut error = MhsError::new(Code::PreconditionUnmet, message).reason("guard_broken");
+        error.retryable = false;
+        error
+            .detail("device_id", device)
+            .detail("field", &condition.field)
+    }
+}
