@@ -181,7 +181,7 @@ impl Member {
             quotas: Quotas::new(cluster),
             receivers: Receivers::new(cluster),
             rights: Rights::new(cluster, orders, withdrawals),
-            tables: Tables::new(&searches),
+            tables: Tables::new(&searches, histories),
             searches,
             sessions: Sessions::new(runtime),
         };

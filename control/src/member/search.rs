@@ -1,6 +1,7 @@
 //! Searches and tables: who sees what, and how fresh the answer is.
 
 mod draft;
+mod readings;
 mod runs;
 mod tables;
 

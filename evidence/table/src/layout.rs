@@ -105,7 +105,7 @@ impl Layout {
 }
 
 /// A column of text also takes what has no kind of its own, as JSON.
-fn conform(value: Value, kind: ColumnKind) -> Value {
+pub fn conform(value: Value, kind: ColumnKind) -> Value {
     match kind == ColumnKind::Text && !value.is_null() && !value.is_string() {
         true => value.to_string().into(),
         false => value,

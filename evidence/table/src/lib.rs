@@ -18,7 +18,7 @@ mod survey;
 mod tests;
 
 pub use self::call::{is_data, subject};
-pub use self::layout::Layout;
+pub use self::layout::{Layout, conform};
 pub use self::survey::{Selection, Survey};
 
 pub const MAX_RECEIPTS: usize = 2_000_000;

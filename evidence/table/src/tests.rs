@@ -1,1 +1,405 @@
+//! Tables from receipts that reach the record in another order than the run's.
 
+use std::collections::BTreeMap;
+
+use fabric_schemas::receipt::Receipt;
+use fabric_schemas::{CommandId, Digest, Labels, ReceiptId, Timestamp};
+use serde_json::{Value, json};
+
+use crate::{Selection, Survey, TableError};
+
+const PSU: &str = "mhs://lab/b1/psu";
+const OVEN: &str = "mhs://lab/b1/oven";
+const METER: &str = "mhs://lab/b2/meter";
+const PLAN: u128 = 7;
+
+/// A run's receipts, in the order of its calls.
+#[derive(Default)]
+struct Run {
+    receipts: Vec<Value>,
+}
+
+impl Run {
+    fn call(&mut self, device: &str, class: &str, input: Value, output: Value) -> &mut Value {
+        let number = self.receipts.len() as u64 + 1;
+        // The meter's bench has a clock that is an hour behind.
+        let at =
+            Timestamp::from_ms(1_800_000_000_000 + number - 3_600_000 * u64::from(device == METER));
+        self.receipts.push(json!({
+            "receipt_id": ReceiptId::from_u128(number.into()),
+            "command_id": CommandId::from_u128(number.into()),
+            "session_id": "mhs_s_1", "endpoint_id": "mhs://lab", "device_id": device,
+            "capability_id": class, "resource_ids": ["main"], "status": "completed",
+            "input_digest": Digest::of_json(&input), "mode": "hardware",
+            "accepted_at": at, "ended_at": at, "output": output,
+            "x-vendor": {"fabric": {
+                "input": input, "labels": {"run": "1"},
+                "turn": {"client": "script", "number": number},
+                "units": {"input": {"voltage": "V"}, "output": {"current": "A"}},
+            }},
+        }));
+        self.receipts.last_mut().unwrap()
+    }
+
+    fn write(&mut self, device: &str, values: Value) -> &mut Value {
+        let output = json!({"applied": values});
+        self.call(device, "cap.device.configure.v1", values, output)
+    }
+
+    fn read(&mut self, current: impl Into<Value>) -> &mut Value {
+        let state = json!({"current": current.into()});
+        let output = json!({"state": state, "readings": {"current": {"quality": "GOOD"}}});
+        self.call(METER, "x-cap.labfabric.read.v1", json!({}), output)
+    }
+
+    fn switch_off(&mut self, device: &str) -> &mut Value {
+        self.call(
+            device,
+            "x-cap.labfabric.safe_state.v1",
+            json!({}),
+            json!({}),
+        )
+    }
+
+    fn script(&self) -> Table {
+        let labels = BTreeMap::from([("run".to_owned(), "1".to_owned())]);
+        self.table(Selection::Labels(Labels::try_from(labels).unwrap()))
+            .unwrap()
+    }
+
+    fn plan(&self) -> Table {
+        (self.table(Selection::Plan(CommandId::from_u128(PLAN)))).unwrap()
+    }
+
+    /// The meter's bench ships all of its receipts first, and the survey goes from the newest.
+    fn table(&self, selection: Selection) -> Result<Table, TableError> {
+        let mut shipped = self.receipts.clone();
+        shipped.sort_by_key(|it| it["device_id"] != METER);
+        let parsed = shipped
+            .into_iter()
+            .map(|it| serde_json::from_value(it).unwrap());
+        let record: BTreeMap<u64, Receipt> = (1..).zip(parsed).collect();
+        let mut survey = Survey::new(selection);
+        for (seq, receipt) in record.iter().rev() {
+            survey.add(*seq, 1000, receipt)?;
+        }
+        let layout = survey.finish()?;
+        let mut rows = Vec::new();
+        while rows.len() < layout.total_rows() {
+            let page = layout.page(rows.len(), 7);
+            let wanted = layout.receipts_of(page.clone()).into_iter();
+            let receipts = wanted.map(|seq| (seq, record[&seq].clone())).collect();
+            rows.extend(layout.fill(page, &receipts)?);
+        }
+        let names = layout.columns().iter().map(|it| it.name.clone()).collect();
+        Ok(Table { names, rows })
+    }
+}
+
+struct Table {
+    names: Vec<String>,
+    rows: Vec<Vec<Value>>,
+}
+
+impl Table {
+    #[track_caller]
+    fn column(&self, name: &str) -> Value {
+        let place = self.names.iter().position(|it| it == name);
+        let place = place.unwrap_or_else(|| panic!("{name} is not in {:?}", self.names));
+        self.rows.iter().map(|row| row[place].clone()).collect()
+    }
+}
+
+fn origin(receipt: &mut Value) -> &mut Value {
+    &mut receipt["x-vendor"]["fabric"]
+}
+
+fn end<'a>(receipt: &'a mut Value, status: &str) -> &'a mut Value {
+    receipt["status"] = status.into();
+    receipt["output"] = Value::Null;
+    receipt
+}
+
+/// Makes it a step at `path`. Each number in that is a pass of the loop before it.
+fn mark<'a>(receipt: &'a mut Value, path: &str, position: &[u64]) -> &'a mut Value {
+    let words = Vec::from_iter(path.split('/'));
+    let loops = words.windows(2).filter_map(|pair| {
+        let pass: u64 = pair[1].parse().ok()?;
+        Some(json!({"step": pair[0], "name": pair[0], "pass": pass, "value": pass * 10}))
+    });
+    let step = json!({
+        "plan_id": CommandId::from_u128(PLAN), "name": words.last(), "path": path,
+        "position": position, "loops": Vec::from_iter(loops), "attempt": 1,
+    });
+    origin(receipt)["turn"] = Value::Null;
+    origin(receipt)["step"] = step;
+    &mut origin(receipt)["step"]
+}
+
+#[test]
+fn a_scripts_points_are_paired_whatever_was_shipped_first_and_whatever_the_clocks_say() {
+    let mut run = Run::default();
+    for n in 0..300 {
+        run.write(PSU, json!({"voltage": n}));
+        run.read(n * 2);
+    }
+    let table = run.script();
+    assert_eq!(
+        table.column("b1/psu.set.voltage [V]"),
+        Value::from_iter(0..300)
+    );
+    assert_eq!(
+        table.column("b2/meter.current [A]"),
+        (0..300).map(|n| n * 2).collect::<Value>()
+    );
+}
+
+#[test]
+fn a_setting_holds_until_it_is_written_again_or_switched_off() {
+    let mut run = Run::default();
+    for heat in [30, 40] {
+        run.write(OVEN, json!({"target": heat}));
+        for voltage in [1, 2] {
+            run.write(PSU, json!({"voltage": voltage}));
+            run.read(heat + voltage);
+        }
+    }
+    run.read(43);
+    run.switch_off(PSU);
+    run.read(0);
+    let table = run.script();
+    assert_eq!(
+        table.column("b1/oven.set.target"),
+        json!([30, 30, 40, 40, 40, 40])
+    );
+    assert_eq!(
+        table.column("b1/psu.set.voltage [V]"),
+        json!([1, 2, 1, 2, 2, null])
+    );
+    assert_eq!(
+        table.column("b2/meter.current [A]"),
+        json!([31, 32, 41, 42, 43, 0])
+    );
+    assert_eq!(
+        table.column("receipts")[1]
+            .as_str()
+            .unwrap()
+            .split(' ')
+            .count(),
+        3
+    );
+}
+
+#[test]
+fn a_setting_that_its_bench_cut_is_not_carried_on() {
+    let mut run = Run::default();
+    let look = |run: &mut Run| {
+        run.call(
+            OVEN,
+            "cap.measure.temperature.v1",
+            json!({}),
+            json!({"t": 1}),
+        );
+    };
+    run.write(PSU, json!({"voltage": 5}));
+    look(&mut run);
+    origin(run.switch_off(PSU))["turn"] = Value::Null;
+    look(&mut run);
+    look(&mut run);
+    let table = run.script();
+    assert_eq!(
+        table.column("b1/psu.set.voltage [V]"),
+        json!([5, null, null])
+    );
+    assert_eq!(
+        table.column("quality"),
+        json!(["GOOD", "UNCERTAIN", "GOOD"])
+    );
+    assert!(
+        table.column("problem")[1]
+            .as_str()
+            .unwrap()
+            .contains("b1/psu was switched off")
+    );
+}
+
+#[test]
+fn what_went_wrong_shows_in_its_own_row_and_shifts_no_other() {
+    let mut run = Run::default();
+    end(run.write(PSU, json!({"voltage": 1})), "rejected");
+    run.write(PSU, json!({"voltage": 1}));
+    run.read(1);
+    run.write(PSU, json!({"voltage": 2}));
+    end(run.read(0), "failed");
+    end(run.write(PSU, json!({"voltage": 99})), "rejected");
+    run.read(2);
+    end(run.write(PSU, json!({"voltage": 3})), "unknown");
+    run.read(3);
+    run.write(PSU, json!({"voltage": 4}));
+    run.read(Value::Null)["output"]["readings"]["current"] =
+        json!({"quality": "BAD", "reason": "overload"});
+    let table = run.script();
+    assert_eq!(
+        table.column("b1/psu.set.voltage [V]"),
+        json!([1, 2, 2, null, 4])
+    );
+    assert_eq!(
+        table.column("b2/meter.current [A]"),
+        json!([1, null, 2, 3, null])
+    );
+    assert_eq!(
+        table.column("status"),
+        json!(["completed", "failed", "rejected", "unknown", "completed"])
+    );
+    assert_eq!(
+        table.column("quality"),
+        json!(["GOOD", "BAD", "UNCERTAIN", "UNCERTAIN", "BAD"])
+    );
+    assert_eq!(
+        table.column("b2/meter.current.quality"),
+        json!(["GOOD", null, "GOOD", "GOOD", "BAD"])
+    );
+    assert_eq!(
+        table.column("problem")[4],
+        "b2/meter.current is BAD: overload"
+    );
+}
+
+#[test]
+fn a_call_with_several_receipts_counts_once() {
+    let mut run = Run::default();
+    let settled = run.write(PSU, json!({"voltage": 1})).clone();
+    end(&mut run.receipts[0], "unknown");
+    let sent_again = run.read(1).clone();
+    let mut misused_id = settled.clone();
+    end(&mut misused_id, "rejected");
+    run.receipts.extend([sent_again, settled, misused_id]);
+    let table = run.script();
+    assert_eq!(table.column("b1/psu.set.voltage [V]"), json!([1]));
+    assert_eq!(table.column("status"), json!(["completed"]));
+}
+
+#[test]
+fn two_scripts_under_one_label_are_two_runs_and_own_labels_are_columns() {
+    let mut run = Run::default();
+    for (well, voltage) in [("007", 1), ("A2", 2)] {
+        for (client, offset) in [("b", 0), ("a", 10)] {
+            let claim = |receipt: &mut Value| {
+                receipt["session_id"] = format!("mhs_s_{offset}").into();
+                origin(receipt)["turn"]["client"] = client.into();
+                origin(receipt)["labels"] = json!({"run": "1", "well": well, "status": "0.5"});
+            };
+            claim(run.write(PSU, json!({"voltage": voltage + offset})));
+            claim(run.read(voltage + offset));
+        }
+    }
+    let table = run.script();
+    assert_eq!(table.column("run_number"), json!([1, 1, 2, 2]));
+    assert_eq!(table.column("b2/meter.current [A]"), json!([1, 2, 11, 12]));
+    assert_eq!(table.column("well"), json!(["007", "A2", "007", "A2"]));
+    assert_eq!(table.column("status (2)")[0], 0.5);
+    assert_eq!(table.column("status")[0], "completed");
+    assert!(!table.names.contains(&"run".to_owned()));
+}
+
+#[test]
+fn fields_of_one_name_never_share_a_column() {
+    let mut run = Run::default();
+    run.write(PSU, json!({"voltage": 1}))["resource_ids"] = json!(["ch1"]);
+    run.write(PSU, json!({"voltage": 2}))["resource_ids"] = json!(["ch2"]);
+    run.read(3);
+    run.call(
+        METER,
+        "cap.measure.temperature.v1",
+        json!({}),
+        json!({"current": 4, "at": {"x": [5]}}),
+    );
+    let table = run.script();
+    for (name, value) in [
+        ("b1/psu.ch1.set.voltage [V]", json!(1)),
+        ("b1/psu.ch2.set.voltage [V]", json!(2)),
+        ("b2/meter.read.current [A]", json!(3)),
+        ("b2/meter.temperature.current [A]", json!(4)),
+        ("b2/meter.at.x", json!([5])),
+    ] {
+        assert_eq!(table.column(name), json!([value]));
+    }
+}
+
+#[test]
+fn a_grid_has_a_row_for_each_inner_pass_with_the_steps_around_it() {
+    let mut run = Run::default();
+    mark(run.read(-1), "baseline", &[0]);
+    for heat in 1..=2 {
+        let outer = format!("heat/{heat}");
+        mark(
+            run.write(OVEN, json!({"target": heat})),
+            &format!("{outer}/warm"),
+            &[1, heat, 0],
+        );
+        for bias in 1..=2 {
+            let path = format!("{outer}/bias/{bias}/measure");
+            mark(run.read(heat * 10 + bias), &path, &[1, heat, 1, bias, 0]);
+        }
+        mark(run.read(heat), &format!("{outer}/check"), &[1, heat, 2]);
+    }
+    mark(run.write(PSU, json!({"voltage": 0})), "park", &[2]);
+    let table = run.plan();
+    assert_eq!(table.names[..2], ["heat", "bias"]);
+    assert_eq!(table.column("heat"), json!([10, 10, 20, 20]));
+    assert_eq!(table.column("bias"), json!([10, 20, 10, 20]));
+    assert_eq!(table.column("measure.current [A]"), json!([11, 12, 21, 22]));
+    assert_eq!(
+        table.column("baseline.current [A]"),
+        json!([-1, -1, -1, -1])
+    );
+    assert_eq!(table.column("warm.target"), json!([1, 1, 2, 2]));
+    assert_eq!(table.column("check.current [A]"), json!([null, 1, null, 2]));
+    assert_eq!(
+        table.column("park.voltage [V]"),
+        json!([null, null, null, 0])
+    );
+}
+
+#[test]
+fn a_plans_table_has_each_steps_last_try_and_nothing_that_only_claims_its_label() {
+    let mut run = Run::default();
+    mark(end(run.read(0), "failed"), "n/1/measure", &[0, 1, 0]);
+    mark(run.read(1), "n/1/measure", &[0, 1, 0])["attempt"] = 2.into();
+    mark(end(run.read(0), "failed"), "n/2/measure", &[0, 2, 0]);
+    mark(run.read(99), "n/3/measure", &[0, 3, 0])["undo"] = true.into();
+    mark(run.read(99), "n/4/measure", &[0, 4, 0])["plan_id"] = json!(CommandId::from_u128(8));
+    run.read(99);
+    let table = run.plan();
+    assert_eq!(table.column("measure.current [A]"), json!([1, null]));
+    assert_eq!(table.column("status"), json!(["completed", "failed"]));
+}
+
+#[test]
+fn a_routine_has_one_column_unless_a_row_runs_it_twice() {
+    let mut sweeps = Run::default();
+    for (place, way) in [(0, "up"), (1, "down")] {
+        mark(
+            sweeps.read(place),
+            &format!("{way}/1/measure"),
+            &[place, 1, 0],
+        );
+    }
+    assert_eq!(sweeps.plan().column("measure.current [A]"), json!([0, 1]));
+
+    let mut branches = Run::default();
+    mark(branches.read(2), "n/1/right/measure", &[0, 1, 1, 0]);
+    mark(branches.read(1), "n/1/left/measure", &[0, 1, 0, 0]);
+    let table = branches.plan();
+    assert_eq!(table.column("n/left/measure.current [A]"), json!([1]));
+    assert_eq!(table.column("n/right/measure.current [A]"), json!([2]));
+}
+
+#[test]
+fn a_table_that_is_too_wide_is_refused() {
+    let mut run = Run::default();
+    let fields = (0..=crate::MAX_COLUMNS).map(|n| (format!("f{n}"), json!(1)));
+    run.write(PSU, Value::Object(fields.collect()));
+    let refusal = run.table(Selection::Labels(Labels::default())).err();
+    assert_eq!(refusal, Some(TableError::TooWide));
+}

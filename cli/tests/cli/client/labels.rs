@@ -105,7 +105,14 @@ fn bad_labels_are_refused_by_name(lab: &Lab) {
     let write = "write b1/register value=2 --label";
     agent(lab, &format!("{write} run")).assert_failed(2, "not KEY=VALUE");
     agent(lab, &format!("{write} a=1 --label a=2")).assert_failed(2, "given twice");
-    agent(lab, &format!("{write} a=1 --session-id mhs_s_1")).assert_failed(2, "cannot be used");
+    let client = lab.client("agent", "c1");
+    let session = open(&client, "full");
+    let own = (0..7)
+        .map(|n| format!("k{n}=1"))
+        .collect::<Vec<_>>()
+        .join(" --label ");
+    let write = format!("{write} {own} --session-id {}", session.as_str().unwrap());
+    assert_shows(agent(lab, &write), 1, &["9 are more than the 8 allowed"]);
 }
 
 fn an_unknown_outcome_keeps_them_through_a_crash(lab: &mut Lab) {

@@ -134,9 +134,9 @@ class _Instrument:
     def _is_off(self) -> bool:
         return self.device.status()["output"] is None
 
-    def _read_state(self, resource: str) -> Json:
+    def _read_state(self, resource: str, *, keep: bool = True) -> Json:
         """Bluesky's readings, by field."""
-        reading = self.device.read(resource)
+        reading = self.device.read(resource, keep=keep)
         details = reading.raw.get("x-fabric", {}).get("readings", {})
         return {
             field: _reading(value, {"sampled_at": reading.sampled_at} | details.get(field, {}))
@@ -198,7 +198,7 @@ class Motor(_Instrument):
     @property
     def position(self) -> Any:
         """As the instrument reports it now."""
-        return self.read()[self.name]["value"]
+        return self._read_state(self._resource, keep=False)[self._readback]["value"]
 
     def set(self, value: Any) -> Status:
         values = self._values | {self._field: value}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from . import ending, evidence, history, ledger, names, settings, stop, times
+from . import data, ending, evidence, history, ledger, names, settings, stop, times
 from .alarms import Alarms, Receivers
+from .data import DataFrame, Labels, Turns
 from .errors import MhsError
 from .records import Json, Receipt, Status
 from .session import TTL_S, Session
@@ -38,6 +39,7 @@ class Client:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._sessions: set[Session] = set()
+        self._turns = Turns()
         self.alarms = Alarms(transport, self._id)
         self.receivers = Receivers(transport)
 
@@ -74,12 +76,12 @@ class Client:
     def session(
         self,
         *devices: str,
-        labels: Mapping[str, str] | None = None,
+        labels: Labels | None = None,
         mode: str | None = None,
         ttl_s: times.Duration = TTL_S,
     ) -> Session:
         """Opens a session on the devices, or on all that the token is granted."""
-        labels = dict(labels or {})
+        labels = data.texts(labels)
         if ledger.current and len(labels) < _MAX_LABELS:
             labels.setdefault(ledger.RUN_LABEL, ledger.current.run_id)
         params = {
@@ -119,7 +121,7 @@ class Client:
     def search(
         self,
         *,
-        labels: Mapping[str, str] | None = None,
+        labels: Labels | None = None,
         device: str | None = None,
         principal: str | None = None,
         statuses: Status | Iterable[Status] | None = None,
@@ -127,15 +129,18 @@ class Client:
         capability_id: str | None = None,
         since: times.Time | None = None,
         until: times.Time | None = None,
+        renewals: bool = False,
         page_size: int = 100,
         partial: bool = False,
     ) -> Iterator[Receipt]:
-        """The receipts that meet every condition, newest first. A time with no zone is local.
+        """The receipts that meet every condition. A time with no zone is local.
 
+        They come newest first as the record took them, which between benches is not the order of
+        time: `data` gives a run in its own order. Leases' `renewals` are left out unless asked for.
         Unless `partial`, it raises after the last receipt if the newest may be missing.
         """
         query = {
-            "labels": dict(labels) if labels else None,
+            "labels": data.texts(labels) or None,
             "device_id": device and self._id(device),
             "principal": principal,
             "statuses": statuses.split(",")
@@ -145,9 +150,41 @@ class Client:
             "capability_id": capability_id and self._capability_id(capability_id),
             "since": None if since is None else times.instant(since),
             "until": None if until is None else times.instant(until),
+            "renewals": renewals or None,
             "limit": page_size,
         }
         return evidence.search(self._transport, query, partial=partial)
+
+    def data(
+        self,
+        *,
+        plan: str | None = None,
+        labels: Labels | None = None,
+        readings: str | Iterable[str] = (),
+        since: times.Time | None = None,
+        until: times.Time | None = None,
+        partial: bool = False,
+    ) -> DataFrame:
+        """The table of a plan, or of what was done under the labels: a row for each point.
+
+        Each of the `readings`, such as "b1/bath.temperature", adds a column from history. Unless
+        `partial`, it raises if the table is not whole. `attrs` has its `units`, `gaps` and `notes`.
+        """
+        query = _run_query(labels, since, until) | {
+            "plan_id": plan,
+            "readings": [readings] if isinstance(readings, str) else list(readings),
+        }
+        return data.table(self._transport, query, partial=partial)
+
+    def runs(
+        self,
+        *,
+        labels: Labels | None = None,
+        since: times.Time | None = None,
+        until: times.Time | None = None,
+    ) -> list[Json]:
+        """Each `key` and `value` of a label that has data, newest first. A plan has `plan`."""
+        return data.runs(self._transport, _run_query(labels, since, until))
 
     def history(
         self,
@@ -222,3 +259,11 @@ class Client:
         known = [it["device_id"] for it in self.devices()] if short else []
         found = {name: names.find_device(name, known, "the facility") for name in short}
         return [found.get(name, name) for name in devices]
+
+
+def _run_query(labels: Labels | None, since: times.Time | None, until: times.Time | None) -> Json:
+    return {
+        "labels": data.texts(labels),
+        "since": None if since is None else times.instant(since),
+        "until": None if until is None else times.instant(until),
+    }

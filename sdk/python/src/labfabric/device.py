@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from . import names, times, waiting
+from . import data, names, times, waiting
 from .background import log
 from .errors import ApprovalRequired, Interrupted, MhsError, RequestError, mistake
 from .operation import Operation
@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     expected_revision: int | None
     #: How long one member may take to answer. It never cuts work short.
     deadline_ms: int
+    #: They add to the session's, for this command alone.
+    labels: data.Labels | None
     #: With False, a receipt that was rejected, failed or cancelled is returned and not raised.
     check: bool
     #: For a write: reaches the values in steps within the slew limit, as one long operation.
@@ -54,10 +56,22 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.id}>"
 
-    def read(self, resource: str | None = None) -> Reading:
-        """The state of a resource, or of the device's only one."""
-        resource_id = names.find_resource(self.manifest, resource)
-        return Reading.of(self._ask("mhs.resource.read", {"resource_id": resource_id}))
+    def read(
+        self,
+        resource: str | None = None,
+        *,
+        labels: data.Labels | None = None,
+        keep: bool = True,
+    ) -> Reading:
+        """The state of a resource, or of the device's only one.
+
+        If it or its session has labels, the bench keeps it as a receipt, unless `keep` is False.
+        """
+        params = {
+            "resource_id": names.find_resource(self.manifest, resource),
+            "x-fabric": self._labelled(labels) if keep else {"keep": False},
+        }
+        return Reading.of(self._ask("mhs.resource.read", params))
 
     def status(self) -> Json:
         """Its `output` (None while it is off), last cut, stops, interlocks, budgets and lease."""
@@ -101,6 +115,7 @@ class Device:
             "device_id": self.id,
             "command_id": command_id or names.new_ulid(),
             "deadline_ms": deadline_ms,
+            "x-fabric": self._labelled(None),
         }
         receipt = Receipt.of(self._session.call("x-fabric.devices.safe", params))
         if error := receipt.error:
@@ -117,6 +132,13 @@ class Device:
         """Reads the device to settle an unknown outcome. It stays `unknown` if that cannot tell."""
         params = {"device_id": self.id, "command_id": command_id, "deadline_ms": DEADLINE_MS}
         return Receipt.of(self._session.client.call("x-fabric.commands.reconcile", params))
+
+    def _labelled(self, labels: data.Labels | None) -> Json | None:
+        """A call's own labels, and its turn among the client's labelled calls."""
+        own = data.texts(labels)
+        if not own and not self._session.labels:
+            return None
+        return {"labels": own, "turn": self._session.client._turns.take()}
 
     def _ask(self, method: str, params: Json) -> Json:
         return self._session.call(
@@ -151,6 +173,7 @@ class Device:
             "permit_id": self._await_permit(action) if must_ask else options.get("permit_id"),
             "ramp": ramp,
             "lease": self._session._lease_on(self.id),
+            "x-fabric": self._labelled(options.get("labels")),
         }
         method = "mhs.command"
         if action["capability_id"] == CONFIGURE:

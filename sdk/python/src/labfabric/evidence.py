@@ -23,7 +23,7 @@ def export(transport: Transport, query: Json, *, partial: bool) -> Iterator[Rece
 
 
 def search(transport: Transport, query: Json, *, partial: bool) -> Iterator[Receipt]:
-    """Newest first, with one page in memory."""
+    """By falling `seq`, with one page in memory."""
     reach = None
     while True:
         page = transport.call("x-fabric.evidence.search", query, BULK_PATIENCE_S)

@@ -7,11 +7,12 @@ import math
 import os
 import time
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import waiting
 from .background import log
+from .data import DataFrame
 from .errors import AuthError, MhsError, SessionError, mistake
 from .failover import unknown_outcome
 from .records import Json, Receipt
@@ -58,6 +59,10 @@ class Plan:
     def state(self) -> Json:
         """Its `state`, its `steps` with their outputs, and whom it waits for."""
         return self._steer("get", None)
+
+    def data(self, *, readings: str | Iterable[str] = (), partial: bool = False) -> DataFrame:
+        """Its table, as `Client.data` gives it. With `partial`, also while it runs."""
+        return self._session.client.data(plan=self.id, readings=readings, partial=partial)
 
     def pause(self, reason: str | None = None) -> Json:
         """Lets the present step end, and begins no other."""

@@ -45,6 +45,7 @@ class Session:
         self.id: str = opened["session_id"]
         self.mode: str = opened["mode"]
         self.device_ids: list[str] = opened["device_ids"]
+        self.labels: dict[str, str] = opened.get("x-fabric", {}).get("labels", {})
         self._lock = threading.Lock()
         self._devices: dict[str, Device] = {}
         self._leases: list[Lease] = []
