@@ -177,8 +177,8 @@ def _value(path: str, signal: Any) -> Value:
         # A soft signal that starts at 1 takes 1.5 as well.
         is_soft = not isinstance(signal, EpicsSignalBase)
         value.kind = "number" if dtype == "integer" and is_soft else dtype
-        if not is_soft or type(signal).get is Signal.get:
-            value.kind = "boolean" if isinstance(signal.get(), bool) else value.kind
+        if isinstance(signal.get(), bool):
+            value.kind = "boolean"
         _apply_limits(value, signal)
     if value.kind == "array":
         value.is_writable, value.caution = False, "it may be large"

@@ -129,17 +129,17 @@ def _members(owner: Any, prefix: str, seen: set[int], is_doubtful: bool) -> Iter
             is_readable = found.fget and stated.get("get_command", "") is not None
             yield value if is_readable else members.setter(value)
     yield from members.methods(type(owner), prefix, _is_own)
-    for name, child in list(vars(owner).items()):
-        if not name.startswith("_") and id(child) not in seen and _is_part(child):
+    for name, child in list(getattr(owner, "__dict__", {}).items()):
+        if not name.startswith("_") and id(child) not in seen and _is_part(child, owner):
             yield from _members(child, f"{prefix}{name}.", seen, is_doubtful)
 
 
-def _is_part(child: object) -> bool:
-    """A channel, or an axis of an older driver, which is a plain object with such properties."""
-    if isinstance(child, CommonBase):
-        return True
-    found = (it for it in vars(type(child)).items() if isinstance(it[1], property))
-    return any(_stated(child, name, it) for name, it in found)
+def _is_part(child: object, owner: object) -> bool:
+    """A channel, or an axis of an older driver, which is a plain object of the driver's module."""
+    modules = [it.__module__ for it in type(owner).__mro__ if _is_own(it)]
+    has_properties = any(isinstance(it, property) for it in vars(type(child)).values())
+    is_sibling = type(child).__module__ in modules and has_properties
+    return isinstance(child, CommonBase) or is_sibling
 
 
 def _value(path: str, found: property, stated: dict[str, Any]) -> Value:

@@ -28,6 +28,7 @@ ADDRESS = "tcp://stand-in.invalid:1"
 _MAX_RUNS = 1500
 _COST_OF_A_WHOLE_RUN = 15
 _MAX_EXCHANGES = 5000
+_MAX_READS_IN_A_ROW = 100
 #: How many of the questions before a failure may be to blame for it.
 _SUSPECTS = 3
 _IDENTITY = "*IDN?"
@@ -51,16 +52,22 @@ class Run:
     error: BaseException | None = None
     #: Some constructors only warn of an answer, and leave out most of their parameters.
     has_warned: bool = False
+    _reads_in_a_row: int = 0
 
     def write(self, command: str | bytes, *_: object, **__: object) -> int:
         text = command.decode("latin1") if isinstance(command, bytes | bytearray) else command
         self.sent.append(text.strip())
+        self._reads_in_a_row = 0
         self._count()
         return len(command)
 
     def read(self, *_: object, **__: object) -> str:
         self.asked.append(self.sent[-1] if self.sent else "")
         self._count()
+        self._reads_in_a_row += 1
+        # Some constructors read until nothing more comes.
+        if self._reads_in_a_row > _MAX_READS_IN_A_ROW:
+            raise pyvisa.VisaIOError(pyvisa.constants.StatusCode.error_timeout)
         return self.answers.get(self.asked[-1], "0")
 
     def query(self, command: str, *_: object, **__: object) -> str:
@@ -82,7 +89,7 @@ class Run:
 
 def construct(target: type, connect: Callable[[str], None], known: Known = lambda _: []) -> Run:
     """The run that got through, or else the one that got furthest. It is the last that was made."""
-    last = best = _run(connect, {_IDENTITY: f"Vendor,{_models(target)[0]},0,1.0.0"})
+    last = best = _run(connect, {_IDENTITY: f"Vendor,{_models(target)[0]},0,99.0.0"})
     trials, runs_left = _trials(best, target, known), _MAX_RUNS
     while runs_left > 0 and (best.error or best.has_warned) and (answers := next(trials, None)):
         last = _run(connect, answers)
