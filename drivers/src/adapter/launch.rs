@@ -251,13 +251,10 @@ pub fn withheld(settings: &Settings, origin: &Origin, site: &Site) -> Vec<String
 fn hide_secrets(files: &mut Files, folder: &Path, site: &Site) {
     let open = Vec::from_iter(files.read.iter().chain(&files.write).map(|it| resolve(it)));
     let mut hidden = site.secrets.paths.clone();
-    for path in open.iter().chain(&site.secrets.paths) {
-        hidden.extend(secrets::around(path));
-    }
-    let folders = open
-        .iter()
-        .filter(|it| it.is_dir() && !it.starts_with("/dev"));
-    hidden.extend(folders.flat_map(|it| secrets::beneath(it)));
+    hidden.extend(secrets::find(
+        &[open.clone(), hidden.clone()].concat(),
+        &open,
+    ));
     // A key that the manifest names is the adapter's own, such as one for TLS.
     hidden.extend(secrets::keys_in(folder).filter(|key| !open.contains(&resolve(key))));
     hidden.sort();
