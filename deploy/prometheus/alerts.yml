@@ -37,7 +37,7 @@ groups:
           summary: "{{ $labels.labfabric_bench }} does not continue its chain of evidence"
           runbook_url: docs/runbook-alerts.md#a-bench-has-forked
       - alert: LabfabricAlarm
-        expr: max by (labfabric_kind, labfabric_process) (labfabric_alarms{labfabric_kind!="certificate"}) > 0
+        expr: max by (labfabric_kind, labfabric_process) (labfabric_alarms{labfabric_kind!~"certificate|disk|offline|stop"}) > 0
         for: 1m
         labels: {severity: page}
         annotations:

@@ -339,6 +339,15 @@ async def test_the_laser_waits_for_a_person(facility, agent, transport):
     assert (await receipt_of(agent, tool, **power, permit_id=permit))["status"] == "rejected"
 
 
+async def test_an_agent_sees_the_alarms(facility, agent):
+    rule = {"id": "high", "field": "value", "max": 1000}
+    facility.rpc("x-fabric.alarms.set", device_id="mhs://demo/b1/register", **rule)
+    listed = await use(agent, "mhs__alarms")
+    facility.rpc("x-fabric.alarms.remove", id="high")
+    [alarm] = [it for it in listed["alarms"] if it["id"] == "high"]
+    assert alarm.items() >= {**rule, "on": "b1/register", "action": "notify"}.items()
+
+
 async def test_a_lease_keeps_others_out_and_its_former_holder_too(facility, agent, transport):
     async def write(client):
         receipt = await receipt_of(client, "mhs__b1_register__device_configure", value=1)

@@ -4,6 +4,7 @@ mod backups;
 mod benches;
 mod clocks;
 mod damage;
+mod device_alarms;
 mod member_alarms;
 mod members;
 mod years;
