@@ -2,12 +2,10 @@
 //!
 //! Damage that raised no alarm excuses nothing in the other rules either.
 
-use std::time::Instant;
-
 use fabric_schemas::receipt::{Receipt, Status};
 
 use super::{Attempts, Case, Promise, Verdict};
-use crate::history::Event;
+use crate::history::{Call, Event};
 use crate::incidents::{Harm, Incident};
 
 const REPAIRED: &str = "x-cap.labfabric.member_repaired.v1";
@@ -40,7 +38,7 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
 fn check_remembered(case: &Case, harm: &Harm, verdict: &mut Verdict) {
     let (victim, since) = (harm.victim, case.time(harm.began));
     for ((device, bits), attempts) in &case.attempts {
-        let given = completed_before(attempts, harm.began).filter(|_| device.host() == victim);
+        let given = completed_before(case, attempts, harm).filter(|_| device.host() == victim);
         let Some(given) = given else {
             continue;
         };
@@ -67,11 +65,17 @@ fn check_remembered(case: &Case, harm: &Harm, verdict: &mut Verdict) {
     }
 }
 
-fn completed_before<'a>(attempts: &Attempts<'a>, moment: Instant) -> Option<&'a Receipt> {
-    let earlier = attempts
-        .calls
-        .iter()
-        .filter(|call| call.ended < moment && call.command().is_some());
+/// The receipt that the bench had when it was harmed. One that may have gone with an earlier disk
+/// does not count.
+fn completed_before<'a>(case: &Case, attempts: &Attempts<'a>, harm: &Harm) -> Option<&'a Receipt> {
+    let went_with_a_disk = |call: &Call| {
+        let mut losses = case.losses_after(harm.victim, call.began);
+        case.loss_of_receipt(call).is_some()
+            && losses.any(|it| it.is_replaced && it.began < harm.began)
+    };
+    let earlier = attempts.calls.iter().filter(|call| {
+        call.ended < harm.began && call.command().is_some() && !went_with_a_disk(call)
+    });
     let mut receipts = earlier.filter_map(|call| call.receipt.as_ref());
     receipts.find(|it| it.status == Status::Completed)
 }
