@@ -1,7 +1,6 @@
+import labfabric
 import pytest
 from facility import eventually
-
-import labfabric
 
 
 def test_an_operator_sets_and_acknowledges_an_alarm_and_an_agent_only_sees_it(agent, operator):
