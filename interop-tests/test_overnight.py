@@ -26,7 +26,16 @@ from test_julabo import Bath, eventually
 PASSWORD = "correct horse battery"
 HOOK_KEY = "T0000B0000XXXXXXXXXXXXXXXXXXXXXX"
 GUIDANCE = "Öffne den Deckel <!channel>\r\nBcc: thief@lab.test\r\n.\r\nQUIT"
-PLAN = 'version = 1\nname = "night"\nrevision = "1"\n[[step]]\nname = "rest"\ndelay_ms = 1\n'
+PLAN = """
+version = 1
+name = "night"
+revision = "1"
+
+[[step]]
+name = "look"
+device = "b1/julabo"
+until = { field = "circulating", equals = false, timeout_ms = 60000 }
+"""
 
 
 def certificate_for_loopback(folder):

@@ -12,13 +12,31 @@ use fabric_schemas::{Name, Timestamp};
 use crate::Context;
 use crate::state::{AlarmKey, State, key_of};
 
-/// Longer than a bench takes to restart, or to find a new leader.
-const OFFLINE_AFTER: Duration = Duration::from_secs(15);
 /// A new leader needs this long to find again what its predecessor found. It also keeps a cause
 /// that comes and goes from flooding the record.
 const CLEAR_AFTER: Duration = Duration::from_secs(10);
-const OFFLINE_REMEDY: &str = "Its instruments may still be running, and it guards them alone. \
-    Check its host and its network.";
+
+/// When a process that is away is an alarm, and in which words.
+struct Absence {
+    alarm_after: Duration,
+    message: &'static str,
+    remedy: &'static str,
+}
+
+/// Its process restarts in less time.
+const BENCH: Absence = Absence {
+    alarm_after: Duration::from_secs(15),
+    message: "the bench is offline",
+    remedy: "Its instruments may still be running, and it guards them alone. Check its host and \
+        its network.",
+};
+/// The others carry on, so its host may take the time to reboot.
+const MEMBER: Absence = Absence {
+    alarm_after: Duration::from_secs(300),
+    message: "the member is offline",
+    remedy: "Start it or replace it. If the cluster loses its majority, commands and \
+        notifications cease.",
+};
 
 /// What one member knows of the facility's processes just now.
 #[derive(Clone, Default)]
@@ -92,7 +110,7 @@ impl AlarmReview {
     ) -> Vec<AlarmChange> {
         let (state, time) = (cx.state, cx.leader_time);
         let mut alarms = findings.alarms;
-        alarms.extend(self.offline_benches(online, cx));
+        alarms.extend(self.find_offline(&findings.silent, online, cx));
         let found = AlarmStatus::of_findings(alarms, time);
         let present = BTreeSet::from_iter(found.iter().map(key_of));
 
@@ -126,21 +144,28 @@ impl AlarmReview {
     }
 
     /// A bench that has joined and never linked has no instruments to worry about.
-    fn offline_benches(&mut self, online: &BTreeSet<Name>, cx: Context) -> Vec<Alarm> {
+    fn find_offline(
+        &mut self,
+        silent: &BTreeSet<Name>,
+        online: &BTreeSet<Name>,
+        cx: Context,
+    ) -> Vec<Alarm> {
+        let benches = cx.state.benches.iter();
+        let benches = benches.filter(|(name, it)| it.chain.is_some() && !online.contains(*name));
+        let members = cx.state.roster.members.keys();
+        let members = members.filter(|name| silent.contains(*name));
+        let away = (benches.map(|(name, _)| (name, BENCH))).chain(members.map(|it| (it, MEMBER)));
         let mut earlier = std::mem::take(&mut self.offline_since);
         let mut alarms = Vec::new();
-        for (name, bench) in cx.state.benches.iter() {
-            if online.contains(name) || bench.chain.is_none() {
-                continue;
-            }
+        for (name, absence) in away {
             let since = earlier.remove(name).unwrap_or(cx.now);
             self.offline_since.insert(name.clone(), since);
-            if cx.now - since >= OFFLINE_AFTER {
+            if cx.now - since >= absence.alarm_after {
                 alarms.push(Alarm {
                     kind: AlarmKind::Offline,
                     process: name.clone(),
-                    message: "the bench is offline".to_owned(),
-                    remedy: OFFLINE_REMEDY.to_owned(),
+                    message: absence.message.to_owned(),
+                    remedy: absence.remedy.to_owned(),
                 });
             }
         }

@@ -25,6 +25,7 @@ use fabric_plan::PlanId;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::{EndpointId, MhsError};
 
+pub(crate) use self::announcements::PLAN_WAITING;
 use self::io::Io;
 pub use self::io::found_command;
 pub use self::protocol::{Action, ApiCall, Event, FoundCuts, Reply, Request, StepCommand, Ticket};

@@ -10,9 +10,9 @@ use fabric_schemas::{ApprovalId, DeviceId, Name, json};
 use serde::Deserialize;
 
 use crate::Context;
+use crate::runner::PLAN_WAITING;
 use crate::state::{APPROVAL_REQUESTED, Approval, State, key_of};
 
-const PLAN_WAITING: &str = "x-cap.labfabric.plan_waiting.v1";
 /// A receipt with none of these in its text is not even parsed.
 const MARKS: [&str; 5] = [
     AlarmChange::CLASS,
@@ -154,13 +154,7 @@ impl News {
             "Decide {id} by {}. `labfabric approvals list` shows it.",
             approval.expires_at
         );
-        let plan = receipt
-            .vendor
-            .fabric
-            .labels
-            .iter()
-            .find(|it| it.0 == "plan");
-        told.device_ids = match plan.and_then(|(_, id)| id.parse().ok()) {
+        told.device_ids = match PlanId::deserialize(&request.input["plan_id"]).ok() {
             Some(plan) if device.bench().is_none() => devices_of_plan(plan, state),
             _ => vec![device.clone()],
         };

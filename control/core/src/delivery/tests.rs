@@ -263,3 +263,20 @@ fn an_offline_bench_stays_an_alarm_under_a_new_leader_and_can_be_shelved() {
     assert_eq!(told, ["unshelved b2:offline", "cleared b2:offline"]);
     assert!(lab.facility.state().alarms.is_empty());
 }
+
+#[test]
+fn a_member_is_an_alarm_once_it_has_been_away_for_longer_than_a_reboot() {
+    let (mut lab, mut review) = (Lab::new(), AlarmReview::default());
+    let mut after = |seconds| {
+        lab.pass(seconds);
+        let findings = Findings {
+            silent: [name("c1")].into(),
+            ..Findings::default()
+        };
+        let online = [name("b1"), name("b2")].into();
+        let changes = review.changes(findings, &online, lab.facility.context());
+        Vec::from_iter(changes.into_iter().map(|it| it.alarm.id))
+    };
+    assert_eq!([after(0), after(299)].concat(), NOTHING);
+    assert_eq!(after(1), ["c1:offline"]);
+}

@@ -18,7 +18,7 @@ use crate::plan_receipts::STEP_CLASS;
 use crate::state::{APPROVAL_REQUESTED, Approval, Attempt, PlanEntry, PlanSpec};
 
 const STARTED: &str = "x-cap.labfabric.plan_started.v1";
-const WAITING: &str = "x-cap.labfabric.plan_waiting.v1";
+pub const PLAN_WAITING: &str = "x-cap.labfabric.plan_waiting.v1";
 
 fn receipt(spec: &PlanSpec, act: &ClusterAct, io: &mut Io) -> Receipt {
     let by = spec.session.principal.clone();
@@ -57,7 +57,7 @@ pub(super) fn waiting(entry: &PlanEntry, attempt: &Attempt, io: &mut Io) -> Rece
         "kind": kind,
         "message": message,
     });
-    receipt(spec, &spec.act_on(WAITING, input), io)
+    receipt(spec, &spec.act_on(PLAN_WAITING, input), io)
 }
 
 /// The reading that ended an `until`. Those before it are not kept.

@@ -2,7 +2,6 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fabric_control_core::runner::{
     Action, ApiCall, COMMAND_DEADLINE, Event, PlanRunner, Reply, Request,
@@ -18,15 +17,14 @@ use fabric_schemas::{Code, MhsError};
 use fabric_server::PlanClient;
 use futures::FutureExt;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::{CATCH_UP_WITHIN, Cluster};
+use crate::cluster::Cluster;
 use crate::member::benches::Benches;
 use crate::member::cuts::{ASK_WITHIN, Cuts};
 use crate::member::recorder::with_context;
 
 const READ_DEADLINE_MS: u64 = 10_000;
-const CATCH_UP_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 pub struct PlanLeader {
     cluster: Arc<Cluster>,
@@ -51,27 +49,12 @@ impl PlanLeader {
     }
 
     pub async fn run(self: Arc<Self>) {
-        loop {
-            let leadership = self.cluster.leadership();
-            let leading = async {
-                if let Some(term) = leadership.own_term() {
-                    self.lead(term).await;
-                }
-                std::future::pending().await
-            };
-            tokio::select! {
-                raft_runs = self.cluster.leadership_changed(leadership) => if !raft_runs { return },
-                () = leading => {}
-            }
-        }
+        self.cluster.whenever_leading(|term| self.lead(term)).await;
     }
 
     /// Dropping it drops every request that is under way. Commands that were sent go on.
     async fn lead(self: &Arc<Self>, term: u64) {
         let cluster = &self.cluster;
-        while cluster.catch_up(CATCH_UP_WITHIN).await.is_err() {
-            sleep(CATCH_UP_AGAIN_AFTER).await;
-        }
         let plan_client = Arc::new(PlanClient::new(self.api.clone(), term));
         let mut runner = PlanRunner::new(term, cluster.endpoint_id.clone(), IdSource::random());
         let mut under_way = JoinSet::new();
