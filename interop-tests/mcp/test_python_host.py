@@ -436,6 +436,33 @@ async def test_labelled_work_becomes_a_table(agent, transport):
     assert ("sweep", transport) in [(it["key"], it["value"]) for it in runs]
 
 
+async def test_an_agent_learns_the_plan_language_and_a_sweeps_answer_has_its_results(agent):
+    language = (await use(agent, "mhs__plan_preflight"))["language"]
+    example, _ = json.JSONDecoder().raw_decode(language[language.index("{") :])
+    assert (await use(agent, "mhs__plan_preflight", plan=example))["problems"] == []
+
+    point = [
+        {"name": "set", "device": "b1/register", "write": {"value": "${level}"}},
+        {"name": "measure", "device": "b2/thermo", "call": "cap.measure.temperature.v1"},
+    ]
+    tables = []
+    for points in (3, 33):
+        loop = {"run": "point", "for": {"name": "level", "from": 1, "to": points, "points": points}}
+        plan = {**plan_of(loop), "routine": {"point": point}}
+        result = await agent.call_tool("mhs__plan_run", {"plan": plan, "labels": {"by": "agent"}})
+        shown = json.loads(result.content[0].text.splitlines()[0])
+        assert shown["output"]["results"]["measure"]["temperature"] > -273
+        assert shown["table"]["total_rows"] == points and tokens(result) < 3000
+        tables.append(shown["table"])
+    assert [row[tables[0]["columns"].index("level")] for row in tables[0]["rows"]] == [1, 2, 3]
+    assert tables[1]["by_column"]["level"]["summary"]["mean"] == 17
+
+    page = await use(agent, "mhs__data", plan_id=shown["command_id"], limit=30)
+    rest = await use(agent, "mhs__data", plan_id=shown["command_id"], cursor=page["cursor"])
+    assert [row[rest["columns"].index("level")] for row in rest["rows"]] == [31, 32, 33]
+    assert (await use(agent, "mhs__evidence", labels={"by": "agent"}, last_n=1))["receipts"]
+
+
 async def test_a_plan_outlives_its_host_and_another_steers_it(facility, transport):
     plan = plan_of(
         {"device": "b2/register", "write": {"value": len(transport)}}, {"delay_ms": 600_000}

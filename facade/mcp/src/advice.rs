@@ -140,7 +140,7 @@ fn interruption(error: &MhsError) -> String {
 /// Empty if it asks for a method that no tool stands for.
 fn remedy(error: &MhsError) -> String {
     if error.has_reason("plan_invalid") {
-        return "Correct the plan. The description of mhs__plan_run has its format.".into();
+        return "Correct the plan. mhs__plan_preflight with no plan gives its language.".into();
     }
     if error.code == Code::OutcomeUnknown && error.details.contains_key("plan_id") {
         return "A repeat with the same command_id never starts a second plan.".into();

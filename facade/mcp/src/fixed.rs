@@ -8,9 +8,9 @@ use rmcp::model::{Tool, ToolAnnotations};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Projection;
 use super::host::Host;
 use super::reply::Answer;
+use super::{Projection, plans};
 use fabric_facade::offload::OUTSIDE_DISPATCH;
 use fabric_facade::parse_params;
 
@@ -169,6 +169,7 @@ impl Projection {
             "mhs__alarms" => self.alarms().await,
             "mhs__history" => self.history(given!()).await,
             "mhs__lease" => self.lease(given!()).await,
+            "mhs__plan_preflight" if !arguments.contains_key("plan") => Ok(plans::language()),
             "mhs__plan_preflight" => self.preflight(given!()).await,
             "mhs__plan_run" => self.run_plan(given!(), given!(), host).await,
             "mhs__plans" => self.plans(given!(), given!(), host).await,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 
-use fabric_plan::Plan;
+use fabric_plan::{LANGUAGE, Plan};
 use fabric_schemas::{Code, CommandId, Digest, MhsError, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -47,6 +47,11 @@ enum Action {
     Pause,
     Resume,
     Cancel,
+}
+
+/// It would take a tenth of the tool list, so a model asks for it when it has a plan to write.
+pub fn language() -> Reply {
+    Reply::of(json!({ "language": LANGUAGE }))
 }
 
 fn brief(plan: &Document<PlanView>) -> Reply {

@@ -551,6 +551,7 @@ async fn a_small_lab_has_its_own_tools_until_the_list_would_pass_8000_tokens() {
     let server = Server::start().await;
     let host = Host::of(&server, "agent", "");
     let hook = binding("x-cap.mhs-test.fault_inject.v1", "main", "invoke");
+    server.lab.arrange(|state| state.devices.clear());
     let mut own_tools = Vec::new();
     for n in 0..12 {
         let bindings = vec![binding(DOSE, "main", "invoke"), hook.clone()];
@@ -585,7 +586,7 @@ async fn a_long_array_is_summarised_whether_the_receipt_or_an_artifact_has_it() 
             state.replay = Some(receipt);
             state.artifact.clone_from(&bytes);
         });
-        let call = json!({"device_id": PUMP, "capability_id": DOSE});
+        let call = json!({"device_id": PUMP, "capability_id": DOSE, "resource": "main"});
         let answer = host.call("mhs__call", call).await;
         let summary = &answer["receipt"]["output"]["trace"]["summary"];
         assert_eq!(summary["mean"], 500.0, "{answer}");

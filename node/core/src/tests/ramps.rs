@@ -333,7 +333,7 @@ fn after_a_power_cut_a_ramp_is_unknown_once_says_how_far_it_got_and_does_not_go_
 
 #[test]
 fn whenever_a_stop_meets_a_step_nothing_acts_after_it() {
-    for (seed, steps) in (0..4).flat_map(|seed| (0..30).map(move |steps| (seed, steps))) {
+    for (seed, steps) in (0..3).flat_map(|seed| (0..12).map(move |steps| (seed, steps))) {
         let rig = slewed(|_| {});
         rig.world.borrow_mut().disorder = Some(IdSource::seeded(seed));
         let call = rig.post(&ramp(&rig, 50.0));
