@@ -1,16 +1,12 @@
 """The history of readings."""
 
-from __future__ import annotations
-
+import importlib
 import warnings
-from typing import TYPE_CHECKING
 
+from .data import DataFrame
 from .errors import mistake
 from .records import Json
 from .transport import Transport
-
-if TYPE_CHECKING:
-    import pandas  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
 _DEADLINE_MS = 60_000
 _SAMPLE_COLUMNS = ["at", "value", "quality"]
@@ -32,9 +28,9 @@ def fetch(transport: Transport, query: Json) -> Json:
     return whole
 
 
-def frame(transport: Transport, query: Json) -> pandas.DataFrame:
+def frame(transport: Transport, query: Json) -> DataFrame:
     try:
-        import pandas
+        pandas = importlib.import_module("pandas")
     except ImportError:
         raise mistake("a DataFrame needs pandas", "Run `pip install pandas`.") from None
     history = fetch(transport, query)
