@@ -15,7 +15,7 @@ from queue import SimpleQueue
 import control_servers as servers
 import pytest
 from cable import Cable
-from facility import Facility, Refused, eventually, free_port, succeed, verdict
+from facility import Device, Facility, Refused, eventually, free_port, succeed, verdict
 from test_suite import *
 from test_suite import COMPLETED, UNKNOWN
 
@@ -116,7 +116,7 @@ def only(*kinds):
     return pytest.mark.parametrize("wired", kinds, indirect=True)
 
 
-def test_work_is_not_taken_for_done_because_its_server_came_back_idle(wiring, name):
+def test_work_is_not_taken_for_done_because_its_server_came_back_idle(wiring, name, calls):
     """To a client that reconnects by itself, a restarted server looks like one that has finished."""
     until = (
         'max_duration_ms = 600000\nuntil = { property = "heating", equals = false, every_ms = 50 }'
@@ -125,28 +125,28 @@ def test_work_is_not_taken_for_done_because_its_server_came_back_idle(wiring, na
     device = wiring.plug_in(name, edit=lambda text: text.replace(purge, f"{purge}\n{until}"))
     eventually(device.try_to_read)
     wiring.oven.heating = True
-    receipt = device.purge(10)
+    purging = calls.submit(device.purge, 10)
     eventually(wiring.oven.purges)
     wiring.cable.unplug()
     wiring.oven.heating = False
     wiring.cable.mend()
-    assert verdict(ending(device, receipt)) == UNKNOWN
+    assert verdict(purging.result()) == UNKNOWN
 
 
-def operation(device, receipt):
-    return device.rpc("mhs.operations.get", operation_id=receipt["operation_id"])
+def running(device):
+    """The receipt of the command that is under way, if there is one."""
+    listed = device.rpc("mhs.operations.list", state="running")["operations"]
+    return listed[0] if listed else {}
 
 
-def ending(device, receipt):
-    def ended():
-        latest = operation(device, receipt)
-        return latest["status"] not in ("accepted", "running") and latest
-
-    return eventually(ended)
+@pytest.fixture
+def calls():
+    with ThreadPoolExecutor() as calls:
+        yield calls
 
 
 @only("sila")
-def test_an_observable_command_is_followed_to_each_of_its_ends(wiring, name):
+def test_an_observable_command_is_followed_to_each_of_its_ends(wiring, name, calls):
     pressure = 'name = "pressure"\nunit = "hPa"\nwire.query = "Oven/Pressure"'
     device = wiring.plug_in(name, 10_000, edit=lambda text: with_property(text, pressure))
     assert eventually(device.try_to_read)["pressure"] == 1013.25
@@ -155,32 +155,35 @@ def test_an_observable_command_is_followed_to_each_of_its_ends(wiring, name):
     def bake_until(percent):
         oven.bake = SimpleQueue()
         oven.bake.put(percent / 100)
-        receipt = device.call(BAKE, duration=7)
-        eventually(lambda: operation(device, receipt).get("progress") == {"percent": percent})
-        return receipt
+        baking = calls.submit(device.call, BAKE, duration=7)
+        eventually(lambda: baking.done() or running(device).get("progress") == {"percent": percent})
+        assert not baking.done(), baking.result()
+        return baking
 
-    receipt = bake_until(25)
+    baking = bake_until(25)
     assert device.read()["heating"], "it can be read meanwhile"
     oven.bake.put(None)
-    ended = ending(device, receipt)
-    assert (verdict(ended), ended["output"]) == (COMPLETED, {"peak": 70})
+    assert (verdict(baking.result()), baking.result()["output"]) == (COMPLETED, {"peak": 70})
 
-    receipt = bake_until(50)
-    oven.bake.put(RuntimeError("the element has burnt out"))
-    ended = ending(device, receipt)
-    assert verdict(ended) == FAILED and "the element has burnt out" in ended["error"]["message"]
-    assert not oven.heating, "failed work ends in the safe state"
-
-    receipt = bake_until(75)
-    device.rpc("mhs.operations.cancel", operation_id=receipt["operation_id"])
-    assert ending(device, receipt)["status"] == "cancelled"
+    baking = bake_until(75)
+    device.rpc("mhs.operations.cancel", operation_id=running(device)["operation_id"])
+    assert baking.result()["status"] == "cancelled"
     assert not oven.heating
     oven.bake.put(None)
 
-    receipt = bake_until(10)
+    baking = bake_until(50)
+    oven.bake.put(RuntimeError("the element has burnt out"))
+    assert verdict(baking.result()) == FAILED
+    assert "the element has burnt out" in baking.result()["error"]["message"]
+    assert not oven.heating, "failed work ends in the safe state"
+
+    # A new session, since the last one would first be told that its output was cut.
+    device = Device(wiring.facility, name)
+    baking = bake_until(10)
     wiring.cable.unplug()
-    assert verdict(ending(device, receipt)) == UNKNOWN
+    assert verdict(baking.result()) == UNKNOWN
     oven.bake.put(None)
+    wiring.cable.mend()
 
 
 def test_a_sila_server_is_trusted_by_its_certificate(facility, name, tmp_path, stack):
@@ -217,7 +220,7 @@ def test_a_tango_attribute_has_its_quality_and_its_own_limit(wiring, name):
     ]:
         wiring.oven.temperature = celsius
         value, given, reason = reading(device, "temperature")
-        assert (value, given) == (shown, quality) and why in reason
+        assert (value, given) == (shown, quality) and why in reason, reason
 
     assert verdict(device.write(setpoint=60)) == COMPLETED
     receipt = device.write(setpoint=115)
@@ -273,6 +276,11 @@ limit = { min = 0, max = 1e12 }
 wire = { query = "Cycles", set = "Cycles" }
 
 [[resource.property]]
+name = "purged"
+unit = "mL"
+wire.query = "Purge"
+
+[[resource.property]]
 name = "label"
 type = "string"
 wire = { query = "Label", set = "Label" }
@@ -286,10 +294,10 @@ wire = { query = "Temperature", accept_uncertain = true }
 
 
 @pytest.mark.parametrize("kind", ["ca", "pva"])
-def test_an_ioc(facility, name, ioc, kind):
+def test_an_ioc(facility, name, ioc, kind, calls):
     text = with_property(starter(kind, 2500), IOC_PROPERTIES)
     # With no readback, only the adapter can notice that a put was clamped.
-    guard = 'preconditions = [{ field = "temperature", max = 200 }]'
+    guard = 'preconditions = [{ field = "temperature", max = 200, max_age_ms = 60000 }]'
     text = text.replace("readback = { tolerance = 0.05, timeout_ms = 3000 }", guard)
     purge = 'capability = "x-cap.ourlab.purge.v1"'
     text = text.replace(purge, f"{purge}\nfollow_ms = 50\nmax_duration_ms = 600000")
@@ -322,25 +330,25 @@ def test_an_ioc(facility, name, ioc, kind):
         expected = "completed" if quality == "GOOD" else "rejected"
         assert device.write(setpoint=35)["status"] == expected, "only GOOD meets a precondition"
 
-    assert verdict(ending(device, device.purge(1))) == COMPLETED
+    assert verdict(device.purge(1)) == COMPLETED
     ioc.put("Delay.ODLY", 600)
     ioc.put("Temperature", 22)
     eventually(lambda: device.read()["temperature"] == 22)
-    receipt = device.purge(2)
-    eventually(lambda: operation(device, receipt)["status"] == "running")
+    purging = calls.submit(device.purge, 2)
+    eventually(lambda: device.read()["purged"] == 2)
+    assert running(device)
     assert device.read()["heating"]
     assert verdict(device.stop()) == COMPLETED
-    assert ending(device, receipt)["status"] in ("cancelled", "unknown")
+    assert purging.result()["status"] in ("cancelled", "unknown")
     assert not device.read()["heating"]
     device.settle()
     device.reset()
 
     # It is off when it dies, so a value that was kept would confirm the stop.
     ioc.kill()
-    with ThreadPoolExecutor() as calls:
-        stopping = calls.submit(device.stop)
-        assert device.try_to_read() is None
-        assert stopping.result()["status"] == "failed"
+    stopping = calls.submit(device.stop)
+    assert device.try_to_read() is None
+    assert stopping.result()["status"] == "failed"
     assert not device.status()["estop"]["confirmed"]
     ioc.start()
     device.reset()

@@ -50,9 +50,9 @@ def load(library: str, target: str, arguments: Sequence[str]) -> Any:
 def try_out(first: Engine, second: Engine) -> Trial:
     """The fidelity contract claims only what two instances of the engine have shown here."""
 
-    def play(world: World, seed: int) -> list[str]:
+    def play(world: World, seed: int, ticks: int = _TRIAL_TICKS) -> list[str]:
         choose, states = random.Random(seed), []
-        for _ in range(_TRIAL_TICKS):
+        for _ in range(ticks):
             try:
                 output = world.step(1, {it.name: _any_value(it, choose) for it in first.controls})
             except Failed:
@@ -71,7 +71,8 @@ def try_out(first: Engine, second: Engine) -> Trial:
     def restores(seed: int) -> bool:
         saved, other = World(first, True), World(second, True)
         saved.reset(seed)
-        saved.step(seed)
+        # State that a snapshot misses shows only if it differs between the two.
+        play(saved, seed, ticks=2 * seed)
         state = saved.engine_state()
         other.restore(state)
         is_whole = len(state) <= MAX_STATE_BYTES and other.engine_state() == state
