@@ -148,6 +148,11 @@ impl StateReader {
     ) -> Result<Sample, DriverError> {
         let (mut reader, mut sample) = (Reader::begin(), Sample::default());
         let mut turn = self.take(turns, scope).await?;
+        // An adapter takes seconds to start and connect. Its first property must not be blamed for
+        // that, and then be left out of the next reads as one that is slow to answer.
+        if file.adapter.is_some() && turn.line.connection().is_none() {
+            turn.line.connect().await?;
+        }
         let mut queries_before_turn = 0;
         let (mut busy, mut is_all_busy, mut skipped) = (None, true, None);
         for property in resource.properties.iter().filter(|it| scope.includes(it)) {

@@ -130,6 +130,11 @@ impl Line {
         braced.map_err(|why| DriverError::Unreachable(self.describe(&why)))
     }
 
+    /// Connects and asks for the identity, ahead of the request that would do so.
+    pub async fn connect(&mut self) -> Result<(), DriverError> {
+        self.ensure_connected(false).await
+    }
+
     /// With `skip_identity`, it does not ask for the identity.
     async fn ensure_connected(&mut self, skip_identity: bool) -> Result<(), DriverError> {
         if let Some(failure) = (self.failure.as_ref()).filter(|it| it.at.elapsed() < it.pause) {
