@@ -30,6 +30,11 @@ const BENCH: Absence = Absence {
     remedy: "Its instruments may still be running, and it guards them alone. Check its host and \
         its network.",
 };
+const FORKED: Absence = Absence {
+    message: "the bench has forked, and takes no command",
+    remedy: "Its disk was wiped, restored or cloned. See \"Replace a bench\" in the runbook.",
+    ..BENCH
+};
 /// The others carry on, so its host may take the time to reboot.
 const MEMBER: Absence = Absence {
     alarm_after: Duration::from_secs(300),
@@ -58,12 +63,13 @@ pub fn list(state: &State, findings: Findings, now: Timestamp) -> Vec<AlarmStatu
         }
         let mut alarm = AlarmStatus::clone(held);
         let is_silent = findings.silent.contains(&alarm.process);
+        let is_forked = (state.benches.get(&alarm.process)).is_some_and(|it| it.fork.is_some());
         match &alarm.device_id {
             Some(device) if !state.directory.contains_key(device) => continue,
             Some(_) => {}
             // Only the leader sends, so only it can tell.
             None if alarm.kind == AlarmKind::Receiver => {}
-            None if is_silent => {}
+            None if is_silent || is_forked && alarm.kind == AlarmKind::Offline => {}
             None if alarm.shelved.is_some() => alarm.clear(),
             None => continue,
         }
@@ -151,10 +157,13 @@ impl AlarmReview {
         cx: Context,
     ) -> Vec<Alarm> {
         let benches = cx.state.benches.iter();
-        let benches = benches.filter(|(name, it)| it.chain.is_some() && !online.contains(*name));
+        let benches = benches.filter_map(|(name, bench)| match bench.fork {
+            Some(_) => Some((name, FORKED)),
+            None => (bench.chain.is_some() && !online.contains(name)).then_some((name, BENCH)),
+        });
         let members = cx.state.roster.members.keys();
         let members = members.filter(|name| silent.contains(*name));
-        let away = (benches.map(|(name, _)| (name, BENCH))).chain(members.map(|it| (it, MEMBER)));
+        let away = benches.chain(members.map(|name| (name, MEMBER)));
         let mut earlier = std::mem::take(&mut self.offline_since);
         let mut alarms = Vec::new();
         for (name, absence) in away {

@@ -69,9 +69,9 @@ export function concernsOf(view) {
   };
 
   if (!leader) concerns.push({ tone: "bad", subject: "Cluster", detail: "This member knows no leader. Stops still work." });
-  for (const { kind, state, severity, process, device_id: id, message, guidance, shelved } of alarms) {
-    // These two are shown below, from the benches' and the devices' own status.
-    if (kind === "offline" || kind === "stop" || shelved) continue;
+  for (const { id: name, kind, state, severity, process, device_id: id, message, guidance, shelved } of alarms) {
+    // These are shown below, from the benches' and the devices' own status.
+    if (kind === "offline" || kind === "stop" || name.endsWith(":on.unreachable") || shelved) continue;
     const tone = severity === "major" && state !== "unacknowledged" ? "bad" : "warn";
     const word = { acknowledged: "Acknowledged alarm", unacknowledged: "Ended alarm, not acknowledged" }[/** @type {string} */ (state)] ?? "Alarm";
     concerns.push({ tone, subject: id ? pathOf(id) : process, detail: `${word}: ${message}. ${guidance}`, href: id ? deviceLink(id) : undefined });

@@ -65,6 +65,7 @@ fn a_damaged_bench_is_latched_until_it_has_recovered_from_the_record() {
     let doses = [(); 3].map(|()| small_dose(&session));
     let receipts = (doses.clone()).map(|dose| operator.ask("mhs.command", dose).unwrap());
     (operator.types("c1", "lockout b1/psu --reason rewiring")).success();
+    (operator.types("c1", "alarm set high b1/psu voltage --max 50 --no-data 1h")).success();
     operator.record("b1");
     operator.lab.kill("b1");
     operator.damage(&doses[1]);
@@ -76,6 +77,7 @@ fn a_damaged_bench_is_latched_until_it_has_recovered_from_the_record() {
     let status = operator.types("b1", "status").stdout;
     assert!(status.contains("data/journal.") && status.contains("labfabric bench recover b1"));
     assert!(bench.stderr().contains("ALARM"));
+    operator.until_listed(&["b1:damage active", "high no_data"]);
     assert_eq!(safety(&client, "pump")["estop"]["engaged"], true);
     operator.types("b1", "read b1/pump").success();
     eventually(|| match send_again(&client, &doses[1]) {
@@ -87,6 +89,7 @@ fn a_damaged_bench_is_latched_until_it_has_recovered_from_the_record() {
     let recovered = operator.types("b1", RECOVER).success();
     assert!(recovered.contains("recovered: b1"), "{recovered}");
     operator.until_status(|status| status["alarms"][0].is_null());
+    operator.until_listed(&["high ok"]);
     reset_pump(&client);
     for (dose, given) in doses.iter().zip(&receipts) {
         let replayed = send_again(&client, dose).unwrap();

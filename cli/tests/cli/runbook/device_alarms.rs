@@ -10,7 +10,7 @@ use crate::harness::{Lab, eventually, rpc};
 impl Operator {
     /// The list has exactly these alarms, each as `ID STATE`.
     #[track_caller]
-    fn until_listed(&self, expected: &[&str]) {
+    pub(super) fn until_listed(&self, expected: &[&str]) {
         eventually(|| {
             let list = self.ask("x-fabric.alarms.list", json!({}));
             let alarms = list.iter().flat_map(|it| it["alarms"].as_array().unwrap());

@@ -3,6 +3,7 @@
 //! While the cause of a `safe` or `stop` alarm lasts, the envelope lets no command switch the device
 //! on. If it comes on all the same, as from its panel, the action is carried out again.
 
+mod built_in;
 mod judge;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,6 +20,7 @@ use fabric_schemas::principal::Principal;
 use fabric_schemas::stop::MAX_REASON_CHARS;
 use fabric_schemas::{Code, MhsError, ResourceId, json};
 
+use self::built_in::{BUILT_IN, Delays};
 use self::judge::{Judge, Observation, Verdict};
 use crate::context::Context;
 use crate::device::{Device, Record};
@@ -28,12 +30,8 @@ use crate::safety::safe_state::secure_unasked;
 
 /// How often a watched field is read, and rules and shelves are looked at.
 pub const WATCH_EVERY: Duration = Duration::from_secs(1);
-/// A retry often confirms a stop, and then nobody needs to come.
-const UNCONFIRMED_FOR: Duration = Duration::from_secs(5);
 /// The pauses between actions on an output that keeps coming on. Each action is a receipt.
 const ACT_AGAIN: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(120));
-const STOP_GUIDANCE: &str = "The instrument may still be running. Stop it by hand, and check its \
-    cable. The bench keeps trying.";
 
 /// A sample of a device that has alarms, on its way to being judged.
 pub struct Taken {
@@ -51,7 +49,7 @@ pub struct AlarmWatch {
     must_act: bool,
     act_again_at: Instant,
     pauses: Backoff,
-    stop_failed_at: Option<Instant>,
+    delays: Delays,
 }
 
 impl AlarmWatch {
@@ -62,7 +60,7 @@ impl AlarmWatch {
             must_act: false,
             act_again_at: cx.now.instant,
             pauses: Backoff::new(ACT_AGAIN.0, ACT_AGAIN.1, 0),
-            stop_failed_at: None,
+            delays: Delays::default(),
         }
     }
 
@@ -86,7 +84,7 @@ impl AlarmWatch {
     }
 
     pub fn poll(&mut self, device: &mut Device, stops: &mut Stops, cx: &mut Context) {
-        self.watch_stop(device, cx);
+        self.watch_built_in(device, cx);
         let rules = &device.description().fabric.alarms;
         if rules.is_empty() && device.ledger().alarms.is_empty() {
             return self.judges.clear();
@@ -115,29 +113,29 @@ impl AlarmWatch {
         device.ledger().alarms.values().map(show).collect()
     }
 
-    fn watch_stop(&mut self, device: &mut Device, cx: &mut Context) {
-        let is_owed = device.ledger().owes_safe_state;
-        if !is_owed {
-            self.stop_failed_at = None;
-        } else if !device.stop_path.is_running() {
-            self.stop_failed_at.get_or_insert(cx.now.instant);
-        }
-        let mut alarms = device.ledger().alarms.values();
-        let raised = alarms.find(|it| it.kind == AlarmKind::Stop && it.is_raised());
-        match (raised, self.stop_failed_at) {
-            (Some(alarm), _) if !is_owed => {
-                conclude(device, alarm.clone(), Verdict::Clear, cx);
+    fn watch_built_in(&mut self, device: &mut Device, cx: &mut Context) {
+        for (built_in, since) in BUILT_IN.iter().zip(&mut self.delays) {
+            let has_cause = (built_in.has_cause)(device);
+            if !has_cause {
+                *since = None;
+            } else if (built_in.has_begun)(device) {
+                since.get_or_insert(cx.now.instant);
             }
-            (None, Some(at)) if cx.is_due(at + UNCONFIRMED_FOR) => {
-                // No name of a profile's alarm has a dot.
-                let id = format!("{}:stop.unconfirmed", device.id().path());
-                let mut alarm = held_or_new(device, id, AlarmKind::Stop, cx);
-                alarm.guidance = STOP_GUIDANCE.to_owned();
-                let message = "its safe state was ordered, and is not confirmed".to_owned();
-                let verdict = Verdict::Raise(AlarmState::Active, message);
-                conclude(device, alarm, verdict, cx);
+            let mut alarms = device.ledger().alarms.values();
+            let raised = alarms.find(|it| it.id.ends_with(built_in.suffix) && it.is_raised());
+            match (raised, *since) {
+                (Some(alarm), _) if !has_cause => {
+                    conclude(device, alarm.clone(), Verdict::Clear, cx);
+                }
+                (None, Some(at)) if cx.is_due(at + built_in.delay) => {
+                    let id = format!("{}{}", device.id().path(), built_in.suffix);
+                    let mut alarm = held_or_new(device, id, built_in.kind, cx);
+                    alarm.guidance = built_in.guidance.to_owned();
+                    let verdict = Verdict::Raise(AlarmState::Active, built_in.message.to_owned());
+                    conclude(device, alarm, verdict, cx);
+                }
+                _ => {}
             }
-            _ => {}
         }
     }
 

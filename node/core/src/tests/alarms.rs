@@ -268,3 +268,26 @@ fn an_unconfirmed_stop_is_an_alarm_with_no_set_up_until_it_is_confirmed() {
     rig.eventually(|| rig.alarms().is_empty());
     assert_eq!(rig.alarm_events(), ["raised", "cleared"]);
 }
+
+#[test]
+fn an_instrument_that_is_on_and_silent_or_that_escapes_a_stop_is_an_alarm_with_no_set_up() {
+    let rig = Rig::new(as_heater);
+    let ids_after = |time_s| {
+        rig.pass(seconds(time_s));
+        Vec::from_iter(rig.alarms().into_iter().map(|it| it.id))
+    };
+    rig.instrument.panel().offline = true;
+    assert!(ids_after(60).is_empty());
+    rig.instrument.panel().offline = false;
+    rig.send(&rig.switch(true));
+    rig.instrument.panel().offline = true;
+    assert_eq!(ids_after(60), ["b1/device:on.unreachable"]);
+    rig.instrument.panel().offline = false;
+    assert!(ids_after(10).is_empty());
+
+    rig.stop();
+    rig.instrument.panel().state["on"] = true.into();
+    assert_eq!(ids_after(10), ["b1/device:stop.escaped"]);
+    rig.reset();
+    assert!(ids_after(1).is_empty());
+}
