@@ -20,7 +20,17 @@ use crate::request::{FLOW_UL_PER_S, Request, dose};
 use crate::testbed::{Clock, Testbed, persist};
 use crate::trial::Trial;
 
-const DOSES: usize = 5;
+/// The steps of a branching plan's doses: two passes of a loop, two branches, and `finally`.
+const BRANCHING: [&str; 5] = [
+    "loop/1/dose",
+    "loop/2/dose",
+    "both/left",
+    "both/again/2/right",
+    "last",
+];
+pub const FINALLY: usize = 4;
+/// The place of the dose that runs beside the one before it.
+pub const SECOND_BRANCH: usize = 3;
 const SOAK_MS: u64 = 200;
 const LOOK_EVERY: Duration = Duration::from_millis(400);
 
@@ -30,6 +40,15 @@ pub struct Plan {
     /// As with a command, the amount names the step in the pump's log.
     pub doses: Vec<(Device, f64)>,
     pub flow_ul_per_s: f64,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shape {
+    Straight,
+    Branching,
+    /// Its caller cancels it midway, which leaves it only `finally`.
+    BranchingAndCancelled,
 }
 
 /// What `x-fabric.plans.get` says.
@@ -37,6 +56,7 @@ pub struct Plan {
 pub struct Shown {
     pub state: String,
     pub ended_at: Option<String>,
+    steps_done: usize,
     question: Option<Question>,
     error: Option<MhsError>,
 }
@@ -54,30 +74,62 @@ impl Shown {
     }
 }
 
-pub fn step_name(place: usize) -> String {
-    format!("dose-{place}")
-}
-
 impl Plan {
     pub fn of(doses: Vec<(Device, f64)>) -> Self {
         Self {
             id: PlanId::generate(),
             doses,
             flow_ul_per_s: FLOW_UL_PER_S,
+            shape: Shape::Straight,
         }
     }
 
+    pub fn step_name(&self, place: usize) -> String {
+        match self.shape {
+            Shape::Straight => format!("dose-{place}"),
+            _ => BRANCHING[place].to_owned(),
+        }
+    }
+
+    fn dose_step(&self, name: &str, place: usize) -> Value {
+        let (device, volume) = self.doses[place];
+        let (class, input) = dose(volume, self.flow_ul_per_s);
+        json!({"name": name, "device": device.to_string(), "call": class, "input": input})
+    }
+
     pub(crate) fn document(&self) -> Value {
-        let steps = self.doses.iter().enumerate().flat_map(|(place, (device, volume))| {
-            let (class, input) = dose(*volume, self.flow_ul_per_s);
-            let name = step_name(place);
-            [
-                json!({"name": name, "device": device.to_string(), "call": class, "input": input}),
-                json!({"name": format!("soak-{place}"), "delay_ms": SOAK_MS}),
-            ]
+        let mut document =
+            json!({"version": VERSION, "name": "doses", "revision": "1", "on_failure": "ask"});
+        let soak = |name: &str| json!({"name": name, "delay_ms": SOAK_MS});
+        if self.shape == Shape::Straight {
+            let steps = (0..self.doses.len()).flat_map(|place| {
+                [
+                    self.dose_step(&self.step_name(place), place),
+                    soak(&format!("soak-{place}")),
+                ]
+            });
+            document["step"] = steps.collect();
+            return document;
+        }
+        let (mut looped, mut right) = (
+            self.dose_step("dose", 0),
+            self.dose_step("right", SECOND_BRANCH),
+        );
+        looped["input"]["volume"] = "${volume}".into();
+        right["if"] = "again.pass == 2".into();
+        let volumes = json!({"name": "volume", "values": [self.doses[0].1, self.doses[1].1]});
+        document["step"] = json!([
+            {"name": "loop", "run": "pulse", "for": volumes},
+            {"name": "both", "parallel": ["one", "other"]},
+        ]);
+        document["routine"] = json!({
+            "pulse": [looped, soak("soak")],
+            "one": [soak("before"), self.dose_step("left", 2), soak("after")],
+            "other": [{"name": "again", "run": "turn", "repeat": {"until": "again.pass == 3", "max": 9}}],
+            "turn": [right, soak("between")],
         });
-        let steps: Vec<_> = steps.collect();
-        json!({"version": VERSION, "name": "doses", "revision": "1", "on_failure": "ask", "step": steps})
+        document["finally"] = json!([self.dose_step("last", FINALLY)]);
+        document
     }
 }
 
@@ -100,15 +152,24 @@ pub async fn keep_planning(trial: &Trial<impl Testbed>, mut rng: Rng, over: &Can
     let mut unfinished = submitted(&calls).pop().map(|(plan, _)| plan.clone());
     while !over.is_cancelled() {
         let plan = unfinished.take().unwrap_or_else(|| {
-            let mut dose = || {
-                let (bench, kind) = (rng.u8(1..=size.benches), Kind::Doser);
+            // The loop stays on one bench, and the branches are on two.
+            let [looped, left, last] = [(); 3].map(|()| rng.u8(1..=size.benches));
+            let benches = [looped, looped, left, left % size.benches + 1, last];
+            let doses = benches.map(|bench| {
+                let kind = Kind::Doser;
                 let command = job.modest(Device { bench, kind });
                 (command.device, command.amount)
+            });
+            let shape = match rng.u8(..4) {
+                _ if size.benches < 2 => Shape::Straight,
+                0 => Shape::BranchingAndCancelled,
+                _ => Shape::Branching,
             };
             Plan {
                 id: trial.new_id(),
-                doses: (0..DOSES).map(|_| dose()).collect(),
+                doses: doses.to_vec(),
                 flow_ul_per_s: FLOW_UL_PER_S,
+                shape,
             }
         });
         let via = Host::Member(rng.u8(1..=size.members));
@@ -126,7 +187,7 @@ async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Re
     let shown: Shown = got.result().with_context(|| got.outcome())?;
     let job = Job::new(trial, trial.new_rng(), &CancellationToken::new());
     if let Some(Question { number, step }) = &shown.question {
-        let place = (0..plan.doses.len()).find(|place| step_name(*place) == *step);
+        let place = (0..plan.doses.len()).find(|place| plan.step_name(*place) == *step);
         let place = place.with_context(|| format!("it asks about {step}"))?;
         let (device, amount) = plan.doses[place];
         let log = trial.facility.log(device);
@@ -146,6 +207,12 @@ async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Re
         if decided.error().is_some_and(is_too_old) {
             call(Request::CancelPlan(plan.id)).await;
         }
+    }
+    if plan.shape == Shape::BranchingAndCancelled
+        && shown.state == "running"
+        && shown.steps_done >= 3
+    {
+        call(Request::CancelPlan(plan.id)).await;
     }
     ensure!(shown.ended_at.is_some(), "it is {}", shown.state);
     let is_stopped =

@@ -11,6 +11,7 @@ mod program;
 mod race;
 mod readings;
 mod scale;
+mod steps;
 mod table;
 
 use std::path::PathBuf;
@@ -41,6 +42,9 @@ pub struct Options {
     /// How many days of readings the larger store has
     #[arg(long, default_value_t = 365, value_parser = value_parser!(u64).range(31..=390))]
     days: u64,
+    /// The late step of the long plan
+    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1000..=4_000_000))]
+    steps: u64,
     /// The size of the large facility
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u8).range(3..=250))]
     benches: u8,
@@ -64,6 +68,8 @@ enum Part {
     History,
     /// The history of 10,000 fields, and a query in a year of it
     Readings,
+    /// A plan's step late in a long run, against an early one
+    Steps,
     /// Many benches
     Scale,
 }
@@ -97,6 +103,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
             Part::Crowd => crowd::run(&setting).await?,
             Part::History => history::run(&setting, options.receipts).await?,
             Part::Readings => readings::run(&setting, options.days).await?,
+            Part::Steps => steps::run(&setting, options.steps).await?,
             Part::Scale => scale::run(&setting, options.benches).await?,
         }
     }

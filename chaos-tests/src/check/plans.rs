@@ -7,7 +7,7 @@ use fabric_schemas::receipt::{Receipt, Status};
 use serde::Deserialize;
 
 use super::{Case, Promise, Verdict};
-use crate::plans::{Plan, step_name, submitted};
+use crate::plans::{FINALLY, Plan, SECOND_BRANCH, Shape, submitted};
 use crate::request::Request;
 
 #[derive(Deserialize)]
@@ -41,9 +41,14 @@ fn repeats_ordered(case: &Case, of: &Plan, step: usize) -> usize {
 
 pub fn check_steps(case: &Case, verdict: &mut Verdict) {
     for (plan, _) in submitted(&case.observed.calls) {
-        let mut latest = None;
+        let (mut latest, mut before_previous) = (None, None);
         for (place, (device, amount)) in plan.doses.iter().enumerate() {
             let arrivals = arrivals(case, plan, place);
+            let must_follow = match place == SECOND_BRANCH && plan.shape != Shape::Straight {
+                true => before_previous,
+                false => latest,
+            };
+            before_previous = latest;
             let Some(first) = arrivals.first() else {
                 continue;
             };
@@ -53,7 +58,7 @@ pub fn check_steps(case: &Case, verdict: &mut Verdict) {
             verdict.expect(Promise::Plans, is_once, || {
                 format!("{step} ran {} times", arrivals.len())
             });
-            verdict.expect(Promise::Plans, Some(first.at) > latest, || {
+            verdict.expect(Promise::Plans, Some(first.at) > must_follow, || {
                 format!(
                     "{step} ran at {}, before an earlier one",
                     case.time(first.at)
@@ -85,8 +90,17 @@ fn untruth(case: &Case, plan: &Plan, receipt: &Receipt) -> Option<String> {
     let Some(children) = children.and_then(|it| Vec::<Child>::deserialize(it).ok()) else {
         return Some("lists no children".to_owned());
     };
+    if plan.shape != Shape::Straight
+        && receipt.status == Status::Cancelled
+        && receipt.started_at.is_some()
+        && children
+            .iter()
+            .all(|child| child.step != plan.step_name(FINALLY))
+    {
+        return Some("was cancelled, and left out its `finally`".to_owned());
+    }
     (0..plan.doses.len()).find_map(|place| {
-        let (name, arrivals) = (step_name(place), arrivals(case, plan, place));
+        let (name, arrivals) = (plan.step_name(place), arrivals(case, plan, place));
         let mut own = children.iter().filter(|child| child.step == name);
         let is_completed = receipt.status == Status::Completed
             || own.clone().any(|child| child.status == Status::Completed);

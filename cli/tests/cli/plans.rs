@@ -1,6 +1,7 @@
 //! Plans, on real processes.
 
 mod checking;
+mod experiments;
 mod mishaps;
 mod outputs;
 mod priority;

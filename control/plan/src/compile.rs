@@ -364,7 +364,7 @@ impl Draft {
         let main = 0..self.plan.finally().unwrap_or(self.plan.steps.len());
         for (index, guard) in document.guard.iter().enumerate() {
             let steps = main.clone();
-            match guard.check(endpoint) {
+            match guard.check(&self.plan, endpoint) {
                 Ok(guard) => self.plan.guards.push(Guard { steps, ..guard }),
                 Err(why) => self.note(PlanMistake::at(&["guard", &index.to_string()], why)),
             }

@@ -6,8 +6,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Number, Value};
 
-use super::{DEFAULT_EVERY_MS, MAX_WAIT_MS, MIN_EVERY_MS};
-
 /// A number, or "${...}" with an expression that gives one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a number, or \"${...}\"")]
@@ -31,17 +29,13 @@ impl Quantity {
 }
 
 /// A reading that equals a value, or lies within `min` and `max`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "Condition")]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Condition<N = f64> {
     pub field: String,
     pub equals: Option<Value>,
     pub min: Option<N>,
     pub max: Option<N>,
-    #[schemars(range(min = 1, max = MAX_WAIT_MS))]
     pub timeout_ms: u64,
-    #[schemars(range(min = MIN_EVERY_MS, max = MAX_WAIT_MS), extend("default" = DEFAULT_EVERY_MS))]
     pub every_ms: Option<u64>,
     /// Every reading must show it for this long.
     pub for_ms: Option<u64>,

@@ -9,7 +9,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema, schema_for};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Bounds, Condition, MAX_STEPS, OnFailure, Plan, Quantity, VERSION};
+use super::{Bounds, MAX_STEPS, OnFailure, Plan, Quantity, VERSION};
 
 /// Steps that the cluster runs under one lease: a TOML file, or the `plan` of
 /// `mhs.composition.run`. "${...}" holds an expression, in which `inputs.NAME` stands for an input,
@@ -66,7 +66,7 @@ pub struct StepTable {
     pub undo: Option<CommandKeys>,
     /// Reads the resource, and keeps the reading in the record.
     pub read: Option<bool>,
-    pub until: Option<Condition<Quantity>>,
+    pub until: Option<UntilTable>,
     pub delay_ms: Option<Quantity>,
     /// What a person must do, and then confirm.
     pub person: Option<String>,
@@ -74,7 +74,7 @@ pub struct StepTable {
     #[schemars(with = "Option<BTreeMap<String, String>>")]
     pub enter: Option<BTreeMap<Name, String>>,
     /// How long the person has.
-    pub timeout_ms: Option<u64>,
+    pub timeout_ms: Option<Quantity>,
     pub run: Option<Name>,
     /// Routines that run side by side.
     pub parallel: Option<Vec<Name>>,
@@ -131,6 +131,21 @@ pub struct RepeatTable {
     pub max: Quantity,
 }
 
+/// A reading to wait for: one that equals a value, or lies within `min` and `max`.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UntilTable {
+    pub field: String,
+    pub equals: Option<Value>,
+    pub min: Option<Quantity>,
+    pub max: Option<Quantity>,
+    pub timeout_ms: Quantity,
+    /// By default 200.
+    pub every_ms: Option<Quantity>,
+    /// Every reading must meet the condition for this long.
+    pub for_ms: Option<Quantity>,
+}
+
 /// A reading that must equal a value, or lie within `min` and `max`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -141,11 +156,11 @@ pub struct GuardTable {
     pub equals: Option<Value>,
     pub min: Option<Quantity>,
     pub max: Option<Quantity>,
-    pub every_ms: Option<u64>,
+    pub every_ms: Option<Quantity>,
     /// How long the reading may be wrong before the guard is broken.
-    pub for_ms: Option<u64>,
+    pub for_ms: Option<Quantity>,
     /// How long there may be no good reading before the guard is broken.
-    pub timeout_ms: Option<u64>,
+    pub timeout_ms: Option<Quantity>,
 }
 
 /// The JSON Schema of a plan, without the `version` key.

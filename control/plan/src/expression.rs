@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::thread;
 
 use cel::common::ast::{CallExpr, Expr, LiteralValue, operators};
 use cel::{Context, Env, ExecutionError, IdedExpr};
@@ -16,7 +17,9 @@ use super::{INPUTS, Plan, Unfilled, Work};
 
 const MAX_CHARS: usize = 1024;
 /// Of brackets, and of operators on one another's results. Each level takes stack.
-const MAX_DEPTH: u16 = 12;
+const MAX_DEPTH: u16 = 16;
+/// The parser can need more stack than a runtime's worker has, so it gets a thread of its own.
+const PARSER_STACK_BYTES: usize = 32 << 20;
 /// Up to here a double holds every whole number.
 const MAX_WHOLE: f64 = 9_007_199_254_740_992.0;
 
@@ -126,11 +129,7 @@ impl Expression {
             return Err(format!("it has more than {MAX_CHARS} characters"));
         }
         let (source, references) = replace_references(text, names);
-        let parser = ENV.parser().max_recursion_depth(MAX_DEPTH);
-        let mut tree = parser.parse(&source).map_err(|failure| {
-            let first = failure.errors.first().map(|error| error.msg.as_str());
-            abridge(first.unwrap_or("it is not an expression"), 200)
-        })?;
+        let mut tree = parse_cel(&source)?;
         restrict(&mut tree)?;
         Ok(Self {
             references,
@@ -171,6 +170,25 @@ impl Expression {
             Err(error) => Err(Unfilled::Failed(abridge(&error.to_string(), 200))),
         }
     }
+}
+
+fn parse_cel(source: &str) -> Result<IdedExpr, String> {
+    let parse = || {
+        let parser = ENV.parser().max_recursion_depth(MAX_DEPTH);
+        parser.parse(source).map_err(|failure| {
+            let first = failure.errors.first().map(|error| error.msg.as_str());
+            abridge(first.unwrap_or("it is not an expression"), 200)
+        })
+    };
+    thread::scope(|scope| {
+        let parsing = thread::Builder::new().stack_size(PARSER_STACK_BYTES);
+        let parsing = parsing
+            .spawn_scoped(scope, parse)
+            .map_err(|it| it.to_string())?;
+        parsing
+            .join()
+            .unwrap_or_else(|_| Err("it is not an expression".to_owned()))
+    })
 }
 
 fn is_word(c: char) -> bool {

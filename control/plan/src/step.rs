@@ -6,7 +6,9 @@ use fabric_schemas::{CapabilityId, DeviceId, EndpointId, Name};
 use fabric_source::suggest;
 use serde_json::Value;
 
-use super::document::{CommandKeys, Document, ForTable, GuardTable, RampKey, StepTable};
+use super::document::{
+    CommandKeys, Document, ForTable, GuardTable, RampKey, StepTable, UntilTable,
+};
 use super::{Action, Condition, Guard, Plan, Position, Quantity, Scope, Unfilled, Values};
 use super::{DEFAULT_GUARD_TIMEOUT_MS, MAX_BRANCHES, MAX_RUN_STEPS, MAX_WAIT_MS, MIN_EVERY_MS};
 use super::{Variable, Work};
@@ -64,9 +66,12 @@ impl StepTable {
                 Body::Parallel(routines)
             }
             (_, Some(_)) => return Err(format!("`parallel` names 2 to {MAX_BRANCHES} routines")),
-            _ => Body::Work(Box::new(self.work(endpoint)?)),
+            _ => Body::Work(Box::new(self.work(heading, endpoint)?)),
         };
-        let guards = self.guard.iter().map(|guard| guard.check(endpoint));
+        let guards = self
+            .guard
+            .iter()
+            .map(|guard| guard.check(heading, endpoint));
         Ok(CheckedStep {
             body,
             only_if: self.only_if.as_deref().map(as_template),
@@ -79,7 +84,7 @@ impl StepTable {
         self.run.iter().chain(self.parallel.iter().flatten())
     }
 
-    fn work(&self, endpoint: &EndpointId) -> Result<Work, String> {
+    fn work(&self, heading: &Plan, endpoint: &EndpointId) -> Result<Work, String> {
         if let Some(delay) = &self.delay_ms {
             check_quantity("delay_ms", delay)?;
             if let Some(ms) = delay
@@ -88,10 +93,16 @@ impl StepTable {
             {
                 return Err(format!("`delay_ms` is {ms}, not 1 to {MAX_WAIT_MS}"));
             }
-            return Ok(Work::DelayMs(delay.clone()));
+            // One that the inputs settle counts towards the time that the plan is sure to take.
+            let settled = whole_number("delay_ms", delay, heading)
+                .ok()
+                .filter(|ms| *ms <= MAX_WAIT_MS);
+            return Ok(Work::DelayMs(
+                settled.map_or(delay.clone(), |ms| Quantity::Number(ms.into())),
+            ));
         }
         if let Some(message) = &self.person {
-            return self.person_work(message);
+            return self.person_work(message, heading);
         }
         let device = self.device.as_deref();
         let device_id = device_id(
@@ -105,19 +116,24 @@ impl StepTable {
                 device_id,
                 resource,
             }),
-            (Some(condition), _) if condition.for_ms >= Some(condition.timeout_ms) => {
-                Err("`for_ms` must be shorter than `timeout_ms`, which includes it".into())
+            (Some(until), _) => {
+                let condition = until.check("until", heading)?;
+                if condition.for_ms >= Some(condition.timeout_ms) {
+                    return Err(
+                        "`for_ms` must be shorter than `timeout_ms`, which includes it".into(),
+                    );
+                }
+                Ok(Work::Until {
+                    device_id,
+                    resource,
+                    condition,
+                })
             }
-            (Some(condition), _) => Ok(Work::Until {
-                device_id,
-                resource,
-                condition: check_condition("until", condition.clone())?,
-            }),
             _ => self.command(device_id),
         }
     }
 
-    fn person_work(&self, message: &str) -> Result<Work, String> {
+    fn person_work(&self, message: &str, heading: &Plan) -> Result<Work, String> {
         if message.trim().is_empty() || message.chars().count() > MAX_MESSAGE_CHARS {
             return Err(format!(
                 "`person` says what to do, in 1 to {MAX_MESSAGE_CHARS} characters"
@@ -129,7 +145,8 @@ impl StepTable {
         }
         let timeout_ms = self
             .timeout_ms
-            .map(|ms| within("timeout_ms", ms, 1, MAX_WAIT_MS));
+            .as_ref()
+            .map(|ms| time_ms("timeout_ms", ms, 1, heading));
         Ok(Work::Person {
             message: message.to_owned(),
             enter: (enter.map(|(name, unit)| (name.to_string(), unit.clone()))).collect(),
@@ -288,20 +305,21 @@ impl ForTable {
 
 impl GuardTable {
     /// Its steps have yet to be filled in.
-    pub fn check(&self, endpoint: &EndpointId) -> Result<Guard, String> {
-        let condition = Condition {
+    pub fn check(&self, heading: &Plan, endpoint: &EndpointId) -> Result<Guard, String> {
+        let by_default = Quantity::Number(DEFAULT_GUARD_TIMEOUT_MS.into());
+        let condition = UntilTable {
             field: self.field.clone(),
             equals: self.equals.clone(),
             min: self.min.clone(),
             max: self.max.clone(),
-            timeout_ms: self.timeout_ms.unwrap_or(DEFAULT_GUARD_TIMEOUT_MS),
-            every_ms: self.every_ms,
-            for_ms: self.for_ms,
+            timeout_ms: self.timeout_ms.clone().unwrap_or(by_default),
+            every_ms: self.every_ms.clone(),
+            for_ms: self.for_ms.clone(),
         };
         Ok(Guard {
             device_id: device_id(&self.device, endpoint)?,
             resource: self.resource.clone(),
-            condition: check_condition("guard", condition)?,
+            condition: condition.check("guard", heading)?,
             steps: 0..0,
         })
     }
@@ -315,7 +333,7 @@ fn as_template(condition: &str) -> String {
     }
 }
 
-/// How often a loop runs is known before the plan starts, so only inputs can say it.
+/// For what must be known before the plan starts, such as how often a loop runs.
 fn from_inputs(key: &str, template: &Value, heading: &Plan) -> Result<Value, String> {
     let filled = Scope::new(heading, &Position::default(), None).fill(template);
     filled.map_err(|unfilled| match unfilled {
@@ -324,12 +342,24 @@ fn from_inputs(key: &str, template: &Value, heading: &Plan) -> Result<Value, Str
     })
 }
 
-fn count(key: &str, quantity: &Quantity, heading: &Plan) -> Result<u64, String> {
+fn whole_number(key: &str, quantity: &Quantity, heading: &Plan) -> Result<u64, String> {
     let value = from_inputs(key, &quantity.template(), heading)?;
-    match value.as_f64().filter(|it| it.fract() == 0.0 && *it >= 0.0) {
-        Some(whole) => within(key, whole as u64, 1, MAX_RUN_STEPS),
-        None => Err(format!("`{key}` must be a whole number from 1")),
-    }
+    let whole = value.as_f64().filter(|it| it.fract() == 0.0 && *it >= 0.0);
+    (whole.map(|it| it as u64))
+        .ok_or_else(|| format!("`{key}` must be a whole number, and not negative"))
+}
+
+fn count(key: &str, quantity: &Quantity, heading: &Plan) -> Result<u64, String> {
+    within(key, whole_number(key, quantity, heading)?, 1, MAX_RUN_STEPS)
+}
+
+fn time_ms(key: &str, quantity: &Quantity, least: u64, heading: &Plan) -> Result<u64, String> {
+    within(
+        key,
+        whole_number(key, quantity, heading)?,
+        least,
+        MAX_WAIT_MS,
+    )
 }
 
 fn check_quantity(key: &str, quantity: &Quantity) -> Result<(), String> {
@@ -344,24 +374,34 @@ fn check_quantity(key: &str, quantity: &Quantity) -> Result<(), String> {
     }
 }
 
-fn check_condition(
-    key: &str,
-    condition: Condition<Quantity>,
-) -> Result<Condition<Quantity>, String> {
-    within("timeout_ms", condition.timeout_ms, 1, MAX_WAIT_MS)?;
-    within("for_ms", condition.for_ms.unwrap_or(0), 0, MAX_WAIT_MS)?;
-    let every_ms = condition.every_ms.unwrap_or(MIN_EVERY_MS);
-    within("every_ms", every_ms, MIN_EVERY_MS, MAX_WAIT_MS)?;
-    (condition.min.iter()).try_for_each(|min| check_quantity("min", min))?;
-    (condition.max.iter()).try_for_each(|max| check_quantity("max", max))?;
-    if condition.equals.is_some() == (condition.min.is_some() || condition.max.is_some()) {
-        return Err(format!(
-            "`{key}` needs either `equals`, or one or both of `min` and `max`"
-        ));
-    }
-    match [&condition.min, &condition.max].map(|it| it.as_ref()?.plain()) {
-        [Some(min), Some(max)] if min > max => Err(format!("`min` {min} is above `max` {max}")),
-        _ => Ok(condition),
+impl UntilTable {
+    fn check(&self, key: &str, heading: &Plan) -> Result<Condition<Quantity>, String> {
+        (self.min.iter()).try_for_each(|min| check_quantity("min", min))?;
+        (self.max.iter()).try_for_each(|max| check_quantity("max", max))?;
+        if self.equals.is_some() == (self.min.is_some() || self.max.is_some()) {
+            return Err(format!(
+                "`{key}` needs either `equals`, or one or both of `min` and `max`"
+            ));
+        }
+        if let [Some(min), Some(max)] = [&self.min, &self.max].map(|it| it.as_ref()?.plain())
+            && min > max
+        {
+            return Err(format!("`min` {min} is above `max` {max}"));
+        }
+        let optional = |key, time: &Option<Quantity>, least| {
+            time.as_ref()
+                .map(|it| time_ms(key, it, least, heading))
+                .transpose()
+        };
+        Ok(Condition {
+            field: self.field.clone(),
+            equals: self.equals.clone(),
+            min: self.min.clone(),
+            max: self.max.clone(),
+            timeout_ms: time_ms("timeout_ms", &self.timeout_ms, 1, heading)?,
+            every_ms: optional("every_ms", &self.every_ms, MIN_EVERY_MS)?,
+            for_ms: optional("for_ms", &self.for_ms, 0)?,
+        })
     }
 }
 

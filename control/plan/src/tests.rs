@@ -148,15 +148,15 @@ fn an_expression_that_gives_no_sound_value_is_an_error() {
 
 #[test]
 fn no_expression_panics_or_overflows_a_workers_stack() {
-    let deepest = format!("${{{}1{}}}", "abs(1+".repeat(5), "+1)".repeat(5));
-    let bracketed = format!("${{{}1{}}}", "(".repeat(11), ")".repeat(11));
+    let deepest = format!("${{{}1{}}}", "abs(1+".repeat(7), "+1)".repeat(7));
+    let bracketed = format!("${{{}1{}}}", "(".repeat(15), ")".repeat(15));
     let tokens = [
         "warm-up", ".", "t", "-", "(", ")", "[", "]", "'", "\"", "\\", "é", " ", "1", "9e999",
         "has(", "size", "?", ":", "&&", "!", "{", "%", ",", "b'", "0x", "u", "in", "null", "min(",
     ];
-    let worker = std::thread::Builder::new().stack_size(1536 * 1024);
+    let worker = std::thread::Builder::new().stack_size(1 << 20);
     let evaluations = worker.spawn(move || {
-        assert_eq!(evaluate(&deepest, json!({})), Ok(json!(11)));
+        assert_eq!(evaluate(&deepest, json!({})), Ok(json!(15)));
         assert_eq!(evaluate(&bracketed, json!({})), Ok(json!(1)));
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {

@@ -96,9 +96,9 @@ impl Gauges for MemberGauges {
 }
 
 fn phase_of(plan: &PlanEntry) -> &'static str {
-    match plan.progress.question() {
-        Some(_) => "awaiting_decision",
-        None if plan.is_queued() => "queued",
-        None => "running",
+    match plan.waits_for_person() {
+        true => "awaiting_decision",
+        false if plan.is_queued() => "queued",
+        false => "running",
     }
 }

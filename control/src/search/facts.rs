@@ -37,6 +37,12 @@ struct Vendor {
 #[serde(default)]
 struct Origin {
     labels: BTreeMap<String, String>,
+    step: Option<Step>,
+}
+
+#[derive(Deserialize)]
+struct Step {
+    plan_id: String,
 }
 
 impl Facts {
@@ -53,14 +59,14 @@ impl Facts {
     }
 
     pub fn meet(&self, query: &SearchEvidence) -> bool {
-        let has_label = |(key, value)| self.labels().get(key).is_some_and(|it| it == value);
+        let has_label = |label| self.labels().any(|it| it == label);
         let has_status = self.status.is_some_and(|it| query.statuses.contains(&it));
         // A lease is renewed every few seconds, which would bury all else.
         let shows_renewals =
             query.renewals || query.capability_id.is_some() || query.command_id.is_some();
         query.labels.iter().all(has_label)
             && (shows_renewals || self.capability_id != CapabilityId::LEASE_RENEWED)
-            && !(query.labelled && self.labels().is_empty())
+            && !(query.labelled && self.labels().next().is_none())
             && (query.statuses.is_empty() || has_status)
             && (query.device_id.is_none() || query.device_id == self.device_id)
             && (query.command_id.is_none() || query.command_id == self.command_id)
@@ -77,14 +83,22 @@ impl Facts {
             self.status.map(Term::status),
             Some(Term::principal(&self.principal.id)),
             Some(Term::capability(&self.capability_id)),
-            (!self.labels().is_empty()).then_some(Term::LABELLED),
+            self.labels().next().map(|_| Term::LABELLED),
         ];
-        let labels = (self.labels().iter()).map(|(key, value)| Term::label(key, value));
+        let labels = self.labels().map(|(key, value)| Term::label(key, value));
         own.into_iter().flatten().chain(labels)
     }
 
-    fn labels(&self) -> &BTreeMap<String, String> {
-        &self.vendor.fabric.labels
+    /// A plan's step is found by its plan even if its caller's labels left no room for that one.
+    fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
+        let Origin { labels, step } = &self.vendor.fabric;
+        let unlabelled = step
+            .iter()
+            .filter(|it| labels.get("plan") != Some(&it.plan_id));
+        let own = labels
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()));
+        own.chain(unlabelled.map(|it| ("plan", it.plan_id.as_str())))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::Artifact;
 /// A receipt holds 64 KiB of output, and this leaves room for the single values.
 const MAX_INLINE_BYTES: usize = 60 * 1024;
 /// Where a class of the catalogue names the artifact that stands for its arrays.
-const CLASS_REFERENCE: &str = "artifact_ref";
+pub const CLASS_REFERENCE: &str = "artifact_ref";
 
 /// The output of an `x-cap` action that names the artifact of a large array.
 pub fn reference_to(array: &str) -> String {

@@ -6,6 +6,7 @@ use fabric_schemas::manifest::{self as m, Binding, Description, Limit, LimitMap,
 use fabric_schemas::{CapabilityId, Object, ResourceId, catalogue, json};
 use serde_json::{Value, json};
 
+use super::driver::SAMPLED_AT;
 use super::file::{Action, File, Interlock, Kind, Output, Property, Resource, Shape};
 use super::{arrays, world};
 use crate::faults::Injection;
@@ -200,6 +201,23 @@ fn output_schema(action: &Action) -> Value {
     schema
 }
 
+/// Narrows a class's output to what the action gives, so that no plan counts on the rest.
+fn outputs_given(action: &Action) -> Option<Value> {
+    let schema = &catalogue::class(&action.capability)?.output_schema;
+    let required = schema["required"].as_array().into_iter().flatten();
+    let has_array = action.outputs.iter().any(|it| it.kind == Kind::Array);
+    let is_given = |name: &&String| {
+        action.outputs.iter().any(|it| it.name == **name)
+            || required.clone().any(|it| it == *name)
+            || *name == SAMPLED_AT
+            || has_array && *name == arrays::CLASS_REFERENCE
+    };
+    let given = schema["properties"].as_object()?.keys().filter(is_given);
+    let properties: Object = given.map(|name| (name.clone(), json!({}))).collect();
+    let is_closed = schema["additionalProperties"] == false;
+    is_closed.then(|| json!({"properties": properties, "additionalProperties": false}))
+}
+
 /// The catalogue's class where it suits the resource, and else one of the same shape.
 fn recorded_read(resource: &Resource) -> Binding {
     let mut id = CapabilityId::literal(READ_CLASSES[0]);
@@ -278,6 +296,8 @@ fn action(file: &File, resource: &Resource, action: &Action) -> Binding {
         binding.output_schema = Some(output_schema(action));
         binding.semantics.risk_class = Some(action.risk.unwrap_or(file.risk));
         binding.constraints.cancellable = Some(is_long);
+    } else {
+        binding.output_schema = outputs_given(action);
     }
     binding.guards.idempotent = action.idempotent;
     binding.guards.extension = action.extension.clone();

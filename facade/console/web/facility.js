@@ -113,7 +113,7 @@ export function watchFacility() {
   });
 }
 
-export const waitsForPerson = (/** @type {Plan} */ plan) => ["awaiting_decision", "paused"].includes(plan.state);
+export const waitsForPerson = (/** @type {Plan} */ plan) => ["awaiting_decision", "awaiting_person", "paused"].includes(plan.state);
 
 export const unsettledIn = (/** @type {View} */ view) => [...view.safety.values()].flatMap((it) => it.unsettled);
 

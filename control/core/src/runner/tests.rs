@@ -1,5 +1,7 @@
 //! Plans on virtual time, against a bench whose answers each test scripts.
 
+mod flow;
+
 use std::collections::VecDeque;
 
 use fabric_access::session::SessionChange;
@@ -7,6 +9,7 @@ use fabric_plan::Plan;
 use fabric_proto::bench::{BenchCall, SessionTally};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::custody::OperatorNote;
+use fabric_schemas::manifest::Quality;
 use fabric_schemas::owner::Cut;
 use fabric_schemas::reading::Reading;
 use fabric_schemas::reason::Reason;
@@ -18,13 +21,15 @@ use serde_json::{Value, json};
 use super::*;
 use crate::fixtures::{Facility, Journal, endpoint, name, open_session};
 use crate::state::{
-    AccessChange, Change, PlanChange, PlanEntry, PlanSpec, QuestionKind, Token, final_receipt_id,
+    AccessChange, Change, PlanChange, PlanEntry, PlanSpec, Proposal, QuestionKind, Token,
+    final_receipt_id,
 };
 
 const SECOND: Duration = Duration::from_secs(1);
 
 /// What becomes of one command that the runner sends.
 enum Delivery {
+    Answered,
     Refused(MhsError),
     /// Neither it nor an answer arrives.
     Lost,
@@ -45,7 +50,11 @@ struct Rig {
     deliveries: VecDeque<Delivery>,
     sent: Vec<CommandId>,
     receipts: BTreeMap<CommandId, Receipt>,
+    commands: Vec<StepCommand>,
     level: u64,
+    rise_per_command: u64,
+    quality: Quality,
+    term: u64,
     cuts: Vec<Cut>,
     is_switching_off: bool,
     feeds: usize,
@@ -66,6 +75,14 @@ fn offline() -> MhsError {
 impl Rig {
     /// With a plan of these steps in the queue. The bench is linked.
     fn new(steps: &[Value]) -> Self {
+        Self::of(json!({ "step": steps }))
+    }
+
+    fn of(document: Value) -> Self {
+        Self::expiring(document, None)
+    }
+
+    fn expiring(mut document: Value, token_lasts: Option<Duration>) -> Self {
         let mut lab = Facility::founded();
         let mut journal = lab.add_bench("b1", 2);
         let description = &mut journal.manifest.description;
@@ -77,7 +94,10 @@ impl Rig {
         let SessionChange::Open(mut session) = open_session() else {
             unreachable!()
         };
-        let token = Token::lasting(TokenId::generate(), session.principal.clone(), lab.wall());
+        let token = Token {
+            expires_at: token_lasts.map(|it| lab.wall().plus(it)),
+            ..Token::lasting(TokenId::generate(), session.principal.clone(), lab.wall())
+        };
         session.opened_with.token_id = Some(token.token_id.clone());
         lab.apply(Change::Access(AccessChange::CreateToken(
             Digest::of_bytes(b"t"),
@@ -85,7 +105,8 @@ impl Rig {
         )));
         let device = journal.manifest.device_id.clone();
         session.devices.insert(device.clone(), Vec::new());
-        let document = json!({"version": 1, "name": "p", "revision": "1", "step": steps});
+        (document["version"], document["name"], document["revision"]) =
+            (1.into(), "p".into(), "1".into());
         let plan = PlanId::generate();
         lab.apply(Change::Plan(PlanChange::Submit(Box::new(PlanSpec {
             id: plan,
@@ -110,7 +131,11 @@ impl Rig {
             deliveries: VecDeque::new(),
             sent: Vec::new(),
             receipts: BTreeMap::new(),
+            commands: Vec::new(),
             level: 0,
+            rise_per_command: 0,
+            quality: Quality::Good,
+            term: 1,
             cuts: Vec::new(),
             is_switching_off: false,
             feeds: 0,
@@ -118,7 +143,8 @@ impl Rig {
     }
 
     fn elect_another_leader(&mut self) {
-        self.runner = PlanRunner::new(2, endpoint(), IdSource::seeded(2));
+        self.term += 1;
+        self.runner = PlanRunner::new(self.term, endpoint(), IdSource::seeded(self.term));
         self.timers.clear();
     }
 
@@ -171,7 +197,7 @@ impl Rig {
                     .collect(),
                 state_hash: Digest::of_bytes(b""),
                 sampled_at: self.lab.wall(),
-                fabric: Default::default(),
+                fabric: self.reading_notes(),
             }),
             Request::CallApi(_, ApiCall::RequestPermit(_)) => panic!("no step needs a permit"),
             Request::CallBench { call, .. } => Reply::Bench(self.answer(call)?),
@@ -186,6 +212,24 @@ impl Rig {
         }))
     }
 
+    fn reading_notes(&self) -> fabric_schemas::reading::ReadingNotes {
+        let level =
+            json!({"sampled_at": self.lab.wall(), "source": "instrument", "quality": self.quality});
+        serde_json::from_value(json!({"readings": {"level": level}})).unwrap()
+    }
+
+    fn cut(&mut self, by_stop: bool) {
+        self.cuts.push(Cut {
+            device_id: self.journal.manifest.device_id.clone(),
+            at: self.lab.wall(),
+            cause: "the door opened".to_owned(),
+            principal: "agent:a".to_owned(),
+            by_stop,
+            unconfirmed: false,
+            untold: Vec::new(),
+        });
+    }
+
     fn act(&mut self, id: CommandId) -> Receipt {
         let receipt = self.journal.write(|receipt| receipt.command_id = id);
         self.receipts.entry(id).or_insert(receipt).clone()
@@ -197,8 +241,10 @@ impl Rig {
             MhsError::new(Code::OutcomeUnknown, "no answer"),
         );
         self.sent.push(id);
+        self.commands.push(command.clone());
+        self.level += self.rise_per_command;
         match self.deliveries.pop_front() {
-            None => Ok(Some(Reply::Receipt(Box::new(self.act(id))))),
+            None | Some(Delivery::Answered) => Ok(Some(Reply::Receipt(Box::new(self.act(id))))),
             Some(Delivery::Refused(error)) => Err(error),
             Some(Delivery::Lost) => Err(lost),
             Some(Delivery::Unanswered) => {
@@ -400,15 +446,7 @@ fn a_wait_for_a_reading_ends_when_that_comes_or_at_its_timeout() {
 fn a_cut_output_ends_a_wait_at_once_and_then_counts_as_told() {
     let mut rig = Rig::new(&[write("on"), delay(60_000)]);
     rig.pass(SECOND);
-    rig.cuts.push(Cut {
-        device_id: rig.journal.manifest.device_id.clone(),
-        at: rig.lab.wall(),
-        cause: "the door opened".to_owned(),
-        principal: "agent:a".to_owned(),
-        by_stop: false,
-        unconfirmed: false,
-        untold: Vec::new(),
-    });
+    rig.cut(false);
     rig.pass(SECOND);
     assert!(
         rig.receipt()

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 /// What stands in place of an output that is too large for its receipt.
 const SPILLED: &str = "x-fabric";
+const READ_CLASSES: [&str; 2] = ["cap.sensing.read.v1", "x-cap.labfabric.read.v1"];
 
 /// Refuses only a path that no output of the earlier step can have.
 pub fn check_uses(plan: &Plan, step: usize, directory: &Directory) -> Result<(), MhsError> {
@@ -59,6 +60,14 @@ fn output_schema(step: &Step, directory: &Directory) -> Option<Value> {
             let members =
                 json!({"applied": closed(applied.into()), "revision": {"type": "integer"}});
             Some(closed(members))
+        }
+        // Its class leaves `values` open, and they are the resource's fields.
+        Work::Command { action, .. } if READ_CLASSES.contains(&action.capability_id.as_str()) => {
+            let values = closed(state(action.resource.as_ref()?)?["properties"].clone());
+            let binding = find_binding(device, &action.capability_id, action.resource.as_ref())?;
+            let mut schema = binding.output_schema.clone()?;
+            *schema.pointer_mut("/properties/values")? = values;
+            Some(schema)
         }
         Work::Command { action, .. } => {
             find_binding(device, &action.capability_id, action.resource.as_ref())?

@@ -3,7 +3,7 @@ import { call } from "../api.js";
 import { Choices, Form, Reason } from "../forms.js";
 import { html } from "../html.js";
 import { actionOf, duration, pathOf, words } from "../text.js";
-import { DeviceName, Facts, ModeTag, Time } from "../widgets.js";
+import { DeviceName, Facts, ModeTag, Table, Time } from "../widgets.js";
 import { ExactInput } from "./input.js";
 
 const CHOICES = [
@@ -14,10 +14,40 @@ const CHOICES = [
 /** @type {Record<string, string>} */
 const STATES = { approved: "Approved", denied: "Denied", pending: "Approved, and waiting for a second operator" };
 
+const PLAN_RUN = "cap.internal.composition_run.v1";
+
+/**
+ * @typedef {{min?: number, max?: number, others?: string[], unit?: string}} Spread
+ * @typedef {{step: string, undo?: boolean, device_id: string, capability_id: string, runs: number, values: Record<string, Spread> | null}} GatedStep
+ */
+
+/** @param {Spread} spread */
+function spanned({ min, max, others = [], unit = "" }) {
+  const numbers = min === undefined ? [] : [min === max ? `${min}` : `${min} to ${max}`];
+  return `${[...numbers, ...others].join(" or ")} ${unit}`.trim();
+}
+
+/** Every gated step of a plan, with all values that it can send. @param {{steps: GatedStep[]}} props */
+function GatedSteps({ steps }) {
+  const rows = steps.map(({ step, undo, device_id, capability_id, runs, values }) => ({
+    cells: [
+      `${undo ? "Undo " : ""}${step}`,
+      `${actionOf(capability_id)} on ${pathOf(device_id)}`,
+      `${runs}`,
+      values
+        ? Object.entries(values).map(([name, spread]) => html`<p><code>${name}</code> <strong class="exact">${spanned(spread)}</strong></p>`)
+        : "Not known yet: it asks each time",
+    ],
+  }));
+  return html`<${Table} columns=${["Step", "Action", "At most", "Values"]} rows=${rows} empty="" />`;
+}
+
 /** @param {{approval: Approval, onDone: import("./page.js").OnDone}} props */
 export function ApprovalItem({ approval, onDone }) {
   const { approval_id } = approval;
-  const [title, given] = [`${actionOf(approval.capability_id)} on ${pathOf(approval.device_id)}`, approval.approved_by.map((it) => it.by)];
+  const plan = approval.capability_id === PLAN_RUN && /** @type {{name: string, composition_digest: string, steps: GatedStep[]}} */ (approval.input);
+  const title = plan ? `Run the plan ${plan.name}` : `${actionOf(approval.capability_id)} on ${pathOf(approval.device_id)}`;
+  const given = approval.approved_by.map((it) => it.by);
   const obstacle =
     approval.principal === me().id ? "Nobody approves their own request." : given.includes(me().id) && "You have approved it. A second operator must too.";
 
@@ -31,12 +61,13 @@ export function ApprovalItem({ approval, onDone }) {
     <article aria-label=${title}>
       <div>
         <h3>${title}</h3>
-        <p>${approval.summary}</p>
+        ${plan ? html`<${GatedSteps} steps=${plan.steps} />` : html`<p>${approval.summary}</p>`}
         <${Facts} facts=${[
           ["Asked by", html`${approval.principal} at <${Time} at=${approval.requested_at} />`],
-          ["Device", html`<${DeviceName} id=${approval.device_id} /> <${ModeTag} mode=${approval.mode} /> <span class="tag">risk ${approval.risk_class}</span>`],
-          ["Capability", html`<code>${approval.capability_id}</code> ${approval.resource && html`on <code>${approval.resource}</code>`}`],
-          ["Input", html`<${ExactInput} deviceId=${approval.device_id} capabilityId=${approval.capability_id} resource=${approval.resource} input=${approval.input} />`],
+          [plan ? "Devices" : "Device", html`${!plan && html`<${DeviceName} id=${approval.device_id} />`} <${ModeTag} mode=${approval.mode} /> <span class="tag">risk ${approval.risk_class}</span>`],
+          ["Document", plan && html`<code>${plan.composition_digest}</code>`],
+          ["Capability", !plan && html`<code>${approval.capability_id}</code> ${approval.resource && html`on <code>${approval.resource}</code>`}`],
+          ["Input", !plan && html`<${ExactInput} deviceId=${approval.device_id} capabilityId=${approval.capability_id} resource=${approval.resource} input=${approval.input} />`],
           ["Hazards", approval.hazards.map(words).join(", ")],
           ["Approvals", approval.approvers > 1 && `${given.length} of ${approval.approvers} ${given.join(", ")}`],
           ["Lapses in", duration(Date.parse(approval.expires_at) - facilityTime())],
@@ -44,7 +75,7 @@ export function ApprovalItem({ approval, onDone }) {
       </div>
       ${me().isOperator && html`
         <${Form} label="Decide" onSend=${decide}>
-          <p class="aside">${obstacle || (approval.resource && "An approval allows exactly this input, once.")}</p>
+          <p class="aside">${obstacle || (plan && "An approval allows one run of exactly this plan.") || (approval.resource && "An approval allows exactly this input, once.")}</p>
           <${Reason} />
           <${Choices} choices=${obstacle ? CHOICES.slice(1) : CHOICES} />
         <//>`}

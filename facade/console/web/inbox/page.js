@@ -44,7 +44,7 @@ export function Inbox() {
   const approvals = [...view.approvals].sort((a, b) => a.requested_at.localeCompare(b.requested_at));
   const outcomes = receipts.filter((receipt) => unsettled.includes(receipt.command_id));
   const plans = view.plans.filter(waitsForPerson).reverse();
-  const planKey = (/** @type {Plan} */ plan) => `${plan.plan_id} ${plan.question?.number}`;
+  const planKey = (/** @type {Plan} */ plan) => `${plan.plan_id} ${plan.question?.number} ${plan.tasks?.map((it) => it.number)}`;
   const isShifting = useShifting([...approvals.map((it) => it.approval_id), ...outcomes.map((it) => it.receipt_id), ...plans.map(planKey)]);
   const away = view.cluster.benches.filter((bench) => bench.devices.some((id) => !view.safety.has(id)));
 

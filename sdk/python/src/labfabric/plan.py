@@ -29,7 +29,7 @@ _MAX_FILE_BYTES = 1 << 20
 _POLL_S = 0.2
 #: How long a plan may be out of sight. The cluster ends one after as long without a leader.
 _MAX_BLIND_S = 120.0
-_AWAITED = {"awaiting_approval": "approval", "awaiting_decision": "decision"}
+_AWAITED = {"awaiting_approval": "approval", "awaiting_decision": "decision", "awaiting_person": "confirmation"}
 
 
 def document(source: Source) -> Json:
@@ -57,7 +57,7 @@ class Plan:
         self._receipt = submitted
 
     def state(self) -> Json:
-        """Its `state`, its `steps` with their outputs, and whom it waits for."""
+        """Its `state`, its latest `steps`, their `results`, and whom it waits for."""
         return self._steer("get", None)
 
     def data(self, *, readings: str | Iterable[str] = (), partial: bool = False) -> DataFrame:
@@ -72,9 +72,16 @@ class Plan:
         """Lets a paused plan go on."""
         return self._steer("resume", reason)
 
-    def cancel(self, reason: str | None = None) -> Json:
-        """Takes the running step to its safe state, and undoes nothing."""
-        return self._steer("cancel", reason)
+    def cancel(self, reason: str | None = None, *, skip_finally: bool = False) -> Json:
+        """Stops the running steps, runs `finally`, switches its outputs off, and undoes nothing."""
+        return self._steer("cancel", reason, **({"skip_finally": True} if skip_finally else {}))
+
+    def confirm(
+        self, task: int, values: Mapping[str, float] | None = None, note: str | None = None
+    ) -> Json:
+        """As an operator, says that you have done the entry of its `tasks` with this `number`."""
+        params = {"plan_id": self.id, "task": task, "values": dict(values or {}), "note": note}
+        return self._session.client.call("x-fabric.plans.confirm", params)
 
     def wait(
         self,
@@ -113,6 +120,6 @@ class Plan:
             raise failure
         return self._receipt
 
-    def _steer(self, verb: str, reason: str | None) -> Json:
-        params = {"plan_id": self.id, "reason": reason}
+    def _steer(self, verb: str, reason: str | None, **more: bool) -> Json:
+        params = {"plan_id": self.id, "reason": reason, **more}
         return self._session.client.call(f"x-fabric.plans.{verb}", params)
