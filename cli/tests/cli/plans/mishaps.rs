@@ -175,9 +175,10 @@ fn each_step_meets_the_grants_and_approvals_of_its_moment() {
     );
     assert_eq!(desk.read("b1/pump", "pump")["doses"], 0);
 
+    // Nobody can see its value beforehand, so it asks when its turn comes.
     let light = json!({
         "name": "light", "device": "b1/laser",
-        "call": "cap.optics.set_power.v1", "input": {"power": 5},
+        "call": "cap.optics.set_power.v1", "input": {"power": "${on.applied.voltage}"},
     });
     let id = desk.submit(plan("compensate", &[supply_on(), light]), 0);
     let asked = desk.until_state(&id, "awaiting_approval")["approval_id"].take();

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fabric_schemas::owner::{Cut, INTERRUPTED, check_uninterrupted};
 use fabric_schemas::receipt::Status;
-use fabric_schemas::{DeviceId, MhsError, json};
+use fabric_schemas::{Code, DeviceId, MhsError, json};
 
 use super::io::{Exchange, Io};
 use super::protocol::{FoundCuts, Reply, Request, wrong_reply};
@@ -81,7 +81,12 @@ pub(super) fn mention_cuts(mut result: AttemptResult, cuts: &[Cut]) -> AttemptRe
 /// A wait fails with `error`. A `command` that completed only gains the error and keeps its
 /// status, because it must not be sent again.
 pub(super) fn with_error(command: Option<AttemptResult>, error: MhsError) -> AttemptResult {
-    let failed = AttemptResult::by_error(Status::Failed, error);
+    // A stop cancels a wait, whether the leader hears of it from the bench or from the record.
+    let status = match error.code {
+        Code::EstopEngaged => Status::Cancelled,
+        _ => Status::Failed,
+    };
+    let failed = AttemptResult::by_error(status, error);
     match command {
         Some(completed) => AttemptResult {
             error: failed.error,
