@@ -211,8 +211,11 @@ impl<'a> Call<'a> {
         let notes = output.and_then(|it| it["readings"].as_object());
         let mut qualities = Vec::new();
         for (field, note) in notes.into_iter().flatten() {
-            let quality = serde_json::from_value(note["quality"].clone());
-            let quality = quality.unwrap_or(Quality::Uncertain);
+            // What a person has entered has a unit, and no quality.
+            let quality = match note.get("quality") {
+                Some(said) => serde_json::from_value(said.clone()).unwrap_or(Quality::Uncertain),
+                None => Quality::Good,
+            };
             qualities.push((field.as_str(), quality, note["reason"].as_str()));
         }
         qualities
