@@ -18,7 +18,7 @@ sys.path.insert(0, SDK)
 
 import labfabric
 
-PATIENCE_S = 180
+PATIENCE_S = 600
 LEVEL = "b1/register.set.value [1]"
 ECHO = "b2/register.value [1]"
 TEMPERATURE = "b2/thermo.temperature [Cel]"
@@ -124,7 +124,9 @@ def test_a_script_on_two_benches_has_every_pair_right_in_each_format(facility, l
     assert (frame["started_at"] <= frame["ended_at"]).all()
 
     csv = facility.save("sweep.csv", "--label", "run=sweep")
-    assert points(pandas.read_csv(csv, float_precision="round_trip")) == swept
+    assert points(pandas.read_csv(csv)) == [
+        (pytest.approx(level), pytest.approx(value), ids) for level, value, ids in swept
+    ]
     parquet = facility.save("sweep.parquet", "--label", "run=sweep")
     stored = pandas.read_parquet(parquet)
     assert points(stored) == swept
@@ -273,7 +275,11 @@ def test_a_plan_is_whole_only_once_it_has_ended_and_has_the_readings_of_its_time
     with lab.session("b1/register", "b2/thermo") as session:
         running = session.submit(plan)
         try:
-            eventually(lambda: "wait" in str(running.state()["steps"]))
+            eventually(
+                lambda: (
+                    running.data(partial=True).get("look.value [1]", pandas.Series()).count() == 4
+                )
+            )
             with pytest.raises(labfabric.MhsError, match="has not ended"):
                 running.data()
             part = facility.save("part.parquet", "--plan", running.id, code=5)

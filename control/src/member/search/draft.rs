@@ -13,7 +13,7 @@ use super::{Reader, WORK_FOR_A_PAGE};
 use crate::search::{self, Search};
 use crate::store::{Record, StoreError};
 
-const PLAN_SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
+const PLAN_STARTED: &str = "x-cap.labfabric.plan_started.v1";
 
 pub struct Draft {
     query: SearchEvidence,
@@ -65,6 +65,12 @@ impl Draft {
 
     pub fn receipts(&self) -> usize {
         self.receipts
+    }
+
+    /// Whether the whole record has been searched for a plan, and has no sign of it.
+    pub fn lacks_plan(&self) -> bool {
+        let is_narrowed = self.query.since.is_some() || self.query.until.is_some();
+        self.receipts == 0 && !self.has_beginning && !is_narrowed && self.first_seq <= 1
     }
 
     /// One call's work. None while the survey goes on.
@@ -128,16 +134,6 @@ impl Draft {
         let Some(survey) = self.survey.take() else {
             return Ok(Ok(()));
         };
-        let is_whole_record = query.since.is_none() && query.until.is_none() && self.first_seq <= 1;
-        if let Some(id) = self.plan_id
-            && is_whole_record
-            && self.receipts == 0
-            && !(self.has_beginning && reader.reads_all)
-        {
-            let message = format!("the record has no receipt of a plan {id} that you may read");
-            let error = MhsError::new(Code::OperationUnknown, message).reason("plan_unknown");
-            return Ok(Err(error.remedy("`labfabric data` lists the runs.")));
-        }
         Ok((survey.finish().map(|it| self.layout = Some(it))).map_err(refusal))
     }
 
@@ -147,7 +143,7 @@ impl Draft {
             self.unreadable += 1;
             return Ok(());
         };
-        self.has_beginning |= receipt.capability_id == PLAN_SUBMITTED;
+        self.has_beginning |= receipt.capability_id == PLAN_STARTED;
         let device = fabric_table::subject(&receipt);
         if let Some(survey) = self.survey.as_mut().filter(|_| reader.sees(&device)) {
             survey.add(seq, body.len(), &receipt)?;
