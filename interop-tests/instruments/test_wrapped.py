@@ -378,3 +378,29 @@ def test_a_pylabrobot_chatterbox_heats_and_stops(facility: Facility, tmp_path: P
     stop(block)
     logs = list(facility.folder.parent.rglob("*log"))
     eventually(lambda: any("Deactivating the temperature" in it.read_text() for it in logs))
+
+
+DOCSTRINGS = {
+    "Control the level in volts.": "V",
+    "Control the level in mA (float).": "mA",
+    "Measure the bath in degrees Celsius.": "Cel",
+    "Control the rate in nanometers per second, from 0 to 5.": "nm/s",
+    "Control the power in dBm.": "dB{mW}",
+    "Control the phase in degrees.": None,
+    "Measure the bath in C.": None,
+    "Control the level in V or A.": None,
+    "Control the level in volts, or in amps in current mode.": None,
+    "Control the gain in A mode.": None,
+    "Control the field in kilogauss squared.": None,
+}
+
+
+def test_a_docstring_gives_a_unit_only_if_it_leaves_no_doubt(tmp_path: Path) -> None:
+    lines = ["from pymeasure.instruments import Instrument", "class Meter(Instrument):"]
+    lines += [
+        f"    p{at} = Instrument.measurement('X?', {it!r})" for at, it in enumerate(DOCSTRINGS)
+    ]
+    (tmp_path / "meter.py").write_text("\n".join(lines))
+    found = properties(wrap(tmp_path, "meter", "pymeasure", "meter:Meter", "--arg", "name=m"))
+    units = {it["summary"]: None if is_mark(it["unit"]) else it["unit"] for it in found.values()}
+    assert units == DOCSTRINGS
