@@ -2,13 +2,19 @@
 
 use fabric_facade::methods::ListAlarms;
 use fabric_schemas::alarm::{AlarmAction, AlarmState, AlarmStatus, Severity};
-use serde::Serialize;
+use fabric_schemas::glob::glob;
+use serde::{Deserialize, Serialize};
 
 use super::Projection;
 use super::reply::{Answer, Reply};
 
 /// `omitted` counts the rest.
 const MAX_LISTED: usize = 50;
+
+#[derive(Deserialize)]
+pub struct Selection {
+    pattern: Option<String>,
+}
 
 #[derive(Serialize)]
 struct Listing<'a> {
@@ -56,8 +62,9 @@ impl<'a> Entry<'a> {
 }
 
 impl Projection {
-    pub(super) async fn alarms(&self) -> Answer {
+    pub(super) async fn alarms(&self, Selection { pattern }: Selection) -> Answer {
         let mut all = self.call(ListAlarms {}).await?.alarms;
+        all.retain(|it| pattern.iter().all(|pattern| glob(pattern, it.subject())));
         all.sort_by_key(|it| (!it.is_raised(), it.state == AlarmState::Ok));
         Ok(Reply::of(Listing {
             alarms: all.iter().take(MAX_LISTED).map(Entry::of).collect(),

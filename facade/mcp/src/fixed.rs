@@ -166,7 +166,7 @@ impl Projection {
             "mhs__approval" => self.approval(given!(), given!(), host).await,
             "mhs__operations" => self.operations(given!(), given!(), host).await,
             "mhs__outcome" => self.outcome(given!()).await,
-            "mhs__alarms" => self.alarms().await,
+            "mhs__alarms" => self.alarms(given!()).await,
             "mhs__history" => self.history(given!()).await,
             "mhs__lease" => self.lease(given!()).await,
             "mhs__plan_preflight" if !arguments.contains_key("plan") => Ok(plans::language()),
