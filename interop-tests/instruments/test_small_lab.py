@@ -143,7 +143,7 @@ def test_a_secret_that_a_reload_brings_is_taken_from_a_running_adapter(lab, name
 
     (lab.home / "web.toml").write_text(starter("http", 20_000))
     for login in (["--secret-file", secret], ["--secret-env", "OVEN_SECRET"]):
-        address = f"http://127.0.0.1:{ovens.serve_http(ovens.Oven())}"
+        address = f"http://127.0.0.1:{ovens.serve_http(ovens.Oven(), 'Bearer s3same')}"
         environment = ENVIRONMENT | {"OVEN_SECRET": "s3same"}
         ended = add(lab, "web.toml", address, *login, environment=environment)
         assert ended.returncode == 0, ended.stderr
@@ -268,7 +268,7 @@ def test_up_keeps_what_was_attached_and_added_across_restarts(tmp_path):
     bench.write_text(bench.read_text() + mine)
 
     with up(tmp_path, "--no-simulated") as command:
-        listed = [it["device_id"].split("demo/")[1] for it in command("devices")["devices"]]
+        listed = [it["device_id"].split("demo/")[1] for it in command("devices")]
         assert sorted(listed) == ["b1/oven", "b1/oven-2", "b1/spare", "b2/dmm", "b2/kiln"]
         command("write", "b1/oven-2", "setpoint=40")
         assert (left.setpoint, right.setpoint) == (25, 40)
