@@ -109,7 +109,7 @@ fn public_url(text: &str) -> Result<Url, Failure> {
         || url.path().split('/').any(|part| part.len() >= KEY_CHARS);
     match may_hold_key {
         true => Err("the URL may hold a key, which would stand in the record; \
-                     put it in a file, and give `url_file`"
+                     put it in a file, and give `url_file` (--webhook-file)"
             .into()),
         false => Ok(url),
     }
