@@ -27,7 +27,7 @@ USUAL = {
     "safe": None,
 }
 COMPLETED = ("completed", None)
-PAST_THE_LIMIT = ("rejected", "MHS.SAFETY.LIMIT_EXCEEDED")
+PAST_THE_LIMIT = ("rejected", "MHS.SAFETY.ENVELOPE_VIOLATION")
 
 
 def wrap(folder: Path, name: str, *words: str) -> Path:
@@ -42,8 +42,8 @@ def finish(draft: Path, answers: dict[str, str | None], safe: dict[str, str]) ->
     draft.write_text(text)
 
 
-def add(facility: Facility, profile: Path, name: str, *address: str) -> Device:
-    succeed("add", profile, *address, "--name", name, "--config", facility.file, timeout=300)
+def add(facility: Facility, profile: Path, name: str, *words: str) -> Device:
+    succeed("add", profile, *words, "--name", name, "--dir", facility.folder, timeout=300)
     device = Device(facility, name)
     eventually(device.try_to_read, 120)
     return device
@@ -226,17 +226,22 @@ def heater(tmp_path: Path) -> Iterator[Settings]:
         yield instrument
 
 
+@pytest.mark.parametrize("line", ["socket", "serial"])
 def test_a_driver_s_troubles_reach_its_user(
-    facility: Facility, tmp_path: Path, heater: Settings
+    facility: Facility, tmp_path: Path, heater: Settings, start: Any, line: str
 ) -> None:
+    address, port = f"tcp://127.0.0.1:{heater.port}", tmp_path / "tty"
+    if line == "serial":
+        start("socat", "socat", f"PTY,link={port},rawer", f"TCP:127.0.0.1:{heater.port}")
+        eventually(port.exists)
+        address = f"serial://{port}"
     only = "power,temperature,lid,bake"
     draft = wrap(tmp_path, "heater", "pymeasure", "ours.heater:Heater", "--only", only)
     answers = {"type": '"number"', "unit": '"1"', "limit": "{ min = 1, max = 9 }", "readback": None}
     answers |= {"tolerance": "0", "wire.send": '[{ to = "power", value = 0 }]'}
     finish(draft, answers, safe={"power": "0"})
     draft.write_text(draft.read_text().replace("max = 10", "max = 20"))
-    device = add(facility, draft, "heater", f"tcp://127.0.0.1:{heater.port}")
-    connections = heater.heard.count("INIT 1")
+    device = add(facility, draft, f"heater-{line}", address, "--no-probe")
 
     reading = device.rpc("mhs.resource.read", resource_id="main")
     assert reading["state"] == {"power": 0, "temperature": 21.5, "lid": None}
@@ -246,13 +251,13 @@ def test_a_driver_s_troubles_reach_its_user(
     assert "Value of 15 is not in range [0,10]" in refused["error"]["message"]
 
     # The temperature arrives after its timeout, and must not be taken for the power.
-    heater.late, asked = "TEMP?", heater.heard.count("TEMP?")
+    assert verdict(device.write(power=3)) == COMPLETED
+    heater.late = "TEMP?"
     assert device.read()["temperature"] is None
     heater.late = None
-    assert heater.heard.count("TEMP?") > asked
-    assert verdict(device.write(power=3)) == COMPLETED
-    assert eventually(lambda: (it := device.read())["temperature"] and it)["power"] == 3
-    assert heater.heard.count("INIT 1") == connections
+    assert device.read()["power"] == 3
+    assert eventually(lambda: device.read()["temperature"]) == 21.5
+    assert heater.heard.count("INIT 1") == 1
 
     broken = device.call("x-cap.pymeasure.bake.v1", minutes=2)
     assert broken["status"] == "unknown"

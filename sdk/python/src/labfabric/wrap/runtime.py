@@ -58,7 +58,7 @@ class _Connection:
         self._address = address
         self._stopping = adapter.stopping
         self._is_out_of_step = False
-        self._was_out_of_step = False
+        self._may_reply_late = False
         self._calls = 0
         self._idle = threading.Condition()
 
@@ -73,16 +73,29 @@ class _Connection:
                 raise Offline("the driver has lost its connection")
             try:
                 if method == "read":
-                    return self._driver.read(path)
+                    return self._read(path)
                 result = self._driver.command(path, *value)
                 return result if isinstance(result, bool | int | float | str) else None
             except Exception as error:
+                self._is_out_of_step |= self._may_reply_late
                 if self._note_silence(error):
                     raise Silent(explain(error)) from error
                 # A getter that objects spoils only its own value. A command may have acted.
                 if method == "read" and not isinstance(error, Failed):
                     raise Failed(explain(error)) from error
                 raise
+
+    def _read(self, path: str) -> object:
+        value = self._driver.read(path)
+        if not self._may_reply_late:
+            return value
+        from . import visa
+
+        # If another reply follows, the one that was just read belonged to an earlier query.
+        resource = self._driver.visa_resource()
+        is_doubtful = visa.has_sent_more(resource, resource.timeout)
+        self._may_reply_late = False
+        return self._driver.read(path) if is_doubtful else value
 
     def _open(self) -> None:
         """A constructor may reset its instrument, so it runs again only if nothing less helps."""
@@ -115,14 +128,13 @@ class _Connection:
 
     def _get_in_step(self) -> None:
         is_out_of_step, self._is_out_of_step = self._is_out_of_step, False
-        self._was_out_of_step |= is_out_of_step
         resource = self._driver.visa_resource() if self.is_open else None
-        if resource is None or not self._was_out_of_step:
+        if resource is None or not is_out_of_step:
             return
         from . import visa
 
         try:
-            (visa.discard_replies if is_out_of_step else visa.discard_waiting)(resource)
+            self._may_reply_late = visa.discard_replies(resource)
         except Exception as error:
             self.is_open = False
             raise Offline(explain(error)) from error

@@ -14,6 +14,7 @@ PERMISSIONS = {"environment": ["PYVISA_LIBRARY"]}
 # A new session has these at their defaults.
 _SETTINGS = ("timeout", "read_termination", "send_end")
 _QUIET_MS = 300
+_LONGEST_QUIET_MS = 5000
 _MAX_STALE_BYTES = 65536
 
 
@@ -27,16 +28,21 @@ def resource_name(address: str | None) -> str:
     return f"ASRL{rest}::INSTR" if scheme == "serial" else address.removeprefix("visa://")
 
 
-def discard_replies(resource: Any) -> None:
-    """After a timeout, so that the late reply is not taken for that of the next query."""
+def discard_replies(resource: Any) -> bool:
+    """After a timeout, so that the late reply is not taken for that of the next query.
+
+    Returns whether it may come all the same, which nothing prevents on a serial line.
+    """
     if isinstance(resource, pyvisa.resources.SerialInstrument):
-        _await_quiet(resource)
-    elif isinstance(resource, pyvisa.resources.TCPIPSocket):
+        has_sent_more(resource, _QUIET_MS)
+        return True
+    if isinstance(resource, pyvisa.resources.TCPIPSocket):
         _reopen(resource)
     else:
         # A simulator has no device clear.
         with contextlib.suppress(NotImplementedError):
             resource.clear()
+    return False
 
 
 def _reopen(resource: Any) -> None:
@@ -50,17 +56,14 @@ def _reopen(resource: Any) -> None:
         setattr(resource, name, value)
 
 
-def _await_quiet(resource: Any) -> None:
-    timeout, resource.timeout = resource.timeout, _QUIET_MS
+def has_sent_more(resource: Any, quiet_ms: float) -> bool:
+    """Reads a serial line until it has been quiet for so long."""
+    timeout, count = resource.timeout, 0
+    resource.timeout = min(quiet_ms, _LONGEST_QUIET_MS)
     try:
         with contextlib.suppress(pyvisa.VisaIOError):
-            for _ in range(_MAX_STALE_BYTES):
-                resource.read_bytes(1)
+            while count < _MAX_STALE_BYTES:
+                count += len(resource.read_bytes(1))
     finally:
         resource.timeout = timeout
-
-
-def discard_waiting(resource: Any) -> None:
-    """A serial line can bring a late reply at any time."""
-    if isinstance(resource, pyvisa.resources.SerialInstrument) and resource.bytes_in_buffer:
-        _await_quiet(resource)
+    return count > 0
