@@ -51,7 +51,8 @@ def profile(heading: Heading, selection: Selection) -> str:
         names.add(name)
         parts.append(table("[[resource]]", {"name": name, "kind": "instrument"}))
         values = [it for it in members if isinstance(it, Value)]
-        parts += [_property(it, heading) for it in values]
+        has_settings = any(it.is_writable for it in values)
+        parts += [_property(it, heading, has_settings) for it in values]
         parts += [_action(it, values, heading) for it in members if isinstance(it, Method)]
     if selection.left_out:
         parts.append("\n".join(_left_out(selection)))
@@ -108,7 +109,7 @@ def _stop(selection: Selection) -> str:
     return table("[stop]", keys)
 
 
-def _property(value: Value, heading: Heading) -> str:
+def _property(value: Value, heading: Heading, has_settings: bool) -> str:
     keys = _shape(value)
     if value.is_writable:
         keys |= _guards(value, heading) | {"readback": _readback(value)}
@@ -117,8 +118,9 @@ def _property(value: Value, heading: Heading) -> str:
         keys |= {"drifts": True, "wire.query": value.path}
         if value.caution:
             keys["sample"] = False
-        if value.kind != "boolean" or value.caution:
-            # A measurement may be slow. With a timeout of its own, commands do not read it.
+        # A measurement may be slow, and with a timeout of its own no command reads it. But the
+        # bench needs something to ask after a stop, to hear that the instrument is there.
+        if value.caution or has_settings and value.kind != "boolean":
             keys["wire.timeout_ms"] = _CALL_MS
     return table("[[resource.property]]", keys | _words(value))
 
