@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 SDK = Path(__file__).parents[2] / "sdk/python/src"
 USED_PORTS: set[int] = set()
+# For an instrument whose requests a test counts, or spoils one by one.
+UNSAMPLED = "sample_ms = 0"
 
 
 def eventually(probe, within_s=60):
@@ -104,7 +106,8 @@ class Facility:
 
     def add_profile(self, name, text, address, keys=""):
         (self.file.parent / f"{name}.toml").write_text(text)
-        return self.add(name, f'profile = "{name}.toml"\naddress = "{address}"\n{keys}')
+        keys = f'profile = "{name}.toml"\naddress = "{address}"\n{UNSAMPLED}\n{keys}'
+        return self.add(name, keys)
 
     def clear(self):
         self.entries.clear()

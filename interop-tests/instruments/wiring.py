@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import oven as ovens
 from cable import Cable
-from facility import Facility, eventually, free_port, listens, succeed
+from facility import UNSAMPLED, Facility, eventually, free_port, listens, succeed
 
 CABLES = itertools.count()
 ADAPTER_FACTS = """
@@ -140,4 +140,4 @@ class Wiring:
             if self.kind == "modbus-rtu-over-tcp":
                 text = text.replace("[modbus]\n", "[modbus]\nrtu_over_tcp = true\n")
             return self.facility.add_profile(name, text, self.address)
-        return self.facility.add(name, f'address = "{self.address}"\n{keys}')
+        return self.facility.add(name, f'address = "{self.address}"\n{UNSAMPLED}\n{keys}')

@@ -195,7 +195,7 @@ class Client:
         until: times.Time | None = None,
         points: int | None = None,
         resource: str | None = None,
-    ) -> data.DataFrame:
+    ) -> DataFrame:
         """What a field has read, as a pandas DataFrame by time, with its unit in `attrs`.
 
         The columns are `value` and `quality`, and a gap is NaN. With `points`, they are the `min`,
