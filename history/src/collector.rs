@@ -98,6 +98,9 @@ impl Collector {
             self.note_source(resource.as_str(), &other.unit, at)?;
         }
         self.points.extend(other.samples);
+        if let Some(next) = other.next {
+            self.end_page_at(next);
+        }
         self.trim_page();
         for bucket in other.buckets {
             self.add_bucket(bucket);
@@ -153,13 +156,20 @@ impl Collector {
     /// A page ends with all the samples of its last millisecond, so the next repeats and skips none.
     fn trim_page(&mut self) {
         let limit = self.selection.count.max(1) as usize;
-        if self.points.len() >= limit {
+        if self.points.len() > limit {
             self.points.sort_by_key(|it| it.at);
             let end = Timestamp::from_ms(self.points[limit - 1].at.as_ms() + 1);
-            self.points.retain(|it| it.at < end);
-            self.is_full |= end < self.selection.until;
-            self.selection.until = end.min(self.selection.until);
+            if self.points.last().is_some_and(|it| it.at >= end) {
+                self.end_page_at(end);
+            }
         }
+    }
+
+    /// There are samples from then on, which the page has no room for.
+    fn end_page_at(&mut self, next: Timestamp) {
+        self.is_full = true;
+        self.selection.until = next.min(self.selection.until);
+        self.points.retain(|it| it.at < self.selection.until);
     }
 
     fn add_bucket(&mut self, part: Bucket) {

@@ -306,6 +306,21 @@ fn a_spike_outlasts_reduction_however_the_parts_are_merged() {
 }
 
 #[test]
+fn a_page_has_a_next_only_if_more_follows_wherever_that_is() {
+    let folder = TempDir::new().unwrap();
+    let mut store = open(&folder, 0);
+    (1..=3).for_each(|index| store.record(row(index * 5, index)));
+    for (limit, next) in [(2, Some(at(10).plus(Duration::from_millis(1)))), (3, None)] {
+        let mut member = Collector::new(selection("temperature", limit));
+        member
+            .merge(ask(&store, selection("temperature", limit)))
+            .unwrap();
+        let page = member.finish();
+        assert_eq!((page.samples.len(), page.next), (limit as usize, next));
+    }
+}
+
+#[test]
 fn samples_in_two_units_are_never_mixed() {
     let folder = TempDir::new().unwrap();
     let mut store = open(&folder, 0);

@@ -119,7 +119,13 @@ impl Keeper {
         // A member that is cut off may be wrong about the time, so nothing expires then.
         let now = self.cluster.authority().is_ok().then(|| self.cluster.now());
         let (file_store, limits) = (self.file_store.clone(), self.limits);
-        let survey = move |record: &Record| Survey::take(record, &file_store, limits, now);
+        let survey = move |record: &Record| {
+            let survey = Survey::take(record.history_files()?, &file_store, limits, now)?;
+            if !survey.expired.is_empty() {
+                record.forget_history(&survey.expired)?;
+            }
+            Ok(survey)
+        };
         let mut survey = self.cluster.with_record(survey).await?;
         *self.dropped_through.lock() = survey.dropped_through;
         let (mut round, mut lost, mut has_room) = (Round::default(), Vec::new(), true);
@@ -272,21 +278,23 @@ struct Survey {
     held: BTreeMap<Name, BTreeSet<Digest>>,
     /// Newest first.
     missing: Vec<ListedFile>,
+    expired: Vec<ListedFile>,
     dropped_through: Option<Timestamp>,
 }
 
 impl Survey {
+    /// `files` are oldest first.
     fn take(
-        record: &Record,
+        files: Vec<ListedFile>,
         file_store: &FileStore,
         limits: HistoryLimits,
         now: Option<Timestamp>,
     ) -> Result<Self, StoreError> {
-        let (mut survey, mut expired, mut bytes) = (Self::default(), Vec::new(), 0);
-        for listed in record.history_files()?.into_iter().rev() {
+        let (mut survey, mut bytes) = (Self::default(), 0);
+        for listed in files.into_iter().rev() {
             if now.is_some_and(|now| now.since(listed.recorded_at) > limits.keep_for) {
                 file_store.remove(listed.stored())?;
-                expired.push(listed);
+                survey.expired.push(listed);
                 continue;
             }
             bytes += listed.file.size_bytes;
@@ -303,9 +311,52 @@ impl Survey {
                 survey.missing.push(listed);
             }
         }
-        if !expired.is_empty() {
-            record.forget_history(&expired)?;
-        }
         Ok(survey)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fabric_schemas::history::{DAY_MS, HistoryFile};
+
+    use super::*;
+    use crate::store::Store;
+
+    #[test]
+    fn the_oldest_files_go_for_their_age_and_for_the_budget() {
+        let folder = tempfile::tempdir().unwrap();
+        let file_store = Store::open(folder.path()).unwrap().file_store;
+        let day = |number: u8| Timestamp::from_ms(u64::from(number) * DAY_MS);
+        let listed = |number: u8| ListedFile {
+            bench: Name::literal("b1"),
+            recorded_at: day(number),
+            file: HistoryFile {
+                first: day(number),
+                last: day(number),
+                samples: 1,
+                size_bytes: 10,
+                digest: Digest([number; 32]),
+                footer_digest: Digest([0; 32]),
+            },
+        };
+        for number in 1..=4 {
+            file_store.put(listed(number).stored(), b"samples").unwrap();
+        }
+        let survey = |max_bytes, now| {
+            let keep_for = Duration::from_millis(3 * DAY_MS);
+            let limits = HistoryLimits {
+                keep_for,
+                max_bytes,
+            };
+            Survey::take((1..=5).map(listed).collect(), &file_store, limits, now).unwrap()
+        };
+        let held = || Vec::from_iter((1..=5).filter(|it| file_store.has(listed(*it).stored())));
+
+        let cut_off = survey(100, None);
+        assert_eq!((held(), cut_off.missing.len()), (vec![1, 2, 3, 4], 1));
+        let aged = survey(100, Some(day(5)));
+        assert_eq!((held(), aged.expired.len()), (vec![2, 3, 4], 1));
+        let crowded = survey(25, Some(day(5)));
+        assert_eq!((held(), crowded.dropped_through), (vec![4], Some(day(3))));
     }
 }

@@ -22,7 +22,10 @@ impl Serve for QueryHistory {
         if history.samples.is_empty() && history.buckets.is_empty() {
             match devices.get(&history.device_id) {
                 Some(device) => explain_absence(&mut history, &device.description)?,
-                None => return Err(unknown_device(&history.device_id)),
+                None if history.incomplete.is_empty() => {
+                    return Err(unknown_device(&history.device_id));
+                }
+                None => {}
             }
         }
         Ok(history.into())
