@@ -263,6 +263,7 @@ class EpicsCable(Cable):
         threading.Thread(target=self._carry_searches, daemon=True).start()
 
     def _carry_searches(self):
+        """Answers go to the client that searched last, which is the only one at work."""
         server, client = ("127.0.0.1", self.target_port), None
         while True:
             data, sender = self.searches.recvfrom(65536)

@@ -11,5 +11,7 @@ def test_in_a_network_of_their_own(tmp_path):
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     tests = ["--basetemp", tmp_path / "inner", Path(__file__).with_name("control_systems.py")]
     with_loopback = ["sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
-    alone = ["unshare", "--map-root-user", "--net", *with_loopback]
+    # With process ids of their own, no server outlives the test.
+    namespaces = ["--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+    alone = ["unshare", *namespaces, *with_loopback]
     subprocess.run([*alone, *pytest, *tests], timeout=900, check=True)

@@ -15,6 +15,7 @@ name = "arm"
 title = "Arm"
 risk = "R0"
 adapter = { command = ["arm"], files = ["arm"], permissions = {} }
+stop = { safe_state = "At rest.", wire.send = ["stop"] }
 
 [simulation]
 engine = "analytic"

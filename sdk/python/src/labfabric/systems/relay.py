@@ -16,6 +16,7 @@ from labfabric.adapter import Adapter, Failed, NotFound, Offline, Silent, explai
 #: Of the bench's timeout. The rest is for the answer, so that silence costs no restart.
 _SHARE_OF_TIMEOUT = 0.8
 POLL_S = 0.02
+_LAST_WORD_S = 0.1
 
 
 class Call:
@@ -116,9 +117,10 @@ class _Relay:
         while not wait([call.outcome], POLL_S).done:
             if call.is_followed and call.has_started:
                 return None
-            if not client.is_connected():
+            # The client may be about to say more exactly what happened.
+            if not client.is_connected() and not wait([call.outcome], _LAST_WORD_S).done:
                 raise Silent("the connection was lost")
-            if not call.time_left():
+            if not call.time_left() and not call.outcome.done():
                 # A server that has lost its power closes nothing, so silence ends the connection.
                 self._disconnect()
                 raise Silent(f"nothing came in {call.timeout_s:.3g} s")

@@ -41,13 +41,15 @@ class ChannelAccess:
     def __init__(self, search_list: str, prefix: str) -> None:
         os.environ.update(EPICS_CA_ADDR_LIST=search_list, EPICS_CA_AUTO_ADDR_LIST="NO")
         self._context, self._prefix = Context(), prefix
+        self._is_stuck = False
         self._circuits: frozenset[Any] = frozenset()
 
     def is_connected(self) -> bool:
-        return not any(circuit.dead.is_set() for circuit in self._circuits)
+        return not self._is_stuck and not any(circuit.dead.is_set() for circuit in self._circuits)
 
     def close(self) -> None:
-        self._context.disconnect()
+        self._is_stuck = True
+        self._context.disconnect(wait=False)
 
     def read(self, call: Call) -> object:
         return self._get(self._find(call, is_put=False)).reading()
@@ -74,7 +76,13 @@ class ChannelAccess:
         (pv,) = self._context.get_pvs(self._prefix + call.name)
         if not pv.connected:
             self._context.broadcaster.search_now()
-        await_search(pv.channel_ready.wait, call, is_put)
+        try:
+            await_search(pv.channel_ready.wait, call, is_put)
+        except Failed:
+            # caproto never tries again after an IOC has answered a search and then not connected.
+            is_searching = self._context._process_search_results_thread.is_alive()
+            self._is_stuck = not self._circuits or not is_searching or pv.circuit_ready.is_set()
+            raise
         self._circuits |= {pv.circuit_manager}
         return pv
 
