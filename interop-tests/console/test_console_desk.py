@@ -106,6 +106,31 @@ def test_a_waiting_plan_is_answered(lab, visit):
     assert lab.operator.state("b2/pump")["doses"] == 1
 
 
+def test_a_plan_is_approved_with_its_ranges_and_its_persons_step_is_confirmed(lab, visit):
+    light = {"name": "light", "device": "b1/laser", "call": "cap.optics.set_power.v1"}
+    levels = {"name": "level", "from": 3, "to": 0, "points": 4}
+    steps = [
+        {"name": "weigh", "person": "Weigh the vial.", "enter": {"mass": "g"}},
+        light | {"input": {"power": "${level}"}, "for": levels},
+        {"name": "note", "device": "b2/register", "write": {"value": "${weigh.mass}"}},
+    ]
+    plan = {"version": 1, "name": "bleach", "revision": "1", "step": steps}
+    run = lab.agent.act("mhs.composition.run", lab.agent.session(), plan=plan, deadline_ms=1)
+    page = visit("inbox")
+    approval = page.get_by_role("article", name="Run the plan bleach")
+    expect(approval.get_by_role("row", name="light")).to_contain_text("0 to 3 mW")
+    button(approval, "Approve").click()
+    item = page.get_by_role("article", name="Plan bleach", exact=True)
+    expect(item).to_contain_text("Weigh the vial.")
+    field(item, "mass").fill("2.5")
+    button(item, "I have done it").click()
+    expect(card(page, "Plans")).to_contain_text("No plan waits")
+
+    again = {"plan": plan, "command_id": run["command_id"]}
+    ended = lab.agent.act("mhs.composition.run", lab.agent.session(), **again)
+    assert (ended["status"], lab.operator.state("b2/register")["value"]) == ("completed", 2.5)
+
+
 def test_a_search_pages_and_finds_a_receipt_with_its_place_in_both_chains(lab, visit):
     session = lab.agent.session("b1/register", run="7")
     given = [

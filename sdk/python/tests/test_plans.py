@@ -99,3 +99,23 @@ def test_a_number_is_not_taken_for_a_file_descriptor(agent):
         with pytest.raises(labfabric.RequestError, match="cannot read the plan"):
             agent.session().preflight(file.fileno())
         assert "version = 1" in file.read()
+
+
+def test_an_operator_confirms_a_persons_step_and_a_cancel_may_skip_finally(operator):
+    weigh = {"name": "weigh", "person": "Weigh it", "enter": {"mass": "g"}, "times": 2}
+    document = plan_of(weigh) | {"finally": [NOTE | {"write": {"value": "${weigh.mass}"}}]}
+    session = operator.session("b2/register")
+    for mass, skip_finally in [(2.5, False), (7, True)]:
+        plan = session.submit(document)
+        (first,) = eventually(lambda plan=plan: plan.state().get("tasks"))
+        plan.confirm(first["number"], {"mass": mass})
+        eventually(lambda plan=plan: plan.state()["steps_done"] == 1)
+        (second,) = eventually(lambda plan=plan: plan.state().get("tasks"))
+        if skip_finally:
+            plan.cancel(skip_finally=True)
+            with pytest.raises(labfabric.Cancelled):
+                plan.wait(PATIENCE_S)
+        else:
+            plan.confirm(second["number"], {"mass": mass})
+            assert plan.wait(PATIENCE_S).output["results"]["weigh"] == {"mass": mass}
+        assert session["register"].read()["value"] == 2.5

@@ -2,10 +2,11 @@
 
 use std::fs;
 
+use fabric_facade::client::Client;
 use fabric_schemas::Code;
 use serde_json::{Value, json};
 
-use super::{Desk, course, dose, plan, write};
+use super::{Desk, course, dose, gate, plan, write};
 use crate::harness::{Lab, eventually, rpc, run};
 
 fn with(mut table: Value, key: &str, value: Value) -> Value {
@@ -95,6 +96,30 @@ fn one_approval_shows_each_gated_range_and_each_step_spends_its_own_permit() {
     permits.sort();
     permits.dedup();
     assert_eq!(permits.len(), 5);
+
+    // It stands for no other command in the plan's session, and ends with its approver's token.
+    let other = json!({"principal": {"id": "operator:other", "kind": "operator"}});
+    let token = rpc(&desk.operator, "x-fabric.tokens.create", other).unwrap();
+    let other = Client::new([lab.url("c1")], token["token"].as_str(), None).unwrap();
+    let id = desk.submit(plan("halt", &[gate(1), light("late", json!(2))]), 0);
+    let approval = desk.until_approval(&id);
+    let approve = json!({"approval_id": approval["approval_id"], "approve": true});
+    rpc(&other, "x-fabric.approvals.decide", approve).unwrap();
+    desk.until_step(&id, "gate-1 running");
+    let early = json!({
+        "session_id": approval["session_id"], "device_id": "mhs://demo/b1/laser", "deadline_ms": 60_000,
+        "capability_id": "cap.optics.set_power.v1", "input": {"power": 50},
+    });
+    let refusal = rpc(&desk.agent, "mhs.safety.permit", early).unwrap_err();
+    assert_eq!(refusal.code, Code::ApprovalRequired, "{refusal}");
+    desk.answer(&desk.until_approval(&id), false);
+    let revoke = json!({"token_id": token["token_id"]});
+    rpc(&desk.operator, "x-fabric.tokens.revoke", revoke).unwrap();
+    desk.open_gate(1);
+    let again = desk.until_approval(&id);
+    assert_eq!(again["input"]["power"], 2);
+    desk.answer(&again, false);
+    desk.until_state(&id, "failed");
 
     // The approval was for that run alone, and a plan that is denied does nothing.
     desk.command(

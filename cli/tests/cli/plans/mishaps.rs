@@ -178,7 +178,7 @@ fn each_step_meets_the_grants_and_approvals_of_its_moment() {
     // Nobody can see its value beforehand, so it asks when its turn comes.
     let light = json!({
         "name": "light", "device": "b1/laser",
-        "call": "cap.optics.set_power.v1", "input": {"power": "${on.applied.voltage}"},
+        "call": "cap.optics.set_power.v1", "input": {"power": "${on.applied.enabled ? 5 : 0}"},
     });
     let id = desk.submit(plan("compensate", &[supply_on(), light]), 0);
     let asked = desk.until_state(&id, "awaiting_approval")["approval_id"].take();

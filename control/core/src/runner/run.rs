@@ -245,11 +245,11 @@ impl PlanRun {
                 || self.guards.hold_for(entry, attempt.at.step, Some(*at))
         })?;
         let (number, after_verdict) = (attempt.number, entry.progress.verdict.is_some());
-        let reported = Running::Reported { after_verdict };
+        let (step, reported) = (attempt.at.step, Running::Reported { after_verdict });
         let Running::Ended(end, _) = self.running.insert(number, reported)? else {
             return None;
         };
-        let next = Transition::End(number, Box::new(end.result));
+        let next = Transition::End(number, Box::new(end.result.bounded(&entry.spec.plan, step)));
         Some(self.propose_telling(next, end.receipt.map(|it| *it), end.cuts, io))
     }
 

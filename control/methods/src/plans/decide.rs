@@ -108,7 +108,7 @@ impl Handler<DecidePlan> for Decisions {
                 match self.resolve_unknown(command, &params).await {
                     // Whatever has become of its bench, a plan can be ended.
                     Err(_) if matches!(choice, Choice::Halt | Choice::Compensate) => None,
-                    resolved => Some(resolved?),
+                    resolved => Some(resolved?.bounded(&spec.plan, attempt.at.step)),
                 }
             }
             None => None,

@@ -14,7 +14,8 @@ use fabric_schemas::{CapabilityId, DeviceId, Object, ResourceId, json};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// A step that runs more often is not gone through point by point: its `within` must say its range.
+/// Of all gated steps together. Past it a step is not gone through point by point, and its `within`
+/// must say its range.
 const MAX_POINTS: u64 = 250_000;
 /// Of the values other than numbers that one member of an input takes.
 const MAX_LISTED_BYTES: usize = 2048;
@@ -120,11 +121,14 @@ impl Candidate<'_> {
     fn values(
         &self,
         caller: &Caller,
+        points_left: &mut u64,
         needs_approval: &mut bool,
     ) -> Option<BTreeMap<String, Spread>> {
         let (plan, action) = (self.plan, self.action);
-        let is_walked = plan.runs_of(&plan.steps[self.place]) <= MAX_POINTS;
+        let points = plan.runs_of(&plan.steps[self.place]);
+        let is_walked = points <= *points_left;
         let varies = is_walked && !plan.is_fixed(&action.input);
+        *points_left -= if varies { points } else { 0 };
         let (mut values, mut is_any_gated) = (BTreeMap::<String, Spread>::new(), false);
         for at in plan
             .positions(self.place)
@@ -168,6 +172,7 @@ pub fn add_approval(spec: &mut PlanSpec, caller: &Caller, state: &State) {
     let plan = &spec.plan;
     let (mut gated, mut covered, mut bytes) = (Vec::new(), Vec::new(), 0);
     let (mut approvers, mut hazards, mut risk_class) = (0, BTreeSet::new(), Default::default());
+    let mut points_left = MAX_POINTS;
     let commands = (0..plan.steps.len()).flat_map(|place| [(place, false), (place, true)]);
     for (place, undo) in commands.filter(|(_, undo)| !undo || plan.on_failure != OnFailure::Halt) {
         let Some(candidate) = candidate(plan, place, undo, state) else {
@@ -178,7 +183,8 @@ pub fn add_approval(spec: &mut PlanSpec, caller: &Caller, state: &State) {
         } = candidate;
         let needed = approvers_needed(caller, device, binding, None);
         let mut needs_approval = needed > 0;
-        let values = needs_approval.then(|| candidate.values(caller, &mut needs_approval));
+        let values =
+            needs_approval.then(|| candidate.values(caller, &mut points_left, &mut needs_approval));
         if !needs_approval {
             continue;
         }

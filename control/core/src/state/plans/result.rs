@@ -1,5 +1,8 @@
 //! What the cluster keeps of a step's end. All of it is bounded: the receipt has the rest.
 
+use std::collections::BTreeSet;
+
+use fabric_plan::Plan;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, MhsError, Object, json};
 use serde_json::Value;
@@ -8,6 +11,8 @@ use super::AttemptResult;
 use super::attempts::HOLDS;
 
 const MAX_OUTPUT_BYTES: usize = 1024;
+/// Of the members of an output that the plan's expressions use, beside the others.
+const MAX_USED_BYTES: usize = 4096;
 const MAX_RECEIPT_BYTES: usize = 16 * 1024;
 const MAX_MESSAGE_CHARS: usize = 400;
 
@@ -19,7 +24,7 @@ pub fn is_still_running(receipt: &Receipt) -> bool {
 }
 
 /// The smallest members, as many as fit.
-fn abridge(members: Object) -> Object {
+fn abridge(members: Object, max_bytes: usize) -> Object {
     let sized = members
         .into_iter()
         .map(|it| (json::canonical(&it).len(), it));
@@ -28,7 +33,7 @@ fn abridge(members: Object) -> Object {
     let mut total = 0;
     let fitting = sized.into_iter().take_while(|(bytes, _)| {
         total += bytes;
-        total <= MAX_OUTPUT_BYTES
+        total <= max_bytes
     });
     fitting.map(|(_, member)| member).collect()
 }
@@ -38,11 +43,28 @@ impl AttemptResult {
         Self {
             status: Status::Completed,
             receipt_id: None,
-            output: output.map(|members| abridge(members).into()),
+            output: output.map(Value::from),
             error: None,
             receipt: None,
             was_unknown: false,
         }
+    }
+
+    /// As it is committed for the step at this place. Of a large output it keeps what later steps
+    /// use, and the smallest of the other members.
+    pub fn bounded(mut self, plan: &Plan, step: usize) -> Self {
+        if let Some(Value::Object(members)) = &mut self.output
+            && json::canonical(members).len() > MAX_OUTPUT_BYTES
+        {
+            let uses = (0..plan.steps.len()).flat_map(|place| plan.uses(place));
+            let uses = uses.filter(|it| it.of.own_name() == plan.steps[step].own_name());
+            let names: BTreeSet<_> = uses.filter_map(|it| it.path.into_iter().next()).collect();
+            let (used, others) =
+                (std::mem::take(members).into_iter()).partition(|(name, _)| names.contains(name));
+            *members = abridge(used, MAX_USED_BYTES);
+            members.extend(abridge(others, MAX_OUTPUT_BYTES));
+        }
+        self
     }
 
     /// For the test of a condition.
@@ -57,7 +79,7 @@ impl AttemptResult {
     /// For a step that has no receipt.
     pub fn by_error(status: Status, mut error: MhsError) -> Self {
         error.message = json::abridge(&error.message, MAX_MESSAGE_CHARS);
-        error.details = abridge(std::mem::take(&mut error.details));
+        error.details = abridge(std::mem::take(&mut error.details), MAX_OUTPUT_BYTES);
         Self {
             status,
             error: Some(error),
@@ -103,9 +125,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_large_output_keeps_its_small_members() {
-        let output = json!({"counts": vec![1000; 500], "peak": 532.1, "unit": "nm"});
-        let kept = AttemptResult::completed(output.as_object().cloned()).output;
-        assert_eq!(kept, Some(json!({"peak": 532.1, "unit": "nm"})));
+    fn a_large_output_keeps_its_small_members_and_those_that_a_later_step_uses() {
+        let steps = json!([
+            {"name": "scan", "device": "b1/camera", "read": true},
+            {"name": "wait", "delay_ms": "${scan.dark.3}"},
+        ]);
+        let document = json!({"version": 1, "name": "p", "revision": "1", "step": steps});
+        let plan = Plan::compile(&document, &Object::new(), &crate::fixtures::endpoint()).unwrap();
+        let mut output = json!({"counts": vec![1000; 500], "dark": vec![1000; 500], "peak": 532.1});
+        let kept = AttemptResult::completed(output.as_object().cloned()).bounded(&plan, 0);
+        output.as_object_mut().unwrap().remove("counts");
+        assert_eq!(kept.output, Some(output));
     }
 }
