@@ -227,6 +227,18 @@ def test_own_labels_are_columns_and_a_script_run_twice_is_two_runs(facility, lab
     assert listed == {("plate", "P1"): 8, ("well", "1"): 4, ("well", "2"): 4}
 
 
+def test_an_action_has_its_input_and_begins_a_point(lab):
+    with lab.session("b1/stage", "b2/thermo", labels={"run": "moved"}) as session:
+        session["stage"].call("home")
+        for position in 1, 2:
+            session["thermo"].read()
+            session["stage"].call("move", {"position": position})
+        session["thermo"].read()
+    frame = lab.data(labels={"run": "moved"})
+    assert list(frame["b1/stage.input.position [mm]"].fillna(0)) == [0, 1, 2]
+    assert frame[TEMPERATURE].notna().all()
+
+
 def test_a_search_is_not_buried_under_renewals(facility, lab):
     with lab.session("b1/register", labels={"run": "leased"}) as session, session.lease() as lease:
         session.call("x-fabric.leases.renew", {"lease": lease.id})

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import numpy as np
+import pyarrow.parquet
 from facility import succeed, verdict
 
 CAPTURE = "x-cap.lab.capture.v1"
@@ -54,4 +55,10 @@ def test_a_large_trace_is_an_artifact_that_numpy_loads(facility, name, tmp_path,
     digest = receipt["output"]["trace_ref"]
     succeed("artifact", device.id, digest, *to, "--token-file", facility.token_file)
     np.testing.assert_allclose(np.load(tmp_path / "trace.npy"), codes * 0.004)
+
+    labelled = {"x-fabric": {"labels": {"run": name}}}
+    device.rpc("mhs.resource.read", resource_id=device.resource, **labelled)
+    to[1] = tmp_path / "run.parquet"
+    succeed("data", "--label", f"run={name}", *to, "--token-file", facility.token_file)
+    assert pyarrow.parquet.read_table(to[1])[f"b1/{name}.preview [V]"].to_pylist() == [[1.5, 2.5]]
     assert verdict(device.stop()) == ("completed", None)

@@ -90,7 +90,9 @@ fn nature(receipt: &Receipt) -> Option<Nature> {
         | CapabilityId::ESTOP
         | CapabilityId::MOTION_ESTOP
         | CapabilityId::RESTORE => Nature::Reset,
-        _ if id.matches("x-cap.labfabric.*") || id.matches("cap.internal.*") => return None,
+        // What a bench records of itself is bound to no resource, unlike the stage's own move.
+        _ if id.matches("x-cap.labfabric.*") && receipt.resource_ids.is_empty() => return None,
+        _ if id.matches("cap.internal.*") => return None,
         _ if measures(receipt) => Nature::Measurement,
         _ => Nature::Action,
     })
@@ -101,8 +103,10 @@ fn measures(receipt: &Receipt) -> bool {
     match catalogue::class(&receipt.capability_id) {
         Some(class) => class.verb == Verb::Read || class.effects.iter().any(|it| it == MEASUREMENT),
         None => {
-            receipt.status == Status::Completed
-                && receipt.effects.iter().all(|it| it.kind == MEASUREMENT)
+            let changed_nothing = receipt.status == Status::Completed
+                && receipt.effects.is_empty()
+                && receipt.state_revision_before == receipt.state_revision_after;
+            changed_nothing || receipt.effects.iter().any(|it| it.kind == MEASUREMENT)
         }
     }
 }

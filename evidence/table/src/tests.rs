@@ -1,6 +1,7 @@
 //! Tables from receipts that reach the record in another order than the run's.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{CommandId, Digest, Labels, ReceiptId, Timestamp};
@@ -402,4 +403,38 @@ fn a_table_that_is_too_wide_is_refused() {
     run.write(PSU, Value::Object(fields.collect()));
     let refusal = run.table(Selection::Labels(Labels::default())).err();
     assert_eq!(refusal, Some(TableError::TooWide));
+}
+
+#[test]
+fn a_page_of_a_hundred_thousand_steps_needs_only_its_own_receipts() {
+    const STEPS: u64 = 100_000;
+    const BYTES: usize = 2048;
+    let mut run = Run::default();
+    mark(run.read(0), "n/1/measure", &[0, 1, 0]);
+    let mut receipt: Receipt = serde_json::from_value(run.receipts.remove(0)).unwrap();
+    let go_to = |receipt: &mut Receipt, pass: u64| {
+        let step = Arc::make_mut(receipt.vendor.fabric.step.as_mut().unwrap());
+        step.position[1] = pass;
+        step.loops[0].pass = pass;
+        step.loops[0].value = pass.into();
+    };
+    // The record has them in the opposite order.
+    let mut survey = Survey::new(Selection::Plan(CommandId::from_u128(PLAN)));
+    for pass in 1..=STEPS {
+        go_to(&mut receipt, pass);
+        survey.add(STEPS + 1 - pass, BYTES, &receipt).unwrap();
+    }
+    let layout = survey.finish().unwrap();
+    assert_eq!(layout.total_rows(), 100_000);
+    let page = layout.page(90_000, 10_000);
+    assert!((1000..=2048).contains(&page.len()), "{page:?}");
+    let wanted = layout.receipts_of(page.clone());
+    assert_eq!(wanted.len(), page.len());
+    let receipts = wanted.into_iter().map(|seq| {
+        go_to(&mut receipt, STEPS + 1 - seq);
+        (seq, receipt.clone())
+    });
+    let rows = layout.fill(page.clone(), &receipts.collect()).unwrap();
+    let passes = rows.iter().map(|row| row[0].as_u64().unwrap() as usize);
+    assert!(passes.eq(page.map(|row| row + 1)));
 }

@@ -3,6 +3,7 @@
 mod alarms;
 pub mod fixtures;
 mod instrument;
+mod kept;
 mod latches;
 mod limits;
 mod operations;
