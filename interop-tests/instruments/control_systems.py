@@ -25,6 +25,8 @@ if len(Path("/proc/net/route").read_text().splitlines()) > 1:
 FAILED = ("failed", "MHS.DEVICE.FAILED")
 BAKE = "x-cap.ourlab.bake.v1"
 STARTERS = {"sila": "sila", "ca": "epics", "pva": "epics", "tango": "tango"}
+# Each test has one of these, or "sila" or "tango", in its id, and is selected by that.
+LONG_NAMES = {"ca": "channel-access", "pva": "pv-access"}
 SETPOINTS = {"sila": "Oven/SetSetpoint", "ca": "Setpoint", "pva": "Setpoint", "tango": "setpoint"}
 
 
@@ -107,13 +109,13 @@ def wirings(running_facility):
             wiring.server.stop()
 
 
-@pytest.fixture(params=list(STARTERS))
+@pytest.fixture(params=list(STARTERS), ids=LONG_NAMES.get)
 def wired(request, wirings):
     return wirings(request.param)
 
 
 def only(*kinds):
-    return pytest.mark.parametrize("wired", kinds, indirect=True)
+    return pytest.mark.parametrize("wired", kinds, indirect=True, ids=LONG_NAMES.get)
 
 
 def test_work_is_not_taken_for_done_because_its_server_came_back_idle(wiring, name, calls):
@@ -293,11 +295,12 @@ wire = { query = "Temperature", accept_uncertain = true }
 """
 
 
-@pytest.mark.parametrize("kind", ["ca", "pva"])
+@pytest.mark.parametrize("kind", ["ca", "pva"], ids=LONG_NAMES.get)
 def test_an_ioc(facility, name, ioc, kind, calls):
     text = with_property(starter(kind, 2500), IOC_PROPERTIES)
     # With no readback, only the adapter can notice that a put was clamped.
-    guard = 'preconditions = [{ field = "temperature", max = 200, max_age_ms = 60000 }]'
+    cool = 'field = "temperature", max = 200, max_age_ms = 60000, description = "It is cool."'
+    guard = f"preconditions = [{{ {cool} }}]"
     text = text.replace("readback = { tolerance = 0.05, timeout_ms = 3000 }", guard)
     purge = 'capability = "x-cap.ourlab.purge.v1"'
     text = text.replace(purge, f"{purge}\nfollow_ms = 50\nmax_duration_ms = 600000")
@@ -309,7 +312,7 @@ def test_an_ioc(facility, name, ioc, kind, calls):
     written = {"setpoint": 40.5, "heating": True, "cycles": 3, "label": "run7"}
     assert written.items() <= device.read().items()
     assert verdict(device.write(setpoint=121)) == ("rejected", "MHS.SAFETY.ENVELOPE_VIOLATION")
-    for cycles in [2.5, 2**40]:
+    for cycles in [2.5, 2**33]:
         assert verdict(device.write(cycles=cycles)) == FAILED
     assert device.read()["cycles"] == 3
 

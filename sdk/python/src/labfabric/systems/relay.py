@@ -84,7 +84,9 @@ class _Relay:
 
     def answer(self, method: str, call: Call, *value: object) -> object:
         if method == "connect":
-            self._reconnect(call)
+            # The bench asks again if it gave up waiting for a connection that was then made.
+            if not self.is_connected():
+                self._reconnect(call)
             return None
         client = self._client
         if client is None or not client.is_connected():
