@@ -22,7 +22,8 @@ sys.path.insert(0, SDK)
 import labfabric
 from labfabric.bluesky import Detector, Motor
 
-PATIENCE_S = 120
+#: Only a failing test waits this long.
+PATIENCE_S = 300
 
 
 @pytest.fixture(scope="module")

@@ -581,6 +581,7 @@ async fn a_long_array_is_summarised_whether_the_receipt_or_an_artifact_has_it() 
     ] {
         server.lab.arrange(|state| {
             let mut receipt = state.record[0].clone();
+            receipt.device_id = PUMP.parse().unwrap();
             receipt.output = Some(output);
             receipt.artifacts = serde_json::from_value(artifacts).unwrap();
             state.replay = Some(receipt);
