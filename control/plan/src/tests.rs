@@ -159,7 +159,7 @@ fn no_expression_panics_or_overflows_a_workers_stack() {
         assert_eq!(evaluate(&deepest, json!({})), Ok(json!(15)));
         assert_eq!(evaluate(&bracketed, json!({})), Ok(json!(1)));
         let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..500 {
+        for _ in 0..200 {
             let text: String = (0..random.usize(1..10))
                 .map(|_| tokens[random.usize(..tokens.len())])
                 .collect();

@@ -166,7 +166,7 @@ fn a_cancel_or_a_guard_cuts_long_work_short_and_finally_still_runs() {
     let text = id.as_str().unwrap();
     let confirm =
         |role, words: &[&str]| run(lab.command(role, &["plan", "confirm", text]).args(words));
-    confirm("agent", &["mass=2.5"]).assert_failed(1, "operator");
+    confirm("agent", &["mass=2.5"]).assert_failed(4, "operator");
     confirm("operator", &[]).assert_failed(1, "`mass` in g");
     confirm("operator", &["mass=2.5"]).success();
     desk.until_step(&id, "both/note completed");

@@ -21,16 +21,18 @@ pub(super) struct Guards {
 
 struct GuardRun {
     watch: Watch,
-    /// When the latest reading was asked for, if it met the condition.
-    held_at: Option<Instant>,
+    /// The latest reading met the condition, and no step has ended since it was asked for.
+    holds: bool,
+    /// A step has ended since the reading that is out was asked for.
+    is_outdated: bool,
     wrong_since: Option<Instant>,
     /// Since when a good reading has been wanted, and what came instead.
     blind: Option<(Instant, String)>,
 }
 
 impl Guards {
-    /// `ended` has the place of each step whose work has just ended, and when it did.
-    pub fn poll(&mut self, entry: &PlanEntry, ended: &[(usize, Instant)], io: &mut Io) {
+    /// `ended` has the place of each step whose work has just ended.
+    pub fn poll(&mut self, entry: &PlanEntry, ended: &[usize], io: &mut Io) {
         let (plan, progress) = (&entry.spec.plan, &entry.progress);
         let mut former = std::mem::take(&mut self.in_force);
         if progress.phase == Phase::Compensating {
@@ -44,9 +46,8 @@ impl Guards {
             let key = (index, plan.start_of(guard, cursor));
             let run = former.remove(&key);
             let run = run.unwrap_or_else(|| GuardRun::new(entry, guard, &key.1, io));
-            let own = ended.iter().filter(|(step, _)| guard.steps.contains(step));
-            let wanted_since = own.map(|(_, at)| *at).max();
-            let run = run.and_then(|mut run| run.poll(wanted_since, io).map(|()| run));
+            let has_stepped = ended.iter().any(|step| guard.steps.contains(step));
+            let run = run.and_then(|mut run| run.poll(has_stepped, io).map(|()| run));
             self.in_force.insert(key, run);
         }
     }
@@ -55,13 +56,12 @@ impl Guards {
         self.in_force.values().find_map(|run| run.as_ref().err())
     }
 
-    /// Whether each guard of this step met its latest reading, and that is no older than `since`.
-    pub fn hold_for(&self, entry: &PlanEntry, step: usize, since: Option<Instant>) -> bool {
-        self.in_force.iter().all(|((index, _), run)| {
-            let held_at = run.as_ref().ok().and_then(|it| it.held_at);
-            !entry.spec.plan.guards[*index].steps.contains(&step)
-                || held_at.is_some() && held_at >= since
-        })
+    /// Whether each guard of this step has been read since its last step ended, and held.
+    pub fn hold_for(&self, entry: &PlanEntry, step: usize) -> bool {
+        let guards = &entry.spec.plan.guards;
+        (self.in_force.iter())
+            .filter(|((index, _), _)| guards[*index].steps.contains(&step))
+            .all(|(_, run)| run.as_ref().is_ok_and(|it| it.holds))
     }
 }
 
@@ -74,27 +74,30 @@ impl GuardRun {
         })?;
         Ok(Self {
             watch: Watch::new(reader, condition, io),
-            held_at: None,
+            holds: false,
+            is_outdated: false,
             wrong_since: None,
             blind: None,
         })
     }
 
     /// An error means that the guard is broken.
-    fn poll(&mut self, wanted_since: Option<Instant>, io: &mut Io) -> Result<(), MhsError> {
+    fn poll(&mut self, has_stepped: bool, io: &mut Io) -> Result<(), MhsError> {
         let now = io.cx.now;
         let for_ms = self.watch.condition.for_ms.unwrap_or(0);
-        loop {
-            if wanted_since > Some(self.watch.asked_at) {
+        if has_stepped {
+            (self.holds, self.is_outdated) = (false, self.watch.is_waiting());
+            self.watch.hurry(now);
+        }
+        while let Some(seen) = self.watch.poll(io) {
+            let (asked_at, blind) = (self.watch.asked_at, self.blind.take());
+            let is_outdated = std::mem::take(&mut self.is_outdated);
+            if is_outdated {
                 self.watch.hurry(now);
             }
-            let Some(seen) = self.watch.poll(io) else {
-                break;
-            };
-            let (asked_at, blind) = (self.watch.asked_at, self.blind.take());
-            self.held_at = None;
+            self.holds = false;
             match seen {
-                Seen::Holds(_) => (self.held_at, self.wrong_since) = (Some(asked_at), None),
+                Seen::Holds(_) => (self.holds, self.wrong_since) = (!is_outdated, None),
                 Seen::Fails(finding) => {
                     let limit =
                         *self.wrong_since.get_or_insert(now) + Duration::from_millis(for_ms);

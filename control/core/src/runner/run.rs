@@ -53,8 +53,8 @@ enum Running {
     Working(AttemptRun),
     /// The plan has its verdict.
     Aborting(Abort),
-    /// It ended at this time, and the cluster has yet to be told.
-    Ended(AttemptEnd, Instant),
+    /// The cluster has yet to be told.
+    Ended(AttemptEnd),
     Reported {
         after_verdict: bool,
     },
@@ -89,22 +89,23 @@ impl PlanRun {
         let may_continue = progress.verdict.is_none()
             && cx.state.check_may_continue(entry, cx.leader_time).is_ok();
         let mut former = std::mem::take(&mut self.running);
+        let mut just_ended = Vec::new();
         for attempt in progress.running().filter(|_| is_own) {
             let held = former.remove(&attempt.number);
+            let had_ended = matches!(held, Some(Running::Ended(_)));
             let held = match &progress.verdict {
                 Some(_) => Some(abort(entry, attempt, held, io)),
                 None if may_continue => Some(self.work(entry, attempt, held, io)),
                 None => held.filter(|it| !matches!(it, Running::Working(_))),
             };
+            if !had_ended && matches!(held, Some(Running::Ended(_))) {
+                just_ended.push(attempt.at.step);
+            }
             self.running.extend(held.map(|it| (attempt.number, it)));
         }
         if is_own && may_continue {
             self.keep_alive.poll(&entry.spec, io);
-            let ended: Vec<_> = self
-                .ended(entry)
-                .map(|(it, _, at)| (it.at.step, at))
-                .collect();
-            self.guards.poll(entry, &ended, io);
+            self.guards.poll(entry, &just_ended, io);
         } else {
             (self.keep_alive, self.guards) = Default::default();
         }
@@ -138,21 +139,9 @@ impl PlanRun {
             }
         };
         match run.poll(entry, attempt, io) {
-            Some(end) => Running::Ended(end, io.cx.now),
+            Some(end) => Running::Ended(end),
             None => Running::Working(run),
         }
-    }
-
-    fn ended<'a>(
-        &'a self,
-        entry: &'a PlanEntry,
-    ) -> impl Iterator<Item = (&'a Attempt, &'a AttemptEnd, Instant)> {
-        (entry.progress.running()).filter_map(|attempt| {
-            match self.running.get(&attempt.number)? {
-                Running::Ended(end, at) => Some((attempt, end, *at)),
-                _ => None,
-            }
-        })
     }
 
     /// None if the plan must wait for its turn, a step, a person, or this member's copy to catch up.
@@ -200,7 +189,7 @@ impl PlanRun {
         // Which branch's step begins is settled when this is applied, so all guards must hold.
         progress.due(&spec.plan)?;
         let mut cursors = progress.cursors.iter();
-        if !cursors.all(|at| self.guards.hold_for(entry, at.step, None)) {
+        if !cursors.all(|at| self.guards.hold_for(entry, at.step)) {
             return None;
         }
         self.begun_here = Some(progress.begun);
@@ -240,13 +229,17 @@ impl PlanRun {
 
     /// Commits the end of an attempt. One that completed waits until its guards have been read.
     fn report(&mut self, entry: &PlanEntry, io: &mut Io) -> Option<Task> {
-        let (attempt, ..) = self.ended(entry).find(|(attempt, end, at)| {
-            end.result.status != Status::Completed
-                || self.guards.hold_for(entry, attempt.at.step, Some(*at))
-        })?;
+        let is_ready = |attempt: &&Attempt| match self.running.get(&attempt.number) {
+            Some(Running::Ended(end)) => {
+                end.result.status != Status::Completed
+                    || self.guards.hold_for(entry, attempt.at.step)
+            }
+            _ => false,
+        };
+        let attempt = entry.progress.running().find(is_ready)?;
         let (number, after_verdict) = (attempt.number, entry.progress.verdict.is_some());
         let (step, reported) = (attempt.at.step, Running::Reported { after_verdict });
-        let Running::Ended(end, _) = self.running.insert(number, reported)? else {
+        let Running::Ended(end) = self.running.insert(number, reported)? else {
             return None;
         };
         let next = Transition::End(number, Box::new(end.result.bounded(&entry.spec.plan, step)));
@@ -392,11 +385,11 @@ fn abort(entry: &PlanEntry, attempt: &Attempt, held: Option<Running>, io: &mut I
         (_, Some(command)) => Abort::new(command, io),
         (_, None) => {
             let result = AttemptResult::by_error(Status::Cancelled, called_off());
-            return Running::Ended(result.into(), io.cx.now);
+            return Running::Ended(result.into());
         }
     };
     match abort.poll(&entry.spec.session.id, io) {
-        Some(result) => Running::Ended(result.into(), io.cx.now),
+        Some(result) => Running::Ended(result.into()),
         None => Running::Aborting(abort),
     }
 }
