@@ -85,7 +85,7 @@ def in_a_child(library: str, driver: str) -> str:
                 outcome.write_text(f"crashed: {error!r}")
             os._exit(0)
         os.waitpid(child, 0)
-        return " ".join(outcome.read_text().split()) if outcome.exists() else "out of time"
+        return outcome.read_text() if outcome.exists() else "out of time"
 
 
 def main() -> None:
@@ -99,7 +99,7 @@ def main() -> None:
         with contextlib.redirect_stdout(sys.stderr):
             found = [it for it in classes(library) if re.search(sys.argv[1], it[0])]
         for name, trouble in found:
-            outcome = trouble or in_a_child(library, name)
+            outcome = " ".join((trouble or in_a_child(library, name)).split())
             print(f"{name}: {outcome[:400]}", flush=True)
             causes[re.split(r" \(|;|(?<!refused):", outcome)[0]] += 1
         for cause, count in causes.most_common():
