@@ -24,7 +24,12 @@ def test_the_overnight_recipe_heats_waits_doses_and_tidies_up(start, tmp_path):
 
     def run(*words, code=0):
         done = subprocess.run(
-            [binary, *words], env=environment, capture_output=True, text=True, timeout=300
+            [binary, *words],
+            check=False,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done.stdout + done.stderr if code else done.stdout

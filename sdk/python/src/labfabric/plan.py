@@ -29,7 +29,11 @@ _MAX_FILE_BYTES = 1 << 20
 _POLL_S = 0.2
 #: How long a plan may be out of sight. The cluster ends one after as long without a leader.
 _MAX_BLIND_S = 120.0
-_AWAITED = {"awaiting_approval": "approval", "awaiting_decision": "decision", "awaiting_person": "confirmation"}
+_AWAITED = {
+    "awaiting_approval": "approval",
+    "awaiting_decision": "decision",
+    "awaiting_person": "confirmation",
+}
 
 
 def document(source: Source) -> Json:
