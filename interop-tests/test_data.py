@@ -313,6 +313,23 @@ def test_a_plan_is_whole_only_once_it_has_ended_and_has_the_readings_of_its_time
         lab.data(plan="01ARZ3NDEKTSV4RRFFQ69G5FAV")
 
 
+def test_a_fields_history_is_a_frame_and_its_files_open_in_pandas(facility, lab):
+    eventually(lambda: len(lab.history("b2/thermo", "temperature")) > 1)
+    facility.run("history", "close")
+    files = pandas.read_parquet(facility.folder / "lab/c1/data/history")
+    stored = files.query("device == 'mhs://demo/b2/thermo' and field == 'temperature'")
+    stored = stored.sort_values("time")
+    until = (stored["time"].max() + pandas.Timedelta(milliseconds=1)).to_pydatetime()
+
+    frame = lab.history("b2/thermo", "temperature", until=until)
+    assert frame.attrs["unit"] == "Cel"
+    assert list(frame.index) == list(stored["time"])
+    assert list(frame["value"].dropna()) == list(stored["value"].dropna())
+    [span] = lab.history("b2/thermo", "temperature", until=until, points=1).to_dict("records")
+    assert (span["min"], span["max"]) == (stored["value"].min(), stored["value"].max())
+    assert span["mean"] == pytest.approx(stored["value"].mean())
+
+
 def test_a_table_says_so_if_a_bench_cannot_be_asked_and_lacks_nothing_that_was_given(facility, lab):
     bench = next(it for it in facility.layout["benches"] if it["name"] == "b2")
     with lab.session("b2/thermo", labels={"run": "last"}) as session:

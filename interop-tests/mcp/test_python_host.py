@@ -348,6 +348,15 @@ async def test_an_agent_sees_the_alarms(facility, agent):
     assert alarm.items() >= {**rule, "on": "b1/register", "action": "notify"}.items()
 
 
+async def test_an_agent_gets_a_summary_of_a_fields_history(agent):
+    ask = {"device_id": "b1/thermo", "field": "temperature"}
+    while not (summary := await use(agent, "mhs__history", **ask))["samples"]:
+        await anyio.sleep(0.2)
+    assert summary["unit"] == "Cel"
+    assert 15 < summary["min"] <= summary["max"] < 30
+    assert summary["max"] == max(row[3] for row in summary["rows"] if row[3] is not None)
+
+
 async def test_a_lease_keeps_others_out_and_its_former_holder_too(facility, agent, transport):
     async def write(client):
         receipt = await receipt_of(client, "mhs__b1_register__device_configure", value=1)
