@@ -315,7 +315,7 @@ def test_a_plan_is_whole_only_once_it_has_ended_and_has_the_readings_of_its_time
 
 def test_a_fields_history_is_a_frame_and_its_files_open_in_pandas(facility, lab):
     eventually(lambda: len(lab.history("b2/thermo", "temperature")) > 1)
-    facility.run("history", "close")
+    facility.run("history", "close", role="operator")
     files = pandas.read_parquet(facility.folder / "lab/c1/data/history")
     stored = files.query("device == 'mhs://demo/b2/thermo' and field == 'temperature'")
     stored = stored.sort_values("time")

@@ -39,6 +39,9 @@ pub struct Options {
     /// The length of the long history. The short one is a tenth of it
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(100..))]
     receipts: u64,
+    /// How many fields one bench samples each second
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u16).range(1..=10_000))]
+    fields: u16,
     /// How many days of readings the larger store has
     #[arg(long, default_value_t = 365, value_parser = value_parser!(u64).range(31..=390))]
     days: u64,
@@ -102,7 +105,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
             Part::Cost => cost::run(&setting, options.baseline.as_deref()).await?,
             Part::Crowd => crowd::run(&setting).await?,
             Part::History => history::run(&setting, options.receipts).await?,
-            Part::Readings => readings::run(&setting, options.days).await?,
+            Part::Readings => readings::run(&setting, options.fields, options.days).await?,
             Part::Steps => steps::run(&setting, options.steps).await?,
             Part::Scale => scale::run(&setting, options.benches).await?,
         }

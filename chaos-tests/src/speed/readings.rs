@@ -21,8 +21,7 @@ use super::lab::{LOADED, Lab, register};
 use super::load::drive_for;
 use super::table::{Series, Target, figure, ms, ratio};
 
-/// All on the bench b0, each on a socket of its own.
-const INSTRUMENTS: usize = 250;
+/// Of each instrument. They are all on the bench b0, each on a socket of its own.
 const QUERIES: usize = 5;
 const FIELDS_PER_QUERY: usize = 8;
 /// With files of one minute, it sees two of them filled and closed.
@@ -33,9 +32,9 @@ const MONTH_DAYS: u64 = 30;
 const PAST_FIELDS: [&str; 2] = ["other", "value"];
 const SHIPPING_PATIENCE: Duration = Duration::from_secs(600);
 
-pub async fn run(setting: &Setting, days: u64) -> anyhow::Result<()> {
+pub async fn run(setting: &Setting, fields: u16, days: u64) -> anyhow::Result<()> {
     let mut lab = Lab::start(setting, (LOADED, 1), Vec::new()).await?;
-    let instruments = Instruments::start(&lab)?;
+    let instruments = Instruments::start(&lab, fields)?;
     compare_commands(setting, &mut lab, &instruments).await?;
 
     let end_ms = Timestamp::now().as_ms() - DAY_MS;
@@ -67,7 +66,7 @@ struct Instruments {
 }
 
 impl Instruments {
-    fn start(lab: &Lab) -> anyhow::Result<Self> {
+    fn start(lab: &Lab, fields: u16) -> anyhow::Result<Self> {
         let mut profile = "version = 1\nname = 'meter'\ntitle = 'Meter'\nrisk = 'R0'\n[text]\n\
                            [[resource]]\nname = 'main'\nkind = 'sensor.meter'\n"
             .to_owned();
@@ -83,7 +82,8 @@ impl Instruments {
         }
         fs::write(lab.path("b0/meter.toml"), profile)?;
         let bind = |_| std::net::TcpListener::bind("127.0.0.1:0");
-        let listeners: Vec<_> = (0..INSTRUMENTS).map(bind).collect::<Result<_, _>>()?;
+        let count = usize::from(fields).div_ceil(QUERIES * FIELDS_PER_QUERY);
+        let listeners: Vec<_> = (0..count).map(bind).collect::<Result<_, _>>()?;
         let ports = listeners.iter().map(|it| Ok(it.local_addr()?.port()));
         let ports = ports.collect::<anyhow::Result<_>>()?;
         // They have a thread of their own, so that they delay no command in the load generator.
@@ -96,6 +96,10 @@ impl Instruments {
             bench_file: fs::read_to_string(lab.path("b0/speed.toml"))?,
             ports,
         })
+    }
+
+    fn fields(&self) -> usize {
+        self.ports.len() * QUERIES * FIELDS_PER_QUERY
     }
 
     /// Starts their bench again with this period. Zero turns its history off.
@@ -181,9 +185,10 @@ async fn compare_commands(
             );
         }
     }
-    let measure = "A command's median while its bench samples 10,000 fields at 1 Hz, ms";
+    let fields = instruments.fields();
+    let measure = format!("A command's median while its bench samples {fields} fields at 1 Hz, ms");
     ratio(
-        measure,
+        &measure,
         &with,
         ("no history", &without),
         Target::AtMost(1.1),
@@ -217,7 +222,7 @@ async fn soak(lab: &mut Lab, instruments: &Instruments) -> anyhow::Result<()> {
     ensure!(samples > 0, "no file was closed in {:?}", began.elapsed());
     instruments.sample_every(0, lab).await?;
     figure(
-        "Samples stored each second, of 10,000 fields at 1 Hz",
+        "Samples stored each second",
         &Series::of(samples as f64 / seconds),
         Target::None,
     );
