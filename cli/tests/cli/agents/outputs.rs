@@ -147,8 +147,8 @@ fn a_held_output_is_not_promised_to_outlast_an_interlock_or_its_bench() {
     ];
     eventually(|| {
         let mut host = Host::http(&lab, "c1");
-        let list = host.request("tools/list", json!({}));
-        let tools = host.answer(list).to_string();
+        let query = json!({"query": "supply laser", "limit": 50});
+        let tools = host.succeeds("mhs__search", &query).0.to_string();
         let has_both = terms.iter().all(|it| tools.contains(it));
         has_both.then_some(()).ok_or(tools)
     });

@@ -244,6 +244,30 @@ fn whatever_ends_long_work_ends_a_ramp_in_the_safe_state_and_its_receipt_says_ho
 }
 
 #[test]
+fn a_step_whose_answer_is_lost_is_unconfirmed_and_ends_the_ramp() {
+    for (is_stopped, status) in [(false, Status::Unknown), (true, Status::Cancelled)] {
+        let rig = slewed(|_| {});
+        let call = under_way(&rig, &ramp(&rig, 50.0));
+        let (before, acted) = (level(&rig), rig.instrument.actuations());
+        rig.instrument.next(Next::ActsUnheard);
+        rig.world.borrow_mut().is_disk_hanging = true;
+        rig.pass(Duration::from_millis(150));
+        rig.world.borrow_mut().is_disk_hanging = false;
+        while rig.instrument.actuations() == acted {
+            assert!(rig.world.borrow_mut().step());
+        }
+        if is_stopped {
+            rig.stop();
+        }
+        let receipt = call.wait();
+        assert_eq!((receipt.status, reached(&receipt)), (status, Some(before)));
+        let unconfirmed = &receipt.output.unwrap()["unconfirmed"];
+        assert_eq!(unconfirmed["level"].as_f64(), Some(level(&rig)));
+        assert!(rig.instrument.stops() > 0);
+    }
+}
+
+#[test]
 fn a_ramp_does_not_feed_the_watchdog() {
     let rig = slewed(|device| device["watchdog_ms"] = 1000.into());
     let cancellation = rig.send(&ramp(&rig, 50.0)).cancellation.unwrap();

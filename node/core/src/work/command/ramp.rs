@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabric_envelope::contract::{Checked, Course, MAX_RAMP_MS};
-use fabric_schemas::MhsError;
 use fabric_schemas::receipt::Progress;
+use fabric_schemas::{Code, MhsError};
 use serde_json::json;
 
 use super::admission::{Admission, Halt};
@@ -93,6 +93,7 @@ impl Ramping {
                 },
                 Phase::Executing(execution) => match execution.poll(job, &self.step, device, cx)? {
                     Ok(done @ Ending::Completed(..)) => self.after_step(done, job, device, cx),
+                    Ok(Ending::Unknown(error)) => Break(after_lost_step(error, job, device, cx)),
                     Ok(other) => Break(other),
                     Err(refusal) => self.after_refusal(refusal, job, device, cx),
                 },
@@ -172,4 +173,17 @@ impl Ramping {
         };
         report_progress(device, job.id, progress, cx);
     }
+}
+
+/// A cancel often meets a step on its way, whose answer the driver then gives up. The ramp is
+/// cancelled all the same, and its receipt has that step as `unconfirmed`.
+fn after_lost_step(error: MhsError, job: &Job, device: &mut Device, cx: &Context) -> Ending {
+    let has_driver_returned =
+        error.code == Code::OutcomeUnknown && !error.has_reason("cancel_ignored");
+    if device.open[job.id].interruption().is_none() || !has_driver_returned {
+        return Ending::Unknown(error);
+    }
+    // The step may still arrive, so the bench watches that the device stays safe.
+    device.activity.note_unknown(cx);
+    Ending::Cancelled
 }
