@@ -174,7 +174,9 @@ async fn plot(client: &Client, search: &SearchEvidence) -> Result<Plot, MhsError
     };
     let mut pages = client.data(query).await?;
     let mut plot = Plot::new(&pages.columns, pages.total_rows);
-    while let Some(rows) = pages.next_rows().await? {
+    while plot.wants_rows()
+        && let Some(rows) = pages.next_rows().await?
+    {
         plot.add(&rows);
     }
     Ok(plot)

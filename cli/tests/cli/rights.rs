@@ -91,6 +91,8 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.plans.decide", json!({"plan_id": waiting, "question": 1, "decision": "halt", "reason": "a test"}), operators(NO_SUCH)),
         ("x-fabric.plans.cancel", json!({"plan_id": waiting}), own_plan),
         ("x-fabric.evidence.search", register.clone(), READERS),
+        ("x-fabric.data.get", json!({"labels": {"run": "1"}}), ANYONE),
+        ("x-fabric.data.list", json!({}), ANYONE),
         ("x-fabric.history.query", json!({"device_id": REGISTER, "field": "value", "since": "2020-01-01T00:00:00Z"}), READERS),
         ("x-fabric.history.close", json!({}), OPERATORS),
         ("x-fabric.history.verify", json!({}), OPERATORS),

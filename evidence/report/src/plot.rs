@@ -62,6 +62,11 @@ impl Plot {
         }
     }
 
+    /// Whether any column could be plotted.
+    pub fn wants_rows(&self) -> bool {
+        !self.series.is_empty()
+    }
+
     pub fn add(&mut self, rows: &[Vec<Value>]) {
         self.across = self.across.or_else(|| self.swept(rows));
         let quality = (self.columns.iter()).rposition(|it| it.role == ColumnRole::Quality);
