@@ -14,7 +14,7 @@ use super::output::{self, count, word};
 use super::search::instant;
 use super::{Connection, Failure};
 
-/// For each page.
+/// For each call.
 const DEADLINE_MS: u64 = 60_000;
 /// More are better reduced, or read from the files.
 const MAX_SAMPLES: usize = 1_000_000;
@@ -159,7 +159,9 @@ fn show(history: &history::History) {
 }
 
 async fn close(client: &Client, bench: Option<Name>, is_json: bool) -> Outcome {
-    let closed = client.send(CloseHistory { bench }).await?;
+    let closed = client
+        .send(CloseHistory { bench }.deadline_ms(DEADLINE_MS))
+        .await?;
     if is_json {
         output::json(&closed);
     } else if closed.pending.is_empty() {
@@ -180,7 +182,9 @@ async fn verify(client: &Client, is_json: bool) -> Outcome {
     let mut whole = VerifiedHistory::default();
     loop {
         let cursor = whole.cursor;
-        let part = client.send(VerifyHistory { cursor }).await?;
+        let part = client
+            .send(VerifyHistory { cursor }.deadline_ms(DEADLINE_MS))
+            .await?;
         whole.files += part.files;
         whole.samples += part.samples;
         whole.size_bytes += part.size_bytes;

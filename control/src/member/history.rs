@@ -16,7 +16,7 @@ use fabric_schemas::history::{History, Selection};
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use futures::future::join_all;
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use self::keeper::Fetched;
 pub use self::keeper::Keeper;
@@ -28,7 +28,9 @@ use crate::store::{FileChecks, ListedFile, Record};
 const QUERIES_AT_ONCE: usize = 4;
 /// How long one call verifies files.
 const VERIFY_FOR: Duration = Duration::from_secs(2);
-const CLOSE_WITHIN: Duration = Duration::from_secs(8);
+/// Only a bench that is linked and slow takes this long.
+const CLOSE_WITHIN: Duration = Duration::from_secs(50);
+const COLLECT_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub struct Histories {
@@ -174,7 +176,13 @@ impl Histories {
                     .benches
                     .call(bench, &BenchCall::CloseHistory, deadline)
                     .await;
-                closed.is_ok() && self.collector.collect(bench).await
+                while closed.is_ok() && self.benches.link_to(bench).is_ok() {
+                    if self.collector.collect(bench).await {
+                        return true;
+                    }
+                    sleep(COLLECT_AGAIN_AFTER).await;
+                }
+                false
             };
             let closed = join_all(benches.iter().map(close)).await;
             let behind = self.keeper.round().await.ok()?.behind;
