@@ -8,7 +8,7 @@ use fabric_schemas::receipt::Receipt;
 use crate::check::{Observed, Verdict};
 use crate::history::{Event, Loss};
 use crate::incidents::Incident;
-use crate::plans::{Shown, submitted};
+use crate::plans::{FINALLY, SECOND_BRANCH, Shape, Shown, submitted};
 use crate::request::Request;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -127,6 +127,17 @@ impl Tally {
             });
             let times: Vec<_> = arrivals.map(|it| it.at).collect();
             self.count(Heading::Plans, "doses that reached a pump", times.len());
+            let has_arrived = |(device, amount): &&(crate::facility::Device, f64)| {
+                observed.logs[device].iter().any(|it| it.amount == *amount)
+            };
+            if plan.shape != Shape::Straight {
+                let branches = plan.doses[SECOND_BRANCH - 1..FINALLY]
+                    .iter()
+                    .filter(has_arrived);
+                self.count(Heading::Plans, "doses of a branch", branches.count());
+                let last = plan.doses[FINALLY..].iter().filter(has_arrived);
+                self.count(Heading::Plans, "doses of `finally`", last.count());
+            }
             let spans_loss = observed.events.iter().any(|(at, event)| {
                 matches!(event, Event::Drilled(Loss::Cluster, _))
                     && (times.first() < Some(at) && Some(at) < times.last())

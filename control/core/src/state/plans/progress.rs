@@ -263,7 +263,7 @@ impl PlanProgress {
         }
         if choice == Choice::Retry
             && !attempt.is_undo
-            && self.phase != Phase::Compensating
+            && self.phase == Phase::Steps
             && let Some(cut) = attempt.cut()
         {
             let message = format!(
