@@ -63,7 +63,8 @@ fn a_device_of_which_only_receipts_are_left_returns_latched() {
 #[test]
 fn an_unknown_outcome_never_has_the_id_of_a_receipt_that_was_lost() {
     let former = Rig::new(|_| {});
-    let given = former.send(&former.dose(1.0));
+    let mut given = former.send(&former.dose(1.0));
+    given.evidence = None;
     let intent = Intent {
         receipt: given.clone().into(),
         idempotent: false,
