@@ -141,7 +141,8 @@ def test_a_secret_that_a_reload_brings_is_taken_from_a_running_adapter(lab, name
     device = added(lab, adapter(lab.home, name, report, f'permissions.paths = ["{tmp_path}"]'))
     assert device.read()["value"] == "[False, True]"
 
-    (lab.home / "web.toml").write_text(starter("http", 20_000))
+    text = starter("http", 20_000).replace('name = "oven"', 'name = "web"')
+    (lab.home / "web.toml").write_text(text)
     for login in (["--secret-file", secret], ["--secret-env", "OVEN_SECRET"]):
         address = f"http://127.0.0.1:{ovens.serve_http(ovens.Oven(), 'Bearer s3same')}"
         environment = ENVIRONMENT | {"OVEN_SECRET": "s3same"}

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
-use fabric_config::BenchConfig;
+use fabric_config::{BenchConfig, Credentials, DriverConfig};
 use fabric_drivers::{AdapterTrust, Address, Site};
 use fabric_facade::client::Client;
 use fabric_facade::methods::{ReadResource, ReloadedBench};
@@ -184,7 +184,7 @@ impl Options {
         let mut file = BenchFile::open(&running.path)?;
         let placed = file.attach(std::slice::from_ref(&attachment), SameProfile::Another)?;
         let name = &placed.first().context("it got no name")?.name;
-        let next = file.config()?;
+        let next = without_others_credentials(file.config()?, name);
         fabric_node::check(&next)?;
 
         let began = Instant::now();
@@ -224,6 +224,18 @@ impl Options {
         );
         Ok(())
     }
+}
+
+/// Other devices' secrets may be in variables that only the bench has. It checks those itself.
+fn without_others_credentials(mut config: BenchConfig, name: &Name) -> BenchConfig {
+    for other in config.devices.iter_mut().filter(|it| it.name != *name) {
+        if let DriverConfig::Profile { reach, .. } | DriverConfig::Bridge { reach, .. } =
+            &mut other.driver
+        {
+            reach.credentials = Credentials::default();
+        }
+    }
+    config
 }
 
 /// A probe from here would break into a line that the bench is using, and an OPC UA server trusts
