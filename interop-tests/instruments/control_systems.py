@@ -360,7 +360,12 @@ def test_an_ioc(facility, name, ioc, kind, calls):
 
 @only("ca", "pva")
 def test_a_misspelt_pv_spoils_no_other(wiring, name):
-    device = wiring.plug_in(name, edit=lambda text: text.replace('"Temperature"', '"Tempreature"'))
+    def edit(text):
+        # The check of an interlock may cut the search short, and the reason would then say that.
+        text = re.sub(r"(?s)\[\[interlock\]\].*?\n\n", "", text)
+        return text.replace('"Temperature"', '"Tempreature"')
+
+    device = wiring.plug_in(name, edit=edit)
     eventually(lambda: (device.try_to_read() or {}).get("setpoint"))
     value, quality, reason = reading(device, "temperature")
     assert (value, quality) == (None, "BAD") and "no IOC answers a search" in reason
