@@ -264,7 +264,11 @@ fn follow_instruments(devices: &mut Devices, configs: &Configs, cx: &mut Context
         let stays = (configs.get(record.id())).is_some_and(|it| is_at(it, record.ledger()));
         record.ledger().place.is_some() && !stays
     });
-    let departed = Vec::from_iter(departed.map(|it| (it.id().clone(), it.ledger().clone())));
+    let mut departed = Vec::from_iter(departed.map(|it| (it.id().clone(), it.ledger().clone())));
+    // An alarm has one device. So a name that stays in service, as when two swap ports, keeps its own.
+    for (_, ledger) in departed.iter_mut().filter(|it| configs.contains_key(&it.0)) {
+        ledger.alarms.clear();
+    }
 
     let mut succeeded = BTreeSet::new();
     for (id, config) in configs {

@@ -97,7 +97,7 @@ impl AlarmWatch {
         self.act(device, stops, cx);
     }
 
-    /// The device's alarms. None is `ok` unless it is being judged.
+    /// The device's alarms. A rule whose reading is missing shows that before it is raised.
     pub fn list(watch: Option<&Self>, device: &Device, cx: &Context) -> Vec<AlarmStatus> {
         let show = |alarm: &AlarmStatus| {
             let judge = watch.and_then(|it| it.judges.get(&alarm.id));
@@ -142,7 +142,7 @@ impl AlarmWatch {
     /// Brings the ledger into line with the profile and the time, and the judges with the ledger.
     fn review(&mut self, device: &mut Device, cx: &mut Context) {
         // A journal that is new or damaged has yet to get its alarms from the cluster. Its device
-        // takes no command meanwhile.
+        // takes no command meanwhile, nor does that of a bench that has forked.
         if cx.check_journal().is_err() {
             return self.judges.clear();
         }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fabric_envelope::instrument::Place;
 use fabric_proto::bench::BenchCall;
 use fabric_schemas::alarm::{AlarmChange, AlarmKind, AlarmOrder, AlarmState, AlarmStatus};
 use fabric_schemas::manifest::Quality;
@@ -124,6 +125,34 @@ fn a_rate_is_taken_over_its_window_in_both_directions() {
 }
 
 #[test]
+fn a_step_counts_in_full_though_samples_come_a_little_early() {
+    let rig = watching(json!({ "max_rate": 1, "rate_window_ms": 1050 }));
+    assert_eq!([rig.after(0.0, 5), rig.after(1.5, 5)], [OK, Unacknowledged]);
+}
+
+#[test]
+fn the_time_that_a_read_hangs_counts_as_time_with_no_data() {
+    let rig = watching(json!({ "no_data_ms": 5000 }));
+    assert_eq!(rig.after(0.0, 3), OK);
+    rig.instrument.panel().read_hangs = true;
+    rig.pass(seconds(13));
+    assert_eq!(rig.alarm_events(), ["set", "raised"]);
+}
+
+#[test]
+fn a_sensor_that_keeps_failing_does_not_delay_a_broken_limit() {
+    let rig = watching(json!({ "max": 5, "no_data_ms": 0 }));
+    let set_quality = |it| rig.instrument.panel().quality.insert("level".into(), it);
+    for quality in [Quality::Uncertain, Quality::Bad].repeat(10) {
+        set_quality(quality);
+        rig.after(0.0, 20);
+    }
+    assert_eq!(rig.acknowledge(), NoData);
+    set_quality(Quality::Uncertain);
+    assert_eq!(rig.after(9.0, 2), Active);
+}
+
+#[test]
 fn a_missing_reading_is_never_ok_and_soon_an_alarm_that_acts() {
     let rig = watching(json!({ "max": 5, "action": "safe" }));
     rig.send(&rig.switch(true));
@@ -238,6 +267,18 @@ fn a_profiles_alarms_follow_the_profile_and_an_operators_follow_the_instrument()
     rig.reconfigure(vec![without]).unwrap();
     assert_eq!(rig.after(6.0, 3), Active);
     assert_eq!(ids(&rig), ["high"]);
+}
+
+#[test]
+fn a_rule_stays_with_its_device_when_another_takes_that_ones_port() {
+    let rig = watching(json!({ "max": 5 }));
+    let [mut moved, other] = ["device", "other"].map(|name| config(name, describe(as_heater)));
+    moved.place = Some(Place::new("tcp://instrument:2", []));
+    rig.reconfigure(vec![moved, other]).unwrap();
+    rig.pass(seconds(3));
+    let alarms = rig.alarms();
+    let subjects = Vec::from_iter(alarms.iter().map(AlarmStatus::subject));
+    assert_eq!(subjects, ["b1/device"]);
 }
 
 #[test]

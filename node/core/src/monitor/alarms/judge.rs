@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use fabric_schemas::alarm::{AlarmRule, AlarmState, AlarmStatus};
 
+use super::WATCH_EVERY;
+
 /// How many samples of a rate's window are kept.
 const RATE_POINTS: u32 = 64;
 /// An alarm that has been raised more often than this, with no calm between, is chattering.
@@ -28,6 +30,7 @@ pub struct Judge {
     unit: String,
     recent: VecDeque<(Instant, f64)>,
     breached_since: Option<Instant>,
+    value_at: Option<Instant>,
     missing_since: Option<Instant>,
     /// Since when the samples have disagreed with an alarm that is raised.
     differs_since: Option<Instant>,
@@ -43,6 +46,7 @@ impl Judge {
             unit: unit.map_or(String::new(), |unit| format!(" {unit}")),
             recent: VecDeque::new(),
             breached_since: None,
+            value_at: None,
             missing_since: None,
             differs_since: None,
             raises: 0,
@@ -61,8 +65,8 @@ impl Judge {
 
     /// How `alarm` must change for this sample, if at all.
     ///
-    /// A clear alarm is raised as soon as its delay has passed. One that chatters is held as it is
-    /// for twice as long each time, so that it cannot flood the record.
+    /// A clear alarm is raised as soon as its delay has passed, and so is a broken limit. Any other
+    /// change of one that chatters waits twice as long each time, so that it cannot flood the record.
     pub fn observe(
         &mut self,
         observation: Observation,
@@ -85,7 +89,9 @@ impl Judge {
             self.differs_since = None;
             return None;
         };
-        if present.is_some() && now - *self.differs_since.get_or_insert(now) < self.hold() {
+        let may_wait =
+            present.is_some() && !matches!(verdict, Verdict::Raise(AlarmState::Active, _));
+        if may_wait && now - *self.differs_since.get_or_insert(now) < self.hold() {
             return None;
         }
         self.differs_since = None;
@@ -113,7 +119,7 @@ impl Judge {
         is_active: bool,
         now: Instant,
     ) -> Option<Verdict> {
-        self.missing_since = None;
+        (self.value_at, self.missing_since) = (Some(now), None);
         let breach = value.and_then(|value| {
             let too_fast = self.find_rate_breach(value, now);
             self.find_limit_breach(value, is_active).or(too_fast)
@@ -129,7 +135,9 @@ impl Judge {
 
     /// A gap does not restart a breach's delay, or a failing sensor could put the alarm off for ever.
     fn judge_absence(&mut self, why: &str, now: Instant) -> Option<Verdict> {
-        let lasted = now - *self.missing_since.get_or_insert(now);
+        // A read that times out fails long after its value was due.
+        let was_due = self.value_at.map_or(now, |at| now.min(at + WATCH_EVERY));
+        let lasted = now - *self.missing_since.get_or_insert(was_due);
         let message = format!("{} has no reading: {why}", self.rule.field);
         (lasted >= Duration::from_millis(self.rule.no_data_ms))
             .then_some(Verdict::Raise(AlarmState::NoData, message))
@@ -149,8 +157,8 @@ impl Judge {
         ))
     }
 
-    /// The change since the newest sample that is a window old. Until there is one, the change so
-    /// far is spread over a whole window.
+    /// The change since the newest sample that is about a window old. A change in less time than
+    /// that is spread over a whole window.
     fn find_rate_breach(&mut self, value: f64, now: Instant) -> Option<String> {
         let limit = self.rule.max_rate?;
         let window = Duration::from_millis(self.rule.rate_window_ms);
@@ -158,7 +166,9 @@ impl Judge {
         if (recent.back()).is_none_or(|(at, _)| now - *at >= window / RATE_POINTS) {
             recent.push_back((now, value));
         }
-        while recent.get(1).is_some_and(|(at, _)| now - *at >= window) {
+        // Samples come a little early or late. Going back one more would halve a step's rate.
+        let old_enough = window - window.min(WATCH_EVERY) / 5;
+        while recent.get(1).is_some_and(|(at, _)| now - *at >= old_enough) {
             recent.pop_front();
         }
         let (then, earlier) = *recent.front()?;
