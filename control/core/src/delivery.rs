@@ -27,8 +27,9 @@ const BURST: u32 = 5;
 const PACE: Duration = Duration::from_secs(60);
 const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const DOWN_AFTER_FAILURES: u32 = 3;
-/// With nothing to send, its place is saved after this many receipts, to spare a successor the reading.
-const SAVE_EVERY: u64 = 10_000;
+/// With nothing to send, its place is saved this often. That spares a successor the reading, and a
+/// receiver whose route is widened the old news.
+const SAVE_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Delivery {
     receiver: Receiver,
@@ -36,6 +37,7 @@ pub struct Delivery {
     read_to: u64,
     /// The same, when its place was last due to be saved.
     told_to: u64,
+    save_at: Instant,
     /// When the next run was recorded, if that is too recent to escalate.
     next_run_at: Option<Timestamp>,
     pending: Vec<News>,
@@ -58,6 +60,7 @@ impl Delivery {
             receiver: entry.receiver.clone(),
             read_to: entry.told_to,
             told_to: entry.told_to,
+            save_at: cx.now + SAVE_EVERY,
             next_run_at: None,
             pending: Vec::new(),
             paced_until: cx.now,
@@ -128,8 +131,8 @@ impl Delivery {
 
     /// The place to commit, if the state has an earlier one.
     pub fn unsaved(&mut self, cx: Context) -> Option<u64> {
-        if self.pending.is_empty() && self.read_to - self.told_to >= SAVE_EVERY {
-            self.told_to = self.read_to;
+        if self.pending.is_empty() && cx.now >= self.save_at {
+            (self.told_to, self.save_at) = (self.read_to, cx.now + SAVE_EVERY);
         }
         let saved = cx.state.receivers.get(&self.receiver.name)?.told_to;
         (saved < self.told_to).then_some(self.told_to)

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use crate::Context;
 use crate::runner::PLAN_WAITING;
-use crate::state::{APPROVAL_REQUESTED, Approval, State, key_of};
+use crate::state::{APPROVAL_REQUESTED, Approval, PlanEntry, State, key_of};
 
 /// A receipt with none of these in its text is not even parsed.
 const MARKS: [&str; 5] = [
@@ -34,7 +34,8 @@ pub struct News {
 enum Waiting {
     Alarm(Box<AlarmStatus>),
     Approval(ApprovalId),
-    Plan(PlanId),
+    /// With the path of the step.
+    Plan(PlanId, String),
 }
 
 impl News {
@@ -81,8 +82,8 @@ impl News {
             Some(Waiting::Approval(id)) => {
                 (state.approval(id, cx.leader_time)).is_ok_and(|it| it.is_pending())
             }
-            Some(Waiting::Plan(id)) => {
-                (state.plans.get(id)).is_some_and(|it| it.waits_for_person())
+            Some(Waiting::Plan(id, step)) => {
+                (state.plans.get(id)).is_some_and(|it| waits_at(it, step))
             }
             None => false,
         }
@@ -171,7 +172,7 @@ impl News {
         told.summary = format!("The plan {name} waits for a person at step {step}: {message}");
         told.guidance = format!("Run `labfabric plan show {id}`.");
         told.device_ids = devices_of_plan(id, state);
-        news.waiting = Some(Waiting::Plan(id));
+        news.waiting = Some(Waiting::Plan(id, input["step"].as_str()?.to_owned()));
         Some(news)
     }
 
@@ -209,6 +210,13 @@ impl News {
         told.device_ids.push(receipt.device_id.clone());
         news
     }
+}
+
+/// A later step's wait has its own receipt, and escalates in its own time.
+fn waits_at(PlanEntry { spec, progress }: &PlanEntry, step: &str) -> bool {
+    let asked = progress.question().map(|(_, attempt)| attempt);
+    let mut waiting = progress.awaiting_person(&spec.plan).chain(asked);
+    waiting.any(|it| spec.plan.path(&it.at) == step)
 }
 
 fn devices_of_plan(id: PlanId, state: &State) -> Vec<DeviceId> {

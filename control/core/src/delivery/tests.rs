@@ -164,6 +164,18 @@ fn a_new_leader_sends_all_that_is_not_known_to_have_arrived() {
 }
 
 #[test]
+fn a_route_that_is_widened_brings_no_old_news() {
+    let mut lab = Lab::new();
+    let mut narrow = lab.add_receiver(json!({ "name": "r", "min_severity": "major" }));
+    lab.raise(0, "last-week", "minor");
+    lab.pass(60);
+    assert_eq!(lab.deliver(&mut narrow), NOTHING);
+    let mut wide = lab.add_receiver(json!({ "name": "r" }));
+    lab.raise(0, "today", "minor");
+    assert_eq!(lab.deliver(&mut wide), ["raised today"]);
+}
+
+#[test]
 fn only_what_nobody_attends_to_escalates() {
     let mut lab = Lab::new();
     let mut chief = lab.add_receiver(json!({ "name": "chief", "escalate_after_ms": 60_000 }));
