@@ -55,10 +55,11 @@ def certificate_for_loopback(folder):
 
 
 class MailServer:
-    """It insists on STARTTLS and a password. While it `stalls`, it takes no mail and says nothing."""
+    """While it `stalls`, it takes no mail and says nothing. `refusals` has replies by address."""
 
-    def __init__(self, folder):
+    def __init__(self, **security):
         self.taken, self.stalled, self.stalls = [], [], False
+        self.refusals = {}
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.controller = Controller(
@@ -67,16 +68,20 @@ class MailServer:
             port=self.port,
             server_hostname="mail.lab.test",
             ready_timeout=60,
-            tls_context=certificate_for_loopback(folder),
-            require_starttls=True,
-            auth_required=True,
             authenticator=self.authenticate,
+            **security,
         )
         self.controller.start()
 
     def authenticate(self, _server, _session, _envelope, _mechanism, given):
         is_right = (given.login, given.password) == (b"lab", PASSWORD.encode())
         return AuthResult(success=is_right, handled=False)
+
+    async def handle_RCPT(self, _server, _session, envelope, address, _options):
+        if reply := self.refusals.get(address):
+            return reply
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
 
     async def handle_DATA(self, _server, _session, envelope):
         mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
@@ -145,8 +150,22 @@ class Lab:
 
 
 @pytest.fixture
-def mail(tmp_path):
-    server = MailServer(tmp_path)
+def tls(tmp_path):
+    return certificate_for_loopback(tmp_path)
+
+
+@pytest.fixture
+def mail(tls):
+    """It insists on STARTTLS and a password."""
+    server = MailServer(tls_context=tls, require_starttls=True, auth_required=True)
+    yield server
+    server.controller.stop()
+
+
+@pytest.fixture
+def smtps(tls):
+    """It speaks TLS from the first byte."""
+    server = MailServer(ssl_context=tls)
     yield server
     server.controller.stop()
 
@@ -158,7 +177,7 @@ def hook():
         server.shutdown()
 
 
-def test_people_hear_of_the_night_though_the_leader_dies(start, tmp_path, mail, hook):
+def test_people_hear_of_the_night_though_the_leader_dies(start, tmp_path, mail, smtps, hook):
     bath = Bath(start)
     lab = Lab(start, tmp_path, bath)
     (tmp_path / "hook.secret").write_text(f"http://127.0.0.1:{hook.server_port}/{HOOK_KEY}\n")
@@ -173,6 +192,14 @@ def test_people_hear_of_the_night_though_the_leader_dies(start, tmp_path, mail, 
     assert mail.holding("night@lab.test", "A test of the receiver night")
     lab.run(f"notify set chief --to chief@lab.test --escalate-after 3s {server}")
     lab.run("notify set chat --webhook-file hook.secret")
+    team = "--to left@lab.test --to grey@lab.test --to here@lab.test --device b1/julabo"
+    team = f"notify set team {team} --smtp smtps://127.0.0.1:{smtps.port}"
+    lab.run(team)
+    assert lab.attempt("notify test team").returncode != 0 and not smtps.taken
+    lab.run(f"{team} --server-ca mail.pem")
+    lab.run("notify test team")
+    smtps.refusals = {"left@lab.test": "550 No such user", "grey@lab.test": "450 Try later"}
+    assert "550" in lab.attempt("notify test team").stderr
 
     limit = float(bath.ask("IN_PV_00")) + 0.1
     rule = f"alarm set too-warm b1/julabo temperature --max {limit} --no-data 1h --action safe"
@@ -195,11 +222,19 @@ def test_people_hear_of_the_night_though_the_leader_dies(start, tmp_path, mail, 
     # Nobody acknowledges, and the chat is down. Neither holds up the other receivers.
     eventually(lambda: mail.holding("chief@lab.test", "too-warm"))
     eventually(lambda: mail.holding("chief@lab.test", "chat:receiver"))
-    assert lab.states() == {"too-warm": "active", "chat:receiver": "active"}
+    both = ["too-warm", "chat:receiver"]
+    eventually(lambda: [*map(lab.states().get, both)] == ["active"] * 2)
     assert "ALARM (reading) b1/julabo: temperature is" in lab.run("status")
     lab.run("alarm acknowledge too-warm --reason seen")
     lab.run("alarm acknowledge chat:receiver --reason seen")
-    assert set(lab.states().values()) == {"acknowledged"}
+    assert [*map(lab.states().get, both)] == ["acknowledged"] * 2
+
+    # An address that is put off gets its mail later. That takes four attempts or more, and the
+    # others get theirs only once from each leader.
+    eventually(lambda: mail.holding("chief@lab.test", "team:receiver"))
+    del smtps.refusals["grey@lab.test"]
+    eventually(lambda: smtps.holding("grey@lab.test", "ALARM too-warm"))
+    assert 1 <= len(smtps.holding("here@lab.test", "ALARM too-warm")) <= 3
 
     hook.status = 200
     (tmp_path / "plan.toml").write_text(PLAN)

@@ -16,6 +16,7 @@ use std::time::Duration;
 use fabric_schemas::notify::{Notification, Receiver};
 use fabric_schemas::{EndpointId, json};
 
+pub use self::mail::HandedOver;
 use self::mail::Mailer;
 use self::webhook::Poster;
 
@@ -79,15 +80,17 @@ pub async fn check(receiver: &Receiver) -> Result<(), Failure> {
     Channel::open(receiver).await.map(drop)
 }
 
-/// Sends one message, and returns once the receiver has taken it.
+/// Sends one message, and returns once the receiver has taken it. The next attempt after a failure
+/// needs the same `handed`.
 pub async fn send(
     receiver: &Receiver,
     facility: &EndpointId,
     notifications: &[Notification],
+    handed: &mut HandedOver,
 ) -> Result<(), Failure> {
     let sending = async {
         match Channel::open(receiver).await? {
-            Channel::Mail(mailer) => mailer.send(facility, notifications).await,
+            Channel::Mail(mailer) => mailer.send(facility, notifications, handed).await,
             Channel::Webhook(poster) => poster.send(facility, notifications).await,
         }
     };

@@ -1,12 +1,16 @@
 //! Mail, through the site's own SMTP server.
 
+use std::collections::BTreeSet;
+use std::slice;
+
 use fabric_schemas::notify::{Mail, Notification};
-use fabric_schemas::{CommandId, EndpointId, json};
+use fabric_schemas::{CommandId, EndpointId, ReceiptId, json};
 use lettre::message::header::{ContentType, HeaderName, HeaderValue};
 use lettre::message::{Mailbox, Message};
-use lettre::transport::smtp::AsyncSmtpTransportBuilder;
 use lettre::transport::smtp::authentication::Credentials;
 use lettre::transport::smtp::client::{Certificate, CertificateStore, Tls, TlsParameters};
+use lettre::transport::smtp::response::Category;
+use lettre::transport::smtp::{AsyncSmtpTransportBuilder, Error as SmtpError};
 use lettre::{AsyncSmtpTransport, AsyncTransport, Tokio1Executor};
 use reqwest::Url;
 
@@ -14,8 +18,12 @@ use crate::{Failure, is_loopback, secret, text};
 
 const MAX_ADDRESSES: usize = 32;
 
+/// Which addresses already have which notifications of a message that must be sent again for others.
+#[derive(Default)]
+pub struct HandedOver(BTreeSet<(String, ReceiptId)>);
+
 pub struct Mailer {
-    transport: AsyncSmtpTransportBuilder,
+    transport: AsyncSmtpTransport<Tokio1Executor>,
     from: Mailbox,
     to: Vec<Mailbox>,
 }
@@ -35,39 +43,92 @@ impl Mailer {
             (None, _) => to[0].clone(),
         };
         Ok(Self {
-            transport: transport(mail, ca_pem)?,
+            transport: transport(mail, ca_pem)?.build(),
             from,
             to,
         })
     }
 
+    /// One mail for all addresses. If the server refuses some, each gets a mail of its own, so
+    /// that none keeps an alarm from the others. A test fails instead, to show the refusal.
     pub async fn send(
-        self,
+        &self,
         facility: &EndpointId,
         notifications: &[Notification],
+        handed: &mut HandedOver,
     ) -> Result<(), Failure> {
+        let is_test = (notifications.iter()).all(|it| it.event == Notification::TEST);
+        if handed.0.is_empty() {
+            let message = self.message(&self.to, facility, notifications)?;
+            match self.transport.send(message).await {
+                Err(error) if is_about_mailbox(&error) && self.to.len() > 1 && !is_test => {}
+                sent => return sent.map(drop).map_err(|error| Failure::caused_by(&error)),
+            }
+        }
+        self.send_to_each(facility, notifications, handed).await
+    }
+
+    /// It fails while the server puts any address off, as greylisting does, or if it refuses all.
+    async fn send_to_each(
+        &self,
+        facility: &EndpointId,
+        notifications: &[Notification],
+        HandedOver(handed): &mut HandedOver,
+    ) -> Result<(), Failure> {
+        handed.retain(|(_, id)| notifications.iter().any(|it| it.receipt_id == *id));
+        let (mut put_off, mut refused) = (None, None);
+        for to in &self.to {
+            let key = |it: &Notification| (to.email.to_string(), it.receipt_id);
+            let new = notifications.iter().filter(|it| !handed.contains(&key(it)));
+            let new = Vec::from_iter(new.cloned());
+            if new.is_empty() {
+                continue;
+            }
+            let message = self.message(slice::from_ref(to), facility, &new)?;
+            let failure =
+                |error: &SmtpError| Failure(format!("{}: {}", to.email, Failure::caused_by(error)));
+            match self.transport.send(message).await {
+                Ok(_) => handed.extend(new.iter().map(key)),
+                Err(error) if !is_about_mailbox(&error) => return Err(Failure::caused_by(&error)),
+                Err(error) if error.is_permanent() => refused = Some(failure(&error)),
+                Err(error) => put_off = Some(failure(&error)),
+            }
+        }
+        let has_arrived = |it: &Notification| handed.iter().any(|(_, id)| *id == it.receipt_id);
+        let refused = refused.filter(|_| !notifications.iter().all(has_arrived));
+        if let Some(failure) = put_off.or(refused) {
+            return Err(failure);
+        }
+        handed.clear();
+        Ok(())
+    }
+
+    fn message(
+        &self,
+        to: &[Mailbox],
+        facility: &EndpointId,
+        notifications: &[Notification],
+    ) -> Result<Message, Failure> {
         let id = format!("<{}@{}>", CommandId::generate(), self.from.email.domain());
         // So that no out-of-office reply comes back (RFC 3834).
         let automatic = HeaderName::new_from_ascii_str("Auto-Submitted");
         let mut message = Message::builder()
-            .from(self.from)
+            .from(self.from.clone())
             .subject(text::subject(facility, notifications))
             .message_id(Some(id))
             .raw_header(HeaderValue::new(automatic, "auto-generated".to_owned()))
             .header(ContentType::TEXT_PLAIN);
-        for to in self.to {
-            message = message.to(to);
+        for to in to {
+            message = message.to(to.clone());
         }
         let message = message.body(text::body(notifications));
-        let message = message.map_err(|error| Failure::caused_by(&error))?;
-        // A mailbox that has been closed must not keep an alarm from the others, and a test must show it.
-        let is_test = notifications
-            .iter()
-            .all(|it| it.event == Notification::TEST);
-        let transport = self.transport.allow_partial_recipients(!is_test);
-        let sent = transport.build::<Tokio1Executor>().send(message).await;
-        sent.map(drop).map_err(|error| Failure::caused_by(&error))
+        message.map_err(|error| Failure::caused_by(&error))
     }
+}
+
+/// The replies 45x and 55x, unlike those about the connection or the password (RFC 5321, 4.2.1).
+fn is_about_mailbox(error: &SmtpError) -> bool {
+    (error.status()).is_some_and(|code| code.category == Category::MailSystem)
 }
 
 fn mailbox(text: &str) -> Result<Mailbox, Failure> {

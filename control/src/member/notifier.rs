@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fabric_control_core::delivery::Delivery;
 use fabric_control_core::state::{Change, Proposal, ReceiverChange, ReceiverEntry, RequestId};
+use fabric_notify::HandedOver;
 use fabric_schemas::Name;
 use fabric_schemas::alarm::Alarm;
 use fabric_schemas::ids::random_bytes;
@@ -73,6 +74,7 @@ async fn serve(cluster: Arc<Cluster>, entry: Arc<ReceiverEntry>, outages: Outage
     let (receiver, name) = (&entry.receiver, &entry.receiver.name);
     let seed = u64::from_le_bytes(random_bytes());
     let mut delivery = with_context(&cluster, |cx| Delivery::new(&entry, seed, cx));
+    let (facility, mut handed) = (&cluster.endpoint_id, HandedOver::default());
     loop {
         match delivery.alarm() {
             Some(alarm) => outages.lock().insert(name.clone(), alarm),
@@ -84,7 +86,7 @@ async fn serve(cluster: Arc<Cluster>, entry: Arc<ReceiverEntry>, outages: Outage
         }
         read_record(&cluster, &mut delivery).await;
         if let Some(message) = with_context(&cluster, |cx| delivery.due(cx)) {
-            let sent = fabric_notify::send(receiver, &cluster.endpoint_id, &message).await;
+            let sent = fabric_notify::send(receiver, facility, &message, &mut handed).await;
             if let Err(error) = &sent {
                 tracing::warn!(receiver = %name, %error, "a notification was not delivered");
             }

@@ -7,6 +7,7 @@ use fabric_facade::methods::{
     ListReceivers, ReceiverList, RemoveReceiver, SetReceiver, TestReceiver, TestedReceiver,
 };
 use fabric_facade::{AdminRequest, Handler, invalid_param, parse_params, refuse_tokens};
+use fabric_notify::HandedOver;
 use fabric_schemas::alarm::Severity;
 use fabric_schemas::glob::glob;
 use fabric_schemas::notify::{Notification, Receiver, Topic};
@@ -132,7 +133,8 @@ impl Handler<TestReceiver> for Receivers {
             summary: format!("A test of the receiver {name}, asked for by {}", by.id),
             guidance: "Nothing needs to be done.".to_owned(),
         }];
-        let sent = fabric_notify::send(&entry.receiver, &self.cluster.endpoint_id, &test).await;
+        let (facility, mut handed) = (&self.cluster.endpoint_id, HandedOver::default());
+        let sent = fabric_notify::send(&entry.receiver, facility, &test, &mut handed).await;
         let sent_by = self.cluster.name.clone();
         sent.map_err(|failure| {
             let message = format!("{sent_by} could not deliver the test to {name}: {failure}");
