@@ -15,7 +15,17 @@ from queue import SimpleQueue
 import control_servers as servers
 import pytest
 from cable import Cable
-from facility import Device, Facility, Refused, eventually, free_port, succeed, verdict
+from facility import (
+    SDK,
+    Device,
+    Facility,
+    Refused,
+    eventually,
+    free_port,
+    labfabric,
+    succeed,
+    verdict,
+)
 from test_suite import *
 from test_suite import COMPLETED, UNKNOWN
 
@@ -360,12 +370,14 @@ def test_an_ioc(facility, name, ioc, kind, calls):
 
 @only("ca", "pva")
 def test_a_misspelt_pv_spoils_no_other(wiring, name):
-    def edit(text):
-        # The check of an interlock may cut the search short, and the reason would then say that.
-        text = re.sub(r"(?s)\[\[interlock\]\].*?\n\n", "", text)
-        return text.replace('"Temperature"', '"Tempreature"')
-
-    device = wiring.plug_in(name, edit=edit)
+    device = wiring.plug_in(name, edit=lambda text: text.replace('"Temperature"', '"Tempreature"'))
     eventually(lambda: (device.try_to_read() or {}).get("setpoint"))
-    value, quality, reason = reading(device, "temperature")
-    assert (value, quality) == (None, "BAD") and "no IOC answers a search" in reason
+    assert reading(device, "temperature")[:2] == (None, "BAD")
+
+    # At a bench the search may give way to other work, and the reason then says that.
+    wiring.facility.clear()
+    profile = wiring.facility.folder.parent / f"{name}.toml"
+    with_sdk = os.environ | {"PYTHONPATH": str(SDK)}
+    probed = labfabric("profile", "probe", profile, wiring.address, env=with_sdk).stdout
+    assert re.search("temperature has no value .*no IOC answers a search", probed), probed
+    assert "setpoint = 25" in probed
