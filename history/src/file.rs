@@ -97,6 +97,8 @@ impl Group {
 pub fn encode(table: &Table) -> Result<Bytes, FileError> {
     let properties = WriterProperties::builder()
         .set_compression(Compression::GZIP(GzipLevel::default()))
+        // Noisy readings seldom repeat, and gzip finds those that do.
+        .set_column_dictionary_enabled("value".into(), false)
         .set_column_dictionary_enabled("time".into(), false)
         .set_column_encoding("time".into(), Encoding::DELTA_BINARY_PACKED)
         .set_statistics_enabled(EnabledStatistics::Chunk)
