@@ -57,6 +57,11 @@ impl Read {
         session.leave().await;
 
         let readings = readings?;
+        if !labels.is_empty() && readings.iter().any(|it| it.fabric.receipt_id.is_none()) {
+            output::note(
+                "note: the reading may be missing from the record. See `labfabric status`.",
+            );
+        }
         match (self.connection.json, &readings[..]) {
             (true, [reading]) => output::json(reading),
             (true, _) => {

@@ -13,6 +13,7 @@ use fabric_proto::bench::{BenchCall, HistoryPart, Origin};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::chain::{Head, Link};
 use fabric_schemas::owner::tells_of_cuts;
+use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::Receipt;
 use fabric_schemas::{Code, Digest, MhsError, Name, RawJson};
 use serde::Deserialize;
@@ -109,9 +110,24 @@ impl Router {
             BenchReply::Receipt(receipt) if !call.is_urgent() => {
                 Ok(self.await_quorum(bench, receipt, deadline).await?.into())
             }
-            BenchReply::KeptReading(mut kept) => {
-                kept.receipt = self.await_quorum(bench, kept.receipt, deadline).await?;
-                Ok(kept.into())
+            BenchReply::KeptReading(kept) => {
+                // Reads go on without a quorum. Only a plan's step needs its receipt.
+                let is_step = matches!(&call, BenchCall::KeepRead { by, .. } if by.step.is_some());
+                let is_worth_waiting = is_step || self.cluster.authority().is_ok();
+                let until = if is_worth_waiting {
+                    deadline
+                } else {
+                    Instant::now()
+                };
+                match self.await_quorum(bench, kept.receipt.clone(), until).await {
+                    Ok(_) => Ok(kept.into()),
+                    Err(error) if is_step => Err(error),
+                    Err(_) => {
+                        let mut reading: Reading = read_answer(&kept.reading.text)?;
+                        reading.fabric.receipt_id = None;
+                        Ok(reading.into())
+                    }
+                }
             }
             other => Ok(other),
         }

@@ -67,7 +67,7 @@ impl Query {
         let deadline = caller.arrival.deadline;
         match self {
             Self::Read(read) => Some(read.poll(deadline, device, cx)?.map(Into::into)),
-            Self::KeptRead(read) => Some(read.poll(deadline, device, cx)?.map(Into::into)),
+            Self::KeptRead(read) => read.poll(deadline, device, cx),
             Self::Snapshot(snapshot) => {
                 let answer = snapshot.poll(deadline, device, cx);
                 let answer =

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use fabric_envelope::instrument::{Artifact, Blob};
 use fabric_proto::bench::Actor;
-use fabric_proto::reply::KeptReading;
+use fabric_proto::reply::{BenchReply, KeptReading};
 use fabric_schemas::data::units_in;
 use fabric_schemas::reading::Reading;
 use fabric_schemas::receipt::{ArtifactRef, Receipt, ReceiptSubject, Status};
@@ -24,6 +24,8 @@ const SHORT_TEXT_BYTES: usize = 256;
 pub struct KeptRead {
     /// All, if it is empty.
     fields: BTreeSet<String>,
+    /// A plan must not go on from a step that has no receipt.
+    is_step: bool,
     phase: Phase,
 }
 
@@ -51,6 +53,7 @@ impl KeptRead {
             ..device.act(&by, cx.new_id(), class, input, cx)
         };
         let mut receipt = device.begin_receipt(subject, cx);
+        let is_step = by.step.is_some();
         let origin = &mut receipt.vendor.fabric;
         origin.step = by.step;
         origin.turn = by.turn;
@@ -59,16 +62,21 @@ impl KeptRead {
             origin.units.output = units_in(&resource.state_schema, &is_wanted);
         }
         let phase = Phase::Reading(read, Box::new(receipt));
-        Ok(Self { fields, phase })
+        Ok(Self {
+            fields,
+            is_step,
+            phase,
+        })
     }
 
-    /// A reading is given only once its receipt is durable. A failure is given at once.
+    /// A reading names its receipt only once that is durable. A bench with a faulty journal must
+    /// still be readable, so it gives the reading alone. A failure is given at once.
     pub fn poll(
         &mut self,
         deadline: Instant,
         device: &mut Device,
         cx: &mut Context,
-    ) -> Option<Result<KeptReading, MhsError>> {
+    ) -> Option<Result<BenchReply, MhsError>> {
         loop {
             self.phase = match &mut self.phase {
                 Phase::Reading(read, receipt) => {
@@ -97,9 +105,14 @@ impl KeptRead {
                 Phase::Writing(reading, ticket) => {
                     let written = ticket.poll_by(deadline, cx)?;
                     let receipt = written.ok().and_then(|()| ticket.take_chained());
+                    let is_kept = receipt.is_some() && cx.check_journal().is_ok();
+                    if !is_kept && !self.is_step {
+                        reading.fabric.receipt_id = None;
+                        return Some(Ok(Reading::clone(reading).into()));
+                    }
                     let reading = json::to_raw(reading).into();
                     let kept = receipt.map(|receipt| KeptReading { reading, receipt });
-                    return Some(kept.ok_or_else(not_kept));
+                    return Some(kept.map(Into::into).ok_or_else(not_kept));
                 }
             };
         }
@@ -160,5 +173,5 @@ fn not_kept() -> MhsError {
     let message = "the device was read, but the bench cannot write the reading to its journal";
     MhsError::new(Code::Internal, message)
         .reason("journal_write_failed")
-        .remedy("Have an operator check the bench's disk. A read with no label needs no disk.")
+        .remedy("Have an operator check the bench's disk.")
 }

@@ -1,19 +1,26 @@
 //! Reads that leave a receipt.
 
-use fabric_proto::bench::BenchCall;
+use std::sync::Arc;
+
+use fabric_proto::bench::{Actor, BenchCall};
 use fabric_schemas::manifest::Quality;
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{CapabilityId, Code, MhsError};
+use fabric_schemas::step::StepMark;
+use fabric_schemas::{CapabilityId, Code, CommandId, MhsError};
 use serde_json::{Value, json};
 
 use super::rig::*;
 
 fn keep(rig: &Rig, fields: &[&str]) -> Result<Value, MhsError> {
+    keep_as(rig, fields, rig.actor(agent()))
+}
+
+fn keep_as(rig: &Rig, fields: &[&str], by: Actor) -> Result<Value, MhsError> {
     rig.ask(BenchCall::KeepRead {
         device_id: rig.device_id(),
         resource: rig.instrument.description.resources[0].resource_id.clone(),
         fields: fields.iter().map(ToString::to_string).collect(),
-        by: rig.actor(agent()),
+        by,
     })
 }
 
@@ -41,7 +48,7 @@ fn a_reading_is_on_disk_with_its_quality_and_unit_before_it_is_given() {
 }
 
 #[test]
-fn a_read_that_fails_is_recorded_and_one_that_cannot_be_recorded_fails() {
+fn a_read_that_fails_is_recorded_and_a_failing_disk_fails_only_a_plans_step() {
     let rig = Rig::new(|_| {});
     rig.instrument.panel().offline = true;
     assert_eq!(keep(&rig, &[]).unwrap_err().code, Code::DeviceOffline);
@@ -49,7 +56,21 @@ fn a_read_that_fails_is_recorded_and_one_that_cannot_be_recorded_fails() {
 
     rig.instrument.panel().offline = false;
     rig.world.borrow_mut().is_disk_failing = true;
-    let error = keep(&rig, &[]).unwrap_err();
+    let reading = keep(&rig, &["level"]).unwrap();
+    assert_eq!(reading["state"], json!({"level": 0.0}));
+    assert_eq!(reading["x-fabric"]["receipt_id"], Value::Null);
+
+    let mut step = rig.actor(agent());
+    step.step = Some(Arc::new(StepMark {
+        plan_id: CommandId::from_u128(1),
+        name: "look".to_owned(),
+        path: "look".to_owned(),
+        position: vec![0],
+        loops: Vec::new(),
+        attempt: 0,
+        undo: false,
+    }));
+    let error = keep_as(&rig, &[], step).unwrap_err();
     assert!(error.has_reason("journal_write_failed"), "{error}");
 }
 

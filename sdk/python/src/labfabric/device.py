@@ -67,11 +67,15 @@ class Device:
 
         If it or its session has labels, the bench keeps it as a receipt, unless `keep` is False.
         """
+        labelled = self._labelled(labels) if keep else None
         params = {
             "resource_id": names.find_resource(self.manifest, resource),
-            "x-fabric": self._labelled(labels) if keep else {"keep": False},
+            "x-fabric": labelled if keep else {"keep": False},
         }
-        return Reading.of(self._ask("mhs.resource.read", params))
+        answer = self._ask("mhs.resource.read", params)
+        if labelled and not answer.get("x-fabric", {}).get("receipt_id"):
+            log.warning("A reading of %s may be missing from the record.", self.id)
+        return Reading.of(answer)
 
     def status(self) -> Json:
         """Its `output` (None while it is off), last cut, stops, interlocks, budgets and lease."""
