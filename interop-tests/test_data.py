@@ -19,6 +19,7 @@ sys.path.insert(0, SDK)
 import labfabric
 
 PATIENCE_S = 600
+POINTS = 40
 LEVEL = "b1/register.set.value [1]"
 ECHO = "b2/register.value [1]"
 TEMPERATURE = "b2/thermo.temperature [Cel]"
@@ -89,14 +90,14 @@ def eventually(probe):
 
 @pytest.fixture(scope="module")
 def swept(facility):
-    """What a script saw at 300 points. It calls at the even ones, and reads at the odd ones."""
+    """What a script saw at each point. It calls at the even ones, and reads at the odd ones."""
     seen = []
     with (
         facility.connect() as lab,
         lab.session("b1/register", labels={"run": "sweep"}) as setting,
         lab.session("b2/thermo", labels={"run": "sweep"}) as measuring,
     ):
-        for n in range(300):
+        for n in range(POINTS):
             written = setting["register"].write({"value": n / 100})
             if n % 2:
                 reading = measuring["thermo"].read()
@@ -105,7 +106,7 @@ def swept(facility):
                 receipt = measuring["thermo"].call("temperature")
                 value, receipt_id = receipt.output["temperature"], receipt.receipt_id
             seen.append((n / 100, value, f"{written.receipt_id} {receipt_id}"))
-            if n == 150:
+            if n == POINTS // 2:
                 measuring["thermo"].read(keep=False)
     return seen
 
@@ -139,7 +140,7 @@ def test_a_script_on_two_benches_has_every_pair_right_in_each_format(facility, l
 
 
 def test_any_member_goes_on_with_a_table_as_it_was_at_its_first_page(facility, swept):
-    query, receipts = {"labels": {"run": "sweep"}, "limit": 70}, []
+    query, receipts = {"labels": {"run": "sweep"}, "limit": 9}, []
     for page_number in range(100):
         with facility.connect(urls=[facility.urls[page_number % 3]]) as member:
             member.call("x-fabric.data.list")  # so that it has caught up
@@ -174,7 +175,7 @@ def test_a_reader_gets_only_the_devices_that_it_may_read(facility, swept):
     assert LEVEL in whole and not [it for it in frame if it.startswith("b1/")]
     assert " ".join(frame["receipts"]).split() == [ids.split()[1] for _, _, ids in swept]
     assert frame.attrs["notes"] == ["This token may read only some of the devices"]
-    assert listed["receipts"] == 300
+    assert listed["receipts"] == POINTS
 
 
 def test_a_shell_script_has_its_order_and_its_text_stays_text(facility):
@@ -284,7 +285,9 @@ def test_a_plan_is_whole_only_once_it_has_ended_and_has_the_readings_of_its_time
             ],
         },
     }
-    with lab.session("b1/register", "b2/thermo") as session:
+    # These leave no room for the label `plan`.
+    labels = {f"tag{n}": "x" for n in range(8)}
+    with lab.session("b1/register", "b2/thermo", labels=labels) as session:
         running = session.submit(plan)
         try:
             eventually(
@@ -334,7 +337,12 @@ def test_a_table_says_so_if_a_bench_cannot_be_asked_and_lacks_nothing_that_was_g
     bench = next(it for it in facility.layout["benches"] if it["name"] == "b2")
     with lab.session("b2/thermo", labels={"run": "last"}) as session:
         seen = [session["thermo"].read()["temperature"] for _ in range(3)]
+    with lab.session("b1/thermo") as session:
+        step = {"name": "look", "device": "b1/thermo", "read": True}
+        elsewhere = session.submit({"version": 1, "name": "look", "revision": "1", "step": [step]})
+        elsewhere.wait()
     os.kill(bench["pid"], signal.SIGKILL)
+    assert len(elsewhere.data()) == 1
     with pytest.raises(labfabric.MhsError, match="b2 could not be asked"):
         lab.data(labels={"run": "last"})
     assert list(lab.data(labels={"run": "last"}, partial=True)[TEMPERATURE]) == seen

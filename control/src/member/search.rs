@@ -89,13 +89,16 @@ impl Searches {
         }
     }
 
-    /// Gathers what was receipted before the call, so that callers find what they just did.
-    /// Returns whether this member may be behind, and the benches that could not be asked.
-    async fn collect_recent(&self, reader: &Reader, only: Option<&DeviceId>) -> (bool, Vec<Name>) {
+    /// The benches of the devices that the reader sees, or of `only` that one.
+    fn benches(&self, reader: &Reader, only: Option<&DeviceId>) -> BTreeSet<Name> {
         let directory = self.cluster.state().directory;
         let wanted = |id: &&DeviceId| only.is_none_or(|only| only == *id) && reader.sees(id);
-        let benches: BTreeSet<_> =
-            (directory.keys().filter(wanted).filter_map(DeviceId::bench)).collect();
+        (directory.keys().filter(wanted).filter_map(DeviceId::bench)).collect()
+    }
+
+    /// Gathers what was receipted before the call, so that callers find what they just did.
+    /// Returns whether this member may be behind, and the benches that could not be asked.
+    async fn collect_recent(&self, benches: BTreeSet<Name>) -> (bool, Vec<Name>) {
         if self.cluster.authority().is_err() {
             return (true, benches.into_iter().collect());
         }
@@ -115,8 +118,8 @@ impl Searches {
     }
 
     /// As [`Self::collect_recent`], with what may be missing in words.
-    async fn gaps(&self, reader: &Reader) -> Vec<String> {
-        let (stale, pending) = self.collect_recent(reader, None).await;
+    async fn gaps(&self, benches: BTreeSet<Name>) -> Vec<String> {
+        let (stale, pending) = self.collect_recent(benches).await;
         let member = &self.cluster.name;
         let gaps = [
             stale.then(|| format!("{member} could not reach a quorum, and may be behind")),
@@ -166,7 +169,10 @@ impl Handler<SearchEvidence> for Searches {
             return Err(unknown_device(hidden));
         }
         let (stale, pending) = match query.cursor {
-            None => self.collect_recent(&reader, query.device_id.as_ref()).await,
+            None => {
+                let benches = self.benches(&reader, query.device_id.as_ref());
+                self.collect_recent(benches).await
+            }
             Some(_) => (false, Vec::new()),
         };
         let (top, last_seq) = (self.top(query.cursor)?, self.top(None)?);

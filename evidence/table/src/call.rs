@@ -111,13 +111,16 @@ fn measures(receipt: &Receipt) -> bool {
     }
 }
 
+/// A path without the numbers of passes.
+fn route<'a>(words: impl Iterator<Item = &'a str>) -> String {
+    Vec::from_iter(words.filter(|word| word.parse::<u64>().is_err())).join("/")
+}
+
 fn source(receipt: &Receipt) -> Source {
     if let Some(step) = &receipt.vendor.fabric.step {
-        let is_name = |word: &&str| word.parse::<u64>().is_err();
-        let route: Vec<_> = step.path.split('/').filter(is_name).collect();
         return Source::Step {
             name: step.name.clone(),
-            route: route.join("/"),
+            route: route(step.path.split('/')),
         };
     }
     let resource = receipt.resource_ids.first();
@@ -156,6 +159,18 @@ impl<'a> Call<'a> {
         let is_late = self.receipt.vendor.reconciles.is_some();
         let ended_at = self.receipt.ended_at.filter(|_| !is_late);
         ended_at.unwrap_or(self.started_at())
+    }
+
+    /// The route to each loop around it. A routine's loop is another each time that it is run.
+    pub fn loops(&self) -> Vec<String> {
+        let Some(step) = &self.receipt.vendor.fabric.step else {
+            return Vec::new();
+        };
+        let route_to = |name: &str| {
+            let above = route(step.path.split('/').take_while(|word| *word != name));
+            format!("{above}/{name}")
+        };
+        step.loops.iter().map(|it| route_to(&it.step)).collect()
     }
 
     /// Where in the run it was made: its loops' values, and its labels.

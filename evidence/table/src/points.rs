@@ -78,7 +78,15 @@ impl Points {
     ) -> Result<(), TableError> {
         self.runs += u64::from(calls.iter().any(|it| it.shape.nature != Nature::Reset));
         let (mut point, mut settings) = (Vec::<&Entry>::new(), Settings::default());
-        for call in calls {
+        // A cut came after every call that its device's chain has before it.
+        let earliest = |cut: &Entry| calls.iter().rposition(|call| precedes(call, cut));
+        let cuts = (interruptions.iter()).filter_map(|cut| Some((earliest(cut)?, *cut)));
+        let cuts = Vec::from_iter(cuts);
+        let cuts_before = |next: usize| {
+            let possible = cuts.iter().filter(move |(earliest, _)| earliest + 1 < next);
+            possible.map(|(_, cut)| *cut)
+        };
+        for (place, call) in calls.iter().enumerate() {
             // A change that was refused and is tried again makes no point of its own.
             if point
                 .iter()
@@ -87,7 +95,7 @@ impl Points {
                 point.retain(|it| !(it.shape.is_refused && it.shape.source == call.shape.source));
             }
             if point.iter().any(|earlier| ends_point(earlier, call)) {
-                self.push(&point, &settings.around(&point, interruptions))?;
+                self.push(&point, &settings.around(&point, cuts_before(place)))?;
                 point.clear();
             }
             settings.note(call);
@@ -95,7 +103,7 @@ impl Points {
                 point.push(call);
             }
         }
-        self.push(&point, &settings.around(&point, interruptions))
+        self.push(&point, &settings.around(&point, cuts_before(calls.len())))
     }
 
     fn push(&mut self, own: &[&Entry], around: &[&Entry]) -> Result<(), TableError> {
@@ -176,19 +184,24 @@ impl<'a> Settings<'a> {
     }
 
     fn forget(&mut self, reset: &Entry) {
-        (self.writes).retain(|_, (_, write)| !is_undone_by(write, reset));
+        (self.writes).retain(|_, (_, write)| !precedes(write, reset));
     }
 
     /// The writes that hold at a point, beside its own, and the interruptions that ended others.
     ///
-    /// The script did not number an interruption, so only clocks can tell which point it came
-    /// before. That decides where cells begin to be empty, and never what stands in one.
-    fn around(&mut self, point: &[&'a Entry], interruptions: &[&'a Entry]) -> Vec<&'a Entry> {
+    /// The script did not number an interruption, so between two calls to its device only clocks
+    /// can tell which point it came before. That decides where cells begin to be empty, and never
+    /// what stands in one.
+    fn around(
+        &mut self,
+        point: &[&'a Entry],
+        interruptions: impl Iterator<Item = &'a Entry>,
+    ) -> Vec<&'a Entry> {
         let ended_at = point.last().map(|it| it.ended_at);
         let mut cuts = Vec::new();
-        for &cut in interruptions {
+        for cut in interruptions {
             let mut writes = self.writes.values();
-            if Some(cut.ended_at) < ended_at && writes.any(|(_, it)| is_undone_by(it, cut)) {
+            if Some(cut.ended_at) < ended_at && writes.any(|(_, it)| precedes(it, cut)) {
                 self.forget(cut);
                 cuts.push(cut);
             }
@@ -199,6 +212,7 @@ impl<'a> Settings<'a> {
     }
 }
 
-fn is_undone_by(write: &Entry, reset: &Entry) -> bool {
-    write.shape.device == reset.shape.device && write.seq < reset.seq
+/// Whether the chain of the reset's own device has the call before it.
+fn precedes(call: &Entry, reset: &Entry) -> bool {
+    call.shape.device == reset.shape.device && call.seq < reset.seq
 }

@@ -28,7 +28,8 @@ pub enum Selection {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Run {
     Plan(CommandId),
-    Client(String),
+    /// With its principal, so that nobody's calls can get into another's run.
+    Client(String, String),
     /// A principal's calls, in the order in which members took them.
     Principal(String),
     /// A principal's calls from before receipts said their order.
@@ -42,7 +43,7 @@ pub struct Shape {
     pub source: Source,
     pub nature: Nature,
     pub is_refused: bool,
-    /// The steps of the loops around it, outermost first.
+    /// The routes to the loops around it, outermost first.
     pub loops: Vec<String>,
     pub keys: Vec<Key>,
 }
@@ -177,13 +178,12 @@ impl Survey {
                 keys.push(key);
             }
         }
-        let loops = (call.receipt.vendor.fabric.step.iter()).flat_map(|step| &step.loops);
         let shape = Shape {
             device: subject(call.receipt),
             source: call.source.clone(),
             nature: call.nature,
             is_refused: call.receipt.status == Status::Rejected,
-            loops: loops.map(|it| it.step.clone()).collect(),
+            loops: call.loops(),
             keys,
         };
         if let Some(known) = self.shapes.get(&shape) {
@@ -225,7 +225,10 @@ fn place(receipt: &Receipt) -> (Run, Box<[u64]>) {
     match (&origin.step, &origin.turn) {
         (Some(step), _) => (Run::Plan(step.plan_id), step.position.as_slice().into()),
         (None, Some(Turn { client, number })) => {
-            let run = (client.clone()).map_or_else(|| Run::Principal(principal()), Run::Client);
+            let run = match client {
+                Some(client) => Run::Client(principal(), client.clone()),
+                None => Run::Principal(principal()),
+            };
             (run, [*number].into())
         }
         (None, None) => {
@@ -240,7 +243,7 @@ fn place(receipt: &Receipt) -> (Run, Box<[u64]>) {
 /// A read has no command id of its caller's, but a client that sends it again gives the same turn.
 fn command(call: &Call, run: &Run) -> u64 {
     match (run, &call.receipt.vendor.fabric.turn) {
-        (Run::Client(_), Some(turn)) if call.nature == Nature::Measurement => hash((
+        (Run::Client(..), Some(turn)) if call.nature == Nature::Measurement => hash((
             turn.number,
             call.receipt.device_id.as_str(),
             &call.receipt.input_digest.0,

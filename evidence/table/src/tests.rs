@@ -225,6 +225,39 @@ fn a_setting_that_its_bench_cut_is_not_carried_on() {
 }
 
 #[test]
+fn a_clock_that_is_ahead_cannot_move_a_cut_before_its_devices_later_calls() {
+    let mut run = Run::default();
+    for voltage in 1..=3 {
+        run.write(METER, json!({"voltage": voltage}));
+        run.call(OVEN, "cap.measure.temperature.v1", json!({}), json!({}));
+    }
+    origin(run.switch_off(METER))["turn"] = Value::Null;
+    let qualities = run.script().column("quality");
+    assert_eq!(qualities, json!(["GOOD", "GOOD", "UNCERTAIN"]));
+}
+
+#[test]
+fn another_principal_with_the_same_client_id_is_another_run() {
+    let mut run = Run::default();
+    run.write(PSU, json!({"voltage": 1}));
+    run.read(1);
+    let other = run.read(99);
+    origin(other)["turn"]["number"] = 2.into();
+    other["principal"] = json!({"id": "agent:other", "kind": "agent"});
+    let table = run.script();
+    assert_eq!(table.column("b1/psu.set.voltage [V]"), json!([1, null]));
+    assert_eq!(table.column("b2/meter.current [A]"), json!([1, 99]));
+}
+
+#[test]
+fn a_routines_loop_that_is_run_twice_for_one_pass_has_two_rows() {
+    let mut run = Run::default();
+    mark(run.read(1), "first/n/1/measure", &[0, 1, 1]);
+    mark(run.read(2), "second/n/1/measure", &[2, 1, 3]);
+    assert_eq!(run.plan().column("measure.current [A]"), json!([1, 2]));
+}
+
+#[test]
 fn what_went_wrong_shows_in_its_own_row_and_shifts_no_other() {
     let mut run = Run::default();
     end(run.write(PSU, json!({"voltage": 1})), "rejected");

@@ -6,7 +6,7 @@ use std::time::Instant;
 use fabric_facade::methods::{DataPage, GetData, SearchEvidence};
 use fabric_schemas::display::count;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, CommandId, DeviceId, Labels, MhsError};
+use fabric_schemas::{Code, CommandId, DeviceId, Labels, MhsError, SessionId, Timestamp};
 use fabric_table::{Layout, Selection, Survey, TableError};
 
 use super::{Reader, WORK_FOR_A_PAGE};
@@ -14,6 +14,7 @@ use crate::search::{self, Search};
 use crate::store::{Record, StoreError};
 
 const PLAN_STARTED: &str = "x-cap.labfabric.plan_started.v1";
+const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 
 pub struct Draft {
     query: SearchEvidence,
@@ -30,6 +31,10 @@ pub struct Draft {
     /// The record holds the plan's first receipt, and so all the others.
     has_beginning: bool,
     first_seq: u64,
+    /// A session's id begins with the time of its opening.
+    oldest_session: Option<SessionId>,
+    /// A session of the table is older than the record's first day.
+    began_in_archive: bool,
 }
 
 pub struct Sheet {
@@ -56,6 +61,8 @@ impl Draft {
             unreadable: 0,
             has_beginning: false,
             first_seq: 1,
+            oldest_session: None,
+            began_in_archive: false,
         }
     }
 
@@ -65,6 +72,10 @@ impl Draft {
 
     pub fn receipts(&self) -> usize {
         self.receipts
+    }
+
+    pub fn is_laid_out(&self) -> bool {
+        self.layout.is_some()
     }
 
     /// Whether the whole record has been searched for a plan, and has no sign of it.
@@ -134,6 +145,16 @@ impl Draft {
         let Some(survey) = self.survey.take() else {
             return Ok(Ok(()));
         };
+        if let Some(session) = self.oldest_session.as_ref().filter(|_| self.first_seq > 1) {
+            let mut first_at = None;
+            search::fetch(record, &BTreeSet::from([self.first_seq]), |_, body| {
+                first_at = serde_json::from_str(body)
+                    .ok()
+                    .map(|it: Receipt| it.accepted_at);
+            })?;
+            self.began_in_archive =
+                first_at.is_none_or(|at| is_before_day(session, self.query.since, at));
+        }
         Ok((survey.finish().map(|it| self.layout = Some(it))).map_err(refusal))
     }
 
@@ -143,10 +164,15 @@ impl Draft {
             self.unreadable += 1;
             return Ok(());
         };
-        self.has_beginning |= receipt.capability_id == PLAN_STARTED;
+        self.has_beginning |= self.plan_id.is_some() && receipt.capability_id == PLAN_STARTED;
         let device = fabric_table::subject(&receipt);
         if let Some(survey) = self.survey.as_mut().filter(|_| reader.sees(&device)) {
             survey.add(seq, body.len(), &receipt)?;
+            let is_oldest =
+                (self.oldest_session.as_ref()).is_none_or(|it| receipt.session_id < *it);
+            if survey.receipts() > self.receipts && is_oldest {
+                self.oldest_session = Some(receipt.session_id);
+            }
             self.receipts = survey.receipts();
             self.devices.insert(device);
         }
@@ -164,6 +190,8 @@ impl Draft {
         let is_narrowed = self.query.since.is_some() || self.query.until.is_some();
         if self.plan_id.is_some() && self.first_seq > 1 && !self.has_beginning && !is_narrowed {
             gaps.push("The plan's first receipts have left the record for its archive".to_owned());
+        } else if self.began_in_archive && !self.has_beginning {
+            gaps.push("The run began on a day that has left the record for its archive".to_owned());
         }
         gaps
     }
@@ -188,6 +216,15 @@ impl Draft {
     }
 }
 
+/// Whether what is asked of a session reaches back before the day of `first_at`.
+fn is_before_day(session: &SessionId, since: Option<Timestamp>, first_at: Timestamp) -> bool {
+    let ulid = session.as_str().trim_start_matches("mhs_s_").get(..26);
+    let ulid = ulid.and_then(|it| it.parse::<CommandId>().ok());
+    let opened_ms = ulid.map_or(0, |it| (it.as_u128() >> 80) as u64);
+    let wanted_ms = opened_ms.max(since.map_or(0, |it| it.as_ms()));
+    wanted_ms / DAY_MS < first_at.as_ms() / DAY_MS
+}
+
 fn refusal(error: TableError) -> MhsError {
     match error {
         TableError::Missing(_) => {
@@ -198,5 +235,20 @@ fn refusal(error: TableError) -> MhsError {
                 .reason("table_too_large")
                 .remedy("Ask for a part of it, with more labels or with `since` and `until`.")
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_is_cut_only_if_its_session_is_from_an_archived_day() {
+        let noon = |day: u64| Timestamp::from_ms(day * DAY_MS + DAY_MS / 2);
+        let ulid = CommandId::from_u128(u128::from(noon(20_000).as_ms() - 1) << 80);
+        let session: SessionId = format!("mhs_s_{ulid}00ff").parse().unwrap();
+        assert!(!is_before_day(&session, None, noon(20_000)));
+        assert!(is_before_day(&session, None, noon(20_001)));
+        assert!(!is_before_day(&session, Some(noon(20_001)), noon(20_001)));
     }
 }

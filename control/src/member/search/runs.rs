@@ -24,7 +24,7 @@ impl Handler<ListRuns> for Searches {
         super::check_times(asked.since, asked.until)?;
         let reader = self.reader(request.caller);
         let gaps = match asked.cursor {
-            None => self.gaps(&reader).await,
+            None => self.gaps(self.benches(&reader, None)).await,
             Some(_) => Vec::new(),
         };
         let top = self.top(asked.cursor)?;
