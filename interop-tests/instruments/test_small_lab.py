@@ -151,6 +151,24 @@ def test_a_secret_that_a_reload_brings_is_taken_from_a_running_adapter(lab, name
     assert eventually(Device(lab, name).try_to_read)["value"] == "[True, False]"
 
 
+def test_no_entry_opens_what_others_of_the_facility_keep_secret(tmp_path):
+    for name in ["lab/b2", "lab/c1", "private"]:
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "lab/up.toml").write_text("")
+    (tmp_path / "lab/b2/bench.toml").write_text(
+        '[[device]]\ncredentials = { secret_file = "../../private/password" }\n'
+    )
+    (tmp_path / "lab/c1/control.toml").write_text(f'api.tls.key = "{tmp_path}/private/tls.pem"')
+    hidden = ["private/password", "private/tls.pem", "private/mail.secret", "lab.key"]
+    names = [*hidden, "private/notes", "own.key"]
+    for name in names:
+        (tmp_path / name).write_text("text")
+    report = f"' '.join(it for it in {names!r} if is_refused(f'open({{it!r}})'))"
+    manifest = adapter(tmp_path, "meter", report, 'permissions.paths = ["ro:*", "ro:own.key"]')
+    shown = succeed("profile", "probe", manifest, env=ENVIRONMENT)
+    assert f'main.value = "{" ".join(hidden)}"' in shown
+
+
 def test_the_record_names_the_libraries_and_whether_it_was_confined(lab, name):
     added(lab, adapter(lab.home, name, "__import__('paho.mqtt').__name__"))
     late = eventually(lambda: [it for it in software(lab, name) if "paho_mqtt" in it["libraries"]])

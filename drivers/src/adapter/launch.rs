@@ -88,7 +88,7 @@ impl Launch {
         } else {
             let scratch = scratch_folder()?;
             let (mut grants, interpreter) = grants(settings, origin, site)?;
-            hide_secrets(&mut grants.files, folder, site);
+            hide_secrets(&mut grants.files, settings, folder, site);
             grants.files.read.extend(interpreter);
             grants.files.write.push(scratch.path().into());
             for name in ["HOME", "TMPDIR"] {
@@ -248,15 +248,18 @@ pub fn withheld(settings: &Settings, origin: &Origin, site: &Site) -> Vec<String
     paths.chain(variables.cloned()).collect()
 }
 
-fn hide_secrets(files: &mut Files, folder: &Path, site: &Site) {
+fn hide_secrets(files: &mut Files, settings: &Settings, folder: &Path, site: &Site) {
     let open = Vec::from_iter(files.read.iter().chain(&files.write).map(|it| resolve(it)));
-    let mut hidden = site.secrets.paths.clone();
-    hidden.extend(secrets::find(
-        &[open.clone(), hidden.clone()].concat(),
-        &open,
-    ));
-    // A key that the manifest names is the adapter's own, such as one for TLS.
-    hidden.extend(secrets::keys_in(folder).filter(|key| !open.contains(&resolve(key))));
+    let mut hidden = secrets::find(&[&open[..], &site.secrets.paths[..]].concat(), &open);
+    // A key that the manifest names is the adapter's own, such as one for TLS. A `*` names none.
+    let named = settings.files.iter().map(|name| folder.join(name));
+    let named = named.chain(settings.permissions.named_paths(folder));
+    let named = Vec::from_iter(named.map(|it| resolve(&it)));
+    hidden.extend(secrets::keys_in(folder).filter(|key| !named.contains(&resolve(key))));
+    if let Some(own) = site.credentials.secret_file.as_deref().map(resolve) {
+        hidden.retain(|it| resolve(it) != own);
+    }
+    hidden.extend(site.secrets.paths.iter().cloned());
     hidden.sort();
     hidden.dedup();
     files.hidden = hidden;

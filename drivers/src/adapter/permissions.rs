@@ -76,6 +76,13 @@ impl Permissions {
         grants
     }
 
+    /// Those of `paths` that have no `*`.
+    pub(super) fn named_paths(&self, folder: &Path) -> Vec<PathBuf> {
+        let exact = self.paths.iter().filter(|it| !it.contains('*'));
+        let exact = exact.map(|it| it.strip_prefix(READ_ONLY).unwrap_or(it));
+        exact.flat_map(|it| expand(it, folder)).collect()
+    }
+
     /// Why an entry allows nothing, for each that does not. They are no mistakes, because a manifest
     /// may be meant for another machine, and its entries were once free text.
     pub fn idle_entries(&self, folder: &Path) -> Vec<String> {
