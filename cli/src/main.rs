@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::{Parser, Subcommand};
 use fabric_schemas::SAFETY_NOTICE;
-use fabric_up::AddressInUse;
+use fabric_up::{AddressInUse, NameTaken};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -30,6 +30,7 @@ const DEFAULT_LOG: &str = "warn,fabric=info,labfabric=info,openraft=off,mdns_sd=
 /// Room for every connection that the API and the links admit.
 const OPEN_FILES: u64 = 8192;
 
+const EXIT_USAGE: u8 = 2;
 const EXIT_INTERRUPTED: u8 = 130;
 
 /// A command is mostly small allocations, many of them freed on another thread.
@@ -81,6 +82,8 @@ fn main() -> ExitCode {
         shell::remark(format_args!("error: {error:#}"));
         if error.is::<AddressInUse>() {
             AddressInUse::EXIT_CODE.into()
+        } else if error.is::<NameTaken>() {
+            EXIT_USAGE.into()
         } else if error.is::<Interrupted>() {
             EXIT_INTERRUPTED.into()
         } else {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use fabric_schemas::json::abridge;
 use tokio::sync::watch;
 
 use crate::{Address, Credentials, Software};
@@ -109,21 +110,22 @@ impl Site {
         self.credentials.expect_none()?;
         let stream =
             (self.address.clone()).filter(|it| !matches!(it, Address::Url(_) | Address::Other(_)));
-        stream.ok_or_else(|| misplaced("tcp://HOST:PORT or serial:///dev/PORT"))
+        stream.ok_or_else(|| self.misplaced("tcp://HOST:PORT or serial:///dev/PORT"))
     }
 
     /// The address, for a protocol that has these schemes.
     pub(crate) fn url(&self, schemes: &[&str]) -> Result<reqwest::Url, String> {
         match &self.address {
             Some(Address::Url(url)) if schemes.contains(&url.scheme()) => Ok(url.clone()),
-            _ => Err(misplaced(&format!(
-                "{}://HOST:PORT",
-                schemes.join("://HOST:PORT or ")
-            ))),
+            _ => Err(self.misplaced(&format!("{}://HOST:PORT", schemes.join("://HOST:PORT or ")))),
         }
     }
-}
 
-fn misplaced(form: &str) -> String {
-    format!("where is the instrument? Its protocol needs an address like {form}")
+    fn misplaced(&self, form: &str) -> String {
+        let Some(address) = &self.address else {
+            return format!("where is the instrument? Its protocol needs an address like {form}");
+        };
+        let address = abridge(&address.to_string(), 120);
+        format!("its protocol cannot use {address:?}, and needs an address like {form}")
+    }
 }

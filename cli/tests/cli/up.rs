@@ -203,8 +203,13 @@ fn bad_options_are_refused_before_anything_is_written() {
         (&["--attach", "julaba=serial:///no/such/port"], 2, "julabo"),
         (
             &["--attach", "psu=serial:///no/such/port"],
-            1,
+            2,
             "already has a simulated `psu`",
+        ),
+        (
+            &["--attach", "julabo=tpc://127.0.0.1:9"],
+            2,
+            "cannot use \"tpc://127.0.0.1:9\", and needs an address like tcp://",
         ),
         (&["--attach", bath, "--attach", bath], 1, "attached twice"),
         (&["--attach", &format!("b4/{bath}")], 1, "no bench b4"),

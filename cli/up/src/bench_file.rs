@@ -49,16 +49,24 @@ fn is_simulated(device: &Table) -> bool {
             && text(device, "address").is_some_and(is_here)
 }
 
-/// Refuses an attachment that would take the name of a simulated device.
-pub fn check_name(attachment: &Attachment, is_taken: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+/// An attachment would take the name of a simulated device. It is a mistake on the command line.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the bench already has a simulated `{0}`; choose another name, with \
+     `--attach NAME=PROFILE=ADDRESS` or `add --name NAME`, or run `up --no-simulated`"
+)]
+pub struct NameTaken(Name);
+
+pub fn check_name(
+    attachment: &Attachment,
+    is_taken: impl Fn(&str) -> bool,
+) -> Result<(), NameTaken> {
     let name = (attachment.name.as_ref()).unwrap_or(attachment.profile.name());
     let mut simulated = VIRTUAL_DEVICES.into_iter().chain(PROFILE_DEVICES);
-    ensure!(
-        !simulated.any(|it| *name == it && is_taken(it)),
-        "the bench already has a simulated `{name}`; choose another name, with \
-         `--attach NAME=PROFILE=ADDRESS` or `add --name NAME`, or run `up --no-simulated`"
-    );
-    Ok(())
+    match simulated.any(|it| *name == it && is_taken(it)) {
+        true => Err(NameTaken(name.clone())),
+        false => Ok(()),
+    }
 }
 
 impl BenchFile {
@@ -153,6 +161,22 @@ impl BenchFile {
         if let Some(tables) = self.tables() {
             tables.retain(|device| !is_simulated(device));
         }
+    }
+
+    /// Takes out the tables that `up` wrote when an attachment was for one run, and returns their
+    /// names. Another instrument may be at such an address by now.
+    pub(crate) fn remove_one_run_attachments(&mut self) -> Vec<String> {
+        let is_attached = |device: &Table| {
+            let keys = device.iter().map(|(key, _)| key);
+            keys.eq(["name", "profile", "mode", "armed", "address"]) && !is_simulated(device)
+        };
+        let attached = self.devices().filter(|it| is_attached(it));
+        let names = attached.filter_map(|it| text(it, "name").map(str::to_owned));
+        let names = names.collect();
+        if let Some(tables) = self.tables() {
+            tables.retain(|device| !is_attached(device));
+        }
+        names
     }
 
     /// Gives each attachment a device. One that the file has already keeps its other keys.

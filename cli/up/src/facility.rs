@@ -49,7 +49,11 @@ impl Facility {
         Size::choose(before, spec)?.check(&spec.attach, before.is_none())?;
         let folder = Folder::claim(&spec.dir)?;
         // Another `up` may have had the folder until now.
-        let size = Size::choose(Size::saved(&spec.dir)?, spec)?;
+        let before = Size::saved(&spec.dir)?;
+        let size = Size::choose(before, spec)?;
+        if !size.simulated && before.is_some_and(|it| it.simulated) {
+            layout::remove_simulated(&folder, size.benches)?;
+        }
         size.save(&folder)?;
         layout::found(&folder)?;
 

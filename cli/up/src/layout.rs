@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -247,7 +247,19 @@ pub enum Simulated {
     /// Those that it has now, at these addresses. A new file has them all.
     Kept([Address; 2]),
     All([Address; 2]),
+    /// The facility has none. A device that looks like one is the user's.
     None,
+}
+
+/// Takes the simulated devices out of the files of a facility that has had them until now.
+pub fn remove_simulated(folder: &Folder, benches: u16) -> anyhow::Result<()> {
+    let files = (0..benches).map(|index| format!("{}/{BENCH_FILE}", bench_name(index)));
+    for name in files.filter(|it| folder.has(it)) {
+        let mut file = BenchFile::open(folder.at(&name).as_ref())?;
+        file.remove_simulated();
+        file.save()?;
+    }
+    Ok(())
 }
 
 /// The file is written only if its bench would accept the attachments.
@@ -261,6 +273,8 @@ pub fn configure_bench(
     let (name, api) = (bench_name(index), ports.take(ports::BENCH_API + index)?);
     let mut process = Process::new(folder, Role::Bench, &name, api)?;
     let is_new = !Path::new(process.file()).exists();
+    let was_for_one_run =
+        fs::read_to_string(process.file()).is_ok_and(|it| it.starts_with(REWRITTEN));
     let new = format!(
         "version = {VERSION}\ndata_dir = \"{DATA}\"\nlisten = \"{api}\"\n\n\
          [discovery]\nmdns = \"loopback\"\n"
@@ -273,8 +287,12 @@ pub fn configure_bench(
             file.move_simulated(addresses)?;
             file.add_simulated(addresses)?;
         }
-        Simulated::None => file.remove_simulated(),
+        Simulated::None => {}
     }
+    let detached = match was_for_one_run {
+        true => file.remove_one_run_attachments(),
+        false => Vec::new(),
+    };
     let own = attached.iter().filter(|it| bench_of(it) == name);
     let mut attached = Vec::from_iter(own.cloned());
     for attachment in &mut attached {
@@ -286,6 +304,13 @@ pub fn configure_bench(
         fabric_node::check(config)?;
     }
     file.save()?;
+    for device in detached {
+        if !placed.iter().any(|it| it.name.as_str() == device) {
+            tracing::warn!(
+                "{name}/{device} was attached for one run, and is gone. Attach it again, and it stays"
+            );
+        }
+    }
     for device in placed {
         if let Some(former) = device.moved_from {
             tracing::warn!(
@@ -342,4 +367,33 @@ pub fn publish(folder: &Folder, processes: &[Process], children: &Children) -> a
     };
     let text = serde_json::to_string_pretty(&published)? + "\n";
     folder.write(FACILITY_FILE, &text, Readers::Anyone)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The names of the devices that `b1` has at a start, if its file held `text`.
+    fn devices_after_start(text: &str) -> Vec<String> {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = Folder::claim(dir.path()).unwrap();
+        fs::create_dir(folder.at("b1")).unwrap();
+        fs::write(folder.at("b1/bench.toml"), text).unwrap();
+        let mut ports = Ports::starting_at(0);
+        let bench = configure_bench(&folder, 0, &mut ports, Simulated::None, &[]).unwrap();
+        let devices = bench.bench.unwrap().devices;
+        devices.iter().map(|it| it.name.to_string()).collect()
+    }
+
+    #[test]
+    fn a_start_takes_out_only_what_was_attached_for_one_run() {
+        let devices = "version = 1\ndata_dir = 'data'\n\
+            [[device]]\nname = 'julabo'\nprofile = 'julabo'\nmode = 'hardware'\narmed = true\n\
+            address = 'tcp://127.0.0.1:9'\n\
+            [[device]]\nname = 'register'\nvirtual = 'register'\n";
+        let kept = devices_after_start(&format!("{KEPT}{devices}"));
+        assert_eq!(kept, ["julabo", "register"]);
+        let upgraded = devices_after_start(&format!("{REWRITTEN}{devices}"));
+        assert_eq!(upgraded, ["register"]);
+    }
 }

@@ -20,7 +20,7 @@ pub mod running;
 use std::path::PathBuf;
 
 pub use self::attach::Attachment;
-pub use self::bench_file::{BenchFile, Placed, SameProfile};
+pub use self::bench_file::{BenchFile, NameTaken, Placed, SameProfile};
 pub use self::edited::replace_file;
 pub use self::facility::{Facility, retry};
 pub use self::folder::{Folder, Readers};
