@@ -65,6 +65,28 @@ fn a_step_is_no_way_around_a_control_s_limit_or_guard() {
 }
 
 #[test]
+fn a_site_limit_on_a_control_holds_for_a_step() {
+    let profile = Profile::parse(&Source::new("arm.toml", ARM)).unwrap();
+    let compile = |rules: serde_json::Value| {
+        let overlay: Overlay = serde_json::from_value(rules).unwrap();
+        Contract::compile(profile.description(Mode::Simulated).unwrap(), &overlay)
+    };
+    let rules = json!({"shoulder": {"max": 0.5, "unit": "rad"}, "elbow": {"max": 0.5}});
+    let contract = compile(rules).unwrap();
+    let step = CapabilityId::literal("cap.world.step.v1");
+    let step = contract.resolve(&step, None).unwrap();
+    let refusal = |shoulder: f64| {
+        let checked = step.check(json!({"action": {"shoulder": shoulder}}));
+        checked.err().map(|error| error.code.clone())
+    };
+    assert_eq!(refusal(0.5), None);
+    assert_eq!(refusal(0.6), Some(Code::EnvelopeViolation));
+
+    let mistake = compile(json!({"shoulder": {"max": 5, "per": "session"}})).unwrap_err();
+    assert!(mistake.message.contains("a step can also set"), "{mistake}");
+}
+
+#[test]
 fn a_world_is_only_ever_simulated() {
     let profile = Profile::parse(&Source::new("arm.toml", ARM)).unwrap();
     for mode in [Mode::Hardware, Mode::Hybrid] {

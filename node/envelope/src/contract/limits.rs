@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fabric_schemas::manifest::{Binding, Description, Limit, LimitMap, LimitRule, Window};
-use fabric_schemas::{MhsError, catalogue, json};
+use fabric_schemas::{CapabilityId, MhsError, catalogue, json};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -15,6 +15,7 @@ use super::{invalid, list};
 use crate::site_limits::Overlay;
 
 const MAX_RULES: usize = 1024;
+const STEP: &str = "cap.world.step.v1";
 
 /// A cumulative limit. All bindings of one class on a device draw on one pool (CORE-047).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,7 +54,7 @@ pub(crate) fn intersect(
     device: &Description,
     overlay: &Overlay,
 ) -> Result<Vec<Envelope>, MhsError> {
-    let rules = gather(device, overlay);
+    let mut rules = gather(device, overlay);
     if rules.len() > MAX_RULES {
         let message = format!(
             "the device has {} limits; at most {MAX_RULES} are allowed",
@@ -62,6 +63,7 @@ pub(crate) fn intersect(
         return Err(invalid("limits_invalid", message));
     }
     let inputs: Vec<Field> = device.capabilities.iter().map(input_of).collect();
+    rules.extend(carried_to_steps(&rules, &device.capabilities, &inputs)?);
     let mut placed = Vec::new();
     for rule in &rules {
         let path = Path::parse(&rule.origin.path).map_err(|why| rule.refuse(&why))?;
@@ -142,6 +144,45 @@ fn gather<'a>(device: &'a Description, overlay: &'a Overlay) -> Vec<Declared<'a>
         );
     }
     rules
+}
+
+/// A world's step sets writable fields through its `action`, so a site limit on such a field holds
+/// there too.
+fn carried_to_steps<'a>(
+    rules: &[Declared<'a>],
+    bindings: &'a [Binding],
+    inputs: &[Field],
+) -> Result<Vec<Declared<'a>>, MhsError> {
+    let on_writes = |it: &&Declared<'a>| it.is_site_limit() && it.class == CapabilityId::CONFIGURE;
+    let mut carried = Vec::new();
+    for (binding, input) in bindings.iter().zip(inputs) {
+        if binding.capability_id != STEP {
+            continue;
+        }
+        for declared in rules.iter().filter(on_writes) {
+            let path = format!("action.{}", declared.origin.path);
+            if !Path::parse(&path).is_ok_and(|path| input.at(&path).is_some()) {
+                continue;
+            }
+            if declared.origin.rule.per.is_some() {
+                return Err(declared.refuse(
+                    "a step can also set this field, and would not draw on the budget; \
+                     use `min` and `max` without `per`",
+                ));
+            }
+            carried.push(Declared {
+                class: STEP,
+                binding: Some(binding),
+                operator_required: false,
+                origin: Arc::new(Origin {
+                    source: Source::Overlay,
+                    path,
+                    rule: declared.origin.rule.clone(),
+                }),
+            });
+        }
+    }
+    Ok(carried)
 }
 
 fn rule_of(limit: &Limit) -> Option<&LimitRule> {
