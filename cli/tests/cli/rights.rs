@@ -88,6 +88,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("x-fabric.plans.list", json!({}), ANYONE),
         ("x-fabric.plans.resume", json!({"plan_id": waiting}), own_plan),
         ("x-fabric.plans.pause", json!({"plan_id": waiting}), own_plan),
+        ("x-fabric.plans.confirm", json!({"plan_id": waiting, "task": 1}), operators(NO_SUCH)),
         ("x-fabric.plans.decide", json!({"plan_id": waiting, "question": 1, "decision": "halt", "reason": "a test"}), operators(NO_SUCH)),
         ("x-fabric.plans.cancel", json!({"plan_id": waiting}), own_plan),
         ("x-fabric.evidence.search", register.clone(), READERS),

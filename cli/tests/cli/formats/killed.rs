@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
 use fabric_schemas::Timestamp;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::unpack;
@@ -180,7 +180,10 @@ fn a_busy_facility_of_format_2_that_was_killed_goes_on_where_it_was() {
         let cluster = lab.shown_by("status")["cluster"].take();
         let others = &cluster["controls"].as_array().unwrap()[1..];
         let agree = others.iter().all(|member| member["agreed_at"].is_u64());
-        (agree && cluster["alarms"] == json!([]))
+        // The pump was killed in the middle of a dose, and its serial port is gone.
+        let alarms = cluster["alarms"].as_array().unwrap();
+        let alarms = Vec::from_iter(alarms.iter().map(|alarm| text(&alarm["id"])));
+        (agree && alarms == ["b1/pump:stop.unconfirmed"])
             .then_some(())
             .ok_or(cluster)
     });
