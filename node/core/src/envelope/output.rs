@@ -179,6 +179,11 @@ impl Output {
         self.watched.0.get(field).copied()
     }
 
+    /// A command set it away from its safe value, and it has been seen there.
+    pub fn is_switched_on(&self, field: &Field) -> bool {
+        self.role(field) == Some(Role::Switch)
+    }
+
     /// It is watched, and has been seen away from its safe value.
     fn is_on(&self, field: &Field) -> bool {
         self.role(field).is_some_and(|role| role != Role::Rising)

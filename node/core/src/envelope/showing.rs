@@ -93,7 +93,7 @@ impl Showing {
         Some(format!("{field} reads {value}, not {}", declared.safe))
     }
 
-    pub(super) fn safe(&self) -> impl Iterator<Item = &Field> {
+    pub fn safe(&self) -> impl Iterator<Item = &Field> {
         self.at(Level::Safe).map(|it| &it.field)
     }
 

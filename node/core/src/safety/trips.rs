@@ -106,10 +106,14 @@ pub fn note_what_is_off(device: &mut Device, showing: &Showing, cx: &mut Context
     is_off || tripped.is_some()
 }
 
+/// A trip of `field`, in words.
+pub fn describe(field: &str) -> String {
+    format!("the instrument switched `{field}` off by itself, or somebody did at its panel")
+}
+
 /// If the rest of the device is still on, the receipt must not claim its safe state.
 fn record_trip(device: &mut Device, field: &str, is_safe: bool, cx: &mut Context) {
-    let reason =
-        format!("the instrument switched `{field}` off by itself, or somebody did at its panel");
+    let reason = describe(field);
     device.warn(&reason, cx);
     let mut receipt = match is_safe {
         true => device.own_receipt(CapabilityId::SAFE_STATE, json!({ "reason": reason }), cx),

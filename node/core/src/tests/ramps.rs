@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use fabric_envelope::instrument::DriverError;
 use fabric_proto::bench::{BenchCall, Command};
+use fabric_schemas::SessionId;
 use fabric_schemas::ids::IdSource;
 use fabric_schemas::manifest::{InterlockState, Ramp};
 use fabric_schemas::owner::{Cause, End};
@@ -332,6 +333,69 @@ fn a_ramp_down_to_the_safe_value_keeps_the_slew_and_needs_no_permit() {
     watch(&rig, 0.0);
     assert_eq!(verdict(&call.wait()), COMPLETED);
     assert!(rig.status().output.is_none());
+}
+
+#[test]
+fn without_a_permit_a_ramp_takes_no_output_over_and_turns_nothing_up() {
+    let rig = slewed(|it| {
+        it["x-fabric"]["safe_values"]["main"]["level"] = 0.into();
+        it["resources"][0]["state_schema"]["properties"]["warmth"] =
+            json!({"type": "number", "readOnly": true, "x-mhs-unit": "V"});
+        it["capabilities"][0]["x-fabric"]["slew"]["level"]["state_field"] = "warmth".into();
+    });
+    rig.instrument
+        .panel()
+        .state
+        .insert("warmth".into(), 1.5.into());
+    let down = || {
+        let mut command = ramp(&rig, 0.0);
+        command.clearance.approvers = 1;
+        command.by.session_id = SessionId::transient();
+        command.ramp = Some(Ramp {
+            over_ms: Some(3_600_000),
+        });
+        command
+    };
+    let refused = rig.send(&down());
+    assert_eq!(verdict(&refused), (Status::Rejected, "permit_required"));
+    assert_eq!(rig.instrument.actuations(), 0);
+
+    assert_eq!(verdict(&rig.send(&rig.write(1.5))), COMPLETED);
+    let running = rig.try_send(&down(), within(Duration::from_millis(300)));
+    assert_eq!(running.unwrap().status, Status::Running);
+    let owner = rig.status().output.unwrap().session_id;
+    assert_eq!(owner.as_ref(), Some(&rig.session));
+}
+
+#[test]
+fn a_trip_or_a_switch_off_at_the_panel_ends_a_ramp_but_passing_the_safe_value_does_not() {
+    let heater = || {
+        Rig::new(|it| {
+            as_heater(it);
+            it["x-fabric"]["safe_values"]["main"]["level"] = 0.into();
+        })
+    };
+    let timed = |rig: &Rig, level| Command {
+        ramp: Some(Ramp {
+            over_ms: Some(5000),
+        }),
+        ..rig.write(level)
+    };
+    for (field, off) in [("on", json!(false)), ("level", json!(0))] {
+        let rig = heater();
+        assert_eq!(verdict(&rig.send(&rig.switch(true))), COMPLETED);
+        let call = under_way(&rig, &timed(&rig, 50.0));
+        rig.pass(Duration::from_millis(20));
+        let acted = sent(&rig).len();
+        rig.instrument.panel().state[field] = off;
+        assert_eq!(verdict(&call.wait()), (Status::Failed, "tripped"));
+        assert!(sent(&rig).len() == acted && !rig.is_on());
+    }
+    let rig = heater();
+    assert_eq!(verdict(&rig.send(&rig.switch(true))), COMPLETED);
+    for level in [5.0, 0.0, 0.001] {
+        assert_eq!(verdict(&rig.send(&timed(&rig, level))), COMPLETED);
+    }
 }
 
 #[test]

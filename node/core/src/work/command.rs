@@ -8,7 +8,7 @@ mod ramp;
 
 use std::sync::Arc;
 
-use fabric_envelope::contract::{BindingContract, Checked, MAX_RAMP_MS};
+use fabric_envelope::contract::{BindingContract, Checked};
 use fabric_proto::bench::Command;
 use fabric_schemas::data::{Units, units_in};
 use fabric_schemas::owner::INTERRUPTED;
@@ -23,7 +23,7 @@ pub use self::execution::note_progress;
 use self::job::{Dispatch, Job, max_duration_ms};
 use self::outcome::Outcome;
 pub use self::outcome::{MAX_INLINE_OUTPUT_BYTES, write_output};
-use self::ramp::Ramping;
+use self::ramp::{RAMP_LIMIT_MS, Ramping};
 use crate::context::{Context, Step};
 use crate::device::{Device, FinalWrite, Operation, RAMP};
 use crate::event::Arrival;
@@ -250,7 +250,7 @@ fn note_terms(
         notes.insert(RAMP.to_owned(), json::to_value(ramp));
     }
     if binding.long_running || command.ramp.is_some() {
-        let limit_ms = (command.ramp).map_or(max_duration_ms(binding), |_| MAX_RAMP_MS);
+        let limit_ms = (command.ramp).map_or(max_duration_ms(binding), |_| RAMP_LIMIT_MS);
         notes.insert("long_running".to_owned(), true.into());
         notes.insert("max_duration_ms".to_owned(), limit_ms.into());
     }

@@ -12,7 +12,7 @@ use fabric_schemas::receipt::StepKind;
 use fabric_schemas::{CapabilityId, Code, MhsError, json};
 use serde_json::json;
 
-use super::job::{Dispatch, Job};
+use super::job::{Dispatch, Job, setting_of};
 use crate::context::{Context, Step, Ticket};
 use crate::device::{Controller, Device, Interruption, PendingInterlocks, PendingScan, Scan};
 use crate::envelope::{self, Interlocks, Moment, Occupancy, Part};
@@ -127,6 +127,11 @@ impl Admission {
         admission
     }
 
+    /// The device as it was last read.
+    pub fn scan(&self) -> &Scan {
+        &self.scan
+    }
+
     fn new(checked: Arc<Checked>, cx: &mut Context) -> Self {
         Self {
             checked,
@@ -208,8 +213,12 @@ impl Admission {
             true => {
                 let mut needed = envelope::guarded_fields(&job.binding, &self.checked);
                 if job.part.is_ramp_start() {
-                    let fields = self.checked.fields().keys();
-                    needed.extend(fields.map(|it| job.binding.shown_as(it).to_owned()));
+                    for field in self.checked.fields().keys() {
+                        needed.insert(job.binding.shown_as(field).to_owned());
+                        if job.is_permit_waived {
+                            needed.insert(setting_of(&job.binding, field).to_owned());
+                        }
+                    }
                 }
                 let deadline = Some(job.arrival.deadline);
                 Phase::ReadingState(device.instrument.scan_for(&needed, deadline, cx))
@@ -243,6 +252,10 @@ impl Admission {
         let present = |field: &str| envelope::present_number(readings, &binding.resource, field);
         let course = binding.plan_ramp(&self.checked, ramp, present)?;
         let first = course.next_step(binding)?;
+        if job.is_permit_waived {
+            let setting = |input: &str| present(setting_of(binding, input));
+            check_lowers(&first, &self.checked, setting)?;
+        }
         Ok(Some((course, Arc::new(first))))
     }
 
@@ -355,6 +368,30 @@ fn concurrency_beside_ramps(job: &Job, device: &mut Device, cx: &mut Context) ->
         Concurrency::Shared => Concurrency::Exclusive,
         usual => usual,
     }
+}
+
+/// A ramp may start from a measurement, such as a furnace's temperature, that is further from the
+/// safe value than the setting is. Its first step would then turn the device up.
+fn check_lowers(
+    first: &Checked,
+    safe: &Checked,
+    setting: impl Fn(&str) -> Result<f64, MhsError>,
+) -> Result<(), MhsError> {
+    for field in safe.fields().keys() {
+        let (Some(step), Some(safe)) = (first.number(field), safe.number(field)) else {
+            continue;
+        };
+        let setting = setting(field)?;
+        if !(safe.min(setting)..=safe.max(setting)).contains(&step) {
+            let message = format!(
+                "{field} is set to {setting}, and the ramp would begin by setting {step}, which \
+                 needs a permit"
+            );
+            let error = MhsError::new(Code::PermitInvalid, message).reason("permit_required");
+            return Err(error.remedy("Write the safe value with no ramp."));
+        }
+    }
+    Ok(())
 }
 
 fn read_interlocks(job: &Job, device: &Device, cx: &mut Context) -> Phase {

@@ -38,6 +38,8 @@ pub struct Job {
     pub switches_off: bool,
     /// At least one is.
     pub sets_safe_value: bool,
+    /// It is a ramp that would need a permit, if it did not end at safe values.
+    pub is_permit_waived: bool,
     /// Its name in the device's queues.
     pub stamp: Stamp,
     /// It counts in its principal's workload.
@@ -76,6 +78,12 @@ pub fn max_duration_ms(binding: &BindingContract) -> u64 {
     binding.max_duration_ms.unwrap_or(DEFAULT_MAX_DURATION_MS)
 }
 
+/// The state field that shows what an input field has been set to.
+pub fn setting_of<'a>(binding: &'a BindingContract, input: &'a str) -> &'a str {
+    let readback = binding.guards.readback.get(input);
+    (readback.and_then(|it| it.state_field.as_deref())).unwrap_or(input)
+}
+
 impl Job {
     pub fn new(
         device: &Device,
@@ -99,6 +107,7 @@ impl Job {
         if ends_safe {
             command.clearance.permit = None;
         }
+        let is_gated = command.clearance.approvers > 0 || binding.requires_permit;
         let (named, is_step) = (command.lease.as_deref(), command.clearance.term.is_some());
         let standing = &device.ledger().standing;
         let held = standing.check_lease(&command.by, named, is_step, cx.now.running_ms);
@@ -122,6 +131,7 @@ impl Job {
             input_digest: receipt.input_digest,
             switches_off: ends_safe && !is_ramp,
             sets_safe_value,
+            is_permit_waived: ends_safe && is_ramp && is_gated,
         }
     }
 
@@ -146,12 +156,14 @@ impl Job {
     }
 
     /// Makes the command's session the owner. Whoever only switches off takes nothing over.
+    /// Nor does a ramp without its permit, which could else keep another's output on for days.
     pub fn take_output_over(
         &self,
         device: &mut Device,
         cx: &Context,
     ) -> Option<(Output, Option<Cut>)> {
-        if !self.class.effectful || self.switches_off || !device.description().has_stop_path() {
+        let only_lowers = self.switches_off || self.is_permit_waived;
+        if !self.class.effectful || only_lowers || !device.description().has_stop_path() {
             return None;
         }
         let by = &self.command.by;

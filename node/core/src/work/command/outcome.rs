@@ -11,7 +11,7 @@ use fabric_schemas::{CapabilityId, Code, Digest, MhsError, Object, json};
 use serde_json::{Value, json};
 
 use super::execution::Ending;
-use super::job::{Dispatch, Job};
+use super::job::{Dispatch, Job, setting_of};
 use crate::action::DriverCall;
 use crate::context::Context;
 use crate::device::{Device, FinalWrite, Interruption, PendingScan, RunWait, Scan};
@@ -355,9 +355,8 @@ fn note_output(
 fn aim(job: &Job, checked: &Checked) -> Aim {
     let (binding, sent) = (&job.binding, checked.fields());
     let shown = |input: &String| {
-        let readback = binding.guards.readback.get(input);
-        let field = readback.and_then(|it| it.state_field.as_ref());
-        (binding.resource.clone(), field.unwrap_or(input).clone())
+        let field = setting_of(binding, input).to_owned();
+        (binding.resource.clone(), field)
     };
     Aim {
         switched_on: binding.safe_inputs.switched_on(sent).map(shown).collect(),

@@ -9,16 +9,19 @@ use std::time::{Duration, Instant};
 
 use fabric_envelope::contract::{Checked, Course, MAX_RAMP_MS};
 use fabric_schemas::receipt::Progress;
-use fabric_schemas::{Code, MhsError};
-use serde_json::json;
+use fabric_schemas::{Code, MhsError, Object};
+use serde_json::{Value, json};
 
 use super::admission::{Admission, Halt};
 use super::execution::{Ending, Execution, report_progress, supervise};
-use super::job::{Job, max_duration_ms};
+use super::job::{Job, max_duration_ms, setting_of};
 use crate::context::{Context, Step};
-use crate::device::Device;
-use crate::envelope::{self, Part, Spent};
+use crate::device::{Device, Scan};
+use crate::envelope::{self, Part, Shown, Spent};
+use crate::safety::trips;
 
+/// A ramp's `max_duration_ms`. Steps come a little late, so the longest ramp needs time to spare.
+pub const RAMP_LIMIT_MS: u64 = 2 * MAX_RAMP_MS;
 /// For reading the device and writing the intent of one step.
 const ADMIT_WITHIN: Duration = Duration::from_secs(30);
 /// How often a step is tried while the slew's reading lags too far behind it.
@@ -62,7 +65,7 @@ impl Ramping {
             step: first,
             steps_taken: 0,
             last_sent: cx.now.instant,
-            limit: cx.after(Duration::from_millis(MAX_RAMP_MS)),
+            limit: cx.after(Duration::from_millis(RAMP_LIMIT_MS)),
             noted_at_start: device.open[job.id].receipt().vendor.fabric.steps.len(),
         };
         ramping.report(job, device, cx);
@@ -80,17 +83,23 @@ impl Ramping {
                     cx.wait_until(*until)?;
                     Continue(self.begin_step(job, device, cx))
                 }
-                Phase::Admitting(admission) => match admission.step(job, device, cx)? {
-                    Ok(Step::Moved) => continue,
-                    Ok(Step::Finished(_)) => {
-                        self.last_sent = cx.now.instant;
-                        let execution = Execution::begin(job, &self.step, device, cx);
-                        Continue(Phase::Executing(Box::new(execution)))
+                Phase::Admitting(admission) => {
+                    let verdict = match admission.step(job, device, cx)? {
+                        Ok(Step::Moved) => continue,
+                        Ok(Step::Finished(_)) => Ok(()),
+                        Err(Halt::Refused(error) | Halt::Unrecorded(error)) => Err(error),
+                    };
+                    let sent = (self.steps_taken > 0).then(|| self.course.reached());
+                    let scan = admission.scan();
+                    match check_untripped(scan, &self.step, sent, job, device).and(verdict) {
+                        Ok(()) => {
+                            self.last_sent = cx.now.instant;
+                            let execution = Execution::begin(job, &self.step, device, cx);
+                            Continue(Phase::Executing(Box::new(execution)))
+                        }
+                        Err(refusal) => self.after_refusal(refusal, job, device, cx),
                     }
-                    Err(Halt::Refused(error) | Halt::Unrecorded(error)) => {
-                        self.after_refusal(error, job, device, cx)
-                    }
-                },
+                }
                 Phase::Executing(execution) => match execution.poll(job, &self.step, device, cx)? {
                     Ok(done @ Ending::Completed(..)) => self.after_step(done, job, device, cx),
                     Ok(Ending::Unknown(error)) => Break(after_lost_step(error, job, device, cx)),
@@ -173,6 +182,42 @@ impl Ramping {
         };
         report_progress(device, job.id, progress, cx);
     }
+}
+
+/// A device that is at work is not watched for trips, so a ramp looks before each step. It must
+/// neither go on with its output off, nor undo a switch-off at the panel. `sent` is its last step.
+fn check_untripped(
+    scan: &Scan,
+    step: &Checked,
+    sent: Option<Value>,
+    job: &Job,
+    device: &Device,
+) -> Result<(), MhsError> {
+    let binding = &job.binding;
+    // A ramped field may show its safe value because the ramp is passing through that.
+    let has_left_ramp = |input: &String| match (&sent, scan.readings.get(&binding.resource)) {
+        (Some(sent), Some(Ok(sample))) => {
+            let sent = Object::from_iter([(input.clone(), sent[input.as_str()].clone())]);
+            matches!(envelope::read_back(binding, &sent, sample), Shown::Other(_))
+        }
+        _ => false,
+    };
+    let showing = trips::showing_in(device, scan);
+    for field in showing.safe() {
+        let (resource, name) = field;
+        let mut inputs = step.fields().keys();
+        let ramped = inputs
+            .find(|it| *resource == binding.resource && setting_of(binding, it) == name.as_str());
+        let has_tripped = match ramped {
+            Some(input) => has_left_ramp(input),
+            None => device.ledger().output.is_switched_on(field),
+        };
+        if has_tripped {
+            let message = trips::describe(name);
+            return Err(MhsError::new(Code::DeviceFailed, message).reason("tripped"));
+        }
+    }
+    Ok(())
 }
 
 /// A cancel often meets a step on its way, whose answer the driver then gives up. The ramp is
