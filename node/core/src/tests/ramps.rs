@@ -280,6 +280,14 @@ fn a_step_that_the_envelope_refuses_or_the_instrument_ignores_ends_the_ramp() {
     let ready = json!([{"field": "ready", "equals": true, "max_age_ms": 500, "description": "it is ready"}]);
     let rig = slewed(|it| it["capabilities"][0]["x-fabric"]["preconditions"] = ready);
     let call = under_way(&rig, &ramp(&rig, 50.0));
+    // A reading that is only stale holds it up.
+    rig.pass(Duration::from_millis(20));
+    let before = level(&rig);
+    rig.instrument.panel().age = WINDOW;
+    rig.pass(5 * WINDOW);
+    assert_eq!((level(&rig), rig.instrument.stops()), (before, 0));
+    rig.instrument.panel().age = Duration::ZERO;
+    rig.eventually(|| level(&rig) > before);
     let before = level(&rig);
     rig.instrument.panel().state["ready"] = false.into();
     let receipt = call.wait();

@@ -24,7 +24,7 @@ use crate::safety::trips;
 pub const RAMP_LIMIT_MS: u64 = 2 * MAX_RAMP_MS;
 /// For reading the device and writing the intent of one step.
 const ADMIT_WITHIN: Duration = Duration::from_secs(30);
-/// How often a step is tried while the slew's reading lags too far behind it.
+/// How often a step is tried while the slew's reading lags too far behind it, or a reading is stale.
 const LAG_POLL: Duration = Duration::from_millis(250);
 
 pub struct Ramping {
@@ -161,8 +161,15 @@ impl Ramping {
         if device.open[job.id].interruption().is_some() {
             return Break(Ending::Cancelled);
         }
-        let patience = Duration::from_millis(max_duration_ms(&job.binding));
-        let may_catch_up = envelope::is_slew(&refusal) && cx.since(self.last_sent) < patience;
+        let patience = if envelope::is_slew(&refusal) {
+            Duration::from_millis(max_duration_ms(&job.binding))
+        } else if refusal.has_reason("reading_stale") {
+            ADMIT_WITHIN
+        } else {
+            Duration::ZERO
+        };
+        let late = (cx.since(self.last_sent)).saturating_sub(self.course.pause_before(&self.step));
+        let may_catch_up = late < patience;
         if let Some(wait) = envelope::passes_after(&refusal).or(may_catch_up.then_some(LAG_POLL)) {
             let until = cx.after(wait);
             return Continue(Phase::Waiting { until });
