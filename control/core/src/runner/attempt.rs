@@ -168,8 +168,12 @@ impl AttemptRun {
             };
             self.cuts.pause(pause, io);
         };
-        let command = attempt.command_id.map(|_| result);
-        Some((with_error(command, error), cuts))
+        // If an operator lets the plan go on, it must go where its condition said.
+        let is_test = !entry.spec.plan.steps[attempt.at.step].is_counted();
+        let finding = result.output.clone().filter(|_| is_test);
+        let mut ended = with_error(attempt.command_id.map(|_| result), error);
+        ended.output = ended.output.or(finding);
+        Some((ended, cuts))
     }
 }
 

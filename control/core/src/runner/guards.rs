@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use fabric_plan::{Guard, Position};
+use fabric_plan::{DEFAULT_EVERY_MS, Guard, Position};
 use fabric_schemas::{Code, MhsError};
 
 use super::io::Io;
@@ -108,6 +108,9 @@ impl GuardRun {
                 }
                 Seen::NoGoodReading(finding) => {
                     self.blind = Some((blind.map_or(asked_at, |(since, _)| since), finding));
+                    // A guard that is read seldom must not be broken by one failed reading.
+                    self.watch
+                        .hurry(now + Duration::from_millis(DEFAULT_EVERY_MS));
                 }
                 Seen::Refused(error) => return Err(self.broken(&error.message)),
             }

@@ -88,6 +88,11 @@ impl PlanRun {
         let is_own = progress.started_at.is_some() && progress.term >= self.term;
         let may_continue = progress.verdict.is_none()
             && cx.state.check_may_continue(entry, cx.leader_time).is_ok();
+        // An attempt that this leader has yet to take up needs to know which guards are in force.
+        let is_new = |attempt: &Attempt| !self.running.contains_key(&attempt.number);
+        if is_own && may_continue && progress.running().any(is_new) {
+            self.guards.poll(entry, &[], io);
+        }
         let mut former = std::mem::take(&mut self.running);
         let mut just_ended = Vec::new();
         for attempt in progress.running().filter(|_| is_own) {
@@ -95,6 +100,7 @@ impl PlanRun {
             let had_ended = matches!(held, Some(Running::Ended(_)));
             let held = match &progress.verdict {
                 Some(_) => Some(abort(entry, attempt, held, io)),
+                None if held.is_none() && self.awaits_guards(entry, attempt) => None,
                 None if may_continue => Some(self.work(entry, attempt, held, io)),
                 None => held.filter(|it| !matches!(it, Running::Working(_))),
             };
@@ -118,6 +124,14 @@ impl PlanRun {
                 }
             }
         }
+    }
+
+    /// An earlier leader may have begun a command and died before it sent it. What that leader read
+    /// of the guards is out of date by now.
+    fn awaits_guards(&self, entry: &PlanEntry, attempt: &Attempt) -> bool {
+        attempt.command_id.is_some()
+            && !attempt.is_called_off
+            && !self.guards.hold_for(entry, attempt.at.step)
     }
 
     fn work(

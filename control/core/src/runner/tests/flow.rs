@@ -329,6 +329,45 @@ fn no_step_begins_or_counts_as_done_unless_its_guard_has_held() {
 }
 
 #[test]
+fn a_new_leader_reads_the_guards_before_it_sends_a_step_that_had_begun() {
+    for (level, copies, status) in [(5, 2, Status::Completed), (6, 1, Status::Failed)] {
+        let mut rig = Rig::of(json!({"guard": guard(5), "step": [set("on", json!("on"))]}));
+        rig.deliveries.push_back(Delivery::Lost);
+        rig.pass(Duration::ZERO);
+        rig.elect_another_leader();
+        rig.level = level;
+        rig.pass(2 * COMMAND_DEADLINE);
+        assert_eq!(
+            (rig.sent.len(), rig.status_of_plan()),
+            (copies, Some(status))
+        );
+    }
+}
+
+#[test]
+fn one_bad_reading_does_not_break_a_guard_that_is_read_seldom() {
+    let mut seldom = guard(5);
+    seldom[0]["every_ms"] = 60_000.into();
+    let mut rig = Rig::of(json!({"guard": seldom, "step": [delay(100_000)]}));
+    rig.pass(59 * SECOND);
+    rig.quality = Quality::Bad;
+    rig.pass(2 * SECOND);
+    rig.quality = Quality::Good;
+    rig.pass(41 * SECOND);
+    assert_eq!(rig.status_of_plan(), Some(Status::Completed));
+}
+
+#[test]
+fn a_cut_that_comes_to_light_at_a_condition_does_not_change_what_that_gave() {
+    let second = with(set("second", json!(2)), "if", json!("true"));
+    let mut rig = Rig::of(json!({"on_failure": "ask", "step": [second, set("third", json!(3))]}));
+    rig.cut(false);
+    rig.pass(SECOND);
+    rig.decide(Choice::Continue);
+    assert_eq!(rig.values(), json!([2, 3]));
+}
+
+#[test]
 fn finally_waits_until_a_command_that_was_called_off_can_no_longer_act() {
     let mut rig = soak_and_tidy();
     rig.deliveries.push_back(Delivery::Lost);
