@@ -6,7 +6,7 @@ use std::fmt;
 use fabric_access::Caller;
 use fabric_access::permit::{MAX_APPROVED_INPUT_BYTES, PermitRequest, PermitSubject};
 use fabric_control_core::state::{PlanSpec, State, approvers_needed, find_binding};
-use fabric_plan::{Action, Bounds, CLASS, OnFailure, Plan, Scope, Unfilled, Work};
+use fabric_plan::{Action, Bounds, CLASS, OnFailure, Plan, Scope, Unfilled, Values, Work};
 use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::manifest::{Binding, Manifest};
 use fabric_schemas::receipt::input_digest;
@@ -17,6 +17,8 @@ use serde_json::{Value, json};
 /// Of all gated steps together. Past it a step is not gone through point by point, and its `within`
 /// must say its range.
 const MAX_POINTS: u64 = 250_000;
+/// A point counts once more for each time that computing it reads this much.
+const BYTES_PER_POINT: usize = 256;
 /// Of the values other than numbers that one member of an input takes.
 const MAX_LISTED_BYTES: usize = 2048;
 
@@ -107,6 +109,28 @@ impl fmt::Display for GatedStep {
     }
 }
 
+/// What it costs to go through a step. Long expressions must not keep a member busy for minutes.
+fn points_of(plan: &Plan, place: usize, action: &Action) -> u64 {
+    let step = &plan.steps[place];
+    let ranges = step
+        .loops
+        .iter()
+        .filter_map(|it| match &plan.steps[*it].work {
+            Work::Loop { variable, .. } => Some(&variable.as_ref()?.values),
+            _ => None,
+        });
+    let ranges: Vec<_> = ranges
+        .filter(|it| matches!(it, Values::Range(..)))
+        .collect();
+    let text = json::canonical(&(&action.input, ranges));
+    let of_inputs = match text.contains("inputs.") {
+        true => json::canonical(&plan.inputs).len(),
+        false => 0,
+    };
+    let weight = (text.len() + of_inputs).div_ceil(BYTES_PER_POINT);
+    plan.runs_of(step).saturating_mul(weight as u64)
+}
+
 /// One command of a plan.
 struct Candidate<'a> {
     plan: &'a Plan,
@@ -125,7 +149,7 @@ impl Candidate<'_> {
         needs_approval: &mut bool,
     ) -> Option<BTreeMap<String, Spread>> {
         let (plan, action) = (self.plan, self.action);
-        let points = plan.runs_of(&plan.steps[self.place]);
+        let points = points_of(plan, self.place, action);
         let is_walked = points <= *points_left;
         let varies = is_walked && !plan.is_fixed(&action.input);
         *points_left -= if varies { points } else { 0 };
@@ -264,4 +288,25 @@ fn candidate<'a>(
         device,
         binding: find_binding(device, &action.capability_id, action.resource.as_ref())?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_point_with_long_expressions_counts_as_many() {
+        let points = |members: usize| {
+            let sum = format!("${{x{}}}", " + x".repeat(8));
+            let write = Object::from_iter((0..members).map(|it| (format!("f{it}"), json!(sum))));
+            let sweep = json!({"name": "x", "from": 0, "to": 1, "points": 100_000});
+            let step = json!({"name": "s", "device": "b1/psu", "write": write, "for": sweep});
+            let document = json!({"version": 1, "name": "p", "revision": "1", "step": [step]});
+            let endpoint = fabric_schemas::EndpointId::of(&"lab".parse().unwrap());
+            let plan = Plan::compile(&document, &Object::new(), &endpoint).unwrap();
+            points_of(&plan, 1, plan.steps[1].action(false).unwrap())
+        };
+        assert_eq!(points(3), 100_000);
+        assert!(points(30) > MAX_POINTS);
+    }
 }
