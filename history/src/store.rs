@@ -18,6 +18,7 @@ use fabric_schemas::history::{HistoryFile, MAX_FILE_SPAN_MS, Selection};
 use fabric_schemas::manifest::Quality;
 use fabric_schemas::time::millis;
 use fabric_schemas::{Digest, MhsError, Timestamp};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::closed::{ClosedFile, Stage};
@@ -28,6 +29,7 @@ use crate::{Cell, Collector, Entry, Series, Table};
 /// pandas passes over names that begin with `_`, so it can open the whole folder.
 const LOG: &str = "_open";
 const LOSS: &str = "_loss";
+const DROPPED: &str = "_dropped";
 const DRAFT: &str = "_draft";
 /// These two bound the memory of the open samples, and the size of a file.
 const MAX_OPEN_SAMPLES: u64 = 2_000_000;
@@ -74,6 +76,27 @@ struct Expectation {
     period_ms: u64,
 }
 
+/// The times of the files that have been deleted, so that a query can say what it lacks.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Dropped {
+    all: Option<(Timestamp, Timestamp)>,
+    /// These had no receipt yet, so no member misses them.
+    unrecorded: Option<(Timestamp, Timestamp)>,
+}
+
+impl Dropped {
+    fn add(&mut self, file: &ClosedFile) {
+        let widen = |span: &mut Option<(Timestamp, Timestamp)>| {
+            let (first, last) = span.unwrap_or((file.first, file.last));
+            *span = Some((first.min(file.first), last.max(file.last)));
+        };
+        widen(&mut self.all);
+        if file.stage == Stage::Closed {
+            widen(&mut self.unrecorded);
+        }
+    }
+}
+
 pub struct Store {
     folder: PathBuf,
     limits: Limits,
@@ -83,6 +106,7 @@ pub struct Store {
     expected: BTreeMap<Series, Expectation>,
     /// Oldest first.
     files: Vec<ClosedFile>,
+    dropped: Dropped,
     has_room: bool,
     tended_at: Timestamp,
     synced_at: Timestamp,
@@ -93,9 +117,9 @@ pub struct Store {
 impl Store {
     /// Takes up what the last run left, and begins a gap in each field that it was sampling.
     pub fn open(folder: PathBuf, limits: Limits, now: Timestamp) -> Self {
-        let noted = fs::read(folder.join(LOSS)).ok();
         let mut store = Self {
-            loss: noted.and_then(|it| serde_json::from_slice(&it).ok()),
+            loss: read_note(&folder.join(LOSS)),
+            dropped: read_note(&folder.join(DROPPED)).unwrap_or_default(),
             has_room: true,
             folder,
             limits,
@@ -300,7 +324,9 @@ impl Store {
             else {
                 return;
             };
-            let _gone_or_stuck = fs::remove_file(file.path(&self.folder));
+            let _gone_or_stuck = fs::remove_file(file.find(&self.folder));
+            self.dropped.add(&file);
+            write_note(&self.folder.join(DROPPED), &self.dropped);
             self.files.retain(|it| it.digest != file.digest);
             if file.stage != Stage::Shipped {
                 self.note_loss(format!(
@@ -318,8 +344,7 @@ impl Store {
         };
         if self.loss.as_ref().is_none_or(is_news) {
             let loss = (now, message);
-            let noted = serde_json::to_vec(&loss).unwrap_or_default();
-            let _known_until_a_restart_anyway = put(&self.folder.join(LOSS), &noted);
+            write_note(&self.folder.join(LOSS), &loss);
             self.loss = Some(loss);
         }
     }
@@ -340,7 +365,7 @@ impl Store {
         };
         match file.read(&self.folder) {
             Err(FileError::Mismatch) => {
-                let path = file.path(&self.folder);
+                let path = file.find(&self.folder);
                 let aside = self.folder.join(format!("_{}.damaged", digest.hex()));
                 let _unless_it_is_missing = fs::rename(&path, aside);
                 self.files.retain(|it| it.digest != digest);
@@ -366,30 +391,38 @@ impl Store {
         self.at_stage(Stage::Recorded)
     }
 
-    pub fn note_recorded(&mut self, digest: Digest) -> io::Result<()> {
-        self.advance(digest, Stage::Closed, Stage::Recorded)
+    pub fn note_recorded(&mut self, digest: Digest) {
+        self.advance(digest, Stage::Closed, Stage::Recorded);
     }
 
-    pub fn note_shipped(&mut self, digest: Digest) -> io::Result<()> {
-        self.advance(digest, Stage::Recorded, Stage::Shipped)
+    pub fn note_shipped(&mut self, digest: Digest) {
+        self.advance(digest, Stage::Recorded, Stage::Shipped);
     }
 
-    /// A power cut may undo it. The step is then taken again, which is harmless.
-    fn advance(&mut self, digest: Digest, from: Stage, to: Stage) -> io::Result<()> {
+    /// The file's move may fail, or a power cut undo it. The step is then taken once more after the
+    /// next start, which is harmless. Taking it until the move works would fill the journal.
+    fn advance(&mut self, digest: Digest, from: Stage, to: Stage) {
         for file in (self.files.iter_mut()).filter(|it| it.digest == digest && it.stage == from) {
-            let moved = ClosedFile { stage: to, ..*file };
-            let path = moved.path(&self.folder);
-            fs::create_dir_all(path.with_file_name(""))?;
-            fs::rename(file.path(&self.folder), path)?;
-            *file = moved;
+            file.stage = to;
+            let path = file.path(&self.folder);
+            let _or_it_stays_where_it_is = fs::create_dir_all(path.with_file_name(""))
+                .and_then(|()| fs::rename(file.find(&self.folder), &path));
         }
-        Ok(())
     }
 
     /// What a query needs of this moment. Its files are read afterwards, while sampling goes on.
     pub fn snapshot(&self, selection: Selection, with_shipped: bool) -> Snapshot {
         let open = self.open.select(&selection);
-        let collector = Collector::new(selection);
+        let mut collector = Collector::new(selection);
+        let (dropped, consequence) = match with_shipped {
+            true => (self.dropped.all, "a member may have them"),
+            false => (self.dropped.unrecorded, "no member had them"),
+        };
+        if let Some((first, last)) = dropped.filter(|it| collector.wants(it.0, it.1)) {
+            collector.note_incomplete(format!(
+                "the bench has deleted samples from between {first} and {last}; {consequence}"
+            ));
+        }
         let files = (self.files.iter())
             .filter(|it| with_shipped || it.stage != Stage::Shipped)
             .filter(|it| collector.wants(it.first, it.last));
@@ -429,6 +462,14 @@ impl Snapshot {
         collector.add(&self.open)?;
         Ok((collector, covered, unread))
     }
+}
+
+fn read_note<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+fn write_note(path: &Path, note: &impl Serialize) {
+    let _known_until_a_restart_anyway = put(path, &serde_json::to_vec(note).unwrap_or_default());
 }
 
 /// The file is whole and durable on return.

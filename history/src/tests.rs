@@ -274,8 +274,8 @@ fn a_spike_outlasts_reduction_however_the_parts_are_merged() {
         }
     }
     let digest = store.unrecorded()[0];
-    store.note_recorded(digest).unwrap();
-    store.note_shipped(digest).unwrap();
+    store.note_recorded(digest);
+    store.note_shipped(digest);
     let reduced = Selection {
         until: at(100),
         is_reduced: true,
@@ -354,10 +354,8 @@ fn copies_go_first_and_dropping_anything_else_is_an_alarm() {
         store.close().unwrap();
     }
     let files = store.unrecorded();
-    files
-        .iter()
-        .for_each(|it| store.note_recorded(*it).unwrap());
-    store.note_shipped(files[1]).unwrap();
+    files.iter().for_each(|it| store.note_recorded(*it));
+    store.note_shipped(files[1]);
     let size = store.read(files[0]).unwrap().unwrap().0.size_bytes;
     let within = |max_bytes| {
         Store::open(
@@ -391,8 +389,8 @@ fn only_what_a_member_has_expires() {
         store.close().unwrap();
     }
     let newer = store.unrecorded()[1];
-    store.note_recorded(newer).unwrap();
-    store.note_shipped(newer).unwrap();
+    store.note_recorded(newer);
+    store.note_shipped(newer);
     store.tend(at(31 * 86_400));
     assert_eq!(samples(&store), json!([[5, 1], [15, null]]));
 }
@@ -408,4 +406,63 @@ fn history_leaves_the_last_of_a_disk_to_the_journal() {
     fs::remove_file(folder.path().join("_full")).unwrap();
     store.record(row(50, 10));
     assert_eq!(samples(&store), json!([[5, 1], [10, null], [50, 10]]));
+}
+
+#[test]
+fn a_file_that_cannot_be_moved_gets_one_receipt_and_still_expires() {
+    let folder = TempDir::new().unwrap();
+    let mut store = open(&folder, 0);
+    store.record(row(1, 20));
+    store.close().unwrap();
+    for stage in ["recorded", "shipped"] {
+        fs::write(folder.path().join(stage), "not a folder").unwrap();
+    }
+    let digest = store.unrecorded()[0];
+    store.note_recorded(digest);
+    assert_eq!(
+        (store.unrecorded().len(), store.unshipped()),
+        (0, vec![digest])
+    );
+    assert_eq!(samples(&store), json!([[1, 20]]));
+    let file = only_file(&folder.path().join("closed"));
+    store.note_shipped(digest);
+    store.tend(at(31 * 86_400));
+    assert!(!file.exists());
+}
+
+#[test]
+fn an_answer_says_that_samples_of_its_time_were_deleted() {
+    let folder = TempDir::new().unwrap();
+    let is_whole = |store: &Store, since, with_shipped| {
+        let selection = Selection {
+            since: at(since),
+            ..selection("temperature", 10)
+        };
+        let snapshot = store.snapshot(selection, with_shipped);
+        snapshot.collect().unwrap().0.finish().incomplete.is_empty()
+    };
+    let mut store = open(&folder, 0);
+    store.record(row(1, Value::Null));
+    store.close().unwrap();
+    let digest = store.unrecorded()[0];
+    store.note_recorded(digest);
+    store.note_shipped(digest);
+    assert!(is_whole(&store, 0, true));
+
+    // A member has what expires.
+    let later = 31 * 86_400;
+    store.record(row(later, Value::Null));
+    store.close().unwrap();
+    let store = open(&folder, later);
+    assert!(!is_whole(&store, 0, true));
+    assert!(is_whole(&store, 2, true) && is_whole(&store, 0, false));
+
+    // None knows of a file that goes before it has a receipt.
+    let limits = Limits {
+        max_bytes: 1,
+        ..LIMITS
+    };
+    let store = Store::open(folder.path().to_owned(), limits, at(later));
+    assert!(!is_whole(&store, 2, false));
+    assert!(is_whole(&store, later + 1, false));
 }

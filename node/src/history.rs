@@ -180,10 +180,12 @@ impl History {
     /// Returns the files that are still to be shipped.
     pub async fn note_shipped(&self, files: Vec<Digest>) -> Result<Vec<Digest>, MhsError> {
         let noting = move |store: &mut Store| {
-            let noted = files.into_iter().try_for_each(|it| store.note_shipped(it));
-            noted.map(|()| store.unshipped().into_iter().take(MAX_LISTED).collect())
+            for digest in files {
+                store.note_shipped(digest);
+            }
+            Vec::from_iter(store.unshipped().into_iter().take(MAX_LISTED))
         };
-        self.with_store(noting).await?.map_err(failure)
+        self.with_store(noting).await
     }
 
     pub async fn close(&self, bench: &Bench) -> Result<(), MhsError> {
@@ -236,8 +238,8 @@ impl History {
             .then_some(())
             .ok_or_else(write_failed)?;
         bench.context.journal.submit(Record::Checkpoint).await?;
-        let noted = self.with_store(move |store| store.note_recorded(digest));
-        noted.await?.map_err(failure)
+        self.with_store(move |store| store.note_recorded(digest))
+            .await
     }
 }
 

@@ -208,6 +208,8 @@ async fn soak(lab: &mut Lab, instruments: &Instruments) -> anyhow::Result<()> {
         peaks[half] = peaks[half].max(lab.benches[0].resident_mb()?);
         sleep(Duration::from_millis(100)).await;
     }
+    // Or it could move a file while they are being read.
+    lab.benches[0].kill();
     let (mut samples, mut bytes, mut seconds) = (0, 0, 0.0);
     for stage in ["closed", "recorded", "shipped"] {
         for entry in fs::read_dir(history.join(stage)).into_iter().flatten() {

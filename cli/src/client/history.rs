@@ -128,9 +128,9 @@ fn show(history: &history::History) {
     if !history.buckets.is_empty() {
         let number =
             |it: Option<f64>| it.map_or("-".to_owned(), |it| output::quantity(&it.into(), &schema));
-        let rounded = |mean: f64| format!("{mean:.5e}").parse().unwrap_or(mean);
         let rows = history.buckets.iter().map(|it| {
-            let [min, mean, max] = [it.min, it.mean.map(rounded), it.max].map(number);
+            let mean = fabric_mcp::rounded_mean(it.min, it.mean, it.max);
+            let [min, mean, max] = [it.min, mean, it.max].map(number);
             [
                 it.at.to_string(),
                 min,

@@ -10,6 +10,7 @@ use fabric_schemas::principal::Principal;
 use fabric_schemas::{Code, MhsError};
 use fabric_trust::Authority;
 use futures::StreamExt;
+use futures::future::join;
 use futures::stream::{BoxStream, poll_fn};
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc};
@@ -73,7 +74,8 @@ impl Backups {
         let deadline = Instant::now() + CLOSE_HISTORY_WITHIN;
         let _in_the_next_backup = self.histories.close(benches, deadline).await;
         let pending = self.collector.collect_from(None).await?;
-        let _copied_or_not = timeout(COPY_WITHIN, self.artifacts.copy_missing()).await;
+        let copying = join(self.artifacts.copy_missing(), self.histories.copy_missing());
+        let _copied_or_not = timeout(COPY_WITHIN, copying).await;
         let receipt = self.recorder.receipt(
             by,
             BACKUP_TAKEN,

@@ -13,6 +13,7 @@ use fabric_facade::{AdminRequest, Handler, owner};
 use fabric_history::Collector as Answer;
 use fabric_proto::bench::{BenchCall, HistoryPart, Origin};
 use fabric_schemas::history::{History, Selection};
+use fabric_schemas::time::CLOCK_TOLERANCE;
 use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
 use futures::future::join_all;
 use tokio::sync::Semaphore;
@@ -60,8 +61,7 @@ impl Histories {
         }
     }
 
-    /// The bench is asked first, and says which files its answer stands for. Any other file has
-    /// reached a member by then, so each sample is counted once.
+    /// Each sample is counted once, whether it is open, in a file at its bench, or here.
     pub async fn query(
         &self,
         selection: Selection,
@@ -69,22 +69,13 @@ impl Histories {
         deadline: Instant,
     ) -> Result<History, MhsError> {
         let bench = owner(&selection.device_id)?;
-        let mut answer = Answer::new(selection.clone());
-        // A bench that hangs must leave time for the files that are here.
-        let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
-        let call = BenchCall::QueryHistory(selection);
-        let part = self.benches.call_for(origin, &bench, &call, halfway).await;
-        let (covered, silence) = match part.and_then(HistoryPart::try_from) {
-            Ok(part) => {
-                answer.merge(part.history)?;
-                (BTreeSet::from_iter(part.files), None)
-            }
-            Err(error) if matches!(error.code, Code::Unauthenticated | Code::InvalidParams) => {
-                return Err(error);
-            }
-            Err(error) => (BTreeSet::new(), Some(error)),
-        };
-        let mut scan = self.scan(&bench, answer, covered, deadline).await?;
+        let ask = || self.ask_and_scan(&bench, selection.clone(), origin.clone(), deadline);
+        let asked_at = self.cluster.now().minus(CLOCK_TOLERANCE);
+        let (mut scan, mut silence) = ask().await?;
+        // So new a file may hold samples that were still open when the bench answered with them.
+        if silence.is_none() && scan.last_recorded >= Some(asked_at) {
+            (scan, silence) = ask().await?;
+        }
         for listed in std::mem::take(&mut scan.unread) {
             self.add_after_repair(listed, &mut scan.answer, deadline)
                 .await?;
@@ -99,6 +90,33 @@ impl Histories {
             scan.answer.note_incomplete(why.to_owned());
         }
         Ok(scan.answer.finish())
+    }
+
+    /// The bench says which files its answer stands for, and the others are read here. Also gives
+    /// the reason, if the bench did not answer.
+    async fn ask_and_scan(
+        &self,
+        bench: &Name,
+        selection: Selection,
+        origin: Origin,
+        deadline: Instant,
+    ) -> Result<(Scan, Option<MhsError>), MhsError> {
+        let mut answer = Answer::new(selection.clone());
+        // A bench that hangs must leave time for the files that are here.
+        let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
+        let call = BenchCall::QueryHistory(selection);
+        let part = self.benches.call_for(origin, bench, &call, halfway).await;
+        let (covered, silence) = match part.and_then(HistoryPart::try_from) {
+            Ok(part) => {
+                answer.merge(part.history)?;
+                (BTreeSet::from_iter(part.files), None)
+            }
+            Err(error) if matches!(error.code, Code::Unauthenticated | Code::InvalidParams) => {
+                return Err(error);
+            }
+            Err(error) => (BTreeSet::new(), Some(error)),
+        };
+        Ok((self.scan(bench, answer, covered, deadline).await?, silence))
     }
 
     async fn scan(
@@ -119,6 +137,7 @@ impl Histories {
                 answer,
                 unread: Vec::new(),
                 has_later_files: false,
+                last_recorded: None,
             };
             let mut outcome = Ok(());
             record.visit_history(&bench, since, |listed| {
@@ -167,6 +186,11 @@ impl Histories {
         Ok(())
     }
 
+    /// Copies the files that the record lists and this member lacks, as far as they can be had.
+    pub async fn copy_missing(&self) {
+        let _its_own_alarm = self.keeper.round().await;
+    }
+
     /// Has these benches close their files, and copies those. Returns the benches for which that
     /// was not done by the deadline.
     pub async fn close(&self, benches: Vec<Name>, deadline: Instant) -> Vec<Name> {
@@ -202,6 +226,8 @@ struct Scan {
     unread: Vec<ListedFile>,
     /// The bench has closed files beyond the end of the answer, so it has nothing to add.
     has_later_files: bool,
+    /// When the newest of the files that the bench did not answer for came into the record.
+    last_recorded: Option<Timestamp>,
 }
 
 impl Scan {
@@ -214,6 +240,7 @@ impl Scan {
         if Instant::now() >= deadline {
             return Err(too_long());
         }
+        self.last_recorded = self.last_recorded.max(Some(listed.recorded_at));
         match checks.read_history(&listed, self.answer.selection()) {
             Ok(Some(table)) => self.answer.add(&table)?,
             // The second attempt reports an error of the disk.

@@ -75,16 +75,23 @@ fn summarise(history: &History) -> Summary {
     let buckets = &history.buckets;
     let samples: u64 = buckets.iter().map(|it| it.count).sum();
     let share = |it: &Bucket| Some(it.mean? * (it.count as f64 / samples as f64));
-    let row = |it: &Bucket| json!([it.at, it.min, it.mean.map(rounded), it.max, it.gaps]);
+    let row = |it: &Bucket| {
+        json!([
+            it.at,
+            it.min,
+            rounded_mean(it.min, it.mean, it.max),
+            it.max,
+            it.gaps
+        ])
+    };
+    let min = buckets.iter().filter_map(|it| it.min).reduce(f64::min);
+    let mean = buckets.iter().filter_map(share).reduce(|a, b| a + b);
+    let max = buckets.iter().filter_map(|it| it.max).reduce(f64::max);
     Summary {
         unit: history.unit.clone(),
-        min: buckets.iter().filter_map(|it| it.min).reduce(f64::min),
-        mean: buckets
-            .iter()
-            .filter_map(share)
-            .reduce(|a, b| a + b)
-            .map(rounded),
-        max: buckets.iter().filter_map(|it| it.max).reduce(f64::max),
+        min,
+        mean: rounded_mean(min, mean, max),
+        max,
         samples,
         gaps: buckets.iter().map(|it| it.gaps).sum(),
         columns: ["from", "min", "mean", "max", "gaps"],
@@ -92,9 +99,14 @@ fn summarise(history: &History) -> Summary {
     }
 }
 
-/// To six digits.
-fn rounded(mean: f64) -> f64 {
-    format!("{mean:.5e}").parse().unwrap_or(mean)
+/// The mean to six digits, or to as many more as it takes to show where it lies between the least
+/// and the greatest value. A counter's 10,000,000.3 Hz must not become 10,000,000.
+pub fn rounded_mean(min: Option<f64>, mean: Option<f64>, max: Option<f64>) -> Option<f64> {
+    let (min, max) = (min?, max?);
+    let mean = mean?.max(min).min(max);
+    let mut shorter = (5..16).filter_map(|places| format!("{mean:.places$e}").parse::<f64>().ok());
+    let is_close = |it: &f64| (it - mean).abs() <= (max - min) / 100.0;
+    Some(shorter.find(is_close).unwrap_or(mean))
 }
 
 fn changes(history: &History) -> Reply {
@@ -111,5 +123,22 @@ fn changes(history: &History) -> Reply {
             "What follows {at} is left out; ask for fewer minutes."
         )),
         None => reply,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mean_keeps_the_digits_in_which_its_samples_differ() {
+        let rounded = |min, mean, max| super::rounded_mean(Some(min), Some(mean), Some(max));
+        assert_eq!(rounded(20.0, 21.333_333_333, 23.0), Some(21.3333));
+        assert_eq!(
+            rounded(10_000_000.2, 10_000_000.333_333, 10_000_000.6),
+            Some(10_000_000.33)
+        );
+        assert_eq!(
+            rounded(1.234_567_8, 1.234_567_8, 1.234_567_8),
+            Some(1.234_567_8)
+        );
     }
 }

@@ -82,6 +82,13 @@ impl ClosedFile {
         folder.join(self.stage.folder()).join(name)
     }
 
+    /// Where it is: in an earlier stage's folder, if it could not be moved.
+    pub fn find(&self, folder: &Path) -> PathBuf {
+        let paths = Stage::ALL.map(|stage| Self { stage, ..*self }.path(folder));
+        let found = paths.into_iter().find(|it| it.exists());
+        found.unwrap_or_else(|| self.path(folder))
+    }
+
     /// The whole file, if it matches its digest. It may have moved on since it was listed.
     pub fn read(&self, folder: &Path) -> Result<(HistoryFile, Bytes), FileError> {
         for stage in Stage::ALL {
