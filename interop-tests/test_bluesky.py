@@ -118,6 +118,22 @@ def test_plans_set_trigger_read_and_describe(lab):
         Motor(session["register"], "valeu")
 
 
+def test_two_motors_of_one_device_take_turns_and_a_stop_ends_both(lab):
+    supply, engine = lab.session("b1/psu")["psu"], Engine()
+    voltage = Motor(supply, "voltage", name="v", over=0.5)
+    switch = Motor(supply, "enabled", name="on")
+    target = voltage.position + 0.5
+    engine(plans.list_scan([], voltage, [target], switch, [True]))
+    assert (engine.column("v"), engine.column("on")) == ([target], [True])
+    supply.write({"enabled": False})
+
+    slow = Motor(supply, "voltage", over="10m")
+    moves = [slow.set(12), switch.set(True)]
+    slow.stop()
+    assert all(isinstance(it.exception(), labfabric.Cancelled) for it in moves)
+    assert switch.position is False
+
+
 def test_a_refusal_fails_the_run_and_switches_the_supply_off(lab):
     engine = Engine()
     with (

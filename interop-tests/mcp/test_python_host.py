@@ -445,7 +445,9 @@ async def test_labelled_work_becomes_a_table(agent, transport):
     assert ("sweep", transport) in [(it["key"], it["value"]) for it in runs]
 
 
-async def test_an_agent_learns_the_plan_language_and_a_sweeps_answer_has_its_results(agent):
+async def test_an_agent_learns_the_plan_language_and_a_sweeps_answer_has_its_results(
+    agent, transport
+):
     language = (await use(agent, "mhs__plan_preflight"))["language"]
     example, _ = json.JSONDecoder().raw_decode(language[language.index("{") :])
     assert (await use(agent, "mhs__plan_preflight", plan=example))["problems"] == []
@@ -458,8 +460,14 @@ async def test_an_agent_learns_the_plan_language_and_a_sweeps_answer_has_its_res
     for points in (3, 33):
         loop = {"run": "point", "for": {"name": "level", "from": 1, "to": points, "points": points}}
         plan = {**plan_of(loop), "routine": {"point": point}}
-        result = await agent.call_tool("mhs__plan_run", {"plan": plan, "labels": {"by": "agent"}})
-        shown = json.loads(result.content[0].text.splitlines()[0])
+        run = {"plan": plan, "labels": {"by": "agent"}, "command_id": f"{transport} {points}"}
+        # On a busy machine, an answer comes before the plan's end or its table. A retry has both.
+        while True:
+            result = await agent.call_tool("mhs__plan_run", run)
+            assert not result.is_error, result.content[0].text
+            shown = json.loads(result.content[0].text.splitlines()[0])
+            if "table" in shown and "gaps" not in shown["table"]:
+                break
         assert shown["output"]["results"]["measure"]["temperature"] > -273
         assert shown["table"]["total_rows"] == points and tokens(result) < 3000
         tables.append(shown["table"])

@@ -1,6 +1,7 @@
 """The asyncio client. The instruments' own state is the judge."""
 
 import asyncio
+import queue
 import threading
 
 import labfabric
@@ -83,6 +84,35 @@ def test_whenever_a_task_is_cancelled_it_leaves_no_work_and_no_lease(facility):
                     await (handle.cancel() if hasattr(handle, "cancel") else handle.release())
                 assert not (await pump.read())["running"]
                 assert not (await pump.status()).get("lease")
+
+    run(facility, scenario)
+
+
+def test_a_plan_whose_submitting_task_is_cancelled_does_not_run_on(facility, monkeypatch):
+    plans, may_return, submit = queue.SimpleQueue(), threading.Event(), labfabric.Session.submit
+
+    def submit_slowly(session, plan):
+        plans.put(submitted := submit(session, plan))
+        may_return.wait(PATIENCE_S)
+        return submitted
+
+    monkeypatch.setattr(labfabric.Session, "submit", submit_slowly)
+    steps = [
+        {"name": "wait", "delay_ms": 600_000},
+        {"name": "set", "device": "b2/register", "write": {"value": 1}},
+    ]
+    document = {"version": 1, "name": "unwanted", "revision": "1", "step": steps}
+
+    async def scenario(lab):
+        session = await lab.session("b2/register")
+        task = asyncio.create_task(session.submit(document | {"on_failure": "halt"}))
+        plan = await asyncio.to_thread(plans.get, timeout=PATIENCE_S)
+        task.cancel()
+        may_return.set()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        with pytest.raises(labfabric.Cancelled):
+            await labfabric.aio.wrap(plan).wait()
 
     run(facility, scenario)
 

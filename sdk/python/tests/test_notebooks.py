@@ -42,6 +42,15 @@ def test_a_cell_that_is_run_again_takes_its_lease_over_with_its_outputs(notebook
     assert not supply.read()["enabled"] and not supply.status().get("lease")
 
 
+def test_closing_an_earlier_cells_session_never_drops_a_lease_in_silence(notebook):
+    first, second, third = (notebook(CELL, "b3/register")["session"] for _ in range(3))
+    second.close()
+    assert third["register"].status()["lease"]
+    first.close()
+    with pytest.raises(labfabric.LeaseConflict):
+        third["register"].write({"value": 1})
+
+
 def test_a_cell_that_is_edited_or_whose_lease_was_broken_gets_a_new_one(notebook, operator):
     notebook(CELL, "b3/register")
     wider = notebook(CELL, "b3/register", "b3/world")["lease"]

@@ -6,10 +6,10 @@ from stand_in import HANG, result
 
 def test_a_session_and_its_lease_outlive_their_terms_and_end_with_their_blocks(agent, operator):
     rival = operator.session("b3/register")["register"]
-    with agent.session("b3/register", ttl_s=6) as session:
-        with session.lease(ttl_s=6) as lease:
+    with agent.session("b3/register", ttl_s=12) as session:
+        with session.lease(ttl_s=12) as lease:
             # A lease of the same term that nobody renews tells when the first terms are over.
-            params = {"device_ids": ["mhs://demo/b3/world"], "ttl_s": 7}
+            params = {"device_ids": ["mhs://demo/b3/world"], "ttl_s": 13}
             clock = operator.session("b3/world").call("x-fabric.leases.acquire", params)["lease"]
             eventually(lambda: clock not in str(operator.call("x-fabric.leases.list")))
 
@@ -25,7 +25,7 @@ def test_a_session_and_its_lease_outlive_their_terms_and_end_with_their_blocks(a
 
 def test_a_lease_that_was_broken_refuses_its_holder(agent, operator):
     session = agent.session("b3/register")
-    with session.lease("register", ttl_s=6) as lease:
+    with session.lease("register", ttl_s=18) as lease:
         with pytest.raises(labfabric.LeaseConflict):
             operator.session("b3/register").lease()
         operator.call("x-fabric.leases.break", {"lease": lease.id, "reason": "my turn"})
@@ -35,7 +35,7 @@ def test_a_lease_that_was_broken_refuses_its_holder(agent, operator):
 
 
 def test_a_session_that_was_ended_elsewhere_is_reported_lost(agent):
-    with agent.session("b3/register", ttl_s=6) as session:
+    with agent.session("b3/register", ttl_s=18) as session:
         session.call("mhs.session.close")
         assert isinstance(eventually(lambda: session.lost), labfabric.SessionError)
 

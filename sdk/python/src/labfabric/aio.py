@@ -23,6 +23,7 @@ from .background import log
 from .device import Device
 from .errors import MhsError
 from .operation import Operation
+from .plan import Plan
 from .session import Session
 from .waiting import Job
 
@@ -97,7 +98,9 @@ class Async:
     async def _call(self, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         given = [_for_thread(it) for it in args]
         named = {option: _for_thread(it) for option, it in options.items()}
-        return _for_asyncio(await _run(lambda: getattr(self._get(), name)(*given, **named), _undo))
+        # Whoever chose a plan's id can find it again, and may only have been looking it up.
+        undo = partial(_undo, is_new_plan=name == "submit" and not options.get("command_id"))
+        return _for_asyncio(await _run(lambda: getattr(self._get(), name)(*given, **named), undo))
 
 
 class Call(Coroutine[Any, Any, Any]):
@@ -163,11 +166,13 @@ def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *arg
         loop.call_soon_threadsafe(function, *args)
 
 
-def _undo(unwanted: Any) -> None:
+def _undo(unwanted: Any, is_new_plan: bool) -> None:
     """Ends what a cancelled task began, since nobody has its handle."""
     try:
         if isinstance(unwanted, Operation):
             unwanted._give_up(_CANCELLED)
+        elif isinstance(unwanted, Plan) and is_new_plan:
+            unwanted.cancel(_CANCELLED)
         elif _is_handle(unwanted) and hasattr(unwanted, "__exit__"):
             unwanted.__exit__(None, None, None)
     except MhsError as error:

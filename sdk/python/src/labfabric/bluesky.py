@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import json
 import math
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from datetime import datetime
 from typing import Any, Self, Unpack
 
-from . import names
+from . import names, waiting
 from .device import CONFIGURE, Device, Options
 from .errors import Cancelled, EstopEngaged, mistake
 from .records import Json, Receipt
@@ -25,6 +26,9 @@ from .waiting import Job, Withdrawn
 _DTYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
 #: Bluesky's alarm severities, by a reading's quality. Any other quality is 2.
 _SEVERITIES = {"GOOD": 0, "UNCERTAIN": 1}
+_POLL_S = 0.02
+
+_instruments: weakref.WeakSet[_Instrument] = weakref.WeakSet()
 
 
 class Status:
@@ -57,10 +61,6 @@ class Status:
     def add_callback(self, callback: Callable[[Self], None]) -> None:
         self._job.outcome.add_done_callback(lambda _: callback(self))
 
-    def _end(self) -> None:
-        self._job.withdraw("Bluesky stopped the device")
-        futures.wait([self._job.outcome])
-
 
 class _Instrument:
     """What a motor and a detector have in common."""
@@ -70,8 +70,9 @@ class _Instrument:
     def __init__(self, device: Device, name: str) -> None:
         self.name = name
         self.device = device
-        self._status: Status | None = None
+        self._statuses: list[Status] = []
         self._is_stop_planned = False
+        _instruments.add(self)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -90,9 +91,16 @@ class _Instrument:
 
     def stop(self, *, success: bool = False) -> None:
         """Cancels what is under way, and waits for the safe state. An idle device stays as it is."""
-        if self._status:
-            self._is_stop_planned = success
-            self._status._end()
+        if not self._under_way():
+            return
+        # A move that waits for its turn must not begin because this one has ended.
+        jobs = []
+        for peer in self._peers():
+            peer._is_stop_planned = success
+            jobs += [it._job for it in peer._under_way()]
+        for job in jobs:
+            job.withdraw("Bluesky stopped the device")
+        futures.wait([job.outcome for job in jobs])
 
     def read_configuration(self) -> Json:
         """What ties a run to the facility's record, and says whether the device was real."""
@@ -106,10 +114,33 @@ class _Instrument:
         mode, session_id = self.device.manifest["mode"], self.device._session.id
         return {f"{self.name}_mode": mode, f"{self.name}_session_id": session_id}
 
+    def _under_way(self) -> list[Status]:
+        return [it for it in self._statuses if not it.done]
+
+    def _peers(self) -> list[_Instrument]:
+        """The motors of its device, or the detectors. It is one of them."""
+        return [it for it in _instruments if it.device is self.device and type(it) is type(self)]
+
     def _begin(self, subject: str, work: Callable[[], object]) -> Status:
+        """A plan sets its motors all at once, but those of one device must take turns."""
+        earlier = [it for peer in self._peers() for it in peer._under_way()]
+
+        def work_in_turn() -> None:
+            try:
+                while not all(it.done for it in earlier):
+                    waiting.sleep(_POLL_S)
+            except Withdrawn:
+                if self._is_stop_planned:
+                    return
+                raise _unsent("it was stopped") from None
+            if failed := next((it for it in earlier if not it.success), None):
+                raise _unsent(f"{failed._subject} failed") from failed.exception()
+            work()
+
         self._is_stop_planned = False
-        self._status = Status(f"{subject} {self.name}", work)
-        return self._status
+        status = Status(f"{subject} {self.name}", work_in_turn)
+        self._statuses = [*self._under_way(), status]
+        return status
 
     def _act(self, capability: str, values: Json, options: Options) -> Receipt | None:
         """None if a pause cut it short, and the plan can do it again when it resumes."""
@@ -129,7 +160,7 @@ class _Instrument:
                 return None
             if isinstance(ending, Cancelled):
                 raise
-            raise Cancelled("MHS.OUTCOME.ABORTED", "it was stopped before it was sent") from None
+            raise _unsent("it was stopped") from None
 
     def _is_off(self) -> bool:
         return self.device.status()["output"] is None
@@ -292,6 +323,10 @@ class Detector(_Instrument):
         columns = [field for field, it in measured.items() if type(it["value"]) in _DTYPES]
         self._fields = self._fields or columns
         self._measured, self._is_unread = measured, True
+
+
+def _unsent(cause: str) -> Cancelled:
+    return Cancelled("MHS.OUTCOME.ABORTED", f"{cause}, so nothing was sent")
 
 
 def _name_of(device: Device) -> str:

@@ -204,10 +204,12 @@ class Session:
             self._is_closed = True
         atexit.unregister(self._end_at_exit)
         # A lease ends with the session that acquired it. One that was taken over needs a release.
-        for lease in [it for it in self._leases if it._acquirer is not self]:
+        # One that a later cell has taken is no longer this session's to end, or to call released.
+        leases = [it for it in self._leases if it._session is self]
+        for lease in [it for it in leases if it._acquirer is not self]:
             with suppress(MhsError):
                 lease._end(failure)
-        for lease in [it for it in self._leases if not it._is_released]:
+        for lease in [it for it in leases if not it._is_released]:
             lease._is_released = True
             lease._renewal.stop()
         self._renewal.stop()
