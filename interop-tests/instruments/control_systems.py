@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -15,17 +16,7 @@ from queue import SimpleQueue
 import control_servers as servers
 import pytest
 from cable import Cable
-from facility import (
-    SDK,
-    Device,
-    Facility,
-    Refused,
-    eventually,
-    free_port,
-    labfabric,
-    succeed,
-    verdict,
-)
+from facility import Device, Facility, Refused, eventually, free_port, succeed, verdict
 from test_suite import *
 from test_suite import COMPLETED, UNKNOWN
 
@@ -46,6 +37,7 @@ def running_facility(tmp_path_factory):
         yield it
 
 
+@functools.cache
 def starter(kind, timeout_ms=10_000):
     text = succeed("profile", "new", STARTERS[kind]).replace('"python3"', f'"{sys.executable}"')
     keys = (
@@ -373,11 +365,6 @@ def test_a_misspelt_pv_spoils_no_other(wiring, name):
     device = wiring.plug_in(name, edit=lambda text: text.replace('"Temperature"', '"Tempreature"'))
     eventually(lambda: (device.try_to_read() or {}).get("setpoint"))
     assert reading(device, "temperature")[:2] == (None, "BAD")
-
-    # At a bench the search may give way to other work, and the reason then says that.
-    wiring.facility.clear()
-    profile = wiring.facility.folder.parent / f"{name}.toml"
-    with_sdk = os.environ | {"PYTHONPATH": str(SDK)}
-    probed = labfabric("profile", "probe", profile, wiring.address, env=with_sdk).stdout
-    assert re.search("temperature has no value .*no IOC answers a search", probed), probed
-    assert "setpoint = 25" in probed
+    # The first search is long, and may give way to the check of an interlock.
+    eventually(lambda: "no IOC answers a search" in reading(device, "temperature")[2])
+    assert device.read()["setpoint"] == 25

@@ -1,5 +1,6 @@
 """A Gymnasium environment and a MuJoCo arm, from `labfabric wrap` to a facility."""
 
+import json
 import os
 import re
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-from facility import SDK, Device, labfabric, succeed, verdict
+from facility import SDK, Device, eventually, labfabric, succeed, verdict
 
 COMPLETED, PAST_A_LIMIT = ("completed", None), ("rejected", "MHS.SAFETY.ENVELOPE_VIOLATION")
 RESET, STEP = "cap.world.reset.v1", "cap.world.step.v1"
@@ -57,7 +58,10 @@ def add(facility, name, folder, mode="simulated"):
     signed_by = succeed("adapter", "sign", folder / "world.toml", "--key", folder / "key")
     facility.entries[name] = f'mode = "{mode}"\nprofile = "{folder}/world.toml"\n{signed_by}'
     facility.reload()
-    return Device(facility, name)
+    device = Device(facility, name)
+    # A step has 5 s, and on a busy machine the engine takes longer than that to start.
+    eventually(device.try_to_read, 120)
+    return device
 
 
 def completed(receipt):
@@ -169,3 +173,20 @@ def test_a_model_s_missing_range_is_marked_and_its_divergence_fails(facility, na
     assert receipt["status"] == "failed" and "diverged" in receipt["error"]["message"]
     completed(arm.call(RESET))
     completed(arm.call(STEP))
+
+
+def test_a_snapshot_that_is_refused_changes_nothing(monkeypatch):
+    monkeypatch.syspath_prepend(SDK)
+    from labfabric.adapter import Failed
+    from labfabric.simulators.mujoco import Model
+    from labfabric.simulators.world import World
+
+    world = World(Model(str(ARM)), takes_snapshots=True)
+    world.set("shoulder", 2.5)
+    past_the_limit = world.engine_state()
+    world.step(10, {"shoulder": 1})
+    state = world.engine_state()
+    for refused in [past_the_limit, json.dumps([5, 5, False, [1, 2]]), state[:-9]]:
+        with pytest.raises(Failed, match="no state of this world"):
+            world.restore(refused)
+        assert world.engine_state() == state

@@ -131,13 +131,23 @@ class World:
         return json.dumps(state, separators=(",", ":"), sort_keys=True)
 
     def restore(self, engine_state: str) -> dict[str, Any]:
+        """A state that is refused leaves the world as it was."""
+        former = self.engine_state()
         try:
-            seed, tick, is_over, saved = json.loads(engine_state)
-            self._seed, self._tick, self._is_over = int(seed), int(tick), bool(is_over)
-            self._engine.load(saved)
+            self._load(engine_state)
+            values = self._engine.values()
+            for control in self._engine.controls:
+                if not control.low <= values[control.name] <= control.high:
+                    raise Failed(f"{control.name} is past its limit")
         except Exception as error:
+            self._load(former)
             raise Failed(f"that is no state of this world: {explain(error)}") from error
         return {}
+
+    def _load(self, engine_state: str) -> None:
+        seed, tick, is_over, saved = json.loads(engine_state)
+        self._seed, self._tick, self._is_over = int(seed), int(tick), bool(is_over)
+        self._engine.load(saved)
 
     def _observation(self) -> dict[str, Any]:
         """Arrays that do not fit a receipt are left out. They can still be read."""

@@ -35,6 +35,13 @@ def serve(library: str, driver: str, modules: Mapping[str, str | None] | None = 
     adapter.serve()
 
 
+def _single_value(result: Any) -> object:
+    """What a method returned, if it can be an action's output. NumPy's numbers can."""
+    if getattr(result, "shape", None) == () and hasattr(result, "item"):
+        result = result.item()
+    return result if isinstance(result, bool | int | float | str) else None
+
+
 class _Finder:
     """Imports by file, since a confined adapter cannot search the folder that those are in."""
 
@@ -75,7 +82,7 @@ class _Connection:
                 if method == "read":
                     return self._read(path)
                 result = self._driver.command(path, *value)
-                return result if isinstance(result, bool | int | float | str) else None
+                return _single_value(result)
             except Exception as error:
                 self._is_out_of_step |= self._may_reply_late
                 if self._note_silence(error):

@@ -10,7 +10,7 @@ from caproto import AccessRights, AlarmStatus, ChannelType, ErrorResponse
 from caproto.threading.client import Context, VirtualCircuitManager
 
 from labfabric.adapter import Failed, Silent
-from labfabric.systems.epics.record import Record, await_search, is_number, whole, widen
+from labfabric.systems.epics.record import Record, Searches, is_number, whole, widen
 from labfabric.systems.relay import POLL_S, Call
 
 _INTEGERS = {
@@ -41,6 +41,7 @@ class ChannelAccess:
     def __init__(self, search_list: str, prefix: str) -> None:
         os.environ.update(EPICS_CA_ADDR_LIST=search_list, EPICS_CA_AUTO_ADDR_LIST="NO")
         self._context, self._prefix = Context(), prefix
+        self._searches = Searches()
         self._is_stuck = False
         self._circuits: frozenset[Any] = frozenset()
 
@@ -77,7 +78,7 @@ class ChannelAccess:
         if not pv.connected:
             self._context.broadcaster.search_now()
         try:
-            await_search(pv.channel_ready.wait, call, is_put)
+            self._searches.wait(pv.channel_ready.wait, call, is_put)
         except Failed:
             # caproto never tries again after an IOC has answered a search and then not connected.
             is_searching = self._context._process_search_results_thread.is_alive()

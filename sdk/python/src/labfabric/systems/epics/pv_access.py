@@ -10,7 +10,7 @@ from p4p import Value
 from p4p.client.thread import Context, Disconnected, RemoteError
 
 from labfabric.adapter import Failed, Silent
-from labfabric.systems.epics.record import Record, await_search, is_number, whole, widen
+from labfabric.systems.epics.record import Record, Searches, is_number, whole, widen
 from labfabric.systems.relay import Call
 
 #: p4p's codes for integers, and `struct`'s.
@@ -22,6 +22,7 @@ class PvAccess:
         settings = {"EPICS_PVA_ADDR_LIST": search_list, "EPICS_PVA_AUTO_ADDR_LIST": "NO"}
         self._context = Context("pva", conf=settings, useenv=False, nt=False)
         self._prefix = prefix
+        self._searches = Searches()
         self._is_lost = False
         self._found: dict[str, threading.Event] = {}
         self._monitors: list[Any] = []
@@ -78,7 +79,7 @@ class PvAccess:
             self._monitors.append(monitor)
         elif not found.is_set():
             self._context.hurryUp()
-        await_search(found.wait, call, is_put)
+        self._searches.wait(found.wait, call, is_put)
         return name
 
     def _get(self, name: str, call: Call) -> Record:

@@ -12,6 +12,10 @@ from labfabric.systems.relay import Call, graded
 _SEVERITIES = ("NO_ALARM", "MINOR", "MAJOR", "INVALID")
 #: Of a call's time. A PV that nobody has must not be taken for a connection that is silent.
 _SHARE_FOR_SEARCH = 0.7
+#: For a PV that was missed before. A longer read would give way to the bench's other work, and the
+#: user would be told of that instead of the missing PV.
+_REPEATED_SEARCH_S = 0.3
+_FLOAT_32_PRECISION = 1e-6
 
 
 @dataclass
@@ -32,16 +36,30 @@ class Record:
         return graded(self.value, "UNCERTAIN", reason)
 
     def check_not_clamped(self, sent: float) -> None:
-        """An IOC clamps a put to its drive limits, and reports success."""
+        """An IOC clamps a put to its drive limits, or as a motor ignores it, and reports success."""
         low, high = self.limits
-        if low < high and not low <= sent <= high and self.value in (low, high):
+        if not low < high or low <= sent <= high or not is_number(self.value):
+            return
+        if self.value in (low, high):
             raise Failed(f"the IOC clamped {sent} to its drive limit of {self.value}")
+        if not math.isclose(self.value, sent, rel_tol=_FLOAT_32_PRECISION):
+            raise Failed(f"the IOC did not take {sent}, which is outside {low} to {high}")
 
 
-def await_search(is_found: Callable[[float], bool], call: Call, is_put: bool) -> None:
-    """`is_found` waits for up to so many seconds."""
-    if not is_found(call.time_left() * _SHARE_FOR_SEARCH):
-        raise (Offline if is_put else Silent)(f"no IOC answers a search for {call.name}")
+class Searches:
+    """Waits for PVs to be found. The client goes on searching for one that was not."""
+
+    def __init__(self) -> None:
+        self._missed: set[str] = set()
+
+    def wait(self, is_found: Callable[[float], bool], call: Call, is_put: bool) -> None:
+        """`is_found` waits for up to so many seconds."""
+        patience_s = call.time_left() * _SHARE_FOR_SEARCH
+        if call.name in self._missed and not is_put:
+            patience_s = min(patience_s, _REPEATED_SEARCH_S)
+        if not is_found(patience_s):
+            self._missed.add(call.name)
+            raise (Offline if is_put else Silent)(f"no IOC answers a search for {call.name}")
 
 
 def is_number(value: object) -> bool:
