@@ -100,7 +100,7 @@ enum InFlight {
     Query(RequestId, Query),
     /// The disk takes the oldest write.
     Sync,
-    Event(Event),
+    Event(Box<Event>),
 }
 
 pub struct World {
@@ -219,7 +219,7 @@ impl World {
         };
         let reply = match self.in_flight.remove(*at).unwrap() {
             InFlight::Event(event) => {
-                self.handle(event);
+                self.handle(*event);
                 None
             }
             InFlight::Query(id, query) => Some(Event::Journal(id, self.disk.answer(query))),
@@ -233,7 +233,8 @@ impl World {
             }
             InFlight::Request(request) => self.reach_instrument(request),
         };
-        self.in_flight.extend(reply.map(InFlight::Event));
+        self.in_flight
+            .extend(reply.map(Box::new).map(InFlight::Event));
         true
     }
 
