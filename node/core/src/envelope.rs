@@ -408,7 +408,7 @@ fn check_alarms(ledger: &Ledger, binding: &BindingContract) -> Result<(), MhsErr
     Err(MhsError::new(Code::PreconditionUnmet, message)
         .reason("alarm_active")
         .detail("alarm", id)
-        .remedy("Wait until it clears, or have an operator shelve it and suspend its action."))
+        .remedy("It clears when the reading is back in range. If that takes a command, an operator must first run `labfabric alarm shelve` with `--suspend-action`."))
 }
 
 fn check_occupancy(request: Request, occupancy: &Occupancy) -> Result<(), MhsError> {

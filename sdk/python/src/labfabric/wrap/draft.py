@@ -87,6 +87,8 @@ def _adapter(heading: Heading) -> str:
 
 
 def _stop(selection: Selection) -> str:
+    settings = [it for it in selection.picked if isinstance(it, Value) and it.is_writable]
+    switch = next((it.path for it in settings if it.kind == "boolean"), "PATH")
     keys = {
         "safe_state": mark(
             "say what a stop leaves, such as 'The output is off.' If it only measures, replace "
@@ -97,8 +99,8 @@ def _stop(selection: Selection) -> str:
         ),
         "latency_ms": _STOP_MS,
         "wire.send": mark(
-            "list the properties to set and the methods to call, in order, such as "
-            "[{ to = 'output', value = false }, 'abort']"
+            "list what to set and to call, in order and by the driver's own names, as `wire.set` "
+            f"has them; the form is [{{ to = '{switch}', value = false }}, 'METHOD']"
         ),
     }
     if any(isinstance(it, Value) for it in selection.picked):
