@@ -197,6 +197,9 @@ impl Plans {
             Self::Decide(decide) => decide.send(context).await?,
         };
         shown::plan(&plan, context.json);
+        if let Some(note) = shown::still_to_come(plan.plan_id, plan.state) {
+            output::note(note);
+        }
         around::note_held(&context.client, &plan).await;
         Ok(Exit::Success)
     }
@@ -383,10 +386,12 @@ async fn follow(context: &Context, id: PlanId) -> Outcome {
     let to_its_end = async {
         loop {
             match get(context, id).await {
-                Ok(plan) if plan.ended_at.is_some() => return Ok(plan),
                 Ok(plan) => {
                     heard = Instant::now();
                     commentary.tell(&plan);
+                    if plan.ended_at.is_some() {
+                        return Ok(plan);
+                    }
                 }
                 Err(error) if error.retryable && heard.elapsed() < PATIENCE => {}
                 Err(error) => return Err(error),

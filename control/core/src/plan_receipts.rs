@@ -1,8 +1,10 @@
 //! A plan's own receipt, and those of what is done to a plan.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use fabric_plan::{CLASS, PlanId};
+use fabric_schemas::manifest::Mode;
 use fabric_schemas::receipt::{Cancellation, Progress, Receipt, Status};
 use fabric_schemas::{
     Code, CommandId, DeviceId, Digest, MhsError, OperationId, ReceiptId, Timestamp, json,
@@ -13,7 +15,8 @@ use serde_json::{Value, json};
 use crate::acts::ClusterAct;
 use crate::state::{PlanEntry, PlanSpec, Verdict, final_receipt_id};
 
-/// The class of a step that no bench writes a receipt of: a person's, or an `until`.
+/// The class of a step that no bench writes a receipt of: a person's, an `until`, or one that
+/// went wrong elsewhere than at a bench.
 pub const STEP_CLASS: &str = "x-cap.labfabric.plan_step.v1";
 
 const MAX_STEP_NAME_CHARS: usize = 160;
@@ -52,6 +55,19 @@ impl PlanSpec {
     pub fn act_on(&self, class: &'static str, mut input: Value) -> ClusterAct<'static> {
         input["plan_id"] = json!(self.id);
         ClusterAct::of(class, input)
+    }
+
+    /// Makes one of the cluster's receipts the plan's. It has the mode of the `device` that it
+    /// tells of, or else the plan's.
+    pub fn claim(&self, receipt: Receipt, device: Option<&DeviceId>) -> Receipt {
+        let mode = match device.is_some_and(|it| self.session.simulated.contains(it)) {
+            true => Mode::Simulated,
+            false => self.session.mode,
+        };
+        Receipt {
+            mode,
+            ..self.session.claim(receipt)
+        }
     }
 
     /// The run itself.
@@ -143,7 +159,6 @@ impl PlanEntry {
         Receipt {
             command_id: spec.id,
             operation_id: Some(OperationId::of_plan(spec.id)),
-            mode: spec.session.mode,
             status: progress
                 .started_at
                 .map_or(Status::Accepted, |_| Status::Running),
@@ -157,7 +172,7 @@ impl PlanEntry {
                 message: Some(message),
             }),
             cancellation,
-            ..spec.session.claim(blank)
+            ..spec.claim(blank, None)
         }
     }
 
@@ -171,6 +186,12 @@ impl PlanEntry {
             ended_at: Some(at),
             ..self.interim_receipt(blank, &status.to_string(), None)
         };
+        let Self { spec, progress } = self;
+        receipt.vendor.fabric.step = progress.stopped_at.as_ref().map(|at| {
+            Arc::new(progress.in_scope(&spec.plan, at, false, |scope| {
+                scope.mark(spec.id, progress.begun, false)
+            }))
+        });
         if let Some(cancellation) = &mut receipt.cancellation {
             let cut_short = self.progress.failed_receipt.as_ref();
             cancellation.safe_state_achieved = outputs_are_off

@@ -79,6 +79,7 @@ impl Recorder {
     ) -> Receipt {
         let mut receipt = self.receipt_of(spec.act_on(class, input), by.clone());
         receipt.vendor.fabric.labels = spec.session.labels.clone();
+        receipt.mode = spec.session.mode;
         receipt
     }
 

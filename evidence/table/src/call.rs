@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use fabric_schemas::manifest::{Quality, Verb};
 use fabric_schemas::receipt::{Receipt, Status};
-use fabric_schemas::{CapabilityId, DeviceId, Timestamp, catalogue, json};
+use fabric_schemas::{CapabilityId, CommandId, DeviceId, Timestamp, catalogue, json};
 use serde_json::{Number, Value};
 
-/// The cluster's own receipt of a step: what a person entered, or the reading that ended a wait.
+/// The cluster's own receipt of a step: what a person entered, the reading that ended a wait, or
+/// what went wrong.
 const PLAN_STEP: &str = "x-cap.labfabric.plan_step.v1";
+/// A plan's own receipt. It names a step if the plan was stopped there.
+const PLAN_RUN: &str = "cap.internal.composition_run.v1";
 const MEASUREMENT: &str = "measurement.capture";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,10 +81,45 @@ pub fn subject(receipt: &Receipt) -> DeviceId {
     (named.and_then(|id| id.parse().ok())).unwrap_or_else(|| receipt.device_id.clone())
 }
 
+/// How the plan ended, if this is its final receipt and it did not complete. The reason may tell of
+/// any of its devices.
+pub fn ending(plan: CommandId, receipt: &Receipt, with_reason: bool) -> Option<String> {
+    let is_its_own = is_plans_own(receipt) && receipt.command_id == plan;
+    let how = match receipt.status {
+        _ if !is_its_own => return None,
+        Status::Failed => "The plan failed",
+        Status::Cancelled => "The plan was cancelled",
+        Status::Unknown => "The plan's outcome is unknown",
+        _ => return None,
+    };
+    Some(match reason(receipt).filter(|_| with_reason) {
+        Some(why) => format!("{how}: {why}"),
+        None => how.to_owned(),
+    })
+}
+
+/// Why it did not complete.
+pub fn reason(receipt: &Receipt) -> Option<&str> {
+    let error = receipt.error.as_ref().map(|it| it.message.as_str());
+    let cancelled = receipt.cancellation.as_ref().map(|it| it.reason.as_str());
+    error.or(cancelled).filter(|it| !it.is_empty())
+}
+
+pub fn is_plans_own(receipt: &Receipt) -> bool {
+    receipt.capability_id == PLAN_RUN && receipt.device_id.bench().is_none()
+}
+
+/// Whether it is the cluster's word that a step went wrong.
+pub fn is_mishap(receipt: &Receipt) -> bool {
+    receipt.capability_id == PLAN_STEP && receipt.status != Status::Completed
+}
+
 fn nature(receipt: &Receipt) -> Option<Nature> {
-    let id = &receipt.capability_id;
+    let (id, origin) = (&receipt.capability_id, &receipt.vendor.fabric);
     let is_the_benchs = receipt.device_id.bench().is_some();
     Some(match id.as_str() {
+        PLAN_STEP if is_mishap(receipt) && origin.input["kind"] != "read" => Nature::Action,
+        PLAN_RUN if is_plans_own(receipt) && origin.step.is_some() => Nature::Action,
         PLAN_STEP => Nature::Measurement,
         _ if !is_the_benchs => return None,
         CapabilityId::READ => Nature::Measurement,
@@ -145,13 +183,17 @@ impl<'a> Call<'a> {
     /// For a person.
     pub fn name(&self) -> &str {
         match &self.source {
+            _ if is_plans_own(self.receipt) => "the plan",
             Source::Step { name, .. } => name,
             Source::Device { device, .. } => device.path(),
         }
     }
 
+    /// Only a plan's end belongs to the row at which it was stopped.
     pub fn started_at(&self) -> Timestamp {
-        self.receipt.started_at.unwrap_or(self.receipt.accepted_at)
+        let receipt = self.receipt;
+        let stopped_at = receipt.ended_at.filter(|_| is_plans_own(receipt));
+        (stopped_at.or(receipt.started_at)).unwrap_or(receipt.accepted_at)
     }
 
     /// The receipt that settles an unknown outcome may be hours younger than the act.
@@ -200,7 +242,7 @@ impl<'a> Call<'a> {
             }
         };
         match self.nature {
-            _ if receipt.status == Status::Rejected => {}
+            _ if receipt.status == Status::Rejected || is_plans_own(receipt) => {}
             Nature::Reset => {}
             Nature::Setting => {
                 let applied = output.get("applied").filter(|_| is_completed);

@@ -11,7 +11,7 @@ use fabric_schemas::receipt::{Receipt, Status};
 use serde_json::Value;
 
 use crate::TableError;
-use crate::call::{Call, Nature};
+use crate::call::{Call, Nature, reason};
 use crate::columns::{Columns, SUMMARY};
 use crate::points::Row;
 
@@ -152,9 +152,7 @@ fn problems(call: &Call) -> Vec<String> {
     if call.nature == Nature::Reset {
         problems.push(format!("{name} was switched off at {}", call.ended_at()));
     } else if receipt.status != Status::Completed {
-        let error = receipt.error.as_ref().map(|it| it.message.as_str());
-        let cancelled = receipt.cancellation.as_ref().map(|it| it.reason.as_str());
-        let why = error.or(cancelled).unwrap_or("no reason was given");
+        let why = reason(receipt).unwrap_or("no reason was given");
         problems.push(format!("{name}: {}: {why}", receipt.status));
     }
     for (field, quality, reason) in call.qualities() {

@@ -8,7 +8,7 @@ use fabric_schemas::data::Turn;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{CommandId, DeviceId, Labels, SessionId, Timestamp};
 
-use crate::call::{Call, Key, Nature, Source, subject};
+use crate::call::{Call, Key, Nature, Source, is_mishap, is_plans_own, subject};
 use crate::columns::{Columns, Sightings};
 use crate::layout::Layout;
 use crate::points::Points;
@@ -72,6 +72,8 @@ pub struct Entry {
     /// Calls with the same position and the same `command` are one call, tried again.
     command: u64,
     attempt: u64,
+    /// The status that the cluster gave a step which went wrong.
+    mishap: Option<Status>,
 }
 
 struct Calls {
@@ -133,6 +135,7 @@ impl Survey {
             position,
             command: command(&call, &run),
             attempt: origin.step.as_ref().map_or(0, |step| step.attempt),
+            mishap: is_mishap(receipt).then_some(receipt.status),
         };
         if call.nature == Nature::Reset {
             let own = origin.turn.as_ref().map(|_| run.clone());
@@ -223,7 +226,12 @@ fn place(receipt: &Receipt) -> (Run, Box<[u64]>) {
     let origin = &receipt.vendor.fabric;
     let principal = || (receipt.principal.as_ref()).map_or(String::new(), |it| it.id.clone());
     match (&origin.step, &origin.turn) {
-        (Some(step), _) => (Run::Plan(step.plan_id), step.position.as_slice().into()),
+        (Some(step), _) => {
+            // A plan's end follows the step at which it was stopped.
+            let behind = is_plans_own(receipt).then_some(0);
+            let position = step.position.iter().copied().chain(behind);
+            (Run::Plan(step.plan_id), position.collect())
+        }
         (None, Some(Turn { client, number })) => {
             let run = match client {
                 Some(client) => Run::Client(principal(), client.clone()),
@@ -257,8 +265,18 @@ fn command(call: &Call, run: &Run) -> u64 {
 
 /// The calls of a run in their order, each with the receipt that says how it ended. A refusal
 /// never hides an outcome: a command whose id is used again with another input has both.
+///
+/// A bench knows better than the cluster whether a step acted. But a step can fail although its
+/// call completed, as when another output is cut, and then both receipts stand.
 fn last_attempts(mut entries: Vec<Entry>, is_plan: bool) -> Vec<Entry> {
-    let rank = |it: &Entry| std::cmp::Reverse((it.attempt, !it.shape.is_refused, it.seq));
+    let rank = |it: &Entry| {
+        std::cmp::Reverse((
+            it.attempt,
+            !it.shape.is_refused,
+            it.mishap.is_none(),
+            it.seq,
+        ))
+    };
     if !is_plan {
         entries.sort_unstable_by_key(|it| (it.command, rank(it)));
         entries.dedup_by_key(|it| it.command);
@@ -267,7 +285,11 @@ fn last_attempts(mut entries: Vec<Entry>, is_plan: bool) -> Vec<Entry> {
         true => (&a.position, rank(a)).cmp(&(&b.position, rank(b))),
         false => (&a.position, a.seq).cmp(&(&b.position, b.seq)),
     });
-    entries.dedup_by(|a, b| is_plan && a.position == b.position);
+    entries.dedup_by(|lesser, kept| {
+        let stands_beside = lesser.attempt == kept.attempt
+            && matches!(lesser.mishap, Some(Status::Failed | Status::Cancelled));
+        is_plan && lesser.position == kept.position && !stands_beside
+    });
     entries
 }
 

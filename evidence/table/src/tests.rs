@@ -471,3 +471,60 @@ fn a_page_of_a_hundred_thousand_steps_needs_only_its_own_receipts() {
     let passes = rows.iter().map(|row| row[0].as_u64().unwrap() as usize);
     assert!(passes.eq(page.map(|row| row + 1)));
 }
+
+impl Run {
+    /// A receipt of the cluster's, of a step or of the plan, that did not complete.
+    fn mishap(&mut self, class: &str, status: &str) -> &mut Value {
+        let receipt = self.call(
+            "mhs://lab/control",
+            class,
+            json!({"kind": "until"}),
+            json!({}),
+        );
+        let error = fabric_schemas::MhsError::new(fabric_schemas::Code::PreconditionUnmet, "no");
+        receipt["error"] = json!(error);
+        end(receipt, status)
+    }
+}
+
+#[test]
+fn a_step_that_went_wrong_away_from_its_bench_shows_in_its_row_until_it_is_put_right() {
+    const STEP: &str = "x-cap.labfabric.plan_step.v1";
+    let mut run = Run::default();
+    for pass in 1..=5 {
+        mark(run.read(pass), &format!("n/{pass}/look"), &[0, pass, 1]);
+    }
+    mark(run.mishap(STEP, "failed"), "n/1/wait", &[0, 1, 0]);
+    // It was tried again, its bench knows the outcome, and an output was cut meanwhile.
+    mark(run.mishap(STEP, "failed"), "n/2/look", &[0, 2, 1])["attempt"] = 0.into();
+    mark(run.mishap(STEP, "unknown"), "n/3/look", &[0, 3, 1]);
+    mark(run.mishap(STEP, "failed"), "n/4/look", &[0, 4, 1]);
+    let own = run.mishap("cap.internal.composition_run.v1", "cancelled");
+    mark(own, "n/5/look", &[0, 5, 1])["attempt"] = 9.into();
+    let own: Receipt = serde_json::from_value(own.clone()).unwrap();
+
+    let table = run.plan();
+    assert_eq!(table.column("look.current [A]"), json!([1, 2, 3, 4, 5]));
+    assert_eq!(
+        table.column("quality"),
+        json!(["UNCERTAIN", "GOOD", "GOOD", "UNCERTAIN", "UNCERTAIN"])
+    );
+    assert_eq!(
+        table.column("status"),
+        json!(["failed", "completed", "completed", "failed", "cancelled"])
+    );
+    assert_eq!(table.column("problem")[0], "wait: failed: no");
+    assert_eq!(table.column("problem")[4], "the plan: cancelled: no");
+    assert!(!table.names.iter().any(|it| it.contains("kind")));
+
+    let note = |plan, with_reason| crate::ending(plan, &own, with_reason);
+    assert_eq!(
+        note(own.command_id, true).unwrap(),
+        "The plan was cancelled: no"
+    );
+    assert_eq!(
+        note(own.command_id, false).unwrap(),
+        "The plan was cancelled"
+    );
+    assert_eq!(note(CommandId::from_u128(99), true), None);
+}

@@ -6,6 +6,7 @@ use fabric_facade::Document;
 use fabric_facade::methods::{
     PersonTask, PlanList, PlanState, PlanView, PreflightReport, StepTrouble, StepView,
 };
+use fabric_plan::PlanId;
 use fabric_schemas::MhsError;
 use serde_json::Value;
 
@@ -99,6 +100,15 @@ pub fn plan(plan: &Document<PlanView>, json: bool) {
     );
 }
 
+/// For a command that returns while the plan is still tidying up.
+pub fn still_to_come(id: PlanId, state: PlanState) -> Option<String> {
+    (state == PlanState::Finalizing).then(|| {
+        format!(
+            "Its `finally` steps are still running; `labfabric plan follow {id}` waits for them."
+        )
+    })
+}
+
 fn step_row(step: &StepView) -> [String; 4] {
     let given = step.output.as_ref().unwrap_or(&Value::Null);
     let given = output::fields(given.get("applied").unwrap_or(given), &Value::Null);
@@ -179,5 +189,18 @@ impl ProgressPrinter {
             output::note(format!("Waiting {now}"));
         }
         self.waiting = now;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_that_is_finalizing_points_to_follow() {
+        let id = PlanId::from_u128(7);
+        let note = still_to_come(id, PlanState::Finalizing).unwrap();
+        assert!(note.contains(&format!("`labfabric plan follow {id}`")));
+        assert_eq!(still_to_come(id, PlanState::Cancelled), None);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fabric_plan::Work;
 use fabric_schemas::catalogue::UNIT;
 use fabric_schemas::reading::Reading;
-use fabric_schemas::receipt::Receipt;
+use fabric_schemas::receipt::{Cancellation, Receipt, Status};
 use fabric_schemas::step::StepMark;
 use fabric_schemas::{DeviceId, json};
 use serde_json::{Value, json};
@@ -15,14 +15,19 @@ use super::io::Io;
 use super::readings::Reader;
 use crate::acts::ClusterAct;
 use crate::plan_receipts::STEP_CLASS;
-use crate::state::{APPROVAL_REQUESTED, Approval, Attempt, PlanEntry, PlanSpec};
+use crate::state::{APPROVAL_REQUESTED, Approval, Attempt, AttemptResult, PlanEntry, PlanSpec};
 
 const STARTED: &str = "x-cap.labfabric.plan_started.v1";
 pub const PLAN_WAITING: &str = "x-cap.labfabric.plan_waiting.v1";
 
 fn receipt(spec: &PlanSpec, act: &ClusterAct, io: &mut Io) -> Receipt {
     let by = spec.session.principal.clone();
-    spec.session.claim(io.out.receipt(act, by, io.cx))
+    spec.claim(io.out.receipt(act, by, io.cx), None)
+}
+
+fn step_receipt(spec: &PlanSpec, device: Option<&DeviceId>, input: Value, io: &mut Io) -> Receipt {
+    let receipt = receipt(spec, &spec.act_on(STEP_CLASS, input), io);
+    spec.claim(receipt, device)
 }
 
 pub(super) fn approval_requested(spec: &PlanSpec, approval: &Approval, io: &mut Io) -> Receipt {
@@ -77,7 +82,7 @@ pub(super) fn reached(
         }
     }
     let input = json!({"kind": "until", "device_id": reader.device, "resource": reader.resource});
-    let mut receipt = receipt(spec, &spec.act_on(STEP_CLASS, input), io);
+    let mut receipt = step_receipt(spec, Some(&reader.device), input, io);
     receipt.output = Some(json!({
         "state": reading.state,
         "readings": readings,
@@ -85,4 +90,52 @@ pub(super) fn reached(
     }));
     receipt.vendor.fabric.step = Some(mark.clone());
     receipt
+}
+
+/// The cluster's receipt of an attempt that has ended, if it needs one: what went wrong is recorded
+/// here unless a bench's receipt tells of it. `reached` is that of an `until` which got its reading.
+pub(super) fn ended(
+    entry: &PlanEntry,
+    attempt: &Attempt,
+    result: &AttemptResult,
+    reached: Option<Receipt>,
+    io: &mut Io,
+) -> Option<Receipt> {
+    let PlanEntry { spec, progress } = entry;
+    let Some(error) = &result.error else {
+        return reached;
+    };
+    let status = match result.status {
+        // The command did its part, but one of the plan's outputs did not hold.
+        Status::Completed => Status::Failed,
+        _ if result.receipt_id.is_some() => return None,
+        status => status,
+    };
+    let step = &spec.plan.steps[attempt.at.step];
+    let kind = match step.work {
+        Work::Command { .. } => "command",
+        Work::Read { .. } => "read",
+        Work::Until { .. } => "until",
+        Work::DelayMs(_) => "delay",
+        Work::Person { .. } => "person",
+        _ => "check",
+    };
+    let input = json!({"kind": kind, "device_id": step.device()});
+    let mut receipt = reached.unwrap_or_else(|| step_receipt(spec, step.device(), input, io));
+    let mark = progress.in_scope(&spec.plan, &attempt.at, attempt.is_undo, |scope| {
+        scope.mark(spec.id, attempt.number, attempt.is_undo)
+    });
+    receipt.vendor.fabric.step = Some(Arc::new(mark));
+    receipt.status = status;
+    if status == Status::Cancelled {
+        receipt.cancellation = Some(Cancellation {
+            requested_at: receipt.accepted_at,
+            requested_by: spec.session.principal.id.clone(),
+            reason: error.message.clone(),
+            safe_state_achieved: false,
+        });
+    } else {
+        receipt.error = Some(error.clone());
+    }
+    Some(receipt)
 }

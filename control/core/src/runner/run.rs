@@ -256,8 +256,10 @@ impl PlanRun {
         let Running::Ended(end) = self.running.insert(number, reported)? else {
             return None;
         };
+        let reached = end.receipt.map(|it| *it);
+        let receipt = announcements::ended(entry, attempt, &end.result, reached, io);
         let next = Transition::End(number, Box::new(end.result.bounded(&entry.spec.plan, step)));
-        Some(self.propose_telling(next, end.receipt.map(|it| *it), end.cuts, io))
+        Some(self.propose_telling(next, receipt, end.cuts, io))
     }
 
     /// For a plan that has its verdict.

@@ -145,9 +145,10 @@ impl Plans {
             "inputs": spec.plan.inputs,
             "priority": spec.priority,
         });
-        let receipt = self
+        let mut receipt = self
             .recorder
             .receipt(&request.caller.principal, SUBMITTED, input);
+        receipt.mode = spec.session.mode;
         let change = Change::Plan(PlanChange::Submit(Box::new(spec)));
         match self.recorder.commit(change, &session.claim(receipt)).await {
             Err(error) if error.has_reason("no_quorum") => Err(may_be_submitted(run.command_id)),

@@ -30,6 +30,8 @@ pub struct Draft {
     unreadable: u64,
     /// The record holds the plan's first receipt, and so all the others.
     has_beginning: bool,
+    /// How the plan ended, unless it completed.
+    ending: Option<String>,
     first_seq: u64,
     /// A session's id begins with the time of its opening.
     oldest_session: Option<SessionId>,
@@ -60,6 +62,7 @@ impl Draft {
             receipts: 0,
             unreadable: 0,
             has_beginning: false,
+            ending: None,
             first_seq: 1,
             oldest_session: None,
             began_in_archive: false,
@@ -166,6 +169,9 @@ impl Draft {
         };
         self.has_beginning |= self.plan_id.is_some() && receipt.capability_id == PLAN_STARTED;
         let device = fabric_table::subject(&receipt);
+        if let Some(plan) = self.plan_id.filter(|_| self.ending.is_none()) {
+            self.ending = fabric_table::ending(plan, &receipt, reader.sees(&device));
+        }
         if let Some(survey) = self.survey.as_mut().filter(|_| reader.sees(&device)) {
             survey.add(seq, body.len(), &receipt)?;
             let is_oldest =
@@ -197,7 +203,7 @@ impl Draft {
     }
 
     fn notes(&self, layout: &Layout, reader: &Reader) -> Vec<String> {
-        let mut notes = Vec::new();
+        let mut notes = Vec::from_iter(self.ending.clone());
         if !reader.reads_all {
             notes.push("This token may read only some of the devices".to_owned());
         }

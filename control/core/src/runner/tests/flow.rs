@@ -469,3 +469,77 @@ fn the_first_releases_row_of_a_plan_reads_as_the_state_that_its_entries_give() {
     let bytes = Digest::of_json(&(rig.plan, (0, true, 0))).0;
     assert_eq!(rig.sent[4].as_u128().to_be_bytes()[6..], bytes[..10]);
 }
+
+impl Rig {
+    /// The path and status of each of the cluster's receipts that names a step.
+    fn marked(&self) -> Value {
+        let receipts = self.cluster_receipts().into_iter();
+        let marked =
+            receipts.filter_map(|it| Some(json!([it.vendor.fabric.step?.path, it.status])));
+        marked.collect()
+    }
+
+    fn cluster_receipts(&self) -> Vec<Receipt> {
+        let bodies = self.lab.runs.iter().flat_map(|run| &run.receipts);
+        let receipts = bodies.filter_map(|(_, body)| serde_json::from_str::<Receipt>(body).ok());
+        let session = &self.entry().spec.session.id;
+        receipts
+            .filter(|it| it.device_id.bench().is_none() && it.session_id == *session)
+            .collect()
+    }
+}
+
+#[test]
+fn a_step_that_goes_wrong_without_a_benchs_receipt_gets_the_clusters() {
+    let until = json!({"field": "level", "min": 5, "timeout_ms": 1000});
+    let wait = json!({"name": "settle", "device": "b1/psu", "resource": "main", "until": until});
+    let mut rig = Rig::of(json!({"on_failure": "ask", "step": [wait, write("on"), delay(10)]}));
+    rig.deliveries.push_back(refusal());
+    rig.pass(2 * SECOND);
+    rig.decide(Choice::Continue);
+    rig.decide(Choice::Continue);
+    assert_eq!(rig.status_of_plan(), Some(Status::Failed));
+    assert_eq!(
+        rig.marked(),
+        json!([["settle", "failed"], ["on", "rejected"]])
+    );
+}
+
+#[test]
+fn a_plans_receipt_names_the_step_at_which_it_was_stopped() {
+    let mut rig = Rig::of(json!({"step": [delay(60_000)], "finally": [write("tidy")]}));
+    rig.pass(SECOND);
+    rig.cancel_in_order(false);
+    rig.pass(SECOND);
+    assert_eq!(
+        rig.marked(),
+        json!([["soak", "cancelled"], ["soak", "cancelled"]])
+    );
+
+    // The guard breaks once the write has completed, so no step fails.
+    let mut rig = Rig::of(json!({
+        "step": [{"name": "sweep", "run": "point", "times": 3, "guard": guard(1)}],
+        "routine": {"point": [write("set"), delay(1000)]},
+    }));
+    rig.rise_per_command = 1;
+    rig.pass(10 * SECOND);
+    assert_eq!(rig.marked(), json!([["sweep/2/set", "failed"]]));
+}
+
+#[test]
+fn a_plans_receipts_have_its_mode_or_their_devices_and_not_the_facilitys() {
+    use fabric_schemas::manifest::Mode::{Hardware, Simulated};
+
+    let mut rig = Rig::new(&[delay(10)]);
+    rig.pass(SECOND);
+    let mut spec = PlanSpec::clone(&rig.entry().spec);
+    let mut receipt = rig.receipt().unwrap();
+    (receipt.mode, spec.session.mode) = (Hardware, Simulated);
+    assert_eq!(spec.claim(receipt.clone(), None).mode, Simulated);
+
+    let device = rig.journal.manifest.device_id.clone();
+    spec.session.mode = Hardware;
+    assert_eq!(spec.claim(receipt.clone(), Some(&device)).mode, Hardware);
+    spec.session.simulated.push(device.clone());
+    assert_eq!(spec.claim(receipt, Some(&device)).mode, Simulated);
+}

@@ -40,6 +40,9 @@ pub struct PlanProgress {
     pub failed_receipt: Option<Value>,
     /// Why the plan has turned to `finally` early. It becomes the verdict.
     pub ending: Option<Verdict>,
+    /// The step that was running, or next, when the plan first left its course.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stopped_at: Option<Position>,
     /// Once it has one, no step begins.
     pub verdict: Option<Verdict>,
     pub ended_at: Option<Timestamp>,
@@ -437,7 +440,15 @@ impl PlanProgress {
         }
     }
 
+    /// A plan that has run all its steps has no cursor left.
+    fn note_stop(&mut self) {
+        if self.stopped_at.is_none() {
+            self.stopped_at = self.cursors.first().cloned();
+        }
+    }
+
     fn set_verdict(&mut self, verdict: Verdict) {
+        self.note_stop();
         (self.verdict, self.paused) = (Some(verdict), None);
         self.questions.clear();
     }
@@ -535,6 +546,7 @@ impl PlanProgress {
         let Some(step) = plan.finally().filter(|_| is_to_come) else {
             return self.set_verdict(verdict);
         };
+        self.note_stop();
         self.call_off();
         self.questions.clear();
         self.paused.take_if(|pause| !pause.by_operator);
