@@ -380,25 +380,37 @@ impl Confirm {
     }
 }
 
+/// Asks until the plan has ended. `tell` gets every answer, the last included.
+async fn watch<T, F: Future<Output = Result<T, MhsError>>>(
+    mut ask: impl FnMut() -> F,
+    mut tell: impl FnMut(&T),
+    has_ended: impl Fn(&T) -> bool,
+) -> Result<T, MhsError> {
+    let mut heard = Instant::now();
+    loop {
+        match ask().await {
+            Ok(plan) => {
+                heard = Instant::now();
+                tell(&plan);
+                if has_ended(&plan) {
+                    return Ok(plan);
+                }
+            }
+            Err(error) if error.retryable && heard.elapsed() < PATIENCE => {}
+            Err(error) => return Err(error),
+        }
+        sleep(ASK_EVERY).await;
+    }
+}
+
 async fn follow(context: &Context, id: PlanId) -> Outcome {
     let mut interrupts = Interrupts::listen()?;
-    let (mut commentary, mut heard) = (ProgressPrinter::default(), Instant::now());
-    let to_its_end = async {
-        loop {
-            match get(context, id).await {
-                Ok(plan) => {
-                    heard = Instant::now();
-                    commentary.tell(&plan);
-                    if plan.ended_at.is_some() {
-                        return Ok(plan);
-                    }
-                }
-                Err(error) if error.retryable && heard.elapsed() < PATIENCE => {}
-                Err(error) => return Err(error),
-            }
-            sleep(ASK_EVERY).await;
-        }
-    };
+    let mut commentary = ProgressPrinter::default();
+    let to_its_end = watch(
+        || get(context, id),
+        |plan| commentary.tell(plan),
+        |plan| plan.ended_at.is_some(),
+    );
     let plan = tokio::select! {
         plan = to_its_end => plan?,
         () = interrupts.next() => {
@@ -412,4 +424,20 @@ async fn follow(context: &Context, id: PlanId) -> Outcome {
         true => Exit::Success,
         false => Exit::Refused,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_answer_that_ends_a_plan_is_told_too() {
+        let (mut steps_done, mut told) = (0, Vec::new());
+        let ask = || {
+            steps_done += 1;
+            std::future::ready(Ok(steps_done))
+        };
+        let last = watch(ask, |it: &u8| told.push(*it), |it| *it == 2).await;
+        assert_eq!((last.unwrap(), told), (2, vec![1, 2]));
+    }
 }
