@@ -153,7 +153,7 @@ def calls():
 def test_an_observable_command_is_followed_to_each_of_its_ends(wiring, name, calls):
     pressure = 'name = "pressure"\nunit = "hPa"\nwire.query = "Oven/Pressure"'
     device = wiring.plug_in(name, 10_000, edit=lambda text: with_property(text, pressure))
-    assert eventually(device.try_to_read)["pressure"] == 1013.25
+    device.await_values(pressure=1013.25)
     oven = wiring.oven
 
     def bake_until(percent):
@@ -206,7 +206,7 @@ def test_a_sila_server_is_trusted_by_its_certificate(facility, name, tmp_path, s
     with pytest.raises(Refused, match="UNAVAILABLE"):
         add(facility, name, starter("sila"), address, trust).read()
     device = add(facility, name, starter("sila"), address, trust.replace("other", "own"))
-    assert eventually(device.try_to_read)["setpoint"] == 25
+    device.await_values(setpoint=25)
 
 
 @only("tango")
@@ -215,7 +215,7 @@ def test_a_tango_attribute_has_its_quality_and_its_own_limit(wiring, name):
     more += ['name = "asked"\nunit = "Cel"\nwire.query = "setpoint/set_point"']
     keys = "\n[[resource.property]]\n".join(more)
     device = wiring.plug_in(name, 10_000, edit=lambda text: with_property(text, keys))
-    assert eventually(device.try_to_read)["state"] == "UNKNOWN"
+    device.await_values(state="UNKNOWN")
     for celsius, shown, quality, why in [
         (9100, 9100, "UNCERTAIN", "ATTR_WARNING"),
         (9600, 9600, "UNCERTAIN", "ATTR_ALARM"),

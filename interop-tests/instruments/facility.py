@@ -148,6 +148,17 @@ class Device:
         except Refused:
             return None
 
+    def await_values(self, **expected):
+        """While its line recovers, a field may have no value. It must never have a wrong one."""
+
+        def has_all():
+            state = self.try_to_read() or dict.fromkeys(expected)
+            given = {name: state[name] for name in expected if state[name] is not None}
+            assert given == {name: expected[name] for name in given}
+            return len(given) == len(expected)
+
+        eventually(has_all)
+
     def write(self, **patch):
         return self.act("mhs.resource.write", resource_id=self.resource, patch=patch)
 

@@ -103,7 +103,7 @@ def test_a_command_whose_reply_goes_wrong_is_unknown_and_never_sent_again(wiring
 
     oven.after_purge = lambda: None
     cable.mend()
-    assert eventually(device.try_to_read)["setpoint"] == 25
+    device.await_values(setpoint=25)
     assert not device.status()["unreachable"]
     device.settle()
     assert verdict(device.purge(20)) == COMPLETED
@@ -128,7 +128,7 @@ def test_a_late_reply_is_never_taken_for_the_next(wiring, device):
         device.read()
     wiring.oven.temperature = 99.5
     wiring.cable.deliver_with_the_next_request()
-    assert eventually(device.try_to_read) == {"temperature": 99.5, "setpoint": 25, "heating": False}
+    device.await_values(temperature=99.5, setpoint=25, heating=False)
 
 
 def test_a_stop_does_not_wait_for_a_command_s_reply(wiring, name):

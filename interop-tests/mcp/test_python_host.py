@@ -548,10 +548,13 @@ async def test_a_plan_says_whom_it_waits_for_and_which_step_is_unknown(facility,
         ended = await agent.call_tool("mhs__plans", {"action": "get", **which, "wait_ms": 60_000})
         return ended.structured_content
 
-    lease = (await use(agent, "mhs__lease", action="acquire", device_ids=["b1/laser"]))["lease"]
-    light = {"device": "b1/laser", "call": "cap.optics.set_power.v1", "input": {"power": 1}}
-    assert "agent:demo has leased b1/laser" in await summary_once("queued", "light", light)
+    lease = (await use(agent, "mhs__lease", action="acquire", device_ids=["b1/register"]))["lease"]
+    note = {"device": "b1/register", "write": {"value": 1}}
+    assert "agent:demo has leased b1/register" in await summary_once("queued", "note", note)
+    await cancel("note")
     await use(agent, "mhs__lease", action="release", lease=lease)
+
+    light = {"device": "b1/laser", "call": "cap.optics.set_power.v1", "input": {"power": 1}}
     assert "A person must approve" in await summary_once("awaiting_approval", "light", light)
     await cancel("light")
 
