@@ -11,6 +11,8 @@ use crate::state::{AttemptResult, is_still_running};
 
 /// No copy of a command acts later than this after it was sent.
 pub const COMMAND_DEADLINE: Duration = Duration::from_secs(20);
+/// The reason that a bench gives for a command which damage may have erased.
+const DAMAGED: &str = "damaged";
 /// The reason of a refusal for an approval that nobody gave in time.
 pub(super) const APPROVAL_LAPSED: &str = "approval_lapsed";
 /// The reason with which a step ends because its plan has turned to something else.
@@ -124,6 +126,12 @@ impl Retries {
                 let may_pass = error.retryable || self.bench_may_have_it && !is_final;
                 (AttemptResult::by_error(Status::Rejected, error), may_pass)
             }
+            // The bench has recovered from damage, and will never know more of this id.
+            Tried::AnswerLost(error) | Tried::Unreachable(error)
+                if error.code == Code::OutcomeUnknown && error.has_reason(DAMAGED) =>
+            {
+                (AttemptResult::by_error(Status::Unknown, error), false)
+            }
             Tried::AnswerLost(error) => {
                 self.note_lost_copy(now);
                 (outcome_unknown(&error), true)
@@ -137,6 +145,32 @@ impl Retries {
                 Next::ConfirmAt(until, result)
             }
             (None, _) => Next::End(result),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_damage_may_have_erased_is_unknown_at_once() {
+        let after = |tried| {
+            let mut retries = Retries {
+                budget: RetryBudget {
+                    backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE, 1),
+                    spent: Duration::ZERO,
+                },
+                bench_may_have_it: false,
+                lost_copy_until: None,
+            };
+            retries.after(tried, Instant::now())
+        };
+        let unknown = || MhsError::new(Code::OutcomeUnknown, "it may have acted");
+        for tried in [Tried::AnswerLost, Tried::Unreachable] {
+            let next = after(tried(unknown().reason(DAMAGED)));
+            assert!(matches!(next, Next::End(it) if it.status == Status::Unknown));
+            assert!(matches!(after(tried(unknown())), Next::TryAgain(_)));
         }
     }
 }
