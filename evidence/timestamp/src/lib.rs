@@ -1,0 +1,1 @@
+//! Asks for RFC 3161 time stamps, and verifies them.
