@@ -1,5 +1,6 @@
 //! This member's part in raft: getting writes agreed, and knowing how fresh its own copy is.
 
+mod api_urls;
 pub mod compaction;
 mod condition;
 mod heads;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fabric_config::ControlConfig;
+use fabric_control_core::state::PublicKey;
 use fabric_link::{FacilityClock, Peers};
 use fabric_proto::Role;
 use fabric_schemas::backoff::Backoff;
@@ -71,13 +72,22 @@ async fn serve(
     let Some((member, api)) = starting.await.transpose()? else {
         return Ok(None);
     };
+    let address = api.local_addr().map_err(|cause| ControlError::Listen {
+        address: config.api.listen,
+        cause,
+    })?;
+    let urls = config.api_urls(address.port());
+    let allowed_origins = [urls.as_slice(), &config.api.allowed_origins].concat();
+    let key = PublicKey::from(&member.identity.signing_key().verifying_key());
+    let cluster = member.cluster.clone();
+    (member.tasks).spawn(async move { cluster.publish_api_urls(key, urls).await });
     let options = ServeOptions {
         tls: config.api.tls.as_ref().map(|tls| Tls {
             certificate_pem: tls.certificate_pem.clone(),
             key_pem: tls.key_pem.clone(),
         }),
         allowed_hosts: config.api.allowed_hosts.clone(),
-        allowed_origins: config.api.allowed_origins.clone(),
+        allowed_origins,
     };
     let certificate = options.tls.as_ref().and_then(|tls| tls.certificate().ok());
     let gauges = Arc::new(MemberGauges {

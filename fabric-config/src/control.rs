@@ -1,7 +1,7 @@
 //! A control member's file.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use schemars::{JsonSchema, Schema, schema_for};
@@ -104,6 +104,51 @@ struct LinkTable {
 impl ControlConfig {
     pub const DEFAULT_API: &str = "127.0.0.1:7400";
     pub const DEFAULT_LINK: &str = "127.0.0.1:7401";
+
+    /// The origins at which a browser can reach the API, which has bound `port`. The best is first.
+    pub fn api_urls(&self, port: u16) -> Vec<String> {
+        const MOST: usize = 8;
+        let scheme = if self.api.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
+        // Without TLS, a name belongs to a proxy in front of this member.
+        let names = self
+            .api
+            .allowed_hosts
+            .iter()
+            .filter(|_| self.api.tls.is_some());
+        let has_port = |name: &str| name.contains(':') && !name.ends_with(']');
+        let with_port = names.map(|name| match has_port(name) {
+            true => name.clone(),
+            false => format!("{name}:{port}"),
+        });
+        let mut hosts: Vec<_> = with_port.collect();
+        let advertised = self
+            .advertise
+            .as_ref()
+            .and_then(|it| it.parse::<SocketAddr>().ok());
+        let ip = match self.api.listen.ip() {
+            ip if ip.is_unspecified() => advertised.unwrap_or(self.link_listen).ip(),
+            ip => ip,
+        };
+        if !ip.is_unspecified() {
+            hosts.push(SocketAddr::new(ip, port).to_string());
+        }
+        if ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST {
+            hosts.push(format!("localhost:{port}"));
+        }
+        // A browser leaves the usual port out of an origin.
+        let usual = if self.api.tls.is_some() {
+            ":443"
+        } else {
+            ":80"
+        };
+        let url =
+            |host: &String| format!("{scheme}://{}", host.trim_end_matches(usual)).to_lowercase();
+        hosts.iter().take(MOST).map(url).collect()
+    }
 
     /// The JSON Schema of its file, without the `version` key.
     pub fn schema() -> Schema {

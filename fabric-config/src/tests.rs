@@ -230,3 +230,18 @@ fn site_limits_read_alike_from_toml_and_from_the_specifications_json() {
     assert!(mistake.file.ends_with("limits.toml"));
     assert_points(&mistake, 4, "did you mean `max`?");
 }
+
+#[test]
+fn a_members_urls_follow_from_its_names_and_its_address() {
+    let urls = |api: &str, port| {
+        let text = CONTROL.replace("listen = \"127.0.0.1:7400\"", api);
+        control(&text).unwrap().api_urls(port)
+    };
+    let behind_a_proxy = "allowed_hosts = ['proxy.lab.example']";
+    let own = ["http://127.0.0.1:7400", "http://localhost:7400"];
+    assert_eq!(urls(behind_a_proxy, 7400), own);
+    let public = "listen = '0.0.0.0:443'\nallowed_hosts = ['C1.lab.example', 'nat.example:8443']\n\
+        tls = { certificate = 'api.pem', key = 'api.key' }";
+    let named = ["https://c1.lab.example", "https://nat.example:8443"];
+    assert_eq!(urls(public, 443), named);
+}

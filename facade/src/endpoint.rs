@@ -128,6 +128,17 @@ pub trait Endpoint: Send + Sync + 'static {
 
     async fn status(&self, caller: &Caller) -> ClusterStatus;
 
+    /// Where the facility's members serve the API. A page of one may call the others.
+    fn member_urls(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Gives an item when what this endpoint would answer may have changed. It can miss a change
+    /// that only a bench knows of, and several changes may come as one.
+    fn changes(&self) -> BoxStream<'static, ()> {
+        Box::pin(futures::stream::pending())
+    }
+
     /// Every alarm that it knows of without asking. A member has devices' alarms from the record.
     fn alarms(&self) -> Vec<AlarmStatus> {
         Vec::new()

@@ -197,6 +197,8 @@ impl Endpoint for LocalEndpoint {
             linked: *context.is_linked.borrow(),
             devices: self.devices().keys().cloned().collect(),
             version: fabric_proto::CLUSTER_VERSION,
+            read_only: Vec::new(),
+            hidden_devices: None,
             fork: None,
         };
         ClusterStatus {

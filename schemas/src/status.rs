@@ -8,7 +8,8 @@ use crate::manifest::{
     EstopKind, InterlockSource, InterlockState, Mode, RiskClass, SafeState, Window,
 };
 use crate::owner::{Cut, OutputState, OutputStatus};
-use crate::{CapabilityId, CommandId, DeviceId, PermitId, Timestamp};
+use crate::receipt::Progress;
+use crate::{CapabilityId, CommandId, DeviceId, Object, OperationId, PermitId, Timestamp};
 
 /// The result of `mhs.safety.status` for one device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -40,6 +41,41 @@ pub struct SafetyStatus {
     /// The day on which its calibration ran out, if it has.
     #[serde(default)]
     pub calibration_overdue: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub main_reading: Option<MainReading>,
+    /// An operator sees every operation, and anybody else their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub running: Vec<RunningOperation>,
+}
+
+/// The number that says most about a device, from its bench's latest read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MainReading {
+    pub field: String,
+    /// Null if its quality was not `GOOD`.
+    pub value: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
+    pub age_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RunningOperation {
+    pub operation_id: OperationId,
+    pub command_id: CommandId,
+    pub capability_id: CapabilityId,
+    pub principal: String,
+    /// Only its numbers, flags and short texts.
+    pub input: Object,
+    /// The plan whose step it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan_id: Option<CommandId>,
+    pub elapsed_ms: u64,
+    pub progress: Progress,
+    pub cancellable: bool,
+    /// Who has asked it to end. The instrument has yet to confirm that it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancelled_by: Option<String>,
 }
 
 impl SafetyStatus {

@@ -156,7 +156,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
 
 /// The status that nobody, the viewer, the agent, another agent and the operator get.
 /// The session in a path is the agent's.
-fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 14] {
+fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 15] {
     let digest = Digest::of_bytes(b"none");
     let route = |pattern: &'static str, rest: &str, statuses| {
         let fixed = pattern.split('{').next().unwrap();
@@ -169,8 +169,9 @@ fn routes(session: &str) -> [(&'static str, String, [u16; 5]); 14] {
             &format!("?session_id={session}"),
             [401, 403, 200, 403, 403],
         ),
-        // These two requests pass the door, and lack the headers that their protocols need.
+        // These three requests pass the door, and lack the headers that their protocols need.
         route("/mhs/v1/ws", "", [401, 400, 400, 400, 400]),
+        route("/x-fabric/v1/watch", "", [401, 400, 400, 400, 400]),
         route("/mcp", "", [401, 406, 406, 406, 406]),
         route(
             "/mhs/v1/schema/{*reference}",

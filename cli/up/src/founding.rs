@@ -115,7 +115,6 @@ data_dir = "{DATA}"
 [api]
 listen = "{api}"
 # allowed_hosts = ["c1.lab.example"]
-# allowed_origins = ["https://c1.lab.example:7400"]  # for the console
 
 # [api.tls]
 # certificate = "api.pem"

@@ -295,6 +295,7 @@ impl State {
             } => self.report_version(process, key, version, effects)?,
             Change::Alarm(update) => self.change_alarm(update, effects),
             Change::Receiver(change) => self.change_receiver(change, effects)?,
+            Change::SetApiUrls { member, urls } => self.set_api_urls(member, urls, effects),
             Change::Note => Outcome::Done,
             Change::Stop { order, confirmed } => self.owe_stop(&order, &confirmed, effects),
         };

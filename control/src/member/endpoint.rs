@@ -28,7 +28,7 @@ use fabric_schemas::receipt::Receipt;
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{EndpointId, MhsError, Name, OperationId, RawJson, SessionId, Timestamp};
 use fabric_trust::Identity;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -212,6 +212,29 @@ impl Endpoint for Api {
 
     async fn status(&self, caller: &Caller) -> ClusterStatus {
         cluster_status(&self.cluster, &self.benches, caller).await
+    }
+
+    fn member_urls(&self) -> Vec<String> {
+        let roster = self.cluster.state().roster;
+        let urls = roster
+            .members
+            .values()
+            .flat_map(|key| roster.api_urls_of(key));
+        urls.cloned().collect()
+    }
+
+    fn changes(&self) -> BoxStream<'static, ()> {
+        let watched = (self.cluster.views(), self.cluster.peers.linked());
+        Box::pin(stream::unfold(
+            watched,
+            |(mut views, mut peers)| async move {
+                let changed = tokio::select! {
+                    changed = views.changed() => changed,
+                    changed = peers.changed() => changed,
+                };
+                changed.ok().map(|()| ((), (views, peers)))
+            },
+        ))
     }
 
     fn alarms(&self) -> Vec<AlarmStatus> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fabric_access::Caller;
+use fabric_access::{Caller, rights};
 use fabric_control_core::state::Feature;
 use fabric_facade::methods::{BenchStatus, ClusterStatus, ForkStatus, MemberStatus};
 use fabric_schemas::Name;
@@ -43,21 +43,28 @@ pub async fn cluster_status(
         online: cluster.is_online(name),
         version: state.versions.of(name),
         agreed_at: cluster.agreed_at(name),
+        urls: state.roster.api_urls_of(key).to_vec(),
         voter: state.roster.noted_voters.contains(&key.node_id()),
     });
-    let benches = state.benches.iter().map(|(name, bench)| BenchStatus {
-        name: name.clone(),
-        fork: bench.fork.as_ref().map(|fork| ForkStatus {
-            found_at: fork.found_at,
-            reason: fork.reason.clone(),
-        }),
-        online: online.contains(name),
-        version: state.versions.of(name),
-        linked: linked.contains(name),
-        devices: (state.devices_of(name).map(|held| &held.device_id))
-            .filter(|id| caller.may_read(id))
-            .cloned()
-            .collect(),
+    let benches = state.benches.iter().map(|(name, bench)| {
+        let ids = state.devices_of(name).map(|held| held.device_id.clone());
+        let (devices, hidden): (Vec<_>, Vec<_>) = ids.partition(|id| caller.may_read(id));
+        let read_only = devices
+            .iter()
+            .filter(|id| rights::admit_reset(caller, id).is_err());
+        BenchStatus {
+            name: name.clone(),
+            fork: bench.fork.as_ref().map(|fork| ForkStatus {
+                found_at: fork.found_at,
+                reason: fork.reason.clone(),
+            }),
+            online: online.contains(name),
+            version: state.versions.of(name),
+            linked: linked.contains(name),
+            read_only: read_only.cloned().collect(),
+            hidden_devices: caller.principal.is_operator().then_some(hidden.len()),
+            devices,
+        }
     });
     let refusals = Feature::ALL.map(|feature| state.require(feature).err());
     let leader = cluster.leader();

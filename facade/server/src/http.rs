@@ -11,6 +11,7 @@ mod mcp;
 mod metrics;
 mod refusal;
 mod routes;
+mod watch;
 mod ws;
 
 use std::net::SocketAddr;
@@ -34,12 +35,14 @@ use fabric_facade::{Endpoint, Role};
 const RPC_PATH: &str = "/mhs/v1/rpc";
 const EVENTS_PATH: &str = "/mhs/v1/events";
 const WS_PATH: &str = "/mhs/v1/ws";
+const WATCH_PATH: &str = "/x-fabric/v1/watch";
 const MCP_PATH: &str = "/mcp";
 /// Every path that is served.
-pub const ROUTES: [&str; 14] = [
+pub const ROUTES: [&str; 15] = [
     RPC_PATH,
     EVENTS_PATH,
     WS_PATH,
+    WATCH_PATH,
     MCP_PATH,
     "/mhs/v1/schema/{*reference}",
     "/mhs/v1/artifacts/{digest}",
@@ -124,6 +127,7 @@ pub async fn serve(
         post(routes::rpc),
         get(events::stream).route_layer(admitted.clone()),
         get(ws::upgrade).route_layer(admitted.clone()),
+        get(watch::upgrade).route_layer(admitted.clone()),
         post(mcp::serve),
         get(routes::schema).route_layer(admitted.clone()),
         get(artifacts::fetch).route_layer(admitted.clone()),

@@ -15,4 +15,5 @@ mod sessions;
 mod shares;
 mod stdio;
 mod stops;
+mod watch;
 mod ws;

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// Shows the cluster. Each of `controls` has `name`, `online`, `voter` and `version`. Each of `benches` has
+/// Shows the cluster. Each of `controls` has `name`, `online`, `voter`, `version` and its API's `urls`. Each of `benches` has
 /// `name`, `online`, `linked`, `version`, `devices` and perhaps a `fork`. `alarms` has those
 /// of `x-fabric.alarms.list` that are raised. A bench knows only itself.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -47,6 +47,9 @@ pub struct MemberStatus {
     /// The latest raft entry at which its copy was found equal to that of the member that answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agreed_at: Option<u64>,
+    /// Where it serves the API, as it last said.
+    #[serde(default)]
+    pub urls: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -61,6 +64,12 @@ pub struct BenchStatus {
     /// Those that the caller may read.
     #[serde(default)]
     pub devices: Vec<DeviceId>,
+    /// Those of them that the caller may not reset.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub read_only: Vec<DeviceId>,
+    /// How many devices the caller may not read. Only an operator is told.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hidden_devices: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fork: Option<ForkStatus>,
 }

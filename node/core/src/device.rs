@@ -3,6 +3,7 @@
 mod activity;
 mod instrument;
 mod lock;
+mod main_reading;
 mod operation;
 mod record;
 mod refreshes;

@@ -101,6 +101,10 @@ pub enum Change {
     Plan(PlanChange),
     Alarm(AlarmUpdate),
     Receiver(ReceiverChange),
+    SetApiUrls {
+        member: PublicKey,
+        urls: Vec<String>,
+    },
     ReportVersion {
         process: Name,
         key: PublicKey,

@@ -59,9 +59,18 @@ pub struct Roster {
     /// Raft's voters, as the facility chain last recorded them.
     pub noted_voters: BTreeSet<NodeId>,
     pub(super) invitations: BTreeMap<Digest, Invitation>,
+    /// Where members serve the API, by their raft ids. So a successor inherits no address.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    api_urls: BTreeMap<NodeId, Vec<String>>,
 }
 
 impl Roster {
+    pub fn api_urls_of(&self, member: &PublicKey) -> &[String] {
+        self.api_urls
+            .get(&member.node_id())
+            .map_or(&[], Vec::as_slice)
+    }
+
     /// The roster of a new generation, in which no former member or join token counts.
     pub(super) fn succeeded_by(&self, member: Name, key: PublicKey) -> Self {
         let former = self.members.values().map(PublicKey::node_id);
@@ -113,6 +122,21 @@ pub struct Admission {
 }
 
 impl State {
+    /// It also forgets those of former members.
+    pub(super) fn set_api_urls(
+        &mut self,
+        member: PublicKey,
+        urls: Vec<String>,
+        effects: &mut Effects,
+    ) -> Outcome {
+        let roster = Arc::make_mut(&mut self.roster);
+        let present: BTreeSet<_> = roster.members.values().map(PublicKey::node_id).collect();
+        roster.api_urls.insert(member.node_id(), urls);
+        roster.api_urls.retain(|id, _| present.contains(id));
+        effects.changed.insert(RowKey::Roster);
+        Outcome::Done
+    }
+
     pub(super) fn invite(
         &mut self,
         hash: Digest,

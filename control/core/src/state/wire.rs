@@ -66,6 +66,7 @@ oneof!(Change => entry::Change, entry::change::Kind {
     Plan(change),
     Alarm(update),
     Receiver(change),
+    SetApiUrls { member, urls } = entry::SetApiUrls,
     ReportVersion { process, key, version } = entry::ReportVersion,
 });
 oneof!(Outcome => entry::Outcome, entry::outcome::Kind {

@@ -19,6 +19,7 @@ use super::connections::Connection;
 use super::refusal::Refusal;
 use super::{Site, body};
 use crate::admission::{Arrival, RequestSummary};
+use fabric_facade::Endpoint;
 use fabric_facade::offload::OUTSIDE_DISPATCH;
 use fabric_facade::rpc::WAITED_HEADER;
 
@@ -32,7 +33,12 @@ pub struct AllowedNames {
 }
 
 impl AllowedNames {
-    fn check(&self, headers: &HeaderMap, local: SocketAddr) -> Result<(), MhsError> {
+    fn check(
+        &self,
+        headers: &HeaderMap,
+        local: SocketAddr,
+        endpoint: &dyn Endpoint,
+    ) -> Result<(), MhsError> {
         let forbidden = |name: &str, value: &str, setting: &str| {
             let message = format!("the {name} {:?} is not allowed", json::abridge(value, 100));
             let remedy = format!("Use the endpoint's own address, or add this one to `{setting}`.");
@@ -48,7 +54,7 @@ impl AllowedNames {
             return forbidden("Host", host, "allowed_hosts");
         }
         match text(header::ORIGIN) {
-            Some(origin) if !self.admits_origin(origin, local.port()) => {
+            Some(origin) if !self.admits_origin(origin, local.port(), endpoint) => {
                 forbidden("Origin", origin, "allowed_origins")
             }
             _ => Ok(()),
@@ -67,9 +73,11 @@ impl AllowedNames {
                 .any(|allowed| host_of(allowed).as_ref() == Some(&host))
     }
 
-    fn admits_origin(&self, origin: &str, port: u16) -> bool {
+    /// The console of any member may call this one, so that it can fail over.
+    fn admits_origin(&self, origin: &str, port: u16, endpoint: &dyn Endpoint) -> bool {
         let own = LOOPBACK_HOSTS.map(|host| format!("{}://{host}:{port}", self.scheme));
-        let mut allowed = own.iter().chain(&self.allowed_origins);
+        let members = endpoint.member_urls();
+        let mut allowed = own.iter().chain(&self.allowed_origins).chain(&members);
         origin != "null"
             && allowed.any(|allowed| allowed.trim_end_matches('/').eq_ignore_ascii_case(origin))
     }
@@ -88,7 +96,11 @@ pub async fn check_origin(
     request: Request,
     next: Next,
 ) -> Response {
-    if let Err(error) = site.allowed.check(request.headers(), connection.local) {
+    let endpoint = &*site.dispatcher.endpoint;
+    if let Err(error) = site
+        .allowed
+        .check(request.headers(), connection.local, endpoint)
+    {
         return Refusal::from(error).into_response();
     }
     let origin = request.headers().get(header::ORIGIN).cloned();
@@ -132,7 +144,8 @@ impl FromRequestParts<Arc<Site>> for Bearer {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, site: &Arc<Site>) -> Result<Self, Refusal> {
-        let token = bearer_token(&parts.headers).ok_or_else(|| {
+        let token = bearer_token(&parts.headers).or_else(|| subprotocol_token(&parts.headers));
+        let token = token.ok_or_else(|| {
             MhsError::new(Code::Unauthenticated, "the request carries no bearer token")
         })?;
         let identified = site.dispatcher.identify(token, Instant::now());
@@ -176,6 +189,15 @@ pub async fn admit(
 /// For a route whose work may grow with the facility.
 pub async fn offload(request: Request, next: Next) -> Response {
     OUTSIDE_DISPATCH.run(next.run(request)).await
+}
+
+/// A browser cannot give a WebSocket an `Authorization` header, so it offers `bearer.TOKEN` as a
+/// subprotocol. That is never selected, and so never sent back.
+fn subprotocol_token(headers: &HeaderMap) -> Option<&str> {
+    let offered = headers.get(header::SEC_WEBSOCKET_PROTOCOL)?.to_str().ok()?;
+    offered
+        .split(',')
+        .find_map(|it| it.trim().strip_prefix("bearer."))
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {

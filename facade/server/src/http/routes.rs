@@ -159,7 +159,9 @@ pub async fn console_file(
 
 /// A bench does not serve the console, because it lacks the cluster's methods.
 async fn console(site: &Site, name: &str) -> Result<Response, Refusal> {
-    match (site.dispatcher.endpoint.role(), fabric_console::file(name)) {
+    let endpoint = &site.dispatcher.endpoint;
+    let file = fabric_console::file(name, &endpoint.member_urls());
+    match (endpoint.role(), file) {
         (Role::Member(_), Some(file)) => Ok(file),
         _ => Err(unknown_path().await),
     }

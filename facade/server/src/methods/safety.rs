@@ -125,7 +125,14 @@ async fn ask(
             .cloned()
             .collect(),
     };
-    call.ask_each(benches(ids()), deadline, question).await
+    let mut answers: Answers<Vec<SafetyStatus>> =
+        call.ask_each(benches(ids()), deadline, question).await;
+    // An operation is its principal's (CORE-151).
+    let asker = &call.caller.principal;
+    for status in answers.given.values_mut().flatten() {
+        (status.running).retain(|it| asker.is_operator() || it.principal == asker.id);
+    }
+    answers
 }
 
 fn no_status() -> MhsError {

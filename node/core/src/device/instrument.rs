@@ -8,8 +8,11 @@ use fabric_envelope::contract::{BindingContract, Checked, Contract};
 use fabric_envelope::instrument::{DriverError, Sample, SampleRead};
 use fabric_schemas::events::Stream;
 use fabric_schemas::manifest::DeviceState;
+use fabric_schemas::status::MainReading;
+use fabric_schemas::time::millis;
 use fabric_schemas::{Code, Digest, MhsError, Object, ResourceId, json};
 
+use super::main_reading;
 use crate::action::{Action, DriverCall, DriverRequest, StateRead};
 use crate::config::{DriverId, Installed};
 use crate::context::{Context, Stamp};
@@ -35,6 +38,8 @@ pub struct Instrument {
     /// Each resource's last announced state, and when its read began.
     announced: BTreeMap<ResourceId, (Stamp, Object)>,
     is_unreachable: bool,
+    /// With the beginning of its read, which is also when it had its `age_ms`.
+    main_reading: Option<(Stamp, MainReading)>,
     /// For each resource whose sample is waiting: what other reads have shown of it since.
     kept: BTreeMap<ResourceId, Option<Result<Sample, MhsError>>>,
 }
@@ -46,6 +51,7 @@ impl Instrument {
             slot,
             announced: BTreeMap::new(),
             is_unreachable: false,
+            main_reading: None,
             kept: BTreeMap::new(),
         }
     }
@@ -53,6 +59,22 @@ impl Instrument {
     /// By its latest read.
     pub fn is_unreachable(&self) -> bool {
         self.is_unreachable
+    }
+
+    pub fn main_reading(&self, cx: &Context) -> Option<MainReading> {
+        let (began, reading) = self.main_reading.as_ref()?;
+        Some(MainReading {
+            age_ms: reading.age_ms.saturating_add(millis(cx.since(began.at))),
+            ..reading.clone()
+        })
+    }
+
+    fn note_main_reading(&mut self, resource: &ResourceId, sample: &Sample, began: Stamp) {
+        let is_overtaken = self.main_reading.as_ref().is_some_and(|it| it.0 > began);
+        let reading = main_reading::pick(self.installed.description(), resource, sample);
+        if let Some(reading) = reading.filter(|_| !is_overtaken) {
+            self.main_reading = Some((began, reading));
+        }
     }
 
     pub fn call(&self, call: DriverCall, deadline: Option<Instant>, cx: &mut Context) -> RequestId {
@@ -279,6 +301,9 @@ impl PendingRead {
         let contract = &instrument.installed.config.rules.contract;
         let sample =
             sample.and_then(|it| contract.check_state(&self.resource, &it.state).map(|()| it));
+        if let Ok(sample) = &sample {
+            instrument.note_main_reading(&self.resource, sample, self.began);
+        }
         if let Some(kept @ None) = instrument
             .kept
             .get_mut(&self.resource)

@@ -5,17 +5,23 @@ use std::time::{Duration, Instant};
 use fabric_access::permit::Permit;
 use fabric_schemas::custody::DeviceControls;
 use fabric_schemas::owner::{OutputState, OutputStatus};
-use fabric_schemas::status::{EstopStatus, InterlockStatus, PermitStatus, SafetyStatus};
+use fabric_schemas::status::{
+    EstopStatus, InterlockStatus, PermitStatus, RunningOperation, SafetyStatus,
+};
 use fabric_schemas::time::millis;
+use serde_json::Value;
 
 use crate::context::Context;
-use crate::device::{Device, PendingInterlocks};
+use crate::device::{Device, Operation, PendingInterlocks};
 use crate::envelope::{Interlocks, Latch};
 use crate::safety::trips::SafeValuesRead;
 
 /// A status may be asked for often, so it reads a device that is off at most this often.
 const READ_EVERY: Duration = Duration::from_secs(5);
 const READ_PATIENCE: Duration = Duration::from_secs(1);
+/// A status shows this much of a running operation's input.
+const SHOWN_INPUTS: usize = 16;
+const SHOWN_TEXT_BYTES: usize = 64;
 
 pub struct StatusRead {
     interlocks: PendingInterlocks,
@@ -87,7 +93,41 @@ fn status(device: &Device, states: &Interlocks, permits: &[Permit], cx: &Context
         safe_state: safety.safe_state.clone(),
         cumulative: ledger.budgets(device.contract(), cx.now.running_ms),
         unsettled: ledger.unsettled.iter().map(|it| it.command_id).collect(),
+        main_reading: device.instrument.main_reading(cx),
+        running: device
+            .open
+            .iter()
+            .filter_map(|it| running(it, cx))
+            .collect(),
     }
+}
+
+/// None for a command that is no operation, or has ended.
+fn running(operation: &Operation, cx: &Context) -> Option<RunningOperation> {
+    let operation_id = operation.id().filter(|_| operation.is_running())?.clone();
+    let receipt = operation.receipt();
+    let is_short = |value: &Value| match value {
+        Value::String(text) => text.len() <= SHOWN_TEXT_BYTES,
+        other => other.is_number() || other.is_boolean(),
+    };
+    let input = receipt.sent().as_object().into_iter().flatten();
+    let input = input
+        .filter(|(_, value)| is_short(value))
+        .take(SHOWN_INPUTS);
+    Some(RunningOperation {
+        operation_id,
+        command_id: receipt.command_id,
+        capability_id: receipt.capability_id.clone(),
+        principal: operation.principal.id.clone(),
+        input: input
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect(),
+        plan_id: receipt.vendor.fabric.step.as_ref().map(|step| step.plan_id),
+        elapsed_ms: millis(cx.since(operation.began)),
+        progress: receipt.progress.clone().unwrap_or_default(),
+        cancellable: operation.class.cancellable && !operation.class.urgent,
+        cancelled_by: operation.interruption().map(|why| why.by.clone()),
+    })
 }
 
 fn estop(device: &Device, cx: &Context) -> EstopStatus {
