@@ -65,6 +65,13 @@ pub struct Shown {
 struct Question {
     number: u32,
     step: String,
+    /// Present once the bench has settled the outcome.
+    finding: Option<Finding>,
+}
+
+#[derive(Deserialize)]
+struct Finding {
+    status: String,
 }
 
 impl Shown {
@@ -186,7 +193,12 @@ async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Re
     let got = call(Request::GetPlan(plan.id)).await;
     let shown: Shown = got.result().with_context(|| got.outcome())?;
     let job = Job::new(trial, trial.new_rng(), &CancellationToken::new());
-    if let Some(Question { number, step }) = &shown.question {
+    if let Some(Question {
+        number,
+        step,
+        finding,
+    }) = &shown.question
+    {
         let place = (0..plan.doses.len()).find(|place| plan.step_name(*place) == *step);
         let place = place.with_context(|| format!("it asks about {step}"))?;
         let (device, amount) = plan.doses[place];
@@ -197,6 +209,7 @@ async fn tend(trial: &Trial<impl Testbed>, plan: &Plan, via: Host) -> anyhow::Re
             question: *number,
             place,
             repeats,
+            skips: finding.as_ref().is_some_and(|it| it.status != "completed"),
         };
         let decided = call(decision).await;
         if decided.answer.is_ok() && repeats {

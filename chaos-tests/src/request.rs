@@ -103,6 +103,8 @@ pub enum Request {
         question: u32,
         place: usize,
         repeats: bool,
+        /// It took effect only in part, so the plan can go on only without it.
+        skips: bool,
     },
     /// A session for every device, which lasts for the whole run.
     OpenStanding,
@@ -178,9 +180,14 @@ impl Request {
                 plan,
                 question,
                 repeats,
+                skips,
                 ..
             } => {
-                let decision = if *repeats { "retry" } else { "continue" };
+                let decision = match (repeats, skips) {
+                    (true, _) => "retry",
+                    (false, true) => "skip",
+                    (false, false) => "continue",
+                };
                 let mut params =
                     json!({"plan_id": plan, "question": question, "decision": decision});
                 params["reason"] = "its log says so".into();

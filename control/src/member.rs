@@ -23,6 +23,7 @@ mod endpoint;
 mod export;
 mod gauges;
 mod history;
+mod misspelt;
 mod notices;
 mod notifier;
 mod pages;

@@ -278,6 +278,7 @@ methods! {
         "x-fabric.topology.get"        leases::GetTopology           => Topology,          Operator Query  Optional Harmless;
         "x-fabric.topology.set"        leases::SetTopology           => Topology,          Operator Effect Optional Never;
         "mhs.composition.run"          plans::RunPlan                => Receipt,           Session  Effect Required ReplaysById;
+        "x-fabric.plans.read"          plans::ReadPlan               => PlanDocument,      Anyone   Query  Optional Harmless;
         "x-fabric.plans.preflight"     plans::PreflightPlan          => PreflightReport,   Session  Query  Optional Harmless;
         "x-fabric.plans.get"           plans::GetPlan                => PlanView,          Anyone   Query  Optional Harmless;
         "x-fabric.plans.list"          plans::ListPlans              => PlanList,          Anyone   Query  Optional Harmless;

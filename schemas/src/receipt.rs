@@ -271,6 +271,9 @@ pub struct VendorFields {
     /// The `unknown` receipt that this one settles.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reconciles: Option<Reconciles>,
+    /// The operator's word that settled it, if no reading did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resolution: Option<Resolution>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub estop: Option<StopSummary>,
     /// The act switched off an output that somebody owned, or had left on.
@@ -295,7 +298,7 @@ pub struct Origin {
     /// Where a labelled call of no plan stands among its caller's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn: Option<Turn>,
-    /// Of a labelled call's values. For a write, `input` also holds for what was `applied`.
+    /// Of the call's values. For a write, `input` also holds for what was `applied`.
     #[serde(skip_serializing_if = "Units::is_empty")]
     pub units: Units,
     /// The command's `x-extensions`, as they were sent.
@@ -380,6 +383,28 @@ impl Reconciles {
         }
     }
 }
+
+/// What an operator found of an unknown outcome. The receipt's `ended_at` says when.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Resolution {
+    pub by: String,
+    pub applied: bool,
+    pub reason: String,
+}
+
+impl fmt::Display for Resolution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { by, reason, .. } = self;
+        let found = match self.applied {
+            true => "took effect",
+            false => "did not take effect",
+        };
+        write!(f, "{by} found that the command {found}: {reason}")
+    }
+}
+
+/// The reason of the error of a command that an operator found not to have taken effect.
+pub const NOT_APPLIED: &str = "resolved_not_applied";
 
 /// `x-vendor.estop`: what a stop of several devices did to each.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -33,6 +33,7 @@ fn repeats_ordered(case: &Case, of: &Plan, step: usize) -> usize {
                 question,
                 place,
                 repeats: true,
+                ..
             } if (plan, place) == (of.id, step) => Some(question),
             _ => None,
         });

@@ -67,8 +67,8 @@ async fn administer(member: &Rc<Member>, received: &Received) -> Served {
     let result = serve! {
         Approvals: ListApprovals DecideApproval;
         Leases: AcquireLease ReleaseLease BreakLease ListLeases;
-        Plans: RunPlan GetPlan CancelPlan;
-        Decisions: DecidePlan;
+        Plans: RunPlan CancelPlan;
+        Decisions: GetPlan DecidePlan;
     };
     Ok(serde_json::from_str(result.get()).expect("a result is JSON"))
 }

@@ -150,7 +150,9 @@ fn named_number(word: &str) -> Result<(String, f64), &'static str> {
 enum Decision {
     /// Go on: an unknown step took effect, a failed one is skipped
     Continue,
-    /// Run the step again: an unknown one did not take effect
+    /// Go on without it: an unknown one did not take effect
+    Skip,
+    /// Send the step, or the undo that is asked about, again: an unknown one did not take effect
     Retry,
     /// Undo the steps that acted, wholly or in part
     Compensate,
@@ -340,6 +342,7 @@ impl Decide {
         };
         let decision = match self.decision {
             Decision::Continue => PlanDecision::Continue,
+            Decision::Skip => PlanDecision::Skip,
             Decision::Retry => PlanDecision::Retry,
             Decision::Compensate => PlanDecision::Compensate,
             Decision::Halt => PlanDecision::Halt,

@@ -88,8 +88,13 @@ fn facts(
         let ramped = |name| (name, fields(result.map(|it| &it[name]), input_schema));
         facts.extend(["reached", "unconfirmed"].map(ramped));
     }
-    let approvers: Vec<_> = receipt.approvals.iter().map(|it| &it.principal).collect();
+    let approvals = receipt.approvals.iter();
+    let approvers =
+        Vec::from_iter(approvals.map(|it| format!("{} at {}", it.principal, it.approved_at)));
     facts.push(("approved by", output::word(&approvers)));
+    if let Some((resolution, at)) = receipt.vendor.resolution.as_ref().zip(receipt.ended_at) {
+        facts.push(("resolved", format!("at {at}, {resolution}")));
+    }
     if let Some(due) = receipt.vendor.other.get("calibration_overdue") {
         facts.push((
             "warning",

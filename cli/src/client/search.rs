@@ -104,6 +104,9 @@ impl Search {
         for gap in searched.gaps() {
             output::note(format!("note: {gap}."));
         }
+        for hint in &searched.reach.hints {
+            output::note(format!("note: {hint}"));
+        }
         if searched.reach.indexing {
             output::note("note: The member is still indexing. Searches are slower, but complete.");
         }
@@ -225,11 +228,14 @@ fn reason(receipt: &Receipt) -> String {
     // An instrument's own input may have a field of any name.
     let is_facilitys = class.matches("x-cap.labfabric.*") || class.matches("cap.internal.*");
     let motive = (input["reason"].as_str().or(input["alert"].as_str())).filter(|_| is_facilitys);
-    let mishap = match (&receipt.cancellation, &receipt.error) {
-        (Some(it), _) if receipt.status == Status::Cancelled => Some(it.reason.as_str()),
-        (_, error) => error.as_ref().map(|it| it.message.as_str()),
+    let mishap = match (&receipt.cancellation, &receipt.vendor.resolution) {
+        (_, Some(resolution)) => Some(format!("settles an unknown outcome: {resolution}")),
+        (Some(it), _) if receipt.status == Status::Cancelled => {
+            Some(format!("by {}: {}", it.requested_by, it.reason))
+        }
+        _ => receipt.error.as_ref().map(|it| it.message.clone()),
     };
-    let parts = motive.into_iter().chain(mishap);
+    let parts = motive.into_iter().chain(mishap.as_deref());
     Vec::from_iter(parts.map(|it| json::abridge(it, MAX_REASON_CHARS))).join("; ")
 }
 

@@ -85,6 +85,7 @@ fn methods(operation: &Value, command: &Value, snapshot: &Value, waiting: &Value
         ("mhs.composition.run", plan.clone(), ACTORS),
         ("x-fabric.plans.preflight", plan, OWNERS),
         ("x-fabric.plans.get", json!({"plan_id": waiting}), own_plan),
+        ("x-fabric.plans.read", json!({"text": "version = 1\nname = 'p'\nrevision = '1'\nstep = [{name = 'a', delay_ms = 1}]"}), ANYONE),
         ("x-fabric.plans.list", json!({}), ANYONE),
         ("x-fabric.plans.resume", json!({"plan_id": waiting}), own_plan),
         ("x-fabric.plans.pause", json!({"plan_id": waiting}), own_plan),

@@ -59,7 +59,7 @@ use self::limits::{MAX_REMEMBERED_REQUESTS, MIN_REMEMBERED_REQUESTS, REMEMBER_RE
 pub use self::maintenance::Maintenance;
 pub use self::plans::{
     Attempt, Choice, Consent, Phase, Plans, Verdict, approvers_needed, final_receipt_id,
-    find_binding, is_still_running, not_awaited, stopped, unknown_plan,
+    find_binding, is_still_running, not_awaited, step_list, stopped, unknown_plan,
 };
 pub use self::plans::{
     AttemptResult, Decision, Pause, PlanChange, PlanEntry, PlanProgress, PlanSpec, QuestionKind,

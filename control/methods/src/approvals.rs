@@ -53,6 +53,15 @@ fn no_permit(approval: &Approval) -> MhsError {
         .detail("expires_at", approval.expires_at)
 }
 
+/// An operator who denies must not take an error about an id to mean that nothing will happen.
+fn late_denial(mut error: MhsError, approve: bool) -> MhsError {
+    if approve || !error.has_reason("approval_unknown") {
+        return error;
+    }
+    error.message = format!("your denial did not count: {}", error.message);
+    error.remedy("If another operator approved it first, it may be acting now. Look at the device, and stop it if it must not.")
+}
+
 fn consents(signoffs: &[Signoff], permit_id: &PermitId) -> Vec<ApprovalEntry> {
     let consent = |signoff: &Signoff| ApprovalEntry {
         permit_id: permit_id.clone(),
@@ -278,7 +287,8 @@ impl Handler<DecideApproval> for Approvals {
         self.cluster
             .look_up(|state| state.approvals.get(&id).map(drop))
             .await?;
-        let asked = self.cluster.state().approval(&id, now)?.clone();
+        let asked = self.cluster.state().approval(&id, now).cloned();
+        let asked = asked.map_err(|error| late_denial(error, approve))?;
         if approve && asked.is_pending() && self.was_stopped(&asked.permit_request).await {
             let message = format!("the device has been stopped since {id} was asked for");
             return Err(MhsError::new(Code::InvalidParams, message)
@@ -312,7 +322,8 @@ impl Handler<DecideApproval> for Approvals {
         };
         self.recorder
             .commit(Change::Approval(change), &receipt)
-            .await?;
+            .await
+            .map_err(|error| late_denial(error, approve))?;
         let is_pending =
             (self.cluster.state().approvals.get(&id)).is_some_and(|it| it.is_pending());
         let state = match (approve, is_pending) {

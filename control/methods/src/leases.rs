@@ -5,10 +5,10 @@ use std::sync::Arc;
 use fabric_access::Caller;
 use fabric_access::session::{MAX_TTL_S, Session, out_of_scope};
 use fabric_config::topology::Topology;
-use fabric_control_core::state::{Change, Lease, OrderChange, State};
+use fabric_control_core::state::{Change, Lease, OrderChange, PlanEntry, State};
 use fabric_facade::methods::{
-    AcquireLease, BreakLease, GetTopology, LeaseList, LeaseView, ListLeases, ReleaseLease,
-    ReleasedLease, RenewLease, SetTopology,
+    AcquireLease, BreakLease, GetTopology, LeaseList, LeaseView, LeasingPlan, ListLeases,
+    ReleaseLease, ReleasedLease, RenewLease, SetTopology,
 };
 use fabric_facade::{AdminRequest, Handler, invalid_param};
 use fabric_proto::orders::{LeaseHolder, lease_ended};
@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 
 use crate::lifetime::lifetime;
 use crate::orders::Orders;
+use crate::plans::may_see;
 use crate::recorder::Recorder;
 use crate::runtime::{BenchLinks, Replica, Runtime};
 
@@ -36,6 +37,17 @@ fn is_in_scope(lease: &Lease, state: &State, caller: &Caller) -> bool {
     session.is_some_and(|it| caller.credential().includes(&it.opened_with))
 }
 
+fn plan_of<'a>(lease: &Lease, state: &'a State) -> Option<&'a PlanEntry> {
+    (state.plans.values()).find(|entry| entry.spec.lease == lease.holder.lease)
+}
+
+fn named(entry: &PlanEntry) -> LeasingPlan {
+    LeasingPlan {
+        plan_id: entry.spec.id,
+        name: entry.spec.plan.name.clone(),
+    }
+}
+
 fn show(lease: &Lease, state: &State, caller: &Caller) -> LeaseView {
     let (holder, by) = (&lease.holder, &caller.principal);
     let devices = lease.device_ids.iter();
@@ -45,6 +57,9 @@ fn show(lease: &Lease, state: &State, caller: &Caller) -> LeaseView {
         principal: holder.principal.clone(),
         session_id: (holder.principal == by.id && is_in_scope(lease, state, caller))
             .then(|| holder.session_id.clone()),
+        plan: plan_of(lease, state)
+            .filter(|entry| may_see(caller, entry))
+            .map(named),
         device_ids: devices
             .filter(|id| by.is_operator() || caller.may_use(id))
             .cloned()
@@ -164,7 +179,15 @@ impl Leases {
             principal,
             ..
         } = &lease.holder;
-        let input = json!({"lease": id, "epoch": epoch, "holder": principal, "reason": reason});
+        let plan = plan_of(lease, &self.cluster.state()).map(named);
+        let input = json!({
+            "lease": id,
+            "epoch": epoch,
+            "holder": principal,
+            "device_ids": lease.device_ids,
+            "plan": plan,
+            "reason": reason,
+        });
         let mut receipt = self.recorder.receipt(by, class, input);
         if let Some(session) = session {
             receipt = session.claim(receipt);
@@ -182,6 +205,7 @@ impl Leases {
         let pending = self.orders.commit(change, &receipt, lease.benches());
         Ok(ReleasedLease {
             lease: id.clone(),
+            plan,
             pending: pending.await?,
         })
     }

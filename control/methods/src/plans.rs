@@ -3,6 +3,7 @@
 mod decide;
 mod gates;
 mod placeholders;
+mod question;
 mod resolve;
 mod steering;
 mod view;
@@ -16,6 +17,7 @@ pub use self::decide::Decisions;
 pub use self::gates::add_approval;
 pub use self::resolve::ResolvedPlan;
 pub use self::steering::Plans;
+pub(crate) use self::view::may_see;
 
 /// A step as its plan's caller would have sent it, under the plan's lease if it needs that.
 pub fn step_as_command(

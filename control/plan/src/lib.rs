@@ -172,6 +172,9 @@ pub struct Action {
     /// Its binding says that it may be repeated, so it does not count on what came before it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_idempotent: bool,
+    /// It only measures, so it leaves nothing to undo.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_reads: bool,
     #[serde(default)]
     pub ramp: Option<Ramp>,
     /// Members of the input that must lie in these ranges, or the command is not sent.

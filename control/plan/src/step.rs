@@ -270,6 +270,7 @@ impl CommandKeys {
             resource: self.resource,
             input: input.into(),
             is_idempotent: false,
+            only_reads: false,
             ramp: self.ramp.and_then(|ramp| match ramp {
                 RampKey::Flag(is_wanted) => is_wanted.then(Ramp::default),
                 RampKey::Table(ramp) => Some(ramp),

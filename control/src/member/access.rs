@@ -12,13 +12,15 @@ use fabric_facade::methods::{
     RevokedToken, TokenList, TokenView,
 };
 use fabric_facade::{AdminRequest, Handler, invalid_param, unknown_device};
+use fabric_schemas::display::word;
 use fabric_schemas::glob::glob;
 use fabric_schemas::manifest::{Binding, Manifest, Verb};
-use fabric_schemas::principal::{Principal, check_pattern};
+use fabric_schemas::principal::{Principal, PrincipalKind, check_pattern};
 use fabric_schemas::secrets::{generate_token, token_hash};
 use fabric_schemas::{Code, MhsError, TokenId};
 use serde_json::json;
 
+use super::misspelt;
 use super::recorder::Recorder;
 use super::withdrawal::Withdrawals;
 use crate::cluster::Cluster;
@@ -30,6 +32,27 @@ const GRANT_REMOVED: &str = "x-cap.labfabric.grant_removed.v1";
 
 const MAX_TOKEN_TTL_S: u64 = 10 * 366 * 86_400;
 const MAX_SCOPES: usize = 16;
+
+/// Whoever reads the record takes a principal for what its name says. An operator may still be
+/// named `human:…`, and an agent `service:…`.
+fn check_kind(principal: &Principal) -> Result<(), MhsError> {
+    let (named, fits) = match principal.id.split_once(':') {
+        Some(("operator", _)) => (PrincipalKind::Operator, principal.is_operator()),
+        Some(("human", _)) => (PrincipalKind::Human, principal.is_person()),
+        Some(("agent", _)) => (PrincipalKind::Agent, !principal.is_person()),
+        Some(("service", _)) => (PrincipalKind::Service, !principal.is_person()),
+        _ => return Ok(()),
+    };
+    if fits {
+        return Ok(());
+    }
+    let (id, named, given) = (&principal.id, word(&named), word(&principal.kind));
+    let message = format!("the name `{id}` says {named}, but the kind is {given}");
+    let remedy = format!("Choose the kind `{named}`, or another name.");
+    Err(MhsError::new(Code::InvalidParams, message)
+        .reason("kind_mismatch")
+        .remedy(remedy))
+}
 
 /// How a call of `binding` would be decided.
 fn verdict(caller: &Caller, manifest: &Manifest, binding: &Binding) -> GrantVerdict {
@@ -95,6 +118,7 @@ impl Handler<CreateToken> for Rights {
             reason,
         } = params;
         (principal.check()).map_err(|why| invalid_param("principal.id", &why))?;
+        check_kind(&principal)?;
         if scopes
             .as_ref()
             .is_some_and(|scopes| scopes.len() > MAX_SCOPES)
@@ -219,7 +243,8 @@ impl Handler<AddGrant> for Rights {
             .await?;
 
         // A rule may be written ahead of its device, so one that matches nothing is no error.
-        let directory = self.cluster.state().directory;
+        let state = self.cluster.state();
+        let directory = &state.directory;
         let matches = directory.iter().filter(|(id, device)| {
             let reads_state = grant.ops.contains(&Verb::Read) && grant.capability == "*";
             reads_state && glob(&grant.device, id.path())
@@ -229,6 +254,12 @@ impl Handler<AddGrant> for Rights {
                 })
         });
         let devices_matched = matches.count();
+        let paths: Vec<_> = directory.keys().map(|id| id.path()).collect();
+        let unused =
+            || "No device that it names has a capability with such an id and op.".to_owned();
+        let of_device = misspelt::unknown_device(&grant.device, &paths).unwrap_or_else(unused);
+        let warnings = misspelt::unknown_principal(&grant.principal, &state).into_iter();
+        let warnings = Vec::from_iter(warnings.chain((devices_matched == 0).then_some(of_device)));
         let pending = match grant.effect {
             GrantEffect::Deny => self.withdrawals.withdraw(&request.caller.principal).await,
             _ => Vec::new(),
@@ -236,6 +267,7 @@ impl Handler<AddGrant> for Rights {
         Ok(AddedGrant {
             grant,
             devices_matched,
+            warnings,
             pending,
         })
     }

@@ -20,6 +20,7 @@ use tokio::time::timeout;
 
 pub use self::tables::Tables;
 use super::collector::Collector;
+use super::misspelt;
 use super::notices::Notices;
 use crate::cluster::{CATCH_UP_WITHIN, Cluster};
 use crate::search::Search;
@@ -128,6 +129,19 @@ impl Searches {
         gaps.into_iter().flatten().collect()
     }
 
+    /// What to say of the query's names, if it finds nothing.
+    fn hints(&self, reader: &Reader, query: &SearchEvidence) -> Vec<String> {
+        let state = self.cluster.state();
+        let seen = (state.directory.keys().chain([&reader.control])).filter(|id| reader.sees(id));
+        let paths: Vec<_> = seen.map(DeviceId::path).collect();
+        let device = query.device_id.as_ref();
+        let device = device.and_then(|id| misspelt::unknown_device(id.path(), &paths));
+        let principal =
+            (query.principal.as_ref()).filter(|_| reader.caller.principal.is_operator());
+        let principal = principal.and_then(|id| misspelt::unknown_principal(id, &state));
+        device.into_iter().chain(principal).collect()
+    }
+
     /// The highest `seq` to look at: the cursor's, or else the newest.
     fn top(&self, cursor: Option<u64>) -> Result<u64, MhsError> {
         let last_seq = self.cluster.state().facility()?.head.seq;
@@ -177,10 +191,17 @@ impl Handler<SearchEvidence> for Searches {
         };
         let (top, last_seq) = (self.top(query.cursor)?, self.top(None)?);
         let restricted = !reader.reads_all;
+        let mut hints = match query.cursor {
+            None => self.hints(&reader, &query),
+            Some(_) => Vec::new(),
+        };
         let paging = self.read(move |record, search| {
             search.page(record, &query, &|device| reader.sees(device), top)
         });
         let page = paging.await?;
+        if !page.receipts.is_empty() {
+            hints.clear();
+        }
         tracing::debug!(steps = page.steps, found = page.receipts.len(), "searched");
         Ok(SearchPage {
             receipts: page.receipts,
@@ -195,6 +216,7 @@ impl Handler<SearchEvidence> for Searches {
                 restricted,
                 stale,
                 pending,
+                hints,
             },
         })
     }

@@ -200,6 +200,7 @@ fn row(row: &Row) -> Markup {
                 div { (row.principal()) }
                 @for (key, value) in origin.labels.iter() { div.label { (key) "=" bdi { (text(value)) } } }
                 (note("approved by", row.approvers()))
+                (note("", row.intervention()))
             }
             td {
                 div { strong { (text(receipt.device_id.path())) } " " span.aside { (word(&receipt.mode)) } }

@@ -54,6 +54,19 @@ impl Row {
         text(self.receipt.error.as_ref().map_or("", |it| &it.message))
     }
 
+    /// Who resolved or cancelled it, and why.
+    pub fn intervention(&self) -> String {
+        let resolved = self.receipt.vendor.resolution.as_ref();
+        let cancelled = (self.receipt.cancellation.as_ref())
+            .map(|it| format!("cancelled by {}: {}", it.requested_by, it.reason));
+        text(
+            &resolved
+                .map(ToString::to_string)
+                .or(cancelled)
+                .unwrap_or_default(),
+        )
+    }
+
     /// The `unknown` receipt that this one settles.
     pub fn settles(&self) -> String {
         let unknown = self.receipt.vendor.reconciles.as_ref();

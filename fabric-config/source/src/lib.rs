@@ -389,17 +389,19 @@ pub fn explain(path: &serde_path_to_error::Path, message: &str) -> String {
     }
 }
 
+/// The one of `words` that was probably meant.
+pub fn nearest<'a>(written: &str, words: &[&'a str]) -> Option<&'a str> {
+    let written = json::abridge(written, 80).to_lowercase();
+    let likeness = |word: &str| strsim::jaro_winkler(&written, &word.to_lowercase());
+    let alike = words.iter().copied().filter(|word| likeness(word) > 0.8);
+    alike.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
 /// What to write instead of a word that is not allowed: "did you mean `x`? …".
 pub fn suggest<'a>(written: &str, allowed: impl IntoIterator<Item = &'a str>) -> String {
     let allowed: Vec<&str> = allowed.into_iter().collect();
-    let written = json::abridge(written, 80).to_lowercase();
-    let likeness = |word: &str| strsim::jaro_winkler(&written, &word.to_lowercase());
-    let nearest = allowed
-        .iter()
-        .filter(|word| likeness(word) > 0.8)
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     let list = allowed.join(", ");
-    match nearest {
+    match nearest(written, &allowed) {
         Some(word) => format!("did you mean `{word}`? (allowed: {list})"),
         None => format!("allowed: {list}"),
     }

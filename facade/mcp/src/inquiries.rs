@@ -233,6 +233,7 @@ impl Projection {
             .unwrap_or(USUAL_RECEIPTS)
             .clamp(1, MAX_RECEIPTS);
         let (mut receipts, mut pending, mut cursor) = (Vec::new(), Vec::new(), None);
+        let mut hints = Vec::new();
         for _ in 0..MAX_SEARCH_PAGES {
             let query = SearchEvidence {
                 device_id: device.clone(),
@@ -245,6 +246,7 @@ impl Projection {
             let page = self.call(query).await?;
             receipts.extend(page.receipts);
             pending.extend(page.coverage.pending);
+            hints.extend(page.coverage.hints);
             cursor = page.cursor;
             if cursor.is_none() || receipts.len() >= wanted {
                 break;
@@ -253,6 +255,9 @@ impl Projection {
         let more = cursor.is_some() || receipts.len() > wanted;
         receipts.truncate(wanted);
         let mut result = json!({"receipts": receipts, "more": more, "pending": pending});
+        if receipts.is_empty() && !hints.is_empty() {
+            result["hints"] = hints.into();
+        }
         if !asked.verify {
             return Ok(Reply::of(result));
         }

@@ -94,6 +94,9 @@ pub struct AddGrant {
 pub struct AddedGrant {
     pub grant: Grant,
     pub devices_matched: usize,
+    /// Why the rule has no effect yet: it matches no principal, or no device.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// Benches that have yet to hear.
     pub pending: Vec<Name>,
 }

@@ -26,6 +26,9 @@ pub struct GetData {
     /// 1,000 rows, at most 10,000
     pub limit: Option<usize>,
     pub cursor: Option<String>,
+    /// gives `csv` in place of `rows`
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub csv: bool,
 }
 
 /// While a long run is still being put in order, a page has only a cursor.
@@ -35,6 +38,9 @@ pub struct DataPage {
     pub columns: Vec<Column>,
     /// Each has a cell for every column.
     pub rows: Vec<Vec<Value>>,
+    /// This page's part of the file that `labfabric data` saves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csv: Option<String>,
     pub total_rows: Option<u64>,
     /// Where to go on. It means the same at every member.
     pub cursor: Option<String>,

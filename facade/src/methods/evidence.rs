@@ -109,6 +109,9 @@ pub struct SearchCoverage {
     pub stale: bool,
     /// On a first page: benches that could not be asked for their newest receipts.
     pub pending: Vec<Name>,
+    /// On an empty first page: names among the conditions that may be mistyped.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hints: Vec<String>,
 }
 
 /// Signs the head of the facility's chain. The newest receipts of the `pending` benches may be missing.

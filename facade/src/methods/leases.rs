@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fabric_plan::PlanId;
 use fabric_schemas::reason::Reason;
 use fabric_schemas::{DeviceId, LeaseId, Name, SessionId, Timestamp};
 use schemars::JsonSchema;
@@ -26,12 +27,22 @@ pub struct LeaseView {
     /// Shown only to a caller that could use the session.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_id: Option<SessionId>,
+    /// The plan that holds it, for a caller who may see that plan.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<LeasingPlan>,
     pub device_ids: Vec<DeviceId>,
     pub ttl_s: u64,
     pub expires_at: Timestamp,
     /// After a renewal: benches that have yet to hear.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pending: Option<Vec<Name>>,
+}
+
+/// Breaking a plan's lease ends the plan at once, with no undo and no `finally`.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LeasingPlan {
+    pub plan_id: PlanId,
+    pub name: Name,
 }
 
 /// Starts the time of the caller's lease anew.
@@ -67,6 +78,9 @@ pub struct BreakLease {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReleasedLease {
     pub lease: LeaseId,
+    /// The plan that ends with it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<LeasingPlan>,
     /// Benches that have yet to hear.
     pub pending: Vec<Name>,
 }

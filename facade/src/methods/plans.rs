@@ -7,8 +7,10 @@ use fabric_plan::PlanId;
 use fabric_proto::preflight::NoteKind;
 use fabric_schemas::custody::OperatorNote;
 use fabric_schemas::reason::Reason;
+use fabric_schemas::receipt::Status;
 use fabric_schemas::{
-    ApprovalId, CommandId, DeviceId, Digest, MhsError, Name, Object, ReceiptId, Timestamp,
+    ApprovalId, CapabilityId, CommandId, DeviceId, Digest, MhsError, Name, Object, ReceiptId,
+    Timestamp,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -27,6 +29,21 @@ pub struct RunPlan {
     /// 0, at most 100
     #[serde(default)]
     pub priority: u8,
+}
+
+/// Reads the text of a plan's file, in TOML or JSON, for a caller that has no parser. A mistake
+/// is refused with its line.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ReadPlan {
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanDocument {
+    pub plan: Value,
+    /// What the session that submits it must cover.
+    pub device_ids: Vec<DeviceId>,
 }
 
 /// Checks a plan against the devices as they are now. Nothing acts.
@@ -132,6 +149,7 @@ pub struct DecidePlan {
 #[serde(rename_all = "snake_case")]
 pub enum PlanDecision {
     Continue,
+    Skip,
     Retry,
     Compensate,
     Halt,
@@ -210,6 +228,45 @@ pub struct PlanQuestion {
     pub number: u32,
     pub step: String,
     pub kind: StepTrouble,
+    /// It is about the step's undo, and not the step itself.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub undo: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command_id: Option<CommandId>,
+    /// What `retry` would send. A list of plans leaves out this and what follows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<PlannedCommand>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finding: Option<SettledOutcome>,
+    /// The decisions that fit.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub answers: Vec<PlanAnswer>,
+}
+
+/// How an unknown outcome has since been settled at its bench.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SettledOutcome {
+    pub status: Status,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlanAnswer {
+    pub decision: PlanDecision,
+    pub effect: String,
+    /// The first undos of `compensate`, in their order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sends: Vec<PlannedCommand>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlannedCommand {
+    pub step: String,
+    pub device_id: DeviceId,
+    pub capability_id: CapabilityId,
+    pub input: Value,
+    /// By the input's field.
+    pub units: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -116,9 +116,12 @@ impl Rule {
         context.show_change(&added, &added.pending, |added| {
             let devices = output::count(added.devices_matched, "device");
             output::line(format!("added: {}, which matches {devices}", self.id));
+            for warning in &added.warnings {
+                output::note(format!("warning: {warning}"));
+            }
             if added.devices_matched == 0 {
                 output::note(
-                    "warning: check its patterns and --ops with `labfabric grants explain DEVICE`",
+                    "Check its patterns and --ops with `labfabric grants explain DEVICE`.",
                 );
             }
         })

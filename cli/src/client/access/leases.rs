@@ -111,8 +111,14 @@ impl Leases {
                     reason: parse_param("reason", reason)?,
                 };
                 let ended = context.ask(params).await?;
-                context.show_change(&ended, &ended.pending, |_| {
-                    output::line(format!("broken: {lease}"))
+                context.show_change(&ended, &ended.pending, |ended| {
+                    output::line(format!("broken: {lease}"));
+                    if let Some(plan) = &ended.plan {
+                        let (name, id) = (&plan.name, plan.plan_id);
+                        output::line(format!(
+                            "The plan {name} ({id}) ends at once, with no undo and no `finally`."
+                        ));
+                    }
                 })
             }
             Self::Topology { file: None, .. } => {
@@ -156,7 +162,7 @@ fn show(lease: &LeaseView) {
 }
 
 fn show_leases(answer: &LeaseList) {
-    let header = ["LEASE", "HOLDER", "EPOCH", "EXPIRES", "DEVICES"];
+    let header = ["LEASE", "HOLDER", "EPOCH", "EXPIRES", "DEVICES", "PLAN"];
     let rows = answer.leases.iter().map(|it| {
         [
             word(&it.lease),
@@ -164,6 +170,7 @@ fn show_leases(answer: &LeaseList) {
             word(&it.epoch),
             word(&it.expires_at),
             paths(&it.device_ids),
+            word(&it.plan.as_ref().map(|plan| &plan.name)),
         ]
     });
     list("leases", header, rows);

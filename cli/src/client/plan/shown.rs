@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use fabric_facade::Document;
 use fabric_facade::methods::{
-    PersonTask, PlanList, PlanState, PlanView, PreflightReport, StepTrouble, StepView,
+    PersonTask, PlanList, PlanQuestion, PlanState, PlanView, PlannedCommand, PreflightReport,
+    StepTrouble, StepView,
 };
 use fabric_plan::PlanId;
 use fabric_schemas::MhsError;
@@ -68,8 +69,9 @@ fn obstacle(plan: &PlanView) -> String {
         ),
         (PlanState::AwaitingDecision, _, Some(question)) => format!(
             "for an operator's `labfabric plan decide {id} DECISION --question {} --reason …`, \
-             because step {} {}",
+             because {}step {} {}",
             question.number,
+            if question.undo { "the undo of " } else { "" },
             question.step,
             match question.kind {
                 StepTrouble::Unknown => "had an unknown outcome",
@@ -78,6 +80,33 @@ fn obstacle(plan: &PlanView) -> String {
         ),
         _ => String::new(),
     }
+}
+
+fn command(command: &PlannedCommand) -> String {
+    let fields = command.input.as_object().into_iter().flatten();
+    let fields = fields.map(|(name, value)| match command.units.get(name) {
+        Some(unit) => format!("{name}={value} {unit}"),
+        None => format!("{name}={value}"),
+    });
+    let (class, device) = (&command.capability_id, command.device_id.path());
+    format!("{class} on {device}: {}", Vec::from_iter(fields).join(", "))
+}
+
+/// What the question is about, and what each decision would do.
+fn answers(question: &PlanQuestion) -> Vec<String> {
+    let about = if question.undo {
+        "the undo is"
+    } else {
+        "the step is"
+    };
+    let mut rows = Vec::new();
+    rows.extend((question.command.iter()).map(|it| [about.to_owned(), command(it)]));
+    rows.extend((question.finding.iter()).map(|it| ["settled".to_owned(), it.message.clone()]));
+    for answer in &question.answers {
+        rows.push([word(&answer.decision), answer.effect.clone()]);
+        rows.extend(answer.sends.iter().map(|it| [String::new(), command(it)]));
+    }
+    output::columns(rows)
 }
 
 pub fn plan(plan: &Document<PlanView>, json: bool) {
@@ -98,6 +127,10 @@ pub fn plan(plan: &Document<PlanView>, json: bool) {
         ["STEP", "DEVICE", "STATE", "RESULT"],
         plan.steps.iter().map(step_row),
     );
+    if let Some(question) = &plan.question {
+        output::line("");
+        answers(question).into_iter().for_each(output::line);
+    }
 }
 
 /// For a command that returns while the plan is still tidying up.
@@ -187,6 +220,10 @@ impl ProgressPrinter {
         let now = waiting(plan);
         if now != self.waiting && !now.is_empty() {
             output::note(format!("Waiting {now}"));
+            plan.question
+                .iter()
+                .flat_map(answers)
+                .for_each(output::note);
         }
         self.waiting = now;
     }

@@ -89,10 +89,8 @@ fn a_person_decides_every_unknown_outcome() {
         let steps = [dose("a", "b1", 1.0, 1000.0), dose("b", "b1", 2.0, 1000.0)];
         let id = desk.submit(plan("compensate", &steps), 0);
         let asking = desk.until_state(&id, "awaiting_decision");
-        assert_eq!(
-            asking["question"],
-            json!({"number": 1, "step": "a", "kind": "unknown"})
-        );
+        let asked = ["number", "step", "kind"].map(|name| &asking["question"][name]);
+        assert_eq!(json!(asked), json!([1, "a", "unknown"]));
         id
     };
 
@@ -108,11 +106,30 @@ fn a_person_decides_every_unknown_outcome() {
     assert_eq!(course(&ended), ["a failed", "a completed", "b completed"]);
     assert_eq!(doses(), 4);
 
+    // Once somebody has found that it did nothing, `continue` cannot attest that it did.
+    let id = suffer("lost_command");
+    let question = desk.until_state(&id, "awaiting_decision")["question"].take();
+    let mut finding = json!({"device_id": "mhs://demo/b1/pump", "applied": false, "reason": "dry"});
+    finding["command_id"] = question["command_id"].clone();
+    rpc(&desk.operator, "x-fabric.commands.resolve", finding).unwrap();
+    let refusal = desk.decide(&id, 1, "continue").unwrap_err();
+    assert!(refusal.has_reason("step_not_completed"), "{refusal}");
+    let shown =
+        run(&mut lab.command("operator", &["plan", "show", id.as_str().unwrap()])).success();
+    assert!(shown.contains("did not take effect: dry"), "{shown}");
+    assert!(
+        shown.contains("volume=1") && !shown.contains("attest"),
+        "{shown}"
+    );
+    desk.decide(&id, 1, "skip").unwrap();
+    let ended = desk.until_state(&id, "failed");
+    assert_eq!(course(&ended), ["a failed", "b completed"]);
+
     let id = suffer("lost_receipt");
     desk.decide(&id, 1, "halt").unwrap();
     let ended = desk.until_state(&id, "unknown");
     assert_eq!(course(&ended), ["a unknown", "b pending"]);
-    assert_eq!(doses(), 5);
+    assert_eq!(doses(), 6);
 }
 
 #[test]

@@ -59,6 +59,7 @@ pub(super) fn waiting(entry: &PlanEntry, attempt: &Attempt, io: &mut Io) -> Rece
     let input = json!({
         "name": spec.plan.name,
         "step": spec.plan.path(&attempt.at),
+        "undo": attempt.is_undo,
         "kind": kind,
         "message": message,
     });

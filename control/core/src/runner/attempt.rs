@@ -200,8 +200,7 @@ fn first_stage(
     let PlanEntry { spec, progress } = entry;
     if progress.needs_consent(&spec.plan, attempt) {
         let message = "it was not sent, because its step may have acted only in part";
-        let remedy =
-            "Look at the device. Then `retry` sends this undo, and `continue` passes over it.";
+        let remedy = "Look at the device. Then `retry` sends this undo, and `skip` passes over it.";
         let error = MhsError::new(Code::OutcomeAborted, message).reason("step_incomplete");
         return Err(error.remedy(remedy));
     }

@@ -22,7 +22,7 @@ use fabric_schemas::{Code, DeviceId, Digest, LeaseId, MhsError, ReceiptId, Times
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::attempts::Attempt;
+pub use self::attempts::{Attempt, step_list};
 use self::progress::derive_id;
 pub use self::progress::{
     AttemptResult, Choice, Consent, Decision, Pause, Phase, PlanProgress, QuestionKind, Verdict,

@@ -7,31 +7,50 @@ use std::time::Duration;
 use fabric_control_core::STEP_CLASS;
 use fabric_control_core::runner::found_command;
 use fabric_control_core::state::{
-    AttemptResult, Change, Choice, Decision, PlanChange, QuestionKind, is_still_running,
-    not_awaited,
+    Change, Choice, Decision, PlanChange, PlanEntry, QuestionKind, is_still_running, not_awaited,
 };
-use fabric_facade::methods::{ConfirmStep, DecidePlan, PlanDecision, PlanView};
+use fabric_facade::methods::{ConfirmStep, DecidePlan, GetPlan, PlanDecision, PlanView};
 use fabric_facade::{AdminRequest, Handler, invalid_param, owner, read_answer};
 use fabric_plan::Work;
 use fabric_proto::bench::{BenchCall, CommandRef};
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::{Code, MhsError, Object, json};
 use serde_json::json;
 
-use super::view::{find_plan, show_plan};
+use super::question::{Settled, choice};
+use super::view::{find_plan, show_plan, with_steps};
 use crate::recorder::Recorder;
 use crate::runtime::{BenchLinks, Replica, Runtime};
 
 const DECIDED: &str = "x-cap.labfabric.plan_decided.v1";
 
 const ASK_BENCH_WITHIN: Duration = Duration::from_secs(10);
+/// A plan is shown without its bench's finding if that takes longer.
+const SHOW_WITHIN: Duration = Duration::from_secs(2);
 
-fn choice(decision: PlanDecision) -> Choice {
-    match decision {
-        PlanDecision::Continue => Choice::Continue,
-        PlanDecision::Retry => Choice::Retry,
-        PlanDecision::Compensate => Choice::Compensate,
-        PlanDecision::Halt => Choice::Halt,
+/// `continue` says that the step took effect, and `skip` that it did not. Neither may pass for the
+/// other because somebody settled the outcome in the meantime.
+fn check_against_finding(decision: PlanDecision, settled: &Settled) -> Result<(), MhsError> {
+    let is_completed = settled.result.status == Status::Completed;
+    let (reason, remedy) = match decision {
+        PlanDecision::Continue if !is_completed => (
+            "step_not_completed",
+            "`retry` sends it again, and `skip` goes on without it.",
+        ),
+        PlanDecision::Skip if is_completed => ("step_completed", "`continue` goes on."),
+        _ => return Ok(()),
+    };
+    let message = format!("the outcome is no longer unknown: {}", settled.message);
+    Err(MhsError::new(Code::InvalidParams, message)
+        .reason(reason)
+        .remedy(remedy))
+}
+
+/// The command that the open question is about, if its outcome was unknown.
+fn unknown_command(entry: &PlanEntry) -> Option<CommandRef> {
+    match entry.progress.question()? {
+        (QuestionKind::Unknown, attempt) => entry.spec.command_of(attempt),
+        (QuestionKind::Failed, _) => None,
     }
 }
 
@@ -50,27 +69,49 @@ impl Decisions {
         }
     }
 
+    /// None if the bench has never had the command.
+    async fn ask_bench(
+        &self,
+        command: &CommandRef,
+        within: Duration,
+    ) -> Result<Option<Receipt>, MhsError> {
+        let (bench, get) = (
+            owner(&command.device_id)?,
+            BenchCall::GetCommand(command.clone()),
+        );
+        let found = self.benches.call(&bench, get, within).await;
+        found_command(found.and_then(TryInto::try_into))
+    }
+
+    /// How the outcome that the plan asks about has been settled, if its bench says that it has.
+    async fn settled(&self, entry: &PlanEntry) -> Option<Settled> {
+        let found = self
+            .ask_bench(&unknown_command(entry)?, SHOW_WITHIN)
+            .await
+            .ok()?;
+        let is_open = |it: &Receipt| it.status == Status::Unknown || it.status.is_in_progress();
+        (!found.as_ref().is_some_and(is_open)).then(|| Settled::by(found.as_ref()))
+    }
+
     /// Asks the bench what became of the command. If the bench does not know either, `continue`
-    /// attests that it took effect, and `retry` that it did not.
+    /// attests that it took effect, and `retry` and `skip` that it did not.
     async fn resolve_unknown(
         &self,
         command: CommandRef,
         params: &DecidePlan,
-    ) -> Result<AttemptResult, MhsError> {
+    ) -> Result<Settled, MhsError> {
         let bench = owner(&command.device_id)?;
-        let get = BenchCall::GetCommand(command.clone());
-        let found = self.benches.call(&bench, get, ASK_BENCH_WITHIN);
-        let Some(receipt) = found_command(found.await.and_then(TryInto::try_into))? else {
-            return Ok(AttemptResult::never_ran());
+        let Some(receipt) = self.ask_bench(&command, ASK_BENCH_WITHIN).await? else {
+            return Ok(Settled::by(None));
         };
         if is_still_running(&receipt) {
             let error = MhsError::new(Code::DeviceBusy, "the step's command is still running");
             return Err(error.remedy("Decide when it has ended."));
         }
-        let applied = match (receipt.status, choice(params.decision)) {
-            (Status::Unknown, Choice::Continue) => true,
-            (Status::Unknown, Choice::Retry) => false,
-            _ => return Ok(AttemptResult::of(&receipt)),
+        let applied = match (receipt.status, params.decision) {
+            (Status::Unknown, PlanDecision::Continue) => true,
+            (Status::Unknown, PlanDecision::Retry | PlanDecision::Skip) => false,
+            _ => return Ok(Settled::by(Some(&receipt))),
         };
 
         let resolve = BenchCall::Resolve {
@@ -79,7 +120,25 @@ impl Decisions {
             reason: params.reason.to_string(),
         };
         let resolved = self.benches.call(&bench, resolve, ASK_BENCH_WITHIN).await?;
-        Ok(AttemptResult::of(&read_answer(&resolved.try_into()?)?))
+        let receipt: Receipt = read_answer(&resolved.try_into()?)?;
+        Ok(Settled::by(Some(&receipt)))
+    }
+}
+
+impl Handler<GetPlan> for Decisions {
+    async fn handle(
+        &self,
+        request: &AdminRequest<'_>,
+        params: GetPlan,
+    ) -> Result<PlanView, MhsError> {
+        let entry = find_plan(&self.cluster, request.caller, params.plan_id).await?;
+        let settled = self.settled(&entry).await;
+        Ok(with_steps(
+            &entry,
+            &self.cluster.state(),
+            settled,
+            self.cluster.now(),
+        ))
     }
 }
 
@@ -95,10 +154,7 @@ impl Handler<DecidePlan> for Decisions {
         let entry = find_plan(&self.cluster, request.caller, id).await?;
         let (spec, progress) = (&entry.spec, &entry.progress);
         let attempt = progress.check_choice(question, choice)?;
-        let command = spec
-            .command_of(attempt)
-            .filter(|_| matches!(progress.question(), Some((QuestionKind::Unknown, _))));
-        let resolved = match command {
+        let resolved = match unknown_command(&entry) {
             Some(command) => {
                 let principal = by.clone();
                 let command = CommandRef {
@@ -108,7 +164,11 @@ impl Handler<DecidePlan> for Decisions {
                 match self.resolve_unknown(command, &params).await {
                     // Whatever has become of its bench, a plan can be ended.
                     Err(_) if matches!(choice, Choice::Halt | Choice::Compensate) => None,
-                    resolved => Some(resolved?.bounded(&spec.plan, attempt.at.step)),
+                    settled => {
+                        let settled = settled?;
+                        check_against_finding(params.decision, &settled)?;
+                        Some(settled.result.bounded(&spec.plan, attempt.at.step))
+                    }
                 }
             }
             None => None,
@@ -117,7 +177,9 @@ impl Handler<DecidePlan> for Decisions {
             "question": question,
             "step": spec.plan.path(&attempt.at),
             "command_id": attempt.command_id,
-            "decision": choice,
+            "name": spec.plan.name,
+            "undo": attempt.is_undo,
+            "decision": params.decision,
             "reason": params.reason,
         });
         let decision = Decision {

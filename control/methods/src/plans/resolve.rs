@@ -248,6 +248,7 @@ impl ResolvedPlan {
         used.insert((class.clone(), binding.resource.clone()));
         action.resource = Some(binding.resource.clone());
         action.is_idempotent = binding.guards.idempotent == Some(true);
+        action.only_reads = !acts;
         Ok(acts)
     }
 

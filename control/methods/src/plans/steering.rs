@@ -1,4 +1,4 @@
-//! The methods that submit, show, pause, resume and cancel plans.
+//! The methods that read, submit, list, pause, resume and cancel plans.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,13 +10,15 @@ use fabric_control_core::state::{
     Change, Outcome, Pause, PlanChange, PlanEntry, PlanSpec, State, final_receipt_id, unknown_plan,
 };
 use fabric_facade::methods::{
-    CancelPlan, GetPlan, ListPlans, PausePlan, PlanList, PlanView, ResumePlan, RunPlan,
+    CancelPlan, ListPlans, PausePlan, PlanDocument, PlanList, PlanView, ReadPlan, ResumePlan,
+    RunPlan,
 };
 use fabric_facade::{AdminRequest, Handler, OperationAction, invalid_param};
-use fabric_plan::PlanId;
+use fabric_plan::{Plan, PlanId};
 use fabric_schemas::reason::Reason;
 use fabric_schemas::receipt::Receipt;
-use fabric_schemas::{Code, Digest, MhsError, OperationId};
+use fabric_schemas::{Code, Digest, MhsError, Object, OperationId};
+use fabric_source::Source;
 use serde_json::json;
 
 use super::gates::add_approval;
@@ -29,6 +31,9 @@ const SUBMITTED: &str = "x-cap.labfabric.plan_submitted.v1";
 const PAUSED: &str = "x-cap.labfabric.plan_paused.v1";
 const RESUMED: &str = "x-cap.labfabric.plan_resumed.v1";
 const CANCELLED: &str = "x-cap.labfabric.plan_cancelled.v1";
+
+/// Four times the largest document, which leaves room for comments.
+const MAX_FILE_BYTES: usize = 256 * 1024;
 
 fn digest_of(run: &RunPlan) -> Result<Digest, MhsError> {
     match (run.plan.as_ref().map(Digest::of_json), run.composition_ref) {
@@ -271,14 +276,30 @@ impl Handler<RunPlan> for Plans {
     }
 }
 
-impl Handler<GetPlan> for Plans {
+impl Handler<ReadPlan> for Plans {
     async fn handle(
         &self,
-        request: &AdminRequest<'_>,
-        params: GetPlan,
-    ) -> Result<PlanView, MhsError> {
-        find_plan(&self.cluster, request.caller, params.plan_id).await?;
-        show_plan(&self.cluster, params.plan_id)
+        _: &AdminRequest<'_>,
+        params: ReadPlan,
+    ) -> Result<PlanDocument, MhsError> {
+        if params.text.len() > MAX_FILE_BYTES {
+            return Err(invalid_param("text", "a plan's file has at most 256 KiB"));
+        }
+        let invalid = |message: String| {
+            let error = MhsError::new(Code::InvalidParams, message).reason("plan_invalid");
+            error.remedy("Correct the plan.")
+        };
+        let read = fabric_plan::read(&Source::new("plan", &params.text));
+        let plan = read.map_err(|mistake| match mistake.line {
+            Some(line) => invalid(format!("line {line}: {}", mistake.message)).detail("line", line),
+            None => invalid(mistake.message),
+        })?;
+        let compiled = Plan::compile(&plan, &Object::new(), self.cluster.endpoint_id());
+        let compiled = compiled.map_err(|mistakes| {
+            invalid(Vec::from_iter(mistakes.iter().map(ToString::to_string)).join("; "))
+        })?;
+        let device_ids = compiled.session_devices().into_iter().cloned().collect();
+        Ok(PlanDocument { plan, device_ids })
     }
 }
 

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use fabric_access::Caller;
-use fabric_control_core::state::{Attempt, Phase, PlanEntry, QuestionKind, State, unknown_plan};
-use fabric_facade::methods::{
-    PersonTask, PlanQuestion, PlanState, PlanView, StepTrouble, StepView,
-};
+use fabric_control_core::state::{Attempt, Phase, PlanEntry, State, unknown_plan};
+use fabric_facade::methods::{PersonTask, PlanState, PlanView, StepView};
 use fabric_plan::{Plan, PlanId, Position, Work};
 use fabric_schemas::receipt::Status;
 use fabric_schemas::{MhsError, Timestamp};
 
+use super::question::{self, Settled};
 use crate::runtime::Replica;
 
 /// A long plan shows so many of the steps that have not begun.
@@ -94,7 +93,7 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
     let approval = state.live_approvals(now).find(|it| {
         it.is_pending() && it.permit_request.subject.session_id.as_ref() == Some(&spec.session.id)
     });
-    let (question, tasks) = (progress.question(), tasks(entry));
+    let (question, tasks) = (question::in_brief(entry), tasks(entry));
     let (status, error) = entry.outcome().unzip();
     let phase = match status {
         Some(_) if entry.is_live() => PlanState::Ending,
@@ -133,14 +132,7 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
         waits_for,
         approval_id: approval.map(|it| it.approval_id.clone()),
         paused: progress.paused.as_ref().map(|pause| pause.tag.clone()),
-        question: question.map(|(kind, attempt)| PlanQuestion {
-            number: progress.question_number(),
-            step: plan.path(&attempt.at),
-            kind: match kind {
-                QuestionKind::Failed => StepTrouble::Failed,
-                QuestionKind::Unknown => StepTrouble::Unknown,
-            },
-        }),
+        question,
         error: error.flatten().or(progress.failure.clone()),
         tasks,
         results: Default::default(),
@@ -148,11 +140,18 @@ pub fn of(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
     }
 }
 
-fn with_steps(entry: &PlanEntry, state: &State, now: Timestamp) -> PlanView {
+/// `settled` is what its bench now says of the command that the open question is about.
+pub fn with_steps(
+    entry: &PlanEntry,
+    state: &State,
+    settled: Option<Settled>,
+    now: Timestamp,
+) -> PlanView {
     let plan = &entry.spec.plan;
     let attempts = entry.progress.attempts.iter();
     let attempted = attempts.filter_map(|attempt| attempted_step(plan, attempt));
     PlanView {
+        question: question::in_full(entry, state, settled),
         results: entry.results(),
         steps: attempted.chain(pending_steps(entry)).collect(),
         ..of(entry, state, now)
@@ -180,5 +179,5 @@ pub async fn find_plan(
 
 pub fn show_plan(cluster: &Arc<dyn Replica>, id: PlanId) -> Result<PlanView, MhsError> {
     let state = cluster.state();
-    Ok(with_steps(state.plan(id)?, &state, cluster.now()))
+    Ok(with_steps(state.plan(id)?, &state, None, cluster.now()))
 }

@@ -112,6 +112,7 @@ impl Draft {
             page: DataPage {
                 columns: layout.columns().to_vec(),
                 rows: filled,
+                csv: None,
                 total_rows: Some(layout.total_rows() as u64),
                 cursor: None,
                 gaps: self.gaps(),

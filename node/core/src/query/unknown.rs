@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fabric_proto::bench::CommandRef;
-use fabric_schemas::receipt::{Receipt, Reconciles, Status, Verification};
+use fabric_schemas::receipt::{NOT_APPLIED, Receipt, Reconciles, Resolution, Status, Verification};
 use fabric_schemas::{Code, CommandId, MhsError, Object, RawJson, json};
-use serde::Serialize;
 use serde_json::json;
 
 use crate::context::{Context, Ticket};
@@ -212,14 +211,6 @@ enum ResolvePhase {
     Recording(Ticket),
 }
 
-/// `x-vendor.resolution`.
-#[derive(Serialize)]
-struct Resolution<'a> {
-    by: &'a str,
-    applied: bool,
-    reason: &'a str,
-}
-
 impl Resolve {
     pub fn begin(
         device: &mut Device,
@@ -274,17 +265,14 @@ impl Resolve {
     }
 
     fn record(&self, mut unknown: Receipt, device: &mut Device, cx: &mut Context) -> Ticket {
-        let (by, reason) = (&self.asked.principal.id, &self.reason);
-        let error = (!self.applied).then(|| {
-            let message = format!("{by} found that the command did not take effect: {reason}");
-            MhsError::new(Code::DeviceFailed, message).reason("resolved_not_applied")
-        });
-        let resolution = json::to_value(&Resolution {
-            by,
+        let resolution = Resolution {
+            by: self.asked.principal.id.clone(),
             applied: self.applied,
-            reason,
-        });
-        (unknown.vendor.other).insert("resolution".to_owned(), resolution);
+            reason: self.reason.clone(),
+        };
+        let error = (!self.applied)
+            .then(|| MhsError::new(Code::DeviceFailed, resolution.to_string()).reason(NOT_APPLIED));
+        unknown.vendor.resolution = Some(resolution);
         let unread = Scan::empty(cx);
         let entry = settle(device, unknown, error, Verification::Attested, &unread, cx);
         device.commit(entry, cx)

@@ -49,7 +49,7 @@ fn an_unknown_dose_holds_its_capability_until_an_operator_resolves_it() {
         settled.vendor.reconciles.as_ref().unwrap().receipt_id,
         lost.receipt_id
     );
-    assert_eq!(settled.vendor.other["resolution"]["by"], "operator:o");
+    assert_eq!(settled.vendor.resolution.as_ref().unwrap().by, "operator:o");
     assert_eq!(resolve(&rig, &dose, true).unwrap(), settled);
     assert_eq!(
         resolve(&rig, &dose, false).unwrap_err().code,

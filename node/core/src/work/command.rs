@@ -89,9 +89,7 @@ impl CommandRun {
         }
         let job = Job::new(device, command, binding, &receipt, arrival, cx);
         note_terms(&mut receipt, device, &job.command, &job.binding);
-        if !receipt.vendor.fabric.labels.is_empty() {
-            receipt.vendor.fabric.units = units(device, &job.binding, receipt.sent());
-        }
+        receipt.vendor.fabric.units = units(device, &job.binding, receipt.sent());
 
         let principal = job.command.by.principal.clone();
         let mut operation = Operation::new(receipt, principal, job.class, cx);
@@ -205,7 +203,7 @@ pub fn take_subject(device: &Device, command: &mut Command, cx: &Context) -> Rec
     }
 }
 
-/// A labelled receipt says its units, so that its table outlasts the device and its profile.
+/// A receipt says its units, so that it can be read after the device or its profile has changed.
 fn units(device: &Device, binding: &BindingContract, input: &Value) -> Units {
     let description = device.description();
     let is_given = |name: &str| input.get(name).is_some();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fabric_plan::{Outputs, Plan, Position, Scope, Work};
 use fabric_schemas::owner::INTERRUPTED;
-use fabric_schemas::receipt::Status;
+use fabric_schemas::receipt::{NOT_APPLIED, Status};
 use fabric_schemas::{CommandId, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,6 +14,17 @@ use crate::state::limits::RECENT_ATTEMPTS;
 
 /// The member of a condition's output that says whether it held.
 pub(super) const HOLDS: &str = "holds";
+
+/// The first few of some steps' names, for a message.
+pub fn step_list(names: &[String]) -> String {
+    const MAX_NAMED: usize = 8;
+    let named = names.iter().take(MAX_NAMED).map(|name| format!("`{name}`"));
+    let named = Vec::from_iter(named).join(", ");
+    match names.len().saturating_sub(MAX_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
 
 /// One try at a step, or at its undo.
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,11 +59,13 @@ impl Attempt {
         self.output.as_ref().is_some_and(|it| it[HOLDS] == true)
     }
 
-    /// A command that failed or was cut short at its instrument may have acted in part.
+    /// A command that failed or was cut short at its instrument may have acted in part, unless an
+    /// operator has found that it did nothing.
     pub(super) fn has_acted(&self) -> bool {
         use Status::{Cancelled, Completed, Failed};
 
-        !self.is_undo && matches!(self.status, Completed | Failed | Cancelled)
+        let did_nothing = (self.error.as_ref()).is_some_and(|it| it.has_reason(NOT_APPLIED));
+        !self.is_undo && !did_nothing && matches!(self.status, Completed | Failed | Cancelled)
     }
 
     /// The cut that ended it, or that came to light as it failed for a reason of its own.
@@ -136,6 +149,27 @@ impl PlanProgress {
         let attempts = self.attempts.iter().filter(is_seen).collect();
         let outputs = OutputsBefore { plan, attempts };
         compute(&Scope::new(plan, at, Some(&outputs)))
+    }
+
+    /// The steps whose undo is still to be sent if the plan compensates, newest first.
+    pub fn undos_to_send<'a>(&'a self, plan: &Plan) -> impl Iterator<Item = &'a Position> {
+        let mut seen = BTreeSet::new();
+        let acted = self.attempts.iter().rev().filter(|it| it.has_acted());
+        acted.map(|it| &it.at).filter(move |at| {
+            let has_undo = plan.steps[at.step].action(true).is_some();
+            has_undo && !self.undone.contains(*at) && seen.insert(*at)
+        })
+    }
+
+    /// The names of the steps that changed something, or may have, apart from those that are undone.
+    pub fn effects_left(&self, plan: &Plan, is_undone: impl Fn(&Position) -> bool) -> Vec<String> {
+        let may_have_acted =
+            |it: &&Attempt| it.has_acted() || !it.is_undo && it.status == Status::Unknown;
+        let left = (self.attempts.iter().filter(may_have_acted)).filter(|it| !is_undone(&it.at));
+        let places: BTreeSet<_> = left.map(|it| it.at.step).collect();
+        let steps = places.into_iter().map(|place| &plan.steps[place]);
+        let changing = steps.filter(|step| step.action(false).is_some_and(|it| !it.only_reads));
+        changing.map(|step| step.name.clone()).collect()
     }
 
     /// Whether a person must first agree to this undo. One that counts on its step's whole effect,

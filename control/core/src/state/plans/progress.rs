@@ -11,7 +11,7 @@ use fabric_schemas::{Code, CommandId, Digest, MhsError, ReceiptId, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Attempt;
+use super::{Attempt, step_list};
 use crate::state::Signoff;
 use crate::state::limits::MAX_DECISIONS;
 
@@ -154,15 +154,9 @@ impl PlanProgress {
             return None;
         }
         match self.phase {
-            Phase::Compensating => self.next_undo(plan),
+            Phase::Compensating => self.undos_to_send(plan).next(),
             _ => (self.cursors.iter()).find(|at| self.running().all(|it| it.at != **at)),
         }
-    }
-
-    fn next_undo(&self, plan: &Plan) -> Option<&Position> {
-        let acted = self.attempts.iter().filter(|it| it.has_acted());
-        (acted.map(|it| &it.at))
-            .rfind(|at| plan.steps[at.step].action(true).is_some() && !self.undone.contains(*at))
     }
 
     pub(super) fn with(&self, change: impl FnOnce(&mut Self)) -> Option<Self> {
@@ -271,14 +265,14 @@ impl PlanProgress {
         {
             let message = format!(
                 "the step would run without an output that the plan had switched on ({}); \
-                 halt and run the plan again, or `continue` without it",
+                 halt and run the plan again, or `skip` it",
                 cut.message
             );
             return Err(refuse("output_cut", message));
         }
         match choice {
             Choice::Compensate if attempt.is_undo => {
-                let message = "it is compensating already; `continue` passes over this undo";
+                let message = "it is compensating already; `skip` passes over this undo";
                 Err(refuse("compensating", message))
             }
             Choice::Compensate if self.phase == Phase::Finally => {
@@ -511,14 +505,27 @@ impl PlanProgress {
             Phase::Compensating => {
                 self.running().next().is_some()
                     || !self.questions.is_empty()
-                    || self.next_undo(plan).is_some()
+                    || self.undos_to_send(plan).next().is_some()
             }
             _ => !self.cursors.is_empty(),
         };
         if !is_left {
+            if self.phase == Phase::Compensating {
+                self.note_effects_left(plan);
+            }
             let failed = self.failure.clone().map(Verdict::Failed);
             let verdict = self.ending.clone().or(failed);
             self.wind_up(plan, verdict.unwrap_or(Verdict::Completed));
+        }
+    }
+
+    /// Nobody may take a plan that has compensated for one that left nothing behind.
+    fn note_effects_left(&mut self, plan: &Plan) {
+        let is_undone =
+            |at: &Position| (self.attempts_at(at, true)).any(|it| it.status == Status::Completed);
+        let left = self.effects_left(plan, is_undone);
+        if let Some(failure) = self.failure.as_mut().filter(|_| !left.is_empty()) {
+            failure.message = format!("{}; not undone: {}", failure.message, step_list(&left));
         }
     }
 

@@ -1,0 +1,56 @@
+//! Points out names that match nothing.
+//!
+//! A grant may be written ahead of its device or its principal, and the record outlasts both. So
+//! such a name is not refused, although it is most often a slip.
+
+use fabric_control_core::state::State;
+use fabric_schemas::glob::glob;
+use fabric_schemas::json::abridge;
+use fabric_source::nearest;
+
+const MAX_NAME_CHARS: usize = 120;
+
+/// None if `pattern` matches one of `names`.
+fn unmatched(pattern: &str, names: &[&str], lack: &str) -> Option<String> {
+    if names.iter().any(|name| glob(pattern, name)) {
+        return None;
+    }
+    // People leave out the first part: `night` for `human:night`, `laser` for `b1/laser`.
+    let last_part = |name: &str| name.rsplit([':', '/']).next().map(str::to_lowercase);
+    let same_end = || (names.iter().copied()).find(|it| last_part(it) == last_part(pattern));
+    let meant = same_end().or_else(|| nearest(pattern, names));
+    let offer = meant.map(|name| format!(" Did you mean `{name}`?"));
+    let pattern = abridge(pattern, MAX_NAME_CHARS);
+    Some(format!("{lack} `{pattern}`.{}", offer.unwrap_or_default()))
+}
+
+/// For operators alone, because it can name any principal.
+pub fn unknown_principal(pattern: &str, state: &State) -> Option<String> {
+    let tokens = state.access.tokens.values();
+    let names: Vec<_> = tokens.map(|token| token.principal.id.as_str()).collect();
+    unmatched(pattern, &names, "No token has been issued to")
+}
+
+/// `paths` are those of the devices that the caller may know of.
+pub fn unknown_device(pattern: &str, paths: &[&str]) -> Option<String> {
+    unmatched(pattern, paths, "The facility now has no device named")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_is_pointed_out_with_the_name_that_was_meant() {
+        let paths = ["b1/laser", "b1/psu", "b2/pump"];
+        for (typed, meant) in [("b1/lasr", "b1/laser"), ("PSU", "b1/psu")] {
+            let hint = unknown_device(typed, &paths).unwrap();
+            assert!(
+                hint.ends_with(&format!("Did you mean `{meant}`?")),
+                "{hint}"
+            );
+        }
+        assert!(!unknown_device("oven", &paths).unwrap().contains("mean"));
+        assert_eq!(unknown_device("b1/*", &paths), None);
+    }
+}
