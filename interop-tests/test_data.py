@@ -330,7 +330,8 @@ def test_a_fields_history_is_a_frame_and_its_files_open_in_pandas(facility, lab)
     assert list(frame["value"].dropna()) == list(stored["value"].dropna())
     [span] = lab.history("b2/thermo", "temperature", until=until, points=1).to_dict("records")
     assert (span["min"], span["max"]) == (stored["value"].min(), stored["value"].max())
-    assert span["mean"] == pytest.approx(stored["value"].mean())
+    lasted_ms = (stored["time"].diff() / pandas.Timedelta(milliseconds=1)).fillna(1)
+    assert span["mean"] == pytest.approx((stored["value"] * lasted_ms).sum() / lasted_ms.sum())
 
 
 def test_a_table_says_so_if_a_bench_cannot_be_asked_and_lacks_nothing_that_was_given(facility, lab):

@@ -15,6 +15,7 @@ mod benches;
 mod chains;
 mod collector;
 mod configuration;
+mod copier;
 mod custody;
 mod cuts;
 mod departures;

@@ -32,7 +32,8 @@ pub enum Request {
     RecordTails,
     Clock,
     Benches,
-    Holdings,
+    Archives,
+    Files { after: Option<StoredFile> },
     Read(StoredFile, u64),
     Fingerprints,
     Condition,
@@ -48,7 +49,7 @@ pub enum Reply {
     Clock(ClockReport),
     Stopped(Vec<DeviceStop>),
     Benches(BTreeSet<Name>),
-    Holdings(Holdings),
+    Files(BTreeSet<StoredFile>),
     Chunk(Option<Chunk>),
     Fingerprints(Vec<Fingerprint>),
     Condition(Condition),
@@ -75,14 +76,6 @@ pub struct ClockReport {
     pub facility_time: Option<FacilityTime>,
 }
 
-/// The archive files that one member has, and how many artifacts it still lacks.
-pub struct Holdings {
-    pub archives: BTreeSet<StoredFile>,
-    pub artifacts_wanted: u64,
-    /// How many files of history it has.
-    pub history_files: u64,
-}
-
 /// What a member says of itself.
 pub struct Condition {
     pub has_authority: bool,
@@ -107,7 +100,8 @@ oneof!(Request => pb::Request, pb::request::Kind {
     RecordTails,
     Clock,
     Benches,
-    Holdings,
+    Archives,
+    Files { after } = pb::ListFiles,
     Read(file, offset) = pb::ReadFile,
     Fingerprints,
     Condition,
@@ -122,7 +116,7 @@ oneof!(Reply => pb::Reply, pb::reply::Kind {
     Clock(report),
     Stopped(devices) = pb::StoppedDevices,
     Benches(names) = pb::LinkedBenches,
-    Holdings(holdings),
+    Files(files) = pb::Files,
     Chunk(chunk) = pb::ChunkIfHeld,
     Fingerprints(recent) = pb::Fingerprints,
     Condition(condition),
@@ -135,7 +129,6 @@ oneof!(StoredFile => pb::File, pb::file::Kind {
 message!(Committed => pb::Committed { index, outcome });
 message!(Confirmed => pb::Confirmed { index, leader_time, is_time_agreed });
 message!(ClockReport => pb::ClockReport { host_time, facility_time });
-message!(Holdings => pb::Holdings { archives, artifacts_wanted, history_files });
 message!(Condition => pb::Condition { has_authority, alarms });
 message!(Chunk => pb::Chunk { size, data });
 
@@ -164,7 +157,7 @@ reply_contents! {
     ClockReport: Reply::Clock(report) => report,
     Vec<DeviceStop>: Reply::Stopped(devices) => devices,
     BTreeSet<Name>: Reply::Benches(names) => names,
-    Holdings: Reply::Holdings(holdings) => holdings,
+    BTreeSet<StoredFile>: Reply::Files(files) => files,
     Option<Chunk>: Reply::Chunk(chunk) => chunk,
     Vec<Fingerprint>: Reply::Fingerprints(recent) => recent,
     Condition: Reply::Condition(condition) => condition,

@@ -36,7 +36,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::file_checks::FileChecks;
-pub use self::file_store::{ArtifactDraft, FileStore, StoredFile};
+pub use self::file_store::{FileDraft, FileStore, StoredFile};
 pub use self::health::Health;
 pub use self::log::LogStore;
 pub use self::machine::{MachineStore, View};

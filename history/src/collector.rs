@@ -7,7 +7,7 @@ use fabric_schemas::history::{Bucket, History, Point, Selection};
 use fabric_schemas::manifest::Quality;
 use fabric_schemas::{Code, MhsError, Timestamp};
 
-use crate::table::{Cell, Table};
+use crate::table::{Cell, Entry, Table};
 
 pub struct Collector {
     /// Its `until` falls once a page is full.
@@ -63,28 +63,15 @@ impl Collector {
                 continue;
             };
             self.note_source(&series.resource, &series.unit, first.at)?;
-            for entry in entries {
-                match self.selection.is_reduced {
-                    true if matches!(entry.cell, Cell::Text(_)) => {
-                        return Err(refusal(
-                            "points",
-                            "words have no mean; ask for their samples",
-                        ));
-                    }
-                    true => {
-                        let number = entry
-                            .cell
-                            .number()
-                            .filter(|_| entry.quality != Quality::Bad);
-                        self.add_bucket(bucket_of_one(entry.at, number));
-                    }
-                    false => self.points.push(Point {
-                        at: entry.at,
-                        value: entry.cell.to_json(),
-                        quality: entry.quality,
-                    }),
-                }
+            if self.selection.is_reduced {
+                self.reduce(entries)?;
+                continue;
             }
+            self.points.extend(entries.map(|entry| Point {
+                at: entry.at,
+                value: entry.cell.to_json(),
+                quality: entry.quality,
+            }));
             self.trim_page();
         }
         Ok(())
@@ -172,32 +159,66 @@ impl Collector {
         self.points.retain(|it| it.at < self.selection.until);
     }
 
-    fn add_bucket(&mut self, part: Bucket) {
+    /// Neighbours mostly share a bucket, which is then looked up once.
+    fn reduce<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>) -> Result<(), MhsError> {
+        let mut open: Option<Bucket> = None;
+        for entry in entries {
+            if matches!(entry.cell, Cell::Text(_)) {
+                let cause = "words have no mean; ask for their samples";
+                return Err(refusal("points", cause));
+            }
+            let part = self.bucket_of_one(entry);
+            if let Some(whole) = open.as_mut().filter(|it| it.at == part.at) {
+                join(whole, &part);
+            } else if let Some(finished) = open.replace(part) {
+                self.add_bucket(finished);
+            }
+        }
+        if let Some(last) = open {
+            self.add_bucket(last);
+        }
+        Ok(())
+    }
+
+    /// The first sample after a gap stands for no time. It gets a millisecond, so that a bucket with
+    /// no other sample has a mean.
+    fn bucket_of_one(&self, entry: &Entry) -> Bucket {
+        let number = (entry.cell.number()).filter(|_| entry.quality != Quality::Bad);
+        let span_ms = entry.at.as_ms().saturating_sub(entry.since.as_ms());
+        Bucket {
+            at: self.start_of_bucket(entry.at),
+            min: number,
+            mean: number,
+            max: number,
+            count: number.is_some().into(),
+            gaps: number.is_none().into(),
+            covered_ms: number.map_or(0, |_| span_ms.clamp(1, self.bucket_ms)),
+        }
+    }
+
+    fn start_of_bucket(&self, at: Timestamp) -> Timestamp {
         let since_ms = self.selection.since.as_ms();
-        let index = part.at.as_ms().saturating_sub(since_ms) / self.bucket_ms;
-        let at = Timestamp::from_ms(since_ms + index * self.bucket_ms);
-        let Some(whole) = self.buckets.get_mut(&at) else {
-            self.buckets.insert(at, Bucket { at, ..part });
-            return;
-        };
-        whole.count += part.count;
-        whole.gaps += part.gaps;
-        let share = part.count as f64 / whole.count as f64;
-        whole.min = combine(whole.min, part.min, f64::min);
-        whole.max = combine(whole.max, part.max, f64::max);
-        whole.mean = combine(whole.mean, part.mean, |a, b| a + (b * share - a * share));
+        let index = at.as_ms().saturating_sub(since_ms) / self.bucket_ms;
+        Timestamp::from_ms(since_ms + index * self.bucket_ms)
+    }
+
+    fn add_bucket(&mut self, part: Bucket) {
+        let at = self.start_of_bucket(part.at);
+        match self.buckets.get_mut(&at) {
+            Some(whole) => join(whole, &part),
+            None => drop(self.buckets.insert(at, Bucket { at, ..part })),
+        }
     }
 }
 
-fn bucket_of_one(at: Timestamp, number: Option<f64>) -> Bucket {
-    Bucket {
-        at,
-        min: number,
-        mean: number,
-        max: number,
-        count: number.is_some().into(),
-        gaps: number.is_none().into(),
-    }
+fn join(whole: &mut Bucket, part: &Bucket) {
+    whole.count += part.count;
+    whole.gaps += part.gaps;
+    whole.covered_ms += part.covered_ms;
+    let share = part.covered_ms as f64 / whole.covered_ms as f64;
+    whole.min = combine(whole.min, part.min, f64::min);
+    whole.max = combine(whole.max, part.max, f64::max);
+    whole.mean = combine(whole.mean, part.mean, |a, b| a + (b * share - a * share));
 }
 
 fn combine(a: Option<f64>, b: Option<f64>, both: impl FnOnce(f64, f64) -> f64) -> Option<f64> {

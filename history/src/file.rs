@@ -25,7 +25,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::table::{Cell, Entry, Series, Table};
 
-/// A flag has both a `value` of 0 or 1 and a `text`.
+/// A flag has both a `value` of 0 or 1 and a `text`. `previous_time` is null wherever the row above
+/// tells it, which is nearly everywhere.
 const SCHEMA: &str = "message history {
     required int64 time (TIMESTAMP(MILLIS,true));
     required binary device (STRING);
@@ -35,6 +36,7 @@ const SCHEMA: &str = "message history {
     optional binary text (STRING);
     optional binary unit (STRING);
     required binary quality (STRING);
+    optional int64 previous_time (TIMESTAMP(MILLIS,true));
 }";
 
 /// In the order of [`SCHEMA`].
@@ -48,6 +50,7 @@ enum Column {
     Text,
     Unit,
     Quality,
+    PreviousTime,
 }
 
 const GROUP_ROWS: usize = 8192;
@@ -101,6 +104,9 @@ pub fn encode(table: &Table) -> Result<Bytes, FileError> {
         .set_column_dictionary_enabled("value".into(), false)
         .set_column_dictionary_enabled("time".into(), false)
         .set_column_encoding("time".into(), Encoding::DELTA_BINARY_PACKED)
+        .set_column_dictionary_enabled("previous_time".into(), false)
+        .set_column_compression("previous_time".into(), Compression::UNCOMPRESSED)
+        .set_column_encoding("previous_time".into(), Encoding::DELTA_BINARY_PACKED)
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_offset_index_disabled(true);
     let schema = Arc::new(parse_message_type(SCHEMA)?);
@@ -152,8 +158,22 @@ fn write_group(mut group: GroupWriter, rows: &[(&Series, &Entry)]) -> Result<(),
     write_texts(&mut group, entries.clone().map(|it| text_of(&it.cell)))?;
     write_texts(&mut group, series.map(|it| it.unit.as_deref()))?;
     write_texts(&mut group, entries.map(|it| name_of(it.quality)))?;
+    let previous_time = |(place, (series, entry)): (usize, &(&Series, &Entry))| {
+        let above = rows[..place]
+            .last()
+            .filter(|it| std::ptr::eq(it.0, *series));
+        let is_implied = entry.since == implied_since(above.map(|it| it.1), entry.at);
+        (!is_implied).then_some(entry.since.as_ms().cast_signed())
+    };
+    write_column::<Int64Type>(&mut group, rows.iter().enumerate().map(previous_time))?;
     group.close()?;
     Ok(())
+}
+
+/// The `since` of a sample at this time, if `above` is the one before it.
+fn implied_since(above: Option<&Entry>, at: Timestamp) -> Timestamp {
+    let with_value = above.filter(|it| it.cell != Cell::Null);
+    with_value.map_or(at, |it| it.at)
 }
 
 fn text_of(cell: &Cell) -> Option<&str> {
@@ -314,8 +334,12 @@ impl GroupReader<'_> {
         let texts_of = |column| self.cells::<ByteArrayType>(column, &rows);
         let (texts, qualities) = (texts_of(Column::Text)?, texts_of(Column::Quality)?);
         let (resources, units) = (texts_of(Column::Resource)?, texts_of(Column::Unit)?);
-        let entry = |row: usize| Entry {
-            at: Timestamp::from_ms(times[row].unwrap_or_default().cast_unsigned()),
+        let previous_times = self.cells::<Int64Type>(Column::PreviousTime, &rows)?;
+        let time = |ms: i64| Timestamp::from_ms(ms.cast_unsigned());
+        let at = |row: usize| time(times[row].unwrap_or_default());
+        let entry = |row: usize, above: Option<&Entry>| Entry {
+            at: at(row),
+            since: previous_times[row].map_or_else(|| implied_since(above, at(row)), time),
             cell: match (values[row], &texts[row]) {
                 (Some(number), None) => Cell::Number(number),
                 (Some(number), Some(_)) => Cell::Flag(number != 0.0),
@@ -336,7 +360,11 @@ impl GroupReader<'_> {
                 resource: resources[start].as_ref().map(string_of).unwrap_or_default(),
                 unit: units[start].as_ref().map(string_of),
             };
-            table.extend(series, (start..end).map(entry));
+            let mut entries = Vec::with_capacity(end - start);
+            for row in start..end {
+                entries.push(entry(row, entries.last()));
+            }
+            table.extend(series, entries);
             start = end;
         }
         Ok(())

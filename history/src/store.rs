@@ -245,12 +245,13 @@ impl Store {
                 latest: row.at,
                 period_ms: field.period_ms,
             };
-            match field.cell {
+            let previous = match field.cell {
                 Cell::Null => self.expected.remove(&series),
                 _ => self.expected.insert(series.clone(), expectation),
             };
             let entry = Entry {
                 at: row.at,
+                since: previous.map_or(row.at, |it| it.latest),
                 cell: field.cell,
                 quality: field.quality,
             };

@@ -68,6 +68,9 @@ impl Cell {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub at: Timestamp,
+    /// The time of the field's previous sample, or after a gap its own. It stands for the time
+    /// between the two, so a mean needs no sample of another file.
+    pub since: Timestamp,
     pub cell: Cell,
     pub quality: Quality,
 }

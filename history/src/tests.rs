@@ -106,8 +106,9 @@ fn every_field_comes_back_from_a_file_as_it_went_in() {
     let lengths = [100, 3996, 5000, 1];
     for (index, length) in lengths.into_iter().enumerate() {
         for resource in ["a", "b"] {
-            let entry = |second| Entry {
+            let entry = |second: u64| Entry {
                 at: at(second),
+                since: at(second.saturating_sub(random.u64(..3))),
                 cell: match random.u8(..4) {
                     0 => Cell::Null,
                     1 => Cell::Flag(random.bool()),
@@ -138,6 +139,7 @@ fn no_flipped_byte_of_a_file_changes_an_answer() {
     let mut table = Table::default();
     let entry = |second| Entry {
         at: at(second),
+        since: at(0),
         cell: Cell::Number(second as f64 / 7.0),
         quality: Quality::Good,
     };
@@ -296,12 +298,38 @@ fn a_spike_outlasts_reduction_however_the_parts_are_merged() {
             (first.min, first.max, first.count),
             (Some(20.0), Some(120.0), 10)
         );
-        assert!((first.mean.unwrap() - 30.0).abs() < 1e-9);
+        assert!((first.mean.unwrap() - (20.0 + 100.0 / 9.0)).abs() < 1e-3);
         assert_eq!(
             (second.at, second.mean, second.count, second.gaps),
             (at(50), Some(20.0), 9, 1)
         );
         assert_eq!(history.unit.as_deref(), Some("Cel"));
+    }
+}
+
+#[test]
+fn a_mean_is_over_time_whatever_the_rate_and_wherever_a_file_ends() {
+    // 20 for 100 s, then 80 for 100 s under an alarm's faster sampling, an outage, and 50 for 50 s.
+    let slow = (0..=100).step_by(5).map(|second| (second, 20));
+    let fast = (101..=200).map(|second| (second, 80));
+    let later = (900..=950).step_by(5).map(|second| (second, 50));
+    let course = Vec::from_iter(slow.chain(fast).chain(later));
+    for samples_in_a_file in [1, 7, 1000] {
+        let folder = TempDir::new().unwrap();
+        let mut store = open(&folder, 0);
+        for file in course.chunks(samples_in_a_file) {
+            store.close().unwrap();
+            for (second, value) in file {
+                store.record(row(*second, *value));
+            }
+        }
+        let reduced = Selection {
+            is_reduced: true,
+            ..selection("temperature", 1)
+        };
+        let bucket = ask(&store, reduced).buckets.remove(0);
+        assert!((bucket.mean.unwrap() - 50.0).abs() < 1e-3, "{bucket:?}");
+        assert_eq!((bucket.covered_ms / 1000, bucket.gaps), (250, 1));
     }
 }
 

@@ -26,8 +26,8 @@ pub struct Context {
     pub folder: Option<PathBuf>,
     /// Those of earlier holders of its name. They stay open so that members can copy their artifacts.
     pub former_journals: Mutex<Vec<Arc<Journal>>>,
-    /// What the record may lack of those journals. Each message names a file.
-    pub former_losses: Mutex<Vec<String>>,
+    /// What the record may lack of those journals: each one's folder, and a message.
+    pub former_losses: Mutex<Vec<(PathBuf, String)>>,
     /// Inherited receipts that a restored record lacks.
     pub stranded: Mutex<Option<Stranded>>,
     /// Former journals have been offered to the facility, as at every start and after every restore.
@@ -96,6 +96,7 @@ impl Context {
             running_ms: self.journal.running_ms(),
             wall,
             is_synchronised,
+            record_seq: self.clock.record_seq(),
         }
     }
 

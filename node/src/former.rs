@@ -88,7 +88,7 @@ impl FormerJournals {
     }
 
     /// With a message for each that cannot be opened.
-    async fn open_all(&self) -> (Vec<FormerJournal>, Vec<String>) {
+    async fn open_all(&self) -> (Vec<FormerJournal>, Vec<(PathBuf, String)>) {
         let (mut journals, mut unopened) = (Vec::new(), Vec::new());
         for folder in &self.folders {
             let (path, open_journal) = (folder.clone(), self.open_journal);
@@ -152,11 +152,11 @@ impl FormerJournal {
 }
 
 /// Logs the alarm's message, and returns it.
-fn report(folder: &Path, cause: &str) -> String {
+fn report(folder: &Path, cause: &str) -> (PathBuf, String) {
     let file = folder.join(DATABASE);
     let message = format!("the record may lack some of {}: {cause}", file.display());
     tracing::error!("ALARM: {message}");
-    message
+    (folder.to_owned(), message)
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> MhsError {

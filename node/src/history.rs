@@ -93,6 +93,7 @@ impl History {
         let message = self.shared.loss.lock().clone();
         Some(Alarm {
             kind: AlarmKind::History,
+            part: String::new(),
             process: bench.clone(),
             message: message.or(is_stuck.then(|| TOO_SLOW.to_owned()))?,
             remedy: "Check the bench's disk, its `[history]` table and its link to the cluster. \

@@ -333,7 +333,7 @@ impl Journal {
         drop(self.submit(Record::Checkpoint));
         let message = format!("the bench cannot read its journal: {cause}");
         let reason = match cause {
-            JournalError::Damaged(_) => fabric_node_core::DAMAGED,
+            JournalError::Damaged(_) => MhsError::DAMAGED,
             _ => "journal_read_failed",
         };
         MhsError::new(Code::Internal, message).reason(reason)

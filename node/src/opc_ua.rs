@@ -37,6 +37,7 @@ pub fn alarm(context: &Context) -> Option<Alarm> {
     let certificate = (*context.opc_ua_certificate.borrow()).filter(|it| it.has_next)?;
     Some(Alarm {
         kind: AlarmKind::Certificate,
+        part: String::new(),
         process: context.name.clone(),
         message: format!("its OPC UA certificate ends at {}", certificate.ends_at),
         remedy: format!(

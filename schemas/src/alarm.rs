@@ -8,6 +8,7 @@ mod rule;
 mod status;
 
 use std::fmt;
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use self::rule::{AlarmAction, AlarmRule, MAX_ALARMS_OF_DEVICE};
 pub use self::status::{AlarmChange, AlarmEvent, AlarmOrder, AlarmState, AlarmStatus, Shelf};
 pub use self::status::{MAX_SHELF_MS, unknown_alarm};
-use crate::Name;
+use crate::display::word;
+use crate::{Digest, Name};
 
 /// Each kind has its steps in the runbook.
 #[derive(
@@ -91,10 +93,31 @@ pub struct Alarm {
     pub kind: AlarmKind,
     /// The bench, member or receiver that it is about.
     pub process: Name,
+    /// Tells it from the process's other findings of this kind, such as by naming a file. It stays
+    /// the same while the cause lasts, and is empty for the usual one.
+    pub part: String,
     /// What was found, with the file's name if it is about one.
     pub message: String,
     /// What an operator should do.
     pub remedy: String,
+}
+
+impl Alarm {
+    /// `PROCESS:KIND`, and then `:PART` if it has one.
+    pub fn id(&self) -> String {
+        let id = format!("{}:{}", self.process, word(&self.kind));
+        match self.part.as_str() {
+            "" => id,
+            part => format!("{id}:{part}"),
+        }
+    }
+
+    /// The `part` of a finding about this file or folder, short enough to type.
+    pub fn part_for(path: &Path) -> String {
+        let name = path.file_name().unwrap_or_default();
+        let digest = Digest::of_bytes(name.as_encoded_bytes());
+        digest.hex().chars().take(8).collect()
+    }
 }
 
 impl fmt::Display for Alarm {

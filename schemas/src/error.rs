@@ -36,6 +36,9 @@ pub struct ErrorBody {
 }
 
 impl MhsError {
+    /// The reason of every error that damage to stored data causes.
+    pub const DAMAGED: &str = "damaged";
+
     /// An error with its code's usual `retryable` and remediation.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self(Box::new(ErrorBody {
@@ -84,6 +87,12 @@ impl MhsError {
         self.details
             .get("reason")
             .is_some_and(|given| given == reason)
+    }
+
+    /// Damage may have erased the command from its bench's journal. The bench will never know more
+    /// of it, so asking again is of no use.
+    pub fn is_unknown_for_damage(&self) -> bool {
+        self.code == Code::OutcomeUnknown && self.has_reason(Self::DAMAGED)
     }
 }
 

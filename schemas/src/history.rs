@@ -62,12 +62,15 @@ pub struct Point {
 pub struct Bucket {
     pub at: Timestamp,
     pub min: Option<f64>,
+    /// Over time: each sample counts for the time since the one before it, and a gap for nothing.
     pub mean: Option<f64>,
     pub max: Option<f64>,
     /// How many samples those three are of.
     pub count: u64,
     /// How many more were `BAD`.
     pub gaps: u64,
+    /// The time that the mean is of, and so its weight in the mean of several buckets.
+    pub covered_ms: u64,
 }
 
 /// A closed Parquet file. This is the input of the receipt that puts it in its bench's chain.

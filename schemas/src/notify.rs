@@ -76,6 +76,21 @@ pub struct Webhook {
     pub token_file: Option<String>,
 }
 
+/// Why a receiver has not taken a message. Anybody may read this, so it names no path or address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Undelivered {
+    #[error("its settings or its secret cannot be used")]
+    Unusable,
+    #[error("it cannot be reached")]
+    Unreachable,
+    /// With an HTTP or SMTP status that is about the receiver, or that may pass.
+    #[error("it answered {0}")]
+    PutOff(u16),
+    /// With a status that may be about this message alone, and would then come at every attempt.
+    #[error("it refused a message with {0}")]
+    Refused(u16),
+}
+
 /// One thing that a receiver is told. A message holds one or more.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notification {

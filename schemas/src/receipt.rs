@@ -298,6 +298,10 @@ pub struct Origin {
     /// Where a labelled call of no plan stands among its caller's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn: Option<Turn>,
+    /// Of a labelled call or a cut: the facility's record had at least so many receipts when it
+    /// began. That puts it after receipts of other benches, with no clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_seq: Option<u64>,
     /// Of the call's values. For a write, `input` also holds for what was `applied`.
     #[serde(skip_serializing_if = "Units::is_empty")]
     pub units: Units,

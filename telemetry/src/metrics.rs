@@ -125,6 +125,7 @@ pub fn low_disk(process: &Name, folder: &Path) -> Option<Alarm> {
         disk.blocks_available() as f64 * disk.fragment_size() as f64 / f64::from(1 << 20);
     (left_mib < f64::from(LOW_MIB)).then(|| Alarm {
         kind: AlarmKind::Disk,
+        part: String::new(),
         process: process.clone(),
         message: format!("its data folder's disk has under {LOW_MIB} MiB left"),
         remedy:

@@ -110,6 +110,7 @@ impl Testbed for Facility {
         let alarms = self.status(host).await?.alarms.into_iter();
         let found = alarms.map(|it| Alarm {
             kind: it.kind,
+            part: String::new(),
             process: it.process,
             message: it.message,
             remedy: it.guidance,

@@ -127,6 +127,7 @@ impl Clock {
             running_ms: self.earlier_ms + millis(world.now() - self.booted),
             wall: world.time_at(self.host).max(world.true_time()),
             is_synchronised: true,
+            record_seq: 0,
         }
     }
 }

@@ -325,6 +325,7 @@ impl Testbed for Simulated {
             || bench.is_some_and(|it| it.disk.borrow().is_damaged());
         Ok(Vec::from_iter(is_damaged.then(|| Alarm {
             kind: AlarmKind::Damage,
+            part: String::new(),
             process: host.name(),
             message: "its log is damaged".to_owned(),
             remedy: "Follow the runbook.".to_owned(),

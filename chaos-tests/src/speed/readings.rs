@@ -260,10 +260,15 @@ fn write_hour(folder: &Path, hour_ms: u64, random: &mut fastrand::Rng) -> anyhow
             resource: "main".to_owned(),
             unit: None,
         };
-        let entries = (hour_ms..hour_ms + HOUR_MS).step_by(5000).map(|at| Entry {
-            at: Timestamp::from_ms(at + random.u64(..5)),
-            cell: Cell::Number(f64::from(random.u16(20_000..20_100)) / 1000.0),
-            quality: Quality::Good,
+        let mut previous = Timestamp::from_ms(hour_ms - 5000);
+        let entries = (hour_ms..hour_ms + HOUR_MS).step_by(5000).map(|due| {
+            let at = Timestamp::from_ms(due + random.u64(..5));
+            Entry {
+                at,
+                since: std::mem::replace(&mut previous, at),
+                cell: Cell::Number(f64::from(random.u16(20_000..20_100)) / 1000.0),
+                quality: Quality::Good,
+            }
         });
         table.extend(series, entries);
     }

@@ -172,6 +172,7 @@ impl AlarmReview {
             if cx.now - since >= absence.alarm_after {
                 alarms.push(Alarm {
                     kind: AlarmKind::Offline,
+                    part: String::new(),
                     process: name.clone(),
                     message: absence.message.to_owned(),
                     remedy: absence.remedy.to_owned(),

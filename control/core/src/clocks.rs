@@ -188,6 +188,7 @@ impl Clocks {
             if now - since >= ALARM_AFTER {
                 alarms.push(Alarm {
                     kind: AlarmKind::Clock,
+                    part: String::new(),
                     process: process.clone(),
                     message: format!("its clock is {problem} the facility's time"),
                     remedy: "Set that machine's clock. If it is right, and the facility's time is \

@@ -5,6 +5,7 @@
 //! its successor sends one message again. A receiver that escalates reads the same record, late.
 
 mod news;
+mod outbox;
 #[cfg(test)]
 mod tests;
 
@@ -12,11 +13,12 @@ use std::time::{Duration, Instant};
 
 use fabric_schemas::alarm::{Alarm, AlarmKind};
 use fabric_schemas::backoff::Backoff;
-use fabric_schemas::notify::{Notification, Receiver};
+use fabric_schemas::notify::{Notification, Receiver, Undelivered};
 use fabric_schemas::time::CLOCK_TOLERANCE;
-use fabric_schemas::{Timestamp, json};
+use fabric_schemas::{ReceiptId, Timestamp};
 
 use self::news::News;
+use self::outbox::{Outbox, Refusal};
 use crate::Context;
 use crate::state::{ReceiverEntry, Run};
 
@@ -27,6 +29,8 @@ const BURST: u32 = 5;
 const PACE: Duration = Duration::from_secs(60);
 const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 const DOWN_AFTER_FAILURES: u32 = 3;
+/// Nothing brings back a notification that was given up, so its alarm ends by itself.
+const GIVEN_UP_ALARM_FOR: Duration = Duration::from_secs(3600);
 /// With nothing to send, its place is saved this often. That spares a successor the reading, and a
 /// receiver whose route is widened the old news.
 const SAVE_EVERY: Duration = Duration::from_secs(10);
@@ -40,34 +44,40 @@ pub struct Delivery {
     save_at: Instant,
     /// When the next run was recorded, if that is too recent to escalate.
     next_run_at: Option<Timestamp>,
-    pending: Vec<News>,
+    pending: Outbox,
     /// When the messages so far would all have left, at one for each [`PACE`].
     paced_until: Instant,
     retry_at: Instant,
     retries: Backoff,
     failures: u32,
-    last_failure: String,
+    /// None if an earlier leader met it.
+    last_failure: Option<Undelivered>,
+    /// The latest notification that the receiver would not take, and when it was given up.
+    given_up: Option<(ReceiptId, Instant)>,
 }
 
 impl Delivery {
     pub fn new(entry: &ReceiverEntry, seed: u64, cx: Context) -> Self {
         let name = &entry.receiver.name;
-        let mut alarms = cx.state.alarms.values();
         // An earlier leader's finding stands until a message gets through.
-        let was_down = alarms
-            .any(|it| it.kind == AlarmKind::Receiver && it.process == *name && it.is_raised());
+        let outage = cx
+            .state
+            .alarms
+            .get(&(name.clone(), format!("{name}:receiver")));
+        let was_down = outage.is_some_and(|it| it.is_raised());
         Self {
             receiver: entry.receiver.clone(),
             read_to: entry.told_to,
             told_to: entry.told_to,
             save_at: cx.now + SAVE_EVERY,
             next_run_at: None,
-            pending: Vec::new(),
+            pending: Outbox::default(),
             paced_until: cx.now,
             retry_at: cx.now,
             retries: Backoff::new(RETRY.0, RETRY.1, seed),
             failures: if was_down { DOWN_AFTER_FAILURES } else { 0 },
-            last_failure: "the latest attempt failed".to_owned(),
+            last_failure: None,
+            given_up: None,
         }
     }
 
@@ -87,8 +97,9 @@ impl Delivery {
             }
             let news =
                 (run.receipts.iter()).filter_map(|(_, body)| News::in_receipt(body, cx.state));
-            let news = news.filter(|it| it.concerns(&self.receiver, cx));
-            self.pending.extend(news);
+            for news in news.filter(|it| it.concerns(&self.receiver, cx)) {
+                self.pending.push(news, self.read_to);
+            }
             self.read_to = run.end.seq;
         }
     }
@@ -108,25 +119,37 @@ impl Delivery {
         }
         // Waiting would not make a full message any fuller.
         let is_in_pace = self.paced_until.saturating_duration_since(cx.now) <= PACE * (BURST - 1)
-            || self.pending.len() >= FULL_MESSAGE;
+            || self.pending.len() >= FULL_MESSAGE
+            || self.pending.is_split();
         (!self.pending.is_empty() && is_in_pace && cx.now >= self.retry_at)
-            .then(|| self.pending.iter().map(News::notification).collect())
+            .then(|| self.pending.message())
     }
 
-    pub fn sent(&mut self, result: Result<(), String>, now: Instant) {
-        match result {
-            Ok(()) => {
-                self.pending.clear();
-                (self.told_to, self.failures) = (self.read_to, 0);
-                self.paced_until = (self.paced_until.max(now) + PACE).min(now + PACE * BURST);
-                self.retries.reset();
-            }
-            Err(why) => {
-                self.failures = self.failures.saturating_add(1);
-                self.last_failure = json::abridge(&why, 300);
-                self.retry_at = now + self.retries.next_delay();
+    pub fn sent(&mut self, result: Result<(), Undelivered>, now: Instant) {
+        let Err(why) = result else {
+            self.pending.note_taken();
+            self.paced_until = (self.paced_until.max(now) + PACE).min(now + PACE * BURST);
+            return self.move_on();
+        };
+        if let Undelivered::Refused(_) = why {
+            match self.pending.note_refused() {
+                Refusal::Split => return,
+                Refusal::GivenUp(receipt) => {
+                    self.given_up = Some((receipt, now));
+                    return self.move_on();
+                }
+                Refusal::Kept => {}
             }
         }
+        self.failures = self.failures.saturating_add(1);
+        self.last_failure = Some(why);
+        self.retry_at = now + self.retries.next_delay();
+    }
+
+    fn move_on(&mut self) {
+        self.told_to = self.pending.first_after().unwrap_or(self.read_to);
+        self.failures = 0;
+        self.retries.reset();
     }
 
     /// The place to commit, if the state has an earlier one.
@@ -138,14 +161,33 @@ impl Delivery {
         (saved < self.told_to).then_some(self.told_to)
     }
 
-    pub fn alarm(&self) -> Option<Alarm> {
+    pub fn alarms(&self, now: Instant) -> Vec<Alarm> {
         let name = &self.receiver.name;
-        (self.failures >= DOWN_AFTER_FAILURES).then(|| Alarm {
+        let alarm = |part: &str, message, remedy| Alarm {
             kind: AlarmKind::Receiver,
             process: name.clone(),
-            message: format!("notifications do not reach it: {}", self.last_failure),
-            remedy: format!("They are kept and sent again. Try `labfabric notify test {name}`."),
-        })
+            part: part.to_owned(),
+            message,
+            remedy,
+        };
+        let mut alarms = Vec::new();
+        if self.failures >= DOWN_AFTER_FAILURES {
+            let why = self.last_failure.map(|why| format!(": {why}"));
+            let message = format!("notifications do not reach it{}", why.unwrap_or_default());
+            let remedy =
+                format!("They are kept and sent again. `labfabric notify test {name}` says more.");
+            alarms.push(alarm("", message, remedy));
+        }
+        if let Some((receipt, _)) = self
+            .given_up
+            .filter(|(_, at)| now < *at + GIVEN_UP_ALARM_FOR)
+        {
+            let message =
+                format!("it takes other notifications, but not that of the receipt {receipt}");
+            let remedy = "That one is not sent again. Check the receiver's limits and filters.";
+            alarms.push(alarm("refused", message, remedy.to_owned()));
+        }
+        alarms
     }
 }
 

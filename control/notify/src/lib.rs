@@ -13,7 +13,7 @@ mod webhook;
 use std::error::Error;
 use std::time::Duration;
 
-use fabric_schemas::notify::{Notification, Receiver};
+use fabric_schemas::notify::{Notification, Receiver, Undelivered};
 use fabric_schemas::{EndpointId, json};
 
 pub use self::mail::HandedOver;
@@ -25,10 +25,18 @@ const MAX_RECEIVER_BYTES: usize = 32 * 1024;
 
 /// Why a receiver cannot be used, or has not taken a message.
 #[derive(Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct Failure(String);
+#[error("{text}")]
+pub struct Failure {
+    pub kind: Undelivered,
+    /// It may name a path or an address, so it is for operators and the member's log.
+    text: String,
+}
 
 impl Failure {
+    fn of_kind(self, kind: Undelivered) -> Self {
+        Self { kind, ..self }
+    }
+
     /// With each cause, since a library's own message is often only "error sending request".
     fn caused_by(error: &dyn Error) -> Self {
         let mut text = error.to_string();
@@ -38,13 +46,20 @@ impl Failure {
                 text = format!("{text}: {cause}");
             }
         }
-        Self(json::abridge(&text, 300))
+        Self::from(json::abridge(&text, 300)).of_kind(Undelivered::Unreachable)
     }
 }
 
 impl From<&str> for Failure {
     fn from(text: &str) -> Self {
-        Self(text.to_owned())
+        text.to_owned().into()
+    }
+}
+
+impl From<String> for Failure {
+    fn from(text: String) -> Self {
+        let kind = Undelivered::Unusable;
+        Self { kind, text }
     }
 }
 
@@ -95,7 +110,8 @@ pub async fn send(
         }
     };
     let sent = tokio::time::timeout(SEND_WITHIN, sending).await;
-    sent.map_err(|_| Failure(format!("there was no answer in {SEND_WITHIN:?}")))?
+    let silence = || Failure::from(format!("there was no answer in {SEND_WITHIN:?}"));
+    sent.map_err(|_| silence().of_kind(Undelivered::Unreachable))?
 }
 
 /// Whether what is sent to this host stays on this machine.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::slice;
 
-use fabric_schemas::notify::{Mail, Notification};
+use fabric_schemas::notify::{Mail, Notification, Undelivered};
 use fabric_schemas::{CommandId, EndpointId, ReceiptId, json};
 use lettre::message::header::{ContentType, HeaderName, HeaderValue};
 use lettre::message::{Mailbox, Message};
@@ -31,7 +31,7 @@ pub struct Mailer {
 impl Mailer {
     pub fn new(mail: &Mail, ca_pem: Option<&str>) -> Result<Self, Failure> {
         if !(1..=MAX_ADDRESSES).contains(&mail.to.len()) {
-            return Err(Failure(format!(
+            return Err(Failure::from(format!(
                 "`to` takes 1 to {MAX_ADDRESSES} addresses"
             )));
         }
@@ -62,7 +62,7 @@ impl Mailer {
             let message = self.message(&self.to, facility, notifications)?;
             match self.transport.send(message).await {
                 Err(error) if is_about_mailbox(&error) && self.to.len() > 1 && !is_test => {}
-                sent => return sent.map(drop).map_err(|error| Failure::caused_by(&error)),
+                sent => return sent.map(drop).map_err(|error| not_sent(&error)),
             }
         }
         self.send_to_each(facility, notifications, handed).await
@@ -85,11 +85,13 @@ impl Mailer {
                 continue;
             }
             let message = self.message(slice::from_ref(to), facility, &new)?;
-            let failure =
-                |error: &SmtpError| Failure(format!("{}: {}", to.email, Failure::caused_by(error)));
+            let failure = |error: &SmtpError| {
+                let cause = not_sent(error);
+                Failure::from(format!("{}: {cause}", to.email)).of_kind(cause.kind)
+            };
             match self.transport.send(message).await {
                 Ok(_) => handed.extend(new.iter().map(key)),
-                Err(error) if !is_about_mailbox(&error) => return Err(Failure::caused_by(&error)),
+                Err(error) if !is_about_mailbox(&error) => return Err(not_sent(&error)),
                 Err(error) if error.is_permanent() => refused = Some(failure(&error)),
                 Err(error) => put_off = Some(failure(&error)),
             }
@@ -131,10 +133,18 @@ fn is_about_mailbox(error: &SmtpError) -> bool {
     (error.status()).is_some_and(|code| code.category == Category::MailSystem)
 }
 
+fn not_sent(error: &SmtpError) -> Failure {
+    Failure::caused_by(error).of_kind(match error.status().map(u16::from) {
+        Some(code) if error.is_permanent() && is_about_mailbox(error) => Undelivered::Refused(code),
+        Some(code) => Undelivered::PutOff(code),
+        None => Undelivered::Unreachable,
+    })
+}
+
 fn mailbox(text: &str) -> Result<Mailbox, Failure> {
     let mailbox = text.trim().parse().ok();
     (mailbox.filter(|_| !text.trim().contains(char::is_control)))
-        .ok_or_else(|| Failure(format!("{:?} is no mail address", json::abridge(text, 80))))
+        .ok_or_else(|| Failure::from(format!("{:?} is no mail address", json::abridge(text, 80))))
 }
 
 /// TLS is required, never merely tried, except to this machine itself or on the operator's word.

@@ -13,7 +13,7 @@ const MAX_BYTES: u64 = 4096;
 /// An operator names both the file and the server that gets what it holds. The ending shows that
 /// whoever runs the host meant the file for that, so no other file can be sent away.
 pub fn read(path: &str) -> Result<String, Failure> {
-    let refuse = |why: &str| Failure(format!("{}: {why}", json::abridge(path, 200)));
+    let refuse = |why: &str| Failure::from(format!("{}: {why}", json::abridge(path, 200)));
     let file = Path::new(path);
     if !file.is_absolute() || file.extension().is_none_or(|it| it != "secret") {
         // It may be the secret itself, given by mistake, so it is not repeated.

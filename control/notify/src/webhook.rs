@@ -1,9 +1,9 @@
 //! A JSON document, posted to a URL.
 
-use fabric_schemas::notify::{Notification, Webhook};
+use fabric_schemas::notify::{Notification, Undelivered, Webhook};
 use fabric_schemas::{EndpointId, json};
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{Certificate, Client, Url, redirect};
+use reqwest::{Certificate, Client, StatusCode, Url, redirect};
 use serde::Serialize;
 
 use crate::{Failure, is_loopback, secret, text};
@@ -85,8 +85,17 @@ impl Poster {
         }
         match request.send().await.map_err(failure)?.status() {
             status if status.is_success() => Ok(()),
-            status => Err(Failure(format!("it answered {status}"))),
+            status => Err(Failure::from(format!("it answered {status}")).of_kind(kind_of(status))),
         }
+    }
+}
+
+/// Even a 403 can be about one message, when a firewall dislikes its text.
+fn kind_of(status: StatusCode) -> Undelivered {
+    let may_pass = [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status);
+    match status.is_client_error() && !may_pass {
+        true => Undelivered::Refused(status.as_u16()),
+        false => Undelivered::PutOff(status.as_u16()),
     }
 }
 

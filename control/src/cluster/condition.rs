@@ -17,6 +17,8 @@ const ASK_EVERY: Duration = Duration::from_secs(1);
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 /// Of one other member.
 const MAX_ALARMS: usize = 16;
+/// A lost folder must not flood the list.
+const MAX_FILE_ALARMS: usize = 4;
 
 const REMEDY_WITH_OTHERS: &str = "It repairs itself once a majority of the voters is sound and in \
     touch. If the alarm lasts, see \"A member's database is damaged\" in the runbook.";
@@ -27,7 +29,7 @@ const FILE_REMEDY: &str = "It takes a copy from a member or bench that has one. 
     lasts, see \"A member has lost a file\" in the runbook.";
 
 fn damaged(damage: Damage) -> MhsError {
-    let error = MhsError::new(Code::Unavailable, damage.to_string()).reason("damaged");
+    let error = MhsError::new(Code::Unavailable, damage.to_string()).reason(MhsError::DAMAGED);
     error.remedy("Use another member. This one still passes stops.")
 }
 
@@ -64,20 +66,23 @@ impl Cluster {
     }
 
     pub fn condition(&self) -> Condition {
-        let alarm = |message, remedy: &str| Alarm {
+        let alarm = |part, message, remedy: &str| Alarm {
             kind: AlarmKind::Damage,
             process: self.name.clone(),
+            part,
             message,
             remedy: remedy.to_owned(),
         };
         let database = self.health.damage();
-        let database = database.map(|damage| alarm(damage.to_string(), self.database_remedy()));
-        let files = self.file_store.first_loss().map(|(first, count)| {
-            let mut message = format!("{} is damaged or missing", first.display());
-            if count > 1 {
-                message += &format!(", and so are {} more files", count - 1);
+        let database =
+            database.map(|damage| alarm(String::new(), damage.to_string(), self.database_remedy()));
+        let (lost, more) = self.file_store.losses(MAX_FILE_ALARMS);
+        let files = lost.iter().map(|path| {
+            let mut message = format!("{} is damaged or missing", path.display());
+            if more > 0 {
+                message += &format!(", and so are {more} files that have no alarm yet");
             }
-            alarm(message, FILE_REMEDY)
+            alarm(Alarm::part_for(path), message, FILE_REMEDY)
         });
         let disk = low_disk(&self.name, self.file_store.folder());
         let history = self.history_alarm.lock().clone();

@@ -35,6 +35,7 @@ impl Cluster {
         let found = self.heads.read().divergences();
         let alarms = found.into_iter().map(|divergence| Alarm {
             kind: AlarmKind::Divergence,
+            part: String::new(),
             message: divergence.to_string(),
             process: match divergence {
                 Divergence::Differs { member, .. } => member,

@@ -172,7 +172,7 @@ impl Archive {
         let (peers, mut outcome) = (&self.cluster.peers, Ok(()));
         let others = peers.linked().borrow().clone();
         for other in &others {
-            let mut files = self.transfers.holdings_of(other).await?.archives;
+            let mut files = self.transfers.archives_of(other).await?;
             files.retain(
                 |file| matches!(file, StoredFile::Archive { last, .. } if *last <= floor.seq),
             );

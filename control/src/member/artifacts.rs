@@ -3,28 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use fabric_proto::bench::{ArtifactChunk, BenchCall};
 use fabric_proto::reply::BenchReply;
 use fabric_schemas::{DeviceId, Digest, MhsError};
-use futures::StreamExt;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::benches::Benches;
-use super::transfers::{CHUNK_WITHIN, Chunks, Transfers, chunks};
+use super::copier::{Copied, Copier};
+use super::transfers::Transfers;
 use crate::cluster::Cluster;
-use crate::store::{ArtifactDraft, FileStore, Record, StoredFile};
+use crate::store::{FileStore, Record, StoredFile};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 pub struct Artifacts {
     cluster: Arc<Cluster>,
-    benches: Benches,
     transfers: Transfers,
     file_store: FileStore,
-    /// Held by whoever is copying.
-    copying: tokio::sync::Mutex<()>,
+    copier: Copier,
 }
 
 impl Artifacts {
@@ -36,10 +33,9 @@ impl Artifacts {
     ) -> Self {
         Self {
             cluster: cluster.clone(),
-            benches: benches.clone(),
             transfers: transfers.clone(),
             file_store: file_store.clone(),
-            copying: tokio::sync::Mutex::default(),
+            copier: Copier::new(cluster, benches, transfers, file_store),
         }
     }
 
@@ -70,9 +66,14 @@ impl Artifacts {
 
     /// Whether this member has the artifact afterwards.
     async fn copy(&self, digest: Digest, device: &DeviceId) -> Result<bool, MhsError> {
-        let _one_writer = self.copying.lock().await;
-        let is_here =
-            self.file_store.has(StoredFile::Artifact(digest)) || self.fetch(digest, device).await?;
+        let call_at = |offset| BenchCall::Artifact {
+            owner: None,
+            device_id: device.clone(),
+            digest,
+            offset,
+        };
+        let (file, bench) = (StoredFile::Artifact(digest), device.bench());
+        let is_here = self.copier.copy(file, bench.as_ref(), &call_at).await? == Copied::Held;
         if is_here {
             (self
                 .cluster
@@ -80,59 +81,6 @@ impl Artifacts {
             .await?;
         }
         Ok(is_here)
-    }
-
-    /// From its bench, or else from another member. False if none has a sound copy.
-    async fn fetch(&self, digest: Digest, device: &DeviceId) -> Result<bool, MhsError> {
-        let from_bench = chunks(move |offset| self.chunk_from_bench(digest, device, offset));
-        if self.receive(digest, from_bench).await? {
-            return Ok(true);
-        }
-        let others = self.cluster.peers.linked().borrow().clone();
-        for other in &others {
-            let from_member = (self.transfers).chunks_from(other, StoredFile::Artifact(digest));
-            if self.receive(digest, from_member).await? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// Writes each chunk as it comes. False if they do not all come, or are not the artifact.
-    async fn receive(&self, digest: Digest, mut chunks: Chunks<'_>) -> Result<bool, MhsError> {
-        let (cluster, file_store) = (&self.cluster, self.file_store.clone());
-        let begun = cluster.with_record(move |_| ArtifactDraft::begin(file_store, digest));
-        let mut draft = begun.await?;
-        while let Some(chunk) = chunks.next().await {
-            let Ok(chunk) = chunk else {
-                return Ok(false);
-            };
-            draft = cluster.with_record(move |_| draft.add(&chunk)).await?;
-        }
-        cluster.with_record(move |_| draft.finish()).await
-    }
-
-    async fn chunk_from_bench(
-        &self,
-        digest: Digest,
-        device: &DeviceId,
-        offset: u64,
-    ) -> Result<(u64, Bytes), MhsError> {
-        let bench = device
-            .bench()
-            .ok_or_else(|| fabric_facade::unknown_device(device))?;
-        let call = BenchCall::Artifact {
-            owner: None,
-            device_id: device.clone(),
-            digest,
-            offset,
-        };
-        let answer = self
-            .benches
-            .call(&bench, &call, Instant::now() + CHUNK_WITHIN)
-            .await?;
-        let chunk = ArtifactChunk::try_from(answer)?;
-        Ok((chunk.size_bytes, chunk.data))
     }
 
     /// This member's own answer to a call for an artifact. None leaves the call to the bench.

@@ -8,6 +8,7 @@ use fabric_evidence::key_id;
 use fabric_facade::methods::{RemoveMember, RemovedMember, RetireBench, RetiredBench, Retirement};
 use fabric_facade::{AdminRequest, Handler, read_answer};
 use fabric_proto::bench::BenchCall;
+use fabric_schemas::display::count;
 use fabric_schemas::receipt::{Receipt, Status};
 use fabric_schemas::stop::StopOrder;
 use fabric_schemas::{Code, MhsError, Name};
@@ -21,7 +22,6 @@ use super::history::Histories;
 use super::recorder::Recorder;
 use super::transfers::Transfers;
 use crate::cluster::Cluster;
-use crate::peer::Holdings;
 
 const MEMBER_REMOVED: &str = "x-cap.labfabric.member_removed.v1";
 const BENCH_RETIRED: &str = "x-cap.labfabric.bench_retired.v1";
@@ -64,18 +64,20 @@ impl Departures {
         if !self.cluster.is_online(leaver) {
             return Ok(());
         }
-        let own = self.transfers.holdings_of(leaver).await?;
-        let others = join_all(staying.iter().map(|name| self.transfers.holdings_of(name))).await;
-        let has_all = |other: &Holdings| {
-            other.archives.is_superset(&own.archives)
-                && other.artifacts_wanted <= own.artifacts_wanted
-                && other.history_files >= own.history_files
-        };
-        if others.iter().flatten().any(has_all) {
+        let mut last_copies = self.transfers.files_of(leaver).await?;
+        for other in staying.iter().filter(|it| self.cluster.is_online(it)) {
+            if !last_copies.is_empty()
+                && let Ok(held) = self.transfers.files_of(other).await
+            {
+                last_copies.retain(|file| !held.contains(file));
+            }
+        }
+        if last_copies.is_empty() {
             return Ok(());
         }
         let message = format!(
-            "no other member has yet copied all of the archive files and artifacts of {leaver}, and its history"
+            "{leaver} has the only copy of {} of the archive, artifacts or history",
+            count(last_copies.len(), "file")
         );
         Err(MhsError::new(Code::InvalidParams, message)
             .reason("files_not_copied")

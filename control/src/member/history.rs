@@ -85,10 +85,6 @@ impl Histories {
             let why = format!("the newest samples are only at {bench}: {}", error.message);
             scan.answer.note_incomplete(why);
         }
-        if self.cluster.authority().is_err() {
-            let why = "this member is cut off from the others, and may lack recent files";
-            scan.answer.note_incomplete(why.to_owned());
-        }
         Ok(scan.answer.finish())
     }
 
@@ -116,6 +112,13 @@ impl Histories {
             }
             Err(error) => (BTreeSet::new(), Some(error)),
         };
+        // The bench leaves out the files that any member has. The record that lists them here must
+        // therefore be newer than its answer.
+        let within = CATCH_UP_WITHIN.min(deadline.saturating_duration_since(Instant::now()) / 2);
+        if self.cluster.authority().is_err() || self.cluster.catch_up(within).await.is_err() {
+            let why = "this member is behind the others or cut off, and may lack recent files";
+            answer.note_incomplete(why.to_owned());
+        }
         Ok((self.scan(bench, answer, covered, deadline).await?, silence))
     }
 

@@ -26,15 +26,15 @@ use crate::cluster::Cluster;
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const READ_BYTES: usize = 1024 * 1024;
 
-/// By the name of the receiver that is down.
-type Outages = Arc<Mutex<BTreeMap<Name, Alarm>>>;
+/// The alarms of each receiver.
+type Outages = Arc<Mutex<BTreeMap<Name, Vec<Alarm>>>>;
 
 /// Reviews alarms and sends notifications whenever this member leads.
 pub async fn keep_notifying(cluster: Arc<Cluster>, benches: Benches) {
     let (cluster, benches) = (&cluster, &benches);
     let lead = |_term| async move {
         let outages = Outages::default();
-        let of_receivers = || outages.lock().values().cloned().collect();
+        let of_receivers = || outages.lock().values().flatten().cloned().collect();
         tokio::select! {
             never = keep_reviewing(cluster, benches, of_receivers) => match never {},
             never = follow_receivers(cluster, &outages) => match never {},
@@ -76,10 +76,8 @@ async fn serve(cluster: Arc<Cluster>, entry: Arc<ReceiverEntry>, outages: Outage
     let mut delivery = with_context(&cluster, |cx| Delivery::new(&entry, seed, cx));
     let (facility, mut handed) = (&cluster.endpoint_id, HandedOver::default());
     loop {
-        match delivery.alarm() {
-            Some(alarm) => outages.lock().insert(name.clone(), alarm),
-            None => outages.lock().remove(name),
-        };
+        let alarms = delivery.alarms(Instant::now().into_std());
+        outages.lock().insert(name.clone(), alarms);
         sleep(LOOK_EVERY).await;
         if cluster.check_copy().is_err() {
             continue;
@@ -90,7 +88,7 @@ async fn serve(cluster: Arc<Cluster>, entry: Arc<ReceiverEntry>, outages: Outage
             if let Err(error) = &sent {
                 tracing::warn!(receiver = %name, %error, "a notification was not delivered");
             }
-            let sent = sent.map_err(|error| error.to_string());
+            let sent = sent.map_err(|error| error.kind);
             delivery.sent(sent, Instant::now().into_std());
         }
         if let Some(seq) = with_context(&cluster, |cx| delivery.unsaved(cx)) {

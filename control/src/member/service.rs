@@ -44,6 +44,10 @@ pub struct LinkService {
 
 #[async_trait]
 impl MemberService for LinkService {
+    fn record_seq(&self) -> u64 {
+        self.cluster.state().facility.map_or(0, |it| it.head.seq)
+    }
+
     async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
         self.admissions.join(request).await
     }
@@ -151,9 +155,8 @@ impl LinkService {
             Request::StopBench(bench, order) => {
                 Reply::Stopped(self.benches.relay_stop(bench, order).await?)
             }
-            Request::Holdings => {
-                Reply::Holdings(self.transfers.holdings_of(&self.cluster.name).await?)
-            }
+            Request::Archives => Reply::Files(self.transfers.own_archives().await?),
+            Request::Files { after } => Reply::Files(self.transfers.own_files(after).await?),
             Request::Read(file, offset) => {
                 let chunk = self.transfers.read_file(file, offset).await?;
                 Reply::Chunk(chunk.map(|(size, data)| Chunk { size, data }))

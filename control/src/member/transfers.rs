@@ -1,5 +1,6 @@
 //! Archive files, artifacts and history, as members list them and copy them from each other.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,11 +11,13 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use crate::cluster::Cluster;
-use crate::peer::{self, Chunk, Holdings, Request};
-use crate::store::{FileChecks, FileStore, Record, StoredFile};
+use crate::peer::{self, Chunk, Request};
+use crate::store::{FileChecks, FileStore, ListedFile, Record, StoredFile};
 
 pub const CHUNK_WITHIN: Duration = Duration::from_secs(10);
 const LIST_WITHIN: Duration = Duration::from_secs(10);
+/// About 1 MiB.
+const FILES_ON_A_PAGE: usize = 20_000;
 /// No file of these kinds is larger.
 const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
 
@@ -59,20 +62,53 @@ impl Transfers {
         }
     }
 
-    pub async fn holdings_of(&self, member: &Name) -> Result<Holdings, MhsError> {
-        if *member != self.cluster.name {
-            return peer::ask(&self.cluster.peers, member, &Request::Holdings, LIST_WITHIN).await;
-        }
+    pub async fn own_archives(&self) -> Result<BTreeSet<StoredFile>, MhsError> {
+        let file_store = self.file_store.clone();
+        let list = move |_: &Record| Ok(file_store.archives()?.collect::<Result<_, _>>()?);
+        self.cluster.with_record(list).await
+    }
+
+    pub async fn archives_of(&self, other: &Name) -> Result<BTreeSet<StoredFile>, MhsError> {
+        peer::ask(&self.cluster.peers, other, &Request::Archives, LIST_WITHIN).await
+    }
+
+    /// A page of the files that belong to the record and are here.
+    pub async fn own_files(
+        &self,
+        after: Option<StoredFile>,
+    ) -> Result<BTreeSet<StoredFile>, MhsError> {
         let file_store = self.file_store.clone();
         let list = move |record: &Record| {
-            let history = record.history_files()?.into_iter();
-            Ok(Holdings {
-                archives: file_store.archives()?.collect::<Result<_, _>>()?,
-                artifacts_wanted: record.count_wanted()?,
-                history_files: history.filter(|it| file_store.has(it.stored())).count() as u64,
-            })
+            let mut files: BTreeSet<_> = file_store.archives()?.collect::<Result<_, _>>()?;
+            files.extend(record.history_files()?.iter().map(ListedFile::stored));
+            files.extend(
+                record
+                    .named_artifacts()?
+                    .into_iter()
+                    .map(StoredFile::Artifact),
+            );
+            let held = (files.into_iter()).filter(|it| Some(*it) > after && file_store.has(*it));
+            Ok(held.take(FILES_ON_A_PAGE).collect())
         };
         self.cluster.with_record(list).await
+    }
+
+    pub async fn files_of(&self, member: &Name) -> Result<BTreeSet<StoredFile>, MhsError> {
+        let mut files = BTreeSet::new();
+        loop {
+            let after = files.last().copied();
+            let mut page = if *member == self.cluster.name {
+                self.own_files(after).await?
+            } else {
+                let request = Request::Files { after };
+                peer::ask(&self.cluster.peers, member, &request, LIST_WITHIN).await?
+            };
+            let is_last = page.len() < FILES_ON_A_PAGE || page.last() <= after.as_ref();
+            files.append(&mut page);
+            if is_last {
+                return Ok(files);
+            }
+        }
     }
 
     pub async fn download(&self, from: &Name, file: StoredFile) -> Result<Vec<u8>, MhsError> {

@@ -92,39 +92,48 @@ fn put(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
     Ok(finish_draft(&draft, path)?)
 }
 
-/// An artifact that is arriving a chunk at a time.
-pub struct ArtifactDraft {
+/// An artifact or a file of history that is arriving a chunk at a time.
+pub struct FileDraft {
     store: FileStore,
-    digest: Digest,
-    file: File,
+    file: StoredFile,
+    /// From the first chunk on.
+    draft: Option<File>,
     written: Digester,
 }
 
-impl ArtifactDraft {
-    pub fn begin(store: FileStore, digest: Digest) -> Result<Self, StoreError> {
-        Ok(Self {
-            file: begin_draft(&store.path(StoredFile::Artifact(digest)))?,
-            written: Digester::default(),
+impl FileDraft {
+    pub fn new(store: FileStore, file: StoredFile) -> Self {
+        Self {
             store,
-            digest,
-        })
+            file,
+            draft: None,
+            written: Digester::default(),
+        }
     }
 
     pub fn add(mut self, chunk: &[u8]) -> Result<Self, StoreError> {
-        self.file.write_all(chunk)?;
+        let mut draft = match self.draft.take() {
+            Some(draft) => draft,
+            None => begin_draft(&self.store.path(self.file))?,
+        };
+        draft.write_all(chunk)?;
         self.written.add(chunk);
+        self.draft = Some(draft);
         Ok(self)
     }
 
     /// Keeps it if it matches its digest, and says whether it did.
     pub fn finish(self) -> Result<bool, StoreError> {
-        let is_sound = self.written.finish() == self.digest;
-        if is_sound {
-            let path = self.store.path(StoredFile::Artifact(self.digest));
-            finish_draft(&self.file, &path)?;
-            self.store.lost.lock().remove(&path);
-        }
-        Ok(is_sound)
+        let (StoredFile::Artifact(digest) | StoredFile::History { digest, .. }) = self.file else {
+            return Ok(false);
+        };
+        let is_sound = self.written.finish() == digest;
+        let Some(draft) = self.draft.filter(|_| is_sound) else {
+            return Ok(false);
+        };
+        finish_draft(&draft, &self.store.path(self.file))?;
+        self.store.forget_loss(self.file);
+        Ok(true)
     }
 }
 
@@ -172,9 +181,13 @@ impl FileStore {
 
     pub fn put(&self, file: StoredFile, bytes: &[u8]) -> Result<(), StoreError> {
         put(&self.path(file), bytes)?;
+        self.forget_loss(file);
+        Ok(())
+    }
+
+    fn forget_loss(&self, file: StoredFile) {
         self.lost.lock().remove(&self.path(file));
         let _unless_it_was_never_lost = fs::remove_file(self.remains(file));
-        Ok(())
     }
 
     /// What is left of a lost file of history. It is hidden, so that pandas still opens the folder.
@@ -285,13 +298,18 @@ impl FileStore {
         Ok(())
     }
 
-    /// One of the files that were set aside and have not been replaced, and how many there are.
-    pub fn first_loss(&self) -> Option<(PathBuf, usize)> {
+    /// The first files that were set aside and have not been replaced, and how many more there are.
+    pub fn losses(&self, most: usize) -> (Vec<PathBuf>, usize) {
         let mut lost = self.lost.lock();
-        while lost.first().is_some_and(|path| !is_lost(path)) {
-            lost.pop_first();
+        let mut first = Vec::new();
+        while first.len() < most
+            && let Some(path) = lost.pop_first()
+        {
+            first.extend(is_lost(&path).then_some(path));
         }
-        lost.first().map(|path| (path.clone(), lost.len()))
+        let more = lost.len();
+        lost.extend(first.iter().cloned());
+        (first, more)
     }
 
     pub fn has_lost(&self, file: StoredFile) -> bool {
@@ -300,9 +318,9 @@ impl FileStore {
 
     pub fn has_lost_an_archive(&self) -> bool {
         let archive = self.folder.join(ARCHIVE);
-        let first = self.first_loss();
+        let (first, _) = self.losses(1);
         // `archive` sorts before the other names.
-        first.is_some_and(|(path, _)| path.starts_with(archive))
+        first.iter().any(|path| path.starts_with(&archive))
     }
 
     pub fn has(&self, file: StoredFile) -> bool {

@@ -1,11 +1,13 @@
-//! An artifact outlives its bench, the member that first copied it, and the whole cluster.
+//! An artifact or a file of history outlives its bench, the member that first copied it, and the
+//! whole cluster.
 
 use fabric_control_core::fixtures::name;
 use fabric_facade::Endpoint;
 use fabric_proto::bench::{ArtifactChunk, BenchCall};
-use fabric_schemas::Digest;
+use fabric_schemas::history::{DAY_MS, HistoryFile};
 use fabric_schemas::principal::{Principal, PrincipalKind};
 use fabric_schemas::receipt::ArtifactRef;
+use fabric_schemas::{CapabilityId, Digest, Timestamp, json};
 
 use super::facility::{Facility, deadline, eventually, patiently};
 
@@ -77,4 +79,54 @@ async fn an_artifact_reaches_every_member_and_a_backup_and_stays_its_owners() {
     .unwrap();
     assert_eq!(restored.contents.artifacts_missing, 0);
     assert!(copied(&lab, "new").await == bytes);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_stays_while_it_has_the_last_copy_of_a_file_however_many_the_other_has() {
+    let lab = Facility::of(&["c1", "c2"]).await;
+    let bench = lab.add_bench("b1").await;
+    let day_at = |member, day: u64| {
+        lab.folder(member)
+            .join(format!("history/1970-01-0{}", day + 1))
+    };
+    for (day, holder, other) in [(0, "c1", "c2"), (1, "c2", "c1")] {
+        let (at, digest) = (
+            Timestamp::from_ms(day * DAY_MS),
+            Digest::of_bytes(holder.as_bytes()),
+        );
+        let path = day_at(holder, day).join(format!("{}.parquet", digest.hex()));
+        std::fs::create_dir_all(day_at(holder, day)).unwrap();
+        std::fs::write(path, holder).unwrap();
+        // A folder in the place of the draft keeps the other member from storing a copy.
+        std::fs::create_dir_all(day_at(other, day).join(".draft")).unwrap();
+        let file = HistoryFile {
+            first: at,
+            last: at,
+            samples: 1,
+            size_bytes: 2,
+            digest,
+            footer_digest: digest,
+        };
+        bench.journal.lock().write(|receipt| {
+            receipt.device_id = receipt.endpoint_id.history_device(&name("b1"));
+            receipt.capability_id = CapabilityId::literal(HistoryFile::CLOSED);
+            receipt.vendor.fabric.input = json::to_value(&file);
+        });
+    }
+    let (uplink, _linked) = lab.link(&bench).await;
+    let batch = bench.journal.lock().batch(0, 2);
+    (patiently(async || uplink.append(batch.clone()).await).await).unwrap();
+    for member in lab.members.values() {
+        let lists_both = || member.cluster.record.history_files().unwrap().len() == 2;
+        eventually(async || lists_both().then_some(())).await;
+    }
+
+    let leaver = serde_json::json!({"name": "c2", "reason": "moved"});
+    let remove = async || {
+        lab.administer("x-fabric.members.remove", leaver.clone())
+            .await
+    };
+    assert!(remove().await.unwrap_err().has_reason("files_not_copied"));
+    std::fs::remove_dir(day_at("c1", 1).join(".draft")).unwrap();
+    eventually(async || remove().await.ok()).await;
 }

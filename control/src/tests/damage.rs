@@ -248,9 +248,10 @@ impl Sound {
         }
         let ending = self.use_files(&store, folder);
         let is_database = name.extension().is_some_and(|it| it == "redb");
-        match store.file_store.first_loss() {
+        let (mut lost, more) = store.file_store.losses(1);
+        match lost.pop() {
             Some(loss) => {
-                assert_eq!(loss, (path, 1));
+                assert_eq!((loss, more), (path, 0));
                 Ending::Alarm
             }
             None if is_database => Ending::Unharmed,
@@ -293,7 +294,7 @@ impl Sound {
             assert_eq!(chunk, artifact()[100..1100]);
         }
         let notices = store.file_store.notices().unwrap();
-        assert!(notices.len() == 1 || store.file_store.first_loss().is_some());
+        assert!(notices.len() == 1 || !store.file_store.losses(1).0.is_empty());
 
         spare::mend_keys(folder, &identity, &authority).unwrap();
         let is_spare_harmed = spare::saved_state(folder).is_err();

@@ -1,11 +1,14 @@
 //! A member that hears its benches and callers, and none of the other members.
 
 use fabric_control_core::fixtures::name;
+use fabric_facade::Endpoint;
 use fabric_facade::client::Client;
-use fabric_schemas::{CommandId, MhsError};
+use fabric_proto::bench::{BenchCall, HistoryPart};
+use fabric_schemas::history::Selection;
+use fabric_schemas::{CommandId, MhsError, Timestamp};
 use serde_json::{Value, json};
 
-use super::facility::{Facility, eventually, patiently};
+use super::facility::{Facility, deadline, eventually, origin, patiently};
 
 const MEMBERS: [&str; 3] = ["c1", "c2", "c3"];
 
@@ -72,4 +75,32 @@ async fn a_follower_or_leader_that_is_cut_off_loses_its_authority_and_still_stop
             .unwrap();
         cut_off(&lab, None);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_follower_that_cannot_catch_up_says_that_its_history_may_lack_a_file() {
+    let lab = Facility::of(&MEMBERS).await;
+    let bench = lab.add_bench("b1").await;
+    let _linked = lab.link(&bench).await;
+    let leader = lab.leader().await;
+    let follower = MEMBERS.into_iter().find(|it| *it != leader).unwrap();
+    let is_said_to_lag = async || {
+        let call = BenchCall::QueryHistory(Selection {
+            device_id: "mhs://lab/b1/psu".parse().unwrap(),
+            field: "level".to_owned(),
+            resource: None,
+            since: Timestamp::from_ms(0),
+            until: Timestamp::now(),
+            count: 1,
+            is_reduced: false,
+        });
+        let (api, b1) = (&lab.members[follower].api, name("b1"));
+        let answer = api.ask(&b1, call, origin(), deadline()).await.unwrap();
+        let reasons = HistoryPart::try_from(answer).unwrap().history.incomplete;
+        reasons.iter().any(|it| it.contains("behind"))
+    };
+    eventually(async || (!is_said_to_lag().await).then_some(())).await;
+    // Its authority lasts some seconds more.
+    cut_off(&lab, Some(follower));
+    assert!(is_said_to_lag().await);
 }

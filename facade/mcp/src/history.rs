@@ -74,7 +74,8 @@ impl Projection {
 fn summarise(history: &History) -> Summary {
     let buckets = &history.buckets;
     let samples: u64 = buckets.iter().map(|it| it.count).sum();
-    let share = |it: &Bucket| Some(it.mean? * (it.count as f64 / samples as f64));
+    let covered_ms: u64 = buckets.iter().map(|it| it.covered_ms).sum();
+    let share = |it: &Bucket| Some(it.mean? * (it.covered_ms as f64 / covered_ms as f64));
     let row = |it: &Bucket| {
         json!([
             it.at,

@@ -112,9 +112,7 @@ impl Failover {
                 return Some(Err(self.conclude(address, error)));
             }
             // It is the bench's own word, and every member would pass on the same.
-            Attempt::Refused(error)
-                if error.code == Code::OutcomeUnknown && error.has_reason("damaged") =>
-            {
+            Attempt::Refused(error) if error.is_unknown_for_damage() => {
                 return Some(Err(error));
             }
             Attempt::Refused(error) => {

@@ -222,7 +222,7 @@ pub fn confirm(
         check_hold(ledger, binding)?;
         if is_new {
             check_cuts(request)?;
-            check_alarms(ledger, binding)?;
+            check_alarms(rules, ledger, request, command)?;
         }
         settings::check(&rules.contract, binding, command, moment.readings)?;
     }
@@ -398,17 +398,27 @@ fn check_cuts(request: Request) -> Result<(), MhsError> {
     check_uninterrupted(own.into_iter().chain(&command.clearance.cuts).chain(others))
 }
 
-fn check_alarms(ledger: &Ledger, binding: &BindingContract) -> Result<(), MhsError> {
+fn check_alarms(
+    rules: &Rules,
+    ledger: &Ledger,
+    request: Request,
+    command: &Checked,
+) -> Result<(), MhsError> {
+    let binding = request.binding;
     let acting = ledger.acting_alarm();
     let Some(alarm) = acting.filter(|_| binding.purpose == Purpose::Effect) else {
         return Ok(());
     };
+    let device = rules.contract.description();
+    if request.part == Part::Whole && settings::ends_alarm(device, ledger, binding, command) {
+        return Ok(());
+    }
     let (id, found) = (&alarm.id, &alarm.message);
     let message = format!("the alarm `{id}` keeps the device in its safe state: {found}");
     Err(MhsError::new(Code::PreconditionUnmet, message)
         .reason("alarm_active")
         .detail("alarm", id)
-        .remedy("It clears when the reading is back in range. If that takes a command, an operator must first run `labfabric alarm shelve` with `--suspend-action`."))
+        .remedy("It clears when the reading is back in range. A setpoint may be written back within its limits. For any other command, an operator must first run `labfabric alarm shelve` with `--suspend-action`."))
 }
 
 fn check_occupancy(request: Request, occupancy: &Occupancy) -> Result<(), MhsError> {

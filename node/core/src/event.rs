@@ -20,7 +20,7 @@ use crate::envelope::Interlocks;
 use crate::journal::{Continuity, Intent, JournalReply, RequestId};
 use crate::precheck::Precheck;
 
-/// The bench's three clocks, read together.
+/// The bench's clocks, read together.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     /// For deadlines. It never falls.
@@ -31,6 +31,8 @@ pub struct Now {
     pub wall: Timestamp,
     /// Whether `wall` agrees with the facility's time.
     pub is_synchronised: bool,
+    /// How far a member last said that the facility's record has come. 0 if none has.
+    pub record_seq: u64,
 }
 
 /// Pairs a call with its answer. The runtime chooses it.

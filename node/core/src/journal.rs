@@ -126,13 +126,10 @@ pub fn write_failed() -> MhsError {
         .remedy("Have an operator check the bench's disk. Stops still work.")
 }
 
-/// The reason of every error that damage to a bench's files causes.
-pub const DAMAGED: &str = "damaged";
-
 pub fn damaged() -> MhsError {
     let message = "the bench's journal is damaged, so it takes only reads and stops";
     MhsError::new(Code::DeviceOffline, message)
-        .reason(DAMAGED)
+        .reason(MhsError::DAMAGED)
         .remedy("An operator must check its disk, and run `labfabric bench recover`.")
 }
 

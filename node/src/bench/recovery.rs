@@ -87,9 +87,10 @@ impl Bench {
     /// What is wrong with the bench itself.
     pub fn alarms(&self) -> Vec<Alarm> {
         let (journal, name) = (&self.context.journal, &self.context.name);
-        let alarm = |message, remedy| Alarm {
+        let alarm = |part, message, remedy| Alarm {
             kind: AlarmKind::Damage,
             process: name.clone(),
+            part,
             message,
             remedy,
         };
@@ -104,15 +105,17 @@ impl Bench {
                 }
                 _ => "It goes on without the facility's record. Bring the cluster back.".to_owned(),
             };
-            alarm(incident.message, remedy)
+            alarm(String::new(), incident.message, remedy)
         });
         let remedy = format!("Members serve their own copies. Check the disk, and run {recover}.");
         let artifacts = journal.damaged_artifacts().into_iter();
-        let of_artifacts = artifacts.map(|message| alarm(message, remedy.clone()));
+        let of_artifacts =
+            artifacts.map(|it| alarm(Alarm::part_for(&it.file), it.to_string(), remedy.clone()));
         let remedy = "Check the instruments, their budgets and their lockouts. Then move that \
                       journal's folder out of the data folder, keep it, and restart the bench.";
         let losses = self.context.former_losses.lock().clone().into_iter();
-        let of_former = losses.map(|message| alarm(message, remedy.to_owned()));
+        let of_former = losses
+            .map(|(folder, message)| alarm(Alarm::part_for(&folder), message, remedy.to_owned()));
         let stranded = self.context.stranded.lock().as_ref().map(|it| it.count);
         let of_stranded = stranded.map(|count| {
             let message = format!(
@@ -122,7 +125,7 @@ impl Bench {
             let remedy = format!(
                 "Look for the old bench's data folder, or a newer backup. If there is none, {recover} puts the copies in the record."
             );
-            alarm(message, remedy)
+            alarm("stranded".to_owned(), message, remedy)
         });
         let of_certificate = crate::opc_ua::alarm(&self.context);
         let of_history = (self.context.history.as_ref()).and_then(|it| it.alarm(name));

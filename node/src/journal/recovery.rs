@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric_node_core::{DAMAGED, damaged};
+use fabric_node_core::damaged;
 use fabric_schemas::chain::Link;
 use fabric_schemas::{Code, CommandId, MhsError, Timestamp};
 use tokio::sync::watch;
@@ -47,7 +47,7 @@ impl Journal {
                     incident.found_at
                 );
                 Err(MhsError::new(Code::OutcomeUnknown, message)
-                    .reason(DAMAGED)
+                    .reason(MhsError::DAMAGED)
                     .remedy("Check the instrument. To act on purpose, send a new ULID as `command_id`; through MCP, leave it out."))
             }
             _ => Ok(()),
@@ -55,9 +55,9 @@ impl Journal {
     }
 
     /// What was found of each damaged artifact that no operator has dealt with.
-    pub fn damaged_artifacts(&self) -> Vec<String> {
+    pub fn damaged_artifacts(&self) -> Vec<fabric_storage::Damage> {
         let damaged = self.index.health.artifacts.lock();
-        damaged.values().map(ToString::to_string).collect()
+        damaged.values().cloned().collect()
     }
 
     /// Returns how many there were.

@@ -48,6 +48,16 @@ impl FacilityClock {
         self.0.lock().advance_to(time, Instant::now())
     }
 
+    /// Takes a member's word on how far the facility's record has come.
+    pub fn observe_record(&self, seq: u64) {
+        self.0.lock().record_seq = seq;
+    }
+
+    /// The receipts up to this `seq` of the record are known to lie in the past.
+    pub fn record_seq(&self) -> u64 {
+        self.0.lock().record_seq
+    }
+
     /// The date for a receipt, and whether the host's clock agrees with the facility's time. Before
     /// the first observation, a host that is not behind is taken at its word.
     pub fn wall(&self) -> (Timestamp, bool) {
@@ -63,6 +73,7 @@ struct Estimate {
     observed_at: Option<Instant>,
     /// Readings never fall: after a slew they stay at this until the estimate has caught up.
     highest_read: FacilityTime,
+    record_seq: u64,
 }
 
 impl Estimate {
@@ -72,6 +83,7 @@ impl Estimate {
             base_at: at,
             observed_at: None,
             highest_read: at_least,
+            record_seq: 0,
         }
     }
 

@@ -77,6 +77,9 @@ pub trait MemberService: Send + Sync + 'static {
     /// registered before the owed stops are listed misses none. An error closes it.
     async fn hello(&self, link: BenchLink, hello: Hello) -> Result<Welcome, MhsError>;
 
+    /// The `seq` of the last receipt in this member's record.
+    fn record_seq(&self) -> u64;
+
     /// The end of the bench's chain in the facility's record.
     async fn recorded(&self, bench: &Peer) -> Result<Head, MhsError>;
 

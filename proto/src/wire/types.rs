@@ -46,7 +46,7 @@ enumeration!(PrincipalKind => pb::PrincipalKind { Operator, Human, Agent, Servic
 enumeration!(AlarmKind => pb::AlarmKind {
     Damage, Divergence, Clock, Certificate, Stop, Reading, Offline, Disk, History, Receiver
 });
-message!(Alarm => pb::Alarm { kind, process, message, remedy });
+message!(Alarm => pb::Alarm { kind, process, part, message, remedy });
 message!(Vec<Alarm> => pb::Alarms[alarms]);
 enumeration!(Severity => pb::Severity { Info, Minor, Major });
 enumeration!(AlarmState => pb::AlarmState { Ok, Active, Acknowledged, Unacknowledged, NoData });

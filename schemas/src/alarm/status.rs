@@ -1,5 +1,6 @@
 //! One alarm from its raising to its acknowledgement.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -8,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Alarm, AlarmAction, AlarmKind, AlarmRule, Severity};
 use crate::custody::OperatorNote;
-use crate::display::word;
 use crate::reason::Reason;
 use crate::time::CLOCK_TOLERANCE;
 use crate::{Code, DeviceId, MhsError, Name, Timestamp, json};
@@ -142,21 +142,18 @@ impl AlarmStatus {
         }
     }
 
-    /// An active alarm for each finding. The id is `PROCESS:KIND`, and has a number from the second on.
+    /// An active alarm for each finding. Its id does not depend on what else has been found, so what
+    /// an operator says of one alarm never passes to another.
     pub fn of_findings(findings: Vec<Alarm>, now: Timestamp) -> Vec<Self> {
-        let mut alarms: Vec<Self> = Vec::new();
+        let mut alarms = BTreeMap::new();
         for found in findings {
-            let is_alike = |it: &&Self| it.kind == found.kind && it.process == found.process;
-            let mut id = format!("{}:{}", found.process, word(&found.kind));
-            if let earlier @ 1.. = alarms.iter().filter(is_alike).count() {
-                id = format!("{id}:{}", earlier + 1);
-            }
-            let mut alarm = Self::new(id, found.kind, found.process);
+            let id = found.id();
+            let mut alarm = Self::new(id.clone(), found.kind, found.process);
             alarm.raise(AlarmState::Active, &found.message, now);
             alarm.guidance = json::abridge(&found.remedy, MAX_MESSAGE_CHARS);
-            alarms.push(alarm);
+            alarms.entry(id).or_insert(alarm);
         }
-        alarms
+        alarms.into_values().collect()
     }
 
     /// Its device as `bench/device`, or else its process.

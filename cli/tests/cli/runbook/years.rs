@@ -217,7 +217,7 @@ fn old_receipts_move_to_archive_files_that_new_members_and_backups_keep() {
         .assert_failed(1, "lacks receipts 1 to");
     operator
         .types("c2", "member remove c1 --reason decommissioned")
-        .assert_failed(1, "no other member has yet copied");
+        .assert_failed(1, "has the only copy of");
     member.terminate().success();
     fs::remove_dir(draft).unwrap();
     let _c2 = operator.starts("c2", "control --config control.toml");

@@ -92,7 +92,15 @@ impl Lab {
     }
 
     /// What the runtime does in one round. It gives each notification's event and id.
-    fn attempt(&mut self, delivery: &mut Delivery, result: Result<(), String>) -> Vec<String> {
+    fn attempt(&mut self, delivery: &mut Delivery, result: Result<(), Undelivered>) -> Vec<String> {
+        self.offer(delivery, |_| result)
+    }
+
+    fn offer(
+        &mut self,
+        delivery: &mut Delivery,
+        answer: impl Fn(&[Notification]) -> Result<(), Undelivered>,
+    ) -> Vec<String> {
         let cx = self.facility.context();
         while let Some(seq) = delivery.wants(cx) {
             let runs = &self.facility.runs;
@@ -100,10 +108,36 @@ impl Lab {
         }
         let message = delivery.due(cx).unwrap_or_default();
         if !message.is_empty() {
-            delivery.sent(result, cx.now);
+            delivery.sent(answer(&message), cx.now);
         }
         let words = message.iter().map(|it| format!("{} {}", it.event, it.id));
         words.collect()
+    }
+
+    /// The ids that a receiver gets in so many seconds, if it answers 413 to all that it dislikes.
+    fn taken_within(
+        &mut self,
+        seconds: u64,
+        delivery: &mut Delivery,
+        likes: impl Fn(&[Notification]) -> bool,
+    ) -> Vec<String> {
+        let taken = std::cell::RefCell::new(Vec::new());
+        for _ in 0..seconds {
+            self.offer(delivery, |message| {
+                if !likes(message) {
+                    return Err(Undelivered::Refused(413));
+                }
+                (taken.borrow_mut()).extend(message.iter().map(|it| it.id.clone()));
+                Ok(())
+            });
+            self.pass(1);
+        }
+        taken.into_inner()
+    }
+
+    fn alarm_ids(&self, delivery: &Delivery) -> Vec<String> {
+        let alarms = delivery.alarms(self.facility.now());
+        alarms.iter().map(Alarm::id).collect()
     }
 
     fn deliver(&mut self, delivery: &mut Delivery) -> Vec<String> {
@@ -223,23 +257,27 @@ fn a_receiver_that_is_down_is_an_alarm_and_gets_everything_later() {
     lab.raise(0, "one", "major");
     let mut attempts = 0;
     for _ in 0..600 {
-        attempts += lab.attempt(&mut delivery, Err("refused".into())).len();
+        attempts += lab
+            .attempt(&mut delivery, Err(Undelivered::Unreachable))
+            .len();
         lab.pass(1);
     }
     assert!((20..=45).contains(&attempts), "{attempts}");
     let findings = Findings {
-        alarms: Vec::from_iter(delivery.alarm()),
+        alarms: delivery.alarms(lab.facility.now()),
         ..Findings::default()
     };
     let online = BTreeSet::from([name("b1"), name("b2")]);
     let changes = AlarmReview::default().changes(findings, &online, lab.facility.context());
     lab.record(&changes[0]);
+    let said = "notifications do not reach it: it cannot be reached";
+    assert_eq!(changes[0].alarm.message, said);
 
     let mut delivery = lab.at_new_leader(&name("r"));
-    assert!(delivery.alarm().is_some());
+    assert_eq!(lab.alarm_ids(&delivery), ["r:receiver"]);
     let told = lab.deliver(&mut delivery);
     assert_eq!(told, ["raised one", "raised r:receiver"]);
-    assert_eq!(delivery.alarm(), None);
+    assert_eq!(lab.alarm_ids(&delivery), NOTHING);
 }
 
 #[test]
@@ -291,4 +329,81 @@ fn a_member_is_an_alarm_once_it_has_been_away_for_longer_than_a_reboot() {
     };
     assert_eq!([after(0), after(299)].concat(), NOTHING);
     assert_eq!(after(1), ["c1:offline"]);
+}
+
+#[test]
+fn a_message_that_is_too_large_arrives_in_parts_and_in_order() {
+    let mut lab = Lab::new();
+    let mut delivery = lab.add_receiver(json!({ "name": "r" }));
+    let ids = Vec::from_iter((0..50).map(|it| format!("a{it}")));
+    for id in &ids {
+        lab.raise(0, id, "major");
+    }
+    assert_eq!(lab.taken_within(60, &mut delivery, |it| it.len() <= 5), ids);
+    assert_eq!(lab.alarm_ids(&delivery), NOTHING);
+}
+
+#[test]
+fn one_notification_that_is_always_refused_holds_up_no_other_and_is_an_alarm() {
+    let mut lab = Lab::new();
+    let mut delivery = lab.add_receiver(json!({ "name": "r" }));
+    let likes = |message: &[Notification]| message.iter().all(|it| it.id != "odd");
+    lab.raise(0, "before", "major");
+    lab.raise(0, "odd", "major");
+    assert_eq!(lab.taken_within(600, &mut delivery, likes), ["before"]);
+    assert_eq!(lab.alarm_ids(&delivery), ["r:receiver"]);
+
+    lab.raise(0, "after", "major");
+    assert_eq!(lab.taken_within(120, &mut delivery, likes), ["after"]);
+    assert_eq!(lab.alarm_ids(&delivery), ["r:receiver:refused"]);
+    assert_eq!(lab.deliver(&mut delivery), NOTHING);
+    let mut successor = lab.at_new_leader(&name("r"));
+    assert_eq!(lab.deliver(&mut successor), NOTHING);
+}
+
+#[test]
+fn a_receiver_that_refuses_everything_for_a_time_loses_nothing() {
+    let mut lab = Lab::new();
+    let mut delivery = lab.add_receiver(json!({ "name": "r" }));
+    for id in ["a", "b", "c"] {
+        lab.raise(0, id, "major");
+    }
+    assert_eq!(lab.taken_within(3600, &mut delivery, |_| false), NOTHING);
+    assert_eq!(lab.alarm_ids(&delivery), ["r:receiver"]);
+    assert_eq!(delivery.unsaved(lab.facility.context()), None);
+    let mut taken = lab.taken_within(60, &mut delivery, |_| true);
+    taken.sort();
+    assert_eq!(taken, ["a", "b", "c"]);
+}
+
+#[test]
+fn an_acknowledgement_stays_with_its_own_finding() {
+    let mut lab = Lab::new();
+    let findings = |parts: &[&str]| {
+        let damage = |part: &&str| Alarm {
+            kind: AlarmKind::Damage,
+            process: name("b1"),
+            part: (*part).to_owned(),
+            message: format!("{part} is damaged"),
+            remedy: String::new(),
+        };
+        Findings {
+            alarms: parts.iter().map(damage).collect(),
+            ..Findings::default()
+        }
+    };
+    let now = lab.facility.wall();
+    let mut first = list(lab.facility.state(), findings(&["a", "b"]), now).remove(0);
+    let order = AlarmOrder::Acknowledge(Reason::default());
+    let change = first.obey(order, "o", now).unwrap();
+    assert_eq!(lab.record(&change), Outcome::Done);
+    let states = |parts: &[&str]| {
+        let alarms = list(lab.facility.state(), findings(parts), now);
+        json!(Vec::from_iter(alarms.iter().map(|it| (&it.id, it.state))))
+    };
+    assert_eq!(states(&["b"]), json!([["b1:damage:b", "active"]]));
+    assert_eq!(
+        states(&["", "a"]),
+        json!([["b1:damage", "active"], ["b1:damage:a", "acknowledged"]])
+    );
 }

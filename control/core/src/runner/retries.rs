@@ -11,8 +11,6 @@ use crate::state::{AttemptResult, is_still_running};
 
 /// No copy of a command acts later than this after it was sent.
 pub const COMMAND_DEADLINE: Duration = Duration::from_secs(20);
-/// The reason that a bench gives for a command which damage may have erased.
-const DAMAGED: &str = "damaged";
 /// The reason of a refusal for an approval that nobody gave in time.
 pub(super) const APPROVAL_LAPSED: &str = "approval_lapsed";
 /// The reason with which a step ends because its plan has turned to something else.
@@ -126,9 +124,8 @@ impl Retries {
                 let may_pass = error.retryable || self.bench_may_have_it && !is_final;
                 (AttemptResult::by_error(Status::Rejected, error), may_pass)
             }
-            // The bench has recovered from damage, and will never know more of this id.
             Tried::AnswerLost(error) | Tried::Unreachable(error)
-                if error.code == Code::OutcomeUnknown && error.has_reason(DAMAGED) =>
+                if error.is_unknown_for_damage() =>
             {
                 (AttemptResult::by_error(Status::Unknown, error), false)
             }
@@ -168,7 +165,7 @@ mod tests {
         };
         let unknown = || MhsError::new(Code::OutcomeUnknown, "it may have acted");
         for tried in [Tried::AnswerLost, Tried::Unreachable] {
-            let next = after(tried(unknown().reason(DAMAGED)));
+            let next = after(tried(unknown().reason(MhsError::DAMAGED)));
             assert!(matches!(next, Next::End(it) if it.status == Status::Unknown));
             assert!(matches!(after(tried(unknown())), Next::TryAgain(_)));
         }

@@ -5,20 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use fabric_config::HistoryLimits;
-use fabric_proto::bench::{ArtifactChunk, BenchCall};
+use fabric_proto::bench::BenchCall;
 use fabric_schemas::alarm::{Alarm, AlarmKind};
-use fabric_schemas::{Code, Digest, MhsError, Name, Timestamp};
-use futures::TryStreamExt;
+use fabric_schemas::{Digest, MhsError, Name, Timestamp};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::Cluster;
 use crate::member::benches::Benches;
+use crate::member::copier::{Copied, Copier};
 use crate::member::scrub::{pace, rest};
-use crate::member::transfers::{CHUNK_WITHIN, Transfers, chunks};
+use crate::member::transfers::Transfers;
 use crate::store::{FileChecks, FileStore, ListedFile, Record, StoreError};
 
 /// After a round it rests this many times as long as the round took, within the bounds below.
@@ -29,12 +28,11 @@ const TELL_WITHIN: Duration = Duration::from_secs(2);
 /// Nothing may bring a lost file back, so its alarm ends by itself. Queries go on telling of it.
 const ALARM_FOR: Duration = Duration::from_secs(86_400);
 
+/// As [`Copied`], or why no copy was tried.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fetched {
     Held,
-    /// Somebody who may have it cannot be asked now.
     Unreachable,
-    /// Its bench and every member have said that they have no sound copy.
     Lost,
     NoRoom,
     BeyondBudget,
@@ -50,14 +48,12 @@ pub struct Round {
 pub struct Keeper {
     cluster: Arc<Cluster>,
     benches: Benches,
-    transfers: Transfers,
+    copier: Copier,
     file_store: FileStore,
     checks: FileChecks,
     limits: HistoryLimits,
     /// Files that begin at this time or before it do not fit the budget.
     dropped_through: Mutex<Option<Timestamp>>,
-    /// Held by whoever is copying.
-    copying: tokio::sync::Mutex<()>,
 }
 
 impl Keeper {
@@ -72,12 +68,11 @@ impl Keeper {
         Self {
             cluster: cluster.clone(),
             benches: benches.clone(),
-            transfers: transfers.clone(),
+            copier: Copier::new(cluster, benches, transfers, file_store),
             file_store: file_store.clone(),
             checks: checks.clone(),
             limits,
             dropped_through: Mutex::default(),
-            copying: tokio::sync::Mutex::default(),
         }
     }
 
@@ -160,12 +155,14 @@ impl Keeper {
     }
 
     fn alarm(&self, lost: &[ListedFile], has_room: bool) -> Option<Alarm> {
-        let (message, remedy) = match lost.first() {
+        let (part, message, remedy) = match lost.first() {
             _ if !has_room => (
+                "room",
                 "the disk is nearly full, so history is no longer copied".to_owned(),
                 "Make room, or lower `max_mb` in the member's `[history]`. Benches keep their files meanwhile.",
             ),
             Some(ListedFile { bench, file, .. }) => (
+                "",
                 format!(
                     "no sound copy can be had of the history of {bench} from {} to {} (files in all: {})",
                     file.first,
@@ -178,6 +175,7 @@ impl Keeper {
         };
         Some(Alarm {
             kind: AlarmKind::History,
+            part: part.to_owned(),
             process: self.cluster.name.clone(),
             message,
             remedy: remedy.to_owned(),
@@ -198,10 +196,9 @@ impl Keeper {
         Ok(())
     }
 
-    /// From its bench, or else from another member.
+    /// Copies the file, if it is not here and there is room for it.
     pub async fn fetch(&self, listed: &ListedFile) -> Result<Fetched, MhsError> {
-        let _one_writer = self.copying.lock().await;
-        let (file, state) = (listed.stored(), self.cluster.state());
+        let (file, digest) = (listed.stored(), listed.file.digest);
         if self.file_store.has(file) {
             return Ok(Fetched::Held);
         }
@@ -211,64 +208,21 @@ impl Keeper {
         if fabric_history::room_in(self.file_store.folder()) < listed.file.size_bytes {
             return Ok(Fetched::NoRoom);
         }
-        let mut sources = Vec::new();
-        if state.benches.contains_key(&listed.bench) {
-            sources.push(chunks(move |offset| self.chunk_from_bench(listed, offset)));
-        }
-        let others = state
-            .roster
-            .members
-            .keys()
-            .filter(|it| **it != self.cluster.name);
-        let (online, offline): (Vec<_>, Vec<_>) = others.partition(|it| self.cluster.is_online(it));
-        for other in online {
-            sources.push(self.transfers.chunks_from(other, file));
-        }
-        let mut have_all_answered = offline.is_empty();
-        for source in sources {
-            match source.map_ok(Vec::from).try_concat().await {
-                Ok(bytes) => {
-                    if self.keep_if_sound(listed, bytes).await? {
-                        return Ok(Fetched::Held);
-                    }
-                }
-                Err(error) => have_all_answered &= error.code == Code::EvidenceUnknown,
+        let call_at = |offset| BenchCall::ReadHistory { digest, offset };
+        match self
+            .copier
+            .copy(file, Some(&listed.bench), &call_at)
+            .await?
+        {
+            Copied::Held => Ok(Fetched::Held),
+            Copied::Unreachable => Ok(Fetched::Unreachable),
+            Copied::Lost => {
+                let file_store = self.file_store.clone();
+                let marking = move |_: &Record| Ok(file_store.mark_lost(file)?);
+                self.cluster.with_record(marking).await?;
+                Ok(Fetched::Lost)
             }
         }
-        if !have_all_answered {
-            return Ok(Fetched::Unreachable);
-        }
-        let file_store = self.file_store.clone();
-        let marking = move |_: &Record| Ok(file_store.mark_lost(file)?);
-        self.cluster
-            .with_record(marking)
-            .await
-            .map(|()| Fetched::Lost)
-    }
-
-    async fn keep_if_sound(&self, listed: &ListedFile, bytes: Vec<u8>) -> Result<bool, MhsError> {
-        let (file_store, file, digest) =
-            (self.file_store.clone(), listed.stored(), listed.file.digest);
-        let keeping = move |_: &Record| match Digest::of_bytes(&bytes) == digest {
-            true => file_store.put(file, &bytes).map(|()| true),
-            false => Ok(false),
-        };
-        self.cluster.with_record(keeping).await
-    }
-
-    async fn chunk_from_bench(
-        &self,
-        listed: &ListedFile,
-        offset: u64,
-    ) -> Result<(u64, Bytes), MhsError> {
-        let digest = listed.file.digest;
-        let (call, deadline) = (
-            BenchCall::ReadHistory { digest, offset },
-            Instant::now() + CHUNK_WITHIN,
-        );
-        let chunk =
-            ArtifactChunk::try_from(self.benches.call(&listed.bench, &call, deadline).await?)?;
-        Ok((chunk.size_bytes, chunk.data))
     }
 }
 

@@ -82,6 +82,13 @@ impl Record {
         Ok(next.map(|(key, _)| Digest(key.value().0)))
     }
 
+    /// The artifacts that the record's receipts name.
+    pub fn named_artifacts(&self) -> Result<BTreeSet<Digest>, StoreError> {
+        let table = self.0.begin_read()?.open_table(NAMED)?;
+        let rows = table.iter()?;
+        rows.map(|row| Ok(Digest(row?.0.value().0))).collect()
+    }
+
     /// Whether this member has had a sound copy of the file, and has not noted its loss.
     pub(in crate::store) fn holds(&self, file: StoredFile) -> Result<bool, StoreError> {
         let view = self.0.begin_read()?;

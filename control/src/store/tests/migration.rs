@@ -88,7 +88,7 @@ async fn contents(folder: &Path) -> String {
         Fingerprint::of(view.applied, &view.state),
         store.machine.record().len().unwrap(),
         store.file_store.notices().unwrap().len(),
-        store.file_store.first_loss(),
+        store.file_store.losses(1),
     );
     format!("{contents:?}")
 }

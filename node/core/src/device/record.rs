@@ -124,5 +124,10 @@ pub fn begin_receipt(
     origin.chain = Some(cx.identity.chain);
     origin.configuration = Some(configuration);
     origin.clock_unsynchronised = !cx.now.is_synchronised;
+    // A script's table must tell which of its calls came before a cut. A plan's has no need.
+    let is_cut =
+        [CapabilityId::SAFE_STATE, CapabilityId::ESTOP].contains(&receipt.capability_id.as_str());
+    let is_placed = is_cut || !origin.labels.is_empty();
+    origin.after_seq = Some(cx.now.record_seq).filter(|seq| is_placed && *seq > 0);
     receipt
 }

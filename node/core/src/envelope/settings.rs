@@ -1,13 +1,16 @@
-//! Settings that an instrument holds beyond today's limits, as after a limit was tightened.
+//! Settings that an instrument holds beyond today's limits, as after a limit was tightened, or
+//! beyond those of an alarm.
 
 use fabric_envelope::contract::{BindingContract, Checked, Contract};
-use fabric_schemas::manifest::same_value;
+use fabric_schemas::alarm::{AlarmAction, AlarmState, AlarmStatus};
+use fabric_schemas::manifest::{Description, same_value};
 use fabric_schemas::purpose::Purpose;
 use fabric_schemas::{CapabilityId, Code, MhsError};
 use serde_json::Value;
 
-use super::Readings;
 use super::guards::good;
+use super::showing::is_measured;
+use super::{Ledger, Readings};
 
 /// What a 32-bit float may add to a value that was sent at its limit.
 const ROUNDING: f64 = 1e-6;
@@ -90,4 +93,37 @@ pub(super) fn check(
             .detail("kind", "setting")
             .remedy("Write a value within the limit first, or in the same write."))
     })
+}
+
+/// Whether a write only takes setpoints back within the limits of the alarms that keep the device
+/// off. Nothing else would end such an alarm. It may switch something on only if it ends them all.
+pub(super) fn ends_alarm(
+    device: &Description,
+    ledger: &Ledger,
+    binding: &BindingContract,
+    command: &Checked,
+) -> bool {
+    let sent = command.fields();
+    let corrected_field = |alarm: &AlarmStatus| {
+        let rule = alarm.rule.as_ref()?;
+        let value = sent.get(&rule.field)?;
+        let value = value.as_f64().or(value.as_bool().map(f64::from))?;
+        let is_corrected = alarm.state != AlarmState::NoData
+            && rule.resource.as_ref() == Some(&binding.resource)
+            && !is_measured(device, &binding.resource, &rule.field)
+            && rule.min.or(rule.max).is_some()
+            && rule.min.is_none_or(|min| value >= min + rule.hysteresis)
+            && rule.max.is_none_or(|max| value <= max - rule.hysteresis);
+        is_corrected.then(|| rule.field.clone())
+    };
+    let acting = (ledger.alarms.values()).filter(|it| it.present_action() != AlarmAction::Notify);
+    let corrected = Vec::from_iter(acting.map(corrected_field));
+    let is_harmless = |field: &String| {
+        corrected.iter().flatten().any(|it| it == field)
+            || binding.safe_inputs.made_safe(sent).any(|it| it == field)
+    };
+    let switches_on = binding.safe_inputs.switched_on(sent).next().is_some();
+    binding.capability_id == CapabilityId::CONFIGURE
+        && sent.keys().all(is_harmless)
+        && (!switches_on || corrected.iter().all(Option::is_some))
 }

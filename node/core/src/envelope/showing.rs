@@ -108,6 +108,11 @@ fn drifts(device: &Description, resource: &ResourceId, field: &String) -> bool {
     if (device.fabric.stays_on.get(resource)).is_some_and(|it| it.contains(field)) {
         return false;
     }
+    is_measured(device, resource, field)
+}
+
+/// Whether the field changes with no command.
+pub(super) fn is_measured(device: &Description, resource: &ResourceId, field: &str) -> bool {
     let resource = device.resource(resource).into_iter();
     let mut drifting = resource.flat_map(|it| &it.hash_exclusions);
     drifting.any(|pointer| pointer.trim_start_matches('/') == field)

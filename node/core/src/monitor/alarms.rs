@@ -1,7 +1,8 @@
 //! A device's alarms. They are kept in its ledger, and judged and acted on with no cluster.
 //!
 //! While the cause of a `safe` or `stop` alarm lasts, the envelope lets no command switch the device
-//! on. If it comes on all the same, as from its panel, the action is carried out again.
+//! on, unless that takes a setpoint back within the alarm's limits. If it comes on all the same, as
+//! from its panel, the action is carried out again.
 
 mod built_in;
 mod judge;
@@ -47,6 +48,8 @@ pub struct AlarmWatch {
     review_at: Instant,
     /// An alarm with an action has just been raised.
     must_act: bool,
+    /// The alarms that a write may have ended, and that no sample has confirmed since.
+    written_to: BTreeSet<String>,
     act_again_at: Instant,
     pauses: Backoff,
     delays: Delays,
@@ -58,6 +61,7 @@ impl AlarmWatch {
             judges: BTreeMap::new(),
             review_at: cx.now.instant,
             must_act: false,
+            written_to: BTreeSet::new(),
             act_again_at: cx.now.instant,
             pauses: Backoff::new(ACT_AGAIN.0, ACT_AGAIN.1, 0),
             delays: Delays::default(),
@@ -80,7 +84,12 @@ impl AlarmWatch {
             if let Some(verdict) = judge.observe(observation, alarm, cx.now.instant) {
                 self.must_act |= conclude(device, alarm.clone(), verdict, cx);
             }
+            if !judge.is_in_order() {
+                self.written_to.remove(id);
+            }
         }
+        // A sample that overlaps the write may have the old value.
+        self.note_writes(device);
     }
 
     pub fn poll(&mut self, device: &mut Device, stops: &mut Stops, cx: &mut Context) {
@@ -170,12 +179,28 @@ impl AlarmWatch {
         }
     }
 
+    /// A write counts as switching the device on. The one that corrects a setpoint must not be cut
+    /// before its value has been sampled.
+    fn note_writes(&mut self, device: &Device) {
+        for write in device.open.acting().filter(|it| !it.class.long_running) {
+            let sent = write.receipt().sent();
+            let judges = self.judges.iter();
+            let written = judges.filter(|(_, it)| sent.get(&it.rule().field).is_some());
+            self.written_to.extend(written.map(|(id, _)| id.clone()));
+        }
+    }
+
     fn act(&mut self, device: &mut Device, stops: &mut Stops, cx: &mut Context) {
         let must_act = std::mem::take(&mut self.must_act);
         let Some(alarm) = device.ledger().acting_alarm() else {
+            self.written_to.clear();
             return self.pauses.reset();
         };
-        let is_due = must_act || is_on(device) && cx.is_due(self.act_again_at);
+        self.note_writes(device);
+        let mut acting = (device.ledger().alarms.values())
+            .filter(|it| it.present_action() != AlarmAction::Notify);
+        let has_known_cause = acting.any(|it| !self.written_to.contains(&it.id));
+        let is_due = must_act || has_known_cause && is_on(device) && cx.is_due(self.act_again_at);
         if !is_due {
             return;
         }

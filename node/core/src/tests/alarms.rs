@@ -193,6 +193,41 @@ fn a_safe_alarm_tells_the_owner_and_keeps_the_output_off_while_its_cause_lasts()
 }
 
 #[test]
+fn only_the_write_that_ends_an_alarm_on_a_setpoint_passes_it_and_is_not_cut() {
+    let rig = watching(json!({ "max": 5, "hysteresis": 1, "action": "stop", "latch": false }));
+    let write = |patch| rig.send(&rig.command(CapabilityId::CONFIGURE, patch));
+    assert_eq!(rig.after(9.0, 2), Active);
+    assert_eq!(verdict(&rig.reset()), COMPLETED);
+    rig.pass(seconds(600));
+    for patch in [
+        json!({ "level": 6 }),
+        json!({ "level": 4.5 }),
+        json!({ "level": 3, "on": true }),
+    ] {
+        assert_eq!(verdict(&write(patch)), ALARM_ACTIVE);
+    }
+    assert_eq!(verdict(&write(json!({ "level": 3 }))), COMPLETED);
+    rig.pass(seconds(3));
+    assert_eq!(
+        (rig.alarms()[0].state, rig.status().estop.engaged),
+        (OK, false)
+    );
+    assert_eq!(verdict(&rig.send(&rig.switch(true))), COMPLETED);
+}
+
+#[test]
+fn no_write_passes_an_alarm_on_a_field_that_reads_as_a_measurement() {
+    let rig = Rig::new(|device| {
+        as_heater(device);
+        device["resources"][0]["hash_exclusions"] = json!(["/level"]);
+    });
+    (rig.set_alarm(json!({ "max": 5, "action": "safe" }))).unwrap();
+    assert_eq!(rig.after(9.0, 2), Active);
+    let write = rig.command(CapabilityId::CONFIGURE, json!({ "level": 3 }));
+    assert_eq!(verdict(&rig.send(&write)), ALARM_ACTIVE);
+}
+
+#[test]
 fn a_shelf_holds_back_an_action_only_if_it_says_so_and_only_for_its_time() {
     let rig = watching(json!({ "max": 5, "action": "stop" }));
     rig.shelve(600_000, false);

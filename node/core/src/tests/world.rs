@@ -31,6 +31,7 @@ fn read_clocks() -> Now {
         running_ms: millis(ELAPSED.get()),
         wall: Timestamp::from_ms(1_800_000_000_000).plus(ELAPSED.get()),
         is_synchronised: true,
+        record_seq: 0,
     }
 }
 

@@ -122,6 +122,7 @@ impl BenchHandler {
         Tick {
             facility_time: self.peers.0.clock.known().map(|time| time.to_wire()),
             member_addresses: self.peers.addresses(),
+            record_seq: self.service.record_seq(),
         }
     }
 }

@@ -150,6 +150,10 @@ impl ScriptedMember {
 
 #[async_trait]
 impl MemberService for ScriptedMember {
+    fn record_seq(&self) -> u64 {
+        0
+    }
+
     async fn join(&self, request: JoinRequest) -> Result<String, MhsError> {
         let valid = self.secrets.send_if_modified(|secrets| {
             let spender = secrets.get_mut(&request.secret_digest);

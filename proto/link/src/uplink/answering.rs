@@ -145,6 +145,7 @@ impl Link {
         if let Some(Ok(time)) = tick.facility_time.map(FacilityTime::from_wire) {
             self.bench.clock.observe(time);
         }
+        self.bench.clock.observe_record(tick.record_seq);
         let source = Source::Roster(self.member.clone());
         self.bench.finder.learn(source, tick.member_addresses);
     }

@@ -10,7 +10,7 @@ from .transport import Transport
 
 _DEADLINE_MS = 60_000
 _SAMPLE_COLUMNS = ["at", "value", "quality"]
-_BUCKET_COLUMNS = ["at", "min", "mean", "max", "count", "gaps"]
+_BUCKET_COLUMNS = ["at", "min", "mean", "max", "count", "gaps", "covered_ms"]
 
 
 def fetch(transport: Transport, query: Json) -> Json:

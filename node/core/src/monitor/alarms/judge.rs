@@ -63,6 +63,11 @@ impl Judge {
         self.missing_since.is_some()
     }
 
+    /// The latest sample had a value, and broke no limit.
+    pub fn is_in_order(&self) -> bool {
+        !self.lacks_data() && self.breached_since.is_none()
+    }
+
     /// How `alarm` must change for this sample, if at all.
     ///
     /// A clear alarm is raised as soon as its delay has passed, and so is a broken limit. Any other
